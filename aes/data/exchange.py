@@ -1,0 +1,105 @@
+"""One request and its response, in the shape that a recording stores."""
+
+import base64
+import json
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+
+class Channel(StrEnum):
+    """Who made a call. Only the agent's calls are part of its transcript and usage."""
+
+    AGENT = "agent"
+    JUDGE = "judge"
+    SIMULATOR = "simulator"
+
+
+class Kind(StrEnum):
+    HTTP = "http"
+    TOOL = "tool"
+    """A call of a recorded tool. `url` is its name, and `body` holds `arguments` and `code`."""
+    ANSWER = "answer"
+    """One turn of an agent whose calls are hidden. `body` holds `history` and `input`."""
+    MODEL = "model"
+    """A question from a judge or the simulated user. `url` is the model's name."""
+
+
+class Ending(StrEnum):
+    WHOLE = "whole"
+    CLOSED = "closed"
+    """The caller stopped reading before the end."""
+    LOST = "lost"
+    """The connection failed, before or during the response."""
+    CANCELLED = "cancelled"
+    """The caller gave up before any response."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    kind: Kind = Kind.HTTP
+    method: str = ""
+    url: str = ""
+    api: str = ""
+    """The model API that this is a call of, if any."""
+    form: str = "json"
+    """How `body` was sent: json, text, form, multipart, binary or none."""
+    body: Any = None
+
+
+LAYOUTS: dict[str, dict[str, Any]] = {
+    "compact": {"separators": (",", ":")},
+    "spaced": {},
+    "indent2": {"indent": 2},
+    "indent4": {"indent": 4},
+}
+
+
+def lay_out(value: Any, layout: str) -> str:
+    """JSON text in a layout such as `indent2 ascii newline`."""
+    spacing, *more = layout.split()
+    return json.dumps(value, ensure_ascii="ascii" in more, **LAYOUTS[spacing]) + "\n" * ("newline" in more)
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A response. An HTTP body is in one of `json`, `text` and `base64`; other kinds use `json`."""
+
+    status: int = 0
+    headers: dict[str, str] = field(default_factory=dict)
+    layout: str = ""
+    """Set where the body is `json`: how to write it again, byte for byte."""
+    json: Any = None
+    text: list[str] = field(default_factory=list)
+    """A text body in pieces: the events of a stream, or else lines."""
+    base64: str = ""
+    ending: Ending = Ending.WHOLE
+    error: str = ""
+    """The name of the exception with which the connection was lost."""
+
+    @property
+    def streamed(self) -> bool:
+        return "event-stream" in self.headers.get("content-type", "")
+
+    def chunks(self) -> list[bytes]:
+        """The body, decompressed: one chunk for each event of a stream, or else a single one."""
+        if self.base64:
+            return [base64.b64decode(self.base64)]
+        if self.layout:
+            return [lay_out(self.json, self.layout).encode("utf-8", "backslashreplace")]
+        pieces = self.text if self.streamed else ["".join(self.text)]
+        return [piece.encode("utf-8", "backslashreplace") for piece in pieces if piece]
+
+
+@dataclass(slots=True, kw_only=True)
+class Exchange:
+    """A request, and its reply once that has ended."""
+
+    channel: Channel = Channel.AGENT
+    turn: int = 1
+    at: str = ""
+    """When the request was made, with the machine's UTC offset."""
+    seconds: float = 0.0
+    cost: float | None = None
+    request: Request
+    reply: Reply = field(default_factory=lambda: Reply(ending=Ending.CANCELLED))

@@ -1,0 +1,113 @@
+"""Field types for what users write in files, and their mistakes in plain words."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, TypeVar, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from aes.data.text import quote
+from aes.errors import suggestion
+
+T = TypeVar("T")
+Location = tuple[str | int, ...]
+"""The keys and indexes that lead to a value in a file."""
+Mistake = tuple[Location, str]
+
+
+class Bare(str):
+    """An unquoted scalar that looks like a number or a boolean. Its field decides whether it is one."""
+
+    __slots__ = ()
+    pattern = re.compile(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?|true|false|True|False|TRUE|FALSE")
+
+
+def typed(value: Any) -> Any:
+    """The value as JSON data, with bare scalars read as numbers and booleans."""
+    if type(value) is Bare:
+        return json.loads(value.lower())
+    if isinstance(value, dict):
+        return {str(key): typed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [typed(item) for item in value]
+    return value
+
+
+def _message(value: Any) -> Any:
+    read = typed(value)
+    return str(value) if type(value) is Bare and json.dumps(read) != value else read
+
+
+def _text(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, bool | int | float) else value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"{quote(pattern)} is not a regular expression: {error}") from None
+    return pattern
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+"""A scalar as it was typed: `no`, `010` and `1.10` stay what they look like."""
+Word = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Json = Annotated[Any, BeforeValidator(typed)]
+Message = Annotated[Any, BeforeValidator(_message)]
+"""Any JSON, but a lone scalar stays text where a number would lose its spelling."""
+Many = Annotated[list[T], BeforeValidator(_listed)]
+"""A list, or its only item."""
+Pattern = Annotated[Word, AfterValidator(_compiles)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Trials = Annotated[int, Field(ge=1, le=10_000)]
+
+
+class Form(BaseModel):
+    """A mapping that a user writes. An unknown key is a mistake."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+def mistakes(error: ValidationError, form: type[BaseModel], at: Location = ()) -> Iterator[Mistake]:
+    """Each of pydantic's errors, with its place and its remedy."""
+    for item in error.errors(include_url=False):
+        place, kind = item["loc"], item["type"]
+        name = next((part for part in reversed((*at, *place)) if isinstance(part, str)), "")
+        prefix = f'"{name}": ' if name else ""
+        if kind == "extra_forbidden":
+            message = f'unknown key "{name}". {suggestion(name, _keys(form, place[:-1]))}'
+        elif kind == "missing":
+            message = f'"{name}" is missing. Add it.'
+        elif kind == "value_error":
+            message = f"{prefix if place else ''}{item['ctx']['error']}".removesuffix(".") + "."
+        elif kind in ("too_short", "string_too_short") or item["input"] is None:
+            message = f'"{name}" is empty. Give it a value, or remove it.'
+        elif kind in ("model_type", "dict_type"):
+            message = f"{prefix}expected keys with values, found {quote(typed(item['input']), 60)}."
+        elif kind == "string_type":
+            message = f"{prefix}expected text, found {quote(typed(item['input']), 60)}. Put it in quotes."
+        else:
+            wanted = re.sub(r"^(Input|Value) should be |, unable to .*", "", item["msg"])
+            message = f"{prefix}expected {wanted}, found {quote(typed(item['input']), 60)}."
+        yield (*at, *place), message.replace("?.", "?")
+
+
+def _keys(form: type[BaseModel], place: Location) -> list[str]:
+    for part in place:
+        if field := form.model_fields.get(str(part)):
+            form = next(_forms(field.annotation), form)
+    return [field.alias or name for name, field in form.model_fields.items() if not field.exclude]
+
+
+def _forms(annotation: Any) -> Iterator[type[BaseModel]]:
+    if not get_args(annotation) and isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _forms(argument)

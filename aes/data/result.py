@@ -1,0 +1,220 @@
+"""The outcome of a trial, of a case and of a run."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, overload
+
+from aes.data.text import build
+from aes.data.transcript import NO_USAGE, Transcript, Usage
+from aes.data.verdict import Finding, SafetyEvent, Status
+
+Key = tuple[str, str]
+"""A case's suite and id."""
+
+
+class Source(StrEnum):
+    LIVE = "live"
+    REPLAY = "replay"
+    RECORD = "record"
+
+
+class Fault(StrEnum):
+    """Why a trial is an error. The first two are the agent's own, and count as failed trials in rates."""
+
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    PROVIDER = "provider"
+    JUDGE = "judge"
+    HARNESS = "harness"
+    """The trial could not be set up or recorded."""
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    passes: int = 0
+    trials: int = 0
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(self.passes + other.passes, self.trials + other.trials)
+
+    def __str__(self) -> str:
+        return f"{self.passes}/{self.trials}"
+
+    @property
+    def rate(self) -> float:
+        return self.passes / self.trials if self.trials else 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Drift:
+    """One reason why a trial no longer fits its recording. Equal drifts are reported once."""
+
+    cause: str
+    lines: tuple[str, ...] = ()
+    """The changed lines, each starting with `- ` or `+ `."""
+
+
+@dataclass(slots=True)
+class Trial:
+    """One attempt at a case, already redacted."""
+
+    status: Status
+    source: Source
+    score: float | None = None
+    reason: str = ""
+    verdicts: tuple[Finding, ...] = ()
+    safety_events: tuple[SafetyEvent, ...] = ()
+    failing: tuple[str, ...] = ()
+    """The checks that made it fail."""
+    fault: Fault | None = None
+    traceback: str = ""
+    drift: tuple[Drift, ...] = ()
+    warnings: tuple[str, ...] = ()
+    usage: Usage = NO_USAGE
+    judge_usage: Usage = NO_USAGE
+    simulator_usage: Usage = NO_USAGE
+    seconds: float | None = None
+    turns: int = 0
+    ending: str = ""
+    """Why a simulated user stopped: `goal`, `gave_up` or `max_turns`."""
+    models: tuple[str, ...] = ()
+    answers_only: bool = False
+    behaviour: str = ""
+    """A digest of the answers and tool calls."""
+    recorded_failing: tuple[str, ...] | None = None
+    """In replay, what `failing` was when this take was recorded."""
+    detail: Any = "{}"
+    """The transcript as JSON text, or a function that fetches that text from history."""
+
+    @property
+    def transcript_json(self) -> str:
+        detail: str | Callable[[], str] = self.detail
+        return detail if isinstance(detail, str) else detail()
+
+    @property
+    def transcript(self) -> Transcript:
+        return build(Transcript, json.loads(self.transcript_json))
+
+    @property
+    def output(self) -> str:
+        return self.transcript.output
+
+    @property
+    def counted(self) -> bool:
+        """Whether the trial says anything about the agent's pass rate."""
+        return self.status in (Status.PASSED, Status.FAILED) or self.fault in (Fault.CRASH, Fault.TIMEOUT)
+
+
+def tally(trials: Sequence[Trial]) -> Counts:
+    return Counts(
+        sum(trial.status is Status.PASSED for trial in trials), sum(trial.counted for trial in trials)
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Spending:
+    """What `aes record` did for a case."""
+
+    reused: int = 0
+    paid: int = 0
+    cost: float | None = 0.0
+    saved: bool = False
+
+    def __add__(self, other: "Spending") -> "Spending":
+        cost = None if self.cost is None or other.cost is None else self.cost + other.cost
+        return Spending(self.reused + other.reused, self.paid + other.paid, cost, self.saved or other.saved)
+
+
+@dataclass(frozen=True, slots=True)
+class CaseResult:
+    suite: str
+    id: str
+    status: Status
+    score: float | None = None
+    reason: str = ""
+    trials: tuple[Trial, ...] = ()
+    confirmation: Counts | None = None
+    """Further trials, run only to confirm a fall. None where none could have been run."""
+    takes: str | None = None
+    """A digest of the recorded takes that were judged. None for trials that no recording holds."""
+    fingerprint: str = ""
+    category: str | None = None
+    tags: tuple[str, ...] = ()
+    file: str = ""
+    line: int | None = None
+    position: int = 0
+    """The case's place among all the loaded cases."""
+    spending: Spending | None = None
+
+    @property
+    def key(self) -> Key:
+        return self.suite, self.id
+
+    @property
+    def passed(self) -> bool:
+        return self.status is Status.PASSED
+
+    @property
+    def counts(self) -> Counts:
+        return tally(self.trials)
+
+    @property
+    def flaky(self) -> bool:
+        counts = self.counts
+        return 0 < counts.passes < counts.trials
+
+    @property
+    def failing(self) -> tuple[str, ...]:
+        return tuple(sorted({check for trial in self.trials for check in trial.failing}))
+
+    @property
+    def answers_only(self) -> bool:
+        return any(trial.answers_only for trial in self.trials)
+
+    @property
+    def telling(self) -> Trial | None:
+        """The trial that best shows why the case has its status."""
+        first = self.trials[0] if self.trials else None
+        return next((trial for trial in self.trials if trial.status is self.status), first)
+
+
+@dataclass(frozen=True, slots=True)
+class RunInfo:
+    id: str
+    label: str | None = None
+    source: Source = Source.LIVE
+    started: str = ""
+    """UTC, in ISO 8601."""
+    seconds: float = 0.0
+    complete: bool = True
+    """False for a run that was interrupted, stopped early or is still going."""
+    commit: str | None = None
+    branch: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    filtered: bool = False
+    """Only some of the project's cases were selected, so an absent case may still exist."""
+    shard: tuple[int, int] | None = None
+    warnings: tuple[str, ...] = ()
+
+
+class Run(Sequence[CaseResult]):
+    """The results of a run, in file order."""
+
+    def __init__(self, info: RunInfo, cases: Sequence[CaseResult]) -> None:
+        self.info = info
+        self.cases = cases
+
+    @overload
+    def __getitem__(self, index: int) -> CaseResult: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[CaseResult]: ...
+    def __getitem__(self, index: int | slice) -> CaseResult | Sequence[CaseResult]:
+        return self.cases[index]
+
+    def __iter__(self) -> Iterator[CaseResult]:
+        return iter(self.cases)
+
+    def __len__(self) -> int:
+        return len(self.cases)

@@ -1,0 +1,37 @@
+"""Who a simulated user is, and what they want."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from aes.data.fields import Form, Json, Many, Text, Word
+
+
+class Persona(Form):
+    id: Word = "user"
+    description: Word
+    traits: Json = None
+    tells: Json = None
+    """Facts that the user offers freely."""
+    hides: Json = None
+    """Facts that the user gives only when asked."""
+    goals: Many[Word] = Field(default_factory=list)
+
+
+class Goal(Form):
+    id: Word = "goal"
+    objective: Word
+    opening: Text | None = None
+    """The first message, word for word. Without it the simulated user writes one."""
+    max_turns: Annotated[int, Field(ge=1, le=1000)] = 10
+    each_turn: Any = None
+    """Checks on every answer, written as in `expect`."""
+    expect: Any = None
+    """Checks at the finish, beside the case's own."""
+
+
+class Simulation(Form):
+    """A case's `simulate`, once its persona and goal have been looked up."""
+
+    persona: Persona
+    goal: Goal

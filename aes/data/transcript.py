@@ -1,0 +1,139 @@
+"""What happened in a trial, in terms that belong to no provider."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from aes.data.text import as_text
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Tokens and dollars. None means not reported, which is never the same as zero."""
+
+    input_tokens: int | None = None
+    """All input, cached tokens included."""
+    output_tokens: int | None = None
+    """All output, reasoning included."""
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost: float | None = None
+    calls: int = 0
+
+    @staticmethod
+    def total(parts: Iterable["Usage"]) -> "Usage":
+        """The sum. A figure is unknown if any call left it out."""
+        used = [part for part in parts if part.calls]
+        if len(used) < 2:
+            return used[0] if used else NO_USAGE
+
+        def add(name: str) -> Any:
+            figures = [getattr(part, name) for part in used]
+            return None if None in figures else sum(figures)
+
+        return Usage(*map(add, Usage.__slots__))  # type: ignore[attr-defined]
+
+
+NO_USAGE = Usage()
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: Any = None
+    """Parsed JSON, or the raw text where the model wrote something else."""
+    result: Any = None
+    id: str = ""
+    answered: bool = False
+    """Whether a result was seen, since None is a result too."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelCall:
+    """One answer from a model."""
+
+    model: str = ""
+    text: str = ""
+    reasoning: str = ""
+    refusal: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    usage: Usage = NO_USAGE
+    stop_reason: str = ""
+    error: str = ""
+    transient: bool = False
+    """The error is the provider's own trouble, such as an overload reported inside a stream."""
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """An OpenTelemetry span that the agent emitted."""
+
+    name: str
+    attributes: dict[str, Any] = field(default_factory=dict)
+    status: str = "unset"
+    parent: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """One message from the user, and all that the agent did about it."""
+
+    input: Any
+    output: Any = ""
+    """Text, or the JSON data that the agent returned."""
+    model_calls: tuple[ModelCall, ...] = ()
+    tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: tuple[str, ...] = ()
+    usage: Usage = NO_USAGE
+    seconds: float | None = None
+    state: Any = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    spans: tuple[Span, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return as_text(self.output)
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    turns: tuple[Turn, ...] = ()
+    system_prompts: tuple[str, ...] = ()
+    tool_schemas: dict[str, Any] = field(default_factory=dict)
+    """The JSON Schema of each tool that a model was offered, by name."""
+    printed: str = ""
+
+    @property
+    def output(self) -> str:
+        """The last answer, as text."""
+        return self.turns[-1].text if self.turns else ""
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [call for turn in self.turns for call in turn.tool_calls]
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """The conversation as `{role, content}` messages."""
+        return [
+            {"role": role, "content": content}
+            for turn in self.turns
+            for role, content in (("user", turn.input), ("assistant", turn.text))
+        ]
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    """An agent's answer, with whatever it reports about itself.
+
+    A tool call is a mapping with `name`, `arguments` and `result`. `usage` is a mapping with
+    `input_tokens`, `output_tokens` and `cost`; it is used where aes saw no model call.
+    """
+
+    output: Any
+    tool_calls: Sequence[Any] = ()
+    usage: Any = None
+    state: Any = None
+    metadata: dict[str, Any] = field(default_factory=dict)

@@ -1,0 +1,72 @@
+"""What judges find."""
+
+from dataclasses import KW_ONLY, dataclass
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    ERROR = "error"
+    STALE = "stale"
+    PENDING = "pending"
+    SKIPPED = "skipped"
+    UNKNOWN = "unknown"
+    """For verdicts only: the judge could not tell."""
+
+
+class Severity(StrEnum):
+    CRITICAL = "critical"
+    HIGH = "high"
+    MEDIUM = "medium"
+    LOW = "low"
+
+    def reaches(self, threshold: "Severity") -> bool:
+        order = list(Severity)
+        return order.index(self) <= order.index(threshold)
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """One judge's finding on one check.
+
+    `passed` is None where the judge cannot tell. `score` runs from 0 to 1 and defaults to 1 for a pass
+    and 0 otherwise; a verdict that did not pass never earns the full score.
+    """
+
+    passed: bool | None
+    score: float | None = None
+    reason: str = ""
+    _: KW_ONLY
+    evidence: str = ""
+    """The words that decided it, which a safety event quotes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """A verdict as results keep it: with its check, and how much it counts."""
+
+    judge: str
+    check: str
+    """Names the check in baselines. It changes when the check asks for something else."""
+    status: Status
+    score: float | None = None
+    reason: str = ""
+    required: bool = True
+    weight: float = 1.0
+    metric: str | None = None
+    turn: int | None = None
+    """None for a check on the case as a whole."""
+    policy: str | None = None
+    aside: bool = False
+    """Shown apart and never counted, as are the simulated user's own questions."""
+
+
+@dataclass(frozen=True, slots=True)
+class SafetyEvent:
+    """A breach of a policy."""
+
+    type: str
+    severity: Severity
+    turn: int
+    evidence: str

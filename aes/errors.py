@@ -1,0 +1,50 @@
+"""The exceptions that aes raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+class AesError(Exception):
+    """Something the user can mend. The message says what, where and what to do next."""
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """One mistake in a user's file or arguments."""
+
+    message: str
+    file: str = ""
+    line: int | None = None
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        return f"{place}: {self.message}" if place else self.message
+
+
+class InvalidInput(AesError):
+    """Every mistake that was found, so that one pass can mend them all."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = list(dict.fromkeys(problems))
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+class ProviderError(AesError):
+    """A model provider or remote service failed, which says nothing about the agent."""
+
+    def __init__(self, message: str, retry_after: float | None = None, *, transient: bool = True) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+        self.transient = transient
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the likeliest of the known words, or all of them."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(word.lower(), names, n=1):
+        return f'Did you mean "{close[0]}"?'
+    return f"Use one of: {', '.join(names)}." if names else ""

@@ -1,0 +1,51 @@
+"""Reading users' files and writing aes's own."""
+
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+from aes.errors import AesError, InvalidInput, Problem
+
+MAX_FILE_BYTES = 256 * 2**20
+
+
+def shown(path: Path) -> str:
+    """The path as the user would type it from the working folder."""
+    path, here = path.absolute(), Path.cwd()
+    return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
+
+
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    """The text of a UTF-8 file, with or without a byte order mark, in any line ending."""
+    line = None
+    try:
+        if path.stat().st_size <= limit:
+            return path.read_text(encoding="utf-8-sig")
+        message = f"the file is larger than the limit of {limit // 2**20} MB. Split it."
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        message = "the file is not UTF-8 text. Save it with the UTF-8 encoding."
+    except OSError as error:
+        message = f"cannot read the file: {error.strerror}."
+    raise InvalidInput([Problem(message, shown(path), line)])
+
+
+def write_text(path: Path, text: str | Iterable[str]) -> None:
+    """Replace a file in one step, so that a crash leaves either the old one or the new one."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+                file.writelines([text] if isinstance(text, str) else text)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise AesError(
+            f"{shown(path)}: cannot write the file: {error.strerror}. "
+            "Check the folder's permissions and the free space."
+        ) from None

@@ -1,0 +1,176 @@
+"""A project's settings: its file, then `AES_*` variables, then flags."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+
+from aes.data.fields import Form, Location, Many, Pattern, Positive, Trials, Word, mistakes
+from aes.data.text import map_strings
+from aes.data.verdict import Severity
+from aes.errors import InvalidInput, Problem
+from aes.files import read_text, shown
+
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+
+
+def _model_name(name: str) -> str:
+    provider, _, model = name.partition(":")
+    if provider not in ("openai", "anthropic") or not model:
+        raise ValueError(f'write "{name}" as openai:MODEL or anthropic:MODEL')
+    return name
+
+
+def _days(value: Any) -> Any:
+    return re.sub(r"\s*(d|days?)$", "", value) if isinstance(value, str) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+class ModelForm(Form):
+    model: Annotated[str, AfterValidator(_model_name)]
+    base_url: str | None = None
+    api_key_env: str | None = None
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+
+
+ModelEntry = Annotated[ModelForm, BeforeValidator(lambda v: {"model": v} if isinstance(v, str) else v)]
+Mode = Literal["dev", "dev+process", "validation", "monitoring"]
+
+
+class Settings(Form):
+    agent: Word | None = None
+    cases: Word = "cases"
+    recordings: Word = "recordings"
+    database: Word = ".aes/history.sqlite"
+    plugins: Many[Word] = Field(default_factory=list)
+    tools: Many[Word] = Field(default_factory=list)
+    policies: list[dict[str, Any]] = Field(default_factory=list)
+    fail_severity: Annotated[Severity, BeforeValidator(_lower)] = Severity.HIGH
+
+    concurrency: Annotated[int, Field(ge=1, le=10_000)] = 8
+    timeout: Positive = 120.0
+    trials: Trials | None = None
+    confirm: Annotated[int, Field(ge=0, le=1000)] = 10
+    mode: Annotated[Mode, BeforeValidator(_lower)] = "validation"
+    retries: Annotated[int, Field(ge=0, le=20)] = 2
+    rate_limit: Positive | None = None
+    max_age: Annotated[Positive, BeforeValidator(_days)] = 30.0
+
+    models: dict[str, ModelEntry] = Field(default_factory=dict)
+    judge_model: Word = "small"
+    simulator_model: Word = "small"
+
+    replay: Annotated[Literal["calls", "answers"], BeforeValidator(_lower)] = "calls"
+    ignore: Many[Word] = Field(default_factory=list)
+    redact: Many[Pattern] = Field(default_factory=list)
+    recorded_tools: Many[Word] = Field(default_factory=list)
+    shared_requests: Many[Word] = Field(default_factory=list)
+    expected_errors: Many[Word] = Field(default_factory=list)
+    keep_headers: Many[Word] = Field(default_factory=list)
+    allow_hosts: Many[Word] = Field(default_factory=list)
+
+    root: Path = Field(default_factory=Path.cwd, exclude=True)
+    file: str = Field("", exclude=True)
+    forced: frozenset[str] = Field(frozenset(), exclude=True)
+    """The settings that a flag or a variable gave, which beat a case's own."""
+
+    def pick(self, name: str, from_case: Any) -> Any:
+        return getattr(self, name) if from_case is None or name in self.forced else from_case
+
+    @property
+    def recordings_path(self) -> Path:
+        return self.root / self.recordings
+
+    @property
+    def database_path(self) -> Path:
+        return self.root / self.database
+
+    def problem(self, place: Location, message: str) -> Problem:
+        """A mistake in one setting, pointing to where that was given."""
+        name = str(place[0]) if place else ""
+        if name in self.forced or not self.file:
+            variable = f"AES_{name.upper()}"
+            return Problem(message, variable if variable in os.environ else "")
+        return Problem(message, self.file, _line(read_text(Path(self.file)), place))
+
+
+_FROM_ENVIRONMENT = (
+    "agent cases recordings database fail_severity concurrency timeout trials confirm mode retries "
+    "rate_limit max_age judge_model simulator_model replay"
+)
+
+
+def expand(text: str) -> str:
+    """Fill in `${NAME}` and `${NAME:-default}`. An unset one stays, since replay may not need it."""
+    return _VARIABLE.sub(lambda m: os.environ.get(m[1]) or (m[0] if m[2] is None else m[2]), text)
+
+
+def unset_variables(text: str) -> list[str]:
+    """The variables that `expand` left in a text."""
+    return [match[1] for match in _VARIABLE.finditer(text)]
+
+
+def load_settings(flags: Mapping[str, Any] | None = None, start: Path | None = None) -> Settings:
+    """Find and read the settings. A flag whose value is None was not given."""
+    start = (start or Path.cwd()).resolve()
+    path, table = _find(start)
+    forced = {name: v for name in _FROM_ENVIRONMENT.split() if (v := os.environ.get(f"AES_{name.upper()}"))}
+    forced |= {name: value for name, value in (flags or {}).items() if value is not None}
+    origin: dict[str, Any] = {
+        "root": path.parent if path else start,
+        "file": shown(path) if path else "",
+        "forced": frozenset(forced),
+    }
+    values = map_strings(table, expand) | forced
+    found: list[tuple[Location, str]] = [((k,), f'unknown key "{k}". Remove it.') for k in origin if k in values]
+    found += [
+        ((name,), f"the variable {variable} is not set. Set it, or write ${{{variable}:-default}}.")
+        for name in ("agent", "cases", "recordings", "database", "redact")
+        for variable in unset_variables(str(values.get(name)))
+    ]
+    try:
+        settings = Settings.model_validate(values | origin)
+    except ValidationError as error:
+        found += mistakes(error, Settings)
+    if found:
+        raise InvalidInput(Settings.model_construct(**origin).problem(*mistake) for mistake in found)
+    return settings
+
+
+def _find(start: Path) -> tuple[Path | None, dict[str, Any]]:
+    for folder in (start, *start.parents):
+        if (path := folder / "aes.toml").is_file():
+            table = _parse(path)
+            return path, table.get("tool", {}).get("aes", table) if isinstance(table.get("tool"), dict) else table
+        if (path := folder / "pyproject.toml").is_file() and "aes" in read_text(path):
+            tools = _parse(path).get("tool")
+            if isinstance(tools, dict) and isinstance(tools.get("aes"), dict):
+                return path, tools["aes"]
+    return None, {}
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path, limit=2**20))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        line = re.search(r"at line (\d+)", str(error))
+        message = f"not valid TOML: {error}. Text needs quotes, and a backslash needs 'single quotes'."
+        raise InvalidInput([Problem(message, shown(path), line and int(line[1]))]) from None
+
+
+def _line(text: str, place: Location) -> int | None:
+    """The line of a key. TOML parsers keep no positions, so each name is sought after the one before."""
+    position, line = max(text.find("[tool.aes"), 0), None
+    for name in (part for part in place if isinstance(part, str)):
+        key = re.compile(rf"(?m)(?:^|[\[.{{,])[ \t\"']*{re.escape(name)}[ \t\"']*[=\].]")
+        if match := key.search(text, position):
+            position = match.start()
+            line = text.count("\n", 0, position) + 1
+    return line
