@@ -1,0 +1,91 @@
+"""HTTP bodies, from the wire's bytes to what a recording stores."""
+
+import base64
+import codecs
+import email.parser
+import email.policy
+import hashlib
+import json
+import zlib
+from typing import Any
+from urllib.parse import parse_qs
+
+from aes.data.exchange import LAYOUTS, lay_out
+from aes.providers.events import split_events
+
+
+def decompress(content: bytes, encodings: str) -> bytes:
+    """Undo a Content-Encoding, as far as the bytes go. Raises `ValueError` where that cannot be done."""
+    for encoding in reversed(encodings.lower().replace(",", " ").split()):
+        try:
+            if encoding in ("gzip", "x-gzip", "deflate"):
+                framed = encoding != "deflate" or content[:1] == b"\x78"
+                whole = b""
+                while content:
+                    stream = zlib.decompressobj(zlib.MAX_WBITS | 32 if framed else -zlib.MAX_WBITS)
+                    whole += stream.decompress(content)
+                    content = stream.unused_data
+                content = whole
+            elif encoding == "br":
+                import brotli
+
+                content = brotli.Decompressor().process(content)
+            elif encoding == "zstd":
+                import zstandard
+
+                content = zstandard.ZstdDecompressor().decompressobj().decompress(content)
+        except Exception as error:
+            raise ValueError(f"cannot undo {encoding}: {error}") from error
+    return content
+
+
+def request_body(content: bytes, content_type: str) -> tuple[str, Any]:
+    """A request's `form` and `body`. Binary data need only be recognised, so its digest stands for it."""
+    if not content:
+        return "none", None
+    if content_type.lower().startswith("multipart/"):
+        head = f"Content-Type: {content_type}\r\n\r\n".encode()
+        message = email.parser.BytesParser(policy=email.policy.HTTP).parsebytes(head + content)
+        parts = [part for part in message.walk() if not part.is_multipart()]
+        if message.is_multipart() and not message.defects:
+            return "multipart", [_part(part) for part in parts]
+    try:
+        text = content.decode()
+    except UnicodeDecodeError:
+        return "binary", {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+    if text.lstrip()[:1] in ("{", "["):
+        try:
+            return "json", json.loads(text)
+        except (ValueError, RecursionError):
+            pass
+    if "x-www-form-urlencoded" in content_type and "=" in text:
+        pairs = parse_qs(text, keep_blank_values=True, errors="backslashreplace")
+        return "form", {name: values[0] if len(values) == 1 else values for name, values in pairs.items()}
+    return "text", text
+
+
+def _part(part: Any) -> dict[str, Any]:
+    name = part.get_param("name", header="content-disposition")
+    content = request_body(part.get_payload(decode=True) or b"", "")[1]
+    return {"name": name, "filename": part.get_filename(), "type": part.get_content_type(), "content": content}
+
+
+def reply_body(content: bytes, content_type: str, *, whole: bool) -> dict[str, Any]:
+    """The fields of a `Reply` that give back exactly these bytes, in the most readable form."""
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(content, final=whole)
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(content).decode()}
+    if "event-stream" in content_type:
+        return {"text": split_events(text)}
+    if text[:1] in ("{", "["):
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError):
+            return {"text": text.splitlines(keepends=True)}
+        for spacing in LAYOUTS:
+            for escapes in ("", " ascii"):
+                layout = spacing + escapes + " newline" * text.endswith("\n")
+                if lay_out(value, layout) == text:
+                    return {"layout": layout, "json": value}
+    return {"text": text.splitlines(keepends=True)}

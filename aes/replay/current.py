@@ -1,0 +1,53 @@
+"""Which tape the running code belongs to."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from aes.data.exchange import Channel
+    from aes.replay.tape import Tape
+
+
+class Track(NamedTuple):
+    tape: "Tape"
+    channel: "Channel"
+
+
+class Miss(Exception):
+    """The recording has no answer to this call. The trial is stale whatever the caller does next."""
+
+
+class Abort(BaseException):
+    """Stops code that calls on after a miss or after its trial, even inside `except Exception`."""
+
+
+TRACK: ContextVar[Track | None] = ContextVar("aes_track")
+"""Unset outside trials, and None inside a call that is already being recorded."""
+_fallback: list[Track] = []
+
+
+def current() -> Track | None:
+    """Where a call made now belongs. None means that aes leaves it alone."""
+    return TRACK.get(_fallback[-1] if _fallback else None)
+
+
+@contextmanager
+def on(track: Track | None) -> Iterator[None]:
+    """Send the calls made inside to this track, or let them pass untouched."""
+    token = TRACK.set(track)
+    try:
+        yield
+    finally:
+        TRACK.reset(token)
+
+
+@contextmanager
+def by_default(track: Track) -> Iterator[None]:
+    """Catch the calls of threads that belong to no trial. Only for a process that aes owns."""
+    _fallback.append(track)
+    try:
+        yield
+    finally:
+        _fallback.remove(track)

@@ -1,0 +1,127 @@
+"""Saying what changed between a recorded request and a new one, in the user's words."""
+
+import difflib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from aes import providers
+from aes.data.exchange import Kind, Request
+from aes.data.result import Drift
+from aes.providers.prompt import Prompt
+from aes.replay.match import ABSENT, ORDER, Comparison, Difference, Path
+
+_MOST_LINES = 12
+_WIDTH = 160
+_MOST_CAUSES = 5
+
+
+def describe(request: Request) -> str:
+    """A request as the object of a sentence."""
+    if request.kind is Kind.TOOL:
+        return f"a call of tool `{request.url}`"
+    if request.kind is Kind.ANSWER:
+        return "a turn of the conversation"
+    if request.kind is Kind.MODEL:
+        return f"a question to {request.url}"
+    return "a model call" if request.api in providers.DECODERS else f"{request.method} {request.url.split('?')[0]}"
+
+
+def explain(request: Request, old: dict[str, Any], new: dict[str, Any], comparison: Comparison) -> list[Drift]:
+    """The drift between the shapes of two requests."""
+    before, after = (providers.read_prompt(replace(request, body=side["body"])) for side in (old, new))
+    changes = list(_prompt_changes(before, after, comparison)) if before and after else []
+    if not changes:
+        changes = [(_place(request, found.path), found) for found in comparison.differences(old, new)]
+    return [
+        Drift(_cause(name, found), changed_lines(found.old, found.new, comparison))
+        for name, found in changes[:_MOST_CAUSES]
+    ]
+
+
+def json_path(path: Path) -> str:
+    return "$" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
+
+
+def _cause(name: str, found: Difference) -> str:
+    return f"{name} {'was added' if found.old is ABSENT else 'was removed' if found.new is ABSENT else 'changed'}"
+
+
+def _prompt_changes(old: Prompt, new: Prompt, comparison: Comparison) -> Iterator[tuple[str, Difference]]:
+    def compare(name: str, a: Any, b: Any) -> Iterator[tuple[str, Difference]]:
+        if next(comparison.differences(a, b), None):
+            yield name, Difference((), a, b)
+
+    yield from compare("the model", old.model, new.model)
+    yield from compare("the system prompt", old.system, new.system)
+    for name in old.tools | new.tools:
+        if name in old.tools and name in new.tools:
+            a, b = old.tools[name], new.tools[name]
+            yield from compare(f"tool `{name}`: description", a.description, b.description)
+            yield from compare(f"tool `{name}`: parameters", a.parameters, b.parameters)
+        else:
+            sides = (side.tools[name].description if name in side.tools else ABSENT for side in (old, new))
+            yield f"tool `{name}`", Difference((), *sides)
+    if old.tools.keys() == new.tools.keys():
+        yield from compare("the order of the tools", "\n".join(old.tools), "\n".join(new.tools))
+    for name in old.options | new.options:
+        yield from compare(f"`{name}`", old.options.get(name, ABSENT), new.options.get(name, ABSENT))
+    if len(old.messages) != len(new.messages):
+        texts = ("\n".join(f"{m.role}: {m.content}" for m in side.messages) for side in (old, new))
+        yield "the list of messages", Difference((), *texts)
+        return
+    for was, now in zip(old.messages, new.messages, strict=True):
+        name = f"the result of `{now.tool}`" if now.tool else f"the {now.role}'s message"
+        yield from compare(name, was.content, now.content)
+
+
+def _place(request: Request, path: Path) -> str:
+    inner = path[1:]
+    if request.kind is Kind.TOOL and path[0] == "body":
+        part = "code" if inner[:1] == ("code",) else f"argument `{json_path(inner[1:])[2:]}`"
+        return f"tool `{request.url}`: {part}"
+    if request.kind is Kind.ANSWER:
+        return f"the case's {inner[0]}" if inner else "the case"
+    if path[0] == "to":
+        return "the model" if request.kind is Kind.MODEL else "the address of a request"
+    if path[0] == "query":
+        return f"query parameter `{inner[0]}` of {describe(request)}"
+    if inner[-1:] == (ORDER,):
+        return f"the order of `{json_path(inner[:-1])}` in {describe(request)}"
+    return f"`{json_path(inner)}` in {describe(request)}" if inner else f"the body of {describe(request)}"
+
+
+def changed_lines(old: Any, new: Any, comparison: Comparison | None = None) -> tuple[str, ...]:
+    """The lines that differ, with long ones cut down to the place of the change."""
+    before, after = _lines(old), _lines(new)
+    lines: list[str] = []
+    for action, a, b, c, d in difflib.SequenceMatcher(None, before, after).get_opcodes():
+        if action == "equal":
+            continue
+        if b - a == d - c:
+            for was, now in zip(before[a:b], after[c:d], strict=True):
+                if not (comparison and comparison.same_text(was, now)):
+                    start = len(os.path.commonprefix([was, now]))
+                    show = repr if was.split() == now.split() else str
+                    lines += [f"- {show(_window(was, start))}", f"+ {show(_window(now, start))}"]
+        else:
+            lines += [f"- {_window(line, 0)}" for line in before[a:b]]
+            lines += [f"+ {_window(line, 0)}" for line in after[c:d]]
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = [f"… and {len(lines) - _MOST_LINES} more lines"]
+    return tuple(lines)
+
+
+def _lines(value: Any) -> list[str]:
+    if value is ABSENT:
+        return []
+    return (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=1)).split("\n")
+
+
+def _window(line: str, start: int) -> str:
+    if len(line) <= _WIDTH:
+        return line
+    first = max(start - _WIDTH // 2, 0)
+    return f"{'…' * bool(first)}{line[first : first + _WIDTH]}{'…' * (first + _WIDTH < len(line))}"

@@ -1,0 +1,47 @@
+"""Telling a provider's trouble from the agent's behaviour."""
+
+import email.utils
+import time
+from urllib.parse import urlsplit
+
+from aes import providers
+from aes.data.exchange import Ending, Exchange, Kind
+from aes.data.text import clip, dumps
+from aes.errors import ProviderError
+from aes.replay.tape import Tape
+
+
+def provider_fault(tape: Tape) -> ProviderError | None:
+    """The first live request whose last attempt failed, whatever the agent made of that."""
+    calls = [exchange for exchange in tape.paid if exchange.request.kind is Kind.HTTP]
+    for index, exchange in enumerate(calls):
+        if (fault := _fault(exchange)) and not tape.rules.expects_errors(exchange.request.url):
+            if not any(later.request == exchange.request for later in calls[index + 1 :]):
+                return fault
+    return None
+
+
+def _fault(exchange: Exchange) -> ProviderError | None:
+    reply, host = exchange.reply, urlsplit(exchange.request.url).netloc.rpartition("@")[2]
+    hint = "" if exchange.request.api else " If that is an answer the agent must handle, list it in expected_errors."
+    if reply.ending is Ending.LOST:
+        return ProviderError(f"the connection to {host} failed ({reply.error}).{hint}")
+    if reply.status in (401, 403, 429) or reply.status >= 500:
+        said = clip(dumps(reply.json) if reply.layout else " ".join("".join(reply.text).split()))
+        hint = hint or " Check the key." * (reply.status in (401, 403))
+        message = f"{host} answered {reply.status}: {said}{hint}"
+        return ProviderError(message, retry_after(reply.headers), transient=reply.status not in (401, 403))
+    if reply.streamed and (call := providers.read_call(exchange)) and call.transient:
+        return ProviderError(f"{host} failed during its answer: {clip(call.error)}")
+    return None
+
+
+def retry_after(headers: dict[str, str]) -> float | None:
+    """The seconds that a response asks its client to wait."""
+    try:
+        if "retry-after-ms" in headers:
+            return float(headers["retry-after-ms"]) / 1000
+        told = headers["retry-after"]
+        return float(told) if told[:1].isdigit() else email.utils.parsedate_to_datetime(told).timestamp() - time.time()
+    except (KeyError, ValueError):
+        return None

@@ -1,0 +1,81 @@
+"""Hooks in the libraries through which agents reach the world.
+
+Each is put in once, when its library is imported, and does nothing unless a tape is current.
+"""
+
+import functools
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+from aes.errors import AesError
+from aes.imports import own
+
+PATCHES = {
+    "threading": "aes.replay.intercept.threads:patch_threads",
+    "concurrent.futures.thread": "aes.replay.intercept.threads:patch_executor",
+    "multiprocessing.pool": "aes.replay.intercept.threads:patch_pool",
+    "httpx": "aes.replay.intercept.httpx:patch",
+    "httpx2": "aes.replay.intercept.httpx:patch",
+}
+"""For each module, the function that is called with it."""
+
+
+def seam(owner: Any, name: str) -> Any:
+    """A library's private name. If it is gone, calls would go unseen, so that is fatal."""
+    if not hasattr(owner, name):
+        raise AesError(
+            f"aes cannot capture calls made with this version of {owner.__module__.partition('.')[0]}: "
+            f"{owner.__name__}.{name} is gone. Upgrade aes, or pin an older version of that library."
+        )
+    return getattr(owner, name)
+
+
+@functools.cache
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
+    for name in PATCHES:
+        if name in sys.modules:
+            _patch(name, sys.modules[name])
+
+
+@functools.cache  # One module may go by two names.
+def _apply(patch: str, module: ModuleType) -> None:
+    own(patch)(module)
+
+
+def _patch(name: str, module: ModuleType) -> None:
+    _apply(PATCHES[name], module)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in PATCHES:
+            return None
+        # Only the finders after this one: another hook ahead of it may be the one that is asking.
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next((spec for finder in later if (spec := finder.find_spec(name, path, target))), None)
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader, name)
+        return spec
+
+
+class _Loader(importlib.abc.Loader):
+    def __init__(self, loader: importlib.abc.Loader, name: str) -> None:
+        self._loader, self._name = loader, name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType | None:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        _patch(self._name, sys.modules[self._name])

@@ -1,0 +1,125 @@
+"""Whether a request is the recorded one, and where it is not."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from aes import providers
+from aes.data.exchange import Kind, Request
+from aes.data.text import dumps
+from aes.replay.clock import MOMENT, both_current
+from aes.replay.ignore import Ignore
+from aes.replay.redact import CREDENTIAL
+from aes.replay.secrets import PLACEHOLDER_KEY
+
+Path = tuple[str | int, ...]
+ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "(absent)"})()
+ORDER = "(order)"
+
+_ID_KEYS = frozenset(("id", "call_id", "tool_call_id", "tool_use_id"))
+_INVENTED_ID = re.compile(
+    r"(?:[a-z]+[-_]+)*(?:[0-9a-f]{32}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})(?:-\d+)?"
+)
+_ANY_CREDENTIAL = r"[^\s\"'&]*"
+
+
+def is_identical(old: Request, new: Request) -> bool:
+    """The quick test that settles nearly every call. Python's == alone would take true for 1."""
+    return (
+        old.body == new.body
+        and (old.kind, old.method, old.api, old.form) == (new.kind, new.method, new.api, new.form)
+        and (old.url == new.url or _address(old) == _address(new))
+        and dumps(old.body) == dumps(new.body)
+    )
+
+
+def _address(request: Request) -> tuple[str, dict[str, list[str]]]:
+    if request.kind is not Kind.HTTP:
+        return request.url, {}
+    url = urlsplit(request.url)
+    path = unquote(url.path)
+    place = providers.endpoint(request.api, path) if request.api else url.netloc.rpartition("@")[2] + path
+    return place, parse_qs(url.query, keep_blank_values=True)
+
+
+def shape(request: Request, ignore: Ignore) -> dict[str, Any]:
+    """All of a request that counts."""
+    place, query = _address(request)
+    body = request.body
+    if request.api and isinstance(body, dict):
+        # It routes the provider's cache and never reaches the model. Some SDKs invent one for each run.
+        body = {key: value for key, value in body.items() if key != "prompt_cache_key"}
+    query = ignore.body({name: values[0] if len(values) == 1 else values for name, values in query.items()})
+    return {
+        "to": f"{request.method or request.kind} {ignore.text(place)}",
+        "query": query,
+        "form": request.form,
+        "body": ignore.body(body),
+    }
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    path: Path
+    old: Any
+    new: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """Compares one recorded request with one made now, forgiving what cannot be helped."""
+
+    then: Sequence[datetime]
+    now: Sequence[datetime]
+    model_api: bool
+
+    def differences(self, old: Any, new: Any, path: Path = ()) -> Iterator[Difference]:
+        if isinstance(old, dict) and isinstance(new, dict):
+            # The order of a schema's properties is the order in which the model writes them.
+            if path[-1:] == ("properties",) and self.model_api and old.keys() == new.keys():
+                if list(old) != list(new):
+                    yield Difference((*path, ORDER), ", ".join(old), ", ".join(new))
+            for key in old | new:
+                yield from self.differences(old.get(key, ABSENT), new.get(key, ABSENT), (*path, key))
+        elif isinstance(old, list) and isinstance(new, list):
+            for index in range(max(len(old), len(new))):
+                pair = (items[index] if index < len(items) else ABSENT for items in (old, new))
+                yield from self.differences(next(pair), next(pair), (*path, index))
+        elif not self._same(old, new, path):
+            yield Difference(path, old, new)
+
+    def same_text(self, old: str, new: str) -> bool:
+        if old == new:
+            return True
+        if CREDENTIAL in old and re.fullmatch(_ANY_CREDENTIAL.join(map(re.escape, old.split(CREDENTIAL))), new):
+            return True
+        before, after = MOMENT.split(old), MOMENT.split(new)
+        if len(before) != len(after) or len(before) == 1:
+            return False
+        return all(
+            a == b or (both_current(a, b, self.then, self.now) if index % 2 else self.same_text(a, b))
+            for index, (a, b) in enumerate(zip(before, after, strict=True))
+        )
+
+    def _same(self, old: Any, new: Any, path: Path) -> bool:
+        if old == new:
+            return isinstance(old, bool) == isinstance(new, bool)
+        if old == CREDENTIAL and (new is None or new is ABSENT):
+            return True
+        if isinstance(old, str) and isinstance(new, str):
+            return new == PLACEHOLDER_KEY or self._invented(old, new, path) or self.same_text(old, new)
+        numbers = isinstance(old, int | float) and isinstance(new, int | float)
+        return numbers and old > 1e9 and both_current(str(old), str(new), self.then, self.now)
+
+    def _invented(self, old: str, new: str, path: Path) -> bool:
+        """Ids that an SDK gives to messages and tool calls. One inside a tool's data is the user's."""
+        return (
+            self.model_api
+            and bool(path)
+            and path[-1] in _ID_KEYS
+            and {"args", "response", "metadata", "input"}.isdisjoint(path[2:])
+            and all(_INVENTED_ID.fullmatch(value) for value in (old, new))
+        )

@@ -1,0 +1,191 @@
+"""The one place where text is made fit for disk, and made whole again for replay."""
+
+import base64
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+from urllib.parse import unquote_plus
+
+from aes.data.exchange import Kind, Reply, Request
+from aes.data.text import digest, dumps
+from aes.providers.events import data_of
+from aes.replay.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, looks_secret
+
+CREDENTIAL = "<aes:credential>"
+PLACEHOLDER = re.compile(r"<aes:[a-z]+(?::[a-z]+)?>")
+HIDDEN = re.compile(r"<aes:(?:credential|redacted:[a-z]+)>")
+"""A placeholder for text that replay may not be able to bring back."""
+_QUERY_PAIR = re.compile(r"(?<=[?&])([^=&#]+)=([^&#]+)")
+_DELTA_KEYS = frozenset(
+    ("content", "text", "delta", "arguments", "partial_json", "thinking", "reasoning", "reasoning_content", "refusal")
+)
+_LETTERS = str.maketrans("0123456789", "ghijklmnop")
+Span = tuple[int, int, str]
+
+
+class Redactor:
+    """Hides credentials, `redact` patterns and this machine's paths for one trial."""
+
+    def __init__(
+        self, secrets: Secrets | None, patterns: Sequence[re.Pattern[str]], salt: str, paths: Mapping[str, str]
+    ) -> None:
+        self.secrets, self.patterns, self.salt = secrets, patterns, salt
+        self.paths = paths
+        self.known = dict(paths)
+        """What each placeholder stands for, as far as this trial has seen."""
+
+    def without(self, *, secrets: bool = False, path: str = "") -> "Redactor":
+        paths = {name: value for name, value in self.paths.items() if name != path}
+        other = Redactor(None if secrets else self.secrets, self.patterns, self.salt, paths)
+        other.known = self.known
+        return other
+
+    def may_change(self, json_text: str) -> bool:
+        """A quick look at serialised data. False means that there is nothing to hide in it."""
+        literals = (*(self.secrets.spellings if self.secrets else ()), *self.paths.values())
+        return bool(self.patterns) or any(literal in json_text for literal in literals)
+
+    def text(self, text: str) -> str:
+        return self._across([text])[0]
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, dict):
+            return {self.text(key): self.value(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.value(item) for item in value]
+        if type(value) is int and any(pattern.fullmatch(str(value)) for pattern in self.patterns):
+            return self.text(str(value))
+        return value
+
+    def request(self, request: Request) -> Request:
+        url = self._url(request.url) if request.kind is Kind.HTTP else request.url
+        body = request.body if request.api or request.kind is not Kind.HTTP else self._fields(request.body)
+        return replace(request, url=url, body=self.value(body))
+
+    def reply(self, reply: Reply) -> Reply:
+        parsed = self._fields(reply.json) if reply.status else reply.json
+        if reply.streamed:
+            text = self._stream(reply.text)
+        else:
+            whole = "".join(reply.text)
+            if whole.lstrip().startswith("{"):
+                self._fields(data_of("data:" + re.sub(r"[\r\n]", " ", whole)))
+            text = self.text(whole).splitlines(keepends=True)
+        binary = base64.b64decode(reply.base64).decode("latin-1")
+        return replace(
+            reply,
+            headers={name: self._url(value) for name, value in reply.headers.items()},
+            json=self.value(parsed),
+            text=text,
+            base64=base64.b64encode(self.text(binary).encode("latin-1")).decode(),
+        )
+
+    def restore(self, text: str) -> str:
+        """Put back what is known: today's paths, and redacted values that this trial has seen."""
+        return PLACEHOLDER.sub(lambda match: self.known.get(match[0], match[0]), text)
+
+    def _url(self, url: str) -> str:
+        def hide(match: re.Match[str]) -> str:
+            name, value = match[1], unquote_plus(match[2])
+            if self.secrets and (
+                SURE_FIELD.fullmatch(name) or (LIKELY_QUERY_KEY.fullmatch(name) and looks_secret(value))
+            ):
+                self.secrets.sent(value)
+                return f"{name}={CREDENTIAL}"
+            hidden = self.text(value)
+            return match[0] if hidden == value else f"{name}={hidden}"
+
+        return self.text(_QUERY_PAIR.sub(hide, re.sub(r"(?<=://)[^/@]*@", "", url, count=1)))
+
+    def _fields(self, body: Any) -> Any:
+        """Learn the credentials that a body names as such, like an OAuth `access_token`."""
+        if self.secrets and isinstance(body, dict):
+            for name, item in body.items():
+                if isinstance(item, str) and SURE_FIELD.fullmatch(name):
+                    self.secrets.sent(item)
+                self._fields(item)
+        return body
+
+    def _spans(self, text: str) -> list[Span]:
+        found: list[Span] = []
+        for secret in self.secrets.spellings if self.secrets else ():
+            if secret in text:
+                found += [(*match.span(), CREDENTIAL) for match in re.finditer(re.escape(secret), text)]
+        for name, path in self.paths.items():
+            if path in text:
+                found += [(*match.span(), name) for match in re.finditer(rf"{re.escape(path)}(?![\w-])", text)]
+        for pattern in self.patterns:
+            found += [(*match.span(), self._name(match[0])) for match in pattern.finditer(text) if match[0]]
+        if not found:
+            return found
+        found += [(*match.span(), match[0]) for match in PLACEHOLDER.finditer(text)]
+        spans: list[Span] = []
+        for start, end, name in sorted(found, key=lambda span: (span[0], -span[1])):
+            if not spans or start >= spans[-1][1]:
+                spans.append((start, end, name))
+            elif end > spans[-1][1]:
+                spans.append((spans[-1][1], end, name))
+        return spans
+
+    def _name(self, value: str) -> str:
+        # Letters only, so that a pattern for numbers never matches inside a placeholder.
+        name = f"<aes:redacted:{digest(self.salt + value, 8).translate(_LETTERS)}>"
+        if dumps(value) == f'"{value}"':  # Other values could not be put back into serialised JSON.
+            self.known[name] = value
+        return name
+
+    def _across(self, pieces: list[str]) -> list[str]:
+        """Hide in the joined text. A placeholder goes into the piece where its text began."""
+        whole = "".join(pieces)
+        spans = self._spans(whole)[::-1]
+        if not spans:
+            return pieces
+        hidden, position, end = [], 0, 0
+        for piece in pieces:
+            end += len(piece)
+            parts = []
+            while spans and spans[-1][0] < end:
+                start, stop, name = spans.pop()
+                parts += [whole[position:start], name]
+                position = stop
+            hidden.append("".join(parts) + whole[position:end])
+            position = max(position, end)
+        return hidden
+
+    def _stream(self, events: list[str]) -> list[str]:
+        """A model writes a secret a few characters at a time, so deltas are searched end to end."""
+        parsed = [data_of(event) for event in events]
+        before = [dumps(data) for data in parsed]
+        strands: dict[tuple[Any, ...], list[tuple[dict[str, Any], str]]] = defaultdict(list)
+        for data in parsed:
+            for strand, holder, key in _deltas(data, ()):
+                strands[strand].append((holder, key))
+        for places in strands.values():
+            for (holder, key), text in zip(places, self._across([h[k] for h, k in places]), strict=True):
+                holder[key] = text
+        hidden = []
+        for event, data, old in zip(events, map(self.value, parsed), before, strict=True):
+            if dumps(data) != old:
+                kept = [line for line in event.splitlines() if line.startswith(("event:", "id:"))]
+                hidden.append("\n".join([*kept, f"data: {json.dumps(data, ensure_ascii=False)}\n\n"]))
+            else:
+                hidden.append(self.text(event) if data is None else event)
+        return hidden
+
+
+def _deltas(data: Any, strand: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], dict[str, Any], str]]:
+    if isinstance(data, list):
+        for item in data:
+            yield from _deltas(item, strand)
+    elif isinstance(data, dict):
+        strand += (str(data.get("type")), str(data.get("index") or data.get("output_index") or 0))
+        for key, item in data.items():
+            if isinstance(item, str) and key in _DELTA_KEYS:
+                yield (*strand, key), data, key
+            else:
+                yield from _deltas(item, (*strand, key))

@@ -1,0 +1,71 @@
+"""What all the tapes of a run share."""
+
+import fnmatch
+import os
+import re
+import threading
+import time
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from aes.replay.ignore import Ignore
+from aes.replay.secrets import Secrets
+from aes.settings import Settings
+
+if TYPE_CHECKING:
+    from aes.replay.tape import Tape
+
+_TELEMETRY = re.compile(
+    r"/v1/(traces(/ingest)?|metrics|logs)$|/api/public/(ingestion|otel/.*)$|/runs/(batch|multipart)$"
+    r"|://[^/]*\.(smith\.langchain\.com|posthog\.com|sentry\.io)/"
+)
+
+
+def _globs(patterns: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, patterns)) or r"(?!)")
+
+
+class Rules:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.ignore = Ignore(settings)
+        self.patterns = [re.compile(pattern) for pattern in settings.redact]
+        self.secrets = Secrets()
+        for model in settings.models.values():
+            self.secrets.add(os.environ.get(model.api_key_env or "", ""))
+        self.since = datetime.now().astimezone()
+        self.shared: Tape | None = None
+        """The project-wide tape."""
+        self.open_tapes: set[Tape] = set()
+        self.late: dict[tuple[str, str], str] = {}
+        """For each case whose threads called after it had ended, the first such call."""
+        self._shared = _globs(settings.shared_requests)
+        self._expected = _globs(settings.expected_errors)
+        self._hosts = _globs([host.lower() for host in settings.allow_hosts])
+        self._next_call = 0.0
+        self._lock = threading.Lock()
+
+    def allows(self, host: str, port: int | None) -> bool:
+        """Whether `allow_hosts` names this host, as `name` or `name:port`."""
+        return bool(self._hosts.match(host.lower()) or self._hosts.match(f"{host.lower()}:{port}"))
+
+    def is_shared(self, url: str) -> bool:
+        return bool(self._shared.match(url.partition("?")[0]))
+
+    def expects_errors(self, url: str) -> bool:
+        return bool(self._expected.match(url.partition("?")[0]))
+
+    @staticmethod
+    def is_telemetry(url: str) -> bool:
+        """Exporters batch many trials' data in the background, so their calls are never recorded."""
+        return bool(_TELEMETRY.search(url.partition("?")[0]))
+
+    def wait_for_turn(self) -> float:
+        """The seconds that a live model call must wait to keep to `rate_limit`."""
+        if not self.settings.rate_limit:
+            return 0.0
+        with self._lock:
+            now = time.monotonic()
+            start = max(now, self._next_call)
+            self._next_call = start + 60 / self.settings.rate_limit
+        return start - now

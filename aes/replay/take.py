@@ -1,0 +1,48 @@
+"""What a recording holds."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from aes.data.exchange import Channel, Exchange
+from aes.data.result import Counts
+from aes.data.text import digest, dumps
+from aes.data.verdict import Status
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Take:
+    """The exchanges of one trial, and what came of them when they were recorded."""
+
+    id: str = ""
+    """A digest of the agent's exchanges. The same takes give the same result."""
+    at: str = ""
+    since: str = ""
+    """When the recording process began: an agent may read the clock as it is imported."""
+    status: Status | None = None
+    failing: tuple[str, ...] = ()
+    answers: tuple[Any, ...] = ()
+    """Each turn's output, for readers of the file. Replay never uses these in place of the agent's."""
+    seconds: tuple[float | None, ...] = ()
+    pins: dict[str, str] = field(default_factory=dict)
+    """Choices that replay must make as the recording did, such as the version of a judge's prompt."""
+    vouched: tuple[str, ...] = ()
+    """Checks that passed on text which is redacted here, each as a digest of the check and that text."""
+    exchanges: tuple[Exchange, ...] = ()
+
+
+def take_id(exchanges: tuple[Exchange, ...]) -> str:
+    own = (e for e in exchanges if e.channel is not Channel.JUDGE)
+    return digest("".join(sorted(digest(dumps([e.request.body, e.reply])) for e in own)))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Recording:
+    salt: str = ""
+    confirmation: Counts | None = None
+    """Other trials with the same requests. None where no fall could have been confirmed."""
+    credentials: tuple[str, ...] = ()
+    """On the project-wide tape: the names of the variables that replay gives placeholders."""
+    takes: tuple[Take, ...]
+
+    def digest(self, first: int | None = None) -> str:
+        return digest("".join(take.id for take in self.takes[:first]))
