@@ -54,6 +54,8 @@ class Tape:
         self.volatile: Difference | None = None
         """The first value that kept a request from matching."""
         self.warnings: list[str] = []
+        self.unrecordable = ""
+        """Why this trial cannot be saved, if it cannot."""
         self.pins: dict[str, str] = {}
         self.waited = 0.0
         """Seconds spent on `rate_limit`, which are not the agent's."""

@@ -1,0 +1,25 @@
+"""The ways to reach an agent."""
+
+from typing import Any
+
+from aes.agent.base import Agent
+from aes.agent.python import PythonAgent
+from aes.errors import AesError
+from aes.imports import load_object, own
+from aes.settings import Settings
+
+
+def load_agent(reference: Any, settings: Settings) -> Agent:
+    """The agent for a Python object, `module:name`, `path.py:name`, `cmd:COMMAND` or an agent file."""
+    if not isinstance(reference, str):
+        return PythonAgent(reference)
+    agent: Agent
+    if reference.startswith("cmd:"):
+        agent = own("aes.agent.command:from_line")(reference.removeprefix("cmd:"), settings)
+    elif reference.partition("#")[0].lower().endswith((".yaml", ".yml", ".json")):
+        agent = own("aes.agent.file:load_agent_file")(reference, settings)
+    elif ":" in reference:
+        agent = PythonAgent(load_object(reference, settings.root))
+    else:
+        raise AesError(f'"{reference}" names no agent. Use module:name, path.py:name, cmd:COMMAND or an agent file.')
+    return agent

@@ -1,0 +1,57 @@
+"""What the runner needs of an agent, however it is reached."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from aes.data.case import Case
+from aes.data.transcript import Response, ToolCall
+from aes.data.workspace import Workspace
+from aes.llm import Models
+from aes.replay.tape import Tape
+from aes.settings import Settings
+
+History = list[dict[str, Any]]
+Session = Callable[[Any, History], Awaitable[Response]]
+"""Answers one turn, given its input and the earlier messages."""
+
+
+@dataclass(slots=True)
+class Notes:
+    """What an agent tells aes during a turn. A Python agent gets this as `transcript`."""
+
+    reasoning: list[str] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    def add_reasoning(self, text: str) -> None:
+        self.reasoning.append(str(text))
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """What surrounds an agent in one trial."""
+
+    case: Case
+    settings: Settings
+    tape: Tape
+    models: Models
+    tools: Mapping[str, Callable[..., Any]]
+    workspace: Workspace | None
+    notes: Notes = field(default_factory=Notes)
+
+
+class Agent(ABC):
+    answers_only = False
+    """Its model calls are hidden, so its answers are recorded, and replay never opens it."""
+    timeout: float | None = None
+    """For cases that set none."""
+
+    @abstractmethod
+    def open(self, stage: Stage) -> AbstractAsyncContextManager[Session]:
+        """One conversation. It is entered, used and left in one task, which a timeout cancels.
+
+        Raise `AesError` for a failure that a traceback would not explain, and `ProviderError` for one
+        that is worth another trial.
+        """

@@ -1,0 +1,115 @@
+"""Agents that are Python functions, classes or generators."""
+
+import copy
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from aes import threads
+from aes.agent.base import Agent, History, Session, Stage
+from aes.data.text import jsonable
+from aes.data.transcript import Response, ToolCall
+from aes.errors import AesError, suggestion
+
+_EXTRAS = ("history", "workspace", "context", "transcript", "execute_tool")
+
+
+class PythonAgent(Agent):
+    def __init__(self, target: Any) -> None:
+        name = getattr(target, "__name__", type(target).__name__)
+        self._target = target
+        self._is_class = inspect.isclass(target)
+        if not callable(target) or (self._is_class and not any("__call__" in vars(c) for c in target.__mro__)):
+            raise AesError(f"the agent {name} cannot be called. Name a function, or a class with __call__.")
+        method = target.__call__ if self._is_class else target
+        self._is_async = threads.is_async(method)
+        self._built_with = _extras(target, 0, name) if self._is_class else []
+        self._called_with = _extras(method, 1 + self._is_class, name)
+
+    @asynccontextmanager
+    async def open(self, stage: Stage) -> AsyncIterator[Session]:
+        worker = None if self._is_async else threads.Worker.borrow()
+
+        async def run(function: Callable[[], Any]) -> Any:
+            return await worker.run(function) if worker else function()
+
+        async def answer(message: Any, history: History) -> Response:
+            extras = _given(self._called_with, stage, history)
+            value = await run(lambda: _drained(agent(_own_copy(message), **extras)))
+            if inspect.isawaitable(value):
+                value = _drained(await value)
+            if isinstance(value, AsyncIterator):
+                value = _joined([piece async for piece in value])
+            response = value if isinstance(value, Response) else Response(value)
+            return response if type(response.output) is str else replace(response, output=jsonable(response.output))
+
+        try:
+            agent = self._target
+            if self._is_class:
+                agent = await run(lambda: self._target(**_given(self._built_with, stage, [])))
+            yield answer
+        finally:
+            if worker:
+                worker.release()
+
+
+async def execute_tool(stage: Stage, name: str, arguments: dict[str, Any], tools: Any = None) -> Any:
+    """Run one of the trial's tools, and log the call."""
+    tools = stage.tools if tools is None else tools
+    call = ToolCall(name, jsonable(arguments))
+    calls, position = stage.notes.tool_calls, len(stage.notes.tool_calls)
+    calls.append(call)
+    if name not in tools:
+        hint = suggestion(name, tools) or "List it under `tools` in the settings."
+        raise AesError(f'there is no tool "{name}". {hint}')
+    result = await threads.call(tools[name], **arguments)
+    calls[position] = replace(call, result=jsonable(result), answered=True)
+    return result
+
+
+def _extras(function: Any, positional: int, name: str) -> list[str]:
+    """The extras that a function names. It must be callable with those and its input alone."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        return []
+    names = [parameter for parameter in list(signature.parameters)[positional:] if parameter in _EXTRAS]
+    try:
+        signature.bind(*[None] * positional, **dict.fromkeys(names))
+    except TypeError as error:
+        raise AesError(
+            f"aes cannot call {name}{signature}: {error}. An agent takes the case's input, "
+            f"and may also name {', '.join(_EXTRAS)}."
+        ) from None
+    return names
+
+
+def _given(names: list[str], stage: Stage, history: History) -> dict[str, Any]:
+    if not names:
+        return {}
+    available = {
+        "history": copy.deepcopy(history),
+        "workspace": stage.workspace.path if stage.workspace else None,
+        "context": _own_copy(stage.case.context),
+        "transcript": stage.notes,
+        "execute_tool": lambda name, /, **arguments: execute_tool(stage, name, arguments),
+    }
+    return {name: available[name] for name in names}
+
+
+def _own_copy(value: Any) -> Any:
+    """An agent that changes its input must not change it for the next trial."""
+    return value if isinstance(value, str) else copy.deepcopy(value)
+
+
+def _drained(value: Any) -> Any:
+    return _joined(list(value)) if isinstance(value, Iterator) else value
+
+
+def _joined(pieces: list[Any]) -> str:
+    for piece in pieces:
+        if piece is not None and not isinstance(piece, str):
+            raise AesError(f"the agent yielded a {type(piece).__name__}. An agent that streams must yield text.")
+    return "".join(filter(None, pieces))

@@ -1,0 +1,181 @@
+"""YAML and JSON files as plain data, with the line of anything in them."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from aes.data.fields import Bare, Location
+from aes.errors import InvalidInput, Problem
+from aes.files import read_text, shown
+
+MAX_DEPTH = 100
+MAX_ALIASED_VALUES = 5_000_000
+MAX_ALIASED_CHARACTERS = 500_000_000
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_NULLS = frozenset(("", "~", "null", "Null", "NULL"))
+_NO_KEY: Any = object()
+
+
+class Lined(dict[str, Any]):
+    """A mapping that knows the line on which it starts."""
+
+    __slots__ = ("line",)
+    line: int
+
+
+class Document:
+    """`values` holds each document of a YAML file. Unquoted numbers and booleans are `Bare` text."""
+
+    def __init__(self, path: Path, text: str | None = None) -> None:
+        self.path, self.file = path, shown(path)
+        self.problems: list[Problem] = []
+        """Mistakes that leave the rest readable, such as a doubled key."""
+        self._text = read_text(path) if text is None else text
+        self._lines: dict[Location, int] | None = None
+        if path.suffix.lower() == ".json":
+            self._text = self._json_as_yaml()
+        try:
+            self.values = self._build()
+        except yaml.YAMLError as error:
+            mark = getattr(error, "problem_mark", None)
+            line = mark.line + 1 if mark else self._text.count("\n", 0, getattr(error, "position", 0)) + 1
+            cause = getattr(error, "problem", None) or getattr(error, "reason", error)
+            hint = "Indent with spaces, and quote text that holds `: ` or ` #` or starts with a symbol."
+            raise self._refusal(f"not valid YAML: {cause}. {hint}", line) from None
+
+    def problem(self, place: Location, message: str, number: int = 0) -> Problem:
+        """A problem at a place in document `number`, or at the nearest place above it that exists."""
+        if self._lines is None:
+            self._lines = dict(self._places())
+        whole = (number, *place)
+        lines = (self._lines.get(whole[:length]) for length in range(len(whole), 0, -1))
+        return Problem(message, self.file, next(filter(None, lines), None))
+
+    def _refusal(self, message: str, line: int | None) -> InvalidInput:
+        return InvalidInput([Problem(message, self.file, line)])
+
+    def _json_as_yaml(self) -> str:
+        """Checked JSON, respelled where YAML would read it otherwise. Every line stays where it is."""
+        try:
+            json.loads(self._text, parse_int=len, parse_float=len)
+        except json.JSONDecodeError as error:
+            hint = "Check for a missing or trailing comma, a comment or single quotes."
+            raise self._refusal(f"not valid JSON: {error.msg}. {hint}", error.lineno) from None
+        except RecursionError:
+            raise self._refusal(f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.", None) from None
+
+        def respell(match: re.Match[str]) -> str:
+            if match[0] == "\t":
+                return " "
+            character = json.loads(f'"{match[0]}"')
+            return f"\\U{0xFFFD if 0xD800 <= ord(character) < 0xE000 else ord(character):08x}"
+
+        odd = r"\t|\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u[dD][89a-fA-F]..|[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]"
+        return re.sub(odd, respell, self._text)
+
+    def _events(self) -> Iterator[Any]:
+        parser = _LOADER(self._text)
+        try:
+            yield from iter(parser.get_event, None)
+        finally:
+            parser.dispose()
+
+    def _build(self) -> list[Any]:
+        """Straight from the parser's events, which is several times faster than PyYAML's constructor."""
+        documents: list[Any] = []
+        holder: Any = documents
+        key = _NO_KEY
+        stack: list[tuple[Any, Any, str | None]] = []
+        anchors: dict[str, Any] = {}
+        sizes: dict[int, tuple[int, int, int]] = {}
+        values = characters = 0
+        for event in self._events():
+            kind, value = type(event), None
+            if kind is yaml.ScalarEvent:
+                value = event.value
+                if event.implicit[0] and (key is not _NO_KEY or type(holder) is list):
+                    value = None if value in _NULLS else Bare(value) if Bare.pattern.fullmatch(value) else value
+                if event.anchor:
+                    anchors[event.anchor] = value
+            elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
+                stack.append((holder, key, event.anchor))
+                holder, key = ([] if kind is yaml.SequenceStartEvent else Lined()), _NO_KEY
+                if kind is yaml.MappingStartEvent:
+                    holder.line = event.start_mark.line + 1
+                if len(stack) > MAX_DEPTH:
+                    message = f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
+                    raise self._refusal(message, event.start_mark.line + 1)
+                continue
+            elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
+                value = self._merged(holder) if kind is yaml.MappingEndEvent and "<<" in holder else holder
+                holder, key, anchor = stack.pop()
+                if anchor:
+                    anchors[anchor] = value
+            elif kind is yaml.AliasEvent:
+                line = event.start_mark.line + 1
+                if event.anchor not in anchors:
+                    raise self._refusal(f"no anchor &{event.anchor} ends before this. Define it, or quote the text.", line)
+                value = anchors[event.anchor]
+                size, length, depth = _size(value, sizes)
+                values, characters = values + size, characters + length
+                if values > MAX_ALIASED_VALUES or characters > MAX_ALIASED_CHARACTERS or depth + len(stack) > MAX_DEPTH:
+                    limits = f"{MAX_ALIASED_VALUES:,} values, {MAX_ALIASED_CHARACTERS:,} characters or {MAX_DEPTH} levels"
+                    raise self._refusal(f"aliases expand past the limit of {limits}. Use fewer of them.", line)
+            else:
+                continue
+            if type(holder) is list:
+                holder.append(value)
+            elif key is not _NO_KEY:
+                holder[key], key = value, _NO_KEY
+            elif not isinstance(value, str):
+                message = "a key must be text. Quote a value that starts with { or [, such as \"{{name}}\"."
+                raise self._refusal(message, event.start_mark.line + 1)
+            else:
+                key = str(value)
+                if key in holder:
+                    message = f'the key "{key}" is given twice, and only one would count. Join them, or use a list.'
+                    self.problems.append(Problem(message, self.file, event.start_mark.line + 1))
+        return [document for document in documents if document is not None]
+
+    def _merged(self, mapping: Lined) -> Lined:
+        bases = mapping.pop("<<")
+        for base in bases if isinstance(bases, list) else [bases]:
+            if not isinstance(base, dict):
+                raise self._refusal("`<<` merges mappings only. Point it at one.", mapping.line)
+            mapping.update({key: value for key, value in base.items() if key not in mapping})
+        return mapping
+
+    def _places(self) -> Iterator[tuple[Location, int]]:
+        """The line of every key and list item. Only a file with mistakes pays for this."""
+        path: list[Any] = [0]
+        for event in self._events():
+            if isinstance(event, yaml.CollectionEndEvent):
+                path.pop()
+            elif not isinstance(event, yaml.NodeEvent) or (len(path) == 1 and getattr(event, "value", 1) == ""):
+                continue
+            else:
+                is_key = path[-1] is _NO_KEY
+                if is_key:
+                    path[-1] = getattr(event, "value", "")
+                if is_key or isinstance(path[-1], int):
+                    yield tuple(path), event.start_mark.line + 1  # type: ignore[union-attr]
+                if isinstance(event, yaml.CollectionStartEvent):
+                    path.append(0 if isinstance(event, yaml.SequenceStartEvent) else _NO_KEY)
+                if is_key or isinstance(event, yaml.CollectionStartEvent):
+                    continue
+            path[-1] = path[-1] + 1 if isinstance(path[-1], int) else _NO_KEY
+
+
+def _size(value: Any, known: dict[int, tuple[int, int, int]]) -> tuple[int, int, int]:
+    """The values, characters and depth of something with its aliases written out."""
+    if not isinstance(value, dict | list):
+        return 1, len(value or ""), 0
+    if id(value) not in known:
+        parts = [_size(item, known) for item in (value.values() if isinstance(value, dict) else value)]
+        size, length, depth = zip(*parts, (1, 0, 0), strict=True)
+        known[id(value)] = sum(size), sum(length), max(depth) + 1
+    return known[id(value)]

@@ -1,0 +1,97 @@
+"""What a check is, and what it may look at."""
+
+from collections.abc import Awaitable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field
+
+from aes.data.case import Case
+from aes.data.fields import Form, Word, typed
+from aes.data.transcript import ToolCall, Transcript, Turn, Usage
+from aes.data.verdict import Status, Verdict
+from aes.data.workspace import Workspace
+from aes.llm import Models
+from aes.replay.tape import Tape
+from aes.settings import Settings
+
+
+class Layer(StrEnum):
+    DETERMINISTIC = "deterministic"
+    PROCESS = "process"
+    JUDGED = "judged"
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    case: Case
+    transcript: Transcript
+    """The conversation so far."""
+    turns: Sequence[Turn]
+    """The turns under judgement: one for a turn's check or a policy, all for the case's own checks."""
+    settings: Settings
+    tape: Tape
+    models: Models
+    workspace: Workspace | None
+
+    @property
+    def output(self) -> str:
+        """The last answer, as text. Data is its JSON."""
+        return self.turns[-1].text
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [call for turn in self.turns for call in turn.tool_calls]
+
+    @property
+    def usage(self) -> Usage:
+        return Usage.total(turn.usage for turn in self.turns)
+
+
+@dataclass(frozen=True, slots=True)
+class Undecided:
+    """In place of a verdict: `PENDING` awaits a person, and `SKIPPED` does not apply here."""
+
+    status: Status
+    reason: str
+
+
+Outcome = Verdict | Undecided
+
+
+class Check(Form):
+    """A kind of check. Its fields are its own key in `expect`, and the options that it accepts."""
+
+    layer: ClassVar[Layer] = Layer.DETERMINISTIC
+    survives_redaction: ClassVar[bool] = False
+    """A pass on redacted text is a pass on the real text too. That is false of anything that forbids."""
+    needs_workspace: ClassVar[bool] = False
+
+    weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0
+    required: bool = True
+    metric: Word | None = None
+    metadata: Annotated[dict[str, Any], BeforeValidator(typed)] | None = None
+
+    def evaluate(self, evidence: Evidence) -> Outcome | Awaitable[Outcome]:
+        """An exception makes the verdict an error. Raise `AesError` where no traceback is needed."""
+        raise NotImplementedError
+
+    def parts(self) -> Sequence["Check"]:
+        """The checks that this one stands for, each with its own verdict, such as a list's questions."""
+        return (self,)
+
+    def identity(self) -> Any:
+        """What is asked for, as JSON. A baseline excuses a failing check only while this stays the same."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude=_SCORING, fallback=str)
+
+    def warnings(self) -> Iterable[str]:
+        """What `aes validate` should say of a check that is allowed but unwise."""
+        return ()
+
+    def models(self, settings: Settings) -> Iterable[str]:
+        """The models that this check asks, so that a missing one is found before anything is paid for."""
+        return ()
+
+
+_SCORING = {"weight", "required", "metric"}

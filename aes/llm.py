@@ -1,0 +1,146 @@
+"""The one client through which judges and the simulated user ask a model."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from aes import threads
+from aes.data.exchange import Kind, Request
+from aes.data.text import as_text, fields_of, jsonable, quote
+from aes.data.transcript import Usage
+from aes.errors import AesError, ProviderError, suggestion
+from aes.providers.prices import price
+from aes.replay.current import current
+from aes.replay.faults import retry_after
+from aes.settings import ModelForm, Settings, unset_variables
+
+Answer = TypeVar("Answer", bound=BaseModel)
+Messages = Sequence[dict[str, str]]
+_ATTEMPTS = 3
+_MAX_TOKENS = 4096
+
+
+class BadReply(AesError):
+    """The model never answered in the form that was asked for."""
+
+
+def resolve(name: str, settings: Settings) -> ModelForm:
+    """The model that an alias, or `provider:MODEL`, names."""
+    if name in settings.models:
+        model = settings.models[name]
+        if unset := unset_variables(f"{model.model} {model.base_url}"):
+            raise AesError(f'the model "{name}" needs the variable {unset[0]}. Set it.')
+        return model
+    try:
+        return ModelForm(model=name)
+    except ValidationError:
+        raise AesError(
+            f'no model is called "{name}". Add `{name} = "openai:MODEL"` under [models] in aes.toml, '
+            f"or name one as openai:MODEL or anthropic:MODEL. {suggestion(name, settings.models)}".strip()
+        ) from None
+
+
+class Models:
+    """Questions go through the current tape as they are put here, not as HTTP. So replay imports no SDK,
+    and upgrading one makes no recording stale."""
+
+    def __init__(self, settings: Settings, stand_in: Callable[..., Any] | None = None) -> None:
+        self._settings, self._stand_in = settings, stand_in
+        self._clients: dict[ModelForm, Any] = {}
+
+    async def ask(self, model: str, system: str, messages: Messages, form: type[Answer]) -> Answer:
+        """A validated answer. Raises `BadReply`, `ProviderError`, or `Miss` in replay."""
+        track = current()
+        assert track, "models are asked only on a tape"
+        known = self._settings.models.get(model)
+        name = "function" if self._stand_in else known.model if known else model
+        if ":" not in name or unset_variables(name):  # Replay needs no model to be set up.
+            name = track.tape.recorded.pins.get(f"model {model}", name)
+        track.tape.pins[f"model {model}"] = name
+        request = Request(Kind.MODEL, url=name, body={"system": system, "messages": list(messages)})
+        exchange = await track.tape.call(track.channel, request, lambda: self._insist(model, system, messages, form))
+        exchange.cost = exchange.reply.json["usage"].get("cost")
+        return form.model_validate(exchange.reply.json["answer"])
+
+    def client(self, model: ModelForm) -> Any:
+        """The SDK's async client for a model."""
+        if model not in self._clients:
+            provider = model.model.partition(":")[0]
+            variable = model.api_key_env or f"{provider.upper()}_API_KEY"
+            key = os.environ.get(variable) or ("none" if model.base_url and not model.api_key_env else "")
+            if not key:
+                raise AesError(f"{model.model} needs a key. Set the variable {variable}.")
+            if provider == "openai":
+                from openai import AsyncOpenAI
+
+                self._clients[model] = AsyncOpenAI(api_key=key, base_url=model.base_url)
+            else:
+                from anthropic import AsyncAnthropic
+
+                self._clients[model] = AsyncAnthropic(api_key=key, base_url=model.base_url)
+        return self._clients[model]
+
+    async def close(self) -> None:
+        while self._clients:
+            await self._clients.popitem()[1].close()
+
+    async def _insist(self, model: str, system: str, messages: Messages, form: type[BaseModel]) -> Any:
+        spent = []
+        for _ in range(_ATTEMPTS):
+            text, usage = await self._complete(model, system, messages, form.model_json_schema())
+            spent.append(usage)
+            try:
+                answer = form.model_validate_json(text.strip().removeprefix("```json").strip("`"))
+            except ValidationError:
+                continue
+            return {"answer": answer.model_dump(mode="json"), "usage": fields_of(Usage.total(spent))}
+        raise BadReply(f"the model gave no valid answer in {_ATTEMPTS} attempts. Its last reply: {quote(text, 2000)}")
+
+    async def _complete(self, name: str, system: str, messages: Messages, schema: Any) -> tuple[str, Usage]:
+        if self._stand_in:
+            parts = [system, *(message["content"] for message in messages), f"Reply as JSON: {json.dumps(schema)}"]
+            return as_text(jsonable(await threads.call(self._stand_in, "\n\n".join(parts)))), Usage(calls=1)
+        model = resolve(name, self._settings)
+        provider, _, model_name = model.model.partition(":")
+        client, send = self.client(model), _openai if provider == "openai" else _anthropic
+        try:
+            text, usage = await send(client, model_name, model.max_tokens, system, messages, schema)
+        except Exception as error:
+            status = getattr(error, "status_code", None)
+            if status in (401, 403, 429) or (status or 0) >= 500 or "Connection" in type(error).__name__:
+                wait = retry_after(dict(error.response.headers)) if status else None  # type: ignore[attr-defined]
+                raise ProviderError(f"{model.model}: {error}", wait, transient=status not in (401, 403)) from None
+            raise AesError(f"{model.model}: {error}") from None
+        return text, replace(usage, cost=price(model_name, usage, str(client.base_url)))
+
+
+async def _openai(
+    client: Any, model: str, most: int | None, system: str, messages: Messages, schema: Any
+) -> tuple[str, Usage]:
+    reply = await client.chat.completions.create(
+        model=model,
+        messages=[{"role": "system", "content": system}, *messages],
+        response_format={"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}},
+        **({"max_completion_tokens": most} if most else {}),
+    )
+    message, used = reply.choices[0].message, reply.usage
+    usage = Usage(used and used.prompt_tokens, used and used.completion_tokens, calls=1)
+    return message.content or message.refusal or "", usage
+
+
+async def _anthropic(
+    client: Any, model: str, most: int | None, system: str, messages: Messages, schema: Any
+) -> tuple[str, Usage]:
+    reply = await client.messages.create(
+        model=model,
+        max_tokens=most or _MAX_TOKENS,
+        system=system,
+        messages=list(messages),
+        output_config={"format": {"type": "json_schema", "schema": schema}},
+    )
+    text = "".join(block.text for block in reply.content if block.type == "text")
+    return text, Usage(reply.usage.input_tokens, reply.usage.output_tokens, calls=1)

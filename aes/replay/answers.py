@@ -1,0 +1,87 @@
+"""Recordings of answers alone, for agents whose model calls cannot be seen."""
+
+import os
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from aes.data.exchange import Channel, Exchange, Kind, Reply, Request
+from aes.data.result import Drift
+from aes.data.text import fields_of, jsonable, quote
+from aes.data.transcript import Response
+from aes.errors import AesError
+from aes.replay.current import Miss, current
+from aes.replay.recording import read_recording, write_recording
+from aes.replay.rules import Rules
+from aes.replay.take import Recording, Take, take_id
+from aes.replay.tape import Tape
+from aes.settings import load_settings
+
+
+def answer_request(message: Any, history: Sequence[dict[str, Any]] = (), context: Any = None) -> Request:
+    body = {"history": list(history), "input": message} | ({} if context is None else {"context": context})
+    return Request(Kind.ANSWER, body=body)
+
+
+def answer_reply(response: Response) -> Any:
+    return jsonable({name: value for name, value in fields_of(response).items() if value != []})
+
+
+class Recorder:
+    """Collects questions and their answers, and saves them as a recording."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path)
+        self._salt = secrets.token_hex(8)
+        self._tape = Tape(Rules(load_settings()), salt=self._salt)
+
+    def record(self, query: Any, answer: Any) -> None:
+        exchange, _ = self._tape.play(Channel.AGENT, answer_request(jsonable(query)))
+        exchange.reply = Reply(json=answer_reply(answer if isinstance(answer, Response) else Response(answer)))
+
+    def save(self) -> None:
+        exchanges = self._tape.redacted()
+        take = Take(id=take_id(exchanges), exchanges=exchanges)
+        write_recording(self._path, Recording(salt=self._salt, takes=(take,)))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Replayer":
+        if (recording := read_recording(Path(path))) is None:
+            raise AesError(f"{path}: there is no such recording. Write it with Recorder.save().")
+        return Replayer(recording)
+
+
+class Replayer:
+    """An agent that gives recorded answers. A question that was never recorded makes its trial stale."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._rules = Rules(load_settings())
+        self._tape = self._rewound()
+
+    def __call__(self, query: Any) -> Any:
+        response = self.respond(query)
+        return response.output if response == Response(response.output) else response
+
+    def respond(self, query: Any) -> Response:
+        """Several answers to one question come in the order recorded, and then round again."""
+        request = answer_request(jsonable(query))
+        exchange = self._play(self._tape, request)
+        if exchange is None and (exchange := self._play(tape := self._rewound(), request)):
+            self._tape = tape
+        if exchange is None:
+            drift = Drift(f"no answer is recorded for {quote(query)}")
+            raise track.tape.miss(track.channel, drift) if (track := current()) else Miss(drift.cause)
+        return Response(**exchange.reply.json)
+
+    def _rewound(self) -> Tape:
+        return Tape(self._rules, self._recording.takes[0], live=(), salt=self._recording.salt)
+
+    @staticmethod
+    def _play(tape: Tape, request: Request) -> Exchange | None:
+        tape.misses.clear()
+        try:
+            return tape.play(Channel.AGENT, request)[0]
+        except Miss:
+            return None

@@ -1,0 +1,112 @@
+"""A call of a recorded tool."""
+
+import ast
+import asyncio
+import functools
+import inspect
+import textwrap
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, Self
+
+from aes.data.exchange import Ending, Kind, Reply, Request
+from aes.data.result import Drift
+from aes.data.text import digest
+from aes.replay import values
+from aes.replay.current import Abort, Track, on
+
+_RUN_CONTEXTS = frozenset(("RunContext", "RunContextWrapper", "ToolContext", "ToolRuntime"))
+"""What frameworks pass to a tool beside its arguments. Each holds the whole run."""
+
+
+class ToolUse:
+    def __init__(self, track: Track, name: str, arguments: dict[str, Any], code: str = "") -> None:
+        self._track, self._name = track, name
+        body = {"arguments": values.encode(arguments, lossy=True), "code": code}
+        self._exchange, self._answered = track.tape.play(track.channel, Request(Kind.TOOL, url=name, body=body))
+        self._started = time.monotonic()
+
+    @classmethod
+    def of(cls, track: Track, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        arguments = {
+            name: value
+            for name, value in bound.arguments.items()
+            if name not in ("self", "cls") and type(value).__name__ not in _RUN_CONTEXTS
+        }
+        return cls(track, function.__name__, arguments, _code_digest(inspect.unwrap(function)))
+
+    def run(self, live: Callable[[], Any]) -> Any:
+        if self._answered:
+            return self._replayed()
+        try:
+            with on(None):
+                result = live()
+                if isinstance(result, Iterator):
+                    return iter(self._keep("items", list(result)))
+        except Exception as error:
+            self._keep("raises", error)
+            raise
+        return self._keep("result", result)
+
+    async def run_async(self, live: Callable[[], Awaitable[Any]]) -> Any:
+        await asyncio.sleep(0)
+        if self._answered:
+            if self._exchange.reply.ending is Ending.CANCELLED:
+                await asyncio.Future()  # As when it was recorded, it does not end before the caller gives up.
+            return self._replayed()
+        try:
+            with on(None):
+                result = await live()
+        except Exception as error:
+            self._keep("raises", error)
+            raise
+        return self._keep("result", result)
+
+    def _keep(self, outcome: str, value: Any) -> Any:
+        self._exchange.seconds = round(time.monotonic() - self._started, 3)
+        try:
+            self._exchange.reply = Reply(json={outcome: values.encode(value)})
+        except (values.Unrecordable, RecursionError) as error:
+            self._track.tape.unrecordable = f"the result of tool `{self._name}` cannot be recorded: {error}."
+        return value
+
+    def _replayed(self) -> Any:
+        tape, channel = self._track
+        try:
+            ((outcome, data),) = (self._exchange.reply.json or {"unfinished": None}).items()
+            value = values.decode(data)
+        except (values.Unrecordable, ValueError, TypeError) as error:
+            raise tape.miss(channel, Drift(f"the result of tool `{self._name}` cannot be restored: {error}")) from None
+        if outcome == "unfinished":
+            raise Abort(f"tool `{self._name}` had not returned when the recorded trial ended")
+        if outcome == "raises":
+            raise value
+        return iter(value) if outcome == "items" else value
+
+
+@functools.cache
+def _code_digest(function: Any) -> str:
+    """The same for any formatting, comments and docstring, and on every version of Python."""
+    try:
+        lines = inspect.getsource(function)
+    except (OSError, TypeError):
+        return ""
+    try:
+        # Unlike dedenting, a block around the source leaves its multi-line strings alone.
+        tree: Any = ast.parse(f"if 1:\n{lines}").body[0] if lines[0].isspace() else ast.parse(lines)
+    except SyntaxError:  # A lambda in the middle of a longer statement.
+        return digest("".join(textwrap.dedent(lines).split()))
+    node = tree.body[0]
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return digest(repr(_outline(node.body[ast.get_docstring(node) is not None :])))
+    return digest(repr(_outline(node)))
+
+
+def _outline(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_outline(item) for item in node if getattr(item, "value", None) != ""]
+    if isinstance(node, ast.AST):
+        return [type(node).__name__, *(_outline(v) for _, v in ast.iter_fields(node) if v is not None and v != [])]
+    return node
