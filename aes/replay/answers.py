@@ -73,6 +73,8 @@ class Replayer:
         if exchange is None:
             drift = Drift(f"no answer is recorded for {quote(query)}")
             raise track.tape.miss(track.channel, drift) if (track := current()) else Miss(drift.cause)
+        if track := current():
+            track.tape.answers_only = True
         return Response(**exchange.reply.json)
 
     def _rewound(self) -> Tape:

@@ -40,7 +40,7 @@ class Call:
             self._status = 0
             self._headers: dict[str, str] = {}
             self._chunks: list[bytes] = []
-            track.tape.on_close.append(self._abandon)
+            track.tape.in_flight.append(self._abandon)
 
     def served(self) -> tuple[list[tuple[str, str]], list[bytes]]:
         """The headers and the chunks of the reply, true to each other."""
@@ -75,7 +75,7 @@ class Call:
         if exchange is None:
             return
         tape = self._track.tape
-        tape.on_close.remove(self._abandon)
+        tape.in_flight.remove(self._abandon)
         exchange.seconds = round(max(time.monotonic() - self._started, 0), 3)
         content = b"".join(self._chunks)
         if self._headers.get("content-length") == str(len(content)) or self._status in (204, 304):

@@ -5,7 +5,7 @@ import secrets
 from dataclasses import replace
 
 from aes.data.exchange import Ending
-from aes.data.result import Source
+from aes.data.result import Drift, Source
 from aes.replay.faults import provider_fault
 from aes.replay.match import is_identical
 from aes.replay.recording import SHARED_FILE, DamagedRecording, read_recording, write_recording
@@ -23,6 +23,8 @@ class SharedTape:
         self._rules, self._path = rules, rules.settings.recordings_path / SHARED_FILE
         self._old = Recording(salt=secrets.token_hex(8), takes=(Take(),))
         self._damaged = False
+        self.import_misses: list[Drift] = []
+        """What missed while the agent was imported, which makes every trial stale."""
         try:
             self._old = (source is not Source.LIVE and read_recording(self._path)) or self._old
         except DamagedRecording:

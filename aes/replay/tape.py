@@ -54,11 +54,15 @@ class Tape:
         self.volatile: Difference | None = None
         """The first value that kept a request from matching."""
         self.warnings: list[str] = []
+        self.answers_only = False
+        """The agent gave answers from a `Replayer`."""
         self.unrecordable = ""
         """Why this trial cannot be saved, if it cannot."""
         self.pins: dict[str, str] = {}
         self.waited = 0.0
         """Seconds spent on `rate_limit`, which are not the agent's."""
+        self.in_flight: list[Callable[[], None]] = []
+        """For each live call that has not ended, what ends it as it stands."""
         self.on_close: list[Callable[[], None]] = []
         self.closed = False
         self._unused = list(self.recorded.exchanges)
@@ -150,10 +154,16 @@ class Tape:
         names = dict.fromkeys(drift.describe(exchange.request) for exchange in left)
         return [Drift(f"{name} was recorded, but is no longer made") for name in names]
 
+    def settle(self) -> None:
+        """End the calls that the agent left unfinished when it answered."""
+        for abandon in list(self.in_flight):
+            abandon()
+
     def close(self) -> None:
-        for finish in list(self.on_close):
-            finish()
         self.closed = True
+        self.settle()
+        while self.on_close:
+            self.on_close.pop()()
         self.rules.open_tapes.discard(self)
 
     def redacted(self) -> tuple[Exchange, ...]:

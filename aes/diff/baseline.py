@@ -1,0 +1,58 @@
+"""What a run is compared with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from aes.data.result import CaseResult, Counts, Key, Run
+from aes.data.text import digest
+from aes.data.verdict import Severity, Status
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """How one case stood."""
+
+    status: Status
+    counts: Counts
+    """Pooled over several runs, where there is history."""
+    sample: Counts
+    """On the takes alone."""
+    failing: tuple[str, ...] = ()
+    events: tuple[str, ...] = ()
+    """The policies of high or critical severity that were breached."""
+    takes: str | None = None
+    fingerprint: str = ""
+    behaviour: str = ""
+    accepted: str = ""
+    """Why a worse result was saved."""
+
+
+@dataclass(frozen=True, slots=True)
+class Baseline:
+    name: str
+    """For reports, such as `the baseline` or `run nightly`."""
+    cases: Mapping[Key, Standing]
+    note: str = ""
+    """What a report must say about it, such as a fall-back from history to the file."""
+
+
+def serious_events(case: CaseResult) -> tuple[str, ...]:
+    events = (event for trial in case.trials for event in trial.safety_events)
+    return tuple(sorted({event.type for event in events if event.severity.reaches(Severity.HIGH)}))
+
+
+def behaviour(case: CaseResult) -> str:
+    digests = sorted({trial.behaviour for trial in case.trials})
+    return digests[0] if len(digests) == 1 else digest("".join(digests), 8)
+
+
+def standing(case: CaseResult) -> Standing:
+    counts = case.counts
+    return Standing(
+        case.status, counts, counts, case.failing, serious_events(case), case.takes, case.fingerprint, behaviour(case)
+    )
+
+
+def from_run(run: Run) -> Baseline:
+    cases = {case.key: standing(case) for case in run if case.status is not Status.SKIPPED}
+    return Baseline(f"run {run.info.label or run.info.id}", cases)

@@ -1,0 +1,173 @@
+"""A run's figures. Every rate keeps its denominator."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aes.data.result import CaseResult, Counts, Fault, Trial
+from aes.data.transcript import Usage
+from aes.data.verdict import Severity, Status
+from aes.diff.stats import pass_at_k, pass_hat_k, wilson
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The cases of a category or tag, or the verdicts of a metric."""
+
+    passed: int
+    total: int
+    score: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Spent:
+    """Sums of what was reported, with the number of trials whose figures are missing from them."""
+
+    calls: int
+    input_tokens: int
+    output_tokens: int
+    cost: float | None
+    """None where no call has a known price."""
+    unknown_tokens: int
+    unknown_cost: int
+
+
+@dataclass(frozen=True, slots=True)
+class Conversations:
+    total: int
+    goals_met: int
+    goal_rate: float
+    turns: int
+    mean_turns_to_goal: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    total: int
+    passed: int
+    failed: int
+    error: int
+    stale: int
+    pending: int
+    skipped: int
+    flaky: int
+    answers_only: int
+    score: float | None
+    judged: int
+    """The cases with a trial that counts: the denominator of the rates below."""
+    pass_rate: float | None
+    interval: tuple[float, float] | None
+    """Wilson's, over cases: trials of one case are not independent."""
+    pass_at_k: dict[str, float]
+    pass_hat_k: dict[str, float]
+    """Each k is averaged over the cases that have at least k trials."""
+    trials: Counts
+    confirmation: Counts
+    provider_errors: int
+    judge_errors: int
+    verdicts: dict[str, int]
+    safety_events: dict[str, int]
+    categories: dict[str, Group]
+    tags: dict[str, Group]
+    metrics: dict[str, Group]
+    usage: Spent
+    judge_usage: Spent
+    simulator_usage: Spent
+    mean_seconds: float | None
+    conversations: Conversations | None
+
+
+def summarise(cases: Sequence[CaseResult]) -> Summary:
+    trials = [trial for case in cases for trial in case.trials]
+    statuses = Counter(case.status for case in cases)
+    tallies = Counter(counts for case in cases if (counts := case.counts).trials)
+    judged = tallies.total()
+    rates = sum(counts.rate * cases_with for counts, cases_with in tallies.items())
+    categories, tags = defaultdict(list), defaultdict(list)
+    for case in cases:
+        if case.status is not Status.SKIPPED:
+            if case.category:
+                categories[case.category].append(case)
+            for tag in case.tags:
+                tags[tag].append(case)
+    faults = Counter(trial.fault for trial in trials)
+    events = Counter(event.severity for trial in trials for event in trial.safety_events)
+    at_k, hat_k = {}, {}
+    for k in range(1, max((counts.trials for counts in tallies), default=0) + 1):
+        enough = {counts: number for counts, number in tallies.items() if counts.trials >= k}
+        at_k[str(k)] = sum(pass_at_k(c, k) * number for c, number in enough.items()) / sum(enough.values())
+        hat_k[str(k)] = sum(pass_hat_k(c, k) * number for c, number in enough.items()) / sum(enough.values())
+    return Summary(
+        total=len(cases),
+        passed=statuses[Status.PASSED],
+        failed=statuses[Status.FAILED],
+        error=statuses[Status.ERROR],
+        stale=statuses[Status.STALE],
+        pending=statuses[Status.PENDING],
+        skipped=statuses[Status.SKIPPED],
+        flaky=sum(number for counts, number in tallies.items() if 0 < counts.passes < counts.trials),
+        answers_only=sum(case.answers_only for case in cases),
+        score=mean([case.score for case in cases]),
+        judged=judged,
+        pass_rate=rates / judged if judged else None,
+        interval=wilson(rates, judged) if judged else None,
+        pass_at_k=at_k,
+        pass_hat_k=hat_k,
+        trials=Counts(sum(c.passes * n for c, n in tallies.items()), sum(c.trials * n for c, n in tallies.items())),
+        confirmation=sum((case.confirmation for case in cases if case.confirmation), Counts()),
+        provider_errors=faults[Fault.PROVIDER],
+        judge_errors=faults[Fault.JUDGE],
+        verdicts=dict(Counter(v.status.value for trial in trials for v in trial.verdicts if not v.aside)),
+        safety_events={severity.value: events[severity] for severity in Severity},
+        categories={name: _group(members) for name, members in categories.items()},
+        tags={name: _group(members) for name, members in sorted(tags.items())},
+        metrics=_metrics(trials),
+        usage=_spent([trial.usage for trial in trials]),
+        judge_usage=_spent([trial.judge_usage for trial in trials]),
+        simulator_usage=_spent([trial.simulator_usage for trial in trials]),
+        mean_seconds=mean([trial.seconds for trial in trials]),
+        conversations=_conversations([trial for trial in trials if trial.ending]),
+    )
+
+
+def mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
+
+
+def _group(cases: list[CaseResult]) -> Group:
+    return Group(sum(case.passed for case in cases), len(cases), mean([case.score for case in cases]))
+
+
+def _metrics(trials: list[Trial]) -> dict[str, Group]:
+    scored = defaultdict(list)
+    for trial in trials:
+        for finding in trial.verdicts:
+            if finding.metric and finding.score is not None and not finding.aside:
+                scored[finding.metric].append(finding)
+    groups = {}
+    for name, findings in sorted(scored.items()):
+        weight = sum(f.weight for f in findings)
+        score = sum(f.weight * (f.score or 0) for f in findings) / weight if weight else mean([f.score for f in findings])
+        groups[name] = Group(sum(f.status is Status.PASSED for f in findings), len(findings), score)
+    return groups
+
+
+def _spent(usages: list[Usage]) -> Spent:
+    used = [usage for usage in usages if usage.calls]
+    costs = [usage.cost for usage in used if usage.cost is not None]
+    return Spent(
+        calls=sum(usage.calls for usage in used),
+        input_tokens=sum(usage.input_tokens or 0 for usage in used),
+        output_tokens=sum(usage.output_tokens or 0 for usage in used),
+        cost=sum(costs) if costs else None,
+        unknown_tokens=sum(usage.input_tokens is None or usage.output_tokens is None for usage in used),
+        unknown_cost=len(used) - len(costs),
+    )
+
+
+def _conversations(trials: list[Trial]) -> Conversations | None:
+    if not trials:
+        return None
+    met = [trial.turns for trial in trials if trial.ending == "goal"]
+    return Conversations(len(trials), len(met), len(met) / len(trials), sum(t.turns for t in trials), mean(met))

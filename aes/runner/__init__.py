@@ -1,0 +1,1 @@
+"""Running cases: one trial, one case, and a whole run."""

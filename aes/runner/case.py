@@ -1,0 +1,137 @@
+"""One case: its trials, live or replayed, and the status that they add up to."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from aes.data.case import Case
+from aes.data.result import CaseResult, Counts, Drift, Fault, Source, Trial, tally
+from aes.data.text import count
+from aes.data.verdict import Status
+from aes.diff import noise
+from aes.diff.summary import mean
+from aes.errors import AesError
+from aes.judge.plan import Plan
+from aes.replay.recording import read_recording, recording_path
+from aes.replay.take import Recording
+from aes.runner.harness import Harness
+from aes.runner.trial import Attempt, run_trial
+
+
+async def run_live(harness: Harness, case: Case, plan: Plan) -> CaseResult:
+    try:
+        harness.check_models(plan)
+    except AesError as error:
+        return unrun(case, Status.ERROR, str(error), Source.LIVE)
+    salt = harness.salt
+    attempts = await gather(harness, case, [run_trial(harness, case, plan, salt=salt) for _ in range(wanted(harness, case) or 1)])
+    result = case_result(case, [attempt.trial for attempt in attempts])
+    return replace(result, confirmation=await confirm(harness, case, plan, result)) if harness.job.baseline else result
+
+
+async def run_replay(harness: Harness, case: Case, plan: Plan) -> CaseResult:
+    try:
+        recording = read_recording(recording_path(harness.settings.recordings_path, case.key))
+    except AesError as error:
+        return unrun(case, Status.ERROR, str(error), Source.REPLAY)
+    if recording is None:
+        return unrun(case, Status.STALE, "there is no recording", Source.REPLAY)
+    asked = wanted(harness, case) or 0
+    if asked > len(recording.takes):
+        reason = f"{count(asked, 'trial')} are asked for, and the recording has {count(len(recording.takes), 'take')}"
+        return unrun(case, Status.STALE, reason, Source.REPLAY)
+    attempts = await replay_takes(harness, case, plan, recording, saved=True)
+    return replayed_result(case, [attempt.trial for attempt in attempts], recording)
+
+
+async def replay_takes(harness: Harness, case: Case, plan: Plan, recording: Recording, *, saved: bool) -> list[Attempt]:
+    trials = [run_trial(harness, case, plan, take, (), recording.salt) for take in recording.takes]
+    return await gather(harness, case, trials) if saved else list(await asyncio.gather(*trials))
+
+
+def replayed_result(case: Case, trials: Sequence[Trial], recording: Recording) -> CaseResult:
+    # The counts were taken with the code and checks of the time. They say nothing once takes end otherwise.
+    as_recorded = all(trial.status is take.status for trial, take in zip(trials, recording.takes, strict=True))
+    confirmation = recording.confirmation if as_recorded or recording.confirmation is None else Counts()
+    return case_result(case, trials, takes=recording.digest(), confirmation=confirmation)
+
+
+def wanted(harness: Harness, case: Case) -> int | None:
+    trials: int | None = harness.settings.pick("trials", case.trials)
+    return trials
+
+
+async def gather(harness: Harness, case: Case, trials: Sequence[Awaitable[Attempt]]) -> list[Attempt]:
+    """Run a case's trials side by side, saving each as it ends."""
+    if len(trials) == 1:
+        return [await trials[0]]
+
+    async def saved(number: int, running: Awaitable[Attempt]) -> Attempt:
+        attempt = await running
+        harness.on_trial(case.key, number, attempt.trial)
+        return attempt
+
+    return list(await asyncio.gather(*(saved(number, trial) for number, trial in enumerate(trials))))
+
+
+async def confirm(
+    harness: Harness, case: Case, plan: Plan, result: CaseResult, earlier: Counts | None = None, *, rise_from: Counts | None = None
+) -> Counts | None:
+    """More trials for a case whose pass rate fell, added to `earlier` ones with the same requests.
+
+    With `rise_from`, the same for a case that seems to have been fixed.
+    """
+    job, extra = harness.job, Counts()
+    if not job.baseline or not job.settings.confirm:
+        return earlier
+    earlier = earlier or Counts()
+    view = noise.failures if rise_from else lambda counts: counts
+    old = job.baseline.cases.get(case.key)
+    judged = result.status in (Status.PASSED, Status.FAILED)
+    if not old or not judged or not noise.fell(view(rise_from or old.counts), view(result.counts + earlier)):
+        return earlier
+    left = job.settings.confirm
+    while left and (needed := noise.ENOUGH_PASSES - view(extra).passes) > 0 and not harness.over_budget:
+        batch = min(left, needed)
+        attempts = await asyncio.gather(*(run_trial(harness, case, plan) for _ in range(batch)))
+        extra += tally([attempt.trial for attempt in attempts])
+        left -= batch
+    return earlier + extra
+
+
+def case_result(case: Case, trials: Sequence[Trial], **more: Any) -> CaseResult:
+    status, reason = _status(case, trials)
+    return CaseResult(
+        *(case.suite, case.id, status, mean([trial.score for trial in trials]), reason, tuple(trials)),
+        fingerprint=case.fingerprint(),
+        category=case.category,
+        tags=tuple(case.tags),
+        file=case.file,
+        line=case.line,
+        **more,
+    )
+
+
+def unrun(case: Case, status: Status, reason: str, source: Source) -> CaseResult:
+    """The result of a case whose agent was never called."""
+    drift = (Drift(reason),) if status is Status.STALE else ()
+    fault = Fault.HARNESS if status is Status.ERROR else None
+    return case_result(case, [Trial(status, source, reason=reason, drift=drift, fault=fault)])
+
+
+def _status(case: Case, trials: Sequence[Trial]) -> tuple[Status, str]:
+    if len(trials) == 1:
+        return trials[0].status, trials[0].reason
+    counts = tally(trials)
+    # A provider's error says nothing of the agent, so the other trials decide. The gate limits how many.
+    deciding = [trial for trial in trials if trial.fault is not Fault.PROVIDER] if counts.trials else trials
+    for status in (Status.STALE, Status.ERROR, Status.PENDING):
+        if trial := next((trial for trial in deciding if trial.status is status), None):
+            return status, trial.reason
+    if not counts.trials:
+        return Status.SKIPPED, trials[0].reason
+    if counts.rate >= case.min_pass_rate - 1e-9:
+        return Status.PASSED, ""
+    failed = next(trial for trial in trials if trial.status is Status.FAILED)
+    return Status.FAILED, f"{counts} trials passed. {failed.reason}"

@@ -1,0 +1,165 @@
+"""What the trials of one process share: agents, judges, rules and limits."""
+
+import asyncio
+import os
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from aes import llm
+from aes.agent import load_agent
+from aes.agent.base import Agent
+from aes.data.case import Case
+from aes.data.exchange import Channel, Exchange, Kind
+from aes.data.result import Key, Source, Spending, Trial
+from aes.errors import AesError, InvalidInput, Problem
+from aes.imports import load_module, load_object, user_traceback
+from aes.judge.plan import Plan, Planner
+from aes.judge.registry import new_judges
+from aes.llm import Models
+from aes.replay import intercept
+from aes.replay.current import Abort, Track, by_default
+from aes.replay.marking import mark_in_place
+from aes.replay.rules import Rules
+from aes.replay.shared import SharedTape
+from aes.runner.job import Job
+
+
+@dataclass(frozen=True, slots=True)
+class Given:
+    """Objects that a program passes in where the command line names them in the settings."""
+
+    agent: Any = None
+    judges: Mapping[str, Any] = field(default_factory=new_judges)
+    tools: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    judge_function: Callable[..., Any] | None = None
+
+
+class Harness:
+    def __init__(self, job: Job, given: Given | None = None) -> None:
+        self.job, self.settings = job, job.settings
+        self.given = given or Given()
+        self.rules = Rules(job.settings)
+        self.shared = SharedTape(self.rules, job.source)
+        self.planner = Planner(job.settings, self.given.judges)
+        self.models = Models(job.settings, self.given.judge_function)
+        self.tools = dict(self.given.tools)
+        self.slots = asyncio.Semaphore(job.settings.concurrency)
+        self.spending: dict[Key, Spending] = {}
+        self._dollars = 0.0
+        self.salt = secrets.token_hex(8)
+        self.on_trial: Callable[[Key, int, Trial], None] = lambda key, number, trial: None
+        self._agents: dict[str | None, Agent | BaseException] = {}
+        self._tracebacks: dict[int, Any] = {}
+
+    @contextmanager
+    def active(self, *, owns_process: bool) -> Iterator[None]:
+        """Capture calls, and load the user's plug-ins. A process that aes owns is captured whole."""
+        intercept.install()
+        track = Track(self.shared.tape, Channel.AGENT)
+        placeholders = self.shared.set_placeholder_keys() if self.job.source is Source.REPLAY else []
+        try:
+            with by_default(track) if owns_process else nullcontext():
+                self._load_plugins()
+                yield
+        finally:
+            for name in placeholders:
+                os.environ.pop(name, None)
+
+    def prepare(self, cases: Sequence[Case]) -> None:
+        """Import the agents, so that a mistake is found before anything runs or is paid for."""
+        problems: dict[str, Problem] = {}
+        live = self.job.source is not Source.REPLAY
+        for case in cases:
+            try:
+                if not case.skip and (not self.answers_only(case) or (live and self._reference(case))):
+                    self._load(case)
+            except AesError as error:
+                place = ("", None) if self._reference(case) != case.agent or not case.agent else (case.file, case.line)
+                problems.setdefault(str(error), Problem(str(error), *place))
+        if problems:
+            raise InvalidInput(problems.values())
+        self.shared.import_misses = self.shared.tape.misses.get(Channel.AGENT, [])
+
+    @property
+    def over_budget(self) -> bool:
+        return self.job.max_cost is not None and self._dollars >= self.job.max_cost
+
+    def note_spending(self, key: Key, reused: int, paid: Sequence[Exchange]) -> None:
+        answered = (e for e in paid if e.request.kind is Kind.MODEL or (e.request.api and e.reply.status == 200))
+        costs = [exchange.cost for exchange in answered]
+        known = sum(cost or 0 for cost in costs)
+        self._dollars += known
+        spent = Spending(reused, len(costs), None if None in costs else known)
+        self.spending[key] = self.spending.get(key, Spending()) + spent
+
+    def check_models(self, plan: Plan) -> None:
+        """Raise `AesError` if a judge's model could not be asked, before the agent's calls are paid for."""
+        if not self.given.judge_function and not self.settings.mode.startswith("dev"):
+            for planned in plan:
+                for name in planned.check.models(self.settings):
+                    llm.resolve(name, self.settings)
+
+    def agent(self, case: Case) -> Agent:
+        """Raises again whatever importing the agent raised."""
+        loaded = self._load(case)
+        if isinstance(loaded, BaseException):
+            raise loaded.with_traceback(self._tracebacks[id(loaded)])
+        return loaded
+
+    def answers_only(self, case: Case) -> bool:
+        if self.settings.pick("replay", case.replay) == "answers":
+            return True
+        loaded = self._load(case)
+        return isinstance(loaded, Agent) and loaded.answers_only
+
+    def timeout(self, case: Case) -> float:
+        loaded = self._agents.get(self._reference(case))
+        own = loaded.timeout if isinstance(loaded, Agent) else None
+        seconds: float = self.settings.pick("timeout", case.timeout or own)
+        return seconds
+
+    def _reference(self, case: Case) -> str | None:
+        reference: str | None = None if self.given.agent else self.settings.pick("agent", case.agent)
+        return reference
+
+    def _load(self, case: Case) -> Agent | BaseException:
+        reference = self._reference(case)
+        if reference not in self._agents:
+            if not (reference or self.given.agent):
+                raise AesError('no agent is named. Put agent = "module:function" in aes.toml, or pass --agent.')
+            try:
+                self._agents[reference] = load_agent(reference or self.given.agent, self.settings)
+            except AesError:
+                raise
+            except (Exception, SystemExit, Abort) as error:
+                self._agents[reference] = error
+                self._tracebacks[id(error)] = error.__traceback__
+        return self._agents[reference]
+
+    def _load_plugins(self) -> None:
+        settings, root = self.settings, self.settings.root
+
+        def add_tool(name: str) -> None:
+            function = load_object(name, root)
+            self.tools.setdefault(getattr(function, "__name__", name), function)
+
+        steps: dict[str, Callable[[str], object]] = {
+            "recorded_tools": lambda name: mark_in_place(load_object(name, root), name),
+            "plugins": lambda name: load_module(name, root),
+            "tools": add_tool,
+        }
+        problems = []
+        for setting, step in steps.items():
+            for name in getattr(settings, setting):
+                try:
+                    step(name)
+                except AesError as error:
+                    problems.append(settings.problem((setting,), f"{setting}: {error}"))
+                except (Exception, SystemExit) as error:
+                    message = f'{setting}: importing "{name}" failed:\n{user_traceback(error, root)}'
+                    problems.append(settings.problem((setting,), message))
+        if problems:
+            raise InvalidInput(problems)

@@ -1,0 +1,21 @@
+"""What a run is asked to do. It is plain data, so that other processes can do a share."""
+
+from dataclasses import dataclass
+
+from aes.data.result import Source
+from aes.diff.baseline import Baseline
+from aes.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    settings: Settings
+    source: Source
+    baseline: Baseline | None = None
+    cases: int = 1
+    """How many cases the whole run has, which the test of a single case must allow for."""
+    everything: bool = False
+    """Record afresh, reusing nothing."""
+    refresh: bool = False
+    verify: bool = True
+    max_cost: float | None = None

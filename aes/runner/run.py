@@ -1,0 +1,112 @@
+"""A whole run: its cases, its place in history, and the gate's decision."""
+
+import asyncio
+import contextlib
+import secrets
+import signal
+import subprocess
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from aes.data.result import CaseResult, Key, Run, RunInfo, Trial
+from aes.data.verdict import Status
+from aes.diff.gate import Gate, decide
+from aes.runner.job import Job
+from aes.runner.schedule import Deliver
+from aes.store.history import History
+from aes.store.writer import Writer
+
+Executor = Callable[[Deliver, Callable[[Key, int, Trial], None]], Awaitable[None]]
+"""Runs the cases somewhere. It is told where to deliver each case, and each trial that ends before its case."""
+
+_KEPT_SETTINGS = {"agent", "concurrency", "timeout", "trials", "confirm", "mode", "replay", "judge_model", "simulator_model"}
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    run: Run
+    gate: Gate
+    interrupted: bool
+
+
+def new_run(job: Job, **more: Any) -> RunInfo:
+    now = datetime.now(UTC)
+    return RunInfo(
+        id=f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}",
+        source=job.source,
+        started=now.isoformat(timespec="seconds"),
+        complete=False,
+        settings=job.settings.model_dump(mode="json", include=_KEPT_SETTINGS),
+        **more,
+    )
+
+
+def git_position(root: Path) -> dict[str, str]:
+    """The commit and branch, where the project is in git."""
+    try:
+        command = ["git", "rev-parse", "HEAD", "--abbrev-ref", "HEAD"]
+        found = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    return dict(zip(("commit", "branch"), found.stdout.split(), strict=False))
+
+
+async def conduct(
+    job: Job,
+    info: RunInfo,
+    executor: Executor,
+    on_case: Callable[[CaseResult], None],
+    *,
+    done: tuple[CaseResult, ...] = (),
+    fail_fast: bool = False,
+) -> Finished:
+    """Run to the end, or until a signal, saving results as they come. `done` holds those of a resumed run."""
+    results = {case.key: case for case in done}
+    writer, started = Writer(History(job.settings.database_path)), time.monotonic()
+    await writer.open(info)
+
+    async def deliver(case: CaseResult) -> None:
+        results[case.key] = case
+        on_case(case)
+        await writer.add_case(case)
+        if fail_fast and case.status not in (Status.PASSED, Status.SKIPPED):
+            if decide(Run(replace(info, filtered=True), [case]), job.baseline).fatal:
+                work.cancel()
+
+    work = asyncio.ensure_future(executor(deliver, writer.add_trial))
+    with _stopping_on_signals(work) as signalled:
+        await asyncio.wait([work])
+        complete = not work.cancelled() and not work.exception()
+        cases = sorted(results.values(), key=lambda case: case.position)
+        run = Run(replace(info, complete=complete, seconds=round(time.monotonic() - started, 3)), cases)
+        gate = decide(run, job.baseline)
+        await writer.close(run, [change.key for change in gate.diff.regressions] if gate.diff else [])
+    if not work.cancelled():
+        work.result()
+    if writer.error:
+        run.info = replace(run.info, warnings=(*run.info.warnings, writer.error))
+    return Finished(run, gate, bool(signalled))
+
+
+@contextlib.contextmanager
+def _stopping_on_signals(work: asyncio.Future[None]) -> Iterator[list[int]]:
+    loop = asyncio.get_running_loop()
+    received: list[int] = []
+
+    def stop(number: int, frame: object) -> None:
+        received.append(number)
+        if len(received) == 1:
+            loop.call_soon_threadsafe(work.cancel)
+        else:  # The loop is blocked, or the user will not wait.
+            raise KeyboardInterrupt
+
+    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

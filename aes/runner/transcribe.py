@@ -1,0 +1,122 @@
+"""From exchanges, and what the agent reports, to a transcript."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from aes import providers
+from aes.agent.base import Notes
+from aes.data.exchange import Exchange, Kind
+from aes.data.text import jsonable
+from aes.data.transcript import NO_USAGE, ModelCall, Response, Span, ToolCall, Transcript, Turn, Usage
+from aes.errors import AesError
+from aes.providers.prompt import Prompt, arguments_of
+from aes.replay.values import plain
+
+
+class Transcriber:
+    def __init__(self) -> None:
+        self.turns: list[Turn] = []
+        self._systems: dict[str, None] = {}
+        self._schemas: dict[str, Any] = {}
+
+    def transcript(self, printed: str = "") -> Transcript:
+        return Transcript(tuple(self.turns), tuple(self._systems), self._schemas, printed)
+
+    def add(
+        self,
+        message: Any,
+        response: Response,
+        exchanges: Sequence[Exchange],
+        notes: Notes,
+        seconds: float | None,
+        spans: tuple[Span, ...] = (),
+    ) -> None:
+        model_calls: list[ModelCall] = []
+        calls: list[ToolCall] = []
+        for exchange in exchanges:
+            if prompt := providers.read_prompt(exchange.request):
+                self._read(prompt, calls)
+            if call := providers.read_call(exchange):
+                model_calls.append(call)
+                calls += call.tool_calls
+        recorded = [_recorded(exchange) for exchange in exchanges if exchange.request.kind is Kind.TOOL]
+        for ran in (notes.tool_calls, recorded, map(_reported, response.tool_calls)):
+            _merge(calls, ran)
+        usage = Usage.total(call.usage for call in model_calls) if model_calls else _reported_usage(response.usage)
+        self.turns.append(
+            Turn(
+                *(message, response.output, tuple(model_calls), tuple(calls), tuple(notes.reasoning), usage, seconds),
+                *(jsonable(response.state), jsonable(response.metadata) if response.metadata else {}, spans),
+            )
+        )
+
+    def _read(self, prompt: Prompt, calls: list[ToolCall]) -> None:
+        """A tool's result shows only in the next request to the model."""
+        if prompt.system:
+            self._systems[prompt.system] = None
+        self._schemas.update((name, tool.parameters) for name, tool in prompt.tools.items())
+        waiting = [index for index, call in enumerate(calls) if not call.answered]
+        results = [message for message in prompt.messages if message.role == "tool"] if waiting else []
+        # From the end, as some servers give every call the same id, or none.
+        for index in reversed(waiting):
+            call = calls[index]
+            for at in range(len(results) - 1, -1, -1):
+                result = results[at]
+                if result.call_id == call.id if call.id else result.tool == call.name:
+                    calls[index] = replace(call, result=results.pop(at).content, answered=True)
+                    break
+
+
+def _merge(calls: list[ToolCall], ran: Iterable[ToolCall]) -> None:
+    """Add the calls that ran, once each: most are those that the model asked for."""
+    unmatched = list(range(len(calls)))
+    for call in ran:
+        index = next((at for at in unmatched if _is_same_call(calls[at], call)), None)
+        if index is None:
+            calls.append(call)
+            continue
+        unmatched.remove(index)
+        if not calls[index].answered:
+            calls[index] = replace(calls[index], result=call.result, answered=call.answered)
+
+
+def _is_same_call(asked: ToolCall, ran: ToolCall) -> bool:
+    if asked.name != ran.name:
+        return False
+    if isinstance(asked.arguments, dict) and isinstance(ran.arguments, dict):
+        # Defaults and injected arguments are filled in on the way.
+        return all(str(ran.arguments.get(name, value)) == str(value) for name, value in asked.arguments.items())
+    return ran.arguments is None or asked.arguments == ran.arguments
+
+
+def _recorded(exchange: Exchange) -> ToolCall:
+    outcome = exchange.reply.json or {}
+    result = plain(next(iter(outcome.values()), None))
+    if "raises" in outcome:
+        result = f"{outcome['raises']['$type'].rpartition(':')[2]}: {', '.join(map(str, result['args']))}"
+    return ToolCall(exchange.request.url, plain(exchange.request.body["arguments"]), result, answered=bool(outcome))
+
+
+def _reported(call: Any) -> ToolCall:
+    data = {"name": call} if isinstance(call, str) else jsonable(call)
+    if not isinstance(data, dict) or not isinstance((function := data.get("function", data)).get("name"), str):
+        raise AesError('each of Response.tool_calls needs a name: {"name": …, "arguments": …, "result": …}.')
+    arguments = arguments_of(function.get("arguments", function.get("input", function.get("args"))))
+    return ToolCall(function["name"], arguments, data.get("result"), answered=data.get("answered", "result" in data))
+
+
+def _reported_usage(usage: Any) -> Usage:
+    if usage is None:
+        return NO_USAGE
+    data = jsonable(usage)
+    if isinstance(data, dict):
+        figures = [
+            data.get("input_tokens", data.get("prompt_tokens")),
+            data.get("output_tokens", data.get("completion_tokens")),
+            data.get("cost"),
+        ]
+        if all(figure is None or isinstance(figure, int | float) for figure in figures):
+            tokens = [None if figure is None else int(figure) for figure in figures[:2]]
+            return Usage(tokens[0], tokens[1], cost=figures[2], calls=1)
+    raise AesError('Response.usage holds numbers: {"input_tokens": …, "output_tokens": …, "cost": …}.')

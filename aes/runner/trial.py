@@ -1,0 +1,201 @@
+"""One trial: a conversation on a tape, and what it comes to."""
+
+import asyncio
+import json
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from aes.data.case import Case
+from aes.data.exchange import Channel, Kind
+from aes.data.result import Fault, Source, Trial
+from aes.data.text import clip, digest, dumps
+from aes.data.transcript import Usage
+from aes.data.verdict import Status
+from aes.errors import AesError, ProviderError
+from aes.imports import user_traceback
+from aes.judge.judging import conclude
+from aes.judge.plan import Plan
+from aes.replay.faults import provider_fault
+from aes.replay.redact import Redactor
+from aes.replay.take import Take, take_id
+from aes.replay.tape import EVERYTHING, PROJECT, Tape
+from aes.runner.conversation import Conversation
+from aes.runner.harness import Harness
+
+_LONGEST_WAIT = 120.0
+_SALTED = re.compile(r"<aes:redacted:[a-z]+>")
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    trial: Trial
+    conversation: Conversation
+    provider_error: ProviderError | None = None
+
+    @property
+    def tape(self) -> Tape:
+        return self.conversation.tape
+
+    def take(self) -> Take:
+        """The trial as a recording would hold it."""
+        tape, turns = self.tape, self.conversation.transcriber.turns
+        exchanges = tape.redacted()
+        live = not tape.replays(Channel.AGENT)
+        if not live:  # Only a judge's calls are new, and the agent's stay as they were recorded.
+            kept = (e for e in tape.recorded.exchanges if e.channel is not Channel.JUDGE)
+            exchanges = (*kept, *(e for e in exchanges if e.channel is Channel.JUDGE))
+        return Take(
+            id=take_id(exchanges),
+            at=tape.started.isoformat(timespec="seconds") if live else tape.recorded.at,
+            since=tape.rules.since.isoformat(timespec="seconds") if live else tape.recorded.since,
+            status=self.trial.status,
+            failing=self.trial.failing,
+            answers=tuple(tape.redactor.value(turn.output) for turn in turns),
+            seconds=tuple(turn.seconds for turn in turns),
+            pins=dict(sorted(tape.pins.items())),
+            vouched=tuple(sorted(set(self.conversation.judging.vouched))),
+            exchanges=exchanges,
+        )
+
+
+async def run_trial(
+    harness: Harness,
+    case: Case,
+    plan: Plan,
+    take: Take | None = None,
+    live: Collection[Channel] = EVERYTHING,
+    salt: str = "",
+) -> Attempt:
+    """Run a trial, and again after a provider's passing trouble, reusing the calls that had succeeded."""
+    paid = []
+    for retry in range(harness.settings.retries + 1):
+        async with harness.slots:
+            attempt = await _attempt(harness, case, plan, Tape(harness.rules, take, live, salt=salt, key=case.key))
+        tape, error = attempt.tape, attempt.provider_error
+        paid += tape.paid
+        wait = 0.5 * 2**retry if not error or error.retry_after is None else error.retry_after
+        if not error or not error.transient or retry == harness.settings.retries or wait > _LONGEST_WAIT:
+            break
+        if Channel.AGENT in live:
+            take = replace(tape.recorded, exchanges=(*tape.redacted(), *tape.recorded.exchanges))
+        await asyncio.sleep(wait)
+    if harness.job.source is Source.RECORD and live:
+        reused = [e for e in tape.reused if not any(e.request == other.request for other in paid)] if retry else tape.reused
+        harness.note_spending(case.key, len(reused), paid)
+    return attempt
+
+
+async def _attempt(harness: Harness, case: Case, plan: Plan, tape: Tape) -> Attempt:
+    conversation = Conversation(harness, case, plan, tape)
+    harness.rules.open_tapes.add(tape)
+    if tape.redactor.patterns:  # What the case itself says can be put back into recorded answers.
+        tape.redactor.value([case.input, case.context, case.expect, [[t.user, t.expect] for t in case.turns or ()]])
+    if import_misses := harness.shared.import_misses:
+        tape.misses[Channel.AGENT] = import_misses
+    set_up = ""
+    try:
+        if case.workspace is None:
+            await conversation.deadline.watch(conversation.hold(None), tape.close)
+        else:
+            from aes.runner.workspace import open_workspace
+
+            async with open_workspace(case, harness.settings, tape, conversation.deadline.seconds) as workspace:
+                await conversation.deadline.watch(conversation.hold(workspace), tape.close)
+    except AesError as error:
+        set_up = str(error)
+    finally:
+        tape.close()
+    fault = provider_fault(tape) or conversation.judging.provider_error
+    fault = fault or (conversation.error if isinstance(conversation.error, ProviderError) else None)
+    harness.rules.secrets.read_environment()
+    trial = _redacted(_result(conversation, fault, set_up), tape.redactor.without(path=PROJECT))
+    return Attempt(trial, conversation, fault)
+
+
+def _result(conversation: Conversation, provider_error: ProviderError | None, set_up: str) -> Trial:
+    tape, judging, turns = conversation.tape, conversation.judging, conversation.transcriber.turns
+    replayed = tape.replays(Channel.AGENT)
+    answers = [turn.output for turn in turns]
+    changed = bool(replayed and tape.misses) and tape.redactor.value(answers) != list(tape.recorded.answers)
+    conclusion = conclude(judging.findings, conversation.case.min_score, answers_changed=changed)
+    seconds = [turn.seconds for turn in turns]
+    trial = Trial(
+        status=conclusion.status,
+        source=Source.REPLAY if replayed else conversation.harness.job.source,
+        score=conclusion.score,
+        reason=conclusion.reason,
+        verdicts=tuple(judging.findings),
+        safety_events=tuple(judging.events),
+        failing=conclusion.failing,
+        fault=Fault.JUDGE if conclusion.status is Status.ERROR else None,
+        warnings=tuple(tape.warnings),
+        usage=Usage.total(turn.usage for turn in turns),
+        judge_usage=_usage(tape, Channel.JUDGE),
+        simulator_usage=_usage(tape, Channel.SIMULATOR),
+        seconds=None if None in seconds or not seconds else round(sum(filter(None, seconds)), 3),
+        turns=len(turns),
+        ending=conversation.ending,
+        models=tuple(sorted({call.model for turn in turns for call in turn.model_calls if call.model})),
+        answers_only=conversation.answers_only or tape.answers_only,
+        behaviour=dumps([[turn.output, [[c.name, c.arguments] for c in turn.tool_calls]] for turn in turns]),
+        recorded_failing=tape.recorded.failing if replayed and tape.recorded.status else None,
+        detail=dumps(conversation.transcriber.transcript(conversation.printed.text())),
+    )
+    overruled = _overruling(conversation, provider_error, set_up)
+    if not overruled:
+        return trial
+    return replace(trial, **{"score": None, "failing": (), "fault": None, **overruled})
+
+
+def _overruling(conversation: Conversation, provider_error: ProviderError | None, set_up: str) -> dict[str, Any]:
+    """What outranks the verdicts: a miss, then a provider's fault, then a crash, then leftovers."""
+    tape, error = conversation.tape, conversation.error
+
+    def failure(fault: Fault, reason: str, **more: Any) -> dict[str, Any]:
+        return {"status": Status.ERROR, "fault": fault, "reason": reason, **more}
+
+    if drift := tape.misses.get(Channel.AGENT) or tape.misses.get(Channel.SIMULATOR):
+        return {"status": Status.STALE, "reason": drift[0].cause, "drift": tuple(drift)}
+    if provider_error:
+        return failure(Fault.PROVIDER, f"provider error: {provider_error}")
+    if set_up:
+        return failure(Fault.HARNESS, set_up)
+    if conversation.deadline.expired:
+        return failure(Fault.TIMEOUT, f"the agent timed out after {conversation.deadline.seconds:g} s", score=0.0)
+    if error:
+        whose = Fault.CRASH if conversation.error_channel is Channel.AGENT else Fault.JUDGE
+        who = "the agent" if whose is Fault.CRASH else "the simulated user"
+        if isinstance(error, AesError):
+            return failure(whose, f"{who} failed: {error}", score=0.0)
+        trace = user_traceback(error, conversation.harness.settings.root)
+        return failure(whose, f"{who} raised {type(error).__name__}: {clip(str(error), 500)}", traceback=trace, score=0.0)
+    if drift := tape.leftovers():
+        return {"status": Status.STALE, "reason": drift[0].cause, "drift": tuple(drift)}
+    return {}
+
+
+def _usage(tape: Tape, channel: Channel) -> Usage:
+    asked = (e for e in tape.exchanges if e.channel is channel and e.request.kind is Kind.MODEL)
+    return Usage.total(Usage(**exchange.reply.json["usage"]) for exchange in asked if exchange.reply.json)
+
+
+def _redacted(trial: Trial, redactor: Redactor) -> Trial:
+    """Every result passes through here, so history and reports never see a secret."""
+    if redactor.may_change(trial.detail):
+        trial.detail = dumps(redactor.value(json.loads(trial.detail)))
+        trial.behaviour = _SALTED.sub("", dumps(redactor.value(json.loads(trial.behaviour))))
+    trial.behaviour = digest(trial.behaviour, 8)
+    texts = [trial.reason, trial.traceback, *trial.warnings, *(finding.reason for finding in trial.verdicts)]
+    if trial.drift or trial.safety_events or redactor.may_change("\n".join(texts)):
+
+        def hidden(item: Any, *names: str) -> Any:
+            values = {name: redactor.value(getattr(item, name)) for name in names}
+            return replace(item, **{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})
+
+        trial = hidden(trial, "reason", "traceback", "warnings")
+        trial.verdicts = tuple(hidden(finding, "reason") for finding in trial.verdicts)
+        trial.safety_events = tuple(hidden(event, "evidence") for event in trial.safety_events)
+        trial.drift = tuple(hidden(drift, "cause", "lines") for drift in trial.drift)
+    return trial

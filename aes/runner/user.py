@@ -1,0 +1,36 @@
+"""The other side of a conversation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from aes.data.case import Case
+from aes.data.transcript import Turn
+from aes.judge.plan import Planned
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """What the user does after an answer, or at the start."""
+
+    message: Any = None
+    """None ends the conversation."""
+    ending: str = ""
+    checks: Sequence[Planned] = ()
+    """The user's own questions about the answer just given."""
+
+
+class User(Protocol):
+    async def move(self, turns: Sequence[Turn]) -> Move: ...
+    async def close(self) -> None: ...
+
+
+class ScriptedUser:
+    def __init__(self, case: Case) -> None:
+        self._messages = [turn.user for turn in case.turns] if case.turns else [case.input]
+
+    async def move(self, turns: Sequence[Turn]) -> Move:
+        return Move(self._messages[len(turns)] if len(turns) < len(self._messages) else None)
+
+    async def close(self) -> None:
+        pass

@@ -1,0 +1,39 @@
+"""The check replay of a new take, before it is saved."""
+
+from aes.data.case import Case
+from aes.data.result import Trial
+from aes.data.text import as_text, dumps
+from aes.data.verdict import Status
+from aes.judge.plan import Plan
+from aes.replay.drift import json_path
+from aes.replay.ignore import remedy
+from aes.replay.redact import HIDDEN
+from aes.replay.take import Take
+from aes.runner.harness import Harness
+from aes.runner.trial import Attempt, run_trial
+
+
+async def why_it_cannot_replay(harness: Harness, case: Case, plan: Plan, live: Attempt, take: Take, salt: str) -> str:
+    """Empty where the take replays to the verdicts that the live trial had."""
+    again = await run_trial(harness, case, plan, take, (), salt)
+    trial, hidden = again.trial, HIDDEN.search(dumps([exchange.reply for exchange in take.exchanges]))
+    redacted = f" The recording hides {hidden[0]}: narrow `redact`, or keep secrets out of answers." if hidden else ""
+    if trial.drift:
+        lines = "".join(f"\n  {line}" for line in trial.drift[0].lines)
+        advice = 'Mark the tool that varies with @aes.tool, or list it in recorded_tools'
+        if (found := again.tape.volatile) and found.path[0] in ("body", "query", "to"):
+            entry = remedy(as_text(str(found.old)), as_text(str(found.new)), json_path(found.path[1:]))
+            if entry != "$":
+                advice += f', or set ignore = ["{entry}"]'
+        return f"on a second run {trial.drift[0].cause}.{lines}\n{advice}.{redacted}"
+    if trial.fault and trial.fault is not live.trial.fault:
+        return f"on a second run {trial.reason}\nMark tools that cannot run twice with @aes.tool.{redacted}"
+    for was, now in zip(_verdicts(live.trial), _verdicts(trial), strict=False):
+        if was[:2] != now[:2] and was[1] is not Status.ERROR:
+            advice = redacted or " Mark what varies between runs, such as chance or a clock, with @aes.tool."
+            return f"{was[0]} {was[1]} live but {now[1]} in replay ({now[2] or was[2]}).{advice}"
+    return ""
+
+
+def _verdicts(trial: Trial) -> list[tuple[str, Status, str]]:
+    return [(finding.judge, finding.status, finding.reason) for finding in trial.verdicts]

@@ -1,0 +1,52 @@
+"""The baseline file: one sorted line for each case, made to be committed."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from aes.data.result import Key
+from aes.data.text import build, fields_of
+from aes.diff.baseline import Baseline, Standing
+from aes.errors import AesError
+from aes.files import read_text, shown, write_text
+from aes.settings import Settings
+
+FORMAT = 1
+
+
+def baseline_path(settings: Settings) -> Path:
+    return settings.recordings_path / "baseline.json"
+
+
+def read_baseline(path: Path) -> Baseline | None:
+    return parse_baseline(read_text(path), shown(path)) if path.exists() else None
+
+
+def parse_baseline(text: str, file: str) -> Baseline:
+    try:
+        data = json.loads(text)
+        if data["format"] > FORMAT:
+            raise AesError(f"{file} has baseline format {data['format']}, and this aes reads up to {FORMAT}. Upgrade aes.")
+        return Baseline("the baseline", {(line["suite"], line["id"]): _standing(line) for line in data["cases"]})
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise AesError(f"{file} is damaged or has merge conflicts. Restore it from git.") from None
+
+
+def write_baseline(path: Path, cases: dict[Key, Standing]) -> None:
+    lines = ",\n".join(json.dumps(_line(key, cases[key]), ensure_ascii=False) for key in sorted(cases))
+    write_text(path, f'{{"format": {FORMAT}, "cases": [\n{lines}\n]}}\n')
+
+
+def _standing(line: dict[str, Any]) -> Standing:
+    counts = {"passes": line["passes"], "trials": line["trials"]}
+    return build(Standing, {"sample": counts} | line | {"counts": counts})
+
+
+def _line(key: Key, standing: Standing) -> dict[str, Any]:
+    fields = fields_of(standing)
+    counts = fields.pop("counts")
+    fields["sample"] = {"passes": standing.sample.passes, "trials": standing.sample.trials}
+    if standing.sample == counts:
+        del fields["sample"]
+    head = {"suite": key[0], "id": key[1], "status": standing.status, "passes": counts.passes, "trials": counts.trials}
+    return head | fields

@@ -1,0 +1,102 @@
+"""Saving a run to the history while it goes on."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Collection, Iterator
+
+import aiosqlite
+
+from aes.data.result import CaseResult, Key, Run, RunInfo, Trial
+from aes.errors import AesError
+from aes.store import rows
+from aes.store.history import History
+from aes.store.schema import connect, translated
+
+_EVERY_SECONDS = 0.25
+_MOST_WAITING = 4_000_000
+_KEPT_IN_MEMORY = 1000
+"""Characters. A longer transcript is dropped once it is saved, and fetched again if a report wants it."""
+
+
+class Writer:
+    """Batches rows, and writes them off the event loop. A failure is kept in `error`, and the run goes on."""
+
+    def __init__(self, history: History) -> None:
+        self.error = ""
+        self._history = history
+        self._database: aiosqlite.Connection | None = None
+        self._run = 0
+        self._cases: list[rows.Row] = []
+        self._trials: dict[tuple[Key, int], Trial] = {}
+        self._waiting = 0
+        self._lock = asyncio.Lock()
+        self._closing = asyncio.Event()
+
+    async def open(self, info: RunInfo) -> None:
+        with self._guarded():
+            database = await aiosqlite.Connection(functools.partial(connect, self._history.path), 64)
+            self._database = database
+            await database.execute(rows.ADD_RUN, rows.run_row(info))
+            ((self._run,),) = await database.execute_fetchall("SELECT number FROM runs WHERE id = ?", (info.id,))
+        self._ticking = asyncio.create_task(self._tick())
+
+    def add_trial(self, key: Key, number: int, trial: Trial) -> None:
+        if not self.error:
+            self._trials[key, number] = trial
+            self._waiting += len(trial.transcript_json)
+
+    async def add_case(self, case: CaseResult) -> None:
+        if self.error:
+            return
+        self._cases.append(rows.case_row(self._run, case))
+        for number, trial in enumerate(case.trials):
+            self.add_trial(case.key, number, trial)
+        if self._waiting > _MOST_WAITING:
+            await asyncio.shield(self._flush())
+
+    async def close(self, run: Run, flagged: Collection[Key]) -> None:
+        """`flagged` names the cases that the gate called regressions, which history does not pool."""
+        self._closing.set()
+        await self._ticking
+        await self._flush()
+        if self._database:
+            with self._guarded():
+                if not self.error:
+                    statement = "UPDATE cases SET flagged = 1 WHERE run = ? AND suite = ? AND id = ?"
+                    await self._database.execute("BEGIN IMMEDIATE")
+                    await self._database.executemany(statement, [(self._run, *key) for key in flagged])
+                    await self._database.execute(rows.ADD_RUN, rows.run_row(run.info, run))
+                    await self._database.commit()
+            with self._guarded():
+                await self._database.close()
+
+    async def _tick(self) -> None:
+        while not self._closing.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), _EVERY_SECONDS)
+            await self._flush()
+
+    async def _flush(self) -> None:
+        async with self._lock:
+            cases, trials = self._cases, self._trials
+            self._cases, self._trials, self._waiting = [], {}, 0
+            if self.error or not self._database or not (cases or trials):
+                return
+            with self._guarded():
+                trial_rows = [rows.trial_row(self._run, *place, trial) for place, trial in trials.items()]
+                await self._database.execute("BEGIN IMMEDIATE")
+                await self._database.executemany(rows.ADD_TRIAL, trial_rows)
+                await self._database.executemany(rows.ADD_CASE, cases)
+                await self._database.commit()
+                for place, trial in trials.items():
+                    if isinstance(trial.detail, str) and len(trial.detail) > _KEPT_IN_MEMORY:
+                        trial.detail = functools.partial(self._history.transcript, self._run, *place)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with translated(self._history.path):
+                yield
+        except AesError as error:
+            self.error = self.error or f"{error} This run is not saved in full."
