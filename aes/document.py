@@ -74,7 +74,9 @@ class Document:
             character = json.loads(f'"{match[0]}"')
             return f"\\U{0xFFFD if 0xD800 <= ord(character) < 0xE000 else ord(character):08x}"
 
-        odd = r"\t|\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u[dD][89a-fA-F]..|[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]"
+        odd = (
+            r"\t|\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u[dD][89a-fA-F]..|[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]"
+        )
         return re.sub(odd, respell, self._text)
 
     def _events(self) -> Iterator[Any]:
@@ -118,12 +120,16 @@ class Document:
             elif kind is yaml.AliasEvent:
                 line = event.start_mark.line + 1
                 if event.anchor not in anchors:
-                    raise self._refusal(f"no anchor &{event.anchor} ends before this. Define it, or quote the text.", line)
+                    raise self._refusal(
+                        f"no anchor &{event.anchor} ends before this. Define it, or quote the text.", line
+                    )
                 value = anchors[event.anchor]
                 size, length, depth = _size(value, sizes)
                 values, characters = values + size, characters + length
                 if values > MAX_ALIASED_VALUES or characters > MAX_ALIASED_CHARACTERS or depth + len(stack) > MAX_DEPTH:
-                    limits = f"{MAX_ALIASED_VALUES:,} values, {MAX_ALIASED_CHARACTERS:,} characters or {MAX_DEPTH} levels"
+                    limits = (
+                        f"{MAX_ALIASED_VALUES:,} values, {MAX_ALIASED_CHARACTERS:,} characters or {MAX_DEPTH} levels"
+                    )
                     raise self._refusal(f"aliases expand past the limit of {limits}. Use fewer of them.", line)
             else:
                 continue
@@ -132,7 +138,7 @@ class Document:
             elif key is not _NO_KEY:
                 holder[key], key = value, _NO_KEY
             elif not isinstance(value, str):
-                message = "a key must be text. Quote a value that starts with { or [, such as \"{{name}}\"."
+                message = 'a key must be text. Quote a value that starts with { or [, such as "{{name}}".'
                 raise self._refusal(message, event.start_mark.line + 1)
             else:
                 key = str(value)

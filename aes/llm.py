@@ -102,7 +102,11 @@ class Models:
 
     async def _complete(self, name: str, system: str, messages: Messages, schema: Any) -> tuple[str, Usage]:
         if self._stand_in:
-            parts = [system, *(message["content"] for message in messages), f"Reply as JSON: {json.dumps(schema)}"]
+            parts = [
+                system,
+                *(message["content"] for message in messages),
+                f"Reply as JSON: {json.dumps(schema)}",
+            ]
             return as_text(jsonable(await threads.call(self._stand_in, "\n\n".join(parts)))), Usage(calls=1)
         model = resolve(name, self._settings)
         provider, _, model_name = model.model.partition(":")
@@ -124,7 +128,10 @@ async def _openai(
     reply = await client.chat.completions.create(
         model=model,
         messages=[{"role": "system", "content": system}, *messages],
-        response_format={"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}},
+        response_format={
+            "type": "json_schema",
+            "json_schema": {"name": "answer", "strict": True, "schema": schema},
+        },
         **({"max_completion_tokens": most} if most else {}),
     )
     message, used = reply.choices[0].message, reply.usage

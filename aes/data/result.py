@@ -108,9 +108,7 @@ class Trial:
 
 
 def tally(trials: Sequence[Trial]) -> Counts:
-    return Counts(
-        sum(trial.status is Status.PASSED for trial in trials), sum(trial.counted for trial in trials)
-    )
+    return Counts(sum(trial.status is Status.PASSED for trial in trials), sum(trial.counted for trial in trials))
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,9 +29,7 @@ def fields_of(value: Any) -> dict[str, Any]:
     }
 
 
-dumps: Callable[[Any], str] = json.JSONEncoder(
-    ensure_ascii=False, separators=(",", ":"), default=fields_of
-).encode
+dumps: Callable[[Any], str] = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=fields_of).encode
 """Compact JSON for JSON values and aes's dataclasses."""
 
 
@@ -96,3 +94,12 @@ def quote(value: Any, most: int = 200) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Text that stays text in a terminal, a CI log or XML: controls are spelled out, and commands defused."""
+    text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+    return re.sub(r"(?m)^(\s*:):", r"\1\\:", text).replace("##[", "##\\[")

@@ -49,7 +49,14 @@ def behaviour(case: CaseResult) -> str:
 def standing(case: CaseResult) -> Standing:
     counts = case.counts
     return Standing(
-        case.status, counts, counts, case.failing, serious_events(case), case.takes, case.fingerprint, behaviour(case)
+        case.status,
+        counts,
+        counts,
+        case.failing,
+        serious_events(case),
+        case.takes,
+        case.fingerprint,
+        behaviour(case),
     )
 
 

@@ -148,7 +148,9 @@ def _metrics(trials: list[Trial]) -> dict[str, Group]:
     groups = {}
     for name, findings in sorted(scored.items()):
         weight = sum(f.weight for f in findings)
-        score = sum(f.weight * (f.score or 0) for f in findings) / weight if weight else mean([f.score for f in findings])
+        score = (
+            sum(f.weight * (f.score or 0) for f in findings) / weight if weight else mean([f.score for f in findings])
+        )
         groups[name] = Group(sum(f.status is Status.PASSED for f in findings), len(findings), score)
     return groups
 

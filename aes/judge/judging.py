@@ -113,7 +113,11 @@ def _read(outcome: Outcome) -> tuple[Status, float | None, str]:
     if outcome.passed is None:
         return Status.UNKNOWN, 0.0, reason
     if isinstance(outcome.passed, str):
-        return Status.ERROR, None, f"the judge gave {outcome.passed!r} for `passed`. Give True, False or None."
+        return (
+            Status.ERROR,
+            None,
+            f"the judge gave {outcome.passed!r} for `passed`. Give True, False or None.",
+        )
     if outcome.passed:
         return Status.PASSED, 1.0 if score is None else float(score), reason
     return Status.FAILED, float(score) if score and score < 1 else 0.0, reason

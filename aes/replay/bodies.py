@@ -67,7 +67,12 @@ def request_body(content: bytes, content_type: str) -> tuple[str, Any]:
 def _part(part: Any) -> dict[str, Any]:
     name = part.get_param("name", header="content-disposition")
     content = request_body(part.get_payload(decode=True) or b"", "")[1]
-    return {"name": name, "filename": part.get_filename(), "type": part.get_content_type(), "content": content}
+    return {
+        "name": name,
+        "filename": part.get_filename(),
+        "type": part.get_content_type(),
+        "content": content,
+    }
 
 
 def reply_body(content: bytes, content_type: str, *, whole: bool) -> dict[str, Any]:

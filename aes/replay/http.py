@@ -18,7 +18,15 @@ Headers = Iterable[tuple[str, str]]
 
 _KEPT_HEADERS = frozenset(
     (
-        *("content-type", "content-disposition", "content-range", "location", "link", "etag", "last-modified"),
+        *(
+            "content-type",
+            "content-disposition",
+            "content-range",
+            "location",
+            "link",
+            "etag",
+            "last-modified",
+        ),
         *("retry-after", "retry-after-ms", "x-should-retry", "mcp-session-id", "x-amzn-errortype"),
     )
 )

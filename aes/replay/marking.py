@@ -81,9 +81,7 @@ def mark_in_place(target: Any, name: str) -> None:
         prefix, body = "", f"return {call}"
     # New code must close over as many variables as the old.
     cells = "".join(f"cell{number}, " for number in range(len(target.__code__.co_freevars)))
-    source = (
-        f"def outer({cells}):\n {prefix}def inner(*args, _aes_tool, **kwargs):\n  if False: ({cells})\n  {body}"
-    )
+    source = f"def outer({cells}):\n {prefix}def inner(*args, _aes_tool, **kwargs):\n  if False: ({cells})\n  {body}"
     outer = compile(source, "<aes>", "exec").co_consts[0]
     target.__code__ = next(code for code in outer.co_consts if isinstance(code, types.CodeType))
     target.__defaults__, target.__kwdefaults__ = None, {"_aes_tool": tool(original)}

@@ -60,8 +60,7 @@ def parse_recording(text: str, path: Path) -> Recording:
         data = json.loads(text)
         if data["format"] > FORMAT:
             raise NewerRecording(
-                f"{shown(path)} has recording format {data['format']}, and this aes reads up to {FORMAT}. "
-                "Upgrade aes."
+                f"{shown(path)} has recording format {data['format']}, and this aes reads up to {FORMAT}. Upgrade aes."
             )
         for take in data["takes"]:
             bodies: list[Any] = []

@@ -20,7 +20,17 @@ HIDDEN = re.compile(r"<aes:(?:credential|redacted:[a-z]+)>")
 """A placeholder for text that replay may not be able to bring back."""
 _QUERY_PAIR = re.compile(r"(?<=[?&])([^=&#]+)=([^&#]+)")
 _DELTA_KEYS = frozenset(
-    ("content", "text", "delta", "arguments", "partial_json", "thinking", "reasoning", "reasoning_content", "refusal")
+    (
+        "content",
+        "text",
+        "delta",
+        "arguments",
+        "partial_json",
+        "thinking",
+        "reasoning",
+        "reasoning_content",
+        "refusal",
+    )
 )
 _LETTERS = str.maketrans("0123456789", "ghijklmnop")
 Span = tuple[int, int, str]
@@ -30,7 +40,11 @@ class Redactor:
     """Hides credentials, `redact` patterns and this machine's paths for one trial."""
 
     def __init__(
-        self, secrets: Secrets | None, patterns: Sequence[re.Pattern[str]], salt: str, paths: Mapping[str, str]
+        self,
+        secrets: Secrets | None,
+        patterns: Sequence[re.Pattern[str]],
+        salt: str,
+        paths: Mapping[str, str],
     ) -> None:
         self.secrets, self.patterns, self.salt = secrets, patterns, salt
         self.paths = paths

@@ -108,5 +108,8 @@ def _outline(node: Any) -> Any:
     if isinstance(node, list):
         return [_outline(item) for item in node if getattr(item, "value", None) != ""]
     if isinstance(node, ast.AST):
-        return [type(node).__name__, *(_outline(v) for _, v in ast.iter_fields(node) if v is not None and v != [])]
+        return [
+            type(node).__name__,
+            *(_outline(v) for _, v in ast.iter_fields(node) if v is not None and v != []),
+        ]
     return node

@@ -44,7 +44,10 @@ def encode(value: Any, *, lossy: bool = False) -> Any:
     elif "<locals>" in name:
         raise Unrecordable(f"{kind.__name__} is defined inside a function. Move it to the top of its module")
     content = encode(content, lossy=lossy)
-    return {_TYPE: name, "value": sorted(content, key=repr) if isinstance(value, set | frozenset) else content}
+    return {
+        _TYPE: name,
+        "value": sorted(content, key=repr) if isinstance(value, set | frozenset) else content,
+    }
 
 
 def _content(value: Any, lossy: bool) -> Any:
@@ -70,15 +73,16 @@ def _content(value: Any, lossy: bool) -> Any:
         return vars(value)
     if isinstance(value, BaseException):
         fields = {name: held for name, held in vars(value).items() if _is_recordable(held)}
-        return {"args": [arg if _is_recordable(arg) else str(arg) for arg in _arguments(value)], "fields": fields}
+        return {
+            "args": [arg if _is_recordable(arg) else str(arg) for arg in _arguments(value)],
+            "fields": fields,
+        }
     if lossy:
         if hasattr(value, "tolist"):
             return value.tolist()
         public = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[0] != "_" and _is_recordable(v)}
         return public or (None if " at 0x" in (text := repr(value)) else text)
-    raise Unrecordable(
-        f"a {type(value).__name__} cannot be stored. Return JSON data, a dataclass or a pydantic model"
-    )
+    raise Unrecordable(f"a {type(value).__name__} cannot be stored. Return JSON data, a dataclass or a pydantic model")
 
 
 def _arguments(error: BaseException) -> tuple[Any, ...]:

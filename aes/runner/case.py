@@ -25,7 +25,9 @@ async def run_live(harness: Harness, case: Case, plan: Plan) -> CaseResult:
     except AesError as error:
         return unrun(case, Status.ERROR, str(error), Source.LIVE)
     salt = harness.salt
-    attempts = await gather(harness, case, [run_trial(harness, case, plan, salt=salt) for _ in range(wanted(harness, case) or 1)])
+    attempts = await gather(
+        harness, case, [run_trial(harness, case, plan, salt=salt) for _ in range(wanted(harness, case) or 1)]
+    )
     result = case_result(case, [attempt.trial for attempt in attempts])
     return replace(result, confirmation=await confirm(harness, case, plan, result)) if harness.job.baseline else result
 
@@ -76,7 +78,13 @@ async def gather(harness: Harness, case: Case, trials: Sequence[Awaitable[Attemp
 
 
 async def confirm(
-    harness: Harness, case: Case, plan: Plan, result: CaseResult, earlier: Counts | None = None, *, rise_from: Counts | None = None
+    harness: Harness,
+    case: Case,
+    plan: Plan,
+    result: CaseResult,
+    earlier: Counts | None = None,
+    *,
+    rise_from: Counts | None = None,
 ) -> Counts | None:
     """More trials for a case whose pass rate fell, added to `earlier` ones with the same requests.
 

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, TextIO
 
@@ -44,16 +44,28 @@ class _Routed:
 
 
 @contextmanager
-def captured() -> Iterator[None]:
-    """What no trial claims, such as a child process's output, goes to standard error."""
-    routed: Any = _Routed(sys.stderr)
-    sys.stdout.flush()
-    real = os.dup(1)
-    os.dup2(2, 1)
+def captured() -> Iterator[Callable[[], AbstractContextManager[None]]]:
+    """What no trial claims, such as a child process's output, goes to standard error.
+
+    Yields a way to step outside for a moment, for aes's own output.
+    """
+    stdout, stderr, real = sys.stdout, sys.stderr, os.dup(1)
+    routed: Any = _Routed(stderr)
+
+    def switch(*, on: bool) -> None:
+        stdout.flush()
+        os.dup2(2 if on else real, 1)
+        sys.stdout, sys.stderr = (routed, routed) if on else (stdout, stderr)
+
+    @contextmanager
+    def aside() -> Iterator[None]:
+        switch(on=False)
+        yield
+        switch(on=True)
+
+    switch(on=True)
     try:
-        with redirect_stdout(routed), redirect_stderr(routed):
-            yield
+        yield aside
     finally:
-        sys.stdout.flush()
-        os.dup2(real, 1)
+        switch(on=False)
         os.close(real)

@@ -127,7 +127,9 @@ class _CaseRecorder:
         resampled = not self.standing or self.standing.takes != result.takes
         self._write(recording)  # Before confirmation, which takes long: these calls are paid for.
         if resampled and not confirmed:
-            recording = replace(recording, confirmation=await confirm(self.harness, self.case, self.plan, result, earlier))
+            recording = replace(
+                recording, confirmation=await confirm(self.harness, self.case, self.plan, result, earlier)
+            )
             if recording.confirmation != earlier:
                 self._write(recording)
         for attempt in attempts:
@@ -142,7 +144,9 @@ class _CaseRecorder:
         # A judge that could not decide has still been paid, and so has the agent.
         if trial.drift or (trial.fault and trial.fault is not Fault.JUDGE):
             return ""
-        if attempt.conversation.error or (self.old and any(v.status is Status.ERROR for v in trial.verdicts if v.required)):
+        if attempt.conversation.error or (
+            self.old and any(v.status is Status.ERROR for v in trial.verdicts if v.required)
+        ):
             return ""
         if attempt.tape.unrecordable:
             return attempt.tape.unrecordable
@@ -172,7 +176,9 @@ class _CaseRecorder:
         sound = [attempt for attempt in attempts if attempt.trial.fault is not Fault.PROVIDER]
         if len(sound) < max(len(self.takes), self.case.trials or 0):
             extra = max(len(self.takes), self.case.trials or 0) - len(sound)
-            sound += await asyncio.gather(*(run_trial(self.harness, self.case, self.plan, salt=self.salt) for _ in range(extra)))
+            sound += await asyncio.gather(
+                *(run_trial(self.harness, self.case, self.plan, salt=self.salt) for _ in range(extra))
+            )
         return await self._save(sound, confirmation, confirmed=True)
 
     def _aged(self) -> bool:
@@ -185,7 +191,10 @@ class _CaseRecorder:
             return result.passed != recorded.passed
         old, cases = self.standing.counts, self.job.cases
         if not result.passed:
-            fell = noise.moved(old, result.counts + result.confirmation, cases) and result.counts.rate < recorded.counts.rate
+            fell = (
+                noise.moved(old, result.counts + result.confirmation, cases)
+                and result.counts.rate < recorded.counts.rate
+            )
             return fell or (not old.passes and not set(result.failing) <= {*self.standing.failing, *recorded.failing})
         if recorded.passed:
             return False

@@ -23,7 +23,17 @@ from aes.store.writer import Writer
 Executor = Callable[[Deliver, Callable[[Key, int, Trial], None]], Awaitable[None]]
 """Runs the cases somewhere. It is told where to deliver each case, and each trial that ends before its case."""
 
-_KEPT_SETTINGS = {"agent", "concurrency", "timeout", "trials", "confirm", "mode", "replay", "judge_model", "simulator_model"}
+_KEPT_SETTINGS = {
+    "agent",
+    "concurrency",
+    "timeout",
+    "trials",
+    "confirm",
+    "mode",
+    "replay",
+    "judge_model",
+    "simulator_model",
+}
 
 
 @dataclass(frozen=True, slots=True)

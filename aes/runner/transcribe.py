@@ -46,7 +46,15 @@ class Transcriber:
         usage = Usage.total(call.usage for call in model_calls) if model_calls else _reported_usage(response.usage)
         self.turns.append(
             Turn(
-                *(message, response.output, tuple(model_calls), tuple(calls), tuple(notes.reasoning), usage, seconds),
+                *(
+                    message,
+                    response.output,
+                    tuple(model_calls),
+                    tuple(calls),
+                    tuple(notes.reasoning),
+                    usage,
+                    seconds,
+                ),
                 *(jsonable(response.state), jsonable(response.metadata) if response.metadata else {}, spans),
             )
         )

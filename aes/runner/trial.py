@@ -82,7 +82,9 @@ async def run_trial(
             take = replace(tape.recorded, exchanges=(*tape.redacted(), *tape.recorded.exchanges))
         await asyncio.sleep(wait)
     if harness.job.source is Source.RECORD and live:
-        reused = [e for e in tape.reused if not any(e.request == other.request for other in paid)] if retry else tape.reused
+        reused = (
+            [e for e in tape.reused if not any(e.request == other.request for other in paid)] if retry else tape.reused
+        )
         harness.note_spending(case.key, len(reused), paid)
     return attempt
 
@@ -170,7 +172,9 @@ def _overruling(conversation: Conversation, provider_error: ProviderError | None
         if isinstance(error, AesError):
             return failure(whose, f"{who} failed: {error}", score=0.0)
         trace = user_traceback(error, conversation.harness.settings.root)
-        return failure(whose, f"{who} raised {type(error).__name__}: {clip(str(error), 500)}", traceback=trace, score=0.0)
+        return failure(
+            whose, f"{who} raised {type(error).__name__}: {clip(str(error), 500)}", traceback=trace, score=0.0
+        )
     if drift := tape.leftovers():
         return {"status": Status.STALE, "reason": drift[0].cause, "drift": tuple(drift)}
     return {}

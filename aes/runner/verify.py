@@ -20,7 +20,7 @@ async def why_it_cannot_replay(harness: Harness, case: Case, plan: Plan, live: A
     redacted = f" The recording hides {hidden[0]}: narrow `redact`, or keep secrets out of answers." if hidden else ""
     if trial.drift:
         lines = "".join(f"\n  {line}" for line in trial.drift[0].lines)
-        advice = 'Mark the tool that varies with @aes.tool, or list it in recorded_tools'
+        advice = "Mark the tool that varies with @aes.tool, or list it in recorded_tools"
         if (found := again.tape.volatile) and found.path[0] in ("body", "query", "to"):
             entry = remedy(as_text(str(found.old)), as_text(str(found.new)), json_path(found.path[1:]))
             if entry != "$":

@@ -26,7 +26,9 @@ def parse_baseline(text: str, file: str) -> Baseline:
     try:
         data = json.loads(text)
         if data["format"] > FORMAT:
-            raise AesError(f"{file} has baseline format {data['format']}, and this aes reads up to {FORMAT}. Upgrade aes.")
+            raise AesError(
+                f"{file} has baseline format {data['format']}, and this aes reads up to {FORMAT}. Upgrade aes."
+            )
         return Baseline("the baseline", {(line["suite"], line["id"]): _standing(line) for line in data["cases"]})
     except (ValueError, LookupError, TypeError, RecursionError):
         raise AesError(f"{file} is damaged or has merge conflicts. Restore it from git.") from None
@@ -48,5 +50,11 @@ def _line(key: Key, standing: Standing) -> dict[str, Any]:
     fields["sample"] = {"passes": standing.sample.passes, "trials": standing.sample.trials}
     if standing.sample == counts:
         del fields["sample"]
-    head = {"suite": key[0], "id": key[1], "status": standing.status, "passes": counts.passes, "trials": counts.trials}
+    head = {
+        "suite": key[0],
+        "id": key[1],
+        "status": standing.status,
+        "passes": counts.passes,
+        "trials": counts.trials,
+    }
     return head | fields

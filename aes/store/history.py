@@ -48,7 +48,9 @@ class History:
             trial = build(Trial, json.loads(result))
             trial.detail = functools.partial(self.transcript, number, (suite, case_id), index)
             trials[suite, case_id].append(trial)
-        found = (build(CaseResult, json.loads(r)) for (r,) in self.query("SELECT result FROM cases WHERE run = ?", number))
+        found = (
+            build(CaseResult, json.loads(r)) for (r,) in self.query("SELECT result FROM cases WHERE run = ?", number)
+        )
         cases = sorted((replace(case, trials=tuple(trials[case.key])) for case in found), key=lambda c: c.position)
         ((info,),) = self.query("SELECT info FROM runs WHERE number = ?", number)
         return Run(build(RunInfo, json.loads(info)), cases)

@@ -19,13 +19,29 @@ def run_row(info: RunInfo, cases: Sequence[CaseResult] | None = None) -> Row:
     from aes.diff.summary import summarise
 
     summary = None if cases is None else _storable(dumps(summarise(cases)))
-    return info.id, info.label, info.source.value, info.started, info.complete, _storable(dumps(info)), summary
+    return (
+        info.id,
+        info.label,
+        info.source.value,
+        info.started,
+        info.complete,
+        _storable(dumps(info)),
+        summary,
+    )
 
 
 def case_row(run: int, case: CaseResult) -> Row:
     counts, fields = case.counts, fields_of(case)
     fields.pop("trials", None)
-    return run, *case.key, case.status.value, counts.passes, counts.trials, case.fingerprint, _storable(dumps(fields))
+    return (
+        run,
+        *case.key,
+        case.status.value,
+        counts.passes,
+        counts.trials,
+        case.fingerprint,
+        _storable(dumps(fields)),
+    )
 
 
 def trial_row(run: int, key: Key, number: int, trial: Trial) -> Row:

@@ -76,7 +76,9 @@ def _files(paths: Sequence[Path], problems: list[Problem]) -> Iterator[Path]:
                 and not any(part.startswith((".", "_")) for part in file.relative_to(path).parts)
             ]
             if not files:
-                problems.append(Problem("there are no case files in this folder. Add one, or run: aes init", shown(path)))
+                problems.append(
+                    Problem("there are no case files in this folder. Add one, or run: aes init", shown(path))
+                )
             yield from files
         elif path.exists():
             yield path

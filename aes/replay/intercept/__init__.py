@@ -21,6 +21,7 @@ PATCHES = {
     "multiprocessing.pool": "aes.replay.intercept.threads:patch_pool",
     "httpx": "aes.replay.intercept.httpx:patch",
     "httpx2": "aes.replay.intercept.httpx:patch",
+    "mcp.client.session": "aes.replay.intercept.mcp:patch",
 }
 """For each module, the function that is called with it."""
 

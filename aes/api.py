@@ -1,0 +1,105 @@
+"""Running cases from a program."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from aes.data.case import Case
+from aes.data.result import CaseResult, Key, Run, Source
+from aes.diff.gate import decide
+from aes.diff.summary import summarise
+from aes.errors import AesError, InvalidInput, Problem
+from aes.judge.plan import Planner
+from aes.judge.registry import add_judge, new_judges
+from aes.report import Report, save
+from aes.runner.harness import Given, Harness
+from aes.runner.job import Job
+from aes.runner.run import new_run
+from aes.runner.schedule import run_cases
+from aes.settings import load_settings
+from aes.suite.load import load
+
+
+def load_cases(*paths: str | os.PathLike[str]) -> list[Case]:
+    """The cases in these files and folders, or else the project's. An `AesError` lists every mistake."""
+    settings = load_settings()
+    return load([Path(path) for path in paths], settings, Planner(settings, None))
+
+
+class Results(Run):
+    """One result for each case, in order. Each has `id`, `passed`, `score`, `status`, `reason` and `trials`."""
+
+    def summary(self) -> dict[str, Any]:
+        """The figures of the JSON report's `summary`."""
+        return asdict(summarise(self))
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """The score of each `metric` that the checks name."""
+        return {name: group.score for name, group in summarise(self).metrics.items()}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a report, in the format that the file's extension names."""
+        save(Report(self, decide(self, None)), Path(path))
+
+
+class Runner:
+    """Runs an agent live and judges it. Whatever is not given comes from the project's settings.
+
+    `judge_model` is a model's name, or a function from a prompt to the reply, as JSON text or data.
+    """
+
+    def __init__(
+        self,
+        agent: Any = None,
+        *,
+        concurrency: int | None = None,
+        trials: int | None = None,
+        timeout: float | None = None,
+        mode: str | None = None,
+        tools: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]] = (),
+        judge_model: str | Callable[..., Any] | None = None,
+    ) -> None:
+        function = judge_model if callable(judge_model) else None
+        flags = {"concurrency": concurrency, "trials": trials, "timeout": timeout, "mode": mode}
+        self._settings = load_settings(flags | {"judge_model": None if function else judge_model})
+        self._judges = new_judges()
+        named = tools if isinstance(tools, Mapping) else {tool.__name__: tool for tool in tools}
+        self._given = Given(agent, self._judges, named, function)
+
+    def register_judge(self, judge: Any) -> None:
+        """Make a judge available to this runner's cases as `judge: NAME`."""
+        add_judge(self._judges, judge)
+
+    async def run_all(self, cases: Iterable[Case]) -> Results:
+        """A mistake in the cases raises `AesError` before anything runs. An agent's error is a result."""
+        cases, job = list(cases), Job(self._settings, Source.LIVE)
+        if not cases:
+            raise AesError("there are no cases to run.")
+        harness, info, started = Harness(job, self._given), new_run(job), time.monotonic()
+        results: dict[Key, CaseResult] = {}
+
+        async def deliver(result: CaseResult) -> None:
+            results[result.key] = result
+
+        with harness.active(owns_process=False):
+            _check(cases, harness.planner)
+            harness.prepare(cases)
+            await run_cases(harness, enumerate(cases), deliver)
+        info = replace(info, complete=True, seconds=round(time.monotonic() - started, 3))
+        return Results(info, [results[case.key] for case in cases])
+
+
+def _check(cases: list[Case], planner: Planner) -> None:
+    problems, seen = [], set()
+    for case in cases:
+        messages = [message for _, message in planner.plan(case).mistakes]
+        if case.key in seen:
+            messages.append(f'two cases have the id "{case.id}". Rename one.')
+        seen.add(case.key)
+        problems += [Problem(message, case.file or f"case {case.id}", case.line) for message in messages]
+    if problems:
+        raise InvalidInput(problems)

@@ -1,0 +1,65 @@
+"""The options that choose reports, and sending a report to them."""
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from aes.errors import AesError
+
+if TYPE_CHECKING:
+    from aes.report import Report
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _check_outputs(context: click.Context, parameter: click.Parameter, paths: Sequence[Path]) -> Sequence[Path]:
+    for path in paths:
+        from aes.report import format_of
+
+        format_of(path)
+    return [path.absolute() for path in paths]
+
+
+def output_options(command: F) -> F:
+    for option in (
+        click.option("-v", "--verbose", is_flag=True, help="Show every case, with its answer."),
+        click.option(
+            *("--format", "format_"),
+            type=click.Choice(["terminal", "json", "junit", "markdown", "html"], case_sensitive=False),
+            default="terminal",
+            help="What to print on standard output.",
+        ),
+        click.option(
+            *("-o", "--output", "outputs"),
+            multiple=True,
+            type=click.Path(dir_okay=False, path_type=Path),
+            callback=_check_outputs,
+            help="Also write a .json, .xml (JUnit), .md or .html report. May repeat.",
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+def emit(report: "Report", format_: str, outputs: Sequence[Path], verbose: bool) -> int:
+    """Print and write the report. Returns the exit code, which a report that was not written makes 1."""
+    from aes.report import render, save
+
+    if format_ == "terminal":
+        from aes.report.terminal import show
+
+        show(report, verbose=verbose)
+    else:
+        sys.stdout.flush()
+        sys.stdout.buffer.writelines(piece.encode("utf-8", "backslashreplace") for piece in render(report, format_))
+    code = report.gate.exit_code
+    for path in outputs:
+        try:
+            save(report, path)
+        except AesError as error:
+            click.echo(error, err=True)
+            code = 1
+    return code

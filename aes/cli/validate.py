@@ -1,0 +1,17 @@
+from pathlib import Path
+
+import click
+
+
+@click.command("validate")
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
+def command(paths: tuple[Path, ...]) -> None:
+    """Check the settings and case files, without running anything."""
+    from aes.data.text import count, printable
+    from aes.runner.validate import validate
+    from aes.settings import load_settings
+
+    cases, warnings = validate(paths, load_settings())
+    for warning in warnings:
+        click.echo(printable(str(warning)), err=True)
+    click.echo(f"No mistakes in {count(len(cases), 'case')} of {count(len({c.suite for c in cases}), 'suite')}.")

@@ -1,0 +1,61 @@
+"""Running a program so that nothing of it outlives its trial."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from aes.errors import AesError
+
+MOST_OUTPUT_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Completed:
+    code: int
+    out: str
+    err: str
+
+
+async def run(command: Sequence[str], cwd: Path, env: Mapping[str, str], stdin: str = "") -> Completed:
+    """Run to the end, with `env` added to the environment. Cancelling this ends the whole process group."""
+    # Files, not pipes: a pipe stays open for as long as any background child holds it.
+    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        given.write(stdin.encode(errors="backslashreplace"))
+        given.seek(0)
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *command,
+                cwd=cwd,
+                env={**os.environ, **env},
+                stdin=given,
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise AesError(f'cannot start "{command[0]}": {error.strerror}. Check its name and PATH.') from None
+        try:
+            code = await process.wait()
+        finally:
+            end_group(process.pid)
+        if any(os.fstat(file.fileno()).st_size > MOST_OUTPUT_BYTES for file in (out, err)):
+            raise AesError(f'"{command[0]}" printed more than the limit of {MOST_OUTPUT_BYTES // 2**20} MB.')
+        out.seek(0)
+        err.seek(0)
+        return Completed(code, out.read().decode(errors="replace"), err.read().decode(errors="replace"))
+
+
+def end_group(pid: int) -> None:
+    """Kill a process that was started in its own session, and all that it started."""
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(pid)], capture_output=True, check=False)
+    else:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)

@@ -1,0 +1,44 @@
+"""The progress bar, on standard error and only for a terminal."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from aes.data.result import CaseResult
+from aes.data.verdict import Status
+
+
+@contextmanager
+def progress(total: int) -> Iterator[Callable[[CaseResult], None]]:
+    if not sys.stderr.isatty():
+        yield lambda case: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", "red"),
+    )
+    not_passed = 0
+    with (
+        open(os.dup(2), "w", encoding=sys.stderr.encoding, errors="replace") as terminal,
+        Progress(
+            *columns,
+            console=Console(file=terminal),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        ) as bar,
+    ):
+        task = bar.add_task("", total=total)
+
+        def advance(case: CaseResult) -> None:
+            nonlocal not_passed
+            not_passed += case.status not in (Status.PASSED, Status.SKIPPED)
+            bar.update(task, advance=1, description=f"{not_passed} not passed" if not_passed else "")
+
+        yield advance
