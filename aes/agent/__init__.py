@@ -9,6 +9,10 @@ from aes.imports import load_object, own
 from aes.settings import Settings
 
 
+def is_agent_file(reference: str) -> bool:
+    return reference.partition("#")[0].lower().endswith((".yaml", ".yml", ".json"))
+
+
 def load_agent(reference: Any, settings: Settings) -> Agent:
     """The agent for a Python object, `module:name`, `path.py:name`, `cmd:COMMAND` or an agent file."""
     if not isinstance(reference, str):
@@ -16,7 +20,7 @@ def load_agent(reference: Any, settings: Settings) -> Agent:
     agent: Agent
     if reference.startswith("cmd:"):
         agent = own("aes.agent.command:from_line")(reference.removeprefix("cmd:"), settings)
-    elif reference.partition("#")[0].lower().endswith((".yaml", ".yml", ".json")):
+    elif is_agent_file(reference):
         agent = own("aes.agent.file:load_agent_file")(reference, settings)
     elif ":" in reference:
         agent = PythonAgent(load_object(reference, settings.root))

@@ -24,6 +24,8 @@ class Goal(Form):
     opening: Text | None = None
     """The first message, word for word. Without it the simulated user writes one."""
     max_turns: Annotated[int, Field(ge=1, le=1000)] = 10
+    max_questions: Annotated[int, Field(ge=0, le=3)] = 3
+    """How many questions of its own the simulated user may put to the judge about each answer."""
     each_turn: Any = None
     """Checks on every answer, written as in `expect`."""
     expect: Any = None

@@ -1,0 +1,178 @@
+"""A user whom a model or another agent plays."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
+
+from aes import llm
+from aes.agent import is_agent_file, load_agent
+from aes.agent.base import Notes, Session, Stage
+from aes.data.exchange import Channel
+from aes.data.simulation import Simulation
+from aes.data.text import as_text
+from aes.data.transcript import Turn
+from aes.errors import AesError
+from aes.judge.plan import Planned, Planner
+from aes.replay.tape import Tape
+from aes.runner.user import Move
+
+PROMPTS = {
+    "1": {
+        "role": "You play a user who is chatting with an agent. Write only the user's words, in one or two sentences.",
+        "description": "Who you are: {}",
+        "traits": "Your manner: {}",
+        "tells": "Facts you offer freely: {}",
+        "hides": "Facts you keep back until the agent asks for them: {}",
+        "objective": "Your goal: {}",
+        "reply": (
+            'Reply in JSON. "status" is "goal" once the agent has met your goal, "gave_up" if it never will, '
+            'and otherwise "continue". "message" is what you say next, or empty when you stop.'
+        ),
+        "questions": 'In "questions" you may list up to {} yes/no questions on the last answer, where yes is good.',
+        "open": "Write your first message.",
+        "answer": "The agent answers: {}",
+    }
+}
+"""A recording replays with the version that it was made with, so a new wording is a new entry."""
+
+
+def _strict(schema: dict[str, Any]) -> None:
+    """Providers enforce a schema only where every key is required. Reading the reply is more lenient."""
+    schema.update(required=list(schema["properties"]), additionalProperties=False)
+    for field in schema["properties"].values():
+        field.pop("default", None)
+
+
+class _Reply(BaseModel):
+    model_config = ConfigDict(json_schema_extra=_strict, title="Reply")
+
+
+class _Opening(_Reply):
+    message: Annotated[str, StringConstraints(strip_whitespace=True)] = ""
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if not self.message and getattr(self, "status", "continue") == "continue":
+            raise ValueError("the message is empty")
+        return self
+
+
+class _Last(_Reply):
+    status: Literal["continue", "goal", "gave_up"]
+
+
+class _Next(_Opening, _Last):
+    pass
+
+
+class _Asking(_Reply):
+    questions: list[str] = []
+
+
+class _LastAsking(_Asking, _Last):
+    pass
+
+
+class _NextAsking(_Asking, _Next):
+    pass
+
+
+class SimulatedUser:
+    """It is shown the agent's answers and nothing else of the agent: no prompt, tool call or reasoning."""
+
+    def __init__(self, stage: Stage, planner: Planner) -> None:
+        assert stage.case.simulate
+        self._stage, self._planner, self._goal = stage, planner, stage.case.simulate.goal
+        version = stage.tape.pin("simulator prompt", max(PROMPTS, key=int))
+        if version not in PROMPTS:
+            raise AesError(f"it was recorded with prompt version {version}, which this aes lacks. Upgrade aes.")
+        self._prompt = PROMPTS[version]
+        self._asks = bool(self._goal.max_questions) and stage.tape.pin("simulator questions", _has_judge(stage)) == "on"
+        self._system = _system(self._prompt, stage.case.simulate, asks=self._asks)
+        self._player = _player(stage)
+        self._models = llm.Models(stage.settings, self._ask_agent) if is_agent_file(self._player) else stage.models
+        self._stack = AsyncExitStack()
+        self._session: Session | None = None
+
+    async def move(self, turns: Sequence[Turn]) -> Move:
+        if not turns:
+            return Move(self._goal.opening or (await self._ask(turns, _Opening)).message)
+        last = len(turns) >= self._goal.max_turns
+        plain, asking = (_Last, _LastAsking) if last else (_Next, _NextAsking)
+        reply = await self._ask(turns, asking if self._asks else plain)
+        checks = self._checks(reply.questions) if self._asks else ()
+        if reply.status != "continue":
+            return Move(ending=reply.status, checks=checks)
+        return Move(ending="max_turns", checks=checks) if last else Move(reply.message, checks=checks)
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+    async def _ask(self, turns: Sequence[Turn], form: type[_Reply]) -> Any:
+        messages = [{"role": "user", "content": self._prompt["open"]}]
+        for turn in turns:
+            said = {"status": "continue", "message": turn.input}
+            messages += [
+                {"role": "assistant", "content": as_text(said)},
+                {"role": "user", "content": self._prompt["answer"].format(json.dumps(turn.text, ensure_ascii=False))},
+            ]
+        seconds = max(self._stage.settings.timeout, self._stage.case.timeout or 0)
+        try:
+            async with asyncio.timeout(seconds):
+                return await self._models.ask(self._player, self._system, messages, form)
+        except TimeoutError:
+            raise AesError(f"it gave no reply within {seconds:g} s. Raise `timeout` in the settings.") from None
+
+    async def _ask_agent(self, prompt: str) -> Any:
+        """Each prompt holds the whole conversation, since earlier replies may have come from a recording."""
+        if self._session is None:
+            stage = self._stage
+            tape = Tape(stage.tape.rules, key=stage.tape.key)
+            self._stack.callback(tape.close)
+            apart = replace(stage, tape=tape, tools={}, workspace=None, notes=Notes())
+            self._session = await self._stack.enter_async_context(load_agent(self._player, stage.settings).open(apart))
+        return (await self._session(prompt, [])).output
+
+    def _checks(self, questions: list[str]) -> list[Planned]:
+        asked = list(dict.fromkeys(filter(None, map(str.strip, questions))))[: self._goal.max_questions]
+        planned = self._planner.checks({"questions": asked, "required": False}, ("simulate",), []) if asked else []
+        return [replace(check, aside=True) for check in planned]
+
+
+def _system(prompt: dict[str, str], simulation: Simulation, *, asks: bool) -> str:
+    persona, goal = simulation.persona, simulation.goal
+    facts = {name: getattr(persona, name) for name in ("description", "traits", "tells", "hides")}
+    facts["objective"] = goal.objective
+    lines = [prompt[name].format(_in_words(value)) for name, value in facts.items() if value not in (None, "", [], {})]
+    return "\n".join(
+        [prompt["role"], *lines, prompt["reply"], *[prompt["questions"].format(goal.max_questions)] * asks]
+    )
+
+
+def _in_words(value: Any) -> str:
+    if isinstance(value, dict):
+        return "; ".join(f"{key}: {as_text(item)}" for key, item in value.items())
+    return "; ".join(map(as_text, value)) if isinstance(value, list) else as_text(value).strip()
+
+
+def _has_judge(stage: Stage) -> str:
+    try:
+        llm.resolve(stage.settings.judge_model, stage.settings)
+    except AesError:
+        return "off"
+    return "on"
+
+
+def _player(stage: Stage) -> str:
+    """The model or agent file that plays the user. Replay needs no flag that the recording was made with."""
+    tape, name = stage.tape, stage.settings.simulator_model
+    named = name in stage.settings.models or ":" in name or is_agent_file(name)
+    if not named and tape.replays(Channel.SIMULATOR):
+        name = tape.recorded.pins.get("simulator", name)
+    tape.pins["simulator"] = name
+    return name
