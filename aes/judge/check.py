@@ -51,7 +51,8 @@ class Evidence:
 
 @dataclass(frozen=True, slots=True)
 class Undecided:
-    """In place of a verdict: `PENDING` awaits a person, and `SKIPPED` does not apply here."""
+    """In place of a verdict: `PENDING` awaits a person, `SKIPPED` does not apply here, and `UNKNOWN` may
+    not apply, so that it is shown but not counted."""
 
     status: Status
     reason: str

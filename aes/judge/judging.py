@@ -79,11 +79,12 @@ class Judging:
         check, policy = planned.check, planned.policy
         status, score, reason = _read(outcome)
         required = policy.severity.reaches(evidence.settings.fail_severity) if policy else check.required
-        weight = 0.0 if policy or planned.aside else check.weight
+        left_out = planned.aside or (isinstance(outcome, Undecided) and status is Status.UNKNOWN)
+        weight = 0.0 if policy or left_out else check.weight
         name = planned.name if turn is None or policy or evidence.case.simulate else f"turn {turn} {planned.name}"
         self.findings.append(
             Finding(
-                *(planned.judge, name, status, score, reason, required and not planned.aside, weight),
+                *(planned.judge, name, status, score, reason, required and not left_out, weight),
                 *(check.metric, turn, policy.id if policy else None, planned.aside),
             )
         )

@@ -1,0 +1,84 @@
+"""The labels file: people's verdicts, one line each, made to be committed."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from aes.data.result import Key
+from aes.data.text import build, digest, dumps, fields_of
+from aes.data.transcript import ToolCall, Turn
+from aes.errors import AesError
+from aes.files import read_text, shown, write_text
+from aes.replay.redact import Redactor
+from aes.settings import Settings
+
+FORMAT = 1
+Subject = tuple[str, str, str, str]
+"""What a label is about: a suite, a case, a question, and a digest of the conversation."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Label:
+    suite: str
+    id: str
+    question: str
+    passed: bool
+    note: str = ""
+    turns: tuple[Turn, ...]
+    """The conversation that was judged, redacted. `aes calibrate` shows it to models."""
+
+    @property
+    def subject(self) -> Subject:
+        return subject((self.suite, self.id), self.question, self.turns)
+
+
+def subject(key: Key, question: str, turns: Sequence[Turn]) -> Subject:
+    """Tools' results are left out: they may hold a clock or an id that changes in every replay."""
+    said = [[turn.input, turn.output, [[call.name, call.arguments] for call in turn.tool_calls]] for turn in turns]
+    return *key, question, digest(dumps(said), 24)
+
+
+def as_labelled(turns: Sequence[Turn], redactor: Redactor) -> tuple[Turn, ...]:
+    """The part of a conversation that a label keeps."""
+    hide = redactor.value
+
+    def call(made: ToolCall) -> ToolCall:
+        return ToolCall(hide(made.name), hide(made.arguments), hide(made.result), answered=made.answered)
+
+    return tuple(Turn(hide(t.input), hide(t.output), tool_calls=tuple(map(call, t.tool_calls))) for t in turns)
+
+
+def labels_path(settings: Settings) -> Path:
+    return settings.recordings_path / "labels.json"
+
+
+def read_labels(path: Path) -> Mapping[Subject, Label]:
+    if not path.exists():
+        return {}
+    state = path.stat()
+    return _read(path, (state.st_ino, state.st_mtime_ns, state.st_size))
+
+
+@functools.lru_cache(maxsize=1)
+def _read(path: Path, state: Any) -> Mapping[Subject, Label]:
+    try:
+        data = json.loads(read_text(path))
+        if data["format"] > FORMAT:
+            raise AesError(
+                f"{shown(path)} has labels format {data['format']}, and this aes reads up to {FORMAT}. Upgrade aes."
+            )
+        labels = [build(Label, line) for line in data["labels"]]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise AesError(f"{shown(path)} is damaged or has merge conflicts. Restore it from git.") from None
+    # A merge can keep two people's labels for one answer. The failure then stands.
+    return {label.subject: label for label in sorted(labels, key=lambda label: not label.passed)}
+
+
+def add_label(path: Path, label: Label) -> None:
+    """Labels of earlier answers stay: an answer may come back, and they serve calibration."""
+    labels = {**read_labels(path), label.subject: label}
+    lines = ",\n".join(json.dumps(labels[key], ensure_ascii=False, default=fields_of) for key in sorted(labels))
+    write_text(path, f'{{"format": {FORMAT}, "labels": [\n{lines}\n]}}\n')
