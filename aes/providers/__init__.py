@@ -1,16 +1,16 @@
 """Decoders for model APIs.
 
-A decoder is a module with `ENDPOINT`, `read_prompt` and `read_reply`. It may take the API's shapes for
-granted: traffic that it cannot read is still recorded and replayed, and only missing from the transcript.
+A decoder is a module with `ENDPOINT`, `accepts`, `read_prompt` and `read_reply`. It may take the API's shapes
+for granted: traffic that it cannot read is still recorded and replayed, and the transcript says what it lacks.
 """
 
 import re
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from aes.data.exchange import Exchange, Kind, Reply, Request
 from aes.data.transcript import ModelCall, Usage
-from aes.providers import openai_chat
+from aes.providers import anthropic_messages, gemini, openai_chat, openai_embeddings, openai_responses
 from aes.providers.prompt import Prompt
 
 
@@ -18,23 +18,41 @@ class Decoder(Protocol):
     ENDPOINT: re.Pattern[str]
     """Finds the part of a URL's path that is the same on every server of this API."""
 
+    def accepts(self, body: dict[str, Any]) -> bool:
+        """Whether this is a request for a model, and not for another service with a path like it."""
+
     def read_prompt(self, request: Request) -> Prompt: ...
-    def read_reply(self, request: Request, reply: Reply) -> ModelCall: ...
+
+    def read_reply(self, request: Request, reply: Reply) -> ModelCall | None:
+        """None where the answer is still to come."""
 
 
-DECODERS: dict[str, Decoder] = {"openai-chat": openai_chat}
+DECODERS: dict[str, Decoder] = {
+    "openai-chat": openai_chat,
+    "openai-responses": openai_responses,
+    "openai-embeddings": openai_embeddings,
+    "anthropic-messages": anthropic_messages,
+    "gemini": gemini,
+}
 
 OTHER = "other"
 """An endpoint of a model API that no decoder reads, such as files or moderations."""
+HIDDEN_TOOL_CALLS = "aes cannot read this response, which may call tools"
+"""The error of a model call whose tool calls are missing from the transcript."""
+
 _OTHER_ENDPOINT = re.compile(r"(?<=/v1)/.*")
 _UNREADABLE = (AttributeError, LookupError, TypeError, ValueError)
+_TOOL_CALL = re.compile(rb'(?i)(tool|function)[-_]?(call|use)(s|[-_]start)?"(?!\s*:\s*(null|\[\s*\]))')
 
 
 def recognise(path: str, body: object, from_model_sdk: bool) -> str:
     """The name of the model API that a request is for, or an empty string."""
-    for name, decoder in DECODERS.items():
-        if decoder.ENDPOINT.search(path) and isinstance(body, dict):
-            return name
+    if isinstance(body, dict):
+        for name, decoder in DECODERS.items():
+            if decoder.ENDPOINT.search(path) and decoder.accepts(body):
+                return name
+    if from_model_sdk and body is None and openai_responses.is_fetch(path):
+        return "openai-responses"
     return OTHER if from_model_sdk and _OTHER_ENDPOINT.search(path) else ""
 
 
@@ -61,6 +79,25 @@ def read_call(exchange: Exchange) -> ModelCall | None:
     try:
         call = DECODERS[request.api].read_reply(request, reply)
     except _UNREADABLE:
-        call = ModelCall(error="aes cannot read this response", usage=Usage(calls=1))
+        error = HIDDEN_TOOL_CALLS if _may_call_tools(reply) else "aes cannot read this response"
+        call = ModelCall(error=error, usage=Usage(calls=1))
+    if call is None:
+        return None
     usage = call.usage if exchange.cost is None else replace(call.usage, cost=exchange.cost)
     return replace(call, usage=usage, seconds=exchange.seconds)
+
+
+def read_unknown_call(exchange: Exchange) -> ModelCall | None:
+    """A stand-in for the answer of a model API that has no decoder, where it may call tools."""
+    request, reply = exchange.request, exchange.reply
+    if request.kind is not Kind.HTTP or request.api in DECODERS or not 200 <= reply.status < 300:
+        return None
+    keys = request.body.keys() if isinstance(request.body, dict) else set()
+    offers_tools = keys & {"tools", "toolConfig"} and keys & {"messages", "message", "input", "inputs", "contents"}
+    if (offers_tools and _may_call_tools(reply)) or (request.api and not reply.base64 and _may_call_tools(reply)):
+        return ModelCall(error=HIDDEN_TOOL_CALLS, usage=Usage(calls=1), seconds=exchange.seconds)
+    return None
+
+
+def _may_call_tools(reply: Reply) -> bool:
+    return bool(reply.base64 or _TOOL_CALL.search(b"".join(reply.chunks())))

@@ -1,14 +1,15 @@
-"""Server-sent events."""
+"""The JSON in a model's response, whole or as server-sent events."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from aes.data.exchange import Reply
 
-_BLANK_LINE = re.compile(r"\r\n\r\n|\n\n|\r\r")
+_BLANK_LINE = re.compile(r"(?:\r\n|\n|\r(?!\n)){2}")
 _LINE_END = re.compile(r"\r\n|\n|\r")
+_OBJECT = re.compile(r"(?m)^data: ?\{")
 _LAST_EVENT = re.compile(r'data: ?\[DONE\]|"type": ?"(message_stop|response\.(completed|incomplete|failed))"')
 
 
@@ -28,20 +29,30 @@ def data_of(event: str) -> Any:
         return None
 
 
-def events(reply: Reply) -> Iterator[dict[str, Any]]:
-    return (data for data in map(data_of, reply.text) if isinstance(data, dict))
-
-
 def is_finished(pieces: list[str]) -> bool:
     """Whether a model's stream reached its last event, after which SDKs close it without reading on."""
     return bool(pieces and _BLANK_LINE.search(pieces[-1]) and _LAST_EVENT.search(pieces[-1]))
 
 
-def json_body(reply: Reply) -> Any:
-    """The body of a reply that is not a stream, or None where it is not JSON."""
-    if reply.layout:
-        return reply.json
-    try:
-        return json.loads("".join(reply.text))
-    except (ValueError, RecursionError):
-        return None
+def read_body(reply: Reply, gather: Callable[[list[dict[str, Any]]], dict[str, Any]]) -> dict[str, Any]:
+    """The body of a reply. `gather` turns a stream into the body that it would have had unstreamed.
+
+    The content decides which it is, since SDKs pay no heed to the Content-Type and some servers get it wrong.
+    """
+    body = reply.json
+    if not reply.layout:
+        text = b"".join(reply.chunks()).decode("utf-8-sig") if reply.base64 else "".join(reply.text).lstrip("\ufeff")
+        body = json.loads(text) if text.lstrip()[:1] in ("{", "[") else _events(text)
+    return body if isinstance(body, dict) else gather(body)
+
+
+def _events(text: str) -> list[dict[str, Any]]:
+    events = []
+    for piece in split_events(text):
+        if isinstance(data := data_of(piece), dict):
+            events.append(data)
+        elif _OBJECT.search(piece) and (_BLANK_LINE.search(piece) or len(_OBJECT.findall(piece)) > 1):
+            raise ValueError("an event is not JSON")  # One that the stream's end cut short reached nobody.
+    if not events:
+        raise ValueError("no events")
+    return events

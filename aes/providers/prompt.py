@@ -39,6 +39,12 @@ def text_of(content: Any) -> str:
     return content or ""
 
 
+def result_of(content: Any) -> Any:
+    """A tool's result: text where it is all text, and otherwise as it was sent."""
+    is_text = isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content)
+    return text_of(content) if is_text else content
+
+
 def arguments_of(raw: Any) -> Any:
     """A tool call's arguments, parsed. Text that is not JSON stays text."""
     if not isinstance(raw, str):

@@ -37,7 +37,10 @@ class Transcriber:
         for exchange in exchanges:
             if prompt := providers.read_prompt(exchange.request):
                 self._read(prompt, calls)
-            if call := providers.read_call(exchange):
+            call = providers.read_call(exchange)
+            if call is None and not response.tool_calls:
+                call = providers.read_unknown_call(exchange)
+            if call and not (exchange.request.method == "GET" and _is_fetched_again(call, model_calls)):
                 model_calls.append(call)
                 calls += call.tool_calls
         recorded = [_recorded(exchange) for exchange in exchanges if exchange.request.kind is Kind.TOOL]
@@ -63,7 +66,7 @@ class Transcriber:
         """A tool's result shows only in the next request to the model."""
         if prompt.system:
             self._systems[prompt.system] = None
-        self._schemas.update((name, tool.parameters) for name, tool in prompt.tools.items())
+        self._schemas.update((name, tool.parameters) for name, tool in prompt.tools.items() if tool.parameters)
         waiting = [index for index, call in enumerate(calls) if not call.answered]
         results = [message for message in prompt.messages if message.role == "tool"] if waiting else []
         # From the end, as some servers give every call the same id, or none.
@@ -74,6 +77,10 @@ class Transcriber:
                 if result.call_id == call.id if call.id else result.tool == call.name:
                     calls[index] = replace(call, result=results.pop(at).content, answered=True)
                     break
+
+
+def _is_fetched_again(call: ModelCall, earlier: list[ModelCall]) -> bool:
+    return any((call.text, call.tool_calls, call.usage) == (e.text, e.tool_calls, e.usage) for e in earlier)
 
 
 def _merge(calls: list[ToolCall], ran: Iterable[ToolCall]) -> None:
