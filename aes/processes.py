@@ -41,12 +41,15 @@ async def run(command: Sequence[str], cwd: Path, env: Mapping[str, str], stdin: 
             )
         except OSError as error:
             raise AesError(f'cannot start "{command[0]}": {error.strerror}. Check its name and PATH.') from None
+        ended = asyncio.ensure_future(process.wait())
         try:
-            code = await process.wait()
+            while not ended.done():
+                await asyncio.wait([ended], timeout=0.1)
+                if any(os.fstat(file.fileno()).st_size > MOST_OUTPUT_BYTES for file in (out, err)):
+                    raise AesError(f'"{command[0]}" printed more than the limit of {MOST_OUTPUT_BYTES // 2**20} MB.')
         finally:
             end_group(process.pid)
-        if any(os.fstat(file.fileno()).st_size > MOST_OUTPUT_BYTES for file in (out, err)):
-            raise AesError(f'"{command[0]}" printed more than the limit of {MOST_OUTPUT_BYTES // 2**20} MB.')
+            code = await ended
         out.seek(0)
         err.seek(0)
         return Completed(code, out.read().decode(errors="replace"), err.read().decode(errors="replace"))

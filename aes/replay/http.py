@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from urllib.parse import urlsplit
 
 from aes import providers
@@ -12,43 +13,38 @@ from aes.data.result import Drift
 from aes.providers.events import is_finished
 from aes.providers.prices import price
 from aes.replay.bodies import decompress, reply_body, request_body
-from aes.replay.current import Miss, Track
+from aes.replay.current import Miss, Track, on
 
 Headers = Iterable[tuple[str, str]]
 
 _KEPT_HEADERS = frozenset(
     (
-        *(
-            "content-type",
-            "content-disposition",
-            "content-range",
-            "location",
-            "link",
-            "etag",
-            "last-modified",
-        ),
+        *("content-type", "content-disposition", "content-range", "location", "link", "etag", "last-modified"),
         *("retry-after", "retry-after-ms", "x-should-retry", "mcp-session-id", "x-amzn-errortype"),
     )
 )
 _JSON = {"content-type": "application/json"}
+LOST = "the connection was lost when this call was recorded"
 
 
 class Call:
     """If `reply` is set, the adapter serves it. Otherwise it waits `delay` seconds, makes the real call
-    inside `on(None)`, and reports with `begin`, `feed` and `end`."""
+    inside `going_out`, and reports with `begin`, `feed` and `end`."""
 
     def __init__(self, track: Track, exchange: Exchange | None, reply: Reply | None) -> None:
         self.reply = reply
         self.delay = 0.0
         self._track, self._exchange = track, exchange
+        self._is_head = bool(exchange and exchange.request.method == "HEAD")
         if reply is None:
             assert exchange
             self.delay = track.tape.wait_for_turn() if exchange.request.api else 0.0
             self._started = time.monotonic() + self.delay
+            self._ending = threading.Lock()
             self._status = 0
             self._headers: dict[str, str] = {}
             self._chunks: list[bytes] = []
-            track.tape.in_flight.append(self._abandon)
+            track.tape.in_flight.append(self.abandon)
 
     def served(self) -> tuple[list[tuple[str, str]], list[bytes]]:
         """The headers and the chunks of the reply, true to each other."""
@@ -59,9 +55,15 @@ class Call:
             headers["retry-after-ms"] = "1"
             if "retry-after" in headers:
                 headers["retry-after"] = "0"
-        if self.reply.ending is Ending.WHOLE and not self.reply.streamed:
+        if self.reply.ending is Ending.WHOLE and not self.reply.streamed and not self._is_head:
             headers["content-length"] = str(sum(map(len, chunks)))
         return list(headers.items()), chunks
+
+    def check_whole(self, lost: BaseException) -> None:
+        """For a client that wants more than the reply holds: raises, unless the reply had ended there."""
+        assert self.reply
+        if self.reply.ending is not Ending.WHOLE:
+            raise lost if self.reply.ending is Ending.LOST else self.read_too_far()
 
     def read_too_far(self) -> BaseException:
         """What to raise when the client reads on where the recorded one had stopped."""
@@ -75,20 +77,45 @@ class Call:
 
     def feed(self, chunk: bytes) -> None:
         """Bytes of the body, still encoded as the headers given to `begin` say."""
-        self._chunks.append(chunk)
+        if self._exchange:
+            self._chunks.append(chunk)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Notes a failure of the real call."""
+        try:
+            yield
+        except Exception as error:
+            self.end(Ending.LOST, error)
+            raise
+        except BaseException:
+            self.abandon()
+            raise
 
     def end(self, ending: Ending = Ending.WHOLE, error: BaseException | None = None) -> None:
         """Only the first ending counts, so an adapter may report a close after the end."""
-        exchange, self._exchange = self._exchange, None
-        if exchange is None:
-            return
+        with self._ending:  # The trial may end in one thread as the call does in another.
+            exchange, self._exchange = self._exchange, None
+            if exchange:
+                try:
+                    self._keep(exchange, ending, error)
+                finally:
+                    self._track.tape.in_flight.remove(self.abandon)
+
+    def abandon(self) -> None:
+        """The caller wants no more of this call."""
+        self.end(Ending.CLOSED if self._status else Ending.CANCELLED)
+
+    def _keep(self, exchange: Exchange, ending: Ending, error: BaseException | None) -> None:
         tape = self._track.tape
-        tape.in_flight.remove(self._abandon)
         exchange.seconds = round(max(time.monotonic() - self._started, 0), 3)
-        content = b"".join(self._chunks)
-        if self._headers.get("content-length") == str(len(content)) or self._status in (204, 304):
+        content, self._chunks = b"".join(self._chunks), []
+        bodiless = self._status in (204, 304) or (self._status and self._is_head)
+        if bodiless or self._headers.get("content-length") == str(len(content)):
             ending = Ending.WHOLE
         kept = _KEPT_HEADERS.union(name.lower() for name in tape.rules.settings.keep_headers)
+        if self._is_head:
+            kept |= {"content-length"}
         try:
             content = decompress(content, self._headers.get("content-encoding", ""))
         except ValueError:
@@ -106,12 +133,18 @@ class Call:
         if answer := providers.read_call(exchange):
             exchange.cost = price(answer.model, answer.usage, exchange.request.url)
 
-    def _abandon(self) -> None:
-        self.end(Ending.CLOSED if self._status else Ending.CANCELLED)
+
+@contextlib.contextmanager
+def going_out(call: Call | None) -> Iterator[None]:
+    """Surrounds the real call, so that no lower layer records it again and the guard lets it pass."""
+    with on(None), call.reading() if call else contextlib.nullcontext():
+        yield
 
 
-def start(track: Track, method: str, url: str, headers: Headers, content: bytes) -> Call | None:
-    """Put a request on the tape. None means that it goes out unrecorded, inside `on(None)`."""
+def start(
+    track: Track, method: str, url: str, headers: Headers, content: bytes, *, to_provider: bool = False
+) -> Call | None:
+    """Put a request on the tape. None means that it goes out unrecorded, inside `going_out`."""
     tape, channel = track
     rules, parts = tape.rules, urlsplit(url)
     port = parts.port or (443 if parts.scheme == "https" else 80)
@@ -126,7 +159,7 @@ def start(track: Track, method: str, url: str, headers: Headers, content: bytes)
     with contextlib.suppress(ValueError):
         content = decompress(content, named.get("content-encoding", ""))
     form, body = request_body(content, named.get("content-type", ""))
-    api = providers.recognise(parts.path, body, "x-stainless-lang" in named)
+    api = providers.recognise(parts.path, body, to_provider or "x-stainless-lang" in named)
     request = Request(method=method.upper(), url=url, api=api, form=form, body=body)
     try:
         exchange, answered = track.tape.play(track.channel, request)
