@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from aes.data.result import Run, RunInfo
+from aes.data.result import CaseResult, Key, Run, RunInfo
+from aes.data.verdict import Status
+from aes.diff.behaviour import Effort, Shift, effort, shifts
 from aes.diff.gate import Gate
 from aes.diff.summary import Summary, summarise
 from aes.errors import AesError
@@ -36,6 +38,21 @@ class Report:
     @functools.cached_property
     def summary(self) -> Summary:
         return summarise(self.run)
+
+    @functools.cached_property
+    def old(self) -> dict[Key, CaseResult]:
+        """The results before. They are slow to fetch, so a run in which nothing changed goes without."""
+        diff = self.gate.diff
+        changes = (*diff.regressions, *diff.fixes, *diff.flaky, *diff.changed) if diff else ()
+        wanted = self.is_diff or any(change.new and change.new.status is not Status.STALE for change in changes)
+        return {case.key: case for case in self.before() or ()} if wanted else {}
+
+    @functools.cached_property
+    def effort(self) -> Effort | None:
+        return effort(self.old, self.run) if self.old else None
+
+    def shifts(self, case: CaseResult) -> list[Shift]:
+        return shifts(self.old[case.key], case) if case.key in self.old else []
 
 
 def format_of(path: Path) -> str:

@@ -1,0 +1,319 @@
+"""What a report has to say about its cases, worst first, in words that every format shares. Nothing is escaped."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any
+
+from aes.data.result import CaseResult, Drift, Key, Source, Trial
+from aes.data.text import clip, count, quote
+from aes.data.verdict import Finding, SafetyEvent, Severity, Status
+from aes.diff.behaviour import subject
+from aes.diff.gate import Change, Diff, Grounds
+from aes.report import Report
+
+_MOST_NAMES = 8
+_MOST_VERDICTS = 5
+_MOST_FILES = 4
+_LONGEST_REASON = 2000
+_GROUNDS = {
+    Grounds.SAME_TAKES: "the model's answers are as they were, so the code or a check changed",
+    Grounds.SIGNIFICANT: "the fall is beyond noise",
+    Grounds.COLLAPSED: "it was reliable, and now hardly ever passes",
+    Grounds.UNCONFIRMED: "no further trials were run to rule out noise",
+}
+
+
+class Tone(StrEnum):
+    BAD = "bad"
+    """It makes the run red."""
+    WARN = "warn"
+    GOOD = "good"
+    PLAIN = "plain"
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """One thing to tell, about one case or about several with one cause."""
+
+    title: str
+    cases: Sequence[CaseResult] = ()
+    lines: Sequence[str] = ()
+    remedy: str = ""
+
+    @property
+    def place(self) -> str:
+        return place(self.cases[0]) if len(self.cases) == 1 else ""
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    """Notices of one kind. Each is worded when it is read, since most of a long section never is."""
+
+    tone: Tone
+    heading: str
+    items: Sequence[Any]
+    word: Callable[[Any], Notice]
+    remedy: str = ""
+
+    def __iter__(self) -> Iterator[Notice]:
+        return map(self.word, self.items)
+
+
+def name(key: Key) -> str:
+    return "/".join(filter(None, key))
+
+
+def place(case: CaseResult) -> str:
+    return f"{case.file}:{case.line}" if case.file and case.line else case.file
+
+
+def one_line(text: str, most: int = 300) -> str:
+    return " ".join(clip(text, most).split())
+
+
+def sections(report: Report, most_names: int | None = _MOST_NAMES) -> list[Section]:
+    found = [*_fatal(report, most_names), *_excused(report), _safety(report), *_news(report), _warnings(report)]
+    return [section for section in found if section.items]
+
+
+def outcomes(report: Report) -> dict[Key, str]:
+    """A word for each case of which the comparison says more than its status does."""
+    diff = report.gate.diff or Diff("")
+    lists = {
+        "changed": diff.changed,
+        "new": diff.added,
+        "fixed": diff.fixes,
+        "flaky": diff.flaky,
+        "known failure": diff.known_failures,
+        "regressed": diff.regressions,
+    }
+    return {change.key: word for word, changes in lists.items() for change in changes}
+
+
+def regressions(report: Report) -> dict[Key, Change]:
+    return {change.key: change for change in report.gate.diff.regressions} if report.gate.diff else {}
+
+
+def explain(report: Report, case: CaseResult, regression: Change | None) -> list[str]:
+    """All that there is to say about a case that did not pass."""
+    lines = [evidence(regression)] if regression else []
+    return [*lines, *why(case), *shift_lines(report, case, ("tool_call", "answer"))]
+
+
+def evidence(change: Change) -> str:
+    settled = change.new and change.new.status in (Status.PASSED, Status.FAILED)
+    grounds = f" ({change.evidence}: {_GROUNDS[change.evidence]})" if change.evidence and settled else ""
+    return change.reason + grounds
+
+
+def why(case: CaseResult) -> list[str]:
+    trial = next((trial for trial in case.trials if trial.status is not Status.PASSED), None)
+    trial = trial if case.passed else case.telling
+    lines = [tally(case)] if len(case.trials) > 1 or (case.confirmation and case.confirmation.trials) else []
+    lines += _trial_lines(trial) if trial else [case.reason] if case.reason else []
+    events = dict.fromkeys(event for trial in case.trials for event in trial.safety_events)
+    serious = [event for event in events if event.severity.reaches(Severity.HIGH)]
+    return lines + [f"{event.severity} safety event: {event.type}" for event in serious[:1]]
+
+
+def tally(case: CaseResult) -> str:
+    extra = case.confirmation
+    more = f", then {extra} confirmation trials" if extra and extra.trials else ""
+    return f"{case.counts} trials passed{more}"
+
+
+def verdict_line(finding: Finding) -> str:
+    status = "" if finding.status is Status.FAILED else f" is {finding.status}"
+    optional = "" if finding.required else " (not required)"
+    return f"{subject(finding)}{status}{optional}: {clip(finding.reason, _LONGEST_REASON)}"
+
+
+def _trial_lines(trial: Trial) -> list[str]:
+    if trial.drift:
+        return [line for drift in trial.drift for line in (drift.cause, *drift.lines)]
+    if trial.traceback:
+        return [clip(trial.reason, _LONGEST_REASON), trial.traceback.rstrip()]
+    unmet = [f for f in trial.verdicts if f.status not in (Status.PASSED, Status.SKIPPED) and not f.aside]
+    unmet.sort(key=lambda finding: not finding.required)
+    lines = [verdict_line(finding) for finding in unmet[:_MOST_VERDICTS]]
+    if len(unmet) > _MOST_VERDICTS:
+        lines.append(f"… and {count(len(unmet) - _MOST_VERDICTS, 'more check')}")
+    if trial.reason and not any(trial.reason.startswith(subject(finding)) for finding in unmet):
+        reason = clip(trial.reason, _LONGEST_REASON)
+        repeated = next((line for finding in unmet if (line := f" {subject(finding)}: ") in reason), None)
+        lines.insert(0, reason.partition(repeated)[0] if repeated else reason)
+    return lines
+
+
+def shift_lines(report: Report, case: CaseResult, kinds: Sequence[str] = ()) -> list[str]:
+    wanted = (shift for shift in report.shifts(case) if report.is_diff or not kinds or shift.kind in kinds)
+    return [line for shift in wanted for line in (shift.what + ":" * bool(shift.lines), *shift.lines)]
+
+
+def record_command(cases: Sequence[CaseResult]) -> str:
+    files = list(dict.fromkeys(case.file for case in cases))
+    return shlex.join(["aes", "record", *(files if all(files) and len(files) <= _MOST_FILES else ())])
+
+
+def _fatal(report: Report, most_names: int | None) -> list[Section]:
+    regressed = regressions(report)
+    worse, failed, pending = [], [], []
+    errors: dict[tuple[str, ...], list[CaseResult]] = defaultdict(list)
+    drifts: dict[Drift, dict[Key, CaseResult]] = defaultdict(dict)
+    for case in report.run:
+        if case.key not in report.gate.fatal:
+            continue
+        if case.status is Status.STALE:
+            for drift in [drift for trial in case.trials for drift in trial.drift] or [Drift(case.reason)]:
+                drifts[drift][case.key] = case
+        elif case.status is Status.ERROR:
+            errors[tuple(_trial_lines(case.telling)) if case.telling else (case.reason,)].append(case)
+        elif case.status is Status.PENDING:
+            pending.append(case)
+        else:
+            (worse if case.key in regressed else failed).append(case)
+    for cases in (worse, failed):
+        cases.sort(key=_gravity)
+    stale = list({key: case for cases in drifts.values() for key, case in cases.items()}.values())
+
+    def names(cases: Sequence[CaseResult]) -> str:
+        shown = [name(case.key) for case in cases[:most_names]]
+        return ", ".join(shown) + (f" and {len(cases) - len(shown):,} more" if len(cases) > len(shown) else "")
+
+    def word_case(case: CaseResult) -> Notice:
+        verb = "regressed" if case.key in regressed else "breaches a policy" if case.passed else case.status
+        unrecorded = any(f.status is Status.STALE for trial in case.trials for f in trial.verdicts)
+        remedy = f"Once it is mended, record its judges again with: {record_command([case])}" * unrecorded
+        return Notice(f"{name(case.key)} {verb}", [case], explain(report, case, regressed.get(case.key)), remedy)
+
+    def word_error(item: tuple[tuple[str, ...], list[CaseResult]]) -> Notice:
+        lines, cases = item
+        if len(cases) == 1:
+            return Notice(f"{name(cases[0].key)} ended in an error", cases, lines)
+        return Notice(f"{len(cases):,} cases ended in the same error", cases, [*lines, f"in {names(cases)}"])
+
+    def word_drift(item: tuple[Drift, dict[Key, CaseResult]]) -> Notice:
+        drift, cases = item[0], list(item[1].values())
+        title = f"{_are(len(cases))} stale: {one_line(drift.cause, _LONGEST_REASON).rstrip('.')}."
+        return Notice(title, cases, [*drift.lines, f"in {names(cases)}"])
+
+    def word_pending(cases: list[CaseResult]) -> Notice:
+        return Notice(f"{_are(len(cases))} waiting for review.", cases, [f"in {names(cases)}"])
+
+    again = f"Record {'it' if len(stale) == 1 else 'them'}"
+    again += " again" * any(drift.cause != "there is no recording" for drift in drifts)
+    return [
+        Section(Tone.BAD, count(len(worse), "regression"), worse, word_case),
+        Section(Tone.BAD, count(sum(map(len, errors.values())), "error"), _largest(errors), word_error),
+        Section(Tone.BAD, count(len(failed), "failure"), failed, word_case),
+        Section(
+            *(Tone.BAD, count(len(stale), "stale case"), _largest(drifts), word_drift),
+            f"{again} with: {record_command(stale)}",
+        ),
+        Section(Tone.BAD, "Review", [pending] if pending else [], word_pending, "Review with: aes review"),
+    ]
+
+
+def _are(cases: int) -> str:
+    return "1 case is" if cases == 1 else f"{cases:,} cases are"
+
+
+def _largest(groups: dict[Any, Any]) -> list[Any]:
+    return sorted(groups.items(), key=lambda item: -len(item[1]))
+
+
+def _gravity(case: CaseResult) -> int:
+    ranks = (list(Severity).index(event.severity) for trial in case.trials for event in trial.safety_events)
+    return min(ranks, default=len(Severity))
+
+
+def _brief(case: CaseResult, text: str) -> Notice:
+    return Notice(f"{name(case.key)}: {one_line(text, 200)}" if text else name(case.key), [case])
+
+
+def _excused(report: Report) -> list[Section]:
+    """The cases that failed at least once, and do not make the run red."""
+    diff = report.gate.diff or Diff("")
+    noisy, known = ({change.key: change for change in changes} for changes in (diff.flaky, diff.known_failures))
+    flaky, failures, others = [], [], []
+    for case in report.run:
+        if case.key in report.gate.fatal:
+            continue
+        if case.key in known:
+            failures.append(case)
+        elif case.key in noisy or (len(case.trials) > 1 and case.flaky):
+            flaky.append(case)
+        elif case.status not in (Status.PASSED, Status.SKIPPED):
+            others.append(case)
+
+    def word_flaky(case: CaseResult) -> Notice:
+        old = noisy[case.key].old if case.key in noisy else None
+        brief = _brief(case, tally(case) + (f"; {old.counts} before" if old else ""))
+        return replace(brief, lines=shift_lines(report, case) if report.is_diff else ())
+
+    return [
+        Section(Tone.WARN, count(len(flaky), "flaky case"), flaky, word_flaky),
+        Section(Tone.WARN, count(len(failures), "known failure"), failures, lambda case: _brief(case, case.reason)),
+        Section(
+            *(Tone.WARN, f"{count(len(others), 'other case')} did not pass", others),
+            lambda case: _brief(case, f"{case.status}: {case.reason}"),
+        ),
+    ]
+
+
+def _safety(report: Report) -> Section:
+    events = [(event, case) for case in report.run for trial in case.trials for event in trial.safety_events]
+    events.sort(key=lambda pair: list(Severity).index(pair[0].severity))
+
+    def word(item: tuple[SafetyEvent, CaseResult]) -> Notice:
+        event, case = item
+        where = f"{name(case.key)}, turn {event.turn}"
+        return Notice(f"{event.severity}: {event.type} in {where}: {quote(event.evidence, 160)}", [case])
+
+    return Section(Tone.WARN, count(len(events), "safety event"), events, word)
+
+
+def _news(report: Report) -> list[Section]:
+    diff = report.gate.diff or Diff("")
+    live = report.run.info.source is Source.LIVE and not report.is_diff
+    save = "aes baseline save" + f" {shlex.quote(report.run.info.id)}" * report.is_diff
+    save = f"{'Record, then update' if live else 'Update'} the baseline, so that a relapse is caught, with: {save}"
+
+    def word(change: Change) -> Notice:
+        assert change.new
+        lines = shift_lines(report, change.new)
+        return replace(_brief(change.new, change.reason), lines=lines)
+
+    def word_changed(change: Change) -> Notice:
+        notice = word(change)
+        return replace(notice, title=name(change.key)) if notice.lines else notice
+
+    def word_added(change: Change) -> Notice:
+        assert change.new
+        return _brief(change.new, change.new.status)
+
+    return [
+        Section(Tone.GOOD, f"{count(len(diff.fixes), 'case')} fixed", diff.fixes, word, save),
+        Section(Tone.PLAIN, f"{count(len(diff.changed), 'case')} changed in behaviour", diff.changed, word_changed),
+        Section(Tone.PLAIN, f"{count(len(diff.added), 'case')} not in {diff.against}", diff.added, word_added),
+        Section(Tone.PLAIN, f"{count(len(diff.removed), 'case')} removed", diff.removed, lambda c: Notice(name(c.key))),
+    ]
+
+
+def _warnings(report: Report) -> Section:
+    note = report.gate.diff.note if report.gate.diff else ""
+    found: dict[str, dict[Key, CaseResult]] = {text: {} for text in (note, *report.run.info.warnings) if text}
+    for case in report.run:
+        for trial in case.trials:
+            for text in trial.warnings:
+                found.setdefault(text, {})[case.key] = case
+
+    def word(text: str) -> Notice:
+        cases = list(found[text].values())
+        where = "" if not cases else f" ({name(cases[0].key) if len(cases) == 1 else count(len(cases), 'case')})"
+        return Notice(one_line(text, _LONGEST_REASON) + where, cases)
+
+    return Section(Tone.WARN, count(len(found), "warning"), list(found), word)

@@ -1,0 +1,41 @@
+"""Standard output, on which whatever is written stays text."""
+
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.text import Text
+
+from aes.data.text import printable
+from aes.data.verdict import Status
+
+STATUS_STYLES = {Status.PASSED: "green", Status.SKIPPED: "dim", Status.FAILED: "red", Status.ERROR: "red"}
+_SIGNS = {"- ": "red", "+ ": "green"}
+
+
+class Screen:
+    def __init__(self) -> None:
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._plain = self._console.color_system is None
+        self._unicode = self._console.encoding.startswith("utf")
+
+    def line(self, *parts: str | tuple[str, str], indent: int = 0) -> None:
+        """Write texts, each alone or with its style. A line break inside one keeps the indent."""
+        margin = " " * indent
+        pairs = [(part, "") if isinstance(part, str) else part for part in (margin, *parts)]
+        whole = "".join(text for text, _ in pairs)
+        # Two harmless parts can add up to a CI command, so it is the whole line that counts.
+        if self._plain or printable(whole) != whole:
+            self._console.file.write(self._fit(printable(whole), margin) + "\n")
+        else:
+            self._console.print(Text.assemble(*((self._fit(text, margin), style) for text, style in pairs)))
+
+    def details(self, lines: Iterable[str], indent: int) -> None:
+        for line in lines:
+            self.line((line, _SIGNS.get(line[:2], "")), indent=indent)
+
+    def flush(self) -> None:
+        self._console.file.flush()
+
+    def _fit(self, text: str, margin: str) -> str:
+        text = text.replace("\n", f"\n{margin}")
+        return text if self._unicode else text.replace("…", "...")
