@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from aes import threads
 from aes.data.exchange import Kind, Request
-from aes.data.text import as_text, fields_of, jsonable, quote
+from aes.data.text import as_text, clip, fields_of, jsonable, quote
 from aes.data.transcript import Usage
 from aes.errors import AesError, ProviderError, suggestion
 from aes.providers.prices import price
@@ -22,6 +23,9 @@ Answer = TypeVar("Answer", bound=BaseModel)
 Messages = Sequence[dict[str, str]]
 _ATTEMPTS = 3
 _MAX_TOKENS = 4096
+_PATIENCE = 900.0
+"""Seconds. Callers keep their own limits, but Anthropic's SDK refuses a large `max_tokens` under its default."""
+_FENCED = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
 
 
 class BadReply(AesError):
@@ -42,6 +46,15 @@ def resolve(name: str, settings: Settings) -> ModelForm:
             f'no model is called "{name}". Add `{name} = "openai:MODEL"` under [models] in aes.toml, '
             f"or name one as openai:MODEL or anthropic:MODEL. {suggestion(name, settings.models)}".strip()
         ) from None
+
+
+def api_key(model: ModelForm) -> str:
+    """Raises `AesError` where it is not set. A server named by `base_url` may need none."""
+    variable = model.api_key_env or f"{model.model.partition(':')[0].upper()}_API_KEY"
+    key = os.environ.get(variable) or ("none" if model.base_url and not model.api_key_env else "")
+    if not key:
+        raise AesError(f"{model.model} needs a key. Set the variable {variable}.")
+    return key
 
 
 class Models:
@@ -69,19 +82,15 @@ class Models:
     def client(self, model: ModelForm) -> Any:
         """The SDK's async client for a model."""
         if model not in self._clients:
-            provider = model.model.partition(":")[0]
-            variable = model.api_key_env or f"{provider.upper()}_API_KEY"
-            key = os.environ.get(variable) or ("none" if model.base_url and not model.api_key_env else "")
-            if not key:
-                raise AesError(f"{model.model} needs a key. Set the variable {variable}.")
-            if provider == "openai":
+            options: dict[str, Any] = {"api_key": api_key(model), "base_url": model.base_url, "timeout": _PATIENCE}
+            if model.model.startswith("openai:"):
                 from openai import AsyncOpenAI
 
-                self._clients[model] = AsyncOpenAI(api_key=key, base_url=model.base_url)
+                self._clients[model] = AsyncOpenAI(**options)
             else:
                 from anthropic import AsyncAnthropic
 
-                self._clients[model] = AsyncAnthropic(api_key=key, base_url=model.base_url)
+                self._clients[model] = AsyncAnthropic(**options)
         return self._clients[model]
 
     async def close(self) -> None:
@@ -89,65 +98,83 @@ class Models:
             await self._clients.popitem()[1].close()
 
     async def _insist(self, model: str, system: str, messages: Messages, form: type[BaseModel]) -> Any:
+        """Only a reply that is the form and nothing else counts: JSON within prose may be a quotation."""
         spent = []
         for _ in range(_ATTEMPTS):
-            text, usage = await self._complete(model, system, messages, form.model_json_schema())
+            text, usage = await self._complete(model, system, messages, form)
             spent.append(usage)
             try:
-                answer = form.model_validate_json(text.strip().removeprefix("```json").strip("`"))
-            except ValidationError:
+                answer = form.model_validate_json(fenced[1] if (fenced := _FENCED.fullmatch(text)) else text)
+            except ValidationError as error:
+                first = error.errors()[0]
+                flaw = ": ".join([*map(str, first["loc"]), first["msg"]])
                 continue
             return {"answer": answer.model_dump(mode="json"), "usage": fields_of(Usage.total(spent))}
-        raise BadReply(f"the model gave no valid answer in {_ATTEMPTS} attempts. Its last reply: {quote(text, 2000)}")
+        raise BadReply(
+            f"the model gave no valid answer in {_ATTEMPTS} attempts ({flaw}). If it is cut off, raise the model's "
+            f"`max_tokens`. Its last reply: {quote(text, 2000)}"
+        )
 
-    async def _complete(self, name: str, system: str, messages: Messages, schema: Any) -> tuple[str, Usage]:
+    async def _complete(self, name: str, system: str, messages: Messages, form: type[BaseModel]) -> tuple[str, Usage]:
         if self._stand_in:
-            parts = [
-                system,
-                *(message["content"] for message in messages),
-                f"Reply as JSON: {json.dumps(schema)}",
-            ]
-            return as_text(jsonable(await threads.call(self._stand_in, "\n\n".join(parts)))), Usage(calls=1)
+            said = [system, *(message["content"] for message in messages)]
+            prompt = "\n\n".join([*said, f"Reply with JSON of this schema: {json.dumps(form.model_json_schema())}"])
+            reply = await threads.call(self._stand_in, prompt)
+            text = reply.decode(errors="replace") if isinstance(reply, bytes) else as_text(jsonable(reply))
+            return text, Usage(calls=1)
         model = resolve(name, self._settings)
         provider, _, model_name = model.model.partition(":")
         client, send = self.client(model), _openai if provider == "openai" else _anthropic
         try:
-            text, usage = await send(client, model_name, model.max_tokens, system, messages, schema)
+            text, usage = await send(client, model_name, model.max_tokens, system, messages, form)
         except Exception as error:
-            status = getattr(error, "status_code", None)
-            if status in (401, 403, 429) or (status or 0) >= 500 or "Connection" in type(error).__name__:
-                wait = retry_after(dict(error.response.headers)) if status else None  # type: ignore[attr-defined]
-                raise ProviderError(f"{model.model}: {error}", wait, transient=status not in (401, 403)) from None
-            raise AesError(f"{model.model}: {error}") from None
+            raise _translated(error, model.model) from None
         return text, replace(usage, cost=price(model_name, usage, str(client.base_url)))
 
 
+def _translated(error: Any, model: str) -> AesError:
+    status, message = getattr(error, "status_code", 0), f"{model}: {clip(str(error), 1000)}"
+    if status in (401, 403):
+        return ProviderError(f"{message} Check the key.", transient=False)
+    if status in (408, 429) or status >= 500:
+        return ProviderError(message, retry_after(dict(error.response.headers)))
+    if any(kind.__name__ == "APIConnectionError" for kind in type(error).__mro__):
+        return ProviderError(f"{message} Check the network and the model's base_url.")
+    return AesError(f"{message} Check the model's name and base_url, and that it has structured output.")
+
+
 async def _openai(
-    client: Any, model: str, most: int | None, system: str, messages: Messages, schema: Any
+    client: Any, model: str, most: int | None, system: str, messages: Messages, form: type[BaseModel]
 ) -> tuple[str, Usage]:
+    from openai import pydantic_function_tool
+
+    schema = pydantic_function_tool(form)["function"]["parameters"]  # The SDK's public way to a strict schema.
     reply = await client.chat.completions.create(
         model=model,
         messages=[{"role": "system", "content": system}, *messages],
-        response_format={
-            "type": "json_schema",
-            "json_schema": {"name": "answer", "strict": True, "schema": schema},
-        },
+        response_format={"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}},
         **({"max_completion_tokens": most} if most else {}),
     )
+    if not getattr(reply, "choices", None):
+        raise ValueError(f"the server's reply is no chat completion: {quote(jsonable(reply))}.")
     message, used = reply.choices[0].message, reply.usage
-    usage = Usage(used and used.prompt_tokens, used and used.completion_tokens, calls=1)
+    cached = getattr(used and used.prompt_tokens_details, "cached_tokens", 0) or 0
+    usage = Usage(used and used.prompt_tokens, used and used.completion_tokens, cached, calls=1)
     return message.content or message.refusal or "", usage
 
 
 async def _anthropic(
-    client: Any, model: str, most: int | None, system: str, messages: Messages, schema: Any
+    client: Any, model: str, most: int | None, system: str, messages: Messages, form: type[BaseModel]
 ) -> tuple[str, Usage]:
+    from anthropic import transform_schema
+
     reply = await client.messages.create(
         model=model,
         max_tokens=most or _MAX_TOKENS,
         system=system,
         messages=list(messages),
-        output_config={"format": {"type": "json_schema", "schema": schema}},
+        output_config={"format": {"type": "json_schema", "schema": transform_schema(form)}},
     )
     text = "".join(block.text for block in reply.content if block.type == "text")
-    return text, Usage(reply.usage.input_tokens, reply.usage.output_tokens, calls=1)
+    cached = reply.usage.cache_read_input_tokens or 0
+    return text, Usage(reply.usage.input_tokens + cached, reply.usage.output_tokens, cached, calls=1)

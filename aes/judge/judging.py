@@ -69,9 +69,9 @@ class Judging:
     def _vouch(self, planned: Planned, verdict: Verdict, evidence: Evidence, seen: str) -> Outcome:
         """A pass on text with parts hidden stands only if the same check passed on the real text."""
         token = digest(dumps(planned.check.identity()) + seen)
-        if evidence.tape.replays(Channel.AGENT) and token not in evidence.tape.recorded.vouched:
-            if HIDDEN.search(_said(evidence)):
-                return Undecided(Status.STALE, "the answer holds redacted text, on which this check has not passed")
+        unproven = evidence.tape.replays(Channel.AGENT) and token not in evidence.tape.recorded.vouched
+        if unproven and HIDDEN.search(_said(evidence)):
+            return Undecided(Status.STALE, "the answer holds redacted text, on which this check has not passed")
         self.vouched.append(token)
         return verdict
 

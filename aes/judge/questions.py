@@ -35,15 +35,18 @@ class Question(Asking):
     id: str | None = None
     always_applies: bool = True
 
+    @property
+    def heading(self) -> str:
+        return f"{self.id}: {quote(self.question)} " if self.id else f"{quote(self.question)} "
+
     async def evaluate(self, evidence: Evidence) -> Outcome:
         parts = ("answer", evidence.output), ("question", self.question)
         reply = await self.ask(evidence, wording(evidence).question, YesNo, *parts)
-        asked = f"{self.id}: {quote(self.question)}" if self.id else quote(self.question)
         if reply.answer == "yes":
-            return Verdict(True, reason=f"{asked} Yes. {reply.reason}")
+            return Verdict(True, reason=f"{self.heading}Yes. {reply.reason}")
         if reply.answer == "unknown" and not self.always_applies:
-            return Undecided(Status.UNKNOWN, f"{asked} Unknown, so left out. {reply.reason}")
-        reason = f"{asked} Expected yes, found {reply.answer}. {reply.reason}"
+            return Undecided(Status.UNKNOWN, f"{self.heading}Unknown, so left out. {reply.reason}")
+        reason = f"{self.heading}Expected yes, found {reply.answer}. {reply.reason}"
         return Verdict(False if reply.answer == "no" else None, reason=reason)
 
     def warnings(self) -> Iterator[str]:
