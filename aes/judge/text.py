@@ -2,24 +2,54 @@
 
 import re
 import unicodedata
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, model_validator
 
-from aes.data.fields import Many, Pattern, Text, Word
-from aes.data.text import quote
+from aes.data.fields import Bare, Many, Pattern, Word, typed
+from aes.data.text import as_text, quote
 from aes.data.verdict import Verdict
 from aes.judge.check import Check, Evidence
+from aes.judge.values import MISSING, Bounds, answer_as_json, difference, not_json, sound
+
+_UNITS = {
+    "words": r"\w\S*",
+    "sentences": r"\w(?:[^.!?。！？\n]|[.!?](?=\w))*",
+    "lines": r"\S.*",
+}
+
+
+def _expected(value: Any) -> Any:
+    if value is None:
+        raise ValueError('this is empty. Give the answer, or "" for an empty one')
+    return sound(typed(value)) if isinstance(value, dict | list | tuple) else str(as_text(value))
+
+
+def _can_fail(pattern: str) -> str:
+    if all(re.search(pattern, text) for text in ("", "x", "\0", " 1\n", "No, thanks.")) and not re.search(
+        r"\(\?<?!|[$^]|\\[AZ]", pattern
+    ):
+        raise ValueError(f"/{pattern}/ matches any text, so it can never fail. Use + in place of *, or anchor it")
+    return pattern
+
 
 Words = Annotated[Many[Word], Field(min_length=1)]
+Patterns = Annotated[Many[Annotated[Pattern, AfterValidator(_can_fail)]], Field(min_length=1)]
+Expected = Annotated[Any, AfterValidator(_expected)]
+"""Text, or a mapping or list to compare as JSON."""
 
 
 class Equals(Check):
     survives_redaction = True
-    equals: Text
+    equals: Expected
     case_sensitive: bool = True
 
     def evaluate(self, evidence: Evidence) -> Verdict:
+        if not isinstance(self.equals, str):
+            if (data := answer_as_json(evidence)) is MISSING:
+                return not_json(evidence)
+            wrong = difference(self.equals, data, "$")
+            return Verdict(not wrong, reason=wrong or f"the answer is {quote(self.equals)}")
         wanted, found = self.equals.strip(), evidence.output.strip()
         if _fold(wanted, self.case_sensitive) == _fold(found, self.case_sensitive):
             return Verdict(True, reason=f"the answer is {quote(wanted)}")
@@ -67,7 +97,7 @@ class NotContains(_Search):
 
 
 class Regex(Check):
-    regex: Annotated[Many[Pattern], Field(min_length=1)]
+    regex: Patterns
     case_sensitive: bool = True
 
     def evaluate(self, evidence: Evidence) -> Verdict:
@@ -76,6 +106,28 @@ class Regex(Check):
             if not re.search(pattern, evidence.output, flags):
                 return Verdict(False, reason=f"expected a match for /{pattern}/, found {quote(evidence.output)}")
         return Verdict(True, reason=f"matched /{'/ and /'.join(self.regex)}/")
+
+
+class LengthForm(Bounds):
+    unit: Literal["characters", "words", "sentences", "lines"] = "characters"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _says_which_limit(cls, value: Any) -> Any:
+        if isinstance(value, Bare | int):
+            raise ValueError(f"say which limit this is: {{max: {value}}} or {{min: {value}}}")
+        return value
+
+
+class Length(Check):
+    length: LengthForm
+
+    def evaluate(self, evidence: Evidence) -> Verdict:
+        text, unit = unicodedata.normalize("NFC", evidence.output.strip()), self.length.unit
+        found = len(text) if unit == "characters" else sum(1 for _ in re.finditer(_UNITS[unit], text))
+        if self.length.holds(found):
+            return Verdict(True, reason=f"expected {self.length} {unit}, and found {found:,}")
+        return Verdict(False, reason=f"expected {self.length} {unit}, found {found:,} in {quote(text, 100)}")
 
 
 def _fold(text: str, case_sensitive: bool) -> str:

@@ -1,15 +1,56 @@
 """Checks on the tools that an agent called."""
 
-from pydantic import Field
+import difflib
+from collections.abc import Iterator
+from typing import Annotated, Any, Self
 
-from aes.data.fields import Form, Many, Word
+from pydantic import Field, model_validator
+
+from aes.data.fields import Many, Word
+from aes.data.text import count, quote
+from aes.data.transcript import ToolCall
 from aes.data.verdict import Verdict
 from aes.judge.check import Check, Evidence, Layer
+from aes.judge.steps import Step, Steps, listed
+from aes.judge.structure import violations
+from aes.judge.values import MISSING, Wanted, all_of, difference, parsed
 
 
-class ToolsForm(Form):
-    required: Many[Word] = Field(default_factory=list)
-    forbidden: Many[Word] = Field(default_factory=list)
+class Call(Step):
+    noun = "call"
+    arguments: Wanted = None
+    result: Wanted = None
+    exact: bool = False
+    """The arguments and the result may hold no keys but those given."""
+
+    @model_validator(mode="after")
+    def _exact_needs_values(self) -> Self:
+        if self.exact and self.arguments is None and "result" not in self.model_fields_set:
+            raise ValueError("`exact` compares `arguments` or `result`. Give one, or remove it")
+        return self
+
+    def difference(self, step: ToolCall) -> str:
+        if self.arguments is not None:
+            given = {} if step.arguments is None else step.arguments
+            if wrong := difference(self.arguments, given, "arguments", partial=not self.exact):
+                return wrong
+        if "result" not in self.model_fields_set:
+            return ""
+        result = step.result if step.answered else MISSING
+        wrong = difference(self.result, result, "result", partial=not self.exact)
+        # Data reaches a model as text.
+        if wrong and isinstance(result, str) and (data := parsed(result)) is not MISSING:
+            return difference(self.result, data, "result", partial=not self.exact)
+        return wrong
+
+    def shown(self, step: ToolCall) -> str:
+        return _shown(step)
+
+
+class ToolsForm(Steps[Call]):
+    only: Many[Word] | None = None
+    max_calls: Annotated[int, Field(ge=0)] | None = None
+    valid_arguments: bool = False
 
 
 class Tools(Check):
@@ -17,7 +58,56 @@ class Tools(Check):
     tools: ToolsForm
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        called = [call.name for call in evidence.tool_calls]
-        wrong = [f"expected a call of `{name}`" for name in self.tools.required if name not in called]
-        wrong += [f"expected no call of `{name}`" for name in self.tools.forbidden if name in called]
-        return Verdict(not wrong, reason="; ".join([*wrong, f"found {', '.join(called) or 'no tool call'}"]))
+        offered = evidence.transcript.tool_schemas
+        for name in (call.name for call in self.tools.forbidden if call.name not in offered):
+            for close in difflib.get_close_matches(name, offered, n=1, cutoff=0.85):
+                evidence.tape.warn(
+                    f'the forbidden tool "{name}" was never offered to the model. Did you mean "{close}"?'
+                )
+        return all_of(list(self._verdicts(evidence.tool_calls, offered)))
+
+    def _verdicts(self, calls: list[ToolCall], offered: dict[str, Any]) -> Iterator[Verdict]:
+        form = self.tools
+        yield from form.verdicts(calls)
+        if form.only is not None:
+            yield _only(form.only, calls)
+        if form.max_calls is not None:
+            reason = f"expected at most {count(form.max_calls, 'call')}, found {len(calls)}: {listed(calls)}"
+            yield Verdict(len(calls) <= form.max_calls, reason=reason, evidence=f"calls: {listed(calls)}")
+        if form.valid_arguments:
+            each = [_valid(number, call, offered) for number, call in enumerate(calls, 1)]
+            yield all_of(each) if each else Verdict(True, reason="found no call with invalid arguments")
+
+
+def _only(allowed: list[str], calls: list[ToolCall]) -> Verdict:
+    names = ", ".join(f"`{name}`" for name in allowed)
+    for number, call in enumerate(calls, 1):
+        if call.name not in allowed:
+            reason = f"expected {f'only {names}' if allowed else 'no call'}, found call {number}: {_shown(call)}"
+            return Verdict(False, reason=reason, evidence=_shown(call))
+    return Verdict(True, reason="found no call of another tool")
+
+
+def _valid(number: int, call: ToolCall, offered: dict[str, Any]) -> Verdict:
+    from jsonschema.exceptions import UnknownType
+    from referencing.exceptions import Unresolvable
+
+    step = f"call {number}, `{call.name}`"
+    if not offered:
+        return Verdict(None, reason=f"{step}: aes saw no tool's schema in the agent's model calls")
+    if call.name not in offered:
+        reason = f"{step}: expected one of the tools offered ({', '.join(offered)}), found {_shown(call)}"
+        return Verdict(False, reason=reason, evidence=_shown(call))
+    try:
+        schema = offered[call.name] or {"type": "object"}
+        wrong = next(violations(schema, {} if call.arguments is None else call.arguments), "")
+    except (Unresolvable, UnknownType) as error:
+        return Verdict(None, reason=f"{step}: its schema cannot be used: {str(error).splitlines()[0]}")
+    if wrong:
+        reason = f"{step}: expected arguments that fit its schema, found that {wrong}"
+        return Verdict(False, reason=reason, evidence=_shown(call))
+    return Verdict(True, reason="the arguments fit the tools' schemas")
+
+
+def _shown(call: ToolCall) -> str:
+    return f"{call.name}({'' if call.arguments is None else quote(call.arguments)})"
