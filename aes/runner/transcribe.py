@@ -6,11 +6,11 @@ from typing import Any
 
 from aes import providers
 from aes.agent.base import Notes
-from aes.data.exchange import Exchange, Kind
+from aes.data.exchange import Exchange, Kind, Request
 from aes.data.text import jsonable
 from aes.data.transcript import NO_USAGE, ModelCall, Response, Span, ToolCall, Transcript, Turn, Usage
 from aes.errors import AesError
-from aes.providers.prompt import Prompt, arguments_of
+from aes.providers.prompt import Prompt, arguments_of, result_of
 from aes.replay.values import plain
 
 
@@ -43,7 +43,7 @@ class Transcriber:
             if call and not (exchange.request.method == "GET" and _is_fetched_again(call, model_calls)):
                 model_calls.append(call)
                 calls += call.tool_calls
-        recorded = [_recorded(exchange) for exchange in exchanges if exchange.request.kind is Kind.TOOL]
+        recorded = [_recorded(exchange) for exchange in exchanges if _is_tool_call(exchange.request)]
         for ran in (notes.tool_calls, recorded, map(_reported, response.tool_calls)):
             _merge(calls, ran)
         usage = Usage.total(call.usage for call in model_calls) if model_calls else _reported_usage(response.usage)
@@ -105,10 +105,17 @@ def _is_same_call(asked: ToolCall, ran: ToolCall) -> bool:
     return ran.arguments is None or asked.arguments == ran.arguments
 
 
+def _is_tool_call(request: Request) -> bool:
+    """An MCP client also reads resources and prompts."""
+    return request.kind is Kind.TOOL and request.body.get("mcp", "tools/call") == "tools/call"
+
+
 def _recorded(exchange: Exchange) -> ToolCall:
     outcome = exchange.reply.json or {}
     result = plain(next(iter(outcome.values()), None))
-    if "raises" in outcome:
+    if "mcp" in exchange.request.body and "result" in outcome:
+        result = result_of(result.get("content")) or result.get("structuredContent", "")
+    elif "raises" in outcome:
         result = f"{outcome['raises']['$type'].rpartition(':')[2]}: {', '.join(map(str, result['args']))}"
     return ToolCall(exchange.request.url, plain(exchange.request.body["arguments"]), result, answered=bool(outcome))
 

@@ -1,0 +1,173 @@
+"""MCP clients, recorded at their transports, so that replay starts no server and reaches none.
+
+A session may serve many cases, and numbers its messages as they come. So what a client asks once for a session
+(the handshake, the lists) goes on the project-wide tape, the rest goes on the caller's, and no id is kept.
+"""
+
+import asyncio
+import contextlib
+import copy
+import functools
+import math
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from aes.data.exchange import Channel, Exchange, Kind, Reply, Request
+from aes.data.text import build, digest
+from aes.replay.current import Track, current, on
+from aes.replay.tape import Tape
+
+_TRANSPORTS = ("stdio_client", "sse_client", "streamable_http_client")
+_HANDSHAKES = ("initialize", "server/discover")
+_VOLATILE_META = ("progressToken", "traceparent", "tracestate", "baggage", "io.modelcontextprotocol/", "fastmcp")
+_SOURCES = (".py", ".js", ".mjs", ".cjs", ".ts")
+
+
+def patch(module: ModuleType) -> None:
+    # Early versions have only the old spelling; in later ones it calls the new.
+    old_spelling = () if hasattr(module, "streamable_http_client") else ("streamablehttp_client",)
+    # In mcp 1, that transport also yields a function that tells the session's id.
+    extra = (lambda: None,) if hasattr(module, "GetSessionIdCallback") else ()
+    for name in (*_TRANSPORTS, *old_spelling):
+        if hasattr(module, name):
+            setattr(module, name, _tapped(getattr(module, name), extra))
+
+
+def _tapped(transport: Callable[..., Any], extra: tuple[Any, ...]) -> Callable[..., Any]:
+    @functools.wraps(transport)
+    @contextlib.asynccontextmanager
+    async def connect(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        server, track = args[0] if args else kwargs.get("url", kwargs.get("server")), current()
+        async with contextlib.AsyncExitStack() as stack:
+            if track is None or _is_allowed(track.tape, server):
+                yield await stack.enter_async_context(transport(*args, **kwargs))
+                return
+            link = await stack.enter_async_context(_Link(track.tape, server))
+            if (track.tape.rules.shared or track.tape).replays(Channel.AGENT):
+                yield link.incoming, link, *extra
+                return
+            with on(None):
+                opened = transport(*args, **kwargs)
+                read, link.outgoing, *rest = await opened.__aenter__()
+                listening = asyncio.ensure_future(link.listen(read))
+
+            @stack.push_async_exit
+            async def disconnect(*error: Any) -> Any:
+                listening.cancel()
+                with on(None):
+                    return await opened.__aexit__(*error)
+
+            yield link.incoming, link, *rest
+
+    return connect
+
+
+def _is_allowed(tape: Tape, server: Any) -> bool:
+    if not isinstance(server, str):
+        return tape.rules.allows("stdio", None)
+    url = urlsplit(server)
+    return tape.rules.allows(url.hostname or "", url.port or (443 if url.scheme == "https" else 80))
+
+
+def _describe(tape: Tape, server: Any) -> dict[str, str]:
+    """What tells this server from another on any machine, and the digest of its script if that is the project's."""
+    if isinstance(server, str):
+        request = tape.redactor.request(Request(method="POST", url=server))
+        return {"server": request.url, "code": ""}
+    root, folder = tape.rules.settings.root, Path(server.cwd or ".")
+    words = [server.command, *server.args]
+    names = [word for word in words if word.endswith(_SOURCES)]
+    if "-m" in words[:-1]:
+        module = words[words.index("-m") + 1].replace(".", "/")
+        names += [f"{module}.py", f"{module}/__main__.py"]
+    files = [path for name in names if (path := (folder / name).resolve()).is_file() and path.is_relative_to(root)]
+    code = "".join(path.read_text(encoding="utf-8", errors="replace") for path in files)
+    program = "python" if (stem := Path(server.command).stem).startswith("python") else stem
+    return {"server": tape.redactor.text(" ".join([program, *server.args])), "code": code and digest(code)}
+
+
+class _Link:
+    """Stands in for a transport's write stream, and feeds the read stream that the session gets."""
+
+    def __init__(self, tape: Tape, server: Any) -> None:
+        import anyio
+
+        self.outgoing: Any = None
+        self._to_client, self.incoming = anyio.create_memory_object_stream[Any](math.inf)
+        self._server = _describe(tape, server)
+        self._pending: dict[Any, tuple[Tape, Exchange, float]] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        self._to_client.close()
+        self.incoming.close()
+
+    async def send(self, item: Any) -> None:
+        await asyncio.sleep(0)
+        message, track = _as_json(item), current()
+        if track and "method" in message and "id" in message:
+            method = message["method"]
+            if method == "subscriptions/listen":
+                track.tape.unrecordable = "an MCP subscription cannot be recorded. List the server in allow_hosts."
+            once = method in (*_HANDSHAKES, "ping", "logging/setLevel") or method.endswith("/list")
+            shared = track.tape.rules.shared
+            tape, channel = Track(shared, Channel.AGENT) if once and shared else track
+            exchange, answered = tape.play(channel, self._request(method, message.get("params") or {}))
+            if answered:
+                if exchange.reply.json:  # Otherwise the client gave up first, and will again.
+                    self._to_client.send_nowait(_as_item(type(item), exchange.reply.json | {"id": message["id"]}))
+                return
+            self._pending[message["id"]] = track.tape, exchange, time.monotonic()
+        if self.outgoing:
+            with on(None):
+                await self.outgoing.send(item)
+
+    async def listen(self, read: Any) -> None:
+        import anyio
+
+        with self._to_client, contextlib.suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+            async for item in read:
+                if not isinstance(item, Exception):
+                    self._keep(_as_json(item))
+                self._to_client.send_nowait(item)
+
+    def _request(self, method: str, params: dict[str, Any]) -> Request:
+        params = {} if method in _HANDSHAKES else dict(params)
+        meta = {key: value for key, value in params.pop("_meta", {}).items() if not key.startswith(_VOLATILE_META)}
+        name = params.pop("name") if method == "tools/call" else f"mcp:{method}"
+        body = self._server | {"arguments": params.pop("arguments", {}), "mcp": method}
+        return Request(Kind.TOOL, url=name, body=body | params | ({"_meta": meta} if meta else {}))
+
+    def _keep(self, message: dict[str, Any]) -> None:
+        if "method" not in message:
+            if waiting := self._pending.pop(message.get("id"), None):
+                _, exchange, started = waiting
+                exchange.seconds = round(time.monotonic() - started, 3)
+                exchange.reply = Reply(json={key: message[key] for key in ("result", "error") if key in message})
+        elif "id" in message and message["method"] not in ("ping", "roots/list"):
+            for tape, _, _ in self._pending.values():
+                tape.unrecordable = (
+                    f"an MCP server's own request ({message['method']}) cannot be recorded. "
+                    "List the server in allow_hosts."
+                )
+
+
+def _as_json(item: Any) -> dict[str, Any]:
+    message: dict[str, Any] = item.message.model_dump(by_alias=True, mode="json", exclude_unset=True)
+    return message
+
+
+def _as_item(kind: Any, message: dict[str, Any]) -> Any:
+    from mcp.types import JSONRPCMessage
+
+    # The client may change what it is given, and the project-wide tape gives the same reply again.
+    return kind(build(JSONRPCMessage, copy.deepcopy(message) | {"jsonrpc": "2.0"}))
