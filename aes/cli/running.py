@@ -1,11 +1,26 @@
 """The options that `run` and `record` share, and carrying them out."""
 
+import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from aes.cli.output import F, emit, output_options
+
+if TYPE_CHECKING:
+    from aes.runner.choose import Choice
+    from aes.settings import Settings
+
+
+def _shard(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise click.BadParameter("write it as I/N, from 1/N to N/N.")
+    return int(match[1]), int(match[2])
+
 
 _SETTINGS = ("agent", "concurrency", "timeout", "trials", "mode", "judge_model", "simulator_model", "confirm")
 _OPTIONS = (
@@ -24,6 +39,11 @@ _OPTIONS = (
     click.option("--no-baseline", is_flag=True, help="Compare with nothing: every failure is fatal."),
     click.option("--confirm", type=int, metavar="N", help="Most trials to confirm a fall.  [default: 10]"),
     click.option("--fail-fast", is_flag=True, help="Stop at the first case that makes the run red."),
+    click.option("--last-failed", is_flag=True, help="Only the cases that did not pass in the latest run."),
+    click.option("--resume", is_flag=True, help="Finish the latest run, which was interrupted."),
+    click.option("--workers", type=click.IntRange(1, 256), default=1, metavar="N", help="Spread cases over processes."),
+    click.option("--shard", metavar="I/N", callback=_shard, help="Run one part of N. Join the reports with aes merge."),
+    click.option("--cluster", metavar="ADDRESS", help="Spread cases over a Dask cluster."),
 )
 
 
@@ -34,22 +54,30 @@ def running_options(command: F) -> F:
     return command
 
 
+def read_settings(options: dict[str, Any]) -> "Settings":
+    from aes.settings import load_settings
+
+    return load_settings({name: options[name] for name in _SETTINGS})
+
+
+def read_choice(options: dict[str, Any]) -> "Choice":
+    from aes.runner.choose import Choice
+
+    return Choice(**{name: options[name] for name in Choice.__dataclass_fields__})
+
+
 def carry_out(source: str | None, options: dict[str, Any], **recording: Any) -> int:
+    from aes.data.result import Source
     from aes.report import Report
     from aes.report.progress import progress
     from aes.runner.launch import Order, launch
-    from aes.settings import load_settings
 
     if options["baseline"] and options["no_baseline"]:
         raise click.UsageError("Give --baseline or --no-baseline, not both.")
-    settings = load_settings({name: options[name] for name in _SETTINGS})
-    order = Order(source=source, **{name: options[name] for name in Order.__dataclass_fields__ if name in options})
-    finished = launch(
-        settings,
-        order,
-        recording,
-        lambda line: click.echo(line, err=options["format_"] != "terminal"),
-        progress,
-    )
+    settings = read_settings(options)
+    given = {name: options[name] for name in Order.__dataclass_fields__ if name in options}
+    order = Order(read_choice(options), Source(source) if source else None, **given)
+    aside = options["format_"] != "terminal"
+    finished = launch(settings, order, recording, lambda line: click.echo(line, err=aside), progress)
     code = emit(Report(finished.run, finished.gate), options["format_"], options["outputs"], options["verbose"])
     return 130 if finished.interrupted else code

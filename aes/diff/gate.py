@@ -110,7 +110,8 @@ def _lacks_recording(case: CaseResult) -> bool:
 def _run_problems(run: Run, explained: bool) -> Iterator[str]:
     if not run.info.complete:
         yield "the run did not finish"
-    if not explained and not any(case.counts.trials for case in run):
+    empty_shard = run.info.shard is not None and not run
+    if not explained and not empty_shard and not any(case.counts.trials for case in run):
         yield "nothing was judged"
     faults = Counter(trial.fault for case in run for trial in case.trials)
     if faults[Fault.PROVIDER] > TOLERATED_PROVIDER_ERRORS * faults.total():
@@ -145,7 +146,7 @@ def compare(baseline: Baseline, run: Run) -> Diff:
         differences = [case.counts.rate - old.counts.rate for old, case in resampled]
         mean = sum(differences) / len(differences)
         diff.suite = SuiteTest(len(differences), mean, mean_interval(differences), sign_flip(differences))
-    if run.info.complete and not run.info.filtered:
+    if run.info.complete and not run.info.filtered and not run.info.shard:
         present = {case.key for case in run}
         diff.removed = [Change(key, old, None) for key, old in baseline.cases.items() if key not in present]
     return diff

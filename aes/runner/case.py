@@ -24,7 +24,7 @@ async def run_live(harness: Harness, case: Case, plan: Plan) -> CaseResult:
         harness.check_models(plan)
     except AesError as error:
         return unrun(case, Status.ERROR, str(error), Source.LIVE)
-    salt = harness.salt
+    salt = harness.job.salt
     attempts = await gather(
         harness, case, [run_trial(harness, case, plan, salt=salt) for _ in range(wanted(harness, case) or 1)]
     )

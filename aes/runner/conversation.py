@@ -30,8 +30,10 @@ from aes.runner.user import ScriptedUser, User
 class Conversation:
     def __init__(self, harness: Harness, case: Case, plan: Plan, tape: Tape) -> None:
         self.harness, self.case, self.plan, self.tape = harness, case, plan, tape
+        self.blocked = 0.0
+        """Seconds for which this trial's own code held up the event loop."""
         self.answers_only = harness.answers_only(case)
-        self.deadline = Deadline(harness.timeout(case), lambda: tape.waited)
+        self.deadline = Deadline(harness.timeout(case), lambda: tape.waited + harness.watchdog.stalled - self.blocked)
         self.judging = Judging(max(self.deadline.seconds, harness.settings.timeout))
         self.transcriber = Transcriber()
         self.printed = Printed()
@@ -48,10 +50,19 @@ class Conversation:
         TRACK.set(Track(self.tape, Channel.AGENT))
         PRINTED.set(self.printed)
         try:
-            async with AsyncExitStack() as self._stack:
-                await self._talk()
+            with harness.watchdog.watching(self._on_blocking):
+                async with AsyncExitStack() as self._stack:
+                    await self._talk()
         except BaseException as error:
             self.error = error
+
+    def _on_blocking(self, seconds: float, place: str) -> bool:
+        self.blocked += seconds
+        self.tape.warn(
+            f"An async agent blocks the event loop at {place}, so no other case can run meanwhile. "
+            "Await an async call there, or make the agent a plain `def`."
+        )
+        return self.blocked > self.deadline.seconds
 
     async def _talk(self) -> None:
         turns, user = self.transcriber.turns, self._user()

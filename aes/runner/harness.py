@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -25,6 +24,10 @@ from aes.replay.marking import mark_in_place
 from aes.replay.rules import Rules
 from aes.replay.shared import SharedTape
 from aes.runner.job import Job
+from aes.runner.watchdog import Watchdog
+
+NO_AGENT = "none"
+"""As a case's agent: its answers were imported, and nothing can give them again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,14 +45,14 @@ class Harness:
         self.job, self.settings = job, job.settings
         self.given = given or Given()
         self.rules = Rules(job.settings)
-        self.shared = SharedTape(self.rules, job.source)
+        self.shared = SharedTape(self.rules, job.source, job.salt)
         self.planner = Planner(job.settings, self.given.judges)
         self.models = Models(job.settings, self.given.judge_function)
         self.tools = dict(self.given.tools)
         self.slots = asyncio.Semaphore(job.settings.concurrency)
         self.spending: dict[Key, Spending] = {}
         self._dollars = 0.0
-        self.salt = secrets.token_hex(8)
+        self.watchdog = Watchdog(job.settings.root)
         self.on_trial: Callable[[Key, int, Trial], None] = lambda key, number, trial: None
         self._agents: dict[str | None, Agent | BaseException] = {}
         self._tracebacks: dict[int, Any] = {}
@@ -62,6 +65,7 @@ class Harness:
         placeholders = self.shared.set_placeholder_keys() if self.job.source is Source.REPLAY else []
         try:
             with by_default(track) if owns_process else nullcontext():
+                self.watchdog.may_interrupt = owns_process
                 self._load_plugins()
                 yield
         finally:
@@ -74,7 +78,11 @@ class Harness:
         live = self.job.source is not Source.REPLAY
         for case in cases:
             try:
-                if not case.skip and (not self.answers_only(case) or (live and self._reference(case))):
+                if (
+                    not case.skip
+                    and case.agent != NO_AGENT
+                    and (not self.answers_only(case) or (live and self._reference(case)))
+                ):
                     self._load(case)
             except AesError as error:
                 place = ("", None) if self._reference(case) != case.agent or not case.agent else (case.file, case.line)
@@ -86,6 +94,10 @@ class Harness:
     @property
     def over_budget(self) -> bool:
         return self.job.max_cost is not None and self._dollars >= self.job.max_cost
+
+    def allow(self, job: Job) -> None:
+        """Take on another share of the run, with what is left of its budget."""
+        self.job, self._dollars = job, 0.0
 
     def note_spending(self, key: Key, reused: int, paid: Sequence[Exchange]) -> None:
         answered = (e for e in paid if e.request.kind is Kind.MODEL or (e.request.api and e.reply.status == 200))
@@ -104,13 +116,15 @@ class Harness:
 
     def agent(self, case: Case) -> Agent:
         """Raises again whatever importing the agent raised."""
+        if case.agent == NO_AGENT:
+            raise AesError("this case has imported answers and no agent. Replay it, or name an agent for it.")
         loaded = self._load(case)
         if isinstance(loaded, BaseException):
             raise loaded.with_traceback(self._tracebacks[id(loaded)])
         return loaded
 
     def answers_only(self, case: Case) -> bool:
-        if self.settings.pick("replay", case.replay) == "answers":
+        if case.agent == NO_AGENT or self.settings.pick("replay", case.replay) == "answers":
             return True
         loaded = self._load(case)
         return isinstance(loaded, Agent) and loaded.answers_only

@@ -1,6 +1,7 @@
 """What a run is asked to do. It is plain data, so that other processes can do a share."""
 
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 
 from aes.data.result import Source
 from aes.diff.baseline import Baseline
@@ -19,3 +20,5 @@ class Job:
     refresh: bool = False
     verify: bool = True
     max_cost: float | None = None
+    salt: str = field(default_factory=lambda: secrets.token_hex(8))
+    """For what is redacted outside any one case's recording."""

@@ -1,91 +1,113 @@
 """From what was asked on the command line to a finished run."""
 
 import asyncio
+import functools
 import gc
-import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from aes.data.result import CaseResult, Key, Source, Trial
+from aes.data.case import Case
+from aes.data.result import CaseResult, Key, RunInfo, Source, Trial
 from aes.data.text import count
 from aes.errors import AesError
 from aes.replay.recording import recording_files
 from aes.runner import printing
+from aes.runner.choose import Choice, choose, run_to_resume
 from aes.runner.harness import Harness
 from aes.runner.job import Job
-from aes.runner.run import Finished, conduct, git_position, new_run
+from aes.runner.run import Executor, Finished, conduct, git_position, new_run
 from aes.runner.schedule import Deliver, run_cases
 from aes.settings import Settings
 from aes.store.runs import RESERVED, find_baseline
-from aes.suite.load import load, select
+from aes.suite.load import load
 
+T = TypeVar("T")
 Progress = Callable[[int], AbstractContextManager[Callable[[CaseResult], None]]]
 
 
 @dataclass(frozen=True, slots=True)
 class Order:
-    source: str | None = None
+    choice: Choice
+    source: Source | None = None
     """None replays a project that has any recording, and runs any other live."""
-    paths: Sequence[Path] = ()
-    tags: Sequence[str] = ()
-    keywords: Sequence[str] = ()
     label: str | None = None
     baseline: str | None = None
     no_baseline: bool = False
     fail_fast: bool = False
+    resume: bool = False
+    workers: int = 1
+    cluster: str | None = None
 
 
 def launch(
-    settings: Settings,
-    order: Order,
-    recording: dict[str, Any],
-    say: Callable[[str], None],
-    progress: Progress,
+    settings: Settings, order: Order, recording: dict[str, Any], say: Callable[[str], None], progress: Progress
 ) -> Finished:
+    """`recording` holds the fields of `Job` that only `aes record` sets."""
     if order.label in RESERVED:
         raise AesError(f'"{order.label}" already names a run. Choose another label.')
-    recorded = next(recording_files(settings.recordings_path), None)
-    source = Source(order.source or (Source.REPLAY if recorded else Source.LIVE))
+    source = order.source or (Source.REPLAY if any(recording_files(settings.recordings_path)) else Source.LIVE)
     baseline = None if order.no_baseline else find_baseline(order.baseline, settings)
     harness = Harness(Job(settings, source, baseline, **recording))
-    with printing.captured() as aside, harness.active(owns_process=True):
-        # Loading only builds objects that last, so collecting among them is wasted time.
+    position = git_position(settings.root)
+    with ExitStack() as stack:
+        aside = stack.enter_context(printing.captured())
+        # Loading and importing build objects that last, so collecting among them is wasted time.
         gc.disable()
-        loaded = load(order.paths, settings, harness.planner)
-        chosen = {case.key for case in select(loaded, order.tags, order.keywords)}
-        work = [(position, case) for position, case in enumerate(loaded) if case.key in chosen]
-        job = harness.job = replace(harness.job, cases=len(work))
-        harness.prepare([case for _, case in work])
+        stack.enter_context(harness.active(owns_process=True))
+        work, filtered = choose(load(order.choice.paths, settings, harness.planner), order.choice, settings)
+        job = harness.job = replace(harness.job, cases=len(work) * (order.choice.shard or (1, 1))[1])
+        if order.resume or (order.workers == 1 and not order.cluster):
+            harness.prepare([case for _, case in work])
         gc.freeze()
         gc.enable()
+        info = new_run(job, label=order.label, filtered=filtered, shard=order.choice.shard, **position)
+        done: tuple[CaseResult, ...] = ()
+        if order.resume:
+            earlier = run_to_resume(settings, source, [case for _, case in work])
+            info = replace(
+                info, id=earlier.info.id, started=earlier.info.started, label=info.label or earlier.info.label
+            )
+            done, finished = tuple(earlier), {case.key for case in earlier}
+            work = [item for item in work if item[1].key not in finished]
         with aside():
-            say(_first_line(job))
-        whole = all(path.resolve() == (settings.root / settings.cases).resolve() for path in order.paths)
-        info = new_run(
-            job,
-            label=order.label,
-            filtered=not whole or len(work) < len(loaded),
-            **git_position(settings.root),
-        )
-
-        async def execute(deliver: Deliver, on_trial: Callable[[Key, int, Trial], None]) -> None:
-            harness.on_trial = on_trial
-            await run_cases(harness, work, deliver)
-
-        with progress(len(work)) as advance:
-            # Not asyncio.run, which would wait for ever on a task that ignores its cancellation.
-            loop = asyncio.new_event_loop()
-            asyncio.set_event_loop(loop)
-            return loop.run_until_complete(conduct(job, info, execute, advance, fail_fast=order.fail_fast))
+            say(_first_line(job, len(work)) + f" Resumed after {count(len(done), 'case')}." * order.resume)
+        executor = _executor(harness, order, info, work, stack)
+        advance = stack.enter_context(progress(len(work)))
+        return run_loop(conduct(job, info, executor, advance, done=done, fail_fast=order.fail_fast))
 
 
-def _first_line(job: Job) -> str:
-    cases = count(job.cases, "case")
+def run_loop(work: Coroutine[Any, Any, T]) -> T:
+    """Unlike `asyncio.run`, this does not wait at the end for a task that ignores its cancellation."""
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    return loop.run_until_complete(work)
+
+
+def _executor(
+    harness: Harness, order: Order, info: RunInfo, work: Sequence[tuple[int, Case]], stack: ExitStack
+) -> Executor:
+    async def here(deliver: Deliver, on_trial: Callable[[Key, int, Trial], None]) -> None:
+        harness.on_trial = on_trial
+        await run_cases(harness, work, deliver)
+
+    if order.workers == 1 and not order.cluster:
+        return here
+    from aes.runner.cluster import cluster_lanes
+    from aes.runner.spread import Lane, spread
+    from aes.runner.worker import WorkerProcess
+
+    lanes: Sequence[Lane] = [WorkerProcess() for _ in range(order.workers)]
+    if order.cluster:
+        lanes = stack.enter_context(cluster_lanes(order.cluster, info.id))
+    return functools.partial(spread, harness, lanes, order.choice.paths, work)
+
+
+def _first_line(job: Job, number: int) -> str:
+    cases = count(number, "case")
     if job.source is Source.REPLAY:
-        return f"Replaying {cases} from {job.settings.recordings}{os.sep}, offline."
+        return f"Replaying {cases} from {job.settings.recordings}/, offline."
     if job.source is Source.LIVE:
         return f"Running {cases} live. Nothing is recorded."
     check = " Each new take is replayed once as a check, which runs unmarked tools again." * job.verify

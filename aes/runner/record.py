@@ -20,7 +20,7 @@ from aes.replay.redact import HIDDEN
 from aes.replay.take import Recording, Take
 from aes.replay.tape import EVERYTHING
 from aes.runner.case import case_result, confirm, gather, replay_takes, replayed_result, unrun, wanted
-from aes.runner.harness import Harness
+from aes.runner.harness import NO_AGENT, Harness
 from aes.runner.trial import Attempt, run_trial
 from aes.runner.verify import why_it_cannot_replay
 
@@ -47,7 +47,9 @@ async def record_case(harness: Harness, case: Case, plan: Plan) -> CaseResult:
 
 class _CaseRecorder:
     def __init__(self, harness: Harness, case: Case, plan: Plan) -> None:
-        self.harness, self.job, self.case, self.plan = harness, harness.job, case, plan
+        self.harness, self.case, self.plan = harness, case, plan
+        imported = case.agent == NO_AGENT
+        self.job = replace(harness.job, everything=False, refresh=False) if imported else harness.job
         self.path = recording_path(harness.settings.recordings_path, case.key)
         try:
             self.old = read_recording(self.path)
@@ -56,7 +58,7 @@ class _CaseRecorder:
         self.takes = self.old.takes if self.old else ()
         self.salt = self.old.salt if self.old else secrets.token_hex(8)
         self.standing = self.job.baseline.cases.get(case.key) if self.job.baseline else None
-        asked = wanted(harness, case)
+        asked = None if imported else wanted(harness, case)
         # Only the flag may drop takes, and only outside the nightly job, whose trials are a sample.
         drops = "trials" in harness.settings.forced and not self.job.refresh
         self.count = asked if asked and (drops or self.job.refresh) else max(asked or 1, len(self.takes))

@@ -29,7 +29,8 @@ async def run_cases(harness: Harness, work: Work, deliver: Deliver) -> None:
 
     workers = [asyncio.create_task(serve()) for _ in range(harness.settings.concurrency)]
     try:
-        await asyncio.gather(*workers)
+        with harness.watchdog.running():
+            await asyncio.gather(*workers)
     finally:
         for worker in workers:
             worker.cancel()

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+FRAMEWORKS := $(patsubst examples/frameworks/requirements-%.txt,.venvs/%/installed,$(wildcard examples/frameworks/requirements-*.txt))
+
+.PHONY: demo test test-slow lint bench
+
+demo: .venv/installed
+	$(BIN)/aes run --replay
+
+test: .venv/installed-dev
+	$(BIN)/pytest -q -n auto -m "not slow"
+
+# Frameworks, Node, a browser, Dask and installs. A test whose program is missing skips, and says so.
+test-slow: .venv/installed-dev $(FRAMEWORKS)
+	-test ! -f examples/node/package.json || npm install --prefix examples/node --no-package-lock --no-audit --no-fund
+	$(BIN)/pytest -q -n auto -rs -m slow
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict aes
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python .venvs/bench
+	$(BIN)/uv pip install -q --compile-bytecode --python .venvs/bench/bin/python -e . -r benchmarks/requirements.txt
+	.venvs/bench/bin/python -m benchmarks.speed
+	.venvs/bench/bin/python -m benchmarks.gate
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+.venvs/%/installed: examples/frameworks/requirements-%.txt pyproject.toml | .venv/installed-dev
+	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install -q --compile-bytecode --python $(@D)/bin/python -e . -r $<
+	touch $@

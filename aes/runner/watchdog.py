@@ -1,0 +1,85 @@
+"""Noticing an async agent that blocks the event loop, which would otherwise stall every case unseen."""
+
+import asyncio
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import Context
+from pathlib import Path
+from typing import Any
+
+from aes.replay.current import Abort
+
+_BEAT = 0.25
+_INTERRUPT = getattr(signal, "SIGUSR2", None)
+Listener = Callable[[float, str], bool]
+"""Is told for how long, and where, its task blocked. True asks for the task to be interrupted."""
+
+
+class Watchdog:
+    def __init__(self, root: Path) -> None:
+        self.stalled = 0.0
+        """Seconds in all for which the loop stood still. They count against no other trial's deadline."""
+        self.may_interrupt = False
+        self._root = root
+        self._listeners: dict[Any, Listener] = {}
+        self._doomed: Any = None
+
+    @contextmanager
+    def watching(self, listener: Listener) -> Iterator[None]:
+        task = asyncio.current_task()
+        self._listeners[task] = listener
+        try:
+            yield
+        finally:
+            del self._listeners[task]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        stop = threading.Event()
+        if self.may_interrupt and _INTERRUPT:
+            signal.signal(_INTERRUPT, self._interrupt)
+        arguments = (asyncio.get_running_loop(), threading.get_ident(), stop)
+        Context().run(threading.Thread(target=self._watch, args=arguments, name="aes-watchdog", daemon=True).start)
+        try:
+            yield
+        finally:
+            stop.set()
+
+    def _watch(self, loop: asyncio.AbstractEventLoop, thread: int, stop: threading.Event) -> None:
+        answered, suspect, since = threading.Event(), None, time.monotonic()
+        answered.set()
+        while not stop.wait(_BEAT):
+            task, now = asyncio.current_task(loop), time.monotonic()
+            if answered.is_set():
+                answered.clear()
+                loop.call_soon_threadsafe(answered.set)
+            elif task and task is suspect:
+                self.stalled += now - since
+                listener, place = self._listeners.get(task), self._place(thread)
+                if listener and place and listener(now - since, place) and self.may_interrupt and _INTERRUPT:
+                    self._doomed = task
+                    signal.pthread_kill(thread, _INTERRUPT)
+            suspect, since = task, now
+
+    def _interrupt(self, number: int, frame: object) -> None:
+        if self._doomed is asyncio.current_task():
+            raise Abort("the trial's time is up")
+
+    def _place(self, thread: int) -> str:
+        """The project's innermost line. Empty while a library is imported, which happens only once."""
+        frames = [
+            (frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._current_frames()[thread])
+        ]
+        if any(name.startswith("<frozen importlib") for name, _ in frames):
+            return ""
+        own = Path(__file__).parents[1]
+        for name, line in frames:
+            path = Path(name)
+            if path.is_relative_to(self._root) and "site-packages" not in path.parts and not path.is_relative_to(own):
+                return f"{path.relative_to(self._root).as_posix()}:{line}"
+        return ""

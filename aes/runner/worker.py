@@ -1,0 +1,128 @@
+"""A process that runs a share of the cases, and the handle by which another process drives it.
+
+The two ends are both aes, and talk over the child's own pipes. Each worker reads the case files itself,
+since cases written in Python hold functions.
+"""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+from typing import IO, Any
+
+from aes.data.result import CaseResult, Key, Trial
+from aes.errors import AesError
+from aes.processes import end_group
+from aes.replay.take import Recording
+from aes.runner import printing
+from aes.runner.harness import Harness
+from aes.runner.job import Job
+from aes.runner.schedule import run_cases
+from aes.suite.load import load
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    job: Job
+    """Its baseline holds only these cases."""
+    folder: Path
+    paths: Sequence[Path]
+    cases: dict[Key, int]
+    """Each with its position."""
+
+
+Message = CaseResult | tuple[Key, int, Trial] | Recording
+"""A finished case; a finished trial of an unfinished case; or, last of all, the project-wide tape."""
+
+
+class WorkerDied(Exception):
+    pass
+
+
+class WorkerProcess:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def run(self, share: Share) -> Iterator[Message]:
+        """Blocks between messages. A worker that has died is started anew for the next share."""
+        if self._process is None:
+            command = [sys.executable, "-P", "-c", "from aes.runner.worker import serve; serve()"]
+            self._process = subprocess.Popen(
+                command, cwd=share.folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            )
+        process = self._process
+        assert process.stdin and process.stdout
+        try:
+            _send(process.stdin, share)
+            while not isinstance(message := pickle.load(process.stdout), Recording | AesError):
+                yield message
+        except (EOFError, OSError, pickle.UnpicklingError):
+            self.stop()
+            raise WorkerDied(f"its worker process ended with code {process.wait()}") from None
+        if isinstance(message, AesError):
+            raise message
+        yield message
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process and process.stdin:
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                process.stdin.close()
+                process.wait(10)
+            end_group(process.pid)
+
+
+def _send(pipe: IO[bytes], message: Any) -> None:
+    pipe.write(pickle.dumps(message))
+    pipe.flush()
+
+
+def serve() -> None:
+    """The worker's whole life. It ends when its input does, so it never outlives the process that drives it."""
+    inbox, outbox = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    shares: SimpleQueue[Share | None] = SimpleQueue()
+    loop = asyncio.new_event_loop()
+
+    def listen() -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                shares.put(pickle.load(inbox))
+        shares.put(None)
+        loop.call_soon_threadsafe(lambda: running and running.cancel())
+        threading.Timer(8, os._exit, (1,)).start()
+
+    running: asyncio.Task[None] | None = None
+    threading.Thread(target=listen, daemon=True).start()
+
+    async def deliver(result: CaseResult) -> None:
+        _send(outbox, result)
+
+    try:
+        if share := shares.get():
+            harness = Harness(share.job)
+            harness.on_trial = lambda *trial: _send(outbox, trial)
+            with printing.captured(), harness.active(owns_process=True):
+                cases = {case.key: case for case in load(share.paths, harness.settings, harness.planner)}
+                while share:
+                    if missing := share.cases.keys() - cases.keys():
+                        raise AesError(f"a worker has no case {'/'.join(min(missing))}. Give it the same checkout.")
+                    harness.allow(share.job)
+                    harness.prepare([cases[key] for key in share.cases])
+                    work = [(position, cases[key]) for key, position in share.cases.items()]
+                    loop.run_until_complete(running := loop.create_task(run_cases(harness, work, deliver)))
+                    _send(outbox, harness.shared.saved)
+                    share = shares.get()
+    except AesError as error:
+        _send(outbox, error)
+    except (asyncio.CancelledError, BrokenPipeError):
+        pass
+    os._exit(0)
