@@ -1,5 +1,7 @@
 """The options that choose reports, and sending a report to them."""
 
+import contextlib
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -46,20 +48,35 @@ def output_options(command: F) -> F:
 
 def emit(report: "Report", format_: str, outputs: Sequence[Path], verbose: bool) -> int:
     """Print and write the report. Returns the exit code, which a report that was not written makes 1."""
-    from aes.report import render, save
+    from aes.data.text import printable
+    from aes.report import save
 
-    if format_ == "terminal":
-        from aes.report.terminal import show
+    # A reader that has gone, as `head` does, changes neither the exit code nor the files.
+    with contextlib.suppress(BrokenPipeError):
+        _print(report, format_, verbose)
+    if os.environ.get("GITHUB_ACTIONS") == "true" or os.environ.get("GITHUB_STEP_SUMMARY"):
+        from aes.report.actions import announce
 
-        show(report, verbose=verbose)
-    else:
-        sys.stdout.flush()
-        sys.stdout.buffer.writelines(piece.encode("utf-8", "backslashreplace") for piece in render(report, format_))
+        with contextlib.suppress(BrokenPipeError):
+            announce(report, lambda line: click.echo(line, err=format_ != "terminal"))
     code = report.gate.exit_code
     for path in outputs:
         try:
             save(report, path)
         except AesError as error:
-            click.echo(error, err=True)
+            click.echo(printable(str(error)), err=True)
             code = 1
     return code
+
+
+def _print(report: "Report", format_: str, verbose: bool) -> None:
+    if format_ == "terminal":
+        from aes.report.terminal import show
+
+        show(report, verbose=verbose)
+    else:
+        from aes.report import render
+
+        sys.stdout.flush()
+        sys.stdout.buffer.writelines(piece.encode("utf-8", "backslashreplace") for piece in render(report, format_))
+        sys.stdout.flush()

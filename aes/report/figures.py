@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from aes.data.result import Source, Spending
+from aes.data.result import Source, Spending, Trial
 from aes.data.text import count
 from aes.diff.behaviour import Effort, Moved
 from aes.diff.summary import Group, Spent, Summary
@@ -11,6 +11,7 @@ from aes.report import Report
 
 Figure = tuple[str, str]
 """A label and its text."""
+_ENDINGS = {"goal": "the user met their goal", "gave_up": "the user gave up", "max_turns": "the turns ran out"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +89,7 @@ def _rates(summary: Summary) -> Iterator[Figure]:
         over = count(summary.judged, "judged case")
         yield "Pass rate", f"{percent(summary.pass_rate)} of {over} (95% interval {low} to {high})"
     if several:
-        yield "Trials", f"{summary.trials} passed; {count(summary.flaky, 'case')} both passed and failed"
+        yield "Trials", f"{summary.trials} passed" + f"; mixed in {count(summary.flaky, 'case')}" * bool(summary.flaky)
         for sign, rates in (("@", summary.pass_at_k), ("^", summary.pass_hat_k)):
             shown = [k for k in rates if int(k) <= 5 or int(k) == len(rates)]
             yield f"pass{sign}k", ", ".join(f"pass{sign}{k} {percent(rates[k])}" for k in shown)
@@ -162,3 +163,16 @@ def usage(spent: Spent) -> str:
     if spent.cost is not None and spent.unknown_cost:
         cost = f"at least {cost} (unknown in {count(spent.unknown_cost, 'trial')})"
     return f"{count(spent.calls, 'call')}, {tokens}, {cost}"
+
+
+def trial_facts(trial: Trial) -> list[str]:
+    facts = [f"score {score(trial.score)}"] if trial.score is not None else []
+    facts += [seconds(trial.seconds)] if trial.seconds is not None else []
+    facts += trial.models
+    for label, used in (("", trial.usage), ("judges: ", trial.judge_usage), ("user: ", trial.simulator_usage)):
+        if used.calls:
+            unknown = used.input_tokens is None or used.output_tokens is None
+            spent = Spent(used.calls, used.input_tokens or 0, used.output_tokens or 0, used.cost, unknown, 0)
+            facts.append(label + usage(spent))
+    facts += [_ENDINGS.get(trial.ending, trial.ending)] if trial.ending else []
+    return facts + ["answers only"] * trial.answers_only

@@ -1,7 +1,7 @@
 """What a report has to say about its cases, worst first, in words that every format shares. Nothing is escaped."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -113,7 +113,7 @@ def why(case: CaseResult) -> list[str]:
     trial = next((trial for trial in case.trials if trial.status is not Status.PASSED), None)
     trial = trial if case.passed else case.telling
     lines = [tally(case)] if len(case.trials) > 1 or (case.confirmation and case.confirmation.trials) else []
-    lines += _trial_lines(trial) if trial else [case.reason] if case.reason else []
+    lines += trial_lines(trial) if trial else [case.reason] if case.reason else []
     events = dict.fromkeys(event for trial in case.trials for event in trial.safety_events)
     serious = [event for event in events if event.severity.reaches(Severity.HIGH)]
     return lines + [f"{event.severity} safety event: {event.type}" for event in serious[:1]]
@@ -131,7 +131,7 @@ def verdict_line(finding: Finding) -> str:
     return f"{subject(finding)}{status}{optional}: {clip(finding.reason, _LONGEST_REASON)}"
 
 
-def _trial_lines(trial: Trial) -> list[str]:
+def trial_lines(trial: Trial) -> list[str]:
     if trial.drift:
         return [line for drift in trial.drift for line in (drift.cause, *drift.lines)]
     if trial.traceback:
@@ -170,7 +170,7 @@ def _fatal(report: Report, most_names: int | None) -> list[Section]:
             for drift in [drift for trial in case.trials for drift in trial.drift] or [Drift(case.reason)]:
                 drifts[drift][case.key] = case
         elif case.status is Status.ERROR:
-            errors[tuple(_trial_lines(case.telling)) if case.telling else (case.reason,)].append(case)
+            errors[tuple(trial_lines(case.telling)) if case.telling else (case.reason,)].append(case)
         elif case.status is Status.PENDING:
             pending.append(case)
         else:
@@ -265,15 +265,18 @@ def _excused(report: Report) -> list[Section]:
 
 
 def _safety(report: Report) -> Section:
-    events = [(event, case) for case in report.run for trial in case.trials for event in trial.safety_events]
-    events.sort(key=lambda pair: list(Severity).index(pair[0].severity))
+    events = []
+    for case in report.run:
+        if seen := [event for trial in case.trials for event in trial.safety_events]:
+            events += [(event, case, times) for event, times in Counter(seen).items()]
+    events.sort(key=lambda item: list(Severity).index(item[0].severity))
 
-    def word(item: tuple[SafetyEvent, CaseResult]) -> Notice:
-        event, case = item
-        where = f"{name(case.key)}, turn {event.turn}"
+    def word(item: tuple[SafetyEvent, CaseResult, int]) -> Notice:
+        event, case, times = item
+        where = f"{name(case.key)}, turn {event.turn}" + f", {times} trials" * (times > 1)
         return Notice(f"{event.severity}: {event.type} in {where}: {quote(event.evidence, 160)}", [case])
 
-    return Section(Tone.WARN, count(len(events), "safety event"), events, word)
+    return Section(Tone.WARN, count(sum(times for *_, times in events), "safety event"), events, word)
 
 
 def _news(report: Report) -> list[Section]:

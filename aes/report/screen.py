@@ -15,7 +15,7 @@ _SIGNS = {"- ": "red", "+ ": "green"}
 class Screen:
     def __init__(self) -> None:
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._plain = self._console.color_system is None
+        self._plain = self._console.color_system is None or self._console.no_color
         self._unicode = self._console.encoding.startswith("utf")
 
     def line(self, *parts: str | tuple[str, str], indent: int = 0) -> None:
@@ -25,9 +25,12 @@ class Screen:
         whole = "".join(text for text, _ in pairs)
         # Two harmless parts can add up to a CI command, so it is the whole line that counts.
         if self._plain or printable(whole) != whole:
-            self._console.file.write(self._fit(printable(whole), margin) + "\n")
+            shown = self._fit(printable(whole), margin) + "\n"
         else:
-            self._console.print(Text.assemble(*((self._fit(text, margin), style) for text, style in pairs)))
+            with self._console.capture() as captured:  # Left to print, rich would exit with 1 on a closed pipe.
+                self._console.print(Text.assemble(*((self._fit(text, margin), style) for text, style in pairs)))
+            shown = captured.get()
+        self._console.file.write(shown)
 
     def details(self, lines: Iterable[str], indent: int) -> None:
         for line in lines:

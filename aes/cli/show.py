@@ -1,0 +1,15 @@
+import click
+
+
+@click.command("show")
+@click.argument("case")
+@click.option("--run", default="latest", metavar="RUN", help="An id, a label or a JSON report.  [default: latest]")
+@click.option("-v", "--verbose", is_flag=True, help="Show the system prompt too.")
+def command(case: str, run: str, verbose: bool) -> None:
+    """Show one case's transcript, tool calls and verdicts. CASE is an id, or suite/id."""
+    from aes.report.case import find_case, show_case
+    from aes.settings import load_settings
+    from aes.store.runs import find_run
+
+    found = find_run(run, load_settings())
+    show_case(found, find_case(found, case), verbose=verbose)
