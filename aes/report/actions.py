@@ -6,7 +6,7 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 from aes.data.text import clip, printable
-from aes.report import Report, figures, markdown, notices
+from aes.report import Report, figures, markdown, notices, reasons
 from aes.report.notices import Tone
 
 _MOST_ANNOTATIONS = 10
@@ -39,7 +39,7 @@ def _annotations(report: Report) -> Iterator[str]:
         case = notice.cases[0]
         place = {"file": _in_repository(case.file), "line": str(case.line or 1)} if case.file else {}
         message = "\n".join(filter(None, [clip("\n".join(notice.lines), _LONGEST_MESSAGE), notice.remedy, remedy]))
-        yield _command("error", message or notice.title, **place, title=notices.one_line(notice.title, 200))
+        yield _command("error", message or notice.title, **place, title=reasons.one_line(notice.title, 200))
     if report.gate.reasons and not fatal:
         yield _command("error", figures.headline(report), title="aes")
 

@@ -7,7 +7,7 @@ from xml.sax.saxutils import escape, quoteattr
 from aes.data.result import CaseResult
 from aes.data.text import clip, printable
 from aes.data.verdict import Status
-from aes.report import Report, figures, notices
+from aes.report import Report, figures, reasons
 
 _LONGEST_ANSWER = 4000
 
@@ -38,7 +38,7 @@ def _kind(report: Report, case: CaseResult) -> str:
 
 
 def _suites(report: Report, suites: dict[str, list[CaseResult]]) -> Iterator[str]:
-    words, regressed = notices.outcomes(report), notices.regressions(report)
+    words, regressed = reasons.outcomes(report), reasons.regressions(report)
     for suite, cases in suites.items():
         kinds = Counter(_kind(report, case) for case in cases)
         counts = {"failures": kinds["failure"], "errors": kinds["error"], "skipped": kinds["skipped"]}
@@ -51,15 +51,15 @@ def _suites(report: Report, suites: dict[str, list[CaseResult]]) -> Iterator[str
             if kind := _kind(report, case):
                 word = words.get(case.key)
                 word = word if case.status is Status.FAILED and word not in ("new", "changed") else None
-                lines = notices.explain(report, case, regressed.get(case.key))
-                message = f"{word or case.status}: {notices.one_line(case.reason or ' '.join(lines), 500)}"
+                lines = reasons.explain(report, case, regressed.get(case.key))
+                message = f"{word or case.status}: {reasons.one_line(case.reason or ' '.join(lines), 500)}"
                 if case.status is Status.STALE:
-                    lines.append(f"Record it with: {notices.record_command([case])}")
-                text = "\n".join(filter(None, [notices.place(case), *lines]))
+                    lines.append(f"Record it with: {reasons.record_command([case])}")
+                text = "\n".join(filter(None, [reasons.place(case), *lines]))
                 yield _element(kind, text, type=word or case.status, message=message)
                 if case.telling and (answer := case.telling.output):
                     yield _element("system-out", clip(answer, _LONGEST_ANSWER))
-            elif doubts := notices.why(case):
+            elif doubts := reasons.why(case):
                 yield _element("system-out", "\n".join(doubts))
             yield "</testcase>\n"
         yield "</testsuite>\n"

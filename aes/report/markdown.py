@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from aes.data.text import clip, printable
-from aes.report import Report, figures, notices
+from aes.report import Report, figures, notices, reasons
 from aes.report.notices import Notice, Section, Tone
 
 COMMENT_BYTES = 60_000
@@ -60,19 +60,19 @@ def _section(section: Section, entries: list[str]) -> str:
 
 
 def _fatal(notice: Notice) -> str:
-    place = f" ({_code(notices.one_line(notice.place))})" if notice.place else ""
+    place = f" ({_code(reasons.one_line(notice.place))})" if notice.place else ""
     return f"**{_text(notice.title)}**{place}\n\n{_block(notice.lines)}\n{_remedy(notice.remedy)}"
 
 
 def _brief(notice: Notice) -> str:
-    subject, colon, rest = notice.title.partition(": ")
-    title = f"{_code(notices.one_line(subject, 2000))}{colon}{_text(rest, 2000)}" if notice.cases else ""
-    return f"- {title or _text(notice.title, 2000)}\n{_block(notice.lines, '  ')}"
+    title = _text(notice.title, 2000)
+    guard = "" if title[:1].isalpha() or title.startswith("`") else "&#8203;"  # Or "1." would start a list.
+    return f"- {guard}{title}\n{_block(notice.lines, '  ')}"
 
 
 def _remedy(remedy: str) -> str:
     sentence, _, command = remedy.partition(": ")
-    return f"{sentence}: {_code(notices.one_line(command, 1000))}\n\n" if remedy else ""
+    return f"{sentence}: {_code(reasons.one_line(command, 1000))}\n\n" if remedy else ""
 
 
 def _figures(report: Report) -> Iterator[str]:
@@ -90,7 +90,7 @@ def _figures(report: Report) -> Iterator[str]:
 
 def _text(text: str, most: int = 500) -> str:
     """One line. GitHub still finds mentions and links in escaped text, so every doubtful word becomes code."""
-    words = printable(notices.one_line(text, most)).split(" ")
+    words = printable(reasons.one_line(text, most)).split(" ")
     return " ".join(word if _INERT.fullmatch(word) and "www." not in word.lower() else _code(word) for word in words)
 
 

@@ -5,7 +5,7 @@ from itertools import islice
 from rich.cells import cell_len
 
 from aes.data.text import printable
-from aes.report import Report, figures, notices
+from aes.report import Report, figures, notices, reasons
 from aes.report.notices import Section, Tone
 from aes.report.screen import STATUS_STYLES, Screen
 
@@ -41,9 +41,9 @@ def show(report: Report, *, verbose: bool = False) -> None:
 def _every_case(screen: Screen, report: Report) -> None:
     screen.line()
     for case in report.run:
-        counts = f"  {notices.tally(case)}" if len(case.trials) > 1 else ""
+        counts = f"  {reasons.tally(case)}" if len(case.trials) > 1 else ""
         status = (f"{case.status:8}", STATUS_STYLES.get(case.status, "yellow"))
-        screen.line(status, notices.one_line(notices.name(case.key)), (counts, "dim"))
+        screen.line(status, reasons.one_line(reasons.name(case.key)), (counts, "dim"))
         if text := (case.telling and case.telling.output) or case.reason:
             screen.line(text, indent=8)
 
@@ -75,7 +75,7 @@ def _section(screen: Screen, section: Section, most: int | None) -> None:
 
 
 def _table(screen: Screen, table: figures.Table) -> None:
-    names = [printable(notices.one_line(name, 60)) for name, _ in table.rows]
+    names = [printable(reasons.one_line(name, 60)) for name, _ in table.rows]
     width = max(map(cell_len, [table.title, *names]))
     counts = [f"{group.passed}/{group.total}" for _, group in table.rows]
     heading = f"{table.unit} passed"
