@@ -10,11 +10,33 @@ def command() -> None:
 @click.argument("run", default="latest")
 @click.option("--accept", metavar="REASON", help="Why a worse result is accepted. It stays in the file.")
 def save(run: str, accept: str | None) -> None:
-    """Save a run as the baseline, in a file to commit."""
-    from aes.diff.baseline import from_run
+    """Save a run, by default the latest, in a file to commit."""
+    from aes.files import shown
+    from aes.report.history import saved_baseline
     from aes.settings import load_settings
-    from aes.store.baseline import baseline_path, write_baseline
-    from aes.store.runs import find_run
+    from aes.store.baseline import baseline_path
+    from aes.store.saving import save_baseline
 
     settings = load_settings()
-    write_baseline(baseline_path(settings), dict(from_run(find_run(run, settings)).cases))
+    click.echo(saved_baseline(save_baseline(run, accept, settings), shown(baseline_path(settings))))
+
+
+@command.command()
+@click.option("-v", "--verbose", is_flag=True, help="Show the cases that always pass too.")
+def show(verbose: bool) -> None:
+    """Show the known failures, and why they were accepted."""
+    from aes.report.history import baseline_table
+    from aes.settings import load_settings
+    from aes.store.saving import stored_baseline
+
+    click.echo(baseline_table(stored_baseline(load_settings()).cases, verbose))
+
+
+@command.command()
+def clear() -> None:
+    """Delete the baseline, so that every failure is fatal."""
+    from aes.settings import load_settings
+    from aes.store.saving import clear_baseline
+
+    deleted = clear_baseline(load_settings())
+    click.echo("Deleted the baseline. Every failure is now fatal." if deleted else "There is no baseline to delete.")

@@ -1,6 +1,8 @@
 """The baseline file: one sorted line for each case, made to be committed."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,18 @@ from aes.files import read_text, shown, write_text
 from aes.settings import Settings
 
 FORMAT = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Line(Standing):
+    """A case's line in the file."""
+
+    since: str = ""
+    """The start and the id of the run whose fall was accepted. The case's history begins there."""
+
+
+def since(standing: Standing | None) -> str:
+    return standing.since if isinstance(standing, Line) else ""
 
 
 def baseline_path(settings: Settings) -> Path:
@@ -29,19 +43,27 @@ def parse_baseline(text: str, file: str) -> Baseline:
             raise AesError(
                 f"{file} has baseline format {data['format']}, and this aes reads up to {FORMAT}. Upgrade aes."
             )
-        return Baseline("the baseline", {(line["suite"], line["id"]): _standing(line) for line in data["cases"]})
+        cases: dict[Key, Standing] = {}
+        for line in data["cases"]:
+            key, standing = (str(line["suite"]), str(line["id"])), _standing(line)
+            if cases.setdefault(key, standing) != standing:
+                raise AesError(f"{file} has two lines for {'/'.join(key)}, as a merge may leave. Delete one.")
+        return Baseline("the baseline", cases)
     except (ValueError, LookupError, TypeError, RecursionError):
         raise AesError(f"{file} is damaged or has merge conflicts. Restore it from git.") from None
 
 
-def write_baseline(path: Path, cases: dict[Key, Standing]) -> None:
+def write_baseline(path: Path, cases: Mapping[Key, Standing]) -> None:
     lines = ",\n".join(json.dumps(_line(key, cases[key]), ensure_ascii=False) for key in sorted(cases))
     write_text(path, f'{{"format": {FORMAT}, "cases": [\n{lines}\n]}}\n')
 
 
 def _standing(line: dict[str, Any]) -> Standing:
     counts = {"passes": line["passes"], "trials": line["trials"]}
-    return build(Standing, {"sample": counts} | line | {"counts": counts})
+    standing = build(Line, {"sample": counts} | line | {"counts": counts})
+    if not all(0 <= each.passes <= each.trials for each in (standing.counts, standing.sample)):
+        raise ValueError("impossible counts")
+    return standing
 
 
 def _line(key: Key, standing: Standing) -> dict[str, Any]:

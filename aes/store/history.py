@@ -1,21 +1,28 @@
-"""Reading the history, and saving a finished run to it."""
+"""Reading runs from the history, saving a finished one, and deleting old ones."""
 
 import functools
 import json
-import os
 import sqlite3
+import weakref
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from aes.data.result import CaseResult, Key, Run, RunInfo, Trial
 from aes.data.text import build
-from aes.diff.baseline import from_run
-from aes.diff.gate import compare, without_confirmation
-from aes.errors import AesError
+from aes.data.verdict import Status
+from aes.files import shown
 from aes.store import rows
-from aes.store.schema import connect, translated
+from aes.store.schema import StoreError, connect, translated
+
+T = TypeVar("T")
+
+RESERVED = ("latest", "baseline", "history")
+NEWEST = 2**62
+"""A bound above every run's number."""
+POOLED_RUNS = 7
+_ONE_CASE = "run = ? AND suite = ? AND id = ?"
 
 
 class History:
@@ -24,70 +31,104 @@ class History:
 
     @functools.cached_property
     def _connection(self) -> sqlite3.Connection:
-        return connect(self.path)
+        connection = connect(self.path)
+        weakref.finalize(self, connection.close)
+        return connection
 
     def query(self, statement: str, *values: Any) -> list[Any]:
+        """The rows found. Where there is no history yet there are none, and none is made."""
         with translated(self.path):
+            if "_connection" not in vars(self) and not self.path.exists():
+                return []
             return self._connection.execute(statement, values).fetchall()
 
-    def find(self, name: str) -> int | None:
-        """The number of the run with this id, or of the newest with this label, or of the latest."""
-        if name == "latest":
-            found = self.query("SELECT max(number) FROM runs")
-        else:
-            found = self.query("SELECT number FROM runs WHERE id = ?", name)
-            found = found or self.query("SELECT max(number) FROM runs WHERE label = ?", name)
-        number: int | None = found[0][0]
-        return number
+    def parse(self, kind: type[T], text: str, **more: Any) -> T:
+        """The dataclass in a JSON column."""
+        try:
+            return build(kind, json.loads(text) | more)
+        except (ValueError, TypeError):
+            raise StoreError(f"{shown(self.path)}: a stored result is damaged. Move the file away.") from None
 
-    def load(self, number: int) -> Run:
-        """A run, whose transcripts are fetched when they are asked for."""
-        trials: dict[Key, list[Trial]] = defaultdict(list)
-        statement = "SELECT suite, id, number, result FROM trials WHERE run = ? ORDER BY suite, id, number"
-        for suite, case_id, index, result in self.query(statement, number):
-            trial = build(Trial, json.loads(result))
-            trial.detail = functools.partial(self.transcript, number, (suite, case_id), index)
-            trials[suite, case_id].append(trial)
-        found = (
-            build(CaseResult, json.loads(r)) for (r,) in self.query("SELECT result FROM cases WHERE run = ?", number)
-        )
-        cases = sorted((replace(case, trials=tuple(trials[case.key])) for case in found), key=lambda c: c.position)
+    def find(self, name: str, *, finished: bool = False, before: int = NEWEST) -> int | None:
+        """The number of the run with this id, or of the newest with this label, or of the latest.
+
+        `finished` and `before` narrow what a label or `latest` may mean.
+        """
+        newest = "SELECT number FROM runs WHERE complete >= ? AND number < ? {} ORDER BY number DESC LIMIT 1"
+        if name == "latest":
+            found = self.query(newest.format(""), finished, before)
+        else:
+            name = name.encode(errors="backslashreplace").decode()
+            found = self.query("SELECT number FROM runs WHERE id = ?", name)
+            found = found or self.query(newest.format("AND label = ?"), finished, before, name)
+        return int(found[0][0]) if found else None
+
+    def load(self, number: int, *, unfinished: bool = False) -> Run:
+        """A run, whose transcripts are fetched when they are asked for.
+
+        With `unfinished`, a case that the run left half done is there too, as skipped, with the trials that ended.
+        """
         ((info,),) = self.query("SELECT info FROM runs WHERE number = ?", number)
-        return Run(build(RunInfo, json.loads(info)), cases)
+        found = self.query("SELECT suite, id, result FROM cases WHERE run = ?", number)
+        trials = self._trials("run = ?", number)
+        cases = [self._case(result, trials.pop((suite, case_id), [])) for suite, case_id, result in found]
+        cases.sort(key=lambda case: case.position)
+        if unfinished:
+            reason = "the run ended before this case did"
+            cases += [CaseResult(*key, Status.SKIPPED, reason=reason, trials=tuple(t)) for key, t in trials.items()]
+        return Run(self.parse(RunInfo, info), cases)
+
+    def load_case(self, number: int, key: Key) -> CaseResult:
+        ((result,),) = self.query(f"SELECT result FROM cases WHERE {_ONE_CASE}", number, *key)
+        return self._case(result, self._trials(_ONE_CASE, number, *key)[key])
+
+    def _case(self, result: str, trials: list[Trial]) -> CaseResult:
+        return self.parse(CaseResult, result, trials=trials)
+
+    def _trials(self, where: str, *values: Any) -> dict[Key, list[Trial]]:
+        trials: dict[Key, list[Trial]] = defaultdict(list)
+        statement = f"SELECT run, suite, id, number, result FROM trials WHERE {where} ORDER BY id, suite, number"
+        for run, suite, case_id, index, result in self.query(statement, *values):
+            trial = self.parse(Trial, result)
+            trial.detail = functools.partial(self.transcript, run, (suite, case_id), index)
+            trials[suite, case_id].append(trial)
+        return trials
 
     def transcript(self, run: int, key: Key, number: int) -> str:
-        statement = "SELECT transcript FROM trials WHERE run = ? AND suite = ? AND id = ? AND number = ?"
-        text: str = self.query(statement, run, *key, number)[0][0]
-        return text
+        found = self.query(f"SELECT transcript FROM trials WHERE {_ONE_CASE} AND number = ?", run, *key, number)
+        if not found:
+            raise StoreError(f"{shown(self.path)}: the run was deleted while it was being read.")
+        return str(found[0][0])
 
-    def save(self, run: Run) -> None:
+    def save(self, run: Run, flagged: Collection[Key] = ()) -> None:
+        """Keep a whole run, in place of any with its id."""
+        row = rows.run_row(run.info, run)
         with translated(self.path), self._connection as connection:
             connection.execute("BEGIN IMMEDIATE")
-            connection.execute(rows.ADD_RUN, rows.run_row(run.info, run))
-            ((number,),) = connection.execute("SELECT number FROM runs WHERE id = ?", (run.info.id,))
+            connection.execute(rows.ADD_RUN, row)
+            ((number,),) = connection.execute("SELECT number FROM runs WHERE id = ?", (row["id"],))
             trials = [rows.trial_row(number, c.key, at, trial) for c in run for at, trial in enumerate(c.trials)]
             for table in ("cases", "trials"):
                 connection.execute(f"DELETE FROM {table} WHERE run = ?", (number,))
             connection.executemany(rows.ADD_CASE, (rows.case_row(number, case) for case in run))
             connection.executemany(rows.ADD_TRIAL, trials)
+            connection.executemany(rows.FLAG_CASE, ((number, *key) for key in flagged))
 
-
-class ResultStore:
-    """The history, for programs. Its methods are not coroutines, and work inside an event loop too."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._history = History(Path(path))
-
-    def save(self, run_id: str, results: Run) -> None:
-        """Keep the results under this id, in place of any that it had."""
-        self._history.save(Run(replace(results.info, id=run_id), results))
-
-    def regressions(self, run_id: str, baseline_run_id: str) -> list[str]:
-        """The ids of the cases that are worse in one run than in the other."""
-        diff = compare(from_run(self._load(baseline_run_id)), without_confirmation(self._load(run_id)))
-        return [change.key[1] for change in diff.regressions]
-
-    def _load(self, run_id: str) -> Run:
-        if (number := self._history.find(run_id)) is None:
-            raise AesError(f'{self._history.path} has no run "{run_id}". Save it first.')
-        return self._history.load(number)
+    def prune(self, keep: int) -> int:
+        """Delete all but the newest runs, the newest of each label and those that `history` pools. Says how many."""
+        doomed = self.query(
+            """SELECT number FROM runs
+            EXCEPT SELECT * FROM (SELECT number FROM runs ORDER BY number DESC LIMIT ?)
+            EXCEPT SELECT max(number) FROM runs WHERE label IS NOT NULL AND complete GROUP BY label
+            EXCEPT SELECT * FROM (SELECT number FROM runs WHERE pooled AND NOT filtered ORDER BY number DESC LIMIT ?)""",
+            keep,
+            POOLED_RUNS,
+        )
+        if doomed:
+            with translated(self.path), self._connection as connection:
+                connection.execute("BEGIN IMMEDIATE")
+                for table, column in (("trials", "run"), ("cases", "run"), ("runs", "number")):
+                    connection.executemany(f"DELETE FROM {table} WHERE {column} = ?", doomed)
+            self.query("VACUUM")
+            self.query("PRAGMA wal_checkpoint(TRUNCATE)")
+        return len(doomed)

@@ -1,53 +1,81 @@
-"""Results as rows of the history, and back."""
+"""Results as rows of the history."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from aes.data.result import CaseResult, Key, RunInfo, Trial
+from aes.data.result import CaseResult, Key, RunInfo, Source, Trial, tally
 from aes.data.text import dumps, fields_of
+from aes.diff.baseline import behaviour
+from aes.diff.summary import summarise
 
 Row = tuple[Any, ...]
 
-ADD_RUN = """INSERT INTO runs (id, label, source, started, complete, info, summary) VALUES (?, ?, ?, ?, ?, ?, ?)
-    ON CONFLICT (id) DO UPDATE SET label = excluded.label, complete = excluded.complete, info = excluded.info,
-    summary = excluded.summary"""
-ADD_CASE = "INSERT OR REPLACE INTO cases VALUES (?, ?, ?, ?, ?, ?, ?, 0, ?)"
-ADD_TRIAL = "INSERT OR REPLACE INTO trials VALUES (?, ?, ?, ?, ?, ?, ?)"
+_RUN_COLUMNS = (
+    *("id", "label", "source", "started", "seconds", "complete", "filtered", "shard", "git_commit", "git_branch"),
+    *("pooled", "models", "cases", "passed", "pass_rate", "input_tokens", "output_tokens", "cost", "latency"),
+    *("info", "summary"),
+)
+ADD_RUN = f"""INSERT INTO runs ({", ".join(_RUN_COLUMNS)}) VALUES ({", ".join(f":{c}" for c in _RUN_COLUMNS)})
+    ON CONFLICT (id) DO UPDATE SET {", ".join(f"{c} = excluded.{c}" for c in _RUN_COLUMNS[1:])}"""
+ADD_CASE = "INSERT OR REPLACE INTO cases VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, ?)"
+ADD_TRIAL = "INSERT OR REPLACE INTO trials VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+FLAG_CASE = "UPDATE cases SET flagged = 1 WHERE run = ? AND suite = ? AND id = ?"
+DROP_TRIALS = "DELETE FROM trials WHERE run = ? AND suite = ? AND id = ? AND number >= ?"
 
 
-def run_row(info: RunInfo, cases: Sequence[CaseResult] | None = None) -> Row:
-    from aes.diff.summary import summarise
-
-    summary = None if cases is None else _storable(dumps(summarise(cases)))
-    return (
-        info.id,
-        info.label,
-        info.source.value,
-        info.started,
-        info.complete,
-        _storable(dumps(info)),
-        summary,
-    )
+def run_row(info: RunInfo, cases: Sequence[CaseResult] | None = None) -> dict[str, Any]:
+    """Without its cases, the row of a run that has only begun."""
+    row = dict.fromkeys(_RUN_COLUMNS) | {
+        "id": _storable(info.id),
+        "label": info.label and _storable(info.label),
+        "source": info.source.value,
+        "started": info.started,
+        "seconds": info.seconds,
+        "complete": info.complete,
+        "filtered": info.filtered,
+        "shard": info.shard and "{}/{}".format(*info.shard),
+        "git_commit": info.commit,
+        "git_branch": info.branch and _storable(info.branch),
+        "pooled": False,
+        "info": _storable(dumps(info)),
+    }
+    if cases is None:
+        return row
+    summary, trials = summarise(cases), [trial for case in cases for trial in case.trials]
+    # A shard is pooled once it is merged. A mode that skips checks gives another pass rate.
+    comparable = info.complete and not info.shard and not str(info.settings.get("mode")).startswith("dev")
+    return row | {
+        "pooled": comparable and any(trial.source is not Source.REPLAY and trial.counted for trial in trials),
+        "models": _storable(dumps(sorted({model for trial in trials for model in trial.models}))),
+        "cases": summary.total - summary.skipped,
+        "passed": summary.passed,
+        "pass_rate": summary.pass_rate,
+        "input_tokens": summary.usage.input_tokens,
+        "output_tokens": summary.usage.output_tokens,
+        "cost": summary.usage.cost,
+        "latency": summary.mean_seconds,
+        "summary": _storable(dumps(summary)),
+    }
 
 
 def case_row(run: int, case: CaseResult) -> Row:
     counts, fields = case.counts, fields_of(case)
     fields.pop("trials", None)
+    live = tally([trial for trial in case.trials if trial.source is not Source.REPLAY])
     return (
-        run,
-        *case.key,
-        case.status.value,
-        counts.passes,
-        counts.trials,
-        case.fingerprint,
-        _storable(dumps(fields)),
+        *(run, *case.key, case.status.value, case.score, counts.passes, counts.trials, live.passes, live.trials),
+        *(case.fingerprint, case.takes, behaviour(case), _storable(dumps(fields))),
     )
 
 
 def trial_row(run: int, key: Key, number: int, trial: Trial) -> Row:
-    fields = fields_of(trial)
+    fields, usage = fields_of(trial), trial.usage
     fields.pop("detail", None)
-    return run, *key, number, trial.status.value, _storable(dumps(fields)), _storable(trial.transcript_json)
+    return (
+        *(run, *key, number, trial.status.value, trial.source.value, trial.score, trial.seconds),
+        *(usage.input_tokens, usage.output_tokens, usage.cost),
+        *(_storable(dumps(fields)), _storable(trial.transcript_json)),
+    )
 
 
 def _storable(json_text: str) -> str:

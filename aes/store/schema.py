@@ -7,29 +7,47 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from aes.errors import AesError
-from aes.files import shown, write_text
+from aes.files import shown
 
 MIGRATIONS = (
     """
     CREATE TABLE runs (
         number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, label TEXT, source TEXT NOT NULL,
-        started TEXT NOT NULL, complete INTEGER NOT NULL, info TEXT NOT NULL, summary TEXT
+        started TEXT NOT NULL, seconds REAL NOT NULL, complete INTEGER NOT NULL, filtered INTEGER NOT NULL,
+        shard TEXT, git_commit TEXT, git_branch TEXT, pooled INTEGER NOT NULL, models TEXT, cases INTEGER,
+        passed INTEGER, pass_rate REAL, input_tokens INTEGER, output_tokens INTEGER, cost REAL, latency REAL,
+        info TEXT NOT NULL, summary TEXT
     );
     CREATE INDEX runs_by_label ON runs (label);
+    CREATE INDEX runs_pooled ON runs (number, started) WHERE pooled;
     CREATE TABLE cases (
-        run INTEGER NOT NULL, suite TEXT NOT NULL, id TEXT NOT NULL, status TEXT NOT NULL,
-        passes INTEGER NOT NULL, trials INTEGER NOT NULL, fingerprint TEXT NOT NULL,
-        flagged INTEGER NOT NULL DEFAULT 0, result TEXT NOT NULL, PRIMARY KEY (run, suite, id)
+        run INTEGER NOT NULL, suite TEXT NOT NULL, id TEXT NOT NULL, status TEXT NOT NULL, score REAL,
+        passes INTEGER NOT NULL, trials INTEGER NOT NULL, live_passes INTEGER NOT NULL, live_trials INTEGER NOT NULL,
+        fingerprint TEXT NOT NULL, takes TEXT, behaviour TEXT NOT NULL, flagged INTEGER NOT NULL DEFAULT 0,
+        result TEXT NOT NULL, PRIMARY KEY (run, id, suite)
     );
     CREATE TABLE trials (
         run INTEGER NOT NULL, suite TEXT NOT NULL, id TEXT NOT NULL, number INTEGER NOT NULL,
-        status TEXT NOT NULL, result TEXT NOT NULL, transcript TEXT NOT NULL,
-        PRIMARY KEY (run, suite, id, number)
+        status TEXT NOT NULL, source TEXT NOT NULL, score REAL, seconds REAL, input_tokens INTEGER,
+        output_tokens INTEGER, cost REAL, result TEXT NOT NULL, transcript TEXT NOT NULL,
+        PRIMARY KEY (run, id, suite, number)
     )
     """,
 )
 """Append only. `PRAGMA user_version` is the number applied."""
+_APPLICATION = int.from_bytes(b"aes1")
 _PATIENCE = 10.0
+_START_AFRESH = "Move it away, and the next run starts a new history. Recordings and the baseline are not in it."
+_PERMISSIONS = "Check the permissions of the file and its folder, or set AES_DATABASE to another path."
+_TROUBLES = {
+    sqlite3.SQLITE_FULL: "the disk is full. Free some space.",
+    sqlite3.SQLITE_IOERR: "the disk failed or is full. Free some space, or set AES_DATABASE to a path on another disk.",
+    sqlite3.SQLITE_READONLY: f"the history is read-only. {_PERMISSIONS}",
+    sqlite3.SQLITE_CANTOPEN: f"the history cannot be opened. {_PERMISSIONS}",
+    sqlite3.SQLITE_BUSY: "the history is locked by another program. Close that, or end its transaction.",
+    sqlite3.SQLITE_CORRUPT: f"the history is damaged. {_START_AFRESH}",
+    sqlite3.SQLITE_NOTADB: f"the history is damaged, or is not a database. {_START_AFRESH}",
+}
 
 
 class StoreError(AesError):
@@ -40,13 +58,18 @@ class StoreError(AesError):
 def translated(path: Path) -> Iterator[None]:
     try:
         yield
-    except (sqlite3.Error, OSError) as error:
-        raise StoreError(f"{shown(path)}: cannot use the history: {error}.") from None
+    except sqlite3.Error as error:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # The low byte is the primary code.
+        trouble = _TROUBLES.get(code, f"cannot use the history: {error}. {_START_AFRESH}")
+        raise StoreError(f"{shown(path)}: {trouble}") from None
+    except OSError as error:
+        raise StoreError(f"{shown(path)}: cannot use the history: {error.strerror}. {_PERMISSIONS}") from None
 
 
 def connect(path: Path) -> sqlite3.Connection:
-    if not path.parent.exists():
-        write_text(path.parent / ".gitignore", "*\n")
+    if not path.parent.exists() or (path.parent.name == ".aes" and not path.exists()):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (path.parent / ".gitignore").write_text("*\n")
     connection = sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
     try:
         if _version(connection, path) < len(MIGRATIONS):
@@ -59,7 +82,12 @@ def connect(path: Path) -> sqlite3.Connection:
 
 
 def _version(connection: sqlite3.Connection, path: Path) -> int:
-    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    version: int
+    version, application, tables = connection.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version, pragma_application_id"
+    ).fetchone()
+    if tables and application != _APPLICATION:
+        raise StoreError(f"{shown(path)} is a database, but not a history of aes. Move it, or set another `database`.")
     if version > len(MIGRATIONS):
         raise StoreError(f"{shown(path)} was written by a newer aes (schema {version}). Upgrade aes.")
     return version
@@ -81,3 +109,4 @@ def _migrate(connection: sqlite3.Connection, path: Path) -> None:
             for statement in migration.split(";"):
                 connection.execute(statement)
         connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+        connection.execute(f"PRAGMA application_id = {_APPLICATION}")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import aiosqlite
 
@@ -29,6 +30,9 @@ class Writer:
         self._run = 0
         self._cases: list[rows.Row] = []
         self._trials: dict[tuple[Key, int], Trial] = {}
+        self._early: dict[Key, int] = {}
+        """The highest number among the trials that came before their case."""
+        self._surplus: list[rows.Row] = []
         self._waiting = 0
         self._lock = asyncio.Lock()
         self._closing = asyncio.Event()
@@ -37,35 +41,41 @@ class Writer:
         with self._guarded():
             database = await aiosqlite.Connection(functools.partial(connect, self._history.path), 64)
             self._database = database
-            await database.execute(rows.ADD_RUN, rows.run_row(info))
+            await database.execute(rows.ADD_RUN, rows.run_row(replace(info, complete=False)))
             ((self._run,),) = await database.execute_fetchall("SELECT number FROM runs WHERE id = ?", (info.id,))
         self._ticking = asyncio.create_task(self._tick())
 
     def add_trial(self, key: Key, number: int, trial: Trial) -> None:
         if not self.error:
-            self._trials[key, number] = trial
-            self._waiting += len(trial.transcript_json)
+            self._early[key] = max(number, self._early.get(key, 0))
+            self._queue(key, number, trial)
+
+    def _queue(self, key: Key, number: int, trial: Trial) -> None:
+        self._trials[key, number] = trial
+        self._waiting += len(trial.transcript_json)
 
     async def add_case(self, case: CaseResult) -> None:
         if self.error:
             return
         self._cases.append(rows.case_row(self._run, case))
         for number, trial in enumerate(case.trials):
-            self.add_trial(case.key, number, trial)
+            self._queue(case.key, number, trial)
+        if self._early.pop(case.key, -1) >= len(case.trials):
+            self._surplus.append((self._run, *case.key, len(case.trials)))
         if self._waiting > _MOST_WAITING:
             await asyncio.shield(self._flush())
 
     async def close(self, run: Run, flagged: Collection[Key]) -> None:
-        """`flagged` names the cases that the gate called regressions, which history does not pool."""
+        """`flagged` names the cases that history must not pool: see `pool.flagged`."""
         self._closing.set()
         await self._ticking
         await self._flush()
         if self._database:
             with self._guarded():
                 if not self.error:
-                    statement = "UPDATE cases SET flagged = 1 WHERE run = ? AND suite = ? AND id = ?"
                     await self._database.execute("BEGIN IMMEDIATE")
-                    await self._database.executemany(statement, [(self._run, *key) for key in flagged])
+                    await self._database.executemany(rows.FLAG_CASE, [(self._run, *key) for key in flagged])
+                    await self._database.executemany(rows.DROP_TRIALS, self._surplus)
                     await self._database.execute(rows.ADD_RUN, rows.run_row(run.info, run))
                     await self._database.commit()
             with self._guarded():
@@ -90,8 +100,13 @@ class Writer:
                 await self._database.executemany(rows.ADD_CASE, cases)
                 await self._database.commit()
                 for place, trial in trials.items():
-                    if isinstance(trial.detail, str) and len(trial.detail) > _KEPT_IN_MEMORY:
+                    # A trial that came early may yet be moved or dropped, and its row given to another.
+                    settled = place[0] not in self._early and place not in self._trials
+                    if settled and isinstance(trial.detail, str) and len(trial.detail) > _KEPT_IN_MEMORY:
                         trial.detail = functools.partial(self._history.transcript, self._run, *place)
+            if self.error:
+                with self._guarded():
+                    await self._database.rollback()
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -1,0 +1,26 @@
+from pathlib import Path
+
+import click
+
+from aes.cli.output import emit, output_options
+
+
+@click.command("diff")
+@click.argument("old", required=False)
+@click.argument("new", required=False)
+@output_options
+def command(old: str | None, new: str | None, format_: str, outputs: list[Path], verbose: bool) -> int:
+    """Compare two runs. Exits with 1 for a regression.
+
+    NEW is by default the latest finished run, and OLD the baseline, or else the run before. Each may be an id, a
+    label, latest, baseline, history, the path of a JSON report, or git:REF.
+    """
+    from aes.report import Report
+    from aes.settings import load_settings
+    from aes.store.comparison import diff_runs
+    from aes.store.runs import trend
+
+    settings = load_settings()
+    found = diff_runs(old, new, settings)
+    report = Report(found.run, found.gate, found.before, lambda: trend(settings), is_diff=True)
+    return emit(report, format_, outputs, verbose)

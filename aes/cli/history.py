@@ -1,0 +1,40 @@
+import click
+
+
+@click.command("history")
+@click.argument("case", required=False)
+@click.option("-n", "--limit", type=click.IntRange(1, 10**9), default=20, metavar="N", help="Show N runs, not 20.")
+@click.option(
+    *("--format", "format_"),
+    type=click.Choice(["terminal", "json"], case_sensitive=False),
+    default="terminal",
+    help="What to print on standard output.",
+)
+@click.option(
+    "--prune",
+    type=click.IntRange(1, 10**9),
+    metavar="N",
+    help="Delete all but the newest N runs, the newest of each label and the last seven whole live runs.",
+)
+def command(case: str | None, limit: int, format_: str, prune: int | None) -> None:
+    """Show pass rate, cost and latency over time, or when a case first failed.
+
+    CASE is an id, or suite/id.
+    """
+    from aes.data.text import count
+    from aes.report.history import as_json, overview_text, timeline_text
+    from aes.settings import load_settings
+    from aes.store.history import History
+    from aes.store.trends import overview, timeline
+
+    history = History(load_settings().database_path)
+    if prune and case:
+        raise click.UsageError("--prune deletes whole runs. Give it without a case.")
+    if prune:
+        click.echo(f"Deleted {count(history.prune(prune), 'run')}.")
+    elif case:
+        story = timeline(history, case, limit)
+        click.echo(as_json(story) if format_ == "json" else timeline_text(story))
+    else:
+        runs = overview(history, limit)
+        click.echo(as_json(runs) if format_ == "json" else overview_text(runs))

@@ -1,0 +1,32 @@
+from pathlib import Path
+
+import click
+
+from aes.cli.output import emit, output_options
+from aes.cli.report import baseline_options, check_baseline_options
+
+
+@click.command("merge")
+@click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--label", help="A name for the whole run in history.")
+@baseline_options
+@output_options
+def command(
+    files: tuple[Path, ...],
+    label: str | None,
+    baseline: str | None,
+    no_baseline: bool,
+    format_: str,
+    outputs: list[Path],
+    verbose: bool,
+) -> int:
+    """Join the JSON reports of a run's shards, and judge the whole."""
+    from aes.report import Report
+    from aes.settings import load_settings
+    from aes.store.comparison import merge_shards
+    from aes.store.runs import trend
+
+    check_baseline_options(baseline, no_baseline)
+    settings = load_settings()
+    found = merge_shards(files, label, baseline, no_baseline, settings)
+    return emit(Report(found.run, found.gate, found.before, lambda: trend(settings)), format_, outputs, verbose)

@@ -1,0 +1,85 @@
+"""Runs read back from JSON reports, and the shards of a run joined into one."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from aes.data.result import CaseResult, Run, RunInfo
+from aes.data.text import build, digest, dumps
+from aes.errors import AesError
+from aes.files import read_text, shown
+
+SCHEMA = 1
+"""The newest JSON report that can be read."""
+
+
+def read_report(path: Path) -> Run:
+    try:
+        data = json.loads(read_text(path))
+        if data["schema"] > SCHEMA:
+            raise AesError(
+                f"{shown(path)} has report schema {data['schema']}, and this aes reads up to {SCHEMA}. Upgrade aes."
+            )
+        cases = []
+        for case in data["cases"]:
+            trials = [trial | {"detail": dumps(trial.pop("transcript", {}))} for trial in case["trials"]]
+            cases.append(build(CaseResult, case | {"trials": trials}))
+        return Run(build(RunInfo, data["run"]), cases)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        cause = "is cut short or is not JSON" if isinstance(error, json.JSONDecodeError) else "is not a report of aes"
+        raise AesError(f"{shown(path)} {cause}. Write one with: aes run --output report.json") from None
+
+
+def merge_reports(paths: Sequence[Path], label: str | None) -> Run:
+    """The run that these shards are parts of. Merging them again gives the same id."""
+    shards = _each_shard_once(paths)
+    infos = [run.info for run in shards]
+    for what, values in (
+        ("commits", {info.commit for info in infos}),
+        ("commands", {info.source.value for info in infos}),
+        ("modes", {info.settings.get("mode") for info in infos}),
+    ):
+        if len(values) > 1:
+            found = ", ".join(sorted(map(str, values)))
+            raise AesError(f"the shards come from different {what}: {found}. Merge the shards of one run.")
+    cases = sorted((case for run in shards for case in run), key=lambda case: case.position)
+    for identity in ([case.key for case in cases], [case.position for case in cases]):
+        times = Counter(identity)
+        if twice := next((case for case, each in zip(cases, identity, strict=True) if times[each] > 1), None):
+            raise AesError(
+                f"the shards overlap at {twice.suite}/{twice.id}, so they did not load the same cases. "
+                "Run each with the same files and filters."
+            )
+    first = min(infos, key=lambda info: info.started)
+
+    info = replace(
+        first,
+        id=f"{first.id.rpartition('-')[0]}-m{digest(''.join(info.id for info in infos), 4)}",
+        label=label or first.label,
+        seconds=max(info.seconds for info in infos),
+        complete=all(info.complete for info in infos),
+        filtered=any(info.filtered for info in infos),
+        shard=None,
+        warnings=tuple(dict.fromkeys(warning for info in infos for warning in info.warnings)),
+    )
+    return Run(info, cases)
+
+
+def _each_shard_once(paths: Sequence[Path]) -> list[Run]:
+    found: dict[tuple[int, int], tuple[Path, Run]] = {}
+    for path in paths:
+        run = read_report(path)
+        if not (shard := run.info.shard):
+            raise AesError(f"{shown(path)} is not the report of a shard. Make those with: aes run --shard I/N")
+        if shard in found:
+            both = f"{shown(found[shard][0])} and {shown(path)}"
+            raise AesError(f"shard {shard[0]}/{shard[1]} is given twice, in {both}. Leave one out.")
+        found[shard] = path, run
+    total, *others = sorted({total for _, total in found})
+    if others:
+        raise AesError(f"some reports are of {total} shards and some of {others[0]}. Merge the shards of one run.")
+    if missing := [f"{index}/{total}" for index in range(1, total + 1) if (index, total) not in found]:
+        raise AesError(f"there is no report of shard {', '.join(missing)}. Run what is missing, and merge again.")
+    return [found[shard][1] for shard in sorted(found)]

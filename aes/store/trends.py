@@ -1,0 +1,148 @@
+"""What `aes history` shows. Each query reads a bounded part of the history, however long that is."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from aes.data.result import CaseResult, Counts, Key
+from aes.data.text import clip
+from aes.data.verdict import Status
+from aes.errors import AesError, suggestion
+from aes.files import shown
+from aes.store.history import History
+
+_FLAKIEST = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    """The figures of one run, or of one case in it."""
+
+    id: str
+    label: str | None
+    source: str
+    started: str
+    commit: str | None
+    branch: str | None
+    complete: bool
+    filtered: bool
+    passed: int | None
+    total: int | None
+    """Cases for a run, and trials for a case."""
+    pass_rate: float | None
+    cost: float | None
+    latency: float | None
+    status: Status | None = None
+    fingerprint: str = ""
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Flaky:
+    suite: str
+    id: str
+    counts: Counts
+    rates: tuple[float, ...]
+    """In each live run, oldest first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Overview:
+    runs: list[Point]
+    """Oldest first."""
+    flakiest: list[Flaky]
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    suite: str
+    id: str
+    runs: list[Point]
+    first_failed: Point | None
+    """Where the case's latest stretch of failures began, however long ago."""
+    last_passed: Point | None
+    """The last pass before that."""
+
+
+_RUN = "runs.id, label, runs.source, started, git_commit, git_branch, complete, filtered OR shard IS NOT NULL"
+_OF_CASE = "FROM runs CROSS JOIN cases ON run = number AND cases.suite = ? AND cases.id = ?"
+_TRIALS = "FROM trials t WHERE t.run = cases.run AND t.suite = cases.suite AND t.id = cases.id"
+_BAD = "status IN ('failed', 'error')"
+
+
+def overview(history: History, limit: int) -> Overview:
+    found = history.query(
+        f"SELECT {_RUN}, passed, cases, pass_rate, cost, latency FROM runs ORDER BY number DESC LIMIT ?", limit
+    )
+    return Overview([_point(row) for row in reversed(found)], _flakiest(history, limit))
+
+
+def _flakiest(history: History, limit: int) -> list[Flaky]:
+    """Ranked by how often the outcome flipped, so that a case which broke once and stayed so is not flaky."""
+    recent = "SELECT number FROM runs WHERE pooled ORDER BY number DESC LIMIT ?"
+    samples: dict[Key, list[Counts]] = defaultdict(list)
+    fingerprints: dict[Key, str] = {}
+    for suite, case_id, fingerprint, passes, trials in history.query(
+        f"""SELECT suite, id, fingerprint, live_passes, live_trials FROM cases WHERE run IN ({recent}) AND live_trials
+        AND id IN (SELECT id FROM cases WHERE run IN ({recent}) AND live_passes < live_trials) ORDER BY run DESC""",
+        *(limit, limit),
+    ):
+        if fingerprints.setdefault((suite, case_id), fingerprint) == fingerprint:
+            samples[suite, case_id].append(Counts(passes, trials))
+    ranked = []
+    for key, runs in samples.items():
+        mixed = sum(min(counts.passes, counts.trials - counts.passes) for counts in runs)
+        outcomes = [bool(counts.passes) for counts in runs if counts.passes in (0, counts.trials)]
+        flips = max(sum(a != b for a, b in pairwise(outcomes)) - 1, 0)
+        if mixed + flips:
+            total = sum(runs, Counts())
+            flaky = Flaky(*key, total, tuple(counts.rate for counts in reversed(runs)))
+            ranked.append((-(mixed + flips) / total.trials, key, flaky))
+    return [flaky for *_, flaky in sorted(ranked)[:_FLAKIEST]]
+
+
+def timeline(history: History, name: str, limit: int) -> Timeline:
+    key = _key(history, name)
+
+    def points(where: str, order: str, most: int, *values: int) -> list[tuple[int, Point]]:
+        found = history.query(
+            f"""SELECT {_RUN}, passes, trials, 1.0 * passes / trials, (SELECT sum(t.cost) {_TRIALS}),
+            (SELECT avg(t.seconds) {_TRIALS}), status, fingerprint, result, number
+            {_OF_CASE} WHERE {where} ORDER BY number {order} LIMIT ?""",
+            *(*key, *values, most),
+        )
+        return [
+            (number, _point((*row, Status(status), fingerprint, history.parse(CaseResult, result).reason)))
+            for *row, status, fingerprint, result, number in found
+        ]
+
+    failed = points(_BAD, "DESC", 1)
+    passed = points("status = 'passed' AND number < ?", "DESC", 1, failed[0][0]) if failed else []
+    first = points(f"{_BAD} AND number > ?", "ASC", 1, passed[0][0] if passed else 0) if failed else []
+    recent = [point for _, point in reversed(points("1", "DESC", limit))]
+    return Timeline(*key, recent, first[0][1] if first else None, passed[0][1] if passed else None)
+
+
+def _point(row: tuple[Any, ...]) -> Point:
+    return Point(*row[:6], *map(bool, row[6:8]), *row[8:])
+
+
+def _key(history: History, name: str) -> Key:
+    """The case with this id, or suite/id, in the newest run that has one."""
+    splits = [(name[:at], name[at + 1 :]) for at, mark in enumerate(name) if mark == "/"]
+    for suite, case_id in [*splits, (None, name)]:
+        found = history.query(
+            """SELECT DISTINCT suite FROM cases WHERE id = ?1 AND coalesce(suite = ?2, 1) AND run IN (
+            SELECT number FROM runs WHERE EXISTS (SELECT 1 FROM cases WHERE run = number AND cases.id = ?1
+            AND coalesce(suite = ?2, 1)) ORDER BY number DESC LIMIT 20)""",
+            *(case_id, suite),
+        )
+        if len(found) > 1:
+            names = ", ".join(sorted(f"{suite}/{case_id}" for (suite,) in found))
+            raise AesError(f'several suites have a case "{name}". Name one: {names}')
+        if found:
+            return found[0][0], case_id
+    known = [each for (each,) in history.query("SELECT id FROM cases WHERE run = (SELECT max(run) FROM cases)")]
+    hint = suggestion(name.rpartition("/")[2], known)
+    raise AesError(f'there is no case "{name}" in {shown(history.path)}. {clip(hint)}'.strip())

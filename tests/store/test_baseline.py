@@ -1,0 +1,97 @@
+import json
+
+import pytest
+
+
+def counts(line):
+    return line["passes"], line["trials"]
+
+
+def test_a_first_baseline_holds_known_failures_and_a_worse_one_needs_a_reason(scripted):
+    assert scripted.run(a="no").code == 1
+    assert "3 cases, 1 known failure" in scripted.save().out
+    assert scripted.run(a="no").code == 0
+    before = scripted.baseline
+
+    scripted.cases("abcd")
+    assert scripted.run(a="no", b="no", d="no").code == 1
+    refused = scripted.aes("baseline", "save")
+    assert refused.code == 2
+    assert "suite/b: passed" in refused.err and "suite/d: is new" in refused.err and "suite/a" not in refused.err
+    assert scripted.aes("baseline", "save", "--accept", " ").code == 2
+    assert scripted.baseline == before
+
+    assert "worse result for 2 cases" in scripted.save("--accept", "Größe \x1b[31m").out
+    assert scripted.run(a="no", b="no").code == 0
+    scripted.save()
+    assert [line.get("accepted") for line in scripted.baseline.values()] == [None, "Größe \x1b[31m", None, None]
+    shown = scripted.aes("baseline", "show").out
+    assert "Größe \\x1b[31m" in shown and "suite/c" not in shown
+
+    assert scripted.aes("baseline", "clear").code == 0
+    assert "aes baseline save" in scripted.aes("baseline", "show").err
+    assert scripted.run(a="no").code == 1
+
+
+def test_errors_stale_cases_and_unfinished_runs_are_never_saved(scripted, project):
+    scripted.run(a="crash")
+    assert "suite/a: error" in scripted.aes("baseline", "save", "--accept", "why not").err
+    project.replay()
+    assert "suite/a: stale" in scripted.aes("baseline", "save").err
+    report = scripted.run().json
+    report["run"]["complete"] = False
+    project.write("cut.json", json.dumps(report))
+    assert "did not finish" in scripted.aes("baseline", "save", "cut.json").err
+    assert not (project.path / "recordings/baseline.json").exists()
+
+
+def test_a_filtered_run_keeps_the_other_cases_and_a_whole_one_drops_deleted_cases(scripted):
+    scripted.run(a="no", b="no")
+    scripted.save()
+    scripted.run("-k", "suite/a")
+    assert "Kept 2 cases" in scripted.save().out
+    assert [line["status"] for line in scripted.baseline.values()] == ["passed", "failed", "passed"]
+    scripted.cases("ac")
+    scripted.run()
+    assert "Removed 1 case" in scripted.save().out
+    assert list(scripted.baseline) == ["a", "c"]
+
+
+def test_counts_are_pooled_and_start_again_after_a_fix_or_an_accepted_fall(scripted, project):
+    for _ in range(2):
+        scripted.run("--trials", 3, b="no")
+    scripted.run("--trials", 3)
+    scripted.save()
+    assert [counts(line) for line in scripted.baseline.values()] == [(9, 9), (3, 3), (9, 9)]
+    assert scripted.baseline["a"]["sample"] == {"passes": 3, "trials": 3}
+
+    assert scripted.run("--trials", 3, c="no").code == 1
+    scripted.save("--accept", "meant")
+    assert [counts(scripted.baseline[name]) for name in "ac"] == [(12, 12), (0, 3)]
+    night = scripted.run("--trials", 3, "--baseline", "history", c="no")
+    assert night.code == 0
+    assert night.json["diff"]["known_failures"][0]["reason"].startswith("passed 0/3 before")
+
+    # A colleague's machine has no history, and must not thin the file's counts.
+    project.live("--trials", 3, env={"AES_DATABASE": "other.sqlite"})
+    project.aes("baseline", "save", env={"AES_DATABASE": "other.sqlite"})
+    assert counts(scripted.baseline["a"]) == (12, 12)
+
+
+LINE = '{"suite": "suite", "id": "a", "status": "%s", "passes": %d, "trials": 1}'
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("<<<<<<< HEAD", "merge conflicts"),
+        ('{"format": 2, "cases": []}', "Upgrade aes"),
+        ('{"format": 1, "cases": [' + LINE % ("passed", 5) + "]}", "damaged"),
+        ('{"format": 1, "cases": [' + LINE % ("passed", 1) + "," + LINE % ("failed", 0) + "]}", "two lines"),
+    ],
+)
+def test_a_bad_baseline_file_is_named(project, text, message):
+    project.write("recordings/baseline.json", text)
+    outcome = project.aes("baseline", "show")
+    assert outcome.code == 2
+    assert message in outcome.err

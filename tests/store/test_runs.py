@@ -1,0 +1,147 @@
+import json
+import subprocess
+
+from aes.settings import load_settings
+from aes.store.runs import find_baseline, results_before, trend
+from tests.provider import Say
+
+
+def pooled(project, **options):
+    baseline = find_baseline("history", load_settings(start=project.path), **options)
+    return {key[1]: str(standing.counts) for key, standing in baseline.cases.items()}
+
+
+def git(project, *args):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    subprocess.run(["git", *identity, *args], cwd=project.path, check=True, capture_output=True)
+
+
+def test_diff_takes_ids_labels_reports_and_its_defaults(scripted):
+    assert "no finished run" in scripted.aes("diff").err
+    first = scripted.run("--label", "one", "-o", "one.json", c="no").json["run"]["id"]
+    assert "no earlier run" in scripted.aes("diff").err
+    scripted.run("--label", "two", a="no", b="yes!")
+    worse = 1, {"regressions": "a", "fixes": "c", "changed": "b"}
+    for names in ((), ("one",), (first, "latest"), ("one.json", "two")):
+        assert scripted.diff(*names) == worse
+    assert scripted.diff("two", "one.json") == (1, {"regressions": "c", "fixes": "a", "changed": "b"})
+
+    scripted.save("one")
+    assert scripted.diff() == worse
+    assert scripted.diff("one", "baseline") == (0, {})
+    assert scripted.diff("two", "history")[1]["fixes"] == "a"
+    scripted.cases("bcd")
+    scripted.run(c="no", d="no")
+    assert scripted.diff() == (0, {"added": "d", "removed": "a"})
+    scripted.run("-k", "suite/b")
+    assert scripted.diff() == (0, {})
+    for name, message in (("three", "aes history"), ("gone.json", "cannot read"), ("script.json", "not a report")):
+        outcome = scripted.aes("diff", name)
+        assert outcome.code == 2
+        assert message in outcome.err
+
+
+def test_report_gives_a_stored_run_back_whole(scripted):
+    ran = scripted.run("--trials", 2, "-o", "run.json", a="no yes", b="crash")
+    for names in ((), ("run.json",)):
+        reported = scripted.aes("report", "--format", "json", *names)
+        assert reported.code == 1
+        assert reported.json == ran.json
+
+
+def test_history_pools_the_last_seven_live_runs_of_the_case_as_it_is(scripted, project):
+    assert "no history" in scripted.run("--baseline", "history", a="no").json["diff"]["note"]
+    assert pooled(project) == {"b": "1/1", "c": "1/1"}
+    for _ in range(7):
+        scripted.run()
+    scripted.run("--mode", "dev", a="no")
+    assert pooled(project) == {"a": "7/7", "b": "7/7", "c": "7/7"}
+
+    scripted.cases("abc", c={"contains": "y"})
+    for _ in range(2):
+        night = scripted.run("--baseline", "history", a="no")
+        assert night.code == 1
+        assert night.json["diff"]["regressions"][0]["reason"] == "passed 7/7 before, 0/11 now"
+    assert pooled(project) == {"a": "7/7", "b": "7/7", "c": "2/2"}
+    assert pooled(project, fingerprints={("suite", "b"): "edited"}) == {}
+    assert scripted.diff("history") == (1, {"regressions": "a"})
+
+
+def test_history_never_launders_a_failure(scripted, project):
+    scripted.run("--trials", 3)
+    scripted.save()
+    assert "baseline file" in project.live("--baseline", "history", env={"AES_DATABASE": "new.db"}).json["diff"]["note"]
+    scripted.cases("abcd")
+    for _ in range(7):
+        scripted.run("--no-baseline", "--trials", 2, a="no", d="no")
+    night = scripted.run("--baseline", "history", "--trials", 3, a="no", d="no")
+    assert night.code == 1
+    assert [[c["id"] for c in night.json["diff"][kind]] for kind in ("regressions", "added")] == [["a"], ["d"]]
+
+
+def test_a_commit_is_a_run_and_replays_are_not_pooled(project, provider):
+    project.agent()
+    project.cases({"expect": {"contains": "yes"}}, {"id": "Größe/2", "expect": {"contains": "yes"}})
+    provider.say(Say("yes, old", [("look", {"for": 1})]))
+    project.record()
+    project.record()
+    project.replay()
+    assert pooled(project) == {"c0": "1/1", "Größe/2": "1/1"}
+    assert "not a git repository" in project.aes("diff", "git:HEAD").err
+    git(project, "init")
+    git(project, "add", ".")
+    git(project, "commit", "-m", "recordings alone")
+    assert project.replay("--baseline", "git:HEAD").json["diff"]["changed"] == []
+    assert project.aes("baseline", "save").code == 0
+    git(project, "add", ".")
+    git(project, "commit", "-m", "with a baseline")
+
+    settings = load_settings({"database": "none.db"}, start=project.path)
+    assert [case.trials[0].output for case in results_before(None, settings)] == ["yes, old"] * 2
+    provider.script = lambda seen: "no" if seen.last == "hi 0" else "yes, new"
+    project.record("--all")
+    assert results_before(None, settings) is None
+    settings = load_settings(start=project.path)
+    for name in ("git:HEAD", "git:HEAD~1", None):
+        diff = project.aes("diff", *[name] * bool(name), "--format", "json")
+        assert diff.code == 1
+        assert [c["id"] for c in diff.json["diff"]["regressions"] + diff.json["diff"]["changed"]] == ["c0", "Größe/2"]
+        old = results_before(name, settings)[0].trials[0]
+        assert (old.output, old.transcript.tool_calls[0].arguments) == ("yes, old", {"for": 1})
+    assert project.aes("diff", "git:HEAD~1", "git:HEAD").code == 0
+    assert [summary.passed for _, summary in trend(settings)] == [2, 2, 2, 2, 1]
+    for name in ("git:nowhere", "git:--all", "git:"):
+        assert "no such commit" in project.aes("diff", name).err
+
+
+def test_merge_joins_each_shard_once_and_decides_over_the_whole(scripted, project):
+    scripted.run()
+    scripted.save()
+    whole = scripted.run(c="no").json
+
+    def shard(name, index, total, cases, **info):
+        run = whole["run"] | {"id": f"20260101-000000-{name}", "shard": [index, total]} | info
+        return project.write(f"{name}.json", json.dumps(whole | {"run": run, "cases": whole["cases"][cases]})).name
+
+    one, two = shard("one", 1, 2, slice(0, 3, 2)), shard("two", 2, 2, slice(1, 2))
+    for _ in range(2):
+        merged = scripted.aes("merge", two, one, "--label", "all", "--format", "json")
+    assert merged.code == 1
+    assert [merged.json[part] for part in ("cases", "summary", "diff")] == [
+        whole[part] for part in ("cases", "summary", "diff")
+    ]
+    assert [run["label"] for run in scripted.aes("history", "--format", "json").json["runs"]] == [None, None, "all"]
+    project.write("plain.json", json.dumps(whole))
+    for files, message in (
+        ([one], "no report of shard 2/2"),
+        ([one, two, one], "1/2 is given twice"),
+        ([one, shard("third", 2, 3, slice(1, 2))], "some of 3"),
+        ([one, shard("over", 2, 2, slice(1, 3))], "overlap at suite/c"),
+        ([one, shard("later", 2, 2, slice(1, 2), commit="abc")], "different commits"),
+        (["plain.json"], "not the report of a shard"),
+    ):
+        refused = scripted.aes("merge", *files)
+        assert refused.code == 2
+        assert message in refused.err
+    cut = scripted.aes("merge", one, shard("cut", 2, 2, slice(0), complete=False), "--format", "json")
+    assert "the run did not finish" in cut.json["gate"]["reasons"]
