@@ -120,7 +120,8 @@ class History:
             """SELECT number FROM runs
             EXCEPT SELECT * FROM (SELECT number FROM runs ORDER BY number DESC LIMIT ?)
             EXCEPT SELECT max(number) FROM runs WHERE label IS NOT NULL AND complete GROUP BY label
-            EXCEPT SELECT * FROM (SELECT number FROM runs WHERE pooled AND NOT filtered ORDER BY number DESC LIMIT ?)""",
+            EXCEPT SELECT * FROM (SELECT number FROM runs WHERE pooled AND NOT filtered
+                ORDER BY number DESC LIMIT ?)""",
             keep,
             POOLED_RUNS,
         )

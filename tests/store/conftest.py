@@ -44,7 +44,7 @@ class Scripted:
     def diff(self, *args):
         """The exit code, and the ids in each list of the diff that has any."""
         outcome = self.aes("diff", "--format", "json", *args)
-        diff = outcome.json.get("diff", outcome.json)
+        diff = outcome.json
         kinds = ("regressions", "fixes", "flaky", "changed", "added", "removed")
         return outcome.code, {kind: "".join(c["id"] for c in diff[kind]) for kind in kinds if diff[kind]}
 

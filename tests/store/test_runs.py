@@ -105,7 +105,7 @@ def test_a_commit_is_a_run_and_replays_are_not_pooled(project, provider):
     for name in ("git:HEAD", "git:HEAD~1", None):
         diff = project.aes("diff", *[name] * bool(name), "--format", "json")
         assert diff.code == 1
-        assert [c["id"] for c in diff.json["diff"]["regressions"] + diff.json["diff"]["changed"]] == ["c0", "Größe/2"]
+        assert [c["id"] for c in diff.json["regressions"] + diff.json["changed"]] == ["c0", "Größe/2"]
         old = results_before(name, settings)[0].trials[0]
         assert (old.output, old.transcript.tool_calls[0].arguments) == ("yes, old", {"for": 1})
     assert project.aes("diff", "git:HEAD~1", "git:HEAD").code == 0
