@@ -18,6 +18,11 @@ def fell(old: Counts, new: Counts) -> bool:
     return bool(old.trials and new.trials) and old.rate - new.rate >= _FALL
 
 
+def next_batch(so_far: Counts, left: int) -> int:
+    """How many confirmation trials to run now: as many as could all be needed, so that none is wasted."""
+    return max(min(left, ENOUGH_PASSES - so_far.passes), 0)
+
+
 def was_reliable(old: Counts) -> bool:
     return old.rate >= _WAS_RELIABLE
 

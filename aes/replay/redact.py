@@ -128,7 +128,8 @@ class Redactor:
     def _spans(self, text: str) -> list[Span]:
         found: list[Span] = []
         for secret in self.secrets.spellings if self.secrets else ():
-            if secret in text:
+            if self.secrets and secret in text:
+                self.secrets.sent(secret)
                 found += [(*match.span(), CREDENTIAL) for match in re.finditer(re.escape(secret), text)]
         for name, path in self.paths.items():
             if path in text:

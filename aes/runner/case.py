@@ -100,8 +100,7 @@ async def confirm(
     if not old or not judged or not noise.fell(view(rise_from or old.counts), view(result.counts + earlier)):
         return earlier
     left = job.settings.confirm
-    while left and (needed := noise.ENOUGH_PASSES - view(extra).passes) > 0 and not harness.over_budget:
-        batch = min(left, needed)
+    while (batch := noise.next_batch(view(extra), left)) and not harness.over_budget:
         attempts = await asyncio.gather(*(run_trial(harness, case, plan) for _ in range(batch)))
         extra += tally([attempt.trial for attempt in attempts])
         left -= batch

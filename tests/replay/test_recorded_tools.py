@@ -1,0 +1,146 @@
+"""Tools that must not run again, and calls that belong to no one trial."""
+
+import sqlite3
+
+from tests.provider import Raw, Say
+
+SHOP = """
+import contextlib, sqlite3
+
+def refund(order, amount=10):
+    with contextlib.closing(sqlite3.connect("shop.db", timeout=30)) as db, db:
+        return {"receipt": db.execute("INSERT INTO refunds VALUES (?, ?)", (order, amount)).lastrowid}
+
+TOOLS = {"refund": refund}
+"""
+AGENT = """
+import functools, json, os, threading, httpx2
+from openai import OpenAI
+from shop import TOOLS
+
+SERVICE = os.environ["OPENAI_BASE_URL"].removesuffix("/v1")
+SYSTEM = httpx2.get(f"{SERVICE}/prompt").json()["text"]
+client, lock = OpenAI(), threading.Lock()
+
+@functools.cache
+def token():
+    return httpx2.post(f"{SERVICE}/oauth/token", data={"client_secret": os.environ["SHOP_SECRET"]}).json()["access_token"]
+
+def run(message):
+    with lock:
+        headers = {"x-shop-token": token()}
+    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": message}]
+    ask = lambda: client.chat.completions.create(model="m", messages=messages, extra_headers=headers).choices[0].message
+    call = ask().tool_calls[0]
+    result = TOOLS[call.function.name](**json.loads(call.function.arguments))
+    messages.append({"role": "tool", "tool_call_id": call.id, "content": json.dumps(result)})
+    return ask().content
+"""
+
+
+def shop_service(seen):
+    if seen.path == "/prompt":
+        return Raw({"text": "You refund orders."})
+    if seen.path == "/oauth/token":
+        return Raw({"access_token": "live-token-5566"})
+    assert seen.headers["x-shop-token"] == "live-token-5566"
+    return seen.last if len(seen.body["messages"]) > 2 else Say(calls=[("refund", {"order": seen.last})])
+
+
+def test_an_agent_that_writes_to_a_database_replays_without_writing(project):
+    database = sqlite3.connect(project.path / "shop.db")
+    database.execute("CREATE TABLE refunds (order_id, amount)")
+
+    def refunds():
+        return database.execute("SELECT count(*) FROM refunds").fetchone()[0]
+
+    project.provider.script = shop_service
+    project.write("shop.py", SHOP)
+    project.agent(AGENT)
+    project.settings('recorded_tools = ["shop:refund"]\nshared_requests = ["*/oauth/token"]')
+    project.cases(*[{"expect": {"contains": "receipt"}}] * 4)
+    secret = {"SHOP_SECRET": "shop-secret-7788"}
+    recorded = project.record(env=secret)
+    assert (recorded.code, refunds()) == (0, 4), recorded.text
+    assert "live-token-5566" not in project.on_disk()
+    assert "shop-secret-7788" not in project.on_disk()
+
+    for arguments in ((), ("-k", "c3"), ("--workers", 2)):
+        outcome = project.replay(*arguments)
+        assert (outcome.code, refunds()) == (0, 4), outcome.text
+    assert [call["name"] for call in outcome.trial["tool_calls"]] == ["refund"]
+
+    project.edit("shop.py", "def refund(order, amount=10):", 'def refund(\n order, amount = 10\n):\n    """Pay."""  # now')
+    assert project.replay().code == 0
+    project.edit("shop.py", "(order, amount))", "(order, amount * 2))")
+    assert project.replay().case["reason"] == "tool `refund`: code changed"
+    assert project.record(env=secret).code == 0
+    project.edit("agent.py", "/prompt", "/prompt?version=2")
+    assert set(project.replay().statuses.values()) == {"stale"}
+    assert refunds() == 8
+
+
+def test_results_and_exceptions_come_back_with_their_types(project):
+    project.agent("""
+        import collections, dataclasses, datetime, decimal, enum, pathlib, uuid
+        import aes, pydantic
+
+        class Colour(enum.Enum):
+            RED = 1
+        class Line(pydantic.BaseModel):
+            price: decimal.Decimal
+            colour: Colour
+        @dataclasses.dataclass(frozen=True)
+        class Order:
+            lines: tuple
+            day: datetime.date
+        class Refused(Exception):
+            def __init__(self, code, *, why):
+                super().__init__(f"{code}: {why}")
+                self.code = code
+        Pair = collections.namedtuple("Pair", "a b")
+        VALUE = [Order((Line(price="1.10", colour=1),), datetime.date(2020, 1, 2)), {1: {b"x"}}, Pair(1, None), uuid.UUID(int=1), {"$type": float("inf")}]
+
+        def ran():
+            with open("ran.log", "a") as log:
+                log.write("x")
+        @aes.tool
+        def fetch(key):
+            ran()
+            return VALUE
+        @aes.tool
+        async def refuse():
+            ran()
+            raise Refused(7, why="closed")
+        @aes.tool
+        def rows():
+            ran()
+            yield from (1, 2)
+
+        async def run(message):
+            try:
+                await refuse()
+            except Refused as error:
+                return [repr(fetch(message)) == repr(VALUE), error.code, str(error), list(rows())]
+    """)
+    project.cases({"expect": {"equals": '[true, 7, "7: closed", [1, 2]]'}})
+    assert project.record().code == 0
+    assert project.replay().code == 0
+    assert project.read("ran.log") == "xxx"
+    project.edit("agent.py", "fetch(message)", "fetch(message + '!')")
+    assert project.replay().case["reason"] == "tool `fetch`: argument `key` changed"
+
+
+def test_a_result_that_cannot_be_stored_is_named(project):
+    project.agent("import aes\n@aes.tool\ndef connect(): return object()\ndef run(message): return str(bool(connect()))")
+    project.cases({"expect": {"equals": "True"}})
+    outcome = project.record()
+    assert outcome.code == 1
+    assert "the result of tool `connect` cannot be recorded" in outcome.case["reason"]
+    assert not (project.path / "recordings/suite").exists()
+
+
+def test_a_marked_tool_is_an_ordinary_function_outside_aes():
+    import aes
+
+    assert aes.tool(lambda a, b=2: a + b)(1) == 3

@@ -1,0 +1,99 @@
+"""No secret reaches disk, and hiding one never turns a run green."""
+
+import json
+
+import pytest
+
+from tests.project import CHAT_AGENT
+from tests.provider import Raw
+
+KEY = "sk-scripted-0123456789abcdef"
+STREAMING = CHAT_AGENT.replace(
+    'return client.chat.completions.create(model="gpt-4o-mini", messages=messages).choices[0].message.content',
+    'stream = client.chat.completions.create(model="m", messages=messages, stream=True)\n'
+    '    return "".join(chunk.choices[0].delta.content or "" for chunk in stream)',
+)
+REPORTS = ("-o", "r.json", "-o", "r.html", "-o", "r.md", "-o", "r.xml")
+
+
+def test_a_key_in_the_query_matches_any_other_and_none(project):
+    project.provider.say(Raw({"ok": True}))
+    project.agent(f"""
+        import os, httpx2
+        def run(message):
+            body = {{"auth": os.environ["SEARCH_TOKEN"], "q": "tea"}}
+            return httpx2.post("{project.provider.url}/s", params={{"key": os.environ["MAPS"]}}, json=body).text
+    """)
+    project.cases({"expect": {"contains": "ok"}})
+    project.record(env={"MAPS": "AIzaFirstKey123", "SEARCH_TOKEN": "tvly-first-token-9"})
+    assert "AIzaFirstKey123" not in project.on_disk()
+    assert "tvly-first-token-9" not in project.on_disk()
+    assert project.replay(env={"MAPS": "AIzaOtherKey456", "SEARCH_TOKEN": "x"}).code == 0
+    assert project.replay(env={"MAPS": ""}).code == 0
+
+
+def test_a_cookie_and_an_echoed_key_are_nowhere(project):
+    error = {"error": {"message": f"bad request for {KEY} with sess-9f8e7d6c5b4a"}}
+    project.provider.say(Raw(error, 400, {"set-cookie": "session=sess-9f8e7d6c5b4a; Path=/", "x-secret": "hush-hush-1"}))
+    project.agent(CHAT_AGENT + "\ndef safe(message):\n  try: run(message, [])\n  except Exception as e: print(e); return str(e)")
+    project.cases({"expect": {"contains": "nothing"}, "agent": "agent:safe"}, {"expect": {"contains": "x"}})
+    outcome = project.record(*REPORTS)
+    assert outcome.statuses == {"c0": "failed", "c1": "error"}
+    assert "<aes:credential>" in project.read("recordings/suite/c0.json")
+    for secret in (KEY, "sess-9f8e7d6c5b4a", "hush-hush-1"):
+        assert secret not in project.on_disk() + outcome.text
+
+
+def test_a_secret_streamed_in_pieces_is_hidden(project):
+    project.provider.say(f"The key is {KEY} for cust_123456.")
+    project.agent(STREAMING)
+    project.settings('redact = ["cust_[0-9]+"]')
+    project.cases({"expect": {"contains": "The key is"}})
+    assert project.record().code == 0
+    events = json.loads(project.read("recordings/suite/c0.json"))["takes"][0]["exchanges"][0]["reply"]["text"]
+    said = "".join(json.loads(event[5:])["choices"][0]["delta"].get("content", "") for event in events[:-1])
+    assert said.startswith("The key is <aes:credential> for <aes:redacted:")
+    assert project.replay().trial["output"] == said
+
+
+def test_a_short_or_common_value_is_left_alone(project):
+    project.agent()
+    project.cases({"input": "the password is test", "expect": {"equals": "echo: the password is test"}})
+    project.record(env={"DB_PASSWORD": "password", "OPENAI_API_KEY": "test"})
+    assert "<aes:" not in project.read("recordings/suite/c0.json")
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-verify",)])
+def test_hiding_forbidden_text_is_never_green(project, flags):
+    project.provider.say("It belongs to cust_991.")
+    project.agent()
+    project.settings('redact = ["cust_[0-9]+"]')
+    project.cases({"expect": {"not_contains": "cust_"}})
+    recorded = project.record(*flags)
+    assert recorded.code == 1
+    assert flags or "narrow `redact`" in recorded.case["reason"]
+    assert project.replay().code == 1
+
+
+def test_a_check_added_later_cannot_pass_on_hidden_text(project):
+    project.provider.say("It belongs to cust_991.")
+    project.agent()
+    project.settings('redact = ["cust_[0-9]+"]')
+    project.cases({"expect": {"not_contains": "sorry"}})
+    assert project.record().code == 0
+    assert project.replay().code == 0
+    project.cases({"expect": {"not_contains": "cust_"}})
+    assert project.replay().case["status"] == "stale"
+
+
+def test_two_customers_stay_two(project):
+    project.agent()
+    project.settings('redact = ["cust_[0-9]+"]')
+    project.cases({"input": "I am cust_111", "expect": {"contains": "cust_111"}})
+    assert project.record().code == 0
+    assert "cust_111" not in project.on_disk()
+    assert project.replay().code == 0
+    project.edit("agent.py", '"content": message', '"content": message.replace("111", "222")')
+    outcome = project.replay()
+    assert outcome.case["status"] == "stale"
+    assert "cust_222" not in outcome.text
