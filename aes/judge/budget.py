@@ -11,7 +11,9 @@ from aes.data.text import count
 from aes.data.transcript import Usage
 from aes.data.verdict import Verdict
 from aes.judge.check import Check, Evidence, Layer
+from aes.judge.tools import calls_are_hidden
 from aes.judge.values import all_of
+from aes.providers import HIDDEN_TOOL_CALLS
 
 Count = Annotated[int, Field(ge=0)]
 _UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0}
@@ -87,7 +89,10 @@ class MaxSteps(_Budget):
         asked, used = sum(len(turn.model_calls) for turn in evidence.turns), len(evidence.tool_calls)
         seen = any(turn.model_calls or turn.tool_calls for turn in evidence.transcript.turns)
         lack = "aes saw no model call and no tool call"
-        verdict = _within([asked + used if seen else None], self.max_steps, _of("step"), lack)
+        figures: list[int | None] = [asked + used if seen else None]
+        if calls_are_hidden(evidence):
+            figures, lack = [*figures, None], HIDDEN_TOOL_CALLS
+        verdict = _within(figures, self.max_steps, _of("step"), lack)
         parts = f": {count(asked, 'model call')} and {count(used, 'tool call')}" if seen else ""
         return Verdict(verdict.passed, reason=verdict.reason + parts, evidence=verdict.evidence)
 

@@ -1,6 +1,6 @@
 """Checks on the OpenTelemetry spans that an agent emits."""
 
-import importlib.util
+import importlib
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -41,8 +41,10 @@ class Spans(Check):
 
     @model_validator(mode="after")
     def _extra_is_installed(self) -> Self:
-        if not all(map(importlib.util.find_spec, ("opentelemetry", "opentelemetry.sdk", "opentelemetry.sdk.trace"))):
-            raise ValueError('"spans" needs OpenTelemetry. Install aes with its `tracing` extra')
+        try:  # Imported now, it is not counted in the first turn's latency.
+            importlib.import_module("opentelemetry.sdk.trace")
+        except ImportError:
+            raise ValueError('"spans" needs OpenTelemetry. Install aes with its `tracing` extra') from None
         return self
 
     def evaluate(self, evidence: Evidence) -> Verdict:

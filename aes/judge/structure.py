@@ -1,6 +1,7 @@
 """Checks on data: an answer that is JSON, and the state that an agent reports."""
 
-from collections.abc import Iterator
+import difflib
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +15,8 @@ from aes.errors import AesError
 from aes.judge import paths
 from aes.judge.check import Check, Evidence
 from aes.judge.values import MISSING, Wanted, all_of, answer_as_json, described, difference, not_json
+
+_READ_BY_OTHERS = ("minContains", "maxContains")
 
 
 def _usable(path: str) -> str:
@@ -82,13 +85,14 @@ def _checkable(schema: dict[str, Any]) -> dict[str, Any]:
     if not (schema.keys() & validator.VALIDATORS.keys()):
         raise ValueError("this schema accepts anything. Add a rule, such as `type: object`")
     try:
-        _resolve(schema)
+        _walk(schema, validator.VALIDATORS.keys())
     except Unresolvable as error:
         raise ValueError(f'cannot follow the $ref "{error.ref}". Nothing is fetched: put it under $defs') from None
     return schema
 
 
-def _resolve(schema: dict[str, Any]) -> None:
+def _walk(schema: dict[str, Any], keywords: Collection[str]) -> None:
+    """Follow every reference, and refuse a misspelled keyword, which a validator would pass over."""
     from referencing import Registry, Resource
     from referencing.jsonschema import DRAFT202012
 
@@ -96,8 +100,12 @@ def _resolve(schema: dict[str, Any]) -> None:
     left = [(root, Registry[Any]().resolver_with_root(root))]
     while left:
         resource, resolver = left.pop()
-        if isinstance(resource.contents, dict) and "$ref" in resource.contents:
-            resolver.lookup(resource.contents["$ref"])
+        for key in resource.contents if isinstance(resource.contents, dict) else ():
+            if key == "$ref":
+                resolver.lookup(resource.contents[key])
+            elif key not in keywords and key not in _READ_BY_OTHERS:
+                for close in difflib.get_close_matches(key, keywords, n=1, cutoff=0.85):
+                    raise ValueError(f'unknown keyword "{key}". Did you mean "{close}"?')
         left += [(inner, resolver.in_subresource(inner)) for inner in resource.subresources()]
 
 

@@ -14,6 +14,7 @@ from aes.judge.check import Check, Evidence, Layer
 from aes.judge.steps import Step, Steps, listed
 from aes.judge.structure import violations
 from aes.judge.values import MISSING, Wanted, all_of, difference, parsed
+from aes.providers import HIDDEN_TOOL_CALLS
 
 
 class Call(Step):
@@ -64,6 +65,9 @@ class Tools(Check):
                 evidence.tape.warn(
                     f'the forbidden tool "{name}" was never offered to the model. Did you mean "{close}"?'
                 )
+        if calls_are_hidden(evidence):
+            reason = "aes cannot read a model's response that may call tools. Report them with Response(tool_calls=…)"
+            return Verdict(None, reason=reason)
         return all_of(list(self._verdicts(evidence.tool_calls, offered)))
 
     def _verdicts(self, calls: list[ToolCall], offered: dict[str, Any]) -> Iterator[Verdict]:
@@ -77,6 +81,15 @@ class Tools(Check):
         if form.valid_arguments:
             each = [_valid(number, call, offered) for number, call in enumerate(calls, 1)]
             yield all_of(each) if each else Verdict(True, reason="found no call with invalid arguments")
+
+
+def calls_are_hidden(evidence: Evidence) -> bool:
+    """Whether a turn may hold calls that neither aes saw nor the agent reported."""
+    return any(
+        any(call.error == HIDDEN_TOOL_CALLS for call in turn.model_calls)
+        and len(turn.tool_calls) <= sum(len(call.tool_calls) for call in turn.model_calls)
+        for turn in evidence.turns
+    )
 
 
 def _only(allowed: list[str], calls: list[ToolCall]) -> Verdict:
@@ -93,14 +106,10 @@ def _valid(number: int, call: ToolCall, offered: dict[str, Any]) -> Verdict:
     from referencing.exceptions import Unresolvable
 
     step = f"call {number}, `{call.name}`"
-    if not offered:
-        return Verdict(None, reason=f"{step}: aes saw no tool's schema in the agent's model calls")
     if call.name not in offered:
-        reason = f"{step}: expected one of the tools offered ({', '.join(offered)}), found {_shown(call)}"
-        return Verdict(False, reason=reason, evidence=_shown(call))
+        return Verdict(None, reason=f"{step}: aes saw no schema for it. It saw: {', '.join(offered) or 'none'}")
     try:
-        schema = offered[call.name] or {"type": "object"}
-        wrong = next(violations(schema, {} if call.arguments is None else call.arguments), "")
+        wrong = next(violations(offered[call.name], {} if call.arguments is None else call.arguments), "")
     except (Unresolvable, UnknownType) as error:
         return Verdict(None, reason=f"{step}: its schema cannot be used: {str(error).splitlines()[0]}")
     if wrong:

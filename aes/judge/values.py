@@ -1,5 +1,6 @@
 """Comparing JSON values with what a case expects, and adding such comparisons up."""
 
+import difflib
 import json
 import re
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from aes.judge.check import Evidence
 
 MISSING: Any = object()
 """In place of a value that is not there, which differs from null."""
-_FENCE = re.compile(r"```[\w+-]*[ \t]*\r?\n(.*?)^[ \t]*```|```(?:json)?(.*?)```", re.DOTALL | re.MULTILINE | re.I)
+_FENCE = re.compile(r"```([\w+-]*)[ \t]*\r?\n(.*?)```[ \t\r]*$|```(?:json)?(.*?)```", re.DOTALL | re.MULTILINE | re.I)
 _OPERATORS = {"$exists": (bool,), "$regex": (str,), "$min": (int, float), "$max": (int, float), "$contains": ()}
 
 
@@ -39,8 +40,11 @@ def answer_as_json(evidence: Evidence) -> Any:
         return output
     if (whole := parsed(output)) is not MISSING:
         return whole
-    fenced = (parsed(lines or inline) for lines, inline in reversed(_FENCE.findall(output)))
-    return next((value for value in fenced if value is not MISSING), MISSING)
+    for language, lines, inline in reversed(_FENCE.findall(output)):
+        # A broken block that says it is JSON is the answer, however sound an earlier draft was.
+        if (value := parsed(lines or inline)) is not MISSING or language.lower() == "json":
+            return value
+    return MISSING
 
 
 def not_json(evidence: Evidence) -> Verdict:
@@ -52,7 +56,8 @@ def is_condition(wanted: Any) -> bool:
 
 
 def sound(wanted: Any) -> Any:
-    if is_condition(wanted):
+    names = [key for key in wanted if key.startswith("$")] if isinstance(wanted, dict) else []
+    if any(difflib.get_close_matches(name, _OPERATORS, cutoff=0.8) for name in names):
         for key, operand in wanted.items():
             if key not in _OPERATORS:
                 raise ValueError(f'unknown condition "{key}". {suggestion(key, _OPERATORS)}')
