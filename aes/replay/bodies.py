@@ -3,7 +3,7 @@
 import base64
 import codecs
 import email.parser
-import email.policy
+import email.utils
 import hashlib
 import json
 import zlib
@@ -34,6 +34,8 @@ def decompress(content: bytes, encodings: str) -> bytes:
                 import zstandard
 
                 content = zstandard.ZstdDecompressor().decompressobj().decompress(content)
+            elif encoding != "identity":
+                raise LookupError("unknown encoding")
         except Exception as error:
             raise ValueError(f"cannot undo {encoding}: {error}") from error
     return content
@@ -43,19 +45,15 @@ def request_body(content: bytes, content_type: str) -> tuple[str, Any]:
     """A request's `form` and `body`. Binary data need only be recognised, so its digest stands for it."""
     if not content:
         return "none", None
-    if content_type.lower().startswith("multipart/"):
-        head = f"Content-Type: {content_type}\r\n\r\n".encode()
-        message = email.parser.BytesParser(policy=email.policy.HTTP).parsebytes(head + content)
-        parts = [part for part in message.walk() if not part.is_multipart()]
-        if message.is_multipart() and not message.defects:
-            return "multipart", [_part(part) for part in parts]
+    if content_type.lower().startswith("multipart/") and (parts := _parts(content, content_type)):
+        return "multipart", parts
     try:
         text = content.decode()
     except UnicodeDecodeError:
         return "binary", {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
     if text.lstrip()[:1] in ("{", "["):
         try:
-            return "json", json.loads(text)
+            return "json", _strict_json(text)
         except (ValueError, RecursionError):
             pass
     if "x-www-form-urlencoded" in content_type and "=" in text:
@@ -64,15 +62,38 @@ def request_body(content: bytes, content_type: str) -> tuple[str, Any]:
     return "text", text
 
 
-def _part(part: Any) -> dict[str, Any]:
-    name = part.get_param("name", header="content-disposition")
-    content = request_body(part.get_payload(decode=True) or b"", "")[1]
-    return {
-        "name": name,
-        "filename": part.get_filename(),
-        "type": part.get_content_type(),
-        "content": content,
-    }
+def _not_json(word: str) -> None:
+    raise ValueError(word)
+
+
+_strict_json = json.JSONDecoder(parse_constant=_not_json).decode
+"""NaN equals nothing and no JSON file can hold it, so a body that has one is kept as text."""
+
+
+def _parts(content: bytes, content_type: str) -> list[dict[str, Any]]:
+    """The parts without their random boundary, or none where the body is not well formed.
+
+    Only the heads go to the email parser: it would take an uploaded message apart, and is slow on large files.
+    """
+    parse = email.parser.HeaderParser().parsestr
+    boundary = parse(f"Content-Type: {content_type}").get_boundary("")
+    _, *pieces = (b"\r\n" + content).split(f"\r\n--{boundary}".encode())
+    if not (boundary and pieces and pieces.pop().rstrip() == b"--"):
+        return []
+    parts = []
+    for piece in pieces:
+        head, _, data = piece.partition(b"\r\n\r\n")
+        headers = parse(head.decode(errors="backslashreplace").lstrip())
+        name = headers.get_param("name", "", header="content-disposition")
+        parts.append(
+            {
+                "name": email.utils.collapse_rfc2231_value(name),
+                "filename": headers.get_filename(),
+                "type": headers.get_content_type(),
+                "content": request_body(data, "")[1],
+            }
+        )
+    return parts
 
 
 def reply_body(content: bytes, content_type: str, *, whole: bool) -> dict[str, Any]:
@@ -85,7 +106,7 @@ def reply_body(content: bytes, content_type: str, *, whole: bool) -> dict[str, A
         return {"text": split_events(text)}
     if text[:1] in ("{", "["):
         try:
-            value = json.loads(text)
+            value = _strict_json(text)
         except (ValueError, RecursionError):
             return {"text": text.splitlines(keepends=True)}
         for spacing in LAYOUTS:

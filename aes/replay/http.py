@@ -1,5 +1,6 @@
 """One HTTP call on its way through a tape. Every interceptor, and the proxy, is an adapter to this."""
 
+import asyncio
 import contextlib
 import json
 import threading
@@ -40,7 +41,7 @@ class Call:
             assert exchange
             self.delay = track.tape.wait_for_turn() if exchange.request.api else 0.0
             self._started = time.monotonic() + self.delay
-            self._ending = threading.Lock()
+            self._ending = threading.RLock()
             self._status = 0
             self._headers: dict[str, str] = {}
             self._chunks: list[bytes] = []
@@ -60,7 +61,10 @@ class Call:
         return list(headers.items()), chunks
 
     def check_whole(self, lost: BaseException) -> None:
-        """For a client that wants more than the reply holds: raises, unless the reply had ended there."""
+        """For a client that wants more than the reply holds: raises, unless the reply had ended there.
+
+        Also for one with no status, which holds nothing at all.
+        """
         assert self.reply
         if self.reply.ending is not Ending.WHOLE:
             raise lost if self.reply.ending is Ending.LOST else self.read_too_far()
@@ -134,6 +138,13 @@ class Call:
             exchange.cost = price(answer.model, answer.usage, exchange.request.url)
 
 
+async def pause(call: Call | None) -> None:
+    """What an async adapter awaits first. It always yields, or timeouts could never fire in replay."""
+    await asyncio.sleep(call.delay if call else 0)
+    if call and call.reply and call.reply.ending is Ending.CANCELLED:
+        await asyncio.Future()  # As when it was recorded, no answer comes before the caller gives up.
+
+
 @contextlib.contextmanager
 def going_out(call: Call | None) -> Iterator[None]:
     """Surrounds the real call, so that no lower layer records it again and the guard lets it pass."""
@@ -156,6 +167,8 @@ def start(
         track = Track(rules.shared, Channel.AGENT)
     named = {name.lower(): value for name, value in headers}
     rules.secrets.read_headers(named.items())
+    if named.get("authorization", "").startswith("AWS4-"):  # These only sign, but replay needs stand-ins for them.
+        rules.secrets.variables.update(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
     with contextlib.suppress(ValueError):
         content = decompress(content, named.get("content-encoding", ""))
     form, body = request_body(content, named.get("content-type", ""))

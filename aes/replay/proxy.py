@@ -17,7 +17,7 @@ import h11
 from aes.data.exchange import Channel, Ending
 from aes.data.text import dumps
 from aes.replay.current import Abort, Track
-from aes.replay.http import Call, going_out, start
+from aes.replay.http import Call, going_out, pause, start
 from aes.replay.secrets import PLACEHOLDER_KEY
 from aes.replay.tape import Tape
 
@@ -192,7 +192,7 @@ def _httpx() -> Any:
 async def _forward(
     peer: _Peer, call: Call | None, method: str, url: str, headers: Mapping[str, str], content: bytes
 ) -> None:
-    await asyncio.sleep(call.delay if call else 0)
+    await pause(call)
     encoded = {name: value.encode("latin-1") for name, value in headers.items()}
     with going_out(call):
         async with _httpx().AsyncClient(timeout=None) as client:  # The agent and the trial have their own limits.

@@ -19,9 +19,16 @@ PATCHES = {
     "threading": "aes.replay.intercept.threads:patch_threads",
     "concurrent.futures.thread": "aes.replay.intercept.threads:patch_executor",
     "multiprocessing.pool": "aes.replay.intercept.threads:patch_pool",
+    "socket": "aes.replay.intercept.guard:patch_sockets",
+    "ssl": "aes.replay.intercept.guard:patch_tls",
+    "urllib.request": "aes.replay.intercept.urllib:patch",
+    "urllib3": "aes.replay.intercept.urllib3:patch",
+    "aiohttp": "aes.replay.intercept.aiohttp:patch",
     "httpx": "aes.replay.intercept.httpx:patch",
     "httpx2": "aes.replay.intercept.httpx:patch",
-    "mcp.client.session": "aes.replay.intercept.mcp:patch",
+    "mcp.client.stdio": "aes.replay.intercept.mcp:patch",
+    "mcp.client.sse": "aes.replay.intercept.mcp:patch",
+    "mcp.client.streamable_http": "aes.replay.intercept.mcp:patch",
 }
 """For each module, the function that is called with it."""
 
@@ -29,8 +36,9 @@ PATCHES = {
 def seam(owner: Any, name: str) -> Any:
     """A library's private name. If it is gone, calls would go unseen, so that is fatal."""
     if not hasattr(owner, name):
+        library = getattr(owner, "__module__", owner.__name__).partition(".")[0]
         raise AesError(
-            f"aes cannot capture calls made with this version of {owner.__module__.partition('.')[0]}: "
+            f"aes cannot capture calls made with this version of {library}: "
             f"{owner.__name__}.{name} is gone. Upgrade aes, or pin an older version of that library."
         )
     return getattr(owner, name)
@@ -38,10 +46,10 @@ def seam(owner: Any, name: str) -> Any:
 
 @functools.cache
 def install() -> None:
+    loaded = [name for name in PATCHES if sys.modules.get(name)]
     sys.meta_path.insert(0, _Finder())
-    for name in PATCHES:
-        if name in sys.modules:
-            _patch(name, sys.modules[name])
+    for name in loaded:
+        _patch(name, sys.modules[name])
 
 
 @functools.cache  # One module may go by two names.
@@ -60,7 +68,7 @@ class _Finder(importlib.abc.MetaPathFinder):
         if name not in PATCHES:
             return None
         # Only the finders after this one: another hook ahead of it may be the one that is asking.
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = (f for f in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(f, "find_spec"))
         spec = next((spec for finder in later if (spec := finder.find_spec(name, path, target))), None)
         if spec and spec.loader:
             spec.loader = _Loader(spec.loader, name)

@@ -1,13 +1,13 @@
 """httpx and httpx2, at the point where a client picks a transport, so that layered ones are covered."""
 
-import asyncio
+import functools
+import os
 import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from aes.data.exchange import Ending
-from aes.replay.current import Track, current, on
-from aes.replay.http import Call, start
+from aes.replay.current import Track, current
+from aes.replay.http import LOST, Call, going_out, pause, start
 from aes.replay.intercept import seam
 
 
@@ -24,6 +24,26 @@ def patch(httpx: Any) -> None:
             return _Transport(httpx, streams, transport, track)
 
         client._transport_for_url = choose
+    _share_certificates(httpx._transports.default)
+
+
+def _share_certificates(transports: Any) -> None:
+    """Loading them is nearly all that a new client costs, and many agents build one for each call."""
+    real = getattr(transports, "create_ssl_context", None)
+    if real is None:  # Only speed is lost.
+        return
+
+    @functools.cache
+    def usual(trust_env: bool, *variables: str | None) -> Any:
+        return real(trust_env=trust_env)
+
+    def create(**options: Any) -> Any:
+        trust_env = options.get("trust_env", True)
+        if current() is None or options != {"verify": True, "cert": None, "trust_env": trust_env}:
+            return real(**options)
+        return usual(trust_env, os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+
+    transports.create_ssl_context = create
 
 
 class _Transport:
@@ -34,31 +54,25 @@ class _Transport:
         return getattr(self._real, name)
 
     def handle_request(self, request: Any) -> Any:
+        if "upgrade" in request.headers:  # A WebSocket cannot be recorded, so it is left to the guard.
+            return self._real.handle_request(request)
         call = self._start(request, request.read())
         if call and call.reply:
             return self._played(call, request)
         if call and call.delay:
             time.sleep(call.delay)
-        try:
-            with on(None):
-                return self._teed(call, self._real.handle_request(request))
-        except BaseException as error:
-            _failed(call, error, Ending.CANCELLED)
-            raise
+        with going_out(call):
+            return self._teed(call, self._real.handle_request(request))
 
     async def handle_async_request(self, request: Any) -> Any:
+        if "upgrade" in request.headers:
+            return await self._real.handle_async_request(request)
         call = self._start(request, await request.aread())
-        await asyncio.sleep(call.delay if call else 0)  # Without a pause, timeouts could never fire.
+        await pause(call)
         if call and call.reply:
-            if call.reply.ending is Ending.CANCELLED:
-                await asyncio.Future()  # As when it was recorded, no answer comes before the caller gives up.
             return self._played(call, request)
-        try:
-            with on(None):
-                return self._teed(call, await self._real.handle_async_request(request))
-        except BaseException as error:
-            _failed(call, error, Ending.CANCELLED)
-            raise
+        with going_out(call):
+            return self._teed(call, await self._real.handle_async_request(request))
 
     def _start(self, request: Any, content: bytes) -> Call | None:
         return start(self._track, request.method, str(request.url), request.headers.multi_items(), content)
@@ -68,12 +82,14 @@ class _Transport:
         kind = getattr(self._httpx, call.reply.error, None)
         if not (isinstance(kind, type) and issubclass(kind, self._httpx.TransportError)):
             kind = self._httpx.ReadError
-        lost = kind("the connection was lost when this call was recorded", request=request)
+        lost = kind(LOST, request=request)
         if not call.reply.status:
-            raise lost if call.reply.ending is Ending.LOST else call.read_too_far()
+            call.check_whole(lost)
         headers, chunks = call.served()
-        stream = self._streams[_Played](call, chunks, lost)
-        return self._httpx.Response(call.reply.status, headers=headers, stream=stream)
+        encoded = [(name, value.encode(errors="replace")) for name, value in headers]
+        return self._httpx.Response(
+            call.reply.status, headers=encoded, stream=self._streams[_Played](call, chunks, lost)
+        )
 
     def _teed(self, call: Call | None, response: Any) -> Any:
         if call is None:
@@ -89,20 +105,13 @@ class _Transport:
         return response
 
 
-def _failed(call: Call | None, error: BaseException, given_up: Ending) -> None:
-    if call:
-        call.end(Ending.LOST if isinstance(error, Exception) else given_up, error)
-
-
 class _Played:
     def __init__(self, call: Call, chunks: list[bytes], lost: Exception) -> None:
         self._call, self._chunks, self._lost = call, chunks, lost
 
     def __iter__(self) -> Iterator[bytes]:
         yield from self._chunks
-        assert self._call.reply
-        if self._call.reply.ending is not Ending.WHOLE:
-            raise self._lost if self._call.reply.ending is Ending.LOST else self._call.read_too_far()
+        self._call.check_whole(self._lost)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         for chunk in self:
@@ -114,29 +123,23 @@ class _Teed:
         self._call, self._real = call, real
 
     def __iter__(self) -> Iterator[bytes]:
-        try:
+        with self._call.reading():
             for chunk in self._real:
                 self._call.feed(chunk)
                 yield chunk
-        except BaseException as error:
-            _failed(self._call, error, Ending.CLOSED)
-            raise
         self._call.end()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        try:
+        with self._call.reading():
             async for chunk in self._real:
                 self._call.feed(chunk)
                 yield chunk
-        except BaseException as error:
-            _failed(self._call, error, Ending.CLOSED)
-            raise
         self._call.end()
 
     def close(self) -> None:
-        self._call.end(Ending.CLOSED)
+        self._call.abandon()
         self._real.close()
 
     async def aclose(self) -> None:
-        self._call.end(Ending.CLOSED)
+        self._call.abandon()
         await self._real.aclose()

@@ -1,0 +1,136 @@
+"""The network guard, for what no interceptor took: refused in replay, and a warning in a live trial.
+
+A call that an interceptor makes has no current tape, so it passes. So does a local service, until the
+bytes sent to it prove to be HTTP.
+"""
+
+import contextlib
+import functools
+import ipaddress
+import re
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from aes.data.exchange import Request
+from aes.data.result import Drift
+from aes.replay.current import Miss, Track, current
+
+_HTTP = re.compile(rb"[A-Z]{3,10} \S+ HTTP/\d\.\d\r?\n")
+_DNS_PORT = 53
+_names: dict[str, set[str]] = {}
+"""For each address, the names that trials found it under, since `allow_hosts` holds names."""
+
+
+def is_local(host: str) -> bool:
+    if address := _as_address(host):
+        return address.is_loopback or address.is_unspecified
+    return host.lower().rstrip(".") in ("", "localhost", socket.gethostname().lower())
+
+
+def _as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def _text(host: Any) -> str:
+    return host.decode(errors="replace") if isinstance(host, bytes | bytearray) else str(host or "")
+
+
+def _unseen(track: Track, what: str, host: str, port: Any) -> None:
+    """Deal with traffic that the recording cannot hold."""
+    tape, channel = track
+    names = sorted(_names.get(host, ()))
+    # Where the port is not known yet, the connection itself is held to it.
+    ports = [port] if port else [entry.rpartition(":")[2] for entry in tape.rules.settings.allow_hosts]
+    if any(tape.rules.allows(name, number) for name in (host, *names) for number in ports):
+        return
+    name = names[0] if names and not is_local(host) else host
+    place = f"{name}:{port}" if port else name
+    remedy = "Mark the tool that makes it with @aes.tool, or list the host in allow_hosts."
+    if not tape.replays(channel):
+        tape.warn(f"aes cannot record {what} to {place}, so replay will refuse it. {remedy}")
+        return
+    if tape.closed:  # This raises, and lays the call at its own case's door.
+        tape.play(channel, Request(method=what, url=f"to {place}"))
+    error = tape.miss(channel, Drift(f"{what} to {place} was refused, since aes cannot record it. {remedy}"))
+    raise ConnectionRefusedError(str(error)) if isinstance(error, Miss) else error
+
+
+def _check_address(sock: Any, address: Any) -> None:
+    if (track := current()) and sock.family in (socket.AF_INET, socket.AF_INET6) and isinstance(address, tuple):
+        host, port = _text(address[0]), address[1]
+        if port == _DNS_PORT or not (is_local(host) or any(map(is_local, _names.get(host, ())))):
+            _unseen(track, "a connection", host, port)
+
+
+def _check_data(sock: Any, data: Any = b"", *flags: Any) -> None:
+    """Every write is looked at, since a connection may be older than the trial that uses it."""
+    if not (track := current()):
+        return
+    try:
+        if not _HTTP.match(data):
+            return
+        # TLS in memory, as asyncio has it, knows only the name that it asked for.
+        peer = sock.getpeername() if hasattr(sock, "getpeername") else (sock.server_hostname, None)
+    except (TypeError, OSError):  # The real call has its own words for these.
+        return
+    host, port = peer[:2] if isinstance(peer, tuple) else ("localhost", None)
+    _unseen(track, "an HTTP request", _text(host), port)
+
+
+def _guard(owner: Any, name: str, check: Callable[..., None]) -> None:
+    if (real := getattr(owner, name, None)) is None:  # Not every platform has them all.
+        return
+
+    @functools.wraps(real)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        check(*args, *kwargs.values())
+        return real(*args, **kwargs)
+
+    setattr(owner, name, guarded)
+
+
+def _guard_look_up(owner: Any, name: str, addresses: Callable[[Any], list[str]]) -> None:
+    real = getattr(owner, name)
+
+    @functools.wraps(real)
+    def look_up(host: Any, *args: Any, **kwargs: Any) -> Any:
+        track, text = current(), _text(host)
+        if track is None or (_as_address(text) and name != "gethostbyaddr"):
+            return real(host, *args, **kwargs)
+        if not is_local(text):
+            _unseen(track, "a connection", text, _text(args[0]) if args else None)
+        found = real(host, *args, **kwargs)
+        for address in addresses(found) if text else ():
+            _names[address] = _names.get(address, set()) | {text}
+        return found
+
+    setattr(owner, name, look_up)
+
+
+def patch_sockets(module: Any) -> None:
+    # The inner one, which also serves a library that has imported `getaddrinfo` by name.
+    _guard_look_up(module._socket, "getaddrinfo", lambda found: [entry[4][0] for entry in found])
+    _guard_look_up(module, "gethostbyname", lambda found: [found])
+    _guard_look_up(module, "gethostbyname_ex", lambda found: found[2])
+    _guard_look_up(module, "gethostbyaddr", lambda found: [])
+    for name in ("connect", "connect_ex", "sendto"):
+        _guard(module.socket, name, lambda sock, *args: _check_address(sock, args[-1] if args else None))
+    for name in ("send", "sendall"):
+        _guard(module.socket, name, _check_data)
+    _guard(module.socket, "sendmsg", _check_message)
+
+
+def patch_tls(ssl: Any) -> None:
+    for owner, name in ((ssl.SSLSocket, "send"), (ssl.SSLSocket, "write"), (ssl.SSLObject, "write")):
+        _guard(owner, name, _check_data)
+
+
+def _check_message(sock: Any, buffers: Any = (), *more: Any) -> None:
+    _check_address(sock, more[2] if len(more) > 2 else None)
+    with contextlib.suppress(TypeError, IndexError):  # An iterator cannot be looked at and still be sent.
+        _check_data(sock, buffers[0])
