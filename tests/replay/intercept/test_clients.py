@@ -203,9 +203,9 @@ def layered():
     return httpx2.Client(transport=OverRequests()).get(BASE + "/layered").text
 
 async def gives_up():
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=0.2)) as session:
+    async with aiohttp.ClientSession() as session:
         try:
-            await session.get(BASE + "/slow")
+            await asyncio.wait_for(session.get(BASE + "/slow"), 0.3)
         except TimeoutError:
             return "gave up"
 
@@ -272,7 +272,7 @@ def test_libraries_imported_after_aes_starts_and_an_aliased_httpx(project, provi
             return [httpx.get(url).text, urllib3.request("GET", url).data.decode(), urllib.request.urlopen(url).status]
     """)
     project.cases({"expect": {"contains": "fine"}})
-    assert project.record(python=sys.executable).trial["output"] == ["fine", "fine", 200]
+    assert project.record(python=sys.executable).trial["output"] == '["fine", "fine", 200]'
     assert len(provider.seen) == len(json.loads(project.read("recordings/suite/c0.json"))["takes"][0]["exchanges"]) == 3
 
 
