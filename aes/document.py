@@ -12,7 +12,9 @@ from aes.data.fields import Bare, Location
 from aes.errors import InvalidInput, Problem
 from aes.files import read_text, shown
 
+MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 100
+MAX_VALUES = 3_000_000
 MAX_ALIASED_VALUES = 5_000_000
 MAX_ALIASED_CHARACTERS = 500_000_000
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -34,7 +36,7 @@ class Document:
         self.path, self.file = path, shown(path)
         self.problems: list[Problem] = []
         """Mistakes that leave the rest readable, such as a doubled key."""
-        self._text = read_text(path) if text is None else text
+        self._text = read_text(path, MAX_BYTES) if text is None else text
         self._lines: dict[Location, int] | None = None
         if path.suffix.lower() == ".json":
             self._text = self._json_as_yaml()
@@ -124,8 +126,8 @@ class Document:
                         f"no anchor &{event.anchor} ends before this. Define it, or quote the text.", line
                     )
                 value = anchors[event.anchor]
-                size, length, depth = _size(value, sizes)
-                values, characters = values + size, characters + length
+                held, length, depth = size(value, sizes)
+                values, characters = values + held, characters + length
                 if values > MAX_ALIASED_VALUES or characters > MAX_ALIASED_CHARACTERS or depth + len(stack) > MAX_DEPTH:
                     limits = (
                         f"{MAX_ALIASED_VALUES:,} values, {MAX_ALIASED_CHARACTERS:,} characters or {MAX_DEPTH} levels"
@@ -176,12 +178,13 @@ class Document:
             path[-1] = path[-1] + 1 if isinstance(path[-1], int) else _NO_KEY
 
 
-def _size(value: Any, known: dict[int, tuple[int, int, int]]) -> tuple[int, int, int]:
+def size(value: Any, known: dict[int, tuple[int, int, int]] | None = None) -> tuple[int, int, int]:
     """The values, characters and depth of something with its aliases written out."""
     if not isinstance(value, dict | list):
-        return 1, len(value or ""), 0
+        return 1, len(value) if isinstance(value, str) else 0, 0
+    known = {} if known is None else known
     if id(value) not in known:
-        parts = [_size(item, known) for item in (value.values() if isinstance(value, dict) else value)]
-        size, length, depth = zip(*parts, (1, 0, 0), strict=True)
-        known[id(value)] = sum(size), sum(length), max(depth) + 1
+        parts = [size(item, known) for item in (value.values() if isinstance(value, dict) else value)]
+        values, length, depth = zip(*parts, (1, 0, 0), strict=True)
+        known[id(value)] = sum(values), sum(length), max(depth) + 1
     return known[id(value)]

@@ -28,6 +28,8 @@ class Case(Form):
 
     id: Word
     input: Message = None
+    text_input: Text | None = None
+    """What an agent that takes text gets in place of an `input` that is data."""
     turns: Annotated[list[Annotated[ScriptedTurn, BeforeValidator(_turn)]], Field(min_length=1)] | None = None
     simulate: Simulation | None = None
     expect: Any = None

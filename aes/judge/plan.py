@@ -15,7 +15,7 @@ from aes.data.verdict import Severity
 from aes.errors import suggestion
 from aes.imports import own
 from aes.judge.check import Check
-from aes.judge.registry import CHECKS
+from aes.judge.registry import CHECKS, UNLISTED
 from aes.settings import Settings
 
 
@@ -75,10 +75,10 @@ class Planner:
             plan.final += self.checks(goal.expect, (*place, "expect"), found, in_goal=True)
         own_checks = list(plan)
         plan.every_turn += self.policies(self._settings.policies)[0]
-        for policy in _listed(case.policies):
+        for index, policy in enumerate(_listed(case.policies)):
             planned, wrong = self.policies(policy)
             plan.every_turn += planned
-            found += [(("policies",), message) for _, message in wrong]
+            found += [(("policies", index, *place[2:]), message) for place, message in wrong]
         if case.workspace is None:
             found += [
                 (p.place, f'"{p.judge}" looks at a workspace. Add `workspace` to the case.')
@@ -147,7 +147,7 @@ class Planner:
         if not names and unused <= Check.model_fields.keys():
             found.append((place, "there is no check here. Add one, such as `contains`, or mend the indentation."))
         elif unused:
-            known = {*CHECKS, *Check.model_fields, *(key for name in names for key in _kind(name)[1])} - {"llm"}
+            known = {*CHECKS, *Check.model_fields, *(key for name in names for key in _kind(name)[1])} - UNLISTED
             found += [((*place, key), _unknown(str(key), known)) for key in group if key in unused - known]
         return planned
 

@@ -35,9 +35,12 @@ CHECKS = {
     "pairwise": "aes.judge.comparison:Pairwise",
     "human": "aes.judge.human:Human",
     "then": "aes.judge.sentences:Then",
+    "grade": "aes.judge.grade:Grade",
     "judge": "aes.judge.custom:Custom",
 }
 """Each check's key in `expect`, and its class. `llm` is written `judge: llm`."""
+UNLISTED = frozenset(("llm", "grade"))
+"""Keys that are never suggested."""
 
 _registered: dict[str, Any] = {}
 

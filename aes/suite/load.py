@@ -1,8 +1,9 @@
 """Finding case files, and choosing cases from them."""
 
 import fnmatch
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from aes.data.case import Case
 from aes.data.result import Key
@@ -11,29 +12,100 @@ from aes.errors import AesError, InvalidInput, Problem
 from aes.files import shown
 from aes.judge.plan import Planner
 from aes.settings import Settings
-from aes.suite.native import read_suite
+from aes.suite import shapes
+from aes.suite.build import build
+from aes.suite.draft import Draft, Overflow, Reading, Spot
 
-SUFFIXES = (".yaml", ".yml", ".json")
+SUFFIXES = (*shapes.DATA_SUFFIXES, *shapes.TEXT_FORMATS)
+_PATH_KEYS = ("copy_from", "json_schema")
 
 
 def load(paths: Sequence[Path], settings: Settings, planner: Planner) -> list[Case]:
     """The cases in these files and folders, or in the project's. Raises `InvalidInput` with every mistake."""
-    problems = [settings.problem(*mistake) for mistake in planner.policies(settings.policies)[1]]
-    cases: dict[Key, Case] = {}
-    for path in dict.fromkeys(_files(paths or [settings.root / settings.cases], problems)):
-        try:
-            document = Document(path)
-            if not document.values:
-                problems.append(Problem("the file is empty. Add `cases:`, or remove it.", document.file))
-            for case in read_suite(document, suite_name(path, settings), planner, problems):
-                if (first := cases.setdefault(case.key, case)) is not case:
-                    message = f'the id "{case.id}" is already used at {first.file}:{first.line}. Rename one.'
-                    problems.append(Problem(message, case.file, case.line))
-        except InvalidInput as error:
-            problems += error.problems
-    if problems:
-        raise InvalidInput(sorted(problems, key=lambda problem: (problem.file, problem.line or 0)))
+    reading, cases, last = Reading(settings), dict[Key, Case](), []
+    try:
+        reading.add(settings.problem(*mistake) for mistake in planner.policies(settings.policies)[1])
+        files = dict(_files(paths or [settings.root / settings.cases], reading))
+        for case in _Loader(files, planner, reading).cases():
+            if (first := cases.setdefault(case.key, case)) is not case:
+                message = f'the id "{case.id}" is already used at {first.file}:{first.line}. Rename one.'
+                reading.add([Problem(message, case.file, case.line)])
+    except Overflow as error:
+        last = [error.problem]
+    if reading.problems or last:
+        raise InvalidInput([*sorted(reading.problems, key=lambda problem: (problem.file, problem.line or 0)), *last])
+    if not cases:
+        places = ", ".join(map(shown, paths or [settings.root / settings.cases]))
+        raise InvalidInput([Problem("there are no cases here. Add a case file, or run: aes init", places)])
     return list(cases.values())
+
+
+class _Loader:
+    """Reads the suites first, since they say which other files are their rows, personas or fixtures."""
+
+    def __init__(self, files: dict[Path, bool], planner: Planner, reading: Reading) -> None:
+        self._files, self._planner, self._reading = files, planner, reading
+        self._cases: dict[Path, list[Case]] = {path: [] for path in files}
+
+    def cases(self) -> Iterator[Case]:
+        reading, waiting = self._reading, dict[Path, Document | InvalidInput]()
+        # Python files come first: they may register sentences and judges for the others.
+        for path in sorted(self._files, key=lambda path: path.suffix != ".py"):
+            try:
+                if translate := shapes.TEXT_FORMATS.get(path.suffix.lower()):
+                    self._add(path, shapes.translator(translate)(path, self._files[path], reading))
+                elif shapes.is_suite(document := Document(path)):
+                    self._read(document)
+                else:
+                    waiting[path] = document
+            except InvalidInput as error:
+                waiting[path] = error
+        drawn_on = self._drawn_on() if waiting else set()
+        # Among the rest, personas come first: they draw on the goals beside them.
+        for path, held in sorted(waiting.items(), key=lambda item: not shapes.has_personas(item[1])):
+            if path in reading.used or (not shapes.has_personas(held) and drawn_on & {path, *path.parents}):
+                continue
+            if isinstance(held, InvalidInput):
+                reading.add(held.problems)
+            else:
+                self._read(held)
+        for cases in self._cases.values():
+            yield from cases
+
+    def _read(self, document: Document) -> None:
+        self._reading.add(document.problems)
+        if not document.values:
+            self._reading.report(Spot(document.file), "the file is empty. Add `cases:`, or remove it.")
+        for number, value in enumerate(document.values):
+            shape = shapes.shape_of(value, document.path)
+            drafts = shapes.translator(shape)(value, Spot.top(document, number), self._reading)
+            self._add(document.path, drafts, in_folder=shape == shapes.TASK)
+
+    def _add(self, path: Path, drafts: Iterable[Draft], *, in_folder: bool = False) -> None:
+        name = suite_name(path, self._reading.settings)
+        if in_folder:
+            name = name.rpartition("/")[0] or path.parent.name or name
+        self._cases[path] += build(drafts, name, self._planner, self._reading)
+
+    def _drawn_on(self) -> set[Path]:
+        """The fixtures and schemas that cases name."""
+        names: set[str] = set()
+        for cases in self._cases.values():
+            for case in cases:
+                forms = [form.model_dump() for form in (case.workspace, case.simulate, *(case.turns or ())) if form]
+                names.update(_paths([case.expect, case.policies, forms]))
+        return {(self._reading.settings.root / name).resolve() for name in names if "\0" not in name}
+
+
+def _paths(value: Any, *, wanted: bool = False) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _paths(item, wanted=key in _PATH_KEYS)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _paths(item, wanted=wanted)
+    elif wanted and isinstance(value, str):
+        yield value
 
 
 def suite_name(path: Path, settings: Settings) -> str:
@@ -64,23 +136,30 @@ def select(cases: Sequence[Case], tags: Sequence[str], keywords: Sequence[str]) 
     return chosen
 
 
-def _files(paths: Sequence[Path], problems: list[Problem]) -> Iterator[Path]:
+def _files(paths: Sequence[Path], reading: Reading) -> Iterator[tuple[Path, bool]]:
+    """Each file, and whether it was asked for by name."""
     for given in paths:
         path = given.resolve()
         if path.is_dir():
-            files = [
-                file
-                for file in sorted(path.rglob("*"))
-                if file.suffix.lower() in SUFFIXES
-                and file.is_file()
-                and not any(part.startswith((".", "_")) for part in file.relative_to(path).parts)
-            ]
-            if not files:
-                problems.append(
-                    Problem("there are no case files in this folder. Add one, or run: aes init", shown(path))
-                )
-            yield from files
+            yield from ((file, False) for file in _within(path, (reading.settings.recordings_path.resolve(),)))
         elif path.exists():
-            yield path
+            yield path, True
         else:
-            problems.append(Problem("there is no such file or folder. Check the path, or run: aes init", shown(path)))
+            reading.report(Spot(shown(path)), "there is no such file or folder. Check the path, or run: aes init")
+
+
+def _within(folder: Path, leaving: tuple[Path, ...]) -> Iterator[Path]:
+    """Links to folders are followed, but not in a circle."""
+    if (real := folder.resolve()) in leaving:
+        return
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise InvalidInput([Problem(f"cannot read the folder: {error.strerror}.", shown(folder))]) from None
+    for path in entries:
+        if path.name.startswith((".", "_")):
+            continue
+        if path.is_dir():
+            yield from _within(path, (*leaving, real))
+        elif path.suffix.lower() in SUFFIXES and (path.is_file() or not path.exists()):
+            yield path

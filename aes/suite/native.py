@@ -3,92 +3,81 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import ValidationError
-
 from aes.data.case import Case
-from aes.data.fields import Location, Mistake, mistakes
-from aes.document import Document
-from aes.errors import Problem, suggestion
-from aes.judge.plan import Planner
-from aes.judge.registry import CHECKS
+from aes.data.fields import Location
+from aes.errors import suggestion
+from aes.suite.draft import Draft, Reading, Spot, items, line_of
+from aes.suite.examples import expand
+from aes.suite.pairs import CAST_KEYS, Cast
 
-SUITE_KEYS = ("agent", "defaults", "policies", "cases", "description", "$schema")
-_SET_BY_AES = ("suite", "file", "line")
-
-
-def read_suite(document: Document, name: str, planner: Planner, problems: list[Problem]) -> Iterator[Case]:
-    problems += document.problems
-    for number, suite in enumerate(document.values):
-        found: list[Mistake] = []
-        yield from _cases(suite, {"suite": name, "file": document.file}, planner, found)
-        problems += [document.problem(place, message, number) for place, message in found]
+SUITE_KEYS = ("agent", "defaults", "policies", *CAST_KEYS, "cases", "description", "$schema")
+_ADDED = ("tags", "expect", "policies")
+_OPENINGS = ("input", "turns", "simulate")
 
 
-def _cases(suite: Any, origin: dict[str, Any], planner: Planner, found: list[Mistake]) -> Iterator[Case]:
-    at: Location = ("cases",)
+def read(suite: Any, spot: Spot, reading: Reading) -> Iterator[Draft]:
     if isinstance(suite, list):
-        suite, at = {"cases": suite}, ()
-    if not isinstance(suite, dict):
-        found.append(((), "this is not a suite. Start the file with `cases:` and a list of cases."))
-        return
+        suite, at = {"cases": suite}, spot
+    else:
+        at = spot.at("cases")
     for key in suite:
         if key not in SUITE_KEYS and not key.startswith("x-"):
             hint = "Put it under `defaults` or in a case." if key in Case.model_fields else suggestion(key, SUITE_KEYS)
-            found.append(((key,), f'unknown key "{key}". {hint}'))
-    defaults = suite.get("defaults") or {}
-    if not isinstance(defaults, dict):
-        found.append((("defaults",), '"defaults" holds keys of a case, such as `timeout: 60`.'))
-        defaults = {}
-    if "agent" in suite:
-        defaults = {"agent": suite["agent"]} | defaults
-    policies = suite.get("policies") or []
-    policies = policies if isinstance(policies, list) else [policies]
-    found += planner.policies(policies)[1]
+            reading.report(spot.at(key), f'unknown key "{key}". {hint}')
+    defaults, cast = _Defaults(suite, spot, reading), Cast(suite, spot, reading)
     entries = suite.get("cases")
-    if not isinstance(entries, list) or not entries:
-        found.append((("cases",), '"cases" must be a list of one or more cases, each starting with `- id:`.'))
+    if "cases" not in suite and "personas" in suite:
+        yield from cast.resolve(defaults.apply({"simulate": "all"}, spot.at("personas")), named=False)
         return
+    if not isinstance(entries, list) or not entries:
+        reading.report(at, '"cases" must be a list of one or more cases, each starting with `- id:`.')
+        return
+    reading.charge(at, cases=len(entries))
+    defaults.charge(len(entries), reading)
     for index, entry in enumerate(entries):
         entries[index] = None  # A large file's raw data goes as its cases are built.
-        place = (*at, index)
         if not isinstance(entry, dict):
-            found.append((place, "a case has keys such as `id`, `input` and `expect`."))
+            reading.report(at.at(index), "a case has keys such as `id`, `input` and `expect`.")
             continue
-        wrong: list[Mistake] = [((key,), f'unknown key "{key}". Remove it.') for key in _SET_BY_AES if key in entry]
-        written = _with_defaults(entry, defaults, policies) | origin | {"line": getattr(entry, "line", None)}
-        if case := _case(written, planner, wrong):
-            yield case
-        for inner, message in wrong:
-            if not inner or inner[0] in entry or inner[0] not in (*defaults, "policies"):
-                found.append(((*place, *inner), message))
-            elif inner[0] != "policies":
-                found.append((("defaults", *inner), message))
+        for draft in expand(defaults.apply(entry, at.at(index)), reading):
+            if draft.written.get("simulate") is None:
+                yield draft
+            else:
+                yield from cast.resolve(draft)
 
 
-def _with_defaults(entry: dict[str, Any], defaults: dict[str, Any], policies: list[Any]) -> dict[str, Any]:
+class _Defaults:
     """Tags, checks and policies add to the suite's. Anything else replaces the default."""
-    written = defaults | entry
-    for key in ("tags", "expect", "policies"):
-        if key in defaults and key in entry:
-            written[key] = _listed(entry[key]) + _listed(defaults[key])
-    if policies:
-        written["policies"] = policies + _listed(written["policies"]) if "policies" in written else policies
-    return written
 
+    def __init__(self, suite: dict[str, Any], spot: Spot, reading: Reading) -> None:
+        self.spot = spot.at("defaults")
+        written = suite.get("defaults") or {}
+        if not isinstance(written, dict):
+            reading.report(self.spot, '"defaults" holds keys of a case, such as `timeout: 60`.')
+            written = {}
+        self.values = {key: value for key, value in written.items() if key not in _ADDED}
+        self.origins: dict[Location, Spot] = {(key,): self.spot.at(key) for key in self.values}
+        if "agent" in suite and "agent" not in written:
+            self.values["agent"], self.origins["agent",] = suite["agent"], spot.at("agent")
+        added = {key: items(written.get(key), self.spot.at(key)) for key in _ADDED}
+        added["policies"] += items(suite.get("policies"), spot.at("policies"))
+        self.added = {key: parts for key, parts in added.items() if parts or written.get(key) == []}
+        for key, parts in self.added.items():
+            self.values[key] = [part for part, _ in parts]
+            self.origins |= {(key, index): origin for index, (_, origin) in enumerate(parts)}
 
-def _case(written: dict[str, Any], planner: Planner, wrong: list[Mistake]) -> Case | None:
-    try:
-        case = Case.model_validate(written)
-    except ValidationError as error:
-        for place, message in mistakes(error, Case):
-            if place and place[-1] in CHECKS and message.startswith("unknown key"):
-                message = f'"{place[-1]}" is a check. Indent it under `expect`.'
-            wrong.append((place, message))
-        planner.checks(written.get("expect"), ("expect",), wrong)
-        return None
-    wrong += planner.plan(case).mistakes
-    return case
+    def charge(self, cases: int, reading: Reading) -> None:
+        reading.charge_copies(self.spot, [value for key, value in self.values.items() if key != "policies"], cases)
 
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    def apply(self, entry: dict[str, Any], spot: Spot) -> Draft:
+        written, origins = self.values | entry, self.origins
+        if not self.values.keys().isdisjoint(entry):
+            origins = {place: origin for place, origin in origins.items() if place[0] not in entry}
+            for key in self.added.keys() & entry.keys():
+                parts = items(entry[key], spot.at(key)) + self.added[key]
+                written[key] = [part for part, _ in parts]
+                origins |= {(key, index): origin for index, (_, origin) in enumerate(parts)}
+        for key in _OPENINGS:
+            if key in self.values and key not in entry and not entry.keys().isdisjoint(_OPENINGS):
+                del written[key]
+        return Draft(written, spot, line_of(entry), origins)

@@ -1,0 +1,146 @@
+"""A case in the native shape that is not checked yet, and where each of its parts was written."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from aes.data.fields import Location, Mistake, mistakes
+from aes.document import Document, size
+from aes.errors import Problem
+from aes.settings import Settings
+
+F = TypeVar("F", bound=BaseModel)
+
+MAX_MISTAKES = 1000
+MAX_CASES = 500_000
+MAX_COPIED_VALUES = 10_000_000
+MAX_COPIED_CHARACTERS = 500_000_000
+
+
+class Spot(NamedTuple):
+    """A place in a file. Within a YAML or JSON document, its line is found only when it is needed."""
+
+    file: str
+    line: int | None = None
+    document: Document | None = None
+    number: int = 0
+    place: Location = ()
+
+    @staticmethod
+    def top(document: Document, number: int = 0) -> "Spot":
+        return Spot(document.file, None, document, number)
+
+    def at(self, *place: str | int) -> "Spot":
+        return Spot(self.file, self.line, self.document, self.number, self.place + place)
+
+    def problem(self, message: str) -> Problem:
+        if self.document:
+            return self.document.problem(self.place, message, self.number)
+        return Problem(message, self.file, self.line)
+
+
+@dataclass(slots=True)
+class Draft:
+    written: dict[str, Any]
+    spot: Spot
+    line: int | None = None
+    origins: Mapping[Location, Spot] = field(default_factory=dict)
+    """The parts that were written elsewhere than at the same place under `spot`."""
+    note: str = ""
+    """Added to each mistake, such as the example row that was filled in."""
+
+    def find(self, place: Location) -> Spot:
+        for length in range(len(place), 0, -1):
+            if origin := self.origins.get(place[:length]):
+                return origin.at(*place[length:])
+        return self.spot.at(*place)
+
+
+class Overflow(Exception):
+    """A limit was passed, and reading stops."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+
+class Reading:
+    """What the files of one load share."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.problems: dict[Problem, None] = {}
+        self.used: set[Path] = set()
+        """Files and folders that a suite draws on, which are not suites themselves."""
+        self._documents: dict[Path, Document] = {}
+        self._cases = self._values = self._characters = 0
+
+    def report(self, spot: Spot, message: str) -> None:
+        self.add([spot.problem(message)])
+
+    def report_all(self, spot: Spot, found: Iterable[Mistake]) -> None:
+        self.add(spot.at(*place).problem(message) for place, message in found)
+
+    def add(self, problems: Iterable[Problem]) -> None:
+        for problem in problems:
+            self.problems[problem] = None
+            if len(self.problems) >= MAX_MISTAKES:
+                raise Overflow(Problem(f"reading stopped at {MAX_MISTAKES:,} mistakes. Mend these first."))
+
+    def check(self, form: type[F], written: Any, spot: Spot) -> F | None:
+        try:
+            return form.model_validate(written)
+        except ValidationError as error:
+            name = next((part for part in reversed(spot.place) if isinstance(part, str)), None)
+            at = (name,) if name else ()
+            self.report_all(spot, ((place[len(at) :], message) for place, message in mistakes(error, form, at)))
+            return None
+
+    def locate(self, name: str, spot: Spot) -> Path | None:
+        """A file that a suite names, relative to that suite or else to the project root."""
+        places = [base / name.replace("\\", "/") for base in (Path(spot.file).parent, self.settings.root)]
+        for path in places:
+            if "\0" not in name and len(name) < 256 and path.is_file():
+                self.used.add(path.resolve())
+                return path.resolve()
+        self.report(spot, f'there is no file "{name[:256]}" beside this one or in the project root. Check the path.')
+        return None
+
+    def document(self, path: Path) -> Document:
+        """A file that suites draw on, read once and never changed."""
+        self.used.add(path)
+        self.add(self.peek(path).problems)
+        return self.peek(path)
+
+    def peek(self, path: Path) -> Document:
+        if path not in self._documents:
+            self._documents[path] = Document(path)
+        return self._documents[path]
+
+    def charge_copies(self, spot: Spot, value: Any, copies: int) -> None:
+        self.charge(spot, values=copies * size(value)[0])
+
+    def charge(self, spot: Spot, *, cases: int = 0, values: int = 0, characters: int = 0) -> None:
+        """Count what is about to be built, since a small file can ask for a great deal."""
+        self._cases += cases
+        self._values += values
+        self._characters += characters
+        if self._cases > MAX_CASES:
+            raise Overflow(spot.problem(f"more than the limit of {MAX_CASES:,} cases. Run a part of them at a time."))
+        if self._values > MAX_COPIED_VALUES or self._characters > MAX_COPIED_CHARACTERS:
+            limits = f"{MAX_COPIED_VALUES:,} values or {MAX_COPIED_CHARACTERS:,} characters"
+            message = f"defaults, examples and goals expand past the limit of {limits}. Run a part of them at a time."
+            raise Overflow(spot.problem(message))
+
+
+def items(written: Any, spot: Spot) -> list[tuple[Any, Spot]]:
+    """The items of a list, or a lone value as the only one, each with its spot."""
+    if isinstance(written, list):
+        return [(item, spot.at(index)) for index, item in enumerate(written)]
+    return [] if written is None else [(written, spot)]
+
+
+def line_of(written: Any) -> int | None:
+    return getattr(written, "line", None)

@@ -1,0 +1,97 @@
+"""One case for each row of `examples`, with `{{name}}` filled in."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from aes.data.fields import Bare, typed
+from aes.data.text import as_text, digest, dumps
+from aes.document import size
+from aes.errors import suggestion
+from aes.suite.draft import Draft, Reading
+from aes.suite.rows import column, read_rows
+
+_PLACEHOLDER = re.compile(r"\{\{ *(\w[\w .-]{0,99})\}\}")
+_ASKED = ("input", "turns", "simulate", "context", "workspace")
+_CHECKS = ("expect", "each_turn", "policies")
+
+
+def expand(draft: Draft, reading: Reading) -> Iterable[Draft]:
+    return _expanded(draft, reading) if "examples" in draft.written else (draft,)
+
+
+def _expanded(draft: Draft, reading: Reading) -> Iterator[Draft]:
+    template = {key: value for key, value in draft.written.items() if key != "examples"}
+    spot, used = draft.find(("examples",)), Counter(_names(template))
+    if not used:
+        reading.report(spot, 'no `{{name}}` takes a value from "examples". Add one, such as `input: "{{question}}"`.')
+        return
+    rows = read_rows(draft.written["examples"], spot, used.keys(), reading)
+    characters = sum(len(_text(row.get(name))) * times for row, _ in rows for name, times in used.items())
+    reading.charge(spot, cases=len(rows), values=len(rows) * size(template)[0], characters=characters)
+    asked = list(dict.fromkeys(_names([template.get(key) for key in _ASKED], _CHECKS))) or list(used)
+    own_id = isinstance(template.get("id"), str) and not _PLACEHOLDER.search(template["id"])
+    labels = Labels()
+    for row, at in rows:
+        if missing := [name for name in used if name not in row]:
+            reading.report(at, f'this row has no "{missing[0]}". {suggestion(missing[0], row.keys() - used.keys())}')
+            continue
+        written = _fill(template, row, False)
+        if own_id:
+            written["id"] = f"{template['id']}[{labels.of(row, asked)}]"
+        note = f" (with the row at {at.file}:{at.line})" if at.line else ""
+        yield replace(draft, written=written, note=note)
+
+
+class Labels:
+    """Names rows by their `id`, or else by what they ask, so that sorting or adding rows renames none."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[str] = Counter()
+
+    def of(self, row: Mapping[str, Any], asked: Iterable[str]) -> str:
+        if own := _text(row.get("id")).strip():
+            return own
+        values = [_text(row[name]) for name in asked]
+        label = "-".join(re.findall(r"\w+", " ".join(values)[:200]))[:32].rstrip("-")
+        if not label or label.split("-") != values:
+            label = f"{label}-{digest(dumps(values), 8)}".lstrip("-")
+        self._seen[label] += 1
+        return label if self._seen[label] == 1 else f"{label}~{self._seen[label]}"
+
+
+def _names(value: Any, leaving: tuple[str, ...] = ()) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from map(column, _PLACEHOLDER.findall(value))
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if key not in leaving:
+                yield from _names([key, item], leaving)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _names(item, leaving)
+
+
+def _fill(value: Any, row: Mapping[str, Any], in_check: bool) -> Any:
+    """What a row holds is never searched for placeholders itself."""
+    if isinstance(value, dict):
+        return {_filled(key, row): _fill(item, row, in_check or key in _CHECKS) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_fill(item, row, in_check) for item in value]
+    if not isinstance(value, str):
+        return value
+    if whole := _PLACEHOLDER.fullmatch(value):
+        cell = row[column(whole[1])]
+        if isinstance(cell, dict | list) or (in_check and (type(cell) is Bare or not isinstance(cell, str))):
+            return cell
+    return _filled(value, row)
+
+
+def _filled(text: str, row: Mapping[str, Any]) -> str:
+    return _PLACEHOLDER.sub(lambda match: _text(row[column(match[1])]), text) if "{{" in text else text
+
+
+def _text(cell: Any) -> str:
+    return "" if cell is None else str(cell) if isinstance(cell, str) else as_text(typed(cell))

@@ -1,0 +1,156 @@
+"""Cases written in Python, with `@case` and `@examples`."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any, Self, TypeVar, overload
+
+from aes.data.fields import Location, typed
+from aes.data.text import jsonable
+from aes.errors import AesError
+from aes.files import read_text, shown
+from aes.imports import load_module, user_traceback
+from aes.suite.draft import Draft, Reading, Spot
+from aes.suite.examples import Labels, expand
+from aes.suite.given import opening
+from aes.suite.rows import column, read_rows
+
+F = TypeVar("F", bound=Callable[..., Any])
+_MENTIONS_CASE = re.compile(r"(?m)^\s*@(\w+\.)?case\b|^\s*from aes import (\([^)]*|.*)\bcase\b|\baes\.case\b")
+
+
+@overload
+def case(description: F, /) -> F: ...
+@overload
+def case(description: str = "", /, **keys: Any) -> Callable[[F], F]: ...
+def case(description: Any = "", /, **keys: Any) -> Any:
+    """Make a function a case. It is called with a builder that has `given`, `when`, `then` and `expect`.
+
+    `keys` are those of a case in a file, such as `tags`. The id defaults to the function's name.
+    """
+    if callable(description):
+        return case()(description)
+
+    def register(function: F) -> F:
+        written = {"id": function.__name__, "description": description or inspect.getdoc(function) or ""} | keys
+        # A list, not the module's names: a second function of the same name must not hide the first.
+        inspect.unwrap(function).__globals__.setdefault("_aes_cases", []).append((function, written))
+        return function
+
+    return register
+
+
+def examples(rows: Iterable[Mapping[str, Any]] | str | PathLike[str]) -> Callable[[F], F]:
+    """One case for each row, or for each row of a file.
+
+    The function takes the columns that it names after the builder, or the whole `row`, or uses `{{name}}`.
+    """
+
+    def attach(function: F) -> F:
+        if "_aes_examples" in vars(function):
+            raise AesError(f"{function.__name__} has @examples twice. Join the rows.")
+        vars(function)["_aes_examples"] = fspath(rows) if isinstance(rows, str | PathLike) else jsonable(list(rows))
+        return function
+
+    return attach
+
+
+@dataclass(slots=True)
+class Steps:
+    """What a case's function says."""
+
+    _given: dict[str, Any] = field(default_factory=dict)
+    _when: list[str] = field(default_factory=list)
+    _checks: list[tuple[dict[str, Any], int]] = field(default_factory=list)
+
+    def given(self, name: str, value: Any = None) -> Self:
+        """`query` is the input, and any other name goes into the context."""
+        self._given[name] = jsonable(value)
+        return self
+
+    def when(self, action: str) -> Self:
+        """What happens, in words. It is the input where nothing is given."""
+        self._when.append(action)
+        return self
+
+    def then(self, sentence: str, *args: Any) -> Self:
+        values = jsonable(args)
+        return self._check({"then": {sentence: values[0] if len(values) == 1 else values}})
+
+    def expect(self, **checks: Any) -> Self:
+        """Checks and their options, as under `expect` in a file."""
+        return self._check(jsonable(checks))
+
+    def _check(self, group: dict[str, Any]) -> Self:
+        frame: Any = inspect.currentframe()
+        self._checks.append((group, frame.f_back.f_back.f_lineno))
+        return self
+
+
+def read(path: Path, named: bool, reading: Reading) -> Iterator[Draft]:
+    """Only a file that mentions the decorator is imported, so scripts and fixtures can lie among the cases."""
+    file, root = shown(path), reading.settings.root
+    if not named and not _MENTIONS_CASE.search(read_text(path)):
+        return
+    try:
+        found = vars(load_module(str(path), root)).get("_aes_cases", [])
+    except (Exception, SystemExit) as error:
+        reading.report(Spot(file, _line(error, path)), f"importing the file failed:\n{user_traceback(error, root)}")
+        return
+    if named and not found:
+        reading.report(Spot(file), "the file has no cases. Mark a function with @aes.case.")
+    for function, keys in found:
+        spot = Spot(file, inspect.unwrap(function).__code__.co_firstlineno)
+        rows, columns = vars(function).get("_aes_examples"), list(inspect.signature(function).parameters)[1:]
+        if rows is None or not columns:
+            for draft in _call(function, {}, keys if rows is None else keys | {"examples": rows}, spot, reading):
+                yield from expand(draft, reading)
+            continue
+        labels, wanted = Labels(), [] if "row" in columns else [column(name) for name in columns]
+        for row, _ in read_rows(rows, spot, wanted, reading):
+            cells = {name: typed(cell) for name, cell in row.items()} if not _is_table(rows) else _texts(row)
+            known = cells | {"row": cells}
+            arguments = {name: known[column(name)] for name in columns if column(name) in known}
+            for draft in _call(function, arguments, keys, spot, reading):
+                asked = {"id": row.get("id"), "input": draft.written.get("input")}
+                draft.written["id"] = f"{keys['id']}[{labels.of(asked, ['input'])}]"
+                yield draft
+
+
+def _is_table(rows: Any) -> bool:
+    return isinstance(rows, str) and rows.lower().endswith((".csv", ".tsv", ".txt"))
+
+
+def _texts(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: str(cell) for name, cell in row.items()}
+
+
+def _call(
+    function: Callable[..., Any], arguments: dict[str, Any], keys: dict[str, Any], spot: Spot, reading: Reading
+) -> Iterator[Draft]:
+    steps = Steps()
+    try:
+        if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+            raise TypeError("a case only describes its steps, so it is a plain function")
+        function(steps, **arguments)
+    except (Exception, SystemExit) as error:
+        line = _line(error, Path(spot.file).resolve()) or spot.line
+        reading.report(Spot(spot.file, line), f"the case raised:\n{user_traceback(error, reading.settings.root)}")
+        return
+    written = opening(steps._given, " ".join(steps._when)) | jsonable(keys)
+    if steps._checks:
+        scored = {"required": False} if "min_score" in keys else {}
+        own = written.get("expect") or []
+        written["expect"] = [*(scored | group for group, _ in steps._checks), *(own if type(own) is list else [own])]
+    origins: dict[Location, Spot] = {("expect", n): Spot(spot.file, line) for n, (_, line) in enumerate(steps._checks)}
+    yield Draft(written, spot, spot.line, origins)
+
+
+def _line(error: BaseException, path: Path) -> int | None:
+    import traceback
+
+    lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == str(path)]
+    return lines[-1] if lines else getattr(error, "lineno", None)

@@ -1,0 +1,146 @@
+"""The rows of `examples`: inline, or from a CSV, JSONL, JSON or YAML file."""
+
+import csv
+import io
+import itertools
+import json
+import re
+import unicodedata
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from aes.data.fields import Bare
+from aes.document import MAX_BYTES, MAX_DEPTH, MAX_VALUES, size
+from aes.errors import InvalidInput, Problem, suggestion
+from aes.files import read_text, shown
+from aes.suite.draft import MAX_CASES, Reading, Spot, items, line_of
+
+Row = tuple[dict[str, Any], Spot]
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 20
+_MAX_LINE = 2**22
+
+
+def column(name: str) -> str:
+    """A column's name, without what spreadsheets and people vary."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
+
+
+def read_rows(written: Any, spot: Spot, wanted: Collection[str], reading: Reading) -> list[Row]:
+    """The rows, with their keys as `column` spells them. `wanted` tells a table's header from a title above it."""
+    known, rows = len(reading.problems), list[Row]()
+    try:
+        for row, at in _source(written, spot, wanted, reading):
+            if not isinstance(row, dict):
+                reading.report(at, "a row has keys with values, such as {question: Hello}.")
+            elif len(cells := {column(str(key)): value for key, value in row.items()}) < len(row):
+                reading.report(at, "two keys of this row differ only in letter case or spacing. Rename one.")
+            else:
+                rows.append((cells, at._replace(line=at.line or line_of(row))))
+            if len(rows) > MAX_CASES:
+                reading.charge(spot, cases=len(rows))
+    except InvalidInput as error:
+        reading.add(error.problems)
+        return []
+    if not rows and len(reading.problems) == known:
+        reading.report(spot, '"examples" has no rows, so the case would never run. Add one.')
+    return rows
+
+
+def _source(written: Any, spot: Spot, wanted: Collection[str], reading: Reading) -> Iterator[tuple[Any, Spot]]:
+    if not isinstance(written, str):
+        yield from items(written, spot)
+    elif path := reading.locate(written, spot):
+        if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+            yield from _table(path, wanted, reading)
+        elif path.suffix.lower() in (".jsonl", ".ndjson"):
+            yield from _json_lines(path, reading)
+        elif path.suffix.lower() in (".json", ".yaml", ".yml"):
+            document = reading.document(path)
+            for number, value in enumerate(document.values):
+                yield from items(value, Spot.top(document, number))
+        else:
+            reading.report(spot, f'cannot read rows from "{written}". Save them as CSV or JSONL.')
+
+
+def _text(path: Path) -> str:
+    text = read_text(path, MAX_BYTES)
+    if text.count("\n") > MAX_VALUES or re.search(f"(?m)^.{{{_MAX_LINE}}}", text):
+        message = f"past the limit of {MAX_VALUES:,} lines, or {_MAX_LINE:,} characters in a line. Split the file."
+        raise InvalidInput([Problem(message, shown(path))])
+    return text
+
+
+def _json_lines(path: Path, reading: Reading) -> Iterator[tuple[Any, Spot]]:
+    file = shown(path)
+    for number, line in enumerate(_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        spot = Spot(file, number)
+        try:
+            row = json.loads(line, parse_int=_cell, parse_float=_cell, parse_constant=str, object_pairs_hook=_once)
+            values, _, depth = size(row)
+            if depth > MAX_DEPTH:
+                raise RecursionError
+        except ValueError as error:
+            reading.report(spot, f"not valid JSON: {getattr(error, 'msg', error)}. Write one object on each line.")
+        except RecursionError:
+            reading.report(spot, f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+        else:
+            reading.charge(spot, values=values)
+            yield row, spot
+
+
+def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(mapping := dict(pairs)) < len(pairs):
+        raise ValueError("a key is given twice")
+    return mapping
+
+
+def _cell(text: str) -> str:
+    return Bare(text) if Bare.pattern.fullmatch(text) else text
+
+
+def _table(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Row]:
+    text, file = _text(path), shown(path)
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_LINE))
+    separator, above, names = _header(text, wanted, file)
+    kept = {name: index for index, name in enumerate(names) if name and (name in wanted or name == "id" or not wanted)}
+    if twice := [name for name in kept if names.count(name) > 1]:
+        raise InvalidInput([Problem(f'two columns are named "{twice[0]}". Rename one.', file, above)])
+    width = max(index for index, name in enumerate(names, 1) if name)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            spot, line = Spot(file, line), reader.line_num + 1
+            if reader.line_num <= above or not any(map(str.strip, cells)):
+                continue
+            if len(cells) <= max(kept.values()) or len(cells) > len(names) > width or any(cells[width:]):
+                hint = f"Fill in every cell, and put a cell that holds {json.dumps(separator)} in double quotes."
+                reading.report(spot, f"this row has {len(cells)} cells, and the header has {width}. {hint}")
+            elif any(column(cells[index][:200]) != name for name, index in kept.items()):
+                reading.charge(spot, values=len(kept))
+                yield {name: _cell(cells[index].strip()) for name, index in kept.items()}, spot
+    except csv.Error as error:
+        message = f"not valid CSV: {error}. Close the quotes, and double any quote inside a cell."
+        raise InvalidInput([Problem(message, file, line)]) from None
+
+
+def _header(text: str, wanted: Collection[str], file: str) -> tuple[str, int, list[str]]:
+    """The separator, last line and names of the first row that holds the most of the wanted columns."""
+    found = []
+    for separator in _SEPARATORS:
+        reader = csv.reader(io.StringIO(text[:_MAX_LINE]), delimiter=separator, skipinitialspace=True)
+        for cells in itertools.islice(filter(any, reader), _HEADER_WITHIN):
+            names = [column(cell[:200]) for cell in cells[:10_000]]
+            rank = len(set(wanted).intersection(names)), -reader.line_num, len(names)
+            found.append((rank, separator, reader.line_num, names))
+    if not found:
+        raise InvalidInput([Problem("the file is empty. Add a header row, and rows below it.", file)])
+    _, separator, line, names = max(found, key=lambda header: header[0])
+    if missing := [name for name in wanted if name not in names]:
+        hint = suggestion(missing[0], filter(None, names[:50]))
+        raise InvalidInput([Problem(f'the header has no column "{missing[0]}". {hint}', file, line)])
+    return separator, line, names

@@ -1,0 +1,83 @@
+"""Telling the formats apart. Each has a module whose `read` gives drafts of native cases."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from aes.document import Document
+from aes.errors import suggestion
+from aes.imports import own
+from aes.suite.draft import Draft, Reading, Spot
+
+DATA_SUFFIXES = (".yaml", ".yml", ".json")
+TEXT_FORMATS = {".py": "python:read", ".md": "front_matter:read"}
+SCORING_FILES = ("eval.config.yaml", "config.yaml")
+SCORING_KEYS = frozenset(("eval", "case_pass_threshold", "grade_pass_threshold", "metric_weights", "skip_mode"))
+TASK = "task:read"
+_NATIVE = "native:read"
+_PERSONAS = "given:read_personas"
+_NO_CASES = "shapes:no_cases"
+_UNKNOWN = "shapes:unknown"
+_CAST = frozenset(("personas", "goals", "criteria"))
+
+
+def translator(shape: str) -> Callable[..., Iterable[Draft]]:
+    read: Callable[..., Iterable[Draft]] = own(f"aes.suite.{shape}")
+    return read
+
+
+def shape_of(value: Any, path: Path) -> str:
+    if isinstance(value, list):
+        keys = _first_keys(value)
+        if "conversation" in keys:
+            return "conversations:read"
+        return _NATIVE if keys & {"input", "turns", "simulate", "expect"} else _UNKNOWN
+    if not isinstance(value, dict):
+        return _UNKNOWN
+    keys = {key for key in value if not key.startswith("x-")} - {"$schema"}
+    if "cases" in keys:
+        first = _first_keys(value["cases"])
+        sentences = "background" in keys or first & {"given", "when", "stages", "then", "grades"}
+        return "given:read" if sentences and not first & {"input", "turns", "simulate", "expect"} else _NATIVE
+    if "task" in keys:
+        return TASK
+    if "personas" in keys:
+        return _PERSONAS if keys - {"description"} <= _CAST else _NATIVE
+    if keys and (keys - {"description"} <= _CAST or {"protocol", "connection"} <= keys):
+        return _NO_CASES
+    return _NO_CASES if path.name in SCORING_FILES and keys & SCORING_KEYS else _UNKNOWN
+
+
+def is_suite(document: Document) -> bool:
+    """Whether a file holds cases beyond doubt, and so is not something that another suite draws on."""
+    return any(
+        shape_of(value, document.path) not in (_PERSONAS, _NO_CASES, _UNKNOWN)
+        and (isinstance(value, dict) or _first_keys(value) & {"expect", "turns", "examples", "expected_behavior"})
+        for value in document.values
+    )
+
+
+def has_personas(held: Any) -> bool:
+    return isinstance(held, Document) and any(shape_of(value, held.path) == _PERSONAS for value in held.values)
+
+
+def no_cases(value: Any, spot: Spot, reading: Reading) -> Iterable[Draft]:
+    """Goals, criteria, agents and scoring settings."""
+    return ()
+
+
+def unknown(value: Any, spot: Spot, reading: Reading) -> Iterable[Draft]:
+    for key in value if isinstance(value, dict) else ():
+        if (hint := suggestion(key, ["cases", "task", *_CAST])).startswith("Did") and key not in _CAST:
+            reading.report(spot.at(key), f'unknown key "{key}". {hint}')
+            return ()
+    reading.report(
+        spot,
+        "this is not a suite, and no suite uses it. Start it with `cases:` and a list of cases, "
+        "or start its name or its folder's with _ to leave it out.",
+    )
+    return ()
+
+
+def _first_keys(entries: Any) -> set[str]:
+    return set(entries[0]) if isinstance(entries, list) and entries and isinstance(entries[0], dict) else set()
