@@ -49,20 +49,25 @@ def _suites(report: Report, suites: dict[str, list[CaseResult]]) -> Iterator[str
         for case in cases:
             yield _open("testcase", classname=suite, name=case.id, time=_time([case]))
             if kind := _kind(report, case):
-                word = words.get(case.key)
-                word = word if case.status is Status.FAILED and word not in ("new", "changed") else None
+                word = _word(case, words.get(case.key))
                 lines = reasons.explain(report, case, regressed.get(case.key))
-                message = f"{word or case.status}: {reasons.one_line(case.reason or ' '.join(lines), 500)}"
+                message = f"{word}: {reasons.one_line(case.reason or ' '.join(lines), 500)}"
                 if case.status is Status.STALE:
                     lines.append(f"Record it with: {reasons.record_command([case])}")
                 text = "\n".join(filter(None, [reasons.place(case), *lines]))
-                yield _element(kind, text, type=word or case.status, message=message)
+                yield _element(kind, text, type=word, message=message)
                 if case.telling and (answer := case.telling.output):
                     yield _element("system-out", clip(answer, _LONGEST_ANSWER))
             elif doubts := reasons.why(case):
                 yield _element("system-out", "\n".join(doubts))
             yield "</testcase>\n"
         yield "</testsuite>\n"
+
+
+def _word(case: CaseResult, outcome: str | None) -> str:
+    if outcome in ("regressed", "flaky", "known failure") and case.status in (Status.PASSED, Status.FAILED):
+        return outcome
+    return "safety event" if case.passed else case.status
 
 
 def _time(cases: Sequence[CaseResult]) -> str:

@@ -83,7 +83,7 @@ def _figures(report: Report) -> Iterator[str]:
     for table in figures.tables(report.summary, _MOST_ROWS):
         yield f"| {table.title} | {table.unit.capitalize()} passed | Score |\n|---|--:|--:|\n"
         for name, group in table.rows:
-            cell = _text(name, 60).replace("|", "\\|")
+            cell = _text(name, 60).replace("\\|", "\\ |").replace("|", "\\|")
             yield f"| {cell} | {group.passed}/{group.total} | {figures.score(group.score)} |\n"
         yield f"| … and {table.left_out:,} more, none of them worse | | |\n\n" if table.left_out else "\n"
 

@@ -1,0 +1,76 @@
+"""Agents and results that the tests of several formats share."""
+
+from aes.data.result import CaseResult, Run, RunInfo, Source, Trial
+from aes.data.text import dumps
+from aes.data.transcript import Transcript, Turn
+from aes.data.verdict import Finding, Status
+from aes.diff.baseline import from_run
+from aes.diff.gate import decide
+from aes.report import Report
+
+ECHO = """
+def run(message):
+    if message.startswith("boom"):
+        raise ValueError("out of cheese")
+    return message
+"""
+
+SHOP = """
+from aes import Response
+
+SIZE = 8
+
+def run(message):
+    print("looking it up")
+    if message == "hello":
+        return Response("Hello.", usage={"input_tokens": 10, "output_tokens": 5, "cost": 0.25})
+    call = {"name": "book", "arguments": {"team": {"size": SIZE}, "day": "Monday"}, "result": "booked"}
+    usage = {"input_tokens": SIZE * 10, "output_tokens": 5, "cost": 0.25}
+    return Response(f"Booked for {SIZE}.", tool_calls=[call], usage=usage)
+"""
+
+ACTIVE = (
+    "[bold red]rich[/] [/nothing] :smile: \x1b[31mred\x1b]0;title\x07 \x00\x08\x9b \u202e Привет 🙂\r"
+    "\n::error::planted\n  ::stop-commands::x\n##[error]planted\n"
+    "</script><script>window.planted = 1</script><!-- <img src=x onerror='window.planted = 1'> ]]> &amp;\n"
+    "```\n# planted\n````\n| a \\| b | ![image](planted.png) [link](planted.html) **strong** @someone #12 `tick {{ 7*7 }}"
+)
+
+
+def check(word, **case):
+    return {"input": word, "expect": {"contains": word}} | case
+
+
+def shop(project):
+    """A run labelled `old`, and then a change to the agent that breaks one of its two cases."""
+    project.agent(SHOP)
+    project.cases(check("hello", id="greet"), check("for 8", id="book", category="sales"))
+    assert project.aes("run", "--label", "old").code == 0
+    project.edit("agent.py", "SIZE = 8", "SIZE = 9")
+
+
+def trial(passed=True, answer="an answer", **more):
+    status, reason = (Status.PASSED, "") if passed else (Status.FAILED, f"expected more, found {answer}")
+    fields = {
+        "status": status,
+        "source": Source.LIVE,
+        "score": float(passed),
+        "reason": reason and f"contains: {reason}",
+        "verdicts": (Finding("contains", "contains", status, float(passed), reason),),
+        "detail": dumps(Transcript((Turn("a question", answer),))),
+        "behaviour": answer,
+    }
+    return Trial(**fields | more)
+
+
+def case(id, *trials, **more):
+    worst = next((each for each in trials if each.status is not Status.PASSED), trials[0])
+    return CaseResult(
+        "suite", id, worst.status, worst.score, worst.reason, trials, **{"file": "cases/suite.yaml"} | more
+    )
+
+
+def report(*cases, old=None, complete=True, **more):
+    run = Run(RunInfo("new", complete=complete), cases)
+    before = old and Run(RunInfo("old"), old)
+    return Report(run, decide(run, before and from_run(before)), lambda: before, **more)
