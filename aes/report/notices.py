@@ -26,6 +26,7 @@ from aes.report.reasons import (
 )
 
 _MOST_NAMES = 8
+_MOST_DIFFERENCES = 2
 
 
 class Tone(StrEnum):
@@ -73,13 +74,15 @@ def _fatal(report: Report, most_names: int | None) -> list[Section]:
     regressed = regressions(report)
     worse, failed, pending = [], [], []
     errors: dict[tuple[str, ...], list[CaseResult]] = defaultdict(list)
-    drifts: dict[Drift, dict[Key, CaseResult]] = defaultdict(dict)
+    drifts: dict[str, dict[Key, CaseResult]] = defaultdict(dict)
+    differences: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
     for case in report.run:
         if case.key not in report.gate.fatal:
             continue
         if case.status is Status.STALE:
             for drift in [drift for trial in case.trials for drift in trial.drift] or [Drift(case.reason)]:
-                drifts[drift][case.key] = case
+                drifts[drift.cause][case.key] = case
+                differences[drift.cause][drift.lines] += 1
         elif case.status is Status.ERROR:
             errors[tuple(trial_lines(case.telling)) if case.telling else (case.reason,)].append(case)
         elif case.status is Status.PENDING:
@@ -106,16 +109,20 @@ def _fatal(report: Report, most_names: int | None) -> list[Section]:
             return Notice(f"{name(cases[0].key)} ended in an error", cases, lines)
         return Notice(f"{len(cases):,} cases ended in the same error", cases, [*lines, f"in {names(cases)}"])
 
-    def word_drift(item: tuple[Drift, dict[Key, CaseResult]]) -> Notice:
-        drift, cases = item[0], list(item[1].values())
-        title = f"{_are(len(cases))} stale: {one_line(drift.cause, LONGEST_REASON).rstrip('.')}."
-        return Notice(title, cases, [*drift.lines, f"in {names(cases)}"])
+    def word_drift(item: tuple[str, dict[Key, CaseResult]]) -> Notice:
+        cause, cases = item[0], list(item[1].values())
+        common = differences[cause].most_common(most_names and _MOST_DIFFERENCES)
+        lines = [line for changed, _ in common for line in changed]
+        if others := len(differences[cause]) - len(common):
+            lines.append(f"… and {count(others, 'other difference')}")
+        title = f"{_are(len(cases))} stale: {one_line(cause, LONGEST_REASON).rstrip('.')}."
+        return Notice(title, cases, [*lines, f"in {names(cases)}"])
 
     def word_pending(cases: list[CaseResult]) -> Notice:
         return Notice(f"{_are(len(cases))} waiting for review.", cases, [f"in {names(cases)}"])
 
     again = f"Record {'it' if len(stale) == 1 else 'them'}"
-    again += " again" * any(drift.cause != "there is no recording" for drift in drifts)
+    again += " again" * any(cause != "there is no recording" for cause in drifts)
     return [
         Section(Tone.BAD, count(len(worse), "regression"), worse, word_case),
         Section(Tone.BAD, count(sum(map(len, errors.values())), "error"), _largest(errors), word_error),

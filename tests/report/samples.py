@@ -33,7 +33,8 @@ ACTIVE = (
     "[bold red]rich[/] [/nothing] :smile: \x1b[31mred\x1b]0;title\x07 \x00\x08\x9b \u202e Привет 🙂\r"
     "\n::error::planted\n  ::stop-commands::x\n##[error]planted\n"
     "</script><script>window.planted = 1</script><!-- <img src=x onerror='window.planted = 1'> ]]> &amp;\n"
-    "```\n# planted\n````\n| a \\| b | ![image](planted.png) [link](planted.html) **strong** @someone #12 `tick {{ 7*7 }}"
+    "```\n# planted\n````\n"
+    "| a \\| b | ![image](planted.png) [link](planted.html) **strong** @someone #12 `tick {{ 7*7 }}"
 )
 
 

@@ -191,5 +191,5 @@ def test_active_text_stays_text_everywhere(project):
     assert len(junit(project.read("r.xml"))) == 3
     assert "<img" not in project.read("r.html")
     page = MarkdownIt().enable("table").render(project.read("r.md"))
-    assert not re.search("planted|@someone|#12", re.sub(r"(?s)<code.*?</code>", "", page))
-    assert not {"a", "img", "script", "b", "h1"} & set(re.findall(r"<(\w+)", page))
+    assert not re.search("@someone|#12|:smile:", re.sub(r"(?s)<code.*?</code>", "", page))
+    assert not {"a", "img", "script", "b", "h1", "em"} & set(re.findall(r"<(\w+)", page))

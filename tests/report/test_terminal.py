@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from aes.data.result import Counts, Fault
+from aes.data.result import Counts, Drift, Fault
 from aes.data.transcript import Usage
 from aes.data.verdict import Finding, Status
 from aes.report.terminal import show
@@ -55,6 +55,14 @@ def test_a_drift_is_told_once_and_recording_says_what_it_paid_for(project):
         "3 cases are stale: the system prompt changed.\n  - Be brief.\n  + Be kind.\n"
         "  in suite/c0, suite/c1, suite/c2\nRecord them again with: aes record cases/suite.yaml\n"
     ) in project.aes("run", offline=True).out
+
+
+def test_one_cause_with_other_lines_in_each_case_is_told_once(shown):
+    drifts = [Drift("the result of `find` changed", (f"- old {n}", f"+ new {n}")) for n in (0, 1, 2, 3, 3)]
+    out = shown(*(case(f"c{n}", trial(status=Status.STALE, drift=(drift,))) for n, drift in enumerate(drifts)))
+    assert out.count("the result of `find` changed") == 1
+    assert "5 cases are stale: the result of `find` changed.\n  - old 3\n  + new 3\n  - old 0\n" in out
+    assert "… and 2 other differences" in out
 
 
 def test_a_regression_shows_its_evidence_and_what_changed(project):
