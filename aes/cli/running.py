@@ -71,6 +71,7 @@ def carry_out(source: str | None, options: dict[str, Any], **recording: Any) -> 
     from aes.report import Report
     from aes.report.progress import progress
     from aes.runner.launch import Order, launch
+    from aes.store.runs import results_before, trend
 
     if options["baseline"] and options["no_baseline"]:
         raise click.UsageError("Give --baseline or --no-baseline, not both.")
@@ -79,5 +80,11 @@ def carry_out(source: str | None, options: dict[str, Any], **recording: Any) -> 
     order = Order(read_choice(options), Source(source) if source else None, **given)
     aside = options["format_"] != "terminal"
     finished = launch(settings, order, recording, lambda line: click.echo(line, err=aside), progress)
-    code = emit(Report(finished.run, finished.gate), options["format_"], options["outputs"], options["verbose"])
+    report = Report(
+        finished.run,
+        finished.gate,
+        before=lambda: results_before(order.baseline, settings, current=finished.run.info.id),
+        trend=lambda: trend(settings),
+    )
+    code = emit(report, options["format_"], options["outputs"], options["verbose"])
     return 130 if finished.interrupted else code

@@ -1,5 +1,6 @@
 """The outcome of a trial, of a case and of a run."""
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -104,11 +105,23 @@ class Trial:
     @property
     def counted(self) -> bool:
         """Whether the trial says anything about the agent's pass rate."""
-        return self.status in (Status.PASSED, Status.FAILED) or self.fault in (Fault.CRASH, Fault.TIMEOUT)
+        return bool(tally([self]).trials)
 
 
 def tally(trials: Sequence[Trial]) -> Counts:
-    return Counts(sum(trial.status is Status.PASSED for trial in trials), sum(trial.counted for trial in trials))
+    passes = counted = 0
+    for trial in trials:
+        if trial.status is _PASSED:
+            passes += 1
+        elif trial.status is not _FAILED and trial.fault not in _AGENTS_OWN:
+            continue
+        counted += 1
+    return _counts(passes, counted)
+
+
+# Every case is tallied many times over, so these are looked up once.
+_PASSED, _FAILED, _AGENTS_OWN = Status.PASSED, Status.FAILED, (Fault.CRASH, Fault.TIMEOUT)
+_counts = functools.cache(Counts)
 
 
 @dataclass(frozen=True, slots=True)

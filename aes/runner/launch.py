@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from aes.data.case import Case
 from aes.data.result import CaseResult, Key, RunInfo, Source, Trial
 from aes.data.text import count
-from aes.errors import AesError
+from aes.replay.current import on
 from aes.replay.recording import recording_files
 from aes.runner import printing
 from aes.runner.choose import Choice, choose, run_to_resume
@@ -20,7 +20,7 @@ from aes.runner.job import Job
 from aes.runner.run import Executor, Finished, conduct, git_position, new_run
 from aes.runner.schedule import Deliver, run_cases
 from aes.settings import Settings
-from aes.store.runs import RESERVED, find_baseline
+from aes.store.runs import check_label, find_baseline
 from aes.suite.load import load
 
 T = TypeVar("T")
@@ -45,11 +45,9 @@ def launch(
     settings: Settings, order: Order, recording: dict[str, Any], say: Callable[[str], None], progress: Progress
 ) -> Finished:
     """`recording` holds the fields of `Job` that only `aes record` sets."""
-    if order.label in RESERVED:
-        raise AesError(f'"{order.label}" already names a run. Choose another label.')
+    check_label(order.label)
     source = order.source or (Source.REPLAY if any(recording_files(settings.recordings_path)) else Source.LIVE)
-    baseline = None if order.no_baseline else find_baseline(order.baseline, settings)
-    harness = Harness(Job(settings, source, baseline, **recording))
+    harness = Harness(Job(settings, source, **recording))
     position = git_position(settings.root)
     with ExitStack() as stack:
         aside = stack.enter_context(printing.captured())
@@ -57,7 +55,10 @@ def launch(
         gc.disable()
         stack.enter_context(harness.active(owns_process=True))
         work, filtered = choose(load(order.choice.paths, settings, harness.planner), order.choice, settings)
-        job = harness.job = replace(harness.job, cases=len(work) * (order.choice.shard or (1, 1))[1])
+        fingerprints = {case.key: case.fingerprint() for _, case in work} if order.baseline == "history" else None
+        with on(None):
+            baseline = None if order.no_baseline else find_baseline(order.baseline, settings, fingerprints)
+        job = harness.job = replace(harness.job, baseline=baseline, cases=len(work) * (order.choice.shard or (1, 1))[1])
         if order.resume or (order.workers == 1 and not order.cluster):
             harness.prepare([case for _, case in work])
         gc.freeze()

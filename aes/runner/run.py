@@ -18,6 +18,7 @@ from aes.diff.gate import Gate, decide
 from aes.runner.job import Job
 from aes.runner.schedule import Deliver
 from aes.store.history import History
+from aes.store.pool import flagged
 from aes.store.writer import Writer
 
 Executor = Callable[[Deliver, Callable[[Key, int, Trial], None]], Awaitable[None]]
@@ -94,7 +95,7 @@ async def conduct(
         cases = sorted(results.values(), key=lambda case: case.position)
         run = Run(replace(info, complete=complete, seconds=round(time.monotonic() - started, 3)), cases)
         gate = decide(run, job.baseline)
-        await writer.close(run, [change.key for change in gate.diff.regressions] if gate.diff else [])
+        await writer.close(run, flagged(run, gate))
     if not work.cancelled():
         work.result()
     if writer.error:

@@ -1,0 +1,77 @@
+"""Workers, shards and clusters give the results of a plain run."""
+
+import json
+import os
+import sys
+import threading
+import time
+
+import pytest
+
+AGENT = """
+import json, os, urllib.request
+def run(message):
+    if message == os.environ.get("FATAL"):
+        os._exit(3)
+    body = json.dumps({"model": "m", "messages": [{"role": "user", "content": message}]}).encode()
+    with urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body) as reply:
+        return json.load(reply)["choices"][0]["message"]["content"]
+"""
+
+
+def essence(report):
+    return [(case["id"], case["status"], case["takes"], case["trials"][0]["output"]) for case in report["cases"]]
+
+
+@pytest.fixture
+def plain(project):
+    project.agent(AGENT)
+    project.cases(*[{"expect": {"not_contains": "hi 7"}}] * 24)
+    return essence(project.record().json)
+
+
+def test_workers_record_and_replay_as_one_process_does(project, plain):
+    project.aes("recordings", "clear", "--yes")
+    recorded = project.record("--workers", 2)
+    assert (recorded.code, essence(recorded.json)) == (1, plain)
+    assert essence(project.replay().json) == plain
+
+
+def test_a_case_that_kills_its_worker_is_the_only_error(project, plain):
+    outcome = project.replay("--workers", 2, "--concurrency", 2, "-k", "c2", env={"FATAL": "hi 21"})
+    assert outcome.statuses == {"c2": "passed", "c20": "passed", "c21": "error", "c22": "passed", "c23": "passed"}
+
+
+def test_shards_split_the_cases_and_merge_joins_them(project, plain):
+    for index in (1, 2, 3):
+        project.replay("--shard", f"{index}/3", "-o", f"{index}.json")
+    assert all(json.loads(project.read(f"{index}.json"))["cases"] for index in (1, 2, 3))
+    merged = project.aes("merge", "1.json", "2.json", "3.json", "--format", "json")
+    assert (merged.code, essence(merged.json)) == (1, plain)
+    assert project.aes("merge", "1.json", "2.json").code == 2
+    assert project.aes("run", "--shard", "4/3").code == 2
+
+
+@pytest.mark.slow
+def test_a_cluster_gives_the_same_results_with_a_worker_killed(project, plain):
+    distributed = pytest.importorskip("distributed")
+    project.aes("recordings", "clear", "--yes")
+    project.provider.seen.clear()
+    echo = project.provider.script
+    project.provider.script = lambda seen: time.sleep(0.3) or echo(seen)
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.LocalCluster(**options, env=project.environment()) as cluster:
+        killed = []
+
+        def kill_one():
+            while len(project.provider.seen) < 6:
+                time.sleep(0.02)
+            process = next(iter(cluster.workers.values())).process.process
+            killed.append(process.pid)
+            os.kill(process.pid, 9)
+
+        threading.Thread(target=kill_one, daemon=True).start()
+        outcome = project.record("--cluster", cluster.scheduler_address, "--concurrency", 4, python=sys.executable)
+    assert killed
+    assert essence(outcome.json) == plain
+    assert essence(project.replay().json) == plain
