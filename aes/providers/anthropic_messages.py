@@ -118,7 +118,7 @@ def _gather(events: list[dict[str, Any]]) -> dict[str, Any]:
                 usage |= {name: value for name, value in (event.get("usage") or {}).items() if value is not None}
             case _ if event.get("error"):
                 body["error"] = event["error"]
-    if not body:
+    if not body and not blocks:
         raise ValueError("no message")
     return body | {"content": [_joined(*block) for block in blocks], "usage": usage}
 

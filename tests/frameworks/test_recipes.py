@@ -218,3 +218,11 @@ def test_openai_2_streams_and_is_stale_when_the_prompt_changes(shop):
     assert (replayed.code, replayed.trial["output"]) == (0, "Where is order 100?")
     shop.edit("agent.py", "Be brief.", "Be long.")
     assert_stale(run(shop.replay, "cases/suite.yaml"), "the system prompt changed")
+
+
+def test_an_allowed_stdio_server_runs_in_replay(shop):
+    shop.settings('allow_hosts = ["stdio"]')
+    run = runner(shop, "with_mcp:run_shared")
+    assert_each_case_has_its_own_call(run(shop.record))
+    shop.edit("shop.py", "Order {order} is", "Order {order} was")
+    assert_stale(run(shop.replay), "the result of `order_status` changed")

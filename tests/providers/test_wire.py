@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from urllib.parse import urlsplit
 
 import pytest
@@ -19,7 +20,8 @@ SCENARIOS = {
 RATE_LIMITED = [name for name, exchanges in SCENARIOS.items() if exchanges[-1]["status"] == 429]
 
 AGENT = """
-import json, os, pathlib
+import json
+import re, os, pathlib
 import anthropic, httpx, openai
 
 URL = os.environ["ANTHROPIC_BASE_URL"]
@@ -136,7 +138,9 @@ def test_a_stream_that_stops_anywhere_keeps_the_calls_begun(name):
     tool = each["expected"]["tool_calls"][0]["name"]
     events = each["body"].replace("\r\n", "\n").split("\n\n")
     # The first events of a Responses stream repeat the tools on offer.
-    first = next(n for n, event in enumerate(events) if f'"{tool}"' in event and '"tools"' not in event)
+    first = next(
+        n for n, event in enumerate(events) if re.search(f'"name": ?"{tool}"', event) and '"tools"' not in event
+    )
     for last in range(first, len(events)):
         cut = "\n\n".join([*events[: last + 1], 'data: {"ty'])
         assert decode(each["url"], each["request"], cut, each["content_type"]).tool_calls[0].name == tool
