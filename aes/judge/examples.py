@@ -12,7 +12,11 @@ from aes.files import read_text, shown
 from aes.judge.labels import labels_path, read_labels
 from aes.settings import Settings
 
-_NAMES = {"input": ("input", "instruction", "prompt"), "output": ("output", "answer", "response"), "label": ("label", "passed")}
+_NAMES = {
+    "input": ("input", "instruction", "prompt"),
+    "output": ("output", "answer", "response"),
+    "label": ("label", "passed"),
+}
 _LABELS = dict.fromkeys(("true", "yes", "pass", "passed", "1", "1.0"), True) | dict.fromkeys(
     ("false", "no", "fail", "failed", "0", "0.0"), False
 )

@@ -38,8 +38,9 @@ WORDINGS = {
         question=_ROLE_1 + "Answer the <question> from what is shown. The agent's latest reply is in <answer>. "
         'Reply in JSON: first "reason", in one or two sentences, then "answer": "yes", "no", or "unknown" '
         "if what is shown does not settle it or the question does not apply.",
-        rubric=_ROLE_1 + "Score how well the agent's latest reply, in <answer>, meets the <rubric>. If a <dimension> "
-        "is given, score that aspect alone. 1 means fully, 0.5 in part, and 0 not at all." + _SCALE_1,
+        rubric=_ROLE_1 + "Score how well the agent meets the <rubric>. Judge its latest reply, in <answer>, unless "
+        "the rubric is about the conversation. If a <dimension> is given, score that aspect alone. "
+        "1 means fully, 0.5 in part, and 0 not at all." + _SCALE_1,
         reference=_ROLE_1 + "Score how far the <answer> agrees in substance with the <reference>, which is correct. "
         "Wording does not matter. 1 means the same facts and conclusion, 0.5 that something important is missing, "
         "and 0 that it contradicts the reference or misses its point." + _SCALE_1,
@@ -90,7 +91,7 @@ class YesNo(Reasoned):
 
 
 class Score(Reasoned):
-    score: Annotated[float, Field(ge=0, le=1)]
+    score: Annotated[float, Field(ge=0, le=1), BeforeValidator(_word)]
 
 
 class Preference(Reasoned):

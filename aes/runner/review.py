@@ -9,6 +9,7 @@ from aes.data.result import Key, Run
 from aes.data.text import as_text
 from aes.data.transcript import Turn
 from aes.data.verdict import Status
+from aes.errors import AesError
 from aes.judge.human import Human
 from aes.judge.labels import Label, Subject, add_label, as_labelled, labels_path, read_labels, subject
 from aes.judge.plan import Planner
@@ -43,36 +44,42 @@ class Review:
 
 def reviews(run: Run, settings: Settings, keywords: Sequence[str], *, again: bool) -> list[Review]:
     """Each distinct answer without a label; with `again`, those that have one too."""
-    planner, redactor = Planner(settings, None), Tape(Rules(settings)).redactor
-    labels = read_labels(labels_path(settings))
-    waiting = {
-        result.key: result
+    redactor, labels = Tape(Rules(settings)).redactor, read_labels(labels_path(settings))
+    asked = [
+        (result, trial, finding)
         for result in run
-        if any(finding.judge == "human" for trial in result.trials for finding in trial.verdicts)
-    }
-    if not waiting:
+        for trial in result.trials
+        for finding in trial.verdicts
+        if finding.judge == "human" and finding.status is not Status.SKIPPED
+    ]
+    if not asked:
         return []
-    files = (_found(result.file, settings) for result in waiting.values())
-    cases = load(list(dict.fromkeys(file for file in files if file)), settings, planner)
+    planner = Planner(settings, None)
+    cases = load(_paths({result.file for result, _, _ in asked}, settings), settings, planner)
+    chosen = {case.key for case in select(cases, (), keywords)}
+    checks = {
+        (case.key, planned.name): (planned.check.question, case.context)
+        for case in cases
+        for planned in planner.plan(case)
+        if isinstance(planned.check, Human)
+    }
     found: dict[Subject, Review] = {}
-    for case in select(cases, (), keywords):
-        if case.key not in waiting:
+    for result, trial, finding in asked:
+        if keywords and result.key not in chosen:
             continue
-        checks = [(p.name, p.check.question) for p in planner.plan(case) if isinstance(p.check, Human)]
-        for trial in waiting[case.key].trials:
-            whole = as_labelled(trial.transcript.turns, redactor)
-            for finding in trial.verdicts:
-                for name, question in checks:
-                    if finding.check.endswith(name) and finding.status is not Status.SKIPPED:
-                        turns = whole[: finding.turn]
-                        about = subject(case.key, question, turns)
-                        if again or about not in labels:
-                            context = redactor.value(case.context)
-                            found[about] = Review(case.key, question, turns, context, labels.get(about))
+        name = finding.check.removeprefix(f"turn {finding.turn} ")
+        if (result.key, name) not in checks:
+            raise AesError(f"the case {result.suite}/{result.id} has changed since this run. First do: aes run")
+        question, context = checks[result.key, name]
+        turns = as_labelled(trial.transcript.turns[: finding.turn], redactor)
+        about = subject(result.key, question, turns)
+        if again or about not in labels:
+            found[about] = Review(result.key, question, turns, redactor.value(context), labels.get(about))
     return list(found.values())
 
 
-def _found(file: str, settings: Settings) -> Path | None:
-    """A result names its file from wherever the run was started."""
-    places = (folder / file for folder in (Path.cwd(), settings.root))
-    return next((place for place in places if file and place.is_file()), None)
+def _paths(files: set[str], settings: Settings) -> list[Path]:
+    """The project's cases, and any file that the run took from elsewhere."""
+    folder = (settings.root / settings.cases).resolve()
+    others = [path for file in sorted(files) if not (path := Path(file).resolve()).is_relative_to(folder)]
+    return [folder] * folder.exists() + [path for path in others if path.is_file()]

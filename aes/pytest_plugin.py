@@ -1,0 +1,234 @@
+"""`pytest --aes`, and the `aes_tape` fixture.
+
+pytest loads this wherever aes is installed, so the rest of aes is imported only once it is asked for.
+"""
+
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
+
+from aes.errors import AesError
+
+if TYPE_CHECKING:
+    from aes.data.case import Case
+    from aes.data.result import Drift, Source
+    from aes.runner.harness import Harness
+    from aes.runner.hosted import HostedCases, HostedTape
+
+_JUDGED = "aes_judged"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("aes", "record and replay LLM agents")
+    group.addoption("--aes", action="store_true", help="Collect each aes case as a test.")
+    group.addoption("--aes-record", action="store_true", help="Record what is missing or stale.")
+    group.addoption("--aes-live", action="store_true", help="Call the real models, and record nothing.")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.option.aes_record and config.option.aes_live:
+        raise pytest.UsageError("Give --aes-record or --aes-live, not both.")
+    if config.option.aes_record and getattr(config.option, "numprocesses", None):
+        raise pytest.UsageError("--aes-record needs one process, as tests share a recording. Add -n0.")
+    if config.option.aes:
+        try:
+            config.pluginmanager.register(_Cases(config))
+        except AesError as error:
+            raise pytest.UsageError(_printable(str(error))) from None
+
+
+class _Cases:
+    """The hooks of `--aes`."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        from aes.runner.hosted import HostedCases
+        from aes.settings import load_settings
+
+        here = config.invocation_params.dir
+        settings = load_settings(start=here)
+        folder = (settings.root / settings.cases).resolve()
+        given = [(here / argument.partition("::")[0]).resolve() for argument in config.args]
+        if config.args_source is not config.ArgsSource.ARGS and not any(map(folder.is_relative_to, given)):
+            config.args.append(str(folder))
+            given = [folder]
+        self.host = HostedCases(settings, _source(config), _case_paths(given, folder))
+        config.add_cleanup(self.host.close)
+        config.addinivalue_line("markers", "aes: a case collected by --aes")
+        self.files: dict[Path, list[Case]] = defaultdict(list)
+        for case in self.host.cases:
+            self.files[(here / case.file).resolve()].append(case)
+        self.judged: list[bool] = []
+
+    def pytest_report_header(self) -> str:
+        doing = {"replay": "replaying offline", "record": "recording", "live": "running live; nothing is recorded"}
+        return f"aes: {doing[self.host.harness.job.source]}"
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Generator[None, list[Any], list[Any]]:
+        others = yield
+        cases = self.files.get(file_path.resolve())
+        return [Suite.from_parent(parent, path=file_path, host=self.host, cases=cases)] if cases else others
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Under xdist, this hears of every worker's cases."""
+        self.judged += [bool(value) for name, value in report.user_properties if name == _JUDGED]
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._in_vain() and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
+        if self._in_vain() and exitstatus == pytest.ExitCode.OK:
+            terminalreporter.line("aes: nothing was judged, so the run is not green.", red=True)
+
+    def _in_vain(self) -> bool:
+        return bool(self.judged) and not any(self.judged)
+
+
+def _case_paths(given: list[Path], folder: Path) -> list[Path]:
+    """pytest's arguments may name tests too. A folder elsewhere holds cases only if none of the rest do."""
+    inside = [path if path.is_relative_to(folder) else folder for path in given if _overlap(path, folder)]
+    files = [path for path in given if path.is_file() and path.suffix != ".py"]
+    return [*inside, *files] or given
+
+
+def _overlap(one: Path, other: Path) -> bool:
+    return one.is_relative_to(other) or other.is_relative_to(one)
+
+
+class Suite(pytest.File):
+    def __init__(self, *, host: "HostedCases", cases: "list[Case]", **options: Any) -> None:
+        super().__init__(**options)
+        self._host, self._cases = host, cases
+
+    def collect(self) -> Iterator[pytest.Item]:
+        for case in self._cases:
+            yield CaseItem.from_parent(self, name=_printable(case.id), host=self._host, case=case)
+
+
+class CaseItem(pytest.Item):
+    def __init__(self, *, host: "HostedCases", case: "Case", **options: Any) -> None:
+        super().__init__(**options)
+        self._host, self._case = host, case
+        self.add_marker("aes")
+        self.extra_keyword_matches.update(case.tags)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, (self._case.line or 1) - 1, f"{self._case.suite}/{self.name}"
+
+    def runtest(self) -> None:
+        result, gate = self._host.run(self._case)
+        self.user_properties.append((_JUDGED, bool(result.counts.trials)))
+        trial, reason = result.telling, _printable(result.reason)
+        if result.key in gate.fatal:
+            if trial and trial.drift:
+                _stale(trial.drift, "aes record")
+            lines = [f"{result.status}: {result.reason}" if result.reason else "; ".join(gate.reasons)]
+            lines += [f"regression: {change.reason}" for change in (gate.diff.regressions if gate.diff else ())]
+            lines += [trial.traceback] if trial and trial.traceback else []
+            _fail("\n".join(lines))
+        if result.status == "skipped":
+            pytest.skip(reason)
+        if not result.passed:
+            pytest.xfail(f"{'flaky' if gate.diff and gate.diff.flaky else 'known failure'}: {reason}")
+        if gate.reasons:
+            _fail("; ".join(gate.reasons))
+
+
+@pytest.fixture(scope="session")
+def _aes_harness(pytestconfig: pytest.Config) -> "Harness":
+    from aes.data.result import Source
+    from aes.runner.harness import Harness
+    from aes.runner.job import Job
+    from aes.settings import load_settings
+
+    source = _source(pytestconfig) or Source.REPLAY
+    for plugin in pytestconfig.pluginmanager.get_plugins():
+        if isinstance(plugin, _Cases) and plugin.host.harness.job.source is source:
+            return plugin.host.harness
+    try:
+        return Harness(Job(load_settings(start=pytestconfig.invocation_params.dir), source))
+    except AesError as error:
+        message = str(error)
+    _fail(message)
+
+
+@pytest.fixture
+def aes_tape(request: pytest.FixtureRequest, _aes_harness: "Harness") -> Iterator[None]:
+    """Replay this test's model calls, HTTP and recorded tools strictly. --aes-record records them."""
+    from aes.replay.recording import recording_path
+    from aes.runner.hosted import HostedTape
+
+    item, plugins = request.node, request.config.pluginmanager
+    key = item.path.stem, item.nodeid.partition("::")[2].removesuffix(_group(item))
+    watch, message = None, ""
+    try:
+        tape = HostedTape(_aes_harness, recording_path(item.path.parent / "__recordings__", key))
+        plugins.register(watch := _Watch(tape))
+        with tape.playing():
+            yield
+        tape.save()
+    except AesError as error:
+        message = str(error)
+    finally:
+        if watch:
+            plugins.unregister(watch)
+    if message or not watch:
+        _fail(message)
+    if not watch.reported and (drift := tape.drift(ended=True)):
+        _stale(drift, "pytest --aes-record")
+
+
+def _group(item: pytest.Item) -> str:
+    """What xdist's `--dist loadgroup` appends to a test's id."""
+    return item.nodeid.rpartition(item.name)[2]
+
+
+class _Watch:
+    """Sees how a test with a tape ends. A miss outranks that."""
+
+    def __init__(self, tape: "HostedTape") -> None:
+        self._tape, self.reported = tape, False
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        from aes.data.verdict import Status
+
+        try:
+            yield
+            self._tape.status = Status.PASSED
+        except (KeyboardInterrupt, pytest.skip.Exception):
+            self.reported = True
+            raise
+        except BaseException as error:
+            if isinstance(error, AssertionError | pytest.fail.Exception):
+                self._tape.status = Status.FAILED
+            if not self._tape.drift(ended=False):
+                raise
+        if drift := self._tape.drift(ended=False):
+            self.reported = True
+            _stale(drift, "pytest --aes-record")
+
+
+def _source(config: pytest.Config) -> "Source | None":
+    from aes.data.result import Source
+
+    return Source.RECORD if config.option.aes_record else Source.LIVE if config.option.aes_live else None
+
+
+def _stale(drifts: "Iterable[Drift]", command: str) -> NoReturn:
+    lines = ["\n  ".join([f"stale: {drift.cause}.", *drift.lines]) for drift in drifts]
+    _fail("\n".join([*lines, f"Record it with: {command}"]))
+
+
+def _fail(message: str) -> NoReturn:
+    pytest.fail(_printable(message), pytrace=False)
+
+
+def _printable(text: str) -> str:
+    from aes.data.text import printable
+
+    return printable(text)

@@ -1,0 +1,159 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.provider import Raw, Say
+
+# The SDK takes a second to import in each new pytest, so most of these agents speak to the provider without it.
+AGENT = """
+import os
+import httpx
+
+SYSTEM = "Be brief."
+KEY = os.environ["OPENAI_API_KEY"]
+
+def request(message):
+    body = {"model": "m", "messages": [{"role": "system", "content": SYSTEM}, {"role": "user", "content": message}]}
+    return {"url": os.environ["OPENAI_BASE_URL"] + "/chat/completions", "json": body, "headers": {"x-api-key": KEY}}
+
+def run(message):
+    return httpx.post(**request(message)).json()["choices"][0]["message"]["content"]
+"""
+
+
+def run_pytest(project, *args, offline=True, env=None):
+    before = len(project.provider.seen)
+    environment = project.environment(offline, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200", **(env or {})})
+    command = [sys.executable, "-m", "pytest", "-p", "aes.pytest_plugin", "-p", "no:cacheprovider", "-rA", *args]
+    done = subprocess.run(command, cwd=project.path, env=environment, capture_output=True, text=True, timeout=120)
+    assert not offline or len(project.provider.seen) == before
+    done.text = done.stdout + done.stderr
+    done.outcomes = {
+        (name, word) for word, name in re.findall(r"(?m)^(PASSED|FAILED|XFAIL|ERROR) \S+?::(\S+)", done.stdout)
+    }
+    return done
+
+
+@pytest.fixture
+def recorded(project):
+    project.agent(AGENT)
+    project.cases(
+        {"id": "good", "expect": {"contains": "echo"}, "tags": ["smoke"]},
+        {"id": "known", "expect": {"contains": "never"}},
+        {"id": "later", "expect": {"contains": "echo"}, "skip": "not yet"},
+    )
+    assert project.record().code == 1
+    return project
+
+
+def test_cases_are_tests_under_xdist_and_the_baseline_excuses_only_known_failures(recorded):
+    assert recorded.aes("baseline", "save").code == 0
+    recorded.write("test_plain.py", "import os\ndef test_plain(): assert 'OPENAI_API_KEY' not in os.environ")
+    done = run_pytest(recorded, "--aes", "-p", "xdist.plugin", "-n", "2")
+    assert done.outcomes == {("good", "PASSED"), ("known", "XFAIL"), ("test_plain", "PASSED")}, done.text
+    assert done.returncode == 0 and "replaying offline" in done.text and "not yet" in done.text
+
+    recorded.edit("cases/suite.yaml", "contains: never", "contains: other")
+    done = run_pytest(recorded, "--aes", "cases")
+    assert done.outcomes == {("good", "PASSED"), ("known", "FAILED")}
+    assert done.returncode == 1 and 'expected "other"' in done.text
+
+
+def test_a_changed_prompt_fails_with_its_lines(recorded):
+    recorded.edit("agent.py", "Be brief.", "Be terse.")
+    recorded.write("pytest.ini", "[pytest]\ntestpaths = tests")
+    recorded.write("tests/test_plain.py", "def test_plain(): pass")
+    done = run_pytest(recorded, "--aes", "-k", "smoke")
+    assert done.outcomes == {("good", "FAILED")}, done.text
+    assert "+ Be terse." in done.text and "aes record" in done.text
+
+
+def test_a_run_that_judges_nothing_and_a_bad_file_are_not_green(recorded):
+    done = run_pytest(recorded, "--aes", "cases/suite.yaml::later")
+    assert done.returncode == 1 and "nothing was judged" in done.text
+    recorded.edit("cases/suite.yaml", "contains: never", "contain: never")
+    done = run_pytest(recorded, "--aes", "cases")
+    assert done.returncode == 4 and 'Did you mean "contains"' in done.text and "Traceback" not in done.text
+
+
+def test_unused_it_imports_and_patches_nothing(project):
+    project.write("cases/broken.yaml", "cases: [")
+    project.write(
+        "test_plain.py",
+        """
+        import sys, threading
+        def test_plain():
+            assert {m for m in sys.modules if m.startswith("aes.")} == {"aes.pytest_plugin", "aes.errors", "aes.version"}
+            assert "pydantic" not in sys.modules and not hasattr(threading.Thread.start, "__wrapped__")
+        """,
+    )
+    done = run_pytest(project)
+    assert done.outcomes == {("test_plain", "PASSED")} and "aes:" not in done.text, done.text
+
+
+TESTS = """
+import asyncio
+import httpx
+import pytest
+
+@pytest.fixture
+def agent(aes_tape):
+    import agent
+    return agent
+
+@pytest.mark.parametrize("word", ["a/b", "c"])
+def test_echo(agent, word):
+    assert agent.run(word) == f"echo: {word}"
+
+def test_async(agent):
+    async def ask():
+        async with httpx.AsyncClient() as client:
+            return await client.post(**agent.request("async"))
+    assert "echo: async" in asyncio.run(ask()).text
+
+def test_swallows(agent):
+    try:
+        agent.run("first")
+    except Exception:
+        pass
+
+def test_two(agent):
+    agent.run("one")
+    agent.run("two")
+
+def test_hidden(agent):
+    assert "cust_" not in agent.run("who?")
+"""
+
+
+def test_the_fixture_records_and_replays_strictly(project, provider):
+    project.agent(AGENT)
+    project.settings('redact = ["cust_[0-9]+"]')
+    project.write("test_agent.py", TESTS)
+    provider.script = lambda seen: Say("cust_42") if seen.last == "who?" else f"echo: {seen.last}"
+    done = run_pytest(project, "--aes-record", offline=False)
+    assert {name for name, word in done.outcomes if word != "PASSED"} == {"test_hidden"}, done.text
+    files = {path: path.read_text() for path in project.path.glob("__recordings__/test_agent/*.json")}
+    assert len(files) == 6 and not re.search("sk-scripted|cust_42", "".join(files.values()))
+
+    project.edit("test_agent.py", '"first"', '"changed"')
+    project.edit("test_agent.py", '    agent.run("two")\n', "\ndef test_new(agent): pass\n")
+    done = run_pytest(project)
+    assert {(name, word) for name, word in done.outcomes if word != "PASSED"} == {
+        ("test_swallows", "FAILED"),
+        ("test_two", "ERROR"),
+        ("test_new", "FAILED"),
+        ("test_hidden", "FAILED"),
+    }, done.text
+    assert {("test_async", "PASSED"), ("test_echo[a/b]", "PASSED")} <= done.outcomes
+    for words in ("+ changed", "no longer made", "there is no recording", "redacted text", "pytest --aes-record"):
+        assert words in done.text
+
+    provider.seen.clear()
+    provider.say(Raw({"error": "down"}, 500))
+    done = run_pytest(project, "--aes-record", "-k", "echo or swallows", offline=False)
+    assert ("test_swallows", "ERROR") in done.outcomes and "not saved" in done.text
+    assert [seen.last for seen in provider.seen] == ["changed"]
+    assert files == {path: path.read_text() for path in files}
