@@ -6,7 +6,7 @@ pytest loads this wherever aes is installed, so the rest of aes is imported only
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -125,17 +125,17 @@ class CaseItem(pytest.Item):
         trial, reason = result.telling, _printable(result.reason)
         if result.key in gate.fatal:
             if trial and trial.drift:
-                _stale(trial.drift, "aes record")
+                raise _stale(trial.drift, "aes record")
             lines = [f"{result.status}: {result.reason}" if result.reason else "; ".join(gate.reasons)]
             lines += [f"regression: {change.reason}" for change in (gate.diff.regressions if gate.diff else ())]
             lines += [trial.traceback] if trial and trial.traceback else []
-            _fail("\n".join(lines))
+            raise _failure("\n".join(lines))
         if result.status == "skipped":
             pytest.skip(reason)
         if not result.passed:
             pytest.xfail(f"{'flaky' if gate.diff and gate.diff.flaky else 'known failure'}: {reason}")
         if gate.reasons:
-            _fail("; ".join(gate.reasons))
+            raise _failure("; ".join(gate.reasons))
 
 
 @pytest.fixture(scope="session")
@@ -152,8 +152,7 @@ def _aes_harness(pytestconfig: pytest.Config) -> "Harness":
     try:
         return Harness(Job(load_settings(start=pytestconfig.invocation_params.dir), source))
     except AesError as error:
-        message = str(error)
-    _fail(message)
+        raise _failure(str(error)) from None
 
 
 @pytest.fixture
@@ -164,7 +163,7 @@ def aes_tape(request: pytest.FixtureRequest, _aes_harness: "Harness") -> Iterato
 
     item, plugins = request.node, request.config.pluginmanager
     key = item.path.stem, item.nodeid.partition("::")[2].removesuffix(_group(item))
-    watch, message = None, ""
+    watch = None
     try:
         tape = HostedTape(_aes_harness, recording_path(item.path.parent / "__recordings__", key))
         plugins.register(watch := _Watch(tape))
@@ -172,14 +171,12 @@ def aes_tape(request: pytest.FixtureRequest, _aes_harness: "Harness") -> Iterato
             yield
         tape.save()
     except AesError as error:
-        message = str(error)
+        raise _failure(str(error)) from None
     finally:
         if watch:
             plugins.unregister(watch)
-    if message or not watch:
-        _fail(message)
     if not watch.reported and (drift := tape.drift(ended=True)):
-        _stale(drift, "pytest --aes-record")
+        raise _stale(drift, "pytest --aes-record")
 
 
 def _group(item: pytest.Item) -> str:
@@ -210,7 +207,7 @@ class _Watch:
                 raise
         if drift := self._tape.drift(ended=False):
             self.reported = True
-            _stale(drift, "pytest --aes-record")
+            raise _stale(drift, "pytest --aes-record")
 
 
 def _source(config: pytest.Config) -> "Source | None":
@@ -219,13 +216,13 @@ def _source(config: pytest.Config) -> "Source | None":
     return Source.RECORD if config.option.aes_record else Source.LIVE if config.option.aes_live else None
 
 
-def _stale(drifts: "Iterable[Drift]", command: str) -> NoReturn:
+def _stale(drifts: "Iterable[Drift]", command: str) -> BaseException:
     lines = ["\n  ".join([f"stale: {drift.cause}.", *drift.lines]) for drift in drifts]
-    _fail("\n".join([*lines, f"Record it with: {command}"]))
+    return _failure("\n".join([*lines, f"Record it with: {command}"]))
 
 
-def _fail(message: str) -> NoReturn:
-    pytest.fail(_printable(message), pytrace=False)
+def _failure(message: str) -> BaseException:
+    return pytest.fail.Exception(_printable(message), pytrace=False)
 
 
 def _printable(text: str) -> str:

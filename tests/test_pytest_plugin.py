@@ -1,12 +1,14 @@
+import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
+from tests.project import Outcome
 from tests.provider import Raw, Say
 
-# The SDK takes a second to import in each new pytest, so most of these agents speak to the provider without it.
 AGENT = """
 import os
 import httpx
@@ -23,15 +25,19 @@ def run(message):
 """
 
 
-def run_pytest(project, *args, offline=True, env=None):
-    before = len(project.provider.seen)
-    environment = project.environment(offline, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200", **(env or {})})
-    command = [sys.executable, "-m", "pytest", "-p", "aes.pytest_plugin", "-p", "no:cacheprovider", "-rA", *args]
-    done = subprocess.run(command, cwd=project.path, env=environment, capture_output=True, text=True, timeout=120)
-    assert not offline or len(project.provider.seen) == before
-    done.text = done.stdout + done.stderr
+def run_pytest(project, *args, offline=True, fresh=False):
+    """In a fork of this process, as `aes` is run, unless a `fresh` interpreter is asked for."""
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200"}
+    args = ["-p", "aes.pytest_plugin", "-p", "no:cacheprovider", "-rA", *args]
+    if fresh or not hasattr(os, "fork"):
+        options = {"cwd": project.path, "env": project.environment(offline, env), "timeout": 300}
+        ran = subprocess.run([sys.executable, "-m", "pytest", *args], capture_output=True, text=True, **options)
+        done = Outcome(ran.returncode, ran.stdout, ran.stderr)
+    else:
+        with mock.patch("aes.cli.main", lambda: sys.exit(int(pytest.main(args)))):
+            done = project.aes(offline=offline, env=env)
     done.outcomes = {
-        (name, word) for word, name in re.findall(r"(?m)^(PASSED|FAILED|XFAIL|ERROR) \S+?::(\S+)", done.stdout)
+        (name, word) for word, name in re.findall(r"(?m)^(PASSED|FAILED|XFAIL|ERROR) \S+?::(\S+)", done.out)
     }
     return done
 
@@ -48,17 +54,18 @@ def recorded(project):
     return project
 
 
-def test_cases_are_tests_under_xdist_and_the_baseline_excuses_only_known_failures(recorded):
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_cases_are_tests_and_the_baseline_excuses_only_known_failures(recorded, workers):
     assert recorded.aes("baseline", "save").code == 0
     recorded.write("test_plain.py", "import os\ndef test_plain(): assert 'OPENAI_API_KEY' not in os.environ")
-    done = run_pytest(recorded, "--aes", "-p", "xdist.plugin", "-n", "2")
+    done = run_pytest(recorded, "--aes", "-p", "xdist.plugin", "-n", str(workers), fresh=bool(workers))
     assert done.outcomes == {("good", "PASSED"), ("known", "XFAIL"), ("test_plain", "PASSED")}, done.text
-    assert done.returncode == 0 and "replaying offline" in done.text and "not yet" in done.text
+    assert done.code == 0 and "replaying offline" in done.text and "not yet" in done.text
 
     recorded.edit("cases/suite.yaml", "contains: never", "contains: other")
     done = run_pytest(recorded, "--aes", "cases")
     assert done.outcomes == {("good", "PASSED"), ("known", "FAILED")}
-    assert done.returncode == 1 and 'expected "other"' in done.text
+    assert done.code == 1 and 'expected "other"' in done.text
 
 
 def test_a_changed_prompt_fails_with_its_lines(recorded):
@@ -72,10 +79,10 @@ def test_a_changed_prompt_fails_with_its_lines(recorded):
 
 def test_a_run_that_judges_nothing_and_a_bad_file_are_not_green(recorded):
     done = run_pytest(recorded, "--aes", "cases/suite.yaml::later")
-    assert done.returncode == 1 and "nothing was judged" in done.text
+    assert done.code == 1 and "nothing was judged" in done.text
     recorded.edit("cases/suite.yaml", "contains: never", "contain: never")
     done = run_pytest(recorded, "--aes", "cases")
-    assert done.returncode == 4 and 'Did you mean "contains"' in done.text and "Traceback" not in done.text
+    assert done.code == 4 and 'Did you mean "contains"' in done.text and "Traceback" not in done.text
 
 
 def test_unused_it_imports_and_patches_nothing(project):
@@ -85,11 +92,11 @@ def test_unused_it_imports_and_patches_nothing(project):
         """
         import sys, threading
         def test_plain():
-            assert {m for m in sys.modules if m.startswith("aes.")} == {"aes.pytest_plugin", "aes.errors", "aes.version"}
+            assert {m[4:] for m in sys.modules if m.startswith("aes.")} == {"pytest_plugin", "errors", "version"}
             assert "pydantic" not in sys.modules and not hasattr(threading.Thread.start, "__wrapped__")
         """,
     )
-    done = run_pytest(project)
+    done = run_pytest(project, fresh=True)
     assert done.outcomes == {("test_plain", "PASSED")} and "aes:" not in done.text, done.text
 
 

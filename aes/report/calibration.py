@@ -25,7 +25,8 @@ def _lines(found: Calibration) -> Iterator[str]:
         low, high = found.interval
         kappa = "none, as all the labels are alike" if found.kappa is None else f"{found.kappa:.2f}"
         cost = "" if found.usage.cost is None else f", ${found.usage.cost:.4f}"
-        yield f"  agreement     {found.agreed}/{found.answered}, {found.agreement:.0%} (95% interval {low:.0%} to {high:.0%})"
+        interval = f"95% interval {low:.0%} to {high:.0%}"
+        yield f"  agreement     {found.agreed}/{found.answered}, {found.agreement:.0%} ({interval})"
         yield f"  kappa         {kappa}"
         yield f"  false passes  {found.false_passes} of {found.labelled_fail} labelled no"
         yield f"  false fails   {found.false_fails} of {found.labelled_pass} labelled yes"

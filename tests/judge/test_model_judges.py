@@ -4,12 +4,16 @@ import re
 
 import pytest
 
-from aes import Case, Runner
+from aes import Case, Response, Runner
 from aes.data.text import digest
 from aes.judge import prompts
 from tests.provider import Raw
 
 ECHO = "def run(message): return message"
+
+
+def echo(message):
+    return message
 
 
 def tagged(prompt, tag):
@@ -165,8 +169,7 @@ def test_a_judge_that_is_down_leaves_the_recording_alone(judged, provider):
 
 
 def test_unknown_to_everything_is_red_in_every_report(judged):
-    judged.cases({"expect": {"questions": "Say unknown?"}})
-    judged.edit("cases/suite.yaml", "Say unknown?", "Good?")
+    judged.cases({"expect": {"questions": "Good?"}})
     judged.provider.say('{"reason": "Cannot tell.", "answer": "unknown"}')
     names = [f"report.{suffix}" for suffix in ("json", "xml", "md", "html")]
     outcome = judged.aes("run", *(part for name in names for part in ("--output", name)))
@@ -184,8 +187,6 @@ def test_a_redacted_answer_is_judged_whole_and_replays(judged, provider):
 
 
 def test_the_judge_sees_delimited_data_and_more_on_request(in_project):
-    from aes import Response
-
     seen = []
 
     def judge(prompt):
@@ -221,12 +222,12 @@ def test_a_function_stands_in_for_the_model(in_project, reply, status):
         return reply
 
     for judge in (later, lambda prompt: reply):
-        assert run(str, judge, {"questions": "Good?"})[0].status == status
+        assert run(echo, judge, {"questions": "Good?"})[0].status == status
 
 
 @pytest.mark.parametrize("score", [7, -1, "NaN", True])
 def test_a_score_off_the_scale_is_an_error(in_project, score):
-    assert run(str, lambda prompt: {"reason": "x", "score": score}, {"rubric": "Good"})[0].status == "error"
+    assert run(echo, lambda prompt: {"reason": "x", "score": score}, {"rubric": "Good"})[0].status == "error"
 
 
 def test_validate_rejects_empty_and_doubled_questions_and_warns_of_poor_ones(judged):
