@@ -31,5 +31,5 @@ def command(run: str, baseline: str | None, no_baseline: bool, format_: str, out
 
     check_baseline_options(baseline, no_baseline)
     settings = load_settings()
-    found = judge_run(find_run(run, settings), baseline, no_baseline, settings)
+    found = judge_run(find_run(run, settings, half_done=True), baseline, no_baseline, settings)
     return emit(Report(found.run, found.gate, found.before, lambda: trend(settings)), format_, outputs, verbose)

@@ -63,17 +63,17 @@ class History:
             found = found or self.query(newest.format("AND label = ?"), finished, before, name)
         return int(found[0][0]) if found else None
 
-    def load(self, number: int, *, unfinished: bool = False) -> Run:
+    def load(self, number: int, *, half_done: bool = False) -> Run:
         """A run, whose transcripts are fetched when they are asked for.
 
-        With `unfinished`, a case that the run left half done is there too, as skipped, with the trials that ended.
+        With `half_done`, a case that the run left half done is there too, as skipped, with the trials that ended.
         """
         ((info,),) = self.query("SELECT info FROM runs WHERE number = ?", number)
         found = self.query("SELECT suite, id, result FROM cases WHERE run = ?", number)
         trials = self._trials("run = ?", number)
         cases = [self._case(result, trials.pop((suite, case_id), [])) for suite, case_id, result in found]
         cases.sort(key=lambda case: case.position)
-        if unfinished:
+        if half_done:
             reason = "the run ended before this case did"
             cases += [CaseResult(*key, Status.SKIPPED, reason=reason, trials=tuple(t)) for key, t in trials.items()]
         return Run(self.parse(RunInfo, info), cases)

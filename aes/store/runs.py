@@ -37,8 +37,10 @@ def is_run(name: str | None) -> bool:
     return name not in (None, "baseline", "history") and not str(name).startswith("git:")
 
 
-def find_run(name: str, settings: Settings, *, finished: bool = False, before: int = NEWEST) -> Run:
-    """`finished` and `before` narrow what `latest` or a label may mean."""
+def find_run(
+    name: str, settings: Settings, *, finished: bool = False, before: int = NEWEST, half_done: bool = False
+) -> Run:
+    """`finished` and `before` narrow what `latest` or a label may mean. For `half_done`, see `History.load`."""
     if name.startswith("git:"):
         return _committed(Commit(name, settings))
     if not is_run(name):
@@ -54,7 +56,7 @@ def find_run(name: str, settings: Settings, *, finished: bool = False, before: i
         return read_report(Path(name))
     history = History(settings.database_path)
     if (number := history.find(name, finished=finished, before=before)) is not None:
-        return history.load(number, unfinished=True)
+        return history.load(number, half_done=half_done)
     kind = "finished run" if finished else "run"
     if name == "latest":
         raise AesError(f"there is no {kind} in {shown(history.path)} yet. Make one with: aes run")

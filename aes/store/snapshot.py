@@ -35,6 +35,8 @@ def standing_case(key: Key, standing: Standing, recording: Recording | None) -> 
     same = not recording or recording.digest() == standing.takes
     events = tuple(SafetyEvent(name, Severity.HIGH, 1, "as the baseline lists") for name in standing.events)
     reason = f"fails {', '.join(standing.failing)}" if standing.failing else ""
+    if standing.accepted:
+        reason = f"{reason} (accepted: {standing.accepted})".lstrip()
     trials = []
     for at in range(standing.sample.trials):
         trial = _trial(takes[at % len(takes)]) if takes else Trial(Status.PASSED, Source.REPLAY)
@@ -47,7 +49,7 @@ def standing_case(key: Key, standing: Standing, recording: Recording | None) -> 
     return CaseResult(
         *key,
         standing.status,
-        reason="" if standing.status is Status.PASSED else reason,
+        reason=reason,
         trials=tuple(trials),
         takes=standing.takes,
         fingerprint=standing.fingerprint,

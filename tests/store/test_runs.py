@@ -127,9 +127,8 @@ def test_merge_joins_each_shard_once_and_decides_over_the_whole(scripted, projec
     for _ in range(2):
         merged = scripted.aes("merge", two, one, "--label", "all", "--format", "json")
     assert merged.code == 1
-    assert [merged.json[part] for part in ("cases", "summary", "diff")] == [
-        whole[part] for part in ("cases", "summary", "diff")
-    ]
+    for part in ("cases", "summary", "gate"):
+        assert merged.json[part] == whole[part]
     assert [run["label"] for run in scripted.aes("history", "--format", "json").json["runs"]] == [None, None, "all"]
     project.write("plain.json", json.dumps(whole))
     for files, message in (
