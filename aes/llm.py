@@ -133,7 +133,7 @@ class Models:
 
 
 def _translated(error: Any, model: str) -> AesError:
-    status, message = getattr(error, "status_code", 0), f"{model}: {clip(str(error), 1000)}"
+    status, message = getattr(error, "status_code", 0), f"{model}: {clip(str(error), 1000).rstrip('.')}."
     if status in (401, 403):
         return ProviderError(f"{message} Check the key.", transient=False)
     if status in (408, 429) or status >= 500:
@@ -156,7 +156,8 @@ async def _openai(
         **({"max_completion_tokens": most} if most else {}),
     )
     if not getattr(reply, "choices", None):
-        raise ValueError(f"the server's reply is no chat completion: {quote(jsonable(reply))}.")
+        sent = reply.to_dict() if isinstance(reply, BaseModel) else reply  # type: ignore[attr-defined]
+        raise ValueError(f"the server's reply is no chat completion: {quote(jsonable(sent))}")
     message, used = reply.choices[0].message, reply.usage
     cached = getattr(used and used.prompt_tokens_details, "cached_tokens", 0) or 0
     usage = Usage(used and used.prompt_tokens, used and used.completion_tokens, cached, calls=1)

@@ -69,8 +69,11 @@ class _Cases:
     @pytest.hookimpl(wrapper=True)
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Generator[None, list[Any], list[Any]]:
         others = yield
-        cases = self.files.get(file_path.resolve())
-        return [Suite.from_parent(parent, path=file_path, host=self.host, cases=cases)] if cases else others
+        if not (cases := self.files.get(file_path.resolve())):
+            return others
+        # pytest takes any Python file that is named on the command line for a test module.
+        has_tests = any(map(file_path.match, parent.config.getini("python_files")))
+        return [Suite.from_parent(parent, path=file_path, host=self.host, cases=cases), *(others if has_tests else ())]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Under xdist, this hears of every worker's cases."""

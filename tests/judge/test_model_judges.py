@@ -107,7 +107,7 @@ def test_a_new_question_costs_one_call_and_a_removed_one_none(judged, provider):
     assert [tagged(seen.last, "question") for seen in provider.seen] == ["Three yes?"]
 
     judged.cases({"expect": {"questions": ["Two yes?"]}})
-    assert judged.replay().code == 0 and judged.record(offline=True).code == 0
+    assert judged.replay().code == 0 and judged.record().code == 0 and len(provider.seen) == 1
     judged.edit("aes.toml", "gpt-4o-mini", "gpt-4o")
     assert judged.replay().case["status"] == "stale"
 
