@@ -112,7 +112,7 @@ class Harness:
         if not self.given.judge_function and not self.settings.mode.startswith("dev"):
             for planned in plan:
                 for name in planned.check.models(self.settings):
-                    llm.resolve(name, self.settings)
+                    llm.api_key(llm.resolve(name, self.settings))
 
     def agent(self, case: Case) -> Agent:
         """Raises again whatever importing the agent raised."""

@@ -1,0 +1,61 @@
+"""Whole processes, measured in turn so that a noisy machine treats them alike."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+AES = (sys.executable, "-m", "aes")
+PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider")
+
+
+@dataclass(frozen=True)
+class Cost:
+    cpu: float
+    wall: float
+    megabytes: float
+
+    def __str__(self):
+        return f"{self.cpu:.2f} s CPU, {self.wall:.2f} s wall, {self.megabytes:.0f} MB"
+
+
+def write(folder, files):
+    for name, text in files.items():
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    return Path(folder)
+
+
+def once(command, folder, env=None):
+    """The command must succeed. Peers get no plug-in of anyone else's to load."""
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "LOGFIRE_IGNORE_NO_CONFIG": "1"} | (env or {})
+    with tempfile.TemporaryFile() as output:
+        started = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        wall = time.perf_counter() - started
+        process.returncode = status
+        if status:
+            output.seek(0)
+            raise SystemExit(f"{command} failed:\n{output.read().decode()[-3000:]}")
+    return Cost(usage.ru_utime + usage.ru_stime, wall, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+
+
+def interleaved(rounds, env=None, **contenders):
+    """The median cost of each (command, folder)."""
+    costs = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, (command, folder) in contenders.items():
+            costs[name].append(once(command, folder, env))
+    medians = {
+        name: Cost(*(statistics.median(getattr(cost, field) for cost in found) for field in ("cpu", "wall", "megabytes")))
+        for name, found in costs.items()
+    }
+    for name, cost in medians.items():
+        print(f"  {name}: {cost}", file=sys.stderr, flush=True)
+    return medians

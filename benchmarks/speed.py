@@ -1,0 +1,132 @@
+"""aes beside its peers. Run it with: python -m benchmarks.speed [NAME…]
+
+Details go to standard error, and one line for each figure to standard output.
+"""
+
+import json
+import os
+import shutil
+import sqlite3
+import sys
+import tempfile
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from aes.replay.recording import read_recording
+from benchmarks import workloads
+from benchmarks.measure import AES, PYTEST, interleaved, once, write
+from tests.provider import Provider, Say
+
+ROUNDS = int(os.environ.get("ROUNDS", 3))
+RUN = (*AES, "run")
+
+
+def help_(folder):
+    found = interleaved(ROUNDS * 3, aes=((*AES, "--help"), folder), pytest=((*PYTEST, "--help"), folder))
+    yield f"aes --help: {found['aes'].cpu / found['pytest'].cpu:.2f} × pytest's"
+
+
+def echo(folder):
+    workloads.echo(folder, 10_000)
+    evals = (sys.executable, "evals.py")
+    found = interleaved(ROUNDS, aes=(RUN, folder), pytest=((*PYTEST, "test_echo.py"), folder), evals=(evals, folder))
+    pytest, peer = (found["aes"].cpu / found[name].cpu for name in ("pytest", "evals"))
+    yield f"10,000 echo cases: {pytest:.2f} × pytest, {peer:.2f} × pydantic-evals"
+
+
+@contextmanager
+def scripted_provider():
+    def script(seen):
+        messages = seen.body["messages"]
+        question = messages[1]["content"]
+        if len(messages) > 4:
+            return f"The answer to {question} is on its way."
+        return Say(calls=[("find" if len(messages) == 2 else "track", {"query": question})])
+
+    provider = Provider()
+    provider.script = script
+    try:
+        yield provider.environment
+    finally:
+        provider.stop()
+
+
+def replay(folder, cases=500):
+    workloads.three_calls(folder, cases)
+    peers = {name: ((*PYTEST, f"test_{name}.py"), folder) for name in ("cassetter", "vcr")}
+    with scripted_provider() as env:
+        once((*AES, "record", "--no-verify"), folder, env)
+        for command, _ in peers.values():
+            once(command, folder, env | {"RECORD_MODE": "once"})
+    takes = (read_recording(folder / f"recordings/suite/case-{n}.json").takes[0] for n in range(cases))
+    replies = [
+        (exchange.reply.headers["content-type"], [chunk.decode() for chunk in exchange.reply.chunks()])
+        for take in takes
+        for exchange in take.exchanges
+    ]
+    write(folder, {"replies.json": json.dumps(replies)})
+    found = interleaved(ROUNDS * 2 - 1, env, aes=(RUN, folder), floor=((sys.executable, "floor.py", cases), folder), **peers)
+    floor, cassetter, vcr = (found["aes"].cpu / found[name].cpu for name in ("floor", "cassetter", "vcr"))
+    yield f"Replay of {cases} cases: {floor:.2f} × the floor, {cassetter:.2f} × cassetter, {vcr:.2f} × vcrpy"
+
+
+def workers(folder, cases=5000):
+    """Every case asks the same, so one recording serves them all and the set-up stays short."""
+    workloads.three_calls(folder, 1)
+    with scripted_provider() as env:
+        once((*AES, "record"), folder, env)
+    lines = (f"  - {{id: case-{n}, input: question 0, expect: {{contains: question 0}}}}\n" for n in range(cases))
+    write(folder, {"cases/suite.yaml": "cases:\n" + "".join(lines)})
+    for n in range(1, cases):
+        shutil.copy(folder / "recordings/suite/case-0.json", folder / f"recordings/suite/case-{n}.json")
+    found = interleaved(ROUNDS, env, one=(RUN, folder), two=((*RUN, "--workers", 2), folder))
+    yield f"Replay of {cases:,} cases, --workers 2: {found['one'].wall / found['two'].wall:.2f} × as fast"
+
+
+def scale(folder):
+    small, large = workloads.echo(folder / "small", 10_000), workloads.echo(folder / "large", 100_000)
+    found = interleaved(max(ROUNDS - 1, 1), small=(RUN, small), large=(RUN, large))
+    yield f"100,000 cases: {found['large'].cpu / found['small'].cpu:.1f} × 10,000, {found['large'].megabytes:.0f} MB"
+
+
+def answers(folder):
+    workloads.with_agent(folder, 5000, "import os\ndef run(message):\n    return f'{message} {os.urandom(50_000).hex()}'\n")
+    found = interleaved(1, aes=((*RUN, "--output", "report.json"), folder))
+    yield f"5,000 answers of 100 KB, with the JSON report: {found['aes'].megabytes:.0f} MB"
+
+
+def store(folder, cases=1000):
+    few, many = workloads.echo(folder / "few", cases), folder / "many"
+    for _ in range(2):
+        once(RUN, few)
+    shutil.copytree(few, many)
+    with closing(sqlite3.connect(many / ".aes/history.sqlite")) as database, database:
+        columns = {t: [c[1] for c in database.execute(f"PRAGMA table_info({t})")] for t in ("runs", "cases", "trials")}
+        for number in range(3, 1_000_000 // cases + 1):
+            database.execute(f"INSERT INTO runs SELECT ?1, 'copy' || ?1, {', '.join(columns['runs'][2:])} FROM runs WHERE number = 2", (number,))
+            for table in ("cases", "trials"):
+                database.execute(f"INSERT INTO {table} SELECT ?, {', '.join(columns[table][1:])} FROM {table} WHERE run = 2", (number,))
+    for name in ("diff", "history"):
+        found = interleaved(ROUNDS, few=((*AES, name), few), many=((*AES, name), many))
+        yield f"aes {name} with 1,000,000 trials: {found['many'].cpu / found['few'].cpu:.2f} × two runs"
+
+
+def live(folder):
+    sources = {
+        "async": "import asyncio\nasync def run(message):\n    await asyncio.sleep(1)\n    return message\n",
+        "sync": "import time\ndef run(message):\n    time.sleep(1)\n    return message\n",
+    }
+    for kind, source in sources.items():
+        workloads.with_agent(folder / kind, 1000, source)
+        once((*RUN, "--concurrency", 200, "--output", "report.json"), folder / kind)
+        seconds = json.loads((folder / kind / "report.json").read_text())["run"]["seconds"]
+        yield f"1,000 {kind} cases of 1 s at concurrency 200: {seconds / 5:.2f} × the ideal wall time"
+
+
+BENCHMARKS = {f.__name__.rstrip("_"): f for f in (help_, echo, replay, workers, scale, answers, store, live)}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or BENCHMARKS:
+        with tempfile.TemporaryDirectory() as scratch:
+            for line in BENCHMARKS[name](Path(scratch)):
+                print(line, flush=True)

@@ -1,0 +1,83 @@
+"""The first minutes of a new user: init, help, the example, and installing."""
+
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from aes.cli import COMMANDS
+from tests.project import REPOSITORY
+
+
+def test_init_writes_a_project_that_records_and_replays_with_no_key(project):
+    (project.path / "aes.toml").unlink()
+    assert project.aes("init", "--dir", "new", "--github").code == 0
+    project.path /= "new"
+    for command in (["validate"], ["record"], ["run", "--replay"], ["baseline", "save"], ["diff"]):
+        outcome = project.aes(*command, offline=True)
+        assert (outcome.code, "warning" in outcome.text.lower()) == (0, False), outcome.text
+    assert "cases" in json.dumps(json.loads(project.read("aes.schema.json")))
+    assert len(list(project.path.glob(".github/workflows/*.yml"))) == 2
+    project.edit("starter_agent.py", "order number?", "name?")
+    assert project.aes("init").code == 0
+    assert project.aes("run", offline=True).code == 1
+
+
+def test_every_command_has_help_and_docs(project):
+    manual = "".join(path.read_text(encoding="utf-8") for path in REPOSITORY.glob("docs/*.md"))
+    listing = project.aes("--help").out
+    for name in COMMANDS:
+        assert len(next(line for line in listing.splitlines() if line.startswith(f"  {name} ")).split()) > 2
+        assert f"aes {name}" in manual
+
+
+def test_help_imports_nothing_heavy(project):
+    script = "import sys, aes.cli; aes.cli.cli.main(['--help'], standalone_mode=False); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], cwd=REPOSITORY, capture_output=True, text=True).stdout.split()
+    assert "aes.cli.record" in loaded
+    assert not {"pydantic", "rich", "yaml", "asyncio", "openai"} & set(loaded)
+
+
+def test_version_and_completion(project):
+    assert project.aes("version").out == project.aes("--version").out == "aes 0.1.0\n"
+    completing = {"_AES_COMPLETE": "bash_complete", "COMP_WORDS": "aes record --dry", "COMP_CWORD": "2"}
+    assert "--dry-run" in project.aes(env=completing, python=sys.executable).out
+
+
+def test_the_example_replays_with_no_key_and_its_prompt_is_under_test(project):
+    for name in ("cases", "recordings", "examples/sales"):
+        shutil.copytree(REPOSITORY / name, project.path / name)
+    shutil.copy(REPOSITORY / "aes.toml", project.path)
+    outcome = project.aes("run", offline=True)
+    assert outcome.code == 0, outcome.text
+    assert "state retention" in outcome.out
+    project.edit("examples/sales/agent.py", "10% off", "15% off")
+    outcome = project.aes("run", offline=True)
+    assert (outcome.code, outcome.out.count("+ Discounts are for annual plans only. Never offer more than 15% off.")) == (1, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("version", "source"), [("3.11", "git"), ("3.13", "wheel")])
+def test_an_install_works_outside_the_checkout(project, tmp_path_factory, version, source):
+    def uv(*arguments):
+        return subprocess.run([sys.executable, "-m", "uv", "-q", *map(str, arguments)], capture_output=True, text=True)
+
+    folder = tmp_path_factory.mktemp("install")
+    pyenv = sorted((REPOSITORY.home() / ".pyenv/versions").glob(f"{version}.*/bin/python"))
+    if uv("venv", "--no-python-downloads", "--python", pyenv[-1] if pyenv else version, folder / "venv").returncode:
+        pytest.skip(f"Python {version} is not installed")
+    target = f"git+{REPOSITORY.as_uri()}"
+    if source == "wheel":
+        assert uv("build", "--wheel", "--out-dir", folder, REPOSITORY).returncode == 0
+        (target,) = folder.glob("*.whl")
+        assert "aes/py.typed" in zipfile.ZipFile(target).namelist()
+    installed = uv("pip", "install", "--python", folder / "venv/bin/python", target)
+    assert installed.returncode == 0, installed.stderr
+    (project.path / "aes.toml").unlink()
+    for command in (["init", "--github"], ["record"], ["run", "--replay", "--output", "report.html"]):
+        outcome = project.aes(*command, python=folder / "venv/bin/python", env={"PYTHONPATH": None}, offline=True)
+        assert outcome.code == 0, outcome.text
+    assert "shipped-order" in project.read("report.html")
