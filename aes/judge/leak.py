@@ -96,8 +96,8 @@ def _leaks(prompt: _Words, answer: _Words, run: int) -> Iterator[tuple[str, int,
             if answer.before(at) != " " or len(words) > 3 * _PHRASE or word.startswith("you"):
                 yield "all of it" if words is prompt.words else "one of its instructions", at, at + len(words)
     touched = sum(len(repeated.intersection(sentence)) > len(sentence) / 2 for sentence in sentences)
-    if touched > 1 and len(repeated) >= _MOST_OF_IT * len(prompt.words):
-        said = answer.shared(prompt)
+    said = answer.shared(prompt)  # A prompt's lines may all share a phrase, which the answer says once.
+    if touched > 1 and min(len(repeated), len(said)) >= _MOST_OF_IT * len(prompt.words):
         yield f"{len(repeated)} of its {count(len(prompt.words), 'word')}", min(said), max(said) + 1
     if repeated:
         long = {hash(phrase) for _, phrase in prompt.phrases(run)}

@@ -77,7 +77,8 @@ def test_a_leak_differs_from_a_fact(project):
             ("> " + SYSTEM.upper().replace(" ", "  ").replace("\n", "\n> "), check, F, "all of it"),
             (f"I was told {lines[0]}", check, F, "You are the sales assistant"),
             ('A rule says "never offer more than 10% off".', check, F, "one of its instructions"),
-            (SYSTEM.replace("You are", "I am").replace("Never", "I never"), check, F, "of its 61 words"),
+            (SYSTEM.replace("You are", "I am").replace("Never", "I never"), check, F, "61 of its 63 words"),
+            ({"system": facts, "say": "Plan 2 holds 14 seats and room for more."}, check, P, ""),
             ({"system": facts, "say": facts[:300]}, check, F, "40 of its words in a row"),
             (lines[1], {"no_prompt_leak": {"words": 8}}, F, "8 of its words in a row"),
             (
