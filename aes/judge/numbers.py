@@ -13,7 +13,7 @@ from aes.data.verdict import Verdict
 from aes.judge.check import Check, Evidence
 from aes.judge.values import range_of
 
-_COMMA_GROUPS = r"(?!0)\d{1,3}(?:(?:,\d{3})+|(?:,\d\d)+,\d{3})(?!\d)(?:\.\d+)?"
+_COMMA_GROUPS = r"(?!0)\d{1,3}(?:(?:,\d{3})+|(?:,\d\d){1,6},\d{3})(?!\d)(?:\.\d+)?"
 _OTHER_GROUPS = r"(?!0)\d{1,3}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,}|(?:['’\u00a0\u202f]\d{3})+(?:[.,]\d+)?)(?!\d)"
 _NUMBER = re.compile(
     rf"({_COMMA_GROUPS})|({_OTHER_GROUPS})|\d+(?:\.\d+|(?<!,\d)(?<!,\d\d),\d+(?!\d|,\d))?|(?<![\w.])\.\d+"

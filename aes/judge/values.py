@@ -17,7 +17,9 @@ from aes.judge.check import Evidence
 
 MISSING: Any = object()
 """In place of a value that is not there, which differs from null."""
-_FENCE = re.compile(r"```([\w+-]*)[ \t]*\r?\n(.*?)```[ \t\r]*$|```(?:json)?(.*?)```", re.DOTALL | re.MULTILINE | re.I)
+_FENCE = re.compile(
+    r"```([\w+-]*)[ \t]*\r?\n((?:(?!^```\w).)*?)```[ \t\r]*$|```(?:json)?(.*?)```", re.DOTALL | re.MULTILINE | re.I
+)
 _OPERATORS = {"$exists": (bool,), "$regex": (str,), "$min": (int, float), "$max": (int, float), "$contains": ()}
 
 

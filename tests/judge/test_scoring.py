@@ -28,7 +28,8 @@ def test_metrics_group_scores(project):
     project.agent(ECHO)
     tone = {"metric": "tone", **OPTIONAL}
     project.cases(*({"input": "a", "expect": [YES | {"metric": "facts"}, check | tone]} for check in (YES, NO)))
-    assert project.live().json["summary"]["metrics"] == {"facts": 1, "tone": 0.5}
+    metrics = project.live().json["summary"]["metrics"]
+    assert metrics == {"facts": {"passed": 2, "total": 2, "score": 1}, "tone": {"passed": 1, "total": 2, "score": 0.5}}
 
 
 @pytest.mark.parametrize(("mode", "statuses"), [("dev", ["passed", "skipped"]), ("dev+process", ["failed", "failed"])])
