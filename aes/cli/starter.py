@@ -24,7 +24,7 @@ def write_project(folder: Path, *, github: bool) -> Iterator[str]:
     if github:
         from aes.cli.github import workflows
 
-        files |= workflows()
+        files |= workflows(settings.recordings if not is_new else "recordings")
     for name, text in files.items():
         path = folder / name
         if path.exists() and name != _SCHEMA:

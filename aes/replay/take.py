@@ -22,6 +22,7 @@ class Take:
     failing: tuple[str, ...] = ()
     answers: tuple[Any, ...] = ()
     """Each turn's output, for readers of the file. Replay never uses these in place of the agent's."""
+    behaviour: str = ""
     seconds: tuple[float | None, ...] = ()
     pins: dict[str, str] = field(default_factory=dict)
     """Choices that replay must make as the recording did, such as the version of a judge's prompt."""

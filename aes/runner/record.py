@@ -100,7 +100,10 @@ class _CaseRecorder:
         async def one(item: tuple[Take | None, Collection[Channel]] | Attempt) -> Attempt:
             if isinstance(item, Attempt):
                 return item
-            return await run_trial(self.harness, self.case, self.plan, *item, self.salt)
+            attempt = await run_trial(self.harness, self.case, self.plan, *item, self.salt)
+            if _reuse_was_refused(attempt):
+                return await run_trial(self.harness, self.case, self.plan, salt=self.salt)
+            return attempt
 
         return await gather(self.harness, self.case, [one(item) for item in work])
 
@@ -136,6 +139,8 @@ class _CaseRecorder:
                 self._write(recording)
         for attempt in attempts:
             attempt.trial.warnings += _warnings(attempt)
+        if self.job.max_cost is not None and self.harness.spending[self.case.key].cost is None:
+            trials[0].warnings += ("--max-cost cannot count calls whose model has no known price.",)
         return replace(result, confirmation=recording.confirmation)
 
     async def _problem(self, attempt: Attempt, take: Take) -> str | None:
@@ -218,6 +223,13 @@ def _live_channels(replay: Attempt) -> Collection[Channel]:
         # A judge must read the real text, and only the live agent has that.
         return EVERYTHING if HIDDEN.search(dumps([e.reply for e in replay.tape.exchanges])) else {Channel.JUDGE}
     return ()
+
+
+def _reuse_was_refused(attempt: Attempt) -> bool:
+    """A reused answer may name something on the provider's side, such as a stored response, that has expired."""
+    tape = attempt.tape
+    refused = any(e.request.api and e.reply.status in (400, 404, 410, 422) for e in tape.paid)
+    return refused and any(exchange.channel is Channel.AGENT for exchange in tape.reused)
 
 
 def _warnings(attempt: Attempt) -> tuple[str, ...]:

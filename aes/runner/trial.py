@@ -53,6 +53,7 @@ class Attempt:
             status=self.trial.status,
             failing=self.trial.failing,
             answers=tuple(tape.redactor.value(turn.output) for turn in turns),
+            behaviour=self.trial.behaviour,
             seconds=tuple(turn.seconds for turn in turns),
             pins=dict(sorted(tape.pins.items())),
             vouched=tuple(sorted(set(self.conversation.judging.vouched))),

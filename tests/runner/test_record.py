@@ -184,3 +184,14 @@ def test_a_recording_grows_linearly_with_its_conversation(project):
     project.cases(*({"turns": [f"message number {n}" for n in range(steps)]} | ECHO for steps in (10, 100)))
     assert project.record().code == 0
     assert len(project.read("recordings/suite/c1.json")) <= 12 * len(project.read(FILE))
+
+
+def test_a_refused_reuse_records_the_case_from_its_start(project):
+    project.agent()
+    project.provider.say("echo old id")
+    project.cases({"turns": ["a", "b"]} | ECHO)
+    project.record()
+    project.provider.script = lambda seen: Raw({}, 404) if b"old id" in seen.content else "echo new"
+    project.cases({"turns": ["a", "changed"]} | ECHO)
+    assert project.record().code == 0
+    assert "old id" not in project.read(FILE)
