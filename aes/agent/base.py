@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aes.data.case import Case
+from aes.data.text import as_text
 from aes.data.transcript import Response, ToolCall
 from aes.data.workspace import Workspace
 from aes.llm import Models
@@ -41,12 +42,24 @@ class Stage:
     workspace: Workspace | None
     notes: Notes = field(default_factory=Notes)
 
+    def own_text(self, message: Any) -> Any:
+        """For an agent that prefers text: the case's text for an input that is data, or else the message."""
+        text = self.case.text_input
+        return message if text is None else text
+
+    def as_text(self, message: Any) -> str:
+        """For an agent that takes only text."""
+        return as_text(self.own_text(message))
+
 
 class Agent(ABC):
     answers_only = False
     """Its model calls are hidden, so its answers are recorded, and replay never opens it."""
     timeout: float | None = None
     """For cases that set none."""
+
+    def prepare_live(self) -> None:  # noqa: B027
+        """Raise `AesError` for whatever a live run lacks, before anything is paid for."""
 
     @abstractmethod
     def open(self, stage: Stage) -> AbstractAsyncContextManager[Session]:

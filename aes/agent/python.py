@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,19 +14,23 @@ from aes.data.transcript import Response, ToolCall
 from aes.errors import AesError, suggestion
 
 _EXTRAS = ("history", "workspace", "context", "transcript", "execute_tool")
+_TEXT_NAMES = ("prompt", "message", "query", "question", "text")
 
 
 class PythonAgent(Agent):
-    def __init__(self, target: Any) -> None:
+    """`arguments` go to a class as it is built."""
+
+    def __init__(self, target: Any, arguments: dict[str, Any] | None = None) -> None:
         name = getattr(target, "__name__", type(target).__name__)
-        self._target = target
+        self._target, self._arguments = target, arguments or {}
         self._is_class = inspect.isclass(target)
         if not callable(target) or (self._is_class and not any("__call__" in vars(c) for c in target.__mro__)):
             raise AesError(f"the agent {name} cannot be called. Name a function, or a class with __call__.")
         method = target.__call__ if self._is_class else target
         self._is_async = threads.is_async(method)
-        self._built_with = _extras(target, 0, name) if self._is_class else []
+        self._built_with = _extras(target, 0, name, self._arguments) if self._is_class else []
         self._called_with = _extras(method, 1 + self._is_class, name)
+        self._takes_text = _takes_text(method, self._is_class)
 
     @asynccontextmanager
     async def open(self, stage: Stage) -> AsyncIterator[Session]:
@@ -37,39 +41,47 @@ class PythonAgent(Agent):
 
         async def answer(message: Any, history: History) -> Response:
             extras = _given(self._called_with, stage, history)
+            message = stage.own_text(message) if self._takes_text else message
             value = await run(lambda: _drained(agent(_own_copy(message), **extras)))
             if inspect.isawaitable(value):
                 value = _drained(await value)
             if isinstance(value, AsyncIterator):
                 value = _joined([piece async for piece in value])
             response = value if isinstance(value, Response) else Response(value)
-            return response if type(response.output) is str else replace(response, output=jsonable(response.output))
+            return response if type(response.output) is str else replace(response, output=_data(response.output))
 
         try:
             agent = self._target
             if self._is_class:
-                agent = await run(lambda: self._target(**_given(self._built_with, stage, [])))
-            yield answer
+                arguments = _given(self._built_with, stage, []) | _own_copy(self._arguments)
+                agent = await run(lambda: self._target(**arguments))
+            try:
+                yield answer
+            finally:
+                close = getattr(agent, "close", None) if self._is_class else None
+                # After a timeout, which closes the tape, the agent's thread is still busy.
+                if callable(close) and not stage.tape.closed and inspect.isawaitable(closing := await run(close)):
+                    await closing
         finally:
             if worker:
                 worker.release()
 
 
-async def execute_tool(stage: Stage, name: str, arguments: dict[str, Any], tools: Any = None) -> Any:
+async def _execute_tool(stage: Stage, name: str, arguments: dict[str, Any]) -> Any:
     """Run one of the trial's tools, and log the call."""
-    tools = stage.tools if tools is None else tools
-    call = ToolCall(name, jsonable(arguments))
+    tools, call = stage.tools, ToolCall(name, jsonable(arguments))
     calls, position = stage.notes.tool_calls, len(stage.notes.tool_calls)
     calls.append(call)
     if name not in tools:
         hint = suggestion(name, tools) or "List it under `tools` in the settings."
         raise AesError(f'there is no tool "{name}". {hint}')
     result = await threads.call(tools[name], **arguments)
-    calls[position] = replace(call, result=jsonable(result), answered=True)
+    if position < len(calls) and calls[position] is call:  # Otherwise its turn has ended without it.
+        calls[position] = replace(call, result=jsonable(result), answered=True)
     return result
 
 
-def _extras(function: Any, positional: int, name: str) -> list[str]:
+def _extras(function: Any, positional: int, name: str, others: Iterable[str] = ()) -> list[str]:
     """The extras that a function names. It must be callable with those and its input alone."""
     try:
         signature = inspect.signature(function)
@@ -77,13 +89,25 @@ def _extras(function: Any, positional: int, name: str) -> list[str]:
         return []
     names = [parameter for parameter in list(signature.parameters)[positional:] if parameter in _EXTRAS]
     try:
-        signature.bind(*[None] * positional, **dict.fromkeys(names))
+        signature.bind(*[None] * positional, **dict.fromkeys([*names, *others]))
     except TypeError as error:
+        takes = (
+            "An agent takes the case's input" if positional else "A class takes the keys of its agent file's `config`"
+        )
         raise AesError(
-            f"aes cannot call {name}{signature}: {error}. An agent takes the case's input, "
-            f"and may also name {', '.join(_EXTRAS)}."
+            f"aes cannot call {name}{signature}: {error}. {takes}, and may also name {', '.join(_EXTRAS)}."
         ) from None
     return names
+
+
+def _takes_text(function: Any, position: int) -> bool:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())[position:]
+    except ValueError:
+        return False
+    return any(
+        p.name in _TEXT_NAMES if p.annotation is p.empty else p.annotation in (str, "str") for p in parameters[:1]
+    )
 
 
 def _given(names: list[str], stage: Stage, history: History) -> dict[str, Any]:
@@ -94,7 +118,7 @@ def _given(names: list[str], stage: Stage, history: History) -> dict[str, Any]:
         "workspace": stage.workspace.path if stage.workspace else None,
         "context": _own_copy(stage.case.context),
         "transcript": stage.notes,
-        "execute_tool": lambda name, /, **arguments: execute_tool(stage, name, arguments),
+        "execute_tool": lambda name, /, **arguments: _execute_tool(stage, name, arguments),
     }
     return {name: available[name] for name in names}
 
@@ -104,6 +128,17 @@ def _own_copy(value: Any) -> Any:
     return value if isinstance(value, str) else copy.deepcopy(value)
 
 
+def _data(value: Any) -> Any:
+    """Checks that forbid something would pass on an object's address, or on base64."""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    kind: Any = type(value)
+    data = jsonable(value)
+    if isinstance(data, str) and kind.__str__ is object.__str__ and data.startswith("<"):
+        raise AesError(f"it returned a {kind.__name__}. Return text, JSON data, a pydantic model or aes.Response.")
+    return data
+
+
 def _drained(value: Any) -> Any:
     return _joined(list(value)) if isinstance(value, Iterator) else value
 
@@ -111,5 +146,5 @@ def _drained(value: Any) -> Any:
 def _joined(pieces: list[Any]) -> str:
     for piece in pieces:
         if piece is not None and not isinstance(piece, str):
-            raise AesError(f"the agent yielded a {type(piece).__name__}. An agent that streams must yield text.")
+            raise AesError(f"it yielded a {type(piece).__name__}. An agent that streams must yield text.")
     return "".join(filter(None, pieces))

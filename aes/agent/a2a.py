@@ -1,0 +1,171 @@
+"""An agent that speaks A2A. The SDK is imported only for a live run."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import Field
+
+from aes.agent import remote
+from aes.agent.base import Agent, History, Session, Stage
+from aes.agent.connection import AgentForm, Connection, Header, Lowered, Url
+from aes.data.fields import Form
+from aes.data.text import as_text, clip
+from aes.data.transcript import Response
+from aes.errors import AesError
+from aes.replay.current import on
+from aes.settings import Settings
+
+_POLL_SECONDS = 0.25
+
+
+class Auth(Form):
+    type: Annotated[Literal["api_key", "bearer"], Lowered] = "api_key"
+    header: Header = "Authorization"
+    value: Header
+
+
+class A2aConnection(Connection):
+    sdk = ("a2a.client", "a2a")
+    url: Url
+    streaming: bool = False
+    auth: Auth | None = None
+    headers: dict[Header, Header] = Field(default_factory=dict)
+
+    @property
+    def remote(self) -> bool:
+        return True
+
+    def agent(self, form: AgentForm, settings: Settings) -> Agent:
+        return A2aAgent(self)
+
+
+class A2aAgent(Agent):
+    def __init__(self, connection: A2aConnection) -> None:
+        self._connection, self._headers = connection, dict(connection.headers)
+        if auth := connection.auth:
+            bare = auth.type == "bearer" and not auth.value.lower().startswith("bearer ")
+            self._headers[auth.header] = f"Bearer {auth.value}" if bare else auth.value
+
+    @asynccontextmanager
+    async def open(self, stage: Stage) -> AsyncIterator[Session]:
+        from a2a.client import ClientConfig, create_client
+        from a2a.utils.errors import A2AError
+
+        url, talk = self._connection.url, _Context()
+
+        async def answer(message: Any, history: History) -> Response:
+            try:
+                with on(None):
+                    talk.client = talk.client or await create_client(url, config)
+                    return Response(await talk.send(stage.own_text(message)))
+            except (A2AError, ValueError) as error:
+                if isinstance(error.__cause__, remote.httpx().RequestError):
+                    raise remote.unreachable(url, error.__cause__) from None
+                raise AesError(f"{remote.host(url)}: {clip(str(error), 500)}") from None
+
+        async with remote.new_client(self._headers) as http:
+            http.event_hooks = {"request": [self._check_address], "response": [_check_status]}
+            config = ClientConfig(
+                streaming=self._connection.streaming,
+                httpx_client=http,
+                supported_protocol_bindings=["JSONRPC", "HTTP+JSON"],
+            )
+            yield answer
+
+    async def _check_address(self, request: Any) -> None:
+        """The agent's card says where messages go, but only the file says where credentials may."""
+        if self._headers and _origin(str(request.url)) != _origin(self._connection.url):
+            there = f"{request.url.scheme}://{remote.host(str(request.url))}"
+            raise AesError(f"its card points to {there}, and credentials go only to `url`. Make the two agree.")
+
+
+def _origin(url: str) -> tuple[Any, ...]:
+    parts = urlsplit(url)
+    name = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname
+    return parts.scheme, name, parts.port or (443 if parts.scheme == "https" else 80)
+
+
+async def _check_status(response: Any) -> None:
+    if not response.is_success:
+        await response.aread()
+        raise remote.refusal(str(response.url), response, response.text)
+
+
+class _Context:
+    """One conversation. A task that asks for input goes on in the next turn; any other is followed by a new one."""
+
+    def __init__(self) -> None:
+        self.client: Any = None
+        self._id, self._task = str(uuid.uuid4()), ""
+        self._artifacts: dict[str, list[Any]] = {}
+        self._status: Any = None
+
+    async def send(self, message: Any) -> Any:
+        from a2a.helpers import new_data_message, new_text_message
+        from a2a.types import GetTaskRequest, Role, SendMessageRequest, TaskState
+
+        ids: dict[str, Any] = {"context_id": self._id, "task_id": self._task or None, "role": Role.ROLE_USER}
+        data = isinstance(message, dict | list)
+        sent = new_data_message(message, **ids) if data else new_text_message(as_text(message), **ids)
+        earlier, self._status = dict(self._artifacts), None
+        async for event in self.client.send_message(SendMessageRequest(message=sent)):
+            if event.HasField("message"):
+                self._id = event.message.context_id or self._id
+                return _output([_values(event.message.parts)])
+            self._take(event)
+        if self._status is None:
+            raise AesError("it ended its stream without an answer.")
+        while (state := TaskState.Name(self._status.state).removeprefix("TASK_STATE_")) in ("SUBMITTED", "WORKING"):
+            await asyncio.sleep(_POLL_SECONDS)
+            self._take_task(await self.client.get_task(GetTaskRequest(id=self._task)))
+        said = _values(self._status.message.parts)
+        made = [values for name, values in self._artifacts.items() if earlier.get(name) != values]
+        if state == "INPUT_REQUIRED":
+            return _output([*made, said])
+        if state != "COMPLETED":
+            why = clip(as_text(_output([said])), 500)
+            raise AesError(f"its task ended as {state.lower().replace('_', ' ')}{f': {why}' if why else '.'}")
+        self._task, self._artifacts = "", {}
+        return _output(made or [said])
+
+    def _take(self, event: Any) -> None:
+        if event.HasField("task"):
+            self._take_task(event.task)
+        elif event.HasField("status_update"):
+            update = event.status_update
+            self._status, self._task, self._id = update.status, update.task_id, update.context_id or self._id
+        elif event.HasField("artifact_update"):
+            artifact = event.artifact_update.artifact
+            before = self._artifacts.get(artifact.artifact_id, []) if event.artifact_update.append else []
+            self._artifacts[artifact.artifact_id] = before + _values(artifact.parts)
+
+    def _take_task(self, task: Any) -> None:
+        self._status, self._task, self._id = task.status, task.id, task.context_id or self._id
+        self._artifacts |= {artifact.artifact_id: _values(artifact.parts) for artifact in task.artifacts}
+
+
+def _values(parts: Any) -> list[Any]:
+    from google.protobuf.json_format import MessageToDict
+
+    return [p.text if p.HasField("text") else _whole(MessageToDict(p.data if p.HasField("data") else p)) for p in parts]
+
+
+def _whole(value: Any) -> Any:
+    """Protobuf makes a float of every number."""
+    if isinstance(value, dict):
+        return {key: _whole(item) for key, item in sorted(value.items())}
+    if isinstance(value, list):
+        return [_whole(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _output(groups: list[list[Any]]) -> Any:
+    """A lone data part as data. Otherwise text: the parts of an artifact run on, as a stream cuts them anywhere."""
+    values = [value for group in groups for value in group]
+    if len(values) == 1:
+        return values[0]
+    return "\n".join("".join(map(as_text, group)) for group in groups if group)

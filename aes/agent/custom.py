@@ -1,0 +1,27 @@
+"""The user's own adapter: a Python class, built with the file's `config`."""
+
+import inspect
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from aes.agent.base import Agent
+from aes.agent.connection import AgentForm, Connection
+from aes.agent.python import PythonAgent
+from aes.data.fields import Word, typed
+from aes.errors import AesError
+from aes.imports import load_object
+from aes.settings import Settings
+
+
+class CustomConnection(Connection):
+    module: Word
+    name: Word = Field(alias="class")
+    config: Annotated[dict[str, Any], BeforeValidator(typed)] = Field(default_factory=dict)
+
+    def agent(self, form: AgentForm, settings: Settings) -> Agent:
+        adapter = load_object(f"{self.module}:{self.name}", settings.root)
+        if not inspect.isclass(adapter):
+            raise AesError(f'{self.name} is not a class. Name a function as agent = "{self.module}:{self.name}".')
+        whole = "config" in inspect.signature(adapter).parameters
+        return PythonAgent(adapter, {"config": self.config} if whole else self.config)

@@ -1,0 +1,140 @@
+"""An agent behind any HTTP endpoint."""
+
+import json
+import re
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated, Any, Literal
+from urllib.parse import quote as escape
+
+from jsonpath_ng.exceptions import JSONPathError
+from jsonpath_ng.ext import parse
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from aes.agent import remote
+from aes.agent.base import Agent, History, Session, Stage
+from aes.agent.connection import AgentForm, Connection, Header, Url
+from aes.data.fields import Json, Word
+from aes.data.text import as_text, dumps, quote
+from aes.data.transcript import Response
+from aes.errors import AesError, suggestion
+from aes.replay.current import on
+from aes.settings import Settings
+
+MOST_ANSWER_BYTES = 64 * 2**20
+_BLANKS = ("input", "history", "messages", "context", "conversation")
+_BLANK = re.compile(r"\{\{\s*(\w+)\s*\}\}")
+
+
+def _known_blanks(template: Any) -> Any:
+    for name in _BLANK.findall(dumps(template)):
+        if name not in _BLANKS:
+            raise ValueError(f"nothing fills in {{{{{name}}}}}. {suggestion(name, _BLANKS)}")
+    return template
+
+
+def _path(text: str) -> str:
+    try:
+        parse(text)
+    except JSONPathError:
+        raise ValueError(f"{quote(text)} is not a JSONPath. Write one like $.reply.text") from None
+    return text
+
+
+JsonPath = Annotated[Word, AfterValidator(_path)]
+
+
+class HttpConnection(Connection):
+    url: Annotated[Url, AfterValidator(_known_blanks)]
+    method: Annotated[Literal["POST", "PUT", "GET"], BeforeValidator(lambda name: str(name).upper())] = "POST"
+    headers: dict[Header, Header] = Field(default_factory=dict)
+    body: Annotated[Json, AfterValidator(_known_blanks)] = None
+    answer: JsonPath | None = None
+    tool_calls: JsonPath | None = None
+    usage: JsonPath | None = None
+
+    @property
+    def remote(self) -> bool:
+        return True
+
+    def agent(self, form: AgentForm, settings: Settings) -> Agent:
+        return HttpAgent(self)
+
+
+class HttpAgent(Agent):
+    def __init__(self, connection: HttpConnection) -> None:
+        self._connection, self._body = connection, connection.body
+        if self._body is None and connection.method != "GET":
+            self._body = {"input": "{{input}}", "history": "{{history}}"}
+        if {"input", "messages"}.isdisjoint(_BLANK.findall(dumps([connection.url, self._body]))):
+            raise AesError('the case\'s input would never be sent. Put "{{input}}" in `body` or `url`.')
+        written = {name: getattr(connection, name) for name in ("answer", "tool_calls", "usage")}
+        self._paths = {name: parse(path) for name, path in written.items() if path}
+
+    @asynccontextmanager
+    async def open(self, stage: Stage) -> AsyncIterator[Session]:
+        conversation = str(uuid.uuid4())
+
+        async def answer(message: Any, history: History) -> Response:
+            given = stage.own_text(message)
+            messages = [*history, {"role": "user", "content": given}]
+            values = dict(zip(_BLANKS, (given, history, messages, stage.case.context, conversation), strict=True))
+            with on(None):
+                return self._read(await self._send(client, values))
+
+        async with remote.new_client({"content-type": "application/json"}) as client:
+            client.headers.update(self._connection.headers)
+            yield answer
+
+    async def _send(self, client: Any, values: dict[str, Any]) -> str:
+        url = _BLANK.sub(lambda blank: escape(as_text(values[blank[1]]), safe=""), self._connection.url)
+        body = None if self._body is None else json.dumps(_filled(self._body, values))
+        content = bytearray()
+        try:
+            async with client.stream(self._connection.method, url, content=body) as response:
+                async for chunk in response.aiter_bytes():
+                    content += chunk
+                    if len(content) > MOST_ANSWER_BYTES:
+                        raise AesError(f"its answer is larger than the limit of {MOST_ANSWER_BYTES // 2**20} MB.")
+        except remote.httpx().RequestError as error:
+            raise remote.unreachable(url, error) from None
+        text = content.decode(response.encoding, errors="replace").removeprefix("\ufeff")
+        if not response.is_success:
+            raise remote.refusal(url, response, text)
+        return text
+
+    def _read(self, text: str) -> Response:
+        try:
+            data = json.loads(text)
+        except (ValueError, RecursionError):
+            if self._paths:
+                raise AesError(f"its reply is not JSON: {quote(text)}") from None
+            return Response(text)
+        answers = self._find("answer", data) if "answer" in self._paths else [data]
+        if not answers:
+            raise AesError(f"its reply has nothing at {self._connection.answer}: {quote(data)}. Check `answer`.")
+        calls = [c for found in self._find("tool_calls", data) for c in (found if type(found) is list else [found])]
+        return Response(
+            answers[0] if len(answers) == 1 else answers, calls, next(iter(self._find("usage", data)), None)
+        )
+
+    def _find(self, name: str, data: Any) -> list[Any]:
+        try:
+            found = self._paths[name].find(data) if name in self._paths else []
+        except (TypeError, LookupError):  # The library indexes whatever it meets.
+            return []
+        return [match.value for match in found if match.value is not None]
+
+
+def _filled(template: Any, values: dict[str, Any]) -> Any:
+    """A blank alone becomes its JSON value, and one inside other text becomes text."""
+    if isinstance(template, dict):
+        return {key: _filled(item, values) for key, item in template.items()}
+    if isinstance(template, list):
+        return [_filled(item, values) for item in template]
+    if not isinstance(template, str):
+        return template
+    if whole := _BLANK.fullmatch(template):
+        return values[whole[1]]
+    return _BLANK.sub(lambda blank: as_text(values[blank[1]]), template)

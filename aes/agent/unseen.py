@@ -1,0 +1,46 @@
+"""Agents that may or may not send their model calls through aes."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any
+
+from aes.agent.base import History, Session, Stage
+from aes.data.exchange import Channel, Exchange, Reply, Request
+from aes.data.transcript import Response
+from aes.replay.answers import answer_reply, answer_request
+
+
+@asynccontextmanager
+async def answers_if_unseen(
+    stage: Stage, start: Callable[[Stage], AbstractAsyncContextManager[Session]]
+) -> AsyncIterator[Session]:
+    """An agent that made no call which aes saw has its answers recorded, and replay never starts it.
+
+    It may have reached a model by another way, and would do so again.
+    """
+    tape, context = stage.tape, stage.case.context
+    answers: list[tuple[Request, Response]] = []
+
+    async def recorded(message: Any, history: History) -> Response:
+        return Response(**tape.play(Channel.AGENT, answer_request(message, history, context))[0].reply.json)
+
+    async def noted(message: Any, history: History) -> Response:
+        answers.append((answer_request(message, history, context), response := await session(message, history)))
+        return response
+
+    if tape.replays(Channel.AGENT) and not any(e.request.api for e in tape.recorded.exchanges if _own(e)):
+        tape.answers_only = True
+        yield recorded
+        return
+    async with start(stage) as session:
+        yield noted
+    if not tape.replays(Channel.AGENT) and not any(e.request.api for e in tape.exchanges if _own(e)):
+        tape.answers_only = True
+        tape.exchanges = [e for e in tape.exchanges if not _own(e)]
+        for turn, (request, response) in enumerate(answers, 1):
+            exchange = tape.play(Channel.AGENT, request)[0]
+            exchange.turn, exchange.reply = turn, Reply(json=answer_reply(response))
+
+
+def _own(exchange: Exchange) -> bool:
+    return exchange.channel is Channel.AGENT
