@@ -26,6 +26,8 @@ class Goal(Form):
     max_turns: Annotated[int, Field(ge=1, le=1000)] = 10
     max_questions: Annotated[int, Field(ge=0, le=3)] = 3
     """How many questions of its own the simulated user may put to the judge about each answer."""
+    must_meet: bool = False
+    """The case fails unless the simulated user finds the goal met."""
     each_turn: Any = None
     """Checks on every answer, written as in `expect`."""
     expect: Any = None

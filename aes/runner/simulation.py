@@ -16,7 +16,9 @@ from aes.data.exchange import Channel
 from aes.data.simulation import Simulation
 from aes.data.text import as_text
 from aes.data.transcript import Turn
+from aes.data.verdict import Verdict
 from aes.errors import AesError
+from aes.judge.check import Check, Evidence
 from aes.judge.plan import Planned, Planner
 from aes.replay.tape import Tape
 from aes.runner.user import Move
@@ -42,8 +44,8 @@ PROMPTS = {
 
 
 def _strict(schema: dict[str, Any]) -> None:
-    """Providers enforce a schema only where every key is required. Reading the reply is more lenient."""
-    schema.update(required=list(schema["properties"]), additionalProperties=False)
+    """The model is asked for every key. Reading its reply is more lenient."""
+    schema["required"] = list(schema["properties"])
     for field in schema["properties"].values():
         field.pop("default", None)
 
@@ -82,6 +84,18 @@ class _NextAsking(_Asking, _Next):
     pass
 
 
+class _GoalMet(Check):
+    survives_redaction = True
+    ending: str
+
+    def evaluate(self, evidence: Evidence) -> Verdict:
+        found = {"goal": "it was", "gave_up": "the user gave up", "max_turns": "the turns ran out"}[self.ending]
+        return Verdict(self.ending == "goal", reason=f"expected the goal to be met, and {found}")
+
+    def identity(self) -> Any:
+        return "must_meet"
+
+
 class SimulatedUser:
     """It is shown the agent's answers and nothing else of the agent: no prompt, tool call or reasoning."""
 
@@ -105,10 +119,13 @@ class SimulatedUser:
         last = len(turns) >= self._goal.max_turns
         plain, asking = (_Last, _LastAsking) if last else (_Next, _NextAsking)
         reply = await self._ask(turns, asking if self._asks else plain)
-        checks = self._checks(reply.questions) if self._asks else ()
-        if reply.status != "continue":
-            return Move(ending=reply.status, checks=checks)
-        return Move(ending="max_turns", checks=checks) if last else Move(reply.message, checks=checks)
+        checks = self._checks(reply.questions) if self._asks else []
+        if reply.status == "continue" and not last:
+            return Move(reply.message, checks=checks)
+        ending = "max_turns" if reply.status == "continue" else reply.status
+        if self._goal.must_meet:
+            checks.append(Planned(_GoalMet(ending=ending, weight=0), "goal", ("simulate", "goal", "must_meet")))
+        return Move(ending=ending, checks=checks)
 
     async def close(self) -> None:
         await self._stack.aclose()
@@ -140,7 +157,7 @@ class SimulatedUser:
 
     def _checks(self, questions: list[str]) -> list[Planned]:
         asked = list(dict.fromkeys(filter(None, map(str.strip, questions))))[: self._goal.max_questions]
-        planned = self._planner.checks({"questions": asked, "required": False}, ("simulate",), []) if asked else []
+        planned = self._planner.checks([{"questions": [question]} for question in asked], ("simulate",), [])
         return [replace(check, aside=True) for check in planned]
 
 
@@ -162,7 +179,7 @@ def _in_words(value: Any) -> str:
 
 def _has_judge(stage: Stage) -> str:
     try:
-        llm.resolve(stage.settings.judge_model, stage.settings)
+        llm.api_key(llm.resolve(stage.settings.judge_model, stage.settings))
     except AesError:
         return "off"
     return "on"
