@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
+import importlib.util
 import json
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from typing import Any
 from urllib.parse import urlsplit
 
 from aes import providers
@@ -136,6 +139,12 @@ class Call:
         )
         if answer := providers.read_call(exchange):
             exchange.cost = price(answer.model, answer.usage, exchange.request.url)
+
+
+@functools.cache
+def httpx() -> Any:
+    """The library for aes's own requests: whichever of the two the installed SDKs brought."""
+    return importlib.import_module("httpx2" if importlib.util.find_spec("httpx2") else "httpx")
 
 
 async def pause(call: Call | None) -> None:

@@ -2,9 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
-import importlib
-import importlib.util
 import os
 import secrets
 from collections.abc import AsyncIterator, Iterable, Mapping
@@ -17,7 +14,7 @@ import h11
 from aes.data.exchange import Channel, Ending
 from aes.data.text import dumps
 from aes.replay.current import Abort, Track
-from aes.replay.http import Call, going_out, pause, start
+from aes.replay.http import Call, going_out, httpx, pause, start
 from aes.replay.secrets import PLACEHOLDER_KEY
 from aes.replay.tape import Tape
 
@@ -41,7 +38,7 @@ async def proxied(tape: Tape, env: Mapping[str, str] | None = None) -> AsyncIter
     proxy = _Proxy(Track(tape, Channel.AGENT))
     server = await asyncio.start_server(proxy.accept, "127.0.0.1", 0)
     address = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/{proxy.token}"
-    variables = {}
+    variables: dict[str, str] = {}
     for path, (default, names, key) in _PROVIDERS.items():
         proxy.providers[path] = next(filter(None, map(around.get, names)), default).rstrip("/")
         variables |= dict.fromkeys(names, f"{address}/{path}")
@@ -95,9 +92,9 @@ class _Peer:
         await self._writer.drain()
 
     async def begin(self, status: int, headers: Iterable[tuple[str, str]]) -> None:
-        kept = [(name, value.encode()) for name, value in headers if name not in _OF_ONE_HOP]
+        kept = [(name.encode(), value.encode()) for name, value in headers if name not in _OF_ONE_HOP]
         reason = responses.get(status, "")
-        await self.send(h11.Response(status_code=status, reason=reason, headers=[*kept, ("connection", b"close")]))
+        await self.send(h11.Response(status_code=status, reason=reason, headers=[*kept, (b"connection", b"close")]))
 
     async def refuse(self, status: int, message: str) -> None:
         await self.begin(status, [("content-type", "application/json"), ("x-should-retry", "false")])
@@ -183,20 +180,14 @@ class _Proxy:
                 self._unfinished.remove(call)
 
 
-@functools.cache
-def _httpx() -> Any:
-    """Whichever of the two the installed SDKs brought."""
-    return importlib.import_module("httpx2" if importlib.util.find_spec("httpx2") else "httpx")
-
-
 async def _forward(
     peer: _Peer, call: Call | None, method: str, url: str, headers: Mapping[str, str], content: bytes
 ) -> None:
     await pause(call)
     encoded = {name: value.encode("latin-1") for name, value in headers.items()}
     with going_out(call):
-        async with _httpx().AsyncClient(timeout=None) as client:  # The agent and the trial have their own limits.
-            response = await client.send(_httpx().Request(method, url, headers=encoded, content=content), stream=True)
+        async with httpx().AsyncClient(timeout=None) as client:  # The agent and the trial have their own limits.
+            response = await client.send(httpx().Request(method, url, headers=encoded, content=content), stream=True)
             if call:
                 call.begin(response.status_code, response.headers.multi_items())
             # An agent that has hung up is no fault of the provider's.

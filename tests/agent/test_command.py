@@ -17,7 +17,8 @@ from urllib.parse import urlsplit
 def post(url, body):
     parts = urlsplit(url)
     connection = http.client.HTTPConnection(parts.netloc)
-    connection.request("POST", parts.path, json.dumps(body), {"authorization": "Bearer " + os.environ["OPENAI_API_KEY"]})
+    headers = {"authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+    connection.request("POST", parts.path, json.dumps(body), headers)
     return connection.getresponse()
 
 message = sys.stdin.read()
@@ -83,6 +84,28 @@ def test_input_context_failures_and_shell_lines(project):
     assert "status 3" in failed and failed.endswith("99\n100") and "\n50\n" not in failed
     assert 'cannot start "no-such-program-here"' in missing
     assert "more than the limit" in endless
+
+
+def test_in_a_workspace_the_projects_script_is_still_found(project):
+    command(
+        project,
+        """
+        import os
+        print(os.listdir(), os.path.samefile(".", os.environ["AES_WORKSPACE"]), open("note.txt").read())
+        """,
+    )
+    project.cases({"workspace": {"files": {"note.txt": "hello"}}, "expect": {"equals": "['note.txt'] True hello"}})
+    outcome = project.live()
+    assert outcome.code == 0, outcome.text
+
+
+def test_replay_ignores_the_base_url_and_withholds_the_real_key(project, provider):
+    command(project, ASKING + "print(post(chat, body).status, os.environ['OPENAI_API_KEY'][:3])")
+    project.cases({"expect": {"contains": "200"}})
+    assert project.record().code == 0
+    # Another path on the same server: were the call to go out, it would still be noticed.
+    elsewhere = {"OPENAI_BASE_URL": f"{provider.url}/elsewhere", "OPENAI_API_KEY": "sk-held-0123456789"}
+    assert project.replay(env=elsewhere).trial["output"] == "200 aes"
 
 
 @pytest.mark.parametrize(("line", "said"), [("cmd:", "is empty"), ("cmd:echo 'a", "no closing quotation")])

@@ -45,7 +45,7 @@ def _unseen(track: Track, what: str, host: str, port: Any) -> None:
     tape, channel = track
     names = sorted(_names.get(host, ()))
     # Where the port is not known yet, the connection itself is held to it.
-    ports = [port] if port else [entry.rpartition(":")[2] for entry in tape.rules.settings.allow_hosts]
+    ports: list[Any] = [port] if port else [entry.rpartition(":")[2] for entry in tape.rules.settings.allow_hosts]
     if any(tape.rules.allows(name, number) for name in (host, *names) for number in ports):
         return
     name = names[0] if names and not is_local(host) else host

@@ -13,17 +13,20 @@ from aes.replay.intercept import seam
 
 def patch(httpx: Any) -> None:
     bases = (httpx.SyncByteStream, httpx.AsyncByteStream)
-    streams = {kind: type(kind.__name__, (kind, *bases), {}) for kind in (_Played, _Teed)}
-    for client in (httpx.Client, httpx.AsyncClient):
+    streams: dict[type, Any] = {kind: type(kind.__name__, (kind, *bases), {}) for kind in (_Played, _Teed)}
 
-        def choose(self: Any, url: Any, real: Any = seam(client, "_transport_for_url")) -> Any:
-            track, transport = current(), real(self, url)
+    def choosing(real: Any) -> Any:
+        def choose(client: Any, url: Any) -> Any:
+            track, transport = current(), real(client, url)
             # An app called in the same process is code under test, and its own calls are captured.
             if track is None or isinstance(transport, httpx.ASGITransport | httpx.WSGITransport):
                 return transport
             return _Transport(httpx, streams, transport, track)
 
-        client._transport_for_url = choose
+        return choose
+
+    for client in (httpx.Client, httpx.AsyncClient):
+        client._transport_for_url = choosing(seam(client, "_transport_for_url"))
     _share_certificates(httpx._transports.default)
 
 

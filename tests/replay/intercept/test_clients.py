@@ -36,17 +36,19 @@ def with_httpx(library, method, url, body, headers, partly):
 
 async def with_async_httpx(method, url, body, headers, partly):
     body = body.read() if hasattr(body, "read") else body
-    async with httpx2.AsyncClient(follow_redirects=True) as c, c.stream(method, url, content=body, headers=headers) as r:
+    client = httpx2.AsyncClient(follow_redirects=True)
+    async with client, client.stream(method, url, content=body, headers=headers) as r:
         lines = r.aiter_lines()
-        return r.status_code, r.headers, first([await anext(lines) for _ in range(LINES)]) if partly else await r.aread()
+        content = first([await anext(lines) for _ in range(LINES)]) if partly else await r.aread()
+        return r.status_code, r.headers, content
 
 def with_requests(method, url, body, headers, partly):
     with requests.request(method, url, data=body, headers=headers, stream=partly) as r:
         return r.status_code, r.headers, first(r.iter_lines()) if partly else r.content
 
 def with_urllib3(method, url, body, headers, partly):
-    retries = urllib3.Retry(read=0, connect=0)
-    r = urllib3.PoolManager().request(method, url, body=body, headers=headers, preload_content=not partly, retries=retries)
+    pool = urllib3.PoolManager(retries=urllib3.Retry(read=0, connect=0))
+    r = pool.request(method, url, body=body, headers=headers, preload_content=not partly)
     return r.status, r.headers, first(r) if partly else r.data
 
 def with_urllib(method, url, body, headers, partly):
@@ -60,7 +62,8 @@ def with_urllib(method, url, body, headers, partly):
 
 async def with_aiohttp(method, url, body, headers, partly):
     async with aiohttp.ClientSession() as s, s.request(method, url, data=body, headers=headers) as r:
-        return r.status, r.headers, first([await r.content.readline() for _ in range(LINES)]) if partly else await r.read()
+        content = first([await r.content.readline() for _ in range(LINES)]) if partly else await r.read()
+        return r.status, r.headers, content
 
 CLIENTS = {
     "httpx": lambda *a: with_httpx(httpx, *a), "httpx2": lambda *a: with_httpx(httpx2, *a),
@@ -135,7 +138,8 @@ def test_every_client_replays_what_it_saw_live(project, provider):
     project.agent(AGENT)
     project.settings('expected_errors = ["*/lost-*"]\ntimeout = 30')
     wanted = {f"{client} {request}": answer for client in CLIENTS for request, answer in TRAFFIC.items()}
-    project.cases(*({"id": name, "input": name, "expect": {"not_contains": "zzz"}} for name in wanted))
+    tags = {name: ["edited"] * ("partly" in name or "PUT" in name) for name in wanted}
+    project.cases(*({"id": n, "input": n, "tags": tags[n], "expect": {"not_contains": "zzz"}} for n in wanted))
 
     recorded = project.record("--no-verify")
     live = outputs(recorded)
@@ -152,8 +156,9 @@ def test_every_client_replays_what_it_saw_live(project, provider):
 
     project.edit("agent.py", "LINES = 1", "LINES = 3")
     project.edit("agent.py", "range(256)) * 600", "range(255, -1, -1)) * 600")
-    stale = {case["id"]: case["reason"] for case in project.replay().json["cases"] if case["status"] == "stale"}
-    assert set(stale) == {name for name in wanted if "partly" in name or "PUT" in name}
+    edited = project.replay("--tag", "edited").json["cases"]
+    stale = {case["id"]: case["reason"] for case in edited if case["status"] == "stale"}
+    assert set(stale) == {name for name in wanted if tags[name]}
     assert all("read further" in reason for name, reason in stale.items() if "partly" in name)
 
 
@@ -212,6 +217,12 @@ async def gives_up():
 def through_a_proxy():
     return requests.get(BASE + "/proxied", proxies={"http": BASE}).text
 
+def refused_tunnel():
+    try:
+        requests.get(BASE.replace("http", "https") + "/tunnel", proxies={"https": BASE})
+    except requests.ConnectionError:
+        return "refused"
+
 def shares_certificates():
     one, other, unchecked = (httpx.Client(verify=v)._transport._pool._ssl_context for v in (True, True, False))
     return [one is other, one is unchecked]
@@ -242,9 +253,11 @@ def test_uploads_retries_layers_and_botocore(project, provider):
         "retry_requests": "['at last', 2]",
         "retry_openai": "['hello', 1]",
         "gives_up": "gave up",
+        "refused_tunnel": "refused",
         "shares_certificates": "[True, False]",
     }
     project.agent(OTHERS)
+    project.settings('expected_errors = ["*/tunnel"]')
     project.cases(*({"id": name, "input": name, "expect": {"equals": answer}} for name, answer in wanted.items()))
     aws = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_CONFIG_FILE": "none", "AWS_SHARED_CREDENTIALS_FILE": "none"}
     keys = {"AWS_ACCESS_KEY_ID": "SCRIPTED0123456789", "AWS_SECRET_ACCESS_KEY": "scripted-0123456789"}
