@@ -185,6 +185,8 @@ def _certain_regression(old: Standing, case: CaseResult) -> tuple[Grounds, str] 
             broken = set(trial.failing).difference(trial.recorded_failing)
             if broken and (old.counts.passes or broken & unexcused):
                 return Grounds.SAME_TAKES, "fails a check that the same take passed when it was recorded"
+    if unexcused and old.fingerprint and old.fingerprint != case.fingerprint:
+        return grounds, f"was edited, and now fails {', '.join(sorted(unexcused))}"
     could_be_noise = not same and case.confirmation is not None and old.counts.passes and _evidence(case).passes
     if unexcused and old.status is not Status.PASSED and not could_be_noise:
         return grounds, f"a known failure now also fails {', '.join(sorted(unexcused))}"

@@ -11,7 +11,7 @@ from urllib.parse import unquote_plus
 
 from aes.data.exchange import Kind, Reply, Request
 from aes.data.text import digest, dumps
-from aes.providers.events import data_of
+from aes.providers.events import data_of, json_body
 from aes.replay.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, looks_secret
 
 CREDENTIAL = "<aes:credential>"
@@ -76,25 +76,27 @@ class Redactor:
             return self.text(str(value))
         return value
 
+    def learn(self, request: Request, reply: Reply) -> None:
+        """Note the credentials that an exchange names as such, in its URL or in fields like `access_token`."""
+        if request.kind is not Kind.HTTP:
+            return
+        if "?" in request.url:
+            self._url(request.url)
+        if not request.api:
+            self._fields(request.body)
+            self._fields(json_body(reply))
+
     def request(self, request: Request) -> Request:
         url = self._url(request.url) if request.kind is Kind.HTTP else request.url
-        body = request.body if request.api or request.kind is not Kind.HTTP else self._fields(request.body)
-        return replace(request, url=url, body=self.value(body))
+        return replace(request, url=url, body=self.value(request.body))
 
     def reply(self, reply: Reply) -> Reply:
-        parsed = self._fields(reply.json) if reply.status else reply.json
-        if reply.streamed:
-            text = self._stream(reply.text)
-        else:
-            whole = "".join(reply.text)
-            if whole.lstrip().startswith("{"):
-                self._fields(data_of("data:" + re.sub(r"[\r\n]", " ", whole)))
-            text = self.text(whole).splitlines(keepends=True)
+        text = self._stream(reply.text) if reply.streamed else self.text("".join(reply.text)).splitlines(keepends=True)
         binary = base64.b64decode(reply.base64).decode("latin-1")
         return replace(
             reply,
             headers={name: self._url(value) for name, value in reply.headers.items()},
-            json=self.value(parsed),
+            json=self.value(reply.json),
             text=text,
             base64=base64.b64encode(self.text(binary).encode("latin-1")).decode(),
         )
@@ -116,14 +118,12 @@ class Redactor:
 
         return self.text(_QUERY_PAIR.sub(hide, re.sub(r"(?<=://)[^/@]*@", "", url, count=1)))
 
-    def _fields(self, body: Any) -> Any:
-        """Learn the credentials that a body names as such, like an OAuth `access_token`."""
+    def _fields(self, body: Any) -> None:
         if self.secrets and isinstance(body, dict):
             for name, item in body.items():
                 if isinstance(item, str) and SURE_FIELD.fullmatch(name):
                     self.secrets.sent(item)
                 self._fields(item)
-        return body
 
     def _spans(self, text: str) -> list[Span]:
         found: list[Span] = []

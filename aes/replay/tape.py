@@ -22,6 +22,10 @@ from aes.replay.take import Take
 
 EVERYTHING = frozenset(Channel)
 PROJECT, WORKSPACE = "<aes:project>", "<aes:workspace>"
+_UNOWNED = (
+    "A thread that belongs to no trial called a model, so that call is in no transcript and no check sees it. "
+    "Hand work to such a thread through a ThreadPoolExecutor, or with contextvars.copy_context()."
+)
 
 
 class Tape:
@@ -92,6 +96,9 @@ class Tape:
         with self._lock:
             self._check_open(drift.describe(request))
             replaying = self.replays(channel)
+            if self.is_shared and request.api in providers.DECODERS and not self.rules.is_shared(request.url):
+                for tape in list(self.rules.open_tapes):
+                    tape.warn(_UNOWNED)
             if self.redactor.patterns:
                 self.redactor.without(secrets=True).request(request)
             found = self._find(channel, request) if replaying or _is_reusable(request) else None
@@ -165,18 +172,16 @@ class Tape:
         while self.on_close:
             self.on_close.pop()()
         self.rules.open_tapes.discard(self)
+        for exchange in self.exchanges:
+            self.redactor.learn(exchange.request, exchange.reply)
 
     def redacted(self) -> tuple[Exchange, ...]:
         """The exchanges as they may be stored."""
+        exchanges, redactor = list(self.exchanges), self.redactor
         self.rules.secrets.read_environment()
-        while True:
-            known = len(self.rules.secrets.spellings)
-            hidden = tuple(
-                replace(e, request=self.redactor.request(e.request), reply=self.redactor.reply(e.reply))
-                for e in self.exchanges
-            )
-            if len(self.rules.secrets.spellings) == known:  # A late exchange may reveal an earlier secret.
-                return hidden
+        for exchange in exchanges:  # A late exchange may reveal that something in an early one is a secret.
+            redactor.learn(exchange.request, exchange.reply)
+        return tuple(replace(e, request=redactor.request(e.request), reply=redactor.reply(e.reply)) for e in exchanges)
 
     def _check_open(self, what: str) -> None:
         if self.closed:

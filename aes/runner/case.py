@@ -1,7 +1,7 @@
 """One case: its trials, live or replayed, and the status that they add up to."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from aes.judge.plan import Plan
 from aes.replay.recording import read_recording, recording_path
 from aes.replay.take import Recording
 from aes.runner.harness import Harness
-from aes.runner.trial import Attempt, run_trial
+from aes.runner.trial import Attempt, OverBudget, run_trial
 
 
 async def run_live(harness: Harness, case: Case, plan: Plan) -> CaseResult:
@@ -74,7 +74,19 @@ async def gather(harness: Harness, case: Case, trials: Sequence[Awaitable[Attemp
         harness.on_trial(case.key, number, attempt.trial)
         return attempt
 
-    return list(await asyncio.gather(*(saved(number, trial) for number, trial in enumerate(trials))))
+    return await within_budget(saved(number, trial) for number, trial in enumerate(trials))
+
+
+async def within_budget(trials: Iterable[Awaitable[Attempt]]) -> list[Attempt]:
+    """The trials that were started before `--max-cost` was spent."""
+
+    async def started(trial: Awaitable[Attempt]) -> Attempt | None:
+        try:
+            return await trial
+        except OverBudget:
+            return None
+
+    return list(filter(None, await asyncio.gather(*map(started, trials))))
 
 
 async def confirm(
@@ -101,10 +113,11 @@ async def confirm(
         return earlier
     left = job.settings.confirm
     while (batch := noise.next_batch(view(extra), left)) and not harness.over_budget:
-        attempts = await asyncio.gather(*(run_trial(harness, case, plan) for _ in range(batch)))
+        attempts = await within_budget(run_trial(harness, case, plan) for _ in range(batch))
         extra += tally([attempt.trial for attempt in attempts])
         left -= batch
-    return earlier + extra
+    # A confirmation that the budget cut short has cleared nobody.
+    return None if batch else earlier + extra
 
 
 def case_result(case: Case, trials: Sequence[Trial], **more: Any) -> CaseResult:

@@ -21,7 +21,7 @@ from aes.replay.take import Recording, Take
 from aes.replay.tape import EVERYTHING
 from aes.runner.case import case_result, confirm, gather, replay_takes, replayed_result, unrun, wanted
 from aes.runner.harness import NO_AGENT, Harness
-from aes.runner.trial import Attempt, run_trial
+from aes.runner.trial import Attempt, OverBudget, run_trial
 from aes.runner.verify import why_it_cannot_replay
 
 NATIVE_DRIVERS = ("psycopg", "psycopg2", "grpc", "MySQLdb", "pyodbc", "pymssql", "confluent_kafka")
@@ -31,16 +31,12 @@ _NO_CALLS = (
 )
 
 
-class _OverBudget(Exception):
-    pass
-
-
 async def record_case(harness: Harness, case: Case, plan: Plan) -> CaseResult:
     try:
         result = await _CaseRecorder(harness, case, plan).record()
     except AesError as error:
         result = unrun(case, Status.ERROR, str(error), Source.RECORD)
-    except _OverBudget:
+    except OverBudget:
         result = unrun(case, Status.STALE, "not recorded, as --max-cost was reached", Source.RECORD)
     return replace(result, spending=harness.spending.pop(case.key, Spending()))
 
@@ -93,8 +89,6 @@ class _CaseRecorder:
         return counts if counts.passes < counts.trials else None
 
     async def _run(self, work: list[tuple[Take | None, Collection[Channel]] | Attempt]) -> list[Attempt]:
-        if self.harness.over_budget:
-            raise _OverBudget
         self.harness.check_models(self.plan)
 
         async def one(item: tuple[Take | None, Collection[Channel]] | Attempt) -> Attempt:
@@ -105,7 +99,12 @@ class _CaseRecorder:
                 return await run_trial(self.harness, self.case, self.plan, salt=self.salt)
             return attempt
 
-        return await gather(self.harness, self.case, [one(item) for item in work])
+        attempts = await gather(self.harness, self.case, [one(item) for item in work])
+        if len(attempts) < len(work):
+            if attempts and not self.old:  # They are paid for, and the next run adds the rest.
+                await self._save(attempts, None, confirmed=True)
+            raise OverBudget
+        return attempts
 
     async def _keep(self, replays: list[Attempt]) -> CaseResult:
         """A fresh recording is left alone, unless takes were dropped or a fall has yet to be confirmed."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import secrets
 import signal
 import subprocess
@@ -13,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from aes.data.result import CaseResult, Key, Run, RunInfo, Trial
-from aes.data.verdict import Status
 from aes.diff.gate import Gate, decide
+from aes.replay.redact import Redactor
+from aes.replay.secrets import Secrets
 from aes.runner.job import Job
 from aes.runner.schedule import Deliver
 from aes.store.history import History
@@ -45,13 +47,15 @@ class Finished:
 
 
 def new_run(job: Job, **more: Any) -> RunInfo:
-    now = datetime.now(UTC)
+    now, known = datetime.now(UTC), Secrets()
+    known.read_environment()  # An agent's command line may hold a key.
+    redactor = Redactor(known, [re.compile(pattern) for pattern in job.settings.redact], job.salt, {})
     return RunInfo(
         id=f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}",
         source=job.source,
         started=now.isoformat(timespec="seconds"),
         complete=False,
-        settings=job.settings.model_dump(mode="json", include=_KEPT_SETTINGS),
+        settings=redactor.value(job.settings.model_dump(mode="json", include=_KEPT_SETTINGS)),
         **more,
     )
 
@@ -84,9 +88,8 @@ async def conduct(
         results[case.key] = case
         on_case(case)
         await writer.add_case(case)
-        if fail_fast and case.status not in (Status.PASSED, Status.SKIPPED):
-            if decide(Run(replace(info, filtered=True), [case]), job.baseline).fatal:
-                work.cancel()
+        if fail_fast and decide(Run(replace(info, filtered=True), [case]), job.baseline).fatal:
+            work.cancel()
 
     work = asyncio.ensure_future(executor(deliver, writer.add_trial))
     with _stopping_on_signals(work) as signalled:

@@ -28,6 +28,10 @@ _LONGEST_WAIT = 120.0
 _SALTED = re.compile(r"<aes:redacted:[a-z]+>")
 
 
+class OverBudget(Exception):
+    """The trial was not started, as `--max-cost` has been spent."""
+
+
 @dataclass(frozen=True, slots=True)
 class Attempt:
     trial: Trial
@@ -73,6 +77,8 @@ async def run_trial(
     paid = []
     for retry in range(harness.settings.retries + 1):
         async with harness.slots:
+            if live and not retry and harness.over_budget:
+                raise OverBudget
             attempt = await _attempt(harness, case, plan, Tape(harness.rules, take, live, salt=salt, key=case.key))
         tape, error = attempt.tape, attempt.provider_error
         paid += tape.paid

@@ -186,3 +186,9 @@ def test_the_simulated_gate_is_quiet_and_sharp():
     red, caught, _ = simulation.simulate(simulation.committed, 400)
     assert red <= 0.02
     assert caught[0.0] >= 0.95
+
+
+def test_an_edited_case_that_fails_is_not_excused_as_noise(gated):
+    cases(gated, "a", "b", "known", context="edited")
+    answer(gated, a="110", known="0")
+    assert list(listed(gated.live(), "regressions")) == ["a"]

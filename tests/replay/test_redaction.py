@@ -97,3 +97,13 @@ def test_two_customers_stay_two(project):
     outcome = project.replay()
     assert outcome.case["status"] == "stale"
     assert "cust_222" not in outcome.text
+
+
+def test_a_key_known_only_from_the_query_is_hidden_in_errors(project):
+    project.provider.say(Raw({}, 404))
+    url = f"{project.provider.url}/s?api_key="
+    project.agent(f"import httpx2\ndef run(message): httpx2.get('{url}' + 'hard' + 'coded-4455').raise_for_status()")
+    project.cases({"expect": {"contains": "x"}})
+    outcome = project.live()
+    assert "api_key=<aes:credential>" in outcome.case["reason"]
+    assert "hardcoded-4455" not in outcome.text + project.on_disk()

@@ -62,6 +62,8 @@ def test_max_cost_stops_starting_trials(project):
     outcome = project.record("--max-cost", 0.000005, "--concurrency", 1)
     assert list(outcome.statuses.values()) == ["passed"] * 2 + ["stale"] * 4
     assert (outcome.code, len(project.provider.seen)) == (1, 2)
+    outcome = project.record("--max-cost", 0.000005, "--concurrency", 1, "-k", "c5", "--trials", 9)
+    assert (outcome.case["status"], len(project.provider.seen)) == ("stale", 4)
 
 
 def test_only_deleted_cases_are_orphans(project):
