@@ -1,6 +1,7 @@
 """The one place where text is made fit for disk, and made whole again for replay."""
 
 import base64
+import contextlib
 import json
 import re
 from collections import defaultdict
@@ -11,7 +12,7 @@ from urllib.parse import unquote_plus
 
 from aes.data.exchange import Kind, Reply, Request
 from aes.data.text import digest, dumps
-from aes.providers.events import data_of, json_body
+from aes.providers.events import data_of
 from aes.replay.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, looks_secret
 
 CREDENTIAL = "<aes:credential>"
@@ -84,7 +85,8 @@ class Redactor:
             self._url(request.url)
         if not request.api:
             self._fields(request.body)
-            self._fields(json_body(reply))
+            with contextlib.suppress(ValueError, RecursionError):
+                self._fields(reply.json if reply.layout else json.loads("".join(reply.text)))
 
     def request(self, request: Request) -> Request:
         url = self._url(request.url) if request.kind is Kind.HTTP else request.url

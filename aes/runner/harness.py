@@ -78,12 +78,11 @@ class Harness:
         live = self.job.source is not Source.REPLAY
         for case in cases:
             try:
-                if (
-                    not case.skip
-                    and case.agent != NO_AGENT
-                    and (not self.answers_only(case) or (live and self._reference(case)))
-                ):
-                    self._load(case)
+                # Asking whether it is answers-only imports every agent that replay will run.
+                if case.skip or case.agent == NO_AGENT or (self.answers_only(case) and not live):
+                    continue
+                if isinstance(agent := self._load(case), Agent) and live:
+                    agent.prepare_live()
             except AesError as error:
                 place = ("", None) if self._reference(case) != case.agent or not case.agent else (case.file, case.line)
                 problems.setdefault(str(error), Problem(str(error), *place))

@@ -64,6 +64,8 @@ def launch(
         gc.freeze()
         gc.enable()
         info = new_run(job, label=order.label, filtered=filtered, shard=order.choice.shard, **position)
+        if source is Source.RECORD:
+            info = replace(info, warnings=tuple(harness.shared.tape.warnings))
         done: tuple[CaseResult, ...] = ()
         if order.resume:
             earlier = run_to_resume(settings, source, [case for _, case in work])
