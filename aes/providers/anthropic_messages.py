@@ -26,13 +26,14 @@ def accepts(body: dict[str, Any]) -> bool:
 def read_prompt(request: Request) -> Prompt:
     options = dict(request.body)
     system = [text_of([block]) for block in _blocks(options.pop("system", None))]
-    messages, names = [], {}
+    messages = []
+    names: dict[str, str] = {}
     for message in options.pop("messages"):
         blocks = _blocks(message.get("content"))
         if message["role"] == "system":
             system.append(text_of(blocks))
             continue
-        names |= {block.get("id"): block["name"] for block in blocks if block.get("type") == "tool_use"}
+        names |= {block.get("id") or "": block["name"] for block in blocks if block.get("type") == "tool_use"}
         results = [block for block in blocks if block.get("type") == "tool_result"]
         for block in results:
             call_id = block.get("tool_use_id") or ""

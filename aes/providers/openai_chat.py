@@ -22,7 +22,8 @@ def accepts(body: dict[str, Any]) -> bool:
 
 def read_prompt(request: Request) -> Prompt:
     options = {name: value for name, value in request.body.items() if name not in ("tools", "functions")}
-    system, messages, names = [], [], {}
+    system, messages = [], []
+    names: dict[str, str] = {}
     for message in options.pop("messages"):
         role, content = message["role"], message.get("content")
         if role in ("system", "developer"):

@@ -40,7 +40,8 @@ def is_fetch(path: str) -> bool:
 def read_prompt(request: Request) -> Prompt:
     options = dict(request.body)
     system, items = [text_of(options.pop("instructions", None))], options.pop("input", None) or []
-    messages, names = [], {}
+    messages = []
+    names: dict[str, str] = {}
     for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
         call_id = item.get("call_id") or ""
         if item.get("role") in ("system", "developer"):
