@@ -10,7 +10,10 @@ from pathlib import Path
 
 _TEMPLATES = Path(__file__).parent / "templates" / "github"
 _DISTRIBUTION = "agent-eval-suite"
-_PROJECT = "if [ -f requirements.txt ]; then pip install -r requirements.txt; elif [ -f pyproject.toml ]; then pip install .; fi"
+_PROJECT = (
+    "if [ -f requirements.txt ]; then pip install -r requirements.txt; "
+    "elif [ -f pyproject.toml ]; then pip install .; fi"
+)
 _MISSING = (
     "command -v aes || { echo '::error::aes is not installed. "
     f'Add "{_DISTRIBUTION} @ git+URL" to the requirements.\'; exit 1; }}'

@@ -67,6 +67,9 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
                 counts, start = new.sample, f"{run.info.started} {run.info.id}"
             if key in worse or start != since(was):
                 reason, accepted = accept.strip(), accepted + 1
+        if was and new.status is Status.PASSED and was.status is not Status.PASSED and not was.counts.passes:
+            # Fixed. Pooled with its old failures, it could break again unnoticed.
+            counts, start = new.sample, f"{run.info.started} {run.info.id}"
         lines[key] = replace(new, counts=counts, accepted=reason, since=start)
     present = {case.key for case in run}
     partial = run.info.filtered or run.info.shard

@@ -77,6 +77,11 @@ def test_counts_are_pooled_and_start_again_after_a_fix_or_an_accepted_fall(scrip
     project.aes("baseline", "save", env={"AES_DATABASE": "other.sqlite"})
     assert counts(scripted.baseline["a"]) == (12, 12)
 
+    # Saving its fix started c's history again, so its old failures do not excuse new ones.
+    scripted.run("--trials", 3)
+    again = scripted.run("--trials", 3, "--baseline", "history", c="no")
+    assert again.json["diff"]["regressions"][0]["reason"] == "passed 3/3 before, 0/13 now"
+
 
 LINE = '{"suite": "suite", "id": "a", "status": "%s", "passes": %d, "trials": 1}'
 

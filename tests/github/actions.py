@@ -1,0 +1,155 @@
+"""Just enough of GitHub Actions to run a workflow's own shell steps, against a bare repository on this disk."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+
+REPOSITORY = "owner/project"
+
+
+def git(folder, *args):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    return subprocess.run(["git", *identity, *args], cwd=folder, check=True, capture_output=True, text=True).stdout
+
+
+def evaluate(expression, context):
+    """An expression's value. `context` is flat, with dotted names."""
+
+    def translate(match):
+        word = match[0]
+        fixed = {"&&": " and ", "||": " or ", "!": " not ", "cancelled()": "False", "!=": "!="}
+        return word if word.startswith("'") else fixed.get(word) or repr(context.get(word, ""))
+
+    return eval(re.sub(r"'[^']*'|&&|\|\||!=?|cancelled\(\)|[a-z][\w.]*", translate, expression).strip())
+
+
+def fill(value, context):
+    def text(match):
+        found = evaluate(match[1], context)
+        return json.dumps(found) if isinstance(found, bool) else str(found)
+
+    return re.sub(r"\$\{\{(.*?)\}\}", text, str(value))
+
+
+def should_run(item, context, green):
+    condition = item.get("if", "true")
+    return (green or "cancelled()" in condition) and fill(condition, context) == "true"
+
+
+@dataclass
+class WorkflowRun:
+    jobs: dict = field(default_factory=dict)
+    summary: str = ""
+    log: str = ""
+
+
+class GitHub:
+    def __init__(self, folder, project):
+        self.folder, self.project, self.origin = folder, project, folder / "origin.git"
+        self.secrets = {"secrets.OPENAI_API_KEY": project.provider.environment["OPENAI_API_KEY"]}
+        git(folder, "init", "--bare", "--initial-branch=main", self.origin)
+        git(project.path, "init", "--initial-branch=main")
+        git(project.path, "remote", "add", "origin", self.origin)
+        other = {"id": 0, "user": {"login": "github-actions[bot]"}, "body": "from another workflow"}
+        (folder / "state.json").write_text(json.dumps({"comments": [other], "pulls": []}))
+        (folder / "bin").mkdir()
+        for name, command in (("aes", "-P -m aes"), ("gh", Path(__file__).with_name("gh.py")), ("pip", "-c pass")):
+            (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {sys.executable} {command} "$@"\n')
+            (folder / "bin" / name).chmod(0o755)
+
+    @property
+    def state(self):
+        return json.loads((self.folder / "state.json").read_text())
+
+    def push(self, branch):
+        git(self.project.path, "add", "--all")
+        git(self.project.path, "commit", "--message", "A change")
+        git(self.project.path, "push", "--force", "origin", f"HEAD:refs/heads/{branch}")
+
+    def pull_request(self, head=REPOSITORY):
+        """Propose the project's working folder, and run the workflow on its merge into main."""
+        self.push("topic")
+        merge = git(self.origin, "commit-tree", "topic^{tree}", "-p", "main", "-p", "topic", "-m", "Merge")
+        git(self.origin, "update-ref", "refs/heads/merge", merge.strip())
+        pull = "github.event.pull_request"
+        event = {"github.event_name": "pull_request", f"{pull}.number": 1, f"{pull}.head.repo.full_name": head}
+        return self.run("aes.yml", "merge", event)
+
+    def night(self):
+        variables = {"vars.OPENAI_BASE_URL": self.project.provider.environment["OPENAI_BASE_URL"]}
+        return self.run("aes-nightly.yml", "main", {"github.event_name": "schedule"} | variables | self.secrets)
+
+    def run(self, name, branch, context):
+        workflow = yaml.safe_load(git(self.origin, "show", f"{branch}:.github/workflows/{name}"))
+        run, context = WorkflowRun(), context | {"github.repository": REPOSITORY, "github.ref_name": branch}
+        artifacts = Path(tempfile.mkdtemp(dir=self.folder))
+        for job_id, job in workflow["jobs"].items():
+            if not should_run(job, context, "failure" not in run.jobs.values()):
+                run.jobs[job_id] = "skipped"
+                continue
+            own = dict(context)
+            run.jobs[job_id] = context[f"needs.{job_id}.result"] = self._job(workflow, job, own, artifacts, run)
+            context |= {f"needs.{job_id}.outputs.{k}": fill(v, own) for k, v in job.get("outputs", {}).items()}
+        return run
+
+    def _job(self, workflow, job, context, artifacts, run):
+        temp, work = (Path(tempfile.mkdtemp(dir=self.folder)) for _ in range(2))
+        may_write = job.get("permissions", {}).get("pull-requests") == "write"
+        context |= {"runner.temp": str(temp), "github.token": "may write" if may_write else "may read"}
+        green = True
+        for step in job["steps"]:
+            outcome = "skipped"
+            if should_run(step, context, green):
+                if "uses" in step:
+                    passed = self._action(step, context, work, artifacts)
+                else:
+                    passed = self._shell(step | {"env": workflow["env"] | step.get("env", {})}, context, work, run)
+                outcome, green = "success" if passed else "failure", green and (passed or "continue-on-error" in step)
+            context[f"steps.{step.get('id')}.outcome"] = outcome
+        return "success" if green else "failure"
+
+    def _action(self, step, context, work, artifacts):
+        given = {name: fill(value, context) for name, value in step.get("with", {}).items()}
+        path, action = work / given.get("path", ""), step["uses"].removeprefix("actions/").partition("@")[0]
+        if action == "checkout":
+            depth, branch = given.get("fetch-depth", "1"), context["github.ref_name"]
+            git(work, "clone", "--depth", depth, "--branch", branch, self.origin.as_uri(), ".")
+        elif action != "setup-python":
+            kept = self.folder / "cache" if action.startswith("cache/") else artifacts / given["name"]
+            source, target = (path, kept) if action in ("cache/save", "upload-artifact") else (kept, path)
+            if not source.exists():
+                return action != "download-artifact"
+            if target == kept:
+                shutil.rmtree(kept, ignore_errors=True)
+            shutil.copytree(source, target, dirs_exist_ok=True)
+        return True
+
+    def _shell(self, step, context, work, run):
+        output, summary = (Path(context["runner.temp"], name) for name in ("output", "summary"))
+        for file in (output, summary):
+            file.write_text("")
+        env = self.project.environment(offline=True) | {name: fill(v, context) for name, v in step["env"].items()}
+        assert env["OPENAI_BASE_URL"].startswith("http://127.0.0.1:")
+        env |= {
+            "PATH": f"{self.folder / 'bin'}:{env['PATH']}",
+            "GH_STATE": str(self.folder / "state.json"),
+            "RUNNER_TEMP": context["runner.temp"],
+            "GITHUB_ACTIONS": "true",
+            "GITHUB_OUTPUT": str(output),
+            "GITHUB_STEP_SUMMARY": str(summary),
+            "GITHUB_REPOSITORY": REPOSITORY,
+            "GITHUB_REF_NAME": context["github.ref_name"],
+        }
+        done = subprocess.run(["bash", "-e", "-c", step["run"]], cwd=work, env=env, capture_output=True, text=True)
+        run.log += f"--- {step['name']}: {done.returncode}\n{done.stdout}{done.stderr}"
+        run.summary += summary.read_text()
+        for name, _, value in (line.partition("=") for line in output.read_text().splitlines()):
+            context[f"steps.{step['id']}.outputs.{name}"] = value
+        return not done.returncode
