@@ -1,5 +1,6 @@
 """YAML and JSON files as plain data, with the line of anything in them."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from aes.files import read_text, shown
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 100
+MAX_MISTAKES = 1000
 MAX_VALUES = 3_000_000
 MAX_ALIASED_VALUES = 5_000_000
 MAX_ALIASED_CHARACTERS = 500_000_000
@@ -38,16 +40,21 @@ class Document:
         """Mistakes that leave the rest readable, such as a doubled key."""
         self._text = read_text(path, MAX_BYTES) if text is None else text
         self._lines: dict[Location, int] | None = None
-        if path.suffix.lower() == ".json":
-            self._text = self._json_as_yaml()
+        as_json = self._text if path.suffix.lower() == ".json" and self._text.strip() else None
+        if as_json:
+            self._text = _json_as_yaml(as_json)
         try:
             self.values = self._build()
         except yaml.YAMLError as error:
+            if as_json:
+                self._check_json(as_json)
             mark = getattr(error, "problem_mark", None)
             line = mark.line + 1 if mark else self._text.count("\n", 0, getattr(error, "position", 0)) + 1
             cause = getattr(error, "problem", None) or getattr(error, "reason", error)
             hint = "Indent with spaces, and quote text that holds `: ` or ` #` or starts with a symbol."
             raise self._refusal(f"not valid YAML: {cause}. {hint}", line) from None
+        if as_json:  # Only now, when the file is known to be within the limits.
+            self._check_json(as_json)
 
     def problem(self, place: Location, message: str, number: int = 0) -> Problem:
         """A problem at a place in document `number`, or at the nearest place above it that exists."""
@@ -60,31 +67,22 @@ class Document:
     def _refusal(self, message: str, line: int | None) -> InvalidInput:
         return InvalidInput([Problem(message, self.file, line)])
 
-    def _json_as_yaml(self) -> str:
-        """Checked JSON, respelled where YAML would read it otherwise. Every line stays where it is."""
+    def _check_json(self, text: str) -> None:
         try:
-            json.loads(self._text, parse_int=len, parse_float=len)
+            json.loads(text, parse_int=len, parse_float=len, object_pairs_hook=len)
         except json.JSONDecodeError as error:
             hint = "Check for a missing or trailing comma, a comment or single quotes."
             raise self._refusal(f"not valid JSON: {error.msg}. {hint}", error.lineno) from None
         except RecursionError:
             raise self._refusal(f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.", None) from None
 
-        def respell(match: re.Match[str]) -> str:
-            if match[0] == "\t":
-                return " "
-            character = json.loads(f'"{match[0]}"')
-            return f"\\U{0xFFFD if 0xD800 <= ord(character) < 0xE000 else ord(character):08x}"
-
-        odd = (
-            r"\t|\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u[dD][89a-fA-F]..|[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]"
-        )
-        return re.sub(odd, respell, self._text)
-
     def _events(self) -> Iterator[Any]:
         parser = _LOADER(self._text)
         try:
-            yield from iter(parser.get_event, None)
+            yield from itertools.islice(iter(parser.get_event, None), MAX_VALUES)
+            if event := parser.get_event():
+                message = f"the file holds more than the limit of {MAX_VALUES:,} keys and values. Split it."
+                raise self._refusal(message, event.start_mark.line + 1)
         finally:
             parser.dispose()
 
@@ -103,9 +101,13 @@ class Document:
                 value = event.value
                 if event.implicit[0] and (key is not _NO_KEY or type(holder) is list):
                     value = None if value in _NULLS else Bare(value) if Bare.pattern.fullmatch(value) else value
+                elif event.tag:
+                    value = self._tagged(event)
                 if event.anchor:
                     anchors[event.anchor] = value
             elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
+                if event.tag:
+                    self._tagged(event)
                 stack.append((holder, key, event.anchor))
                 holder, key = ([] if kind is yaml.SequenceStartEvent else Lined()), _NO_KEY
                 if kind is yaml.MappingStartEvent:
@@ -144,10 +146,20 @@ class Document:
                 raise self._refusal(message, event.start_mark.line + 1)
             else:
                 key = str(value)
-                if key in holder:
+                if key in holder and len(self.problems) < MAX_MISTAKES:
                     message = f'the key "{key}" is given twice, and only one would count. Join them, or use a list.'
                     self.problems.append(Problem(message, self.file, event.start_mark.line + 1))
         return [document for document in documents if document is not None]
+
+    def _tagged(self, event: Any) -> Any:
+        """Nothing is ever built from a tag, and one that is ignored would change the meaning unseen."""
+        name, value = event.tag.removeprefix("tag:yaml.org,2002:"), getattr(event, "value", "")
+        if name in ("int", "float", "bool") and Bare.pattern.fullmatch(value):
+            return Bare(value)
+        if name not in ("str", "seq", "map", "null") and len(self.problems) < MAX_MISTAKES:
+            message = f'the YAML tag "{name[:80]}" is not supported. Put text that starts with ! in quotes.'
+            self.problems.append(Problem(message, self.file, event.start_mark.line + 1))
+        return None if name == "null" else value
 
     def _merged(self, mapping: Lined) -> Lined:
         bases = mapping.pop("<<")
@@ -176,6 +188,20 @@ class Document:
                 if is_key or isinstance(event, yaml.CollectionStartEvent):
                     continue
             path[-1] = path[-1] + 1 if isinstance(path[-1], int) else _NO_KEY
+
+
+def _json_as_yaml(text: str) -> str:
+    """JSON, respelled where YAML would read it otherwise. Every line stays where it is."""
+
+    def respell(match: re.Match[str]) -> str:
+        if match[0] == "\t":
+            return " "
+        character = json.loads(f'"{match[0]}"')
+        return f"\\U{0xFFFD if 0xD800 <= ord(character) < 0xE000 else ord(character):08x}"
+
+    pair = r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+    half = r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
+    return re.sub(rf"\t|\\\\|{pair}|{half}|[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", respell, text)
 
 
 def size(value: Any, known: dict[int, tuple[int, int, int]] | None = None) -> tuple[int, int, int]:

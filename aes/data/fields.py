@@ -39,11 +39,11 @@ def _message(value: Any) -> Any:
     return str(value) if type(value) is Bare and json.dumps(read) != value else read
 
 
-def _text(value: Any) -> Any:
+def scalar_text(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, bool | int | float) else value
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -55,13 +55,13 @@ def _compiles(pattern: str) -> str:
     return pattern
 
 
-Text = Annotated[str, BeforeValidator(_text)]
+Text = Annotated[str, BeforeValidator(scalar_text)]
 """A scalar as it was typed: `no`, `010` and `1.10` stay what they look like."""
-Word = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
+Word = Annotated[str, Field(min_length=1), BeforeValidator(scalar_text)]
 Json = Annotated[Any, BeforeValidator(typed)]
 Message = Annotated[Any, BeforeValidator(_message)]
 """Any JSON, but a lone scalar stays text where a number would lose its spelling."""
-Many = Annotated[list[T], BeforeValidator(_listed)]
+Many = Annotated[list[T], BeforeValidator(listed)]
 """A list, or its only item."""
 Pattern = Annotated[Word, AfterValidator(_compiles)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -91,10 +91,15 @@ def mistakes(error: ValidationError, form: type[BaseModel], at: Location = ()) -
             message = f'"{name}" is empty. Give it a value, or remove it.'
         elif kind in ("model_type", "dict_type"):
             message = f"{prefix}expected keys with values, found {quote(typed(item['input']), 60)}."
+        elif kind == "list_type":
+            message = f"{prefix}expected a list, found {quote(typed(item['input']), 60)}. Start each item with `- `."
         elif kind == "string_type":
             message = f"{prefix}expected text, found {quote(typed(item['input']), 60)}. Put it in quotes."
         else:
-            wanted = re.sub(r"^(Input|Value) should be |, unable to .*", "", item["msg"])
+            wanted = re.sub(r"^(Input|Value) should be |valid |, (unable to|got) .*", "", item["msg"])
+            wanted = wanted.replace("a integer", "a whole number").replace("a boolean", "true or false")
+            wanted = re.sub(r"^greater than or equal to (.*)", r"\1 or more", wanted)
+            wanted = re.sub(r"^less than or equal to (.*)", r"\1 or less", wanted).replace("greater", "more")
             message = f"{prefix}expected {wanted}, found {quote(typed(item['input']), 60)}."
         yield (*at, *place), message.replace("?.", "?")
 

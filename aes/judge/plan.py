@@ -152,7 +152,7 @@ class Planner:
         return planned
 
     def _cannot_fail(self, case: Case, plan: Plan, own_checks: list[Planned]) -> str:
-        if any(planned.check.required for planned in own_checks):
+        if any(planned.check.required for planned in own_checks) or (case.simulate and case.simulate.goal.must_meet):
             return ""
         if own_checks:
             if case.min_score and any(planned.check.weight for planned in own_checks):

@@ -133,7 +133,7 @@ class Then(Check):
         values = value if isinstance(value, list) else [] if value is None else [value]
         args = [rest, *values] if rest else values
         if not prefix and context.get("in_goal"):
-            question: Check = own("aes.judge.questions:Question")(question=_words(args), **options)
+            question: Check = own("aes.judge.questions:Questions")(questions=[_words(args)], **options)
             return question
         if not prefix and context.get("judges") is not None:
             known = {*_BUILT_IN, *_registered}

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from aes.data.fields import Location, Mistake, mistakes
-from aes.document import Document, size
+from aes.document import MAX_MISTAKES, Document, size
 from aes.errors import Problem
 from aes.settings import Settings
 
 F = TypeVar("F", bound=BaseModel)
 
-MAX_MISTAKES = 1000
 MAX_CASES = 500_000
 MAX_COPIED_VALUES = 10_000_000
 MAX_COPIED_CHARACTERS = 500_000_000

@@ -66,7 +66,9 @@ class Cast:
         name = asked["goal"]
         goal = self._look_up("goal", name, spot.at("goal"))
         if goal and listed and isinstance(name, str) and name not in (known for known, _ in listed):
-            self._reading.report(spot.at("goal"), f'the persona does not list the goal "{name}". Add it to its `goals`.')
+            self._reading.report(
+                spot.at("goal"), f'the persona does not list the goal "{name}". Add it to its `goals`.'
+            )
         return [goal] if goal else []
 
     def _pair(self, draft: Draft, asked: dict[str, Any], persona: Entry, goal: Entry) -> Draft:

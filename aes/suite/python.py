@@ -2,13 +2,14 @@
 
 import inspect
 import re
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
-from aes.data.fields import Location, typed
+from aes.data.fields import Location
 from aes.data.text import jsonable
 from aes.errors import AesError
 from aes.files import read_text, shown
@@ -16,7 +17,7 @@ from aes.imports import load_module, user_traceback
 from aes.suite.draft import Draft, Reading, Spot
 from aes.suite.examples import Labels, expand
 from aes.suite.given import opening
-from aes.suite.rows import column, read_rows
+from aes.suite.rows import column, plain, read_rows
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MENTIONS_CASE = re.compile(r"(?m)^\s*@(\w+\.)?case\b|^\s*from aes import (\([^)]*|.*)\bcase\b|\baes\.case\b")
@@ -111,21 +112,13 @@ def read(path: Path, named: bool, reading: Reading) -> Iterator[Draft]:
             continue
         labels, wanted = Labels(), [] if "row" in columns else [column(name) for name in columns]
         for row, _ in read_rows(rows, spot, wanted, reading):
-            cells = {name: typed(cell) for name, cell in row.items()} if not _is_table(rows) else _texts(row)
+            cells = plain(row, rows)
             known = cells | {"row": cells}
             arguments = {name: known[column(name)] for name in columns if column(name) in known}
             for draft in _call(function, arguments, keys, spot, reading):
                 asked = {"id": row.get("id"), "input": draft.written.get("input")}
                 draft.written["id"] = f"{keys['id']}[{labels.of(asked, ['input'])}]"
                 yield draft
-
-
-def _is_table(rows: Any) -> bool:
-    return isinstance(rows, str) and rows.lower().endswith((".csv", ".tsv", ".txt"))
-
-
-def _texts(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: str(cell) for name, cell in row.items()}
 
 
 def _call(
@@ -150,7 +143,5 @@ def _call(
 
 
 def _line(error: BaseException, path: Path) -> int | None:
-    import traceback
-
     lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == str(path)]
     return lines[-1] if lines else getattr(error, "lineno", None)

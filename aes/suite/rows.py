@@ -10,13 +10,15 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from aes.data.fields import Bare
+from aes.data.fields import Bare, typed
 from aes.document import MAX_BYTES, MAX_DEPTH, MAX_VALUES, size
 from aes.errors import InvalidInput, Problem, suggestion
 from aes.files import read_text, shown
-from aes.suite.draft import MAX_CASES, Reading, Spot, items, line_of
+from aes.settings import Settings
+from aes.suite.draft import MAX_CASES, Overflow, Reading, Spot, items, line_of
 
 Row = tuple[dict[str, Any], Spot]
+_TABLES = (".csv", ".tsv", ".txt")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 20
 _MAX_LINE = 2**22
@@ -48,11 +50,29 @@ def read_rows(written: Any, spot: Spot, wanted: Collection[str], reading: Readin
     return rows
 
 
+def rows_in(path: Path, settings: Settings) -> list[dict[str, Any]]:
+    """The rows of one file, with a table's cells as text. Raises `InvalidInput` with every mistake."""
+    reading = Reading(settings)
+    try:
+        rows = read_rows(str(path.absolute()), Spot(shown(path)), (), reading)
+    except Overflow as error:
+        raise InvalidInput([*reading.problems, error.problem]) from None
+    if reading.problems:
+        raise InvalidInput(reading.problems)
+    return [plain(row, path.name) for row, _ in rows]
+
+
+def plain(row: dict[str, Any], source: Any) -> dict[str, Any]:
+    """A row for a program: only a table cannot say which of its cells are numbers."""
+    is_table = isinstance(source, str) and source.lower().endswith(_TABLES)
+    return {name: str(cell) if is_table else typed(cell) for name, cell in row.items()}
+
+
 def _source(written: Any, spot: Spot, wanted: Collection[str], reading: Reading) -> Iterator[tuple[Any, Spot]]:
     if not isinstance(written, str):
         yield from items(written, spot)
     elif path := reading.locate(written, spot):
-        if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        if path.suffix.lower() in _TABLES:
             yield from _table(path, wanted, reading)
         elif path.suffix.lower() in (".jsonl", ".ndjson"):
             yield from _json_lines(path, reading)
@@ -135,7 +155,8 @@ def _header(text: str, wanted: Collection[str], file: str) -> tuple[str, int, li
         reader = csv.reader(io.StringIO(text[:_MAX_LINE]), delimiter=separator, skipinitialspace=True)
         for cells in itertools.islice(filter(any, reader), _HEADER_WITHIN):
             names = [column(cell[:200]) for cell in cells[:10_000]]
-            rank = len(set(wanted).intersection(names)), -reader.line_num, len(names)
+            held = len(set(wanted).intersection(names)) if wanted else min(2, len(set(names) - {""}))
+            rank = held, -reader.line_num, len(names)
             found.append((rank, separator, reader.line_num, names))
     if not found:
         raise InvalidInput([Problem("the file is empty. Add a header row, and rows below it.", file)])
