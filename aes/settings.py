@@ -15,7 +15,12 @@ from aes.data.verdict import Severity
 from aes.errors import InvalidInput, Problem
 from aes.files import read_text, shown
 
-_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]{0,4096}))?\}")
+_IN_PYPROJECT = re.compile(r"""(?m)tool["']?\s*\.\s*["']?aes\b|^[ \t]*aes[ \t]*[=.]""")
+_MAX_DEPTH = 100
+_DEEP_KEY = re.compile(
+    rf"""(?m)(?:^|[{{,])[ \t\[]{{0,9}}(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+') *+\. *+){{{_MAX_DEPTH}}}"""
+)
 
 
 def _model_name(name: str) -> str:
@@ -128,8 +133,12 @@ def load_settings(flags: Mapping[str, Any] | None = None, start: Path | None = N
         "file": shown(path) if path else "",
         "forced": frozenset(forced),
     }
-    values = map_strings(table, expand) | forced
+    values = {key.replace("-", "_"): map_strings(value, expand) for key, value in table.items()}
+    doubled = [key for key in table if "-" in key and key.replace("-", "_") in table]
+    values |= forced
     found: list[tuple[Location, str]] = [((k,), f'unknown key "{k}". Remove it.') for k in origin if k in values]
+    found += [((key,), f'"{key}" is given twice, once with _ for -. Remove one.') for key in doubled]
+    found += _misplaced(values)
     found += [
         ((name,), f"the variable {variable} is not set. Set it, or write ${{{variable}:-default}}.")
         for name in ("agent", "cases", "recordings", "database", "redact")
@@ -140,7 +149,8 @@ def load_settings(flags: Mapping[str, Any] | None = None, start: Path | None = N
     except ValidationError as error:
         found += mistakes(error, Settings)
     if found:
-        raise InvalidInput(Settings.model_construct(**origin).problem(*mistake) for mistake in found)
+        problems = [Settings.model_construct(**origin).problem(*mistake) for mistake in found[:100]]
+        raise InvalidInput(sorted(problems, key=lambda problem: (problem.file, problem.line or 0)))
     return settings
 
 
@@ -148,8 +158,12 @@ def _find(start: Path) -> tuple[Path | None, dict[str, Any]]:
     for folder in (start, *start.parents):
         if (path := folder / "aes.toml").is_file():
             table = _parse(path)
-            return path, table.get("tool", {}).get("aes", table) if isinstance(table.get("tool"), dict) else table
-        if (path := folder / "pyproject.toml").is_file() and "aes" in read_text(path):
+            # Text copied from pyproject.toml keeps its heading.
+            for heading in ("tool", "aes"):
+                if isinstance(table.get(heading), dict):
+                    table |= table.pop(heading)
+            return path, table
+        if (path := folder / "pyproject.toml").is_file() and _IN_PYPROJECT.search(read_text(path)):
             tools = _parse(path).get("tool")
             if isinstance(tools, dict) and isinstance(tools.get("aes"), dict):
                 return path, tools["aes"]
@@ -157,20 +171,42 @@ def _find(start: Path) -> tuple[Path | None, dict[str, Any]]:
 
 
 def _parse(path: Path) -> dict[str, Any]:
+    text, too_deep = read_text(path, limit=2**20), f"nested deeper than the limit of {_MAX_DEPTH} levels. Flatten it."
     try:
-        return tomllib.loads(read_text(path, limit=2**20))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        if _DEEP_KEY.search(text):  # The parser's time and memory grow with the square of a key's parts.
+            raise RecursionError
+        table = tomllib.loads(text)
+        if _deeper(table, _MAX_DEPTH):
+            raise RecursionError
+    except RecursionError:
+        raise InvalidInput([Problem(too_deep, shown(path))]) from None
+    except ValueError as error:
         line = re.search(r"at line (\d+)", str(error))
-        message = f"not valid TOML: {error}. Text needs quotes, and a backslash needs 'single quotes'."
-        raise InvalidInput([Problem(message, shown(path), line and int(line[1]))]) from None
+        twice = re.match("Cannot (overwrite|declare)", str(error))
+        hint = "Give each key once." if twice else "Text needs quotes, and a backslash needs 'single quotes'."
+        raise InvalidInput([Problem(f"not valid TOML: {error}. {hint}", shown(path), line and int(line[1]))]) from None
+    return table
+
+
+def _deeper(value: Any, levels: int) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return levels < 0 or any(_deeper(item, levels - 1) for item in inner)
+
+
+def _misplaced(values: dict[str, Any]) -> list[tuple[Location, str]]:
+    """TOML puts every key below a heading into that table, where a setting would pass for a model's alias."""
+    models = values.get("models")
+    strays = [key for key in models if key in Settings.model_fields] if isinstance(models, dict) else []
+    values["models"] = {k: v for k, v in values["models"].items() if k not in strays} if strays else models or {}
+    return [(("models", key), f'"{key}" is a setting, not a model. Move it above [models].') for key in strays]
 
 
 def _line(text: str, place: Location) -> int | None:
     """The line of a key. TOML parsers keep no positions, so each name is sought after the one before."""
     position, line = max(text.find("[tool.aes"), 0), None
     for name in (part for part in place if isinstance(part, str)):
-        key = re.compile(rf"(?m)(?:^|[\[.{{,])[ \t\"']*{re.escape(name)}[ \t\"']*[=\].]")
+        key = re.compile(rf"(?m)(?:^|[\[.{{,])[ \t\"']*{re.escape(name).replace('_', '[_-]')}[ \t\"']*[=\].]")
         if match := key.search(text, position):
             position = match.start()
-            line = text.count("\n", 0, position) + 1
+            line = text.count("\n", 0, match.end()) + 1
     return line
