@@ -19,6 +19,7 @@ MAX_MISTAKES = 1000
 MAX_VALUES = 3_000_000
 MAX_ALIASED_VALUES = 5_000_000
 MAX_ALIASED_CHARACTERS = 500_000_000
+TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _NO_KEY: Any = object()
@@ -51,6 +52,8 @@ class Document:
             mark = getattr(error, "problem_mark", None)
             line = mark.line + 1 if mark else self._text.count("\n", 0, getattr(error, "position", 0)) + 1
             cause = getattr(error, "problem", None) or getattr(error, "reason", error)
+            if "nesting depth" in str(cause):  # Newer parsers have a limit of their own, further in.
+                raise self._refusal(TOO_DEEP, line) from None
             hint = "Indent with spaces, and quote text that holds `: ` or ` #` or starts with a symbol."
             raise self._refusal(f"not valid YAML: {cause}. {hint}", line) from None
         if as_json:  # Only now, when the file is known to be within the limits.
@@ -74,7 +77,7 @@ class Document:
             hint = "Check for a missing or trailing comma, a comment or single quotes."
             raise self._refusal(f"not valid JSON: {error.msg}. {hint}", error.lineno) from None
         except RecursionError:
-            raise self._refusal(f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.", None) from None
+            raise self._refusal(TOO_DEEP, None) from None
 
     def _events(self) -> Iterator[Any]:
         parser = _LOADER(self._text)
@@ -113,8 +116,7 @@ class Document:
                 if kind is yaml.MappingStartEvent:
                     holder.line = event.start_mark.line + 1
                 if len(stack) > MAX_DEPTH:
-                    message = f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
-                    raise self._refusal(message, event.start_mark.line + 1)
+                    raise self._refusal(TOO_DEEP, event.start_mark.line + 1)
                 continue
             elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
                 value = self._merged(holder) if kind is yaml.MappingEndEvent and "<<" in holder else holder

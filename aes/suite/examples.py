@@ -11,7 +11,7 @@ from aes.data.text import as_text, digest, dumps
 from aes.document import size
 from aes.errors import suggestion
 from aes.suite.draft import Draft, Reading
-from aes.suite.rows import column, read_rows
+from aes.suite.rows import column, example_rows
 
 _PLACEHOLDER = re.compile(r"\{\{ *(\w[\w .-]{0,99})\}\}")
 _ASKED = ("input", "turns", "simulate", "context", "workspace")
@@ -28,7 +28,7 @@ def _expanded(draft: Draft, reading: Reading) -> Iterator[Draft]:
     if not used:
         reading.report(spot, 'no `{{name}}` takes a value from "examples". Add one, such as `input: "{{question}}"`.')
         return
-    rows = read_rows(draft.written["examples"], spot, used.keys(), reading)
+    rows = example_rows(draft.written["examples"], spot, used.keys(), reading)
     characters = sum(len(_text(row.get(name))) * times for row, _ in rows for name, times in used.items())
     reading.charge(spot, cases=len(rows), values=len(rows) * size(template)[0], characters=characters)
     asked = list(dict.fromkeys(_names([template.get(key) for key in _ASKED], _CHECKS))) or list(used)

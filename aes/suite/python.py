@@ -17,7 +17,7 @@ from aes.imports import load_module, user_traceback
 from aes.suite.draft import Draft, Reading, Spot
 from aes.suite.examples import Labels, expand
 from aes.suite.given import opening
-from aes.suite.rows import column, plain, read_rows
+from aes.suite.rows import column, plain, example_rows
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MENTIONS_CASE = re.compile(r"(?m)^\s*@(\w+\.)?case\b|^\s*from aes import (\([^)]*|.*)\bcase\b|\baes\.case\b")
@@ -111,7 +111,7 @@ def read(path: Path, named: bool, reading: Reading) -> Iterator[Draft]:
                 yield from expand(draft, reading)
             continue
         labels, wanted = Labels(), [] if "row" in columns else [column(name) for name in columns]
-        for row, _ in read_rows(rows, spot, wanted, reading):
+        for row, _ in example_rows(rows, spot, wanted, reading):
             cells = plain(row, rows)
             known = cells | {"row": cells}
             arguments = {name: known[column(name)] for name in columns if column(name) in known}

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from aes.data.fields import Bare, typed
-from aes.document import MAX_BYTES, MAX_DEPTH, MAX_VALUES, size
+from aes.data.text import count
+from aes.document import MAX_BYTES, MAX_DEPTH, MAX_VALUES, TOO_DEEP, size
 from aes.errors import InvalidInput, Problem, suggestion
 from aes.files import read_text, shown
 from aes.settings import Settings
@@ -29,7 +30,7 @@ def column(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
 
 
-def read_rows(written: Any, spot: Spot, wanted: Collection[str], reading: Reading) -> list[Row]:
+def example_rows(written: Any, spot: Spot, wanted: Collection[str], reading: Reading) -> list[Row]:
     """The rows, with their keys as `column` spells them. `wanted` tells a table's header from a title above it."""
     known, rows = len(reading.problems), list[Row]()
     try:
@@ -50,11 +51,11 @@ def read_rows(written: Any, spot: Spot, wanted: Collection[str], reading: Readin
     return rows
 
 
-def rows_in(path: Path, settings: Settings) -> list[dict[str, Any]]:
+def read_rows(path: Path) -> list[dict[str, Any]]:
     """The rows of one file, with a table's cells as text. Raises `InvalidInput` with every mistake."""
-    reading = Reading(settings)
+    reading = Reading(Settings())
     try:
-        rows = read_rows(str(path.absolute()), Spot(shown(path)), (), reading)
+        rows = example_rows(str(path.absolute()), Spot(shown(path)), (), reading)
     except Overflow as error:
         raise InvalidInput([*reading.problems, error.problem]) from None
     if reading.problems:
@@ -106,7 +107,7 @@ def _json_lines(path: Path, reading: Reading) -> Iterator[tuple[Any, Spot]]:
         except ValueError as error:
             reading.report(spot, f"not valid JSON: {getattr(error, 'msg', error)}. Write one object on each line.")
         except RecursionError:
-            reading.report(spot, f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+            reading.report(spot, TOO_DEEP)
         else:
             reading.charge(spot, values=values)
             yield row, spot
@@ -139,7 +140,7 @@ def _table(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Ro
                 continue
             if len(cells) <= max(kept.values()) or len(cells) > len(names) > width or any(cells[width:]):
                 hint = f"Fill in every cell, and put a cell that holds {json.dumps(separator)} in double quotes."
-                reading.report(spot, f"this row has {len(cells)} cells, and the header has {width}. {hint}")
+                reading.report(spot, f"this row has {count(len(cells), 'cell')}, and the header has {width}. {hint}")
             elif any(column(cells[index][:200]) != name for name, index in kept.items()):
                 reading.charge(spot, values=len(kept))
                 yield {name: _cell(cells[index].strip()) for name, index in kept.items()}, spot

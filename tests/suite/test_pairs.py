@@ -66,7 +66,7 @@ def test_a_goals_check_keeps_its_line(refusal):
 
 
 def test_a_pair_that_is_not_listed_and_a_cast_with_no_pairs_are_refused(refusal):
-    [line] = refusal(NAMED + "cases: [{id: a, simulate: {persona: dev, goal: discount}}]", **FILES)
-    assert 'does not list the goal "discount"' in line
+    [line] = refusal(NAMED + "cases: [{id: a, simulate: {persona: dev, goal: unused}}]", **FILES)
+    assert 'does not list the goal "unused"' in line
     [line] = refusal(NAMED, **FILES | {"personas.yaml": "personas: [{id: a, description: Shy.}]"})
     assert "no persona lists a goal" in line
