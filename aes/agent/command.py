@@ -12,7 +12,7 @@ from typing import Any
 
 from aes import processes
 from aes.agent.base import Agent, History, Session, Stage
-from aes.data.text import as_text, clip, dumps, quote
+from aes.data.text import clip, dumps, quote
 from aes.data.transcript import Response
 from aes.errors import AesError
 from aes.replay.proxy import proxied
@@ -56,7 +56,7 @@ class CommandAgent(Agent):
                 if workspace:
                     env["AES_WORKSPACE"] = str(folder)
                 line = workspace.contain(command, env) if workspace else command
-                done = await processes.run(line, folder, env, as_text(message))
+                done = await processes.run(line, folder, env, stage.as_text(message))
             if done.code:
                 raise AesError(self._failure(done))
             sys.stderr.write(done.err)
