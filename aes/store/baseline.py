@@ -21,7 +21,7 @@ class Line(Standing):
     """A case's line in the file."""
 
     since: str = ""
-    """The start and the id of the run whose fall was accepted, or whose fix was saved. The case's history begins there."""
+    """The start and the id of the run with an accepted fall or a fix. The case's history begins there."""
 
 
 def since(standing: Standing | None) -> str:

@@ -65,7 +65,8 @@ def github(project, provider, tmp_path_factory):
         pytest.skip(f"{', '.join(missing)} is not installed")
     project.agent(AGENT)
     project.cases(*[{"expect": {"contains": "yes"}}] * 3)
-    assert project.aes("init", "--github").code == 0
+    for path, text in workflows().items():
+        project.write(path, text)
     provider.say("yes")
     assert project.record("--trials", 3).code == 0
     assert project.aes("baseline", "save").code == 0
