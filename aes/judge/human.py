@@ -32,9 +32,8 @@ class Human(Check):
     @property
     def question(self) -> str:
         own = None if self.rubric and self.human == ANY_QUESTION else self.human
-        return " ".join(
-            filter(None, [own, self.rubric, self.dimensions and f"Consider: {'; '.join(self.dimensions)}."])
-        )
+        aspects = f"Consider: {'; '.join(self.dimensions)}." if self.dimensions else None
+        return " ".join(filter(None, [own, self.rubric, aspects]))
 
     def evaluate(self, evidence: Evidence) -> Outcome:
         turns = as_labelled(evidence.transcript.turns, evidence.tape.redactor)

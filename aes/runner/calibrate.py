@@ -99,7 +99,7 @@ async def _measure(
     async def ask(example: Example, using: Settings, wording: str | None) -> Answered:
         async with slots:
             tape, judging = Tape(rules), Judging(settings.timeout)
-            case = Case(id=example.id or "row", input="", context=example.context)
+            case = Case.model_validate({"id": "example", "input": "", "context": example.context})
             check = Question(question=wording or example.question or ANY_QUESTION, show=list(show))
             evidence = Evidence(case, Transcript(example.turns), example.turns, using, tape, models, None)
             await judging.judge([Planned(check, "questions", ())], evidence, None)
