@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from aes.data.result import Source, Spending, Trial
 from aes.data.text import count
-from aes.diff.behaviour import Effort, Moved
+from aes.diff.behaviour import Effort
 from aes.diff.summary import Group, Spent, Summary
 from aes.report import Report
 
@@ -79,7 +79,10 @@ def tables(summary: Summary, most: int | None = None) -> Iterator[Table]:
 
 def figures(report: Report) -> list[Figure]:
     summary = report.summary
-    return [*_rates(summary), *_doubts(summary), *_comparison(report), *_spending(report)]
+    rows = dict([*_rates(summary), *_doubts(summary), *_comparison(report), *_spending(report)])
+    if summary.mean_seconds is not None and summary.mean_seconds >= 0.0005:
+        rows.setdefault("Latency", f"{seconds(summary.mean_seconds)} for a trial, on average")
+    return list(rows.items())
 
 
 def _rates(summary: Summary) -> Iterator[Figure]:
@@ -121,10 +124,10 @@ def _comparison(report: Report) -> Iterator[Figure]:
         change = f"{suite.difference * 100:+.1f} points over {count(suite.cases, 'case')}"
         yield "Suite", f"{change} (95% interval {low} to {high}; p = {suite.p:.2g} for a fall)"
     if report.effort:
-        yield from _effort(report.effort)
+        yield from _effort(report.effort, unchanged_too=report.is_diff)
 
 
-def _effort(effort: Effort) -> Iterator[Figure]:
+def _effort(effort: Effort, *, unchanged_too: bool) -> Iterator[Figure]:
     rows = [
         ("Input tokens", effort.input_tokens, "{:,.0f}".format),
         ("Output tokens", effort.output_tokens, "{:,.0f}".format),
@@ -132,10 +135,10 @@ def _effort(effort: Effort) -> Iterator[Figure]:
         ("Latency", effort.seconds, seconds),
     ]
     for label, moved, show in rows:
-        if moved != Moved(None, None):
+        if moved.old != moved.new or (unchanged_too and moved.new is not None):
             old, new = ("unknown" if value is None else show(value) for value in (moved.old, moved.new))
             change = f" ({moved.new / moved.old - 1:+.0%})" if old != new and moved.old and moved.new else ""
-            yield label, f"{old} before, {new} now{change}, for a trial of {count(effort.cases, 'shared case')}"
+            yield label, f"{old} before, {new} now{change}, for a trial, over {count(effort.cases, 'case')}"
 
 
 def _spending(report: Report) -> Iterator[Figure]:
@@ -145,8 +148,6 @@ def _spending(report: Report) -> Iterator[Figure]:
     for label, spent in users:
         if spent.calls:
             yield label, usage(spent) + recorded
-    if summary.mean_seconds is not None and summary.mean_seconds >= 0.0005 and not report.effort:
-        yield "Latency", f"{seconds(summary.mean_seconds)} for a trial, on average"
     if spendings := [case.spending for case in report.run if case.spending]:
         total = sum(spendings, Spending())
         cost = "" if not total.paid else f" ({'cost unknown' if total.cost is None else dollars(total.cost)})"

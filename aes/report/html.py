@@ -88,7 +88,7 @@ def _cases(report: Report, prompts: dict[str, int]) -> Iterator[dict[str, Any]]:
 
 def _groups(case: CaseResult) -> list[str]:
     metrics = {finding.metric for trial in case.trials for finding in trial.verdicts if finding.metric}
-    kinds = {"Suite": [case.suite], "Category": [case.category], "Tag": case.tags, "Metric": sorted(metrics)}
+    kinds = {"Suite": [case.suite], "Category": [case.category or ""], "Tag": [*case.tags], "Metric": sorted(metrics)}
     return [f"{kind}: {name}" for kind, names in kinds.items() for name in names if name]
 
 

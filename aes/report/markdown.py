@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from aes.data.text import clip, printable
 from aes.report import Report, figures, notices, reasons
@@ -91,7 +92,8 @@ def _figures(report: Report) -> Iterator[str]:
 def _text(text: str, most: int = 500) -> str:
     """One line. GitHub still finds mentions and links in escaped text, so every doubtful word becomes code."""
     words = printable(reasons.one_line(text, most)).split(" ")
-    return " ".join(word if _INERT.fullmatch(word) and "www." not in word.lower() else _code(word) for word in words)
+    runs = groupby(words, lambda word: bool(_INERT.fullmatch(word)) and "www." not in word.lower())
+    return " ".join(" ".join(run) if inert else _code(" ".join(run)) for inert, run in runs)
 
 
 def _code(text: str) -> str:

@@ -35,6 +35,7 @@ class Tone(StrEnum):
     WARN = "warn"
     GOOD = "good"
     PLAIN = "plain"
+    """It asks nothing of the reader."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +73,9 @@ def sections(report: Report, most_names: int | None = _MOST_NAMES) -> list[Secti
 
 def _fatal(report: Report, most_names: int | None) -> list[Section]:
     regressed = regressions(report)
-    worse, failed, pending = [], [], []
+    worse: list[CaseResult] = []
+    failed: list[CaseResult] = []
+    pending: list[CaseResult] = []
     errors: dict[tuple[str, ...], list[CaseResult]] = defaultdict(list)
     drifts: dict[str, dict[Key, CaseResult]] = defaultdict(dict)
     differences: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
@@ -174,7 +177,7 @@ def _excused(report: Report) -> list[Section]:
 
     return [
         Section(Tone.WARN, count(len(flaky), "flaky case"), flaky, word_flaky),
-        Section(Tone.WARN, count(len(failures), "known failure"), failures, lambda case: _brief(case, case.reason)),
+        Section(Tone.PLAIN, count(len(failures), "known failure"), failures, lambda case: _brief(case, case.reason)),
         Section(
             *(Tone.WARN, f"{count(len(others), 'other case')} did not pass", others),
             lambda case: _brief(case, f"{case.status}: {case.reason}"),

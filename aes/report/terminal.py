@@ -10,7 +10,7 @@ from aes.report.notices import Section, Tone
 from aes.report.screen import STATUS_STYLES, Screen
 
 _MOST_NOTICES = 10
-_MOST_ADDED = 3
+_MOST_PLAIN = 3
 _MOST_IN_A_DIFF = 50
 _MOST_ROWS = 15
 _STYLES = {Tone.BAD: "bold red", Tone.WARN: "bold yellow", Tone.GOOD: "bold green", Tone.PLAIN: "bold"}
@@ -23,7 +23,7 @@ def show(report: Report, *, verbose: bool = False) -> None:
     most = None if verbose else _MOST_IN_A_DIFF if report.is_diff else _MOST_NOTICES
     for section in notices.sections(report, most):
         quiet = section.tone is Tone.PLAIN and most == _MOST_NOTICES
-        _section(screen, section, _MOST_ADDED if quiet else most)
+        _section(screen, section, _MOST_PLAIN if quiet else most)
     if verbose or not report.is_diff:
         for table in figures.tables(report.summary, None if verbose else _MOST_ROWS):
             _table(screen, table)

@@ -168,6 +168,7 @@ def test_a_locale_that_is_not_utf8(project):
     assert all("Привет" in project.read(name) for name in ("r.md", "r.html", "r.xml"))
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_changes_neither_the_exit_code_nor_the_files(project):
     project.agent(ECHO)
     project.cases(*[check("long " * 4000)] * 20)
