@@ -11,5 +11,5 @@ def command(case: str, run: str, verbose: bool) -> None:
     from aes.settings import load_settings
     from aes.store.runs import find_run
 
-    found = find_run(run, load_settings())
+    found = find_run(run, load_settings(), half_done=True)
     show_case(found, find_case(found, case), verbose=verbose)
