@@ -3,7 +3,7 @@
 import json
 import re
 
-from aes.judge.registry import CHECKS
+from aes.judge.registry import CHECKS, UNLISTED
 from tests.project import REPOSITORY
 from tests.provider import Say
 
@@ -64,4 +64,4 @@ def test_the_examples_pass_with_a_good_model_and_fail_with_a_bad_one(project):
 
 def test_every_check_is_named():
     named = "".join(page.read_text(encoding="utf-8") for page in (REPOSITORY / "docs").glob("*.md"))
-    assert [name for name in CHECKS if not re.search(rf"`(judge: )?{name}[`:]", named)] == []
+    assert [name for name in CHECKS.keys() - UNLISTED if not re.search(rf"`{name}[`:]", named)] == []

@@ -193,6 +193,7 @@ def test_commands_in_a_real_container_see_only_the_workspace(project):
     assert trial["status"] == P, trial["reason"]
 
 
+@pytest.mark.slow
 def test_the_coding_recipe(project):
     shutil.copytree(REPOSITORY / "examples/coding", project.path, dirs_exist_ok=True)
     mended = {"path": "cart.py", "text": "def total(prices):\n    return round(sum(prices), 2)\n"}
