@@ -8,7 +8,7 @@ from aes.data.case import Case
 from aes.data.fields import Mistake, mistakes
 from aes.judge.plan import Planner
 from aes.judge.registry import CHECKS
-from aes.suite.draft import Draft, Reading
+from aes.suite.draft import Draft, Reading, readable
 
 _SET_BY_AES = frozenset(name for name, field in Case.model_fields.items() if field.exclude)
 
@@ -18,7 +18,7 @@ def build(drafts: Iterable[Draft], suite: str, planner: Planner, reading: Readin
         written, wrong = draft.written, list[Mistake]()
         if not _SET_BY_AES.isdisjoint(written):
             wrong += [((key,), f'unknown key "{key}". Remove it.') for key in written if key in _SET_BY_AES]
-        origin = {"suite": suite, "file": draft.spot.file, "line": draft.line}
+        origin = {"suite": readable(suite), "file": readable(draft.spot.file), "line": draft.line}
         try:
             case = Case.model_validate(written | origin)
         except ValidationError as error:

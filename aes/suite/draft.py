@@ -141,5 +141,10 @@ def items(written: Any, spot: Spot) -> list[tuple[Any, Spot]]:
     return [] if written is None else [(written, spot)]
 
 
+def readable(name: str) -> str:
+    """A file's name as text, whatever the locale made of its bytes."""
+    return name if name.isascii() else name.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
+
+
 def line_of(written: Any) -> int | None:
     return getattr(written, "line", None)

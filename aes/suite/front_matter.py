@@ -8,7 +8,7 @@ from aes.data.fields import Location
 from aes.document import MAX_BYTES, Document
 from aes.errors import suggestion
 from aes.files import read_text, shown
-from aes.suite.draft import Draft, Reading, Spot
+from aes.suite.draft import Draft, Reading, Spot, readable
 
 _OPENS = re.compile(r"\s*---[ \t]*\n")
 _CLOSES = re.compile(r"(?m)^(---|\.\.\.)[ \t]*$")
@@ -40,4 +40,4 @@ def read(path: Path, named: bool, reading: Reading) -> Iterator[Draft]:
     origins: dict[Location, Spot] = {("expect",): spot}
     if not isinstance(evals, dict):
         evals, origins["expect", "questions"] = {"questions": evals}, spot
-    yield Draft({"id": path.stem, "input": body, "expect": evals}, spot, spot.problem("").line, origins)
+    yield Draft({"id": readable(path.stem), "input": body, "expect": evals}, spot, spot.problem("").line, origins)
