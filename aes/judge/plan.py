@@ -79,6 +79,14 @@ class Planner:
             planned, wrong = self.policies(policy)
             plan.every_turn += planned
             found += [(("policies", index, *place[2:]), message) for place, message in wrong]
+        if isinstance(case.policies, list) and len(case.policies) > 1:
+            ids = [policy.get("id") if isinstance(policy, dict) else None for policy in case.policies]
+            first = {name: index for index, name in reversed(list(enumerate(ids))) if isinstance(name, str)}
+            found += [
+                (("policies", index), f'two policies have the id "{name}". Rename one.')
+                for index, name in enumerate(ids)
+                if isinstance(name, str) and first[name] != index
+            ]
         if case.workspace is None:
             found += [
                 (p.place, f'"{p.judge}" looks at a workspace. Add `workspace` to the case.')

@@ -116,8 +116,9 @@ class Then(Check):
                 try:
                     self._parts += self._part(text, value, info.context or {}).parts()
                 except ValueError as error:
-                    place = ("then", index, text) if isinstance(entry, dict) and entry else ("then", index)
-                    wrong.append({"type": "value_error", "loc": place, "input": text, "ctx": {"error": error}})
+                    wrong.append(
+                        {"type": "value_error", "loc": ("then", index), "input": text, "ctx": {"error": error}}
+                    )
         if wrong:
             raise ValidationError.from_exception_data("Then", wrong)
         return self

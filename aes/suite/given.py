@@ -108,14 +108,16 @@ def _groups(stage: _Stage, spot: Spot, scoring: Scoring) -> Iterator[tuple[dict[
 def read_personas(value: dict[str, Any], spot: Spot, reading: Reading) -> Iterator[Draft]:
     """Personas that no suite names run the goals that they list, from their own file or the files beside it."""
     suite = dict(value)
-    for path in sorted(Path(spot.file).resolve().parent.iterdir()) if "goals" not in value else ():
+    for path in sorted(Path(spot.file).resolve().parent.iterdir()):
         if path.suffix.lower() not in shapes.DATA_SUFFIXES or path.name.startswith((".", "_")):
             continue
         try:
             values = reading.peek(path).values
-        except InvalidInput:
+        except InvalidInput as error:
+            reading.add(error.problems if re.search("goal|criteri", path.name.lower()) else ())
             continue
         for key in ("goals", "criteria"):
-            if any(isinstance(v, dict) and key in v and not v.keys() & {"id", "cases", "personas"} for v in values):
+            holds = (isinstance(v, dict) and key in v and not v.keys() & {"id", "cases", "personas"} for v in values)
+            if key not in value and any(holds):
                 suite[key] = [*(entry for entry, _ in items(suite.get(key), spot)), path.name]
     return native.read(suite, spot, reading)

@@ -94,7 +94,9 @@ class _Loader:
             for case in cases:
                 forms = [form.model_dump() for form in (case.workspace, case.simulate, *(case.turns or ())) if form]
                 names.update(_paths([case.expect, case.policies, forms]))
-        return {(self._reading.settings.root / name).resolve() for name in names if "\0" not in name}
+        named = {(self._reading.settings.root / name).resolve() for name in names if "\0" not in name}
+        # A folder that holds suites excuses nothing: a broken suite beside them must still be seen.
+        return named - {folder for path, cases in self._cases.items() if cases for folder in path.parents}
 
 
 def _paths(value: Any, *, wanted: bool = False) -> Iterator[str]:

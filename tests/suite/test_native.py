@@ -219,3 +219,13 @@ def test_limits(refusal, name, text, said):
 def test_a_file_past_the_size_limit_is_not_read(refusal, in_project):
     os.truncate(in_project.write("cases/big.yaml", GOOD), 65 * 2**20)
     assert refusal() == ["cases/big.yaml: the file is larger than the limit of 64 MB. Split it."]
+
+
+def test_copying_the_whole_project_hides_no_broken_suite(refusal):
+    [line] = refusal("[{id: a, input: hi, workspace: {copy_from: .}, expect: {files: a}}]", **{"b.yaml": "cases: ["})
+    assert line.startswith("cases/b.yaml")
+
+
+def test_a_doubled_policy_id_is_refused(refusal):
+    policies = "policies:\n- {id: p, contains: a}\n- {id: p, contains: b}\n"
+    assert refusal(policies + GOOD) == ['cases/suite.yaml:3: two policies have the id "p". Rename one.']
