@@ -31,7 +31,7 @@ def _fault(exchange: Exchange) -> ProviderError | None:
         hint = hint or " Check the key." * (reply.status in (401, 403))
         message = f"{host} answered {reply.status}: {said}{hint}"
         return ProviderError(message, retry_after(reply.headers), transient=reply.status not in (401, 403))
-    if reply.streamed and (call := providers.read_call(exchange)) and call.transient:
+    if (call := providers.read_call(exchange)) and call.transient:
         return ProviderError(f"{host} failed during its answer: {clip(call.error)}")
     return None
 

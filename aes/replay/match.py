@@ -20,7 +20,7 @@ ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "(absent)"})()
 ORDER = "(order)"
 
 _ID_KEYS = frozenset(("id", "call_id", "tool_call_id", "tool_use_id"))
-_INVENTED_ID = re.compile(r"(?:[a-z]+[-_]+)*(?:[0-9a-f]{32}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})(?:-\d+)?")
+_INVENTED_ID = re.compile(r"(?:[a-z]+[-_]+)*(?:[0-9a-f]{24,32}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})(?:-\d+)?")
 _ANY_CREDENTIAL = r"[^\s\"'&]*"
 
 
