@@ -1,6 +1,7 @@
 """The recording file: its name, and how it is read and written."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,6 +33,7 @@ def recording_path(folder: Path, key: Key) -> Path:
     suite, case_id = key
     # A suite's name comes from a path, so its letter case is already distinct on this disk.
     parts = [_safe(part, r"\w([\w .-]{0,98}\w)?") for part in suite.split("/")]
+    parts = [os.fsdecode(part.encode()) for part in parts]  # UTF-8 on disk, whatever the locale.
     return folder.joinpath(*parts, _safe(case_id, r"[a-z0-9_]([a-z0-9_.-]{0,98}[a-z0-9_])?") + ".json")
 
 
