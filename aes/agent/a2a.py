@@ -17,6 +17,7 @@ from aes.data.text import as_text, clip
 from aes.data.transcript import Response
 from aes.errors import AesError
 from aes.replay.current import on
+from aes.replay.http import httpx
 from aes.settings import Settings
 
 _POLL_SECONDS = 0.25
@@ -63,7 +64,7 @@ class A2aAgent(Agent):
                     talk.client = talk.client or await create_client(url, config)
                     return Response(await talk.send(stage.own_text(message)))
             except (A2AError, ValueError) as error:
-                if isinstance(error.__cause__, remote.httpx().RequestError):
+                if isinstance(error.__cause__, httpx().RequestError):
                     raise remote.unreachable(url, error.__cause__) from None
                 raise AesError(f"{remote.host(url)}: {clip(str(error), 500)}") from None
 

@@ -20,6 +20,7 @@ from aes.data.text import as_text, dumps, quote
 from aes.data.transcript import Response
 from aes.errors import AesError, suggestion
 from aes.replay.current import on
+from aes.replay.http import httpx
 from aes.settings import Settings
 
 MOST_ANSWER_BYTES = 64 * 2**20
@@ -97,7 +98,7 @@ class HttpAgent(Agent):
                     content += chunk
                     if len(content) > MOST_ANSWER_BYTES:
                         raise AesError(f"its answer is larger than the limit of {MOST_ANSWER_BYTES // 2**20} MB.")
-        except remote.httpx().RequestError as error:
+        except httpx().RequestError as error:
             raise remote.unreachable(url, error) from None
         text = content.decode(response.encoding, errors="replace").removeprefix("\ufeff")
         if not response.is_success:

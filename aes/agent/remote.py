@@ -1,7 +1,5 @@
 """What agents behind a URL share: a client, and their failures in words."""
 
-import importlib
-import importlib.util
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
@@ -9,13 +7,9 @@ from urllib.parse import urlsplit
 from aes.data.text import clip
 from aes.errors import AesError, ProviderError
 from aes.replay.faults import retry_after
+from aes.replay.http import httpx
 
 _PASSING = (429, 502, 503, 504)
-
-
-def httpx() -> Any:
-    """Whichever of the two the installed SDKs brought."""
-    return importlib.import_module("httpx2" if importlib.util.find_spec("httpx2") else "httpx")
 
 
 def new_client(headers: Mapping[str, str]) -> Any:

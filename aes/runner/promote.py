@@ -102,7 +102,7 @@ def _messages(case: Case, take: Take, redactor: Redactor) -> list[str]:
     replies = [e.reply.json["answer"] for e in take.exchanges if e.channel is Channel.SIMULATOR]
     # One reply follows each answer, and one more wrote the first message unless the goal gave it.
     opening = [case.simulate.goal.opening] if len(replies) == len(take.answers) else []
-    messages = [*opening, *(reply.get("message") for reply in replies[:-1])]
+    messages: list[Any] = [*opening, *(reply.get("message") for reply in replies[:-1])]
     if not replies or not all(messages):
         raise AesError(f'the recording of "{case.id}" is not of this simulation. Run: aes record -k {case.id}')
     redactor.value(case.simulate.model_dump())  # What the case itself says can be put back.
@@ -111,9 +111,9 @@ def _messages(case: Case, take: Take, redactor: Redactor) -> list[str]:
 
 def _scripted(case: Case, new_id: str, messages: list[str], planner: Planner) -> dict[str, Any]:
     assert case.simulate
-    persona, goal = case.simulate.persona, case.simulate.goal
+    goal = case.simulate.goal
     each_turn = _outside_a_goal(goal.each_turn, planner)
-    description = f"From {case.suite}/{case.id}. {persona.description.strip()} Goal: {goal.objective.strip()}"
+    description = f"From {case.suite}/{case.id}. Goal: {goal.objective.strip()}"
     written = {
         "id": new_id,
         "description": description,

@@ -194,7 +194,7 @@ def test_a_missing_extra_is_named_with_the_fix(project):
     project.write("a.yaml", f"{{protocol: a2a, connection: {{url: '{project.provider.url}'}}}}")
     project.cases({"expect": {"not_contains": "x"}})
     outcome = project.aes("run", "--live")
-    assert outcome.code
+    assert outcome.code == 2
     assert 'needs the "a2a" extra' in outcome.text
 
 
