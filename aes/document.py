@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from aes.data.fields import Bare, Location
+from aes.data.fields import Bare, Location, unseen_cause
 from aes.errors import InvalidInput, Problem
 from aes.files import read_text, shown
 
@@ -55,7 +55,7 @@ class Document:
             if "nesting depth" in str(cause):  # Newer parsers have a limit of their own, further in.
                 raise self._refusal(TOO_DEEP, line) from None
             hint = "Indent with spaces, and quote text that holds `: ` or ` #` or starts with a symbol."
-            raise self._refusal(f"not valid YAML: {cause}. {hint}", line) from None
+            raise self._refusal(f"not valid YAML: {cause}. {unseen_cause(self._text, line) or hint}", line) from None
         if as_json:  # Only now, when the file is known to be within the limits.
             self._check_json(as_json)
 
@@ -74,7 +74,7 @@ class Document:
         try:
             json.loads(text, parse_int=len, parse_float=len, object_pairs_hook=len)
         except json.JSONDecodeError as error:
-            hint = "Check for a missing or trailing comma, a comment or single quotes."
+            hint = unseen_cause(text, error.lineno) or "Check for a stray or missing comma, a comment or single quotes."
             raise self._refusal(f"not valid JSON: {error.msg}. {hint}", error.lineno) from None
         except RecursionError:
             raise self._refusal(TOO_DEEP, None) from None

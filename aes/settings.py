@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
-from aes.data.fields import Form, Location, Many, Pattern, Positive, Trials, Word, mistakes
+from aes.data.fields import Form, Location, Many, Pattern, Positive, Trials, Word, mistakes, unseen_cause
 from aes.data.text import map_strings
 from aes.data.verdict import Severity
 from aes.errors import InvalidInput, Problem
@@ -181,10 +181,11 @@ def _parse(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise InvalidInput([Problem(too_deep, shown(path))]) from None
     except ValueError as error:
-        line = re.search(r"at line (\d+)", str(error))
+        line = int(found[1]) if (found := re.search(r"at line (\d+)", str(error))) else None
         twice = re.match("Cannot (overwrite|declare)", str(error))
         hint = "Give each key once." if twice else "Text needs quotes, and a backslash needs 'single quotes'."
-        raise InvalidInput([Problem(f"not valid TOML: {error}. {hint}", shown(path), line and int(line[1]))]) from None
+        hint = unseen_cause(text, line) or hint
+        raise InvalidInput([Problem(f"not valid TOML: {error}. {hint}", shown(path), line)]) from None
     return table
 
 

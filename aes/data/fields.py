@@ -104,6 +104,14 @@ def mistakes(error: ValidationError, form: type[BaseModel], at: Location = ()) -
         yield (*at, *place), message.replace("?.", "?")
 
 
+def unseen_cause(text: str, line: int | None) -> str:
+    """What pasting may have left at or just above a syntax error, which an editor hardly shows."""
+    near = "\n".join(text.split("\n", line)[max(line - 2, 0) : line]) if line else ""
+    if "\xa0" in near:
+        return "There is a no-break space here or on the line above. Type a plain one."
+    return "Remove the ``` lines around the text." if "```" in near else ""
+
+
 def _keys(form: type[BaseModel], place: Location) -> list[str]:
     for part in place:
         if field := form.model_fields.get(str(part)):

@@ -1,6 +1,7 @@
 """One case for each row of `examples`, with `{{name}}` filled in."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -36,7 +37,8 @@ def _expanded(draft: Draft, reading: Reading) -> Iterator[Draft]:
     labels = Labels()
     for row, at in rows:
         if missing := [name for name in used if name not in row]:
-            reading.report(at, f'this row has no "{missing[0]}". {suggestion(missing[0], row.keys() - used.keys())}')
+            hint = suggestion(missing[0], row.keys() - used.keys()) or "Add it."
+            reading.report(at, f'this row has no "{missing[0]}". {hint}')
             continue
         written = _fill(template, row, False)
         if own_id:
@@ -54,7 +56,7 @@ class Labels:
     def of(self, row: Mapping[str, Any], asked: Iterable[str]) -> str:
         if own := _text(row.get("id")).strip():
             return own
-        values = [_text(row[name]) for name in asked]
+        values = [unicodedata.normalize("NFC", _text(row[name])) for name in asked]
         label = "-".join(re.findall(r"\w+", " ".join(values)[:200]))[:32].rstrip("-")
         if not label or label.split("-") != values:
             label = f"{label}-{digest(dumps(values), 8)}".lstrip("-")

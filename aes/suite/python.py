@@ -17,7 +17,7 @@ from aes.imports import load_module, user_traceback
 from aes.suite.draft import Draft, Reading, Spot
 from aes.suite.examples import Labels, expand
 from aes.suite.given import opening
-from aes.suite.rows import column, plain, example_rows
+from aes.suite.rows import column, example_rows, plain
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MENTIONS_CASE = re.compile(r"(?m)^\s*@(\w+\.)?case\b|^\s*from aes import (\([^)]*|.*)\bcase\b|\baes\.case\b")

@@ -179,6 +179,8 @@ def test_what_lies_among_the_cases_is_not_taken_for_a_suite(load):
         ("stray.json", "", "the file is empty"),
         ("stray.yaml", "cases: []", "one or more cases"),
         ("stray.yaml", "cases: [", "not valid YAML"),
+        ("stray.yaml", "cases:\n  - id:\xa0a\n    input: hi", "no-break space"),
+        ("stray.json", "```json\n[]\n```", "Remove the ``` lines"),
     ],
 )
 def test_no_file_is_skipped_silently(refusal, name, text, said):
