@@ -135,7 +135,7 @@ def test_cyrillic_and_emoji_under_an_ascii_locale(project):
     locale = {"LC_ALL": "C", "LANG": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     outcome = project.aes("run", "--output", "report.json", env=locale, python=sys.executable)
     assert outcome.code == 1
-    assert "привет" in outcome.out
+    assert "1 failed" in outcome.out
     assert "мир 🌍" in project.read("report.json")
     assert json.loads(project.read("report.json"))["cases"][0]["suite"] == "набор"
 

@@ -20,7 +20,7 @@ def test_the_example_suites_and_the_docs_fit(schema):
         texts += re.findall(r"(?s)```yaml\n(# cases/.*?)```", (REPOSITORY / f"docs/{page}.md").read_text("utf-8"))
     assert len(texts) > 4
     for text in texts:
-        schema.validate(yaml.safe_load(text))
+        schema.validate(yaml.load(text, yaml.CSafeLoader))
 
 
 @pytest.mark.parametrize(
