@@ -62,6 +62,8 @@ def translated(path: Path) -> Iterator[None]:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # The low byte is the primary code.
         trouble = _TROUBLES.get(code, f"cannot use the history: {error}. {_START_AFRESH}")
         raise StoreError(f"{shown(path)}: {trouble}") from None
+    except (UnicodeError, OverflowError) as error:
+        raise StoreError(f"{shown(path)}: the history cannot hold a name or a number: {error}. Change it.") from None
     except OSError as error:
         raise StoreError(f"{shown(path)}: cannot use the history: {error.strerror}. {_PERMISSIONS}") from None
 

@@ -68,18 +68,20 @@ class Writer:
     async def close(self, run: Run, flagged: Collection[Key]) -> None:
         """`flagged` names the cases that history must not pool: see `pool.flagged`."""
         self._closing.set()
-        await self._ticking
-        await self._flush()
-        if self._database:
-            with self._guarded():
-                if not self.error:
+        try:
+            await self._ticking
+            await self._flush()
+            if self._database and not self.error:
+                with self._guarded():
                     await self._database.execute("BEGIN IMMEDIATE")
                     await self._database.executemany(rows.FLAG_CASE, [(self._run, *key) for key in flagged])
                     await self._database.executemany(rows.DROP_TRIALS, self._surplus)
                     await self._database.execute(rows.ADD_RUN, rows.run_row(run.info, run))
                     await self._database.commit()
-            with self._guarded():
-                await self._database.close()
+        finally:
+            if self._database:  # Its thread would keep the process alive.
+                with self._guarded():
+                    await self._database.close()
 
     async def _tick(self) -> None:
         while not self._closing.is_set():

@@ -79,6 +79,7 @@ def test_counts_are_pooled_and_start_again_after_a_fix_or_an_accepted_fall(scrip
 
     # Saving its fix started c's history again, so its old failures do not excuse new ones.
     scripted.run("--trials", 3)
+    scripted.save()
     again = scripted.run("--trials", 3, "--baseline", "history", c="no")
     assert again.json["diff"]["regressions"][0]["reason"] == "passed 3/3 before, 0/13 now"
 

@@ -187,3 +187,16 @@ def test_the_result_store_works_inside_and_outside_an_event_loop(in_project):
         store.regressions(run_id="pr-447", baseline_run_id="weekly")
     with pytest.raises(AesError, match="cannot be the id"):
         store.save(run_id="latest", results=worse)
+
+
+def test_a_number_that_the_history_cannot_hold_is_a_warning(project):
+    project.agent("""
+        from aes import Response
+
+        def run(message):
+            return Response("yes", usage={"input_tokens": 10**30, "output_tokens": 1})
+    """)
+    project.cases({"expect": {"contains": "yes"}})
+    outcome = project.live()
+    assert outcome.code == 0
+    assert "cannot hold" in outcome.json["run"]["warnings"][0]
