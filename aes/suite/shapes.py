@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from aes.data.fields import listed
 from aes.document import Document
 from aes.errors import suggestion
 from aes.imports import own
@@ -42,7 +43,8 @@ def shape_of(value: Any, path: Path) -> str:
     if "task" in keys:
         return TASK
     if "personas" in keys:
-        return _PERSONAS if keys - {"description"} <= _CAST else _NATIVE
+        names_files = any(isinstance(entry, str) for entry in listed(value["personas"]))
+        return _PERSONAS if keys - {"description"} <= _CAST and not names_files else _NATIVE
     if keys and (keys - {"description"} <= _CAST or {"protocol", "connection"} <= keys):
         return _NO_CASES
     return _NO_CASES if path.name in SCORING_FILES and keys & SCORING_KEYS else _UNKNOWN

@@ -1,3 +1,5 @@
+from aes import load_cases
+
 PERSONAS = """
 personas:
   - {id: cfo, name: Finance chief, description: Counts every cent., goals: [price, discount], hides: {team: 8}}
@@ -22,6 +24,11 @@ def test_only_the_listed_pairs_run(load):
     assert list(cases) == ["cfo.price", "cfo.discount", "dev.price"]
     case = cases["cfo.price"]
     assert (case.suite, case.trials, case.tags, case.simulate.persona.hides) == ("suite", 2, ["money"], {"team": 8})
+
+
+def test_personas_that_a_suite_names_run_there_alone(load):
+    assert {case.suite for case in load(NAMED, **FILES).values()} == {"suite"}
+    assert len(load_cases()) == 3
 
 
 def test_cases_choose_a_pair_a_persona_or_all(load):
