@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from aes.data.fields import Location
+from aes.data.fields import Form, Location
 from aes.data.simulation import Goal, Persona
 from aes.errors import InvalidInput, suggestion
 from aes.suite import criteria
@@ -13,7 +13,7 @@ from aes.suite.draft import Draft, Reading, Spot, items, line_of
 CAST_KEYS = ("personas", "goals", "criteria")
 LABELS = {"persona": ("name", "metadata"), "goal": ("name", "metadata", "tags", "evals")}
 """Keys that a file may give and that the simulated user has no use for."""
-_FORMS = {"persona": Persona, "goal": Goal}
+_FORMS: dict[str, type[Form]] = {"persona": Persona, "goal": Goal}
 
 Entry = tuple[dict[str, Any], Spot]
 

@@ -53,7 +53,7 @@ def example_rows(written: Any, spot: Spot, wanted: Collection[str], reading: Rea
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
     """The rows of one file, with a table's cells as text. Raises `InvalidInput` with every mistake."""
-    reading = Reading(Settings())
+    reading = Reading(Settings.model_validate({}))
     try:
         rows = example_rows(str(path.absolute()), Spot(shown(path)), (), reading)
     except Overflow as error:
