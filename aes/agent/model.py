@@ -12,7 +12,7 @@ from aes import llm, threads
 from aes.agent.base import Agent, History, Session, Stage
 from aes.agent.connection import AgentForm, Connection
 from aes.data.exchange import Channel
-from aes.data.fields import Many, Text, Word, mistakes, typed
+from aes.data.fields import Many, Text, Word, typed
 from aes.data.text import as_text, clip, count, jsonable
 from aes.data.transcript import Response, ToolCall
 from aes.errors import AesError
@@ -67,7 +67,9 @@ class _Tool:
         try:
             read = self._form.model_validate(arguments)
         except ValidationError as error:
-            return "Error: " + " ".join(message for _, message in mistakes(error, self._form))
+            # The model reads this, so rewording it would make recordings stale.
+            names = dict.fromkeys(str(item["loc"][0]) if item["loc"] else "all" for item in error.errors())
+            return f"Error: these arguments do not fit the tool's schema: {', '.join(names)}."
         given = {name.removeprefix("arg_"): value for name, value in read if name in read.model_fields_set}
         return await threads.call(self._function, **given)
 

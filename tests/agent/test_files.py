@@ -39,7 +39,7 @@ def test_a_model_agent_loops_over_its_tools_and_replays_with_no_variable_set(pro
     recorded = project.record(env={"NAME": "m", "WHERE": where, "SHOP": "shop-0123456789"})
     assert recorded.code == 0, recorded.text
     results = [call["result"] for call in recorded.trial["tool_calls"]]
-    assert "integer" in results[0]
+    assert results[0] == "Error: these arguments do not fit the tool's schema: order."
     assert results[1:] == ['Error: there is no tool "refund".', '{"order": 7, "state": "sent"}']
     last = project.provider.seen[-1]
     assert (last.body["temperature"], last.body["model"]) == (0, "m")
