@@ -102,4 +102,4 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 def printable(text: str) -> str:
     """Text that stays text in a terminal, a CI log or XML: controls are spelled out, and commands defused."""
     text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
-    return re.sub(r"(?m)^(\s*:):", r"\1\\:", text).replace("##[", "##\\[")
+    return re.sub(r"(?m)^([^\S\n]*:):", r"\1\\:", text).replace("##[", "##\\[")
