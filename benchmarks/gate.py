@@ -74,11 +74,15 @@ def simulate(make_baseline, nights, seed=1):
 
 def main(nights=2000):
     print(f"{len(RATES)} cases, {TRIALS} trials, {nights} nights\n")
-    print("| Baseline | Falsely red | " + " | ".join(f"Fall to {rate:.0%} caught" for rate in FALLS) + " | Extra trials |")
+    print(
+        "| Baseline | Falsely red | " + " | ".join(f"Fall to {rate:.0%} caught" for rate in FALLS) + " | Extra trials |"
+    )
     print("|---" * (len(FALLS) + 3) + "|")
     for name, make in (("committed, 3 trials", committed), (f"{HISTORY_NIGHTS} nights of history", with_history)):
         red, caught, extra = simulate(make, nights)
-        print(f"| {name} | {red:.1%} | " + " | ".join(f"{share:.1%}" for share in caught.values()) + f" | {extra:.1%} |")
+        print(
+            f"| {name} | {red:.1%} | " + " | ".join(f"{share:.1%}" for share in caught.values()) + f" | {extra:.1%} |"
+        )
 
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ def write(folder, files):
 def once(command, folder, env=None):
     """The command must succeed. Peers get no plug-in of anyone else's to load."""
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "LOGFIRE_IGNORE_NO_CONFIG": "1"} | (env or {})
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Installed packages have their bytecode, aes included.
     with tempfile.TemporaryFile() as output:
         started = time.perf_counter()
         process = subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=output, stderr=output)
@@ -53,7 +54,9 @@ def interleaved(rounds, env=None, **contenders):
         for name, (command, folder) in contenders.items():
             costs[name].append(once(command, folder, env))
     medians = {
-        name: Cost(*(statistics.median(getattr(cost, field) for cost in found) for field in ("cpu", "wall", "megabytes")))
+        name: Cost(
+            *(statistics.median(getattr(cost, field) for cost in found) for field in ("cpu", "wall", "megabytes"))
+        )
         for name, found in costs.items()
     }
     for name, cost in medians.items():

@@ -65,7 +65,9 @@ def replay(folder, cases=500):
         for exchange in take.exchanges
     ]
     write(folder, {"replies.json": json.dumps(replies)})
-    found = interleaved(ROUNDS * 2 - 1, env, aes=(RUN, folder), floor=((sys.executable, "floor.py", cases), folder), **peers)
+    found = interleaved(
+        ROUNDS * 2 - 1, env, aes=(RUN, folder), floor=((sys.executable, "floor.py", cases), folder), **peers
+    )
     floor, cassetter, vcr = (found["aes"].cpu / found[name].cpu for name in ("floor", "cassetter", "vcr"))
     yield f"Replay of {cases} cases: {floor:.2f} × the floor, {cassetter:.2f} × cassetter, {vcr:.2f} × vcrpy"
 
@@ -90,7 +92,9 @@ def scale(folder):
 
 
 def answers(folder):
-    workloads.with_agent(folder, 5000, "import os\ndef run(message):\n    return f'{message} {os.urandom(50_000).hex()}'\n")
+    workloads.with_agent(
+        folder, 5000, "import os\ndef run(message):\n    return f'{message} {os.urandom(50_000).hex()}'\n"
+    )
     found = interleaved(1, aes=((*RUN, "--output", "report.json"), folder))
     yield f"5,000 answers of 100 KB, with the JSON report: {found['aes'].megabytes:.0f} MB"
 
@@ -103,9 +107,15 @@ def store(folder, cases=1000):
     with closing(sqlite3.connect(many / ".aes/history.sqlite")) as database, database:
         columns = {t: [c[1] for c in database.execute(f"PRAGMA table_info({t})")] for t in ("runs", "cases", "trials")}
         for number in range(3, 1_000_000 // cases + 1):
-            database.execute(f"INSERT INTO runs SELECT ?1, 'copy' || ?1, {', '.join(columns['runs'][2:])} FROM runs WHERE number = 2", (number,))
+            database.execute(
+                f"INSERT INTO runs SELECT ?1, 'copy' || ?1, {', '.join(columns['runs'][2:])} FROM runs WHERE number = 2",
+                (number,),
+            )
             for table in ("cases", "trials"):
-                database.execute(f"INSERT INTO {table} SELECT ?, {', '.join(columns[table][1:])} FROM {table} WHERE run = 2", (number,))
+                database.execute(
+                    f"INSERT INTO {table} SELECT ?, {', '.join(columns[table][1:])} FROM {table} WHERE run = 2",
+                    (number,),
+                )
     for name in ("diff", "history"):
         found = interleaved(ROUNDS, few=((*AES, name), few), many=((*AES, name), many))
         yield f"aes {name} with 1,000,000 trials: {found['many'].cpu / found['few'].cpu:.2f} × two runs"

@@ -4,7 +4,9 @@ from benchmarks.measure import write
 
 
 def suite(cases):
-    lines = (f"  - id: case-{n}\n    input: question {n}\n    expect:\n      contains: question {n}\n" for n in range(cases))
+    lines = (
+        f"  - id: case-{n}\n    input: question {n}\n    expect:\n      contains: question {n}\n" for n in range(cases)
+    )
     return {"aes.toml": 'agent = "agent:run"\n', "cases/suite.yaml": "cases:\n" + "".join(lines)}
 
 

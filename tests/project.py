@@ -179,11 +179,9 @@ class Project:
 def _become_aes(folder, args, environment, files):
     import atexit
 
-    from aes import threads
     from aes.cli import main
 
     atexit._clear()
-    threads._idle.clear()
     signal.alarm(120)
     for number, file in enumerate(files):
         os.dup2(file.fileno(), number)

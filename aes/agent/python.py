@@ -2,9 +2,10 @@
 
 import copy
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from aes import threads
@@ -13,6 +14,7 @@ from aes.data.text import jsonable
 from aes.data.transcript import Response, ToolCall
 from aes.errors import AesError, suggestion
 
+_Run = Callable[[Callable[[], Any]], Awaitable[Any]]
 _EXTRAS = ("history", "workspace", "context", "transcript", "execute_tool")
 _TEXT_NAMES = ("prompt", "message", "query", "question", "text")
 
@@ -32,39 +34,41 @@ class PythonAgent(Agent):
         self._called_with = _extras(method, 1 + self._is_class, name)
         self._takes_text = _takes_text(method, self._is_class)
 
+    def open(self, stage: Stage) -> AbstractAsyncContextManager[Session]:
+        if self._is_class:
+            return self._instance(stage)
+        return nullcontext(partial(self._answer, stage, self._target, _here if self._is_async else threads.run))
+
     @asynccontextmanager
-    async def open(self, stage: Stage) -> AsyncIterator[Session]:
-        worker = None if self._is_async else threads.Worker.borrow()
-
-        async def run(function: Callable[[], Any]) -> Any:
-            return await worker.run(function) if worker else function()
-
-        async def answer(message: Any, history: History) -> Response:
-            extras = _given(self._called_with, stage, history)
-            message = stage.own_text(message) if self._takes_text else message
-            value = await run(lambda: _drained(agent(_own_copy(message), **extras)))
-            if inspect.isawaitable(value):
-                value = _drained(await value)
-            if isinstance(value, AsyncIterator):
-                value = _joined([piece async for piece in value])
-            response = value if isinstance(value, Response) else Response(value)
-            return response if type(response.output) is str else replace(response, output=_data(response.output))
-
-        try:
-            agent = self._target
-            if self._is_class:
-                arguments = _given(self._built_with, stage, []) | _own_copy(self._arguments)
-                agent = await run(lambda: self._target(**arguments))
+    async def _instance(self, stage: Stage) -> AsyncIterator[Session]:
+        with nullcontext(None) if self._is_async else threads.one_thread() as thread:
+            run: _Run = partial(threads.run, submit=thread) if thread else _here
+            arguments = _given(self._built_with, stage, []) | _own_copy(self._arguments)
+            agent = await run(lambda: self._target(**arguments))
             try:
-                yield answer
+                yield partial(self._answer, stage, agent, run)
             finally:
-                close = getattr(agent, "close", None) if self._is_class else None
+                close = getattr(agent, "close", None)
                 # After a timeout, which closes the tape, the agent's thread is still busy.
                 if callable(close) and not stage.tape.closed and inspect.isawaitable(closing := await run(close)):
                     await closing
-        finally:
-            if worker:
-                worker.release()
+
+    async def _answer(self, stage: Stage, agent: Any, run: _Run, message: Any, history: History) -> Response:
+        extras = _given(self._called_with, stage, history)
+        message = stage.own_text(message) if self._takes_text else message
+        value = await run(lambda: _drained(agent(_own_copy(message), **extras)))
+        if type(value) is str:
+            return Response(value)
+        if inspect.isawaitable(value):
+            value = _drained(await value)
+        if isinstance(value, AsyncIterator):
+            value = _joined([piece async for piece in value])
+        response = value if isinstance(value, Response) else Response(value)
+        return response if type(response.output) is str else replace(response, output=_data(response.output))
+
+
+async def _here(function: Callable[[], Any]) -> Any:
+    return function()
 
 
 async def _execute_tool(stage: Stage, name: str, arguments: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """The options that `run` and `record` share, and carrying them out."""
 
+import gc
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -67,6 +68,7 @@ def read_choice(options: dict[str, Any]) -> "Choice":
 
 
 def carry_out(source: str | None, options: dict[str, Any], **recording: Any) -> int:
+    gc.disable()  # Importing and loading build objects that last, so collecting among them is wasted time.
     from aes.data.result import Source
     from aes.report import Report
     from aes.report.progress import progress

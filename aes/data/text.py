@@ -29,7 +29,9 @@ def fields_of(value: Any) -> dict[str, Any]:
     }
 
 
-dumps: Callable[[Any], str] = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=fields_of).encode
+dumps: Callable[[Any], str] = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), check_circular=False, default=fields_of
+).encode
 """Compact JSON for JSON values and aes's dataclasses."""
 
 

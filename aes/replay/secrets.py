@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import json
 import os
 import re
@@ -38,6 +39,7 @@ def looks_secret(value: str) -> bool:
     return len(value) >= 8 and not _COMMON.fullmatch(value) and "<aes:" not in value and value != PLACEHOLDER_KEY
 
 
+@functools.lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
     return bool(SECRET_NAME.search(name)) and not _ABOUT_A_SECRET.search(name)
 

@@ -1,12 +1,10 @@
 """From what was asked on the command line to a finished run."""
 
-import asyncio
 import functools
-import gc
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from aes.data.case import Case
 from aes.data.result import CaseResult, Key, RunInfo, Source, Trial
@@ -16,6 +14,7 @@ from aes.replay.recording import recording_files
 from aes.runner import printing
 from aes.runner.choose import Choice, choose, run_to_resume
 from aes.runner.harness import Harness
+from aes.runner.interpreter import run_loop, tune_interpreter
 from aes.runner.job import Job
 from aes.runner.run import Executor, Finished, conduct, git_position, new_run
 from aes.runner.schedule import Deliver, run_cases
@@ -23,7 +22,6 @@ from aes.settings import Settings
 from aes.store.runs import check_label, find_baseline
 from aes.suite.load import load
 
-T = TypeVar("T")
 Progress = Callable[[int], AbstractContextManager[Callable[[CaseResult], None]]]
 
 
@@ -51,8 +49,6 @@ def launch(
     position = git_position(settings.root)
     with ExitStack() as stack:
         aside = stack.enter_context(printing.captured())
-        # Loading and importing build objects that last, so collecting among them is wasted time.
-        gc.disable()
         stack.enter_context(harness.active(owns_process=True))
         work, filtered = choose(load(order.choice.paths, settings, harness.planner), order.choice, settings)
         fingerprints = {case.key: case.fingerprint() for _, case in work} if order.baseline == "history" else None
@@ -61,8 +57,7 @@ def launch(
         job = harness.job = replace(harness.job, baseline=baseline, cases=len(work) * (order.choice.shard or (1, 1))[1])
         if order.resume or (order.workers == 1 and not order.cluster):
             harness.prepare([case for _, case in work])
-        gc.freeze()
-        gc.enable()
+        tune_interpreter()
         info = new_run(job, label=order.label, filtered=filtered, shard=order.choice.shard, **position)
         if source is Source.RECORD:
             info = replace(info, warnings=tuple(harness.shared.tape.warnings))
@@ -79,13 +74,6 @@ def launch(
         executor = _executor(harness, order, info, work, stack)
         advance = stack.enter_context(progress(len(work)))
         return run_loop(conduct(job, info, executor, advance, done=done, fail_fast=order.fail_fast))
-
-
-def run_loop(work: Coroutine[Any, Any, T]) -> T:
-    """Unlike `asyncio.run`, this does not wait at the end for a task that ignores its cancellation."""
-    loop = asyncio.new_event_loop()
-    asyncio.set_event_loop(loop)
-    return loop.run_until_complete(work)
 
 
 def _executor(

@@ -6,6 +6,7 @@ since cases written in Python hold functions.
 
 import asyncio
 import contextlib
+import gc
 import os
 import pickle
 import subprocess
@@ -24,6 +25,7 @@ from aes.replay.take import Recording
 from aes.runner import printing
 from aes.runner.harness import Harness
 from aes.runner.job import Job
+from aes.runner.interpreter import tune_interpreter
 from aes.runner.schedule import run_cases
 from aes.suite.load import load
 
@@ -106,6 +108,7 @@ def serve() -> None:
     async def deliver(result: CaseResult) -> None:
         _send(outbox, result)
 
+    gc.disable()
     try:
         if share := shares.get():
             harness = Harness(share.job)
@@ -117,6 +120,8 @@ def serve() -> None:
                         raise AesError(f"a worker has no case {'/'.join(min(missing))}. Give it the same checkout.")
                     harness.allow(share.job)
                     harness.prepare([cases[key] for key in share.cases])
+                    if not gc.isenabled():
+                        tune_interpreter()
                     work = [(position, cases[key]) for key, position in share.cases.items()]
                     loop.run_until_complete(running := loop.create_task(run_cases(harness, work, deliver)))
                     _send(outbox, harness.shared.saved)
