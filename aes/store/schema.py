@@ -84,7 +84,6 @@ def connect(path: Path) -> sqlite3.Connection:
 
 
 def _version(connection: sqlite3.Connection, path: Path) -> int:
-    version: int
     version, application, tables = connection.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version, pragma_application_id"
     ).fetchone()
@@ -92,7 +91,7 @@ def _version(connection: sqlite3.Connection, path: Path) -> int:
         raise StoreError(f"{shown(path)} is a database, but not a history of aes. Move it, or set another `database`.")
     if version > len(MIGRATIONS):
         raise StoreError(f"{shown(path)} was written by a newer aes (schema {version}). Upgrade aes.")
-    return version
+    return int(version)
 
 
 def _migrate(connection: sqlite3.Connection, path: Path) -> None:
