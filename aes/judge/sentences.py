@@ -145,6 +145,8 @@ class Then(Check):
         built_in = _BUILT_IN[prefix]
         if not args or (rest and values and built_in.check.startswith("text")):
             raise ValueError(f"write what is expected after the sentence, as in `{prefix}: …`")
+        if built_in.check == "text:NotContains" and rest and text.rstrip().endswith(rest):
+            args = [re.sub(r"(?<=\w)\.$", "", rest)]  # The sentence's own full stop.
         kind: type[Check] = own(f"aes.judge.{built_in.check}")
         try:
             return kind.model_validate(built_in.fields(args) | options, context=context)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from aes.data.fields import Form, Many, Word
+from aes.data.fields import Form, Many, Word, typed
 from aes.data.text import clip, count, dumps
 from aes.data.verdict import Verdict
 from aes.judge.values import Bounds
@@ -35,8 +35,15 @@ class Step(Form):
         """A step that was taken, in full."""
         raise NotImplementedError
 
+    def names(self, step: Any) -> bool:
+        return bool(step.name == self.name)
+
     def matches(self, step: Any) -> bool:
-        return bool(step.name == self.name) and not self.difference(step)
+        return self.names(step) and not self.difference(step)
+
+    def doubt(self, step: Any) -> str:
+        """Why a step of this name that does not match may still be the one that was meant."""
+        return ""
 
     def __str__(self) -> str:
         details = self.model_dump(exclude_unset=True, exclude={"name", "times", "exact"})
@@ -56,6 +63,8 @@ class Steps(Form, Generic[S]):
     @model_validator(mode="before")
     @classmethod
     def _short(cls, value: Any) -> Any:
+        if isinstance(value, dict) and isinstance(typed(value.get("order")), bool):
+            raise ValueError("`order` takes the names in their order, such as `order: [search, book]`")
         return value if isinstance(value, dict | cls) else {"required": value or []}
 
     @model_validator(mode="after")
@@ -82,7 +91,7 @@ def listed(taken: Sequence[Any]) -> str:
 
 
 def _required(wanted: Step, times: Bounds, taken: Sequence[Any]) -> Verdict:
-    named = {number: wanted.difference(step) for number, step in enumerate(taken, 1) if step.name == wanted.name}
+    named = {number: wanted.difference(step) for number, step in enumerate(taken, 1) if wanted.names(step)}
     found = sum(not difference for difference in named.values())
     if times.holds(found):
         return Verdict(True, reason=f"found {count(found, wanted.noun)} {_of(wanted)}")
@@ -101,6 +110,9 @@ def _forbidden(banned: Step, taken: Sequence[Any]) -> Verdict:
         if banned.matches(step):
             reason = f"expected no {banned.noun} {_of(banned)}, found {banned.noun} {number}: {banned.shown(step)}"
             return Verdict(False, reason=reason, evidence=banned.shown(step))
+    for number, step in enumerate(taken, 1):
+        if banned.names(step) and (doubt := banned.doubt(step)):
+            return Verdict(None, reason=f"{banned.noun} {number}, `{step.name}`: {doubt}")
     return Verdict(True, reason=f"found no {banned.noun} {_of(banned)}")
 
 

@@ -1,6 +1,7 @@
 """Checks on data: an answer that is JSON, and the state that an agent reports."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from aes.data.fields import Word, typed
-from aes.data.text import clip, quote
+from aes.data.text import clip, dumps, quote
 from aes.data.verdict import Verdict
 from aes.document import Document
 from aes.errors import AesError
@@ -133,6 +134,10 @@ class JsonSchema(Check):
     def evaluate(self, evidence: Evidence) -> Verdict:
         if (data := answer_as_json(evidence)) is MISSING:
             return not_json(evidence)
+        known = _validator(self.json_schema).format_checker.checkers
+        for name in re.findall(r'"format":"([^"]+)"', dumps(self.json_schema)):
+            if name not in known:
+                evidence.tape.warn(f'the schema\'s format "{name}" is not checked. Try "jsonschema[format-nongpl]".')
         if wrong := list(violations(self.json_schema, data)):
             found = "; ".join(wrong[:5]) + f"; and {len(wrong) - 5} more" * (len(wrong) > 5)
             return Verdict(False, reason=f"expected JSON that fits the schema, found that {found}", evidence=found)

@@ -17,6 +17,8 @@ _UNITS = {
     "sentences": r"\w(?:[^.!?。！？\n]|[.!?](?=\w))*",
     "lines": r"\S.*",
 }
+_AS_TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2011\u00a0\u2009\u202f", "''\"\"--   ")
+"""Models write typographic quotes, hyphens and spaces where a case's author types plain ones."""
 
 
 def _expected(value: Any) -> Any:
@@ -61,7 +63,8 @@ class _Search(Check):
 
     def present(self, words: list[str], text: str) -> list[str]:
         text = _fold(text, self.case_sensitive)
-        return [word for word in words if _fold(word, self.case_sensitive) in text]
+        plain = text.translate(_AS_TYPED)
+        return [word for word in words if (folded := _fold(word, self.case_sensitive)) in text or folded in plain]
 
 
 class Contains(_Search):

@@ -1,10 +1,11 @@
 """Checks on the tools that an agent called."""
 
 import difflib
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from aes.data.fields import Many, Word
 from aes.data.text import count, quote
@@ -13,12 +14,26 @@ from aes.data.verdict import Verdict
 from aes.judge.check import Check, Evidence, Layer
 from aes.judge.steps import Step, Steps, listed
 from aes.judge.structure import violations
-from aes.judge.values import MISSING, Wanted, all_of, difference, parsed
+from aes.judge.values import MISSING, Wanted, all_of, difference, mistyped, parsed
 from aes.providers import HIDDEN_TOOL_CALLS
+
+
+def _one_name(name: str) -> str:
+    if re.fullmatch(r"[\w.*-]+(, ?[\w.*-]+)+", name):
+        raise ValueError(f"this is several names. Write a list: [{name}]")
+    return name
+
+
+ToolName = Annotated[Word, AfterValidator(_one_name)]
+
+
+def _is_named(name: str, call: ToolCall) -> bool:
+    return bool(re.fullmatch(".*".join(map(re.escape, name.split("*"))), call.name, re.DOTALL))
 
 
 class Call(Step):
     noun = "call"
+    name: ToolName
     arguments: Wanted = None
     result: Wanted = None
     exact: bool = False
@@ -29,6 +44,12 @@ class Call(Step):
         if self.exact and self.arguments is None and "result" not in self.model_fields_set:
             raise ValueError("`exact` compares `arguments` or `result`. Give one, or remove it")
         return self
+
+    def names(self, step: ToolCall) -> bool:
+        return _is_named(self.name, step)
+
+    def doubt(self, step: ToolCall) -> str:
+        return "" if self.arguments is None else mistyped(self.arguments, step.arguments, "arguments")
 
     def difference(self, step: ToolCall) -> str:
         if self.arguments is not None:
@@ -49,7 +70,7 @@ class Call(Step):
 
 
 class ToolsForm(Steps[Call]):
-    only: Many[Word] | None = None
+    only: Many[ToolName] | None = None
     max_calls: Annotated[int, Field(ge=0)] | None = None
     valid_arguments: bool = False
 
@@ -60,7 +81,7 @@ class Tools(Check):
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         offered = evidence.transcript.tool_schemas
-        for name in (call.name for call in self.tools.forbidden if call.name not in offered):
+        for name in (call.name for call in self.tools.forbidden if call.name not in offered and "*" not in call.name):
             for close in difflib.get_close_matches(name, offered, n=1, cutoff=0.85):
                 evidence.tape.warn(
                     f'the forbidden tool "{name}" was never offered to the model. Did you mean "{close}"?'
@@ -95,7 +116,7 @@ def calls_are_hidden(evidence: Evidence) -> bool:
 def _only(allowed: list[str], calls: list[ToolCall]) -> Verdict:
     names = ", ".join(f"`{name}`" for name in allowed)
     for number, call in enumerate(calls, 1):
-        if call.name not in allowed:
+        if not any(_is_named(name, call) for name in allowed):
             reason = f"expected {f'only {names}' if allowed else 'no call'}, found call {number}: {_shown(call)}"
             return Verdict(False, reason=reason, evidence=_shown(call))
     return Verdict(True, reason="found no call of another tool")

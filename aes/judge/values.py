@@ -96,6 +96,26 @@ def difference(wanted: Any, found: Any, path: str, *, partial: bool = False) -> 
     return f"expected {path} to {described(wanted)}, found {'it missing' if found is MISSING else quote(found)}"
 
 
+def mistyped(wanted: Any, found: Any, path: str) -> str:
+    """Why two values that differ cannot be told apart for sure: only their types keep them from matching."""
+    if found is MISSING or found is None:
+        return ""
+    if isinstance(wanted, dict) and isinstance(found, dict) and not is_condition(wanted):
+        inner = ((item, found.get(key, MISSING), _joined(path, key)) for key, item in wanted.items())
+        doubts = [mistyped(*each) for each in inner if difference(*each, partial=True)]
+        return doubts[0] if doubts and all(doubts) else ""
+    said = f"cannot compare {path}, which is {quote(found)}, with {quote(wanted)}"
+    if isinstance(found, str) and (data := parsed(found)) is not MISSING and not difference(wanted, data, path):
+        return f"{said}: it is text"
+    if is_condition(wanted):
+        return ""
+    if isinstance(wanted, dict):
+        return f"{said}. The conditions are {', '.join(_OPERATORS)}"
+    if isinstance(wanted, str) and (isinstance(found, dict) or not difference(parsed(wanted), found, path)):
+        return f"{said}: it is not text"
+    return ""
+
+
 def described(wanted: Any) -> str:
     """What is wanted of a value, to follow "expected it to"."""
     if not is_condition(wanted):

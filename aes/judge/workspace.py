@@ -1,6 +1,7 @@
 """Checks on what an agent left in its workspace."""
 
 import asyncio
+import os
 import re
 from collections import Counter
 from dataclasses import replace
@@ -141,7 +142,9 @@ class Command(_InWorkspace):
         report = workspace.path / form.working_dir / form.junit if form.junit else None
         if report and within(workspace.root, report.parent) and not report.is_dir():
             report.unlink(missing_ok=True)  # Only what this run writes counts.
-        if isinstance(result := await form.result(workspace, form.run), Verdict):
+        # A shell reports only its last line's exit code, unless it is told to stop at a failure.
+        script = f"set -e; {form.run}" if "\n" in form.run.strip() and os.name != "nt" else form.run
+        if isinstance(result := await form.result(workspace, script), Verdict):
             return result
         code, printed = result
         ended = Verdict(True, reason=f"{quote(form.run)} ended with exit code {code}")
