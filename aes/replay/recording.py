@@ -1,19 +1,21 @@
 """The recording file: its name, and how it is read and written."""
 
+import base64
 import json
 import os
 import re
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from aes.data.exchange import Exchange
+from aes.data.exchange import Exchange, lay_out
 from aes.data.result import Key
 from aes.data.text import build, digest, dumps, fields_of
 from aes.errors import AesError, InvalidInput
 from aes.files import MAX_FILE_BYTES, read_text, shown, write_text
 from aes.replay import delta
-from aes.replay.take import Recording
+from aes.replay.take import Recording, Take
 
 FORMAT = 1
 SHARED_FILE = "shared.json"
@@ -74,6 +76,8 @@ def parse_recording(text: str, path: Path) -> Recording:
         recording = build(Recording, data)
         if not recording.takes:
             raise ValueError("no takes")
+        for take in recording.takes:
+            _try_out(take)
         return recording
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         if re.search(r"(?m)^(<{7}|>{7})", text):
@@ -83,6 +87,17 @@ def parse_recording(text: str, path: Path) -> Recording:
         else:
             cause = "is not a recording"
         raise DamagedRecording(f"{shown(path)} {cause}. Restore it from git, or run: aes record") from None
+
+
+def _try_out(take: Take) -> None:
+    """Raise now what would otherwise be raised inside the agent's call."""
+    for at in filter(None, (take.at, take.since, *(exchange.at for exchange in take.exchanges))):
+        datetime.fromisoformat(at)
+    for exchange in take.exchanges:
+        reply = exchange.reply
+        base64.b64decode(reply.base64)
+        if reply.layout:
+            lay_out(None, reply.layout)
 
 
 def write_recording(path: Path, recording: Recording, key: Key | None = None) -> None:
