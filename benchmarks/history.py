@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-CASES, TRIALS, STORED, ROUNDS = 200, 3, 1_000_000, 5
+CASES, TRIALS, STORED, ROUNDS = 200, 3, 1_000_000, 3
 COMMANDS = (("diff",), ("diff", "history"), ("history",), ("history", "c7"))
 AGENT = """
 import random
@@ -36,14 +36,15 @@ def aes(folder: Path, database: str, *arguments: str) -> float:
 def grow(path: Path) -> None:
     """Repeat the two runs until the store is full."""
     with contextlib.closing(sqlite3.connect(path)) as connection, connection:
+        (last,) = connection.execute("SELECT max(number) FROM runs").fetchone()
         for table, key in (("runs", "number"), ("cases", "run"), ("trials", "run")):
             columns = [column[1] for column in connection.execute(f"PRAGMA table_info({table})")]
             changed = {key: f"{key} + :by"} | ({"id": "id || :by"} if table == "runs" else {})
             if table == "runs":
                 changed["info"] = "json_set(info, '$.id', id || :by)"
             values = ", ".join(changed.get(name, name) for name in columns)
-            offsets = ({"by": by} for by in range(2, STORED // (CASES * TRIALS) + 2, 2))
-            connection.executemany(f"INSERT INTO {table} SELECT {values} FROM {table} WHERE {key} <= 2", offsets)
+            offsets = ({"by": last * copy} for copy in range(1, STORED // (2 * CASES * TRIALS) + 1))
+            connection.executemany(f"INSERT INTO {table} SELECT {values} FROM {table} WHERE {key} <= {last}", offsets)
         print(f"{connection.execute('SELECT count(*) FROM trials').fetchone()[0]:,} trials")
 
 
