@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from pydantic_core import from_json, to_json, to_jsonable_python
+
 T = TypeVar("T")
 
 
@@ -35,6 +37,26 @@ dumps: Callable[[Any], str] = json.JSONEncoder(
 """Compact JSON for JSON values and aes's dataclasses."""
 
 
+def quick_dumps(value: Any, exclude: set[str] | None = None) -> str:
+    """Several times faster than `dumps`. Its spelling may change with pydantic, so take no digest of it."""
+    try:
+        if not hasattr(value, "__dataclass_fields__"):
+            return to_json(value).decode()
+        serialise: Callable[..., bytes] = _adapter(type(value)).serializer.to_json  # type: ignore[arg-type]
+        return serialise(value, exclude=exclude, exclude_defaults=True, warnings=False).decode()
+    except ValueError:  # Half a surrogate pair cannot be UTF-8, but JSON can spell it.
+        fields = {k: v for k, v in fields_of(value).items() if k not in exclude} if exclude else value
+        return dumps(fields).encode("utf-8", "backslashreplace").decode()
+
+
+def loads(text: str | bytes) -> Any:
+    """`json.loads`, faster. The standard parser has the last word, as it accepts more and names the line."""
+    try:
+        return from_json(text)
+    except (ValueError, TypeError):
+        return json.loads(text)
+
+
 @functools.cache
 def _adapter(kind: Any) -> Any:
     from pydantic import TypeAdapter
@@ -52,8 +74,6 @@ def jsonable(value: Any) -> Any:
     """A user's value as plain JSON data; what has no JSON form becomes its text."""
     if value is None or type(value) is str:
         return value
-    from pydantic_core import to_jsonable_python
-
     return to_jsonable_python(value, fallback=str, bytes_mode="base64", inf_nan_mode="strings")
 
 

@@ -31,7 +31,7 @@ class Judging:
     provider_error: ProviderError | None = None
 
     async def judge(self, checks: Sequence[Planned], evidence: Evidence, turn: int | None) -> None:
-        seen = _redacted_view(evidence)
+        seen = "" if all(planned.check.survives_redaction for planned in checks) else _redacted_view(evidence)
         with on(Track(evidence.tape, Channel.JUDGE)):
             # Only the models' checks run side by side: the others may share a workspace.
             slow = [p for p in checks if p.check.layer is Layer.JUDGED]
@@ -138,6 +138,9 @@ def conclude(findings: Sequence[Finding], min_score: float | None, *, answers_ch
     Where the code changed an answer and a required check fails, that failure is the news, and not that
     a judge has yet to read the new answer.
     """
+    only = findings[0] if len(findings) == 1 and min_score is None else None
+    if only and only.status is Status.PASSED and only.required and only.weight:  # The commonest trial of all.
+        return Conclusion(Status.PASSED, only.score, "")
     counted = [f for f in findings if not f.aside and f.status is not Status.SKIPPED]
     scored = [f for f in counted if f.status in _SCORED and f.weight]
     total = sum(f.weight for f in scored)

@@ -1,6 +1,7 @@
 """From what a case says in `expect` and `policies` to the checks that are run."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,8 @@ from aes.imports import own
 from aes.judge.check import Check
 from aes.judge.registry import CHECKS, UNLISTED
 from aes.settings import Settings
+
+_MOST_KEPT = 20_000
 
 
 class Policy(Form):
@@ -51,8 +54,7 @@ class Plan:
     """Placed within the case."""
 
     def __iter__(self) -> Iterator[Planned]:
-        for checks in (*self.by_turn.values(), self.every_turn, self.final):
-            yield from checks
+        return itertools.chain(*self.by_turn.values(), self.every_turn, self.final)
 
 
 class Planner:
@@ -61,9 +63,19 @@ class Planner:
     def __init__(self, settings: Settings, judges: Mapping[str, Any] | None) -> None:
         self._settings = settings
         self._context = {"settings": settings, "judges": judges}
+        self._kept: dict[int, tuple[Case, Plan]] = {}
         self._policies: dict[int, tuple[Any, list[Planned], list[Mistake]]] = {}
 
+    def keep(self, case: Case) -> Plan:
+        """Plan a case that may soon be run. Only so many are kept, since a plan is larger than its case."""
+        plan = self.plan(case)
+        if len(self._kept) < _MOST_KEPT:
+            self._kept[id(case)] = case, plan
+        return plan
+
     def plan(self, case: Case) -> Plan:
+        if kept := self._kept.pop(id(case), None):
+            return kept[1]
         plan = Plan()
         found = plan.mistakes
         plan.final = self.checks(case.expect, ("expect",), found)

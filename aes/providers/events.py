@@ -1,11 +1,11 @@
 """The JSON in a model's response, whole or as server-sent events."""
 
-import json
 import re
 from collections.abc import Callable
 from typing import Any
 
 from aes.data.exchange import Reply
+from aes.data.text import loads
 
 _BLANK_LINE = re.compile(r"(?:\r\n|\n|\r(?!\n)){2}")
 _LINE_END = re.compile(r"\r\n|\n|\r")
@@ -24,7 +24,7 @@ def data_of(event: str) -> Any:
     """The JSON that one event carries, or None."""
     lines = [line[5:] for line in _LINE_END.split(event) if line.startswith("data:")]
     try:
-        return json.loads("\n".join(lines)) if lines else None
+        return loads("\n".join(lines)) if lines else None
     except (ValueError, RecursionError):
         return None
 
@@ -42,7 +42,7 @@ def read_body(reply: Reply, gather: Callable[[list[dict[str, Any]]], dict[str, A
     body = reply.json
     if not reply.layout:
         text = b"".join(reply.chunks()).decode("utf-8-sig") if reply.base64 else "".join(reply.text).lstrip("\ufeff")
-        body = json.loads(text) if text.lstrip()[:1] in ("{", "[") else _events(text)
+        body = loads(text) if text.lstrip()[:1] in ("{", "[") else _events(text)
     return body if isinstance(body, dict) else gather(body)
 
 

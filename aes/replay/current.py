@@ -33,14 +33,19 @@ def current() -> Track | None:
     return TRACK.get(_fallback[-1] if _fallback else None)
 
 
-@contextmanager
-def on(track: Track | None) -> Iterator[None]:
+class on:
     """Send the calls made inside to this track, or let them pass untouched."""
-    token = TRACK.set(track)
-    try:
-        yield
-    finally:
-        TRACK.reset(token)
+
+    __slots__ = ("_token", "_track")
+
+    def __init__(self, track: Track | None) -> None:
+        self._track = track
+
+    def __enter__(self) -> None:
+        self._token = TRACK.set(self._track)
+
+    def __exit__(self, *error: object) -> None:
+        TRACK.reset(self._token)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from aes import providers
 from aes.data.exchange import Kind, Request
-from aes.data.text import dumps
+from aes.data.text import quick_dumps
 from aes.replay.clock import MOMENT, both_current
 from aes.replay.ignore import Ignore
 from aes.replay.redact import CREDENTIAL
@@ -30,7 +30,7 @@ def is_identical(old: Request, new: Request) -> bool:
         old.body == new.body
         and (old.kind, old.method, old.api, old.form) == (new.kind, new.method, new.api, new.form)
         and (old.url == new.url or _address(old) == _address(new))
-        and dumps(old.body) == dumps(new.body)
+        and quick_dumps(old.body) == quick_dumps(new.body)
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from aes.data.exchange import Exchange, lay_out
 from aes.data.result import Key
-from aes.data.text import build, digest, dumps, fields_of
+from aes.data.text import build, digest, dumps, fields_of, loads
 from aes.errors import AesError, InvalidInput
 from aes.files import MAX_FILE_BYTES, read_text, shown, write_text
 from aes.replay import delta
@@ -61,7 +61,7 @@ def read_recording(path: Path) -> Recording | None:
 
 def parse_recording(text: str, path: Path) -> Recording:
     try:
-        data = json.loads(text)
+        data = loads(text)
         if data["format"] > FORMAT:
             raise NewerRecording(
                 f"{shown(path)} has recording format {data['format']}, and this aes reads up to {FORMAT}. Upgrade aes."

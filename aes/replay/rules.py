@@ -28,6 +28,8 @@ def _globs(patterns: list[str]) -> re.Pattern[str]:
 class Rules:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.root = settings.root.as_posix() if len(settings.root.parts) > 2 else ""
+        """The path that recordings leave out. A root such as /app is also ordinary text, in a URL for one."""
         self.ignore = Ignore(settings)
         self.patterns = [re.compile(pattern) for pattern in settings.redact]
         self.secrets = Secrets()

@@ -54,7 +54,7 @@ class Secrets:
         self._values: set[str] = set()
         self._headers: set[tuple[str, str]] = set()
         self._environment: dict[str, str] = {}
-        self._names: frozenset[object] = frozenset()
+        self._raw: object = None
 
     def add(self, value: str) -> None:
         if value in self._values or not looks_secret(value):
@@ -65,10 +65,10 @@ class Secrets:
 
     def read_environment(self) -> None:
         """Cheap to call often, which finds what an agent loads from a `.env` file while it runs."""
-        names = frozenset(getattr(os.environ, "_data", os.environ).values())
-        if names == self._names:
+        raw = getattr(os.environ, "_data", os.environ)
+        if raw == self._raw:
             return
-        self._names = names
+        self._raw = dict(raw)
         for name, value in list(os.environ.items()):
             if is_secret_name(name) and not (os.path.isabs(value) and os.path.exists(value)):
                 self.add(value.strip())

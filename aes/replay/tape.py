@@ -6,13 +6,13 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from dataclasses import replace
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from aes import providers
 from aes.data.exchange import Channel, Ending, Exchange, Kind, Reply, Request
 from aes.data.result import Drift, Key
-from aes.data.text import count, dumps
+from aes.data.text import count, dumps, quick_dumps
 from aes.replay import drift
 from aes.replay.current import Abort, Miss, on
 from aes.replay.match import Comparison, Difference, is_identical, shape
@@ -45,11 +45,8 @@ class Tape:
         key: Key | None = None,
     ) -> None:
         self.rules, self.recorded, self.live, self.key = rules, take or Take(), live, key
-        root = rules.settings.root
-        # A root such as /app is also ordinary text, in a URL for one.
-        paths = {PROJECT: root.as_posix()} if len(root.parts) > 2 else {}
-        self.redactor = Redactor(rules.secrets, rules.patterns, salt, paths)
-        self.started = datetime.now().astimezone()
+        self.redactor = Redactor(rules.secrets, rules.patterns, salt, {PROJECT: rules.root} if rules.root else {})
+        self._began = time.time()
         self.turn = 1
         self.exchanges: list[Exchange] = []
         self.paid: list[Exchange] = []
@@ -75,6 +72,10 @@ class Tape:
     @property
     def is_shared(self) -> bool:
         return self.rules.shared is self
+
+    @property
+    def started(self) -> datetime:
+        return datetime.fromtimestamp(self._began, UTC).astimezone()
 
     def replays(self, channel: Channel) -> bool:
         return channel not in self.live
@@ -190,7 +191,7 @@ class Tape:
             raise Abort(f"aes refused {what}: its trial has ended")
 
     def _restored(self, reply: Reply) -> Reply:
-        text = dumps([reply.json, reply.headers]) if not reply.text else "".join(reply.text)
+        text = "".join([*reply.text, *reply.headers.values(), quick_dumps(reply.json)])
         if "<aes:" not in text:
             return reply
         restore = self.redactor.restore

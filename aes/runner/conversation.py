@@ -1,10 +1,11 @@
 """One conversation between a user and the agent, judged turn by turn. A single input is its shortest form."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from aes.agent.base import Notes, Session, Stage
 from aes.data.case import Case
@@ -30,10 +31,8 @@ from aes.runner.user import ScriptedUser, User
 class Conversation:
     def __init__(self, harness: Harness, case: Case, plan: Plan, tape: Tape) -> None:
         self.harness, self.case, self.plan, self.tape = harness, case, plan, tape
-        self.blocked = 0.0
-        """Seconds for which this trial's own code held up the event loop."""
         self.answers_only = harness.answers_only(case)
-        self.deadline = Deadline(harness.timeout(case), lambda: tape.waited + harness.watchdog.stalled - self.blocked)
+        self.deadline = Deadline(harness.timeout(case), lambda: tape.waited + harness.watchdog.stalled)
         self.judging = Judging(max(self.deadline.seconds, harness.settings.timeout))
         self.transcriber = Transcriber()
         self.printed = Printed()
@@ -49,30 +48,33 @@ class Conversation:
         self._stage = Stage(self.case, harness.settings, self.tape, harness.models, harness.tools, workspace)
         TRACK.set(Track(self.tape, Channel.AGENT))
         PRINTED.set(self.printed)
+        task = asyncio.current_task()
+        harness.watchdog.listeners[task] = self._on_blocking
         try:
-            with harness.watchdog.watching(self._on_blocking):
-                async with AsyncExitStack() as self._stack:
-                    await self._talk()
+            async with AsyncExitStack() as self._stack:
+                await self._talk()
         except BaseException as error:
             self.error = error
+        finally:
+            del harness.watchdog.listeners[task]
 
     def _on_blocking(self, seconds: float, place: str) -> bool:
-        self.blocked += seconds
+        self.deadline.blocked += seconds
         self.tape.warn(
             f"An async agent blocks the event loop at {place}, so no other case can run meanwhile. "
             "Await an async call there, or make the agent a plain `def`."
         )
-        return self.blocked > self.deadline.seconds
+        return self.deadline.blocked > self.deadline.seconds
 
     async def _talk(self) -> None:
         turns, user = self.transcriber.turns, self._user()
-        self._stack.push_async_callback(user.close)
         while True:
             self.error_channel = Channel.SIMULATOR
             with on(Track(self.tape, Channel.SIMULATOR)):
                 move = await user.move(turns)
             self.error_channel = Channel.AGENT
-            await self._judge(move.checks, turns[-1:], len(turns))
+            if move.checks:
+                await self._judge(move.checks, turns[-1:], len(turns))
             if move.message is None:
                 self.ending = move.ending
                 break
@@ -85,18 +87,19 @@ class Conversation:
     def _user(self) -> User:
         if self.case.simulate is None:
             return ScriptedUser(self.case)
-        user: User = own("aes.runner.simulation:SimulatedUser")(self._stage, self.harness.planner)
-        return user
+        user: Any = own("aes.runner.simulation:SimulatedUser")(self._stage, self.harness.planner)
+        self._stack.push_async_callback(user.close)
+        return cast(User, user)
 
     async def _take_turn(self, message: Any) -> None:
         tape, notes = self.tape, self._stage.notes
         tape.turn = len(self.transcriber.turns) + 1
-        history = self.transcriber.transcript().messages
+        history = self.transcriber.transcript().messages if self.transcriber.turns else []
         first, reused, waited, started = len(tape.exchanges), len(tape.reused), tape.waited, time.monotonic()
         response = Response("")
         with spans.collected(self.plan) as emitted:
             try:
-                with self.deadline.running():
+                with self.deadline:
                     response = await (self._recorded_answer if self.answers_only else self._answer)(message, history)
             finally:
                 seconds: float | None

@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 _GRACE = 3.0
@@ -14,6 +13,8 @@ class Deadline:
     def __init__(self, seconds: float, excused: Callable[[], float]) -> None:
         self.seconds = seconds
         self.expired = False
+        self.blocked = 0.0
+        """Seconds for which this trial itself held up the event loop. They excuse only the others."""
         self._used = 0.0
         self._excused = excused
         self._loop = asyncio.get_running_loop()
@@ -22,7 +23,7 @@ class Deadline:
     async def watch(self, work: Coroutine[Any, Any, None], on_stop: Callable[[], None]) -> None:
         """Run the work in a task of its own, until it ends or the time is up."""
         task = self._loop.create_task(work)
-        task.add_done_callback(lambda _: self._wake())
+        task.add_done_callback(self._wake)
         try:
             await self._over
         finally:
@@ -33,30 +34,27 @@ class Deadline:
         if task.done() and not task.cancelled():
             task.result()
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        started, excused = time.monotonic(), self._excused()
+    def __enter__(self) -> None:
+        """The clock runs inside a `with` block."""
+        self._zero = self._clock() - self._used
+        self._alarm = self._loop.call_later(self.seconds - self._used, self._ring)
 
-        def used() -> float:
-            return self._used + time.monotonic() - started - (self._excused() - excused)
+    def __exit__(self, *error: object) -> None:
+        self._alarm.cancel()
+        self._used = self._clock() - self._zero
+        # An async agent that blocks the loop keeps the alarm from ringing.
+        self.expired = self.expired or self._used > self.seconds
 
-        def ring() -> None:
-            nonlocal alarm
-            if (left := self.seconds - used()) > 0:
-                alarm = self._loop.call_later(left, ring)
-            else:
-                self.expired = True
-                self._wake()
+    def _clock(self) -> float:
+        return time.monotonic() - self._excused() + self.blocked
 
-        alarm = self._loop.call_later(self.seconds - self._used, ring)
-        try:
-            yield
-        finally:
-            alarm.cancel()
-            self._used = used()
-            # An async agent that blocks the loop keeps the alarm from ringing.
-            self.expired = self.expired or self._used > self.seconds
+    def _ring(self) -> None:
+        if (left := self.seconds - (self._clock() - self._zero)) > 0:
+            self._alarm = self._loop.call_later(left, self._ring)
+        else:
+            self.expired = True
+            self._wake()
 
-    def _wake(self) -> None:
+    def _wake(self, _: object = None) -> None:
         if not self._over.done():
             self._over.set_result(None)

@@ -13,8 +13,8 @@ from aes.runner import printing
 from aes.runner.case import wanted
 from aes.runner.choose import Choice, choose
 from aes.runner.harness import Harness
-from aes.runner.job import Job
 from aes.runner.interpreter import run_loop
+from aes.runner.job import Job
 from aes.runner.schedule import run_cases
 from aes.settings import Settings
 from aes.suite.load import load

@@ -4,7 +4,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,12 +24,13 @@ class _Collected:
 _COLLECTED: ContextVar[_Collected | None] = ContextVar("aes_spans", default=None)
 
 
-@contextmanager
-def collected(plan: Plan) -> Iterator[list[Span]]:
+def collected(plan: Plan) -> AbstractContextManager[list[Span]]:
     """The list fills as the agent's spans start, and each is brought up to date when it ends."""
-    if not any(planned.judge == "spans" for planned in plan):
-        yield []
-        return
+    return _collecting() if "spans" in [planned.judge for planned in plan] else nullcontext([])
+
+
+@contextmanager
+def _collecting() -> Iterator[list[Span]]:
     _watch()
     turn = _Collected()
     token = _COLLECTED.set(turn)

@@ -10,8 +10,8 @@ from typing import Any
 from aes.data.case import Case
 from aes.data.exchange import Channel, Kind
 from aes.data.result import Fault, Source, Trial
-from aes.data.text import clip, digest, dumps
-from aes.data.transcript import Usage
+from aes.data.text import clip, digest, dumps, quick_dumps
+from aes.data.transcript import NO_USAGE, Usage
 from aes.data.verdict import Status
 from aes.errors import AesError, ProviderError
 from aes.imports import user_traceback
@@ -116,7 +116,7 @@ async def _attempt(harness: Harness, case: Case, plan: Plan, tape: Tape) -> Atte
         set_up = str(error)
     finally:
         tape.close()
-    fault = provider_fault(tape) or conversation.judging.provider_error
+    fault = (provider_fault(tape) if tape.paid else None) or conversation.judging.provider_error
     fault = fault or (conversation.error if isinstance(conversation.error, ProviderError) else None)
     harness.rules.secrets.read_environment()
     trial = _redacted(_result(conversation, fault, set_up), tape.redactor.without(path=PROJECT))
@@ -150,7 +150,7 @@ def _result(conversation: Conversation, provider_error: ProviderError | None, se
         answers_only=conversation.answers_only or tape.answers_only,
         behaviour=dumps([[turn.output, [[c.name, c.arguments] for c in turn.tool_calls]] for turn in turns]),
         recorded_failing=tape.recorded.failing if replayed and tape.recorded.status else None,
-        detail=dumps(conversation.transcriber.transcript(conversation.printed.text())),
+        detail=quick_dumps(conversation.transcriber.transcript(conversation.printed.text())),
     )
     overruled = _overruling(conversation, provider_error, set_up)
     if not overruled:
@@ -188,6 +188,8 @@ def _overruling(conversation: Conversation, provider_error: ProviderError | None
 
 
 def _usage(tape: Tape, channel: Channel) -> Usage:
+    if not tape.exchanges:
+        return NO_USAGE
     asked = (e for e in tape.exchanges if e.channel is channel and e.request.kind is Kind.MODEL)
     return Usage.total(Usage(**exchange.reply.json["usage"]) for exchange in asked if exchange.reply.json)
 

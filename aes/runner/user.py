@@ -22,7 +22,6 @@ class Move:
 
 class User(Protocol):
     async def move(self, turns: Sequence[Turn]) -> Move: ...
-    async def close(self) -> None: ...
 
 
 class ScriptedUser:
@@ -31,6 +30,3 @@ class ScriptedUser:
 
     async def move(self, turns: Sequence[Turn]) -> Move:
         return Move(self._messages[len(turns)] if len(turns) < len(self._messages) else None)
-
-    async def close(self) -> None:
-        pass

@@ -26,17 +26,9 @@ class Watchdog:
         """Seconds in all for which the loop stood still. They count against no other trial's deadline."""
         self.may_interrupt = False
         self._root = root
-        self._listeners: dict[Any, Listener] = {}
+        self.listeners: dict[Any, Listener] = {}
+        """For each task that holds a conversation."""
         self._doomed: Any = None
-
-    @contextmanager
-    def watching(self, listener: Listener) -> Iterator[None]:
-        task = asyncio.current_task()
-        self._listeners[task] = listener
-        try:
-            yield
-        finally:
-            del self._listeners[task]
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -60,7 +52,7 @@ class Watchdog:
                 loop.call_soon_threadsafe(answered.set)
             elif task and task is suspect:
                 self.stalled += now - since
-                listener, place = self._listeners.get(task), self._place(thread)
+                listener, place = self.listeners.get(task), self._place(thread)
                 if listener and place and listener(now - since, place) and self.may_interrupt and _INTERRUPT:
                     self._doomed = task
                     signal.pthread_kill(thread, _INTERRUPT)

@@ -24,8 +24,8 @@ from aes.processes import end_group
 from aes.replay.take import Recording
 from aes.runner import printing
 from aes.runner.harness import Harness
-from aes.runner.job import Job
 from aes.runner.interpreter import tune_interpreter
+from aes.runner.job import Job
 from aes.runner.schedule import run_cases
 from aes.suite.load import load
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aes.data.result import CaseResult, Key, RunInfo, Source, Trial, tally
-from aes.data.text import dumps, fields_of
+from aes.data.text import dumps, quick_dumps
 from aes.diff.baseline import behaviour
 from aes.diff.summary import summarise
 
@@ -59,22 +59,20 @@ def run_row(info: RunInfo, cases: Sequence[CaseResult] | None = None) -> dict[st
 
 
 def case_row(run: int, case: CaseResult) -> Row:
-    counts, fields = case.counts, fields_of(case)
-    fields.pop("trials", None)
+    counts = case.counts
     live = tally([trial for trial in case.trials if trial.source is not Source.REPLAY])
     return (
         *(run, *case.key, case.status.value, case.score, counts.passes, counts.trials, live.passes, live.trials),
-        *(case.fingerprint, case.takes, behaviour(case), _storable(dumps(fields))),
+        *(case.fingerprint, case.takes, behaviour(case), quick_dumps(case, {"trials"})),
     )
 
 
 def trial_row(run: int, key: Key, number: int, trial: Trial) -> Row:
-    fields, usage = fields_of(trial), trial.usage
-    fields.pop("detail", None)
+    usage = trial.usage
     return (
         *(run, *key, number, trial.status.value, trial.source.value, trial.score, trial.seconds),
         *(usage.input_tokens, usage.output_tokens, usage.cost),
-        *(_storable(dumps(fields)), _storable(trial.transcript_json)),
+        *(quick_dumps(trial, {"detail"}), _storable(trial.transcript_json)),
     )
 
 

@@ -28,7 +28,7 @@ class Writer:
         self._history = history
         self._database: aiosqlite.Connection | None = None
         self._run = 0
-        self._cases: list[rows.Row] = []
+        self._cases: list[CaseResult] = []
         self._trials: dict[tuple[Key, int], Trial] = {}
         self._early: dict[Key, int] = {}
         """The highest number among the trials that came before their case."""
@@ -57,7 +57,7 @@ class Writer:
     async def add_case(self, case: CaseResult) -> None:
         if self.error:
             return
-        self._cases.append(rows.case_row(self._run, case))
+        self._cases.append(case)
         for number, trial in enumerate(case.trials):
             self._queue(case.key, number, trial)
         if self._early.pop(case.key, -1) >= len(case.trials):
@@ -99,7 +99,7 @@ class Writer:
                 trial_rows = [rows.trial_row(self._run, *place, trial) for place, trial in trials.items()]
                 await self._database.execute("BEGIN IMMEDIATE")
                 await self._database.executemany(rows.ADD_TRIAL, trial_rows)
-                await self._database.executemany(rows.ADD_CASE, cases)
+                await self._database.executemany(rows.ADD_CASE, [rows.case_row(self._run, case) for case in cases])
                 await self._database.commit()
                 for place, trial in trials.items():
                     # A trial that came early may yet be moved or dropped, and its row given to another.

@@ -25,7 +25,7 @@ def build(drafts: Iterable[Draft], suite: str, planner: Planner, reading: Readin
             wrong += map(_reworded, mistakes(error, Case))
             planner.checks(written.get("expect"), ("expect",), wrong)
         else:
-            wrong += planner.plan(case).mistakes
+            wrong += planner.keep(case).mistakes
             yield case
         for place, message in wrong:
             reading.report(draft.find(place), message + draft.note)
