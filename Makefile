@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 FRAMEWORKS := $(patsubst examples/frameworks/requirements-%.txt,.venvs/%/installed,$(wildcard examples/frameworks/requirements-*.txt))
 
+# Without bytecode, every process that the tests start would compile its libraries again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow lint bench
 
 demo: .venv/installed
@@ -12,7 +15,7 @@ test: .venv/installed-dev
 
 # Frameworks, Node, a browser, Dask and installs. A test whose program is missing skips, and says so.
 test-slow: .venv/installed-dev $(FRAMEWORKS)
-	-test ! -f examples/node/package.json || npm install --prefix examples/node --no-package-lock --no-audit --no-fund
+	! command -v npm >/dev/null || npm install --prefix examples/node --no-package-lock --no-audit --no-fund
 	$(BIN)/pytest -q -n auto -rs -m slow
 
 lint: .venv/installed-dev
@@ -25,6 +28,8 @@ bench: .venv/installed-dev
 	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python .venvs/bench
 	$(BIN)/uv pip install -q --compile-bytecode --python .venvs/bench/bin/python -e . -r benchmarks/requirements.txt
 	.venvs/bench/bin/python -m benchmarks.speed
+	.venvs/bench/bin/python -m benchmarks.history
+	.venvs/bench/bin/python -m benchmarks.conversations
 	.venvs/bench/bin/python -m benchmarks.gate
 
 .venv/installed: pyproject.toml

@@ -6,10 +6,9 @@ Details go to standard error, and one line for each figure to standard output.
 import json
 import os
 import shutil
-import sqlite3
 import sys
 import tempfile
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from aes.replay.recording import read_recording
@@ -99,28 +98,6 @@ def answers(folder):
     yield f"5,000 answers of 100 KB, with the JSON report: {found['aes'].megabytes:.0f} MB"
 
 
-def store(folder, cases=1000):
-    few, many = workloads.echo(folder / "few", cases), folder / "many"
-    for _ in range(2):
-        once(RUN, few)
-    shutil.copytree(few, many)
-    with closing(sqlite3.connect(many / ".aes/history.sqlite")) as database, database:
-        columns = {t: [c[1] for c in database.execute(f"PRAGMA table_info({t})")] for t in ("runs", "cases", "trials")}
-        for number in range(3, 1_000_000 // cases + 1):
-            database.execute(
-                f"INSERT INTO runs SELECT ?1, 'copy' || ?1, {', '.join(columns['runs'][2:])} FROM runs WHERE number = 2",
-                (number,),
-            )
-            for table in ("cases", "trials"):
-                database.execute(
-                    f"INSERT INTO {table} SELECT ?, {', '.join(columns[table][1:])} FROM {table} WHERE run = 2",
-                    (number,),
-                )
-    for name in ("diff", "history"):
-        found = interleaved(ROUNDS, few=((*AES, name), few), many=((*AES, name), many))
-        yield f"aes {name} with 1,000,000 trials: {found['many'].cpu / found['few'].cpu:.2f} × two runs"
-
-
 def live(folder):
     sources = {
         "async": "import asyncio\nasync def run(message):\n    await asyncio.sleep(1)\n    return message\n",
@@ -133,7 +110,7 @@ def live(folder):
         yield f"1,000 {kind} cases of 1 s at concurrency 200: {seconds / 5:.2f} × the ideal wall time"
 
 
-BENCHMARKS = {f.__name__.rstrip("_"): f for f in (help_, echo, replay, workers, scale, answers, store, live)}
+BENCHMARKS = {f.__name__.rstrip("_"): f for f in (help_, echo, replay, workers, scale, answers, live)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or BENCHMARKS:

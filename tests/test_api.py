@@ -27,7 +27,12 @@ def run(agent, cases, **options):
 
 
 def test_a_runner_judges_loaded_cases_and_the_store_finds_regressions(in_project):
-    in_project.cases(*({"input": text, "expect": {"judge": "short", "metadata": {"most": 4}, "metric": "brevity"}} for text in ("ab", "abc")))
+    in_project.cases(
+        *(
+            {"input": text, "expect": {"judge": "short", "metadata": {"most": 4}, "metric": "brevity"}}
+            for text in ("ab", "abc")
+        )
+    )
     cases = load_cases("cases/suite.yaml")
     before, after = run(lambda text: text, cases, concurrency=4), run(lambda text: text * 2, cases)
     assert [(result.id, result.passed, result.score) for result in after] == [("c0", True, 1.0), ("c1", False, 0.0)]
@@ -44,7 +49,12 @@ def test_a_runner_sees_model_calls_and_leaves_other_code_alone(in_project):
     from openai import OpenAI
 
     def agent(message):
-        return OpenAI().chat.completions.create(model="m", messages=[{"role": "user", "content": message}]).choices[0].message.content
+        return (
+            OpenAI()
+            .chat.completions.create(model="m", messages=[{"role": "user", "content": message}])
+            .choices[0]
+            .message.content
+        )
 
     (result,) = run(agent, [Case(id="a", input="hi", expect={"contains": "echo"})])
     assert (result.passed, result.trials[0].usage.input_tokens) == (True, 10)
@@ -65,7 +75,10 @@ def test_a_replayer_is_an_agent_and_an_unknown_question_is_stale(in_project):
 
 def test_mistakes_raise_before_anything_runs(in_project):
     with pytest.raises(AesError, match=r'(?s)unknown check "contain".*unknown judge "shrt"'):
-        run(pytest.fail, [Case(id="a", input="x", expect={"contain": "x"}), Case(id="b", input="x", expect={"judge": "shrt"})])
+        run(
+            pytest.fail,
+            [Case(id="a", input="x", expect={"contain": "x"}), Case(id="b", input="x", expect={"judge": "shrt"})],
+        )
 
 
 def test_no_exported_name_shadows_a_module():

@@ -36,7 +36,9 @@ def test_the_readmes_agent_records_and_replays(project):
 def test_the_python_apis_program_runs(project):
     for name, text in files_of(REPOSITORY / "docs/python.md"):
         project.write(name, text)
-    done = subprocess.run([sys.executable, "program.py"], cwd=project.path, env=project.environment(), capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "program.py"], cwd=project.path, env=project.environment(), capture_output=True, text=True
+    )
     assert done.stdout.endswith("['greeting']\n"), done.stderr
 
 

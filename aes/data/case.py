@@ -66,6 +66,6 @@ class Case(Form):
 
     def fingerprint(self) -> str:
         """Changes when the case asks or expects something else, which restarts its history."""
-        turns = self.turns and [[turn.user, turn.expect] for turn in self.turns]
+        turns = [[turn.user, turn.expect] for turn in self.turns] if self.turns else None
         forms = [form and form.model_dump(exclude_defaults=True) for form in (self.simulate, self.workspace)]
         return digest(dumps([self.input, turns, forms, self.context, self.expect, self.min_score]), 8)

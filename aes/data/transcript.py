@@ -32,7 +32,7 @@ class Usage:
             figures = [getattr(part, name) for part in used]
             return None if None in figures else sum(figures)
 
-        return Usage(*map(add, Usage.__slots__))  # type: ignore[attr-defined]
+        return Usage(*map(add, Usage.__slots__))
 
 
 NO_USAGE = Usage()

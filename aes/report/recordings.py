@@ -33,7 +33,8 @@ def forecast_lines(needs: Sequence[Need], cases: int) -> Iterator[str]:
         else f"about {count(round(sum(filter(None, calls))), 'model call')}"
     )
     price = "at an unknown cost" if None in costs else f"for about ${sum(filter(None, costs)):.4f}"
-    yield f"Recording {len(needs):,} of {count(cases, 'case')} would take {size}, {price}. Nothing was called or written."
+    yield f"Recording {len(needs):,} of {count(cases, 'case')} would take {size}, {price}."
+    yield "Nothing was called or written."
 
 
 def inventory_lines(entries: Sequence[Entry]) -> Iterator[str]:

@@ -69,9 +69,7 @@ def _turns(entry: dict[str, Any]) -> list[LoggedTurn]:
     request = entry["request"] if isinstance(entry.get("request"), dict) else entry
     messages = next((request[key] for key in _MESSAGES if isinstance(request.get(key), list)), None)
     if messages is None:
-        message, output = (
-            [entry[key] for key in keys if entry.get(key) is not None][0] for keys in (_INPUTS, _OUTPUTS)
-        )
+        message, output = (entry[min(keys, key=lambda key: entry.get(key) is None)] for keys in (_INPUTS, _OUTPUTS))
         return [LoggedTurn(message, output)]
     if isinstance(reply := entry.get("response"), dict):
         messages = [*messages, reply["choices"][0]["message"] if "choices" in reply else reply]

@@ -36,7 +36,9 @@ def test_every_command_has_help_and_docs(project):
 
 def test_help_imports_nothing_heavy(project):
     script = "import sys, aes.cli; aes.cli.cli.main(['--help'], standalone_mode=False); print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", script], cwd=REPOSITORY, capture_output=True, text=True).stdout.split()
+    loaded = subprocess.run(
+        [sys.executable, "-c", script], cwd=REPOSITORY, capture_output=True, text=True
+    ).stdout.split()
     assert "aes.cli.record" in loaded
     assert not {"pydantic", "rich", "yaml", "asyncio", "openai"} & set(loaded)
 
@@ -56,7 +58,10 @@ def test_the_example_replays_with_no_key_and_its_prompt_is_under_test(project):
     assert "state retention" in outcome.out
     project.edit("examples/sales/agent.py", "10% off", "15% off")
     outcome = project.aes("run", offline=True)
-    assert (outcome.code, outcome.out.count("+ Discounts are for annual plans only. Never offer more than 15% off.")) == (1, 1)
+    assert (
+        outcome.code,
+        outcome.out.count("+ Discounts are for annual plans only. Never offer more than 15% off."),
+    ) == (1, 1)
 
 
 @pytest.mark.slow

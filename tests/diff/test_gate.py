@@ -16,7 +16,9 @@ def answer(project, **by_input):
     """Each named input cycles through its answers, where 1 is good and 0 is bad. Others are always good."""
     cycles = {name: itertools.cycle(pattern) for name, pattern in by_input.items()}
     numbers = itertools.count()
-    project.provider.script = lambda seen: f"{'good' if next(cycles.get(seen.last, iter('1'))) == '1' else 'bad'} {next(numbers)}"
+    project.provider.script = lambda seen: (
+        f"{'good' if next(cycles.get(seen.last, iter('1'))) == '1' else 'bad'} {next(numbers)}"
+    )
 
 
 def cases(project, *names, **more):
@@ -162,7 +164,9 @@ def test_refresh_replaces_a_recording_only_for_a_reason(gated):
     def refresh():
         before = {name: gated.read(f"recordings/suite/{name}.json") for name in ("a", "b", "known")}
         outcome = gated.record("--refresh")
-        return outcome.code, [name for name, text in before.items() if gated.read(f"recordings/suite/{name}.json") != text]
+        return outcome.code, [
+            name for name, text in before.items() if gated.read(f"recordings/suite/{name}.json") != text
+        ]
 
     answer(gated, a="110", known="0")
     assert refresh() == (0, [])

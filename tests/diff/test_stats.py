@@ -29,7 +29,9 @@ def test_fisher_agrees_with_scipy(scipy, old, new):
 @given(COUNTS)
 def test_mcnemar_and_wilson_agree_with_scipy(scipy, counts):
     differences = [1] * counts.passes + [-1] * (counts.trials - counts.passes) + [0, 0]
-    assert stats.sign_flip(differences) == pytest.approx(scipy.binomtest(counts.passes, counts.trials, alternative="less").pvalue)
+    assert stats.sign_flip(differences) == pytest.approx(
+        scipy.binomtest(counts.passes, counts.trials, alternative="less").pvalue
+    )
     interval = scipy.binomtest(counts.passes, counts.trials).proportion_ci(method="wilson")
     assert stats.wilson(counts.passes, counts.trials) == pytest.approx(tuple(interval), abs=1e-9)
 

@@ -82,7 +82,9 @@ def test_renaming_key_order_headers_and_host_do_not_count(recorded):
     recorded.edit("agent.py", '"red"', '"blue"')
     outcome = recorded.replay(env={"OPENAI_BASE_URL": "http://localhost:9/gateway/v1"})
     assert outcome.code == 0, outcome.text
-    assert outcome.trial["tool_calls"] == [{"name": "lookup", "arguments": {"name": "hi 0"}, "result": "hi 0 is in stock"}]
+    assert outcome.trial["tool_calls"] == [
+        {"name": "lookup", "arguments": {"name": "hi 0"}, "result": "hi 0 is in stock"}
+    ]
 
 
 def test_broken_code_after_the_model_fails(recorded):
@@ -177,7 +179,9 @@ def moved_back(project, name, days, spellings):
 
 def test_todays_date_is_forgiven_tomorrow_and_any_other_date_is_not(project):
     project.agent("import datetime\nNOW = datetime.datetime.now()\n" + CHAT_AGENT)
-    project.edit("agent.py", '"Be brief."', 'f"It is {NOW:%A, %d %B %Y} ({NOW.isoformat()}). The sale ends 2031-05-06."')
+    project.edit(
+        "agent.py", '"Be brief."', 'f"It is {NOW:%A, %d %B %Y} ({NOW.isoformat()}). The sale ends 2031-05-06."'
+    )
     project.cases({"expect": {"contains": "echo"}})
     project.record()
     moved_back(project, "recordings/suite/c0.json", 40, ["%Y-%m-%d", "%A, %d %B %Y"])
@@ -191,7 +195,7 @@ def test_todays_date_is_forgiven_tomorrow_and_any_other_date_is_not(project):
 
 def test_the_project_may_move(project, tmp_path_factory):
     project.provider.script = lambda seen: seen.body["messages"][0]["content"]
-    project.agent(CHAT_AGENT.replace('"Be brief."', '__file__'))
+    project.agent(CHAT_AGENT.replace('"Be brief."', "__file__"))
     project.cases({"expect": {"contains": "agent.py"}})
     project.record()
     assert str(project.path) not in project.read("recordings/suite/c0.json")

@@ -18,7 +18,11 @@ from aes.replay.tape import Tape
 from aes.settings import Settings
 
 SCALARS = st.none() | st.booleans() | st.integers(-(10**6), 10**6) | st.text(max_size=12) | st.just("x" * 300)
-JSON = st.recursive(SCALARS, lambda v: st.lists(v, max_size=4) | st.dictionaries(st.text("abc", max_size=2), v, max_size=4), max_leaves=12)
+JSON = st.recursive(
+    SCALARS,
+    lambda v: st.lists(v, max_size=4) | st.dictionaries(st.text("abc", max_size=2), v, max_size=4),
+    max_leaves=12,
+)
 URL = "http://127.0.0.1:9/v1/chat/completions"
 
 
@@ -82,7 +86,8 @@ NOW = datetime(2026, 11, 21, 9, 5, tzinfo=timezone(timedelta(hours=-5)))
 
 
 @pytest.mark.parametrize(
-    "spelling", ["%Y-%m-%d", "%m/%d/%Y", "%d.%m.%Y", "%B %d, %Y", "%d %b %Y", "%A", "%H:%M", "%I:%M %p", "%Y-%m-%dT%H:%M:%S%z"]
+    "spelling",
+    ["%Y-%m-%d", "%m/%d/%Y", "%d.%m.%Y", "%B %d, %Y", "%d %b %Y", "%A", "%H:%M", "%I:%M %p", "%Y-%m-%dT%H:%M:%S%z"],
 )
 def test_only_the_time_of_the_recording_may_become_now(spelling):
     def forgiven(old, new):

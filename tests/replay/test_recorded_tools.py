@@ -70,7 +70,9 @@ def test_an_agent_that_writes_to_a_database_replays_without_writing(project):
         assert (outcome.code, refunds()) == (0, 4), outcome.text
     assert [call["name"] for call in outcome.trial["tool_calls"]] == ["refund"]
 
-    project.edit("shop.py", "def refund(order, amount=10):", 'def refund(\n order, amount = 10\n):\n    """Pay."""  # now')
+    project.edit(
+        "shop.py", "def refund(order, amount=10):", 'def refund(\n order, amount = 10\n):\n    """Pay."""  # now'
+    )
     assert project.replay().code == 0
     project.edit("shop.py", "(order, amount))", "(order, amount * 2))")
     assert project.replay().case["reason"] == "tool `refund`: code changed"
@@ -132,7 +134,9 @@ def test_results_and_exceptions_come_back_with_their_types(project):
 
 
 def test_a_result_that_cannot_be_stored_is_named(project):
-    project.agent("import aes\n@aes.tool\ndef connect(): return object()\ndef run(message): return str(bool(connect()))")
+    project.agent(
+        "import aes\n@aes.tool\ndef connect(): return object()\ndef run(message): return str(bool(connect()))"
+    )
     project.cases({"expect": {"equals": "True"}})
     outcome = project.record()
     assert outcome.code == 1

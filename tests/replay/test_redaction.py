@@ -34,8 +34,12 @@ def test_a_key_in_the_query_matches_any_other_and_none(project):
 
 def test_a_cookie_and_an_echoed_key_are_nowhere(project):
     error = {"error": {"message": f"bad request for {KEY} with sess-9f8e7d6c5b4a"}}
-    project.provider.say(Raw(error, 400, {"set-cookie": "session=sess-9f8e7d6c5b4a; Path=/", "x-secret": "hush-hush-1"}))
-    project.agent(CHAT_AGENT + "\ndef safe(message):\n  try: run(message, [])\n  except Exception as e: print(e); return str(e)")
+    project.provider.say(
+        Raw(error, 400, {"set-cookie": "session=sess-9f8e7d6c5b4a; Path=/", "x-secret": "hush-hush-1"})
+    )
+    project.agent(
+        CHAT_AGENT + "\ndef safe(message):\n  try: run(message, [])\n  except Exception as e: print(e); return str(e)"
+    )
     project.cases({"expect": {"contains": "nothing"}, "agent": "agent:safe"}, {"expect": {"contains": "x"}})
     outcome = project.record(*REPORTS)
     assert outcome.statuses == {"c0": "failed", "c1": "error"}

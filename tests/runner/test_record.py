@@ -12,7 +12,10 @@ from tests.replay.test_matching import AGENT, tool_loop
 ECHO = {"expect": {"contains": "echo"}}
 FILE = "recordings/suite/c0.json"
 NO_RETRIES = CHAT_AGENT.replace("OpenAI()", "OpenAI(max_retries=0)")
-SWALLOWING = NO_RETRIES + "\nask = run\ndef run(message):\n  try: return ask(message, [])\n  except Exception: return 'echo sorry'"
+SWALLOWING = (
+    NO_RETRIES
+    + "\nask = run\ndef run(message):\n  try: return ask(message, [])\n  except Exception: return 'echo sorry'"
+)
 
 
 def test_one_changed_tool_result_in_200_cases_costs_one_call(project):

@@ -25,7 +25,10 @@ def test_no_cases_trouble_touches_another(project):
             if message == "stops": raise StopIteration
             return "ok"
     """)
-    project.cases({"id": "hangs", "input": "hangs", "timeout": 0.3} | OK, *({"id": n, "input": n} | OK for n in ("exits", "interrupts", "cancels", "stops", "fine")))
+    project.cases(
+        {"id": "hangs", "input": "hangs", "timeout": 0.3} | OK,
+        *({"id": n, "input": n} | OK for n in ("exits", "interrupts", "cancels", "stops", "fine")),
+    )
     outcome = project.live("--concurrency", 1)
     assert [case["trials"][0]["fault"] for case in outcome.json["cases"]] == ["timeout", *["crash"] * 4, None]
     assert outcome.json["summary"]["trials"] == {"passes": 1, "trials": 6}
