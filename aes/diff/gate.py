@@ -1,5 +1,6 @@
 """The one function that decides whether a run is green."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -186,11 +187,16 @@ def _certain_regression(old: Standing, case: CaseResult) -> tuple[Grounds, str] 
             if broken and (old.counts.passes or broken & unexcused):
                 return Grounds.SAME_TAKES, "fails a check that the same take passed when it was recorded"
     if unexcused and old.fingerprint and old.fingerprint != case.fingerprint:
-        return grounds, f"was edited, and now fails {', '.join(sorted(unexcused))}"
+        return grounds, f"was edited, and now fails {_named(unexcused)}"
     could_be_noise = not same and case.confirmation is not None and old.counts.passes and _evidence(case).passes
     if unexcused and old.status is not Status.PASSED and not could_be_noise:
-        return grounds, f"a known failure now also fails {', '.join(sorted(unexcused))}"
+        return grounds, f"a known failure now also fails {_named(unexcused)}"
     return None
+
+
+def _named(checks: set[str]) -> str:
+    """Without the digests that tell two checks of one kind apart."""
+    return ", ".join(sorted({re.sub(r":[0-9a-f]{6}$", "", check) for check in checks}))
 
 
 def _grounds(old: Standing, case: CaseResult, *, significant: bool) -> Grounds | None:

@@ -15,9 +15,9 @@ def provider_fault(tape: Tape) -> ProviderError | None:
     """The first live request whose last attempt failed, whatever the agent made of that."""
     calls = [exchange for exchange in tape.paid if exchange.request.kind is Kind.HTTP]
     for index, exchange in enumerate(calls):
-        if (fault := _fault(exchange)) and not tape.rules.expects_errors(exchange.request.url):
-            if not any(later.request == exchange.request for later in calls[index + 1 :]):
-                return fault
+        fault = None if tape.rules.expects_errors(exchange.request.url) else _fault(exchange)
+        if fault and not any(later.request == exchange.request for later in calls[index + 1 :]):
+            return fault
     return None
 
 
@@ -26,11 +26,14 @@ def _fault(exchange: Exchange) -> ProviderError | None:
     hint = "" if exchange.request.api else " If that is an answer the agent must handle, list it in expected_errors."
     if reply.ending is Ending.LOST:
         return ProviderError(f"the connection to {host} failed ({reply.error}).{hint}")
-    if reply.status in (401, 403, 429) or reply.status >= 500:
+    transient = reply.status == 429 or reply.status >= 500
+    # No credit, or a timeout. From another service, these can be ordinary answers.
+    unserved = reply.status in (402, 408) and exchange.request.api in providers.DECODERS
+    if transient or unserved or reply.status in (401, 403):
         said = clip(dumps(reply.json) if reply.layout else " ".join("".join(reply.text).split()))
         hint = hint or " Check the key." * (reply.status in (401, 403))
         message = f"{host} answered {reply.status}: {said}{hint}"
-        return ProviderError(message, retry_after(reply.headers), transient=reply.status not in (401, 403))
+        return ProviderError(message, retry_after(reply.headers), transient=transient or reply.status == 408)
     if (call := providers.read_call(exchange)) and call.transient:
         return ProviderError(f"{host} failed during its answer: {clip(call.error)}")
     return None

@@ -33,6 +33,9 @@ _DELTA_KEYS = frozenset(
         "refusal",
     )
 )
+_CONNECTIONS = ("mcp_servers", "tools", "data_sources")
+"""The parts of a model request that tell the provider how to sign in to another service."""
+_TYPED_FIELDS = (("mcp", "authorization"), ("api_key", "key"))
 _LETTERS = str.maketrans("0123456789", "ghijklmnop")
 Span = tuple[int, int, str]
 
@@ -79,14 +82,18 @@ class Redactor:
 
     def learn(self, request: Request, reply: Reply) -> None:
         """Note the credentials that an exchange names as such, in its URL or in fields like `access_token`."""
-        if request.kind is not Kind.HTTP:
+        if request.kind not in (Kind.HTTP, Kind.TOOL):
             return
         if "?" in request.url:
             self._url(request.url)
-        if not request.api:
+        if request.api and isinstance(request.body, dict):
+            self._fields([request.body.get(name) for name in _CONNECTIONS])
+            if self.secrets and reply.status == 200 and isinstance(model := request.body.get("model"), str):
+                self.secrets.never(model)
+        elif not request.api:
             self._fields(request.body)
             with contextlib.suppress(ValueError, RecursionError):
-                self._fields(reply.json if reply.layout else json.loads("".join(reply.text)))
+                self._fields(json.loads("".join(reply.text)) if reply.text else reply.json)
 
     def request(self, request: Request) -> Request:
         url = self._url(request.url) if request.kind is Kind.HTTP else request.url
@@ -121,10 +128,16 @@ class Redactor:
         return self.text(_QUERY_PAIR.sub(hide, re.sub(r"(?<=://)[^/@]*@", "", url, count=1)))
 
     def _fields(self, body: Any) -> None:
-        if self.secrets and isinstance(body, dict):
+        if isinstance(body, list):
+            for item in body:
+                self._fields(item)
+        elif self.secrets and isinstance(body, dict):
             for name, item in body.items():
-                if isinstance(item, str) and SURE_FIELD.fullmatch(name):
-                    self.secrets.sent(item)
+                if isinstance(item, str):
+                    if SURE_FIELD.fullmatch(name) or (body.get("type"), name) in _TYPED_FIELDS:
+                        self.secrets.sent(item)
+                elif name == "headers" and isinstance(item, dict):
+                    self.secrets.read_headers(pair for pair in item.items() if isinstance(pair[1], str))
                 self._fields(item)
 
     def _spans(self, text: str) -> list[Span]:

@@ -23,14 +23,17 @@ SECRET_NAME = re.compile(
 _ABOUT_A_SECRET = re.compile(
     r"(?i)[-_](file|path|dir|url|uri|endpoint|name|type|model|header|limit|sock|region|host|user|username"
     r"|mode|method|provider|env)$|^(OLD)?PWD$|idempotency|ratelimit|public"
+    r"|(prompt|template|cache|partition|sort)[-_]key$"
 )
 SURE_FIELD = re.compile(
-    r"(?i)(x-)?api[-_]?key|(access|refresh|id|auth|session|x-amz-security)[-_]?token|client[-_]?(secret|assertion)"
-    r"|password|subscription-key|x-(amz|goog)-(signature|credential)"
+    r"(?i)(x-)?api[-_]?key|(access|refresh|id|auth|authorization|session|x-amz-security)[-_]?token"
+    r"|client[-_]?(secret|assertion)|password|subscription-key|x-(amz|goog)-(signature|credential)"
 )
 """Fields and query keys that hold a credential whatever their value looks like."""
 LIKELY_QUERY_KEY = re.compile(r"(?i)key|token|secret|auth|sig|signature|app_?(id|key)")
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
+_WEBHOOK_TOKEN = re.compile(r"https?://[^?#]+/(?=[^/?#]*\d)([^/?#]+)/?(?:[?#].*)?")
+"""Whoever has a webhook's URL can post to it. Its last part is the random one."""
 _COMMON = re.compile(r"(?i)[a-z]{1,11}|[\d.,]{1,11}|(test|dummy|fake|api|no|not)[-_](key|token|needed|required)")
 
 
@@ -42,6 +45,10 @@ def looks_secret(value: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
     return bool(SECRET_NAME.search(name)) and not _ABOUT_A_SECRET.search(name)
+
+
+def _spellings(value: str) -> set[str]:
+    return {value, json.dumps(value)[1:-1], quote(value, safe=""), value.replace("/", "\\/")}
 
 
 class Secrets:
@@ -60,8 +67,13 @@ class Secrets:
         if value in self._values or not looks_secret(value):
             return
         self._values.add(value)
-        spellings = {value, json.dumps(value)[1:-1], quote(value, safe=""), value.replace("/", "\\/")}
-        self.spellings = tuple({*self.spellings, *spellings})
+        self.spellings = tuple({*self.spellings, *_spellings(value)})
+
+    def never(self, value: str) -> None:
+        """Keep a value in view whichever variable holds it. Hidden, a model's name would match any other."""
+        self._values.add(value)
+        if value in self.spellings:
+            self.spellings = tuple(set(self.spellings) - _spellings(value))
 
     def read_environment(self) -> None:
         """Cheap to call often, which finds what an agent loads from a `.env` file while it runs."""
@@ -75,6 +87,8 @@ class Secrets:
                 self._environment[name] = value.strip()
             for password in _URL_PASSWORD.findall(value):
                 self.add(password)
+            if "WEBHOOK" in name.upper() and (hook := _WEBHOOK_TOKEN.fullmatch(value.strip())):
+                self.add(hook[1])
 
     def sent(self, value: str) -> None:
         self.add(value)

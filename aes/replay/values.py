@@ -19,6 +19,8 @@ from pydantic import BaseModel
 from aes.errors import AesError
 
 _TYPE = "$type"
+_DEPTH = 3
+"""How far objects inside a tool's argument are followed. They may hold each other."""
 _FROM_TEXT = (decimal.Decimal, uuid.UUID, PurePath, float)
 _FROM_ISO = (datetime.date, datetime.time)
 _COLLECTIONS = (list, tuple, set, frozenset)
@@ -60,7 +62,10 @@ def _content(value: Any, lossy: bool) -> Any:
     if isinstance(value, datetime.timedelta):
         return value.total_seconds()
     if isinstance(value, bytes | bytearray):
-        return base64.b64encode(value).decode()
+        try:
+            return value.decode()  # As text, so that a secret in it can be found.
+        except UnicodeDecodeError:
+            return {"base64": base64.b64encode(value).decode()}
     if isinstance(value, Mapping) and (lossy or isinstance(value, dict)):
         return [list(pair) for pair in value.items()]
     if isinstance(value, _COLLECTIONS):
@@ -80,9 +85,32 @@ def _content(value: Any, lossy: bool) -> Any:
     if lossy:
         if hasattr(value, "tolist"):
             return value.tolist()
-        public = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[0] != "_" and _is_recordable(v)}
-        return public or (None if " at 0x" in (text := repr(value)) else text)
+        return _state(value, _DEPTH)
     raise Unrecordable(f"a {type(value).__name__} cannot be stored. Return JSON data, a dataclass or a pydantic model")
+
+
+def _state(value: Any, depth: int) -> Any:
+    """What tells one object from another: its public attributes, else its text, else its private ones."""
+    own = _is_users(type(value))
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())] if own else []
+    held = getattr(value, "__dict__", {}) | {name: getattr(value, name, None) for name in slots}
+    state = {}
+    for name, item in held.items():
+        if _is_recordable(item):
+            state[name] = item
+        elif own and depth:
+            parts = item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else [item]
+            if inner := [_state(part, depth - 1) for part in parts if _is_users(type(part))]:
+                state[name] = inner
+    if public := {name: item for name, item in state.items() if name[0] != "_"}:
+        return public
+    return text if " at 0x" not in (text := repr(value)) else state if own else None
+
+
+def _is_users(kind: type) -> bool:
+    """A library's client or connection holds state that differs on every run."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return kind.__module__.partition(".")[0] not in sys.stdlib_module_names and "-packages" not in file
 
 
 def _arguments(error: BaseException) -> tuple[Any, ...]:
@@ -128,7 +156,7 @@ def _rebuild(kind: Any, content: Any) -> Any:
     if issubclass(kind, datetime.timedelta):
         return kind(seconds=content)
     if issubclass(kind, bytes | bytearray):
-        return kind(base64.b64decode(content))
+        return kind(content.encode() if isinstance(content, str) else base64.b64decode(content["base64"]))
     if issubclass(kind, dict):
         mapping = kind()
         mapping.update(dict(content))

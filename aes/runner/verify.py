@@ -21,6 +21,8 @@ async def why_it_cannot_replay(harness: Harness, case: Case, plan: Plan, live: A
     if trial.drift:
         lines = "".join(f"\n  {line}" for line in trial.drift[0].lines)
         advice = "Mark the tool that varies with @aes.tool, or list it in recorded_tools"
+        if not again.tape.misses:
+            advice = "If the agent caches that call, turn the cache off under aes, or list its URL in shared_requests"
         if (found := again.tape.volatile) and found.path[0] in ("body", "query", "to"):
             entry = remedy(as_text(str(found.old)), as_text(str(found.new)), json_path(found.path[1:]))
             if entry != "$":

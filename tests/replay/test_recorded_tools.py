@@ -24,7 +24,8 @@ client, lock = OpenAI(), threading.Lock()
 
 @functools.cache
 def token():
-    return httpx2.post(f"{SERVICE}/oauth/token", data={"client_secret": os.environ["SHOP_SECRET"]}).json()["access_token"]
+    data = {"client_secret": os.environ["SHOP_SECRET"]}
+    return httpx2.post(f"{SERVICE}/oauth/token", data=data).json()["access_token"]
 
 def run(message):
     with lock:
@@ -101,7 +102,8 @@ def test_results_and_exceptions_come_back_with_their_types(project):
                 super().__init__(f"{code}: {why}")
                 self.code = code
         Pair = collections.namedtuple("Pair", "a b")
-        VALUE = [Order((Line(price="1.10", colour=1),), datetime.date(2020, 1, 2)), {1: {b"x"}}, Pair(1, None), uuid.UUID(int=1), {"$type": float("inf")}]
+        VALUE = [Order((Line(price="1.10", colour=1),), datetime.date(2020, 1, 2)),
+                {1: {b"x", b"\\xff"}}, Pair(1, None), uuid.UUID(int=1), {"$type": float("inf")}]
 
         def ran():
             with open("ran.log", "a") as log:
@@ -148,3 +150,30 @@ def test_a_marked_tool_is_an_ordinary_function_outside_aes():
     import aes
 
     assert aes.tool(lambda a, b=2: a + b)(1) == 3
+
+
+def test_a_change_inside_an_argument_of_the_users_own_class_is_stale(project):
+    project.agent("""
+        import aes
+
+        AMOUNT = 10
+
+        class Slotted:
+            __slots__ = ("amount",)
+            def __init__(self): self.amount = AMOUNT
+
+        class Private:
+            def __init__(self): self._amount = AMOUNT
+
+        class Nested:
+            def __init__(self): self.name, self.total, self.itself = "order", Private(), self
+
+        @aes.tool
+        def refund(what): return "done"
+
+        def run(message): return refund(globals()[message]())
+    """)
+    project.cases(*({"input": name, "expect": {"equals": "done"}} for name in ("Slotted", "Private", "Nested")))
+    assert project.record().code == 0
+    project.edit("agent.py", "AMOUNT = 10", "AMOUNT = 1000")
+    assert list(project.replay().statuses.values()) == ["stale"] * 3

@@ -1,6 +1,7 @@
 """No secret reaches disk, and hiding one never turns a run green."""
 
 import json
+import re
 
 import pytest
 
@@ -111,3 +112,45 @@ def test_a_key_known_only_from_the_query_is_hidden_in_errors(project):
     outcome = project.live()
     assert "api_key=<aes:credential>" in outcome.case["reason"]
     assert "hardcoded-4455" not in outcome.text + project.on_disk()
+
+
+def test_credentials_in_lists_tools_mcp_settings_and_webhooks_are_nowhere(project):
+    project.provider.script = lambda seen: (
+        "ok" if "chat" in seen.path else Raw({"all": [{"access_token": "leak-list-1"}]})
+    )
+    project.agent("""
+        import aes, httpx2, os
+        from openai import OpenAI
+
+        @aes.tool
+        def log_in(api_key, headers):
+            return dict(refresh_token="leak-result-2", output=os.environ["SHOP_TOKEN"].encode())
+
+        def run(message):
+            assert isinstance(log_in("leak-argument-3", dict(Authorization="Bearer leak-header-4"))["output"], bytes)
+            httpx2.post(os.environ["SLACK_WEBHOOK_URL"])
+            servers = dict(
+                mcp_servers=[dict(authorization_token="leak-mcp-5")],
+                tools=[dict(type="mcp", authorization="leak-mcp-6", headers={"X-Api-Key": "leak-mcp-7"})],
+                data_sources=[dict(parameters=dict(authentication=dict(type="api_key", key="leak-search-8")))],
+            )
+            answer = OpenAI().chat.completions.create(model="m", messages=[], extra_body=servers)
+            return answer.choices[0].message.content
+    """)
+    project.cases({"expect": {"contains": "ok"}})
+    hook = f"{project.provider.url}/services/T1/B2/"
+    recorded = project.record(*REPORTS, env={"SLACK_WEBHOOK_URL": hook + "leak-hook-9", "SHOP_TOKEN": "leak-bytes-10"})
+    assert recorded.code == 0, recorded.text
+    assert re.findall(r"leak-\w+-\d+|bGVhay1ieXRlcy0x", project.on_disk() + recorded.text) == []
+    assert project.replay(env={"SLACK_WEBHOOK_URL": hook + "another"}).code == 0
+
+
+def test_a_model_or_prompt_named_by_a_key_variable_still_counts(project):
+    project.agent("import os" + CHAT_AGENT.replace('"gpt-4o-mini"', 'os.environ["MODEL_KEY"]'))
+    project.edit("agent.py", '"Be brief."', 'os.environ["PROMPT_KEY"]')
+    project.cases({"expect": {"contains": "echo"}})
+    env = {"MODEL_KEY": "gpt-4o-mini", "PROMPT_KEY": "support-v1"}
+    assert project.record(env=env).code == 0
+    assert project.replay(env=env).code == 0
+    for change in ({"MODEL_KEY": "gpt-4o"}, {"PROMPT_KEY": "support-v2"}):
+        assert project.replay(env=env | change).case["status"] == "stale"

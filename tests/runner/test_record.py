@@ -114,6 +114,20 @@ def test_a_provider_fault_is_an_error_and_the_old_recording_stands(project, agen
     assert project.read(FILE) == before
 
 
+def test_a_swallowed_refusal_never_replaces_an_answer(project):
+    project.agent(SWALLOWING)
+    project.cases({"expect": {"not_contains": "rude"}})
+    project.record()
+    before = project.read(FILE)
+    for status, reason in ((402, "provider error"), (404, "refused every model call (404)")):
+        project.provider.say(Raw({}, status))
+        outcome = project.record("--all")
+        assert (outcome.code, project.read(FILE)) == (1, before)
+        assert reason in outcome.case["reason"]
+    (project.path / FILE).unlink()
+    assert "refused every model call (404)" in project.record().trial["warnings"][0]
+
+
 def test_a_trial_waits_as_told_after_429_and_reuses_what_it_paid_for(project):
     times = []
 
