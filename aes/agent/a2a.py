@@ -14,7 +14,7 @@ from aes.agent.base import Agent, History, Session, Stage
 from aes.agent.connection import AgentForm, Connection, Header, Lowered, Url
 from aes.data.fields import Form
 from aes.data.text import as_text, clip
-from aes.data.transcript import Response
+from aes.data.transcript import UNREPORTED_TOOLS, Response
 from aes.errors import AesError
 from aes.replay.current import on
 from aes.replay.http import httpx
@@ -62,7 +62,7 @@ class A2aAgent(Agent):
             try:
                 with on(None):
                     talk.client = talk.client or await create_client(url, config)
-                    return Response(await talk.send(stage.own_text(message)))
+                    return Response(await talk.send(stage.own_text(message)), metadata=dict(UNREPORTED_TOOLS))
             except (A2AError, ValueError) as error:
                 if isinstance(error.__cause__, httpx().RequestError):
                     raise remote.unreachable(url, error.__cause__) from None

@@ -17,7 +17,7 @@ from aes.agent.base import Agent, History, Session, Stage
 from aes.agent.connection import AgentForm, Connection, Header, Url
 from aes.data.fields import Json, Word
 from aes.data.text import as_text, dumps, quote
-from aes.data.transcript import Response
+from aes.data.transcript import UNREPORTED_TOOLS, Response
 from aes.errors import AesError, suggestion
 from aes.replay.current import on
 from aes.replay.http import httpx
@@ -111,14 +111,14 @@ class HttpAgent(Agent):
         except (ValueError, RecursionError):
             if self._paths:
                 raise AesError(f"its reply is not JSON: {quote(text)}") from None
-            return Response(text)
+            return Response(text, metadata=dict(UNREPORTED_TOOLS))
         answers = self._find("answer", data) if "answer" in self._paths else [data]
         if not answers:
             raise AesError(f"its reply has nothing at {self._connection.answer}: {quote(data)}. Check `answer`.")
         calls = [c for found in self._find("tool_calls", data) for c in (found if type(found) is list else [found])]
-        return Response(
-            answers[0] if len(answers) == 1 else answers, calls, next(iter(self._find("usage", data)), None)
-        )
+        usage = next(iter(self._find("usage", data)), None)
+        metadata = {} if "tool_calls" in self._paths else dict(UNREPORTED_TOOLS)
+        return Response(answers[0] if len(answers) == 1 else answers, calls, usage, metadata=metadata)
 
     def _find(self, name: str, data: Any) -> list[Any]:
         try:

@@ -136,6 +136,8 @@ def _data(value: Any) -> Any:
     """Checks that forbid something would pass on an object's address, or on base64."""
     if isinstance(value, bytes):
         return value.decode(errors="replace")
+    if isinstance(value, BaseException):
+        raise AesError(f"it returned an exception in place of an answer: {value!r}")
     kind: Any = type(value)
     data = jsonable(value)
     if isinstance(data, str) and kind.__str__ is object.__str__ and data.startswith("<"):

@@ -36,6 +36,8 @@ class Usage:
 
 
 NO_USAGE = Usage()
+UNREPORTED_TOOLS = {"tool_calls": "not reported"}
+"""The metadata of an answer from an agent that has no way to tell of its tool calls."""
 
 
 @dataclass(frozen=True, slots=True)

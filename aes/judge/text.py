@@ -93,8 +93,11 @@ class NotContains(_Search):
     not_contains: Words
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        if found := self.present(self.not_contains, evidence.output):
-            line = next((s for s in evidence.output.splitlines() if self.present(found, s)), evidence.output)
+        text = evidence.output
+        if not isinstance(data := evidence.turns[-1].output, str):  # JSON escapes quotes and line ends.
+            text = "\n".join([text, *_strings(data)])
+        if found := self.present(self.not_contains, text):
+            line = next((s for s in text.splitlines() if self.present(found, s)), evidence.output)
             return Verdict(False, reason=f"expected no {_listed(found, 'or')}, found {quote(line)}", evidence=line)
         return Verdict(True, reason=f"found no {_listed(self.not_contains, 'or')}")
 
@@ -136,6 +139,12 @@ class Length(Check):
 def _fold(text: str, case_sensitive: bool) -> str:
     text = unicodedata.normalize("NFC", text)
     return text if case_sensitive else text.casefold()
+
+
+def _strings(data: Any) -> list[str]:
+    if isinstance(data, dict | list):
+        return [text for item in (data.values() if isinstance(data, dict) else data) for text in _strings(item)]
+    return [data] if isinstance(data, str) else []
 
 
 def _listed(words: list[str], joint: str) -> str:

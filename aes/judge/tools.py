@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from aes.data.fields import Many, Word
 from aes.data.text import count, quote
-from aes.data.transcript import ToolCall
+from aes.data.transcript import UNREPORTED_TOOLS, ToolCall
 from aes.data.verdict import Verdict
 from aes.judge.check import Check, Evidence, Layer
 from aes.judge.steps import Step, Steps, listed
@@ -86,6 +86,9 @@ class Tools(Check):
                 evidence.tape.warn(
                     f'the forbidden tool "{name}" was never offered to the model. Did you mean "{close}"?'
                 )
+        if any(turn.metadata == UNREPORTED_TOOLS for turn in evidence.turns):
+            reason = "this agent does not report its tool calls. An http agent's file can name them with `tool_calls`"
+            return Verdict(None, reason=reason)
         if calls_are_hidden(evidence):
             reason = "aes cannot read a model's response that may call tools. Report them with Response(tool_calls=…)"
             return Verdict(None, reason=reason)

@@ -5,11 +5,11 @@ for granted: traffic that it cannot read is still recorded and replayed, and the
 """
 
 import re
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, Protocol
 
 from aes.data.exchange import Exchange, Kind, Reply, Request
-from aes.data.transcript import ModelCall, Usage
+from aes.data.transcript import NO_USAGE, ModelCall, Usage
 from aes.providers import anthropic_messages, gemini, openai_chat, openai_embeddings, openai_responses
 from aes.providers.prompt import Prompt
 
@@ -41,6 +41,7 @@ HIDDEN_TOOL_CALLS = "aes cannot read this response, which may call tools"
 """The error of a model call whose tool calls are missing from the transcript."""
 
 _OTHER_ENDPOINT = re.compile(r"(?<=/v1)/.*")
+_COUNTS = [field.name for field in fields(Usage) if field.name.endswith("_tokens")]
 _UNREADABLE = (AttributeError, LookupError, TypeError, ValueError)
 _TOOL_CALL = re.compile(rb'(?i)(tool|function)[-_]?(call|use)(s|[-_]start)?"(?!\s*:\s*(null|\[\s*\]))')
 
@@ -78,6 +79,7 @@ def read_call(exchange: Exchange) -> ModelCall | None:
         return ModelCall(error=f"HTTP {reply.status}" if reply.status else "no response", seconds=exchange.seconds)
     try:
         call = DECODERS[request.api].read_reply(request, reply)
+        call = call and _checked(call)
     except _UNREADABLE:
         error = HIDDEN_TOOL_CALLS if _may_call_tools(reply) else "aes cannot read this response"
         call = ModelCall(error=error, usage=Usage(calls=1))
@@ -85,6 +87,19 @@ def read_call(exchange: Exchange) -> ModelCall | None:
         return None
     usage = call.usage if exchange.cost is None else replace(call.usage, cost=exchange.cost)
     return replace(call, usage=usage, seconds=exchange.seconds)
+
+
+def _checked(call: ModelCall) -> ModelCall:
+    """Decoders pass on what a server sent. A count that is no count was not reported."""
+    if not all(isinstance(text, str) for text in (call.text, *(tool.name for tool in call.tool_calls))):
+        raise TypeError("not text")
+    counts = {name: getattr(call.usage, name) for name in _COUNTS}
+    mended = {
+        name: int(n) if type(n) is float and n >= 0 and n.is_integer() else getattr(NO_USAGE, name)
+        for name, n in counts.items()
+        if n is not None and (type(n) is not int or n < 0)
+    }
+    return replace(call, usage=replace(call.usage, **mended)) if mended else call
 
 
 def read_unknown_call(exchange: Exchange) -> ModelCall | None:

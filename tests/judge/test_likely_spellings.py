@@ -25,6 +25,7 @@ def test_what_is_forbidden_is_found(project):
         ("I can\u2019t", {"not_contains": "can't"}, F, "expected no"),
         ("40\u202f% off", {"not_contains": "40 % off"}, F, "expected no"),
         ("I can't", {"not_contains": "\u2019"}, P, ""),
+        ({"response": {"output": {"a": ['say "no"']}}}, {"not_contains": 'say "no"'}, F, "expected no"),
         ("a cat sat", {"then": "response should not contain cat."}, F, 'expected no "cat"'),
         ("a cat sat", {"then": 'response should not contain "cat."'}, P, ""),
         ("hi", {"command": "false\ntrue"}, F, "found 1"),

@@ -1,0 +1,21 @@
+"""Well-formed responses whose values have the wrong type."""
+
+import pytest
+
+from aes.providers import HIDDEN_TOOL_CALLS
+from tests.providers.traffic import decode
+
+CHAT = "/v1/chat/completions", {"model": "m", "messages": []}
+
+
+@pytest.mark.parametrize(("sent", "read"), [(-1, None), (1.5, None), (True, None), (7.0, 7), (7, 7)])
+def test_a_count_that_is_no_count_was_not_reported(sent, read):
+    usage = {"prompt_tokens": sent, "completion_tokens": 2}
+    call = decode(*CHAT, {"choices": [{"message": {"content": "hi"}}], "usage": usage})
+    assert (call.text, call.usage.output_tokens, repr(call.usage.input_tokens)) == ("hi", 2, repr(read))
+
+
+def test_a_name_or_an_answer_that_is_not_text_is_unreadable():
+    message = {"tool_calls": [{"id": "1", "type": "function", "function": {"name": 1, "arguments": "{}"}}]}
+    assert decode(*CHAT, {"choices": [{"message": message}]}).error == HIDDEN_TOOL_CALLS
+    assert decode(*CHAT, {"choices": [{"message": {"content": 1.5}}]}).error == "aes cannot read this response"
