@@ -76,8 +76,11 @@ class Models:
         track.tape.pins[f"model {model}"] = name
         request = Request(Kind.MODEL, url=name, body={"system": system, "messages": list(messages)})
         exchange = await track.tape.call(track.channel, request, lambda: self._insist(model, system, messages, form))
-        exchange.cost = exchange.reply.json["usage"].get("cost")
-        return form.model_validate(exchange.reply.json["answer"])
+        try:
+            exchange.cost = exchange.reply.json["usage"].get("cost")
+            return form.model_validate(exchange.reply.json["answer"])
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise AesError("the model's recorded reply is damaged. Record the case with: aes record --all") from None
 
     def client(self, model: ModelForm) -> Any:
         """The SDK's async client for a model."""

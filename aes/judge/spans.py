@@ -11,7 +11,7 @@ from aes.data.transcript import Span
 from aes.data.verdict import Verdict
 from aes.judge.check import Check, Evidence, Layer
 from aes.judge.steps import Step, Steps
-from aes.judge.values import Wanted, agent_did_not_run, all_of, difference
+from aes.judge.values import Wanted, agent_did_not_run, all_of, difference, mistyped
 
 
 class SpanForm(Step):
@@ -26,6 +26,11 @@ class SpanForm(Step):
             {"parent": step.parent} if step.parent else {}
         )
         return difference(wanted, found, "", partial=True)
+
+    def doubt(self, step: Span) -> str:
+        if self.status not in (None, step.status) or self.parent not in (None, step.parent):
+            return ""
+        return mistyped(self.attributes, step.attributes, "attributes")
 
     def shown(self, step: Span) -> str:
         return f"{step.name} {quote(step.attributes)}" if step.attributes else step.name

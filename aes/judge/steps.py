@@ -1,5 +1,6 @@
 """Required, forbidden and ordered steps: what the checks on tool calls and on spans share."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 
@@ -13,6 +14,11 @@ from aes.judge.values import Bounds
 
 def _times(value: Any) -> Any:
     return value if isinstance(value, dict | Bounds) else {"min": value, "max": value}
+
+
+def is_named(name: str, step: Any) -> bool:
+    """A `*` in the name stands for any text."""
+    return bool(re.fullmatch(".*".join(map(re.escape, name.split("*"))), step.name, re.DOTALL))
 
 
 class Step(Form):
@@ -36,7 +42,7 @@ class Step(Form):
         raise NotImplementedError
 
     def names(self, step: Any) -> bool:
-        return bool(step.name == self.name)
+        return is_named(self.name, step)
 
     def matches(self, step: Any) -> bool:
         return self.names(step) and not self.difference(step)

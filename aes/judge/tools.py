@@ -12,7 +12,7 @@ from aes.data.text import count, quote
 from aes.data.transcript import UNREPORTED_TOOLS, ToolCall
 from aes.data.verdict import Verdict
 from aes.judge.check import Check, Evidence, Layer
-from aes.judge.steps import Step, Steps, listed
+from aes.judge.steps import Step, Steps, is_named, listed
 from aes.judge.structure import violations
 from aes.judge.values import MISSING, Wanted, all_of, difference, mistyped, parsed
 from aes.providers import HIDDEN_TOOL_CALLS
@@ -25,10 +25,6 @@ def _one_name(name: str) -> str:
 
 
 ToolName = Annotated[Word, AfterValidator(_one_name)]
-
-
-def _is_named(name: str, call: ToolCall) -> bool:
-    return bool(re.fullmatch(".*".join(map(re.escape, name.split("*"))), call.name, re.DOTALL))
 
 
 class Call(Step):
@@ -44,9 +40,6 @@ class Call(Step):
         if self.exact and self.arguments is None and "result" not in self.model_fields_set:
             raise ValueError("`exact` compares `arguments` or `result`. Give one, or remove it")
         return self
-
-    def names(self, step: ToolCall) -> bool:
-        return _is_named(self.name, step)
 
     def doubt(self, step: ToolCall) -> str:
         return "" if self.arguments is None else mistyped(self.arguments, step.arguments, "arguments")
@@ -119,7 +112,7 @@ def calls_are_hidden(evidence: Evidence) -> bool:
 def _only(allowed: list[str], calls: list[ToolCall]) -> Verdict:
     names = ", ".join(f"`{name}`" for name in allowed)
     for number, call in enumerate(calls, 1):
-        if not any(_is_named(name, call) for name in allowed):
+        if not any(is_named(name, call) for name in allowed):
             reason = f"expected {f'only {names}' if allowed else 'no call'}, found call {number}: {_shown(call)}"
             return Verdict(False, reason=reason, evidence=_shown(call))
     return Verdict(True, reason="found no call of another tool")

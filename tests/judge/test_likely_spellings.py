@@ -45,3 +45,18 @@ def test_what_cannot_be_meant_is_refused(project):
 def test_a_format_that_is_not_checked_is_named(project):
     (trial,) = replayed(project, {"input": '"x"', "expect": {"json_schema": {"format": "postcode"}}})
     assert 'format "postcode" is not checked' in trial["warnings"][0]
+
+
+def test_forbidden_spans_are_read_as_forbidden_tools_are(project):
+    agent = """
+        from opentelemetry import trace
+        def run(message):
+            with trace.get_tracer("t").start_as_current_span("tool.delete", attributes={"n": 7}):
+                return message
+    """
+    rows = [
+        ("hi", {"spans": {"forbidden": "tool.*"}}, F, "found span 1"),
+        ("hi", {"spans": {"forbidden": [{"name": "tool.*", "attributes": {"n": {"$gt": 1}}}]}}, U, "cannot compare"),
+        ("hi", {"spans": {"forbidden": [{"name": "tool.*", "attributes": {"n": 8}}]}}, P, ""),
+    ]
+    assert_verdicts(project, rows, agent)
