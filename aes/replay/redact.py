@@ -36,6 +36,8 @@ _DELTA_KEYS = frozenset(
 _CONNECTIONS = ("mcp_servers", "tools", "data_sources")
 """The parts of a model request that tell the provider how to sign in to another service."""
 _TYPED_FIELDS = (("mcp", "authorization"), ("api_key", "key"))
+_ESCAPE = re.compile(r'(\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])')
+_JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
 _LETTERS = str.maketrans("0123456789", "ghijklmnop")
 Span = tuple[int, int, str]
 
@@ -134,7 +136,7 @@ class Redactor:
         elif self.secrets and isinstance(body, dict):
             for name, item in body.items():
                 if isinstance(item, str):
-                    if SURE_FIELD.fullmatch(name) or (body.get("type"), name) in _TYPED_FIELDS:
+                    if SURE_FIELD.fullmatch(name) or (body.get("type"), name) in _TYPED_FIELDS or _JWT.fullmatch(item):
                         self.secrets.sent(item)
                 elif name == "headers" and isinstance(item, dict):
                     self.secrets.read_headers(pair for pair in item.items() if isinstance(pair[1], str))
@@ -150,7 +152,7 @@ class Redactor:
             if path in text:
                 found += [(*match.span(), name) for match in re.finditer(rf"{re.escape(path)}(?![\w-])", text)]
         for pattern in self.patterns:
-            found += [(*match.span(), self._name(match[0])) for match in pattern.finditer(text) if match[0]]
+            found += [(start, end, self._name(value)) for start, end, value in _matches(pattern, text) if value]
         if not found:
             return found
         found += [(*match.span(), match[0]) for match in PLACEHOLDER.finditer(text)]
@@ -206,6 +208,24 @@ class Redactor:
             else:
                 hidden.append(self.text(event) if data is None else event)
         return hidden
+
+
+def _matches(pattern: re.Pattern[str], text: str) -> list[Span]:
+    """Tool arguments and results are often JSON inside a string, so a pattern also sees through its escapes."""
+    found = [(*match.span(), match[0]) for match in pattern.finditer(text)]
+    if "\\" not in text or not text.lstrip().startswith(("{", "[")):
+        return found
+    plain: list[str] = []
+    places: list[int] = []
+    inside: set[int] = set()
+    for index, part in enumerate(_ESCAPE.split(text)):
+        start = places.pop() if places else 0
+        end = start + len(part)
+        plain.append(json.loads(f'"{part}"') if index % 2 else part)
+        places += [start, end] if index % 2 else range(start, end + 1)
+        inside.update(range(start + 1, end) if index % 2 else ())
+    unescaped = [(places[match.start()], places[match.end()], match[0]) for match in pattern.finditer("".join(plain))]
+    return unescaped + [span for span in found if span[0] not in inside]
 
 
 def _deltas(data: Any, strand: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], dict[str, Any], str]]:

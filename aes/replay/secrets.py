@@ -27,7 +27,8 @@ _ABOUT_A_SECRET = re.compile(
 )
 SURE_FIELD = re.compile(
     r"(?i)(x-)?api[-_]?key|(access|refresh|id|auth|authorization|session|x-amz-security)[-_]?token"
-    r"|client[-_]?(secret|assertion)|password|subscription-key|x-(amz|goog)-(signature|credential)"
+    r"|client[-_]?(secret|assertion)|password|(secret([-_]?access)?|private)[-_]?key"
+    r"|subscription-key|x-(amz|goog)-(signature|credential)"
 )
 """Fields and query keys that hold a credential whatever their value looks like."""
 LIKELY_QUERY_KEY = re.compile(r"(?i)key|token|secret|auth|sig|signature|app_?(id|key)")

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.project import CHAT_AGENT
-from tests.provider import Raw
+from tests.provider import Raw, Say
 
 KEY = "sk-scripted-0123456789abcdef"
 STREAMING = CHAT_AGENT.replace(
@@ -116,7 +116,7 @@ def test_a_key_known_only_from_the_query_is_hidden_in_errors(project):
 
 def test_credentials_in_lists_tools_mcp_settings_and_webhooks_are_nowhere(project):
     project.provider.script = lambda seen: (
-        "ok" if "chat" in seen.path else Raw({"all": [{"access_token": "leak-list-1"}]})
+        "ok" if "chat" in seen.path else Raw({"all": [{"access_token": "leak-list-1", "t": "eyJa.b.leak-jwt-11"}]})
     )
     project.agent("""
         import aes, httpx2, os
@@ -154,3 +154,20 @@ def test_a_model_or_prompt_named_by_a_key_variable_still_counts(project):
     assert project.replay(env=env).code == 0
     for change in ({"MODEL_KEY": "gpt-4o"}, {"PROMPT_KEY": "support-v2"}):
         assert project.replay(env=env | change).case["status"] == "stale"
+
+
+@pytest.mark.parametrize("agent", [CHAT_AGENT, STREAMING], ids=["whole", "streamed"])
+def test_a_pattern_sees_through_the_escapes_of_json_in_a_string(project, agent):
+    arguments = {"name": '😀 "José Perez"', "to": "C:\\x\nann@corp.com"}
+    project.provider.say(Say("Sent to ann@corp.com", [("mail", arguments)]))
+    project.agent(agent)
+    project.settings(r"redact = ['\w+@corp\.com', 'José \w+']")
+    project.cases({"expect": {"not_contains": "sorry"}})
+    recorded = project.record(*REPORTS)
+    assert recorded.code == 0, recorded.text
+    assert not re.search("Perez|ann@", project.on_disk())
+    replayed = project.replay().trial["tool_calls"][0]["arguments"]
+    assert {key: re.sub("<aes:.*?>", "…", text) for key, text in replayed.items()} == {
+        "name": '😀 "…"',
+        "to": "C:\\x\n…",
+    }
