@@ -54,7 +54,9 @@ def cli() -> None:
 def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            # A pipe has no encoding of its own, and a locale of plain ASCII is one that was never set.
+            own = stream.isatty() and stream.encoding.lower() not in ("ascii", "ansi_x3.4-1968")
+            stream.reconfigure(encoding=stream.encoding if own else "utf-8", errors="backslashreplace")
     code = _exit_code()
     # An agent's hung thread must not keep the process alive, so the wait for threads is skipped.
     atexit._run_exitfuncs()
@@ -77,4 +79,7 @@ def _exit_code() -> int:
         return 2
     except (click.Abort, KeyboardInterrupt):
         return 130
+    except Exception:  # A fault of aes's own must still end the process, whatever threads are running.
+        sys.excepthook(*sys.exc_info())
+        return 1
     return returned if isinstance(returned, int) else 0

@@ -1,5 +1,6 @@
 """Values as text: JSON, digests, and excerpts for messages."""
 
+import bisect
 import dataclasses
 import functools
 import hashlib
@@ -112,6 +113,11 @@ def quote(value: Any, most: int = 200) -> str:
     if isinstance(value, str):
         return json.dumps(clip(value, most), ensure_ascii=False)
     return clip(as_text(value), most)
+
+
+def common_start(a: str, b: str) -> int:
+    """How many characters two texts share before they differ."""
+    return bisect.bisect(range(min(len(a), len(b))), False, key=lambda at: a[: at + 1] != b[: at + 1])
 
 
 def count(number: int, noun: str) -> str:

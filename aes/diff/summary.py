@@ -60,7 +60,8 @@ class Summary:
     """Wilson's, over cases: trials of one case are not independent."""
     pass_at_k: dict[str, float]
     pass_hat_k: dict[str, float]
-    """Each k is averaged over the cases that have at least k trials."""
+    cases_with_k: dict[str, int]
+    """The cases that have at least k trials, over which each k is averaged."""
     trials: Counts
     confirmation: Counts
     provider_errors: int
@@ -92,11 +93,12 @@ def summarise(cases: Sequence[CaseResult]) -> Summary:
                 tags[tag].append(case)
     faults = Counter(trial.fault for trial in trials)
     events = Counter(event.severity for trial in trials for event in trial.safety_events)
-    at_k, hat_k = {}, {}
+    at_k, hat_k, with_k = {}, {}, {}
     for k in range(1, max((counts.trials for counts in tallies), default=0) + 1):
         enough = {counts: number for counts, number in tallies.items() if counts.trials >= k}
-        at_k[str(k)] = sum(pass_at_k(c, k) * number for c, number in enough.items()) / sum(enough.values())
-        hat_k[str(k)] = sum(pass_hat_k(c, k) * number for c, number in enough.items()) / sum(enough.values())
+        with_k[str(k)] = sum(enough.values())
+        at_k[str(k)] = sum(pass_at_k(c, k) * number for c, number in enough.items()) / with_k[str(k)]
+        hat_k[str(k)] = sum(pass_hat_k(c, k) * number for c, number in enough.items()) / with_k[str(k)]
     return Summary(
         total=len(cases),
         passed=statuses[Status.PASSED],
@@ -113,6 +115,7 @@ def summarise(cases: Sequence[CaseResult]) -> Summary:
         interval=wilson(rates, judged) if judged else None,
         pass_at_k=at_k,
         pass_hat_k=hat_k,
+        cases_with_k=with_k,
         trials=Counts(sum(c.passes * n for c, n in tallies.items()), sum(c.trials * n for c, n in tallies.items())),
         confirmation=sum((case.confirmation for case in cases if case.confirmation), Counts()),
         provider_errors=faults[Fault.PROVIDER],

@@ -132,6 +132,10 @@ class Planner:
         if not isinstance(entry, dict):
             found.append((place, "a policy has an id, a severity and a check, each as a key with a value."))
             return []
+        if "required" in entry:
+            found.append(
+                ((*place, "required"), "a policy's `severity` says whether it fails a case. Remove `required`.")
+            )
         head = {key: value for key, value in entry.items() if key in Policy.model_fields}
         checks = self._group({k: v for k, v in entry.items() if k not in head}, place, found, False)
         try:

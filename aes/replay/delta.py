@@ -1,9 +1,8 @@
 """A request as its difference from an earlier one, so that a recording grows linearly."""
 
-import os
 from typing import Any
 
-from aes.data.text import dumps
+from aes.data.text import common_start, dumps
 
 _WORTH_KEEPING = 200
 """Characters. Below this, a value is easier to read written out again."""
@@ -31,7 +30,7 @@ def difference(old: Any, new: Any) -> dict[str, Any]:
                 return {"keep": same, "edit": edit, "add": new[same + 1 :]}
         return {"keep": same, "add": new[same:]}
     elif isinstance(old, str) and isinstance(new, str):
-        same = len(os.path.commonprefix([old, new]))
+        same = common_start(old, new)
         if same > _WORTH_KEEPING:
             return {"keep": same, "add": new[same:]}
     return {"set": new}

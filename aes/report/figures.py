@@ -93,9 +93,10 @@ def _rates(summary: Summary) -> Iterator[Figure]:
         yield "Pass rate", f"{percent(summary.pass_rate)} of {over} (95% interval {low} to {high})"
     if several:
         yield "Trials", f"{summary.trials} passed" + f"; mixed in {count(summary.flaky, 'case')}" * bool(summary.flaky)
+        fewer = {k: f" of {count(n, 'case')}" for k, n in summary.cases_with_k.items() if n < summary.judged}
         for sign, rates in (("@", summary.pass_at_k), ("^", summary.pass_hat_k)):
             shown = [k for k in rates if int(k) <= 5 or int(k) == len(rates)]
-            yield f"pass{sign}k", ", ".join(f"pass{sign}{k} {percent(rates[k])}" for k in shown)
+            yield f"pass{sign}k", ", ".join(f"pass{sign}{k} {percent(rates[k])}{fewer.get(k, '')}" for k in shown)
     if summary.confirmation.trials:
         yield "Confirmation", f"{summary.confirmation} further trials passed; they are in no rate here"
     if talks := summary.conversations:

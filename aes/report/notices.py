@@ -87,7 +87,9 @@ def _fatal(report: Report, most_names: int | None) -> list[Section]:
                 drifts[drift.cause][case.key] = case
                 differences[drift.cause][drift.lines] += 1
         elif case.status is Status.ERROR:
-            errors[tuple(trial_lines(case.telling)) if case.telling else (case.reason,)].append(case)
+            trial = case.telling  # What became of the recording is said only after the trial's own reason.
+            after = case.reason.removeprefix(trial.reason).strip() if trial else case.reason
+            errors[(*(trial_lines(trial) if trial else ()), *filter(None, [after]))].append(case)
         elif case.status is Status.PENDING:
             pending.append(case)
         else:
@@ -115,7 +117,7 @@ def _fatal(report: Report, most_names: int | None) -> list[Section]:
     def word_drift(item: tuple[str, dict[Key, CaseResult]]) -> Notice:
         cause, cases = item[0], list(item[1].values())
         common = differences[cause].most_common(most_names and _MOST_DIFFERENCES)
-        lines = [line for changed, _ in common for line in changed]
+        lines = [line for changed, _ in common for line in ("in another case:", *changed) if changed][1:]
         if others := len(differences[cause]) - len(common):
             lines.append(f"… and {count(others, 'other difference')}")
         title = f"{_are(len(cases))} stale: {one_line(cause, LONGEST_REASON).rstrip('.')}."

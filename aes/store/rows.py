@@ -1,6 +1,6 @@
 """Results as rows of the history."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from aes.data.result import CaseResult, Key, RunInfo, Source, Trial, tally
@@ -10,6 +10,7 @@ from aes.diff.summary import summarise
 
 Row = tuple[Any, ...]
 
+_ROWS_AT_ONCE = 250
 _RUN_COLUMNS = (
     *("id", "label", "source", "started", "seconds", "complete", "filtered", "shard", "git_commit", "git_branch"),
     *("pooled", "models", "cases", "passed", "pass_rate", "input_tokens", "output_tokens", "cost", "latency"),
@@ -74,6 +75,14 @@ def trial_row(run: int, key: Key, number: int, trial: Trial) -> Row:
         *(usage.input_tokens, usage.output_tokens, usage.cost),
         *(quick_dumps(trial, {"detail"}), _storable(trial.transcript_json)),
     )
+
+
+def batched(statement: str, added: Sequence[Row]) -> Iterator[tuple[str, list[Any]]]:
+    """Many rows to a statement. With `executemany`, a busy run would let the writer's thread do one row at a time."""
+    values = statement.partition(" VALUES ")[2]
+    for start in range(0, len(added), _ROWS_AT_ONCE):
+        batch = added[start : start + _ROWS_AT_ONCE]
+        yield statement + f", {values}" * (len(batch) - 1), [value for row in batch for value in row]
 
 
 def _storable(json_text: str) -> str:

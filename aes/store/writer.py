@@ -97,9 +97,11 @@ class Writer:
                 return
             with self._guarded():
                 trial_rows = [rows.trial_row(self._run, *place, trial) for place, trial in trials.items()]
+                case_rows = [rows.case_row(self._run, case) for case in cases]
                 await self._database.execute("BEGIN IMMEDIATE")
-                await self._database.executemany(rows.ADD_TRIAL, trial_rows)
-                await self._database.executemany(rows.ADD_CASE, [rows.case_row(self._run, case) for case in cases])
+                for statement, added in ((rows.ADD_TRIAL, trial_rows), (rows.ADD_CASE, case_rows)):
+                    for batch in rows.batched(statement, added):
+                        await self._database.execute(*batch)
                 await self._database.commit()
                 for place, trial in trials.items():
                     # A trial that came early may yet be moved or dropped, and its row given to another.

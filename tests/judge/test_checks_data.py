@@ -57,7 +57,7 @@ def test_json_schema_and_state(project):
             ('{"id": true}', {"json_schema": "order.json"}, F, "at $.id, True is not of type 'integer'"),
             ("{}", {"json_schema": schema}, F, "'id' is a required property"),
             ("Sure!", {"json_schema": schema}, F, 'expected JSON, found "Sure!"'),
-            ('"soon"', {"json_schema": {"format": "date"}}, F, "is not a 'date'"),
+            ('"soon"', {"json_schema": {"format": "date-time"}}, F, "is not a 'date-time'"),
             (done, {"state": {"cart.total": 3, "changed": ["a.py"]}}, P, ""),
             (done, {"state": {"cart.total": 4}}, F, "expected cart.total to be 4, found 3"),
             ("ok", {"state": {"gone": {"$exists": False}}}, F, "found none"),

@@ -163,7 +163,7 @@ def test_a_locale_that_is_not_utf8(project):
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     outcome = project.aes("run", "-o", "r.md", "-o", "r.html", "-o", "r.xml", env=env, python=sys.executable)
     assert outcome.code == 1
-    assert outcome.out.isascii()
+    assert "Привет 🙂" in outcome.out
     assert "0 of 1 passed" in outcome.out
     assert all("Привет" in project.read(name) for name in ("r.md", "r.html", "r.xml"))
 

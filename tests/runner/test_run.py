@@ -3,6 +3,7 @@
 import os
 import signal
 import sqlite3
+import sys
 import time
 
 import pytest
@@ -150,3 +151,13 @@ def test_resume_refuses_changed_code(project):
     os.utime(project.path / "agent.py", (time.time() + 5,) * 2)
     outcome = project.aes("run", "--resume")
     assert (outcome.code, "agent.py has changed" in outcome.err) == (2, True)
+
+
+def test_cyrillic_and_emoji_are_readable_under_an_ascii_locale(project):
+    project.agent("def run(message): return message")
+    project.write("cases/чай.yaml", "cases: [{id: привет, input: Привет 🍵, expect: {contains: пока}}]")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    outcome = project.aes("record", env=ascii_only, python=sys.executable)
+    assert (outcome.code, "Привет 🍵" in outcome.out) == (1, True), outcome.text
+    (recording,) = project.path.glob("recordings/чай/*.json")
+    assert "Привет 🍵" in recording.read_text(encoding="utf-8")
