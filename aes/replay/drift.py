@@ -2,7 +2,6 @@
 
 import difflib
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from aes import providers
 from aes.data.exchange import Kind, Request
 from aes.data.result import Drift
+from aes.data.text import common_start
 from aes.providers.prompt import Prompt
 from aes.replay.match import ABSENT, ORDER, Comparison, Difference, Path
 
@@ -103,7 +103,7 @@ def changed_lines(old: Any, new: Any, comparison: Comparison | None = None) -> t
         if b - a == d - c:
             for was, now in zip(before[a:b], after[c:d], strict=True):
                 if not (comparison and comparison.same_text(was, now)):
-                    start = len(os.path.commonprefix([was, now]))
+                    start = common_start(was, now)
                     show = repr if was.split() == now.split() else str
                     lines += [f"- {show(_window(was, start))}", f"+ {show(_window(now, start))}"]
         else:

@@ -57,7 +57,7 @@ def recorded(project):
         ("10% off", "15% off", "the system prompt changed", "+ Never offer more than 15% off."),
         ("gpt-4o-mini", "gpt-4o", "the model changed", "- gpt-4o-mini"),
         ("Find a tea.", "Find any tea.", "tool `lookup`: description changed", "+ Find any tea."),
-        ("{name} is in stock", "all in stock", "the result of `lookup` changed", "+ all in stock"),
+        ("{name} is in stock", "all in stock", "the result of `lookup` changed", "- hi 0 is in stock"),
         ("temperature=0", "temperature=0.5", "`temperature` changed", "+ 0.5"),
         ("store=True", "store=1", "`store` changed", "- true"),
     ],

@@ -214,3 +214,11 @@ def test_a_refused_reuse_records_the_case_from_its_start(project):
     project.cases({"turns": ["a", "changed"]} | ECHO)
     assert project.record().code == 0
     assert "old id" not in project.read(FILE)
+
+
+def test_the_terminal_says_what_became_of_the_recording(project):
+    project.agent()
+    project.cases(ECHO)
+    project.record()
+    project.provider.say(Raw({}, 401))
+    assert "The old recording stands." in project.aes("record", "--all").out
