@@ -77,9 +77,9 @@ class Comparison:
     def differences(self, old: Any, new: Any, path: Path = ()) -> Iterator[Difference]:
         if isinstance(old, dict) and isinstance(new, dict):
             # The order of a schema's properties is the order in which the model writes them.
-            if path[-1:] == ("properties",) and self.model_api and old.keys() == new.keys():
-                if list(old) != list(new):
-                    yield Difference((*path, ORDER), ", ".join(old), ", ".join(new))
+            ordered = self.model_api and path[-1:] == ("properties",)
+            if ordered and old.keys() == new.keys() and list(old) != list(new):
+                yield Difference((*path, ORDER), ", ".join(old), ", ".join(new))
             for key in old | new:
                 yield from self.differences(old.get(key, ABSENT), new.get(key, ABSENT), (*path, key))
         elif isinstance(old, list) and isinstance(new, list):
