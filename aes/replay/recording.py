@@ -1,6 +1,7 @@
 """The recording file: its name, and how it is read and written."""
 
 import base64
+import functools
 import json
 import os
 import re
@@ -33,10 +34,15 @@ class NewerRecording(AesError):
 
 def recording_path(folder: Path, key: Key) -> Path:
     suite, case_id = key
+    return _suite_folder(folder, suite) / (_safe(case_id, r"[a-z0-9_]([a-z0-9_.-]{0,98}[a-z0-9_])?") + ".json")
+
+
+@functools.lru_cache(maxsize=1024)
+def _suite_folder(folder: Path, suite: str) -> Path:
     # A suite's name comes from a path, so its letter case is already distinct on this disk.
     parts = [_safe(part, r"\w([\w .-]{0,98}\w)?") for part in suite.split("/")]
     parts = [os.fsdecode(part.encode()) for part in parts]  # UTF-8 on disk, whatever the locale.
-    return folder.joinpath(*parts, _safe(case_id, r"[a-z0-9_]([a-z0-9_.-]{0,98}[a-z0-9_])?") + ".json")
+    return folder.joinpath(*parts)
 
 
 def _safe(name: str, plain: str) -> str:
