@@ -1,16 +1,14 @@
 """The exceptions that aes raises on purpose."""
 
-import difflib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
 class AesError(Exception):
     """Something the user can mend. The message says what, where and what to do next."""
 
 
-@dataclass(frozen=True, slots=True)
-class Problem:
+class Problem(NamedTuple):
     """One mistake in a user's file or arguments."""
 
     message: str
@@ -44,6 +42,8 @@ class ProviderError(AesError):
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the likeliest of the known words, or all of them."""
+    import difflib
+
     names = sorted(known)
     if close := difflib.get_close_matches(word.lower(), names, n=1):
         return f'Did you mean "{close[0]}"?'

@@ -174,7 +174,9 @@ class Tape:
             self.on_close.pop()()
         self.rules.open_tapes.discard(self)
         for exchange in self.exchanges:
-            self.redactor.learn(exchange.request, exchange.reply)
+            # A model call that replayed holds no credential that the recording did not, but in its URL.
+            if self.live or not exchange.request.api or "?" in exchange.request.url:
+                self.redactor.learn(exchange.request, exchange.reply)
 
     def redacted(self) -> tuple[Exchange, ...]:
         """The exchanges as they may be stored."""
