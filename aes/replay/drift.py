@@ -31,6 +31,8 @@ def describe(request: Request) -> str:
 
 def explain(request: Request, old: dict[str, Any], new: dict[str, Any], comparison: Comparison) -> list[Drift]:
     """The drift between the shapes of two requests."""
+    if request.kind is Kind.TOOL and old["to"] == new["to"] and old["body"].get("code") != new["body"].get("code"):
+        return [Drift(f"tool `{request.url}`: code changed")]  # Its digests would tell nobody anything.
     before, after = (providers.read_prompt(replace(request, body=side["body"])) for side in (old, new))
     changes = list(_prompt_changes(before, after, comparison)) if before and after else []
     if not changes:
@@ -80,8 +82,7 @@ def _prompt_changes(old: Prompt, new: Prompt, comparison: Comparison) -> Iterato
 def _place(request: Request, path: Path) -> str:
     inner = path[1:]
     if request.kind is Kind.TOOL and path[0] == "body":
-        part = "code" if inner[:1] == ("code",) else f"argument `{json_path(inner[1:])[2:]}`"
-        return f"tool `{request.url}`: {part}"
+        return f"tool `{request.url}`: argument `{json_path(inner[1:])[2:]}`"
     if request.kind is Kind.ANSWER:
         return f"the case's {inner[0]}" if inner else "the case"
     if path[0] == "to":
