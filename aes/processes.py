@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from aes.errors import AesError
 
@@ -29,18 +30,7 @@ async def run(command: Sequence[str], cwd: Path, env: Mapping[str, str], stdin: 
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         given.write(stdin.encode(errors="backslashreplace"))
         given.seek(0)
-        try:
-            process = await asyncio.create_subprocess_exec(
-                *command,
-                cwd=cwd,
-                env={**os.environ, **env},
-                stdin=given,
-                stdout=out,
-                stderr=err,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise AesError(f'cannot start "{command[0]}": {error.strerror}. Check its name and PATH.') from None
+        process = await start(command, cwd, env, stdin=given, stdout=out, stderr=err)
         ended = asyncio.ensure_future(process.wait())
         try:
             while not ended.done():
@@ -53,6 +43,18 @@ async def run(command: Sequence[str], cwd: Path, env: Mapping[str, str], stdin: 
         out.seek(0)
         err.seek(0)
         return Completed(code, out.read().decode(errors="replace"), err.read().decode(errors="replace"))
+
+
+async def start(
+    command: Sequence[str], cwd: Path, env: Mapping[str, str], **streams: Any
+) -> asyncio.subprocess.Process:
+    """Start a program in its own session, for `end_group` to end, with `env` added to the environment."""
+    try:
+        return await asyncio.create_subprocess_exec(
+            *command, cwd=cwd, env={**os.environ, **env}, start_new_session=True, **streams
+        )
+    except OSError as error:
+        raise AesError(f'cannot start "{command[0]}": {error.strerror}. Check its name and PATH.') from None
 
 
 def end_group(pid: int) -> None:

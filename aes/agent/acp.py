@@ -18,7 +18,7 @@ from aes.data.fields import Word
 from aes.data.text import as_text, clip
 from aes.data.transcript import Response
 from aes.errors import AesError
-from aes.processes import end_group
+from aes.processes import end_group, start
 from aes.replay.current import on
 from aes.replay.proxy import proxied
 from aes.replay.secrets import PLACEHOLDER_KEY, PROVIDER_KEYS
@@ -112,18 +112,7 @@ class AcpAgent(Agent):
             # A file, as a pipe that nobody reads would stop the agent once it is full.
             with tempfile.TemporaryFile() as log:
                 pipe = asyncio.subprocess.PIPE
-                try:
-                    process = await asyncio.create_subprocess_exec(
-                        *line,
-                        cwd=stage.settings.root,
-                        env={**os.environ, **env},
-                        stdin=pipe,
-                        stdout=pipe,
-                        stderr=log,
-                        start_new_session=True,
-                    )
-                except OSError as error:
-                    raise AesError(f'cannot start "{line[0]}": {error.strerror}. Check its name and PATH.') from None
+                process = await start(line, stage.settings.root, env, stdin=pipe, stdout=pipe, stderr=log)
                 try:
                     yield _Link(
                         process.stdin,

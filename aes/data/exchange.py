@@ -103,3 +103,8 @@ class Exchange:
     cost: float | None = None
     request: Request
     reply: Reply = field(default_factory=lambda: Reply(ending=Ending.CANCELLED))
+
+    @property
+    def billed(self) -> bool:
+        """Whether a model answered it, so that it cost something."""
+        return self.request.kind is Kind.MODEL or bool(self.request.api and self.reply.status == 200)

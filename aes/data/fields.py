@@ -47,6 +47,11 @@ def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def as_list(written: Any) -> list[Any]:
+    """What a key holds, where it may be a list, a lone item or nothing."""
+    return list(written) if isinstance(written, list | tuple) else [] if written is None else [written]
+
+
 def _compiles(pattern: str) -> str:
     try:
         re.compile(pattern)

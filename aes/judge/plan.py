@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ValidationError
 
 from aes.data.case import Case
-from aes.data.fields import Form, Location, Mistake, Text, Word, mistakes
+from aes.data.fields import Form, Location, Mistake, Text, Word, as_list, mistakes
 from aes.data.text import digest, dumps
 from aes.data.verdict import Severity
 from aes.errors import suggestion
@@ -87,7 +87,7 @@ class Planner:
             plan.final += self.checks(goal.expect, (*place, "expect"), found, in_goal=True)
         own_checks = list(plan)
         plan.every_turn += self.policies(self._settings.policies)[0]
-        for index, policy in enumerate(_listed(case.policies)):
+        for index, policy in enumerate(as_list(case.policies)):
             planned, wrong = self.policies(policy)
             plan.every_turn += planned
             found += [(("policies", index, *place[2:]), message) for place, message in wrong]
@@ -114,7 +114,7 @@ class Planner:
         if id(written) not in self._policies:
             planned: list[Planned] = []
             found: list[Mistake] = []
-            for index, entry in enumerate(_listed(written)):
+            for index, entry in enumerate(as_list(written)):
                 planned += self._policy(entry, ("policies", index), found)
             twice = Counter({p.place[:2]: p.policy.id for p in planned if p.policy}.values()).most_common()
             found += [(("policies",), f'two policies have the id "{i}". Rename one.') for i, n in twice if n > 1]
@@ -192,10 +192,6 @@ class Planner:
 def _kind(name: str) -> tuple[type[Check], frozenset[str]]:
     kind: type[Check] = own(CHECKS[name])
     return kind, frozenset(field.alias or key for key, field in kind.model_fields.items())
-
-
-def _listed(written: Any) -> list[Any]:
-    return list(written) if isinstance(written, list | tuple) else [] if written is None else [written]
 
 
 def _unknown(key: str, known: set[str]) -> str:

@@ -1,10 +1,11 @@
 """What a recording holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from aes.data.exchange import Channel, Exchange
-from aes.data.result import Counts
+from aes.data.result import Counts, Trial
 from aes.data.text import digest, dumps
 from aes.data.verdict import Status
 
@@ -44,6 +45,10 @@ class Recording:
     credentials: tuple[str, ...] = ()
     """On the project-wide tape: the names of the variables that replay gives placeholders."""
     takes: tuple[Take, ...]
+
+    def ended_as(self, trials: Sequence[Trial]) -> bool:
+        """Whether each take had, when it was recorded, the status that its replay has now."""
+        return all(trial.status is take.status for trial, take in zip(trials, self.takes, strict=True))
 
     def digest(self, first: int | None = None) -> str:
         return digest("".join(take.id for take in self.takes[:first]))

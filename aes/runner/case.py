@@ -54,7 +54,7 @@ async def replay_takes(harness: Harness, case: Case, plan: Plan, recording: Reco
 
 def replayed_result(case: Case, trials: Sequence[Trial], recording: Recording) -> CaseResult:
     # The counts were taken with the code and checks of the time. They say nothing once takes end otherwise.
-    as_recorded = all(trial.status is take.status for trial, take in zip(trials, recording.takes, strict=True))
+    as_recorded = recording.ended_as(trials)
     confirmation = recording.confirmation if as_recorded or recording.confirmation is None else Counts()
     return case_result(case, trials, takes=recording.digest(), confirmation=confirmation)
 

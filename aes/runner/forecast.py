@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from aes.data.exchange import Exchange, Kind
+from aes.data.exchange import Exchange
 from aes.data.result import CaseResult, Drift, Key, Source
 from aes.data.verdict import Status
 from aes.diff.summary import mean
@@ -85,7 +85,7 @@ def _model_calls(settings: Settings, key: Key) -> Iterator[list[Exchange]]:
     except AesError:
         return
     for take in recording.takes if recording else ():
-        yield [e for e in take.exchanges if e.request.kind is Kind.MODEL or (e.request.api and e.reply.status == 200)]
+        yield [e for e in take.exchanges if e.billed]
 
 
 def _cost(calls: list[Exchange]) -> float | None:

@@ -11,7 +11,7 @@ from aes import llm
 from aes.agent import load_agent
 from aes.agent.base import Agent
 from aes.data.case import Case
-from aes.data.exchange import Channel, Exchange, Kind
+from aes.data.exchange import Channel, Exchange
 from aes.data.result import Key, Source, Spending, Trial
 from aes.errors import AesError, InvalidInput, Problem
 from aes.imports import load_module, load_object, user_traceback
@@ -99,7 +99,7 @@ class Harness:
         self.job, self._dollars = job, 0.0
 
     def note_spending(self, key: Key, reused: int, paid: Sequence[Exchange]) -> None:
-        answered = (e for e in paid if e.request.kind is Kind.MODEL or (e.request.api and e.reply.status == 200))
+        answered = (e for e in paid if e.billed)
         costs = [exchange.cost for exchange in answered]
         known = sum(cost or 0 for cost in costs)
         self._dollars += known

@@ -10,7 +10,7 @@ import yaml
 
 from aes.data.case import Case
 from aes.data.exchange import Channel
-from aes.data.fields import Bare, Mistake
+from aes.data.fields import Bare, Mistake, as_list
 from aes.data.result import Source
 from aes.data.text import count, dumps
 from aes.data.verdict import Status
@@ -120,7 +120,7 @@ def _scripted(case: Case, new_id: str, messages: list[str], planner: Planner) ->
         **case.model_dump(include=set(_CARRIED), exclude_defaults=True),
     }
     written["turns"] = [{"user": message, "expect": each_turn} if each_turn else message for message in messages]
-    written["expect"] = [*_listed(case.expect), *_outside_a_goal(goal.expect, planner)]
+    written["expect"] = [*as_list(case.expect), *_outside_a_goal(goal.expect, planner)]
     if goal.must_meet and not any(planned.check.required and not planned.policy for planned in planner.plan(case)):
         written["expect"].append({"questions": [f"Was this goal of the user's met? {goal.objective.strip()}"]})
     return written | ({"policies": case.policies} if case.policies else {})
@@ -129,7 +129,7 @@ def _scripted(case: Case, new_id: str, messages: list[str], planner: Planner) ->
 def _outside_a_goal(checks: Any, planner: Planner) -> list[Any]:
     """A `then` sentence that no judge takes is a question in a goal, and a mistake anywhere else."""
     groups = []
-    for group in _listed(checks):
+    for group in as_list(checks):
         wrong: list[Mistake] = []
         planner.checks(group, (), wrong)
         if not wrong or "then" not in group:
@@ -138,16 +138,12 @@ def _outside_a_goal(checks: Any, planner: Planner) -> list[Any]:
         options = {key: value for key, value in group.items() if key in Check.model_fields}
         if others := {key: value for key, value in group.items() if key != "then" and key not in options}:
             groups.append(others | options)
-        for entry in _listed(group["then"]):
+        for entry in as_list(group["then"]):
             for sentence in [{key: value} for key, value in entry.items()] if isinstance(entry, dict) else [entry]:
                 planner.checks({"then": [sentence]}, (), wrong := [])
                 part: Any = planner.checks({"then": [sentence]}, (), [], in_goal=True)[0].check
                 groups.append(({"questions": [part.question]} if wrong else {"then": [sentence]}) | options)
     return groups
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 class _Dumper(yaml.SafeDumper):

@@ -113,7 +113,7 @@ class _CaseRecorder:
         recording = replace(self.old, takes=self.takes[: self.count])
         trials = [attempt.trial for attempt in replays]
         result = replayed_result(self.case, trials, recording)
-        as_recorded = all(trial.status is take.status for trial, take in zip(trials, recording.takes, strict=True))
+        as_recorded = recording.ended_as(trials)
         unconfirmed = not (recording.confirmation and recording.confirmation.trials)
         if as_recorded and unconfirmed and self.standing and self.standing.takes != result.takes and not result.passed:
             recording = replace(recording, confirmation=await confirm(self.harness, self.case, self.plan, result))
