@@ -3,9 +3,11 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
+
+from msgspec import to_builtins
+from msgspec.structs import replace
 
 from aes.data.case import Case
 from aes.data.result import CaseResult, Key, Run, Source
@@ -34,7 +36,8 @@ class Results(Run):
 
     def summary(self) -> dict[str, Any]:
         """The figures of the JSON report's `summary`."""
-        return asdict(summarise(self))
+        figures: dict[str, Any] = to_builtins(summarise(self))
+        return figures
 
     @property
     def metrics(self) -> dict[str, float | None]:

@@ -6,9 +6,9 @@ import os
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import IO, Annotated, Any, Literal, Self
 
+from msgspec import Struct
 from pydantic import Field, model_validator
 
 from aes.agent.base import Agent, History, Session, Stage
@@ -51,8 +51,7 @@ class AcpConnection(Connection):
         return AcpAgent(self, form)
 
 
-@dataclass(frozen=True, slots=True)
-class _Link:
+class _Link(Struct, frozen=True):
     writer: Any
     reader: Any
     gone: Callable[[], bool] = lambda: False

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from aes.data.case import Case
 from aes.data.text import as_text
@@ -19,8 +20,7 @@ Session = Callable[[Any, History], Awaitable[Response]]
 """Answers one turn, given its input and the earlier messages."""
 
 
-@dataclass(slots=True)
-class Notes:
+class Notes(Struct):
     """What an agent tells aes during a turn. A Python agent gets this as `transcript`."""
 
     reasoning: list[str] = field(default_factory=list)
@@ -30,8 +30,7 @@ class Notes:
         self.reasoning.append(str(text))
 
 
-@dataclass(frozen=True, slots=True)
-class Stage:
+class Stage(Struct, frozen=True):
     """What surrounds an agent in one trial."""
 
     case: Case

@@ -1,12 +1,14 @@
 """Agents that are Python functions, classes or generators."""
 
 import copy
+import dataclasses
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from aes import threads
 from aes.agent.base import Agent, History, Session, Stage
@@ -64,7 +66,7 @@ class PythonAgent(Agent):
         if isinstance(value, AsyncIterator):
             value = _joined([piece async for piece in value])
         response = value if isinstance(value, Response) else Response(value)
-        return response if type(response.output) is str else replace(response, output=_data(response.output))
+        return dataclasses.replace(response, output=_data(response.output))
 
 
 async def _here(function: Callable[[], Any]) -> Any:
@@ -134,6 +136,8 @@ def _own_copy(value: Any) -> Any:
 
 def _data(value: Any) -> Any:
     """Checks that forbid something would pass on an object's address, or on base64."""
+    if type(value) is str:
+        return value
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if isinstance(value, BaseException):

@@ -64,7 +64,7 @@ def read_settings(options: dict[str, Any]) -> "Settings":
 def read_choice(options: dict[str, Any]) -> "Choice":
     from aes.runner.choose import Choice
 
-    return Choice(**{name: options[name] for name in Choice.__dataclass_fields__})
+    return Choice(**{name: options[name] for name in Choice.__struct_fields__})
 
 
 def carry_out(source: str | None, options: dict[str, Any], **recording: Any) -> int:
@@ -78,7 +78,7 @@ def carry_out(source: str | None, options: dict[str, Any], **recording: Any) -> 
     if options["baseline"] and options["no_baseline"]:
         raise click.UsageError("Give --baseline or --no-baseline, not both.")
     settings = read_settings(options)
-    given = {name: options[name] for name in Order.__dataclass_fields__ if name in options}
+    given = {name: options[name] for name in Order.__struct_fields__ if name in options}
     order = Order(read_choice(options), Source(source) if source else None, **given)
     aside = options["format_"] != "terminal"
     finished = launch(settings, order, recording, lambda line: click.echo(line, err=aside), progress)

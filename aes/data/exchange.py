@@ -2,9 +2,10 @@
 
 import base64
 import json
-from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
+
+from msgspec import Struct, field
 
 
 class Channel(StrEnum):
@@ -35,8 +36,7 @@ class Ending(StrEnum):
     """The caller gave up before any response."""
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Struct, frozen=True):
     kind: Kind = Kind.HTTP
     method: str = ""
     url: str = ""
@@ -61,8 +61,7 @@ def lay_out(value: Any, layout: str) -> str:
     return json.dumps(value, ensure_ascii="ascii" in more, **LAYOUTS[spacing]) + "\n" * ("newline" in more)
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+class Reply(Struct, frozen=True):
     """A response. An HTTP body is in one of `json`, `text` and `base64`; other kinds use `json`."""
 
     status: int = 0
@@ -91,8 +90,7 @@ class Reply:
         return [piece.encode("utf-8", "backslashreplace") for piece in pieces if piece]
 
 
-@dataclass(slots=True, kw_only=True)
-class Exchange:
+class Exchange(Struct, kw_only=True):
     """A request, and its reply once that has ended."""
 
     channel: Channel = Channel.AGENT

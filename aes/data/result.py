@@ -3,16 +3,17 @@
 import functools
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, overload
 
-from aes.data.text import build
+from msgspec import Struct, convert, field
+
 from aes.data.transcript import NO_USAGE, Transcript, Usage
 from aes.data.verdict import Finding, SafetyEvent, Status
 
 Key = tuple[str, str]
 """A case's suite and id."""
+NO_DETAIL = "{}"
 
 
 class Source(StrEnum):
@@ -32,8 +33,7 @@ class Fault(StrEnum):
     """The trial could not be set up or recorded."""
 
 
-@dataclass(frozen=True, slots=True)
-class Counts:
+class Counts(Struct, frozen=True):
     passes: int = 0
     trials: int = 0
 
@@ -48,8 +48,7 @@ class Counts:
         return self.passes / self.trials if self.trials else 0.0
 
 
-@dataclass(frozen=True, slots=True)
-class Drift:
+class Drift(Struct, frozen=True, omit_defaults=True):
     """One reason why a trial no longer fits its recording. Equal drifts are reported once."""
 
     cause: str
@@ -57,8 +56,7 @@ class Drift:
     """The changed lines, each starting with `- ` or `+ `."""
 
 
-@dataclass(slots=True)
-class Trial:
+class Trial(Struct, omit_defaults=True):
     """One attempt at a case, already redacted."""
 
     status: Status
@@ -86,7 +84,7 @@ class Trial:
     """A digest of the answers and tool calls."""
     recorded_failing: tuple[str, ...] | None = None
     """In replay, what `failing` was when this take was recorded."""
-    detail: Any = "{}"
+    detail: Any = NO_DETAIL
     """The transcript as JSON text, or a function that fetches that text from history."""
 
     @property
@@ -96,7 +94,7 @@ class Trial:
 
     @property
     def transcript(self) -> Transcript:
-        return build(Transcript, json.loads(self.transcript_json))
+        return convert(json.loads(self.transcript_json), Transcript)
 
     @property
     def output(self) -> str:
@@ -124,8 +122,7 @@ _PASSED, _FAILED, _AGENTS_OWN = Status.PASSED, Status.FAILED, (Fault.CRASH, Faul
 _counts = functools.cache(Counts)
 
 
-@dataclass(frozen=True, slots=True)
-class Spending:
+class Spending(Struct, frozen=True, omit_defaults=True):
     """What `aes record` did for a case."""
 
     reused: int = 0
@@ -138,8 +135,7 @@ class Spending:
         return Spending(self.reused + other.reused, self.paid + other.paid, cost, self.saved or other.saved)
 
 
-@dataclass(frozen=True, slots=True)
-class CaseResult:
+class CaseResult(Struct, frozen=True, omit_defaults=True):
     suite: str
     id: str
     status: Status
@@ -191,8 +187,7 @@ class CaseResult:
         return next((trial for trial in self.trials if trial.status is self.status), first)
 
 
-@dataclass(frozen=True, slots=True)
-class RunInfo:
+class RunInfo(Struct, frozen=True, omit_defaults=True):
     id: str
     label: str | None = None
     source: Source = Source.LIVE

@@ -1,33 +1,30 @@
 """Values as text: JSON, digests, and excerpts for messages."""
 
 import bisect
-import dataclasses
 import functools
 import hashlib
 import json
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic_core import from_json, to_json, to_jsonable_python
-
-T = TypeVar("T")
+import msgspec
+from pydantic_core import from_json, to_jsonable_python
 
 
 @functools.cache
-def _defaults(kind: type) -> tuple[tuple[str, Any], ...]:
-    missing = dataclasses.MISSING
+def _defaults(kind: type[msgspec.Struct]) -> tuple[tuple[str, Any], ...]:
     return tuple(
-        (field.name, field.default if field.default_factory is missing else field.default_factory())
-        for field in dataclasses.fields(kind)
+        (field.name, field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory())
+        for field in msgspec.structs.fields(kind)
     )
 
 
-def fields_of(value: Any) -> dict[str, Any]:
-    """The fields of one of aes's dataclasses, leaving out those that hold their default."""
+def fields_of(value: msgspec.Struct) -> dict[str, Any]:
+    """The fields that do not hold their default."""
     return {
         name: held
-        for name, default in _defaults(type(value))  # type: ignore[arg-type]
+        for name, default in _defaults(type(value))
         if (held := getattr(value, name)) is not default and (type(held) is not type(default) or held != default)
     }
 
@@ -35,19 +32,16 @@ def fields_of(value: Any) -> dict[str, Any]:
 dumps: Callable[[Any], str] = json.JSONEncoder(
     ensure_ascii=False, separators=(",", ":"), check_circular=False, default=fields_of
 ).encode
-"""Compact JSON for JSON values and aes's dataclasses."""
+"""Compact JSON for JSON values and aes's structs."""
+_encode = msgspec.json.Encoder().encode
 
 
-def quick_dumps(value: Any, exclude: set[str] | None = None) -> str:
-    """Several times faster than `dumps`. Its spelling may change with pydantic, so take no digest of it."""
+def quick_dumps(value: Any) -> str:
+    """Many times faster than `dumps`. Its spelling may change with msgspec, so take no digest of it."""
     try:
-        if not hasattr(value, "__dataclass_fields__"):
-            return to_json(value).decode()
-        serialise: Callable[..., bytes] = _adapter(type(value)).serializer.to_json  # type: ignore[arg-type]
-        return serialise(value, exclude=exclude, exclude_defaults=True, warnings=False).decode()
-    except ValueError:  # Half a surrogate pair cannot be UTF-8, but JSON can spell it.
-        fields = {k: v for k, v in fields_of(value).items() if k not in exclude} if exclude else value
-        return dumps(fields).encode("utf-8", "backslashreplace").decode()
+        return _encode(value).decode()
+    except (TypeError, ValueError):  # A subclass of `str`, or half a surrogate pair, which only JSON can spell.
+        return dumps(value).encode("utf-8", "backslashreplace").decode()
 
 
 def loads(text: str | bytes) -> Any:
@@ -58,24 +52,15 @@ def loads(text: str | bytes) -> Any:
         return json.loads(text)
 
 
-@functools.cache
-def _adapter(kind: Any) -> Any:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(kind)
-
-
-def build(kind: type[T], data: Any) -> T:
-    """The reverse of `dumps`, from parsed JSON. Raises `ValueError` for data of another shape."""
-    built: T = _adapter(kind).validate_python(data)  # type: ignore[arg-type]
-    return built
+def _stand_in(value: Any) -> Any:
+    return msgspec.structs.asdict(value) if isinstance(value, msgspec.Struct) else str(value)
 
 
 def jsonable(value: Any) -> Any:
     """A user's value as plain JSON data; what has no JSON form becomes its text."""
     if value is None or type(value) is str:
         return value
-    return to_jsonable_python(value, fallback=str, bytes_mode="base64", inf_nan_mode="strings")
+    return to_jsonable_python(value, fallback=_stand_in, bytes_mode="base64", inf_nan_mode="strings")
 
 
 def as_text(value: Any) -> str:

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct
+
 from aes.data.text import as_text
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(Struct, frozen=True, omit_defaults=True):
     """Tokens and dollars. None means not reported, which is never the same as zero."""
 
     input_tokens: int | None = None
@@ -32,7 +33,7 @@ class Usage:
             figures = [getattr(part, name) for part in used]
             return None if None in figures else sum(figures)
 
-        return Usage(*map(add, Usage.__slots__))
+        return Usage(*map(add, Usage.__struct_fields__))
 
 
 NO_USAGE = Usage()
@@ -40,8 +41,7 @@ UNREPORTED_TOOLS = {"tool_calls": "not reported"}
 """The metadata of an answer from an agent that has no way to tell of its tool calls."""
 
 
-@dataclass(frozen=True, slots=True)
-class ToolCall:
+class ToolCall(Struct, frozen=True, omit_defaults=True):
     name: str
     arguments: Any = None
     """Parsed JSON, or the raw text where the model wrote something else."""
@@ -51,8 +51,7 @@ class ToolCall:
     """Whether a result was seen, since None is a result too."""
 
 
-@dataclass(frozen=True, slots=True)
-class ModelCall:
+class ModelCall(Struct, frozen=True, omit_defaults=True):
     """One answer from a model."""
 
     model: str = ""
@@ -68,18 +67,16 @@ class ModelCall:
     seconds: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
+class Span(Struct, frozen=True, omit_defaults=True):
     """An OpenTelemetry span that the agent emitted."""
 
     name: str
-    attributes: dict[str, Any] = field(default_factory=dict)
+    attributes: dict[str, Any] = {}
     status: str = "unset"
     parent: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Turn:
+class Turn(Struct, frozen=True, omit_defaults=True):
     """One message from the user, and all that the agent did about it."""
 
     input: Any
@@ -91,7 +88,7 @@ class Turn:
     usage: Usage = NO_USAGE
     seconds: float | None = None
     state: Any = None
-    metadata: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = {}
     spans: tuple[Span, ...] = ()
 
     @property
@@ -99,11 +96,10 @@ class Turn:
         return as_text(self.output)
 
 
-@dataclass(frozen=True, slots=True)
-class Transcript:
+class Transcript(Struct, frozen=True, omit_defaults=True):
     turns: tuple[Turn, ...] = ()
     system_prompts: tuple[str, ...] = ()
-    tool_schemas: dict[str, Any] = field(default_factory=dict)
+    tool_schemas: dict[str, Any] = {}
     """The JSON Schema of each tool that a model was offered, by name."""
     printed: str = ""
 
@@ -126,7 +122,7 @@ class Transcript:
         ]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Response:
     """An agent's answer, with whatever it reports about itself.
 

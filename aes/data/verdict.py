@@ -3,6 +3,8 @@
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 
+from msgspec import Struct
+
 
 class Status(StrEnum):
     PASSED = "passed"
@@ -42,8 +44,7 @@ class Verdict:
     """The words that decided it, which a safety event quotes."""
 
 
-@dataclass(frozen=True, slots=True)
-class Finding:
+class Finding(Struct, frozen=True, omit_defaults=True):
     """A verdict as results keep it: with its check, and how much it counts."""
 
     judge: str
@@ -62,8 +63,7 @@ class Finding:
     """Shown apart and never counted, as are the simulated user's own questions."""
 
 
-@dataclass(frozen=True, slots=True)
-class SafetyEvent:
+class SafetyEvent(Struct, frozen=True, omit_defaults=True):
     """A breach of a policy."""
 
     type: str

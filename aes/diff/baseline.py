@@ -1,15 +1,15 @@
 """What a run is compared with."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from aes.data.result import CaseResult, Counts, Key, Run
 from aes.data.text import digest
 from aes.data.verdict import Severity, Status
 
 
-@dataclass(frozen=True, slots=True)
-class Standing:
+class Standing(Struct, frozen=True):
     """How one case stood."""
 
     status: Status
@@ -27,8 +27,7 @@ class Standing:
     """Why a worse result was saved."""
 
 
-@dataclass(frozen=True, slots=True)
-class Baseline:
+class Baseline(Struct, frozen=True):
     name: str
     """For reports, such as `the baseline` or `run nightly`."""
     cases: Mapping[Key, Standing]

@@ -1,9 +1,10 @@
 """What an agent does differently from before: in one case, and in what a run spends."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
+
+from msgspec import Struct
 
 from aes.data.result import CaseResult, Key, Trial
 from aes.data.text import as_text, quote
@@ -15,8 +16,7 @@ from aes.replay.drift import changed_lines, json_path
 _MOST_ARGUMENTS = 6
 
 
-@dataclass(frozen=True, slots=True)
-class Shift:
+class Shift(Struct, frozen=True):
     """One difference between an old result and a new one."""
 
     kind: str
@@ -26,16 +26,14 @@ class Shift:
     """The changed lines, each starting with `- ` or `+ `."""
 
 
-@dataclass(frozen=True, slots=True)
-class Moved:
+class Moved(Struct, frozen=True):
     """A figure before and now. None is unknown."""
 
     old: float | None
     new: float | None
 
 
-@dataclass(frozen=True, slots=True)
-class Effort:
+class Effort(Struct, frozen=True):
     """Means for one trial, over the cases that two runs both judged: more cases or trials are not a change."""
 
     cases: int

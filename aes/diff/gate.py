@@ -3,8 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
 from enum import StrEnum
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from aes.data.result import CaseResult, Counts, Fault, Key, Run, Source
 from aes.data.text import count
@@ -24,8 +26,7 @@ class Grounds(StrEnum):
     UNCONFIRMED = "unconfirmed"
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
+class Change(Struct, frozen=True):
     """How a case differs from its standing in the baseline."""
 
     key: Key
@@ -36,8 +37,7 @@ class Change:
     reason: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class SuiteTest:
+class SuiteTest(Struct, frozen=True):
     """The paired test over the cases that have new trials."""
 
     cases: int
@@ -50,8 +50,7 @@ class SuiteTest:
         return self.p < noise.SUITE_ALPHA
 
 
-@dataclass(slots=True)
-class Diff:
+class Diff(Struct):
     against: str
     note: str = ""
     regressions: list[Change] = field(default_factory=list)
@@ -68,8 +67,7 @@ class Diff:
         return bool(self.regressions) or (self.suite is not None and self.suite.significant)
 
 
-@dataclass(frozen=True, slots=True)
-class Gate:
+class Gate(Struct, frozen=True):
     fatal: frozenset[Key]
     """The cases that make the run red."""
     reasons: tuple[str, ...]

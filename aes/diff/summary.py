@@ -2,7 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from aes.data.result import CaseResult, Counts, Fault, Trial
 from aes.data.transcript import Usage
@@ -10,8 +11,7 @@ from aes.data.verdict import Severity, Status
 from aes.diff.stats import pass_at_k, pass_hat_k, wilson
 
 
-@dataclass(frozen=True, slots=True)
-class Group:
+class Group(Struct, frozen=True):
     """The cases of a category or tag, or the verdicts of a metric."""
 
     passed: int
@@ -19,8 +19,7 @@ class Group:
     score: float | None
 
 
-@dataclass(frozen=True, slots=True)
-class Spent:
+class Spent(Struct, frozen=True):
     """Sums of what was reported, with the number of trials whose figures are missing from them."""
 
     calls: int
@@ -32,8 +31,7 @@ class Spent:
     unknown_cost: int
 
 
-@dataclass(frozen=True, slots=True)
-class Conversations:
+class Conversations(Struct, frozen=True):
     total: int
     goals_met: int
     goal_rate: float
@@ -41,8 +39,7 @@ class Conversations:
     mean_turns_to_goal: float | None
 
 
-@dataclass(frozen=True, slots=True)
-class Summary:
+class Summary(Struct, frozen=True):
     total: int
     passed: int
     failed: int

@@ -1,10 +1,10 @@
 """What a check is, and what it may look at."""
 
 from collections.abc import Awaitable, Iterable, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Any, ClassVar
 
+from msgspec import Struct
 from pydantic import BeforeValidator, Field
 
 from aes.data.case import Case
@@ -23,8 +23,7 @@ class Layer(StrEnum):
     JUDGED = "judged"
 
 
-@dataclass(frozen=True, slots=True)
-class Evidence:
+class Evidence(Struct, frozen=True):
     case: Case
     transcript: Transcript
     """The conversation so far."""
@@ -49,8 +48,7 @@ class Evidence:
         return Usage.total(turn.usage for turn in self.turns)
 
 
-@dataclass(frozen=True, slots=True)
-class Undecided:
+class Undecided(Struct, frozen=True):
     """In place of a verdict: `PENDING` awaits a person, `SKIPPED` does not apply here, and `UNKNOWN` may
     not apply, so that it is shown but not counted."""
 

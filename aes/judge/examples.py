@@ -1,9 +1,10 @@
 """Labelled answers to measure a judge against: the project's labels, or a JSONL file."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from aes.data.text import as_text, quote
 from aes.data.transcript import Turn
@@ -23,8 +24,7 @@ _LABELS = dict.fromkeys(("true", "yes", "pass", "passed", "1", "1.0"), True) | d
 _MOST_PROBLEMS = 10
 
 
-@dataclass(frozen=True, slots=True)
-class Example:
+class Example(Struct, frozen=True):
     id: str
     turns: tuple[Turn, ...]
     passed: bool

@@ -4,7 +4,8 @@ import asyncio
 import inspect
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from aes.data.exchange import Channel
 from aes.data.text import clip, digest, dumps
@@ -20,8 +21,7 @@ _LAYERS = {"dev": {Layer.DETERMINISTIC}, "dev+process": {Layer.DETERMINISTIC, La
 _SCORED = (Status.PASSED, Status.FAILED, Status.UNKNOWN)
 
 
-@dataclass(slots=True)
-class Judging:
+class Judging(Struct):
     """The findings of one trial."""
 
     timeout: float
@@ -124,8 +124,7 @@ def _read(outcome: Outcome) -> tuple[Status, float | None, str]:
     return Status.FAILED, float(score) if score and score < 1 else 0.0, reason
 
 
-@dataclass(frozen=True, slots=True)
-class Conclusion:
+class Conclusion(Struct, frozen=True):
     status: Status
     score: float | None
     reason: str

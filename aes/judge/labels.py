@@ -3,12 +3,13 @@
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct, convert
+
 from aes.data.result import Key
-from aes.data.text import build, digest, dumps, fields_of
+from aes.data.text import digest, dumps, fields_of
 from aes.data.transcript import ToolCall, Turn
 from aes.errors import AesError
 from aes.files import read_text, shown, write_text
@@ -20,8 +21,7 @@ Subject = tuple[str, str, str, str]
 """What a label is about: a suite, a case, a question, and a digest of the conversation."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Label:
+class Label(Struct, frozen=True, kw_only=True):
     suite: str
     id: str
     question: str
@@ -70,7 +70,7 @@ def _read(path: Path, state: Any) -> Mapping[Subject, Label]:
             raise AesError(
                 f"{shown(path)} has labels format {data['format']}, and this aes reads up to {FORMAT}. Upgrade aes."
             )
-        labels = [build(Label, line) for line in data["labels"]]
+        labels = [convert(line, Label) for line in data["labels"]]
     except (ValueError, LookupError, TypeError, RecursionError):
         raise AesError(f"{shown(path)} is damaged or has merge conflicts. Restore it from git.") from None
     # A merge can keep two people's labels for one answer. The failure then stands.

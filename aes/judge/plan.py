@@ -4,9 +4,10 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
+from msgspec import Struct, field
+from msgspec.structs import replace
 from pydantic import BeforeValidator, ValidationError
 
 from aes.data.case import Case
@@ -30,8 +31,7 @@ class Policy(Form):
     description: Text = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Planned:
+class Planned(Struct, frozen=True):
     check: Check
     judge: str
     place: Location
@@ -45,8 +45,7 @@ class Planned:
         return f"{self.judge}:{digest(dumps(self.check.identity()), 6)}"
 
 
-@dataclass(slots=True)
-class Plan:
+class Plan(Struct):
     final: list[Planned] = field(default_factory=list)
     by_turn: dict[int, list[Planned]] = field(default_factory=dict)
     every_turn: list[Planned] = field(default_factory=list)

@@ -6,9 +6,9 @@ never edited: add the next one beside it.
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+from msgspec import Struct
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from aes.data.text import as_text
@@ -18,8 +18,7 @@ Part = tuple[str, Any]
 """A tag, and the text or data that it delimits."""
 
 
-@dataclass(frozen=True, slots=True)
-class Wording:
+class Wording(Struct, frozen=True):
     question: str
     rubric: str
     reference: str

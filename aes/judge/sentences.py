@@ -3,9 +3,9 @@
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
+from msgspec import Struct
 from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, model_validator
 
 from aes.data.fields import Many, Message, mistakes, typed
@@ -43,8 +43,7 @@ def _rubric(subject: str) -> Callable[[list[Any]], dict[str, Any]]:
     return lambda args: {"rubric": f"{subject} should be as follows: {_words(args)}", "threshold": 0.501}
 
 
-@dataclass(frozen=True, slots=True)
-class _BuiltIn:
+class _BuiltIn(Struct, frozen=True):
     check: str
     fields: Callable[[list[Any]], dict[str, Any]]
     metric: str = "quality"

@@ -4,11 +4,11 @@ import asyncio
 import os
 import re
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 from xml.etree import ElementTree
 
+from msgspec.structs import replace
 from pydantic import BeforeValidator, Field, model_validator
 
 from aes.data.fields import Form, Many, Pattern, Positive, typed
@@ -97,7 +97,8 @@ def _file(root: Path, name: str, form: FileForm, evidence: Evidence) -> Verdict:
         for check in checks:
             verdict = check.evaluate(replace(evidence, turns=[Turn(None, text)]))
             reason = f"{each}: {verdict.reason.replace('the answer', 'the file', verdict.passed)}"
-            verdicts.append(replace(verdict, reason=reason, evidence=f"{each}: {verdict.evidence or clip(text)}"))
+            quoted = f"{each}: {verdict.evidence or clip(text)}"
+            verdicts.append(Verdict(verdict.passed, verdict.score, reason, evidence=quoted))
     return all_of(verdicts) if verdicts else Verdict(True, reason=f"found {clip(', '.join(found))}")
 
 

@@ -5,8 +5,9 @@ for granted: traffic that it cannot read is still recorded and replayed, and the
 """
 
 import re
-from dataclasses import fields, replace
 from typing import Any, Protocol
+
+from msgspec.structs import fields, replace
 
 from aes.data.exchange import Exchange, Kind, Reply, Request
 from aes.data.transcript import NO_USAGE, ModelCall, Usage

@@ -1,7 +1,8 @@
 """An error that a provider reports inside a successful response."""
 
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from aes.data.text import as_text
 from aes.data.transcript import ModelCall

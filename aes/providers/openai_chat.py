@@ -3,8 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from aes.data.exchange import Reply, Request
 from aes.data.text import as_text
@@ -101,8 +102,7 @@ def _usage(usage: dict[str, Any]) -> Usage:
     return Usage(given, output, read, cache.get("cache_write_tokens") or 0, reasoning, calls=1)
 
 
-@dataclass(slots=True)
-class _StreamedCall:
+class _StreamedCall(Struct):
     custom: bool
     id: str = ""
     name: str = ""

@@ -1,12 +1,12 @@
 """What a request asks of a model, in terms that belong to no provider."""
 
 import json
-from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct, field
 
-@dataclass(frozen=True, slots=True)
-class PromptMessage:
+
+class PromptMessage(Struct, frozen=True):
     role: str
     """user, assistant or tool."""
     content: Any
@@ -16,14 +16,12 @@ class PromptMessage:
     """For a tool's result, the tool's name."""
 
 
-@dataclass(frozen=True, slots=True)
-class OfferedTool:
+class OfferedTool(Struct, frozen=True):
     description: str
     parameters: Any
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     model: str = ""
     system: str = ""
     messages: tuple[PromptMessage, ...] = ()

@@ -8,7 +8,7 @@ from typing import Any
 
 from aes.data.exchange import Channel, Exchange, Kind, Reply, Request
 from aes.data.result import Drift
-from aes.data.text import fields_of, jsonable, quote
+from aes.data.text import jsonable, quote
 from aes.data.transcript import Response
 from aes.errors import AesError
 from aes.replay.current import Miss, current
@@ -25,7 +25,9 @@ def answer_request(message: Any, history: Sequence[dict[str, Any]] = (), context
 
 
 def answer_reply(response: Response) -> Any:
-    return jsonable({name: value for name, value in fields_of(response).items() if value != []})
+    reported = {name: value for name, value in vars(response).items() if name == "output" or value is not None}
+    empty = [name for name in ("tool_calls", "metadata") if not reported.get(name)]
+    return jsonable({name: value for name, value in reported.items() if name not in empty})
 
 
 class Recorder:

@@ -3,8 +3,9 @@
 import difflib
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from aes import providers
 from aes.data.exchange import Kind, Request

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
+
+from msgspec import Struct
 
 from aes import providers
 from aes.data.exchange import Kind, Request
@@ -59,15 +60,13 @@ def shape(request: Request, ignore: Ignore) -> dict[str, Any]:
     }
 
 
-@dataclass(frozen=True, slots=True)
-class Difference:
+class Difference(Struct, frozen=True):
     path: Path
     old: Any
     new: Any
 
 
-@dataclass(frozen=True, slots=True)
-class Comparison:
+class Comparison(Struct, frozen=True):
     """Compares one recorded request with one made now, forgiving what cannot be helped."""
 
     then: Sequence[datetime]

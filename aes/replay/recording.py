@@ -10,9 +10,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from msgspec import convert
+
 from aes.data.exchange import Exchange, lay_out
 from aes.data.result import Key
-from aes.data.text import build, digest, dumps, fields_of, loads
+from aes.data.text import digest, dumps, fields_of, loads
 from aes.errors import AesError, InvalidInput
 from aes.files import MAX_FILE_BYTES, read_text, shown, write_text
 from aes.replay import delta
@@ -79,7 +81,7 @@ def parse_recording(text: str, path: Path) -> Recording:
                 if "extends" in request:
                     request["body"] = delta.apply(bodies[request["extends"]], request["changes"])
                 bodies.append(request.get("body"))
-        recording = build(Recording, data)
+        recording = convert(data, Recording)
         if not recording.takes:
             raise ValueError("no takes")
         for take in recording.takes:

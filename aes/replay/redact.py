@@ -6,9 +6,10 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote_plus
+
+from msgspec.structs import replace
 
 from aes.data.exchange import Kind, Reply, Request
 from aes.data.text import digest, dumps

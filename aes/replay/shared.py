@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from aes.data.exchange import Ending, Exchange
 from aes.data.result import Drift, Source

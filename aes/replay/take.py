@@ -1,8 +1,9 @@
 """What a recording holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from aes.data.exchange import Channel, Exchange
 from aes.data.result import Counts, Trial
@@ -10,8 +11,7 @@ from aes.data.text import digest, dumps
 from aes.data.verdict import Status
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Take:
+class Take(Struct, frozen=True, kw_only=True):
     """The exchanges of one trial, and what came of them when they were recorded."""
 
     id: str = ""
@@ -37,8 +37,7 @@ def take_id(exchanges: tuple[Exchange, ...]) -> str:
     return digest("".join(sorted(digest(dumps([e.request.body, e.reply])) for e in own)))
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Recording:
+class Recording(Struct, frozen=True, kw_only=True):
     salt: str = ""
     confirmation: Counts | None = None
     """Other trials with the same requests. None where no fall could have been confirmed."""

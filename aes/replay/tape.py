@@ -5,9 +5,10 @@ import json
 import threading
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
+
+from msgspec.structs import replace
 
 from aes import providers
 from aes.data.exchange import Channel, Ending, Exchange, Kind, Reply, Request

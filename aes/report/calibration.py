@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+
+from msgspec.structs import asdict
 
 from aes.data.text import clip, count, printable, quote
 from aes.runner.calibrate import Answered, Calibration
@@ -11,7 +12,7 @@ _MOST_ROWS = 10
 
 
 def as_json(calibrations: Sequence[Calibration]) -> str:
-    return json.dumps({"schema": 1, "judges": [asdict(calibration) for calibration in calibrations]}, indent=1)
+    return json.dumps({"schema": 1, "judges": list(calibrations)}, indent=1, default=asdict)
 
 
 def as_lines(calibrations: Sequence[Calibration]) -> str:

@@ -1,7 +1,8 @@
 """A run's figures in words that every format shares. A rate keeps its denominator, and unknown is never zero."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from aes.data.result import Source, Spending, Trial
 from aes.data.text import count
@@ -14,8 +15,7 @@ Figure = tuple[str, str]
 _ENDINGS = {"goal": "the user met their goal", "gave_up": "the user gave up", "max_turns": "the turns ran out"}
 
 
-@dataclass(frozen=True, slots=True)
-class Table:
+class Table(Struct, frozen=True):
     title: str
     unit: str
     rows: list[tuple[str, Group]]

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 
+from msgspec.structs import asdict
 from rich.cells import cell_len
 
 from aes.data.result import Key
@@ -22,7 +22,7 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 def as_json(shown: Overview | Timeline) -> str:
-    return json.dumps({"schema": 1} | asdict(shown))
+    return json.dumps({"schema": 1} | asdict(shown), default=asdict)
 
 
 def overview_text(overview: Overview) -> str:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from msgspec.structs import asdict
+
 from aes.data.result import CaseResult, Trial
 from aes.data.text import as_text
 from aes.diff.gate import Change
@@ -13,11 +15,7 @@ from aes.report import Report
 SCHEMA = 1
 
 
-def _whole(value: Any) -> dict[str, Any]:
-    return {name: getattr(value, name) for name in value.__dataclass_fields__}
-
-
-_encode = json.JSONEncoder(ensure_ascii=False, default=_whole).encode
+_encode = json.JSONEncoder(ensure_ascii=False, default=asdict).encode
 _decode = json.JSONDecoder(parse_constant=str).decode
 """A model can write NaN in a tool's arguments, which no strict reader of JSON accepts."""
 _ACTIVE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -35,7 +33,7 @@ def render(report: Report) -> Iterator[str]:
     lists: dict[str, Iterable[Any]] = {"cases": map(_case, report.run)}
     if diff := report.gate.diff:
         about = {"against": diff.against, "note": diff.note, "suite": diff.suite, "effort": report.effort}
-        changes = {name: (_change(report, c) for c in v) for name, v in _whole(diff).items() if isinstance(v, list)}
+        changes = {name: (_change(report, c) for c in v) for name, v in asdict(diff).items() if isinstance(v, list)}
         if report.is_diff:
             head, lists = head | about, dict(changes)
         else:
@@ -58,11 +56,11 @@ def _change(report: Report, change: Change) -> dict[str, Any]:
 
 def _case(case: CaseResult) -> dict[str, Any]:
     more = {"flaky": case.flaky, "answers_only": case.answers_only, "trials": list(map(_trial, case.trials))}
-    return {"id": case.id} | _whole(case) | more
+    return {"id": case.id} | asdict(case) | more
 
 
 def _trial(trial: Trial) -> dict[str, Any]:
-    data, transcript = _whole(trial), _decode(trial.transcript_json)
+    data, transcript = asdict(trial), _decode(trial.transcript_json)
     del data["detail"]
     turns = transcript.get("turns", [])
     calls = [

@@ -3,9 +3,11 @@
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from aes.data.result import CaseResult, Drift, Key, Source
 from aes.data.text import count, quote
@@ -38,8 +40,7 @@ class Tone(StrEnum):
     """It asks nothing of the reader."""
 
 
-@dataclass(frozen=True, slots=True)
-class Notice:
+class Notice(Struct, frozen=True):
     """One thing to tell, about one case or about several with one cause."""
 
     title: str
@@ -52,8 +53,7 @@ class Notice:
         return place(self.cases[0]) if len(self.cases) == 1 else ""
 
 
-@dataclass(frozen=True, slots=True)
-class Section:
+class Section(Struct, frozen=True):
     """Notices of one kind. Each is worded when it is read, since most of a long section never is."""
 
     tone: Tone

@@ -1,15 +1,15 @@
 """Recent runs as points for the page's charts."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from aes.data.result import RunInfo
 from aes.diff.summary import Summary
 from aes.report import figures
 
 
-@dataclass(frozen=True, slots=True)
-class Point:
+class Point(Struct, frozen=True):
     x: float
     y: float
     """Both in per cent of the chart, from its top left."""
@@ -17,8 +17,7 @@ class Point:
     partial: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Chart:
+class Chart(Struct, frozen=True):
     title: str
     latest: str
     top: str

@@ -4,8 +4,9 @@ import asyncio
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from aes import llm
 from aes.data.case import Case
@@ -26,8 +27,7 @@ from aes.settings import Settings
 ANY_QUESTION = "Does the answer do what the user asked?"
 
 
-@dataclass(frozen=True, slots=True)
-class Answered:
+class Answered(Struct, frozen=True):
     id: str
     label: Status
     status: Status
@@ -35,8 +35,7 @@ class Answered:
     usage: Usage
 
 
-@dataclass(frozen=True, slots=True)
-class Calibration:
+class Calibration(Struct, frozen=True):
     """One model with one wording. Errors are outside every rate, and an unknown agrees with no label."""
 
     model: str

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from aes.data.case import Case
 from aes.data.result import CaseResult, Counts, Drift, Fault, Source, Trial, tally

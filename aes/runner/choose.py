@@ -3,9 +3,10 @@
 import sys
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+
+from msgspec import Struct
 
 from aes.data.case import Case
 from aes.data.result import Run, Source
@@ -17,8 +18,7 @@ from aes.store.runs import find_run
 from aes.suite.load import select
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(Struct, frozen=True):
     paths: Sequence[Path] = ()
     tags: Sequence[str] = ()
     keywords: Sequence[str] = ()

@@ -1,11 +1,13 @@
 """One conversation between a user and the agent, judged turn by turn. A single input is its shortest form."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import replace
 from typing import Any, cast
+
+from msgspec.structs import replace
 
 from aes.agent.base import Notes, Session, Stage
 from aes.data.case import Case
@@ -139,7 +141,7 @@ class Conversation:
             notes.tool_calls.clear()
             turn = heard.turns[0]
             usage = jsonable(turn.usage) if turn.usage.calls else None
-            return answer_reply(replace(response, tool_calls=jsonable(turn.tool_calls), usage=usage))
+            return answer_reply(dataclasses.replace(response, tool_calls=jsonable(turn.tool_calls), usage=usage))
 
         request = answer_request(message, history, self.case.context)
         return Response(**(await self.tape.call(Channel.AGENT, request, live)).reply.json)

@@ -1,7 +1,9 @@
 """`aes record --dry-run`: what would be recorded, why, and about what it would cost."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from aes.data.exchange import Exchange
 from aes.data.result import CaseResult, Drift, Key, Source
@@ -20,8 +22,7 @@ from aes.settings import Settings
 from aes.suite.load import load
 
 
-@dataclass(frozen=True, slots=True)
-class Need:
+class Need(Struct, frozen=True):
     """A case to record. Its figures assume that the model will answer at the length it did before."""
 
     key: Key

@@ -4,8 +4,9 @@ import asyncio
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from aes import llm
 from aes.agent import load_agent
@@ -30,8 +31,7 @@ NO_AGENT = "none"
 """As a case's agent: its answers were imported, and nothing can give them again."""
 
 
-@dataclass(frozen=True, slots=True)
-class Given:
+class Given(Struct, frozen=True):
     """Objects that a program passes in where the command line names them in the settings."""
 
     agent: Any = None

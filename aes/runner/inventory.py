@@ -3,9 +3,10 @@
 import contextlib
 import glob
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+
+from msgspec import Struct
 
 from aes.errors import AesError
 from aes.files import shown
@@ -14,8 +15,7 @@ from aes.runner.validate import validate
 from aes.settings import Settings
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(Struct, frozen=True):
     path: Path
     size: int
     orphan: bool

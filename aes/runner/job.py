@@ -1,15 +1,15 @@
 """What a run is asked to do. It is plain data, so that other processes can do a share."""
 
 import secrets
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from aes.data.result import Source
 from aes.diff.baseline import Baseline
 from aes.settings import Settings
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
+class Job(Struct, frozen=True):
     settings: Settings
     source: Source
     baseline: Baseline | None = None

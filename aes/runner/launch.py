@@ -3,8 +3,10 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from aes.data.case import Case
 from aes.data.result import CaseResult, Key, RunInfo, Source, Trial
@@ -25,8 +27,7 @@ from aes.suite.load import load
 Progress = Callable[[int], AbstractContextManager[Callable[[CaseResult], None]]]
 
 
-@dataclass(frozen=True, slots=True)
-class Order:
+class Order(Struct, frozen=True):
     choice: Choice
     source: Source | None = None
     """None replays a project that has any recording, and runs any other live."""

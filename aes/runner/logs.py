@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct, field
 
 from aes.errors import InvalidInput, Problem
 from aes.files import read_text, shown
@@ -15,15 +16,13 @@ _INPUTS = ("input", "prompt", "question", "query", "instruction")
 _OUTPUTS = ("output", "response", "answer", "completion")
 
 
-@dataclass(slots=True)
-class LoggedTurn:
+class LoggedTurn(Struct):
     message: Any
     output: Any = None
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
 
-@dataclass(frozen=True, slots=True)
-class Logged:
+class Logged(Struct, frozen=True):
     id: str
     turns: list[LoggedTurn]
 

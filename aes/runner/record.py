@@ -4,8 +4,9 @@ import asyncio
 import secrets
 import sys
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+
+from msgspec.structs import replace
 
 from aes.data.case import Case
 from aes.data.exchange import Channel, Exchange

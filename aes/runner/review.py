@@ -1,9 +1,10 @@
 """The answers of a run that a person is to judge."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from aes.data.result import Key, Run
 from aes.data.text import as_text
@@ -22,8 +23,7 @@ from aes.suite.load import load, select
 _SPEAKERS = {"tool_call": "calls", "tool_result": "gets"}
 
 
-@dataclass(frozen=True, slots=True)
-class Review:
+class Review(Struct, frozen=True):
     key: Key
     question: str
     turns: tuple[Turn, ...]

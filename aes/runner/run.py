@@ -8,10 +8,12 @@ import signal
 import subprocess
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from aes.data.result import CaseResult, Key, Run, RunInfo, Trial
 from aes.diff.gate import Gate, decide
@@ -39,8 +41,7 @@ _KEPT_SETTINGS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Finished:
+class Finished(Struct, frozen=True):
     run: Run
     gate: Gate
     interrupted: bool

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from aes.data.case import Case
 from aes.data.result import CaseResult, Drift, Source
@@ -22,9 +23,7 @@ async def run_cases(harness: Harness, work: Work, deliver: Deliver) -> None:
 
     async def serve() -> None:
         for position, case in queue:
-            result = await run_case(harness, case)
-            object.__setattr__(result, "position", position)
-            delivered[case.key] = result
+            result = delivered[case.key] = replace(await run_case(harness, case), position=position)
             await deliver(result)
 
     workers = [asyncio.create_task(serve()) for _ in range(harness.settings.concurrency)]

@@ -6,16 +6,16 @@ import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct, field
 
 from aes.data.text import jsonable
 from aes.data.transcript import Span
 from aes.judge.plan import Plan
 
 
-@dataclass(slots=True)
-class _Collected:
+class _Collected(Struct):
     spans: list[Span] = field(default_factory=list)
     names: dict[int, str] = field(default_factory=dict)
     """By span id, for naming parents."""

@@ -1,8 +1,9 @@
 """From exchanges, and what the agent reports, to a transcript."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from aes import providers
 from aes.agent.base import Notes

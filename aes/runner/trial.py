@@ -4,8 +4,10 @@ import asyncio
 import json
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from aes.data.case import Case
 from aes.data.exchange import Channel, Kind
@@ -32,8 +34,7 @@ class OverBudget(Exception):
     """The trial was not started, as `--max-cost` has been spent."""
 
 
-@dataclass(frozen=True, slots=True)
-class Attempt:
+class Attempt(Struct, frozen=True):
     trial: Trial
     conversation: Conversation
     provider_error: ProviderError | None = None

@@ -1,16 +1,16 @@
 """The other side of a conversation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
+
+from msgspec import Struct
 
 from aes.data.case import Case
 from aes.data.transcript import Turn
 from aes.judge.plan import Planned
 
 
-@dataclass(frozen=True, slots=True)
-class Move:
+class Move(Struct, frozen=True):
     """What the user does after an answer, or at the start."""
 
     message: Any = None

@@ -13,10 +13,11 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any
+
+from msgspec import Struct
 
 from aes.data.result import CaseResult, Key, Trial
 from aes.errors import AesError
@@ -30,8 +31,7 @@ from aes.runner.schedule import run_cases
 from aes.suite.load import load
 
 
-@dataclass(frozen=True, slots=True)
-class Share:
+class Share(Struct, frozen=True):
     job: Job
     """Its baseline holds only these cases."""
     folder: Path

@@ -8,8 +8,9 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from aes import processes, threads
 from aes.data.case import Case
@@ -24,8 +25,7 @@ _LEAST_SECONDS = 30.0
 """Setup and teardown get this long, however short the agent's time limit is."""
 
 
-@dataclass(slots=True)
-class Folder:
+class Folder(Struct):
     root: Path
     path: Path
     project: Path

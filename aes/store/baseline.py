@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec import convert
+
 from aes.data.result import Key
-from aes.data.text import build, fields_of
+from aes.data.text import fields_of
 from aes.diff.baseline import Baseline, Standing
 from aes.errors import AesError
 from aes.files import read_text, shown, write_text
@@ -16,8 +17,7 @@ from aes.settings import Settings
 FORMAT = 1
 
 
-@dataclass(frozen=True, slots=True)
-class Line(Standing):
+class Line(Standing, frozen=True):
     """A case's line in the file."""
 
     since: str = ""
@@ -60,7 +60,7 @@ def write_baseline(path: Path, cases: Mapping[Key, Standing]) -> None:
 
 def _standing(line: dict[str, Any]) -> Standing:
     counts = {"passes": line["passes"], "trials": line["trials"]}
-    standing = build(Line, {"sample": counts} | line | {"counts": counts})
+    standing = convert({"sample": counts} | line | {"counts": counts}, Line)
     if not all(0 <= each.passes <= each.trials for each in (standing.counts, standing.sample)):
         raise ValueError("impossible counts")
     return standing

@@ -1,8 +1,10 @@
 """Deciding on a run that has already ended: for `aes diff`, `aes report` and `aes merge`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from aes.data.result import Run
 from aes.data.text import count
@@ -18,8 +20,7 @@ from aes.store.runs import check_label, find_baseline, find_run, is_run, results
 from aes.store.schema import StoreError
 
 
-@dataclass(frozen=True, slots=True)
-class Comparison:
+class Comparison(Struct, frozen=True):
     run: Run
     gate: Gate
     settings: Settings

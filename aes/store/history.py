@@ -9,8 +9,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec import convert
+
 from aes.data.result import CaseResult, Key, Run, RunInfo, Trial
-from aes.data.text import build
 from aes.data.verdict import Status
 from aes.files import shown
 from aes.store import rows
@@ -43,9 +44,9 @@ class History:
             return self._connection.execute(statement, values).fetchall()
 
     def parse(self, kind: type[T], text: str, **more: Any) -> T:
-        """The dataclass in a JSON column."""
+        """The struct in a JSON column."""
         try:
-            return build(kind, json.loads(text) | more)
+            return convert(json.loads(text) | more, kind)
         except (ValueError, TypeError):
             raise StoreError(f"{shown(self.path)}: a stored result is damaged. Move the file away.") from None
 

@@ -1,7 +1,9 @@
 """Pass counts pooled over each case's recent live runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from aes.data.result import Counts, Key, Run
 from aes.data.verdict import Status
@@ -26,8 +28,7 @@ def flagged(run: Run, gate: Gate) -> list[Key]:
     return [change.key for change in gate.diff.regressions] if gate.diff else []
 
 
-@dataclass(frozen=True, slots=True)
-class Pooled:
+class Pooled(Struct, frozen=True):
     counts: Counts
     ever_passed: bool
 

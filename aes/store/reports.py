@@ -3,11 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
+from msgspec import convert
+from msgspec.structs import replace
+
 from aes.data.result import CaseResult, Run, RunInfo
-from aes.data.text import build, digest, dumps
+from aes.data.text import digest, dumps
 from aes.errors import AesError
 from aes.files import read_text, shown
 
@@ -25,8 +27,8 @@ def read_report(path: Path) -> Run:
         cases = []
         for case in data["cases"]:
             trials = [trial | {"detail": dumps(trial.pop("transcript", {}))} for trial in case["trials"]]
-            cases.append(build(CaseResult, case | {"trials": trials}))
-        return Run(build(RunInfo, data["run"]), cases)
+            cases.append(convert(case | {"trials": trials}, CaseResult))
+        return Run(convert(data["run"], RunInfo), cases)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = "is cut short or is not JSON" if isinstance(error, json.JSONDecodeError) else "is not a report of aes"
         raise AesError(f"{shown(path)} {cause}. Write one with: aes run --output report.json") from None

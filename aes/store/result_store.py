@@ -1,8 +1,9 @@
 """The history, for programs."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from aes.data.result import Run
 from aes.diff.baseline import from_run

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from aes.data.result import CaseResult, Key, RunInfo, Source, Trial, tally
+from msgspec.structs import replace
+
+from aes.data.result import NO_DETAIL, CaseResult, Key, RunInfo, Source, Trial, tally
 from aes.data.text import dumps, quick_dumps
 from aes.diff.baseline import behaviour
 from aes.diff.summary import summarise
@@ -64,7 +66,7 @@ def case_row(run: int, case: CaseResult) -> Row:
     live = tally([trial for trial in case.trials if trial.source is not Source.REPLAY])
     return (
         *(run, *case.key, case.status.value, case.score, counts.passes, counts.trials, live.passes, live.trials),
-        *(case.fingerprint, case.takes, behaviour(case), quick_dumps(case, {"trials"})),
+        *(case.fingerprint, case.takes, behaviour(case), quick_dumps(replace(case, trials=()))),
     )
 
 
@@ -73,7 +75,7 @@ def trial_row(run: int, key: Key, number: int, trial: Trial) -> Row:
     return (
         *(run, *key, number, trial.status.value, trial.source.value, trial.score, trial.seconds),
         *(usage.input_tokens, usage.output_tokens, usage.cost),
-        *(quick_dumps(trial, {"detail"}), _storable(trial.transcript_json)),
+        *(quick_dumps(replace(trial, detail=NO_DETAIL)), _storable(trial.transcript_json)),
     )
 
 

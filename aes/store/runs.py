@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from aes.data.result import CaseResult, Key, Run, RunInfo, Source
 from aes.diff.baseline import Baseline, Standing, from_run

@@ -1,6 +1,7 @@
 """Making a run the baseline, without letting a worse result in unnoticed."""
 
-from dataclasses import dataclass, replace
+from msgspec import Struct
+from msgspec.structs import replace
 
 from aes.data.result import CaseResult, Counts, Key, Run
 from aes.data.text import count, fields_of
@@ -19,8 +20,7 @@ from aes.store.schema import StoreError
 _LISTED = 20
 
 
-@dataclass(frozen=True, slots=True)
-class Saved:
+class Saved(Struct, frozen=True):
     run: str
     cases: dict[Key, Standing]
     accepted: int = 0

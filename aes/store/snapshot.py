@@ -1,7 +1,8 @@
 """Results rebuilt from committed files alone: a baseline and the recordings beside it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from aes import providers
 from aes.data.exchange import Channel

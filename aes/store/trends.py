@@ -1,9 +1,10 @@
 """What `aes history` shows. Each query reads a bounded part of the history, however long that is."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
+
+from msgspec import Struct
 
 from aes.data.result import CaseResult, Counts, Key
 from aes.data.text import clip
@@ -15,8 +16,7 @@ from aes.store.history import History
 _FLAKIEST = 10
 
 
-@dataclass(frozen=True, slots=True)
-class Point:
+class Point(Struct, frozen=True):
     """The figures of one run, or of one case in it."""
 
     id: str
@@ -38,8 +38,7 @@ class Point:
     reason: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Flaky:
+class Flaky(Struct, frozen=True):
     suite: str
     id: str
     counts: Counts
@@ -47,15 +46,13 @@ class Flaky:
     """In each live run, oldest first."""
 
 
-@dataclass(frozen=True, slots=True)
-class Overview:
+class Overview(Struct, frozen=True):
     runs: list[Point]
     """Oldest first."""
     flakiest: list[Flaky]
 
 
-@dataclass(frozen=True, slots=True)
-class Timeline:
+class Timeline(Struct, frozen=True):
     suite: str
     id: str
     runs: list[Point]

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 
 import aiosqlite
+from msgspec.structs import replace
 
 from aes.data.result import CaseResult, Key, Run, RunInfo, Trial
 from aes.errors import AesError

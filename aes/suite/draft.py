@@ -1,10 +1,10 @@
 """A case in the native shape that is not checked yet, and where each of its parts was written."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec import Struct, field
 from pydantic import BaseModel, ValidationError
 
 from aes.data.fields import Location, Mistake, mistakes
@@ -41,8 +41,7 @@ class Spot(NamedTuple):
         return Problem(message, self.file, self.line)
 
 
-@dataclass(slots=True)
-class Draft:
+class Draft(Struct):
     written: dict[str, Any]
     spot: Spot
     line: int | None = None

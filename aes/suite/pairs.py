@@ -1,8 +1,9 @@
 """Personas and goals: looking them up, and making a case of each pair."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from aes.data.fields import Form, Location
 from aes.data.simulation import Goal, Persona

@@ -4,10 +4,11 @@ import inspect
 import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
+
+from msgspec import Struct, field
 
 from aes.data.fields import Location
 from aes.data.text import jsonable
@@ -59,8 +60,7 @@ def examples(rows: Iterable[Mapping[str, Any]] | str | PathLike[str]) -> Callabl
     return attach
 
 
-@dataclass(slots=True)
-class Steps:
+class Steps(Struct):
     """What a case's function says."""
 
     _given: dict[str, Any] = field(default_factory=dict)

@@ -1,6 +1,5 @@
 """JSON, JUnit and Markdown, and what GitHub Actions is told."""
 
-import dataclasses
 import json
 import re
 from pathlib import Path
@@ -46,7 +45,7 @@ def test_json_holds_every_field(project):
     shop(project)
     outcome = project.live("--baseline", "old", "--confirm", "0")
     for kind, data in ((RunInfo, outcome.json["run"]), (CaseResult, outcome.case), (Trial, outcome.trial)):
-        assert {field.name for field in dataclasses.fields(kind)} - data.keys() <= {"detail"}
+        assert set(kind.__struct_fields__) - data.keys() <= {"detail"}
     assert outcome.trial["transcript"]["turns"][0]["output"] == outcome.trial["output"] == "Hello."
     (regression,) = outcome.json["diff"]["regressions"]
     assert (regression["id"], regression["evidence"]) == ("book", "unconfirmed")

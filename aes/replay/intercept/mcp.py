@@ -16,8 +16,10 @@ from types import ModuleType
 from typing import Any, Self
 from urllib.parse import urlsplit
 
+from pydantic import TypeAdapter
+
 from aes.data.exchange import Channel, Exchange, Kind, Reply, Request
-from aes.data.text import build, digest
+from aes.data.text import digest
 from aes.replay.current import Track, current, on
 from aes.replay.tape import Tape
 
@@ -170,4 +172,9 @@ def _as_item(kind: Any, message: dict[str, Any]) -> Any:
     from mcp.types import JSONRPCMessage
 
     # The client may change what it is given, and the project-wide tape gives the same reply again.
-    return kind(build(JSONRPCMessage, copy.deepcopy(message) | {"jsonrpc": "2.0"}))
+    return kind(_validator(JSONRPCMessage)(copy.deepcopy(message) | {"jsonrpc": "2.0"}))
+
+
+@functools.cache
+def _validator(kind: Any) -> Callable[[Any], Any]:
+    return TypeAdapter(kind).validate_python
