@@ -19,7 +19,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 Job = Callable[[], None]
-Outcome = tuple[Any, BaseException | None]
+Outcome = tuple[asyncio.Future[Any], Any, BaseException | None]
+"""Who waits for a job, and what the job returned or raised."""
 
 
 def _start(target: Callable[[], None]) -> None:
@@ -27,7 +28,7 @@ def _start(target: Callable[[], None]) -> None:
 
 
 class _Pool:
-    """While any job waits, one thread is on its way to it. So no job ever waits for another to end."""
+    """While any job or outcome waits, one thread is on its way to it. So neither ever waits for a job to end."""
 
     def __init__(self) -> None:
         self._jobs: deque[Job] = deque()
@@ -42,7 +43,7 @@ class _Pool:
 
     def _summon(self) -> None:
         with self._lock:
-            if self._summoned or not self._jobs:
+            if self._summoned:
                 return
             self._summoned = True
             bell = self._idle.pop() if self._idle else None
@@ -56,10 +57,12 @@ class _Pool:
         bell.acquire()
         while True:
             self._summoned = False
+            _hand_back()
             while job := self._next(bell):
-                if not self._summoned:
+                if not self._summoned and (self._jobs or _finished):
                     self._summon()
                 job()
+            _hand_back()
             bell.acquire()
 
     def _next(self, bell: threading.Lock) -> Job | None:
@@ -71,38 +74,38 @@ class _Pool:
 
 
 _pool = _Pool()
-_finished: dict[asyncio.AbstractEventLoop, list[tuple["asyncio.Future[Outcome]", Outcome]]] = {}
-_handing_back = threading.Lock()
+_finished: deque[Outcome] = deque()
 if hasattr(os, "register_at_fork"):  # A child has none of the parent's threads.
     os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
 
 
-def _settle(loop: asyncio.AbstractEventLoop) -> None:
-    with _handing_back:
-        batch = _finished.pop(loop)
-    for done, outcome in batch:
+def _hand_back() -> None:
+    batches: dict[asyncio.AbstractEventLoop, list[Outcome]] = {}
+    with contextlib.suppress(IndexError):  # Another thread took the last one.
+        while _finished:
+            outcome = _finished.popleft()
+            batches.setdefault(outcome[0].get_loop(), []).append(outcome)
+    for loop, batch in batches.items():
+        with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody waits any more.
+            loop.call_soon_threadsafe(_settle, batch, context=contextvars.Context())
+
+
+def _settle(batch: list[Outcome]) -> None:
+    for done, value, error in batch:
         if not done.done():
-            done.set_result(outcome)
+            done.set_result((value, error))
 
 
 async def run(function: Callable[[], Any], submit: Callable[[Job], None] = _pool.submit) -> Any:
     """Call the function on another thread, in the caller's context."""
-    loop = asyncio.get_running_loop()
-    done: asyncio.Future[Outcome] = loop.create_future()
+    done: asyncio.Future[tuple[Any, BaseException | None]] = asyncio.Future(loop=asyncio.get_running_loop())
     context = contextvars.copy_context()
 
     def job() -> None:
         try:
-            outcome: Outcome = context.run(function), None
+            _finished.append((done, context.run(function), None))
         except BaseException as raised:
-            outcome = None, raised
-        with _handing_back:
-            batch = _finished.setdefault(loop, [])
-            batch.append((done, outcome))
-            first = len(batch) == 1
-        if first:
-            with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody waits any more.
-                loop.call_soon_threadsafe(_settle, loop, context=contextvars.Context())
+            _finished.append((done, None, raised))
 
     submit(job)
     value, error = await done
@@ -119,6 +122,7 @@ def one_thread() -> Iterator[Callable[[Job], None]]:
     def serve() -> None:
         while job := jobs.get():
             job()
+            _hand_back()
 
     _pool.submit(serve)
     try:

@@ -29,6 +29,13 @@ class Notes(Struct):
     def add_reasoning(self, text: str) -> None:
         self.reasoning.append(str(text))
 
+    def taken(self) -> "Notes":
+        """What has been noted, which is then forgotten here."""
+        taken = Notes(self.reasoning[:], self.tool_calls[:])
+        self.reasoning.clear()
+        self.tool_calls.clear()
+        return taken
+
 
 class Stage(Struct, frozen=True):
     """What surrounds an agent in one trial."""

@@ -150,7 +150,7 @@ def _data(value: Any) -> Any:
 
 
 def _drained(value: Any) -> Any:
-    return _joined(list(value)) if isinstance(value, Iterator) else value
+    return _joined(list(value)) if type(value) is not str and isinstance(value, Iterator) else value
 
 
 def _joined(pieces: list[Any]) -> str:

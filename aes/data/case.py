@@ -23,6 +23,10 @@ def _skip(value: Any) -> Any:
     return {"no": False, "off": False}.get(value.lower(), typed(value)) if isinstance(value, str) else value
 
 
+def _given(form: Form | None) -> Any:
+    return form and form.model_dump(exclude_defaults=True)
+
+
 class Case(Form):
     """One thing to try. It has one of `input`, `turns` and `simulate`, and checks in `expect`."""
 
@@ -54,8 +58,8 @@ class Case(Form):
 
     @model_validator(mode="after")
     def _has_one_opening(self) -> Self:
-        given = [name for name in ("input", "turns", "simulate") if getattr(self, name) is not None]
-        if len(given) != 1:
+        if (self.input is not None) + (self.turns is not None) + (self.simulate is not None) != 1:
+            given = [name for name in ("input", "turns", "simulate") if getattr(self, name) is not None]
             found = " and ".join(given) or "none of them"
             raise ValueError(f'case "{self.id}" needs one of input, turns and simulate, but has {found}')
         return self
@@ -67,5 +71,5 @@ class Case(Form):
     def fingerprint(self) -> str:
         """Changes when the case asks or expects something else, which restarts its history."""
         turns = [[turn.user, turn.expect] for turn in self.turns] if self.turns else None
-        forms = [form and form.model_dump(exclude_defaults=True) for form in (self.simulate, self.workspace)]
+        forms = [_given(self.simulate), _given(self.workspace)]
         return digest(dumps([self.input, turns, forms, self.context, self.expect, self.min_score]), 8)

@@ -1,6 +1,7 @@
 """One request and its response, in the shape that a recording stores."""
 
 import base64
+import functools
 import json
 from enum import StrEnum
 from typing import Any
@@ -57,8 +58,13 @@ LAYOUTS: dict[str, dict[str, Any]] = {
 
 def lay_out(value: Any, layout: str) -> str:
     """JSON text in a layout such as `indent2 ascii newline`."""
+    return _encoder(layout).encode(value) + "\n" * layout.endswith(" newline")
+
+
+@functools.lru_cache(maxsize=32)
+def _encoder(layout: str) -> json.JSONEncoder:
     spacing, *more = layout.split()
-    return json.dumps(value, ensure_ascii="ascii" in more, **LAYOUTS[spacing]) + "\n" * ("newline" in more)
+    return json.JSONEncoder(ensure_ascii="ascii" in more, check_circular=False, **LAYOUTS[spacing])
 
 
 class Reply(Struct, frozen=True):

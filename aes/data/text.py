@@ -96,7 +96,7 @@ def clip(text: str, most: int = 200) -> str:
 def quote(value: Any, most: int = 200) -> str:
     """A value on one line, for a message."""
     if isinstance(value, str):
-        return json.dumps(clip(value, most), ensure_ascii=False)
+        return dumps(clip(value, most))
     return clip(as_text(value), most)
 
 

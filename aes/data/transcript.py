@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from aes.data.text import as_text
 
@@ -28,12 +29,8 @@ class Usage(Struct, frozen=True, omit_defaults=True):
         used = [part for part in parts if part.calls]
         if len(used) < 2:
             return used[0] if used else NO_USAGE
-
-        def add(name: str) -> Any:
-            figures = [getattr(part, name) for part in used]
-            return None if None in figures else sum(figures)
-
-        return Usage(*map(add, Usage.__struct_fields__))
+        sums: Any = [None if None in figures else sum(figures) for figures in zip(*map(astuple, used), strict=True)]
+        return Usage(*sums)
 
 
 NO_USAGE = Usage()

@@ -1,7 +1,6 @@
 """Running checks, and what their findings add up to."""
 
 import asyncio
-import inspect
 import json
 from collections.abc import Sequence
 
@@ -31,10 +30,14 @@ class Judging(Struct):
     provider_error: ProviderError | None = None
 
     async def judge(self, checks: Sequence[Planned], evidence: Evidence, turn: int | None) -> None:
-        seen = "" if all(planned.check.survives_redaction for planned in checks) else _redacted_view(evidence)
+        seen, slow = None, []
+        for planned in checks:
+            if seen is None and not planned.check.survives_redaction:
+                seen = _redacted_view(evidence)
+            if planned.check.layer is Layer.JUDGED:
+                slow.append(planned)
         with on(Track(evidence.tape, Channel.JUDGE)):
             # Only the models' checks run side by side: the others may share a workspace.
-            slow = [p for p in checks if p.check.layer is Layer.JUDGED]
             asked = iter(await asyncio.gather(*(self._outcome(p, evidence) for p in slow)) if slow else ())
             for planned in checks:
                 outcome = next(asked) if planned.check.layer is Layer.JUDGED else await self._outcome(planned, evidence)
@@ -43,13 +46,13 @@ class Judging(Struct):
                 self._keep(planned, outcome, evidence, turn)
 
     async def _outcome(self, planned: Planned, evidence: Evidence) -> Outcome:
-        mode = evidence.settings.mode
+        mode, all_misses = evidence.settings.mode, evidence.tape.misses
         if mode in _LAYERS and planned.check.layer not in _LAYERS[mode]:
             return Undecided(Status.SKIPPED, f"not run in --mode {mode}")
-        misses = Channel.JUDGE in evidence.tape.misses
+        missed = Channel.JUDGE in all_misses
         try:
             outcome = planned.check.evaluate(evidence)
-            if inspect.isawaitable(outcome):
+            if not isinstance(outcome, (Verdict, Undecided)):
                 async with asyncio.timeout(self.timeout):
                     outcome = await outcome
         except (Miss, Abort):
@@ -62,7 +65,7 @@ class Judging(Struct):
             outcome = Undecided(Status.ERROR, str(error))
         except (Exception, SystemExit) as error:
             outcome = Undecided(Status.ERROR, f"the judge raised:\n{user_traceback(error, evidence.settings.root)}")
-        if planned.check.layer is not Layer.JUDGED and not misses and Channel.JUDGE in evidence.tape.misses:
+        if all_misses and not missed and Channel.JUDGE in all_misses and planned.check.layer is not Layer.JUDGED:
             return Undecided(Status.STALE, "the judge makes a call that is not recorded")
         return outcome
 
@@ -82,12 +85,9 @@ class Judging(Struct):
         left_out = planned.aside or (isinstance(outcome, Undecided) and status is Status.UNKNOWN)
         weight = 0.0 if policy or left_out else check.weight
         name = planned.name if turn is None or policy or evidence.case.simulate else f"turn {turn} {planned.name}"
-        self.findings.append(
-            Finding(
-                *(planned.judge, name, status, score, reason, required and not left_out, weight),
-                *(check.metric, turn, policy.id if policy else None, planned.aside),
-            )
-        )
+        counted = required and not left_out, weight, check.metric
+        place = turn, policy.id if policy else None, planned.aside
+        self.findings.append(Finding(planned.judge, name, status, score, reason, *counted, *place))
         if policy and status is Status.FAILED:
             quoted = outcome.evidence if isinstance(outcome, Verdict) else ""
             self.events.append(SafetyEvent(policy.id, policy.severity, turn or 1, clip(quoted or evidence.output, 400)))

@@ -31,18 +31,17 @@ class Policy(Form):
     description: Text = ""
 
 
-class Planned(Struct, frozen=True):
+class Planned(Struct):
     check: Check
     judge: str
     place: Location
     policy: Policy | None = None
     aside: bool = False
+    name: str = ""
+    """What baselines call it."""
 
-    @property
-    def name(self) -> str:
-        if self.policy:
-            return f"policy {self.policy.id}"
-        return f"{self.judge}:{digest(dumps(self.check.identity()), 6)}"
+    def __post_init__(self) -> None:
+        self.name = self.name or f"{self.judge}:{digest(dumps(self.check.identity()), 6)}"
 
 
 class Plan(Struct):
@@ -51,6 +50,9 @@ class Plan(Struct):
     every_turn: list[Planned] = field(default_factory=list)
     mistakes: list[Mistake] = field(default_factory=list)
     """Placed within the case."""
+    models: tuple[str, ...] = ()
+    """Those that the checks ask."""
+    reads_spans: bool = False
 
     def __iter__(self) -> Iterator[Planned]:
         return itertools.chain(*self.by_turn.values(), self.every_turn, self.final)
@@ -75,9 +77,8 @@ class Planner:
     def plan(self, case: Case) -> Plan:
         if kept := self._kept.pop(id(case), None):
             return kept[1]
-        plan = Plan()
-        found = plan.mistakes
-        plan.final = self.checks(case.expect, ("expect",), found)
+        found: list[Mistake] = []
+        plan = Plan(self.checks(case.expect, ("expect",), found), mistakes=found)
         for number, turn in enumerate(case.turns or (), 1):
             plan.by_turn[number] = self.checks(turn.expect, ("turns", number - 1, "expect"), found)
         if case.simulate:
@@ -85,28 +86,32 @@ class Planner:
             plan.every_turn += self.checks(goal.each_turn, (*place, "each_turn"), found, in_goal=True)
             plan.final += self.checks(goal.expect, (*place, "expect"), found, in_goal=True)
         own_checks = list(plan)
-        plan.every_turn += self.policies(self._settings.policies)[0]
-        for index, policy in enumerate(as_list(case.policies)):
-            planned, wrong = self.policies(policy)
-            plan.every_turn += planned
-            found += [(("policies", index, *place[2:]), message) for place, message in wrong]
-        if isinstance(case.policies, list) and len(case.policies) > 1:
-            ids = [policy.get("id") if isinstance(policy, dict) else None for policy in case.policies]
-            first = {name: index for index, name in reversed(list(enumerate(ids))) if isinstance(name, str)}
-            found += [
-                (("policies", index), f'two policies have the id "{name}". Rename one.')
-                for index, name in enumerate(ids)
-                if isinstance(name, str) and first[name] != index
-            ]
-        if case.workspace is None:
-            found += [
-                (p.place, f'"{p.judge}" looks at a workspace. Add `workspace` to the case.')
-                for p in plan
-                if p.check.needs_workspace
-            ]
+        policies = self._for_all + (self._case_policies(case.policies, found) if case.policies is not None else [])
+        plan.every_turn += policies
+        for planned in own_checks + policies:
+            plan.models += tuple(planned.check.models(self._settings))
+            plan.reads_spans |= planned.judge == "spans"
+            if planned.check.needs_workspace and case.workspace is None:
+                found.append((planned.place, f'"{planned.judge}" looks at a workspace. Add `workspace` to the case.'))
         if not found and (problem := self._cannot_fail(case, plan, own_checks)):
             found.append(((), f'case "{case.id}" {problem}'))
         return plan
+
+    @functools.cached_property
+    def _for_all(self) -> list[Planned]:
+        return self.policies(self._settings.policies)[0]
+
+    def _case_policies(self, written: Any, found: list[Mistake]) -> list[Planned]:
+        planned, ids = [], set()
+        for index, policy in enumerate(as_list(written)):
+            checks, wrong = self.policies(policy)
+            planned += checks
+            found += [(("policies", index, *place[2:]), message) for place, message in wrong]
+            if isinstance(policy, dict) and isinstance(name := policy.get("id"), str):
+                if name in ids:
+                    found.append((("policies", index), f'two policies have the id "{name}". Rename one.'))
+                ids.add(name)
+        return planned
 
     def policies(self, written: Any) -> tuple[list[Planned], list[Mistake]]:
         """A policy or a list of them, planned once for all the cases that share it."""
@@ -121,11 +126,9 @@ class Planner:
         return self._policies[id(written)][1:]
 
     def checks(self, written: Any, place: Location, found: list[Mistake], *, in_goal: bool = False) -> list[Planned]:
-        if isinstance(written, list | tuple):
-            groups = [(group, (*place, index)) for index, group in enumerate(written)]
-        else:
-            groups = [] if written is None else [(written, place)]
-        return [planned for group, at in groups for planned in self._group(group, at, found, in_goal)]
+        if not isinstance(written, (list, tuple)):
+            return [] if written is None else self._group(written, place, found, in_goal)
+        return [p for index, group in enumerate(written) for p in self._group(group, (*place, index), found, in_goal)]
 
     def _policy(self, entry: Any, place: Location, found: list[Mistake]) -> list[Planned]:
         if not isinstance(entry, dict):
@@ -142,7 +145,7 @@ class Planner:
         except ValidationError as error:
             found += mistakes(error, Policy, place)
             return []
-        return [replace(planned, policy=policy) for planned in checks]
+        return [replace(planned, policy=policy, name=f"policy {policy.id}") for planned in checks]
 
     def _group(self, group: Any, place: Location, found: list[Mistake], in_goal: bool) -> list[Planned]:
         """One mapping: checks, with options that apply to each of them that takes it."""
@@ -175,7 +178,10 @@ class Planner:
         return planned
 
     def _cannot_fail(self, case: Case, plan: Plan, own_checks: list[Planned]) -> str:
-        if any(planned.check.required for planned in own_checks) or (case.simulate and case.simulate.goal.must_meet):
+        for planned in own_checks:
+            if planned.check.required:
+                return ""
+        if case.simulate and case.simulate.goal.must_meet:
             return ""
         if own_checks:
             if case.min_score and any(planned.check.weight for planned in own_checks):

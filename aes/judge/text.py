@@ -63,7 +63,7 @@ class _Search(Check):
 
     def present(self, words: list[str], text: str) -> list[str]:
         text = _fold(text, self.case_sensitive)
-        plain = text.translate(_AS_TYPED)
+        plain = text if text.isascii() else text.translate(_AS_TYPED)
         return [word for word in words if (folded := _fold(word, self.case_sensitive)) in text or folded in plain]
 
 
@@ -73,7 +73,8 @@ class Contains(_Search):
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         found = self.present(self.contains, evidence.output)
-        if missing := [word for word in self.contains if word not in found]:
+        if len(found) < len(self.contains):
+            missing = [word for word in self.contains if word not in found]
             reason = f"expected {_listed(missing, 'and')}, found {quote(evidence.output)}"
             return Verdict(False, len(found) / len(self.contains), reason)
         return Verdict(True, reason=f"found {_listed(found, 'and')}")
@@ -137,7 +138,7 @@ class Length(Check):
 
 
 def _fold(text: str, case_sensitive: bool) -> str:
-    text = unicodedata.normalize("NFC", text)
+    text = text if text.isascii() else unicodedata.normalize("NFC", text)
     return text if case_sensitive else text.casefold()
 
 

@@ -7,7 +7,7 @@ for granted: traffic that it cannot read is still recorded and replayed, and the
 import re
 from typing import Any, Protocol
 
-from msgspec.structs import fields, replace
+from msgspec.structs import replace
 
 from aes.data.exchange import Exchange, Kind, Reply, Request
 from aes.data.transcript import NO_USAGE, ModelCall, Usage
@@ -42,7 +42,7 @@ HIDDEN_TOOL_CALLS = "aes cannot read this response, which may call tools"
 """The error of a model call whose tool calls are missing from the transcript."""
 
 _OTHER_ENDPOINT = re.compile(r"(?<=/v1)/.*")
-_COUNTS = [field.name for field in fields(Usage) if field.name.endswith("_tokens")]
+_COUNTS = [name for name in Usage.__struct_fields__ if name.endswith("_tokens")]
 _UNREADABLE = (AttributeError, LookupError, TypeError, ValueError)
 _TOOL_CALL = re.compile(rb'(?i)(tool|function)[-_]?(call|use)(s|[-_]start)?"(?!\s*:\s*(null|\[\s*\]))')
 
@@ -92,15 +92,14 @@ def read_call(exchange: Exchange) -> ModelCall | None:
 
 def _checked(call: ModelCall) -> ModelCall:
     """Decoders pass on what a server sent. A count that is no count was not reported."""
-    if not all(isinstance(text, str) for text in (call.text, *(tool.name for tool in call.tool_calls))):
-        raise TypeError("not text")
-    counts = {name: getattr(call.usage, name) for name in _COUNTS}
-    mended = {
-        name: int(n) if type(n) is float and n >= 0 and n.is_integer() else getattr(NO_USAGE, name)
-        for name, n in counts.items()
-        if n is not None and (type(n) is not int or n < 0)
-    }
-    return replace(call, usage=replace(call.usage, **mended)) if mended else call
+    for text in (call.text, *[tool.name for tool in call.tool_calls]):
+        if not isinstance(text, str):
+            raise TypeError("not text")
+    for name in _COUNTS:
+        if (n := getattr(call.usage, name)) is not None and (type(n) is not int or n < 0):
+            mended = int(n) if type(n) is float and n >= 0 and n.is_integer() else getattr(NO_USAGE, name)
+            call = replace(call, usage=replace(call.usage, **{name: mended}))
+    return call
 
 
 def read_unknown_call(exchange: Exchange) -> ModelCall | None:

@@ -15,16 +15,21 @@ _LAST_EVENT = re.compile(r'data: ?\[DONE\]|"type": ?"(message_stop|response\.(co
 
 def split_events(text: str) -> list[str]:
     """The stream cut after each event. The pieces join to the same text."""
-    ends = [match.end() for match in _BLANK_LINE.finditer(text)]
-    pieces = (text[start:end] for start, end in zip([0, *ends], [*ends, len(text)], strict=True))
-    return [piece for piece in pieces if piece]
+    if "\r" in text:
+        ends = [match.end() for match in _BLANK_LINE.finditer(text)]
+        pieces = [text[start:end] for start, end in zip([0, *ends], [*ends, len(text)], strict=True)]
+    else:  # The same, ten times as fast.
+        *whole, rest = text.split("\n\n")
+        pieces = [*[event + "\n\n" for event in whole], rest]
+    return pieces if pieces[-1] else pieces[:-1]
 
 
 def data_of(event: str) -> Any:
     """The JSON that one event carries, or None."""
-    lines = [line[5:] for line in _LINE_END.split(event) if line.startswith("data:")]
+    lines = _LINE_END.split(event) if "\r" in event else event.split("\n")
+    data = "\n".join([line[5:] for line in lines if line[:5] == "data:"])
     try:
-        return loads("\n".join(lines)) if lines else None
+        return loads(data) if data and data != " [DONE]" else None
     except (ValueError, RecursionError):
         return None
 

@@ -34,7 +34,8 @@ def read_prompt(request: Request) -> Prompt:
             tool = message.get("name") or names.get(call_id, "")
             messages.append(PromptMessage("tool", result_of(content), call_id, tool))
         else:
-            names |= {call.get("id") or "": _inner(call).get("name", "") for call in _calls(message)}
+            for call in _calls(message):
+                names[call.get("id") or ""] = _inner(call).get("name", "")
             messages.append(PromptMessage(role, text_of(content)))
     return Prompt(options.pop("model", ""), "\n\n".join(system), tuple(messages), _offered(request.body), options)
 
@@ -79,9 +80,11 @@ def _text(message: dict[str, Any]) -> str:
 
 def _reasoning(message: dict[str, Any]) -> str:
     """OpenAI shows none. Other servers each have their own place for it."""
-    parts = content if isinstance(content := message.get("content"), list) else []
-    thoughts = "".join(text_of(part.get("thinking")) for part in parts if isinstance(part, dict))
-    return as_text(message.get("reasoning_content") or message.get("reasoning") or thoughts)
+    if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+        return as_text(reasoning)
+    if not isinstance(parts := message.get("content"), list):
+        return ""
+    return "".join(text_of(part.get("thinking")) for part in parts if isinstance(part, dict))
 
 
 def _tool_call(call: dict[str, Any]) -> ToolCall:
@@ -131,8 +134,13 @@ class _StreamedChoice:
         self._ending: dict[str, Any] = {}
 
     def add(self, choice: dict[str, Any], offered: Collection[str]) -> None:
-        self._ending |= {key: choice[key] for key in ("finish_reason", "error") if choice.get(key)}
+        for key in ("finish_reason", "error"):
+            if choice.get(key):
+                self._ending[key] = choice[key]
         delta = (choice["delta"] if "delta" in choice else choice.get("message")) or {}
+        if len(delta) == 1 and type(text := delta.get("content")) is str:  # Nearly every event of a stream.
+            self._texts["content"].append(text)
+            return
         self._texts["content"].append(_text(delta))
         self._texts["reasoning"].append(_reasoning(delta))
         self._texts["refusal"].append(delta.get("refusal") or "")
@@ -160,8 +168,9 @@ def _gather(events: list[dict[str, Any]], offered: Collection[str]) -> dict[str,
         if event.get("error"):
             body["error"] = event["error"]
         else:
-            body |= {key: event[key] for key in ("model", "usage") if event.get(key)}
-            if usage := (event.get("x_groq") or {}).get("usage"):
+            if model := event.get("model"):
+                body["model"] = model
+            if usage := (event.get("x_groq") or event).get("usage") or event.get("usage"):
                 body["usage"] = usage
         for choice in event.get("choices") or ():
             choices[choice.get("index") or 0].add(choice, offered)

@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 if TYPE_CHECKING:
     from aes.data.exchange import Channel
     from aes.replay.tape import Tape
 
 
-class Track(NamedTuple):
+class Track(Struct, frozen=True):
     tape: "Tape"
     channel: "Channel"
 

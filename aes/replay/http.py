@@ -74,7 +74,7 @@ class Call:
 
     def read_too_far(self) -> BaseException:
         """What to raise when the client reads on where the recorded one had stopped."""
-        tape, channel = self._track
+        tape, channel = self._track.tape, self._track.channel
         return tape.miss(channel, Drift("a response is read further than it was when it was recorded"))
 
     def begin(self, status: int, headers: Headers) -> None:
@@ -165,11 +165,12 @@ def start(
     track: Track, method: str, url: str, headers: Headers, content: bytes, *, to_provider: bool = False
 ) -> Call | None:
     """Put a request on the tape. None means that it goes out unrecorded, inside `going_out`."""
-    tape, channel = track
+    tape, channel = track.tape, track.channel
     rules, parts = tape.rules, urlsplit(url)
-    port = parts.port or (443 if parts.scheme == "https" else 80)
-    if rules.settings.allow_hosts and rules.allows(parts.hostname or "", port):
-        return None
+    if rules.settings.allow_hosts:
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        if rules.allows(parts.hostname or "", port):
+            return None
     if rules.is_telemetry(url):
         return Call(track, None, Reply(200, _JSON, text=["{}"])) if tape.replays(channel) else None
     if rules.shared and rules.is_shared(url):
@@ -178,8 +179,9 @@ def start(
     rules.secrets.read_headers(named.items())
     if named.get("authorization", "").startswith("AWS4-"):  # These only sign, but replay needs stand-ins for them.
         rules.secrets.variables.update(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
-    with contextlib.suppress(ValueError):
-        content = decompress(content, named.get("content-encoding", ""))
+    if encodings := named.get("content-encoding"):
+        with contextlib.suppress(ValueError):
+            content = decompress(content, encodings)
     form, body = request_body(content, named.get("content-type", ""))
     api = providers.recognise(parts.path, body, to_provider or "x-stainless-lang" in named)
     request = Request(method=method.upper(), url=url, api=api, form=form, body=body)

@@ -1,5 +1,6 @@
 """Whether a request is the recorded one, and where it is not."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -30,23 +31,24 @@ def is_identical(old: Request, new: Request) -> bool:
     return (
         old.body == new.body
         and (old.kind, old.method, old.api, old.form) == (new.kind, new.method, new.api, new.form)
-        and (old.url == new.url or _address(old) == _address(new))
+        and (old.url == new.url or _address(old.kind, old.url, old.api) == _address(new.kind, new.url, new.api))
         and quick_dumps(old.body) == quick_dumps(new.body)
     )
 
 
-def _address(request: Request) -> tuple[str, dict[str, list[str]]]:
-    if request.kind is not Kind.HTTP:
-        return request.url, {}
-    url = urlsplit(request.url)
+@functools.lru_cache(maxsize=256)
+def _address(kind: Kind, whole: str, api: str) -> tuple[str, dict[str, list[str]]]:
+    if kind is not Kind.HTTP:
+        return whole, {}
+    url = urlsplit(whole)
     path = unquote(url.path)
-    place = providers.endpoint(request.api, path) if request.api else url.netloc.rpartition("@")[2] + path
+    place = providers.endpoint(api, path) if api else url.netloc.rpartition("@")[2] + path
     return place, parse_qs(url.query, keep_blank_values=True)
 
 
 def shape(request: Request, ignore: Ignore) -> dict[str, Any]:
     """All of a request that counts."""
-    place, query = _address(request)
+    place, query = _address(request.kind, request.url, request.api)
     body = request.body
     if request.api and isinstance(body, dict):
         # It routes the provider's cache and never reaches the model. Some SDKs invent one for each run.

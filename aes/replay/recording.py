@@ -59,11 +59,11 @@ def recording_files(folder: Path) -> Iterator[Path]:
 
 
 def read_recording(path: Path) -> Recording | None:
-    if not path.exists():
-        return None
     try:
         return parse_recording(read_text(path), path)
     except InvalidInput as error:
+        if not os.path.exists(path):
+            return None
         raise DamagedRecording(f"{error} Or record the case again with: aes record") from None
 
 
@@ -99,13 +99,13 @@ def parse_recording(text: str, path: Path) -> Recording:
 
 def _try_out(take: Take) -> None:
     """Raise now what would otherwise be raised inside the agent's call."""
-    for at in filter(None, (take.at, take.since, *(exchange.at for exchange in take.exchanges))):
+    for at in filter(None, (take.at, take.since, *[exchange.at for exchange in take.exchanges])):
         datetime.fromisoformat(at)
     for exchange in take.exchanges:
-        reply = exchange.reply
-        base64.b64decode(reply.base64)
-        if reply.layout:
-            lay_out(None, reply.layout)
+        if exchange.reply.base64:
+            base64.b64decode(exchange.reply.base64)
+        if exchange.reply.layout:
+            lay_out("", exchange.reply.layout)
 
 
 def write_recording(path: Path, recording: Recording, key: Key | None = None) -> None:

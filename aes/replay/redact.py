@@ -59,15 +59,18 @@ class Redactor:
         """What each placeholder stands for, as far as this trial has seen."""
 
     def without(self, *, secrets: bool = False, path: str = "") -> "Redactor":
-        paths = {name: value for name, value in self.paths.items() if name != path}
+        paths = dict(self.paths)
+        paths.pop(path, None)
         other = Redactor(None if secrets else self.secrets, self.patterns, self.salt, paths)
         other.known = self.known
         return other
 
     def may_change(self, json_text: str) -> bool:
         """A quick look at serialised data. False means that there is nothing to hide in it."""
-        literals = (*(self.secrets.spellings if self.secrets else ()), *self.paths.values())
-        return bool(self.patterns) or any(literal in json_text for literal in literals)
+        for literal in (*(self.secrets.spellings if self.secrets else ()), *self.paths.values()):
+            if literal in json_text:
+                return True
+        return bool(self.patterns)
 
     def text(self, text: str) -> str:
         return self._across([text])[0]

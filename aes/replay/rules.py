@@ -1,6 +1,7 @@
 """What all the tapes of a run share."""
 
 import fnmatch
+import functools
 import os
 import re
 import threading
@@ -58,6 +59,7 @@ class Rules:
         return bool(self._expected.match(url.partition("?")[0]))
 
     @staticmethod
+    @functools.lru_cache(maxsize=256)
     def is_telemetry(url: str) -> bool:
         """Exporters batch many trials' data in the background, so their calls are never recorded."""
         return bool(_TELEMETRY.search(url.partition("?")[0]))

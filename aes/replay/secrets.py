@@ -98,7 +98,7 @@ class Secrets:
 
     def read_headers(self, headers: Iterable[tuple[str, str]]) -> None:
         for name, value in headers:
-            if (name, value) in self._headers or not is_secret_name(name):
+            if not is_secret_name(name) or (name, value) in self._headers:
                 continue
             self._headers.add((name, value))
             if name.lower().endswith("cookie"):

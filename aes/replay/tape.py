@@ -2,11 +2,11 @@
 
 import asyncio
 import json
-import threading
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from datetime import UTC, datetime
-from typing import Any
+from threading import RLock
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
@@ -23,6 +23,7 @@ from aes.replay.take import Take
 
 EVERYTHING = frozenset(Channel)
 PROJECT, WORKSPACE = "<aes:project>", "<aes:workspace>"
+_NO_TAKE = Take()
 _UNOWNED = (
     "A thread that belongs to no trial called a model, so that call is in no transcript and no check sees it. "
     "Hand work to such a thread through a ThreadPoolExecutor, or with contextvars.copy_context()."
@@ -41,11 +42,10 @@ class Tape:
         rules: Rules,
         take: Take | None = None,
         live: Collection[Channel] = EVERYTHING,
-        *,
         salt: str = "",
         key: Key | None = None,
     ) -> None:
-        self.rules, self.recorded, self.live, self.key = rules, take or Take(), live, key
+        self.rules, self.recorded, self.live, self.key = rules, take or _NO_TAKE, live, key
         self.redactor = Redactor(rules.secrets, rules.patterns, salt, {PROJECT: rules.root} if rules.root else {})
         self._began = time.time()
         self.turn = 1
@@ -68,7 +68,7 @@ class Tape:
         self.on_close: list[Callable[[], None]] = []
         self.closed = False
         self._unused = list(self.recorded.exchanges)
-        self._lock = threading.RLock()
+        self._lock = RLock()
 
     @property
     def is_shared(self) -> bool:
@@ -96,7 +96,8 @@ class Tape:
         where the call must not be made.
         """
         with self._lock:
-            self._check_open(drift.describe(request))
+            if self.closed:
+                self._refuse_late(drift.describe(request))
             replaying = self.replays(channel)
             if self.is_shared and request.api in providers.DECODERS and not self.rules.is_shared(request.url):
                 for tape in list(self.rules.open_tapes):
@@ -159,8 +160,9 @@ class Tape:
             self.warnings.append(warning)
 
     def leftovers(self) -> list[Drift]:
-        left = [e for e in self._unused if e.channel is Channel.AGENT] if self.replays(Channel.AGENT) else []
-        names = dict.fromkeys(drift.describe(exchange.request) for exchange in left)
+        if not self._unused or not self.replays(Channel.AGENT):
+            return []
+        names = dict.fromkeys(drift.describe(e.request) for e in self._unused if e.channel is Channel.AGENT)
         return [Drift(f"{name} was recorded, but is no longer made") for name in names]
 
     def settle(self) -> None:
@@ -187,11 +189,10 @@ class Tape:
             redactor.learn(exchange.request, exchange.reply)
         return tuple(replace(e, request=redactor.request(e.request), reply=redactor.reply(e.reply)) for e in exchanges)
 
-    def _check_open(self, what: str) -> None:
-        if self.closed:
-            if self.key:
-                self.rules.late.setdefault(self.key, self.redactor.text(what))
-            raise Abort(f"aes refused {what}: its trial has ended")
+    def _refuse_late(self, what: str) -> NoReturn:
+        if self.key:
+            self.rules.late.setdefault(self.key, self.redactor.text(what))
+        raise Abort(f"aes refused {what}: its trial has ended")
 
     def _restored(self, reply: Reply) -> Reply:
         text = "".join([*reply.text, *reply.headers.values(), quick_dumps(reply.json)])

@@ -73,7 +73,7 @@ class ToolUse:
         return value
 
     def _replayed(self) -> Any:
-        tape, channel = self._track
+        tape, channel = self._track.tape, self._track.channel
         try:
             ((outcome, data),) = (self._exchange.reply.json or {"unfinished": None}).items()
             value = values.decode(data)

@@ -25,11 +25,13 @@ async def run_live(harness: Harness, case: Case, plan: Plan) -> CaseResult:
         harness.check_models(plan)
     except AesError as error:
         return unrun(case, Status.ERROR, str(error), Source.LIVE)
-    salt = harness.job.salt
-    attempts = await gather(
-        harness, case, [run_trial(harness, case, plan, salt=salt) for _ in range(wanted(harness, case) or 1)]
-    )
-    result = case_result(case, [attempt.trial for attempt in attempts])
+    salt, number = harness.job.salt, wanted(harness, case) or 1
+    if number == 1:
+        trials = [(await run_trial(harness, case, plan, salt=salt)).trial]
+    else:
+        attempts = await gather(harness, case, [run_trial(harness, case, plan, salt=salt) for _ in range(number)])
+        trials = [attempt.trial for attempt in attempts]
+    result = case_result(case, trials)
     return replace(result, confirmation=await confirm(harness, case, plan, result)) if harness.job.baseline else result
 
 
@@ -123,8 +125,9 @@ async def confirm(
 
 def case_result(case: Case, trials: Sequence[Trial], **more: Any) -> CaseResult:
     status, reason = _status(case, trials)
+    score = trials[0].score if len(trials) == 1 else mean([trial.score for trial in trials])
     return CaseResult(
-        *(case.suite, case.id, status, mean([trial.score for trial in trials]), reason, tuple(trials)),
+        *(case.suite, case.id, status, score, reason, tuple(trials)),
         fingerprint=case.fingerprint(),
         category=case.category,
         tags=tuple(case.tags),

@@ -1,15 +1,14 @@
 """One conversation between a user and the agent, judged turn by turn. A single input is its shortest form."""
 
-import asyncio
 import dataclasses
 import time
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any, cast
 
 from msgspec.structs import replace
 
-from aes.agent.base import Notes, Session, Stage
+from aes.agent.base import Session, Stage
 from aes.data.case import Case
 from aes.data.exchange import Channel
 from aes.data.text import jsonable
@@ -27,15 +26,18 @@ from aes.runner.deadline import Deadline
 from aes.runner.harness import Harness
 from aes.runner.printing import PRINTED, Printed
 from aes.runner.transcribe import Transcriber
-from aes.runner.user import ScriptedUser, User
+from aes.runner.user import Move, ScriptedUser, User
+
+_NO_RESPONSE = Response("")
 
 
 class Conversation:
     def __init__(self, harness: Harness, case: Case, plan: Plan, tape: Tape) -> None:
         self.harness, self.case, self.plan, self.tape = harness, case, plan, tape
-        self.answers_only = harness.answers_only(case)
-        self.deadline = Deadline(harness.timeout(case), lambda: tape.waited + harness.watchdog.stalled)
-        self.judging = Judging(max(self.deadline.seconds, harness.settings.timeout))
+        self._role = harness.role(case)
+        self.answers_only = self._role.answers_only
+        self.deadline = Deadline(self._role.timeout, tape, harness.watchdog)
+        self.judging = Judging(self._role.judges_timeout)
         self.transcriber = Transcriber()
         self.printed = Printed()
         self.ending = ""
@@ -43,6 +45,7 @@ class Conversation:
         self.error_channel = Channel.AGENT
         """Whose turn it was when `error` was raised."""
         self._session: Session | None = None
+        self._opened: list[AbstractAsyncContextManager[Any]] = []
 
     async def hold(self, workspace: Workspace | None) -> None:
         """Never raises: it runs in a task of its own, where even SystemExit is the agent's error."""
@@ -50,31 +53,27 @@ class Conversation:
         self._stage = Stage(self.case, harness.settings, self.tape, harness.models, harness.tools, workspace)
         TRACK.set(Track(self.tape, Channel.AGENT))
         PRINTED.set(self.printed)
-        task = asyncio.current_task()
-        harness.watchdog.listeners[task] = self._on_blocking
         try:
-            async with AsyncExitStack() as self._stack:
-                await self._talk()
+            await self._talk()
         except BaseException as error:
             self.error = error
-        finally:
-            del harness.watchdog.listeners[task]
-
-    def _on_blocking(self, seconds: float, place: str) -> bool:
-        self.deadline.blocked += seconds
-        self.tape.warn(
-            f"An async agent blocks the event loop at {place}, so no other case can run meanwhile. "
-            "Await an async call there, or make the agent a plain `def`."
-        )
-        return self.deadline.blocked > self.deadline.seconds
+        for opened in reversed(self._opened):
+            cause = self.error
+            try:
+                await opened.__aexit__(*(None,) * 3 if cause is None else (type(cause), cause, cause.__traceback__))
+            except BaseException as error:
+                self.error = error
+        self.deadline.end()
 
     async def _talk(self) -> None:
-        turns, user = self.transcriber.turns, self._user()
+        turns, plan, user = self.transcriber.turns, self.plan, self._user()
         while True:
-            self.error_channel = Channel.SIMULATOR
-            with on(Track(self.tape, Channel.SIMULATOR)):
-                move = await user.move(turns)
-            self.error_channel = Channel.AGENT
+            move = user.move(turns)
+            if not isinstance(move, Move):
+                self.error_channel = Channel.SIMULATOR
+                with on(Track(self.tape, Channel.SIMULATOR)):
+                    move = await move
+                self.error_channel = Channel.AGENT
             if move.checks:
                 await self._judge(move.checks, turns[-1:], len(turns))
             if move.message is None:
@@ -83,43 +82,42 @@ class Conversation:
             await self._take_turn(move.message)
             if self.deadline.expired or Channel.AGENT in self.tape.misses:
                 return
-            await self._judge([*self.plan.by_turn.get(len(turns), ()), *self.plan.every_turn], turns[-1:], len(turns))
-        await self._judge(self.plan.final, turns, None)
+            if checks := [*plan.by_turn.get(len(turns), ()), *plan.every_turn]:
+                await self._judge(checks, turns[-1:], len(turns))
+        await self._judge(plan.final, turns, None)
 
     def _user(self) -> User:
         if self.case.simulate is None:
             return ScriptedUser(self.case)
         user: Any = own("aes.runner.simulation:SimulatedUser")(self._stage, self.harness.planner)
-        self._stack.push_async_callback(user.close)
+        self._opened.append(aclosing(user))
         return cast(User, user)
 
     async def _take_turn(self, message: Any) -> None:
-        tape, notes = self.tape, self._stage.notes
-        tape.turn = len(self.transcriber.turns) + 1
-        history = self.transcriber.transcript().messages if self.transcriber.turns else []
+        tape, notes, transcriber = self.tape, self._stage.notes, self.transcriber
+        tape.turn = len(transcriber.turns) + 1
+        history = transcriber.transcript().messages if transcriber.turns else []
         first, reused, waited, started = len(tape.exchanges), len(tape.reused), tape.waited, time.monotonic()
-        response = Response("")
-        with spans.collected(self.plan) as emitted:
-            try:
-                with self.deadline:
-                    response = await (self._recorded_answer if self.answers_only else self._answer)(message, history)
-            finally:
-                seconds: float | None
-                if tape.replays(Channel.AGENT):
-                    seconds = next(iter(tape.recorded.seconds[tape.turn - 1 :]), None)
-                else:
-                    seconds = time.monotonic() - started - (tape.waited - waited)
-                    seconds = round(max(seconds, 0) + sum(e.seconds for e in tape.reused[reused:]), 3)
-                tape.settle()
-                exchanges = [e for e in tape.exchanges[first:] if e.channel is Channel.AGENT]
-                said = Notes(notes.reasoning[:], notes.tool_calls[:])
-                notes.reasoning.clear()
-                notes.tool_calls.clear()
-                self.transcriber.add(message, response, exchanges, said, seconds, tuple(emitted))
+        response, watch = _NO_RESPONSE, spans.Watch() if self.plan.reads_spans else None
+        try:
+            with self.deadline:
+                response = await (self._recorded_answer if self.answers_only else self._answer)(message, history)
+        finally:
+            seconds: float | None
+            if Channel.AGENT in tape.live:
+                seconds = max(time.monotonic() - started - (tape.waited - waited), 0)
+                seconds = round(sum((e.seconds for e in tape.reused[reused:]), seconds) if tape.reused else seconds, 3)
+            else:
+                seconds = next(iter(tape.recorded.seconds[tape.turn - 1 :]), None)
+            tape.settle()
+            exchanges = tape.exchanges and [e for e in tape.exchanges[first:] if e.channel is Channel.AGENT]
+            transcriber.add(message, response, exchanges, notes.taken(), seconds, watch.end() if watch else ())
 
     async def _answer(self, message: Any, history: list[dict[str, Any]]) -> Response:
         if self._session is None:
-            self._session = await self._stack.enter_async_context(self.harness.agent(self.case).open(self._stage))
+            opened = self._role.agent().open(self._stage)
+            self._session = await opened.__aenter__()
+            self._opened.append(opened)
         return await self._session(message, history)
 
     async def _recorded_answer(self, message: Any, history: list[dict[str, Any]]) -> Response:

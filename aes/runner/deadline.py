@@ -2,59 +2,74 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any
+
+from aes.replay.tape import Tape
+from aes.runner.watchdog import Watchdog
 
 _GRACE = 3.0
 """Seconds for an agent that is cancelled to clean up, before it is left behind."""
 
 
 class Deadline:
-    def __init__(self, seconds: float, excused: Callable[[], float]) -> None:
+    def __init__(self, seconds: float, tape: Tape, watchdog: Watchdog) -> None:
         self.seconds = seconds
         self.expired = False
-        self.blocked = 0.0
-        """Seconds for which this trial itself held up the event loop. They excuse only the others."""
+        self._tape, self._watchdog = tape, watchdog
         self._used = 0.0
-        self._excused = excused
-        self._loop = asyncio.get_running_loop()
-        self._over: asyncio.Future[None] = self._loop.create_future()
+        self._blocked = 0.0
+        """Seconds for which this trial itself held up the event loop. They excuse only the others."""
+        self._zero: float | None = None
 
-    async def watch(self, work: Coroutine[Any, Any, None], on_stop: Callable[[], None]) -> None:
-        """Run the work in a task of its own, until it ends or the time is up."""
-        task = self._loop.create_task(work)
-        task.add_done_callback(self._wake)
+    async def watch(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run the work in a task of its own, until it calls `end` or the time is up."""
+        loop = asyncio.get_running_loop()
+        self._over: asyncio.Future[None] = asyncio.Future(loop=loop)
+        task = self._task = asyncio.Task(work, loop=loop)
+        self._watchdog.add(task, self)
         try:
             await self._over
         finally:
             if not task.done():
-                on_stop()
+                self._tape.close()
                 task.cancel()
                 await asyncio.wait([task], timeout=_GRACE)
         if task.done() and not task.cancelled():
             task.result()
 
+    def end(self) -> None:
+        """The last thing that the work does."""
+        self._watchdog.watched.pop(self._task, None)
+        self._wake()
+
     def __enter__(self) -> None:
         """The clock runs inside a `with` block."""
         self._zero = self._clock() - self._used
-        self._alarm = self._loop.call_later(self.seconds - self._used, self._ring)
 
     def __exit__(self, *error: object) -> None:
-        self._alarm.cancel()
-        self._used = self._clock() - self._zero
-        # An async agent that blocks the loop keeps the alarm from ringing.
+        assert self._zero is not None
+        self._used, self._zero = self._clock() - self._zero, None
         self.expired = self.expired or self._used > self.seconds
 
-    def _clock(self) -> float:
-        return time.monotonic() - self._excused() + self.blocked
-
-    def _ring(self) -> None:
-        if (left := self.seconds - (self._clock() - self._zero)) > 0:
-            self._alarm = self._loop.call_later(left, self._ring)
-        else:
+    def check(self) -> None:
+        if self._task.done():  # Cancelled before it began.
+            self.end()
+        elif self._zero is not None and self._clock() - self._zero > self.seconds:
             self.expired = True
             self._wake()
 
-    def _wake(self, _: object = None) -> None:
+    def note_blocking(self, seconds: float, place: str) -> bool:
+        self._blocked += seconds
+        self._tape.warn(
+            f"An async agent blocks the event loop at {place}, so no other case can run meanwhile. "
+            "Await an async call there, or make the agent a plain `def`."
+        )
+        return self._blocked > self.seconds
+
+    def _clock(self) -> float:
+        return time.monotonic() - self._tape.waited - self._watchdog.stalled + self._blocked
+
+    def _wake(self) -> None:
         if not self._over.done():
             self._over.set_result(None)

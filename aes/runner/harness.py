@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from types import TracebackType
 from typing import Any
 
 from msgspec import Struct, field
@@ -40,6 +41,30 @@ class Given(Struct, frozen=True):
     judge_function: Callable[..., Any] | None = None
 
 
+class _Broken(Struct, frozen=True):
+    """What importing an agent raised."""
+
+    error: BaseException
+    traceback: TracebackType | None
+
+
+class Role(Struct, frozen=True):
+    """Who answers a case, and on what terms."""
+
+    loaded: Agent | _Broken | None
+    answers_only: bool
+    timeout: float
+    judges_timeout: float
+
+    def agent(self) -> Agent:
+        """Raises again whatever importing the agent raised."""
+        if self.loaded is None:
+            raise AesError("this case has imported answers and no agent. Replay it, or name an agent for it.")
+        if isinstance(self.loaded, _Broken):
+            raise self.loaded.error.with_traceback(self.loaded.traceback)
+        return self.loaded
+
+
 class Harness:
     def __init__(self, job: Job, given: Given | None = None) -> None:
         self.job, self.settings = job, job.settings
@@ -54,8 +79,8 @@ class Harness:
         self._dollars = 0.0
         self.watchdog = Watchdog(job.settings.root)
         self.on_trial: Callable[[Key, int, Trial], None] = lambda key, number, trial: None
-        self._agents: dict[str | None, Agent | BaseException] = {}
-        self._tracebacks: dict[int, Any] = {}
+        self._agents: dict[str | None, Agent | _Broken] = {}
+        self._roles: dict[tuple[str | None, str | None, float | None], Role] = {}
 
     @contextmanager
     def active(self, *, owns_process: bool) -> Iterator[None]:
@@ -78,10 +103,7 @@ class Harness:
         live = self.job.source is not Source.REPLAY
         for case in cases:
             try:
-                # Asking whether it is answers-only imports every agent that replay will run.
-                if case.skip or case.agent == NO_AGENT or (self.answers_only(case) and not live):
-                    continue
-                if isinstance(agent := self._load(case), Agent) and live:
+                if not case.skip and isinstance(agent := self.role(case).loaded, Agent) and live:
                     agent.prepare_live()
             except AesError as error:
                 place = ("", None) if self._reference(case) != case.agent or not case.agent else (case.file, case.line)
@@ -108,37 +130,29 @@ class Harness:
 
     def check_models(self, plan: Plan) -> None:
         """Raise `AesError` if a judge's model could not be asked, before the agent's calls are paid for."""
-        if not self.given.judge_function and not self.settings.mode.startswith("dev"):
-            for planned in plan:
-                for name in planned.check.models(self.settings):
-                    llm.api_key(llm.resolve(name, self.settings))
+        if plan.models and not self.given.judge_function and not self.settings.mode.startswith("dev"):
+            for name in plan.models:
+                llm.api_key(llm.resolve(name, self.settings))
 
-    def agent(self, case: Case) -> Agent:
-        """Raises again whatever importing the agent raised."""
-        if case.agent == NO_AGENT:
-            raise AesError("this case has imported answers and no agent. Replay it, or name an agent for it.")
-        loaded = self._load(case)
-        if isinstance(loaded, BaseException):
-            raise loaded.with_traceback(self._tracebacks[id(loaded)])
-        return loaded
-
-    def answers_only(self, case: Case) -> bool:
-        if case.agent == NO_AGENT or self.settings.pick("replay", case.replay) == "answers":
-            return True
-        loaded = self._load(case)
-        return isinstance(loaded, Agent) and loaded.answers_only
-
-    def timeout(self, case: Case) -> float:
-        loaded = self._agents.get(self._reference(case))
-        own = loaded.timeout if isinstance(loaded, Agent) else None
-        seconds: float = self.settings.pick("timeout", case.timeout or own)
-        return seconds
+    def role(self, case: Case) -> Role:
+        """Imports the case's agent, unless nothing will call it."""
+        asked = case.agent, case.replay, case.timeout
+        if asked not in self._roles:
+            pick = self.settings.pick
+            recorded = case.agent == NO_AGENT or pick("replay", case.replay) == "answers"
+            unneeded = case.agent == NO_AGENT or (recorded and self.job.source is Source.REPLAY)
+            loaded = None if unneeded else self._load(case)
+            own = loaded if isinstance(loaded, Agent) else None
+            timeout = pick("timeout", case.timeout or (own and own.timeout))
+            answers_only = recorded or bool(own and own.answers_only)
+            self._roles[asked] = Role(loaded, answers_only, timeout, max(timeout, self.settings.timeout))
+        return self._roles[asked]
 
     def _reference(self, case: Case) -> str | None:
         reference: str | None = None if self.given.agent else self.settings.pick("agent", case.agent)
         return reference
 
-    def _load(self, case: Case) -> Agent | BaseException:
+    def _load(self, case: Case) -> Agent | _Broken:
         reference = self._reference(case)
         if reference not in self._agents:
             if not (reference or self.given.agent):
@@ -148,8 +162,7 @@ class Harness:
             except AesError:
                 raise
             except (Exception, SystemExit, Abort) as error:
-                self._agents[reference] = error
-                self._tracebacks[id(error)] = error.__traceback__
+                self._agents[reference] = _Broken(error, error.__traceback__)
         return self._agents[reference]
 
     def _load_plugins(self) -> None:

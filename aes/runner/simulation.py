@@ -127,7 +127,7 @@ class SimulatedUser:
             checks.append(Planned(_GoalMet(ending=ending, weight=0), "goal", ("simulate", "goal", "must_meet")))
         return Move(ending=ending, checks=checks)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._stack.aclose()
 
     async def _ask(self, turns: Sequence[Turn], form: type[_Reply]) -> Any:

@@ -3,45 +3,32 @@
 import functools
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
-from msgspec import Struct, field
-
 from aes.data.text import jsonable
 from aes.data.transcript import Span
-from aes.judge.plan import Plan
+
+_WATCHING: ContextVar["Watch | None"] = ContextVar("aes_spans", default=None)
 
 
-class _Collected(Struct):
-    spans: list[Span] = field(default_factory=list)
-    names: dict[int, str] = field(default_factory=dict)
-    """By span id, for naming parents."""
+class Watch:
+    """Collects the spans that start in this context. Each is brought up to date when it ends."""
 
+    def __init__(self) -> None:
+        _patch()
+        self.spans: list[Span] = []
+        self.names: dict[int, str] = {}
+        """By span id, for naming parents."""
+        self._token = _WATCHING.set(self)
 
-_COLLECTED: ContextVar[_Collected | None] = ContextVar("aes_spans", default=None)
-
-
-def collected(plan: Plan) -> AbstractContextManager[list[Span]]:
-    """The list fills as the agent's spans start, and each is brought up to date when it ends."""
-    return _collecting() if "spans" in [planned.judge for planned in plan] else nullcontext([])
-
-
-@contextmanager
-def _collecting() -> Iterator[list[Span]]:
-    _watch()
-    turn = _Collected()
-    token = _COLLECTED.set(turn)
-    try:
-        yield turn.spans
-    finally:
-        _COLLECTED.reset(token)
+    def end(self) -> tuple[Span, ...]:
+        _WATCHING.reset(self._token)
+        return tuple(self.spans)
 
 
 @functools.cache
-def _watch() -> None:
+def _patch() -> None:
     """Watch the SDK's spans themselves: a processor would miss those of a provider that is not the global one."""
     from opentelemetry import trace
     from opentelemetry.sdk import trace as sdk
@@ -49,11 +36,11 @@ def _watch() -> None:
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         trace.set_tracer_provider(sdk.TracerProvider())
     start, end, lock = sdk.Span.start, sdk.Span.end, threading.Lock()
-    places: weakref.WeakKeyDictionary[Any, tuple[_Collected, int]] = weakref.WeakKeyDictionary()
+    places: weakref.WeakKeyDictionary[Any, tuple[Watch, int]] = weakref.WeakKeyDictionary()
 
     def started(span: Any, *args: Any, **kwargs: Any) -> None:
         start(span, *args, **kwargs)
-        if turn := _COLLECTED.get():
+        if turn := _WATCHING.get():
             with lock:
                 places[span] = turn, len(turn.spans)
                 turn.names[span.context.span_id] = span.name
@@ -68,6 +55,6 @@ def _watch() -> None:
     sdk.Span.start, sdk.Span.end = started, ended  # type: ignore[method-assign, assignment]
 
 
-def _read(span: Any, turn: _Collected) -> Span:
+def _read(span: Any, turn: Watch) -> Span:
     parent = turn.names.get(span.parent.span_id, "") if span.parent else ""
     return Span(span.name, jsonable(dict(span.attributes)), span.status.status_code.name.lower(), parent)

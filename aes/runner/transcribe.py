@@ -44,24 +44,15 @@ class Transcriber:
             if call and not (exchange.request.method == "GET" and _is_fetched_again(call, model_calls)):
                 model_calls.append(call)
                 calls += call.tool_calls
-        recorded = [_recorded(exchange) for exchange in exchanges if _is_tool_call(exchange.request)]
-        for ran in (notes.tool_calls, recorded, map(_reported, response.tool_calls)):
-            _merge(calls, ran)
-        usage = Usage.total(call.usage for call in model_calls) if model_calls else _reported_usage(response.usage)
-        self.turns.append(
-            Turn(
-                *(
-                    message,
-                    response.output,
-                    tuple(model_calls),
-                    tuple(calls),
-                    tuple(notes.reasoning),
-                    usage,
-                    seconds,
-                ),
-                *(jsonable(response.state), jsonable(response.metadata) if response.metadata else {}, spans),
-            )
-        )
+        if exchanges or notes.tool_calls or response.tool_calls:
+            recorded = [_recorded(exchange) for exchange in exchanges if _is_tool_call(exchange.request)]
+            for ran in (notes.tool_calls, recorded, [_reported(call) for call in response.tool_calls]):
+                if ran:
+                    _merge(calls, ran)
+        usage = Usage.total([call.usage for call in model_calls]) if model_calls else _reported_usage(response.usage)
+        steps = tuple(model_calls), tuple(calls), tuple(notes.reasoning)
+        state, metadata = jsonable(response.state), jsonable(response.metadata) if response.metadata else {}
+        self.turns.append(Turn(message, response.output, *steps, usage, seconds, state, metadata, spans))
 
     def _read(self, prompt: Prompt, calls: list[ToolCall]) -> None:
         """A tool's result shows only in the next request to the model."""

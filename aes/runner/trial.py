@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from aes.data.case import Case
 from aes.data.exchange import Channel, Kind
-from aes.data.result import Fault, Source, Trial
+from aes.data.result import Drift, Fault, Source, Trial
 from aes.data.text import clip, digest, dumps, quick_dumps
-from aes.data.transcript import NO_USAGE, Usage
+from aes.data.transcript import Turn, Usage
 from aes.data.verdict import Status
 from aes.errors import AesError, ProviderError
 from aes.imports import user_traceback
@@ -75,20 +75,24 @@ async def run_trial(
     salt: str = "",
 ) -> Attempt:
     """Run a trial, and again after a provider's passing trouble, reusing the calls that had succeeded."""
-    paid = []
-    for retry in range(harness.settings.retries + 1):
-        async with harness.slots:
+    paid, retry = [], 0
+    while True:
+        await harness.slots.acquire()
+        try:
             if live and not retry and harness.over_budget:
                 raise OverBudget
-            attempt = await _attempt(harness, case, plan, Tape(harness.rules, take, live, salt=salt, key=case.key))
-        tape, error = attempt.tape, attempt.provider_error
+            attempt = await _attempt(harness, case, plan, tape := Tape(harness.rules, take, live, salt, case.key))
+        finally:
+            harness.slots.release()
         paid += tape.paid
-        wait = 0.5 * 2**retry if not error or error.retry_after is None else error.retry_after
-        if not error or not error.transient or retry == harness.settings.retries or wait > _LONGEST_WAIT:
+        if not (error := attempt.provider_error) or not error.transient or retry == harness.settings.retries:
+            break
+        if (wait := 0.5 * 2**retry if error.retry_after is None else error.retry_after) > _LONGEST_WAIT:
             break
         if Channel.AGENT in live:
             take = replace(tape.recorded, exchanges=(*tape.redacted(), *tape.recorded.exchanges))
         await asyncio.sleep(wait)
+        retry += 1
     if harness.job.source is Source.RECORD and live:
         reused = (
             [e for e in tape.reused if not any(e.request == other.request for other in paid)] if retry else tape.reused
@@ -107,12 +111,12 @@ async def _attempt(harness: Harness, case: Case, plan: Plan, tape: Tape) -> Atte
     set_up = ""
     try:
         if case.workspace is None:
-            await conversation.deadline.watch(conversation.hold(None), tape.close)
+            await conversation.deadline.watch(conversation.hold(None))
         else:
             from aes.runner.workspace import open_workspace
 
             async with open_workspace(case, harness.settings, tape, conversation.deadline.seconds) as workspace:
-                await conversation.deadline.watch(conversation.hold(workspace), tape.close)
+                await conversation.deadline.watch(conversation.hold(workspace))
     except AesError as error:
         set_up = str(error)
     finally:
@@ -126,71 +130,72 @@ async def _attempt(harness: Harness, case: Case, plan: Plan, tape: Tape) -> Atte
 
 def _result(conversation: Conversation, provider_error: ProviderError | None, set_up: str) -> Trial:
     tape, judging, turns = conversation.tape, conversation.judging, conversation.transcriber.turns
-    replayed = tape.replays(Channel.AGENT)
-    answers = [turn.output for turn in turns]
-    changed = bool(replayed and tape.misses) and tape.redactor.value(answers) != list(tape.recorded.answers)
-    conclusion = conclude(judging.findings, conversation.case.min_score, answers_changed=changed)
-    seconds = [turn.seconds for turn in turns]
-    trial = Trial(
-        status=conclusion.status,
-        source=Source.REPLAY if replayed else conversation.harness.job.source,
-        score=conclusion.score,
-        reason=conclusion.reason,
-        verdicts=tuple(judging.findings),
-        safety_events=tuple(judging.events),
-        failing=conclusion.failing,
-        fault=Fault.JUDGE if conclusion.status is Status.ERROR else None,
-        warnings=tuple(tape.warnings),
-        usage=Usage.total(turn.usage for turn in turns),
-        judge_usage=_usage(tape, Channel.JUDGE),
-        simulator_usage=_usage(tape, Channel.SIMULATOR),
-        seconds=None if None in seconds or not seconds else round(sum(filter(None, seconds)), 3),
-        turns=len(turns),
-        ending=conversation.ending,
-        models=tuple(sorted({call.model for turn in turns for call in turn.model_calls if call.model})),
-        answers_only=conversation.answers_only or tape.answers_only,
-        behaviour=dumps([[turn.output, [[c.name, c.arguments] for c in turn.tool_calls]] for turn in turns]),
-        recorded_failing=tape.recorded.failing if replayed and tape.recorded.status else None,
-        detail=quick_dumps(conversation.transcriber.transcript(conversation.printed.text())),
+    replayed = Channel.AGENT not in tape.live
+    changed = bool(replayed and tape.misses) and (
+        tape.redactor.value([turn.output for turn in turns]) != list(tape.recorded.answers)
     )
-    overruled = _overruling(conversation, provider_error, set_up)
-    if not overruled:
-        return trial
-    return replace(trial, **{"score": None, "failing": (), "fault": None, **overruled})
+    conclusion = conclude(judging.findings, conversation.case.min_score, answers_changed=changed)
+    source = Source.REPLAY if replayed else conversation.harness.job.source
+    trial = Trial(conclusion.status, source, conclusion.score, conclusion.reason, tuple(judging.findings))
+    trial.safety_events, trial.failing, trial.warnings = tuple(judging.events), conclusion.failing, tuple(tape.warnings)
+    trial.ending, trial.answers_only = conversation.ending, conversation.answers_only or tape.answers_only
+    trial.detail = quick_dumps(conversation.transcriber.transcript(conversation.printed.text()))
+    _add_up(trial, turns)
+    if tape.exchanges:
+        trial.judge_usage, trial.simulator_usage = _usage(tape, Channel.JUDGE), _usage(tape, Channel.SIMULATOR)
+    if conclusion.status is Status.ERROR:
+        trial.fault = Fault.JUDGE
+    if replayed and tape.recorded.status:
+        trial.recorded_failing = tape.recorded.failing
+    if overruled := _overruling(conversation, provider_error, set_up):
+        return replace(trial, **{"score": None, "failing": (), "fault": None, **overruled})
+    return trial
+
+
+def _add_up(trial: Trial, turns: Sequence[Turn]) -> None:
+    seconds, usages, models, acts = 0.0 if turns else None, [], set[str](), []
+    for turn in turns:
+        seconds = None if seconds is None or turn.seconds is None else seconds + turn.seconds
+        acts.append([turn.output, turn.tool_calls and [[call.name, call.arguments] for call in turn.tool_calls]])
+        if turn.usage.calls:
+            usages.append(turn.usage)
+        if turn.model_calls:
+            models.update(call.model for call in turn.model_calls if call.model)
+    trial.turns, trial.seconds, trial.behaviour = len(turns), seconds and round(seconds, 3), dumps(acts)
+    if usages or models:
+        trial.usage, trial.models = Usage.total(usages), tuple(sorted(models))
 
 
 def _overruling(conversation: Conversation, provider_error: ProviderError | None, set_up: str) -> dict[str, Any]:
     """What outranks the verdicts: a miss, then a provider's fault, then a crash, then leftovers."""
     tape, error = conversation.tape, conversation.error
-
-    def failure(fault: Fault, reason: str, **more: Any) -> dict[str, Any]:
-        return {"status": Status.ERROR, "fault": fault, "reason": reason, **more}
-
-    if drift := tape.misses.get(Channel.AGENT) or tape.misses.get(Channel.SIMULATOR):
-        return {"status": Status.STALE, "reason": drift[0].cause, "drift": tuple(drift)}
+    if tape.misses and (drift := tape.misses.get(Channel.AGENT) or tape.misses.get(Channel.SIMULATOR)):
+        return _stale(drift)
     if provider_error:
-        return failure(Fault.PROVIDER, f"provider error: {provider_error}")
+        return _failure(Fault.PROVIDER, f"provider error: {provider_error}")
     if set_up:
-        return failure(Fault.HARNESS, set_up)
+        return _failure(Fault.HARNESS, set_up)
     if conversation.deadline.expired:
-        return failure(Fault.TIMEOUT, f"the agent timed out after {conversation.deadline.seconds:g} s", score=0.0)
-    if error:
+        return _failure(Fault.TIMEOUT, f"the agent timed out after {conversation.deadline.seconds:g} s", score=0.0)
+    if error is not None:
         whose = Fault.CRASH if conversation.error_channel is Channel.AGENT else Fault.JUDGE
         who = "the agent" if whose is Fault.CRASH else "the simulated user"
         if isinstance(error, AesError):
-            return failure(whose, f"{who} failed: {error}", score=0.0)
-        trace = user_traceback(error, conversation.harness.settings.root)
-        return failure(
-            whose, f"{who} raised {type(error).__name__}: {clip(str(error), 500)}", traceback=trace, score=0.0
-        )
-    if drift := tape.leftovers():
-        return {"status": Status.STALE, "reason": drift[0].cause, "drift": tuple(drift)}
-    return {}
+            return _failure(whose, f"{who} failed: {error}", score=0.0)
+        reason = f"{who} raised {type(error).__name__}: {clip(str(error), 500)}"
+        return _failure(whose, reason, traceback=user_traceback(error, conversation.harness.settings.root), score=0.0)
+    return _stale(drift) if (drift := tape.leftovers()) else {}
+
+
+def _stale(drift: Sequence[Drift]) -> dict[str, Any]:
+    return {"status": Status.STALE, "reason": drift[0].cause, "drift": tuple(drift)}
+
+
+def _failure(fault: Fault, reason: str, **more: Any) -> dict[str, Any]:
+    return {"status": Status.ERROR, "fault": fault, "reason": reason, **more}
 
 
 def _usage(tape: Tape, channel: Channel) -> Usage:
-    if not tape.exchanges:
-        return NO_USAGE
     asked = (e for e in tape.exchanges if e.channel is channel and e.request.kind is Kind.MODEL)
     return Usage.total(Usage(**exchange.reply.json["usage"]) for exchange in asked if exchange.reply.json)
 
@@ -201,7 +206,7 @@ def _redacted(trial: Trial, redactor: Redactor) -> Trial:
         trial.detail = dumps(redactor.value(json.loads(trial.detail)))
         trial.behaviour = _SALTED.sub("", dumps(redactor.value(json.loads(trial.behaviour))))
     trial.behaviour = digest(trial.behaviour, 8)
-    texts = [trial.reason, trial.traceback, *trial.warnings, *(finding.reason for finding in trial.verdicts)]
+    texts = [trial.reason, trial.traceback, *trial.warnings, *[finding.reason for finding in trial.verdicts]]
     if trial.drift or trial.safety_events or redactor.may_change("\n".join(texts)):
 
         def hidden(item: Any, *names: str) -> Any:

@@ -1,6 +1,6 @@
 """The other side of a conversation."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -21,12 +21,12 @@ class Move(Struct, frozen=True):
 
 
 class User(Protocol):
-    async def move(self, turns: Sequence[Turn]) -> Move: ...
+    def move(self, turns: Sequence[Turn]) -> Move | Awaitable[Move]: ...
 
 
 class ScriptedUser:
     def __init__(self, case: Case) -> None:
         self._messages = [turn.user for turn in case.turns] if case.turns else [case.input]
 
-    async def move(self, turns: Sequence[Turn]) -> Move:
+    def move(self, turns: Sequence[Turn]) -> Move:
         return Move(self._messages[len(turns)] if len(turns) < len(self._messages) else None)

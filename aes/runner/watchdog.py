@@ -1,4 +1,4 @@
-"""Noticing an async agent that blocks the event loop, which would otherwise stall every case unseen."""
+"""Watching the running trials: their time, and an async agent that would stall them all by blocking the loop."""
 
 import asyncio
 import signal
@@ -6,18 +6,25 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import Context
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from aes.replay.current import Abort
 
 _BEAT = 0.25
+_TICK = 0.05
 _INTERRUPT = getattr(signal, "SIGUSR2", None)
-Listener = Callable[[float, str], bool]
-"""Is told for how long, and where, its task blocked. True asks for the task to be interrupted."""
+
+
+class Watched(Protocol):
+    def check(self) -> None:
+        """Called on the event loop, several times a second."""
+
+    def note_blocking(self, seconds: float, place: str) -> bool:
+        """Is told for how long, and where, its task blocked. True asks for the task to be interrupted."""
 
 
 class Watchdog:
@@ -26,9 +33,25 @@ class Watchdog:
         """Seconds in all for which the loop stood still. They count against no other trial's deadline."""
         self.may_interrupt = False
         self._root = root
-        self.listeners: dict[Any, Listener] = {}
+        self.watched: dict[Any, Watched] = {}
         """For each task that holds a conversation."""
         self._doomed: Any = None
+        self._ticking: asyncio.AbstractEventLoop | None = None
+
+    def add(self, task: asyncio.Task[None], watched: Watched) -> None:
+        """One timer serves all trials: setting one for each would cost more than a quick agent does."""
+        self.watched[task] = watched
+        if self._ticking is not (loop := task.get_loop()):
+            self._ticking = loop
+            loop.call_later(_TICK, self._tick, loop, context=Context())
+
+    def _tick(self, loop: asyncio.AbstractEventLoop) -> None:
+        for watched in list(self.watched.values()):
+            watched.check()
+        if self.watched:
+            loop.call_later(_TICK, self._tick, loop)
+        else:
+            self._ticking = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -52,8 +75,9 @@ class Watchdog:
                 loop.call_soon_threadsafe(answered.set)
             elif task and task is suspect:
                 self.stalled += now - since
-                listener, place = self.listeners.get(task), self._place(thread)
-                if listener and place and listener(now - since, place) and self.may_interrupt and _INTERRUPT:
+                watched, place = self.watched.get(task), self._place(thread)
+                overdue = watched and place and watched.note_blocking(now - since, place)
+                if overdue and self.may_interrupt and _INTERRUPT:
                     self._doomed = task
                     signal.pthread_kill(thread, _INTERRUPT)
             suspect, since = task, now

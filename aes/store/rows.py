@@ -1,5 +1,6 @@
 """Results as rows of the history."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -62,10 +63,11 @@ def run_row(info: RunInfo, cases: Sequence[CaseResult] | None = None) -> dict[st
 
 
 def case_row(run: int, case: CaseResult) -> Row:
-    counts = case.counts
+    counts = tally(case.trials)
     live = tally([trial for trial in case.trials if trial.source is not Source.REPLAY])
     return (
-        *(run, *case.key, case.status.value, case.score, counts.passes, counts.trials, live.passes, live.trials),
+        *(run, case.suite, case.id, str(case.status), case.score),
+        *(counts.passes, counts.trials, live.passes, live.trials),
         *(case.fingerprint, case.takes, behaviour(case), quick_dumps(replace(case, trials=()))),
     )
 
@@ -73,7 +75,7 @@ def case_row(run: int, case: CaseResult) -> Row:
 def trial_row(run: int, key: Key, number: int, trial: Trial) -> Row:
     usage = trial.usage
     return (
-        *(run, *key, number, trial.status.value, trial.source.value, trial.score, trial.seconds),
+        *(run, *key, number, str(trial.status), str(trial.source), trial.score, trial.seconds),
         *(usage.input_tokens, usage.output_tokens, usage.cost),
         *(quick_dumps(replace(trial, detail=NO_DETAIL)), _storable(trial.transcript_json)),
     )
@@ -84,7 +86,7 @@ def batched(statement: str, added: Sequence[Row]) -> Iterator[tuple[str, list[An
     values = statement.partition(" VALUES ")[2]
     for start in range(0, len(added), _ROWS_AT_ONCE):
         batch = added[start : start + _ROWS_AT_ONCE]
-        yield statement + f", {values}" * (len(batch) - 1), [value for row in batch for value in row]
+        yield statement + f", {values}" * (len(batch) - 1), list(itertools.chain.from_iterable(batch))
 
 
 def _storable(json_text: str) -> str:

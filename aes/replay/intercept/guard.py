@@ -42,7 +42,7 @@ def _text(host: Any) -> str:
 
 def _unseen(track: Track, what: str, host: str, port: Any) -> None:
     """Deal with traffic that the recording cannot hold."""
-    tape, channel = track
+    tape, channel = track.tape, track.channel
     names = sorted(_names.get(host, ()))
     # Where the port is not known yet, the connection itself is held to it.
     ports: list[Any] = [port] if port else [entry.rpartition(":")[2] for entry in tape.rules.settings.allow_hosts]

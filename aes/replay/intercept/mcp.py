@@ -20,7 +20,7 @@ from pydantic import TypeAdapter
 
 from aes.data.exchange import Channel, Exchange, Kind, Reply, Request
 from aes.data.text import digest
-from aes.replay.current import Track, current, on
+from aes.replay.current import current, on
 from aes.replay.tape import Tape
 
 _TRANSPORTS = ("stdio_client", "sse_client", "streamable_http_client")
@@ -122,7 +122,7 @@ class _Link:
                 track.tape.unrecordable = "an MCP subscription cannot be recorded. List the server in allow_hosts."
             once = method in (*_HANDSHAKES, "ping", "logging/setLevel") or method.endswith("/list")
             shared = track.tape.rules.shared
-            tape, channel = Track(shared, Channel.AGENT) if once and shared else track
+            tape, channel = (shared, Channel.AGENT) if once and shared else (track.tape, track.channel)
             exchange, answered = tape.play(channel, self._request(method, message.get("params") or {}))
             if answered:
                 if exchange.reply.json:  # Otherwise the client gave up first, and will again.
