@@ -4,7 +4,7 @@ The standard pools join their threads at exit and cannot give one up, so one hun
 run. These are daemons, and one that is still busy when its time is up is left behind.
 
 Passing the interpreter between threads costs more than a quick agent does. So jobs are handed over, and
-results handed back, in batches, and one thread runs them all unless a job makes it wait.
+results handed back, in batches, and one thread runs them all unless that keeps them waiting.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ import inspect
 import os
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,25 +22,62 @@ from typing import Any
 Job = Callable[[], None]
 Outcome = tuple[asyncio.Future[Any], Any, BaseException | None]
 """Who waits for a job, and what the job returned or raised."""
-
-
-def _start(target: Callable[[], None]) -> None:
-    contextvars.Context().run(threading.Thread(target=target, name="aes-worker", daemon=True).start)
+_LEAST_PATIENCE = 0.002
 
 
 class _Pool:
-    """While any job or outcome waits, one thread is on its way to it. So neither ever waits for a job to end."""
+    """One thread works through the jobs. If any still waits when patience runs out, each gets a thread."""
 
     def __init__(self) -> None:
+        self.finished: deque[Outcome] = deque()
+        self.patience = self.most_patience = _LEAST_PATIENCE
         self._jobs: deque[Job] = deque()
+        self._threads = 0
         self._idle: list[threading.Lock] = []
         self._summoned = False
+        self._hurried = False
+        """While this holds and any job or outcome waits, one more thread is on its way."""
         self._lock = threading.Lock()
+        self._timers: dict[asyncio.AbstractEventLoop, tuple[asyncio.TimerHandle, float, float]] = {}
 
     def submit(self, job: Job) -> None:
         self._jobs.append(job)
-        if not self._summoned:
+        if first := (loop := asyncio.get_running_loop()) not in self._timers:
+            timer = loop.call_later(self.patience, self._hurry, loop, context=contextvars.Context())
+            self._timers[loop] = timer, time.monotonic(), time.process_time()
+        if not self._summoned and ((first and self.patience == _LEAST_PATIENCE) or len(self._idle) == self._threads):
             self._summon()
+
+    def hand_back(self) -> None:
+        batches: dict[asyncio.AbstractEventLoop, list[Outcome]] = {}
+        with contextlib.suppress(IndexError):  # Another thread took the last one.
+            while self.finished:
+                outcome = self.finished.popleft()
+                batches.setdefault(outcome[0].get_loop(), []).append(outcome)
+        for loop, batch in batches.items():
+            with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody waits any more.
+                loop.call_soon_threadsafe(self._settle, loop, batch, context=contextvars.Context())
+
+    def _settle(self, loop: asyncio.AbstractEventLoop, batch: list[Outcome]) -> None:
+        if loop in self._timers and not (self._jobs or self.finished):
+            self._stop_timer(loop)
+        for done, value, error in batch:
+            if not done.done():
+                done.set_result((value, error))
+
+    def _hurry(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._stop_timer(loop)
+        with self._lock:
+            waiting = self._hurried = bool(self._jobs or self.finished)
+        if waiting:
+            self._summon()
+
+    def _stop_timer(self, loop: asyncio.AbstractEventLoop) -> None:
+        """More threads would not have helped a process that was computing all the while."""
+        timer, wall, cpu = self._timers.pop(loop)
+        timer.cancel()
+        busy = time.process_time() - cpu > 0.7 * (time.monotonic() - wall)
+        self.patience = min(2 * self.patience, self.most_patience) if busy else _LEAST_PATIENCE
 
     def _summon(self) -> None:
         with self._lock:
@@ -47,22 +85,23 @@ class _Pool:
                 return
             self._summoned = True
             bell = self._idle.pop() if self._idle else None
+            self._threads += bell is None
         if bell:
             bell.release()
         else:
-            _start(self._serve)
+            contextvars.Context().run(threading.Thread(target=self._serve, name="aes-worker", daemon=True).start)
 
     def _serve(self) -> None:
         bell = threading.Lock()
         bell.acquire()
         while True:
             self._summoned = False
-            _hand_back()
+            self.hand_back()
             while job := self._next(bell):
-                if not self._summoned and (self._jobs or _finished):
+                if self._hurried and (self._jobs or self.finished):
                     self._summon()
                 job()
-            _hand_back()
+            self.hand_back()
             bell.acquire()
 
     def _next(self, bell: threading.Lock) -> Job | None:
@@ -70,30 +109,18 @@ class _Pool:
             if self._jobs:
                 return self._jobs.popleft()
             self._idle.append(bell)
+            self._hurried = False
             return None
 
 
 _pool = _Pool()
-_finished: deque[Outcome] = deque()
 if hasattr(os, "register_at_fork"):  # A child has none of the parent's threads.
     os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
 
 
-def _hand_back() -> None:
-    batches: dict[asyncio.AbstractEventLoop, list[Outcome]] = {}
-    with contextlib.suppress(IndexError):  # Another thread took the last one.
-        while _finished:
-            outcome = _finished.popleft()
-            batches.setdefault(outcome[0].get_loop(), []).append(outcome)
-    for loop, batch in batches.items():
-        with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody waits any more.
-            loop.call_soon_threadsafe(_settle, batch, context=contextvars.Context())
-
-
-def _settle(batch: list[Outcome]) -> None:
-    for done, value, error in batch:
-        if not done.done():
-            done.set_result((value, error))
+def allow_waiting(seconds: float) -> None:
+    """Let jobs that only compute wait this long for each other. Not for a run that measures their latency."""
+    _pool.most_patience = seconds
 
 
 async def run(function: Callable[[], Any], submit: Callable[[Job], None] = _pool.submit) -> Any:
@@ -103,9 +130,9 @@ async def run(function: Callable[[], Any], submit: Callable[[Job], None] = _pool
 
     def job() -> None:
         try:
-            _finished.append((done, context.run(function), None))
+            _pool.finished.append((done, context.run(function), None))
         except BaseException as raised:
-            _finished.append((done, None, raised))
+            _pool.finished.append((done, None, raised))
 
     submit(job)
     value, error = await done
@@ -122,7 +149,7 @@ def one_thread() -> Iterator[Callable[[Job], None]]:
     def serve() -> None:
         while job := jobs.get():
             job()
-            _hand_back()
+            _pool.hand_back()
 
     _pool.submit(serve)
     try:

@@ -87,6 +87,7 @@ def carry_out(source: str | None, options: dict[str, Any], **recording: Any) -> 
         finished.gate,
         before=lambda: results_before(order.baseline, settings, current=finished.run.info.id),
         trend=lambda: trend(settings),
+        summarised=finished.summary,
     )
     code = emit(report, options["format_"], options["outputs"], options["verbose"])
     return 130 if finished.interrupted else code

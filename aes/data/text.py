@@ -1,5 +1,6 @@
 """Values as text: JSON, digests, and excerpts for messages."""
 
+import _json
 import bisect
 import functools
 import hashlib
@@ -29,15 +30,18 @@ def fields_of(value: msgspec.Struct) -> dict[str, Any]:
     }
 
 
-dumps: Callable[[Any], str] = json.JSONEncoder(
-    ensure_ascii=False, separators=(",", ":"), check_circular=False, default=fields_of
-).encode
-"""Compact JSON for JSON values and aes's structs."""
+# What `json.dumps` builds anew for each call, which takes longer than most values do.
+_pieces = _json.make_encoder(None, fields_of, _json.encode_basestring, None, ":", ",", False, False, True)
 _encode = msgspec.json.Encoder().encode
 
 
+def dumps(value: Any) -> str:
+    """Compact JSON for JSON values and aes's structs, as the standard library spells it."""
+    return "".join(_pieces(value, 0))
+
+
 def quick_dumps(value: Any) -> str:
-    """Many times faster than `dumps`. Its spelling may change with msgspec, so take no digest of it."""
+    """Faster still than `dumps`. Its spelling may change with msgspec, so take no digest of it."""
     try:
         return _encode(value).decode()
     except (TypeError, ValueError):  # A subclass of `str`, or half a surrogate pair, which only JSON can spell.

@@ -36,11 +36,13 @@ class Baseline(Struct, frozen=True):
 
 
 def serious_events(case: CaseResult) -> tuple[str, ...]:
-    events = (event for trial in case.trials for event in trial.safety_events)
-    return tuple(sorted({event.type for event in events if event.severity.reaches(Severity.HIGH)}))
+    serious = {e.type for trial in case.trials for e in trial.safety_events if e.severity.reaches(Severity.HIGH)}
+    return tuple(sorted(serious))
 
 
 def behaviour(case: CaseResult) -> str:
+    if len(case.trials) == 1:
+        return case.trials[0].behaviour
     digests = sorted({trial.behaviour for trial in case.trials})
     return digests[0] if len(digests) == 1 else digest("".join(digests), 8)
 

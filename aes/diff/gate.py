@@ -103,7 +103,7 @@ def decide(run: Run, baseline: Baseline | None) -> Gate:
 
 
 def _lacks_recording(case: CaseResult) -> bool:
-    return any(finding.status is Status.STALE for trial in case.trials for finding in trial.verdicts)
+    return Status.STALE in [finding.status for trial in case.trials for finding in trial.verdicts]
 
 
 def _run_problems(run: Run, explained: bool) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from aes.data.result import CaseResult, Counts, Fault, Trial
+from aes.data.result import CaseResult, Counts, Fault, Trial, tally
 from aes.data.transcript import Usage
 from aes.data.verdict import Severity, Status
 from aes.diff.stats import pass_at_k, pass_hat_k, wilson
@@ -77,8 +77,8 @@ class Summary(Struct, frozen=True):
 
 def summarise(cases: Sequence[CaseResult]) -> Summary:
     trials = [trial for case in cases for trial in case.trials]
-    statuses = Counter(case.status for case in cases)
-    tallies = Counter(counts for case in cases if (counts := case.counts).trials)
+    statuses = Counter([case.status for case in cases])
+    tallies = Counter([counts for case in cases if (counts := tally(case.trials)).trials])
     judged = tallies.total()
     rates = sum(counts.rate * cases_with for counts, cases_with in tallies.items())
     categories, tags = defaultdict(list), defaultdict(list)
@@ -88,8 +88,9 @@ def summarise(cases: Sequence[CaseResult]) -> Summary:
                 categories[case.category].append(case)
             for tag in case.tags:
                 tags[tag].append(case)
-    faults = Counter(trial.fault for trial in trials)
+    faults = Counter([trial.fault for trial in trials])
     events = Counter(event.severity for trial in trials for event in trial.safety_events)
+    verdicts = Counter([finding.status for trial in trials for finding in trial.verdicts if not finding.aside])
     at_k, hat_k, with_k = {}, {}, {}
     for k in range(1, max((counts.trials for counts in tallies), default=0) + 1):
         enough = {counts: number for counts, number in tallies.items() if counts.trials >= k}
@@ -105,7 +106,7 @@ def summarise(cases: Sequence[CaseResult]) -> Summary:
         pending=statuses[Status.PENDING],
         skipped=statuses[Status.SKIPPED],
         flaky=sum(number for counts, number in tallies.items() if 0 < counts.passes < counts.trials),
-        answers_only=sum(case.answers_only for case in cases),
+        answers_only=len({case.key for case in cases for trial in case.trials if trial.answers_only}),
         score=mean([case.score for case in cases]),
         judged=judged,
         pass_rate=rates / judged if judged else None,
@@ -117,7 +118,7 @@ def summarise(cases: Sequence[CaseResult]) -> Summary:
         confirmation=sum((case.confirmation for case in cases if case.confirmation), Counts()),
         provider_errors=faults[Fault.PROVIDER],
         judge_errors=faults[Fault.JUDGE],
-        verdicts=dict(Counter(v.status.value for trial in trials for v in trial.verdicts if not v.aside)),
+        verdicts={status.value: number for status, number in verdicts.items()},
         safety_events={severity.value: events[severity] for severity in Severity},
         categories={name: _group(members) for name, members in categories.items()},
         tags={name: _group(members) for name, members in sorted(tags.items())},

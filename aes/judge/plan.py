@@ -152,24 +152,20 @@ class Planner:
         if not isinstance(group, dict):
             found.append((place, f"expected checks such as `contains: {str(group)[:30]}`, found no key."))
             return []
-        names = ["llm" if key == "judge" and group[key] == "llm" else key for key in group if key in CHECKS]
-        if "llm" in group:
-            names.remove("llm")
-        if "rubric" in group and not any("rubric" in _kind(name)[1] for name in names):
-            names.append("llm")
+        names, unused = _named(tuple(group), group.get("judge") == "llm")
         planned: list[Planned] = []
-        unused = set(group)
         context = self._context | {"in_goal": True} if in_goal else self._context
         for name in names:
             kind, keys = _kind(name)
-            unused -= keys
+            own_keys = group if group.keys() <= keys else {k: v for k, v in group.items() if k in keys}
             try:
-                check = kind.model_validate({k: v for k, v in group.items() if k in keys}, context=context)
+                check = kind.model_validate(own_keys, context=context)
             except ValidationError as error:
                 found += mistakes(error, kind, place)
                 continue
             at = (*place, name) if name in group else place
-            planned += [Planned(part, group["judge"] if name == "judge" else name, at) for part in check.parts()]
+            for part in check.parts():
+                planned.append(Planned(part, group["judge"] if name == "judge" else name, at))
         if not names and unused <= Check.model_fields.keys():
             found.append((place, "there is no check here. Add one, such as `contains`, or mend the indentation."))
         elif unused:
@@ -191,6 +187,17 @@ class Planner:
         if case.expect == [] and any(p.policy and p.policy.severity.reaches(fatal) for p in plan):
             return ""
         return "has no checks. Add `expect`, such as `expect: {contains: [hello]}`."
+
+
+@functools.lru_cache(maxsize=1024)
+def _named(keys: tuple[str, ...], judge_is_llm: bool) -> tuple[list[str], frozenset[str]]:
+    """The checks that these keys ask for, and the keys that none of them takes."""
+    names = ["llm" if key == "judge" and judge_is_llm else key for key in keys if key in CHECKS]
+    if "llm" in keys:
+        names.remove("llm")
+    if "rubric" in keys and not any("rubric" in _kind(name)[1] for name in names):
+        names.append("llm")
+    return names, frozenset(keys).difference(*(_kind(name)[1] for name in names))
 
 
 @functools.cache

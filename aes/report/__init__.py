@@ -34,10 +34,12 @@ class Report:
     """Fetches recent finished runs, oldest first."""
     is_diff: bool = False
     """The report is for `aes diff`: the changes are the subject, and only regressions make it red."""
+    summarised: Summary | None = None
+    """The run's summary, where the caller has it already."""
 
     @functools.cached_property
     def summary(self) -> Summary:
-        return summarise(self.run)
+        return self.summarised or summarise(self.run)
 
     @functools.cached_property
     def old(self) -> dict[Key, CaseResult]:

@@ -1,9 +1,8 @@
 """Standard output, on which whatever is written stays text."""
 
+import os
+import sys
 from collections.abc import Iterable
-
-from rich.console import Console
-from rich.text import Text
 
 from aes.data.text import printable
 from aes.data.verdict import Status
@@ -14,9 +13,13 @@ _SIGNS = {"- ": "red", "+ ": "green"}
 
 class Screen:
     def __init__(self) -> None:
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._plain = self._console.color_system is None or self._console.no_color
-        self._unicode = self._console.encoding.startswith("utf")
+        self._file, self._console = sys.stdout, None
+        self._unicode = (self._file.encoding or "utf-8").lower().startswith("utf")
+        if self._file.isatty() or "FORCE_COLOR" in os.environ:
+            from rich.console import Console
+
+            console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+            self._console = console if console.color_system and not console.no_color else None
 
     def line(self, *parts: str | tuple[str, str], indent: int = 0) -> None:
         """Write texts, each alone or with its style. A line break inside one keeps the indent."""
@@ -24,20 +27,22 @@ class Screen:
         pairs = [(part, "") if isinstance(part, str) else part for part in (margin, *parts)]
         whole = "".join(text for text, _ in pairs)
         # Two harmless parts can add up to a CI command, so it is the whole line that counts.
-        if self._plain or printable(whole) != whole:
+        if not self._console or printable(whole) != whole:
             shown = self._fit(printable(whole), margin) + "\n"
         else:
+            from rich.text import Text
+
             with self._console.capture() as captured:  # Left to print, rich would exit with 1 on a closed pipe.
                 self._console.print(Text.assemble(*((self._fit(text, margin), style) for text, style in pairs)))
             shown = captured.get()
-        self._console.file.write(shown)
+        self._file.write(shown)
 
     def details(self, lines: Iterable[str], indent: int) -> None:
         for line in lines:
             self.line((line, _SIGNS.get(line[:2], "")), indent=indent)
 
     def flush(self) -> None:
-        self._console.file.flush()
+        self._file.flush()
 
     def _fit(self, text: str, margin: str) -> str:
         text = text.replace("\n", f"\n{margin}")

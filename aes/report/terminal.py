@@ -2,8 +2,6 @@
 
 from itertools import islice
 
-from rich.cells import cell_len
-
 from aes.data.text import printable
 from aes.report import Report, figures, notices, reasons
 from aes.report.notices import Section, Tone
@@ -75,6 +73,8 @@ def _section(screen: Screen, section: Section, most: int | None) -> None:
 
 
 def _table(screen: Screen, table: figures.Table) -> None:
+    from rich.cells import cell_len
+
     names = [printable(reasons.one_line(name, 60)) for name, _ in table.rows]
     width = max(map(cell_len, [table.title, *names]))
     counts = [f"{group.passed}/{group.total}" for _, group in table.rows]

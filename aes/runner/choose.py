@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from aes.data.case import Case
 from aes.data.result import Run, Source
@@ -28,6 +29,8 @@ class Choice(Struct, frozen=True):
 
 def choose(loaded: Sequence[Case], choice: Choice, settings: Settings) -> tuple[list[tuple[int, Case]], bool]:
     """The cases with their positions, and whether a filter other than the shard left any out."""
+    if not any(astuple(choice)):
+        return list(enumerate(loaded)), False
     keys = {case.key for case in select(loaded, choice.tags, choice.keywords)}
     if choice.last_failed:
         latest = find_run("latest", settings)

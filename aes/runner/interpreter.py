@@ -6,15 +6,20 @@ import sys
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from aes import threads
+from aes.data.result import Source
+
 T = TypeVar("T")
 
 
-def tune_interpreter() -> None:
+def tune_interpreter(source: Source) -> None:
     """Once everything is loaded: collect less often, and switch threads less often."""
     gc.freeze()
     gc.set_threshold(10_000, 10, 50)
     gc.enable()
     sys.setswitchinterval(0.05)
+    if source is Source.REPLAY:  # Its latencies are the recorded ones.
+        threads.allow_waiting(0.1)
 
 
 def run_loop(work: Coroutine[Any, Any, T]) -> T:

@@ -58,7 +58,7 @@ def launch(
         job = harness.job = replace(harness.job, baseline=baseline, cases=len(work) * (order.choice.shard or (1, 1))[1])
         if order.resume or (order.workers == 1 and not order.cluster):
             harness.prepare([case for _, case in work])
-        tune_interpreter()
+        tune_interpreter(source)
         info = new_run(job, label=order.label, filtered=filtered, shard=order.choice.shard, **position)
         if source is Source.RECORD:
             info = replace(info, warnings=tuple(harness.shared.tape.warnings))

@@ -23,7 +23,7 @@ class Printed:
         self._size += len(text)
 
     def text(self) -> str:
-        return clip("".join(self._pieces), MOST_CHARACTERS - 1)
+        return clip("".join(self._pieces), MOST_CHARACTERS - 1) if self._size else ""
 
 
 PRINTED: ContextVar[Printed | None] = ContextVar("aes_printed", default=None)

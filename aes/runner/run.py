@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from aes.data.result import CaseResult, Key, Run, RunInfo, Trial
 from aes.diff.gate import Gate, decide
+from aes.diff.summary import Summary, summarise
 from aes.replay.redact import Redactor
 from aes.replay.secrets import Secrets
 from aes.runner.job import Job
@@ -44,6 +45,7 @@ _KEPT_SETTINGS = {
 class Finished(Struct, frozen=True):
     run: Run
     gate: Gate
+    summary: Summary
     interrupted: bool
 
 
@@ -98,13 +100,13 @@ async def conduct(
         complete = not work.cancelled() and not work.exception()
         cases = sorted(results.values(), key=lambda case: case.position)
         run = Run(replace(info, complete=complete, seconds=round(time.monotonic() - started, 3)), cases)
-        gate = decide(run, job.baseline)
-        await writer.close(run, flagged(run, gate))
+        gate, summary = decide(run, job.baseline), summarise(run)
+        await writer.close(run, summary, flagged(run, gate))
     if not work.cancelled():
         work.result()
     if writer.error:
         run.info = replace(run.info, warnings=(*run.info.warnings, writer.error))
-    return Finished(run, gate, bool(signalled))
+    return Finished(run, gate, summary, bool(signalled))
 
 
 @contextlib.contextmanager

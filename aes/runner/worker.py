@@ -121,7 +121,7 @@ def serve() -> None:
                     harness.allow(share.job)
                     harness.prepare([cases[key] for key in share.cases])
                     if not gc.isenabled():
-                        tune_interpreter()
+                        tune_interpreter(share.job.source)
                     work = [(position, cases[key]) for key, position in share.cases.items()]
                     loop.run_until_complete(running := loop.create_task(run_cases(harness, work, deliver)))
                     _send(outbox, harness.shared.saved)

@@ -13,6 +13,7 @@ from msgspec import convert
 
 from aes.data.result import CaseResult, Key, Run, RunInfo, Trial
 from aes.data.verdict import Status
+from aes.diff.summary import summarise
 from aes.files import shown
 from aes.store import rows
 from aes.store.schema import StoreError, connect, translated
@@ -103,7 +104,7 @@ class History:
 
     def save(self, run: Run, flagged: Collection[Key] = ()) -> None:
         """Keep a whole run, in place of any with its id."""
-        row = rows.run_row(run.info, run)
+        row = rows.run_row(run.info, run, summarise(run))
         with translated(self.path), self._connection as connection:
             connection.execute("BEGIN IMMEDIATE")
             connection.execute(rows.ADD_RUN, row)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from aes.data.result import NO_DETAIL, CaseResult, Key, RunInfo, Source, Trial, tally
 from aes.data.text import dumps, quick_dumps
 from aes.diff.baseline import behaviour
-from aes.diff.summary import summarise
+from aes.diff.summary import Summary
 
 Row = tuple[Any, ...]
 
@@ -27,8 +27,8 @@ FLAG_CASE = "UPDATE cases SET flagged = 1 WHERE run = ? AND suite = ? AND id = ?
 DROP_TRIALS = "DELETE FROM trials WHERE run = ? AND suite = ? AND id = ? AND number >= ?"
 
 
-def run_row(info: RunInfo, cases: Sequence[CaseResult] | None = None) -> dict[str, Any]:
-    """Without its cases, the row of a run that has only begun."""
+def run_row(info: RunInfo, cases: Sequence[CaseResult] = (), summary: Summary | None = None) -> dict[str, Any]:
+    """Without a summary, the row of a run that has only begun."""
     row = dict.fromkeys(_RUN_COLUMNS) | {
         "id": _storable(info.id),
         "label": info.label and _storable(info.label),
@@ -43,9 +43,9 @@ def run_row(info: RunInfo, cases: Sequence[CaseResult] | None = None) -> dict[st
         "pooled": False,
         "info": _storable(dumps(info)),
     }
-    if cases is None:
+    if summary is None:
         return row
-    summary, trials = summarise(cases), [trial for case in cases for trial in case.trials]
+    trials = [trial for case in cases for trial in case.trials]
     # A shard is pooled once it is merged. A mode that skips checks gives another pass rate.
     comparable = info.complete and not info.shard and not str(info.settings.get("mode")).startswith("dev")
     return row | {

@@ -9,6 +9,7 @@ import aiosqlite
 from msgspec.structs import replace
 
 from aes.data.result import CaseResult, Key, Run, RunInfo, Trial
+from aes.diff.summary import Summary
 from aes.errors import AesError
 from aes.store import rows
 from aes.store.history import History
@@ -58,14 +59,15 @@ class Writer:
         if self.error:
             return
         self._cases.append(case)
+        key = case.key
         for number, trial in enumerate(case.trials):
-            self._queue(case.key, number, trial)
-        if self._early.pop(case.key, -1) >= len(case.trials):
-            self._surplus.append((self._run, *case.key, len(case.trials)))
+            self._queue(key, number, trial)
+        if self._early and self._early.pop(key, -1) >= len(case.trials):
+            self._surplus.append((self._run, *key, len(case.trials)))
         if self._waiting > _MOST_WAITING:
             await asyncio.shield(self._flush())
 
-    async def close(self, run: Run, flagged: Collection[Key]) -> None:
+    async def close(self, run: Run, summary: Summary, flagged: Collection[Key]) -> None:
         """`flagged` names the cases that history must not pool: see `pool.flagged`."""
         self._closing.set()
         try:
@@ -76,7 +78,7 @@ class Writer:
                     await self._database.execute("BEGIN IMMEDIATE")
                     await self._database.executemany(rows.FLAG_CASE, [(self._run, *key) for key in flagged])
                     await self._database.executemany(rows.DROP_TRIALS, self._surplus)
-                    await self._database.execute(rows.ADD_RUN, rows.run_row(run.info, run))
+                    await self._database.execute(rows.ADD_RUN, rows.run_row(run.info, run, summary))
                     await self._database.commit()
         finally:
             if self._database:  # Its thread would keep the process alive.
@@ -105,8 +107,8 @@ class Writer:
                 await self._database.commit()
                 for place, trial in trials.items():
                     # A trial that came early may yet be moved or dropped, and its row given to another.
-                    settled = place[0] not in self._early and place not in self._trials
-                    if settled and isinstance(trial.detail, str) and len(trial.detail) > _KEPT_IN_MEMORY:
+                    long = isinstance(trial.detail, str) and len(trial.detail) > _KEPT_IN_MEMORY
+                    if long and place[0] not in self._early and place not in self._trials:
                         trial.detail = functools.partial(self._history.transcript, self._run, *place)
             if self.error:
                 with self._guarded():

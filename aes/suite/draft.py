@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct, field
 from pydantic import BaseModel, ValidationError
@@ -19,7 +19,7 @@ MAX_COPIED_VALUES = 10_000_000
 MAX_COPIED_CHARACTERS = 500_000_000
 
 
-class Spot(NamedTuple):
+class Spot(Struct, frozen=True):
     """A place in a file. Within a YAML or JSON document, its line is found only when it is needed."""
 
     file: str

@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from aes.data.fields import Bare, typed
 from aes.data.text import count
 from aes.document import MAX_BYTES, MAX_DEPTH, MAX_VALUES, TOO_DEEP, size
@@ -40,7 +42,7 @@ def example_rows(written: Any, spot: Spot, wanted: Collection[str], reading: Rea
             elif len(cells := {column(str(key)): value for key, value in row.items()}) < len(row):
                 reading.report(at, "two keys of this row differ only in letter case or spacing. Rename one.")
             else:
-                rows.append((cells, at._replace(line=at.line or line_of(row))))
+                rows.append((cells, replace(at, line=at.line or line_of(row))))
             if len(rows) > MAX_CASES:
                 reading.charge(spot, cases=len(rows))
     except InvalidInput as error:

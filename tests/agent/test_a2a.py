@@ -2,6 +2,7 @@ import asyncio
 import os
 import socket
 import threading
+import time
 
 import pytest
 
@@ -80,6 +81,8 @@ def remote(project):
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="critical", timeout_graceful_shutdown=0))
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
+    while thread.is_alive() and not server.started:  # A fork during its imports would inherit their locks, held.
+        time.sleep(0.01)
     project.url, project.streams = url, 0
     project.write("aes.toml", 'agent = "remote.yaml"\n')
     project.write(

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from aes.cli import COMMANDS
+from aes.cli.overview import COMMANDS
 from tests.project import REPOSITORY
 
 
@@ -34,13 +34,14 @@ def test_every_command_has_help_and_docs(project):
         assert f"aes {name}" in manual
 
 
-def test_help_imports_nothing_heavy(project):
-    script = "import sys, aes.cli; aes.cli.cli.main(['--help'], standalone_mode=False); print(*sys.modules)"
-    loaded = subprocess.run(
-        [sys.executable, "-c", script], cwd=REPOSITORY, capture_output=True, text=True
-    ).stdout.split()
-    assert "aes.cli.record" in loaded
-    assert not {"pydantic", "rich", "yaml", "asyncio", "openai"} & set(loaded)
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
+def test_help_imports_nothing_heavy(command):
+    line = [sys.executable, "-X", "importtime", "-m", "aes", *command, "--help"]
+    ended = subprocess.run(line, cwd=REPOSITORY, capture_output=True, text=True, check=True)
+    loaded = {row.split()[-1] for row in ended.stderr.splitlines()}
+    assert ended.stdout.startswith(" ".join(["Usage: aes", *command]))
+    assert "aes.cli" in loaded
+    assert not {"pydantic", "rich", "yaml", "asyncio", "openai"} & loaded
 
 
 def test_version_and_completion(project):

@@ -4,13 +4,11 @@ Each is put in once, when its library is imported, and does nothing unless a tap
 """
 
 import functools
-import importlib.abc
 import importlib.machinery
-import importlib.util
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from aes.errors import AesError
 from aes.imports import own
@@ -61,7 +59,7 @@ def _patch(name: str, module: ModuleType) -> None:
     _apply(PATCHES[name], module)
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
@@ -71,19 +69,20 @@ class _Finder(importlib.abc.MetaPathFinder):
         later = (f for f in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(f, "find_spec"))
         spec = next((spec for finder in later if (spec := finder.find_spec(name, path, target))), None)
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader, name)
+            spec.loader = cast(Any, _Loader(spec.loader, name))
         return spec
 
 
-class _Loader(importlib.abc.Loader):
-    def __init__(self, loader: importlib.abc.Loader, name: str) -> None:
+class _Loader:
+    def __init__(self, loader: Any, name: str) -> None:
         self._loader, self._name = loader, name
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType | None:
-        return self._loader.create_module(spec)
+        module: ModuleType | None = self._loader.create_module(spec)
+        return module
 
     def exec_module(self, module: ModuleType) -> None:
         self._loader.exec_module(module)

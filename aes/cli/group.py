@@ -1,0 +1,52 @@
+"""Handing the arguments to a command, which imports what it needs when it runs."""
+
+import importlib
+import keyword
+import sys
+from typing import Any
+
+import click
+
+from aes.cli.overview import COMMANDS, OVERVIEW
+from aes.errors import AesError
+from aes.version import __version__
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(f"aes.cli.{cmd_name}{'_' * keyword.iskeyword(cmd_name)}")
+        command: click.Command = module.command
+        return command
+
+    def get_help(self, ctx: click.Context) -> str:
+        return OVERVIEW
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, message="aes %(version)s")
+def cli() -> None:
+    pass
+
+
+def exit_code() -> int:
+    try:
+        returned: Any = cli.main(prog_name="aes", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        return 2
+    except AesError as error:
+        from aes.data.text import printable
+
+        click.echo(printable(str(error)), err=True)
+        return 2
+    except (click.Abort, KeyboardInterrupt):
+        return 130
+    except Exception:  # A fault of aes's own must still end the process, whatever threads are running.
+        sys.excepthook(*sys.exc_info())
+        return 1
+    return returned if isinstance(returned, int) else 0
