@@ -5,7 +5,7 @@ import time
 from urllib.parse import urlsplit
 
 from aes import providers
-from aes.data.exchange import Ending, Exchange, Kind
+from aes.data.exchange import Channel, Ending, Exchange, Kind
 from aes.data.text import clip, dumps
 from aes.errors import ProviderError
 from aes.replay.tape import Tape
@@ -15,14 +15,39 @@ def provider_fault(tape: Tape) -> ProviderError | None:
     """The first live request whose last attempt failed, whatever the agent made of that."""
     calls = [exchange for exchange in tape.paid if exchange.request.kind is Kind.HTTP]
     for index, exchange in enumerate(calls):
-        fault = None if tape.rules.expects_errors(exchange.request.url) else _fault(exchange)
+        fault = None if tape.rules.expects_error(exchange) else _fault(exchange)
         if fault and not any(later.request == exchange.request for later in calls[index + 1 :]):
             return fault
     return None
 
 
+def refusal(tape: Tape) -> ProviderError | None:
+    """Where no model ever answered the agent. Its fallback text would pass any check that only forbids."""
+    own = [e for e in (*tape.reused, *tape.paid) if e.channel is Channel.AGENT]
+    calls = [e for e in own if e.request.api in providers.DECODERS]
+    calls = [e for e in calls if e.request.api != "openai-embeddings"] or calls  # An embedding is no answer.
+    if not calls or any(0 < call.reply.status < 400 for call in calls):
+        return None
+    for call in calls:
+        if call.reply.status and not tape.rules.expects_error(call):
+            entry = f"{call.reply.status} *{providers.endpoint(call.request.api, urlsplit(call.request.url).path)}"
+            remedy = f'If the agent is meant to handle that, set expected_errors = ["{entry}"].'
+            return ProviderError(f"every model call was refused. {_answered(call)} {remedy}", transient=False)
+    return None
+
+
+def _host(exchange: Exchange) -> str:
+    return urlsplit(exchange.request.url).netloc.rpartition("@")[2]
+
+
+def _answered(exchange: Exchange) -> str:
+    reply = exchange.reply
+    said = clip(dumps(reply.json) if reply.layout else " ".join("".join(reply.text).split()))
+    return f"{_host(exchange)} answered {reply.status}: {said}"
+
+
 def _fault(exchange: Exchange) -> ProviderError | None:
-    reply, host = exchange.reply, urlsplit(exchange.request.url).netloc.rpartition("@")[2]
+    reply, host = exchange.reply, _host(exchange)
     hint = "" if exchange.request.api else " If that is an answer the agent must handle, list it in expected_errors."
     if reply.ending is Ending.LOST:
         return ProviderError(f"the connection to {host} failed ({reply.error}).{hint}")
@@ -30,9 +55,8 @@ def _fault(exchange: Exchange) -> ProviderError | None:
     # No credit, or a timeout. From another service, these can be ordinary answers.
     unserved = reply.status in (402, 408) and exchange.request.api in providers.DECODERS
     if transient or unserved or reply.status in (401, 403):
-        said = clip(dumps(reply.json) if reply.layout else " ".join("".join(reply.text).split()))
         hint = hint or " Check the key." * (reply.status in (401, 403))
-        message = f"{host} answered {reply.status}: {said}{hint}"
+        message = _answered(exchange) + hint
         return ProviderError(message, retry_after(reply.headers), transient=transient or reply.status == 408)
     if (call := providers.read_call(exchange)) and call.transient:
         return ProviderError(f"{host} failed during its answer: {clip(call.error)}")

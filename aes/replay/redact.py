@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from aes.data.exchange import Kind, Reply, Request
 from aes.data.text import digest, dumps
 from aes.providers.events import data_of
-from aes.replay.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, looks_secret
+from aes.replay.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, is_secret_field, looks_secret
 
 CREDENTIAL = "<aes:credential>"
 PLACEHOLDER = re.compile(r"<aes:[a-z]+(?::[a-z]+)?>")
@@ -140,7 +140,7 @@ class Redactor:
         elif self.secrets and isinstance(body, dict):
             for name, item in body.items():
                 if isinstance(item, str):
-                    if SURE_FIELD.fullmatch(name) or (body.get("type"), name) in _TYPED_FIELDS or _JWT.fullmatch(item):
+                    if is_secret_field(name, item) or (body.get("type"), name) in _TYPED_FIELDS or _JWT.fullmatch(item):
                         self.secrets.sent(item)
                 elif name == "headers" and isinstance(item, dict):
                     self.secrets.read_headers(pair for pair in item.items() if isinstance(pair[1], str))

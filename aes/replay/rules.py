@@ -9,6 +9,7 @@ import time
 from datetime import datetime
 from typing import TYPE_CHECKING
 
+from aes.data.exchange import Exchange
 from aes.replay.ignore import Ignore
 from aes.replay.secrets import Secrets
 from aes.settings import Settings
@@ -55,8 +56,10 @@ class Rules:
     def is_shared(self, url: str) -> bool:
         return bool(self._shared.match(url.partition("?")[0]))
 
-    def expects_errors(self, url: str) -> bool:
-        return bool(self._expected.match(url.partition("?")[0]))
+    def expects_error(self, exchange: Exchange) -> bool:
+        """Whether `expected_errors` names this call, as `URL` or `STATUS URL`."""
+        url = exchange.request.url.partition("?")[0]
+        return bool(self._expected.match(url) or self._expected.match(f"{exchange.reply.status} {url}"))
 
     @staticmethod
     @functools.lru_cache(maxsize=256)

@@ -32,6 +32,8 @@ SURE_FIELD = re.compile(
 )
 """Fields and query keys that hold a credential whatever their value looks like."""
 LIKELY_QUERY_KEY = re.compile(r"(?i)key|token|secret|auth|sig|signature|app_?(id|key)")
+_LIKELY_FIELD = re.compile(r"(?i)token|secret|auth|bearer|(api|bearer|bot|webhook|signing|app)[-_]?(token|secret)")
+_OPAQUE = re.compile(r"(?=.*\d)[\w.~+/=:-]{16,}", re.ASCII)
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 _WEBHOOK_TOKEN = re.compile(r"https?://[^?#]+/(?=[^/?#]*\d)([^/?#]+)/?(?:[?#].*)?")
 """Whoever has a webhook's URL can post to it. Its last part is the random one."""
@@ -41,6 +43,11 @@ _COMMON = re.compile(r"(?i)[a-z]{1,11}|[\d.,]{1,11}|(test|dummy|fake|api|no|not)
 def looks_secret(value: str) -> bool:
     """False for what is too short or common to hide: hiding it would hide ordinary text."""
     return len(value) >= 8 and not _COMMON.fullmatch(value) and "<aes:" not in value and value != PLACEHOLDER_KEY
+
+
+def is_secret_field(name: str, value: str) -> bool:
+    """A name like `token` is also an ordinary word, so its value must look the part."""
+    return bool(SURE_FIELD.fullmatch(name) or (_LIKELY_FIELD.fullmatch(name) and _OPAQUE.fullmatch(value)))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,20 +3,19 @@
 import asyncio
 import secrets
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
 from aes.data.case import Case
-from aes.data.exchange import Channel, Exchange
+from aes.data.exchange import Channel
 from aes.data.result import CaseResult, Counts, Fault, Source, Spending, Trial
 from aes.data.text import dumps
 from aes.data.verdict import Status
 from aes.diff import noise
 from aes.errors import AesError
 from aes.judge.plan import Plan
-from aes.providers import DECODERS
 from aes.replay.recording import DamagedRecording, read_recording, recording_path, write_recording
 from aes.replay.redact import HIDDEN
 from aes.replay.take import Recording, Take
@@ -156,8 +155,6 @@ class _CaseRecorder:
             self.old and any(v.status is Status.ERROR for v in trial.verdicts if v.required)
         ):
             return ""
-        if (status := _only_refusals(take.exchanges)) and not all(_only_refusals(t.exchanges) for t in self.takes):
-            return f"the provider refused every model call ({status}). If it should, delete the old recording first."
         if attempt.tape.unrecordable:
             return attempt.tape.unrecordable
         if not self.job.verify:
@@ -235,18 +232,10 @@ def _reuse_was_refused(attempt: Attempt) -> bool:
     return refused and any(exchange.channel is Channel.AGENT for exchange in tape.reused)
 
 
-def _only_refusals(exchanges: Iterable[Exchange]) -> int | None:
-    """The last status, where the agent called a model and never got an answer."""
-    statuses = [e.reply.status for e in exchanges if e.channel is Channel.AGENT and e.request.api in DECODERS]
-    return statuses[-1] if statuses and min(statuses) >= 400 else None
-
-
 def _warnings(attempt: Attempt) -> tuple[str, ...]:
     if attempt.tape.replays(Channel.AGENT):
         return ()
     found = [] if any(e.channel is Channel.AGENT for e in attempt.tape.exchanges) else [_NO_CALLS]
-    if status := _only_refusals(attempt.tape.exchanges):
-        found.append(f"The provider refused every model call ({status}), so the recording holds no answer of a model.")
     if drivers := [name for name in NATIVE_DRIVERS if name in sys.modules]:
         found.append(
             f"{', '.join(drivers)} opens connections that aes cannot see, so tools that use it run again in "

@@ -1,12 +1,12 @@
 """Running many cases in this process."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
 from aes.data.case import Case
-from aes.data.result import CaseResult, Drift, Source
+from aes.data.result import CaseResult, Drift, Key, Source
 from aes.data.verdict import Status
 from aes.runner.case import run_live, run_replay, unrun
 from aes.runner.harness import Harness
@@ -19,7 +19,7 @@ Deliver = Callable[[CaseResult], Awaitable[None]]
 async def run_cases(harness: Harness, work: Work, deliver: Deliver) -> None:
     """Deliver each case's result as it ends. A later result for a case replaces an earlier one."""
     queue = iter(work)
-    delivered: dict[tuple[str, str], CaseResult] = {}
+    delivered: dict[Key, CaseResult] = {}
 
     async def serve() -> None:
         for position, case in queue:
@@ -35,9 +35,14 @@ async def run_cases(harness: Harness, work: Work, deliver: Deliver) -> None:
             worker.cancel()
         await asyncio.wait(workers)
         await harness.models.close()
-    for key, call in list(harness.rules.late.items()):
-        if key in delivered:
-            await deliver(_with_late_call(delivered[key], call))
+    await report_late_calls(harness.rules.late, delivered, deliver)
+
+
+async def report_late_calls(late: Mapping[Key, str], delivered: dict[Key, CaseResult], deliver: Deliver) -> None:
+    for key, call in list(late.items()):
+        if key in delivered and delivered[key].status not in (Status.ERROR, Status.STALE):
+            delivered[key] = _with_late_call(delivered[key], call)
+            await deliver(delivered[key])
 
 
 async def run_case(harness: Harness, case: Case) -> CaseResult:
@@ -54,8 +59,6 @@ async def run_case(harness: Harness, case: Case) -> CaseResult:
 
 def _with_late_call(result: CaseResult, call: str) -> CaseResult:
     """A call that came after its trial was refused, so what was judged is not all that the agent does."""
-    if result.status in (Status.ERROR, Status.STALE):
-        return result
     cause = f"a thread or task of this case made {call} after the case had ended. Wait for it before answering"
     status = Status.STALE if result.trials[0].source is Source.REPLAY else Status.ERROR
     first = replace(result.trials[0], status=status, reason=cause, drift=(Drift(cause),) * (status is Status.STALE))

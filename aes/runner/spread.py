@@ -13,12 +13,11 @@ from aes import threads
 from aes.data.case import Case
 from aes.data.result import CaseResult, Key, Source, Trial
 from aes.data.verdict import Status
-from aes.replay.take import Recording
 from aes.runner.case import unrun
 from aes.runner.harness import Harness
 from aes.runner.job import Job
-from aes.runner.schedule import Deliver
-from aes.runner.worker import Message, Share, WorkerDied
+from aes.runner.schedule import Deliver, report_late_calls
+from aes.runner.worker import Ended, Message, Share, WorkerDied
 
 _LARGEST_SHARE = 200
 
@@ -42,6 +41,7 @@ async def spread(
     waiting = deque(work)
     suspects: deque[tuple[int, Case]] = deque()
     """Cases that were running when a worker died. Each is run alone, to find which of them did it."""
+    delivered: dict[Key, CaseResult] = {}
     spent = 0.0
 
     async def receive(message: Message, unfinished: dict[Key, tuple[int, Case]]) -> None:
@@ -49,11 +49,14 @@ async def spread(
         if isinstance(message, CaseResult):
             if unfinished.pop(message.key, None) and message.spending:
                 spent += message.spending.cost or 0
+            delivered[message.key] = message
             await deliver(message)
-        elif not isinstance(message, Recording):
+        elif isinstance(message, Ended):
+            if job.source is Source.RECORD:
+                harness.shared.merge(message.shared)
+            await report_late_calls(message.late, delivered, deliver)
+        else:
             on_trial(*message)
-        elif job.source is Source.RECORD:
-            harness.shared.merge(message)
 
     def drive(lane: Lane, share: Share, unfinished: dict[Key, tuple[int, Case]]) -> None:
         for message in lane.run(share):

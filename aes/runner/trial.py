@@ -19,7 +19,7 @@ from aes.errors import AesError, ProviderError
 from aes.imports import user_traceback
 from aes.judge.judging import conclude
 from aes.judge.plan import Plan
-from aes.replay.faults import provider_fault
+from aes.replay.faults import provider_fault, refusal
 from aes.replay.redact import Redactor
 from aes.replay.take import Take, take_id
 from aes.replay.tape import EVERYTHING, PROJECT, Tape
@@ -121,11 +121,18 @@ async def _attempt(harness: Harness, case: Case, plan: Plan, tape: Tape) -> Atte
         set_up = str(error)
     finally:
         tape.close()
-    fault = (provider_fault(tape) if tape.paid else None) or conversation.judging.provider_error
-    fault = fault or (conversation.error if isinstance(conversation.error, ProviderError) else None)
+    fault = _provider_error(conversation)
     harness.rules.secrets.read_environment()
     trial = _redacted(_result(conversation, fault, set_up), tape.redactor.without(path=PROJECT))
     return Attempt(trial, conversation, fault)
+
+
+def _provider_error(conversation: Conversation) -> ProviderError | None:
+    tape, error = conversation.tape, conversation.error
+    # A refusal that the agent lets through is its crash: most likely its request was wrong.
+    if tape.paid and (fault := provider_fault(tape) or (refusal(tape) if error is None else None)):
+        return fault
+    return conversation.judging.provider_error or (error if isinstance(error, ProviderError) else None)
 
 
 def _result(conversation: Conversation, provider_error: ProviderError | None, set_up: str) -> Trial:

@@ -40,8 +40,16 @@ class Share(Struct, frozen=True):
     """Each with its position."""
 
 
-Message = CaseResult | tuple[Key, int, Trial] | Recording
-"""A finished case; a finished trial of an unfinished case; or, last of all, the project-wide tape."""
+class Ended(Struct, frozen=True):
+    """The last message about a share."""
+
+    shared: Recording
+    late: dict[Key, str]
+    """Calls that came after their case, which may have been in an earlier share."""
+
+
+Message = CaseResult | tuple[Key, int, Trial] | Ended
+"""A finished case, a finished trial of an unfinished case, or the end."""
 
 
 class WorkerDied(Exception):
@@ -63,7 +71,7 @@ class WorkerProcess:
         assert process.stdin and process.stdout
         try:
             _send(process.stdin, share)
-            while not isinstance(message := pickle.load(process.stdout), Recording | AesError):
+            while not isinstance(message := pickle.load(process.stdout), Ended | AesError):
                 yield message
         except (EOFError, OSError, pickle.UnpicklingError):
             self.stop()
@@ -124,7 +132,7 @@ def serve() -> None:
                         tune_interpreter(share.job.source)
                     work = [(position, cases[key]) for key, position in share.cases.items()]
                     loop.run_until_complete(running := loop.create_task(run_cases(harness, work, deliver)))
-                    _send(outbox, harness.shared.saved)
+                    _send(outbox, Ended(harness.shared.saved, dict(harness.rules.late)))
                     share = shares.get()
     except AesError as error:
         _send(outbox, error)

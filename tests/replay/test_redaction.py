@@ -33,6 +33,15 @@ def test_a_key_in_the_query_matches_any_other_and_none(project):
     assert project.replay(env={"MAPS": ""}).code == 0
 
 
+def test_an_opaque_value_in_a_plain_token_field_is_hidden_and_a_word_is_not(project):
+    opaque, plain = "9f8e7d6c5b4a39281706f5e4", ["internationalisation", "the 2 of us know the answer"]
+    project.provider.say(Raw({"token": opaque, "more": [{"token": plain[0]}, {"secret": plain[1]}]}))
+    project.agent(f"import httpx2\ndef run(message): return str(len(httpx2.get('{project.provider.url}/in').json()))")
+    project.cases({"expect": {"equals": "2"}})
+    assert project.record().code == 0
+    assert [text in project.on_disk() for text in (opaque, *plain)] == [False, True, True]
+
+
 def test_a_cookie_and_an_echoed_key_are_nowhere(project):
     error = {"error": {"message": f"bad request for {KEY} with sess-9f8e7d6c5b4a"}}
     project.provider.say(
@@ -41,6 +50,7 @@ def test_a_cookie_and_an_echoed_key_are_nowhere(project):
     project.agent(
         CHAT_AGENT + "\ndef safe(message):\n  try: run(message, [])\n  except Exception as e: print(e); return str(e)"
     )
+    project.settings('expected_errors = ["400 *"]')
     project.cases({"expect": {"contains": "nothing"}, "agent": "agent:safe"}, {"expect": {"contains": "x"}})
     outcome = project.record(*REPORTS)
     assert outcome.statuses == {"c0": "failed", "c1": "error"}

@@ -114,18 +114,28 @@ def test_a_provider_fault_is_an_error_and_the_old_recording_stands(project, agen
     assert project.read(FILE) == before
 
 
-def test_a_swallowed_refusal_never_replaces_an_answer(project):
+@pytest.mark.parametrize("status", [400, 402, 404])
+def test_a_swallowed_refusal_is_never_green_and_never_replaces_an_answer(project, status):
     project.agent(SWALLOWING)
     project.cases({"expect": {"not_contains": "rude"}})
     project.record()
     before = project.read(FILE)
-    for status, reason in ((402, "provider error"), (404, "refused every model call (404)")):
-        project.provider.say(Raw({}, status))
-        outcome = project.record("--all")
-        assert (outcome.code, project.read(FILE)) == (1, before)
-        assert reason in outcome.case["reason"]
-    (project.path / FILE).unlink()
-    assert "refused every model call (404)" in project.record().trial["warnings"][0]
+    project.provider.say(Raw({}, status))
+    for outcome in (project.record("--all"), project.record("--refresh"), project.live()):
+        assert (outcome.code, outcome.trial["fault"], project.read(FILE)) == (1, "provider", before)
+        assert f"answered {status}" in outcome.case["reason"]
+
+
+def test_a_refusal_that_the_agent_should_handle_can_be_expected_by_its_status(project):
+    project.agent(SWALLOWING)
+    project.cases({"expect": {"not_contains": "rude"}})
+    project.provider.say(Raw({}, 400))
+    setting = 'expected_errors = ["400 */chat/completions"]'
+    assert setting in project.record().case["reason"]
+    project.settings(setting)
+    assert (project.record().code, project.replay().code) == (0, 0)
+    project.provider.say(Raw({}, 404))
+    assert project.live().trial["fault"] == "provider"
 
 
 def test_a_trial_waits_as_told_after_429_and_reuses_what_it_paid_for(project):

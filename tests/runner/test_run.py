@@ -69,6 +69,22 @@ def test_concurrency_is_reached_and_not_passed(project):
     assert project.live("--concurrency", 4).code == 0
 
 
+@pytest.mark.parametrize("mode", ["live", "replay"])
+def test_sync_agents_that_wait_for_each_other_all_get_a_thread_even_after_many_quick_ones(project, mode):
+    project.agent("""
+        import threading
+        together = threading.Barrier(4)
+        def run(message):
+            if message == "meets":
+                together.wait()
+            return "ok"
+    """)
+    project.cases(*[OK] * 40, *[{"input": "meets", "timeout": 10} | OK] * 4)
+    if mode == "replay":
+        project.record("--no-verify")
+    assert set(getattr(project, mode)().statuses.values()) == {"passed"}
+
+
 def test_filters(project):
     project.agent("def run(message): return 'ok'")
     project.cases({"tags": ["Smoke"]} | OK, OK, {"skip": "later"} | OK)

@@ -42,6 +42,32 @@ def test_a_case_that_kills_its_worker_is_the_only_error(project, plain):
     assert outcome.statuses == {"c2": "passed", "c20": "passed", "c21": "error", "c22": "passed", "c23": "passed"}
 
 
+def test_a_call_after_its_case_has_ended_is_found_in_a_later_share(project):
+    project.agent("""
+        import os, threading, urllib.request
+        go, threads = threading.Event(), []
+        def late():
+            go.wait()
+            urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/late")
+        def run(message):
+            if message == "hi 0":
+                threads.append(threading.Thread(target=late))
+                threads[0].start()
+                return "done"
+            if threads:
+                go.set()
+                threads[0].join()
+                open("called", "w").close()
+            while not os.path.exists("called"):  # The other worker leaves a case for the first.
+                go.wait(0.01)
+            return "done"
+    """)
+    project.cases(*[{"expect": {"equals": "done"}}] * 3)
+    outcome = project.live("--workers", 2, "--concurrency", 2)
+    assert outcome.statuses == {"c0": "error", "c1": "passed", "c2": "passed"}
+    assert "after the case had ended" in outcome.json["cases"][0]["reason"]
+
+
 def test_shards_split_the_cases_and_merge_joins_them(project, plain):
     for index in (1, 2, 3):
         project.replay("--shard", f"{index}/3", "-o", f"{index}.json")
