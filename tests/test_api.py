@@ -1,6 +1,7 @@
 """The Python API, as the contract shows it."""
 
 import asyncio
+import datetime
 import json
 import pkgutil
 
@@ -84,3 +85,24 @@ def test_mistakes_raise_before_anything_runs(in_project):
 def test_no_exported_name_shadows_a_module():
     assert not set(aes.__all__) & {module.name for module in pkgutil.iter_modules(aes.__path__)}
     assert all(getattr(aes, name) for name in aes.__all__)
+
+
+def test_a_case_may_hold_python_values(in_project):
+    day = datetime.date(2030, 1, 2)
+    case = Case(id="a", input={"on": day}, context={"tags": {"x"}}, expect={"equals": "2030"})
+    (result,) = run(lambda message: str(message["on"].year), [case])
+    assert (result.passed, result.trials[0].transcript.turns[0].input) == (True, {"on": "2030-01-02"})
+
+
+def test_an_exception_that_is_falsy_is_still_a_crash(in_project):
+    class Empty(Exception):
+        def __len__(self):
+            return 0
+
+    def agent(message):
+        if message == "second":
+            raise Empty
+        return "ok"
+
+    (result,) = run(agent, [Case(id="a", turns=[{"user": "first", "expect": {"equals": "ok"}}, "second"])])
+    assert (result.status, result.trials[0].fault) == ("error", "crash")

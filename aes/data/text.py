@@ -30,13 +30,17 @@ def fields_of(value: msgspec.Struct) -> dict[str, Any]:
     }
 
 
+def _as_json(value: Any) -> Any:
+    return fields_of(value) if isinstance(value, msgspec.Struct) else jsonable(value)
+
+
 # What `json.dumps` builds anew for each call, which takes longer than most values do.
-_pieces = _json.make_encoder(None, fields_of, _json.encode_basestring, None, ":", ",", False, False, True)
+_pieces = _json.make_encoder(None, _as_json, _json.encode_basestring, None, ":", ",", False, False, True)
 _encode = msgspec.json.Encoder().encode
 
 
 def dumps(value: Any) -> str:
-    """Compact JSON for JSON values and aes's structs, as the standard library spells it."""
+    """Compact JSON, as the standard library spells it."""
     return "".join(_pieces(value, 0))
 
 
@@ -44,7 +48,7 @@ def quick_dumps(value: Any) -> str:
     """Faster still than `dumps`. Its spelling may change with msgspec, so take no digest of it."""
     try:
         return _encode(value).decode()
-    except (TypeError, ValueError):  # A subclass of `str`, or half a surrogate pair, which only JSON can spell.
+    except (TypeError, ValueError):  # A type that msgspec lacks, or half a surrogate pair.
         return dumps(value).encode("utf-8", "backslashreplace").decode()
 
 

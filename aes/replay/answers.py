@@ -21,7 +21,7 @@ from aes.settings import load_settings
 
 def answer_request(message: Any, history: Sequence[dict[str, Any]] = (), context: Any = None) -> Request:
     body = {"history": list(history), "input": message} | ({} if context is None else {"context": context})
-    return Request(Kind.ANSWER, body=body)
+    return Request(Kind.ANSWER, body=jsonable(body))
 
 
 def answer_reply(response: Response) -> Any:
@@ -39,7 +39,7 @@ class Recorder:
         self._tape = Tape(Rules(load_settings()), salt=self._salt)
 
     def record(self, query: Any, answer: Any) -> None:
-        exchange, _ = self._tape.play(Channel.AGENT, answer_request(jsonable(query)))
+        exchange, _ = self._tape.play(Channel.AGENT, answer_request(query))
         exchange.reply = Reply(json=answer_reply(answer if isinstance(answer, Response) else Response(answer)))
 
     def save(self) -> None:
@@ -68,7 +68,7 @@ class Replayer:
 
     def respond(self, query: Any) -> Response:
         """Several answers to one question come in the order recorded, and then round again."""
-        request = answer_request(jsonable(query))
+        request = answer_request(query)
         exchange = self._play(self._tape, request)
         if exchange is None and (exchange := self._play(tape := self._rewound(), request)):
             self._tape = tape

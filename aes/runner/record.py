@@ -151,7 +151,7 @@ class _CaseRecorder:
         # A judge that could not decide has still been paid, and so has the agent.
         if trial.drift or (trial.fault and trial.fault is not Fault.JUDGE):
             return ""
-        if attempt.conversation.error or (
+        if attempt.conversation.error is not None or (
             self.old and any(v.status is Status.ERROR for v in trial.verdicts if v.required)
         ):
             return ""
