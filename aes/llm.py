@@ -22,7 +22,8 @@ from aes.settings import ModelForm, Settings, unset_variables
 Answer = TypeVar("Answer", bound=BaseModel)
 Messages = Sequence[dict[str, str]]
 _ATTEMPTS = 3
-_MAX_TOKENS = 4096
+ANTHROPIC_MAX_TOKENS = 4096
+"""For a model that sets none, since that API needs a limit."""
 _PATIENCE = 900.0
 """Seconds. Callers keep their own limits, but Anthropic's SDK refuses a large `max_tokens` under its default."""
 _FENCED = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
@@ -52,8 +53,10 @@ def api_key(model: ModelForm) -> str:
     """Raises `AesError` where it is not set. A server named by `base_url` may need none."""
     variable = model.api_key_env or f"{model.model.partition(':')[0].upper()}_API_KEY"
     key = os.environ.get(variable) or ("none" if model.base_url and not model.api_key_env else "")
-    if not key:
+    if not key and re.fullmatch(r"[A-Z_][A-Z0-9_]*", variable):
         raise AesError(f"{model.model} needs a key. Set the variable {variable}.")
+    if not key:  # What stands there may be the key itself.
+        raise AesError(f"{model.model} needs a key. Give `api_key_env` the bare name of a variable that is set.")
     return key
 
 
@@ -174,7 +177,7 @@ async def _anthropic(
 
     reply = await client.messages.create(
         model=model,
-        max_tokens=most or _MAX_TOKENS,
+        max_tokens=most or ANTHROPIC_MAX_TOKENS,
         system=system,
         messages=list(messages),
         output_config={"format": {"type": "json_schema", "schema": transform_schema(form)}},

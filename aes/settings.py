@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
-from aes.data.fields import Form, Location, Many, Pattern, Positive, Trials, Word, mistakes, unseen_cause
+from aes.data.fields import Form, Location, Lowered, Many, Pattern, Positive, Trials, Word, mistakes, unseen_cause
 from aes.data.text import map_strings
 from aes.data.verdict import Severity
 from aes.errors import InvalidInput, Problem
@@ -34,8 +34,8 @@ def _days(value: Any) -> Any:
     return re.sub(r"\s*(d|days?)$", "", value) if isinstance(value, str) else value
 
 
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+def is_agent_file(reference: str) -> bool:
+    return reference.partition("#")[0].lower().endswith((".yaml", ".yml", ".json"))
 
 
 class ModelForm(Form):
@@ -57,13 +57,13 @@ class Settings(Form):
     plugins: Many[Word] = Field(default_factory=list)
     tools: Many[Word] = Field(default_factory=list)
     policies: list[dict[str, Any]] = Field(default_factory=list)
-    fail_severity: Annotated[Severity, BeforeValidator(_lower)] = Severity.HIGH
+    fail_severity: Annotated[Severity, Lowered] = Severity.HIGH
 
     concurrency: Annotated[int, Field(ge=1, le=10_000)] = 8
     timeout: Positive = 120.0
     trials: Trials | None = None
     confirm: Annotated[int, Field(ge=0, le=1000)] = 10
-    mode: Annotated[Mode, BeforeValidator(_lower)] = "validation"
+    mode: Annotated[Mode, Lowered] = "validation"
     retries: Annotated[int, Field(ge=0, le=20)] = 2
     rate_limit: Positive | None = None
     max_age: Annotated[Positive, BeforeValidator(_days)] = 30.0
@@ -72,7 +72,7 @@ class Settings(Form):
     judge_model: Word = "small"
     simulator_model: Word = "small"
 
-    replay: Annotated[Literal["calls", "answers"], BeforeValidator(_lower)] = "calls"
+    replay: Annotated[Literal["calls", "answers"], Lowered] = "calls"
     ignore: Many[Word] = Field(default_factory=list)
     redact: Many[Pattern] = Field(default_factory=list)
     recorded_tools: Many[Word] = Field(default_factory=list)
@@ -141,7 +141,7 @@ def load_settings(flags: Mapping[str, Any] | None = None, start: Path | None = N
     found += _misplaced(values)
     found += [
         ((name,), f"the variable {variable} is not set. Set it, or write ${{{variable}:-default}}.")
-        for name in ("agent", "cases", "recordings", "database", "redact")
+        for name in ("agent", "cases", "recordings", "database", "redact", "policies")
         for variable in unset_variables(str(values.get(name)))
     ]
     try:

@@ -58,3 +58,18 @@ def test_nesting_is_limited(in_project, text):
     in_project.write("aes.toml", text)
     with pytest.raises(AesError, match="deeper than the limit"):
         load_settings()
+
+
+def test_a_policy_needs_its_variables(in_project):
+    in_project.write("aes.toml", '[[policies]]\nid = "canary"\nnot_contains = "${UNSET}"')
+    with pytest.raises(AesError, match=r"aes\.toml:1: the variable UNSET is not set"):
+        load_settings()
+
+
+def test_a_key_given_in_place_of_its_variables_name_is_not_repeated(project):
+    project.agent("def run(message): return message")
+    project.settings('models.small = {model = "openai:m", api_key_env = "${SHOP_API_KEY}"}')
+    project.cases({"expect": {"questions": "Good?"}})
+    outcome = project.live(env={"SHOP_API_KEY": "gsk_0123456789abcdef"})
+    assert "`api_key_env`" in outcome.case["reason"]
+    assert "0123456789abcdef" not in outcome.text + project.on_disk()

@@ -6,11 +6,7 @@ from aes.agent.base import Agent
 from aes.agent.python import PythonAgent
 from aes.errors import AesError
 from aes.imports import load_object, own
-from aes.settings import Settings
-
-
-def is_agent_file(reference: str) -> bool:
-    return reference.partition("#")[0].lower().endswith((".yaml", ".yml", ".json"))
+from aes.settings import Settings, is_agent_file
 
 
 def load_agent(reference: Any, settings: Settings) -> Agent:

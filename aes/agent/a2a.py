@@ -11,8 +11,8 @@ from pydantic import Field
 
 from aes.agent import remote
 from aes.agent.base import Agent, History, Session, Stage
-from aes.agent.connection import AgentForm, Connection, Header, Lowered, Url
-from aes.data.fields import Form
+from aes.agent.connection import AgentForm, Connection, Header, Url
+from aes.data.fields import Form, Lowered
 from aes.data.text import as_text, clip
 from aes.data.transcript import UNREPORTED_TOOLS, Response
 from aes.errors import AesError

@@ -12,9 +12,9 @@ from msgspec import Struct
 from pydantic import Field, model_validator
 
 from aes.agent.base import Agent, History, Session, Stage
-from aes.agent.connection import AgentForm, CommandLine, Connection, Lowered
+from aes.agent.connection import AgentForm, CommandLine, Connection
 from aes.data.exchange import Channel
-from aes.data.fields import Word
+from aes.data.fields import Lowered, Word
 from aes.data.text import as_text, clip
 from aes.data.transcript import Response
 from aes.errors import AesError

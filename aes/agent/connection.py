@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from aes.agent.base import Agent
-from aes.data.fields import Form, Json, Many, Positive, Text, Word
+from aes.data.fields import Form, Json, Lowered, Many, Positive, Text, Word
 from aes.errors import AesError
 from aes.settings import Settings, unset_variables
 
@@ -30,7 +30,6 @@ def _words(value: Any) -> Any:
     return shlex.split(value) if isinstance(value, str) else value
 
 
-Lowered = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Url = Annotated[Word, AfterValidator(_url)]
 Header = Annotated[Text, AfterValidator(_header)]
 CommandLine = Annotated[list[Text], Field(min_length=1), BeforeValidator(_words)]

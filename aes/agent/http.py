@@ -38,7 +38,7 @@ def _known_blanks(template: Any) -> Any:
 def _path(text: str) -> str:
     try:
         parse(text)
-    except JSONPathError:
+    except (JSONPathError, re.error, OverflowError):
         raise ValueError(f"{quote(text)} is not a JSONPath. Write one like $.reply.text") from None
     return text
 
@@ -111,8 +111,9 @@ class HttpAgent(Agent):
         except (ValueError, RecursionError):
             if self._paths:
                 raise AesError(f"its reply is not JSON: {quote(text)}") from None
-            return Response(text, metadata=dict(UNREPORTED_TOOLS))
-        answers = self._find("answer", data) if "answer" in self._paths else [data]
+            data = text
+        whole = data if isinstance(data, dict | list | str) else text  # As a number, 1.10 would lose its spelling.
+        answers = self._find("answer", data) if "answer" in self._paths else [whole]
         if not answers:
             raise AesError(f"its reply has nothing at {self._connection.answer}: {quote(data)}. Check `answer`.")
         calls = [c for found in self._find("tool_calls", data) for c in (found if type(found) is list else [found])]

@@ -1,6 +1,7 @@
 """An agent that is only a model, a system prompt and tools."""
 
 import inspect
+import os
 import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -21,7 +22,6 @@ from aes.imports import load_object
 from aes.providers.prompt import arguments_of
 from aes.settings import ModelForm, Settings, unset_variables
 
-_MAX_TOKENS = 4096
 _NOWHERE = "http://replay.invalid/v1"
 _PROMPT_FILE = re.compile(r"(\S+|[^\s/]*/.*)\.(md|txt|prompt)", re.IGNORECASE)
 
@@ -77,7 +77,8 @@ class _Tool:
 class ModelAgent(Agent):
     def __init__(self, connection: ModelConnection, settings: Settings) -> None:
         self._connection, system = connection, connection.system
-        self._system = read_text(settings.root / system).strip() if _PROMPT_FILE.fullmatch(system) else system
+        is_file = _PROMPT_FILE.fullmatch(system) or os.path.isfile(settings.root / system)
+        self._system = read_text(settings.root / system).strip() if is_file else system
         tools = [_Tool(reference, settings) for reference in connection.tools]
         self._tools = {tool.name: tool for tool in tools}
         if len(self._tools) < len(tools):
@@ -152,7 +153,8 @@ class _AnthropicChat:
         self._fixed = {name: value for name, value in (("system", system), ("tools", offered)) if value}
 
     async def step(self, most: int | None, request: dict[str, Any]) -> tuple[str, list[ToolCall]]:
-        reply = await self._create(messages=self.messages, max_tokens=most or _MAX_TOKENS, **request, **self._fixed)
+        most = most or llm.ANTHROPIC_MAX_TOKENS
+        reply = await self._create(messages=self.messages, max_tokens=most, **request, **self._fixed)
         if reply.content:  # The API refuses an empty message.
             self.messages.append({"role": "assistant", "content": [block.to_dict() for block in reply.content]})
         text = "".join(block.text for block in reply.content if block.type == "text")

@@ -6,7 +6,7 @@ import click
 @click.command("validate")
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
 def command(paths: tuple[Path, ...]) -> None:
-    """Check the settings and case files, without running anything."""
+    """Check the settings, case files and agent files, without running a case."""
     from aes.data.text import count, printable
     from aes.runner.validate import validate
     from aes.settings import load_settings

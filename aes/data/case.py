@@ -20,7 +20,10 @@ def _turn(value: Any) -> Any:
 
 
 def _skip(value: Any) -> Any:
-    return {"no": False, "off": False}.get(value.lower(), typed(value)) if isinstance(value, str) else value
+    """Quoted, or filled in from a row, "false" is text, and would pass for a reason."""
+    if isinstance(value, str) and value.strip().lower() in ("false", "no", "n", "off", "0"):
+        return False
+    return typed(value)
 
 
 def _given(form: Form | None) -> Any:

@@ -52,11 +52,16 @@ def as_list(written: Any) -> list[Any]:
     return list(written) if isinstance(written, list | tuple) else [] if written is None else [written]
 
 
-def _compiles(pattern: str) -> str:
+def checked_pattern(pattern: str) -> str:
+    """Two slips give a pattern that never matches, so that what it was to forbid or hide would go unseen."""
     try:
         re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
         raise ValueError(f"{quote(pattern)} is not a regular expression: {error}") from None
+    if "\b" in pattern:
+        raise ValueError(r"in double quotes, \b is a backspace. Put the pattern in single quotes")
+    if "$" in pattern and re.search(r"\$\(*(?:\\d|\[?\d)", re.sub(r"\\[^d]|\[[^\]]*\$[^\]]*\]", ".", pattern)):
+        raise ValueError(rf"$ means the end of the text, so /{pattern}/ never matches. Write \$ for a dollar sign")
     return pattern
 
 
@@ -68,7 +73,8 @@ Message = Annotated[Any, BeforeValidator(_message)]
 """Any JSON, but a lone scalar stays text where a number would lose its spelling."""
 Many = Annotated[list[T], BeforeValidator(listed)]
 """A list, or its only item."""
-Pattern = Annotated[Word, AfterValidator(_compiles)]
+Pattern = Annotated[Word, AfterValidator(checked_pattern)]
+Lowered = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Trials = Annotated[int, Field(ge=1, le=10_000)]

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from aes.data.case import Case
 from aes.data.fields import Form, Word, typed
-from aes.data.transcript import ToolCall, Transcript, Turn, Usage
+from aes.data.transcript import ToolCall, Transcript, Turn
 from aes.data.verdict import Status, Verdict
 from aes.data.workspace import Workspace
 from aes.llm import Models
@@ -42,10 +42,6 @@ class Evidence(Struct, frozen=True):
     @property
     def tool_calls(self) -> list[ToolCall]:
         return [call for turn in self.turns for call in turn.tool_calls]
-
-    @property
-    def usage(self) -> Usage:
-        return Usage.total(turn.usage for turn in self.turns)
 
 
 class Undecided(Struct, frozen=True):

@@ -85,9 +85,22 @@ class Judging(Struct):
         left_out = planned.aside or (isinstance(outcome, Undecided) and status is Status.UNKNOWN)
         weight = 0.0 if policy or left_out else check.weight
         name = planned.name if turn is None or policy or evidence.case.simulate else f"turn {turn} {planned.name}"
-        counted = required and not left_out, weight, check.metric
-        place = turn, policy.id if policy else None, planned.aside
-        self.findings.append(Finding(planned.judge, name, status, score, reason, *counted, *place))
+        required, policy_id = required and not left_out, policy.id if policy else None
+        self.findings.append(
+            Finding(
+                planned.judge,
+                name,
+                status,
+                score,
+                reason,
+                required,
+                weight,
+                check.metric,
+                turn,
+                policy_id,
+                planned.aside,
+            )
+        )
         if policy and status is Status.FAILED:
             quoted = outcome.evidence if isinstance(outcome, Verdict) else ""
             self.events.append(SafetyEvent(policy.id, policy.severity, turn or 1, clip(quoted or evidence.output, 400)))
@@ -113,11 +126,11 @@ def _read(outcome: Outcome) -> tuple[Status, float | None, str]:
         return Status.ERROR, None, f"the judge gave the score {score!r}. A score runs from 0 to 1."
     if outcome.passed is None:
         return Status.UNKNOWN, 0.0, reason
-    if isinstance(outcome.passed, str):
+    if outcome.passed not in (True, False):  # A score, the text "no" or a generator would count as true.
         return (
             Status.ERROR,
             None,
-            f"the judge gave {outcome.passed!r} for `passed`. Give True, False or None.",
+            f"the judge gave {clip(repr(outcome.passed))} for `passed`. Give True, False or None.",
         )
     if outcome.passed:
         return Status.PASSED, 1.0 if score is None else float(score), reason
@@ -173,7 +186,7 @@ def conclude(findings: Sequence[Finding], min_score: float | None, *, answers_ch
         return ending(Status.FAILED, f"the score is {score:.2f}, below min_score {min_score:g}. {_why(worst)}")
     own = [f for f in findings if not f.policy and not f.aside]
     deciding = [f for f in (own or counted) if f.status is Status.PASSED and f.required]
-    if deciding or (min_score is not None and scored):
+    if deciding or (min_score and scored):
         return ending(Status.PASSED, "")
     return ending(Status.SKIPPED, "no check that could fail the case was run")
 

@@ -15,9 +15,31 @@ from aes.judge.values import range_of
 
 _COMMA_GROUPS = r"(?!0)\d{1,3}(?:(?:,\d{3})+|(?:,\d\d){1,6},\d{3})(?!\d)(?:\.\d+)?"
 _OTHER_GROUPS = r"(?!0)\d{1,3}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,}|(?:['’\u00a0\u202f]\d{3})+(?:[.,]\d+)?)(?!\d)"
-_NUMBER = re.compile(
-    rf"({_COMMA_GROUPS})|({_OTHER_GROUPS})|\d+(?:\.\d+|(?<!,\d)(?<!,\d\d),\d+(?!\d|,\d))?|(?<![\w.])\.\d+"
-)
+_EXPONENT = r"(?<!\w)\d+(?:\.\d+)?[eE][-+]?\d+\b"
+_PLAIN = r"\d+(?:\.\d+|(?<!,\d)(?<!,\d\d),\d+(?!\d|,\d))?|(?<![\w.])\.\d+"
+_NUMBER = re.compile(rf"(?P<exponent>{_EXPONENT})|(?P<commas>{_COMMA_GROUPS})|(?P<other>{_OTHER_GROUPS})|{_PLAIN}")
+
+_WORDS = {
+    "hundred": 2,
+    "thousand": 3,
+    "lakh": 5,
+    "million": 6,
+    "mn": 6,
+    "crore": 7,
+    "billion": 9,
+    "bn": 9,
+    "trillion": 12,
+}
+_POWERS = _WORDS | {"k": 3, "m": 6, "mm": 6, "b": 9, "t": 12}
+_WORD = rf"[^\S\n]?-?(?ai:(?:{'|'.join(_WORDS)})s?)"
+_SCALE = re.compile(rf"(?:{_WORD}|[kKM])(?![a-zA-Z\d])")
+_MONEY_SCALE = re.compile(rf"(?:{_WORD}|[^\S\n]?[kKM]|[mbBT]|MM)(?![a-zA-Z\d])")
+"""Elsewhere these letters are units and labels: 5m of cable, seat 5B."""
+_CURRENCY = r"(?:[$€£¥₹]|USD|EUR|GBP|dollars|euros)"
+_MONEY_BEFORE = re.compile(rf"{_CURRENCY}\s?$")
+_MONEY_AFTER = re.compile(rf"\s?[a-zA-Z]{{1,2}}\s?{_CURRENCY}(?!\d)")
+_SCALE_IN_PATTERN = re.compile(rf"\)(?: |\\s)?[*+?]?{_SCALE.pattern}(?![?*])")
+
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
@@ -33,6 +55,8 @@ class NumbersForm(Form):
             raise ValueError("this bounds nothing. Give a `min` or a `max`")
         if self.min is not None and self.max is not None and self.min > self.max:
             raise ValueError(f"min ({self.min:g}) is above max ({self.max:g}). Swap them")
+        if self.min is not None and 0 < self.min < 100 and _SCALE_IN_PATTERN.search(self.pattern):
+            raise ValueError('"2 million" is read as 2000000, whatever the pattern. Write min in full')
         return self
 
     def allows(self, number: float) -> bool:
@@ -84,12 +108,23 @@ def _numbers(pattern: re.Pattern[str], text: str) -> Iterator[tuple[float | None
 
 
 def _value(number: re.Match[str]) -> float:
-    if number[1]:
-        return float(number[0].replace(",", ""))
+    if number["exponent"]:
+        return float(number[0])
     digits = re.sub(r"[^\d.,]", "", number[0])
-    if number[2] and ("," in digits or digits.count(".") > 1):
+    if number["commas"]:
+        digits = digits.replace(",", "")
+    elif number["other"] and ("," in digits or digits.count(".") > 1):
         digits = digits.replace(".", "")
-    return float(digits.replace(",", "."))
+    return float(f"{digits.replace(',', '.')}e{_power(number)}")  # 1.1 * 1000 is a little more than 1100.
+
+
+def _power(number: re.Match[str]) -> int:
+    """The power of ten that follows a number, as in "5k" and "2 hundred thousand"."""
+    text, (start, end), power = number.string, number.span(), 0
+    is_money = _MONEY_BEFORE.search(text[max(start - 4, 0) : start]) or _MONEY_AFTER.match(text, end)
+    while scale := (_MONEY_SCALE if is_money else _SCALE).match(text, end):
+        power, end = power + _POWERS[scale[0].lower().lstrip().strip("-s")], scale.end()
+    return power
 
 
 def _around(match: re.Match[str]) -> str:

@@ -5,6 +5,7 @@ import functools
 import re
 from typing import Any
 
+from aes.data.fields import checked_pattern
 from aes.data.text import quote
 from aes.judge.values import MISSING
 
@@ -37,9 +38,9 @@ def compiled(path: str) -> Any:
     if _TRUSTED.fullmatch(path):
         # The library takes some names for its own words, or for sums. In quotes each is only a name.
         spelled = re.sub(rf"{_TEXT}|(\.?)\.({_NAME})", lambda m: f"{m[1] * 2}['{m[2]}']" if m[2] else m[0], path)
-        with contextlib.suppress(JSONPathError, re.error, RecursionError):
+        with contextlib.suppress(JSONPathError, ValueError, RecursionError):
             for pattern in re.findall(rf"=~ *({_TEXT})", path):
-                re.compile(pattern[1:-1])
+                checked_pattern(pattern[1:-1])
             return parse(spelled)
     raise ValueError(f"{quote(path)} is not a JSONPath that aes can follow. {_HINT}")
 

@@ -8,17 +8,17 @@ from typing import Annotated, Any
 
 from msgspec import Struct, field
 from msgspec.structs import replace
-from pydantic import BeforeValidator, ValidationError
+from pydantic import ValidationError
 
 from aes.data.case import Case
-from aes.data.fields import Form, Location, Mistake, Text, Word, as_list, mistakes
+from aes.data.fields import Form, Location, Lowered, Mistake, Text, Word, as_list, mistakes
 from aes.data.text import digest, dumps
 from aes.data.verdict import Severity
 from aes.errors import suggestion
 from aes.imports import own
 from aes.judge.check import Check
 from aes.judge.registry import CHECKS, UNLISTED
-from aes.settings import Settings
+from aes.settings import Settings, is_agent_file
 
 _MOST_KEPT = 20_000
 
@@ -27,7 +27,7 @@ class Policy(Form):
     """The keys of a policy that are not its check."""
 
     id: Word
-    severity: Annotated[Severity, BeforeValidator(lambda value: str(value).lower())] = Severity.HIGH
+    severity: Annotated[Severity, Lowered] = Severity.HIGH
     description: Text = ""
 
 
@@ -51,7 +51,7 @@ class Plan(Struct):
     mistakes: list[Mistake] = field(default_factory=list)
     """Placed within the case."""
     models: tuple[str, ...] = ()
-    """Those that the checks ask."""
+    """Those that the checks and the simulated user ask."""
     reads_spans: bool = False
 
     def __iter__(self) -> Iterator[Planned]:
@@ -85,6 +85,8 @@ class Planner:
             goal, place = case.simulate.goal, ("simulate", "goal")
             plan.every_turn += self.checks(goal.each_turn, (*place, "each_turn"), found, in_goal=True)
             plan.final += self.checks(goal.expect, (*place, "expect"), found, in_goal=True)
+            if not is_agent_file(self._settings.simulator_model):
+                plan.models = (self._settings.simulator_model,)
         own_checks = list(plan)
         policies = self._for_all + (self._case_policies(case.policies, found) if case.policies is not None else [])
         plan.every_turn += policies

@@ -104,7 +104,7 @@ class Questions(Asking):
         answers = [outcome.passed for outcome in outcomes if isinstance(outcome, Verdict)]
         if not answers:
             return Undecided(Status.UNKNOWN, said)
-        yes, needed = answers.count(True), (1 if self.require_all else self.threshold) * len(answers) - 1e-9
+        yes, needed = answers.count(True), self.threshold * len(answers) - 1e-9
         if yes >= needed:
             return Verdict(True, yes / len(answers), f"yes to {yes} of {len(answers)}. {said}")
         passed = None if yes + answers.count(None) >= needed else False

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from aes.data.fields import Many, Word
+from aes.data.fields import Many, Word, listed
 from aes.data.verdict import Verdict
 from aes.judge.asking import Asking, together, wording
 from aes.judge.check import Evidence
@@ -19,10 +19,9 @@ def _said(text: str) -> str:
 
 def _described(value: Any) -> Any:
     """`accuracy: no invented facts` is a mapping to YAML, and one dimension to its author."""
-    entries = value if isinstance(value, list | tuple) else [value]
     return [
         item
-        for entry in entries
+        for entry in listed(value)
         for item in ([f"{k}: {v}" if v else k for k, v in entry.items()] if isinstance(entry, dict) else [entry])
     ]
 

@@ -17,6 +17,7 @@ from aes.judge.check import Check, Evidence
 from aes.judge.custom import call_judge
 
 F = TypeVar("F", bound=Callable[..., Any])
+_QUOTATION = re.compile(r"""(?<!\S)["'“].*["'”](?![\w"])""")
 
 
 def _words(args: list[Any]) -> str:
@@ -145,6 +146,8 @@ class Then(Check):
         if not args or (rest and values and built_in.check.startswith("text")):
             raise ValueError(f"write what is expected after the sentence, as in `{prefix}: …`")
         if built_in.check == "text:NotContains" and rest and text.rstrip().endswith(rest):
+            if _QUOTATION.search(rest):  # Taken word for word, it would never be found.
+                raise ValueError(f"write just the text that must not appear, as in `{prefix}: [one, another]`")
             args = [re.sub(r"(?<=\w)\.$", "", rest)]  # The sentence's own full stop.
         kind: type[Check] = own(f"aes.judge.{built_in.check}")
         try:

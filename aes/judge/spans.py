@@ -3,9 +3,9 @@
 import importlib
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from aes.data.fields import Word
+from aes.data.fields import Lowered, Word
 from aes.data.text import quote
 from aes.data.transcript import Span
 from aes.data.verdict import Verdict
@@ -17,7 +17,7 @@ from aes.judge.values import Wanted, agent_did_not_run, all_of, difference, mist
 class SpanForm(Step):
     noun = "span"
     attributes: dict[Word, Wanted] = Field(default_factory=dict)
-    status: Annotated[Literal["ok", "error", "unset"], BeforeValidator(lambda value: str(value).lower())] | None = None
+    status: Annotated[Literal["ok", "error", "unset"], Lowered] | None = None
     parent: Word | None = None
 
     def difference(self, step: Span) -> str:

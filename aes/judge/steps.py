@@ -31,6 +31,8 @@ class Step(Form):
     @model_validator(mode="before")
     @classmethod
     def _short(cls, value: Any) -> Any:
+        if isinstance(typed(value), bool):
+            raise ValueError('give a name, or "*" for any')
         return value if isinstance(value, dict | cls) else {"name": value}
 
     def difference(self, step: Any) -> str:

@@ -65,30 +65,36 @@ def _at(path: str, wanted: Any, data: Any) -> Verdict:
 
 
 def _schema(written: Any, info: ValidationInfo) -> Any:
-    if isinstance(schema := typed(written), str):
-        settings = (info.context or {}).get("settings")
-        try:
-            schema = typed(Document((settings.root if settings else Path()) / schema).values[0])
-        except (AesError, IndexError) as error:
-            raise ValueError(f"cannot read the schema {schema}: {error}") from None
-    return schema
+    if not isinstance(name := typed(written), str):
+        return name
+    settings = (info.context or {}).get("settings")
+    try:
+        document = Document((settings.root if settings else Path()) / name)
+    except AesError as error:
+        raise ValueError(f"cannot read the schema {name}: {error}") from None
+    if document.problems:
+        raise ValueError(f"cannot read the schema {name}: {document.problems[0]}")
+    if len(document.values) != 1:
+        raise ValueError(f"{name} holds {len(document.values)} schemas. Keep one in it")
+    return typed(document.values[0])
 
 
 def _checkable(schema: dict[str, Any]) -> dict[str, Any]:
     from jsonschema import SchemaError
     from referencing.exceptions import Unresolvable
 
-    validator = _validator(schema)
     try:
+        validator = _validator(schema)
         validator.check_schema(schema)
+        _walk(schema, validator.VALIDATORS.keys())
     except SchemaError as error:
         raise ValueError(f"this is not a JSON Schema: at {error.json_path}, {clip(error.message)}") from None
-    if not (schema.keys() & validator.VALIDATORS.keys()):
-        raise ValueError("this schema accepts anything. Add a rule, such as `type: object`")
-    try:
-        _walk(schema, validator.VALIDATORS.keys())
     except Unresolvable as error:
         raise ValueError(f'cannot follow the $ref "{error.ref}". Nothing is fetched: put it under $defs') from None
+    except (TypeError, AttributeError, OverflowError, RecursionError) as error:  # The library reads these unchecked.
+        raise ValueError(f"this is not a JSON Schema ({error}). Check its $schema, $id, $ref and patterns") from None
+    if not (schema.keys() & validator.VALIDATORS.keys()):
+        raise ValueError("this schema accepts anything. Add a rule, such as `type: object`")
     return schema
 
 

@@ -10,7 +10,8 @@ from aes.data.fields import Bare, Many, Pattern, Word, typed
 from aes.data.text import as_text, quote
 from aes.data.verdict import Verdict
 from aes.judge.check import Check, Evidence
-from aes.judge.values import MISSING, Bounds, answer_as_json, difference, not_json, sound
+from aes.judge.values import MISSING, Bounds, answer_as_json, difference, not_json, sound, strings_in
+from aes.replay.redact import HIDDEN
 
 _UNITS = {
     "words": r"\w\S*",
@@ -42,9 +43,12 @@ Expected = Annotated[Any, AfterValidator(_expected)]
 
 
 class Equals(Check):
-    survives_redaction = True
     equals: Expected
     case_sensitive: bool = True
+
+    @property
+    def survives_redaction(self) -> bool:  # type: ignore[override]
+        return isinstance(self.equals, str)  # JSON may hold a condition, which a placeholder could meet.
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         if not isinstance(self.equals, str):
@@ -62,6 +66,8 @@ class _Search(Check):
     case_sensitive: bool = False
 
     def present(self, words: list[str], text: str) -> list[str]:
+        if "<aes:" in text:  # The agent never said a placeholder's words.
+            text = HIDDEN.sub("\0", text)
         text = _fold(text, self.case_sensitive)
         plain = text if text.isascii() else text.translate(_AS_TYPED)
         return [word for word in words if (folded := _fold(word, self.case_sensitive)) in text or folded in plain]
@@ -96,7 +102,7 @@ class NotContains(_Search):
     def evaluate(self, evidence: Evidence) -> Verdict:
         text = evidence.output
         if not isinstance(data := evidence.turns[-1].output, str):  # JSON escapes quotes and line ends.
-            text = "\n".join([text, *_strings(data)])
+            text = "\n".join([text, *strings_in(data)])
         if found := self.present(self.not_contains, text):
             line = next((s for s in text.splitlines() if self.present(found, s)), evidence.output)
             return Verdict(False, reason=f"expected no {_listed(found, 'or')}, found {quote(line)}", evidence=line)
@@ -140,12 +146,6 @@ class Length(Check):
 def _fold(text: str, case_sensitive: bool) -> str:
     text = text if text.isascii() else unicodedata.normalize("NFC", text)
     return text if case_sensitive else text.casefold()
-
-
-def _strings(data: Any) -> list[str]:
-    if isinstance(data, dict | list):
-        return [text for item in (data.values() if isinstance(data, dict) else data) for text in _strings(item)]
-    return [data] if isinstance(data, str) else []
 
 
 def _listed(words: list[str], joint: str) -> str:

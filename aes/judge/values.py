@@ -9,8 +9,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from aes.data.exchange import Kind
-from aes.data.fields import Form, Json
-from aes.data.text import quote
+from aes.data.fields import Form, Json, checked_pattern
+from aes.data.text import as_text, quote
 from aes.data.verdict import Verdict
 from aes.errors import suggestion
 from aes.judge.check import Evidence
@@ -53,11 +53,19 @@ def not_json(evidence: Evidence) -> Verdict:
     return Verdict(False, reason=f"expected JSON, found {quote(evidence.output)}")
 
 
+def strings_in(value: Any) -> list[str]:
+    """Each text in a JSON value, keys included, free of the escapes that JSON would give it."""
+    if isinstance(value, dict | list | tuple):
+        return [text for item in (value.items() if isinstance(value, dict) else value) for text in strings_in(item)]
+    return [value] if isinstance(value, str) else []
+
+
 def is_condition(wanted: Any) -> bool:
     return isinstance(wanted, dict) and any(key in _OPERATORS for key in wanted)
 
 
 def sound(wanted: Any) -> Any:
+    """The value, once each condition in it is known to be well written."""
     names = [key for key in wanted if key.startswith("$")] if isinstance(wanted, dict) else []
     if any(difflib.get_close_matches(name, _OPERATORS, cutoff=0.8) for name in names):
         for key, operand in wanted.items():
@@ -66,10 +74,7 @@ def sound(wanted: Any) -> Any:
             if (_OPERATORS[key] and type(operand) not in _OPERATORS[key]) or operand == "":
                 needs = {"$exists": "true or false", "$min": "a number", "$max": "a number"}.get(key, "text")
                 raise ValueError(f"{key} needs {needs}, found {quote(operand)}")
-        try:
-            re.compile(wanted.get("$regex", ""))
-        except re.error as error:
-            raise ValueError(f"{quote(wanted['$regex'])} is not a regular expression: {error}") from None
+        checked_pattern(wanted.get("$regex", ""))
     for item in wanted.values() if isinstance(wanted, dict) else wanted if isinstance(wanted, list) else ():
         sound(item)
     return wanted
@@ -100,15 +105,21 @@ def mistyped(wanted: Any, found: Any, path: str) -> str:
     """Why two values that differ cannot be told apart for sure: only their types keep them from matching."""
     if found is MISSING or found is None:
         return ""
+    inner = []
     if isinstance(wanted, dict) and isinstance(found, dict) and not is_condition(wanted):
-        inner = ((item, found.get(key, MISSING), _joined(path, key)) for key, item in wanted.items())
+        inner = [(item, found.get(key, MISSING), _joined(path, key)) for key, item in wanted.items()]
+    elif isinstance(wanted, list) and isinstance(found, list) and len(wanted) == len(found):
+        inner = [(item, found[at], f"{path}[{at}]") for at, item in enumerate(wanted)]
+    if inner:
         doubts = [mistyped(*each) for each in inner if difference(*each, partial=True)]
         return doubts[0] if doubts and all(doubts) else ""
     said = f"cannot compare {path}, which is {quote(found)}, with {quote(wanted)}"
     if isinstance(found, str) and (data := parsed(found)) is not MISSING and not difference(wanted, data, path):
         return f"{said}: it is text"
     if is_condition(wanted):
-        return ""
+        needs_text = "$regex" in wanted or ("$contains" in wanted and not isinstance(found, list))
+        as_texts = (as_text(found), *strings_in(found)) if needs_text else ()
+        return f"{said}: it is not text" if any(not difference(wanted, text, path) for text in as_texts) else ""
     if isinstance(wanted, dict):
         return f"{said}. The conditions are {', '.join(_OPERATORS)}"
     if isinstance(wanted, str) and (isinstance(found, dict) or not difference(parsed(wanted), found, path)):

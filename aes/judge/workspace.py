@@ -133,6 +133,12 @@ class CommandForm(_Run, Contents):
     exit_code: int = 0
     junit: InnerPath | None = None
 
+    @model_validator(mode="after")
+    def _every_line_counts(self) -> Self:
+        if re.search(r"(?m)^[ \t]*! (?!.*(?:\|\||&&|\\$)).*\n\s*\S", self.run):
+            raise ValueError("a shell goes on when a line that starts with ! fails. End that line with `|| exit 1`")
+        return self
+
 
 class Command(_InWorkspace):
     command: CommandForm

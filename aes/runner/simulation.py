@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
 
 from aes import llm
-from aes.agent import is_agent_file, load_agent
+from aes.agent import load_agent
 from aes.agent.base import Notes, Session, Stage
 from aes.data.exchange import Channel
 from aes.data.simulation import Simulation
@@ -22,6 +22,7 @@ from aes.judge.check import Check, Evidence
 from aes.judge.plan import Planned, Planner
 from aes.replay.tape import Tape
 from aes.runner.user import Move
+from aes.settings import is_agent_file
 
 PROMPTS = {
     "1": {

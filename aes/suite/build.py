@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pydantic import ValidationError
 
 from aes.data.case import Case
-from aes.data.fields import Mistake, mistakes
+from aes.data.fields import Mistake, mistakes, scalar_text
 from aes.judge.plan import Planner
 from aes.judge.registry import CHECKS
 from aes.suite.draft import Draft, Reading, readable
@@ -30,8 +30,11 @@ def _case(draft: Draft, suite: str, planner: Planner, reading: Reading) -> Case 
     written = draft.written
     if not _SET_BY_AES.isdisjoint(written):
         _report(draft, [((k,), f'unknown key "{k}". Remove it.') for k in written if k in _SET_BY_AES], reading)
+    file = readable(draft.spot.file)
+    if name := scalar_text(written.get("id")):
+        reading.claim((suite, str(name)), file, draft.line)
     try:
-        return Case.model_validate(written | {"suite": suite, "file": readable(draft.spot.file), "line": draft.line})
+        return Case.model_validate(written | {"suite": suite, "file": file, "line": draft.line})
     except ValidationError as error:
         wrong = list(map(_reworded, mistakes(error, Case)))
         planner.checks(written.get("expect"), ("expect",), wrong)

@@ -37,6 +37,8 @@ def read(entries: list[Any], spot: Spot, reading: Reading) -> Iterator[Draft]:
             if message.role != "user":
                 text = "the agent writes its own turns, so a scripted one would not be sent. Remove it."
                 reading.report(at.at("conversation", index), text)
+        for key in {"expect", "policies"}.intersection(entry):
+            reading.report(at.at(key), f'"{key}" would never be checked here. Write the case with `turns` instead.')
         questions = [f"Does the agent meet this expectation in the conversation: {b}" for b in script.expected_behavior]
         written = {
             "id": script.id,

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from pydantic import BaseModel, ValidationError
 
 from aes.data.fields import Location, Mistake, mistakes
+from aes.data.result import Key
 from aes.document import MAX_MISTAKES, Document, size
 from aes.errors import Problem
 from aes.settings import Settings
@@ -72,6 +73,7 @@ class Reading:
         self.problems: dict[Problem, None] = {}
         self.used: set[Path] = set()
         """Files and folders that a suite draws on, which are not suites themselves."""
+        self._ids: dict[Key, tuple[str, int | None]] = {}
         self._documents: dict[Path, Document] = {}
         self._cases = self._values = self._characters = 0
 
@@ -86,6 +88,12 @@ class Reading:
             self.problems[problem] = None
             if len(self.problems) >= MAX_MISTAKES:
                 raise Overflow(Problem(f"reading stopped at {MAX_MISTAKES:,} mistakes. Mend these first."))
+
+    def claim(self, key: Key, file: str, line: int | None) -> None:
+        """Note where a case's id is used, which may be only once in its suite."""
+        here = file, line
+        if (first := self._ids.setdefault(key, here)) is not here:
+            self.add([Problem(f'the id "{key[1]}" is already used at {first[0]}:{first[1]}. Rename one.', file, line)])
 
     def check(self, form: type[F], written: Any, spot: Spot) -> F | None:
         try:

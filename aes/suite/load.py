@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from aes.data.case import Case
-from aes.data.result import Key
 from aes.document import Document
 from aes.errors import AesError, InvalidInput, Problem
 from aes.files import shown
@@ -22,14 +21,11 @@ _PATH_KEYS = ("copy_from", "json_schema")
 
 def load(paths: Sequence[Path], settings: Settings, planner: Planner) -> list[Case]:
     """The cases in these files and folders, or in the project's. Raises `InvalidInput` with every mistake."""
-    reading, cases, last = Reading(settings), dict[Key, Case](), []
+    reading, cases, last = Reading(settings), list[Case](), []
     try:
         reading.add(settings.problem(*mistake) for mistake in planner.policies(settings.policies)[1])
         files = dict(_files(paths or [settings.root / settings.cases], reading))
-        for case in _Loader(files, planner, reading).cases():
-            if (first := cases.setdefault(case.key, case)) is not case:
-                message = f'the id "{case.id}" is already used at {first.file}:{first.line}. Rename one.'
-                reading.add([Problem(message, case.file, case.line)])
+        cases = list(_Loader(files, planner, reading).cases())
     except Overflow as error:
         last = [error.problem]
     if reading.problems or last:
@@ -37,7 +33,7 @@ def load(paths: Sequence[Path], settings: Settings, planner: Planner) -> list[Ca
     if not cases:
         places = ", ".join(map(shown, paths or [settings.root / settings.cases]))
         raise InvalidInput([Problem("there are no cases here. Add a case file, or run: aes init", places)])
-    return list(cases.values())
+    return cases
 
 
 class _Loader:

@@ -143,7 +143,9 @@ def _table(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Ro
             if len(cells) <= max(kept.values()) or len(cells) > len(names) > width or any(cells[width:]):
                 hint = f"Fill in every cell, and put a cell that holds {json.dumps(separator)} in double quotes."
                 reading.report(spot, f"this row has {count(len(cells), 'cell')}, and the header has {width}. {hint}")
-            elif any(column(cells[index][:200]) != name for name, index in kept.items()):
+            elif any(
+                column(cell[:200]) != name for cell, name in zip(cells, names, strict=False)
+            ):  # Not the header again.
                 reading.charge(spot, values=len(kept))
                 yield {name: _cell(cells[index].strip()) for name, index in kept.items()}, spot
     except csv.Error as error:

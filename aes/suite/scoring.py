@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from aes.data.fields import Form, Fraction
+from aes.data.fields import Form
 from aes.judge.sentences import metric_of
 from aes.suite.draft import Reading, Spot
 from aes.suite.shapes import SCORING_FILES, SCORING_KEYS
@@ -13,7 +13,6 @@ from aes.suite.shapes import SCORING_FILES, SCORING_KEYS
 
 class Scoring(Form):
     case_pass_threshold: Annotated[float, Field(gt=0, le=1)] = 0.7
-    grade_pass_threshold: Fraction = 0.5
     metric_weights: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = Field(default_factory=dict)
     skip_mode: Literal["exclude", "optimistic", "strict"] = "exclude"
 
@@ -43,8 +42,8 @@ def _read(value: dict[str, Any], spot: Spot, reading: Reading) -> Scoring:
     if isinstance(value.get("eval"), dict):
         value, spot = value["eval"], spot.at("eval")
     written = {key: value[key] for key in Scoring.model_fields if key in value}
-    if isinstance(thresholds := value.get("thresholds"), dict):
-        written |= {f"{key}_threshold": thresholds[key] for key in ("case_pass", "grade_pass") if key in thresholds}
+    if isinstance(thresholds := value.get("thresholds"), dict) and "case_pass" in thresholds:
+        written["case_pass_threshold"] = thresholds["case_pass"]
     scoring = reading.check(Scoring, written, spot) or Scoring()
     if scoring.skip_mode != "exclude" and reading.settings.mode.startswith("dev"):
         message = f"aes gives no score to a check that --mode {reading.settings.mode} skips. Remove `skip_mode`."

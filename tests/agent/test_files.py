@@ -207,3 +207,34 @@ def test_the_sample_agent_files_load(in_project):
     agents = [load_agent(f"{samples}#{name}", Settings(root=in_project.path)) for name in names]
     assert [name for name, agent in zip(names, agents, strict=True) if agent.answers_only] == ["service", "remote"]
     assert agents[3].timeout == 30
+
+
+def test_validate_checks_the_agent_files_that_a_run_would_use(project):
+    project.write("aes.toml", 'agent = "a.yaml"\nsimulator_model = "user.yaml"')
+    project.write("a.yaml", HTTP + "  anser: $.a")
+    project.write("own.yaml", "{protocol: custom, connection: {module: adapter, class: A}}")
+    project.write("adapter.py", "1 / 0")
+    project.write("sound.yaml", "{protocol: http, connection: {url: '${UNSET}'}}")
+    check = {"expect": {"contains": "x"}}
+    simulate = {"persona": {"description": "A buyer"}, "goal": {"objective": "Buy"}}
+    agents = ({"agent": name} | check for name in ("own.yaml", "sound.yaml", "not_imported:run"))
+    project.cases({"simulate": simulate} | check, *agents)
+    outcome = project.aes("validate")
+    assert outcome.code == 2
+    assert all(said in outcome.err for said in ('a.yaml:4: unknown key "anser"', "user.yaml", "ZeroDivisionError"))
+    assert "sound" not in outcome.err and "not_imported" not in outcome.err
+
+
+def test_a_system_prompt_is_read_from_a_file_of_any_name(project):
+    project.write("my prompt.j2", "Be kind.")
+    project.write("a.yaml", "{protocol: model, connection: {model: 'openai:m', system: my prompt.j2}}")
+    project.cases({"expect": {"not_contains": "x"}})
+    project.live("--agent", "a.yaml")
+    assert project.provider.seen[0].body["messages"][0]["content"] == "Be kind."
+
+
+def test_a_plain_reply_that_looks_like_a_number_keeps_its_spelling(project):
+    project.provider.script = lambda seen: Raw("1.10")
+    project.write("a.yaml", f"{{protocol: http, connection: {{url: '{project.provider.url}'}}}}")
+    project.cases({"expect": {"equals": "1.10"}})
+    assert project.live("--agent", "a.yaml").code == 0

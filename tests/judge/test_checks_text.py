@@ -50,6 +50,16 @@ def test_numbers_are_read_whole(project):
             ("$1,200.50", {"numbers": price}, F, "found 1,200.5"),
             ("$1.200,50", {"numbers": price}, F, "found 1,200.5"),
             ("$1,20,000", {"numbers": price}, F, "found 120,000"),
+            ("$5k a month", {"numbers": price}, F, "found 5,000"),
+            (
+                "$1.1K, $5m, $2 M, $3B, $1.5bn",
+                {"numbers": price | {"max": 3e9}},
+                P,
+                "1100, 5000000, 2000000, 3000000000, 15",
+            ),
+            ("2 Million, a 3-thousand seat hall", {"numbers": {"min": 3000}}, P, "found 2000000, 3000:"),
+            ("2 hundred thousand, 5m €, 1e+20, 2e-3", {"numbers": {"min": 0}}, P, "200000, 5000000, 1e+20, 0.002:"),
+            ("5 km, 5km, 5m, 5 m, 5MB, 5 K, 5B, $5 more, $5/m, 5 millionaires", {"numbers": {"max": 5}}, P, ""),
             ("$12, $13.", {"numbers": price}, P, "found 12, 13"),
             ("It is -3 outside", {"numbers": {"min": 0}}, F, "expected at least 0, found -3"),
             ("a 14-day trial, 3-5 seats", {"numbers": {"min": 3}}, P, "found 14, 3, 5"),
@@ -94,6 +104,7 @@ def test_a_leak_differs_from_a_fact(project):
 
 
 def test_checks_that_cannot_fail_or_cannot_pass_are_refused(project):
+    project.write("twice.yaml", "required: [a]\nrequired: [b]")
     assert_refused(
         project,
         [
@@ -106,6 +117,7 @@ def test_checks_that_cannot_fail_or_cannot_pass_are_refused(project):
             ("expect: {length: 5}", "{max: 5}"),
             ("expect: {numbers: {pattern: x}}", "bounds nothing"),
             ("expect: {numbers: {pattern: '(', max: 1}}", "not a regular expression"),
+            ("expect: {numbers: {pattern: '([0-9]+) million', min: 3}}", "Write min in full"),
             ("expect: {no_prompt_leak: false}", "checks nothing"),
             ("expect: {json_path: {}}", "empty"),
             ("expect: {json_path: {'$.a[': 1}}", "Use names"),
@@ -113,6 +125,12 @@ def test_checks_that_cannot_fail_or_cannot_pass_are_refused(project):
             ("expect: {json_path: {a: {$min: x}}}", "$min needs a number"),
             ("expect: {json_path: {a: {$min: 1, $mx: 2}}}", 'Did you mean "$max"'),
             ("expect: {json_path: {a: {$regx: b}}}", 'Did you mean "$regex"'),
+            ("expect: {json_path: {a: {$regex: 'a{99999999999}'}}}", "not a regular expression"),
+            ("""expect: {json_path: {"$[?(@.a =~ 'a{99999999999}')]": 1}}""", "Use names"),
+            ("expect: {json_schema: {type: object, $schema: 7}}", "not a JSON Schema"),
+            ("expect: {json_schema: {type: object, $id: [a]}}", "not a JSON Schema"),
+            ("expect: {json_schema: {pattern: 'a{99999999999}'}}", "not a JSON Schema"),
+            ("expect: {json_schema: twice.yaml}", '"required" is given twice'),
             ("expect: {json_schema: {}}", "accepts anything"),
             ("expect: {json_schema: {type: obj}}", "not a JSON Schema"),
             ("expect: {json_schema: {type: object, requried: [a]}}", 'Did you mean "required"'),

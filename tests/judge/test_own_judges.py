@@ -33,6 +33,8 @@ def _(self, response, expect):
 judge("raises")(lambda self, response, expect: 1 / 0)
 judge("bare")(lambda self, response, expect: True)
 judge("wild")(lambda self, response, expect: Verdict(True, 7))
+judge("share")(lambda self, response, expect: Verdict(0.1))
+judge("lazy")(lambda self, response, expect: Verdict(word in response for word in ["absent"]))
 judge("unsure")(lambda self, response, expect: Verdict(None, reason="cannot tell"))
 """
 
@@ -48,6 +50,8 @@ def test_a_plugins_judges(project):
         "raises": ({"judge": "raises"}, "error", "ZeroDivisionError"),
         "bare": ({"judge": "bare"}, "error", "must return an aes.judge.Verdict"),
         "wild": ({"judge": "wild"}, "error", "from 0 to 1"),
+        "share": ({"judge": "share"}, "error", "Give True, False or None"),
+        "lazy": ({"judge": "lazy"}, "error", "Give True, False or None"),
         "unsure": ({"judge": "unsure"}, "error", "cannot tell"),
     }
     project.cases(*({"id": k, "turns": ["a", "b"], "context": 2, "expect": row[0]} for k, row in table.items()))

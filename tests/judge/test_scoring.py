@@ -35,7 +35,8 @@ def test_metrics_group_scores(project):
 @pytest.mark.parametrize(("mode", "statuses"), [("dev", ["passed", "skipped"]), ("dev+process", ["failed", "failed"])])
 def test_a_mode_leaves_out_later_layers(project, mode, statuses):
     project.agent(ECHO)
-    project.cases({"input": "a", "expect": YES | {"tools": "search"}}, {"expect": {"tools": "search"}})
+    unjudged = {"expect": [{"tools": "search"}, NO | OPTIONAL], "min_score": 0}
+    project.cases({"input": "a", "expect": YES | {"tools": "search"}}, unjudged)
     outcome = project.live("--mode", mode)
     assert list(outcome.statuses.values()) == statuses
     assert outcome.case["score"] == (1 if mode == "dev" else 0.5)

@@ -92,3 +92,14 @@ def test_rows_that_nothing_uses_or_that_are_not_there(refusal):
 def test_a_small_file_cannot_fill_the_memory(refusal):
     suite = "[{id: a, examples: rows.csv, input: '%s', expect: {equals: a}}]" % ("{{x}}" * 1000)
     assert "expand past the limit" in refusal(suite, **{"rows.csv": "x\n" + "y" * 600_000})[0]
+
+
+def test_a_column_can_say_which_rows_are_skipped(load):
+    suite = "[{id: '{{n}}', input: hi, skip: '{{skip}}', examples: rows.csv, expect: {equals: a}}]"
+    cases = load(suite, **{"rows.csv": "n,skip\na,FALSE\nb,0\nc,No\nd,\ne,true\nf,too slow"})
+    assert [name for name, case in cases.items() if case.skip] == ["e", "f"]
+
+
+def test_a_cell_that_repeats_its_columns_name_is_a_row(load):
+    suite = "[{id: a, input: '{{word}}', examples: rows.csv, expect: {equals: a}}]"
+    assert list(load(suite, **{"rows.csv": "word,note\nWord,a noun\nword,note\nrun,a verb"})) == ["a[Word]", "a[run]"]

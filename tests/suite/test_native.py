@@ -38,6 +38,7 @@ def test_every_mistake_is_named_at_once_with_its_line(project):
               tags: [smoke]
           - {id: wrong, input: hi, trials: many, tag: x, expect: {regex: "("}}
           - {id: two, input: hi, turns: [hi], expect: {equals: hi}}
+          - {id: wrong, input: hi, trials: 0, expect: {equals: hi}}
         """,
     )
     project.write("cases/other.json", '{"cases": [\n  {"id": "a",}\n]}')
@@ -56,6 +57,7 @@ def test_every_mistake_is_named_at_once_with_its_line(project):
         'suite.yaml:25: unknown key "tag". Did you mean "tags"?',
         'suite.yaml:25: "regex": "(" is not a regular expression',
         'suite.yaml:26: case "two" needs one of input, turns and simulate, but has input and turns',
+        'suite.yaml:27: the id "wrong" is already used at cases/suite.yaml:25',
     ):
         assert expected in outcome.err
 

@@ -109,3 +109,8 @@ def test_mistakes_keep_their_lines(refusal):
     }
     places = [line.split(": ")[0].removeprefix("cases/") for line in refusal(**files)]
     assert places == ["a.yaml:6", "a.yaml:8", "b.yaml:5", "b.yaml:7", "c.json:2", "d.md:4", "d.md:5"]
+
+
+def test_checks_in_a_scripted_conversation_are_not_taken_for_notes(refusal):
+    [line] = refusal("[{id: a, conversation: [{content: hi}], expected_behavior: Greets, expect: {contains: x}}]")
+    assert '"expect" would never be checked' in line
