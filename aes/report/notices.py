@@ -126,16 +126,13 @@ def _fatal(report: Report, most_names: int | None) -> list[Section]:
     def word_pending(cases: list[CaseResult]) -> Notice:
         return Notice(f"{_are(len(cases))} waiting for review.", cases, [f"in {names(cases)}"])
 
-    again = f"Record {'it' if len(stale) == 1 else 'them'}"
-    again += " again" * any(cause != "there is no recording" for cause in drifts)
+    again = " again" if any(cause != "there is no recording" for cause in drifts) else ""
+    record = f"Record {'it' if len(stale) == 1 else 'them'}{again} with: {record_command(stale)}"
     return [
         Section(Tone.BAD, count(len(worse), "regression"), worse, word_case),
         Section(Tone.BAD, count(sum(map(len, errors.values())), "error"), _largest(errors), word_error),
         Section(Tone.BAD, count(len(failed), "failure"), failed, word_case),
-        Section(
-            *(Tone.BAD, count(len(stale), "stale case"), _largest(drifts), word_drift),
-            f"{again} with: {record_command(stale)}",
-        ),
+        Section(Tone.BAD, count(len(stale), "stale case"), _largest(drifts), word_drift, record),
         Section(Tone.BAD, "Review", [pending] if pending else [], word_pending, "Review with: aes review"),
     ]
 
@@ -177,13 +174,13 @@ def _excused(report: Report) -> list[Section]:
         brief = _brief(case, tally(case) + (f"; {old.counts} before" if old else ""))
         return replace(brief, lines=shift_lines(report, case) if report.is_diff else ())
 
+    def word_other(case: CaseResult) -> Notice:
+        return _brief(case, f"{case.status}: {case.reason}")
+
     return [
         Section(Tone.WARN, count(len(flaky), "flaky case"), flaky, word_flaky),
         Section(Tone.PLAIN, count(len(failures), "known failure"), failures, lambda case: _brief(case, case.reason)),
-        Section(
-            *(Tone.WARN, f"{count(len(others), 'other case')} did not pass", others),
-            lambda case: _brief(case, f"{case.status}: {case.reason}"),
-        ),
+        Section(Tone.WARN, f"{count(len(others), 'other case')} did not pass", others, word_other),
     ]
 
 

@@ -65,8 +65,8 @@ def evidence(change: Change) -> str:
 
 
 def why(case: CaseResult) -> list[str]:
-    trial = next((trial for trial in case.trials if trial.status is not Status.PASSED), None)
-    trial = trial if case.passed else case.telling
+    unpassed = (trial for trial in case.trials if trial.status is not Status.PASSED)
+    trial = next(unpassed, None) if case.passed else case.telling
     lines = [tally(case)] if len(case.trials) > 1 or (case.confirmation and case.confirmation.trials) else []
     lines += trial_lines(trial) if trial else [case.reason] if case.reason else []
     events = dict.fromkeys(event for trial in case.trials for event in trial.safety_events)

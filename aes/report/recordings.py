@@ -20,9 +20,8 @@ def forecast_lines(needs: Sequence[Need], cases: int) -> Iterator[str]:
     for drift, names in causes.items():
         yield f"{count(len(names), 'case')} to record: {drift.cause.removesuffix('.')}."
         yield from (f"  {line}" for line in drift.lines)
-        yield f"  {', '.join(names[:_MOST_NAMES])}" + f" and {len(names) - _MOST_NAMES} more" * (
-            len(names) > _MOST_NAMES
-        )
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        yield f"  {', '.join(names[:_MOST_NAMES])}{more}"
     if not needs:
         yield f"Nothing to record: {count(cases, 'case')} fresh."
         return
