@@ -8,13 +8,12 @@ which shows that they do run at once. CPU time and memory are those of the whole
 
 import asyncio
 import json
-import os
 import resource
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from benchmarks.measure import AES, once, write
 
 AGENT = """
 from openai import AsyncOpenAI
@@ -78,25 +77,16 @@ def _completion(model: str) -> bytes:
     return json.dumps(head | {"choices": [choice], "usage": usage}).encode()
 
 
-async def measure(name: str, arguments: list[str], folder: Path, conversations: int, turns: int) -> float:
+async def measure(name: str, command: list[object], folder: Path, conversations: int, turns: int) -> float:
     provider = Provider(conversations)
     async with await asyncio.start_server(provider.serve, "127.0.0.1", 0, backlog=4096) as server:
-        env = os.environ | {
-            "OPENAI_BASE_URL": f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1",
-            "OPENAI_API_KEY": "none",
-            "PYTHONPATH": str(Path(__file__).parent.parent),
-        }
-        started, log = time.monotonic(), folder / "log"
-        with log.open("w") as out:
-            process = subprocess.Popen([sys.executable, *arguments], cwd=folder, env=env, stdout=out, stderr=out)
-            _, status, used = await asyncio.to_thread(os.wait4, process.pid, 0)
+        env = {"OPENAI_BASE_URL": f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1", "OPENAI_API_KEY": "none"}
+        cost = await asyncio.to_thread(once, command, folder, env)
     expected = conversations * (2 * turns + 1)
-    if status or provider.calls < expected:
-        sys.exit(f"{name} made {provider.calls:,} of {expected:,} calls, and ended so:\n{log.read_text()[-3000:]}")
-    cpu, megabytes = used.ru_utime + used.ru_stime, used.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    wall = time.monotonic() - started
-    print(f"{name:<10}{cpu:7.1f} CPU s{wall:7.1f} s{megabytes:6.0f} MB{provider.calls:8,} calls ({expected:,} needed)")
-    return cpu
+    if provider.calls < expected:
+        sys.exit(f"{name} made only {provider.calls:,} of {expected:,} calls.")
+    print(f"{name}: {cost}, {provider.calls:,} calls ({expected:,} needed)")
+    return cost.cpu
 
 
 async def main(conversations: int = 1000, turns: int = 3) -> None:
@@ -112,11 +102,10 @@ async def main(conversations: int = 1000, turns: int = 3) -> None:
     }
     print(f"{conversations:,} conversations of {turns} turns, all at once")
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for file, text in files.items():
-            (folder / file).write_text(text)
-        bare = await measure("bare SDK", ["bare.py", str(conversations), str(turns)], folder, conversations, turns)
-        command = ["-m", "aes", "run", "--live", "suite.json", "--concurrency", str(conversations)]
+        folder = write(name, files)
+        command = [sys.executable, "bare.py", conversations, turns]
+        bare = await measure("bare SDK", command, folder, conversations, turns)
+        command = [*AES, "run", "--live", "suite.json", "--concurrency", conversations]
         ours = await measure("aes", command, folder, conversations, turns)
     print(f"aes takes {ours / bare:.2f} × the CPU time of the bare loop")
 

@@ -7,8 +7,9 @@ decision are aes's own code. Run it with: python -m benchmarks.gate [NIGHTS]
 import random
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from aes.data.result import CaseResult, Counts, Run, RunInfo, Source, Trial
 from aes.data.verdict import Status
