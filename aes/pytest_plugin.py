@@ -60,11 +60,17 @@ class _Cases:
         self.files: dict[Path, list[Case]] = defaultdict(list)
         for case in self.host.cases:
             self.files[(here / case.file).resolve()].append(case)
+        self.folders = {folder for file in self.files for folder in file.parents}
         self.judged: list[bool] = []
 
     def pytest_report_header(self) -> str:
         doing = {"replay": "replaying offline", "record": "recording", "live": "running live; nothing is recorded"}
         return f"aes: {doing[self.host.harness.job.source]}"
+
+    def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> bool | None:
+        """Cases count in a folder that pytest passes over for its name too, such as `build` or `.evals`."""
+        passed_over = any(map(collection_path.match, config.getini("norecursedirs")))
+        return False if passed_over and collection_path.resolve() in self.folders else None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> Generator[None, list[Any], list[Any]]:
@@ -128,7 +134,7 @@ class CaseItem(pytest.Item):
         trial, reason = result.telling, _printable(result.reason)
         if result.key in gate.fatal:
             if trial and trial.drift:
-                raise _stale(trial.drift, "aes record")
+                raise _failure(_stale(trial.drift, "aes record"))
             lines = [f"{result.status}: {result.reason}" if result.reason else "; ".join(gate.reasons)]
             lines += [f"regression: {change.reason}" for change in (gate.diff.regressions if gate.diff else ())]
             lines += [trial.traceback] if trial and trial.traceback else []
@@ -179,7 +185,7 @@ def aes_tape(request: pytest.FixtureRequest, _aes_harness: "Harness") -> Iterato
         if watch:
             plugins.unregister(watch)
     if not watch.reported and (drift := tape.drift(ended=True)):
-        raise _stale(drift, "pytest --aes-record")
+        raise _failure(_stale(drift, "pytest --aes-record"))
 
 
 def _group(item: pytest.Item) -> str:
@@ -188,29 +194,33 @@ def _group(item: pytest.Item) -> str:
 
 
 class _Watch:
-    """Sees how a test with a tape ends. A miss outranks that."""
+    """Sees how a test with a tape ends. A miss outranks that, be it a skip or an expected failure."""
 
     def __init__(self, tape: "HostedTape") -> None:
         self._tape, self.reported = tape, False
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_call(self) -> Generator[None, None, None]:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         from aes.data.verdict import Status
 
-        try:
-            yield
-            self._tape.status = Status.PASSED
-        except (KeyboardInterrupt, pytest.skip.Exception):
-            self.reported = True
-            raise
-        except BaseException as error:
-            if isinstance(error, AssertionError | pytest.fail.Exception):
+        report = yield
+        if call.when == "call" and self._tape.status is not Status.FAILED:  # A subtest may have failed already.
+            if not call.excinfo:
+                self._tape.status = Status.PASSED
+            elif call.excinfo.errisinstance((AssertionError, pytest.fail.Exception)) or hasattr(report, "wasxfail"):
                 self._tape.status = Status.FAILED
-            if not self._tape.drift(ended=False):
-                raise
-        if drift := self._tape.drift(ended=False):
+            else:
+                self._tape.status = None
+        if (call.when == "call" or call.excinfo) and (drift := self._tape.drift(ended=False)):
             self.reported = True
-            raise _stale(drift, "pytest --aes-record")
+            report.outcome, report.longrepr = "failed", _stale(drift, "pytest --aes-record")
+            vars(report).pop("wasxfail", None)
+        return report
+
+    def pytest_keyboard_interrupt(self) -> None:
+        self.reported = True
 
 
 def _source(config: pytest.Config) -> "Source | None":
@@ -219,9 +229,9 @@ def _source(config: pytest.Config) -> "Source | None":
     return Source.RECORD if config.option.aes_record else Source.LIVE if config.option.aes_live else None
 
 
-def _stale(drifts: "Iterable[Drift]", command: str) -> BaseException:
+def _stale(drifts: "Iterable[Drift]", command: str) -> str:
     lines = ["\n  ".join([f"stale: {drift.cause}.", *drift.lines]) for drift in drifts]
-    return _failure("\n".join([*lines, f"Record it with: {command}"]))
+    return _printable("\n".join([*lines, f"Record it with: {command}"]))
 
 
 def _failure(message: str) -> BaseException:

@@ -72,8 +72,10 @@ def test_a_changed_prompt_fails_with_its_lines(recorded):
     recorded.edit("agent.py", "Be brief.", "Be terse.")
     recorded.write("pytest.ini", "[pytest]\ntestpaths = tests")
     recorded.write("tests/test_plain.py", "def test_plain(): pass")
+    # pytest would not look in a folder of this name.
+    recorded.write("cases/build/more.yaml", "cases: [{id: deep, input: x, tags: [smoke], expect: {contains: x}}]")
     done = run_pytest(recorded, "--aes", "-k", "smoke")
-    assert done.outcomes == {("good", "FAILED")}, done.text
+    assert done.outcomes == {("good", "FAILED"), ("deep", "FAILED")}, done.text
     assert "+ Be terse." in done.text and "aes record" in done.text
 
 
@@ -102,6 +104,7 @@ def test_unused_it_imports_and_patches_nothing(project):
 
 TESTS = """
 import asyncio
+import unittest
 import httpx
 import pytest
 
@@ -132,6 +135,28 @@ def test_two(agent):
 
 def test_hidden(agent):
     assert "cust_" not in agent.run("who?")
+
+def test_skips_when_offline(agent):
+    try:
+        agent.run("first")
+    except Exception:
+        pytest.skip("no network")
+
+@pytest.mark.xfail
+def test_expected(agent):
+    int(agent.run("first"))
+
+@pytest.fixture
+def absent(aes_tape):
+    pytest.skip("not installed")
+
+def test_skipped_by_a_fixture(absent): pass
+
+@pytest.mark.usefixtures("aes_tape")
+class Old(unittest.TestCase):
+    def test_hidden(self):
+        import agent
+        self.assertNotIn("cust_", agent.run("who?"))
 """
 
 
@@ -141,9 +166,10 @@ def test_the_fixture_records_and_replays_strictly(project, provider):
     project.write("test_agent.py", TESTS)
     provider.script = lambda seen: Say("cust_42") if seen.last == "who?" else f"echo: {seen.last}"
     done = run_pytest(project, "--aes-record", offline=False)
-    assert {name for name, word in done.outcomes if word != "PASSED"} == {"test_hidden"}, done.text
+    unpassed = {name for name, word in done.outcomes if word != "PASSED"}
+    assert unpassed == {"test_hidden", "Old::test_hidden", "test_expected"}, done.text
     files = {path: path.read_text() for path in project.path.glob("__recordings__/test_agent/*.json")}
-    assert len(files) == 6 and not re.search("sk-scripted|cust_42", "".join(files.values()))
+    assert len(files) == 9 and not re.search("sk-scripted|cust_42", "".join(files.values()))
 
     project.edit("test_agent.py", '"first"', '"changed"')
     project.edit("test_agent.py", '    agent.run("two")\n', "\ndef test_new(agent): pass\n")
@@ -153,6 +179,9 @@ def test_the_fixture_records_and_replays_strictly(project, provider):
         ("test_two", "ERROR"),
         ("test_new", "FAILED"),
         ("test_hidden", "FAILED"),
+        ("Old::test_hidden", "FAILED"),
+        ("test_skips_when_offline", "FAILED"),
+        ("test_expected", "FAILED"),
     }, done.text
     assert {("test_async", "PASSED"), ("test_echo[a/b]", "PASSED")} <= done.outcomes
     for words in ("+ changed", "no longer made", "there is no recording", "redacted text", "pytest --aes-record"):

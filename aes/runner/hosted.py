@@ -96,9 +96,10 @@ class HostedTape:
         tape = self._tape
         if self._source is not Source.REPLAY:
             return []
-        if not self._old:
+        missed = tape.misses.get(Channel.AGENT)
+        if not self._old and (missed or self.status):
             return [Drift("there is no recording")]
-        if missed := tape.misses.get(Channel.AGENT):
+        if missed:
             return missed
         if self.status is not Status.PASSED:
             return []
