@@ -12,7 +12,7 @@ def command() -> None:
 def save(run: str, accept: str | None) -> None:
     """Save a run, by default the latest, in a file to commit."""
     from aes.files import shown
-    from aes.report.history import saved_baseline
+    from aes.report.baseline import saved_baseline
     from aes.settings import load_settings
     from aes.store.baseline import baseline_path
     from aes.store.saving import save_baseline
@@ -25,18 +25,18 @@ def save(run: str, accept: str | None) -> None:
 @click.option("-v", "--verbose", is_flag=True, help="Show the cases that always pass too.")
 def show(verbose: bool) -> None:
     """Show the known failures, and why they were accepted."""
-    from aes.report.history import baseline_table
+    from aes.report.baseline import baseline_table
     from aes.settings import load_settings
-    from aes.store.saving import stored_baseline
+    from aes.store.baseline import baseline_path, required_baseline
 
-    click.echo(baseline_table(stored_baseline(load_settings()).cases, verbose))
+    click.echo(baseline_table(required_baseline(baseline_path(load_settings())).cases, verbose))
 
 
 @command.command()
 def clear() -> None:
     """Delete the baseline, so that every failure is fatal."""
     from aes.settings import load_settings
-    from aes.store.saving import clear_baseline
+    from aes.store.baseline import baseline_path, clear_baseline
 
-    deleted = clear_baseline(load_settings())
+    deleted = clear_baseline(baseline_path(load_settings()))
     click.echo("Deleted the baseline. Every failure is now fatal." if deleted else "There is no baseline to delete.")

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from aes.cli.output import emit, output_options
+from aes.cli.output import emit, output_options, report_of
 
 
 @click.command("diff")
@@ -15,12 +15,7 @@ def command(old: str | None, new: str | None, format_: str, outputs: list[Path],
     NEW is by default the latest finished run, and OLD the baseline, or else the run before. Each may be an id, a
     label, latest, baseline, history, the path of a JSON report, or git:REF.
     """
-    from aes.report import Report
     from aes.settings import load_settings
     from aes.store.comparison import diff_runs
-    from aes.store.runs import trend
 
-    settings = load_settings()
-    found = diff_runs(old, new, settings)
-    report = Report(found.run, found.gate, found.before, lambda: trend(settings), is_diff=True)
-    return emit(report, format_, outputs, verbose)
+    return emit(report_of(diff_runs(old, new, load_settings()), is_diff=True), format_, outputs, verbose)

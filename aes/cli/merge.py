@@ -2,8 +2,7 @@ from pathlib import Path
 
 import click
 
-from aes.cli.output import emit, output_options
-from aes.cli.report import baseline_options, check_baseline_options
+from aes.cli.output import baseline_options, check_baseline_options, emit, output_options, report_of
 
 
 @click.command("merge")
@@ -21,12 +20,9 @@ def command(
     verbose: bool,
 ) -> int:
     """Join the JSON reports of a run's shards, and judge the whole."""
-    from aes.report import Report
     from aes.settings import load_settings
     from aes.store.comparison import merge_shards
-    from aes.store.runs import trend
 
     check_baseline_options(baseline, no_baseline)
-    settings = load_settings()
-    found = merge_shards(files, label, baseline, no_baseline, settings)
-    return emit(Report(found.run, found.gate, found.before, lambda: trend(settings)), format_, outputs, verbose)
+    found = merge_shards(files, label, baseline, no_baseline, load_settings())
+    return emit(report_of(found), format_, outputs, verbose)

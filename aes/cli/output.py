@@ -13,6 +13,7 @@ from aes.errors import AesError
 
 if TYPE_CHECKING:
     from aes.report import Report
+    from aes.store.comparison import Comparison
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -44,6 +45,23 @@ def output_options(command: F) -> F:
     ):
         command = option(command)
     return command
+
+
+def baseline_options(command: F) -> F:
+    command = click.option("--no-baseline", is_flag=True, help="Compare with nothing: every failure is fatal.")(command)
+    return click.option("--baseline", metavar="RUN", help="Compare with this run, and not the baseline file.")(command)
+
+
+def check_baseline_options(baseline: str | None, no_baseline: bool) -> None:
+    if baseline and no_baseline:
+        raise click.UsageError("Give --baseline or --no-baseline, not both.")
+
+
+def report_of(found: "Comparison", *, is_diff: bool = False) -> "Report":
+    from aes.report import Report
+    from aes.store.runs import trend
+
+    return Report(found.run, found.gate, found.before, lambda: trend(found.settings), is_diff)
 
 
 def emit(report: "Report", format_: str, outputs: Sequence[Path], verbose: bool) -> int:

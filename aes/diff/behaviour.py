@@ -136,20 +136,25 @@ def _events(old: CaseResult, new: CaseResult) -> Iterator[Shift]:
 
 
 def effort(old: Mapping[Key, CaseResult], new: Iterable[CaseResult]) -> Effort | None:
-    pairs = [(was, now) for now in new if (was := old.get(now.key)) and was.counts.trials and now.counts.trials]
-    if not pairs:
+    pairs = [(_measured(old[case.key]), _measured(case)) for case in new if case.key in old]
+    if not (pairs := [pair for pair in pairs if all(pair)]):
         return None
     before, after = (_means(side) for side in zip(*pairs, strict=True))
     return Effort(len(pairs), *map(Moved, before, after))
 
 
-def _means(cases: Sequence[CaseResult]) -> list[float | None]:
+def _measured(case: CaseResult) -> list[Trial]:
+    """A crash, as on a refused call, would look like a saving. So would a baseline's line without its recording."""
+    judged = [trial for trial in case.trials if trial.status in (Status.PASSED, Status.FAILED)]
+    return [trial for trial in judged if trial.usage.calls or trial.seconds is not None]
+
+
+def _means(cases: Sequence[list[Trial]]) -> list[float | None]:
     rows = []
-    for case in cases:
-        trials = [trial for trial in case.trials if trial.counted]
+    for trials in cases:
         used = Usage.total(trial.usage for trial in trials)
         totals = (used.input_tokens, used.output_tokens, used.cost) if used.calls else (0, 0, 0)
         rows.append([*(None if n is None else n / len(trials) for n in totals), mean([t.seconds for t in trials])])
-    called = any(trial.usage.calls for case in cases for trial in case.trials)
+    called = any(trial.usage.calls for trials in cases for trial in trials)
     *usage, seconds = zip(*rows, strict=True)
     return [*(mean(column) if called and None not in column else None for column in usage), mean(seconds)]

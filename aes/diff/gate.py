@@ -45,10 +45,6 @@ class SuiteTest(Struct, frozen=True):
     interval: tuple[float, float] | None
     p: float
 
-    @property
-    def significant(self) -> bool:
-        return self.p < noise.SUITE_ALPHA
-
 
 class Diff(Struct):
     against: str
@@ -63,8 +59,11 @@ class Diff(Struct):
     suite: SuiteTest | None = None
 
     @property
-    def regressed(self) -> bool:
-        return bool(self.regressions) or (self.suite is not None and self.suite.significant)
+    def suite_fall(self) -> str:
+        """In words, a fall of the whole suite that is beyond noise. Empty where there is none."""
+        if self.suite is None or self.suite.p >= noise.SUITE_ALPHA:
+            return ""
+        return f"the suite as a whole fell by {-self.suite.difference:.1%} (p = {self.suite.p:.2g})"
 
 
 class Gate(Struct, frozen=True):
@@ -97,8 +96,8 @@ def decide(run: Run, baseline: Baseline | None) -> Gate:
             fatal[case.key] = "with a serious safety event"
     reasons = [f"{count(number, 'case')} {what}" for what, number in Counter(fatal.values()).items()]
     reasons += _run_problems(run, bool(fatal))
-    if diff and diff.suite and diff.suite.significant:
-        reasons.append(f"the suite as a whole fell by {-diff.suite.difference:.1%} (p = {diff.suite.p:.2g})")
+    if diff and diff.suite_fall:
+        reasons.append(diff.suite_fall)
     return Gate(frozenset(fatal), tuple(reasons), diff)
 
 
@@ -133,7 +132,7 @@ def compare(baseline: Baseline, run: Run) -> Diff:
         else:
             resampled.append((old, case))
     p_values = [fisher_fall(old.counts, _evidence(case)) for old, case in resampled]
-    cut_off = holm(p_values, len(p_values), noise.ALPHA)
+    cut_off = holm(p_values, noise.ALPHA)
     for (old, case), p in zip(resampled, p_values, strict=True):
         if grounds := _grounds(old, case, significant=p <= cut_off):
             reason = f"passed {old.counts} before, {_evidence(case)} now"
@@ -142,13 +141,17 @@ def compare(baseline: Baseline, run: Run) -> Diff:
             _file(diff, old, case)
     diff.regressions.sort(key=lambda change: change.new.position if change.new else 0)
     if resampled:
-        differences = [case.counts.rate - old.counts.rate for old, case in resampled]
-        mean = sum(differences) / len(differences)
-        diff.suite = SuiteTest(len(differences), mean, mean_interval(differences), sign_flip(differences))
+        diff.suite = _suite_test([case.counts.rate - old.counts.rate for old, case in resampled])
     if run.info.complete and not run.info.filtered and not run.info.shard:
         present = {case.key for case in run}
         diff.removed = [Change(key, old, None) for key, old in baseline.cases.items() if key not in present]
     return diff
+
+
+def _suite_test(differences: list[float]) -> SuiteTest:
+    if interval := mean_interval(differences):
+        interval = max(interval[0], -1.0), min(interval[1], 1.0)
+    return SuiteTest(len(differences), sum(differences) / len(differences), interval, sign_flip(differences))
 
 
 def without_confirmation(run: Run) -> Run:

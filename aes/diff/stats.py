@@ -50,11 +50,11 @@ def coin_tail(heads: int, flips: int) -> float:
     return total / (1 << flips)
 
 
-def holm(p_values: Sequence[float], tests: int, alpha: float) -> float:
-    """The largest of the p-values that Holm's procedure rejects among so many tests, or -1."""
+def holm(p_values: Sequence[float], alpha: float) -> float:
+    """The largest of the p-values that Holm's procedure rejects, or -1."""
     largest = -1.0
     for rank, p in enumerate(sorted(p_values)):
-        if p > alpha / (tests - rank):
+        if p > alpha / (len(p_values) - rank):
             break
         largest = p
     return largest

@@ -11,9 +11,7 @@ from aes.data.result import CaseResult, Trial
 from aes.data.text import as_text
 from aes.diff.gate import Change
 from aes.report import Report
-
-SCHEMA = 1
-
+from aes.store.reports import SCHEMA
 
 _encode = json.JSONEncoder(ensure_ascii=False, default=asdict).encode
 _decode = json.JSONDecoder(parse_constant=str).decode

@@ -1,5 +1,6 @@
 """The baseline file: one sorted line for each case, made to be committed."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from msgspec import convert
 
 from aes.data.result import Key
 from aes.data.text import fields_of
+from aes.data.verdict import Status
 from aes.diff.baseline import Baseline, Standing
 from aes.errors import AesError
 from aes.files import read_text, shown, write_text
@@ -33,7 +35,16 @@ def baseline_path(settings: Settings) -> Path:
 
 
 def read_baseline(path: Path) -> Baseline | None:
-    return parse_baseline(read_text(path), shown(path)) if path.exists() else None
+    with contextlib.suppress(OSError):  # A folder that cannot be searched is for `read_text` to name.
+        if not path.exists():
+            return None
+    return parse_baseline(read_text(path), shown(path))
+
+
+def required_baseline(path: Path) -> Baseline:
+    if (baseline := read_baseline(path)) is None:
+        raise AesError(f"there is no {shown(path)}. Make one with: aes baseline save")
+    return baseline
 
 
 def parse_baseline(text: str, file: str) -> Baseline:
@@ -58,11 +69,24 @@ def write_baseline(path: Path, cases: Mapping[Key, Standing]) -> None:
     write_text(path, f'{{"format": {FORMAT}, "cases": [\n{lines}\n]}}\n')
 
 
+def clear_baseline(path: Path) -> bool:
+    """Whether there was one."""
+    try:
+        path.unlink()
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise AesError(f"{shown(path)}: cannot delete it: {error.strerror}. Check the folder's permissions.") from None
+    return True
+
+
 def _standing(line: dict[str, Any]) -> Standing:
     counts = {"passes": line["passes"], "trials": line["trials"]}
     standing = convert({"sample": counts} | line | {"counts": counts}, Line)
     if not all(0 <= each.passes <= each.trials for each in (standing.counts, standing.sample)):
         raise ValueError("impossible counts")
+    if standing.status not in (Status.PASSED, Status.FAILED):
+        raise ValueError("a status that is never saved")
     return standing
 
 

@@ -12,7 +12,6 @@ from aes.diff.baseline import Baseline, from_run
 from aes.diff.gate import Gate, compare, decide, without_confirmation
 from aes.errors import AesError
 from aes.settings import Settings
-from aes.store.baseline import baseline_path
 from aes.store.history import NEWEST, History
 from aes.store.pool import flagged
 from aes.store.reports import merge_reports
@@ -36,36 +35,42 @@ class Comparison(Struct, frozen=True):
 
 def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) -> Comparison:
     """Red only for a regression. A run that did not finish is never a default."""
-    history = History(settings.database_path)
-    new = find_run(new_name or "latest", settings, finished=not new_name)
-    if not new_name and history.find("latest") != history.find(new.info.id):
-        _warn(new, f"The latest run did not finish, so this is the one before it, {new.info.id}.")
-    old = baseline = None
-    if old_name is None and not baseline_path(settings).exists():
-        if (number := history.find("latest", finished=True, before=_number(new, settings))) is None:
-            raise AesError("there is no baseline, and no earlier run to compare with. Run again, or: aes baseline save")
-        old = history.load(number)
-    elif old_name and old_name.startswith("git:"):
+    new = find_run(new_name, settings) if new_name else _last_finished(settings)
+    old = None
+    if old_name and old_name.startswith("git:"):
         old = find_run(old_name, settings)
-        baseline = _with_answers(find_baseline(old_name, settings), old)
-    elif old_name and is_run(old_name):
-        # After `aes run --label X` twice, `aes diff X` means the one before.
-        earlier = (
-            not old_name.endswith(".json") and not new_name and history.find(old_name, before=_number(new, settings))
-        )
-        old = history.load(earlier) if earlier else find_run(old_name, settings)
-    else:
-        baseline = _baseline(old_name, new, settings)
-    if baseline:
+        diff = compare(_with_answers(find_baseline(old_name, settings), old), new)
+    elif not is_run(old_name) and (baseline := _baseline(old_name, new, settings)):
         diff = compare(baseline, new)
     else:
-        assert old is not None
+        old = find_run(old_name, settings, finished=True) if old_name and new_name else _before(new, old_name, settings)
         diff = compare(from_run(old), without_confirmation(new))
-    reasons = [f"{count(len(diff.regressions), 'case')} regressed"] * bool(diff.regressions)
-    if diff.suite and diff.suite.significant:
-        reasons.append(f"the suite as a whole fell by {-diff.suite.difference:.1%} (p = {diff.suite.p:.2g})")
+    for run in (old, new):
+        if run is not None and not run.info.complete:
+            _warn(new, f"Run {run.info.id} did not finish, so only the cases that it reached are compared.")
+    reasons = [f"{count(len(diff.regressions), 'case')} regressed"] if diff.regressions else []
+    reasons += [diff.suite_fall] if diff.suite_fall else []
     gate = Gate(frozenset(change.key for change in diff.regressions), tuple(reasons), diff)
     return Comparison(new, gate, settings, old_name, old)
+
+
+def _last_finished(settings: Settings) -> Run:
+    run, history = find_run("latest", settings, finished=True), History(settings.database_path)
+    if history.find("latest") != history.find(run.info.id):
+        _warn(run, f"The latest run did not finish, so this is the one before it, {run.info.id}.")
+    return run
+
+
+def _before(latest: Run, name: str | None, settings: Settings) -> Run:
+    """After `aes run --label X` twice, `aes diff X` means the one before."""
+    history = History(settings.database_path)
+    earlier = history.find(name or "latest", finished=True, before=_number(latest, settings))
+    if not earlier and not name:
+        raise AesError("there is no baseline, and no earlier run to compare with. Run again, or: aes baseline save")
+    old = history.load(earlier) if earlier else find_run(str(name), settings, finished=True)
+    if old.info.id == latest.info.id:
+        raise AesError(f'"{name}" is the latest run, which would be compared with itself. Name the older run first.')
+    return old
 
 
 def judge_run(run: Run, against: str | None, no_baseline: bool, settings: Settings) -> Comparison:

@@ -23,7 +23,7 @@ _SAMPLES = """SELECT live_passes, live_trials, status, flagged, takes FROM runs 
 
 def flagged(run: Run, gate: Gate) -> list[Key]:
     """The cases whose trials must never count as normal: regressions, or all where the whole suite fell."""
-    if gate.diff and gate.diff.suite and gate.diff.suite.significant:
+    if gate.diff and gate.diff.suite_fall:
         return [case.key for case in run]
     return [change.key for change in gate.diff.regressions] if gate.diff else []
 

@@ -14,7 +14,7 @@ from aes.errors import AesError
 from aes.files import read_text, shown
 
 SCHEMA = 1
-"""The newest JSON report that can be read."""
+"""The version of the JSON report: the one that is written, and the newest that can be read."""
 
 
 def read_report(path: Path) -> Run:
@@ -42,31 +42,39 @@ def merge_reports(paths: Sequence[Path], label: str | None) -> Run:
         ("commits", {info.commit for info in infos}),
         ("commands", {info.source.value for info in infos}),
         ("modes", {info.settings.get("mode") for info in infos}),
+        ("selections", {"some cases" if info.filtered else "every case" for info in infos}),
     ):
         if len(values) > 1:
             found = ", ".join(sorted(map(str, values)))
             raise AesError(f"the shards come from different {what}: {found}. Merge the shards of one run.")
     cases = sorted((case for run in shards for case in run), key=lambda case: case.position)
-    for identity in ([case.key for case in cases], [case.position for case in cases]):
-        times = Counter(identity)
-        if twice := next((case for case, each in zip(cases, identity, strict=True) if times[each] > 1), None):
-            raise AesError(
-                f"the shards overlap at {twice.suite}/{twice.id}, so they did not load the same cases. "
-                "Run each with the same files and filters."
-            )
-    first = min(infos, key=lambda info: info.started)
-
+    first, complete = min(infos, key=lambda info: info.started), all(info.complete for info in infos)
+    if misfit := _misfit(cases, whole=complete and not first.filtered):
+        raise AesError(
+            f"the shards {misfit}, so they did not load the same cases. Run each with the same files and filters."
+        )
     info = replace(
         first,
         id=f"{first.id.rpartition('-')[0]}-m{digest(''.join(info.id for info in infos), 4)}",
         label=label or first.label,
         seconds=max(info.seconds for info in infos),
-        complete=all(info.complete for info in infos),
-        filtered=any(info.filtered for info in infos),
+        complete=complete,
         shard=None,
         warnings=tuple(dict.fromkeys(warning for info in infos for warning in info.warnings)),
     )
     return Run(info, cases)
+
+
+def _misfit(cases: Sequence[CaseResult], *, whole: bool) -> str:
+    """How the cases of several shards, in order of position, fail to make one list."""
+    keys, positions = Counter(case.key for case in cases), Counter(case.position for case in cases)
+    for case in cases:
+        if keys[case.key] > 1 or positions[case.position] > 1:
+            return f"overlap at {case.suite}/{case.id}"
+    for position, case in enumerate(cases if whole else ()):
+        if case.position != position:
+            return f"leave out a case before {case.suite}/{case.id}"
+    return ""
 
 
 def _each_shard_once(paths: Sequence[Path]) -> list[Run]:

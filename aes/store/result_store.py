@@ -20,8 +20,8 @@ class ResultStore:
 
     def save(self, run_id: str, results: Run) -> None:
         """Keep what `Runner.run_all` returned under this id, in place of any results that it had."""
-        if not run_id or run_id in RESERVED:
-            raise AesError(f'"{run_id}" cannot be the id of a run. Choose another.')
+        if not isinstance(run_id, str) or not run_id or run_id in RESERVED:
+            raise AesError(f'"{run_id}" cannot be the id of a run. Choose another text.')
         if not isinstance(results, Run):
             raise AesError(f"results must be what Runner.run_all returned, not a {type(results).__name__}.")
         History(self._path).save(Run(replace(results.info, id=run_id), results))
@@ -33,6 +33,6 @@ class ResultStore:
 
     def _load(self, run_id: str) -> Run:
         history = History(self._path)
-        if (number := history.find(run_id)) is None:
+        if (number := history.find(str(run_id))) is None:
             raise AesError(f'{self._path} has no run "{run_id}". Save it first.')
         return history.load(number)

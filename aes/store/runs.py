@@ -14,15 +14,13 @@ from aes.files import shown
 from aes.replay.recording import read_recording, recording_path
 from aes.replay.take import Recording
 from aes.settings import Settings
-from aes.store.baseline import baseline_path, read_baseline
+from aes.store.baseline import baseline_path, read_baseline, required_baseline
 from aes.store.git import Commit
 from aes.store.history import NEWEST, RESERVED, History
 from aes.store.pool import Pool, pooled_baseline
 from aes.store.reports import read_report
 from aes.store.schema import StoreError
 from aes.store.snapshot import cases_of, standing_case
-
-__all__ = ["RESERVED", "check_label", "find_baseline", "find_run", "is_run", "results_before", "trend"]
 
 _TREND_RUNS = 30
 _SEARCHED_RUNS = 100
@@ -77,6 +75,8 @@ def find_baseline(
         return replace(commit.baseline or from_run(_committed(commit)), name=name)
     if name and is_run(name):
         return from_run(find_run(name, settings, finished=True, before=before))
+    if name == "baseline":
+        return required_baseline(baseline_path(settings))
     file = read_baseline(baseline_path(settings))
     if name == "history":
         try:
@@ -84,8 +84,6 @@ def find_baseline(
         except StoreError as error:
             used = "The baseline file was used." if file else "There is no baseline: every failure is new."
             return replace(file or Baseline("recent live runs", {}), note=f"{error} {used}")
-    if name and not file:
-        raise AesError(f"there is no {shown(baseline_path(settings))}. Make one with: aes baseline save")
     return file
 
 

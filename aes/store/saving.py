@@ -42,7 +42,7 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
     lines = {case.key: Line(**fields_of(standing(case))) for case in judged}
     if not is_run(name) and (committed := find_baseline(name, settings)):
         lines = {key: Line(**fields_of(committed.cases[key])) for key in lines}
-    regressed = {change.key: change.reason for change in compare(file, run).regressions} if file else {}
+    regressed = _regressed(file, run) if file else {}
     worse = {key: why for key, new in lines.items() if file and (why := _worse(old.get(key), new))} | regressed
     if worse and not accept:
         raise AesError(
@@ -57,18 +57,18 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
     for key, new in lines.items():
         was = old.get(key)
         start = since(was)
-        pooled = pool.of(key, new.fingerprint, start).counts if pool else Counts()
-        counts = _best_known(new, was, pooled)
+        counts = _best_known(new, was, pool.of(key, new.fingerprint, start).counts if pool else Counts())
         reason = was.accepted if was and (not _clean(new) or new.sample == was.sample) else ""
+        fell = False
         if accept:
             last = pool.last_flagged(key, new.fingerprint, start) if pool else None
             fell = key in regressed or (key in worse and noise.fell(counts, new.sample))
-            if fell or (last and last.rate < counts.rate):
-                counts, start = new.sample, f"{run.info.started} {run.info.id}"
-            if key in worse or start != since(was):
+            fell = fell or (last is not None and last.rate < counts.rate)
+            if fell or key in worse:
                 reason, accepted = accept.strip(), accepted + 1
-        if was and new.status is Status.PASSED and was.status is not Status.PASSED and not was.counts.passes:
-            # Fixed. Pooled with its old failures, it could break again unnoticed.
+        # Pooled with its old failures, a fixed case could break again unnoticed.
+        fixed = was and new.status is Status.PASSED and was.status is not Status.PASSED and not was.counts.passes
+        if fell or fixed:
             counts, start = new.sample, f"{run.info.started} {run.info.id}"
         lines[key] = replace(new, counts=counts, accepted=reason, since=start)
     present = {case.key for case in run}
@@ -96,6 +96,15 @@ def _judged(run: Run) -> list[CaseResult]:
     if not (judged := [case for case in run if case.status is not Status.SKIPPED]):
         raise AesError(f"run {run.info.id} judged nothing, so there is nothing to save.")
     return judged
+
+
+def _regressed(file: Baseline, run: Run) -> dict[Key, str]:
+    """The cases that the gate would name or, where the whole suite fell, that had a part in it."""
+    diff, found = compare(file, run), {}
+    for case in run if diff.suite_fall else ():
+        if (old := file.cases.get(case.key)) and case.counts.trials and case.counts.rate < old.counts.rate:
+            found[case.key] = f"passed {old.counts} before, {case.counts} now, and {diff.suite_fall}"
+    return found | {change.key: change.reason for change in diff.regressions}
 
 
 def _clean(line: Standing) -> bool:
@@ -134,21 +143,3 @@ def _after(history: History, run: Run) -> int:
 def _listed(reasons: dict[Key, str]) -> str:
     lines = [f"  {'/'.join(key)}: {reason}" for key, reason in list(reasons.items())[:_LISTED]]
     return "\n".join(lines + [f"  and {len(reasons) - _LISTED:,} more"] * (len(reasons) > _LISTED))
-
-
-def stored_baseline(settings: Settings) -> Baseline:
-    baseline = find_baseline("baseline", settings)
-    assert baseline
-    return baseline
-
-
-def clear_baseline(settings: Settings) -> bool:
-    """Whether there was one."""
-    path = baseline_path(settings)
-    try:
-        path.unlink()
-    except FileNotFoundError:
-        return False
-    except OSError as error:
-        raise AesError(f"{path}: cannot delete the file: {error.strerror}. Check the folder's permissions.") from None
-    return True

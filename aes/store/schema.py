@@ -69,9 +69,11 @@ def translated(path: Path) -> Iterator[None]:
 
 
 def connect(path: Path) -> sqlite3.Connection:
-    if not path.parent.exists() or (path.parent.name == ".aes" and not path.exists()):
+    own_folder = path.parent.name == ".aes"
+    if not (path if own_folder else path.parent).exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        (path.parent / ".gitignore").write_text("*\n")
+        # Any other folder may come to hold files that are to be committed.
+        (path.parent / ".gitignore").write_text("*\n" if own_folder else f"/.gitignore\n/{path.name}*\n", "utf-8")
     connection = sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
     try:
         if _version(connection, path) < len(MIGRATIONS):

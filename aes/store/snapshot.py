@@ -70,7 +70,7 @@ def _trial(take: Take) -> Trial:
         seconds=round(sum(seconds), 3) if seconds else None,
         turns=len(turns),
         models=tuple(sorted({call.model for turn in turns for call in turn.model_calls if call.model})),
-        behaviour=getattr(take, "behaviour", "") or digest(acts, 8),
+        behaviour=take.behaviour or digest(acts, 8),
         detail=dumps(Transcript(turns)),
     )
 

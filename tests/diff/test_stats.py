@@ -46,8 +46,8 @@ def test_sign_flip_agrees_with_scipy(scipy, sixths):
 
 
 def test_holm_steps_down_and_stops():
-    assert stats.holm([0.04, 0.01, 0.016, 0.03], 4, 0.05) == 0.016
-    assert stats.holm([0.02], 4, 0.05) == -1
+    assert stats.holm([0.04, 0.01, 0.016, 0.03], 0.05) == 0.016
+    assert stats.holm([0.02, 1, 1, 1], 0.05) == -1
 
 
 def test_a_run_gives_tau_benchs_published_figures(project):

@@ -33,6 +33,20 @@ def test_a_first_baseline_holds_known_failures_and_a_worse_one_needs_a_reason(sc
     assert scripted.run(a="no").code == 1
 
 
+def test_a_fall_of_the_whole_suite_needs_a_reason_though_every_case_passes(scripted, project):
+    names = "abcdefgh"
+    project.cases(
+        *({"id": n, "input": n, "trials": 4, "min_pass_rate": 0.5, "expect": {"contains": "yes"}} for n in names)
+    )
+    scripted.run()
+    scripted.save()
+    fallen = scripted.run(**dict.fromkeys(names, "yes yes yes no"))
+    assert (fallen.code, set(fallen.statuses.values())) == (1, {"passed"})
+    assert "8 cases would be worse" in scripted.aes("baseline", "save").err
+    scripted.save("--accept", "a cheaper model")
+    assert scripted.run(**dict.fromkeys(names, "yes yes yes no")).code == 0
+
+
 def test_errors_stale_cases_and_unfinished_runs_are_never_saved(scripted, project):
     scripted.run(a="crash")
     assert "suite/a: error" in scripted.aes("baseline", "save", "--accept", "why not").err
@@ -93,6 +107,7 @@ LINE = '{"suite": "suite", "id": "a", "status": "%s", "passes": %d, "trials": 1}
         ("<<<<<<< HEAD", "merge conflicts"),
         ('{"format": 2, "cases": []}', "Upgrade aes"),
         ('{"format": 1, "cases": [' + LINE % ("passed", 5) + "]}", "damaged"),
+        ('{"format": 1, "cases": [' + LINE % ("skipped", 0) + "]}", "damaged"),
         ('{"format": 1, "cases": [' + LINE % ("passed", 1) + "," + LINE % ("failed", 0) + "]}", "two lines"),
     ],
 )

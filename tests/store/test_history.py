@@ -1,7 +1,9 @@
 import asyncio
 import contextlib
 import json
+import os
 import re
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -110,6 +112,42 @@ def test_a_history_that_cannot_be_used_is_named_and_the_results_are_still_printe
             assert refused.code == 2 and trouble in refused.err
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+def test_a_read_only_project_still_gets_its_results(scripted, project):
+    # Permissions bind root only once it has given up the capabilities that override them.
+    bound = [] if os.geteuid() else ["setpriv", "--bounding-set", "-dac_override,-dac_read_search"]
+    if bound and (not shutil.which("setpriv") or subprocess.run([*bound, "true"]).returncode):
+        pytest.skip("root cannot give up its capabilities here")
+
+    def run():
+        command = [*bound, sys.executable, "-m", "aes", "run", "--live"]
+        return subprocess.run(command, cwd=project.path, env=project.environment(), capture_output=True, text=True)
+
+    scripted.run()
+    scripted.save()
+    paths = [project.path, *project.path.rglob("*")]
+    try:
+        for path in paths:
+            path.chmod(0o555)
+        read_only = run()
+        (project.path / "recordings").chmod(0)
+        unreadable = run()
+    finally:
+        for path in paths:
+            path.chmod(0o755)
+    assert (read_only.returncode, read_only.stderr) == (0, "")
+    assert "3 of 3 passed" in read_only.stdout and "the history is read-only" in read_only.stdout
+    assert unreadable.returncode == 2 and "baseline.json: cannot read" in unreadable.stderr
+
+
+def test_a_history_outside_its_own_folder_hides_only_itself_from_git(scripted, project):
+    project.settings('database = "recordings/history.sqlite"')
+    scripted.run()
+    scripted.save()
+    listing = "git init -q && git ls-files --others --exclude-standard recordings"
+    assert subprocess.check_output(listing, shell=True, cwd=project.path).split() == [b"recordings/baseline.json"]
+
+
 def test_a_disk_that_fills_during_a_run_loses_no_result(project):
     pytest.importorskip("resource")
     project.agent("""
@@ -185,8 +223,9 @@ def test_the_result_store_works_inside_and_outside_an_event_loop(in_project):
     assert store.regressions(run_id="nightly", baseline_run_id="pr-447") == []
     with pytest.raises(AesError, match="has no run"):
         store.regressions(run_id="pr-447", baseline_run_id="weekly")
-    with pytest.raises(AesError, match="cannot be the id"):
-        store.save(run_id="latest", results=worse)
+    for name in ("latest", 447):
+        with pytest.raises(AesError, match="cannot be the id"):
+            store.save(run_id=name, results=worse)
 
 
 def test_a_number_that_the_history_cannot_hold_is_a_warning(project):

@@ -22,8 +22,11 @@ def test_diff_takes_ids_labels_reports_and_its_defaults(scripted):
     assert "no earlier run" in scripted.aes("diff").err
     scripted.run("--label", "two", a="no", b="yes!")
     worse = 1, {"regressions": "a", "fixes": "c", "changed": "b"}
-    for names in ((), ("one",), (first, "latest"), ("one.json", "two")):
+    for names in ((), ("one",), (first, "latest"), ("one.json", "two"), ("latest",)):
         assert scripted.diff(*names) == worse
+    itself = scripted.aes("diff", "two")
+    assert itself.code == 2 and "with itself" in itself.err
+    assert scripted.aes("diff", "--format", "json").json["suite"]["interval"] == [-1, 1]
     assert scripted.diff("two", "one.json") == (1, {"regressions": "c", "fixes": "a", "changed": "b"})
 
     scripted.save("one")
@@ -39,6 +42,17 @@ def test_diff_takes_ids_labels_reports_and_its_defaults(scripted):
         outcome = scripted.aes("diff", name)
         assert outcome.code == 2
         assert message in outcome.err
+
+
+def test_a_run_that_was_cut_short_hides_no_regression_in_a_diff(scripted):
+    scripted.run("--label", "night")
+    cut = scripted.run("--label", "night", "--fail-fast", "--concurrency", 1, a="no").json["run"]
+    assert not cut["complete"]
+    scripted.run("--label", "new", c="no")
+    for names in (("night",), ("night", "new"), ("latest",)):
+        assert scripted.diff(*names) == (1, {"regressions": "c"})
+    for names in ((cut["id"], "new"), ("new", "night")):
+        assert f"Run {cut['id']} did not finish" in scripted.aes("diff", *names).out
 
 
 def test_report_gives_a_stored_run_back_whole(scripted):
@@ -136,6 +150,8 @@ def test_merge_joins_each_shard_once_and_decides_over_the_whole(scripted, projec
         ([one, two, one], "1/2 is given twice"),
         ([one, shard("third", 2, 3, slice(1, 2))], "some of 3"),
         ([one, shard("over", 2, 2, slice(1, 3))], "overlap at suite/c"),
+        ([one, shard("gap", 2, 2, slice(0))], "leave out a case"),
+        ([one, shard("some", 2, 2, slice(0), filtered=True)], "different selections"),
         ([one, shard("later", 2, 2, slice(1, 2), commit="abc")], "different commits"),
         (["plain.json"], "not the report of a shard"),
     ):
