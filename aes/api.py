@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import to_builtins
-from msgspec.structs import replace
 
 from aes.data.case import Case
 from aes.data.result import CaseResult, Key, Run, Source
@@ -19,7 +18,7 @@ from aes.judge.registry import add_judge, new_judges
 from aes.report import Report, save
 from aes.runner.harness import Given, Harness
 from aes.runner.job import Job
-from aes.runner.run import new_run
+from aes.runner.run import ended, new_run
 from aes.runner.schedule import run_cases
 from aes.settings import load_settings
 from aes.suite.load import load
@@ -92,8 +91,7 @@ class Runner:
             _check(cases, harness.planner)
             harness.prepare(cases)
             await run_cases(harness, enumerate(cases), deliver)
-        info = replace(info, complete=True, seconds=round(time.monotonic() - started, 3))
-        return Results(info, [results[case.key] for case in cases])
+        return Results(ended(info, started), [results[case.key] for case in cases])
 
 
 def _check(cases: list[Case], planner: Planner) -> None:

@@ -202,6 +202,10 @@ class RunInfo(Struct, frozen=True, omit_defaults=True):
     filtered: bool = False
     """Only some of the project's cases were selected, so an absent case may still exist."""
     shard: tuple[int, int] | None = None
+    selection: str = ""
+    """For a shard, a digest of the cases that all the shards divide among them."""
+    ended: str = ""
+    """UTC, in ISO 8601. Empty for a run that was killed or is still going."""
     warnings: tuple[str, ...] = ()
 
 

@@ -67,7 +67,7 @@ class Redactor:
 
     def may_change(self, json_text: str) -> bool:
         """A quick look at serialised data. False means that there is nothing to hide in it."""
-        for literal in (*(self.secrets.spellings if self.secrets else ()), *self.paths.values()):
+        for literal in (*(self.secrets.traces if self.secrets else ()), *self.paths.values()):
             if literal in json_text:
                 return True
         return bool(self.patterns)

@@ -7,7 +7,9 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
+
+from aes.data.text import dumps
 
 PLACEHOLDER_KEY = "aes-replay-needs-no-key"
 """Stands in for a credential during replay, since clients refuse to start without one."""
@@ -56,7 +58,11 @@ def is_secret_name(name: str) -> bool:
 
 
 def _spellings(value: str) -> set[str]:
-    return {value, json.dumps(value)[1:-1], quote(value, safe=""), value.replace("/", "\\/")}
+    """Also in JSON within JSON, as a tool's arguments are in a transcript."""
+    found = {value, repr(value)[1:-1], quote(value, safe=""), quote_plus(value), value.replace("/", "\\/")}
+    for _ in range(2):
+        found |= {json.dumps(text, ensure_ascii=escaped)[1:-1] for text in found for escaped in (True, False)}
+    return found
 
 
 class Secrets:
@@ -64,6 +70,8 @@ class Secrets:
 
     def __init__(self) -> None:
         self.spellings: tuple[str, ...] = ()
+        self.traces: tuple[str, ...] = ()
+        """The spellings, and each as it looks once the text that holds it is serialised."""
         self.variables: set[str] = set()
         """The environment variables whose values were sent. Replay gives them placeholders."""
         self._values: set[str] = set()
@@ -75,7 +83,8 @@ class Secrets:
         if value in self._values or not looks_secret(value):
             return
         self._values.add(value)
-        self.spellings = tuple({*self.spellings, *_spellings(value)})
+        self.spellings = tuple({*self.spellings, *(spellings := _spellings(value))})
+        self.traces = tuple({*self.traces, *spellings, *(dumps(text)[1:-1] for text in spellings)})
 
     def never(self, value: str) -> None:
         """Keep a value in view whichever variable holds it. Hidden, a model's name would match any other."""

@@ -57,6 +57,7 @@ class Conversation:
             await self._talk()
         except BaseException as error:
             self.error = error
+        self.deadline.start_closing()
         for opened in reversed(self._opened):
             cause = self.error
             try:

@@ -10,6 +10,8 @@ from aes.runner.watchdog import Watchdog
 
 _GRACE = 3.0
 """Seconds for an agent that is cancelled to clean up, before it is left behind."""
+_LEAST_TO_CLOSE = 10.0
+_WORTH_A_WARNING = 0.25
 
 
 class Deadline:
@@ -52,6 +54,10 @@ class Deadline:
         self._used, self._zero = self._clock() - self._zero, None
         self.expired = self.expired or self._used > self.seconds
 
+    def start_closing(self) -> None:
+        """An agent has its time again to close."""
+        self._zero = self._clock() + max(_LEAST_TO_CLOSE - self.seconds, 0)
+
     def check(self) -> None:
         if self._task.done():  # Cancelled before it began.
             self.end()
@@ -61,10 +67,11 @@ class Deadline:
 
     def note_blocking(self, seconds: float, place: str) -> bool:
         self._blocked += seconds
-        self._tape.warn(
-            f"An async agent blocks the event loop at {place}, so no other case can run meanwhile. "
-            "Await an async call there, or make the agent a plain `def`."
-        )
+        if self._blocked > _WORTH_A_WARNING:
+            self._tape.warn(
+                f"An async agent blocks the event loop at {place}, so other cases wait, and their latency includes "
+                "that. Await an async call there, or make the agent a plain `def`."
+            )
         return self._blocked > self.seconds
 
     def _clock(self) -> float:

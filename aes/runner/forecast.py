@@ -40,11 +40,8 @@ def forecast(settings: Settings, choice: Choice, *, everything: bool) -> tuple[l
         results[result.key] = result
 
     with printing.captured(), harness.active(owns_process=True):
-        work = [
-            item
-            for item in choose(load(choice.paths, settings, harness.planner), choice, settings)[0]
-            if not item[1].skip
-        ]
+        chosen = choose(load(choice.paths, settings, harness.planner), choice, settings)
+        work = [(position, case) for position, case in chosen.work if not case.skip]
         harness.prepare([case for _, case in work])
         run_loop(run_cases(harness, work, deliver))
     takes = {case.key: list(_model_calls(settings, case.key)) for _, case in work}

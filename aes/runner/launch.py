@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -14,10 +15,11 @@ from aes.data.text import count
 from aes.replay.current import on
 from aes.replay.recording import recording_files
 from aes.runner import printing
-from aes.runner.choose import Choice, choose, run_to_resume
+from aes.runner.choose import Choice, choose
 from aes.runner.harness import Harness
 from aes.runner.interpreter import run_loop, tune_interpreter
 from aes.runner.job import Job
+from aes.runner.resume import run_to_resume
 from aes.runner.run import Executor, Finished, conduct, git_position, new_run
 from aes.runner.schedule import Deliver, run_cases
 from aes.settings import Settings
@@ -38,6 +40,7 @@ class Order(Struct, frozen=True):
     resume: bool = False
     workers: int = 1
     cluster: str | None = None
+    outputs: Sequence[Path] = ()
 
 
 def launch(
@@ -51,7 +54,8 @@ def launch(
     with ExitStack() as stack:
         aside = stack.enter_context(printing.captured())
         stack.enter_context(harness.active(owns_process=True))
-        work, filtered = choose(load(order.choice.paths, settings, harness.planner), order.choice, settings)
+        chosen = choose(load(order.choice.paths, settings, harness.planner), order.choice, settings)
+        work = chosen.work
         fingerprints = {case.key: case.fingerprint() for _, case in work} if order.baseline == "history" else None
         with on(None):
             baseline = None if order.no_baseline else find_baseline(order.baseline, settings, fingerprints)
@@ -59,18 +63,19 @@ def launch(
         if order.resume or (order.workers == 1 and not order.cluster):
             harness.prepare([case for _, case in work])
         tune_interpreter(source)
-        info = new_run(job, label=order.label, filtered=filtered, shard=order.choice.shard, **position)
+        part = {"filtered": chosen.filtered, "shard": order.choice.shard, "selection": chosen.selection}
+        info = new_run(job, label=order.label, **part, **position)
         if source is Source.RECORD:
             info = replace(info, warnings=tuple(harness.shared.tape.warnings))
         done: tuple[CaseResult, ...] = ()
         if order.resume:
-            earlier = run_to_resume(settings, source, [case for _, case in work])
+            earlier = run_to_resume(settings, info, [case for _, case in work], order.outputs)
             info = replace(
                 info, id=earlier.info.id, started=earlier.info.started, label=info.label or earlier.info.label
             )
             done, finished = tuple(earlier), {case.key for case in earlier}
             work = [item for item in work if item[1].key not in finished]
-        with aside():
+        with aside(), suppress(OSError):  # A reader that has gone must not cost the reports.
             say(_first_line(job, len(work)) + f" Resumed after {count(len(done), 'case')}." * order.resume)
         executor = _executor(harness, order, info, work, stack)
         advance = stack.enter_context(progress(len(work)))

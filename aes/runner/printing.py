@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TextIO
 
@@ -53,7 +53,8 @@ def captured() -> Iterator[Callable[[], AbstractContextManager[None]]]:
     routed: Any = _Routed(stderr)
 
     def switch(*, on: bool) -> None:
-        stdout.flush()
+        with suppress(OSError):
+            stdout.flush()
         os.dup2(2 if on else real, 1)
         sys.stdout, sys.stderr = (routed, routed) if on else (stdout, stderr)
 

@@ -22,6 +22,7 @@ from aes.replay.redact import Redactor
 from aes.replay.secrets import Secrets
 from aes.runner.job import Job
 from aes.runner.schedule import Deliver
+from aes.runner.watchdog import STOPPING
 from aes.store.history import History
 from aes.store.pool import flagged
 from aes.store.writer import Writer
@@ -63,6 +64,11 @@ def new_run(job: Job, **more: Any) -> RunInfo:
     )
 
 
+def ended(info: RunInfo, started: float, *, complete: bool = True) -> RunInfo:
+    now = datetime.now(UTC).isoformat()
+    return replace(info, complete=complete, seconds=round(time.monotonic() - started, 3), ended=now)
+
+
 def git_position(root: Path) -> dict[str, str]:
     """The commit and branch, where the project is in git."""
     try:
@@ -99,7 +105,7 @@ async def conduct(
         await asyncio.wait([work])
         complete = not work.cancelled() and not work.exception()
         cases = sorted(results.values(), key=lambda case: case.position)
-        run = Run(replace(info, complete=complete, seconds=round(time.monotonic() - started, 3)), cases)
+        run = Run(ended(info, started, complete=complete), cases)
         gate, summary = decide(run, job.baseline), summarise(run)
         await writer.close(run, summary, flagged(run, gate))
     if not work.cancelled():
@@ -118,10 +124,14 @@ def _stopping_on_signals(work: asyncio.Future[None]) -> Iterator[list[int]]:
         received.append(number)
         if len(received) == 1:
             loop.call_soon_threadsafe(work.cancel)
+            STOPPING.set()
         else:  # The loop is blocked, or the user will not wait.
             raise KeyboardInterrupt
 
-    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As under nohup.
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, stop) for number in numbers}
     try:
         yield received
     finally:

@@ -72,7 +72,7 @@ async def spread(
             budget = None if job.max_cost is None else max(job.max_cost - spent, 0) / len(lanes)
             share = Share(
                 replace(_with_baseline_of(job, unfinished), max_cost=budget),
-                *(Path.cwd(), paths, {key: position for key, (position, _) in unfinished.items()}),
+                *(Path.cwd(), paths, {case.key: (position, case.fingerprint()) for position, case in taken}),
             )
             try:
                 await threads.call(drive, lane, share, unfinished)

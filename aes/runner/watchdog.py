@@ -14,7 +14,8 @@ from typing import Any, Protocol
 
 from aes.replay.current import Abort
 
-_BEAT = 0.25
+STOPPING = threading.Event()
+"""The process was told to stop, so no agent may keep the loop from doing that."""
 _TICK = 0.05
 _INTERRUPT = getattr(signal, "SIGUSR2", None)
 
@@ -66,21 +67,21 @@ class Watchdog:
             stop.set()
 
     def _watch(self, loop: asyncio.AbstractEventLoop, thread: int, stop: threading.Event) -> None:
-        answered, suspect, since = threading.Event(), None, time.monotonic()
+        answered, since = threading.Event(), time.monotonic()
         answered.set()
-        while not stop.wait(_BEAT):
+        while not stop.wait(_TICK):
             task, now = asyncio.current_task(loop), time.monotonic()
             if answered.is_set():
                 answered.clear()
                 loop.call_soon_threadsafe(answered.set)
-            elif task and task is suspect:
+            elif task:
                 self.stalled += now - since
                 watched, place = self.watched.get(task), self._place(thread)
-                overdue = watched and place and watched.note_blocking(now - since, place)
+                overdue = watched and place and (watched.note_blocking(now - since, place) or STOPPING.is_set())
                 if overdue and self.may_interrupt and _INTERRUPT:
                     self._doomed = task
                     signal.pthread_kill(thread, _INTERRUPT)
-            suspect, since = task, now
+            since = now
 
     def _interrupt(self, number: int, frame: object) -> None:
         if self._doomed is asyncio.current_task():

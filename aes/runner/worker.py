@@ -19,6 +19,7 @@ from typing import IO, Any
 
 from msgspec import Struct
 
+from aes.data.case import Case
 from aes.data.result import CaseResult, Key, Trial
 from aes.errors import AesError
 from aes.processes import end_group
@@ -28,6 +29,7 @@ from aes.runner.harness import Harness
 from aes.runner.interpreter import tune_interpreter
 from aes.runner.job import Job
 from aes.runner.schedule import run_cases
+from aes.runner.watchdog import STOPPING
 from aes.suite.load import load
 
 
@@ -36,8 +38,8 @@ class Share(Struct, frozen=True):
     """Its baseline holds only these cases."""
     folder: Path
     paths: Sequence[Path]
-    cases: dict[Key, int]
-    """Each with its position."""
+    cases: dict[Key, tuple[int, str]]
+    """Each with its position and fingerprint."""
 
 
 class Ended(Struct, frozen=True):
@@ -94,6 +96,16 @@ def _send(pipe: IO[bytes], message: Any) -> None:
     pipe.flush()
 
 
+def _work(share: Share, cases: dict[Key, Case]) -> list[tuple[int, Case]]:
+    for key, (_, fingerprint) in share.cases.items():
+        if key not in cases or cases[key].fingerprint() != fingerprint:
+            raise AesError(
+                f"a worker did not load the case {'/'.join(key)} as this process did. Give it the same checkout, "
+                "and build Python cases the same way each time: not from a set, a clock or chance."
+            )
+    return [(position, cases[key]) for key, (position, _) in share.cases.items()]
+
+
 def serve() -> None:
     """The worker's whole life. It ends when its input does, so it never outlives the process that drives it."""
     inbox, outbox = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
@@ -108,6 +120,7 @@ def serve() -> None:
                 shares.put(pickle.load(inbox))
         shares.put(None)
         loop.call_soon_threadsafe(lambda: running and running.cancel())
+        STOPPING.set()
         threading.Timer(8, os._exit, (1,)).start()
 
     running: asyncio.Task[None] | None = None
@@ -124,13 +137,11 @@ def serve() -> None:
             with printing.captured(), harness.active(owns_process=True):
                 cases = {case.key: case for case in load(share.paths, harness.settings, harness.planner)}
                 while share:
-                    if missing := share.cases.keys() - cases.keys():
-                        raise AesError(f"a worker has no case {'/'.join(min(missing))}. Give it the same checkout.")
+                    work = _work(share, cases)
                     harness.allow(share.job)
-                    harness.prepare([cases[key] for key in share.cases])
+                    harness.prepare([case for _, case in work])
                     if not gc.isenabled():
                         tune_interpreter(share.job.source)
-                    work = [(position, cases[key]) for key, position in share.cases.items()]
                     loop.run_until_complete(running := loop.create_task(run_cases(harness, work, deliver)))
                     _send(outbox, Ended(harness.shared.saved, dict(harness.rules.late)))
                     share = shares.get()

@@ -42,6 +42,16 @@ def test_an_opaque_value_in_a_plain_token_field_is_hidden_and_a_word_is_not(proj
     assert [text in project.on_disk() for text in (opaque, *plain)] == [False, True, True]
 
 
+@pytest.mark.parametrize("spelling", ["repr({'p': P})", "json.dumps(json.dumps(P))", "urlencode({'p': P})"])
+def test_a_password_is_hidden_however_python_spells_it(project, spelling):
+    imports = "import json, os\nfrom urllib.parse import urlencode\nP = os.environ['DB_PASSWORD']"
+    project.agent(f"{imports}\ndef run(message):\n    print({spelling})\n    raise ValueError({spelling})")
+    project.cases({"expect": {"contains": "x"}})
+    outcome = project.record(*REPORTS, env={"DB_PASSWORD": "Hü ter2\"x'\\y-99zzQQ"})
+    assert "<aes:credential>" in outcome.case["reason"]
+    assert "99zzQQ" not in project.on_disk() + outcome.text
+
+
 def test_a_cookie_and_an_echoed_key_are_nowhere(project):
     error = {"error": {"message": f"bad request for {KEY} with sess-9f8e7d6c5b4a"}}
     project.provider.say(

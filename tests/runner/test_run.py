@@ -1,5 +1,6 @@
 """Deadlines, isolation, filters, signals and what an agent prints."""
 
+import json
 import os
 import signal
 import sqlite3
@@ -129,6 +130,7 @@ def test_fail_fast_and_last_failed(project):
     named(project, *"abcdefgh")
     stopped = project.live("--fail-fast", "--concurrency", 1)
     assert (stopped.code, stopped.statuses) == (1, {"a": "passed", "b": "failed"})
+    assert project.live("--last-failed").statuses == {"b": "failed"} | dict.fromkeys("cdefgh", "passed")
     assert project.live("--last-failed").statuses == {"b": "failed"}
 
 
@@ -167,6 +169,63 @@ def test_resume_refuses_changed_code(project):
     os.utime(project.path / "agent.py", (time.time() + 5,) * 2)
     outcome = project.aes("run", "--resume")
     assert (outcome.code, "agent.py has changed" in outcome.err) == (2, True)
+
+
+def test_resume_refuses_another_agent_and_any_file_edited_since_but_not_its_own_report(project):
+    project.agent("def run(message): return open('prompt.txt').read() if message == 'a' else 'no'\nother = run")
+    project.write("prompt.txt", "ok")
+    named(project, *"abc")
+    stop = ("--fail-fast", "--concurrency", 1, "-o", "report.json")
+    project.live(*stop)
+    assert "another agent" in project.live("--resume", "--agent", "agent:other").err
+    assert project.live("--resume", "-o", "report.json").statuses == {"a": "passed", "b": "failed", "c": "failed"}
+    project.live(*stop)
+    project.write("prompt.txt", "broken")
+    outcome = project.live("--resume", *stop)
+    assert (outcome.code, "prompt.txt has changed" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize("ending", ["os._exit(0)", "atexit.register(os._exit, 0)"])
+def test_an_agent_that_ends_the_process_cannot_make_it_green(project, ending):
+    project.agent(f"import atexit, os\ndef run(message):\n    {ending}\n    return 'no'")
+    project.cases(OK)
+    assert project.live().code == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_one_signal_stops_async_agents_that_block_the_loop(project, number):
+    project.agent("import time\nasync def run(message):\n    open('began', 'w').close()\n    time.sleep(600)")
+    named(project, *"abc")
+    process = project.start("run", "--format", "json")
+    while not (project.path / "began").exists() and process.poll() is None:
+        time.sleep(0.02)
+    process.send_signal(number)
+    out, _ = process.communicate(timeout=60)
+    assert (process.returncode, json.loads(out)["cases"]) == (130, [])
+
+
+def test_short_blocks_of_the_loop_time_out_no_other_case(project):
+    project.agent("""
+        import asyncio, time
+        async def run(message):
+            await asyncio.sleep(0.1 if message == "a" else 0)
+            time.sleep(0 if message == "a" else 0.2)
+            return "ok"
+    """)
+    named(project, *"abcdefgh", timeout=1)
+    assert set(project.live().statuses.values()) == {"passed"}
+
+
+@pytest.mark.slow
+def test_an_agent_that_hangs_as_it_closes_times_out(project):
+    project.agent("""
+        import time
+        class run:
+            def __call__(self, message): return "ok"
+            def close(self): time.sleep(600)
+    """)
+    named(project, "a", timeout=1)
+    assert project.live().trial["fault"] == "timeout"
 
 
 def test_cyrillic_and_emoji_are_readable_under_an_ascii_locale(project):

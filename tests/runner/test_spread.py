@@ -68,6 +68,15 @@ def test_a_call_after_its_case_has_ended_is_found_in_a_later_share(project):
     assert "after the case had ended" in outcome.json["cases"][0]["reason"]
 
 
+@pytest.mark.parametrize(("query", "code"), [("'hi'", 0), ("str(os.getpid())", 2)])
+def test_workers_run_python_cases_only_as_they_were_loaded(project, query, code):
+    project.agent("def run(message): return 'ok'")
+    steps = f"s.given('query', {query}).expect(equals='ok')"
+    project.write("cases/own.py", f"import os\nfrom aes import case\n@case('One')\ndef one(s):\n    {steps}\n")
+    outcome = project.live("--workers", 2)
+    assert (outcome.code, "did not load the case own/one" in outcome.err) == (code, bool(code)), outcome.text
+
+
 def test_shards_split_the_cases_and_merge_joins_them(project, plain):
     for index in (1, 2, 3):
         project.replay("--shard", f"{index}/3", "-o", f"{index}.json")
