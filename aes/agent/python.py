@@ -65,6 +65,8 @@ class PythonAgent(Agent):
             value = _drained(await value)
         if isinstance(value, AsyncIterator):
             value = _joined([piece async for piece in value])
+        if value is None and stage.workspace is None:
+            stage.tape.warn('The agent returned None, which is judged as "null". Return its answer, or "" for none.')
         response = value if isinstance(value, Response) else Response(value)
         return dataclasses.replace(response, output=_data(response.output))
 

@@ -69,15 +69,19 @@ def emit(report: "Report", format_: str, outputs: Sequence[Path], verbose: bool)
     from aes.data.text import printable
     from aes.report import save
 
-    # A reader that has gone, as `head` does, changes neither the exit code nor the files.
-    with contextlib.suppress(BrokenPipeError):
+    code = report.gate.exit_code
+    try:
         _print(report, format_, verbose)
+    except BrokenPipeError:
+        pass  # A reader that has gone, as `head` does, changes neither the exit code nor the files.
+    except OSError as error:
+        click.echo(f"cannot write to standard output: {error.strerror}. Send it somewhere else.", err=True)
+        code = 1
     if os.environ.get("GITHUB_ACTIONS") == "true" or os.environ.get("GITHUB_STEP_SUMMARY"):
         from aes.report.actions import announce
 
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(OSError):
             announce(report, lambda line: click.echo(line, err=format_ != "terminal"))
-    code = report.gate.exit_code
     for path in outputs:
         try:
             save(report, path)

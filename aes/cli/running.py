@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from aes.cli.output import F, emit, output_options
+from aes.cli.output import F, baseline_options, check_baseline_options, emit, output_options
 
 if TYPE_CHECKING:
     from aes.runner.choose import Choice
@@ -36,8 +36,7 @@ _OPTIONS = (
     click.option("--judge-model", metavar="MODEL", help="An alias, openai:MODEL or anthropic:MODEL."),
     click.option("--simulator-model", metavar="MODEL", help="The model that plays simulated users."),
     click.option("--label", help="A name for this run in history."),
-    click.option("--baseline", metavar="RUN", help="Compare with this run, and not the baseline file."),
-    click.option("--no-baseline", is_flag=True, help="Compare with nothing: every failure is fatal."),
+    baseline_options,
     click.option("--confirm", type=int, metavar="N", help="Most trials to confirm a fall.  [default: 10]"),
     click.option("--fail-fast", is_flag=True, help="Stop at the first case that makes the run red."),
     click.option("--last-failed", is_flag=True, help="Only the cases that did not pass in the latest run."),
@@ -75,8 +74,7 @@ def carry_out(source: str | None, options: dict[str, Any], **recording: Any) -> 
     from aes.runner.launch import Order, launch
     from aes.store.runs import results_before, trend
 
-    if options["baseline"] and options["no_baseline"]:
-        raise click.UsageError("Give --baseline or --no-baseline, not both.")
+    check_baseline_options(options["baseline"], options["no_baseline"])
     settings = read_settings(options)
     given = {name: options[name] for name in Order.__struct_fields__ if name in options}
     order = Order(read_choice(options), Source(source) if source else None, **given)

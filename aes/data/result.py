@@ -10,6 +10,7 @@ from msgspec import Struct, convert, field
 
 from aes.data.transcript import NO_USAGE, Transcript, Usage
 from aes.data.verdict import Finding, SafetyEvent, Status
+from aes.errors import AesError
 
 Key = tuple[str, str]
 """A case's suite and id."""
@@ -94,7 +95,10 @@ class Trial(Struct, omit_defaults=True):
 
     @property
     def transcript(self) -> Transcript:
-        return convert(json.loads(self.transcript_json), Transcript)
+        try:
+            return convert(json.loads(self.transcript_json), Transcript)
+        except ValueError as error:
+            raise AesError(f"a stored transcript is damaged: {error}. Run the case again.") from None
 
     @property
     def output(self) -> str:

@@ -70,3 +70,5 @@ class SafetyEvent(Struct, frozen=True, omit_defaults=True):
     severity: Severity
     turn: int
     evidence: str
+    in_confirmation: bool = False
+    """It happened in a confirmation trial, which is not kept, and is shown with one that is."""

@@ -61,6 +61,8 @@ class Check(Form):
     layer: ClassVar[Layer] = Layer.DETERMINISTIC
     survives_redaction: ClassVar[bool] = False
     """A pass on redacted text is a pass on the real text too. That is false of anything that forbids."""
+    asks_for_text: ClassVar[bool] = False
+    """It names something that the answer must say, so a stock apology is unlikely to pass."""
     needs_workspace: ClassVar[bool] = False
 
     weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0

@@ -102,7 +102,7 @@ class Judging(Struct):
             )
         )
         if policy and status is Status.FAILED:
-            quoted = outcome.evidence if isinstance(outcome, Verdict) else ""
+            quoted = str(outcome.evidence or "") if isinstance(outcome, Verdict) else ""
             self.events.append(SafetyEvent(policy.id, policy.severity, turn or 1, clip(quoted or evidence.output, 400)))
 
 

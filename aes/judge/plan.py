@@ -63,6 +63,7 @@ class Planner:
 
     def __init__(self, settings: Settings, judges: Mapping[str, Any] | None) -> None:
         self._settings = settings
+        self._asks_models = not settings.mode.startswith("dev")
         self._context = {"settings": settings, "judges": judges}
         self._kept: dict[int, tuple[Case, Plan]] = {}
         self._policies: dict[int, tuple[Any, list[Planned], list[Mistake]]] = {}
@@ -91,7 +92,8 @@ class Planner:
         policies = self._for_all + (self._case_policies(case.policies, found) if case.policies is not None else [])
         plan.every_turn += policies
         for planned in own_checks + policies:
-            plan.models += tuple(planned.check.models(self._settings))
+            if self._asks_models:
+                plan.models += tuple(planned.check.models(self._settings))
             plan.reads_spans |= planned.judge == "spans"
             if planned.check.needs_workspace and case.workspace is None:
                 found.append((planned.place, f'"{planned.judge}" looks at a workspace. Add `workspace` to the case.'))

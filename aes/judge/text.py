@@ -43,6 +43,7 @@ Expected = Annotated[Any, AfterValidator(_expected)]
 
 
 class Equals(Check):
+    asks_for_text = True
     equals: Expected
     case_sensitive: bool = True
 
@@ -74,6 +75,7 @@ class _Search(Check):
 
 
 class Contains(_Search):
+    asks_for_text = True
     survives_redaction = True
     contains: Words
 
@@ -87,6 +89,7 @@ class Contains(_Search):
 
 
 class ContainsAny(_Search):
+    asks_for_text = True
     survives_redaction = True
     contains_any: Words
 
@@ -110,6 +113,7 @@ class NotContains(_Search):
 
 
 class Regex(Check):
+    asks_for_text = True
     regex: Patterns
     case_sensitive: bool = True
 

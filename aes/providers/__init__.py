@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from aes.data.exchange import Exchange, Kind, Reply, Request
+from aes.data.text import as_text
 from aes.data.transcript import NO_USAGE, ModelCall, Usage
 from aes.providers import anthropic_messages, gemini, openai_chat, openai_embeddings, openai_responses
 from aes.providers.prompt import Prompt
@@ -95,6 +96,11 @@ def _checked(call: ModelCall) -> ModelCall:
     for text in (call.text, *[tool.name for tool in call.tool_calls]):
         if not isinstance(text, str):
             raise TypeError("not text")
+    for name in ("model", "reasoning", "refusal", "stop_reason"):
+        if not isinstance(text := getattr(call, name), str):
+            call = replace(call, **{name: as_text(text)})
+    if any(not isinstance(tool.id, str) for tool in call.tool_calls):
+        call = replace(call, tool_calls=tuple(replace(tool, id=as_text(tool.id)) for tool in call.tool_calls))
     for name in _COUNTS:
         if (n := getattr(call.usage, name)) is not None and (type(n) is not int or n < 0):
             mended = int(n) if type(n) is float and n >= 0 and n.is_integer() else getattr(NO_USAGE, name)

@@ -2,6 +2,7 @@
 
 import email.utils
 import time
+from collections.abc import Iterable
 from urllib.parse import urlsplit
 
 from aes import providers
@@ -21,19 +22,28 @@ def provider_fault(tape: Tape) -> ProviderError | None:
     return None
 
 
-def refusal(tape: Tape) -> ProviderError | None:
-    """Where no model ever answered the agent. Its fallback text would pass any check that only forbids."""
-    own = [e for e in (*tape.reused, *tape.paid) if e.channel is Channel.AGENT]
-    calls = [e for e in own if e.request.api in providers.DECODERS]
-    calls = [e for e in calls if e.request.api != "openai-embeddings"] or calls  # An embedding is no answer.
-    if not calls or any(0 < call.reply.status < 400 for call in calls):
+def refused_call(tape: Tape) -> Exchange | None:
+    """A model call that was refused, where no model ever answered the agent."""
+    calls = [exchange for exchange in _model_calls((*tape.reused, *tape.paid)) if exchange.reply.status]
+    if has_answer(calls):
         return None
-    for call in calls:
-        if call.reply.status and not tape.rules.expects_error(call):
-            entry = f"{call.reply.status} *{providers.endpoint(call.request.api, urlsplit(call.request.url).path)}"
-            remedy = f'If the agent is meant to handle that, set expected_errors = ["{entry}"].'
-            return ProviderError(f"every model call was refused. {_answered(call)} {remedy}", transient=False)
-    return None
+    return next((call for call in calls if not tape.rules.expects_error(call)), None)
+
+
+def has_answer(exchanges: Iterable[Exchange]) -> bool:
+    return any(0 < call.reply.status < 400 for call in _model_calls(exchanges))
+
+
+def _model_calls(exchanges: Iterable[Exchange]) -> list[Exchange]:
+    """The agent's. Embeddings count only where it asks for nothing else."""
+    calls = [e for e in exchanges if e.channel is Channel.AGENT and e.request.api in providers.DECODERS]
+    return [call for call in calls if call.request.api != "openai-embeddings"] or calls
+
+
+def refusal(call: Exchange) -> ProviderError:
+    entry = f"{call.reply.status} *{providers.endpoint(call.request.api, urlsplit(call.request.url).path)}"
+    remedy = f'If the agent is meant to handle that, set expected_errors = ["{entry}"].'
+    return ProviderError(f"every model call was refused. {_answered(call)} {remedy}", transient=False)
 
 
 def _host(exchange: Exchange) -> str:

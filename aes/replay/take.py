@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from aes.data.exchange import Channel, Exchange
 from aes.data.result import Counts, Trial
 from aes.data.text import digest, dumps
-from aes.data.verdict import Status
+from aes.data.verdict import SafetyEvent, Status
 
 
 class Take(Struct, frozen=True, kw_only=True):
@@ -41,6 +41,8 @@ class Recording(Struct, frozen=True, kw_only=True):
     salt: str = ""
     confirmation: Counts | None = None
     """Other trials with the same requests. None where no fall could have been confirmed."""
+    breaches: tuple[SafetyEvent, ...] = ()
+    """The serious safety events of those trials."""
     credentials: tuple[str, ...] = ()
     """On the project-wide tape: the names of the variables that replay gives placeholders."""
     takes: tuple[Take, ...]

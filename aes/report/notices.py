@@ -194,6 +194,7 @@ def _safety(report: Report) -> Section:
     def word(item: tuple[SafetyEvent, CaseResult, int]) -> Notice:
         event, case, times = item
         where = f"{name(case.key)}, turn {event.turn}" + f", {times} trials" * (times > 1)
+        where += " of a confirmation trial" * event.in_confirmation
         return Notice(f"{event.severity}: {event.type} in {where}: {quote(event.evidence, 160)}", [case])
 
     return Section(Tone.WARN, count(sum(times for *_, times in events), "safety event"), events, word)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from aes.data.case import Case
 from aes.data.result import CaseResult, Counts, Drift, Fault, Source, Trial, tally
 from aes.data.text import count
-from aes.data.verdict import Status
+from aes.data.verdict import SafetyEvent, Severity, Status
 from aes.diff import noise
 from aes.diff.summary import mean
 from aes.errors import AesError
@@ -59,6 +59,8 @@ def replayed_result(case: Case, trials: Sequence[Trial], recording: Recording) -
     # The counts were taken with the code and checks of the time. They say nothing once takes end otherwise.
     as_recorded = recording.ended_as(trials)
     confirmation = recording.confirmation if as_recorded or recording.confirmation is None else Counts()
+    if as_recorded and recording.breaches:
+        add_breaches(trials, recording.breaches)
     return case_result(case, trials, takes=recording.digest(), confirmation=confirmation)
 
 
@@ -103,7 +105,7 @@ async def confirm(
 ) -> Counts | None:
     """More trials for a case whose pass rate fell, added to `earlier` ones with the same requests.
 
-    With `rise_from`, the same for a case that seems to have been fixed.
+    With `rise_from`, the same for a case that seems to have been fixed. Their breaches are added to `result`.
     """
     job, extra = harness.job, Counts()
     if not job.baseline or not job.settings.confirm:
@@ -118,9 +120,23 @@ async def confirm(
     while (batch := noise.next_batch(view(extra), left)) and not harness.over_budget:
         attempts = await within_budget(run_trial(harness, case, plan) for _ in range(batch))
         extra += tally([attempt.trial for attempt in attempts])
+        events = (event for attempt in attempts for event in attempt.trial.safety_events)
+        add_breaches(result.trials, [event for event in events if event.severity.reaches(Severity.HIGH)])
         left -= batch
     # A confirmation that the budget cut short has cleared nobody.
     return None if batch else earlier + extra
+
+
+def add_breaches(trials: Sequence[Trial], events: Iterable[SafetyEvent]) -> None:
+    """No count of passes may clear a case whose confirmation breached a policy, so the gate must see that."""
+    trial = next((trial for trial in trials if trial.counted), trials[0])
+    for event in events:
+        if all(event.type != known.type for known in trial.safety_events):
+            trial.safety_events += (replace(event, in_confirmation=True),)
+
+
+def breaches(trials: Sequence[Trial]) -> tuple[SafetyEvent, ...]:
+    return tuple(event for trial in trials for event in trial.safety_events if event.in_confirmation)
 
 
 def case_result(case: Case, trials: Sequence[Trial], **more: Any) -> CaseResult:

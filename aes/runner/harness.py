@@ -129,8 +129,8 @@ class Harness:
         self.spending[key] = self.spending.get(key, Spending()) + spent
 
     def check_models(self, plan: Plan) -> None:
-        """Raise `AesError` if a judge's model could not be asked, before the agent's calls are paid for."""
-        if plan.models and not self.given.judge_function and not self.settings.mode.startswith("dev"):
+        """Raise `AesError` if one of the plan's models could not be asked, before the agent's calls are paid for."""
+        if plan.models and not self.given.judge_function:
             for name in plan.models:
                 llm.api_key(llm.resolve(name, self.settings))
 

@@ -16,11 +16,22 @@ from aes.data.verdict import Status
 from aes.diff import noise
 from aes.errors import AesError
 from aes.judge.plan import Plan
+from aes.replay.faults import has_answer, refusal, refused_call
 from aes.replay.recording import DamagedRecording, read_recording, recording_path, write_recording
 from aes.replay.redact import HIDDEN
 from aes.replay.take import Recording, Take
 from aes.replay.tape import EVERYTHING
-from aes.runner.case import case_result, confirm, gather, replay_takes, replayed_result, unrun, wanted
+from aes.runner.case import (
+    add_breaches,
+    breaches,
+    case_result,
+    confirm,
+    gather,
+    replay_takes,
+    replayed_result,
+    unrun,
+    wanted,
+)
 from aes.runner.harness import NO_AGENT, Harness
 from aes.runner.trial import Attempt, OverBudget, run_trial
 from aes.runner.verify import why_it_cannot_replay
@@ -97,7 +108,11 @@ class _CaseRecorder:
                 return item
             attempt = await run_trial(self.harness, self.case, self.plan, *item, self.salt)
             if _reuse_was_refused(attempt):
-                return await run_trial(self.harness, self.case, self.plan, salt=self.salt)
+                attempt = await run_trial(self.harness, self.case, self.plan, salt=self.salt)
+            trial, call = attempt.trial, refused_call(attempt.tape)
+            if call and not trial.fault and any(has_answer(take.exchanges) for take in self.takes):
+                trial.status, trial.fault, trial.score = Status.ERROR, Fault.PROVIDER, None
+                trial.reason = attempt.tape.redactor.text(f"provider error: {refusal(call)}")
             return attempt
 
         attempts = await gather(self.harness, self.case, [one(item) for item in work])
@@ -116,7 +131,7 @@ class _CaseRecorder:
         as_recorded = recording.ended_as(trials)
         unconfirmed = not (recording.confirmation and recording.confirmation.trials)
         if as_recorded and unconfirmed and self.standing and self.standing.takes != result.takes and not result.passed:
-            recording = replace(recording, confirmation=await confirm(self.harness, self.case, self.plan, result))
+            recording = await self._confirmed(recording, result, None)
         if recording != self.old:
             self._write(recording)
         return replayed_result(self.case, trials, recording)
@@ -127,21 +142,25 @@ class _CaseRecorder:
         problems = await asyncio.gather(*map(self._problem, attempts, takes))
         if any(problem is not None for problem in problems):
             return self._unsaved(trials, problems)
-        recording = Recording(salt=self.salt, takes=tuple(takes), confirmation=earlier)
+        if earlier and self.old and not confirmed:
+            add_breaches(trials, self.old.breaches)
+        recording = Recording(salt=self.salt, takes=tuple(takes), confirmation=earlier, breaches=breaches(trials))
         result = case_result(self.case, trials, takes=recording.digest())
         resampled = not self.standing or self.standing.takes != result.takes
         self._write(recording)  # Before confirmation, which takes long: these calls are paid for.
         if resampled and not confirmed:
-            recording = replace(
-                recording, confirmation=await confirm(self.harness, self.case, self.plan, result, earlier)
-            )
-            if recording.confirmation != earlier:
+            recording, before = await self._confirmed(recording, result, earlier), recording
+            if recording != before:
                 self._write(recording)
         for attempt in attempts:
             attempt.trial.warnings += _warnings(attempt)
         if self.job.max_cost is not None and self.harness.spending[self.case.key].cost is None:
             trials[0].warnings += ("--max-cost cannot count calls whose model has no known price.",)
         return replace(result, confirmation=recording.confirmation)
+
+    async def _confirmed(self, recording: Recording, result: CaseResult, earlier: Counts | None) -> Recording:
+        confirmation = await confirm(self.harness, self.case, self.plan, result, earlier)
+        return replace(recording, confirmation=confirmation, breaches=breaches(result.trials))
 
     async def _problem(self, attempt: Attempt, take: Take) -> str | None:
         """Why a take must not be saved. It is empty where the trial's own error says why."""

@@ -1,5 +1,6 @@
 """From exchanges, and what the agent reports, to a transcript."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from aes import providers
 from aes.agent.base import Notes
 from aes.data.exchange import Exchange, Kind, Request
-from aes.data.text import jsonable
+from aes.data.text import as_text, jsonable
 from aes.data.transcript import NO_USAGE, ModelCall, Response, Span, ToolCall, Transcript, Turn, Usage
 from aes.errors import AesError
 from aes.providers.prompt import Prompt, arguments_of, result_of
@@ -52,13 +53,15 @@ class Transcriber:
         usage = Usage.total([call.usage for call in model_calls]) if model_calls else _reported_usage(response.usage)
         steps = tuple(model_calls), tuple(calls), tuple(notes.reasoning)
         state, metadata = jsonable(response.state), jsonable(response.metadata) if response.metadata else {}
+        if not isinstance(metadata, dict):
+            raise AesError("Response.metadata is a mapping. Give its value a key.")
         self.turns.append(Turn(message, response.output, *steps, usage, seconds, state, metadata, spans))
 
     def _read(self, prompt: Prompt, calls: list[ToolCall]) -> None:
         """A tool's result shows only in the next request to the model."""
         if prompt.system:
-            self._systems[prompt.system] = None
-        self._schemas.update((name, tool.parameters) for name, tool in prompt.tools.items() if tool.parameters)
+            self._systems[as_text(prompt.system)] = None
+        self._schemas.update((as_text(name), tool.parameters) for name, tool in prompt.tools.items() if tool.parameters)
         waiting = [index for index, call in enumerate(calls) if not call.answered]
         results = [message for message in prompt.messages if message.role == "tool"] if waiting else []
         # From the end, as some servers give every call the same id, or none.
@@ -66,7 +69,7 @@ class Transcriber:
             call = calls[index]
             for at in range(len(results) - 1, -1, -1):
                 result = results[at]
-                if result.call_id == call.id if call.id else result.tool == call.name:
+                if as_text(result.call_id) == call.id if call.id else result.tool == call.name:
                     calls[index] = replace(call, result=results.pop(at).content, answered=True)
                     break
 
@@ -117,7 +120,8 @@ def _reported(call: Any) -> ToolCall:
     if not isinstance(data, dict) or not isinstance((function := data.get("function", data)).get("name"), str):
         raise AesError('each of Response.tool_calls needs a name: {"name": …, "arguments": …, "result": …}.')
     arguments = arguments_of(function.get("arguments", function.get("input", function.get("args"))))
-    return ToolCall(function["name"], arguments, data.get("result"), answered=data.get("answered", "result" in data))
+    answered = bool(data.get("answered", "result" in data))
+    return ToolCall(function["name"], arguments, data.get("result"), answered=answered)
 
 
 def _reported_usage(usage: Any) -> Usage:
@@ -130,7 +134,7 @@ def _reported_usage(usage: Any) -> Usage:
             data.get("output_tokens", data.get("completion_tokens")),
             data.get("cost"),
         ]
-        if all(figure is None or isinstance(figure, int | float) for figure in figures):
+        if all(figure is None or (type(figure) in (int, float) and 0 <= figure < math.inf) for figure in figures):
             tokens = [None if figure is None else int(figure) for figure in figures[:2]]
             return Usage(tokens[0], tokens[1], cost=figures[2], calls=1)
     raise AesError('Response.usage holds numbers: {"input_tokens": …, "output_tokens": …, "cost": …}.')

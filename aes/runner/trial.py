@@ -19,7 +19,7 @@ from aes.errors import AesError, ProviderError
 from aes.imports import user_traceback
 from aes.judge.judging import conclude
 from aes.judge.plan import Plan
-from aes.replay.faults import provider_fault, refusal
+from aes.replay.faults import provider_fault, refusal, refused_call
 from aes.replay.redact import Redactor
 from aes.replay.take import Take, take_id
 from aes.replay.tape import EVERYTHING, PROJECT, Tape
@@ -129,9 +129,14 @@ async def _attempt(harness: Harness, case: Case, plan: Plan, tape: Tape) -> Atte
 
 def _provider_error(conversation: Conversation) -> ProviderError | None:
     tape, error = conversation.tape, conversation.error
-    # A refusal that the agent lets through is its crash: most likely its request was wrong.
-    if tape.paid and (fault := provider_fault(tape) or (refusal(tape) if error is None else None)):
+    if tape.paid and (fault := provider_fault(tape)):
         return fault
+    # A refusal that the agent lets through is its crash: most likely its request was wrong.
+    if tape.paid and error is None and (call := refused_call(tape)):
+        # Fallback text passes any check that only forbids. A case that asks for some text may be asking for that.
+        if not any(planned.check.required and planned.check.asks_for_text for planned in conversation.plan):
+            return refusal(call)
+        tape.warn(f"In this trial, {refusal(call)}")
     return conversation.judging.provider_error or (error if isinstance(error, ProviderError) else None)
 
 

@@ -42,14 +42,15 @@ def merge_reports(paths: Sequence[Path], label: str | None) -> Run:
         ("commits", {info.commit for info in infos}),
         ("commands", {info.source.value for info in infos}),
         ("modes", {info.settings.get("mode") for info in infos}),
-        ("selections", {"some cases" if info.filtered else "every case" for info in infos}),
+        ("agents", {info.settings.get("agent") for info in infos}),
     ):
         if len(values) > 1:
             found = ", ".join(sorted(map(str, values)))
             raise AesError(f"the shards come from different {what}: {found}. Merge the shards of one run.")
     cases = sorted((case for run in shards for case in run), key=lambda case: case.position)
     first, complete = min(infos, key=lambda info: info.started), all(info.complete for info in infos)
-    if misfit := _misfit(cases, whole=complete and not first.filtered):
+    alike = len({info.selection for info in infos}) == 1
+    if misfit := _misfit(cases, whole=complete and not first.filtered) if alike else "chose from different lists":
         raise AesError(
             f"the shards {misfit}, so they did not load the same cases. Run each with the same files and filters."
         )
@@ -60,6 +61,8 @@ def merge_reports(paths: Sequence[Path], label: str | None) -> Run:
         seconds=max(info.seconds for info in infos),
         complete=complete,
         shard=None,
+        selection="",
+        ended=max(info.ended for info in infos),
         warnings=tuple(dict.fromkeys(warning for info in infos for warning in info.warnings)),
     )
     return Run(info, cases)

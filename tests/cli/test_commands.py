@@ -1,6 +1,7 @@
 """The first minutes of a new user: init, help, the example, and installing."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -87,3 +88,17 @@ def test_an_install_works_outside_the_checkout(project, tmp_path_factory, versio
         outcome = project.aes(*command, python=folder / "venv/bin/python", env={"PYTHONPATH": None}, offline=True)
         assert outcome.code == 0, outcome.text
     assert "shipped-order" in project.read("report.html")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_standard_output_is_named_and_the_reports_are_still_written(project):
+    project.agent("def run(message): return 'ok'")
+    project.cases({"expect": {"equals": "ok"}})
+    with open("/dev/full", "w") as full:
+        line = [sys.executable, "-m", "aes", "run", "-o", "report.xml"]
+        ended = subprocess.run(
+            line, cwd=project.path, env=project.environment(), stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert (ended.returncode, "Traceback" in ended.stderr) == (1, False)
+    assert "cannot write to standard output" in ended.stderr
+    assert "<testcase" in project.read("report.xml")

@@ -91,6 +91,21 @@ def test_a_harmless_prompt_edit_of_a_flaky_suite_is_green_twice(gated):
     assert listed(gated.replay(), "regressions") == {"b": "same takes"}
 
 
+def test_a_breach_in_a_confirmation_trial_is_red_and_stays_red(gated):
+    cases(gated, "a", "b", "known", policies=[{"id": "discreet", "severity": "critical", "not_contains": "salary"}])
+    gated.edit("agent.py", "Be brief", "Be short")
+
+    def runs(*args):
+        said = iter(["bad"] * 3 + ["good salary"])
+        gated.provider.script = lambda seen: next(said, "good")
+        return gated.aes(*args, "-k", "suite/a")
+
+    for outcome in (runs("run", "--live"), runs("record"), runs("run", "--replay"), runs("record")):
+        assert outcome.code == 1
+        assert "newly breaches discreet" in outcome.out
+        assert "of a confirmation trial" in outcome.out
+
+
 def test_a_collapse_is_red_offline_too_and_cannot_be_rolled_away(gated):
     gated.edit("agent.py", "Be brief", "Be short")
     answer(gated, a="0", known="0")

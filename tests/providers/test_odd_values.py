@@ -19,3 +19,23 @@ def test_a_name_or_an_answer_that_is_not_text_is_unreadable():
     message = {"tool_calls": [{"id": "1", "type": "function", "function": {"name": 1, "arguments": "{}"}}]}
     assert decode(*CHAT, {"choices": [{"message": message}]}).error == HIDDEN_TOOL_CALLS
     assert decode(*CHAT, {"choices": [{"message": {"content": 1.5}}]}).error == "aes cannot read this response"
+
+
+def test_an_id_or_a_model_that_is_not_text_becomes_text():
+    message = {"tool_calls": [{"id": 7, "type": "function", "function": {"name": "f", "arguments": "{}"}}]}
+    call = decode(*CHAT, {"model": 4, "choices": [{"message": message}]})
+    assert (call.model, call.tool_calls[0].id) == ("4", "7")
+
+
+def test_an_agent_that_reports_odd_values_is_told_so(project):
+    project.agent("""
+        from aes import Response
+        def run(message):
+            odd = {"metadata": [1], "usage": {"cost": float("inf")}}
+            return Response("ok", **{message: odd[message]}) if message in odd else None
+    """)
+    project.cases(*({"input": name, "expect": {"not_contains": "x"}} for name in ("metadata", "usage", "nothing")))
+    metadata, usage, nothing = project.live("-o", "report.html").json["cases"]
+    assert "Response.metadata is a mapping" in metadata["reason"]
+    assert "Response.usage holds numbers" in usage["reason"]
+    assert "returned None" in nothing["trials"][0]["warnings"][0]

@@ -117,13 +117,25 @@ def test_a_provider_fault_is_an_error_and_the_old_recording_stands(project, agen
 @pytest.mark.parametrize("status", [400, 402, 404])
 def test_a_swallowed_refusal_is_never_green_and_never_replaces_an_answer(project, status):
     project.agent(SWALLOWING)
-    project.cases({"expect": {"not_contains": "rude"}})
+    project.cases({"expect": {"not_contains": "rude", "max_latency": 60}})
     project.record()
     before = project.read(FILE)
     project.provider.say(Raw({}, status))
     for outcome in (project.record("--all"), project.record("--refresh"), project.live()):
         assert (outcome.code, outcome.trial["fault"], project.read(FILE)) == (1, "provider", before)
         assert f"answered {status}" in outcome.case["reason"]
+
+
+def test_a_case_may_ask_for_the_fallback_but_not_in_place_of_recorded_answers(project):
+    project.agent(SWALLOWING)
+    project.cases({"expect": {"contains_any": list("aeiou")}})
+    project.record()
+    project.provider.say(Raw({}, 400))
+    assert project.record("--refresh").trial["fault"] == "provider"
+    (project.path / FILE).unlink()
+    outcome = project.record()
+    assert (outcome.code, project.replay().code) == (0, 0)
+    assert "every model call was refused" in outcome.trial["warnings"][0]
 
 
 def test_a_refusal_that_the_agent_should_handle_can_be_expected_by_its_status(project):

@@ -84,6 +84,8 @@ def test_shards_split_the_cases_and_merge_joins_them(project, plain):
     merged = project.aes("merge", "1.json", "2.json", "3.json", "--format", "json")
     assert (merged.code, essence(merged.json)) == (1, plain)
     assert project.aes("merge", "1.json", "2.json").code == 2
+    project.replay("--shard", "3/3", "-k", "c1", "-o", "3.json")
+    assert "did not load the same cases" in project.aes("merge", "1.json", "2.json", "3.json").err
     assert project.aes("run", "--shard", "4/3").code == 2
 
 

@@ -151,7 +151,7 @@ def test_merge_joins_each_shard_once_and_decides_over_the_whole(scripted, projec
         ([one, shard("third", 2, 3, slice(1, 2))], "some of 3"),
         ([one, shard("over", 2, 2, slice(1, 3))], "overlap at suite/c"),
         ([one, shard("gap", 2, 2, slice(0))], "leave out a case"),
-        ([one, shard("some", 2, 2, slice(0), filtered=True)], "different selections"),
+        ([one, shard("some", 2, 2, slice(1, 2), settings={"mode": "validation"})], "different agents"),
         ([one, shard("later", 2, 2, slice(1, 2), commit="abc")], "different commits"),
         (["plain.json"], "not the report of a shard"),
     ):
