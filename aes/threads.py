@@ -23,6 +23,8 @@ Job = Callable[[], None]
 Outcome = tuple[asyncio.Future[Any], Any, BaseException | None]
 """Who waits for a job, and what the job returned or raised."""
 _LEAST_PATIENCE = 0.002
+_SPAN = 0.04
+"""Seconds. Over a shorter time, the process's CPU clock is too coarse."""
 
 
 class _Pool:
@@ -38,13 +40,14 @@ class _Pool:
         self._hurried = False
         """While this holds and any job or outcome waits, one more thread is on its way."""
         self._lock = threading.Lock()
-        self._timers: dict[asyncio.AbstractEventLoop, tuple[asyncio.TimerHandle, float, float]] = {}
+        self._timers: dict[asyncio.AbstractEventLoop, asyncio.TimerHandle] = {}
+        self._judged = time.monotonic(), time.process_time()
 
     def submit(self, job: Job) -> None:
         self._jobs.append(job)
         if first := (loop := asyncio.get_running_loop()) not in self._timers:
-            timer = loop.call_later(self.patience, self._hurry, loop, context=contextvars.Context())
-            self._timers[loop] = timer, time.monotonic(), time.process_time()
+            self._adapt()
+            self._timers[loop] = loop.call_later(self.patience, self._hurry, loop, context=contextvars.Context())
         if not self._summoned and ((first and self.patience == _LEAST_PATIENCE) or len(self._idle) == self._threads):
             self._summon()
 
@@ -60,24 +63,24 @@ class _Pool:
 
     def _settle(self, loop: asyncio.AbstractEventLoop, batch: list[Outcome]) -> None:
         if loop in self._timers and not (self._jobs or self.finished):
-            self._stop_timer(loop)
+            self._timers.pop(loop).cancel()
         for done, value, error in batch:
             if not done.done():
                 done.set_result((value, error))
 
     def _hurry(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._stop_timer(loop)
+        del self._timers[loop]
         with self._lock:
             waiting = self._hurried = bool(self._jobs or self.finished)
         if waiting:
             self._summon()
 
-    def _stop_timer(self, loop: asyncio.AbstractEventLoop) -> None:
-        """More threads would not have helped a process that was computing all the while."""
-        timer, wall, cpu = self._timers.pop(loop)
-        timer.cancel()
-        busy = time.process_time() - cpu > 0.7 * (time.monotonic() - wall)
-        self.patience = min(2 * self.patience, self.most_patience) if busy else _LEAST_PATIENCE
+    def _adapt(self) -> None:
+        """More threads would not help a process that is computing all the while."""
+        if (passed := time.monotonic() - self._judged[0]) > _SPAN:
+            busy = time.process_time() - self._judged[1] > 0.7 * passed
+            self.patience = min(self.patience + _SPAN, self.most_patience) if busy else _LEAST_PATIENCE
+            self._judged = time.monotonic(), time.process_time()
 
     def _summon(self) -> None:
         with self._lock:
