@@ -4,13 +4,26 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from aes.errors import AesError, suggestion
 
+T = TypeVar("T")
 _HIDDEN_FRAMES = (str(Path(__file__).parent / "_")[:-1], "<frozen importlib", importlib.__file__, "<aes")
+
+
+def _with_room(function: Callable[[Any], T], argument: Any) -> T:
+    """CPython keeps frames in small blocks, and asks the system for one whenever a call crosses the end of another.
+
+    Importing an SDK can do that ten thousand times. This frame is so large that its block has room for all below it.
+    """
+    return function(argument)
+
+
+_with_room.__code__ = _with_room.__code__.replace(co_stacksize=2**15)
 
 
 def load_module(name: str, root: Path) -> ModuleType:
@@ -22,7 +35,7 @@ def load_module(name: str, root: Path) -> ModuleType:
     if not all(part.isidentifier() for part in name.replace("-", "_").split(".")):
         raise AesError(f'"{name}" is not a module name. Write it like app.agent or app/agent.py.')
     try:
-        return importlib.import_module(name)
+        return _with_room(importlib.import_module, name)
     except ModuleNotFoundError as error:
         if f"{name}.".startswith(f"{error.name}."):
             raise AesError(f'no module "{name}" in {root}. Check the name and the project root.') from None
@@ -72,7 +85,7 @@ def _load_file(path: Path, root: Path) -> ModuleType:
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        _with_room(spec.loader.exec_module, module)
     except BaseException:
         del sys.modules[name]
         raise
