@@ -43,9 +43,9 @@ class _Pool:
         self._timers: dict[asyncio.AbstractEventLoop, asyncio.TimerHandle] = {}
         self._judged = time.monotonic(), time.process_time()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job, loop: asyncio.AbstractEventLoop) -> None:
         self._jobs.append(job)
-        if first := (loop := asyncio.get_running_loop()) not in self._timers:
+        if first := loop not in self._timers:
             self._adapt()
             self._timers[loop] = loop.call_later(self.patience, self._hurry, loop, context=contextvars.Context())
         if not self._summoned and ((first and self.patience == _LEAST_PATIENCE) or len(self._idle) == self._threads):
@@ -126,7 +126,7 @@ def allow_waiting(seconds: float) -> None:
     _pool.most_patience = seconds
 
 
-async def run(function: Callable[[], Any], submit: Callable[[Job], None] = _pool.submit) -> Any:
+async def run(function: Callable[[], Any], submit: Callable[[Job], None] | None = None) -> Any:
     """Call the function on another thread, in the caller's context."""
     done: asyncio.Future[tuple[Any, BaseException | None]] = asyncio.Future(loop=asyncio.get_running_loop())
     context = contextvars.copy_context()
@@ -137,7 +137,10 @@ async def run(function: Callable[[], Any], submit: Callable[[Job], None] = _pool
         except BaseException as raised:
             _pool.finished.append((done, None, raised))
 
-    submit(job)
+    if submit:
+        submit(job)
+    else:
+        _pool.submit(job, done.get_loop())
     value, error = await done
     if error is not None:
         raise error
@@ -154,7 +157,7 @@ def one_thread() -> Iterator[Callable[[Job], None]]:
             job()
             _pool.hand_back()
 
-    _pool.submit(serve)
+    _pool.submit(serve, asyncio.get_running_loop())
     try:
         yield jobs.put
     finally:

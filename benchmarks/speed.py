@@ -28,7 +28,8 @@ def help_(folder):
 def echo(folder):
     workloads.echo(folder, 10_000)
     evals = (sys.executable, "evals.py")
-    found = interleaved(ROUNDS, aes=(RUN, folder), pytest=((*PYTEST, "test_echo.py"), folder), evals=(evals, folder))
+    peers = {"pytest": ((*PYTEST, "test_echo.py"), folder), "evals": (evals, folder)}
+    found = interleaved(ROUNDS * 3, aes=(RUN, folder), **peers)
     pytest, peer = (found["aes"].cpu / found[name].cpu for name in ("pytest", "evals"))
     yield f"10,000 echo cases: {pytest:.2f} × pytest, {peer:.2f} × pydantic-evals"
 
@@ -65,7 +66,7 @@ def replay(folder, cases=500):
     ]
     write(folder, {"replies.json": json.dumps(replies)})
     found = interleaved(
-        ROUNDS * 2 - 1, env, aes=(RUN, folder), floor=((sys.executable, "floor.py", cases), folder), **peers
+        ROUNDS * 3, env, aes=(RUN, folder), floor=((sys.executable, "floor.py", cases), folder), **peers
     )
     floor, cassetter, vcr = (found["aes"].cpu / found[name].cpu for name in ("floor", "cassetter", "vcr"))
     yield f"Replay of {cases} cases: {floor:.2f} × the floor, {cassetter:.2f} × cassetter, {vcr:.2f} × vcrpy"
@@ -86,7 +87,7 @@ def workers(folder, cases=5000):
 
 def scale(folder):
     small, large = workloads.echo(folder / "small", 10_000), workloads.echo(folder / "large", 100_000)
-    found = interleaved(max(ROUNDS - 1, 1), small=(RUN, small), large=(RUN, large))
+    found = interleaved(ROUNDS, small=(RUN, small), large=(RUN, large))
     yield f"100,000 cases: {found['large'].cpu / found['small'].cpu:.1f} × 10,000, {found['large'].megabytes:.0f} MB"
 
 

@@ -119,7 +119,7 @@ class Transcript(Struct, frozen=True, omit_defaults=True):
         ]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Response:
     """An agent's answer, with whatever it reports about itself.
 

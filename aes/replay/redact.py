@@ -65,10 +65,13 @@ class Redactor:
         other.known = self.known
         return other
 
-    def may_change(self, json_text: str) -> bool:
-        """A quick look at serialised data. False means that there is nothing to hide in it."""
-        for literal in (*(self.secrets.traces if self.secrets else ()), *self.paths.values()):
-            if literal in json_text:
+    def may_change(self, json_text: str, but_for: str = "") -> bool:
+        """A quick look at serialised data. False means that there is nothing to hide in it, but for that path."""
+        for trace in self.secrets.traces if self.secrets else ():
+            if trace in json_text:
+                return True
+        for name, path in self.paths.items():
+            if name != but_for and path in json_text:
                 return True
         return bool(self.patterns)
 

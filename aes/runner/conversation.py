@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Any, cast
 
 from msgspec.structs import replace
@@ -57,8 +57,8 @@ class Conversation:
             await self._talk()
         except BaseException as error:
             self.error = error
-        self.deadline.start_closing()
         for opened in reversed(self._opened):
+            self.deadline.start_closing()
             cause = self.error
             try:
                 await opened.__aexit__(*(None,) * 3 if cause is None else (type(cause), cause, cause.__traceback__))
@@ -117,8 +117,11 @@ class Conversation:
     async def _answer(self, message: Any, history: list[dict[str, Any]]) -> Response:
         if self._session is None:
             opened = self._role.agent().open(self._stage)
-            self._session = await opened.__aenter__()
-            self._opened.append(opened)
+            if isinstance(opened, nullcontext):  # A plain function has nothing to close.
+                self._session = opened.enter_result
+            else:
+                self._session = await opened.__aenter__()
+                self._opened.append(opened)
         return await self._session(message, history)
 
     async def _recorded_answer(self, message: Any, history: list[dict[str, Any]]) -> Response:

@@ -96,7 +96,8 @@ async def conduct(
     async def deliver(case: CaseResult) -> None:
         results[case.key] = case
         on_case(case)
-        await writer.add_case(case)
+        if writer.add_case(case):
+            await writer.drain()
         if fail_fast and decide(Run(replace(info, filtered=True), [case]), job.baseline).fatal:
             work.cancel()
 

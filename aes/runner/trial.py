@@ -123,7 +123,7 @@ async def _attempt(harness: Harness, case: Case, plan: Plan, tape: Tape) -> Atte
         tape.close()
     fault = _provider_error(conversation)
     harness.rules.secrets.read_environment()
-    trial = _redacted(_result(conversation, fault, set_up), tape.redactor.without(path=PROJECT))
+    trial = _redacted(_result(conversation, fault, set_up), tape.redactor)
     return Attempt(trial, conversation, fault)
 
 
@@ -214,12 +214,11 @@ def _usage(tape: Tape, channel: Channel) -> Usage:
 
 def _redacted(trial: Trial, redactor: Redactor) -> Trial:
     """Every result passes through here, so history and reports never see a secret."""
-    if redactor.may_change(trial.detail):
-        trial.detail = dumps(redactor.value(json.loads(trial.detail)))
-        trial.behaviour = _SALTED.sub("", dumps(redactor.value(json.loads(trial.behaviour))))
-    trial.behaviour = digest(trial.behaviour, 8)
-    texts = [trial.reason, trial.traceback, *trial.warnings, *[finding.reason for finding in trial.verdicts]]
-    if trial.drift or trial.safety_events or redactor.may_change("\n".join(texts)):
+    texts = quick_dumps(
+        (trial.reason, trial.traceback, trial.warnings, trial.verdicts, trial.safety_events, trial.drift)
+    )
+    if redactor.may_change(texts + trial.detail, but_for=PROJECT):
+        redactor = redactor.without(path=PROJECT)
 
         def hidden(item: Any, *names: str) -> Any:
             values = {name: redactor.value(getattr(item, name)) for name in names}
@@ -229,4 +228,7 @@ def _redacted(trial: Trial, redactor: Redactor) -> Trial:
         trial.verdicts = tuple(hidden(finding, "reason") for finding in trial.verdicts)
         trial.safety_events = tuple(hidden(event, "evidence") for event in trial.safety_events)
         trial.drift = tuple(hidden(drift, "cause", "lines") for drift in trial.drift)
+        trial.detail = dumps(redactor.value(json.loads(trial.detail)))
+        trial.behaviour = _SALTED.sub("", dumps(redactor.value(json.loads(trial.behaviour))))
+    trial.behaviour = digest(trial.behaviour, 8)
     return trial

@@ -55,17 +55,20 @@ class Writer:
         self._trials[key, number] = trial
         self._waiting += len(trial.transcript_json)
 
-    async def add_case(self, case: CaseResult) -> None:
+    def add_case(self, case: CaseResult) -> bool:
+        """True asks the caller to wait for `drain`."""
         if self.error:
-            return
+            return False
         self._cases.append(case)
         key = case.key
         for number, trial in enumerate(case.trials):
             self._queue(key, number, trial)
         if self._early and self._early.pop(key, -1) >= len(case.trials):
             self._surplus.append((self._run, *key, len(case.trials)))
-        if self._waiting > _MOST_WAITING:
-            await asyncio.shield(self._flush())
+        return self._waiting > _MOST_WAITING
+
+    async def drain(self) -> None:
+        await asyncio.shield(self._flush())
 
     async def close(self, run: Run, summary: Summary, flagged: Collection[Key]) -> None:
         """`flagged` names the cases that history must not pool: see `pool.flagged`."""
