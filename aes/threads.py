@@ -9,7 +9,6 @@ results handed back, in batches, and one thread runs them all unless that keeps 
 
 import asyncio
 import contextlib
-import contextvars
 import inspect
 import os
 import queue
@@ -17,13 +16,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextvars import Context, copy_context
 from typing import Any
 
 Job = Callable[[], None]
 Outcome = tuple[asyncio.Future[Any], Any, BaseException | None]
 """Who waits for a job, and what the job returned or raised."""
 _LEAST_PATIENCE = 0.002
-_SPAN = 0.04
+_SPAN = 0.06
 """Seconds. Over a shorter time, the process's CPU clock is too coarse."""
 
 
@@ -32,7 +32,8 @@ class _Pool:
 
     def __init__(self) -> None:
         self.finished: deque[Outcome] = deque()
-        self.patience = self.most_patience = _LEAST_PATIENCE
+        self.most_wait = 0.0
+        self._patient = False
         self._jobs: deque[Job] = deque()
         self._threads = 0
         self._idle: list[threading.Lock] = []
@@ -41,14 +42,13 @@ class _Pool:
         """While this holds and any job or outcome waits, one more thread is on its way."""
         self._lock = threading.Lock()
         self._timers: dict[asyncio.AbstractEventLoop, asyncio.TimerHandle] = {}
-        self._judged = time.monotonic(), time.process_time()
+        self._judged = time.monotonic(), time.process_time(), False
 
     def submit(self, job: Job, loop: asyncio.AbstractEventLoop) -> None:
         self._jobs.append(job)
         if first := loop not in self._timers:
-            self._adapt()
-            self._timers[loop] = loop.call_later(self.patience, self._hurry, loop, context=contextvars.Context())
-        if not self._summoned and ((first and self.patience == _LEAST_PATIENCE) or len(self._idle) == self._threads):
+            self._wait(loop, 0.0)
+        if not self._summoned and ((first and not self._patient) or len(self._idle) == self._threads):
             self._summon()
 
     def hand_back(self) -> None:
@@ -59,7 +59,7 @@ class _Pool:
                 batches.setdefault(outcome[0].get_loop(), []).append(outcome)
         for loop, batch in batches.items():
             with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody waits any more.
-                loop.call_soon_threadsafe(self._settle, loop, batch, context=contextvars.Context())
+                loop.call_soon_threadsafe(self._settle, loop, batch, context=Context())
 
     def _settle(self, loop: asyncio.AbstractEventLoop, batch: list[Outcome]) -> None:
         if loop in self._timers and not (self._jobs or self.finished):
@@ -68,19 +68,28 @@ class _Pool:
             if not done.done():
                 done.set_result((value, error))
 
-    def _hurry(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _wait(self, loop: asyncio.AbstractEventLoop, waited: float) -> None:
+        self._patient = waited < self.most_wait and self._is_busy()
+        patience = _SPAN if self._patient else _LEAST_PATIENCE
+        self._timers[loop] = loop.call_later(patience, self._hurry, loop, waited + patience, context=Context())
+
+    def _hurry(self, loop: asyncio.AbstractEventLoop, waited: float) -> None:
         del self._timers[loop]
+        if self._patient:
+            self._wait(loop, waited)
+            return
         with self._lock:
             waiting = self._hurried = bool(self._jobs or self.finished)
         if waiting:
             self._summon()
 
-    def _adapt(self) -> None:
+    def _is_busy(self) -> bool:
         """More threads would not help a process that is computing all the while."""
-        if (passed := time.monotonic() - self._judged[0]) > _SPAN:
-            busy = time.process_time() - self._judged[1] > 0.7 * passed
-            self.patience = min(self.patience + _SPAN, self.most_patience) if busy else _LEAST_PATIENCE
-            self._judged = time.monotonic(), time.process_time()
+        wall, cpu, busy = self._judged
+        if (passed := time.monotonic() - wall) >= _SPAN:
+            busy = time.process_time() - cpu > 0.7 * passed
+            self._judged = time.monotonic(), time.process_time(), busy
+        return busy
 
     def _summon(self) -> None:
         with self._lock:
@@ -92,7 +101,7 @@ class _Pool:
         if bell:
             bell.release()
         else:
-            contextvars.Context().run(threading.Thread(target=self._serve, name="aes-worker", daemon=True).start)
+            Context().run(threading.Thread(target=self._serve, name="aes-worker", daemon=True).start)
 
     def _serve(self) -> None:
         bell = threading.Lock()
@@ -123,13 +132,13 @@ if hasattr(os, "register_at_fork"):  # A child has none of the parent's threads.
 
 def allow_waiting(seconds: float) -> None:
     """Let jobs that only compute wait this long for each other. Not for a run that measures their latency."""
-    _pool.most_patience = seconds
+    _pool.most_wait = seconds
 
 
 async def run(function: Callable[[], Any], submit: Callable[[Job], None] | None = None) -> Any:
     """Call the function on another thread, in the caller's context."""
     done: asyncio.Future[tuple[Any, BaseException | None]] = asyncio.Future(loop=asyncio.get_running_loop())
-    context = contextvars.copy_context()
+    context = copy_context()
 
     def job() -> None:
         try:

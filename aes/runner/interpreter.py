@@ -19,7 +19,7 @@ def tune_interpreter(source: Source) -> None:
     gc.enable()
     sys.setswitchinterval(0.05)
     if source is Source.REPLAY:  # Its latencies are the recorded ones.
-        threads.allow_waiting(0.1)
+        threads.allow_waiting(0.5)
 
 
 def run_loop(work: Coroutine[Any, Any, T]) -> T:
