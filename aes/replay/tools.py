@@ -22,7 +22,11 @@ _RUN_CONTEXTS = frozenset(("RunContext", "RunContextWrapper", "ToolContext", "To
 class ToolUse:
     def __init__(self, track: Track, name: str, arguments: dict[str, Any], code: str = "") -> None:
         self._track, self._name = track, name
-        body = {"arguments": values.encode(arguments, lossy=True), "code": code}
+        try:
+            body = {"arguments": values.encode(arguments, lossy=True), "code": code}
+        except values.Unrecordable as error:
+            track.tape.unrecordable = f"an argument of tool `{name}` cannot be compared: {error}."
+            body = {"arguments": {}, "code": code}
         self._exchange, self._answered = track.tape.play(track.channel, Request(Kind.TOOL, url=name, body=body))
         self._started = time.monotonic()
 
@@ -106,10 +110,10 @@ def _code_digest(function: Any) -> str:
 
 def _outline(node: Any) -> Any:
     if isinstance(node, list):
-        return [_outline(item) for item in node if getattr(item, "value", None) != ""]
-    if isinstance(node, ast.AST):
-        return [
-            type(node).__name__,
-            *(_outline(v) for _, v in ast.iter_fields(node) if v is not None and v != []),
-        ]
+        return [_outline(item) for item in node]
+    if isinstance(node, ast.JoinedStr):  # Some versions of Python put empty texts between its parts.
+        return ["JoinedStr", *(_outline(part) for part in node.values if getattr(part, "value", None) != "")]
+    if isinstance(node, ast.AST):  # Later versions add fields, which are empty in code that earlier ones can read.
+        fields = {name: _outline(value) for name, value in ast.iter_fields(node) if value is not None and value != []}
+        return [type(node).__name__, fields]
     return node

@@ -6,11 +6,12 @@ import datetime
 import decimal
 import enum
 import importlib
+import io
 import math
 import sys
 import types
 import uuid
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -31,7 +32,7 @@ class Unrecordable(AesError):
 
 
 def encode(value: Any, *, lossy: bool = False) -> Any:
-    """With `lossy`, for values that are only compared, any object is accepted."""
+    """With `lossy`, for values that are only compared, any object that can be looked at is accepted."""
     kind = type(value)
     if value is None or kind in (str, int, bool) or (kind is float and math.isfinite(value)):
         return value
@@ -72,7 +73,7 @@ def _content(value: Any, lossy: bool) -> Any:
         return list(value)
     if isinstance(value, BaseModel):
         return {"fields": dict(value), "set": sorted(value.model_fields_set)}
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, types.SimpleNamespace):
         return vars(value)
@@ -83,10 +84,23 @@ def _content(value: Any, lossy: bool) -> Any:
             "fields": fields,
         }
     if lossy:
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        return _state(value, _DEPTH)
+        return _likeness(value)
     raise Unrecordable(f"a {type(value).__name__} cannot be stored. Return JSON data, a dataclass or a pydantic model")
+
+
+def _likeness(value: Any) -> Any:
+    """What stands for an argument that could not be rebuilt."""
+    if isinstance(value, type | types.FunctionType | types.MethodType):
+        return getattr(value, "__qualname__", "")
+    if isinstance(value, str | int):
+        return str.__str__(value) if isinstance(value, str) else int(value)
+    if isinstance(value, io.BytesIO | io.StringIO):
+        return value.getvalue()
+    if isinstance(value, io.IOBase):
+        return name if isinstance(name := getattr(value, "name", None), str) else None
+    if isinstance(value, Iterator | AsyncIterator) and type(value).__module__ in ("builtins", "itertools"):
+        raise Unrecordable(f"a {type(value).__name__} can be read only once. Pass a list")
+    return value.tolist() if hasattr(value, "tolist") else _state(value, _DEPTH)
 
 
 def _state(value: Any, depth: int) -> Any:

@@ -177,3 +177,66 @@ def test_a_change_inside_an_argument_of_the_users_own_class_is_stale(project):
     assert project.record().code == 0
     project.edit("agent.py", "AMOUNT = 10", "AMOUNT = 1000")
     assert list(project.replay().statuses.values()) == ["stale"] * 3
+
+
+def test_a_change_to_an_argument_that_is_not_plain_data_is_stale(project):
+    project.write("one.txt", "")
+    project.write("two.txt", "")
+    project.agent("""
+        import dataclasses, io, aes, pydantic
+
+        class Tagged(str):
+            def __init__(self, text): self.language = "en"
+        class User(pydantic.BaseModel): ...
+        class Order(pydantic.BaseModel): ...
+        @dataclasses.dataclass
+        class Row:
+            id: int
+        def up(): ...
+        def down(): ...
+
+        ARGUMENTS = {
+            "bytes": (io.BytesIO(b"1"), io.BytesIO(b"2")),
+            "text": (io.StringIO("1"), io.StringIO("2")),
+            "file": (open("one.txt"), open("two.txt")),
+            "subclass": (Tagged("1"), Tagged("2")),
+            "model": (User, Order),
+            "dataclass": (Row, User),
+            "function": (up, down),
+        }
+
+        @aes.tool
+        def upload(what): return "done"
+
+        def run(message): return upload(ARGUMENTS[message][0])
+    """)
+    kinds = ("bytes", "text", "file", "subclass", "model", "dataclass", "function")
+    project.cases(*({"input": kind, "expect": {"equals": "done"}} for kind in kinds))
+    assert project.record().code == 0
+    assert project.replay().code == 0
+    project.edit("agent.py", "[message][0]", "[message][1]")
+    assert list(project.replay().statuses.values()) == ["stale"] * len(kinds)
+
+
+def test_an_argument_that_can_be_read_only_once_is_named(project):
+    project.agent("import aes\n@aes.tool\ndef save(rows): return sum(rows)\ndef run(_): return save(n for n in (1, 2))")
+    project.cases({"expect": {"equals": "3"}})
+    outcome = project.record()
+    assert outcome.code == 1
+    assert "an argument of tool `save` cannot be compared" in outcome.case["reason"]
+    assert "Pass a list" in outcome.case["reason"]
+    assert not (project.path / "recordings/suite").exists()
+
+
+def test_the_smallest_change_to_a_tools_code_is_stale(project):
+    changes = (("text[1:]", "text[:1]"), ("text.replace('a', '')", "text.replace('', 'a')"), ("[text, '']", "[text]"))
+
+    def write(side):
+        tools = "".join(f"@aes.tool\ndef t{n}(text): return {pair[side]}\n" for n, pair in enumerate(changes))
+        project.agent(f"import aes\n{tools}def run(message): return globals()[message]('ab') and 'done'")
+
+    write(0)
+    project.cases(*({"input": f"t{n}", "expect": {"equals": "done"}} for n in range(len(changes))))
+    assert project.record().code == 0
+    write(1)
+    assert list(project.replay().statuses.values()) == ["stale"] * len(changes)
