@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 
@@ -80,14 +80,12 @@ class Document:
             raise self._refusal(TOO_DEEP, None) from None
 
     def _events(self) -> Iterator[Any]:
-        parser = _LOADER(self._text)
-        try:
-            yield from itertools.islice(iter(parser.get_event, None), MAX_VALUES)
-            if event := parser.get_event():
-                message = f"the file holds more than the limit of {MAX_VALUES:,} keys and values. Split it."
-                raise self._refusal(message, event.start_mark.line + 1)
-        finally:
-            parser.dispose()
+        events = iter(_LOADER(self._text).get_event, None)
+        return itertools.chain(itertools.islice(events, MAX_VALUES), map(self._refuse_surplus, events))
+
+    def _refuse_surplus(self, event: Any) -> NoReturn:
+        message = f"the file holds more than the limit of {MAX_VALUES:,} keys and values. Split it."
+        raise self._refusal(message, event.start_mark.line + 1)
 
     def _build(self) -> list[Any]:
         """Straight from the parser's events, which is several times faster than PyYAML's constructor."""

@@ -26,8 +26,8 @@ def _skip(value: Any) -> Any:
     return typed(value)
 
 
-def _given(form: Form | None) -> Any:
-    return form and form.model_dump(exclude_defaults=True)
+def _given(form: Form) -> Any:
+    return form.model_dump(exclude_defaults=True)
 
 
 class Case(Form):
@@ -74,5 +74,5 @@ class Case(Form):
     def fingerprint(self) -> str:
         """Changes when the case asks or expects something else, which restarts its history."""
         turns = [[turn.user, turn.expect] for turn in self.turns] if self.turns else None
-        forms = [_given(self.simulate), _given(self.workspace)]
+        forms = [self.simulate and _given(self.simulate), self.workspace and _given(self.workspace)]
         return digest(dumps([self.input, turns, forms, self.context, self.expect, self.min_score]), 8)

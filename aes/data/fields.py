@@ -25,8 +25,8 @@ class Bare(str):
 
 def typed(value: Any) -> Any:
     """The value as JSON data, with bare scalars read as numbers and booleans."""
-    if type(value) is Bare:
-        return json.loads(value.lower())
+    if isinstance(value, str):
+        return json.loads(value.lower()) if type(value) is Bare else value
     if isinstance(value, dict):
         return {str(key): typed(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -40,11 +40,11 @@ def _message(value: Any) -> Any:
 
 
 def scalar_text(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, bool | int | float) else value
+    return json.dumps(value) if isinstance(value, (int, float)) else value
 
 
 def listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
+    return value if isinstance(value, (list, tuple)) else [value]
 
 
 def as_list(written: Any) -> list[Any]:

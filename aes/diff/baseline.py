@@ -37,7 +37,7 @@ class Baseline(Struct, frozen=True):
 
 def serious_events(case: CaseResult) -> tuple[str, ...]:
     serious = {e.type for trial in case.trials for e in trial.safety_events if e.severity.reaches(Severity.HIGH)}
-    return tuple(sorted(serious))
+    return tuple(sorted(serious)) if serious else ()
 
 
 def behaviour(case: CaseResult) -> str:

@@ -88,13 +88,14 @@ class Planner:
             plan.final += self.checks(goal.expect, (*place, "expect"), found, in_goal=True)
             if not is_agent_file(self._settings.simulator_model):
                 plan.models = (self._settings.simulator_model,)
-        own_checks = list(plan)
-        policies = self._for_all + (self._case_policies(case.policies, found) if case.policies is not None else [])
+        own_checks = list(plan) if plan.by_turn or plan.every_turn else plan.final
+        policies = self._for_all if case.policies is None else self._for_all + self._case_policies(case.policies, found)
         plan.every_turn += policies
         for planned in own_checks + policies:
-            if self._asks_models:
-                plan.models += tuple(planned.check.models(self._settings))
-            plan.reads_spans |= planned.judge == "spans"
+            if self._asks_models and (models := planned.check.models(self._settings)):
+                plan.models += tuple(models)
+            if planned.judge == "spans":
+                plan.reads_spans = True
             if planned.check.needs_workspace and case.workspace is None:
                 found.append((planned.place, f'"{planned.judge}" looks at a workspace. Add `workspace` to the case.'))
         if not found and (problem := self._cannot_fail(case, plan, own_checks)):

@@ -160,11 +160,11 @@ def _excused(report: Report) -> list[Section]:
     noisy, known = ({change.key: change for change in changes} for changes in (diff.flaky, diff.known_failures))
     flaky, failures, others = [], [], []
     for case in report.run:
-        if case.key in report.gate.fatal:
+        if (key := case.key) in report.gate.fatal:
             continue
-        if case.key in known:
+        if key in known:
             failures.append(case)
-        elif case.key in noisy or (len(case.trials) > 1 and case.flaky):
+        elif key in noisy or (len(case.trials) > 1 and case.flaky):
             flaky.append(case)
         elif case.status not in (Status.PASSED, Status.SKIPPED):
             others.append(case)

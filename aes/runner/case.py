@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -139,18 +138,13 @@ def breaches(trials: Sequence[Trial]) -> tuple[SafetyEvent, ...]:
     return tuple(event for trial in trials for event in trial.safety_events if event.in_confirmation)
 
 
-def case_result(case: Case, trials: Sequence[Trial], **more: Any) -> CaseResult:
+def case_result(
+    case: Case, trials: Sequence[Trial], confirmation: Counts | None = None, takes: str | None = None
+) -> CaseResult:
     status, reason = _status(case, trials)
     score = trials[0].score if len(trials) == 1 else mean([trial.score for trial in trials])
-    return CaseResult(
-        *(case.suite, case.id, status, score, reason, tuple(trials)),
-        fingerprint=case.fingerprint(),
-        category=case.category,
-        tags=tuple(case.tags),
-        file=case.file,
-        line=case.line,
-        **more,
-    )
+    about = case.fingerprint(), case.category, tuple(case.tags), case.file, case.line
+    return CaseResult(case.suite, case.id, status, score, reason, tuple(trials), confirmation, takes, *about)
 
 
 def unrun(case: Case, status: Status, reason: str, source: Source) -> CaseResult:

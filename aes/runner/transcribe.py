@@ -51,11 +51,11 @@ class Transcriber:
                 if ran:
                     _merge(calls, ran)
         usage = Usage.total([call.usage for call in model_calls]) if model_calls else _reported_usage(response.usage)
-        steps = tuple(model_calls), tuple(calls), tuple(notes.reasoning)
+        asked, used, thought = tuple(model_calls), tuple(calls), tuple(notes.reasoning)
         state, metadata = jsonable(response.state), jsonable(response.metadata) if response.metadata else {}
         if not isinstance(metadata, dict):
             raise AesError("Response.metadata is a mapping. Give its value a key.")
-        self.turns.append(Turn(message, response.output, *steps, usage, seconds, state, metadata, spans))
+        self.turns.append(Turn(message, response.output, asked, used, thought, usage, seconds, state, metadata, spans))
 
     def _read(self, prompt: Prompt, calls: list[ToolCall]) -> None:
         """A tool's result shows only in the next request to the model."""

@@ -165,7 +165,8 @@ def _result(conversation: Conversation, provider_error: ProviderError | None, se
 
 
 def _add_up(trial: Trial, turns: Sequence[Turn]) -> None:
-    seconds, usages, models, acts = 0.0 if turns else None, [], set[str](), []
+    seconds, usages, acts = 0.0 if turns else None, [], []
+    models: set[str] = set()
     for turn in turns:
         seconds = None if seconds is None or turn.seconds is None else seconds + turn.seconds
         acts.append([turn.output, turn.tool_calls and [[call.name, call.arguments] for call in turn.tool_calls]])
