@@ -46,6 +46,8 @@ class Stage(Struct, frozen=True):
     models: Models
     tools: Mapping[str, Callable[..., Any]]
     workspace: Workspace | None
+    warn: Callable[[str], None]
+    """Reaches the trial's result, as the warnings of `tape` do not where only answers are recorded."""
     notes: Notes = field(default_factory=Notes)
 
     def own_text(self, message: Any) -> Any:

@@ -26,6 +26,8 @@ from aes.settings import Settings
 MOST_ANSWER_BYTES = 64 * 2**20
 _BLANKS = ("input", "history", "messages", "context", "conversation")
 _BLANK = re.compile(r"\{\{\s*(\w+)\s*\}\}")
+_PLAIN_START = re.compile(r"\$(?:\.[\w-]+|\[\d+\])*|[\w-]+")
+"""The part of a JSONPath that comes before any wildcard or filter."""
 
 
 def _known_blanks(template: Any) -> Any:
@@ -71,6 +73,7 @@ class HttpAgent(Agent):
         if {"input", "messages"}.isdisjoint(_BLANK.findall(dumps([connection.url, self._body]))):
             raise AesError('the case\'s input would never be sent. Put "{{input}}" in `body` or `url`.')
         written = {name: getattr(connection, name) for name in ("answer", "tool_calls", "usage")}
+        written["calls_start"] = (start := _PLAIN_START.match(connection.tool_calls or "")) and start[0]
         self._paths = {name: parse(path) for name, path in written.items() if path}
 
     @asynccontextmanager
@@ -82,7 +85,7 @@ class HttpAgent(Agent):
             messages = [*history, {"role": "user", "content": given}]
             values = dict(zip(_BLANKS, (given, history, messages, stage.case.context, conversation), strict=True))
             with on(None):
-                return self._read(await self._send(client, values))
+                return self._read(await self._send(client, values), stage)
 
         async with remote.new_client({"content-type": "application/json"}) as client:
             client.headers.update(self._connection.headers)
@@ -105,7 +108,7 @@ class HttpAgent(Agent):
             raise remote.refusal(url, response, text)
         return text
 
-    def _read(self, text: str) -> Response:
+    def _read(self, text: str, stage: Stage) -> Response:
         try:
             data = json.loads(text)
         except (ValueError, RecursionError):
@@ -117,16 +120,21 @@ class HttpAgent(Agent):
         if not answers:
             raise AesError(f"its reply has nothing at {self._connection.answer}: {quote(data)}. Check `answer`.")
         calls = [c for found in self._find("tool_calls", data) for c in (found if type(found) is list else [found])]
+        if "calls_start" in self._paths and not self._find("calls_start", data, nulls=True):
+            stage.warn(
+                f"The agent's reply has nothing at {self._connection.tool_calls}, which counts as no tool calls. "
+                "Check `tool_calls`, or have the agent send an empty list."
+            )
         usage = next(iter(self._find("usage", data)), None)
         metadata = {} if "tool_calls" in self._paths else dict(UNREPORTED_TOOLS)
         return Response(answers[0] if len(answers) == 1 else answers, calls, usage, metadata=metadata)
 
-    def _find(self, name: str, data: Any) -> list[Any]:
+    def _find(self, name: str, data: Any, *, nulls: bool = False) -> list[Any]:
         try:
             found = self._paths[name].find(data) if name in self._paths else []
         except (TypeError, LookupError):  # The library indexes whatever it meets.
             return []
-        return [match.value for match in found if match.value is not None]
+        return [match.value for match in found if nulls or match.value is not None]
 
 
 def _filled(template: Any, values: dict[str, Any]) -> Any:

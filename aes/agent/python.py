@@ -66,7 +66,7 @@ class PythonAgent(Agent):
         if isinstance(value, AsyncIterator):
             value = _joined([piece async for piece in value])
         if value is None and stage.workspace is None:
-            stage.tape.warn('The agent returned None, which is judged as "null". Return its answer, or "" for none.')
+            stage.warn('The agent returned None, which is judged as "null". Return its answer, or "" for none.')
         response = value if isinstance(value, Response) else Response(value)
         return dataclasses.replace(response, output=_data(response.output))
 

@@ -49,9 +49,9 @@ class Conversation:
 
     async def hold(self, workspace: Workspace | None) -> None:
         """Never raises: it runs in a task of its own, where even SystemExit is the agent's error."""
-        harness = self.harness
-        self._stage = Stage(self.case, harness.settings, self.tape, harness.models, harness.tools, workspace)
-        TRACK.set(Track(self.tape, Channel.AGENT))
+        harness, tape = self.harness, self.tape
+        self._stage = Stage(self.case, harness.settings, tape, harness.models, harness.tools, workspace, tape.warn)
+        TRACK.set(Track(tape, Channel.AGENT))
         PRINTED.set(self.printed)
         try:
             await self._talk()

@@ -22,3 +22,21 @@ def test_a_returned_exception_is_no_answer(project):
     case = project.live().case
     assert case["status"] == "error"
     assert "ValueError('boom')" in case["reason"]
+
+
+def test_a_path_to_tool_calls_that_finds_nothing_draws_a_warning(project):
+    project.provider.script = lambda seen: Raw({"text": "Done", "calls": [], "steps": None})
+    paths = {"$.calls": False, "$.calls[*]": False, "steps": False, "$.call": True, "$.call[*]": True}
+    for number, path in enumerate(paths):
+        connection = f"{{url: '{project.provider.url}', answer: $.text, tool_calls: '{path}'}}"
+        project.write(f"{number}.yaml", f"{{protocol: http, connection: {connection}}}")
+    project.cases(*({"agent": f"{n}.yaml", "expect": {"tools": {"forbidden": ["refund"]}}} for n in range(len(paths))))
+    outcome = project.record()
+    warnings = [case["trials"][0].get("warnings", []) for case in outcome.json["cases"]]
+    assert [any("counts as no tool calls" in text for text in found) for found in warnings] == list(paths.values())
+
+
+def test_a_missing_return_draws_a_warning_where_only_answers_are_recorded(project):
+    project.agent("def run(message): pass")
+    project.cases({"replay": "answers", "expect": {"not_contains": "sorry"}})
+    assert "The agent returned None" in project.record().trial["warnings"][0]
