@@ -18,6 +18,7 @@ from aes.providers.events import is_finished
 from aes.providers.prices import price
 from aes.replay.bodies import decompress, reply_body, request_body
 from aes.replay.current import Miss, Track, on
+from aes.replay.telemetry import is_telemetry
 
 Headers = Iterable[tuple[str, str]]
 
@@ -171,11 +172,11 @@ def start(
         port = parts.port or (443 if parts.scheme == "https" else 80)
         if rules.allows(parts.hostname or "", port):
             return None
-    if rules.is_telemetry(url):
+    named = {name.lower(): value for name, value in headers}
+    if is_telemetry(method, url, named):
         return Call(track, None, Reply(200, _JSON, text=["{}"])) if tape.replays(channel) else None
     if rules.shared and rules.is_shared(url):
         track = Track(rules.shared, Channel.AGENT)
-    named = {name.lower(): value for name, value in headers}
     rules.secrets.read_headers(named.items())
     if named.get("authorization", "").startswith("AWS4-"):  # These only sign, but replay needs stand-ins for them.
         rules.secrets.variables.update(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))

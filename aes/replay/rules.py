@@ -1,7 +1,6 @@
 """What all the tapes of a run share."""
 
 import fnmatch
-import functools
 import os
 import re
 import threading
@@ -16,11 +15,6 @@ from aes.settings import Settings
 
 if TYPE_CHECKING:
     from aes.replay.tape import Tape
-
-_TELEMETRY = re.compile(
-    r"/v1/(traces(/ingest)?|metrics|logs)$|/api/public/(ingestion|otel/.*)$|/runs/(batch|multipart)$"
-    r"|://[^/]*\.(smith\.langchain\.com|posthog\.com|sentry\.io)/"
-)
 
 
 def _globs(patterns: list[str]) -> re.Pattern[str]:
@@ -60,12 +54,6 @@ class Rules:
         """Whether `expected_errors` names this call, as `URL` or `STATUS URL`."""
         url = exchange.request.url.partition("?")[0]
         return bool(self._expected.match(url) or self._expected.match(f"{exchange.reply.status} {url}"))
-
-    @staticmethod
-    @functools.lru_cache(maxsize=256)
-    def is_telemetry(url: str) -> bool:
-        """Exporters batch many trials' data in the background, so their calls are never recorded."""
-        return bool(_TELEMETRY.search(url.partition("?")[0]))
 
     def wait_for_turn(self) -> float:
         """The seconds that a live model call must wait to keep to `rate_limit`."""
