@@ -111,7 +111,7 @@ class HostedTape:
         tape = self._tape
         if self._source is not Source.RECORD:
             return
-        if problem := provider_fault(tape) or tape.unrecordable:
+        if problem := provider_fault(tape) or provider_fault(self._harness.shared.tape) or tape.unrecordable:
             raise AesError(f"not saved: {tape.redactor.text(str(problem))}")
         exchanges = tape.redacted()
         if self.status and (take_id(exchanges), self.status) != (tape.recorded.id, tape.recorded.status):

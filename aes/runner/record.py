@@ -16,7 +16,7 @@ from aes.data.verdict import Status
 from aes.diff import noise
 from aes.errors import AesError
 from aes.judge.plan import Plan
-from aes.replay.faults import has_answer, refusal, refused_call
+from aes.replay.faults import has_answer, provider_fault, refusal, refused_call
 from aes.replay.recording import DamagedRecording, read_recording, recording_path, write_recording
 from aes.replay.redact import HIDDEN
 from aes.replay.take import Recording, Take
@@ -90,15 +90,19 @@ class _CaseRecorder:
             (take, need) if need else replay for take, need, replay in zip(self.takes, needs, replays, strict=False)
         ]
         attempts = await self._run(work + [(None, EVERYTHING)] * (self.count - len(work)))
-        return await self._save(attempts, self.old.confirmation if self.old and same_requests else None)
+        carries = same_requests and (len(work) == self.count or self._counts_to_carry())
+        return await self._save(attempts, self.old.confirmation if self.old and carries else None)
 
     def _counts_to_carry(self) -> Counts | None:
-        """Failures that the baseline has not seen count on, so that nobody can re-roll until green."""
+        """A fall that the baseline has not seen counts on, so that nobody can re-roll until green.
+
+        Counts that cleared the case do not: their passes would excuse a later collapse.
+        """
         if not self.old or not self.standing or self.standing.takes == self.old.digest():
             return None
         passes = sum(take.status is Status.PASSED for take in self.takes)
         counts = Counts(passes, len(self.takes)) + (self.old.confirmation or Counts())
-        return counts if counts.passes < counts.trials else None
+        return counts if self.old.breaches or noise.moved(self.standing.counts, counts, 1) else None
 
     async def _run(self, work: list[tuple[Take | None, Collection[Channel]] | Attempt]) -> list[Attempt]:
         self.harness.check_models(self.plan)
@@ -176,6 +180,8 @@ class _CaseRecorder:
             return ""
         if attempt.tape.unrecordable:
             return attempt.tape.unrecordable
+        if fault := provider_fault(self.harness.shared.tape):  # The check replay would get the same from that tape.
+            return attempt.tape.redactor.text(f"a shared request failed: {fault}")
         if not self.job.verify:
             return None
         self.harness.shared.save()
@@ -217,10 +223,9 @@ class _CaseRecorder:
             return result.passed != recorded.passed
         old, cases = self.standing.counts, self.job.cases
         if not result.passed:
-            fell = (
-                noise.moved(old, result.counts + result.confirmation, cases)
-                and result.counts.rate < recorded.counts.rate
-            )
+            stored = recorded.counts + ((self.old and self.old.confirmation) or Counts())
+            is_news = result.counts.rate < recorded.counts.rate or not noise.moved(old, stored, cases)
+            fell = is_news and noise.moved(old, result.counts + result.confirmation, cases)
             return fell or (not old.passes and not set(result.failing) <= {*self.standing.failing, *recorded.failing})
         if recorded.passed:
             return False

@@ -20,7 +20,7 @@ from aes.store.history import NEWEST, RESERVED, History
 from aes.store.pool import Pool, pooled_baseline
 from aes.store.reports import read_report
 from aes.store.schema import StoreError
-from aes.store.snapshot import cases_of, standing_case
+from aes.store.snapshot import cases_of, latest_cases, standing_case
 
 _TREND_RUNS = 30
 _SEARCHED_RUNS = 100
@@ -120,7 +120,7 @@ def _is_report(name: str) -> bool:
 
 
 def _committed(commit: Commit) -> Run:
-    cases = cases_of(commit.baseline.cases if commit.baseline else {}, commit.recordings)
+    cases = latest_cases(commit.baseline.cases if commit.baseline else {}, commit.recordings)
     return Run(RunInfo(commit.name, source=Source.REPLAY, commit=commit.hash), cases)
 
 

@@ -1,6 +1,6 @@
 """Results rebuilt from committed files alone: a baseline and the recordings beside it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -15,11 +15,23 @@ from aes.replay.take import Recording, Take
 
 
 def cases_of(standings: Mapping[Key, Standing], recordings: Mapping[Key, Recording]) -> list[CaseResult]:
-    """Each case as it stands, with the answers of its recording. With no standings, as it was recorded."""
-    if not standings:
-        cases = [recorded_case(key, recordings[key]) for key in sorted(recordings)]
-    else:
-        cases = [standing_case(key, standing, recordings.get(key)) for key, standing in standings.items()]
+    """Each case as it stands, with the answers of its recording."""
+    return _numbered(standing_case(key, standing, recordings.get(key)) for key, standing in standings.items())
+
+
+def latest_cases(standings: Mapping[Key, Standing], recordings: Mapping[Key, Recording]) -> list[CaseResult]:
+    """The same, but a case whose takes the baseline has not seen is as it was recorded."""
+
+    def latest(key: Key) -> CaseResult:
+        standing, recording = standings.get(key), recordings.get(key)
+        if standing and (not recording or recording.digest() == standing.takes):
+            return standing_case(key, standing, recording)
+        return replace(recorded_case(key, recordings[key]), fingerprint=standing.fingerprint if standing else "")
+
+    return _numbered(map(latest, sorted({*standings, *recordings})))
+
+
+def _numbered(cases: Iterable[CaseResult]) -> list[CaseResult]:
     return [replace(case, position=position) for position, case in enumerate(cases)]
 
 

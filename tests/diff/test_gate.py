@@ -211,3 +211,31 @@ def test_an_edited_case_that_fails_is_not_excused_as_noise(gated):
     cases(gated, "a", "b", "known", context="edited")
     answer(gated, a="110", known="0")
     assert list(listed(gated.live(), "regressions")) == ["a"]
+
+
+@pytest.fixture
+def cleared(project):
+    """A recording whose one take fails, and which four passing confirmation trials have cleared."""
+    project.agent()
+    cases(project, "a")
+    answer(project)
+    project.record()
+    project.aes("baseline", "save")
+    answer(project, a="01111")
+    outcome = project.record("--all")
+    assert (outcome.code, outcome.case["confirmation"]) == (0, {"passes": 4, "trials": 4})
+    assert project.replay().code == 0
+    return project
+
+
+def test_confirmation_does_not_excuse_another_failure_of_the_same_take(cleared):
+    cleared.edit("agent.py", ".message.content", ".message.content[:0]")
+    outcome = cleared.replay()
+    assert (outcome.code, listed(outcome, "regressions")) == (1, {"a": "unconfirmed"})
+
+
+@pytest.mark.parametrize("flags", [["--all"], ["--refresh"], ["--trials", 2]])
+def test_passes_that_cleared_a_case_do_not_excuse_its_later_collapse(cleared, flags):
+    answer(cleared, a="0")
+    for outcome in (cleared.record(*flags), cleared.replay()):
+        assert (outcome.code, list(listed(outcome, "regressions"))) == (1, ["a"])

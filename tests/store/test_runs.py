@@ -160,3 +160,17 @@ def test_merge_joins_each_shard_once_and_decides_over_the_whole(scripted, projec
         assert message in refused.err
     cut = scripted.aes("merge", one, shard("cut", 2, 2, slice(0), complete=False), "--format", "json")
     assert "the run did not finish" in cut.json["gate"]["reasons"]
+
+
+def test_a_commit_whose_takes_are_newer_than_its_baseline_is_as_they_were_recorded(project, provider):
+    project.agent()
+    project.cases({"expect": {"contains": "yes"}})
+    git(project, "init")
+    for said, command in (("yes", ["baseline", "save"]), ("no", ["history"])):
+        provider.say(said)
+        project.record("--all")
+        project.aes(*command)
+        git(project, "add", ".")
+        git(project, "commit", "-m", said)
+    diff = project.aes("diff", "git:HEAD~1", "git:HEAD", "--format", "json")
+    assert (diff.code, [case["id"] for case in diff.json["regressions"]]) == (1, ["c0"])
