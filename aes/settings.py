@@ -74,7 +74,9 @@ class Settings(Form):
 
     replay: Annotated[Literal["calls", "answers"], Lowered] = "calls"
     ignore: Many[Word] = Field(default_factory=list)
-    redact: Many[Pattern] = Field(default_factory=list)
+    redact: Many[Annotated[Pattern, AfterValidator(lambda pattern: pattern.removeprefix("re:"))]] = Field(
+        default_factory=list
+    )
     recorded_tools: Many[Word] = Field(default_factory=list)
     shared_requests: Many[Word] = Field(default_factory=list)
     expected_errors: Many[Word] = Field(default_factory=list)

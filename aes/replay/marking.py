@@ -20,6 +20,8 @@ def tool(function: F) -> F:
     """
     if getattr(function, "_aes_tool", False):
         return function
+    if isinstance(function, classmethod | staticmethod):
+        return cast(F, type(function)(tool(function.__func__)))
 
     def blocking(*args: Any, **kwargs: Any) -> Any:
         if (track := current()) is None:
@@ -48,7 +50,7 @@ def tool(function: F) -> F:
         for item in await ToolUse.of(track, function, args, kwargs).run_async(gather):
             yield item
 
-    wrapper: Any = awaiting if inspect.iscoroutinefunction(function) else blocking
+    wrapper: Any = awaiting if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))) else blocking
     wrapper = functools.wraps(function)(streaming if inspect.isasyncgenfunction(function) else wrapper)
     wrapper._aes_tool = True
     return cast(F, wrapper)

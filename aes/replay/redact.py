@@ -14,7 +14,9 @@ from msgspec.structs import replace
 from aes.data.exchange import Kind, Reply, Request
 from aes.data.text import digest, dumps
 from aes.providers.events import data_of
+from aes.replay.patterns import Span, matches
 from aes.replay.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, is_secret_field, looks_secret
+from aes.replay.values import plain
 
 CREDENTIAL = "<aes:credential>"
 PLACEHOLDER = re.compile(r"<aes:[a-z]+(?::[a-z]+)?>")
@@ -37,10 +39,8 @@ _DELTA_KEYS = frozenset(
 _CONNECTIONS = ("mcp_servers", "tools", "data_sources")
 """The parts of a model request that tell the provider how to sign in to another service."""
 _TYPED_FIELDS = (("mcp", "authorization"), ("api_key", "key"))
-_ESCAPE = re.compile(r'(\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])')
 _JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
 _LETTERS = str.maketrans("0123456789", "ghijklmnop")
-Span = tuple[int, int, str]
 
 
 class Redactor:
@@ -91,6 +91,8 @@ class Redactor:
 
     def learn(self, request: Request, reply: Reply) -> None:
         """Note the credentials that an exchange names as such, in its URL or in fields like `access_token`."""
+        if request.kind is Kind.ANSWER and reply.json:
+            self._fields(reply.json.get("tool_calls"))
         if request.kind not in (Kind.HTTP, Kind.TOOL):
             return
         if "?" in request.url:
@@ -101,8 +103,8 @@ class Redactor:
                 self.secrets.never(model)
         elif not request.api:
             self._fields(request.body)
-            with contextlib.suppress(ValueError, RecursionError):
-                self._fields(json.loads("".join(reply.text)) if reply.text else reply.json)
+            with contextlib.suppress(RecursionError):
+                self._fields("".join(reply.text) if reply.text else reply.json)
 
     def request(self, request: Request) -> Request:
         url = self._url(request.url) if request.kind is Kind.HTTP else request.url
@@ -140,13 +142,24 @@ class Redactor:
         if isinstance(body, list):
             for item in body:
                 self._fields(item)
+        elif self.secrets and isinstance(body, str):
+            self.secrets.read_urls(body)
+            if body.lstrip()[:1] in ("{", "["):
+                with contextlib.suppress(ValueError, RecursionError):
+                    self._fields(json.loads(body))
         elif self.secrets and isinstance(body, dict):
             for name, item in body.items():
                 if isinstance(item, str):
-                    if is_secret_field(name, item) or (body.get("type"), name) in _TYPED_FIELDS or _JWT.fullmatch(item):
+                    if (
+                        is_secret_field(name.lstrip("_"), item)
+                        or (body.get("type"), name) in _TYPED_FIELDS
+                        or _JWT.fullmatch(item)
+                    ):
                         self.secrets.sent(item)
                 elif name == "headers" and isinstance(item, dict):
                     self.secrets.read_headers(pair for pair in item.items() if isinstance(pair[1], str))
+                elif name == "auth" and isinstance(pair := plain(item), list) and pair and isinstance(pair[-1], str):
+                    self.secrets.sent(pair[-1])
                 self._fields(item)
 
     def _spans(self, text: str) -> list[Span]:
@@ -159,7 +172,7 @@ class Redactor:
             if path in text:
                 found += [(*match.span(), name) for match in re.finditer(rf"{re.escape(path)}(?![\w-])", text)]
         for pattern in self.patterns:
-            found += [(start, end, self._name(value)) for start, end, value in _matches(pattern, text) if value]
+            found += [(start, end, self._name(value)) for start, end, value in matches(pattern, text) if value]
         if not found:
             return found
         found += [(*match.span(), match[0]) for match in PLACEHOLDER.finditer(text)]
@@ -215,24 +228,6 @@ class Redactor:
             else:
                 hidden.append(self.text(event) if data is None else event)
         return hidden
-
-
-def _matches(pattern: re.Pattern[str], text: str) -> list[Span]:
-    """Tool arguments and results are often JSON inside a string, so a pattern also sees through its escapes."""
-    found = [(*match.span(), match[0]) for match in pattern.finditer(text)]
-    if "\\" not in text or not text.lstrip().startswith(("{", "[")):
-        return found
-    plain: list[str] = []
-    places: list[int] = []
-    inside: set[int] = set()
-    for index, part in enumerate(_ESCAPE.split(text)):
-        start = places.pop() if places else 0
-        end = start + len(part)
-        plain.append(json.loads(f'"{part}"') if index % 2 else part)
-        places += [start, end] if index % 2 else range(start, end + 1)
-        inside.update(range(start + 1, end) if index % 2 else ())
-    unescaped = [(places[match.start()], places[match.end()], match[0]) for match in pattern.finditer("".join(plain))]
-    return unescaped + [span for span in found if span[0] not in inside]
 
 
 def _deltas(data: Any, strand: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], dict[str, Any], str]]:

@@ -102,10 +102,13 @@ class Secrets:
             if is_secret_name(name) and not (os.path.isabs(value) and os.path.exists(value)):
                 self.add(value.strip())
                 self._environment[name] = value.strip()
-            for password in _URL_PASSWORD.findall(value):
-                self.add(password)
+            self.read_urls(value)
             if "WEBHOOK" in name.upper() and (hook := _WEBHOOK_TOKEN.fullmatch(value.strip())):
                 self.add(hook[1])
+
+    def read_urls(self, text: str) -> None:
+        for password in _URL_PASSWORD.findall(text):
+            self.add(password)
 
     def sent(self, value: str) -> None:
         self.add(value)

@@ -189,6 +189,14 @@ class Tape:
             redactor.learn(exchange.request, exchange.reply)
         return tuple(replace(e, request=redactor.request(e.request), reply=redactor.reply(e.reply)) for e in exchanges)
 
+    def holds_unredacted(self) -> bool:
+        """Whether the take is older than a pattern that would have hidden some of it."""
+        redactor = Redactor(None, self.rules.patterns, "", {})
+        return any(
+            redactor.request(e.request) != e.request or redactor.reply(e.reply) != e.reply
+            for e in self.recorded.exchanges
+        )
+
     def _refuse_late(self, what: str) -> NoReturn:
         if self.key:
             self.rules.late.setdefault(self.key, self.redactor.text(what))

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 
 _OTLP = re.compile(r"POST .*/v1/(traces|metrics|logs)")
+_EXPORTER = "OTel-OTLP"
 _VENDORS = re.compile(
     r"""POST\ .*/(v1/traces/ingest | api/public/(ingestion|otel/.*) | runs/(batch|multipart))
     | POST\ \w+://[^/]*\.sentry\.io/api/\d+/envelope/
@@ -22,8 +23,8 @@ _VENDORS = re.compile(
 def is_telemetry(method: str, url: str, headers: Mapping[str, str]) -> bool:
     """The headers' names are in lower case."""
     vendor, otlp = _endpoint(f"{method.upper()} {url.partition('?')[0]}")
-    return vendor or (
-        otlp and ("protobuf" in headers.get("content-type", "") or "otel" in headers.get("user-agent", "").lower())
+    return (
+        vendor or (otlp and "protobuf" in headers.get("content-type", "")) or _EXPORTER in headers.get("user-agent", "")
     )
 
 

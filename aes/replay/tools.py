@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import contextlib
 import functools
 import inspect
 import textwrap
@@ -13,8 +14,10 @@ from aes.data.exchange import Ending, Kind, Reply, Request
 from aes.data.result import Drift
 from aes.data.text import digest
 from aes.replay import values
+from aes.replay.arguments import comparable, is_users
 from aes.replay.current import Abort, Track, on
 
+_PASSES_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _RUN_CONTEXTS = frozenset(("RunContext", "RunContextWrapper", "ToolContext", "ToolRuntime"))
 """What frameworks pass to a tool beside its arguments. Each holds the whole run."""
 
@@ -23,7 +26,7 @@ class ToolUse:
     def __init__(self, track: Track, name: str, arguments: dict[str, Any], code: str = "") -> None:
         self._track, self._name = track, name
         try:
-            body = {"arguments": values.encode(arguments, lossy=True), "code": code}
+            body = {"arguments": comparable(arguments), "code": code}
         except values.Unrecordable as error:
             track.tape.unrecordable = f"an argument of tool `{name}` cannot be compared: {error}."
             body = {"arguments": {}, "code": code}
@@ -32,6 +35,8 @@ class ToolUse:
 
     @classmethod
     def of(cls, track: Track, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
+        while isinstance(function, functools.partial):
+            function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs
         bound = inspect.signature(function).bind(*args, **kwargs)
         bound.apply_defaults()
         arguments = {
@@ -39,7 +44,7 @@ class ToolUse:
             for name, value in bound.arguments.items()
             if name not in ("self", "cls") and type(value).__name__ not in _RUN_CONTEXTS
         }
-        return cls(track, function.__name__, arguments, _code_digest(inspect.unwrap(function)))
+        return cls(track, _name(function), arguments, _code(function))
 
     def run(self, live: Callable[[], Any]) -> Any:
         if self._answered:
@@ -81,13 +86,41 @@ class ToolUse:
         try:
             ((outcome, data),) = (self._exchange.reply.json or {"unfinished": None}).items()
             value = values.decode(data)
-        except (values.Unrecordable, ValueError, TypeError) as error:
+        except (values.Unrecordable, LookupError, ValueError, TypeError) as error:
             raise tape.miss(channel, Drift(f"the result of tool `{self._name}` cannot be restored: {error}")) from None
         if outcome == "unfinished":
             raise Abort(f"tool `{self._name}` had not returned when the recorded trial ended")
         if outcome == "raises":
             raise value
         return iter(value) if outcome == "items" else value
+
+
+def _name(function: Any) -> str:
+    """A wrapper that only passes its arguments on goes by the name of what it wraps."""
+    inner = inspect.unwrap(function)
+    named = not hasattr(inner, "__code__") or inner.__code__.co_argcount or not inner.__code__.co_flags & _PASSES_ON
+    if inner is function and not named and len(held := _enclosed(inner)) == 1 and held[0] is not inner:
+        return _name(held[0])
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _code(function: Any) -> str:
+    """Also that of the functions which it encloses, as a decorator does that has no `functools.wraps`."""
+    inner = inspect.unwrap(function)
+    layers = [inner if hasattr(inner, "__name__") else type(inner).__call__]
+    for layer in layers:
+        layers += [held for held in _enclosed(layer) if held not in layers]
+    own = filter(is_users, layers[1:])
+    return _code_digest(layers[0]) + "".join(f" {layer.__name__}:{_code_digest(layer)}" for layer in own)
+
+
+def _enclosed(function: Any) -> list[Any]:
+    found = []
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            if inspect.isfunction(cell.cell_contents):
+                found.append(inspect.unwrap(cell.cell_contents))
+    return found
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from aes.data.exchange import Exchange
 from aes.data.result import CaseResult, Drift, Key, Source
+from aes.data.text import count
 from aes.data.verdict import Status
 from aes.diff.summary import mean
 from aes.errors import AesError
@@ -52,6 +53,8 @@ def forecast(settings: Settings, choice: Choice, *, everything: bool) -> tuple[l
         result, recorded = results[case.key], takes[case.key]
         drift = (Drift("--all or --refresh was given"),) if everything else _drift(result, bool(recorded))
         if not drift:
+            if "trials" in settings.forced and (surplus := len(recorded) - (wanted(harness, case) or 1)) > 0:
+                needs.append(Need(case.key, (Drift(f"--trials would drop {count(surplus, 'take')}"),), 0, 0))
             continue
         unrecorded = max((wanted(harness, case) or 1) - len(recorded), 0)
         need = Need(case.key, drift, usual_calls and usual_calls * unrecorded, usual_cost and usual_cost * unrecorded)

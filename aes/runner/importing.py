@@ -15,6 +15,7 @@ from aes.errors import AesError
 from aes.files import shown, write_text
 from aes.replay.answers import answer_reply, answer_request
 from aes.replay.recording import recording_path, write_recording
+from aes.replay.redact import HIDDEN
 from aes.replay.rules import Rules
 from aes.replay.take import Recording, Take, take_id
 from aes.replay.tape import PROJECT, Tape
@@ -39,9 +40,9 @@ def import_logs(files: Sequence[Path], suite: str, settings: Settings) -> tuple[
     logs = [logged for file in files for logged in read_log(file)]
     rules, seen, lines = Rules(settings), Counter[str](), [_HEAD]
     for logged in logs:
-        seen[logged.id] += 1
-        case_id = logged.id if seen[logged.id] == 1 else f"{logged.id}~{seen[logged.id]}"
-        recording, messages = _recording(logged, rules)
+        recording, name, messages = _redacted(logged, rules)
+        seen[name] += 1
+        case_id = name if seen[name] == 1 else f"{name}~{seen[name]}"
         write_recording(recording_path(settings.recordings_path, (suite, case_id)), recording, (suite, case_id))
         lines.append(f"  - id: {_scalar(case_id)}\n    turns:\n")
         lines += [f"      - user: {_scalar(message)}\n" for message in messages]
@@ -49,20 +50,25 @@ def import_logs(files: Sequence[Path], suite: str, settings: Settings) -> tuple[
     return path, len(logs)
 
 
-def _recording(logged: Logged, rules: Rules) -> tuple[Recording, list[Any]]:
+def _redacted(logged: Logged, rules: Rules) -> tuple[Recording, str, list[Any]]:
+    """A conversation's recording, id and user's messages."""
     salt = secrets.token_hex(8)
     tape = Tape(rules, salt=salt)
     rules.secrets.read_environment()
     redactor = tape.redactor.without(path=PROJECT)
+    replies = [Reply(json=answer_reply(Response(turn.output, turn.tool_calls))) for turn in logged.turns]
+    for reply in replies:
+        redactor.learn(answer_request(None), reply)
     messages = [redactor.value(turn.message) for turn in logged.turns]
     history: list[dict[str, Any]] = []
     for tape.turn, (message, turn) in enumerate(zip(messages, logged.turns, strict=True), 1):
         exchange, _ = tape.play(Channel.AGENT, answer_request(message, history))
-        exchange.reply = Reply(json=answer_reply(Response(turn.output, turn.tool_calls)))
+        exchange.reply = replies[tape.turn - 1]
         history += [{"role": "user", "content": message}, {"role": "assistant", "content": as_text(turn.output)}]
     exchanges = tape.redacted()
     answers = tuple(exchange.reply.json["output"] for exchange in exchanges)
-    return Recording(salt=salt, takes=(Take(id=take_id(exchanges), answers=answers, exchanges=exchanges),)), messages
+    recording = Recording(salt=salt, takes=(Take(id=take_id(exchanges), answers=answers, exchanges=exchanges),))
+    return recording, HIDDEN.sub("redacted", redactor.text(logged.id)), messages
 
 
 def _scalar(value: Any) -> str:

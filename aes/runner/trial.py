@@ -106,6 +106,8 @@ async def _attempt(harness: Harness, case: Case, plan: Plan, tape: Tape) -> Atte
     harness.rules.open_tapes.add(tape)
     if tape.redactor.patterns:  # What the case itself says can be put back into recorded answers.
         tape.redactor.value([case.input, case.context, case.expect, [[t.user, t.expect] for t in case.turns or ()]])
+        if not tape.live and tape.holds_unredacted():
+            tape.warn("The recording holds text that `redact` matches. Replace it with: aes record --all")
     if import_misses := harness.shared.import_misses:
         tape.misses[Channel.AGENT] = import_misses
     set_up = ""

@@ -184,6 +184,9 @@ def test_a_change_to_an_argument_that_is_not_plain_data_is_stale(project):
     project.write("two.txt", "")
     project.agent("""
         import dataclasses, io, aes, pydantic
+        from email.mime.multipart import MIMEMultipart
+        from email.mime.text import MIMEText
+        from xml.etree.ElementTree import fromstring
 
         class Tagged(str):
             def __init__(self, text): self.language = "en"
@@ -192,6 +195,15 @@ def test_a_change_to_an_argument_that_is_not_plain_data_is_stale(project):
         @dataclasses.dataclass
         class Row:
             id: int
+        class Priced:
+            def __init__(self, amount): self.id, self._amount = 7, amount
+            @property
+            def amount(self): return self._amount
+        def mail(text, to="a@shop.example"):
+            message = MIMEMultipart(_subparts=[MIMEText(text)])
+            message["To"] = to
+            message.as_string()
+            return message
         def up(): ...
         def down(): ...
 
@@ -203,6 +215,10 @@ def test_a_change_to_an_argument_that_is_not_plain_data_is_stale(project):
             "model": (User, Order),
             "dataclass": (Row, User),
             "function": (up, down),
+            "property": (Priced(1), Priced(2)),
+            "mail": (mail("1"), mail("2")),
+            "addressee": (mail("1"), mail("1", "b@shop.example")),
+            "xml": (fromstring("<a><b>1</b></a>"), fromstring("<a><b>2</b></a>")),
         }
 
         @aes.tool
@@ -211,6 +227,7 @@ def test_a_change_to_an_argument_that_is_not_plain_data_is_stale(project):
         def run(message): return upload(ARGUMENTS[message][0])
     """)
     kinds = ("bytes", "text", "file", "subclass", "model", "dataclass", "function")
+    kinds += ("property", "mail", "addressee", "xml")
     project.cases(*({"input": kind, "expect": {"equals": "done"}} for kind in kinds))
     assert project.record().code == 0
     assert project.replay().code == 0
@@ -240,3 +257,84 @@ def test_the_smallest_change_to_a_tools_code_is_stale(project):
     assert project.record().code == 0
     write(1)
     assert list(project.replay().statuses.values()) == ["stale"] * len(changes)
+
+
+def test_a_tool_is_known_by_its_own_name_and_code_however_it_is_wrapped(project):
+    project.agent("""
+        import aes, functools
+
+        AMOUNT = 1
+
+        def logged(function):
+            def wrapper(*args): return function(*args)
+            return wrapper
+
+        @aes.tool
+        @logged
+        def wrapped(n): return n + 10
+
+        def add(a, b): return a + b
+
+        class Pay:
+            async def __call__(self, n): return n + 10
+            @aes.tool
+            @classmethod
+            def back(cls, n): return n + 10
+
+        def nested():
+            def helper(n): return n + 10
+            @aes.tool
+            def again(n): return again(n - 1) if n else helper(n)
+            return again
+
+        TOOLS = {"wrapped": wrapped, "add": aes.tool(functools.partial(add, AMOUNT)), "Pay": aes.tool(Pay()),
+                 "back": Pay.back, "again": nested()}
+
+        def run(message): return TOOLS[message](1)
+    """)
+    names = ["wrapped", "add", "Pay", "back", "again"]
+    project.cases(*({"input": name, "expect": {"tools": {"required": [name]}}} for name in names))
+    assert (project.record().code, project.replay().code) == (0, 0)
+    project.edit("agent.py", "+ 10", "+ 20")
+    project.edit("agent.py", "AMOUNT = 1", "AMOUNT = 2")
+    assert list(project.replay().statuses.values()) == ["stale"] * len(names)
+
+
+def test_default_values_time_zones_and_os_errors_come_back_whole(project):
+    project.agent("""
+        import aes, collections, datetime, zoneinfo
+
+        class Refused(OSError):
+            def __init__(self, *args, response=None): super().__init__(*args)
+
+        @aes.tool
+        def fetch():
+            return collections.defaultdict(list), datetime.datetime(2024, 1, 1, tzinfo=zoneinfo.ZoneInfo("Europe/Oslo"))
+        @aes.tool
+        def refuse(): raise Refused("503 Server Error")
+
+        def run(message):
+            found, day = fetch()
+            try:
+                refuse()
+            except OSError as error:
+                return f"{found['none']} {day + datetime.timedelta(180):%z} {error}"
+    """)
+    project.cases({"expect": {"equals": "[] +0200 503 Server Error"}})
+    assert (project.record().code, project.replay().code) == (0, 0)
+
+
+def test_a_failed_shared_request_never_replaces_a_recording(project):
+    project.provider.script = lambda seen: Raw({})
+    project.agent(
+        f"import httpx2\ndef run(message): return str(httpx2.get('{project.provider.url}/config').is_success)"
+    )
+    project.settings('shared_requests = ["*/config"]')
+    project.cases({"expect": {"regex": "True|False"}})
+    assert project.record().code == 0
+    saved = project.read("recordings/suite/c0.json")
+    project.provider.script = lambda seen: Raw({}, status=503)
+    outcome = project.record("--all")
+    assert outcome.code == 1
+    assert "a shared request failed" in outcome.case["reason"]
+    assert project.read("recordings/suite/c0.json") == saved

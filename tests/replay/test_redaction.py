@@ -190,3 +190,66 @@ def test_a_pattern_sees_through_the_escapes_of_json_in_a_string(project, agent):
         "name": '😀 "…"',
         "to": "C:\\x\n…",
     }
+
+
+@pytest.mark.parametrize("prefix", ["", "re:"])
+def test_a_pattern_sees_through_the_escapes_of_a_url(project, prefix):
+    project.provider.script = lambda seen: Raw({"path": seen.path})
+    project.agent(f"""
+        import httpx2, urllib.parse
+        NAME = "Zoë Roe"
+        def run(message):
+            return httpx2.get("{project.provider.url}/users/" + urllib.parse.quote(NAME)).text
+    """)
+    project.settings(f"redact = ['{prefix}Zoë R[a-z]+']")
+    project.cases({"expect": {"contains": "users"}})
+    assert (project.record().code, project.replay().code) == (0, 0)
+    assert "Roe" not in project.on_disk()
+    project.edit("agent.py", "Roe", "Rix")
+    assert project.replay().statuses == {"c0": "stale"}
+
+
+def test_a_recording_that_is_older_than_a_pattern_draws_a_warning(project):
+    project.agent()
+    project.provider.say("It is cust_777.")
+    project.cases({"expect": {"contains": "It is"}})
+    project.record()
+    project.settings("redact = ['cust_[0-9]+']")
+    assert "holds text that `redact` matches" in project.replay().trial["warnings"][0]
+    project.record("--all")
+    assert not project.replay().trial.get("warnings")
+
+
+def test_passwords_in_a_marked_tools_data_are_nowhere(project):
+    project.agent("""
+        import aes, json
+
+        class Client:
+            def __init__(self): self.auth, self._api_key = ("shop", "Hunter2-pair-1"), "Hunter2-private-2"
+            @property
+            def ready(self): return True
+
+        @aes.tool
+        def connect(client, addresses): return json.dumps({"access_token": "Hunter2-result-4"})
+
+        def run(message): return connect(Client(), ["postgres://shop:Hunter2-url-3@db/shop"]) and "done"
+    """)
+    project.cases({"expect": {"equals": "done"}})
+    assert (project.record().code, project.replay().code) == (0, 0)
+    assert "Hunter2" not in project.on_disk()
+
+
+def test_an_imported_log_loses_its_credentials_and_a_redacted_id(project):
+    arguments = json.dumps({"access_token": "Hunter2-argument-1"})
+    messages = [
+        {"role": "user", "content": "Use Hunter2-argument-1"},
+        {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "renew", "arguments": arguments}}]},
+        {"role": "tool", "tool_call_id": "1", "content": json.dumps({"access_token": "Hunter2-result-2"})},
+        {"role": "assistant", "content": "Done."},
+    ]
+    log = project.write("log.jsonl", json.dumps({"id": "cust_777", "messages": messages}))
+    project.settings("redact = ['cust_[0-9]+']")
+    assert project.aes("import", "log.jsonl").code == 0
+    log.unlink()
+    assert project.replay().statuses == {"redacted": "pending"}
+    assert not re.search("Hunter2|cust_777", project.on_disk() + project.read("cases/log.yaml"))

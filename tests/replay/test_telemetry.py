@@ -1,7 +1,8 @@
 """Exporters' calls stay out of recordings, and calls that only look like theirs do not."""
 
 EXPORTS = (
-    "POST https://collector.example/v1/traces application/x-protobuf",
+    "POST https://collector.example/v1/traces content-type=application/x-protobuf",
+    "POST https://collector.example/ingest user-agent=OTel-OTLP-Exporter-Python/1.0",
     "POST https://api.openai.com/v1/traces/ingest",
     "POST https://langfuse.example/api/public/ingestion",
     "POST https://api.smith.langchain.com/runs/multipart",
@@ -13,7 +14,7 @@ EXPORTS = (
 )
 OWN_CALLS = (
     "GET https://shop.example/v1/logs",
-    "POST https://shop.example/v1/metrics application/json",
+    "POST https://shop.example/v1/metrics content-type=application/json",
     "GET https://shop.example/runs/batch",
     "GET https://api.smith.langchain.com/commits/shop/support/latest",
     "POST https://api.smith.langchain.com/runs/query",
@@ -30,7 +31,7 @@ def test_a_change_to_a_call_is_stale_unless_an_exporter_makes_it(project):
 
         def run(message):
             method, url, *kind = message.split()
-            response = client.request(method, url, params={"n": 1}, headers={"content-type": "".join(kind)})
+            response = client.request(method, url, params={"n": 1}, headers=dict(h.split("=") for h in kind))
             return str(response.status_code)
     """)
     project.cases(*({"input": call, "expect": {"equals": "200"}} for call in EXPORTS + OWN_CALLS))

@@ -244,3 +244,10 @@ def test_the_terminal_says_what_became_of_the_recording(project):
     project.record()
     project.provider.say(Raw({}, 401))
     assert "The old recording stands." in project.aes("record", "--all").out
+
+
+def test_a_dry_run_says_that_takes_would_be_dropped(project):
+    project.agent("def run(message): return 'ok'")
+    project.cases({"expect": {"equals": "ok"}})
+    project.record("--trials", 3)
+    assert "--trials would drop 2 takes" in project.aes("record", "--dry-run", "--trials", 1).out
