@@ -24,12 +24,13 @@ def _likeness(value: Any) -> Any:
         return str.__str__(value) if isinstance(value, str) else int(value)
     if isinstance(value, io.BytesIO | io.StringIO):
         return value.getvalue()
-    if isinstance(value, io.IOBase):
+    if isinstance(value, io.IOBase) and not is_users(type(value)):
         return name if isinstance(name := getattr(value, "name", None), str) else None
     if isinstance(value, Iterator | AsyncIterator) and type(value).__module__ in ("builtins", "itertools"):
         raise Unrecordable(f"a {type(value).__name__} can be read only once. Pass a list")
     if hasattr(type(value), "get_payload"):  # An email, whose parts are divided by a random boundary.
-        headers = [[name, str(text)] for name, text in value.items() if "boundary=" not in str(text)]
+        boundary = value.get_boundary()
+        headers = [[name, str(text).replace(boundary or "", "")] for name, text in value.items()]
         return {"headers": headers, "body": value.get_payload()}
     if hasattr(type(value), "makeelement"):
         return {"tag": value.tag, "attributes": dict(value.attrib), "text": [value.text, value.tail], "in": list(value)}

@@ -199,6 +199,8 @@ def test_a_change_to_an_argument_that_is_not_plain_data_is_stale(project):
             def __init__(self, amount): self.id, self._amount = 7, amount
             @property
             def amount(self): return self._amount
+        class Stream(io.RawIOBase):
+            def __init__(self, source): self.source = source
         def mail(text, to="a@shop.example"):
             message = MIMEMultipart(_subparts=[MIMEText(text)])
             message["To"] = to
@@ -218,6 +220,8 @@ def test_a_change_to_an_argument_that_is_not_plain_data_is_stale(project):
             "property": (Priced(1), Priced(2)),
             "mail": (mail("1"), mail("2")),
             "addressee": (mail("1"), mail("1", "b@shop.example")),
+            "header": (mail("1", "boundary=1"), mail("1", "boundary=2")),
+            "stream": (Stream(1), Stream(2)),
             "xml": (fromstring("<a><b>1</b></a>"), fromstring("<a><b>2</b></a>")),
         }
 
@@ -227,7 +231,7 @@ def test_a_change_to_an_argument_that_is_not_plain_data_is_stale(project):
         def run(message): return upload(ARGUMENTS[message][0])
     """)
     kinds = ("bytes", "text", "file", "subclass", "model", "dataclass", "function")
-    kinds += ("property", "mail", "addressee", "xml")
+    kinds += ("property", "mail", "addressee", "header", "stream", "xml")
     project.cases(*({"input": kind, "expect": {"equals": "done"}} for kind in kinds))
     assert project.record().code == 0
     assert project.replay().code == 0
