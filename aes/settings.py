@@ -49,6 +49,11 @@ ModelEntry = Annotated[ModelForm, BeforeValidator(lambda v: {"model": v} if isin
 Mode = Literal["dev", "dev+process", "validation", "monitoring"]
 
 
+def _without_prefix(pattern: Any) -> Any:
+    """`ignore` needs this prefix, so it is also written where it would match nothing."""
+    return pattern.removeprefix("re:") if isinstance(pattern, str) else pattern
+
+
 class Settings(Form):
     agent: Word | None = None
     cases: Word = "cases"
@@ -74,9 +79,7 @@ class Settings(Form):
 
     replay: Annotated[Literal["calls", "answers"], Lowered] = "calls"
     ignore: Many[Word] = Field(default_factory=list)
-    redact: Many[Annotated[Pattern, AfterValidator(lambda pattern: pattern.removeprefix("re:"))]] = Field(
-        default_factory=list
-    )
+    redact: Many[Annotated[Pattern, BeforeValidator(_without_prefix)]] = Field(default_factory=list)
     recorded_tools: Many[Word] = Field(default_factory=list)
     shared_requests: Many[Word] = Field(default_factory=list)
     expected_errors: Many[Word] = Field(default_factory=list)

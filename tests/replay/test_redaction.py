@@ -253,3 +253,14 @@ def test_an_imported_log_loses_its_credentials_and_a_redacted_id(project):
     log.unlink()
     assert project.replay().statuses == {"redacted": "pending"}
     assert not re.search("Hunter2|cust_777", project.on_disk() + project.read("cases/log.yaml"))
+
+
+def test_a_pattern_is_checked_without_its_prefix(project):
+    project.agent("def run(message): return 'CUST_777'")
+    project.cases({"expect": {"not_contains": "sorry"}})
+    project.settings("redact = ['re:(?i)cust_[0-9]+']")
+    assert project.live().code == 0
+    assert "CUST_777" not in project.on_disk()
+    project.edit("aes.toml", "(?i)", "*")
+    outcome = project.aes("run")
+    assert (outcome.code, "is not a regular expression" in outcome.err) == (2, True)
