@@ -48,11 +48,13 @@ class Recording(Struct, frozen=True, kw_only=True):
     takes: tuple[Take, ...]
 
     def ended_as(self, trials: Sequence[Trial]) -> bool:
-        """Whether each take's replay has the status that it was recorded with, and any failure is the same one."""
-        return all(
-            trial.status is take.status and (trial.status is Status.PASSED or trial.behaviour == take.behaviour)
-            for trial, take in zip(trials, self.takes, strict=True)
-        )
+        """Whether each take had, when it was recorded, the status that its replay has now."""
+        return all(trial.status is take.status for trial, take in zip(trials, self.takes, strict=True))
+
+    def failed_as(self, trials: Sequence[Trial]) -> bool:
+        """Whether each replay that did not pass has the answers and tool calls that its take was recorded with."""
+        pairs = zip(trials, self.takes, strict=True)
+        return all(trial.status is Status.PASSED or trial.behaviour == take.behaviour for trial, take in pairs)
 
     def digest(self, first: int | None = None) -> str:
         return digest("".join(take.id for take in self.takes[:first]))

@@ -58,6 +58,8 @@ def replayed_result(case: Case, trials: Sequence[Trial], recording: Recording) -
     # The counts were taken with the code and checks of the time. They say nothing once takes end otherwise.
     as_recorded = recording.ended_as(trials)
     confirmation = recording.confirmation if as_recorded or recording.confirmation is None else Counts()
+    if confirmation and not recording.failed_as(trials):  # Its passes cleared another failure. The rest still counts.
+        confirmation = Counts(0, confirmation.trials - confirmation.passes)
     if as_recorded and recording.breaches:
         add_breaches(trials, recording.breaches)
     return case_result(case, trials, takes=recording.digest(), confirmation=confirmation)

@@ -239,3 +239,15 @@ def test_passes_that_cleared_a_case_do_not_excuse_its_later_collapse(cleared, fl
     answer(cleared, a="0")
     for outcome in (cleared.record(*flags), cleared.replay()):
         assert (outcome.code, list(listed(outcome, "regressions"))) == (1, ["a"])
+
+
+def test_a_confirmed_fall_stays_red_when_the_failing_answer_changes(project):
+    project.agent()
+    cases(project, "a")
+    answer(project, a="1111111000")
+    project.record("--trials", 10)
+    project.aes("baseline", "save")
+    answer(project, a="0")
+    assert listed(project.record("--all", "--trials", 1), "regressions") == {"a": "significant"}
+    project.edit("agent.py", ".message.content", ".message.content[:0]")
+    assert listed(project.replay(), "regressions") == {"a": "significant"}
