@@ -64,13 +64,12 @@ def test_any_change_to_a_request_is_a_miss(path, around, old, new):
     assert tape.misses[Channel.AGENT]
 
 
-@given(st.data())
-def test_a_damaged_recording_is_named_and_never_crashes(path, data):
+def test_a_damaged_recording_is_named_and_never_crashes(path):
     replaying(path, [(["a" * 300], b"{}"), (["a" * 300, "b"], b"text")])
     text = path.read_text()
-    start_at = data.draw(st.integers(0, len(text) - 3))
-    with pytest.raises(DamagedRecording, match="aes record"):
-        parse_recording(text[:start_at], path)
+    for length in range(len(text) - 2):
+        with pytest.raises(DamagedRecording, match="aes record"):
+            parse_recording(text[:length], path)
 
 
 @given(st.lists(st.text(min_size=1, max_size=300) | st.sampled_from(["A", "a", "..", "con", "a/b", "a."]), unique=True))
