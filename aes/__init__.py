@@ -6,12 +6,12 @@ from aes.version import __version__
 
 if TYPE_CHECKING:
     from aes.api import Runner, load_cases
+    from aes.capture.marking import tool
     from aes.data.case import Case
     from aes.data.transcript import Response
     from aes.errors import AesError
+    from aes.judge.checks.sentences import sentence
     from aes.judge.registry import register_judge
-    from aes.judge.sentences import sentence
-    from aes.replay.marking import tool
     from aes.suite.python import case, examples
 
 __all__ = [
@@ -38,8 +38,8 @@ _HOMES = {
     "examples": "aes.suite.python",
     "load_cases": "aes.api",
     "register_judge": "aes.judge.registry",
-    "sentence": "aes.judge.sentences",
-    "tool": "aes.replay.marking",
+    "sentence": "aes.judge.checks.sentences",
+    "tool": "aes.capture.marking",
 }
 
 

@@ -16,10 +16,10 @@ from aes.errors import AesError, InvalidInput, Problem
 from aes.judge.plan import Planner
 from aes.judge.registry import add_judge, new_judges
 from aes.report import Report, save
-from aes.runner.harness import Given, Harness
 from aes.runner.job import Job
 from aes.runner.run import ended, new_run
 from aes.runner.schedule import run_cases
+from aes.runner.trial.harness import Given, Harness
 from aes.settings import load_settings
 from aes.suite.load import load
 

@@ -11,7 +11,7 @@ import yaml
 
 from aes.data.fields import Bare, Location, unseen_cause
 from aes.errors import InvalidInput, Problem
-from aes.files import read_text, shown
+from aes.runtime.files import read_text, shown
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 100

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 from pydantic import BaseModel, ValidationError
 
-from aes import threads
 from aes.data.exchange import Kind, Request
 from aes.data.text import as_text, clip, fields_of, jsonable, quote
 from aes.data.transcript import Usage
@@ -17,6 +16,7 @@ from aes.errors import AesError, ProviderError, suggestion
 from aes.providers.prices import price
 from aes.replay.current import current
 from aes.replay.faults import retry_after
+from aes.runtime import threads
 from aes.settings import ModelForm, Settings, unset_variables
 
 Answer = TypeVar("Answer", bound=BaseModel)

@@ -15,8 +15,8 @@ from aes.errors import AesError
 if TYPE_CHECKING:
     from aes.data.case import Case
     from aes.data.result import Drift, Source
-    from aes.runner.harness import Harness
     from aes.runner.hosted import HostedCases, HostedTape
+    from aes.runner.trial.harness import Harness
 
 _JUDGED = "aes_judged"
 
@@ -150,8 +150,8 @@ class CaseItem(pytest.Item):
 @pytest.fixture(scope="session")
 def _aes_harness(pytestconfig: pytest.Config) -> "Harness":
     from aes.data.result import Source
-    from aes.runner.harness import Harness
     from aes.runner.job import Job
+    from aes.runner.trial.harness import Harness
     from aes.settings import load_settings
 
     source = _source(pytestconfig) or Source.REPLAY

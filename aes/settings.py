@@ -13,7 +13,7 @@ from aes.data.fields import Form, Location, Lowered, Many, Pattern, Positive, Tr
 from aes.data.text import map_strings
 from aes.data.verdict import Severity
 from aes.errors import InvalidInput, Problem
-from aes.files import read_text, shown
+from aes.runtime.files import read_text, shown
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]{0,4096}))?\}")
 _IN_PYPROJECT = re.compile(r"""(?m)tool["']?\s*\.\s*["']?aes\b|^[ \t]*aes[ \t]*[=.]""")

@@ -25,8 +25,8 @@ def _preloaded():
         "openai.resources.chat",
         "anthropic",
         "genai_prices.data",
-        "aes.runner.launch",
-        "aes.runner.record",
+        "aes.commands.launch",
+        "aes.runner.record.recorder",
         "rich.console",
     ):
         importlib.import_module(name)

@@ -5,7 +5,7 @@ from typing import Any
 from aes.agent.base import Agent
 from aes.agent.python import PythonAgent
 from aes.errors import AesError
-from aes.imports import load_object, own
+from aes.runtime.imports import load_object, own
 from aes.settings import Settings, is_agent_file
 
 

@@ -10,14 +10,14 @@ from urllib.parse import urlsplit
 from pydantic import Field
 
 from aes.agent import remote
-from aes.agent.base import Agent, History, Session, Stage
+from aes.agent.base import Agent, History, Respond, TrialContext
 from aes.agent.connection import AgentForm, Connection, Header, Url
+from aes.capture.http import httpx
 from aes.data.fields import Form, Lowered
 from aes.data.text import as_text, clip
 from aes.data.transcript import UNREPORTED_TOOLS, Response
 from aes.errors import AesError
 from aes.replay.current import on
-from aes.replay.http import httpx
 from aes.settings import Settings
 
 _POLL_SECONDS = 0.25
@@ -52,7 +52,7 @@ class A2aAgent(Agent):
             self._headers[auth.header] = f"Bearer {auth.value}" if bare else auth.value
 
     @asynccontextmanager
-    async def open(self, stage: Stage) -> AsyncIterator[Session]:
+    async def open(self, trial: TrialContext) -> AsyncIterator[Respond]:
         from a2a.client import ClientConfig, create_client
         from a2a.utils.errors import A2AError
 
@@ -62,7 +62,7 @@ class A2aAgent(Agent):
             try:
                 with on(None):
                     talk.client = talk.client or await create_client(url, config)
-                    return Response(await talk.send(stage.own_text(message)), metadata=dict(UNREPORTED_TOOLS))
+                    return Response(await talk.send(trial.own_text(message)), metadata=dict(UNREPORTED_TOOLS))
             except (A2AError, ValueError) as error:
                 if isinstance(error.__cause__, httpx().RequestError):
                     raise remote.unreachable(url, error.__cause__) from None

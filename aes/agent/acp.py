@@ -11,17 +11,17 @@ from typing import IO, Annotated, Any, Literal, Self
 from msgspec import Struct
 from pydantic import Field, model_validator
 
-from aes.agent.base import Agent, History, Session, Stage
+from aes.agent.base import Agent, History, Respond, TrialContext
 from aes.agent.connection import AgentForm, CommandLine, Connection
+from aes.capture.proxy import proxied
 from aes.data.exchange import Channel
 from aes.data.fields import Lowered, Word
 from aes.data.text import as_text, clip
 from aes.data.transcript import Response
 from aes.errors import AesError
-from aes.processes import end_group, start
+from aes.redaction.secrets import PLACEHOLDER_KEY, PROVIDER_KEYS
 from aes.replay.current import on
-from aes.replay.proxy import proxied
-from aes.replay.secrets import PLACEHOLDER_KEY, PROVIDER_KEYS
+from aes.runtime.processes import end_group, start
 from aes.settings import Settings
 
 _LAST_WORDS_BYTES = 2000
@@ -64,25 +64,25 @@ class AcpAgent(Agent):
         self._allowed = form.permissions.allow_tools if form.permissions else []
 
     @asynccontextmanager
-    async def open(self, stage: Stage) -> AsyncIterator[Session]:
+    async def open(self, trial: TrialContext) -> AsyncIterator[Respond]:
         import acp
         from acp.schema import TextContentBlock
 
         client: Any = _Client(self._allowed)
 
         async def answer(message: Any, history: History) -> Response:
-            prompt: list[Any] = [TextContentBlock(type="text", text=stage.as_text(message))]
+            prompt: list[Any] = [TextContentBlock(type="text", text=trial.as_text(message))]
             done = await _asked(link, peer.prompt(session_id=session.session_id, prompt=prompt))
             if done.stop_reason == "cancelled":
                 raise AesError("it cancelled its turn.")
-            response: Response = client.finish_turn(done, stage)
+            response: Response = client.finish_turn(done, trial)
             return response
 
-        async with (self._dial if self._connection.remote else self._spawn)(stage) as link:
+        async with (self._dial if self._connection.remote else self._spawn)(trial) as link:
             peer = acp.connect_to_agent(client, link.writer, link.reader)
             try:
                 await _asked(link, peer.initialize(protocol_version=acp.PROTOCOL_VERSION))
-                folder = stage.workspace.path if stage.workspace else stage.settings.root
+                folder = trial.workspace.path if trial.workspace else trial.settings.root
                 session = await _asked(link, peer.new_session(cwd=str(folder), mcp_servers=[]))
                 yield answer
             finally:
@@ -92,7 +92,7 @@ class AcpAgent(Agent):
                 await asyncio.gather(peer.close(), return_exceptions=True)
 
     @asynccontextmanager
-    async def _dial(self, stage: Stage) -> AsyncIterator[_Link]:
+    async def _dial(self, trial: TrialContext) -> AsyncIterator[_Link]:
         host, port = self._connection.host, self._connection.port
         try:
             with on(None):
@@ -102,16 +102,16 @@ class AcpAgent(Agent):
         yield _Link(writer, reader)
 
     @asynccontextmanager
-    async def _spawn(self, stage: Stage) -> AsyncIterator[_Link]:
+    async def _spawn(self, trial: TrialContext) -> AsyncIterator[_Link]:
         command: Sequence[str] = self._connection.command or ()
-        keys = dict.fromkeys(PROVIDER_KEYS, PLACEHOLDER_KEY) if stage.tape.replays(Channel.AGENT) else {}
-        async with proxied(stage.tape, self._env) as proxy:
+        keys = dict.fromkeys(PROVIDER_KEYS, PLACEHOLDER_KEY) if trial.tape.replays(Channel.AGENT) else {}
+        async with proxied(trial.tape, self._env) as proxy:
             env = {**self._env, **keys, **proxy}
-            line = stage.workspace.contain(command, env) if stage.workspace else command
+            line = trial.workspace.contain(command, env) if trial.workspace else command
             # A file, as a pipe that nobody reads would stop the agent once it is full.
             with tempfile.TemporaryFile() as log:
                 pipe = asyncio.subprocess.PIPE
-                process = await start(line, stage.settings.root, env, stdin=pipe, stdout=pipe, stderr=log)
+                process = await start(line, trial.settings.root, env, stdin=pipe, stdout=pipe, stderr=log)
                 try:
                     yield _Link(
                         process.stdin,
@@ -183,13 +183,13 @@ class _Client:
         outcome = {"outcome": "selected", "optionId": chosen.option_id} if chosen else {"outcome": "cancelled"}
         return RequestPermissionResponse.model_validate({"outcome": outcome})
 
-    def finish_turn(self, done: Any, stage: Stage) -> Response:
+    def finish_turn(self, done: Any, trial: TrialContext) -> Response:
         text, thought = ("".join(chunks) for chunks in self._chunks.values())
         calls, self._calls = list(self._calls.values()), {}
         for chunks in self._chunks.values():
             chunks.clear()
         if thought:
-            stage.notes.add_reasoning(thought)
+            trial.notes.add_reasoning(thought)
         used = getattr(done, "usage", None)
         usage = used and {"input_tokens": used.input_tokens, "output_tokens": used.output_tokens}
         metadata = {} if done.stop_reason == "end_turn" else {"stop_reason": done.stop_reason}

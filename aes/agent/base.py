@@ -16,7 +16,7 @@ from aes.replay.tape import Tape
 from aes.settings import Settings
 
 History = list[dict[str, Any]]
-Session = Callable[[Any, History], Awaitable[Response]]
+Respond = Callable[[Any, History], Awaitable[Response]]
 """Answers one turn, given its input and the earlier messages."""
 
 
@@ -37,7 +37,7 @@ class Notes(Struct):
         return taken
 
 
-class Stage(Struct, frozen=True):
+class TrialContext(Struct, frozen=True):
     """What surrounds an agent in one trial."""
 
     case: Case
@@ -70,7 +70,7 @@ class Agent(ABC):
         """Raise `AesError` for whatever a live run lacks, before anything is paid for."""
 
     @abstractmethod
-    def open(self, stage: Stage) -> AbstractAsyncContextManager[Session]:
+    def open(self, trial: TrialContext) -> AbstractAsyncContextManager[Respond]:
         """One conversation. It is entered, used and left in one task, which a timeout cancels.
 
         Raise `AesError` for a failure that a traceback would not explain, and `ProviderError` for one

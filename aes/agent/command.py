@@ -10,12 +10,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from aes import processes
-from aes.agent.base import Agent, History, Session, Stage
+from aes.agent.base import Agent, History, Respond, TrialContext
+from aes.capture.proxy import proxied
 from aes.data.text import clip, dumps, quote
 from aes.data.transcript import Response
 from aes.errors import AesError
-from aes.replay.proxy import proxied
+from aes.runtime import processes
 from aes.settings import Settings
 
 _NEEDS_A_SHELL = re.compile(r"[|&;<>$`*~\n]|^\s*\w+=")
@@ -43,26 +43,26 @@ class CommandAgent(Agent):
         self._command, self._root, self._env = list(command), settings.root, env
 
     @asynccontextmanager
-    async def open(self, stage: Stage) -> AsyncIterator[Session]:
-        workspace = stage.workspace
+    async def open(self, trial: TrialContext) -> AsyncIterator[Respond]:
+        workspace = trial.workspace
         folder = workspace.path if workspace else self._root
         in_container = workspace is not None and list(workspace.contain(self._command, {})) != self._command
         command = self._command if in_container or not workspace else self._seen_from(folder)
 
         async def answer(message: Any, history: History) -> Response:
-            told = {"history": history, "context": stage.case.context}
+            told = {"history": history, "context": trial.case.context}
             with _as_files(told, folder if in_container else None) as files:
                 env = {**self._env, **proxy, **files, "AES_PROJECT": str(self._root)}
                 if workspace:
                     env["AES_WORKSPACE"] = str(folder)
                 line = workspace.contain(command, env) if workspace else command
-                done = await processes.run(line, folder, env, stage.as_text(message))
+                done = await processes.run(line, folder, env, trial.as_text(message))
             if done.code:
                 raise AesError(self._failure(done))
             sys.stderr.write(done.err)
             return Response(done.out.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n"))
 
-        async with proxied(stage.tape, self._env) as proxy:
+        async with proxied(trial.tape, self._env) as proxy:
             yield answer
 
     def _seen_from(self, workspace: Path) -> list[str]:

@@ -10,7 +10,7 @@ from aes.agent.connection import AgentForm, Connection
 from aes.agent.python import PythonAgent
 from aes.data.fields import Word, typed
 from aes.errors import AesError
-from aes.imports import load_object
+from aes.runtime.imports import load_object
 from aes.settings import Settings
 
 

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 
 from pydantic import ValidationError
 
-from aes.agent.base import Agent, Session, Stage
+from aes.agent.base import Agent, Respond, TrialContext
 from aes.agent.connection import AgentForm, CommandLine, Connection
 from aes.agent.unseen import answers_if_unseen
 from aes.data.exchange import Channel
@@ -17,8 +17,8 @@ from aes.data.fields import Mistake, mistakes
 from aes.data.text import dumps, map_strings
 from aes.document import Document
 from aes.errors import AesError, InvalidInput, Problem, suggestion
-from aes.imports import own
-from aes.replay.secrets import LIKELY_QUERY_KEY, PLACEHOLDER_KEY, SURE_FIELD, is_secret_name
+from aes.redaction.secrets import LIKELY_QUERY_KEY, PLACEHOLDER_KEY, SURE_FIELD, is_secret_name
+from aes.runtime.imports import own
 from aes.settings import Settings, expand, unset_variables
 
 PROTOCOLS = {
@@ -77,18 +77,18 @@ class FileAgent(Agent):
     def prepare_live(self) -> None:
         self._require(self._unset)
 
-    def open(self, stage: Stage) -> AbstractAsyncContextManager[Session]:
+    def open(self, trial: TrialContext) -> AbstractAsyncContextManager[Respond]:
         if self._connection.may_hide_calls and not self.answers_only:
-            return answers_if_unseen(stage, self._open)
-        return self._open(stage)
+            return answers_if_unseen(trial, self._open)
+        return self._open(trial)
 
     @asynccontextmanager
-    async def _open(self, stage: Stage) -> AsyncIterator[Session]:
-        self._require(self._unset_in_replay if stage.tape.replays(Channel.AGENT) else self._unset)
+    async def _open(self, trial: TrialContext) -> AsyncIterator[Respond]:
+        self._require(self._unset_in_replay if trial.tape.replays(Channel.AGENT) else self._unset)
         for secret in self._secrets:
-            stage.tape.rules.secrets.add(secret)
+            trial.tape.rules.secrets.add(secret)
         assert self._agent
-        async with self._agent.open(stage) as session:
+        async with self._agent.open(trial) as session:
             yield session
 
     def _require(self, unset: list[str]) -> None:

@@ -13,14 +13,14 @@ from jsonpath_ng.ext import parse
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from aes.agent import remote
-from aes.agent.base import Agent, History, Session, Stage
+from aes.agent.base import Agent, History, Respond, TrialContext
 from aes.agent.connection import AgentForm, Connection, Header, Url
+from aes.capture.http import httpx
 from aes.data.fields import Json, Word
 from aes.data.text import as_text, dumps, quote
 from aes.data.transcript import UNREPORTED_TOOLS, Response
 from aes.errors import AesError, suggestion
 from aes.replay.current import on
-from aes.replay.http import httpx
 from aes.settings import Settings
 
 MOST_ANSWER_BYTES = 64 * 2**20
@@ -77,15 +77,15 @@ class HttpAgent(Agent):
         self._paths = {name: parse(path) for name, path in written.items() if path}
 
     @asynccontextmanager
-    async def open(self, stage: Stage) -> AsyncIterator[Session]:
+    async def open(self, trial: TrialContext) -> AsyncIterator[Respond]:
         conversation = str(uuid.uuid4())
 
         async def answer(message: Any, history: History) -> Response:
-            given = stage.own_text(message)
+            given = trial.own_text(message)
             messages = [*history, {"role": "user", "content": given}]
-            values = dict(zip(_BLANKS, (given, history, messages, stage.case.context, conversation), strict=True))
+            values = dict(zip(_BLANKS, (given, history, messages, trial.case.context, conversation), strict=True))
             with on(None):
-                return self._read(await self._send(client, values), stage)
+                return self._read(await self._send(client, values), trial)
 
         async with remote.new_client({"content-type": "application/json"}) as client:
             client.headers.update(self._connection.headers)
@@ -108,7 +108,7 @@ class HttpAgent(Agent):
             raise remote.refusal(url, response, text)
         return text
 
-    def _read(self, text: str, stage: Stage) -> Response:
+    def _read(self, text: str, trial: TrialContext) -> Response:
         try:
             data = json.loads(text)
         except (ValueError, RecursionError):
@@ -121,7 +121,7 @@ class HttpAgent(Agent):
             raise AesError(f"its reply has nothing at {self._connection.answer}: {quote(data)}. Check `answer`.")
         calls = [c for found in self._find("tool_calls", data) for c in (found if type(found) is list else [found])]
         if "calls_start" in self._paths and not self._find("calls_start", data, nulls=True):
-            stage.warn(
+            trial.warn(
                 f"The agent's reply has nothing at {self._connection.tool_calls}, which counts as no tool calls. "
                 "Check `tool_calls`, or have the agent send an empty list."
             )

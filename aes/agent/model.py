@@ -9,17 +9,18 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
-from aes import llm, threads
-from aes.agent.base import Agent, History, Session, Stage
+from aes import llm
+from aes.agent.base import Agent, History, Respond, TrialContext
 from aes.agent.connection import AgentForm, Connection
 from aes.data.exchange import Channel
 from aes.data.fields import Many, Text, Word, typed
 from aes.data.text import as_text, clip, count, jsonable
 from aes.data.transcript import Response, ToolCall
 from aes.errors import AesError
-from aes.files import read_text
-from aes.imports import load_object
 from aes.providers.prompt import arguments_of
+from aes.runtime import threads
+from aes.runtime.files import read_text
+from aes.runtime.imports import load_object
 from aes.settings import ModelForm, Settings, unset_variables
 
 _NOWHERE = "http://replay.invalid/v1"
@@ -85,16 +86,16 @@ class ModelAgent(Agent):
             raise AesError("two tools have one name. Rename one.")
 
     @asynccontextmanager
-    async def open(self, stage: Stage) -> AsyncIterator[Session]:
-        model = self._model(stage)
+    async def open(self, trial: TrialContext) -> AsyncIterator[Respond]:
+        model = self._model(trial)
         provider, _, name = model.model.partition(":")
-        client = stage.models.client(model)
-        stage.tape.pins["agent model"] = model.model
+        client = trial.models.client(model)
+        trial.tape.pins["agent model"] = model.model
         chat = (_OpenAIChat if provider == "openai" else _AnthropicChat)(client, self._system, self._tools)
         request: dict[str, Any] = {"model": name, "extra_body": self._connection.options}
 
         async def answer(message: Any, history: History) -> Response:
-            chat.messages.append({"role": "user", "content": stage.as_text(message)})
+            chat.messages.append({"role": "user", "content": trial.as_text(message)})
             for _ in range(self._connection.max_steps):
                 try:
                     text, calls = await chat.step(model.max_tokens, request)
@@ -115,14 +116,14 @@ class ModelAgent(Agent):
             return f'Error: there is no tool "{call.name}".'
         return as_text(jsonable(await self._tools[call.name].call(call.arguments)))
 
-    def _model(self, stage: Stage) -> ModelForm:
+    def _model(self, trial: TrialContext) -> ModelForm:
         """Replay takes from the recording whatever an unset variable would have said, and needs no key."""
-        name, pins = self._connection.model, stage.tape.recorded.pins
-        known = stage.settings.models.get(name)
-        if not stage.tape.replays(Channel.AGENT) or "agent model" not in pins:
-            return llm.resolve(name, stage.settings)
+        name, pins = self._connection.model, trial.tape.recorded.pins
+        known = trial.settings.models.get(name)
+        if not trial.tape.replays(Channel.AGENT) or "agent model" not in pins:
+            return llm.resolve(name, trial.settings)
         written = known.model if known else name
-        model = pins["agent model"] if unset_variables(written) else llm.resolve(written, stage.settings).model
+        model = pins["agent model"] if unset_variables(written) else llm.resolve(written, trial.settings).model
         return ModelForm(model=model, base_url=_NOWHERE, max_tokens=known.max_tokens if known else None)
 
 

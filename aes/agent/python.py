@@ -10,11 +10,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from aes import threads
-from aes.agent.base import Agent, History, Session, Stage
+from aes.agent.base import Agent, History, Respond, TrialContext
 from aes.data.text import jsonable
 from aes.data.transcript import Response, ToolCall
 from aes.errors import AesError, suggestion
+from aes.runtime import threads
 
 _Run = Callable[[Callable[[], Any]], Awaitable[Any]]
 _EXTRAS = ("history", "workspace", "context", "transcript", "execute_tool")
@@ -36,28 +36,28 @@ class PythonAgent(Agent):
         self._called_with = _extras(method, 1 + self._is_class, name)
         self._takes_text = _takes_text(method, self._is_class)
 
-    def open(self, stage: Stage) -> AbstractAsyncContextManager[Session]:
+    def open(self, trial: TrialContext) -> AbstractAsyncContextManager[Respond]:
         if self._is_class:
-            return self._instance(stage)
-        return nullcontext(partial(self._answer, stage, self._target, _here if self._is_async else threads.run))
+            return self._instance(trial)
+        return nullcontext(partial(self._answer, trial, self._target, _here if self._is_async else threads.run))
 
     @asynccontextmanager
-    async def _instance(self, stage: Stage) -> AsyncIterator[Session]:
+    async def _instance(self, trial: TrialContext) -> AsyncIterator[Respond]:
         with nullcontext(None) if self._is_async else threads.one_thread() as thread:
             run: _Run = partial(threads.run, submit=thread) if thread else _here
-            arguments = _given(self._built_with, stage, []) | _own_copy(self._arguments)
+            arguments = _given(self._built_with, trial, []) | _own_copy(self._arguments)
             agent = await run(lambda: self._target(**arguments))
             try:
-                yield partial(self._answer, stage, agent, run)
+                yield partial(self._answer, trial, agent, run)
             finally:
                 close = getattr(agent, "close", None)
                 # After a timeout, which closes the tape, the agent's thread is still busy.
-                if callable(close) and not stage.tape.closed and inspect.isawaitable(closing := await run(close)):
+                if callable(close) and not trial.tape.closed and inspect.isawaitable(closing := await run(close)):
                     await closing
 
-    async def _answer(self, stage: Stage, agent: Any, run: _Run, message: Any, history: History) -> Response:
-        extras = _given(self._called_with, stage, history)
-        message = stage.own_text(message) if self._takes_text else message
+    async def _answer(self, trial: TrialContext, agent: Any, run: _Run, message: Any, history: History) -> Response:
+        extras = _given(self._called_with, trial, history)
+        message = trial.own_text(message) if self._takes_text else message
         value = await run(lambda: _drained(agent(_own_copy(message), **extras)))
         if type(value) is str:
             return Response(value)
@@ -65,8 +65,8 @@ class PythonAgent(Agent):
             value = _drained(await value)
         if isinstance(value, AsyncIterator):
             value = _joined([piece async for piece in value])
-        if value is None and stage.workspace is None:
-            stage.warn('The agent returned None, which is judged as "null". Return its answer, or "" for none.')
+        if value is None and trial.workspace is None:
+            trial.warn('The agent returned None, which is judged as "null". Return its answer, or "" for none.')
         response = value if isinstance(value, Response) else Response(value)
         return dataclasses.replace(response, output=_data(response.output))
 
@@ -75,10 +75,10 @@ async def _here(function: Callable[[], Any]) -> Any:
     return function()
 
 
-async def _execute_tool(stage: Stage, name: str, arguments: dict[str, Any]) -> Any:
+async def _execute_tool(trial: TrialContext, name: str, arguments: dict[str, Any]) -> Any:
     """Run one of the trial's tools, and log the call."""
-    tools, call = stage.tools, ToolCall(name, jsonable(arguments))
-    calls, position = stage.notes.tool_calls, len(stage.notes.tool_calls)
+    tools, call = trial.tools, ToolCall(name, jsonable(arguments))
+    calls, position = trial.notes.tool_calls, len(trial.notes.tool_calls)
     calls.append(call)
     if name not in tools:
         hint = suggestion(name, tools) or "List it under `tools` in the settings."
@@ -118,15 +118,15 @@ def _takes_text(function: Any, position: int) -> bool:
     )
 
 
-def _given(names: list[str], stage: Stage, history: History) -> dict[str, Any]:
+def _given(names: list[str], trial: TrialContext, history: History) -> dict[str, Any]:
     if not names:
         return {}
     available = {
         "history": copy.deepcopy(history),
-        "workspace": stage.workspace.path if stage.workspace else None,
-        "context": _own_copy(stage.case.context),
-        "transcript": stage.notes,
-        "execute_tool": lambda name, /, **arguments: _execute_tool(stage, name, arguments),
+        "workspace": trial.workspace.path if trial.workspace else None,
+        "context": _own_copy(trial.case.context),
+        "transcript": trial.notes,
+        "execute_tool": lambda name, /, **arguments: _execute_tool(trial, name, arguments),
     }
     return {name: available[name] for name in names}
 

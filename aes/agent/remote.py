@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
+from aes.capture.http import httpx
 from aes.data.text import clip
 from aes.errors import AesError, ProviderError
 from aes.replay.faults import retry_after
-from aes.replay.http import httpx
 
 _PASSING = (429, 502, 503, 504)
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
-from aes.agent.base import History, Session, Stage
+from aes.agent.base import History, Respond, TrialContext
 from aes.data.exchange import Channel, Exchange, Reply, Request
 from aes.data.transcript import Response
 from aes.replay.answers import answer_reply, answer_request
@@ -12,13 +12,13 @@ from aes.replay.answers import answer_reply, answer_request
 
 @asynccontextmanager
 async def answers_if_unseen(
-    stage: Stage, start: Callable[[Stage], AbstractAsyncContextManager[Session]]
-) -> AsyncIterator[Session]:
+    trial: TrialContext, start: Callable[[TrialContext], AbstractAsyncContextManager[Respond]]
+) -> AsyncIterator[Respond]:
     """An agent that made no call which aes saw has its answers recorded, and replay never starts it.
 
     It may have reached a model by another way, and would do so again.
     """
-    tape, context = stage.tape, stage.case.context
+    tape, context = trial.tape, trial.case.context
     answers: list[tuple[Request, Response]] = []
 
     async def recorded(message: Any, history: History) -> Response:
@@ -32,7 +32,7 @@ async def answers_if_unseen(
         tape.answers_only = True
         yield recorded
         return
-    async with start(stage) as session:
+    async with start(trial) as session:
         yield noted
     if not tape.replays(Channel.AGENT) and not any(e.request.api for e in tape.exchanges if _own(e)):
         tape.answers_only = True

@@ -11,8 +11,8 @@ def command() -> None:
 @click.option("--accept", metavar="REASON", help="Why a worse result is accepted. It stays in the file.")
 def save(run: str, accept: str | None) -> None:
     """Save a run, by default the latest, in a file to commit."""
-    from aes.files import shown
     from aes.report.baseline import saved_baseline
+    from aes.runtime.files import shown
     from aes.settings import load_settings
     from aes.store.baseline import baseline_path
     from aes.store.saving import save_baseline

@@ -19,9 +19,9 @@ def command(file: Path | None, format_: str, **options: Any) -> int:
 
     The labels are those of `aes review`, or FILE: JSONL with input, output and label on each line.
     """
+    from aes.commands.calibrate import calibrate, choose
+    from aes.commands.calibration_report import as_json, as_lines
     from aes.judge.examples import from_file, from_labels
-    from aes.report.calibration import as_json, as_lines
-    from aes.runner.calibrate import calibrate, choose
     from aes.settings import load_settings
 
     settings = load_settings({name: options[name] for name in ("concurrency", "timeout")})

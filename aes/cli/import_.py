@@ -11,9 +11,9 @@ def command(files: tuple[Path, ...], suite: str | None) -> None:
 
     FILES hold OpenAI- or Anthropic-style messages, or input and output pairs, as JSON, JSON Lines or CSV.
     """
+    from aes.commands.importing import import_logs
     from aes.data.text import count, printable
-    from aes.files import shown
-    from aes.runner.importing import import_logs
+    from aes.runtime.files import shown
     from aes.settings import load_settings
 
     path, cases = import_logs(files, suite or files[0].stem, load_settings())

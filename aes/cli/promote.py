@@ -8,8 +8,8 @@ import click
 @click.option("--agent", metavar="AGENT", help="The agent that was recorded, if the settings name another.")
 def command(case: str, trial: int | None, new_id: str | None, agent: str | None) -> None:
     """Write a recorded simulation out as a scripted case, with its recording."""
+    from aes.commands.promote import promote
     from aes.data.text import printable
-    from aes.runner.promote import promote
     from aes.settings import load_settings
 
     click.echo(printable(promote(load_settings({"agent": agent}), case, trial, new_id)))

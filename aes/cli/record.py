@@ -23,9 +23,9 @@ def command(
         return _dry_run(options, everything=everything or refresh, prune=prune)
     code = carry_out("record", options, everything=everything, refresh=refresh, verify=not no_verify, max_cost=max_cost)
     if prune and code != 130:
+        from aes.commands import inventory
         from aes.data.text import printable
-        from aes.files import shown
-        from aes.runner import inventory
+        from aes.runtime.files import shown
 
         for path in inventory.prune(read_settings(options), options["paths"]):
             click.echo(printable(f"Removed {shown(path)}: its case is gone."), err=True)
@@ -33,11 +33,11 @@ def command(
 
 
 def _dry_run(options: dict[str, Any], *, everything: bool, prune: bool) -> int:
+    from aes.commands.forecast import forecast
+    from aes.commands.inventory import inventory
+    from aes.commands.recordings import forecast_lines
     from aes.data.text import printable
-    from aes.files import shown
-    from aes.report.recordings import forecast_lines
-    from aes.runner.forecast import forecast
-    from aes.runner.inventory import inventory
+    from aes.runtime.files import shown
 
     settings = read_settings(options)
     needs, cases = forecast(settings, read_choice(options), everything=everything)

@@ -9,9 +9,9 @@ def command() -> None:
 @command.command()
 def show() -> None:
     """List each recording's size, takes and age, and the orphans of deleted cases."""
+    from aes.commands.inventory import inventory
+    from aes.commands.recordings import inventory_lines
     from aes.data.text import printable
-    from aes.report.recordings import inventory_lines
-    from aes.runner.inventory import inventory
     from aes.settings import load_settings
 
     click.echo(printable("\n".join(inventory_lines(inventory(load_settings())))))
@@ -23,8 +23,8 @@ def clear(yes: bool) -> None:
     """Remove every recording. The baseline and review labels stay."""
     import sys
 
+    from aes.commands.inventory import all_files, remove
     from aes.data.text import count
-    from aes.runner.inventory import all_files, remove
     from aes.settings import load_settings
 
     files = all_files(load_settings())

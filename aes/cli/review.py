@@ -14,10 +14,10 @@ def command(run: str, keywords: tuple[str, ...], again: bool) -> None:
 
     Each label is saved as it is given, in a file to commit.
     """
+    from aes.commands.review import reviews
     from aes.data.text import count, printable
-    from aes.files import shown
     from aes.judge.labels import labels_path
-    from aes.runner.review import reviews
+    from aes.runtime.files import shown
     from aes.settings import load_settings
     from aes.store.runs import find_run
 

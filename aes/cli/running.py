@@ -68,10 +68,10 @@ def read_choice(options: dict[str, Any]) -> "Choice":
 
 def carry_out(source: str | None, options: dict[str, Any], **recording: Any) -> int:
     gc.disable()  # Importing and loading build objects that last, so collecting among them is wasted time.
+    from aes.commands.launch import Order, launch
     from aes.data.result import Source
     from aes.report import Report
     from aes.report.progress import progress
-    from aes.runner.launch import Order, launch
     from aes.store.runs import results_before, trend
 
     check_baseline_options(options["baseline"], options["no_baseline"])

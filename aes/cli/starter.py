@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from aes.files import shown, write_text
+from aes.runtime.files import shown, write_text
 from aes.settings import load_settings
 from aes.suite.schema import case_schema
 

@@ -7,8 +7,8 @@ import click
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
 def command(paths: tuple[Path, ...]) -> None:
     """Check the settings, case files and agent files, without running a case."""
+    from aes.commands.validate import validate
     from aes.data.text import count, printable
-    from aes.runner.validate import validate
     from aes.settings import load_settings
 
     cases, warnings = validate(paths, load_settings())

@@ -9,7 +9,7 @@ from aes.data.text import digest
 from aes.data.verdict import Severity, Status
 
 
-class Standing(Struct, frozen=True):
+class BaselineEntry(Struct, frozen=True):
     """How one case stood."""
 
     status: Status
@@ -30,7 +30,7 @@ class Standing(Struct, frozen=True):
 class Baseline(Struct, frozen=True):
     name: str
     """For reports, such as `the baseline` or `run nightly`."""
-    cases: Mapping[Key, Standing]
+    cases: Mapping[Key, BaselineEntry]
     note: str = ""
     """What a report must say about it, such as a fall-back from history to the file."""
 
@@ -47,9 +47,9 @@ def behaviour(case: CaseResult) -> str:
     return digests[0] if len(digests) == 1 else digest("".join(digests), 8)
 
 
-def standing(case: CaseResult) -> Standing:
+def standing(case: CaseResult) -> BaselineEntry:
     counts = case.counts
-    return Standing(
+    return BaselineEntry(
         case.status,
         counts,
         counts,

@@ -12,7 +12,7 @@ from aes.data.result import CaseResult, Counts, Fault, Key, Run, Source
 from aes.data.text import count
 from aes.data.verdict import Status
 from aes.diff import noise
-from aes.diff.baseline import Baseline, Standing, behaviour, serious_events
+from aes.diff.baseline import Baseline, BaselineEntry, behaviour, serious_events
 from aes.diff.stats import fisher_fall, holm, mean_interval, sign_flip
 
 TOLERATED_PROVIDER_ERRORS = 0.05
@@ -30,7 +30,7 @@ class Change(Struct, frozen=True):
     """How a case differs from its standing in the baseline."""
 
     key: Key
-    old: Standing | None
+    old: BaselineEntry | None
     new: CaseResult | None
     evidence: Grounds | None = None
     """For a regression, why it is one."""
@@ -118,7 +118,7 @@ def _run_problems(run: Run, explained: bool) -> Iterator[str]:
 
 def compare(baseline: Baseline, run: Run) -> Diff:
     diff = Diff(baseline.name, baseline.note)
-    resampled: list[tuple[Standing, CaseResult]] = []
+    resampled: list[tuple[BaselineEntry, CaseResult]] = []
     for case in run:
         old = baseline.cases.get(case.key)
         if case.status is Status.SKIPPED:
@@ -159,7 +159,7 @@ def without_confirmation(run: Run) -> Run:
     return Run(run.info, [replace(case, confirmation=None) if case.confirmation else case for case in run])
 
 
-def _same_takes(old: Standing, case: CaseResult) -> bool:
+def _same_takes(old: BaselineEntry, case: CaseResult) -> bool:
     return case.takes is not None and case.takes == old.takes
 
 
@@ -167,7 +167,7 @@ def _evidence(case: CaseResult) -> Counts:
     return case.counts + (case.confirmation or Counts())
 
 
-def _certain_regression(old: Standing, case: CaseResult) -> tuple[Grounds, str] | None:
+def _certain_regression(old: BaselineEntry, case: CaseResult) -> tuple[Grounds, str] | None:
     """What no amount of noise would excuse."""
     same = _same_takes(old, case)
     grounds = Grounds.SAME_TAKES if same else Grounds.UNCONFIRMED
@@ -200,7 +200,7 @@ def _named(checks: set[str]) -> str:
     return ", ".join(sorted({re.sub(r":[0-9a-f]{6}$", "", check) for check in checks}))
 
 
-def _grounds(old: Standing, case: CaseResult, *, significant: bool) -> Grounds | None:
+def _grounds(old: BaselineEntry, case: CaseResult, *, significant: bool) -> Grounds | None:
     if case.passed and not noise.fell(old.counts, _evidence(case)):
         return None
     if significant:
@@ -215,7 +215,7 @@ def _grounds(old: Standing, case: CaseResult, *, significant: bool) -> Grounds |
     return Grounds.UNCONFIRMED if case.confirmation is None and old.status is Status.PASSED else None
 
 
-def _file(diff: Diff, old: Standing, case: CaseResult) -> None:
+def _file(diff: Diff, old: BaselineEntry, case: CaseResult) -> None:
     """Put a case that did not regress where it belongs."""
     change = Change(case.key, old, case, reason=f"passed {old.counts} before, {_evidence(case)} now")
     if case.passed and old.status is not Status.PASSED:

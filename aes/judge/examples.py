@@ -9,8 +9,8 @@ from msgspec import Struct
 from aes.data.text import as_text, quote
 from aes.data.transcript import Turn
 from aes.errors import AesError, InvalidInput, Problem
-from aes.files import read_text, shown
 from aes.judge.labels import labels_path, read_labels
+from aes.runtime.files import read_text, shown
 from aes.settings import Settings
 
 _NAMES = {

@@ -12,8 +12,8 @@ from aes.data.result import Key
 from aes.data.text import digest, dumps, fields_of
 from aes.data.transcript import ToolCall, Turn
 from aes.errors import AesError
-from aes.files import read_text, shown, write_text
-from aes.replay.redact import Redactor
+from aes.redaction.redactor import Redactor
+from aes.runtime.files import read_text, shown, write_text
 from aes.settings import Settings
 
 FORMAT = 1

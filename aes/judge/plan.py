@@ -15,9 +15,9 @@ from aes.data.fields import Form, Location, Lowered, Mistake, Text, Word, as_lis
 from aes.data.text import digest, dumps
 from aes.data.verdict import Severity
 from aes.errors import suggestion
-from aes.imports import own
 from aes.judge.check import Check
 from aes.judge.registry import CHECKS, UNLISTED
+from aes.runtime.imports import own
 from aes.settings import Settings, is_agent_file
 
 _MOST_KEPT = 20_000

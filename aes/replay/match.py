@@ -12,10 +12,10 @@ from msgspec import Struct
 from aes import providers
 from aes.data.exchange import Kind, Request
 from aes.data.text import quick_dumps
+from aes.redaction.redactor import CREDENTIAL
+from aes.redaction.secrets import PLACEHOLDER_KEY
 from aes.replay.clock import MOMENT, both_current
 from aes.replay.ignore import Ignore
-from aes.replay.redact import CREDENTIAL
-from aes.replay.secrets import PLACEHOLDER_KEY
 
 Path = tuple[str | int, ...]
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "(absent)"})()

@@ -16,9 +16,9 @@ from aes.data.exchange import Exchange, lay_out
 from aes.data.result import Key
 from aes.data.text import digest, dumps, fields_of, loads
 from aes.errors import AesError, InvalidInput
-from aes.files import MAX_FILE_BYTES, read_text, shown, write_text
 from aes.replay import delta
 from aes.replay.take import Recording, Take
+from aes.runtime.files import MAX_FILE_BYTES, read_text, shown, write_text
 
 FORMAT = 1
 SHARED_FILE = "shared.json"

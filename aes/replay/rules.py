@@ -9,8 +9,8 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from aes.data.exchange import Exchange
+from aes.redaction.secrets import Secrets
 from aes.replay.ignore import Ignore
-from aes.replay.secrets import Secrets
 from aes.settings import Settings
 
 if TYPE_CHECKING:

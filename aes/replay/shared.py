@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from aes.data.exchange import Ending, Exchange
 from aes.data.result import Drift, Source
+from aes.redaction.secrets import PLACEHOLDER_KEY, PROVIDER_KEYS
 from aes.replay.faults import provider_fault
 from aes.replay.match import is_identical
 from aes.replay.recording import SHARED_FILE, DamagedRecording, read_recording, write_recording
 from aes.replay.rules import Rules
-from aes.replay.secrets import PLACEHOLDER_KEY, PROVIDER_KEYS
 from aes.replay.take import Recording, Take
 from aes.replay.tape import EVERYTHING, Tape
 

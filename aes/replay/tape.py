@@ -14,10 +14,10 @@ from aes import providers
 from aes.data.exchange import Channel, Ending, Exchange, Kind, Reply, Request
 from aes.data.result import Drift, Key
 from aes.data.text import count, dumps, quick_dumps
+from aes.redaction.redactor import HIDDEN, Redactor
 from aes.replay import drift
 from aes.replay.current import Abort, Miss, on
 from aes.replay.match import Comparison, Difference, is_identical, shape
-from aes.replay.redact import HIDDEN, Redactor
 from aes.replay.rules import Rules
 from aes.replay.take import Take
 

@@ -11,8 +11,8 @@ from aes.diff.behaviour import Effort, Shift, effort, shifts
 from aes.diff.gate import Gate
 from aes.diff.summary import Summary, summarise
 from aes.errors import AesError
-from aes.files import write_text
-from aes.imports import own
+from aes.runtime.files import write_text
+from aes.runtime.imports import own
 
 FORMATS = {
     "json": "aes.report.json:render",

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from aes.data.result import Key
 from aes.data.text import count, printable
 from aes.data.verdict import Status
-from aes.diff.baseline import Standing
+from aes.diff.baseline import BaselineEntry
 from aes.report.columns import aligned
 from aes.store.saving import Saved
 
@@ -21,7 +21,7 @@ def saved_baseline(saved: Saved, file: str) -> str:
     return printable("\n".join([*filter(None, lines), "Commit the file."]))
 
 
-def baseline_table(cases: Mapping[Key, Standing], verbose: bool) -> str:
+def baseline_table(cases: Mapping[Key, BaselineEntry], verbose: bool) -> str:
     rows = [
         ["/".join(key), old.status.value, str(old.counts), ", ".join(old.failing + old.events), old.accepted]
         for key, old in cases.items()
@@ -31,6 +31,6 @@ def baseline_table(cases: Mapping[Key, Standing], verbose: bool) -> str:
     return "\n".join([*table, f"The baseline has {_totals(cases)}."])
 
 
-def _totals(cases: Mapping[Key, Standing]) -> str:
+def _totals(cases: Mapping[Key, BaselineEntry]) -> str:
     failures = sum(standing.status is not Status.PASSED for standing in cases.values())
     return f"{count(len(cases), 'case')}, {count(failures, 'known failure')}"

@@ -15,8 +15,8 @@ from aes.errors import AesError
 from aes.judge.plan import Plan
 from aes.replay.recording import read_recording, recording_path
 from aes.replay.take import Recording
-from aes.runner.harness import Harness
-from aes.runner.trial import Attempt, OverBudget, run_trial
+from aes.runner.trial.attempt import Attempt, OverBudget, run_trial
+from aes.runner.trial.harness import Harness
 
 
 async def run_live(harness: Harness, case: Case, plan: Plan) -> CaseResult:

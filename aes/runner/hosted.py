@@ -16,15 +16,15 @@ from aes.data.text import dumps
 from aes.data.verdict import Status
 from aes.diff.gate import Gate, decide
 from aes.errors import AesError
+from aes.redaction.redactor import HIDDEN
 from aes.replay.current import Track, by_default
 from aes.replay.faults import provider_fault
 from aes.replay.recording import DamagedRecording, read_recording, recording_files, write_recording
-from aes.replay.redact import HIDDEN
 from aes.replay.take import Recording, Take, take_id
 from aes.replay.tape import EVERYTHING, Tape
-from aes.runner.harness import Harness
 from aes.runner.job import Job
 from aes.runner.schedule import run_cases
+from aes.runner.trial.harness import Harness
 from aes.settings import Settings
 from aes.store.runs import find_baseline
 from aes.suite.load import load

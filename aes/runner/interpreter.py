@@ -6,8 +6,8 @@ import sys
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from aes import threads
 from aes.data.result import Source
+from aes.runtime import threads
 
 T = TypeVar("T")
 

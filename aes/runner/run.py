@@ -18,11 +18,11 @@ from msgspec.structs import replace
 from aes.data.result import CaseResult, Key, Run, RunInfo, Trial
 from aes.diff.gate import Gate, decide
 from aes.diff.summary import Summary, summarise
-from aes.replay.redact import Redactor
-from aes.replay.secrets import Secrets
+from aes.redaction.redactor import Redactor
+from aes.redaction.secrets import Secrets
 from aes.runner.job import Job
 from aes.runner.schedule import Deliver
-from aes.runner.watchdog import STOPPING
+from aes.runner.trial.watchdog import STOPPING
 from aes.store.history import History
 from aes.store.pool import flagged
 from aes.store.writer import Writer

@@ -9,7 +9,7 @@ from aes.data.case import Case
 from aes.data.result import CaseResult, Drift, Key, Source
 from aes.data.verdict import Status
 from aes.runner.case import run_live, run_replay, unrun
-from aes.runner.harness import Harness
+from aes.runner.trial.harness import Harness
 
 Work = Iterable[tuple[int, Case]]
 """Cases, each with its position among all that were loaded."""
@@ -51,7 +51,7 @@ async def run_case(harness: Harness, case: Case) -> CaseResult:
         return unrun(case, Status.SKIPPED, case.skip if isinstance(case.skip, str) else "skipped", source)
     plan = harness.planner.plan(case)
     if source is Source.RECORD:
-        from aes.runner.record import record_case
+        from aes.runner.record.recorder import record_case
 
         return await record_case(harness, case, plan)
     return await (run_replay if source is Source.REPLAY else run_live)(harness, case, plan)

@@ -11,22 +11,22 @@ from msgspec import convert
 from aes.data.result import Key
 from aes.data.text import fields_of
 from aes.data.verdict import Status
-from aes.diff.baseline import Baseline, Standing
+from aes.diff.baseline import Baseline, BaselineEntry
 from aes.errors import AesError
-from aes.files import read_text, shown, write_text
+from aes.runtime.files import read_text, shown, write_text
 from aes.settings import Settings
 
 FORMAT = 1
 
 
-class Line(Standing, frozen=True):
+class Line(BaselineEntry, frozen=True):
     """A case's line in the file."""
 
     since: str = ""
     """The start and the id of the run with an accepted fall or a fix. The case's history begins there."""
 
 
-def since(standing: Standing | None) -> str:
+def since(standing: BaselineEntry | None) -> str:
     return standing.since if isinstance(standing, Line) else ""
 
 
@@ -54,7 +54,7 @@ def parse_baseline(text: str, file: str) -> Baseline:
             raise AesError(
                 f"{file} has baseline format {data['format']}, and this aes reads up to {FORMAT}. Upgrade aes."
             )
-        cases: dict[Key, Standing] = {}
+        cases: dict[Key, BaselineEntry] = {}
         for line in data["cases"]:
             key, standing = (str(line["suite"]), str(line["id"])), _standing(line)
             if cases.setdefault(key, standing) != standing:
@@ -64,7 +64,7 @@ def parse_baseline(text: str, file: str) -> Baseline:
         raise AesError(f"{file} is damaged or has merge conflicts. Restore it from git.") from None
 
 
-def write_baseline(path: Path, cases: Mapping[Key, Standing]) -> None:
+def write_baseline(path: Path, cases: Mapping[Key, BaselineEntry]) -> None:
     lines = ",\n".join(json.dumps(_line(key, cases[key]), ensure_ascii=False) for key in sorted(cases))
     write_text(path, f'{{"format": {FORMAT}, "cases": [\n{lines}\n]}}\n')
 
@@ -80,7 +80,7 @@ def clear_baseline(path: Path) -> bool:
     return True
 
 
-def _standing(line: dict[str, Any]) -> Standing:
+def _standing(line: dict[str, Any]) -> BaselineEntry:
     counts = {"passes": line["passes"], "trials": line["trials"]}
     standing = convert({"sample": counts} | line | {"counts": counts}, Line)
     if not all(0 <= each.passes <= each.trials for each in (standing.counts, standing.sample)):
@@ -90,7 +90,7 @@ def _standing(line: dict[str, Any]) -> Standing:
     return standing
 
 
-def _line(key: Key, standing: Standing) -> dict[str, Any]:
+def _line(key: Key, standing: BaselineEntry) -> dict[str, Any]:
     fields = fields_of(standing)
     counts = fields.pop("counts")
     fields["sample"] = {"passes": standing.sample.passes, "trials": standing.sample.trials}

@@ -14,7 +14,7 @@ from msgspec import convert
 from aes.data.result import CaseResult, Key, Run, RunInfo, Trial
 from aes.data.verdict import Status
 from aes.diff.summary import summarise
-from aes.files import shown
+from aes.runtime.files import shown
 from aes.store import rows
 from aes.store.schema import StoreError, connect, translated
 

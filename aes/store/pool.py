@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from aes.data.result import Counts, Key, Run
 from aes.data.verdict import Status
 from aes.diff import noise
-from aes.diff.baseline import Baseline, Standing
+from aes.diff.baseline import Baseline, BaselineEntry
 from aes.diff.gate import Gate
 from aes.store.baseline import since
 from aes.store.history import NEWEST, POOLED_RUNS, History
@@ -85,7 +85,7 @@ def pooled_baseline(pool: Pool, file: Baseline | None, fingerprints: Mapping[Key
         old = cases.get(key)
         pooled = pool.of(key, fingerprint, since(old))
         if old is None and pooled.ever_passed:
-            cases[key] = Standing(Status.PASSED, pooled.counts, pooled.counts, fingerprint=fingerprint)
+            cases[key] = BaselineEntry(Status.PASSED, pooled.counts, pooled.counts, fingerprint=fingerprint)
         elif old and _says_more(pooled.counts, old, fingerprint, len(fingerprints)):
             cases[key] = replace(old, counts=pooled.counts)
         else:
@@ -97,7 +97,7 @@ def pooled_baseline(pool: Pool, file: Baseline | None, fingerprints: Mapping[Key
     )
 
 
-def _says_more(pooled: Counts, old: Standing, fingerprint: str, cases: int) -> bool:
+def _says_more(pooled: Counts, old: BaselineEntry, fingerprint: str, cases: int) -> bool:
     """A thin history must not blunt the file's counts, nor may a fall that nobody accepted become the norm."""
     enough = old.counts.trials if fingerprint == old.fingerprint else 1
     thin = pooled.trials < enough or (pooled.trials < POOLED_RUNS and pooled.rate < old.counts.rate)

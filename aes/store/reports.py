@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from aes.data.result import CaseResult, Run, RunInfo
 from aes.data.text import digest, dumps
 from aes.errors import AesError
-from aes.files import read_text, shown
+from aes.runtime.files import read_text, shown
 
 SCHEMA = 1
 """The version of the JSON report: the one that is written, and the newest that can be read."""

@@ -7,12 +7,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from aes.data.result import CaseResult, Key, Run, RunInfo, Source
-from aes.diff.baseline import Baseline, Standing, from_run
+from aes.diff.baseline import Baseline, BaselineEntry, from_run
 from aes.diff.summary import Summary
 from aes.errors import AesError
-from aes.files import shown
 from aes.replay.recording import read_recording, recording_path
 from aes.replay.take import Recording
+from aes.runtime.files import shown
 from aes.settings import Settings
 from aes.store.baseline import baseline_path, read_baseline, required_baseline
 from aes.store.git import Commit
@@ -130,7 +130,7 @@ def _recording(key: Key, settings: Settings) -> Recording | None:
     return None
 
 
-def _result_of(key: Key, old: Standing, history: History, settings: Settings) -> CaseResult | None:
+def _result_of(key: Key, old: BaselineEntry, history: History, settings: Settings) -> CaseResult | None:
     """A stored result that is as the baseline says, or else the recording that the baseline saw."""
     with contextlib.suppress(StoreError):
         if found := history.query(

@@ -7,7 +7,7 @@ from aes.data.result import CaseResult, Counts, Key, Run
 from aes.data.text import count, fields_of
 from aes.data.verdict import Status
 from aes.diff import noise
-from aes.diff.baseline import Baseline, Standing, standing
+from aes.diff.baseline import Baseline, BaselineEntry, standing
 from aes.diff.gate import compare
 from aes.errors import AesError
 from aes.settings import Settings
@@ -22,7 +22,7 @@ _LISTED = 20
 
 class Saved(Struct, frozen=True):
     run: str
-    cases: dict[Key, Standing]
+    cases: dict[Key, BaselineEntry]
     accepted: int = 0
     kept: int = 0
     """The cases that the run left out."""
@@ -107,11 +107,11 @@ def _regressed(file: Baseline, run: Run) -> dict[Key, str]:
     return found | {change.key: change.reason for change in diff.regressions}
 
 
-def _clean(line: Standing) -> bool:
+def _clean(line: BaselineEntry) -> bool:
     return line.status is Status.PASSED and not line.events
 
 
-def _worse(old: Standing | None, new: Standing) -> str:
+def _worse(old: BaselineEntry | None, new: BaselineEntry) -> str:
     """What the new line would excuse that the old one does not."""
     if events := set(new.events).difference(old.events if old else ()):
         return f"newly breaches {', '.join(sorted(events))}"
@@ -125,7 +125,7 @@ def _worse(old: Standing | None, new: Standing) -> str:
     return f"now also fails {', '.join(sorted(checks))}" if checks else ""
 
 
-def _best_known(new: Standing, old: Standing | None, pooled: Counts) -> Counts:
+def _best_known(new: BaselineEntry, old: BaselineEntry | None, pooled: Counts) -> Counts:
     """The most trials that describe the case as it is now. This machine may have less history than the file."""
     known = [new.counts]
     if old and old.fingerprint == new.fingerprint:

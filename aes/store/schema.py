@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from aes.errors import AesError
-from aes.files import shown
+from aes.runtime.files import shown
 
 MIGRATIONS = (
     """

@@ -10,16 +10,16 @@ from aes.data.result import CaseResult, Key, Source, Trial
 from aes.data.text import digest, dumps
 from aes.data.transcript import Transcript, Turn, Usage
 from aes.data.verdict import SafetyEvent, Severity, Status
-from aes.diff.baseline import Standing
+from aes.diff.baseline import BaselineEntry
 from aes.replay.take import Recording, Take
 
 
-def cases_of(standings: Mapping[Key, Standing], recordings: Mapping[Key, Recording]) -> list[CaseResult]:
+def cases_of(standings: Mapping[Key, BaselineEntry], recordings: Mapping[Key, Recording]) -> list[CaseResult]:
     """Each case as it stands, with the answers of its recording."""
     return _numbered(standing_case(key, standing, recordings.get(key)) for key, standing in standings.items())
 
 
-def latest_cases(standings: Mapping[Key, Standing], recordings: Mapping[Key, Recording]) -> list[CaseResult]:
+def latest_cases(standings: Mapping[Key, BaselineEntry], recordings: Mapping[Key, Recording]) -> list[CaseResult]:
     """The same, but a case whose takes the baseline has not seen is as it was recorded."""
 
     def latest(key: Key) -> CaseResult:
@@ -41,7 +41,7 @@ def recorded_case(key: Key, recording: Recording) -> CaseResult:
     return CaseResult(*key, status, trials=trials, takes=recording.digest(), confirmation=recording.confirmation)
 
 
-def standing_case(key: Key, standing: Standing, recording: Recording | None) -> CaseResult:
+def standing_case(key: Key, standing: BaselineEntry, recording: Recording | None) -> CaseResult:
     """The baseline says how many trials passed, and the recording, which may be newer, what they answered."""
     # Passing takes first, so that each meets the status that it was recorded with.
     takes = sorted(recording.takes, key=lambda take: take.status is not Status.PASSED) if recording else []

@@ -10,7 +10,7 @@ from aes.data.result import CaseResult, Counts, Key
 from aes.data.text import clip
 from aes.data.verdict import Status
 from aes.errors import AesError, suggestion
-from aes.files import shown
+from aes.runtime.files import shown
 from aes.store.history import History
 
 _FLAKIEST = 10

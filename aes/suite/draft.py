@@ -20,7 +20,7 @@ MAX_COPIED_VALUES = 10_000_000
 MAX_COPIED_CHARACTERS = 500_000_000
 
 
-class Spot(Struct, frozen=True):
+class Origin(Struct, frozen=True):
     """A place in a file. Within a YAML or JSON document, its line is found only when it is needed."""
 
     file: str
@@ -30,11 +30,11 @@ class Spot(Struct, frozen=True):
     place: Location = ()
 
     @staticmethod
-    def top(document: Document, number: int = 0) -> "Spot":
-        return Spot(document.file, None, document, number)
+    def top(document: Document, number: int = 0) -> "Origin":
+        return Origin(document.file, None, document, number)
 
-    def at(self, *place: str | int) -> "Spot":
-        return Spot(self.file, self.line, self.document, self.number, self.place + place)
+    def at(self, *place: str | int) -> "Origin":
+        return Origin(self.file, self.line, self.document, self.number, self.place + place)
 
     def problem(self, message: str) -> Problem:
         if self.document:
@@ -44,14 +44,14 @@ class Spot(Struct, frozen=True):
 
 class Draft(Struct):
     written: dict[str, Any]
-    spot: Spot
+    spot: Origin
     line: int | None = None
-    origins: Mapping[Location, Spot] = field(default_factory=dict)
+    origins: Mapping[Location, Origin] = field(default_factory=dict)
     """The parts that were written elsewhere than at the same place under `spot`."""
     note: str = ""
     """Added to each mistake, such as the example row that was filled in."""
 
-    def find(self, place: Location) -> Spot:
+    def find(self, place: Location) -> Origin:
         for length in range(len(place), 0, -1):
             if origin := self.origins.get(place[:length]):
                 return origin.at(*place[length:])
@@ -77,10 +77,10 @@ class Reading:
         self._documents: dict[Path, Document] = {}
         self._cases = self._values = self._characters = 0
 
-    def report(self, spot: Spot, message: str) -> None:
+    def report(self, spot: Origin, message: str) -> None:
         self.add([spot.problem(message)])
 
-    def report_all(self, spot: Spot, found: Iterable[Mistake]) -> None:
+    def report_all(self, spot: Origin, found: Iterable[Mistake]) -> None:
         self.add(spot.at(*place).problem(message) for place, message in found)
 
     def add(self, problems: Iterable[Problem]) -> None:
@@ -95,7 +95,7 @@ class Reading:
         if (first := self._ids.setdefault(key, here)) is not here:
             self.add([Problem(f'the id "{key[1]}" is already used at {first[0]}:{first[1]}. Rename one.', file, line)])
 
-    def check(self, form: type[F], written: Any, spot: Spot) -> F | None:
+    def check(self, form: type[F], written: Any, spot: Origin) -> F | None:
         try:
             return form.model_validate(written)
         except ValidationError as error:
@@ -104,7 +104,7 @@ class Reading:
             self.report_all(spot, ((place[len(at) :], message) for place, message in mistakes(error, form, at)))
             return None
 
-    def locate(self, name: str, spot: Spot) -> Path | None:
+    def locate(self, name: str, spot: Origin) -> Path | None:
         """A file that a suite names, relative to that suite or else to the project root."""
         places = [base / name.replace("\\", "/") for base in (Path(spot.file).parent, self.settings.root)]
         for path in places:
@@ -125,10 +125,10 @@ class Reading:
             self._documents[path] = Document(path)
         return self._documents[path]
 
-    def charge_copies(self, spot: Spot, value: Any, copies: int) -> None:
+    def charge_copies(self, spot: Origin, value: Any, copies: int) -> None:
         self.charge(spot, values=copies * size(value)[0])
 
-    def charge(self, spot: Spot, *, cases: int = 0, values: int = 0, characters: int = 0) -> None:
+    def charge(self, spot: Origin, *, cases: int = 0, values: int = 0, characters: int = 0) -> None:
         """Count what is about to be built, since a small file can ask for a great deal."""
         self._cases += cases
         self._values += values
@@ -141,7 +141,7 @@ class Reading:
             raise Overflow(spot.problem(message))
 
 
-def items(written: Any, spot: Spot) -> list[tuple[Any, Spot]]:
+def items(written: Any, spot: Origin) -> list[tuple[Any, Origin]]:
     """The items of a list, or a lone value as the only one, each with its spot."""
     if isinstance(written, list):
         return [(item, spot.at(index)) for index, item in enumerate(written)]

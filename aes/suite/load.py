@@ -8,12 +8,12 @@ from typing import Any
 from aes.data.case import Case
 from aes.document import Document
 from aes.errors import AesError, InvalidInput, Problem
-from aes.files import shown
 from aes.judge.plan import Planner
+from aes.runtime.files import shown
 from aes.settings import Settings
 from aes.suite import shapes
 from aes.suite.build import build
-from aes.suite.draft import Draft, Overflow, Reading, Spot
+from aes.suite.draft import Draft, Origin, Overflow, Reading
 
 SUFFIXES = (*shapes.DATA_SUFFIXES, *shapes.TEXT_FORMATS)
 _PATH_KEYS = ("copy_from", "json_schema")
@@ -71,10 +71,10 @@ class _Loader:
     def _read(self, document: Document) -> None:
         self._reading.add(document.problems)
         if not document.values:
-            self._reading.report(Spot(document.file), "the file is empty. Add `cases:`, or remove it.")
+            self._reading.report(Origin(document.file), "the file is empty. Add `cases:`, or remove it.")
         for number, value in enumerate(document.values):
             shape = shapes.shape_of(value, document.path)
-            drafts = shapes.translator(shape)(value, Spot.top(document, number), self._reading)
+            drafts = shapes.translator(shape)(value, Origin.top(document, number), self._reading)
             self._add(document.path, drafts, in_folder=shape == shapes.TASK)
 
     def _add(self, path: Path, drafts: Iterable[Draft], *, in_folder: bool = False) -> None:
@@ -143,7 +143,7 @@ def _files(paths: Sequence[Path], reading: Reading) -> Iterator[tuple[Path, bool
         elif path.exists():
             yield path, True
         else:
-            reading.report(Spot(shown(path)), "there is no such file or folder. Check the path, or run: aes init")
+            reading.report(Origin(shown(path)), "there is no such file or folder. Check the path, or run: aes init")
 
 
 def _within(folder: Path, leaving: tuple[Path, ...]) -> Iterator[Path]:

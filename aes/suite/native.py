@@ -6,7 +6,7 @@ from typing import Any
 from aes.data.case import Case
 from aes.data.fields import Location
 from aes.errors import suggestion
-from aes.suite.draft import Draft, Reading, Spot, items, line_of
+from aes.suite.draft import Draft, Origin, Reading, items, line_of
 from aes.suite.examples import expand
 from aes.suite.pairs import CAST_KEYS, Cast
 
@@ -15,7 +15,7 @@ _ADDED = ("tags", "expect", "policies")
 _OPENINGS = ("input", "turns", "simulate")
 
 
-def read(suite: Any, spot: Spot, reading: Reading) -> Iterator[Draft]:
+def read(suite: Any, spot: Origin, reading: Reading) -> Iterator[Draft]:
     if isinstance(suite, list):
         suite, at = {"cases": suite}, spot
     else:
@@ -49,14 +49,14 @@ def read(suite: Any, spot: Spot, reading: Reading) -> Iterator[Draft]:
 class _Defaults:
     """Tags, checks and policies add to the suite's. Anything else replaces the default."""
 
-    def __init__(self, suite: dict[str, Any], spot: Spot, reading: Reading) -> None:
+    def __init__(self, suite: dict[str, Any], spot: Origin, reading: Reading) -> None:
         self.spot = spot.at("defaults")
         written = suite.get("defaults") or {}
         if not isinstance(written, dict):
             reading.report(self.spot, '"defaults" holds keys of a case, such as `timeout: 60`.')
             written = {}
         self.values = {key: value for key, value in written.items() if key not in _ADDED}
-        self.origins: dict[Location, Spot] = {(key,): self.spot.at(key) for key in self.values}
+        self.origins: dict[Location, Origin] = {(key,): self.spot.at(key) for key in self.values}
         if "agent" in suite and "agent" not in written:
             self.values["agent"], self.origins["agent",] = suite["agent"], spot.at("agent")
         added = {key: items(written.get(key), self.spot.at(key)) for key in _ADDED}
@@ -69,7 +69,7 @@ class _Defaults:
     def charge(self, cases: int, reading: Reading) -> None:
         reading.charge_copies(self.spot, [value for key, value in self.values.items() if key != "policies"], cases)
 
-    def apply(self, entry: dict[str, Any], spot: Spot) -> Draft:
+    def apply(self, entry: dict[str, Any], spot: Origin) -> Draft:
         written, origins = self.values | entry, self.origins
         if not self.values.keys().isdisjoint(entry):
             origins = {place: origin for place, origin in origins.items() if place[0] not in entry}

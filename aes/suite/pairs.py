@@ -8,21 +8,21 @@ from msgspec.structs import replace
 from aes.data.fields import Form, Location
 from aes.data.simulation import Goal, Persona
 from aes.errors import InvalidInput, suggestion
-from aes.suite import criteria
-from aes.suite.draft import Draft, Reading, Spot, items, line_of
+from aes.suite.draft import Draft, Origin, Reading, items, line_of
+from aes.suite.formats import criteria
 
 CAST_KEYS = ("personas", "goals", "criteria")
 LABELS = {"persona": ("name", "metadata"), "goal": ("name", "metadata", "tags", "evals")}
 """Keys that a file may give and that the simulated user has no use for."""
 _FORMS: dict[str, type[Form]] = {"persona": Persona, "goal": Goal}
 
-Entry = tuple[dict[str, Any], Spot]
+Entry = tuple[dict[str, Any], Origin]
 
 
 class Cast:
     """The personas, goals and criteria of one suite."""
 
-    def __init__(self, suite: dict[str, Any], spot: Spot, reading: Reading) -> None:
+    def __init__(self, suite: dict[str, Any], spot: Origin, reading: Reading) -> None:
         self._reading = reading
         self._unread = False
         self._known: dict[str, dict[str, Entry]] = {}
@@ -58,7 +58,7 @@ class Cast:
                     pair.written["id"] = f"{pair.written['id']}[{label}]"
                 yield pair
 
-    def _goals(self, persona: Entry, asked: dict[str, Any], spot: Spot) -> list[Entry]:
+    def _goals(self, persona: Entry, asked: dict[str, Any], spot: Origin) -> list[Entry]:
         listed = items(persona[0].get("goals"), persona[1].at("goals"))
         if "goal" not in asked:
             if asked and not listed:
@@ -74,7 +74,7 @@ class Cast:
 
     def _pair(self, draft: Draft, asked: dict[str, Any], persona: Entry, goal: Entry) -> Draft:
         simulate = asked | {"persona": _bare("persona", persona[0]), "goal": _bare("goal", goal[0])}
-        origins: dict[Location, Spot] = {("simulate", "persona"): persona[1], ("simulate", "goal"): goal[1]}
+        origins: dict[Location, Origin] = {("simulate", "persona"): persona[1], ("simulate", "goal"): goal[1]}
         written = draft.written | {"simulate": simulate}
         if tags := items(goal[0].get("tags"), goal[1]):
             written["tags"] = [tag for tag, _ in items(written.get("tags"), draft.spot) + tags]
@@ -82,7 +82,7 @@ class Cast:
         self._reading.charge_copies(draft.spot, written, 1)
         return replace(draft, written=written, origins={**draft.origins, **origins})
 
-    def _look_up(self, kind: str, written: Any, spot: Spot) -> Entry | None:
+    def _look_up(self, kind: str, written: Any, spot: Origin) -> Entry | None:
         if isinstance(written, dict):
             return written, spot
         known = self._known[kind]
@@ -93,7 +93,7 @@ class Cast:
             self._reading.report(spot, f'unknown {kind} "{str(written)[:80]}". {hint}')
         return None
 
-    def _learn(self, kind: str, entry: Any, spot: Spot) -> None:
+    def _learn(self, kind: str, entry: Any, spot: Origin) -> None:
         if not isinstance(entry, dict) or not isinstance(entry.get("id"), str):
             self._reading.report(spot, f"a {kind} in this list needs an `id`, by which it is chosen.")
         elif (first := self._known[kind].setdefault(entry["id"], (entry, spot)))[0] is not entry:
@@ -102,17 +102,17 @@ class Cast:
         elif kind in _FORMS and not self._reading.check(_FORMS[kind], _bare(kind, entry), spot):
             self._refused.add(id(entry))
 
-    def _entries(self, key: str, written: Any, spot: Spot) -> Iterator[tuple[Any, Spot]]:
+    def _entries(self, key: str, written: Any, spot: Origin) -> Iterator[tuple[Any, Origin]]:
         for entry, at in items(written, spot):
             if not isinstance(entry, str):
                 yield entry, at
                 continue
-            found: list[tuple[Any, Spot]] = []
+            found: list[tuple[Any, Origin]] = []
             try:
                 if path := self._reading.locate(entry, at):
                     document = self._reading.document(path)
                     for number, value in enumerate(document.values):
-                        top = Spot.top(document, number)
+                        top = Origin.top(document, number)
                         found += items(value[key], top.at(key)) if _holds(value, key) else items(value, top)
                     if not found:
                         self._reading.report(at, f'"{entry}" holds no {key}. Start it with `{key}:` and a list.')

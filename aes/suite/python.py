@@ -13,11 +13,11 @@ from msgspec import Struct, field
 from aes.data.fields import Location
 from aes.data.text import jsonable
 from aes.errors import AesError
-from aes.files import read_text, shown
-from aes.imports import load_module, user_traceback
-from aes.suite.draft import Draft, Reading, Spot
+from aes.runtime.files import read_text, shown
+from aes.runtime.imports import load_module, user_traceback
+from aes.suite.draft import Draft, Origin, Reading
 from aes.suite.examples import Labels, expand
-from aes.suite.given import opening
+from aes.suite.formats.given import opening
 from aes.suite.rows import column, example_rows, plain
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -99,12 +99,12 @@ def read(path: Path, named: bool, reading: Reading) -> Iterator[Draft]:
     try:
         found = vars(load_module(str(path), root)).get("_aes_cases", [])
     except (Exception, SystemExit) as error:
-        reading.report(Spot(file, _line(error, path)), f"importing the file failed:\n{user_traceback(error, root)}")
+        reading.report(Origin(file, _line(error, path)), f"importing the file failed:\n{user_traceback(error, root)}")
         return
     if named and not found:
-        reading.report(Spot(file), "the file has no cases. Mark a function with @aes.case.")
+        reading.report(Origin(file), "the file has no cases. Mark a function with @aes.case.")
     for function, keys in found:
-        spot = Spot(file, inspect.unwrap(function).__code__.co_firstlineno)
+        spot = Origin(file, inspect.unwrap(function).__code__.co_firstlineno)
         rows, columns = vars(function).get("_aes_examples"), list(inspect.signature(function).parameters)[1:]
         if rows is None or not columns:
             for draft in _call(function, {}, keys if rows is None else keys | {"examples": rows}, spot, reading):
@@ -122,7 +122,7 @@ def read(path: Path, named: bool, reading: Reading) -> Iterator[Draft]:
 
 
 def _call(
-    function: Callable[..., Any], arguments: dict[str, Any], keys: dict[str, Any], spot: Spot, reading: Reading
+    function: Callable[..., Any], arguments: dict[str, Any], keys: dict[str, Any], spot: Origin, reading: Reading
 ) -> Iterator[Draft]:
     steps = Steps()
     try:
@@ -131,14 +131,16 @@ def _call(
         function(steps, **arguments)
     except (Exception, SystemExit) as error:
         line = _line(error, Path(spot.file).resolve()) or spot.line
-        reading.report(Spot(spot.file, line), f"the case raised:\n{user_traceback(error, reading.settings.root)}")
+        reading.report(Origin(spot.file, line), f"the case raised:\n{user_traceback(error, reading.settings.root)}")
         return
     written = opening(steps._given, " ".join(steps._when)) | jsonable(keys)
     if steps._checks:
         scored = {"required": False} if "min_score" in keys else {}
         own = written.get("expect") or []
         written["expect"] = [*(scored | group for group, _ in steps._checks), *(own if type(own) is list else [own])]
-    origins: dict[Location, Spot] = {("expect", n): Spot(spot.file, line) for n, (_, line) in enumerate(steps._checks)}
+    origins: dict[Location, Origin] = {
+        ("expect", number): Origin(spot.file, line) for number, (_, line) in enumerate(steps._checks)
+    }
     yield Draft(written, spot, spot.line, origins)
 
 

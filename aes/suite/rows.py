@@ -16,11 +16,11 @@ from aes.data.fields import Bare, typed
 from aes.data.text import count
 from aes.document import MAX_BYTES, MAX_DEPTH, MAX_VALUES, TOO_DEEP, size
 from aes.errors import InvalidInput, Problem, suggestion
-from aes.files import read_text, shown
+from aes.runtime.files import read_text, shown
 from aes.settings import Settings
-from aes.suite.draft import MAX_CASES, Overflow, Reading, Spot, items, line_of
+from aes.suite.draft import MAX_CASES, Origin, Overflow, Reading, items, line_of
 
-Row = tuple[dict[str, Any], Spot]
+Row = tuple[dict[str, Any], Origin]
 _TABLES = (".csv", ".tsv", ".txt")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 20
@@ -32,7 +32,7 @@ def column(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
 
 
-def example_rows(written: Any, spot: Spot, wanted: Collection[str], reading: Reading) -> list[Row]:
+def example_rows(written: Any, spot: Origin, wanted: Collection[str], reading: Reading) -> list[Row]:
     """The rows, with their keys as `column` spells them. `wanted` tells a table's header from a title above it."""
     known, rows = len(reading.problems), list[Row]()
     try:
@@ -57,7 +57,7 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     """The rows of one file, with a table's cells as text. Raises `InvalidInput` with every mistake."""
     reading = Reading(Settings.model_validate({}))
     try:
-        rows = example_rows(str(path.absolute()), Spot(shown(path)), (), reading)
+        rows = example_rows(str(path.absolute()), Origin(shown(path)), (), reading)
     except Overflow as error:
         raise InvalidInput([*reading.problems, error.problem]) from None
     if reading.problems:
@@ -71,7 +71,7 @@ def plain(row: dict[str, Any], source: Any) -> dict[str, Any]:
     return {name: str(cell) if is_table else typed(cell) for name, cell in row.items()}
 
 
-def _source(written: Any, spot: Spot, wanted: Collection[str], reading: Reading) -> Iterator[tuple[Any, Spot]]:
+def _source(written: Any, spot: Origin, wanted: Collection[str], reading: Reading) -> Iterator[tuple[Any, Origin]]:
     if not isinstance(written, str):
         yield from items(written, spot)
     elif path := reading.locate(written, spot):
@@ -82,7 +82,7 @@ def _source(written: Any, spot: Spot, wanted: Collection[str], reading: Reading)
         elif path.suffix.lower() in (".json", ".yaml", ".yml"):
             document = reading.document(path)
             for number, value in enumerate(document.values):
-                yield from items(value, Spot.top(document, number))
+                yield from items(value, Origin.top(document, number))
         else:
             reading.report(spot, f'cannot read rows from "{written}". Save them as CSV or JSONL.')
 
@@ -95,12 +95,12 @@ def _text(path: Path) -> str:
     return text
 
 
-def _json_lines(path: Path, reading: Reading) -> Iterator[tuple[Any, Spot]]:
+def _json_lines(path: Path, reading: Reading) -> Iterator[tuple[Any, Origin]]:
     file = shown(path)
     for number, line in enumerate(_text(path).split("\n"), 1):
         if not line.strip():
             continue
-        spot = Spot(file, number)
+        spot = Origin(file, number)
         try:
             row = json.loads(line, parse_int=_cell, parse_float=_cell, parse_constant=str, object_pairs_hook=_once)
             values, _, depth = size(row)
@@ -137,7 +137,7 @@ def _table(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Ro
     line = 1
     try:
         for cells in reader:
-            spot, line = Spot(file, line), reader.line_num + 1
+            spot, line = Origin(file, line), reader.line_num + 1
             if reader.line_num <= above or not any(map(str.strip, cells)):
                 continue
             if len(cells) <= max(kept.values()) or len(cells) > len(names) > width or any(cells[width:]):

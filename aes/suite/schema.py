@@ -6,10 +6,10 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from aes.data import fields
 from aes.data.case import Case
-from aes.imports import own
 from aes.judge.plan import Policy
 from aes.judge.registry import CHECKS
-from aes.suite.criteria import Criterion
+from aes.runtime.imports import own
+from aes.suite.formats.criteria import Criterion
 from aes.suite.pairs import LABELS
 
 Schema = dict[str, Any]

@@ -7,16 +7,16 @@ from typing import Any
 from aes.data.fields import listed
 from aes.document import Document
 from aes.errors import suggestion
-from aes.imports import own
-from aes.suite.draft import Draft, Reading, Spot
+from aes.runtime.imports import own
+from aes.suite.draft import Draft, Origin, Reading
 
 DATA_SUFFIXES = (".yaml", ".yml", ".json")
-TEXT_FORMATS = {".py": "python:read", ".md": "front_matter:read"}
+TEXT_FORMATS = {".py": "python:read", ".md": "formats.front_matter:read"}
 SCORING_FILES = ("eval.config.yaml", "config.yaml")
 SCORING_KEYS = frozenset(("eval", "case_pass_threshold", "grade_pass_threshold", "metric_weights", "skip_mode"))
-TASK = "task:read"
+TASK = "formats.task:read"
 _NATIVE = "native:read"
-_PERSONAS = "given:read_personas"
+_PERSONAS = "formats.given:read_personas"
 _NO_CASES = "shapes:no_cases"
 _UNKNOWN = "shapes:unknown"
 _CAST = frozenset(("personas", "goals", "criteria"))
@@ -31,7 +31,7 @@ def shape_of(value: Any, path: Path) -> str:
     if isinstance(value, list):
         keys = _first_keys(value)
         if "conversation" in keys:
-            return "conversations:read"
+            return "formats.conversations:read"
         return _NATIVE if keys & {"input", "turns", "simulate", "expect"} else _UNKNOWN
     if not isinstance(value, dict):
         return _UNKNOWN
@@ -39,7 +39,7 @@ def shape_of(value: Any, path: Path) -> str:
     if "cases" in keys:
         first = _first_keys(value["cases"])
         sentences = "background" in keys or first & {"given", "when", "stages", "then", "grades"}
-        return "given:read" if sentences and not first & {"input", "turns", "simulate", "expect"} else _NATIVE
+        return "formats.given:read" if sentences and not first & {"input", "turns", "simulate", "expect"} else _NATIVE
     if "task" in keys:
         return TASK
     if "personas" in keys:
@@ -63,12 +63,12 @@ def has_personas(held: Any) -> bool:
     return isinstance(held, Document) and any(shape_of(value, held.path) == _PERSONAS for value in held.values)
 
 
-def no_cases(value: Any, spot: Spot, reading: Reading) -> Iterable[Draft]:
+def no_cases(value: Any, spot: Origin, reading: Reading) -> Iterable[Draft]:
     """Goals, criteria, agents and scoring settings."""
     return ()
 
 
-def unknown(value: Any, spot: Spot, reading: Reading) -> Iterable[Draft]:
+def unknown(value: Any, spot: Origin, reading: Reading) -> Iterable[Draft]:
     for key in value if isinstance(value, dict) else ():
         if (hint := suggestion(key, ["cases", "task", *_CAST])).startswith("Did") and key not in _CAST:
             reading.report(spot.at(key), f'unknown key "{key}". {hint}')

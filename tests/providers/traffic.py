@@ -4,8 +4,8 @@ import json
 from urllib.parse import urlsplit
 
 from aes import providers
+from aes.capture.bodies import reply_body
 from aes.data.exchange import Exchange, Reply, Request
-from aes.replay.bodies import reply_body
 
 
 def stream(events):

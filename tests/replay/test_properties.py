@@ -7,10 +7,10 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from aes.capture.http import start
 from aes.data.exchange import Channel
 from aes.replay.clock import both_current
 from aes.replay.current import Track
-from aes.replay.http import start
 from aes.replay.recording import DamagedRecording, parse_recording, read_recording, recording_path, write_recording
 from aes.replay.rules import Rules
 from aes.replay.take import Recording, Take

@@ -1,0 +1,148 @@
+"""httpx and httpx2, at the point where a client picks a transport, so that layered ones are covered."""
+
+import functools
+import os
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from aes.capture.hooks import seam
+from aes.capture.http import LOST, Call, going_out, pause, start
+from aes.replay.current import Track, current
+
+
+def patch(httpx: Any) -> None:
+    bases = (httpx.SyncByteStream, httpx.AsyncByteStream)
+    streams: dict[type, Any] = {kind: type(kind.__name__, (kind, *bases), {}) for kind in (_Played, _Teed)}
+
+    def choosing(real: Any) -> Any:
+        def choose(client: Any, url: Any) -> Any:
+            track, transport = current(), real(client, url)
+            # An app called in the same process is code under test, and its own calls are captured.
+            if track is None or isinstance(transport, httpx.ASGITransport | httpx.WSGITransport):
+                return transport
+            return _Transport(httpx, streams, transport, track)
+
+        return choose
+
+    for client in (httpx.Client, httpx.AsyncClient):
+        client._transport_for_url = choosing(seam(client, "_transport_for_url"))
+    _share_certificates(httpx._transports.default)
+
+
+def _share_certificates(transports: Any) -> None:
+    """Loading them is nearly all that a new client costs, and many agents build one for each call."""
+    real = getattr(transports, "create_ssl_context", None)
+    if real is None:  # Only speed is lost.
+        return
+
+    @functools.cache
+    def usual(trust_env: bool, *variables: str | None) -> Any:
+        return real(trust_env=trust_env)
+
+    def create(**options: Any) -> Any:
+        trust_env = options.get("trust_env", True)
+        if current() is None or options != {"verify": True, "cert": None, "trust_env": trust_env}:
+            return real(**options)
+        return usual(trust_env, os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+
+    transports.create_ssl_context = create
+
+
+class _Transport:
+    def __init__(self, httpx: Any, streams: dict[type, Any], real: Any, track: Track) -> None:
+        self._httpx, self._streams, self._real, self._track = httpx, streams, real, track
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def handle_request(self, request: Any) -> Any:
+        if "upgrade" in request.headers:  # A WebSocket cannot be recorded, so it is left to the guard.
+            return self._real.handle_request(request)
+        call = self._start(request, request.read())
+        if call and call.reply:
+            return self._played(call, request)
+        if call and call.delay:
+            time.sleep(call.delay)
+        with going_out(call):
+            return self._teed(call, self._real.handle_request(request))
+
+    async def handle_async_request(self, request: Any) -> Any:
+        if "upgrade" in request.headers:
+            return await self._real.handle_async_request(request)
+        call = self._start(request, await request.aread())
+        await pause(call)
+        if call and call.reply:
+            return self._played(call, request)
+        with going_out(call):
+            return self._teed(call, await self._real.handle_async_request(request))
+
+    def _start(self, request: Any, content: bytes) -> Call | None:
+        return start(self._track, request.method, str(request.url), request.headers.multi_items(), content)
+
+    def _played(self, call: Call, request: Any) -> Any:
+        assert call.reply
+        kind = getattr(self._httpx, call.reply.error, None)
+        if not (isinstance(kind, type) and issubclass(kind, self._httpx.TransportError)):
+            kind = self._httpx.ReadError
+        lost = kind(LOST, request=request)
+        if not call.reply.status:
+            call.check_whole(lost)
+        headers, chunks = call.served()
+        encoded = [(name, value.encode(errors="replace")) for name, value in headers]
+        return self._httpx.Response(
+            call.reply.status, headers=encoded, stream=self._streams[_Played](call, chunks, lost)
+        )
+
+    def _teed(self, call: Call | None, response: Any) -> Any:
+        if call is None:
+            return response
+        headers = response.headers.multi_items()
+        if hasattr(response, "_content"):  # Read and decoded already: a tee would see nothing.
+            call.begin(response.status_code, [pair for pair in headers if pair[0] != "content-encoding"])
+            call.feed(response.content)
+            call.end()
+        else:
+            call.begin(response.status_code, headers)
+            response.stream = self._streams[_Teed](call, response.stream)
+        return response
+
+
+class _Played:
+    def __init__(self, call: Call, chunks: list[bytes], lost: Exception) -> None:
+        self._call, self._chunks, self._lost = call, chunks, lost
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield from self._chunks
+        self._call.check_whole(self._lost)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for chunk in self:
+            yield chunk
+
+
+class _Teed:
+    def __init__(self, call: Call, real: Any) -> None:
+        self._call, self._real = call, real
+
+    def __iter__(self) -> Iterator[bytes]:
+        with self._call.reading():
+            for chunk in self._real:
+                self._call.feed(chunk)
+                yield chunk
+        self._call.end()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with self._call.reading():
+            async for chunk in self._real:
+                self._call.feed(chunk)
+                yield chunk
+        self._call.end()
+
+    def close(self) -> None:
+        self._call.abandon()
+        self._real.close()
+
+    async def aclose(self) -> None:
+        self._call.abandon()
+        await self._real.aclose()

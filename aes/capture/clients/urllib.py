@@ -1,0 +1,37 @@
+"""urllib, at the one method that opens http and https alike. Redirects and handlers stay above it."""
+
+import functools
+import time
+from typing import Any
+
+from aes.capture.clients import wire
+from aes.capture.hooks import seam
+from aes.capture.http import LOST, going_out, start
+from aes.replay.current import current
+
+
+def patch(urllib: Any) -> None:
+    real = seam(urllib.AbstractHTTPHandler, "do_open")
+
+    @functools.wraps(real)
+    def do_open(handler: Any, http_class: Any, req: Any, **options: Any) -> Any:
+        if (track := current()) is None:
+            return real(handler, http_class, req, **options)
+        method, content = req.get_method(), wire.whole_body(req.data)
+        if not isinstance(req.data, bytes | str | None):
+            req.data = content
+        call = start(track, method, req.full_url, wire.as_text(req.header_items()), content)
+        if call and call.reply:
+            error = urllib.URLError(LOST) if call.reply.error == "URLError" else wire.lost(call.reply.error)
+            response: Any = wire.played(call, method, error)
+            response.url, response.msg = req.full_url, response.reason
+            return response
+        if call and call.delay:
+            time.sleep(call.delay)
+        with going_out(call):
+            response = real(handler, http_class, req, **options)
+            if call:
+                wire.tee(call, response)
+        return response
+
+    urllib.AbstractHTTPHandler.do_open = do_open

@@ -1,0 +1,195 @@
+"""One HTTP call on its way through a tape. Every interceptor, and the proxy, is an adapter to this."""
+
+import asyncio
+import contextlib
+import functools
+import importlib.util
+import json
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from aes import providers
+from aes.capture.bodies import decompress, reply_body, request_body
+from aes.capture.telemetry import is_telemetry
+from aes.data.exchange import Channel, Ending, Exchange, Reply, Request
+from aes.data.result import Drift
+from aes.providers.events import is_finished
+from aes.providers.prices import price
+from aes.replay.current import Miss, Track, on
+
+Headers = Iterable[tuple[str, str]]
+
+_KEPT_HEADERS = frozenset(
+    (
+        *("content-type", "content-disposition", "content-range", "location", "link", "etag", "last-modified"),
+        *("retry-after", "retry-after-ms", "x-should-retry", "mcp-session-id", "x-amzn-errortype"),
+    )
+)
+_JSON = {"content-type": "application/json"}
+LOST = "the connection was lost when this call was recorded"
+
+
+class Call:
+    """If `reply` is set, the adapter serves it. Otherwise it waits `delay` seconds, makes the real call
+    inside `going_out`, and reports with `begin`, `feed` and `end`."""
+
+    def __init__(self, track: Track, exchange: Exchange | None, reply: Reply | None) -> None:
+        self.reply = reply
+        self.delay = 0.0
+        self._track, self._exchange = track, exchange
+        self._is_head = bool(exchange and exchange.request.method == "HEAD")
+        if reply is None:
+            assert exchange
+            self.delay = track.tape.wait_for_turn() if exchange.request.api else 0.0
+            self._started = time.monotonic() + self.delay
+            self._ending = threading.RLock()
+            self._status = 0
+            self._headers: dict[str, str] = {}
+            self._chunks: list[bytes] = []
+            track.tape.in_flight.append(self.abandon)
+
+    def served(self) -> tuple[list[tuple[str, str]], list[bytes]]:
+        """The headers and the chunks of the reply, true to each other."""
+        assert self.reply
+        headers, chunks = dict(self.reply.headers), self.reply.chunks()
+        if self.reply.status in (408, 409, 429) or self.reply.status >= 500:
+            # The client makes the same attempts as it did, without the waiting.
+            headers["retry-after-ms"] = "1"
+            if "retry-after" in headers:
+                headers["retry-after"] = "0"
+        if self.reply.ending is Ending.WHOLE and not self.reply.streamed and not self._is_head:
+            headers["content-length"] = str(sum(map(len, chunks)))
+        return list(headers.items()), chunks
+
+    def check_whole(self, lost: BaseException) -> None:
+        """For a client that wants more than the reply holds: raises, unless the reply had ended there.
+
+        Also for one with no status, which holds nothing at all.
+        """
+        assert self.reply
+        if self.reply.ending is not Ending.WHOLE:
+            raise lost if self.reply.ending is Ending.LOST else self.read_too_far()
+
+    def read_too_far(self) -> BaseException:
+        """What to raise when the client reads on where the recorded one had stopped."""
+        tape, channel = self._track.tape, self._track.channel
+        return tape.miss(channel, Drift("a response is read further than it was when it was recorded"))
+
+    def begin(self, status: int, headers: Headers) -> None:
+        pairs = [(name.lower(), value) for name, value in headers]
+        self._track.tape.rules.secrets.read_headers(pair for pair in pairs if pair[0] == "set-cookie")
+        self._status, self._headers = status, dict(pairs)
+
+    def feed(self, chunk: bytes) -> None:
+        """Bytes of the body, still encoded as the headers given to `begin` say."""
+        if self._exchange:
+            self._chunks.append(chunk)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Notes a failure of the real call."""
+        try:
+            yield
+        except Exception as error:
+            self.end(Ending.LOST, error)
+            raise
+        except BaseException:
+            self.abandon()
+            raise
+
+    def end(self, ending: Ending = Ending.WHOLE, error: BaseException | None = None) -> None:
+        """Only the first ending counts, so an adapter may report a close after the end."""
+        with self._ending:  # The trial may end in one thread as the call does in another.
+            exchange, self._exchange = self._exchange, None
+            if exchange:
+                try:
+                    self._keep(exchange, ending, error)
+                finally:
+                    self._track.tape.in_flight.remove(self.abandon)
+
+    def abandon(self) -> None:
+        """The caller wants no more of this call."""
+        self.end(Ending.CLOSED if self._status else Ending.CANCELLED)
+
+    def _keep(self, exchange: Exchange, ending: Ending, error: BaseException | None) -> None:
+        tape = self._track.tape
+        exchange.seconds = round(max(time.monotonic() - self._started, 0), 3)
+        content, self._chunks = b"".join(self._chunks), []
+        bodiless = self._status in (204, 304) or (self._status and self._is_head)
+        if bodiless or self._headers.get("content-length") == str(len(content)):
+            ending = Ending.WHOLE
+        kept = _KEPT_HEADERS.union(name.lower() for name in tape.rules.settings.keep_headers)
+        if self._is_head:
+            kept |= {"content-length"}
+        try:
+            content = decompress(content, self._headers.get("content-encoding", ""))
+        except ValueError:
+            kept |= {"content-encoding"}
+        body = reply_body(content, self._headers.get("content-type", ""), whole=ending is Ending.WHOLE)
+        if ending is Ending.CLOSED and is_finished(body.get("text", [])):
+            ending = Ending.WHOLE
+        exchange.reply = Reply(
+            status=self._status,
+            headers={name: value for name, value in sorted(self._headers.items()) if name in kept},
+            ending=ending,
+            error=type(error).__name__ if error and ending is Ending.LOST else "",
+            **body,
+        )
+        if answer := providers.read_call(exchange):
+            exchange.cost = price(answer.model, answer.usage, exchange.request.url)
+
+
+@functools.cache
+def httpx() -> Any:
+    """The library for aes's own requests: whichever of the two the installed SDKs brought."""
+    return importlib.import_module("httpx2" if importlib.util.find_spec("httpx2") else "httpx")
+
+
+async def pause(call: Call | None) -> None:
+    """What an async adapter awaits first. It always yields, or timeouts could never fire in replay."""
+    await asyncio.sleep(call.delay if call else 0)
+    if call and call.reply and call.reply.ending is Ending.CANCELLED:
+        await asyncio.Future()  # As when it was recorded, no answer comes before the caller gives up.
+
+
+@contextlib.contextmanager
+def going_out(call: Call | None) -> Iterator[None]:
+    """Surrounds the real call, so that no lower layer records it again and the guard lets it pass."""
+    with on(None), call.reading() if call else contextlib.nullcontext():
+        yield
+
+
+def start(
+    track: Track, method: str, url: str, headers: Headers, content: bytes, *, to_provider: bool = False
+) -> Call | None:
+    """Put a request on the tape. None means that it goes out unrecorded, inside `going_out`."""
+    tape, channel = track.tape, track.channel
+    rules, parts = tape.rules, urlsplit(url)
+    if rules.settings.allow_hosts:
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        if rules.allows(parts.hostname or "", port):
+            return None
+    named = {name.lower(): value for name, value in headers}
+    if is_telemetry(method, url, named):
+        return Call(track, None, Reply(200, _JSON, text=["{}"])) if tape.replays(channel) else None
+    if rules.shared and rules.is_shared(url):
+        track = Track(rules.shared, Channel.AGENT)
+    rules.secrets.read_headers(named.items())
+    if named.get("authorization", "").startswith("AWS4-"):  # These only sign, but replay needs stand-ins for them.
+        rules.secrets.variables.update(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
+    if encodings := named.get("content-encoding"):
+        with contextlib.suppress(ValueError):
+            content = decompress(content, encodings)
+    form, body = request_body(content, named.get("content-type", ""))
+    api = providers.recognise(parts.path, body, to_provider or "x-stainless-lang" in named)
+    request = Request(method=method.upper(), url=url, api=api, form=form, body=body)
+    try:
+        exchange, answered = track.tape.play(track.channel, request)
+    except Miss as miss:
+        # SDKs retry a transport's exception, and take their time over it. They do not retry this.
+        error = json.dumps({"error": {"type": "aes_replay_miss", "message": str(miss)}})
+        return Call(track, None, Reply(400, _JSON | {"x-should-retry": "false"}, text=[error]))
+    return Call(track, exchange, exchange.reply if answered else None)

@@ -1,0 +1,146 @@
+"""How far a judge model agrees with labels."""
+
+import asyncio
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from aes import llm
+from aes.data.case import Case
+from aes.data.text import count
+from aes.data.transcript import Transcript, Usage
+from aes.data.verdict import Status
+from aes.diff.stats import wilson
+from aes.errors import AesError
+from aes.judge.check import Evidence
+from aes.judge.examples import Example
+from aes.judge.judging import Judging
+from aes.judge.model.questions import Question
+from aes.judge.plan import Planned
+from aes.replay.rules import Rules
+from aes.replay.tape import Tape
+from aes.settings import Settings
+
+ANY_QUESTION = "Does the answer do what the user asked?"
+
+
+class Answered(Struct, frozen=True):
+    id: str
+    label: Status
+    status: Status
+    reason: str
+    usage: Usage
+
+
+class Calibration(Struct, frozen=True):
+    """One model with one wording. Errors are outside every rate, and an unknown agrees with no label."""
+
+    model: str
+    question: str | None
+    """None where each example has its own."""
+    answered: int
+    agreed: int
+    agreement: float | None
+    interval: tuple[float, float] | None
+    kappa: float | None
+    labelled_pass: int
+    labelled_fail: int
+    false_passes: int
+    false_fails: int
+    unknown: int
+    usage: Usage
+    disagreements: tuple[Answered, ...]
+    errors: tuple[Answered, ...]
+
+
+def choose(examples: Sequence[Example], keywords: Sequence[str], sample: int | None) -> list[Example]:
+    """The sample is seeded, so that two runs can be compared."""
+    chosen = [
+        example
+        for example in examples
+        if not keywords or any(k.casefold() in f"{example.id}\n{example.question or ''}".casefold() for k in keywords)
+    ]
+    if not chosen:
+        raise AesError(f"no label's id or question holds {' or '.join(keywords)}. Try another -k.")
+    return random.Random(0).sample(chosen, sample) if sample and sample < len(chosen) else chosen
+
+
+def calibrate(
+    examples: Sequence[Example],
+    settings: Settings,
+    models: Sequence[str],
+    questions: Sequence[str],
+    show: Sequence[str],
+    say: Callable[[str], None],
+) -> list[Calibration]:
+    """Ask each model each wording, live, just as a `questions` check would."""
+    own = {example.question or ANY_QUESTION for example in examples}
+    if not all(question.strip() for question in questions):
+        raise AesError("a --question is empty. Write it out, or leave it off.")
+    if questions and len(own) > 1:
+        raise AesError(f"the labels answer {len(own)} questions, and --question rewords one. Choose it with -k TEXT.")
+    names = list(dict.fromkeys(models or [settings.judge_model]))
+    wordings: list[str | None] = [*dict.fromkeys(questions)] or [own.pop() if len(own) == 1 else None]
+    for name in names:
+        llm.api_key(llm.resolve(name, settings))
+    say(f"Asking {count(len(examples) * len(names) * len(wordings), 'question')} live.")
+    return asyncio.run(_measure(examples, settings, names, wordings, show))
+
+
+async def _measure(
+    examples: Sequence[Example], settings: Settings, names: list[str], wordings: list[str | None], show: Any
+) -> list[Calibration]:
+    rules, models, slots = Rules(settings), llm.Models(settings), asyncio.Semaphore(settings.concurrency)
+
+    async def ask(example: Example, using: Settings, wording: str | None) -> Answered:
+        async with slots:
+            tape, judging = Tape(rules), Judging(settings.timeout)
+            case = Case.model_validate({"id": "example", "input": "", "context": example.context})
+            check = Question(question=wording or example.question or ANY_QUESTION, show=list(show))
+            evidence = Evidence(case, Transcript(example.turns), example.turns, using, tape, models, None)
+            await judging.judge([Planned(check, "questions", ())], evidence, None)
+        finding, label = judging.findings[0], Status.PASSED if example.passed else Status.FAILED
+        usage = Usage.total(Usage(**exchange.reply.json["usage"]) for exchange in tape.exchanges)
+        reason = finding.reason.removeprefix(check.heading).removeprefix("Expected yes, found ")
+        return Answered(example.id, label, finding.status, tape.redactor.text(reason[:1].upper() + reason[1:]), usage)
+
+    measured = []
+    try:
+        for name in names:
+            using = settings.model_copy(update={"judge_model": name, "mode": "validation"})
+            for wording in wordings:
+                answers = await asyncio.gather(*(ask(example, using, wording) for example in examples))
+                measured.append(_figures(name, wording, answers))
+    finally:
+        await models.close()
+    return measured
+
+
+def _figures(model: str, question: str | None, answers: Sequence[Answered]) -> Calibration:
+    answered = [answer for answer in answers if answer.status is not Status.ERROR]
+    labels, verdicts = Counter(a.label for a in answered), Counter(a.status for a in answered)
+    disagreements = tuple(answer for answer in answered if answer.status is not answer.label)
+    total, wrong = len(answered), Counter(answer.status for answer in disagreements)
+    agreed = total - len(disagreements)
+    # Cohen's kappa (1960), with both rates multiplied by the total squared. It says nothing of one kind of label.
+    chance = sum(labels[status] * verdicts[status] for status in labels)
+    return Calibration(
+        model=model,
+        question=question,
+        answered=total,
+        agreed=agreed,
+        agreement=agreed / total if total else None,
+        interval=wilson(agreed, total) if total else None,
+        kappa=(agreed * total - chance) / (total**2 - chance) if len(labels) > 1 else None,
+        labelled_pass=labels[Status.PASSED],
+        labelled_fail=labels[Status.FAILED],
+        false_passes=wrong[Status.PASSED],
+        false_fails=wrong[Status.FAILED],
+        unknown=wrong[Status.UNKNOWN],
+        usage=Usage.total(answer.usage for answer in answers),
+        disagreements=disagreements,
+        errors=tuple(answer for answer in answers if answer.status is Status.ERROR),
+    )

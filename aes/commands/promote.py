@@ -1,0 +1,168 @@
+"""From a recorded simulation to a scripted case that replays at once."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from msgspec.structs import replace
+
+from aes.data.case import Case
+from aes.data.exchange import Channel
+from aes.data.fields import Bare, Mistake, as_list
+from aes.data.result import Source
+from aes.data.text import count, dumps
+from aes.data.verdict import Status
+from aes.errors import AesError, suggestion
+from aes.judge.check import Check
+from aes.judge.plan import Planner
+from aes.redaction.redactor import HIDDEN, Redactor
+from aes.replay.recording import read_recording, recording_path, write_recording
+from aes.replay.take import Recording, Take, take_id
+from aes.runner.job import Job
+from aes.runner.trial import printing
+from aes.runner.trial.attempt import run_trial
+from aes.runner.trial.harness import Harness
+from aes.runtime.files import shown, write_text
+from aes.settings import Settings
+from aes.suite.load import load
+
+FOLDER = "promoted"
+_CARRIED = ("category", "tags", "context", "metadata", "agent", "replay", "min_score", "timeout", "workspace")
+
+
+def promote(settings: Settings, name: str, number: int | None, new_id: str | None) -> str:
+    """Write the case and its recording, and say what they replay to."""
+    harness = Harness(Job(settings, Source.REPLAY))
+    with printing.captured(), harness.active(owns_process=True):
+        case = _find(load((), settings, harness.planner), name)
+        recording = read_recording(recording_path(settings.recordings_path, case.key))
+        if recording is None:
+            raise AesError(f'"{case.id}" has no recording to promote. Make one with: aes record -k {case.id}')
+        take = _choose(recording.takes, number)
+        messages = _messages(case, take, Redactor(harness.rules.secrets, harness.rules.patterns, recording.salt, {}))
+        written = _scripted(case, new_id or case.id, messages, harness.planner)
+        path = settings.root / settings.cases / FOLDER / recording_path(Path(), (FOLDER, written["id"])).name
+        path = path.with_suffix(".yaml")
+        if path.exists():
+            raise AesError(f"{shown(path)} exists. Remove it, or give the new case another --id.")
+        if (settings.trials or 1) > 1:
+            written["trials"] = 1
+        harness.prepare([case])
+        write_text(path, _as_yaml({"cases": [written]}))
+        try:
+            (scripted,) = load([path], settings, harness.planner)
+            exchanges = tuple(e for e in take.exchanges if e.channel is not Channel.SIMULATOR)
+            take = replace(take, id=take_id(exchanges), exchanges=exchanges)
+            replay = run_trial(harness, scripted, harness.planner.plan(scripted), take, (), recording.salt)
+            attempt = asyncio.new_event_loop().run_until_complete(replay)
+            trial, saved = attempt.trial, recording_path(settings.recordings_path, scripted.key)
+            kept = attempt.take() if trial.status in (Status.PASSED, Status.FAILED) else take
+            write_recording(saved, Recording(salt=recording.salt, takes=(kept,)), scripted.key)
+        except BaseException:
+            path.unlink()
+            raise
+    lines = [
+        f"Wrote {shown(path)} ({count(len(messages), 'turn')}) and {shown(saved)}.",
+        f"It replays as {trial.status}{f': {trial.reason}' if trial.reason else '.'}",
+    ]
+    if trial.status is Status.STALE:
+        lines.append(f"Record it with: aes record {shown(path)}")
+    if take.status is Status.FAILED and trial.status is Status.PASSED:
+        lines.append("The simulation failed when it was recorded. Add a check that catches what went wrong.")
+    if HIDDEN.search(dumps(messages)):
+        lines.append("Its turns hold redacted text. Replace that before you record it again.")
+    return "\n".join(lines)
+
+
+def _find(cases: Sequence[Case], name: str) -> Case:
+    found = [case for case in cases if name in (case.id, f"{case.suite}/{case.id}")]
+    simulated = [case for case in found if case.simulate]
+    if len(simulated) > 1:
+        raise AesError(f'several cases are called "{name}". Name one: {", ".join("/".join(c.key) for c in simulated)}.')
+    if simulated:
+        return simulated[0]
+    if found:
+        raise AesError(f'"{name}" is scripted already. Only a case with `simulate` can be promoted.')
+    raise AesError(f'no case is called "{name}". {suggestion(name, {c.id for c in cases if c.simulate})}'.strip())
+
+
+def _choose(takes: Sequence[Take], number: int | None) -> Take:
+    if number is None:
+        return next((take for take in takes if take.status is not Status.PASSED), takes[0])
+    if number > len(takes):
+        raise AesError(f"--trial is {number}, and the recording has {count(len(takes), 'take')}.")
+    return takes[number - 1]
+
+
+def _messages(case: Case, take: Take, redactor: Redactor) -> list[str]:
+    """Read from the recording alone, so that a conversation can be kept after the agent has been mended."""
+    assert case.simulate
+    replies = [e.reply.json["answer"] for e in take.exchanges if e.channel is Channel.SIMULATOR]
+    # One reply follows each answer, and one more wrote the first message unless the goal gave it.
+    opening = [case.simulate.goal.opening] if len(replies) == len(take.answers) else []
+    messages: list[Any] = [*opening, *(reply.get("message") for reply in replies[:-1])]
+    if not replies or not all(messages):
+        raise AesError(f'the recording of "{case.id}" is not of this simulation. Run: aes record -k {case.id}')
+    redactor.value(case.simulate.model_dump())  # What the case itself says can be put back.
+    return [redactor.restore(message) for message in messages]
+
+
+def _scripted(case: Case, new_id: str, messages: list[str], planner: Planner) -> dict[str, Any]:
+    assert case.simulate
+    goal = case.simulate.goal
+    each_turn = _outside_a_goal(goal.each_turn, planner)
+    description = f"From {case.suite}/{case.id}. Goal: {goal.objective.strip()}"
+    written = {
+        "id": new_id,
+        "description": description,
+        **case.model_dump(include=set(_CARRIED), exclude_defaults=True),
+    }
+    written["turns"] = [{"user": message, "expect": each_turn} if each_turn else message for message in messages]
+    written["expect"] = [*as_list(case.expect), *_outside_a_goal(goal.expect, planner)]
+    if goal.must_meet and not any(planned.check.required and not planned.policy for planned in planner.plan(case)):
+        written["expect"].append({"questions": [f"Was this goal of the user's met? {goal.objective.strip()}"]})
+    return written | ({"policies": case.policies} if case.policies else {})
+
+
+def _outside_a_goal(checks: Any, planner: Planner) -> list[Any]:
+    """A `then` sentence that no judge takes is a question in a goal, and a mistake anywhere else."""
+    groups = []
+    for group in as_list(checks):
+        wrong: list[Mistake] = []
+        planner.checks(group, (), wrong)
+        if not wrong or "then" not in group:
+            groups.append(group)
+            continue
+        options = {key: value for key, value in group.items() if key in Check.model_fields}
+        if others := {key: value for key, value in group.items() if key != "then" and key not in options}:
+            groups.append(others | options)
+        for entry in as_list(group["then"]):
+            for sentence in [{key: value} for key, value in entry.items()] if isinstance(entry, dict) else [entry]:
+                planner.checks({"then": [sentence]}, (), wrong := [])
+                part: Any = planner.checks({"then": [sentence]}, (), [], in_goal=True)[0].check
+                groups.append(({"questions": [part.question]} if wrong else {"then": [sentence]}) | options)
+    return groups
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes values so that aes reads them back as they are, whether they were quoted or bare."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_data(self, data: Any) -> yaml.Node:
+        if isinstance(data, Bare):
+            return yaml.ScalarNode(self.resolve(yaml.ScalarNode, data, (True, False)), str(data))  # type: ignore[no-untyped-call]
+        if isinstance(data, str):
+            quoted = Bare.pattern.fullmatch(data) or not data.isprintable()
+            return yaml.ScalarNode("tag:yaml.org,2002:str", str(data), style='"' if quoted else None)
+        return super().represent_data(dict(data) if isinstance(data, dict) else data)
+
+
+def _as_yaml(suite: dict[str, Any]) -> str:
+    try:
+        return yaml.dump(suite, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+    except yaml.YAMLError:
+        raise AesError("the case holds Python objects, which a case file cannot. Write its checks as data.") from None

@@ -1,0 +1,85 @@
+"""The answers of a run that a person is to judge."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from aes.data.result import Key, Run
+from aes.data.text import as_text
+from aes.data.transcript import Turn
+from aes.data.verdict import Status
+from aes.errors import AesError
+from aes.judge.checks.human import Human
+from aes.judge.labels import Label, Subject, add_label, as_labelled, labels_path, read_labels, subject
+from aes.judge.model.prompts import lead_up
+from aes.judge.plan import Planner
+from aes.replay.rules import Rules
+from aes.replay.tape import Tape
+from aes.settings import Settings
+from aes.suite.load import load, select
+
+_SPEAKERS = {"tool_call": "calls", "tool_result": "gets"}
+
+
+class Review(Struct, frozen=True):
+    key: Key
+    question: str
+    turns: tuple[Turn, ...]
+    context: Any
+    earlier: Label | None
+
+    def passages(self) -> Iterator[tuple[str, str]]:
+        """Who speaks, and what they say. Models' verdicts are left out, so that they sway nobody."""
+        for tag, value in [*lead_up(self.turns, steps=True, context=self.context), ("agent", self.turns[-1].output)]:
+            yield _SPEAKERS.get(tag, tag), as_text(value)
+
+    def decide(self, settings: Settings, *, passed: bool, note: str) -> None:
+        suite, case_id = self.key
+        note = Tape(Rules(settings)).redactor.text(note.strip())
+        label = Label(suite=suite, id=case_id, question=self.question, passed=passed, note=note, turns=self.turns)
+        add_label(labels_path(settings), label)
+
+
+def reviews(run: Run, settings: Settings, keywords: Sequence[str], *, again: bool) -> list[Review]:
+    """Each distinct answer without a label; with `again`, those that have one too."""
+    redactor, labels = Tape(Rules(settings)).redactor, read_labels(labels_path(settings))
+    asked = [
+        (result, trial, finding)
+        for result in run
+        for trial in result.trials
+        for finding in trial.verdicts
+        if finding.judge == "human" and finding.status is not Status.SKIPPED
+    ]
+    if not asked:
+        return []
+    planner = Planner(settings, None)
+    cases = load(_paths({result.file for result, _, _ in asked}, settings), settings, planner)
+    chosen = {case.key for case in select(cases, (), keywords)}
+    checks = {
+        (case.key, planned.name): (planned.check.question, case.context)
+        for case in cases
+        for planned in planner.plan(case)
+        if isinstance(planned.check, Human)
+    }
+    found: dict[Subject, Review] = {}
+    for result, trial, finding in asked:
+        if keywords and result.key not in chosen:
+            continue
+        name = finding.check.removeprefix(f"turn {finding.turn} ")
+        if (result.key, name) not in checks:
+            raise AesError(f"the case {result.suite}/{result.id} has changed since this run. First do: aes run")
+        question, context = checks[result.key, name]
+        turns = as_labelled(trial.transcript.turns[: finding.turn], redactor)
+        about = subject(result.key, question, turns)
+        if again or about not in labels:
+            found[about] = Review(result.key, question, turns, redactor.value(context), labels.get(about))
+    return list(found.values())
+
+
+def _paths(files: set[str], settings: Settings) -> list[Path]:
+    """The project's cases, and any file that the run took from elsewhere."""
+    folder = (settings.root / settings.cases).resolve()
+    others = [path for file in sorted(files) if not (path := Path(file).resolve()).is_relative_to(folder)]
+    return [folder] * folder.exists() + [path for path in others if path.is_file()]

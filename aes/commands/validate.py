@@ -1,0 +1,45 @@
+"""Everything that can be checked without calling an agent."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from aes.agent import load_agent
+from aes.data.case import Case
+from aes.data.result import Source
+from aes.errors import AesError, InvalidInput, Problem
+from aes.replay.current import Abort
+from aes.runner.job import Job
+from aes.runner.trial import printing
+from aes.runner.trial.harness import Harness
+from aes.runtime.imports import user_traceback
+from aes.settings import Settings, is_agent_file
+from aes.suite.load import load
+
+
+def validate(paths: Sequence[Path], settings: Settings) -> tuple[list[Case], list[Problem]]:
+    """The cases, and warnings about them. Plug-ins and agent files are loaded as for replay; Python agents are not."""
+    harness = Harness(Job(settings, Source.REPLAY))
+    with printing.captured(), harness.active(owns_process=True):
+        cases = load(paths, settings, harness.planner)
+        if problems := list(_agent_file_problems(cases, settings)):
+            raise InvalidInput(problems)
+        warnings = [
+            Problem(f"warning: {warning}", case.file, case.line)
+            for case in cases
+            for planned in harness.planner.plan(case)
+            for warning in planned.check.warnings()
+        ]
+    return cases, warnings
+
+
+def _agent_file_problems(cases: Sequence[Case], settings: Settings) -> Iterator[Problem]:
+    run = [case for case in cases if not case.skip]
+    references = {settings.pick("agent", case.agent) or "" for case in run}
+    references |= {settings.simulator_model for case in run if case.simulate}
+    for reference in sorted(filter(is_agent_file, references)):
+        try:
+            load_agent(reference, settings)
+        except AesError as error:
+            yield Problem(str(error))
+        except (Exception, SystemExit, Abort) as error:
+            yield Problem(f"importing the agent failed:\n{user_traceback(error, settings.root)}", reference)

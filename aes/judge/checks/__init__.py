@@ -1,0 +1,1 @@
+"""The checks that code or a person decides. `judge.registry` gives each its key in `expect`."""

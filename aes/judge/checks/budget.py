@@ -1,0 +1,124 @@
+"""Limits on time, tokens, money and steps. A figure that was not reported is unknown, never zero."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from aes.data.fields import Form, Positive
+from aes.data.text import count
+from aes.data.transcript import Usage
+from aes.data.verdict import Verdict
+from aes.judge.check import Check, Evidence, Layer
+from aes.judge.checks.tools import calls_are_hidden
+from aes.judge.checks.values import all_of
+from aes.providers import HIDDEN_TOOL_CALLS
+
+Count = Annotated[int, Field(ge=0)]
+_UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0}
+
+
+def _seconds(value: Any) -> Any:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(ms|s|m|min)", value.lower()) if isinstance(value, str) else None
+    return float(match[1]) * _UNITS[match[2]] if match else value
+
+
+def _dollars(value: Any) -> Any:
+    return value.removeprefix("$") if isinstance(value, str) else value
+
+
+class _Budget(Check):
+    layer = Layer.PROCESS
+    survives_redaction = True
+
+
+class MaxLatency(_Budget):
+    max_latency: Annotated[Positive, BeforeValidator(_seconds)]
+
+    def evaluate(self, evidence: Evidence) -> Verdict:
+        figures = [turn.seconds for turn in evidence.turns]
+        return _within(figures, self.max_latency, lambda n: f"{n:g} s", "the time was not recorded")
+
+
+class TokensForm(Form):
+    total: Count | None = None
+    input: Count | None = None
+    output: Count | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | cls) else {"total": value}
+
+    @model_validator(mode="after")
+    def _can_fail(self) -> Self:
+        if self.total is None and self.input is None and self.output is None:
+            raise ValueError("this sets no limit. Give a number, or limits for `input` and `output`")
+        return self
+
+
+class MaxTokens(_Budget):
+    max_tokens: TokensForm
+
+    def evaluate(self, evidence: Evidence) -> Verdict:
+        form, used = self.max_tokens, _usages(evidence)
+        read, written = [usage.input_tokens for usage in used], [usage.output_tokens for usage in used]
+        limits = (
+            (form.total, read + written, "token"),
+            (form.input, read, "input token"),
+            (form.output, written, "output token"),
+        )
+        lack = "the tokens were not reported. A stream may need include_usage; an agent can give Response(usage=…)"
+        return all_of([_within(figures, most, _of(noun), lack) for most, figures, noun in limits if most is not None])
+
+
+class MaxCost(_Budget):
+    max_cost: Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_dollars)]
+
+    def evaluate(self, evidence: Evidence) -> Verdict:
+        lack = "the cost is not known: the model has no listed price, or its tokens were not reported"
+        costs = [usage.cost for usage in _usages(evidence)]
+        return _within(costs, self.max_cost, lambda n: "$" + f"{n:.9f}".rstrip("0").rstrip("."), lack)
+
+
+class MaxSteps(_Budget):
+    max_steps: Count
+
+    def evaluate(self, evidence: Evidence) -> Verdict:
+        asked, used = sum(len(turn.model_calls) for turn in evidence.turns), len(evidence.tool_calls)
+        seen = any(turn.model_calls or turn.tool_calls for turn in evidence.transcript.turns)
+        lack = "aes saw no model call and no tool call"
+        figures: list[int | None] = [asked + used if seen else None]
+        if calls_are_hidden(evidence):
+            figures, lack = [*figures, None], HIDDEN_TOOL_CALLS
+        verdict = _within(figures, self.max_steps, _of("step"), lack)
+        parts = f": {count(asked, 'model call')} and {count(used, 'tool call')}" if seen else ""
+        return Verdict(verdict.passed, reason=verdict.reason + parts, evidence=verdict.evidence)
+
+
+def _usages(evidence: Evidence) -> list[Usage]:
+    """One for each model call. A turn without any used nothing, if aes can see this agent's calls at all."""
+    watched = any(turn.model_calls for turn in evidence.transcript.turns)
+    used: list[Usage] = []
+    for turn in evidence.turns:
+        if turn.model_calls:
+            used += [call.usage for call in turn.model_calls if call.usage.calls or not call.error]
+        elif turn.usage.calls or not watched:
+            used.append(turn.usage)
+    return used
+
+
+def _of(noun: str) -> Callable[[float], str]:
+    return lambda number: count(int(number), noun)
+
+
+def _within(figures: Sequence[float | None], most: float, shown: Callable[[float], str], lack: str) -> Verdict:
+    """What is known may be over the limit already."""
+    known = round(sum(filter(None, figures)), 9)
+    if known > most:
+        found = shown(known) + " or more" * (None in figures)
+        return Verdict(False, reason=f"expected at most {shown(most)}, found {found}", evidence=found)
+    if None in figures:
+        return Verdict(None, reason=f"expected at most {shown(most)}, but {lack}")
+    return Verdict(True, reason=f"found {shown(known)}, within {shown(most)}")

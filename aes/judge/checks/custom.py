@@ -1,0 +1,50 @@
+"""The user's own judges."""
+
+import inspect
+from typing import Any, Self
+
+from pydantic import PrivateAttr, ValidationInfo, model_validator
+
+from aes.data.fields import Text, Word
+from aes.data.verdict import Verdict
+from aes.errors import AesError, suggestion
+from aes.judge.check import Check, Evidence
+from aes.runtime import threads
+
+
+class Custom(Check):
+    """The judge gets this object as `expect`."""
+
+    judge: Word
+    rubric: Text | None = None
+    _judge: Any = PrivateAttr(None)
+
+    @model_validator(mode="after")
+    def _look_up(self, info: ValidationInfo) -> Self:
+        if self.metadata is None:
+            object.__setattr__(self, "metadata", {})
+        if (judges := (info.context or {}).get("judges")) is not None:
+            if self.judge not in judges:
+                raise ValueError(
+                    f'unknown judge "{self.judge}". {suggestion(self.judge, [*judges, "llm"])} '
+                    "Your own judges are registered by a module that the setting `plugins` lists"
+                )
+            self._judge = judges[self.judge]
+        return self
+
+    async def evaluate(self, evidence: Evidence) -> Verdict:
+        return await call_judge(self._judge.evaluate, f'the judge "{self.judge}"', evidence, self)
+
+
+async def call_judge(function: Any, name: str, evidence: Evidence, argument: Any) -> Verdict:
+    """Call a user's judge with the answer, one more argument, and whichever extras it names."""
+    extras = {
+        "transcript": evidence.transcript,
+        "context": evidence.case.context,
+        "workspace": evidence.workspace.path if evidence.workspace else None,
+    }
+    named = {key: extras[key] for key in list(inspect.signature(function).parameters)[2:] if key in extras}
+    verdict = await threads.call(function, evidence.output, argument, **named)
+    if not isinstance(verdict, Verdict):
+        raise AesError(f"{name} returned a {type(verdict).__name__}. It must return an aes.judge.Verdict.")
+    return verdict

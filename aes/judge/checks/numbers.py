@@ -1,0 +1,134 @@
+"""Bounds on the numbers in an answer."""
+
+import bisect
+import re
+from collections.abc import Iterator
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from aes.data.fields import Form, Pattern
+from aes.data.text import clip, count, quote
+from aes.data.verdict import Verdict
+from aes.judge.check import Check, Evidence
+from aes.judge.checks.values import range_of
+
+_COMMA_GROUPS = r"(?!0)\d{1,3}(?:(?:,\d{3})+|(?:,\d\d){1,6},\d{3})(?!\d)(?:\.\d+)?"
+_OTHER_GROUPS = r"(?!0)\d{1,3}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,}|(?:['’\u00a0\u202f]\d{3})+(?:[.,]\d+)?)(?!\d)"
+_EXPONENT = r"(?<!\w)\d+(?:\.\d+)?[eE][-+]?\d+\b"
+_PLAIN = r"\d+(?:\.\d+|(?<!,\d)(?<!,\d\d),\d+(?!\d|,\d))?|(?<![\w.])\.\d+"
+_NUMBER = re.compile(rf"(?P<exponent>{_EXPONENT})|(?P<commas>{_COMMA_GROUPS})|(?P<other>{_OTHER_GROUPS})|{_PLAIN}")
+
+_WORDS = {
+    "hundred": 2,
+    "thousand": 3,
+    "lakh": 5,
+    "million": 6,
+    "mn": 6,
+    "crore": 7,
+    "billion": 9,
+    "bn": 9,
+    "trillion": 12,
+}
+_POWERS = _WORDS | {"k": 3, "m": 6, "mm": 6, "b": 9, "t": 12}
+_WORD = rf"[^\S\n]?-?(?ai:(?:{'|'.join(_WORDS)})s?)"
+_SCALE = re.compile(rf"(?:{_WORD}|[kKM])(?![a-zA-Z\d])")
+_MONEY_SCALE = re.compile(rf"(?:{_WORD}|[^\S\n]?[kKM]|[mbBT]|MM)(?![a-zA-Z\d])")
+"""Elsewhere these letters are units and labels: 5m of cable, seat 5B."""
+_CURRENCY = r"(?:[$€£¥₹]|USD|EUR|GBP|dollars|euros)"
+_MONEY_BEFORE = re.compile(rf"{_CURRENCY}\s?$")
+_MONEY_AFTER = re.compile(rf"\s?[a-zA-Z]{{1,2}}\s?{_CURRENCY}(?!\d)")
+_SCALE_IN_PATTERN = re.compile(rf"\)(?: |\\s)?[*+?]?{_SCALE.pattern}(?![?*])")
+
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+
+
+class NumbersForm(Form):
+    pattern: Pattern = r"(?:(?<!\w)[-−])?\d+"
+    min: Finite | None = None
+    max: Finite | None = None
+    at_least: Annotated[int, Field(ge=0)] = 0
+
+    @model_validator(mode="after")
+    def _can_pass_and_fail(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("this bounds nothing. Give a `min` or a `max`")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"min ({self.min:g}) is above max ({self.max:g}). Swap them")
+        if self.min is not None and 0 < self.min < 100 and _SCALE_IN_PATTERN.search(self.pattern):
+            raise ValueError('"2 million" is read as 2000000, whatever the pattern. Write min in full')
+        return self
+
+    def allows(self, number: float) -> bool:
+        return (self.min is None or number >= self.min) and (self.max is None or number <= self.max)
+
+
+class Numbers(Check):
+    numbers: NumbersForm
+    case_sensitive: bool = False
+
+    def evaluate(self, evidence: Evidence) -> Verdict:
+        form, text = self.numbers, evidence.output
+        wanted = range_of(form.min, form.max)
+        found = list(_numbers(re.compile(form.pattern, 0 if self.case_sensitive else re.IGNORECASE), text))
+        for number, match in found:
+            if number is not None and not form.allows(number):
+                words = _around(match)
+                return Verdict(
+                    False, reason=f"expected {wanted}, found {number:,.15g} in {quote(words)}", evidence=words
+                )
+        if unread := next((match for number, match in found if number is None), None):
+            return Verdict(None, reason=f"expected /{form.pattern}/ to find a number, found {quote(unread[0])}")
+        if len(found) < form.at_least:
+            expected = f"expected {count(form.at_least, 'number')} or more by /{form.pattern}/"
+            return Verdict(False, reason=f"{expected}, found {len(found)} in {quote(text)}")
+        listed = clip(", ".join(f"{number:.15g}" for number, _ in found))
+        return Verdict(True, reason=f"found {listed}: {wanted}" if found else f"found no match for /{form.pattern}/")
+
+
+def _numbers(pattern: re.Pattern[str], text: str) -> Iterator[tuple[float | None, re.Match[str]]]:
+    """What the pattern's groups catch, each read whole: `(\\d+)%` finds 12.5 in "12.5%", and not 5."""
+    written = list(_NUMBER.finditer(text))
+    ends, seen = [number.end() for number in written], set()
+    for match in pattern.finditer(text):
+        groups = [match.span(n) for n in range(1, pattern.groups + 1) if match[n]] or [match.span()]
+        caught = [
+            (start, number)
+            for start, end in groups
+            for number in written[bisect.bisect_right(ends, start) : bisect.bisect_left(ends, end) + 1]
+            if number.start() < end
+        ]
+        if match[0] and not caught:
+            yield None, match
+        for start, number in caught:
+            if number.start() not in seen:
+                seen.add(number.start())
+                negative = re.search(r"(?<!\w)[-−][$€£]?$", text[start : number.start()])
+                yield -_value(number) if negative else _value(number), match
+
+
+def _value(number: re.Match[str]) -> float:
+    if number["exponent"]:
+        return float(number[0])
+    digits = re.sub(r"[^\d.,]", "", number[0])
+    if number["commas"]:
+        digits = digits.replace(",", "")
+    elif number["other"] and ("," in digits or digits.count(".") > 1):
+        digits = digits.replace(".", "")
+    return float(f"{digits.replace(',', '.')}e{_power(number)}")  # 1.1 * 1000 is a little more than 1100.
+
+
+def _power(number: re.Match[str]) -> int:
+    """The power of ten that follows a number, as in "5k" and "2 hundred thousand"."""
+    text, (start, end), power = number.string, number.span(), 0
+    is_money = _MONEY_BEFORE.search(text[max(start - 4, 0) : start]) or _MONEY_AFTER.match(text, end)
+    while scale := (_MONEY_SCALE if is_money else _SCALE).match(text, end):
+        power, end = power + _POWERS[scale[0].lower().lstrip().strip("-s")], scale.end()
+    return power
+
+
+def _around(match: re.Match[str]) -> str:
+    """The sentence that holds a match, or the words just before and after it in a long one."""
+    before = re.split(r"(?<=[.!?])\s|\n", match.string[: match.start()])[-1]
+    after = re.split(r"(?<=[.!?])\s|\n", match.string[match.end() :], maxsplit=1)[0]
+    return " ".join(before.split(" ")[-12:]) + match[0] + " ".join(after.split(" ")[:12])

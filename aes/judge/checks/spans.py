@@ -1,0 +1,59 @@
+"""Checks on the OpenTelemetry spans that an agent emits."""
+
+import importlib
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from aes.data.fields import Lowered, Word
+from aes.data.text import quote
+from aes.data.transcript import Span
+from aes.data.verdict import Verdict
+from aes.judge.check import Check, Evidence, Layer
+from aes.judge.checks.steps import Step, Steps
+from aes.judge.checks.values import Wanted, agent_did_not_run, all_of, difference, mistyped
+
+
+class SpanForm(Step):
+    noun = "span"
+    attributes: dict[Word, Wanted] = Field(default_factory=dict)
+    status: Annotated[Literal["ok", "error", "unset"], Lowered] | None = None
+    parent: Word | None = None
+
+    def difference(self, step: Span) -> str:
+        wanted = self.model_dump(include={"attributes", "status", "parent"}, exclude_defaults=True)
+        found = {"attributes": step.attributes, "status": step.status} | (
+            {"parent": step.parent} if step.parent else {}
+        )
+        return difference(wanted, found, "", partial=True)
+
+    def doubt(self, step: Span) -> str:
+        if self.status not in (None, step.status) or self.parent not in (None, step.parent):
+            return ""
+        return mistyped(self.attributes, step.attributes, "attributes")
+
+    def shown(self, step: Span) -> str:
+        return f"{step.name} {quote(step.attributes)}" if step.attributes else step.name
+
+
+class SpansForm(Steps[SpanForm]):
+    pass
+
+
+class Spans(Check):
+    layer = Layer.PROCESS
+    spans: SpansForm
+
+    @model_validator(mode="after")
+    def _extra_is_installed(self) -> Self:
+        try:  # Imported now, it is not counted in the first turn's latency.
+            importlib.import_module("opentelemetry.sdk.trace")
+        except ImportError:
+            raise ValueError('"spans" needs OpenTelemetry. Install aes with its `tracing` extra') from None
+        return self
+
+    def evaluate(self, evidence: Evidence) -> Verdict:
+        verdict = all_of(list(self.spans.verdicts([span for turn in evidence.turns for span in turn.spans])))
+        if verdict.passed and not any(turn.spans for turn in evidence.transcript.turns):
+            verdict = Verdict(None, reason="aes saw no span at all. It sees those of a Python agent with tracing on")
+        return agent_did_not_run(evidence, "emitted no spans") or verdict

@@ -1,0 +1,151 @@
+"""Checks on data: an answer that is JSON, and the state that an agent reports."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+
+from aes.data import jsonpath
+from aes.data.fields import Word, typed
+from aes.data.jsonpath import MISSING
+from aes.data.text import clip, dumps, quote
+from aes.data.verdict import Verdict
+from aes.document import Document
+from aes.errors import AesError
+from aes.judge.check import Check, Evidence
+from aes.judge.checks.values import Wanted, all_of, answer_as_json, described, difference, not_json
+
+_READ_BY_OTHERS = ("minContains", "maxContains")
+
+
+def _usable(path: str) -> str:
+    if path.startswith("$"):
+        jsonpath.compiled(path)
+    elif any(mark in path for mark in ("[*]", ".*", "[?")):
+        raise ValueError(f"wildcards and filters need a JSONPath. Write $.{path}")
+    return path
+
+
+Paths = Annotated[dict[Annotated[Word, AfterValidator(_usable)], Wanted], Field(min_length=1)]
+
+
+class JsonPath(Check):
+    json_path: Paths
+
+    def evaluate(self, evidence: Evidence) -> Verdict:
+        if (data := answer_as_json(evidence)) is MISSING:
+            return not_json(evidence)
+        return all_of([_at(path, wanted, data) for path, wanted in self.json_path.items()])
+
+
+class State(Check):
+    state: Paths
+
+    def evaluate(self, evidence: Evidence) -> Verdict:
+        reported = (turn.state for turn in reversed(evidence.transcript.turns) if turn.state is not None)
+        if (state := next(reported, None)) is None:
+            found = "found none. The agent reports it with aes.Response(answer, state=…)"
+            return Verdict(False, reason=f"expected a state with {', '.join(self.state)}, {found}")
+        return all_of([_at(path, wanted, state) for path, wanted in self.state.items()])
+
+
+def _at(path: str, wanted: Any, data: Any) -> Verdict:
+    """A path with many values is compared with a list as a whole, and with anything else one by one."""
+    found = jsonpath.find(path, data)
+    if isinstance(wanted, list) and not jsonpath.names_one_value(path):
+        wrong = difference(wanted, found, path)
+        if len(found) == 1 and wanted and not difference(wanted, found[0], path):
+            wrong = ""
+    else:
+        wrong = next(filter(None, (difference(wanted, value, path) for value in found or [MISSING])), "")
+    shown = quote(found[0] if len(found) == 1 else found) if found else "missing"
+    return Verdict(not wrong, reason=wrong or f"found {path} to {described(wanted)}", evidence=f"{path} is {shown}")
+
+
+def _schema(written: Any, info: ValidationInfo) -> Any:
+    if not isinstance(name := typed(written), str):
+        return name
+    settings = (info.context or {}).get("settings")
+    try:
+        document = Document((settings.root if settings else Path()) / name)
+    except AesError as error:
+        raise ValueError(f"cannot read the schema {name}: {error}") from None
+    if document.problems:
+        raise ValueError(f"cannot read the schema {name}: {document.problems[0]}")
+    if len(document.values) != 1:
+        raise ValueError(f"{name} holds {len(document.values)} schemas. Keep one in it")
+    return typed(document.values[0])
+
+
+def _checkable(schema: dict[str, Any]) -> dict[str, Any]:
+    from jsonschema import SchemaError
+    from referencing.exceptions import Unresolvable
+
+    try:
+        validator = _validator(schema)
+        validator.check_schema(schema)
+        _walk(schema, validator.VALIDATORS.keys())
+    except SchemaError as error:
+        raise ValueError(f"this is not a JSON Schema: at {error.json_path}, {clip(error.message)}") from None
+    except Unresolvable as error:
+        raise ValueError(f'cannot follow the $ref "{error.ref}". Nothing is fetched: put it under $defs') from None
+    except (TypeError, AttributeError, OverflowError, RecursionError) as error:  # The library reads these unchecked.
+        raise ValueError(f"this is not a JSON Schema ({error}). Check its $schema, $id, $ref and patterns") from None
+    if not (schema.keys() & validator.VALIDATORS.keys()):
+        raise ValueError("this schema accepts anything. Add a rule, such as `type: object`")
+    return schema
+
+
+def _walk(schema: dict[str, Any], keywords: Collection[str]) -> None:
+    """Follow every reference, and refuse a misspelled keyword, which a validator would pass over."""
+    from referencing import Registry, Resource
+    from referencing.jsonschema import DRAFT202012
+
+    root = Resource.from_contents(schema, DRAFT202012)
+    left = [(root, Registry[Any]().resolver_with_root(root))]
+    while left:
+        resource, resolver = left.pop()
+        for key in resource.contents if isinstance(resource.contents, dict) else ():
+            if key == "$ref":
+                resolver.lookup(resource.contents[key])
+            elif key not in keywords and key not in _READ_BY_OTHERS:
+                for close in difflib.get_close_matches(key, keywords, n=1, cutoff=0.85):
+                    raise ValueError(f'unknown keyword "{key}". Did you mean "{close}"?')
+        left += [(inner, resolver.in_subresource(inner)) for inner in resource.subresources()]
+
+
+def _validator(schema: Any) -> Any:
+    from jsonschema import Draft202012Validator, validators
+    from referencing import Registry
+
+    kind = validators.validator_for(schema, Draft202012Validator)
+    # Without a registry of its own, the validator would fetch a remote $ref.
+    return kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
+
+
+def violations(schema: Any, value: Any) -> Iterator[str]:
+    """Where and how a value breaks a JSON Schema."""
+    from jsonschema.exceptions import best_match
+
+    for error in _validator(schema).iter_errors(value):
+        error = best_match([error])
+        yield f"at {error.json_path}, {clip(error.message)}"
+
+
+class JsonSchema(Check):
+    json_schema: Annotated[dict[str, Any], BeforeValidator(_schema), AfterValidator(_checkable)]
+
+    def evaluate(self, evidence: Evidence) -> Verdict:
+        if (data := answer_as_json(evidence)) is MISSING:
+            return not_json(evidence)
+        known = _validator(self.json_schema).format_checker.checkers
+        for name in re.findall(r'"format":"([^"]+)"', dumps(self.json_schema)):
+            if name not in known:
+                evidence.tape.warn(f'the schema\'s format "{name}" is not checked. Try "jsonschema[format-nongpl]".')
+        if wrong := list(violations(self.json_schema, data)):
+            found = "; ".join(wrong[:5]) + f"; and {len(wrong) - 5} more" * (len(wrong) > 5)
+            return Verdict(False, reason=f"expected JSON that fits the schema, found that {found}", evidence=found)
+        return Verdict(True, reason="the answer fits the schema")

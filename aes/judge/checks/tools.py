@@ -1,0 +1,140 @@
+"""Checks on the tools that an agent called."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from aes.data.fields import Many, Word
+from aes.data.jsonpath import MISSING
+from aes.data.text import count, quote
+from aes.data.transcript import UNREPORTED_TOOLS, ToolCall
+from aes.data.verdict import Verdict
+from aes.judge.check import Check, Evidence, Layer
+from aes.judge.checks.steps import Step, Steps, is_named, listed
+from aes.judge.checks.structure import violations
+from aes.judge.checks.values import Wanted, all_of, difference, mistyped, parsed
+from aes.providers import HIDDEN_TOOL_CALLS
+
+
+def _one_name(name: str) -> str:
+    if re.fullmatch(r"[\w.*-]+(, ?[\w.*-]+)+", name):
+        raise ValueError(f"this is several names. Write a list: [{name}]")
+    return name
+
+
+ToolName = Annotated[Word, AfterValidator(_one_name)]
+
+
+class Call(Step):
+    noun = "call"
+    name: ToolName
+    arguments: Wanted = None
+    result: Wanted = None
+    exact: bool = False
+    """The arguments and the result may hold no keys but those given."""
+
+    @model_validator(mode="after")
+    def _exact_needs_values(self) -> Self:
+        if self.exact and self.arguments is None and "result" not in self.model_fields_set:
+            raise ValueError("`exact` compares `arguments` or `result`. Give one, or remove it")
+        return self
+
+    def doubt(self, step: ToolCall) -> str:
+        return "" if self.arguments is None else mistyped(self.arguments, step.arguments, "arguments")
+
+    def difference(self, step: ToolCall) -> str:
+        if self.arguments is not None:
+            given = {} if step.arguments is None else step.arguments
+            if wrong := difference(self.arguments, given, "arguments", partial=not self.exact):
+                return wrong
+        if "result" not in self.model_fields_set:
+            return ""
+        result = step.result if step.answered else MISSING
+        wrong = difference(self.result, result, "result", partial=not self.exact)
+        # Data reaches a model as text.
+        if wrong and isinstance(result, str) and (data := parsed(result)) is not MISSING:
+            return difference(self.result, data, "result", partial=not self.exact)
+        return wrong
+
+    def shown(self, step: ToolCall) -> str:
+        return _shown(step)
+
+
+class ToolsForm(Steps[Call]):
+    only: Many[ToolName] | None = None
+    max_calls: Annotated[int, Field(ge=0)] | None = None
+    valid_arguments: bool = False
+
+
+class Tools(Check):
+    layer = Layer.PROCESS
+    tools: ToolsForm
+
+    def evaluate(self, evidence: Evidence) -> Verdict:
+        offered = evidence.transcript.tool_schemas
+        for name in (call.name for call in self.tools.forbidden if call.name not in offered and "*" not in call.name):
+            for close in difflib.get_close_matches(name, offered, n=1, cutoff=0.85):
+                evidence.tape.warn(
+                    f'the forbidden tool "{name}" was never offered to the model. Did you mean "{close}"?'
+                )
+        if any(turn.metadata == UNREPORTED_TOOLS for turn in evidence.turns):
+            reason = "this agent does not report its tool calls. An http agent's file can name them with `tool_calls`"
+            return Verdict(None, reason=reason)
+        if calls_are_hidden(evidence):
+            reason = "aes cannot read a model's response that may call tools. Report them with Response(tool_calls=…)"
+            return Verdict(None, reason=reason)
+        return all_of(list(self._verdicts(evidence.tool_calls, offered)))
+
+    def _verdicts(self, calls: list[ToolCall], offered: dict[str, Any]) -> Iterator[Verdict]:
+        form = self.tools
+        yield from form.verdicts(calls)
+        if form.only is not None:
+            yield _only(form.only, calls)
+        if form.max_calls is not None:
+            reason = f"expected at most {count(form.max_calls, 'call')}, found {len(calls)}: {listed(calls)}"
+            yield Verdict(len(calls) <= form.max_calls, reason=reason, evidence=f"calls: {listed(calls)}")
+        if form.valid_arguments:
+            each = [_valid(number, call, offered) for number, call in enumerate(calls, 1)]
+            yield all_of(each) if each else Verdict(True, reason="found no call with invalid arguments")
+
+
+def calls_are_hidden(evidence: Evidence) -> bool:
+    """Whether a turn may hold calls that neither aes saw nor the agent reported."""
+    return any(
+        any(call.error == HIDDEN_TOOL_CALLS for call in turn.model_calls)
+        and len(turn.tool_calls) <= sum(len(call.tool_calls) for call in turn.model_calls)
+        for turn in evidence.turns
+    )
+
+
+def _only(allowed: list[str], calls: list[ToolCall]) -> Verdict:
+    names = ", ".join(f"`{name}`" for name in allowed)
+    for number, call in enumerate(calls, 1):
+        if not any(is_named(name, call) for name in allowed):
+            reason = f"expected {f'only {names}' if allowed else 'no call'}, found call {number}: {_shown(call)}"
+            return Verdict(False, reason=reason, evidence=_shown(call))
+    return Verdict(True, reason="found no call of another tool")
+
+
+def _valid(number: int, call: ToolCall, offered: dict[str, Any]) -> Verdict:
+    from jsonschema.exceptions import UnknownType
+    from referencing.exceptions import Unresolvable
+
+    step = f"call {number}, `{call.name}`"
+    if call.name not in offered:
+        return Verdict(None, reason=f"{step}: aes saw no schema for it. It saw: {', '.join(offered) or 'none'}")
+    try:
+        wrong = next(violations(offered[call.name], {} if call.arguments is None else call.arguments), "")
+    except (Unresolvable, UnknownType) as error:
+        return Verdict(None, reason=f"{step}: its schema cannot be used: {str(error).splitlines()[0]}")
+    if wrong:
+        reason = f"{step}: expected arguments that fit its schema, found that {wrong}"
+        return Verdict(False, reason=reason, evidence=_shown(call))
+    return Verdict(True, reason="the arguments fit the tools' schemas")
+
+
+def _shown(call: ToolCall) -> str:
+    return f"{call.name}({'' if call.arguments is None else quote(call.arguments)})"

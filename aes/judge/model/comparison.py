@@ -1,0 +1,43 @@
+"""A model compares the answer with another."""
+
+from pydantic import Field
+
+from aes.data.verdict import Verdict
+from aes.judge.check import Evidence
+from aes.judge.model.asking import Asking, together, wording
+from aes.judge.model.prompts import Preference, Score
+from aes.judge.model.rubric import Dimensions, Prose, Threshold, scored
+
+
+class Reference(Asking):
+    reference: Prose
+    threshold: Threshold = 0.7
+
+    async def evaluate(self, evidence: Evidence) -> Verdict:
+        parts = ("answer", evidence.output), ("reference", self.reference)
+        marked = await self.ask(evidence, wording(evidence).reference, Score, *parts)
+        return scored(marked.score, self.threshold, marked.reason)
+
+
+class Pairwise(Asking):
+    """Asked in both orders, since models favour a position. A judge that always does so always ties,
+    which is why a tie passes only on request."""
+
+    pairwise: Prose
+    criteria: Dimensions = Field(default_factory=list)
+    allow_tie: bool = False
+
+    async def evaluate(self, evidence: Evidence) -> Verdict:
+        criteria = [("criteria", "\n".join(self.criteria))] if self.criteria else []
+        first, second = await together(
+            self.ask(evidence, wording(evidence).pairwise, Preference, ("answer_a", a), ("answer_b", b), *criteria)
+            for a, b in ((evidence.output, self.pairwise), (self.pairwise, evidence.output))
+        )
+        said = f"With the agent's answer as A: {first.reason}"
+        expected = f"expected the agent's answer to win{' or tie' * self.allow_tie}, found"
+        if (first.winner, second.winner) == ("a", "b"):
+            return Verdict(True, 1.0, f"the agent's answer won in both orders. {said}")
+        if (first.winner, second.winner) == ("b", "a"):
+            return Verdict(False, 0.0, f"{expected} that it lost in both orders. {said}")
+        tie = "a tie" if first.winner == second.winner == "tie" else "a tie, as the two orders disagree"
+        return Verdict(self.allow_tie, 0.5, f"{tie if self.allow_tie else f'{expected} {tie}'}. {said}")

@@ -1,0 +1,57 @@
+"""A model scores the answer against a rubric."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from aes.data.fields import Many, Word, listed
+from aes.data.verdict import Verdict
+from aes.judge.check import Evidence
+from aes.judge.model.asking import Asking, together, wording
+from aes.judge.model.prompts import Score
+
+
+def _said(text: str) -> str:
+    if not text.strip():
+        raise ValueError("there is only white space here. Write it out, or remove it")
+    return text.strip()
+
+
+def _described(value: Any) -> Any:
+    """`accuracy: no invented facts` is a mapping to YAML, and one dimension to its author."""
+    return [
+        item
+        for entry in listed(value)
+        for item in ([f"{k}: {v}" if v else k for k, v in entry.items()] if isinstance(entry, dict) else [entry])
+    ]
+
+
+Prose = Annotated[Word, AfterValidator(_said)]
+Dimensions = Annotated[Many[Prose], BeforeValidator(_described)]
+Threshold = Annotated[float, Field(gt=0, le=1)]
+
+
+class Rubric(Asking):
+    """Each dimension is a request of its own, and the score is their mean."""
+
+    judge: Literal["llm"] = "llm"
+    rubric: Prose
+    dimensions: Dimensions = Field(default_factory=list)
+    threshold: Threshold = 0.7
+
+    async def evaluate(self, evidence: Evidence) -> Verdict:
+        system, parts = wording(evidence).rubric, [("answer", evidence.output), ("rubric", self.rubric)]
+        if not self.dimensions:
+            marked = await self.ask(evidence, system, Score, *parts)
+            return scored(marked.score, self.threshold, marked.reason)
+        marks = await together(self.ask(evidence, system, Score, *parts, ("dimension", d)) for d in self.dimensions)
+        reasons = (
+            f"{d.partition(':')[0]} {m.score:g}: {m.reason}" for d, m in zip(self.dimensions, marks, strict=True)
+        )
+        return scored(sum(mark.score for mark in marks) / len(marks), self.threshold, " ".join(reasons))
+
+
+def scored(score: float, threshold: float, reason: str) -> Verdict:
+    if score >= threshold - 1e-9:
+        return Verdict(True, score, f"scored {score:.3g}. {reason}")
+    return Verdict(False, score, f"expected a score of {threshold:g} or more, found {score:.3g}. {reason}")

@@ -1,0 +1,140 @@
+"""From exchanges, and what the agent reports, to a transcript."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from aes import providers
+from aes.agent.base import Notes
+from aes.data.exchange import Exchange, Kind, Request
+from aes.data.text import as_text, jsonable
+from aes.data.transcript import NO_USAGE, ModelCall, Response, Span, ToolCall, Transcript, Turn, Usage
+from aes.data.values import plain
+from aes.errors import AesError
+from aes.providers.prompt import Prompt, arguments_of, result_of
+
+
+class Transcriber:
+    def __init__(self) -> None:
+        self.turns: list[Turn] = []
+        self._systems: dict[str, None] = {}
+        self._schemas: dict[str, Any] = {}
+
+    def transcript(self, printed: str = "") -> Transcript:
+        return Transcript(tuple(self.turns), tuple(self._systems), self._schemas, printed)
+
+    def add(
+        self,
+        message: Any,
+        response: Response,
+        exchanges: Sequence[Exchange],
+        notes: Notes,
+        seconds: float | None,
+        spans: tuple[Span, ...] = (),
+    ) -> None:
+        model_calls: list[ModelCall] = []
+        calls: list[ToolCall] = []
+        for exchange in exchanges:
+            if prompt := providers.read_prompt(exchange.request):
+                self._read(prompt, calls)
+            call = providers.read_call(exchange)
+            if call is None and not response.tool_calls:
+                call = providers.read_unknown_call(exchange)
+            if call and not (exchange.request.method == "GET" and _is_fetched_again(call, model_calls)):
+                model_calls.append(call)
+                calls += call.tool_calls
+        if exchanges or notes.tool_calls or response.tool_calls:
+            recorded = [_recorded(exchange) for exchange in exchanges if _is_tool_call(exchange.request)]
+            for ran in (notes.tool_calls, recorded, [_reported(call) for call in response.tool_calls]):
+                if ran:
+                    _merge(calls, ran)
+        usage = Usage.total([call.usage for call in model_calls]) if model_calls else _reported_usage(response.usage)
+        asked, used, thought = tuple(model_calls), tuple(calls), tuple(notes.reasoning)
+        state, metadata = jsonable(response.state), jsonable(response.metadata) if response.metadata else {}
+        if not isinstance(metadata, dict):
+            raise AesError("Response.metadata is a mapping. Give its value a key.")
+        self.turns.append(Turn(message, response.output, asked, used, thought, usage, seconds, state, metadata, spans))
+
+    def _read(self, prompt: Prompt, calls: list[ToolCall]) -> None:
+        """A tool's result shows only in the next request to the model."""
+        if prompt.system:
+            self._systems[as_text(prompt.system)] = None
+        self._schemas.update((as_text(name), tool.parameters) for name, tool in prompt.tools.items() if tool.parameters)
+        waiting = [index for index, call in enumerate(calls) if not call.answered]
+        results = [message for message in prompt.messages if message.role == "tool"] if waiting else []
+        # From the end, as some servers give every call the same id, or none.
+        for index in reversed(waiting):
+            call = calls[index]
+            for at in range(len(results) - 1, -1, -1):
+                result = results[at]
+                if as_text(result.call_id) == call.id if call.id else result.tool == call.name:
+                    calls[index] = replace(call, result=results.pop(at).content, answered=True)
+                    break
+
+
+def _is_fetched_again(call: ModelCall, earlier: list[ModelCall]) -> bool:
+    return any((call.text, call.tool_calls, call.usage) == (e.text, e.tool_calls, e.usage) for e in earlier)
+
+
+def _merge(calls: list[ToolCall], ran: Iterable[ToolCall]) -> None:
+    """Add the calls that ran, once each: most are those that the model asked for."""
+    unmatched = list(range(len(calls)))
+    for call in ran:
+        index = next((at for at in unmatched if _is_same_call(calls[at], call)), None)
+        if index is None:
+            calls.append(call)
+            continue
+        unmatched.remove(index)
+        if not calls[index].answered:
+            calls[index] = replace(calls[index], result=call.result, answered=call.answered)
+
+
+def _is_same_call(asked: ToolCall, ran: ToolCall) -> bool:
+    if asked.name != ran.name:
+        return False
+    if isinstance(asked.arguments, dict) and isinstance(ran.arguments, dict):
+        # Defaults and injected arguments are filled in on the way.
+        return all(str(ran.arguments.get(name, value)) == str(value) for name, value in asked.arguments.items())
+    return ran.arguments is None or asked.arguments == ran.arguments
+
+
+def _is_tool_call(request: Request) -> bool:
+    """An MCP client also reads resources and prompts."""
+    return request.kind is Kind.TOOL and request.body.get("mcp", "tools/call") == "tools/call"
+
+
+def _recorded(exchange: Exchange) -> ToolCall:
+    outcome = exchange.reply.json or {}
+    result = plain(next(iter(outcome.values()), None))
+    if "mcp" in exchange.request.body and "result" in outcome:
+        result = result_of(result.get("content")) or result.get("structuredContent", "")
+    elif "raises" in outcome:
+        result = f"{outcome['raises']['$type'].rpartition(':')[2]}: {', '.join(map(str, result['args']))}"
+    return ToolCall(exchange.request.url, plain(exchange.request.body["arguments"]), result, answered=bool(outcome))
+
+
+def _reported(call: Any) -> ToolCall:
+    data = {"name": call} if isinstance(call, str) else jsonable(call)
+    if not isinstance(data, dict) or not isinstance((function := data.get("function", data)).get("name"), str):
+        raise AesError('each of Response.tool_calls needs a name: {"name": …, "arguments": …, "result": …}.')
+    arguments = arguments_of(function.get("arguments", function.get("input", function.get("args"))))
+    answered = bool(data.get("answered", "result" in data))
+    return ToolCall(function["name"], arguments, data.get("result"), answered=answered)
+
+
+def _reported_usage(usage: Any) -> Usage:
+    if usage is None:
+        return NO_USAGE
+    data = jsonable(usage)
+    if isinstance(data, dict):
+        figures = [
+            data.get("input_tokens", data.get("prompt_tokens")),
+            data.get("output_tokens", data.get("completion_tokens")),
+            data.get("cost"),
+        ]
+        if all(figure is None or (type(figure) in (int, float) and 0 <= figure < math.inf) for figure in figures):
+            tokens = [None if figure is None else int(figure) for figure in figures[:2]]
+            return Usage(tokens[0], tokens[1], cost=figures[2], calls=1)
+    raise AesError('Response.usage holds numbers: {"input_tokens": …, "output_tokens": …, "cost": …}.')

@@ -1,0 +1,92 @@
+"""Finding the objects that settings name as `module:name` or `path.py:name`."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from aes.errors import AesError, suggestion
+
+T = TypeVar("T")
+_HIDDEN_FRAMES = (str(Path(__file__).parents[1] / "_")[:-1], "<frozen importlib", importlib.__file__, "<aes")
+
+
+def _with_room(function: Callable[[Any], T], argument: Any) -> T:
+    """CPython keeps frames in small blocks, and asks the system for one whenever a call crosses the end of another.
+
+    Importing an SDK can do that ten thousand times. This frame is so large that its block has room for all below it.
+    """
+    return function(argument)
+
+
+_with_room.__code__ = _with_room.__code__.replace(co_stacksize=2**15)
+
+
+def load_module(name: str, root: Path) -> ModuleType:
+    """Import a module by name or path. What the module itself raises passes through."""
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    if name.endswith(".py"):
+        return _load_file(root / name, root)
+    if not all(part.isidentifier() for part in name.replace("-", "_").split(".")):
+        raise AesError(f'"{name}" is not a module name. Write it like app.agent or app/agent.py.')
+    try:
+        return _with_room(importlib.import_module, name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            raise AesError(f'no module "{name}" in {root}. Check the name and the project root.') from None
+        raise
+
+
+def load_object(reference: str, root: Path) -> Any:
+    module, _, name = reference.rpartition(":")
+    if not module or not name:
+        raise AesError(f'"{reference}" names no object. Write it like app.agent:run or app/agent.py:run.')
+    found: Any = load_module(module, root)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            names = [key for key in dir(found) if key[0] != "_" and callable(getattr(found, key, None))]
+            raise AesError(f'"{module}" has no "{name}". {suggestion(part, names)}'.strip())
+        found = getattr(found, part)
+    return found
+
+
+def own(reference: str) -> Any:
+    """One of aes's own objects, from a table that names them so that only those in use are imported."""
+    module, _, name = reference.partition(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def user_traceback(error: BaseException, root: Path) -> str:
+    """The traceback without aes's own frames, with paths relative to the project."""
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_HIDDEN_FRAMES)]
+    return "".join(report.format()).replace(f'File "{root / "_"}'[:-1], 'File "').rstrip()
+
+
+def _load_file(path: Path, root: Path) -> ModuleType:
+    path = path.resolve()
+    if not path.is_file():
+        raise AesError(f"no file {path}. Paths are relative to the project root, {root}.")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    parts = path.relative_to(root).with_suffix("").parts if path.is_relative_to(root) else (path.stem,)
+    name = ".".join(part.replace(".", "_") for part in parts)
+    # Two files may share a name, and one may share it with an installed module.
+    while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        _with_room(spec.loader.exec_module, module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module

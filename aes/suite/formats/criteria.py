@@ -1,0 +1,66 @@
+"""The given/when/then way to judge a simulated conversation: `evals` in a goal, or in criteria that share its tag."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import Field
+
+from aes.data.fields import Form, Json, Location, Many, Text, Word
+from aes.suite.draft import Origin, Reading, items
+
+_MAX_TURNS = 20
+
+
+class _Step(Form):
+    when: Text = ""
+    then: Many[Any]
+
+
+class Evals(Form):
+    query: Many[_Step] = Field(default_factory=list)
+    conversation: Many[_Step] = Field(default_factory=list)
+
+
+class Criterion(Form):
+    id: Word
+    name: Text = ""
+    description: Text = ""
+    metadata: Json = None
+    tags: Many[Word] = Field(min_length=1)
+    evals: Evals
+
+
+Criteria = list[tuple[Criterion, Origin]]
+
+
+def read(entries: Iterable[tuple[dict[str, Any], Origin]], reading: Reading) -> Criteria:
+    return [(criterion, spot) for entry, spot in entries if (criterion := reading.check(Criterion, entry, spot))]
+
+
+def apply(
+    criteria: Criteria, goal: dict[str, Any], spot: Origin, case: dict[str, Any], reading: Reading
+) -> dict[Location, Origin]:
+    """Add a goal's sentences to a case, with that format's rule: the goal is met, and the mean score is enough."""
+    tags = [tag for tag, _ in items(goal.get("tags"), spot)]
+    blocks = [(c.evals, at.at("evals")) for c, at in criteria if any(tag in tags for tag in c.tags)]
+    if goal.get("evals") and (own := reading.check(Evals, goal["evals"], spot.at("evals"))):
+        blocks.insert(0, (own, spot.at("evals")))
+    origins: dict[Location, Origin] = {}
+    if not blocks:
+        return origins
+    from aes.suite.formats.scoring import scoring_for
+
+    native, scoring = case["simulate"]["goal"], scoring_for(spot, reading)
+    for key, name in (("each_turn", "query"), ("expect", "conversation")):
+        groups = items(native.get(key), spot.at(key)) + [
+            (scoring.group(sentence), at.at(name, step, "then", index))
+            for evals, at in blocks
+            for step, written in enumerate(getattr(evals, name))
+            for index, sentence in enumerate(written.then)
+        ]
+        native[key] = [group for group, _ in groups]
+        origins |= {("simulate", "goal", key, index): origin for index, (_, origin) in enumerate(groups)}
+    native.setdefault("max_turns", _MAX_TURNS)
+    native.setdefault("must_meet", True)
+    case.setdefault("min_score", scoring.case_pass_threshold)
+    return origins

@@ -1,0 +1,43 @@
+"""Markdown files with `evals` in their front matter. The body is the input, and every question must get a yes."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from aes.data.fields import Location
+from aes.document import MAX_BYTES, Document
+from aes.errors import suggestion
+from aes.runtime.files import read_text, shown
+from aes.suite.draft import Draft, Origin, Reading, readable
+
+_OPENS = re.compile(r"\s*---[ \t]*\n")
+_CLOSES = re.compile(r"(?m)^(---|\.\.\.)[ \t]*$")
+_EVALS = re.compile(r"(?mi)^[\"']?evals?[\"']?[ \t]*:")
+
+
+def read(path: Path, named: bool, reading: Reading) -> Iterator[Draft]:
+    text = read_text(path, MAX_BYTES)
+    start = _OPENS.match(text)
+    end = start and _CLOSES.search(text, start.end())
+    if not start or not _EVALS.search(text, 0, end.start() if end else len(text)):
+        if named:
+            reading.report(Origin(shown(path), 1), "the file has no `evals` in its front matter. Add some.")
+        return
+    if not end:
+        reading.report(Origin(shown(path), 1), "the front matter never ends. Add a line of --- below it.")
+        return
+    document = Document(path, text[: end.start()])
+    reading.add(document.problems)
+    head, spot = document.values[0], Origin.top(document).at("evals")
+    if not isinstance(head, dict) or "evals" not in head:
+        key = next((key for key in head if key.lower().startswith("eval")), "")
+        reading.report(Origin.top(document).at(key), f'unknown key "{key}". {suggestion(key, ["evals"])}')
+        return
+    if not (body := text[end.end() :].strip()):
+        reading.report(spot, "the body is the input, and it is empty. Write it below the front matter.")
+        return
+    evals = head["evals"]
+    origins: dict[Location, Origin] = {("expect",): spot}
+    if not isinstance(evals, dict):
+        evals, origins["expect", "questions"] = {"questions": evals}, spot
+    yield Draft({"id": readable(path.stem), "input": body, "expect": evals}, spot, spot.problem("").line, origins)
