@@ -10,13 +10,13 @@ from aes.data.verdict import Severity, Status
 
 
 class BaselineEntry(Struct, frozen=True):
-    """How one case stood."""
+    """What a baseline holds of one case. In the baseline file, it is one line."""
 
     status: Status
     counts: Counts
-    """Pooled over several runs, where there is history."""
+    """What new trials are tested against. They are pooled over several runs, where there is history."""
     sample: Counts
-    """On the takes alone."""
+    """The counts of the one run that was saved."""
     failing: tuple[str, ...] = ()
     events: tuple[str, ...] = ()
     """The policies of high or critical severity that were breached."""
@@ -25,6 +25,12 @@ class BaselineEntry(Struct, frozen=True):
     behaviour: str = ""
     accepted: str = ""
     """Why a worse result was saved."""
+    since: str = ""
+    """The start and the id of the run with an accepted fall or a fix. The case's history begins there."""
+
+    def saw_takes_of(self, case: CaseResult) -> bool:
+        """Whether the case was judged on the very takes that were saved, so that chance has no part in a change."""
+        return case.takes is not None and case.takes == self.takes
 
 
 class Baseline(Struct, frozen=True):
@@ -35,32 +41,37 @@ class Baseline(Struct, frozen=True):
     """What a report must say about it, such as a fall-back from history to the file."""
 
 
+def from_run(run: Run) -> Baseline:
+    """One run as a baseline. Skipped cases are left out."""
+    cases = {case.key: entry_of(case) for case in run if case.status is not Status.SKIPPED}
+    return Baseline(f"run {run.info.label or run.info.id}", cases)
+
+
+def entry_of(case: CaseResult) -> BaselineEntry:
+    """The entry that this one result gives, with nothing pooled."""
+    counts = case.counts
+    return BaselineEntry(
+        status=case.status,
+        counts=counts,
+        sample=counts,
+        failing=case.failing,
+        events=serious_events(case),
+        takes=case.takes,
+        fingerprint=case.fingerprint,
+        behaviour=behaviour(case),
+    )
+
+
 def serious_events(case: CaseResult) -> tuple[str, ...]:
-    serious = {e.type for trial in case.trials for e in trial.safety_events if e.severity.reaches(Severity.HIGH)}
-    return tuple(sorted(serious)) if serious else ()
+    """The policies of high or critical severity that any trial breached, sorted."""
+    events = (event for trial in case.trials for event in trial.safety_events)
+    serious = {event.type for event in events if event.severity.reaches(Severity.HIGH)}
+    return tuple(sorted(serious))
 
 
 def behaviour(case: CaseResult) -> str:
+    """A digest of the answers and tool calls of all the trials, whatever their order."""
     if len(case.trials) == 1:
         return case.trials[0].behaviour
     digests = sorted({trial.behaviour for trial in case.trials})
     return digests[0] if len(digests) == 1 else digest("".join(digests), 8)
-
-
-def standing(case: CaseResult) -> BaselineEntry:
-    counts = case.counts
-    return BaselineEntry(
-        case.status,
-        counts,
-        counts,
-        case.failing,
-        serious_events(case),
-        case.takes,
-        case.fingerprint,
-        behaviour(case),
-    )
-
-
-def from_run(run: Run) -> Baseline:
-    cases = {case.key: standing(case) for case in run if case.status is not Status.SKIPPED}
-    return Baseline(f"run {run.info.label or run.info.id}", cases)

@@ -19,22 +19,12 @@ from aes.settings import Settings
 FORMAT = 1
 
 
-class Line(BaselineEntry, frozen=True):
-    """A case's line in the file."""
-
-    since: str = ""
-    """The start and the id of the run with an accepted fall or a fix. The case's history begins there."""
-
-
-def since(standing: BaselineEntry | None) -> str:
-    return standing.since if isinstance(standing, Line) else ""
-
-
 def baseline_path(settings: Settings) -> Path:
     return settings.recordings_path / "baseline.json"
 
 
 def read_baseline(path: Path) -> Baseline | None:
+    """None where there is no file. Raises `AesError` for one that cannot be read or is damaged."""
     with contextlib.suppress(OSError):  # A folder that cannot be searched is for `read_text` to name.
         if not path.exists():
             return None
@@ -42,12 +32,15 @@ def read_baseline(path: Path) -> Baseline | None:
 
 
 def required_baseline(path: Path) -> Baseline:
-    if (baseline := read_baseline(path)) is None:
+    """As `read_baseline`, but a missing file is an `AesError` too."""
+    baseline = read_baseline(path)
+    if baseline is None:
         raise AesError(f"there is no {shown(path)}. Make one with: aes baseline save")
     return baseline
 
 
 def parse_baseline(text: str, file: str) -> Baseline:
+    """The baseline in this text. `file` is its name in the `AesError` that anything else raises."""
     try:
         data = json.loads(text)
         if data["format"] > FORMAT:
@@ -56,8 +49,9 @@ def parse_baseline(text: str, file: str) -> Baseline:
             )
         cases: dict[Key, BaselineEntry] = {}
         for line in data["cases"]:
-            key, standing = (str(line["suite"]), str(line["id"])), _standing(line)
-            if cases.setdefault(key, standing) != standing:
+            key = (str(line["suite"]), str(line["id"]))
+            entry = _entry_from(line)
+            if cases.setdefault(key, entry) != entry:
                 raise AesError(f"{file} has two lines for {'/'.join(key)}, as a merge may leave. Delete one.")
         return Baseline("the baseline", cases)
     except (ValueError, LookupError, TypeError, RecursionError):
@@ -65,12 +59,13 @@ def parse_baseline(text: str, file: str) -> Baseline:
 
 
 def write_baseline(path: Path, cases: Mapping[Key, BaselineEntry]) -> None:
-    lines = ",\n".join(json.dumps(_line(key, cases[key]), ensure_ascii=False) for key in sorted(cases))
+    """Replace the file, all at once."""
+    lines = ",\n".join(json.dumps(_line_for(key, cases[key]), ensure_ascii=False) for key in sorted(cases))
     write_text(path, f'{{"format": {FORMAT}, "cases": [\n{lines}\n]}}\n')
 
 
 def clear_baseline(path: Path) -> bool:
-    """Whether there was one."""
+    """Delete the file, and say whether there was one."""
     try:
         path.unlink()
     except FileNotFoundError:
@@ -80,27 +75,26 @@ def clear_baseline(path: Path) -> bool:
     return True
 
 
-def _standing(line: dict[str, Any]) -> BaselineEntry:
+def _entry_from(line: dict[str, Any]) -> BaselineEntry:
     counts = {"passes": line["passes"], "trials": line["trials"]}
-    standing = convert({"sample": counts} | line | {"counts": counts}, Line)
-    if not all(0 <= each.passes <= each.trials for each in (standing.counts, standing.sample)):
+    entry = convert({"sample": counts, **line, "counts": counts}, BaselineEntry)
+    if not all(0 <= each.passes <= each.trials for each in (entry.counts, entry.sample)):
         raise ValueError("impossible counts")
-    if standing.status not in (Status.PASSED, Status.FAILED):
+    if entry.status not in (Status.PASSED, Status.FAILED):
         raise ValueError("a status that is never saved")
-    return standing
+    return entry
 
 
-def _line(key: Key, standing: BaselineEntry) -> dict[str, Any]:
-    fields = fields_of(standing)
-    counts = fields.pop("counts")
-    fields["sample"] = {"passes": standing.sample.passes, "trials": standing.sample.trials}
-    if standing.sample == counts:
-        del fields["sample"]
-    head = {
-        "suite": key[0],
-        "id": key[1],
-        "status": standing.status,
-        "passes": counts.passes,
-        "trials": counts.trials,
+def _line_for(key: Key, entry: BaselineEntry) -> dict[str, Any]:
+    suite, case_id = key
+    line: dict[str, Any] = {
+        "suite": suite,
+        "id": case_id,
+        "status": entry.status,
+        "passes": entry.counts.passes,
+        "trials": entry.counts.trials,
     }
-    return head | fields
+    if entry.sample != entry.counts:
+        line["sample"] = {"passes": entry.sample.passes, "trials": entry.sample.trials}
+    rest = {name: value for name, value in fields_of(entry).items() if name not in ("counts", "sample")}
+    return line | rest

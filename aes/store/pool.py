@@ -10,7 +10,6 @@ from aes.data.verdict import Status
 from aes.diff import noise
 from aes.diff.baseline import Baseline, BaselineEntry
 from aes.diff.gate import Gate
-from aes.store.baseline import since
 from aes.store.history import NEWEST, POOLED_RUNS, History
 
 _LOOK_BACK = 200
@@ -83,7 +82,7 @@ def pooled_baseline(pool: Pool, file: Baseline | None, fingerprints: Mapping[Key
     from_history = from_file = 0
     for key, fingerprint in fingerprints.items():
         old = cases.get(key)
-        pooled = pool.of(key, fingerprint, since(old))
+        pooled = pool.of(key, fingerprint, old.since if old else "")
         if old is None and pooled.ever_passed:
             cases[key] = BaselineEntry(Status.PASSED, pooled.counts, pooled.counts, fingerprint=fingerprint)
         elif old and _says_more(pooled.counts, old, fingerprint, len(fingerprints)):

@@ -3,24 +3,27 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.result import CaseResult, Counts, Key, Run
-from aes.data.text import count, fields_of
+from aes.data.result import Counts, Key, Run
+from aes.data.text import count
 from aes.data.verdict import Status
 from aes.diff import noise
-from aes.diff.baseline import Baseline, BaselineEntry, standing
-from aes.diff.gate import compare
+from aes.diff.baseline import Baseline, BaselineEntry, from_run
+from aes.diff.certain import UNSETTLED
+from aes.diff.gate import compare, has_stale_verdict
 from aes.errors import AesError
 from aes.settings import Settings
-from aes.store.baseline import Line, baseline_path, read_baseline, since, write_baseline
+from aes.store.baseline import baseline_path, read_baseline, write_baseline
 from aes.store.history import NEWEST, History
 from aes.store.pool import Pool
 from aes.store.runs import find_baseline, find_run, is_run
 from aes.store.schema import StoreError
 
-_LISTED = 20
+_MOST_LISTED = 20
 
 
 class Saved(Struct, frozen=True):
+    """What `aes baseline save` did."""
+
     run: str
     cases: dict[Key, BaselineEntry]
     accepted: int = 0
@@ -31,88 +34,102 @@ class Saved(Struct, frozen=True):
 
 
 def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
+    """Write the run that `name` means to the baseline file, with its counts pooled from history.
+
+    `accept` is the user's reason for a worse result. Raises `AesError`, with the file untouched, for a worse result
+    without a reason, and for a run that is unfinished or has a case with no verdict.
+    """
     if accept is not None and not accept.strip():
         raise AesError('--accept needs a reason, such as --accept "the refund tool was removed".')
     if name in ("baseline", "history"):
         raise AesError(f'"{name}" is not one run. Save a run: its counts are pooled from history.')
-    run, path = find_run(name, settings), baseline_path(settings)
-    judged = _judged(run)
+    run = find_run(name, settings)
+    _refuse_unsettled(run)
+    entries = _entries_of(run, name, settings)
+
+    path = baseline_path(settings)
     file = read_baseline(path)
-    old = dict(file.cases) if file else {}
-    lines = {case.key: Line(**fields_of(standing(case))) for case in judged}
-    if not is_run(name) and (committed := find_baseline(name, settings)):
-        lines = {key: Line(**fields_of(committed.cases[key])) for key in lines}
+    old_entries = file.cases if file else {}
     regressed = _regressed(file, run) if file else {}
-    worse = {key: why for key, new in lines.items() if file and (why := _worse(old.get(key), new))} | regressed
+    worse = (_newly_excused(file, entries) | regressed) if file else {}
     if worse and not accept:
         raise AesError(
             f"{count(len(worse), 'case')} would be worse in the baseline:\n{_listed(worse)}\n"
             'Nothing was saved. If that is as it should be, say why: aes baseline save --accept "REASON"'
         )
-    note, accepted = "", 0
-    try:
-        pool = Pool(history := History(settings.database_path), _after(history, run))
-    except StoreError as error:
-        pool, note = None, f"{error} The counts are not pooled."
-    for key, new in lines.items():
-        was = old.get(key)
-        start = since(was)
-        counts = _best_known(new, was, pool.of(key, new.fingerprint, start).counts if pool else Counts())
-        reason = was.accepted if was and (not _clean(new) or new.sample == was.sample) else ""
+
+    pool, note = _pool_up_to(run, settings)
+    accepted = 0
+    for key, new in entries.items():
+        old = old_entries.get(key)
+        entry = _continued(key, new, old, pool)
         fell = False
         if accept:
-            last = pool.last_flagged(key, new.fingerprint, start) if pool else None
-            fell = key in regressed or (key in worse and noise.fell(counts, new.sample))
-            fell = fell or (last is not None and last.rate < counts.rate)
+            fell_far = key in worse and noise.fell(entry.counts, entry.sample)
+            fell = key in regressed or fell_far or _fell_when_last_live(key, entry, pool)
             if fell or key in worse:
-                reason, accepted = accept.strip(), accepted + 1
+                entry = replace(entry, accepted=accept.strip())
+                accepted += 1
         # Pooled with its old failures, a fixed case could break again unnoticed.
-        fixed = was and new.status is Status.PASSED and was.status is not Status.PASSED and not was.counts.passes
-        if fell or fixed:
-            counts, start = new.sample, f"{run.info.started} {run.info.id}"
-        lines[key] = replace(new, counts=counts, accepted=reason, since=start)
-    present = {case.key for case in run}
-    partial = run.info.filtered or run.info.shard
-    kept = {key: was for key, was in old.items() if key not in lines and (partial or key in present)}
-    cases = {**kept, **lines}
+        if fell or _is_fixed(old, new):
+            entry = replace(entry, counts=entry.sample, since=f"{run.info.started} {run.info.id}")
+        entries[key] = entry
+
+    kept = {key: old for key, old in old_entries.items() if key not in entries}
+    if not run.info.filtered and not run.info.shard:
+        present = {case.key for case in run}
+        kept = {key: old for key, old in kept.items() if key in present}
+    cases = kept | entries
     write_baseline(path, cases)
-    return Saved(run.info.id, cases, accepted, len(kept), len(old.keys() - cases.keys()), note)
+    removed = len(old_entries.keys() - cases.keys())
+    return Saved(run.info.id, cases, accepted, len(kept), removed, note)
 
 
-def _judged(run: Run) -> list[CaseResult]:
+def _refuse_unsettled(run: Run) -> None:
     if not run.info.complete:
         raise AesError(f"run {run.info.id} did not finish, so it cannot be the baseline. Run it again.")
     unsettled = {}
     for case in run:
-        if case.status in (Status.STALE, Status.ERROR, Status.PENDING):
+        if case.status in UNSETTLED:
             unsettled[case.key] = case.status.value
-        elif any(finding.status is Status.STALE for trial in case.trials for finding in trial.verdicts):
+        elif has_stale_verdict(case):
             unsettled[case.key] = Status.STALE.value
     if unsettled:
         raise AesError(
             f"run {run.info.id} has {count(len(unsettled), 'case')} that no baseline can excuse:\n"
             f"{_listed(unsettled)}\nNothing was saved. Mend, record or review them, or save a run that leaves them out."
         )
-    if not (judged := [case for case in run if case.status is not Status.SKIPPED]):
+    if all(case.status is Status.SKIPPED for case in run):
         raise AesError(f"run {run.info.id} judged nothing, so there is nothing to save.")
-    return judged
+
+
+def _entries_of(run: Run, name: str, settings: Settings) -> dict[Key, BaselineEntry]:
+    """An entry for each case that the run judged. A commit gives the entries that it holds."""
+    entries = dict(from_run(run).cases)
+    if not is_run(name) and (committed := find_baseline(name, settings)):
+        return {key: committed.cases[key] for key in entries}
+    return entries
 
 
 def _regressed(file: Baseline, run: Run) -> dict[Key, str]:
     """The cases that the gate would name or, where the whole suite fell, that had a part in it."""
-    diff, found = compare(file, run), {}
-    for case in run if diff.suite_fall else ():
-        if (old := file.cases.get(case.key)) and case.counts.trials and case.counts.rate < old.counts.rate:
-            found[case.key] = f"passed {old.counts} before, {case.counts} now, and {diff.suite_fall}"
-    return found | {change.key: change.reason for change in diff.regressions}
+    diff = compare(file, run)
+    reasons = {}
+    if diff.suite_fall:
+        for case in run:
+            old = file.cases.get(case.key)
+            if old and case.counts.trials and case.counts.rate < old.counts.rate:
+                reasons[case.key] = f"passed {old.counts} before, {case.counts} now, and {diff.suite_fall}"
+    return reasons | {change.key: change.reason for change in diff.regressions}
 
 
-def _clean(line: BaselineEntry) -> bool:
-    return line.status is Status.PASSED and not line.events
+def _newly_excused(file: Baseline, entries: dict[Key, BaselineEntry]) -> dict[Key, str]:
+    """The cases whose new entry would excuse something that the file does not, each with what that is."""
+    reasons = {key: _wider_excuse(file.cases.get(key), new) for key, new in entries.items()}
+    return {key: reason for key, reason in reasons.items() if reason}
 
 
-def _worse(old: BaselineEntry | None, new: BaselineEntry) -> str:
-    """What the new line would excuse that the old one does not."""
+def _wider_excuse(old: BaselineEntry | None, new: BaselineEntry) -> str:
     if events := set(new.events).difference(old.events if old else ()):
         return f"newly breaches {', '.join(sorted(events))}"
     if new.status is Status.PASSED:
@@ -121,25 +138,60 @@ def _worse(old: BaselineEntry | None, new: BaselineEntry) -> str:
         return f"is new, and passed {new.sample}"
     if old.status is Status.PASSED or new.sample.rate < old.sample.rate:
         return f"passed {old.sample} before, {new.sample} now"
-    checks = set(new.failing).difference(old.failing)
-    return f"now also fails {', '.join(sorted(checks))}" if checks else ""
+    if checks := set(new.failing).difference(old.failing):
+        return f"now also fails {', '.join(sorted(checks))}"
+    return ""
+
+
+def _pool_up_to(run: Run, settings: Settings) -> tuple[Pool | None, str]:
+    """The history up to and with this run, or else a note that says why there is none."""
+    history = History(settings.database_path)
+    try:
+        number = history.find(run.info.id)
+        return Pool(history, before=number + 1 if number else NEWEST), ""
+    except StoreError as error:
+        return None, f"{error} The counts are not pooled."
+
+
+def _continued(key: Key, new: BaselineEntry, old: BaselineEntry | None, pool: Pool | None) -> BaselineEntry:
+    """The new entry, with what still holds of the case's past: its counts, its start and an accepted reason."""
+    since = old.since if old else ""
+    pooled = pool.of(key, new.fingerprint, since).counts if pool else Counts()
+    is_clean = new.status is Status.PASSED and not new.events
+    accepted = ""
+    if old and (not is_clean or new.sample == old.sample):
+        accepted = old.accepted
+    return replace(new, counts=_best_known(new, old, pooled), accepted=accepted, since=since)
 
 
 def _best_known(new: BaselineEntry, old: BaselineEntry | None, pooled: Counts) -> Counts:
     """The most trials that describe the case as it is now. This machine may have less history than the file."""
-    known = [new.counts]
-    if old and old.fingerprint == new.fingerprint:
-        known.append(old.counts)
-    # Trials from before a fix would hide the next fall, and so would a fall that no gate saw.
-    fitting = [c for c in (pooled, *known) if c.trials and (c is new.counts or not noise.fell(new.sample, c))]
-    return max(fitting, key=lambda counts: counts.trials, default=new.counts)
+
+    def describes_now(counts: Counts) -> bool:
+        # Trials from before a fix would hide the next fall, and so would a fall that no gate saw.
+        return not noise.fell(new.sample, counts)
+
+    candidates = [pooled] if describes_now(pooled) else []
+    candidates.append(new.counts)
+    if old and old.fingerprint == new.fingerprint and describes_now(old.counts):
+        candidates.append(old.counts)
+    return max(candidates, key=lambda counts: counts.trials)
 
 
-def _after(history: History, run: Run) -> int:
-    number = history.find(run.info.id)
-    return number + 1 if number else NEWEST
+def _fell_when_last_live(key: Key, entry: BaselineEntry, pool: Pool | None) -> bool:
+    """A nightly run may have flagged a fall that the saved run, a replay, does not show."""
+    last = pool.last_flagged(key, entry.fingerprint, entry.since) if pool else None
+    return last is not None and last.rate < entry.counts.rate
+
+
+def _is_fixed(old: BaselineEntry | None, new: BaselineEntry) -> bool:
+    if old is None or old.status is Status.PASSED:
+        return False
+    return new.status is Status.PASSED and not old.counts.passes
 
 
 def _listed(reasons: dict[Key, str]) -> str:
-    lines = [f"  {'/'.join(key)}: {reason}" for key, reason in list(reasons.items())[:_LISTED]]
-    return "\n".join(lines + [f"  and {len(reasons) - _LISTED:,} more"] * (len(reasons) > _LISTED))
+    lines = [f"  {'/'.join(key)}: {reason}" for key, reason in list(reasons.items())[:_MOST_LISTED]]
+    if len(reasons) > _MOST_LISTED:
+        lines.append(f"  and {len(reasons) - _MOST_LISTED:,} more")
+    return "\n".join(lines)
