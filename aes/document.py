@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
 
@@ -25,6 +25,10 @@ _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _NO_KEY: Any = object()
 
 
+Size = tuple[int, int, int]
+"""How many values and characters something holds, and how deep it is."""
+
+
 class Lined(dict[str, Any]):
     """A mapping that knows the line on which it starts."""
 
@@ -32,162 +36,227 @@ class Lined(dict[str, Any]):
     line: int
 
 
+class _Refusal(Exception):
+    """A mistake that ends the reading. Its arguments are the message and the line."""
+
+
 class Document:
-    """`values` holds each document of a YAML file. Unquoted numbers and booleans are `Bare` text."""
+    """A YAML or JSON file. Raises `InvalidInput` for one that cannot be parsed, or is past a limit.
+
+    `values` holds each document of the file. Unquoted numbers and booleans are `Bare` text. `problems` holds the
+    mistakes that leave the rest readable, such as a doubled key.
+    """
 
     def __init__(self, path: Path, text: str | None = None) -> None:
-        self.path, self.file = path, shown(path)
-        self.problems: list[Problem] = []
-        """Mistakes that leave the rest readable, such as a doubled key."""
-        self._text = read_text(path, MAX_BYTES) if text is None else text
+        self.path = path
+        self.file = shown(path)
+        if text is None:
+            text = read_text(path, MAX_BYTES)
+        is_json = path.suffix.lower() == ".json" and bool(text.strip())
+        self._yaml = _json_as_yaml(text) if is_json else text
         self._lines: dict[Location, int] | None = None
-        as_json = self._text if path.suffix.lower() == ".json" and self._text.strip() else None
-        if as_json:
-            self._text = _json_as_yaml(as_json)
+        builder = _Builder()
         try:
-            self.values = self._build()
-        except yaml.YAMLError as error:
-            if as_json:
-                self._check_json(as_json)
-            mark = getattr(error, "problem_mark", None)
-            line = mark.line + 1 if mark else self._text.count("\n", 0, getattr(error, "position", 0)) + 1
-            cause = getattr(error, "problem", None) or getattr(error, "reason", error)
-            if "nesting depth" in str(cause):  # Newer parsers have a limit of their own, further in.
-                raise self._refusal(TOO_DEEP, line) from None
-            hint = "Indent with spaces, and quote text that holds `: ` or ` #` or starts with a symbol."
-            raise self._refusal(f"not valid YAML: {cause}. {unseen_cause(self._text, line) or hint}", line) from None
-        if as_json:  # Only now, when the file is known to be within the limits.
-            self._check_json(as_json)
+            try:
+                self.values = builder.build(_events(self._yaml))
+            except yaml.YAMLError as error:
+                if is_json:
+                    _check_json(text)
+                raise _syntax_error(error, self._yaml) from None
+            if is_json:  # Only now, when the file is known to be within the limits.
+                _check_json(text)
+        except _Refusal as refusal:
+            message, line = refusal.args
+            raise InvalidInput([Problem(message, self.file, line)]) from None
+        self.problems = [Problem(message, self.file, line) for message, line in builder.mistakes]
 
     def problem(self, place: Location, message: str, number: int = 0) -> Problem:
         """A problem at a place in document `number`, or at the nearest place above it that exists."""
         if self._lines is None:
-            self._lines = dict(self._places())
+            self._lines = dict(_places(_events(self._yaml)))
         whole = (number, *place)
-        lines = (self._lines.get(whole[:length]) for length in range(len(whole), 0, -1))
-        return Problem(message, self.file, next(filter(None, lines), None))
+        while whole and whole not in self._lines:
+            whole = whole[:-1]
+        return Problem(message, self.file, self._lines.get(whole))
 
-    def _refusal(self, message: str, line: int | None) -> InvalidInput:
-        return InvalidInput([Problem(message, self.file, line)])
 
-    def _check_json(self, text: str) -> None:
-        try:
-            json.loads(text, parse_int=len, parse_float=len, object_pairs_hook=len)
-        except json.JSONDecodeError as error:
-            hint = unseen_cause(text, error.lineno) or "Check for a stray or missing comma, a comment or single quotes."
-            raise self._refusal(f"not valid JSON: {error.msg}. {hint}", error.lineno) from None
-        except RecursionError:
-            raise self._refusal(TOO_DEEP, None) from None
+class _Builder:
+    """Builds values straight from the parser's events, which is several times faster than PyYAML's constructor."""
 
-    def _events(self) -> Iterator[Any]:
-        events = iter(_LOADER(self._text).get_event, None)
-        return itertools.chain(itertools.islice(events, MAX_VALUES), map(self._refuse_surplus, events))
+    def __init__(self) -> None:
+        self.mistakes: list[tuple[str, int]] = []
+        self._holder: Any = []
+        """The list or mapping that is being filled. At the top, the list of documents."""
+        self._key = _NO_KEY
+        """The key of `_holder` that waits for its value."""
+        self._outer: list[tuple[Any, Any, str | None]] = []
+        """For each open collection: the holder and the key around it, and its own anchor."""
+        self._anchors: dict[str, Any] = {}
+        self._sizes: dict[int, Size] = {}
+        self._aliased_values = 0
+        self._aliased_characters = 0
 
-    def _refuse_surplus(self, event: Any) -> NoReturn:
-        message = f"the file holds more than the limit of {MAX_VALUES:,} keys and values. Split it."
-        raise self._refusal(message, event.start_mark.line + 1)
-
-    def _build(self) -> list[Any]:
-        """Straight from the parser's events, which is several times faster than PyYAML's constructor."""
-        documents: list[Any] = []
-        holder: Any = documents
-        key = _NO_KEY
-        stack: list[tuple[Any, Any, str | None]] = []
-        anchors: dict[str, Any] = {}
-        sizes: dict[int, tuple[int, int, int]] = {}
-        values = characters = 0
-        for event in self._events():
-            kind, value = type(event), None
+    def build(self, events: Iterator[Any]) -> list[Any]:
+        for event in events:
+            kind = type(event)
             if kind is yaml.ScalarEvent:
-                value = event.value
-                if event.implicit[0] and (key is not _NO_KEY or type(holder) is list):
-                    value = None if value in _NULLS else Bare(value) if Bare.pattern.fullmatch(value) else value
-                elif event.tag:
-                    value = self._tagged(event)
-                if event.anchor:
-                    anchors[event.anchor] = value
+                self._add(self._scalar(event), event)
             elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
-                if event.tag:
-                    self._tagged(event)
-                stack.append((holder, key, event.anchor))
-                holder, key = ([] if kind is yaml.SequenceStartEvent else Lined()), _NO_KEY
-                if kind is yaml.MappingStartEvent:
-                    holder.line = event.start_mark.line + 1
-                if len(stack) > MAX_DEPTH:
-                    raise self._refusal(TOO_DEEP, event.start_mark.line + 1)
-                continue
+                self._open(event)
             elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
-                value = self._merged(holder) if kind is yaml.MappingEndEvent and "<<" in holder else holder
-                holder, key, anchor = stack.pop()
-                if anchor:
-                    anchors[anchor] = value
+                self._add(self._close(), event)
             elif kind is yaml.AliasEvent:
-                line = event.start_mark.line + 1
-                if event.anchor not in anchors:
-                    raise self._refusal(
-                        f"no anchor &{event.anchor} ends before this. Define it, or quote the text.", line
-                    )
-                value = anchors[event.anchor]
-                held, length, depth = size(value, sizes)
-                values, characters = values + held, characters + length
-                if values > MAX_ALIASED_VALUES or characters > MAX_ALIASED_CHARACTERS or depth + len(stack) > MAX_DEPTH:
-                    limits = (
-                        f"{MAX_ALIASED_VALUES:,} values, {MAX_ALIASED_CHARACTERS:,} characters or {MAX_DEPTH} levels"
-                    )
-                    raise self._refusal(f"aliases expand past the limit of {limits}. Use fewer of them.", line)
-            else:
-                continue
-            if type(holder) is list:
-                holder.append(value)
-            elif key is not _NO_KEY:
-                holder[key], key = value, _NO_KEY
-            elif not isinstance(value, str):
-                message = 'a key must be text. Quote a value that starts with { or [, such as "{{name}}".'
-                raise self._refusal(message, event.start_mark.line + 1)
-            else:
-                key = str(value)
-                if key in holder and len(self.problems) < MAX_MISTAKES:
-                    message = f'the key "{key}" is given twice, and only one would count. Join them, or use a list.'
-                    self.problems.append(Problem(message, self.file, event.start_mark.line + 1))
-        return [document for document in documents if document is not None]
+                self._add(self._alias(event), event)
+        return [document for document in self._holder if document is not None]
+
+    def _add(self, value: Any, event: Any) -> None:
+        if type(self._holder) is list:
+            self._holder.append(value)
+        elif self._key is not _NO_KEY:
+            self._holder[self._key] = value
+            self._key = _NO_KEY
+        elif isinstance(value, str):
+            self._key = str(value)
+            if value in self._holder:
+                message = f'the key "{value}" is given twice, and only one would count. Join them, or use a list.'
+                self._note(message, event)
+        else:
+            message = 'a key must be text. Quote a value that starts with { or [, such as "{{name}}".'
+            raise _Refusal(message, _line(event))
+
+    def _scalar(self, event: Any) -> Any:
+        value = event.value
+        is_unquoted = event.implicit[0]
+        is_key = self._key is _NO_KEY and type(self._holder) is not list
+        if is_unquoted and not is_key:
+            if value in _NULLS:
+                value = None
+            elif Bare.pattern.fullmatch(value):
+                value = Bare(value)
+        elif event.tag:
+            value = self._tagged(event)
+        if event.anchor:
+            self._anchors[event.anchor] = value
+        return value
+
+    def _open(self, event: Any) -> None:
+        if event.tag:
+            self._tagged(event)
+        self._outer.append((self._holder, self._key, event.anchor))
+        if len(self._outer) > MAX_DEPTH:
+            raise _Refusal(TOO_DEEP, _line(event))
+        self._key = _NO_KEY
+        if type(event) is yaml.SequenceStartEvent:
+            self._holder = []
+        else:
+            self._holder = Lined()
+            self._holder.line = _line(event)
+
+    def _close(self) -> Any:
+        value = self._holder
+        if type(value) is Lined and "<<" in value:
+            _merge_bases(value)
+        self._holder, self._key, anchor = self._outer.pop()
+        if anchor:
+            self._anchors[anchor] = value
+        return value
+
+    def _alias(self, event: Any) -> Any:
+        if event.anchor not in self._anchors:
+            raise _Refusal(f"no anchor &{event.anchor} ends before this. Define it, or quote the text.", _line(event))
+        value = self._anchors[event.anchor]
+        values, characters, depth = size(value, self._sizes)
+        self._aliased_values += values
+        self._aliased_characters += characters
+        too_large = self._aliased_values > MAX_ALIASED_VALUES or self._aliased_characters > MAX_ALIASED_CHARACTERS
+        if too_large or depth + len(self._outer) > MAX_DEPTH:
+            limits = f"{MAX_ALIASED_VALUES:,} values, {MAX_ALIASED_CHARACTERS:,} characters or {MAX_DEPTH} levels"
+            raise _Refusal(f"aliases expand past the limit of {limits}. Use fewer of them.", _line(event))
+        return value
 
     def _tagged(self, event: Any) -> Any:
         """Nothing is ever built from a tag, and one that is ignored would change the meaning unseen."""
-        name, value = event.tag.removeprefix("tag:yaml.org,2002:"), getattr(event, "value", "")
+        name = event.tag.removeprefix("tag:yaml.org,2002:")
+        value = getattr(event, "value", "")
         if name in ("int", "float", "bool") and Bare.pattern.fullmatch(value):
             return Bare(value)
-        if name not in ("str", "seq", "map", "null") and len(self.problems) < MAX_MISTAKES:
-            message = f'the YAML tag "{name[:80]}" is not supported. Put text that starts with ! in quotes.'
-            self.problems.append(Problem(message, self.file, event.start_mark.line + 1))
+        if name not in ("str", "seq", "map", "null"):
+            self._note(f'the YAML tag "{name[:80]}" is not supported. Put text that starts with ! in quotes.', event)
         return None if name == "null" else value
 
-    def _merged(self, mapping: Lined) -> Lined:
-        bases = mapping.pop("<<")
-        for base in bases if isinstance(bases, list) else [bases]:
-            if not isinstance(base, dict):
-                raise self._refusal("`<<` merges mappings only. Point it at one.", mapping.line)
-            mapping.update({key: value for key, value in base.items() if key not in mapping})
-        return mapping
+    def _note(self, message: str, event: Any) -> None:
+        if len(self.mistakes) < MAX_MISTAKES:
+            self.mistakes.append((message, _line(event)))
 
-    def _places(self) -> Iterator[tuple[Location, int]]:
-        """The line of every key and list item. Only a file with mistakes pays for this."""
-        path: list[Any] = [0]
-        for event in self._events():
-            if isinstance(event, yaml.CollectionEndEvent):
-                path.pop()
-            elif not isinstance(event, yaml.NodeEvent) or (len(path) == 1 and getattr(event, "value", 1) == ""):
-                continue
-            else:
-                is_key = path[-1] is _NO_KEY
-                if is_key:
-                    path[-1] = getattr(event, "value", "")
-                if is_key or isinstance(path[-1], int):
-                    yield tuple(path), event.start_mark.line + 1  # type: ignore[union-attr]
-                if isinstance(event, yaml.CollectionStartEvent):
-                    path.append(0 if isinstance(event, yaml.SequenceStartEvent) else _NO_KEY)
-                if is_key or isinstance(event, yaml.CollectionStartEvent):
-                    continue
-            path[-1] = path[-1] + 1 if isinstance(path[-1], int) else _NO_KEY
+
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
+def _events(text: str) -> Iterator[Any]:
+    events = iter(_LOADER(text).get_event, None)
+    yield from itertools.islice(events, MAX_VALUES)
+    if surplus := next(events, None):
+        message = f"the file holds more than the limit of {MAX_VALUES:,} keys and values. Split it."
+        raise _Refusal(message, _line(surplus))
+
+
+def _merge_bases(mapping: Lined) -> None:
+    bases = mapping.pop("<<")
+    for base in bases if isinstance(bases, list) else [bases]:
+        if not isinstance(base, dict):
+            raise _Refusal("`<<` merges mappings only. Point it at one.", mapping.line)
+        mapping.update({key: value for key, value in base.items() if key not in mapping})
+
+
+def _places(events: Iterator[Any]) -> Iterator[tuple[Location, int]]:
+    """The line of every key and list item. Only a file with mistakes pays for this."""
+    # Each step of the path is an index in a list, or a key in a mapping, or `_NO_KEY` where a key comes next.
+    path: list[Any] = [0]
+    for event in events:
+        is_empty_document = len(path) == 1 and getattr(event, "value", None) == ""
+        if isinstance(event, yaml.CollectionEndEvent):
+            path.pop()
+            _step_on(path)
+        elif isinstance(event, yaml.NodeEvent) and not is_empty_document:
+            is_key = path[-1] is _NO_KEY
+            if is_key:
+                path[-1] = getattr(event, "value", "")
+            if is_key or isinstance(path[-1], int):
+                yield tuple(path), _line(event)
+            if isinstance(event, yaml.CollectionStartEvent):
+                path.append(0 if isinstance(event, yaml.SequenceStartEvent) else _NO_KEY)
+            elif not is_key:
+                _step_on(path)
+
+
+def _step_on(path: list[Any]) -> None:
+    """After a value comes the next item of a list, or the next key of a mapping."""
+    path[-1] = path[-1] + 1 if isinstance(path[-1], int) else _NO_KEY
+
+
+def _syntax_error(error: yaml.YAMLError, text: str) -> _Refusal:
+    mark = getattr(error, "problem_mark", None)
+    line = mark.line + 1 if mark else text.count("\n", 0, getattr(error, "position", 0)) + 1
+    cause = getattr(error, "problem", None) or getattr(error, "reason", error)
+    if "nesting depth" in str(cause):  # Newer parsers have a limit of their own, further in.
+        return _Refusal(TOO_DEEP, line)
+    hint = (
+        unseen_cause(text, line)
+        or "Indent with spaces, and quote text that holds `: ` or ` #` or starts with a symbol."
+    )
+    return _Refusal(f"not valid YAML: {cause}. {hint}", line)
+
+
+def _check_json(text: str) -> None:
+    """YAML accepts more than JSON does, so JSON's own parser has its say. `len` keeps it from building anything."""
+    try:
+        json.loads(text, parse_int=len, parse_float=len, object_pairs_hook=len)
+    except json.JSONDecodeError as error:
+        hint = unseen_cause(text, error.lineno) or "Check for a stray or missing comma, a comment or single quotes."
+        raise _Refusal(f"not valid JSON: {error.msg}. {hint}", error.lineno) from None
+    except RecursionError:
+        raise _Refusal(TOO_DEEP, None) from None
 
 
 def _json_as_yaml(text: str) -> str:
@@ -196,15 +265,16 @@ def _json_as_yaml(text: str) -> str:
     def respell(match: re.Match[str]) -> str:
         if match[0] == "\t":
             return " "
-        character = json.loads(f'"{match[0]}"')
-        return f"\\U{0xFFFD if 0xD800 <= ord(character) < 0xE000 else ord(character):08x}"
+        code = ord(json.loads(f'"{match[0]}"'))
+        is_half_a_pair = 0xD800 <= code < 0xE000
+        return f"\\U{0xFFFD if is_half_a_pair else code:08x}"
 
     pair = r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
     half = r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}"
     return re.sub(rf"\t|\\\\|{pair}|{half}|[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", respell, text)
 
 
-def size(value: Any, known: dict[int, tuple[int, int, int]] | None = None) -> tuple[int, int, int]:
+def size(value: Any, known: dict[int, Size] | None = None) -> Size:
     """The values, characters and depth of something with its aliases written out."""
     if not isinstance(value, dict | list):
         return 1, len(value) if isinstance(value, str) else 0, 0

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
 
 from aes.data.text import quote
 from aes.errors import suggestion
@@ -36,7 +37,8 @@ def typed(value: Any) -> Any:
 
 def _message(value: Any) -> Any:
     read = typed(value)
-    return str(value) if type(value) is Bare and json.dumps(read) != value else read
+    loses_its_spelling = type(value) is Bare and json.dumps(read) != value
+    return str(value) if loses_its_spelling else read
 
 
 def scalar_text(value: Any) -> Any:
@@ -49,7 +51,7 @@ def listed(value: Any) -> Any:
 
 def as_list(written: Any) -> list[Any]:
     """What a key holds, where it may be a list, a lone item or nothing."""
-    return list(written) if isinstance(written, list | tuple) else [] if written is None else [written]
+    return [] if written is None else list(listed(written))
 
 
 def checked_pattern(pattern: str) -> str:
@@ -60,9 +62,14 @@ def checked_pattern(pattern: str) -> str:
         raise ValueError(f"{quote(pattern)} is not a regular expression: {error}") from None
     if "\b" in pattern:
         raise ValueError(r"in double quotes, \b is a backspace. Put the pattern in single quotes")
-    if "$" in pattern and re.search(r"\$\(*(?:\\d|\[?\d)", re.sub(r"\\[^d]|\[[^\]]*\$[^\]]*\]", ".", pattern)):
+    if "$" in pattern and _expects_digits_after_the_end(pattern):
         raise ValueError(rf"$ means the end of the text, so /{pattern}/ never matches. Write \$ for a dollar sign")
     return pattern
+
+
+def _expects_digits_after_the_end(pattern: str) -> bool:
+    without_literal_dollars = re.sub(r"\\[^d]|\[[^\]]*\$[^\]]*\]", ".", pattern)
+    return bool(re.search(r"\$\(*(?:\\d|\[?\d)", without_literal_dollars))
 
 
 Text = Annotated[str, BeforeValidator(scalar_text)]
@@ -89,30 +96,44 @@ class Form(BaseModel):
 def mistakes(error: ValidationError, form: type[BaseModel], at: Location = ()) -> Iterator[Mistake]:
     """Each of pydantic's errors, with its place and its remedy."""
     for item in error.errors(include_url=False):
-        place, kind = item["loc"], item["type"]
-        name = next((part for part in reversed((*at, *place)) if isinstance(part, str)), "")
-        prefix = f'"{name}": ' if name else ""
-        if kind == "extra_forbidden":
-            message = f'unknown key "{name}". {suggestion(name, _keys(form, place[:-1]))}'
-        elif kind == "missing":
-            message = f'"{name}" is missing. Add it.'
-        elif kind == "value_error":
-            message = f"{prefix if place else ''}{item['ctx']['error']}".removesuffix(".") + "."
-        elif kind in ("too_short", "string_too_short") or item["input"] is None:
-            message = f'"{name}" is empty. Give it a value, or remove it.'
-        elif kind in ("model_type", "dict_type"):
-            message = f"{prefix}expected keys with values, found {quote(typed(item['input']), 60)}."
-        elif kind == "list_type":
-            message = f"{prefix}expected a list, found {quote(typed(item['input']), 60)}. Start each item with `- `."
-        elif kind == "string_type":
-            message = f"{prefix}expected text, found {quote(typed(item['input']), 60)}. Put it in quotes."
-        else:
-            wanted = re.sub(r"^(Input|Value) should be |valid |, (unable to|got) .*", "", item["msg"])
-            wanted = wanted.replace("a integer", "a whole number").replace("a boolean", "true or false")
-            wanted = re.sub(r"^greater than or equal to (.*)", r"\1 or more", wanted)
-            wanted = re.sub(r"^less than or equal to (.*)", r"\1 or less", wanted).replace("greater", "more")
-            message = f"{prefix}expected {wanted}, found {quote(typed(item['input']), 60)}."
-        yield (*at, *place), message.replace("?.", "?")
+        place = (*at, *item["loc"])
+        key = next((part for part in reversed(place) if isinstance(part, str)), "")
+        yield place, _in_plain_words(item, key, form).replace("?.", "?")
+
+
+_SHAPES = {
+    "model_type": "expected keys with values, found {}.",
+    "dict_type": "expected keys with values, found {}.",
+    "list_type": "expected a list, found {}. Start each item with `- `.",
+    "string_type": "expected text, found {}. Put it in quotes.",
+}
+
+
+def _in_plain_words(item: ErrorDetails, key: str, form: type[BaseModel]) -> str:
+    kind = item["type"]
+    prefix = f'"{key}": ' if key else ""
+    if kind == "extra_forbidden":
+        return f'unknown key "{key}". {suggestion(key, _keys(form, item["loc"][:-1]))}'
+    if kind == "missing":
+        return f'"{key}" is missing. Add it.'
+    if kind == "value_error":
+        message = str(item["ctx"]["error"]).removesuffix(".") + "."
+        return prefix + message if item["loc"] else message
+    if kind in ("too_short", "string_too_short") or item["input"] is None:
+        return f'"{key}" is empty. Give it a value, or remove it.'
+    found = quote(typed(item["input"]), 60)
+    if kind in _SHAPES:
+        return prefix + _SHAPES[kind].format(found)
+    return f"{prefix}expected {_wanted(item['msg'])}, found {found}."
+
+
+def _wanted(message: str) -> str:
+    """What one of pydantic's messages asks for: "Input should be a valid integer" gives "a whole number"."""
+    wanted = re.sub(r"^(Input|Value) should be |valid |, (unable to|got) .*", "", message)
+    wanted = wanted.replace("a integer", "a whole number").replace("a boolean", "true or false")
+    wanted = re.sub(r"^greater than or equal to (.*)", r"\1 or more", wanted)
+    wanted = re.sub(r"^less than or equal to (.*)", r"\1 or less", wanted)
+    return wanted.replace("greater", "more")
 
 
 def unseen_cause(text: str, line: int | None) -> str:
@@ -124,6 +145,7 @@ def unseen_cause(text: str, line: int | None) -> str:
 
 
 def _keys(form: type[BaseModel], place: Location) -> list[str]:
+    """The keys that may be written at a place in a form."""
     for part in place:
         if field := form.model_fields.get(str(part)):
             form = next(_forms(field.annotation), form)

@@ -1,6 +1,5 @@
 """Values as text: JSON, digests, and excerpts for messages."""
 
-import _json
 import bisect
 import functools
 import hashlib
@@ -14,40 +13,41 @@ from pydantic_core import from_json, to_jsonable_python
 
 
 @functools.cache
-def _defaults(kind: type[msgspec.Struct]) -> tuple[tuple[str, Any], ...]:
-    return tuple(
-        (field.name, field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory())
+def _defaults(kind: type[msgspec.Struct]) -> dict[str, Any]:
+    return {
+        field.name: field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
         for field in msgspec.structs.fields(kind)
-    )
+    }
 
 
 def fields_of(value: msgspec.Struct) -> dict[str, Any]:
-    """The fields that do not hold their default."""
-    return {
-        name: held
-        for name, default in _defaults(type(value))
-        if (held := getattr(value, name)) is not default and (type(held) is not type(default) or held != default)
-    }
+    """The fields that do not hold their default. The type counts: 0 does not stand for a default of 0.0."""
+    fields = {}
+    for name, default in _defaults(type(value)).items():
+        held = getattr(value, name)
+        is_default = held is default or (type(held) is type(default) and held == default)
+        if not is_default:
+            fields[name] = held
+    return fields
 
 
 def _as_json(value: Any) -> Any:
     return fields_of(value) if isinstance(value, msgspec.Struct) else jsonable(value)
 
 
-# What `json.dumps` builds anew for each call, which takes longer than most values do.
-_pieces = _json.make_encoder(None, _as_json, _json.encode_basestring, None, ":", ",", False, False, True)
-_encode = msgspec.json.Encoder().encode
+_STANDARD = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), default=_as_json)
+_QUICK = msgspec.json.Encoder()
 
 
 def dumps(value: Any) -> str:
-    """Compact JSON, as the standard library spells it."""
-    return "".join(_pieces(value, 0))
+    """Compact JSON, as the standard library spells it. Stored digests are taken of it, so it must never change."""
+    return _STANDARD.encode(value)
 
 
 def quick_dumps(value: Any) -> str:
-    """Faster still than `dumps`. Its spelling may change with msgspec, so take no digest of it."""
+    """Faster than `dumps`. Its spelling may change with msgspec, so take no digest of it."""
     try:
-        return _encode(value).decode()
+        return _QUICK.encode(value).decode()
     except (TypeError, ValueError):  # A type that msgspec lacks, or half a surrogate pair.
         return dumps(value).encode("utf-8", "backslashreplace").decode()
 
@@ -77,6 +77,7 @@ def as_text(value: Any) -> str:
 
 
 def digest(text: str, length: int = 12) -> str:
+    """The first hex digits of the text's SHA-256."""
     return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()[:length]
 
 
@@ -91,12 +92,16 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
+_INSIDE_A_WORD = re.compile("[!#-~]{2}")
+"""Two visible ASCII characters, neither of them a double quote."""
+
+
 def clip(text: str, most: int = 200) -> str:
     """The start of a text. It never ends inside a word: half a secret would escape redaction."""
     if len(text) <= most:
         return text
     end = most
-    while end and re.fullmatch(r"[!#-~]{2}", text[end - 1 : end + 1]):
+    while end and _INSIDE_A_WORD.fullmatch(text[end - 1 : end + 1]):
         end -= 1
     return f"{text[:end].rstrip()}… ({len(text):,} characters)"
 
@@ -114,6 +119,7 @@ def common_start(a: str, b: str) -> int:
 
 
 def count(number: int, noun: str) -> str:
+    """Such as `1 case` or `1,200 cases`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -123,4 +129,6 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 def printable(text: str) -> str:
     """Text that stays text in a terminal, a CI log or XML: controls are spelled out, and commands defused."""
     text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
-    return re.sub(r"(?m)^([^\S\n]*:):", r"\1\\:", text).replace("##[", "##\\[")
+    # GitHub Actions obeys a line that starts with `::`, and `##[` anywhere.
+    text = re.sub(r"(?m)^([^\S\n]*:):", r"\1\\:", text)
+    return text.replace("##[", "##\\[")

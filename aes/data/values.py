@@ -28,11 +28,15 @@ _FACTORIES = {kind.__name__: kind for kind in (list, set, dict, int, float, str,
 
 
 class Unrecordable(AesError):
-    pass
+    """A value cannot be stored, or built again. The message says what to return in its place."""
 
 
 def encode(value: Any, likeness: Callable[[Any], Any] | None = None) -> Any:
-    """For a value that is only compared, `likeness` gives what stands for an object that could not be rebuilt."""
+    """The value as JSON data, from which `decode` builds it again. Raises `Unrecordable` where it could not.
+
+    Anything but plain JSON becomes `{"$type": "module:Name", "value": …}`. For a value that is only compared, and
+    never decoded, `likeness` gives what stands for an object of any other type.
+    """
     kind = type(value)
     if value is None or kind in (str, int, bool) or (kind is float and math.isfinite(value)):
         return value
@@ -47,20 +51,20 @@ def encode(value: Any, likeness: Callable[[Any], Any] | None = None) -> Any:
     elif "<locals>" in name:
         raise Unrecordable(f"{kind.__name__} is defined inside a function. Move it to the top of its module")
     content = encode(content, likeness)
-    return {
-        _TYPE: name,
-        "value": sorted(content, key=repr) if isinstance(value, set | frozenset) else content,
-    }
+    if isinstance(value, set | frozenset):
+        content = sorted(content, key=repr)
+    return {_TYPE: name, "value": content}
 
 
 def _content(value: Any, likeness: Callable[[Any], Any] | None) -> Any:
+    """What `_rebuild` needs of a value, with its parts not yet encoded."""
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, _FROM_TEXT):
         return str(value)
     if isinstance(value, _FROM_ISO):
-        zone = getattr(getattr(value, "tzinfo", None), "key", None)
-        return value.isoformat() + (f"[{zone}]" if zone and isinstance(value, datetime.datetime) else "")
+        zone = getattr(value.tzinfo, "key", None) if isinstance(value, datetime.datetime) else None
+        return f"{value.isoformat()}[{zone}]" if zone else value.isoformat()
     if isinstance(value, datetime.timedelta):
         return value.total_seconds()
     if isinstance(value, bytes | bytearray):
@@ -106,6 +110,7 @@ def is_recordable(value: Any) -> bool:
 
 
 def decode(data: Any) -> Any:
+    """The value that `encode` was given. Raises `Unrecordable` where its type has gone or changed."""
     if isinstance(data, list):
         return [decode(item) for item in data]
     if not isinstance(data, dict):
@@ -133,7 +138,8 @@ def _rebuild(kind: Any, content: Any) -> Any:
         return kind(content)
     if issubclass(kind, _FROM_ISO):
         moment, _, zone = content.removesuffix("]").partition("[")
-        return kind.fromisoformat(moment).astimezone(zoneinfo.ZoneInfo(zone)) if zone else kind.fromisoformat(moment)
+        value = kind.fromisoformat(moment)
+        return value.astimezone(zoneinfo.ZoneInfo(zone)) if zone else value
     if issubclass(kind, datetime.timedelta):
         return kind(seconds=content)
     if issubclass(kind, bytes | bytearray):
@@ -145,7 +151,8 @@ def _rebuild(kind: Any, content: Any) -> Any:
         mapping.update(dict(content))
         return mapping
     if issubclass(kind, _COLLECTIONS):
-        return kind(*content) if hasattr(kind, "_fields") else kind(content)
+        is_named_tuple = hasattr(kind, "_fields")
+        return kind(*content) if is_named_tuple else kind(content)
     if issubclass(kind, BaseModel):
         return kind.model_construct(set(content["set"]), **content["fields"])
     if issubclass(kind, BaseException):

@@ -12,12 +12,18 @@ MAX_FILE_BYTES = 256 * 2**20
 
 def shown(path: Path) -> str:
     """The path as the user would type it from the working folder."""
-    path, here = path.absolute(), Path.cwd()
-    return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
+    path = path.absolute()
+    here = Path.cwd()
+    if path.is_relative_to(here):
+        path = path.relative_to(here)
+    return path.as_posix()
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
-    """The text of a UTF-8 file, with or without a byte order mark, in any line ending."""
+    """The text of a UTF-8 file, with or without a byte order mark, in any line ending.
+
+    Raises `InvalidInput` where the file cannot be read, is not UTF-8 or has more than `limit` bytes.
+    """
     line = None
     try:
         if path.stat().st_size <= limit:
@@ -32,7 +38,10 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
-    """Replace a file in one step, so that a crash leaves either the old one or the new one."""
+    """Replace a file in one step, so that a crash leaves either the old one or the new one.
+
+    The text may come in pieces. Missing folders are made. Raises `AesError` where the file cannot be written.
+    """
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

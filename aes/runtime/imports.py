@@ -2,28 +2,17 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from aes.errors import AesError, suggestion
 
-T = TypeVar("T")
-_HIDDEN_FRAMES = (str(Path(__file__).parents[1] / "_")[:-1], "<frozen importlib", importlib.__file__, "<aes")
-
-
-def _with_room(function: Callable[[Any], T], argument: Any) -> T:
-    """CPython keeps frames in small blocks, and asks the system for one whenever a call crosses the end of another.
-
-    Importing an SDK can do that ten thousand times. This frame is so large that its block has room for all below it.
-    """
-    return function(argument)
-
-
-_with_room.__code__ = _with_room.__code__.replace(co_stacksize=2**15)
+_AES_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
+_HIDDEN_FRAMES = (_AES_FOLDER, "<frozen importlib", importlib.__file__, "<aes")
 
 
 def load_module(name: str, root: Path) -> ModuleType:
@@ -35,21 +24,23 @@ def load_module(name: str, root: Path) -> ModuleType:
     if not all(part.isidentifier() for part in name.replace("-", "_").split(".")):
         raise AesError(f'"{name}" is not a module name. Write it like app.agent or app/agent.py.')
     try:
-        return _with_room(importlib.import_module, name)
+        return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if f"{name}.".startswith(f"{error.name}."):
+        is_itself_missing = f"{name}.".startswith(f"{error.name}.")  # And not something that it imports.
+        if is_itself_missing:
             raise AesError(f'no module "{name}" in {root}. Check the name and the project root.') from None
         raise
 
 
 def load_object(reference: str, root: Path) -> Any:
+    """The object that `module:name` or `path.py:name` names. Raises `AesError` where there is none."""
     module, _, name = reference.rpartition(":")
     if not module or not name:
         raise AesError(f'"{reference}" names no object. Write it like app.agent:run or app/agent.py:run.')
     found: Any = load_module(module, root)
     for part in name.split("."):
         if not hasattr(found, part):
-            names = [key for key in dir(found) if key[0] != "_" and callable(getattr(found, key, None))]
+            names = [key for key in dir(found) if not key.startswith("_") and callable(getattr(found, key, None))]
             raise AesError(f'"{module}" has no "{name}". {suggestion(part, names)}'.strip())
         found = getattr(found, part)
     return found
@@ -65,7 +56,8 @@ def user_traceback(error: BaseException, root: Path) -> str:
     """The traceback without aes's own frames, with paths relative to the project."""
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_HIDDEN_FRAMES)]
-    return "".join(report.format()).replace(f'File "{root / "_"}'[:-1], 'File "').rstrip()
+    text = "".join(report.format())
+    return text.replace(f'File "{os.path.join(root, "")}', 'File "').rstrip()
 
 
 def _load_file(path: Path, root: Path) -> ModuleType:
@@ -83,9 +75,10 @@ def _load_file(path: Path, root: Path) -> ModuleType:
         name += "_"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     try:
-        _with_room(spec.loader.exec_module, module)
+        spec.loader.exec_module(module)
     except BaseException:
         del sys.modules[name]
         raise
