@@ -6,31 +6,43 @@ from aes.data.result import Key
 from aes.data.text import count, printable
 from aes.data.verdict import Status
 from aes.diff.baseline import BaselineEntry
-from aes.report.columns import aligned
+from aes.report.screen import aligned
 from aes.store.saving import Saved
 
 
 def saved_baseline(saved: Saved, file: str) -> str:
-    lines = [f"Saved run {saved.run} to {file}: {_totals(saved.cases)}.", saved.note]
-    for number, what in (
-        (saved.accepted, "Accepted a worse result for {}."),
-        (saved.kept, "Kept {} that the run left out."),
-        (saved.removed, "Removed {} that the project no longer has."),
-    ):
-        lines.append(what.format(count(number, "case")) if number else "")
-    return printable("\n".join([*filter(None, lines), "Commit the file."]))
+    lines = [f"Saved run {saved.run} to {file}: {_totals(saved.cases)}."]
+    if saved.note:
+        lines.append(saved.note)
+    if saved.accepted:
+        lines.append(f"Accepted a worse result for {count(saved.accepted, 'case')}.")
+    if saved.kept:
+        lines.append(f"Kept {count(saved.kept, 'case')} that the run left out.")
+    if saved.removed:
+        lines.append(f"Removed {count(saved.removed, 'case')} that the project no longer has.")
+    lines.append("Commit the file.")
+    return printable("\n".join(lines))
 
 
-def baseline_table(cases: Mapping[Key, BaselineEntry], verbose: bool) -> str:
+def baseline_table(entries: Mapping[Key, BaselineEntry], verbose: bool) -> str:
+    """The entries that excuse something, or with `verbose` all of them."""
     rows = [
-        ["/".join(key), old.status.value, str(old.counts), ", ".join(old.failing + old.events), old.accepted]
-        for key, old in cases.items()
-        if verbose or old.counts.rate < 1 or old.status is not Status.PASSED or old.events or old.accepted
+        ["/".join(key), entry.status.value, str(entry.counts), ", ".join(entry.failing + entry.events), entry.accepted]
+        for key, entry in entries.items()
+        if verbose or not _is_clean(entry)
     ]
-    table = [aligned([["case", "status", "passed", "excused", "accepted because"], *rows]), ""] if rows else []
-    return "\n".join([*table, f"The baseline has {_totals(cases)}."])
+    totals = f"The baseline has {_totals(entries)}."
+    if not rows:
+        return totals
+    headings = ["case", "status", "passed", "excused", "accepted because"]
+    return f"{aligned([headings, *rows])}\n\n{totals}"
 
 
-def _totals(cases: Mapping[Key, BaselineEntry]) -> str:
-    failures = sum(standing.status is not Status.PASSED for standing in cases.values())
-    return f"{count(len(cases), 'case')}, {count(failures, 'known failure')}"
+def _is_clean(entry: BaselineEntry) -> bool:
+    always_passed = entry.status is Status.PASSED and entry.counts.rate == 1
+    return always_passed and not entry.events and not entry.accepted
+
+
+def _totals(entries: Mapping[Key, BaselineEntry]) -> str:
+    failures = sum(entry.status is not Status.PASSED for entry in entries.values())
+    return f"{count(len(entries), 'case')}, {count(failures, 'known failure')}"

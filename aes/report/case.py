@@ -3,11 +3,11 @@
 import difflib
 
 from aes.data.result import CaseResult, Run, Trial
-from aes.data.verdict import Finding, Status
+from aes.data.verdict import Finding
 from aes.diff.behaviour import subject
 from aes.errors import AesError
 from aes.report import figures, reasons
-from aes.report.screen import STATUS_STYLES, Screen
+from aes.report.screen import Screen, styled_status
 from aes.report.steps import steps
 
 _LABEL = 10
@@ -15,12 +15,13 @@ _MOST_NAMES = 10
 
 
 def find_case(run: Run, name: str) -> CaseResult:
-    found = [case for case in run if reasons.name(case.key) == name] or [case for case in run if case.id == name]
+    found = [case for case in run if reasons.case_name(case.key) == name] or [case for case in run if case.id == name]
     if len(found) > 1:
-        names = ", ".join(reasons.name(case.key) for case in found[:_MOST_NAMES])
+        names = ", ".join(reasons.case_name(case.key) for case in found[:_MOST_NAMES])
         raise AesError(f'{len(found):,} cases have the id "{name}". Give one with its suite: {names}.')
     if not found:
-        close = difflib.get_close_matches(name, {reasons.name(c.key) if "/" in name else c.id for c in run}, n=1)
+        known = {reasons.case_name(case.key) if "/" in name else case.id for case in run}
+        close = difflib.get_close_matches(name, known, n=1)
         remedy = f'Did you mean "{close[0]}"?' if close else "List its cases with: aes report --verbose"
         raise AesError(f'run {run.info.label or run.info.id} has no case "{name}". {remedy}')
     return found[0]
@@ -28,23 +29,19 @@ def find_case(run: Run, name: str) -> CaseResult:
 
 def show_case(run: Run, case: CaseResult, *, verbose: bool = False) -> None:
     screen, info = Screen(), run.info
-    title = reasons.one_line(reasons.name(case.key))
-    screen.line((f"{title} ", "bold"), _status(case.status), (f"  {reasons.place(case)}".rstrip(), "dim"))
+    title = reasons.one_line(reasons.case_name(case.key))
+    screen.line((f"{title} ", "bold"), styled_status(case.status), (f"  {reasons.case_place(case)}".rstrip(), "dim"))
     screen.line((f"run {info.id}{f' ({info.label})' if info.label else ''}, {info.source}, {info.started}", "dim"))
-    if len(case.trials) > 1 or (case.confirmation and case.confirmation.trials):
-        screen.line(reasons.tally(case))
+    if reasons.was_tried_again(case):
+        screen.line(reasons.trials_passed(case))
     if not case.trials and case.reason:
         screen.line(case.reason, indent=2)
     for number, trial in enumerate(case.trials, 1):
         if len(case.trials) > 1:
             screen.line()
-            screen.line((f"Trial {number} of {len(case.trials)} ", "bold"), _status(trial.status))
+            screen.line((f"Trial {number} of {len(case.trials)} ", "bold"), styled_status(trial.status))
         _trial(screen, trial, verbose)
     screen.flush()
-
-
-def _status(status: Status, width: int = 0) -> tuple[str, str]:
-    return f"{status:{width or len(status)}}", STATUS_STYLES.get(status, "yellow")
 
 
 def _say(screen: Screen, label: str, text: str, style: str = "") -> None:
@@ -69,9 +66,9 @@ def _trial(screen: Screen, trial: Trial, verbose: bool) -> None:
         _verdict(screen, finding)
     for event in trial.safety_events:
         _say(screen, "safety", f"{event.severity}: {event.type} in turn {event.turn}: {event.evidence}", "red")
-    if trouble := reasons.trouble(trial):
+    if trouble := reasons.beyond_verdicts(trial):
         screen.line()
-        screen.line(_status(trial.status))
+        screen.line(styled_status(trial.status))
         screen.details(trouble, 2)
     for label, text in (("printed", transcript.printed), *(("warning", text) for text in trial.warnings)):
         if text:
@@ -85,7 +82,7 @@ def _trial(screen: Screen, trial: Trial, verbose: bool) -> None:
 def _verdict(screen: Screen, finding: Finding) -> None:
     first, _, rest = finding.reason.partition("\n")
     screen.line(
-        _status(finding.status, _LABEL),
+        styled_status(finding.status, _LABEL),
         f"{subject(finding)}{reasons.verdict_note(finding)}: {first}".removesuffix(": "),
     )
     if rest:

@@ -6,18 +6,25 @@ from msgspec import Struct
 
 from aes.data.result import Source, Spending, Trial
 from aes.data.text import count
+from aes.data.transcript import Usage
 from aes.diff.behaviour import Effort
 from aes.diff.summary import Group, Spent, Summary
-from aes.report import Report
+from aes.report.report import Report
 
 Figure = tuple[str, str]
 """A label and its text."""
 _ENDINGS = {"goal": "the user met their goal", "gave_up": "the user gave up", "max_turns": "the turns ran out"}
+_ROUNDING_ERROR = 1e-9
+_HALF_A_MILLISECOND = 0.0005
+_MOST_K = 5
 
 
-class Table(Struct, frozen=True):
+class GroupTable(Struct, frozen=True):
+    """The results of each category, tag or metric."""
+
     title: str
     unit: str
+    """What is counted: cases or verdicts."""
     rows: list[tuple[str, Group]]
     left_out: int
 
@@ -25,15 +32,27 @@ class Table(Struct, frozen=True):
 def percent(rate: float) -> str:
     """Never rounded to all or to none."""
     text = f"{rate:.0%}"
-    return ">99%" if text == "100%" and rate < 1 - 1e-9 else "<1%" if text == "0%" and rate > 1e-9 else text
+    if text == "100%" and rate < 1 - _ROUNDING_ERROR:
+        return ">99%"
+    if text == "0%" and rate > _ROUNDING_ERROR:
+        return "<1%"
+    return text
 
 
 def score(value: float | None) -> str:
-    return "" if value is None else f"{min(value, 0.99) if value < 1 - 1e-9 else value:.2f}"
+    """Never rounded up to 1. Empty where there is none."""
+    if value is None:
+        return ""
+    if value < 1 - _ROUNDING_ERROR:
+        value = min(value, 0.99)
+    return f"{value:.2f}"
 
 
 def dollars(cost: float) -> str:
-    return f"${cost:,.2f}" if cost >= 0.1 or not cost else f"${cost:.{4 if cost >= 0.001 else 6}f}"
+    """With as many places as a small sum needs."""
+    if cost >= 0.1 or not cost:
+        return f"${cost:,.2f}"
+    return f"${cost:.4f}" if cost >= 0.001 else f"${cost:.6f}"
 
 
 def seconds(value: float) -> str:
@@ -49,20 +68,22 @@ def headline(report: Report) -> str:
 
 
 def totals(report: Report) -> str:
-    summary, diff = report.summary, report.gate.diff
-    known = sum(change.key not in report.gate.fatal for change in diff.known_failures) if diff else 0
-    others = {
-        "failed" + f" ({known:,} known)" * bool(known): summary.failed,
-        "with an error": summary.error,
-        "stale": summary.stale,
-        "pending": summary.pending,
-        "skipped": summary.skipped,
-    }
-    parts = [f"{summary.passed:,} of {summary.total:,} passed", *(f"{n:,} {what}" for what, n in others.items() if n)]
+    """How many cases have each status, as a sentence."""
+    summary = report.summary
+    known = sum(change.key not in report.gate.fatal for change in report.diff.known_failures)
+    others = [
+        (summary.failed, f"failed ({known:,} known)" if known else "failed"),
+        (summary.error, "with an error"),
+        (summary.stale, "stale"),
+        (summary.pending, "pending"),
+        (summary.skipped, "skipped"),
+    ]
+    parts = [f"{summary.passed:,} of {summary.total:,} passed"]
+    parts += [f"{number:,} {what}" for number, what in others if number]
     return ", ".join(parts) + "."
 
 
-def tables(summary: Summary, most: int | None = None) -> Iterator[Table]:
+def group_tables(summary: Summary, most: int | None = None) -> Iterator[GroupTable]:
     """Where there are too many rows, the worst are kept."""
     kinds: list[tuple[str, str, Mapping[str, Group]]] = [
         ("Category", "cases", summary.categories),
@@ -74,29 +95,29 @@ def tables(summary: Summary, most: int | None = None) -> Iterator[Table]:
         if most and len(rows) > most:
             rows = sorted(rows, key=lambda row: row[1].passed / row[1].total)[:most]
         if rows:
-            yield Table(title, unit, rows, len(groups) - len(rows))
+            yield GroupTable(title, unit, rows, len(groups) - len(rows))
 
 
 def figures(report: Report) -> list[Figure]:
+    """The figures that say something about this run, each label once."""
     summary = report.summary
     rows = dict([*_rates(summary), *_doubts(summary), *_comparison(report), *_spending(report)])
-    if summary.mean_seconds is not None and summary.mean_seconds >= 0.0005:
+    if summary.mean_seconds is not None and summary.mean_seconds >= _HALF_A_MILLISECOND:
         rows.setdefault("Latency", f"{seconds(summary.mean_seconds)} for a trial, on average")
     return list(rows.items())
 
 
 def _rates(summary: Summary) -> Iterator[Figure]:
-    several = len(summary.pass_at_k) > 1
-    if summary.pass_rate is not None and summary.interval and (several or summary.judged > 1):
+    has_several_trials = len(summary.pass_at_k) > 1
+    if summary.pass_rate is not None and summary.interval and (has_several_trials or summary.judged > 1):
         low, high = map(percent, summary.interval)
         over = count(summary.judged, "judged case")
         yield "Pass rate", f"{percent(summary.pass_rate)} of {over} (95% interval {low} to {high})"
-    if several:
-        yield "Trials", f"{summary.trials} passed" + f"; mixed in {count(summary.flaky, 'case')}" * bool(summary.flaky)
-        fewer = {k: f" of {count(n, 'case')}" for k, n in summary.cases_with_k.items() if n < summary.judged}
-        for sign, rates in (("@", summary.pass_at_k), ("^", summary.pass_hat_k)):
-            shown = [k for k in rates if int(k) <= 5 or int(k) == len(rates)]
-            yield f"pass{sign}k", ", ".join(f"pass{sign}{k} {percent(rates[k])}{fewer.get(k, '')}" for k in shown)
+    if has_several_trials:
+        mixed = f"; mixed in {count(summary.flaky, 'case')}" if summary.flaky else ""
+        yield "Trials", f"{summary.trials} passed{mixed}"
+        yield _rates_by_k(summary, "pass@", summary.pass_at_k)
+        yield _rates_by_k(summary, "pass^", summary.pass_hat_k)
     if summary.confirmation.trials:
         yield "Confirmation", f"{summary.confirmation} further trials passed; they are in no rate here"
     if talks := summary.conversations:
@@ -104,7 +125,19 @@ def _rates(summary: Summary) -> Iterator[Figure]:
         yield "Conversations", f"{talks.goals_met}/{talks.total} met their goal ({percent(talks.goal_rate)}){turns}"
 
 
+def _rates_by_k(summary: Summary, name: str, rates: Mapping[str, float]) -> Figure:
+    """For the first few k, and the last."""
+    parts = []
+    for k, rate in rates.items():
+        if int(k) <= _MOST_K or int(k) == len(rates):
+            cases = summary.cases_with_k[k]
+            over = f" of {count(cases, 'case')}" if cases < summary.judged else ""
+            parts.append(f"{name}{k} {percent(rate)}{over}")
+    return f"{name}k", ", ".join(parts)
+
+
 def _doubts(summary: Summary) -> Iterator[Figure]:
+    """What the rates leave out."""
     for label, errors in (("Provider errors", summary.provider_errors), ("Judge errors", summary.judge_errors)):
         if errors:
             yield label, f"{count(errors, 'trial')}, left out of the rates"
@@ -119,7 +152,7 @@ def _doubts(summary: Summary) -> Iterator[Figure]:
 
 
 def _comparison(report: Report) -> Iterator[Figure]:
-    suite = report.gate.diff.suite if report.gate.diff else None
+    suite = report.diff.suite
     if suite and suite.interval and (suite.difference or report.is_diff):
         low, high = (f"{bound * 100:+.1f}" for bound in suite.interval)
         change = f"{suite.difference * 100:+.1f} points over {count(suite.cases, 'case')}"
@@ -135,9 +168,10 @@ def _effort(effort: Effort, *, unchanged_too: bool) -> Iterator[Figure]:
         ("Cost", effort.cost, dollars),
         ("Latency", effort.seconds, seconds),
     ]
-    for label, moved, show in rows:
+    for label, moved, written in rows:
         if moved.old != moved.new or (unchanged_too and moved.new is not None):
-            old, new = ("unknown" if value is None else show(value) for value in (moved.old, moved.new))
+            old = "unknown" if moved.old is None else written(moved.old)
+            new = "unknown" if moved.new is None else written(moved.new)
             change = f" ({moved.new / moved.old - 1:+.0%})" if old != new and moved.old and moved.new else ""
             yield label, f"{old} before, {new} now{change}, for a trial, over {count(effort.cases, 'case')}"
 
@@ -145,36 +179,60 @@ def _effort(effort: Effort, *, unchanged_too: bool) -> Iterator[Figure]:
 def _spending(report: Report) -> Iterator[Figure]:
     summary = report.summary
     recorded = "; as recorded, and nothing was paid now" if report.run.info.source is Source.REPLAY else ""
-    users = (("Agent", summary.usage), ("Judges", summary.judge_usage), ("Simulated user", summary.simulator_usage))
-    for label, spent in users:
+    callers = (("Agent", summary.usage), ("Judges", summary.judge_usage), ("Simulated user", summary.simulator_usage))
+    for label, spent in callers:
         if spent.calls:
-            yield label, usage(spent) + recorded
+            yield label, _spent_text(spent) + recorded
     if spendings := [case.spending for case in report.run if case.spending]:
         total = sum(spendings, Spending())
-        cost = "" if not total.paid else f" ({'cost unknown' if total.cost is None else dollars(total.cost)})"
+        cost = f" ({_cost_text(total.cost)})" if total.paid else ""
         saved = count(sum(spending.saved for spending in spendings), "recording")
         yield "Recording", f"{saved} saved; {count(total.reused, 'call')} reused, {total.paid:,} paid for{cost}"
 
 
-def usage(spent: Spent) -> str:
+def _spent_text(spent: Spent) -> str:
     tokens = f"{spent.input_tokens:,} tokens in, {spent.output_tokens:,} out"
     if spent.unknown_tokens:
-        known = spent.input_tokens or spent.output_tokens
-        tokens = f"at least {tokens} (unknown in {count(spent.unknown_tokens, 'trial')})" if known else "tokens unknown"
-    cost = "cost unknown" if spent.cost is None else dollars(spent.cost)
+        some_are_known = spent.input_tokens or spent.output_tokens
+        tokens = _at_least(tokens, spent.unknown_tokens) if some_are_known else "tokens unknown"
+    cost = _cost_text(spent.cost)
     if spent.cost is not None and spent.unknown_cost:
-        cost = f"at least {cost} (unknown in {count(spent.unknown_cost, 'trial')})"
+        cost = _at_least(cost, spent.unknown_cost)
     return f"{count(spent.calls, 'call')}, {tokens}, {cost}"
 
 
+def _at_least(text: str, unknown_trials: int) -> str:
+    return f"at least {text} (unknown in {count(unknown_trials, 'trial')})"
+
+
+def _cost_text(cost: float | None) -> str:
+    return "cost unknown" if cost is None else dollars(cost)
+
+
 def trial_facts(trial: Trial) -> list[str]:
-    facts = [f"score {score(trial.score)}"] if trial.score is not None else []
-    facts += [seconds(trial.seconds)] if trial.seconds is not None else []
+    """One trial's score, time, models and spending, each in a few words."""
+    facts = []
+    if trial.score is not None:
+        facts.append(f"score {score(trial.score)}")
+    if trial.seconds is not None:
+        facts.append(seconds(trial.seconds))
     facts += trial.models
-    for label, used in (("", trial.usage), ("judges: ", trial.judge_usage), ("user: ", trial.simulator_usage)):
-        if used.calls:
-            unknown = used.input_tokens is None or used.output_tokens is None
-            spent = Spent(used.calls, used.input_tokens or 0, used.output_tokens or 0, used.cost, unknown, 0)
-            facts.append(label + usage(spent))
-    facts += [_ENDINGS.get(trial.ending, trial.ending)] if trial.ending else []
-    return facts + ["answers only"] * trial.answers_only
+    for label, usage in (("", trial.usage), ("judges: ", trial.judge_usage), ("user: ", trial.simulator_usage)):
+        if usage.calls:
+            facts.append(label + _spent_text(_as_spent(usage)))
+    if trial.ending:
+        facts.append(_ENDINGS.get(trial.ending, trial.ending))
+    if trial.answers_only:
+        facts.append("answers only")
+    return facts
+
+
+def _as_spent(usage: Usage) -> Spent:
+    return Spent(
+        calls=usage.calls,
+        input_tokens=usage.input_tokens or 0,
+        output_tokens=usage.output_tokens or 0,
+        cost=usage.cost,
+        unknown_tokens=int(usage.input_tokens is None or usage.output_tokens is None),
+        unknown_cost=0,
+    )

@@ -7,15 +7,25 @@ from msgspec.structs import asdict
 
 from aes.data.text import clip, count
 from aes.report import figures
-from aes.report.columns import aligned, flat
+from aes.report.screen import aligned, flat
 from aes.store.trends import Overview, Point, Timeline
 
 _BARS = "▁▂▃▄▅▆▇█"
+
+
+def _fine_percent(rate: float) -> str:
+    """To a tenth of a point, and never rounded up to all."""
+    if rate < 1:
+        rate = min(rate, 0.999)
+    return f"{rate:.1%}".replace(".0%", "%")
+
+
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "pass rate": ("pass_rate", lambda rate: f"{min(rate, 0.999) if rate < 1 else rate:.1%}".replace(".0%", "%")),
+    "pass rate": ("pass_rate", _fine_percent),
     "cost": ("cost", figures.dollars),
     "latency": ("latency", figures.seconds),
 }
+"""For each column, the field of a `Point` that it shows, and how that is written."""
 
 
 def as_json(shown: Overview | Timeline) -> str:
@@ -31,7 +41,10 @@ def overview_text(overview: Overview) -> str:
         aligned([["run", "label", "kind", "commit", "cases", *_FIGURES, ""], *rows]),
     ]
     if overview.flakiest:
-        flaky = [[f"  {f.suite}/{f.id}", f"{f.counts} passed", sparkline(f.rates, 1)] for f in overview.flakiest]
+        flaky = [
+            [f"  {case.suite}/{case.id}", f"{case.counts} passed", sparkline(case.rates, 1)]
+            for case in overview.flakiest
+        ]
         parts.append(f"Flakiest cases, over their live trials:\n{aligned(flaky)}")
     return "\n\n".join(filter(None, parts))
 
@@ -50,32 +63,41 @@ def timeline_text(timeline: Timeline) -> str:
 
 
 def _story(timeline: Timeline) -> str:
-    first, passed, now = timeline.first_failed, timeline.last_passed, timeline.runs[-1].status
+    """How the case stands now, and where its latest stretch of failures began."""
+    first = timeline.first_failed
+    passed = timeline.last_passed
+    now = timeline.runs[-1].status
     if not first:
         return f"{now} in its latest run, and has never failed."
-    lines = [f"{now} in its latest run.", f"First failed in {_place(first)}:", f"  {flat(clip(first.reason))}"]
+    lines = [f"{now} in its latest run.", f"First failed in {_run_in_words(first)}:", f"  {flat(clip(first.reason))}"]
     if not passed:
         return "\n".join([*lines, "It had not passed before that."])
-    changed = " The case itself changed in between." * (passed.fingerprint != first.fingerprint)
-    lines.append(f"Before that it passed in {_place(passed)}.{changed}")
+    changed = " The case itself changed in between." if passed.fingerprint != first.fingerprint else ""
+    lines.append(f"Before that it passed in {_run_in_words(passed)}.{changed}")
     return "\n".join([*lines, f"Compare them with: aes diff {flat(passed.id)} {flat(first.id)}"])
 
 
-def _place(run: Point) -> str:
+def _run_in_words(run: Point) -> str:
     commit = f", commit {run.commit[:7]}" if run.commit else ""
     return flat(f"run {run.id} ({run.started[:16].replace('T', ' ')} UTC{commit})")
 
 
 def sparkline(values: Sequence[float | None], top: float) -> str:
     """Bars from zero to `top`. Only `top` gets the full bar, and a missing value gets a dot."""
-    return "".join("·" if v is None else _BARS[int(v / top * (len(_BARS) - 1) + 1e-9) if top else 0] for v in values)
+    return "".join("·" if value is None else _bar(value, top) for value in values)
+
+
+def _bar(value: float, top: float) -> str:
+    share = value / top if top else 0
+    return _BARS[int(share * (len(_BARS) - 1) + 1e-9)]
 
 
 def _sparklines(runs: Sequence[Point], noun: str) -> str:
     rows = []
     for title, (name, written) in _FIGURES.items():
         values = [getattr(run, name) for run in runs]
-        if len(known := [value for value in values if value is not None]) > 1:
+        known = [value for value in values if value is not None]
+        if len(known) > 1:
             line = sparkline(values, 1 if name == "pass_rate" else max(known))
             rows.append([f"  {title}", line, f"{written(known[0])} → {written(known[-1])}"])
     return f"The last {count(len(runs), noun)}, oldest first:\n{aligned(rows)}" if rows else ""
@@ -91,8 +113,14 @@ def _passed(run: Point) -> str:
 
 
 def _figures(run: Point) -> list[str]:
-    return ["-" if (value := getattr(run, name)) is None else written(value) for name, written in _FIGURES.values()]
+    cells = []
+    for name, written in _FIGURES.values():
+        value = getattr(run, name)
+        cells.append("-" if value is None else written(value))
+    return cells
 
 
 def _remark(run: Point) -> str:
-    return "unfinished" if not run.complete else "some cases" * run.filtered
+    if not run.complete:
+        return "unfinished"
+    return "some cases" if run.filtered else ""

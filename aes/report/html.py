@@ -13,8 +13,9 @@ from markupsafe import Markup
 from aes.data.result import CaseResult, Trial
 from aes.data.text import clip, map_strings, printable
 from aes.diff.behaviour import contrast, subject
-from aes.report import Report, figures, notices, reasons
-from aes.report.json import dumps
+from aes.report import figures, notices, reasons
+from aes.report.json import inert_json
+from aes.report.report import Report
 from aes.report.steps import steps
 from aes.report.trend import charts
 
@@ -42,10 +43,10 @@ def render(report: Report) -> Iterator[str]:
         totals=figures.totals(report),
         headline=figures.headline(report),
         figures=figures.figures(report),
-        tables=list(figures.tables(report.summary, _MOST_ROWS)),
+        tables=list(figures.group_tables(report.summary, _MOST_ROWS)),
         sections=[(section, list(islice(section, _MOST_NOTICES))) for section in notices.sections(report)],
         charts=charts(report.trend()),
-        name=reasons.name,
+        name=reasons.case_name,
         cases=map(_embedded, _cases(report, prompts)),
         prompts=lambda: _embedded(list(prompts)),
         style=Markup(style),
@@ -56,28 +57,28 @@ def render(report: Report) -> Iterator[str]:
 
 def _embedded(value: Any) -> Markup:
     shown = map_strings(value, lambda text: printable(clip(text, _LONGEST_TEXT)))
-    return Markup(dumps(shown).replace("<", "\\u003c"))
+    return Markup(inert_json(shown).replace("<", "\\u003c"))
 
 
 def _cases(report: Report, prompts: dict[str, int]) -> Iterator[dict[str, Any]]:
-    words, regressed = reasons.outcomes(report), reasons.regressions(report)
+    words, regressed = reasons.change_words(report), reasons.regressions(report)
     for case in report.run:
         old = report.old.get(case.key) if report.is_diff or case.key in words else None
         before, after = contrast(old, case) if old else (None, case.telling)
         changes = reasons.shift_lines(report, case) if old else []
         differs = old and before and (changes or old.status is not case.status)
         yield {
-            "name": reasons.name(case.key),
+            "name": reasons.case_name(case.key),
             "status": case.status.value,
             "word": words.get(case.key, "flaky" if case.flaky else ""),
             "fatal": case.key in report.gate.fatal,
             "score": figures.score(case.score),
             "reason": reasons.one_line(case.reason),
-            "place": reasons.place(case),
+            "place": reasons.case_place(case),
             "groups": _groups(case),
             "notes": [
-                *([reasons.evidence(regressed[case.key])] if case.key in regressed else []),
-                *([reasons.tally(case)] if len(case.trials) > 1 or case.confirmation else []),
+                *([reasons.regression_line(regressed[case.key])] if case.key in regressed else []),
+                *([reasons.trials_passed(case)] if len(case.trials) > 1 or case.confirmation else []),
                 *changes,
             ],
             "trials": [_trial(trial, prompts) for trial in case.trials],
@@ -101,7 +102,7 @@ def _trial(trial: Trial, prompts: dict[str, int]) -> dict[str, Any]:
         "steps": [step for turn in transcript.turns for step in steps(turn)],
         "verdicts": [[f.status.value, subject(f) + reasons.verdict_note(f), f.reason] for f in trial.verdicts],
         "events": [[e.severity.value, f"turn {e.turn}, {e.type}", e.evidence] for e in trial.safety_events],
-        "trouble": reasons.trouble(trial),
+        "trouble": reasons.beyond_verdicts(trial),
         "printed": transcript.printed,
         "warnings": trial.warnings,
     }

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from aes.data.result import CaseResult, Trial
 from aes.data.text import as_text
 from aes.diff.gate import Change
-from aes.report import Report
+from aes.report.report import Report
 from aes.store.reports import SCHEMA
 
 _encode = json.JSONEncoder(ensure_ascii=False, default=asdict).encode
@@ -19,52 +19,86 @@ _decode = json.JSONDecoder(parse_constant=str).decode
 _ACTIVE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def dumps(value: Any) -> str:
+def inert_json(value: Any) -> str:
     """JSON with escapes in place of what a terminal or a CI log would act on. It reads back the same."""
     text = _encode(value).replace("##[", "#\\u0023[")
-    return text if text.isascii() and "\x7f" not in text else _ACTIVE.sub(lambda m: f"\\u{ord(m[0]):04x}", text)
+    if text.isascii() and "\x7f" not in text:
+        return text
+    return _ACTIVE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def render(report: Report) -> Iterator[str]:
+    """The report of a run lists its cases. That of `aes diff` has the comparison's fields in their place."""
     gate = {"exit_code": report.gate.exit_code, "reasons": report.gate.reasons}
-    head = {"schema": SCHEMA, "run": report.run.info, "summary": report.summary, "gate": gate}
-    lists: dict[str, Iterable[Any]] = {"cases": map(_case, report.run)}
-    if diff := report.gate.diff:
-        about = {"against": diff.against, "note": diff.note, "suite": diff.suite, "effort": report.effort}
-        changes = {name: (_change(report, c) for c in v) for name, v in asdict(diff).items() if isinstance(v, list)}
-        if report.is_diff:
-            head, lists = head | about, dict(changes)
-        else:
-            head["diff"] = about | {name: list(items) for name, items in changes.items()}
-    yield "{" + ",\n ".join(f'"{name}": {dumps(value)}' for name, value in head.items())
+    fields = {"schema": SCHEMA, "run": report.run.info, "summary": report.summary, "gate": gate}
+    if report.gate.diff and report.is_diff:
+        return _written(fields | _about_diff(report), _change_lists(report))
+    if report.gate.diff:
+        changes = {name: list(items) for name, items in _change_lists(report).items()}
+        fields["diff"] = _about_diff(report) | changes
+    return _written(fields, {"cases": map(_case, report.run)})
+
+
+def _written(fields: dict[str, Any], lists: dict[str, Iterable[Any]]) -> Iterator[str]:
+    """One object, with a line for each field and for each item of the lists."""
+    yield "{" + ",\n ".join(f'"{name}": {inert_json(value)}' for name, value in fields.items())
     for name, items in lists.items():
         yield f',\n "{name}": ['
         for index, item in enumerate(items):
-            yield f"{',' * bool(index)}\n  {dumps(item)}"
+            comma = "," if index else ""
+            yield f"{comma}\n  {inert_json(item)}"
         yield "]"
     yield "\n}\n"
 
 
+def _about_diff(report: Report) -> dict[str, Any]:
+    diff = report.diff
+    return {"against": diff.against, "note": diff.note, "suite": diff.suite, "effort": report.effort}
+
+
+def _change_lists(report: Report) -> dict[str, Iterable[Any]]:
+    return {
+        name: (_change(report, change) for change in changes)
+        for name, changes in asdict(report.diff).items()
+        if isinstance(changes, list)
+    }
+
+
 def _change(report: Report, change: Change) -> dict[str, Any]:
-    data: dict[str, Any] = {"id": change.key[1], "suite": change.key[0], "reason": change.reason}
-    data |= {"old": change.old and change.old.status, "new": change.new and change.new.status}
-    data["behaviour"] = report.shifts(change.new) if change.new else []
-    return data | ({"evidence": change.evidence} if change.evidence else {})
+    suite, case_id = change.key
+    data = {
+        "id": case_id,
+        "suite": suite,
+        "reason": change.reason,
+        "old": change.old.status if change.old else None,
+        "new": change.new.status if change.new else None,
+        "behaviour": report.shifts(change.new) if change.new else [],
+    }
+    if change.evidence:
+        data["evidence"] = change.evidence
+    return data
 
 
 def _case(case: CaseResult) -> dict[str, Any]:
-    more = {"flaky": case.flaky, "answers_only": case.answers_only, "trials": list(map(_trial, case.trials))}
-    return {"id": case.id} | asdict(case) | more
+    return {
+        "id": case.id,
+        **asdict(case),
+        "flaky": case.flaky,
+        "answers_only": case.answers_only,
+        "trials": [_trial(trial) for trial in case.trials],
+    }
 
 
 def _trial(trial: Trial) -> dict[str, Any]:
-    data, transcript = asdict(trial), _decode(trial.transcript_json)
+    data = asdict(trial)
     del data["detail"]
+    transcript = _decode(trial.transcript_json)
     turns = transcript.get("turns", [])
-    calls = [
+    data["output"] = as_text(turns[-1].get("output", "")) if turns else ""
+    data["tool_calls"] = [
         {"name": call["name"], "arguments": call.get("arguments"), "result": call.get("result")}
         for turn in turns
         for call in turn.get("tool_calls", ())
     ]
-    output = as_text(turns[-1].get("output", "")) if turns else ""
-    return data | {"output": output, "tool_calls": calls, "transcript": transcript}
+    data["transcript"] = transcript
+    return data

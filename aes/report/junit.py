@@ -7,66 +7,82 @@ from xml.sax.saxutils import escape, quoteattr
 from aes.data.result import CaseResult
 from aes.data.text import clip, printable
 from aes.data.verdict import Status
-from aes.report import Report, figures, reasons
+from aes.diff.gate import Change
+from aes.report import figures, reasons
+from aes.report.report import Report
 
 _LONGEST_ANSWER = 4000
 
 
 def render(report: Report) -> Iterator[str]:
-    suites = defaultdict(list)
-    for case in report.run:
-        suites[case.suite or "aes"].append(case)
-    kinds = Counter(_kind(report, case) for case in report.run)
-    unexplained = bool(report.gate.reasons) and not kinds["failure"] + kinds["error"]
-    totals = {"tests": kinds.total() + unexplained, "failures": kinds["failure"] + unexplained}
+    endings = Counter(_ending_tag(report, case) for case in report.run)
+    red_by_no_case = bool(report.gate.reasons) and not endings["failure"] and not endings["error"]
+    if red_by_no_case:
+        endings["failure"] += 1
+    counts = {"tests": endings.total(), "failures": endings["failure"], "errors": endings["error"]}
     yield '<?xml version="1.0" encoding="utf-8"?>\n'
-    yield _open("testsuites", name="aes", **totals, errors=kinds["error"], time=f"{report.run.info.seconds:.3f}") + "\n"
-    if unexplained:
-        yield _open("testsuite", name="aes gate", tests=1, failures=1, errors=0, skipped=0, time="0") + "\n"
-        failure = _element("failure", figures.totals(report), type="gate", message=figures.headline(report))
-        yield f"{_open('testcase', classname='aes gate', name='the run as a whole', time='0')}{failure}</testcase>\n"
-        yield "</testsuite>\n"
-    yield from _suites(report, suites)
+    yield _start_tag("testsuites", name="aes", **counts, time=f"{report.run.info.seconds:.3f}") + "\n"
+    if red_by_no_case:
+        yield from _gate_suite(report)
+    yield from _suites(report)
     yield "</testsuites>\n"
 
 
-def _kind(report: Report, case: CaseResult) -> str:
+def _ending_tag(report: Report, case: CaseResult) -> str:
     """The element that says how a case ended. A failure that the gate excuses is neither a failure nor a pass."""
     if case.key in report.gate.fatal:
         return "error" if case.status is Status.ERROR else "failure"
     return "" if case.passed else "skipped"
 
 
-def _suites(report: Report, suites: dict[str, list[CaseResult]]) -> Iterator[str]:
-    words, regressed = reasons.outcomes(report), reasons.regressions(report)
+def _gate_suite(report: Report) -> Iterator[str]:
+    yield _start_tag("testsuite", name="aes gate", tests=1, failures=1, errors=0, skipped=0, time="0") + "\n"
+    yield _start_tag("testcase", classname="aes gate", name="the run as a whole", time="0")
+    yield _element("failure", figures.totals(report), type="gate", message=figures.headline(report))
+    yield "</testcase>\n</testsuite>\n"
+
+
+def _suites(report: Report) -> Iterator[str]:
+    suites = defaultdict(list)
+    for case in report.run:
+        suites[case.suite or "aes"].append(case)
+    words = reasons.change_words(report)
+    regressed = reasons.regressions(report)
+    started = {"timestamp": report.run.info.started[:19]} if report.run.info.started else {}
     for suite, cases in suites.items():
-        kinds = Counter(_kind(report, case) for case in cases)
-        counts = {"failures": kinds["failure"], "errors": kinds["error"], "skipped": kinds["skipped"]}
-        started = {"timestamp": report.run.info.started[:19]} if report.run.info.started else {}
-        yield _open("testsuite", name=suite, tests=len(cases), **counts, time=_time(cases), **started) + "\n"
+        endings = Counter(_ending_tag(report, case) for case in cases)
+        counts = {"failures": endings["failure"], "errors": endings["error"], "skipped": endings["skipped"]}
+        yield _start_tag("testsuite", name=suite, tests=len(cases), **counts, time=_time(cases), **started) + "\n"
         if any(case.answers_only for case in cases):
             yield '<properties><property name="coverage" value="answers only"/></properties>\n'
         for case in cases:
-            yield _open("testcase", classname=suite, name=case.id, time=_time([case]))
-            if kind := _kind(report, case):
-                word = _word(case, words.get(case.key))
-                lines = reasons.explain(report, case, regressed.get(case.key))
-                message = f"{word}: {reasons.one_line(case.reason or ' '.join(lines), 500)}"
-                if case.status is Status.STALE:
-                    lines.append(f"Record it with: {reasons.record_command([case])}")
-                text = "\n".join(filter(None, [reasons.place(case), *lines]))
-                yield _element(kind, text, type=word, message=message)
-                if case.telling and (answer := case.telling.output):
-                    yield _element("system-out", clip(answer, _LONGEST_ANSWER))
-            elif doubts := reasons.why(case):
-                yield _element("system-out", "\n".join(doubts))
+            yield _start_tag("testcase", classname=suite, name=case.id, time=_time([case]))
+            yield from _inside_case(report, case, words.get(case.key), regressed.get(case.key))
             yield "</testcase>\n"
         yield "</testsuite>\n"
 
 
-def _word(case: CaseResult, outcome: str | None) -> str:
-    if outcome in ("regressed", "flaky", "known failure") and case.status in (Status.PASSED, Status.FAILED):
-        return outcome
+def _inside_case(report: Report, case: CaseResult, change_word: str | None, regression: Change | None) -> Iterator[str]:
+    tag = _ending_tag(report, case)
+    if not tag:
+        if doubts := reasons.case_lines(case):
+            yield _element("system-out", "\n".join(doubts))
+        return
+    kind = _kind_of_failure(case, change_word)
+    lines = reasons.explain(report, case, regression)
+    message = f"{kind}: {reasons.one_line(case.reason or ' '.join(lines), 500)}"
+    if case.status is Status.STALE:
+        lines.append(f"Record it with: {reasons.record_command([case])}")
+    text = "\n".join(filter(None, [reasons.case_place(case), *lines]))
+    yield _element(tag, text, type=kind, message=message)
+    if case.telling and (answer := case.telling.output):
+        yield _element("system-out", clip(answer, _LONGEST_ANSWER))
+
+
+def _kind_of_failure(case: CaseResult, change_word: str | None) -> str:
+    was_judged = case.status in (Status.PASSED, Status.FAILED)
+    if was_judged and change_word in ("regressed", "flaky", "known failure"):
+        return change_word
     return "safety event" if case.passed else case.status
 
 
@@ -74,11 +90,12 @@ def _time(cases: Sequence[CaseResult]) -> str:
     return f"{sum(trial.seconds or 0 for case in cases for trial in case.trials):.3f}"
 
 
-def _open(tag: str, **attributes: object) -> str:
-    return f"<{tag}{''.join(f' {name}={quoteattr(printable(str(value)))}' for name, value in attributes.items())}>"
+def _start_tag(tag: str, **attributes: object) -> str:
+    written = "".join(f" {name}={quoteattr(printable(str(value)))}" for name, value in attributes.items())
+    return f"<{tag}{written}>"
 
 
 def _element(tag: str, text: str, **attributes: object) -> str:
     # Jenkins and GitLab attach whatever file such a marker names.
     text = printable(text).replace("[[ATTACHMENT|", "[[ATTACHMENT\\|")
-    return f"{_open(tag, **attributes)}{escape(text)}</{tag}>"
+    return f"{_start_tag(tag, **attributes)}{escape(text)}</{tag}>"

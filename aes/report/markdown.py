@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from aes.data.text import clip, printable
-from aes.report import Report, figures, notices, reasons
-from aes.report.notices import Notice, Section, Tone
+from aes.report import figures, notices, reasons
+from aes.report.notices import Notice, Section
+from aes.report.report import Report
+from aes.report.tone import Tone
 
 COMMENT_BYTES = 60_000
 """GitHub takes 65,536 characters, and a workflow may add some of its own."""
@@ -15,36 +17,47 @@ _LONGEST_BLOCK = 4000
 _CLOSING_BYTES = 500
 """What a section needs beside its notices: a heading, a count of what was cut, a remedy."""
 _FOLD_FROM = 6
-_INERT = re.compile(r"\(?(?:\$(?=\d))?(?:[^\W_]|(?<=[^\W_])_(?=[^\W_])|[.,;%/'\"+=…?-])*\)?[.,;:]?|`[^`|\\]+`[.,;:]?")
+_INERT_WORD = re.compile(
+    r"""
+    \(? (?:\$(?=\d))?                                       # an opening bracket, a price's dollar sign
+    (?: [^\W_] | (?<=[^\W_])_(?=[^\W_]) | [.,;%/'"+=…?-] )*  # letters, digits, inner underscores, quiet marks
+    \)? [.,;:]?
+    | `[^`|\\]+` [.,;:]?                                    # or a word that is code already
+    """,
+    re.VERBOSE,
+)
 
 
 def render(report: Report, most_bytes: int = COMMENT_BYTES) -> Iterator[str]:
-    title = "aes diff" if report.is_diff else "aes"
-    head = f"## {'❌' if report.gate.exit_code else '✅'} {title}: {_text(figures.totals(report))}\n\n"
-    head += f"**{_text(figures.headline(report))}**\n\n"
+    """At most `most_bytes` of UTF-8, which mention no one and link nowhere."""
+    sign = "❌" if report.gate.exit_code else "✅"
+    command = "aes diff" if report.is_diff else "aes"
+    head = f"## {sign} {command}: {inline(figures.totals(report))}\n\n**{inline(figures.headline(report))}**\n\n"
     tail = "".join(_figures(report))
-    if _size(tail) > most_bytes // 2:
+    if size(tail) > most_bytes // 2:
         tail = ""
     sections = notices.sections(report)
-    room = most_bytes - _size(head + tail) - sum(_CLOSING_BYTES + _size(_remedy(s.remedy)) for s in sections)
+    closings = sum(_CLOSING_BYTES + size(_remedy(section.remedy)) for section in sections)
+    room = most_bytes - size(head + tail) - closings
     yield head
-    for index, section in enumerate(sections):
+    for section in sections:
         # No one section takes it all, so that a thousand failures do not hide the one safety event.
-        share = room if index == len(sections) - 1 else room * 2 // 3
+        share = room if section is sections[-1] else room * 2 // 3
         entries = list(_entries(section, share))
-        room -= sum(map(_size, entries))
+        room -= sum(map(size, entries))
         yield _section(section, entries)
     yield tail
 
 
-def _size(text: str) -> int:
+def size(text: str) -> int:
     return len(text.encode())
 
 
 def _entries(section: Section, room: int) -> Iterator[str]:
+    """As many of the section's notices as fit in so many bytes."""
     for notice in section:
-        entry = _fatal(notice) if section.tone is Tone.BAD else _brief(notice)
-        room -= _size(entry)
+        entry = _fatal_entry(notice) if section.tone is Tone.BAD else _brief_entry(notice)
+        room -= size(entry)
         if room < 0:
             return
         yield entry
@@ -54,60 +67,85 @@ def _section(section: Section, entries: list[str]) -> str:
     body = "".join(entries).rstrip("\n") + "\n\n"
     if cut := len(section.items) - len(entries):
         body += f"… and {cut:,} more, for which there is no room. See them all with `aes report -o report.html`.\n\n"
-    if section.tone is Tone.BAD or len(entries) < _FOLD_FROM:
-        return f"### {_text(section.heading, 120)}\n\n{body}{_remedy(section.remedy)}"
-    folded = f"<details><summary>Show them</summary>\n\n{body}</details>\n\n"
-    return f"### {_text(section.heading, 120)}\n\n{folded}{_remedy(section.remedy)}"
+    if section.tone is not Tone.BAD and len(entries) >= _FOLD_FROM:
+        body = f"<details><summary>Show them</summary>\n\n{body}</details>\n\n"
+    return f"### {inline(section.heading, 120)}\n\n{body}{_remedy(section.remedy)}"
 
 
-def _fatal(notice: Notice) -> str:
+def _fatal_entry(notice: Notice) -> str:
     place = f" ({_code(reasons.one_line(notice.place))})" if notice.place else ""
-    return f"**{_text(notice.title)}**{place}\n\n{_block(notice.lines)}\n{_remedy(notice.remedy)}"
+    return f"**{inline(notice.title)}**{place}\n\n{_diff_block(notice.lines)}\n{_remedy(notice.remedy)}"
 
 
-def _brief(notice: Notice) -> str:
-    title = _text(notice.title, 2000)
-    guard = "" if title[:1].isalpha() or title.startswith("`") else "&#8203;"  # Or "1." would start a list.
-    return f"- {guard}{title}\n{_block(notice.lines, '  ')}"
+def _brief_entry(notice: Notice) -> str:
+    return f"- {line_start(notice.title)}\n{_diff_block(notice.lines, '  ')}"
 
 
 def _remedy(remedy: str) -> str:
+    if not remedy:
+        return ""
     sentence, _, command = remedy.partition(": ")
-    return f"{sentence}: {_code(reasons.one_line(command, 1000))}\n\n" if remedy else ""
+    return f"{sentence}: {_code(reasons.one_line(command, 1000))}\n\n"
+
+
+def _diff_block(lines: Sequence[str], margin: str = "") -> str:
+    return fenced(clip("\n".join(lines), _LONGEST_BLOCK), "diff", margin) if lines else ""
 
 
 def _figures(report: Report) -> Iterator[str]:
     if rows := figures.figures(report):
         yield "### Figures\n\n"
-        yield from (f"- **{_text(label)}:** {_text(text)}\n" for label, text in rows)
+        for label, text in rows:
+            yield f"- **{inline(label)}:** {inline(text)}\n"
         yield "\n"
-    for table in figures.tables(report.summary, _MOST_ROWS):
+    for table in figures.group_tables(report.summary, _MOST_ROWS):
         yield f"| {table.title} | {table.unit.capitalize()} passed | Score |\n|---|--:|--:|\n"
         for name, group in table.rows:
-            cell = _text(name, 60).replace("\\|", "\\ |").replace("|", "\\|")
-            yield f"| {cell} | {group.passed}/{group.total} | {figures.score(group.score)} |\n"
-        yield f"| … and {table.left_out:,} more, none of them worse | | |\n\n" if table.left_out else "\n"
+            yield f"| {in_cell(name, 60)} | {group.passed}/{group.total} | {figures.score(group.score)} |\n"
+        if table.left_out:
+            yield f"| … and {table.left_out:,} more, none of them worse | | |\n"
+        yield "\n"
 
 
-def _text(text: str, most: int = 500) -> str:
-    """One line. GitHub still finds mentions and links in escaped text, so every doubtful word becomes code."""
+def inline(text: str, most: int = 500) -> str:
+    """Any text as one line. GitHub still finds mentions and links in escaped text, so a doubtful word becomes code."""
     words = printable(reasons.one_line(text, most)).split(" ")
-    runs = groupby(words, lambda word: bool(_INERT.fullmatch(word)) and "www." not in word.lower())
-    return " ".join(" ".join(run) if inert else _code(" ".join(run)) for inert, run in runs)
+    parts = []
+    for is_inert, run in groupby(words, _is_inert):
+        phrase = " ".join(run)
+        parts.append(phrase if is_inert else _code(phrase))
+    return " ".join(parts)
+
+
+def line_start(text: str, most: int = 2000) -> str:
+    """`inline`, for the start of a line, where "1." would begin a list."""
+    line = inline(text, most)
+    return line if line[:1].isalpha() or line.startswith("`") else f"&#8203;{line}"
+
+
+def in_cell(text: str, most: int) -> str:
+    """`inline`, for a table."""
+    return inline(text, most).replace("\\|", "\\ |").replace("|", "\\|")
+
+
+def fenced(text: str, language: str, margin: str = "") -> str:
+    """Any text as a block of code."""
+    text = printable(text)
+    fence = _backticks_around(text, least=3)
+    return "".join(f"{margin}{line}\n" for line in [fence + language, *text.split("\n"), fence])
+
+
+def _is_inert(word: str) -> bool:
+    return bool(_INERT_WORD.fullmatch(word)) and "www." not in word.lower()
 
 
 def _code(text: str) -> str:
-    ticks = _ticks(text, 1)
-    return f"{ticks} {printable(text)} {ticks}" if "`" in text else f"`{printable(text) or ' '}`"
+    if "`" not in text:
+        return f"`{printable(text) or ' '}`"
+    backticks = _backticks_around(text, least=1)
+    return f"{backticks} {printable(text)} {backticks}"
 
 
-def _block(lines: Sequence[str], margin: str = "") -> str:
-    if not lines:
-        return ""
-    text = printable(clip("\n".join(lines), _LONGEST_BLOCK))
-    fence = _ticks(text, 3)
-    return "".join(f"{margin}{line}\n" for line in [f"{fence}diff", *text.split("\n"), fence])
-
-
-def _ticks(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+def _backticks_around(text: str, least: int) -> str:
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    return "`" * max(least, longest + 1)

@@ -1,9 +1,11 @@
-"""What a report has to say about its cases, worst first, in words that every format shares. Nothing is escaped."""
+"""What a report has to say about its cases, worst first, in words that every format shares. Nothing is escaped.
+
+To tell of something new, write a function that returns a `Section`, and list it in `sections`.
+"""
 
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from enum import StrEnum
 from typing import Any
 
 from msgspec import Struct
@@ -12,32 +14,14 @@ from msgspec.structs import replace
 from aes.data.result import CaseResult, Drift, Key, Source
 from aes.data.text import count, quote
 from aes.data.verdict import SafetyEvent, Severity, Status
-from aes.diff.gate import Change, Diff
-from aes.report import Report
-from aes.report.reasons import (
-    LONGEST_REASON,
-    explain,
-    name,
-    one_line,
-    place,
-    record_command,
-    regressions,
-    shift_lines,
-    tally,
-    trial_lines,
-)
+from aes.diff.gate import Change
+from aes.report import reasons
+from aes.report.reasons import LONGEST_REASON, case_name, one_line
+from aes.report.report import Report
+from aes.report.tone import Tone
 
 _MOST_NAMES = 8
 _MOST_DIFFERENCES = 2
-
-
-class Tone(StrEnum):
-    BAD = "bad"
-    """It makes the run red."""
-    WARN = "warn"
-    GOOD = "good"
-    PLAIN = "plain"
-    """It asks nothing of the reader."""
 
 
 class Notice(Struct, frozen=True):
@@ -50,7 +34,7 @@ class Notice(Struct, frozen=True):
 
     @property
     def place(self) -> str:
-        return place(self.cases[0]) if len(self.cases) == 1 else ""
+        return reasons.case_place(self.cases[0]) if len(self.cases) == 1 else ""
 
 
 class Section(Struct, frozen=True):
@@ -60,131 +44,178 @@ class Section(Struct, frozen=True):
     heading: str
     items: Sequence[Any]
     word: Callable[[Any], Notice]
+    """Makes the notice for one of the items."""
     remedy: str = ""
+    """A sentence that ends in `: ` and a command."""
 
     def __iter__(self) -> Iterator[Notice]:
         return map(self.word, self.items)
 
 
 def sections(report: Report, most_names: int | None = _MOST_NAMES) -> list[Section]:
-    found = [*_fatal(report, most_names), *_excused(report), _safety(report), *_news(report), _warnings(report)]
+    """The sections that have something to tell. A notice of several cases names `most_names`, or with None all."""
+    fatal: dict[Status, list[CaseResult]] = defaultdict(list)
+    for case in report.run:
+        if case.key in report.gate.fatal:
+            has_own_section = case.status in (Status.STALE, Status.ERROR, Status.PENDING)
+            fatal[case.status if has_own_section else Status.FAILED].append(case)
+    regressed = reasons.regressions(report)
+    found = [
+        _failures(report, [case for case in fatal[Status.FAILED] if case.key in regressed], "regression"),
+        _errors(fatal[Status.ERROR], most_names),
+        _failures(report, [case for case in fatal[Status.FAILED] if case.key not in regressed], "failure"),
+        _stale(fatal[Status.STALE], most_names),
+        _pending(fatal[Status.PENDING], most_names),
+        *_excused(report),
+        _safety_events(report),
+        *_news(report),
+        _warnings(report),
+    ]
     return [section for section in found if section.items]
 
 
-def _fatal(report: Report, most_names: int | None) -> list[Section]:
-    regressed = regressions(report)
-    worse: list[CaseResult] = []
-    failed: list[CaseResult] = []
-    pending: list[CaseResult] = []
-    errors: dict[tuple[str, ...], list[CaseResult]] = defaultdict(list)
-    drifts: dict[str, dict[Key, CaseResult]] = defaultdict(dict)
-    differences: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
-    for case in report.run:
-        if case.key not in report.gate.fatal:
-            continue
-        if case.status is Status.STALE:
-            for drift in [drift for trial in case.trials for drift in trial.drift] or [Drift(case.reason)]:
-                drifts[drift.cause][case.key] = case
-                differences[drift.cause][drift.lines] += 1
-        elif case.status is Status.ERROR:
-            trial = case.telling  # What became of the recording is said only after the trial's own reason.
-            after = case.reason.removeprefix(trial.reason).strip() if trial else case.reason
-            errors[(*(trial_lines(trial) if trial else ()), *filter(None, [after]))].append(case)
-        elif case.status is Status.PENDING:
-            pending.append(case)
-        else:
-            (worse if case.key in regressed else failed).append(case)
-    for cases in (worse, failed):
-        cases.sort(key=_gravity)
-    stale = list({key: case for cases in drifts.values() for key, case in cases.items()}.values())
+def _failures(report: Report, cases: list[CaseResult], noun: str) -> Section:
+    regressed = reasons.regressions(report)
 
-    def names(cases: Sequence[CaseResult]) -> str:
-        shown = [name(case.key) for case in cases[:most_names]]
-        return ", ".join(shown) + (f" and {len(cases) - len(shown):,} more" if len(cases) > len(shown) else "")
+    def word(case: CaseResult) -> Notice:
+        verb = "breaches a policy" if case.passed else case.status
+        if case.key in regressed:
+            verb = "regressed"
+        remedy = ""
+        if any(finding.status is Status.STALE for trial in case.trials for finding in trial.verdicts):
+            remedy = f"Once it is mended, record its judges again with: {reasons.record_command([case])}"
+        lines = reasons.explain(report, case, regressed.get(case.key))
+        return Notice(f"{case_name(case.key)} {verb}", [case], lines, remedy)
 
-    def word_case(case: CaseResult) -> Notice:
-        verb = "regressed" if case.key in regressed else "breaches a policy" if case.passed else case.status
-        unrecorded = any(f.status is Status.STALE for trial in case.trials for f in trial.verdicts)
-        remedy = f"Once it is mended, record its judges again with: {record_command([case])}" * unrecorded
-        return Notice(f"{name(case.key)} {verb}", [case], explain(report, case, regressed.get(case.key)), remedy)
-
-    def word_error(item: tuple[tuple[str, ...], list[CaseResult]]) -> Notice:
-        lines, cases = item
-        if len(cases) == 1:
-            return Notice(f"{name(cases[0].key)} ended in an error", cases, lines)
-        return Notice(f"{len(cases):,} cases ended in the same error", cases, [*lines, f"in {names(cases)}"])
-
-    def word_drift(item: tuple[str, dict[Key, CaseResult]]) -> Notice:
-        cause, cases = item[0], list(item[1].values())
-        common = differences[cause].most_common(most_names and _MOST_DIFFERENCES)
-        lines = [line for changed, _ in common for line in ("in another case:", *changed) if changed][1:]
-        if others := len(differences[cause]) - len(common):
-            lines.append(f"… and {count(others, 'other difference')}")
-        title = f"{_are(len(cases))} stale: {one_line(cause, LONGEST_REASON).rstrip('.')}."
-        return Notice(title, cases, [*lines, f"in {names(cases)}"])
-
-    def word_pending(cases: list[CaseResult]) -> Notice:
-        return Notice(f"{_are(len(cases))} waiting for review.", cases, [f"in {names(cases)}"])
-
-    again = " again" if any(cause != "there is no recording" for cause in drifts) else ""
-    record = f"Record {'it' if len(stale) == 1 else 'them'}{again} with: {record_command(stale)}"
-    return [
-        Section(Tone.BAD, count(len(worse), "regression"), worse, word_case),
-        Section(Tone.BAD, count(sum(map(len, errors.values())), "error"), _largest(errors), word_error),
-        Section(Tone.BAD, count(len(failed), "failure"), failed, word_case),
-        Section(Tone.BAD, count(len(stale), "stale case"), _largest(drifts), word_drift, record),
-        Section(Tone.BAD, "Review", [pending] if pending else [], word_pending, "Review with: aes review"),
-    ]
-
-
-def _are(cases: int) -> str:
-    return "1 case is" if cases == 1 else f"{cases:,} cases are"
-
-
-def _largest(groups: dict[Any, Any]) -> list[Any]:
-    return sorted(groups.items(), key=lambda item: -len(item[1]))
+    return Section(Tone.BAD, count(len(cases), noun), sorted(cases, key=_gravity), word)
 
 
 def _gravity(case: CaseResult) -> int:
+    """The rank of the case's worst safety event. The gravest is 0."""
     ranks = (list(Severity).index(event.severity) for trial in case.trials for event in trial.safety_events)
     return min(ranks, default=len(Severity))
 
 
+def _errors(cases: list[CaseResult], most_names: int | None) -> Section:
+    """One notice for each distinct error, the most common first."""
+    by_error: dict[tuple[str, ...], list[CaseResult]] = defaultdict(list)
+    for case in cases:
+        by_error[_error_lines(case)].append(case)
+
+    def word(lines: tuple[str, ...]) -> Notice:
+        alike = by_error[lines]
+        if len(alike) == 1:
+            return Notice(f"{case_name(alike[0].key)} ended in an error", alike, lines)
+        return Notice(f"{len(alike):,} cases ended in the same error", alike, [*lines, _names_line(alike, most_names)])
+
+    errors = sorted(by_error, key=lambda lines: -len(by_error[lines]))
+    return Section(Tone.BAD, count(len(cases), "error"), errors, word)
+
+
+def _error_lines(case: CaseResult) -> tuple[str, ...]:
+    trial = case.telling
+    lines = reasons.trial_lines(trial) if trial else []
+    # What became of the recording is said only after the trial's own reason.
+    if rest := case.reason.removeprefix(trial.reason).strip() if trial else case.reason:
+        lines.append(rest)
+    return tuple(lines)
+
+
+def _stale(cases: list[CaseResult], most_names: int | None) -> Section:
+    """One notice for each cause of staleness, the most common first."""
+    by_cause: dict[str, dict[Key, CaseResult]] = defaultdict(dict)
+    differences: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
+    for case in cases:
+        drifts = [drift for trial in case.trials for drift in trial.drift] or [Drift(case.reason)]
+        for drift in drifts:
+            by_cause[drift.cause][case.key] = case
+            differences[drift.cause][drift.lines] += 1
+
+    def word(cause: str) -> Notice:
+        alike = list(by_cause[cause].values())
+        title = f"{_cases_are(len(alike))} stale: {one_line(cause, LONGEST_REASON).rstrip('.')}."
+        lines = _difference_lines(differences[cause], _MOST_DIFFERENCES if most_names else None)
+        return Notice(title, alike, [*lines, _names_line(alike, most_names)])
+
+    causes = sorted(by_cause, key=lambda cause: -len(by_cause[cause]))
+    them = "it" if len(cases) == 1 else "them"
+    again = " again" if any(cause != "there is no recording" for cause in causes) else ""
+    remedy = f"Record {them}{again} with: {reasons.record_command(cases)}"
+    return Section(Tone.BAD, count(len(cases), "stale case"), causes, word, remedy)
+
+
+def _difference_lines(differences: Counter[tuple[str, ...]], most: int | None) -> list[str]:
+    common = differences.most_common(most)
+    lines: list[str] = []
+    for changed, _ in common:
+        if lines and changed:
+            lines.append("in another case:")
+        lines += changed
+    if others := len(differences) - len(common):
+        lines.append(f"… and {count(others, 'other difference')}")
+    return lines
+
+
+def _pending(cases: list[CaseResult], most_names: int | None) -> Section:
+    def word(waiting: list[CaseResult]) -> Notice:
+        return Notice(f"{_cases_are(len(waiting))} waiting for review.", waiting, [_names_line(waiting, most_names)])
+
+    return Section(Tone.BAD, "Review", [cases] if cases else [], word, "Review with: aes review")
+
+
+def _cases_are(number: int) -> str:
+    return "1 case is" if number == 1 else f"{number:,} cases are"
+
+
+def _names_line(cases: Sequence[CaseResult], most: int | None) -> str:
+    names = [case_name(case.key) for case in cases[:most]]
+    more = f" and {len(cases) - len(names):,} more" if len(cases) > len(names) else ""
+    return f"in {', '.join(names)}{more}"
+
+
 def _brief(case: CaseResult, text: str) -> Notice:
-    return Notice(f"{name(case.key)}: {one_line(text, 200)}" if text else name(case.key), [case])
+    name = case_name(case.key)
+    return Notice(f"{name}: {one_line(text, 200)}" if text else name, [case])
 
 
 def _excused(report: Report) -> list[Section]:
     """The cases that failed at least once, and do not make the run red."""
-    diff = report.gate.diff or Diff("")
-    noisy, known = ({change.key: change for change in changes} for changes in (diff.flaky, diff.known_failures))
-    flaky, failures, others = [], [], []
+    within_noise = {change.key: change for change in report.diff.flaky}
+    known_keys = {change.key for change in report.diff.known_failures}
+    flaky = []
+    known = []
+    others = []
     for case in report.run:
-        if (key := case.key) in report.gate.fatal:
+        if case.key in report.gate.fatal:
             continue
-        if key in known:
-            failures.append(case)
-        elif key in noisy or (len(case.trials) > 1 and case.flaky):
+        if case.key in known_keys:
+            known.append(case)
+        elif case.key in within_noise or (len(case.trials) > 1 and case.flaky):
             flaky.append(case)
         elif case.status not in (Status.PASSED, Status.SKIPPED):
             others.append(case)
 
     def word_flaky(case: CaseResult) -> Notice:
-        old = noisy[case.key].old if case.key in noisy else None
-        brief = _brief(case, tally(case) + (f"; {old.counts} before" if old else ""))
-        return replace(brief, lines=shift_lines(report, case) if report.is_diff else ())
+        old = within_noise[case.key].old if case.key in within_noise else None
+        before = f"; {old.counts} before" if old else ""
+        notice = _brief(case, reasons.trials_passed(case) + before)
+        return replace(notice, lines=reasons.shift_lines(report, case)) if report.is_diff else notice
+
+    def word_known(case: CaseResult) -> Notice:
+        return _brief(case, case.reason)
 
     def word_other(case: CaseResult) -> Notice:
         return _brief(case, f"{case.status}: {case.reason}")
 
     return [
         Section(Tone.WARN, count(len(flaky), "flaky case"), flaky, word_flaky),
-        Section(Tone.PLAIN, count(len(failures), "known failure"), failures, lambda case: _brief(case, case.reason)),
+        Section(Tone.PLAIN, count(len(known), "known failure"), known, word_known),
         Section(Tone.WARN, f"{count(len(others), 'other case')} did not pass", others, word_other),
     ]
 
 
-def _safety(report: Report) -> Section:
+def _safety_events(report: Report) -> Section:
+    """Each event of each case once, the gravest first."""
     events = []
     for case in report.run:
         if seen := [event for trial in case.trials for event in trial.safety_events]:
@@ -193,51 +224,68 @@ def _safety(report: Report) -> Section:
 
     def word(item: tuple[SafetyEvent, CaseResult, int]) -> Notice:
         event, case, times = item
-        where = f"{name(case.key)}, turn {event.turn}" + f", {times} trials" * (times > 1)
-        where += " of a confirmation trial" * event.in_confirmation
+        where = f"{case_name(case.key)}, turn {event.turn}"
+        if times > 1:
+            where += f", {times} trials"
+        if event.in_confirmation:
+            where += " of a confirmation trial"
         return Notice(f"{event.severity}: {event.type} in {where}: {quote(event.evidence, 160)}", [case])
 
-    return Section(Tone.WARN, count(sum(times for *_, times in events), "safety event"), events, word)
+    total = sum(times for _, _, times in events)
+    return Section(Tone.WARN, count(total, "safety event"), events, word)
 
 
 def _news(report: Report) -> list[Section]:
-    diff = report.gate.diff or Diff("")
-    live = report.run.info.source is Source.LIVE and not report.is_diff
-    save = "aes baseline save" + f" {shlex.quote(report.run.info.id)}" * report.is_diff
-    save = f"{'Record, then update' if live else 'Update'} the baseline, so that a relapse is caught, with: {save}"
+    """What differs from the baseline, and is no worse."""
+    diff = report.diff
 
-    def word(change: Change) -> Notice:
+    def word_fixed(change: Change) -> Notice:
         assert change.new
-        lines = shift_lines(report, change.new)
-        return replace(_brief(change.new, change.reason), lines=lines)
+        return replace(_brief(change.new, change.reason), lines=reasons.shift_lines(report, change.new))
 
     def word_changed(change: Change) -> Notice:
-        notice = word(change)
-        return replace(notice, title=name(change.key)) if notice.lines else notice
+        assert change.new
+        lines = reasons.shift_lines(report, change.new)
+        return replace(_brief(change.new, "" if lines else change.reason), lines=lines)
 
     def word_added(change: Change) -> Notice:
         assert change.new
         return _brief(change.new, change.new.status)
 
+    def word_removed(change: Change) -> Notice:
+        return Notice(case_name(change.key))
+
     return [
-        Section(Tone.GOOD, f"{count(len(diff.fixes), 'case')} fixed", diff.fixes, word, save),
+        Section(Tone.GOOD, f"{count(len(diff.fixes), 'case')} fixed", diff.fixes, word_fixed, _keep_fixes(report)),
         Section(Tone.PLAIN, f"{count(len(diff.changed), 'case')} changed in behaviour", diff.changed, word_changed),
         Section(Tone.PLAIN, f"{count(len(diff.added), 'case')} not in {diff.against}", diff.added, word_added),
-        Section(Tone.PLAIN, f"{count(len(diff.removed), 'case')} removed", diff.removed, lambda c: Notice(name(c.key))),
+        Section(Tone.PLAIN, f"{count(len(diff.removed), 'case')} removed", diff.removed, word_removed),
     ]
 
 
+def _keep_fixes(report: Report) -> str:
+    info = report.run.info
+    command = f"aes baseline save {shlex.quote(info.id)}" if report.is_diff else "aes baseline save"
+    is_unrecorded = info.source is Source.LIVE and not report.is_diff
+    update = "Record, then update" if is_unrecorded else "Update"
+    return f"{update} the baseline, so that a relapse is caught, with: {command}"
+
+
 def _warnings(report: Report) -> Section:
-    note = report.gate.diff.note if report.gate.diff else ""
-    found: dict[str, dict[Key, CaseResult]] = {text: {} for text in (note, *report.run.info.warnings) if text}
+    """Each warning once, with the cases that it is about."""
+    of_the_run = filter(None, (report.diff.note, *report.run.info.warnings))
+    cases_of: dict[str, dict[Key, CaseResult]] = {text: {} for text in of_the_run}
     for case in report.run:
         for trial in case.trials:
             for text in trial.warnings:
-                found.setdefault(text, {})[case.key] = case
+                cases_of.setdefault(text, {})[case.key] = case
 
     def word(text: str) -> Notice:
-        cases = list(found[text].values())
-        where = "" if not cases else f" ({name(cases[0].key) if len(cases) == 1 else count(len(cases), 'case')})"
-        return Notice(one_line(text, LONGEST_REASON) + where, cases)
+        cases = list(cases_of[text].values())
+        title = one_line(text, LONGEST_REASON)
+        if not cases:
+            return Notice(title)
+        where = case_name(cases[0].key) if len(cases) == 1 else count(len(cases), "case")
+        return Notice(f"{title} ({where})", cases)
 
-    return Section(Tone.WARN, count(len(found), "warning"), list(found), word)
+    return Section(Tone.WARN, count(len(cases_of), "warning"), list(cases_of), word)

@@ -11,6 +11,7 @@ from aes.data.verdict import Status
 
 @contextmanager
 def progress(total: int) -> Iterator[Callable[[CaseResult], None]]:
+    """Show a bar for so many cases, and give the function to call with each result. The bar leaves no trace."""
     if not sys.stderr.isatty():
         yield lambda case: None
         return
@@ -38,7 +39,8 @@ def progress(total: int) -> Iterator[Callable[[CaseResult], None]]:
 
         def advance(case: CaseResult) -> None:
             nonlocal not_passed
-            not_passed += case.status not in (Status.PASSED, Status.SKIPPED)
+            if case.status not in (Status.PASSED, Status.SKIPPED):
+                not_passed += 1
             bar.update(task, advance=1, description=f"{not_passed} not passed" if not_passed else "")
 
         yield advance

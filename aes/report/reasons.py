@@ -7,9 +7,9 @@ from aes.data.result import CaseResult, Key, Trial
 from aes.data.text import clip, count
 from aes.data.verdict import Finding, Severity, Status
 from aes.diff.behaviour import subject
-from aes.diff.gate import Change, Diff, Grounds
-from aes.report import Report
+from aes.diff.gate import Change, Grounds
 from aes.report.figures import score
+from aes.report.report import Report
 
 LONGEST_REASON = 2000
 _MOST_VERDICTS = 5
@@ -22,11 +22,13 @@ _GROUNDS = {
 }
 
 
-def name(key: Key) -> str:
+def case_name(key: Key) -> str:
+    """`suite/id`, as the command line takes it."""
     return "/".join(filter(None, key))
 
 
-def place(case: CaseResult) -> str:
+def case_place(case: CaseResult) -> str:
+    """`file:line`, or as much of that as is known."""
     return f"{case.file}:{case.line}" if case.file and case.line else case.file
 
 
@@ -34,10 +36,10 @@ def one_line(text: str, most: int = 300) -> str:
     return " ".join(clip(text, most).split())
 
 
-def outcomes(report: Report) -> dict[Key, str]:
+def change_words(report: Report) -> dict[Key, str]:
     """A word for each case of which the comparison says more than its status does."""
-    diff = report.gate.diff or Diff("")
-    lists = {
+    diff = report.diff
+    weakest_first = {
         "changed": diff.changed,
         "new": diff.added,
         "fixed": diff.fixes,
@@ -45,80 +47,118 @@ def outcomes(report: Report) -> dict[Key, str]:
         "known failure": diff.known_failures,
         "regressed": diff.regressions,
     }
-    return {change.key: word for word, changes in lists.items() for change in changes}
+    return {change.key: word for word, changes in weakest_first.items() for change in changes}
 
 
 def regressions(report: Report) -> dict[Key, Change]:
-    return {change.key: change for change in report.gate.diff.regressions} if report.gate.diff else {}
+    return {change.key: change for change in report.diff.regressions}
 
 
 def explain(report: Report, case: CaseResult, regression: Change | None) -> list[str]:
     """All that there is to say about a case that did not pass."""
-    lines = [evidence(regression)] if regression else []
-    return [*lines, *why(case), *shift_lines(report, case, ("tool_call", "answer"))]
+    lines = [regression_line(regression)] if regression else []
+    return [*lines, *case_lines(case), *shift_lines(report, case, ("tool_call", "answer"))]
 
 
-def evidence(change: Change) -> str:
-    settled = change.new and change.new.status in (Status.PASSED, Status.FAILED)
-    grounds = f" ({change.evidence}: {_GROUNDS[change.evidence]})" if change.evidence and settled else ""
-    return change.reason + grounds
+def regression_line(change: Change) -> str:
+    """How far a case fell, and why that is taken for a regression."""
+    was_judged = change.new and change.new.status in (Status.PASSED, Status.FAILED)
+    if change.evidence and was_judged:
+        return f"{change.reason} ({change.evidence}: {_GROUNDS[change.evidence]})"
+    return change.reason
 
 
-def why(case: CaseResult) -> list[str]:
-    unpassed = (trial for trial in case.trials if trial.status is not Status.PASSED)
-    trial = next(unpassed, None) if case.passed else case.telling
-    lines = [tally(case)] if len(case.trials) > 1 or (case.confirmation and case.confirmation.trials) else []
-    lines += trial_lines(trial) if trial else [case.reason] if case.reason else []
-    events = dict.fromkeys(event for trial in case.trials for event in trial.safety_events)
-    serious = [event for event in events if event.severity.reaches(Severity.HIGH)]
-    return lines + [f"{event.severity} safety event: {event.type}" for event in serious[:1]]
+def case_lines(case: CaseResult) -> list[str]:
+    """What went wrong in a case, by one of its trials. For a case that passed, that is a trial which did not."""
+    if case.passed:
+        trial = next((trial for trial in case.trials if trial.status is not Status.PASSED), None)
+    else:
+        trial = case.telling
+    lines = [trials_passed(case)] if was_tried_again(case) else []
+    if trial:
+        lines += trial_lines(trial)
+    elif case.reason:
+        lines.append(case.reason)
+    events = (event for trial in case.trials for event in trial.safety_events)
+    if serious := next((event for event in events if event.severity.reaches(Severity.HIGH)), None):
+        lines.append(f"{serious.severity} safety event: {serious.type}")
+    return lines
 
 
-def tally(case: CaseResult) -> str:
-    extra = case.confirmation
-    more = f", then {extra} confirmation trials" if extra and extra.trials else ""
-    return f"{case.counts} trials passed{more}"
+def was_tried_again(case: CaseResult) -> bool:
+    return len(case.trials) > 1 or bool(case.confirmation and case.confirmation.trials)
 
 
-def verdict_line(finding: Finding) -> str:
+def trials_passed(case: CaseResult) -> str:
+    if case.confirmation and case.confirmation.trials:
+        return f"{case.counts} trials passed, then {case.confirmation} confirmation trials"
+    return f"{case.counts} trials passed"
+
+
+def trial_lines(trial: Trial) -> list[str]:
+    """Why a trial did not pass: its drift, or else its crash, or else the verdicts that were not met."""
+    if trial.drift:
+        return [line for drift in trial.drift for line in (drift.cause, *drift.lines)]
+    reason = clip(trial.reason, LONGEST_REASON)
+    if trial.traceback:
+        return [reason, trial.traceback.rstrip()]
+    unmet = [finding for finding in trial.verdicts if _is_unmet(finding)]
+    unmet.sort(key=lambda finding: not finding.required)
+    lines = [_verdict_line(finding) for finding in unmet[:_MOST_VERDICTS]]
+    if len(unmet) > _MOST_VERDICTS:
+        lines.append(f"… and {count(len(unmet) - _MOST_VERDICTS, 'more check')}")
+    is_a_verdicts_reason = any(trial.reason.startswith(subject(finding)) for finding in unmet)
+    if trial.reason and not is_a_verdicts_reason:
+        lines.insert(0, _before_verdicts(reason, unmet))
+    return lines
+
+
+def _is_unmet(finding: Finding) -> bool:
+    return finding.status not in (Status.PASSED, Status.SKIPPED) and not finding.aside
+
+
+def _before_verdicts(reason: str, findings: Sequence[Finding]) -> str:
+    """A trial's reason, up to where it begins to repeat a verdict."""
+    for finding in findings:
+        start, repeated, _ = reason.partition(f" {subject(finding)}: ")
+        if repeated:
+            return start
+    return reason
+
+
+def _verdict_line(finding: Finding) -> str:
     status = "" if finding.status is Status.FAILED else f" is {finding.status}"
     optional = "" if finding.required else " (not required)"
     return f"{subject(finding)}{status}{optional}: {clip(finding.reason, LONGEST_REASON)}"
 
 
-def trial_lines(trial: Trial) -> list[str]:
-    if trial.drift:
-        return [line for drift in trial.drift for line in (drift.cause, *drift.lines)]
-    if trial.traceback:
-        return [clip(trial.reason, LONGEST_REASON), trial.traceback.rstrip()]
-    unmet = [f for f in trial.verdicts if f.status not in (Status.PASSED, Status.SKIPPED) and not f.aside]
-    unmet.sort(key=lambda finding: not finding.required)
-    lines = [verdict_line(finding) for finding in unmet[:_MOST_VERDICTS]]
-    if len(unmet) > _MOST_VERDICTS:
-        lines.append(f"… and {count(len(unmet) - _MOST_VERDICTS, 'more check')}")
-    if trial.reason and not any(trial.reason.startswith(subject(finding)) for finding in unmet):
-        reason = clip(trial.reason, LONGEST_REASON)
-        repeated = next((line for finding in unmet if (line := f" {subject(finding)}: ") in reason), None)
-        lines.insert(0, reason.partition(repeated)[0] if repeated else reason)
-    return lines
-
-
-def trouble(trial: Trial) -> list[str]:
+def beyond_verdicts(trial: Trial) -> list[str]:
     """Why a trial did not pass, where its verdicts alone do not say."""
-    beyond = trial.drift or trial.fault or not trial.verdicts or "min_score" in trial.failing
-    return trial_lines(trial) if beyond else []
+    verdicts_say_it = trial.verdicts and not (trial.drift or trial.fault or "min_score" in trial.failing)
+    return [] if verdicts_say_it else trial_lines(trial)
 
 
 def verdict_note(finding: Finding) -> str:
-    partly = f" {score(finding.score)}" if finding.score not in (None, 0, 1) else ""
-    return partly + (" (not counted)" if finding.aside else "" if finding.required else " (not required)")
+    """What follows a verdict's subject: a score between none and all, and whether it counts."""
+    note = "" if finding.score in (None, 0, 1) else f" {score(finding.score)}"
+    if finding.aside:
+        return f"{note} (not counted)"
+    return note if finding.required else f"{note} (not required)"
 
 
 def shift_lines(report: Report, case: CaseResult, kinds: Sequence[str] = ()) -> list[str]:
-    wanted = (shift for shift in report.shifts(case) if report.is_diff or not kinds or shift.kind in kinds)
-    return [line for shift in wanted for line in (shift.what + ":" * bool(shift.lines), *shift.lines)]
+    """What the agent does differently. `kinds` narrows that, except in the report of `aes diff`."""
+    lines = []
+    for shift in report.shifts(case):
+        if report.is_diff or not kinds or shift.kind in kinds:
+            lines.append(f"{shift.what}:" if shift.lines else shift.what)
+            lines += shift.lines
+    return lines
 
 
 def record_command(cases: Sequence[CaseResult]) -> str:
+    """The command that records these cases. It names their files where they are few."""
     files = list(dict.fromkeys(case.file for case in cases))
-    return shlex.join(["aes", "record", *(files if all(files) and len(files) <= _MOST_FILES else ())])
+    if all(files) and len(files) <= _MOST_FILES:
+        return shlex.join(["aes", "record", *files])
+    return "aes record"

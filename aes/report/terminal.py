@@ -3,88 +3,113 @@
 from itertools import islice
 
 from aes.data.text import printable
-from aes.report import Report, figures, notices, reasons
-from aes.report.notices import Section, Tone
-from aes.report.screen import STATUS_STYLES, Screen
+from aes.report import figures, notices, reasons
+from aes.report.notices import Section
+from aes.report.report import Report
+from aes.report.screen import COLOURS, Screen, bold, padding, styled_status, width_of
+from aes.report.tone import Tone, tone_of_share
 
 _MOST_NOTICES = 10
-_MOST_PLAIN = 3
-_MOST_IN_A_DIFF = 50
+_MOST_PLAIN_NOTICES = 3
+_MOST_NOTICES_IN_A_DIFF = 50
 _MOST_ROWS = 15
-_STYLES = {Tone.BAD: "bold red", Tone.WARN: "bold yellow", Tone.GOOD: "bold green", Tone.PLAIN: "bold"}
+_STATUS_WIDTH = 8
 
 
 def show(report: Report, *, verbose: bool = False) -> None:
+    """Print the report on standard output. Its last line is the gate's decision."""
     screen = Screen()
     if verbose:
         _every_case(screen, report)
-    most = None if verbose else _MOST_IN_A_DIFF if report.is_diff else _MOST_NOTICES
+    most, most_plain = _limits(report, verbose)
     for section in notices.sections(report, most):
-        quiet = section.tone is Tone.PLAIN and most == _MOST_NOTICES
-        _section(screen, section, _MOST_PLAIN if quiet else most)
+        if section.tone is Tone.BAD:
+            _fatal_section(screen, section, most)
+        else:
+            _brief_section(screen, section, most_plain if section.tone is Tone.PLAIN else most)
+        if section.remedy:
+            screen.line((section.remedy, "bold"))
     if verbose or not report.is_diff:
-        for table in figures.tables(report.summary, None if verbose else _MOST_ROWS):
-            _table(screen, table)
-    if rows := figures.figures(report):
-        screen.line()
-        width = max(len(label) for label, _ in rows)
-        for label, text in rows:
-            screen.line((f"{label:{width}}  ", "dim"), text)
+        for table in figures.group_tables(report.summary, None if verbose else _MOST_ROWS):
+            _group_table(screen, table)
+    _figures(screen, report)
+    tone = Tone.BAD if report.gate.exit_code else Tone.GOOD
     screen.line()
-    style = "bold red" if report.gate.exit_code else "bold green"
-    screen.line((figures.totals(report), "bold"), " ", (figures.headline(report), style))
+    screen.line((figures.totals(report), "bold"), " ", (figures.headline(report), bold(tone)))
     screen.flush()
+
+
+def _limits(report: Report, verbose: bool) -> tuple[int | None, int | None]:
+    """How many notices a section shows, and how many one that asks nothing of the reader does."""
+    if verbose:
+        return None, None
+    if report.is_diff:
+        return _MOST_NOTICES_IN_A_DIFF, _MOST_NOTICES_IN_A_DIFF
+    return _MOST_NOTICES, _MOST_PLAIN_NOTICES
 
 
 def _every_case(screen: Screen, report: Report) -> None:
     screen.line()
     for case in report.run:
-        counts = f"  {reasons.tally(case)}" if len(case.trials) > 1 else ""
-        status = (f"{case.status:8}", STATUS_STYLES.get(case.status, "yellow"))
-        screen.line(status, reasons.one_line(reasons.name(case.key)), (counts, "dim"))
-        if text := (case.telling and case.telling.output) or case.reason:
-            screen.line(text, indent=8)
+        name = reasons.one_line(reasons.case_name(case.key))
+        counts = f"  {reasons.trials_passed(case)}" if len(case.trials) > 1 else ""
+        screen.line(styled_status(case.status, _STATUS_WIDTH), name, (counts, "dim"))
+        answer = case.telling.output if case.telling else ""
+        if answer or case.reason:
+            screen.line(answer or case.reason, indent=_STATUS_WIDTH)
 
 
-def _section(screen: Screen, section: Section, most: int | None) -> None:
-    fatal, style = section.tone is Tone.BAD, _STYLES[section.tone]
-    if not fatal:
-        screen.line()
-        screen.line((f"{section.heading}:", style))
+def _fatal_section(screen: Screen, section: Section, most: int | None) -> None:
+    """Each notice is a paragraph of its own, under no heading."""
+    style = bold(section.tone)
     for notice in islice(section, most):
-        title = notice.title.replace("\n", " ")
-        if fatal:
-            screen.line()
-            screen.line((title, style), (f"  {notice.place}" if notice.place else "", "dim"))
-        else:
-            screen.line(title, indent=2)
-        screen.details(notice.lines, 2 if fatal else 4)
+        place = f"  {notice.place}" if notice.place else ""
+        screen.line()
+        screen.line((notice.title.replace("\n", " "), style), (place, "dim"))
+        screen.details(notice.lines, indent=2)
         if notice.remedy:
             screen.line(notice.remedy, indent=2)
     if most and len(section.items) > most:
-        more = f"… and {len(section.items) - most:,} more"
-        if fatal:
-            screen.line()
-            screen.line((f"{more}, of {section.heading} in all. See them with --verbose.", style))
-        else:
-            screen.line((more, "dim"), indent=2)
-    if section.remedy:
-        screen.line((section.remedy, "bold"))
+        more = len(section.items) - most
+        screen.line()
+        screen.line((f"… and {more:,} more, of {section.heading} in all. See them with --verbose.", style))
 
 
-def _table(screen: Screen, table: figures.Table) -> None:
-    from rich.cells import cell_len
-
-    names = [printable(reasons.one_line(name, 60)) for name, _ in table.rows]
-    width = max(map(cell_len, [table.title, *names]))
-    counts = [f"{group.passed}/{group.total}" for _, group in table.rows]
-    heading = f"{table.unit} passed"
-    room = max(map(len, [heading, *counts]))
+def _brief_section(screen: Screen, section: Section, most: int | None) -> None:
     screen.line()
-    screen.line((f"{table.title:{width}}  {heading:>{room}}  score", "dim"))
-    for name, counted, (_, group) in zip(names, counts, table.rows, strict=True):
-        style = "green" if group.passed == group.total else "yellow" if group.passed else "red"
-        padding = " " * (width - cell_len(name))
-        screen.line(f"{name}{padding}  ", (f"{counted:>{room}}", style), f"  {figures.score(group.score):>5}".rstrip())
+    screen.line((f"{section.heading}:", bold(section.tone)))
+    for notice in islice(section, most):
+        screen.line(notice.title.replace("\n", " "), indent=2)
+        screen.details(notice.lines, indent=4)
+        if notice.remedy:
+            screen.line(notice.remedy, indent=2)
+    if most and len(section.items) > most:
+        screen.line((f"… and {len(section.items) - most:,} more", "dim"), indent=2)
+
+
+def _group_table(screen: Screen, table: figures.GroupTable) -> None:
+    names = [printable(reasons.one_line(name, 60)) for name, _ in table.rows]
+    shares = [f"{group.passed}/{group.total}" for _, group in table.rows]
+    heading = f"{table.unit} passed"
+    name_width = max(map(width_of, [table.title, *names]))
+    share_width = max(map(len, [heading, *shares]))
+    screen.line()
+    screen.line((f"{table.title:{name_width}}  {heading:>{share_width}}  score", "dim"))
+    for name, share, (_, group) in zip(names, shares, table.rows, strict=True):
+        screen.line(
+            f"{name}{padding(name, name_width)}  ",
+            (share.rjust(share_width), COLOURS[tone_of_share(group.passed, group.total)]),
+            f"  {figures.score(group.score):>5}".rstrip(),
+        )
     if table.left_out:
         screen.line((f"… and {table.left_out:,} more, none of them worse", "dim"))
+
+
+def _figures(screen: Screen, report: Report) -> None:
+    rows = figures.figures(report)
+    if not rows:
+        return
+    width = max(len(label) for label, _ in rows)
+    screen.line()
+    for label, text in rows:
+        screen.line((f"{label:{width}}  ", "dim"), text)

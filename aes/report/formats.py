@@ -1,0 +1,36 @@
+"""The formats in which a report can be written, each imported only when it is used."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from aes.errors import AesError
+from aes.report.report import Report
+from aes.runtime.files import write_text
+from aes.runtime.imports import own
+
+_RENDERERS = {
+    "json": "aes.report.json:render",
+    "junit": "aes.report.junit:render",
+    "markdown": "aes.report.markdown:render",
+    "html": "aes.report.html:render",
+}
+_EXTENSIONS = {".json": "json", ".xml": "junit", ".md": "markdown", ".html": "html"}
+
+
+def format_of(path: Path, among: Iterable[str] = _RENDERERS) -> str:
+    """The format that a file's extension names. Raises `AesError` if it names none of those given."""
+    known = {extension: name for extension, name in _EXTENSIONS.items() if name in among}
+    if path.suffix.lower() not in known:
+        raise AesError(f"{path}: a report's format comes from its extension. Use one of {', '.join(known)}.")
+    return known[path.suffix.lower()]
+
+
+def render(report: Report, format_: str) -> Iterable[str]:
+    """The report's text, in pieces, so that a large one is never in memory whole."""
+    pieces: Iterable[str] = own(_RENDERERS[format_])(report)
+    return pieces
+
+
+def save(report: Report, path: Path) -> None:
+    """Replace the file in one step. Raises `AesError` for an unknown extension, or if it cannot be written."""
+    write_text(path, render(report, format_of(path)))

@@ -1,0 +1,58 @@
+"""What every format is made from."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from aes.data.result import CaseResult, Key, Run, RunInfo
+from aes.data.verdict import Status
+from aes.diff.behaviour import Effort, Shift, effort, shifts
+from aes.diff.gate import Diff, Gate
+from aes.diff.summary import Summary, summarise
+
+
+@dataclass(frozen=True)
+class Report:
+    """A run and the gate's decision on it.
+
+    What is slow to fetch is given as a function, and is fetched only by a format that shows it.
+    """
+
+    run: Run
+    gate: Gate
+    before: Callable[[], Run | None] = lambda: None
+    """Fetches the results that `gate.diff` compares with, where their transcripts can still be had."""
+    trend: Callable[[], Sequence[tuple[RunInfo, Summary]]] = tuple
+    """Fetches recent finished runs, oldest first."""
+    is_diff: bool = False
+    """The report is for `aes diff`: the changes are the subject, and only regressions make it red."""
+    summarised: Summary | None = None
+    """The run's summary, where the caller has it already."""
+
+    @functools.cached_property
+    def summary(self) -> Summary:
+        return self.summarised or summarise(self.run)
+
+    @functools.cached_property
+    def diff(self) -> Diff:
+        """The gate's comparison. Where the run was compared with nothing, its lists are empty."""
+        return self.gate.diff or Diff("")
+
+    @functools.cached_property
+    def old(self) -> dict[Key, CaseResult]:
+        """The results before. They are slow to fetch, so a run in which nothing changed goes without."""
+        diff = self.diff
+        changes = (*diff.regressions, *diff.fixes, *diff.flaky, *diff.changed)
+        something_changed = any(change.new and change.new.status is not Status.STALE for change in changes)
+        if not self.is_diff and not something_changed:
+            return {}
+        return {case.key: case for case in self.before() or ()}
+
+    @functools.cached_property
+    def effort(self) -> Effort | None:
+        """Tokens, cost and latency, before and now. None without the old results."""
+        return effort(self.old, self.run) if self.old else None
+
+    def shifts(self, case: CaseResult) -> list[Shift]:
+        """What the agent does differently in this case. Empty without its old result."""
+        return shifts(self.old[case.key], case) if case.key in self.old else []
