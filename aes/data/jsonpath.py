@@ -1,4 +1,8 @@
-"""Paths into JSON: plain names, and the part of JSONPath (RFC 9535) that jsonpath-ng gets right."""
+"""Paths into JSON, for checks, `ignore` and HTTP agents alike.
+
+A path is a plain name, or in the part of JSONPath (RFC 9535) that jsonpath-ng gets right. Checks take no other.
+`ignore` and HTTP agents are `lenient`: they also take whatever else that library can parse, as it reads it.
+"""
 
 import contextlib
 import functools
@@ -29,9 +33,20 @@ _HINT = (
 )
 
 
+def validate(path: str, *, lenient: bool = False) -> str:
+    """The path itself. Raises `ValueError`, with a hint, for one that could give a wrong result."""
+    if lenient and _as_the_library_reads(path) is not None:
+        return path
+    if path.startswith("$"):
+        compiled(path)
+    elif any(mark in path for mark in ("[*]", ".*", "[?")):
+        raise ValueError(f"wildcards and filters need a JSONPath. Write $.{path}")
+    return path
+
+
 @functools.cache
 def compiled(path: str) -> Any:
-    """Raises `ValueError`, with a hint, for a path that could give a wrong result."""
+    """Raises `ValueError`, with a hint, for a path outside the part of JSONPath that is read right."""
     from jsonpath_ng.exceptions import JSONPathError
     from jsonpath_ng.ext import parse
 
@@ -48,14 +63,57 @@ def compiled(path: str) -> Any:
 
 
 def names_one_value(path: str) -> bool:
+    """Whether the path is free of wildcards, slices and filters."""
     return not path.startswith("$") or bool(_ONE_VALUE.fullmatch(path))
 
 
-def find(path: str, data: Any) -> list[Any]:
-    """Every value at a path."""
-    if path.startswith("$"):
-        return [match.value for match in compiled(path).find(data)]
-    return [] if (value := _named(path, data)) is MISSING else [value]
+def find(path: str, data: Any, *, lenient: bool = False) -> list[Any]:
+    """Every value at a path that `validate` has accepted."""
+    if not path.startswith("$"):
+        value = _named(path, data)
+        if value is not MISSING:
+            return [value]
+        if not lenient:
+            return []
+    return [match.value for match in _matches(path, data)]
+
+
+def places(path: str, data: Any) -> list[tuple[Any, str | int]]:
+    """For each value at a JSONPath, the mapping or list that holds it, and its key or index there."""
+    found: list[tuple[Any, str | int]] = []
+    for match in _matches(path, data):
+        holder = match.context.value if match.context else None
+        if isinstance(holder, dict | list):
+            keys = getattr(match.path, "fields" if isinstance(holder, dict) else "indices", ())
+            found += [(holder, key) for key in keys]
+    return found
+
+
+def _matches(path: str, data: Any) -> list[Any]:
+    if (trusted := _trusted(path)) is not None:
+        return list(trusted.find(data))
+    parsed = _as_the_library_reads(path)
+    try:
+        return [] if parsed is None else list(parsed.find(data))
+    except (LookupError, TypeError):  # The library's extensions index whatever they meet.
+        return []
+
+
+@functools.cache
+def _trusted(path: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return compiled(path)
+    return None
+
+
+@functools.cache
+def _as_the_library_reads(path: str) -> Any:
+    from jsonpath_ng.exceptions import JSONPathError
+    from jsonpath_ng.ext import parse
+
+    with contextlib.suppress(JSONPathError, re.error, ValueError, OverflowError, RecursionError):
+        return parse(path)
+    return None
 
 
 def _named(name: str, data: Any) -> Any:

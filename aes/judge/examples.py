@@ -18,9 +18,10 @@ _NAMES = {
     "output": ("output", "answer", "response"),
     "label": ("label", "passed"),
 }
-_LABELS = dict.fromkeys(("true", "yes", "pass", "passed", "1", "1.0"), True) | dict.fromkeys(
-    ("false", "no", "fail", "failed", "0", "0.0"), False
-)
+_LABELS = {
+    **dict.fromkeys(("true", "yes", "pass", "passed", "1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "fail", "failed", "0", "0.0"), False),
+}
 _MOST_PROBLEMS = 10
 
 
@@ -41,7 +42,9 @@ def from_labels(settings: Settings) -> list[Example]:
 
 
 def from_file(path: Path) -> list[Example]:
-    examples, problems = [], []
+    """One object on each line, with an input, an output and a label. Raises `InvalidInput`."""
+    examples = []
+    problems = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         try:
             if line.strip():

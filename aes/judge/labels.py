@@ -56,6 +56,7 @@ def labels_path(settings: Settings) -> Path:
 
 
 def read_labels(path: Path) -> Mapping[Subject, Label]:
+    """Empty where there is no file. Raises `AesError` for one that is damaged or newer than this aes."""
     if not path.exists():
         return {}
     state = path.stat()

@@ -23,7 +23,7 @@ from aes.settings import Settings, is_agent_file
 _MOST_KEPT = 20_000
 
 
-class Policy(Form):
+class PolicyForm(Form):
     """The keys of a policy that are not its check."""
 
     id: Word
@@ -32,11 +32,15 @@ class Policy(Form):
 
 
 class Planned(Struct):
+    """One check of a case, ready to be run."""
+
     check: Check
     judge: str
+    """Its key in `expect`, or the name of the user's judge."""
     place: Location
-    policy: Policy | None = None
+    policy: PolicyForm | None = None
     aside: bool = False
+    """Shown apart and never counted."""
     name: str = ""
     """What baselines call it."""
 
@@ -45,6 +49,8 @@ class Planned(Struct):
 
 
 class Plan(Struct):
+    """A case's checks, by when they are made. Only a plan without `mistakes` may be run."""
+
     final: list[Planned] = field(default_factory=list)
     by_turn: dict[int, list[Planned]] = field(default_factory=dict)
     every_turn: list[Planned] = field(default_factory=list)
@@ -58,38 +64,42 @@ class Plan(Struct):
         return itertools.chain(*self.by_turn.values(), self.every_turn, self.final)
 
 
+class _PlannedPolicies(Struct, frozen=True):
+    written: Any
+    """Held so that no other object can take its `id`."""
+    checks: list[Planned]
+    mistakes: list[Mistake]
+
+
 class Planner:
-    """With `judges` None, the names of users' judges and sentences are left for a later planner to check."""
+    """Makes plans. It never raises for what a user wrote, but lists the mistakes.
+
+    With `judges` None, the names of users' judges and sentences are left for a later planner to check.
+    """
 
     def __init__(self, settings: Settings, judges: Mapping[str, Any] | None) -> None:
         self._settings = settings
         self._asks_models = not settings.mode.startswith("dev")
         self._context = {"settings": settings, "judges": judges}
         self._kept: dict[int, tuple[Case, Plan]] = {}
-        self._policies: dict[int, tuple[Any, list[Planned], list[Mistake]]] = {}
+        self._policies: dict[int, _PlannedPolicies] = {}
 
     def keep(self, case: Case) -> Plan:
         """Plan a case that may soon be run. Only so many are kept, since a plan is larger than its case."""
         plan = self.plan(case)
         if len(self._kept) < _MOST_KEPT:
-            self._kept[id(case)] = case, plan
+            self._kept[id(case)] = (case, plan)
         return plan
 
     def plan(self, case: Case) -> Plan:
+        """The case's own checks, its policies and the project's."""
         if kept := self._kept.pop(id(case), None):
             return kept[1]
-        found: list[Mistake] = []
-        plan = Plan(self.checks(case.expect, ("expect",), found), mistakes=found)
-        for number, turn in enumerate(case.turns or (), 1):
-            plan.by_turn[number] = self.checks(turn.expect, ("turns", number - 1, "expect"), found)
-        if case.simulate:
-            goal, place = case.simulate.goal, ("simulate", "goal")
-            plan.every_turn += self.checks(goal.each_turn, (*place, "each_turn"), found, in_goal=True)
-            plan.final += self.checks(goal.expect, (*place, "expect"), found, in_goal=True)
-            if not is_agent_file(self._settings.simulator_model):
-                plan.models = (self._settings.simulator_model,)
+        plan = self._without_policies(case)
         own_checks = list(plan) if plan.by_turn or plan.every_turn else plan.final
-        policies = self._for_all if case.policies is None else self._for_all + self._case_policies(case.policies, found)
+        policies = self._project_policies
+        if case.policies is not None:
+            policies = policies + self._case_policies(case.policies, plan.mistakes)
         plan.every_turn += policies
         for planned in own_checks + policies:
             if self._asks_models and (models := planned.check.models(self._settings)):
@@ -97,17 +107,56 @@ class Planner:
             if planned.judge == "spans":
                 plan.reads_spans = True
             if planned.check.needs_workspace and case.workspace is None:
-                found.append((planned.place, f'"{planned.judge}" looks at a workspace. Add `workspace` to the case.'))
-        if not found and (problem := self._cannot_fail(case, plan, own_checks)):
-            found.append(((), f'case "{case.id}" {problem}'))
+                message = f'"{planned.judge}" looks at a workspace. Add `workspace` to the case.'
+                plan.mistakes.append((planned.place, message))
+        if not plan.mistakes and (problem := self._cannot_fail(case, plan, own_checks)):
+            plan.mistakes.append(((), f'case "{case.id}" {problem}'))
+        return plan
+
+    def policies(self, written: Any) -> tuple[list[Planned], list[Mistake]]:
+        """A policy or a list of them, planned once for all the cases that share it."""
+        if id(written) not in self._policies:
+            checks: list[Planned] = []
+            found: list[Mistake] = []
+            for index, entry in enumerate(as_list(written)):
+                checks += self._policy(entry, ("policies", index), found)
+            id_by_entry = {planned.place[:2]: planned.policy.id for planned in checks if planned.policy}
+            for name, times in Counter(id_by_entry.values()).most_common():
+                if times > 1:
+                    found.append((("policies",), f'two policies have the id "{name}". Rename one.'))
+            self._policies[id(written)] = _PlannedPolicies(written, checks, found)
+        known = self._policies[id(written)]
+        return known.checks, known.mistakes
+
+    def checks(self, written: Any, place: Location, found: list[Mistake], *, in_goal: bool = False) -> list[Planned]:
+        """The checks of one `expect`, which is a mapping or a list of them. Its mistakes are added to `found`."""
+        if not isinstance(written, (list, tuple)):
+            return [] if written is None else self._group(written, place, found, in_goal=in_goal)
+        checks = []
+        for index, group in enumerate(written):
+            checks += self._group(group, (*place, index), found, in_goal=in_goal)
+        return checks
+
+    def _without_policies(self, case: Case) -> Plan:
+        found: list[Mistake] = []
+        plan = Plan(self.checks(case.expect, ("expect",), found), mistakes=found)
+        for number, turn in enumerate(case.turns or (), 1):
+            plan.by_turn[number] = self.checks(turn.expect, ("turns", number - 1, "expect"), found)
+        if case.simulate:
+            goal = case.simulate.goal
+            plan.every_turn += self.checks(goal.each_turn, ("simulate", "goal", "each_turn"), found, in_goal=True)
+            plan.final += self.checks(goal.expect, ("simulate", "goal", "expect"), found, in_goal=True)
+            if not is_agent_file(self._settings.simulator_model):
+                plan.models = (self._settings.simulator_model,)
         return plan
 
     @functools.cached_property
-    def _for_all(self) -> list[Planned]:
+    def _project_policies(self) -> list[Planned]:
         return self.policies(self._settings.policies)[0]
 
     def _case_policies(self, written: Any, found: list[Mistake]) -> list[Planned]:
-        planned, ids = [], set()
+        planned = []
+        ids = set()
         for index, policy in enumerate(as_list(written)):
             checks, wrong = self.policies(policy)
             planned += checks
@@ -118,23 +167,6 @@ class Planner:
                 ids.add(name)
         return planned
 
-    def policies(self, written: Any) -> tuple[list[Planned], list[Mistake]]:
-        """A policy or a list of them, planned once for all the cases that share it."""
-        if id(written) not in self._policies:
-            planned: list[Planned] = []
-            found: list[Mistake] = []
-            for index, entry in enumerate(as_list(written)):
-                planned += self._policy(entry, ("policies", index), found)
-            twice = Counter({p.place[:2]: p.policy.id for p in planned if p.policy}.values()).most_common()
-            found += [(("policies",), f'two policies have the id "{i}". Rename one.') for i, n in twice if n > 1]
-            self._policies[id(written)] = written, planned, found
-        return self._policies[id(written)][1:]
-
-    def checks(self, written: Any, place: Location, found: list[Mistake], *, in_goal: bool = False) -> list[Planned]:
-        if not isinstance(written, (list, tuple)):
-            return [] if written is None else self._group(written, place, found, in_goal)
-        return [p for index, group in enumerate(written) for p in self._group(group, (*place, index), found, in_goal)]
-
     def _policy(self, entry: Any, place: Location, found: list[Mistake]) -> list[Planned]:
         if not isinstance(entry, dict):
             found.append((place, "a policy has an id, a severity and a check, each as a key with a value."))
@@ -143,16 +175,17 @@ class Planner:
             found.append(
                 ((*place, "required"), "a policy's `severity` says whether it fails a case. Remove `required`.")
             )
-        head = {key: value for key, value in entry.items() if key in Policy.model_fields}
-        checks = self._group({k: v for k, v in entry.items() if k not in head}, place, found, False)
+        head = {key: value for key, value in entry.items() if key in PolicyForm.model_fields}
+        group = {key: value for key, value in entry.items() if key not in head}
+        checks = self._group(group, place, found, in_goal=False)
         try:
-            policy = Policy.model_validate(head)
+            policy = PolicyForm.model_validate(head)
         except ValidationError as error:
-            found += mistakes(error, Policy, place)
+            found += mistakes(error, PolicyForm, place)
             return []
         return [replace(planned, policy=policy, name=f"policy {policy.id}") for planned in checks]
 
-    def _group(self, group: Any, place: Location, found: list[Mistake], in_goal: bool) -> list[Planned]:
+    def _group(self, group: Any, place: Location, found: list[Mistake], *, in_goal: bool) -> list[Planned]:
         """One mapping: checks, with options that apply to each of them that takes it."""
         if not isinstance(group, dict):
             found.append((place, f"expected checks such as `contains: {str(group)[:30]}`, found no key."))
@@ -179,6 +212,7 @@ class Planner:
         return planned
 
     def _cannot_fail(self, case: Case, plan: Plan, own_checks: list[Planned]) -> str:
+        """Why nothing that the agent does could fail the case. Empty where something could."""
         for planned in own_checks:
             if planned.check.required:
                 return ""
@@ -189,7 +223,8 @@ class Planner:
                 return ""
             return "can never fail. Make a check required, or give the case a `min_score` above 0."
         fatal = self._settings.fail_severity
-        if case.expect == [] and any(p.policy and p.policy.severity.reaches(fatal) for p in plan):
+        has_fatal_policy = any(planned.policy and planned.policy.severity.reaches(fatal) for planned in plan)
+        if case.expect == [] and has_fatal_policy:
             return ""
         return "has no checks. Add `expect`, such as `expect: {contains: [hello]}`."
 
@@ -207,6 +242,7 @@ def _named(keys: tuple[str, ...], judge_is_llm: bool) -> tuple[list[str], frozen
 
 @functools.cache
 def _kind(name: str) -> tuple[type[Check], frozenset[str]]:
+    """A check's class, and the keys that it takes."""
     kind: type[Check] = own(CHECKS[name])
     return kind, frozenset(field.alias or key for key, field in kind.model_fields.items())
 

@@ -27,6 +27,7 @@ class Origin(Struct, frozen=True):
     line: int | None = None
     document: Document | None = None
     number: int = 0
+    """Which of the file's YAML documents."""
     place: Location = ()
 
     @staticmethod
@@ -43,19 +44,22 @@ class Origin(Struct, frozen=True):
 
 
 class Draft(Struct):
+    """What every format's reader gives: the keys of one native case, as yet unchecked."""
+
     written: dict[str, Any]
-    spot: Origin
+    origin: Origin
     line: int | None = None
     origins: Mapping[Location, Origin] = field(default_factory=dict)
-    """The parts that were written elsewhere than at the same place under `spot`."""
+    """The parts that were written elsewhere than at the same place under `origin`."""
     note: str = ""
     """Added to each mistake, such as the example row that was filled in."""
 
     def find(self, place: Location) -> Origin:
+        """Where the part at this place in `written` was typed."""
         for length in range(len(place), 0, -1):
             if origin := self.origins.get(place[:length]):
                 return origin.at(*place[length:])
-        return self.spot.at(*place)
+        return self.origin.at(*place)
 
 
 class Overflow(Exception):
@@ -66,7 +70,10 @@ class Overflow(Exception):
 
 
 class Reading:
-    """What the files of one load share."""
+    """What the files of one load share: its mistakes, its limits, and the files that were drawn on.
+
+    A reader reports a mistake and goes on, so that one pass finds them all. Only `Overflow` stops it.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -75,13 +82,15 @@ class Reading:
         """Files and folders that a suite draws on, which are not suites themselves."""
         self._ids: dict[Key, tuple[str, int | None]] = {}
         self._documents: dict[Path, Document] = {}
-        self._cases = self._values = self._characters = 0
+        self._cases = 0
+        self._values = 0
+        self._characters = 0
 
-    def report(self, spot: Origin, message: str) -> None:
-        self.add([spot.problem(message)])
+    def report(self, origin: Origin, message: str) -> None:
+        self.add([origin.problem(message)])
 
-    def report_all(self, spot: Origin, found: Iterable[Mistake]) -> None:
-        self.add(spot.at(*place).problem(message) for place, message in found)
+    def report_all(self, origin: Origin, found: Iterable[Mistake]) -> None:
+        self.add(origin.at(*place).problem(message) for place, message in found)
 
     def add(self, problems: Iterable[Problem]) -> None:
         for problem in problems:
@@ -91,27 +100,31 @@ class Reading:
 
     def claim(self, key: Key, file: str, line: int | None) -> None:
         """Note where a case's id is used, which may be only once in its suite."""
-        here = file, line
-        if (first := self._ids.setdefault(key, here)) is not here:
+        here = (file, line)
+        first = self._ids.setdefault(key, here)
+        if first is not here:
             self.add([Problem(f'the id "{key[1]}" is already used at {first[0]}:{first[1]}. Rename one.', file, line)])
 
-    def check(self, form: type[F], written: Any, spot: Origin) -> F | None:
+            self.add([Problem(f'the id "{key[1]}" is already used at {first[0]}:{first[1]}. Rename one.', file, line)])
+
+    def check(self, form: type[F], written: Any, origin: Origin) -> F | None:
+        """The form, filled in. None once its mistakes are reported."""
         try:
             return form.model_validate(written)
         except ValidationError as error:
-            name = next((part for part in reversed(spot.place) if isinstance(part, str)), None)
+            name = next((part for part in reversed(origin.place) if isinstance(part, str)), None)
             at = (name,) if name else ()
-            self.report_all(spot, ((place[len(at) :], message) for place, message in mistakes(error, form, at)))
+            self.report_all(origin, ((place[len(at) :], message) for place, message in mistakes(error, form, at)))
             return None
 
-    def locate(self, name: str, spot: Origin) -> Path | None:
+    def locate(self, name: str, origin: Origin) -> Path | None:
         """A file that a suite names, relative to that suite or else to the project root."""
-        places = [base / name.replace("\\", "/") for base in (Path(spot.file).parent, self.settings.root)]
+        places = [base / name.replace("\\", "/") for base in (Path(origin.file).parent, self.settings.root)]
         for path in places:
             if "\0" not in name and len(name) < 256 and path.is_file():
                 self.used.add(path.resolve())
                 return path.resolve()
-        self.report(spot, f'there is no file "{name[:256]}" beside this one or in the project root. Check the path.')
+        self.report(origin, f'there is no file "{name[:256]}" beside this one or in the project root. Check the path.')
         return None
 
     def document(self, path: Path) -> Document:
@@ -121,31 +134,32 @@ class Reading:
         return self.peek(path)
 
     def peek(self, path: Path) -> Document:
+        """A file's content, without drawing on it or reporting its mistakes."""
         if path not in self._documents:
             self._documents[path] = Document(path)
         return self._documents[path]
 
-    def charge_copies(self, spot: Origin, value: Any, copies: int) -> None:
-        self.charge(spot, values=copies * size(value)[0])
+    def charge_copies(self, origin: Origin, value: Any, copies: int) -> None:
+        self.charge(origin, values=copies * size(value)[0])
 
-    def charge(self, spot: Origin, *, cases: int = 0, values: int = 0, characters: int = 0) -> None:
+    def charge(self, origin: Origin, *, cases: int = 0, values: int = 0, characters: int = 0) -> None:
         """Count what is about to be built, since a small file can ask for a great deal."""
         self._cases += cases
         self._values += values
         self._characters += characters
         if self._cases > MAX_CASES:
-            raise Overflow(spot.problem(f"more than the limit of {MAX_CASES:,} cases. Run a part of them at a time."))
+            raise Overflow(origin.problem(f"more than the limit of {MAX_CASES:,} cases. Run a part of them at a time."))
         if self._values > MAX_COPIED_VALUES or self._characters > MAX_COPIED_CHARACTERS:
             limits = f"{MAX_COPIED_VALUES:,} values or {MAX_COPIED_CHARACTERS:,} characters"
             message = f"defaults, examples and goals expand past the limit of {limits}. Run a part of them at a time."
-            raise Overflow(spot.problem(message))
+            raise Overflow(origin.problem(message))
 
 
-def items(written: Any, spot: Origin) -> list[tuple[Any, Origin]]:
-    """The items of a list, or a lone value as the only one, each with its spot."""
+def entries_of(written: Any, origin: Origin) -> list[tuple[Any, Origin]]:
+    """The items of a list, or a lone value as the only one, each with its origin."""
     if isinstance(written, list):
-        return [(item, spot.at(index)) for index, item in enumerate(written)]
-    return [] if written is None else [(written, spot)]
+        return [(item, origin.at(index)) for index, item in enumerate(written)]
+    return [] if written is None else [(written, origin)]
 
 
 def readable(name: str) -> str:

@@ -21,34 +21,36 @@ _CHECKS = ("expect", "each_turn", "policies")
 
 
 def expand(draft: Draft, reading: Reading) -> Iterable[Draft]:
+    """A draft for each row, or the draft itself where it has no `examples`."""
     return _expanded(draft, reading) if "examples" in draft.written else (draft,)
 
 
 def _expanded(draft: Draft, reading: Reading) -> Iterator[Draft]:
     template = {key: value for key, value in draft.written.items() if key != "examples"}
-    spot, used = draft.find(("examples",)), Counter(_names(template))
+    origin = draft.find(("examples",))
+    used = Counter(_names(template))
     if not used:
-        reading.report(spot, 'no `{{name}}` takes a value from "examples". Add one, such as `input: "{{question}}"`.')
+        reading.report(origin, 'no `{{name}}` takes a value from "examples". Add one, such as `input: "{{question}}"`.')
         return
-    rows = example_rows(draft.written["examples"], spot, used.keys(), reading)
+    rows = example_rows(draft.written["examples"], origin, used.keys(), reading)
     characters = sum(len(_text(row.get(name))) * times for row, _ in rows for name, times in used.items())
-    reading.charge(spot, cases=len(rows), values=len(rows) * size(template)[0], characters=characters)
+    reading.charge(origin, cases=len(rows), values=len(rows) * size(template)[0], characters=characters)
     asked = list(dict.fromkeys(_names([template.get(key) for key in _ASKED], _CHECKS))) or list(used)
-    own_id = isinstance(template.get("id"), str) and not _PLACEHOLDER.search(template["id"])
-    labels = Labels()
+    id_is_fixed = isinstance(template.get("id"), str) and not _PLACEHOLDER.search(template["id"])
+    row_names = RowNames()
     for row, at in rows:
         if missing := [name for name in used if name not in row]:
             hint = suggestion(missing[0], row.keys() - used.keys()) or "Add it."
             reading.report(at, f'this row has no "{missing[0]}". {hint}')
             continue
-        written = _fill(template, row, False)
-        if own_id:
-            written["id"] = f"{template['id']}[{labels.of(row, asked)}]"
+        written = _fill(template, row, in_check=False)
+        if id_is_fixed:
+            written["id"] = f"{template['id']}[{row_names.of(row, asked)}]"
         note = f" (with the row at {at.file}:{at.line})" if at.line else ""
         yield replace(draft, written=written, note=note)
 
 
-class Labels:
+class RowNames:
     """Names rows by their `id`, or else by what they ask, so that sorting or adding rows renames none."""
 
     def __init__(self) -> None:
@@ -58,11 +60,11 @@ class Labels:
         if own := _text(row.get("id")).strip():
             return own
         values = [unicodedata.normalize("NFC", _text(row[name])) for name in asked]
-        label = "-".join(re.findall(r"\w+", " ".join(values)[:200]))[:32].rstrip("-")
-        if not label or label.split("-") != values:
-            label = f"{label}-{digest(dumps(values), 8)}".lstrip("-")
-        self._seen[label] += 1
-        return label if self._seen[label] == 1 else f"{label}~{self._seen[label]}"
+        name = "-".join(re.findall(r"\w+", " ".join(values)[:200]))[:32].rstrip("-")
+        if not name or name.split("-") != values:
+            name = f"{name}-{digest(dumps(values), 8)}".lstrip("-")
+        self._seen[name] += 1
+        return name if self._seen[name] == 1 else f"{name}~{self._seen[name]}"
 
 
 def _names(value: Any, leaving: tuple[str, ...] = ()) -> Iterator[str]:
@@ -87,7 +89,8 @@ def _fill(value: Any, row: Mapping[str, Any], in_check: bool) -> Any:
         return value
     if whole := _PLACEHOLDER.fullmatch(value):
         cell = row[column(whole[1])]
-        if isinstance(cell, dict | list) or (in_check and (type(cell) is Bare or not isinstance(cell, str))):
+        is_text = isinstance(cell, str) and type(cell) is not Bare
+        if isinstance(cell, dict | list) or (in_check and not is_text):
             return cell
     return _filled(value, row)
 
@@ -97,4 +100,6 @@ def _filled(text: str, row: Mapping[str, Any]) -> str:
 
 
 def _text(cell: Any) -> str:
-    return "" if cell is None else str(cell) if isinstance(cell, str) else as_text(typed(cell))
+    if cell is None:
+        return ""
+    return str(cell) if isinstance(cell, str) else as_text(typed(cell))

@@ -6,7 +6,7 @@ from typing import Any
 from aes.data.case import Case
 from aes.data.fields import Location
 from aes.errors import suggestion
-from aes.suite.draft import Draft, Origin, Reading, items, line_of
+from aes.suite.draft import Draft, Origin, Reading, entries_of, line_of
 from aes.suite.examples import expand
 from aes.suite.pairs import CAST_KEYS, Cast
 
@@ -15,19 +15,22 @@ _ADDED = ("tags", "expect", "policies")
 _OPENINGS = ("input", "turns", "simulate")
 
 
-def read(suite: Any, spot: Origin, reading: Reading) -> Iterator[Draft]:
+def read(suite: Any, origin: Origin, reading: Reading) -> Iterator[Draft]:
+    """The drafts of a suite, or of a bare list of cases. It empties that list as it goes."""
     if isinstance(suite, list):
-        suite, at = {"cases": suite}, spot
+        suite = {"cases": suite}
+        at = origin
     else:
-        at = spot.at("cases")
+        at = origin.at("cases")
     for key in suite:
         if key not in SUITE_KEYS and not key.startswith("x-"):
             hint = "Put it under `defaults` or in a case." if key in Case.model_fields else suggestion(key, SUITE_KEYS)
-            reading.report(spot.at(key), f'unknown key "{key}". {hint}')
-    defaults, cast = _Defaults(suite, spot, reading), Cast(suite, spot, reading)
+            reading.report(origin.at(key), f'unknown key "{key}". {hint}')
+    defaults = _Defaults(suite, origin, reading)
+    cast = Cast(suite, origin, reading)
     entries = suite.get("cases")
     if "cases" not in suite and "personas" in suite:
-        yield from cast.resolve(defaults.apply({"simulate": "all"}, spot.at("personas")), named=False)
+        yield from cast.resolve(defaults.apply({"simulate": "all"}, origin.at("personas")), named=False)
         return
     if not isinstance(entries, list) or not entries:
         reading.report(at, '"cases" must be a list of one or more cases, each starting with `- id:`.')
@@ -49,35 +52,38 @@ def read(suite: Any, spot: Origin, reading: Reading) -> Iterator[Draft]:
 class _Defaults:
     """Tags, checks and policies add to the suite's. Anything else replaces the default."""
 
-    def __init__(self, suite: dict[str, Any], spot: Origin, reading: Reading) -> None:
-        self.spot = spot.at("defaults")
+    def __init__(self, suite: dict[str, Any], origin: Origin, reading: Reading) -> None:
+        self.origin = origin.at("defaults")
         written = suite.get("defaults") or {}
         if not isinstance(written, dict):
-            reading.report(self.spot, '"defaults" holds keys of a case, such as `timeout: 60`.')
+            reading.report(self.origin, '"defaults" holds keys of a case, such as `timeout: 60`.')
             written = {}
         self.values = {key: value for key, value in written.items() if key not in _ADDED}
-        self.origins: dict[Location, Origin] = {(key,): self.spot.at(key) for key in self.values}
+        self.origins: dict[Location, Origin] = {(key,): self.origin.at(key) for key in self.values}
         if "agent" in suite and "agent" not in written:
-            self.values["agent"], self.origins["agent",] = suite["agent"], spot.at("agent")
-        added = {key: items(written.get(key), self.spot.at(key)) for key in _ADDED}
-        added["policies"] += items(suite.get("policies"), spot.at("policies"))
+            self.values["agent"] = suite["agent"]
+            self.origins[("agent",)] = origin.at("agent")
+        added = {key: entries_of(written.get(key), self.origin.at(key)) for key in _ADDED}
+        added["policies"] += entries_of(suite.get("policies"), origin.at("policies"))
         self.added = {key: parts for key, parts in added.items() if parts or written.get(key) == []}
         for key, parts in self.added.items():
             self.values[key] = [part for part, _ in parts]
             self.origins |= {(key, index): origin for index, (_, origin) in enumerate(parts)}
 
     def charge(self, cases: int, reading: Reading) -> None:
-        reading.charge_copies(self.spot, [value for key, value in self.values.items() if key != "policies"], cases)
+        reading.charge_copies(self.origin, [value for key, value in self.values.items() if key != "policies"], cases)
 
-    def apply(self, entry: dict[str, Any], spot: Origin) -> Draft:
-        written, origins = self.values | entry, self.origins
+    def apply(self, entry: dict[str, Any], origin: Origin) -> Draft:
+        written = self.values | entry
+        origins = self.origins
         if not self.values.keys().isdisjoint(entry):
             origins = {place: origin for place, origin in origins.items() if place[0] not in entry}
             for key in self.added.keys() & entry.keys():
-                parts = items(entry[key], spot.at(key)) + self.added[key]
+                parts = entries_of(entry[key], origin.at(key)) + self.added[key]
                 written[key] = [part for part, _ in parts]
                 origins |= {(key, index): origin for index, (_, origin) in enumerate(parts)}
         for key in _OPENINGS:
-            if key in self.values and key not in entry and not entry.keys().isdisjoint(_OPENINGS):
+            is_default = key in self.values and key not in entry
+            if is_default and not entry.keys().isdisjoint(_OPENINGS):
                 del written[key]
-        return Draft(written, spot, line_of(entry), origins)
+        return Draft(written, origin, line_of(entry), origins)

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from aes.data.fields import Location
+from aes.data.fields import Location, as_list
 from aes.data.text import jsonable
 from aes.errors import AesError
 from aes.runtime.files import read_text, shown
 from aes.runtime.imports import load_module, user_traceback
 from aes.suite.draft import Draft, Origin, Reading
-from aes.suite.examples import Labels, expand
+from aes.suite.examples import RowNames, expand
 from aes.suite.formats.given import opening
 from aes.suite.rows import column, example_rows, plain
 
@@ -60,7 +61,7 @@ def examples(rows: Iterable[Mapping[str, Any]] | str | PathLike[str]) -> Callabl
     return attach
 
 
-class Steps(Struct):
+class CaseBuilder(Struct):
     """What a case's function says."""
 
     _given: dict[str, Any] = field(default_factory=dict)
@@ -87,13 +88,27 @@ class Steps(Struct):
 
     def _check(self, group: dict[str, Any]) -> Self:
         frame: Any = inspect.currentframe()
-        self._checks.append((group, frame.f_back.f_back.f_lineno))
+        users_line = frame.f_back.f_back.f_lineno
+        self._checks.append((group, users_line))
         return self
+
+    def _draft(self, keys: dict[str, Any], origin: Origin) -> Draft:
+        """What was said, with the keys that `@case` was given."""
+        written = opening(self._given, " ".join(self._when)) | jsonable(keys)
+        if self._checks:
+            options = {"required": False} if "min_score" in keys else {}
+            said = [options | group for group, _ in self._checks]
+            written["expect"] = said + as_list(written.get("expect") or None)
+        origins: dict[Location, Origin] = {
+            ("expect", number): Origin(origin.file, line) for number, (_, line) in enumerate(self._checks)
+        }
+        return Draft(written, origin, origin.line, origins)
 
 
 def read(path: Path, named: bool, reading: Reading) -> Iterator[Draft]:
     """Only a file that mentions the decorator is imported, so scripts and fixtures can lie among the cases."""
-    file, root = shown(path), reading.settings.root
+    file = shown(path)
+    root = reading.settings.root
     if not named and not _MENTIONS_CASE.search(read_text(path)):
         return
     try:
@@ -104,44 +119,42 @@ def read(path: Path, named: bool, reading: Reading) -> Iterator[Draft]:
     if named and not found:
         reading.report(Origin(file), "the file has no cases. Mark a function with @aes.case.")
     for function, keys in found:
-        spot = Origin(file, inspect.unwrap(function).__code__.co_firstlineno)
-        rows, columns = vars(function).get("_aes_examples"), list(inspect.signature(function).parameters)[1:]
-        if rows is None or not columns:
-            for draft in _call(function, {}, keys if rows is None else keys | {"examples": rows}, spot, reading):
-                yield from expand(draft, reading)
-            continue
-        labels, wanted = Labels(), [] if "row" in columns else [column(name) for name in columns]
-        for row, _ in example_rows(rows, spot, wanted, reading):
-            cells = plain(row, rows)
-            known = cells | {"row": cells}
-            arguments = {name: known[column(name)] for name in columns if column(name) in known}
-            for draft in _call(function, arguments, keys, spot, reading):
-                asked = {"id": row.get("id"), "input": draft.written.get("input")}
-                draft.written["id"] = f"{keys['id']}[{labels.of(asked, ['input'])}]"
-                yield draft
+        origin = Origin(file, inspect.unwrap(function).__code__.co_firstlineno)
+        yield from _drafts(function, keys, origin, reading)
+
+
+def _drafts(function: Callable[..., Any], keys: dict[str, Any], origin: Origin, reading: Reading) -> Iterator[Draft]:
+    """One function's cases. It is called for each row if it takes columns, and otherwise once."""
+    rows = vars(function).get("_aes_examples")
+    columns = list(inspect.signature(function).parameters)[1:]
+    if rows is None or not columns:
+        if draft := _call(function, {}, keys if rows is None else keys | {"examples": rows}, origin, reading):
+            yield from expand(draft, reading)
+        return
+    row_names = RowNames()
+    wanted = [] if "row" in columns else [column(name) for name in columns]
+    for row, _ in example_rows(rows, origin, wanted, reading):
+        cells = plain(row, rows)
+        known = cells | {"row": cells}
+        arguments = {name: known[column(name)] for name in columns if column(name) in known}
+        if draft := _call(function, arguments, keys, origin, reading):
+            asked = {"id": row.get("id"), "input": draft.written.get("input")}
+            yield replace(draft, written=draft.written | {"id": f"{keys['id']}[{row_names.of(asked, ['input'])}]"})
 
 
 def _call(
-    function: Callable[..., Any], arguments: dict[str, Any], keys: dict[str, Any], spot: Origin, reading: Reading
-) -> Iterator[Draft]:
-    steps = Steps()
+    function: Callable[..., Any], arguments: dict[str, Any], keys: dict[str, Any], origin: Origin, reading: Reading
+) -> Draft | None:
+    builder = CaseBuilder()
     try:
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
             raise TypeError("a case only describes its steps, so it is a plain function")
-        function(steps, **arguments)
+        function(builder, **arguments)
     except (Exception, SystemExit) as error:
-        line = _line(error, Path(spot.file).resolve()) or spot.line
-        reading.report(Origin(spot.file, line), f"the case raised:\n{user_traceback(error, reading.settings.root)}")
-        return
-    written = opening(steps._given, " ".join(steps._when)) | jsonable(keys)
-    if steps._checks:
-        scored = {"required": False} if "min_score" in keys else {}
-        own = written.get("expect") or []
-        written["expect"] = [*(scored | group for group, _ in steps._checks), *(own if type(own) is list else [own])]
-    origins: dict[Location, Origin] = {
-        ("expect", number): Origin(spot.file, line) for number, (_, line) in enumerate(steps._checks)
-    }
-    yield Draft(written, spot, spot.line, origins)
+        line = _line(error, Path(origin.file).resolve()) or origin.line
+        reading.report(Origin(origin.file, line), f"the case raised:\n{user_traceback(error, reading.settings.root)}")
+        return None
+    return builder._draft(keys, origin)
 
 
 def _line(error: BaseException, path: Path) -> int | None:

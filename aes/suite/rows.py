@@ -18,7 +18,7 @@ from aes.document import MAX_BYTES, MAX_DEPTH, MAX_VALUES, TOO_DEEP, size
 from aes.errors import InvalidInput, Problem, suggestion
 from aes.runtime.files import read_text, shown
 from aes.settings import Settings
-from aes.suite.draft import MAX_CASES, Origin, Overflow, Reading, items, line_of
+from aes.suite.draft import MAX_CASES, Origin, Overflow, Reading, entries_of, line_of
 
 Row = tuple[dict[str, Any], Origin]
 _TABLES = (".csv", ".tsv", ".txt")
@@ -32,11 +32,12 @@ def column(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
 
 
-def example_rows(written: Any, spot: Origin, wanted: Collection[str], reading: Reading) -> list[Row]:
+def example_rows(written: Any, origin: Origin, wanted: Collection[str], reading: Reading) -> list[Row]:
     """The rows, with their keys as `column` spells them. `wanted` tells a table's header from a title above it."""
-    known, rows = len(reading.problems), list[Row]()
+    problems_before = len(reading.problems)
+    rows: list[Row] = []
     try:
-        for row, at in _source(written, spot, wanted, reading):
+        for row, at in _source(written, origin, wanted, reading):
             if not isinstance(row, dict):
                 reading.report(at, "a row has keys with values, such as {question: Hello}.")
             elif len(cells := {column(str(key)): value for key, value in row.items()}) < len(row):
@@ -44,12 +45,12 @@ def example_rows(written: Any, spot: Origin, wanted: Collection[str], reading: R
             else:
                 rows.append((cells, replace(at, line=at.line or line_of(row))))
             if len(rows) > MAX_CASES:
-                reading.charge(spot, cases=len(rows))
+                reading.charge(origin, cases=len(rows))
     except InvalidInput as error:
         reading.add(error.problems)
         return []
-    if not rows and len(reading.problems) == known:
-        reading.report(spot, '"examples" has no rows, so the case would never run. Add one.')
+    if not rows and len(reading.problems) == problems_before:
+        reading.report(origin, '"examples" has no rows, so the case would never run. Add one.')
     return rows
 
 
@@ -71,10 +72,10 @@ def plain(row: dict[str, Any], source: Any) -> dict[str, Any]:
     return {name: str(cell) if is_table else typed(cell) for name, cell in row.items()}
 
 
-def _source(written: Any, spot: Origin, wanted: Collection[str], reading: Reading) -> Iterator[tuple[Any, Origin]]:
+def _source(written: Any, origin: Origin, wanted: Collection[str], reading: Reading) -> Iterator[tuple[Any, Origin]]:
     if not isinstance(written, str):
-        yield from items(written, spot)
-    elif path := reading.locate(written, spot):
+        yield from entries_of(written, origin)
+    elif path := reading.locate(written, origin):
         if path.suffix.lower() in _TABLES:
             yield from _table(path, wanted, reading)
         elif path.suffix.lower() in (".jsonl", ".ndjson"):
@@ -82,9 +83,9 @@ def _source(written: Any, spot: Origin, wanted: Collection[str], reading: Readin
         elif path.suffix.lower() in (".json", ".yaml", ".yml"):
             document = reading.document(path)
             for number, value in enumerate(document.values):
-                yield from items(value, Origin.top(document, number))
+                yield from entries_of(value, Origin.top(document, number))
         else:
-            reading.report(spot, f'cannot read rows from "{written}". Save them as CSV or JSONL.')
+            reading.report(origin, f'cannot read rows from "{written}". Save them as CSV or JSONL.')
 
 
 def _text(path: Path) -> str:
@@ -100,19 +101,19 @@ def _json_lines(path: Path, reading: Reading) -> Iterator[tuple[Any, Origin]]:
     for number, line in enumerate(_text(path).split("\n"), 1):
         if not line.strip():
             continue
-        spot = Origin(file, number)
+        origin = Origin(file, number)
         try:
             row = json.loads(line, parse_int=_cell, parse_float=_cell, parse_constant=str, object_pairs_hook=_once)
             values, _, depth = size(row)
             if depth > MAX_DEPTH:
                 raise RecursionError
         except ValueError as error:
-            reading.report(spot, f"not valid JSON: {getattr(error, 'msg', error)}. Write one object on each line.")
+            reading.report(origin, f"not valid JSON: {getattr(error, 'msg', error)}. Write one object on each line.")
         except RecursionError:
-            reading.report(spot, TOO_DEEP)
+            reading.report(origin, TOO_DEEP)
         else:
-            reading.charge(spot, values=values)
-            yield row, spot
+            reading.charge(origin, values=values)
+            yield row, origin
 
 
 def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -126,7 +127,8 @@ def _cell(text: str) -> str:
 
 
 def _table(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Row]:
-    text, file = _text(path), shown(path)
+    text = _text(path)
+    file = shown(path)
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_LINE))
     separator, above, names = _header(text, wanted, file)
     kept = {name: index for index, name in enumerate(names) if name and (name in wanted or name == "id" or not wanted)}
@@ -137,17 +139,19 @@ def _table(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Ro
     line = 1
     try:
         for cells in reader:
-            spot, line = Origin(file, line), reader.line_num + 1
+            origin = Origin(file, line)
+            line = reader.line_num + 1
             if reader.line_num <= above or not any(map(str.strip, cells)):
                 continue
-            if len(cells) <= max(kept.values()) or len(cells) > len(names) > width or any(cells[width:]):
+            too_few = len(cells) <= max(kept.values())
+            too_many = len(cells) > len(names) > width or any(cells[width:])
+            repeats_header = all(column(cell[:200]) == name for cell, name in zip(cells, names, strict=False))
+            if too_few or too_many:
                 hint = f"Fill in every cell, and put a cell that holds {json.dumps(separator)} in double quotes."
-                reading.report(spot, f"this row has {count(len(cells), 'cell')}, and the header has {width}. {hint}")
-            elif any(
-                column(cell[:200]) != name for cell, name in zip(cells, names, strict=False)
-            ):  # Not the header again.
-                reading.charge(spot, values=len(kept))
-                yield {name: _cell(cells[index].strip()) for name, index in kept.items()}, spot
+                reading.report(origin, f"this row has {count(len(cells), 'cell')}, and the header has {width}. {hint}")
+            elif not repeats_header:
+                reading.charge(origin, values=len(kept))
+                yield {name: _cell(cells[index].strip()) for name, index in kept.items()}, origin
     except csv.Error as error:
         message = f"not valid CSV: {error}. Close the quotes, and double any quote inside a cell."
         raise InvalidInput([Problem(message, file, line)]) from None
@@ -161,7 +165,7 @@ def _header(text: str, wanted: Collection[str], file: str) -> tuple[str, int, li
         for cells in itertools.islice(filter(any, reader), _HEADER_WITHIN):
             names = [column(cell[:200]) for cell in cells[:10_000]]
             held = len(set(wanted).intersection(names)) if wanted else min(2, len(set(names) - {""}))
-            rank = held, -reader.line_num, len(names)
+            rank = (held, -reader.line_num, len(names))
             found.append((rank, separator, reader.line_num, names))
     if not found:
         raise InvalidInput([Problem("the file is empty. Add a header row, and rows below it.", file)])

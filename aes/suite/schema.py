@@ -6,11 +6,11 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from aes.data import fields
 from aes.data.case import Case
-from aes.judge.plan import Policy
+from aes.judge.plan import PolicyForm
 from aes.judge.registry import CHECKS
 from aes.runtime.imports import own
 from aes.suite.formats.criteria import Criterion
-from aes.suite.pairs import LABELS
+from aes.suite.pairs import UNSIMULATED_KEYS
 
 Schema = dict[str, Any]
 _TEXT: Schema = {"type": "string"}
@@ -22,7 +22,8 @@ class _AsWritten(GenerateJsonSchema):
     """Describes what a user may type, which is more than the value that a form ends up with."""
 
     def function_before_schema(self, schema: Any) -> Schema:
-        inner, function = self.generate_inner(schema["schema"]), schema["function"]["function"]
+        inner = self.generate_inner(schema["schema"])
+        function = schema["function"]["function"]
         if function is fields.scalar_text:
             return {"type": ["string", "number", "boolean"]}
         if function is fields.listed:
@@ -51,8 +52,9 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def case_schema() -> Schema:
+    """The schema of a native case file. It may accept what `load` refuses, but never the reverse."""
     kinds = [own(reference) for name, reference in CHECKS.items() if name != "grade"]
-    forms = [(form, "validation") for form in (Case, Policy, Criterion, *kinds)]
+    forms = [(form, "validation") for form in (Case, PolicyForm, Criterion, *kinds)]
     refs, whole = models_json_schema(forms, schema_generator=_AsWritten)  # type: ignore[arg-type]
     defined = whole["$defs"]
 
@@ -66,8 +68,10 @@ def case_schema() -> Schema:
             if schema not in options.setdefault(key, []):
                 options[key].append(schema)
     checks = {key: each[0] if len(each) == 1 else {"anyOf": each} for key, each in options.items()}
-    expect, policies = _some(_ref("Checks")), _some(_ref("Policy"))
-    persona, goal = ({"anyOf": [_TEXT, _ref(name)]} for name in ("Persona", "Goal"))
+    expect = _some(_ref("Checks"))
+    policies = _some(_ref("Policy"))
+    persona = {"anyOf": [_TEXT, _ref("Persona")]}
+    goal = {"anyOf": [_TEXT, _ref("Goal")]}
     case = {key: schema for key, schema in keys(Case).items() if not Case.model_fields[key].exclude} | {
         "expect": expect,
         "policies": policies,
@@ -76,11 +80,14 @@ def case_schema() -> Schema:
     }
     defined.pop("Simulation")
     defined["ScriptedTurn"]["properties"]["expect"] = expect
-    defined["Persona"]["properties"] |= {key: {} for key in LABELS["persona"]}
-    defined["Goal"]["properties"] |= {key: {} for key in LABELS["goal"]} | {"expect": expect, "each_turn": expect}
+    defined["Persona"]["properties"] |= {key: {} for key in UNSIMULATED_KEYS["persona"]}
+    defined["Goal"]["properties"] |= {key: {} for key in UNSIMULATED_KEYS["goal"]} | {
+        "expect": expect,
+        "each_turn": expect,
+    }
     defined |= {
         "Checks": _mapping(checks),
-        "Policy": _mapping(keys(Policy) | checks, "id"),
+        "Policy": _mapping(keys(PolicyForm) | checks, "id"),
         "Defaults": _mapping(case),
         "Case": _ref("Defaults") | {"required": ["id"]},
     }

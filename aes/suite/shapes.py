@@ -20,34 +20,38 @@ _PERSONAS = "formats.given:read_personas"
 _NO_CASES = "shapes:no_cases"
 _UNKNOWN = "shapes:unknown"
 _CAST = frozenset(("personas", "goals", "criteria"))
+_NATIVE_CASE_KEYS = frozenset(("input", "turns", "simulate", "expect"))
 
 
 def translator(shape: str) -> Callable[..., Iterable[Draft]]:
+    """A shape is the name of the function that reads it, whose module is imported only when it is needed."""
     read: Callable[..., Iterable[Draft]] = own(f"aes.suite.{shape}")
     return read
 
 
 def shape_of(value: Any, path: Path) -> str:
+    """The shape of one YAML or JSON document, by its keys."""
     if isinstance(value, list):
         keys = _first_keys(value)
         if "conversation" in keys:
             return "formats.conversations:read"
-        return _NATIVE if keys & {"input", "turns", "simulate", "expect"} else _UNKNOWN
+        return _NATIVE if keys & _NATIVE_CASE_KEYS else _UNKNOWN
     if not isinstance(value, dict):
         return _UNKNOWN
     keys = {key for key in value if not key.startswith("x-")} - {"$schema"}
     if "cases" in keys:
         first = _first_keys(value["cases"])
-        sentences = "background" in keys or first & {"given", "when", "stages", "then", "grades"}
-        return "formats.given:read" if sentences and not first & {"input", "turns", "simulate", "expect"} else _NATIVE
+        has_sentences = "background" in keys or first & {"given", "when", "stages", "then", "grades"}
+        return "formats.given:read" if has_sentences and not first & _NATIVE_CASE_KEYS else _NATIVE
     if "task" in keys:
         return TASK
     if "personas" in keys:
         names_files = any(isinstance(entry, str) for entry in listed(value["personas"]))
         return _PERSONAS if keys - {"description"} <= _CAST and not names_files else _NATIVE
-    if keys and (keys - {"description"} <= _CAST or {"protocol", "connection"} <= keys):
-        return _NO_CASES
-    return _NO_CASES if path.name in SCORING_FILES and keys & SCORING_KEYS else _UNKNOWN
+    is_cast = keys and keys - {"description"} <= _CAST
+    is_agent = {"protocol", "connection"} <= keys
+    is_scoring = path.name in SCORING_FILES and keys & SCORING_KEYS
+    return _NO_CASES if is_cast or is_agent or is_scoring else _UNKNOWN
 
 
 def is_suite(document: Document) -> bool:
@@ -59,22 +63,24 @@ def is_suite(document: Document) -> bool:
     )
 
 
-def has_personas(held: Any) -> bool:
-    return isinstance(held, Document) and any(shape_of(value, held.path) == _PERSONAS for value in held.values)
+def has_personas(content: Any) -> bool:
+    if not isinstance(content, Document):
+        return False
+    return any(shape_of(value, content.path) == _PERSONAS for value in content.values)
 
 
-def no_cases(value: Any, spot: Origin, reading: Reading) -> Iterable[Draft]:
+def no_cases(value: Any, origin: Origin, reading: Reading) -> Iterable[Draft]:
     """Goals, criteria, agents and scoring settings."""
     return ()
 
 
-def unknown(value: Any, spot: Origin, reading: Reading) -> Iterable[Draft]:
+def unknown(value: Any, origin: Origin, reading: Reading) -> Iterable[Draft]:
     for key in value if isinstance(value, dict) else ():
         if (hint := suggestion(key, ["cases", "task", *_CAST])).startswith("Did") and key not in _CAST:
-            reading.report(spot.at(key), f'unknown key "{key}". {hint}')
+            reading.report(origin.at(key), f'unknown key "{key}". {hint}')
             return ()
     reading.report(
-        spot,
+        origin,
         "this is not a suite, and no suite uses it. Start it with `cases:` and a list of cases, "
         "or start its name or its folder's with _ to leave it out.",
     )

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 from msgspec import Struct
 from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, model_validator
 
-from aes.data.fields import Many, Message, mistakes, typed
+from aes.data.fields import Many, Message, as_list, mistakes, typed
 from aes.data.text import as_text, quote
 from aes.data.verdict import Verdict
 from aes.errors import AesError, suggestion
@@ -36,7 +36,10 @@ def _range(args: list[Any]) -> dict[str, Any]:
 
 def _seconds(args: list[Any]) -> float:
     if found := re.fullmatch(r"(\d*\.?\d+) ?(?:(ms|milliseconds?)|(min|minutes?)|s|secs?|seconds?)?\.?", _words(args)):
-        return float(found[1]) * (0.001 if found[2] else 60 if found[3] else 1)
+        number, in_milliseconds, in_minutes = found.groups()
+        if in_milliseconds:
+            return float(number) * 0.001
+        return float(number) * 60 if in_minutes else float(number)
     raise ValueError("give the seconds, such as 30")
 
 
@@ -96,7 +99,9 @@ def metric_of(written: Any) -> str:
 def _match(text: str) -> tuple[str, str]:
     """The longest known prefix that ends with a word, and the rest."""
     for prefix in sorted({*_BUILT_IN, *_registered}, key=len, reverse=True):
-        pattern = r"\s+".join(map(re.escape, prefix.split())) + r"(?!\w)" * prefix[-1].isalnum()
+        pattern = r"\s+".join(map(re.escape, prefix.split()))
+        if prefix[-1].isalnum():
+            pattern += r"(?!\w)"
         if found := re.match(rf"(?i)\s*{pattern}\s*:?", text):
             rest = text[found.end() :].strip()
             quoted = re.fullmatch(r"\"([^\"]*)\"\.?|'([^']*)'\.?|“([^”]*)”\.?", rest)
@@ -110,7 +115,8 @@ class Then(Check):
 
     @model_validator(mode="after")
     def _choose_judges(self, info: ValidationInfo) -> Self:
-        self._parts, wrong = [], list[Any]()
+        self._parts = []
+        wrong: list[Any] = []
         for index, entry in enumerate(self.then):
             for text, value in entry.items() if isinstance(entry, dict) and entry else [(entry, None)]:
                 try:
@@ -131,7 +137,7 @@ class Then(Check):
             raise ValueError("expected a sentence, such as `response should contain: hello`")
         options = {name: getattr(self, name) for name in Check.model_fields}
         prefix, rest = _match(text)
-        values = value if isinstance(value, list) else [] if value is None else [value]
+        values = as_list(value)
         args = [rest, *values] if rest else values
         if not prefix and context.get("in_goal"):
             question: Check = own("aes.judge.model.questions:Questions")(questions=[_words(args)], **options)
@@ -143,9 +149,11 @@ class Then(Check):
         if prefix in _registered or not prefix:
             return Registered(sentence=prefix, args=args, **options)
         built_in = _BUILT_IN[prefix]
-        if not args or (rest and values and built_in.check.startswith("checks.text")):
+        said_twice = rest and values and built_in.check.startswith("checks.text")
+        if not args or said_twice:
             raise ValueError(f"write what is expected after the sentence, as in `{prefix}: …`")
-        if built_in.check == "checks.text:NotContains" and rest and text.rstrip().endswith(rest):
+        is_unquoted = rest and text.rstrip().endswith(rest)
+        if built_in.check == "checks.text:NotContains" and is_unquoted:
             if _QUOTATION.search(rest):  # Taken word for word, it would never be found.
                 raise ValueError(f"write just the text that must not appear, as in `{prefix}: [one, another]`")
             args = [re.sub(r"(?<=\w)\.$", "", rest)]  # The sentence's own full stop.
@@ -157,6 +165,8 @@ class Then(Check):
 
 
 class Registered(Check):
+    """A sentence that the user's own function judges."""
+
     sentence: str
     args: list[Message]
 

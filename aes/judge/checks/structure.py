@@ -22,11 +22,7 @@ _READ_BY_OTHERS = ("minContains", "maxContains")
 
 
 def _usable(path: str) -> str:
-    if path.startswith("$"):
-        jsonpath.compiled(path)
-    elif any(mark in path for mark in ("[*]", ".*", "[?")):
-        raise ValueError(f"wildcards and filters need a JSONPath. Write $.{path}")
-    return path
+    return jsonpath.validate(path)
 
 
 Paths = Annotated[dict[Annotated[Word, AfterValidator(_usable)], Wanted], Field(min_length=1)]

@@ -34,10 +34,12 @@ class Pairwise(Asking):
             for a, b in ((evidence.output, self.pairwise), (self.pairwise, evidence.output))
         )
         said = f"With the agent's answer as A: {first.reason}"
-        expected = f"expected the agent's answer to win{' or tie' * self.allow_tie}, found"
+        expected = f"expected the agent's answer to {'win or tie' if self.allow_tie else 'win'}, found"
         if (first.winner, second.winner) == ("a", "b"):
             return Verdict(True, 1.0, f"the agent's answer won in both orders. {said}")
         if (first.winner, second.winner) == ("b", "a"):
             return Verdict(False, 0.0, f"{expected} that it lost in both orders. {said}")
         tie = "a tie" if first.winner == second.winner == "tie" else "a tie, as the two orders disagree"
-        return Verdict(self.allow_tie, 0.5, f"{tie if self.allow_tie else f'{expected} {tie}'}. {said}")
+        if self.allow_tie:
+            return Verdict(True, 0.5, f"{tie}. {said}")
+        return Verdict(False, 0.5, f"{expected} {tie}. {said}")

@@ -69,7 +69,8 @@ def lead_up(turns: Sequence[Turn], *, steps: bool, context: Any = None) -> list[
             parts += [("reasoning", thought) for thought in turn.reasoning]
             for call in turn.tool_calls:
                 parts.append(("tool_call", {"name": call.name, "arguments": call.arguments}))
-                parts += [("tool_result", call.result)] * call.answered
+                if call.answered:
+                    parts.append(("tool_result", call.result))
         parts.append(("agent", turn.output))
     return parts[:-1]
 

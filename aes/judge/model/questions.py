@@ -50,7 +50,8 @@ class Question(Asking):
         return Verdict(False if reply.answer == "no" else None, reason=reason)
 
     def warnings(self) -> Iterator[str]:
-        words, asked = _QUOTED.sub("X", self.question), f"the question {quote(self.question)}"
+        words = _QUOTED.sub("X", self.question)
+        asked = f"the question {quote(self.question)}"
         if _COMPOUND.search(_PAIR.sub("", words)):
             yield f"{asked} looks compound, so a no would not say which part failed. Split it."
         if _OPEN.match(words):
@@ -104,7 +105,8 @@ class Questions(Asking):
         answers = [outcome.passed for outcome in outcomes if isinstance(outcome, Verdict)]
         if not answers:
             return Undecided(Status.UNKNOWN, said)
-        yes, needed = answers.count(True), self.threshold * len(answers) - 1e-9
+        yes = answers.count(True)
+        needed = self.threshold * len(answers) - 1e-9
         if yes >= needed:
             return Verdict(True, yes / len(answers), f"yes to {yes} of {len(answers)}. {said}")
         passed = None if yes + answers.count(None) >= needed else False

@@ -19,11 +19,13 @@ def _said(text: str) -> str:
 
 def _described(value: Any) -> Any:
     """`accuracy: no invented facts` is a mapping to YAML, and one dimension to its author."""
-    return [
-        item
-        for entry in listed(value)
-        for item in ([f"{k}: {v}" if v else k for k, v in entry.items()] if isinstance(entry, dict) else [entry])
-    ]
+    dimensions = []
+    for entry in listed(value):
+        if isinstance(entry, dict):
+            dimensions += [f"{name}: {meaning}" if meaning else name for name, meaning in entry.items()]
+        else:
+            dimensions.append(entry)
+    return dimensions
 
 
 Prose = Annotated[Word, AfterValidator(_said)]
@@ -40,7 +42,8 @@ class Rubric(Asking):
     threshold: Threshold = 0.7
 
     async def evaluate(self, evidence: Evidence) -> Verdict:
-        system, parts = wording(evidence).rubric, [("answer", evidence.output), ("rubric", self.rubric)]
+        system = wording(evidence).rubric
+        parts = [("answer", evidence.output), ("rubric", self.rubric)]
         if not self.dimensions:
             marked = await self.ask(evidence, system, Score, *parts)
             return scored(marked.score, self.threshold, marked.reason)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from aes.data.fields import Form, Json, Location, Many, Message, Text, Word, typed
-from aes.suite.draft import Draft, Origin, Reading, items, line_of
+from aes.suite.draft import Draft, Origin, Reading, entries_of, line_of
 
 
 class _Message(Form):
@@ -29,8 +29,8 @@ class _Conversation(Form):
     expected_behavior: Many[Word] = Field(min_length=1)
 
 
-def read(entries: list[Any], spot: Origin, reading: Reading) -> Iterator[Draft]:
-    for entry, at in items(entries, spot):
+def read(entries: list[Any], origin: Origin, reading: Reading) -> Iterator[Draft]:
+    for entry, at in entries_of(entries, origin):
         if not (script := reading.check(_Conversation, entry, at)):
             continue
         for index, message in enumerate(script.conversation):

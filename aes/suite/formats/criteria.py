@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from aes.data.fields import Form, Json, Location, Many, Text, Word
-from aes.suite.draft import Origin, Reading, items
+from aes.suite.draft import Origin, Reading, entries_of
 
 _MAX_TURNS = 20
 
@@ -34,25 +34,26 @@ Criteria = list[tuple[Criterion, Origin]]
 
 
 def read(entries: Iterable[tuple[dict[str, Any], Origin]], reading: Reading) -> Criteria:
-    return [(criterion, spot) for entry, spot in entries if (criterion := reading.check(Criterion, entry, spot))]
+    return [(criterion, origin) for entry, origin in entries if (criterion := reading.check(Criterion, entry, origin))]
 
 
 def apply(
-    criteria: Criteria, goal: dict[str, Any], spot: Origin, case: dict[str, Any], reading: Reading
+    criteria: Criteria, goal: dict[str, Any], origin: Origin, case: dict[str, Any], reading: Reading
 ) -> dict[Location, Origin]:
     """Add a goal's sentences to a case, with that format's rule: the goal is met, and the mean score is enough."""
-    tags = [tag for tag, _ in items(goal.get("tags"), spot)]
+    tags = [tag for tag, _ in entries_of(goal.get("tags"), origin)]
     blocks = [(c.evals, at.at("evals")) for c, at in criteria if any(tag in tags for tag in c.tags)]
-    if goal.get("evals") and (own := reading.check(Evals, goal["evals"], spot.at("evals"))):
-        blocks.insert(0, (own, spot.at("evals")))
+    if goal.get("evals") and (own := reading.check(Evals, goal["evals"], origin.at("evals"))):
+        blocks.insert(0, (own, origin.at("evals")))
     origins: dict[Location, Origin] = {}
     if not blocks:
         return origins
-    from aes.suite.formats.scoring import scoring_for
+    from aes.suite.formats.scoring import scoring_for  # It imports checks that a native suite may never need.
 
-    native, scoring = case["simulate"]["goal"], scoring_for(spot, reading)
+    native = case["simulate"]["goal"]
+    scoring = scoring_for(origin, reading)
     for key, name in (("each_turn", "query"), ("expect", "conversation")):
-        groups = items(native.get(key), spot.at(key)) + [
+        groups = entries_of(native.get(key), origin.at(key)) + [
             (scoring.group(sentence), at.at(name, step, "then", index))
             for evals, at in blocks
             for step, written in enumerate(getattr(evals, name))

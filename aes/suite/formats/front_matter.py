@@ -28,16 +28,18 @@ def read(path: Path, named: bool, reading: Reading) -> Iterator[Draft]:
         return
     document = Document(path, text[: end.start()])
     reading.add(document.problems)
-    head, spot = document.values[0], Origin.top(document).at("evals")
+    head = document.values[0]
+    origin = Origin.top(document).at("evals")
     if not isinstance(head, dict) or "evals" not in head:
         key = next((key for key in head if key.lower().startswith("eval")), "")
         reading.report(Origin.top(document).at(key), f'unknown key "{key}". {suggestion(key, ["evals"])}')
         return
     if not (body := text[end.end() :].strip()):
-        reading.report(spot, "the body is the input, and it is empty. Write it below the front matter.")
+        reading.report(origin, "the body is the input, and it is empty. Write it below the front matter.")
         return
     evals = head["evals"]
-    origins: dict[Location, Origin] = {("expect",): spot}
+    origins: dict[Location, Origin] = {("expect",): origin}
     if not isinstance(evals, dict):
-        evals, origins["expect", "questions"] = {"questions": evals}, spot
-    yield Draft({"id": readable(path.stem), "input": body, "expect": evals}, spot, spot.problem("").line, origins)
+        evals = {"questions": evals}
+        origins["expect", "questions"] = origin
+    yield Draft({"id": readable(path.stem), "input": body, "expect": evals}, origin, origin.problem("").line, origins)

@@ -10,11 +10,13 @@ from pydantic import Field
 from aes.data.fields import Form, Fraction, Location, Many, Text, Word
 from aes.errors import InvalidInput
 from aes.suite import native, shapes
-from aes.suite.draft import Draft, Origin, Reading, items, line_of
+from aes.suite.draft import Draft, Origin, Reading, entries_of, line_of
 from aes.suite.examples import expand
 from aes.suite.formats.scoring import Scoring, scoring_for
 
 _QUERY_KEYS = ("query", "a query")
+_SKIPPED_GRADES = {"optimistic": (1.0, "passed"), "strict": (0.0, "failed"), "exclude": (None, "skipped")}
+"""The score and the status of a skipped grade, by `skip_mode`."""
 
 
 class _Grade(Form):
@@ -36,7 +38,7 @@ class _Stage(Form):
     error: Text | None = None
 
 
-class _Case(_Stage):
+class _Scenario(_Stage):
     id: Word | None = None
     name: Word | None = None
     category: Text | None = None
@@ -56,14 +58,14 @@ class _File(Form):
     cases: list[Any] = Field(min_length=1)
 
 
-def read(value: dict[str, Any], spot: Origin, reading: Reading) -> Iterator[Draft]:
-    scoring = scoring_for(spot, reading)
-    file = reading.check(_File, {k: v for k, v in value.items() if k != "$schema" and not k.startswith("x-")}, spot)
+def read(value: dict[str, Any], origin: Origin, reading: Reading) -> Iterator[Draft]:
+    scoring = scoring_for(origin, reading)
+    file = reading.check(_File, {k: v for k, v in value.items() if k != "$schema" and not k.startswith("x-")}, origin)
     background = file.background if file else _Background()
-    entries = items(value["cases"], spot.at("cases"))
-    reading.charge_copies(spot, background.given, len(entries))
+    entries = entries_of(value["cases"], origin.at("cases"))
+    reading.charge_copies(origin, background.given, len(entries))
     for entry, at in entries:
-        if not (case := reading.check(_Case, entry, at)):
+        if not (case := reading.check(_Scenario, entry, at)):
             continue
         stages = [(case, at), *((stage, at.at("stages", n)) for n, stage in enumerate(case.stages))]
         groups = [group for stage, place in stages for group in _groups(stage, place, scoring)]
@@ -93,22 +95,25 @@ def opening(given: dict[str, Any], when: str) -> dict[str, Any]:
     return {"input": given[key], "context": {name: value for name, value in given.items() if name != key} or None}
 
 
-def _groups(stage: _Stage, spot: Origin, scoring: Scoring) -> Iterator[tuple[dict[str, Any], Origin]]:
+def _groups(stage: _Stage, origin: Origin, scoring: Scoring) -> Iterator[tuple[dict[str, Any], Origin]]:
     for index, sentence in enumerate(stage.then):
-        yield scoring.group(sentence), spot.at("then", index)
+        yield scoring.group(sentence), origin.at("then", index)
     for index, grade in enumerate(stage.grades):
-        score = {"optimistic": 1.0, "strict": 0.0}.get(scoring.skip_mode) if grade.skipped else grade.score
-        status = "skipped" if score is None else "passed" if (score if grade.skipped else grade.passed) else "failed"
+        if grade.skipped:
+            score, status = _SKIPPED_GRADES[scoring.skip_mode]
+        else:
+            score = grade.score
+            status = "passed" if grade.passed else "failed"
         fixed = {"criterion": grade.criterion, "score": score, "status": status}
-        yield {"grade": fixed, **scoring.options(grade.metric)}, spot.at("grades", index)
+        yield {"grade": fixed, **scoring.options(grade.metric)}, origin.at("grades", index)
     if stage.error:
-        yield {"grade": {"criterion": stage.error, "status": "error"}, "weight": 0}, spot.at("error")
+        yield {"grade": {"criterion": stage.error, "status": "error"}, "weight": 0}, origin.at("error")
 
 
-def read_personas(value: dict[str, Any], spot: Origin, reading: Reading) -> Iterator[Draft]:
+def read_personas(value: dict[str, Any], origin: Origin, reading: Reading) -> Iterator[Draft]:
     """Personas that no suite names run the goals that they list, from their own file or the files beside it."""
     suite = dict(value)
-    for path in sorted(Path(spot.file).resolve().parent.iterdir()):
+    for path in sorted(Path(origin.file).resolve().parent.iterdir()):
         if path.suffix.lower() not in shapes.DATA_SUFFIXES or path.name.startswith((".", "_")):
             continue
         try:
@@ -119,5 +124,5 @@ def read_personas(value: dict[str, Any], spot: Origin, reading: Reading) -> Iter
         for key in ("goals", "criteria"):
             holds = (isinstance(v, dict) and key in v and not v.keys() & {"id", "cases", "personas"} for v in values)
             if key not in value and any(holds):
-                suite[key] = [*(entry for entry, _ in items(suite.get(key), spot)), path.name]
-    return native.read(suite, spot, reading)
+                suite[key] = [*(entry for entry, _ in entries_of(suite.get(key), origin)), path.name]
+    return native.read(suite, origin, reading)

@@ -23,9 +23,10 @@ class Scoring(Form):
         return {"then": [sentence], **self.options(metric_of(sentence))}
 
 
-def scoring_for(spot: Origin, reading: Reading) -> Scoring:
+def scoring_for(origin: Origin, reading: Reading) -> Scoring:
     """From the nearest configuration file of that format, in the file's folder or above it within the project."""
-    folder, root = Path(spot.file).resolve().parent, reading.settings.root
+    folder = Path(origin.file).resolve().parent
+    root = reading.settings.root
     above = [parent for parent in folder.parents if parent.is_relative_to(root)] or [folder.parent]
     for base in (folder, *above):
         for name in SCORING_FILES:
@@ -38,14 +39,15 @@ def scoring_for(spot: Origin, reading: Reading) -> Scoring:
     return Scoring()
 
 
-def _read(value: dict[str, Any], spot: Origin, reading: Reading) -> Scoring:
+def _read(value: dict[str, Any], origin: Origin, reading: Reading) -> Scoring:
     if isinstance(value.get("eval"), dict):
-        value, spot = value["eval"], spot.at("eval")
+        value = value["eval"]
+        origin = origin.at("eval")
     written = {key: value[key] for key in Scoring.model_fields if key in value}
     if isinstance(thresholds := value.get("thresholds"), dict) and "case_pass" in thresholds:
         written["case_pass_threshold"] = thresholds["case_pass"]
-    scoring = reading.check(Scoring, written, spot) or Scoring()
+    scoring = reading.check(Scoring, written, origin) or Scoring()
     if scoring.skip_mode != "exclude" and reading.settings.mode.startswith("dev"):
         message = f"aes gives no score to a check that --mode {reading.settings.mode} skips. Remove `skip_mode`."
-        reading.report(spot.at("skip_mode"), message)
+        reading.report(origin.at("skip_mode"), message)
     return scoring

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from aes.data.fields import Form, Location, Many, Positive, Text, Word
 from aes.errors import suggestion
-from aes.suite.draft import Draft, Origin, Reading, items, line_of
+from aes.suite.draft import Draft, Origin, Reading, entries_of, line_of
 
 Group = dict[str, Any]
 
@@ -27,7 +27,7 @@ class _StringMatch(_Params):
         return [{"equals" if self.mode == "exact" else self.mode: self.pattern, "case_sensitive": self.case_sensitive}]
 
 
-class _ToolCalls(_Params):
+class _ToolCallParams(_Params):
     required: Many[Any] = Field(default_factory=list)
     forbidden: Many[Any] = Field(default_factory=list)
     order_matters: bool = False
@@ -75,7 +75,7 @@ class _Assertion(_Params):
         return [{"questions": questions, "require_all": False}]
 
 
-class _Rubric(_Params):
+class _RubricParams(_Params):
     rubric: Word
     dimensions: Any = None
     pass_threshold: float | None = None
@@ -84,7 +84,7 @@ class _Rubric(_Params):
         return [{"rubric": self.rubric, "dimensions": self.dimensions, "threshold": self.pass_threshold}]
 
 
-class _Reference(_Params):
+class _ReferenceParams(_Params):
     reference: Word
     similarity_threshold: float | None = None
 
@@ -92,7 +92,7 @@ class _Reference(_Params):
         return [{"reference": self.reference, "threshold": self.similarity_threshold}]
 
 
-class _Pairwise(_Params):
+class _PairwiseParams(_Params):
     reference_transcript: Word
     criteria: Any = None
 
@@ -100,7 +100,7 @@ class _Pairwise(_Params):
         return [{"pairwise": self.reference_transcript, "criteria": self.criteria}]
 
 
-class _Human(_Params):
+class _HumanParams(_Params):
     mode: Text = ""
     rubric: Word | None = None
     dimensions: Any = None
@@ -111,15 +111,15 @@ class _Human(_Params):
 
 _TYPES: dict[str, type[_Params]] = {
     "string_match": _StringMatch,
-    "tool_calls": _ToolCalls,
+    "tool_calls": _ToolCallParams,
     "state_check": _StateCheck,
     "deterministic_tests": _Tests,
     "static_analysis": _StaticAnalysis,
     "llm_assertion": _Assertion,
-    "llm_rubric": _Rubric,
-    "llm_reference": _Reference,
-    "llm_pairwise": _Pairwise,
-    "human": _Human,
+    "llm_rubric": _RubricParams,
+    "llm_reference": _ReferenceParams,
+    "llm_pairwise": _PairwiseParams,
+    "human": _HumanParams,
 }
 _EMPTY_IF_BLANK = BeforeValidator(lambda value: {} if value is None else value)
 
@@ -152,11 +152,12 @@ def read(value: dict[str, Any], top: Origin, reading: Reading) -> Iterator[Draft
     for key in value:
         if key not in ("task", "$schema") and not key.startswith("x-"):
             reading.report(top.at(key), f'unknown key "{key}". Indent it under `task`, or remove it.')
-    spot, known = top.at("task"), len(reading.problems)
-    task = reading.check(_Task, value["task"], spot)
-    graders = items(value["task"].get("graders"), spot.at("graders")) if isinstance(value["task"], dict) else []
+    origin = top.at("task")
+    problems_before = len(reading.problems)
+    task = reading.check(_Task, value["task"], origin)
+    graders = entries_of(value["task"].get("graders"), origin.at("graders")) if isinstance(value["task"], dict) else []
     groups = [(group, at.at("params")) for entry, at in graders for group in _groups(entry, at, reading)]
-    if not task or len(reading.problems) > known:
+    if not task or len(reading.problems) > problems_before:
         return
     written = {
         "id": task.id,
@@ -171,18 +172,18 @@ def read(value: dict[str, Any], top: Origin, reading: Reading) -> Iterator[Draft
         "expect": [group for group, _ in groups],
     }
     origins: dict[Location, Origin] = {("expect", index): at for index, (_, at) in enumerate(groups)}
-    origins |= {("workspace",): spot.at("environment"), ("text_input",): spot.at("input", "prompt")}
-    origins |= {(key,): spot.at("metadata", key) for key in ("category", "tags")}
-    yield Draft(written, spot, line_of(value["task"]), origins)
+    origins |= {("workspace",): origin.at("environment"), ("text_input",): origin.at("input", "prompt")}
+    origins |= {(key,): origin.at("metadata", key) for key in ("category", "tags")}
+    yield Draft(written, origin, line_of(value["task"]), origins)
 
 
-def _groups(entry: Any, spot: Origin, reading: Reading) -> list[Group]:
-    if not (grader := reading.check(_Grader, entry, spot)):
+def _groups(entry: Any, origin: Origin, reading: Reading) -> list[Group]:
+    if not (grader := reading.check(_Grader, entry, origin)):
         return []
     if grader.type not in _TYPES:
-        reading.report(spot.at("type"), f'unknown grader type "{grader.type}". {suggestion(grader.type, _TYPES)}')
+        reading.report(origin.at("type"), f'unknown grader type "{grader.type}". {suggestion(grader.type, _TYPES)}')
         return []
-    params = reading.check(_TYPES[grader.type], grader.params, spot.at("params"))
+    params = reading.check(_TYPES[grader.type], grader.params, origin.at("params"))
     checks = params.checks() if params else []
     return [
         {key: value for key, value in check.items() if value is not None}
