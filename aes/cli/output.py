@@ -1,9 +1,10 @@
-"""The options that choose reports, and sending a report to them."""
+"""The options that choose reports, and sending a report or a write-up to them."""
 
 import contextlib
+import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,25 +14,45 @@ from aes.errors import AesError
 
 if TYPE_CHECKING:
     from aes.report import Report
+    from aes.report.writeup import Writeup
     from aes.store.comparison import Comparison
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _check_outputs(context: click.Context, parameter: click.Parameter, paths: Sequence[Path]) -> Sequence[Path]:
-    for path in paths:
-        from aes.report import format_of
-
-        format_of(path)
-    return [path.absolute() for path in paths]
-
-
 def output_options(command: F) -> F:
+    """Gives the command `verbose`, `format_` and `outputs`, for `emit`."""
+    return _with_options(
+        command,
+        formats=["json", "junit", "markdown", "html"],
+        files=".json, .xml (JUnit), .md or .html",
+        verbose_help="Show every case, with its answer.",
+    )
+
+
+def writeup_options(command: F) -> F:
+    """Gives the command `verbose`, `format_` and `outputs`, for `emit_writeup`."""
+    return _with_options(
+        command,
+        formats=["json", "markdown", "html"],
+        files=".json, .md or .html",
+        verbose_help="Show long lists and tables whole.",
+    )
+
+
+def _with_options(command: F, formats: Sequence[str], files: str, verbose_help: str) -> F:
+    def checked(context: click.Context, parameter: click.Parameter, paths: Sequence[Path]) -> Sequence[Path]:
+        for path in paths:
+            from aes.report import format_of
+
+            format_of(path, among=formats)
+        return [path.absolute() for path in paths]
+
     for option in (
-        click.option("-v", "--verbose", is_flag=True, help="Show every case, with its answer."),
+        click.option("-v", "--verbose", is_flag=True, help=verbose_help),
         click.option(
             *("--format", "format_"),
-            type=click.Choice(["terminal", "json", "junit", "markdown", "html"], case_sensitive=False),
+            type=click.Choice(["terminal", *formats], case_sensitive=False),
             default="terminal",
             help="What to print on standard output.",
         ),
@@ -39,8 +60,8 @@ def output_options(command: F) -> F:
             *("-o", "--output", "outputs"),
             multiple=True,
             type=click.Path(dir_okay=False, path_type=Path),
-            callback=_check_outputs,
-            help="Also write a .json, .xml (JUnit), .md or .html report. May repeat.",
+            callback=checked,
+            help=f"Also write a {files} report. May repeat.",
         ),
     ):
         command = option(command)
@@ -66,39 +87,80 @@ def report_of(found: "Comparison", *, is_diff: bool = False) -> "Report":
 
 def emit(report: "Report", format_: str, outputs: Sequence[Path], verbose: bool) -> int:
     """Print and write the report. Returns the exit code, which a report that was not written makes 1."""
-    from aes.data.text import printable
-    from aes.report import save
+    from aes.report import render
 
-    code = report.gate.exit_code
+    def show() -> None:
+        from aes.report import terminal
+
+        terminal.show(report, verbose=verbose)
+
+    def announce(say: Callable[[str], None]) -> None:
+        from aes.report import actions
+
+        actions.announce(report, say)
+
+    delivered = _deliver(show, functools.partial(render, report), announce, format_, outputs)
+    return report.gate.exit_code if delivered else 1
+
+
+def emit_writeup(
+    writeup: "Writeup", data: Mapping[str, Any], exit_code: int, format_: str, outputs: Sequence[Path], verbose: bool
+) -> int:
+    """Print and write a command's findings. `data` is their JSON, with its `schema`, and may hold structs.
+
+    Returns `exit_code`, or 1 if something was not written.
+    """
+    from aes.report import actions
+    from aes.report.formats import render_writeup
+    from aes.report.writeup import markdown, terminal
+
+    delivered = _deliver(
+        functools.partial(terminal.show, writeup, verbose=verbose),
+        functools.partial(render_writeup, writeup, data),
+        functools.partial(actions.add_to_summary, functools.partial(markdown.render, writeup)),
+        format_,
+        outputs,
+    )
+    return exit_code if delivered else 1
+
+
+def _deliver(
+    show: Callable[[], None],
+    render: Callable[[str], Iterable[str]],
+    announce: Callable[[Callable[[str], None]], None],
+    format_: str,
+    outputs: Sequence[Path],
+) -> bool:
+    """To standard output, to GitHub Actions and to each file. One that fails stops no other, and gives False."""
+    from aes.data.text import printable
+    from aes.report import format_of
+    from aes.runtime.files import write_text
+
+    delivered = True
     try:
-        _print(report, format_, verbose)
+        if format_ == "terminal":
+            show()
+        else:
+            _print(render(format_))
     except BrokenPipeError:
         pass  # A reader that has gone, as `head` does, changes neither the exit code nor the files.
     except OSError as error:
         click.echo(f"cannot write to standard output: {error.strerror}. Send it somewhere else.", err=True)
-        code = 1
+        delivered = False
     if os.environ.get("GITHUB_ACTIONS") == "true" or os.environ.get("GITHUB_STEP_SUMMARY"):
-        from aes.report.actions import announce
-
         with contextlib.suppress(OSError):
-            announce(report, lambda line: click.echo(line, err=format_ != "terminal"))
+            announce(lambda line: click.echo(line, err=format_ != "terminal"))
     for path in outputs:
         try:
-            save(report, path)
+            write_text(path, render(format_of(path)))
         except AesError as error:
             click.echo(printable(str(error)), err=True)
-            code = 1
-    return code
+            delivered = False
+    return delivered
 
 
-def _print(report: "Report", format_: str, verbose: bool) -> None:
-    if format_ == "terminal":
-        from aes.report.terminal import show
-
-        show(report, verbose=verbose)
-    else:
-        from aes.report import render
-
-        sys.stdout.flush()
-        sys.stdout.buffer.writelines(piece.encode("utf-8", "backslashreplace") for piece in render(report, format_))
-        sys.stdout.flush()
+def _print(pieces: Iterable[str]) -> None:
+    """As UTF-8, whatever the locale."""
+    sys.stdout.flush()
+    sys.stdout.buffer.writelines(piece.encode("utf-8", "backslashreplace") for piece in pieces)
+    sys.stdout.flush()

@@ -126,9 +126,14 @@ def count(number: int, noun: str) -> str:
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
+def spell_controls(text: str) -> str:
+    """Text with each control character written as its escape, such as `\\x1b`."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
 def printable(text: str) -> str:
     """Text that stays text in a terminal, a CI log or XML: controls are spelled out, and commands defused."""
-    text = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+    text = spell_controls(text)
     # GitHub Actions obeys a line that starts with `::`, and `##[` anywhere.
     text = re.sub(r"(?m)^([^\S\n]*:):", r"\1\\:", text)
     return text.replace("##[", "##\\[")

@@ -9,6 +9,8 @@ What the renderers say is worded once, for all of them:
 - `steps.py`: what happened in one trial.
 
 Those words are plain text. Each renderer escapes them for its own format.
+
+A command that reports no run, such as `aes compare`, says what it found as a `writeup`.
 """
 
 from aes.report.formats import format_of, render, save

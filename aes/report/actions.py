@@ -1,7 +1,7 @@
 """Under GitHub Actions: the step's summary, and annotations on the lines of the cases."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, zip_longest
 from pathlib import Path
 
@@ -23,18 +23,21 @@ def announce(report: Report, say: Callable[[str], None]) -> None:
     if os.environ.get("GITHUB_ACTIONS") == "true":
         for line in islice(_annotations(report), _MOST_ANNOTATIONS):
             say(line)
-    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
-        _add_to_summary(report, path, say)
+    add_to_summary(lambda most_bytes: markdown.render(report, most_bytes), say)
 
 
-def _add_to_summary(report: Report, path: str, say: Callable[[str], None]) -> None:
+def add_to_summary(render: Callable[[int], Iterable[str]], say: Callable[[str], None]) -> None:
+    """`render` gives Markdown of at most so many bytes. Where there is no summary, nothing is done."""
+    path = os.environ.get("GITHUB_STEP_SUMMARY")
+    if not path:
+        return
     try:
         with open(path, "ab") as file:
             room = _SUMMARY_BYTES - file.tell()
             if room < _LEAST_BYTES:
                 say(_workflow_command("warning", "The step's summary is full, so this report is not in it."))
             else:
-                file.write(b"\n" + "".join(markdown.render(report, room)).encode())
+                file.write(b"\n" + "".join(render(room)).encode())
     except OSError as error:
         say(_workflow_command("warning", f"Cannot write the step's summary to {path}: {error.strerror}."))
 

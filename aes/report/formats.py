@@ -1,12 +1,16 @@
 """The formats in which a report can be written, each imported only when it is used."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from aes.errors import AesError
 from aes.report.report import Report
 from aes.runtime.files import write_text
 from aes.runtime.imports import own
+
+if TYPE_CHECKING:
+    from aes.report.writeup import Writeup
 
 _RENDERERS = {
     "json": "aes.report.json:render",
@@ -14,6 +18,7 @@ _RENDERERS = {
     "markdown": "aes.report.markdown:render",
     "html": "aes.report.html:render",
 }
+_WRITEUP_RENDERERS = {"markdown": "aes.report.writeup.markdown:render", "html": "aes.report.writeup.html:render"}
 _EXTENSIONS = {".json": "json", ".xml": "junit", ".md": "markdown", ".html": "html"}
 
 
@@ -28,6 +33,16 @@ def format_of(path: Path, among: Iterable[str] = _RENDERERS) -> str:
 def render(report: Report, format_: str) -> Iterable[str]:
     """The report's text, in pieces, so that a large one is never in memory whole."""
     pieces: Iterable[str] = own(_RENDERERS[format_])(report)
+    return pieces
+
+
+def render_writeup(writeup: "Writeup", data: Mapping[str, Any], format_: str) -> Iterable[str]:
+    """The write-up's text, in pieces. Its JSON is `data`."""
+    if format_ == "json":
+        from aes.report.json import inert_json
+
+        return [inert_json(data), "\n"]
+    pieces: Iterable[str] = own(_WRITEUP_RENDERERS[format_])(writeup)
     return pieces
 
 

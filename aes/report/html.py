@@ -25,7 +25,7 @@ _MOST_ROWS = 30
 
 
 def render(report: Report) -> Iterator[str]:
-    page = files("aes.report") / "page"
+    page = files("aes.report") / "assets"
     template, style, script = ((page / f"report.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
     environment = Environment(
         autoescape=True,

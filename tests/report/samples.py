@@ -7,6 +7,7 @@ from aes.data.verdict import Finding, Status
 from aes.diff.baseline import from_run
 from aes.diff.gate import decide
 from aes.report import Report
+from aes.report.writeup import Bullets, Cell, Code, Grid, GridRow, Heading, Paragraph, Table, Tone, Writeup
 
 ECHO = """
 def run(message):
@@ -35,6 +36,27 @@ ACTIVE = (
     "</script><script>window.planted = 1</script><!-- <img src=x onerror='window.planted = 1'> ]]> &amp;\n"
     "```\n# planted\n````\n"
     "| a \\| b | ![image](planted.png) [link](planted.html) **strong** @someone #12 `tick {{ 7*7 }}"
+)
+
+COMPARISON = Writeup(
+    "aes compare",
+    "mini is worse than current.",
+    Tone.BAD,
+    [
+        Table(["variant", "pass rate", "verdict"], [["current", "90%", ""], ["mini", "8%", Cell("worse", Tone.BAD)]]),
+        Heading("1 critical failure", Tone.BAD),
+        Bullets(["suite/refund: `refund` was called"]),
+        Paragraph("See it with:"),
+        Code("aes show suite/refund", "sh"),
+        Heading("The cases that differ most"),
+        Grid(
+            ["current", "mini"],
+            [
+                GridRow("suite/refund", [Cell("3/3", Tone.GOOD), Cell("0/3", Tone.BAD, "It paid twice.")]),
+                GridRow("suite/greet", [Cell("3/3", Tone.GOOD), None]),
+            ],
+        ),
+    ],
 )
 
 
