@@ -20,6 +20,9 @@ jobs:
     if: ${{ github.event_name == 'schedule' || github.ref_name == github.event.repository.default_branch }}
     runs-on: ubuntu-latest
     timeout-minutes: 180
+    defaults:
+      run:
+        working-directory: "."
     outputs:
       outcome: ${{ steps.record.outcome }}
       changed: ${{ steps.changes.outputs.changed }}
@@ -30,7 +33,7 @@ jobs:
       - name: Restore the history
         uses: actions/cache/restore@v6
         with:
-          path: .aes
+          path: ".aes"
           key: aes-history-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: aes-history-
       - name: Look for a key
@@ -68,10 +71,10 @@ jobs:
         if: ${{ !cancelled() && steps.record.outcome != 'skipped' }}
         run: |
           aes history --prune 60
-          mkdir -p "$RECORDINGS" && git add -- "$RECORDINGS"
+          mkdir -p "$GITHUB_WORKSPACE/$RECORDINGS" && git add -- "$GITHUB_WORKSPACE/$RECORDINGS"
           if git diff --cached --quiet; then exit 0; fi
           git diff --cached --binary > "$RUNNER_TEMP/aes/recordings.patch"
-          # A pull request that a workflow opens starts no checks, so its body carries their result.
+          # The checks of a pull request that a workflow opens wait for approval, so its body carries their result.
           unset GITHUB_ACTIONS GITHUB_STEP_SUMMARY
           aes run --replay --output "$RUNNER_TEMP/aes/replay.md" || [ $? = 1 ]
           aes diff git:HEAD latest --output "$RUNNER_TEMP/aes/diff.md" || [ $? = 1 ]
@@ -80,7 +83,7 @@ jobs:
         if: ${{ !cancelled() && steps.record.outcome != 'skipped' }}
         uses: actions/cache/save@v6
         with:
-          path: .aes
+          path: ".aes"
           key: aes-history-${{ github.run_id }}-${{ github.run_attempt }}
       - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() && steps.record.outcome != 'skipped' }}
@@ -129,7 +132,7 @@ jobs:
           fi
           # Only a person changes the baseline.
           git apply --index --exclude "$RECORDINGS/baseline.json" --include "$RECORDINGS/*" "$files/recordings.patch"
-          git -c user.name='github-actions[bot]' -c user.email="$BOT" commit --message 'Refresh the recordings'
+          git -c user.name='github-actions[bot]' -c user.email="$BOT" commit --message 'Refresh the recordings of aes'
           git push --force origin "HEAD:refs/heads/$BRANCH"
           {
             printf 'New recordings from the [nightly run](%s), which ended in **%s**.\n\n' "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/actions/runs/$GITHUB_RUN_ID" "$OUTCOME"
@@ -140,5 +143,5 @@ jobs:
           if [ -n "$number" ]; then
             gh pr edit "$number" --body-file "$files/body.md"
           else
-            gh pr create --head "$BRANCH" --base "$GITHUB_REF_NAME" --title 'Refresh the recordings' --body-file "$files/body.md"
+            gh pr create --head "$BRANCH" --base "$GITHUB_REF_NAME" --title 'Refresh the recordings of aes' --body-file "$files/body.md"
           fi

@@ -19,8 +19,12 @@ env:
 
 jobs:
   replay:
+    name: replay
     runs-on: ubuntu-latest
     timeout-minutes: 30
+    defaults:
+      run:
+        working-directory: "."
     steps:
       - uses: actions/checkout@v7
         with:
@@ -37,7 +41,7 @@ jobs:
       - name: Compare the baseline and the recordings with the base branch's
         if: ${{ !cancelled() && github.event_name == 'pull_request' }}
         run: |
-          if git diff --quiet HEAD^1 HEAD -- "$RECORDINGS"; then exit 0; fi
+          if git diff --quiet HEAD^1 HEAD -- "$GITHUB_WORKSPACE/$RECORDINGS"; then exit 0; fi
           echo '# What this pull request changes in the baseline and the recordings' >> "$GITHUB_STEP_SUMMARY"
           # An accepted fall is for the reviewer to weigh, so it neither fails the job nor draws annotations.
           env -u GITHUB_ACTIONS aes diff git:HEAD^1 git:HEAD --output "$RUNNER_TEMP/aes/baseline.md" || [ $? = 1 ]
@@ -69,7 +73,7 @@ jobs:
           NUMBER: ${{ github.event.pull_request.number }}
         run: |
           {
-            printf '<!-- aes -->\n[Log, summary and HTML report](%s)\n\n' "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/actions/runs/$GITHUB_RUN_ID"
+            printf '<!-- aes -->\n[Log, summary and HTML report of aes](%s)\n\n' "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/actions/runs/$GITHUB_RUN_ID"
             cat report.md || echo '## ❌ aes could not run'
             if [ -f baseline.md ]; then printf '\n# Changes to the baseline and the recordings\n\n' && cat baseline.md; fi
           } > comment.md

@@ -1,46 +1,50 @@
 """The two GitHub Actions workflows, fitted to a project."""
 
 import json
+import posixpath
 import re
-import shlex
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 
 _TEMPLATES = Path(__file__).parent / "templates" / "github"
-_DISTRIBUTION = "agent-eval-suite"
-_PROJECT = (
-    "if [ -f requirements.txt ]; then pip install -r requirements.txt; "
-    "elif [ -f pyproject.toml ]; then pip install .; fi"
-)
-_MISSING = (
-    "command -v aes || { echo '::error::aes is not installed. "
-    f'Add "{_DISTRIBUTION} @ git+URL" to the requirements.\'; exit 1; }}'
-)
 
 
-def workflows(recordings: str = "recordings", install: Sequence[str] = (), python: str = "") -> dict[str, str]:
-    """The text of each file, by its path in the repository. `install` holds shell lines."""
+def repository_of(project: Path) -> Path:
+    """The root of the git repository that holds a project. One that is in none is taken to become a root."""
+    return next((folder for folder in (project, *project.parents) if (folder / ".git").exists()), project)
+
+
+def workflows(
+    install: Sequence[str], *, folder: str = ".", recordings: str = "recordings", python: str = ""
+) -> dict[str, str]:
+    """The text of each file, by its path in the repository.
+
+    `install` holds shell lines. `folder` is the project's, from the repository's root, and `recordings` starts there.
+    Whatever two projects of one repository could share by mistake carries the folder's name: the files, the check,
+    the comment, the cache and the branch.
+    """
+    slug = re.sub(r"\W+", "-", folder).strip("-")
+    name = f"{slug}-aes" if slug else "aes"
     values = {
-        "RECORDINGS": json.dumps(Path(recordings).as_posix(), ensure_ascii=False),
-        "INSTALL": "\n          ".join(install or (_PROJECT, _install_aes())),
+        "NAME": name,
+        "CHECK": f"replay ({slug})" if slug else "replay",
+        "FOLDER": _quoted_path(folder),
+        "RECORDINGS": _quoted_path(folder, Path(recordings).as_posix()),
+        "HISTORY": _quoted_path(folder, ".aes"),
+        "INSTALL": "\n          ".join(install),
         "PYTHON": python or "{}.{}".format(*sys.version_info),
     }
+
+    def filled(template: str) -> str:
+        text = (_TEMPLATES / template).read_text(encoding="utf-8")
+        return re.sub("__([A-Z]+)__", lambda blank: values[blank[1]], text)
+
     return {
-        f".github/workflows/{path.name}": re.sub("__([A-Z]+)__", lambda m: values[m[1]], path.read_text("utf-8"))
-        for path in sorted(_TEMPLATES.glob("*.yml"))
+        f".github/workflows/{name}.yml": filled("aes.yml"),
+        f".github/workflows/{name}-nightly.yml": filled("aes-nightly.yml"),
     }
 
 
-def _install_aes() -> str:
-    """From the commit that this aes came from (PEP 610). Never by name: aes is in no package index."""
-    try:
-        origin = json.loads(metadata.distribution(_DISTRIBUTION).read_text("direct_url.json") or "{}")
-    except metadata.PackageNotFoundError:
-        return _MISSING
-    if "vcs_info" not in origin or origin["url"].startswith("file:"):
-        return _MISSING
-    url, source = re.sub(r"^(https?://)[^/]*@", r"\1", origin["url"]), origin["vcs_info"]
-    requirement = f"{_DISTRIBUTION} @ {source['vcs']}+{url}@{source['commit_id']}"
-    return f"command -v aes || pip install {shlex.quote(requirement)}"
+def _quoted_path(*parts: str) -> str:
+    return json.dumps(posixpath.normpath(posixpath.join(*parts)), ensure_ascii=False)

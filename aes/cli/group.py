@@ -2,7 +2,9 @@
 
 import importlib
 import keyword
+import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -19,8 +21,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module = importlib.import_module(f"aes.cli.{cmd_name}{'_' * keyword.iskeyword(cmd_name)}")
-        command: click.Command = module.command
+        module = f"{cmd_name}_" if keyword.iskeyword(cmd_name) else cmd_name
+        command: click.Command = importlib.import_module(f"aes.cli.{module}").command
         return command
 
     def get_help(self, ctx: click.Context) -> str:
@@ -29,11 +31,16 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, message="aes %(version)s")
-def cli() -> None:
-    pass
+@click.option("--project", type=click.Path(exists=True, file_okay=False, executable=True, path_type=Path))
+def cli(project: Path | None) -> None:
+    """This runs before the command's own arguments are read, so that their paths start in the project too."""
+    if project:
+        os.chdir(project)
+        os.environ["PWD"] = os.getcwd()
 
 
 def exit_code() -> int:
+    """Run the command in `sys.argv`. A mistake of the user's gives 2, and an interruption 130."""
     try:
         returned: Any = cli.main(prog_name="aes", standalone_mode=False)
     except click.ClickException as error:

@@ -26,8 +26,9 @@ Usage: aes [OPTIONS] COMMAND [ARGS]...
   Record an LLM agent once, replay it offline, and catch its regressions.
 
 Options:
-  --version   Show the version and exit.
-  -h, --help  Show this message and exit. It also works after a command.
+  --project DIR  Run as if started in DIR.
+  --version      Show the version and exit.
+  -h, --help     Show this message and exit. It also works after a command.
 
 Commands:
 """ + "\n".join(f"  {name:12}{summary}" for name, summary in COMMANDS.items())

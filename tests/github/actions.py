@@ -51,11 +51,13 @@ class WorkflowRun:
 
 
 class GitHub:
-    def __init__(self, folder, project):
+    def __init__(self, folder, project, name="aes", checkout=None):
+        """`name` is that of the workflows, and `checkout` the repository's root where the project is below it."""
         self.folder, self.project, self.origin = folder, project, folder / "origin.git"
+        self.name = name
         self.secrets = {"secrets.OPENAI_API_KEY": project.provider.environment["OPENAI_API_KEY"]}
         git(folder, "init", "--bare", "--initial-branch=main", self.origin)
-        git(project.path, "init", "--initial-branch=main")
+        git(checkout or project.path, "init", "--initial-branch=main")
         git(project.path, "remote", "add", "origin", self.origin)
         other = {"id": 0, "user": {"login": "github-actions[bot]"}, "body": "from another workflow"}
         (folder / "state.json").write_text(json.dumps({"comments": [other], "pulls": []}))
@@ -80,11 +82,13 @@ class GitHub:
         git(self.origin, "update-ref", "refs/heads/merge", merge.strip())
         pull = "github.event.pull_request"
         event = {"github.event_name": "pull_request", f"{pull}.number": 1, f"{pull}.head.repo.full_name": head}
-        return self.run("aes.yml", "merge", event)
+        return self.run(f"{self.name}.yml", "merge", event)
 
     def night(self):
         variables = {"vars.OPENAI_BASE_URL": self.project.provider.environment["OPENAI_BASE_URL"]}
-        return self.run("aes-nightly.yml", "main", {"github.event_name": "schedule"} | variables | self.secrets)
+        return self.run(
+            f"{self.name}-nightly.yml", "main", {"github.event_name": "schedule"} | variables | self.secrets
+        )
 
     def run(self, name, branch, context):
         workflow = yaml.safe_load(git(self.origin, "show", f"{branch}:.github/workflows/{name}"))
@@ -110,7 +114,9 @@ class GitHub:
                 if "uses" in step:
                     passed = self._action(step, context, work, artifacts)
                 else:
-                    passed = self._shell(step | {"env": workflow["env"] | step.get("env", {})}, context, work, run)
+                    defaults = job.get("defaults", {}).get("run", {})
+                    env = workflow["env"] | step.get("env", {})
+                    passed = self._shell(defaults | step | {"env": env}, context, work, run)
                 outcome, green = "success" if passed else "failure", green and (passed or "continue-on-error" in step)
             context[f"steps.{step.get('id')}.outcome"] = outcome
         return "success" if green else "failure"
@@ -142,12 +148,14 @@ class GitHub:
             "GH_STATE": str(self.folder / "state.json"),
             "RUNNER_TEMP": context["runner.temp"],
             "GITHUB_ACTIONS": "true",
+            "GITHUB_WORKSPACE": str(work),
             "GITHUB_OUTPUT": str(output),
             "GITHUB_STEP_SUMMARY": str(summary),
             "GITHUB_REPOSITORY": REPOSITORY,
             "GITHUB_REF_NAME": context["github.ref_name"],
         }
-        done = subprocess.run(["bash", "-e", "-c", step["run"]], cwd=work, env=env, capture_output=True, text=True)
+        folder = work / step.get("working-directory", ".")
+        done = subprocess.run(["bash", "-e", "-c", step["run"]], cwd=folder, env=env, capture_output=True, text=True)
         run.log += f"--- {step['name']}: {done.returncode}\n{done.stdout}{done.stderr}"
         run.summary += summary.read_text()
         for name, _, value in (line.partition("=") for line in output.read_text().splitlines()):

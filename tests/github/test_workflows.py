@@ -6,8 +6,9 @@ import pytest
 import yaml
 
 from aes.cli.github import workflows
+from aes.cli.installing import install_lines
 from tests.github.actions import GitHub, git
-from tests.project import REPOSITORY
+from tests.project import REPOSITORY, Project
 
 # It starts far faster than an SDK, and the workflows start aes dozens of times.
 AGENT = """
@@ -22,15 +23,16 @@ def run(message):
     reply = httpx.post(os.environ["OPENAI_BASE_URL"] + "/chat/completions", json=body, headers=headers)
     return reply.json()["choices"][0]["message"]["content"]
 """
+INSTALL = ["pip install ."]
 
 
 def test_this_repository_runs_the_templates():
-    for path, text in workflows(install=["pip install ."], python="3.13").items():
+    for path, text in workflows(INSTALL, python="3.13").items():
         assert (REPOSITORY / path).read_text(encoding="utf-8") == text
 
 
 def test_no_expression_is_in_a_shell_line_and_aes_never_runs_beside_a_token_that_can_write():
-    files = workflows("evals/my tapes")
+    files = workflows(INSTALL, recordings="evals/my tapes")
     assert "secrets." not in files[".github/workflows/aes.yml"]
     for workflow in map(yaml.safe_load, files.values()):
         assert (workflow["permissions"], workflow["env"]) == ({"contents": "read"}, {"RECORDINGS": "evals/my tapes"})
@@ -47,25 +49,30 @@ def test_aes_is_installed_from_the_commit_that_it_came_from(tmp_path, monkeypatc
     origin = {"url": "https://me:token@git.example/aes", "vcs_info": {"vcs": "git", "commit_id": "abc"}}
     (folder / "direct_url.json").write_text(json.dumps(origin))
     monkeypatch.syspath_prepend(tmp_path)
-    for text in workflows().values():
+    for text in workflows(install_lines(tmp_path, tmp_path)).values():
         assert "pip install 'agent-eval-suite @ git+https://git.example/aes@abc'" in text
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not installed")
 def test_actionlint_is_clean(project):
-    paths = [project.write(path, text) for path, text in workflows().items()]
+    files = workflows(install_lines(project.path, project.path)) | workflows(INSTALL, folder="services/my bot")
+    paths = [project.write(path, text) for path, text in files.items()]
     done = subprocess.run(["actionlint", *paths, *REPOSITORY.glob(".github/workflows/*")], capture_output=True)
     assert done.returncode == 0, done.stdout.decode()
 
 
 @pytest.fixture
-def github(project, provider, tmp_path_factory):
+def programs():
     if missing := [name for name in ("bash", "git", "jq", "truncate") if not shutil.which(name)]:
         pytest.skip(f"{', '.join(missing)} is not installed")
+
+
+@pytest.fixture
+def github(project, provider, tmp_path_factory, programs):
     project.agent(AGENT)
     project.cases(*[{"expect": {"contains": "yes"}}] * 3)
-    for path, text in workflows().items():
+    for path, text in workflows(install_lines(project.path, project.path)).items():
         project.write(path, text)
     provider.say("yes")
     assert project.record("--trials", 3).code == 0
@@ -153,3 +160,33 @@ def test_nights_from_no_key_to_a_worse_model_and_back(github, project, provider)
 
     github.secrets = {}
     assert "there is no key" in ended(github.night(), record="failure", propose="skipped").summary
+
+
+def test_a_project_in_a_subfolder_is_gated_and_refreshed(project, provider, tmp_path_factory, programs):
+    (project.path / "aes.toml").unlink()
+    support = Project(project.path / "services/my bot", provider)
+    support.agent(AGENT)
+    support.cases({"expect": {"contains": "yes"}})
+    github = GitHub(tmp_path_factory.mktemp("github"), support, "services-my-bot-aes", checkout=project.path)
+    provider.say("yes")
+    for command in (["init", "--github"], ["record"], ["baseline", "save"]):
+        assert project.aes("--project", "services/my bot", *command).code == 0
+    github.push("main")
+
+    support.edit("agent.py", "Be brief.", "Be kind.")
+    stale = ended(github.pull_request(), replay="failure", comment="success")
+    assert "::error file=services/my bot/cases/suite.yaml" in stale.log
+    assert comment(github).startswith("<!-- services-my-bot-aes -->")
+
+    git(support.path, "push", "origin", "HEAD:main")
+    ended(github.night(), record="success", propose="success")
+    (pull,) = github.state["pulls"]
+    assert pull["head"] == "services-my-bot-aes/recordings"
+    assert (
+        git(github.origin, "diff", "--name-only", "main", pull["head"]) == "services/my bot/recordings/suite/c0.json\n"
+    )
+
+    provider.say("yes, kindly")
+    assert support.record().code == 0
+    recorded = ended(github.pull_request(), replay="success", comment="success")
+    assert "+ yes, kindly" in recorded.summary.partition("changes in the baseline")[2]

@@ -1,6 +1,6 @@
 # Runs every case live, fails for a regression beyond noise, and proposes new recordings in one pull request.
 # It needs a provider's key as a secret, and "Allow GitHub Actions to create and approve pull requests".
-name: aes nightly
+name: __NAME__ nightly
 
 on:
   schedule:
@@ -10,7 +10,7 @@ on:
 permissions:
   contents: read
 
-concurrency: aes-nightly
+concurrency: __NAME__-nightly
 
 env:
   RECORDINGS: __RECORDINGS__
@@ -20,6 +20,9 @@ jobs:
     if: ${{ github.event_name == 'schedule' || github.ref_name == github.event.repository.default_branch }}
     runs-on: ubuntu-latest
     timeout-minutes: 180
+    defaults:
+      run:
+        working-directory: __FOLDER__
     outputs:
       outcome: ${{ steps.record.outcome }}
       changed: ${{ steps.changes.outputs.changed }}
@@ -30,9 +33,9 @@ jobs:
       - name: Restore the history
         uses: actions/cache/restore@v6
         with:
-          path: .aes
-          key: aes-history-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: aes-history-
+          path: __HISTORY__
+          key: __NAME__-history-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: __NAME__-history-
       - name: Look for a key
         id: key
         env:
@@ -68,10 +71,10 @@ jobs:
         if: ${{ !cancelled() && steps.record.outcome != 'skipped' }}
         run: |
           aes history --prune 60
-          mkdir -p "$RECORDINGS" && git add -- "$RECORDINGS"
+          mkdir -p "$GITHUB_WORKSPACE/$RECORDINGS" && git add -- "$GITHUB_WORKSPACE/$RECORDINGS"
           if git diff --cached --quiet; then exit 0; fi
           git diff --cached --binary > "$RUNNER_TEMP/aes/recordings.patch"
-          # A pull request that a workflow opens starts no checks, so its body carries their result.
+          # The checks of a pull request that a workflow opens wait for approval, so its body carries their result.
           unset GITHUB_ACTIONS GITHUB_STEP_SUMMARY
           aes run --replay --output "$RUNNER_TEMP/aes/replay.md" || [ $? = 1 ]
           aes diff git:HEAD latest --output "$RUNNER_TEMP/aes/diff.md" || [ $? = 1 ]
@@ -80,8 +83,8 @@ jobs:
         if: ${{ !cancelled() && steps.record.outcome != 'skipped' }}
         uses: actions/cache/save@v6
         with:
-          path: .aes
-          key: aes-history-${{ github.run_id }}-${{ github.run_attempt }}
+          path: __HISTORY__
+          key: __NAME__-history-${{ github.run_id }}-${{ github.run_attempt }}
       - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() && steps.record.outcome != 'skipped' }}
         with:
@@ -109,7 +112,7 @@ jobs:
       - name: Open, update or close the pull request
         env:
           GH_TOKEN: ${{ github.token }}
-          BRANCH: aes/recordings
+          BRANCH: __NAME__/recordings
           BOT: 41898282+github-actions[bot]@users.noreply.github.com
           OUTCOME: ${{ needs.record.outputs.outcome }}
         run: |
@@ -129,7 +132,7 @@ jobs:
           fi
           # Only a person changes the baseline.
           git apply --index --exclude "$RECORDINGS/baseline.json" --include "$RECORDINGS/*" "$files/recordings.patch"
-          git -c user.name='github-actions[bot]' -c user.email="$BOT" commit --message 'Refresh the recordings'
+          git -c user.name='github-actions[bot]' -c user.email="$BOT" commit --message 'Refresh the recordings of __NAME__'
           git push --force origin "HEAD:refs/heads/$BRANCH"
           {
             printf 'New recordings from the [nightly run](%s), which ended in **%s**.\n\n' "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/actions/runs/$GITHUB_RUN_ID" "$OUTCOME"
@@ -140,5 +143,5 @@ jobs:
           if [ -n "$number" ]; then
             gh pr edit "$number" --body-file "$files/body.md"
           else
-            gh pr create --head "$BRANCH" --base "$GITHUB_REF_NAME" --title 'Refresh the recordings' --body-file "$files/body.md"
+            gh pr create --head "$BRANCH" --base "$GITHUB_REF_NAME" --title 'Refresh the recordings of __NAME__' --body-file "$files/body.md"
           fi

@@ -1,5 +1,5 @@
 # Replays the recordings against the code as it is now. It needs no secret, so it works for forks too.
-name: aes
+name: __NAME__
 
 on:
   pull_request:
@@ -11,7 +11,7 @@ permissions:
   contents: read
 
 concurrency:
-  group: aes-${{ github.ref }}
+  group: __NAME__-${{ github.ref }}
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 env:
@@ -19,8 +19,12 @@ env:
 
 jobs:
   replay:
+    name: __CHECK__
     runs-on: ubuntu-latest
     timeout-minutes: 30
+    defaults:
+      run:
+        working-directory: __FOLDER__
     steps:
       - uses: actions/checkout@v7
         with:
@@ -37,7 +41,7 @@ jobs:
       - name: Compare the baseline and the recordings with the base branch's
         if: ${{ !cancelled() && github.event_name == 'pull_request' }}
         run: |
-          if git diff --quiet HEAD^1 HEAD -- "$RECORDINGS"; then exit 0; fi
+          if git diff --quiet HEAD^1 HEAD -- "$GITHUB_WORKSPACE/$RECORDINGS"; then exit 0; fi
           echo '# What this pull request changes in the baseline and the recordings' >> "$GITHUB_STEP_SUMMARY"
           # An accepted fall is for the reviewer to weigh, so it neither fails the job nor draws annotations.
           env -u GITHUB_ACTIONS aes diff git:HEAD^1 git:HEAD --output "$RUNNER_TEMP/aes/baseline.md" || [ $? = 1 ]
@@ -69,13 +73,13 @@ jobs:
           NUMBER: ${{ github.event.pull_request.number }}
         run: |
           {
-            printf '<!-- aes -->\n[Log, summary and HTML report](%s)\n\n' "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/actions/runs/$GITHUB_RUN_ID"
-            cat report.md || echo '## ❌ aes could not run'
+            printf '<!-- __NAME__ -->\n[Log, summary and HTML report of __NAME__](%s)\n\n' "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/actions/runs/$GITHUB_RUN_ID"
+            cat report.md || echo '## ❌ __NAME__ could not run'
             if [ -f baseline.md ]; then printf '\n# Changes to the baseline and the recordings\n\n' && cat baseline.md; fi
           } > comment.md
           truncate --size '<65000' comment.md
           issues="repos/$GITHUB_REPOSITORY/issues"
-          ours='.[] | select(.user.login == "github-actions[bot]" and (.body | startswith("<!-- aes -->"))) | .id'
+          ours='.[] | select(.user.login == "github-actions[bot]" and (.body | startswith("<!-- __NAME__ -->"))) | .id'
           id=$(gh api "$issues/$NUMBER/comments" --paginate --jq "$ours")
           if [ -n "$id" ]; then
             gh api "$issues/comments/${id%%[!0-9]*}" --method PATCH --field body=@comment.md --silent

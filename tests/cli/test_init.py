@@ -1,0 +1,76 @@
+import pytest
+import yaml
+
+from aes.cli.installing import install_lines
+from tests.github.actions import git
+
+PROJECT = '[project]\nname = "bot"\nversion = "1"\n'
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"bot/requirements.txt": "", "bot/pyproject.toml": PROJECT}, ["pip install -r requirements.txt"]),
+        ({"requirements.txt": ""}, ["cd ..", "pip install -r requirements.txt"]),
+        ({"bot/pyproject.toml": PROJECT}, ["uv pip install --system -r pyproject.toml"]),
+        ({"bot/pyproject.toml": PROJECT, "bot/src/bot.py": ""}, ["pip install -e ."]),
+        ({"bot/pyproject.toml": PROJECT, "bot/uv.lock": ""}, ["uv sync --locked --no-install-project"]),
+        ({"bot/pyproject.toml": PROJECT, "bot/src/bot.py": "", "uv.lock": ""}, ["uv sync --locked"]),
+        ({"bot/pyproject.toml": PROJECT, "bot/poetry.lock": ""}, ["poetry install --no-root"]),
+        ({"pyproject.toml": "[tool.poetry]", "bot/pyproject.toml": "[tool.aes]"}, ["cd ..", "poetry install"]),
+    ],
+)
+def test_a_project_is_installed_by_its_own_tool(project, files, expected):
+    for name, text in files.items():
+        project.write(name, text)
+    lines = install_lines(project.path / "bot", project.path)
+    for command in expected:
+        assert any(line.endswith(command) for line in lines), lines
+
+
+def test_two_projects_of_one_repository_share_no_workflow_check_or_branch(project):
+    git(project.path, "init")
+    assert project.aes("init", "--github").code == 0
+    assert project.aes("init", "--github", "--dir", "nightly").code == 0
+    found = [yaml.safe_load(path.read_text()) for path in project.path.glob(".github/workflows/*")]
+    assert (
+        len({workflow["name"] for workflow in found}) == len({str(workflow["concurrency"]) for workflow in found}) == 4
+    )
+    assert {workflow["jobs"]["replay"]["name"] for workflow in found if "replay" in workflow["jobs"]} == {
+        "replay",
+        "replay (nightly)",
+    }
+    assert not (project.path / "nightly/.github").exists()
+
+
+def test_recordings_count_as_generated_but_the_baseline_and_labels_do_not(project):
+    git(project.path, "init")
+    project.settings('recordings = "my [old] tapes"')
+    project.write(".gitattributes", "*.png binary")
+    for _ in range(2):
+        assert project.aes("init").code == 0
+    names = ["suite/case.json", "suite/baseline.json", "shared.json", "baseline.json", "labels.json"]
+    checked = git(project.path, "check-attr", "linguist-generated", *(f"my [old] tapes/{name}" for name in names))
+    assert [line.split()[-1] for line in checked.splitlines()] == ["true", "true", "true", "false", "false"]
+    lines = project.read(".gitattributes").splitlines()
+    assert (lines[0], len(lines)) == ("*.png binary", 4)
+
+
+def test_paths_start_in_the_folder_that_project_names(project):
+    assert project.aes("init", "--dir", "inner").code == 0
+    assert project.aes("--project", "inner", "run", "cases/smoke.yaml", "--output", "report.json").code == 0
+    assert (project.path / "inner/report.json").exists()
+
+
+def test_a_project_folder_that_is_missing_is_named(project):
+    outcome = project.aes("--project", "nowhere", "run")
+    assert outcome.code == 2
+    assert "'nowhere' does not exist" in outcome.err
+
+
+def test_a_workflow_of_the_same_name_for_another_folder_is_no_gate_for_this_one(project):
+    git(project.path, "init")
+    assert project.aes("init", "--github", "--dir", "a/b").code == 0
+    outcome = project.aes("init", "--github", "--dir", "a-b")
+    assert outcome.code == 2
+    assert 'the project in "a/b"' in outcome.err
