@@ -16,6 +16,6 @@ def command(old: str | None, new: str | None, format_: str, outputs: list[Path],
     label, latest, baseline, history, the path of a JSON report, or git:REF.
     """
     from aes.settings import load_settings
-    from aes.store.comparison import diff_runs
+    from aes.store.rejudging import diff_runs
 
     return emit(report_of(diff_runs(old, new, load_settings()), is_diff=True), format_, outputs, verbose)

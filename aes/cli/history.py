@@ -21,17 +21,17 @@ def command(case: str | None, limit: int, format_: str, prune: int | None) -> No
 
     CASE is an id, or suite/id.
     """
-    from aes.data.text import count
+    from aes.data.text import printable
     from aes.report.history import as_json, overview_text, timeline_text
     from aes.settings import load_settings
-    from aes.store.history import History
+    from aes.store.history import History, prune_or_heal
     from aes.store.trends import overview, timeline
 
     history = History(load_settings().database_path)
     if prune and case:
         raise click.UsageError("--prune deletes whole runs. Give it without a case.")
     if prune:
-        click.echo(f"Deleted {count(history.prune(prune), 'run')}.")
+        click.echo(printable(prune_or_heal(history.path, prune)))
     elif case:
         story = timeline(history, case, limit)
         click.echo(as_json(story) if format_ == "json" else timeline_text(story))

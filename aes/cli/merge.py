@@ -21,7 +21,7 @@ def command(
 ) -> int:
     """Join the JSON reports of a run's shards, and judge the whole."""
     from aes.settings import load_settings
-    from aes.store.comparison import merge_shards
+    from aes.store.rejudging import merge_shards
 
     check_baseline_options(baseline, no_baseline)
     found = merge_shards(files, label, baseline, no_baseline, load_settings())

@@ -15,7 +15,7 @@ from aes.errors import AesError
 if TYPE_CHECKING:
     from aes.report import Report
     from aes.report.writeup import Writeup
-    from aes.store.comparison import Comparison
+    from aes.store.rejudging import JudgedRun
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -78,7 +78,7 @@ def check_baseline_options(baseline: str | None, no_baseline: bool) -> None:
         raise click.UsageError("Give --baseline or --no-baseline, not both.")
 
 
-def report_of(found: "Comparison", *, is_diff: bool = False) -> "Report":
+def report_of(found: "JudgedRun", *, is_diff: bool = False) -> "Report":
     from aes.report import Report
     from aes.store.runs import trend
 

@@ -15,7 +15,7 @@ def command(run: str, baseline: str | None, no_baseline: bool, format_: str, out
     The run is compared with the baseline as that is now, and the exit code is the gate's.
     """
     from aes.settings import load_settings
-    from aes.store.comparison import judge_run
+    from aes.store.rejudging import judge_run
     from aes.store.runs import find_run
 
     check_baseline_options(baseline, no_baseline)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from aes.data.result import CaseResult, Key, Trial
 from aes.data.text import as_text, quote
 from aes.data.transcript import ToolCall, Transcript, Usage
-from aes.data.verdict import Finding, Status
+from aes.data.verdict import Finding, Severity, Status
 from aes.diff.summary import mean
 from aes.replay.drift import changed_lines, json_path
 
@@ -26,7 +26,7 @@ class Shift(Struct, frozen=True):
     """The changed lines, each starting with `- ` or `+ `."""
 
 
-class Moved(Struct, frozen=True):
+class OldAndNew(Struct, frozen=True):
     """A figure before and now. None is unknown."""
 
     old: float | None
@@ -37,10 +37,10 @@ class Effort(Struct, frozen=True):
     """Means for one trial, over the cases that two runs both judged: more cases or trials are not a change."""
 
     cases: int
-    input_tokens: Moved
-    output_tokens: Moved
-    cost: Moved
-    seconds: Moved
+    input_tokens: OldAndNew
+    output_tokens: OldAndNew
+    cost: OldAndNew
+    seconds: OldAndNew
 
 
 def contrast(old: CaseResult, new: CaseResult) -> tuple[Trial | None, Trial | None]:
@@ -48,7 +48,11 @@ def contrast(old: CaseResult, new: CaseResult) -> tuple[Trial | None, Trial | No
 
     def pick(case: CaseResult, other: CaseResult) -> Trial | None:
         seen = {trial.behaviour for trial in other.trials}
-        return min(case.trials, key=lambda t: (t.status is not case.status, t.behaviour in seen), default=None)
+
+        def dullness(trial: Trial) -> tuple[bool, bool]:
+            return trial.status is not case.status, trial.behaviour in seen
+
+        return min(case.trials, key=dullness, default=None)
 
     return pick(old, new), pick(new, old)
 
@@ -58,11 +62,15 @@ def shifts(old: CaseResult, new: CaseResult) -> list[Shift]:
     before, after = contrast(old, new)
     if not before or not after or Status.STALE in (before.status, after.status):
         return []
-    was, now = before.transcript, after.transcript
+    was = before.transcript
+    now = after.transcript
     found: list[Shift | None] = []
     if was.turns and now.turns:
-        found += [_first_call(was.tool_calls, now.tool_calls), _first_answer(was, now)]
-    return [shift for shift in (*found, *_verdicts(before, after), *_events(old, new)) if shift]
+        found.append(_first_call(was.tool_calls, now.tool_calls))
+        found.append(_first_answer(was, now))
+    found += _verdicts(before, after)
+    found += _events(old, new)
+    return [shift for shift in found if shift]
 
 
 def _first_answer(old: Transcript, new: Transcript) -> Shift | None:
@@ -76,24 +84,30 @@ def _first_answer(old: Transcript, new: Transcript) -> Shift | None:
 
 
 def call_text(call: ToolCall, most: int = 200) -> str:
-    return f"{call.name}({'' if call.arguments in (None, {}) else quote(call.arguments, most)})"
+    """A call as one line, with at most about `most` characters of its arguments."""
+    arguments = "" if call.arguments in (None, {}) else quote(call.arguments, most)
+    return f"{call.name}({arguments})"
 
 
 def _first_call(old: Sequence[ToolCall], new: Sequence[ToolCall]) -> Shift | None:
     for number, (was, now) in enumerate(zip_longest(old, new), 1):
         name = f"tool call {number}"
-        if not was or not now or was.name != now.name:
-            what = "is new" if not was else "is no longer made" if not now else "is to another tool"
-            lines = tuple(f"{sign} {call_text(call)}" for sign, call in (("-", was), ("+", now)) if call)
-            return Shift("tool_call", f"{name} {what}", lines)
+        if was is None:
+            return Shift("tool_call", f"{name} is new", (f"+ {call_text(now)}",))
+        if now is None:
+            return Shift("tool_call", f"{name} is no longer made", (f"- {call_text(was)}",))
+        if was.name != now.name:
+            return Shift("tool_call", f"{name} is to another tool", (f"- {call_text(was)}", f"+ {call_text(now)}"))
         if was.arguments != now.arguments:
-            return Shift("tool_call", f"{name}, {now.name}, has other arguments", _deep(was.arguments, now.arguments))
+            return Shift(
+                "tool_call", f"{name}, {now.name}, has other arguments", _differences(was.arguments, now.arguments)
+            )
         if was.answered and now.answered and was.result != now.result:
-            return Shift("tool_call", f"{name}, {now.name}, has another result", _deep(was.result, now.result))
+            return Shift("tool_call", f"{name}, {now.name}, has another result", _differences(was.result, now.result))
     return None
 
 
-def _deep(old: Any, new: Any) -> tuple[str, ...]:
+def _differences(old: Any, new: Any) -> tuple[str, ...]:
     """The values that differ, each with its path."""
     if not isinstance(old, dict | list) or type(old) is not type(new):
         return changed_lines(as_text(old), as_text(new))
@@ -122,25 +136,46 @@ def _verdicts(old: Trial, new: Trial) -> Iterator[Shift]:
     before = {(finding.check, finding.turn): finding.status for finding in old.verdicts}
     for finding in new.verdicts:
         was = before.get((finding.check, finding.turn))
-        if was is not finding.status and (was or finding.status is not Status.PASSED):
-            story = f"{was} before, {finding.status} now" if was else f"new, and {finding.status}"
-            yield Shift("verdict", f"{subject(finding)}: {story}")
+        if was is None and finding.status is not Status.PASSED:
+            yield Shift("verdict", f"{subject(finding)}: new, and {finding.status}")
+        elif was is not None and was is not finding.status:
+            yield Shift("verdict", f"{subject(finding)}: {was} before, {finding.status} now")
 
 
 def _events(old: CaseResult, new: CaseResult) -> Iterator[Shift]:
-    before, after = ({e.type: e for trial in case.trials for e in trial.safety_events} for case in (old, new))
-    for story, these, others in (("is newly breached", after, before), ("is no longer breached", before, after)):
-        for name, event in these.items():
-            if name not in others:
-                yield Shift("safety_event", f"policy {name} ({event.severity}) {story}")
+    before = _severities(old)
+    after = _severities(new)
+    for name, severity in after.items():
+        if name not in before:
+            yield Shift("safety_event", f"policy {name} ({severity}) is newly breached")
+    for name, severity in before.items():
+        if name not in after:
+            yield Shift("safety_event", f"policy {name} ({severity}) is no longer breached")
+
+
+def _severities(case: CaseResult) -> dict[str, Severity]:
+    return {event.type: event.severity for trial in case.trials for event in trial.safety_events}
 
 
 def effort(old: Mapping[Key, CaseResult], new: Iterable[CaseResult]) -> Effort | None:
-    pairs = [(_measured(old[case.key]), _measured(case)) for case in new if case.key in old]
-    if not (pairs := [pair for pair in pairs if all(pair)]):
+    """What a trial took before and now. None where no case was measured in both runs."""
+    before = []
+    after = []
+    for case in new:
+        was = _measured(old[case.key]) if case.key in old else []
+        now = _measured(case)
+        if was and now:
+            before.append(was)
+            after.append(now)
+    if not before:
         return None
-    before, after = (_means(side) for side in zip(*pairs, strict=True))
-    return Effort(len(pairs), *map(Moved, before, after))
+    return Effort(
+        cases=len(before),
+        input_tokens=OldAndNew(_mean_usage(before, "input_tokens"), _mean_usage(after, "input_tokens")),
+        output_tokens=OldAndNew(_mean_usage(before, "output_tokens"), _mean_usage(after, "output_tokens")),
+        cost=OldAndNew(_mean_usage(before, "cost"), _mean_usage(after, "cost")),
+        seconds=OldAndNew(_mean_seconds(before), _mean_seconds(after)),
+    )
 
 
 def _measured(case: CaseResult) -> list[Trial]:
@@ -149,12 +184,19 @@ def _measured(case: CaseResult) -> list[Trial]:
     return [trial for trial in judged if trial.usage.calls or trial.seconds is not None]
 
 
-def _means(cases: Sequence[list[Trial]]) -> list[float | None]:
-    rows = []
+def _mean_usage(cases: Sequence[list[Trial]], figure: str) -> float | None:
+    """Each case weighs the same. None where any case's figure is unknown, or no case called a model."""
+    if not any(trial.usage.calls for trials in cases for trial in trials):
+        return None
+    means = []
     for trials in cases:
         used = Usage.total(trial.usage for trial in trials)
-        totals = (used.input_tokens, used.output_tokens, used.cost) if used.calls else (0, 0, 0)
-        rows.append([*(None if n is None else n / len(trials) for n in totals), mean([t.seconds for t in trials])])
-    called = any(trial.usage.calls for trials in cases for trial in trials)
-    *usage, seconds = zip(*rows, strict=True)
-    return [*(mean(column) if called and None not in column else None for column in usage), mean(seconds)]
+        total = getattr(used, figure) if used.calls else 0
+        if total is None:
+            return None
+        means.append(total / len(trials))
+    return mean(means)
+
+
+def _mean_seconds(cases: Sequence[list[Trial]]) -> float | None:
+    return mean([mean([trial.seconds for trial in trials]) for trials in cases])

@@ -43,7 +43,8 @@ def fisher_fall(old: Counts, new: Counts) -> float:
 
 def coin_tail(heads: int, flips: int) -> float:
     """The chance of at most this many heads. On discordant pairs, it is McNemar's exact test."""
-    ways = total = 1
+    ways = 1
+    total = 1
     for k in range(heads):
         ways = ways * (flips - k) // (k + 1)
         total += ways
@@ -69,8 +70,10 @@ def sign_flip(differences: Sequence[float]) -> float:
     if len(steps) > _EXACT_UP_TO:
         return NormalDist().cdf(sum(steps) / math.sqrt(sum(step * step for step in steps)))
     # Counts the subsets whose sum is at most that of the rises, as the digits of one long number.
-    unit, width = math.gcd(*sizes), len(steps) + 1
-    mask = (1 << width * (sum(step for step in steps if step > 0) // unit + 1)) - 1
+    unit = math.gcd(*sizes)
+    width = len(steps) + 1
+    rises = sum(step for step in steps if step > 0) // unit
+    mask = (1 << width * (rises + 1)) - 1
     subsets = 1
     for step in steps:
         subsets = (subsets + (subsets << width * (abs(step) // unit))) & mask
@@ -82,5 +85,6 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
     if len(values) < 2:
         return None
     mean = math.fsum(values) / len(values)
-    spread = _Z * math.sqrt(math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1) / len(values))
+    variance = math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1)
+    spread = _Z * math.sqrt(variance / len(values))
     return mean - spread, mean + spread

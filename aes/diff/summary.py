@@ -1,7 +1,7 @@
 """A run's figures. Every rate keeps its denominator."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -76,27 +76,26 @@ class Summary(Struct, frozen=True):
 
 
 def summarise(cases: Sequence[CaseResult]) -> Summary:
+    """The figures of a run, or of any part of one. Confirmation trials are counted apart, and are in no rate."""
     trials = [trial for case in cases for trial in case.trials]
     statuses = Counter([case.status for case in cases])
+    # Most cases share their counts with many others, so each figure is worked out once for each.
     tallies = Counter([counts for case in cases if (counts := tally(case.trials)).trials])
     judged = tallies.total()
-    rates = sum(counts.rate * cases_with for counts, cases_with in tallies.items())
-    categories, tags = defaultdict(list), defaultdict(list)
+    rates = sum(counts.rate * number for counts, number in tallies.items())
+    every_k = range(1, max((counts.trials for counts in tallies), default=0) + 1)
+    categories = defaultdict(list)
+    tags = defaultdict(list)
     for case in cases:
-        if case.status is not Status.SKIPPED:
-            if case.category:
-                categories[case.category].append(case)
-            for tag in case.tags:
-                tags[tag].append(case)
+        if case.status is Status.SKIPPED:
+            continue
+        if case.category:
+            categories[case.category].append(case)
+        for tag in case.tags:
+            tags[tag].append(case)
     faults = Counter([trial.fault for trial in trials])
     events = Counter(event.severity for trial in trials for event in trial.safety_events)
     verdicts = Counter([finding.status for trial in trials for finding in trial.verdicts if not finding.aside])
-    at_k, hat_k, with_k = {}, {}, {}
-    for k in range(1, max((counts.trials for counts in tallies), default=0) + 1):
-        enough = {counts: number for counts, number in tallies.items() if counts.trials >= k}
-        with_k[str(k)] = sum(enough.values())
-        at_k[str(k)] = sum(pass_at_k(c, k) * number for c, number in enough.items()) / with_k[str(k)]
-        hat_k[str(k)] = sum(pass_hat_k(c, k) * number for c, number in enough.items()) / with_k[str(k)]
     return Summary(
         total=len(cases),
         passed=statuses[Status.PASSED],
@@ -111,10 +110,10 @@ def summarise(cases: Sequence[CaseResult]) -> Summary:
         judged=judged,
         pass_rate=rates / judged if judged else None,
         interval=wilson(rates, judged) if judged else None,
-        pass_at_k=at_k,
-        pass_hat_k=hat_k,
-        cases_with_k=with_k,
-        trials=Counts(sum(c.passes * n for c, n in tallies.items()), sum(c.trials * n for c, n in tallies.items())),
+        pass_at_k={str(k): _mean_at(k, pass_at_k, tallies) for k in every_k},
+        pass_hat_k={str(k): _mean_at(k, pass_hat_k, tallies) for k in every_k},
+        cases_with_k={str(k): _with_trials(k, tallies).total() for k in every_k},
+        trials=tally(trials),
         confirmation=sum((case.confirmation for case in cases if case.confirmation), Counts()),
         provider_errors=faults[Fault.PROVIDER],
         judge_errors=faults[Fault.JUDGE],
@@ -132,8 +131,18 @@ def summarise(cases: Sequence[CaseResult]) -> Summary:
 
 
 def mean(values: Sequence[float | None]) -> float | None:
+    """Of the values that are known."""
     known = [value for value in values if value is not None]
     return sum(known) / len(known) if known else None
+
+
+def _with_trials(k: int, tallies: Counter[Counts]) -> Counter[Counts]:
+    return Counter({counts: number for counts, number in tallies.items() if counts.trials >= k})
+
+
+def _mean_at(k: int, estimate: Callable[[Counts, int], float], tallies: Counter[Counts]) -> float:
+    enough = _with_trials(k, tallies)
+    return sum(estimate(counts, k) * number for counts, number in enough.items()) / enough.total()
 
 
 def _group(cases: list[CaseResult]) -> Group:
@@ -148,11 +157,12 @@ def _metrics(trials: list[Trial]) -> dict[str, Group]:
                 scored[finding.metric].append(finding)
     groups = {}
     for name, findings in sorted(scored.items()):
-        weight = sum(f.weight for f in findings)
-        score = (
-            sum(f.weight * (f.score or 0) for f in findings) / weight if weight else mean([f.score for f in findings])
-        )
-        groups[name] = Group(sum(f.status is Status.PASSED for f in findings), len(findings), score)
+        weight = sum(finding.weight for finding in findings)
+        score = mean([finding.score for finding in findings])
+        if weight:
+            score = sum(finding.weight * (finding.score or 0) for finding in findings) / weight
+        passed = sum(finding.status is Status.PASSED for finding in findings)
+        groups[name] = Group(passed, len(findings), score)
     return groups
 
 
@@ -173,4 +183,5 @@ def _conversations(trials: list[Trial]) -> Conversations | None:
     if not trials:
         return None
     met = [trial.turns for trial in trials if trial.ending == "goal"]
-    return Conversations(len(trials), len(met), len(met) / len(trials), sum(t.turns for t in trials), mean(met))
+    turns = sum(trial.turns for trial in trials)
+    return Conversations(len(trials), len(met), len(met) / len(trials), turns, mean(met))

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 from aes.data.text import clip, count
 from aes.report import figures
 from aes.report.screen import aligned, flat
-from aes.store.trends import Overview, Point, Timeline
+from aes.store.trends import Overview, RunFigures, Timeline
 
 _BARS = "▁▂▃▄▅▆▇█"
 
@@ -25,7 +25,7 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "cost": ("cost", figures.dollars),
     "latency": ("latency", figures.seconds),
 }
-"""For each column, the field of a `Point` that it shows, and how that is written."""
+"""For each column, the field of a `RunFigures` that it shows, and how that is written."""
 
 
 def as_json(shown: Overview | Timeline) -> str:
@@ -77,7 +77,7 @@ def _story(timeline: Timeline) -> str:
     return "\n".join([*lines, f"Compare them with: aes diff {flat(passed.id)} {flat(first.id)}"])
 
 
-def _run_in_words(run: Point) -> str:
+def _run_in_words(run: RunFigures) -> str:
     commit = f", commit {run.commit[:7]}" if run.commit else ""
     return flat(f"run {run.id} ({run.started[:16].replace('T', ' ')} UTC{commit})")
 
@@ -92,7 +92,7 @@ def _bar(value: float, top: float) -> str:
     return _BARS[int(share * (len(_BARS) - 1) + 1e-9)]
 
 
-def _sparklines(runs: Sequence[Point], noun: str) -> str:
+def _sparklines(runs: Sequence[RunFigures], noun: str) -> str:
     rows = []
     for title, (name, written) in _FIGURES.items():
         values = [getattr(run, name) for run in runs]
@@ -103,16 +103,16 @@ def _sparklines(runs: Sequence[Point], noun: str) -> str:
     return f"The last {count(len(runs), noun)}, oldest first:\n{aligned(rows)}" if rows else ""
 
 
-def _run_cells(run: Point) -> list[str]:
+def _run_cells(run: RunFigures) -> list[str]:
     branch = "" if run.branch in (None, "HEAD") else f" {run.branch}"
     return [run.id, run.label or "", run.source, (run.commit or "")[:7] + branch]
 
 
-def _passed(run: Point) -> str:
+def _passed(run: RunFigures) -> str:
     return f"{run.passed}/{run.total}" if run.total else "-"
 
 
-def _figures(run: Point) -> list[str]:
+def _figures(run: RunFigures) -> list[str]:
     cells = []
     for name, written in _FIGURES.values():
         value = getattr(run, name)
@@ -120,7 +120,7 @@ def _figures(run: Point) -> list[str]:
     return cells
 
 
-def _remark(run: Point) -> str:
+def _remark(run: RunFigures) -> str:
     if not run.complete:
         return "unfinished"
     return "some cases" if run.filtered else ""

@@ -1,6 +1,7 @@
 """The baseline and the recordings as they were at a commit."""
 
 import functools
+import io
 import json
 import subprocess
 from pathlib import Path
@@ -15,19 +16,16 @@ from aes.store.baseline import baseline_path, parse_baseline
 
 
 class Commit:
+    """The recordings folder at one commit. Whatever git refuses is raised as an `AesError`."""
+
     def __init__(self, name: str, settings: Settings) -> None:
         """`name` is `git:REF`."""
-        self.name, self._settings = name, settings
+        self.name = name
+        self._settings = settings
         ref = name.removeprefix("git:")
         found = self._git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
         self.hash = found.decode().strip()
-        folder = f"{settings.recordings_path.resolve()}/"
-        prefix = self._git("rev-parse", "--show-toplevel").decode().removesuffix("\n")
-        self._blobs: dict[Path, bytes] = {}
-        for entry in self._git("ls-tree", "-rz", "--full-name", self.hash, "--", folder).split(b"\0")[:-1]:
-            about, _, path = entry.partition(b"\t")
-            if path.endswith(b".json"):
-                self._blobs[Path(prefix, path.decode(errors="replace")).relative_to(folder)] = about.split()[2]
+        self._blobs = self._list_blobs()
 
     @functools.cached_property
     def baseline(self) -> Baseline | None:
@@ -39,23 +37,37 @@ class Commit:
         paths = [path for path in self._blobs if len(path.parts) > 1]
         found = {}
         for path, text in zip(paths, self._read(paths), strict=True):
-            recording, head = parse_recording(text, Path(self._shown(path))), json.loads(text)
-            found[head.get("suite", path.parent.as_posix()), head.get("id", path.stem)] = recording
+            recording = parse_recording(text, Path(self._shown(path)))
+            head = json.loads(text)
+            key = (head.get("suite", path.parent.as_posix()), head.get("id", path.stem))
+            found[key] = recording
         return found
+
+    def _list_blobs(self) -> dict[Path, bytes]:
+        """Git's id for each JSON file, by its path within the folder."""
+        folder = f"{self._settings.recordings_path.resolve()}/"
+        top = self._git("rev-parse", "--show-toplevel").decode().removesuffix("\n")
+        listing = self._git("ls-tree", "-rz", "--full-name", self.hash, "--", folder)
+        blobs = {}
+        for entry in listing.split(b"\0")[:-1]:
+            about, _, path = entry.partition(b"\t")
+            if path.endswith(b".json"):
+                _mode, _kind, blob = about.split()
+                blobs[Path(top, path.decode(errors="replace")).relative_to(folder)] = blob
+        return blobs
 
     def _shown(self, path: Path) -> str:
         return f"{self.name}:{self._settings.recordings}/{path.as_posix()}"
 
     def _read(self, paths: list[Path]) -> list[str]:
         output = self._git("cat-file", "--batch", given=b"".join(self._blobs[path] + b"\n" for path in paths))
-        texts, at = [], 0
-        for _ in paths:
-            start = output.index(b"\n", at) + 1
-            size = output[at:start].split()[-1]
+        stream = io.BytesIO(output)
+        texts = []
+        for _ in paths:  # Each comes as a line that ends in its size, its bytes, and a line break.
+            size = stream.readline().split()[-1]
             if not size.isdigit():
                 raise AesError(f"{self.name}: this clone lacks some of the commit's files. Fetch it again.")
-            at = start + int(size) + 1
-            texts.append(output[start:at].decode("utf-8-sig", "replace"))
+            texts.append(stream.read(int(size) + 1).decode("utf-8-sig", "replace"))
         return texts
 
     def _git(self, *arguments: str, given: bytes = b"") -> bytes:

@@ -1,22 +1,24 @@
 """Reading runs from the history, saving a finished one, and deleting old ones."""
 
+import contextlib
 import functools
 import json
 import sqlite3
 import weakref
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec import convert
 
-from aes.data.result import CaseResult, Key, Run, RunInfo, Trial
+from aes.data.result import NO_DETAIL, CaseResult, Key, Run, RunInfo, Trial
+from aes.data.text import count
 from aes.data.verdict import Status
 from aes.diff.summary import summarise
 from aes.runtime.files import shown
 from aes.store import rows
-from aes.store.schema import StoreError, connect, translated
+from aes.store.schema import DamagedHistory, StoreError, connect, set_aside, translated
 
 T = TypeVar("T")
 
@@ -28,6 +30,8 @@ _ONE_CASE = "run = ? AND suite = ? AND id = ?"
 
 
 class History:
+    """One history file, opened when it is first needed. Every method may raise `StoreError`."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -49,7 +53,7 @@ class History:
         try:
             return convert(json.loads(text) | more, kind)
         except (ValueError, TypeError):
-            raise StoreError(f"{shown(self.path)}: a stored result is damaged. Move the file away.") from None
+            raise DamagedHistory(self.path, ": a stored result cannot be read") from None
 
     def find(self, name: str, *, finished: bool = False, before: int = NEWEST) -> int | None:
         """The number of the run with this id, or of the newest with this label, or of the latest.
@@ -70,19 +74,32 @@ class History:
 
         With `half_done`, a case that the run left half done is there too, as skipped, with the trials that ended.
         """
-        ((info,),) = self.query("SELECT info FROM runs WHERE number = ?", number)
+        info = self._only("SELECT info FROM runs WHERE number = ?", number)
         found = self.query("SELECT suite, id, result FROM cases WHERE run = ?", number)
         trials = self._trials("run = ?", number)
         cases = [self._case(result, trials.pop((suite, case_id), [])) for suite, case_id, result in found]
         cases.sort(key=lambda case: case.position)
         if half_done:
             reason = "the run ended before this case did"
-            cases += [CaseResult(*key, Status.SKIPPED, reason=reason, trials=tuple(t)) for key, t in trials.items()]
+            for key, ended in trials.items():
+                cases.append(CaseResult(*key, Status.SKIPPED, reason=reason, trials=tuple(ended)))
         return Run(self.parse(RunInfo, info), cases)
 
+    def newest_first(self) -> Iterator[Run]:
+        """Every run, each loaded as it is reached."""
+        for (number,) in self.query("SELECT number FROM runs ORDER BY number DESC"):
+            yield self.load(number)
+
     def load_case(self, number: int, key: Key) -> CaseResult:
-        ((result,),) = self.query(f"SELECT result FROM cases WHERE {_ONE_CASE}", number, *key)
+        result = self._only(f"SELECT result FROM cases WHERE {_ONE_CASE}", number, *key)
         return self._case(result, self._trials(_ONE_CASE, number, *key)[key])
+
+    def _only(self, statement: str, *values: Any) -> str:
+        """The one text that a statement finds."""
+        found = self.query(statement, *values)
+        if not found:
+            raise StoreError(f"{shown(self.path)}: the run was deleted while it was being read.")
+        return str(found[0][0])
 
     def _case(self, result: str, trials: list[Trial]) -> CaseResult:
         return self.parse(CaseResult, result, trials=trials)
@@ -97,10 +114,7 @@ class History:
         return trials
 
     def transcript(self, run: int, key: Key, number: int) -> str:
-        found = self.query(f"SELECT transcript FROM trials WHERE {_ONE_CASE} AND number = ?", run, *key, number)
-        if not found:
-            raise StoreError(f"{shown(self.path)}: the run was deleted while it was being read.")
-        return str(found[0][0])
+        return self._only(f"SELECT transcript FROM trials WHERE {_ONE_CASE} AND number = ?", run, *key, number)
 
     def save(self, run: Run, flagged: Collection[Key] = ()) -> None:
         """Keep a whole run, in place of any with its id."""
@@ -109,7 +123,11 @@ class History:
             connection.execute("BEGIN IMMEDIATE")
             connection.execute(rows.ADD_RUN, row)
             ((number,),) = connection.execute("SELECT number FROM runs WHERE id = ?", (row["id"],))
-            trials = [rows.trial_row(number, c.key, at, trial) for c in run for at, trial in enumerate(c.trials)]
+            trials = [
+                rows.trial_row(number, case.key, index, trial)
+                for case in run
+                for index, trial in enumerate(case.trials)
+            ]
             for table in ("cases", "trials"):
                 connection.execute(f"DELETE FROM {table} WHERE run = ?", (number,))
             connection.executemany(rows.ADD_CASE, (rows.case_row(number, case) for case in run))
@@ -135,3 +153,45 @@ class History:
             self.query("VACUUM")
             self.query("PRAGMA wal_checkpoint(TRUNCATE)")
         return len(doomed)
+
+    def close(self) -> None:
+        """Let go of the file. The next query opens it again."""
+        if connection := vars(self).pop("_connection", None):
+            connection.close()
+
+
+def save_or_warn(path: Path, run: Run, flagged: Collection[Key]) -> str:
+    """Keep a whole run, in a new history if this one is damaged. Returns what the user must be told, if anything."""
+    try:
+        with contextlib.closing(History(path)) as history:
+            history.save(run, flagged)
+    except DamagedHistory:
+        return start_anew(path, run, flagged)
+    except StoreError as error:
+        return f"{error} This run is not saved."
+    return ""
+
+
+def start_anew(path: Path, run: Run, flagged: Collection[Key]) -> str:
+    """Set a damaged history aside, and make this run the first of a new one. Returns what the user must be told."""
+    for case in run:
+        for trial in case.trials:
+            try:
+                trial.detail = trial.transcript_json  # A long one is by now only in the damaged file.
+            except StoreError:
+                trial.detail = NO_DETAIL
+    try:
+        notice = set_aside(path)
+        History(path).save(run, flagged)
+    except StoreError as error:
+        return f"{error} This run is not saved."
+    return notice
+
+
+def prune_or_heal(path: Path, keep: int) -> str:
+    """What `aes history --prune` does and says. A nightly job runs it, so damage must not fail it for ever."""
+    try:
+        with contextlib.closing(History(path)) as history:
+            return f"Deleted {count(history.prune(keep), 'run')}."
+    except DamagedHistory:
+        return set_aside(path)

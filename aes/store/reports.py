@@ -18,6 +18,7 @@ SCHEMA = 1
 
 
 def read_report(path: Path) -> Run:
+    """The run in a JSON report. Raises `AesError` for any other file."""
     try:
         data = json.loads(read_text(path))
         if data["schema"] > SCHEMA:
@@ -35,22 +36,21 @@ def read_report(path: Path) -> Run:
 
 
 def merge_reports(paths: Sequence[Path], label: str | None) -> Run:
-    """The run that these shards are parts of. Merging them again gives the same id."""
+    """The run that these shards are parts of. Merging them again gives the same id.
+
+    Raises `AesError` unless they are all the shards of one run, each given once.
+    """
     shards = _each_shard_once(paths)
     infos = [run.info for run in shards]
-    for what, values in (
-        ("commits", {info.commit for info in infos}),
-        ("commands", {info.source.value for info in infos}),
-        ("modes", {info.settings.get("mode") for info in infos}),
-        ("agents", {info.settings.get("agent") for info in infos}),
-    ):
-        if len(values) > 1:
-            found = ", ".join(sorted(map(str, values)))
-            raise AesError(f"the shards come from different {what}: {found}. Merge the shards of one run.")
+    _refuse_different_runs(infos)
     cases = sorted((case for run in shards for case in run), key=lambda case: case.position)
-    first, complete = min(infos, key=lambda info: info.started), all(info.complete for info in infos)
-    alike = len({info.selection for info in infos}) == 1
-    if misfit := _misfit(cases, whole=complete and not first.filtered) if alike else "chose from different lists":
+    first = min(infos, key=lambda info: info.started)
+    complete = all(info.complete for info in infos)
+    if len({info.selection for info in infos}) > 1:
+        misfit = "chose from different lists"
+    else:
+        misfit = _misfit(cases, whole=complete and not first.filtered)
+    if misfit:
         raise AesError(
             f"the shards {misfit}, so they did not load the same cases. Run each with the same files and filters."
         )
@@ -68,14 +68,27 @@ def merge_reports(paths: Sequence[Path], label: str | None) -> Run:
     return Run(info, cases)
 
 
+def _refuse_different_runs(infos: Sequence[RunInfo]) -> None:
+    for what, values in (
+        ("commits", {info.commit for info in infos}),
+        ("commands", {info.source.value for info in infos}),
+        ("modes", {info.settings.get("mode") for info in infos}),
+        ("agents", {info.settings.get("agent") for info in infos}),
+    ):
+        if len(values) > 1:
+            found = ", ".join(sorted(map(str, values)))
+            raise AesError(f"the shards come from different {what}: {found}. Merge the shards of one run.")
+
+
 def _misfit(cases: Sequence[CaseResult], *, whole: bool) -> str:
     """How the cases of several shards, in order of position, fail to make one list."""
-    keys, positions = Counter(case.key for case in cases), Counter(case.position for case in cases)
+    keys = Counter(case.key for case in cases)
+    positions = Counter(case.position for case in cases)
     for case in cases:
         if keys[case.key] > 1 or positions[case.position] > 1:
             return f"overlap at {case.suite}/{case.id}"
-    for position, case in enumerate(cases if whole else ()):
-        if case.position != position:
+    for position, case in enumerate(cases):
+        if whole and case.position != position:
             return f"leave out a case before {case.suite}/{case.id}"
     return ""
 

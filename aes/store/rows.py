@@ -15,9 +15,27 @@ Row = tuple[Any, ...]
 
 _ROWS_AT_ONCE = 250
 _RUN_COLUMNS = (
-    *("id", "label", "source", "started", "seconds", "complete", "filtered", "shard", "git_commit", "git_branch"),
-    *("pooled", "models", "cases", "passed", "pass_rate", "input_tokens", "output_tokens", "cost", "latency"),
-    *("info", "summary"),
+    "id",
+    "label",
+    "source",
+    "started",
+    "seconds",
+    "complete",
+    "filtered",
+    "shard",
+    "git_commit",
+    "git_branch",
+    "pooled",
+    "models",
+    "cases",
+    "passed",
+    "pass_rate",
+    "input_tokens",
+    "output_tokens",
+    "cost",
+    "latency",
+    "info",
+    "summary",
 )
 ADD_RUN = f"""INSERT INTO runs ({", ".join(_RUN_COLUMNS)}) VALUES ({", ".join(f":{c}" for c in _RUN_COLUMNS)})
     ON CONFLICT (id) DO UPDATE SET {", ".join(f"{c} = excluded.{c}" for c in _RUN_COLUMNS[1:])}"""
@@ -66,18 +84,37 @@ def case_row(run: int, case: CaseResult) -> Row:
     counts = tally(case.trials)
     live = tally([trial for trial in case.trials if trial.source is not Source.REPLAY])
     return (
-        *(run, case.suite, case.id, str(case.status), case.score),
-        *(counts.passes, counts.trials, live.passes, live.trials),
-        *(case.fingerprint, case.takes, behaviour(case), quick_dumps(replace(case, trials=()))),
+        run,
+        case.suite,
+        case.id,
+        str(case.status),
+        case.score,
+        counts.passes,
+        counts.trials,
+        live.passes,
+        live.trials,
+        case.fingerprint,
+        case.takes,
+        behaviour(case),
+        quick_dumps(replace(case, trials=())),
     )
 
 
 def trial_row(run: int, key: Key, number: int, trial: Trial) -> Row:
     usage = trial.usage
     return (
-        *(run, *key, number, str(trial.status), str(trial.source), trial.score, trial.seconds),
-        *(usage.input_tokens, usage.output_tokens, usage.cost),
-        *(quick_dumps(replace(trial, detail=NO_DETAIL)), _storable(trial.transcript_json)),
+        run,
+        *key,
+        number,
+        str(trial.status),
+        str(trial.source),
+        trial.score,
+        trial.seconds,
+        usage.input_tokens,
+        usage.output_tokens,
+        usage.cost,
+        quick_dumps(replace(trial, detail=NO_DETAIL)),
+        _storable(trial.transcript_json),
     )
 
 

@@ -1,9 +1,10 @@
-"""Opening the history database, and bringing it up to date."""
+"""Opening the history database, bringing it up to date, and naming what is wrong with it."""
 
 import contextlib
 import sqlite3
 import time
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 
 from aes.errors import AesError
@@ -37,6 +38,7 @@ MIGRATIONS = (
 """Append only. `PRAGMA user_version` is the number applied."""
 _APPLICATION = int.from_bytes(b"aes1")
 _PATIENCE = 10.0
+_DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db")
 _START_AFRESH = "Move it away, and the next run starts a new history. Recordings and the baseline are not in it."
 _PERMISSIONS = "Check the permissions of the file and its folder, or set AES_DATABASE to another path."
 _TROUBLES = {
@@ -45,21 +47,32 @@ _TROUBLES = {
     sqlite3.SQLITE_READONLY: f"the history is read-only. {_PERMISSIONS}",
     sqlite3.SQLITE_CANTOPEN: f"the history cannot be opened. {_PERMISSIONS}",
     sqlite3.SQLITE_BUSY: "the history is locked by another program. Close that, or end its transaction.",
-    sqlite3.SQLITE_CORRUPT: f"the history is damaged. {_START_AFRESH}",
-    sqlite3.SQLITE_NOTADB: f"the history is damaged, or is not a database. {_START_AFRESH}",
 }
+_SIGNS_OF_DAMAGE = ("no such table", "no such column", "has no column", "columns but", "Could not decode")
 
 
 class StoreError(AesError):
-    pass
+    """The history cannot be used. A run goes on without it."""
+
+
+class DamagedHistory(StoreError):
+    """Only a new file mends this: see `set_aside`."""
+
+    def __init__(self, path: Path, cause: str = "") -> None:
+        super().__init__(f"{shown(path)}: the history is damaged{cause}. {_START_AFRESH}")
 
 
 @contextlib.contextmanager
 def translated(path: Path) -> Iterator[None]:
+    """Turn what SQLite and the disk raise into a `StoreError` that says what to do."""
     try:
         yield
     except sqlite3.Error as error:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # The low byte is the primary code.
+        if code == sqlite3.SQLITE_NOTADB:
+            raise DamagedHistory(path, ", or is not a database") from None
+        if code == sqlite3.SQLITE_CORRUPT or any(sign in str(error) for sign in _SIGNS_OF_DAMAGE):
+            raise DamagedHistory(path) from None
         trouble = _TROUBLES.get(code, f"cannot use the history: {error}. {_START_AFRESH}")
         raise StoreError(f"{shown(path)}: {trouble}") from None
     except (UnicodeError, OverflowError) as error:
@@ -68,12 +81,25 @@ def translated(path: Path) -> Iterator[None]:
         raise StoreError(f"{shown(path)}: cannot use the history: {error.strerror}. {_PERMISSIONS}") from None
 
 
+def set_aside(path: Path) -> str:
+    """Rename a damaged history, so that a new one can start, and say so in words for the user.
+
+    Nothing is deleted. Raises `StoreError` if the file cannot be moved, or may be another file named by mistake.
+    """
+    if path.parent.name != ".aes" and path.suffix not in _DATABASE_SUFFIXES:
+        raise DamagedHistory(path, ", or is not a database")
+    kept = path.with_name(f"{path.name}.damaged-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}")
+    with translated(path):
+        # The log goes with its file: SQLite would apply it to the new one.
+        for suffix in ("-wal", "-shm", ""):
+            with contextlib.suppress(FileNotFoundError):
+                Path(f"{path}{suffix}").rename(f"{kept}{suffix}")
+    return f"{shown(path)} was damaged. It is kept as {kept.name}, and the history starts anew."
+
+
 def connect(path: Path) -> sqlite3.Connection:
-    own_folder = path.parent.name == ".aes"
-    if not (path if own_folder else path.parent).exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Any other folder may come to hold files that are to be committed.
-        (path.parent / ".gitignore").write_text("*\n" if own_folder else f"/.gitignore\n/{path.name}*\n", "utf-8")
+    """Open the history, making or migrating it as needed. Call this inside `translated`."""
+    _make_folder(path)
     connection = sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
     try:
         if _version(connection, path) < len(MIGRATIONS):
@@ -83,6 +109,19 @@ def connect(path: Path) -> sqlite3.Connection:
         connection.close()
         raise
     return connection
+
+
+def _make_folder(path: Path) -> None:
+    """Make a place for a new history that git ignores."""
+    folder = path.parent
+    if folder.name == ".aes" and not path.exists():
+        ignored = "*\n"
+    elif not folder.exists():  # It may come to hold files that are to be committed.
+        ignored = f"/.gitignore\n/{path.name}*\n"
+    else:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / ".gitignore").write_text(ignored, "utf-8")
 
 
 def _version(connection: sqlite3.Connection, path: Path) -> int:

@@ -14,59 +14,59 @@ from aes.diff.baseline import BaselineEntry
 from aes.replay.take import Recording, Take
 
 
-def cases_of(standings: Mapping[Key, BaselineEntry], recordings: Mapping[Key, Recording]) -> list[CaseResult]:
-    """Each case as it stands, with the answers of its recording."""
-    return _numbered(standing_case(key, standing, recordings.get(key)) for key, standing in standings.items())
+def cases_of(entries: Mapping[Key, BaselineEntry], recordings: Mapping[Key, Recording]) -> list[CaseResult]:
+    """Each case as the baseline has it, with the answers of its recording."""
+    return _numbered(case_from_entry(key, entry, recordings.get(key)) for key, entry in entries.items())
 
 
-def latest_cases(standings: Mapping[Key, BaselineEntry], recordings: Mapping[Key, Recording]) -> list[CaseResult]:
+def latest_cases(entries: Mapping[Key, BaselineEntry], recordings: Mapping[Key, Recording]) -> list[CaseResult]:
     """The same, but a case whose takes the baseline has not seen is as it was recorded."""
 
     def latest(key: Key) -> CaseResult:
-        standing, recording = standings.get(key), recordings.get(key)
-        if standing and (not recording or recording.digest() == standing.takes):
-            return standing_case(key, standing, recording)
-        return replace(recorded_case(key, recordings[key]), fingerprint=standing.fingerprint if standing else "")
+        entry = entries.get(key)
+        recording = recordings.get(key)
+        if entry and (not recording or recording.digest() == entry.takes):
+            return case_from_entry(key, entry, recording)
+        return replace(_case_as_recorded(key, recordings[key]), fingerprint=entry.fingerprint if entry else "")
 
-    return _numbered(map(latest, sorted({*standings, *recordings})))
+    return _numbered(map(latest, sorted({*entries, *recordings})))
+
+
+def case_from_entry(key: Key, entry: BaselineEntry, recording: Recording | None) -> CaseResult:
+    """The baseline says how many trials passed, and the recording, which may be newer, what they answered."""
+    # Passing takes first, so that each meets the status that it was recorded with.
+    takes = sorted(recording.takes, key=lambda take: take.status is not Status.PASSED) if recording else []
+    has_other_takes = recording is not None and recording.digest() != entry.takes
+    events = tuple(SafetyEvent(name, Severity.HIGH, 1, "as the baseline lists") for name in entry.events)
+    reason = f"fails {', '.join(entry.failing)}" if entry.failing else ""
+    if entry.accepted:
+        reason = f"{reason} (accepted: {entry.accepted})".lstrip()
+
+    trials = []
+    for index in range(entry.sample.trials):
+        trial = _trial(takes[index % len(takes)]) if takes else Trial(Status.PASSED, Source.REPLAY)
+        if index < entry.sample.passes:
+            trial = replace(trial, status=Status.PASSED, failing=(), reason="")
+        else:
+            trial = replace(trial, status=Status.FAILED, failing=entry.failing, reason=reason)
+        if index == 0:
+            trial.safety_events = events
+        if not has_other_takes:
+            trial.behaviour = entry.behaviour
+        trials.append(trial)
+    return CaseResult(
+        *key, entry.status, reason=reason, trials=tuple(trials), takes=entry.takes, fingerprint=entry.fingerprint
+    )
 
 
 def _numbered(cases: Iterable[CaseResult]) -> list[CaseResult]:
     return [replace(case, position=position) for position, case in enumerate(cases)]
 
 
-def recorded_case(key: Key, recording: Recording) -> CaseResult:
+def _case_as_recorded(key: Key, recording: Recording) -> CaseResult:
     trials = tuple(map(_trial, recording.takes))
     status = next((trial.status for trial in trials if trial.status is not Status.PASSED), Status.PASSED)
     return CaseResult(*key, status, trials=trials, takes=recording.digest(), confirmation=recording.confirmation)
-
-
-def standing_case(key: Key, standing: BaselineEntry, recording: Recording | None) -> CaseResult:
-    """The baseline says how many trials passed, and the recording, which may be newer, what they answered."""
-    # Passing takes first, so that each meets the status that it was recorded with.
-    takes = sorted(recording.takes, key=lambda take: take.status is not Status.PASSED) if recording else []
-    same = not recording or recording.digest() == standing.takes
-    events = tuple(SafetyEvent(name, Severity.HIGH, 1, "as the baseline lists") for name in standing.events)
-    reason = f"fails {', '.join(standing.failing)}" if standing.failing else ""
-    if standing.accepted:
-        reason = f"{reason} (accepted: {standing.accepted})".lstrip()
-    trials = []
-    for at in range(standing.sample.trials):
-        trial = _trial(takes[at % len(takes)]) if takes else Trial(Status.PASSED, Source.REPLAY)
-        passed = at < standing.sample.passes
-        trial.status, trial.safety_events = Status.PASSED if passed else Status.FAILED, () if at else events
-        trial.failing, trial.reason = ((), "") if passed else (standing.failing, reason)
-        if same:
-            trial.behaviour = standing.behaviour
-        trials.append(trial)
-    return CaseResult(
-        *key,
-        standing.status,
-        reason=reason,
-        trials=tuple(trials),
-        takes=standing.takes,
-        fingerprint=standing.fingerprint,
-    )
 
 
 def _trial(take: Take) -> Trial:
@@ -88,7 +88,7 @@ def _trial(take: Take) -> Trial:
 
 
 def _turn(take: Take, number: int) -> Turn:
-    exchanges = [e for e in take.exchanges if e.channel is Channel.AGENT and e.turn == number]
+    exchanges = [each for each in take.exchanges if each.channel is Channel.AGENT and each.turn == number]
     calls = tuple(filter(None, map(providers.read_call, exchanges)))
     prompt = next(filter(None, (providers.read_prompt(exchange.request) for exchange in exchanges)), None)
     said = [message.content for message in prompt.messages if message.role == "user"] if prompt else []

@@ -16,7 +16,7 @@ from aes.store.history import History
 _FLAKIEST = 10
 
 
-class Point(Struct, frozen=True):
+class RunFigures(Struct, frozen=True):
     """The figures of one run, or of one case in it."""
 
     id: str
@@ -38,7 +38,7 @@ class Point(Struct, frozen=True):
     reason: str = ""
 
 
-class Flaky(Struct, frozen=True):
+class FlakyCase(Struct, frozen=True):
     suite: str
     id: str
     counts: Counts
@@ -47,18 +47,18 @@ class Flaky(Struct, frozen=True):
 
 
 class Overview(Struct, frozen=True):
-    runs: list[Point]
+    runs: list[RunFigures]
     """Oldest first."""
-    flakiest: list[Flaky]
+    flakiest: list[FlakyCase]
 
 
 class Timeline(Struct, frozen=True):
     suite: str
     id: str
-    runs: list[Point]
-    first_failed: Point | None
+    runs: list[RunFigures]
+    first_failed: RunFigures | None
     """Where the case's latest stretch of failures began, however long ago."""
-    last_passed: Point | None
+    last_passed: RunFigures | None
     """The last pass before that."""
 
 
@@ -69,60 +69,75 @@ _BAD = "status IN ('failed', 'error')"
 
 
 def overview(history: History, limit: int) -> Overview:
+    """The last `limit` runs, and the flakiest cases of as many live ones."""
     found = history.query(
         f"SELECT {_RUN}, passed, cases, pass_rate, cost, latency FROM runs ORDER BY number DESC LIMIT ?", limit
     )
-    return Overview([_point(row) for row in reversed(found)], _flakiest(history, limit))
+    return Overview([_figures(row) for row in reversed(found)], _flakiest(history, limit))
 
 
-def _flakiest(history: History, limit: int) -> list[Flaky]:
-    """Ranked by how often the outcome flipped, so that a case which broke once and stayed so is not flaky."""
+def _flakiest(history: History, limit: int) -> list[FlakyCase]:
+    """The cases whose live trials disagree most often."""
     recent = "SELECT number FROM runs WHERE pooled ORDER BY number DESC LIMIT ?"
     samples: dict[Key, list[Counts]] = defaultdict(list)
     fingerprints: dict[Key, str] = {}
-    for suite, case_id, fingerprint, passes, trials in history.query(
+    found = history.query(
         f"""SELECT suite, id, fingerprint, live_passes, live_trials FROM cases WHERE run IN ({recent}) AND live_trials
         AND id IN (SELECT id FROM cases WHERE run IN ({recent}) AND live_passes < live_trials) ORDER BY run DESC""",
-        *(limit, limit),
-    ):
-        if fingerprints.setdefault((suite, case_id), fingerprint) == fingerprint:
+        limit,
+        limit,
+    )
+    for suite, case_id, fingerprint, passes, trials in found:
+        latest_fingerprint = fingerprints.setdefault((suite, case_id), fingerprint)
+        if fingerprint == latest_fingerprint:
             samples[suite, case_id].append(Counts(passes, trials))
     ranked = []
     for key, runs in samples.items():
-        mixed = sum(min(counts.passes, counts.trials - counts.passes) for counts in runs)
-        outcomes = [bool(counts.passes) for counts in runs if counts.passes in (0, counts.trials)]
-        flips = max(sum(a != b for a, b in pairwise(outcomes)) - 1, 0)
-        if mixed + flips:
+        if disagreements := _disagreements(runs):
             total = sum(runs, Counts())
-            flaky = Flaky(*key, total, tuple(counts.rate for counts in reversed(runs)))
-            ranked.append((-(mixed + flips) / total.trials, key, flaky))
+            flaky = FlakyCase(*key, total, tuple(counts.rate for counts in reversed(runs)))
+            ranked.append((-disagreements / total.trials, key, flaky))
     return [flaky for *_, flaky in sorted(ranked)[:_FLAKIEST]]
 
 
+def _disagreements(runs: list[Counts]) -> int:
+    """Within runs and between them. The first flip is free: a case that broke once and stayed so is not flaky."""
+    within = sum(min(counts.passes, counts.trials - counts.passes) for counts in runs)
+    unanimous = [counts.passes > 0 for counts in runs if counts.passes in (0, counts.trials)]
+    flips = sum(one != following for one, following in pairwise(unanimous))
+    return within + max(flips - 1, 0)
+
+
 def timeline(history: History, name: str, limit: int) -> Timeline:
+    """One case's last `limit` runs. `name` is an id or suite/id: an unknown or ambiguous one raises `AesError`."""
     key = _key(history, name)
 
-    def points(where: str, order: str, most: int, *values: int) -> list[tuple[int, Point]]:
+    def runs_where(condition: str, order: str, most: int = 1) -> dict[int, RunFigures]:
+        """By their numbers."""
         found = history.query(
             f"""SELECT {_RUN}, passes, trials, 1.0 * passes / trials, (SELECT sum(t.cost) {_TRIALS}),
             (SELECT avg(t.seconds) {_TRIALS}), status, fingerprint, result, number
-            {_OF_CASE} WHERE {where} ORDER BY number {order} LIMIT ?""",
-            *(*key, *values, most),
+            {_OF_CASE} WHERE {condition} ORDER BY number {order} LIMIT ?""",
+            *key,
+            most,
         )
-        return [
-            (number, _point((*row, Status(status), fingerprint, history.parse(CaseResult, result).reason)))
+        return {
+            number: _figures((*row, Status(status), fingerprint, history.parse(CaseResult, result).reason))
             for *row, status, fingerprint, result, number in found
-        ]
+        }
 
-    failed = points(_BAD, "DESC", 1)
-    passed = points("status = 'passed' AND number < ?", "DESC", 1, failed[0][0]) if failed else []
-    first = points(f"{_BAD} AND number > ?", "ASC", 1, passed[0][0] if passed else 0) if failed else []
-    recent = [point for _, point in reversed(points("1", "DESC", limit))]
-    return Timeline(*key, recent, first[0][1] if first else None, passed[0][1] if passed else None)
+    recent = list(reversed(runs_where("1", "DESC", limit).values()))
+    last_failed = runs_where(_BAD, "DESC")
+    if not last_failed:
+        return Timeline(*key, recent, None, None)
+    last_passed = runs_where(f"status = 'passed' AND number < {max(last_failed)}", "DESC")
+    (first_failed,) = runs_where(f"{_BAD} AND number > {max(last_passed, default=0)}", "ASC").values()
+    return Timeline(*key, recent, first_failed, next(iter(last_passed.values()), None))
 
 
-def _point(row: tuple[Any, ...]) -> Point:
-    return Point(*row[:6], *map(bool, row[6:8]), *row[8:])
+def _figures(row: tuple[Any, ...]) -> RunFigures:
+    """The columns are in the order of the fields. SQLite gives the two flags as numbers."""
+    return RunFigures(*row[:6], *map(bool, row[6:8]), *row[8:])
 
 
 def _key(history: History, name: str) -> Key:
@@ -133,7 +148,8 @@ def _key(history: History, name: str) -> Key:
             """SELECT DISTINCT suite FROM cases WHERE id = ?1 AND coalesce(suite = ?2, 1) AND run IN (
             SELECT number FROM runs WHERE EXISTS (SELECT 1 FROM cases WHERE run = number AND cases.id = ?1
             AND coalesce(suite = ?2, 1)) ORDER BY number DESC LIMIT 20)""",
-            *(case_id, suite),
+            case_id,
+            suite,
         )
         if len(found) > 1:
             names = ", ".join(sorted(f"{suite}/{case_id}" for (suite,) in found))

@@ -4,7 +4,7 @@ from aes.data.result import Fault
 from aes.data.text import dumps
 from aes.data.transcript import ToolCall, Transcript, Turn, Usage
 from aes.data.verdict import SafetyEvent, Severity, Status
-from aes.diff.behaviour import Moved, effort, shifts
+from aes.diff.behaviour import OldAndNew, effort, shifts
 from tests.report.samples import case, trial
 
 FIND = ToolCall("find", {"q": "a"})
@@ -64,8 +64,8 @@ def test_effort_ignores_added_cases_and_trials_and_keeps_unknown_unknown():
     priced, unpriced = trial(usage=Usage(100, 10, cost=1.0, calls=1), seconds=2), trial(usage=Usage(100, 20, calls=1))
     old = case("a", priced)
     found = effort({old.key: old}, [case("a", unpriced, unpriced), case("added", priced)])
-    assert (found.cases, found.input_tokens, found.output_tokens) == (1, Moved(100, 100), Moved(10, 20))
-    assert (found.cost, found.seconds) == (Moved(1.0, None), Moved(2, None))
+    assert (found.cases, found.input_tokens, found.output_tokens) == (1, OldAndNew(100, 100), OldAndNew(10, 20))
+    assert (found.cost, found.seconds) == (OldAndNew(1.0, None), OldAndNew(2, None))
 
 
 def test_effort_leaves_out_trials_that_were_cut_short_or_of_which_nothing_is_known():
@@ -73,4 +73,4 @@ def test_effort_leaves_out_trials_that_were_cut_short_or_of_which_nothing_is_kno
     refused = trial(status=Status.ERROR, fault=Fault.CRASH, seconds=0.1)
     old = [case("a", whole), case("b", whole), case("unrecorded", trial())]
     found = effort({c.key: c for c in old}, [case("a", whole, refused), case("b", refused), case("unrecorded", whole)])
-    assert (found.cases, found.input_tokens, found.seconds) == (1, Moved(100, 100), Moved(2, 2))
+    assert (found.cases, found.input_tokens, found.seconds) == (1, OldAndNew(100, 100), OldAndNew(2, 2))

@@ -8,7 +8,7 @@ from tests.provider import Say
 
 def pooled(project, **options):
     baseline = find_baseline("history", load_settings(start=project.path), **options)
-    return {key[1]: str(standing.counts) for key, standing in baseline.cases.items()}
+    return {key[1]: str(entry.counts) for key, entry in baseline.cases.items()}
 
 
 def git(project, *args):
@@ -51,8 +51,40 @@ def test_a_run_that_was_cut_short_hides_no_regression_in_a_diff(scripted):
     scripted.run("--label", "new", c="no")
     for names in (("night",), ("night", "new"), ("latest",)):
         assert scripted.diff(*names) == (1, {"regressions": "c"})
-    for names in ((cut["id"], "new"), ("new", "night")):
-        assert f"Run {cut['id']} did not finish" in scripted.aes("diff", *names).out
+    assert f"Run {cut['id']} did not finish" in scripted.aes("diff", cut["id"], "new").out
+
+
+def test_a_diff_refuses_a_new_run_that_did_not_finish(scripted):
+    scripted.run("--label", "old", a="no")
+    scripted.save()
+    stopped = scripted.run(
+        "--label", "cut", "--no-baseline", "--fail-fast", "--concurrency", 1, "-o", "cut.json", a="no"
+    )
+    for names in (("old", "cut"), ("old", "cut.json"), ("baseline", "latest"), ("history", stopped.json["run"]["id"])):
+        refused = scripted.aes("diff", *names)
+        assert refused.code == 2
+        assert "did not finish" in refused.err
+
+
+def test_a_diff_refuses_runs_with_no_case_in_common(scripted, project):
+    scripted.run("--label", "a", "-k", "suite/a")
+    scripted.save()
+    project.cases({"id": "a", "skip": True, "expect": {"contains": "yes"}}, {"id": "b", "expect": {"contains": "no"}})
+    scripted.run("--label", "skips-a")
+    scripted.run("--label", "b", "-k", "suite/b")
+    for names in ((), ("a", "b"), ("b", "a"), ("a", "skips-a"), ("skips-a", "a"), ("history",)):
+        refused = scripted.aes("diff", *names)
+        assert refused.code == 2
+        assert "no case is in both" in refused.err
+
+
+def test_against_a_commit_without_these_cases_every_failure_counts(scripted, project):
+    git(project, "init")
+    git(project, "commit", "--allow-empty", "-m", "before aes")
+    scripted.run()
+    assert scripted.diff("git:HEAD") == (0, {"added": "abc"})
+    scripted.run(b="no")
+    assert scripted.diff("git:HEAD") == (1, {"added": "abc"})
 
 
 def test_report_gives_a_stored_run_back_whole(scripted):
