@@ -3,13 +3,25 @@
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
-from aes.data.fields import Form, Location, Lowered, Many, Pattern, Positive, Trials, Word, mistakes, unseen_cause
+from aes.data.fields import (
+    Form,
+    Location,
+    Lowered,
+    Many,
+    Mistake,
+    Pattern,
+    Positive,
+    Trials,
+    Word,
+    mistakes,
+    unseen_cause,
+)
 from aes.data.text import map_strings
 from aes.data.verdict import Severity
 from aes.errors import InvalidInput, Problem
@@ -17,10 +29,12 @@ from aes.runtime.files import read_text, shown
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]{0,4096}))?\}")
 _IN_PYPROJECT = re.compile(r"""(?m)tool["']?\s*\.\s*["']?aes\b|^[ \t]*aes[ \t]*[=.]""")
+"""A `pyproject.toml` that does not match is none of aes's business, so its mistakes stop nothing."""
 _MAX_DEPTH = 100
 _DEEP_KEY = re.compile(
     rf"""(?m)(?:^|[{{,])[ \t\[]{{0,9}}(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+') *+\. *+){{{_MAX_DEPTH}}}"""
 )
+"""A dotted key with too many parts. The parser's time and memory grow with the square of their number."""
 
 
 def _model_name(name: str) -> str:
@@ -45,7 +59,11 @@ class ModelForm(Form):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
 
 
-ModelEntry = Annotated[ModelForm, BeforeValidator(lambda v: {"model": v} if isinstance(v, str) else v)]
+def _as_table(entry: Any) -> Any:
+    return {"model": entry} if isinstance(entry, str) else entry
+
+
+ModelEntry = Annotated[ModelForm, BeforeValidator(_as_table)]
 Mode = Literal["dev", "dev+process", "validation", "monitoring"]
 
 
@@ -55,6 +73,8 @@ def _without_prefix(pattern: Any) -> Any:
 
 
 class Settings(Form):
+    """Each field is a key of `aes.toml`, but for the last three, which say where the values came from."""
+
     agent: Word | None = None
     cases: Word = "cases"
     recordings: Word = "recordings"
@@ -92,6 +112,7 @@ class Settings(Form):
     """The settings that a flag or a variable gave, which beat a case's own."""
 
     def pick(self, name: str, from_case: Any) -> Any:
+        """A setting's value for one case: a flag or a variable beats the case's own, which beats the file."""
         return getattr(self, name) if from_case is None or name in self.forced else from_case
 
     @property
@@ -112,14 +133,35 @@ class Settings(Form):
 
 
 _FROM_ENVIRONMENT = (
-    "agent cases recordings database fail_severity concurrency timeout trials confirm mode retries "
-    "rate_limit max_age judge_model simulator_model replay"
+    "agent",
+    "cases",
+    "recordings",
+    "database",
+    "fail_severity",
+    "concurrency",
+    "timeout",
+    "trials",
+    "confirm",
+    "mode",
+    "retries",
+    "rate_limit",
+    "max_age",
+    "judge_model",
+    "simulator_model",
+    "replay",
 )
+_NEEDED_IN_REPLAY = ("agent", "cases", "recordings", "database", "redact", "policies")
+"""The settings in which an unset variable is a mistake."""
 
 
 def expand(text: str) -> str:
     """Fill in `${NAME}` and `${NAME:-default}`. An unset one stays, since replay may not need it."""
-    return _VARIABLE.sub(lambda m: os.environ.get(m[1]) or (m[0] if m[2] is None else m[2]), text)
+
+    def filled(match: re.Match[str]) -> str:
+        name, default = match.groups()
+        return os.environ.get(name) or (match[0] if default is None else default)
+
+    return _VARIABLE.sub(filled, text)
 
 
 def unset_variables(text: str) -> list[str]:
@@ -128,35 +170,50 @@ def unset_variables(text: str) -> list[str]:
 
 
 def load_settings(flags: Mapping[str, Any] | None = None, start: Path | None = None) -> Settings:
-    """Find and read the settings. A flag whose value is None was not given."""
+    """Find the settings, from `start` or the working folder upwards, and read them.
+
+    A flag whose value is None was not given. Raises `InvalidInput` with every mistake and its line.
+    """
     start = (start or Path.cwd()).resolve()
     path, table = _find(start)
-    forced = {name: v for name in _FROM_ENVIRONMENT.split() if (v := os.environ.get(f"AES_{name.upper()}"))}
-    forced |= {name: value for name, value in (flags or {}).items() if value is not None}
+    forced = _forced(flags or {})
     origin: dict[str, Any] = {
         "root": path.parent if path else start,
         "file": shown(path) if path else "",
         "forced": frozenset(forced),
     }
-    values = {key.replace("-", "_"): map_strings(value, expand) for key, value in table.items()}
-    doubled = [key for key in table if "-" in key and key.replace("-", "_") in table]
-    values |= forced
-    found: list[tuple[Location, str]] = [((k,), f'unknown key "{k}". Remove it.') for k in origin if k in values]
-    found += [((key,), f'"{key}" is given twice, once with _ for -. Remove one.') for key in doubled]
-    found += _misplaced(values)
-    found += [
-        ((name,), f"the variable {variable} is not set. Set it, or write ${{{variable}:-default}}.")
-        for name in ("agent", "cases", "recordings", "database", "redact", "policies")
-        for variable in unset_variables(str(values.get(name)))
-    ]
+    values = {key.replace("-", "_"): map_strings(value, expand) for key, value in table.items()} | forced
+    found: list[Mistake] = [((key,), f'unknown key "{key}". Remove it.') for key in origin if key in values]
+    found += _doubled(table)
+    found += _take_out_misplaced(values)
+    found += _unset(values)
     try:
         settings = Settings.model_validate(values | origin)
     except ValidationError as error:
         found += mistakes(error, Settings)
     if found:
-        problems = [Settings.model_construct(**origin).problem(*mistake) for mistake in found[:100]]
+        unchecked = Settings.model_construct(**origin)
+        problems = [unchecked.problem(place, message) for place, message in found[:100]]
         raise InvalidInput(sorted(problems, key=lambda problem: (problem.file, problem.line or 0)))
     return settings
+
+
+def _forced(flags: Mapping[str, Any]) -> dict[str, Any]:
+    variables = {name: os.environ.get(f"AES_{name.upper()}") for name in _FROM_ENVIRONMENT}
+    forced: dict[str, Any] = {name: value for name, value in variables.items() if value}
+    return forced | {name: value for name, value in flags.items() if value is not None}
+
+
+def _doubled(table: Mapping[str, Any]) -> Iterator[Mistake]:
+    for key in table:
+        if "-" in key and key.replace("-", "_") in table:
+            yield (key,), f'"{key}" is given twice, once with _ for -. Remove one.'
+
+
+def _unset(values: Mapping[str, Any]) -> Iterator[Mistake]:
+    for name in _NEEDED_IN_REPLAY:
+        for variable in unset_variables(str(values.get(name))):
+            yield (name,), f"the variable {variable} is not set. Set it, or write ${{{variable}:-default}}."
 
 
 def _find(start: Path) -> tuple[Path | None, dict[str, Any]]:
@@ -176,40 +233,53 @@ def _find(start: Path) -> tuple[Path | None, dict[str, Any]]:
 
 
 def _parse(path: Path) -> dict[str, Any]:
-    text, too_deep = read_text(path, limit=2**20), f"nested deeper than the limit of {_MAX_DEPTH} levels. Flatten it."
+    text = read_text(path, limit=2**20)
+    too_deep = InvalidInput([Problem(f"nested deeper than the limit of {_MAX_DEPTH} levels. Flatten it.", shown(path))])
+    if _DEEP_KEY.search(text):
+        raise too_deep
     try:
-        if _DEEP_KEY.search(text):  # The parser's time and memory grow with the square of a key's parts.
-            raise RecursionError
         table = tomllib.loads(text)
-        if _deeper(table, _MAX_DEPTH):
-            raise RecursionError
     except RecursionError:
-        raise InvalidInput([Problem(too_deep, shown(path))]) from None
+        raise too_deep from None
     except ValueError as error:
-        line = int(found[1]) if (found := re.search(r"at line (\d+)", str(error))) else None
-        twice = re.match("Cannot (overwrite|declare)", str(error))
-        hint = "Give each key once." if twice else "Text needs quotes, and a backslash needs 'single quotes'."
-        hint = unseen_cause(text, line) or hint
-        raise InvalidInput([Problem(f"not valid TOML: {error}. {hint}", shown(path), line)]) from None
+        raise InvalidInput([_syntax_problem(str(error), text, path)]) from None
+    if _is_deeper(table, _MAX_DEPTH):
+        raise too_deep
     return table
 
 
-def _deeper(value: Any, levels: int) -> bool:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return levels < 0 or any(_deeper(item, levels - 1) for item in inner)
+def _syntax_problem(error: str, text: str, path: Path) -> Problem:
+    at_line = re.search(r"at line (\d+)", error)
+    line = int(at_line[1]) if at_line else None
+    if re.match("Cannot (overwrite|declare)", error):
+        hint = "Give each key once."
+    else:
+        hint = "Text needs quotes, and a backslash needs 'single quotes'."
+    return Problem(f"not valid TOML: {error}. {unseen_cause(text, line) or hint}", shown(path), line)
 
 
-def _misplaced(values: dict[str, Any]) -> list[tuple[Location, str]]:
+def _is_deeper(value: Any, levels: int) -> bool:
+    if levels < 0:
+        return True
+    if isinstance(value, dict):
+        value = list(value.values())
+    return isinstance(value, list) and any(_is_deeper(item, levels - 1) for item in value)
+
+
+def _take_out_misplaced(values: dict[str, Any]) -> list[Mistake]:
     """TOML puts every key below a heading into that table, where a setting would pass for a model's alias."""
-    models = values.get("models")
+    models = values.get("models") or {}
     strays = [key for key in models if key in Settings.model_fields] if isinstance(models, dict) else []
-    values["models"] = {k: v for k, v in values["models"].items() if k not in strays} if strays else models or {}
+    for key in strays:
+        del models[key]
+    values["models"] = models
     return [(("models", key), f'"{key}" is a setting, not a model. Move it above [models].') for key in strays]
 
 
 def _line(text: str, place: Location) -> int | None:
     """The line of a key. TOML parsers keep no positions, so each name is sought after the one before."""
-    position, line = max(text.find("[tool.aes"), 0), None
+    position = max(text.find("[tool.aes"), 0)
+    line = None
     for name in (part for part in place if isinstance(part, str)):
         key = re.compile(rf"(?m)(?:^|[\[.{{,])[ \t\"']*{re.escape(name).replace('_', '[_-]')}[ \t\"']*[=\].]")
         if match := key.search(text, position):

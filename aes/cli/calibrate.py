@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ def command(file: Path | None, format_: str, **options: Any) -> int:
 
     settings = load_settings({name: options[name] for name in ("concurrency", "timeout")})
     examples = choose(from_file(file) if file else from_labels(settings), options["keywords"], options["sample"])
-    judges = options["models"], options["questions"], options["show"]
-    found = calibrate(examples, settings, *judges, lambda line: click.echo(line, err=True))
-    click.echo((as_json if format_ == "json" else as_lines)(found))
+    say = functools.partial(click.echo, err=True)
+    found = calibrate(examples, settings, options["models"], options["questions"], options["show"], say)
+    click.echo(as_json(found) if format_ == "json" else as_lines(found))
     return 1 if any(calibration.errors for calibration in found) else 0

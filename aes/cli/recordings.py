@@ -1,3 +1,5 @@
+import sys
+
 import click
 
 
@@ -21,8 +23,6 @@ def show() -> None:
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 def clear(yes: bool) -> None:
     """Remove every recording. The baseline and review labels stay."""
-    import sys
-
     from aes.commands.inventory import all_files, remove
     from aes.data.text import count
     from aes.settings import load_settings

@@ -1,8 +1,12 @@
 import textwrap
+from typing import TYPE_CHECKING
 
 import click
 
-_CHOICES = {"y": True, "yes": True, "n": False, "no": False}
+if TYPE_CHECKING:
+    from aes.commands.review import Review
+
+_CHOICES = ("yes", "no", "skip", "quit")
 
 
 @click.command("review")
@@ -22,33 +26,50 @@ def command(run: str, keywords: tuple[str, ...], again: bool) -> None:
     from aes.store.runs import find_run
 
     settings = load_settings()
-    waiting, saved = reviews(find_run(run, settings), settings, keywords, again=again), 0
+    waiting = reviews(find_run(run, settings), settings, keywords, again=again)
     if not waiting:
         click.echo("No answer in this run awaits review.")
         return
+    saved = 0
     for number, review in enumerate(waiting, 1):
         click.secho(printable(f"\n{'/'.join(review.key)} ({number} of {len(waiting)})"), bold=True)
-        for speaker, text in review.passages():
-            # The margin keeps an answer from passing itself off as another speaker, or as the question.
-            lines = textwrap.indent(printable(text), " " * 9 + "| ", lambda _: True)
-            click.echo(click.style(f"{speaker:>8} ", dim=True) + lines[9:])
-        click.secho(printable(f"\n{review.question}"), bold=True)
-        if review.earlier:
-            click.echo(printable(f"Labelled {'yes' if review.earlier.passed else 'no'}. {review.earlier.note}"))
-        while (choice := _ask("[y]es, [n]o, [s]kip or [q]uit", "q").lower()) not in _CHOICES:
-            if choice in ("s", "skip", "q", "quit"):
-                break
-        if choice.startswith("q"):
+        _show(review)
+        choice = _choose()
+        if choice == "quit":
             break
-        if choice in _CHOICES:
-            review.decide(settings, passed=_CHOICES[choice], note="" if _CHOICES[choice] else _ask("Why not", ""))
+        if choice != "skip":
+            note = _ask("Why not", at_end="") if choice == "no" else ""
+            review.decide(settings, passed=choice == "yes", note=note)
             saved += 1
     click.echo(f"\nLabelled {saved} of {count(len(waiting), 'answer')}.")
     if saved:
         click.echo(f"Commit {shown(labels_path(settings))}. The next `aes run` uses it.")
 
 
-def _ask(prompt: str, at_end: str) -> str:
+def _show(review: "Review") -> None:
+    from aes.data.text import printable
+
+    for speaker, text in review.passages():
+        # The margin keeps an answer from passing itself off as another speaker, or as the question.
+        name = f"{speaker:>8} "
+        lines = textwrap.indent(printable(text), " " * len(name) + "| ", lambda _: True)
+        click.echo(click.style(name, dim=True) + lines[len(name) :])
+    click.secho(printable(f"\n{review.question}"), bold=True)
+    if review.earlier:
+        click.echo(printable(f"Labelled {'yes' if review.earlier.passed else 'no'}. {review.earlier.note}"))
+
+
+def _choose() -> str:
+    """One of `_CHOICES`, typed in full or by its first letter."""
+    while True:
+        typed = _ask("[y]es, [n]o, [s]kip or [q]uit", at_end="quit").lower()
+        for choice in _CHOICES:
+            if typed in (choice, choice[0]):
+                return choice
+
+
+def _ask(prompt: str, *, at_end: str) -> str:
+    """`at_end` is the answer once there is no more input."""
     try:
         return input(f"{prompt}: ").strip()
     except EOFError:

@@ -14,4 +14,5 @@ def command(paths: tuple[Path, ...]) -> None:
     cases, warnings = validate(paths, load_settings())
     for warning in warnings:
         click.echo(printable(str(warning)), err=True)
-    click.echo(f"No mistakes in {count(len(cases), 'case')} of {count(len({c.suite for c in cases}), 'suite')}.")
+    suites = {case.suite for case in cases}
+    click.echo(f"No mistakes in {count(len(cases), 'case')} of {count(len(suites), 'suite')}.")

@@ -61,8 +61,8 @@ class Case(Form):
 
     @model_validator(mode="after")
     def _has_one_opening(self) -> Self:
-        if (self.input is not None) + (self.turns is not None) + (self.simulate is not None) != 1:
-            given = [name for name in ("input", "turns", "simulate") if getattr(self, name) is not None]
+        given = [name for name in ("input", "turns", "simulate") if getattr(self, name) is not None]
+        if len(given) != 1:
             found = " and ".join(given) or "none of them"
             raise ValueError(f'case "{self.id}" needs one of input, turns and simulate, but has {found}')
         return self

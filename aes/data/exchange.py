@@ -58,7 +58,8 @@ LAYOUTS: dict[str, dict[str, Any]] = {
 
 def lay_out(value: Any, layout: str) -> str:
     """JSON text in a layout such as `indent2 ascii newline`."""
-    return _encoder(layout).encode(value) + "\n" * layout.endswith(" newline")
+    text = _encoder(layout).encode(value)
+    return f"{text}\n" if layout.endswith(" newline") else text
 
 
 @functools.lru_cache(maxsize=32)

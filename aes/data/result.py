@@ -1,6 +1,5 @@
 """The outcome of a trial, of a case and of a run."""
 
-import functools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum
@@ -107,23 +106,17 @@ class Trial(Struct, omit_defaults=True):
     @property
     def counted(self) -> bool:
         """Whether the trial says anything about the agent's pass rate."""
-        return bool(tally([self]).trials)
+        return self.status in _JUDGED or self.fault in _AGENTS_OWN
+
+
+_JUDGED = (Status.PASSED, Status.FAILED)
+_AGENTS_OWN = (Fault.CRASH, Fault.TIMEOUT)
 
 
 def tally(trials: Sequence[Trial]) -> Counts:
-    passes = counted = 0
-    for trial in trials:
-        if trial.status is _PASSED:
-            passes += 1
-        elif trial.status is not _FAILED and trial.fault not in _AGENTS_OWN:
-            continue
-        counted += 1
-    return _counts(passes, counted)
-
-
-# Every case is tallied many times over, so these are looked up once.
-_PASSED, _FAILED, _AGENTS_OWN = Status.PASSED, Status.FAILED, (Fault.CRASH, Fault.TIMEOUT)
-_counts = functools.cache(Counts)
+    """The passes among the trials that count."""
+    statuses = [trial.status for trial in trials if trial.counted]
+    return Counts(statuses.count(Status.PASSED), len(statuses))
 
 
 class Spending(Struct, frozen=True, omit_defaults=True):

@@ -94,6 +94,7 @@ class Secrets:
 
     def read_environment(self) -> None:
         """Cheap to call often, which finds what an agent loads from a `.env` file while it runs."""
+        # The public mapping decodes every variable, which takes ninety times as long, and this runs for each trial.
         raw = getattr(os.environ, "_data", os.environ)
         if raw == self._raw:
             return
