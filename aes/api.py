@@ -9,17 +9,16 @@ from typing import Any
 from msgspec import to_builtins
 
 from aes.data.case import Case
-from aes.data.result import CaseResult, Key, Run, Source
+from aes.data.result import Run, Source
 from aes.diff.gate import decide
 from aes.diff.summary import summarise
 from aes.errors import AesError, InvalidInput, Problem
 from aes.judge.plan import Planner
 from aes.judge.registry import add_judge, new_judges
 from aes.report import Report, save
-from aes.runner.job import Job
+from aes.runner.options import Host, ProgramObjects, SessionOptions
 from aes.runner.run import ended, new_run
-from aes.runner.schedule import run_cases
-from aes.runner.trial.harness import Given, Harness
+from aes.runner.session import Session
 from aes.settings import load_settings
 from aes.suite.load import load
 
@@ -70,7 +69,7 @@ class Runner:
         self._settings = load_settings(flags | {"judge_model": None if function else judge_model})
         self._judges = new_judges()
         named = tools if isinstance(tools, Mapping) else {tool.__name__: tool for tool in tools}
-        self._given = Given(agent, self._judges, named, function)
+        self._given = ProgramObjects(agent, self._judges, named, function)
 
     def register_judge(self, judge: Any) -> None:
         """Make a judge available to this runner's cases as `judge: NAME`."""
@@ -78,24 +77,22 @@ class Runner:
 
     async def run_all(self, cases: Iterable[Case]) -> Results:
         """A mistake in the cases raises `AesError` before anything runs. An agent's error is a result."""
-        cases, job = list(cases), Job(self._settings, Source.LIVE)
+        cases = list(cases)
         if not cases:
             raise AesError("there are no cases to run.")
-        harness, info, started = Harness(job, self._given), new_run(job), time.monotonic()
-        results: dict[Key, CaseResult] = {}
-
-        async def deliver(result: CaseResult) -> None:
-            results[result.key] = result
-
-        with harness.active(owns_process=False):
-            _check(cases, harness.planner)
-            harness.prepare(cases)
-            await run_cases(harness, enumerate(cases), deliver)
-        return Results(ended(info, started), [results[case.key] for case in cases])
+        options = SessionOptions(self._settings, Source.LIVE, Host.PROGRAM)
+        info = new_run(options)
+        started = time.monotonic()
+        with Session.open(options, self._given) as session:
+            _check(cases, session.resources.planner)
+            session.prepare(cases)
+            results = await session.run_all(cases)
+        return Results(ended(info, started), results)
 
 
 def _check(cases: list[Case], planner: Planner) -> None:
-    problems, seen = [], set()
+    problems = []
+    seen = set()
     for case in cases:
         messages = [message for _, message in planner.plan(case).mistakes]
         if case.key in seen:

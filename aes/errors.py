@@ -40,6 +40,14 @@ class ProviderError(AesError):
         self.transient = transient
 
 
+class Miss(Exception):
+    """The recording has no answer to this call. The trial is stale whatever the caller does next."""
+
+
+class Abort(BaseException):
+    """Stops code that calls on after a miss or after its trial, even inside `except Exception`."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that names the likeliest of the known words, or all of them."""
     import difflib

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 from pydantic import BaseModel, ValidationError
 
+from aes.capture.direct import taped
 from aes.data.exchange import Kind, Request
 from aes.data.text import as_text, clip, fields_of, jsonable, quote
 from aes.data.transcript import Usage
@@ -65,8 +66,15 @@ class Models:
     and upgrading one makes no recording stale."""
 
     def __init__(self, settings: Settings, stand_in: Callable[..., Any] | None = None) -> None:
-        self._settings, self._stand_in = settings, stand_in
+        self._settings = settings
+        self._stand_in = stand_in
         self._clients: dict[ModelForm, Any] = {}
+
+    def check(self, names: Sequence[str]) -> None:
+        """Raise `AesError` if one of these models could not be asked, before an agent's calls are paid for."""
+        if not self._stand_in:
+            for name in names:
+                api_key(resolve(name, self._settings))
 
     async def ask(self, model: str, system: str, messages: Messages, form: type[Answer]) -> Answer:
         """A validated answer. Raises `BadReply`, `ProviderError`, or `Miss` in replay."""
@@ -76,9 +84,9 @@ class Models:
         name = "function" if self._stand_in else known.model if known else model
         if ":" not in name or unset_variables(name):  # Replay needs no model to be set up.
             name = track.tape.recorded.pins.get(f"model {model}", name)
-        track.tape.pins[f"model {model}"] = name
+        track.tape.set_pin(f"model {model}", name)
         request = Request(Kind.MODEL, url=name, body={"system": system, "messages": list(messages)})
-        exchange = await track.tape.call(track.channel, request, lambda: self._insist(model, system, messages, form))
+        exchange = await taped(track, request, lambda: self._insist(model, system, messages, form))
         try:
             exchange.cost = exchange.reply.json["usage"].get("cost")
             return form.model_validate(exchange.reply.json["answer"])

@@ -15,8 +15,9 @@ from aes.errors import AesError
 if TYPE_CHECKING:
     from aes.data.case import Case
     from aes.data.result import Drift, Source
-    from aes.runner.hosted import HostedCases, HostedTape
-    from aes.runner.trial.harness import Harness
+    from aes.runner.hosted import HostedTape
+    from aes.runner.session import Session
+    from aes.settings import Settings
 
 _JUDGED = "aes_judged"
 
@@ -44,7 +45,7 @@ class _Cases:
     """The hooks of `--aes`."""
 
     def __init__(self, config: pytest.Config) -> None:
-        from aes.runner.hosted import HostedCases
+        from aes.runner.session import usual_source
         from aes.settings import load_settings
 
         here = config.invocation_params.dir
@@ -54,18 +55,24 @@ class _Cases:
         if config.args_source is not config.ArgsSource.ARGS and not any(map(folder.is_relative_to, given)):
             config.args.append(str(folder))
             given = [folder]
-        self.host = HostedCases(settings, _source(config), _case_paths(given, folder))
-        config.add_cleanup(self.host.close)
+        # The session is entered only while aes has work, so that the tests around its cases are left alone.
+        self.aes = _open_session(settings, _source(config) or usual_source(settings))
+        config.add_cleanup(self.aes.close)
+        with self.aes:
+            cases = self.aes.load(_case_paths(given, folder))
+            self.aes.use_baseline(None, cases)
+            # Before any test module can import an agent unseen, or without the keys that replay stands in for.
+            self.aes.prepare(cases)
         config.addinivalue_line("markers", "aes: a case collected by --aes")
         self.files: dict[Path, list[Case]] = defaultdict(list)
-        for case in self.host.cases:
+        for case in cases:
             self.files[(here / case.file).resolve()].append(case)
         self.folders = {folder for file in self.files for folder in file.parents}
         self.judged: list[bool] = []
 
     def pytest_report_header(self) -> str:
         doing = {"replay": "replaying offline", "record": "recording", "live": "running live; nothing is recorded"}
-        return f"aes: {doing[self.host.harness.job.source]}"
+        return f"aes: {doing[self.aes.options.source]}"
 
     def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> bool | None:
         """Cases count in a folder that pytest passes over for its name too, such as `build` or `.evals`."""
@@ -79,7 +86,7 @@ class _Cases:
             return others
         # pytest takes any Python file that is named on the command line for a test module.
         has_tests = any(map(file_path.match, parent.config.getini("python_files")))
-        return [Suite.from_parent(parent, path=file_path, host=self.host, cases=cases), *(others if has_tests else ())]
+        return [Suite.from_parent(parent, path=file_path, aes=self.aes, cases=cases), *(others if has_tests else ())]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Under xdist, this hears of every worker's cases."""
@@ -109,19 +116,21 @@ def _overlap(one: Path, other: Path) -> bool:
 
 
 class Suite(pytest.File):
-    def __init__(self, *, host: "HostedCases", cases: "list[Case]", **options: Any) -> None:
+    def __init__(self, *, aes: "Session", cases: "list[Case]", **options: Any) -> None:
         super().__init__(**options)
-        self._host, self._cases = host, cases
+        self._aes = aes
+        self._cases = cases
 
     def collect(self) -> Iterator[pytest.Item]:
         for case in self._cases:
-            yield CaseItem.from_parent(self, name=_printable(case.id), host=self._host, case=case)
+            yield CaseItem.from_parent(self, name=_printable(case.id), aes=self._aes, case=case)
 
 
 class CaseItem(pytest.Item):
-    def __init__(self, *, host: "HostedCases", case: "Case", **options: Any) -> None:
+    def __init__(self, *, aes: "Session", case: "Case", **options: Any) -> None:
         super().__init__(**options)
-        self._host, self._case = host, case
+        self._aes = aes
+        self._case = case
         self.add_marker("aes")
         self.extra_keyword_matches.update(case.tags)
 
@@ -129,9 +138,17 @@ class CaseItem(pytest.Item):
         return self.path, (self._case.line or 1) - 1, f"{self._case.suite}/{self.name}"
 
     def runtest(self) -> None:
-        result, gate = self._host.run(self._case)
+        from aes.data.result import Run, RunInfo
+        from aes.diff.gate import decide
+
+        with self._aes as session:
+            (result,) = session.complete(session.run_all([self._case]))
+        gate = decide(
+            Run(RunInfo("", source=session.options.source, filtered=True), [result]), session.options.baseline
+        )
         self.user_properties.append((_JUDGED, bool(result.counts.trials)))
-        trial, reason = result.telling, _printable(result.reason)
+        trial = result.telling
+        reason = _printable(result.reason)
         if result.key in gate.fatal:
             if trial and trial.drift:
                 raise _failure(_stale(trial.drift, "aes record"))
@@ -148,33 +165,32 @@ class CaseItem(pytest.Item):
 
 
 @pytest.fixture(scope="session")
-def _aes_harness(pytestconfig: pytest.Config) -> "Harness":
+def _aes_session(pytestconfig: pytest.Config) -> "Session":
     from aes.data.result import Source
-    from aes.runner.job import Job
-    from aes.runner.trial.harness import Harness
     from aes.settings import load_settings
 
     source = _source(pytestconfig) or Source.REPLAY
     for plugin in pytestconfig.pluginmanager.get_plugins():
-        if isinstance(plugin, _Cases) and plugin.host.harness.job.source is source:
-            return plugin.host.harness
+        if isinstance(plugin, _Cases) and plugin.aes.options.source is source:
+            return plugin.aes
     try:
-        return Harness(Job(load_settings(start=pytestconfig.invocation_params.dir), source))
+        return _open_session(load_settings(start=pytestconfig.invocation_params.dir), source)
     except AesError as error:
         raise _failure(str(error)) from None
 
 
 @pytest.fixture
-def aes_tape(request: pytest.FixtureRequest, _aes_harness: "Harness") -> Iterator[None]:
+def aes_tape(request: pytest.FixtureRequest, _aes_session: "Session") -> Iterator[None]:
     """Replay this test's model calls, HTTP and recorded tools strictly. --aes-record records them."""
     from aes.replay.recording import recording_path
     from aes.runner.hosted import HostedTape
 
-    item, plugins = request.node, request.config.pluginmanager
+    item = request.node
+    plugins = request.config.pluginmanager
     key = item.path.stem, item.nodeid.partition("::")[2].removesuffix(_group(item))
     watch = None
     try:
-        tape = HostedTape(_aes_harness, recording_path(item.path.parent / "__recordings__", key))
+        tape = HostedTape(_aes_session, recording_path(item.path.parent / "__recordings__", key))
         plugins.register(watch := _Watch(tape))
         with tape.playing():
             yield
@@ -197,7 +213,8 @@ class _Watch:
     """Sees how a test with a tape ends. A miss outranks that, be it a skip or an expected failure."""
 
     def __init__(self, tape: "HostedTape") -> None:
-        self._tape, self.reported = tape, False
+        self._tape = tape
+        self.reported = False
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -206,21 +223,29 @@ class _Watch:
         from aes.data.verdict import Status
 
         report = yield
-        if call.when == "call" and self._tape.status is not Status.FAILED:  # A subtest may have failed already.
+        if call.when == "call":
             if not call.excinfo:
-                self._tape.status = Status.PASSED
+                self._tape.note_ending(Status.PASSED)
             elif call.excinfo.errisinstance((AssertionError, pytest.fail.Exception)) or hasattr(report, "wasxfail"):
-                self._tape.status = Status.FAILED
+                self._tape.note_ending(Status.FAILED)
             else:
-                self._tape.status = None
+                self._tape.note_ending(None)
         if (call.when == "call" or call.excinfo) and (drift := self._tape.drift(ended=False)):
             self.reported = True
-            report.outcome, report.longrepr = "failed", _stale(drift, "pytest --aes-record")
+            report.outcome = "failed"
+            report.longrepr = _stale(drift, "pytest --aes-record")
             vars(report).pop("wasxfail", None)
         return report
 
     def pytest_keyboard_interrupt(self) -> None:
         self.reported = True
+
+
+def _open_session(settings: "Settings", source: "Source") -> "Session":
+    from aes.runner.options import Host, SessionOptions
+    from aes.runner.session import Session
+
+    return Session.open(SessionOptions(settings, source, Host.TEST_RUNNER))
 
 
 def _source(config: pytest.Config) -> "Source | None":

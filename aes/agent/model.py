@@ -90,7 +90,7 @@ class ModelAgent(Agent):
         model = self._model(trial)
         provider, _, name = model.model.partition(":")
         client = trial.models.client(model)
-        trial.tape.pins["agent model"] = model.model
+        trial.tape.set_pin("agent model", model.model)
         chat = (_OpenAIChat if provider == "openai" else _AnthropicChat)(client, self._system, self._tools)
         request: dict[str, Any] = {"model": name, "extra_body": self._connection.options}
 

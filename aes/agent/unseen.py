@@ -29,17 +29,19 @@ async def answers_if_unseen(
         return response
 
     if tape.replays(Channel.AGENT) and not any(e.request.api for e in tape.recorded.exchanges if _own(e)):
-        tape.answers_only = True
+        tape.note_answers_only()
         yield recorded
         return
     async with start(trial) as session:
         yield noted
     if not tape.replays(Channel.AGENT) and not any(e.request.api for e in tape.exchanges if _own(e)):
-        tape.answers_only = True
-        tape.exchanges = [e for e in tape.exchanges if not _own(e)]
+        tape.note_answers_only()
+        for exchange in list(filter(_own, tape.exchanges)):
+            tape.withdraw(exchange)
         for turn, (request, response) in enumerate(answers, 1):
-            exchange = tape.play(Channel.AGENT, request)[0]
-            exchange.turn, exchange.reply = turn, Reply(json=answer_reply(response))
+            tape.begin_turn(turn)
+            exchange, _ = tape.play(Channel.AGENT, request)
+            exchange.reply = Reply(json=answer_reply(response))
 
 
 def _own(exchange: Exchange) -> bool:

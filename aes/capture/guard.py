@@ -12,9 +12,9 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from aes.data.exchange import Request
 from aes.data.result import Drift
-from aes.replay.current import Miss, Track, current
+from aes.errors import Miss
+from aes.replay.current import Track, current
 
 _HTTP = re.compile(rb"[A-Z]{3,10} \S+ HTTP/\d\.\d\r?\n")
 _DNS_PORT = 53
@@ -54,8 +54,8 @@ def _unseen(track: Track, what: str, host: str, port: Any) -> None:
     if not tape.replays(channel):
         tape.warn(f"aes cannot record {what} to {place}, so replay will refuse it. {remedy}")
         return
-    if tape.closed:  # This raises, and lays the call at its own case's door.
-        tape.play(channel, Request(method=what, url=f"to {place}"))
+    if tape.closed:
+        raise tape.refuse_late(f"{what} to {place}")
     error = tape.miss(channel, Drift(f"{what} to {place} was refused, since aes cannot record it. {remedy}"))
     raise ConnectionRefusedError(str(error)) if isinstance(error, Miss) else error
 

@@ -16,9 +16,10 @@ from aes.capture.bodies import decompress, reply_body, request_body
 from aes.capture.telemetry import is_telemetry
 from aes.data.exchange import Channel, Ending, Exchange, Reply, Request
 from aes.data.result import Drift
+from aes.errors import Miss
 from aes.providers.events import is_finished
 from aes.providers.prices import price
-from aes.replay.current import Miss, Track, on
+from aes.replay.current import Track, on
 
 Headers = Iterable[tuple[str, str]]
 
@@ -49,7 +50,7 @@ class Call:
             self._status = 0
             self._headers: dict[str, str] = {}
             self._chunks: list[bytes] = []
-            track.tape.in_flight.append(self.abandon)
+            track.tape.call_began(self.abandon)
 
     def served(self) -> tuple[list[tuple[str, str]], list[bytes]]:
         """The headers and the chunks of the reply, true to each other."""
@@ -108,7 +109,7 @@ class Call:
                 try:
                     self._keep(exchange, ending, error)
                 finally:
-                    self._track.tape.in_flight.remove(self.abandon)
+                    self._track.tape.call_ended(self.abandon)
 
     def abandon(self) -> None:
         """The caller wants no more of this call."""
@@ -175,8 +176,8 @@ def start(
     named = {name.lower(): value for name, value in headers}
     if is_telemetry(method, url, named):
         return Call(track, None, Reply(200, _JSON, text=["{}"])) if tape.replays(channel) else None
-    if rules.shared and rules.is_shared(url):
-        track = Track(rules.shared, Channel.AGENT)
+    if tape.shared and rules.is_shared(url):
+        track = Track(tape.shared, Channel.AGENT)
     rules.secrets.read_headers(named.items())
     if named.get("authorization", "").startswith("AWS4-"):  # These only sign, but replay needs stand-ins for them.
         rules.secrets.variables.update(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))

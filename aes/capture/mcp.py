@@ -49,7 +49,7 @@ def _tapped(transport: Callable[..., Any], extra: tuple[Any, ...]) -> Callable[.
                 yield await stack.enter_async_context(transport(*args, **kwargs))
                 return
             link = await stack.enter_async_context(_Link(track.tape, server))
-            if (track.tape.rules.shared or track.tape).replays(Channel.AGENT):
+            if (track.tape.shared or track.tape).replays(Channel.AGENT):
                 yield link.incoming, link, *extra
                 return
             with on(None):
@@ -119,9 +119,9 @@ class _Link:
         if track and "method" in message and "id" in message:
             method = message["method"]
             if method == "subscriptions/listen":
-                track.tape.unrecordable = "an MCP subscription cannot be recorded. List the server in allow_hosts."
+                track.tape.refuse_saving("an MCP subscription cannot be recorded. List the server in allow_hosts.")
             once = method in (*_HANDSHAKES, "ping", "logging/setLevel") or method.endswith("/list")
-            shared = track.tape.rules.shared
+            shared = track.tape.shared
             tape, channel = (shared, Channel.AGENT) if once and shared else (track.tape, track.channel)
             exchange, answered = tape.play(channel, self._request(method, message.get("params") or {}))
             if answered:
@@ -157,7 +157,7 @@ class _Link:
                 exchange.reply = Reply(json={key: message[key] for key in ("result", "error") if key in message})
         elif "id" in message and message["method"] not in ("ping", "roots/list"):
             for tape, _, _ in self._pending.values():
-                tape.unrecordable = (
+                tape.refuse_saving(
                     f"an MCP server's own request ({message['method']}) cannot be recorded. "
                     "List the server in allow_hosts."
                 )

@@ -14,8 +14,9 @@ import h11
 from aes.capture.http import Call, going_out, httpx, pause, start
 from aes.data.exchange import Channel, Ending
 from aes.data.text import dumps
+from aes.errors import Abort
 from aes.redaction.secrets import PLACEHOLDER_KEY
-from aes.replay.current import Abort, Track
+from aes.replay.current import Track
 from aes.replay.tape import Tape
 
 MOST_REQUEST_BYTES = 256 * 2**20

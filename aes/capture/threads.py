@@ -11,7 +11,8 @@ from contextvars import Context, copy_context
 from typing import Any
 
 from aes.capture.hooks import seam
-from aes.replay.current import TRACK, Abort, Miss, current
+from aes.errors import Abort, Miss
+from aes.replay.current import TRACK, current
 
 
 def _carried(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,7 +15,8 @@ from aes.data import values
 from aes.data.exchange import Ending, Kind, Reply, Request
 from aes.data.result import Drift
 from aes.data.text import digest
-from aes.replay.current import Abort, Track, on
+from aes.errors import Abort
+from aes.replay.current import Track, on
 
 _PASSES_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _RUN_CONTEXTS = frozenset(("RunContext", "RunContextWrapper", "ToolContext", "ToolRuntime"))
@@ -28,7 +29,7 @@ class ToolUse:
         try:
             body = {"arguments": comparable(arguments), "code": code}
         except values.Unrecordable as error:
-            track.tape.unrecordable = f"an argument of tool `{name}` cannot be compared: {error}."
+            track.tape.refuse_saving(f"an argument of tool `{name}` cannot be compared: {error}.")
             body = {"arguments": {}, "code": code}
         self._exchange, self._answered = track.tape.play(track.channel, Request(Kind.TOOL, url=name, body=body))
         self._started = time.monotonic()
@@ -78,7 +79,7 @@ class ToolUse:
         try:
             self._exchange.reply = Reply(json={outcome: values.encode(value)})
         except (values.Unrecordable, RecursionError) as error:
-            self._track.tape.unrecordable = f"the result of tool `{self._name}` cannot be recorded: {error}."
+            self._track.tape.refuse_saving(f"the result of tool `{self._name}` cannot be recorded: {error}.")
         return value
 
     def _replayed(self) -> Any:

@@ -1,8 +1,11 @@
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from aes.cli.running import carry_out, read_choice, read_settings, running_options
+from aes.cli.running import carry_out, read_request, read_settings, running_options
+
+if TYPE_CHECKING:
+    from aes.runner.options import SessionOptions
 
 
 @click.command("record")
@@ -14,33 +17,41 @@ from aes.cli.running import carry_out, read_choice, read_settings, running_optio
 @click.option("--max-cost", type=click.FloatRange(min=0), metavar="DOLLARS", help="Start no trial after this is spent.")
 @running_options
 def command(
-    everything: bool, refresh: bool, dry_run: bool, prune: bool, no_verify: bool, max_cost: float | None, **options: Any
+    everything: bool, refresh: bool, dry_run: bool, prune: bool, no_verify: bool, max_cost: float | None, **flags: Any
 ) -> int:
     """Record what is missing or stale, and judge it."""
     if everything and refresh:
         raise click.UsageError("Give --all or --refresh, not both.")
+    settings = read_settings(flags)
+    from aes.data.result import Source
+    from aes.runner.options import Renewal, SessionOptions
+
+    renewal = Renewal.ALL if everything else Renewal.REFRESH if refresh else Renewal.STALE
+    options = SessionOptions(settings, Source.RECORD, renewal=renewal, verify=not no_verify, max_cost=max_cost)
     if dry_run:
-        return _dry_run(options, everything=everything or refresh, prune=prune)
-    code = carry_out("record", options, everything=everything, refresh=refresh, verify=not no_verify, max_cost=max_cost)
+        return _dry_run(options, flags, prune=prune)
+    code = carry_out(options, flags)
     if prune and code != 130:
         from aes.commands import inventory
         from aes.data.text import printable
         from aes.runtime.files import shown
 
-        for path in inventory.prune(read_settings(options), options["paths"]):
+        for path in inventory.prune(settings, flags["paths"]):
             click.echo(printable(f"Removed {shown(path)}: its case is gone."), err=True)
     return code
 
 
-def _dry_run(options: dict[str, Any], *, everything: bool, prune: bool) -> int:
+def _dry_run(options: "SessionOptions", flags: dict[str, Any], *, prune: bool) -> int:
     from aes.commands.forecast import forecast
     from aes.commands.inventory import inventory
     from aes.commands.recordings import forecast_lines
     from aes.data.text import printable
     from aes.runtime.files import shown
 
-    settings = read_settings(options)
-    needs, cases = forecast(settings, read_choice(options), everything=everything)
-    orphans = [entry.path for entry in inventory(settings, options["paths"]) if entry.orphan] if prune else []
-    click.echo(printable("\n".join([*forecast_lines(needs, cases), *(f"Would remove {shown(p)}." for p in orphans)])))
+    needs, cases = forecast(options, read_request(flags))
+    lines = list(forecast_lines(needs, cases))
+    if prune:
+        entries = inventory(options.settings, flags["paths"])
+        lines += [f"Would remove {shown(entry.path)}." for entry in entries if entry.orphan]
+    click.echo(printable("\n".join(lines)))
     return 1 if needs else 0

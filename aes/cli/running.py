@@ -10,7 +10,8 @@ import click
 from aes.cli.output import F, baseline_options, check_baseline_options, emit, output_options
 
 if TYPE_CHECKING:
-    from aes.runner.choose import Choice
+    from aes.commands.launch import RunRequest
+    from aes.runner.options import SessionOptions
     from aes.settings import Settings
 
 
@@ -54,38 +55,39 @@ def running_options(command: F) -> F:
     return command
 
 
-def read_settings(options: dict[str, Any]) -> "Settings":
+def read_settings(flags: dict[str, Any]) -> "Settings":
+    gc.disable()  # Importing and loading build objects that last, so collecting among them is wasted time.
     from aes.settings import load_settings
 
-    return load_settings({name: options[name] for name in _SETTINGS})
+    check_baseline_options(flags["baseline"], flags["no_baseline"])
+    return load_settings({name: flags[name] for name in _SETTINGS})
 
 
-def read_choice(options: dict[str, Any]) -> "Choice":
-    from aes.runner.choose import Choice
+def read_request(flags: dict[str, Any]) -> "RunRequest":
+    from aes.commands.launch import RunRequest
+    from aes.runner.selection import Filters
 
-    return Choice(**{name: options[name] for name in Choice.__struct_fields__})
+    filters = Filters(**{name: flags[name] for name in Filters.__struct_fields__})
+    return RunRequest(filters, **{name: flags[name] for name in RunRequest.__struct_fields__ if name in flags})
 
 
-def carry_out(source: str | None, options: dict[str, Any], **recording: Any) -> int:
-    gc.disable()  # Importing and loading build objects that last, so collecting among them is wasted time.
-    from aes.commands.launch import Order, launch
-    from aes.data.result import Source
+def carry_out(options: "SessionOptions", flags: dict[str, Any]) -> int:
+    """Run, report, and give the exit code."""
+    from aes.commands.launch import launch
     from aes.report import Report
     from aes.report.progress import progress
     from aes.store.runs import results_before, trend
 
-    check_baseline_options(options["baseline"], options["no_baseline"])
-    settings = read_settings(options)
-    given = {name: options[name] for name in Order.__struct_fields__ if name in options}
-    order = Order(read_choice(options), Source(source) if source else None, **given)
-    aside = options["format_"] != "terminal"
-    finished = launch(settings, order, recording, lambda line: click.echo(line, err=aside), progress)
+    settings = options.settings
+    request = read_request(flags)
+    aside = flags["format_"] != "terminal"
+    finished = launch(options, request, lambda line: click.echo(line, err=aside), progress)
     report = Report(
         finished.run,
         finished.gate,
-        before=lambda: results_before(order.baseline, settings, current=finished.run.info.id),
+        before=lambda: results_before(request.baseline, settings, current=finished.run.info.id),
         trend=lambda: trend(settings),
         summarised=finished.summary,
     )
-    code = emit(report, options["format_"], options["outputs"], options["verbose"])
+    code = emit(report, flags["format_"], flags["outputs"], flags["verbose"])
     return 130 if finished.interrupted else code

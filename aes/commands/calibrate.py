@@ -20,6 +20,7 @@ from aes.judge.examples import Example
 from aes.judge.judging import Judging
 from aes.judge.model.questions import Question
 from aes.judge.plan import Planned
+from aes.replay.policy import Live
 from aes.replay.rules import Rules
 from aes.replay.tape import Tape
 from aes.settings import Settings
@@ -97,7 +98,7 @@ async def _measure(
 
     async def ask(example: Example, using: Settings, wording: str | None) -> Answered:
         async with slots:
-            tape, judging = Tape(rules), Judging(settings.timeout)
+            tape, judging = Tape(rules, Live()), Judging(settings.timeout)
             case = Case.model_validate({"id": "example", "input": "", "context": example.context})
             check = Question(question=wording or example.question or ANY_QUESTION, show=list(show))
             evidence = Evidence(case, Transcript(example.turns), example.turns, using, tape, models, None)

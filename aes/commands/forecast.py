@@ -1,94 +1,104 @@
-"""`aes record --dry-run`: what would be recorded, why, and about what it would cost."""
+"""`aes record --dry-run`: each case's recording plan, and about what it would cost."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.exchange import Exchange
-from aes.data.result import CaseResult, Drift, Key, Source
-from aes.data.text import count
-from aes.data.verdict import Status
+from aes.commands.launch import RunRequest
+from aes.data.case import Case
+from aes.data.result import Drift, Key, Source, Trial
 from aes.diff.summary import mean
 from aes.errors import AesError
-from aes.replay.recording import read_recording, recording_path
-from aes.runner.case import wanted
-from aes.runner.choose import Choice, choose
-from aes.runner.interpreter import run_loop
-from aes.runner.job import Job
-from aes.runner.schedule import run_cases
-from aes.runner.trial import printing
-from aes.runner.trial.harness import Harness
-from aes.settings import Settings
-from aes.suite.load import load
+from aes.replay.take import Take
+from aes.runner.options import SessionOptions
+from aes.runner.record.plan import RecordingPlan, TakeAction
+from aes.runner.record.recorder import CaseRecorder
+from aes.runner.selection import select_cases
+from aes.runner.session import Session
+
+
+class Estimate(Struct, frozen=True):
+    """Model calls and dollars, if the model answers at the length it did before. None is unknown."""
+
+    calls: float | None = 0.0
+    cost: float | None = 0.0
+
+    def __add__(self, other: "Estimate") -> "Estimate":
+        calls = None if self.calls is None or other.calls is None else self.calls + other.calls
+        cost = None if self.cost is None or other.cost is None else self.cost + other.cost
+        return Estimate(calls, cost)
 
 
 class Need(Struct, frozen=True):
-    """A case to record. Its figures assume that the model will answer at the length it did before."""
+    """A case to record."""
 
     key: Key
-    drift: tuple[Drift, ...]
-    calls: float | None
-    cost: float | None
+    reasons: tuple[Drift, ...]
+    estimate: Estimate
 
 
-def forecast(settings: Settings, choice: Choice, *, everything: bool) -> tuple[list[Need], int]:
-    """The cases to record, and how many were looked at. It is a replay, so nothing is called or written."""
-    harness = Harness(Job(settings, Source.REPLAY))
-    results: dict[Key, CaseResult] = {}
-
-    async def deliver(result: CaseResult) -> None:
-        results[result.key] = result
-
-    with printing.captured(), harness.active(owns_process=True):
-        chosen = choose(load(choice.paths, settings, harness.planner), choice, settings)
-        work = [(position, case) for position, case in chosen.work if not case.skip]
-        harness.prepare([case for _, case in work])
-        run_loop(run_cases(harness, work, deliver))
-    takes = {case.key: list(_model_calls(settings, case.key)) for _, case in work}
-    every_take = [take for recorded in takes.values() for take in recorded]
-    usual_calls, usual_cost = mean([len(take) for take in every_take]), mean([_cost(take) for take in every_take])
-    needs = []
-    for _, case in work:
-        result, recorded = results[case.key], takes[case.key]
-        drift = (Drift("--all or --refresh was given"),) if everything else _drift(result, bool(recorded))
-        if not drift:
-            if "trials" in settings.forced and (surplus := len(recorded) - (wanted(harness, case) or 1)) > 0:
-                needs.append(Need(case.key, (Drift(f"--trials would drop {count(surplus, 'take')}"),), 0, 0))
-            continue
-        unrecorded = max((wanted(harness, case) or 1) - len(recorded), 0)
-        need = Need(case.key, drift, usual_calls and usual_calls * unrecorded, usual_cost and usual_cost * unrecorded)
-        if recorded:
-            replayed = [] if everything else result.trials
-            matched = [u for trial in replayed for u in (trial.usage, trial.judge_usage, trial.simulator_usage)]
-            calls = [call for take in recorded for call in take]
-            ran = any(trial.turns for trial in replayed) or everything
-            left = max(len(calls) - sum(usage.calls for usage in matched), 1) if ran else 0
-            each = _cost(calls)
-            each = None if each is None else each / max(len(calls), 1)
-            total = left + unrecorded * len(calls) / len(recorded)
-            need = replace(need, calls=total, cost=None if each is None else each * total)
-        needs.append(need)
-    return needs, len(work)
+class _Foreseen(Struct, frozen=True):
+    plan: RecordingPlan
+    old_takes: Sequence[Estimate] = ()
+    """What each took."""
+    matched: Sequence[int] = ()
+    """For each take that was replayed, how many of its model calls still match."""
 
 
-def _drift(result: CaseResult, readable: bool) -> tuple[Drift, ...]:
-    if result.status is Status.ERROR and not readable:
-        return (Drift(result.reason),)
-    found = [drift for trial in result.trials for drift in trial.drift]
-    found += [Drift(f.reason) for trial in result.trials for f in trial.verdicts if f.status is Status.STALE]
-    return tuple(dict.fromkeys(found))
+def forecast(options: SessionOptions, request: RunRequest) -> tuple[list[Need], int]:
+    """The cases to record, and how many were looked at. The session replays, so nothing is called or written."""
+    with Session.open(replace(options, source=Source.REPLAY)) as session:
+        selected = select_cases(session.load(request.filters.paths), request.filters, options.settings)
+        request.apply_baseline(session, selected.cases)
+        cases = [case for case in selected.cases if not case.skip]
+        session.prepare(cases)
+        session.tune_interpreter()
+        foreseen: dict[Key, _Foreseen] = {}
+
+        async def foresee(case: Case) -> None:
+            foreseen[case.key] = await _foresee(session, case)
+
+        session.complete(session.for_each(cases, foresee))
+    usual = _mean([take for each in foreseen.values() for take in each.old_takes])
+    needs = [
+        Need(case.key, reasons, _estimate(foreseen[case.key], usual))
+        for case in cases
+        if (reasons := foreseen[case.key].plan.reasons)
+    ]
+    return needs, len(cases)
 
 
-def _model_calls(settings: Settings, key: Key) -> Iterator[list[Exchange]]:
+async def _foresee(session: Session, case: Case) -> _Foreseen:
     try:
-        recording = read_recording(recording_path(settings.recordings_path, key))
-    except AesError:
-        return
-    for take in recording.takes if recording else ():
-        yield [e for e in take.exchanges if e.billed]
+        recorder = CaseRecorder(session.resources, case, session.resources.planner.plan(case))
+    except AesError as error:
+        return _Foreseen(RecordingPlan((), (Drift(str(error)),)))
+    plan = await recorder.plan()
+    return _Foreseen(plan, [_spent(take) for take in recorder.old_takes], [_calls(t) for t in recorder.replayed])
 
 
-def _cost(calls: list[Exchange]) -> float | None:
-    costs = [call.cost for call in calls]
-    return None if None in costs else sum(filter(None, costs))
+def _estimate(foreseen: _Foreseen, usual: Estimate) -> Estimate:
+    """`usual` is the mean take of the project, for a case that has none of its own."""
+    total = Estimate()
+    for position, action in enumerate(foreseen.plan.actions):
+        if action is TakeAction.AFRESH:
+            total += _mean(foreseen.old_takes) if foreseen.old_takes else usual
+        elif action is not TakeAction.KEEP:
+            old = foreseen.old_takes[position]
+            calls = max((old.calls or 0) - foreseen.matched[position], 1)
+            total += Estimate(calls, None if old.cost is None else old.cost * calls / (old.calls or 1))
+    return total
+
+
+def _spent(take: Take) -> Estimate:
+    return sum((Estimate(1, exchange.cost) for exchange in take.exchanges if exchange.billed), Estimate())
+
+
+def _calls(trial: Trial) -> int:
+    return trial.usage.calls + trial.judge_usage.calls + trial.simulator_usage.calls
+
+
+def _mean(takes: Sequence[Estimate]) -> Estimate:
+    costs = [take.cost for take in takes]
+    return Estimate(mean([take.calls for take in takes]), mean(costs))

@@ -13,13 +13,14 @@ from aes.data.exchange import Channel, Reply
 from aes.data.text import as_text
 from aes.data.transcript import Response
 from aes.errors import AesError
-from aes.redaction.redactor import HIDDEN
+from aes.redaction.redactor import HIDDEN, PROJECT
 from aes.replay.answers import answer_reply, answer_request
+from aes.replay.policy import Live
 from aes.replay.recording import recording_path, write_recording
 from aes.replay.rules import Rules
 from aes.replay.take import Recording, Take, take_id
-from aes.replay.tape import PROJECT, Tape
-from aes.runner.trial.harness import NO_AGENT
+from aes.replay.tape import Tape
+from aes.runner.trial.agents import NO_AGENT
 from aes.runtime.files import shown, write_text
 from aes.settings import Settings
 
@@ -53,7 +54,7 @@ def import_logs(files: Sequence[Path], suite: str, settings: Settings) -> tuple[
 def _redacted(logged: Logged, rules: Rules) -> tuple[Recording, str, list[Any]]:
     """A conversation's recording, id and user's messages."""
     salt = secrets.token_hex(8)
-    tape = Tape(rules, salt=salt)
+    tape = Tape(rules, Live(), salt=salt)
     rules.secrets.read_environment()
     redactor = tape.redactor.without(path=PROJECT)
     replies = [Reply(json=answer_reply(Response(turn.output, turn.tool_calls))) for turn in logged.turns]
@@ -61,9 +62,10 @@ def _redacted(logged: Logged, rules: Rules) -> tuple[Recording, str, list[Any]]:
         redactor.learn(answer_request(None), reply)
     messages = [redactor.value(turn.message) for turn in logged.turns]
     history: list[dict[str, Any]] = []
-    for tape.turn, (message, turn) in enumerate(zip(messages, logged.turns, strict=True), 1):
+    for number, (message, turn) in enumerate(zip(messages, logged.turns, strict=True), 1):
+        tape.begin_turn(number)
         exchange, _ = tape.play(Channel.AGENT, answer_request(message, history))
-        exchange.reply = replies[tape.turn - 1]
+        exchange.reply = replies[number - 1]
         history += [{"role": "user", "content": message}, {"role": "assistant", "content": as_text(turn.output)}]
     exchanges = tape.redacted()
     answers = tuple(exchange.reply.json["output"] for exchange in exchanges)

@@ -1,6 +1,5 @@
 """From a recorded simulation to a scripted case that replays at once."""
 
-import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,16 +16,15 @@ from aes.data.verdict import Status
 from aes.errors import AesError, suggestion
 from aes.judge.check import Check
 from aes.judge.plan import Planner
-from aes.redaction.redactor import HIDDEN, Redactor
+from aes.redaction.redactor import HIDDEN, PROJECT, Redactor
+from aes.replay.policy import Replay
 from aes.replay.recording import read_recording, recording_path, write_recording
 from aes.replay.take import Recording, Take, take_id
-from aes.runner.job import Job
-from aes.runner.trial import printing
+from aes.runner.options import SessionOptions
+from aes.runner.session import Session
 from aes.runner.trial.attempt import run_trial
-from aes.runner.trial.harness import Harness
 from aes.runtime.files import shown, write_text
 from aes.settings import Settings
-from aes.suite.load import load
 
 FOLDER = "promoted"
 _CARRIED = ("category", "tags", "context", "metadata", "agent", "replay", "min_score", "timeout", "workspace")
@@ -34,30 +32,31 @@ _CARRIED = ("category", "tags", "context", "metadata", "agent", "replay", "min_s
 
 def promote(settings: Settings, name: str, number: int | None, new_id: str | None) -> str:
     """Write the case and its recording, and say what they replay to."""
-    harness = Harness(Job(settings, Source.REPLAY))
-    with printing.captured(), harness.active(owns_process=True):
-        case = _find(load((), settings, harness.planner), name)
+    with Session.open(SessionOptions(settings, Source.REPLAY)) as session:
+        resources = session.resources
+        case = _find(session.load(), name)
         recording = read_recording(recording_path(settings.recordings_path, case.key))
         if recording is None:
             raise AesError(f'"{case.id}" has no recording to promote. Make one with: aes record -k {case.id}')
         take = _choose(recording.takes, number)
-        messages = _messages(case, take, Redactor(harness.rules.secrets, harness.rules.patterns, recording.salt, {}))
-        written = _scripted(case, new_id or case.id, messages, harness.planner)
+        messages = _messages(case, take, resources.shared.rules.redactor(recording.salt).without(path=PROJECT))
+        written = _scripted(case, new_id or case.id, messages, resources.planner)
         path = settings.root / settings.cases / FOLDER / recording_path(Path(), (FOLDER, written["id"])).name
         path = path.with_suffix(".yaml")
         if path.exists():
             raise AesError(f"{shown(path)} exists. Remove it, or give the new case another --id.")
         if (settings.trials or 1) > 1:
             written["trials"] = 1
-        harness.prepare([case])
+        session.prepare([case])
         write_text(path, _as_yaml({"cases": [written]}))
         try:
-            (scripted,) = load([path], settings, harness.planner)
+            (scripted,) = session.load([path])
             exchanges = tuple(e for e in take.exchanges if e.channel is not Channel.SIMULATOR)
             take = replace(take, id=take_id(exchanges), exchanges=exchanges)
-            replay = run_trial(harness, scripted, harness.planner.plan(scripted), take, (), recording.salt)
-            attempt = asyncio.new_event_loop().run_until_complete(replay)
-            trial, saved = attempt.trial, recording_path(settings.recordings_path, scripted.key)
+            replay = run_trial(resources, scripted, resources.planner.plan(scripted), Replay(take), recording.salt)
+            attempt = session.complete(replay)
+            trial = attempt.trial
+            saved = recording_path(settings.recordings_path, scripted.key)
             kept = attempt.take() if trial.status in (Status.PASSED, Status.FAILED) else take
             write_recording(saved, Recording(salt=recording.salt, takes=(kept,)), scripted.key)
         except BaseException:

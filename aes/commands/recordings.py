@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from aes.commands.forecast import Need
+from aes.commands.forecast import Estimate, Need
 from aes.commands.inventory import Entry
 from aes.data.result import Drift
 from aes.data.text import count
@@ -15,7 +15,7 @@ _MOST_NAMES = 5
 def forecast_lines(needs: Sequence[Need], cases: int) -> Iterator[str]:
     causes: dict[Drift, list[str]] = defaultdict(list)
     for need in needs:
-        for drift in need.drift:
+        for drift in need.reasons:
             causes[drift].append("/".join(need.key))
     for drift, names in causes.items():
         yield f"{count(len(names), 'case')} to record: {drift.cause.removesuffix('.')}."
@@ -25,13 +25,11 @@ def forecast_lines(needs: Sequence[Need], cases: int) -> Iterator[str]:
     if not needs:
         yield f"Nothing to record: {count(cases, 'case')} fresh."
         return
-    calls, costs = [need.calls for need in needs], [need.cost for need in needs]
-    size = (
-        "an unknown number of model calls"
-        if None in calls
-        else f"about {count(round(sum(filter(None, calls))), 'model call')}"
-    )
-    price = "at an unknown cost" if None in costs else f"for about ${sum(filter(None, costs)):.4f}"
+    total = sum((need.estimate for need in needs), Estimate())
+    size = "an unknown number of model calls"
+    if total.calls is not None:
+        size = f"about {count(round(total.calls), 'model call')}"
+    price = "at an unknown cost" if total.cost is None else f"for about ${total.cost:.4f}"
     yield f"Recording {len(needs):,} of {count(cases, 'case')} would take {size}, {price}."
     yield "Nothing was called or written."
 

@@ -16,7 +16,6 @@ from aes.judge.labels import Label, Subject, add_label, as_labelled, labels_path
 from aes.judge.model.prompts import lead_up
 from aes.judge.plan import Planner
 from aes.replay.rules import Rules
-from aes.replay.tape import Tape
 from aes.settings import Settings
 from aes.suite.load import load, select
 
@@ -37,14 +36,14 @@ class Review(Struct, frozen=True):
 
     def decide(self, settings: Settings, *, passed: bool, note: str) -> None:
         suite, case_id = self.key
-        note = Tape(Rules(settings)).redactor.text(note.strip())
+        note = Rules(settings).redactor().text(note.strip())
         label = Label(suite=suite, id=case_id, question=self.question, passed=passed, note=note, turns=self.turns)
         add_label(labels_path(settings), label)
 
 
 def reviews(run: Run, settings: Settings, keywords: Sequence[str], *, again: bool) -> list[Review]:
     """Each distinct answer without a label; with `again`, those that have one too."""
-    redactor, labels = Tape(Rules(settings)).redactor, read_labels(labels_path(settings))
+    redactor, labels = Rules(settings).redactor(), read_labels(labels_path(settings))
     asked = [
         (result, trial, finding)
         for result in run

@@ -6,27 +6,23 @@ from pathlib import Path
 from aes.agent import load_agent
 from aes.data.case import Case
 from aes.data.result import Source
-from aes.errors import AesError, InvalidInput, Problem
-from aes.replay.current import Abort
-from aes.runner.job import Job
-from aes.runner.trial import printing
-from aes.runner.trial.harness import Harness
+from aes.errors import Abort, AesError, InvalidInput, Problem
+from aes.runner.options import SessionOptions
+from aes.runner.session import Session
 from aes.runtime.imports import user_traceback
 from aes.settings import Settings, is_agent_file
-from aes.suite.load import load
 
 
 def validate(paths: Sequence[Path], settings: Settings) -> tuple[list[Case], list[Problem]]:
     """The cases, and warnings about them. Plug-ins and agent files are loaded as for replay; Python agents are not."""
-    harness = Harness(Job(settings, Source.REPLAY))
-    with printing.captured(), harness.active(owns_process=True):
-        cases = load(paths, settings, harness.planner)
+    with Session.open(SessionOptions(settings, Source.REPLAY)) as session:
+        cases = session.load(paths)
         if problems := list(_agent_file_problems(cases, settings)):
             raise InvalidInput(problems)
         warnings = [
             Problem(f"warning: {warning}", case.file, case.line)
             for case in cases
-            for planned in harness.planner.plan(case)
+            for planned in session.resources.planner.plan(case)
             for warning in planned.check.warnings()
         ]
     return cases, warnings

@@ -9,11 +9,11 @@ from msgspec import Struct, field
 from aes.data.exchange import Channel
 from aes.data.text import clip, digest, dumps
 from aes.data.verdict import Finding, SafetyEvent, Status, Verdict
-from aes.errors import AesError, ProviderError
+from aes.errors import Abort, AesError, Miss, ProviderError
 from aes.judge.check import Evidence, Layer, Outcome, Undecided
 from aes.judge.plan import Planned
 from aes.redaction.redactor import HIDDEN
-from aes.replay.current import Abort, Miss, Track, on
+from aes.replay.current import Track, on
 from aes.runtime.imports import user_traceback
 
 _LAYERS = {"dev": {Layer.DETERMINISTIC}, "dev+process": {Layer.DETERMINISTIC, Layer.PROCESS}}

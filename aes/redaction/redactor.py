@@ -11,7 +11,7 @@ from urllib.parse import unquote_plus
 
 from msgspec.structs import replace
 
-from aes.data.exchange import Kind, Reply, Request
+from aes.data.exchange import Exchange, Kind, Reply, Request
 from aes.data.text import digest, dumps
 from aes.data.values import plain
 from aes.providers.events import data_of
@@ -19,6 +19,7 @@ from aes.redaction.patterns import Span, matches
 from aes.redaction.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, is_secret_field, looks_secret
 
 CREDENTIAL = "<aes:credential>"
+PROJECT = "<aes:project>"
 PLACEHOLDER = re.compile(r"<aes:[a-z]+(?::[a-z]+)?>")
 HIDDEN = re.compile(r"<aes:(?:credential|redacted:[a-z]+)>")
 """A placeholder for text that replay may not be able to bring back."""
@@ -43,6 +44,11 @@ _JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
 _LETTERS = str.maketrans("0123456789", "ghijklmnop")
 
 
+def hides_text(exchanges: Sequence[Exchange]) -> bool:
+    """Whether any of the replies holds a placeholder in place of text."""
+    return bool(HIDDEN.search(dumps([exchange.reply for exchange in exchanges])))
+
+
 class Redactor:
     """Hides credentials, `redact` patterns and this machine's paths for one trial."""
 
@@ -57,6 +63,10 @@ class Redactor:
         self.paths = paths
         self.known = dict(paths)
         """What each placeholder stands for, as far as this trial has seen."""
+
+    def add_path(self, placeholder: str, path: str) -> None:
+        self.paths = {**self.paths, placeholder: path}
+        self.known[placeholder] = path
 
     def without(self, *, secrets: bool = False, path: str = "") -> "Redactor":
         paths = dict(self.paths)

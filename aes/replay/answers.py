@@ -10,8 +10,9 @@ from aes.data.exchange import Channel, Exchange, Kind, Reply, Request
 from aes.data.result import Drift
 from aes.data.text import jsonable, quote
 from aes.data.transcript import Response
-from aes.errors import AesError
-from aes.replay.current import Miss, current
+from aes.errors import Abort, AesError, Miss
+from aes.replay.current import current
+from aes.replay.policy import Live, Replay
 from aes.replay.recording import read_recording, write_recording
 from aes.replay.rules import Rules
 from aes.replay.take import Recording, Take, take_id
@@ -36,7 +37,7 @@ class Recorder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path)
         self._salt = secrets.token_hex(8)
-        self._tape = Tape(Rules(load_settings()), salt=self._salt)
+        self._tape = Tape(Rules(load_settings()), Live(), salt=self._salt)
 
     def record(self, query: Any, answer: Any) -> None:
         exchange, _ = self._tape.play(Channel.AGENT, answer_request(query))
@@ -70,22 +71,23 @@ class Replayer:
         """Several answers to one question come in the order recorded, and then round again."""
         request = answer_request(query)
         exchange = self._play(self._tape, request)
-        if exchange is None and (exchange := self._play(tape := self._rewound(), request)):
-            self._tape = tape
+        if exchange is None:
+            rewound = self._rewound()
+            if exchange := self._play(rewound, request):
+                self._tape = rewound
         if exchange is None:
             drift = Drift(f"no answer is recorded for {quote(query)}")
             raise track.tape.miss(track.channel, drift) if (track := current()) else Miss(drift.cause)
         if track := current():
-            track.tape.answers_only = True
+            track.tape.note_answers_only()
         return Response(**exchange.reply.json)
 
     def _rewound(self) -> Tape:
-        return Tape(self._rules, self._recording.takes[0], live=(), salt=self._recording.salt)
+        return Tape(self._rules, Replay(self._recording.takes[0]), salt=self._recording.salt)
 
     @staticmethod
     def _play(tape: Tape, request: Request) -> Exchange | None:
-        tape.misses.clear()
         try:
             return tape.play(Channel.AGENT, request)[0]
-        except Miss:
+        except (Miss, Abort):
             return None

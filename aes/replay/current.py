@@ -1,4 +1,4 @@
-"""Which tape the running code belongs to."""
+"""Which tape the running code belongs to. `@aes.tool` imports this in production, so it stays light."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,16 +13,10 @@ if TYPE_CHECKING:
 
 
 class Track(Struct, frozen=True):
+    """Where calls go: a tape, and whose calls they are."""
+
     tape: "Tape"
     channel: "Channel"
-
-
-class Miss(Exception):
-    """The recording has no answer to this call. The trial is stale whatever the caller does next."""
-
-
-class Abort(BaseException):
-    """Stops code that calls on after a miss or after its trial, even inside `except Exception`."""
 
 
 TRACK: ContextVar[Track | None] = ContextVar("aes_track")

@@ -12,7 +12,7 @@ from aes.data.exchange import Kind, Request
 from aes.data.result import Drift
 from aes.data.text import common_start
 from aes.providers.prompt import Prompt
-from aes.replay.match import ABSENT, ORDER, Comparison, Difference, Path
+from aes.replay.match import ABSENT, ORDER, Difference, Matcher, Path
 
 _MOST_LINES = 12
 _WIDTH = 160
@@ -30,16 +30,16 @@ def describe(request: Request) -> str:
     return "a model call" if request.api in providers.DECODERS else f"{request.method} {request.url.split('?')[0]}"
 
 
-def explain(request: Request, old: dict[str, Any], new: dict[str, Any], comparison: Comparison) -> list[Drift]:
+def explain(request: Request, old: dict[str, Any], new: dict[str, Any], matcher: Matcher) -> list[Drift]:
     """The drift between the shapes of two requests."""
     if request.kind is Kind.TOOL and old["to"] == new["to"] and old["body"].get("code") != new["body"].get("code"):
         return [Drift(f"tool `{request.url}`: code changed")]  # Its digests would tell nobody anything.
     before, after = (providers.read_prompt(replace(request, body=side["body"])) for side in (old, new))
-    changes = list(_prompt_changes(before, after, comparison)) if before and after else []
+    changes = list(_prompt_changes(before, after, matcher)) if before and after else []
     if not changes:
-        changes = [(_place(request, found.path), found) for found in comparison.differences(old, new)]
+        changes = [(_place(request, found.path), found) for found in matcher.differences(old, new)]
     return [
-        Drift(_cause(name, found), changed_lines(found.old, found.new, comparison))
+        Drift(_cause(name, found), changed_lines(found.old, found.new, matcher))
         for name, found in changes[:_MOST_CAUSES]
     ]
 
@@ -52,9 +52,9 @@ def _cause(name: str, found: Difference) -> str:
     return f"{name} {'was added' if found.old is ABSENT else 'was removed' if found.new is ABSENT else 'changed'}"
 
 
-def _prompt_changes(old: Prompt, new: Prompt, comparison: Comparison) -> Iterator[tuple[str, Difference]]:
+def _prompt_changes(old: Prompt, new: Prompt, matcher: Matcher) -> Iterator[tuple[str, Difference]]:
     def compare(name: str, a: Any, b: Any) -> Iterator[tuple[str, Difference]]:
-        if next(comparison.differences(a, b), None):
+        if next(matcher.differences(a, b), None):
             yield name, Difference((), a, b)
 
     yield from compare("the model", old.model, new.model)
@@ -95,7 +95,7 @@ def _place(request: Request, path: Path) -> str:
     return f"`{json_path(inner)}` in {describe(request)}" if inner else f"the body of {describe(request)}"
 
 
-def changed_lines(old: Any, new: Any, comparison: Comparison | None = None) -> tuple[str, ...]:
+def changed_lines(old: Any, new: Any, matcher: Matcher | None = None) -> tuple[str, ...]:
     """The lines that differ, with long ones cut down to the place of the change."""
     before, after = _lines(old), _lines(new)
     lines: list[str] = []
@@ -104,7 +104,7 @@ def changed_lines(old: Any, new: Any, comparison: Comparison | None = None) -> t
             continue
         if b - a == d - c:
             for was, now in zip(before[a:b], after[c:d], strict=True):
-                if not (comparison and comparison.same_text(was, now)):
+                if not (matcher and matcher.same_text(was, now)):
                     start = common_start(was, now)
                     show = repr if was.split() == now.split() else str
                     lines += [f"- {show(_window(was, start))}", f"+ {show(_window(now, start))}"]

@@ -18,6 +18,8 @@ from aes.replay.clock import MOMENT, both_current
 from aes.replay.ignore import Ignore
 
 Path = tuple[str | int, ...]
+Shape = dict[str, Any]
+"""All of a request that counts when it is matched."""
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "(absent)"})()
 ORDER = "(order)"
 
@@ -46,8 +48,7 @@ def _address(kind: Kind, whole: str, api: str) -> tuple[str, dict[str, list[str]
     return place, parse_qs(url.query, keep_blank_values=True)
 
 
-def shape(request: Request, ignore: Ignore) -> dict[str, Any]:
-    """All of a request that counts."""
+def shape(request: Request, ignore: Ignore) -> Shape:
     place, query = _address(request.kind, request.url, request.api)
     body = request.body
     if request.api and isinstance(body, dict):
@@ -68,7 +69,7 @@ class Difference(Struct, frozen=True):
     new: Any
 
 
-class Comparison(Struct, frozen=True):
+class Matcher(Struct, frozen=True):
     """Compares one recorded request with one made now, forgiving what cannot be helped."""
 
     then: Sequence[datetime]

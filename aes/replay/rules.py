@@ -1,4 +1,4 @@
-"""What all the tapes of a run share."""
+"""The settings as tapes need them, and what all the tapes of a session learn together."""
 
 import fnmatch
 import os
@@ -6,15 +6,12 @@ import re
 import threading
 import time
 from datetime import datetime
-from typing import TYPE_CHECKING
 
 from aes.data.exchange import Exchange
+from aes.redaction.redactor import PROJECT, Redactor
 from aes.redaction.secrets import Secrets
 from aes.replay.ignore import Ignore
 from aes.settings import Settings
-
-if TYPE_CHECKING:
-    from aes.replay.tape import Tape
 
 
 def _globs(patterns: list[str]) -> re.Pattern[str]:
@@ -22,26 +19,27 @@ def _globs(patterns: list[str]) -> re.Pattern[str]:
 
 
 class Rules:
+    """Raises `InvalidInput` for a mistake in `ignore`."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.root = settings.root.as_posix() if len(settings.root.parts) > 2 else ""
-        """The path that recordings leave out. A root such as /app is also ordinary text, in a URL for one."""
+        # Recordings leave the project's path out. But a root such as /app is also ordinary text, in a URL for one.
+        self._paths = {PROJECT: settings.root.as_posix()} if len(settings.root.parts) > 2 else {}
         self.ignore = Ignore(settings)
         self.patterns = [re.compile(pattern) for pattern in settings.redact]
         self.secrets = Secrets()
         for model in settings.models.values():
             self.secrets.add(os.environ.get(model.api_key_env or "", ""))
         self.since = datetime.now().astimezone()
-        self.shared: Tape | None = None
-        """The project-wide tape."""
-        self.open_tapes: set[Tape] = set()
-        self.late: dict[tuple[str, str], str] = {}
-        """For each case whose threads called after it had ended, the first such call."""
         self._shared = _globs(settings.shared_requests)
         self._expected = _globs(settings.expected_errors)
         self._hosts = _globs([host.lower() for host in settings.allow_hosts])
         self._next_call = 0.0
         self._lock = threading.Lock()
+
+    def redactor(self, salt: str = "") -> Redactor:
+        """A redactor for one trial. With one salt, a redacted value always gets the same placeholder."""
+        return Redactor(self.secrets, self.patterns, salt, self._paths)
 
     def allows(self, host: str, port: int | None) -> bool:
         """Whether `allow_hosts` names this host, as `name` or `name:port`."""

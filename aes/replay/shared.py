@@ -1,67 +1,122 @@
-"""The project-wide tape, for calls that belong to no one trial."""
+"""The project-wide tape, for calls that belong to no one trial, and its file."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from aes.data.exchange import Ending, Exchange
-from aes.data.result import Drift, Source
+from aes import providers
+from aes.data.exchange import Channel, Ending, Exchange, Request
+from aes.data.result import Drift, Key, Source
+from aes.errors import Miss
 from aes.redaction.secrets import PLACEHOLDER_KEY, PROVIDER_KEYS
 from aes.replay.faults import provider_fault
 from aes.replay.match import is_identical
+from aes.replay.policy import Replay, Reuse, TapePolicy
 from aes.replay.recording import SHARED_FILE, DamagedRecording, read_recording, write_recording
 from aes.replay.rules import Rules
 from aes.replay.take import Recording, Take
-from aes.replay.tape import EVERYTHING, Tape
+from aes.replay.tape import Tape, TapeGroup
+
+_UNOWNED = (
+    "A thread that belongs to no trial called a model, so that call is in no transcript and no check sees it. "
+    "Hand work to such a thread through a ThreadPoolExecutor, or with contextvars.copy_context()."
+)
 
 
-class SharedTape:
-    """While recording it is always live, even as cases are first replayed: a token that came from the
-    recording would be cached by the agent, and then sent to the real service."""
+class SharedTape(Tape):
+    """Takes the calls made at import, by threads of no trial, and to `shared_requests`. A reply serves many times.
+
+    While recording it is always live, even as cases are first replayed: a token that came from the
+    recording would be cached by the agent, and then sent to the real service.
+    """
 
     def __init__(self, rules: Rules, source: Source, salt: str) -> None:
-        self._rules, self._path = rules, rules.settings.recordings_path / SHARED_FILE
-        self.saved = Recording(salt=salt, takes=(Take(),))
+        """Raises `DamagedRecording` in replay. Recording writes a damaged file anew."""
+        self._path = rules.settings.recordings_path / SHARED_FILE
+        self._saved = Recording(salt=salt, takes=(Take(),))
         self._must_write = False
-        self.import_misses: list[Drift] = []
-        """What missed while the agent was imported, which makes every trial stale."""
+        self._import_misses: Sequence[Drift] = ()
         try:
-            self.saved = (source is not Source.LIVE and read_recording(self._path)) or self.saved
+            if source is not Source.LIVE:
+                self._saved = read_recording(self._path) or self._saved
         except DamagedRecording:
             if source is Source.REPLAY:
                 raise
             self._must_write = True
-        live = () if source is Source.REPLAY else EVERYTHING
-        self.tape = rules.shared = Tape(rules, self.saved.takes[0], live, salt=self.saved.salt)
+        take = self._saved.takes[0]
+        super().__init__(rules, Replay(take) if source is Source.REPLAY else Reuse(take), salt=self._saved.salt)
+        self._group.share(self)
+
+    @property
+    def group(self) -> TapeGroup:
+        return self._group
+
+    def open_trial(self, policy: TapePolicy, salt: str, key: Key | None = None) -> Tape:
+        """A trial's tape. Until it is closed, whatever goes wrong on the shared one counts against it."""
+        tape = Tape(self._rules, policy, salt=salt, key=key, group=self._group)
+        self._group.add(tape)
+        if self._import_misses:
+            tape.miss(Channel.AGENT, *self._import_misses)
+        return tape
+
+    def end_imports(self) -> None:
+        """What has missed so far did so as the agent was imported, which makes every trial stale."""
+        self._import_misses = self.misses.get(Channel.AGENT, ())
+
+    def play(self, channel: Channel, request: Request) -> tuple[Exchange, bool]:
+        if request.api in providers.DECODERS and not self._rules.is_shared(request.url):
+            for tape in self._group.running:
+                tape.warn(_UNOWNED)
+        return super().play(channel, request)
+
+    def miss(self, channel: Channel, *drifts: Drift) -> BaseException:
+        """Nobody knows whose call it was, so every running trial is stale. The caller is never aborted."""
+        for tape in self._group.running:
+            tape.miss(Channel.AGENT, *drifts)
+        return Miss(*super().miss(channel, *drifts).args)
+
+    def _use_up(self, recorded: Exchange) -> None:
+        pass
+
+    def _add(self, exchange: Exchange) -> None:
+        if not self.is_offline:
+            super()._add(exchange)
 
     def set_placeholder_keys(self) -> list[str]:
         """Give every missing credential a stand-in, and return the names that got one."""
-        names = [name for name in {*PROVIDER_KEYS, *self.saved.credentials} if not os.environ.get(name)]
+        names = [name for name in {*PROVIDER_KEYS, *self._saved.credentials} if not os.environ.get(name)]
         os.environ.update(dict.fromkeys(names, PLACEHOLDER_KEY))
         return names
 
+    @property
+    def saved(self) -> Recording:
+        """What the file holds."""
+        return self._saved
+
     def save(self) -> None:
         """Called before each case is saved, so that none reaches disk without the shared calls it needs."""
-        self._add(() if provider_fault(self.tape) else self.tape.redacted(), self._rules.secrets.variables)
+        exchanges = () if provider_fault(self) else self.redacted()
+        self._save(exchanges, self._rules.secrets.variables)
 
     def merge(self, other: Recording) -> None:
         """Add what another process saved, which a third may have written over."""
         self._must_write = other != Recording(salt=other.salt, takes=(Take(),))
-        self._add(other.takes[0].exchanges, other.credentials)
+        self._save(other.takes[0].exchanges, other.credentials)
 
-    def _add(self, exchanges: Iterable[Exchange], credentials: Iterable[str]) -> None:
-        kept = list(self.saved.takes[0].exchanges)
+    def _save(self, exchanges: Iterable[Exchange], credentials: Iterable[str]) -> None:
+        kept = list(self._saved.takes[0].exchanges)
         for new in exchanges:
-            same = next((at for at, old in enumerate(kept) if is_identical(old.request, new.request)), None)
             if new.reply.ending is Ending.CANCELLED:
                 continue
+            same = next((at for at, old in enumerate(kept) if is_identical(old.request, new.request)), None)
             if same is None:
                 kept.append(new)
             elif kept[same].reply != new.reply:
                 kept[same] = new
-        names = tuple(sorted({*self.saved.credentials, *credentials}.difference(PROVIDER_KEYS)))
-        recording = replace(self.saved, credentials=names, takes=(Take(exchanges=tuple(kept)),))
-        if recording != self.saved or self._must_write:
+        names = tuple(sorted({*self._saved.credentials, *credentials}.difference(PROVIDER_KEYS)))
+        recording = replace(self._saved, credentials=names, takes=(Take(exchanges=tuple(kept)),))
+        if recording != self._saved or self._must_write:
             write_recording(self._path, recording)
-            self.saved, self._must_write = recording, False
+            self._saved = recording
+            self._must_write = False

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from aes.data.exchange import Channel, Exchange
 from aes.data.result import Counts, Trial
-from aes.data.text import digest, dumps
+from aes.data.text import count, digest, dumps
 from aes.data.verdict import SafetyEvent, Status
 
 
@@ -46,6 +46,12 @@ class Recording(Struct, frozen=True, kw_only=True):
     credentials: tuple[str, ...] = ()
     """On the project-wide tape: the names of the variables that replay gives placeholders."""
     takes: tuple[Take, ...]
+
+    def lacks_takes(self, trials: int | None) -> str:
+        """Why the recording cannot give so many trials. Empty where it can."""
+        if trials is None or trials <= len(self.takes):
+            return ""
+        return f"{count(trials, 'trial')} are asked for, and the recording has {count(len(self.takes), 'take')}"
 
     def ended_as(self, trials: Sequence[Trial]) -> bool:
         """Whether each take had, when it was recorded, the status that its replay has now."""

@@ -1,93 +1,100 @@
-"""The per-trial object through which every exchange passes."""
+"""The object through which every exchange of one trial passes."""
 
-import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from threading import RLock
-from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from aes import providers
-from aes.data.exchange import Channel, Ending, Exchange, Kind, Reply, Request
+from aes.data.exchange import Channel, Exchange, Reply, Request
 from aes.data.result import Drift, Key
-from aes.data.text import count, dumps, quick_dumps
-from aes.redaction.redactor import HIDDEN, Redactor
+from aes.data.text import dumps, quick_dumps
+from aes.errors import Abort, Miss
+from aes.redaction.redactor import Redactor
 from aes.replay import drift
-from aes.replay.current import Abort, Miss, on
-from aes.replay.match import Comparison, Difference, is_identical, shape
+from aes.replay.lookup import Lookup
+from aes.replay.match import Difference
+from aes.replay.policy import Live, Refuse, Serve, TapePolicy
 from aes.replay.rules import Rules
 from aes.replay.take import Take
 
-EVERYTHING = frozenset(Channel)
-PROJECT, WORKSPACE = "<aes:project>", "<aes:workspace>"
-_NO_TAKE = Take()
-_UNOWNED = (
-    "A thread that belongs to no trial called a model, so that call is in no transcript and no check sees it. "
-    "Hand work to such a thread through a ThreadPoolExecutor, or with contextvars.copy_context()."
-)
+WORKSPACE = "<aes:workspace>"
 
 
 class Tape:
-    """Answers calls from a take, or lets them go live and keeps what came back.
+    """Carries out its policy's decision on each request, and keeps what happened.
 
-    A channel that is not in `live` is replayed strictly. On a live one, model calls that still match
-    the take are reused. A plain live run is a tape with no take.
+    Any thread of the trial may use it. Only its own methods change its state, with one exception: whoever
+    makes a real call fills in the exchange that `play` gave it.
     """
 
     def __init__(
         self,
         rules: Rules,
-        take: Take | None = None,
-        live: Collection[Channel] = EVERYTHING,
+        policy: TapePolicy,
+        *,
         salt: str = "",
         key: Key | None = None,
+        group: "TapeGroup | None" = None,
     ) -> None:
-        self.rules, self.recorded, self.live, self.key = rules, take or _NO_TAKE, live, key
-        self.redactor = Redactor(rules.secrets, rules.patterns, salt, {PROJECT: rules.root} if rules.root else {})
+        self._rules = rules
+        self._policy = policy
+        self._key = key
+        self._group = group or TapeGroup()
+        self._redactor = rules.redactor(salt)
         self._began = time.time()
-        self.turn = 1
-        self.exchanges: list[Exchange] = []
-        self.paid: list[Exchange] = []
-        self.reused: list[Exchange] = []
-        self.misses: dict[Channel, list[Drift]] = {}
-        self.volatile: Difference | None = None
-        """The first value that kept a request from matching."""
-        self.warnings: list[str] = []
-        self.answers_only = False
-        """The agent gave answers from a `Replayer`."""
-        self.unrecordable = ""
-        """Why this trial cannot be saved, if it cannot."""
-        self.pins: dict[str, str] = {}
-        self.waited = 0.0
-        """Seconds spent on `rate_limit`, which are not the agent's."""
-        self.in_flight: list[Callable[[], None]] = []
-        """For each live call that has not ended, what ends it as it stands."""
-        self.on_close: list[Callable[[], None]] = []
-        self.closed = False
-        self._unused = list(self.recorded.exchanges)
+        self._lookup = Lookup(policy.take, rules, self._redactor, self._began)
         self._lock = RLock()
+        self._turn = 1
+        self._exchanges: list[Exchange] = []
+        self._paid: list[Exchange] = []
+        self._reused: list[Exchange] = []
+        self._misses: dict[Channel, Sequence[Drift]] = {}
+        self._first_difference: Difference | None = None
+        self._warnings: list[str] = []
+        self._pins: dict[str, str] = {}
+        self._answers_only = False
+        self._unrecordable = ""
+        self._waited = 0.0
+        self._in_flight: list[Callable[[], None]] = []
+        self._side_tapes: list[Tape] = []
+        self._closed = False
+
+    # What the tape was made with
 
     @property
-    def is_shared(self) -> bool:
-        return self.rules.shared is self
+    def rules(self) -> Rules:
+        return self._rules
+
+    @property
+    def redactor(self) -> Redactor:
+        return self._redactor
+
+    @property
+    def recorded(self) -> Take:
+        """The take that calls are answered from. It is empty in a plain live run."""
+        return self._policy.take
+
+    @property
+    def shared(self) -> "Tape | None":
+        """The project-wide tape, where there is one."""
+        return self._group.shared
 
     @property
     def started(self) -> datetime:
         return datetime.fromtimestamp(self._began, UTC).astimezone()
 
+    @property
+    def is_offline(self) -> bool:
+        """Whether nothing at all may reach the world."""
+        return not self._policy.live_channels
+
     def replays(self, channel: Channel) -> bool:
-        return channel not in self.live
+        return channel not in self._policy.live_channels
 
-    def hide_workspace(self, path: str) -> None:
-        self.redactor.paths = {**self.redactor.paths, WORKSPACE: path}
-        self.redactor.known[WORKSPACE] = path
-
-    def pin(self, name: str, default: str) -> str:
-        """A choice that stays as it was when the take was recorded."""
-        return self.pins.setdefault(name, self.recorded.pins.get(name, default))
+    # Calls
 
     def play(self, channel: Channel, request: Request) -> tuple[Exchange, bool]:
         """The exchange for a request, and whether it is answered already.
@@ -96,171 +103,248 @@ class Tape:
         where the call must not be made.
         """
         with self._lock:
-            if self.closed:
-                self._refuse_late(drift.describe(request))
-            replaying = self.replays(channel)
-            if self.is_shared and request.api in providers.DECODERS and not self.rules.is_shared(request.url):
-                for tape in list(self.rules.open_tapes):
-                    tape.warn(_UNOWNED)
-            if self.redactor.patterns:
-                self.redactor.without(secrets=True).request(request)
-            found = self._find(channel, request) if replaying or _is_reusable(request) else None
-            reply = found and self._restored(found.reply)
-            if found and reply and (replaying or _is_sound(found, reply)):
-                if not self.is_shared:
-                    self._unused = [exchange for exchange in self._unused if exchange is not found]
-                exchange = Exchange(seconds=found.seconds, cost=found.cost, request=request, reply=reply)
-                if not replaying:
-                    self.reused.append(exchange)
-            elif replaying:
-                raise self.miss(channel, *self._explain(channel, request))
-            else:
-                found, exchange = None, Exchange(request=request)
-                self.paid.append(exchange)
-            exchange.channel, exchange.turn = channel, self.turn
-            if self.live:
+            if self._closed:
+                raise self.refuse_late(drift.describe(request))
+            if self._redactor.patterns:  # A redacted value that the request holds can be put back into replies.
+                self._redactor.without(secrets=True).request(request)
+            decision = self._policy.decide(channel, request, lambda: self._search(channel, request))
+            if isinstance(decision, Refuse):
+                explanation = self._lookup.explain(channel, request)
+                self._first_difference = self._first_difference or explanation.difference
+                raise self.miss(channel, *explanation.drifts)
+            exchange = Exchange(channel=channel, turn=self._turn, request=request)
+            if not self.is_offline:
                 exchange.at = datetime.now().astimezone().isoformat(timespec="seconds")
-            if self.live or not self.is_shared:
-                self.exchanges.append(exchange)
-            return exchange, found is not None
+            if isinstance(decision, Serve):
+                self._serve(exchange, decision)
+            else:
+                self._paid.append(exchange)
+            self._add(exchange)
+            return exchange, isinstance(decision, Serve)
 
-    async def call(self, channel: Channel, request: Request, live: Callable[[], Awaitable[Any]]) -> Exchange:
-        """Record or replay a call that is not HTTP. `live` returns JSON, and is not recorded inside."""
-        exchange, answered = self.play(channel, request)
-        await asyncio.sleep(0 if answered or request.kind is not Kind.MODEL else self.wait_for_turn())
-        if not answered:
-            started = time.monotonic()
-            try:
-                with on(None):
-                    exchange.reply = Reply(json=await live())
-            except BaseException:
-                self.exchanges = [other for other in self.exchanges if other is not exchange]
-                raise
-            exchange.seconds = round(time.monotonic() - started, 3)
-        return exchange
+    def _search(self, channel: Channel, request: Request) -> Serve | None:
+        found = self._lookup.find(channel, request)
+        return Serve(found, _restored(found.reply, self._redactor)) if found else None
+
+    def _serve(self, exchange: Exchange, decision: Serve) -> None:
+        exchange.reply = decision.reply
+        exchange.seconds = decision.recorded.seconds
+        exchange.cost = decision.recorded.cost
+        self._use_up(decision.recorded)
+        if not self.replays(exchange.channel):
+            self._reused.append(exchange)
+
+    def _use_up(self, recorded: Exchange) -> None:
+        self._lookup.use_up(recorded)
+
+    def _add(self, exchange: Exchange) -> None:
+        self._exchanges.append(exchange)
+
+    def withdraw(self, exchange: Exchange) -> None:
+        """Forget a call that raised in place of answering."""
+        with self._lock:
+            self._exchanges = [other for other in self._exchanges if other is not exchange]
 
     def wait_for_turn(self) -> float:
-        wait = self.rules.wait_for_turn()
-        self.waited += wait
+        """The seconds that a live model call must wait to keep to `rate_limit`."""
+        wait = self._rules.wait_for_turn()
+        self._waited += wait
         return wait
 
-    def miss(self, channel: Channel, *drifts: Drift) -> BaseException:
-        """Make the trial stale, and return what to raise. Only the first miss is an ordinary exception."""
-        with self._lock:
-            again = channel in self.misses
-            self.misses.setdefault(channel, list(drifts))
-        if self.is_shared:  # Nobody knows whose call it was.
-            for tape in list(self.rules.open_tapes):
-                tape.misses.setdefault(Channel.AGENT, list(drifts))
-        message = f"aes has no recorded answer: {drifts[0].cause}"
-        return Abort(message) if again and channel is Channel.AGENT and not self.is_shared else Miss(message)
+    def call_began(self, abandon: Callable[[], None]) -> None:
+        """Note a real call that is under way. `abandon` ends it as it stands, and then calls `call_ended`."""
+        self._in_flight.append(abandon)
 
-    def warn(self, warning: str) -> None:
-        if warning not in self.warnings:
-            self.warnings.append(warning)
-
-    def leftovers(self) -> list[Drift]:
-        if not self._unused or not self.replays(Channel.AGENT):
-            return []
-        names = dict.fromkeys(drift.describe(e.request) for e in self._unused if e.channel is Channel.AGENT)
-        return [Drift(f"{name} was recorded, but is no longer made") for name in names]
+    def call_ended(self, abandon: Callable[[], None]) -> None:
+        self._in_flight.remove(abandon)
 
     def settle(self) -> None:
         """End the calls that the agent left unfinished when it answered."""
-        for abandon in list(self.in_flight):
+        for abandon in list(self._in_flight):
             abandon()
 
+    def miss(self, channel: Channel, *drifts: Drift) -> BaseException:
+        """Make the trial stale, and return what to raise. Only the agent's first miss is an ordinary exception."""
+        with self._lock:
+            again = channel in self._misses
+            self._misses.setdefault(channel, drifts)
+        message = f"aes has no recorded answer: {drifts[0].cause}"
+        return Abort(message) if again and channel is Channel.AGENT else Miss(message)
+
+    def refuse_late(self, what: str) -> BaseException:
+        """Lay a call that came after the trial at its case's door, and return what to raise."""
+        if self._key:
+            self._group.note_late_call(self._key, self._redactor.text(what))
+        return Abort(f"aes refused {what}: its trial has ended")
+
+    # What the trial tells the tape
+
+    def begin_turn(self, number: int) -> None:
+        self._turn = number
+
+    def hide_workspace(self, path: str) -> None:
+        self._redactor.add_path(WORKSPACE, path)
+
+    def pin(self, name: str, default: str) -> str:
+        """A choice that stays as it was when the take was recorded."""
+        return self._pins.setdefault(name, self.recorded.pins.get(name, default))
+
+    def set_pin(self, name: str, value: str) -> None:
+        """Record a choice, whatever it was before."""
+        self._pins[name] = value
+
+    def warn(self, warning: str) -> None:
+        if warning not in self._warnings:
+            self._warnings.append(warning)
+
+    def refuse_saving(self, reason: str) -> None:
+        self._unrecordable = reason
+
+    def note_answers_only(self) -> None:
+        """The agent's answers stand in for its calls."""
+        self._answers_only = True
+
+    def side_tape(self) -> "Tape":
+        """A live tape for calls that are watched but never stored. It closes with this one."""
+        side = Tape(self._rules, Live(), key=self._key, group=self._group)
+        self._side_tapes.append(side)
+        return side
+
+    def count_as_paid(self, exchanges: Sequence[Exchange]) -> None:
+        """Take on the cost and the faults of calls that were made on a side tape."""
+        self._paid += exchanges
+
     def close(self) -> None:
-        self.closed = True
+        """From now on, a call is refused and makes the case red."""
+        self._closed = True
         self.settle()
-        while self.on_close:
-            self.on_close.pop()()
-        self.rules.open_tapes.discard(self)
-        for exchange in self.exchanges:
+        while self._side_tapes:
+            self._side_tapes.pop().close()
+        self._group.remove(self)
+        for exchange in self._exchanges:
             # A model call that replayed holds no credential that the recording did not, but in its URL.
-            if self.live or not exchange.request.api or "?" in exchange.request.url:
-                self.redactor.learn(exchange.request, exchange.reply)
+            if not self.is_offline or not exchange.request.api or "?" in exchange.request.url:
+                self._redactor.learn(exchange.request, exchange.reply)
+
+    # What happened
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
+    def exchanges(self) -> Sequence[Exchange]:
+        """Every call, in the order made, and not redacted."""
+        return self._exchanges
+
+    @property
+    def paid(self) -> Sequence[Exchange]:
+        """The calls that went out."""
+        return self._paid
+
+    @property
+    def reused(self) -> Sequence[Exchange]:
+        """The calls that were served from the take, although they could have gone out."""
+        return self._reused
+
+    @property
+    def misses(self) -> Mapping[Channel, Sequence[Drift]]:
+        """For each channel that missed, why it first did."""
+        return self._misses
+
+    @property
+    def first_difference(self) -> Difference | None:
+        """The first value that kept a request from matching."""
+        return self._first_difference
+
+    @property
+    def warnings(self) -> Sequence[str]:
+        return self._warnings
+
+    @property
+    def pins(self) -> Mapping[str, str]:
+        return self._pins
+
+    @property
+    def answers_only(self) -> bool:
+        return self._answers_only
+
+    @property
+    def unrecordable(self) -> str:
+        """Why this trial cannot be saved. Empty where it can."""
+        return self._unrecordable
+
+    @property
+    def waited(self) -> float:
+        """Seconds spent on `rate_limit`, which are not the agent's."""
+        return self._waited
+
+    def leftovers(self) -> list[Drift]:
+        """In replay, the agent's recorded calls that it did not make."""
+        return self._lookup.leftovers() if self.replays(Channel.AGENT) else []
 
     def redacted(self) -> tuple[Exchange, ...]:
         """The exchanges as they may be stored."""
-        exchanges, redactor = list(self.exchanges), self.redactor
-        self.rules.secrets.read_environment()
+        exchanges = list(self._exchanges)
+        redactor = self._redactor
+        self._rules.secrets.read_environment()
         for exchange in exchanges:  # A late exchange may reveal that something in an early one is a secret.
             redactor.learn(exchange.request, exchange.reply)
-        return tuple(replace(e, request=redactor.request(e.request), reply=redactor.reply(e.reply)) for e in exchanges)
+        return tuple(
+            replace(exchange, request=redactor.request(exchange.request), reply=redactor.reply(exchange.reply))
+            for exchange in exchanges
+        )
 
     def holds_unredacted(self) -> bool:
         """Whether the take is older than a pattern that would have hidden some of it."""
-        redactor = Redactor(None, self.rules.patterns, "", {})
+        redactor = Redactor(None, self._rules.patterns, "", {})
         return any(
-            redactor.request(e.request) != e.request or redactor.reply(e.reply) != e.reply
-            for e in self.recorded.exchanges
+            redactor.request(exchange.request) != exchange.request or redactor.reply(exchange.reply) != exchange.reply
+            for exchange in self.recorded.exchanges
         )
 
-    def _refuse_late(self, what: str) -> NoReturn:
-        if self.key:
-            self.rules.late.setdefault(self.key, self.redactor.text(what))
-        raise Abort(f"aes refused {what}: its trial has ended")
 
-    def _restored(self, reply: Reply) -> Reply:
-        text = "".join([*reply.text, *reply.headers.values(), quick_dumps(reply.json)])
-        if "<aes:" not in text:
-            return reply
-        restore = self.redactor.restore
-        return replace(
-            reply,
-            json=json.loads(restore(dumps(reply.json))),
-            text=[restore(piece) for piece in reply.text],
-            headers={name: restore(value) for name, value in reply.headers.items()},
-        )
+class TapeGroup:
+    """The tapes of one session: the project-wide one, and those of the trials that are running."""
 
-    def _find(self, channel: Channel, request: Request) -> Exchange | None:
-        for exchange in self._unused:
-            if exchange.channel is channel and is_identical(exchange.request, request):
-                return exchange
-        for exchange, comparison, old, new in self._compared(self._unused, channel, request):
-            if next(comparison.differences(old, new), None) is None:
-                return exchange
-        return None
+    def __init__(self) -> None:
+        self._shared: Tape | None = None
+        self._running: set[Tape] = set()
+        self._late_calls: dict[Key, str] = {}
 
-    def _compared(
-        self, exchanges: Collection[Exchange], channel: Channel, request: Request, *, shown: bool = False
-    ) -> Iterator[tuple[Exchange, Comparison, dict[str, Any], dict[str, Any]]]:
-        candidates = [e for e in exchanges if e.channel is channel and e.request.kind is request.kind]
-        if not candidates:
-            return
-        # Credentials stay in for matching, so that it never depends on which ones this machine holds.
-        new = shape(self.redactor.without(secrets=not shown).request(request), self.rules.ignore)
-        now = (datetime.now().astimezone(), self.started, self.rules.since)
-        for exchange in candidates:
-            then = [datetime.fromisoformat(at) for at in (exchange.at, self.recorded.at, self.recorded.since) if at]
-            old = shape(exchange.request, self.rules.ignore)
-            yield exchange, Comparison(then, now, bool(request.api)), old, new
+    @property
+    def shared(self) -> Tape | None:
+        return self._shared
 
-    def _explain(self, channel: Channel, request: Request) -> list[Drift]:
-        self.rules.secrets.read_environment()
-        name = self.redactor.text(drift.describe(request))
-        ranked = []
-        for exchange, comparison, old, new in self._compared(self.recorded.exchanges, channel, request, shown=True):
-            found = list(comparison.differences(old, new))
-            if not found:
-                times = sum(e.request == exchange.request for e in self.recorded.exchanges)
-                return [Drift(f"{name} was recorded {count(times, 'time')}, and is now made {times + 1} times")]
-            if any(exchange is other for other in self._unused):
-                ranked.append(((old["to"] != new["to"], len(found)), found[0], old, new, comparison))
-        if ranked:
-            (elsewhere, changes), first, old, new, comparison = min(ranked, key=lambda entry: entry[0])
-            if not elsewhere or changes == 1:
-                self.volatile = self.volatile or first
-                return drift.explain(self.redactor.request(request), old, new, comparison)
-        return [Drift(f"{name} is made that was not recorded")]
+    @property
+    def running(self) -> list[Tape]:
+        return list(self._running)
+
+    @property
+    def late_calls(self) -> dict[Key, str]:
+        """For each case whose threads called after it had ended, the first such call."""
+        return dict(self._late_calls)
+
+    def share(self, tape: Tape) -> None:
+        self._shared = tape
+
+    def add(self, tape: Tape) -> None:
+        self._running.add(tape)
+
+    def remove(self, tape: Tape) -> None:
+        self._running.discard(tape)
+
+    def note_late_call(self, key: Key, what: str) -> None:
+        self._late_calls.setdefault(key, what)
 
 
-def _is_reusable(request: Request) -> bool:
-    """Only model calls: tools must all run for real, so that they see a consistent world."""
-    return request.kind is Kind.MODEL or request.api in providers.DECODERS
-
-
-def _is_sound(exchange: Exchange, reply: Reply) -> bool:
-    call = providers.read_call(exchange)
-    return reply.ending is Ending.WHOLE and not (call and call.error) and not HIDDEN.search(dumps(reply))
+def _restored(reply: Reply, redactor: Redactor) -> Reply:
+    text = "".join([*reply.text, *reply.headers.values(), quick_dumps(reply.json)])
+    if "<aes:" not in text:
+        return reply
+    return replace(
+        reply,
+        json=json.loads(redactor.restore(dumps(reply.json))),
+        text=[redactor.restore(piece) for piece in reply.text],
+        headers={name: redactor.restore(value) for name, value in reply.headers.items()},
+    )

@@ -1,1 +1,1 @@
-"""Running cases: one trial, one case, and a whole run."""
+"""Running cases. Start with `session`; it runs a `case`, whose trials are in `trial/`, or records it (`record/`)."""

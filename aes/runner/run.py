@@ -7,28 +7,28 @@ import secrets
 import signal
 import subprocess
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.result import CaseResult, Key, Run, RunInfo, Trial
+from aes.data.result import CaseResult, Run, RunInfo
 from aes.diff.gate import Gate, decide
 from aes.diff.summary import Summary, summarise
 from aes.redaction.redactor import Redactor
 from aes.redaction.secrets import Secrets
-from aes.runner.job import Job
-from aes.runner.schedule import Deliver
-from aes.runner.trial.watchdog import STOPPING
-from aes.store.history import History
+from aes.runner.delivery import Results
+from aes.runner.options import SessionOptions
+from aes.runner.session import Session
+from aes.runner.trial.deadline import STOPPING
+from aes.runner.trial.resources import OnTrial
 from aes.store.pool import flagged
 from aes.store.writer import Writer
 
-Executor = Callable[[Deliver, Callable[[Key, int, Trial], None]], Awaitable[None]]
-"""Runs the cases somewhere. It is told where to deliver each case, and each trial that ends before its case."""
+Executor = Callable[[OnTrial], Results]
+"""Runs the cases, in this process or in workers."""
 
 _KEPT_SETTINGS = {
     "agent",
@@ -50,17 +50,18 @@ class Finished(Struct, frozen=True):
     interrupted: bool
 
 
-def new_run(job: Job, **more: Any) -> RunInfo:
-    now, known = datetime.now(UTC), Secrets()
+def new_run(options: SessionOptions) -> RunInfo:
+    now = datetime.now(UTC)
+    settings = options.settings
+    known = Secrets()
     known.read_environment()  # An agent's command line may hold a key.
-    redactor = Redactor(known, [re.compile(pattern) for pattern in job.settings.redact], job.salt, {})
+    redactor = Redactor(known, [re.compile(pattern) for pattern in settings.redact], options.salt, {})
     return RunInfo(
         id=f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}",
-        source=job.source,
+        source=options.source,
         started=now.isoformat(timespec="seconds"),
         complete=False,
-        settings=redactor.value(job.settings.model_dump(mode="json", include=_KEPT_SETTINGS)),
-        **more,
+        settings=redactor.value(settings.model_dump(mode="json", include=_KEPT_SETTINGS)),
     )
 
 
@@ -80,7 +81,7 @@ def git_position(root: Path) -> dict[str, str]:
 
 
 async def conduct(
-    job: Job,
+    session: Session,
     info: RunInfo,
     executor: Executor,
     on_case: Callable[[CaseResult], None],
@@ -90,24 +91,31 @@ async def conduct(
 ) -> Finished:
     """Run to the end, or until a signal, saving results as they come. `done` holds those of a resumed run."""
     results = {case.key: case for case in done}
-    writer, started = Writer(History(job.settings.database_path)), time.monotonic()
+    baseline = session.options.baseline
+    started = time.monotonic()
+    writer = Writer(session.history)
     await writer.open(info)
 
-    async def deliver(case: CaseResult) -> None:
-        results[case.key] = case
-        on_case(case)
-        if writer.add_case(case):
-            await writer.drain()
-        if fail_fast and decide(Run(replace(info, filtered=True), [case]), job.baseline).fatal:
-            work.cancel()
+    async def collect() -> bool:
+        """Whether every case was run."""
+        async with contextlib.aclosing(executor(writer.add_trial)) as delivered:
+            async for case in delivered:
+                results[case.key] = case
+                on_case(case)
+                if writer.add_case(case):
+                    await writer.drain()
+                if fail_fast and decide(Run(replace(info, filtered=True), [case]), baseline).fatal:
+                    return False
+        return True
 
-    work = asyncio.ensure_future(executor(deliver, writer.add_trial))
+    work = asyncio.ensure_future(collect())
     with _stopping_on_signals(work) as signalled:
         await asyncio.wait([work])
-        complete = not work.cancelled() and not work.exception()
+        complete = not work.cancelled() and not work.exception() and work.result()
         cases = sorted(results.values(), key=lambda case: case.position)
         run = Run(ended(info, started, complete=complete), cases)
-        gate, summary = decide(run, job.baseline), summarise(run)
+        gate = decide(run, baseline)
+        summary = summarise(run)
         await writer.close(run, summary, flagged(run, gate))
     if not work.cancelled():
         work.result()
@@ -117,7 +125,7 @@ async def conduct(
 
 
 @contextlib.contextmanager
-def _stopping_on_signals(work: asyncio.Future[None]) -> Iterator[list[int]]:
+def _stopping_on_signals(work: asyncio.Future[bool]) -> Iterator[list[int]]:
     loop = asyncio.get_running_loop()
     received: list[int] = []
 

@@ -10,6 +10,7 @@ from aes.capture.bodies import request_body
 from aes.capture.http import start
 from aes.data.exchange import Channel
 from aes.replay.current import Track
+from aes.replay.policy import Live
 from aes.replay.rules import Rules
 from aes.replay.tape import Tape
 from aes.settings import Settings
@@ -18,7 +19,7 @@ RULES = Rules(Settings())
 
 
 def recorded(chunks, headers):
-    tape = Tape(RULES)
+    tape = Tape(RULES, Live())
     request = b'{"model": "m", "messages": [], "stream": true}'
     call = start(Track(tape, Channel.AGENT), "POST", "http://127.0.0.1/v1/chat/completions", [], request)
     call.begin(200, headers.items())

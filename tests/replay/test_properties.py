@@ -11,6 +11,7 @@ from aes.capture.http import start
 from aes.data.exchange import Channel
 from aes.replay.clock import both_current
 from aes.replay.current import Track
+from aes.replay.policy import Live, Replay
 from aes.replay.recording import DamagedRecording, parse_recording, read_recording, recording_path, write_recording
 from aes.replay.rules import Rules
 from aes.replay.take import Recording, Take
@@ -32,14 +33,14 @@ def send(tape, body):
 
 def replaying(path, pairs):
     rules = Rules(Settings())
-    tape = Tape(rules)
+    tape = Tape(rules, Live())
     for body, content in pairs:
         call = send(tape, body)
         call.begin(200, [("content-type", "application/json")])
         call.feed(content)
         call.end()
     write_recording(path, Recording(takes=(Take(exchanges=tape.redacted()),)))
-    return Tape(rules, read_recording(path).takes[0], live=())
+    return Tape(rules, Replay(read_recording(path).takes[0]))
 
 
 @pytest.fixture(scope="module")

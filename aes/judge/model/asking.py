@@ -43,7 +43,7 @@ class Asking(Check):
         pin = f"judge {self.model or 'default'}"
         if ":" not in name and name not in settings.models:
             return tape.pin(pin, name)
-        tape.pins[pin] = name
+        tape.set_pin(pin, name)
         return name
 
 

@@ -1,40 +1,33 @@
-"""`aes record` for one case: replay what is there, pay for what is not, and save what can be trusted."""
+"""Carrying out a case's recording plan: pay for what is not there, and save what can be trusted."""
 
 import asyncio
 import secrets
 import sys
-from collections.abc import Collection
-from datetime import UTC, datetime, timedelta
+from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
 from aes.data.case import Case
 from aes.data.exchange import Channel
-from aes.data.result import CaseResult, Counts, Fault, Source, Spending, Trial
-from aes.data.text import dumps
+from aes.data.result import CaseResult, Counts, Drift, Fault, Source, Trial
 from aes.data.verdict import Status
 from aes.diff import noise
 from aes.errors import AesError
 from aes.judge.plan import Plan
-from aes.redaction.redactor import HIDDEN
+from aes.redaction.redactor import hides_text
 from aes.replay.faults import has_answer, provider_fault, refusal, refused_call
+from aes.replay.policy import Live, Rejudge, Replay, Reuse, TapePolicy
 from aes.replay.recording import DamagedRecording, read_recording, recording_path, write_recording
 from aes.replay.take import Recording, Take
-from aes.replay.tape import EVERYTHING
-from aes.runner.case import (
-    add_breaches,
-    breaches,
-    case_result,
-    confirm,
-    gather,
-    replay_takes,
-    replayed_result,
-    unrun,
-    wanted,
-)
+from aes.runner.case import confirm, side_by_side
+from aes.runner.options import Renewal
+from aes.runner.record.plan import RecordingPlan, TakeAction, TakeReplay, plan_recording, takes_to_replay
 from aes.runner.record.verify import why_it_cannot_replay
+from aes.runner.results import add_breaches, breaches, case_result, replayed_result, unrun
+from aes.runner.trial.agents import NO_AGENT
 from aes.runner.trial.attempt import Attempt, OverBudget, run_trial
-from aes.runner.trial.harness import NO_AGENT, Harness
+from aes.runner.trial.resources import Resources
 
 NATIVE_DRIVERS = ("psycopg", "psycopg2", "grpc", "MySQLdb", "pyodbc", "pymssql", "confluent_kafka")
 _NO_CALLS = (
@@ -43,223 +36,210 @@ _NO_CALLS = (
 )
 
 
-async def record_case(harness: Harness, case: Case, plan: Plan) -> CaseResult:
+async def record_case(resources: Resources, case: Case, checks: Plan) -> CaseResult:
+    """An old recording is replaced only by a whole new one, all of whose takes are fit to be saved."""
     try:
-        result = await _CaseRecorder(harness, case, plan).record()
+        recorder = CaseRecorder(resources, case, checks)
+        result = await recorder.carry_out(await recorder.plan())
     except AesError as error:
         result = unrun(case, Status.ERROR, str(error), Source.RECORD)
     except OverBudget:
         result = unrun(case, Status.STALE, "not recorded, as --max-cost was reached", Source.RECORD)
-    return replace(result, spending=harness.spending.pop(case.key, Spending()))
+    return replace(result, spending=resources.ledger.close_case(case.key))
 
 
-class _CaseRecorder:
-    def __init__(self, harness: Harness, case: Case, plan: Plan) -> None:
-        self.harness, self.case, self.plan = harness, case, plan
-        imported = case.agent == NO_AGENT
-        self.job = replace(harness.job, everything=False, refresh=False) if imported else harness.job
-        self.path = recording_path(harness.settings.recordings_path, case.key)
+class CaseRecorder:
+    """Raises `NewerRecording` for a file that must not be written over. A damaged one counts as missing."""
+
+    def __init__(self, resources: Resources, case: Case, checks: Plan) -> None:
+        self._resources = resources
+        self._options = resources.options
+        self._case = case
+        self._checks = checks
+        self._entry = resources.options.baseline_entry(case.key)
+        self._path = recording_path(resources.settings.recordings_path, case.key)
+        self._old: Recording | None = None
+        self._damage = ""
         try:
-            self.old = read_recording(self.path)
-        except DamagedRecording:
-            self.old = None
-        self.takes = self.old.takes if self.old else ()
-        self.salt = self.old.salt if self.old else secrets.token_hex(8)
-        self.standing = self.job.baseline.cases.get(case.key) if self.job.baseline else None
-        asked = None if imported else wanted(harness, case)
-        # Only the flag may drop takes, and only outside the nightly job, whose trials are a sample.
-        drops = "trials" in harness.settings.forced and not self.job.refresh
-        self.count = asked if asked and (drops or self.job.refresh) else max(asked or 1, len(self.takes))
+            self._old = read_recording(self._path)
+        except DamagedRecording as error:
+            self._damage = str(error)
+        self._salt = self._old.salt if self._old else secrets.token_hex(8)
+        self._replays: list[Attempt] = []
 
-    async def record(self) -> CaseResult:
-        replays: list[Attempt] = []
-        if self.old and (not self.job.everything or self._counts_to_carry()):
-            kept = self.old if self.job.refresh else replace(self.old, takes=self.takes[: self.count])
-            replays = await replay_takes(self.harness, self.case, self.plan, kept, saved=False)
-        needs = [_live_channels(attempt) for attempt in replays]
-        if self.job.refresh:
-            return await self._refresh(replays, stale=not replays or any(needs))
-        same_requests = bool(replays) and not any(Channel.AGENT in need for need in needs)
-        if self.job.everything:
-            earlier = self._counts_to_carry() if same_requests else None
-            attempts = await self._run([(None, EVERYTHING)] * self.count)
-            return await self._save(attempts, earlier)
-        if len(replays) == self.count and not any(needs):
-            return await self._keep(replays)
-        work: list[tuple[Take | None, Collection[Channel]] | Attempt] = [
-            (take, need) if need else replay for take, need, replay in zip(self.takes, needs, replays, strict=False)
-        ]
-        attempts = await self._run(work + [(None, EVERYTHING)] * (self.count - len(work)))
-        carries = same_requests and (len(work) == self.count or self._counts_to_carry())
-        return await self._save(attempts, self.old.confirmation if self.old and carries else None)
+    @property
+    def old_takes(self) -> Sequence[Take]:
+        return self._old.takes if self._old else ()
 
-    def _counts_to_carry(self) -> Counts | None:
-        """A fall that the baseline has not seen counts on, so that nobody can re-roll until green.
+    @property
+    def replayed(self) -> list[Trial]:
+        """How the old takes ended when `plan` replayed them."""
+        return [attempt.trial for attempt in self._replays]
 
-        Counts that cleared the case do not: their passes would excuse a later collapse.
-        """
-        if not self.old or not self.standing or self.standing.takes == self.old.digest():
-            return None
-        passes = sum(take.status is Status.PASSED for take in self.takes)
-        counts = Counts(passes, len(self.takes)) + (self.old.confirmation or Counts())
-        return counts if self.old.breaches or noise.moved(self.standing.counts, counts, 1) else None
+    async def plan(self) -> RecordingPlan:
+        """Replay what is there, and decide. Nothing is paid for or written."""
+        takes = takes_to_replay(self._case, self._old, self._options)
+        self._replays = await asyncio.gather(*(self._trial(Replay(take)) for take in takes))
+        replays = [TakeReplay(attempt.trial, hides_text(attempt.tape.exchanges)) for attempt in self._replays]
+        plan = plan_recording(self._case, self._old, replays, self._options, datetime.now(UTC))
+        return replace(plan, reasons=(Drift(self._damage),)) if self._damage else plan
 
-    async def _run(self, work: list[tuple[Take | None, Collection[Channel]] | Attempt]) -> list[Attempt]:
-        self.harness.check_models(self.plan)
+    async def carry_out(self, plan: RecordingPlan) -> CaseResult:
+        if plan.keeps_all:
+            return await self._keep(plan)
+        attempts = await self._run(plan.actions)
+        if self._options.renewal is Renewal.REFRESH and self._case.agent != NO_AGENT:
+            return await self._refresh(attempts, plan)
+        return await self._save(attempts, plan.carried)
 
-        async def one(item: tuple[Take | None, Collection[Channel]] | Attempt) -> Attempt:
-            if isinstance(item, Attempt):
-                return item
-            attempt = await run_trial(self.harness, self.case, self.plan, *item, self.salt)
-            if _reuse_was_refused(attempt):
-                attempt = await run_trial(self.harness, self.case, self.plan, salt=self.salt)
-            trial, call = attempt.trial, refused_call(attempt.tape)
-            if call and not trial.fault and any(has_answer(take.exchanges) for take in self.takes):
-                trial.status, trial.fault, trial.score = Status.ERROR, Fault.PROVIDER, None
-                trial.reason = attempt.tape.redactor.text(f"provider error: {refusal(call)}")
-            return attempt
+    async def _trial(self, policy: TapePolicy) -> Attempt:
+        return await run_trial(self._resources, self._case, self._checks, policy, self._salt)
 
-        attempts = await gather(self.harness, self.case, [one(item) for item in work])
-        if len(attempts) < len(work):
-            if attempts and not self.old:  # They are paid for, and the next run adds the rest.
+    async def _run(self, actions: Sequence[TakeAction]) -> list[Attempt]:
+        """An attempt for each action. Raises `OverBudget` where some could not be started."""
+        self._resources.models.check(self._checks.models)
+        trials = [self._attempt(position, action) for position, action in enumerate(actions)]
+        attempts = await side_by_side(self._resources, self._case, trials)
+        if len(attempts) < len(actions):
+            if attempts and not self._old:  # They are paid for, and the next run adds the rest.
                 await self._save(attempts, None, confirmed=True)
             raise OverBudget
         return attempts
 
-    async def _keep(self, replays: list[Attempt]) -> CaseResult:
+    async def _attempt(self, position: int, action: TakeAction) -> Attempt:
+        if action is TakeAction.KEEP:
+            return self._replays[position]
+        if action is TakeAction.AFRESH:
+            attempt = await self._trial(Live())
+        else:
+            policy = Rejudge if action is TakeAction.REJUDGE else Reuse
+            attempt = await self._trial(policy(self.old_takes[position]))
+        if _reuse_was_refused(attempt):
+            attempt = await self._trial(Live())
+        trial = attempt.trial
+        call = refused_call(attempt.tape)
+        if call and not trial.fault and any(has_answer(take.exchanges) for take in self.old_takes):
+            trial.status = Status.ERROR
+            trial.fault = Fault.PROVIDER
+            trial.score = None
+            trial.reason = attempt.tape.redactor.text(f"provider error: {refusal(call)}")
+        return attempt
+
+    async def _keep(self, plan: RecordingPlan) -> CaseResult:
         """A fresh recording is left alone, unless takes were dropped or a fall has yet to be confirmed."""
-        assert self.old
-        recording = replace(self.old, takes=self.takes[: self.count])
-        trials = [attempt.trial for attempt in replays]
-        result = replayed_result(self.case, trials, recording)
-        as_recorded = recording.ended_as(trials)
-        unconfirmed = not (recording.confirmation and recording.confirmation.trials)
-        if as_recorded and unconfirmed and self.standing and self.standing.takes != result.takes and not result.passed:
-            recording = await self._confirmed(recording, result, None)
-        if recording != self.old:
+        assert self._old
+        recording = replace(self._old, takes=self._old.takes[: len(plan.actions)])
+        if plan.confirms:
+            recording = await self._confirmed(recording, replayed_result(self._case, self.replayed, recording), None)
+        if recording != self._old:
             self._write(recording)
-        return replayed_result(self.case, trials, recording)
+        return replayed_result(self._case, self.replayed, recording)
 
     async def _save(self, attempts: list[Attempt], earlier: Counts | None, *, confirmed: bool = False) -> CaseResult:
         trials = [attempt.trial for attempt in attempts]
-        takes = [attempt.take() if attempt.tape.live else attempt.tape.recorded for attempt in attempts]
+        takes = [attempt.tape.recorded if attempt.tape.is_offline else attempt.take() for attempt in attempts]
         problems = await asyncio.gather(*map(self._problem, attempts, takes))
         if any(problem is not None for problem in problems):
             return self._unsaved(trials, problems)
-        if earlier and self.old and not confirmed:
-            add_breaches(trials, self.old.breaches)
-        recording = Recording(salt=self.salt, takes=tuple(takes), confirmation=earlier, breaches=breaches(trials))
-        result = case_result(self.case, trials, takes=recording.digest())
-        resampled = not self.standing or self.standing.takes != result.takes
+        if earlier and self._old and not confirmed:
+            add_breaches(trials, self._old.breaches)
+        recording = Recording(salt=self._salt, takes=tuple(takes), confirmation=earlier, breaches=breaches(trials))
+        result = case_result(self._case, trials, takes=recording.digest())
         self._write(recording)  # Before confirmation, which takes long: these calls are paid for.
+        resampled = not self._entry or self._entry.takes != result.takes
         if resampled and not confirmed:
-            recording, before = await self._confirmed(recording, result, earlier), recording
-            if recording != before:
+            saved = recording
+            recording = await self._confirmed(saved, result, earlier)
+            if recording != saved:
                 self._write(recording)
         for attempt in attempts:
             attempt.trial.warnings += _warnings(attempt)
-        if self.job.max_cost is not None and self.harness.spending[self.case.key].cost is None:
+        if self._options.max_cost is not None and self._resources.ledger.of(self._case.key).cost is None:
             trials[0].warnings += ("--max-cost cannot count calls whose model has no known price.",)
         return replace(result, confirmation=recording.confirmation)
 
     async def _confirmed(self, recording: Recording, result: CaseResult, earlier: Counts | None) -> Recording:
-        confirmation = await confirm(self.harness, self.case, self.plan, result, earlier)
+        confirmation = await confirm(self._resources, self._case, self._checks, result, earlier)
         return replace(recording, confirmation=confirmation, breaches=breaches(result.trials))
 
     async def _problem(self, attempt: Attempt, take: Take) -> str | None:
-        """Why a take must not be saved. It is empty where the trial's own error says why."""
+        """Why a take must not be saved, or None. It is empty where the trial's own error says why."""
         trial = attempt.trial
-        if not attempt.tape.live:
+        if attempt.tape.is_offline:
             return None
         # A judge that could not decide has still been paid, and so has the agent.
-        if trial.drift or (trial.fault and trial.fault is not Fault.JUDGE):
-            return ""
-        if attempt.conversation.error is not None or (
-            self.old and any(v.status is Status.ERROR for v in trial.verdicts if v.required)
-        ):
+        is_broken = trial.drift or (trial.fault and trial.fault is not Fault.JUDGE)
+        loses_a_verdict = self._old and any(v.status is Status.ERROR for v in trial.verdicts if v.required)
+        if is_broken or loses_a_verdict or attempt.conversation.error is not None:
             return ""
         if attempt.tape.unrecordable:
             return attempt.tape.unrecordable
-        if fault := provider_fault(self.harness.shared.tape):  # The check replay would get the same from that tape.
+        if fault := provider_fault(self._resources.shared):  # The check replay would get the same from that tape.
             return attempt.tape.redactor.text(f"a shared request failed: {fault}")
-        if not self.job.verify:
+        if not self._options.verify:
             return None
-        self.harness.shared.save()
-        return await why_it_cannot_replay(self.harness, self.case, self.plan, attempt, take, self.salt) or None
+        self._resources.shared.save()
+        return why_it_cannot_replay(attempt, await self._trial(Replay(take))) or None
 
     def _unsaved(self, trials: list[Trial], problems: list[str | None]) -> CaseResult:
-        stands = "The old recording stands." if self.old else "Nothing was saved."
         for trial, problem in zip(trials, problems, strict=True):
             if problem:
-                trial.status, trial.fault, trial.reason = Status.ERROR, Fault.HARNESS, f"not saved: {problem}"
-        result = case_result(self.case, trials)
+                trial.status = Status.ERROR
+                trial.fault = Fault.HARNESS
+                trial.reason = f"not saved: {problem}"
+        result = case_result(self._case, trials)
         reason = next(trial.reason for trial, problem in zip(trials, problems, strict=True) if problem is not None)
         status = Status.STALE if result.status is Status.STALE else Status.ERROR
+        stands = "The old recording stands." if self._old else "Nothing was saved."
         return replace(result, status=status, reason=f"{reason}\n{stands}")
 
-    async def _refresh(self, replays: list[Attempt], *, stale: bool) -> CaseResult:
-        """Run live, and replace the recording only for a reason. Other wording is no reason."""
-        attempts = await self._run([(None, EVERYTHING)] * self.count)
-        result = case_result(self.case, [attempt.trial for attempt in attempts])
-        confirmation = await confirm(self.harness, self.case, self.plan, result)
+    async def _refresh(self, attempts: list[Attempt], plan: RecordingPlan) -> CaseResult:
+        """The trials were live. Replace the recording only for a reason, and other wording is no reason."""
+        result = case_result(self._case, [attempt.trial for attempt in attempts])
+        confirmation = await confirm(self._resources, self._case, self._checks, result)
         result = replace(result, confirmation=confirmation)
-        if result.status is Status.ERROR or not (stale or self._aged() or await self._moved(result, replays)):
+        if result.status is Status.ERROR or (plan.only_if_moved and not await self._moved(result)):
             return result
         sound = [attempt for attempt in attempts if attempt.trial.fault is not Fault.PROVIDER]
-        if len(sound) < max(len(self.takes), self.case.trials or 0):
-            extra = max(len(self.takes), self.case.trials or 0) - len(sound)
-            sound += await asyncio.gather(
-                *(run_trial(self.harness, self.case, self.plan, salt=self.salt) for _ in range(extra))
-            )
+        lacking = max(len(self.old_takes), self._case.trials or 0) - len(sound)
+        sound += await asyncio.gather(*(self._trial(Live()) for _ in range(lacking)))
         return await self._save(sound, confirmation, confirmed=True)
 
-    def _aged(self) -> bool:
-        limit = datetime.now(UTC) - timedelta(days=self.job.settings.max_age)
-        return any(take.at and datetime.fromisoformat(take.at) < limit for take in self.takes)
-
-    async def _moved(self, result: CaseResult, replays: list[Attempt]) -> bool:
-        recorded = case_result(self.case, [attempt.trial for attempt in replays])
-        if not self.standing or not result.confirmation:
+    async def _moved(self, result: CaseResult) -> bool:
+        """Whether tonight's trials differ from the recorded ones beyond noise."""
+        recorded = case_result(self._case, self.replayed)
+        if not self._entry or not result.confirmation:
             return result.passed != recorded.passed
-        old, cases = self.standing.counts, self.job.cases
+        old = self._entry.counts
+        cases = self._options.cases
         if not result.passed:
-            stored = recorded.counts + ((self.old and self.old.confirmation) or Counts())
+            stored = recorded.counts + ((self._old and self._old.confirmation) or Counts())
             is_news = result.counts.rate < recorded.counts.rate or not noise.moved(old, stored, cases)
             fell = is_news and noise.moved(old, result.counts + result.confirmation, cases)
-            return fell or (not old.passes and not set(result.failing) <= {*self.standing.failing, *recorded.failing})
+            fails_otherwise = not old.passes and not set(result.failing) <= {*self._entry.failing, *recorded.failing}
+            return fell or fails_otherwise
         if recorded.passed:
             return False
-        extra = await confirm(self.harness, self.case, self.plan, result, rise_from=recorded.counts)
+        extra = await confirm(self._resources, self._case, self._checks, result, rise_from=recorded.counts)
         return noise.moved(noise.failures(recorded.counts), noise.failures(result.counts + (extra or Counts())), cases)
 
     def _write(self, recording: Recording) -> None:
-        self.harness.shared.save()
-        write_recording(self.path, recording, self.case.key)
-        spending = self.harness.spending
-        spending[self.case.key] = spending.get(self.case.key, Spending()) + Spending(saved=True)
-
-
-def _live_channels(replay: Attempt) -> Collection[Channel]:
-    """What must go live to make a take fresh."""
-    if replay.trial.drift:
-        return EVERYTHING
-    if any(finding.status is Status.STALE for finding in replay.trial.verdicts):
-        # A judge must read the real text, and only the live agent has that.
-        return EVERYTHING if HIDDEN.search(dumps([e.reply for e in replay.tape.exchanges])) else {Channel.JUDGE}
-    return ()
+        self._resources.shared.save()
+        write_recording(self._path, recording, self._case.key)
+        self._resources.ledger.note_saved(self._case.key)
 
 
 def _reuse_was_refused(attempt: Attempt) -> bool:
     """A reused answer may name something on the provider's side, such as a stored response, that has expired."""
     tape = attempt.tape
-    refused = any(e.request.api and e.reply.status in (400, 404, 410, 422) for e in tape.paid)
+    refused = any(exchange.request.api and exchange.reply.status in (400, 404, 410, 422) for exchange in tape.paid)
     return refused and any(exchange.channel is Channel.AGENT for exchange in tape.reused)
 
 
 def _warnings(attempt: Attempt) -> tuple[str, ...]:
     if attempt.tape.replays(Channel.AGENT):
         return ()
-    found = [] if any(e.channel is Channel.AGENT for e in attempt.tape.exchanges) else [_NO_CALLS]
+    found = [] if any(exchange.channel is Channel.AGENT for exchange in attempt.tape.exchanges) else [_NO_CALLS]
     if drivers := [name for name in NATIVE_DRIVERS if name in sys.modules]:
         found.append(
             f"{', '.join(drivers)} opens connections that aes cannot see, so tools that use it run again in "

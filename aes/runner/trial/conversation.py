@@ -4,11 +4,12 @@ import dataclasses
 import time
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
-from typing import Any, cast
+from typing import Any
 
 from msgspec.structs import replace
 
-from aes.agent.base import Respond, TrialContext
+from aes.agent.base import History, Respond, TrialContext
+from aes.capture.direct import taped
 from aes.data.case import Case
 from aes.data.exchange import Channel
 from aes.data.text import jsonable
@@ -22,36 +23,41 @@ from aes.replay.current import TRACK, Track, on
 from aes.replay.tape import Tape
 from aes.runner.trial import spans
 from aes.runner.trial.deadline import Deadline
-from aes.runner.trial.harness import Harness
 from aes.runner.trial.printing import PRINTED, Printed
+from aes.runner.trial.resources import Resources
 from aes.runner.trial.transcribe import Transcriber
 from aes.runner.trial.user import Move, ScriptedUser, User
-from aes.runtime.imports import own
 
 _NO_RESPONSE = Response("")
 
 
 class Conversation:
-    def __init__(self, harness: Harness, case: Case, plan: Plan, tape: Tape) -> None:
-        self.harness, self.case, self.plan, self.tape = harness, case, plan, tape
-        self._role = harness.role(case)
-        self.answers_only = self._role.answers_only
-        self.deadline = Deadline(self._role.timeout, tape, harness.watchdog)
-        self.judging = Judging(self._role.judges_timeout)
+    """`hold` runs it. Afterwards its attributes say what happened."""
+
+    def __init__(self, resources: Resources, case: Case, plan: Plan, tape: Tape) -> None:
+        self.resources = resources
+        self.case = case
+        self.plan = plan
+        self.tape = tape
+        self._setup = resources.agents.setup_of(case)
+        self.answers_only = self._setup.answers_only
+        self.deadline = Deadline(self._setup.timeout, tape, resources.watchdog)
+        self.judging = Judging(self._setup.judges_timeout)
         self.transcriber = Transcriber()
         self.printed = Printed()
         self.ending = ""
         self.error: BaseException | None = None
         self.error_channel = Channel.AGENT
         """Whose turn it was when `error` was raised."""
-        self._session: Respond | None = None
+        self._respond: Respond | None = None
         self._opened: list[AbstractAsyncContextManager[Any]] = []
 
     async def hold(self, workspace: Workspace | None) -> None:
         """Never raises: it runs in a task of its own, where even SystemExit is the agent's error."""
-        harness, tape = self.harness, self.tape
-        self._trial = TrialContext(
-            self.case, harness.settings, tape, harness.models, harness.tools, workspace, tape.warn
+        resources = self.resources
+        tape = self.tape
+        self._context = TrialContext(
+            self.case, resources.settings, tape, resources.models, resources.tools, workspace, tape.warn
         )
         TRACK.set(Track(tape, Channel.AGENT))
         PRINTED.set(self.printed)
@@ -60,16 +66,23 @@ class Conversation:
         except BaseException as error:
             self.error = error
         for opened in reversed(self._opened):
-            self.deadline.start_closing()
-            cause = self.error
-            try:
-                await opened.__aexit__(*(None,) * 3 if cause is None else (type(cause), cause, cause.__traceback__))
-            except BaseException as error:
-                self.error = error
+            await self._close(opened)
         self.deadline.end()
 
+    async def _close(self, opened: AbstractAsyncContextManager[Any]) -> None:
+        self.deadline.start_closing()
+        cause = self.error
+        try:
+            if cause is None:
+                await opened.__aexit__(None, None, None)
+            else:
+                await opened.__aexit__(type(cause), cause, cause.__traceback__)
+        except BaseException as error:
+            self.error = error
+
     async def _talk(self) -> None:
-        turns, plan, user = self.transcriber.turns, self.plan, self._user()
+        turns = self.transcriber.turns
+        user = self._user()
         while True:
             move = user.move(turns)
             if not isinstance(move, Move):
@@ -85,73 +98,99 @@ class Conversation:
             await self._take_turn(move.message)
             if self.deadline.expired or Channel.AGENT in self.tape.misses:
                 return
-            if checks := [*plan.by_turn.get(len(turns), ()), *plan.every_turn]:
+            if checks := [*self.plan.by_turn.get(len(turns), ()), *self.plan.every_turn]:
                 await self._judge(checks, turns[-1:], len(turns))
-        await self._judge(plan.final, turns, None)
+        if self.plan.final:
+            await self._judge(self.plan.final, turns, None)
 
     def _user(self) -> User:
         if self.case.simulate is None:
             return ScriptedUser(self.case)
-        user: Any = own("aes.runner.trial.simulation:SimulatedUser")(self._trial, self.harness.planner)
+        from aes.runner.trial.simulation import SimulatedUser
+
+        user = SimulatedUser(self._context, self.resources.planner)
         self._opened.append(aclosing(user))
-        return cast(User, user)
+        return user
 
     async def _take_turn(self, message: Any) -> None:
-        tape, notes, transcriber = self.tape, self._trial.notes, self.transcriber
-        tape.turn = len(transcriber.turns) + 1
+        """The turn is added to the transcript however it ends."""
+        tape = self.tape
+        transcriber = self.transcriber
+        tape.begin_turn(len(transcriber.turns) + 1)
         history = transcriber.transcript().messages if transcriber.turns else []
-        first, reused, waited, started = len(tape.exchanges), len(tape.reused), tape.waited, time.monotonic()
-        response, watch = _NO_RESPONSE, spans.Watch() if self.plan.reads_spans else None
+        first = len(tape.exchanges)
+        stopwatch = _Stopwatch(tape, len(transcriber.turns))
+        watch = spans.Watch() if self.plan.reads_spans else None
+        answer = self._recorded_answer if self.answers_only else self._answer
+        response = _NO_RESPONSE
         try:
             with self.deadline:
-                response = await (self._recorded_answer if self.answers_only else self._answer)(message, history)
+                response = await answer(message, history)
         finally:
-            seconds: float | None
-            if Channel.AGENT in tape.live:
-                seconds = max(time.monotonic() - started - (tape.waited - waited), 0)
-                seconds = round(sum((e.seconds for e in tape.reused[reused:]), seconds) if tape.reused else seconds, 3)
-            else:
-                seconds = next(iter(tape.recorded.seconds[tape.turn - 1 :]), None)
+            seconds = stopwatch.seconds()
             tape.settle()
-            exchanges = tape.exchanges and [e for e in tape.exchanges[first:] if e.channel is Channel.AGENT]
-            transcriber.add(message, response, exchanges, notes.taken(), seconds, watch.end() if watch else ())
+            exchanges = [exchange for exchange in tape.exchanges[first:] if exchange.channel is Channel.AGENT]
+            notes = self._context.notes.taken()
+            transcriber.add(message, response, exchanges, notes, seconds, watch.end() if watch else ())
 
-    async def _answer(self, message: Any, history: list[dict[str, Any]]) -> Response:
-        if self._session is None:
-            opened = self._role.agent().open(self._trial)
+    async def _answer(self, message: Any, history: History) -> Response:
+        if self._respond is None:
+            opened = self._setup.agent().open(self._context)
             if isinstance(opened, nullcontext):  # A plain function has nothing to close.
-                self._session = opened.enter_result
+                self._respond = opened.enter_result
             else:
-                self._session = await opened.__aenter__()
+                self._respond = await opened.__aenter__()
                 self._opened.append(opened)
-        return await self._session(message, history)
+        return await self._respond(message, history)
 
-    async def _recorded_answer(self, message: Any, history: list[dict[str, Any]]) -> Response:
-        async def live() -> Any:
-            # The agent's own calls are watched, for its tool calls, usage and faults, but not kept.
-            if self._trial.tape is self.tape:
-                self._trial = replace(self._trial, tape=Tape(self.tape.rules, key=self.tape.key))
-                self.tape.on_close.append(self._trial.tape.close)
-            inner, notes = self._trial.tape, self._trial.notes
-            first, heard = len(inner.exchanges), Transcriber()
-            try:
-                with on(Track(inner, Channel.AGENT)):
-                    response = await self._answer(message, history)
-            finally:
-                inner.settle()
-                self.tape.paid += inner.paid
-                inner.paid = []
-            heard.add(message, response, inner.exchanges[first:], notes, None)
-            notes.tool_calls.clear()
-            turn = heard.turns[0]
-            usage = jsonable(turn.usage) if turn.usage.calls else None
-            return answer_reply(dataclasses.replace(response, tool_calls=jsonable(turn.tool_calls), usage=usage))
-
+    async def _recorded_answer(self, message: Any, history: History) -> Response:
         request = answer_request(message, history, self.case.context)
-        return Response(**(await self.tape.call(Channel.AGENT, request, live)).reply.json)
+        exchange = await taped(Track(self.tape, Channel.AGENT), request, lambda: self._watched_answer(message, history))
+        return Response(**exchange.reply.json)
+
+    async def _watched_answer(self, message: Any, history: History) -> Any:
+        """The answer as a recording holds it. The agent's own calls give its tool calls, usage and faults."""
+        if self._context.tape is self.tape:
+            self._context = replace(self._context, tape=self.tape.side_tape())
+        side = self._context.tape
+        notes = self._context.notes
+        first = len(side.exchanges)
+        try:
+            with on(Track(side, Channel.AGENT)):
+                response = await self._answer(message, history)
+        finally:
+            side.settle()
+            self.tape.count_as_paid(side.exchanges[first:])
+        heard = Transcriber()
+        heard.add(message, response, side.exchanges[first:], notes, None)
+        notes.tool_calls.clear()
+        turn = heard.turns[0]
+        usage = jsonable(turn.usage) if turn.usage.calls else None
+        return answer_reply(dataclasses.replace(response, tool_calls=jsonable(turn.tool_calls), usage=usage))
 
     async def _judge(self, checks: Sequence[Planned], turns: Sequence[Turn], turn: int | None) -> None:
-        if checks:
-            trial, transcript = self._trial, self.transcriber.transcript()
-            evidence = Evidence(self.case, transcript, turns, trial.settings, self.tape, trial.models, trial.workspace)
-            await self.judging.judge(checks, evidence, turn)
+        context = self._context
+        transcript = self.transcriber.transcript()
+        evidence = Evidence(
+            self.case, transcript, turns, context.settings, self.tape, context.models, context.workspace
+        )
+        await self.judging.judge(checks, evidence, turn)
+
+
+class _Stopwatch:
+    """How long a turn takes with a real model: without waits for `rate_limit`, and with reused calls as recorded."""
+
+    def __init__(self, tape: Tape, earlier_turns: int) -> None:
+        self._tape = tape
+        self._earlier_turns = earlier_turns
+        self._earlier_reused = len(tape.reused)
+        self._zero = time.monotonic() - tape.waited
+
+    def seconds(self) -> float | None:
+        tape = self._tape
+        if tape.replays(Channel.AGENT):
+            return next(iter(tape.recorded.seconds[self._earlier_turns :]), None)
+        seconds = max(time.monotonic() - tape.waited - self._zero, 0)
+        for exchange in tape.reused[self._earlier_reused :]:
+            seconds += exchange.seconds
+        return round(seconds, 3)

@@ -1,13 +1,24 @@
-"""A trial's time limit, which only the agent's own time counts against."""
+"""A trial's time limit, and the watchdog that keeps it even when an async agent blocks the event loop."""
 
 import asyncio
+import signal
+import sys
+import threading
 import time
-from collections.abc import Coroutine
+import traceback
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from contextvars import Context
+from pathlib import Path
 from typing import Any
 
+from aes.errors import Abort
 from aes.replay.tape import Tape
-from aes.runner.trial.watchdog import Watchdog
 
+STOPPING = threading.Event()
+"""The process was told to stop, so no agent may keep the loop from doing that."""
+_TICK = 0.05
+_INTERRUPT = getattr(signal, "SIGUSR2", None)
 _GRACE = 3.0
 """Seconds for an agent that is cancelled to clean up, before it is left behind."""
 _LEAST_TO_CLOSE = 10.0
@@ -15,10 +26,13 @@ _WORTH_A_WARNING = 0.25
 
 
 class Deadline:
-    def __init__(self, seconds: float, tape: Tape, watchdog: Watchdog) -> None:
+    """Only the agent's own time counts against it."""
+
+    def __init__(self, seconds: float, tape: Tape, watchdog: "Watchdog") -> None:
         self.seconds = seconds
         self.expired = False
-        self._tape, self._watchdog = tape, watchdog
+        self._tape = tape
+        self._watchdog = watchdog
         self._used = 0.0
         self._blocked = 0.0
         """Seconds for which this trial itself held up the event loop. They excuse only the others."""
@@ -42,7 +56,7 @@ class Deadline:
 
     def end(self) -> None:
         """The last thing that the work does."""
-        self._watchdog.watched.pop(self._task, None)
+        self._watchdog.remove(self._task)
         self._wake()
 
     def __enter__(self) -> None:
@@ -51,7 +65,8 @@ class Deadline:
 
     def __exit__(self, *error: object) -> None:
         assert self._zero is not None
-        self._used, self._zero = self._clock() - self._zero, None
+        self._used = self._clock() - self._zero
+        self._zero = None
         self.expired = self.expired or self._used > self.seconds
 
     def start_closing(self) -> None:
@@ -59,6 +74,7 @@ class Deadline:
         self._zero = self._clock() + max(_LEAST_TO_CLOSE - self.seconds, 0)
 
     def check(self) -> None:
+        """Called on the event loop, several times a second."""
         if self._task.done():  # Cancelled before it began.
             self.end()
         elif self._zero is not None and self._clock() - self._zero > self.seconds:
@@ -66,6 +82,7 @@ class Deadline:
             self._wake()
 
     def note_blocking(self, seconds: float, place: str) -> bool:
+        """Is told for how long, and where, its task blocked. True asks for the task to be interrupted."""
         self._blocked += seconds
         if self._blocked > _WORTH_A_WARNING:
             self._tape.warn(
@@ -80,3 +97,85 @@ class Deadline:
     def _wake(self) -> None:
         if not self._over.done():
             self._over.set_result(None)
+
+
+class Watchdog:
+    """`may_interrupt` lets it use a signal to stop a task that blocks the loop past its deadline."""
+
+    def __init__(self, root: Path, *, may_interrupt: bool) -> None:
+        self.stalled = 0.0
+        """Seconds in all for which the loop stood still. They count against no other trial's deadline."""
+        self._may_interrupt = may_interrupt
+        self._root = root
+        self._deadlines: dict[Any, Deadline] = {}
+        """For each task that holds a conversation."""
+        self._doomed: Any = None
+        self._ticking: asyncio.AbstractEventLoop | None = None
+
+    def add(self, task: asyncio.Task[None], deadline: Deadline) -> None:
+        """One timer serves all trials: setting one for each would cost more than a quick agent does."""
+        self._deadlines[task] = deadline
+        if self._ticking is not (loop := task.get_loop()):
+            self._ticking = loop
+            loop.call_later(_TICK, self._tick, loop, context=Context())
+
+    def remove(self, task: asyncio.Task[None]) -> None:
+        self._deadlines.pop(task, None)
+
+    def _tick(self, loop: asyncio.AbstractEventLoop) -> None:
+        for deadline in list(self._deadlines.values()):
+            deadline.check()
+        if self._deadlines:
+            loop.call_later(_TICK, self._tick, loop)
+        else:
+            self._ticking = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        stop = threading.Event()
+        if self._may_interrupt and _INTERRUPT:
+            signal.signal(_INTERRUPT, self._interrupt)
+        arguments = (asyncio.get_running_loop(), threading.get_ident(), stop)
+        Context().run(threading.Thread(target=self._watch, args=arguments, name="aes-watchdog", daemon=True).start)
+        try:
+            yield
+        finally:
+            stop.set()
+
+    def _watch(self, loop: asyncio.AbstractEventLoop, thread: int, stop: threading.Event) -> None:
+        answered = threading.Event()
+        since = time.monotonic()
+        answered.set()
+        while not stop.wait(_TICK):
+            task = asyncio.current_task(loop)
+            now = time.monotonic()
+            if answered.is_set():
+                answered.clear()
+                loop.call_soon_threadsafe(answered.set)
+            elif task:
+                self.stalled += now - since
+                deadline = self._deadlines.get(task)
+                place = self._place(thread)
+                overdue = deadline and place and (deadline.note_blocking(now - since, place) or STOPPING.is_set())
+                if overdue and self._may_interrupt and _INTERRUPT:
+                    self._doomed = task
+                    signal.pthread_kill(thread, _INTERRUPT)
+            since = now
+
+    def _interrupt(self, number: int, frame: object) -> None:
+        if self._doomed is asyncio.current_task():
+            raise Abort("the trial's time is up")
+
+    def _place(self, thread: int) -> str:
+        """The project's innermost line. Empty while a library is imported, which happens only once."""
+        frames = [
+            (frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._current_frames()[thread])
+        ]
+        if any(name.startswith("<frozen importlib") for name, _ in frames):
+            return ""
+        own = Path(__file__).parents[2]
+        for name, line in frames:
+            path = Path(name)
+            if path.is_relative_to(self._root) and "site-packages" not in path.parts and not path.is_relative_to(own):
+                return f"{path.relative_to(self._root).as_posix()}:{line}"
+        return ""

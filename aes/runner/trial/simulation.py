@@ -20,7 +20,6 @@ from aes.data.verdict import Verdict
 from aes.errors import AesError
 from aes.judge.check import Check, Evidence
 from aes.judge.plan import Planned, Planner
-from aes.replay.tape import Tape
 from aes.runner.trial.user import Move
 from aes.settings import is_agent_file
 
@@ -112,7 +111,7 @@ class SimulatedUser:
         self._player = _player(trial)
         self._models = llm.Models(trial.settings, self._ask_agent) if is_agent_file(self._player) else trial.models
         self._stack = AsyncExitStack()
-        self._session: Respond | None = None
+        self._respond: Respond | None = None
 
     async def move(self, turns: Sequence[Turn]) -> Move:
         if not turns:
@@ -148,13 +147,12 @@ class SimulatedUser:
 
     async def _ask_agent(self, prompt: str) -> Any:
         """Each prompt holds the whole conversation, since earlier replies may have come from a recording."""
-        if self._session is None:
+        if self._respond is None:
             trial = self._trial
-            tape = Tape(trial.tape.rules, key=trial.tape.key)
-            self._stack.callback(tape.close)
+            tape = trial.tape.side_tape()
             apart = replace(trial, tape=tape, tools={}, workspace=None, notes=Notes())
-            self._session = await self._stack.enter_async_context(load_agent(self._player, trial.settings).open(apart))
-        return (await self._session(prompt, [])).output
+            self._respond = await self._stack.enter_async_context(load_agent(self._player, trial.settings).open(apart))
+        return (await self._respond(prompt, [])).output
 
     def _checks(self, questions: list[str]) -> list[Planned]:
         asked = list(dict.fromkeys(filter(None, map(str.strip, questions))))[: self._goal.max_questions]
@@ -192,5 +190,5 @@ def _player(trial: TrialContext) -> str:
     named = name in trial.settings.models or ":" in name or is_agent_file(name)
     if not named and tape.replays(Channel.SIMULATOR):
         name = tape.recorded.pins.get("simulator", name)
-    tape.pins["simulator"] = name
+    tape.set_pin("simulator", name)
     return name

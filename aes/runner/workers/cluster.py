@@ -1,4 +1,4 @@
-"""Lanes on a Dask cluster.
+"""Workers on a Dask cluster.
 
 A Dask worker lives through many runs, and would keep the agent's old code in memory. So it only hosts a
 worker process of aes's own, started for this run.
@@ -10,14 +10,14 @@ from typing import Any
 
 from aes.errors import AesError
 from aes.replay.current import on
-from aes.runner.workers.process import Message, Share, WorkerDied, WorkerProcess
+from aes.runner.workers.process import Batch, Message, WorkerDied, WorkerProcess
 
 _hosted: dict[str, WorkerProcess] = {}
 
 
 @contextlib.contextmanager
-def cluster_lanes(address: str, run_id: str) -> Iterator[list["ClusterLane"]]:
-    """One lane for each thread of the cluster. Dask's own connections are no part of any trial."""
+def cluster_workers(address: str, run_id: str) -> Iterator[list["ClusterWorker"]]:
+    """One worker for each thread of the cluster. Dask's own connections are no part of any trial."""
     try:
         from distributed import Client
     except ImportError:
@@ -30,20 +30,20 @@ def cluster_lanes(address: str, run_id: str) -> Iterator[list["ClusterLane"]]:
     except (OSError, ValueError) as error:
         raise AesError(f"no Dask scheduler with workers answers at {address}: {error}") from None
     try:
-        yield [ClusterLane(client, host, f"{run_id}/{number}") for number, host in enumerate(hosts)]
+        yield [ClusterWorker(client, host, f"{run_id}/{number}") for number, host in enumerate(hosts)]
     finally:
         client.close()
 
 
-class ClusterLane:
+class ClusterWorker:
     def __init__(self, client: Any, host: str, name: str) -> None:
         self._client, self._host, self._name = client, host, name
 
-    def run(self, share: Share) -> Iterator[Message]:
+    def run(self, batch: Batch) -> Iterator[Message]:
         from distributed import KilledWorker
 
         future = self._client.submit(
-            _run, self._name, share, pure=False, workers=[self._host], allow_other_workers=True
+            _run, self._name, batch, pure=False, workers=[self._host], allow_other_workers=True
         )
         try:
             while not self._finished(future):
@@ -73,12 +73,12 @@ class ClusterLane:
         return True
 
 
-def _run(name: str, share: Share) -> tuple[list[Message], WorkerDied | None]:
-    if not share.folder.is_dir():
-        raise AesError(f"a Dask worker has no folder {share.folder}. Workers need the project at the same path.")
+def _run(name: str, batch: Batch) -> tuple[list[Message], WorkerDied | None]:
+    if not batch.folder.is_dir():
+        raise AesError(f"a Dask worker has no folder {batch.folder}. Workers need the project at the same path.")
     messages: list[Message] = []
     try:
-        for message in _hosted.setdefault(name, WorkerProcess()).run(share):
+        for message in _hosted.setdefault(name, WorkerProcess()).run(batch):
             messages.append(message)
     except WorkerDied as death:
         return messages, death

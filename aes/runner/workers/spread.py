@@ -1,109 +1,131 @@
-"""Spreading cases over lanes: this machine's worker processes, or a cluster's."""
+"""Spreading cases over workers: this machine's processes, or a cluster's."""
 
 import asyncio
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from aes.data.case import Case
-from aes.data.result import CaseResult, Key, Source, Trial
+from aes.data.result import CaseResult, Key, Source
 from aes.data.verdict import Status
-from aes.runner.case import unrun
-from aes.runner.job import Job
-from aes.runner.schedule import Deliver, report_late_calls
-from aes.runner.trial.harness import Harness
-from aes.runner.workers.process import Ended, Message, Share, WorkerDied
+from aes.runner.delivery import Deliver, Results, as_delivered, deliver_late_calls
+from aes.runner.options import SessionOptions
+from aes.runner.results import unrun
+from aes.runner.session import Session
+from aes.runner.trial.resources import OnTrial
+from aes.runner.workers.process import Batch, BatchEnded, Message, WorkerDied
 from aes.runtime import threads
 
-_LARGEST_SHARE = 200
+_LARGEST_BATCH = 200
+_Placed = tuple[int, Case]
 
 
-class Lane(Protocol):
-    def run(self, share: Share) -> Iterator[Message]:
-        """Blocks between messages. Raises `WorkerDied` if the share was not finished."""
+class Worker(Protocol):
+    def run(self, batch: Batch) -> Iterator[Message]:
+        """Blocks between messages. Raises `WorkerDied` if the batch was not finished."""
 
     def stop(self) -> None: ...
 
 
-async def spread(
-    harness: Harness,
-    lanes: Sequence[Lane],
-    paths: Sequence[Path],
-    work: Sequence[tuple[int, Case]],
-    deliver: Deliver,
-    on_trial: Callable[[Key, int, Trial], None],
-) -> None:
-    job, loop = _per_lane(harness.job, len(lanes)), asyncio.get_running_loop()
-    waiting = deque(work)
-    suspects: deque[tuple[int, Case]] = deque()
-    """Cases that were running when a worker died. Each is run alone, to find which of them did it."""
-    delivered: dict[Key, CaseResult] = {}
-    spent = 0.0
+def spread(
+    session: Session, workers: Sequence[Worker], paths: Sequence[Path], work: Sequence[_Placed], on_trial: OnTrial
+) -> Results:
+    """As `Session.run`, in the workers. Each loads the cases in `paths` for itself."""
+    return as_delivered(lambda deliver: _Dispatcher(session, workers, paths, work, on_trial, deliver).run())
 
-    async def receive(message: Message, unfinished: dict[Key, tuple[int, Case]]) -> None:
-        nonlocal spent
-        if isinstance(message, CaseResult):
-            if unfinished.pop(message.key, None) and message.spending:
-                spent += message.spending.cost or 0
-            delivered[message.key] = message
-            await deliver(message)
-        elif isinstance(message, Ended):
-            if job.source is Source.RECORD:
-                harness.shared.merge(message.shared)
-            await report_late_calls(message.late, delivered, deliver)
-        else:
-            on_trial(*message)
 
-    def drive(lane: Lane, share: Share, unfinished: dict[Key, tuple[int, Case]]) -> None:
-        for message in lane.run(share):
-            asyncio.run_coroutine_threadsafe(receive(message, unfinished), loop).result()
+class _Dispatcher:
+    def __init__(
+        self,
+        session: Session,
+        workers: Sequence[Worker],
+        paths: Sequence[Path],
+        work: Sequence[_Placed],
+        on_trial: OnTrial,
+        deliver: Deliver,
+    ) -> None:
+        self._shared = session.resources.shared
+        self._options = _for_each_worker(session.options, len(workers))
+        self._workers = workers
+        self._paths = paths
+        self._on_trial = on_trial
+        self._deliver = deliver
+        self._waiting = deque(work)
+        self._suspects: deque[_Placed] = deque()
+        """Cases that were running when a worker died. Each is run alone, to find which of them did it."""
+        self._delivered: dict[Key, CaseResult] = {}
+        self._dollars = 0.0
 
-    async def serve(lane: Lane) -> None:
-        while waiting or suspects:
-            alone = bool(suspects)
-            # Shares shrink towards the end, so that the lanes finish together.
-            size = max(min(len(waiting) // (3 * len(lanes)), _LARGEST_SHARE), job.settings.concurrency)
-            taken = [suspects.popleft()] if alone else [waiting.popleft() for _ in range(min(size, len(waiting)))]
+    async def run(self) -> None:
+        tasks = [asyncio.create_task(self._keep_busy(worker)) for worker in self._workers]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*(threads.call(worker.stop) for worker in self._workers))
+
+    async def _keep_busy(self, worker: Worker) -> None:
+        while self._waiting or self._suspects:
+            alone = bool(self._suspects)
+            taken = [self._suspects.popleft()] if alone else self._next_cases()
             unfinished = {case.key: (position, case) for position, case in taken}
-            budget = None if job.max_cost is None else max(job.max_cost - spent, 0) / len(lanes)
-            share = Share(
-                replace(_with_baseline_of(job, unfinished), max_cost=budget),
-                *(Path.cwd(), paths, {case.key: (position, case.fingerprint()) for position, case in taken}),
-            )
             try:
-                await threads.call(drive, lane, share, unfinished)
+                await threads.call(self._drive, worker, self._batch(taken), unfinished, asyncio.get_running_loop())
             except WorkerDied as death:
                 if not alone:
-                    suspects.extend(unfinished.values())
+                    self._suspects.extend(unfinished.values())
                     continue
                 for position, case in unfinished.values():
-                    await deliver(replace(unrun(case, Status.ERROR, str(death), job.source), position=position))
+                    result = unrun(case, Status.ERROR, str(death), self._options.source)
+                    await self._deliver(replace(result, position=position))
 
-    serving = [asyncio.create_task(serve(lane)) for lane in lanes]
-    try:
-        await asyncio.gather(*serving)
-    finally:
-        for task in serving:
-            task.cancel()
-        await asyncio.gather(*(threads.call(lane.stop) for lane in lanes))
+    def _next_cases(self) -> list[_Placed]:
+        """Batches shrink towards the end, so that the workers finish together."""
+        size = min(len(self._waiting) // (3 * len(self._workers)), _LARGEST_BATCH)
+        size = max(size, self._options.settings.concurrency)
+        return [self._waiting.popleft() for _ in range(min(size, len(self._waiting)))]
+
+    def _batch(self, taken: Sequence[_Placed]) -> Batch:
+        options = self._options
+        cases = {case.key: (position, case.fingerprint()) for position, case in taken}
+        if baseline := options.baseline:
+            entries = {key: baseline.cases[key] for key in cases if key in baseline.cases}
+            options = replace(options, baseline=replace(baseline, cases=entries))
+        if options.max_cost is not None:
+            options = replace(options, max_cost=max(options.max_cost - self._dollars, 0) / len(self._workers))
+        return Batch(options, Path.cwd(), self._paths, cases)
+
+    def _drive(
+        self, worker: Worker, batch: Batch, unfinished: dict[Key, _Placed], loop: asyncio.AbstractEventLoop
+    ) -> None:
+        """Runs in a thread, as a worker blocks."""
+        for message in worker.run(batch):
+            asyncio.run_coroutine_threadsafe(self._receive(message, unfinished), loop).result()
+
+    async def _receive(self, message: Message, unfinished: dict[Key, _Placed]) -> None:
+        if isinstance(message, CaseResult):
+            if unfinished.pop(message.key, None) and message.spending:
+                self._dollars += message.spending.cost or 0
+            self._delivered[message.key] = message
+            await self._deliver(message)
+        elif isinstance(message, BatchEnded):
+            if self._options.source is Source.RECORD:
+                self._shared.merge(message.shared)
+            await deliver_late_calls(message.late_calls, self._delivered, self._deliver)
+        else:
+            self._on_trial(*message)
 
 
-def _per_lane(job: Job, lanes: int) -> Job:
+def _for_each_worker(options: SessionOptions, workers: int) -> SessionOptions:
     """The limits are for the whole run."""
-    settings = job.settings
+    settings = options.settings
     limits = {
-        "concurrency": math.ceil(settings.concurrency / lanes),
-        "rate_limit": settings.rate_limit and settings.rate_limit / lanes,
+        "concurrency": math.ceil(settings.concurrency / workers),
+        "rate_limit": settings.rate_limit and settings.rate_limit / workers,
     }
-    return replace(job, settings=settings.model_copy(update=limits))
-
-
-def _with_baseline_of(job: Job, keys: dict[Key, tuple[int, Case]]) -> Job:
-    if job.baseline is None:
-        return job
-    cases = {key: job.baseline.cases[key] for key in keys if key in job.baseline.cases}
-    return replace(job, baseline=replace(job.baseline, cases=cases))
+    return replace(options, settings=settings.model_copy(update=limits))

@@ -16,7 +16,9 @@ from aes.store.runs import find_run
 from aes.suite.load import select
 
 
-class Choice(Struct, frozen=True):
+class Filters(Struct, frozen=True):
+    """What the command line says about which cases to run."""
+
     paths: Sequence[Path] = ()
     tags: Sequence[str] = ()
     keywords: Sequence[str] = ()
@@ -24,28 +26,36 @@ class Choice(Struct, frozen=True):
     shard: tuple[int, int] | None = None
 
 
-class Chosen(Struct, frozen=True):
+class Selection(Struct, frozen=True):
     work: list[tuple[int, Case]]
     """The cases, with their positions."""
     filtered: bool = False
     """A filter other than the shard left some out."""
-    selection: str = ""
+    digest: str = ""
+    """For a shard, of the cases that all the shards divide among them."""
+
+    @property
+    def cases(self) -> list[Case]:
+        return [case for _, case in self.work]
 
 
-def choose(loaded: Sequence[Case], choice: Choice, settings: Settings) -> Chosen:
-    if not any(astuple(choice)):
-        return Chosen(list(enumerate(loaded)))
-    keys = {case.key for case in select(loaded, choice.tags, choice.keywords)}
-    if choice.last_failed:
+def select_cases(loaded: Sequence[Case], filters: Filters, settings: Settings) -> Selection:
+    if not any(astuple(filters)):
+        return Selection(list(enumerate(loaded)))
+    keys = {case.key for case in select(loaded, filters.tags, filters.keywords)}
+    if filters.last_failed:
         # With nothing left to mend, everything runs: an empty run would prove nothing.
         keys = _not_passed(keys, find_run("latest", settings)) or keys
-    whole = all(path.resolve() == (settings.root / settings.cases).resolve() for path in choice.paths)
-    filtered, selection = not whole or len(keys) < len(loaded), ""
-    if choice.shard:
+    whole = all(path.resolve() == (settings.root / settings.cases).resolve() for path in filters.paths)
+    filtered = not whole or len(keys) < len(loaded)
+    selection = ""
+    if filters.shard:
         selection = digest(dumps([[case.key, case.fingerprint()] for case in loaded if case.key in keys]))
-        index, shards = choice.shard
+        index, shards = filters.shard
         keys = {key for key in keys if zlib.crc32("/".join(key).encode(errors="replace")) % shards == index - 1}
-    return Chosen([(position, case) for position, case in enumerate(loaded) if case.key in keys], filtered, selection)
+    return Selection(
+        [(position, case) for position, case in enumerate(loaded) if case.key in keys], filtered, selection
+    )
 
 
 def _not_passed(keys: set[Key], run: Run) -> set[Key]:

@@ -1,0 +1,31 @@
+"""Calls that aes makes itself and tapes as they are put, not as HTTP: a judge's question, or a hidden agent's turn."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aes.data.exchange import Exchange, Kind, Reply, Request
+from aes.replay.current import Track, on
+
+
+async def taped(track: Track, request: Request, live: Callable[[], Awaitable[Any]]) -> Exchange:
+    """The answered exchange. `live` makes the real call and returns JSON; nothing inside it is recorded.
+
+    Raises `Miss` or `Abort` where the tape refuses the call, and whatever `live` raises.
+    """
+    tape = track.tape
+    exchange, answered = tape.play(track.channel, request)
+    is_paid_question = not answered and request.kind is Kind.MODEL
+    await asyncio.sleep(tape.wait_for_turn() if is_paid_question else 0)
+    if answered:
+        return exchange
+    started = time.monotonic()
+    try:
+        with on(None):
+            exchange.reply = Reply(json=await live())
+    except BaseException:
+        tape.withdraw(exchange)
+        raise
+    exchange.seconds = round(time.monotonic() - started, 3)
+    return exchange

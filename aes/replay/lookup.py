@@ -1,0 +1,104 @@
+"""Finding a request among a take's exchanges, and saying why it is not there."""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+
+from msgspec import Struct
+
+from aes.data.exchange import Channel, Exchange, Request
+from aes.data.result import Drift
+from aes.data.text import count
+from aes.redaction.redactor import Redactor
+from aes.replay import drift
+from aes.replay.match import Difference, Matcher, Shape, is_identical, shape
+from aes.replay.rules import Rules
+from aes.replay.take import Take
+
+
+class Explanation(Struct, frozen=True):
+    """Why a request matches no recorded one."""
+
+    drifts: list[Drift]
+    difference: Difference | None = None
+    """The first value that differs from the nearest recorded request, where one is near."""
+
+
+class _Candidate(Struct, frozen=True):
+    """A recorded exchange, ready to be compared with a new request."""
+
+    exchange: Exchange
+    matcher: Matcher
+    old: Shape
+    new: Shape
+
+    def differences(self) -> Iterator[Difference]:
+        return self.matcher.differences(self.old, self.new)
+
+
+class Lookup:
+    """A take's exchanges, and which of them one trial has yet to use. The order of calls does not count."""
+
+    def __init__(self, take: Take, rules: Rules, redactor: Redactor, began: float) -> None:
+        self._take = take
+        self._rules = rules
+        self._redactor = redactor
+        self._began = began
+        self._unused = list(take.exchanges)
+
+    def find(self, channel: Channel, request: Request) -> Exchange | None:
+        for exchange in self._unused:
+            if exchange.channel is channel and is_identical(exchange.request, request):
+                return exchange
+        # Credentials stay in for matching, so that it never depends on which ones this machine holds.
+        for candidate in self._candidates(self._unused, channel, request, self._redactor.without(secrets=True)):
+            if next(candidate.differences(), None) is None:
+                return candidate.exchange
+        return None
+
+    def use_up(self, exchange: Exchange) -> None:
+        self._unused = [other for other in self._unused if other is not exchange]
+
+    def leftovers(self) -> list[Drift]:
+        """The agent's recorded calls that were not made."""
+        unused = (exchange for exchange in self._unused if exchange.channel is Channel.AGENT)
+        names = dict.fromkeys(drift.describe(exchange.request) for exchange in unused)
+        return [Drift(f"{name} was recorded, but is no longer made") for name in names]
+
+    def explain(self, channel: Channel, request: Request) -> Explanation:
+        """For a request that `find` did not find. The words are redacted."""
+        self._rules.secrets.read_environment()
+        name = self._redactor.text(drift.describe(request))
+        near: list[tuple[_Candidate, list[Difference]]] = []
+        for candidate in self._candidates(self._take.exchanges, channel, request, self._redactor):
+            differences = list(candidate.differences())
+            if not differences:
+                times = sum(other.request == candidate.exchange.request for other in self._take.exchanges)
+                return Explanation(
+                    [Drift(f"{name} was recorded {count(times, 'time')}, and is now made {times + 1} times")]
+                )
+            if any(candidate.exchange is other for other in self._unused):
+                near.append((candidate, differences))
+        if near:
+            nearest, differences = min(near, key=lambda pair: (_goes_elsewhere(pair[0]), len(pair[1])))
+            if not _goes_elsewhere(nearest) or len(differences) == 1:
+                drifts = drift.explain(self._redactor.request(request), nearest.old, nearest.new, nearest.matcher)
+                return Explanation(drifts, differences[0])
+        return Explanation([Drift(f"{name} is made that was not recorded")])
+
+    def _candidates(
+        self, exchanges: Sequence[Exchange], channel: Channel, request: Request, redactor: Redactor
+    ) -> Iterator[_Candidate]:
+        alike = [other for other in exchanges if other.channel is channel and other.request.kind is request.kind]
+        if not alike:
+            return
+        ignore = self._rules.ignore
+        new = shape(redactor.request(request), ignore)
+        began = datetime.fromtimestamp(self._began, UTC).astimezone()
+        now = (datetime.now().astimezone(), began, self._rules.since)
+        for exchange in alike:
+            then = [datetime.fromisoformat(at) for at in (exchange.at, self._take.at, self._take.since) if at]
+            yield _Candidate(exchange, Matcher(then, now, bool(request.api)), shape(exchange.request, ignore), new)
+
+
+def _goes_elsewhere(candidate: _Candidate) -> bool:
+    return bool(candidate.old["to"] != candidate.new["to"])

@@ -1,0 +1,103 @@
+"""What a tape does with each request: serve a recorded reply, send the request out, or refuse it."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from aes import providers
+from aes.data.exchange import Channel, Ending, Exchange, Kind, Reply, Request
+from aes.data.text import dumps
+from aes.redaction.redactor import HIDDEN
+from aes.replay.take import Take
+
+
+class Serve(Struct, frozen=True):
+    """Answer from the take."""
+
+    recorded: Exchange
+    reply: Reply
+    """The recorded reply, with today's paths and the redacted values that the trial has seen put back."""
+
+
+class Send(Struct, frozen=True):
+    """Make the real call."""
+
+
+class Refuse(Struct, frozen=True):
+    """Make no call. The trial is stale."""
+
+
+Decision = Serve | Send | Refuse
+Search = Callable[[], Serve | None]
+"""Looks in the take for an unused exchange that matches the request at hand."""
+
+
+class TapePolicy:
+    """One way to run a trial. A policy decides, and the tape carries the decision out and keeps the state."""
+
+    live_channels: frozenset[Channel] = frozenset(Channel)
+    """Whose calls may reach the world. On any other channel, whatever aes cannot answer is refused."""
+
+    def __init__(self, take: Take) -> None:
+        self.take = take
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+        raise NotImplementedError
+
+    def for_retry(self, answered: Sequence[Exchange]) -> "TapePolicy":
+        """The policy for another attempt after a provider's trouble. What was `answered` is not paid for twice."""
+        return Reuse(replace(self.take, exchanges=(*answered, *self.take.exchanges)))
+
+
+class Live(TapePolicy):
+    """Send everything."""
+
+    def __init__(self) -> None:
+        super().__init__(Take())
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+        return Send()
+
+
+class Replay(TapePolicy):
+    """Serve what was recorded, and refuse the rest."""
+
+    live_channels = frozenset()
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+        return search() or Refuse()
+
+    def for_retry(self, answered: Sequence[Exchange]) -> TapePolicy:
+        return self
+
+
+class Reuse(TapePolicy):
+    """Serve the model calls that still match, and send the rest. Tools all run, so that they see one world."""
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+        asks_a_model = request.kind is Kind.MODEL or request.api in providers.DECODERS
+        found = search() if asks_a_model else None
+        return found if found and _is_worth_reusing(found) else Send()
+
+
+class Rejudge(Reuse):
+    """Replay the agent and the simulated user, and pay only for the judges' new questions."""
+
+    live_channels = frozenset({Channel.JUDGE})
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+        if channel is Channel.JUDGE:
+            return super().decide(channel, request, search)
+        return search() or Refuse()
+
+    def for_retry(self, answered: Sequence[Exchange]) -> TapePolicy:
+        return self
+
+
+def _is_worth_reusing(found: Serve) -> bool:
+    """A live trial must get a whole answer, with nothing in it still hidden."""
+    if found.reply.ending is not Ending.WHOLE or HIDDEN.search(dumps(found.reply)):
+        return False
+    call = providers.read_call(found.recorded)
+    return not (call and call.error)

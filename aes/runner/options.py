@@ -1,0 +1,70 @@
+"""What a session is asked to do."""
+
+import secrets
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
+from typing import Any
+
+from msgspec import Struct, field
+
+from aes.data.case import Case
+from aes.data.result import Key, Source
+from aes.diff.baseline import Baseline, BaselineEntry
+from aes.judge.registry import new_judges
+from aes.settings import Settings
+
+
+class Host(Enum):
+    """Whose process the session runs in."""
+
+    COMMAND = auto()
+    """aes's own. Every thread's calls are captured, and what is printed is kept out of aes's output."""
+    TEST_RUNNER = auto()
+    """pytest's. Every thread's calls are captured, and pytest looks after what is printed."""
+    PROGRAM = auto()
+    """A user's. Only the calls of trials are captured."""
+
+
+class Renewal(Enum):
+    """Which recordings `aes record` replaces."""
+
+    STALE = auto()
+    """Those that are missing or stale, reusing the model calls that still match."""
+    ALL = auto()
+    """All, reusing nothing."""
+    REFRESH = auto()
+    """Every case runs live, and its recording is replaced only where it is stale, has moved or is old."""
+
+
+class SessionOptions(Struct, frozen=True):
+    """Plain data, so that a worker process can open the same session."""
+
+    settings: Settings
+    source: Source
+    host: Host = Host.COMMAND
+    baseline: Baseline | None = None
+    cases: int = 1
+    """How many cases the whole run has, which the test of a single case must allow for."""
+    renewal: Renewal = Renewal.STALE
+    verify: bool = True
+    """Replay each new take once before it is saved."""
+    max_cost: float | None = None
+    salt: str = field(default_factory=lambda: secrets.token_hex(8))
+    """For what is redacted outside any one case's recording."""
+
+    def trials_of(self, case: Case) -> int | None:
+        """None where neither the case nor the settings name a number."""
+        trials: int | None = self.settings.pick("trials", case.trials)
+        return trials
+
+    def baseline_entry(self, key: Key) -> BaselineEntry | None:
+        return self.baseline.cases.get(key) if self.baseline else None
+
+
+class ProgramObjects(Struct, frozen=True):
+    """What a program passes in as objects, where a project names them in its settings."""
+
+    agent: Any = None
+    judges: Mapping[str, Any] = field(default_factory=new_judges)
+    tools: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    judge_function: Callable[..., Any] | None = None

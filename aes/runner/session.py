@@ -1,0 +1,252 @@
+"""The one way to run cases. Every command, worker, the pytest plug-in and `Runner` opens a `Session`."""
+
+import asyncio
+import gc
+import os
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, aclosing, nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from msgspec.structs import replace
+
+from aes.capture import hooks
+from aes.capture.marking import mark_in_place
+from aes.data.case import Case
+from aes.data.exchange import Channel
+from aes.data.result import CaseResult, Key, Source
+from aes.data.verdict import Status
+from aes.errors import AesError, InvalidInput
+from aes.judge.plan import Planner
+from aes.llm import Models
+from aes.replay.current import Track, by_default, on
+from aes.replay.recording import recording_files
+from aes.replay.rules import Rules
+from aes.replay.shared import SharedTape
+from aes.runner.case import run_live, run_replay
+from aes.runner.delivery import Deliver, Results, as_delivered, deliver_late_calls
+from aes.runner.options import Host, ProgramObjects, SessionOptions
+from aes.runner.results import unrun
+from aes.runner.trial import printing
+from aes.runner.trial.agents import Agents
+from aes.runner.trial.deadline import Watchdog
+from aes.runner.trial.resources import Ledger, OnTrial, Resources
+from aes.runtime.imports import load_module, load_object, user_traceback
+from aes.settings import Settings
+from aes.store.history import History
+from aes.store.runs import find_baseline
+from aes.suite.load import load
+
+T = TypeVar("T")
+Work = Iterable[tuple[int, Case]]
+"""Cases, each with its position among all that were loaded."""
+
+
+def usual_source(settings: Settings) -> Source:
+    """A project that has any recording is replayed, and any other runs live."""
+    return Source.REPLAY if any(recording_files(settings.recordings_path)) else Source.LIVE
+
+
+class Session:
+    """A project, set up to run cases.
+
+        with Session.open(options) as session:
+            cases = session.load()
+            session.prepare(cases)
+            async for result in session.run(enumerate(cases)): ...
+
+    Calls are captured, and the user's code may be run, only inside `with`. A host that runs other code between
+    cases, as pytest does, enters the session again for each.
+    """
+
+    def __init__(self, options: SessionOptions, given: ProgramObjects) -> None:
+        settings = options.settings
+        self._tools = dict(given.tools)
+        self._resources = Resources(
+            options=options,
+            shared=SharedTape(Rules(settings), options.source, options.salt),
+            agents=Agents(settings, options.source, given.agent),
+            planner=Planner(settings, given.judges),
+            models=Models(settings, given.judge_function),
+            tools=self._tools,
+            slots=asyncio.Semaphore(settings.concurrency),
+            watchdog=Watchdog(settings.root, may_interrupt=options.host is not Host.PROGRAM),
+            ledger=Ledger(options.max_cost),
+        )
+        self._entries: list[ExitStack] = []
+        self._has_plugins = False
+        self._own_output: Callable[[], AbstractContextManager[None]] = nullcontext
+
+    @classmethod
+    def open(cls, options: SessionOptions, given: ProgramObjects | None = None) -> Self:
+        """Raises `AesError` for a mistake in the settings or in `shared.json`. Entering loads the plug-ins."""
+        hooks.install()
+        return cls(options, given or ProgramObjects())
+
+    def __enter__(self) -> Self:
+        shared = self._resources.shared
+        with ExitStack() as stack:
+            if self.options.host is Host.COMMAND:
+                self._own_output = stack.enter_context(printing.captured())
+            if self.options.source is Source.REPLAY:
+                for name in shared.set_placeholder_keys():
+                    stack.callback(os.environ.pop, name, None)
+            if self.options.host is not Host.PROGRAM:
+                stack.enter_context(by_default(Track(shared, Channel.AGENT)))
+            if not self._has_plugins:
+                self._load_plugins()
+                self._has_plugins = True
+            self._entries.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._entries.pop().close()
+
+    @property
+    def resources(self) -> Resources:
+        """For a command that runs single trials."""
+        return self._resources
+
+    @property
+    def options(self) -> SessionOptions:
+        return self._resources.options
+
+    @property
+    def settings(self) -> Settings:
+        return self.options.settings
+
+    @cached_property
+    def history(self) -> History:
+        return History(self.settings.database_path)
+
+    def own_output(self) -> AbstractContextManager[None]:
+        """Inside this, standard output is aes's own again."""
+        return self._own_output()
+
+    def load(self, paths: Sequence[Path] = ()) -> list[Case]:
+        """The cases in these files and folders, or else the project's. `InvalidInput` lists every mistake."""
+        return load(paths, self.settings, self._resources.planner)
+
+    def use_baseline(self, name: str | None, cases: Sequence[Case], shards: int = 1) -> None:
+        """Confirm falls against this baseline, or with None against the file, if there is one."""
+        fingerprints = {case.key: case.fingerprint() for case in cases} if name == "history" else None
+        with on(None):
+            baseline = find_baseline(name, self.settings, fingerprints)
+        options = replace(self.options, baseline=baseline, cases=len(cases) * shards)
+        self._resources = replace(self._resources, options=options)
+
+    def take_on(self, options: SessionOptions) -> None:
+        """For a worker: another batch of the same run, with its part of the baseline and of the budget."""
+        self._resources = replace(self._resources, options=options, ledger=Ledger(options.max_cost))
+
+    def prepare(self, cases: Sequence[Case]) -> None:
+        """Import the agents. `InvalidInput` lists what is wrong with them, before anything runs or is paid for."""
+        self._resources.agents.prepare(cases)
+        self._resources.shared.end_imports()
+
+    def tune_interpreter(self) -> None:
+        """For a process of aes's own, once everything is loaded: collect less often, and switch threads less often."""
+        gc.freeze()
+        gc.set_threshold(10_000, 10, 50)
+        gc.enable()
+        sys.setswitchinterval(0.05)
+
+    def run(self, work: Work, on_trial: OnTrial | None = None) -> Results:
+        """Run prepared cases side by side. What goes wrong in a case is its result, and is never raised."""
+        resources = replace(self._resources, on_trial=on_trial) if on_trial else self._resources
+        delivered: dict[Key, CaseResult] = {}
+
+        async def produce(deliver: Deliver) -> None:
+            async def run_and_deliver(item: tuple[int, Case]) -> None:
+                position, case = item
+                result = replace(await _run_case(resources, case), position=position)
+                delivered[case.key] = result
+                await deliver(result)
+
+            await self.for_each(work, run_and_deliver)
+            await deliver_late_calls(resources.shared.group.late_calls, delivered, deliver)
+
+        return as_delivered(produce)
+
+    async def run_all(self, cases: Sequence[Case]) -> list[CaseResult]:
+        """The final result of each case, in order."""
+        async with aclosing(self.run(enumerate(cases))) as results:
+            by_key = {result.key: result async for result in results}
+        return [by_key[case.key] for case in cases]
+
+    async def for_each(self, items: Iterable[T], handle: Callable[[T], Awaitable[None]]) -> None:
+        """Handle `concurrency` items at a time, with trials' deadlines watched."""
+        remaining = iter(items)
+
+        async def serve() -> None:
+            for item in remaining:
+                await handle(item)
+
+        tasks = [asyncio.create_task(serve()) for _ in range(self.settings.concurrency)]
+        try:
+            with self._resources.watchdog.running():
+                await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            await self._resources.models.close()
+
+    @cached_property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """For a host that has none. It serves all cases: an async client is bound to the loop that first used it."""
+        loop = asyncio.new_event_loop()
+        if self.options.host is Host.COMMAND:
+            asyncio.set_event_loop(loop)
+        return loop
+
+    def complete(self, work: Coroutine[Any, Any, T]) -> T:
+        """Unlike `asyncio.run`, this does not wait at the end for a task that ignores its cancellation."""
+        return self.loop.run_until_complete(work)
+
+    def close(self) -> None:
+        """For a host that lives on after it has used `complete`."""
+        if "loop" in vars(self):
+            self.loop.close()
+
+    def _load_plugins(self) -> None:
+        settings = self.settings
+        root = settings.root
+
+        def add_tool(name: str) -> None:
+            function = load_object(name, root)
+            self._tools.setdefault(getattr(function, "__name__", name), function)
+
+        loaders: dict[str, Callable[[str], object]] = {
+            "recorded_tools": lambda name: mark_in_place(load_object(name, root), name),
+            "plugins": lambda name: load_module(name, root),
+            "tools": add_tool,
+        }
+        problems = []
+        for setting, load_one in loaders.items():
+            for name in getattr(settings, setting):
+                try:
+                    load_one(name)
+                except AesError as error:
+                    problems.append(settings.problem((setting,), f"{setting}: {error}"))
+                except (Exception, SystemExit) as error:
+                    message = f'{setting}: importing "{name}" failed:\n{user_traceback(error, root)}'
+                    problems.append(settings.problem((setting,), message))
+        if problems:
+            raise InvalidInput(problems)
+
+
+async def _run_case(resources: Resources, case: Case) -> CaseResult:
+    source = resources.options.source
+    if case.skip:
+        return unrun(case, Status.SKIPPED, case.skip if isinstance(case.skip, str) else "skipped", source)
+    plan = resources.planner.plan(case)
+    if source is Source.REPLAY:
+        return await run_replay(resources, case, plan)
+    if source is Source.LIVE:
+        return await run_live(resources, case, plan)
+    from aes.runner.record.recorder import record_case
+
+    return await record_case(resources, case, plan)

@@ -1,0 +1,102 @@
+"""Which agent answers each case. Each is imported once."""
+
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+
+from msgspec import Struct
+
+from aes.agent import load_agent
+from aes.agent.base import Agent
+from aes.data.case import Case
+from aes.data.result import Source
+from aes.errors import Abort, AesError, InvalidInput, Problem
+from aes.settings import Settings
+
+NO_AGENT = "none"
+"""As a case's agent: its answers were imported, and nothing can give them again."""
+
+
+class _FailedImport(Struct, frozen=True):
+    error: BaseException
+    traceback: TracebackType | None
+
+
+class AgentSetup(Struct, frozen=True):
+    """Who answers a case, and on what terms."""
+
+    loaded: Agent | _FailedImport | None
+    answers_only: bool
+    timeout: float
+    judges_timeout: float
+
+    def agent(self) -> Agent:
+        """Raises again whatever importing the agent raised, which makes that the trial's error."""
+        if self.loaded is None:
+            raise AesError("this case has imported answers and no agent. Replay it, or name an agent for it.")
+        if isinstance(self.loaded, _FailedImport):
+            raise self.loaded.error.with_traceback(self.loaded.traceback)
+        return self.loaded
+
+
+class Agents:
+    """`given` is a program's own agent, which then answers every case."""
+
+    def __init__(self, settings: Settings, source: Source, given: Any = None) -> None:
+        self._settings = settings
+        self._replaying = source is Source.REPLAY
+        self._given = given
+        self._loaded: dict[str | None, Agent | _FailedImport] = {}
+        self._setups: dict[tuple[str | None, str | None, float | None], AgentSetup] = {}
+
+    def prepare(self, cases: Sequence[Case]) -> None:
+        """Import the agents. Raises `InvalidInput` for what is wrong with any, before anything is paid for."""
+        problems: dict[str, Problem] = {}
+        for case in cases:
+            if case.skip:
+                continue
+            try:
+                agent = self.setup_of(case).loaded
+                if isinstance(agent, Agent) and not self._replaying:
+                    agent.prepare_live()
+            except AesError as error:
+                named_by_case = case.agent and self._reference(case) == case.agent
+                problem = Problem(str(error), case.file, case.line) if named_by_case else Problem(str(error))
+                problems.setdefault(str(error), problem)
+        if problems:
+            raise InvalidInput(problems.values())
+
+    def setup_of(self, case: Case) -> AgentSetup:
+        """Imports the case's agent, unless nothing will call it."""
+        asked = case.agent, case.replay, case.timeout
+        if asked not in self._setups:
+            self._setups[asked] = self._new_setup(case)
+        return self._setups[asked]
+
+    def _new_setup(self, case: Case) -> AgentSetup:
+        settings = self._settings
+        imported = case.agent == NO_AGENT
+        answers_only = imported or settings.pick("replay", case.replay) == "answers"
+        never_called = imported or (answers_only and self._replaying)
+        loaded = None if never_called else self._load(case)
+        agent = loaded if isinstance(loaded, Agent) else None
+        timeout = settings.pick("timeout", case.timeout or (agent and agent.timeout))
+        answers_only = answers_only or bool(agent and agent.answers_only)
+        return AgentSetup(loaded, answers_only, timeout, judges_timeout=max(timeout, settings.timeout))
+
+    def _reference(self, case: Case) -> str | None:
+        reference: str | None = None if self._given else self._settings.pick("agent", case.agent)
+        return reference
+
+    def _load(self, case: Case) -> Agent | _FailedImport:
+        reference = self._reference(case)
+        if reference not in self._loaded:
+            if not (reference or self._given):
+                raise AesError('no agent is named. Put agent = "module:function" in aes.toml, or pass --agent.')
+            try:
+                self._loaded[reference] = load_agent(reference or self._given, self._settings)
+            except AesError:
+                raise
+            except (Exception, SystemExit, Abort) as error:
+                self._loaded[reference] = _FailedImport(error, error.__traceback__)
+        return self._loaded[reference]

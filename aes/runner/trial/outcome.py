@@ -1,0 +1,159 @@
+"""What a finished conversation comes to: its verdicts, unless something outranks them."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from aes.data.exchange import Channel, Kind
+from aes.data.result import Drift, Fault, Source, Trial
+from aes.data.text import clip, digest, dumps, quick_dumps
+from aes.data.transcript import Turn, Usage
+from aes.data.verdict import Status
+from aes.errors import AesError, ProviderError
+from aes.judge.judging import conclude
+from aes.redaction.redactor import PROJECT, Redactor
+from aes.replay.faults import provider_fault, refusal, refused_call
+from aes.replay.tape import Tape
+from aes.runner.trial.conversation import Conversation
+from aes.runtime.imports import user_traceback
+
+_SALTED = re.compile(r"<aes:redacted:[a-z]+>")
+
+
+def provider_error_of(conversation: Conversation) -> ProviderError | None:
+    tape = conversation.tape
+    error = conversation.error
+    if tape.paid and (fault := provider_fault(tape)):
+        return fault
+    # A refusal that the agent lets through is its crash: most likely its request was wrong.
+    if tape.paid and error is None and (call := refused_call(tape)):
+        # Fallback text passes any check that only forbids. A case that asks for some text may be asking for that.
+        if not any(planned.check.required and planned.check.asks_for_text for planned in conversation.plan):
+            return refusal(call)
+        tape.warn(f"In this trial, {refusal(call)}")
+    return conversation.judging.provider_error or (error if isinstance(error, ProviderError) else None)
+
+
+def trial_of(conversation: Conversation, provider_error: ProviderError | None, setup_error: str) -> Trial:
+    """The trial's result, redacted. Every result passes through here, so history and reports never see a secret."""
+    tape = conversation.tape
+    tape.rules.secrets.read_environment()
+    trial = _overruled(_judged(conversation), conversation, provider_error, setup_error)
+    return _redacted(trial, tape.redactor)
+
+
+def _judged(conversation: Conversation) -> Trial:
+    tape = conversation.tape
+    judging = conversation.judging
+    turns = conversation.transcriber.turns
+    replayed = tape.replays(Channel.AGENT)
+    answers_changed = bool(replayed and tape.misses) and (
+        tape.redactor.value([turn.output for turn in turns]) != list(tape.recorded.answers)
+    )
+    conclusion = conclude(judging.findings, conversation.case.min_score, answers_changed=answers_changed)
+    trial = Trial(
+        status=conclusion.status,
+        source=Source.REPLAY if replayed else conversation.resources.options.source,
+        score=conclusion.score,
+        reason=conclusion.reason,
+        verdicts=tuple(judging.findings),
+        safety_events=tuple(judging.events),
+        failing=conclusion.failing,
+        fault=Fault.JUDGE if conclusion.status is Status.ERROR else None,
+        warnings=tuple(tape.warnings),
+        ending=conversation.ending,
+        answers_only=conversation.answers_only or tape.answers_only,
+        recorded_failing=tape.recorded.failing if replayed and tape.recorded.status else None,
+        detail=quick_dumps(conversation.transcriber.transcript(conversation.printed.text())),
+    )
+    _add_up(trial, turns)
+    if tape.exchanges:
+        trial.judge_usage = _usage(tape, Channel.JUDGE)
+        trial.simulator_usage = _usage(tape, Channel.SIMULATOR)
+    return trial
+
+
+def _add_up(trial: Trial, turns: Sequence[Turn]) -> None:
+    """`behaviour` is left as text here, and becomes a digest once it is redacted."""
+    seconds = 0.0 if turns else None
+    usages = []
+    acts = []
+    models: set[str] = set()
+    for turn in turns:
+        seconds = None if seconds is None or turn.seconds is None else seconds + turn.seconds
+        acts.append([turn.output, turn.tool_calls and [[call.name, call.arguments] for call in turn.tool_calls]])
+        if turn.usage.calls:
+            usages.append(turn.usage)
+        if turn.model_calls:
+            models.update(call.model for call in turn.model_calls if call.model)
+    trial.turns = len(turns)
+    trial.seconds = seconds and round(seconds, 3)
+    trial.behaviour = dumps(acts)
+    if usages or models:
+        trial.usage = Usage.total(usages)
+        trial.models = tuple(sorted(models))
+
+
+def _usage(tape: Tape, channel: Channel) -> Usage:
+    asked = (e for e in tape.exchanges if e.channel is channel and e.request.kind is Kind.MODEL)
+    return Usage.total(Usage(**exchange.reply.json["usage"]) for exchange in asked if exchange.reply.json)
+
+
+def _overruled(
+    trial: Trial, conversation: Conversation, provider_error: ProviderError | None, setup_error: str
+) -> Trial:
+    """What outranks the verdicts: a miss, then a provider's fault, then a crash, then a call that was not made."""
+    tape = conversation.tape
+    error = conversation.error
+    if drift := tape.misses.get(Channel.AGENT) or tape.misses.get(Channel.SIMULATOR):
+        return _stale(trial, drift)
+    if provider_error:
+        return _error(trial, Fault.PROVIDER, f"provider error: {provider_error}")
+    if setup_error:
+        return _error(trial, Fault.HARNESS, setup_error)
+    if conversation.deadline.expired:
+        return _error(trial, Fault.TIMEOUT, f"the agent timed out after {conversation.deadline.seconds:g} s", score=0.0)
+    if error is not None:
+        by_agent = conversation.error_channel is Channel.AGENT
+        fault = Fault.CRASH if by_agent else Fault.JUDGE
+        who = "the agent" if by_agent else "the simulated user"
+        if isinstance(error, AesError):
+            return _error(trial, fault, f"{who} failed: {error}", score=0.0)
+        crashed = _error(trial, fault, f"{who} raised {type(error).__name__}: {clip(str(error), 500)}", score=0.0)
+        return replace(crashed, traceback=user_traceback(error, conversation.resources.settings.root))
+    if drift := tape.leftovers():
+        return _stale(trial, drift)
+    return trial
+
+
+def _stale(trial: Trial, drift: Sequence[Drift]) -> Trial:
+    reason = drift[0].cause
+    return replace(trial, status=Status.STALE, reason=reason, drift=tuple(drift), score=None, failing=(), fault=None)
+
+
+def _error(trial: Trial, fault: Fault, reason: str, score: float | None = None) -> Trial:
+    return replace(trial, status=Status.ERROR, reason=reason, score=score, failing=(), fault=fault)
+
+
+def _redacted(trial: Trial, redactor: Redactor) -> Trial:
+    texts = quick_dumps(
+        (trial.reason, trial.traceback, trial.warnings, trial.verdicts, trial.safety_events, trial.drift)
+    )
+    if redactor.may_change(texts + trial.detail, but_for=PROJECT):
+        redactor = redactor.without(path=PROJECT)
+
+        def hidden(item: Any, *names: str) -> Any:
+            values = {name: redactor.value(getattr(item, name)) for name in names}
+            return replace(item, **{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})
+
+        trial = hidden(trial, "reason", "traceback", "warnings")
+        trial.verdicts = tuple(hidden(finding, "reason") for finding in trial.verdicts)
+        trial.safety_events = tuple(hidden(event, "evidence") for event in trial.safety_events)
+        trial.drift = tuple(hidden(drift, "cause", "lines") for drift in trial.drift)
+        trial.detail = dumps(redactor.value(json.loads(trial.detail)))
+        trial.behaviour = _SALTED.sub("", dumps(redactor.value(json.loads(trial.behaviour))))
+    trial.behaviour = digest(trial.behaviour, 8)
+    return trial

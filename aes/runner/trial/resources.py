@@ -1,0 +1,68 @@
+"""What the trials of one session share."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from aes.data.exchange import Exchange
+from aes.data.result import Key, Spending, Trial
+from aes.judge.plan import Planner
+from aes.llm import Models
+from aes.replay.shared import SharedTape
+from aes.runner.options import SessionOptions
+from aes.runner.trial.agents import Agents
+from aes.runner.trial.deadline import Watchdog
+from aes.settings import Settings
+
+OnTrial = Callable[[Key, int, Trial], None]
+"""Is told of a trial, with its number, that has ended before its case."""
+
+
+class Ledger:
+    """What recording has spent on each case, and whether `--max-cost` is used up."""
+
+    def __init__(self, max_cost: float | None) -> None:
+        self._max_cost = max_cost
+        self._dollars = 0.0
+        self._by_case: dict[Key, Spending] = {}
+
+    @property
+    def over_budget(self) -> bool:
+        return self._max_cost is not None and self._dollars >= self._max_cost
+
+    def add_calls(self, key: Key, reused: int, paid: Sequence[Exchange]) -> None:
+        costs = [exchange.cost for exchange in paid if exchange.billed]
+        known = sum(cost or 0 for cost in costs)
+        self._dollars += known
+        self._by_case[key] = self.of(key) + Spending(reused, len(costs), None if None in costs else known)
+
+    def note_saved(self, key: Key) -> None:
+        self._by_case[key] = self.of(key) + Spending(saved=True)
+
+    def of(self, key: Key) -> Spending:
+        return self._by_case.get(key, Spending())
+
+    def close_case(self, key: Key) -> Spending:
+        return self._by_case.pop(key, Spending())
+
+
+class Resources(Struct, frozen=True, kw_only=True):
+    """A session builds this, and hands it to every case and trial."""
+
+    options: SessionOptions
+    shared: SharedTape
+    agents: Agents
+    planner: Planner
+    models: Models
+    tools: Mapping[str, Callable[..., Any]]
+    slots: asyncio.Semaphore
+    """A trial holds one while it runs, which keeps to `concurrency`."""
+    watchdog: Watchdog
+    ledger: Ledger
+    on_trial: OnTrial = lambda key, number, trial: None
+
+    @property
+    def settings(self) -> Settings:
+        return self.options.settings
