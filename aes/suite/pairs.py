@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from aes.data.fields import Form, Location
 from aes.data.simulation import Goal, Persona
 from aes.errors import InvalidInput, suggestion
+from aes.suite import criteria
 from aes.suite.draft import Draft, Origin, Reading, entries_of, line_of
-from aes.suite.formats import criteria
 
 CAST_KEYS = ("personas", "goals", "criteria")
 UNSIMULATED_KEYS = {"persona": ("name", "metadata"), "goal": ("name", "metadata", "tags", "evals")}

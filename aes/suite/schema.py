@@ -9,7 +9,7 @@ from aes.data.case import Case
 from aes.judge.plan import PolicyForm
 from aes.judge.registry import CHECKS
 from aes.runtime.imports import own
-from aes.suite.formats.criteria import Criterion
+from aes.suite.criteria import Criterion
 from aes.suite.pairs import UNSIMULATED_KEYS
 
 Schema = dict[str, Any]

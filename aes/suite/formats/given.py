@@ -12,7 +12,7 @@ from aes.errors import InvalidInput
 from aes.suite import native, shapes
 from aes.suite.draft import Draft, Origin, Reading, entries_of, line_of
 from aes.suite.examples import expand
-from aes.suite.formats.scoring import Scoring, scoring_for
+from aes.suite.scoring import Scoring, scoring_for
 
 _QUERY_KEYS = ("query", "a query")
 _SKIPPED_GRADES = {"optimistic": (1.0, "passed"), "strict": (0.0, "failed"), "exclude": (None, "skipped")}

@@ -48,7 +48,7 @@ def apply(
     origins: dict[Location, Origin] = {}
     if not blocks:
         return origins
-    from aes.suite.formats.scoring import scoring_for  # It imports checks that a native suite may never need.
+    from aes.suite.scoring import scoring_for  # It imports checks that a native suite may never need.
 
     native = case["simulate"]["goal"]
     scoring = scoring_for(origin, reading)
