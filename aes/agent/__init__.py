@@ -1,4 +1,4 @@
-"""The ways to reach an agent."""
+"""The ways to reach an agent. Start with `base`, which says what the runner needs of one, and then read `python`."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ from aes.settings import Settings, is_agent_file
 
 
 def load_agent(reference: Any, settings: Settings) -> Agent:
-    """The agent for a Python object, `module:name`, `path.py:name`, `cmd:COMMAND` or an agent file."""
+    """The agent for a Python object, `module:name`, `path.py:name`, `cmd:COMMAND` or an agent file.
+
+    Raises `AesError` for a mistake in the reference or the file, and whatever importing the agent raises.
+    """
     if not isinstance(reference, str):
         return PythonAgent(reference)
     agent: Agent

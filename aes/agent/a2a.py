@@ -46,7 +46,8 @@ class A2aConnection(Connection):
 
 class A2aAgent(Agent):
     def __init__(self, connection: A2aConnection) -> None:
-        self._connection, self._headers = connection, dict(connection.headers)
+        self._connection = connection
+        self._headers = dict(connection.headers)
         if auth := connection.auth:
             bare = auth.type == "bearer" and not auth.value.lower().startswith("bearer ")
             self._headers[auth.header] = f"Bearer {auth.value}" if bare else auth.value
@@ -56,13 +57,14 @@ class A2aAgent(Agent):
         from a2a.client import ClientConfig, create_client
         from a2a.utils.errors import A2AError
 
-        url, talk = self._connection.url, _Context()
+        url = self._connection.url
+        conversation = _A2aConversation()
 
         async def answer(message: Any, history: History) -> Response:
             try:
                 with on(None):
-                    talk.client = talk.client or await create_client(url, config)
-                    return Response(await talk.send(trial.own_text(message)), metadata=dict(UNREPORTED_TOOLS))
+                    conversation.client = conversation.client or await create_client(url, config)
+                    return Response(await conversation.send(trial.own_text(message)), metadata=dict(UNREPORTED_TOOLS))
             except (A2AError, ValueError) as error:
                 if isinstance(error.__cause__, httpx().RequestError):
                     raise remote.unreachable(url, error.__cause__) from None
@@ -96,12 +98,13 @@ async def _check_status(response: Any) -> None:
         raise remote.refusal(str(response.url), response, response.text)
 
 
-class _Context:
+class _A2aConversation:
     """One conversation. A task that asks for input goes on in the next turn; any other is followed by a new one."""
 
     def __init__(self) -> None:
         self.client: Any = None
-        self._id, self._task = str(uuid.uuid4()), ""
+        self._id = str(uuid.uuid4())
+        self._task = ""
         self._artifacts: dict[str, list[Any]] = {}
         self._status: Any = None
 
@@ -112,7 +115,8 @@ class _Context:
         ids: dict[str, Any] = {"context_id": self._id, "task_id": self._task or None, "role": Role.ROLE_USER}
         data = isinstance(message, dict | list)
         sent = new_data_message(message, **ids) if data else new_text_message(as_text(message), **ids)
-        earlier, self._status = dict(self._artifacts), None
+        earlier = dict(self._artifacts)
+        self._status = None
         async for event in self.client.send_message(SendMessageRequest(message=sent)):
             if event.HasField("message"):
                 self._id = event.message.context_id or self._id
@@ -130,7 +134,8 @@ class _Context:
         if state != "COMPLETED":
             why = clip(as_text(_output([said])), 500)
             raise AesError(f"its task ended as {state.lower().replace('_', ' ')}{f': {why}' if why else '.'}")
-        self._task, self._artifacts = "", {}
+        self._task = ""
+        self._artifacts = {}
         return _output(made or [said])
 
     def _take(self, event: Any) -> None:
@@ -138,29 +143,40 @@ class _Context:
             self._take_task(event.task)
         elif event.HasField("status_update"):
             update = event.status_update
-            self._status, self._task, self._id = update.status, update.task_id, update.context_id or self._id
+            self._note_status(update.status, update.task_id, update.context_id)
         elif event.HasField("artifact_update"):
             artifact = event.artifact_update.artifact
             before = self._artifacts.get(artifact.artifact_id, []) if event.artifact_update.append else []
             self._artifacts[artifact.artifact_id] = before + _values(artifact.parts)
 
+    def _note_status(self, status: Any, task_id: str, context_id: str) -> None:
+        self._status = status
+        self._task = task_id
+        self._id = context_id or self._id
+
     def _take_task(self, task: Any) -> None:
-        self._status, self._task, self._id = task.status, task.id, task.context_id or self._id
+        self._note_status(task.status, task.id, task.context_id)
         self._artifacts |= {artifact.artifact_id: _values(artifact.parts) for artifact in task.artifacts}
 
 
 def _values(parts: Any) -> list[Any]:
+    return [_value(part) for part in parts]
+
+
+def _value(part: Any) -> Any:
     from google.protobuf.json_format import MessageToDict
 
-    return [p.text if p.HasField("text") else _whole(MessageToDict(p.data if p.HasField("data") else p)) for p in parts]
+    if part.HasField("text"):
+        return part.text
+    return _with_integers(MessageToDict(part.data if part.HasField("data") else part))
 
 
-def _whole(value: Any) -> Any:
+def _with_integers(value: Any) -> Any:
     """Protobuf makes a float of every number."""
     if isinstance(value, dict):
-        return {key: _whole(item) for key, item in sorted(value.items())}
+        return {key: _with_integers(item) for key, item in sorted(value.items())}
     if isinstance(value, list):
-        return [_whole(item) for item in value]
+        return [_with_integers(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -39,7 +39,8 @@ class AcpConnection(Connection):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if not getattr(self, needed := "port" if self.remote else "command"):
+        needed = "port" if self.remote else "command"
+        if not getattr(self, needed):
             raise ValueError(f'the transport {self.transport} needs "{needed}". Add it')
         return self
 
@@ -51,7 +52,9 @@ class AcpConnection(Connection):
         return AcpAgent(self, form)
 
 
-class _Link(Struct, frozen=True):
+class _Pipes(Struct, frozen=True):
+    """The way to an agent. `gone` says whether it has ended, and `why` how."""
+
     writer: Any
     reader: Any
     gone: Callable[[], bool] = lambda: False
@@ -60,7 +63,8 @@ class _Link(Struct, frozen=True):
 
 class AcpAgent(Agent):
     def __init__(self, connection: AcpConnection, form: AgentForm) -> None:
-        self._connection, self._env = connection, form.env
+        self._connection = connection
+        self._env = form.env
         self._allowed = form.permissions.allow_tools if form.permissions else []
 
     @asynccontextmanager
@@ -68,41 +72,43 @@ class AcpAgent(Agent):
         import acp
         from acp.schema import TextContentBlock
 
-        client: Any = _Client(self._allowed)
+        client: Any = _AcpClient(self._allowed)
 
         async def answer(message: Any, history: History) -> Response:
             prompt: list[Any] = [TextContentBlock(type="text", text=trial.as_text(message))]
-            done = await _asked(link, peer.prompt(session_id=session.session_id, prompt=prompt))
+            done = await _asked(pipes, peer.prompt(session_id=session.session_id, prompt=prompt))
             if done.stop_reason == "cancelled":
                 raise AesError("it cancelled its turn.")
             response: Response = client.finish_turn(done, trial)
             return response
 
-        async with (self._dial if self._connection.remote else self._spawn)(trial) as link:
-            peer = acp.connect_to_agent(client, link.writer, link.reader)
+        reach = self._dial if self._connection.remote else self._spawn
+        async with reach(trial) as pipes:
+            peer = acp.connect_to_agent(client, pipes.writer, pipes.reader)
             try:
-                await _asked(link, peer.initialize(protocol_version=acp.PROTOCOL_VERSION))
+                await _asked(pipes, peer.initialize(protocol_version=acp.PROTOCOL_VERSION))
                 folder = trial.workspace.path if trial.workspace else trial.settings.root
-                session = await _asked(link, peer.new_session(cwd=str(folder), mcp_servers=[]))
+                session = await _asked(pipes, peer.new_session(cwd=str(folder), mcp_servers=[]))
                 yield answer
             finally:
                 # Closing waits for what is unsent, which a dead or deaf agent never takes.
-                if not link.writer.is_closing():
-                    link.writer.transport.abort()
+                if not pipes.writer.is_closing():
+                    pipes.writer.transport.abort()
                 await asyncio.gather(peer.close(), return_exceptions=True)
 
     @asynccontextmanager
-    async def _dial(self, trial: TrialContext) -> AsyncIterator[_Link]:
-        host, port = self._connection.host, self._connection.port
+    async def _dial(self, trial: TrialContext) -> AsyncIterator[_Pipes]:
+        host = self._connection.host
+        port = self._connection.port
         try:
             with on(None):
                 reader, writer = await asyncio.open_connection(host, port)
         except OSError as error:
             raise AesError(f"the connection to {host}:{port} failed ({error}). Check that it is running.") from None
-        yield _Link(writer, reader)
+        yield _Pipes(writer, reader)
 
     @asynccontextmanager
-    async def _spawn(self, trial: TrialContext) -> AsyncIterator[_Link]:
+    async def _spawn(self, trial: TrialContext) -> AsyncIterator[_Pipes]:
         command: Sequence[str] = self._connection.command or ()
         keys = dict.fromkeys(PROVIDER_KEYS, PLACEHOLDER_KEY) if trial.tape.replays(Channel.AGENT) else {}
         async with proxied(trial.tape, self._env) as proxy:
@@ -113,7 +119,7 @@ class AcpAgent(Agent):
                 pipe = asyncio.subprocess.PIPE
                 process = await start(line, trial.settings.root, env, stdin=pipe, stdout=pipe, stderr=log)
                 try:
-                    yield _Link(
+                    yield _Pipes(
                         process.stdin,
                         process.stdout,
                         lambda: process.returncode is not None,
@@ -124,21 +130,21 @@ class AcpAgent(Agent):
                     await asyncio.wait([asyncio.ensure_future(process.wait())], timeout=1)
 
 
-async def _asked(link: _Link, request: Awaitable[Any]) -> Any:
+async def _asked(pipes: _Pipes, request: Awaitable[Any]) -> Any:
     """The process is watched too: a child of it may hold the pipe open after it has died."""
     from acp import RequestError
 
     reply = asyncio.ensure_future(request)
     try:
         while not reply.done():
-            gone = link.gone()
+            gone = pipes.gone()
             await asyncio.wait([reply], timeout=0.2)
             if gone and not reply.done():
                 raise ConnectionError
         return reply.result()
     except ConnectionError:
         await asyncio.sleep(0.2)  # Its exit status comes a moment after its pipe closes.
-        raise AesError(link.why()) from None
+        raise AesError(pipes.why()) from None
     except RequestError as error:
         details = f": {as_text(error.data)}" if error.data else ""
         raise AesError(clip(f"it answered with the error {error.code}, {error}{details}", 500)) from None
@@ -157,7 +163,7 @@ def _last_words(code: int | None, log: IO[bytes]) -> str:
     return f"it {how} before it answered.\n{tail}".strip()
 
 
-class _Client:
+class _AcpClient:
     """aes's side of the protocol. It offers the agent no files and no terminal."""
 
     def __init__(self, allowed: Sequence[str]) -> None:
@@ -185,7 +191,8 @@ class _Client:
 
     def finish_turn(self, done: Any, trial: TrialContext) -> Response:
         text, thought = ("".join(chunks) for chunks in self._chunks.values())
-        calls, self._calls = list(self._calls.values()), {}
+        calls = list(self._calls.values())
+        self._calls = {}
         for chunks in self._chunks.values():
             chunks.clear()
         if thought:

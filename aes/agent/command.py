@@ -40,7 +40,9 @@ class CommandAgent(Agent):
     ) -> None:
         if not command:
             raise AesError('the agent\'s command is empty. Write one such as "cmd:node agent.js".')
-        self._command, self._root, self._env = list(command), settings.root, env
+        self._command = list(command)
+        self._root = settings.root
+        self._env = env
 
     @asynccontextmanager
     async def open(self, trial: TrialContext) -> AsyncIterator[Respond]:

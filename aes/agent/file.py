@@ -88,8 +88,8 @@ class FileAgent(Agent):
         for secret in self._secrets:
             trial.tape.rules.secrets.add(secret)
         assert self._agent
-        async with self._agent.open(trial) as session:
-            yield session
+        async with self._agent.open(trial) as respond:
+            yield respond
 
     def _require(self, unset: list[str]) -> None:
         if unset:

@@ -41,7 +41,7 @@ class ModelConnection(Connection):
         return ModelAgent(self, settings)
 
 
-class _Tool:
+class _OfferedTool:
     def __init__(self, reference: str, settings: Settings) -> None:
         self._function: Callable[..., Any] = load_object(reference, settings.root)
         self.name = re.split(r"[:.]", reference)[-1]
@@ -77,10 +77,11 @@ class _Tool:
 
 class ModelAgent(Agent):
     def __init__(self, connection: ModelConnection, settings: Settings) -> None:
-        self._connection, system = connection, connection.system
+        self._connection = connection
+        system = connection.system
         is_file = _PROMPT_FILE.fullmatch(system) or os.path.isfile(settings.root / system)
         self._system = read_text(settings.root / system).strip() if is_file else system
-        tools = [_Tool(reference, settings) for reference in connection.tools]
+        tools = [_OfferedTool(reference, settings) for reference in connection.tools]
         self._tools = {tool.name: tool for tool in tools}
         if len(self._tools) < len(tools):
             raise AesError("two tools have one name. Rename one.")
@@ -91,7 +92,8 @@ class ModelAgent(Agent):
         provider, _, name = model.model.partition(":")
         client = trial.models.client(model)
         trial.tape.set_pin("agent model", model.model)
-        chat = (_OpenAIChat if provider == "openai" else _AnthropicChat)(client, self._system, self._tools)
+        chat_class = _OpenAIChat if provider == "openai" else _AnthropicChat
+        chat = chat_class(client, self._system, self._tools)
         request: dict[str, Any] = {"model": name, "extra_body": self._connection.options}
 
         async def answer(message: Any, history: History) -> Response:
@@ -118,7 +120,8 @@ class ModelAgent(Agent):
 
     def _model(self, trial: TrialContext) -> ModelForm:
         """Replay takes from the recording whatever an unset variable would have said, and needs no key."""
-        name, pins = self._connection.model, trial.tape.recorded.pins
+        name = self._connection.model
+        pins = trial.tape.recorded.pins
         known = trial.settings.models.get(name)
         if not trial.tape.replays(Channel.AGENT) or "agent model" not in pins:
             return llm.resolve(name, trial.settings)
@@ -128,7 +131,7 @@ class ModelAgent(Agent):
 
 
 class _OpenAIChat:
-    def __init__(self, client: Any, system: str, tools: dict[str, _Tool]) -> None:
+    def __init__(self, client: Any, system: str, tools: dict[str, _OfferedTool]) -> None:
         self._create = client.chat.completions.create
         self.messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
         offered = [{"name": t.name, "description": t.description, "parameters": t.schema} for t in tools.values()]
@@ -137,7 +140,8 @@ class _OpenAIChat:
     async def step(self, most: int | None, request: dict[str, Any]) -> tuple[str, list[ToolCall]]:
         limit = {"max_completion_tokens": most} if most else {}
         said = (await self._create(messages=self.messages, **request, **self._fixed, **limit)).choices[0].message
-        text, calls = said.content or said.refusal or "", said.tool_calls or []
+        text = said.content or said.refusal or ""
+        calls = said.tool_calls or []
         asked = {"tool_calls": [call.to_dict() for call in calls]} if calls else {}
         self.messages.append({"role": "assistant", "content": text, **asked})
         return text, [ToolCall(c.function.name, arguments_of(c.function.arguments or "{}"), id=c.id) for c in calls]
@@ -147,7 +151,7 @@ class _OpenAIChat:
 
 
 class _AnthropicChat:
-    def __init__(self, client: Any, system: str, tools: dict[str, _Tool]) -> None:
+    def __init__(self, client: Any, system: str, tools: dict[str, _OfferedTool]) -> None:
         self._create = client.messages.create
         self.messages: list[dict[str, Any]] = []
         offered = [{"name": t.name, "description": t.description, "input_schema": t.schema} for t in tools.values()]

@@ -26,15 +26,18 @@ class PythonAgent(Agent):
 
     def __init__(self, target: Any, arguments: dict[str, Any] | None = None) -> None:
         name = getattr(target, "__name__", type(target).__name__)
-        self._target, self._arguments = target, arguments or {}
+        self._target = target
+        self._arguments = arguments or {}
         self._is_class = inspect.isclass(target)
-        if not callable(target) or (self._is_class and not any("__call__" in vars(c) for c in target.__mro__)):
+        can_be_called = any("__call__" in vars(base) for base in target.__mro__) if self._is_class else callable(target)
+        if not can_be_called:
             raise AesError(f"the agent {name} cannot be called. Name a function, or a class with __call__.")
         method = target.__call__ if self._is_class else target
         self._is_async = threads.is_async(method)
         self._built_with = _extras(target, 0, name, self._arguments) if self._is_class else []
-        self._called_with = _extras(method, 1 + self._is_class, name)
-        self._takes_text = _takes_text(method, self._is_class)
+        input_position = 1 if self._is_class else 0
+        self._called_with = _extras(method, input_position + 1, name)
+        self._takes_text = _takes_text(method, input_position)
 
     def open(self, trial: TrialContext) -> AbstractAsyncContextManager[Respond]:
         if self._is_class:
@@ -52,8 +55,10 @@ class PythonAgent(Agent):
             finally:
                 close = getattr(agent, "close", None)
                 # After a timeout, which closes the tape, the agent's thread is still busy.
-                if callable(close) and not trial.tape.closed and inspect.isawaitable(closing := await run(close)):
-                    await closing
+                if callable(close) and not trial.tape.closed:
+                    closing = await run(close)
+                    if inspect.isawaitable(closing):
+                        await closing
 
     async def _answer(self, trial: TrialContext, agent: Any, run: _Run, message: Any, history: History) -> Response:
         extras = _given(self._called_with, trial, history)
@@ -77,8 +82,10 @@ async def _here(function: Callable[[], Any]) -> Any:
 
 async def _execute_tool(trial: TrialContext, name: str, arguments: dict[str, Any]) -> Any:
     """Run one of the trial's tools, and log the call."""
-    tools, call = trial.tools, ToolCall(name, jsonable(arguments))
-    calls, position = trial.notes.tool_calls, len(trial.notes.tool_calls)
+    tools = trial.tools
+    call = ToolCall(name, jsonable(arguments))
+    calls = trial.notes.tool_calls
+    position = len(calls)
     calls.append(call)
     if name not in tools:
         hint = suggestion(name, tools) or "List it under `tools` in the settings."
@@ -113,9 +120,10 @@ def _takes_text(function: Any, position: int) -> bool:
         parameters = list(inspect.signature(function).parameters.values())[position:]
     except ValueError:
         return False
-    return any(
-        p.name in _TEXT_NAMES if p.annotation is p.empty else p.annotation in (str, "str") for p in parameters[:1]
-    )
+    if not parameters:
+        return False
+    first = parameters[0]
+    return first.name in _TEXT_NAMES if first.annotation is first.empty else first.annotation in (str, "str")
 
 
 def _given(names: list[str], trial: TrialContext, history: History) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Agents that may or may not send their model calls through aes."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
@@ -18,25 +18,29 @@ async def answers_if_unseen(
 
     It may have reached a model by another way, and would do so again.
     """
-    tape, context = trial.tape, trial.case.context
+    tape = trial.tape
+    context = trial.case.context
     answers: list[tuple[Request, Response]] = []
 
     async def recorded(message: Any, history: History) -> Response:
-        return Response(**tape.play(Channel.AGENT, answer_request(message, history, context))[0].reply.json)
+        exchange, _ = tape.play(Channel.AGENT, answer_request(message, history, context))
+        return Response(**exchange.reply.json)
 
     async def noted(message: Any, history: History) -> Response:
-        answers.append((answer_request(message, history, context), response := await session(message, history)))
+        request = answer_request(message, history, context)
+        response = await respond(message, history)
+        answers.append((request, response))
         return response
 
-    if tape.replays(Channel.AGENT) and not any(e.request.api for e in tape.recorded.exchanges if _own(e)):
+    if tape.replays(Channel.AGENT) and not _calls_a_model(tape.recorded.exchanges):
         tape.note_answers_only()
         yield recorded
         return
-    async with start(trial) as session:
+    async with start(trial) as respond:
         yield noted
-    if not tape.replays(Channel.AGENT) and not any(e.request.api for e in tape.exchanges if _own(e)):
+    if not tape.replays(Channel.AGENT) and not _calls_a_model(tape.exchanges):
         tape.note_answers_only()
-        for exchange in list(filter(_own, tape.exchanges)):
+        for exchange in list(filter(_is_agents, tape.exchanges)):
             tape.withdraw(exchange)
         for turn, (request, response) in enumerate(answers, 1):
             tape.begin_turn(turn)
@@ -44,5 +48,9 @@ async def answers_if_unseen(
             exchange.reply = Reply(json=answer_reply(response))
 
 
-def _own(exchange: Exchange) -> bool:
+def _is_agents(exchange: Exchange) -> bool:
     return exchange.channel is Channel.AGENT
+
+
+def _calls_a_model(exchanges: Sequence[Exchange]) -> bool:
+    return any(exchange.request.api for exchange in exchanges if _is_agents(exchange))

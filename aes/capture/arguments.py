@@ -14,18 +14,22 @@ _DEPTH = 3
 
 
 def comparable(arguments: dict[str, Any]) -> Any:
+    """JSON data that stands for the arguments. Raises `Unrecordable` for one that looking at would use up."""
     return encode(arguments, _likeness)
 
 
 def _likeness(value: Any) -> Any:
     if isinstance(value, type | types.FunctionType | types.MethodType):
         return getattr(value, "__qualname__", "")
-    if isinstance(value, str | int):
-        return str.__str__(value) if isinstance(value, str) else int(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int(value)
     if isinstance(value, io.BytesIO | io.StringIO):
         return value.getvalue()
     if isinstance(value, io.IOBase) and not is_users(type(value)):
-        return name if isinstance(name := getattr(value, "name", None), str) else None
+        name = getattr(value, "name", None)
+        return name if isinstance(name, str) else None
     if isinstance(value, Iterator | AsyncIterator) and type(value).__module__ in ("builtins", "itertools"):
         raise Unrecordable(f"a {type(value).__name__} can be read only once. Pass a list")
     if hasattr(type(value), "get_payload"):  # An email, whose parts are divided by a random boundary.
@@ -49,6 +53,19 @@ def _state(value: Any, depth: int) -> Any:
     A property may show a private attribute, so where the user's class has one, they all count.
     """
     own = is_users(type(value))
+    state = _attributes(value, depth)
+    members = (member for kind in type(value).__mro__ for member in vars(kind).values())
+    shows_private = own and any(isinstance(member, property) for member in members)
+    public = {name: item for name, item in state.items() if not name.startswith("_") or shows_private}
+    text = repr(value)
+    if " at 0x" not in text:
+        return public | {"(text)": text} if public else text
+    return public or (state if own else None)
+
+
+def _attributes(value: Any, depth: int) -> dict[str, Any]:
+    """Those that are data, and the state of the user's objects that the user's object holds."""
+    own = is_users(type(value))
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())] if own else []
     held = getattr(value, "__dict__", {}) | {name: getattr(value, name, None) for name in slots}
     state = {}
@@ -56,14 +73,16 @@ def _state(value: Any, depth: int) -> Any:
         if is_recordable(item):
             state[name] = item
         elif own and depth:
-            parts = item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else [item]
-            if inner := [_state(part, depth - 1) for part in parts if is_users(type(part))]:
+            inner = [_state(part, depth - 1) for part in _members(item) if is_users(type(part))]
+            if inner:
                 state[name] = inner
-    shows_private = own and any(isinstance(m, property) for kind in type(value).__mro__ for m in vars(kind).values())
-    public = {name: item for name, item in state.items() if name[0] != "_" or shows_private}
-    if " at 0x" not in (text := repr(value)):
-        return public | {"(text)": text} if public else text
-    return public or (state if own else None)
+    return state
+
+
+def _members(item: Any) -> list[Any]:
+    if isinstance(item, dict):
+        return list(item.values())
+    return list(item) if isinstance(item, list | tuple) else [item]
 
 
 def is_users(kind: Any) -> bool:

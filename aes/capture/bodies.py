@@ -19,13 +19,7 @@ def decompress(content: bytes, encodings: str) -> bytes:
     for encoding in reversed(encodings.lower().replace(",", " ").split()):
         try:
             if encoding in ("gzip", "x-gzip", "deflate"):
-                framed = encoding != "deflate" or content[:1] == b"\x78"
-                whole = b""
-                while content:
-                    stream = zlib.decompressobj(zlib.MAX_WBITS | 32 if framed else -zlib.MAX_WBITS)
-                    whole += stream.decompress(content)
-                    content = stream.unused_data
-                content = whole
+                content = _inflate(content, encoding)
             elif encoding == "br":
                 import brotli
 
@@ -39,6 +33,17 @@ def decompress(content: bytes, encodings: str) -> bytes:
         except Exception as error:
             raise ValueError(f"cannot undo {encoding}: {error}") from error
     return content
+
+
+def _inflate(content: bytes, encoding: str) -> bytes:
+    """Some servers send `deflate` with no header, and a gzip body may have several members."""
+    has_header = encoding != "deflate" or content[:1] == b"\x78"
+    whole = b""
+    while content:
+        stream = zlib.decompressobj(zlib.MAX_WBITS | 32 if has_header else -zlib.MAX_WBITS)
+        whole += stream.decompress(content)
+        content = stream.unused_data
+    return whole
 
 
 def request_body(content: bytes, content_type: str) -> tuple[str, Any]:
@@ -109,9 +114,10 @@ def reply_body(content: bytes, content_type: str, *, whole: bool) -> dict[str, A
             value = _strict_json(text)
         except (ValueError, RecursionError):
             return {"text": text.splitlines(keepends=True)}
+        ending = " newline" if text.endswith("\n") else ""
         for spacing in LAYOUTS:
             for escapes in ("", " ascii"):
-                layout = spacing + escapes + " newline" * text.endswith("\n")
+                layout = spacing + escapes + ending
                 if lay_out(value, layout) == text:
                     return {"layout": layout, "json": value}
     return {"text": text.splitlines(keepends=True)}

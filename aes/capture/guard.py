@@ -18,7 +18,7 @@ from aes.replay.current import Track, current
 
 _HTTP = re.compile(rb"[A-Z]{3,10} \S+ HTTP/\d\.\d\r?\n")
 _DNS_PORT = 53
-_names: dict[str, set[str]] = {}
+_names_of: dict[str, set[str]] = {}
 """For each address, the names that trials found it under, since `allow_hosts` holds names."""
 
 
@@ -40,10 +40,11 @@ def _text(host: Any) -> str:
     return host.decode(errors="replace") if isinstance(host, bytes | bytearray) else str(host or "")
 
 
-def _unseen(track: Track, what: str, host: str, port: Any) -> None:
+def _refuse_or_warn(track: Track, what: str, host: str, port: Any) -> None:
     """Deal with traffic that the recording cannot hold."""
-    tape, channel = track.tape, track.channel
-    names = sorted(_names.get(host, ()))
+    tape = track.tape
+    channel = track.channel
+    names = sorted(_names_of.get(host, ()))
     # Where the port is not known yet, the connection itself is held to it.
     ports: list[Any] = [port] if port else [entry.rpartition(":")[2] for entry in tape.rules.settings.allow_hosts]
     if any(tape.rules.allows(name, number) for name in (host, *names) for number in ports):
@@ -61,10 +62,14 @@ def _unseen(track: Track, what: str, host: str, port: Any) -> None:
 
 
 def _check_address(sock: Any, address: Any) -> None:
-    if (track := current()) and sock.family in (socket.AF_INET, socket.AF_INET6) and isinstance(address, tuple):
-        host, port = _text(address[0]), address[1]
-        if port == _DNS_PORT or not (is_local(host) or any(map(is_local, _names.get(host, ())))):
-            _unseen(track, "a connection", host, port)
+    track = current()
+    if track is None or sock.family not in (socket.AF_INET, socket.AF_INET6) or not isinstance(address, tuple):
+        return
+    host = _text(address[0])
+    port = address[1]
+    is_here = any(is_local(name) for name in (host, *_names_of.get(host, ())))
+    if port == _DNS_PORT or not is_here:
+        _refuse_or_warn(track, "a connection", host, port)
 
 
 def _check_data(sock: Any, data: Any = b"", *flags: Any) -> None:
@@ -79,7 +84,7 @@ def _check_data(sock: Any, data: Any = b"", *flags: Any) -> None:
     except (TypeError, OSError):  # The real call has its own words for these.
         return
     host, port = peer[:2] if isinstance(peer, tuple) else ("localhost", None)
-    _unseen(track, "an HTTP request", _text(host), port)
+    _refuse_or_warn(track, "an HTTP request", _text(host), port)
 
 
 def _guard(owner: Any, name: str, check: Callable[..., None]) -> None:
@@ -99,14 +104,15 @@ def _guard_look_up(owner: Any, name: str, addresses: Callable[[Any], list[str]])
 
     @functools.wraps(real)
     def look_up(host: Any, *args: Any, **kwargs: Any) -> Any:
-        track, text = current(), _text(host)
+        track = current()
+        text = _text(host)
         if track is None or (_as_address(text) and name != "gethostbyaddr"):
             return real(host, *args, **kwargs)
         if not is_local(text):
-            _unseen(track, "a connection", text, _text(args[0]) if args else None)
+            _refuse_or_warn(track, "a connection", text, _text(args[0]) if args else None)
         found = real(host, *args, **kwargs)
         for address in addresses(found) if text else ():
-            _names[address] = _names.get(address, set()) | {text}
+            _names_of[address] = _names_of.get(address, set()) | {text}
         return found
 
     setattr(owner, name, look_up)

@@ -44,8 +44,9 @@ def seam(owner: Any, name: str) -> Any:
 
 @functools.cache
 def install() -> None:
+    """Patch the libraries that are imported, and each of the others as it is. This is never undone."""
     loaded = [name for name in PATCHES if sys.modules.get(name)]
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _PatchingFinder())
     for name in loaded:
         _patch(name, sys.modules[name])
 
@@ -59,7 +60,9 @@ def _patch(name: str, module: ModuleType) -> None:
     _apply(PATCHES[name], module)
 
 
-class _Finder:
+class _PatchingFinder:
+    """Finds a module as the interpreter would, and has it patched once it has run."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
@@ -69,13 +72,14 @@ class _Finder:
         later = (f for f in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(f, "find_spec"))
         spec = next((spec for finder in later if (spec := finder.find_spec(name, path, target))), None)
         if spec and spec.loader:
-            spec.loader = cast(Any, _Loader(spec.loader, name))
+            spec.loader = cast(Any, _PatchingLoader(spec.loader, name))
         return spec
 
 
-class _Loader:
+class _PatchingLoader:
     def __init__(self, loader: Any, name: str) -> None:
-        self._loader, self._name = loader, name
+        self._loader = loader
+        self._name = name
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)

@@ -33,14 +33,18 @@ _JSON = {"content-type": "application/json"}
 LOST = "the connection was lost when this call was recorded"
 
 
-class Call:
-    """If `reply` is set, the adapter serves it. Otherwise it waits `delay` seconds, makes the real call
-    inside `going_out`, and reports with `begin`, `feed` and `end`."""
+class HttpCall:
+    """A request that is on a tape.
+
+    If `reply` is set, the adapter serves it. Otherwise it waits `delay` seconds, makes the real call inside
+    `going_out`, and reports with `begin`, `feed` and `end`. Any thread may end a call, and only the first end counts.
+    """
 
     def __init__(self, track: Track, exchange: Exchange | None, reply: Reply | None) -> None:
         self.reply = reply
         self.delay = 0.0
-        self._track, self._exchange = track, exchange
+        self._track = track
+        self._exchange = exchange
         self._is_head = bool(exchange and exchange.request.method == "HEAD")
         if reply is None:
             assert exchange
@@ -55,7 +59,8 @@ class Call:
     def served(self) -> tuple[list[tuple[str, str]], list[bytes]]:
         """The headers and the chunks of the reply, true to each other."""
         assert self.reply
-        headers, chunks = dict(self.reply.headers), self.reply.chunks()
+        headers = dict(self.reply.headers)
+        chunks = self.reply.chunks()
         if self.reply.status in (408, 409, 429) or self.reply.status >= 500:
             # The client makes the same attempts as it did, without the waiting.
             headers["retry-after-ms"] = "1"
@@ -76,13 +81,14 @@ class Call:
 
     def read_too_far(self) -> BaseException:
         """What to raise when the client reads on where the recorded one had stopped."""
-        tape, channel = self._track.tape, self._track.channel
-        return tape.miss(channel, Drift("a response is read further than it was when it was recorded"))
+        drift = Drift("a response is read further than it was when it was recorded")
+        return self._track.tape.miss(self._track.channel, drift)
 
     def begin(self, status: int, headers: Headers) -> None:
         pairs = [(name.lower(), value) for name, value in headers]
         self._track.tape.rules.secrets.read_headers(pair for pair in pairs if pair[0] == "set-cookie")
-        self._status, self._headers = status, dict(pairs)
+        self._status = status
+        self._headers = dict(pairs)
 
     def feed(self, chunk: bytes) -> None:
         """Bytes of the body, still encoded as the headers given to `begin` say."""
@@ -104,7 +110,8 @@ class Call:
     def end(self, ending: Ending = Ending.WHOLE, error: BaseException | None = None) -> None:
         """Only the first ending counts, so an adapter may report a close after the end."""
         with self._ending:  # The trial may end in one thread as the call does in another.
-            exchange, self._exchange = self._exchange, None
+            exchange = self._exchange
+            self._exchange = None
             if exchange:
                 try:
                     self._keep(exchange, ending, error)
@@ -118,7 +125,8 @@ class Call:
     def _keep(self, exchange: Exchange, ending: Ending, error: BaseException | None) -> None:
         tape = self._track.tape
         exchange.seconds = round(max(time.monotonic() - self._started, 0), 3)
-        content, self._chunks = b"".join(self._chunks), []
+        content = b"".join(self._chunks)
+        self._chunks = []
         bodiless = self._status in (204, 304) or (self._status and self._is_head)
         if bodiless or self._headers.get("content-length") == str(len(content)):
             ending = Ending.WHOLE
@@ -149,7 +157,7 @@ def httpx() -> Any:
     return importlib.import_module("httpx2" if importlib.util.find_spec("httpx2") else "httpx")
 
 
-async def pause(call: Call | None) -> None:
+async def pause(call: HttpCall | None) -> None:
     """What an async adapter awaits first. It always yields, or timeouts could never fire in replay."""
     await asyncio.sleep(call.delay if call else 0)
     if call and call.reply and call.reply.ending is Ending.CANCELLED:
@@ -157,7 +165,7 @@ async def pause(call: Call | None) -> None:
 
 
 @contextlib.contextmanager
-def going_out(call: Call | None) -> Iterator[None]:
+def going_out(call: HttpCall | None) -> Iterator[None]:
     """Surrounds the real call, so that no lower layer records it again and the guard lets it pass."""
     with on(None), call.reading() if call else contextlib.nullcontext():
         yield
@@ -165,17 +173,22 @@ def going_out(call: Call | None) -> Iterator[None]:
 
 def start(
     track: Track, method: str, url: str, headers: Headers, content: bytes, *, to_provider: bool = False
-) -> Call | None:
-    """Put a request on the tape. None means that it goes out unrecorded, inside `going_out`."""
-    tape, channel = track.tape, track.channel
-    rules, parts = tape.rules, urlsplit(url)
+) -> HttpCall | None:
+    """Put a request on the tape. None means that it goes out unrecorded, inside `going_out`.
+
+    The first request that the tape refuses gets a reply with status 400. A later one raises `Abort`.
+    `to_provider` says that the address is a model provider's, whatever the request looks like.
+    """
+    tape = track.tape
+    rules = tape.rules
+    parts = urlsplit(url)
     if rules.settings.allow_hosts:
         port = parts.port or (443 if parts.scheme == "https" else 80)
         if rules.allows(parts.hostname or "", port):
             return None
     named = {name.lower(): value for name, value in headers}
     if is_telemetry(method, url, named):
-        return Call(track, None, Reply(200, _JSON, text=["{}"])) if tape.replays(channel) else None
+        return HttpCall(track, None, Reply(200, _JSON, text=["{}"])) if tape.replays(track.channel) else None
     if tape.shared and rules.is_shared(url):
         track = Track(tape.shared, Channel.AGENT)
     rules.secrets.read_headers(named.items())
@@ -192,5 +205,5 @@ def start(
     except Miss as miss:
         # SDKs retry a transport's exception, and take their time over it. They do not retry this.
         error = json.dumps({"error": {"type": "aes_replay_miss", "message": str(miss)}})
-        return Call(track, None, Reply(400, _JSON | {"x-should-retry": "false"}, text=[error]))
-    return Call(track, exchange, exchange.reply if answered else None)
+        return HttpCall(track, None, Reply(400, _JSON | {"x-should-retry": "false"}, text=[error]))
+    return HttpCall(track, exchange, exchange.reply if answered else None)

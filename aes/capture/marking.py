@@ -50,8 +50,12 @@ def tool(function: F) -> F:
         for item in await ToolUse.of(track, function, args, kwargs).run_async(gather):
             yield item
 
-    wrapper: Any = awaiting if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))) else blocking
-    wrapper = functools.wraps(function)(streaming if inspect.isasyncgenfunction(function) else wrapper)
+    wrapper: Any = blocking
+    if inspect.isasyncgenfunction(function):
+        wrapper = streaming
+    elif inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
+        wrapper = awaiting
+    wrapper = functools.wraps(function)(wrapper)
     wrapper._aes_tool = True
     return cast(F, wrapper)
 
@@ -72,19 +76,28 @@ def mark_in_place(target: Any, name: str) -> None:
     original = types.FunctionType(
         target.__code__, target.__globals__, target.__name__, target.__defaults__, target.__closure__
     )
-    original.__kwdefaults__, original.__annotations__ = target.__kwdefaults__, target.__annotations__
+    original.__kwdefaults__ = target.__kwdefaults__
+    original.__annotations__ = target.__annotations__
     original.__dict__.update(target.__dict__)
+    target.__code__ = _forwarding_code(target)
+    target.__defaults__ = None
+    target.__kwdefaults__ = {"_aes_tool": tool(original)}
+    target.__dict__.update(__wrapped__=original, _aes_tool=True)
+
+
+def _forwarding_code(target: types.FunctionType) -> types.CodeType:
+    """Code of the target's kind that passes all its arguments to the one named `_aes_tool`."""
     call = "_aes_tool(*args, **kwargs)"
+    keyword = "async def"
     if inspect.isasyncgenfunction(target):
-        prefix, body = "async ", f"async for item in {call}: yield item"
+        body = f"async for item in {call}: yield item"
     elif inspect.iscoroutinefunction(target):
-        prefix, body = "async ", f"return await {call}"
+        body = f"return await {call}"
     else:
-        prefix, body = "", f"return {call}"
+        keyword = "def"
+        body = f"return {call}"
     # New code must close over as many variables as the old.
     cells = "".join(f"cell{number}, " for number in range(len(target.__code__.co_freevars)))
-    source = f"def outer({cells}):\n {prefix}def inner(*args, _aes_tool, **kwargs):\n  if False: ({cells})\n  {body}"
+    source = f"def outer({cells}):\n {keyword} inner(*args, _aes_tool, **kwargs):\n  if False: ({cells})\n  {body}"
     outer = compile(source, "<aes>", "exec").co_consts[0]
-    target.__code__ = next(code for code in outer.co_consts if isinstance(code, types.CodeType))
-    target.__defaults__, target.__kwdefaults__ = None, {"_aes_tool": tool(original)}
-    target.__dict__.update(__wrapped__=original, _aes_tool=True)
+    return next(code for code in outer.co_consts if isinstance(code, types.CodeType))

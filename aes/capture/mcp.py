@@ -20,7 +20,7 @@ from pydantic import TypeAdapter
 
 from aes.data.exchange import Channel, Exchange, Kind, Reply, Request
 from aes.data.text import digest
-from aes.replay.current import current, on
+from aes.replay.current import Track, current, on
 from aes.replay.tape import Tape
 
 _TRANSPORTS = ("stdio_client", "sse_client", "streamable_http_client")
@@ -43,19 +43,20 @@ def _tapped(transport: Callable[..., Any], extra: tuple[Any, ...]) -> Callable[.
     @functools.wraps(transport)
     @contextlib.asynccontextmanager
     async def connect(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        server, track = args[0] if args else kwargs.get("url", kwargs.get("server")), current()
+        server = args[0] if args else kwargs.get("url", kwargs.get("server"))
+        track = current()
         async with contextlib.AsyncExitStack() as stack:
             if track is None or _is_allowed(track.tape, server):
                 yield await stack.enter_async_context(transport(*args, **kwargs))
                 return
-            link = await stack.enter_async_context(_Link(track.tape, server))
+            streams = await stack.enter_async_context(_TapedStreams(track.tape, server))
             if (track.tape.shared or track.tape).replays(Channel.AGENT):
-                yield link.incoming, link, *extra
+                yield streams.incoming, streams, *extra
                 return
             with on(None):
                 opened = transport(*args, **kwargs)
-                read, link.outgoing, *rest = await opened.__aenter__()
-                listening = asyncio.ensure_future(link.listen(read))
+                read, streams.outgoing, *rest = await opened.__aenter__()
+                listening = asyncio.ensure_future(streams.listen(read))
 
             @stack.push_async_exit
             async def disconnect(*error: Any) -> Any:
@@ -63,7 +64,7 @@ def _tapped(transport: Callable[..., Any], extra: tuple[Any, ...]) -> Callable[.
                 with on(None):
                     return await opened.__aexit__(*error)
 
-            yield link.incoming, link, *rest
+            yield streams.incoming, streams, *rest
 
     return connect
 
@@ -80,19 +81,22 @@ def _describe(tape: Tape, server: Any) -> dict[str, str]:
     if isinstance(server, str):
         request = tape.redactor.request(Request(method="POST", url=server))
         return {"server": request.url, "code": ""}
-    root, folder = tape.rules.settings.root, Path(server.cwd or ".")
+    root = tape.rules.settings.root
+    folder = Path(server.cwd or ".")
     words = [server.command, *server.args]
     names = [word for word in words if word.endswith(_SOURCES)]
     if "-m" in words[:-1]:
         module = words[words.index("-m") + 1].replace(".", "/")
         names += [f"{module}.py", f"{module}/__main__.py"]
-    files = [path for name in names if (path := (folder / name).resolve()).is_file() and path.is_relative_to(root)]
+    paths = [(folder / name).resolve() for name in names]
+    files = [path for path in paths if path.is_file() and path.is_relative_to(root)]
     code = "".join(path.read_text(encoding="utf-8", errors="replace") for path in files)
-    program = "python" if (stem := Path(server.command).stem).startswith("python") else stem
+    stem = Path(server.command).stem
+    program = "python" if stem.startswith("python") else stem
     return {"server": tape.redactor.text(" ".join([program, *server.args])), "code": code and digest(code)}
 
 
-class _Link:
+class _TapedStreams:
     """Stands in for a transport's write stream, and feeds the read stream that the session gets."""
 
     def __init__(self, tape: Tape, server: Any) -> None:
@@ -115,15 +119,16 @@ class _Link:
 
     async def send(self, item: Any) -> None:
         await asyncio.sleep(0)
-        message, track = _as_json(item), current()
+        message = _as_json(item)
+        track = current()
         if track and "method" in message and "id" in message:
             method = message["method"]
             if method == "subscriptions/listen":
                 track.tape.refuse_saving("an MCP subscription cannot be recorded. List the server in allow_hosts.")
             once = method in (*_HANDSHAKES, "ping", "logging/setLevel") or method.endswith("/list")
             shared = track.tape.shared
-            tape, channel = (shared, Channel.AGENT) if once and shared else (track.tape, track.channel)
-            exchange, answered = tape.play(channel, self._request(method, message.get("params") or {}))
+            owner = Track(shared, Channel.AGENT) if once and shared else track
+            exchange, answered = owner.tape.play(owner.channel, self._request(method, message.get("params") or {}))
             if answered:
                 if exchange.reply.json:  # Otherwise the client gave up first, and will again.
                     self._to_client.send_nowait(_as_item(type(item), exchange.reply.json | {"id": message["id"]}))

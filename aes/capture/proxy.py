@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 import h11
 
-from aes.capture.http import Call, going_out, httpx, pause, start
+from aes.capture.http import HttpCall, going_out, httpx, pause, start
 from aes.data.exchange import Channel, Ending
 from aes.data.text import dumps
 from aes.errors import Abort
@@ -109,7 +109,7 @@ class _Proxy:
         self.providers: dict[str, str] = {}
         self._track = track
         self._tasks: set[asyncio.Task[None]] = set()
-        self._unfinished: list[Call] = []
+        self._unfinished: list[HttpCall] = []
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         task = asyncio.create_task(self._serve(_Peer(reader, writer)))
@@ -165,7 +165,7 @@ class _Proxy:
                 call.abandon()
             await asyncio.gather(*racing, return_exceptions=True)  # The tape has a failure; the agent is cut off.
 
-    async def _play(self, peer: _Peer, call: Call) -> None:
+    async def _play(self, peer: _Peer, call: HttpCall) -> None:
         assert call.reply
         if call.reply.status:
             headers, chunks = call.served()
@@ -182,7 +182,7 @@ class _Proxy:
 
 
 async def _forward(
-    peer: _Peer, call: Call | None, method: str, url: str, headers: Mapping[str, str], content: bytes
+    peer: _Peer, call: HttpCall | None, method: str, url: str, headers: Mapping[str, str], content: bytes
 ) -> None:
     await pause(call)
     encoded = {name: value.encode("latin-1") for name, value in headers.items()}

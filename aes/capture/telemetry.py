@@ -22,10 +22,9 @@ _VENDORS = re.compile(
 
 def is_telemetry(method: str, url: str, headers: Mapping[str, str]) -> bool:
     """The headers' names are in lower case."""
-    vendor, otlp = _endpoint(f"{method.upper()} {url.partition('?')[0]}")
-    return (
-        vendor or (otlp and "protobuf" in headers.get("content-type", "")) or _EXPORTER in headers.get("user-agent", "")
-    )
+    is_vendors, is_otlp = _endpoint(f"{method.upper()} {url.partition('?')[0]}")
+    sends_protobuf = "protobuf" in headers.get("content-type", "")
+    return is_vendors or (is_otlp and sends_protobuf) or _EXPORTER in headers.get("user-agent", "")
 
 
 @functools.lru_cache(maxsize=256)

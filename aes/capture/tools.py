@@ -24,8 +24,14 @@ _RUN_CONTEXTS = frozenset(("RunContext", "RunContextWrapper", "ToolContext", "To
 
 
 class ToolUse:
+    """One call of a marked tool. Making one puts it on the tape, and raises `Miss` or `Abort` if that refuses it.
+
+    `run` or `run_async` then gives the recorded outcome, or calls the tool and keeps its outcome.
+    """
+
     def __init__(self, track: Track, name: str, arguments: dict[str, Any], code: str = "") -> None:
-        self._track, self._name = track, name
+        self._track = track
+        self._name = name
         try:
             body = {"arguments": comparable(arguments), "code": code}
         except values.Unrecordable as error:
@@ -37,7 +43,9 @@ class ToolUse:
     @classmethod
     def of(cls, track: Track, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
         while isinstance(function, functools.partial):
-            function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs
+            args = (*function.args, *args)
+            kwargs = function.keywords | kwargs
+            function = function.func
         bound = inspect.signature(function).bind(*args, **kwargs)
         bound.apply_defaults()
         arguments = {
@@ -83,12 +91,12 @@ class ToolUse:
         return value
 
     def _replayed(self) -> Any:
-        tape, channel = self._track.tape, self._track.channel
         try:
             ((outcome, data),) = (self._exchange.reply.json or {"unfinished": None}).items()
             value = values.decode(data)
         except (values.Unrecordable, LookupError, ValueError, TypeError) as error:
-            raise tape.miss(channel, Drift(f"the result of tool `{self._name}` cannot be restored: {error}")) from None
+            drift = Drift(f"the result of tool `{self._name}` cannot be restored: {error}")
+            raise self._track.tape.miss(self._track.channel, drift) from None
         if outcome == "unfinished":
             raise Abort(f"tool `{self._name}` had not returned when the recorded trial ended")
         if outcome == "raises":
@@ -99,9 +107,12 @@ class ToolUse:
 def _name(function: Any) -> str:
     """A wrapper that only passes its arguments on goes by the name of what it wraps."""
     inner = inspect.unwrap(function)
-    named = not hasattr(inner, "__code__") or inner.__code__.co_argcount or not inner.__code__.co_flags & _PASSES_ON
-    if inner is function and not named and len(held := _enclosed(inner)) == 1 and held[0] is not inner:
-        return _name(held[0])
+    code = getattr(inner, "__code__", None)
+    only_passes_on = code is not None and not code.co_argcount and code.co_flags & _PASSES_ON
+    if inner is function and only_passes_on:
+        held = _enclosed(inner)
+        if len(held) == 1 and held[0] is not inner:
+            return _name(held[0])
     return getattr(function, "__name__", type(function).__name__)
 
 
@@ -138,7 +149,8 @@ def _code_digest(function: Any) -> str:
         return digest("".join(textwrap.dedent(lines).split()))
     node = tree.body[0]
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-        return digest(repr(_outline(node.body[ast.get_docstring(node) is not None :])))
+        statements = node.body if ast.get_docstring(node) is None else node.body[1:]
+        return digest(repr(_outline(statements)))
     return digest(repr(_outline(node)))
 
 

@@ -1,1 +1,1 @@
-"""One adapter for each HTTP library. Each turns the library's request into a `capture.http.Call`."""
+"""One adapter for each HTTP library. Each turns the library's request into a `capture.http.HttpCall`."""

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from aes.capture.hooks import seam
-from aes.capture.http import LOST, Call, going_out, pause, start
+from aes.capture.http import LOST, HttpCall, going_out, pause, start
 from aes.errors import AesError
 from aes.replay.current import current
 
@@ -17,7 +17,7 @@ from aes.replay.current import current
 def patch(aiohttp: Any) -> None:
     real = seam(aiohttp.ClientSession, "_request")
     seam(aiohttp.StreamReader, "_wait")
-    capture = _Capture(aiohttp)
+    capture = _Middleware(aiohttp)
 
     @functools.wraps(real)
     async def request(session: Any, *args: Any, **options: Any) -> Any:
@@ -31,10 +31,10 @@ def patch(aiohttp: Any) -> None:
     aiohttp.ClientSession._request = request
 
 
-class _Capture:
+class _Middleware:
     def __init__(self, aiohttp: Any) -> None:
         self._aiohttp = aiohttp
-        self._reader = type("StreamReader", (_Pulled, aiohttp.StreamReader), {})
+        self._reader = type("StreamReader", (_PullingReader, aiohttp.StreamReader), {})
 
     async def __call__(self, request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
         track = current()
@@ -53,7 +53,7 @@ class _Capture:
             self._tee(call, response)
         return response
 
-    def _tee(self, call: Call, response: Any) -> None:
+    def _tee(self, call: HttpCall, response: Any) -> None:
         real = response.content
         undone = getattr(real, "total_compressed_bytes", 0) is not None and "content-encoding" in response.headers
         call.begin(response.status, _without_encoding(response.headers) if undone else response.headers.items())
@@ -74,7 +74,7 @@ class _Capture:
         else:
             response.content = self._reader(pull, call.abandon, real.get_read_buffer_limits()[0])
 
-    def _played(self, call: Call, request: Any) -> Any:
+    def _played(self, call: HttpCall, request: Any) -> Any:
         from multidict import CIMultiDict, CIMultiDictProxy
 
         assert call.reply
@@ -101,7 +101,8 @@ class _Capture:
             session=request.session,
             **options,
         )
-        response.version, response.status = self._aiohttp.HttpVersion11, call.reply.status
+        response.version = self._aiohttp.HttpVersion11
+        response.status = call.reply.status
         response.reason = responses.get(response.status, "")
         response._headers = CIMultiDictProxy(CIMultiDict(headers))
         response._raw_headers = tuple((name.encode(), value.encode(errors="replace")) for name, value in headers)
@@ -122,7 +123,7 @@ def _without_encoding(headers: Any) -> list[tuple[str, str]]:
     return [pair for pair in headers.items() if pair[0].lower() not in ("content-encoding", "content-length")]
 
 
-class _Pulled:
+class _PullingReader:
     """Mixed into aiohttp's reader, so that it asks for the next chunk where it would wait for one."""
 
     feed_data: Callable[[bytes], object]
@@ -133,7 +134,8 @@ class _Pulled:
             pause_reading=lambda: None, resume_reading=lambda **options: None, _reading_paused=False
         )
         super().__init__(no_flow_control, limit, loop=asyncio.get_running_loop())  # type: ignore[call-arg]
-        self._pull, self._on_close = pull, on_close
+        self._pull = pull
+        self._on_close = on_close
 
     async def _wait(self, func_name: str) -> None:
         if chunk := await self._pull():

@@ -7,21 +7,22 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from aes.capture.hooks import seam
-from aes.capture.http import LOST, Call, going_out, pause, start
+from aes.capture.http import LOST, HttpCall, going_out, pause, start
 from aes.replay.current import Track, current
 
 
 def patch(httpx: Any) -> None:
     bases = (httpx.SyncByteStream, httpx.AsyncByteStream)
-    streams: dict[type, Any] = {kind: type(kind.__name__, (kind, *bases), {}) for kind in (_Played, _Teed)}
+    streams: dict[type, Any] = {kind: type(kind.__name__, (kind, *bases), {}) for kind in (_PlayedStream, _TeedStream)}
 
     def choosing(real: Any) -> Any:
         def choose(client: Any, url: Any) -> Any:
-            track, transport = current(), real(client, url)
+            track = current()
+            transport = real(client, url)
             # An app called in the same process is code under test, and its own calls are captured.
             if track is None or isinstance(transport, httpx.ASGITransport | httpx.WSGITransport):
                 return transport
-            return _Transport(httpx, streams, transport, track)
+            return _TapedTransport(httpx, streams, transport, track)
 
         return choose
 
@@ -49,9 +50,12 @@ def _share_certificates(transports: Any) -> None:
     transports.create_ssl_context = create
 
 
-class _Transport:
+class _TapedTransport:
     def __init__(self, httpx: Any, streams: dict[type, Any], real: Any, track: Track) -> None:
-        self._httpx, self._streams, self._real, self._track = httpx, streams, real, track
+        self._httpx = httpx
+        self._streams = streams
+        self._real = real
+        self._track = track
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
@@ -77,10 +81,10 @@ class _Transport:
         with going_out(call):
             return self._teed(call, await self._real.handle_async_request(request))
 
-    def _start(self, request: Any, content: bytes) -> Call | None:
+    def _start(self, request: Any, content: bytes) -> HttpCall | None:
         return start(self._track, request.method, str(request.url), request.headers.multi_items(), content)
 
-    def _played(self, call: Call, request: Any) -> Any:
+    def _played(self, call: HttpCall, request: Any) -> Any:
         assert call.reply
         kind = getattr(self._httpx, call.reply.error, None)
         if not (isinstance(kind, type) and issubclass(kind, self._httpx.TransportError)):
@@ -91,10 +95,10 @@ class _Transport:
         headers, chunks = call.served()
         encoded = [(name, value.encode(errors="replace")) for name, value in headers]
         return self._httpx.Response(
-            call.reply.status, headers=encoded, stream=self._streams[_Played](call, chunks, lost)
+            call.reply.status, headers=encoded, stream=self._streams[_PlayedStream](call, chunks, lost)
         )
 
-    def _teed(self, call: Call | None, response: Any) -> Any:
+    def _teed(self, call: HttpCall | None, response: Any) -> Any:
         if call is None:
             return response
         headers = response.headers.multi_items()
@@ -104,13 +108,15 @@ class _Transport:
             call.end()
         else:
             call.begin(response.status_code, headers)
-            response.stream = self._streams[_Teed](call, response.stream)
+            response.stream = self._streams[_TeedStream](call, response.stream)
         return response
 
 
-class _Played:
-    def __init__(self, call: Call, chunks: list[bytes], lost: Exception) -> None:
-        self._call, self._chunks, self._lost = call, chunks, lost
+class _PlayedStream:
+    def __init__(self, call: HttpCall, chunks: list[bytes], lost: Exception) -> None:
+        self._call = call
+        self._chunks = chunks
+        self._lost = lost
 
     def __iter__(self) -> Iterator[bytes]:
         yield from self._chunks
@@ -121,9 +127,10 @@ class _Played:
             yield chunk
 
 
-class _Teed:
-    def __init__(self, call: Call, real: Any) -> None:
-        self._call, self._real = call, real
+class _TeedStream:
+    def __init__(self, call: HttpCall, real: Any) -> None:
+        self._call = call
+        self._real = real
 
     def __iter__(self) -> Iterator[bytes]:
         with self._call.reading():

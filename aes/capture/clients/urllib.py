@@ -17,14 +17,16 @@ def patch(urllib: Any) -> None:
     def do_open(handler: Any, http_class: Any, req: Any, **options: Any) -> Any:
         if (track := current()) is None:
             return real(handler, http_class, req, **options)
-        method, content = req.get_method(), wire.whole_body(req.data)
+        method = req.get_method()
+        content = wire.whole_body(req.data)
         if not isinstance(req.data, bytes | str | None):
             req.data = content
         call = start(track, method, req.full_url, wire.as_text(req.header_items()), content)
         if call and call.reply:
             error = urllib.URLError(LOST) if call.reply.error == "URLError" else wire.lost(call.reply.error)
             response: Any = wire.played(call, method, error)
-            response.url, response.msg = req.full_url, response.reason
+            response.url = req.full_url
+            response.msg = response.reason
             return response
         if call and call.delay:
             time.sleep(call.delay)

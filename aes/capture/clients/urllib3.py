@@ -6,7 +6,7 @@ from typing import Any
 
 from aes.capture.clients import wire
 from aes.capture.hooks import seam
-from aes.capture.http import LOST, Call, going_out, start
+from aes.capture.http import LOST, HttpCall, going_out, start
 from aes.replay.current import current
 
 
@@ -59,7 +59,7 @@ def _address(pool: Any, target: str) -> str:
     return f"{pool.scheme}://{host}{'' if usual else f':{pool.port}'}{target}"
 
 
-def _lost(urllib3: Any, call: Call, pool: Any, conn: Any, url: str) -> Exception:
+def _lost(urllib3: Any, call: HttpCall, pool: Any, conn: Any, url: str) -> Exception:
     """An error of the kind that was recorded, since a retry policy counts each kind apart."""
     assert call.reply
     name = call.reply.error.replace("NameResolution", "NewConnection")

@@ -9,7 +9,7 @@ from http.client import HTTPResponse, IncompleteRead, RemoteDisconnected, respon
 from types import SimpleNamespace
 from typing import Any
 
-from aes.capture.http import LOST, Call
+from aes.capture.http import LOST, HttpCall
 from aes.data.exchange import Ending
 
 
@@ -40,7 +40,7 @@ def lost(name: str) -> Exception:
     return kinds.get(name, ConnectionResetError)(LOST)
 
 
-def played(call: Call, method: str, error: Exception) -> HTTPResponse:
+def played(call: HttpCall, method: str, error: Exception) -> HTTPResponse:
     """The recorded response. `error` is raised where its connection was lost."""
     assert call.reply
     status = call.reply.status
@@ -49,7 +49,8 @@ def played(call: Call, method: str, error: Exception) -> HTTPResponse:
     headers, chunks = call.served()
     chunked = "content-length" not in dict(headers) and method != "HEAD"
     lines = [f"HTTP/1.1 {status} {responses.get(status, '')}", *(f"{name}: {value}" for name, value in headers)]
-    lines += ["transfer-encoding: chunked"] * chunked
+    if chunked:
+        lines.append("transfer-encoding: chunked")
 
     def pieces() -> Iterator[bytes]:
         yield "\r\n".join([*lines, "", ""]).encode("latin-1", "replace")
@@ -57,13 +58,13 @@ def played(call: Call, method: str, error: Exception) -> HTTPResponse:
         call.check_whole(error)
         yield _framed(b"")
 
-    socket: Any = SimpleNamespace(makefile=lambda mode: io.BufferedReader(_Pulled(pieces(), lambda: None)))
+    socket: Any = SimpleNamespace(makefile=lambda mode: io.BufferedReader(_PiecewiseFile(pieces(), lambda: None)))
     response = HTTPResponse(socket, method=method)
     response.begin()
     return response
 
 
-def tee(call: Call, response: HTTPResponse) -> None:
+def tee(call: HttpCall, response: HTTPResponse) -> None:
     """Record a response whose body is still unread, as it is read."""
     call.begin(response.status, response.getheaders())
     if response.length == 0:
@@ -86,18 +87,20 @@ def tee(call: Call, response: HTTPResponse) -> None:
         call.abandon()
         twin.close()
 
-    response.fp = io.BufferedReader(_Pulled(pieces(), close))
+    response.fp = io.BufferedReader(_PiecewiseFile(pieces(), close))
 
 
 def _framed(chunk: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(chunk), chunk)
 
 
-class _Pulled(io.RawIOBase):
+class _PiecewiseFile(io.RawIOBase):
     """A file that takes the next piece only when its reader has used up the last."""
 
     def __init__(self, pieces: Iterator[bytes], on_close: Callable[[], None]) -> None:
-        self._pieces, self._on_close, self._left = pieces, on_close, memoryview(b"")
+        self._pieces = pieces
+        self._on_close = on_close
+        self._left = memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -105,7 +108,8 @@ class _Pulled(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         left = self._left or memoryview(next(self._pieces, b""))
         size = min(len(buffer), len(left))
-        buffer[:size], self._left = left[:size], left[size:]
+        buffer[:size] = left[:size]
+        self._left = left[size:]
         return size
 
     def close(self) -> None:
