@@ -46,6 +46,10 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
     id: str = ""
     answered: bool = False
     """Whether a result was seen, since None is a result too."""
+    by_provider: bool = False
+    """The provider ran it, as with a web search, and the agent was not asked to."""
+    newly_read: bool = False
+    """It is in a take that was recorded before aes could read its API."""
 
 
 class ModelCall(Struct, frozen=True, omit_defaults=True):
@@ -59,9 +63,14 @@ class ModelCall(Struct, frozen=True, omit_defaults=True):
     usage: Usage = NO_USAGE
     stop_reason: str = ""
     error: str = ""
+    """Why this is not a whole answer. Empty only where it is one."""
     transient: bool = False
     """The error is the provider's own trouble, such as an overload reported inside a stream."""
     seconds: float = 0.0
+    unread: bool = False
+    """aes could not read all of the answer, so it may hold tool calls that `tool_calls` lacks."""
+    warning: str = ""
+    """A sentence for the user, where the answer is whole but the model had not finished."""
 
 
 class Span(Struct, frozen=True, omit_defaults=True):
@@ -91,6 +100,14 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     @property
     def text(self) -> str:
         return as_text(self.output)
+
+    @property
+    def digested_calls(self) -> list[ToolCall]:
+        """The tool calls that digests and judges' prompts hold.
+
+        Those are stored, so they leave out each kind of call that the first release did not see.
+        """
+        return [call for call in self.tool_calls if not (call.by_provider or call.newly_read)]
 
 
 class Transcript(Struct, frozen=True, omit_defaults=True):

@@ -37,7 +37,7 @@ class Label(Struct, frozen=True, kw_only=True):
 
 def subject(key: Key, question: str, turns: Sequence[Turn]) -> Subject:
     """Tools' results are left out: they may hold a clock or an id that changes in every replay."""
-    said = [[turn.input, turn.output, [[call.name, call.arguments] for call in turn.tool_calls]] for turn in turns]
+    said = [[turn.input, turn.output, [[call.name, call.arguments] for call in turn.digested_calls]] for turn in turns]
     return *key, question, digest(dumps(said), 24)
 
 
@@ -48,7 +48,7 @@ def as_labelled(turns: Sequence[Turn], redactor: Redactor) -> tuple[Turn, ...]:
     def call(made: ToolCall) -> ToolCall:
         return ToolCall(hide(made.name), hide(made.arguments), hide(made.result), answered=made.answered)
 
-    return tuple(Turn(hide(t.input), hide(t.output), tool_calls=tuple(map(call, t.tool_calls))) for t in turns)
+    return tuple(Turn(hide(t.input), hide(t.output), tool_calls=tuple(map(call, t.digested_calls))) for t in turns)
 
 
 def labels_path(settings: Settings) -> Path:

@@ -2,107 +2,299 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from msgspec import Struct, field
 
-from aes.data.exchange import Reply, Request
+from aes.data.exchange import Request
 from aes.data.text import as_text
 from aes.data.transcript import ModelCall, ToolCall, Usage
-from aes.providers.events import read_body
-from aes.providers.failure import with_error
-from aes.providers.prompt import OfferedTool, Prompt, PromptMessage, arguments_of, result_of, text_of
+from aes.providers.api import Api, Service, may_be_tool_call
+from aes.providers.events import DONE, Json
+from aes.providers.prices import UNPRICED
+from aes.providers.prompt import (
+    OfferedTool,
+    Prompt,
+    PromptMessage,
+    arguments_of,
+    distinct_calls,
+    in_call_order,
+    prompt_of,
+    provider_call,
+    result_of,
+    text_of,
+)
+from aes.providers.strands import Piece, pieces_at
 
-ENDPOINT = re.compile(r"(/deployments/[^/]+)?/chat/completions$")
+OPENAI = Service(
+    hosts=r"(\w+\.)?api\.openai\.com",
+    keys=("OPENAI_API_KEY",),
+    base_url="https://api.openai.com/v1",
+    base_url_variables=("OPENAI_BASE_URL", "OPENAI_API_BASE"),
+    proxy_path="openai/v1",
+)
+AZURE = Service(
+    hosts=r".+\.openai\.azure\.com",
+    keys=("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN", "AZURE_API_KEY"),
+    set_up={
+        "AZURE_OPENAI_ENDPOINT": "https://replay.invalid",
+        "AZURE_API_BASE": "https://replay.invalid",
+        "OPENAI_API_VERSION": "2024-10-21",
+        "AZURE_OPENAI_API_VERSION": "2024-10-21",
+        "AZURE_API_VERSION": "2024-10-21",
+    },
+)
+_COMPATIBLE = (
+    Service(hosts=r"api\.groq\.com", keys=("GROQ_API_KEY",)),
+    Service(hosts=r"(api|codestral)\.mistral\.ai", keys=("MISTRAL_API_KEY",)),
+    Service(hosts=r"openrouter\.ai", keys=("OPENROUTER_API_KEY",)),
+    Service(hosts=r"api\.deepseek\.com", keys=("DEEPSEEK_API_KEY",)),
+    Service(hosts=r"api\.x\.ai", keys=("XAI_API_KEY",)),
+    Service(hosts=r"api\.together\.(ai|xyz)", keys=("TOGETHER_API_KEY",)),
+    Service(hosts=r"api\.fireworks\.ai", keys=("FIREWORKS_API_KEY",)),
+    Service(hosts=r"api\.cerebras\.ai", keys=("CEREBRAS_API_KEY",)),
+    Service(hosts=r"api\.perplexity\.ai", keys=("PERPLEXITY_API_KEY",)),
+    Service(hosts=r"api\.cohere\.(ai|com)", keys=("CO_API_KEY", "COHERE_API_KEY")),
+)
+_FAILED_STOPS = ("error", "abort", "insufficient_system_resource", "network_error")
+_SOURCES = ("search_results", "citations")
+"""Where servers that search the web for every answer list what they found."""
 
 
-def accepts(body: dict[str, Any]) -> bool:
-    return isinstance(body.get("messages"), list)
+class OpenAIChat(Api):
+    name = "openai-chat"
+    endpoint = re.compile(r"(/deployments/(?P<model>[^/]+))?/chat/completions$")
+    services = (OPENAI, AZURE, *_COMPATIBLE)
+    undecoded_paths = re.compile(
+        r"/(chat|fim|agents|v1|deployments/[^/]+)/completions/?$"
+        r"|/threads(/[^/]+)?/runs(/stream|/wait|/[^/]+/submit_tool_outputs)?$"
+    )
+    housekeeping_paths = re.compile(
+        r"/(v\d\w*|openai)/(files|uploads|models|moderations|vector_stores|assistants|containers|fine_tuning|evals"
+        r"|organization|traces|skills|libraries|datasets|realtime/(sessions|client_secrets))(/[^:]*)?$"
+        r"|/(v\d\w*|openai)/(agents(/(?!completions)[^/]+)?|threads(/(?!runs)[^/]+(/messages(/[^/]+)?)?)?)$"
+        r"|/(cancel|moderations|search|(de)?tokenize|apply-template|estimate-token-count)$"
+    )
+    last_event = re.compile(r"data: ?\[DONE\]")
+    transient_errors = frozenset(
+        (
+            *("server_error", "internal_error", "internal_server_error", "server_is_overloaded"),
+            *("service_unavailable", "service_unavailable_error", "rate_limit_exceeded", "too_many_requests"),
+            *("insufficient_system_resource", "network_error"),
+        )
+    )
+    volatile_fields = ("prompt_cache_key",)
+    id_keys = frozenset(("id", "tool_call_id"))
+    credential_fields = ("tools", "data_sources", "mcp_servers")
+
+    def accepts(self, body: Json) -> bool:
+        return isinstance(body.get("messages"), list)
+
+    def read_prompt(self, request: Request) -> Prompt:
+        options = {name: value for name, value in request.body.items() if name not in ("tools", "functions")}
+        messages = self.read_messages(options.pop("messages"))
+        return prompt_of(options.pop("model", ""), (), messages, offered_tools(request.body), options)
+
+    def wrote(self, message: Json) -> bool:
+        return "tool_call_id" in message or bool(_calls(message))
+
+    def read_messages(self, messages: list[Json]) -> list[PromptMessage]:
+        return [_read_message(message) for message in messages]
+
+    def with_results_in_order(self, body: Json) -> Json:
+        messages = body["messages"]
+        return body | {"messages": in_call_order(messages, _answered_call, self.read_messages(messages))}
+
+    def gather(self, request: Request, events: list[Json]) -> Json:
+        offered = offered_tools(request.body)
+        body: Json = {}
+        choices: dict[int, _StreamedChoice] = defaultdict(_StreamedChoice)
+        for event in events:
+            if event.get("error"):
+                body["error"] = event["error"]
+            else:
+                if model := event.get("model"):
+                    body["model"] = model
+                if usage := (event.get("x_groq") or event).get("usage") or event.get("usage"):
+                    body["usage"] = usage
+            for choice in event.get("choices") or ():
+                choices[choice.get("index") or 0].add(choice, offered)
+        for event in events[:1] + events[-3:]:
+            body |= {key: event[key] for key in (*_SOURCES, "service_tier") if event.get(key)}
+        body["choices"] = [choices[index].whole() for index in sorted(choices)]
+        body["cut"] = not _has_ended(body, said_done=bool(events) and events[-1] is DONE)
+        return body
+
+    def error(self, body: Json) -> Any:
+        if body.get("error"):
+            return body["error"]
+        for choice in body.get("choices") or ():
+            if choice.get("error"):
+                return choice["error"]
+            if (stop := choice.get("finish_reason")) in _FAILED_STOPS:
+                return {"type": stop, "message": f'the answer ended with the finish reason "{stop}"'}
+        return None
+
+    def has_answer(self, body: Json) -> bool:
+        return bool(body.get("choices")) and all(map(_is_answer, body["choices"]))
+
+    def read_answer(self, request: Request, body: Json) -> ModelCall:
+        choices = body.get("choices") or [{}]
+        messages = [choice.get("message") or {} for choice in choices]
+        stop = choices[0].get("finish_reason") or ""
+        asked = distinct_calls([[_named_call(call) for call in _calls(message)] for message in messages])
+        lacks_its_calls = stop in ("tool_calls", "function_call") and not asked
+        return ModelCall(
+            model=body.get("model") or request.body.get("model", ""),
+            text=_text(messages[0]),
+            reasoning=_reasoning(messages[0]),
+            refusal=messages[0].get("refusal") or (stop if stop == "content_filter" else ""),
+            tool_calls=(*_provider_calls(body, messages[0]), *asked),
+            usage=_usage(body.get("usage") or {}),
+            stop_reason=stop,
+            unread=lacks_its_calls or any(map(_has_unknown_call, messages)),
+        )
+
+    def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
+        usage = body.get("usage") or {}
+        given = usage.get("prompt_tokens_details") or {}
+        written = usage.get("completion_tokens_details") or {}
+        message = body["choices"][0]["message"]
+        # No server says how many searches it bills, and each has rates of its own.
+        searched = "web_search_options" in request.body or bool(_provider_calls(body, message))
+        uncounted_media = (message.get("images") and not written.get("image_tokens")) or (
+            message.get("audio") and not written.get("audio_tokens")
+        )
+        return {
+            "input_audio_tokens": given.get("audio_tokens") or 0,
+            "output_audio_tokens": written.get("audio_tokens") or 0,
+            "output_image_tokens": written.get("image_tokens") or 0,
+            UNPRICED: bool(searched or uncounted_media or body.get("service_tier") == "priority"),
+        }
+
+    def pieces(self, event: Json) -> Iterator[Piece]:
+        for choice in event.get("choices") or ():
+            index = choice.get("index") or 0
+            delta = _delta(choice)
+            yield from pieces_at(index, delta, "content", "reasoning", "reasoning_content", "refusal")
+            yield from pieces_at(index, delta.get("audio"), "transcript")
+            for part in _content_parts(delta):
+                if isinstance(part.get("text"), str):
+                    yield Piece((index, "content"), part, "text")
+            for call in _calls(delta):
+                yield from pieces_at((index, call.get("index")), _inner(call), "arguments", "input")
 
 
-def read_prompt(request: Request) -> Prompt:
-    options = {name: value for name, value in request.body.items() if name not in ("tools", "functions")}
-    system, messages = [], []
-    names: dict[str, str] = {}
-    for message in options.pop("messages"):
-        role, content = message["role"], message.get("content")
-        if role in ("system", "developer"):
-            system.append(text_of(content))
-        elif role in ("tool", "function"):
-            call_id = message.get("tool_call_id") or ""
-            tool = message.get("name") or names.get(call_id, "")
-            messages.append(PromptMessage("tool", result_of(content), call_id, tool))
-        else:
-            for call in _calls(message):
-                names[call.get("id") or ""] = _inner(call).get("name", "")
-            messages.append(PromptMessage(role, text_of(content)))
-    return Prompt(options.pop("model", ""), "\n\n".join(system), tuple(messages), _offered(request.body), options)
+def offered_tools(body: Json) -> dict[str, OfferedTool]:
+    tools = [_inner(tool) for tool in (*(body.get("tools") or ()), *(body.get("functions") or ()))]
+    return {
+        tool.get("name") or tool["type"]: OfferedTool(tool.get("description") or "", tool.get("parameters"))
+        for tool in tools
+    }
 
 
-def _offered(body: dict[str, Any]) -> dict[str, OfferedTool]:
-    tools = map(_inner, [*(body.get("tools") or ()), *(body.get("functions") or ())])
-    return {t.get("name") or t["type"]: OfferedTool(t.get("description") or "", t.get("parameters")) for t in tools}
-
-
-def _inner(tool: dict[str, Any]) -> dict[str, Any]:
+def _inner(tool: Json) -> Json:
     """The part of a tool, or of its call, that has the name."""
     return tool.get("function") or tool.get("custom") or tool
 
 
-def _calls(message: dict[str, Any]) -> list[dict[str, Any]]:
+def _calls(message: Json) -> list[Json]:
     return message.get("tool_calls") or ([message["function_call"]] if message.get("function_call") else [])
 
 
-def read_reply(request: Request, reply: Reply) -> ModelCall:
-    body = read_body(reply, lambda events: _gather(events, _offered(request.body)))
-    choices = (body.get("choices") if body.get("error") else body["choices"]) or [{"message": {}}]
-    message, stop = choices[0]["message"], choices[0].get("finish_reason") or ""
-    calls = [_tool_call(call) for call in _calls(message)]
-    for choice in choices[1:]:  # The agent may act on any choice.
-        known = [(call.name, call.arguments) for call in calls]
-        calls += [c for c in map(_tool_call, _calls(choice["message"])) if (c.name, c.arguments) not in known]
-    call = ModelCall(
-        model=body.get("model") or request.body.get("model", ""),
-        text=_text(message),
-        reasoning=_reasoning(message),
-        refusal=message.get("refusal") or (stop if stop == "content_filter" else ""),
-        tool_calls=tuple(calls),
-        usage=_usage(body.get("usage") or {}),
-        stop_reason=stop,
-    )
-    return with_error(call, body.get("error") or choices[0].get("error"))
+def _tool_call(call: Json) -> ToolCall:
+    inner = _inner(call)
+    arguments = inner.get("input", "") if call.get("custom") else arguments_of(inner.get("arguments"))
+    return ToolCall(inner.get("name") or "", arguments, id=call.get("id") or "")
 
 
-def _text(message: dict[str, Any]) -> str:
+def _named_call(call: Json) -> ToolCall:
+    if not (read := _tool_call(call)).name:
+        raise ValueError("a tool call has no name")
+    return read
+
+
+def _read_message(message: Json) -> PromptMessage:
+    role = message["role"]
+    content = message.get("content")
+    if role in ("system", "developer"):
+        return PromptMessage("system", text_of(content))
+    if role in ("tool", "function"):
+        tool = message.get("name") or message.get("tool_name") or ""
+        return PromptMessage("tool", result_of(content), message.get("tool_call_id") or "", tool)
+    return PromptMessage(role, text_of(content), tool_calls=tuple([_tool_call(call) for call in _calls(message)]))
+
+
+def _answered_call(message: Json) -> str:
+    if message["role"] != "tool":
+        return ""
+    return str(message.get("tool_call_id") or message.get("name") or message.get("tool_name") or "")
+
+
+def _is_answer(choice: Json) -> bool:
+    message = choice.get("message")
+    if not isinstance(message, dict):
+        return choice.get("finish_reason") == "content_filter"
+    return bool(choice.get("finish_reason") or message.get("content") or message.get("refusal") or _calls(message))
+
+
+def _has_ended(body: Json, said_done: bool) -> bool:
+    """A few servers give no finish reason. `[DONE]` alone will not do: gateways send it after a failure too."""
+    if all(choice.get("finish_reason") for choice in body["choices"]):
+        return bool(body["choices"])
+    calls = [call for choice in body["choices"] for call in _calls(choice["message"]) if "function" in call]
+    arguments_are_whole = not any(isinstance(_tool_call(call).arguments, str) for call in calls)
+    return said_done and bool(body.get("usage")) and arguments_are_whole
+
+
+def _content_parts(message: Json) -> list[Json]:
+    content = message.get("content")
+    return [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+
+
+def _has_unknown_call(message: Json) -> bool:
+    return bool(message.get("unknown_call")) or any(map(may_be_tool_call, _content_parts(message)))
+
+
+def _text(message: Json) -> str:
     return text_of(message.get("content")) or (message.get("audio") or {}).get("transcript") or ""
 
 
-def _reasoning(message: dict[str, Any]) -> str:
+def _reasoning(message: Json) -> str:
     """OpenAI shows none. Other servers each have their own place for it."""
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):
         return as_text(reasoning)
-    if not isinstance(parts := message.get("content"), list):
-        return ""
-    return "".join(text_of(part.get("thinking")) for part in parts if isinstance(part, dict))
+    return "".join([text_of(part.get("thinking")) for part in _content_parts(message)])
 
 
-def _tool_call(call: dict[str, Any]) -> ToolCall:
-    inner = _inner(call)
-    arguments = inner.get("input", "") if call.get("custom") else arguments_of(inner.get("arguments"))
-    if not inner["name"]:
-        raise ValueError("a tool call has no name")
-    return ToolCall(inner["name"], arguments, id=call.get("id") or "")
+def _provider_calls(body: Json, message: Json) -> list[ToolCall]:
+    """Groq lists the tools that it ran. Other servers show a search only by its sources."""
+    # A stream gives each tool twice: as it starts, and with its output.
+    ran = {tool.get("index", place): tool for place, tool in enumerate(message.get("executed_tools") or ())}
+    if ran:
+        return [
+            provider_call(tool.get("name") or tool["type"], arguments_of(tool.get("arguments")), tool.get("output"))
+            for tool in ran.values()
+        ]
+    cited = [note["url_citation"] for note in message.get("annotations") or () if note.get("url_citation")]
+    sources = cited or body.get("search_results") or body.get("citations")
+    return [provider_call("web_search", {}, sources)] if sources else []
 
 
-def _usage(usage: dict[str, Any]) -> Usage:
-    given, output = usage.get("prompt_tokens"), usage.get("completion_tokens")
+def _usage(usage: Json) -> Usage:
+    given = usage.get("prompt_tokens")
+    output = usage.get("completion_tokens")
     cache = usage.get("prompt_tokens_details") or {}
     reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
     if given is not None and output is not None and usage.get("total_tokens") == given + output + reasoning:
         output += reasoning  # Some servers count it beside the completion.
     read = cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0
     return Usage(given, output, read, cache.get("cache_write_tokens") or 0, reasoning, calls=1)
+
+
+def _delta(choice: Json) -> Json:
+    return (choice["delta"] if "delta" in choice else choice.get("message")) or {}
 
 
 class _StreamedCall(Struct):
@@ -121,9 +313,17 @@ class _StreamedCall(Struct):
             return bool(self.pieces) or (self.name in offered and self.name + name not in offered)
         return piece.startswith("{") and bool(self.pieces) and isinstance(arguments_of("".join(self.pieces)), dict)
 
-    def whole(self) -> dict[str, Any]:
-        kind, key = ("custom", "input") if self.custom else ("function", "arguments")
-        return {"id": self.id, kind: {"name": self.name, key: "".join(self.pieces)}}
+    def add(self, call_id: str, name: str, piece: str) -> None:
+        self.id = self.id or call_id
+        if name != self.name:
+            self.name += name
+        if piece:
+            self.pieces.append(piece)
+
+    def whole(self) -> Json:
+        if self.custom:
+            return {"id": self.id, "custom": {"name": self.name, "input": "".join(self.pieces)}}
+        return {"id": self.id, "function": {"name": self.name, "arguments": "".join(self.pieces)}}
 
 
 class _StreamedChoice:
@@ -131,47 +331,45 @@ class _StreamedChoice:
         self._texts: dict[str, list[str]] = defaultdict(list)
         self._calls: list[_StreamedCall] = []
         self._open: dict[int | None, _StreamedCall] = {}
-        self._ending: dict[str, Any] = {}
+        self._others: Json = {}
+        self._ending: Json = {}
 
-    def add(self, choice: dict[str, Any], offered: Collection[str]) -> None:
+    def add(self, choice: Json, offered: Collection[str]) -> None:
         for key in ("finish_reason", "error"):
             if choice.get(key):
                 self._ending[key] = choice[key]
-        delta = (choice["delta"] if "delta" in choice else choice.get("message")) or {}
+        delta = _delta(choice)
         if len(delta) == 1 and type(text := delta.get("content")) is str:  # Nearly every event of a stream.
             self._texts["content"].append(text)
             return
         self._texts["content"].append(_text(delta))
         self._texts["reasoning"].append(_reasoning(delta))
         self._texts["refusal"].append(delta.get("refusal") or "")
+        for key in ("executed_tools", "annotations", "images"):
+            if delta.get(key):
+                self._others.setdefault(key, []).extend(delta[key])
+        if delta.get("audio"):
+            self._others["audio"] = {"transcript": ""}
+        if _has_unknown_call(delta):
+            self._others["unknown_call"] = True
         for part in _calls(delta):
-            inner, call_id, call = _inner(part), part.get("id") or "", self._open.get(part.get("index"))
-            name, piece = inner.get("name") or "", as_text(inner.get("arguments") or inner.get("input") or "")
-            if not (call_id or name or piece):
-                continue
-            if call is None or call.is_followed_by(call_id, name, piece, offered):
-                call = self._open[part.get("index")] = _StreamedCall(bool(part.get("custom")))
-                self._calls.append(call)
-            call.id = call.id or call_id
-            call.name += name if name != call.name else ""
-            call.pieces += [piece] if piece else []
+            self._add_call(part, offered)
 
-    def whole(self) -> dict[str, Any]:
+    def _add_call(self, part: Json, offered: Collection[str]) -> None:
+        inner = _inner(part)
+        call_id = part.get("id") or ""
+        name = inner.get("name") or ""
+        piece = as_text(inner.get("arguments") or inner.get("input") or "")
+        if not (call_id or name or piece):
+            return
+        call = self._open.get(part.get("index"))
+        if call is None or call.is_followed_by(call_id, name, piece, offered):
+            call = _StreamedCall(bool(part.get("custom")))
+            self._open[part.get("index")] = call
+            self._calls.append(call)
+        call.add(call_id, name, piece)
+
+    def whole(self) -> Json:
         texts = {key: "".join(pieces) for key, pieces in self._texts.items()}
-        return self._ending | {"message": texts | {"tool_calls": [call.whole() for call in self._calls]}}
-
-
-def _gather(events: list[dict[str, Any]], offered: Collection[str]) -> dict[str, Any]:
-    body: dict[str, Any] = {}
-    choices: dict[int, _StreamedChoice] = defaultdict(_StreamedChoice)
-    for event in events:
-        if event.get("error"):
-            body["error"] = event["error"]
-        else:
-            if model := event.get("model"):
-                body["model"] = model
-            if usage := (event.get("x_groq") or event).get("usage") or event.get("usage"):
-                body["usage"] = usage
-        for choice in event.get("choices") or ():
-            choices[choice.get("index") or 0].add(choice, offered)
-    return body | ({"choices": [choices[index].whole() for index in sorted(choices)]} if choices else {})
+        calls = [call.whole() for call in self._calls]
+        return self._ending | {"message": texts | self._others | {"tool_calls": calls}}

@@ -23,7 +23,6 @@ Shape = dict[str, Any]
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "(absent)"})()
 ORDER = "(order)"
 
-_ID_KEYS = frozenset(("id", "call_id", "tool_call_id", "tool_use_id"))
 _INVENTED_ID = re.compile(r"(?:[a-z]+[-_]+)*(?:[0-9a-f]{24,32}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})(?:-\d+)?")
 _ANY_CREDENTIAL = r"[^\s\"'&]*"
 
@@ -49,17 +48,14 @@ def _address(kind: Kind, whole: str, api: str) -> tuple[str, dict[str, list[str]
 
 
 def shape(request: Request, ignore: Ignore) -> Shape:
-    place, query = _address(request.kind, request.url, request.api)
-    body = request.body
-    if request.api and isinstance(body, dict):
-        # It routes the provider's cache and never reaches the model. Some SDKs invent one for each run.
-        body = {key: value for key, value in body.items() if key != "prompt_cache_key"}
+    api = providers.api_name(request)
+    place, query = _address(request.kind, request.url, api)
     query = ignore.body({name: values[0] if len(values) == 1 else values for name, values in query.items()})
     return {
         "to": f"{request.method or request.kind} {ignore.text(place)}",
         "query": query,
         "form": request.form,
-        "body": ignore.body(body),
+        "body": providers.comparable_body(api, ignore.body(request.body)),
     }
 
 
@@ -118,8 +114,6 @@ class Matcher(Struct, frozen=True):
         """Ids that an SDK gives to messages and tool calls. One inside a tool's data is the user's."""
         return (
             self.model_api
-            and bool(path)
-            and path[-1] in _ID_KEYS
-            and {"args", "response", "metadata", "input"}.isdisjoint(path[2:])
+            and providers.may_be_invented_id(path[1:])
             and all(_INVENTED_ID.fullmatch(value) for value in (old, new))
         )

@@ -1,5 +1,6 @@
 """The object through which every exchange of one trial passes."""
 
+import functools
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,8 +11,9 @@ from msgspec.structs import replace
 
 from aes.data.exchange import Channel, Exchange, Reply, Request
 from aes.data.result import Drift, Key
-from aes.data.text import dumps, quick_dumps
+from aes.data.text import dumps, map_strings, quick_dumps
 from aes.errors import Abort, Miss
+from aes.providers.events import rewrite_events
 from aes.redaction.redactor import Redactor
 from aes.replay import drift
 from aes.replay.lookup import Lookup
@@ -133,6 +135,8 @@ class Tape:
         self._use_up(decision.recorded)
         if not self.replays(exchange.channel):
             self._reused.append(exchange)
+        elif exchange.request.api != decision.recorded.request.api:  # The take is older than its API's decoder.
+            exchange.request = replace(exchange.request, api=decision.recorded.request.api)
 
     def _use_up(self, recorded: Exchange) -> None:
         self._lookup.use_up(recorded)
@@ -339,6 +343,9 @@ class TapeGroup:
 
 
 def _restored(reply: Reply, redactor: Redactor) -> Reply:
+    if reply.base64:  # AWS's frames, whose lengths and checksums must follow.
+        restore = functools.partial(map_strings, change=redactor.restore)
+        reply = rewrite_events(reply, restore, redactor.restore) or reply
     text = "".join([*reply.text, *reply.headers.values(), quick_dumps(reply.json)])
     if "<aes:" not in text:
         return reply

@@ -20,7 +20,7 @@ GEMINI = "/v1beta/models/m:streamGenerateContent", {"contents": []}
 
 
 def calls(call):
-    return [(each.name, each.arguments) for each in call.tool_calls]
+    return [(each.name, each.arguments) for each in call.tool_calls if not each.by_provider]
 
 
 def delta(name="", arguments="", **more):
@@ -135,7 +135,7 @@ def test_only_the_providers_own_trouble_is_transient(api, event, transient):
 @pytest.mark.parametrize(
     ("api", "body", "refusal"),
     [
-        (CHAT, [{"choices": [{"delta": {"refusal": piece}}]} for piece in "no"], "no"),
+        (CHAT, [{"choices": [{"delta": {"refusal": piece}, "finish_reason": "stop"}]} for piece in "no"], "no"),
         (RESPONSES, {"output": [{"type": "message", "content": [{"type": "refusal", "refusal": "no"}]}]}, "no"),
         (CLAUDE, {"content": [], "stop_reason": "refusal", "stop_details": {"explanation": "no"}}, "no"),
         (GEMINI, {"promptFeedback": {"blockReason": "SAFETY"}}, "SAFETY"),
@@ -219,7 +219,8 @@ def test_drift_is_named_in_the_users_words_for_every_api(project):
     project.cases(
         *(post(f"{edit}-{n}", *each, edit, regex=".") for n, each in enumerate(requests.items()) for edit in causes)
     )
-    project.provider.say(Raw({"choices": [], "content": [], "output": [], "candidates": []}))
+    stopped = {"choices": [{"message": {}, "finish_reason": "stop"}], "candidates": [{"finishReason": "STOP"}]}
+    project.provider.say(Raw(stopped | {"content": [], "stop_reason": "end_turn", "output": [], "status": "completed"}))
     assert project.record().code == 0
     project.write("agent.py", POSTER.replace("Be brief.", "Be long.").replace("sunny", "wet"))
     cases = project.replay().json["cases"]

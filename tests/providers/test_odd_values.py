@@ -2,7 +2,6 @@
 
 import pytest
 
-from aes.providers import HIDDEN_TOOL_CALLS
 from tests.providers.traffic import decode
 
 CHAT = "/v1/chat/completions", {"model": "m", "messages": []}
@@ -17,8 +16,8 @@ def test_a_count_that_is_no_count_was_not_reported(sent, read):
 
 def test_a_name_or_an_answer_that_is_not_text_is_unreadable():
     message = {"tool_calls": [{"id": "1", "type": "function", "function": {"name": 1, "arguments": "{}"}}]}
-    assert decode(*CHAT, {"choices": [{"message": message}]}).error == HIDDEN_TOOL_CALLS
-    assert decode(*CHAT, {"choices": [{"message": {"content": 1.5}}]}).error == "aes cannot read this response"
+    assert decode(*CHAT, {"choices": [{"message": message}]}).unread
+    assert decode(*CHAT, {"choices": [{"message": {"content": 1.5}}]}).unread
 
 
 def test_an_id_or_a_model_that_is_not_text_becomes_text():

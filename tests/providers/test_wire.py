@@ -74,7 +74,7 @@ def tokens(name, expected):
 
 
 def named(calls):
-    return [{"name": call["name"], "arguments": call["arguments"]} for call in calls]
+    return [{"name": call["name"], "arguments": call["arguments"]} for call in calls if not call.get("by_provider")]
 
 
 def test_every_exchange_records_and_replays_the_same_in_the_client(project):
@@ -109,7 +109,9 @@ def test_it_decodes_as_the_sdk_does(name):
         expected = each["expected"]
         call = decode(each["url"], each["request"], each["body"], each["content_type"], each["status"])
         assert call.text == expected["text"]
-        assert [{"name": c.name, "arguments": c.arguments} for c in call.tool_calls] == expected["tool_calls"]
+        asked = [{"name": c.name, "arguments": c.arguments} for c in call.tool_calls if not c.by_provider]
+        assert asked == expected["tool_calls"]
+        assert not call.unread
         assert (call.usage.input_tokens, call.usage.output_tokens) == tokens(name, expected)
         assert call.usage.cache_read_tokens == (expected.get("cache_read_tokens") or 0)
         assert call.refusal == expected.get("refusal", "")
@@ -143,4 +145,5 @@ def test_a_stream_that_stops_anywhere_keeps_the_calls_begun(name):
     )
     for last in range(first, len(events)):
         cut = "\n\n".join([*events[: last + 1], 'data: {"ty'])
-        assert decode(each["url"], each["request"], cut, each["content_type"]).tool_calls[0].name == tool
+        calls = decode(each["url"], each["request"], cut, each["content_type"]).tool_calls
+        assert next(call.name for call in calls if not call.by_provider) == tool

@@ -67,7 +67,7 @@ def lead_up(turns: Sequence[Turn], *, steps: bool, context: Any = None) -> list[
         parts.append(("user", turn.input))
         if steps:
             parts += [("reasoning", thought) for thought in turn.reasoning]
-            for call in turn.tool_calls:
+            for call in turn.digested_calls:
                 parts.append(("tool_call", {"name": call.name, "arguments": call.arguments}))
                 if call.answered:
                     parts.append(("tool_result", call.result))

@@ -84,7 +84,7 @@ def _add_up(trial: Trial, turns: Sequence[Turn]) -> None:
     models: set[str] = set()
     for turn in turns:
         seconds = None if seconds is None or turn.seconds is None else seconds + turn.seconds
-        acts.append([turn.output, turn.tool_calls and [[call.name, call.arguments] for call in turn.tool_calls]])
+        acts.append([turn.output, turn.tool_calls and [[call.name, call.arguments] for call in turn.digested_calls]])
         if turn.usage.calls:
             usages.append(turn.usage)
         if turn.model_calls:

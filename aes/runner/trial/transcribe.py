@@ -40,16 +40,22 @@ class Transcriber:
             if prompt := providers.read_prompt(exchange.request):
                 self._read(prompt, calls)
             call = providers.read_call(exchange)
-            if call is None and not response.tool_calls:
-                call = providers.read_unknown_call(exchange)
+            if call and call.unread and not response.tool_calls:
+                call = replace(call, error=providers.HIDDEN_TOOL_CALLS)
             if call and not (exchange.request.method == "GET" and _is_fetched_again(call, model_calls)):
                 model_calls.append(call)
-                calls += call.tool_calls
+                _add_asked(calls, call.tool_calls)
         if exchanges or notes.tool_calls or response.tool_calls:
+            # Calls that ran keep the place and the arguments that they had when their take was recorded.
+            newly_read = [call for call in calls if call.newly_read]
+            calls = [call for call in calls if not call.newly_read]
             recorded = [_recorded(exchange) for exchange in exchanges if _is_tool_call(exchange.request)]
-            for ran in (notes.tool_calls, recorded, [_reported(call) for call in response.tool_calls]):
+            reported = [_reported(call) for call in response.tool_calls]
+            calls = [call for call in calls if not _is_reported_too(call, reported)]
+            for ran in (notes.tool_calls, recorded, reported):
                 if ran:
                     _merge(calls, ran)
+            _merge(calls, newly_read)
         usage = Usage.total([call.usage for call in model_calls]) if model_calls else _reported_usage(response.usage)
         asked, used, thought = tuple(model_calls), tuple(calls), tuple(notes.reasoning)
         state, metadata = jsonable(response.state), jsonable(response.metadata) if response.metadata else {}
@@ -62,7 +68,7 @@ class Transcriber:
         if prompt.system:
             self._systems[as_text(prompt.system)] = None
         self._schemas.update((as_text(name), tool.parameters) for name, tool in prompt.tools.items() if tool.parameters)
-        waiting = [index for index, call in enumerate(calls) if not call.answered]
+        waiting = [index for index, call in enumerate(calls) if not (call.answered or call.by_provider)]
         results = [message for message in prompt.messages if message.role == "tool"] if waiting else []
         # From the end, as some servers give every call the same id, or none.
         for index in reversed(waiting):
@@ -78,16 +84,31 @@ def _is_fetched_again(call: ModelCall, earlier: list[ModelCall]) -> bool:
     return any((call.text, call.tool_calls, call.usage) == (e.text, e.tool_calls, e.usage) for e in earlier)
 
 
+def _add_asked(calls: list[ToolCall], asked: Iterable[ToolCall]) -> None:
+    """A provider may report one of its own calls again, once it has run."""
+    for call in asked:
+        reported = [earlier.id if earlier.by_provider else "" for earlier in calls] if call.by_provider else []
+        if call.id and call.id in reported:
+            calls[reported.index(call.id)] = call
+        else:
+            calls.append(call)
+
+
+def _is_reported_too(call: ToolCall, reported: list[ToolCall]) -> bool:
+    """An agent's own report of a provider's call is in digests, so it is the one that stays."""
+    return call.by_provider and any(_is_same_call(call, other) for other in reported)
+
+
 def _merge(calls: list[ToolCall], ran: Iterable[ToolCall]) -> None:
     """Add the calls that ran, once each: most are those that the model asked for."""
-    unmatched = list(range(len(calls)))
+    unmatched = [index for index, call in enumerate(calls) if not call.by_provider]
     for call in ran:
         index = next((at for at in unmatched if _is_same_call(calls[at], call)), None)
         if index is None:
             calls.append(call)
             continue
         unmatched.remove(index)
-        if not calls[index].answered:
+        if not (calls[index].answered or call.newly_read):
             calls[index] = replace(calls[index], result=call.result, answered=call.answered)
 
 
@@ -121,7 +142,8 @@ def _reported(call: Any) -> ToolCall:
         raise AesError('each of Response.tool_calls needs a name: {"name": …, "arguments": …, "result": …}.')
     arguments = arguments_of(function.get("arguments", function.get("input", function.get("args"))))
     answered = bool(data.get("answered", "result" in data))
-    return ToolCall(function["name"], arguments, data.get("result"), answered=answered)
+    by_provider = data.get("by_provider") is True
+    return ToolCall(function["name"], arguments, data.get("result"), answered=answered, by_provider=by_provider)
 
 
 def _reported_usage(usage: Any) -> Usage:

@@ -1,0 +1,105 @@
+"""Calls that run a model by their look, though no decoder reads them."""
+
+import re
+from typing import Any
+
+from aes.data.exchange import Reply
+from aes.data.transcript import ModelCall, Usage
+from aes.providers.api import NO_ANSWER
+from aes.providers.events import DONE, Json, Malformed, read_content
+
+_MODEL_KEYS = ("model", "model_id", "modelId", "model_name", "modelName", "foundationModel")
+_AGENT_KEYS = ("agent_id", "assistant_id", "agent")
+_INPUT_KEYS = ("input", "inputs", "prompt", "contents", "inputText")
+_TOOL_KEYS = ("tools", "toolConfig", "functions")
+_SAMPLING_KEYS = ("max_tokens", "maxTokens", "max_new_tokens", "n_predict", "top_p", "inferenceConfig")
+_ROLES = ("system", "developer", "user", "assistant", "human", "model")
+_CONVERSATION_PATH = re.compile(r"/v\d\w*/(conversations(/[^/]+(/restart)?)?|chat)$")
+"""Mistral and Cohere run a model here. OpenAI only stores items, and so may any help desk."""
+
+_USAGE_PLACES = ("usage", "usageMetadata", "token_usage", "meta", "tokens", "billed_units", "response", "delta")
+_INPUT_COUNTS = ("input_tokens", "prompt_tokens", "inputTokens", "promptTokenCount", "total_input_tokens")
+_OUTPUT_COUNTS = ("output_tokens", "completion_tokens", "outputTokens", "candidatesTokenCount", "total_output_tokens")
+
+
+def asks_a_model(path: str, body: Any) -> bool:
+    """Whether a request's body has the look of a question to a model."""
+    if not isinstance(body, dict):
+        return False
+    names_model = any(isinstance(body.get(key), str) for key in _MODEL_KEYS)
+    has_input = any(body.get(key) for key in _INPUT_KEYS) or _is_conversation(body.get("messages"))
+    offers_tools = any(_are_tools(body.get(key)) for key in _TOOL_KEYS)
+    if names_model and (has_input or offers_tools):
+        return True
+    says_something = has_input or bool(body.get("message") or body.get("messages"))
+    sets_sampling = not body.keys().isdisjoint(_SAMPLING_KEYS)
+    if says_something and (offers_tools or sets_sampling):
+        return True
+    names_agent = not body.keys().isdisjoint(_AGENT_KEYS)
+    return bool(_CONVERSATION_PATH.search(path)) and (has_input or names_model or (names_agent and says_something))
+
+
+def _is_conversation(messages: Any) -> bool:
+    if not isinstance(messages, list):
+        return False
+    return any(isinstance(message, dict) and str(message.get("role")).lower() in _ROLES for message in messages)
+
+
+def _are_tools(tools: Any) -> bool:
+    """A model's tools are described. A car's are only named."""
+    if isinstance(tools, dict):
+        tools = tools.get("tools")
+    marks = ("function", "parameters", "input_schema", "parameter_definitions", "toolSpec", "functionDeclarations")
+    return isinstance(tools, list) and any(
+        isinstance(tool, dict) and (not tool.keys().isdisjoint(marks) or tool.keys() == {"type"}) for tool in tools
+    )
+
+
+def read_events(reply: Reply) -> list[Json]:
+    """The JSON objects of a reply in any form. Raises `Malformed` only where it is evidently no answer."""
+    try:
+        content = read_content(reply)
+    except Malformed:
+        start = "".join(reply.text).lstrip("\ufeff \t\r\n")[:20].lower()
+        is_empty = not (start or reply.base64 or reply.json)
+        is_page = start.startswith("<") and ("html" in start or "html" in reply.headers.get("content-type", ""))
+        if is_empty or is_page or start.startswith("{"):
+            raise
+        return []  # Plain text and audio are answers too.
+    events = [event for event in (content if isinstance(content, list) else [content]) if event and event is not DONE]
+    if not events:
+        raise Malformed(NO_ANSWER)
+    return events
+
+
+def read_call(request_body: Any, events: list[Json]) -> ModelCall:
+    body = request_body if isinstance(request_body, dict) else {}
+    model = next((body[key] for key in _MODEL_KEYS if isinstance(body.get(key), str)), "")
+    return ModelCall(model=model, usage=plain_usage(events), unread=True)
+
+
+def error_in(events: list[Json]) -> Any:
+    for event in events:
+        kind = str(event.get("type") or event.get("object") or "")
+        if error := event.get("error") or event.get("last_error") or (kind.endswith("error") and event):
+            return error
+    return None
+
+
+def plain_usage(events: list[Json]) -> Usage:
+    """The last counts that the events report under names that many APIs share."""
+    for event in reversed(events):
+        if counts := _counts(event):
+            given = next((counts[name] for name in _INPUT_COUNTS if name in counts), None)
+            output = next((counts[name] for name in _OUTPUT_COUNTS if name in counts), None)
+            if given is None and output is None:  # All that is known is a lower limit.
+                given = counts["total_tokens"]
+            return Usage(given, output, calls=1)
+    return Usage(calls=1)
+
+
+def _counts(holder: Json) -> Json | None:
+    if not holder.keys().isdisjoint((*_INPUT_COUNTS, *_OUTPUT_COUNTS, "total_tokens")):
+        return holder
+    inner = (holder[place] for place in _USAGE_PLACES if isinstance(holder.get(place), dict))
+    return next(filter(None, map(_counts, inner)), None)
