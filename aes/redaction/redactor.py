@@ -1,27 +1,31 @@
 """The one place where text is made fit for disk, and made whole again for replay."""
 
 import base64
+import codecs
 import contextlib
+import gzip
+import html
 import json
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote_plus
 
 from msgspec.structs import replace
 
 from aes.data.exchange import Exchange, Kind, Reply, Request
 from aes.data.text import digest, dumps
-from aes.data.values import plain
 from aes.providers.events import data_of
-from aes.redaction.patterns import Span, matches
-from aes.redaction.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, is_secret_field, looks_secret
+from aes.redaction.patterns import occurrences
+from aes.redaction.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, looks_secret
 
 CREDENTIAL = "<aes:credential>"
 PROJECT = "<aes:project>"
-PLACEHOLDER = re.compile(r"<aes:[a-z]+(?::[a-z]+)?>")
-HIDDEN = re.compile(r"<aes:(?:credential|redacted:[a-z]+)>")
+PLACEHOLDER = re.compile(r"(?:<|&lt;)aes:[a-z]+(?::[a-z]+)?(?:>|&gt;)")
+"""In an XML body its brackets are escaped, so that the body can still be parsed."""
+HIDDEN = re.compile(r"(?:<|&lt;)aes:(?:credential|redacted:[a-z]+)(?:>|&gt;)")
 """A placeholder for text that replay may not be able to bring back."""
 _QUERY_PAIR = re.compile(r"(?<=[?&])([^=&#]+)=([^&#]+)")
 _DELTA_KEYS = frozenset(
@@ -39,9 +43,18 @@ _DELTA_KEYS = frozenset(
 )
 _CONNECTIONS = ("mcp_servers", "tools", "data_sources")
 """The parts of a model request that tell the provider how to sign in to another service."""
-_TYPED_FIELDS = (("mcp", "authorization"), ("api_key", "key"))
-_JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
-_LETTERS = str.maketrans("0123456789", "ghijklmnop")
+_URL_LOGIN = re.compile(r"(?<=://)[^/@]*@")
+_DIGITS_AS_LETTERS = str.maketrans("0123456789", "ghijklmnop")
+_GZIP_START = b"\x1f\x8b"
+_UTF16_MARKS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+
+
+class _Cover(NamedTuple):
+    """A stretch of text, and the placeholder that takes its place."""
+
+    start: int
+    end: int
+    placeholder: str
 
 
 def hides_text(exchanges: Sequence[Exchange]) -> bool:
@@ -50,7 +63,12 @@ def hides_text(exchanges: Sequence[Exchange]) -> bool:
 
 
 class Redactor:
-    """Hides credentials, `redact` patterns and this machine's paths for one trial."""
+    """Hides credentials, `redact` patterns and this machine's paths for one trial.
+
+    Every credential becomes one placeholder. A pattern's match becomes a digest of the salt and the value, so
+    two values stay two. `paths` maps each placeholder to the path that it stands for. Text that is redacted
+    already stays as it is.
+    """
 
     def __init__(
         self,
@@ -59,36 +77,60 @@ class Redactor:
         salt: str,
         paths: Mapping[str, str],
     ) -> None:
-        self.secrets, self.patterns, self.salt = secrets, patterns, salt
-        self.paths = paths
-        self.known = dict(paths)
+        self.patterns = patterns
+        self._secrets = secrets
+        self._salt = salt
+        self._paths = paths
+        self._originals = dict(paths)
         """What each placeholder stands for, as far as this trial has seen."""
 
     def add_path(self, placeholder: str, path: str) -> None:
-        self.paths = {**self.paths, placeholder: path}
-        self.known[placeholder] = path
+        self._paths = {**self._paths, placeholder: path}
+        self._originals[placeholder] = path
 
     def without(self, *, secrets: bool = False, path: str = "") -> "Redactor":
-        paths = dict(self.paths)
-        paths.pop(path, None)
-        other = Redactor(None if secrets else self.secrets, self.patterns, self.salt, paths)
-        other.known = self.known
+        """One that leaves credentials, or one path, in view. What either has seen, both can put back."""
+        paths = {placeholder: each for placeholder, each in self._paths.items() if placeholder != path}
+        other = Redactor(None if secrets else self._secrets, self.patterns, self._salt, paths)
+        other._originals = self._originals
         return other
 
     def may_change(self, json_text: str, but_for: str = "") -> bool:
         """A quick look at serialised data. False means that there is nothing to hide in it, but for that path."""
-        for trace in self.secrets.traces if self.secrets else ():
+        for trace in self._secrets.traces if self._secrets else ():
             if trace in json_text:
                 return True
-        for name, path in self.paths.items():
-            if name != but_for and path in json_text:
+        for placeholder, path in self._paths.items():
+            if placeholder != but_for and path in json_text:
                 return True
         return bool(self.patterns)
+
+    def learn(self, request: Request, reply: Reply) -> None:
+        """Note the credentials that an exchange names as such, in its URL or in fields like `access_token`."""
+        secrets = self._secrets
+        if secrets is None:
+            return
+        if request.kind is Kind.ANSWER and reply.json:
+            secrets.read_data(reply.json.get("tool_calls"))
+        if request.kind not in (Kind.HTTP, Kind.TOOL):
+            return
+        if "?" in request.url:
+            self._url(request.url)
+        if not request.api:
+            secrets.read_data(request.body)
+            with contextlib.suppress(RecursionError):
+                secrets.read_data(_readable_body(reply))
+        elif isinstance(request.body, dict):
+            secrets.read_data([request.body.get(name) for name in _CONNECTIONS])
+            model = request.body.get("model")
+            if reply.status == 200 and isinstance(model, str):
+                secrets.never(model)
 
     def text(self, text: str) -> str:
         return self._across([text])[0]
 
     def value(self, value: Any) -> Any:
+        """A copy of a JSON value. A whole number that a pattern matches becomes text."""
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, dict):
@@ -99,124 +141,118 @@ class Redactor:
             return self.text(str(value))
         return value
 
-    def learn(self, request: Request, reply: Reply) -> None:
-        """Note the credentials that an exchange names as such, in its URL or in fields like `access_token`."""
-        if request.kind is Kind.ANSWER and reply.json:
-            self._fields(reply.json.get("tool_calls"))
-        if request.kind not in (Kind.HTTP, Kind.TOOL):
-            return
-        if "?" in request.url:
-            self._url(request.url)
-        if request.api and isinstance(request.body, dict):
-            self._fields([request.body.get(name) for name in _CONNECTIONS])
-            if self.secrets and reply.status == 200 and isinstance(model := request.body.get("model"), str):
-                self.secrets.never(model)
-        elif not request.api:
-            self._fields(request.body)
-            with contextlib.suppress(RecursionError):
-                self._fields("".join(reply.text) if reply.text else reply.json)
-
     def request(self, request: Request) -> Request:
         url = self._url(request.url) if request.kind is Kind.HTTP else request.url
         return replace(request, url=url, body=self.value(request.body))
 
     def reply(self, reply: Reply) -> Reply:
-        text = self._stream(reply.text) if reply.streamed else self.text("".join(reply.text)).splitlines(keepends=True)
-        binary = base64.b64decode(reply.base64).decode("latin-1")
+        is_xml = "xml" in reply.headers.get("content-type", "")
+        if reply.streamed:
+            text = self._stream(reply.text)
+        else:
+            text = self._across(["".join(reply.text)], is_xml=is_xml)[0].splitlines(keepends=True)
         return replace(
             reply,
             headers={name: self._url(value) for name, value in reply.headers.items()},
             json=self.value(reply.json),
             text=text,
-            base64=base64.b64encode(self.text(binary).encode("latin-1")).decode(),
+            base64=base64.b64encode(self._bytes(base64.b64decode(reply.base64), is_xml)).decode(),
         )
 
     def restore(self, text: str) -> str:
         """Put back what is known: today's paths, and redacted values that this trial has seen."""
-        return PLACEHOLDER.sub(lambda match: self.known.get(match[0], match[0]), text)
+
+        def original(match: re.Match[str]) -> str:
+            placeholder = html.unescape(match[0])
+            known = self._originals.get(placeholder, placeholder)
+            return known if placeholder == match[0] else html.escape(known, quote=False)
+
+        return PLACEHOLDER.sub(original, text)
 
     def _url(self, url: str) -> str:
-        def hide(match: re.Match[str]) -> str:
-            name, value = match[1], unquote_plus(match[2])
-            if self.secrets and (
-                SURE_FIELD.fullmatch(name) or (LIKELY_QUERY_KEY.fullmatch(name) and looks_secret(value))
-            ):
-                self.secrets.sent(value)
-                return f"{name}={CREDENTIAL}"
-            hidden = self.text(value)
-            return match[0] if hidden == value else f"{name}={hidden}"
+        without_login = _URL_LOGIN.sub("", url, count=1)
+        return self.text(_QUERY_PAIR.sub(self._query_pair, without_login))
 
-        return self.text(_QUERY_PAIR.sub(hide, re.sub(r"(?<=://)[^/@]*@", "", url, count=1)))
+    def _query_pair(self, pair: re.Match[str]) -> str:
+        name = pair[1]
+        value = unquote_plus(pair[2])
+        is_credential = SURE_FIELD.fullmatch(name) or (LIKELY_QUERY_KEY.fullmatch(name) and looks_secret(value))
+        if self._secrets and is_credential:
+            self._secrets.sent(value)
+            return f"{name}={CREDENTIAL}"
+        hidden = self.text(value)
+        return pair[0] if hidden == value else f"{name}={hidden}"
 
-    def _fields(self, body: Any) -> None:
-        if isinstance(body, list):
-            for item in body:
-                self._fields(item)
-        elif self.secrets and isinstance(body, str):
-            self.secrets.read_urls(body)
-            if body.lstrip()[:1] in ("{", "["):
-                with contextlib.suppress(ValueError, RecursionError):
-                    self._fields(json.loads(body))
-        elif self.secrets and isinstance(body, dict):
-            for name, item in body.items():
-                if isinstance(item, str):
-                    if (
-                        is_secret_field(name.lstrip("_"), item)
-                        or (body.get("type"), name) in _TYPED_FIELDS
-                        or _JWT.fullmatch(item)
-                    ):
-                        self.secrets.sent(item)
-                elif name == "headers" and isinstance(item, dict):
-                    self.secrets.read_headers(pair for pair in item.items() if isinstance(pair[1], str))
-                elif name == "auth" and isinstance(pair := plain(item), list) and pair and isinstance(pair[-1], str):
-                    self.secrets.sent(pair[-1])
-                self._fields(item)
+    def _bytes(self, content: bytes, is_xml: bool) -> bytes:
+        """A body that is not UTF-8. It stays byte for byte where there is nothing to hide."""
+        if unpacked := _unpacked(content):
+            hidden = self._bytes(unpacked, is_xml)
+            return content if hidden == unpacked else gzip.compress(hidden, mtime=0)
+        text, encoding = _decoded(content)
+        hidden_text = self._across([text], is_xml=is_xml)[0]
+        return content if hidden_text == text else hidden_text.encode(encoding, "replace")
 
-    def _spans(self, text: str) -> list[Span]:
-        found: list[Span] = []
-        for secret in self.secrets.spellings if self.secrets else ():
-            if self.secrets and secret in text:
-                self.secrets.sent(secret)
-                found += [(*match.span(), CREDENTIAL) for match in re.finditer(re.escape(secret), text)]
-        for name, path in self.paths.items():
-            if path in text:
-                found += [(*match.span(), name) for match in re.finditer(rf"{re.escape(path)}(?![\w-])", text)]
-        for pattern in self.patterns:
-            found += [(start, end, self._name(value)) for start, end, value in matches(pattern, text) if value]
-        if not found:
+    def _covers(self, text: str, is_xml: bool) -> list[_Cover]:
+        """In order, and with no overlap."""
+        found = [*self._credentials_in(text), *self._paths_in(text), *self._pattern_matches_in(text)]
+        if is_xml:
+            found = [cover._replace(placeholder=html.escape(cover.placeholder)) for cover in found]
+        if not found and "&lt;aes:" not in text:
             return found
-        found += [(*match.span(), match[0]) for match in PLACEHOLDER.finditer(text)]
-        spans: list[Span] = []
-        for start, end, name in sorted(found, key=lambda span: (span[0], -span[1])):
-            if not spans or start >= spans[-1][1]:
-                spans.append((start, end, name))
-            elif end > spans[-1][1]:
-                spans.append((spans[-1][1], end, name))
-        return spans
+        for match in PLACEHOLDER.finditer(text):  # One that came from an XML body is spelled as usual elsewhere.
+            found.append(_Cover(*match.span(), match[0] if is_xml else html.unescape(match[0])))
+        covers: list[_Cover] = []
+        for cover in sorted(found, key=lambda cover: (cover.start, -cover.end)):
+            covered_to = covers[-1].end if covers else 0
+            if cover.end > covered_to:
+                covers.append(cover._replace(start=max(cover.start, covered_to)))
+        return covers
 
-    def _name(self, value: str) -> str:
+    def _credentials_in(self, text: str) -> Iterator[_Cover]:
+        if self._secrets is None:
+            return
+        for secret in self._secrets.spellings:
+            if secret in text:
+                self._secrets.sent(secret)
+                yield from (_Cover(*match.span(), CREDENTIAL) for match in re.finditer(re.escape(secret), text))
+
+    def _paths_in(self, text: str) -> Iterator[_Cover]:
+        for placeholder, path in self._paths.items():
+            if path in text:
+                for match in re.finditer(rf"{re.escape(path)}(?![\w-])", text):
+                    yield _Cover(*match.span(), placeholder)
+
+    def _pattern_matches_in(self, text: str) -> Iterator[_Cover]:
+        for pattern in self.patterns:
+            for start, end, value in occurrences(pattern, text):
+                if value:
+                    yield _Cover(start, end, self._placeholder_for(value))
+
+    def _placeholder_for(self, value: str) -> str:
         # Letters only, so that a pattern for numbers never matches inside a placeholder.
-        name = f"<aes:redacted:{digest(self.salt + value, 8).translate(_LETTERS)}>"
+        placeholder = f"<aes:redacted:{digest(self._salt + value, 8).translate(_DIGITS_AS_LETTERS)}>"
         if dumps(value) == f'"{value}"':  # Other values could not be put back into serialised JSON.
-            self.known[name] = value
-        return name
+            self._originals[placeholder] = value
+        return placeholder
 
-    def _across(self, pieces: list[str]) -> list[str]:
+    def _across(self, pieces: list[str], *, is_xml: bool = False) -> list[str]:
         """Hide in the joined text. A placeholder goes into the piece where its text began."""
         whole = "".join(pieces)
-        spans = self._spans(whole)[::-1]
-        if not spans:
+        remaining = self._covers(whole, is_xml)[::-1]
+        if not remaining:
             return pieces
-        hidden, position, end = [], 0, 0
+        hidden = []
+        position = 0
+        piece_end = 0
         for piece in pieces:
-            end += len(piece)
+            piece_end += len(piece)
             parts = []
-            while spans and spans[-1][0] < end:
-                start, stop, name = spans.pop()
-                parts += [whole[position:start], name]
-                position = stop
-            hidden.append("".join(parts) + whole[position:end])
-            position = max(position, end)
+            while remaining and remaining[-1].start < piece_end:
+                cover = remaining.pop()
+                parts += [whole[position : cover.start], cover.placeholder]
+                position = cover.end
+            hidden.append("".join(parts) + whole[position:piece_end])
+            position = max(position, piece_end)
         return hidden
 
     def _stream(self, events: list[str]) -> list[str]:
@@ -238,6 +274,33 @@ class Redactor:
             else:
                 hidden.append(self.text(event) if data is None else event)
         return hidden
+
+
+def _readable_body(reply: Reply) -> Any:
+    """A reply's body as JSON data or as text, however it is stored."""
+    if reply.base64:
+        content = base64.b64decode(reply.base64)
+        return _decoded(_unpacked(content) or content)[0].removeprefix("\ufeff")
+    if reply.streamed:
+        return [data_of(event) for event in reply.text]
+    return "".join(reply.text) if reply.text else reply.json
+
+
+def _unpacked(content: bytes) -> bytes:
+    """What a gzip file holds. Empty for anything else."""
+    if content.startswith(_GZIP_START):
+        with contextlib.suppress(zlib.error):
+            return zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(content)
+    return b""
+
+
+def _decoded(content: bytes) -> tuple[str, str]:
+    """Text to search, and the encoding that gives the bytes back. Latin-1 takes any bytes."""
+    encoding = _UTF16_MARKS.get(content[:2], "utf-8")
+    try:
+        return content.decode(encoding), encoding
+    except UnicodeDecodeError:
+        return content.decode("latin-1"), "latin-1"
 
 
 def _deltas(data: Any, strand: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], dict[str, Any], str]]:

@@ -3,13 +3,16 @@
 import base64
 import contextlib
 import functools
+import html
 import json
 import os
 import re
 from collections.abc import Iterable
-from urllib.parse import quote, quote_plus
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
 
 from aes.data.text import dumps
+from aes.data.values import plain
 
 PLACEHOLDER_KEY = "aes-replay-needs-no-key"
 """Stands in for a credential during replay, since clients refuse to start without one."""
@@ -18,25 +21,38 @@ PROVIDER_KEYS = (
     *("GROQ_API_KEY", "MISTRAL_API_KEY", "OPENROUTER_API_KEY"),
 )
 
-SECRET_NAME = re.compile(
-    r"(?i)(^|[-_])(api_?)?(key|token|secret|password|passwd|pass|pwd|pat|credentials?|auth|authorization"
-    r"|cookie|signature)s?([-_]|$)|PGPASSWORD"
+_SECRET_NAME = re.compile(
+    r"(?i)(^|[-_])(key|pass|pwd|pat|credentials?|auth|authorization|cookie|signature)s?\d*([-_]|$)"
+    r"|((api|access|secret|private|account|license)_?key|token|secret|password|passwd|passphrase)s?\d*([-_]|$)"
 )
+"""The short words must stand alone, as they also end ordinary ones. The long ones may be joined on: SERPAPIKEY."""
+_LIKELY_NAME = re.compile(r"(?i)(key|pass|pwd)\d*$")
+"""Such as OPENAIKEY, but also HOTKEY, so the value must look the part."""
 _ABOUT_A_SECRET = re.compile(
     r"(?i)[-_](file|path|dir|url|uri|endpoint|name|type|model|header|limit|sock|region|host|user|username"
     r"|mode|method|provider|env)$|^(OLD)?PWD$|idempotency|ratelimit|public"
-    r"|(prompt|template|cache|partition|sort)[-_]key$"
+    r"|(prompt|template|cache|partition|sort)[-_]?key$"
 )
 SURE_FIELD = re.compile(
     r"(?i)(x-)?api[-_]?key|(access|refresh|id|auth|authorization|session|x-amz-security)[-_]?token"
     r"|client[-_]?(secret|assertion)|password|(secret([-_]?access)?|private)[-_]?key"
+    r"|account[-_]?key|shared[-_]?access[-_]?(key|signature)"
     r"|subscription-key|x-(amz|goog)-(signature|credential)"
 )
 """Fields and query keys that hold a credential whatever their value looks like."""
 LIKELY_QUERY_KEY = re.compile(r"(?i)key|token|secret|auth|sig|signature|app_?(id|key)")
 _LIKELY_FIELD = re.compile(r"(?i)token|secret|auth|bearer|(api|bearer|bot|webhook|signing|app)[-_]?(token|secret)")
 _OPAQUE = re.compile(r"(?=.*\d)[\w.~+/=:-]{16,}", re.ASCII)
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
+_TYPED_FIELDS = (("mcp", "authorization"), ("api_key", "key"))
+"""An object's `type`, and the field that then holds a credential."""
+_JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
+_URL_LOGIN = re.compile(r"://([^/\s:@]*)(?::([^/\s@]+))?@")
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([A-Za-z][\w-]*+) ?= ?("[^"]*"|'[^']*'|\{[^}]*\}|[^\s;&,"'<>]+)""")
+"""A part of a connection string, a query or a form, or an XML attribute."""
+_UP_TO_A_SEMICOLON = re.compile(r"(?:^|;) ?([A-Za-z][\w -]*+)=([^;]+)")
+_XML_ELEMENT = re.compile(r"<(?:[\w.-]++:)?([\w.-]++)(?:\s[^<>]*+)?>\s*+(?:<!\[CDATA\[([^\]]*+)\]\]>|([^<]++)</)")
+_LITERAL = re.compile(r"(?=.*\d)[^\s()\[\]]+")
+"""Tools return source code too, in which `password=settings.password` holds no secret."""
 _WEBHOOK_TOKEN = re.compile(r"https?://[^?#]+/(?=[^/?#]*\d)([^/?#]+)/?(?:[?#].*)?")
 """Whoever has a webhook's URL can post to it. Its last part is the random one."""
 _COMMON = re.compile(r"(?i)[a-z]{1,11}|[\d.,]{1,11}|(test|dummy|fake|api|no|not)[-_](key|token|needed|required)")
@@ -54,37 +70,63 @@ def is_secret_field(name: str, value: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
-    return bool(SECRET_NAME.search(name)) and not _ABOUT_A_SECRET.search(name)
+    """Whether a variable or header of this name holds a credential, and not a fact about one, such as its file."""
+    return bool(_SECRET_NAME.search(name)) and not _ABOUT_A_SECRET.search(name)
+
+
+def _is_secret_setting(name: str, value: str) -> bool:
+    """For a variable of the environment, or a part of one."""
+    if os.path.isabs(value) and os.path.exists(value):
+        return False
+    is_likely = _LIKELY_NAME.search(name) and _OPAQUE.fullmatch(value) and not _ABOUT_A_SECRET.search(name)
+    return is_secret_name(name) or bool(is_likely)
 
 
 def _spellings(value: str) -> set[str]:
     """Also in JSON within JSON, as a tool's arguments are in a transcript."""
     found = {value, repr(value)[1:-1], quote(value, safe=""), quote_plus(value), value.replace("/", "\\/")}
+    found |= {html.escape(value), html.escape(value, quote=False)}
     for _ in range(2):
         found |= {json.dumps(text, ensure_ascii=escaped)[1:-1] for text in found for escaped in (True, False)}
     return found
 
 
+def _unquoted(value: str) -> str:
+    is_quoted = value[:1] + value[-1:] in ('""', "''", "{}")
+    return value[1:-1] if is_quoted else value
+
+
 class Secrets:
-    """The credentials that this process has seen, in the environment or on the wire."""
+    """The credentials that this process has seen, in the environment or on the wire.
+
+    Each `read_…` method notes those that it finds. A value that is too short or common to hide is never noted.
+    """
 
     def __init__(self) -> None:
         self.spellings: tuple[str, ...] = ()
+        """Every credential, in each way that a program may write it."""
         self.traces: tuple[str, ...] = ()
         """The spellings, and each as it looks once the text that holds it is serialised."""
         self.variables: set[str] = set()
         """The environment variables whose values were sent. Replay gives them placeholders."""
         self._values: set[str] = set()
         self._headers: set[tuple[str, str]] = set()
-        self._environment: dict[str, str] = {}
-        self._raw: object = None
+        self._secret_variables: dict[str, str] = {}
+        self._environment_as_read: object = None
 
     def add(self, value: str) -> None:
         if value in self._values or not looks_secret(value):
             return
         self._values.add(value)
-        self.spellings = tuple({*self.spellings, *(spellings := _spellings(value))})
+        spellings = _spellings(value)
+        self.spellings = tuple({*self.spellings, *spellings})
         self.traces = tuple({*self.traces, *spellings, *(dumps(text)[1:-1] for text in spellings)})
+
+    def sent(self, value: str) -> None:
+        """Add a credential that the agent has used, so that replay stands in for the variable that holds it."""
+        self.add(value)
+        self.read_environment()
+        self.variables.update(name for name, held in self._secret_variables.items() if held and held == value)
 
     def never(self, value: str) -> None:
         """Keep a value in view whichever variable holds it. Hidden, a model's name would match any other."""
@@ -95,26 +137,25 @@ class Secrets:
     def read_environment(self) -> None:
         """Cheap to call often, which finds what an agent loads from a `.env` file while it runs."""
         # The public mapping decodes every variable, which takes ninety times as long, and this runs for each trial.
-        raw = getattr(os.environ, "_data", os.environ)
-        if raw == self._raw:
+        undecoded = getattr(os.environ, "_data", os.environ)
+        if undecoded == self._environment_as_read:
             return
-        self._raw = dict(raw)
+        self._environment_as_read = dict(undecoded)
         for name, value in list(os.environ.items()):
-            if is_secret_name(name) and not (os.path.isabs(value) and os.path.exists(value)):
-                self.add(value.strip())
-                self._environment[name] = value.strip()
-            self.read_urls(value)
-            if "WEBHOOK" in name.upper() and (hook := _WEBHOOK_TOKEN.fullmatch(value.strip())):
-                self.add(hook[1])
+            self._read_variable(name, value.strip())
 
-    def read_urls(self, text: str) -> None:
-        for password in _URL_PASSWORD.findall(text):
-            self.add(password)
-
-    def sent(self, value: str) -> None:
-        self.add(value)
-        self.read_environment()
-        self.variables.update(name for name, held in self._environment.items() if held and held == value)
+    def _read_variable(self, name: str, value: str) -> None:
+        if _is_secret_setting(name, value):
+            self.add(value)
+            self._secret_variables[name] = value
+        self.read_data(value)
+        for part, held in [*_ASSIGNMENT.findall(value), *_UP_TO_A_SEMICOLON.findall(value)]:
+            held = _unquoted(held)
+            is_likely = LIKELY_QUERY_KEY.fullmatch(part) or _LIKELY_NAME.search(part)
+            if is_secret_field(part, held) or part.lower() == "pwd" or (is_likely and _OPAQUE.fullmatch(unquote(held))):
+                self._add_from_url(held)
+        if "WEBHOOK" in name.upper() and (webhook := _WEBHOOK_TOKEN.fullmatch(value)):
+            self.add(webhook[1])
 
     def read_headers(self, headers: Iterable[tuple[str, str]]) -> None:
         for name, value in headers:
@@ -122,13 +163,69 @@ class Secrets:
                 continue
             self._headers.add((name, value))
             if name.lower().endswith("cookie"):
-                pairs = value.split(";")
-                for pair in pairs[:1] if name.lower() == "set-cookie" else pairs:
-                    self.add(pair.partition("=")[2].strip(' "'))
-                continue
-            scheme, _, token = value.strip().partition(" ")
-            self.sent(token or scheme)
-            if scheme.lower() == "basic":
-                with contextlib.suppress(ValueError):
-                    user, _, password = base64.b64decode(token).decode().partition(":")
-                    self.sent(password or user)
+                self._read_cookies(name, value)
+            else:
+                self._read_authorization(value)
+
+    def _read_cookies(self, header: str, value: str) -> None:
+        pairs = value.split(";")
+        if header.lower() == "set-cookie":  # The rest are its attributes.
+            pairs = pairs[:1]
+        for pair in pairs:
+            self.add(pair.partition("=")[2].strip(' "'))
+
+    def _read_authorization(self, value: str) -> None:
+        scheme, _, token = value.strip().partition(" ")
+        self.sent(token or scheme)
+        if scheme.lower() == "basic":
+            with contextlib.suppress(ValueError):
+                user, _, password = base64.b64decode(token).decode().partition(":")
+                self.sent(password or user)
+
+    def read_data(self, data: Any) -> None:
+        """Note what a JSON value names as a credential, in its fields or in the JSON, XML or pairs of its texts."""
+        if isinstance(data, list):
+            for item in data:
+                self.read_data(item)
+        elif isinstance(data, dict):
+            for name, item in data.items():
+                self._read_field(data, name, item)
+                self.read_data(item)
+        elif isinstance(data, str):
+            self._read_text(data)
+
+    def _read_field(self, holder: dict[str, Any], name: str, value: Any) -> None:
+        if isinstance(value, str):
+            is_named = is_secret_field(name.lstrip("_"), value) or (holder.get("type"), name) in _TYPED_FIELDS
+            if is_named or _JWT.fullmatch(value):
+                self.sent(value)
+        elif name == "headers" and isinstance(value, dict):
+            self.read_headers(pair for pair in value.items() if isinstance(pair[1], str))
+        elif name == "auth":
+            login = plain(value)
+            if isinstance(login, list) and login and isinstance(login[-1], str):
+                self.sent(login[-1])
+
+    def _read_text(self, text: str) -> None:
+        for user, password in _URL_LOGIN.findall(text):
+            if password or _OPAQUE.fullmatch(user):  # A token may stand alone, in the user's place.
+                self._add_from_url(password or user)
+        if text.lstrip()[:1] in ("{", "["):
+            with contextlib.suppress(ValueError, RecursionError):
+                self.read_data(json.loads(text))
+                return
+        if "=" in text:
+            for name, value in _ASSIGNMENT.findall(text):
+                value = _unquoted(value)
+                if is_secret_field(name, value) and _LITERAL.fullmatch(value):
+                    self._add_from_url(value)
+        if "</" in text:
+            for name, verbatim, escaped in _XML_ELEMENT.findall(text):
+                value = verbatim or escaped.strip()
+                if is_secret_field(name, value):
+                    self.add(value)
+                    self.add(html.unescape(value))
+
+    def _add_from_url(self, value: str) -> None:
+        self.add(value)
+        self.add(unquote(value))

@@ -1,0 +1,117 @@
+"""Which values count as credentials, wherever they are named, and which ordinary ones stay in view."""
+
+import base64
+import gzip
+import re
+from xml.etree import ElementTree
+
+import pytest
+
+from aes.data.exchange import Reply, Request
+from aes.redaction.redactor import Redactor
+from aes.redaction.secrets import Secrets
+from tests.provider import Raw
+
+SECRET = "Zq8x7Lm2Vb6Nc4Kd9Tf1"
+
+
+def hidden_with(monkeypatch, name, value, text):
+    monkeypatch.setenv(name, value)
+    secrets = Secrets()
+    secrets.read_environment()
+    return Redactor(secrets, [], "", {}).text(text)
+
+
+def stored(reply, patterns=()):
+    redactor = Redactor(Secrets(), [re.compile(pattern) for pattern in patterns], "", {})
+    redactor.learn(Request(url="http://localhost/"), reply)
+    return b"".join(redactor.reply(reply).chunks())
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("SERPAPIKEY", "{}"),
+        ("GITHUBTOKEN", "{}"),
+        ("stripeSecretKey", "{}"),
+        ("OPENAIKEY", "{}"),
+        ("API_KEY2", "{}"),
+        ("DBPASS", "{}"),
+        ("STORAGE", "AccountName=shop;AccountKey={};EndpointSuffix=core.windows.net"),
+        ("BUS", "Endpoint=sb://shop/;SharedAccessKeyName=root;SharedAccessKey={}"),
+        ("ODBC", "Server=db;Uid=shop;Pwd={{{}}}"),
+        ("PG", "host=db user=shop password='{}'"),
+        ("REDIS", "cache:6380,password={},ssl=True"),
+        ("JDBC", "jdbc:postgresql://db/shop?user=shop&password={}"),
+        ("BLOB", "https://shop.example/files?sv=2024&sig={}"),
+        ("SENTRY_DSN", "https://{}@sentry.example/7"),
+        ("SERVICES", '{{"db": [{{"password": "{}"}}]}}'),
+    ],
+)
+def test_a_credential_in_a_variable_is_hidden(monkeypatch, name, value):
+    assert hidden_with(monkeypatch, name, value.format(SECRET), f"use {SECRET}") == "use <aes:credential>"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "text"),
+    [
+        ("TOKENIZER", "meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-8B"),
+        ("HOTKEY", "ctrl-shift-p", "ctrl-shift-p"),
+        ("PROMPTKEY", "support-prompt-v12", "support-prompt-v12"),
+        ("STORAGE", f"AccountName=shop-front-1;AccountKey={SECRET}", "shop-front-1"),
+        ("BUS", "SharedAccessKeyName=RootManage-1", "RootManage-1"),
+    ],
+)
+def test_an_ordinary_variable_stays_in_view(monkeypatch, name, value, text):
+    assert hidden_with(monkeypatch, name, value, text) == text
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "<r><SecretAccessKey>{}</SecretAccessKey></r>",
+        '<r xmlns:s="x"><s:SessionToken kind="a">\n {}\n</s:SessionToken></r>',
+        "<r><Password><![CDATA[{}]]></Password></r>",
+        "<r><Password>a&amp;{}</Password></r>",
+        '<r><login user="shop" password="{}"/></r>',
+    ],
+)
+def test_a_credential_in_xml_is_hidden_and_the_body_still_parses(body):
+    content = stored(Reply(200, {"content-type": "text/xml"}, text=[body.format(SECRET)]))
+    assert SECRET.encode() not in content
+    assert ElementTree.fromstring(content).tag == "r"
+
+
+def test_a_credential_in_a_form_is_hidden_and_source_code_is_not():
+    code = "connect(password=settings.password, api_key=os.environ['KEY_1'])"
+    assert stored(Reply(200, text=[f"access_token={SECRET}&scope=repo"])) == b"access_token=<aes:credential>&scope=repo"
+    assert stored(Reply(200, text=[code])) == code.encode()
+
+
+def test_a_credential_in_a_gzip_file_or_utf16_text_is_hidden():
+    def binary(content):
+        return stored(Reply(200, base64=base64.b64encode(content).decode()))
+
+    text = f'{{"access_token": "{SECRET}"}}'
+    expected = '{"access_token": "<aes:credential>"}'
+    assert gzip.decompress(binary(gzip.compress(text.encode()))).decode() == expected
+    assert binary(text.encode("utf-16")).decode("utf-16") == expected
+
+
+def test_an_agent_that_parses_or_forwards_redacted_xml_replays(project):
+    body = f"<r><SecretAccessKey>{SECRET}</SecretAccessKey><Owner>cust_42</Owner></r>"
+    project.provider.script = lambda seen: (
+        "ok" if "chat" in seen.path else Raw(body, headers={"content-type": "text/xml"})
+    )
+    project.agent(f"""
+        import httpx2, openai
+        from xml.etree import ElementTree
+        def run(message):
+            text = httpx2.get("{project.provider.url}/sts").text
+            messages = [dict(role="user", content=text + ElementTree.fromstring(text).findtext("Owner"))]
+            return openai.OpenAI().chat.completions.create(model="m", messages=messages).choices[0].message.content
+    """)
+    project.settings("redact = ['cust_[0-9]+']")
+    project.cases({"expect": {"equals": "ok"}})
+    assert (project.record().code, project.replay().code) == (0, 0)
+    assert not re.search(f"{SECRET}|cust_42", project.on_disk())
