@@ -80,9 +80,9 @@ def check_baseline_options(baseline: str | None, no_baseline: bool) -> None:
 
 def report_of(found: "JudgedRun", *, is_diff: bool = False) -> "Report":
     from aes.report import Report
-    from aes.store.runs import trend
+    from aes.store.recent import runs_before
 
-    return Report(found.run, found.gate, found.before, lambda: trend(found.settings), is_diff)
+    return Report(found.run, found.gate, found.before, lambda: runs_before(found.run, found.settings), is_diff)
 
 
 def emit(report: "Report", format_: str, outputs: Sequence[Path], verbose: bool) -> int:

@@ -1,24 +1,53 @@
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from aes.cli.output import baseline_options, check_baseline_options, emit, output_options, report_of
+
+if TYPE_CHECKING:
+    from aes.report import Report
 
 
 @click.command("report")
 @click.argument("run", default="latest")
 @baseline_options
 @output_options
-def command(run: str, baseline: str | None, no_baseline: bool, format_: str, outputs: list[Path], verbose: bool) -> int:
+@click.option("--open", "open_", is_flag=True, help="Open the HTML report in a browser.")
+def command(
+    run: str, baseline: str | None, no_baseline: bool, format_: str, outputs: list[Path], verbose: bool, open_: bool
+) -> int:
     """Report a stored run, by default the latest, in any format.
 
     The run is compared with the baseline as that is now, and the exit code is the gate's.
     """
+    from aes.report import format_of
     from aes.settings import load_settings
     from aes.store.rejudging import judge_run
     from aes.store.runs import find_run
 
     check_baseline_options(baseline, no_baseline)
     settings = load_settings()
-    found = judge_run(find_run(run, settings, half_done=True), baseline, no_baseline, settings)
-    return emit(report_of(found), format_, outputs, verbose)
+    report = report_of(judge_run(find_run(run, settings, half_done=True), baseline, no_baseline, settings))
+    code = emit(report, format_, outputs, verbose)
+    if open_:
+        pages = [path for path in outputs if format_of(path) == "html" and path.exists()]
+        _open(pages[0] if pages else _write_own_page(report, settings.root))
+    return code
+
+
+def _write_own_page(report: "Report", root: Path) -> Path:
+    from aes.report import save
+
+    page = root.absolute() / ".aes" / "report.html"
+    save(report, page)
+    return page
+
+
+def _open(page: Path) -> None:
+    import webbrowser
+
+    from aes.runtime.files import shown
+
+    if not webbrowser.open(page.as_uri()):
+        click.echo(f"There is no browser to start. Open {shown(page)} yourself, or set BROWSER.", err=True)

@@ -76,7 +76,8 @@ def carry_out(options: "SessionOptions", flags: dict[str, Any]) -> int:
     from aes.commands.launch import launch
     from aes.report import Report
     from aes.report.progress import progress
-    from aes.store.runs import results_before, trend
+    from aes.store.recent import runs_before
+    from aes.store.runs import results_before
 
     settings = options.settings
     request = read_request(flags)
@@ -86,7 +87,7 @@ def carry_out(options: "SessionOptions", flags: dict[str, Any]) -> int:
         finished.run,
         finished.gate,
         before=lambda: results_before(request.baseline, settings, current=finished.run.info.id),
-        trend=lambda: trend(settings),
+        earlier=lambda: runs_before(finished.run, settings),
         summarised=finished.summary,
     )
     code = emit(report, flags["format_"], flags["outputs"], flags["verbose"])

@@ -7,7 +7,7 @@ import click
 @click.option("-v", "--verbose", is_flag=True, help="Show the system prompt too.")
 def command(case: str, run: str, verbose: bool) -> None:
     """Show one case's transcript, tool calls and verdicts. CASE is an id, or suite/id."""
-    from aes.report.case import find_case, show_case
+    from aes.report.show import find_case, show_case
     from aes.settings import load_settings
     from aes.store.runs import find_run
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from aes.data.result import Source, Spending, Trial
 from aes.data.text import count
 from aes.data.transcript import Usage
+from aes.data.verdict import Status
 from aes.diff.behaviour import Effort
 from aes.diff.summary import Group, Spent, Summary
 from aes.report.report import Report
@@ -60,11 +61,30 @@ def seconds(value: float) -> str:
 
 
 def headline(report: Report) -> str:
-    """The gate's decision."""
+    """The gate's decision. Where it is green although cases failed, it says why."""
     gate = report.gate
     if gate.reasons:
         return f"Red: {'; '.join(gate.reasons)}."
-    return f"Green: no regression against {gate.diff.against}." if gate.diff else "Green."
+    if not gate.diff:
+        return "Green."
+    sentences = [f"Green: no regression against {gate.diff.against}."]
+    if excuses := _excuses(report):
+        sentences.append(f"{'; '.join(excuses)}.")
+    return " ".join(sentences)
+
+
+def _excuses(report: Report) -> list[str]:
+    diff = report.diff
+    kinds = [
+        (diff.known_failures, "failed there too"),
+        (diff.flaky, "failed no more often than chance explains"),
+        (diff.added, "failed with no earlier result to compare with"),
+    ]
+    excuses = []
+    for changes, excuse in kinds:
+        if failed := sum(bool(change.new and change.new.status is Status.FAILED) for change in changes):
+            excuses.append(f"{count(failed, 'case')} {excuse}")
+    return excuses
 
 
 def totals(report: Report) -> str:

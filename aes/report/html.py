@@ -45,7 +45,7 @@ def render(report: Report) -> Iterator[str]:
         figures=figures.figures(report),
         tables=list(figures.group_tables(report.summary, _MOST_ROWS)),
         sections=[(section, list(islice(section, _MOST_NOTICES))) for section in notices.sections(report)],
-        charts=charts(report.trend()),
+        charts=charts([*((run.info, run.summary) for run in report.earlier()), (report.run.info, report.summary)]),
         name=reasons.case_name,
         cases=map(_embedded, _cases(report, prompts)),
         prompts=lambda: _embedded(list(prompts)),

@@ -37,7 +37,10 @@ def one_line(text: str, most: int = 300) -> str:
 
 
 def change_words(report: Report) -> dict[Key, str]:
-    """A word for each case of which the comparison says more than its status does."""
+    """A word for each case of which the comparison says more than its status does.
+
+    A case that is stale, pending or in error is not called regressed: the gate counts it by its status.
+    """
     diff = report.diff
     weakest_first = {
         "changed": diff.changed,
@@ -45,9 +48,13 @@ def change_words(report: Report) -> dict[Key, str]:
         "fixed": diff.fixes,
         "flaky": diff.flaky,
         "known failure": diff.known_failures,
-        "regressed": diff.regressions,
+        "regressed": [change for change in diff.regressions if _was_judged(change)],
     }
     return {change.key: word for word, changes in weakest_first.items() for change in changes}
+
+
+def _was_judged(change: Change) -> bool:
+    return change.new is not None and change.new.status in (Status.PASSED, Status.FAILED)
 
 
 def regressions(report: Report) -> dict[Key, Change]:
@@ -62,8 +69,7 @@ def explain(report: Report, case: CaseResult, regression: Change | None) -> list
 
 def regression_line(change: Change) -> str:
     """How far a case fell, and why that is taken for a regression."""
-    was_judged = change.new and change.new.status in (Status.PASSED, Status.FAILED)
-    if change.evidence and was_judged:
+    if change.evidence and _was_judged(change):
         return f"{change.reason} ({change.evidence}: {_GROUNDS[change.evidence]})"
     return change.reason
 

@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from aes.data.result import CaseResult, Key, Run, RunInfo
+from aes.data.result import CaseResult, Key, Run
 from aes.data.verdict import Status
 from aes.diff.behaviour import Effort, Shift, effort, shifts
 from aes.diff.gate import Diff, Gate
 from aes.diff.summary import Summary, summarise
+from aes.store.recent import PastRun
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,8 @@ class Report:
     gate: Gate
     before: Callable[[], Run | None] = lambda: None
     """Fetches the results that `gate.diff` compares with, where their transcripts can still be had."""
-    trend: Callable[[], Sequence[tuple[RunInfo, Summary]]] = tuple
-    """Fetches recent finished runs, oldest first."""
+    earlier: Callable[[], Sequence[PastRun]] = tuple
+    """Fetches the latest finished runs before this one, oldest first."""
     is_diff: bool = False
     """The report is for `aes diff`: the changes are the subject, and only regressions make it red."""
     summarised: Summary | None = None

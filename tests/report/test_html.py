@@ -5,6 +5,7 @@ import pytest
 from aes.data.result import RunInfo
 from aes.diff.summary import summarise
 from aes.report import save
+from aes.store.recent import PastRun
 from tests.report.browser import Browser
 from tests.report.samples import ACTIVE, case, report, shop, trial
 
@@ -77,8 +78,8 @@ def test_each_trial_can_be_read(tmp_path, browser):
 
 def test_markup_stays_text_and_fits_a_phone(tmp_path, browser):
     new = case(ACTIVE, trial(False, ACTIVE + "x" * 500, warnings=(ACTIVE,)), category=ACTIVE)
-    trend = [(RunInfo("run", label=ACTIVE), summarise([new]))] * 2
-    save(report(new, old=[case(ACTIVE, trial())], trend=lambda: trend), tmp_path / "report.html")
+    trend = [PastRun(RunInfo("run", label=ACTIVE), summarise([new]), {})]
+    save(report(new, old=[case(ACTIVE, trial())], earlier=lambda: trend), tmp_path / "report.html")
     browser.open(tmp_path / "report.html", width=390)
     browser.click(".findings a")
     assert "</script><script>window.planted = 1</script>" in browser.texts(".agent .text")[1]

@@ -91,6 +91,15 @@ def test_known_failures_and_fixes(project):
     assert "1 failed (1 known). Green" in outcome.out
 
 
+def test_a_green_last_line_says_why_its_failures_are_excused(shown):
+    mixed = [trial(), trial(), trial(), trial(False)]
+    cases = [case("known", trial(False)), case("noisy", *mixed, confirmation=Counts(4, 5))]
+    assert shown(*cases, old=cases).endswith(
+        "0 of 2 passed, 2 failed (1 known). Green: no regression against run old. "
+        "1 case failed there too; 1 case failed no more often than chance explains.\n"
+    )
+
+
 def test_groups_and_safety_events(project):
     project.agent(ECHO)
     project.cases(
