@@ -48,6 +48,30 @@ class Counts(Struct, frozen=True):
         return self.passes / self.trials if self.trials else 0.0
 
 
+class Ruling(StrEnum):
+    """What a case's reruns found."""
+
+    NOISE = "noise"
+    """No fall beyond noise."""
+    REGRESSED = "regressed"
+    UNDECIDED = "undecided"
+    """The case had all the reruns that it may have, and they neither proved a fall nor ruled one out."""
+    OPEN = "open"
+    """Its reruns have yet to be made, or were cut short."""
+
+
+class Reruns(Struct, frozen=True, omit_defaults=True):
+    """What the gate must know of a case's reruns, besides their counts, to decide the same again."""
+
+    ruling: Ruling = Ruling.NOISE
+    fell_from: Counts | None = None
+    """The counts against which a fall was proven."""
+    second: Counts | None = None
+    """The case's part in a second run of the whole suite."""
+    first_trials_are_void: bool = False
+    """The suite's second run showed that its first had met a passing trouble, such as an outage."""
+
+
 class Drift(Struct, frozen=True, omit_defaults=True):
     """One reason why a trial no longer fits its recording. Equal drifts are reported once."""
 
@@ -79,6 +103,9 @@ class Trial(Struct, omit_defaults=True):
     ending: str = ""
     """Why a simulated user stopped: `goal`, `gave_up` or `max_turns`."""
     models: tuple[str, ...] = ()
+    """Those that answered the agent."""
+    asked_models: tuple[str, ...] = ()
+    """Those that the agent asked for, in a trial that was not replayed."""
     answers_only: bool = False
     behaviour: str = ""
     """A digest of the answers and tool calls."""
@@ -151,6 +178,10 @@ class CaseResult(Struct, frozen=True, omit_defaults=True):
     position: int = 0
     """The case's place among all the loaded cases."""
     spending: Spending | None = None
+    reruns: Reruns | None = None
+    """None where the trials are not new to the baseline, or nothing could be rerun."""
+    asked_models: tuple[str, ...] = ()
+    """Those of all its trials. History pools a result only with recordings that ask for the same."""
 
     @property
     def key(self) -> Key:
