@@ -5,16 +5,15 @@ import codecs
 import contextlib
 import gzip
 import html
-import json
 import re
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote_plus
 
 from msgspec.structs import replace
 
+from aes import providers
 from aes.data.exchange import Exchange, Kind, Reply, Request
 from aes.data.text import digest, dumps
 from aes.providers.events import data_of
@@ -28,21 +27,6 @@ PLACEHOLDER = re.compile(r"(?:<|&lt;)aes:[a-z]+(?::[a-z]+)?(?:>|&gt;)")
 HIDDEN = re.compile(r"(?:<|&lt;)aes:(?:credential|redacted:[a-z]+)(?:>|&gt;)")
 """A placeholder for text that replay may not be able to bring back."""
 _QUERY_PAIR = re.compile(r"(?<=[?&])([^=&#]+)=([^&#]+)")
-_DELTA_KEYS = frozenset(
-    (
-        "content",
-        "text",
-        "delta",
-        "arguments",
-        "partial_json",
-        "thinking",
-        "reasoning",
-        "reasoning_content",
-        "refusal",
-    )
-)
-_CONNECTIONS = ("mcp_servers", "tools", "data_sources")
-"""The parts of a model request that tell the provider how to sign in to another service."""
 _URL_LOGIN = re.compile(r"(?<=://)[^/@]*@")
 _DIGITS_AS_LETTERS = str.maketrans("0123456789", "ghijklmnop")
 _GZIP_START = b"\x1f\x8b"
@@ -121,7 +105,7 @@ class Redactor:
             with contextlib.suppress(RecursionError):
                 secrets.read_data(_readable_body(reply))
         elif isinstance(request.body, dict):
-            secrets.read_data([request.body.get(name) for name in _CONNECTIONS])
+            secrets.read_data([request.body.get(name) for name in providers.CREDENTIAL_FIELDS])
             model = request.body.get("model")
             if reply.status == 200 and isinstance(model, str):
                 secrets.never(model)
@@ -145,19 +129,23 @@ class Redactor:
         url = self._url(request.url) if request.kind is Kind.HTTP else request.url
         return replace(request, url=url, body=self.value(request.body))
 
-    def reply(self, reply: Reply) -> Reply:
+    def reply(self, reply: Reply, request: Request) -> Reply:
+        """A model writes a secret a few characters at a time, so its text is searched as the API's client joins it."""
+        headers = {name: self._url(value) for name, value in reply.headers.items()}
+        if joined := providers.rewrite_reply(request, reply, self._across, self.value):
+            return replace(joined, headers=headers)
         is_xml = "xml" in reply.headers.get("content-type", "")
-        if reply.streamed:
-            text = self._stream(reply.text)
-        else:
-            text = self._across(["".join(reply.text)], is_xml=is_xml)[0].splitlines(keepends=True)
         return replace(
             reply,
-            headers={name: self._url(value) for name, value in reply.headers.items()},
+            headers=headers,
             json=self.value(reply.json),
-            text=text,
+            text=self._across(["".join(reply.text)], is_xml=is_xml)[0].splitlines(keepends=True),
             base64=base64.b64encode(self._bytes(base64.b64decode(reply.base64), is_xml)).decode(),
         )
+
+    def exchange(self, exchange: Exchange) -> Exchange:
+        request = exchange.request
+        return replace(exchange, request=self.request(request), reply=self.reply(exchange.reply, request))
 
     def restore(self, text: str) -> str:
         """Put back what is known: today's paths, and redacted values that this trial has seen."""
@@ -255,26 +243,6 @@ class Redactor:
             position = max(position, piece_end)
         return hidden
 
-    def _stream(self, events: list[str]) -> list[str]:
-        """A model writes a secret a few characters at a time, so deltas are searched end to end."""
-        parsed = [data_of(event) for event in events]
-        before = [dumps(data) for data in parsed]
-        strands: dict[tuple[Any, ...], list[tuple[dict[str, Any], str]]] = defaultdict(list)
-        for data in parsed:
-            for strand, holder, key in _deltas(data, ()):
-                strands[strand].append((holder, key))
-        for places in strands.values():
-            for (holder, key), text in zip(places, self._across([h[k] for h, k in places]), strict=True):
-                holder[key] = text
-        hidden = []
-        for event, data, old in zip(events, map(self.value, parsed), before, strict=True):
-            if dumps(data) != old:
-                kept = [line for line in event.splitlines() if line.startswith(("event:", "id:"))]
-                hidden.append("\n".join([*kept, f"data: {json.dumps(data, ensure_ascii=False)}\n\n"]))
-            else:
-                hidden.append(self.text(event) if data is None else event)
-        return hidden
-
 
 def _readable_body(reply: Reply) -> Any:
     """A reply's body as JSON data or as text, however it is stored."""
@@ -301,16 +269,3 @@ def _decoded(content: bytes) -> tuple[str, str]:
         return content.decode(encoding), encoding
     except UnicodeDecodeError:
         return content.decode("latin-1"), "latin-1"
-
-
-def _deltas(data: Any, strand: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], dict[str, Any], str]]:
-    if isinstance(data, list):
-        for item in data:
-            yield from _deltas(item, strand)
-    elif isinstance(data, dict):
-        strand += (str(data.get("type")), str(data.get("index") or data.get("output_index") or 0))
-        for key, item in data.items():
-            if isinstance(item, str) and key in _DELTA_KEYS:
-                yield (*strand, key), data, key
-            else:
-                yield from _deltas(item, (*strand, key))

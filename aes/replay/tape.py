@@ -294,18 +294,12 @@ class Tape:
         self._rules.secrets.read_environment()
         for exchange in exchanges:  # A late exchange may reveal that something in an early one is a secret.
             redactor.learn(exchange.request, exchange.reply)
-        return tuple(
-            replace(exchange, request=redactor.request(exchange.request), reply=redactor.reply(exchange.reply))
-            for exchange in exchanges
-        )
+        return tuple(map(redactor.exchange, exchanges))
 
     def holds_unredacted(self) -> bool:
         """Whether the take is older than a pattern that would have hidden some of it."""
         redactor = Redactor(None, self._rules.patterns, "", {})
-        return any(
-            redactor.request(exchange.request) != exchange.request or redactor.reply(exchange.reply) != exchange.reply
-            for exchange in self.recorded.exchanges
-        )
+        return any(redactor.exchange(exchange) != exchange for exchange in self.recorded.exchanges)
 
 
 class TapeGroup:

@@ -25,7 +25,7 @@ def hidden_with(monkeypatch, name, value, text):
 def stored(reply, patterns=()):
     redactor = Redactor(Secrets(), [re.compile(pattern) for pattern in patterns], "", {})
     redactor.learn(Request(url="http://localhost/"), reply)
-    return b"".join(redactor.reply(reply).chunks())
+    return b"".join(redactor.reply(reply, Request()).chunks())
 
 
 @pytest.mark.parametrize(
