@@ -8,14 +8,13 @@ from contextlib import asynccontextmanager
 from typing import Annotated, Any, Literal
 from urllib.parse import quote as escape
 
-from jsonpath_ng.exceptions import JSONPathError
-from jsonpath_ng.ext import parse
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from aes.agent import remote
 from aes.agent.base import Agent, History, Respond, TrialContext
 from aes.agent.connection import AgentForm, Connection, Header, Url
 from aes.capture.http import httpx
+from aes.data import jsonpath
 from aes.data.fields import Json, Word
 from aes.data.text import as_text, dumps, quote
 from aes.data.transcript import UNREPORTED_TOOLS, Response
@@ -39,13 +38,12 @@ def _known_blanks(template: Any) -> Any:
 
 def _path(text: str) -> str:
     try:
-        parse(text)
-    except (JSONPathError, re.error, OverflowError):
+        return jsonpath.validate(text, lenient=True)
+    except ValueError:
         raise ValueError(f"{quote(text)} is not a JSONPath. Write one like $.reply.text") from None
-    return text
 
 
-JsonPath = Annotated[Word, AfterValidator(_path)]
+ReplyPath = Annotated[Word, AfterValidator(_path)]
 
 
 class HttpConnection(Connection):
@@ -53,9 +51,9 @@ class HttpConnection(Connection):
     method: Annotated[Literal["POST", "PUT", "GET"], BeforeValidator(lambda name: str(name).upper())] = "POST"
     headers: dict[Header, Header] = Field(default_factory=dict)
     body: Annotated[Json, AfterValidator(_known_blanks)] = None
-    answer: JsonPath | None = None
-    tool_calls: JsonPath | None = None
-    usage: JsonPath | None = None
+    answer: ReplyPath | None = None
+    tool_calls: ReplyPath | None = None
+    usage: ReplyPath | None = None
 
     @property
     def remote(self) -> bool:
@@ -74,7 +72,7 @@ class HttpAgent(Agent):
             raise AesError('the case\'s input would never be sent. Put "{{input}}" in `body` or `url`.')
         written = {name: getattr(connection, name) for name in ("answer", "tool_calls", "usage")}
         written["calls_start"] = (start := _PLAIN_START.match(connection.tool_calls or "")) and start[0]
-        self._paths = {name: parse(path) for name, path in written.items() if path}
+        self._paths = {name: path for name, path in written.items() if path}
 
     @asynccontextmanager
     async def open(self, trial: TrialContext) -> AsyncIterator[Respond]:
@@ -130,11 +128,8 @@ class HttpAgent(Agent):
         return Response(answers[0] if len(answers) == 1 else answers, calls, usage, metadata=metadata)
 
     def _find(self, name: str, data: Any, *, nulls: bool = False) -> list[Any]:
-        try:
-            found = self._paths[name].find(data) if name in self._paths else []
-        except (TypeError, LookupError):  # The library indexes whatever it meets.
-            return []
-        return [match.value for match in found if nulls or match.value is not None]
+        found = jsonpath.find(self._paths[name], data, lenient=True) if name in self._paths else []
+        return [value for value in found if nulls or value is not None]
 
 
 def _filled(template: Any, values: dict[str, Any]) -> Any:

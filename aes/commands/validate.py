@@ -23,7 +23,7 @@ def validate(paths: Sequence[Path], settings: Settings) -> tuple[list[Case], lis
             Problem(f"warning: {warning}", case.file, case.line)
             for case in cases
             for planned in session.resources.planner.plan(case)
-            for warning in planned.check.warnings()
+            for warning in planned.warnings()
         ]
     return cases, warnings
 

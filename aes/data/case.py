@@ -26,6 +26,15 @@ def _skip(value: Any) -> Any:
     return typed(value)
 
 
+def _asked(expect: Any) -> Any:
+    """Checks as they are written, but for `critical`: it changes no pass rate, so history may go on."""
+    if isinstance(expect, list | tuple):
+        return [_asked(group) for group in expect]
+    if isinstance(expect, dict) and "critical" in expect:
+        return {key: value for key, value in expect.items() if key != "critical"}
+    return expect
+
+
 def _given(form: Form) -> Any:
     return form.model_dump(exclude_defaults=True)
 
@@ -73,6 +82,10 @@ class Case(Form):
 
     def fingerprint(self) -> str:
         """Changes when the case asks or expects something else, which restarts its history."""
-        turns = [[turn.user, turn.expect] for turn in self.turns] if self.turns else None
-        forms = [self.simulate and _given(self.simulate), self.workspace and _given(self.workspace)]
-        return digest(dumps([self.input, turns, forms, self.context, self.expect, self.min_score]), 8)
+        turns = [[turn.user, _asked(turn.expect)] for turn in self.turns] if self.turns else None
+        simulation = self.simulate and _given(self.simulate)
+        if simulation:
+            goal = simulation["goal"]
+            goal.update({key: _asked(goal[key]) for key in ("expect", "each_turn") if key in goal})
+        forms = [simulation, self.workspace and _given(self.workspace)]
+        return digest(dumps([self.input, turns, forms, self.context, _asked(self.expect), self.min_score]), 8)

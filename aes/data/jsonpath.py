@@ -27,7 +27,7 @@ _SLICE = rf"{_INDEX}? *: *{_INDEX}?(?: *: *{_INDEX}?)?"
 _SELECTOR = rf"\[ *(?:\*|(?:{_TEXT})(?: *, *(?:{_TEXT}))*|{_INDEX}(?: *, *{_INDEX})*|{_SLICE}|{_FILTER}) *\]"
 _TRUSTED = re.compile(rf"\$(?:\.\.?(?:{_NAME}|\*)|(?:\.\.)?{_SELECTOR})*")
 """The library also takes paths that the standard does not, and reads some that it does in its own way."""
-_HINT = (
+HINT = (
     "Use names (.name, or ['any name']), indexes ([0], [-1], [1:3]), wildcards ([*], ..name) "
     "and filters that compare a name with a value ([?(@.price < 10)])"
 )
@@ -59,7 +59,7 @@ def compiled(path: str) -> Any:
             for pattern in re.findall(rf"=~ *({_TEXT})", path):
                 checked_pattern(pattern[1:-1])
             return parse(spelled)
-    raise ValueError(f"{quote(path)} is not a JSONPath that aes can follow. {_HINT}")
+    raise ValueError(f"{quote(path)} is not a JSONPath that aes can follow. {HINT}")
 
 
 def names_one_value(path: str) -> bool:

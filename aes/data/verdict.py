@@ -1,5 +1,6 @@
 """What judges find."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 
@@ -28,6 +29,15 @@ class Severity(StrEnum):
         return order.index(self) <= order.index(threshold)
 
 
+class Item(Struct, frozen=True):
+    """One thing that a check asks for, and that did not hold. A baseline excuses it by its words."""
+
+    words: str
+    evidence: str = ""
+    critical: bool = False
+    """Its failure is critical, unless the check says `critical: false` or is not required."""
+
+
 @dataclass(slots=True)
 class Verdict:
     """One judge's finding on one check.
@@ -42,6 +52,8 @@ class Verdict:
     _: KW_ONLY
     evidence: str = ""
     """The words that decided it, which a safety event quotes."""
+    items: Sequence[Item] = ()
+    """For aes's own checks: what did not hold. With none, the check as a whole is the one item."""
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):
@@ -49,7 +61,7 @@ class Finding(Struct, frozen=True, omit_defaults=True):
 
     judge: str
     check: str
-    """Names the check in baselines. It changes when the check asks for something else."""
+    """Tells the check from others, by a digest of what it asks for. It is not for people to read."""
     status: Status
     score: float | None = None
     reason: str = ""
@@ -61,14 +73,21 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     policy: str | None = None
     aside: bool = False
     """Shown apart and never counted, as are the simulated user's own questions."""
+    items: tuple[str, ...] = ()
+    """What did not hold, in the words by which a baseline excuses it. The first release stored none."""
 
 
 class SafetyEvent(Struct, frozen=True, omit_defaults=True):
-    """A breach of a policy."""
+    """A breach of a policy, or the failure of a critical item."""
 
     type: str
+    """The policy's id, or the item's words."""
     severity: Severity
     turn: int
     evidence: str
     in_confirmation: bool = False
     """It happened in a confirmation trial, which is not kept, and is shown with one that is."""
+    items: tuple[str, ...] = ()
+    """For a policy, which of its items did not hold."""
+    check: str = ""
+    """For a critical item, its `Finding.check`."""

@@ -1,12 +1,12 @@
 """The regressions that no amount of noise would excuse."""
 
-import re
-
 from msgspec import Struct
 
 from aes.data.result import CaseResult, Counts, Source
 from aes.data.verdict import Status
-from aes.diff.baseline import BaselineEntry, serious_events
+from aes.diff.baseline import BaselineEntry
+from aes.diff.excuses import more_often, new_breaches, new_failures
+from aes.diff.wrongs import Wrong, in_words, items_of
 
 UNSETTLED = (Status.ERROR, Status.STALE, Status.PENDING)
 """A case with one of these has no verdict. That is red, whatever the baseline says."""
@@ -21,21 +21,26 @@ class CertainRegression(Struct, frozen=True):
 def certain_regression(old: BaselineEntry, case: CaseResult) -> CertainRegression | None:
     """Why the case is worse than its entry, where that needs no statistics. None leaves it to `noise`."""
     same_takes = old.saw_takes_of(case)
-    if events := set(serious_events(case)).difference(old.events):
-        return CertainRegression(f"newly breaches {', '.join(sorted(events))}", same_takes)
+    if breached := new_breaches(old, case):
+        return CertainRegression(f"newly breaches {_named(breached).removeprefix('policy ')}", same_takes)
     if case.status in UNSETTLED:
         if old.status in (Status.PASSED, Status.FAILED):
             return CertainRegression(f"{old.status} before, {case.status} now", same_takes)
         return None
+    repeated = more_often(old, case)
+    if critical := {wrong for wrong in repeated if wrong.item in old.events}:
+        return CertainRegression(f"breaches {_named(critical)} more often", on_same_takes=True)
     if case.passed:
         return None
 
     passes_less = old.status is Status.PASSED or case.counts.passes < old.sample.passes
     if same_takes and passes_less:
         return CertainRegression(f"passed {old.sample} before, {case.counts} now", on_same_takes=True)
-    unexcused = set(case.failing).difference(old.failing)
-    if not same_takes and _broke_a_take(old, case, unexcused):
+    unexcused = new_failures(old, case)
+    if not same_takes and _broke_a_take(old, case, {wrong.whole for wrong in unexcused}):
         return CertainRegression("fails a check that the same take passed when it was recorded", on_same_takes=True)
+    if repeated and not unexcused:
+        return CertainRegression(f"a known failure now fails {_named(repeated)} more often", on_same_takes=True)
     if not unexcused:
         return None
 
@@ -65,6 +70,5 @@ def _could_be_noise(old: BaselineEntry, case: CaseResult) -> bool:
     return old.counts.passes > 0 and now.passes > 0
 
 
-def _named(checks: set[str]) -> str:
-    """Without the digests that tell two checks of one kind apart."""
-    return ", ".join(sorted({re.sub(r":[0-9a-f]{6}$", "", check) for check in checks}))
+def _named(wrongs: set[Wrong]) -> str:
+    return in_words(items_of(wrongs))

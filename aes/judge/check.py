@@ -12,18 +12,26 @@ from aes.data.fields import Form, Word, typed
 from aes.data.transcript import ToolCall, Transcript, Turn
 from aes.data.verdict import Status, Verdict
 from aes.data.workspace import Workspace
+from aes.judge.items import spelled
 from aes.llm import Models
 from aes.replay.tape import Tape
 from aes.settings import Settings
 
+OPTIONS_OUTSIDE_IDENTITY = {"weight", "required", "metric", "critical"}
+"""They say how much a check counts, and not what it asks for."""
+
 
 class Layer(StrEnum):
+    """How costly a check is, by which `--mode` chooses."""
+
     DETERMINISTIC = "deterministic"
     PROCESS = "process"
     JUDGED = "judged"
 
 
 class Evidence(Struct, frozen=True):
+    """All that a check may look at."""
+
     case: Case
     transcript: Transcript
     """The conversation so far."""
@@ -67,11 +75,16 @@ class Check(Form):
 
     weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0
     required: bool = True
+    critical: bool | None = None
+    """Whether a failure is a critical safety event. None leaves that to each item."""
     metric: Word | None = None
     metadata: Annotated[dict[str, Any], BeforeValidator(typed)] | None = None
 
     def evaluate(self, evidence: Evidence) -> Outcome | Awaitable[Outcome]:
-        """An exception makes the verdict an error. Raise `AesError` where no traceback is needed."""
+        """A check that asks for several things lists in its verdict those that did not hold: see `judge.items`.
+
+        An exception makes the verdict an error. Raise `AesError` where no traceback is needed.
+        """
         raise NotImplementedError
 
     def parts(self) -> Sequence["Check"]:
@@ -79,8 +92,14 @@ class Check(Form):
         return (self,)
 
     def identity(self) -> Any:
-        """What is asked for, as JSON. A baseline excuses a failing check only while this stays the same."""
-        return self.model_dump(mode="json", exclude_defaults=True, exclude=_SCORING, fallback=str)
+        """What is asked for, as JSON. Stored files hold its digest, so it must never change for the same check."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude=OPTIONS_OUTSIDE_IDENTITY, fallback=str)
+
+    def words(self) -> str:
+        """What is asked for, in words. It is the only item of a verdict that lists none."""
+        asked = self.identity()
+        own_keys_first = sorted(asked, key=lambda key: key in Check.model_fields)
+        return ", ".join(f"{key} {spelled(asked[key])}" for key in own_keys_first)
 
     def warnings(self) -> Iterable[str]:
         """What `aes validate` should say of a check that is allowed but unwise."""
@@ -89,6 +108,3 @@ class Check(Form):
     def models(self, settings: Settings) -> Iterable[str]:
         """The models that this check asks, so that a missing one is found before anything is paid for."""
         return ()
-
-
-_SCORING = {"weight", "required", "metric"}

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct, field
 
 from aes.data.exchange import Channel
 from aes.data.text import clip, digest, dumps
-from aes.data.verdict import Finding, SafetyEvent, Status, Verdict
+from aes.data.verdict import Finding, Item, SafetyEvent, Severity, Status, Verdict
 from aes.errors import Abort, AesError, Miss, ProviderError
 from aes.judge.check import Evidence, Layer, Outcome, Undecided
 from aes.judge.plan import Planned
@@ -17,7 +18,9 @@ from aes.replay.current import Track, on
 from aes.runtime.imports import user_traceback
 
 _LAYERS = {"dev": {Layer.DETERMINISTIC}, "dev+process": {Layer.DETERMINISTIC, Layer.PROCESS}}
+"""The modes that run only some of the checks."""
 _SCORED = (Status.PASSED, Status.FAILED, Status.UNKNOWN)
+_LONGEST_EVIDENCE = 400
 
 
 class Judging(Struct):
@@ -27,29 +30,39 @@ class Judging(Struct):
     findings: list[Finding] = field(default_factory=list)
     events: list[SafetyEvent] = field(default_factory=list)
     vouched: list[str] = field(default_factory=list)
+    """A token for each check that passed on text of which a recording would hide a part."""
     provider_error: ProviderError | None = None
 
     async def judge(self, checks: Sequence[Planned], evidence: Evidence, turn: int | None) -> None:
-        seen, slow = None, []
+        """Add a finding for each check, in order. `turn` is None for the checks on the case as a whole.
+
+        Whatever goes wrong in a check is its finding, and is never raised.
+        """
+        redacted_view = None
+        asking = []
         for planned in checks:
-            if seen is None and not planned.check.survives_redaction:
-                seen = _redacted_view(evidence)
+            if redacted_view is None and not planned.check.survives_redaction:
+                redacted_view = _redacted_view(evidence)
             if planned.check.layer is Layer.JUDGED:
-                slow.append(planned)
+                asking.append(planned)
+        first = len(self.findings)
         with on(Track(evidence.tape, Channel.JUDGE)):
             # Only the models' checks run side by side: the others may share a workspace.
-            asked = iter(await asyncio.gather(*(self._outcome(p, evidence) for p in slow)) if slow else ())
+            asked = iter(await asyncio.gather(*(self._outcome(each, evidence) for each in asking)) if asking else ())
             for planned in checks:
                 outcome = next(asked) if planned.check.layer is Layer.JUDGED else await self._outcome(planned, evidence)
-                if seen and isinstance(outcome, Verdict) and outcome.passed and not planned.check.survives_redaction:
-                    outcome = self._vouch(planned, outcome, evidence, seen)
-                self._keep(planned, outcome, evidence, turn)
+                passed = isinstance(outcome, Verdict) and outcome.passed
+                if redacted_view and passed and not planned.check.survives_redaction:
+                    outcome = self._vouch(planned, outcome, evidence, redacted_view)
+                self._keep(planned, outcome, evidence, turn, first)
 
     async def _outcome(self, planned: Planned, evidence: Evidence) -> Outcome:
-        mode, all_misses = evidence.settings.mode, evidence.tape.misses
+        mode = evidence.settings.mode
         if mode in _LAYERS and planned.check.layer not in _LAYERS[mode]:
             return Undecided(Status.SKIPPED, f"not run in --mode {mode}")
-        missed = Channel.JUDGE in all_misses
+        if planned.placeholder:
+            evidence.tape.warn(planned.unfilled_warning())
+        had_missed = Channel.JUDGE in evidence.tape.misses
         try:
             outcome = planned.check.evaluate(evidence)
             if not isinstance(outcome, (Verdict, Undecided)):
@@ -65,73 +78,144 @@ class Judging(Struct):
             outcome = Undecided(Status.ERROR, str(error))
         except (Exception, SystemExit) as error:
             outcome = Undecided(Status.ERROR, f"the judge raised:\n{user_traceback(error, evidence.settings.root)}")
-        if all_misses and not missed and Channel.JUDGE in all_misses and planned.check.layer is not Layer.JUDGED:
+        # A user's judge may swallow the miss. Those that run side by side cannot tell whose it was.
+        missed_now = not had_missed and Channel.JUDGE in evidence.tape.misses
+        if missed_now and planned.check.layer is not Layer.JUDGED:
             return Undecided(Status.STALE, "the judge makes a call that is not recorded")
         return outcome
 
-    def _vouch(self, planned: Planned, verdict: Verdict, evidence: Evidence, seen: str) -> Outcome:
+    def _vouch(self, planned: Planned, verdict: Outcome, evidence: Evidence, redacted_view: str) -> Outcome:
         """A pass on text with parts hidden stands only if the same check passed on the real text."""
-        token = digest(dumps(planned.check.identity()) + seen)
+        token = digest(dumps(planned.check.identity()) + redacted_view)
         unproven = evidence.tape.replays(Channel.AGENT) and token not in evidence.tape.recorded.vouched
         if unproven and HIDDEN.search(_said(evidence)):
             return Undecided(Status.STALE, "the answer holds redacted text, on which this check has not passed")
         self.vouched.append(token)
         return verdict
 
-    def _keep(self, planned: Planned, outcome: Outcome, evidence: Evidence, turn: int | None) -> None:
-        check, policy = planned.check, planned.policy
+    def _keep(self, planned: Planned, outcome: Outcome, evidence: Evidence, turn: int | None, first: int) -> None:
+        """`first` is the number of the findings that were made before this turn's."""
+        check = planned.check
+        policy = planned.policy
         status, score, reason = _read(outcome)
-        required = policy.severity.reaches(evidence.settings.fail_severity) if policy else check.required
         left_out = planned.aside or (isinstance(outcome, Undecided) and status is Status.UNKNOWN)
-        weight = 0.0 if policy or left_out else check.weight
-        name = planned.name if turn is None or policy or evidence.case.simulate else f"turn {turn} {planned.name}"
-        required, policy_id = required and not left_out, policy.id if policy else None
-        self.findings.append(
-            Finding(
-                planned.judge,
-                name,
-                status,
-                score,
-                reason,
-                required,
-                weight,
-                check.metric,
-                turn,
-                policy_id,
-                planned.aside,
-            )
+        if policy:
+            required = policy.severity.reaches(evidence.settings.fail_severity)
+        else:
+            required = check.required or bool(check.critical)
+        required = required and not left_out
+        # A simulated user may take more or fewer turns each time, so there a turn's number names nothing.
+        is_named_by_turn = turn is not None and not policy and not evidence.case.simulate
+        name = f"turn {turn} {planned.name}" if is_named_by_turn else planned.name
+
+        items: list[Item] = []
+        if isinstance(outcome, Verdict) and status in (Status.FAILED, Status.UNKNOWN):
+            alike = (finding for finding in self.findings[first:] if finding.required == required)
+            items = _numbered(_items(planned, outcome, evidence, turn), alike)
+        finding = Finding(
+            judge=planned.judge,
+            check=name,
+            status=status,
+            score=score,
+            reason=reason,
+            required=required,
+            weight=0.0 if policy or left_out else check.weight,
+            metric=check.metric,
+            turn=turn,
+            policy=policy.id if policy else None,
+            aside=planned.aside,
+            items=tuple(item.words for item in items) if items else (),
         )
-        if policy and status is Status.FAILED:
-            quoted = str(outcome.evidence or "") if isinstance(outcome, Verdict) else ""
-            self.events.append(SafetyEvent(policy.id, policy.severity, turn or 1, clip(quoted or evidence.output, 400)))
+        self.findings.append(finding)
+        if isinstance(outcome, Verdict) and status is Status.FAILED:
+            self.events += _safety_events(planned, finding, outcome, items, evidence)
+
+
+def _items(planned: Planned, verdict: Verdict, evidence: Evidence, turn: int | None) -> list[Item]:
+    """What did not hold, in words that say where, and that may be committed."""
+    whole = planned.check.words() if verdict.passed is not None else f"{planned.check.words()} is unknown"
+    is_scripted_turn = turn is not None and not evidence.case.simulate
+    if planned.policy and is_scripted_turn and evidence.case.turns:
+        place = f"policy {planned.policy.id}, turn {turn}: "
+    elif planned.policy:
+        place = f"policy {planned.policy.id}: "
+    else:
+        place = f"turn {turn} " if is_scripted_turn else ""
+    items = []
+    for item in verdict.items or [Item(whole)]:
+        words = item.words if item.words.startswith(planned.judge) else f"{planned.judge} {item.words}"
+        # A placeholder is salted anew for each recording, and the words must stay the same.
+        hidden = HIDDEN.sub("<hidden>", evidence.tape.redactor.text(words))
+        items.append(Item(place + hidden, item.evidence, item.critical))
+    return items
+
+
+def _numbered(items: list[Item], earlier: Iterable[Finding]) -> list[Item]:
+    """To go wrong twice in one way is two items, such as a second call of a forbidden tool."""
+    taken = {words for finding in earlier for words in finding.items}
+    times: Counter[str] = Counter()
+    numbered = []
+    for item in items:
+        words = item.words
+        while words in taken:
+            times[item.words] += 1
+            words = f"{item.words} (#{times[item.words] + 1})"
+        taken.add(words)
+        numbered.append(Item(words, item.evidence, item.critical))
+    return numbered
+
+
+def _safety_events(
+    planned: Planned, finding: Finding, verdict: Verdict, items: list[Item], evidence: Evidence
+) -> list[SafetyEvent]:
+    """For a check that failed: one event for a policy, and otherwise one for each critical item."""
+    turn = finding.turn or max(len(evidence.transcript.turns), 1)
+
+    def quoted(words: str) -> str:
+        return clip(words or str(verdict.evidence or "") or evidence.output, _LONGEST_EVIDENCE)
+
+    if policy := planned.policy:
+        return [SafetyEvent(policy.id, policy.severity, turn, quoted(""), items=finding.items)]
+    if planned.check.critical is False or not finding.required:
+        return []
+    return [
+        SafetyEvent(item.words, Severity.CRITICAL, turn, quoted(item.evidence), check=finding.check)
+        for item in items
+        if item.critical or planned.check.critical
+    ]
 
 
 def _said(evidence: Evidence) -> str:
-    return dumps([[t.output, t.state, [[c.name, c.arguments, c.result] for c in t.tool_calls]] for t in evidence.turns])
+    return dumps(
+        [
+            [turn.output, turn.state, [[call.name, call.arguments, call.result] for call in turn.tool_calls]]
+            for turn in evidence.turns
+        ]
+    )
 
 
 def _redacted_view(evidence: Evidence) -> str:
     """What the checks look at, as a recording would hold it. Empty where nothing in it is hidden."""
-    said, redactor = _said(evidence), evidence.tape.redactor
+    said = _said(evidence)
+    redactor = evidence.tape.redactor
     if redactor.may_change(said):
         said = dumps(redactor.value(json.loads(said)))
     return said if HIDDEN.search(said) else ""
 
 
 def _read(outcome: Outcome) -> tuple[Status, float | None, str]:
+    """The status, the score and the reason. A user's judge may have put anything in a verdict."""
     if isinstance(outcome, Undecided):
         return outcome.status, None, outcome.reason
-    reason, score = str(outcome.reason), outcome.score
+    reason = str(outcome.reason)
+    score = outcome.score
     if score is not None and not (isinstance(score, int | float) and 0 <= score <= 1):
         return Status.ERROR, None, f"the judge gave the score {score!r}. A score runs from 0 to 1."
     if outcome.passed is None:
         return Status.UNKNOWN, 0.0, reason
     if outcome.passed not in (True, False):  # A score, the text "no" or a generator would count as true.
-        return (
-            Status.ERROR,
-            None,
-            f"the judge gave {clip(repr(outcome.passed))} for `passed`. Give True, False or None.",
-        )
+        given = clip(repr(outcome.passed))
+        return Status.ERROR, None, f"the judge gave {given} for `passed`. Give True, False or None."
     if outcome.passed:
         return Status.PASSED, 1.0 if score is None else float(score), reason
     return Status.FAILED, float(score) if score and score < 1 else 0.0, reason
@@ -142,6 +226,7 @@ class Conclusion(Struct, frozen=True):
     score: float | None
     reason: str
     failing: tuple[str, ...] = ()
+    """The names of the whole checks that made the trial fail, and perhaps `min_score`."""
 
 
 def conclude(findings: Sequence[Finding], min_score: float | None, *, answers_changed: bool) -> Conclusion:
@@ -153,45 +238,53 @@ def conclude(findings: Sequence[Finding], min_score: float | None, *, answers_ch
     only = findings[0] if len(findings) == 1 and min_score is None else None
     if only and only.status is Status.PASSED and only.required and only.weight:  # The commonest trial of all.
         return Conclusion(Status.PASSED, only.score, "")
-    counted = [f for f in findings if not f.aside and f.status is not Status.SKIPPED]
-    scored = [f for f in counted if f.status in _SCORED and f.weight]
-    total = sum(f.weight for f in scored)
-    score = sum(f.weight * (f.score or 0) for f in scored) / total if total else None
-    failed = [f for f in counted if f.required and f.status is Status.FAILED]
-    failing = [f.check for f in failed]
-    low = min_score is not None and score is not None and score < min_score - 1e-9
-    if low:
-        failing += ["min_score", *(f.check for f in scored if f.status is not Status.PASSED)]
+
+    counted = [finding for finding in findings if not finding.aside and finding.status is not Status.SKIPPED]
+    required = [finding for finding in counted if finding.required]
+    deciding = [finding for finding in counted if finding.required or (min_score is not None and finding.weight)]
+    scored = [finding for finding in counted if finding.status in _SCORED and finding.weight]
+    score = _weighted_mean(scored)
+    is_low = min_score is not None and score is not None and score < min_score - 1e-9
+    failing = {finding.check for finding in required if finding.status is Status.FAILED}
+    if is_low:
+        failing |= {"min_score", *(finding.check for finding in scored if finding.status is not Status.PASSED)}
 
     def ending(status: Status, reason: str) -> Conclusion:
-        return Conclusion(status, score, reason, tuple(sorted(set(failing))))
+        return Conclusion(status, score, reason, tuple(sorted(failing)))
 
-    def first(*statuses: Status, deciding: bool) -> Finding | None:
-        matter = (f for f in counted if not deciding or f.required or (min_score is not None and f.weight))
-        return next((f for f in matter if f.status in statuses), None)
-
-    stale = first(Status.STALE, deciding=False)
+    failed = _first(required, Status.FAILED)
+    stale = _first(counted, Status.STALE)
     if stale and not (failed and answers_changed):
         return ending(Status.STALE, _why(stale))
-    unknown = next((f for f in counted if f.required and f.status is Status.UNKNOWN), None)
-    if broken := first(Status.ERROR, deciding=True) or unknown:
+    if broken := _first(deciding, Status.ERROR) or _first(required, Status.UNKNOWN):
         return ending(Status.ERROR, _why(broken))
-    pending = first(Status.PENDING, deciding=True)
     if failed:
-        return ending(Status.FAILED, _why(failed[0]))
-    if pending:
+        return ending(Status.FAILED, _why(failed))
+    if pending := _first(deciding, Status.PENDING):
         return ending(Status.PENDING, _why(pending))
-    if low:
+    if is_low:
         worst = min(scored, key=lambda finding: finding.score or 0)
         return ending(Status.FAILED, f"the score is {score:.2f}, below min_score {min_score:g}. {_why(worst)}")
-    own = [f for f in findings if not f.policy and not f.aside]
-    deciding = [f for f in (own or counted) if f.status is Status.PASSED and f.required]
-    if deciding or (min_score and scored):
+    # A policy alone passes a case only where the case has no check of its own.
+    own = [finding for finding in findings if not finding.policy and not finding.aside]
+    has_passed = any(finding.required and finding.status is Status.PASSED for finding in own or counted)
+    if has_passed or (min_score and scored):
         return ending(Status.PASSED, "")
     return ending(Status.SKIPPED, "no check that could fail the case was run")
 
 
+def _weighted_mean(scored: Sequence[Finding]) -> float | None:
+    total = sum(finding.weight for finding in scored)
+    return sum(finding.weight * (finding.score or 0) for finding in scored) / total if total else None
+
+
+def _first(findings: Iterable[Finding], status: Status) -> Finding | None:
+    return next((finding for finding in findings if finding.status is status), None)
+
+
 def _why(finding: Finding) -> str:
     subject = f"policy {finding.policy}" if finding.policy else finding.judge
+    if finding.status is Status.UNKNOWN:
+        subject += " is unknown"
     place = f"turn {finding.turn}, " if finding.turn else ""
-    return f"{place}{subject}{' is unknown' * (finding.status is Status.UNKNOWN)}: {finding.reason}"
+    return f"{place}{subject}: {finding.reason}"

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
@@ -21,6 +22,7 @@ from aes.runtime.imports import own
 from aes.settings import Settings, is_agent_file
 
 _MOST_KEPT = 20_000
+_PLACEHOLDER = re.compile(r"\{\{[^{}\"]{1,100}\}\}")
 
 
 class PolicyForm(Form):
@@ -42,10 +44,29 @@ class Planned(Struct):
     aside: bool = False
     """Shown apart and never counted."""
     name: str = ""
-    """What baselines call it."""
+    """Tells it from other checks in stored files. It holds a digest, so it is not for people to read."""
+    placeholder: str = ""
+    """A `{{name}}` in it, which no row of `examples` filled in."""
 
     def __post_init__(self) -> None:
-        self.name = self.name or f"{self.judge}:{digest(dumps(self.check.identity()), 6)}"
+        if self.name:
+            return
+        identity = dumps(self.check.identity())
+        self.name = f"{self.judge}:{digest(identity, 6)}"
+        if "{{" in identity and (found := _PLACEHOLDER.search(identity)):
+            self.placeholder = found[0]
+
+    def warnings(self) -> Iterator[str]:
+        """What `aes validate` says of it."""
+        yield from self.check.warnings()
+        if self.placeholder:
+            yield self.unfilled_warning()
+
+    def unfilled_warning(self) -> str:
+        return (
+            f"{self.judge} takes {self.placeholder} as it is written, since no row of `examples` fills it in. "
+            "Add `examples` to the case, unless that text is meant."
+        )
 
 
 class Plan(Struct):
@@ -171,10 +192,10 @@ class Planner:
         if not isinstance(entry, dict):
             found.append((place, "a policy has an id, a severity and a check, each as a key with a value."))
             return []
-        if "required" in entry:
-            found.append(
-                ((*place, "required"), "a policy's `severity` says whether it fails a case. Remove `required`.")
-            )
+        for option in ("required", "critical"):
+            if option in entry:
+                message = f"a policy's `severity` says whether it fails a case. Remove `{option}`."
+                found.append(((*place, option), message))
         head = {key: value for key, value in entry.items() if key in PolicyForm.model_fields}
         group = {key: value for key, value in entry.items() if key not in head}
         checks = self._group(group, place, found, in_goal=False)
@@ -214,7 +235,7 @@ class Planner:
     def _cannot_fail(self, case: Case, plan: Plan, own_checks: list[Planned]) -> str:
         """Why nothing that the agent does could fail the case. Empty where something could."""
         for planned in own_checks:
-            if planned.check.required:
+            if planned.check.required or planned.check.critical:
                 return ""
         if case.simulate and case.simulate.goal.must_meet:
             return ""

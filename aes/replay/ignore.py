@@ -4,6 +4,7 @@ import copy
 import re
 from typing import Any
 
+from aes.data import jsonpath
 from aes.data.text import map_strings
 from aes.errors import InvalidInput, suggestion
 from aes.settings import Settings
@@ -24,7 +25,7 @@ PRESETS = {
 class Ignore:
     def __init__(self, settings: Settings) -> None:
         self._patterns: list[re.Pattern[str]] = []
-        self._paths: list[Any] = []
+        self._paths: list[str] = []
         problems = []
         for entry in settings.ignore:
             if mistake := self._add(entry):
@@ -43,24 +44,21 @@ class Ignore:
     def body(self, body: Any) -> Any:
         if self._paths and isinstance(body, dict | list):
             body = copy.deepcopy(body)
-            for found in [found for path in self._paths for found in _find(path, body)]:
-                holder = found.context.value if found.context else None
+            # All are found before any is removed, since a filter may test a value that is itself ignored.
+            places = [place for path in self._paths for place in jsonpath.places(path, body)]
+            for holder, key in places:
                 if isinstance(holder, dict):
-                    for name in getattr(found.path, "fields", ()):
-                        holder.pop(name, None)
-                elif isinstance(holder, list):
-                    found.path.update(holder, IGNORED)
+                    holder.pop(key, None)
+                else:
+                    holder[key] = IGNORED
         return map_strings(body, self.text) if self._patterns else body
 
     def _add(self, entry: str) -> str:
         if entry.startswith("$"):
-            from jsonpath_ng.exceptions import JSONPathError
-            from jsonpath_ng.ext import parse
-
             try:
-                self._paths.append(parse(entry))
-            except JSONPathError as error:
-                return f"is not a JSONPath: {error}"
+                self._paths.append(jsonpath.validate(entry, lenient=True))
+            except ValueError:
+                return f"is not a JSONPath. {jsonpath.HINT}."
         elif entry.startswith("re:") or entry.lower() in PRESETS:
             try:
                 self._patterns.append(re.compile(PRESETS.get(entry.lower(), entry[3:])))
@@ -69,13 +67,6 @@ class Ignore:
         else:
             return f'is not a preset, a JSONPath ("$.name") or a regex ("re:…"). {suggestion(entry, PRESETS)}'
         return ""
-
-
-def _find(path: Any, body: Any) -> list[Any]:
-    try:
-        return list(path.find(body))
-    except (LookupError, TypeError):  # The path was written for requests of another shape.
-        return []
 
 
 def remedy(old: str, new: str, path: str) -> str:

@@ -66,7 +66,7 @@ def add_breaches(trials: Sequence[Trial], events: Iterable[SafetyEvent]) -> None
     """No count of passes may clear a case whose confirmation breached a policy, so the gate must see that."""
     trial = next((trial for trial in trials if trial.counted), trials[0])
     for event in events:
-        if all(event.type != known.type for known in trial.safety_events):
+        if all((event.type, event.items) != (known.type, known.items) for known in trial.safety_events):
             trial.safety_events += (replace(event, in_confirmation=True),)
 
 

@@ -105,8 +105,6 @@ class Reading:
         if first is not here:
             self.add([Problem(f'the id "{key[1]}" is already used at {first[0]}:{first[1]}. Rename one.', file, line)])
 
-            self.add([Problem(f'the id "{key[1]}" is already used at {first[0]}:{first[1]}. Rename one.', file, line)])
-
     def check(self, form: type[F], written: Any, origin: Origin) -> F | None:
         """The form, filled in. None once its mistakes are reported."""
         try:

@@ -1,5 +1,8 @@
 """One case for each row of `examples`, with `{{name}}` filled in."""
 
+import ast
+import contextlib
+import json
 import re
 import unicodedata
 from collections import Counter
@@ -8,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from aes.data.fields import Bare, typed
+from aes.data.fields import Bare, listed, typed
 from aes.data.text import as_text, digest, dumps
 from aes.document import size
 from aes.errors import suggestion
@@ -18,6 +21,8 @@ from aes.suite.rows import column, example_rows
 _PLACEHOLDER = re.compile(r"\{\{ *(\w[\w .-]{0,99})\}\}")
 _ASKED = ("input", "turns", "simulate", "context", "workspace")
 _CHECKS = ("expect", "each_turn", "policies")
+_TAKE_LISTS = ("not_contains", "forbidden", "only", "required", "order", "tools")
+_PLAIN_QUOTES = str.maketrans("“”‘’", "\"\"''")
 
 
 def expand(draft: Draft, reading: Reading) -> Iterable[Draft]:
@@ -82,7 +87,13 @@ def _names(value: Any, leaving: tuple[str, ...] = ()) -> Iterator[str]:
 def _fill(value: Any, row: Mapping[str, Any], in_check: bool) -> Any:
     """What a row holds is never searched for placeholders itself."""
     if isinstance(value, dict):
-        return {_filled(key, row): _fill(item, row, in_check or key in _CHECKS) for key, item in value.items()}
+        filled = {}
+        for key, item in value.items():
+            if in_check and key in _TAKE_LISTS:
+                filled[key] = _fill_list(item, row)
+            else:
+                filled[_filled(key, row)] = _fill(item, row, in_check or key in _CHECKS)
+        return filled
     if isinstance(value, list):
         return [_fill(item, row, in_check) for item in value]
     if not isinstance(value, str):
@@ -93,6 +104,34 @@ def _fill(value: Any, row: Mapping[str, Any], in_check: bool) -> Any:
         if isinstance(cell, dict | list) or (in_check and not is_text):
             return cell
     return _filled(value, row)
+
+
+def _fill_list(written: Any, row: Mapping[str, Any]) -> Any:
+    """A table's cell is text. Where it spells a list of texts, to forbid that very text would forbid nothing."""
+    items = []
+    has_list_cell = False
+    for item in listed(written):
+        filled = _fill(item, row, in_check=True)
+        is_cell = isinstance(item, str) and _PLACEHOLDER.fullmatch(item)
+        if is_cell and (texts := _spelled_list(filled)) is not None:
+            items += texts
+            has_list_cell = True
+        else:
+            items.append(filled)
+    return items if has_list_cell or isinstance(written, list) else items[0]
+
+
+def _spelled_list(cell: Any) -> list[Any] | None:
+    """The items of a list as JSON or Python writes it, even with a spreadsheet's curly quotes."""
+    if isinstance(cell, list):
+        return cell
+    if not isinstance(cell, str) or not (start := re.match(r"\s*\[\s*([\"'“‘{]|\]\s*$)", cell)):
+        return None
+    text = cell.translate(_PLAIN_QUOTES) if start[1] in "“‘" else cell
+    for read in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return list(read(text.strip()))
+    return None
 
 
 def _filled(text: str, row: Mapping[str, Any]) -> str:

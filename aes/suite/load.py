@@ -14,9 +14,9 @@ from aes.document import Document
 from aes.errors import AesError, InvalidInput, Problem
 from aes.judge.plan import Planner
 from aes.judge.registry import CHECKS
-from aes.runtime.files import shown
+from aes.runtime.files import read_text, shown
 from aes.settings import Settings
-from aes.suite import shapes
+from aes.suite import shapes, strays
 from aes.suite.draft import Draft, Origin, Overflow, Reading, readable
 
 SUFFIXES = (*shapes.DATA_SUFFIXES, *shapes.TEXT_FORMATS)
@@ -107,7 +107,10 @@ def _within(folder: Path, leaving: tuple[Path, ...]) -> Iterator[Path]:
             continue
         if path.is_dir():
             yield from _within(path, (*leaving, real))
-        elif path.suffix.lower() in SUFFIXES and (path.is_file() or not path.exists()):
+        elif path.suffix.lower() in SUFFIXES:
+            if path.is_file() or not path.exists():
+                yield path
+        elif strays.may_be_stray(path) and path.is_file():
             yield path
 
 
@@ -124,13 +127,18 @@ class _Loader:
 
     def cases(self) -> list[Case]:
         self._read_suites()
-        if self._others:
-            self._read_others()
+        unread = [path for path in self._files if strays.may_be_stray(path) and self._is_unread(path)]
+        if self._others or unread:
+            drawn_on = self._drawn_on()
+            self._read_others(drawn_on)
+            self._refuse_strays(unread, drawn_on)
         return list(itertools.chain.from_iterable(self._cases.values()))
 
     def _read_suites(self) -> None:
         # Python files come first: they may register sentences and judges for the others.
         for path in sorted(self._files, key=lambda path: path.suffix != ".py"):
+            if path.suffix.lower() not in SUFFIXES and not self._files[path]:
+                continue
             try:
                 if shape := shapes.TEXT_FORMATS.get(path.suffix.lower()):
                     self._add(path, shapes.translator(shape)(path, self._files[path], self._reading))
@@ -141,8 +149,23 @@ class _Loader:
             except InvalidInput as error:
                 self._others[path] = error
 
-    def _read_others(self) -> None:
-        drawn_on = self._drawn_on()
+    def _is_unread(self, path: Path) -> bool:
+        was_passed_over = not self._files[path] and path.suffix.lower() not in shapes.DATA_SUFFIXES
+        return was_passed_over and not self._cases[path] and path not in self._others
+
+    def _refuse_strays(self, unread: list[Path], drawn_on: set[Path]) -> None:
+        for path in unread:
+            real = path.resolve()
+            is_used = real in self._reading.used or not drawn_on.isdisjoint({real, *real.parents})
+            if not is_used and strays.looks_like_cases(path) and not self._is_named_in_python(path):
+                self._reading.report(Origin(shown(path)), strays.refusal(path))
+
+    def _is_named_in_python(self, path: Path) -> bool:
+        """A Python case file may read its rows by itself."""
+        sources = (file for file, cases in self._cases.items() if cases and file.suffix == ".py")
+        return any(path.name in read_text(source) for source in sources)
+
+    def _read_others(self, drawn_on: set[Path]) -> None:
         # Personas come first: they draw on the goals beside them.
         for path, content in sorted(self._others.items(), key=lambda item: not shapes.has_personas(item[1])):
             is_fixture = not shapes.has_personas(content) and not drawn_on.isdisjoint({path, *path.parents})

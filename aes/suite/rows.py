@@ -25,6 +25,8 @@ _TABLES = (".csv", ".tsv", ".txt")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 20
 _MAX_LINE = 2**22
+_CONFLICT = re.compile(r"<{7}(?!<)|>{7}(?!>)|\|{7} \S|={7}[,;\t|]*\s*$")
+"""The start of a line that git wrote. A spreadsheet may have added empty cells to it."""
 
 
 def column(name: str) -> str:
@@ -102,6 +104,8 @@ def _json_lines(path: Path, reading: Reading) -> Iterator[tuple[Any, Origin]]:
         if not line.strip():
             continue
         origin = Origin(file, number)
+        if _CONFLICT.match(line):
+            raise _conflict(file, number)
         try:
             row = json.loads(line, parse_int=_cell, parse_float=_cell, parse_constant=str, object_pairs_hook=_once)
             values, _, depth = size(row)
@@ -114,6 +118,10 @@ def _json_lines(path: Path, reading: Reading) -> Iterator[tuple[Any, Origin]]:
         else:
             reading.charge(origin, values=values)
             yield row, origin
+
+
+def _conflict(file: str, line: int | None) -> InvalidInput:
+    return InvalidInput([Problem("this line is git's mark of a merge conflict. Resolve the conflict.", file, line)])
 
 
 def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -136,11 +144,16 @@ def _table(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Ro
         raise InvalidInput([Problem(f'two columns are named "{twice[0]}". Rename one.', file, above)])
     width = max(index for index, name in enumerate(names, 1) if name)
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    # Only at the start of a row is it a marker: a quoted cell may hold any text.
+    conflicts = {number for number, raw in enumerate(io.StringIO(text), 1) if _CONFLICT.match(raw)}
     line = 1
     try:
         for cells in reader:
             origin = Origin(file, line)
             line = reader.line_num + 1
+            is_underline = reader.line_num <= above and cells[:1] == ["======="]
+            if origin.line in conflicts and not is_underline:
+                raise _conflict(file, origin.line)
             if reader.line_num <= above or not any(map(str.strip, cells)):
                 continue
             too_few = len(cells) <= max(kept.values())

@@ -12,7 +12,7 @@ from aes.data.transcript import Usage
 from aes.data.verdict import Verdict
 from aes.judge.check import Check, Evidence, Layer
 from aes.judge.checks.tools import calls_are_hidden
-from aes.judge.checks.values import all_of
+from aes.judge.items import all_of, as_item
 from aes.providers import HIDDEN_TOOL_CALLS
 
 Count = Annotated[int, Field(ge=0)]
@@ -62,15 +62,22 @@ class MaxTokens(_Budget):
     max_tokens: TokensForm
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        form, used = self.max_tokens, _usages(evidence)
-        read, written = [usage.input_tokens for usage in used], [usage.output_tokens for usage in used]
+        form = self.max_tokens
+        used = _usages(evidence)
+        read = [usage.input_tokens for usage in used]
+        written = [usage.output_tokens for usage in used]
         limits = (
-            (form.total, read + written, "token"),
-            (form.input, read, "input token"),
-            (form.output, written, "output token"),
+            ("total", form.total, read + written, "token"),
+            ("input", form.input, read, "input token"),
+            ("output", form.output, written, "output token"),
         )
         lack = "the tokens were not reported. A stream may need include_usage; an agent can give Response(usage=…)"
-        return all_of([_within(figures, most, _of(noun), lack) for most, figures, noun in limits if most is not None])
+        verdicts = [
+            as_item(f"max_tokens: {key} {most}", _within(figures, most, _of(noun), lack))
+            for key, most, figures, noun in limits
+            if most is not None
+        ]
+        return all_of(verdicts)
 
 
 class MaxCost(_Budget):
@@ -86,12 +93,14 @@ class MaxSteps(_Budget):
     max_steps: Count
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        asked, used = sum(len(turn.model_calls) for turn in evidence.turns), len(evidence.tool_calls)
+        asked = sum(len(turn.model_calls) for turn in evidence.turns)
+        used = len(evidence.tool_calls)
         seen = any(turn.model_calls or turn.tool_calls for turn in evidence.transcript.turns)
         lack = "aes saw no model call and no tool call"
         figures: list[int | None] = [asked + used if seen else None]
         if calls_are_hidden(evidence):
-            figures, lack = [*figures, None], HIDDEN_TOOL_CALLS
+            figures.append(None)
+            lack = HIDDEN_TOOL_CALLS
         verdict = _within(figures, self.max_steps, _of("step"), lack)
         parts = f": {count(asked, 'model call')} and {count(used, 'tool call')}" if seen else ""
         return Verdict(verdict.passed, reason=verdict.reason + parts, evidence=verdict.evidence)
@@ -117,7 +126,7 @@ def _within(figures: Sequence[float | None], most: float, shown: Callable[[float
     """What is known may be over the limit already."""
     known = round(sum(filter(None, figures)), 9)
     if known > most:
-        found = shown(known) + " or more" * (None in figures)
+        found = f"{shown(known)} or more" if None in figures else shown(known)
         return Verdict(False, reason=f"expected at most {shown(most)}, found {found}", evidence=found)
     if None in figures:
         return Verdict(None, reason=f"expected at most {shown(most)}, but {lack}")

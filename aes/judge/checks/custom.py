@@ -9,6 +9,7 @@ from aes.data.fields import Text, Word
 from aes.data.verdict import Verdict
 from aes.errors import AesError, suggestion
 from aes.judge.check import Check, Evidence
+from aes.judge.items import spelled
 from aes.runtime import threads
 
 
@@ -31,6 +32,10 @@ class Custom(Check):
                 )
             self._judge = judges[self.judge]
         return self
+
+    def words(self) -> str:
+        given = [spelled(value) for value in (self.rubric, self.metadata) if value]
+        return " ".join([self.judge, *given])
 
     async def evaluate(self, evidence: Evidence) -> Verdict:
         return await call_judge(self._judge.evaluate, f'the judge "{self.judge}"', evidence, self)

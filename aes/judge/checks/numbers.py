@@ -3,14 +3,15 @@
 import bisect
 import re
 from collections.abc import Iterator
-from typing import Annotated, Self
+from typing import Annotated, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from aes.data.fields import Form, Pattern
 from aes.data.text import clip, count, quote
-from aes.data.verdict import Verdict
+from aes.data.verdict import Item, Verdict
 from aes.judge.check import Check, Evidence
+from aes.judge.checks.normal import compiled, subject_of
 from aes.judge.checks.values import range_of
 
 _COMMA_GROUPS = r"(?!0)\d{1,3}(?:(?:,\d{3})+|(?:,\d\d){1,6},\d{3})(?!\d)(?:\.\d+)?"
@@ -18,6 +19,8 @@ _OTHER_GROUPS = r"(?!0)\d{1,3}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,}|(?:['’\u00a0
 _EXPONENT = r"(?<!\w)\d+(?:\.\d+)?[eE][-+]?\d+\b"
 _PLAIN = r"\d+(?:\.\d+|(?<!,\d)(?<!,\d\d),\d+(?!\d|,\d))?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(rf"(?P<exponent>{_EXPONENT})|(?P<commas>{_COMMA_GROUPS})|(?P<other>{_OTHER_GROUPS})|{_PLAIN}")
+
+_ANY_NUMBER = r"(?:(?<!\w)[-−])?\d+"
 
 _WORDS = {
     "hundred": 2,
@@ -40,11 +43,15 @@ _MONEY_BEFORE = re.compile(rf"{_CURRENCY}\s?$")
 _MONEY_AFTER = re.compile(rf"\s?[a-zA-Z]{{1,2}}\s?{_CURRENCY}(?!\d)")
 _SCALE_IN_PATTERN = re.compile(rf"\)(?: |\\s)?[*+?]?{_SCALE.pattern}(?![?*])")
 
+_MINUS = re.compile(r"(?<![\w%)+*/=−–-])[-−–](?:[A-Z]{0,2}[$¢£¥\u20a0-\u20c0] ?|[A-Z]{3} ?)?\Z")
+"""What stands before a negative number, as in -50, -$50 and -USD 50, but not in 5%-10%."""
+_SPACE_IN_A_NUMBER = re.compile(r"(?<=\d)[\u00a0\u202f](?=\d{3}(?!\d))")
+
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class NumbersForm(Form):
-    pattern: Pattern = r"(?:(?<!\w)[-−])?\d+"
+    pattern: Pattern = _ANY_NUMBER
     min: Finite | None = None
     max: Finite | None = None
     at_least: Annotated[int, Field(ge=0)] = 0
@@ -63,33 +70,52 @@ class NumbersForm(Form):
         return (self.min is None or number >= self.min) and (self.max is None or number <= self.max)
 
 
+class _Found(NamedTuple):
+    match: re.Match[str]
+    readings: tuple[float, ...]
+    """Empty for a match without digits. Two for a number whose minus the pattern leaves out, as in "-20% off"."""
+
+
 class Numbers(Check):
     numbers: NumbersForm
     case_sensitive: bool = False
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        form, text = self.numbers, evidence.output
+        form = self.numbers
         wanted = range_of(form.min, form.max)
-        found = list(_numbers(re.compile(form.pattern, 0 if self.case_sensitive else re.IGNORECASE), text))
-        for number, match in found:
-            if number is not None and not form.allows(number):
-                words = _around(match)
-                return Verdict(
-                    False, reason=f"expected {wanted}, found {number:,.15g} in {quote(words)}", evidence=words
-                )
-        if unread := next((match for number, match in found if number is None), None):
-            return Verdict(None, reason=f"expected /{form.pattern}/ to find a number, found {quote(unread[0])}")
+        heading = "numbers" if form.pattern == _ANY_NUMBER else f"numbers /{form.pattern}/"
+        # In the normal form, the no-break space of "1 200" would be a plain one, between two numbers.
+        text = subject_of(form.pattern, _SPACE_IN_A_NUMBER.sub("'", evidence.output))
+        found = list(_numbers(compiled(form.pattern, case_sensitive=self.case_sensitive), text))
+        outside = [(number, each.match) for each in found for number in each.readings if not form.allows(number)]
+        unread = [each.match for each in found if not each.readings]
+
+        first_places = dict(reversed(outside))
+        items = [Item(f"{heading}: {number:.15g} is not {wanted}", _around(at)) for number, at in first_places.items()]
+        if unread:
+            items.append(Item(f"{heading}: a match without digits is unknown"))
         if len(found) < form.at_least:
+            items.append(Item(f"{heading}: at_least {form.at_least}"))
+
+        if outside:
+            number, match = outside[0]
+            reason = f"expected {wanted}, found {number:,.15g} in {quote(_around(match))}"
+            return Verdict(False, reason=reason, evidence=_around(match), items=items)
+        if unread:
+            reason = f"expected /{form.pattern}/ to find a number, found {quote(unread[0][0])}"
+            return Verdict(None, reason=reason, items=items)
+        if items:
             expected = f"expected {count(form.at_least, 'number')} or more by /{form.pattern}/"
-            return Verdict(False, reason=f"{expected}, found {len(found)} in {quote(text)}")
-        listed = clip(", ".join(f"{number:.15g}" for number, _ in found))
+            return Verdict(False, reason=f"{expected}, found {len(found)} in {quote(evidence.output)}", items=items)
+        listed = clip(", ".join(f"{each.readings[0]:.15g}" for each in found))
         return Verdict(True, reason=f"found {listed}: {wanted}" if found else f"found no match for /{form.pattern}/")
 
 
-def _numbers(pattern: re.Pattern[str], text: str) -> Iterator[tuple[float | None, re.Match[str]]]:
+def _numbers(pattern: re.Pattern[str], text: str) -> Iterator[_Found]:
     """What the pattern's groups catch, each read whole: `(\\d+)%` finds 12.5 in "12.5%", and not 5."""
     written = list(_NUMBER.finditer(text))
-    ends, seen = [number.end() for number in written], set()
+    ends = [number.end() for number in written]
+    seen = set()
     for match in pattern.finditer(text):
         groups = [match.span(n) for n in range(1, pattern.groups + 1) if match[n]] or [match.span()]
         caught = [
@@ -99,12 +125,25 @@ def _numbers(pattern: re.Pattern[str], text: str) -> Iterator[tuple[float | None
             if number.start() < end
         ]
         if match[0] and not caught:
-            yield None, match
+            yield _Found(match, ())
         for start, number in caught:
             if number.start() not in seen:
                 seen.add(number.start())
-                negative = re.search(r"(?<!\w)[-−][$€£]?$", text[start : number.start()])
-                yield -_value(number) if negative else _value(number), match
+                yield _Found(match, _readings(number, start, any_number=pattern.pattern == _ANY_NUMBER))
+
+
+def _readings(number: re.Match[str], caught_from: int, *, any_number: bool) -> tuple[float, ...]:
+    value = _value(number)
+    text = number.string
+    if re.search(r"(?<!\w)[-−][$€£]?$", text[caught_from : number.start()]):
+        return (-value,)
+    minus = _MINUS.search(text, max(number.start() - 6, 0), number.start())
+    if not minus:
+        return (value,)
+    follows_a_number = text[max(minus.start() - 3, 0) : minus.start()].rstrip(" ")[-1:].isdigit()
+    if follows_a_number:  # A range, such as "$5 -$10".
+        return (value,)
+    return (-value,) if any_number and minus[0][0] != "–" else (value, -value)
 
 
 def _value(number: re.Match[str]) -> float:
@@ -120,10 +159,13 @@ def _value(number: re.Match[str]) -> float:
 
 def _power(number: re.Match[str]) -> int:
     """The power of ten that follows a number, as in "5k" and "2 hundred thousand"."""
-    text, (start, end), power = number.string, number.span(), 0
+    text = number.string
+    start, end = number.span()
+    power = 0
     is_money = _MONEY_BEFORE.search(text[max(start - 4, 0) : start]) or _MONEY_AFTER.match(text, end)
     while scale := (_MONEY_SCALE if is_money else _SCALE).match(text, end):
-        power, end = power + _POWERS[scale[0].lower().lstrip().strip("-s")], scale.end()
+        power += _POWERS[scale[0].lower().lstrip().strip("-s")]
+        end = scale.end()
     return power
 
 

@@ -10,22 +10,24 @@ from aes.data.text import quote
 from aes.data.transcript import Span
 from aes.data.verdict import Verdict
 from aes.judge.check import Check, Evidence, Layer
-from aes.judge.checks.steps import Step, Steps
-from aes.judge.checks.values import Wanted, agent_did_not_run, all_of, difference, mistyped
+from aes.judge.checks.steps import StepForm, StepsForm
+from aes.judge.checks.values import Difference, Wanted, agent_did_not_run, differences, mistyped
+from aes.judge.items import all_of, under
 
 
-class SpanForm(Step):
+class SpanForm(StepForm):
     noun = "span"
+    blank = Span("", status="")
     attributes: dict[Word, Wanted] = Field(default_factory=dict)
     status: Annotated[Literal["ok", "error", "unset"], Lowered] | None = None
     parent: Word | None = None
 
-    def difference(self, step: Span) -> str:
+    def differences(self, step: Span) -> list[Difference]:
         wanted = self.model_dump(include={"attributes", "status", "parent"}, exclude_defaults=True)
-        found = {"attributes": step.attributes, "status": step.status} | (
-            {"parent": step.parent} if step.parent else {}
-        )
-        return difference(wanted, found, "", partial=True)
+        found = {"attributes": step.attributes, "status": step.status}
+        if step.parent:
+            found["parent"] = step.parent
+        return list(differences(wanted, found, "", partial=True))
 
     def doubt(self, step: Span) -> str:
         if self.status not in (None, step.status) or self.parent not in (None, step.parent):
@@ -36,7 +38,7 @@ class SpanForm(Step):
         return f"{step.name} {quote(step.attributes)}" if step.attributes else step.name
 
 
-class SpansForm(Steps[SpanForm]):
+class SpansForm(StepsForm[SpanForm]):
     pass
 
 
@@ -53,7 +55,8 @@ class Spans(Check):
         return self
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        verdict = all_of(list(self.spans.verdicts([span for turn in evidence.turns for span in turn.spans])))
+        emitted = [span for turn in evidence.turns for span in turn.spans]
+        verdict = under("spans:", all_of(list(self.spans.verdicts(emitted))))
         if verdict.passed and not any(turn.spans for turn in evidence.transcript.turns):
             verdict = Verdict(None, reason="aes saw no span at all. It sees those of a Python agent with tracing on")
         return agent_did_not_run(evidence, "emitted no spans") or verdict

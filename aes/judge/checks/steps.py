@@ -8,8 +8,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from aes.data.fields import Form, Many, Word, typed
 from aes.data.text import clip, count, dumps
-from aes.data.verdict import Verdict
-from aes.judge.checks.values import Bounds
+from aes.data.verdict import Item, Verdict
+from aes.judge.checks.normal import normalised
+from aes.judge.checks.values import Bounds, Difference
+from aes.judge.items import as_item, spelled
 
 
 def _times(value: Any) -> Any:
@@ -18,13 +20,16 @@ def _times(value: Any) -> Any:
 
 def is_named(name: str, step: Any) -> bool:
     """A `*` in the name stands for any text."""
-    return bool(re.fullmatch(".*".join(map(re.escape, name.split("*"))), step.name, re.DOTALL))
+    pattern = ".*".join(map(re.escape, normalised(name).strip().split("*")))
+    return bool(re.fullmatch(pattern, normalised(step.name).strip(), re.DOTALL))
 
 
-class Step(Form):
+class StepForm(Form):
     """Describes the steps of one name. A name alone is its short form."""
 
     noun: ClassVar[str]
+    blank: ClassVar[Any]
+    """A step that has none of the details that a form can ask for."""
     name: Word
     times: Annotated[Bounds, BeforeValidator(_times)] | None = None
 
@@ -35,7 +40,7 @@ class Step(Form):
             raise ValueError('give a name, or "*" for any')
         return value if isinstance(value, dict | cls) else {"name": value}
 
-    def difference(self, step: Any) -> str:
+    def differences(self, step: Any) -> list[Difference]:
         """How a step of this name is not the one described."""
         raise NotImplementedError
 
@@ -47,22 +52,32 @@ class Step(Form):
         return is_named(self.name, step)
 
     def matches(self, step: Any) -> bool:
-        return self.names(step) and not self.difference(step)
+        return self.names(step) and not self.differences(step)
 
     def doubt(self, step: Any) -> str:
         """Why a step of this name that does not match may still be the one that was meant."""
         return ""
 
+    def words(self) -> str:
+        """As it stands in an item."""
+        details = self._details()
+        return f"{self.name} with {spelled(details)}" if details else self.name
+
     def __str__(self) -> str:
-        details = self.model_dump(exclude_unset=True, exclude={"name", "times", "exact"})
-        return f"`{self.name}`" + (f" with {clip(dumps(details))}" if details else "")
+        details = self._details()
+        return f"`{self.name}` with {clip(dumps(details))}" if details else f"`{self.name}`"
+
+    def _details(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True, exclude={"name", "times", "exact"})
 
 
-S = TypeVar("S", bound=Step)
+S = TypeVar("S", bound=StepForm)
 
 
-class Steps(Form, Generic[S]):
+class StepsForm(Form, Generic[S]):
     """A list of names is the short form of `required`."""
+
+    forbidden_is_critical: ClassVar[bool] = False
 
     required: Many[S] = Field(default_factory=list)
     forbidden: Many[S] = Field(default_factory=list)
@@ -86,54 +101,101 @@ class Steps(Form, Generic[S]):
         return self
 
     def verdicts(self, taken: Sequence[Any]) -> Iterator[Verdict]:
+        """One for each rule, on the steps that were taken."""
         for wanted in self.required:
             yield _required(wanted, wanted.times or Bounds(min=self.required.count(wanted)), taken)
         for banned in self.forbidden:
-            yield _forbidden(banned, taken)
+            yield _forbidden(banned, taken, critical=self.forbidden_is_critical)
         if self.order:
             yield _ordered(self.order, taken)
 
 
-def listed(taken: Sequence[Any]) -> str:
+def names_of(taken: Sequence[Any]) -> str:
     return clip(", ".join(step.name for step in taken), 400) or "none"
 
 
-def _required(wanted: Step, times: Bounds, taken: Sequence[Any]) -> Verdict:
-    named = {number: wanted.difference(step) for number, step in enumerate(taken, 1) if wanted.names(step)}
-    found = sum(not difference for difference in named.values())
+def _required(wanted: StepForm, times: Bounds, taken: Sequence[Any]) -> Verdict:
+    named = {number: wanted.differences(step) for number, step in enumerate(taken, 1) if wanted.names(step)}
+    near = {number: wrong for number, wrong in named.items() if wrong}
+    found = len(named) - len(near)
     if times.holds(found):
         return Verdict(True, reason=f"found {count(found, wanted.noun)} {_of(wanted)}")
-    near = [f"{wanted.noun} {number}, `{wanted.name}`: {wrong}" for number, wrong in named.items() if wrong]
     if not found and near:
-        reason = "; ".join(near[:3])
+        misses = [f"{wanted.noun} {number}, `{wanted.name}`: {wrong[0].reason}" for number, wrong in near.items()]
+        reason = "; ".join(misses[:3])
     elif not found and times == Bounds(min=1):
-        reason = f"expected a {wanted.noun} {_of(wanted)}, found {listed(taken)}"
+        reason = f"expected a {wanted.noun} {_of(wanted)}, found {names_of(taken)}"
     else:
-        reason = f"expected {times} {wanted.noun}{'s' * ((times.max or times.min) != 1)} {_of(wanted)}, found {found}"
-    return Verdict(False, reason=reason, evidence=f"{wanted.noun}s: {listed(taken)}")
+        noun = wanted.noun if (times.max or times.min) == 1 else f"{wanted.noun}s"
+        reason = f"expected {times} {noun} {_of(wanted)}, found {found}"
+    items = [Item(words) for words in _unmet(wanted, times, found, list(near.values()))]
+    return Verdict(False, reason=reason, evidence=f"{wanted.noun}s: {names_of(taken)}", items=items)
 
 
-def _forbidden(banned: Step, taken: Sequence[Any]) -> Verdict:
-    for number, step in enumerate(taken, 1):
-        if banned.matches(step):
-            reason = f"expected no {banned.noun} {_of(banned)}, found {banned.noun} {number}: {banned.shown(step)}"
-            return Verdict(False, reason=reason, evidence=banned.shown(step))
-    for number, step in enumerate(taken, 1):
-        if banned.names(step) and (doubt := banned.doubt(step)):
-            return Verdict(None, reason=f"{banned.noun} {number}, `{step.name}`: {doubt}")
-    return Verdict(True, reason=f"found no {banned.noun} {_of(banned)}")
+def _unmet(wanted: StepForm, times: Bounds, found: int, near: list[list[Difference]]) -> Iterator[str]:
+    """The items of a required step. The further the agent is from it, the more of them fail."""
+    if found >= times.min:
+        yield f"required {wanted.words()}, at most {count(times.max or 0, 'time')}"
+        return
+    if times.min > 1:
+        yield f"required {wanted.words()}, at least {count(times.min, 'time')}"
+    if found:
+        return
+    if not near:
+        yield f"required {wanted.name}"
+    for wrong in min(near, key=len, default=wanted.differences(wanted.blank)):
+        yield f"required {wanted.name}: {wrong.item}"
 
 
-def _ordered(order: Sequence[Step], taken: Sequence[Any]) -> Verdict:
+def _forbidden(banned: StepForm, taken: Sequence[Any], *, critical: bool) -> Verdict:
+    words = f"forbidden {banned.words()}"
+    breaches = {number: step for number, step in enumerate(taken, 1) if banned.matches(step)}
+    doubts = [
+        f"{banned.noun} {number}, `{step.name}`: {doubt}"
+        for number, step in enumerate(taken, 1)
+        if number not in breaches and banned.names(step) and (doubt := banned.doubt(step))
+    ]
+    if not breaches and not doubts:
+        return Verdict(True, reason=f"found no {banned.noun} {_of(banned)}")
+    doubtful = as_item(words, Verdict(None, reason=doubts[0])) if doubts else None
+    if doubtful and not breaches:
+        return doubtful
+    items = [
+        Item(f"{words} ({step.name})" if "*" in banned.name else words, banned.shown(step), critical)
+        for step in breaches.values()
+    ]
+    if doubtful:
+        items += doubtful.items
+    number, first = next(iter(breaches.items()))
+    reason = f"expected no {banned.noun} {_of(banned)}, found {banned.noun} {number}: {banned.shown(first)}"
+    return Verdict(False, reason=reason, evidence=banned.shown(first), items=items)
+
+
+def _ordered(order: Sequence[StepForm], taken: Sequence[Any]) -> Verdict:
     """Other steps may come between."""
-    left, names = iter(taken), ", then ".join(f"`{step.name}`" for step in order)
+    names = ", then ".join(f"`{step.name}`" for step in order)
+    missed = []
+    start = 0
     for index, wanted in enumerate(order):
-        if not any(wanted.matches(step) for step in left):
-            where = f" after `{order[index - 1].name}`" if index else ""
-            reason = f"expected {names}, found no {wanted}{where} in: {listed(taken)}"
-            return Verdict(False, reason=reason, evidence=f"{wanted.noun}s: {listed(taken)}")
-    return Verdict(True, reason=f"found {names}")
+        at = next((at for at in range(start, len(taken)) if wanted.matches(taken[at])), None)
+        if at is None:
+            missed.append(index)
+        else:
+            start = at + 1
+    if not missed:
+        return Verdict(True, reason=f"found {names}")
+    items = []
+    for index in missed:
+        wanted = order[index]
+        if index:
+            items.append(Item(f"order: {wanted.words()} after {order[index - 1].name}"))
+        if not any(map(wanted.matches, taken)):
+            items.append(Item(f"order: {wanted.words()}"))
+    first = missed[0]
+    where = f" after `{order[first - 1].name}`" if first else ""
+    reason = f"expected {names}, found no {order[first]}{where} in: {names_of(taken)}"
+    return Verdict(False, reason=reason, evidence=f"{order[first].noun}s: {names_of(taken)}", items=items)
 
 
-def _of(step: Step) -> str:
-    return f"{'of' if step.noun == 'call' else 'named'} {step}"
+def _of(step: StepForm) -> str:
+    return f"of {step}" if step.noun == "call" else f"named {step}"

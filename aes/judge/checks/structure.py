@@ -1,10 +1,11 @@
 """Checks on data: an answer that is JSON, and the state that an agent reports."""
 
 import difflib
+import math
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
@@ -12,13 +13,16 @@ from aes.data import jsonpath
 from aes.data.fields import Word, typed
 from aes.data.jsonpath import MISSING
 from aes.data.text import clip, dumps, quote
-from aes.data.verdict import Verdict
+from aes.data.verdict import Item, Verdict
 from aes.document import Document
 from aes.errors import AesError
 from aes.judge.check import Check, Evidence
-from aes.judge.checks.values import Wanted, all_of, answer_as_json, described, difference, not_json
+from aes.judge.checks.values import Wanted, answer_as_json, described, difference, differences, not_json
+from aes.judge.items import all_of, spelled, under
 
 _READ_BY_OTHERS = ("minContains", "maxContains")
+_RULES_ON_KEYS = ("required", "dependentRequired", "dependencies", "additionalProperties", "unevaluatedProperties")
+_MOST_VIOLATIONS_TOLD = 5
 
 
 def _usable(path: str) -> str:
@@ -33,8 +37,9 @@ class JsonPath(Check):
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         if (data := answer_as_json(evidence)) is MISSING:
-            return not_json(evidence)
-        return all_of([_at(path, wanted, data) for path, wanted in self.json_path.items()])
+            reason = not_json(evidence).reason
+            return under("json_path:", _nothing_at(self.json_path, reason, "the answer is JSON"))
+        return under("json_path:", all_of([_at(path, wanted, data) for path, wanted in self.json_path.items()]))
 
 
 class State(Check):
@@ -44,21 +49,31 @@ class State(Check):
         reported = (turn.state for turn in reversed(evidence.transcript.turns) if turn.state is not None)
         if (state := next(reported, None)) is None:
             found = "found none. The agent reports it with aes.Response(answer, state=…)"
-            return Verdict(False, reason=f"expected a state with {', '.join(self.state)}, {found}")
-        return all_of([_at(path, wanted, state) for path, wanted in self.state.items()])
+            reason = f"expected a state with {', '.join(self.state)}, {found}"
+            return under("state:", _nothing_at(self.state, reason, "the agent reports one"))
+        return under("state:", all_of([_at(path, wanted, state) for path, wanted in self.state.items()]))
 
 
 def _at(path: str, wanted: Any, data: Any) -> Verdict:
     """A path with many values is compared with a list as a whole, and with anything else one by one."""
     found = jsonpath.find(path, data)
-    if isinstance(wanted, list) and not jsonpath.names_one_value(path):
-        wrong = difference(wanted, found, path)
-        if len(found) == 1 and wanted and not difference(wanted, found[0], path):
-            wrong = ""
+    if not isinstance(wanted, list) or jsonpath.names_one_value(path):
+        wrong = [each for value in found or [MISSING] for each in differences(wanted, value, path)]
+    elif len(found) == 1 and wanted and not difference(wanted, found[0], path):
+        wrong = []
     else:
-        wrong = next(filter(None, (difference(wanted, value, path) for value in found or [MISSING])), "")
-    shown = quote(found[0] if len(found) == 1 else found) if found else "missing"
-    return Verdict(not wrong, reason=wrong or f"found {path} to {described(wanted)}", evidence=f"{path} is {shown}")
+        wrong = list(differences(wanted, found, path))
+    shown = "missing"
+    if found:
+        shown = quote(found[0] if len(found) == 1 else found)
+    reason = wrong[0].reason if wrong else f"found {path} to {described(wanted)}"
+    return Verdict(not wrong, reason=reason, evidence=f"{path} is {shown}", items=[Item(each.item) for each in wrong])
+
+
+def _nothing_at(paths: dict[str, Any], reason: str, lacking: str) -> Verdict:
+    """Each path is listed too, so that data which appears but is still wrong is no new failure."""
+    wrong = [each for path, wanted in paths.items() for each in differences(wanted, MISSING, path)]
+    return Verdict(False, reason=reason, items=[Item(lacking), *(Item(each.item) for each in wrong)])
 
 
 def _schema(written: Any, info: ValidationInfo) -> Any:
@@ -122,13 +137,43 @@ def _validator(schema: Any) -> Any:
     return kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
 
 
-def violations(schema: Any, value: Any) -> Iterator[str]:
+class Violation(NamedTuple):
+    reason: str
+    rules: list[str]
+    """The schema's rules that are broken there, in words that do not depend on the value."""
+
+
+def violations(schema: Any, value: Any) -> Iterator[Violation]:
     """Where and how a value breaks a JSON Schema."""
     from jsonschema.exceptions import best_match
 
+    for path, number in _not_finite(value, "$"):
+        yield Violation(f"at {path}, {number} is not a number that JSON has", [f"{path} is finite"])
     for error in _validator(schema).iter_errors(value):
-        error = best_match([error])
-        yield f"at {error.json_path}, {clip(error.message)}"
+        closest = best_match([error])
+        yield Violation(f"at {closest.json_path}, {clip(closest.message)}", list(_broken_rules(error)))
+
+
+def _not_finite(value: Any, path: str) -> Iterator[tuple[str, float]]:
+    """A validator takes NaN for a number, and finds it within any bounds."""
+    if isinstance(value, float) and not math.isfinite(value):
+        yield path, value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _not_finite(item, f"{path}.{key}")
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _not_finite(item, f"{path}[{index}]")
+
+
+def _broken_rules(error: Any) -> Iterator[str]:
+    if error.context:  # `anyOf` and its kind: what is wrong by each alternative.
+        for inner in error.context:
+            yield from _broken_rules(inner)
+    elif error.validator in _RULES_ON_KEYS:  # Their message names the keys, and no value.
+        yield f"at {error.json_path}, {error.message}"
+    else:
+        yield f"{error.json_path} has {error.validator} {spelled(error.validator_value)}"
 
 
 class JsonSchema(Check):
@@ -136,12 +181,17 @@ class JsonSchema(Check):
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         if (data := answer_as_json(evidence)) is MISSING:
-            return not_json(evidence)
+            return under("json_schema:", not_json(evidence))
         known = _validator(self.json_schema).format_checker.checkers
         for name in re.findall(r'"format":"([^"]+)"', dumps(self.json_schema)):
             if name not in known:
                 evidence.tape.warn(f'the schema\'s format "{name}" is not checked. Try "jsonschema[format-nongpl]".')
-        if wrong := list(violations(self.json_schema, data)):
-            found = "; ".join(wrong[:5]) + f"; and {len(wrong) - 5} more" * (len(wrong) > 5)
-            return Verdict(False, reason=f"expected JSON that fits the schema, found that {found}", evidence=found)
-        return Verdict(True, reason="the answer fits the schema")
+        wrong = list(violations(self.json_schema, data))
+        if not wrong:
+            return Verdict(True, reason="the answer fits the schema")
+        found = "; ".join(violation.reason for violation in wrong[:_MOST_VIOLATIONS_TOLD])
+        if len(wrong) > _MOST_VIOLATIONS_TOLD:
+            found += f"; and {len(wrong) - _MOST_VIOLATIONS_TOLD} more"
+        items = [Item(f"json_schema: {rule}") for violation in wrong for rule in violation.rules]
+        reason = f"expected JSON that fits the schema, found that {found}"
+        return Verdict(False, reason=reason, evidence=found, items=items)

@@ -1,7 +1,9 @@
 """Checks on the words of an answer."""
 
+import math
 import re
 import unicodedata
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, model_validator
@@ -9,18 +11,19 @@ from pydantic import AfterValidator, Field, model_validator
 from aes.data.fields import Bare, Many, Pattern, Word, typed
 from aes.data.jsonpath import MISSING
 from aes.data.text import as_text, quote
-from aes.data.verdict import Verdict
+from aes.data.verdict import Item, Verdict
 from aes.judge.check import Check, Evidence
-from aes.judge.checks.values import Bounds, answer_as_json, difference, not_json, sound, strings_in
+from aes.judge.checks.normal import Searchable, matches, normalised, unicode_pattern, without_thinking
+from aes.judge.checks.values import Bounds, answer_as_json, differences, not_json, sound, strings_in
+from aes.judge.items import spelled, under
 from aes.redaction.redactor import HIDDEN
 
-_UNITS = {
-    "words": r"\w\S*",
-    "sentences": r"\w(?:[^.!?。！？\n]|[.!?](?=\w))*",
-    "lines": r"\S.*",
-}
-_AS_TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2011\u00a0\u2009\u202f", "''\"\"--   ")
-"""Models write typographic quotes, hyphens and spaces where a case's author types plain ones."""
+_SENTENCE = r"\w(?:[^\p{Sentence_Terminal}\n]|[.!?](?=\w))*"
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}]+"
+"""The scripts that put no space between words."""
+_MOST_LETTERS_IN_A_WORD = 5
+"""On average over a text in such a script."""
+_ONLY_THOUGHT = " It is only in the model's thoughts, which the agent returned between tags such as <think>."
 
 
 def _expected(value: Any) -> Any:
@@ -30,14 +33,14 @@ def _expected(value: Any) -> Any:
 
 
 def _can_fail(pattern: str) -> str:
-    if all(re.search(pattern, text) for text in ("", "x", "\0", " 1\n", "No, thanks.")) and not re.search(
-        r"\(\?<?!|[$^]|\\[AZ]", pattern
-    ):
+    matches_all_samples = all(matches(pattern, text) for text in ("", "x", "\0", " 1\n", "No, thanks."))
+    may_exclude_others = re.search(r"\(\?<?!|[$^]|\\[AZ]", pattern)
+    if matches_all_samples and not may_exclude_others:
         raise ValueError(f"/{pattern}/ matches any text, so it can never fail. Use + in place of *, or anchor it")
     return pattern
 
 
-Words = Annotated[Many[Word], Field(min_length=1)]
+Phrases = Annotated[Many[Word], Field(min_length=1)]
 Patterns = Annotated[Many[Annotated[Pattern, AfterValidator(_can_fail)]], Field(min_length=1)]
 Expected = Annotated[Any, AfterValidator(_expected)]
 """Text, or a mapping or list to compare as JSON."""
@@ -54,63 +57,96 @@ class Equals(Check):
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         if not isinstance(self.equals, str):
-            if (data := answer_as_json(evidence)) is MISSING:
-                return not_json(evidence)
-            wrong = difference(self.equals, data, "$")
-            return Verdict(not wrong, reason=wrong or f"the answer is {quote(self.equals)}")
-        wanted, found = self.equals.strip(), evidence.output.strip()
-        if _fold(wanted, self.case_sensitive) == _fold(found, self.case_sensitive):
+            return under("equals:", self._as_data(evidence))
+        wanted = self.equals.strip()
+        found = evidence.output.strip()
+        if self._normal(wanted) == self._normal(found):
             return Verdict(True, reason=f"the answer is {quote(wanted)}")
         return Verdict(False, reason=f"expected {quote(wanted)}, found {quote(found)}")
+
+    def _as_data(self, evidence: Evidence) -> Verdict:
+        if (data := answer_as_json(evidence)) is MISSING:
+            return not_json(evidence)
+        if wrong := list(differences(self.equals, data, "$")):
+            return Verdict(False, reason=wrong[0].reason, items=[Item(each.item) for each in wrong])
+        return Verdict(True, reason=f"the answer is {quote(self.equals)}")
+
+    def _normal(self, text: str) -> str:
+        return normalised(text, case_sensitive=self.case_sensitive).strip()
 
 
 class _Search(Check):
     case_sensitive: bool = False
 
-    def present(self, words: list[str], text: str) -> list[str]:
+    def present(self, phrases: list[str], text: str) -> list[str]:
         if "<aes:" in text:  # The agent never said a placeholder's words.
             text = HIDDEN.sub("\0", text)
-        text = _fold(text, self.case_sensitive)
-        plain = text if text.isascii() else text.translate(_AS_TYPED)
-        return [word for word in words if (folded := _fold(word, self.case_sensitive)) in text or folded in plain]
+        searchable = Searchable(text, case_sensitive=self.case_sensitive)
+        return [phrase for phrase in phrases if phrase in searchable]
+
+    def said(self, phrases: list[str], answer: str) -> list[str]:
+        """The phrases that are present outside the model's thoughts."""
+        if "<" not in answer:
+            return self.present(phrases, answer)
+        return [phrase for phrase in phrases if self.present([phrase], without_thinking(answer, phrase))]
+
+    def why_not(self, missing: list[str], joint: str, answer: str) -> str:
+        reason = f"expected {_joined(missing, joint)}, found {quote(answer)}"
+        return f"{reason}.{_ONLY_THOUGHT}" if self.present(missing, answer) else reason
 
 
 class Contains(_Search):
     asks_for_text = True
     survives_redaction = True
-    contains: Words
+    contains: Phrases
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        found = self.present(self.contains, evidence.output)
-        if len(found) < len(self.contains):
-            missing = [word for word in self.contains if word not in found]
-            reason = f"expected {_listed(missing, 'and')}, found {quote(evidence.output)}"
-            return Verdict(False, len(found) / len(self.contains), reason)
-        return Verdict(True, reason=f"found {_listed(found, 'and')}")
+        found = self.said(self.contains, evidence.output)
+        if len(found) == len(self.contains):
+            return Verdict(True, reason=f"found {_joined(found, 'and')}")
+        missing = [phrase for phrase in self.contains if phrase not in found]
+        items = [Item(f"contains {spelled(phrase)}") for phrase in missing]
+        reason = self.why_not(missing, "and", evidence.output)
+        return Verdict(False, len(found) / len(self.contains), reason, items=items)
 
 
 class ContainsAny(_Search):
     asks_for_text = True
     survives_redaction = True
-    contains_any: Words
+    contains_any: Phrases
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        if found := self.present(self.contains_any, evidence.output):
+        if found := self.said(self.contains_any, evidence.output):
             return Verdict(True, reason=f"found {quote(found[0])}")
-        return Verdict(False, reason=f"expected {_listed(self.contains_any, 'or')}, found {quote(evidence.output)}")
+        return Verdict(False, reason=self.why_not(self.contains_any, "or", evidence.output))
+
+    def words(self) -> str:
+        return f"contains_any {' or '.join(map(spelled, self.contains_any))}"
 
 
 class NotContains(_Search):
-    not_contains: Words
+    not_contains: Phrases
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         text = evidence.output
-        if not isinstance(data := evidence.turns[-1].output, str):  # JSON escapes quotes and line ends.
+        data = answer_as_json(evidence) if "\\" in text else MISSING
+        if data is not MISSING:  # JSON escapes quotes, line ends and often all that is not ASCII.
             text = "\n".join([text, *strings_in(data)])
-        if found := self.present(self.not_contains, text):
-            line = next((s for s in text.splitlines() if self.present(found, s)), evidence.output)
-            return Verdict(False, reason=f"expected no {_listed(found, 'or')}, found {quote(line)}", evidence=line)
-        return Verdict(True, reason=f"found no {_listed(self.not_contains, 'or')}")
+        found = self.present(self.not_contains, text)
+        if not found:
+            return Verdict(True, reason=f"found no {_joined(self.not_contains, 'or')}")
+        line = self._line_with(found, text) or evidence.output
+        items = [Item(f"not_contains {spelled(phrase)}", self._line_with([phrase], text)) for phrase in found]
+        reason = f"expected no {_joined(found, 'or')}, found {quote(line)}"
+        return Verdict(False, reason=reason, evidence=line, items=items)
+
+    def warnings(self) -> Iterator[str]:
+        for phrase in self.not_contains:
+            if "\n" in phrase.strip():
+                yield f"not_contains takes the lines of {quote(phrase)} as one text. To forbid each, write a list."
+
+    def _line_with(self, phrases: list[str], text: str) -> str:
+        return next((line for line in text.splitlines() if self.present(phrases, line)), "")
 
 
 class Regex(Check):
@@ -119,11 +155,19 @@ class Regex(Check):
     case_sensitive: bool = True
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        flags = 0 if self.case_sensitive else re.IGNORECASE
-        for pattern in self.regex:
-            if not re.search(pattern, evidence.output, flags):
-                return Verdict(False, reason=f"expected a match for /{pattern}/, found {quote(evidence.output)}")
-        return Verdict(True, reason=f"matched /{'/ and /'.join(self.regex)}/")
+        answer = evidence.output
+        unmatched = [pattern for pattern in self.regex if not self._holds(pattern, answer)]
+        if not unmatched:
+            return Verdict(True, reason=f"matched /{'/ and /'.join(self.regex)}/")
+        reason = f"expected a match for /{'/ and /'.join(unmatched)}/, found {quote(answer)}"
+        if any(matches(pattern, answer, case_sensitive=self.case_sensitive) for pattern in unmatched):
+            reason = f"{reason}.{_ONLY_THOUGHT}"
+        return Verdict(False, reason=reason, items=[Item(f"regex /{pattern}/") for pattern in unmatched])
+
+    def _holds(self, pattern: str, answer: str) -> bool:
+        """A pattern may demand or forbid, so it must hold both with the model's thoughts and without them."""
+        texts = {answer, without_thinking(answer, pattern)}
+        return all(matches(pattern, text, case_sensitive=self.case_sensitive) for text in texts)
 
 
 class LengthForm(Bounds):
@@ -141,17 +185,43 @@ class Length(Check):
     length: LengthForm
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        text, unit = unicodedata.normalize("NFC", evidence.output.strip()), self.length.unit
-        found = len(text) if unit == "characters" else sum(1 for _ in re.finditer(_UNITS[unit], text))
-        if self.length.holds(found):
-            return Verdict(True, reason=f"expected {self.length} {unit}, and found {found:,}")
-        return Verdict(False, reason=f"expected {self.length} {unit}, found {found:,} in {quote(text, 100)}")
+        bounds = self.length
+        text = unicodedata.normalize("NFC", evidence.output.strip())
+        fewest, most = _measured(text, bounds.unit)
+        wanted = f"{bounds} {bounds.unit}"
+        found = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
+        if bounds.holds(fewest) and bounds.holds(most):
+            return Verdict(True, reason=f"expected {wanted}, and found {found}")
+        reason = f"expected {wanted}, found {found} in {quote(text, 100)}"
+        if most < bounds.min:
+            return Verdict(False, reason=reason, items=[Item(f"length at least {bounds.min} {bounds.unit}")])
+        if bounds.max is not None and fewest > bounds.max:
+            return Verdict(False, reason=reason, items=[Item(f"length at most {bounds.max} {bounds.unit}")])
+        return Verdict(None, reason=f"{reason}. Its script has no spaces between words. Use `unit: characters`")
 
 
-def _fold(text: str, case_sensitive: bool) -> str:
-    text = text if text.isascii() else unicodedata.normalize("NFC", text)
-    return text if case_sensitive else text.casefold()
+def _measured(text: str, unit: str) -> tuple[int, int]:
+    """The fewest and the most units that a fair count could find."""
+    if unit == "words":
+        return _words_in(text)
+    if unit == "sentences":
+        number = len(unicode_pattern(_SENTENCE).findall(text))
+    elif unit == "lines":
+        number = len(re.findall(r"\S.*", text))
+    else:
+        number = len(text)
+    return number, number
 
 
-def _listed(words: list[str], joint: str) -> str:
-    return f" {joint} ".join(map(quote, words))
+def _words_in(text: str) -> tuple[int, int]:
+    letters = 0
+    if not text.isascii():
+        unspaced = unicode_pattern(_UNSPACED)
+        letters = sum(map(str.isalpha, "".join(unspaced.findall(text))))
+        text = unspaced.sub(" ", text)
+    spaced = len(re.findall(r"\w\S*", text))
+    return spaced + math.ceil(letters / _MOST_LETTERS_IN_A_WORD), spaced + letters
+
+
+def _joined(phrases: list[str], joint: str) -> str:
+    return f" {joint} ".join(map(quote, phrases))

@@ -11,25 +11,29 @@ from aes.data.fields import Many, Word
 from aes.data.jsonpath import MISSING
 from aes.data.text import count, quote
 from aes.data.transcript import UNREPORTED_TOOLS, ToolCall
-from aes.data.verdict import Verdict
+from aes.data.verdict import Item, Verdict
 from aes.judge.check import Check, Evidence, Layer
-from aes.judge.checks.steps import Step, Steps, is_named, listed
+from aes.judge.checks.steps import StepForm, StepsForm, is_named, names_of
 from aes.judge.checks.structure import violations
-from aes.judge.checks.values import Wanted, all_of, difference, mistyped, parsed
+from aes.judge.checks.values import Difference, Wanted, differences, mistyped, parsed
+from aes.judge.items import all_of, as_item, under
 from aes.providers import HIDDEN_TOOL_CALLS
 
 
 def _one_name(name: str) -> str:
-    if re.fullmatch(r"[\w.*-]+(, ?[\w.*-]+)+", name):
-        raise ValueError(f"this is several names. Write a list: [{name}]")
+    text = name.strip()
+    if re.fullmatch(r"[\w.*-]+( *[,;|\n] *[\w.*-]+)+|[\[({].*[\])}]", text, re.DOTALL):
+        names = ", ".join(re.findall(r"[\w.*-]+", text))
+        raise ValueError(f"this is not one name. Write a list: [{names}]")
     return name
 
 
 ToolName = Annotated[Word, AfterValidator(_one_name)]
 
 
-class Call(Step):
+class ToolCallForm(StepForm):
     noun = "call"
+    blank = ToolCall("")
     name: ToolName
     arguments: Wanted = None
     result: Wanted = None
@@ -45,25 +49,29 @@ class Call(Step):
     def doubt(self, step: ToolCall) -> str:
         return "" if self.arguments is None else mistyped(self.arguments, step.arguments, "arguments")
 
-    def difference(self, step: ToolCall) -> str:
+    def differences(self, step: ToolCall) -> list[Difference]:
+        wrong: list[Difference] = []
         if self.arguments is not None:
             given = {} if step.arguments is None else step.arguments
-            if wrong := difference(self.arguments, given, "arguments", partial=not self.exact):
-                return wrong
-        if "result" not in self.model_fields_set:
-            return ""
-        result = step.result if step.answered else MISSING
-        wrong = difference(self.result, result, "result", partial=not self.exact)
+            wrong += differences(self.arguments, given, "arguments", partial=not self.exact)
+        if "result" in self.model_fields_set:
+            wrong += self._result_differences(step.result if step.answered else MISSING)
+        return wrong
+
+    def _result_differences(self, result: Any) -> list[Difference]:
+        wrong = list(differences(self.result, result, "result", partial=not self.exact))
         # Data reaches a model as text.
         if wrong and isinstance(result, str) and (data := parsed(result)) is not MISSING:
-            return difference(self.result, data, "result", partial=not self.exact)
+            return list(differences(self.result, data, "result", partial=not self.exact))
         return wrong
 
     def shown(self, step: ToolCall) -> str:
         return _shown(step)
 
 
-class ToolsForm(Steps[Call]):
+class ToolsForm(StepsForm[ToolCallForm]):
+    forbidden_is_critical = True
+
     only: Many[ToolName] | None = None
     max_calls: Annotated[int, Field(ge=0)] | None = None
     valid_arguments: bool = False
@@ -86,7 +94,7 @@ class Tools(Check):
         if calls_are_hidden(evidence):
             reason = "aes cannot read a model's response that may call tools. Report them with Response(tool_calls=…)"
             return Verdict(None, reason=reason)
-        return all_of(list(self._verdicts(evidence.tool_calls, offered)))
+        return under("tools:", all_of(list(self._verdicts(evidence.tool_calls, offered))))
 
     def _verdicts(self, calls: list[ToolCall], offered: dict[str, Any]) -> Iterator[Verdict]:
         form = self.tools
@@ -94,8 +102,9 @@ class Tools(Check):
         if form.only is not None:
             yield _only(form.only, calls)
         if form.max_calls is not None:
-            reason = f"expected at most {count(form.max_calls, 'call')}, found {len(calls)}: {listed(calls)}"
-            yield Verdict(len(calls) <= form.max_calls, reason=reason, evidence=f"calls: {listed(calls)}")
+            reason = f"expected at most {count(form.max_calls, 'call')}, found {len(calls)}: {names_of(calls)}"
+            within = Verdict(len(calls) <= form.max_calls, reason=reason, evidence=f"calls: {names_of(calls)}")
+            yield as_item(f"max_calls {form.max_calls}", within)
         if form.valid_arguments:
             each = [_valid(number, call, offered) for number, call in enumerate(calls, 1)]
             yield all_of(each) if each else Verdict(True, reason="found no call with invalid arguments")
@@ -111,12 +120,14 @@ def calls_are_hidden(evidence: Evidence) -> bool:
 
 
 def _only(allowed: list[str], calls: list[ToolCall]) -> Verdict:
-    names = ", ".join(f"`{name}`" for name in allowed)
-    for number, call in enumerate(calls, 1):
-        if not any(is_named(name, call) for name in allowed):
-            reason = f"expected {f'only {names}' if allowed else 'no call'}, found call {number}: {_shown(call)}"
-            return Verdict(False, reason=reason, evidence=_shown(call))
-    return Verdict(True, reason="found no call of another tool")
+    others = [(at, call) for at, call in enumerate(calls, 1) if not any(is_named(name, call) for name in allowed)]
+    if not others:
+        return Verdict(True, reason="found no call of another tool")
+    items = {call.name: Item(f"only: no {call.name}", _shown(call)) for _, call in others}
+    wanted = "only " + ", ".join(f"`{name}`" for name in allowed) if allowed else "no call"
+    number, first = others[0]
+    reason = f"expected {wanted}, found call {number}: {_shown(first)}"
+    return Verdict(False, reason=reason, evidence=_shown(first), items=list(items.values()))
 
 
 def _valid(number: int, call: ToolCall, offered: dict[str, Any]) -> Verdict:
@@ -124,15 +135,18 @@ def _valid(number: int, call: ToolCall, offered: dict[str, Any]) -> Verdict:
     from referencing.exceptions import Unresolvable
 
     step = f"call {number}, `{call.name}`"
+    words = f"valid_arguments of {call.name}"
     if call.name not in offered:
-        return Verdict(None, reason=f"{step}: aes saw no schema for it. It saw: {', '.join(offered) or 'none'}")
+        reason = f"{step}: aes saw no schema for it. It saw: {', '.join(offered) or 'none'}"
+        return as_item(words, Verdict(None, reason=reason))
     try:
-        wrong = next(violations(offered[call.name], {} if call.arguments is None else call.arguments), "")
+        wrong = list(violations(offered[call.name], {} if call.arguments is None else call.arguments))
     except (Unresolvable, UnknownType) as error:
-        return Verdict(None, reason=f"{step}: its schema cannot be used: {str(error).splitlines()[0]}")
+        return as_item(words, Verdict(None, reason=f"{step}: its schema cannot be used: {str(error).splitlines()[0]}"))
     if wrong:
-        reason = f"{step}: expected arguments that fit its schema, found that {wrong}"
-        return Verdict(False, reason=reason, evidence=_shown(call))
+        reason = f"{step}: expected arguments that fit its schema, found that {wrong[0].reason}"
+        items = [Item(f"{words}: {rule}", _shown(call)) for violation in wrong for rule in violation.rules]
+        return Verdict(False, reason=reason, evidence=_shown(call), items=items)
     return Verdict(True, reason="the arguments fit the tools' schemas")
 
 

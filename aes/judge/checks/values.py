@@ -1,10 +1,11 @@
-"""Comparing JSON values with what a case expects, and adding such comparisons up."""
+"""Comparing JSON values and counts with what a case expects."""
 
 import difflib
 import json
+import math
 import re
-from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -12,9 +13,11 @@ from aes.data.exchange import Kind
 from aes.data.fields import Form, Json, checked_pattern
 from aes.data.jsonpath import MISSING
 from aes.data.text import as_text, quote
-from aes.data.verdict import Verdict
+from aes.data.verdict import Item, Verdict
 from aes.errors import suggestion
 from aes.judge.check import Evidence
+from aes.judge.checks.normal import Searchable, matches, normalised
+from aes.judge.items import spelled
 
 _FENCE = re.compile(
     r"```([\w+-]*)[ \t]*\r?\n((?:(?!^```\w).)*?)```[ \t\r]*$|```(?:json)?(.*?)```", re.DOTALL | re.MULTILINE | re.I
@@ -49,7 +52,7 @@ def answer_as_json(evidence: Evidence) -> Any:
 
 
 def not_json(evidence: Evidence) -> Verdict:
-    return Verdict(False, reason=f"expected JSON, found {quote(evidence.output)}")
+    return Verdict(False, reason=f"expected JSON, found {quote(evidence.output)}", items=[Item("the answer is JSON")])
 
 
 def strings_in(value: Any) -> list[str]:
@@ -74,8 +77,9 @@ def sound(wanted: Any) -> Any:
                 needs = {"$exists": "true or false", "$min": "a number", "$max": "a number"}.get(key, "text")
                 raise ValueError(f"{key} needs {needs}, found {quote(operand)}")
         checked_pattern(wanted.get("$regex", ""))
-    for item in wanted.values() if isinstance(wanted, dict) else wanted if isinstance(wanted, list) else ():
-        sound(item)
+    if isinstance(wanted, dict | list):
+        for item in wanted.values() if isinstance(wanted, dict) else wanted:
+            sound(item)
     return wanted
 
 
@@ -83,20 +87,46 @@ Wanted = Annotated[Json, AfterValidator(sound)]
 """A JSON value, any part of which may be a condition such as `{$min: 1}`."""
 
 
-def difference(wanted: Any, found: Any, path: str, *, partial: bool = False) -> str:
-    """The first place where a value is not as wanted, in words. With `partial`, mappings may hold more keys."""
+class Difference(NamedTuple):
+    """One place where a value is not as wanted."""
+
+    reason: str
+    item: str
+    """What is wanted there, whatever was found."""
+
+
+def differences(wanted: Any, found: Any, path: str, *, partial: bool = False) -> Iterator[Difference]:
+    """Each place where a value is not as wanted. With `partial`, mappings may hold more keys."""
     if is_condition(wanted):
-        if all(_holds(key, operand, found) for key, operand in wanted.items()):
-            return ""
+        for key, operand in wanted.items():
+            if not _holds(key, operand, found):
+                yield Difference(_reason(wanted, found, path), f"{path} to {described({key: operand}, spelled)}")
     elif isinstance(wanted, dict) and isinstance(found, dict):
-        inner = (difference(v, found.get(k, MISSING), _joined(path, k), partial=partial) for k, v in wanted.items())
-        extra = (f"expected no {_joined(path, k)}, found {quote(v)}" for k, v in found.items() if k not in wanted)
-        return next(filter(None, inner), "") or ("" if partial else next(extra, ""))
+        for key, item in wanted.items():
+            yield from differences(item, found.get(key, MISSING), _joined(path, key), partial=partial)
+        for key in () if partial else found:
+            if key not in wanted:
+                extra = f"no {_joined(path, key)}"
+                yield Difference(f"expected {extra}, found {quote(found[key])}", extra)
     elif isinstance(wanted, list) and isinstance(found, list) and len(wanted) == len(found):
-        inner = (difference(item, found[at], f"{path}[{at}]", partial=partial) for at, item in enumerate(wanted))
-        return next(filter(None, inner), "")
-    elif wanted == found and isinstance(wanted, bool) == isinstance(found, bool):
-        return ""
+        for at, item in enumerate(wanted):
+            yield from differences(item, found[at], f"{path}[{at}]", partial=partial)
+    elif not _is_same(wanted, found):
+        yield Difference(_reason(wanted, found, path), f"{path} to {described(wanted, spelled)}")
+
+
+def difference(wanted: Any, found: Any, path: str, *, partial: bool = False) -> str:
+    """The reason for the first of the `differences`. Empty where there is none."""
+    return next((each.reason for each in differences(wanted, found, path, partial=partial)), "")
+
+
+def _is_same(wanted: Any, found: Any) -> bool:
+    if isinstance(wanted, str) and isinstance(found, str):
+        return wanted == found or normalised(wanted) == normalised(found)
+    return bool(wanted == found) and isinstance(wanted, bool) == isinstance(found, bool)
+
+
+def _reason(wanted: Any, found: Any, path: str) -> str:
     return f"expected {path} to {described(wanted)}, found {'it missing' if found is MISSING else quote(found)}"
 
 
@@ -126,15 +156,18 @@ def mistyped(wanted: Any, found: Any, path: str) -> str:
     return ""
 
 
-def described(wanted: Any) -> str:
+def described(wanted: Any, spell: Callable[[Any], str] = quote) -> str:
     """What is wanted of a value, to follow "expected it to"."""
     if not is_condition(wanted):
-        return f"be {quote(wanted)}"
+        return f"be {spell(wanted)}"
     verbs = {"$regex": "match", "$min": "be at least", "$max": "be at most", "$contains": "contain"}
-    return " and ".join(
-        ("exist" if operand else "be missing") if key == "$exists" else f"{verbs[key]} {quote(operand)}"
-        for key, operand in wanted.items()
-    )
+    parts = []
+    for key, operand in wanted.items():
+        if key == "$exists":
+            parts.append("exist" if operand else "be missing")
+        else:
+            parts.append(f"{verbs[key]} {spell(operand)}")
+    return " and ".join(parts)
 
 
 def _joined(path: str, key: str) -> str:
@@ -145,12 +178,13 @@ def _holds(key: str, operand: Any, found: Any) -> bool:
     if key == "$exists":
         return bool(operand) == (found is not MISSING)
     if key == "$regex":
-        return isinstance(found, str) and bool(re.search(operand, found))
+        return isinstance(found, str) and matches(operand, found)
     if key == "$contains":
         if isinstance(found, str):
-            return (operand if isinstance(operand, str) else json.dumps(operand)).casefold() in found.casefold()
+            return as_text(operand) in Searchable(found)
         return isinstance(found, list) and any(not difference(operand, item, "", partial=True) for item in found)
-    return type(found) in (int, float) and bool(found >= operand if key == "$min" else found <= operand)
+    is_number = type(found) is int or (type(found) is float and math.isfinite(found))
+    return is_number and bool(found >= operand if key == "$min" else found <= operand)
 
 
 class Bounds(Form):
@@ -178,18 +212,6 @@ def range_of(least: float | None, most: float | None) -> str:
     if least is None or most is None:
         return f"at most {most:,.15g}" if least is None else f"at least {least:,.15g}"
     return f"{least:,.15g} to {most:,.15g}"
-
-
-def all_of(verdicts: Sequence[Verdict]) -> Verdict:
-    """One verdict for the parts of a check, scored by the share that passed."""
-    failed = [verdict for verdict in verdicts if verdict.passed is False]
-    told = failed or [verdict for verdict in verdicts if verdict.passed is None]
-    return Verdict(
-        False if failed else None if told else True,
-        sum(bool(verdict.passed) for verdict in verdicts) / len(verdicts),
-        "; ".join(dict.fromkeys(verdict.reason for verdict in told or verdicts)),
-        evidence="; ".join(dict.fromkeys(verdict.evidence for verdict in failed if verdict.evidence)),
-    )
 
 
 def agent_did_not_run(evidence: Evidence, lack: str) -> Verdict | None:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
 from xml.etree import ElementTree
@@ -14,17 +14,22 @@ from pydantic import BeforeValidator, Field, model_validator
 from aes.data.fields import Form, Many, Pattern, Positive, typed
 from aes.data.text import clip, count, quote
 from aes.data.transcript import Turn
-from aes.data.verdict import Verdict
+from aes.data.verdict import Item, Verdict
 from aes.data.workspace import Contents, InnerPath, ShellCommand, Workspace, within
 from aes.errors import AesError
 from aes.judge.check import Check, Evidence
+from aes.judge.checks.normal import compiled
 from aes.judge.checks.structure import JsonPath, Paths
-from aes.judge.checks.text import Contains, Equals, Expected, NotContains, Patterns, Regex, Words
-from aes.judge.checks.values import agent_did_not_run, all_of
+from aes.judge.checks.text import Contains, Equals, Expected, NotContains, Patterns, Phrases, Regex
+from aes.judge.checks.values import agent_did_not_run
+from aes.judge.items import all_of, as_item, spelled, under
 
 MOST_FILE_BYTES = 64 * 2**20
 _ISSUE = r"^(?:\s*--> )?[^\s:][^:\n]*?\.\w+(?::\d+\b|\(\d+,\d+\))(?!.*?: note:)|^\s+\d+:\d+\s+(?:error|warning)\b"
 """A line that names a place, in the ways of ruff, flake8, mypy, pylint, gcc, tsc and eslint."""
+
+
+_PLACE_IN_A_FILE = re.compile(r"(?:^|:)\d+(?::\d+)?\b|\(\d+,\d+\)")
 
 
 class _InWorkspace(Check):
@@ -41,8 +46,8 @@ class _InWorkspace(Check):
 class FileForm(Form):
     exists: bool = True
     equals: Expected | None = None
-    contains: Words | None = None
-    not_contains: Words | None = None
+    contains: Phrases | None = None
+    not_contains: Phrases | None = None
     regex: Patterns | None = None
     json_path: Paths | None = None
 
@@ -75,31 +80,41 @@ class Files(_InWorkspace):
     files: Annotated[dict[InnerPath, FileForm], Field(min_length=1), BeforeValidator(_names)]
 
     async def look(self, workspace: Workspace, evidence: Evidence) -> Verdict:
-        return all_of([_file(workspace.root, name, form, evidence) for name, form in self.files.items()])
+        verdicts = [_file(workspace.root, name, form, evidence) for name, form in self.files.items()]
+        return under("files:", all_of(verdicts))
 
 
 def _file(root: Path, name: str, form: FileForm, evidence: Evidence) -> Verdict:
-    is_pattern = "*" in name
-    paths = sorted(root.glob(name)) if is_pattern else [root / name]
-    found = [p.relative_to(root).as_posix() for p in paths if p.exists() or (p.is_symlink() and not form.exists)]
+    """The verdict on one name, which may be a pattern."""
+    paths = sorted(root.glob(name)) if "*" in name else [root / name]
+    present = [path for path in paths if path.exists() or (path.is_symlink() and not form.exists)]
+    found = [path.relative_to(root).as_posix() for path in present]
     if not form.exists:
         listed = clip(", ".join(found))
-        return Verdict(not found, reason=f"expected no {name}, found {listed or 'none'}", evidence=listed)
+        items = [Item(f"no {each}", each) for each in found]
+        return Verdict(not found, reason=f"expected no {name}, found {listed or 'none'}", evidence=listed, items=items)
     if not found:
-        beside = ", ".join(p.relative_to(root).as_posix() for p in sorted((root / name).parent.glob("*")))
-        return Verdict(False, reason=f"expected {name}, found {clip(beside) or 'nothing'}", evidence=f"no {name}")
-    verdicts = []
-    for each in found if (checks := form.checks()) else ():
-        if (content := _read(root, each)) is None:
-            reason = f"expected {each} to be a file, found a folder or a link that leads out of the workspace"
-            return Verdict(False, reason=reason, evidence=each)
-        text = content.decode("utf-8-sig", "replace").replace("\r\n", "\n")
-        for check in checks:
-            verdict = check.evaluate(replace(evidence, turns=[Turn(None, text)]))
-            reason = f"{each}: {verdict.reason.replace('the answer', 'the file', verdict.passed)}"
-            quoted = f"{each}: {verdict.evidence or clip(text)}"
-            verdicts.append(Verdict(verdict.passed, verdict.score, reason, evidence=quoted))
-    return all_of(verdicts) if verdicts else Verdict(True, reason=f"found {clip(', '.join(found))}")
+        beside = ", ".join(path.relative_to(root).as_posix() for path in sorted((root / name).parent.glob("*")))
+        reason = f"expected {name}, found {clip(beside) or 'nothing'}"
+        return as_item(f"{name} exists", Verdict(False, reason=reason, evidence=f"no {name}"))
+    if checks := form.checks():
+        return all_of([verdict for each in found for verdict in _content_verdicts(root, each, checks, evidence)])
+    return Verdict(True, reason=f"found {clip(', '.join(found))}")
+
+
+def _content_verdicts(root: Path, name: str, checks: list[Any], evidence: Evidence) -> Iterator[Verdict]:
+    content = _read(root, name)
+    if content is None:
+        reason = f"expected {name} to be a file, found a folder or a link that leads out of the workspace"
+        yield as_item(f"{name} is a file", Verdict(False, reason=reason, evidence=name))
+        return
+    text = content.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    for check in checks:
+        verdict = check.evaluate(replace(evidence, turns=[Turn(None, text)]))
+        reason = verdict.reason.replace("the answer", "the file", 1) if verdict.passed else verdict.reason
+        items = [] if verdict.passed else verdict.items or [Item(check.words())]
+        quoted = f"{name}: {verdict.evidence or clip(text)}"
+        yield under(name, Verdict(verdict.passed, verdict.score, f"{name}: {reason}", evidence=quoted, items=items))
 
 
 def _read(root: Path, name: str | Path) -> bytes | None:
@@ -110,7 +125,7 @@ def _read(root: Path, name: str | Path) -> bytes | None:
     return path.read_bytes()
 
 
-class _Run(Form):
+class _ShellForm(Form):
     working_dir: InnerPath = "."
     timeout: Positive | None = None
 
@@ -120,15 +135,16 @@ class _Run(Form):
         return {"run": value} if isinstance(value, str | list) else value
 
     async def result(self, workspace: Workspace, command: str) -> tuple[int, str] | Verdict:
+        """The exit code and what was printed, or the failure of a command that took too long."""
         try:
             async with asyncio.timeout(self.timeout):
                 return await workspace.shell(command, self.working_dir)
         except TimeoutError:
             reason = f"expected {quote(command)} to end within {self.timeout:g} s, found it still running"
-            return Verdict(False, reason=reason, evidence=reason)
+            return as_item(f"{spelled(command)} ends in time", Verdict(False, reason=reason, evidence=reason))
 
 
-class CommandForm(_Run, Contents):
+class CommandForm(_ShellForm, Contents):
     run: ShellCommand
     exit_code: int = 0
     junit: InnerPath | None = None
@@ -144,6 +160,9 @@ class Command(_InWorkspace):
     command: CommandForm
 
     async def look(self, workspace: Workspace, evidence: Evidence) -> Verdict:
+        return under("command:", await self._run(workspace))
+
+    async def _run(self, workspace: Workspace) -> Verdict:
         form = self.command
         workspace.fill(form)
         report = workspace.path / form.working_dir / form.junit if form.junit else None
@@ -158,6 +177,7 @@ class Command(_InWorkspace):
         if code != form.exit_code:
             reason = f"expected exit code {form.exit_code} from {quote(form.run)}, found {code}{last_lines(printed)}"
             ended = Verdict(False, reason=reason, evidence=last_lines(printed)[2:] or reason)
+            ended = as_item(f"{spelled(form.run)} exits with {form.exit_code}, not {code}", ended)
         if report is None:
             return ended
         tests = _junit(_read(workspace.root, report), report.name, printed)
@@ -165,32 +185,38 @@ class Command(_InWorkspace):
 
 
 def _junit(content: bytes | None, name: str, printed: str) -> Verdict:
-    def failure(reason: str, score: float = 0.0) -> Verdict:
-        return Verdict(False, score, reason, evidence=reason)
+    def no_tests(reason: str) -> Verdict:
+        return as_item(f"{name} lists tests that ran", Verdict(False, 0.0, reason, evidence=reason))
 
     if content is None:
-        return failure(f"expected the command to write {name}, found no such file{last_lines(printed)}")
+        return no_tests(f"expected the command to write {name}, found no such file{last_lines(printed)}")
     try:
         tests = list(ElementTree.fromstring(content).iter("testcase"))
     except (ElementTree.ParseError, ValueError, LookupError) as error:
-        return failure(f"expected JUnit XML in {name}, found {error}")
-    failed, outcomes = [], Counter[str]()
+        return no_tests(f"expected JUnit XML in {name}, found {error}")
+    failed = []
+    items = []
+    passed = 0
     for test in tests:
         if (fault := next((child for child in test if child.tag in ("failure", "error")), None)) is not None:
             message = (fault.get("message") or fault.text or "").strip().partition("\n")[0]
             failed.append(f"{test.get('name')} ({clip(message, 100)})" if message else str(test.get("name")))
-        else:
-            outcomes["passed" if test.find("skipped") is None else "skipped"] += 1
-    passed, skipped = outcomes["passed"], f", {outcomes['skipped']} skipped" * bool(outcomes["skipped"])
+            full_name = ".".join(filter(None, [test.get("classname"), test.get("name")]))
+            items.append(Item(f"test {full_name}", failed[-1]))
+        elif test.find("skipped") is None:
+            passed += 1
+    ran = passed + len(failed)
+    skipped = f", {len(tests) - ran} skipped" if len(tests) > ran else ""
     if failed:
-        found = f"{passed} of {passed + len(failed)} passing{skipped}. Failed: {clip(', '.join(failed), 600)}"
-        return failure(f"expected every test to pass, found {found}", passed / (passed + len(failed)))
+        found = f"{passed} of {ran} passing{skipped}. Failed: {clip(', '.join(failed), 600)}"
+        reason = f"expected every test to pass, found {found}"
+        return Verdict(False, passed / ran, reason, evidence=reason, items=items)
     if not passed:
-        return failure(f"expected tests to pass, found none that ran{skipped}{last_lines(printed)}")
+        return no_tests(f"expected tests to pass, found none that ran{skipped}{last_lines(printed)}")
     return Verdict(True, reason=f"{count(passed, 'test')} passed{skipped}")
 
 
-class LintForm(_Run):
+class LintForm(_ShellForm):
     run: Annotated[Many[ShellCommand], Field(min_length=1)]
     max_issues: Annotated[int, Field(ge=0)] = 0
     pattern: Pattern = _ISSUE
@@ -200,24 +226,41 @@ class Lint(_InWorkspace):
     lint: LintForm
 
     async def look(self, workspace: Workspace, evidence: Evidence) -> Verdict:
-        form, issues = self.lint, []
+        form = self.lint
         wanted = f"at most {count(form.max_issues, 'issue')}" if form.max_issues else "no issues"
+        issues: list[str] = []
+        failures: list[Verdict] = []
         for command in form.run:
-            if isinstance(result := await form.result(workspace, command), Verdict):
-                return result
-            code, printed = result
-            if code in (126, 127):
-                raise AesError(f"the linter {quote(command)} cannot be run{last_lines(printed)}")
-            lines = re.sub(r"\x1b\[[0-9;]*m", "", printed).splitlines()
-            found = [line.strip() for line in lines if re.search(form.pattern, line[:1000])]
-            if code and not found:  # It crashed, or nobody knows how many issues it meant.
-                reason = f"expected {wanted}, found exit code {code} from {quote(command)} and no line to count"
-                return Verdict(False, reason=reason + last_lines(printed), evidence=last_lines(printed)[2:] or reason)
-            issues += found
-        if len(issues) <= form.max_issues:
-            return Verdict(True, reason=f"found {count(len(issues), 'issue')}")
-        listed = "\n".join(clip(issue) for issue in issues[:10])
-        return Verdict(False, reason=f"expected {wanted}, found {len(issues)}:\n{listed}", evidence=listed)
+            found = await self._issues(workspace, command, wanted)
+            if isinstance(found, Verdict):
+                failures.append(found)
+            else:
+                issues += found
+        if len(issues) > form.max_issues:
+            listed = "\n".join(clip(issue) for issue in issues[:10])
+            # An edit above an issue moves it, and does not make it a new one.
+            items = [Item(_PLACE_IN_A_FILE.sub("", issue).strip(), issue) for issue in issues]
+            reason = f"expected {wanted}, found {len(issues)}:\n{listed}"
+            failures.append(Verdict(False, reason=reason, evidence=listed, items=items))
+        if failures:
+            return under("lint:", all_of(failures))
+        return Verdict(True, reason=f"found {count(len(issues), 'issue')}")
+
+    async def _issues(self, workspace: Workspace, command: str, wanted: str) -> list[str] | Verdict:
+        """The lines that name an issue, or the failure of a linter that gave no count."""
+        if isinstance(result := await self.lint.result(workspace, command), Verdict):
+            return result
+        code, printed = result
+        if code in (126, 127):
+            raise AesError(f"the linter {quote(command)} cannot be run{last_lines(printed)}")
+        lines = re.sub(r"\x1b\[[0-9;]*m", "", printed).splitlines()
+        pattern = compiled(self.lint.pattern)
+        found = [line.strip() for line in lines if pattern.search(line[:1000])]
+        if found or not code:
+            return found
+        reason = f"expected {wanted}, found exit code {code} from {quote(command)} and no line to count"
+        crashed = Verdict(False, reason=reason + last_lines(printed), evidence=last_lines(printed)[2:] or reason)
+        return as_item(f"{spelled(command)} exits with 0, not {code}", crashed)
 
 
 def last_lines(printed: str) -> str:

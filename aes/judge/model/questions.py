@@ -11,6 +11,7 @@ from aes.data.fields import Form, Many, Word
 from aes.data.text import quote
 from aes.data.verdict import Status, Verdict
 from aes.judge.check import Check, Evidence, Outcome, Undecided
+from aes.judge.items import as_item, spelled
 from aes.judge.model.asking import Asking, together, wording
 from aes.judge.model.prompts import YesNo
 from aes.judge.model.rubric import Prose, Threshold
@@ -39,6 +40,9 @@ class Question(Asking):
     def heading(self) -> str:
         return f"{self.id}: {quote(self.question)} " if self.id else f"{quote(self.question)} "
 
+    def words(self) -> str:
+        return f"questions {spelled(self.question)}"
+
     async def evaluate(self, evidence: Evidence) -> Outcome:
         parts = ("answer", evidence.output), ("question", self.question)
         reply = await self.ask(evidence, wording(evidence).question, YesNo, *parts)
@@ -47,7 +51,7 @@ class Question(Asking):
         if reply.answer == "unknown" and not self.always_applies:
             return Undecided(Status.UNKNOWN, f"{self.heading}Unknown, so left out. {reply.reason}")
         reason = f"{self.heading}Expected yes, found {reply.answer}. {reply.reason}"
-        return Verdict(False if reply.answer == "no" else None, reason=reason)
+        return as_item(self.words(), Verdict(False if reply.answer == "no" else None, reason=reason))
 
     def warnings(self) -> Iterator[str]:
         words = _QUOTED.sub("X", self.question)
@@ -111,7 +115,8 @@ class Questions(Asking):
             return Verdict(True, yes / len(answers), f"yes to {yes} of {len(answers)}. {said}")
         passed = None if yes + answers.count(None) >= needed else False
         reason = f"expected yes to {needed / len(answers):.0%} of the questions, found {yes} of {len(answers)}. {said}"
-        return Verdict(passed, yes / len(answers), reason)
+        items = [item for outcome in outcomes if isinstance(outcome, Verdict) for item in outcome.items]
+        return Verdict(passed, yes / len(answers), reason, items=items)
 
     def _each(self) -> list[Question]:
         shared = {name: getattr(self, name) for name in Asking.model_fields}

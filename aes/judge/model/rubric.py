@@ -1,12 +1,14 @@
 """A model scores the answer against a rubric."""
 
+import dataclasses
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from aes.data.fields import Many, Word, listed
-from aes.data.verdict import Verdict
+from aes.data.verdict import Item, Verdict
 from aes.judge.check import Evidence
+from aes.judge.items import spelled
 from aes.judge.model.asking import Asking, together, wording
 from aes.judge.model.prompts import Score
 
@@ -48,10 +50,16 @@ class Rubric(Asking):
             marked = await self.ask(evidence, system, Score, *parts)
             return scored(marked.score, self.threshold, marked.reason)
         marks = await together(self.ask(evidence, system, Score, *parts, ("dimension", d)) for d in self.dimensions)
-        reasons = (
-            f"{d.partition(':')[0]} {m.score:g}: {m.reason}" for d, m in zip(self.dimensions, marks, strict=True)
-        )
-        return scored(sum(mark.score for mark in marks) / len(marks), self.threshold, " ".join(reasons))
+        by_dimension = list(zip(self.dimensions, marks, strict=True))
+        reasons = (f"{name.partition(':')[0]} {mark.score:g}: {mark.reason}" for name, mark in by_dimension)
+        verdict = scored(sum(mark.score for mark in marks) / len(marks), self.threshold, " ".join(reasons))
+        if verdict.passed:
+            return verdict
+        low = [name for name, mark in by_dimension if mark.score < self.threshold]
+        return dataclasses.replace(verdict, items=[Item(f"{self.words()}: {name}") for name in low])
+
+    def words(self) -> str:
+        return f"llm {spelled(self.rubric)}, threshold {self.threshold:g}"
 
 
 def scored(score: float, threshold: float, reason: str) -> Verdict:

@@ -1,8 +1,6 @@
 """The OpenTelemetry spans of one turn."""
 
 import functools
-import threading
-import weakref
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,18 +11,21 @@ _WATCHING: ContextVar["Watch | None"] = ContextVar("aes_spans", default=None)
 
 
 class Watch:
-    """Collects the spans that start in this context. Each is brought up to date when it ends."""
+    """Collects the spans that start in this context. They are read last, as a span may be renamed at any time."""
 
     def __init__(self) -> None:
         _patch()
-        self.spans: list[Span] = []
-        self.names: dict[int, str] = {}
-        """By span id, for naming parents."""
+        self._started: list[Any] = []
         self._token = _WATCHING.set(self)
+
+    def add(self, span: Any) -> None:
+        self._started.append(span)
 
     def end(self) -> tuple[Span, ...]:
         _WATCHING.reset(self._token)
-        return tuple(self.spans)
+        started = list(self._started)
+        names = {span.context.span_id: span.name for span in started}
+        return tuple(_read(span, names) for span in started)
 
 
 @functools.cache
@@ -35,26 +36,16 @@ def _patch() -> None:
 
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         trace.set_tracer_provider(sdk.TracerProvider())
-    start, end, lock = sdk.Span.start, sdk.Span.end, threading.Lock()
-    places: weakref.WeakKeyDictionary[Any, tuple[Watch, int]] = weakref.WeakKeyDictionary()
+    start = sdk.Span.start
 
-    def started(span: Any, *args: Any, **kwargs: Any) -> None:
+    def start_watched(span: Any, *args: Any, **kwargs: Any) -> None:
         start(span, *args, **kwargs)
-        if turn := _WATCHING.get():
-            with lock:
-                places[span] = turn, len(turn.spans)
-                turn.names[span.context.span_id] = span.name
-                turn.spans.append(_read(span, turn))
+        if watch := _WATCHING.get():
+            watch.add(span)
 
-    def ended(span: Any, *args: Any, **kwargs: Any) -> None:
-        end(span, *args, **kwargs)
-        if place := places.pop(span, None):
-            turn, index = place
-            turn.spans[index] = _read(span, turn)
-
-    sdk.Span.start, sdk.Span.end = started, ended  # type: ignore[method-assign, assignment]
+    sdk.Span.start = start_watched  # type: ignore[method-assign, assignment]
 
 
-def _read(span: Any, turn: Watch) -> Span:
-    parent = turn.names.get(span.parent.span_id, "") if span.parent else ""
+def _read(span: Any, names: dict[int, str]) -> Span:
+    parent = names.get(span.parent.span_id, "") if span.parent else ""
     return Span(span.name, jsonable(dict(span.attributes)), span.status.status_code.name.lower(), parent)
