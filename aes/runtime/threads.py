@@ -3,8 +3,8 @@
 The standard pools join their threads at exit and cannot give one up, so one hung agent would hang the
 run. These are daemons, and one that is still busy when its time is up is left behind.
 
-Passing the interpreter between threads costs more than a quick agent does. So jobs are handed over, and
-results handed back, in batches, and one thread runs them all unless that keeps them waiting.
+Passing the interpreter between threads costs more than a quick agent does. So one thread works through
+the jobs and hands their results back together, unless that keeps any of them waiting.
 """
 
 import asyncio
@@ -13,144 +13,123 @@ import inspect
 import os
 import queue
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import Context, copy_context
 from typing import Any
 
 Job = Callable[[], None]
-Outcome = tuple[asyncio.Future[Any], Any, BaseException | None]
-"""Who waits for a job, and what the job returned or raised."""
-_LEAST_PATIENCE = 0.002
-_SPAN = 0.06
-"""Seconds. Over a shorter time, the process's CPU clock is too coarse."""
+Outcome = tuple[Any, BaseException | None]
+"""What a function returned or raised. It travels as a future's result, since a future refuses some exceptions."""
+
+_PATIENCE = 0.002
+"""The seconds for which a job may wait behind others."""
 
 
 class _Pool:
-    """One thread works through the jobs. If any still waits when patience runs out, each gets a thread."""
+    """Whatever a thread does, no job and no outcome waits longer than it takes a timer to call `_hurry`."""
 
     def __init__(self) -> None:
-        self.finished: deque[Outcome] = deque()
-        self.most_wait = 0.0
-        self._patient = False
+        self.reset()
+
+    def reset(self) -> None:
         self._jobs: deque[Job] = deque()
-        self._threads = 0
-        self._idle: list[threading.Lock] = []
-        self._summoned = False
-        self._hurried = False
-        """While this holds and any job or outcome waits, one more thread is on its way."""
-        self._lock = threading.Lock()
+        self._finished: deque[tuple[asyncio.Future[Outcome], Outcome]] = deque()
         self._timers: dict[asyncio.AbstractEventLoop, asyncio.TimerHandle] = {}
-        self._judged = time.monotonic(), time.process_time(), False
+        self._lock = threading.Lock()
+        self._awake = 0
+        self._sleeping: list[threading.Lock] = []
+        """For each idle thread, the lock that wakes it when released."""
 
     def submit(self, job: Job, loop: asyncio.AbstractEventLoop) -> None:
         self._jobs.append(job)
-        if first := loop not in self._timers:
-            self._wait(loop, 0.0)
-        if not self._summoned and ((first and not self._patient) or len(self._idle) == self._threads):
-            self._summon()
+        starts_a_batch = loop not in self._timers
+        if starts_a_batch:
+            self._timers[loop] = loop.call_later(_PATIENCE, self._hurry, loop, context=Context())
+        with self._lock:
+            needs_a_thread = starts_a_batch or not self._awake
+        if needs_a_thread:
+            self._add_thread()
+
+    def finish(self, waiter: asyncio.Future[Outcome], outcome: Outcome) -> None:
+        """Keep an outcome for the next `hand_back`."""
+        self._finished.append((waiter, outcome))
 
     def hand_back(self) -> None:
-        batches: dict[asyncio.AbstractEventLoop, list[Outcome]] = {}
-        with contextlib.suppress(IndexError):  # Another thread took the last one.
-            while self.finished:
-                outcome = self.finished.popleft()
-                batches.setdefault(outcome[0].get_loop(), []).append(outcome)
+        batches: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Outcome], Outcome]]] = {}
+        with self._lock:
+            while self._finished:
+                waiter, outcome = self._finished.popleft()
+                batches.setdefault(waiter.get_loop(), []).append((waiter, outcome))
         for loop, batch in batches.items():
             with contextlib.suppress(RuntimeError):  # The loop has closed, and nobody waits any more.
                 loop.call_soon_threadsafe(self._settle, loop, batch, context=Context())
 
-    def _settle(self, loop: asyncio.AbstractEventLoop, batch: list[Outcome]) -> None:
-        if loop in self._timers and not (self._jobs or self.finished):
+    def _settle(self, loop: asyncio.AbstractEventLoop, batch: list[tuple[asyncio.Future[Outcome], Outcome]]) -> None:
+        if loop in self._timers and not self._jobs and not self._finished:
             self._timers.pop(loop).cancel()
-        for done, value, error in batch:
-            if not done.done():
-                done.set_result((value, error))
+        for waiter, outcome in batch:
+            if not waiter.done():
+                waiter.set_result(outcome)
 
-    def _wait(self, loop: asyncio.AbstractEventLoop, waited: float) -> None:
-        self._patient = waited < self.most_wait and self._is_busy()
-        patience = _SPAN if self._patient else _LEAST_PATIENCE
-        self._timers[loop] = loop.call_later(patience, self._hurry, loop, waited + patience, context=Context())
-
-    def _hurry(self, loop: asyncio.AbstractEventLoop, waited: float) -> None:
+    def _hurry(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Patience has run out: each job that still waits gets a thread of its own."""
         del self._timers[loop]
-        if self._patient:
-            self._wait(loop, waited)
-            return
-        with self._lock:
-            waiting = self._hurried = bool(self._jobs or self.finished)
-        if waiting:
-            self._summon()
+        for _ in range(len(self._jobs)):
+            self._add_thread()
+        self.hand_back()
 
-    def _is_busy(self) -> bool:
-        """More threads would not help a process that is computing all the while."""
-        wall, cpu, busy = self._judged
-        if (passed := time.monotonic() - wall) >= _SPAN:
-            busy = time.process_time() - cpu > 0.7 * passed
-            self._judged = time.monotonic(), time.process_time(), busy
-        return busy
-
-    def _summon(self) -> None:
+    def _add_thread(self) -> None:
         with self._lock:
-            if self._summoned:
-                return
-            self._summoned = True
-            bell = self._idle.pop() if self._idle else None
-            self._threads += bell is None
-        if bell:
-            bell.release()
+            self._awake += 1
+            sleeper = self._sleeping.pop() if self._sleeping else None
+        if sleeper:
+            sleeper.release()
         else:
-            Context().run(threading.Thread(target=self._serve, name="aes-worker", daemon=True).start)
+            thread = threading.Thread(target=self._serve, name="aes-worker", daemon=True)
+            Context().run(thread.start)  # The thread outlives the trial that needed it, and must not belong to it.
 
     def _serve(self) -> None:
-        bell = threading.Lock()
-        bell.acquire()
+        alarm = threading.Lock()
+        alarm.acquire()
         while True:
-            self._summoned = False
-            self.hand_back()
-            while job := self._next(bell):
-                if self._hurried and (self._jobs or self.finished):
-                    self._summon()
+            while job := self._next_job(alarm):
                 job()
             self.hand_back()
-            bell.acquire()
+            alarm.acquire()
 
-    def _next(self, bell: threading.Lock) -> Job | None:
+    def _next_job(self, alarm: threading.Lock) -> Job | None:
+        """None where there is none, and then the calling thread counts as asleep."""
         with self._lock:
             if self._jobs:
                 return self._jobs.popleft()
-            self._idle.append(bell)
-            self._hurried = False
+            self._awake -= 1
+            self._sleeping.append(alarm)
             return None
 
 
 _pool = _Pool()
 if hasattr(os, "register_at_fork"):  # A child has none of the parent's threads.
-    os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
-
-
-def allow_waiting(seconds: float) -> None:
-    """Let jobs that only compute wait this long for each other. Not for a run that measures their latency."""
-    _pool.most_wait = seconds
+    os.register_at_fork(after_in_child=_pool.reset)
 
 
 async def run(function: Callable[[], Any], submit: Callable[[Job], None] | None = None) -> Any:
-    """Call the function on another thread, in the caller's context."""
-    done: asyncio.Future[tuple[Any, BaseException | None]] = asyncio.Future(loop=asyncio.get_running_loop())
+    """Call the function on another thread, in the caller's context. Cancelling this does not stop the function."""
+    loop = asyncio.get_running_loop()
+    waiter: asyncio.Future[Outcome] = loop.create_future()
     context = copy_context()
 
     def job() -> None:
         try:
-            _pool.finished.append((done, context.run(function), None))
+            _pool.finish(waiter, (context.run(function), None))
         except BaseException as raised:
-            _pool.finished.append((done, None, raised))
+            _pool.finish(waiter, (None, raised))
 
     if submit:
         submit(job)
     else:
-        _pool.submit(job, done.get_loop())
-    value, error = await done
+        _pool.submit(job, loop)
+    value, error = await waiter
     if error is not None:
         raise error
     return value

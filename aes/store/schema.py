@@ -37,7 +37,10 @@ MIGRATIONS = (
 )
 """Append only. `PRAGMA user_version` is the number applied."""
 _APPLICATION = int.from_bytes(b"aes1")
-_PATIENCE = 10.0
+PATIENCE = 10.0
+"""The seconds for which a connection waits for another's lock."""
+SYNCHRONOUS = "PRAGMA synchronous = NORMAL"
+"""Each connection must ask for this itself."""
 _DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db")
 _START_AFRESH = "Move it away, and the next run starts a new history. Recordings and the baseline are not in it."
 _PERMISSIONS = "Check the permissions of the file and its folder, or set AES_DATABASE to another path."
@@ -100,11 +103,11 @@ def set_aside(path: Path) -> str:
 def connect(path: Path) -> sqlite3.Connection:
     """Open the history, making or migrating it as needed. Call this inside `translated`."""
     _make_folder(path)
-    connection = sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(path, timeout=PATIENCE, isolation_level=None, check_same_thread=False)
     try:
         if _version(connection, path) < len(MIGRATIONS):
             _migrate(connection, path)
-        connection.execute("PRAGMA synchronous = NORMAL")
+        connection.execute(SYNCHRONOUS)
     except BaseException:
         connection.close()
         raise
@@ -136,7 +139,7 @@ def _version(connection: sqlite3.Connection, path: Path) -> int:
 
 
 def _migrate(connection: sqlite3.Connection, path: Path) -> None:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + PATIENCE
     while True:
         try:
             connection.execute("PRAGMA journal_mode = WAL")

@@ -13,7 +13,7 @@ from aes.diff.summary import Summary
 from aes.errors import AesError
 from aes.store import rows
 from aes.store.history import History
-from aes.store.schema import connect, translated
+from aes.store.schema import PATIENCE, SYNCHRONOUS, connect, translated
 
 _EVERY_SECONDS = 0.25
 _MOST_WAITING = 4_000_000
@@ -40,8 +40,11 @@ class Writer:
 
     async def open(self, info: RunInfo) -> None:
         with self._guarded():
-            database = await aiosqlite.Connection(functools.partial(connect, self._history.path), 64)
+            path = self._history.path
+            await asyncio.to_thread(lambda: connect(path).close())  # This makes the file, or brings it up to date.
+            database = await aiosqlite.connect(path, timeout=PATIENCE, isolation_level=None)
             self._database = database
+            await database.execute(SYNCHRONOUS)
             await database.execute(rows.ADD_RUN, rows.run_row(replace(info, complete=False)))
             ((self._run,),) = await database.execute_fetchall("SELECT number FROM runs WHERE id = ?", (info.id,))
         self._ticking = asyncio.create_task(self._tick())
