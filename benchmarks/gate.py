@@ -1,89 +1,170 @@
 """How often the gate cries wolf, and how often it catches a fall: a seeded simulation.
 
-Only the agent is simulated, as a coin for each case. Confirmation, the history and its pooling, and the
-decision are aes's own code. Run it with: python -m benchmarks.gate [NIGHTS]
+Only the agent is simulated, as a coin for each case. Pooling, the reruns and the decision are aes's own code.
+Run it with: python -m benchmarks.gate [NIGHTS] [SEED]
 """
 
+import functools
+import math
 import random
 import sys
-import tempfile
-from pathlib import Path
+from collections import Counter
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from aes.data.result import CaseResult, Counts, Run, RunInfo, Source, Trial
+from aes.data.result import CaseResult, Counts, Run, RunInfo, Source, Trial, tally
 from aes.data.verdict import Status
 from aes.diff import noise
 from aes.diff.baseline import from_run
 from aes.diff.gate import decide
-from aes.store.history import History
-from aes.store.pool import Pool, pooled_baseline
+from aes.diff.pooling import Sample, pooled_baseline
+from aes.diff.reruns import RerunPlan, awaiting_reruns
 
-RATES = [0.99] * 140 + [0.85] * 40 + [0.5] * 20
-TRIALS, CONFIRM, HISTORY_NIGHTS = 3, 10, 5
-FALLS = (0.0, 0.1, 0.5)
+USUAL = (0.99,) * 140 + (0.85,) * 40 + (0.5,) * 20
+SMALL = USUAL[::10]
+SPREAD = tuple((number + 0.5) / 200 for number in range(200))
+TRIALS = 3
 NIGHTS_PER_HISTORY = 4
-OUTCOMES = (Trial(Status.FAILED, Source.LIVE, failing=("check",)), Trial(Status.PASSED, Source.LIVE))
+INFO = RunInfo("night")
+FAILED = Trial(Status.FAILED, Source.LIVE, failing=("check",))
+PASSED = Trial(Status.PASSED, Source.LIVE)
 
 
-def sample(rng, number, rate, baseline):
-    trials = tuple(OUTCOMES[rng.random() < rate] for _ in range(TRIALS))
-    status = Status.PASSED if all(trial.status is Status.PASSED for trial in trials) else Status.FAILED
-    case = CaseResult("suite", str(number), status, trials=trials, fingerprint="same", position=number)
-    if baseline is None:
-        return case
-    extra = Counts()
-    if noise.fell(baseline.cases[case.key].counts, case.counts):
-        while batch := noise.next_batch(extra, CONFIRM - extra.trials):
-            extra += Counts(sum(rng.random() < rate for _ in range(batch)), batch)
-    return replace(case, confirmation=extra)
+@dataclass(frozen=True)
+class Scenario:
+    history: int
+    """Nights."""
+    rates: tuple[float, ...] = USUAL
+    wobble: float = 0.0
+    """The deviation of a shift in every case's log-odds, new each night."""
+    fall_to: float | None = None
+    """Tonight's pass rate of one 99% case."""
+    drop: float = 0.0
+    """What every case's pass rate loses tonight, as a share of itself."""
+    outage: int = 0
+    """So many trials in a row fail tonight, starting anywhere among the night's first trials."""
 
 
-def night(rng, baseline=None):
-    info = RunInfo(f"{rng.random()}", started="2026-01-01T00:00:00+00:00")
-    return Run(info, [sample(rng, number, rate, baseline) for number, rate in enumerate(RATES)])
+class Agent:
+    """One night of an agent. Each case has its own coin, so that two rules meet the same luck."""
+
+    def __init__(self, rates, seed, outage=0):
+        self.rates = rates
+        self.trials = 0
+        self._first = random.Random(seed)
+        self._coin = functools.cache(lambda number: random.Random(seed + number + 1))
+        start = self._first.randrange(len(rates) * TRIALS)
+        self._outage = range(start, start + outage)
+
+    def first_trials(self):
+        return [result(number, self._passes(number, TRIALS, self._first)) for number in range(len(self.rates))]
+
+    def rerun(self, key, size):
+        number = int(key[1])
+        return trials(self._passes(number, size, self._coin(number)), size)
+
+    def _passes(self, number, size, coin):
+        passes = 0
+        for _ in range(size):
+            passes += coin.random() < self.rates[number] and self.trials not in self._outage
+            self.trials += 1
+        return passes
 
 
-def committed(rng):
-    return from_run(night(rng))
+def trials(passes, size):
+    return (PASSED,) * passes + (FAILED,) * (size - passes)
 
 
-def with_history(rng):
-    with tempfile.TemporaryDirectory() as folder:
-        history, runs = History(Path(folder) / "history.sqlite"), [night(rng) for _ in range(HISTORY_NIGHTS)]
-        for run in runs:
-            history.save(run)
-        return pooled_baseline(Pool(history), from_run(runs[0]), None)
+@functools.cache
+def result(number, passes):
+    status = Status.PASSED if passes == TRIALS else Status.FAILED
+    return CaseResult("suite", str(number), status, trials=trials(passes, TRIALS), fingerprint="same", position=number)
 
 
-def simulate(make_baseline, nights, seed=1):
-    """The share of harmless nights that are red, of falls that are named, and of trials that are extra."""
-    rng, red, extra, caught = random.Random(seed), 0, 0, dict.fromkeys(FALLS, 0)
-    for number in range(nights):
-        if number % NIGHTS_PER_HISTORY == 0:
-            baseline = make_baseline(rng)
-        run = night(rng, baseline)
-        red += decide(run, baseline).exit_code
-        extra += sum(case.confirmation.trials for case in run)
-        for rate in FALLS:
-            cases = list(run)
-            victim = rng.randrange(RATES.count(0.99))
-            cases[victim] = sample(rng, victim, rate, baseline)
-            caught[rate] += cases[victim].key in decide(Run(run.info, cases), baseline).fatal
-    return red / nights, {rate: hits / nights for rate, hits in caught.items()}, extra / (nights * len(RATES) * TRIALS)
+def with_reruns(agent, baseline):
+    """A night as `aes run --live` runs it."""
+    results = [awaiting_reruns(case, baseline.cases[case.key]) for case in agent.first_trials()]
+    plan = RerunPlan(baseline, results, confirm=None)
+    while round_ := plan.next_round():
+        plan.add(round_, {key: agent.rerun(key, size) for key, size in round_.trials.items()})
+    return plan.results()
 
 
-def main(nights=2000):
-    print(f"{len(RATES)} cases, {TRIALS} trials, {nights} nights\n")
-    print(
-        "| Baseline | Falsely red | " + " | ".join(f"Fall to {rate:.0%} caught" for rate in FALLS) + " | Extra trials |"
-    )
-    print("|---" * (len(FALLS) + 3) + "|")
-    for name, make in (("committed, 3 trials", committed), (f"{HISTORY_NIGHTS} nights of history", with_history)):
-        red, caught, extra = simulate(make, nights)
-        print(
-            f"| {name} | {red:.1%} | " + " | ".join(f"{share:.1%}" for share in caught.values()) + f" | {extra:.1%} |"
-        )
+def with_ten_trials(agent, baseline):
+    """A night under the ten-trial rule alone, with no watched case and no second run of the suite."""
+    results = []
+    for case in agent.first_trials():
+        reruns = Counts()
+        if noise.fell(baseline.cases[case.key].counts, case.counts):
+            while size := min(noise.batch_after_fall(reruns), noise.FEW_RERUNS - reruns.trials):
+                reruns += tally(agent.rerun(case.key, size))
+        results.append(replace(case, confirmation=reruns))
+    return results
+
+
+def tonights_rates(scenario, rng):
+    if not scenario.wobble:
+        return list(scenario.rates)
+    odds = math.exp(rng.gauss(0, scenario.wobble))
+    return [rate * odds / (rate * odds + 1 - rate) for rate in scenario.rates]
+
+
+def history(scenario, rng):
+    """What `--baseline history` gives after so many nights, the first of which is the committed baseline."""
+    nights = [Agent(tonights_rates(scenario, rng), rng.getrandbits(48)).first_trials() for _ in range(scenario.history)]
+    samples = {
+        cases[0].key: [Sample(night, case.counts, case.passed) for night, case in enumerate(cases)]
+        for cases in zip(*nights, strict=True)
+    }
+    return pooled_baseline(from_run(Run(INFO, nights[0])), dict.fromkeys(samples, "same"), samples)
+
+
+def simulate(scenario, nights, seed=1, rule=with_reruns):
+    """Means over the nights: `red`, `caught` (the fallen case is named), `undecided` and `trials`."""
+    rng = random.Random(f"{seed} {scenario}")
+    totals = Counter()
+    for night in range(nights):
+        if night % NIGHTS_PER_HISTORY == 0:
+            baseline = history(scenario, rng)
+        rates = [rate * (1 - scenario.drop) for rate in tonights_rates(scenario, rng)]
+        victim = None
+        if scenario.fall_to is not None:
+            victim = rng.randrange(scenario.rates.count(0.99))
+            rates[victim] = scenario.fall_to
+        agent = Agent(rates, rng.getrandbits(48), scenario.outage)
+        gate = decide(Run(INFO, rule(agent, baseline)), baseline)
+        totals["red"] += gate.exit_code
+        totals["caught"] += ("suite", str(victim)) in gate.fatal
+        totals["undecided"] += bool(gate.diff.undecided)
+        totals["trials"] += agent.trials
+    return {figure: total / nights for figure, total in totals.items()}
+
+
+ROWS = (
+    ("Quiet night", {}, ("red", "undecided", "trials")),
+    ("The whole suite wobbles", {"wobble": 0.5}, ("red", "trials")),
+    ("One case falls to 50%", {"fall_to": 0.5}, ("caught",)),
+    ("One case falls to 10%", {"fall_to": 0.1}, ("caught",)),
+    ("An outage of 30 trials", {"outage": 30}, ("red",)),
+    ("Every case loses a tenth of its passes", {"drop": 0.1}, ("red",)),
+    ("Quiet night, 20 cases", {"rates": SMALL}, ("red",)),
+    ("Quiet night, rates spread evenly", {"rates": SPREAD}, ("red",)),
+)
+HISTORIES = (1, 5, 10)
+
+
+def main(nights=2000, seed=2026):
+    print(f"{nights} nights for each figure. In brackets: the ten-trial rule alone.\n")
+    print("| Night | Figure | " + " | ".join(f"History of {length}" for length in HISTORIES) + " |")
+    print("|---" * (len(HISTORIES) + 2) + "|")
+    for name, differences, figures in ROWS:
+        scenarios = [Scenario(length, **differences) for length in HISTORIES]
+        pairs = [[simulate(each, nights, seed, rule) for rule in (with_reruns, with_ten_trials)] for each in scenarios]
+        for figure in figures:
+            style = ".0f" if figure == "trials" else ".1%"
+            cells = [f"{new[figure]:{style}} ({old[figure]:{style}})" for new, old in pairs]
+            print(f"| {name} | {figure} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import click
     "--prune",
     type=click.IntRange(1, 10**9),
     metavar="N",
-    help="Delete all but the newest N runs, the newest of each label and the last seven whole live runs.",
+    help="Delete all but the newest N runs, the newest of each label and the last 30 whole live runs.",
 )
 def command(case: str | None, limit: int, format_: str, prune: int | None) -> None:
     """Show pass rate, cost and latency over time, or when a case first failed.

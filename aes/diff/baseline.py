@@ -32,6 +32,11 @@ class BaselineEntry(Struct, frozen=True):
         """Whether the case was judged on the very takes that were saved, so that chance has no part in a change."""
         return case.takes is not None and case.takes == self.takes
 
+    def is_resampled_by(self, case: CaseResult) -> bool:
+        """Whether the case has a verdict on trials that are new, so that a change may be noise."""
+        judged = case.status in (Status.PASSED, Status.FAILED)
+        return judged and self.counts.trials > 0 and not self.saw_takes_of(case)
+
 
 class Baseline(Struct, frozen=True):
     name: str
@@ -39,6 +44,8 @@ class Baseline(Struct, frozen=True):
     cases: Mapping[Key, BaselineEntry]
     note: str = ""
     """What a report must say about it, such as a fall-back from history to the file."""
+    wobble: float = 0.0
+    """Where the counts are pooled, how far the whole suite strays from night to night: see `drop.wobble`."""
 
 
 def from_run(run: Run) -> Baseline:

@@ -7,10 +7,10 @@ from enum import StrEnum
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from aes.data.result import CaseResult, Counts, Fault, Key, Run
+from aes.data.result import CaseResult, Counts, Fault, Key, Reruns, Ruling, Run, RunInfo
 from aes.data.text import count
 from aes.data.verdict import Status
-from aes.diff import noise
+from aes.diff import drop, noise
 from aes.diff.baseline import Baseline, BaselineEntry, behaviour, serious_events
 from aes.diff.certain import UNSETTLED, certain_regression
 from aes.diff.stats import fisher_fall, holm, mean_interval, sign_flip
@@ -45,6 +45,9 @@ class SuiteTest(Struct, frozen=True):
     difference: float
     interval: tuple[float, float] | None
     p: float
+    """Of a sign-flip test."""
+    dropped: bool = False
+    """The suite fell beyond noise."""
 
 
 class Diff(Struct):
@@ -57,12 +60,14 @@ class Diff(Struct):
     added: list[Change] = field(default_factory=list)
     removed: list[Change] = field(default_factory=list)
     known_failures: list[Change] = field(default_factory=list)
+    undecided: list[Change] = field(default_factory=list)
+    """Falls that reruns neither proved nor cleared. Each is among the regressions or the flaky cases too."""
     suite: SuiteTest | None = None
 
     @property
     def suite_fall(self) -> str:
         """In words, a fall of the whole suite that is beyond noise. Empty where there is none."""
-        if self.suite is None or self.suite.p >= noise.SUITE_ALPHA:
+        if self.suite is None or not self.suite.dropped:
             return ""
         return f"the suite as a whole fell by {-self.suite.difference:.1%} (p = {self.suite.p:.2g})"
 
@@ -115,6 +120,14 @@ def decide(run: Run, baseline: Baseline | None) -> Gate:
     return Gate(frozenset(fatal), tuple(reasons), diff)
 
 
+def is_surely_fatal(case: CaseResult, baseline: Baseline | None) -> bool:
+    """For `--fail-fast`: whether the case is red however the rest of the run, and its own reruns, turn out."""
+    if case.reruns and case.reruns.ruling is Ruling.OPEN:
+        all_pass = Counts(noise.MANY_RERUNS, noise.MANY_RERUNS)
+        case = replace(case, confirmation=all_pass, reruns=Reruns(first_trials_are_void=True))
+    return bool(decide(Run(RunInfo("", complete=False), [case]), baseline).fatal)
+
+
 def has_stale_verdict(case: CaseResult) -> bool:
     """Whether a judge's answer is missing from the recording, even where that did not decide the case's status."""
     return Status.STALE in [finding.status for trial in case.trials for finding in trial.verdicts]
@@ -146,12 +159,13 @@ def compare(baseline: Baseline, run: Run) -> Diff:
         elif certain := certain_regression(old, case):
             grounds = Grounds.SAME_TAKES if certain.on_same_takes else Grounds.UNCONFIRMED
             diff.regressions.append(Change(case.key, old, case, grounds, certain.reason))
-        elif case.status in UNSETTLED or old.saw_takes_of(case) or not old.counts.trials:
-            _list_unregressed(diff, old, case)
-        else:
+        elif old.is_resampled_by(case):
             resampled.append((old, case))
+        else:
+            _list_unregressed(diff, old, case, is_fix=True)
     if resampled:
-        _compare_samples(diff, resampled)
+        _compare_samples(diff, resampled, baseline, run)
+        diff.suite = _suite_test(resampled, baseline.wobble)
     diff.regressions.sort(key=lambda change: change.new.position if change.new else 0)
 
     has_every_case = run.info.complete and not run.info.filtered and not run.info.shard
@@ -163,46 +177,58 @@ def compare(baseline: Baseline, run: Run) -> Diff:
 
 def without_confirmation(run: Run) -> Run:
     """For comparing two finished runs: confirmation answered a question about another baseline."""
-    return Run(run.info, [replace(case, confirmation=None) if case.confirmation else case for case in run])
+    return Run(run.info, [replace(case, confirmation=None, reruns=None) if case.confirmation else case for case in run])
 
 
-def _compare_samples(diff: Diff, resampled: list[tuple[BaselineEntry, CaseResult]]) -> None:
-    """Tell falls from noise, among the cases whose trials the baseline has not seen."""
-    p_values = [fisher_fall(old.counts, _all_counts(case)) for old, case in resampled]
-    cut_off = holm(p_values, noise.ALPHA)
+def undecided_warnings(diff: Diff | None) -> list[str]:
+    """What the user must be told of each case that its reruns left undecided."""
+    return [f"{'/'.join(change.key)} is undecided: {change.reason}" for change in diff.undecided] if diff else []
+
+
+def _compare_samples(
+    diff: Diff, resampled: list[tuple[BaselineEntry, CaseResult]], baseline: Baseline, run: Run
+) -> None:
+    """Tell falls and fixes from noise, among the cases whose trials the baseline has not seen."""
+    p_values = [fisher_fall(old.counts, noise.evidence(case)) for old, case in resampled]
+    # A run that was stopped must not name a case that the whole run would have let pass.
+    unreached = 0 if run.info.complete else max(len(baseline.cases) - len(run), 0)
+    cut_off = holm(p_values, noise.ALPHA, unreached)
     for (old, case), p in zip(resampled, p_values, strict=True):
-        if grounds := _grounds(old, case, significant=p <= cut_off):
+        ruling = _ruling(old, case)
+        if ruling is Ruling.OPEN:
+            grounds = Grounds.UNCONFIRMED if run.info.complete else None
+        else:
+            grounds = _grounds_in_counts(old, case, significant=p <= cut_off)
+        if ruling is Ruling.REGRESSED and grounds in (None, Grounds.UNCONFIRMED):
+            grounds = Grounds.SIGNIFICANT
+
+        if grounds:
             diff.regressions.append(Change(case.key, old, case, grounds, _before_and_now(old, case)))
         else:
-            _list_unregressed(diff, old, case)
-    diff.suite = _suite_test([case.counts.rate - old.counts.rate for old, case in resampled])
+            _list_unregressed(diff, old, case, is_fix=_is_fix(old, case, len(baseline.cases)))
+        if ruling is Ruling.OPEN or (ruling is Ruling.UNDECIDED and not grounds):
+            diff.undecided.append(Change(case.key, old, case, reason=_why_undecided(old, case, ruling)))
 
 
-def _suite_test(differences: list[float]) -> SuiteTest:
-    interval = mean_interval(differences)
-    if interval:
-        interval = (max(interval[0], -1.0), min(interval[1], 1.0))
-    return SuiteTest(len(differences), sum(differences) / len(differences), interval, sign_flip(differences))
+def _ruling(old: BaselineEntry, case: CaseResult) -> Ruling:
+    """What the case's reruns found. That may have been against another baseline, so it must be a fall here too."""
+    if case.reruns is None or noise.evidence(case).rate >= old.counts.rate:
+        return Ruling.NOISE
+    return case.reruns.ruling
 
 
-def _all_counts(case: CaseResult) -> Counts:
-    return case.counts + (case.confirmation or Counts())
-
-
-def _before_and_now(old: BaselineEntry, case: CaseResult) -> str:
-    return f"passed {old.counts} before, {_all_counts(case)} now"
-
-
-def _grounds(old: BaselineEntry, case: CaseResult, *, significant: bool) -> Grounds | None:
-    if case.passed and not noise.fell(old.counts, _all_counts(case)):
+def _grounds_in_counts(old: BaselineEntry, case: CaseResult, *, significant: bool) -> Grounds | None:
+    """Why the counts alone show a regression, whatever the reruns were ruled to show."""
+    now = noise.evidence(case)
+    if case.passed and not noise.fell(old.counts, now):
         return None
     if significant:
         return Grounds.SIGNIFICANT
     if case.confirmation and case.confirmation.trials:
-        return Grounds.COLLAPSED if noise.collapsed(old.counts, _all_counts(case)) else None
+        return Grounds.COLLAPSED if noise.collapsed(old.counts, now) else None
     if case.passed:
         return None
-    if noise.fell(old.counts, case.counts) and noise.was_reliable(old.counts):
+    if noise.fell(old.counts, now) and noise.was_reliable(old.counts):
         return Grounds.UNCONFIRMED
     # A small fall needs no confirmation, but only a run that could have confirmed a large one may say so.
     if case.confirmation is None and old.status is Status.PASSED:
@@ -210,11 +236,50 @@ def _grounds(old: BaselineEntry, case: CaseResult, *, significant: bool) -> Grou
     return None
 
 
-def _list_unregressed(diff: Diff, old: BaselineEntry, case: CaseResult) -> None:
-    """Put a case that did not regress in the lists where it belongs."""
+def _is_fix(old: BaselineEntry, case: CaseResult, cases: int) -> bool:
+    """Whether a pass on new trials is more than luck. Where no rerun could be made, it is taken at its word."""
+    if case.reruns is None or old.status is not Status.FAILED:
+        return True
+    return case.reruns.ruling is not Ruling.OPEN and noise.is_better(old.counts, noise.evidence(case), cases)
+
+
+def _suite_test(resampled: list[tuple[BaselineEntry, CaseResult]], wobble: float) -> SuiteTest:
+    differences = [drop.latest_counts(case).rate - old.counts.rate for old, case in resampled]
+    interval = mean_interval(differences)
+    if interval:
+        interval = (max(interval[0], -1.0), min(interval[1], 1.0))
+    p = sign_flip(differences)
+
+    samples = [(old.counts, drop.latest_counts(case)) for old, case in resampled]
+    if any(case.reruns and case.reruns.second for _, case in resampled):
+        dropped = drop.has_dropped(samples, wobble)
+    elif any(case.reruns for _, case in resampled):
+        dropped = drop.has_surely_dropped(samples, wobble)
+    else:
+        dropped = False
+    if any(case.reruns is None for _, case in resampled):
+        dropped = dropped or p < drop.ALPHA
+    return SuiteTest(len(differences), sum(differences) / len(differences), interval, p, dropped)
+
+
+def _before_and_now(old: BaselineEntry, case: CaseResult) -> str:
+    return f"passed {old.counts} before, {noise.evidence(case)} now"
+
+
+def _why_undecided(old: BaselineEntry, case: CaseResult, ruling: Ruling) -> str:
+    if ruling is Ruling.OPEN:
+        cause = "Its reruns were cut short, so nothing clears it. Run it again, alone if the budget was spent."
+    else:
+        cause = "All the reruns that it may have neither prove a fall nor rule one out. Raise --confirm for more."
+    return f"it {_before_and_now(old, case)}. {cause}"
+
+
+def _list_unregressed(diff: Diff, old: BaselineEntry, case: CaseResult, *, is_fix: bool) -> None:
+    """Put a case that did not regress in the lists where it belongs. `is_fix` is whether a new pass counts as one."""
     change = Change(case.key, old, case, reason=_before_and_now(old, case))
     if case.passed and old.status is not Status.PASSED:
-        diff.fixes.append(change)
+        listing = diff.fixes if is_fix else diff.flaky
+        listing.append(change)
     elif case.status is Status.FAILED:
         failed_throughout = not old.counts.passes or old.saw_takes_of(case)
         if old.status is Status.FAILED and failed_throughout and not case.counts.passes:

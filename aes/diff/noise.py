@@ -1,26 +1,51 @@
-"""The rules that tell a fall in a case's pass rate from noise."""
+"""The rules that tell a fall in one case's pass rate from noise. docs/statistics.md has a worked example.
 
-from aes.data.result import Counts
-from aes.diff.stats import coin_tail, fisher_fall
+A case that history shows to be reliable is watched: see `Watch`. Any other gets the ten-trial rule: a large fall
+earns up to ten more trials, and is a regression if the case has `collapsed` or the fall is significant.
+"""
+
+import math
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from aes.data.result import CaseResult, Counts
+from aes.diff.stats import coin_tail, fisher_fall, log_beta
 
 ALPHA = 0.05
 """For all the cases of a suite together."""
-SUITE_ALPHA = 0.01
-ENOUGH_PASSES = 4
-"""Confirmation stops once this many of its trials have passed."""
-_FALL = 0.5 - 1e-9
+FEW_RERUNS = 10
+"""The most reruns of a case that is not watched."""
+MANY_RERUNS = 100
+"""The most reruns of a case that is."""
+_ENOUGH_PASSES = 4
+_LARGE_FALL = 0.5 - 1e-9
 _WAS_RELIABLE = 0.8 - 1e-9
 _COLLAPSE_TAIL = 0.002
 
+_WATCHED_ABOVE = 0.9
+_PROOF_PER_CASE = 200
+_FEWEST_CASES = 200
+"""A smaller suite needs as much proof as one of this size, and so has fewer false alarms."""
+_FAILED_RERUNS = 3
+_SMALLEST_BATCH = 3
+
+
+def evidence(case: CaseResult) -> Counts:
+    """Every trial that speaks of the case as it is now: its own and its reruns."""
+    reruns = case.confirmation or Counts()
+    if case.reruns and case.reruns.first_trials_are_void:
+        return reruns
+    return case.counts + reruns
+
 
 def fell(old: Counts, new: Counts) -> bool:
-    """Whether the fall is large enough to be worth confirmation trials."""
-    return bool(old.trials and new.trials) and old.rate - new.rate >= _FALL
+    """Whether the pass rate is down by a half or more."""
+    return bool(old.trials and new.trials) and old.rate - new.rate >= _LARGE_FALL
 
 
-def next_batch(so_far: Counts, left: int) -> int:
-    """How many confirmation trials to run now: as many as could all be needed, so that none is wasted."""
-    return max(min(left, ENOUGH_PASSES - so_far.passes), 0)
+def rose(old: Counts, new: Counts) -> bool:
+    return fell(_failures(old), _failures(new))
 
 
 def was_reliable(old: Counts) -> bool:
@@ -33,10 +58,85 @@ def collapsed(old: Counts, new: Counts) -> bool:
     return was_reliable(old) and few and fell(old, new)
 
 
-def moved(old: Counts, new: Counts, cases: int) -> bool:
-    """Whether one case, seen alone, is worse beyond noise. With passes and failures swapped: better."""
+def is_worse(old: Counts, new: Counts, cases: int) -> bool:
+    """Whether one case of so many is worse beyond noise, whatever the others did."""
     return collapsed(old, new) or fisher_fall(old, new) <= ALPHA / max(cases, 1)
 
 
-def failures(counts: Counts) -> Counts:
+def is_better(old: Counts, new: Counts, cases: int) -> bool:
+    return is_worse(_failures(old), _failures(new), cases)
+
+
+def batch_after_fall(reruns: Counts) -> int:
+    """The ten-trial rule stops once four reruns have passed. This many could all be needed, so none is wasted."""
+    return max(_ENOUGH_PASSES - reruns.passes, 0)
+
+
+def batch_after_rise(reruns: Counts) -> int:
+    return batch_after_fall(_failures(reruns))
+
+
+def _failures(counts: Counts) -> Counts:
     return Counts(counts.trials - counts.passes, counts.trials)
+
+
+moved = is_worse
+failures = _failures
+
+
+def next_batch(so_far: Counts, left: int) -> int:
+    return min(batch_after_fall(so_far), left)
+
+
+def typical_rate(suite: Collection[Counts]) -> float:
+    """What to expect of a case of this suite before seeing its own trials."""
+    rates = [counts.rate for counts in suite if counts.trials]
+    return (sum(rates) + 0.5) / (len(rates) + 1)
+
+
+class Watch(Struct, frozen=True):
+    """A sequential test of whether a reliable case has lost half of its pass rate, or more.
+
+    It weighs how much likelier the new trials are if the case fell than if it is as its history says. History is
+    a beta distribution, so a short one is held more loosely than a long one.
+    """
+
+    passes: float
+    failures: float
+    """The case's history, with two trials' worth of what is typical of the suite."""
+    log_proof: float
+
+    @classmethod
+    def of(cls, old: Counts, typical: float, cases: int) -> "Watch | None":
+        """None for a case that history does not show to be reliable."""
+        passes = old.passes + 2 * typical
+        failures = old.trials - old.passes + 2 * (1 - typical)
+        if not old.trials or passes / (passes + failures) <= _WATCHED_ABOVE:
+            return None
+        return cls(passes, failures, math.log(_PROOF_PER_CASE * max(cases, _FEWEST_CASES)))
+
+    def log_odds(self, now: Counts) -> float:
+        """The logarithm of how much likelier these trials are after a fall than without one."""
+        failed = now.trials - now.passes
+        expected = self.passes / (self.passes + self.failures)
+        fallen = min(expected - 0.5, now.rate)
+        if_fallen = failed * math.log(1 - fallen)
+        if now.passes:
+            if_fallen += now.passes * math.log(fallen)
+        if_steady = log_beta(self.passes + now.passes, self.failures + failed) - log_beta(self.passes, self.failures)
+        return if_fallen - if_steady
+
+    def clears(self, now: Counts) -> bool:
+        return self.log_odds(now) <= 0
+
+    def proves(self, now: Counts, reruns: Counts) -> bool:
+        """Some failures must be among the reruns: the first trials may all have met one bad moment."""
+        return self.log_odds(now) >= self.log_proof and reruns.trials - reruns.passes >= _FAILED_RERUNS
+
+    def batch(self, now: Counts, reruns: Counts) -> int:
+        """How many trials to run side by side: the fewest that could settle the case either way."""
+        for size in range(_SMALLEST_BATCH, MANY_RERUNS):
+            all_fail = Counts(0, size)
+            if self.clears(now + Counts(size, size)) or self.proves(now + all_fail, reruns + all_fail):
+                return size
+        return MANY_RERUNS

@@ -51,11 +51,15 @@ def coin_tail(heads: int, flips: int) -> float:
     return total / (1 << flips)
 
 
-def holm(p_values: Sequence[float], alpha: float) -> float:
-    """The largest of the p-values that Holm's procedure rejects, or -1."""
+def log_beta(a: float, b: float) -> float:
+    return math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
+
+
+def holm(p_values: Sequence[float], alpha: float, untested: int = 0) -> float:
+    """The largest of the p-values that Holm's procedure rejects, or -1. `untested` more are yet to come."""
     largest = -1.0
     for rank, p in enumerate(sorted(p_values)):
-        if p > alpha / (len(p_values) - rank):
+        if p > alpha / (len(p_values) + untested - rank):
             break
         largest = p
     return largest

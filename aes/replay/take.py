@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from aes.data.exchange import Channel, Exchange
-from aes.data.result import Counts, Trial
+from aes.data.result import Counts, Reruns, Trial
 from aes.data.text import count, digest, dumps
 from aes.data.verdict import SafetyEvent, Status
 
@@ -41,6 +41,8 @@ class Recording(Struct, frozen=True, kw_only=True):
     salt: str = ""
     confirmation: Counts | None = None
     """Other trials with the same requests. None where no fall could have been confirmed."""
+    reruns: Reruns | None = None
+    """What those trials were ruled to show."""
     breaches: tuple[SafetyEvent, ...] = ()
     """The serious safety events of those trials."""
     credentials: tuple[str, ...] = ()

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from aes.data.result import CaseResult, Run, RunInfo
 from aes.diff.gate import Gate, decide
+from aes.diff.pooling import flagged
 from aes.diff.summary import Summary, summarise
 from aes.redaction.redactor import Redactor
 from aes.redaction.secrets import Secrets
@@ -24,7 +25,6 @@ from aes.runner.options import SessionOptions
 from aes.runner.session import Session
 from aes.runner.trial.deadline import STOPPING
 from aes.runner.trial.resources import OnTrial
-from aes.store.pool import flagged
 from aes.store.writer import Writer
 
 Executor = Callable[[OnTrial], Results]

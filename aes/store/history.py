@@ -15,6 +15,7 @@ from msgspec import convert
 from aes.data.result import NO_DETAIL, CaseResult, Key, Run, RunInfo, Trial
 from aes.data.text import count
 from aes.data.verdict import Status
+from aes.diff.pooling import POOLED_RUNS
 from aes.diff.summary import summarise
 from aes.runtime.files import shown
 from aes.store import rows
@@ -25,7 +26,6 @@ T = TypeVar("T")
 RESERVED = ("latest", "baseline", "history")
 NEWEST = 2**62
 """A bound above every run's number."""
-POOLED_RUNS = 7
 _ONE_CASE = "run = ? AND suite = ? AND id = ?"
 
 

@@ -1,112 +1,105 @@
-"""Pass counts pooled over each case's recent live runs."""
+"""Finding each case's recent live runs in the history, for `diff.pooling`."""
 
-from collections.abc import Mapping
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from msgspec import Struct
-from msgspec.structs import replace
-
-from aes.data.result import Counts, Key, Run
+from aes.data.result import Counts, Key
 from aes.data.verdict import Status
-from aes.diff import noise
-from aes.diff.baseline import Baseline, BaselineEntry
-from aes.diff.gate import Gate
-from aes.store.history import NEWEST, POOLED_RUNS, History
+from aes.diff.baseline import Baseline
+from aes.diff.pooling import POOLED_RUNS, Sample, pooled_baseline
+from aes.errors import AesError
+from aes.replay.models import asked_models
+from aes.replay.recording import read_recording, recording_path
+from aes.settings import Settings
+from aes.store.history import NEWEST, History
 
 _LOOK_BACK = 200
 """Live runs. It bounds the search for a case that is new, or has long been flagged."""
-_SAMPLES = """SELECT live_passes, live_trials, status, flagged, takes FROM runs INDEXED BY runs_pooled
-    CROSS JOIN cases ON run = number AND suite = ? AND cases.id = ?
+_ROWS = """SELECT number, live_passes, live_trials, status, flagged, takes, json_extract(result, '$.asked_models')
+    FROM runs INDEXED BY runs_pooled CROSS JOIN cases ON run = number AND suite = ? AND cases.id = ?
     WHERE pooled AND number BETWEEN ? AND ? AND started >= ? AND fingerprint = ? AND live_trials
-    AND status IN ('passed', 'failed') AND flagged <= ? ORDER BY number DESC LIMIT ?"""
-
-
-def flagged(run: Run, gate: Gate) -> list[Key]:
-    """The cases whose trials must never count as normal: regressions, or all where the whole suite fell."""
-    if gate.diff and gate.diff.suite_fall:
-        return [case.key for case in run]
-    return [change.key for change in gate.diff.regressions] if gate.diff else []
-
-
-class Pooled(Struct, frozen=True):
-    counts: Counts
-    ever_passed: bool
+    AND status IN ('passed', 'failed') AND flagged <= ? ORDER BY number DESC LIMIT ? OFFSET ?"""
 
 
 class Pool:
-    """The live runs whose number is below `before`."""
+    """The live runs whose number is below `before`. Every method may raise `StoreError`."""
 
-    def __init__(self, history: History, before: int = NEWEST) -> None:
+    def __init__(self, history: History, settings: Settings, before: int = NEWEST) -> None:
         self._history = history
+        self._recordings = settings.recordings_path
         statement = "SELECT number, filtered FROM runs WHERE pooled AND number < ? ORDER BY number DESC LIMIT ?"
         self._runs = history.query(statement, before, _LOOK_BACK)
 
-    def fingerprints(self) -> dict[Key, str]:
+    def baseline(self, file: Baseline | None, fingerprints: Mapping[Key, str] | None) -> Baseline:
+        """What `--baseline history` means for these cases, or by default for those that ran last."""
+        entries = file.cases if file else {}
+        if fingerprints is None:
+            fingerprints = {key: entry.fingerprint for key, entry in entries.items()} | self._last_fingerprints()
+        samples = {}
+        for key, fingerprint in fingerprints.items():
+            since = entries[key].since if key in entries else ""
+            samples[key] = self.samples(key, fingerprint, since)
+        return pooled_baseline(file, fingerprints, samples)
+
+    def samples(self, key: Key, fingerprint: str, since: str = "") -> list[Sample]:
+        """The case's last live runs that count as normal, newest first. `since` is its baseline entry's.
+
+        A run counts only if it asked for the models that the case's recording asks for. The name that was asked
+        for decides, and not the one that answered, so a model that changes behind its name is held to its past.
+        """
+        samples: dict[str | int, Sample] = {}
+        recorded = None
+        for number, passes, trials, status, _, takes, asked in self._rows(key, fingerprint, since, flagged_too=False):
+            if asked:
+                recorded = self._recorded_models(key) if recorded is None else recorded
+                if recorded and frozenset(json.loads(asked)) not in recorded:
+                    continue
+            # Takes that were recorded twice, the second time from the first, are one sample.
+            samples[takes or number] = Sample(number, Counts(passes, trials), status == Status.PASSED)
+            if len(samples) == POOLED_RUNS:
+                break
+        return list(samples.values())
+
+    def last_flagged(self, key: Key, fingerprint: str, since: str = "") -> Counts | None:
+        """The counts of the case's last live run, if it was flagged there."""
+        for _, passes, trials, _, flagged, *_ in self._rows(key, fingerprint, since, flagged_too=True):
+            return Counts(passes, trials) if flagged else None
+        return None
+
+    def _rows(self, key: Key, fingerprint: str, since: str, *, flagged_too: bool) -> Iterator[Any]:
+        if not self._runs:
+            return
+        # The time serves where the accepted run was made on another machine.
+        time, _, run_id = since.partition(" ")
+        accepted = self._history.find(run_id) if run_id else None
+        newest = self._runs[0][0]
+        oldest = max(self._runs[-1][0], accepted or 0)
+        values = (*key, oldest, newest, time, fingerprint, flagged_too)
+        for offset in range(0, _LOOK_BACK, POOLED_RUNS):
+            page = self._history.query(_ROWS, *values, POOLED_RUNS, offset)
+            yield from page
+            if len(page) < POOLED_RUNS:
+                return
+
+    def _recorded_models(self, key: Key) -> set[frozenset[str]]:
+        """The models that each take asks for, and those of all takes together. Empty where that is not known."""
+        recording = None
+        with contextlib.suppress(AesError):
+            recording = read_recording(recording_path(self._recordings, key))
+        if recording is None:
+            return set()
+        by_take = {frozenset(asked_models(take.exchanges)) for take in recording.takes}
+        return {models for models in (*by_take, frozenset().union(*by_take)) if models}
+
+    def _last_fingerprints(self) -> dict[Key, str]:
         """The cases of the last whole live run and of those after it, each as it last ran."""
         found: dict[Key, str] = {}
         for number, filtered in self._runs:
-            for suite, case_id, fingerprint in self._history.query(
-                "SELECT suite, id, fingerprint FROM cases WHERE run = ?", number
-            ):
+            cases = self._history.query("SELECT suite, id, fingerprint FROM cases WHERE run = ?", number)
+            for suite, case_id, fingerprint in cases:
                 found.setdefault((suite, case_id), fingerprint)
             if not filtered:
                 break
         return found
-
-    def of(self, key: Key, fingerprint: str, start: str = "") -> Pooled:
-        """`start` is a baseline line's `since`."""
-        samples = self._samples(key, fingerprint, start, False, POOLED_RUNS)
-        distinct = {takes or at: Counts(passes, trials) for at, (passes, trials, *_, takes) in enumerate(samples)}
-        return Pooled(sum(distinct.values(), Counts()), any(sample[2] == Status.PASSED for sample in samples))
-
-    def last_flagged(self, key: Key, fingerprint: str, start: str = "") -> Counts | None:
-        """The counts of the case's last live run, if it was flagged there."""
-        samples = self._samples(key, fingerprint, start, True, 1)
-        return Counts(*samples[0][:2]) if samples and samples[0][3] else None
-
-    def _samples(
-        self, key: Key, fingerprint: str, start: str, flagged_too: bool, most: int
-    ) -> list[tuple[int, int, str, bool, str | None]]:
-        if not self._runs:
-            return []
-        # The time serves where the accepted run was made on another machine.
-        time, _, run_id = start.partition(" ")
-        first = max(self._runs[-1][0], (run_id and self._history.find(run_id)) or 0)
-        return self._history.query(_SAMPLES, *key, first, self._runs[0][0], time, fingerprint, flagged_too, most)
-
-
-def pooled_baseline(pool: Pool, file: Baseline | None, fingerprints: Mapping[Key, str] | None) -> Baseline:
-    """The file's standings with history's counts. Only the file can excuse a failure or a safety event."""
-    cases = dict(file.cases) if file else {}
-    if fingerprints is None:
-        fingerprints = {key: standing.fingerprint for key, standing in cases.items()} | pool.fingerprints()
-    from_history = from_file = 0
-    for key, fingerprint in fingerprints.items():
-        old = cases.get(key)
-        pooled = pool.of(key, fingerprint, old.since if old else "")
-        if old is None and pooled.ever_passed:
-            cases[key] = BaselineEntry(Status.PASSED, pooled.counts, pooled.counts, fingerprint=fingerprint)
-        elif old and _says_more(pooled.counts, old, fingerprint, len(fingerprints)):
-            cases[key] = replace(old, counts=pooled.counts)
-        else:
-            from_file += old is not None
-            continue
-        from_history += 1
-    return Baseline(
-        "recent live runs" if from_history or not file else file.name, cases, _note(from_history, from_file)
-    )
-
-
-def _says_more(pooled: Counts, old: BaselineEntry, fingerprint: str, cases: int) -> bool:
-    """A thin history must not blunt the file's counts, nor may a fall that nobody accepted become the norm."""
-    enough = old.counts.trials if fingerprint == old.fingerprint else 1
-    thin = pooled.trials < enough or (pooled.trials < POOLED_RUNS and pooled.rate < old.counts.rate)
-    return not thin and not noise.moved(old.counts, pooled, cases)
-
-
-def _note(from_history: int, from_file: int) -> str:
-    if not from_file:
-        return "" if from_history else "There is no history of these cases yet, and no baseline: every failure is new."
-    if not from_history:
-        return "There is too little history yet, so the baseline file was used."
-    total = from_history + from_file
-    return f"The baseline file's counts were used for {from_file:,} of {total:,} cases, where history falls short."

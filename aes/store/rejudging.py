@@ -11,10 +11,10 @@ from aes.data.text import count
 from aes.data.verdict import Status
 from aes.diff.baseline import Baseline, from_run
 from aes.diff.gate import Diff, Gate, compare, decide, without_confirmation
+from aes.diff.pooling import flagged
 from aes.errors import AesError
 from aes.settings import Settings
 from aes.store.history import NEWEST, History, save_or_warn
-from aes.store.pool import flagged
 from aes.store.reports import merge_reports
 from aes.store.runs import check_label, find_baseline, find_run, is_commit, is_run, results_before
 from aes.store.schema import StoreError

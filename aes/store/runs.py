@@ -19,7 +19,7 @@ from aes.settings import Settings
 from aes.store.baseline import baseline_path, read_baseline, required_baseline
 from aes.store.git import Commit
 from aes.store.history import NEWEST, RESERVED, History
-from aes.store.pool import Pool, pooled_baseline
+from aes.store.pool import Pool
 from aes.store.reports import read_report
 from aes.store.schema import DamagedHistory, StoreError, set_aside
 from aes.store.snapshot import case_from_entry, cases_of, latest_cases
@@ -94,7 +94,7 @@ def find_baseline(
         return file
     try:
         with contextlib.closing(History(settings.database_path)) as history:
-            return pooled_baseline(Pool(history, before), file, fingerprints)
+            return Pool(history, settings, before).baseline(file, fingerprints)
     except StoreError as error:
         trouble = str(error)
         if heal and isinstance(error, DamagedHistory):

@@ -9,7 +9,8 @@ from aes.data.verdict import Status
 from aes.diff import noise
 from aes.diff.baseline import Baseline, BaselineEntry, from_run
 from aes.diff.certain import UNSETTLED
-from aes.diff.gate import compare, has_stale_verdict
+from aes.diff.gate import Diff, compare, has_stale_verdict
+from aes.diff.pooling import says_more, total
 from aes.errors import AesError
 from aes.settings import Settings
 from aes.store.baseline import baseline_path, read_baseline, write_baseline
@@ -50,8 +51,14 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
     path = baseline_path(settings)
     file = read_baseline(path)
     old_entries = file.cases if file else {}
-    regressed = _regressed(file, run) if file else {}
-    worse = (_newly_excused(file, entries) | regressed) if file else {}
+    regressed: dict[Key, str] = {}
+    worse: dict[Key, str] = {}
+    unlucky: set[Key] = set()
+    if file:
+        diff = compare(file, run)
+        regressed = _regressed(file, run, diff)
+        unlucky = _unlucky(diff) - regressed.keys()
+        worse = _newly_excused(file, {key: new for key, new in entries.items() if key not in unlucky}) | regressed
     if worse and not accept:
         raise AesError(
             f"{count(len(worse), 'case')} would be worse in the baseline:\n{_listed(worse)}\n"
@@ -62,7 +69,13 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
     accepted = 0
     for key, new in entries.items():
         old = old_entries.get(key)
-        entry = _continued(key, new, old, pool)
+        samples = pool.samples(key, new.fingerprint, old.since if old else "") if pool else []
+        pooled = total(samples)
+        entry = _continued(new, old, pooled)
+        if old and key in unlucky:
+            # Noise is no reason to expect less of the case from now on.
+            use_pool = says_more(samples, old, new.fingerprint, len(entries))
+            entry = replace(entry, counts=pooled if use_pool else old.counts)
         fell = False
         if accept:
             fell_far = key in worse and noise.fell(entry.counts, entry.sample)
@@ -111,9 +124,8 @@ def _entries_of(run: Run, name: str, settings: Settings) -> dict[Key, BaselineEn
     return entries
 
 
-def _regressed(file: Baseline, run: Run) -> dict[Key, str]:
+def _regressed(file: Baseline, run: Run, diff: Diff) -> dict[Key, str]:
     """The cases that the gate would name or, where the whole suite fell, that had a part in it."""
-    diff = compare(file, run)
     reasons = {}
     if diff.suite_fall:
         for case in run:
@@ -121,6 +133,15 @@ def _regressed(file: Baseline, run: Run) -> dict[Key, str]:
             if old and case.counts.trials and case.counts.rate < old.counts.rate:
                 reasons[case.key] = f"passed {old.counts} before, {case.counts} now, and {diff.suite_fall}"
     return reasons | {change.key: change.reason for change in diff.regressions}
+
+
+def _unlucky(diff: Diff) -> set[Key]:
+    """The cases that failed on new trials, and that the gate called flaky. Saving one needs no reason."""
+    unlucky = set()
+    for change in diff.flaky:
+        if change.old and change.new and not change.new.passed and change.old.is_resampled_by(change.new):
+            unlucky.add(change.key)
+    return unlucky
 
 
 def _newly_excused(file: Baseline, entries: dict[Key, BaselineEntry]) -> dict[Key, str]:
@@ -148,15 +169,14 @@ def _pool_up_to(run: Run, settings: Settings) -> tuple[Pool | None, str]:
     history = History(settings.database_path)
     try:
         number = history.find(run.info.id)
-        return Pool(history, before=number + 1 if number else NEWEST), ""
+        return Pool(history, settings, before=number + 1 if number else NEWEST), ""
     except StoreError as error:
         return None, f"{error} The counts are not pooled."
 
 
-def _continued(key: Key, new: BaselineEntry, old: BaselineEntry | None, pool: Pool | None) -> BaselineEntry:
+def _continued(new: BaselineEntry, old: BaselineEntry | None, pooled: Counts) -> BaselineEntry:
     """The new entry, with what still holds of the case's past: its counts, its start and an accepted reason."""
     since = old.since if old else ""
-    pooled = pool.of(key, new.fingerprint, since).counts if pool else Counts()
     is_clean = new.status is Status.PASSED and not new.events
     accepted = ""
     if old and (not is_clean or new.sample == old.sample):

@@ -66,13 +66,20 @@ def _numbered(cases: Iterable[CaseResult]) -> list[CaseResult]:
 def _case_as_recorded(key: Key, recording: Recording) -> CaseResult:
     trials = tuple(map(_trial, recording.takes))
     status = next((trial.status for trial in trials if trial.status is not Status.PASSED), Status.PASSED)
-    return CaseResult(*key, status, trials=trials, takes=recording.digest(), confirmation=recording.confirmation)
+    return CaseResult(
+        *key,
+        status,
+        trials=trials,
+        takes=recording.digest(),
+        confirmation=recording.confirmation,
+        reruns=recording.reruns,
+    )
 
 
 def _trial(take: Take) -> Trial:
     turns = tuple(_turn(take, number) for number in range(1, len(take.answers) + 1))
     seconds = [turn.seconds for turn in turns if turn.seconds is not None]
-    acts = dumps([[turn.output, [[call.name, call.arguments] for call in turn.tool_calls]] for turn in turns])
+    acts = dumps([[turn.output, [[call.name, call.arguments] for call in turn.digested_calls]] for turn in turns])
     return Trial(
         take.status or Status.PENDING,
         Source.REPLAY,

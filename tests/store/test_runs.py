@@ -95,20 +95,20 @@ def test_report_gives_a_stored_run_back_whole(scripted):
         assert reported.json == ran.json
 
 
-def test_history_pools_the_last_seven_live_runs_of_the_case_as_it_is(scripted, project):
+def test_history_pools_the_recent_live_runs_of_the_case_as_it_is(scripted, project):
     assert "no history" in scripted.run("--baseline", "history", a="no").json["diff"]["note"]
     assert pooled(project) == {"b": "1/1", "c": "1/1"}
     for _ in range(7):
         scripted.run()
     scripted.run("--mode", "dev", a="no")
-    assert pooled(project) == {"a": "7/7", "b": "7/7", "c": "7/7"}
+    assert pooled(project) == {"a": "7/8", "b": "8/8", "c": "8/8"}
 
     scripted.cases("abc", c={"contains": "y"})
     for _ in range(2):
         night = scripted.run("--baseline", "history", a="no")
         assert night.code == 1
-        assert night.json["diff"]["regressions"][0]["reason"] == "passed 7/7 before, 0/11 now"
-    assert pooled(project) == {"a": "7/7", "b": "7/7", "c": "2/2"}
+        assert night.json["diff"]["regressions"][0]["reason"] == "passed 7/8 before, 0/11 now"
+    assert pooled(project) == {"a": "7/8", "b": "10/10", "c": "2/2"}
     assert pooled(project, fingerprints={("suite", "b"): "edited"}) == {}
     assert scripted.diff("history") == (1, {"regressions": "a"})
 
