@@ -6,9 +6,13 @@ import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from aes.errors import AesError
 from aes.runtime.files import shown
+
+if TYPE_CHECKING:
+    import aiosqlite
 
 MIGRATIONS = (
     """
@@ -37,9 +41,9 @@ MIGRATIONS = (
 )
 """Append only. `PRAGMA user_version` is the number applied."""
 _APPLICATION = int.from_bytes(b"aes1")
-PATIENCE = 10.0
+_PATIENCE = 10.0
 """The seconds for which a connection waits for another's lock."""
-SYNCHRONOUS = "PRAGMA synchronous = NORMAL"
+_SYNCHRONOUS = "PRAGMA synchronous = NORMAL"
 """Each connection must ask for this itself."""
 _DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db")
 _START_AFRESH = "Move it away, and the next run starts a new history. Recordings and the baseline are not in it."
@@ -103,11 +107,11 @@ def set_aside(path: Path) -> str:
 def connect(path: Path) -> sqlite3.Connection:
     """Open the history, making or migrating it as needed. Call this inside `translated`."""
     _make_folder(path)
-    connection = sqlite3.connect(path, timeout=PATIENCE, isolation_level=None, check_same_thread=False)
+    connection = sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
     try:
         if _version(connection, path) < len(MIGRATIONS):
             _migrate(connection, path)
-        connection.execute(SYNCHRONOUS)
+        connection.execute(_SYNCHRONOUS)
     except BaseException:
         connection.close()
         raise
@@ -127,6 +131,22 @@ def _make_folder(path: Path) -> None:
     (folder / ".gitignore").write_text(ignored, "utf-8")
 
 
+async def connect_async(path: Path) -> "aiosqlite.Connection":
+    """As `connect`, for a writer on the event loop. The caller must close it, which ends its thread."""
+    import asyncio
+
+    import aiosqlite
+
+    await asyncio.to_thread(lambda: connect(path).close())  # This makes the file, or brings it up to date.
+    connection = await aiosqlite.connect(path, timeout=_PATIENCE, isolation_level=None)
+    try:
+        await connection.execute(_SYNCHRONOUS)
+    except BaseException:
+        await connection.close()
+        raise
+    return connection
+
+
 def _version(connection: sqlite3.Connection, path: Path) -> int:
     version, application, tables = connection.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version, pragma_application_id"
@@ -139,7 +159,7 @@ def _version(connection: sqlite3.Connection, path: Path) -> int:
 
 
 def _migrate(connection: sqlite3.Connection, path: Path) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + _PATIENCE
     while True:
         try:
             connection.execute("PRAGMA journal_mode = WAL")

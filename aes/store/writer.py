@@ -13,7 +13,7 @@ from aes.diff.summary import Summary
 from aes.errors import AesError
 from aes.store import rows
 from aes.store.history import History
-from aes.store.schema import PATIENCE, SYNCHRONOUS, connect, translated
+from aes.store.schema import connect_async, translated
 
 _EVERY_SECONDS = 0.25
 _MOST_WAITING = 4_000_000
@@ -40,11 +40,8 @@ class Writer:
 
     async def open(self, info: RunInfo) -> None:
         with self._guarded():
-            path = self._history.path
-            await asyncio.to_thread(lambda: connect(path).close())  # This makes the file, or brings it up to date.
-            database = await aiosqlite.connect(path, timeout=PATIENCE, isolation_level=None)
+            database = await connect_async(self._history.path)
             self._database = database
-            await database.execute(SYNCHRONOUS)
             await database.execute(rows.ADD_RUN, rows.run_row(replace(info, complete=False)))
             ((self._run,),) = await database.execute_fetchall("SELECT number FROM runs WHERE id = ?", (info.id,))
         self._ticking = asyncio.create_task(self._tick())
