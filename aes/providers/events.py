@@ -60,6 +60,14 @@ def data_of(event: str) -> Any:
     return _json_or_none(data) if data and data != " [DONE]" else None
 
 
+def _data_or_words(event: str) -> Any:
+    """Some servers send words as they are, with no JSON around them. Those stand in a list of their own."""
+    if isinstance(data := data_of(event), dict | list | str):
+        return data
+    lines = [line[5:].removeprefix(" ") for line in _LINE_END.split(event) if line.startswith("data:")]
+    return ["\n".join(lines)] if lines and is_whole_event(event) else None
+
+
 def _json_or_none(text: str | bytes) -> Any:
     try:
         return loads(text)
@@ -198,7 +206,7 @@ def rewrite_events(reply: Reply, change: ChangeEvents, change_text: ChangeText) 
         written = _rewritten(pieces, before, change, change_text, _line)
     elif reply.streamed or _OBJECT.search(text):
         pieces = split_events(text)
-        written = _rewritten(pieces, [data_of(piece) for piece in pieces], change, change_text, _sent_event)
+        written = _rewritten(pieces, [_data_or_words(piece) for piece in pieces], change, change_text, _sent_event)
     else:
         return None
     if written == pieces:
@@ -229,7 +237,9 @@ def _line(old: str, data: Any) -> str:
 
 def _sent_event(old: str, data: Any) -> str:
     kept = [line for line in _LINE_END.split(old) if line.startswith(("event:", "id:"))]
-    return "\n".join([*kept, f"data: {json.dumps(data, ensure_ascii=False)}\n\n"])
+    was_json = isinstance(data_of(old), dict | list | str)
+    text = json.dumps(data, ensure_ascii=False) if was_json else data[0]
+    return "\n".join([*kept, *[f"data: {line}" for line in text.split("\n")]]) + "\n\n"
 
 
 def _rewritten_frames(content: bytes, change: ChangeEvents, change_text: ChangeText) -> bytes:

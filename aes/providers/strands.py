@@ -46,19 +46,24 @@ def change_strands(pieces: Iterable[Piece], change: ChangeStrand) -> list[Piece]
     return changed
 
 
-def likely_pieces(data: Any, strand: tuple[str, ...] = ()) -> Iterator[Piece]:
+def likely_pieces(events: list[Any]) -> Iterator[Piece]:
     """For fields that no decoder knows: text at the same place in events of one type and index is one strand."""
+    for position, event in enumerate(events):
+        yield from [Piece((), events, position)] if isinstance(event, str) else _likely_pieces(event, ())
+
+
+def _likely_pieces(data: Any, strand: tuple[str, ...]) -> Iterator[Piece]:
     if isinstance(data, list):
         for position, item in enumerate(data):
             if isinstance(item, str):
                 yield Piece((*strand, position), data, position)
             else:
-                yield from likely_pieces(item, strand)
+                yield from _likely_pieces(item, strand)
     elif isinstance(data, dict):
         strand += (str(data.get("type")), str(data.get("index") or data.get("output_index") or 0))
         for key, item in data.items():
             if not isinstance(item, str):
-                yield from () if key in _LOGPROBS else likely_pieces(item, (*strand, key))
+                yield from () if key in _LOGPROBS else _likely_pieces(item, (*strand, key))
             elif not _LABEL.fullmatch(key):
                 yield Piece((*strand, key), data, key)
 
