@@ -52,6 +52,40 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
     """It is in a take that was recorded before aes could read its API."""
 
 
+class SentMessage(Struct, frozen=True, omit_defaults=True):
+    """A message in a request to a model. An image or another file is only a note in it."""
+
+    role: str
+    content: Any = ""
+    tool: str = ""
+    """For a tool's result, the tool's name."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    attachments: tuple[str, ...] = ()
+
+
+class SentTool(Struct, frozen=True, omit_defaults=True):
+    """A tool that a request offered."""
+
+    description: str = ""
+    parameters: Any = None
+    """None where they are those in `Transcript.tool_schemas`."""
+
+
+class SentRequest(Struct, frozen=True, omit_defaults=True):
+    """What a model was sent. Whatever an earlier request had too is referred to, and not repeated."""
+
+    options: int
+    """A place in `Transcript.request_options`."""
+    system: int | None = None
+    """A place in `Transcript.system_prompts`."""
+    tools: int | None = None
+    """A place in `Transcript.tool_lists`."""
+    continues: int = 0
+    """The number of an earlier model call, counted from 1 through all turns. 0 is none."""
+    messages: tuple[SentMessage | tuple[int, int], ...] = ()
+    """A pair is the start and the end of a slice of that call's messages."""
+
+
 class ModelCall(Struct, frozen=True, omit_defaults=True):
     """One answer from a model."""
 
@@ -71,6 +105,8 @@ class ModelCall(Struct, frozen=True, omit_defaults=True):
     """aes could not read all of the answer, so it may hold tool calls that `tool_calls` lacks."""
     warning: str = ""
     """A sentence for the user, where the answer is whole but the model had not finished."""
+    request: SentRequest | None = None
+    """None where aes could not read it. The first release stored none."""
 
 
 class Span(Struct, frozen=True, omit_defaults=True):
@@ -116,6 +152,13 @@ class Transcript(Struct, frozen=True, omit_defaults=True):
     tool_schemas: dict[str, Any] = {}
     """The JSON Schema of each tool that a model was offered, by name."""
     printed: str = ""
+    tool_lists: tuple[dict[str, SentTool], ...] = ()
+    """Each distinct list of tools that a request offered."""
+    request_options: tuple[dict[str, Any], ...] = ()
+    """Each distinct set of a request's other fields, such as the model and the temperature."""
+    persona: str = ""
+    goal: str = ""
+    """For a simulated user, who they are and what they want."""
 
     @property
     def output(self) -> str:

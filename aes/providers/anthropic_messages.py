@@ -15,6 +15,7 @@ from aes.providers.prompt import (
     Prompt,
     PromptMessage,
     arguments_of,
+    attachments_of,
     parts_in_call_order,
     prompt_of,
     provider_call,
@@ -93,7 +94,14 @@ class AnthropicMessages(Api):
             for block in results:
                 read.append(PromptMessage("tool", result_of(block.get("content", "")), _answered_call(block)))
             if len(results) < len(blocks) or message["role"] == "system":
-                read.append(PromptMessage(message["role"], text_of(blocks), tool_calls=_tool_calls(blocks)))
+                read.append(
+                    PromptMessage(
+                        message["role"],
+                        text_of(blocks),
+                        tool_calls=_tool_calls(blocks),
+                        attachments=attachments_of(blocks),
+                    )
+                )
         return read
 
     def with_results_in_order(self, body: Json) -> Json:

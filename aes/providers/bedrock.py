@@ -18,6 +18,7 @@ from aes.providers.prompt import (
     Prompt,
     PromptMessage,
     arguments_of,
+    attachments_of,
     parts_in_call_order,
     prompt_of,
     provider_call,
@@ -82,7 +83,14 @@ class BedrockConverse(Api):
             results = [block["toolResult"] for block in blocks if "toolResult" in block and message["role"] == "user"]
             read += [PromptMessage("tool", _result(result), result.get("toolUseId") or "") for result in results]
             if len(results) < len(blocks):
-                read.append(PromptMessage(message["role"], _text(blocks), tool_calls=_tool_calls(blocks)))
+                read.append(
+                    PromptMessage(
+                        message["role"],
+                        _text(blocks),
+                        tool_calls=_tool_calls(blocks),
+                        attachments=attachments_of(blocks),
+                    )
+                )
         return read
 
     def with_results_in_order(self, body: Json) -> Json:

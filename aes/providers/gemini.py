@@ -16,6 +16,7 @@ from aes.providers.prompt import (
     Prompt,
     PromptMessage,
     arguments_of,
+    attachments_of,
     distinct_calls,
     parts_in_call_order,
     prompt_of,
@@ -90,7 +91,11 @@ class Gemini(Api):
                 read.append(PromptMessage("tool", result.get("response"), result.get("id") or "", result["name"]))
             if len(results) < len(parts):
                 role = "assistant" if content.get("role") == "model" else "user"
-                read.append(PromptMessage(role, text_of(parts), tool_calls=tuple(_tool_calls(parts))))
+                read.append(
+                    PromptMessage(
+                        role, text_of(parts), tool_calls=tuple(_tool_calls(parts)), attachments=attachments_of(parts)
+                    )
+                )
         return read
 
     def with_results_in_order(self, body: Json) -> Json:

@@ -15,6 +15,7 @@ from aes.providers.prompt import (
     Prompt,
     PromptMessage,
     arguments_of,
+    attachments_of,
     in_call_order,
     prompt_of,
     provider_call,
@@ -71,7 +72,8 @@ class GeminiInteractions(Api):
                 inner = self.read_messages(_steps(step.get("content")))
                 read += [PromptMessage(role, each.content) if each.role == "user" else each for each in inner]
             elif kind in _ROLES:
-                read.append(PromptMessage(_ROLES[kind], text_of(step.get("content"))))
+                content = step.get("content")
+                read.append(PromptMessage(_ROLES[kind], text_of(content), attachments=attachments_of(content)))
             elif kind == "text":
                 read.append(PromptMessage("user", step["text"]))
             elif kind == "function_result":

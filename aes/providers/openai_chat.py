@@ -18,6 +18,7 @@ from aes.providers.prompt import (
     Prompt,
     PromptMessage,
     arguments_of,
+    attachments_of,
     distinct_calls,
     in_call_order,
     prompt_of,
@@ -223,7 +224,11 @@ def _read_message(message: Json) -> PromptMessage:
     if role in ("tool", "function"):
         tool = message.get("name") or message.get("tool_name") or ""
         return PromptMessage("tool", result_of(content), message.get("tool_call_id") or "", tool)
-    return PromptMessage(role, text_of(content), tool_calls=tuple([_tool_call(call) for call in _calls(message)]))
+    calls = tuple([_tool_call(call) for call in _calls(message)])
+    attachments = attachments_of(content)
+    if isinstance(images := message.get("images"), list):  # As Ollama has them.
+        attachments += ("image",) * len(images)
+    return PromptMessage(role, text_of(content), tool_calls=calls, attachments=attachments)
 
 
 def _answered_call(message: Json) -> str:

@@ -15,6 +15,7 @@ from aes.providers.prompt import (
     Prompt,
     PromptMessage,
     arguments_of,
+    attachments_of,
     in_call_order,
     prompt_of,
     provider_call,
@@ -80,7 +81,8 @@ class OpenAIResponses(Api):
             call_id = item.get("call_id") or ""
             if "role" in item:
                 role = "system" if item["role"] == "developer" else item["role"]
-                read.append(PromptMessage(role, text_of(item.get("content"))))
+                content = item.get("content")
+                read.append(PromptMessage(role, text_of(content), attachments=attachments_of(content)))
             elif _is_output(item):
                 read.append(PromptMessage("tool", result_of(item.get("output")), call_id or item.get("id") or ""))
             elif call_id:

@@ -10,6 +10,13 @@ from msgspec.structs import replace
 
 from aes.data.transcript import ToolCall
 
+_ATTACHMENTS = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **dict.fromkeys(("audio", "input_audio"), "audio"),
+    **dict.fromkeys(("video", "video_url"), "video"),
+    **dict.fromkeys(("file", "input_file", "document", "inlineData", "fileData"), "file"),
+}
+
 
 class PromptMessage(Struct, frozen=True):
     role: str
@@ -21,6 +28,8 @@ class PromptMessage(Struct, frozen=True):
     """For a tool's result, the tool's name."""
     tool_calls: tuple[ToolCall, ...] = ()
     """For an assistant's message, the tools that it asked for."""
+    attachments: tuple[str, ...] = ()
+    """The kind of each part that is not text: image, audio, video or file."""
 
 
 class OfferedTool(Struct, frozen=True):
@@ -99,6 +108,17 @@ def text_of(content: Any) -> str:
     if isinstance(content, list):
         return "".join(part if isinstance(part, str) else part.get("text") or "" for part in content)
     return content or ""
+
+
+def attachments_of(content: Any) -> tuple[str, ...]:
+    """The kinds of the files in a message's content. An API names one by a part's `type`, or by its only key."""
+    if not isinstance(content, list):
+        return ()
+    kinds = []
+    for part in content:
+        names = [str(part.get("type")), *part] if isinstance(part, dict) else []
+        kinds += [_ATTACHMENTS[name] for name in names if name in _ATTACHMENTS][:1]
+    return tuple(kinds)
 
 
 def result_of(content: Any) -> Any:

@@ -10,7 +10,7 @@ from aes.data.result import Drift
 from aes.data.text import count
 from aes.redaction.redactor import Redactor
 from aes.replay import drift
-from aes.replay.match import Difference, Matcher, Shape, is_identical, shape
+from aes.replay.match import Difference, Matcher, Shape, credentials_in, is_identical, shape
 from aes.replay.rules import Rules
 from aes.replay.take import Take
 
@@ -52,6 +52,9 @@ class Lookup:
         # Credentials stay in for matching, so that it never depends on which ones this machine holds.
         for candidate in self._candidates(self._unused, channel, request, self._redactor.without(secrets=True)):
             if next(candidate.differences(), None) is None:
+                # Results show requests, and this machine may have no other way to know these for secrets.
+                for credential in credentials_in(candidate.old, candidate.new):
+                    self._rules.secrets.add(credential)
                 return candidate.exchange
         return None
 

@@ -59,6 +59,24 @@ def shape(request: Request, ignore: Ignore) -> Shape:
     }
 
 
+def credentials_in(old: Any, new: Any) -> Iterator[str]:
+    """The texts in a request that stand where the recorded one, which it matches, has a credential hidden."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old:
+            yield from credentials_in(old[key], new.get(key))
+    elif isinstance(old, list) and isinstance(new, list):
+        for was, now in zip(old, new, strict=False):
+            yield from credentials_in(was, now)
+    elif isinstance(old, str) and isinstance(new, str) and CREDENTIAL in old:
+        for was, now in [(old, new), *zip(MOMENT.split(old), MOMENT.split(new), strict=False)]:
+            if match := _but_for_credentials(was, now):
+                yield from match.groups()
+
+
+def _but_for_credentials(old: str, new: str) -> re.Match[str] | None:
+    return re.fullmatch(f"({_ANY_CREDENTIAL})".join(map(re.escape, old.split(CREDENTIAL))), new)
+
+
 class Difference(Struct, frozen=True):
     path: Path
     old: Any
@@ -90,7 +108,7 @@ class Matcher(Struct, frozen=True):
     def same_text(self, old: str, new: str) -> bool:
         if old == new:
             return True
-        if CREDENTIAL in old and re.fullmatch(_ANY_CREDENTIAL.join(map(re.escape, old.split(CREDENTIAL))), new):
+        if CREDENTIAL in old and _but_for_credentials(old, new):
             return True
         before, after = MOMENT.split(old), MOMENT.split(new)
         if len(before) != len(after) or len(before) == 1:

@@ -9,21 +9,36 @@ from msgspec.structs import replace
 from aes import providers
 from aes.agent.base import Notes
 from aes.data.exchange import Exchange, Kind, Request
+from aes.data.simulation import Persona, Simulation
 from aes.data.text import as_text, jsonable
-from aes.data.transcript import NO_USAGE, ModelCall, Response, Span, ToolCall, Transcript, Turn, Usage
+from aes.data.transcript import NO_USAGE, ModelCall, Response, SentRequest, Span, ToolCall, Transcript, Turn, Usage
 from aes.data.values import plain
 from aes.errors import AesError
 from aes.providers.prompt import Prompt, arguments_of, result_of
+from aes.runner.trial.requests import RequestLog
 
 
 class Transcriber:
-    def __init__(self) -> None:
+    def __init__(self, simulation: Simulation | None = None) -> None:
         self.turns: list[Turn] = []
-        self._systems: dict[str, None] = {}
+        self._simulation = simulation
+        self._requests = RequestLog()
+        self._systems: dict[str, int] = {}
+        """Each system prompt, and its place among them."""
         self._schemas: dict[str, Any] = {}
 
     def transcript(self, printed: str = "") -> Transcript:
-        return Transcript(tuple(self.turns), tuple(self._systems), self._schemas, printed)
+        simulation = self._simulation
+        return Transcript(
+            turns=tuple(self.turns),
+            system_prompts=tuple(self._systems),
+            tool_schemas=self._schemas,
+            printed=printed,
+            tool_lists=self._requests.tool_lists(self._schemas),
+            request_options=self._requests.options(),
+            persona=_persona_text(simulation.persona) if simulation else "",
+            goal=simulation.goal.objective if simulation else "",
+        )
 
     def add(
         self,
@@ -43,7 +58,7 @@ class Transcriber:
             if call and call.unread and not response.tool_calls:
                 call = replace(call, error=providers.HIDDEN_TOOL_CALLS)
             if call and not (exchange.request.method == "GET" and _is_fetched_again(call, model_calls)):
-                model_calls.append(call)
+                model_calls.append(replace(call, request=self._sent(prompt)))
                 _add_asked(calls, call.tool_calls)
         if exchanges or notes.tool_calls or response.tool_calls:
             # Calls that ran keep the place and the arguments that they had when their take was recorded.
@@ -63,10 +78,13 @@ class Transcriber:
             raise AesError("Response.metadata is a mapping. Give its value a key.")
         self.turns.append(Turn(message, response.output, asked, used, thought, usage, seconds, state, metadata, spans))
 
+    def _sent(self, prompt: Prompt | None) -> SentRequest | None:
+        return self._requests.add(prompt, self._systems.get(as_text(prompt.system)) if prompt else None)
+
     def _read(self, prompt: Prompt, calls: list[ToolCall]) -> None:
         """A tool's result shows only in the next request to the model."""
         if prompt.system:
-            self._systems[as_text(prompt.system)] = None
+            self._systems.setdefault(as_text(prompt.system), len(self._systems))
         self._schemas.update((as_text(name), tool.parameters) for name, tool in prompt.tools.items() if tool.parameters)
         waiting = [index for index, call in enumerate(calls) if not (call.answered or call.by_provider)]
         results = [message for message in prompt.messages if message.role == "tool"] if waiting else []
@@ -78,6 +96,11 @@ class Transcriber:
                 if as_text(result.call_id) == call.id if call.id else result.tool == call.name:
                     calls[index] = replace(call, result=results.pop(at).content, answered=True)
                     break
+
+
+def _persona_text(persona: Persona) -> str:
+    facts = {"Manner": persona.traits, "Tells": persona.tells, "Hides": persona.hides}
+    return "\n".join([persona.description, *(f"{name}: {as_text(fact)}" for name, fact in facts.items() if fact)])
 
 
 def _is_fetched_again(call: ModelCall, earlier: list[ModelCall]) -> bool:
