@@ -98,6 +98,8 @@ class Check(Form):
     def words(self) -> str:
         """What is asked for, in words. It is the only item of a verdict that lists none."""
         asked = self.identity()
+        if not isinstance(asked, dict):
+            return str(asked)
         own_keys_first = sorted(asked, key=lambda key: key in Check.model_fields)
         return ", ".join(f"{key} {spelled(asked[key])}" for key in own_keys_first)
 

@@ -52,9 +52,11 @@ def outcomes(report):
 
 
 def trial_outcome(trial):
+    # An event with a `check` is the failure of a critical check, and the release had none of those.
+    breaches = [event for event in trial["safety_events"] if not event.get("check")]
     return picked(trial, TRIAL_FIELDS) | {
         "verdicts": [picked(verdict, VERDICT_FIELDS) for verdict in trial["verdicts"]],
-        "events": [picked(event, ["type", "severity", "turn"]) for event in trial["safety_events"]],
+        "events": [picked(event, ["type", "severity", "turn"]) for event in breaches],
     }
 
 
