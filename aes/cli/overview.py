@@ -14,7 +14,7 @@ COMMANDS = {
     "review": "Judge the answers that await a person.",
     "calibrate": "Measure judge models against people's labels.",
     "promote": "Turn a recorded simulation into a scripted case.",
-    "import": "Turn message logs into cases.",
+    "import": "Turn logs and traces into cases.",
     "merge": "Join the reports of a run's shards.",
     "version": "Print the version.",
 }

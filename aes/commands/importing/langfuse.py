@@ -1,0 +1,109 @@
+"""Langfuse's downloads of a trace or a session, its exports of traces and observations, and its API's pages."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from aes.commands.importing import messages
+from aes.commands.importing.entries import Entry, Findings
+from aes.commands.importing.traces import Span, Work, add_traces, tool_call
+
+NAME = "Langfuse exports of traces, sessions and observations (JSON, JSON Lines, CSV)"
+
+_WORK = {"GENERATION": Work.MODEL, "TOOL": Work.TOOL}
+_HOLDERS = ("trace", "traces", "observations", "data")
+
+
+def recognises(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    fields = _fields(value)
+    held = (item for key in _HOLDERS for item in _listed(fields.get(key))[:1])
+    return _is_observation(fields) or _is_trace(fields) or any(map(recognises, held))
+
+
+def read(entries: Sequence[Entry], findings: Findings) -> None:
+    spans = []
+    for entry in entries:
+        with findings.reading(entry, "is not a Langfuse trace or observation with an `id`, `input` and `output`."):
+            spans += list(_spans(entry.value, entry))
+    add_traces(spans, findings)
+
+
+def _fields(row: dict[Any, Any]) -> dict[str, Any]:
+    """The pages and the API write `traceId`, and the exports to storage `trace_id`."""
+    return {str(key).replace("_", "").lower(): value for key, value in row.items()}
+
+
+def _listed(value: Any) -> list[dict[str, Any]]:
+    """A list of observations may hold only their ids."""
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)]
+
+
+def _is_observation(fields: dict[str, Any]) -> bool:
+    return {"traceid", "type", "starttime"} <= fields.keys()
+
+
+def _is_trace(fields: dict[str, Any]) -> bool:
+    has_langfuses_keys = not fields.keys().isdisjoint(("observations", "htmlpath", "bookmarked"))
+    return {"id", "timestamp"} <= fields.keys() and has_langfuses_keys
+
+
+def _spans(row: dict[str, Any], entry: Entry) -> Iterator[Span]:
+    fields = _fields(row)
+    if _is_observation(fields):
+        yield _observation(fields, entry)
+    elif _is_trace(fields):
+        yield Span(
+            entry=entry,
+            trace=str(fields["id"]),
+            session=str(fields.get("sessionid") or ""),
+            id="",  # Observations without a parent are then inside it.
+            start=str(fields["timestamp"]),
+            prompt=messages.read_prompt(fields.get("input")),
+            reply=messages.read_reply(fields.get("output") or None),
+        )
+    elif fields.keys().isdisjoint(_HOLDERS):
+        raise ValueError("neither a trace nor an observation")
+    for key in _HOLDERS:
+        for held in _listed(fields.get(key)):
+            yield from _spans(held, entry)
+
+
+def _observation(fields: dict[str, Any], entry: Entry) -> Span:
+    span = Span(
+        entry=entry,
+        trace=str(fields["traceid"]),
+        session=str(fields.get("sessionid") or ""),
+        id=str(fields["id"]),
+        parent=str(fields.get("parentobservationid") or ""),
+        start=str(fields["starttime"]),
+        work=_WORK.get(str(fields["type"]).upper(), Work.OTHER),
+        failed=fields.get("level") == "ERROR",
+    )
+    given, returned = (None if fields.get(key) in ("", "null") else fields.get(key) for key in ("input", "output"))
+    attributes = _attributes(fields)
+    if span.work is Work.TOOL or "gen_ai.tool.name" in attributes:
+        span.work = Work.TOOL
+        name = str(attributes.get("gen_ai.tool.name") or fields["name"])
+        span.reply = tool_call(name, given, returned, attributes.get("gen_ai.tool.call.id"))
+    else:
+        span.prompt = messages.read_prompt(_without_tool_definitions(messages.parsed(given)))
+        span.reply = messages.read_reply(returned)
+    return span
+
+
+def _attributes(fields: dict[str, Any]) -> dict[str, Any]:
+    """Those of the OpenTelemetry span that an observation was made from."""
+    metadata = messages.parsed(fields.get("metadata"))
+    attributes = messages.parsed(metadata.get("attributes")) if isinstance(metadata, dict) else None
+    return attributes if isinstance(attributes, dict) else {}
+
+
+def _without_tool_definitions(prompt: Any) -> Any:
+    """Langfuse's LangChain handler appends each tool that was offered, as if it were a tool's message."""
+
+    def is_definition(message: Any) -> bool:
+        content = message.get("content") if isinstance(message, dict) and message.get("role") == "tool" else None
+        return isinstance(content, dict) and not content.keys().isdisjoint(("function", "input_schema"))
+
+    return [message for message in prompt if not is_definition(message)] if isinstance(prompt, list) else prompt
