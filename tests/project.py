@@ -83,6 +83,12 @@ class Project:
         assert old in self.read(name)
         self.write(name, self.read(name).replace(old, new))
 
+    def unseal(self, name):
+        """Let a recording be edited by hand."""
+        recording = json.loads(self.read(name))
+        del recording["seal"]
+        self.write(name, json.dumps(recording, indent=1))
+
     def agent(self, source=CHAT_AGENT):
         self.write("agent.py", source)
 

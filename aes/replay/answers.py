@@ -21,14 +21,20 @@ from aes.settings import load_settings
 
 
 def answer_request(message: Any, history: Sequence[dict[str, Any]] = (), context: Any = None) -> Request:
-    body = {"history": list(history), "input": message} | ({} if context is None else {"context": context})
+    """One turn's question, as a tape holds it."""
+    body = {"history": list(history), "input": message}
+    if context is not None:
+        body["context"] = context
     return Request(Kind.ANSWER, body=jsonable(body))
 
 
 def answer_reply(response: Response) -> Any:
+    """The output, and whatever else the agent reported, as JSON data."""
     reported = {name: value for name, value in vars(response).items() if name == "output" or value is not None}
-    empty = [name for name in ("tool_calls", "metadata") if not reported.get(name)]
-    return jsonable({name: value for name, value in reported.items() if name not in empty})
+    for name in ("tool_calls", "metadata"):
+        if not reported.get(name):
+            reported.pop(name, None)
+    return jsonable(reported)
 
 
 class Recorder:
@@ -40,8 +46,9 @@ class Recorder:
         self._tape = Tape(Rules(load_settings()), Live(), salt=self._salt)
 
     def record(self, query: Any, answer: Any) -> None:
+        response = answer if isinstance(answer, Response) else Response(answer)
         exchange, _ = self._tape.play(Channel.AGENT, answer_request(query))
-        exchange.reply = Reply(json=answer_reply(answer if isinstance(answer, Response) else Response(answer)))
+        exchange.reply = Reply(json=answer_reply(response))
 
     def save(self) -> None:
         exchanges = self._tape.redacted()
@@ -50,7 +57,8 @@ class Recorder:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Replayer":
-        if (recording := read_recording(Path(path))) is None:
+        recording = read_recording(Path(path))
+        if recording is None:
             raise AesError(f"{path}: there is no such recording. Write it with Recorder.save().")
         return Replayer(recording)
 
@@ -65,7 +73,8 @@ class Replayer:
 
     def __call__(self, query: Any) -> Any:
         response = self.respond(query)
-        return response.output if response == Response(response.output) else response
+        is_output_alone = response == Response(response.output)
+        return response.output if is_output_alone else response
 
     def respond(self, query: Any) -> Response:
         """Several answers to one question come in the order recorded, and then round again."""
@@ -75,10 +84,11 @@ class Replayer:
             rewound = self._rewound()
             if exchange := self._play(rewound, request):
                 self._tape = rewound
+        track = current()
         if exchange is None:
             drift = Drift(f"no answer is recorded for {quote(query)}")
-            raise track.tape.miss(track.channel, drift) if (track := current()) else Miss(drift.cause)
-        if track := current():
+            raise track.tape.miss(track.channel, drift) if track else Miss(drift.cause)
+        if track:
             track.tape.note_answers_only()
         return Response(**exchange.reply.json)
 

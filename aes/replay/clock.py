@@ -23,12 +23,18 @@ MOMENT = re.compile(
 )
 """Has one group, so that `split` gives plain text and moments in turn."""
 
+_NUMBERED_DAYS = ("%Y_%m_%d", "%d_%m_%Y", "%m_%d_%Y")
+_NAMED_DAYS = ("_ %d %Y", "%d _ %Y", "_ %d", "%d _", "_ %Y")
 _DAYS = (
-    *(gap.join(order) for gap in "-/." for order in (("%Y", "%m", "%d"), ("%d", "%m", "%Y"), ("%m", "%d", "%Y"))),
+    *(form.replace("_", separator) for separator in "-/." for form in _NUMBERED_DAYS),
     *("%m/%d/%y", "%d/%m/%y", "%d.%m.%y", "%Y%m%d", "%A", "%a"),
-    *(form.replace("M", month) for month in ("%B", "%b") for form in ("M %d %Y", "%d M %Y", "M %d", "%d M", "M %Y")),
+    *(form.replace("_", month) for month in ("%B", "%b") for form in _NAMED_DAYS),
 )
 _TIMES = ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M%p", "%I:%M:%S%p")
+_EPOCH = re.compile(r"\d{10}(\d{3}|\.\d+)?")
+_ISO = re.compile(r"[\d-]{8,10}[T ]\d")
+_ORNAMENT = re.compile(r"(?<=\d)(st|nd|rd|th)|,|\b0(?=\d\b)")
+_DAY = timedelta(days=1)
 
 
 def both_current(old: str, new: str, then: Sequence[datetime], now: Sequence[datetime]) -> bool:
@@ -37,36 +43,47 @@ def both_current(old: str, new: str, then: Sequence[datetime], now: Sequence[dat
 
 
 def _spellings(text: str, moments: Sequence[datetime]) -> Iterator[tuple[str, str]]:
+    """Each format and time zone in which the text spells one of the moments."""
     for moment in moments:
-        if re.fullmatch(r"\d{10}(\d{3}|\.\d+)?", text):
+        if _EPOCH.fullmatch(text):
             if abs(int(text[:10]) - moment.timestamp()) <= TOLERANCE.total_seconds():
                 yield "epoch", ""
             continue
         for zone, clock in (("local", moment), ("utc", moment.astimezone(UTC))):
-            yield from ((spelling, zone) for spelling in _spellings_on(text, clock))
+            for spelling in _formats(text, clock):
+                yield spelling, zone
 
 
-def _spellings_on(text: str, clock: datetime) -> Iterator[str]:
-    if re.match(r"[\d-]{8,10}[T ]\d", text):
-        try:
-            written = datetime.fromisoformat(text)
-        except ValueError:
-            return
-        if abs(written.replace(tzinfo=written.tzinfo or clock.tzinfo) - clock) <= TOLERANCE:
-            yield "iso"
-    elif ":" in text:
-        for spelling in _TIMES:
-            try:
-                time = datetime.strptime(text.replace(" ", ""), spelling).time()
-            except ValueError:
-                continue
-            apart = (datetime.combine(clock, time, clock.tzinfo) - clock) % timedelta(days=1)
-            if min(apart, timedelta(days=1) - apart) <= TOLERANCE:
-                yield spelling
-    else:
-        days = (clock - TOLERANCE, clock + TOLERANCE)
-        yield from (s for s in _DAYS if any(_plain(day.strftime(s)) == _plain(text) for day in days))
+def _formats(text: str, clock: datetime) -> list[str]:
+    if _ISO.match(text):
+        return ["iso"] if _is_iso_of(text, clock) else []
+    if ":" in text:
+        return [spelling for spelling in _TIMES if _is_time_of(text, spelling, clock)]
+    return [spelling for spelling in _DAYS if _is_day_of(text, spelling, clock)]
+
+
+def _is_iso_of(text: str, clock: datetime) -> bool:
+    try:
+        written = datetime.fromisoformat(text)
+    except ValueError:
+        return False
+    return abs(written.replace(tzinfo=written.tzinfo or clock.tzinfo) - clock) <= TOLERANCE
+
+
+def _is_time_of(text: str, spelling: str, clock: datetime) -> bool:
+    try:
+        time = datetime.strptime(text.replace(" ", ""), spelling).time()
+    except ValueError:
+        return False
+    ahead = (datetime.combine(clock, time, clock.tzinfo) - clock) % _DAY
+    return min(ahead, _DAY - ahead) <= TOLERANCE
+
+
+def _is_day_of(text: str, spelling: str, clock: datetime) -> bool:
+    """Near midnight, either day will do."""
+    days = (clock - TOLERANCE, clock + TOLERANCE)
+    return any(_plain(day.strftime(spelling)) == _plain(text) for day in days)
 
 
 def _plain(day: str) -> str:
-    return " ".join(re.sub(r"(?<=\d)(st|nd|rd|th)|,|\b0(?=\d\b)", "", day).split())
+    return " ".join(_ORNAMENT.sub("", day).split())

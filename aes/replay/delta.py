@@ -1,48 +1,144 @@
-"""A request as its difference from an earlier one, so that a recording grows linearly."""
+"""A request as its difference from an earlier one, so that a recording grows with what is new in each call.
 
+`docs/file-formats.md` lists the kinds of change. Values that are the same object are never looked into.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
-from aes.data.text import common_start, dumps
+from aes.data.text import common_start, quick_dumps
+
+Change = dict[str, Any]
 
 _WORTH_KEEPING = 200
 """Characters. Below this, a value is easier to read written out again."""
+_WORTH_EXTENDING = 100
+_WORD_ENDS = ' \n,"'
 
 
-def difference(old: Any, new: Any) -> dict[str, Any]:
+def smallest_difference(earlier: Sequence[Any], new: Any) -> tuple[int, Change] | None:
+    """The position of the value that `new` is best made from, and the change. None where none saves enough.
+
+    Of two that serve equally well, the later one is taken.
+    """
+    best = None
+    least = float("inf")
+    for position in reversed(range(len(earlier))):
+        change = difference(earlier[position], new)
+        size = _size(change, least)
+        if size < least:
+            best = (position, change)
+            least = size
+    needed = least + _WORTH_EXTENDING
+    return best if best and _size(new, needed) > needed else None
+
+
+def difference(old: Any, new: Any) -> Change:
     """What `apply` needs to make `new` from `old`, key order included."""
     if isinstance(old, dict) and isinstance(new, dict):
-        kept = [key for key in old if key in new]
-        if list(new)[: len(kept)] == kept:
-            fields = {
-                key: difference(old[key], value) if key in old else {"set": value}
-                for key, value in new.items()
-                if key not in old or dumps(old[key]) != dumps(value)
-            }
-            dropped = [key for key in old if key not in new]
-            return {"fields": fields} | ({"drop": dropped} if dropped else {})
-    elif isinstance(old, list) and isinstance(new, list):
-        same = 0
-        while same < min(len(old), len(new)) and dumps(old[same]) == dumps(new[same]):
-            same += 1
-        if same < min(len(old), len(new)):
-            edit = difference(old[same], new[same])
-            if len(dumps(edit)) + _WORTH_KEEPING < len(dumps(new[same])):
-                return {"keep": same, "edit": edit, "add": new[same + 1 :]}
-        return {"keep": same, "add": new[same:]}
-    elif isinstance(old, str) and isinstance(new, str):
-        same = common_start(old, new)
-        if same > _WORTH_KEEPING:
-            return {"keep": same, "add": new[same:]}
+        return _object_difference(old, new)
+    if isinstance(old, list) and isinstance(new, list):
+        return _list_difference(old, new)
+    if isinstance(old, str) and isinstance(new, str):
+        return _text_difference(old, new)
     return {"set": new}
 
 
-def apply(old: Any, change: dict[str, Any]) -> Any:
+def apply(old: Any, change: Change) -> Any:
+    """The new value. What is unchanged in it is shared with `old`, not copied."""
     if "set" in change:
         return change["set"]
     if "fields" in change:
-        kept = {key: value for key, value in old.items() if key not in change.get("drop", ())}
+        dropped = change.get("drop", ())
+        kept = {key: value for key, value in old.items() if key not in dropped}
         return kept | {key: apply(old.get(key), inner) for key, inner in change["fields"].items()}
-    same = change["keep"]
+    keep = change["keep"]
+    new = old[:keep]
     if "edit" in change:
-        return [*old[:same], apply(old[same], change["edit"]), *change["add"]]
-    return old[:same] + change["add"]
+        new.append(apply(old[keep], change["edit"]))
+    new += change["add"]
+    if "tail" in change:
+        new += old[-change["tail"] :]
+        new += change["then"]
+    return new
+
+
+def _object_difference(old: dict[str, Any], new: dict[str, Any]) -> Change:
+    kept = [key for key in old if key in new]
+    if list(new)[: len(kept)] != kept:
+        return {"set": new}
+    fields = {}
+    for key, value in new.items():
+        if key not in old:
+            fields[key] = {"set": value}
+        elif not _is_same(old[key], value):
+            fields[key] = difference(old[key], value)
+    change: Change = {"fields": fields}
+    if len(kept) < len(old):
+        change["drop"] = [key for key in old if key not in new]
+    return change
+
+
+def _list_difference(old: list[Any], new: list[Any]) -> Change:
+    keep = _common_items(old, new)
+    change: Change = {"keep": keep}
+    old_rest = old[keep:]
+    new_rest = new[keep:]
+    tail, tail_end = _find_tail(old_rest, new_rest)
+    added = new_rest[: tail_end - tail]
+    if old_rest and added:
+        edit = difference(old_rest[0], added[0])
+        if _size(edit) + _WORTH_KEEPING < _size(added[0]):
+            change["edit"] = edit
+            added = added[1:]
+    change["add"] = added
+    if tail:
+        change["tail"] = tail
+        change["then"] = new_rest[tail_end:]
+    return change
+
+
+def _find_tail(old: list[Any], new: list[Any]) -> tuple[int, int]:
+    """How many of the last items of `old` are in `new` too, and where they end there.
+
+    That is what stays of a conversation whose first message was changed, or whose oldest ones were dropped.
+    """
+    if old:
+        for end in range(len(new), 0, -1):
+            if _is_same(old[-1], new[end - 1]):
+                return _common_items(old[::-1], new[end - 1 :: -1]), end
+    return 0, len(new)
+
+
+def _text_difference(old: str, new: str) -> Change:
+    # Cut between words, so that an encoded image stays in one piece and is stored once.
+    shared = common_start(old, new)
+    keep = max(new.rfind(mark, 0, shared) for mark in _WORD_ENDS) + 1
+    return {"keep": keep, "add": new[keep:]} if keep > _WORTH_KEEPING else {"set": new}
+
+
+def _common_items(old: list[Any], new: list[Any]) -> int:
+    for position, (was, now) in enumerate(zip(old, new, strict=False)):
+        if was is not now and not _is_same(was, now):
+            return position
+    return min(len(old), len(new))
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    """Python's == alone would take true for 1, and overlook the order of keys."""
+    return old is new or (old == new and quick_dumps(old) == quick_dumps(new))
+
+
+def _size(value: Any, enough: float = float("inf")) -> int:
+    """About how many characters the value has as JSON. Counting stops once it is past `enough`."""
+    size = 0
+    pending = [value]
+    while pending and size <= enough:
+        item = pending.pop()
+        size += len(item) + 3 if isinstance(item, str) else 3
+        if isinstance(item, dict):
+            pending += item.keys()
+            pending += item.values()
+        elif isinstance(item, list):
+            pending += item
+    return size

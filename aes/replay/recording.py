@@ -1,33 +1,35 @@
 """The recording file: its name, and how it is read and written."""
 
-import base64
 import functools
 import json
 import os
 import re
 from collections.abc import Iterator
-from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-from msgspec import convert
-
-from aes.data.exchange import Exchange, lay_out
 from aes.data.result import Key
-from aes.data.text import digest, dumps, fields_of, loads
+from aes.data.text import digest, loads
 from aes.errors import AesError, InvalidInput
-from aes.replay import delta
-from aes.replay.take import Recording, Take
+from aes.replay.document import DAMAGE, FORMAT, Document, from_document, has_broken_seal, to_document
+from aes.replay.take import Recording
+from aes.runtime.conflicts import has_markers
 from aes.runtime.files import MAX_FILE_BYTES, read_text, shown, write_text
 
-FORMAT = 1
 SHARED_FILE = "shared.json"
-_LOOK_BACK = 8
+
+_PLAIN_ID = re.compile(r"[a-z0-9_]([a-z0-9_.-]{0,98}[a-z0-9_])?")
+_PLAIN_FOLDER = re.compile(r"\w([\w .-]{0,98}\w)?")
+"""A suite's name comes from a path, so its letter case is already distinct on this disk."""
 _RESERVED = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?|.*\.json")
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, indent=1)
 
 
 class DamagedRecording(AesError):
     """Recording the case again mends this."""
+
+
+class MixedRecording(DamagedRecording):
+    """A merge left conflict markers in it, or lines that aes did not write together."""
 
 
 class NewerRecording(AesError):
@@ -36,21 +38,21 @@ class NewerRecording(AesError):
 
 def recording_path(folder: Path, key: Key) -> Path:
     suite, case_id = key
-    return _suite_folder(folder, suite) / (_safe(case_id, r"[a-z0-9_]([a-z0-9_.-]{0,98}[a-z0-9_])?") + ".json")
+    return _suite_folder(folder, suite) / f"{_file_name(case_id, _PLAIN_ID)}.json"
 
 
 @functools.lru_cache(maxsize=1024)
 def _suite_folder(folder: Path, suite: str) -> Path:
-    # A suite's name comes from a path, so its letter case is already distinct on this disk.
-    parts = [_safe(part, r"\w([\w .-]{0,98}\w)?") for part in suite.split("/")]
-    parts = [os.fsdecode(part.encode()) for part in parts]  # UTF-8 on disk, whatever the locale.
-    return folder.joinpath(*parts)
+    names = [_file_name(name, _PLAIN_FOLDER) for name in suite.split("/")]
+    return folder.joinpath(*(os.fsdecode(name.encode()) for name in names))  # UTF-8 on disk, whatever the locale.
 
 
-def _safe(name: str, plain: str) -> str:
-    if re.fullmatch(plain, name) and not _RESERVED.fullmatch(name):
+def _file_name(name: str, plain: re.Pattern[str]) -> str:
+    """The name itself where every disk can hold it, and otherwise a likeness that its digest keeps distinct."""
+    if plain.fullmatch(name) and not _RESERVED.fullmatch(name):
         return name
-    return f"{re.sub(r'[^A-Za-z0-9_-]+', '-', name).strip('-')[:60] or 'case'}~{digest(name, 10)}"
+    likeness = re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-")[:60]
+    return f"{likeness or 'case'}~{digest(name, 10)}"
 
 
 def recording_files(folder: Path) -> Iterator[Path]:
@@ -59,6 +61,7 @@ def recording_files(folder: Path) -> Iterator[Path]:
 
 
 def read_recording(path: Path) -> Recording | None:
+    """None where there is no file. Raises `DamagedRecording` or `NewerRecording`."""
     try:
         return parse_recording(read_text(path), path)
     except InvalidInput as error:
@@ -68,68 +71,55 @@ def read_recording(path: Path) -> Recording | None:
 
 
 def parse_recording(text: str, path: Path) -> Recording:
+    """As `read_recording`. The path serves only to name the file in an error."""
     try:
-        data = loads(text)
-        if data["format"] > FORMAT:
+        return from_document(parse_document(text, path))
+    except DAMAGE:
+        raise _damaged(path, "is not a recording") from None
+
+
+def parse_document(text: str, path: Path) -> Document:
+    """The file's data, checked no further than its format and its seal. Raises as `read_recording` does."""
+    try:
+        document: Document = loads(text)
+        version = document["format"]
+        if version > FORMAT:
             raise NewerRecording(
-                f"{shown(path)} has recording format {data['format']}, and this aes reads up to {FORMAT}. Upgrade aes."
+                f"{shown(path)} has recording format {version}, and this aes reads up to {FORMAT}. Upgrade aes."
             )
-        for take in data["takes"]:
-            bodies: list[Any] = []
-            for exchange in take.get("exchanges", ()):
-                request = exchange["request"]
-                if "extends" in request:
-                    request["body"] = delta.apply(bodies[request["extends"]], request["changes"])
-                bodies.append(request.get("body"))
-        recording = convert(data, Recording)
-        if not recording.takes:
-            raise ValueError("no takes")
-        for take in recording.takes:
-            _try_out(take)
-        return recording
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        if re.search(r"(?m)^(<{7}|>{7})", text):
-            cause = "has merge conflict markers"
-        elif isinstance(error, json.JSONDecodeError):
-            cause = f"is cut short or is not JSON (line {error.lineno})"
-        else:
-            cause = "is not a recording"
-        raise DamagedRecording(f"{shown(path)} {cause}. Restore it from git, or run: aes record") from None
+        if has_broken_seal(document):
+            raise MixedRecording(
+                f"{shown(path)} is not as it was recorded: it was merged line by line, or edited. Run: aes record"
+            )
+    except json.JSONDecodeError as error:
+        if has_markers(text):
+            raise MixedRecording(
+                f"{shown(path)} has merge conflict markers. Restore it from git, or run: aes record"
+            ) from None
+        raise _damaged(path, f"is cut short or is not JSON (line {error.lineno})") from None
+    except DAMAGE:
+        raise _damaged(path, "is not a recording") from None
+    return document
 
 
-def _try_out(take: Take) -> None:
-    """Raise now what would otherwise be raised inside the agent's call."""
-    for at in filter(None, (take.at, take.since, *[exchange.at for exchange in take.exchanges])):
-        datetime.fromisoformat(at)
-    for exchange in take.exchanges:
-        if exchange.reply.base64:
-            base64.b64decode(exchange.reply.base64)
-        if exchange.reply.layout:
-            lay_out("", exchange.reply.layout)
+def _damaged(path: Path, cause: str) -> DamagedRecording:
+    return DamagedRecording(f"{shown(path)} {cause}. Restore it from git, or run: aes record")
 
 
 def write_recording(path: Path, recording: Recording, key: Key | None = None) -> None:
-    """Write takes that `Tape.take` has redacted. Nothing else makes takes."""
-    head = {"format": FORMAT} | (dict(zip(("suite", "id"), key, strict=True)) if key else {})
-    takes = [fields_of(take) | {"exchanges": _compact(take.exchanges)} for take in recording.takes]
-    data = head | fields_of(recording) | {"takes": takes}
-    text = json.dumps(data, ensure_ascii=False, indent=1, default=fields_of) + "\n"
-    if len(text.encode(errors="replace")) > MAX_FILE_BYTES:
-        raise AesError(f"{shown(path)} would pass the limit of {MAX_FILE_BYTES // 2**20} MB. Use fewer trials.")
-    write_text(path, text)
+    """Replace the file, all at once. The takes must have been redacted. Raises `AesError` where it cannot."""
+    write_document(path, to_document(recording, key))
 
 
-def _compact(exchanges: tuple[Exchange, ...]) -> list[dict[str, Any]]:
-    written = []
-    for index, exchange in enumerate(exchanges):
-        request = fields_of(exchange.request)
-        size = len(dumps(exchange.request.body)) - 100
-        alike = [at for at in range(index) if exchanges[at].request.url == exchange.request.url]
-        for earlier in alike[: -_LOOK_BACK - 1 : -1]:
-            changes = delta.difference(exchanges[earlier].request.body, exchange.request.body)
-            if len(dumps(changes)) < size:
-                size = len(dumps(changes))
-                request.pop("body", None)
-                request |= {"extends": earlier, "changes": changes}
-        written.append(fields_of(exchange) | {"request": request})
-    return written
+def write_document(path: Path, document: Document) -> None:
+    write_text(path, _text_within_limit(document, path))
+
+
+def _text_within_limit(document: Document, path: Path) -> Iterator[str]:
+    size = 0
+    for piece in _ENCODER.iterencode(document):
+        size += len(piece) if piece.isascii() else len(piece.encode(errors="backslashreplace"))
+        if size >= MAX_FILE_BYTES:
+            raise AesError(f"{shown(path)} would pass the limit of {MAX_FILE_BYTES // 2**20} MB. Use fewer trials.")
+        yield piece
+    yield "\n"

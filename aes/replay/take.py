@@ -1,13 +1,15 @@
 """What a recording holds."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from aes.data.exchange import Channel, Exchange
-from aes.data.result import Counts, Reruns, Trial
-from aes.data.text import count, digest, dumps
+from aes.data.result import Counts, Key, Reruns, Trial
+from aes.data.text import count, digest, dumps, quick_dumps
 from aes.data.verdict import SafetyEvent, Status
 
 
@@ -31,13 +33,33 @@ class Take(Struct, frozen=True, kw_only=True):
     """Checks that passed on text which is redacted here, each as a digest of the check and that text."""
     exchanges: tuple[Exchange, ...] = ()
 
+    def with_times_of(self, old: "Take") -> "Take":
+        """With each call that `old` holds too timed as it is there, so that its lines in the file stay as they are."""
+        by_reply: dict[str, list[Exchange]] = defaultdict(list)
+        for exchange in old.exchanges:
+            by_reply[quick_dumps(exchange.reply)].append(exchange)
+
+        def timed(new: Exchange) -> Exchange:
+            alike = by_reply[quick_dumps(new.reply)]
+            for position, was in enumerate(alike):
+                if was.request == new.request:
+                    del alike[position]
+                    return replace(new, at=was.at, seconds=was.seconds)
+            return new
+
+        return replace(self, exchanges=tuple(map(timed, self.exchanges)))
+
 
 def take_id(exchanges: tuple[Exchange, ...]) -> str:
-    own = (e for e in exchanges if e.channel is not Channel.JUDGE)
-    return digest("".join(sorted(digest(dumps([e.request.body, e.reply])) for e in own)))
+    """It depends neither on the order of the calls nor on the judges'. Baselines hold it, so it must never change."""
+    own = (exchange for exchange in exchanges if exchange.channel is not Channel.JUDGE)
+    digests = sorted(digest(dumps([exchange.request.body, exchange.reply])) for exchange in own)
+    return digest("".join(digests))
 
 
 class Recording(Struct, frozen=True, kw_only=True):
+    formerly: tuple[Key, ...] = ()
+    """The names that the case had before it was renamed, oldest first."""
     salt: str = ""
     confirmation: Counts | None = None
     """Other trials with the same requests. None where no fall could have been confirmed."""

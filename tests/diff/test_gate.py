@@ -187,6 +187,7 @@ def test_refresh_replaces_a_recording_only_for_a_reason(gated):
     assert refresh() == (0, [])
     answer(gated, known="1")
     assert refresh() == (0, ["known"])
+    gated.unseal("recordings/suite/b.json")
     recording = json.loads(gated.read("recordings/suite/b.json"))
     recording["takes"][0]["at"] = "2020-01-01T00:00:00+00:00"
     gated.write("recordings/suite/b.json", json.dumps(recording))

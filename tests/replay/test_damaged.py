@@ -35,6 +35,7 @@ def test_a_judges_damaged_reply_is_an_error_with_a_remedy(project):
     project.provider.say('{"reason": "It is.", "answer": "yes"}')
     project.cases({"expect": {"questions": "Is it a greeting?", "model": "openai:m"}})
     assert project.record().code == 0
+    project.unseal("recordings/suite/c0.json")
     project.edit("recordings/suite/c0.json", '"answer": "yes"', '"answer": "maybe"')
     case = project.replay().case
     assert case["status"] == "error"

@@ -170,6 +170,7 @@ def test_calls_may_come_in_any_order_and_identical_ones_in_recorded_order(projec
 
 def moved_back(project, name, days, spellings):
     """Make a recording of the scripted provider look as if it was made some days ago."""
+    project.unseal(name)
     text = project.read(name)
     now = datetime.fromisoformat(json.loads(text)["takes"][0]["at"])
     for spelling in spellings:

@@ -74,6 +74,7 @@ def test_the_user_knows_its_facts_and_sees_only_the_agents_answers(shop):
     shop.edit("cases/suite.yaml", "$90", "$95")
     assert shop.replay().statuses == {"buy": "stale"}
     shop.edit("cases/suite.yaml", "$95", "$90")
+    shop.unseal("recordings/suite/buy.json")
     shop.edit("recordings/suite/buy.json", '"simulator prompt": "1"', '"simulator prompt": "99"')
     assert "Upgrade aes" in shop.replay().case["reason"]
 
