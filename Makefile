@@ -16,6 +16,7 @@ test: .venv/installed-dev
 # Frameworks, Node, a browser, Dask and installs. A test whose program is missing skips, and says so.
 test-slow: .venv/installed-dev $(FRAMEWORKS)
 	! command -v npm >/dev/null || npm install --prefix examples/node --no-package-lock --no-audit --no-fund
+	! command -v npm >/dev/null || npm install --prefix tests/report --no-package-lock --no-audit --no-fund
 	$(BIN)/pytest -q -n auto -rs -m slow
 
 lint: .venv/installed-dev

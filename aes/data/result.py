@@ -78,6 +78,8 @@ class Drift(Struct, frozen=True, omit_defaults=True):
     cause: str
     lines: tuple[str, ...] = ()
     """The changed lines, each starting with `- ` or `+ `."""
+    uncut: tuple[str, ...] = ()
+    """The same lines, all of them and whole. Empty where `lines` is that already."""
 
 
 class Trial(Struct, omit_defaults=True):

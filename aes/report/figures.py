@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from aes.data.result import Source, Spending, Trial
 from aes.data.text import count
-from aes.data.transcript import Usage
+from aes.data.transcript import ModelCall, Usage
 from aes.data.verdict import Status
 from aes.diff.behaviour import Effort
 from aes.diff.summary import Group, Spent, Summary
@@ -244,6 +244,21 @@ def trial_facts(trial: Trial) -> list[str]:
         facts.append(_ENDINGS.get(trial.ending, trial.ending))
     if trial.answers_only:
         facts.append("answers only")
+    return facts
+
+
+def call_facts(call: ModelCall) -> list[str]:
+    """One model call's model, tokens, cost and time."""
+    usage = call.usage
+    facts = [call.model] if call.model else []
+    if usage.input_tokens is not None and usage.output_tokens is not None:
+        cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
+        facts.append(f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out")
+    elif usage.calls:
+        facts.append("tokens unknown")
+    if usage.calls:
+        facts.append(_cost_text(usage.cost))
+    facts.append(seconds(call.seconds))
     return facts
 
 

@@ -16,7 +16,7 @@ _RENDERERS = {
     "json": "aes.report.json:render",
     "junit": "aes.report.junit:render",
     "markdown": "aes.report.markdown:render",
-    "html": "aes.report.html:render",
+    "html": "aes.report.html.run:render",
 }
 _WRITEUP_RENDERERS = {"markdown": "aes.report.writeup.markdown:render", "html": "aes.report.writeup.html:render"}
 _EXTENSIONS = {".json": "json", ".xml": "junit", ".md": "markdown", ".html": "html"}

@@ -52,8 +52,11 @@ class Section(Struct, frozen=True):
         return map(self.word, self.items)
 
 
-def sections(report: Report, most_names: int | None = _MOST_NAMES) -> list[Section]:
-    """The sections that have something to tell. A notice of several cases names `most_names`, or with None all."""
+def sections(report: Report, most_names: int | None = _MOST_NAMES, *, uncut: bool = False) -> list[Section]:
+    """The sections that have something to tell.
+
+    A notice of several cases names `most_names`, or with None all. `uncut` gives a stale case's changed lines whole.
+    """
     fatal: dict[Status, list[CaseResult]] = defaultdict(list)
     for case in report.run:
         if case.key in report.gate.fatal:
@@ -64,7 +67,7 @@ def sections(report: Report, most_names: int | None = _MOST_NAMES) -> list[Secti
         _failures(report, [case for case in fatal[Status.FAILED] if case.key in regressed], "regression"),
         _errors(fatal[Status.ERROR], most_names),
         _failures(report, [case for case in fatal[Status.FAILED] if case.key not in regressed], "failure"),
-        _stale(fatal[Status.STALE], most_names),
+        _stale(fatal[Status.STALE], most_names, uncut),
         _pending(fatal[Status.PENDING], most_names),
         *_excused(report),
         _safety_events(report),
@@ -121,7 +124,7 @@ def _error_lines(case: CaseResult) -> tuple[str, ...]:
     return tuple(lines)
 
 
-def _stale(cases: list[CaseResult], most_names: int | None) -> Section:
+def _stale(cases: list[CaseResult], most_names: int | None, uncut: bool) -> Section:
     """One notice for each cause of staleness, the most common first."""
     by_cause: dict[str, dict[Key, CaseResult]] = defaultdict(dict)
     differences: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
@@ -129,7 +132,8 @@ def _stale(cases: list[CaseResult], most_names: int | None) -> Section:
         drifts = [drift for trial in case.trials for drift in trial.drift] or [Drift(case.reason)]
         for drift in drifts:
             by_cause[drift.cause][case.key] = case
-            differences[drift.cause][drift.lines] += 1
+            lines = drift.uncut if uncut and drift.uncut else drift.lines
+            differences[drift.cause][lines] += 1
 
     def word(cause: str) -> Notice:
         alike = list(by_cause[cause].values())

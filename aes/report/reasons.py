@@ -37,12 +37,17 @@ def one_line(text: str, most: int = 300) -> str:
 
 
 def change_words(report: Report) -> dict[Key, str]:
-    """A word for each case of which the comparison says more than its status does.
+    """A word for each case of which the comparison says more than its status does."""
+    return {change.key: word for word, changes in changes_by_word(report).items() for change in changes}
+
+
+def changes_by_word(report: Report) -> dict[str, list[Change]]:
+    """The comparison's lists, the weakest word first. A case may be in several.
 
     A case that is stale, pending or in error is not called regressed: the gate counts it by its status.
     """
     diff = report.diff
-    weakest_first = {
+    return {
         "changed": diff.changed,
         "new": diff.added,
         "fixed": diff.fixes,
@@ -50,7 +55,6 @@ def change_words(report: Report) -> dict[Key, str]:
         "known failure": diff.known_failures,
         "regressed": [change for change in diff.regressions if _was_judged(change)],
     }
-    return {change.key: word for word, changes in weakest_first.items() for change in changes}
 
 
 def _was_judged(change: Change) -> bool:

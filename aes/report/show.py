@@ -3,18 +3,21 @@
 import difflib
 
 from aes.data.result import CaseResult, Run, Trial
+from aes.data.transcript import Transcript
 from aes.data.verdict import Finding
-from aes.diff.behaviour import subject
 from aes.errors import AesError
-from aes.report import figures, reasons
+from aes.report import figures, reasons, steps
 from aes.report.screen import Screen, styled_status
-from aes.report.steps import steps
+from aes.report.steps import Step
 
-_LABEL = 10
+_LABEL_WIDTH = 10
 _MOST_NAMES = 10
+_BRIGHT_KINDS = ("user", "tool", "agent", "model")
+_NO_REQUESTS = "This trial has no request to show: aes saw no model call, or an older aes stored the run."
 
 
 def find_case(run: Run, name: str) -> CaseResult:
+    """The one case with this `suite/id`, or else this id. Raises `AesError` if there is none, or several."""
     found = [case for case in run if reasons.case_name(case.key) == name] or [case for case in run if case.id == name]
     if len(found) > 1:
         names = ", ".join(reasons.case_name(case.key) for case in found[:_MOST_NAMES])
@@ -27,11 +30,14 @@ def find_case(run: Run, name: str) -> CaseResult:
     return found[0]
 
 
-def show_case(run: Run, case: CaseResult, *, verbose: bool = False) -> None:
-    screen, info = Screen(), run.info
-    title = reasons.one_line(reasons.case_name(case.key))
-    screen.line((f"{title} ", "bold"), styled_status(case.status), (f"  {reasons.case_place(case)}".rstrip(), "dim"))
-    screen.line((f"run {info.id}{f' ({info.label})' if info.label else ''}, {info.source}, {info.started}", "dim"))
+def show_case(run: Run, case: CaseResult, *, verbose: bool = False, requests: bool = False) -> None:
+    """`verbose` adds the system prompts, and `requests` each model call with what it was sent."""
+    screen = Screen()
+    info = run.info
+    name = reasons.one_line(reasons.case_name(case.key))
+    label = f" ({info.label})" if info.label else ""
+    screen.line((f"{name} ", "bold"), styled_status(case.status), (f"  {reasons.case_place(case)}".rstrip(), "dim"))
+    screen.line((f"run {info.id}{label}, {info.source}, {info.started}", "dim"))
     if reasons.was_tried_again(case):
         screen.line(reasons.trials_passed(case))
     if not case.trials and case.reason:
@@ -40,50 +46,77 @@ def show_case(run: Run, case: CaseResult, *, verbose: bool = False) -> None:
         if len(case.trials) > 1:
             screen.line()
             screen.line((f"Trial {number} of {len(case.trials)} ", "bold"), styled_status(trial.status))
-        _trial(screen, trial, verbose)
+        transcript = trial.transcript
+        _conversation(screen, transcript, verbose, requests)
+        _outcome(screen, trial, transcript)
     screen.flush()
 
 
-def _say(screen: Screen, label: str, text: str, style: str = "") -> None:
-    first, _, rest = text.rstrip("\n").partition("\n")
-    screen.line((f"{label:{_LABEL}}", "cyan"), (first.removesuffix("\r"), style))
-    if rest:
-        screen.line((rest, style), indent=_LABEL)
+def _conversation(screen: Screen, transcript: Transcript, verbose: bool, requests: bool) -> None:
+    if requests and not steps.has_requests(transcript):
+        screen.line()
+        screen.line((_NO_REQUESTS, "yellow"))
+    prompts_are_in_requests = requests and steps.has_requests(transcript)
+    if (verbose or requests) and not prompts_are_in_requests:
+        for prompt in transcript.system_prompts:
+            screen.line()
+            _step(screen, Step("system", prompt))
+    for index, step in enumerate(steps.conversation(transcript)):
+        if step.kind == "turn" or not index:
+            screen.line()
+        if step.kind == "turn":
+            screen.line((step.title, "bold"))
+        elif step.kind != "call":
+            _step(screen, step)
+        elif requests:
+            _labelled(screen, step.title, ", ".join(step.facts), "dim")
+            for part in step.request:
+                _step(screen, part, indent=_LABEL_WIDTH)
 
 
-def _trial(screen: Screen, trial: Trial, verbose: bool) -> None:
-    transcript = trial.transcript
-    for prompt in transcript.system_prompts if verbose else ():
-        screen.line()
-        _say(screen, "system", prompt, "dim")
-    for turn in transcript.turns:
-        screen.line()
-        for kind, text in steps(turn):
-            _say(screen, kind, text, "" if kind in ("user", "tool", "agent") else "dim")
+def _outcome(screen: Screen, trial: Trial, transcript: Transcript) -> None:
     if trial.verdicts:
         screen.line()
     for finding in trial.verdicts:
         _verdict(screen, finding)
     for event in trial.safety_events:
-        _say(screen, "safety", f"{event.severity}: {event.type} in turn {event.turn}: {event.evidence}", "red")
-    if trouble := reasons.beyond_verdicts(trial):
+        _labelled(screen, "safety", f"{event.severity}: {event.type} in turn {event.turn}: {event.evidence}", "red")
+    if lines := reasons.beyond_verdicts(trial):
         screen.line()
         screen.line(styled_status(trial.status))
-        screen.details(trouble, 2)
-    for label, text in (("printed", transcript.printed), *(("warning", text) for text in trial.warnings)):
-        if text:
-            screen.line()
-            _say(screen, label, text)
+        screen.details(lines, indent=2)
+    for step in steps.afterwards(trial, transcript):
+        screen.line()
+        _labelled(screen, step.kind, step.text)
     if facts := figures.trial_facts(trial):
         screen.line()
         screen.line(("; ".join(facts), "dim"))
 
 
-def _verdict(screen: Screen, finding: Finding) -> None:
-    first, _, rest = finding.reason.partition("\n")
-    screen.line(
-        styled_status(finding.status, _LABEL),
-        f"{subject(finding)}{reasons.verdict_note(finding)}: {first}".removesuffix(": "),
-    )
+def _step(screen: Screen, step: Step, indent: int = 0) -> None:
+    text = step.text
+    if step.kind == "tool":
+        text = f"{step.title}({text})"
+    elif step.title:
+        text = f"{step.title}: {text}"
+    if step.facts:
+        text += f"  ({', '.join(step.facts)})"
+    _labelled(screen, step.kind, text, "" if step.kind in _BRIGHT_KINDS else "dim", indent)
+
+
+def _labelled(screen: Screen, label: str, text: str, style: str = "", indent: int = 0) -> None:
+    first, _, rest = text.rstrip("\n").partition("\n")
+    screen.line((f"{label} ".ljust(_LABEL_WIDTH), "cyan"), (first.removesuffix("\r"), style), indent=indent)
     if rest:
-        screen.line(rest, indent=_LABEL)
+        screen.line((rest, style), indent=indent + _LABEL_WIDTH)
+
+
+def _verdict(screen: Screen, finding: Finding) -> None:
+    step = steps.verdict_step(finding)
+    first, _, rest = step.text.partition("\n")
+    screen.line(styled_status(finding.status, _LABEL_WIDTH), f"{step.title}: {first}" if first else step.title)
+    if rest:
+        screen.line(rest, indent=_LABEL_WIDTH)
+    if len(step.items) > 1:  # The reason tells of the only one.
+        for item in step.items:
+            screen.line((f"not met: {item}", "dim"), indent=_LABEL_WIDTH)

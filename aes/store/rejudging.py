@@ -1,5 +1,6 @@
 """Deciding on a run that has already ended: for `aes diff`, `aes report` and `aes merge`."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -97,9 +98,10 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
 
 
 def _red_for_regressions(diff: Diff) -> Gate:
-    reasons = []
-    if diff.regressions:
-        reasons.append(f"{count(len(diff.regressions), 'case')} regressed")
+    """A case that is stale, pending or in error now is counted by that, as in the gate of a run."""
+    words = {Status.STALE: "stale", Status.PENDING: "pending", Status.ERROR: "with an error"}
+    kinds = Counter(words.get(change.new.status, "regressed") for change in diff.regressions if change.new)
+    reasons = [f"{count(number, 'case')} {kind}" for kind, number in kinds.items()]
     if diff.suite_fall:
         reasons.append(diff.suite_fall)
     return Gate(frozenset(change.key for change in diff.regressions), tuple(reasons), diff)

@@ -11,6 +11,7 @@ FLAGS = [
     *("--disable-component-update", "--disable-sync", "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND"),
     "--remote-debugging-pipe",
 ]
+KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "ArrowLeft": 37, "ArrowUp": 38, "ArrowRight": 39, "ArrowDown": 40}
 
 
 class Browser:
@@ -54,11 +55,15 @@ class Browser:
     def seen(self, method):
         return [event["params"] for event in self.events if event["method"] == method]
 
-    def open(self, path, scheme="light", width=1280, height=900):
+    def open(self, path, scheme="light", width=1280, height=900, fragment=""):
         self.send("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=False)
         self.send("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
+        self.load("Page.navigate", url="about:blank")  # Or an address that differs only after "#" would not load.
+        self.load("Page.navigate", url=path.as_uri() + (f"#{fragment}" if fragment else ""))
+
+    def load(self, method, **params):
         self.events.clear()
-        self.send("Page.navigate", url=path.as_uri())
+        self.send(method, **params)
         while not self.seen("Page.loadEventFired"):
             self.read()
 
@@ -73,7 +78,32 @@ class Browser:
     def click(self, selector, text=""):
         found = f"[...document.querySelectorAll({json.dumps(selector)})]"
         self.value(f"{found}.find(e => e.textContent.includes({json.dumps(text)})).click()")
-        self.value("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+        self.settle()
+
+    def settle(self):
+        """Wait until the page has answered an event and drawn itself."""
+        self.value("new Promise(done => setTimeout(() => requestAnimationFrame(() => setTimeout(done))))")
+
+    def press(self, *keys):
+        for key in keys:
+            typed = {"text": "\r" if key == "Enter" else key} if key == "Enter" or len(key) == 1 else {}
+            code = KEY_CODES.get(key, 0)
+            self.send("Input.dispatchKeyEvent", type="keyDown", key=key, windowsVirtualKeyCode=code, **typed)
+            self.send("Input.dispatchKeyEvent", type="keyUp", key=key, windowsVirtualKeyCode=code)
+            self.settle()
+
+    def back(self):
+        self.value("new Promise(done => { addEventListener('hashchange', done); history.back(); }).then(() => {})")
+        self.settle()
+
+    def shown(self, selector):
+        """The texts of the elements that are on the page, and not hidden or folded away."""
+        found = f"[...document.querySelectorAll({json.dumps(selector)})]"
+        return self.value(f"{found}.filter(e => e.checkVisibility()).map(e => e.textContent)")
+
+    def of(self, selector, expression):
+        """A JavaScript expression's value for the first element, `e`, that the selector finds."""
+        return self.value(f"(e => {expression})(document.querySelector({json.dumps(selector)}))")
 
     def type(self, selector, text):
         self.value(f"document.querySelector({json.dumps(selector)}).select()")

@@ -1,5 +1,7 @@
 """Agents and results that the tests of several formats share."""
 
+import json
+
 from aes.data.result import CaseResult, Run, RunInfo, Source, Trial
 from aes.data.text import dumps
 from aes.data.transcript import Transcript, Turn
@@ -8,6 +10,7 @@ from aes.diff.baseline import from_run
 from aes.diff.gate import decide
 from aes.report import Report
 from aes.report.writeup import Bullets, Cell, Code, Grid, GridRow, Heading, Paragraph, Table, Tone, Writeup
+from tests.provider import Say
 
 ECHO = """
 def run(message):
@@ -28,6 +31,26 @@ def run(message):
     call = {"name": "book", "arguments": {"team": {"size": SIZE}, "day": "Monday"}, "result": "booked"}
     usage = {"input_tokens": SIZE * 10, "output_tokens": 5, "cost": 0.25}
     return Response(f"Booked for {SIZE}.", tool_calls=[call], usage=usage)
+"""
+
+SUPPORT = """
+import json
+from openai import OpenAI
+
+client = OpenAI()
+SYSTEM = "You help with orders."
+LOOKUP = {"name": "lookup", "description": "Finds an order.", "parameters": {"type": "object"}}
+
+def run(message, history):
+    messages = [{"role": "system", "content": SYSTEM}, *history, {"role": "user", "content": message}]
+    while True:
+        tools = [{"type": "function", "function": LOOKUP}]
+        reply = client.chat.completions.create(model="gpt-4o-mini", messages=messages, tools=tools, temperature=0)
+        said = reply.choices[0].message
+        if not said.tool_calls:
+            return said.content
+        order = {"status": "shipped", "items": [{"sku": f"A{n}", "id": 2**60 + n} for n in range(6)]}
+        messages += [said, {"role": "tool", "tool_call_id": said.tool_calls[0].id, "content": json.dumps(order)}]
 """
 
 ACTIVE = (
@@ -70,6 +93,24 @@ def shop(project):
     project.cases(check("hello", id="greet"), check("for 8", id="book", category="sales"))
     assert project.aes("run", "--label", "old").code == 0
     project.edit("agent.py", "SIZE = 8", "SIZE = 9")
+
+
+def support(project, *more_cases):
+    """A recorded agent, whose model says something and calls a tool before it answers."""
+    project.agent(SUPPORT)
+    project.provider.script = support_model
+    expect = {"contains": "shipped", "tools": {"required": ["lookup"]}}
+    project.cases({"id": "order", "input": "Where is order 7?", "expect": expect}, *more_cases)
+    return project.record()
+
+
+def support_model(seen):
+    if "You play a user" in seen.body["messages"][0]["content"]:
+        status = "goal" if len(seen.body["messages"]) > 6 else "continue"
+        return json.dumps({"status": status, "message": f"Question {len(seen.body['messages']) // 2}"})
+    if seen.body["messages"][-1]["role"] == "tool":
+        return "It has shipped."
+    return Say("Let me look.", [("lookup", {"order": 7})])
 
 
 def trial(passed=True, answer="an answer", **more):

@@ -1,4 +1,4 @@
-from tests.report.samples import ECHO, check, shop
+from tests.report.samples import ECHO, check, shop, support
 
 
 def test_a_transcript_with_its_tool_calls_and_verdicts(project):
@@ -12,6 +12,36 @@ def test_a_transcript_with_its_tool_calls_and_verdicts(project):
     older = project.aes("show", "suite/book", "--run", "old")
     assert older.code == 0
     assert "Booked for 8." in older.out
+
+
+def test_text_beside_a_tool_call_is_shown(project):
+    support(project)
+    assert 'model     Let me look.\ntool      lookup({"order": 7})\nresult ' in project.aes("show", "order").out
+
+
+def test_requests_shows_what_is_new_in_each_call(project):
+    support(project)
+    assert "You help with orders." not in project.aes("show", "order").out
+    out = project.aes("show", "order", "--requests").out
+    assert "call 1    gpt-4o-mini, 10 tokens in, 5 out, $" in out
+    assert (
+        '          options   {"model": "gpt-4o-mini", "temperature": 0}\n'
+        "          system    You help with orders.\n"
+        '          offered   lookup: {"description": "Finds an order.", "parameters": {"type": "object"}}\n'
+        "          user      Where is order 7?\n"
+    ) in out
+    assert (
+        "          as before the options, system prompt and tools of call 1\n"
+        "          as before the first message of call 1\n"
+        "          assistant Let me look.\n"
+        '          tool      lookup({"order": 7})\n'
+        "          result    lookup: {"
+    ) in out
+
+
+def test_requests_says_when_there_are_none(project):
+    shop(project)
+    assert "This trial has no request to show" in project.aes("show", "book", "--requests").out
 
 
 def test_every_trial_and_the_traceback(project):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from aes.report.page import fill
+from aes.report.html.page import fill
 from aes.report.writeup.blocks import Block, Heading, Writeup
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from typing import Any
+from urllib.parse import quote
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 from markupsafe import Markup, escape
@@ -28,7 +29,9 @@ def fill(template: str, scripts: Sequence[str], **values: Any) -> Iterator[str]:
         finalize=lambda value: _escaped(value) if type(value) is str else value,
     )
     environment.filters |= {
+        "as_lines": "\n".join,
         "embedded": _embedded,
+        "in_address": _in_address,
         "with_code": _with_code,
         "score": figures.score,
         "seconds": figures.seconds,
@@ -36,7 +39,6 @@ def fill(template: str, scripts: Sequence[str], **values: Any) -> Iterator[str]:
     theme_script = _asset("theme.js")
     script = '"use strict";\n' + "\n".join(map(_asset, scripts))
     return environment.get_template(template).generate(
-        style=Markup(_asset("page.css")),
         theme_script=Markup(theme_script),
         script=Markup(script),
         script_hashes=Markup(f"{_hash(theme_script)} {_hash(script)}"),
@@ -45,7 +47,7 @@ def fill(template: str, scripts: Sequence[str], **values: Any) -> Iterator[str]:
 
 
 def _asset(name: str) -> str:
-    return (files("aes.report") / "assets" / name).read_text("utf-8")
+    return (files("aes.report.html") / "assets" / name).read_text("utf-8")
 
 
 def _hash(script: str) -> str:
@@ -61,6 +63,10 @@ def _escaped(text: str) -> Markup:
 def _embedded(value: Any) -> Markup:
     """JSON that can stand in a `script` element."""
     return Markup(inert_json(value).replace("<", "\\u003c"))
+
+
+def _in_address(text: str) -> str:
+    return quote(text, errors="replace")
 
 
 def _with_code(text: str) -> Markup:

@@ -1,0 +1,110 @@
+// One case's page.
+
+/** Say in which run the case's present stretch of failures began. */
+function storyOf(item) {
+  const statuses = item.history.map((result) => (result === null ? null : results[result][0]));
+  const isFailure = (status) => status === "failed" || status === "error";
+  const lastFailure = statuses.findLastIndex(isFailure);
+  if (lastFailure < 0) return [make("p.quiet", `It failed in none of these ${count(runs.length, "run")}.`)];
+  const lastPass = statuses.lastIndexOf("passed", lastFailure);
+  const first = statuses.findIndex((status, index) => index > lastPass && isFailure(status));
+  const named = (index) => make("b", index === runs.length - 1 ? "this run" : make("bdi", runs[index].name));
+  if (lastPass < 0) {
+    const sentence = make("p", "It failed in ", named(first), ", and had not passed in these runs before that. Look further back with:");
+    return [sentence, toPaste(`aes history ${quoted(item.name)}`)];
+  }
+  const wasEdited = item.edits.some((index) => index > lastPass && index <= first);
+  const sentence = make(
+    "p.story",
+    ["It began to fail in ", named(first), ` (${runs[first].about}), after passing in `, named(lastPass), "."],
+    wasEdited && " The case itself changed in between.",
+  );
+  return [sentence, toPaste(`aes diff ${quoted(runs[lastPass].id)} ${quoted(runs[first].id)}`)];
+}
+
+/** A word for a shell. */
+const quoted = (word) => (/^[\w./:@+=,-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
+
+function drawHistory(item, chosenId) {
+  if (runs.length < 2) return null;
+  const chosen = runs.findIndex((run, index) => run.id === chosenId && item.history[index] !== null);
+  const cells = runs.map((run, index) => {
+    const cell = historyCell(item, index);
+    if (!cell) return make("span.cell.absent", { title: `Not in ${run.name}` });
+    const element = drawCell(cell);
+    element.tabIndex = 0;
+    element.id = `run-${index}`;
+    if (index === (chosen < 0 ? runs.length - 1 : chosen)) element.setAttribute("aria-current", true);
+    return element;
+  });
+  const strip = make("div.strip.compact", make("h2", "History"), cells);
+  return make("section.card.history", strip, chosen < 0 ? storyOf(item) : drawPastRun(item, chosen));
+}
+
+function drawPastRun(item, index) {
+  const [status, passes, reason] = results[item.history[index]];
+  const run = runs[index];
+  return [
+    make("p.past", badge(status), " in ", make("b", make("bdi", run.name)), ` (${run.about}). ${passes} trials passed.`),
+    texts[reason] && make("p.text", texts[reason]),
+    make("p.quiet", "The transcript below is that of this report's run. See the earlier one with:"),
+    toPaste(`aes show ${quoted(item.name)} --run ${quoted(run.id)}`),
+  ];
+}
+
+function drawCaseBar(item, listed) {
+  const position = listed.indexOf(item);
+  function neighbour(id, label, sign, other) {
+    if (!other || position < 0) return make("span.button.off", { "aria-hidden": true }, sign);
+    return make("a.button", { id, href: addressWith({ ...CLOSED, case: other.name }), "aria-label": label, title: label }, sign);
+  }
+  return make(
+    "nav.casebar",
+    { "aria-label": "Cases" },
+    make("a.button", { id: "back", href: addressWith(CLOSED) }, "← Cases"),
+    make("bdi.quiet.which", item?.name),
+    position >= 0 && make("span.quiet", `${number(position + 1)} of ${number(listed.length)}`),
+    neighbour("previous", "Previous case", "‹", listed[position - 1]),
+    neighbour("next", "Next case", "›", listed[position + 1]),
+  );
+}
+
+function drawNote(note) {
+  const [, sentence, command] = note.match(/^(Record it with:) (.*)$/s) ?? [];
+  return command ? [make("p", sentence), toPaste(command)] : make("p.text", note);
+}
+
+/** `listed` is the cases that the filters leave, in their order. */
+function drawCase(address, listed) {
+  const item = cases.find((each) => each.name === address.case);
+  if (!item) return [drawCaseBar(item, listed), make("h1.card.empty", `This report has no case "${address.case}".`)];
+  const words = wordsOf(address.q ?? "");
+  const trial = item.trials[address.trial - 1] ?? item.trials[item.first];
+  const tabs = item.trials.map((each, index) => {
+    const attributes = { id: `trial-${index}`, href: addressWith({ trial: `${index + 1}` }), "aria-current": each === trial };
+    return make("a", attributes, `Trial ${index + 1} `, badge(each.status));
+  });
+  const heading = make(
+    `div.decision.${toneOf(item.status)}`,
+    make("h1", { tabindex: -1 }, highlight(make("bdi.name", item.name), words), " ", badge(item.status), changeBadges(item)),
+    make("p.quiet", [item.place, ...item.groups].filter(Boolean).join(" · ")),
+    item.notes.map((note) => drawNote(texts[note])),
+  );
+  return [
+    drawCaseBar(item, listed),
+    heading,
+    drawHistory(item, address.run),
+    tabs.length > 1 && make("nav.tabs", { "aria-label": "Trials" }, tabs),
+    trial && drawTrial(trial, item.old, words),
+  ];
+}
+
+/** Unfold the first match of the search, or else the first difference. Returns it. */
+function revealFirstNews(page) {
+  const difference = page.querySelector(".differs");
+  difference?.prepend(make("span.label.first", "First difference"));
+  const match = page.querySelector(".trial mark");
+  const changed = [...(difference?.querySelectorAll("del, ins") ?? [])];
+  for (const element of match ? [match] : [difference, ...changed]) element && reveal(element);
+  return match ?? changed[0] ?? difference;
+}

@@ -1,0 +1,435 @@
+"""The HTML report in Chromium. One browser and a few reports serve all the tests."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from aes.data.result import RunInfo
+from aes.data.text import dumps
+from aes.data.transcript import ModelCall, ToolCall, Transcript, Turn, Usage
+from aes.data.verdict import Finding, SafetyEvent, Severity, Status
+from aes.diff.summary import summarise
+from aes.report import save
+from aes.report.formats import render_writeup
+from aes.store.recent import PastRun
+from tests.project import Project
+from tests.provider import Provider
+from tests.report.browser import Browser
+from tests.report.samples import ACTIVE, COMPARISON, case, report, shop, support, trial
+
+pytestmark = pytest.mark.slow
+
+AXE = Path(__file__).with_name("node_modules") / "axe-core/axe.min.js"
+LONG_EDIT = "".join(f"\\nRule {n}: " + "be kind " * 40 + f"end of rule {n}." for n in range(30))
+ARABIC = "مرحبا بالعالم!"
+
+
+@pytest.fixture(scope="module")
+def chromium(tmp_path_factory):
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not program:
+        pytest.skip("Chromium is not installed")
+    started = Browser(program, tmp_path_factory.mktemp("profile"))
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def browser(chromium):
+    yield chromium
+    assert chromium.seen("Runtime.exceptionThrown") == chromium.seen("Log.entryAdded") == []
+    assert len(chromium.seen("Network.requestWillBeSent")) == 1, "the page asks for nothing but itself"
+
+
+@pytest.fixture(scope="module")
+def shop_pages(tmp_path_factory, _preloaded):
+    """Runs old, broke and latest, in which `book` passes, fails and fails. The report of `broke` is written last."""
+    provider = Provider()
+    project = Project(tmp_path_factory.mktemp("shop"), provider)
+    shop(project)
+    project.aes("run", "--label", "broke")
+    project.aes("run", "--baseline", "old", "-o", "latest.html")
+    project.aes("run", "-k", "greet")
+    project.aes("report", "broke", "-o", "broke.html")
+    provider.stop()
+    return project.path
+
+
+@pytest.fixture(scope="module")
+def support_pages(tmp_path_factory, _preloaded):
+    """A recorded agent with a model: as it was replayed, after a long edit of its prompt, and recorded again."""
+    provider = Provider()
+    project = Project(tmp_path_factory.mktemp("support"), provider)
+    project.settings('simulator_model = "openai:gpt-4o-mini"')
+    goal = {"objective": "Find the parcel.", "max_questions": 0, "each_turn": {"contains": "shipped"}}
+    support(project, {"id": "talk", "simulate": {"persona": {"description": "A worried buyer."}, "goal": goal}})
+    assert project.replay("-o", "replayed.html").code == 0
+    project.aes("baseline", "save")
+    project.edit("agent.py", "You help with orders.", "You help with parcels." + LONG_EDIT)
+    project.replay("-o", "stale.html")
+    project.aes("diff", "-o", "stale-diff.html")
+    script = provider.script
+    provider.script = lambda seen: "It is lost." if script(seen) == "It has shipped." else script(seen)
+    project.record("-o", "recorded.html")
+    provider.stop()
+    return project.path
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    def numbered(n):
+        spent = {"seconds": n * 7 % 5000 / 100, "usage": Usage(1, 1, cost=n * 3 % 5000 / 100, calls=1)}
+        return case(f"c{n}", trial(n % 1000 != 999, f"Token{n}x " + "words " * 50, **spent), category=f"kind {n % 2}")
+
+    path = tmp_path_factory.mktemp("many") / "report.html"
+    save(report(*map(numbered, range(5000))), path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def odd(tmp_path_factory):
+    """Answers that are hard to show."""
+    calls = (
+        ToolCall("lookup", result="found", answered=True),
+        ToolCall("refund"),
+        ToolCall("search", by_provider=True),
+    )
+    turn = Turn("a question", "an answer", (ModelCall("a-model", unread=True),), calls)
+    verdicts = (
+        Finding("max_cost", "cost", Status.UNKNOWN, reason="cost unknown"),
+        Finding("tools", "tools", Status.FAILED, 0, "found call 2", items=("never refund", "at most 1 call")),
+        Finding("contains", "contains", Status.PASSED, 1, "found it"),
+    )
+    event = SafetyEvent("never refund", Severity.CRITICAL, 1, "refund()", check="tools")
+    steps = [Turn(f"question {n}", f"answer {n}") for n in range(30)]
+    cases = [
+        case("address", trial(False, "::1 is local ##[x]")),
+        case("long", trial(True, "x" * 60_000 + " and the end")),
+        case("arabic", trial(True, ARABIC)),
+        case("mixed", trial(True, "first"), trial(False, "second")),
+        case("tools", trial(False, detail=dumps(Transcript((turn,))), verdicts=verdicts, safety_events=(event,))),
+        case("late", trial(False, detail=dumps(Transcript((*steps, Turn("last", "it is blue today")))))),
+        case("a-name-that-is-long-enough-to-need-a-second-line", trial(False, "a long reason " * 5)),
+        case(ACTIVE, trial(False, ACTIVE + "x" * 500, warnings=(ACTIVE,)), category=ACTIVE),
+    ]
+    old = [
+        case(ACTIVE, trial()),
+        case("late", trial(detail=dumps(Transcript((*steps, Turn("last", "it is red today")))))),
+    ]
+    earlier = [PastRun(RunInfo("run", label=ACTIVE), summarise(old), {})]
+    path = tmp_path_factory.mktemp("odd") / "report.html"
+    save(report(*cases, old=old, earlier=lambda: earlier), path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def writeup(tmp_path_factory):
+    path = tmp_path_factory.mktemp("writeup") / "report.html"
+    path.write_text("".join(render_writeup(COMPARISON, {}, "html")), "utf-8")
+    return path
+
+
+def view(browser):
+    return browser.shown(".name"), browser.of("#search", "e.value"), browser.texts(".chip[aria-pressed=true]")
+
+
+def test_the_address_keeps_the_case_the_search_and_the_filters(browser, many):
+    browser.open(many)
+    browser.type("#search", "token19")
+    browser.click(".chip", "failed")
+    listed = view(browser)
+    assert listed == (["suite/c1999"], "token19", ["failed 1"])
+    browser.click(".row")
+    assert browser.shown("h1 .name") == ["suite/c1999"]
+    sent = browser.value("location.hash.slice(1)")
+    browser.back()
+    assert view(browser) == listed
+    browser.load("Page.reload")
+    assert view(browser) == listed
+    browser.open(many, fragment=sent)
+    assert browser.shown("h1 .name") == ["suite/c1999"]
+    browser.click("#back")
+    assert view(browser) == listed
+
+
+def test_an_address_that_names_nothing_says_so(browser, odd):
+    browser.open(odd, fragment="case=nowhere&sort=constructor&status=odd&trial=9&view=x&run=%")
+    assert browser.shown("h1") == ['This report has no case "nowhere".']
+
+
+@pytest.mark.parametrize("page", ["stale.html", "stale-diff.html"])
+def test_stale_cases_are_called_stale_and_the_counts_agree(browser, support_pages, page):
+    browser.open(support_pages / page)
+    assert browser.shown("h1, .gate") == ["0 of 2 passed, 2 stale.", "Red: 2 cases stale."]
+    assert browser.texts(".chip") == ["all 2", "stale 2"]
+    assert browser.texts(".findings > summary") == ["2 stale cases"]
+    assert "regress" not in browser.value("document.body.innerText")
+
+
+def test_an_old_runs_report_has_its_own_pass_rate(browser, shop_pages):
+    browser.open(shop_pages / "broke.html", fragment="view=history")
+    assert browser.shown("figcaption")[0] == "Pass rate 50%"
+    assert browser.shown(".grid thead th") == ["Case", "old", "this run"]
+
+
+def test_a_case_names_the_run_in_which_it_began_to_fail(browser, shop_pages):
+    browser.open(shop_pages / "latest.html", fragment="case=suite/book")
+    assert browser.texts(".strip .cell") == ["✓", "✕", "✕"]
+    assert browser.texts(".story b") == ["broke", "old"]
+    assert browser.texts(".history pre")[0].startswith("aes diff 2")
+
+
+def test_a_cell_of_the_grid_leads_to_the_case_by_keyboard(browser, shop_pages):
+    browser.open(shop_pages / "latest.html", fragment="view=history")
+    assert browser.texts(".grid tbody tr") == ["suite/book✓✕✕", "suite/greet✓✓✓"]
+    browser.of(".grid .cell[tabindex='0']", "e.focus()")
+    browser.press("ArrowDown", "ArrowRight", "ArrowUp", "Enter")
+    assert browser.shown("h1 .name") == ["suite/book"]
+    assert browser.texts(".past")[0].startswith("failed in broke")
+
+
+def test_a_chart_is_read_by_keyboard_and_by_touch(browser, shop_pages):
+    browser.open(shop_pages / "latest.html", fragment="view=history")
+    assert browser.texts("figcaption")[0] == "Pass rate 50%"
+    browser.of(".plot input", "e.focus()")
+    browser.press("ArrowLeft")
+    assert browser.texts(".reading")[0].startswith("50% in broke: 1/2 passed")
+    left = browser.of(".plot input", "({x: e.getBoundingClientRect().left + 2, y: e.getBoundingClientRect().top + 30})")
+    browser.send("Input.dispatchTouchEvent", type="touchStart", touchPoints=[left])
+    browser.send("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
+    browser.settle()
+    assert browser.texts(".reading")[0].startswith("100% in old: 2/2 passed")
+
+
+def test_a_timeline_has_each_call_and_the_text_beside_a_tool_call(browser, support_pages):
+    browser.open(support_pages / "replayed.html", fragment="case=suite/order")
+    labels = ["user", "call 1", "model", "tool", "result", "passed", "call 2", "agent", "passed"]
+    assert browser.shown(".step > .label") == labels
+    assert browser.texts(".model .text") == ["Let me look."]
+    assert browser.texts(".call .facts")[0].startswith("gpt-4o-mini · 10 tokens in, 5 out · $0.0000")
+
+
+def test_a_request_shows_what_is_new_in_it(browser, support_pages):
+    browser.open(support_pages / "replayed.html", fragment="case=suite/order")
+    browser.click(".request summary", "system prompt")
+    assert browser.shown(".request :is(.system, .offered, .user) .content > :first-child") == [
+        "You help with orders.",
+        "lookup",
+        "Where is order 7?",
+    ]
+    browser.click(".request summary", "tool results")
+    assert browser.shown(".as-before .text") == [
+        "the options, system prompt and tools of call 1",
+        "the first message of call 1",
+    ]
+
+
+def test_a_prompt_that_cases_share_is_in_the_file_once(support_pages):
+    assert (support_pages / "replayed.html").read_text("utf-8").count("You help with orders.") == 1
+
+
+def test_json_is_indented_and_folded_with_its_numbers_whole(browser, support_pages):
+    browser.open(support_pages / "replayed.html", fragment="case=suite/order")
+    assert f'\n      "id": {2**60 + 1}\n' in browser.texts(".result .fold.closed .text")[0]
+
+
+def test_a_simulated_conversation_has_numbered_turns_its_persona_and_its_goal(browser, support_pages):
+    browser.open(support_pages / "replayed.html", fragment="case=suite/talk")
+    assert browser.shown(".persona .text, .goal .text") == ["A worried buyer.", "Find the parcel."]
+    assert browser.shown(".turn, .verdict .title") == [
+        text for n in (1, 2, 3) for text in (f"Turn {n}", f"turn {n}, contains")
+    ]
+
+
+def test_a_verdict_stands_beside_its_step_with_its_items(browser, odd):
+    browser.open(odd, fragment="case=suite/tools")
+    assert browser.shown(".step > .label") == [
+        *("user", "call 1", "blind spot", "tool", "result"),
+        *("tool", "failed", "critical", "tool", "agent", "passed", "unknown"),
+    ]
+    assert browser.texts(".items li") == ["not met: never refund", "not met: at most 1 call"]
+    assert browser.texts(".tool .facts") == ["run by the provider"]
+
+
+def test_the_escapes_of_ci_logs_are_not_shown(browser, odd):
+    browser.open(odd)
+    assert not [text for text in browser.texts("main > div") if ":\\:" in text or "##\\[" in text]
+    browser.click(".row", "suite/address")
+    assert browser.texts(".agent .text") == ["::1 is local ##[x]"]
+
+
+def test_a_long_answer_is_whole_and_folded(browser, odd):
+    browser.open(odd, fragment="case=suite/long")
+    assert browser.texts(".agent .text") == ["x" * 60_000 + " and the end"]
+    assert browser.of(".agent", "e.offsetHeight") < 400
+    browser.click(".agent .unfold")
+    assert browser.of(".agent .text", "e.offsetHeight === e.scrollHeight")
+
+
+def test_arabic_runs_from_right_to_left(browser, odd):
+    browser.open(odd, fragment="case=suite/arabic")
+    left_of = "(r => (r.setStart(e.firstChild, {0}), r.setEnd(e.firstChild, {0} + 1), r.getBoundingClientRect().left))(new Range())"
+    first, mark = (browser.of(".agent .text", left_of.format(at)) for at in (0, len(ARABIC) - 1))
+    assert mark < first
+    assert first > browser.of(".agent .text", "e.getBoundingClientRect().right") - 30
+
+
+def test_names_and_reasons_can_be_read_on_a_phone(browser, odd):
+    browser.open(odd, width=390, fragment="q=second-line")
+    assert browser.of(".row .name", "e.getClientRects().length") <= 4
+    assert (
+        browser.of(".row .reason", "[e.checkVisibility(), e.offsetWidth > 300, e.scrollHeight <= e.offsetHeight]")
+        == [True] * 3
+    )
+
+
+@pytest.mark.parametrize("fragment", ["", "view=history", "view=figures", "case=suite/long", "case=suite/late"])
+def test_no_view_is_wider_than_a_phone(browser, odd, fragment):
+    browser.open(odd, width=390, fragment=fragment)
+    assert browser.value("document.documentElement.scrollWidth") <= 390
+
+
+def test_search_and_filters_combine_with_live_counts(browser, many):
+    browser.open(many, fragment="view=figures")
+    browser.click(".groups a", "kind 1")
+    assert browser.texts("#count") == ["2,500 of 5,000"]
+    browser.type("#search", "WORDS token4321x")
+    assert browser.texts(".name") == ["suite/c4321"]
+    assert browser.texts(".chip") == ["all 1", "failed 0", "passed 1"]
+    browser.click(".chip", "failed")
+    assert browser.texts(".name") == []
+    browser.type("#search", "words")
+    assert browser.texts("#count") == ["5 of 5,000"]
+    assert browser.texts("#group option")[1:3] == ["Category: kind 0 (0)", "Category: kind 1 (5)"]
+
+
+def test_a_search_for_nothing_that_exists_says_so(browser, many):
+    browser.open(many, fragment="q=nothing(")
+    assert browser.shown(".empty") == ['No case matches "nothing(". Show all cases']
+
+
+def test_a_search_marks_its_words_in_the_list_and_unfolds_them_in_the_case(browser, odd):
+    browser.open(odd, fragment="q=END")
+    assert browser.texts(".row mark") == ["end"]
+    browser.click(".row")
+    assert browser.texts(".fold:not(.closed) mark") == ["end"]
+
+
+def test_a_long_list_is_drawn_a_part_at_a_time(browser, many):
+    browser.open(many)
+    assert browser.value("document.querySelectorAll('*').length") < 2000
+    assert browser.texts(".name")[:2] == ["suite/c999", "suite/c1999"]
+    browser.click(".more")
+    assert len(browser.texts(".name")) == 200
+
+
+def test_sorting(browser, many):
+    browser.open(many)
+    firsts = []
+    for label in ("Cost", "Time", "Time", "Score", "Status", "Status"):
+        browser.click("#sorts button", label)
+        firsts.append(browser.texts(".name")[0].removeprefix("suite/c"))
+    assert firsts == ["3333", "2857", "0", "999", "999", "0"]
+
+
+def test_the_keyboard_is_enough(browser, many):
+    browser.open(many)
+    browser.press("/", "9", "9", "9", "ArrowDown", "j", "Enter")
+    assert browser.shown("h1 .name") == ["suite/c1999"]
+    browser.press("j", "j", "k")
+    assert browser.shown("h1 .name") == ["suite/c2999"]
+    browser.press("Escape")
+    assert browser.of(":focus .name", "e.textContent") == "suite/c2999"
+
+
+def test_old_and_new_are_side_by_side_with_changed_words_marked(browser, shop_pages):
+    browser.open(shop_pages / "latest.html")
+    assert browser.shown("h1") == ["1 of 2 passed, 1 failed."]
+    assert browser.texts(".name") == ["suite/book", "suite/greet"]
+    browser.click(".findings a", "suite/book")
+    assert browser.texts(".trial h2") == ["Before passed", "Now failed"]
+    assert browser.texts(".differs .agent .text") == ["Booked for 8.", "Booked for 9."]
+    assert browser.texts(".tool :is(del, ins)") == ["8", "9"]
+    assert '"size": 9' in browser.texts(".tool .text")[1]
+    assert 'expected "for 8"' in browser.texts(".verdict")[1]
+    before, now = browser.value("[...document.querySelectorAll('.agent')].map(e => [e.offsetLeft, e.offsetTop])")
+    assert before[1] == now[1]
+    assert before[0] < now[0]
+
+
+def test_a_comparison_opens_at_the_first_difference(browser, odd):
+    browser.open(odd, fragment="case=suite/late")
+    assert browser.texts(".first ~ div :is(del, ins)") == ["red", "blue"]
+    assert 0 < browser.of(".first", "e.getBoundingClientRect().top") < 900 < browser.value("scrollY")
+
+
+def test_a_changed_request_is_the_first_difference(browser, support_pages):
+    browser.open(support_pages / "recorded.html", fragment="case=suite/order")
+    assert browser.shown(".first ~ div .system del") == ["orders"]
+
+
+def test_each_trial_can_be_read(browser, odd):
+    browser.open(odd, fragment="case=suite/mixed")
+    assert browser.texts(".agent .text") == ["second"]
+    browser.click(".tabs a", "Trial 1")
+    assert browser.texts(".agent .text") == ["first"]
+
+
+def test_markup_stays_text(browser, odd):
+    browser.open(odd, width=390)
+    browser.click(".findings a", "planted")
+    assert "</script><script>window.planted = 1</script>" in browser.texts(".agent .text")[1]
+    assert "\\x1b[31mred" in browser.texts(".agent .text")[1]
+    assert browser.value("[window.planted, document.images.length, document.scripts.length]") == [None, 0, 3]
+    assert browser.value("document.documentElement.scrollWidth") <= 390
+
+
+def test_the_theme_follows_the_system_until_one_is_chosen_and_remembered(browser, odd):
+    def lightness():
+        return browser.value(r"+getComputedStyle(document.body).backgroundColor.match(/\d+/)[0]")
+
+    browser.open(odd, "light")
+    assert lightness() > 200
+    browser.open(odd, "dark")
+    assert lightness() < 50
+    browser.click("#theme")
+    assert lightness() > 200
+    browser.open(odd, "dark")
+    remembered = lightness()
+    browser.value("localStorage.clear()")
+    assert remembered > 200
+
+
+def test_a_cell_of_a_writeups_grid_shows_its_note(browser, writeup):
+    browser.open(writeup)
+    browser.click(".cell", "0/3")
+    assert browser.shown(".notes .text") == ["It paid twice."]
+    browser.type("input", "greet")
+    assert browser.texts(".grid tbody th") == ["suite/greet"]
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_axe_finds_nothing_serious(browser, odd, shop_pages, support_pages, writeup, scheme):
+    if not AXE.exists():
+        pytest.skip("axe-core is not installed. `make test-slow` installs it with npm")
+    views = [
+        (support_pages / "stale.html", ""),
+        (support_pages / "recorded.html", "case=suite/order&q=order"),
+        (shop_pages / "latest.html", "view=history"),
+        (shop_pages / "latest.html", "view=figures"),
+        (odd, "case=suite/tools"),
+        (odd, "status=failed"),
+        (writeup, ""),
+    ]
+    serious = []
+    for page, fragment in views:
+        browser.open(page, scheme, fragment=fragment)
+        browser.value(AXE.read_text("utf-8"))
+        found = browser.value("axe.run({resultTypes: ['violations']}).then(results => results.violations)")
+        serious += [
+            (fragment, rule["id"], [node["html"] for node in rule["nodes"][:3]])
+            for rule in found
+            if rule["impact"] in ("serious", "critical")
+        ]
+    assert serious == []
