@@ -33,11 +33,8 @@ ANTHROPIC = Service(
 )
 _CLOUDS = Service(
     keys=("ANTHROPIC_FOUNDRY_API_KEY",),
-    set_up={
-        "ANTHROPIC_VERTEX_PROJECT_ID": "replay",
-        "CLOUD_ML_REGION": "global",
-        "ANTHROPIC_FOUNDRY_RESOURCE": "replay",
-    },
+    settings={"CLOUD_ML_REGION": "global"},
+    addresses={"ANTHROPIC_VERTEX_PROJECT_ID": "replay", "ANTHROPIC_FOUNDRY_RESOURCE": "replay"},
 )
 _DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 _PROVIDER_CALLS = ("server_tool_use", "mcp_tool_use")

@@ -32,8 +32,15 @@ class Service(Struct, frozen=True, kw_only=True):
     base_url_variables: tuple[str, ...] = ()
     proxy_path: str = ""
     """Where a trial's proxy serves it to another process. Empty where it does not."""
-    set_up: Mapping[str, str] = field(default_factory=dict)
-    """The other variables that its SDKs read, each with a value that will do in replay. A switch has none."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """Other variables that its SDKs read, such as a region, each with a stand-in. Recordings hold their values."""
+    addresses: Mapping[str, str] = field(default_factory=dict)
+    """The same for those whose values are private: an endpoint, a project, a file."""
+    sdk_module: str = ""
+    sdk_needs: tuple[str, ...] = ()
+    """What that module needs even to build a client, and may have found in a file of the user's."""
+    sign_in_urls: str = ""
+    """A pattern for the URLs from which its SDKs fetch tokens."""
     offline: Mapping[str, str] = field(default_factory=dict)
     """The variables that keep its SDKs from looking for a cloud's metadata server."""
 
@@ -78,6 +85,17 @@ class Api(ABC):
     def accepts_without_json(self, path: str, body: Any, from_model_sdk: bool) -> bool:
         """The same, for a request with no body or with a form."""
         return False
+
+    def implied_needs(self, request: Request) -> dict[str, str]:
+        """The variables of `services` that could stand for the files in which a request's SDK found its set-up.
+
+        Any HTTP request is shown to every API. An empty value asks for the stand-in.
+        """
+        return {}
+
+    def signing_keys(self, headers: Mapping[str, str]) -> tuple[str, ...]:
+        """The variables whose keys signed a request without being sent. The headers' names are in lower case."""
+        return ()
 
     def model(self, request: Request) -> str:
         """The model that a request names."""

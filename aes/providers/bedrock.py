@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -30,9 +30,13 @@ from aes.providers.strands import Piece, pieces_at
 BEDROCK = Service(
     hosts=r"bedrock-runtime(-fips)?\.[\w-]+\.amazonaws\.com",
     keys=("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_BEARER_TOKEN_BEDROCK"),
-    set_up={"AWS_REGION": "us-east-1", "AWS_DEFAULT_REGION": "us-east-1", "AWS_REGION_NAME": "us-east-1"},
+    settings=dict.fromkeys(("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_REGION_NAME"), "us-east-1"),
+    sdk_module="botocore",
+    sdk_needs=("AWS_DEFAULT_REGION",),
+    sign_in_urls=r"https://(portal\.sso|oidc)\.[\w-]+\.amazonaws\.com/|http://169\.254\.(169\.254/latest|170\.2)/",
     offline={"AWS_EC2_METADATA_DISABLED": "true"},
 )
+_REGION = re.compile(r"https://[^/]*\.([a-z]{2}(?:-[a-z]+)+-\d)\.amazonaws\.com/")
 _REFUSALS = ("guardrail_intervened", "content_filtered")
 _STREAM_EVENTS = ("messageStart", "contentBlockStart", "contentBlockDelta", "messageStop")
 
@@ -58,6 +62,14 @@ class BedrockConverse(Api):
 
     def accepts(self, body: Json) -> bool:
         return True  # With a stored prompt, even the messages may be missing.
+
+    def implied_needs(self, request: Request) -> dict[str, str]:
+        found = _REGION.match(request.url)
+        return {"AWS_DEFAULT_REGION": found[1]} if found else {}
+
+    def signing_keys(self, headers: Mapping[str, str]) -> tuple[str, ...]:
+        is_signed = headers.get("authorization", "").startswith("AWS4-")
+        return ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY") if is_signed else ()
 
     def read_prompt(self, request: Request) -> Prompt:
         options = dict(request.body)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from pydantic.alias_generators import to_camel
@@ -27,16 +28,22 @@ from aes.providers.strands import Piece, pieces_at
 
 GOOGLE_AI = Service(hosts=r"generativelanguage\.googleapis\.com", keys=("GEMINI_API_KEY", "GOOGLE_API_KEY"))
 VERTEX = Service(
-    set_up={
-        "GOOGLE_GENAI_USE_VERTEXAI": "",
-        "GOOGLE_GENAI_USE_ENTERPRISE": "",
-        "GOOGLE_CLOUD_PROJECT": "replay",
+    settings={
+        "GOOGLE_GENAI_USE_VERTEXAI": "true",
+        "GOOGLE_GENAI_USE_ENTERPRISE": "true",
         "GOOGLE_CLOUD_LOCATION": "global",
-        "VERTEXAI_PROJECT": "replay",
         "VERTEXAI_LOCATION": "global",
     },
+    addresses={
+        "GOOGLE_CLOUD_PROJECT": "replay",
+        "VERTEXAI_PROJECT": "replay",
+        "GOOGLE_APPLICATION_CREDENTIALS": str(Path(__file__).with_name("google_placeholder.json")),
+    },
+    sign_in_urls=r"https://(oauth2|sts)\.googleapis\.com/(v1/)?token$|https://iamcredentials\.googleapis\.com/"
+    r"|http://(metadata\.google\.internal|169\.254\.169\.254)(/computeMetadata/|/?$)",
     offline={"NO_GCE_CHECK": "true"},
 )
+_ON_VERTEX = re.compile(r"/v1\w*/projects/([^/]+)/locations/[^/]+/(publishers|endpoints|interactions)\b")
 _BLOCKED = re.compile(r"SAFETY|RECITATION|BLOCKLIST|PROHIBITED_CONTENT|SPII")
 _FAILED_CALL = re.compile(r"MALFORMED_|UNEXPECTED_TOOL_CALL|TOO_MANY_TOOL_CALLS")
 _CALL_PARTS = ("functionCall", "toolCall")
@@ -62,6 +69,10 @@ class Gemini(Api):
 
     def accepts(self, body: Json) -> bool:
         return "contents" in body
+
+    def implied_needs(self, request: Request) -> dict[str, str]:
+        found = _ON_VERTEX.search(request.url)
+        return {"GOOGLE_CLOUD_PROJECT": found[1], "GOOGLE_APPLICATION_CREDENTIALS": ""} if found else {}
 
     def read_prompt(self, request: Request) -> Prompt:
         options = _fields(request.body)

@@ -14,7 +14,7 @@ from aes.providers.strands import Piece, pieces_at
 
 OLLAMA = Service(
     keys=("OLLAMA_API_KEY",),
-    set_up={"OLLAMA_HOST": "http://127.0.0.1:11434", "OLLAMA_API_BASE": "http://127.0.0.1:11434"},
+    addresses=dict.fromkeys(("OLLAMA_HOST", "OLLAMA_API_BASE"), "http://127.0.0.1:11434"),
 )
 _CHAT = OpenAIChat()
 """Messages and tools are written as for OpenAI's chat."""

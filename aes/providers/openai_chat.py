@@ -35,16 +35,17 @@ OPENAI = Service(
     base_url_variables=("OPENAI_BASE_URL", "OPENAI_API_BASE"),
     proxy_path="openai/v1",
 )
+_MANAGED_IDENTITY = {"IDENTITY_ENDPOINT": "https://sign-in.invalid/token", "IDENTITY_HEADER": "replay"}
+"""With these, azure-identity asks this address for a token, and neither the metadata server nor `az`."""
 AZURE = Service(
     hosts=r".+\.openai\.azure\.com",
     keys=("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN", "AZURE_API_KEY"),
-    set_up={
-        "AZURE_OPENAI_ENDPOINT": "https://replay.invalid",
-        "AZURE_API_BASE": "https://replay.invalid",
-        "OPENAI_API_VERSION": "2024-10-21",
-        "AZURE_OPENAI_API_VERSION": "2024-10-21",
-        "AZURE_API_VERSION": "2024-10-21",
-    },
+    settings=dict.fromkeys(("OPENAI_API_VERSION", "AZURE_OPENAI_API_VERSION", "AZURE_API_VERSION"), "2024-10-21"),
+    addresses=dict.fromkeys(("AZURE_OPENAI_ENDPOINT", "AZURE_API_BASE"), "https://replay.invalid") | _MANAGED_IDENTITY,
+    sdk_module="azure.identity",
+    sdk_needs=tuple(_MANAGED_IDENTITY),
+    sign_in_urls=r"https://sign-in\.invalid/|https://login\.microsoftonline\.com/"
+    r"|http://169\.254\.169\.254/metadata/identity/",
 )
 _COMPATIBLE = (
     Service(hosts=r"api\.groq\.com", keys=("GROQ_API_KEY",)),

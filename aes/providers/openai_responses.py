@@ -94,11 +94,7 @@ class OpenAIResponses(Api):
     def with_results_in_order(self, body: Json) -> Json:
         if not isinstance(items := body.get("input"), list):
             return body
-        messages = self.read_messages(items)
-        # After `previous_response_id`, the calls are with the provider, and their ids came from it.
-        ids = sorted(filter(None, map(_answered_call, items)))
-        unseen = PromptMessage("assistant", "", tool_calls=tuple(ToolCall("", id=call_id) for call_id in ids))
-        return body | {"input": in_call_order(items, _answered_call, [unseen, *messages])}
+        return body | {"input": in_call_order(items, _answered_call, self.read_messages(items))}
 
     def gather(self, request: Request, events: list[Json]) -> Json:
         """The last event repeats the whole response, but a stream may stop before it, and some leave it empty."""

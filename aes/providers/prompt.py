@@ -76,13 +76,14 @@ def in_call_order(items: list[Any], answered_call: Callable[[Any], str], message
     """Sort each run of results by where `messages` ask for them.
 
     `answered_call` gives the id of the call that an item answers, or failing that its tool's name; and an empty
-    string for an item that is no result. Results that these do not tell apart keep their order.
+    string for an item that is no result. Results that these do not tell apart keep their order. Where the provider
+    holds the calls, their ids came from it, and so are the same in every replay: those results are sorted by id.
     """
     calls = [call for message in messages for call in message.tool_calls]
     places = {name: place for place, call in enumerate(calls) for name in (call.name, call.id) if name}
     ordered = []
     for _, run in itertools.groupby(items, lambda item: bool(answered_call(item))):
-        ordered += sorted(run, key=lambda item: places.get(answered_call(item), len(calls)))
+        ordered += sorted(run, key=lambda item: (places.get(answered_call(item), len(calls)), answered_call(item)))
     return ordered
 
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from aes.data.exchange import Channel, Exchange, Request
 from aes.data.result import Drift
 from aes.data.text import count
+from aes.providers.environment import is_sign_in
 from aes.redaction.redactor import Redactor
 from aes.replay import drift
 from aes.replay.match import Difference, Matcher, Shape, credentials_in, is_identical, shape
@@ -62,9 +63,11 @@ class Lookup:
         self._unused = [other for other in self._unused if other is not exchange]
 
     def leftovers(self) -> list[Drift]:
-        """The agent's recorded calls that were not made."""
+        """The agent's recorded calls that were not made. A cloud's token may have been fetched by another trial."""
         unused = (exchange for exchange in self._unused if exchange.channel is Channel.AGENT)
-        names = dict.fromkeys(drift.describe(exchange.request) for exchange in unused)
+        names = dict.fromkeys(
+            drift.describe(exchange.request) for exchange in unused if not is_sign_in(exchange.request)
+        )
         return [Drift(f"{name} was recorded, but is no longer made") for name in names]
 
     def explain(self, channel: Channel, request: Request) -> Explanation:

@@ -8,7 +8,9 @@ from msgspec.structs import replace
 from aes import providers
 from aes.data.exchange import Channel, Ending, Exchange, Kind, Reply, Request
 from aes.data.text import dumps
+from aes.providers.environment import sign_in_reply
 from aes.redaction.redactor import HIDDEN
+from aes.redaction.secrets import PLACEHOLDER_KEY
 from aes.replay.take import Take
 
 
@@ -66,7 +68,7 @@ class Replay(TapePolicy):
     live_channels = frozenset()
 
     def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
-        return search() or Refuse()
+        return search() or _signed_in(request) or Refuse()
 
     def for_retry(self, answered: Sequence[Exchange]) -> TapePolicy:
         return self
@@ -89,10 +91,16 @@ class Rejudge(Reuse):
     def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
         if channel is Channel.JUDGE:
             return super().decide(channel, request, search)
-        return search() or Refuse()
+        return search() or _signed_in(request) or Refuse()
 
     def for_retry(self, answered: Sequence[Exchange]) -> TapePolicy:
         return self
+
+
+def _signed_in(request: Request) -> Serve | None:
+    """In replay, any token will do for a cloud's SDK."""
+    reply = sign_in_reply(request, PLACEHOLDER_KEY)
+    return Serve(Exchange(request=request, reply=reply), reply) if reply else None
 
 
 def _is_worth_reusing(found: Serve) -> bool:

@@ -1,8 +1,11 @@
 """Tools that a provider runs itself, and what they and other extras cost."""
 
+import json
+
 import pytest
 
 from aes import providers
+from tests.provider import Raw
 from tests.providers.traffic import MESSAGES, STREAMED, WHOLE, decode, exchange
 
 RESPONSES = "/v1/responses", {"model": "m", "input": "hi"}
@@ -169,3 +172,25 @@ DRAWN = {"candidatesTokenCount": 1000, "candidatesTokensDetails": [{"modality": 
 )
 def test_every_part_of_a_bill_is_priced_or_the_cost_is_unknown(api, body, cost):
     assert providers.cost_of(exchange(*api, body)) == (cost and pytest.approx(cost))
+
+
+ASKER = """
+import anthropic
+
+def run(message):
+    messages = [{"role": "user", "content": message}]
+    return anthropic.Anthropic().messages.create(model="m", max_tokens=9, messages=messages).content[-1].text
+"""
+
+
+def test_a_providers_tool_can_be_forbidden_and_is_in_no_digest(project):
+    said = {"type": "text", "text": "It is sunny."}
+    project.agent(ASKER)
+    project.provider.script = lambda seen: Raw(claude(SEARCH, said) if seen.last == "search" else claude(said))
+    project.cases(
+        *({"id": way, "input": way, "expect": {"tools": {"forbidden": "web_search"}}} for way in ("search", "know"))
+    )
+    outcome = project.record()
+    assert outcome.statuses == {"search": "failed", "know": "passed"}
+    takes = [json.loads(project.read(f"recordings/suite/{way}.json"))["takes"][0] for way in ("search", "know")]
+    assert takes[0]["behaviour"] == takes[1]["behaviour"]

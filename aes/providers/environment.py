@@ -1,0 +1,82 @@
+"""The variables that providers' SDKs need in order to start, so that replay works where nothing is set up.
+
+Replay gives what the recording had, and no more: an agent may choose its provider by which key is set, or
+build a client that it never calls.
+"""
+
+import re
+from collections.abc import Container, Iterable, Mapping, Sequence
+
+from aes.data.exchange import Kind, Reply, Request
+from aes.providers.registry import DECODERS, KEY_VARIABLES, SERVICES
+
+Needs = Mapping[str, str]
+"""Variables by name. An empty value means that any stand-in will do. It never holds a credential."""
+
+_SIGN_IN_URLS = re.compile("|".join(service.sign_in_urls for service in SERVICES if service.sign_in_urls))
+_SIGNED_ASSERTION = "urn:ietf:params:oauth:grant-type:jwt-bearer"
+_YEAR_2100 = 4_102_444_800
+
+
+def needs_of(requests: Sequence[Request], environ: Mapping[str, str], modules: Container[str]) -> dict[str, str]:
+    """What a replay of these requests must find, given the variables and the imported modules that they had.
+
+    A private address is kept only where a request's URL shows it anyway.
+    """
+    sent = {request.url: request for request in requests if request.kind is Kind.HTTP}
+    needs = {name: "" for service in SERVICES if service.sdk_module in modules for name in service.sdk_needs}
+    for request in sent.values():
+        for api in DECODERS.values():
+            needs = joined([api.implied_needs(request), needs])
+    needs |= {name: "" for name in KEY_VARIABLES if environ.get(name)}
+    for service in SERVICES:
+        needs |= {name: environ[name] for name in service.settings if environ.get(name)}
+        for name in filter(environ.get, service.addresses):
+            is_shown = any(environ[name].rstrip("/") in url for url in sent)
+            needs[name] = environ[name] if is_shown else ""
+    return dict(sorted(needs.items()))
+
+
+def signing_keys(headers: Mapping[str, str]) -> list[str]:
+    """The variables whose keys signed a request without being sent. The headers' names are in lower case."""
+    return [name for api in DECODERS.values() for name in api.signing_keys(headers)]
+
+
+def joined(all_needs: Iterable[Needs]) -> dict[str, str]:
+    """The needs of several takes. The first true value of a variable stands."""
+    needs: dict[str, str] = {}
+    for each in all_needs:
+        for name, value in each.items():
+            needs[name] = needs.get(name) or value
+    return needs
+
+
+def variables_for(needs: Needs, placeholder_key: str) -> dict[str, str]:
+    """The variables that meet these needs, and that keep the same SDKs away from metadata servers.
+
+    A name that no provider reads is left out, whatever a recording says.
+    """
+    variables: dict[str, str] = {}
+    for service in SERVICES:
+        keys = {name: placeholder_key for name in service.keys if name in needs}
+        stand_ins = {**service.settings, **service.addresses}
+        others = {name: needs[name] or stand_in for name, stand_in in stand_ins.items() if name in needs}
+        if keys or others:
+            variables |= keys | others | dict(service.offline)
+    return variables
+
+
+def is_sign_in(request: Request) -> bool:
+    """Whether an SDK is fetching a cloud's token. It keeps that token, so which trial asks is a matter of chance."""
+    if request.kind is not Kind.HTTP:
+        return False
+    has_assertion = isinstance(request.body, dict) and request.body.get("grant_type") == _SIGNED_ASSERTION
+    return has_assertion or bool(_SIGN_IN_URLS.match(request.url))
+
+
+def sign_in_reply(request: Request, token: str) -> Reply | None:
+    """A stand-in for the answer to a sign-in at an OAuth token endpoint. None for any other request."""
+    if not (is_sign_in(request) and request.url.partition("?")[0].endswith("/token")):
+        return None
+    granted = {"access_token": token, "token_type": "Bearer", "expires_in": 86_400, "expires_on": _YEAR_2100}
+    return Reply(200, {"content-type": "application/json"}, layout="compact", json=granted)
