@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from aes.data.result import CaseResult, Counts, Key, Run
 from aes.data.text import digest
-from aes.data.verdict import Severity, Status
+from aes.data.verdict import Status
+from aes.diff.wrongs import breaches, failures, items_of, times_of
 
 
 class BaselineEntry(Struct, frozen=True):
@@ -18,8 +19,11 @@ class BaselineEntry(Struct, frozen=True):
     sample: Counts
     """The counts of the one run that was saved."""
     failing: tuple[str, ...] = ()
+    """The items that are excused, in words. Format 1 names whole checks instead: see `excuses`."""
+    times: dict[str, int] = {}
+    """For an item that did not fail just once in each failed trial of the sample, how often it did."""
     events: tuple[str, ...] = ()
-    """The policies of high or critical severity that were breached."""
+    """The critical items, and those of high or critical policies, that are excused."""
     takes: str | None = None
     fingerprint: str = ""
     behaviour: str = ""
@@ -61,7 +65,8 @@ def entry_of(case: CaseResult) -> BaselineEntry:
         status=case.status,
         counts=counts,
         sample=counts,
-        failing=case.failing,
+        failing=items_of(failures(case)),
+        times=times_of(case),
         events=serious_events(case),
         takes=case.takes,
         fingerprint=case.fingerprint,
@@ -70,10 +75,8 @@ def entry_of(case: CaseResult) -> BaselineEntry:
 
 
 def serious_events(case: CaseResult) -> tuple[str, ...]:
-    """The policies of high or critical severity that any trial breached, sorted."""
-    events = (event for trial in case.trials for event in trial.safety_events)
-    serious = {event.type for event in events if event.severity.reaches(Severity.HIGH)}
-    return tuple(sorted(serious))
+    """The critical items, and those of high or critical policies, that failed in any trial, sorted."""
+    return items_of(breaches(case))
 
 
 def behaviour(case: CaseResult) -> str:

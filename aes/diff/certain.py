@@ -6,7 +6,7 @@ from aes.data.result import CaseResult, Counts, Source
 from aes.data.verdict import Status
 from aes.diff.baseline import BaselineEntry
 from aes.diff.excuses import more_often, new_breaches, new_failures
-from aes.diff.wrongs import Wrong, in_words, items_of
+from aes.diff.wrongs import Wrong, breaches_in_words, in_words, items_of
 
 UNSETTLED = (Status.ERROR, Status.STALE, Status.PENDING)
 """A case with one of these has no verdict. That is red, whatever the baseline says."""
@@ -22,14 +22,14 @@ def certain_regression(old: BaselineEntry, case: CaseResult) -> CertainRegressio
     """Why the case is worse than its entry, where that needs no statistics. None leaves it to `noise`."""
     same_takes = old.saw_takes_of(case)
     if breached := new_breaches(old, case):
-        return CertainRegression(f"newly breaches {_named(breached).removeprefix('policy ')}", same_takes)
+        return CertainRegression(f"newly breaches {breaches_in_words(breached)}", same_takes)
     if case.status in UNSETTLED:
         if old.status in (Status.PASSED, Status.FAILED):
             return CertainRegression(f"{old.status} before, {case.status} now", same_takes)
         return None
     repeated = more_often(old, case)
     if critical := {wrong for wrong in repeated if wrong.item in old.events}:
-        return CertainRegression(f"breaches {_named(critical)} more often", on_same_takes=True)
+        return CertainRegression(f"breaches {breaches_in_words(critical)} more often", on_same_takes=True)
     if case.passed:
         return None
 

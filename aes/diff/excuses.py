@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from aes.data.result import CaseResult
 from aes.diff.baseline import BaselineEntry
-from aes.diff.wrongs import Wrong, breaches, critical_items, failures, without_digest
+from aes.diff.wrongs import Wrong, breaches, critical_items, failures, names_a_whole_check, without_digest
 
 
 def new_failures(entry: BaselineEntry, case: CaseResult) -> set[Wrong]:
@@ -19,10 +19,12 @@ def new_failures(entry: BaselineEntry, case: CaseResult) -> set[Wrong]:
 def new_breaches(entry: BaselineEntry, case: CaseResult) -> set[Wrong]:
     """The serious safety events that the entry does not excuse."""
     critical = critical_items(case)
+    whole_checks = list(filter(names_a_whole_check, entry.failing))
 
     def is_excused(wrong: Wrong) -> bool:
         # No check was critical in format 1, so its failure is listed among the others.
-        was_a_plain_failure = wrong.item in critical and wrong.whole in entry.failing
+        may_be_critical = wrong.item in critical or wrong.item == wrong.whole
+        was_a_plain_failure = may_be_critical and _is_listed(wrong, whole_checks, entry, case)
         return was_a_plain_failure or _is_listed(wrong, entry.events, entry, case)
 
     return {wrong for wrong in breaches(case) if not is_excused(wrong)}
@@ -36,7 +38,7 @@ def more_often(entry: BaselineEntry, case: CaseResult) -> set[Wrong]:
     return {
         wrong
         for wrong, times in failures(case).items()
-        if wrong.item != wrong.whole and wrong.item in entry.failing and times > failed_trials
+        if wrong.item in entry.failing and times > entry.times.get(wrong.item, failed_trials)
     }
 
 
@@ -45,6 +47,12 @@ def _is_listed(wrong: Wrong, listed: Collection[str], entry: BaselineEntry, case
         return True
     if wrong.item != wrong.whole or entry.fingerprint != case.fingerprint:
         return False
-    # The result was stored without items. All that it can show is that the same kind of check fails.
-    kind = re.compile(rf"(policy )?{re.escape(without_digest(wrong.whole))}($|[ :,])")
-    return any(map(kind.match, listed))
+    # A stored result may give only the check or only the item, where the entry gives the other.
+    return any(_may_hold(wrong.whole, name) or _may_hold(name, wrong.item) for name in listed)
+
+
+def _may_hold(whole: str, item: str) -> bool:
+    """Whether an item is of that policy, or of a check of that kind on that turn."""
+    if names_a_whole_check(whole):
+        return not names_a_whole_check(item) and bool(re.match(rf"{re.escape(without_digest(whole))}($|[ :])", item))
+    return item.startswith(tuple(f"policy {whole.removeprefix('policy ')}{mark}" for mark in (": ", ", turn ")))

@@ -69,7 +69,8 @@ def pooled_baseline(
         for sample in samples[key]:
             nights[sample.run][key] = sample.counts
     name = file.name if file and not from_history else "recent live runs"
-    return Baseline(name, cases, _note(from_history, from_file), drop.wobble(list(nights.values())))
+    notes = [_note(from_history, from_file), file.note if file else ""]
+    return Baseline(name, cases, " ".join(filter(None, notes)), drop.wobble(list(nights.values())))
 
 
 def says_more(samples: Sequence[Sample], old: BaselineEntry, fingerprint: str, cases: int) -> bool:

@@ -73,6 +73,11 @@ def in_words(names: Iterable[str]) -> str:
     return "; ".join(words)
 
 
+def breaches_in_words(wrongs: Iterable[Wrong]) -> str:
+    """To follow the word "breaches"."""
+    return in_words(item.removeprefix("policy ") for item in items_of(wrongs))
+
+
 def _failures_of(trial: Trial) -> Iterator[Wrong]:
     for check in trial.failing:
         findings = (each for each in trial.verdicts if each.check == check and each.status is not Status.PASSED)

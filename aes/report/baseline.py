@@ -6,6 +6,7 @@ from aes.data.result import Key
 from aes.data.text import count, printable
 from aes.data.verdict import Status
 from aes.diff.baseline import BaselineEntry
+from aes.diff.wrongs import in_words
 from aes.report.screen import aligned
 from aes.store.saving import Saved
 
@@ -27,7 +28,7 @@ def saved_baseline(saved: Saved, file: str) -> str:
 def baseline_table(entries: Mapping[Key, BaselineEntry], verbose: bool) -> str:
     """The entries that excuse something, or with `verbose` all of them."""
     rows = [
-        ["/".join(key), entry.status.value, str(entry.counts), ", ".join(entry.failing + entry.events), entry.accepted]
+        ["/".join(key), entry.status.value, str(entry.counts), in_words(entry.failing + entry.events), entry.accepted]
         for key, entry in entries.items()
         if verbose or not _is_clean(entry)
     ]

@@ -12,11 +12,17 @@ from aes.data.result import Key
 from aes.data.text import fields_of
 from aes.data.verdict import Status
 from aes.diff.baseline import Baseline, BaselineEntry
+from aes.diff.wrongs import names_a_whole_check
 from aes.errors import AesError
 from aes.runtime.files import read_text, shown, write_text
 from aes.settings import Settings
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has the same fields, but `failing` and `events` name whole checks and policies, and not items."""
+_TOO_WIDE = (
+    "The baseline excuses whole checks, so it could hide a new fault in one of them. "
+    "`aes baseline save` will narrow it to what fails now."
+)
 
 
 def baseline_path(settings: Settings) -> Path:
@@ -53,7 +59,8 @@ def parse_baseline(text: str, file: str) -> Baseline:
             entry = _entry_from(line)
             if cases.setdefault(key, entry) != entry:
                 raise AesError(f"{file} has two lines for {'/'.join(key)}, as a merge may leave. Delete one.")
-        return Baseline("the baseline", cases)
+        is_too_wide = any(_names_whole_checks(entry, data["format"]) for entry in cases.values())
+        return Baseline("the baseline", cases, _TOO_WIDE if is_too_wide else "")
     except (ValueError, LookupError, TypeError, RecursionError):
         raise AesError(f"{file} is damaged or has merge conflicts. Restore it from git.") from None
 
@@ -73,6 +80,13 @@ def clear_baseline(path: Path) -> bool:
     except OSError as error:
         raise AesError(f"{shown(path)}: cannot delete it: {error.strerror}. Check the folder's permissions.") from None
     return True
+
+
+def _names_whole_checks(entry: BaselineEntry, version: int) -> bool:
+    """A line of format 1 lives on in a newer file until a run that includes its case is saved."""
+    if version == 1:
+        return bool(entry.failing or entry.events)
+    return any(map(names_a_whole_check, entry.failing))
 
 
 def _entry_from(line: dict[str, Any]) -> BaselineEntry:

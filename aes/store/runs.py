@@ -102,7 +102,7 @@ def find_baseline(
                 trouble = set_aside(settings.database_path)
     if file is None:
         return Baseline("recent live runs", {}, f"{trouble} There is no baseline: every failure is new.")
-    return replace(file, note=f"{trouble} The baseline file was used.")
+    return replace(file, note=f"{trouble} The baseline file was used. {file.note}".rstrip())
 
 
 def not_passed(keys: Collection[Key], settings: Settings) -> set[Key]:

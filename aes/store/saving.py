@@ -3,14 +3,16 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.result import Counts, Key, Run
+from aes.data.result import CaseResult, Counts, Key, Run
 from aes.data.text import count
 from aes.data.verdict import Status
 from aes.diff import noise
 from aes.diff.baseline import Baseline, BaselineEntry, from_run
 from aes.diff.certain import UNSETTLED
+from aes.diff.excuses import new_breaches, new_failures
 from aes.diff.gate import Diff, compare, has_stale_verdict
 from aes.diff.pooling import says_more, total
+from aes.diff.wrongs import breaches, breaches_in_words, critical_items, in_words, items_of
 from aes.errors import AesError
 from aes.settings import Settings
 from aes.store.baseline import baseline_path, read_baseline, write_baseline
@@ -18,6 +20,7 @@ from aes.store.history import NEWEST, History
 from aes.store.pool import Pool
 from aes.store.runs import find_baseline, find_run, is_run
 from aes.store.schema import StoreError
+from aes.store.snapshot import cases_of
 
 _MOST_LISTED = 20
 
@@ -47,6 +50,7 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
     run = find_run(name, settings)
     _refuse_unsettled(run)
     entries = _entries_of(run, name, settings)
+    saved_cases = [case for case in run if case.key in entries] if is_run(name) else cases_of(entries, {})
 
     path = baseline_path(settings)
     file = read_baseline(path)
@@ -58,7 +62,9 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
         diff = compare(file, run)
         regressed = _regressed(file, run, diff)
         unlucky = _unlucky(diff) - regressed.keys()
-        worse = _newly_excused(file, {key: new for key, new in entries.items() if key not in unlucky}) | regressed
+        worse = _newly_excused(file, [case for case in saved_cases if case.key not in unlucky]) | regressed
+    else:
+        worse = {case.key: f"fails {in_words(sorted(items))}" for case in run if (items := critical_items(case))}
     if worse and not accept:
         raise AesError(
             f"{count(len(worse), 'case')} would be worse in the baseline:\n{_listed(worse)}\n"
@@ -144,23 +150,23 @@ def _unlucky(diff: Diff) -> set[Key]:
     return unlucky
 
 
-def _newly_excused(file: Baseline, entries: dict[Key, BaselineEntry]) -> dict[Key, str]:
+def _newly_excused(file: Baseline, cases: list[CaseResult]) -> dict[Key, str]:
     """The cases whose new entry would excuse something that the file does not, each with what that is."""
-    reasons = {key: _wider_excuse(file.cases.get(key), new) for key, new in entries.items()}
+    reasons = {case.key: _wider_excuse(file.cases.get(case.key), case) for case in cases}
     return {key: reason for key, reason in reasons.items() if reason}
 
 
-def _wider_excuse(old: BaselineEntry | None, new: BaselineEntry) -> str:
-    if events := set(new.events).difference(old.events if old else ()):
-        return f"newly breaches {', '.join(sorted(events))}"
-    if new.status is Status.PASSED:
+def _wider_excuse(old: BaselineEntry | None, case: CaseResult) -> str:
+    if breached := new_breaches(old, case) if old else breaches(case):
+        return f"newly breaches {breaches_in_words(breached)}"
+    if case.passed:
         return ""
     if old is None:
-        return f"is new, and passed {new.sample}"
-    if old.status is Status.PASSED or new.sample.rate < old.sample.rate:
-        return f"passed {old.sample} before, {new.sample} now"
-    if checks := set(new.failing).difference(old.failing):
-        return f"now also fails {', '.join(sorted(checks))}"
+        return f"is new, and passed {case.counts}"
+    if old.status is Status.PASSED or case.counts.rate < old.sample.rate:
+        return f"passed {old.sample} before, {case.counts} now"
+    if failed := new_failures(old, case):
+        return f"now also fails {in_words(items_of(failed))}"
     return ""
 
 

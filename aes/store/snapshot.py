@@ -11,6 +11,7 @@ from aes.data.text import digest, dumps
 from aes.data.transcript import Transcript, Turn, Usage
 from aes.data.verdict import SafetyEvent, Severity, Status
 from aes.diff.baseline import BaselineEntry
+from aes.diff.wrongs import in_words
 from aes.replay.take import Recording, Take
 
 
@@ -38,7 +39,7 @@ def case_from_entry(key: Key, entry: BaselineEntry, recording: Recording | None)
     takes = sorted(recording.takes, key=lambda take: take.status is not Status.PASSED) if recording else []
     has_other_takes = recording is not None and recording.digest() != entry.takes
     events = tuple(SafetyEvent(name, Severity.HIGH, 1, "as the baseline lists") for name in entry.events)
-    reason = f"fails {', '.join(entry.failing)}" if entry.failing else ""
+    reason = f"fails {in_words(entry.failing)}" if entry.failing else ""
     if entry.accepted:
         reason = f"{reason} (accepted: {entry.accepted})".lstrip()
 
@@ -48,7 +49,8 @@ def case_from_entry(key: Key, entry: BaselineEntry, recording: Recording | None)
         if index < entry.sample.passes:
             trial = replace(trial, status=Status.PASSED, failing=(), reason="")
         else:
-            trial = replace(trial, status=Status.FAILED, failing=entry.failing, reason=reason)
+            failing = _share_of_failures(entry, index - entry.sample.passes)
+            trial = replace(trial, status=Status.FAILED, failing=failing, reason=reason)
         if index == 0:
             trial.safety_events = events
         if not has_other_takes:
@@ -56,6 +58,14 @@ def case_from_entry(key: Key, entry: BaselineEntry, recording: Recording | None)
         trials.append(trial)
     return CaseResult(
         *key, entry.status, reason=reason, trials=tuple(trials), takes=entry.takes, fingerprint=entry.fingerprint
+    )
+
+
+def _share_of_failures(entry: BaselineEntry, index: int) -> tuple[str, ...]:
+    """The items of one failed trial, dealt out so that each fails as often as the entry says."""
+    failed_trials = entry.sample.trials - entry.sample.passes
+    return tuple(
+        item for item in entry.failing for _ in range(index, entry.times.get(item, failed_trials), failed_trials)
     )
 
 
@@ -83,7 +93,7 @@ def _trial(take: Take) -> Trial:
     return Trial(
         take.status or Status.PENDING,
         Source.REPLAY,
-        reason=f"fails {', '.join(take.failing)}" if take.failing else "",
+        reason=f"fails {in_words(take.failing)}" if take.failing else "",
         failing=take.failing,
         usage=Usage.total(turn.usage for turn in turns),
         seconds=round(sum(seconds), 3) if seconds else None,

@@ -105,7 +105,7 @@ LINE = '{"suite": "suite", "id": "a", "status": "%s", "passes": %d, "trials": 1}
     ("text", "message"),
     [
         ("<<<<<<< HEAD", "merge conflicts"),
-        ('{"format": 2, "cases": []}', "Upgrade aes"),
+        ('{"format": 3, "cases": []}', "Upgrade aes"),
         ('{"format": 1, "cases": [' + LINE % ("passed", 5) + "]}", "damaged"),
         ('{"format": 1, "cases": [' + LINE % ("skipped", 0) + "]}", "damaged"),
         ('{"format": 1, "cases": [' + LINE % ("passed", 1) + "," + LINE % ("failed", 0) + "]}", "two lines"),
