@@ -1,11 +1,15 @@
 """The one client through which judges and the simulated user ask a model."""
 
+import importlib
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from enum import Enum, auto
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
+from msgspec import Struct
 from msgspec.structs import replace
 from pydantic import BaseModel, ValidationError
 
@@ -21,21 +25,50 @@ from aes.runtime import threads
 from aes.settings import ModelForm, Settings, unset_variables
 
 Answer = TypeVar("Answer", bound=BaseModel)
-Messages = Sequence[dict[str, str]]
-_ATTEMPTS = 3
+Messages = Sequence[dict[str, Any]]
+"""As chat completions take them: `content` is text, or a list of `text` and `image_url` parts."""
 ANTHROPIC_MAX_TOKENS = 4096
 """For a model that sets none, since that API needs a limit."""
+_ATTEMPTS = 3
 _PATIENCE = 900.0
 """Seconds. Callers keep their own limits, but Anthropic's SDK refuses a large `max_tokens` under its default."""
+_NO_KEY = "none"
+"""As `api_key_env`, and as the key that is then sent: the SDKs refuse to start without one."""
+_OWN_HOSTS = {"openai": "api.openai.com", "anthropic": "api.anthropic.com"}
+_CLIENT_CLASSES = {"openai": "AsyncOpenAI", "anthropic": "AsyncAnthropic"}
 _FENCED = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
+_START_OF_THOUGHT = re.compile(r"(?i)\s*<(think|thinking|thought|reasoning)>")
+_END_OF_UNOPENED_THOUGHT = re.compile(r"(?m)^</think>")
+"""Some chat templates put the opening tag in the prompt."""
+_DATA_URL = re.compile(r"data:([^;,]+);base64,(.*)", re.DOTALL)
 
 
 class BadReply(AesError):
     """The model never answered in the form that was asked for."""
 
 
+class _JsonMode(Enum):
+    """How a server is held to JSON, from the strictest way down."""
+
+    SCHEMA = auto()
+    ANY_OBJECT = auto()
+    PROMPT_ONLY = auto()
+
+
+class _Prompt(Struct, frozen=True):
+    system: str
+    messages: Messages
+    form: type[BaseModel]
+
+    def schema_in_words(self) -> str:
+        return f"Reply with JSON of this schema: {json.dumps(self.form.model_json_schema())}"
+
+    def system_for(self, mode: _JsonMode) -> str:
+        return self.system if mode is _JsonMode.SCHEMA else f"{self.system}\n\n{self.schema_in_words()}"
+
+
 def resolve(name: str, settings: Settings) -> ModelForm:
-    """The model that an alias, or `provider:MODEL`, names."""
+    """The model that an alias, or `provider:MODEL`, names. Raises `AesError` where there is none."""
     if name in settings.models:
         model = settings.models[name]
         if unset := unset_variables(f"{model.model} {model.base_url}"):
@@ -52,23 +85,55 @@ def resolve(name: str, settings: Settings) -> ModelForm:
 
 def api_key(model: ModelForm) -> str:
     """Raises `AesError` where it is not set. A server named by `base_url` may need none."""
-    variable = model.api_key_env or f"{model.model.partition(':')[0].upper()}_API_KEY"
-    key = os.environ.get(variable) or ("none" if model.base_url and not model.api_key_env else "")
-    if not key and re.fullmatch(r"[A-Z_][A-Z0-9_]*", variable):
+    variable = model.api_key_env or _usual_variable(model)
+    if variable.lower() == _NO_KEY:
+        return _NO_KEY
+    if key := os.environ.get(variable):
+        return key
+    if model.base_url and not model.api_key_env:
+        return _NO_KEY
+    if re.fullmatch(r"[A-Z_][A-Z0-9_]*", variable):
         raise AesError(f"{model.model} needs a key. Set the variable {variable}.")
-    if not key:  # What stands there may be the key itself.
-        raise AesError(f"{model.model} needs a key. Give `api_key_env` the bare name of a variable that is set.")
-    return key
+    # What stands there may be the key itself.
+    raise AesError(f"{model.model} needs a key. Give `api_key_env` the bare name of a variable that is set.")
+
+
+def key_warning(model: ModelForm) -> str:
+    """What to tell a user whose provider key goes to another host only by default. Empty where it does not."""
+    variable = _usual_variable(model)
+    if model.api_key_env or not model.base_url or not os.environ.get(variable):
+        return ""
+    host = urlsplit(model.base_url).netloc.rpartition("@")[2]
+    own_host = _OWN_HOSTS[_provider(model)]
+    if host == own_host or host.endswith(f".{own_host}"):
+        return ""
+    return (
+        f"{variable} is sent to {host}, the base_url of {model.model}. If that is meant, set "
+        f'api_key_env = "{variable}" for the model. If not, name another variable there, or "{_NO_KEY}".'
+    )
+
+
+def _provider(model: ModelForm) -> str:
+    return model.model.partition(":")[0]
+
+
+def _usual_variable(model: ModelForm) -> str:
+    return f"{_provider(model).upper()}_API_KEY"
 
 
 class Models:
-    """Questions go through the current tape as they are put here, not as HTTP. So replay imports no SDK,
-    and upgrading one makes no recording stale."""
+    """The models of one session. `stand_in` is a user's function that answers in place of them all.
+
+    Questions go through the current tape as they are put here, not as HTTP. So replay imports no SDK, and
+    upgrading one makes no recording stale.
+    """
 
     def __init__(self, settings: Settings, stand_in: Callable[..., Any] | None = None) -> None:
         self._settings = settings
         self._stand_in = stand_in
         self._clients: dict[ModelForm, Any] = {}
+        self._json_modes: dict[ModelForm, _JsonMode] = {}
+        """The way that each model's server has accepted."""
 
     def check(self, names: Sequence[str]) -> None:
         """Raise `AesError` if one of these models could not be asked, before an agent's calls are paid for."""
@@ -80,13 +145,22 @@ class Models:
         """A validated answer. Raises `BadReply`, `ProviderError`, or `Miss` in replay."""
         track = current()
         assert track, "models are asked only on a tape"
-        known = self._settings.models.get(model)
-        name = "function" if self._stand_in else known.model if known else model
+        tape = track.tape
+        aliased = self._settings.models.get(model)
+        name = aliased.model if aliased else model
+        if self._stand_in:
+            name = "function"
         if ":" not in name or unset_variables(name):  # Replay needs no model to be set up.
-            name = track.tape.recorded.pins.get(f"model {model}", name)
-        track.tape.set_pin(f"model {model}", name)
+            name = tape.recorded.pins.get(f"model {model}", name)
+        tape.set_pin(f"model {model}", name)
+
+        def ask_live() -> Awaitable[Any]:
+            if aliased and not self._stand_in and (warning := key_warning(aliased)):
+                tape.warn(warning)
+            return self._insist(model, _Prompt(system, messages, form))
+
         request = Request(Kind.MODEL, url=name, body={"system": system, "messages": list(messages)})
-        exchange = await taped(track, request, lambda: self._insist(model, system, messages, form))
+        exchange = await taped(track, request, ask_live)
         try:
             exchange.cost = exchange.reply.json["usage"].get("cost")
             return form.model_validate(exchange.reply.json["answer"])
@@ -94,102 +168,186 @@ class Models:
             raise AesError("the model's recorded reply is damaged. Record the case with: aes record --all") from None
 
     def client(self, model: ModelForm) -> Any:
-        """The SDK's async client for a model."""
+        """The SDK's async client for a model. Its SDK is imported here, and nowhere sooner."""
         if model not in self._clients:
-            options: dict[str, Any] = {"api_key": api_key(model), "base_url": model.base_url, "timeout": _PATIENCE}
-            if model.model.startswith("openai:"):
-                from openai import AsyncOpenAI
-
-                self._clients[model] = AsyncOpenAI(**options)
-            else:
-                from anthropic import AsyncAnthropic
-
-                self._clients[model] = AsyncAnthropic(**options)
+            self._clients[model] = _new_client(model)
         return self._clients[model]
 
     async def close(self) -> None:
         while self._clients:
             await self._clients.popitem()[1].close()
 
-    async def _insist(self, model: str, system: str, messages: Messages, form: type[BaseModel]) -> Any:
+    async def _insist(self, model: str, prompt: _Prompt) -> Any:
         """Only a reply that is the form and nothing else counts: JSON within prose may be a quotation."""
         spent = []
         for _ in range(_ATTEMPTS):
-            text, usage = await self._complete(model, system, messages, form)
+            text, usage = await self._complete(model, prompt)
             spent.append(usage)
-            try:
-                answer = form.model_validate_json(fenced[1] if (fenced := _FENCED.fullmatch(text)) else text)
-            except ValidationError as error:
-                first = error.errors()[0]
-                flaw = ": ".join([*map(str, first["loc"]), first["msg"]])
-                continue
-            return {"answer": answer.model_dump(mode="json"), "usage": fields_of(Usage.total(spent))}
+            for reading in _readings(text):
+                try:
+                    answer = prompt.form.model_validate_json(reading)
+                except ValidationError as error:
+                    first = error.errors()[0]
+                    flaw = ": ".join([*map(str, first["loc"]), first["msg"]])
+                else:
+                    return {"answer": answer.model_dump(mode="json"), "usage": fields_of(Usage.total(spent))}
         raise BadReply(
             f"the model gave no valid answer in {_ATTEMPTS} attempts ({flaw}). If it is cut off, raise the model's "
             f"`max_tokens`. Its last reply: {quote(text, 2000)}"
         )
 
-    async def _complete(self, name: str, system: str, messages: Messages, form: type[BaseModel]) -> tuple[str, Usage]:
+    async def _complete(self, name: str, prompt: _Prompt) -> tuple[str, Usage]:
         if self._stand_in:
-            said = [system, *(message["content"] for message in messages)]
-            prompt = "\n\n".join([*said, f"Reply with JSON of this schema: {json.dumps(form.model_json_schema())}"])
-            reply = await threads.call(self._stand_in, prompt)
-            text = reply.decode(errors="replace") if isinstance(reply, bytes) else as_text(jsonable(reply))
-            return text, Usage(calls=1)
+            return await _ask_function(self._stand_in, prompt), Usage(calls=1)
         model = resolve(name, self._settings)
-        provider, _, model_name = model.model.partition(":")
-        client, send = self.client(model), _openai if provider == "openai" else _anthropic
-        try:
-            text, usage = await send(client, model_name, model.max_tokens, system, messages, form)
-        except Exception as error:
-            raise _translated(error, model.model) from None
-        return text, replace(usage, cost=price(model_name, usage, str(client.base_url)))
+        client = self.client(model)
+        send = _ask_anthropic
+        modes = [_JsonMode.SCHEMA, _JsonMode.PROMPT_ONLY]
+        if _provider(model) == "openai":
+            send = _ask_openai
+            modes = list(_JsonMode)
+        if model in self._json_modes:
+            modes = modes[modes.index(self._json_modes[model]) :]
+        for mode in modes:
+            try:
+                text, usage = await send(client, model, prompt, mode)
+                break
+            except Exception as error:
+                # Servers word it in many ways that they lack a mode, and a refused request costs nothing.
+                is_refusal = getattr(error, "status_code", 0) in (400, 422, 501)
+                if not is_refusal or mode is modes[-1]:
+                    raise _translated(error, model.model) from None
+        self._json_modes[model] = mode
+        return text, replace(usage, cost=price(model.model.partition(":")[2], usage, str(client.base_url)))
+
+
+def _new_client(model: ModelForm) -> Any:
+    provider = _provider(model)
+    key = api_key(model)
+    try:
+        sdk = importlib.import_module(provider)
+        client_class = getattr(sdk, _CLIENT_CLASSES[provider])
+        # Left to build this themselves, older SDKs pass httpx an argument that it has dropped.
+        http_client = sdk.DefaultAsyncHttpxClient()
+    except (ImportError, AttributeError):
+        raise AesError(f"{model.model} needs a newer SDK. Run: pip install --upgrade {provider}") from None
+    client = client_class(api_key=key, base_url=model.base_url, timeout=_PATIENCE, http_client=http_client)
+    if provider == "anthropic" and model.base_url and model.api_key_env:
+        client.auth_token = None  # Older SDKs send ANTHROPIC_AUTH_TOKEN beside the key that they are given.
+    return client
+
+
+def _readings(reply: str) -> Iterator[str]:
+    """What may be the JSON of a reply: all of it, or all that follows its thinking, and either may be fenced."""
+    starts = [0]
+    if thought := _START_OF_THOUGHT.match(reply):
+        starts += [end.end() for end in re.finditer(f"</{thought[1]}>", reply)]
+    else:
+        starts += [end.end() for end in _END_OF_UNOPENED_THOUGHT.finditer(reply)]
+    for start in starts:
+        fenced = _FENCED.fullmatch(reply, start)
+        yield fenced[1] if fenced else reply[start:]
 
 
 def _translated(error: Any, model: str) -> AesError:
-    status, message = getattr(error, "status_code", 0), f"{model}: {clip(str(error), 1000).rstrip('.')}."
+    status = getattr(error, "status_code", 0)
+    message = f"{model}: {clip(str(error), 1000).rstrip('.')}."
     if status in (401, 403):
         return ProviderError(f"{message} Check the key.", transient=False)
     if status in (408, 429) or status >= 500:
         return ProviderError(message, retry_after(dict(error.response.headers)))
     if any(kind.__name__ == "APIConnectionError" for kind in type(error).__mro__):
         return ProviderError(f"{message} Check the network and the model's base_url.")
-    return AesError(f"{message} Check the model's name and base_url, and that it has structured output.")
+    return AesError(f"{message} Check the model's name and base_url.")
 
 
-async def _openai(
-    client: Any, model: str, most: int | None, system: str, messages: Messages, form: type[BaseModel]
-) -> tuple[str, Usage]:
-    from openai import pydantic_function_tool
+def _strict_schema(form: type[BaseModel]) -> dict[str, Any]:
+    """A flat form's schema, in the subset that both APIs enforce. Limits are checked when the reply is read."""
+    schema = form.model_json_schema()
+    properties = {
+        name: {keyword: value for keyword, value in field.items() if keyword in ("type", "enum", "items", "title")}
+        for name, field in schema["properties"].items()
+    }
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
-    schema = pydantic_function_tool(form)["function"]["parameters"]  # The SDK's public way to a strict schema.
-    reply = await client.chat.completions.create(
-        model=model,
-        messages=[{"role": "system", "content": system}, *messages],
-        response_format={"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}},
-        **({"max_completion_tokens": most} if most else {}),
+
+async def _ask_function(function: Callable[..., Any], prompt: _Prompt) -> str:
+    said = [prompt.system]
+    for message in prompt.messages:
+        content = message["content"]
+        if isinstance(content, str):
+            said.append(content)
+        else:
+            said += [part["text"] if part["type"] == "text" else part["image_url"]["url"] for part in content]
+    reply = await threads.call(function, "\n\n".join([*said, prompt.schema_in_words()]))
+    return reply.decode(errors="replace") if isinstance(reply, bytes) else as_text(jsonable(reply))
+
+
+# Fields that an older SDK does not know go in `extra_body`, and those of a reply are read from its JSON.
+
+
+async def _ask_openai(client: Any, model: ModelForm, prompt: _Prompt, mode: _JsonMode) -> tuple[str, Usage]:
+    fields: dict[str, Any] = {}
+    if mode is _JsonMode.SCHEMA:
+        schema = {"name": "answer", "strict": True, "schema": _strict_schema(prompt.form)}
+        fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+    elif mode is _JsonMode.ANY_OBJECT:
+        fields["response_format"] = {"type": "json_object"}
+    if model.max_tokens:
+        fields["max_completion_tokens"] = model.max_tokens
+    response = await client.chat.completions.with_raw_response.create(
+        model=model.model.partition(":")[2],
+        messages=[{"role": "system", "content": prompt.system_for(mode)}, *prompt.messages],
+        extra_body=fields,
     )
-    if not getattr(reply, "choices", None):
-        sent = reply.to_dict() if isinstance(reply, BaseModel) else reply  # type: ignore[attr-defined]
-        raise ValueError(f"the server's reply is no chat completion: {quote(jsonable(sent))}")
-    message, used = reply.choices[0].message, reply.usage
-    cached = getattr(used and used.prompt_tokens_details, "cached_tokens", 0) or 0
-    usage = Usage(used and used.prompt_tokens, used and used.completion_tokens, cached, calls=1)
-    return message.content or message.refusal or "", usage
+    reply = _json_of(response, "choices")
+    message = reply["choices"][0]["message"]
+    used = reply.get("usage") or {}
+    cached = (used.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    usage = Usage(used.get("prompt_tokens"), used.get("completion_tokens"), cached, calls=1)
+    return _text_of(message.get("content") or message.get("refusal") or ""), usage
 
 
-async def _anthropic(
-    client: Any, model: str, most: int | None, system: str, messages: Messages, form: type[BaseModel]
-) -> tuple[str, Usage]:
-    from anthropic import transform_schema
-
-    reply = await client.messages.create(
-        model=model,
-        max_tokens=most or ANTHROPIC_MAX_TOKENS,
-        system=system,
-        messages=list(messages),
-        output_config={"format": {"type": "json_schema", "schema": transform_schema(form)}},
+async def _ask_anthropic(client: Any, model: ModelForm, prompt: _Prompt, mode: _JsonMode) -> tuple[str, Usage]:
+    fields = {}
+    if mode is _JsonMode.SCHEMA:
+        fields["output_config"] = {"format": {"type": "json_schema", "schema": _strict_schema(prompt.form)}}
+    response = await client.messages.with_raw_response.create(
+        model=model.model.partition(":")[2],
+        max_tokens=model.max_tokens or ANTHROPIC_MAX_TOKENS,
+        system=prompt.system_for(mode),
+        messages=[message | {"content": _as_anthropic_content(message["content"])} for message in prompt.messages],
+        extra_body=fields,
     )
-    text = "".join(block.text for block in reply.content if block.type == "text")
-    cached = reply.usage.cache_read_input_tokens or 0
-    return text, Usage(reply.usage.input_tokens + cached, reply.usage.output_tokens, cached, calls=1)
+    reply = _json_of(response, "usage")
+    used = reply["usage"]
+    cached = used.get("cache_read_input_tokens") or 0
+    return _text_of(reply["content"]), Usage(used["input_tokens"] + cached, used["output_tokens"], cached, calls=1)
+
+
+def _json_of(response: Any, needed_field: str) -> dict[str, Any]:
+    text = response.http_response.text
+    try:
+        reply = json.loads(text)
+    except ValueError:
+        reply = text
+    if not isinstance(reply, dict) or not reply.get(needed_field):
+        raise ValueError(f"the server's reply is not a model's answer: {quote(reply)}")
+    return reply
+
+
+def _text_of(content: str | list[dict[str, Any]]) -> str:
+    """Without the parts that hold thinking."""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
+
+
+def _as_anthropic_content(content: Any) -> Any:
+    if isinstance(content, str):
+        return content
+    return [part if part["type"] == "text" else _as_anthropic_image(part["image_url"]["url"]) for part in content]
+
+
+def _as_anthropic_image(url: str) -> dict[str, Any]:
+    if inline := _DATA_URL.fullmatch(url):
+        return {"type": "image", "source": {"type": "base64", "media_type": inline[1], "data": inline[2]}}
+    return {"type": "image", "source": {"type": "url", "url": url}}

@@ -24,6 +24,8 @@ from aes.runtime.imports import load_object
 from aes.settings import ModelForm, Settings, unset_variables
 
 _NOWHERE = "http://replay.invalid/v1"
+_TOOLS_NEED_NO_REASONING = re.compile(r"(?is)(?=.*\btools?\b).*reasoning")
+_TURN_REASONING_OFF = "Put `options: {reasoning_effort: none}` in the agent's file."
 _PROMPT_FILE = re.compile(r"(\S+|[^\s/]*/.*)\.(md|txt|prompt)", re.IGNORECASE)
 
 
@@ -93,7 +95,9 @@ class ModelAgent(Agent):
         client = trial.models.client(model)
         trial.tape.set_pin("agent model", model.model)
         chat_class = _OpenAIChat if provider == "openai" else _AnthropicChat
-        chat = chat_class(client, self._system, self._tools)
+        chat = chat_class(client, self._system, self._tools, trial.warn)
+        if not trial.tape.replays(Channel.AGENT) and (warning := llm.key_warning(model)):
+            trial.warn(warning)
         request: dict[str, Any] = {"model": name, "extra_body": self._connection.options}
 
         async def answer(message: Any, history: History) -> Response:
@@ -131,27 +135,45 @@ class ModelAgent(Agent):
 
 
 class _OpenAIChat:
-    def __init__(self, client: Any, system: str, tools: dict[str, _OfferedTool]) -> None:
+    def __init__(self, client: Any, system: str, tools: dict[str, _OfferedTool], warn: Callable[[str], None]) -> None:
         self._create = client.chat.completions.create
+        self._warn = warn
+        self._reasoning: dict[str, str] = {}
         self.messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
         offered = [{"name": t.name, "description": t.description, "parameters": t.schema} for t in tools.values()]
         self._fixed = {"tools": [{"type": "function", "function": tool} for tool in offered]} if tools else {}
 
     async def step(self, most: int | None, request: dict[str, Any]) -> tuple[str, list[ToolCall]]:
-        limit = {"max_completion_tokens": most} if most else {}
-        said = (await self._create(messages=self.messages, **request, **self._fixed, **limit)).choices[0].message
-        text = said.content or said.refusal or ""
+        try:
+            said = await self._ask(most, request)
+        except Exception as error:
+            refuses_tools = getattr(error, "status_code", 0) == 400 and _TOOLS_NEED_NO_REASONING.search(str(error))
+            if not refuses_tools or self._reasoning:
+                raise
+            model = request["model"]
+            if "reasoning_effort" in request["extra_body"]:
+                raise AesError(f"{model} takes tools only with its reasoning off. {_TURN_REASONING_OFF}") from None
+            self._reasoning = {"reasoning_effort": "none"}
+            self._warn(f"{model} takes tools only with its reasoning off, so aes turned it off. {_TURN_REASONING_OFF}")
+            said = await self._ask(most, request)
+        text = said.content or getattr(said, "refusal", None) or ""
         calls = said.tool_calls or []
         asked = {"tool_calls": [call.to_dict() for call in calls]} if calls else {}
         self.messages.append({"role": "assistant", "content": text, **asked})
         return text, [ToolCall(c.function.name, arguments_of(c.function.arguments or "{}"), id=c.id) for c in calls]
+
+    async def _ask(self, most: int | None, request: dict[str, Any]) -> Any:
+        limit = {"max_completion_tokens": most} if most else {}
+        fields = limit | self._reasoning | request["extra_body"]
+        reply = await self._create(model=request["model"], messages=self.messages, extra_body=fields, **self._fixed)
+        return reply.choices[0].message
 
     def report(self, results: list[tuple[str, str]]) -> None:
         self.messages += [{"role": "tool", "tool_call_id": call, "content": result} for call, result in results]
 
 
 class _AnthropicChat:
-    def __init__(self, client: Any, system: str, tools: dict[str, _OfferedTool]) -> None:
+    def __init__(self, client: Any, system: str, tools: dict[str, _OfferedTool], warn: Callable[[str], None]) -> None:
         self._create = client.messages.create
         self.messages: list[dict[str, Any]] = []
         offered = [{"name": t.name, "description": t.description, "input_schema": t.schema} for t in tools.values()]

@@ -29,6 +29,8 @@ ANY_QUESTION = "Does the answer do what the user asked?"
 
 
 class Answered(Struct, frozen=True):
+    """A judge's verdict on one labelled example."""
+
     id: str
     label: Status
     status: Status
@@ -59,14 +61,15 @@ class Calibration(Struct, frozen=True):
 
 def choose(examples: Sequence[Example], keywords: Sequence[str], sample: int | None) -> list[Example]:
     """The sample is seeded, so that two runs can be compared."""
-    chosen = [
-        example
-        for example in examples
-        if not keywords or any(k.casefold() in f"{example.id}\n{example.question or ''}".casefold() for k in keywords)
-    ]
+    chosen = [example for example in examples if not keywords or _mentions(example, keywords)]
     if not chosen:
         raise AesError(f"no label's id or question holds {' or '.join(keywords)}. Try another -k.")
     return random.Random(0).sample(chosen, sample) if sample and sample < len(chosen) else chosen
+
+
+def _mentions(example: Example, keywords: Sequence[str]) -> bool:
+    text = f"{example.id}\n{example.question or ''}".casefold()
+    return any(keyword.casefold() in text for keyword in keywords)
 
 
 def calibrate(
@@ -77,7 +80,10 @@ def calibrate(
     show: Sequence[str],
     say: Callable[[str], None],
 ) -> list[Calibration]:
-    """Ask each model each wording, live, just as a `questions` check would."""
+    """Ask each model each wording, live, just as a `questions` check would.
+
+    Raises `AesError`, before anything is asked, for a model that is not set up.
+    """
     own = {example.question or ANY_QUESTION for example in examples}
     if not all(question.strip() for question in questions):
         raise AesError("a --question is empty. Write it out, or leave it off.")
@@ -86,7 +92,10 @@ def calibrate(
     names = list(dict.fromkeys(models or [settings.judge_model]))
     wordings: list[str | None] = [*dict.fromkeys(questions)] or [own.pop() if len(own) == 1 else None]
     for name in names:
-        llm.api_key(llm.resolve(name, settings))
+        model = llm.resolve(name, settings)
+        llm.api_key(model)
+        if warning := llm.key_warning(model):
+            say(f"Warning: {warning}")
     say(f"Asking {count(len(examples) * len(names) * len(wordings), 'question')} live.")
     return asyncio.run(_measure(examples, settings, names, wordings, show))
 
@@ -94,16 +103,20 @@ def calibrate(
 async def _measure(
     examples: Sequence[Example], settings: Settings, names: list[str], wordings: list[str | None], show: Any
 ) -> list[Calibration]:
-    rules, models, slots = Rules(settings), llm.Models(settings), asyncio.Semaphore(settings.concurrency)
+    rules = Rules(settings)
+    models = llm.Models(settings)
+    slots = asyncio.Semaphore(settings.concurrency)
 
     async def ask(example: Example, using: Settings, wording: str | None) -> Answered:
         async with slots:
-            tape, judging = Tape(rules, Live()), Judging(settings.timeout)
+            tape = Tape(rules, Live())
+            judging = Judging(settings.timeout)
             case = Case.model_validate({"id": "example", "input": "", "context": example.context})
             check = Question(question=wording or example.question or ANY_QUESTION, show=list(show))
             evidence = Evidence(case, Transcript(example.turns), example.turns, using, tape, models, None)
             await judging.judge([Planned(check, "questions", ())], evidence, None)
-        finding, label = judging.findings[0], Status.PASSED if example.passed else Status.FAILED
+        finding = judging.findings[0]
+        label = Status.PASSED if example.passed else Status.FAILED
         usage = Usage.total(Usage(**exchange.reply.json["usage"]) for exchange in tape.exchanges)
         reason = finding.reason.removeprefix(check.heading).removeprefix("Expected yes, found ")
         return Answered(example.id, label, finding.status, tape.redactor.text(reason[:1].upper() + reason[1:]), usage)
@@ -122,9 +135,11 @@ async def _measure(
 
 def _figures(model: str, question: str | None, answers: Sequence[Answered]) -> Calibration:
     answered = [answer for answer in answers if answer.status is not Status.ERROR]
-    labels, verdicts = Counter(a.label for a in answered), Counter(a.status for a in answered)
+    labels = Counter(answer.label for answer in answered)
+    verdicts = Counter(answer.status for answer in answered)
     disagreements = tuple(answer for answer in answered if answer.status is not answer.label)
-    total, wrong = len(answered), Counter(answer.status for answer in disagreements)
+    total = len(answered)
+    wrong = Counter(answer.status for answer in disagreements)
     agreed = total - len(disagreements)
     # Cohen's kappa (1960), with both rates multiplied by the total squared. It says nothing of one kind of label.
     chance = sum(labels[status] * verdicts[status] for status in labels)

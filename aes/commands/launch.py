@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from aes.commands.resume import run_to_resume
 from aes.data.case import Case
-from aes.data.result import CaseResult, RunInfo, Source
+from aes.data.result import CaseResult, Key, RunInfo, Source
 from aes.data.text import count
+from aes.errors import AesError, InvalidInput, Problem
 from aes.runner.options import Renewal, SessionOptions
 from aes.runner.run import Executor, Finished, conduct, git_position, new_run
 from aes.runner.selection import Filters, select_cases
@@ -53,6 +54,7 @@ def launch(options: SessionOptions, request: RunRequest, say: Callable[[str], No
         request.apply_baseline(session, selected.cases)
         if request.in_this_process or request.resume:
             session.prepare(selected.cases)
+        _check_models(session, selected.cases)
         session.tune_interpreter()
         info = replace(
             new_run(options),
@@ -78,6 +80,41 @@ def launch(options: SessionOptions, request: RunRequest, say: Callable[[str], No
         executor = _executor(session, request, info, work, stack)
         advance = stack.enter_context(progress(len(work)))
         return session.complete(conduct(session, info, executor, advance, done=done, fail_fast=request.fail_fast))
+
+
+def _check_models(session: Session, cases: Sequence[Case]) -> None:
+    """Raise `InvalidInput` for a judge or simulator model that the run will need and could not ask."""
+    if session.options.source is Source.REPLAY:
+        return
+    resources = session.resources
+    lacking: list[tuple[Case, Problem]] = []
+    for case in cases:
+        try:
+            resources.models.check(() if case.skip else resources.planner.plan(case).models)
+        except AesError as error:
+            lacking.append((case, Problem(str(error))))
+    if lacking and session.options.source is Source.RECORD:
+        fresh = _fresh_cases(session, [case for case, _ in lacking])
+        lacking = [(case, problem) for case, problem in lacking if case.key not in fresh]
+    if lacking:
+        raise InvalidInput(problem for _, problem in lacking)
+
+
+def _fresh_cases(session: Session, cases: Sequence[Case]) -> set[Key]:
+    """Those that `aes record` would leave alone, so that they need no model. Finding out costs nothing."""
+    from aes.runner.record.recorder import CaseRecorder
+
+    resources = session.resources
+    fresh = set()
+
+    async def look_at(case: Case) -> None:
+        plan = await CaseRecorder(resources, case, resources.planner.plan(case)).plan()
+        if plan.keeps_all and not plan.confirms:
+            fresh.add(case.key)
+
+    session.prepare(cases)
+    session.complete(session.for_each(cases, look_at))
+    return fresh
 
 
 def _executor(

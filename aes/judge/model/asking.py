@@ -6,14 +6,18 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import Field
 
+from aes.data.exchange import Channel
 from aes.data.fields import Many, Word
 from aes.errors import AesError
 from aes.judge.check import Check, Evidence, Layer
+from aes.judge.model.images import take_out_images, with_images
 from aes.judge.model.prompts import VERSION, WORDINGS, Part, Wording, delimited, lead_up
 from aes.llm import Answer
+from aes.replay.tape import Tape
 from aes.settings import Settings
 
 T = TypeVar("T")
+_IMAGES_PIN = "judge images"
 
 
 class Asking(Check):
@@ -33,7 +37,7 @@ class Asking(Check):
         """Show the conversation up to its last answer, and then these parts."""
         context = evidence.case.context if "context" in self.show else None
         before = lead_up(evidence.transcript.turns, steps="transcript" in self.show, context=context)
-        message = {"role": "user", "content": delimited([*before, *parts])}
+        message = {"role": "user", "content": _content([*before, *parts], evidence.tape)}
         return await evidence.models.ask(self._model(evidence), system, [message], form)
 
     def _model(self, evidence: Evidence) -> str:
@@ -45,6 +49,17 @@ class Asking(Check):
             return tape.pin(pin, name)
         tape.set_pin(pin, name)
         return name
+
+
+def _content(parts: list[Part], tape: Tape) -> str | list[dict[str, Any]]:
+    """A take without the pin showed its judge images as text, and replays so."""
+    if tape.replays(Channel.JUDGE) and _IMAGES_PIN not in tape.recorded.pins:
+        return delimited(parts)
+    texts, images = take_out_images(parts)
+    if not images:
+        return delimited(parts)
+    tape.set_pin(_IMAGES_PIN, "attached")
+    return with_images(delimited(texts), images)
 
 
 def wording(evidence: Evidence) -> Wording:

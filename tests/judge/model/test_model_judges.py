@@ -116,7 +116,7 @@ def test_what_was_recorded_with_a_flag_replays_without_it(project, provider):
     project.agent(ECHO)
     project.cases({"expect": {"questions": "Say yes?"}})
     provider.script = lambda seen: json.dumps(scripted(seen.last))
-    assert 'no model is called "small"' in project.record().case["reason"]
+    assert 'no model is called "small"' in project.record().err
     assert project.record("--judge-model", "openai:any").code == 0
     assert project.replay().code == 0
 
