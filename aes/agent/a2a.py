@@ -1,7 +1,6 @@
 """An agent that speaks A2A. The SDK is imported only for a live run."""
 
 import asyncio
-import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated, Any, Literal
@@ -103,7 +102,8 @@ class _A2aConversation:
 
     def __init__(self) -> None:
         self.client: Any = None
-        self._id = str(uuid.uuid4())
+        self._id = ""
+        """The context id, which the server chooses as it answers the first message."""
         self._task = ""
         self._artifacts: dict[str, list[Any]] = {}
         self._status: Any = None
@@ -112,7 +112,7 @@ class _A2aConversation:
         from a2a.helpers import new_data_message, new_text_message
         from a2a.types import GetTaskRequest, Role, SendMessageRequest, TaskState
 
-        ids: dict[str, Any] = {"context_id": self._id, "task_id": self._task or None, "role": Role.ROLE_USER}
+        ids: dict[str, Any] = {"context_id": self._id or None, "task_id": self._task or None, "role": Role.ROLE_USER}
         data = isinstance(message, dict | list)
         sent = new_data_message(message, **ids) if data else new_text_message(as_text(message), **ids)
         earlier = dict(self._artifacts)

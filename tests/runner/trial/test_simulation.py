@@ -112,5 +112,6 @@ def test_must_meet_fails_a_missed_goal_and_a_broken_user_is_an_error(shop):
 def test_a_simulator_that_is_not_set_up_is_found_before_the_agent_is_paid_for(shop):
     shop.cases(simulated("buy", opening="Hi"))
     for outcome in (shop.live(), shop.record()):
-        assert outcome.case["reason"].startswith('no model is called "small"')
+        assert outcome.code == 2
+        assert outcome.err.startswith('no model is called "small"')
     assert not shop.provider.seen
