@@ -8,7 +8,7 @@ import pytest
 
 from tests.project import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
 FILE = re.compile(r"(?ms)^```\w+\n# ([\w./-]+\.\w+)\n(.*?)^```")
 
 

@@ -9,7 +9,9 @@ from aes.commands.importing.traces import Span, Work, add_traces, tool_call
 
 NAME = "Langfuse exports of traces, sessions and observations (JSON, JSON Lines, CSV)"
 
-_WORK = {"GENERATION": Work.MODEL, "TOOL": Work.TOOL}
+_OTHER_TYPES = ("SPAN", "EVENT", "AGENT", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL")
+_WORK = {"TOOL": Work.TOOL} | dict.fromkeys(_OTHER_TYPES, Work.OTHER)
+"""Any type that is not here counts as a `GENERATION`, whose output must be read."""
 _HOLDERS = ("trace", "traces", "observations", "data")
 
 
@@ -77,7 +79,7 @@ def _observation(fields: dict[str, Any], entry: Entry) -> Span:
         id=str(fields["id"]),
         parent=str(fields.get("parentobservationid") or ""),
         start=str(fields["starttime"]),
-        work=_WORK.get(str(fields["type"]).upper(), Work.OTHER),
+        work=_WORK.get(str(fields["type"]).strip().upper(), Work.MODEL),
         failed=fields.get("level") == "ERROR",
     )
     given, returned = (None if fields.get(key) in ("", "null") else fields.get(key) for key in ("input", "output"))

@@ -53,6 +53,8 @@ def tool_call(name: str, arguments: Any, result: Any, call_id: Any) -> list[Step
     name = _BEFORE_A_TOOLS_NAME.sub("", name)
     if name.startswith("(merged"):  # Google ADK adds this span to those of calls that ran together.
         return []
+    if not name:
+        return [Unread("a tool call without a name")]
     return [ToolCall(name, parsed(arguments), result, str(call_id or ""), result is not None)]
 
 
@@ -162,6 +164,13 @@ class _Trace:
     def _unread(self) -> Iterator[Step]:
         if not self._model_calls:
             yield Unread("the model calls, which the trace does not hold")
+        # One parent may be absent, as the caller's span is when another service holds it.
+        tops = {span.parent for span in self._spans if span.parent not in self._by_id or not span.parent}
+        if len(tops) > 1:
+            yield Unread("spans that others name as their parent")
+        for span in self._spans:
+            if span.work is Work.TOOL:
+                yield from (step for step in span.reply if isinstance(step, Unread))
         first_lengths: dict[str, int] = {}
         for call in self._model_calls:
             yield from (step for step in call.reply if isinstance(step, Unread))

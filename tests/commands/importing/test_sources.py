@@ -60,6 +60,7 @@ def test_what_cannot_be_read_keeps_forbidden_from_passing(project):
         otlp(chat_span(1, GEN_AI[:1], json.dumps(GEN_AI[1:2])[:40], "cut-short")),
         otlp(chat_span(1, [CHAT[0], CHAT[3], CHAT[0]], GEN_AI[3:], "earlier-turn")),
         otlp(chat_span(1, CHAT[:1], CHAT[3:], "in-text"), chat_span(2, observation, CHAT[3:], "in-text")),
+        otlp(span(1, {}, "gap"), chat_span(3, GEN_AI[:1], GEN_AI[3:], "gap", parent=2)),
         {"id": "trace-alone", "timestamp": "2030", "input": ASKED, "output": SAID, "observations": ["o1"]},
         samples.eval_set("unlisted", None),
     ]
