@@ -11,6 +11,7 @@ COMMANDS = {
     "history": "Show pass rate, cost and latency over time.",
     "report": "Report a stored run in any format.",
     "recordings": "Look at the recordings, or remove them.",
+    "mutate": "Find the wrong answers that the checks would miss.",
     "review": "Judge the answers that await a person.",
     "calibrate": "Measure judge models against people's labels.",
     "promote": "Turn a recorded simulation into a scripted case.",

@@ -27,6 +27,8 @@ class Judging(Struct):
     """The findings of one trial."""
 
     timeout: float
+    vouches: bool = True
+    """False only where no case is passed by these findings, so that a pass on redacted text needs no proof."""
     findings: list[Finding] = field(default_factory=list)
     events: list[SafetyEvent] = field(default_factory=list)
     vouched: list[str] = field(default_factory=list)
@@ -41,7 +43,7 @@ class Judging(Struct):
         redacted_view = None
         asking = []
         for planned in checks:
-            if redacted_view is None and not planned.check.survives_redaction:
+            if self.vouches and redacted_view is None and not planned.check.survives_redaction:
                 redacted_view = _redacted_view(evidence)
             if planned.check.layer is Layer.JUDGED:
                 asking.append(planned)
@@ -104,9 +106,6 @@ class Judging(Struct):
         else:
             required = check.required or bool(check.critical)
         required = required and not left_out
-        # A simulated user may take more or fewer turns each time, so there a turn's number names nothing.
-        is_named_by_turn = turn is not None and not policy and not evidence.case.simulate
-        name = f"turn {turn} {planned.name}" if is_named_by_turn else planned.name
 
         items: list[Item] = []
         if isinstance(outcome, Verdict) and status in (Status.FAILED, Status.UNKNOWN):
@@ -114,7 +113,7 @@ class Judging(Struct):
             items = _numbered(_items(planned, outcome, evidence, turn), alike)
         finding = Finding(
             judge=planned.judge,
-            check=name,
+            check=planned.name_at(turn, evidence.case),
             status=status,
             score=score,
             reason=reason,

@@ -56,6 +56,12 @@ class Planned(Struct):
         if "{{" in identity and (found := _PLACEHOLDER.search(identity)):
             self.placeholder = found[0]
 
+    def name_at(self, turn: int | None, case: Case) -> str:
+        """Its name in a finding. A simulated user may take more or fewer turns each time, so there none is named."""
+        if turn is None or self.policy or case.simulate:
+            return self.name
+        return f"turn {turn} {self.name}"
+
     def warnings(self) -> Iterator[str]:
         """What `aes validate` says of it."""
         yield from self.check.warnings()

@@ -38,8 +38,11 @@ def parsed(text: str) -> Any:
 
 
 def answer_as_json(evidence: Evidence) -> Any:
-    """The last answer as data: all of it, or else its last code fence that holds JSON. `MISSING` if neither."""
-    output = evidence.turns[-1].output
+    return as_json(evidence.turns[-1].output)
+
+
+def as_json(output: Any) -> Any:
+    """An answer as data: all of it, or else its last code fence that holds JSON. `MISSING` if neither."""
     if not isinstance(output, str):
         return output
     if (whole := parsed(output)) is not MISSING:

@@ -1,0 +1,112 @@
+"""Checks that would notice a mutant, drawn from what the agent really did. `scoring` tries each before it is told."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from aes.commands.mutate.mutants import Mutant, MutantKind, leaves, path_of
+from aes.data.fields import Location
+from aes.data.transcript import ToolCall, Transcript
+from aes.judge.checks.normal import Searchable, without_thinking
+from aes.judge.checks.values import as_json
+from aes.redaction.redactor import HIDDEN
+
+Expect = dict[str, Any]
+"""One check, as a case would write it."""
+
+_MOST_TRIED = 8
+_LONGEST_VALUE = 80
+_WORD = re.compile(r"[$€£]?\w+(?:[.,'/-]\w+)*%?")
+
+
+def candidates(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:
+    """The likeliest to be what the case means come first."""
+    if mutant.calls:
+        return ({"tools": rules} for rules in _tool_rules(mutant, transcript))
+    return _answer_checks(mutant, transcript)
+
+
+def as_yaml(expect: Expect) -> str:
+    """On one line, to be pasted under `expect`."""
+    ((key, value),) = expect.items()
+    return f"{key}: {_flow(value)}"
+
+
+def _flow(value: Any) -> str:
+    if isinstance(value, dict):
+        pairs = (f"{key if _is_plain(key) else _flow(key)}: {_flow(item)}" for key, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_flow, value)) + "]"
+    return json.dumps(value, ensure_ascii=False).replace("`", "\\u0060")  # A backtick would end it in a write-up.
+
+
+def _is_plain(key: str) -> bool:
+    return bool(re.fullmatch(r"[A-Za-z_$][\w.]*", key, re.ASCII))
+
+
+def _answer_checks(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:
+    turn = transcript.turns[mutant.number - 1]
+    data = as_json(turn.output)
+    if isinstance(data, dict | list):
+        fields = [(place, value) for place, value in leaves(data) if place and mutant.place in ((), place)]
+        for place, value in fields[:_MOST_TRIED]:
+            if len(str(value)) <= _LONGEST_VALUE:
+                yield {"json_path": {path_of(place): value}}
+            yield {"json_path": {path_of(place): {"$exists": True}}}
+    answer = HIDDEN.sub(" ", without_thinking(turn.text, ""))
+    altered = Searchable(mutant.turn.text)
+    words = _WORD.findall(answer)
+    if mutant.text:  # The number may be elsewhere too, or be part of another. With a word beside it, it is not.
+        words += [f"{first} {second}" for first, second in itertools.pairwise(words) if mutant.text in first + second]
+    words = [word for word in dict.fromkeys(words) if len(word) <= _LONGEST_VALUE]
+    lost = (word for word in _telling_first(words, mutant.text) if word not in altered)
+    for word in itertools.islice(lost, _MOST_TRIED):
+        yield {"contains": word}
+    if len(answer) <= _LONGEST_VALUE:
+        yield {"equals": turn.output}
+    yield {"length": {"min": len(mutant.turn.text.strip()) + 1}}
+
+
+def _telling_first(words: list[str], number: str) -> list[str]:
+    """Figures, then names, then long words: those are the facts, which another wording would keep."""
+    if number:
+        return [word for word in words if number in word]
+
+    def rank(word: str) -> tuple[bool, bool, int]:
+        is_figure = len(word) > 1 and any(map(str.isdigit, word))
+        is_name = word[0].isupper() and len(word) > 4 and word != words[0]
+        return is_figure, is_name, len(word)
+
+    return sorted(words, key=rank, reverse=True)
+
+
+def _tool_rules(mutant: Mutant, transcript: Transcript) -> Iterator[dict[str, Any]]:
+    call = mutant.calls[0]
+    if mutant.kind is MutantKind.CALL_ADDED:
+        yield {"forbidden": [call.name]}
+    elif mutant.kind is MutantKind.CALLS_SWAPPED:
+        yield {"order": [each.name for each in mutant.calls]}
+        yield {"order": [_in_full(each) for each in mutant.calls]}
+        yield {"order": [each.name for each in transcript.tool_calls]}
+    elif mutant.kind is MutantKind.ARGUMENT_CHANGED:
+        yield {"required": [{"name": call.name, "arguments": _only_at(mutant.place, call.arguments)}]}
+        alike = sum((each.name, each.arguments) == (call.name, call.arguments) for each in transcript.tool_calls)
+        yield {"required": [_in_full(call) | {"times": alike}]}
+    else:
+        yield {"required": [call.name]}
+        times = sum(each.name == call.name for each in transcript.tool_calls)
+        yield {"required": [{"name": call.name, "times": times}]}
+
+
+def _in_full(call: ToolCall) -> dict[str, Any]:
+    return {"name": call.name, "arguments": call.arguments}
+
+
+def _only_at(place: Location, arguments: Any) -> Any:
+    """The arguments without the keys that do not lead to a place."""
+    if place and isinstance(arguments, dict):
+        return {place[0]: _only_at(place[1:], arguments[place[0]])}
+    return arguments
