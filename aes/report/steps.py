@@ -43,7 +43,7 @@ def timeline(trial: Trial) -> list[Step]:
     said = list(conversation(transcript))
     verdicts_after: dict[int | None, list[Step]] = defaultdict(list)
     places_of_checks = {}
-    for finding in trial.verdicts:
+    for finding in sorted(trial.verdicts, key=lambda finding: bool(finding.policy)):  # A case's own checks first.
         place = _place_of(finding, said)
         places_of_checks[finding.check] = place
         verdicts_after[place].append(verdict_step(finding))
@@ -231,10 +231,9 @@ class _ModelCalls:
             yield Step("options", as_text(transcript.request_options[place]))
         else:
             for name, tool in transcript.tool_lists[place].items():
-                offered = {"description": tool.description, "parameters": transcript.tool_schemas.get(name)}
-                if tool.parameters is not None:
-                    offered["parameters"] = tool.parameters
-                yield Step("offered", as_text({key: value for key, value in offered.items() if value}), name)
+                parameters = transcript.tool_schemas.get(name) if tool.parameters is None else tool.parameters
+                lines = [tool.description, as_text(parameters) if parameters else ""]
+                yield Step("offered", "\n".join(filter(None, lines)), name)
 
 
 def _message_steps(message: SentMessage) -> Iterator[Step]:

@@ -4,6 +4,7 @@ import base64
 import itertools
 import json
 import os
+import shutil
 import signal
 
 FLAGS = [
@@ -12,6 +13,10 @@ FLAGS = [
     "--remote-debugging-pipe",
 ]
 KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "ArrowLeft": 37, "ArrowUp": 38, "ArrowRight": 39, "ArrowDown": 40}
+
+
+def find_chromium():
+    return shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 
 
 class Browser:

@@ -13,9 +13,9 @@ from aes.diff.summary import summarise
 from aes.report import save
 from aes.report.formats import render_writeup
 from aes.store.recent import PastRun
-from tests.project import Project
+from tests.project import REPOSITORY, Project
 from tests.provider import Provider
-from tests.report.browser import Browser
+from tests.report.browser import Browser, find_chromium
 from tests.report.samples import ACTIVE, COMPARISON, case, report, shop, support, trial
 
 pytestmark = pytest.mark.slow
@@ -27,7 +27,7 @@ ARABIC = "مرحبا بالعالم!"
 
 @pytest.fixture(scope="module")
 def chromium(tmp_path_factory):
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    program = find_chromium()
     if not program:
         pytest.skip("Chromium is not installed")
     started = Browser(program, tmp_path_factory.mktemp("profile"))
@@ -58,7 +58,7 @@ def shop_pages(tmp_path_factory, _preloaded):
 
 @pytest.fixture(scope="module")
 def support_pages(tmp_path_factory, _preloaded):
-    """A recorded agent with a model: as it was replayed, after a long edit of its prompt, and recorded again."""
+    """A recorded agent with a model: replayed, with other code, after a long edit of its prompt, and recorded again."""
     provider = Provider()
     project = Project(tmp_path_factory.mktemp("support"), provider)
     project.settings('simulator_model = "openai:gpt-4o-mini"')
@@ -66,6 +66,9 @@ def support_pages(tmp_path_factory, _preloaded):
     support(project, {"id": "talk", "simulate": {"persona": {"description": "A worried buyer."}, "goal": goal}})
     assert project.replay("-o", "replayed.html").code == 0
     project.aes("baseline", "save")
+    project.edit("agent.py", "return said.content", "return said.content.replace('shipped', 'left')")
+    project.replay("-o", "no-history.html", env={"AES_DATABASE": "other.sqlite"})
+    project.edit("agent.py", ".replace('shipped', 'left')", "")
     project.edit("agent.py", "You help with orders.", "You help with parcels." + LONG_EDIT)
     project.replay("-o", "stale.html")
     project.aes("diff", "-o", "stale-diff.html")
@@ -321,7 +324,7 @@ def test_a_long_list_is_drawn_a_part_at_a_time(browser, many):
     assert browser.value("document.querySelectorAll('*').length") < 2000
     assert browser.texts(".name")[:2] == ["suite/c999", "suite/c1999"]
     browser.click(".more")
-    assert len(browser.texts(".name")) == 200
+    assert len(browser.texts(".name")) == 100
 
 
 def test_sorting(browser, many):
@@ -367,6 +370,25 @@ def test_a_comparison_opens_at_the_first_difference(browser, odd):
 def test_a_changed_request_is_the_first_difference(browser, support_pages):
     browser.open(support_pages / "recorded.html", fragment="case=suite/order")
     assert browser.shown(".first ~ div .system del") == ["orders"]
+
+
+def test_what_a_recording_does_not_keep_is_no_difference(browser, support_pages):
+    browser.open(support_pages / "no-history.html", fragment="case=suite/order")
+    assert browser.texts(".differs .text") == ["It has shipped.", "It has left."]
+
+
+@pytest.mark.parametrize("run", ["latest", "report.json"])
+def test_every_case_of_the_first_release_opens(browser, project, run):
+    shutil.copytree(REPOSITORY / "tests/release/project", project.path, dirs_exist_ok=True)
+    project.aes("report", run, "-o", "report.html")
+    browser.open(project.path / "report.html")
+    browser.click(".row")
+    answers = []
+    for _ in range(12):
+        answers += browser.texts(".agent .text")[-1:]
+        browser.press("j")
+    assert len(answers) == 12
+    assert all(answers)
 
 
 def test_each_trial_can_be_read(browser, odd):

@@ -27,7 +27,8 @@ def test_requests_shows_what_is_new_in_each_call(project):
     assert (
         '          options   {"model": "gpt-4o-mini", "temperature": 0}\n'
         "          system    You help with orders.\n"
-        '          offered   lookup: {"description": "Finds an order.", "parameters": {"type": "object"}}\n'
+        "          offered   lookup: Finds an order.\n"
+        '                    {"type": "object"}\n'
         "          user      Where is order 7?\n"
     ) in out
     assert (

@@ -71,4 +71,4 @@ def _in_address(text: str) -> str:
 
 def _with_code(text: str) -> Markup:
     """Words between backticks as code."""
-    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", _escaped(text)))
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(_escaped(text))))

@@ -1,6 +1,6 @@
 // One case's page.
 
-/** Say in which run the case's present stretch of failures began. */
+/** Say in which run the case's present stretch of failures began, or else when it last failed. */
 function storyOf(item) {
   const statuses = item.history.map((result) => (result === null ? null : results[result][0]));
   const isFailure = (status) => status === "failed" || status === "error";
@@ -9,8 +9,10 @@ function storyOf(item) {
   const lastPass = statuses.lastIndexOf("passed", lastFailure);
   const first = statuses.findIndex((status, index) => index > lastPass && isFailure(status));
   const named = (index) => make("b", index === runs.length - 1 ? "this run" : make("bdi", runs[index].name));
+  const passesAgain = statuses.lastIndexOf("passed") > lastFailure;
+  if (passesAgain) return [make("p", "It last failed in ", named(lastFailure), ` (${runs[lastFailure].about}).`)];
   if (lastPass < 0) {
-    const sentence = make("p", "It failed in ", named(first), ", and had not passed in these runs before that. Look further back with:");
+    const sentence = make("p", "It has failed since ", named(first), ", or earlier. Look further back with:");
     return [sentence, toPaste(`aes history ${quoted(item.name)}`)];
   }
   const wasEdited = item.edits.some((index) => index > lastPass && index <= first);

@@ -1,8 +1,8 @@
 // Building blocks. Whatever a user or an agent wrote reaches the page as a text node, and never as markup.
 
-const PAGE_SIZE = 100;
+const PAGE_SIZE = 50;
 const FOLD_LINES = 14;
-const FOLD_CHARACTERS = 1200;
+const FOLD_CHARACTERS = 1500;
 const CONTROLS = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 
 const byId = (id) => document.getElementById(id);

@@ -34,10 +34,10 @@ function sorted(items, address) {
   return keyed.map(([, item]) => item);
 }
 
-/** The texts that a search looks in. Prompts and tools' definitions are left out: they would match every case. */
+/** The texts that a search looks in. Prompts, tools' definitions and passed verdicts would match every case. */
 function textsOf(item) {
   if (!item.searched) {
-    const steps = item.trials.flatMap((trial) => trial.steps);
+    const steps = item.trials.flatMap((trial) => trial.steps).filter((step) => step.status !== "passed");
     const messages = steps.flatMap((step) => step.request ?? []).filter((part) => part.kind === "user");
     const said = [...steps.filter((step) => step.kind !== "system"), ...messages];
     const titles = steps.filter((step) => step.kind !== "call" && step.kind !== "turn").map((step) => step.title ?? "");

@@ -78,3 +78,5 @@ for (const remedy of document.querySelectorAll(".remedy")) {
   if (command) remedy.replaceWith(make("p", sentence), toPaste(command));
 }
 show();
+// The first search would otherwise have to gather every case's texts.
+setTimeout(() => cases.forEach(textsOf), 100);

@@ -1,6 +1,14 @@
 // A trial's steps, alone or beside those of an older trial.
 
 const CODE_KINDS = ["tool", "result", "state", "printed", "options", "offered", "error"];
+const PART_NAMES = {
+  options: "options",
+  system: "system prompt",
+  offered: "tools",
+  tool: "tool calls",
+  result: "tool results",
+  message: "message",
+};
 const SHORT_JSON = 48;
 
 /** JSON with a line for each value, or null for other text. It moves only white space, so a number stays as written. */
@@ -58,12 +66,29 @@ function requestsDiffer(old, now) {
   return pairSteps(old.request.filter(own), now.request.filter(own)).some((pair) => differ(...pair));
 }
 
-function drawPair(old, now) {
-  if (now?.kind === "turn" && old) return drawStep(now);
-  const isReworded = old && now && old.text !== now.text && old.status === now.status;
+/** Gives the test of whether two steps of these trials can be compared. What one trial does not keep is no change. */
+function comparable(oldTrial, nowTrial) {
+  const isAnAnswer = (step, trial) => trial.steps.some((other) => other.kind === "agent" && other.text === step.text);
+  // A trial that was rebuilt from its recording has only what the model said, and the answers.
+  const isRebuilt = (trial) => trial.status !== "error" && !trial.steps.some((step) => step.kind === "verdict");
+  const eitherIsRebuilt = isRebuilt(oldTrial) || isRebuilt(nowTrial);
+  return (old, now) => {
+    const step = old ?? now;
+    if (eitherIsRebuilt && !["call", "model", "refusal", "tool", "agent"].includes(step.kind)) return false;
+    if (old && now) return true;
+    // The model's last words are a step only where the agent's answer is something else.
+    if (step.kind === "model") return !isAnAnswer(step, old ? nowTrial : oldTrial);
+    return !["system", "persona", "goal", "turn"].includes(step.kind);
+  };
+}
+
+function drawPair(old, now, canCompare) {
+  if ((now ?? old).kind === "turn") return drawStep(now ?? old);
+  const isChanged = differ(old, now) && canCompare(old, now);
+  const isReworded = isChanged && old && now && old.text !== now.text && old.status === now.status;
   const marked = isReworded ? changedWords(shownText(old), shownText(now)) : [];
   return make(
-    differ(old, now) ? "div.pair.differs" : "div.pair",
+    isChanged ? "div.pair.differs" : "div.pair",
     make("div.before", old && drawStep(old, marked[0])),
     make("div.now", now && drawStep(now, marked[1])),
   );
@@ -74,8 +99,8 @@ function drawRequest(old, now, words) {
   const parts = now?.request;
   if (!parts) return null;
   const isChanged = requestsDiffer(old, now);
-  const NAMES = { system: "system prompt", options: "options", offered: "tools", result: "tool results", tool: "tool calls" };
-  const news = new Set(parts.filter((part) => part.kind !== "as before").map((part) => NAMES[part.kind] ?? `${part.kind} message`));
+  const newParts = parts.filter((part) => part.kind !== "as before");
+  const news = new Set(newParts.map((part) => PART_NAMES[part.kind] ?? `${part.kind} message`));
   const about = news.size ? `new: ${[...news].join(", ")}` : "nothing new";
   const summary = make("summary", "Request ", isChanged && badge("differs"), make("span.quiet", ` ${about}`));
   const details = make("details.request", summary);
@@ -87,16 +112,18 @@ function drawRequest(old, now, words) {
   return details;
 }
 
-function drawSteps(steps, oldSteps, words) {
-  const rows = oldSteps
-    ? pairSteps(oldSteps, steps).map(([old, now]) => [highlight(drawPair(old, now), words), drawRequest(old, now, words)])
-    : steps.map((step) => [highlight(drawStep(step), words), drawRequest(null, step, words)]);
+function drawSteps(steps, oldSteps, words, canCompare = () => true) {
+  const pairs = oldSteps ? pairSteps(oldSteps, steps) : steps.map((step) => [null, step]);
+  const rows = pairs.map(([old, now]) => {
+    const row = oldSteps ? drawPair(old, now, canCompare) : drawStep(now);
+    return [highlight(row, words), drawRequest(old, now, words)];
+  });
   return make("div.steps", rows);
 }
 
 function drawTrial(trial, old, words) {
   const heading = (name, side) => make("div", make("h2", `${name} `, badge(side.status)), make("p.facts", texts[side.facts]));
   const head = old ? make("div.pair", heading("Before", old), heading("Now", trial)) : heading("Trial", trial);
-  const steps = trial.steps.length ? drawSteps(trial.steps, old?.steps, words) : make("p.empty", "This trial has no transcript.");
-  return make("section.card.trial", make("header", head), steps);
+  const steps = trial.steps.length && drawSteps(trial.steps, old?.steps, words, old && comparable(old, trial));
+  return make("section.card.trial", make("header", head), steps || make("p.empty", "This trial has no transcript."));
 }
