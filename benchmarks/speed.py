@@ -72,6 +72,14 @@ def replay(folder, cases=500):
     yield f"Replay of {cases} cases: {floor:.2f} × the floor, {cassetter:.2f} × cassetter, {vcr:.2f} × vcrpy"
 
 
+def mutate(folder, cases=200):
+    workloads.three_calls(folder, cases)
+    with scripted_provider() as env:
+        once((*AES, "record", "--no-verify"), folder, env)
+    found = interleaved(ROUNDS, env, mutate=((*AES, "mutate"), folder), replay=(RUN, folder))
+    yield f"aes mutate on {cases} cases: {found['mutate'].cpu / found['replay'].cpu:.2f} × their replay"
+
+
 def workers(folder, cases=5000):
     """Every case asks the same, so one recording serves them all and the set-up stays short."""
     workloads.three_calls(folder, 1)
@@ -111,7 +119,7 @@ def live(folder):
         yield f"1,000 {kind} cases of 1 s at concurrency 200: {seconds / 5:.2f} × the ideal wall time"
 
 
-BENCHMARKS = {f.__name__.rstrip("_"): f for f in (help_, echo, replay, workers, scale, answers, live)}
+BENCHMARKS = {f.__name__.rstrip("_"): f for f in (help_, echo, replay, mutate, workers, scale, answers, live)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or BENCHMARKS:
