@@ -3,6 +3,7 @@
 pytest loads this wherever aes is installed, so the rest of aes is imported only once it is asked for.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from aes.data.case import Case
     from aes.data.result import Drift, Source
     from aes.runner.hosted import HostedTape
+    from aes.runner.reruns import Rerunner
     from aes.runner.session import Session
     from aes.settings import Settings
 
@@ -126,6 +128,14 @@ class Suite(pytest.File):
             yield CaseItem.from_parent(self, name=_printable(case.id), aes=self._aes, case=case)
 
 
+@functools.cache
+def _rerunner(session: "Session") -> "Rerunner":
+    """One for all the cases, which share its budget."""
+    from aes.runner.reruns import Rerunner
+
+    return Rerunner(session, session, session.options.cases, say=print)
+
+
 class CaseItem(pytest.Item):
     def __init__(self, *, aes: "Session", case: "Case", **options: Any) -> None:
         super().__init__(**options)
@@ -139,13 +149,15 @@ class CaseItem(pytest.Item):
 
     def runtest(self) -> None:
         from aes.data.result import Run, RunInfo
-        from aes.diff.gate import decide
+        from aes.diff.gate import decide, undecided_warnings
 
         with self._aes as session:
-            (result,) = session.complete(session.run_all([self._case]))
+            result = session.complete(_rerunner(session).run_alone(self._case))
         gate = decide(
             Run(RunInfo("", source=session.options.source, filtered=True), [result]), session.options.baseline
         )
+        for warning in undecided_warnings(gate.diff):
+            self.warn(pytest.PytestWarning(_printable(warning)))
         self.user_properties.append((_JUDGED, bool(result.counts.trials)))
         trial = result.telling
         reason = _printable(result.reason)

@@ -87,7 +87,8 @@ class Settings(Form):
     concurrency: Annotated[int, Field(ge=1, le=10_000)] = 8
     timeout: Positive = 120.0
     trials: Trials | None = None
-    confirm: Annotated[int, Field(ge=0, le=1000)] = 10
+    confirm: Annotated[int, Field(ge=0, le=1000)] = 100
+    """Where it is not given, a case that history does not show to be reliable gets at most 10."""
     mode: Annotated[Mode, Lowered] = "validation"
     retries: Annotated[int, Field(ge=0, le=20)] = 2
     rate_limit: Positive | None = None

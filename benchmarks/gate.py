@@ -135,6 +135,8 @@ def simulate(scenario, nights, seed=1, rule=with_reruns):
         agent = Agent(rates, rng.getrandbits(48), scenario.outage)
         gate = decide(Run(INFO, rule(agent, baseline)), baseline)
         totals["red"] += gate.exit_code
+        totals["dropped"] += bool(gate.diff.suite_fall)
+        totals["cut short"] += any(change.key in gate.fatal for change in gate.diff.undecided)
         totals["caught"] += ("suite", str(victim)) in gate.fatal
         totals["undecided"] += bool(gate.diff.undecided)
         totals["trials"] += agent.trials

@@ -49,7 +49,7 @@ def _dry_run(options: "SessionOptions", flags: dict[str, Any], *, prune: bool) -
     from aes.runtime.files import shown
 
     needs, cases = forecast(options, read_request(flags))
-    lines = list(forecast_lines(needs, cases))
+    lines = list(forecast_lines(needs, cases, options))
     if prune:
         entries = inventory(options.settings, flags["paths"])
         lines += [f"Would remove {shown(entry.path)}." for entry in entries if entry.orphan]

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from aes.commands.launch import RunRequest
 from aes.data.case import Case
 from aes.data.result import Drift, Key, Source, Trial
+from aes.diff.reruns import night_budget
 from aes.diff.summary import mean
 from aes.errors import AesError
 from aes.replay.take import Take
-from aes.runner.options import SessionOptions
+from aes.runner.options import Renewal, SessionOptions
 from aes.runner.record.plan import RecordingPlan, TakeAction
 from aes.runner.record.recorder import CaseRecorder
 from aes.runner.selection import select_cases
@@ -36,6 +37,10 @@ class Need(Struct, frozen=True):
     key: Key
     reasons: tuple[Drift, ...]
     estimate: Estimate
+    rerun: Estimate | None = None
+    """One rerun, for a case that will get some or may."""
+    confirms: bool = False
+    """It will."""
 
 
 class _Foreseen(Struct, frozen=True):
@@ -44,6 +49,8 @@ class _Foreseen(Struct, frozen=True):
     """What each took."""
     matched: Sequence[int] = ()
     """For each take that was replayed, how many of its model calls still match."""
+    has_fall: bool = False
+    """Counts are carried over that no rerun has cleared."""
 
 
 def forecast(options: SessionOptions, request: RunRequest) -> tuple[list[Need], int]:
@@ -61,11 +68,16 @@ def forecast(options: SessionOptions, request: RunRequest) -> tuple[list[Need], 
 
         session.complete(session.for_each(cases, foresee))
     usual = _mean([take for each in foreseen.values() for take in each.old_takes])
-    needs = [
-        Need(case.key, reasons, _estimate(foreseen[case.key], usual))
-        for case in cases
-        if (reasons := foreseen[case.key].plan.reasons)
-    ]
+    needs = []
+    for case in cases:
+        each = foreseen[case.key]
+        if not each.plan.reasons:
+            continue
+        rerun = None
+        if session.options.may_rerun and session.options.baseline_entry(case.key):
+            rerun = _mean(each.old_takes) if each.old_takes else usual
+        confirms = rerun is not None and (each.plan.confirms or each.has_fall)
+        needs.append(Need(case.key, each.plan.reasons, _estimate(each, usual), rerun, confirms))
     return needs, len(cases)
 
 
@@ -75,7 +87,16 @@ async def _foresee(session: Session, case: Case) -> _Foreseen:
     except AesError as error:
         return _Foreseen(RecordingPlan((), (Drift(str(error)),)))
     plan = await recorder.plan()
-    return _Foreseen(plan, [_spent(take) for take in recorder.old_takes], [_calls(t) for t in recorder.replayed])
+    old_takes = [_spent(take) for take in recorder.old_takes]
+    matched = [_calls(trial) for trial in recorder.replayed]
+    return _Foreseen(plan, old_takes, matched, has_fall=session.options.renewal is Renewal.ALL and bool(plan.carried))
+
+
+def most_reruns(needs: Sequence[Need], options: SessionOptions, cases: int) -> tuple[int, Estimate]:
+    """How many reruns of single cases these needs can come to at worst, and what those would take."""
+    rerun = [need.rerun for need in needs if need.rerun]
+    trials = min(len(rerun) * options.settings.confirm, night_budget(cases, options.rerun_cap))
+    return trials, sum([_mean(rerun)] * trials, Estimate())
 
 
 def _estimate(foreseen: _Foreseen, usual: Estimate) -> Estimate:

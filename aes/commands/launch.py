@@ -1,9 +1,9 @@
 """`aes run` and `aes record`: from what was asked on the command line to a finished run."""
 
-import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,13 +11,16 @@ from msgspec.structs import replace
 from aes.commands.resume import run_to_resume
 from aes.data.case import Case
 from aes.data.result import CaseResult, Key, RunInfo, Source
-from aes.data.text import count
+from aes.data.text import count, printable
 from aes.errors import AesError, InvalidInput, Problem
 from aes.runner.options import Renewal, SessionOptions
-from aes.runner.run import Executor, Finished, conduct, git_position, new_run
+from aes.runner.run import Finished, conduct, git_position, new_run
 from aes.runner.selection import Filters, select_cases
 from aes.runner.session import Session
 from aes.store.runs import check_label
+
+if TYPE_CHECKING:
+    from aes.runner.workers.spread import WorkerPool
 
 Progress = Callable[[int], AbstractContextManager[Callable[[CaseResult], None]]]
 
@@ -73,13 +76,39 @@ def launch(options: SessionOptions, request: RunRequest, say: Callable[[str], No
             info = replace(info, id=earlier.info.id, started=earlier.info.started, label=label)
             done = tuple(earlier)
         finished = {case.key for case in done}
-        work = [item for item in selected.work if item[1].key not in finished] if done else selected.work
+        left = sum(case.key not in finished for case in selected.cases)
         resumed = f" Resumed after {count(len(done), 'case')}." if request.resume else ""
-        with session.own_output(), suppress(OSError):  # A reader that has gone must not cost the reports.
-            say(_first_line(options, len(work)) + resumed)
-        executor = _executor(session, request, info, work, stack)
-        advance = stack.enter_context(progress(len(work)))
-        return session.complete(conduct(session, info, executor, advance, done=done, fail_fast=request.fail_fast))
+
+        def tell(line: str) -> None:
+            with session.own_output(), suppress(OSError):  # A reader that has gone must not cost the reports.
+                say(printable(line))
+
+        tell(_first_line(options, left) + resumed)
+        workers = None if request.in_this_process else _workers(session, request, info, stack)
+        bar = stack.enter_context(ExitStack())
+        advance = bar.enter_context(progress(left))
+
+        def announce_reruns(why: str) -> None:
+            bar.close()
+            tell(why)
+
+        async def run() -> Finished:
+            try:
+                return await conduct(
+                    session,
+                    info,
+                    workers or session,
+                    selected.work,
+                    advance,
+                    announce_reruns,
+                    done=done,
+                    fail_fast=request.fail_fast,
+                )
+            finally:
+                if workers:
+                    await workers.stop()
+
+        return session.complete(run())
 
 
 def _check_models(session: Session, cases: Sequence[Case]) -> None:
@@ -117,21 +146,17 @@ def _fresh_cases(session: Session, cases: Sequence[Case]) -> set[Key]:
     return fresh
 
 
-def _executor(
-    session: Session, request: RunRequest, info: RunInfo, work: Sequence[tuple[int, Case]], stack: ExitStack
-) -> Executor:
-    if request.in_this_process:
-        return functools.partial(session.run, work)
+def _workers(session: Session, request: RunRequest, info: RunInfo, stack: ExitStack) -> "WorkerPool":
     from aes.runner.workers.cluster import cluster_workers
     from aes.runner.workers.process import WorkerProcess
-    from aes.runner.workers.spread import Worker, spread
+    from aes.runner.workers.spread import Worker, WorkerPool
 
     workers: Sequence[Worker]
     if request.cluster:
         workers = stack.enter_context(cluster_workers(request.cluster, info.id))
     else:
         workers = [WorkerProcess() for _ in range(request.workers)]
-    return functools.partial(spread, session, workers, request.filters.paths, work)
+    return WorkerPool(session, workers, request.filters.paths)
 
 
 def _first_line(options: SessionOptions, number: int) -> str:

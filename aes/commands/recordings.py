@@ -3,16 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from aes.commands.forecast import Estimate, Need
+from aes.commands.forecast import Estimate, Need, most_reruns
 from aes.commands.inventory import Entry
 from aes.data.result import Drift
 from aes.data.text import count
+from aes.runner.options import SessionOptions
 from aes.runtime.files import shown
 
 _MOST_NAMES = 5
 
 
-def forecast_lines(needs: Sequence[Need], cases: int) -> Iterator[str]:
+def forecast_lines(needs: Sequence[Need], cases: int, options: SessionOptions) -> Iterator[str]:
     causes: dict[Drift, list[str]] = defaultdict(list)
     for need in needs:
         for drift in need.reasons:
@@ -26,12 +27,21 @@ def forecast_lines(needs: Sequence[Need], cases: int) -> Iterator[str]:
         yield f"Nothing to record: {count(cases, 'case')} fresh."
         return
     total = sum((need.estimate for need in needs), Estimate())
-    size = "an unknown number of model calls"
-    if total.calls is not None:
-        size = f"about {count(round(total.calls), 'model call')}"
-    price = "at an unknown cost" if total.cost is None else f"for about ${total.cost:.4f}"
-    yield f"Recording {len(needs):,} of {count(cases, 'case')} would take {size}, {price}."
+    yield f"Recording {len(needs):,} of {count(cases, 'case')} would take {_size_and_price(total)}."
+    trials, at_worst = most_reruns(needs, options, cases)
+    if trials:
+        sure = sum(need.confirms for need in needs)
+        who = f"{count(sure, 'case')} will need" if sure else "A case that passes less than in the baseline needs"
+        yield f"{who} confirmation trials as well: at most {trials:,} in all, with {_size_and_price(at_worst)}."
     yield "Nothing was called or written."
+
+
+def _size_and_price(estimate: Estimate) -> str:
+    size = "an unknown number of model calls"
+    if estimate.calls is not None:
+        size = f"about {count(round(estimate.calls), 'model call')}"
+    price = "at an unknown cost" if estimate.cost is None else f"for about ${estimate.cost:.4f}"
+    return f"{size}, {price}"
 
 
 def inventory_lines(entries: Sequence[Entry]) -> Iterator[str]:

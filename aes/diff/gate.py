@@ -16,6 +16,7 @@ from aes.diff.certain import UNSETTLED, certain_regression
 from aes.diff.stats import fisher_fall, holm, mean_interval, sign_flip
 
 TOLERATED_PROVIDER_ERRORS = 0.05
+_MOST_EXPLAINED = 5
 
 
 class Grounds(StrEnum):
@@ -182,7 +183,12 @@ def without_confirmation(run: Run) -> Run:
 
 def undecided_warnings(diff: Diff | None) -> list[str]:
     """What the user must be told of each case that its reruns left undecided."""
-    return [f"{'/'.join(change.key)} is undecided: {change.reason}" for change in diff.undecided] if diff else []
+    if diff is None:
+        return []
+    warnings = [f"{'/'.join(change.key)} is undecided: {change.reason}" for change in diff.undecided[:_MOST_EXPLAINED]]
+    if others := ["/".join(change.key) for change in diff.undecided[_MOST_EXPLAINED:]]:
+        warnings.append(f"Also undecided: {', '.join(others)}.")
+    return warnings
 
 
 def _compare_samples(
@@ -240,7 +246,7 @@ def _is_fix(old: BaselineEntry, case: CaseResult, cases: int) -> bool:
     """Whether a pass on new trials is more than luck. Where no rerun could be made, it is taken at its word."""
     if case.reruns is None or old.status is not Status.FAILED:
         return True
-    return case.reruns.ruling is not Ruling.OPEN and noise.is_better(old.counts, noise.evidence(case), cases)
+    return case.reruns.ruling is not Ruling.OPEN and noise.is_fixed(old.counts, case, cases)
 
 
 def _suite_test(resampled: list[tuple[BaselineEntry, CaseResult]], wobble: float) -> SuiteTest:
@@ -268,7 +274,7 @@ def _before_and_now(old: BaselineEntry, case: CaseResult) -> str:
 
 def _why_undecided(old: BaselineEntry, case: CaseResult, ruling: Ruling) -> str:
     if ruling is Ruling.OPEN:
-        cause = "Its reruns were cut short, so nothing clears it. Run it again, alone if the budget was spent."
+        cause = "Its reruns were cut short, so nothing clears it. Run it again, with more --max-cost or by itself."
     else:
         cause = "All the reruns that it may have neither prove a fall nor rule one out. Raise --confirm for more."
     return f"it {_before_and_now(old, case)}. {cause}"

@@ -4,10 +4,12 @@ A case that history shows to be reliable is watched: see `Watch`. Any other gets
 earns up to ten more trials, and is a regression if the case has `collapsed` or the fall is significant.
 """
 
+import functools
 import math
 from collections.abc import Collection
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from aes.data.result import CaseResult, Counts
 from aes.diff.stats import coin_tail, fisher_fall, log_beta
@@ -63,8 +65,11 @@ def is_worse(old: Counts, new: Counts, cases: int) -> bool:
     return collapsed(old, new) or fisher_fall(old, new) <= ALPHA / max(cases, 1)
 
 
-def is_better(old: Counts, new: Counts, cases: int) -> bool:
-    return is_worse(_failures(old), _failures(new), cases)
+def is_fixed(old: Counts, case: CaseResult, cases: int) -> bool:
+    """Whether a case that now passes is better beyond noise, and its reruns did about as well as its first trials."""
+    now = evidence(case)
+    held_up = now.rate >= _WAS_RELIABLE * case.counts.rate
+    return held_up and is_worse(_failures(old), _failures(now), cases)
 
 
 def batch_after_fall(reruns: Counts) -> int:
@@ -78,14 +83,6 @@ def batch_after_rise(reruns: Counts) -> int:
 
 def _failures(counts: Counts) -> Counts:
     return Counts(counts.trials - counts.passes, counts.trials)
-
-
-moved = is_worse
-failures = _failures
-
-
-def next_batch(so_far: Counts, left: int) -> int:
-    return min(batch_after_fall(so_far), left)
 
 
 def typical_rate(suite: Collection[Counts]) -> float:
@@ -104,22 +101,14 @@ class Watch(Struct, frozen=True):
     passes: float
     failures: float
     """The case's history, with two trials' worth of what is typical of the suite."""
+    ceiling: float
+    """The highest pass rate that counts as fallen."""
     log_proof: float
-
-    @classmethod
-    def of(cls, old: Counts, typical: float, cases: int) -> "Watch | None":
-        """None for a case that history does not show to be reliable."""
-        passes = old.passes + 2 * typical
-        failures = old.trials - old.passes + 2 * (1 - typical)
-        if not old.trials or passes / (passes + failures) <= _WATCHED_ABOVE:
-            return None
-        return cls(passes, failures, math.log(_PROOF_PER_CASE * max(cases, _FEWEST_CASES)))
 
     def log_odds(self, now: Counts) -> float:
         """The logarithm of how much likelier these trials are after a fall than without one."""
         failed = now.trials - now.passes
-        expected = self.passes / (self.passes + self.failures)
-        fallen = min(expected - 0.5, now.rate)
+        fallen = min(self.ceiling, now.rate)
         if_fallen = failed * math.log(1 - fallen)
         if now.passes:
             if_fallen += now.passes * math.log(fallen)
@@ -131,6 +120,8 @@ class Watch(Struct, frozen=True):
 
     def proves(self, now: Counts, reruns: Counts) -> bool:
         """Some failures must be among the reruns: the first trials may all have met one bad moment."""
+        if not now.passes and reruns.trials >= FEW_RERUNS:
+            return True
         return self.log_odds(now) >= self.log_proof and reruns.trials - reruns.passes >= _FAILED_RERUNS
 
     def batch(self, now: Counts, reruns: Counts) -> int:
@@ -140,3 +131,20 @@ class Watch(Struct, frozen=True):
             if self.clears(now + Counts(size, size)) or self.proves(now + all_fail, reruns + all_fail):
                 return size
         return MANY_RERUNS
+
+
+@functools.lru_cache(maxsize=4096)
+def watch_for(old: Counts, typical: float, cases: int) -> Watch | None:
+    """The test of a case with this history, in a suite of so many. None unless the history shows it to be reliable."""
+    passes = old.passes + 2 * typical
+    failures = old.trials - old.passes + 2 * (1 - typical)
+    expected = passes / (passes + failures)
+    if not old.trials or expected <= _WATCHED_ABOVE:
+        return None
+    watch = Watch(passes, failures, expected - 0.5, math.log(_PROOF_PER_CASE * max(cases, _FEWEST_CASES)))
+    # Against a short history only a deep fall can be proven, and to look for a lesser one would waste the reruns.
+    for reruns_passed in range(math.ceil(watch.ceiling * MANY_RERUNS), 0, -1):
+        at_the_cap = Counts(reruns_passed, MANY_RERUNS)
+        if watch.proves(at_the_cap, at_the_cap):
+            return replace(watch, ceiling=min(watch.ceiling, at_the_cap.rate))
+    return None

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.result import Counts, Key, Ruling, Run
+from aes.data.result import Counts, Key, Run
 from aes.data.verdict import Status
 from aes.diff import drop, noise
 from aes.diff.baseline import Baseline, BaselineEntry
@@ -32,14 +32,14 @@ def total(samples: Sequence[Sample]) -> Counts:
 
 
 def flagged(run: Run, gate: Gate) -> list[Key]:
-    """The cases whose trials must never count as normal: what fell or may have, and what an outage spoiled."""
+    """The cases whose trials must never count as normal: what regressed, and what an outage spoiled."""
     if gate.diff is None:
         return []
     if gate.diff.suite_fall:
         return [case.key for case in run]
     keys = {change.key for change in gate.diff.regressions}
     for case in run:
-        if case.reruns and (case.reruns.ruling is Ruling.UNDECIDED or case.reruns.first_trials_are_void):
+        if case.reruns and case.reruns.first_trials_are_void:
             keys.add(case.key)
     return sorted(keys)
 

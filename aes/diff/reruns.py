@@ -103,14 +103,14 @@ class RerunPlan:
         question = "to tell a fall from noise" if falls else "to tell a fix from luck"
         return Round(trials, f"Running {self._named(trials)} again, {question}.")
 
-    def add(self, round_: Round, trials: Mapping[Key, Sequence[Trial]]) -> None:
-        """Take in the trials of a round. Where some were never started, call `next_round` no more."""
+    def add(self, round_: Round, trials: Mapping[Key, Sequence[Trial]]) -> bool:
+        """Take in the trials of a round that were run. False means that it was cut short, and must be the last."""
         if not round_.whole_suite:
             for key, ran in trials.items():
                 self.budget -= len(ran)
                 self._cases[key].add(ran)
                 self._cases[key].weigh()
-            return
+            return any(trials.values())
         is_whole = all(len(trials.get(key, ())) == size for key, size in round_.trials.items())
         for key, ran in trials.items():
             self._cases[key].add(ran, as_second=is_whole)
@@ -120,6 +120,7 @@ class RerunPlan:
                     self._cases[key].void_first_trials()
             self._suite_round = None
             self._turn_to_cases()
+        return is_whole
 
     def _has_dropped(self) -> bool:
         samples = [(case.old.counts, drop.latest_counts(case.result)) for case in self._cases.values()]
@@ -218,7 +219,7 @@ class _CaseReruns:
         # A case with a `min_pass_rate` may fail some of its trials.
         is_tolerated = self.result.passed and now.rate >= self.result.counts.rate and not fell_far
         if not is_tolerated:
-            self._watch = noise.Watch.of(self._before, self._rules.typical, self._rules.cases)
+            self._watch = noise.watch_for(self._before, self._rules.typical, self._rules.cases)
         if self._watch is None and not fell_far:
             rises_from = self._rises_from or (self.old.counts if self.old.status is not Status.PASSED else None)
             self.is_rising = self.result.passed and rises_from is not None and noise.rose(rises_from, now)
@@ -231,12 +232,13 @@ class _CaseReruns:
         """Settle the case if its trials allow that, and else say how many more it wants."""
         now = noise.evidence(self.result)
         reruns = self.result.confirmation or Counts()
+        is_unconfirmed = noise.fell(self._before, now) and not reruns.trials
         if self._watch is None:
             batch = noise.batch_after_rise if self.is_rising else noise.batch_after_fall
             self._want(batch(self._tonight), otherwise=Ruling.NOISE)
         elif self._watch.proves(now, reruns):
             self._settle(Ruling.REGRESSED)
-        elif self._watch.clears(now):
+        elif self._watch.clears(now) and not is_unconfirmed:
             self._settle(Ruling.NOISE)
         else:
             at_the_cap = Ruling.REGRESSED if self.reruns.fell_from else Ruling.UNDECIDED

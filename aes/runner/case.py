@@ -3,17 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
 
-from msgspec.structs import replace
-
 from aes.data.case import Case
-from aes.data.result import CaseResult, Counts, Source, tally
-from aes.data.verdict import Severity, Status
-from aes.diff import noise
+from aes.data.result import CaseResult, Source
+from aes.data.verdict import Status
 from aes.errors import AesError
 from aes.judge.plan import Plan
 from aes.replay.policy import Live, Replay
 from aes.replay.recording import read_recording, recording_path
-from aes.runner.results import add_breaches, case_result, replayed_result, unrun
+from aes.runner.results import case_result, replayed_result, unrun
 from aes.runner.trial.attempt import Attempt, OverBudget, run_trial
 from aes.runner.trial.resources import Resources
 
@@ -41,10 +38,18 @@ async def run_live(resources: Resources, case: Case, plan: Plan) -> CaseResult:
         return unrun(case, Status.ERROR, str(error), Source.LIVE)
     trials = [run_trial(resources, case, plan, Live(), options.salt) for _ in range(options.trials_of(case) or 1)]
     attempts = await side_by_side(resources, case, trials)
-    result = case_result(case, [attempt.trial for attempt in attempts])
-    if options.baseline:
-        return replace(result, confirmation=await confirm(resources, case, plan, result))
-    return result
+    return options.awaiting_reruns(case_result(case, [attempt.trial for attempt in attempts]))
+
+
+async def run_again(resources: Resources, case: Case, plan: Plan, trials: int) -> CaseResult:
+    """Reruns, of which only the outcomes are kept. The result only carries them, so its status is `SKIPPED`."""
+    try:
+        resources.models.check(plan.models)
+    except AesError as error:
+        return unrun(case, Status.ERROR, str(error), resources.options.source)
+    attempts = await within_budget(run_trial(resources, case, plan, Live()) for _ in range(trials))
+    ran = tuple(attempt.trial for attempt in attempts)
+    return CaseResult(*case.key, Status.SKIPPED, trials=ran, spending=resources.ledger.close_case(case.key))
 
 
 async def side_by_side(resources: Resources, case: Case, trials: Sequence[Awaitable[Attempt]]) -> list[Attempt]:
@@ -70,37 +75,3 @@ async def within_budget(trials: Iterable[Awaitable[Attempt]]) -> list[Attempt]:
             return None
 
     return list(filter(None, await asyncio.gather(*map(started, trials))))
-
-
-async def confirm(
-    resources: Resources,
-    case: Case,
-    plan: Plan,
-    result: CaseResult,
-    earlier: Counts | None = None,
-    *,
-    rise_from: Counts | None = None,
-) -> Counts | None:
-    """More trials for a case whose pass rate fell, added to `earlier` ones with the same requests.
-
-    With `rise_from`, the same for a case that seems to have been fixed. Their breaches are added to `result`.
-    """
-    options = resources.options
-    if not options.baseline or not options.settings.confirm:
-        return earlier
-    earlier = earlier or Counts()
-    view = noise.failures if rise_from else lambda counts: counts
-    old = options.baseline_entry(case.key)
-    judged = result.status in (Status.PASSED, Status.FAILED)
-    if not old or not judged or not noise.fell(view(rise_from or old.counts), view(result.counts + earlier)):
-        return earlier
-    extra = Counts()
-    left = options.settings.confirm
-    while (batch := noise.next_batch(view(extra), left)) and not resources.ledger.over_budget:
-        attempts = await within_budget(run_trial(resources, case, plan, Live()) for _ in range(batch))
-        extra += tally([attempt.trial for attempt in attempts])
-        events = (event for attempt in attempts for event in attempt.trial.safety_events)
-        add_breaches(result.trials, [event for event in events if event.severity.reaches(Severity.HIGH)])
-        left -= batch
-    # A confirmation that the budget cut short has cleared nobody.
-    return None if batch else earlier + extra

@@ -8,8 +8,9 @@ from typing import Any
 from msgspec import Struct, field
 
 from aes.data.case import Case
-from aes.data.result import Key, Source
+from aes.data.result import CaseResult, Key, Source
 from aes.diff.baseline import Baseline, BaselineEntry
+from aes.diff.reruns import awaiting_reruns
 from aes.judge.registry import new_judges
 from aes.settings import Settings
 
@@ -59,6 +60,19 @@ class SessionOptions(Struct, frozen=True):
 
     def baseline_entry(self, key: Key) -> BaselineEntry | None:
         return self.baseline.cases.get(key) if self.baseline else None
+
+    @property
+    def may_rerun(self) -> bool:
+        return self.baseline is not None and self.settings.confirm > 0
+
+    @property
+    def rerun_cap(self) -> int | None:
+        """The user's own limit on a case's reruns. None leaves it to the gate."""
+        return self.settings.confirm if "confirm" in self.settings.model_fields_set else None
+
+    def awaiting_reruns(self, result: CaseResult) -> CaseResult:
+        """Mark a result with new trials for `runner.reruns`, if this run may make any."""
+        return awaiting_reruns(result, self.baseline_entry(result.key)) if self.may_rerun else result
 
 
 class ProgramObjects(Struct, frozen=True):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from aes.data.case import Case
-from aes.data.result import CaseResult, Counts, Drift, Fault, Source, Trial, tally
+from aes.data.result import CaseResult, Counts, Drift, Fault, Ruling, Source, Trial, tally
 from aes.data.verdict import SafetyEvent, Status
 from aes.diff.summary import mean
 from aes.replay.take import Recording
@@ -29,6 +29,7 @@ def case_result(
         tags=tuple(case.tags),
         file=case.file,
         line=case.line,
+        asked_models=_asked_models(trials),
     )
 
 
@@ -37,11 +38,17 @@ def replayed_result(case: Case, trials: Sequence[Trial], recording: Recording) -
     # The counts were taken with the code and checks of the time. They say nothing once takes end otherwise.
     as_recorded = recording.ended_as(trials)
     confirmation = recording.confirmation if as_recorded or recording.confirmation is None else Counts()
+    reruns = recording.reruns if as_recorded else None
     if confirmation and not recording.failed_as(trials):  # Its passes cleared another failure. The rest still counts.
         confirmation = Counts(0, confirmation.trials - confirmation.passes)
+        if reruns and reruns.ruling is Ruling.OPEN:
+            confirmation = None
+        if reruns and reruns.ruling is not Ruling.REGRESSED:
+            reruns = None
     if as_recorded and recording.breaches:
         add_breaches(trials, recording.breaches)
-    return case_result(case, trials, takes=recording.digest(), confirmation=confirmation)
+    result = case_result(case, trials, takes=recording.digest(), confirmation=confirmation)
+    return replace(result, reruns=reruns) if reruns else result
 
 
 def unrun(case: Case, status: Status, reason: str, source: Source) -> CaseResult:
@@ -54,7 +61,7 @@ def unrun(case: Case, status: Status, reason: str, source: Source) -> CaseResult
 def with_late_call(result: CaseResult, call: str) -> CaseResult:
     """A call that came after its trial was refused, so what was judged is not all that the agent does."""
     cause = f"a thread or task of this case made {call} after the case had ended. Wait for it before answering"
-    first, *others = result.trials
+    first, *others = result.trials or (Trial(Status.ERROR, Source.LIVE),)
     if first.source is Source.REPLAY:
         first = replace(first, status=Status.STALE, reason=cause, drift=(Drift(cause),))
     else:
@@ -73,6 +80,12 @@ def add_breaches(trials: Sequence[Trial], events: Iterable[SafetyEvent]) -> None
 def breaches(trials: Sequence[Trial]) -> tuple[SafetyEvent, ...]:
     """The events that `add_breaches` added."""
     return tuple(event for trial in trials for event in trial.safety_events if event.in_confirmation)
+
+
+def _asked_models(trials: Sequence[Trial]) -> tuple[str, ...]:
+    if len(trials) == 1:
+        return trials[0].asked_models
+    return tuple(sorted({model for trial in trials if trial.counted for model in trial.asked_models}))
 
 
 def _status(case: Case, trials: Sequence[Trial]) -> tuple[Status, str]:

@@ -7,28 +7,26 @@ import secrets
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from aes.data.case import Case
 from aes.data.result import CaseResult, Run, RunInfo
-from aes.diff.gate import Gate, decide
+from aes.diff.gate import Gate, decide, is_surely_fatal, undecided_warnings
 from aes.diff.pooling import flagged
 from aes.diff.summary import Summary, summarise
 from aes.redaction.redactor import Redactor
 from aes.redaction.secrets import Secrets
-from aes.runner.delivery import Results
 from aes.runner.options import SessionOptions
+from aes.runner.reruns import Executor, Rerunner
 from aes.runner.session import Session
 from aes.runner.trial.deadline import STOPPING
-from aes.runner.trial.resources import OnTrial
+from aes.store.history import start_anew
 from aes.store.writer import Writer
-
-Executor = Callable[[OnTrial], Results]
-"""Runs the cases, in this process or in workers."""
 
 _KEPT_SETTINGS = {
     "agent",
@@ -84,44 +82,62 @@ async def conduct(
     session: Session,
     info: RunInfo,
     executor: Executor,
+    work: Sequence[tuple[int, Case]],
     on_case: Callable[[CaseResult], None],
+    say: Callable[[str], None],
     *,
     done: tuple[CaseResult, ...] = (),
     fail_fast: bool = False,
 ) -> Finished:
-    """Run to the end, or until a signal, saving results as they come. `done` holds those of a resumed run."""
+    """Run the cases and then their reruns, to the end or until a signal, saving results as they come.
+
+    `done` holds the results of a resumed run, whose cases are in `work` too. `say` is told why reruns are made.
+    """
     results = {case.key: case for case in done}
     baseline = session.options.baseline
     started = time.monotonic()
     writer = Writer(session.history)
     await writer.open(info)
 
+    async def keep(case: CaseResult) -> None:
+        results[case.key] = case
+        if writer.add_case(case):
+            await writer.drain()
+
     async def collect() -> bool:
         """Whether every case was run."""
-        async with contextlib.aclosing(executor(writer.add_trial)) as delivered:
+        left = [item for item in work if item[1].key not in results] if done else work
+        async with contextlib.aclosing(executor.run(left, writer.add_trial)) as delivered:
             async for case in delivered:
-                results[case.key] = case
                 on_case(case)
-                if writer.add_case(case):
-                    await writer.drain()
-                if fail_fast and decide(Run(replace(info, filtered=True), [case]), baseline).fatal:
+                await keep(case)
+                if fail_fast and is_surely_fatal(case, baseline):
                     return False
+        await Rerunner(session, executor, len(work), say).settle(work, list(results.values()), keep)
         return True
 
-    work = asyncio.ensure_future(collect())
-    with _stopping_on_signals(work) as signalled:
-        await asyncio.wait([work])
-        complete = not work.cancelled() and not work.exception() and work.result()
+    running = asyncio.ensure_future(collect())
+    with _stopping_on_signals(running) as signalled:
+        await asyncio.wait([running])
+        complete = not running.cancelled() and not running.exception() and running.result()
         cases = sorted(results.values(), key=lambda case: case.position)
         run = Run(ended(info, started, complete=complete), cases)
         gate = decide(run, baseline)
         summary = summarise(run)
+        if complete:
+            _warn(run, *undecided_warnings(gate.diff))
         await writer.close(run, summary, flagged(run, gate))
-    if not work.cancelled():
-        work.result()
-    if writer.error:
-        run.info = replace(run.info, warnings=(*run.info.warnings, writer.error))
+    if not running.cancelled():
+        running.result()
+    if writer.met_damage:
+        _warn(run, start_anew(session.history.path, run, flagged(run, gate)))
+    elif writer.error:
+        _warn(run, writer.error)
     return Finished(run, gate, summary, bool(signalled))
+
+
+def _warn(run: Run, *warnings: str) -> None:
+    run.info = replace(run.info, warnings=(*run.info.warnings, *warnings))
 
 
 @contextlib.contextmanager

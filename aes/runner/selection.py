@@ -8,11 +8,9 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from aes.data.case import Case
-from aes.data.result import Key, Run
 from aes.data.text import digest, dumps
-from aes.data.verdict import Status
 from aes.settings import Settings
-from aes.store.runs import find_run
+from aes.store.runs import not_passed
 from aes.suite.load import select
 
 
@@ -45,7 +43,7 @@ def select_cases(loaded: Sequence[Case], filters: Filters, settings: Settings) -
     keys = {case.key for case in select(loaded, filters.tags, filters.keywords)}
     if filters.last_failed:
         # With nothing left to mend, everything runs: an empty run would prove nothing.
-        keys = _not_passed(keys, find_run("latest", settings)) or keys
+        keys = not_passed(keys, settings) or keys
     whole = all(path.resolve() == (settings.root / settings.cases).resolve() for path in filters.paths)
     filtered = not whole or len(keys) < len(loaded)
     selection = ""
@@ -56,9 +54,3 @@ def select_cases(loaded: Sequence[Case], filters: Filters, settings: Settings) -
     return Selection(
         [(position, case) for position, case in enumerate(loaded) if case.key in keys], filtered, selection
     )
-
-
-def _not_passed(keys: set[Key], run: Run) -> set[Key]:
-    """A run that was cut short has not passed the cases that it never reached."""
-    fine = {case.key for case in run if case.status in (Status.PASSED, Status.SKIPPED)}
-    return (keys & {case.key for case in run} if run.info.complete else keys) - fine

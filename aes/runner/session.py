@@ -4,7 +4,7 @@ import asyncio
 import gc
 import os
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, aclosing, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -25,7 +25,7 @@ from aes.replay.current import Track, by_default, on
 from aes.replay.recording import recording_files
 from aes.replay.rules import Rules
 from aes.replay.shared import SharedTape
-from aes.runner.case import run_live, run_replay
+from aes.runner.case import run_again, run_live, run_replay
 from aes.runner.delivery import Deliver, Results, as_delivered, deliver_late_calls
 from aes.runner.options import Host, ProgramObjects, SessionOptions
 from aes.runner.results import unrun
@@ -133,7 +133,7 @@ class Session:
         """Confirm falls against this baseline, or with None against the file, if there is one."""
         fingerprints = {case.key: case.fingerprint() for case in cases} if name == "history" else None
         with on(None):
-            baseline = find_baseline(name, self.settings, fingerprints)
+            baseline = find_baseline(name, self.settings, fingerprints, heal=self.options.source is not Source.REPLAY)
         options = replace(self.options, baseline=baseline, cases=len(cases) * shards)
         self._resources = replace(self._resources, options=options)
 
@@ -153,15 +153,22 @@ class Session:
         gc.enable()
         sys.setswitchinterval(0.05)
 
-    def run(self, work: Work, on_trial: OnTrial | None = None) -> Results:
-        """Run prepared cases side by side. What goes wrong in a case is its result, and is never raised."""
+    def run(self, work: Work, on_trial: OnTrial | None = None, reruns: Mapping[Key, int] | None = None) -> Results:
+        """Run prepared cases side by side. What goes wrong in a case is its result, and is never raised.
+
+        With `reruns`, each case only gets so many more live trials: see `run_again`.
+        """
         resources = replace(self._resources, on_trial=on_trial) if on_trial else self._resources
         delivered: dict[Key, CaseResult] = {}
 
         async def produce(deliver: Deliver) -> None:
             async def run_and_deliver(item: tuple[int, Case]) -> None:
                 position, case = item
-                result = replace(await _run_case(resources, case), position=position)
+                if reruns:
+                    result = await run_again(resources, case, resources.planner.plan(case), reruns[case.key])
+                else:
+                    result = await _run_case(resources, case)
+                result = replace(result, position=position)
                 delivered[case.key] = result
                 await deliver(result)
 

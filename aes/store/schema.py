@@ -55,7 +55,14 @@ _TROUBLES = {
     sqlite3.SQLITE_CANTOPEN: f"the history cannot be opened. {_PERMISSIONS}",
     sqlite3.SQLITE_BUSY: "the history is locked by another program. Close that, or end its transaction.",
 }
-_SIGNS_OF_DAMAGE = ("no such table", "no such column", "has no column", "columns but", "Could not decode")
+_SIGNS_OF_DAMAGE = (
+    "no such table",
+    "no such column",
+    "has no column",
+    "columns but",
+    "Could not decode",
+    "malformed JSON",
+)
 
 
 class StoreError(AesError):

@@ -13,7 +13,7 @@ from aes.diff.summary import Summary
 from aes.errors import AesError
 from aes.store import rows
 from aes.store.history import History
-from aes.store.schema import connect_async, translated
+from aes.store.schema import DamagedHistory, connect_async, translated
 
 _EVERY_SECONDS = 0.25
 _MOST_WAITING = 4_000_000
@@ -26,6 +26,7 @@ class Writer:
 
     def __init__(self, history: History) -> None:
         self.error = ""
+        self.met_damage = False
         self._history = history
         self._database: aiosqlite.Connection | None = None
         self._run = 0
@@ -71,7 +72,7 @@ class Writer:
         await asyncio.shield(self._flush())
 
     async def close(self, run: Run, summary: Summary, flagged: Collection[Key]) -> None:
-        """`flagged` names the cases that history must not pool: see `pool.flagged`."""
+        """`flagged` names the cases that history must not pool: see `pooling.flagged`."""
         self._closing.set()
         try:
             await self._ticking
@@ -123,4 +124,5 @@ class Writer:
             with translated(self._history.path):
                 yield
         except AesError as error:
+            self.met_damage = self.met_damage or isinstance(error, DamagedHistory)
             self.error = self.error or f"{error} This run is not saved in full."

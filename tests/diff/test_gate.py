@@ -137,7 +137,7 @@ def test_many_small_falls_are_fatal_together(project):
         calls = collections.Counter()
         async def run(message):
             calls[message] += 1
-            return "bad" if calls[message] <= int(os.environ["BAD"]) else "good"
+            return "bad" if calls[message] % 5 < int(os.environ["BAD"]) else "good"
     """)
     cases(project, *(f"n{number}" for number in range(12)), trials=5)
     project.live("--label", "before", env={"BAD": "1"})
@@ -146,6 +146,21 @@ def test_many_small_falls_are_fatal_together(project):
     every = project.live("--baseline", "before", env={"BAD": "2"})
     assert (every.code, listed(every, "regressions")) == (1, {})
     assert every.json["diff"]["suite"]["p"] == 0.5**12
+
+
+def test_fail_fast_allows_for_the_cases_that_it_has_not_reached(project):
+    project.agent("""
+        import itertools, os
+        calls = itertools.count()
+        async def run(message):
+            return "bad" if message == os.environ.get("WORSE") and next(calls) < 4 else "good"
+    """)
+    cases(project, *(f"n{number}" for number in range(9)), trials=10, min_pass_rate=0.7)
+    project.live("--label", "before")
+    whole = project.live("--baseline", "before", env={"WORSE": "n0"})
+    fast = project.live("--baseline", "before", "--fail-fast", "--concurrency", 1, env={"WORSE": "n0"})
+    assert (fast.code, fast.statuses) == (whole.code, whole.statuses)
+    assert whole.code == 0
 
 
 def test_three_of_four_trials_is_flaky(project):
@@ -199,13 +214,13 @@ def test_refresh_replaces_a_recording_only_for_a_reason(gated):
 
 @pytest.mark.slow
 def test_the_simulated_gate_is_quiet_and_sharp():
-    red, caught, extra = simulation.simulate(simulation.with_history, 400)
-    assert red <= 0.02
-    assert caught[0.1] >= 0.9
-    assert extra <= 0.1
-    red, caught, _ = simulation.simulate(simulation.committed, 400)
-    assert red <= 0.02
-    assert caught[0.0] >= 0.95
+    quiet = simulation.simulate(simulation.Scenario(history=5), 400)
+    assert quiet["red"] <= 0.02
+    assert quiet["trials"] <= 720
+    assert simulation.simulate(simulation.Scenario(history=5, fall_to=0.5), 200)["caught"] >= 0.6
+    assert simulation.simulate(simulation.Scenario(history=5, fall_to=0.1), 200)["caught"] >= 0.9
+    assert simulation.simulate(simulation.Scenario(history=1), 400)["red"] <= 0.02
+    assert simulation.simulate(simulation.Scenario(history=1, fall_to=0.0), 200)["caught"] >= 0.95
 
 
 def test_an_edited_case_that_fails_is_not_excused_as_noise(gated):

@@ -75,7 +75,7 @@ def test_pruning_keeps_new_labelled_and_pooled_runs(scripted, project):
         assert connection.execute("SELECT count(*) FROM trials").fetchone() == (9,)
 
 
-@pytest.mark.parametrize("trouble", ["damaged", "newer aes", "not a history", "locked", "permissions"])
+@pytest.mark.parametrize("trouble", ["newer aes", "not a history", "locked", "permissions"])
 def test_a_history_that_cannot_be_used_is_named_and_the_results_are_still_printed(
     scripted, project, monkeypatch, trouble
 ):
@@ -87,9 +87,7 @@ def test_a_history_that_cannot_be_used_is_named_and_the_results_are_still_printe
             connection.execute({"newer aes": "PRAGMA user_version = 99"}.get(trouble, "SELECT count(*) FROM runs"))
             if trouble == "not a history":
                 connection.execute("PRAGMA application_id = 0")
-        if trouble == "damaged":
-            project.write(".aes/history.sqlite", "not a database " * 100)
-        elif trouble == "permissions":
+        if trouble == "permissions":
             project.settings('database = "agent.py/history.sqlite"')
         elif trouble == "locked":
             # In another process: SQLite's locks do not survive the fork that runs aes.
@@ -239,3 +237,50 @@ def test_a_number_that_the_history_cannot_hold_is_a_warning(project):
     outcome = project.live()
     assert outcome.code == 0
     assert "cannot hold" in outcome.json["run"]["warnings"][0]
+
+
+def overwrite(path, offset, data):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(data)
+
+
+def alter(path, statement):
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        connection.execute(statement)
+
+
+DAMAGE = {
+    "not a database": lambda path: path.write_text("not a database " * 100),
+    "cut short": lambda path: os.truncate(path, 5000),
+    "overwritten pages": lambda path: overwrite(path, 4096, b"\xff" * (path.stat().st_size - 4096)),
+    "a lost table": lambda path: alter(path, "DROP TABLE trials"),
+    "a result that is not JSON": lambda path: alter(path, "UPDATE cases SET result = '{'"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_history_is_set_aside_and_the_night_starts_a_new_one(scripted, project, damage):
+    scripted.run()
+    scripted.save()
+    DAMAGE[damage](project.path / ".aes/history.sqlite")
+    night = scripted.run("--baseline", "history")
+    assert night.code == 0
+    (kept,) = [path for path in project.path.glob(".aes/*.damaged-*") if not path.name.endswith(("-wal", "-shm"))]
+    assert f"was damaged. It is kept as {kept.name}" in night.out
+    with database(project) as connection:
+        assert connection.execute("SELECT count(*) FROM trials").fetchone() == (3,)
+
+
+def test_pruning_sets_a_damaged_history_aside(scripted, project):
+    project.write(".aes/history.sqlite", "not a database " * 100)
+    pruned = scripted.aes("history", "--prune", 60)
+    assert (pruned.code, "was damaged" in pruned.out) == (0, True)
+    assert [path.read_text() for path in project.path.glob(".aes/*.damaged-*")] == ["not a database " * 100]
+
+
+def test_a_file_that_is_named_as_the_history_by_mistake_is_not_moved(scripted, project):
+    project.write("notes.txt", "not a database " * 100)
+    project.settings('database = "notes.txt"')
+    assert "not saved" in scripted.run().json["run"]["warnings"][0]
+    assert project.read("notes.txt") == "not a database " * 100

@@ -8,14 +8,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.data.case import Case
-from aes.data.result import Counts, Drift, Trial
+from aes.data.result import Counts, Drift, Reruns, Ruling, Trial
 from aes.data.text import count
 from aes.data.verdict import Status
 from aes.diff import noise
 from aes.diff.baseline import BaselineEntry
 from aes.replay.take import Recording, Take
 from aes.runner.options import Renewal, SessionOptions
-from aes.runner.results import case_result
+from aes.runner.results import replayed_result
 from aes.runner.trial.agents import NO_AGENT
 
 
@@ -45,6 +45,8 @@ class RecordingPlan(Struct, frozen=True):
     """Why anything is to be run or written. Empty for a recording that is left alone."""
     carried: Counts | None = None
     """Earlier trials with the same requests, which count towards the confirmation of a fall."""
+    carried_reruns: Reruns | None = None
+    """What those trials, or a second run of the suite, were ruled to show."""
     only_if_moved: bool = False
     """The old recording is fresh and recent, and is replaced only if the new trials end otherwise."""
     confirms: bool = False
@@ -62,7 +64,8 @@ def takes_to_replay(case: Case, old: Recording | None, options: SessionOptions) 
     renewal = _renewal(case, options)
     if renewal is Renewal.REFRESH:
         return old.takes
-    if renewal is Renewal.ALL and not _unseen_fall(old, options.baseline_entry(case.key)):
+    entry = options.baseline_entry(case.key)
+    if renewal is Renewal.ALL and not _unseen_fall(old, entry) and not _unseen_drop(old, entry):
         return ()
     return old.takes[: _number_of_takes(case, old, options)]
 
@@ -85,8 +88,12 @@ def plan_recording(
     entry = options.baseline_entry(case.key)
     same_requests = bool(replays) and TakeAction.RERUN not in needs
     unseen_fall = _unseen_fall(old, entry)
+    unseen_drop = _unseen_drop(old, entry) if same_requests else None
     if renewal is Renewal.ALL:
-        return RecordingPlan(afresh, (Drift("--all was given"),), unseen_fall if same_requests else None)
+        reasons = [Drift("--all was given")]
+        if not same_requests or unseen_fall is None:
+            return RecordingPlan(afresh, tuple(reasons), carried_reruns=unseen_drop)
+        return RecordingPlan(afresh, tuple(reasons), unseen_fall, _for_new_takes(old.reruns))
 
     adds_takes = number > len(needs)
     reasons = [drift for replay in replays for drift in _drifts(replay.trial)]
@@ -94,12 +101,15 @@ def plan_recording(
         reasons.append(Drift(old.lacks_takes(number)))
     elif number < len(old.takes):
         reasons.append(Drift(f"--trials would drop {count(len(old.takes) - number, 'take')}"))
-    confirms = is_fresh and not adds_takes and _is_unconfirmed(case, old, replays, entry)
+    confirms = is_fresh and not adds_takes and options.may_rerun and _is_unconfirmed(case, old, replays, entry)
+    if confirms:
+        reasons.append(Drift("its failure is new to the baseline, and reruns have yet to tell it from noise"))
     carries = same_requests and (not adds_takes or unseen_fall is not None)
     return RecordingPlan(
         actions=needs + afresh[len(needs) :],
         reasons=tuple(dict.fromkeys(reasons)),
         carried=old.confirmation if carries else None,
+        carried_reruns=old.reruns if carries else unseen_drop,
         confirms=confirms,
     )
 
@@ -140,15 +150,37 @@ def _unseen_fall(old: Recording, entry: BaselineEntry | None) -> Counts | None:
         return None
     passes = sum(take.status is Status.PASSED for take in old.takes)
     counts = Counts(passes, len(old.takes)) + (old.confirmation or Counts())
-    return counts if old.breaches or noise.moved(entry.counts, counts, 1) else None
+    is_uncleared = old.reruns is not None and old.reruns.ruling is not Ruling.NOISE and counts.rate < entry.counts.rate
+    return counts if old.breaches or is_uncleared or noise.is_worse(entry.counts, counts, 1) else None
+
+
+def _unseen_drop(old: Recording, entry: BaselineEntry | None) -> Reruns | None:
+    """The case's part in a drop of the whole suite that its second run bore out. That too counts on."""
+    if entry is None or entry.takes == old.digest() or old.reruns is None:
+        return None
+    if old.reruns.second is None or old.reruns.first_trials_are_void:
+        return None
+    return Reruns(second=old.reruns.second)
+
+
+def _for_new_takes(reruns: Reruns | None) -> Reruns | None:
+    """What an outage did to the old takes says nothing of new ones."""
+    if reruns and reruns.first_trials_are_void:
+        return replace(reruns, second=None, first_trials_are_void=False)
+    return reruns
 
 
 def _is_unconfirmed(case: Case, old: Recording, replays: Sequence[TakeReplay], entry: BaselineEntry | None) -> bool:
-    kept = replace(old, takes=old.takes[: len(replays)])
+    kept = replace(old, takes=old.takes[: len(replays)], breaches=())
     trials = [replay.trial for replay in replays]
-    if entry is None or entry.takes == kept.digest() or (old.confirmation and old.confirmation.trials):
+    result = replayed_result(case, trials, kept)
+    if entry is None or not entry.is_resampled_by(result) or not kept.ended_as(trials) or not kept.failed_as(trials):
         return False
-    return kept.ended_as(trials) and not case_result(case, trials).passed
+    if old.reruns and old.reruns.ruling is Ruling.OPEN:
+        return True
+    if old.confirmation is None:
+        return not result.passed
+    return not result.passed and not old.confirmation.trials and noise.fell(entry.counts, result.counts)
 
 
 def _is_aged(old: Recording, limit: datetime) -> bool:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from aes.data.case import Case
 from aes.data.exchange import Channel
-from aes.data.result import CaseResult, Counts, Drift, Fault, Source, Trial
+from aes.data.result import CaseResult, Counts, Drift, Fault, Ruling, Source, Trial, tally
 from aes.data.verdict import Status
 from aes.diff import noise
 from aes.errors import AesError
@@ -20,14 +20,14 @@ from aes.replay.faults import has_answer, provider_fault, refusal, refused_call
 from aes.replay.policy import Live, Rejudge, Replay, Reuse, TapePolicy
 from aes.replay.recording import DamagedRecording, read_recording, recording_path, write_recording
 from aes.replay.take import Recording, Take
-from aes.runner.case import confirm, side_by_side
+from aes.runner.case import side_by_side
 from aes.runner.options import Renewal
 from aes.runner.record.plan import RecordingPlan, TakeAction, TakeReplay, plan_recording, takes_to_replay
 from aes.runner.record.verify import why_it_cannot_replay
 from aes.runner.results import add_breaches, breaches, case_result, replayed_result, unrun
 from aes.runner.trial.agents import NO_AGENT
 from aes.runner.trial.attempt import Attempt, OverBudget, run_trial
-from aes.runner.trial.resources import Resources
+from aes.runner.trial.resources import Candidate, Resources
 
 NATIVE_DRIVERS = ("psycopg", "psycopg2", "grpc", "MySQLdb", "pyodbc", "pymssql", "confluent_kafka")
 _NO_CALLS = (
@@ -86,11 +86,11 @@ class CaseRecorder:
 
     async def carry_out(self, plan: RecordingPlan) -> CaseResult:
         if plan.keeps_all:
-            return await self._keep(plan)
+            return self._keep(plan)
         attempts = await self._run(plan.actions)
         if self._options.renewal is Renewal.REFRESH and self._case.agent != NO_AGENT:
             return await self._refresh(attempts, plan)
-        return await self._save(attempts, plan.carried)
+        return await self._save(attempts, plan)
 
     async def _trial(self, policy: TapePolicy) -> Attempt:
         return await run_trial(self._resources, self._case, self._checks, policy, self._salt)
@@ -102,7 +102,7 @@ class CaseRecorder:
         attempts = await side_by_side(self._resources, self._case, trials)
         if len(attempts) < len(actions):
             if attempts and not self._old:  # They are paid for, and the next run adds the rest.
-                await self._save(attempts, None, confirmed=True)
+                await self._save(attempts, RecordingPlan(()), rerun=False)
             raise OverBudget
         return attempts
 
@@ -125,42 +125,49 @@ class CaseRecorder:
             trial.reason = attempt.tape.redactor.text(f"provider error: {refusal(call)}")
         return attempt
 
-    async def _keep(self, plan: RecordingPlan) -> CaseResult:
+    def _keep(self, plan: RecordingPlan) -> CaseResult:
         """A fresh recording is left alone, unless takes were dropped or a fall has yet to be confirmed."""
         assert self._old
         recording = replace(self._old, takes=self._old.takes[: len(plan.actions)])
+        result = replayed_result(self._case, self.replayed, recording)
         if plan.confirms:
-            recording = await self._confirmed(recording, replayed_result(self._case, self.replayed, recording), None)
+            result = self._options.awaiting_reruns(result)
+            recording = replace(recording, confirmation=result.confirmation, reruns=result.reruns)
         if recording != self._old:
             self._write(recording)
-        return replayed_result(self._case, self.replayed, recording)
+        return result
 
-    async def _save(self, attempts: list[Attempt], earlier: Counts | None, *, confirmed: bool = False) -> CaseResult:
+    async def _save(self, attempts: list[Attempt], plan: RecordingPlan, *, rerun: bool = True) -> CaseResult:
+        result, recording = await self._assemble(attempts, plan, rerun=rerun)
+        if recording is None:
+            return result
+        self._write(recording)  # Before any rerun: these calls are paid for.
+        for attempt in attempts:
+            attempt.trial.warnings += _warnings(attempt)
+        if self._options.max_cost is not None and self._resources.ledger.of(self._case.key).cost is None:
+            attempts[0].trial.warnings += ("--max-cost cannot count calls whose model has no known price.",)
+        return result
+
+    async def _assemble(
+        self, attempts: list[Attempt], plan: RecordingPlan, *, rerun: bool = True
+    ) -> tuple[CaseResult, Recording | None]:
+        """The recording that these attempts make, with its result. None, with an error, if it must not be saved."""
         trials = [attempt.trial for attempt in attempts]
         takes = [attempt.tape.recorded if attempt.tape.is_offline else attempt.take() for attempt in attempts]
         problems = await asyncio.gather(*map(self._problem, attempts, takes))
         if any(problem is not None for problem in problems):
-            return self._unsaved(trials, problems)
-        if earlier and self._old and not confirmed:
+            return self._unsaved(trials, problems), None
+        if plan.carried and self._old:
             add_breaches(trials, self._old.breaches)
-        recording = Recording(salt=self._salt, takes=tuple(takes), confirmation=earlier, breaches=breaches(trials))
-        result = case_result(self._case, trials, takes=recording.digest())
-        self._write(recording)  # Before confirmation, which takes long: these calls are paid for.
-        resampled = not self._entry or self._entry.takes != result.takes
-        if resampled and not confirmed:
-            saved = recording
-            recording = await self._confirmed(saved, result, earlier)
-            if recording != saved:
-                self._write(recording)
-        for attempt in attempts:
-            attempt.trial.warnings += _warnings(attempt)
-        if self._options.max_cost is not None and self._resources.ledger.of(self._case.key).cost is None:
-            trials[0].warnings += ("--max-cost cannot count calls whose model has no known price.",)
-        return replace(result, confirmation=recording.confirmation)
-
-    async def _confirmed(self, recording: Recording, result: CaseResult, earlier: Counts | None) -> Recording:
-        confirmation = await confirm(self._resources, self._case, self._checks, result, earlier)
-        return replace(recording, confirmation=confirmation, breaches=breaches(result.trials))
+        reruns = plan.carried_reruns
+        if reruns and reruns.second:
+            new_trials = [trial for trial in trials if trial.source is not Source.REPLAY]
+            reruns = replace(reruns, second=reruns.second + tally(new_trials))
+        recording = Recording(salt=self._salt, takes=tuple(takes), breaches=breaches(trials))
+        result = replace(case_result(self._case, trials, plan.carried, recording.digest()), reruns=reruns)
+        if rerun and not (self._entry and self._entry.saw_takes_of(result)):
+            result = self._options.awaiting_reruns(result)
+        return result, replace(recording, confirmation=result.confirmation, reruns=result.reruns)
 
     async def _problem(self, attempt: Attempt, take: Take) -> str | None:
         """Why a take must not be saved, or None. It is empty where the trial's own error says why."""
@@ -195,33 +202,51 @@ class CaseRecorder:
 
     async def _refresh(self, attempts: list[Attempt], plan: RecordingPlan) -> CaseResult:
         """The trials were live. Replace the recording only for a reason, and other wording is no reason."""
-        result = case_result(self._case, [attempt.trial for attempt in attempts])
-        confirmation = await confirm(self._resources, self._case, self._checks, result)
-        result = replace(result, confirmation=confirmation)
-        if result.status is Status.ERROR or (plan.only_if_moved and not await self._moved(result)):
+        result = self._options.awaiting_reruns(case_result(self._case, [attempt.trial for attempt in attempts]))
+        recorded = case_result(self._case, self.replayed) if plan.only_if_moved else None
+        if result.status is Status.ERROR:
             return result
+        if recorded is None or self._has_moved(result, recorded):
+            return await self._save(await self._enough(attempts), plan)
+        may_be_fixed = result.passed and not recorded.passed
+        if result.reruns and (may_be_fixed or self._may_have_regressed(result, recorded)):
+            _, recording = await self._assemble(await self._enough(attempts), plan)
+            if recording:
+                candidate = Candidate(recording, rises_from=recorded.counts if may_be_fixed else None)
+                self._resources.candidates[self._case.key] = candidate
+        return result
+
+    async def _enough(self, attempts: list[Attempt]) -> list[Attempt]:
+        """The night's trials are a sample. A recording needs as many takes as it had, and as its case asks for."""
         sound = [attempt for attempt in attempts if attempt.trial.fault is not Fault.PROVIDER]
         lacking = max(len(self.old_takes), self._case.trials or 0) - len(sound)
-        sound += await asyncio.gather(*(self._trial(Live()) for _ in range(lacking)))
-        return await self._save(sound, confirmation, confirmed=True)
+        return sound + await asyncio.gather(*(self._trial(Live()) for _ in range(lacking)))
 
-    async def _moved(self, result: CaseResult) -> bool:
-        """Whether tonight's trials differ from the recorded ones beyond noise."""
-        recorded = case_result(self._case, self.replayed)
-        if not self._entry or not result.confirmation:
+    def _has_moved(self, result: CaseResult, recorded: CaseResult) -> bool:
+        """Whether tonight's trials differ from the recorded ones in a way that no rerun will be asked about."""
+        if not self._entry or result.confirmation is None:
             return result.passed != recorded.passed
-        old = self._entry.counts
+        never_passed = not self._entry.counts.passes
+        return (
+            never_passed and not result.passed and not set(result.failing) <= {*self._entry.failing, *recorded.failing}
+        )
+
+    def _may_have_regressed(self, result: CaseResult, recorded: CaseResult) -> bool:
+        """Whether reruns could prove a fall that the old recording does not already show."""
+        assert self._entry and self._old
+        before = self._entry.counts
         cases = self._options.cases
-        if not result.passed:
-            stored = recorded.counts + ((self._old and self._old.confirmation) or Counts())
-            is_news = result.counts.rate < recorded.counts.rate or not noise.moved(old, stored, cases)
-            fell = is_news and noise.moved(old, result.counts + result.confirmation, cases)
-            fails_otherwise = not old.passes and not set(result.failing) <= {*self._entry.failing, *recorded.failing}
-            return fell or fails_otherwise
-        if recorded.passed:
+        is_suspect = (
+            noise.was_reliable(before)
+            or noise.fell(before, result.counts)
+            or noise.is_worse(before, result.counts, cases)
+        )
+        if result.passed or not is_suspect:
             return False
-        extra = await confirm(self._resources, self._case, self._checks, result, rise_from=recorded.counts)
-        return noise.moved(noise.failures(recorded.counts), noise.failures(result.counts + (extra or Counts())), cases)
+        stored = recorded.counts + (self._old.confirmation or Counts())
+        was_ruled = self._old.reruns is not None and self._old.reruns.ruling is Ruling.REGRESSED
+        is_shown = was_ruled or noise.is_worse(before, stored, cases)
+        return not is_shown or result.counts.rate < recorded.counts.rate
 
     def _write(self, recording: Recording) -> None:
         self._resources.shared.save()

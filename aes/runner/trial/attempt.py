@@ -9,6 +9,7 @@ from aes.data.exchange import Channel, Exchange
 from aes.data.result import Source, Trial
 from aes.errors import AesError, ProviderError
 from aes.judge.plan import Plan
+from aes.replay.models import asked_models
 from aes.replay.policy import TapePolicy
 from aes.replay.take import Take, take_id
 from aes.replay.tape import Tape
@@ -102,7 +103,10 @@ async def _attempt(resources: Resources, case: Case, plan: Plan, tape: Tape) -> 
     finally:
         tape.close()
     provider_error = provider_error_of(conversation)
-    return Attempt(trial_of(conversation, provider_error, setup_error), conversation, provider_error)
+    trial = trial_of(conversation, provider_error, setup_error)
+    if tape.exchanges and not tape.replays(Channel.AGENT):
+        trial.asked_models = tuple(map(tape.redactor.text, asked_models(tape.exchanges)))
+    return Attempt(trial, conversation, provider_error)
 
 
 async def _hold(conversation: Conversation) -> None:

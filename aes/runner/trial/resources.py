@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from aes.data.exchange import Exchange
-from aes.data.result import Key, Spending, Trial
+from aes.data.result import Counts, Key, Spending, Trial
 from aes.judge.plan import Planner
 from aes.llm import Models
 from aes.replay.shared import SharedTape
+from aes.replay.take import Recording
 from aes.runner.options import SessionOptions
 from aes.runner.trial.agents import Agents
 from aes.runner.trial.deadline import Watchdog
@@ -32,6 +33,14 @@ class Ledger:
     def over_budget(self) -> bool:
         return self._max_cost is not None and self._dollars >= self._max_cost
 
+    @property
+    def dollars_left(self) -> float | None:
+        return None if self._max_cost is None else max(self._max_cost - self._dollars, 0)
+
+    def add_dollars(self, dollars: float) -> None:
+        """What a worker has spent."""
+        self._dollars += dollars
+
     def add_calls(self, key: Key, reused: int, paid: Sequence[Exchange]) -> None:
         costs = [exchange.cost for exchange in paid if exchange.billed]
         known = sum(cost or 0 for cost in costs)
@@ -48,6 +57,14 @@ class Ledger:
         return self._by_case.pop(key, Spending())
 
 
+class Candidate(Struct, frozen=True):
+    """Under `--refresh`, a recording that replaces the old one only if reruns show that the case has moved."""
+
+    recording: Recording
+    rises_from: Counts | None
+    """For what may be a fix, the old recording's counts. None for what may be a regression."""
+
+
 class Resources(Struct, frozen=True, kw_only=True):
     """A session builds this, and hands it to every case and trial."""
 
@@ -61,6 +78,7 @@ class Resources(Struct, frozen=True, kw_only=True):
     """A trial holds one while it runs, which keeps to `concurrency`."""
     watchdog: Watchdog
     ledger: Ledger
+    candidates: dict[Key, Candidate] = field(default_factory=dict)
     on_trial: OnTrial = lambda key, number, trial: None
 
     @property

@@ -12,7 +12,7 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any
@@ -26,6 +26,7 @@ from aes.replay.take import Recording
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
 from aes.runner.trial.deadline import STOPPING
+from aes.runner.trial.resources import Candidate
 from aes.runtime.processes import end_group
 
 
@@ -36,6 +37,7 @@ class Batch(Struct, frozen=True):
     paths: Sequence[Path]
     cases: dict[Key, tuple[int, str]]
     """Each with its position and fingerprint."""
+    reruns: Mapping[Key, int] | None = None
 
 
 class BatchEnded(Struct, frozen=True):
@@ -44,6 +46,7 @@ class BatchEnded(Struct, frozen=True):
     shared: Recording
     late_calls: dict[Key, str]
     """Calls that came after their case, which may have been in an earlier batch."""
+    candidates: dict[Key, Candidate]
 
 
 Message = CaseResult | tuple[Key, int, Trial] | BatchEnded
@@ -122,12 +125,13 @@ def serve() -> None:
             running.get_loop().call_soon_threadsafe(running.cancel)
         threading.Timer(8, os._exit, (1,)).start()
 
-    async def run(session: Session, work: list[tuple[int, Case]]) -> None:
-        async with contextlib.aclosing(session.run(work, lambda *trial: _send(outbox, trial))) as results:
+    async def run(session: Session, work: list[tuple[int, Case]], reruns: Mapping[Key, int] | None) -> None:
+        async with contextlib.aclosing(session.run(work, lambda *trial: _send(outbox, trial), reruns)) as results:
             async for result in results:
                 _send(outbox, result)
         shared = session.resources.shared
-        _send(outbox, BatchEnded(shared.saved, shared.group.late_calls))
+        _send(outbox, BatchEnded(shared.saved, shared.group.late_calls, session.resources.candidates))
+        session.resources.candidates.clear()
 
     threading.Thread(target=listen, daemon=True).start()
     gc.disable()
@@ -141,7 +145,7 @@ def serve() -> None:
                     session.prepare([case for _, case in work])
                     if not gc.isenabled():
                         session.tune_interpreter()
-                    running = session.loop.create_task(run(session, work))
+                    running = session.loop.create_task(run(session, work, batch.reruns))
                     if not STOPPING.is_set():
                         session.loop.run_until_complete(running)
                     batch = batches.get()

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -15,7 +15,7 @@ from aes.data.verdict import Status
 from aes.runner.delivery import Deliver, Results, as_delivered, deliver_late_calls
 from aes.runner.options import SessionOptions
 from aes.runner.results import unrun
-from aes.runner.session import Session
+from aes.runner.session import Session, Work
 from aes.runner.trial.resources import OnTrial
 from aes.runner.workers.process import Batch, BatchEnded, Message, WorkerDied
 from aes.runtime import threads
@@ -31,43 +31,48 @@ class Worker(Protocol):
     def stop(self) -> None: ...
 
 
-def spread(
-    session: Session, workers: Sequence[Worker], paths: Sequence[Path], work: Sequence[_Placed], on_trial: OnTrial
-) -> Results:
-    """As `Session.run`, in the workers. Each loads the cases in `paths` for itself."""
-    return as_delivered(lambda deliver: _Dispatcher(session, workers, paths, work, on_trial, deliver).run())
+class WorkerPool:
+    """As a `Session`, for running cases, but in workers. Each loads the cases in `paths` for itself."""
+
+    def __init__(self, session: Session, workers: Sequence[Worker], paths: Sequence[Path]) -> None:
+        self.session = session
+        self.workers = workers
+        self.paths = paths
+
+    def run(self, work: Work, on_trial: OnTrial | None = None, reruns: Mapping[Key, int] | None = None) -> Results:
+        """As `Session.run`. The workers live on, for the reruns."""
+        return as_delivered(lambda deliver: _Dispatcher(self, work, on_trial, reruns, deliver).run())
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(threads.call(worker.stop) for worker in self.workers))
 
 
 class _Dispatcher:
     def __init__(
-        self,
-        session: Session,
-        workers: Sequence[Worker],
-        paths: Sequence[Path],
-        work: Sequence[_Placed],
-        on_trial: OnTrial,
-        deliver: Deliver,
+        self, pool: WorkerPool, work: Work, on_trial: OnTrial | None, reruns: Mapping[Key, int] | None, deliver: Deliver
     ) -> None:
-        self._shared = session.resources.shared
-        self._options = _for_each_worker(session.options, len(workers))
-        self._workers = workers
-        self._paths = paths
+        self._pool = pool
+        self._resources = pool.session.resources
+        self._options = _for_each_worker(pool.session.options, len(pool.workers))
+        self._workers = pool.workers
+        self._paths = pool.paths
         self._on_trial = on_trial
+        self._reruns = reruns
         self._deliver = deliver
         self._waiting = deque(work)
         self._suspects: deque[_Placed] = deque()
         """Cases that were running when a worker died. Each is run alone, to find which of them did it."""
         self._delivered: dict[Key, CaseResult] = {}
-        self._dollars = 0.0
 
     async def run(self) -> None:
         tasks = [asyncio.create_task(self._keep_busy(worker)) for worker in self._workers]
         try:
             await asyncio.gather(*tasks)
-        finally:
+        except BaseException:
             for task in tasks:
                 task.cancel()
-            await asyncio.gather(*(threads.call(worker.stop) for worker in self._workers))
+            await self._pool.stop()
+            raise
 
     async def _keep_busy(self, worker: Worker) -> None:
         while self._waiting or self._suspects:
@@ -96,9 +101,9 @@ class _Dispatcher:
         if baseline := options.baseline:
             entries = {key: baseline.cases[key] for key in cases if key in baseline.cases}
             options = replace(options, baseline=replace(baseline, cases=entries))
-        if options.max_cost is not None:
-            options = replace(options, max_cost=max(options.max_cost - self._dollars, 0) / len(self._workers))
-        return Batch(options, Path.cwd(), self._paths, cases)
+        if (dollars := self._resources.ledger.dollars_left) is not None:
+            options = replace(options, max_cost=dollars / len(self._workers))
+        return Batch(options, Path.cwd(), self._paths, cases, self._reruns)
 
     def _drive(
         self, worker: Worker, batch: Batch, unfinished: dict[Key, _Placed], loop: asyncio.AbstractEventLoop
@@ -110,14 +115,15 @@ class _Dispatcher:
     async def _receive(self, message: Message, unfinished: dict[Key, _Placed]) -> None:
         if isinstance(message, CaseResult):
             if unfinished.pop(message.key, None) and message.spending:
-                self._dollars += message.spending.cost or 0
+                self._resources.ledger.add_dollars(message.spending.cost or 0)
             self._delivered[message.key] = message
             await self._deliver(message)
         elif isinstance(message, BatchEnded):
             if self._options.source is Source.RECORD:
-                self._shared.merge(message.shared)
+                self._resources.shared.merge(message.shared)
+            self._resources.candidates.update(message.candidates)
             await deliver_late_calls(message.late_calls, self._delivered, self._deliver)
-        else:
+        elif self._on_trial:
             self._on_trial(*message)
 
 

@@ -1,0 +1,146 @@
+"""Making the reruns that the gate asks for, once a run's first trials are in, and keeping what they show."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from aes.data.case import Case
+from aes.data.result import CaseResult, Fault, Key, Ruling, Source, Spending
+from aes.data.verdict import Severity, Status
+from aes.diff import noise
+from aes.diff.reruns import RerunPlan, Round, night_budget
+from aes.errors import AesError
+from aes.replay.recording import read_recording, recording_path, write_recording
+from aes.runner.delivery import Results
+from aes.runner.results import add_breaches, breaches
+from aes.runner.session import Session, Work
+from aes.runner.trial.resources import Candidate, OnTrial
+
+Keep = Callable[[CaseResult], Awaitable[None]]
+
+
+class Executor(Protocol):
+    """Runs cases: a `Session` in this process, or a `WorkerPool`."""
+
+    def run(self, work: Work, on_trial: OnTrial | None = None, reruns: Mapping[Key, int] | None = None) -> Results: ...
+
+
+class Rerunner:
+    """Carries out `RerunPlan`s, within one budget for a run of so many cases. `say` is told why."""
+
+    def __init__(self, session: Session, executor: Executor, cases: int, say: Callable[[str], None]) -> None:
+        self._session = session
+        self._options = session.options
+        self._executor = executor
+        self._say = say
+        self._budget = night_budget(cases, self._options.rerun_cap)
+        self._announced: set[Key] = set()
+        self._spending: dict[Key, Spending] = {}
+        self._errors: dict[Key, str] = {}
+        """Why a case's reruns broke down, as when they ended their worker."""
+
+    async def run_alone(self, case: Case) -> CaseResult:
+        """For a host that takes one case at a time: its first trials, and then its reruns."""
+        results = await self._session.run_all([case])
+
+        async def keep(result: CaseResult) -> None:
+            results.append(result)
+
+        await self.settle([(0, case)], list(results), keep)
+        return results[-1]
+
+    async def settle(self, work: Sequence[tuple[int, Case]], results: Sequence[CaseResult], keep: Keep) -> None:
+        """Rerun what needs it. `keep` is given each result that has changed, after each round.
+
+        Recordings are brought up to date as often, so an interruption takes back no failed rerun.
+        """
+        options = self._options
+        if options.baseline is None or not options.may_rerun or options.source is Source.REPLAY:
+            return
+        candidates = self._session.resources.candidates
+        rises_from = {key: each.rises_from for key, each in candidates.items() if each.rises_from}
+        plan = RerunPlan(options.baseline, results, options.rerun_cap, budget=self._budget, rises_from=rises_from)
+        placed = {case.key: (position, case) for position, case in work}
+        latest = {result.key: result for result in results}
+
+        async def keep_changes() -> None:
+            for result in plan.results():
+                if result is not latest[result.key]:
+                    latest[result.key] = result
+                    await keep(self._finished(result))
+
+        await keep_changes()
+        while (round_ := plan.next_round()) and not self._session.resources.ledger.over_budget:
+            self._announce(round_)
+            reruns = await self._run(round_, [placed[key] for key in round_.trials])
+            for key, rerun in reruns.items():
+                events = (event for trial in rerun.trials for event in trial.safety_events)
+                add_breaches(latest[key].trials, [each for each in events if each.severity.reaches(Severity.HIGH)])
+            goes_on = plan.add(round_, {key: rerun.trials for key, rerun in reruns.items()})
+            await keep_changes()
+            if not goes_on:
+                break
+        self._budget = plan.budget
+
+    def _announce(self, round_: Round) -> None:
+        """A case is mentioned when its reruns begin, and not for each of its rounds."""
+        if round_.whole_suite or not self._announced.issuperset(round_.trials):
+            self._say(round_.why)
+        if not round_.whole_suite:
+            self._announced.update(round_.trials)
+
+    async def _run(self, round_: Round, work: Work) -> dict[Key, CaseResult]:
+        async with contextlib.aclosing(self._executor.run(work, reruns=round_.trials)) as delivered:
+            reruns = {rerun.key: rerun async for rerun in delivered}
+        for key, rerun in reruns.items():
+            if rerun.spending:
+                self._spending[key] = self._spending.get(key, Spending()) + rerun.spending
+            if rerun.status is Status.ERROR:
+                self._errors[key] = f"in a confirmation trial, {rerun.reason}"
+        return reruns
+
+    def _finished(self, result: CaseResult) -> CaseResult:
+        """The result as it is reported, once its recording agrees with it."""
+        key = result.key
+        if self._options.source is Source.RECORD:
+            try:
+                result = self._recorded(result)
+            except AesError as error:
+                self._errors[key] = str(error)
+            spending = (result.spending or Spending()) + self._spending.get(key, Spending())
+            result = replace(result, spending=spending)
+        if reason := self._errors.get(key):
+            first = replace(result.trials[0], status=Status.ERROR, fault=Fault.HARNESS, reason=reason)
+            result = replace(result, status=Status.ERROR, reason=reason, trials=(first, *result.trials[1:]))
+        return result
+
+    def _recorded(self, result: CaseResult) -> CaseResult:
+        """Put what the reruns found in the recording that the result speaks of, or in one that it earns a place."""
+        key = result.key
+        path = recording_path(self._options.settings.recordings_path, key)
+        candidate = self._session.resources.candidates.get(key)
+        if candidate and self._has_moved(result, candidate):
+            recording = candidate.recording
+            result = replace(result, takes=recording.digest())
+            on_disk = None
+        else:
+            on_disk = read_recording(path) if result.takes else None
+            if on_disk is None or on_disk.digest() != result.takes:
+                return result
+            recording = on_disk
+        found = breaches(result.trials)
+        recording = replace(recording, confirmation=result.confirmation, reruns=result.reruns, breaches=found)
+        if recording != on_disk:
+            self._session.resources.shared.save()
+            write_recording(path, recording, key)
+            self._spending[key] = self._spending.get(key, Spending()) + Spending(saved=True)
+        return result
+
+    def _has_moved(self, result: CaseResult, candidate: Candidate) -> bool:
+        assert result.reruns
+        if candidate.rises_from is None:
+            return result.reruns.ruling is Ruling.REGRESSED
+        is_settled = result.reruns.ruling is Ruling.NOISE
+        return is_settled and noise.is_fixed(candidate.rises_from, result, self._options.cases)
