@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from aes.data.text import digest, dumps, fields_of
 from aes.data.transcript import ToolCall, Turn
 from aes.errors import AesError
 from aes.redaction.redactor import Redactor
+from aes.runtime.conflicts import damage_in
 from aes.runtime.files import read_text, shown, write_text
 from aes.settings import Settings
 
@@ -65,21 +66,40 @@ def read_labels(path: Path) -> Mapping[Subject, Label]:
 
 @functools.lru_cache(maxsize=1)
 def _read(path: Path, state: Any) -> Mapping[Subject, Label]:
+    return parse_labels(read_text(path), shown(path))
+
+
+def parse_labels(text: str, file: str) -> dict[Subject, Label]:
+    """The labels in this text. `file` is its name in the `AesError` that anything else raises."""
     try:
-        data = json.loads(read_text(path))
+        data = json.loads(text)
         if data["format"] > FORMAT:
             raise AesError(
-                f"{shown(path)} has labels format {data['format']}, and this aes reads up to {FORMAT}. Upgrade aes."
+                f"{file} has labels format {data['format']}, and this aes reads up to {FORMAT}. Upgrade aes."
             )
-        labels = [convert(line, Label) for line in data["labels"]]
+        return _by_subject([convert(line, Label) for line in data["labels"]])
     except (ValueError, LookupError, TypeError, RecursionError):
-        raise AesError(f"{shown(path)} is damaged or has merge conflicts. Restore it from git.") from None
-    # A merge can keep two people's labels for one answer. The failure then stands.
+        raise damage_in(text, file) from None
+
+
+def _by_subject(labels: Iterable[Label]) -> dict[Subject, Label]:
+    """A merge can keep two people's labels for one answer. The failure then stands."""
     return {label.subject: label for label in sorted(labels, key=lambda label: not label.passed)}
+
+
+def stricter_label(ours: Label | None, theirs: Label | None) -> Label | None:
+    """A label that one side changed and the other deleted is kept: it is a person's work."""
+    if ours is None or theirs is None:
+        return ours or theirs
+    return theirs if ours.passed and not theirs.passed else ours
+
+
+def labels_text(labels: Iterable[Label]) -> str:
+    found = _by_subject(labels)
+    lines = ",\n".join(json.dumps(found[key], ensure_ascii=False, default=fields_of) for key in sorted(found))
+    return f'{{"format": {FORMAT}, "labels": [\n{lines}\n]}}\n'
 
 
 def add_label(path: Path, label: Label) -> None:
     """Labels of earlier answers stay: an answer may come back, and they serve calibration."""
-    labels = {**read_labels(path), label.subject: label}
-    lines = ",\n".join(json.dumps(labels[key], ensure_ascii=False, default=fields_of) for key in sorted(labels))
-    write_text(path, f'{{"format": {FORMAT}, "labels": [\n{lines}\n]}}\n')
+    write_text(path, labels_text({**read_labels(path), label.subject: label}.values()))

@@ -12,7 +12,7 @@ from aes.data.text import digest, loads
 from aes.errors import AesError, InvalidInput
 from aes.replay.document import DAMAGE, FORMAT, Document, from_document, has_broken_seal, to_document
 from aes.replay.take import Recording
-from aes.runtime.conflicts import has_markers
+from aes.runtime.conflicts import Versions, as_one_conflict, damage_in, has_markers, split_at_markers
 from aes.runtime.files import MAX_FILE_BYTES, read_text, shown, write_text
 
 SHARED_FILE = "shared.json"
@@ -82,24 +82,26 @@ def parse_document(text: str, path: Path) -> Document:
     """The file's data, checked no further than its format and its seal. Raises as `read_recording` does."""
     try:
         document: Document = loads(text)
-        version = document["format"]
-        if version > FORMAT:
-            raise NewerRecording(
-                f"{shown(path)} has recording format {version}, and this aes reads up to {FORMAT}. Upgrade aes."
-            )
+        refuse_newer(document, path)
         if has_broken_seal(document):
             raise MixedRecording(
                 f"{shown(path)} is not as it was recorded: it was merged line by line, or edited. Run: aes record"
             )
     except json.JSONDecodeError as error:
         if has_markers(text):
-            raise MixedRecording(
-                f"{shown(path)} has merge conflict markers. Restore it from git, or run: aes record"
-            ) from None
+            raise MixedRecording(*damage_in(text, shown(path)).args) from None
         raise _damaged(path, f"is cut short or is not JSON (line {error.lineno})") from None
     except DAMAGE:
         raise _damaged(path, "is not a recording") from None
     return document
+
+
+def refuse_newer(document: Document, path: Path) -> None:
+    version = document["format"]
+    if version > FORMAT:
+        raise NewerRecording(
+            f"{shown(path)} has recording format {version}, and this aes reads up to {FORMAT}. Upgrade aes."
+        )
 
 
 def _damaged(path: Path, cause: str) -> DamagedRecording:
@@ -108,11 +110,33 @@ def _damaged(path: Path, cause: str) -> DamagedRecording:
 
 def write_recording(path: Path, recording: Recording, key: Key | None = None) -> None:
     """Replace the file, all at once. The takes must have been redacted. Raises `AesError` where it cannot."""
-    write_document(path, to_document(recording, key))
+    write_text(path, _text_within_limit(to_document(recording, key), path))
 
 
-def write_document(path: Path, document: Document) -> None:
-    write_text(path, _text_within_limit(document, path))
+def recording_text(recording: Recording) -> str:
+    return _ENCODER.encode(to_document(recording)) + "\n"
+
+
+def move_recording(source: Path, target: Path, old: Key, new: Key) -> None:
+    """Give a recording to its renamed case. Only the lines with its names change, so git sees a rename too."""
+
+    def renamed(text: str) -> str:
+        document = parse_document(text, source)
+        earlier = [name for name in document.pop("formerly", []) if tuple(name) != new]
+        names = {"suite": new[0], "id": new[1]}
+        return _ENCODER.encode({"format": document["format"], **names, "formerly": [*earlier, old]} | document | names)
+
+    text = read_text(source)
+    if has_markers(text):
+        ours, theirs, _ = split_at_markers(text)
+        text = as_one_conflict(Versions(renamed(ours), renamed(theirs)))
+    else:
+        text = renamed(text) + "\n"
+    try:  # Renamed first: on a disk that ignores letter case, the two may be one file.
+        os.renames(source, target)
+    except OSError as error:
+        raise AesError(f"{shown(source)}: cannot move it: {error.strerror}. Check the folder's permissions.") from None
+    write_text(target, text)
 
 
 def _text_within_limit(document: Document, path: Path) -> Iterator[str]:

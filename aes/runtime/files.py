@@ -1,13 +1,16 @@
 """Reading users' files and writing aes's own."""
 
+import contextlib
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from aes.errors import AesError, InvalidInput, Problem
 
 MAX_FILE_BYTES = 256 * 2**20
+
+_rehearsed: dict[Path, str] = {}
 
 
 def shown(path: Path) -> str:
@@ -24,6 +27,8 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
 
     Raises `InvalidInput` where the file cannot be read, is not UTF-8 or has more than `limit` bytes.
     """
+    if _rehearsed and path in _rehearsed:
+        return _rehearsed[path]
     line = None
     try:
         if path.stat().st_size <= limit:
@@ -35,6 +40,16 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     except OSError as error:
         message = f"cannot read the file: {error.strerror}."
     raise InvalidInput([Problem(message, shown(path), line)])
+
+
+@contextlib.contextmanager
+def as_if_written(texts: Mapping[Path, str]) -> Iterator[None]:
+    """For a dry run: inside this, `read_text` gives these texts, and the files stay as they are."""
+    _rehearsed.update(texts)
+    try:
+        yield
+    finally:
+        _rehearsed.clear()
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:

@@ -14,6 +14,7 @@ from aes.data.verdict import Status
 from aes.diff.baseline import Baseline, BaselineEntry
 from aes.diff.wrongs import names_a_whole_check
 from aes.errors import AesError
+from aes.runtime.conflicts import damage_in
 from aes.runtime.files import read_text, shown, write_text
 from aes.settings import Settings
 
@@ -47,28 +48,39 @@ def required_baseline(path: Path) -> Baseline:
 
 def parse_baseline(text: str, file: str) -> Baseline:
     """The baseline in this text. `file` is its name in the `AesError` that anything else raises."""
+    version, lines = _parse(text, file)
+    cases: dict[Key, BaselineEntry] = {}
+    for key, entry in lines:
+        if cases.setdefault(key, entry) != entry:
+            raise AesError(f"{file} has two lines for {'/'.join(key)}, as a merge may leave. Run: aes record")
+    is_too_wide = any(_names_whole_checks(entry, version) for entry in cases.values())
+    return Baseline("the baseline", cases, _TOO_WIDE if is_too_wide else "")
+
+
+def baseline_lines(text: str, file: str) -> list[tuple[Key, BaselineEntry]]:
+    """As `parse_baseline`, but a case may have several lines."""
+    return _parse(text, file)[1]
+
+
+def _parse(text: str, file: str) -> tuple[int, list[tuple[Key, BaselineEntry]]]:
     try:
         data = json.loads(text)
-        if data["format"] > FORMAT:
-            raise AesError(
-                f"{file} has baseline format {data['format']}, and this aes reads up to {FORMAT}. Upgrade aes."
-            )
-        cases: dict[Key, BaselineEntry] = {}
-        for line in data["cases"]:
-            key = (str(line["suite"]), str(line["id"]))
-            entry = _entry_from(line)
-            if cases.setdefault(key, entry) != entry:
-                raise AesError(f"{file} has two lines for {'/'.join(key)}, as a merge may leave. Delete one.")
-        is_too_wide = any(_names_whole_checks(entry, data["format"]) for entry in cases.values())
-        return Baseline("the baseline", cases, _TOO_WIDE if is_too_wide else "")
+        version = data["format"]
+        if version > FORMAT:
+            raise AesError(f"{file} has baseline format {version}, and this aes reads up to {FORMAT}. Upgrade aes.")
+        return version, [((str(line["suite"]), str(line["id"])), _entry_from(line)) for line in data["cases"]]
     except (ValueError, LookupError, TypeError, RecursionError):
-        raise AesError(f"{file} is damaged or has merge conflicts. Restore it from git.") from None
+        raise damage_in(text, file) from None
 
 
 def write_baseline(path: Path, cases: Mapping[Key, BaselineEntry]) -> None:
     """Replace the file, all at once."""
+    write_text(path, baseline_text(cases))
+
+
+def baseline_text(cases: Mapping[Key, BaselineEntry]) -> str:
     lines = ",\n".join(json.dumps(_line_for(key, cases[key]), ensure_ascii=False) for key in sorted(cases))
-    write_text(path, f'{{"format": {FORMAT}, "cases": [\n{lines}\n]}}\n')
+    return f'{{"format": {FORMAT}, "cases": [\n{lines}\n]}}\n'
 
 
 def clear_baseline(path: Path) -> bool:

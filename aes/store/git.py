@@ -1,4 +1,4 @@
-"""The baseline and the recordings as they were at a commit."""
+"""The baseline and the recordings as git has them: at a commit, or on the two sides of a merge."""
 
 import functools
 import io
@@ -11,6 +11,7 @@ from aes.diff.baseline import Baseline
 from aes.errors import AesError
 from aes.replay.recording import parse_recording
 from aes.replay.take import Recording
+from aes.runtime.conflicts import Versions, has_markers
 from aes.settings import Settings
 from aes.store.baseline import baseline_path, parse_baseline
 
@@ -71,12 +72,49 @@ class Commit:
         return texts
 
     def _git(self, *arguments: str, given: bytes = b"") -> bytes:
-        command = ["git", "--literal-pathspecs", *arguments]
         try:
-            return subprocess.run(command, cwd=self._settings.root, input=given, capture_output=True, check=True).stdout
+            return _git(self._settings.root, *arguments, given=given)
         except OSError as error:
             raise AesError(f"{self.name}: cannot run git: {error.strerror}. Install it.") from None
         except subprocess.CalledProcessError as error:
             said = error.stderr.decode(errors="replace").strip().removeprefix("fatal: ")
             unknown = "git knows no such commit. Check the name, or fetch it: a clone in CI is often shallow."
             raise AesError(f"{self.name}: {said or unknown}") from None
+
+
+def merged_versions(path: Path) -> Versions | None:
+    """A file as each side of the merge that made it had it. None where git cannot say."""
+    folder = path.parent
+
+    def ask(*arguments: str) -> str | None:
+        try:
+            return _git(folder, *arguments).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+        except (OSError, subprocess.CalledProcessError):
+            return None
+
+    def at(place: str) -> str | None:
+        return ask("cat-file", "blob", f"{place}:./{path.name}")
+
+    ours = at(":2")
+    if ours is not None:  # The merge, rebase, cherry-pick or stash is still in conflict.
+        theirs = at(":3")
+        base = at(":1")
+    else:
+        commits = ["HEAD", "MERGE_HEAD"]
+        is_merging = ask("rev-parse", "--verify", "--quiet", "MERGE_HEAD") is not None
+        if not is_merging:
+            is_as_committed = ask("diff", "--quiet", "HEAD", "--", path.name) is not None
+            commits = (ask("log", "-1", "--format=%P", "--", path.name) or "").split()
+            if not is_as_committed or len(commits) != 2:
+                return None
+        ours, theirs = map(at, commits)
+        common = ask("merge-base", *commits)
+        base = at(common.strip()) if common else None
+    if not ours or not theirs or has_markers(ours) or has_markers(theirs):
+        return None
+    return Versions(ours, theirs, None if base is None or has_markers(base) else base)
+
+
+def _git(folder: Path, *arguments: str, given: bytes = b"") -> bytes:
+    command = ["git", "--literal-pathspecs", *arguments]
+    return subprocess.run(command, cwd=folder, input=given, capture_output=True, check=True).stdout

@@ -6,7 +6,7 @@ import json
 import sqlite3
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -133,6 +133,24 @@ class History:
             connection.executemany(rows.ADD_CASE, (rows.case_row(number, case) for case in run))
             connection.executemany(rows.ADD_TRIAL, trials)
             connection.executemany(rows.FLAG_CASE, ((number, *key) for key in flagged))
+
+    def last_fingerprints(self) -> dict[Key, str]:
+        """For every case that has ever run, its fingerprint when it last did."""
+        found = self.query("SELECT suite, id, fingerprint, max(run) FROM cases GROUP BY suite, id")
+        return {(suite, case_id): fingerprint for suite, case_id, fingerprint, _ in found}
+
+    def rename(self, new_names: Mapping[Key, Key]) -> None:
+        """Give cases their new names in every run, but for one that has a case of that name already."""
+        if not self.path.exists():
+            return
+        names = [(*old, *new) for old, new in new_names.items()]
+        where = """WHERE run IN (SELECT number FROM runs EXCEPT SELECT run FROM cases
+            WHERE run IN (SELECT number FROM runs) AND suite = ?3 AND id = ?4) AND suite = ?1 AND id = ?2"""
+        result = "result = json_set(result, '$.suite', ?3, '$.id', ?4)"
+        with translated(self.path), self._connection as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            connection.executemany(f"UPDATE OR IGNORE trials SET suite = ?3, id = ?4 {where}", names)
+            connection.executemany(f"UPDATE cases SET suite = ?3, id = ?4, {result} {where}", names)
 
     def prune(self, keep: int) -> int:
         """Delete all but the newest runs, the newest of each label and those that `history` pools. Says how many."""

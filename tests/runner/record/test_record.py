@@ -214,7 +214,7 @@ def test_a_bad_file_affects_its_own_case_only(project):
     project.edit("recordings/suite/c2.json", '"format": 2', '"format": 99')
     reasons = [case["reason"] for case in project.replay().json["cases"]]
     assert reasons[0].startswith("recordings/suite/c0.json is cut short")
-    assert reasons[1] == "recordings/suite/c1.json has merge conflict markers. Restore it from git, or run: aes record"
+    assert reasons[1] == "recordings/suite/c1.json has merge conflicts. To join both sides, run: aes record"
     assert reasons[2].endswith("Upgrade aes.")
     assert list(project.record().statuses.values()) == ["passed", "passed", "error", "passed"]
     assert json.loads(project.read("recordings/suite/c2.json"))["format"] == 99
