@@ -85,7 +85,7 @@ def report_of(found: "JudgedRun", *, is_diff: bool = False) -> "Report":
     return Report(found.run, found.gate, found.before, lambda: runs_before(found.run, found.settings), is_diff)
 
 
-def emit(report: "Report", format_: str, outputs: Sequence[Path], verbose: bool) -> int:
+def emit(report: "Report", format_: str, outputs: Sequence[Path], verbose: bool, stale_exit_code: int = 1) -> int:
     """Print and write the report. Returns the exit code, which a report that was not written makes 1."""
     from aes.report import render
 
@@ -100,7 +100,9 @@ def emit(report: "Report", format_: str, outputs: Sequence[Path], verbose: bool)
         actions.announce(report, say)
 
     delivered = _deliver(show, functools.partial(render, report), announce, format_, outputs)
-    return report.gate.exit_code if delivered else 1
+    if not delivered:
+        return 1
+    return stale_exit_code if report.gate.is_only_stale else report.gate.exit_code
 
 
 def emit_writeup(

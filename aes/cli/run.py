@@ -8,18 +8,35 @@ from aes.cli.running import carry_out, read_settings, running_options
 @click.command("run")
 @click.option("--replay", is_flag=True, help="Answer every call from the recordings.")
 @click.option("--live", is_flag=True, help="Call the real providers, and record nothing.")
+@click.option(
+    "--pdb", "debug", is_flag=True, help="One trial at a time, with no deadline. Debug where the agent raises."
+)
+@click.option(
+    "--stale-exit-code",
+    type=click.IntRange(1, 255),
+    default=1,
+    metavar="N",
+    help="Exit with N where only stale cases make the run red. 125 makes git bisect skip.",
+)
 @running_options
-def command(replay: bool, live: bool, **flags: Any) -> int:
+def command(replay: bool, live: bool, debug: bool, stale_exit_code: int, **flags: Any) -> int:
     """Run the cases and judge them.
 
     A project that has any recording is replayed, and one that has none runs live.
     """
     if replay and live:
         raise click.UsageError("Give --replay or --live, not both.")
+    if debug and (flags["workers"] > 1 or flags["cluster"]):
+        raise click.UsageError("--pdb needs the agent in this process. Leave out --workers and --cluster.")
     settings = read_settings(flags)
     from aes.data.result import Source
     from aes.runner.options import SessionOptions
     from aes.runner.session import usual_source
 
-    source = Source.REPLAY if replay else Source.LIVE if live else usual_source(settings)
-    return carry_out(SessionOptions(settings, source), flags)
+    if replay:
+        source = Source.REPLAY
+    elif live:
+        source = Source.LIVE
+    else:
+        source = usual_source(settings)
+    return carry_out(SessionOptions(settings, source, debug=debug), flags, stale_exit_code)

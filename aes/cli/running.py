@@ -71,7 +71,7 @@ def read_request(flags: dict[str, Any]) -> "RunRequest":
     return RunRequest(filters, **{name: flags[name] for name in RunRequest.__struct_fields__ if name in flags})
 
 
-def carry_out(options: "SessionOptions", flags: dict[str, Any]) -> int:
+def carry_out(options: "SessionOptions", flags: dict[str, Any], stale_exit_code: int = 1) -> int:
     """Run, report, and give the exit code."""
     from aes.commands.launch import launch
     from aes.report import Report
@@ -90,5 +90,5 @@ def carry_out(options: "SessionOptions", flags: dict[str, Any]) -> int:
         earlier=lambda: runs_before(finished.run, settings),
         summarised=finished.summary,
     )
-    code = emit(report, flags["format_"], flags["outputs"], flags["verbose"])
+    code = emit(report, flags["format_"], flags["outputs"], flags["verbose"], stale_exit_code)
     return 130 if finished.interrupted else code

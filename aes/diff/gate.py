@@ -79,6 +79,8 @@ class Gate(Struct, frozen=True):
     reasons: tuple[str, ...]
     """Why the run is red, in a few words each. Empty for a green run."""
     diff: Diff | None
+    is_only_stale: bool = False
+    """Stale cases are the one reason for red."""
 
     @property
     def exit_code(self) -> int:
@@ -118,7 +120,8 @@ def decide(run: Run, baseline: Baseline | None) -> Gate:
     reasons += _run_problems(run, has_fatal_case=bool(fatal))
     if diff and diff.suite_fall:
         reasons.append(diff.suite_fall)
-    return Gate(frozenset(fatal), tuple(reasons), diff)
+    is_only_stale = set(fatal.values()) == {"stale"} and len(reasons) == 1
+    return Gate(frozenset(fatal), tuple(reasons), diff, is_only_stale)
 
 
 def is_surely_fatal(case: CaseResult, baseline: Baseline | None) -> bool:

@@ -7,12 +7,13 @@ from contextlib import contextmanager
 
 from aes.data.result import CaseResult
 from aes.data.verdict import Status
+from aes.runtime.debugger import TERMINAL
 
 
 @contextmanager
 def progress(total: int) -> Iterator[Callable[[CaseResult], None]]:
     """Show a bar for so many cases, and give the function to call with each result. The bar leaves no trace."""
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or TERMINAL.is_in_use:
         yield lambda case: None
         return
     from rich.console import Console
@@ -34,6 +35,7 @@ def progress(total: int) -> Iterator[Callable[[CaseResult], None]]:
             redirect_stdout=False,
             redirect_stderr=False,
         ) as bar,
+        TERMINAL.shared_with(bar.stop),
     ):
         task = bar.add_task("", total=total)
 

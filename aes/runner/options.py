@@ -50,6 +50,8 @@ class SessionOptions(Struct, frozen=True):
     verify: bool = True
     """Replay each new take once before it is saved."""
     max_cost: float | None = None
+    debug: bool = False
+    """Run one trial at a time, with no deadline, and open the debugger where the agent raises."""
     salt: str = field(default_factory=lambda: secrets.token_hex(8))
     """For what is redacted outside any one case's recording."""
 

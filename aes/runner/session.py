@@ -33,6 +33,7 @@ from aes.runner.trial import printing
 from aes.runner.trial.agents import Agents
 from aes.runner.trial.deadline import Watchdog
 from aes.runner.trial.resources import Ledger, OnTrial, Resources
+from aes.runtime.debugger import TERMINAL
 from aes.runtime.imports import load_module, load_object, user_traceback
 from aes.settings import Settings
 from aes.store.history import History
@@ -62,6 +63,8 @@ class Session:
     """
 
     def __init__(self, options: SessionOptions, given: ProgramObjects) -> None:
+        if options.debug:
+            options = replace(options, settings=options.settings.model_copy(update={"concurrency": 1}))
         settings = options.settings
         self._tools = dict(given.tools)
         self._resources = Resources(
@@ -72,7 +75,9 @@ class Session:
             models=Models(settings, given.judge_function),
             tools=self._tools,
             slots=asyncio.Semaphore(settings.concurrency),
-            watchdog=Watchdog(settings.root, may_interrupt=options.host is not Host.PROGRAM),
+            watchdog=Watchdog(
+                settings.root, may_interrupt=options.host is not Host.PROGRAM, keeps_time=not options.debug
+            ),
             ledger=Ledger(options.max_cost),
         )
         self._entries: list[ExitStack] = []
@@ -89,6 +94,7 @@ class Session:
         shared = self._resources.shared
         with ExitStack() as stack:
             if self.options.host is Host.COMMAND:
+                stack.enter_context(TERMINAL.attached(in_use=self.options.debug))
                 self._own_output = stack.enter_context(printing.captured())
             if self.options.source is Source.REPLAY:
                 for name in shared.set_placeholder_keys():

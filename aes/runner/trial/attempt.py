@@ -14,6 +14,7 @@ from aes.replay.policy import TapePolicy
 from aes.replay.take import Take, take_id
 from aes.replay.tape import Tape
 from aes.runner.trial.conversation import Conversation
+from aes.runner.trial.crash import debug_crash
 from aes.runner.trial.outcome import provider_error_of, trial_of
 from aes.runner.trial.resources import Resources
 
@@ -114,11 +115,13 @@ async def _hold(conversation: Conversation) -> None:
     deadline = conversation.deadline
     if case.workspace is None:
         await deadline.watch(conversation.hold(None))
+        debug_crash(conversation)
         return
     from aes.runner.trial.workspace import open_workspace
 
     async with open_workspace(case, conversation.resources.settings, conversation.tape, deadline.seconds) as workspace:
         await deadline.watch(conversation.hold(workspace))
+        debug_crash(conversation)
 
 
 def _prepare_redaction(case: Case, tape: Tape) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import signal
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from typing import Any
 
 from aes.errors import Abort
 from aes.replay.tape import Tape
+from aes.runtime.debugger import TERMINAL
 
 STOPPING = threading.Event()
 """The process was told to stop, so no agent may keep the loop from doing that."""
@@ -92,7 +92,9 @@ class Deadline:
         return self._blocked > self.seconds
 
     def _clock(self) -> float:
-        return time.monotonic() - self._tape.waited - self._watchdog.stalled + self._blocked
+        if not self._watchdog.keeps_time:
+            return 0.0
+        return TERMINAL.clock() - self._tape.waited - self._watchdog.stalled + self._blocked
 
     def _wake(self) -> None:
         if not self._over.done():
@@ -100,9 +102,13 @@ class Deadline:
 
 
 class Watchdog:
-    """`may_interrupt` lets it use a signal to stop a task that blocks the loop past its deadline."""
+    """`may_interrupt` lets it use a signal to stop a task that blocks the loop past its deadline.
 
-    def __init__(self, root: Path, *, may_interrupt: bool) -> None:
+    Without `keeps_time`, no trial's time runs. Time at a debugger's prompt never counts.
+    """
+
+    def __init__(self, root: Path, *, may_interrupt: bool, keeps_time: bool = True) -> None:
+        self.keeps_time = keeps_time
         self.stalled = 0.0
         """Seconds in all for which the loop stood still. They count against no other trial's deadline."""
         self._may_interrupt = may_interrupt
@@ -144,15 +150,15 @@ class Watchdog:
 
     def _watch(self, loop: asyncio.AbstractEventLoop, thread: int, stop: threading.Event) -> None:
         answered = threading.Event()
-        since = time.monotonic()
+        since = TERMINAL.clock()
         answered.set()
         while not stop.wait(_TICK):
             task = asyncio.current_task(loop)
-            now = time.monotonic()
+            now = TERMINAL.clock()
             if answered.is_set():
                 answered.clear()
                 loop.call_soon_threadsafe(answered.set)
-            elif task:
+            elif task and self.keeps_time and not TERMINAL.is_at_prompt:
                 self.stalled += now - since
                 deadline = self._deadlines.get(task)
                 place = self._place(thread)

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any, TextIO
 
 from aes.data.text import clip
+from aes.runtime.debugger import TERMINAL
 
 MOST_CHARACTERS = 100_000
 
@@ -40,6 +41,8 @@ class _Routed:
         if (printed := PRINTED.get()) is None:
             return self._real.write(text)
         printed.add(text)
+        if TERMINAL.is_in_use:
+            self._real.write(text)
         return len(text)
 
 
@@ -49,7 +52,9 @@ def captured() -> Iterator[Callable[[], AbstractContextManager[None]]]:
 
     Yields a way to step outside for a moment, for aes's own output.
     """
-    stdout, stderr, real = sys.stdout, sys.stderr, os.dup(1)
+    stdout = sys.stdout
+    stderr = sys.stderr
+    real = os.dup(1)
     routed: Any = _Routed(stderr)
 
     def switch(*, on: bool) -> None:
