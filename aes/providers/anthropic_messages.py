@@ -7,6 +7,7 @@ from typing import Any
 
 from aes.data.exchange import Request
 from aes.data.transcript import ModelCall, ToolCall, Usage
+from aes.providers import claude_code
 from aes.providers.api import Api, Service, may_be_tool_call, unfinished
 from aes.providers.events import Json
 from aes.providers.prices import UNPRICED
@@ -30,6 +31,7 @@ ANTHROPIC = Service(
     base_url="https://api.anthropic.com",
     base_url_variables=("ANTHROPIC_BASE_URL",),
     proxy_path="anthropic",
+    versioned_paths=("/messages", "/models", "/files", "/skills"),
 )
 _CLOUDS = Service(
     keys=("ANTHROPIC_FOUNDRY_API_KEY",),
@@ -100,6 +102,9 @@ class AnthropicMessages(Api):
                     )
                 )
         return read
+
+    def without_run_details(self, body: Json) -> Json:
+        return claude_code.without_run_details(body)
 
     def with_results_in_order(self, body: Json) -> Json:
         messages = body["messages"]

@@ -26,12 +26,16 @@ class Service(Struct, frozen=True, kw_only=True):
 
     hosts: str = ""
     """A pattern for the hosts that serve models and nothing else."""
+    other_hosts: str = ""
+    """A pattern for the other hosts that take its credential."""
     keys: tuple[str, ...] = ()
     """The variables that may hold its credential, the usual one first."""
     base_url: str = ""
     base_url_variables: tuple[str, ...] = ()
     proxy_path: str = ""
     """Where a trial's proxy serves it to another process. Empty where it does not."""
+    versioned_paths: tuple[str, ...] = ()
+    """The paths that some SDKs put straight after the base URL, where others put `/v1` first."""
     settings: Mapping[str, str] = field(default_factory=dict)
     """Other variables that its SDKs read, such as a region, each with a stand-in. Recordings hold their values."""
     addresses: Mapping[str, str] = field(default_factory=dict)
@@ -128,6 +132,10 @@ class Api(ABC):
     def read_messages(self, messages: list[Json]) -> list[PromptMessage]:
         """A conversation in this API's form, system messages included."""
         return []
+
+    def without_run_details(self, body: Json) -> Json:
+        """A request's body, without what a known client writes there about the run and the machine."""
+        return body
 
     def with_results_in_order(self, body: Json) -> Json:
         """A request's body, with the results of parallel tools in the order in which they were asked for."""

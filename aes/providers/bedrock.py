@@ -29,6 +29,7 @@ from aes.providers.strands import Piece, pieces_at
 
 BEDROCK = Service(
     hosts=r"bedrock-runtime(-fips)?\.[\w-]+\.amazonaws\.com",
+    other_hosts=r".+\.amazonaws\.com",
     keys=("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_BEARER_TOKEN_BEDROCK"),
     settings=dict.fromkeys(("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_REGION_NAME"), "us-east-1"),
     sdk_module="botocore",

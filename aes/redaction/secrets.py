@@ -7,7 +7,7 @@ import html
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -143,6 +143,12 @@ class Secrets:
         self._environment_as_read = dict(undecoded)
         for name, value in list(os.environ.items()):
             self._read_variable(name, value.strip())
+
+    def read_variables(self, environment: Mapping[str, str]) -> None:
+        """Learn from what a child process's environment holds beyond aes's own."""
+        for name, value in environment.items():
+            if os.environ.get(name) != value:
+                self._read_variable(name, value.strip())
 
     def _read_variable(self, name: str, value: str) -> None:
         if _is_secret_setting(name, value):

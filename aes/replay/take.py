@@ -31,7 +31,14 @@ class Take(Struct, frozen=True, kw_only=True):
     """Choices that replay must make as the recording did, such as the version of a judge's prompt."""
     vouched: tuple[str, ...] = ()
     """Checks that passed on text which is redacted here, each as a digest of the check and that text."""
+    saw_children: bool = False
+    """Whether the traffic of child processes, if there was any, is among the exchanges."""
     exchanges: tuple[Exchange, ...] = ()
+
+    @property
+    def predates_children(self) -> bool:
+        """Whether an aes that let child processes' traffic go by recorded this."""
+        return bool(self.at) and not self.saw_children
 
     def with_times_of(self, old: "Take") -> "Take":
         """With each call that `old` holds too timed as it is there, so that its lines in the file stay as they are."""
