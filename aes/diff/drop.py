@@ -14,10 +14,12 @@ _CERTAIN = 2.6
 _FEWEST_FALLS = 7
 """Fewer cases than this are no drop of the suite. Each has its own test."""
 
-_USUAL_WOBBLE = 0.65
-_USUAL_WOBBLE_NIGHTS = 1.0
+_USUAL_WOBBLE = 0.6
+_USUAL_WOBBLE_NIGHTS = 0.5
 """What is assumed of a suite before its history shows how steady it is, and how many nights that counts for."""
-_MOST_WOBBLE = 0.8
+_DOUBT = 3.0
+"""A few nights understate a wobble as often as not, so the variance that they show is taken so many times."""
+_MOST_WOBBLE = 1.0
 
 BeforeAndNow = tuple[Counts, Counts]
 
@@ -81,7 +83,7 @@ def wobble(nights: Sequence[Mapping[Key, Counts]]) -> float:
         scale += variance**2
     others = len(nights) - 1
     seen = max(unexplained, 0) / scale * others / len(nights) if scale else 0.0
-    squared = (_USUAL_WOBBLE_NIGHTS * _USUAL_WOBBLE**2 + others * seen) / (_USUAL_WOBBLE_NIGHTS + others)
+    squared = (_USUAL_WOBBLE_NIGHTS * _USUAL_WOBBLE**2 + others * _DOUBT * seen) / (_USUAL_WOBBLE_NIGHTS + others)
     return min(math.sqrt(squared), _MOST_WOBBLE) * math.sqrt(1 + 1 / len(nights))
 
 

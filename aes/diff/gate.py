@@ -234,7 +234,8 @@ def _grounds_in_counts(old: BaselineEntry, case: CaseResult, *, significant: boo
     if significant:
         return Grounds.SIGNIFICANT
     if case.confirmation and case.confirmation.trials:
-        return Grounds.COLLAPSED if noise.collapsed(old.counts, now) else None
+        collapsed = noise.collapsed_outright if case.reruns else noise.collapsed
+        return Grounds.COLLAPSED if collapsed(old.counts, now) else None
     if case.passed:
         return None
     if noise.fell(old.counts, now) and noise.was_reliable(old.counts):

@@ -60,9 +60,18 @@ def collapsed(old: Counts, new: Counts) -> bool:
     return was_reliable(old) and few and fell(old, new)
 
 
+def collapsed_outright(old: Counts, new: Counts) -> bool:
+    """At most one pass now. A watched case's many reruns must not make a short history seem surer than it is."""
+    return new.passes <= 1 and collapsed(old, new)
+
+
 def is_worse(old: Counts, new: Counts, cases: int) -> bool:
     """Whether one case of so many is worse beyond noise, whatever the others did."""
-    return collapsed(old, new) or fisher_fall(old, new) <= ALPHA / max(cases, 1)
+    return collapsed(old, new) or is_significant(old, new, cases)
+
+
+def is_significant(old: Counts, new: Counts, cases: int) -> bool:
+    return fisher_fall(old, new) <= ALPHA / max(cases, 1)
 
 
 def is_fixed(old: Counts, case: CaseResult, cases: int) -> bool:
@@ -119,7 +128,10 @@ class Watch(Struct, frozen=True):
         return self.log_odds(now) <= 0
 
     def proves(self, now: Counts, reruns: Counts) -> bool:
-        """Some failures must be among the reruns: the first trials may all have met one bad moment."""
+        """Some failures must be among the reruns: the first trials may all have met one bad moment.
+
+        Ten reruns without a pass are proof enough, as they are for a case that is not watched.
+        """
         if not now.passes and reruns.trials >= FEW_RERUNS:
             return True
         return self.log_odds(now) >= self.log_proof and reruns.trials - reruns.passes >= _FAILED_RERUNS
@@ -143,8 +155,9 @@ def watch_for(old: Counts, typical: float, cases: int) -> Watch | None:
         return None
     watch = Watch(passes, failures, expected - 0.5, math.log(_PROOF_PER_CASE * max(cases, _FEWEST_CASES)))
     # Against a short history only a deep fall can be proven, and to look for a lesser one would waste the reruns.
-    for reruns_passed in range(math.ceil(watch.ceiling * MANY_RERUNS), 0, -1):
-        at_the_cap = Counts(reruns_passed, MANY_RERUNS)
-        if watch.proves(at_the_cap, at_the_cap):
-            return replace(watch, ceiling=min(watch.ceiling, at_the_cap.rate))
+    trials = MANY_RERUNS // 2
+    for passed in range(math.ceil(watch.ceiling * trials), 0, -1):
+        fallen = Counts(passed, trials)
+        if watch.proves(fallen, fallen):
+            return replace(watch, ceiling=min(watch.ceiling, fallen.rate))
     return None

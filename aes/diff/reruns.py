@@ -256,7 +256,8 @@ class _CaseReruns:
     def _settle(self, ruling: Ruling) -> None:
         now = noise.evidence(self.result)
         is_a_fall = noise.fell(self._before, now) or not self.result.passed
-        if is_a_fall and noise.is_worse(self._before, now, self._rules.cases):
+        collapsed = noise.collapsed_outright if self._watch else noise.collapsed
+        if is_a_fall and (collapsed(self._before, now) or noise.is_significant(self._before, now, self._rules.cases)):
             ruling = Ruling.REGRESSED
         self.wanted = 0
         self._note(ruling=ruling, fell_from=self._before if ruling is Ruling.REGRESSED else None)
