@@ -2,9 +2,11 @@
 
 import base64
 import codecs
+import contextlib
 import email.parser
 import email.utils
 import hashlib
+import importlib
 import json
 import zlib
 from typing import Any
@@ -21,18 +23,35 @@ def decompress(content: bytes, encodings: str) -> bytes:
             if encoding in ("gzip", "x-gzip", "deflate"):
                 content = _inflate(content, encoding)
             elif encoding == "br":
-                import brotli
-
-                content = brotli.Decompressor().process(content)
+                content = _first_installed("brotli", "brotlicffi").Decompressor().process(content)
             elif encoding == "zstd":
-                import zstandard
-
-                content = zstandard.ZstdDecompressor().decompressobj().decompress(content)
+                content = _undo_zstd(content)
             elif encoding != "identity":
                 raise LookupError("unknown encoding")
         except Exception as error:
             raise ValueError(f"cannot undo {encoding}: {error}") from error
     return content
+
+
+def _first_installed(*modules: str) -> Any:
+    """A client that asks for an encoding has one of its libraries."""
+    for module in modules:
+        with contextlib.suppress(ImportError):
+            return importlib.import_module(module)
+    raise LookupError(f"the package {modules[0]} is not installed")
+
+
+def _undo_zstd(content: bytes) -> bytes:
+    """A stream has a frame for each flush."""
+    library = _first_installed("zstandard", "compression.zstd", "backports.zstd")
+    frames = []
+    while content:
+        frame = library.ZstdDecompressor()
+        if library.__name__ == "zstandard":
+            frame = frame.decompressobj()
+        frames.append(frame.decompress(content))
+        content = frame.unused_data
+    return b"".join(frames)
 
 
 def _inflate(content: bytes, encoding: str) -> bytes:

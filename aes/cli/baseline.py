@@ -27,9 +27,11 @@ def show(verbose: bool) -> None:
     """Show the known failures, and why they were accepted."""
     from aes.report.baseline import baseline_table
     from aes.settings import load_settings
-    from aes.store.baseline import baseline_path, required_baseline
+    from aes.store.runs import find_baseline
 
-    click.echo(baseline_table(required_baseline(baseline_path(load_settings())).cases, verbose))
+    baseline = find_baseline("baseline", load_settings())
+    assert baseline
+    click.echo(baseline_table(baseline.cases, verbose))
 
 
 @command.command()

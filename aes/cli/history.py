@@ -24,16 +24,18 @@ def command(case: str | None, limit: int, format_: str, prune: int | None) -> No
     from aes.data.text import printable
     from aes.report.history import as_json, overview_text, timeline_text
     from aes.settings import load_settings
+    from aes.store.hiding import Hiding
     from aes.store.history import History, prune_or_heal
     from aes.store.trends import overview, timeline
 
-    history = History(load_settings().database_path)
+    settings = load_settings()
+    history = History(settings.database_path)
     if prune and case:
         raise click.UsageError("--prune deletes whole runs. Give it without a case.")
     if prune:
         click.echo(printable(prune_or_heal(history.path, prune)))
     elif case:
-        story = timeline(history, case, limit)
+        story = timeline(history, case, limit, Hiding(settings))
         click.echo(as_json(story) if format_ == "json" else timeline_text(story))
     else:
         runs = overview(history, limit)

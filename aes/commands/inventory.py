@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,8 +15,13 @@ from aes.replay.recording import SHARED_FILE, read_recording, recording_files, r
 from aes.runtime.files import shown
 from aes.settings import Settings
 
+_START_OF_A_RECORDING = re.compile(rb'"format":\s*\d+,\s*"(suite|salt|takes)":')
+"""Format, then one of these: that also tells a recording which is damaged, or newer than this aes."""
+
 
 class Entry(Struct, frozen=True):
+    """A file among the recordings. An orphan's case is gone."""
+
     path: Path
     size: int
     orphan: bool
@@ -30,29 +36,63 @@ def inventory(settings: Settings, paths: Sequence[Path] = ()) -> list[Entry]:
     folder = settings.recordings_path
     files = sorted(recording_files(folder))
     sources = [path for path in (settings.root / settings.cases, *paths) if path.exists()]
+    in_use = _recordings_of(sources, settings)
+    for suite_folder in {file.parent for file in files} - {path.parent for path in in_use}:
+        for source in _sources_elsewhere(settings.root / suite_folder.relative_to(folder)):
+            try:
+                in_use |= _recordings_of([source], settings)
+            except AesError:  # Its cases may well exist.
+                in_use |= {file for file in files if file.parent == suite_folder}
+    return [_entry(file, orphan=file not in in_use and is_recording(file)) for file in files]
+
+
+def _recordings_of(sources: Sequence[Path], settings: Settings) -> set[Path]:
     cases = validate(sources, settings)[0] if sources else []
-    known = {recording_path(folder, case.key) for case in cases}
-    # A suite outside `cases` is named from the project root.
-    for suite in {file.parent.relative_to(folder) for file in files} - {p.parent.relative_to(folder) for p in known}:
-        named = settings.root / suite
-        for source in [*named.parent.glob(f"{glob.escape(named.name)}.*"), *[named] * named.is_dir()]:
-            with contextlib.suppress(AesError):
-                known |= {recording_path(folder, case.key) for case in validate([source], settings)[0]}
-    return [_entry(file, orphan=file not in known) for file in files]
+    return {recording_path(settings.recordings_path, case.key) for case in cases}
+
+
+def _sources_elsewhere(suite: Path) -> list[Path]:
+    """A suite outside `cases` is named by its path from the project's root."""
+    sources = list(suite.parent.glob(f"{glob.escape(suite.name)}.*"))
+    return [*sources, suite] if suite.is_dir() else sources
+
+
+def why_not_to_prune(settings: Settings) -> str:
+    """Why a recording that no case claims may still be needed. Empty where it is safe to remove one."""
+    for name in ("cases", "recordings"):
+        if name in settings.forced:
+            return f"AES_{name.upper()} is set, so some recordings may belong to other cases. Unset it to prune."
+    if not (settings.root / settings.cases).exists():
+        return f"there is no {settings.cases}/, so every recording would go. Set `cases`, or run: aes recordings clear"
+    return ""
+
+
+def prunable(settings: Settings, paths: Sequence[Path] = ()) -> list[Path]:
+    """The recordings of deleted cases. A file that cannot be read as a recording is left alone."""
+    return [entry.path for entry in inventory(settings, paths) if entry.orphan and not entry.problem]
 
 
 def prune(settings: Settings, paths: Sequence[Path] = ()) -> list[Path]:
-    """Remove the recordings of deleted cases. A file that cannot be read as a recording is left alone."""
-    return remove(entry.path for entry in inventory(settings, paths) if entry.orphan and not entry.problem)
+    return [] if why_not_to_prune(settings) else remove(prunable(settings, paths))
 
 
 def all_files(settings: Settings) -> list[Path]:
-    shared = settings.recordings_path / SHARED_FILE
-    own = [file for file in recording_files(settings.recordings_path) if b'"format"' in file.read_bytes()[:200]]
-    return own + [shared] * shared.exists()
+    """Every recording, and no other file that users keep beside them."""
+    folder = settings.recordings_path
+    return [file for file in (*recording_files(folder), folder / SHARED_FILE) if is_recording(file)]
+
+
+def is_recording(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            start = file.read(300)
+        return bool(_START_OF_A_RECORDING.search(start) or read_recording(path))
+    except (OSError, AesError):
+        return False
 
 
 def remove(files: Iterable[Path]) -> list[Path]:
+    """Delete the files, and the folders that this empties."""
     removed = list(files)
     for file in removed:
         try:
@@ -67,8 +107,9 @@ def remove(files: Iterable[Path]) -> list[Path]:
 def _entry(path: Path, *, orphan: bool) -> Entry:
     size = path.stat().st_size
     try:
-        takes = recording.takes if (recording := read_recording(path)) else ()
+        recording = read_recording(path)
     except AesError as error:
         return Entry(path, size, orphan, problem=str(error))
+    takes = recording.takes if recording else ()
     ages = [(datetime.now(UTC) - datetime.fromisoformat(take.at)).total_seconds() / 86400 for take in takes if take.at]
     return Entry(path, size, orphan, len(takes), max(ages, default=None))

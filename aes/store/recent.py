@@ -6,6 +6,7 @@ from aes.data.result import CaseResult, Counts, Key, Run, RunInfo
 from aes.data.verdict import Status
 from aes.diff.summary import Summary
 from aes.settings import Settings
+from aes.store.hiding import Hiding
 from aes.store.history import History
 from aes.store.schema import StoreError
 
@@ -48,15 +49,20 @@ def runs_before(run: Run, settings: Settings) -> list[PastRun]:
             bound,
             most,
         )
+        hiding = Hiding(settings)
         return [
-            PastRun(history.parse(RunInfo, info), history.parse(Summary, summary), _cases(history, number))
+            PastRun(
+                hiding.info(history.parse(RunInfo, info)),
+                history.parse(Summary, summary),
+                _cases(history, number, hiding),
+            )
             for number, info, summary in reversed(found)
         ]
     except StoreError:
         return []
 
 
-def _cases(history: History, run_number: int) -> dict[Key, PastCase]:
+def _cases(history: History, run_number: int, hiding: Hiding) -> dict[Key, PastCase]:
     found = history.query(
         """SELECT suite, id, status, passes, trials, fingerprint, CASE WHEN status != 'passed' THEN result END
         FROM cases WHERE run = ?""",
@@ -64,6 +70,6 @@ def _cases(history: History, run_number: int) -> dict[Key, PastCase]:
     )
     cases = {}
     for suite, case_id, status, passes, trials, fingerprint, result in found:
-        reason = history.parse(CaseResult, result).reason if result else ""
+        reason = hiding.case(history.parse(CaseResult, result)).reason if result else ""
         cases[suite, case_id] = PastCase(Status(status), Counts(passes, trials), fingerprint, reason)
     return cases

@@ -15,6 +15,7 @@ from aes.diff.gate import Diff, Gate, compare, decide, without_confirmation
 from aes.diff.pooling import flagged
 from aes.errors import AesError
 from aes.settings import Settings
+from aes.store.hiding import Hiding
 from aes.store.history import NEWEST, History, save_or_warn
 from aes.store.reports import merge_reports
 from aes.store.runs import check_label, find_baseline, find_run, is_commit, is_run, results_before
@@ -49,7 +50,7 @@ def merge_shards(
 ) -> JudgedRun:
     """Join the shards, decide over the whole, and keep the run in the history."""
     check_label(label)
-    merged = judge_run(merge_reports(paths, label), against, no_baseline, settings)
+    merged = judge_run(Hiding(settings).run(merge_reports(paths, label)), against, no_baseline, settings)
     if warning := save_or_warn(settings.database_path, merged.run, flagged(merged.run, merged.gate)):
         _warn(merged.run, warning)
     return merged

@@ -18,6 +18,7 @@ from aes.runtime.files import shown
 from aes.settings import Settings
 from aes.store.baseline import baseline_path, read_baseline, required_baseline
 from aes.store.git import Commit
+from aes.store.hiding import Hiding
 from aes.store.history import NEWEST, RESERVED, History
 from aes.store.pool import Pool
 from aes.store.reports import read_report
@@ -51,7 +52,12 @@ def find_run(
     """The results that a name means. Raises `AesError` where there are none.
 
     `finished` and `before` narrow what `latest` or a label may mean. For `half_done`, see `History.load`.
+    Like all that this module finds, the results are redacted by today's settings, however old they are.
     """
+    return Hiding(settings).run(_stored_run(name, settings, finished, before, half_done))
+
+
+def _stored_run(name: str, settings: Settings, finished: bool, before: int, half_done: bool) -> Run:
     if is_commit(name):
         return _committed(Commit(name, settings))
     if not is_run(name):
@@ -82,6 +88,13 @@ def find_baseline(
     `before` leaves the run with that number, and later ones, out of `history`, `latest` and labels.
     `heal` is for a run that is about to start: a history that proves damaged is set aside.
     """
+    baseline = _stored_baseline(name, settings, fingerprints, before, heal)
+    return Hiding(settings).baseline(baseline) if baseline else None
+
+
+def _stored_baseline(
+    name: str | None, settings: Settings, fingerprints: Mapping[Key, str] | None, before: int, heal: bool
+) -> Baseline | None:
     if name and is_commit(name):
         commit = Commit(name, settings)
         return replace(commit.baseline or from_run(_committed(commit)), name=name)
@@ -154,7 +167,7 @@ def results_before(name: str | None, settings: Settings, *, current: str | None 
             return find_run(name, settings, finished=True, before=number or NEWEST)
         if file := read_baseline(baseline_path(settings)):
             cases = [case for key, old in file.cases.items() if (case := _result_of(key, old, history, settings))]
-            return Run(RunInfo("baseline", source=Source.REPLAY), cases) if cases else None
+            return Hiding(settings).run(Run(RunInfo("baseline", source=Source.REPLAY), cases)) if cases else None
     return None
 
 

@@ -15,7 +15,8 @@ from aes.diff.pooling import says_more, total
 from aes.diff.wrongs import breaches, breaches_in_words, critical_items, in_words, items_of
 from aes.errors import AesError
 from aes.settings import Settings
-from aes.store.baseline import baseline_path, read_baseline, write_baseline
+from aes.store.baseline import baseline_path, write_baseline
+from aes.store.hiding import Hiding
 from aes.store.history import NEWEST, History
 from aes.store.pool import Pool
 from aes.store.runs import find_baseline, find_run, is_run
@@ -53,7 +54,7 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
     saved_cases = [case for case in run if case.key in entries] if is_run(name) else cases_of(entries, {})
 
     path = baseline_path(settings)
-    file = read_baseline(path)
+    file = find_baseline(None, settings)
     old_entries = file.cases if file else {}
     regressed: dict[Key, str] = {}
     worse: dict[Key, str] = {}
@@ -87,7 +88,7 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
             fell_far = key in worse and noise.fell(entry.counts, entry.sample)
             fell = key in regressed or fell_far or _fell_when_last_live(key, entry, pool)
             if fell or key in worse:
-                entry = replace(entry, accepted=accept.strip())
+                entry = replace(entry, accepted=Hiding(settings).text(accept.strip()))
                 accepted += 1
         # Pooled with its old failures, a fixed case could break again unnoticed.
         if fell or _is_fixed(old, new):

@@ -11,6 +11,7 @@ from aes.data.text import clip
 from aes.data.verdict import Status
 from aes.errors import AesError, suggestion
 from aes.runtime.files import shown
+from aes.store.hiding import Hiding
 from aes.store.history import History
 
 _FLAKIEST = 10
@@ -108,7 +109,7 @@ def _disagreements(runs: list[Counts]) -> int:
     return within + max(flips - 1, 0)
 
 
-def timeline(history: History, name: str, limit: int) -> Timeline:
+def timeline(history: History, name: str, limit: int, hiding: Hiding) -> Timeline:
     """One case's last `limit` runs. `name` is an id or suite/id: an unknown or ambiguous one raises `AesError`."""
     key = _key(history, name)
 
@@ -122,7 +123,7 @@ def timeline(history: History, name: str, limit: int) -> Timeline:
             most,
         )
         return {
-            number: _figures((*row, Status(status), fingerprint, history.parse(CaseResult, result).reason))
+            number: _figures((*row, Status(status), fingerprint, hiding.case(history.parse(CaseResult, result)).reason))
             for *row, status, fingerprint, result, number in found
         }
 

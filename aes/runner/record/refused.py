@@ -1,0 +1,51 @@
+"""The calls of takes that were paid for and not saved. The next `aes record` reuses those that still match.
+
+They are kept redacted, under `.aes/`, which git ignores. Replay never reads them.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from aes.data.result import Key
+from aes.errors import AesError
+from aes.replay.recording import read_recording, recording_path, write_recording
+from aes.replay.take import Recording, Take
+from aes.runtime.scratch import scratch_folder
+from aes.settings import Settings
+
+_LONGEST_KEPT = timedelta(days=7)
+"""An older answer would pass for one that the model has just given."""
+
+
+def refused_folder(settings: Settings) -> Path:
+    return settings.root / ".aes" / "refused"
+
+
+class RefusedTakes:
+    """Those of one case. Trouble with the file costs only the saving, so it is never raised."""
+
+    def __init__(self, settings: Settings, key: Key) -> None:
+        self._root = settings.root
+        self._key = key
+        self._path = recording_path(refused_folder(settings), key)
+
+    def read(self) -> Recording | None:
+        with contextlib.suppress(AesError, OSError):
+            written = datetime.fromtimestamp(self._path.stat().st_mtime, UTC)
+            if datetime.now(UTC) - written < _LONGEST_KEPT:
+                return read_recording(self._path)
+        return None
+
+    def keep(self, takes: Sequence[Take], salt: str) -> bool:
+        """In place of any earlier ones. Returns whether they were written."""
+        with contextlib.suppress(AesError, OSError):
+            scratch_folder(self._root)
+            write_recording(self._path, Recording(salt=salt, takes=tuple(takes)), self._key)
+            return True
+        return False
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink()
