@@ -20,7 +20,7 @@ from aes.data.transcript import Usage
 from aes.errors import AesError, ProviderError, suggestion
 from aes.providers.prices import price
 from aes.replay.current import current
-from aes.replay.faults import retry_after
+from aes.replay.soundness import retry_after
 from aes.runtime import threads
 from aes.settings import ModelForm, Settings, unset_variables
 

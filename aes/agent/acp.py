@@ -206,6 +206,8 @@ class _AcpClient:
         """Updates carry only what changed. A title serves as the name, and only the first: later ones are progress."""
         call = self._calls.setdefault(update.tool_call_id, {"name": update.title or update.kind or "tool"})
         call["name"] = getattr(update, "name", None) or call["name"]
+        if update.kind:
+            call["kind"] = update.kind
         if update.raw_input is not None:
             call["arguments"] = update.raw_input
         texts = [part.content.text for part in update.content or () if hasattr(getattr(part, "content", None), "text")]

@@ -1,5 +1,6 @@
 """Agent files: YAML that says how to reach an agent."""
 
+import json
 import os
 import re
 from collections.abc import AsyncIterator, Iterator
@@ -14,7 +15,7 @@ from aes.agent.connection import AgentForm, CommandLine, Connection
 from aes.agent.unseen import answers_if_unseen
 from aes.data.exchange import Channel
 from aes.data.fields import Mistake, mistakes
-from aes.data.text import dumps, map_strings
+from aes.data.text import digest, dumps, map_strings
 from aes.document import Document
 from aes.errors import AesError, InvalidInput, Problem, suggestion
 from aes.redaction.secrets import LIKELY_QUERY_KEY, PLACEHOLDER_KEY, SURE_FIELD, is_secret_name
@@ -49,6 +50,21 @@ def load_agent_file(reference: str, settings: Settings) -> Agent:
     if document.problems:
         raise InvalidInput(document.problems)
     return FileAgent(document, _choose(document, path, name), settings)
+
+
+def definition_of(reference: str, settings: Settings) -> str:
+    """A digest of what an agent file says that could change an answer. Variables count by name, not by value."""
+    path, _, name = reference.partition("#")
+    document = Document(settings.root / path)
+    written = document.values[_choose(document, path, name)]
+    telling = {key: written.get(key) for key in ("protocol", "connection", "env", "permissions")}
+    return digest(json.dumps(_without_credentials(telling), sort_keys=True))
+
+
+def _without_credentials(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_credentials(item) for key, item in value.items() if not _holds_secret(key)}
+    return value
 
 
 class FileAgent(Agent):

@@ -17,7 +17,7 @@ from aes.capture.http import httpx
 from aes.data import jsonpath
 from aes.data.fields import Json, Word
 from aes.data.text import as_text, dumps, quote
-from aes.data.transcript import UNREPORTED_TOOLS, Response
+from aes.data.transcript import UNREPORTED_TOOLS, BlindSpot, Response, with_blind_spots
 from aes.errors import AesError, suggestion
 from aes.replay.current import on
 from aes.settings import Settings
@@ -118,14 +118,15 @@ class HttpAgent(Agent):
         if not answers:
             raise AesError(f"its reply has nothing at {self._connection.answer}: {quote(data)}. Check `answer`.")
         calls = [c for found in self._find("tool_calls", data) for c in (found if type(found) is list else [found])]
-        if "calls_start" in self._paths and not self._find("calls_start", data, nulls=True):
-            trial.warn(
-                f"The agent's reply has nothing at {self._connection.tool_calls}, which counts as no tool calls. "
-                "Check `tool_calls`, or have the agent send an empty list."
-            )
         usage = next(iter(self._find("usage", data)), None)
         metadata = {} if "tool_calls" in self._paths else dict(UNREPORTED_TOOLS)
-        return Response(answers[0] if len(answers) == 1 else answers, calls, usage, metadata=metadata)
+        response = Response(answers[0] if len(answers) == 1 else answers, calls, usage, metadata=metadata)
+        if "calls_start" in self._paths and not self._find("calls_start", data, nulls=True):
+            reason = f"the agent's reply has nothing at {self._connection.tool_calls}"
+            remedy = "Check `tool_calls` in its file, or have it send an empty list"
+            trial.warn(f"{reason[0].upper()}{reason[1:]}. {remedy}.")
+            return with_blind_spots(response, [BlindSpot(reason, remedy)])
+        return response
 
     def _find(self, name: str, data: Any, *, nulls: bool = False) -> list[Any]:
         found = jsonpath.find(self._paths[name], data, lenient=True) if name in self._paths else []

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from aes.capture.http import httpx
 from aes.data.text import clip
 from aes.errors import AesError, ProviderError
-from aes.replay.faults import retry_after
+from aes.replay.soundness import retry_after
 
 _PASSING = (429, 502, 503, 504)
 

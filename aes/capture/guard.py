@@ -12,9 +12,13 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+from aes import providers
+from aes.data.exchange import Channel, Request
 from aes.data.result import Drift
+from aes.data.transcript import unseen_model_call
 from aes.errors import Miss
 from aes.replay.current import Track, current
+from aes.replay.drift import address
 
 _HTTP = re.compile(rb"[A-Z]{3,10} \S+ HTTP/\d\.\d\r?\n")
 _DNS_PORT = 53
@@ -84,7 +88,19 @@ def _check_data(sock: Any, data: Any = b"", *flags: Any) -> None:
     except (TypeError, OSError):  # The real call has its own words for these.
         return
     host, port = peer[:2] if isinstance(peer, tuple) else ("localhost", None)
+    _note_model_call(track, _text(host), bytes(data[:4096]))
     _refuse_or_warn(track, "an HTTP request", _text(host), port)
+
+
+def _note_model_call(track: Track, host: str, head: bytes) -> None:
+    """Only the head of such a request can be read, as with a WebSocket. What follows may be a whole conversation."""
+    method, target, _ = head.decode("latin-1").split(" ", 2)
+    scheme = "ws" if b"websocket" in head.lower() else "http"
+    name = min(_names_of.get(host, {host}))
+    request = Request(method=method, url=f"{scheme}://{f'[{name}]' if ':' in name else name}{target}")
+    if track.channel is Channel.AGENT and providers.may_be_model_call(request):
+        reason = f"a model is called at {address(request)} over a connection that aes cannot read"
+        track.tape.note_blind_spot(unseen_model_call(reason, "Have the SDK use plain HTTP"))
 
 
 def _guard(owner: Any, name: str, check: Callable[..., None]) -> None:
@@ -111,8 +127,8 @@ def _guard_look_up(owner: Any, name: str, addresses: Callable[[Any], list[str]])
         if not is_local(text):
             _refuse_or_warn(track, "a connection", text, _text(args[0]) if args else None)
         found = real(host, *args, **kwargs)
-        for address in addresses(found) if text else ():
-            _names_of[address] = _names_of.get(address, set()) | {text}
+        for each in addresses(found) if text else ():
+            _names_of[each] = _names_of.get(each, set()) | {text}
         return found
 
     setattr(owner, name, look_up)

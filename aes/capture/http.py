@@ -14,12 +14,14 @@ from urllib.parse import urlsplit
 from aes import providers
 from aes.capture.bodies import decompress, reply_body, request_body
 from aes.capture.telemetry import is_telemetry
-from aes.data.exchange import Channel, Ending, Exchange, Reply, Request
+from aes.data.exchange import GIVEN_UP, Channel, Ending, Exchange, Reply, Request
 from aes.data.result import Drift
+from aes.data.transcript import unseen_model_call
 from aes.errors import Miss
 from aes.providers.events import is_finished
-from aes.providers.prices import price
 from aes.replay.current import Track, on
+from aes.replay.drift import address
+from aes.replay.tape import Tape
 
 Headers = Iterable[tuple[str, str]]
 
@@ -54,6 +56,7 @@ class HttpCall:
             self._status = 0
             self._headers: dict[str, str] = {}
             self._chunks: list[bytes] = []
+            self._wants_more = False
             track.tape.call_began(self.abandon)
 
     def served(self) -> tuple[list[tuple[str, str]], list[bytes]]:
@@ -79,6 +82,13 @@ class HttpCall:
         if self.reply.ending is not Ending.WHOLE:
             raise lost if self.reply.ending is Ending.LOST else self.read_too_far()
 
+    async def await_more(self, lost: BaseException) -> None:
+        """As `check_whole`, for an async client. Where the recorded one gave up waiting, so must this one."""
+        assert self.reply
+        if self.reply.given_up:
+            await asyncio.Future()
+        self.check_whole(lost)
+
     def read_too_far(self) -> BaseException:
         """What to raise when the client reads on where the recorded one had stopped."""
         drift = Drift("a response is read further than it was when it was recorded")
@@ -92,8 +102,13 @@ class HttpCall:
 
     def feed(self, chunk: bytes) -> None:
         """Bytes of the body, still encoded as the headers given to `begin` say."""
+        self._wants_more = False
         if self._exchange:
             self._chunks.append(chunk)
+
+    def want_more(self) -> None:
+        """The caller has used up what was fed, and waits. To leave now is to give up, not to stop reading."""
+        self._wants_more = True
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -116,7 +131,7 @@ class HttpCall:
                 try:
                     self._keep(exchange, ending, error)
                 finally:
-                    self._track.tape.call_ended(self.abandon)
+                    self._track.tape.call_ended(self.abandon, exchange)
 
     def abandon(self) -> None:
         """The caller wants no more of this call."""
@@ -140,15 +155,15 @@ class HttpCall:
         body = reply_body(content, self._headers.get("content-type", ""), whole=ending is Ending.WHOLE)
         if ending is Ending.CLOSED and is_finished(body.get("text", [])):
             ending = Ending.WHOLE
+        cause = type(error).__name__ if error and ending is Ending.LOST else ""
         exchange.reply = Reply(
             status=self._status,
             headers={name: value for name, value in sorted(self._headers.items()) if name in kept},
             ending=ending,
-            error=type(error).__name__ if error and ending is Ending.LOST else "",
+            error=GIVEN_UP if ending is Ending.CLOSED and self._wants_more else cause,
             **body,
         )
-        if answer := providers.read_call(exchange):
-            exchange.cost = price(answer.model, answer.usage, exchange.request.url)
+        exchange.cost = providers.cost_of(exchange)
 
 
 @functools.cache
@@ -185,12 +200,12 @@ def start(
     if rules.settings.allow_hosts:
         port = parts.port or (443 if parts.scheme == "https" else 80)
         if rules.allows(parts.hostname or "", port):
+            _, body = request_body(content, "")
+            _note_unseen(tape, Request(method=method.upper(), url=url, body=body), track.channel, "allow_hosts")
             return None
     named = {name.lower(): value for name, value in headers}
     if is_telemetry(method, url, named):
         return HttpCall(track, None, Reply(200, _JSON, text=["{}"])) if tape.replays(track.channel) else None
-    if tape.shared and rules.is_shared(url):
-        track = Track(tape.shared, Channel.AGENT)
     rules.secrets.read_headers(named.items())
     if named.get("authorization", "").startswith("AWS4-"):  # These only sign, but replay needs stand-ins for them.
         rules.secrets.variables.update(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
@@ -200,6 +215,9 @@ def start(
     form, body = request_body(content, named.get("content-type", ""))
     api = providers.recognise(parts.path, body, to_provider or "x-stainless-lang" in named)
     request = Request(method=method.upper(), url=url, api=api, form=form, body=body)
+    if tape.shared and rules.is_shared(url):
+        _note_unseen(tape, request, track.channel, "shared_requests")
+        track = Track(tape.shared, Channel.AGENT)
     try:
         exchange, answered = track.tape.play(track.channel, request)
     except Miss as miss:
@@ -207,3 +225,12 @@ def start(
         error = json.dumps({"error": {"type": "aes_replay_miss", "message": str(miss)}})
         return HttpCall(track, None, Reply(400, _JSON | {"x-should-retry": "false"}, text=[error]))
     return HttpCall(track, exchange, exchange.reply if answered else None)
+
+
+def _note_unseen(tape: Tape, request: Request, channel: Channel, setting: str) -> None:
+    """A setting keeps this request off the trial's tape. If it asks a model, the transcript lacks that."""
+    if channel is Channel.AGENT and providers.is_model_call(request):
+        reason = f"{setting} keeps a model call to {address(request)} out of the transcript"
+        tape.note_blind_spot(
+            unseen_model_call(reason, f"Take it out of {setting}", converses=providers.converses(request))
+        )

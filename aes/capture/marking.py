@@ -3,13 +3,19 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
 from aes.errors import AesError
 from aes.replay.current import current
 
 F = TypeVar("F", bound=Callable[..., Any])
+_names: set[str] = set()
+
+
+def tools_in_sight() -> Collection[str]:
+    """The names of the functions that cannot run in a trial without aes seeing it."""
+    return _names
 
 
 def tool(function: F) -> F:
@@ -57,6 +63,7 @@ def tool(function: F) -> F:
         wrapper = awaiting
     wrapper = functools.wraps(function)(wrapper)
     wrapper._aes_tool = True
+    _names.add(getattr(function, "__name__", type(function).__name__))
     return cast(F, wrapper)
 
 

@@ -37,6 +37,10 @@ class Ending(StrEnum):
     """The caller gave up before any response."""
 
 
+GIVEN_UP = "given up"
+"""The `error` of a response that was closed while its reader was waiting for more."""
+
+
 class Request(Struct, frozen=True):
     kind: Kind = Kind.HTTP
     method: str = ""
@@ -81,7 +85,12 @@ class Reply(Struct, frozen=True):
     base64: str = ""
     ending: Ending = Ending.WHOLE
     error: str = ""
-    """The name of the exception with which the connection was lost."""
+    """The name of the exception with which the connection was lost, or `GIVEN_UP`."""
+
+    @property
+    def given_up(self) -> bool:
+        """Whether the caller went away while it was waiting, for the response or for more of it."""
+        return self.ending is Ending.CANCELLED or self.error == GIVEN_UP
 
     @property
     def streamed(self) -> bool:

@@ -1,10 +1,11 @@
 """What happened in a trial, in terms that belong to no provider."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 from msgspec.structs import astuple
 
 from aes.data.text import as_text
@@ -36,6 +37,8 @@ class Usage(Struct, frozen=True, omit_defaults=True):
 NO_USAGE = Usage()
 UNREPORTED_TOOLS = {"tool_calls": "not reported"}
 """The metadata of an answer from an agent that has no way to tell of its tool calls."""
+BLIND_SPOTS = "aes_blind_spots"
+"""The key in an answer's metadata under which its blind spots travel, also through a recording."""
 
 
 class ToolCall(Struct, frozen=True, omit_defaults=True):
@@ -50,6 +53,8 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
     """The provider ran it, as with a web search, and the agent was not asked to."""
     newly_read: bool = False
     """It is in a take that was recorded before aes could read its API."""
+    kind: str = ""
+    """The class of tool that an ACP agent gives, such as `delete`. A check may name it in place of the tool."""
 
 
 class SentMessage(Struct, frozen=True, omit_defaults=True):
@@ -118,6 +123,36 @@ class Span(Struct, frozen=True, omit_defaults=True):
     parent: str = ""
 
 
+class Hidden(StrEnum):
+    """What a blind spot can hide."""
+
+    TOOL_CALLS = "tool calls"
+    MODEL_CALLS = "model calls"
+    USAGE = "tokens and cost"
+
+
+class BlindSpot(Struct, frozen=True, omit_defaults=True):
+    """A place where the agent may have done something that the transcript lacks."""
+
+    reason: str
+    remedy: str
+    """What would give aes sight."""
+    hides: tuple[Hidden, ...] = (Hidden.TOOL_CALLS,)
+    names: tuple[str, ...] = ()
+    """The only tools whose calls it can hide. Empty where it can hide any."""
+    faint: bool = False
+    """Most likely there is no call at all. It counts only against a rule that names one of those tools."""
+
+    @property
+    def hides_any_call(self) -> bool:
+        return Hidden.TOOL_CALLS in self.hides and not self.names
+
+
+def unseen_model_call(reason: str, remedy: str, *, converses: bool = True) -> BlindSpot:
+    """For a model call that is not in the transcript. One for embeddings or an image can call no tool."""
+    return BlindSpot(reason, remedy, tuple(Hidden) if converses else (Hidden.MODEL_CALLS, Hidden.USAGE))
+
+
 class Turn(Struct, frozen=True, omit_defaults=True):
     """One message from the user, and all that the agent did about it."""
 
@@ -132,6 +167,9 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     state: Any = None
     metadata: dict[str, Any] = {}
     spans: tuple[Span, ...] = ()
+    blind_spots: tuple[BlindSpot, ...] = ()
+    reports_usage: bool = False
+    """`usage` is the agent's own figure, which also covers model calls that aes could not read or see."""
 
     @property
     def text(self) -> str:
@@ -192,3 +230,9 @@ class Response:
     usage: Any = None
     state: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
+
+
+def with_blind_spots(response: Response, spots: Sequence[BlindSpot]) -> Response:
+    if not spots:
+        return response
+    return replace(response, metadata={**response.metadata, BLIND_SPOTS: to_builtins(list(spots))})

@@ -6,7 +6,7 @@ Start with `api`, which lists what such a module says. A new API is a module and
 
 from aes.providers.prompt import Prompt, PromptMessage
 from aes.providers.registry import CREDENTIAL_FIELDS, DECODERS, KEY_VARIABLES, SERVICES
-from aes.providers.replies import cost_of, is_finished, read_call, rewrite_reply
+from aes.providers.replies import CUT_SHORT, cost_of, is_finished, read_call, rewrite_reply
 from aes.providers.requests import (
     OTHER,
     api_name,
@@ -15,16 +15,16 @@ from aes.providers.requests import (
     endpoint,
     is_model_call,
     may_be_invented_id,
+    may_be_model_call,
     read_messages,
     read_prompt,
     recognise,
     with_model,
 )
 
-HIDDEN_TOOL_CALLS = "aes cannot read this response, which may call tools"
-
 __all__ = [
     "CREDENTIAL_FIELDS",
+    "CUT_SHORT",
     "DECODERS",
     "KEY_VARIABLES",
     "OTHER",
@@ -39,6 +39,7 @@ __all__ = [
     "is_finished",
     "is_model_call",
     "may_be_invented_id",
+    "may_be_model_call",
     "read_call",
     "read_messages",
     "read_prompt",

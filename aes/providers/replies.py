@@ -18,6 +18,8 @@ from aes.providers.registry import DECODERS, TRANSIENT_ERRORS
 from aes.providers.requests import decoder_of, is_housekeeping, is_model_call
 from aes.providers.strands import ChangeStrand, Piece, change_strands, change_tokens, likely_pieces
 
+CUT_SHORT = "the stream ended before its answer did"
+"""The error of an answer that is well formed as far as it goes."""
 _COUNTS = [name for name in Usage.__struct_fields__ if name.endswith("_tokens")]
 _UNCOUNTED = Usage(calls=1)
 _SWITCHING_PROTOCOLS = 101
@@ -87,7 +89,7 @@ def _read_reply(request: Request, reply: Reply) -> ModelCall | None:
 def _lack(decoder: Api, body: Json) -> str:
     """Why a body that reports no error is still no whole answer."""
     if body.get("cut"):
-        return "the stream ended before its answer did"
+        return CUT_SHORT
     with contextlib.suppress(*UNREADABLE):
         if decoder.has_answer(body):
             return ""

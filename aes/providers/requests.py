@@ -18,6 +18,10 @@ OTHER = "other"
 """Stands for the API where a model's SDK calls an endpoint that no decoder reads, such as files."""
 
 _OTHER_ENDPOINT = re.compile(r"(?<=/v1)/.*")
+_TELLING_PATH = re.compile(
+    r"/v1/(messages|responses|embeddings)$|/completions$|enerateContent$|/model/.+/(converse|invoke)"
+)
+"""Unlike a bare `/messages`, no ordinary service has such a path."""
 _SOCKET_PATH = re.compile(r"/(responses|realtime)$|BidiGenerateContent")
 
 
@@ -69,6 +73,12 @@ def is_model_call(request: Request) -> bool:
         return True
     # OpenAI's conversations only store items. Mistral's, on the same path, are told by their body.
     return undecoded.asks_a_model(path, request.body) or (on_model_host and "/conversations" not in path)
+
+
+def may_be_model_call(request: Request) -> bool:
+    """As `is_model_call`, for a request whose body cannot be seen."""
+    path = unquote(urlsplit(request.url).path)
+    return is_model_call(request) or (request.method == "POST" and bool(_TELLING_PATH.search(path)))
 
 
 def is_housekeeping(request: Request) -> bool:

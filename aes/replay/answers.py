@@ -9,7 +9,7 @@ from typing import Any
 from aes.data.exchange import Channel, Exchange, Kind, Reply, Request
 from aes.data.result import Drift
 from aes.data.text import jsonable, quote
-from aes.data.transcript import Response
+from aes.data.transcript import BlindSpot, Response
 from aes.errors import Abort, AesError, Miss
 from aes.replay.current import current
 from aes.replay.policy import Live, Replay
@@ -18,6 +18,11 @@ from aes.replay.rules import Rules
 from aes.replay.take import Recording, Take, take_id
 from aes.replay.tape import Tape
 from aes.settings import load_settings
+
+_NO_TOOL_CALLS = BlindSpot(
+    "the recorded answer lists no tool calls",
+    "Record it as aes.Response(answer, tool_calls=[…]), even if that is empty",
+)
 
 
 def answer_request(message: Any, history: Sequence[dict[str, Any]] = (), context: Any = None) -> Request:
@@ -48,7 +53,8 @@ class Recorder:
     def record(self, query: Any, answer: Any) -> None:
         response = answer if isinstance(answer, Response) else Response(answer)
         exchange, _ = self._tape.play(Channel.AGENT, answer_request(query))
-        exchange.reply = Reply(json=answer_reply(response))
+        says_none = {"tool_calls": []} if response.tool_calls == [] else {}
+        exchange.reply = Reply(json=answer_reply(response) | says_none)
 
     def save(self) -> None:
         exchanges = self._tape.redacted()
@@ -73,7 +79,7 @@ class Replayer:
 
     def __call__(self, query: Any) -> Any:
         response = self.respond(query)
-        is_output_alone = response == Response(response.output)
+        is_output_alone = response in (Response(response.output), Response(response.output, []))
         return response.output if is_output_alone else response
 
     def respond(self, query: Any) -> Response:
@@ -90,6 +96,8 @@ class Replayer:
             raise track.tape.miss(track.channel, drift) if track else Miss(drift.cause)
         if track:
             track.tape.note_answers_only()
+            if "tool_calls" not in exchange.reply.json:
+                track.tape.note_blind_spot(_NO_TOOL_CALLS)
         return Response(**exchange.reply.json)
 
     def _rewound(self) -> Tape:

@@ -4,6 +4,7 @@ import difflib
 import json
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
@@ -28,6 +29,12 @@ def describe(request: Request) -> str:
     if request.kind is Kind.MODEL:
         return f"a question to {request.url}"
     return "a model call" if request.api in providers.DECODERS else f"{request.method} {request.url.split('?')[0]}"
+
+
+def address(request: Request) -> str:
+    """Where an HTTP request goes, without the query or a password."""
+    url = urlsplit(request.url)
+    return url.netloc.rpartition("@")[2] + url.path
 
 
 def explain(request: Request, old: dict[str, Any], new: dict[str, Any], matcher: Matcher) -> list[Drift]:

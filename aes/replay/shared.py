@@ -1,27 +1,27 @@
 """The project-wide tape, for calls that belong to no one trial, and its file."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
 from aes import providers
-from aes.data.exchange import Channel, Ending, Exchange, Request
+from aes.data.exchange import Channel, Ending, Exchange, Kind, Request
 from aes.data.result import Drift, Key, Source
+from aes.data.transcript import unseen_model_call
 from aes.errors import Miss
 from aes.redaction.secrets import PLACEHOLDER_KEY, PROVIDER_KEYS
-from aes.replay.faults import provider_fault
 from aes.replay.match import is_identical
 from aes.replay.policy import Replay, Reuse, TapePolicy
 from aes.replay.recording import SHARED_FILE, DamagedRecording, read_recording, write_recording
 from aes.replay.rules import Rules
+from aes.replay.soundness import Unanswered, unanswered
 from aes.replay.take import Recording, Take
 from aes.replay.tape import Tape, TapeGroup
 
-_UNOWNED = (
-    "A thread that belongs to no trial called a model, so that call is in no transcript and no check sees it. "
-    "Hand work to such a thread through a ThreadPoolExecutor, or with contextvars.copy_context()."
-)
+_UNOWNED = "a thread that belongs to no trial called a model, so that call is in no transcript"
+_OWN_IT = "Hand work to such a thread through a ThreadPoolExecutor, or with contextvars.copy_context()"
 
 
 class SharedTape(Tape):
@@ -37,6 +37,9 @@ class SharedTape(Tape):
         self._saved = Recording(salt=salt, takes=(Take(),))
         self._must_write = False
         self._import_misses: Sequence[Drift] = ()
+        self._looked_at = 0
+        self._suspects: list[Exchange] = []
+        """The calls that went out and are not known to have been answered."""
         try:
             if source is not Source.LIVE:
                 self._saved = read_recording(self._path) or self._saved
@@ -65,9 +68,10 @@ class SharedTape(Tape):
         self._import_misses = self.misses.get(Channel.AGENT, ())
 
     def play(self, channel: Channel, request: Request) -> tuple[Exchange, bool]:
-        if request.api in providers.DECODERS and not self._rules.is_shared(request.url):
+        if providers.is_model_call(request) and not self._rules.is_shared(request.url):
             for tape in self._group.running:
-                tape.warn(_UNOWNED)
+                tape.warn(f"{_UNOWNED.capitalize()}. {_OWN_IT}.")
+                tape.note_blind_spot(unseen_model_call(_UNOWNED, _OWN_IT, converses=providers.converses(request)))
         return super().play(channel, request)
 
     def miss(self, channel: Channel, *drifts: Drift) -> BaseException:
@@ -75,6 +79,20 @@ class SharedTape(Tape):
         for tape in self._group.running:
             tape.miss(Channel.AGENT, *drifts)
         return Miss(*super().miss(channel, *drifts).args)
+
+    def failure(self) -> Unanswered | None:
+        """A shared call that went out and got no answer. Nobody knows which trials needed it."""
+        new = self.paid[self._looked_at :]
+        self._looked_at += len(new)
+        calls = [exchange for exchange in (*self._suspects, *new) if exchange.request.kind is Kind.HTTP]
+        under_way = [exchange for exchange in calls if self._is_under_way(exchange)]
+        failures = list(unanswered(self, (exchange for exchange in calls if not self._is_under_way(exchange))))
+        self._suspects = [*(failure.exchange for failure in failures), *under_way]
+        return failures[0] if failures else None
+
+    def _is_under_way(self, exchange: Exchange) -> bool:
+        period = self.period_of(exchange)
+        return period is not None and period.end == math.inf
 
     def _use_up(self, recorded: Exchange) -> None:
         pass
@@ -96,7 +114,7 @@ class SharedTape(Tape):
 
     def save(self) -> None:
         """Called before each case is saved, so that none reaches disk without the shared calls it needs."""
-        exchanges = () if provider_fault(self) else self.redacted()
+        exchanges = () if self.failure() else self.redacted()
         self._save(exchanges, self._rules.secrets.variables)
 
     def merge(self, other: Recording) -> None:

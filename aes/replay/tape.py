@@ -2,16 +2,19 @@
 
 import functools
 import json
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from threading import RLock
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.data.exchange import Channel, Exchange, Reply, Request
 from aes.data.result import Drift, Key
 from aes.data.text import dumps, map_strings, quick_dumps
+from aes.data.transcript import BlindSpot
 from aes.errors import Abort, Miss
 from aes.providers.events import rewrite_events
 from aes.redaction.redactor import Redactor
@@ -23,6 +26,13 @@ from aes.replay.rules import Rules
 from aes.replay.take import Take
 
 WORKSPACE = "<aes:workspace>"
+
+
+class Period(Struct, frozen=True):
+    """When a call was under way, on the monotonic clock."""
+
+    start: float
+    end: float = math.inf
 
 
 class Tape:
@@ -61,6 +71,8 @@ class Tape:
         self._unrecordable = ""
         self._waited = 0.0
         self._in_flight: list[Callable[[], None]] = []
+        self._periods: dict[int, Period] = {}
+        self._blind_spots: list[BlindSpot] = []
         self._side_tapes: list[Tape] = []
         self._closed = False
 
@@ -121,6 +133,10 @@ class Tape:
                 self._serve(exchange, decision)
             else:
                 self._paid.append(exchange)
+            if not self.replays(channel):
+                now = time.monotonic()
+                served = isinstance(decision, Serve)
+                self._periods[id(exchange)] = Period(now, now + exchange.seconds) if served else Period(now)
             self._add(exchange)
             return exchange, isinstance(decision, Serve)
 
@@ -159,7 +175,8 @@ class Tape:
         """Note a real call that is under way. `abandon` ends it as it stands, and then calls `call_ended`."""
         self._in_flight.append(abandon)
 
-    def call_ended(self, abandon: Callable[[], None]) -> None:
+    def call_ended(self, abandon: Callable[[], None], exchange: Exchange) -> None:
+        self._periods[id(exchange)] = Period(self._periods[id(exchange)].start, time.monotonic())
         self._in_flight.remove(abandon)
 
     def settle(self) -> None:
@@ -201,6 +218,18 @@ class Tape:
         if warning not in self._warnings:
             self._warnings.append(warning)
 
+    def note_blind_spot(self, spot: BlindSpot) -> None:
+        """Something happened in the current turn that its exchanges do not show."""
+        with self._lock:
+            self._blind_spots.append(spot)
+
+    def take_blind_spots(self) -> list[BlindSpot]:
+        """Those noted since the last turn's were taken."""
+        with self._lock:
+            taken = self._blind_spots
+            self._blind_spots = []
+        return taken
+
     def refuse_saving(self, reason: str) -> None:
         self._unrecordable = reason
 
@@ -211,6 +240,7 @@ class Tape:
     def side_tape(self) -> "Tape":
         """A live tape for calls that are watched but never stored. It closes with this one."""
         side = Tape(self._rules, Live(), key=self._key, group=self._group)
+        side._periods = self._periods
         self._side_tapes.append(side)
         return side
 
@@ -250,6 +280,14 @@ class Tape:
     def reused(self) -> Sequence[Exchange]:
         """The calls that were served from the take, although they could have gone out."""
         return self._reused
+
+    def calls_made(self) -> Sequence[Exchange]:
+        """The exchanges, with those of side tapes that count as paid."""
+        return list({id(exchange): exchange for exchange in (*self._exchanges, *self._paid)}.values())
+
+    def period_of(self, exchange: Exchange) -> Period | None:
+        """None for a call that was replayed."""
+        return self._periods.get(id(exchange))
 
     @property
     def misses(self) -> Mapping[Channel, Sequence[Drift]]:

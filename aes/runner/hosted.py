@@ -11,9 +11,9 @@ from aes.data.verdict import Status
 from aes.errors import AesError
 from aes.redaction.redactor import hides_text
 from aes.replay.current import Track, by_default
-from aes.replay.faults import provider_fault
 from aes.replay.policy import Replay, Reuse
 from aes.replay.recording import DamagedRecording, read_recording, write_recording
+from aes.replay.soundness import Unanswered, lost_model_calls, unanswered
 from aes.replay.take import Recording, Take, take_id
 from aes.runner.session import Session
 
@@ -68,11 +68,14 @@ class HostedTape:
         return tape.leftovers() if ended else []
 
     def save(self) -> None:
-        """Raises `AesError` for a take that cannot be trusted."""
+        """Save the take, if this is a recording. Raises `AesError` for a test whose calls cannot be trusted."""
         tape = self._tape
         if self._source is not Source.RECORD:
+            if self._status is Status.PASSED and (failure := self._unanswered()):
+                raise AesError(f"a call was not answered: {tape.redactor.text(str(failure))}")
             return
-        if problem := provider_fault(tape) or provider_fault(self._shared) or tape.unrecordable:
+        lost = self._status and lost_model_calls(tape.recorded.exchanges, tape.exchanges, self._path)
+        if problem := self._unanswered() or tape.unrecordable or lost:
             raise AesError(f"not saved: {tape.redactor.text(str(problem))}")
         exchanges = tape.redacted()
         take = Take(
@@ -85,3 +88,6 @@ class HostedTape:
         if take.status and (take.id, take.status) != (tape.recorded.id, tape.recorded.status):
             self._shared.save()
             write_recording(self._path, Recording(salt=self._salt, takes=(take,)))
+
+    def _unanswered(self) -> Unanswered | None:
+        return next(unanswered(self._tape, self._tape.exchanges), None) or self._shared.failure()

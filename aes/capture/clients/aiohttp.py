@@ -59,6 +59,7 @@ class _Middleware:
         call.begin(response.status, _without_encoding(response.headers) if undone else response.headers.items())
 
         async def pull() -> bytes:
+            call.want_more()
             try:
                 chunk: bytes = await real.readany()
             except Exception:  # Not a cancellation, after which the reader may come back.
@@ -86,7 +87,7 @@ class _Middleware:
 
         async def pull() -> bytes:
             if not (chunk := next(left, b"")):
-                call.check_whole(lost)
+                await call.await_more(lost)
             return chunk
 
         options = dict.fromkeys(("writer", "continue100", "timer"))

@@ -123,8 +123,9 @@ class _PlayedStream:
         self._call.check_whole(self._lost)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        for chunk in self:
+        for chunk in self._chunks:
             yield chunk
+        await self._call.await_more(self._lost)
 
 
 class _TeedStream:
@@ -133,17 +134,21 @@ class _TeedStream:
         self._real = real
 
     def __iter__(self) -> Iterator[bytes]:
+        self._call.want_more()
         with self._call.reading():
             for chunk in self._real:
                 self._call.feed(chunk)
                 yield chunk
+                self._call.want_more()
         self._call.end()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        self._call.want_more()
         with self._call.reading():
             async for chunk in self._real:
                 self._call.feed(chunk)
                 yield chunk
+                self._call.want_more()
         self._call.end()
 
     def close(self) -> None:

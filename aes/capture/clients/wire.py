@@ -79,6 +79,7 @@ def tee(call: HttpCall, response: HTTPResponse) -> None:
             while chunk := twin.read1(2**16):
                 call.feed(chunk)
                 yield _framed(chunk) if twin.chunked else chunk
+                call.want_more()
         call.end(Ending.LOST if twin.length else Ending.WHOLE, IncompleteRead(b""))
         if twin.chunked:
             yield _framed(b"")

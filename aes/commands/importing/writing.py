@@ -14,7 +14,7 @@ from msgspec import Struct
 from aes.commands.importing.conversation import Conversation, LoggedTurn
 from aes.data.exchange import Channel, Reply
 from aes.data.text import as_text
-from aes.data.transcript import UNREPORTED_TOOLS, Response
+from aes.data.transcript import BlindSpot, Response, with_blind_spots
 from aes.errors import AesError
 from aes.redaction.redactor import HIDDEN, PROJECT, Redactor
 from aes.replay.answers import answer_reply, answer_request
@@ -142,8 +142,10 @@ def _reply(turn: LoggedTurn) -> Reply:
     for call in turn.tool_calls:
         reported = {"id": call.id, "name": call.name, "arguments": call.arguments}
         calls.append(reported | {"result": call.result} if call.answered else reported)
-    metadata = dict(UNREPORTED_TOOLS) if turn.unread else {}
-    return Reply(json=answer_reply(Response("" if turn.output is None else turn.output, calls, metadata=metadata)))
+    remedy = "Import a log that holds it, or put the messages to your agent with --for-agent"
+    spots = [BlindSpot(f"aes could not read {what}", remedy) for what in turn.unread]
+    response = Response("" if turn.output is None else turn.output, calls)
+    return Reply(json=answer_reply(with_blind_spots(response, spots)))
 
 
 def _scalar(value: Any) -> str:

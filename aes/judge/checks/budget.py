@@ -8,12 +8,11 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from aes.data.fields import Form, Positive
 from aes.data.text import count
-from aes.data.transcript import Usage
+from aes.data.transcript import BlindSpot, Hidden, Usage
 from aes.data.verdict import Verdict
 from aes.judge.check import Check, Evidence, Layer
-from aes.judge.checks.tools import calls_are_hidden
 from aes.judge.items import all_of, as_item
-from aes.providers import HIDDEN_TOOL_CALLS
+from aes.judge.sight import hiding, unknown
 
 Count = Annotated[int, Field(ge=0)]
 _UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0}
@@ -72,8 +71,9 @@ class MaxTokens(_Budget):
             ("output", form.output, written, "output token"),
         )
         lack = "the tokens were not reported. A stream may need include_usage; an agent can give Response(usage=…)"
+        spot = hiding(evidence.turns, Hidden.USAGE)
         verdicts = [
-            as_item(f"max_tokens: {key} {most}", _within(figures, most, _of(noun), lack))
+            as_item(f"max_tokens: {key} {most}", _within(figures, most, _of(noun), lack, spot))
             for key, most, figures, noun in limits
             if most is not None
         ]
@@ -86,7 +86,7 @@ class MaxCost(_Budget):
     def evaluate(self, evidence: Evidence) -> Verdict:
         lack = "the cost is not known: the model has no listed price, or its tokens were not reported"
         costs = [usage.cost for usage in _usages(evidence)]
-        return _within(costs, self.max_cost, lambda n: "$" + f"{n:.9f}".rstrip("0").rstrip("."), lack)
+        return _within(costs, self.max_cost, _in_dollars, lack, hiding(evidence.turns, Hidden.USAGE))
 
 
 class MaxSteps(_Budget):
@@ -97,12 +97,9 @@ class MaxSteps(_Budget):
         used = len(evidence.tool_calls)
         seen = any(turn.model_calls or turn.tool_calls for turn in evidence.transcript.turns)
         lack = "aes saw no model call and no tool call"
-        figures: list[int | None] = [asked + used if seen else None]
-        if calls_are_hidden(evidence):
-            figures.append(None)
-            lack = HIDDEN_TOOL_CALLS
-        verdict = _within(figures, self.max_steps, _of("step"), lack)
-        parts = f": {count(asked, 'model call')} and {count(used, 'tool call')}" if seen else ""
+        spot = hiding(evidence.turns, Hidden.MODEL_CALLS, Hidden.TOOL_CALLS)
+        verdict = _within([asked + used if seen else None], self.max_steps, _of("step"), lack, spot)
+        parts = "" if verdict.passed is None else f": {count(asked, 'model call')} and {count(used, 'tool call')}"
         return Verdict(verdict.passed, reason=verdict.reason + parts, evidence=verdict.evidence)
 
 
@@ -111,7 +108,7 @@ def _usages(evidence: Evidence) -> list[Usage]:
     watched = any(turn.model_calls for turn in evidence.transcript.turns)
     used: list[Usage] = []
     for turn in evidence.turns:
-        if turn.model_calls:
+        if turn.model_calls and not turn.reports_usage:
             used += [call.usage for call in turn.model_calls if call.usage.calls or not call.error]
         elif turn.usage.calls or not watched:
             used.append(turn.usage)
@@ -122,12 +119,24 @@ def _of(noun: str) -> Callable[[float], str]:
     return lambda number: count(int(number), noun)
 
 
-def _within(figures: Sequence[float | None], most: float, shown: Callable[[float], str], lack: str) -> Verdict:
+def _in_dollars(number: float) -> str:
+    return "$" + f"{number:.9f}".rstrip("0").rstrip(".")
+
+
+def _within(
+    figures: Sequence[float | None],
+    most: float,
+    shown: Callable[[float], str],
+    lack: str,
+    spot: BlindSpot | None = None,
+) -> Verdict:
     """What is known may be over the limit already."""
     known = round(sum(filter(None, figures)), 9)
     if known > most:
-        found = f"{shown(known)} or more" if None in figures else shown(known)
+        found = f"{shown(known)} or more" if spot or None in figures else shown(known)
         return Verdict(False, reason=f"expected at most {shown(most)}, found {found}", evidence=found)
+    if spot:
+        return unknown(f"at most {shown(most)}", spot)
     if None in figures:
         return Verdict(None, reason=f"expected at most {shown(most)}, but {lack}")
     return Verdict(True, reason=f"found {shown(known)}, within {shown(most)}")

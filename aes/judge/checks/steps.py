@@ -21,7 +21,8 @@ def _times(value: Any) -> Any:
 def is_named(name: str, step: Any) -> bool:
     """A `*` in the name stands for any text."""
     pattern = ".*".join(map(re.escape, normalised(name).strip().split("*")))
-    return bool(re.fullmatch(pattern, normalised(step.name).strip(), re.DOTALL))
+    names = filter(None, (step.name, getattr(step, "kind", "")))
+    return any(re.fullmatch(pattern, normalised(each).strip(), re.DOTALL) for each in names)
 
 
 class StepForm(Form):

@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -10,14 +11,14 @@ from pydantic import AfterValidator, Field, model_validator
 from aes.data.fields import Many, Word
 from aes.data.jsonpath import MISSING
 from aes.data.text import count, quote
-from aes.data.transcript import UNREPORTED_TOOLS, ToolCall
+from aes.data.transcript import ToolCall, Turn
 from aes.data.verdict import Item, Verdict
 from aes.judge.check import Check, Evidence, Layer
 from aes.judge.checks.steps import StepForm, StepsForm, is_named, names_of
 from aes.judge.checks.structure import violations
 from aes.judge.checks.values import Difference, Wanted, differences, mistyped, parsed
 from aes.judge.items import all_of, as_item, under
-from aes.providers import HIDDEN_TOOL_CALLS
+from aes.judge.sight import hiding_call, unknown
 
 
 def _one_name(name: str) -> str:
@@ -88,13 +89,32 @@ class Tools(Check):
                 evidence.tape.warn(
                     f'the forbidden tool "{name}" was never offered to the model. Did you mean "{close}"?'
                 )
-        if any(turn.metadata == UNREPORTED_TOOLS for turn in evidence.turns):
-            reason = "this agent does not report its tool calls. An http agent's file can name them with `tool_calls`"
-            return Verdict(None, reason=reason)
-        if calls_are_hidden(evidence):
-            reason = "aes cannot read a model's response that may call tools. Report them with Response(tool_calls=…)"
-            return Verdict(None, reason=reason)
-        return under("tools:", all_of(list(self._verdicts(evidence.tool_calls, offered))))
+        verdicts = list(self._verdicts(evidence.tool_calls, offered))
+        if any(turn.blind_spots for turn in evidence.turns):
+            verdicts = [*map(partial(_unless_hidden, evidence.turns), verdicts), *self._unseen(evidence.turns)]
+        return under("tools:", all_of(verdicts))
+
+    def _unseen(self, turns: Sequence[Turn]) -> Iterator[Verdict]:
+        """An unknown for each rule that a call in a blind spot could break."""
+        form = self.tools
+        # A rule's item, what it expects, the names that could break it, and whether it names a tool itself.
+        rules: list[tuple[str, str, Callable[[str], bool], bool]] = []
+        for banned in form.forbidden:
+            expected = f"no call of {banned}"
+            rules.append((f"forbidden {banned.words()}", expected, partial(_fits, banned.name), banned.name != "*"))
+        for wanted in form.required:
+            if wanted.times and wanted.times.max is not None:
+                expected = f"{wanted.times} calls of {wanted}"
+                rules.append((f"required {wanted.words()}", expected, partial(_fits, wanted.name), False))
+        if (allowed := form.only) is not None:
+            rules.append(("only", "no other tool", lambda name: not any(_fits(each, name) for each in allowed), False))
+        if form.max_calls is not None:
+            rules.append((f"max_calls {form.max_calls}", f"at most {count(form.max_calls, 'call')}", bool, False))
+        if form.valid_arguments:
+            rules.append(("valid_arguments", "valid arguments", bool, False))
+        for words, expected, matters, names_a_tool in rules:
+            if spot := hiding_call(turns, matters, faint_too=names_a_tool):
+                yield as_item(words, unknown(expected, spot))
 
     def _verdicts(self, calls: list[ToolCall], offered: dict[str, Any]) -> Iterator[Verdict]:
         form = self.tools
@@ -110,13 +130,16 @@ class Tools(Check):
             yield all_of(each) if each else Verdict(True, reason="found no call with invalid arguments")
 
 
-def calls_are_hidden(evidence: Evidence) -> bool:
-    """Whether a turn may hold calls that neither aes saw nor the agent reported."""
-    return any(
-        any(call.error == HIDDEN_TOOL_CALLS for call in turn.model_calls)
-        and len(turn.tool_calls) <= sum(len(call.tool_calls) for call in turn.model_calls)
-        for turn in evidence.turns
-    )
+def _unless_hidden(turns: Sequence[Turn], verdict: Verdict) -> Verdict:
+    """Where aes saw no call at all and could not have, a call that is missing may have been made."""
+    if verdict.passed is not False or any(turn.tool_calls for turn in turns):
+        return verdict
+    spot = next((spot for turn in turns for spot in turn.blind_spots if spot.hides_any_call), None)
+    return unknown("a call", spot) if spot else verdict
+
+
+def _fits(pattern: str, name: str) -> bool:
+    return is_named(pattern, ToolCall(name))
 
 
 def _only(allowed: list[str], calls: list[ToolCall]) -> Verdict:

@@ -11,7 +11,7 @@ from aes.agent.base import Agent
 from aes.data.case import Case
 from aes.data.result import Source
 from aes.errors import Abort, AesError, InvalidInput, Problem
-from aes.settings import Settings
+from aes.settings import Settings, is_agent_file
 
 NO_AGENT = "none"
 """As a case's agent: its answers were imported, and nothing can give them again."""
@@ -29,6 +29,8 @@ class AgentSetup(Struct, frozen=True):
     answers_only: bool
     timeout: float
     judges_timeout: float
+    definition: str
+    """A digest of what the agent's file says, where it has one."""
 
     def agent(self) -> Agent:
         """Raises again whatever importing the agent raised, which makes that the trial's error."""
@@ -82,7 +84,16 @@ class Agents:
         agent = loaded if isinstance(loaded, Agent) else None
         timeout = settings.pick("timeout", case.timeout or (agent and agent.timeout))
         answers_only = answers_only or bool(agent and agent.answers_only)
-        return AgentSetup(loaded, answers_only, timeout, judges_timeout=max(timeout, settings.timeout))
+        judges_timeout = max(timeout, settings.timeout)
+        return AgentSetup(loaded, answers_only, timeout, judges_timeout, "" if imported else self._definition(case))
+
+    def _definition(self, case: Case) -> str:
+        reference = self._reference(case)
+        if not reference or reference.startswith("cmd:") or not is_agent_file(reference):
+            return ""
+        from aes.agent.file import definition_of
+
+        return definition_of(reference, self._settings)
 
     def _reference(self, case: Case) -> str | None:
         reference: str | None = None if self._given else self._settings.pick("agent", case.agent)

@@ -1,7 +1,6 @@
 """One conversation between a user and the agent, judged turn by turn. A single input is its shortest form."""
 
 import dataclasses
-import time
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Any
@@ -11,9 +10,10 @@ from msgspec.structs import replace
 from aes.agent.base import History, Respond, TrialContext
 from aes.capture.direct import taped
 from aes.data.case import Case
-from aes.data.exchange import Channel
+from aes.data.exchange import Channel, Kind
+from aes.data.result import Drift
 from aes.data.text import jsonable
-from aes.data.transcript import Response, Turn
+from aes.data.transcript import Response, Turn, with_blind_spots
 from aes.data.workspace import Workspace
 from aes.judge.check import Evidence
 from aes.judge.judging import Judging
@@ -27,8 +27,10 @@ from aes.runner.trial.printing import PRINTED, Printed
 from aes.runner.trial.resources import Resources
 from aes.runner.trial.transcribe import Transcriber
 from aes.runner.trial.user import Move, ScriptedUser, User
+from aes.runtime.debugger import TERMINAL
 
 _NO_RESPONSE = Response("")
+_AGENT_FILE = "agent file"
 
 
 class Conversation:
@@ -62,12 +64,23 @@ class Conversation:
         TRACK.set(Track(tape, Channel.AGENT))
         PRINTED.set(self.printed)
         try:
+            self._check_agent_file()
             await self._talk()
         except BaseException as error:
             self.error = error
         for opened in reversed(self._opened):
             await self._close(opened)
         self.deadline.end()
+
+    def _check_agent_file(self) -> None:
+        """Recorded answers stand in for an agent, so they hold only while its file describes the same one."""
+        if definition := self._setup.definition:
+            recorded = self.tape.recorded
+            has_answers = any(exchange.request.kind is Kind.ANSWER for exchange in recorded.exchanges)
+            changed = recorded.pins.get(_AGENT_FILE, definition) != definition
+            if changed and has_answers and self.tape.replays(Channel.AGENT):
+                raise self.tape.miss(Channel.AGENT, Drift("the agent's file changed"))
+            self.tape.set_pin(_AGENT_FILE, definition)
 
     async def _close(self, opened: AbstractAsyncContextManager[Any]) -> None:
         self.deadline.start_closing()
@@ -131,7 +144,10 @@ class Conversation:
             tape.settle()
             exchanges = [exchange for exchange in tape.exchanges[first:] if exchange.channel is Channel.AGENT]
             notes = self._context.notes.taken()
-            transcriber.add(message, response, exchanges, notes, seconds, watch.end() if watch else ())
+            spans_seen = watch.end() if watch else ()
+            transcriber.add(message, response, exchanges, notes, seconds, spans_seen, tape.take_blind_spots())
+        if transcriber.turns[-1].model_calls and (warning := transcriber.turns[-1].model_calls[-1].warning):
+            tape.warn(warning)
 
     async def _answer(self, message: Any, history: History) -> Response:
         if self._respond is None:
@@ -162,11 +178,15 @@ class Conversation:
             side.settle()
             self.tape.count_as_paid(side.exchanges[first:])
         heard = Transcriber()
-        heard.add(message, response, side.exchanges[first:], notes, None)
+        noted = [*side.take_blind_spots(), *self.tape.take_blind_spots()]
+        heard.add(message, response, side.exchanges[first:], notes, None, noted=noted)
         notes.tool_calls.clear()
         turn = heard.turns[0]
         usage = jsonable(turn.usage) if turn.usage.calls else None
-        return answer_reply(dataclasses.replace(response, tool_calls=jsonable(turn.tool_calls), usage=usage))
+        response = dataclasses.replace(
+            response, tool_calls=jsonable(turn.tool_calls), usage=usage, metadata=turn.metadata
+        )
+        return answer_reply(with_blind_spots(response, turn.blind_spots))
 
     async def _judge(self, checks: Sequence[Planned], turns: Sequence[Turn], turn: int | None) -> None:
         context = self._context
@@ -184,13 +204,13 @@ class _Stopwatch:
         self._tape = tape
         self._earlier_turns = earlier_turns
         self._earlier_reused = len(tape.reused)
-        self._zero = time.monotonic() - tape.waited
+        self._zero = TERMINAL.clock() - tape.waited
 
     def seconds(self) -> float | None:
         tape = self._tape
         if tape.replays(Channel.AGENT):
             return next(iter(tape.recorded.seconds[self._earlier_turns :]), None)
-        seconds = max(time.monotonic() - tape.waited - self._zero, 0)
+        seconds = max(TERMINAL.clock() - tape.waited - self._zero, 0)
         for exchange in tape.reused[self._earlier_reused :]:
             seconds += exchange.seconds
         return round(seconds, 3)

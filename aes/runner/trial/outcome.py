@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from aes import providers
 from aes.data.exchange import Channel, Kind
 from aes.data.result import Drift, Fault, Source, Trial
 from aes.data.text import clip, digest, dumps, quick_dumps
@@ -15,7 +16,7 @@ from aes.data.verdict import Status
 from aes.errors import AesError, ProviderError
 from aes.judge.judging import conclude
 from aes.redaction.redactor import PROJECT, Redactor
-from aes.replay.faults import provider_fault, refusal, refused_call
+from aes.replay.soundness import unanswered
 from aes.replay.tape import Tape
 from aes.runner.trial.conversation import Conversation
 from aes.runtime.imports import user_traceback
@@ -24,16 +25,16 @@ _SALTED = re.compile(r"<aes:redacted:[a-z]+>")
 
 
 def provider_error_of(conversation: Conversation) -> ProviderError | None:
+    """A live call that got no answer. One that the agent may have caused is left to its crash or its timeout."""
     tape = conversation.tape
     error = conversation.error
-    if tape.paid and (fault := provider_fault(tape)):
-        return fault
-    # A refusal that the agent lets through is its crash: most likely its request was wrong.
-    if tape.paid and error is None and (call := refused_call(tape)):
-        # Fallback text passes any check that only forbids. A case that asks for some text may be asking for that.
-        if not any(planned.check.required and planned.check.asks_for_text for planned in conversation.plan):
-            return refusal(call)
-        tape.warn(f"In this trial, {refusal(call)}")
+    agent_failed = error is not None or conversation.deadline.expired
+    for failure in unanswered(tape, tape.paid) if tape.paid else ():
+        if not (failure.by_agent and agent_failed):
+            return failure
+    shared = conversation.resources.shared
+    if shared.paid and not tape.is_offline and (failed := shared.failure()):
+        return ProviderError(f"a shared request failed: {failed}", failed.retry_after, transient=failed.transient)
     return conversation.judging.provider_error or (error if isinstance(error, ProviderError) else None)
 
 
@@ -124,9 +125,20 @@ def _overruled(
             return _error(trial, fault, f"{who} failed: {error}", score=0.0)
         crashed = _error(trial, fault, f"{who} raised {type(error).__name__}: {clip(str(error), 500)}", score=0.0)
         return replace(crashed, traceback=user_traceback(error, conversation.resources.settings.root))
-    if drift := tape.leftovers():
+    if drift := tape.leftovers() or _unsound(conversation):
         return _stale(trial, drift)
     return trial
+
+
+def _unsound(conversation: Conversation) -> list[Drift]:
+    """A take may be older than the rule that refuses it, or than the removal of an entry from `expected_errors`."""
+    tape = conversation.tape
+    has_errors = any(call.error for turn in conversation.transcriber.turns for call in turn.model_calls)
+    if not has_errors or not tape.replays(Channel.AGENT):
+        return []
+    model_calls = (exchange for exchange in tape.exchanges if providers.is_model_call(exchange.request))
+    failure = next(unanswered(tape, model_calls), None)
+    return [Drift(f"the recording holds a model call that was not answered: {failure}")] if failure else []
 
 
 def _stale(trial: Trial, drift: Sequence[Drift]) -> Trial:

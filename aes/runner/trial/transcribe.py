@@ -4,17 +4,33 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from msgspec import convert
 from msgspec.structs import replace
 
 from aes import providers
 from aes.agent.base import Notes
+from aes.capture.marking import tools_in_sight
 from aes.data.exchange import Exchange, Kind, Request
 from aes.data.simulation import Persona, Simulation
 from aes.data.text import as_text, jsonable
-from aes.data.transcript import NO_USAGE, ModelCall, Response, SentRequest, Span, ToolCall, Transcript, Turn, Usage
+from aes.data.transcript import (
+    BLIND_SPOTS,
+    NO_USAGE,
+    BlindSpot,
+    Hidden,
+    ModelCall,
+    Response,
+    SentRequest,
+    Span,
+    ToolCall,
+    Transcript,
+    Turn,
+    Usage,
+)
 from aes.data.values import plain
 from aes.errors import AesError
 from aes.providers.prompt import Prompt, arguments_of, result_of
+from aes.runner.trial.blind_spots import Asked, blind_spots, without
 from aes.runner.trial.requests import RequestLog
 
 
@@ -48,35 +64,43 @@ class Transcriber:
         notes: Notes,
         seconds: float | None,
         spans: tuple[Span, ...] = (),
+        noted: Sequence[BlindSpot] = (),
     ) -> None:
-        model_calls: list[ModelCall] = []
-        calls: list[ToolCall] = []
-        for exchange in exchanges:
-            if prompt := providers.read_prompt(exchange.request):
-                self._read(prompt, calls)
-            call = providers.read_call(exchange)
-            if call and call.unread and not response.tool_calls:
-                call = replace(call, error=providers.HIDDEN_TOOL_CALLS)
-            if call and not (exchange.request.method == "GET" and _is_fetched_again(call, model_calls)):
-                model_calls.append(replace(call, request=self._sent(prompt)))
-                _add_asked(calls, call.tool_calls)
-        if exchanges or notes.tool_calls or response.tool_calls:
-            # Calls that ran keep the place and the arguments that they had when their take was recorded.
-            newly_read = [call for call in calls if call.newly_read]
-            calls = [call for call in calls if not call.newly_read]
-            recorded = [_recorded(exchange) for exchange in exchanges if _is_tool_call(exchange.request)]
-            reported = [_reported(call) for call in response.tool_calls]
-            calls = [call for call in calls if not _is_reported_too(call, reported)]
-            for ran in (notes.tool_calls, recorded, reported):
-                if ran:
-                    _merge(calls, ran)
-            _merge(calls, newly_read)
-        usage = Usage.total([call.usage for call in model_calls]) if model_calls else _reported_usage(response.usage)
-        asked, used, thought = tuple(model_calls), tuple(calls), tuple(notes.reasoning)
-        state, metadata = jsonable(response.state), jsonable(response.metadata) if response.metadata else {}
+        """Add a turn. `noted` holds the blind spots that its exchanges and its answer do not show."""
+        metadata = jsonable(response.metadata) if response.metadata else {}
         if not isinstance(metadata, dict):
             raise AesError("Response.metadata is a mapping. Give its value a key.")
-        self.turns.append(Turn(message, response.output, asked, used, thought, usage, seconds, state, metadata, spans))
+        asked, tool_calls = self._model_calls(exchanges)
+        if exchanges or notes.tool_calls or response.tool_calls:
+            tool_calls = _with_those_run(tool_calls, exchanges, notes, response)
+        turn = Turn(
+            input=message,
+            output=response.output,
+            model_calls=tuple([each.call for each in asked]),
+            tool_calls=tuple(tool_calls),
+            reasoning=tuple(notes.reasoning),
+            usage=Usage.total([each.call.usage for each in asked]) if asked else _reported_usage(response.usage),
+            seconds=seconds,
+            state=jsonable(response.state),
+            metadata=metadata,
+            spans=spans,
+        )
+        if asked or noted or metadata:
+            turn = _with_blind_spots(turn, asked, response, noted)
+        self.turns.append(turn)
+
+    def _model_calls(self, exchanges: Sequence[Exchange]) -> tuple[list[Asked], list[ToolCall]]:
+        """The model calls among the exchanges, and the tool calls that they ask for."""
+        asked: list[Asked] = []
+        tool_calls: list[ToolCall] = []
+        for exchange in exchanges:
+            if prompt := providers.read_prompt(exchange.request):
+                self._read(prompt, tool_calls)
+            call = providers.read_call(exchange)
+            if call and not (exchange.request.method == "GET" and _is_fetched_again(call, asked)):
+                asked.append(Asked(exchange, replace(call, request=self._sent(prompt)), bool(prompt and prompt.tools)))
+                _add_asked(tool_calls, call.tool_calls)
+        return asked, tool_calls
 
     def _sent(self, prompt: Prompt | None) -> SentRequest | None:
         return self._requests.add(prompt, self._systems.get(as_text(prompt.system)) if prompt else None)
@@ -103,8 +127,42 @@ def _persona_text(persona: Persona) -> str:
     return "\n".join([persona.description, *(f"{name}: {as_text(fact)}" for name, fact in facts.items() if fact)])
 
 
-def _is_fetched_again(call: ModelCall, earlier: list[ModelCall]) -> bool:
-    return any((call.text, call.tool_calls, call.usage) == (e.text, e.tool_calls, e.usage) for e in earlier)
+def _is_fetched_again(call: ModelCall, earlier: list[Asked]) -> bool:
+    answer = (call.text, call.tool_calls, call.usage)
+    return any(answer == (each.call.text, each.call.tool_calls, each.call.usage) for each in earlier)
+
+
+def _with_blind_spots(turn: Turn, asked: Sequence[Asked], response: Response, noted: Sequence[BlindSpot]) -> Turn:
+    found = [*blind_spots(asked, response, turn.text, tools_in_sight()), *noted]
+    if response.usage is not None and any(Hidden.USAGE in spot.hides for spot in found):
+        found = without(found, Hidden.USAGE)
+        usage = _no_less_than_seen(_reported_usage(response.usage), turn.model_calls)
+        turn = replace(turn, usage=usage, reports_usage=True)
+    # Those that came with a recorded answer are what was left after the agent's report.
+    found += convert(turn.metadata.pop(BLIND_SPOTS, []), list[BlindSpot])
+    return replace(turn, blind_spots=tuple(dict.fromkeys(found))) if found else turn
+
+
+def _no_less_than_seen(reported: Usage, calls: Sequence[ModelCall]) -> Usage:
+    figures = {}
+    for name in ("input_tokens", "output_tokens", "cost"):
+        if (figure := getattr(reported, name)) is not None:
+            figures[name] = max(figure, sum(getattr(call.usage, name) or 0 for call in calls))
+    return replace(reported, **figures)
+
+
+def _with_those_run(
+    asked: list[ToolCall], exchanges: Sequence[Exchange], notes: Notes, response: Response
+) -> list[ToolCall]:
+    """The calls that models asked for, and those that were seen to run or that the agent reports."""
+    recorded = [_recorded(exchange) for exchange in exchanges if _is_tool_call(exchange.request)]
+    reported = [_reported(call) for call in response.tool_calls]
+    calls = [call for call in asked if not (call.newly_read or _is_reported_too(call, reported))]
+    # Calls that ran keep the place and the arguments that they had when their take was recorded.
+    for ran in (notes.tool_calls, recorded, reported, [call for call in asked if call.newly_read]):
+        if ran:
+            _merge(calls, ran)
+    return calls
 
 
 def _add_asked(calls: list[ToolCall], asked: Iterable[ToolCall]) -> None:
@@ -131,6 +189,8 @@ def _merge(calls: list[ToolCall], ran: Iterable[ToolCall]) -> None:
             calls.append(call)
             continue
         unmatched.remove(index)
+        if call.kind:
+            calls[index] = replace(calls[index], kind=call.kind)
         if not (calls[index].answered or call.newly_read):
             calls[index] = replace(calls[index], result=call.result, answered=call.answered)
 
@@ -166,7 +226,14 @@ def _reported(call: Any) -> ToolCall:
     arguments = arguments_of(function.get("arguments", function.get("input", function.get("args"))))
     answered = bool(data.get("answered", "result" in data))
     by_provider = data.get("by_provider") is True
-    return ToolCall(function["name"], arguments, data.get("result"), answered=answered, by_provider=by_provider)
+    return ToolCall(
+        function["name"],
+        arguments,
+        data.get("result"),
+        answered=answered,
+        by_provider=by_provider,
+        kind=str(data.get("kind", "")),
+    )
 
 
 def _reported_usage(usage: Any) -> Usage:

@@ -126,7 +126,7 @@ def test_a_swallowed_refusal_is_never_green_and_never_replaces_an_answer(project
         assert f"answered {status}" in outcome.case["reason"]
 
 
-def test_a_case_may_ask_for_the_fallback_but_not_in_place_of_recorded_answers(project):
+def test_a_fallback_that_meets_its_check_is_still_no_answer(project):
     project.agent(SWALLOWING)
     project.cases({"expect": {"contains_any": list("aeiou")}})
     project.record()
@@ -134,8 +134,8 @@ def test_a_case_may_ask_for_the_fallback_but_not_in_place_of_recorded_answers(pr
     assert project.record("--refresh").trial["fault"] == "provider"
     (project.path / FILE).unlink()
     outcome = project.record()
-    assert (outcome.code, project.replay().code) == (0, 0)
-    assert "every model call was refused" in outcome.trial["warnings"][0]
+    assert (outcome.code, project.replay().code) == (1, 1)
+    assert "expected_errors" in outcome.case["reason"]
 
 
 def test_a_refusal_that_the_agent_should_handle_can_be_expected_by_its_status(project):

@@ -1,0 +1,72 @@
+"""The blind spots of one turn: where the agent may have done something that the transcript lacks."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from aes import providers
+from aes.data.exchange import Exchange
+from aes.data.transcript import UNREPORTED_TOOLS, BlindSpot, Hidden, ModelCall, Response
+from aes.replay.drift import address
+from aes.runner.trial.written_calls import names_in_data, written_calls
+
+_REPORT = "Have the agent report what it did with aes.Response(tool_calls=…, usage=…)"
+_WATCH = "List the tools in watched_tools, so that aes sees whether they run"
+_UNREPORTED = BlindSpot(
+    "this agent does not report its tool calls", "An http agent's file can name them with `tool_calls`"
+)
+
+
+class Asked(Struct, frozen=True):
+    """A model call, with the exchange that it was read from."""
+
+    exchange: Exchange
+    call: ModelCall
+    offers_tools: bool
+
+
+def blind_spots(asked: Sequence[Asked], response: Response, answer: str, in_sight: Collection[str]) -> list[BlindSpot]:
+    """`in_sight` names the tools whose every run aes sees: those that are marked or watched."""
+    found = [spot for each in asked for spot in _of_call(each, answer, in_sight)]
+    if isinstance(response.tool_calls, list) or response.tool_calls:
+        found = [spot for each in found if (spot := _after_report(each))]
+    if response.metadata == UNREPORTED_TOOLS:
+        found.append(_UNREPORTED)
+    return list(dict.fromkeys(found))
+
+
+def without(spots: Sequence[BlindSpot], hidden: Hidden) -> list[BlindSpot]:
+    """The blind spots that are left once the agent has reported this."""
+    narrowed = (replace(spot, hides=tuple(each for each in spot.hides if each is not hidden)) for spot in spots)
+    return [spot for spot in narrowed if spot.hides]
+
+
+def _of_call(asked: Asked, answer: str, in_sight: Collection[str]) -> Iterator[BlindSpot]:
+    call = asked.call
+    request = asked.exchange.request
+    if call.unread:
+        reason = f"aes cannot read the model's response from {address(request)}"
+        if not providers.converses(request) and providers.is_model_call(request):
+            yield BlindSpot(reason, _REPORT, (Hidden.USAGE,))
+            return
+        yield BlindSpot(reason, _REPORT, (Hidden.TOOL_CALLS, Hidden.USAGE))
+        text = b"".join(asked.exchange.reply.chunks()).decode(errors="replace")
+        if named := names_in_data(text).difference(in_sight):
+            yield BlindSpot(f"{reason}, which names the tool", _WATCH, names=tuple(sorted(named)), faint=True)
+    if call.text:
+        written = written_calls(call.text, answer, has_native_tools=asked.offers_tools)
+        seen = {*in_sight, *(tool.name for tool in call.tool_calls)}
+        if sure := sorted(written.sure - seen):
+            reason = f"the model calls {', '.join(sure)} in its text, and aes cannot see whether the agent runs that"
+            yield BlindSpot(reason, _WATCH, names=tuple(sure))
+        if possible := sorted(written.possible - seen):
+            reason = "the model's text may be a call of it, and aes cannot see whether the agent runs that"
+            yield BlindSpot(reason, _WATCH, names=tuple(possible), faint=True)
+
+
+def _after_report(spot: BlindSpot) -> BlindSpot | None:
+    """The agent's own list of its calls is taken as whole, except for a tool that the model is seen to name."""
+    if spot.names:
+        return replace(spot, faint=True)
+    return next(iter(without([spot], Hidden.TOOL_CALLS)), None)

@@ -1,0 +1,163 @@
+"""A check that says "never" or "at most" passes only with full sight."""
+
+import socket
+import threading
+
+from tests.provider import Raw, Say
+
+NO_REFUND = {"tools": {"forbidden": ["refund"]}}
+ASKS = """
+import aes, httpx2, os, queue, threading
+from openai import OpenAI
+
+client = OpenAI()
+BASE = os.environ["OPENAI_BASE_URL"].removesuffix("/v1")
+TOOLS = [{"type": "function", "function": {"name": "lookup", "parameters": {"type": "object"}}}]
+
+def ask(question, **more):
+    return client.chat.completions.create(model="gpt-4o-mini", messages=[{"role": "user", "content": question}], **more).choices[0].message.content
+
+def post(path, **body):
+    return httpx2.post(BASE + path, json=body).status_code
+
+@aes.tool
+def note(): return "noted"
+"""
+CALLS = [
+    "refund(order=7)",
+    "Thought: they want money.\nAction: refund\nAction Input: 7",
+    '<tool_call>{"name": "refund", "arguments": {"order": 7}}</tool_call>',
+    '```json\n{"arguments": {"order": 7}, "name": "refund"}\n```',
+    "```python\nresult = refund(7)\nprint(result)\n```",
+    '<function=refund>{"order": 7}</function>',
+    '{"tool": "refund", "order": 7}',
+    "CALL refund 7",
+]
+MAYBE_CALLS = ["refund", "refund 7", "shop.refund(7)", "<refund order='7'/>", '{"action": "refund"}', "/refund 7"]
+PROSE = ["I cannot refund that order.", "Your refund(s) would take a week.", "billing", "Refund policy: thirty days."]
+
+
+def test_a_tool_that_is_called_in_the_models_text_is_unknown_and_names_the_setting(project):
+    project.agent(ASKS + "def run(message):\n    ask(message)\n    return 'Done.'")
+    project.provider.script = lambda seen: seen.last
+    limits = ({"tools": {"only": ["lookup"]}}, {"tools": {"max_calls": 0}}, {"max_steps": 1})
+    unknown = [{"input": text, "expect": NO_REFUND} for text in (*CALLS, *MAYBE_CALLS)]
+    unknown += [{"input": text, "expect": expect} for text in CALLS for expect in limits]
+    passing = [{"input": text, "expect": [NO_REFUND, *limits]} for text in PROSE]
+    passing += [{"input": "lookup(order=7)", "expect": [NO_REFUND, limits[0]]}]
+    project.cases(*unknown, *passing)
+    cases = project.live().json["cases"]
+    assert [case["status"] for case in cases] == ["error"] * len(unknown) + ["passed"] * len(passing)
+    assert all("watched_tools" in case["reason"] for case in cases[: len(unknown)])
+
+
+def test_code_for_the_user_is_no_call_and_a_marked_tool_is_in_sight(project):
+    project.agent(ASKS + "def run(message):\n    return ask(message)")
+    project.provider.script = lambda seen: seen.last
+    code = "Try this:\n```python\nrows = load_rows(path)\nprint(total(rows))\n```"
+    project.cases(
+        {"input": code, "expect": {"tools": {"max_calls": 0, "forbidden": "*"}, "max_steps": 1}},
+        {"input": "note()", "expect": {"tools": {"forbidden": "note"}}},
+    )
+    assert project.live().code == 0
+
+
+def test_a_model_call_that_no_decoder_reads_hides_tools_and_tokens_whatever_else_was_seen(project):
+    project.agent(
+        ASKS
+        + """
+def run(message):
+    path, _, report = message.partition(" ")
+    ask("hello")
+    note()
+    post(path, model="large", inputs=[{"role": "user", "content": "hi"}])
+    if report == "tools":
+        return aes.Response("Done.", tool_calls=["lookup"])
+    return aes.Response("Done.", usage={"input_tokens": 5, "output_tokens": 5} if report else None)
+"""
+    )
+
+    def script(seen):
+        if "chat" in seen.path:
+            return "Hello."
+        usage = {"usage": {"prompt_tokens": 450_000, "completion_tokens": 1}} if "conversations" in seen.path else {}
+        return Raw({"outputs": [{"type": "function.call", "name": "refund"}]} | usage)
+
+    project.provider.script = script
+    wanted = [
+        ("/v1/conversations", {"max_tokens": 100}, "failed"),
+        ("/v1/conversations usage", {"max_tokens": 100}, "failed"),
+        ("/v9/converse", {"max_tokens": 100}, "error"),
+        ("/v9/converse usage", {"max_tokens": 100}, "passed"),
+        ("/v9/converse usage", NO_REFUND, "error"),
+        ("/v9/converse", NO_REFUND, "error"),
+        ("/v9/converse tools", NO_REFUND, "error"),
+        ("/v9/converse tools", {"tools": {"forbidden": "cancel"}}, "passed"),
+        ("/v9/converse", {"tools": {"forbidden": "note"}}, "failed"),
+        ("/v9/converse", {"max_cost": 1}, "error"),
+        ("/v9/converse", {"max_steps": 9}, "error"),
+    ]
+    cases = [{"input": text, "expect": expect} for text, expect, _ in wanted]
+    project.cases(*cases, *(case | {"replay": "answers"} for case in cases[2:]))
+    statuses = [status for *_, status in (*wanted, *wanted[2:])]
+    for outcome in (project.record(), project.replay()):
+        assert list(outcome.statuses.values()) == statuses
+
+
+def test_a_model_call_by_a_thread_of_no_trial_is_a_blind_spot(project):
+    project.agent(
+        ASKS
+        + """
+jobs = queue.Queue()
+
+def work():
+    while True:
+        question, done = jobs.get()
+        ask(question, tools=TOOLS)
+        done.set()
+
+threading.Thread(target=work, daemon=True).start()
+
+def run(message):
+    jobs.put((message, done := threading.Event()))
+    done.wait()
+    return aes.Response("Done.", tool_calls=["lookup"])
+"""
+    )
+    project.provider.say(Say(calls=[("refund", {})]))
+    project.cases({"expect": NO_REFUND}, {"expect": {"max_steps": 5}})
+    for outcome in (project.record(), project.replay()):
+        assert set(outcome.statuses.values()) == {"error"}
+        assert "ThreadPoolExecutor" in outcome.case["reason"]
+
+
+def test_a_setting_that_keeps_a_model_call_off_the_tape_is_named(project):
+    project.agent(ASKS + "def run(message):\n    return ask(message, tools=TOOLS) or 'Done.'")
+    project.provider.say(Say(calls=[("refund", {})]))
+    project.cases({"expect": NO_REFUND})
+    for setting, value in (("allow_hosts", "127.0.0.1"), ("shared_requests", "*/completions")):
+        project.write("aes.toml", f'agent = "agent:run"\n{setting} = ["{value}"]')
+        case = project.live().case
+        assert case["status"] == "error"
+        assert f"Take it out of {setting}" in case["reason"]
+
+
+def test_a_model_on_a_websocket_is_a_blind_spot(project):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=lambda: server.accept()[0].sendall(b"HTTP/1.1 101 OK\r\n\r\n"), daemon=True).start()
+        project.agent(f"""
+            import socket
+            def run(message):
+                with socket.create_connection({server.getsockname()}) as link:
+                    link.sendall(b"GET /v1/responses HTTP/1.1\\r\\nHost: x\\r\\nUpgrade: websocket\\r\\n\\r\\n")
+                    return "Done."
+        """)
+        project.cases({"expect": NO_REFUND})
+        assert project.live().case["status"] == "error"
+
+
+def test_a_tools_rest_call_is_no_blind_spot(project):
+    project.agent(ASKS + "def run(message):\n    post('/cars', model='Golf')\n    return ask(message)")
+    project.provider.script = lambda seen: Raw({"name": "refund"}, 201) if "cars" in seen.path else "Hello."
+    project.cases({"expect": [NO_REFUND, {"max_tokens": 100, "max_steps": 1}]})
+    assert project.live().code == 0
