@@ -17,6 +17,8 @@ _LONGEST_BLOCK = 4000
 _CLOSING_BYTES = 500
 """What a section needs beside its notices: a heading, a count of what was cut, a remedy."""
 _FOLD_FROM = 6
+_WORD = re.compile(r"`[^`|\\]+`[.,;:]?(?= |$)|[^ ]+")
+"""Code between backticks is one word, though it has spaces."""
 _INERT_WORD = re.compile(
     r"""
     \(? (?:\$(?=\d))?                                       # an opening bracket, a price's dollar sign
@@ -109,7 +111,7 @@ def _figures(report: Report) -> Iterator[str]:
 
 def inline(text: str, most: int = 500) -> str:
     """Any text as one line. GitHub still finds mentions and links in escaped text, so a doubtful word becomes code."""
-    words = printable(reasons.one_line(text, most)).split(" ")
+    words = _WORD.findall(printable(reasons.one_line(text, most)))
     parts = []
     for is_inert, run in groupby(words, _is_inert):
         phrase = " ".join(run)

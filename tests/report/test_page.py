@@ -22,6 +22,7 @@ pytestmark = pytest.mark.slow
 
 AXE = Path(__file__).with_name("node_modules") / "axe-core/axe.min.js"
 LONG_EDIT = "".join(f"\\nRule {n}: " + "be kind " * 40 + f"end of rule {n}." for n in range(30))
+HEBREW = "שלום עולם!"
 ARABIC = "مرحبا بالعالم!"
 
 
@@ -110,6 +111,7 @@ def odd(tmp_path_factory):
         case("address", trial(False, "::1 is local ##[x]")),
         case("long", trial(True, "x" * 60_000 + " and the end")),
         case("arabic", trial(True, ARABIC)),
+        case("hebrew", trial(False, f'"{HEBREW}"')),
         case("mixed", trial(True, "first"), trial(False, "second")),
         case("tools", trial(False, detail=dumps(Transcript((turn,))), verdicts=verdicts, safety_events=(event,))),
         case("late", trial(False, detail=dumps(Transcript((*steps, Turn("last", "it is blue today")))))),
@@ -270,12 +272,24 @@ def test_a_long_answer_is_whole_and_folded(browser, odd):
     assert browser.of(".agent .text", "e.offsetHeight === e.scrollHeight")
 
 
+def left_edges(browser, selector):
+    """Where each character of an element's first text is drawn."""
+    edge = "{ const r = new Range(); r.setStart(t, at); r.setEnd(t, at + 1); return r.getBoundingClientRect().left; }"
+    return browser.of(selector, f"(t => [...t.data].map((_, at) => {edge}))(e.firstChild)")
+
+
 def test_arabic_runs_from_right_to_left(browser, odd):
     browser.open(odd, fragment="case=suite/arabic")
-    left_of = "(r => (r.setStart(e.firstChild, {0}), r.setEnd(e.firstChild, {0} + 1), r.getBoundingClientRect().left))(new Range())"
-    first, mark = (browser.of(".agent .text", left_of.format(at)) for at in (0, len(ARABIC) - 1))
+    first, *_, mark = left_edges(browser, ".agent .text")
     assert mark < first
     assert first > browser.of(".agent .text", "e.getBoundingClientRect().right") - 30
+
+
+def test_hebrew_that_a_reason_quotes_keeps_its_punctuation(browser, odd):
+    browser.open(odd, fragment="case=suite/hebrew")
+    edges = left_edges(browser, ".verdict .text bdi")
+    assert len(edges) == len(HEBREW)
+    assert edges == sorted(edges, reverse=True)
 
 
 def test_names_and_reasons_can_be_read_on_a_phone(browser, odd):

@@ -56,6 +56,12 @@ def test_there_is_no_junit(emitted):
         emitted(COMPARISON, "-o", "w.xml")
 
 
+def test_markdown_keeps_code_with_spaces_as_code(emitted):
+    advice = Writeup("aes x", "Done.", Tone.GOOD, [Bullets(['Add `contains: "@a b"`, or `x`'])])
+    page = MarkdownIt().render(emitted(advice, "--format", "markdown").stdout)
+    assert "<li>Add <code>contains: &quot;@a b&quot;</code>, or <code>x</code></li>" in page
+
+
 def test_markdown_fits_a_comment(emitted):
     long = Writeup("aes x", "Done.", Tone.GOOD, [Paragraph("word " * 200)] * 100)
     text = emitted(long, "--format", "markdown").stdout

@@ -60,8 +60,8 @@ function markedDiff(text) {
   lines.forEach((line, index) => {
     if (!has(index, "- ") || !has(index + 1, "+ ") || has(index - 1, "- ") || has(index + 2, "+ ")) return;
     const [old, now] = changedWords(line.slice(2), lines[index + 1].slice(2));
-    element.children[index].replaceChildren(make("span", "- ", old));
-    element.children[index + 1].replaceChildren(make("span", "+ ", now));
+    element.children[index].lastChild.replaceWith(make("bdi", old));
+    element.children[index + 1].lastChild.replaceWith(make("bdi", now));
   });
   return element;
 }

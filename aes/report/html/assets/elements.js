@@ -3,6 +3,7 @@
 const PAGE_SIZE = 50;
 const FOLD_LINES = 14;
 const FOLD_CHARACTERS = 1500;
+const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]/;
 const CONTROLS = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 
 const byId = (id) => document.getElementById(id);
@@ -17,13 +18,28 @@ function spelled(text) {
   });
 }
 
+/** Right-to-left words in quotes, as in a reason or in JSON, keep their punctuation whatever stands around them. */
+function withQuotesIsolated(text) {
+  if (!RIGHT_TO_LEFT.test(text)) return [text];
+  const pieces = text.split(/"([^"\\\n]*(?:\\.[^"\\\n]*)*)"/);
+  const isolated = (quote) => Object.assign(document.createElement("bdi"), { textContent: quote });
+  return pieces.flatMap((piece, index) => (index % 2 ? ['"', isolated(piece), '"'] : [piece]));
+}
+
+function textNodesOf(element) {
+  const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
+  const nodes = [];
+  while (walker.nextNode()) nodes.push(walker.currentNode);
+  return nodes;
+}
+
 /** `make("a.name", {href}, "text", [more])`. An object holds attributes. What is false or empty is left out. */
 function make(selector, ...contents) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);
   element.className = classes.join(" ");
   for (const content of contents.flat(Infinity).filter(Boolean)) {
-    if (typeof content === "string") element.append(spelled(content));
+    if (typeof content === "string") element.append(...withQuotesIsolated(spelled(content)));
     else if (content instanceof Node) element.append(content);
     else Object.entries(content).forEach(([name, value]) => element.setAttribute(name, value));
   }
@@ -60,8 +76,11 @@ function reveal(element) {
 
 /** Lines, of which those that start with "- " or "+ " are a diff. */
 function diffLines(lines) {
-  const signOf = (line) => ({ "- ": ".minus", "+ ": ".plus" })[line.slice(0, 2)] ?? "";
-  return make("pre.lines", lines.map((line) => make(`span.line${signOf(line)}`, line)));
+  function drawLine(line) {
+    const kind = { "- ": "minus", "+ ": "plus" }[line.slice(0, 2)];
+    return kind ? make(`span.line.${kind}`, line.slice(0, 2), make("bdi", line.slice(2))) : make("span.line", line);
+  }
+  return make("pre.lines", lines.map(drawLine));
 }
 
 function toPaste(text) {
@@ -99,13 +118,8 @@ function highlight(element, words) {
   if (!words.length) return element;
   const literal = (word) => word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
   const pattern = new RegExp(`(${words.map(literal).join("|")})`, "i");
-  const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT);
-  const found = [];
-  while (walker.nextNode()) {
-    const node = walker.currentNode;
-    if (pattern.test(node.data) && !node.parentElement.closest("button, .label")) found.push(node);
-  }
-  for (const node of found) {
+  for (const node of textNodesOf(element)) {
+    if (!pattern.test(node.data) || node.parentElement.closest("button, .label")) continue;
     const pieces = node.data.split(pattern).map((piece, index) => (index % 2 ? make("mark", piece) : piece));
     node.replaceWith(make("span", pieces));
   }

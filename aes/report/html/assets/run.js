@@ -73,6 +73,9 @@ addEventListener("hashchange", show);
 addEventListener("keydown", onKey);
 document.querySelectorAll("#charts figure").forEach(enliven);
 for (const lines of document.querySelectorAll("#findings .lines")) lines.replaceWith(folded(markedDiff(lines.textContent)));
+for (const node of [...document.querySelectorAll("#findings p")].flatMap(textNodesOf)) {
+  node.replaceWith(...withQuotesIsolated(node.data));
+}
 for (const remedy of document.querySelectorAll(".remedy")) {
   const [, sentence, command] = remedy.textContent.match(/^(.*?:) (.*)$/s) ?? [];
   if (command) remedy.replaceWith(make("p", sentence), toPaste(command));

@@ -38,8 +38,9 @@ function drawStep(step, contents = shownText(step)) {
   const kind = step.kind.replace(" ", "-");
   if (kind === "turn") return make("h3.turn", step.title);
   const text = texts[step.text];
-  const isCode = CODE_KINDS.includes(kind) || indented(text) !== null;
-  const body = kind === "stale" ? markedDiff(text) : make(isCode ? "div.text.code" : "div.text", contents);
+  let style = CODE_KINDS.includes(kind) ? ".code" : "";
+  if (indented(text) !== null) style = ".code.json";
+  const body = kind === "stale" ? markedDiff(text) : make(`div.text${style}`, contents);
   const title = kind !== "call" && step.title && make("b.title", make("bdi", step.title));
   const hasBody = text || !(step.title || step.facts);
   const items = step.items && make("ul.items", step.items.map((item) => make("li", make("span.quiet", "not met: "), texts[item])));
