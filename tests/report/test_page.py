@@ -192,6 +192,8 @@ def test_a_cell_of_the_grid_leads_to_the_case_by_keyboard(browser, shop_pages):
     browser.press("ArrowDown", "ArrowRight", "ArrowUp", "Enter")
     assert browser.shown("h1 .name") == ["suite/book"]
     assert browser.texts(".past")[0].startswith("failed in broke")
+    browser.press("Tab", "ArrowLeft", "Enter")
+    assert browser.texts(".past")[0].startswith("passed in old")
 
 
 def test_a_chart_is_read_by_keyboard_and_by_touch(browser, shop_pages):

@@ -13,7 +13,7 @@ const toneOf = (word) => Object.keys(TONES).find((tone) => TONES[tone].includes(
 const badge = (word) => word && make(`span.badge.${toneOf(word)}`, word);
 const changeBadges = (item) => item.changes.map((word) => [" ", badge(word)]);
 
-/** The address holds `view`, `q`, `status`, `change`, `group` and `sort`, and for one case `case`, `trial` and `run`. */
+/** It holds `view`, `q`, `status`, `change`, `group` and `sort`, and for one case `case`, `trial` and `run`. */
 const readAddress = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 const CLOSED = { case: "", trial: "", run: "" };
 

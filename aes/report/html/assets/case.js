@@ -12,7 +12,12 @@ function storyOf(item) {
   const passesAgain = statuses.lastIndexOf("passed") > lastFailure;
   if (passesAgain) return [make("p", "It last failed in ", named(lastFailure), ` (${runs[lastFailure].about}).`)];
   if (lastPass < 0) {
-    const sentence = make("p", "It has failed since ", named(first), ", or earlier. Look further back with:");
+    const sentence = make(
+      "p",
+      "It failed in ",
+      named(first),
+      ", and had not passed here before. Look further back with:",
+    );
     return [sentence, toPaste(`aes history ${quoted(item.name)}`)];
   }
   const wasEdited = item.edits.some((index) => index > lastPass && index <= first);
@@ -28,18 +33,25 @@ function storyOf(item) {
 const quoted = (word) => (/^[\w./:@+=,-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
 
 function drawHistory(item, chosenId) {
-  if (runs.length < 2) return null;
+  if (item.history.filter((result) => result !== null).length < 2) return null;
   const chosen = runs.findIndex((run, index) => run.id === chosenId && item.history[index] !== null);
   const cells = runs.map((run, index) => {
     const cell = historyCell(item, index);
     if (!cell) return make("span.cell.absent", { title: `Not in ${run.name}` });
     const element = drawCell(cell);
-    element.tabIndex = 0;
     element.id = `run-${index}`;
-    if (index === (chosen < 0 ? runs.length - 1 : chosen)) element.setAttribute("aria-current", true);
+    if (index === (chosen < 0 ? runs.length - 1 : chosen)) {
+      element.setAttribute("aria-current", true);
+      element.tabIndex = 0;
+    }
     return element;
   });
   const strip = make("div.strip.compact", make("h2", "History"), cells);
+  strip.onkeydown = (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    const links = [...strip.querySelectorAll("a")];
+    if (step && !event.altKey) links[links.indexOf(event.target) + step]?.focus();
+  };
   return make("section.card.history", strip, chosen < 0 ? storyOf(item) : drawPastRun(item, chosen));
 }
 
@@ -47,7 +59,13 @@ function drawPastRun(item, index) {
   const [status, passes, reason] = results[item.history[index]];
   const run = runs[index];
   return [
-    make("p.past", badge(status), " in ", make("b", make("bdi", run.name)), ` (${run.about}). ${passes} trials passed.`),
+    make(
+      "p.past",
+      badge(status),
+      " in ",
+      make("b", make("bdi", run.name)),
+      ` (${run.about}). ${passes} trials passed.`,
+    ),
     texts[reason] && make("p.text", texts[reason]),
     make("p.quiet", "The transcript below is that of this report's run. See the earlier one with:"),
     toPaste(`aes show ${quoted(item.name)} --run ${quoted(run.id)}`),
@@ -58,7 +76,11 @@ function drawCaseBar(item, listed) {
   const position = listed.indexOf(item);
   function neighbour(id, label, sign, other) {
     if (!other || position < 0) return make("span.button.off", { "aria-hidden": true }, sign);
-    return make("a.button", { id, href: addressWith({ ...CLOSED, case: other.name }), "aria-label": label, title: label }, sign);
+    return make(
+      "a.button",
+      { id, href: addressWith({ ...CLOSED, case: other.name }), "aria-label": label, title: label },
+      sign,
+    );
   }
   return make(
     "nav.casebar",
@@ -83,12 +105,23 @@ function drawCase(address, listed) {
   const words = wordsOf(address.q ?? "");
   const trial = item.trials[address.trial - 1] ?? item.trials[item.first];
   const tabs = item.trials.map((each, index) => {
-    const attributes = { id: `trial-${index}`, href: addressWith({ trial: `${index + 1}` }), "aria-current": each === trial };
+    const attributes = {
+      id: `trial-${index}`,
+      href: addressWith({ trial: `${index + 1}` }),
+      "aria-current": each === trial,
+    };
     return make("a", attributes, `Trial ${index + 1} `, badge(each.status));
   });
   const heading = make(
     `div.decision.${toneOf(item.status)}`,
-    make("h1", { tabindex: -1 }, highlight(make("bdi.name", item.name), words), " ", badge(item.status), changeBadges(item)),
+    make(
+      "h1",
+      { tabindex: -1 },
+      highlight(make("bdi.name", item.name), words),
+      " ",
+      badge(item.status),
+      changeBadges(item),
+    ),
     make("p.quiet", [item.place, ...item.groups].filter(Boolean).join(" · ")),
     item.notes.map((note) => drawNote(texts[note])),
   );

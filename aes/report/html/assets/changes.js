@@ -17,11 +17,12 @@ function align(old, now) {
   for (let row = canCompare ? height - 1 : -1; row >= 0; row--) {
     for (let column = width - 1; column >= 0; column--) {
       const without = Math.max(longest[at(row + 1, column)], longest[at(row, column + 1)]);
-      longest[at(row, column)] = old[start + row] === now[start + column] ? longest[at(row + 1, column + 1)] + 1 : without;
+      longest[at(row, column)] =
+        old[start + row] === now[start + column] ? longest[at(row + 1, column + 1)] + 1 : without;
     }
   }
   const pairs = Array.from({ length: start }, (_, index) => [index, index]);
-  for (let row = 0, column = 0; row < height || column < width; ) {
+  for (let row = 0, column = 0; row < height || column < width;) {
     const bothLeft = row < height && column < width;
     const skipsOld = bothLeft ? !(longest[at(row + 1, column)] < longest[at(row, column + 1)]) : row < height;
     if (bothLeft && old[start + row] === now[start + column]) pairs.push([start + row++, start + column++]);

@@ -88,7 +88,10 @@ function toPaste(text) {
   const copy = button(".copy", copyCode, "Copy");
   async function copyCode() {
     getSelection().selectAllChildren(code);
-    await navigator.clipboard?.writeText(text).then(() => (copy.textContent = "Copied"), () => {});
+    await navigator.clipboard?.writeText(text).then(
+      () => (copy.textContent = "Copied"),
+      () => {},
+    );
   }
   return make("div.paste", code, copy);
 }

@@ -10,7 +10,11 @@ function drawGrid(columns, items, rowOf, { compact = false, words = [] } = {}) {
   function drawRow(item) {
     const { name, cells } = rowOf(item);
     const heading = make("th", { scope: "row" }, highlight(make("bdi", name), words));
-    return make("tr", heading, cells.map((cell) => make("td", cell && drawCell(cell))));
+    return make(
+      "tr",
+      heading,
+      cells.map((cell) => make("td", cell && drawCell(cell))),
+    );
   }
   const headings = columns.map((name) => make("th", { scope: "col", title: name }, make("span", name)));
   const body = make("tbody");

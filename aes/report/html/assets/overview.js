@@ -23,7 +23,9 @@ const SORTS = {
 
 function sortOf(address) {
   const name = (address.sort ?? "").replace(/^-/, "");
-  return Object.hasOwn(SORTS, name) ? { name, isReversed: address.sort !== name } : { name: "status", isReversed: false };
+  return Object.hasOwn(SORTS, name)
+    ? { name, isReversed: address.sort !== name }
+    : { name: "status", isReversed: false };
 }
 
 function sorted(items, address) {
@@ -42,7 +44,10 @@ function textsOf(item) {
     const said = [...steps.filter((step) => step.kind !== "system"), ...messages];
     const titles = steps.filter((step) => step.kind !== "call" && step.kind !== "turn").map((step) => step.title ?? "");
     const names = [item.name, ...item.groups.map((group) => group.replace(/^\w+: /, "")), ...titles];
-    item.searched = { names: names.join("\n").toLowerCase(), indexes: [...new Set([item.reason, ...said.map((step) => step.text)])] };
+    item.searched = {
+      names: names.join("\n").toLowerCase(),
+      indexes: [...new Set([item.reason, ...said.map((step) => step.text)])],
+    };
   }
   return item.searched;
 }
@@ -78,18 +83,30 @@ function drawChips(address, butFor) {
       const total = left.filter(has(word)).length;
       const attributes = { id: `${filter}-${word.replace(" ", "-")}`, "aria-pressed": isOn };
       const tone = word ? `.${toneOf(word)}` : "";
-      return button(`.chip${tone}`, () => go({ [filter]: isOn ? "" : word }), attributes, `${word || "all"} `, make("b", number(total)));
+      return button(
+        `.chip${tone}`,
+        () => go({ [filter]: isOn ? "" : word }),
+        attributes,
+        `${word || "all"} `,
+        make("b", number(total)),
+      );
     });
   }
   const changes = chips("change", CHANGES);
-  byId("chips").replaceChildren(...chips("status", ["", ...STATUSES]), ...(changes.length ? [make("i"), ...changes] : []));
+  byId("chips").replaceChildren(
+    ...chips("status", ["", ...STATUSES]),
+    ...(changes.length ? [make("i"), ...changes] : []),
+  );
 }
 
 function drawGroups(address, left) {
   const totals = new Map([...new Set(cases.flatMap((item) => item.groups))].sort().map((group) => [group, 0]));
   for (const group of left.flatMap((item) => item.groups)) totals.set(group, totals.get(group) + 1);
   const options = [...totals].map(([group, total]) => make("option", { value: group }, `${group} (${number(total)})`));
-  byId("group").replaceChildren(make("option", { value: "" }, "Every group"), make("optgroup", { label: "Groups" }, options));
+  byId("group").replaceChildren(
+    make("option", { value: "" }, "Every group"),
+    make("optgroup", { label: "Groups" }, options),
+  );
   byId("group").value = address.group ?? "";
 }
 
@@ -124,7 +141,9 @@ function drawRow(item, words) {
       make("span", highlight(make("bdi.name", item.name), words), changeBadges(item)),
       said && highlight(make("span.reason", said), words),
     ),
-    ["score", "cost", "time"].map((figure) => make(`span.figure.${figure}${item[figure][0] === null ? ".none" : ""}`, item[figure][1])),
+    ["score", "cost", "time"].map((figure) =>
+      make(`span.figure.${figure}${item[figure][0] === null ? ".none" : ""}`, item[figure][1]),
+    ),
   );
 }
 
@@ -139,12 +158,18 @@ function drawCases(address, listed, lastOpened) {
   if (address.view === "history") {
     const columns = runs.map((run, index) => (index === runs.length - 1 ? "this run" : run.name));
     const rowOf = (item) => ({ name: item.name, cells: runs.map((_, index) => historyCell(item, index)) });
-    const legend = Object.entries(SIGNS).map(([status, sign]) => make("span", make(`span.cell.${toneOf(status)}`, sign), status));
+    const legend = Object.entries(SIGNS).map(([status, sign]) =>
+      make("span", make(`span.cell.${toneOf(status)}`, sign), status),
+    );
     return make("div", drawGrid(columns, listed, rowOf, { compact: true, words }), make("p.legend.compact", legend));
   }
   const list = make("div");
   const atLeast = listed.findIndex((item) => item.name === lastOpened) + 1;
-  return make("div", list, paged(list, listed, (item) => drawRow(item, words), atLeast));
+  return make(
+    "div",
+    list,
+    paged(list, listed, (item) => drawRow(item, words), atLeast),
+  );
 }
 
 function drawOverview(address, { listed, butFor }, lastOpened) {

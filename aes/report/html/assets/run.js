@@ -72,7 +72,8 @@ byId("group").onchange = (event) => go({ group: event.target.value });
 addEventListener("hashchange", show);
 addEventListener("keydown", onKey);
 document.querySelectorAll("#charts figure").forEach(enliven);
-for (const lines of document.querySelectorAll("#findings .lines")) lines.replaceWith(folded(markedDiff(lines.textContent)));
+for (const lines of document.querySelectorAll("#findings .lines"))
+  lines.replaceWith(folded(markedDiff(lines.textContent)));
 for (const node of [...document.querySelectorAll("#findings p")].flatMap(textNodesOf)) {
   node.replaceWith(...withQuotesIsolated(node.data));
 }

@@ -9,7 +9,9 @@
   } catch {}
   addEventListener("click", (event) => {
     if (!event.target.closest("#theme")) return;
-    const isDark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+    const isDark = style.colorScheme
+      ? style.colorScheme === "dark"
+      : matchMedia("(prefers-color-scheme: dark)").matches;
     style.colorScheme = isDark ? "light" : "dark";
     try {
       localStorage.setItem(KEY, style.colorScheme);

@@ -43,7 +43,12 @@ function drawStep(step, contents = shownText(step)) {
   const body = kind === "stale" ? markedDiff(text) : make(`div.text${style}`, contents);
   const title = kind !== "call" && step.title && make("b.title", make("bdi", step.title));
   const hasBody = text || !(step.title || step.facts);
-  const items = step.items && make("ul.items", step.items.map((item) => make("li", make("span.quiet", "not met: "), texts[item])));
+  const items =
+    step.items &&
+    make(
+      "ul.items",
+      step.items.map((item) => make("li", make("span.quiet", "not met: "), texts[item])),
+    );
   return make(
     `div.step.${kind}`,
     make("span.label", badge(step.status) || (kind === "call" ? step.title : step.kind)),
@@ -53,7 +58,8 @@ function drawStep(step, contents = shownText(step)) {
 
 /** Steps are partners if they do the same thing, whatever their text. */
 function pairSteps(oldSteps, nowSteps) {
-  const keyOf = (step) => (step.kind === "call" ? "call" : `${step.kind} ${step.title?.replace(/ \d\.\d\d/, "") ?? ""}`);
+  const keyOf = (step) =>
+    step.kind === "call" ? "call" : `${step.kind} ${step.title?.replace(/ \d\.\d\d/, "") ?? ""}`;
   const pairs = align(oldSteps.map(keyOf), nowSteps.map(keyOf));
   return pairs.map(([old, now]) => [oldSteps[old], nowSteps[now]]);
 }
@@ -106,7 +112,8 @@ function drawRequest(old, now, words) {
   const summary = make("summary", "Request ", isChanged && badge("differs"), make("span.quiet", ` ${about}`));
   const details = make("details.request", summary);
   function fill() {
-    if (details.children.length === 1) details.append(highlight(drawSteps(parts, isChanged ? old.request : null, []), words));
+    if (details.children.length === 1)
+      details.append(highlight(drawSteps(parts, isChanged ? old.request : null, []), words));
   }
   details.ontoggle = fill;
   if (isChanged || words.length) fill();
@@ -123,7 +130,8 @@ function drawSteps(steps, oldSteps, words, canCompare = () => true) {
 }
 
 function drawTrial(trial, old, words) {
-  const heading = (name, side) => make("div", make("h2", `${name} `, badge(side.status)), make("p.facts", texts[side.facts]));
+  const heading = (name, side) =>
+    make("div", make("h2", `${name} `, badge(side.status)), make("p.facts", texts[side.facts]));
   const head = old ? make("div.pair", heading("Before", old), heading("Now", trial)) : heading("Trial", trial);
   const steps = trial.steps.length && drawSteps(trial.steps, old?.steps, words, old && comparable(old, trial));
   return make("section.card.trial", make("header", head), steps || make("p.empty", "This trial has no transcript."));

@@ -14,7 +14,8 @@ function toggleNotes(rowElement, columns, row) {
 function searchableGrid({ columns, rows }) {
   function rowOf(row) {
     const onclick = (event) => toggleNotes(event.target.closest("tr"), columns, row);
-    const labelled = (cell, index) => cell && { ...cell, onclick, label: `${row.name}, ${columns[index]}: ${cell.text}` };
+    const labelled = (cell, index) =>
+      cell && { ...cell, onclick, label: `${row.name}, ${columns[index]}: ${cell.text}` };
     return { name: row.name, cells: row.cells.map(labelled) };
   }
   const textOf = (row) => [row.name, ...row.cells.flatMap((cell) => [cell?.text, cell?.note])].join("\n").toLowerCase();
@@ -23,7 +24,9 @@ function searchableGrid({ columns, rows }) {
   search.oninput = () => {
     const words = wordsOf(search.value);
     const found = rows.filter((row) => words.every((word) => textOf(row).includes(word)));
-    holder.replaceChildren(found.length ? drawGrid(columns, found, rowOf, { words }) : make("p.empty", "No case matches."));
+    holder.replaceChildren(
+      found.length ? drawGrid(columns, found, rowOf, { words }) : make("p.empty", "No case matches."),
+    );
   };
   search.oninput();
   return make("div", make("div.filters", search), holder);
