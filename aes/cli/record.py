@@ -48,10 +48,11 @@ def _dry_run(options: "SessionOptions", flags: dict[str, Any], *, prune: bool) -
     from aes.data.text import printable
     from aes.runtime.files import shown
 
-    needs, cases = forecast(options, read_request(flags))
-    lines = list(forecast_lines(needs, cases, options))
+    foreseen = forecast(options, read_request(flags))
+    lines = [*foreseen.notes, *forecast_lines(foreseen.needs, foreseen.cases, options)]
     if prune:
         entries = inventory(options.settings, flags["paths"])
-        lines += [f"Would remove {shown(entry.path)}." for entry in entries if entry.orphan]
+        doomed = [entry.path for entry in entries if entry.orphan and entry.path not in foreseen.moved]
+        lines += [f"Would remove {shown(path)}." for path in doomed]
     click.echo(printable("\n".join(lines)))
-    return 1 if needs else 0
+    return 1 if foreseen.needs or foreseen.notes else 0

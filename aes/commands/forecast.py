@@ -1,11 +1,14 @@
 """`aes record --dry-run`: each case's recording plan, and about what it would cost."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.commands.launch import RunRequest
+from aes.commands.merging import joined_files
+from aes.commands.renaming import Renames
 from aes.data.case import Case
 from aes.data.result import Drift, Key, Source, Trial
 from aes.diff.reruns import night_budget
@@ -17,6 +20,7 @@ from aes.runner.record.plan import RecordingPlan, TakeAction
 from aes.runner.record.recorder import CaseRecorder
 from aes.runner.selection import select_cases
 from aes.runner.session import Session
+from aes.runtime.files import as_if_written
 
 
 class Estimate(Struct, frozen=True):
@@ -53,10 +57,24 @@ class _Foreseen(Struct, frozen=True):
     """Counts are carried over that no rerun has cleared."""
 
 
-def forecast(options: SessionOptions, request: RunRequest) -> tuple[list[Need], int]:
-    """The cases to record, and how many were looked at. The session replays, so nothing is called or written."""
-    with Session.open(replace(options, source=Source.REPLAY)) as session:
-        selected = select_cases(session.load(request.filters.paths), request.filters, options.settings)
+class Forecast(Struct, frozen=True):
+    needs: list[Need]
+    cases: int
+    """How many were looked at."""
+    notes: list[str]
+    """What `aes record` would say of merges and renames."""
+    moved: set[Path]
+    """The recordings that would go to renamed cases."""
+
+
+def forecast(options: SessionOptions, request: RunRequest) -> Forecast:
+    """The session replays, so nothing is called or written."""
+    joined = list(joined_files(options.settings))
+    as_joined = as_if_written({file.path: file.text for file in joined})
+    with as_joined, Session.open(replace(options, source=Source.REPLAY)) as session:
+        loaded = session.load(request.filters.paths)
+        renames = Renames(session, loaded, request.filters.paths)
+        selected = select_cases(loaded, request.filters, options.settings)
         request.apply_baseline(session, selected.cases)
         cases = [case for case in selected.cases if not case.skip]
         session.prepare(cases)
@@ -64,7 +82,7 @@ def forecast(options: SessionOptions, request: RunRequest) -> tuple[list[Need], 
         foreseen: dict[Key, _Foreseen] = {}
 
         async def foresee(case: Case) -> None:
-            foreseen[case.key] = await _foresee(session, case)
+            foreseen[case.key] = await _foresee(session, case, renames.name_on_disk(case.key))
 
         session.complete(session.for_each(cases, foresee))
     usual = _mean([take for each in foreseen.values() for take in each.old_takes])
@@ -74,19 +92,23 @@ def forecast(options: SessionOptions, request: RunRequest) -> tuple[list[Need], 
         if not each.plan.reasons:
             continue
         rerun = None
-        if session.options.may_rerun and session.options.baseline_entry(case.key):
+        if session.options.may_rerun and session.options.baseline_entry(renames.name_on_disk(case.key)):
             rerun = _mean(each.old_takes) if each.old_takes else usual
         confirms = rerun is not None and (each.plan.confirms or each.has_fall)
         needs.append(Need(case.key, each.plan.reasons, _estimate(each, usual), rerun, confirms))
-    return needs, len(cases)
+    notes = [*(file.note for file in joined if file.note), *renames.notes]
+    return Forecast(needs, len(cases), notes, renames.moved_files)
 
 
-async def _foresee(session: Session, case: Case) -> _Foreseen:
+async def _foresee(session: Session, case: Case, name_on_disk: Key) -> _Foreseen:
+    as_on_disk = case.model_copy(update={"suite": name_on_disk[0], "id": name_on_disk[1]})
     try:
-        recorder = CaseRecorder(session.resources, case, session.resources.planner.plan(case))
+        recorder = CaseRecorder(session.resources, as_on_disk, session.resources.planner.plan(case))
     except AesError as error:
         return _Foreseen(RecordingPlan((), (Drift(str(error)),)))
     plan = await recorder.plan()
+    if name_on_disk != case.key:
+        plan = replace(plan, reasons=(Drift("it was renamed"), *plan.reasons))
     old_takes = [_spent(take) for take in recorder.old_takes]
     matched = [_calls(trial) for trial in recorder.replayed]
     return _Foreseen(plan, old_takes, matched, has_fall=session.options.renewal is Renewal.ALL and bool(plan.carried))

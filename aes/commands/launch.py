@@ -52,8 +52,18 @@ def launch(options: SessionOptions, request: RunRequest, say: Callable[[str], No
     check_label(request.label)
     filters = request.filters
     position = git_position(options.settings.root)
+    if options.source is Source.RECORD:
+        _join_merged_files(options, say)
     with Session.open(options) as session, ExitStack() as stack:
-        selected = select_cases(session.load(filters.paths), filters, options.settings)
+
+        def tell(line: str) -> None:
+            with session.own_output(), suppress(OSError):  # A reader that has gone must not cost the reports.
+                say(printable(line))
+
+        loaded = session.load(filters.paths)
+        if options.source is Source.RECORD:
+            _follow_renames(session, loaded, filters.paths, tell)
+        selected = select_cases(loaded, filters, options.settings)
         request.apply_baseline(session, selected.cases)
         if request.in_this_process or request.resume:
             session.prepare(selected.cases)
@@ -78,11 +88,6 @@ def launch(options: SessionOptions, request: RunRequest, say: Callable[[str], No
         finished = {case.key for case in done}
         left = sum(case.key not in finished for case in selected.cases)
         resumed = f" Resumed after {count(len(done), 'case')}." if request.resume else ""
-
-        def tell(line: str) -> None:
-            with session.own_output(), suppress(OSError):  # A reader that has gone must not cost the reports.
-                say(printable(line))
-
         tell(_first_line(options, left) + resumed)
         workers = None if request.in_this_process else _workers(session, request, info, stack)
         bar = stack.enter_context(ExitStack())
@@ -109,6 +114,25 @@ def launch(options: SessionOptions, request: RunRequest, say: Callable[[str], No
                     await workers.stop()
 
         return session.complete(run())
+
+
+def _join_merged_files(options: SessionOptions, say: Callable[[str], None]) -> None:
+    from aes.commands.merging import join_files
+
+    for note in list(join_files(options.settings)):
+        with suppress(OSError):
+            say(printable(note))
+
+
+def _follow_renames(
+    session: Session, loaded: Sequence[Case], paths: Sequence[Path], tell: Callable[[str], None]
+) -> None:
+    from aes.commands.renaming import Renames
+
+    renames = Renames(session, loaded, paths)
+    renames.carry_out()
+    for note in renames.notes:
+        tell(note)
 
 
 def _check_models(session: Session, cases: Sequence[Case]) -> None:

@@ -18,16 +18,20 @@ from aes.judge.plan import Plan
 from aes.redaction.redactor import hides_text
 from aes.replay.faults import has_answer, provider_fault, refusal, refused_call
 from aes.replay.policy import Live, Rejudge, Replay, Reuse, TapePolicy
-from aes.replay.recording import DamagedRecording, read_recording, recording_path, write_recording
+from aes.replay.recording import DamagedRecording, MixedRecording, read_recording, recording_path, write_recording
+from aes.replay.sides import Sides, parse_sides
 from aes.replay.take import Recording, Take
 from aes.runner.case import side_by_side
 from aes.runner.options import Renewal
+from aes.runner.record.joining import Joined, Side, join
 from aes.runner.record.plan import RecordingPlan, TakeAction, TakeReplay, plan_recording, takes_to_replay
 from aes.runner.record.verify import why_it_cannot_replay
 from aes.runner.results import add_breaches, breaches, case_result, replayed_result, unrun
 from aes.runner.trial.agents import NO_AGENT
 from aes.runner.trial.attempt import Attempt, OverBudget, run_trial
 from aes.runner.trial.resources import Candidate, Resources
+from aes.runtime.conflicts import has_markers
+from aes.runtime.files import read_text
 
 NATIVE_DRIVERS = ("psycopg", "psycopg2", "grpc", "MySQLdb", "pyodbc", "pymssql", "confluent_kafka")
 _NO_CALLS = (
@@ -60,8 +64,14 @@ class CaseRecorder:
         self._path = recording_path(resources.settings.recordings_path, case.key)
         self._old: Recording | None = None
         self._damage = ""
+        self._sides: Sides | None = None
+        self._joined: Joined | None = None
         try:
             self._old = read_recording(self._path)
+        except MixedRecording as error:
+            text = read_text(self._path)
+            self._sides = parse_sides(text, self._path)
+            self._damage = "the two sides of a merge are to be joined" if has_markers(text) else str(error)
         except DamagedRecording as error:
             self._damage = str(error)
         self._salt = self._old.salt if self._old else secrets.token_hex(8)
@@ -78,11 +88,29 @@ class CaseRecorder:
 
     async def plan(self) -> RecordingPlan:
         """Replay what is there, and decide. Nothing is paid for or written."""
+        if self._sides:
+            await self._join(self._sides)
         takes = takes_to_replay(self._case, self._old, self._options)
         self._replays = await asyncio.gather(*(self._trial(Replay(take)) for take in takes))
         replays = [TakeReplay(attempt.trial, hides_text(attempt.tape.exchanges)) for attempt in self._replays]
         plan = plan_recording(self._case, self._old, replays, self._options, datetime.now(UTC))
-        return replace(plan, reasons=(Drift(self._damage),)) if self._damage else plan
+        if not self._damage:
+            return plan
+        return replace(plan, reasons=(Drift(self._damage), *(plan.reasons if self._old else ())), only_if_moved=False)
+
+    async def _join(self, sides: Sides) -> None:
+        """Replay both sides of a merge, and take what they make together for the old recording."""
+        takes = max(sides.takes, self._options.trials_of(self._case) or 1)
+        self._case = self._case.model_copy(update={"trials": takes})
+        replayed = []
+        for recording in sides.recordings:
+            self._salt = recording.salt
+            attempts = await asyncio.gather(*(self._trial(Replay(take)) for take in recording.takes))
+            replayed.append(Side(recording, [not attempt.trial.drift for attempt in attempts]))
+        if replayed:
+            self._joined = join(replayed)
+            self._old = self._joined.recording
+            self._salt = self._old.salt
 
     async def carry_out(self, plan: RecordingPlan) -> CaseResult:
         if plan.keeps_all:
@@ -101,7 +129,7 @@ class CaseRecorder:
         trials = [self._attempt(position, action) for position, action in enumerate(actions)]
         attempts = await side_by_side(self._resources, self._case, trials)
         if len(attempts) < len(actions):
-            if attempts and not self._old:  # They are paid for, and the next run adds the rest.
+            if attempts and not (self._old or self._sides):  # They are paid for, and the next run adds the rest.
                 await self._save(attempts, RecordingPlan(()), rerun=False)
             raise OverBudget
         return attempts
@@ -112,8 +140,11 @@ class CaseRecorder:
         if action is TakeAction.AFRESH:
             attempt = await self._trial(Live())
         else:
-            policy = Rejudge if action is TakeAction.REJUDGE else Reuse
-            attempt = await self._trial(policy(self.old_takes[position]))
+            judges_only = action is TakeAction.REJUDGE
+            take = (
+                self._joined.to_reuse(position, judges_only=judges_only) if self._joined else self.old_takes[position]
+            )
+            attempt = await self._trial(Rejudge(take) if judges_only else Reuse(take))
         if _reuse_was_refused(attempt):
             attempt = await self._trial(Live())
         trial = attempt.trial
@@ -133,7 +164,7 @@ class CaseRecorder:
         if plan.confirms:
             result = self._options.awaiting_reruns(result)
             recording = replace(recording, confirmation=result.confirmation, reruns=result.reruns)
-        if recording != self._old:
+        if recording != self._old or self._joined:
             self._write(recording)
         return result
 
@@ -153,7 +184,7 @@ class CaseRecorder:
     ) -> tuple[CaseResult, Recording | None]:
         """The recording that these attempts make, with its result. None, with an error, if it must not be saved."""
         trials = [attempt.trial for attempt in attempts]
-        takes = [attempt.tape.recorded if attempt.tape.is_offline else attempt.take() for attempt in attempts]
+        takes = list(map(_take_of, attempts))
         problems = await asyncio.gather(*map(self._problem, attempts, takes))
         if any(problem is not None for problem in problems):
             return self._unsaved(trials, problems), None
@@ -163,7 +194,8 @@ class CaseRecorder:
         if reruns and reruns.second:
             new_trials = [trial for trial in trials if trial.source is not Source.REPLAY]
             reruns = replace(reruns, second=reruns.second + tally(new_trials))
-        recording = Recording(salt=self._salt, takes=tuple(takes), breaches=breaches(trials))
+        formerly = self._old.formerly if self._old else ()
+        recording = Recording(formerly=formerly, salt=self._salt, takes=tuple(takes), breaches=breaches(trials))
         result = replace(case_result(self._case, trials, plan.carried, recording.digest()), reruns=reruns)
         if rerun and not (self._entry and self._entry.saw_takes_of(result)):
             result = self._options.awaiting_reruns(result)
@@ -252,6 +284,11 @@ class CaseRecorder:
         self._resources.shared.save()
         write_recording(self._path, recording, self._case.key)
         self._resources.ledger.note_saved(self._case.key)
+
+
+def _take_of(attempt: Attempt) -> Take:
+    old = attempt.tape.recorded
+    return old if attempt.tape.is_offline else attempt.take().with_times_of(old)
 
 
 def _reuse_was_refused(attempt: Attempt) -> bool:

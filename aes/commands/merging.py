@@ -1,0 +1,145 @@
+"""What `aes record` does first after a git merge or rebase: it joins the files that both sides changed.
+
+The baseline, the labels and `shared.json` are joined here. Of a case's recording, both sides are only laid out whole:
+which one stands is for the recorder to find, as that takes a replay.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from aes.data.result import Key
+from aes.data.text import count
+from aes.data.verdict import Status
+from aes.diff.baseline import BaselineEntry
+from aes.diff.merging import join_lines, stricter_entry
+from aes.diff.wrongs import in_words
+from aes.errors import AesError
+from aes.judge.labels import labels_path, labels_text, parse_labels, stricter_label
+from aes.replay.recording import SHARED_FILE, MixedRecording, parse_document, recording_files, recording_text
+from aes.replay.sides import join_shared, parse_sides
+from aes.runtime.conflicts import Versions, as_one_conflict, has_markers, split_at_markers
+from aes.runtime.files import read_text, shown, write_text
+from aes.settings import Settings
+from aes.store.baseline import baseline_lines, baseline_path, baseline_text
+from aes.store.git import merged_versions
+
+
+class JoinedFile(Struct, frozen=True):
+    path: Path
+    text: str
+    note: str = ""
+    """What the user must be told."""
+
+
+def join_files(settings: Settings) -> Iterator[str]:
+    """Write the joined files, and yield what to say of them."""
+    for joined in joined_files(settings):
+        write_text(joined.path, joined.text)
+        if joined.note:
+            yield joined.note
+
+
+def joined_files(settings: Settings) -> Iterator[JoinedFile]:
+    """The new text of each file that a merge left unusable. Nothing is written.
+
+    Raises `AesError` where a side of the baseline or the labels cannot be read.
+    """
+    folder = settings.recordings_path
+    yield from _baseline(baseline_path(settings))
+    yield from _labels(labels_path(settings))
+    yield from _shared(folder / SHARED_FILE)
+    for path in recording_files(folder):
+        if _is_mixed(path) and (versions := merged_versions(path)):
+            yield JoinedFile(path, as_one_conflict(versions))
+
+
+def _is_mixed(path: Path) -> bool:
+    with contextlib.suppress(AesError):  # Any other trouble is named where the file is used.
+        try:
+            parse_document(read_text(path), path)
+        except MixedRecording:
+            return True
+    return False
+
+
+def _shared(path: Path) -> Iterator[JoinedFile]:
+    """One whose sides cannot be had whole is left to be written anew, as a damaged one is."""
+    if not _is_mixed(path):
+        return
+    versions = merged_versions(path)
+    sides = parse_sides(as_one_conflict(versions) if versions else read_text(path), path)
+    if sides.are_whole:
+        yield JoinedFile(path, recording_text(join_shared(sides)), f"{shown(path)}: the calls of both sides are kept.")
+
+
+def _labels(path: Path) -> Iterator[JoinedFile]:
+    if not path.is_file() or not has_markers(text := read_text(path)):
+        return
+    ours, theirs, base = (parse_labels(side, shown(path)) if side else {} for side in _versions(path, text))
+    labels, contested = join_lines(ours, theirs, base, stricter_label)
+    lines = [f"{shown(path)}: the labels of both sides are kept."]
+    for subject in contested:
+        if subject in ours and subject in theirs and ours[subject].passed != theirs[subject].passed:
+            label = labels[subject]
+            lines.append(f'  {label.suite}/{label.id}: the sides disagree on "{label.question}". The failure stands.')
+    yield JoinedFile(path, labels_text(labels.values()), "\n".join(lines))
+
+
+def _baseline(path: Path) -> Iterator[JoinedFile]:
+    if not path.is_file():
+        return
+    text = read_text(path)
+    doubled: list[Key] = []
+
+    def entries(side: str | None) -> dict[Key, BaselineEntry]:
+        """Git may merge without a conflict, and still leave two lines for one case."""
+        found: dict[Key, BaselineEntry] = {}
+        for key, entry in baseline_lines(side, shown(path)) if side else ():
+            if found.setdefault(key, entry) != entry:
+                found[key] = stricter_entry(found[key], entry) or entry
+                doubled.append(key)
+        return found
+
+    if has_markers(text):
+        ours, theirs, base = map(entries, _versions(path, text))
+        cases, contested = join_lines(ours, theirs, base, stricter_entry)
+        at_odds = [key for key in contested if _demands(ours.get(key)) != _demands(theirs.get(key))]
+    else:
+        try:
+            cases = entries(text)
+        except AesError:  # That is no merge's doing, and a run without a baseline may go on.
+            return
+        if not doubled:
+            return
+        contested = at_odds = doubled
+    lines = [f"{shown(path)}: the sides are joined case by case."]
+    if contested:
+        lines[0] += f" Both changed {count(len(contested), 'line')}, and there the stricter stands."
+    lines += [f"  {'/'.join(key)} {_demands(cases.get(key))}." for key in sorted(at_odds)]
+    yield JoinedFile(path, baseline_text(cases), "\n".join(lines))
+
+
+def _demands(entry: BaselineEntry | None) -> str:
+    if entry is None:
+        return "has no line, as one side deleted it"
+    excused = in_words((*entry.failing, *entry.events))
+    if entry.status is Status.PASSED and not excused:
+        return "must pass"
+    return f"must pass {entry.sample} trials, and is excused {f'for {excused}' if excused else 'nothing'}"
+
+
+def _versions(path: Path, text: str) -> Versions:
+    """Of a file that has one line for each item."""
+    if versions := merged_versions(path):
+        return versions
+    ours, theirs, base = split_at_markers(text)
+    return Versions(_with_commas(ours), _with_commas(theirs), base and _with_commas(base))
+
+
+def _with_commas(text: str) -> str:
+    """The last line has none, and among lines from both sides another may be the last."""
+    return re.sub(r",\n\]", "\n]", text.replace("}\n{", "},\n{"))
