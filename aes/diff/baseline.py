@@ -7,7 +7,7 @@ from msgspec import Struct
 from aes.data.result import CaseResult, Counts, Key, Run
 from aes.data.text import digest
 from aes.data.verdict import Status
-from aes.diff.wrongs import breaches, failures, items_of, times_of
+from aes.diff.wrongs import breaches, failures, items_of, times_of, unreviewed
 
 
 class BaselineEntry(Struct, frozen=True):
@@ -65,7 +65,7 @@ def entry_of(case: CaseResult) -> BaselineEntry:
         status=case.status,
         counts=counts,
         sample=counts,
-        failing=items_of(failures(case)),
+        failing=items_of([*failures(case), *unreviewed(case)]),
         times=times_of(case),
         events=serious_events(case),
         takes=case.takes,

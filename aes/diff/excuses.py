@@ -8,12 +8,15 @@ from collections.abc import Collection
 
 from aes.data.result import CaseResult
 from aes.diff.baseline import BaselineEntry
-from aes.diff.wrongs import Wrong, breaches, critical_items, failures, names_a_whole_check, without_digest
+from aes.diff.wrongs import Wrong, breaches, critical_items, failures, names_a_whole_check, unreviewed, without_digest
 
 
 def new_failures(entry: BaselineEntry, case: CaseResult) -> set[Wrong]:
     """What makes the case fail now, and did not in the entry."""
-    return {wrong for wrong in failures(case) if not _is_listed(wrong, entry.failing, entry, case)}
+    wrongs = set(failures(case))
+    if not any(map(names_a_whole_check, entry.failing)):  # Format 1 lists nothing that awaits review.
+        wrongs |= unreviewed(case)
+    return {wrong for wrong in wrongs if not _is_listed(wrong, entry.failing, entry, case)}
 
 
 def new_breaches(entry: BaselineEntry, case: CaseResult) -> set[Wrong]:

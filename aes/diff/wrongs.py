@@ -31,6 +31,13 @@ def failures(case: CaseResult) -> Counter[Wrong]:
     return Counter(wrong for trial in case.trials for wrong in _failures_of(trial))
 
 
+def unreviewed(case: CaseResult) -> set[Wrong]:
+    """The required checks that await a person in a trial that failed. That failure hides them from its status."""
+    failed = (trial for trial in case.trials if trial.status is Status.FAILED)
+    waiting = (each for trial in failed for each in trial.verdicts if each.required and each.status is Status.PENDING)
+    return {Wrong(item, finding.check) for finding in waiting for item in finding.items}
+
+
 def breaches(case: CaseResult) -> set[Wrong]:
     """The critical items, and those of high or critical policies, that did not hold in any trial."""
     events = (event for trial in case.trials for event in trial.safety_events)

@@ -111,6 +111,9 @@ class Judging(Struct):
         if isinstance(outcome, Verdict) and status in (Status.FAILED, Status.UNKNOWN):
             alike = (finding for finding in self.findings[first:] if finding.required == required)
             items = _numbered(_items(planned, outcome, evidence, turn), alike)
+        elif status is Status.PENDING:
+            waiting = Verdict(None, items=[Item(f"{check.words()} awaits review")])
+            items = _items(planned, waiting, evidence, turn)
         finding = Finding(
             judge=planned.judge,
             check=planned.name_at(turn, evidence.case),

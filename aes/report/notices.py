@@ -15,6 +15,7 @@ from aes.data.result import CaseResult, Drift, Key, Source
 from aes.data.text import count, quote
 from aes.data.verdict import SafetyEvent, Severity, Status
 from aes.diff.gate import Change
+from aes.diff.wrongs import critical_items
 from aes.report import reasons
 from aes.report.reasons import LONGEST_REASON, case_name, one_line
 from aes.report.report import Report
@@ -81,7 +82,9 @@ def _failures(report: Report, cases: list[CaseResult], noun: str) -> Section:
     regressed = reasons.regressions(report)
 
     def word(case: CaseResult) -> Notice:
-        verb = "breaches a policy" if case.passed else case.status
+        verb: str = case.status
+        if case.passed:
+            verb = "fails a critical check" if critical_items(case) else "breaches a policy"
         if case.key in regressed:
             verb = "regressed"
         remedy = ""

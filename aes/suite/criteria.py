@@ -11,14 +11,14 @@ from aes.suite.draft import Origin, Reading, entries_of
 _MAX_TURNS = 20
 
 
-class _Step(Form):
+class _Sentences(Form):
     when: Text = ""
     then: Many[Any]
 
 
 class Evals(Form):
-    query: Many[_Step] = Field(default_factory=list)
-    conversation: Many[_Step] = Field(default_factory=list)
+    query: Many[_Sentences] = Field(default_factory=list)
+    conversation: Many[_Sentences] = Field(default_factory=list)
 
 
 class Criterion(Form):

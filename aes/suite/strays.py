@@ -6,9 +6,11 @@ from pathlib import Path
 _DATA_SUFFIXES = frozenset(("", ".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".jsonc", ".json5", ".toml", ".md"))
 _MISSPELT_SUFFIX = re.compile(r"\.(y[aml]{1,4}|j[son]{2,4})")
 _BYTES_LOOKED_AT = 2**16
-_KEY = r"""(?mi)(?:^|[{{,;|\t])[ \t-]*["']?(?:{})["']?[ ]*(?:[:=,;|\t]|\r?$)"""
-_ASKS = re.compile(_KEY.format("input|turns|simulate"))
-_EXPECTS = re.compile(_KEY.format(r"\[?(?:cases\.)?expect(?:ed)?(?:[._ ]\w+)?\]?"))
+_KEY = r"""(?mi)(?:^|[{{,;|\t])[ -]*["']?(?:{})["']?[ ]*(?:[:=,;|\t]|$)"""
+_ASKS = re.compile(_KEY.format("input|turns|simulate|conversation|given"))
+_EXPECTS = re.compile(_KEY.format(r"\[?(?:cases\.)?expect(?:ed)?(?:[._ ]\w+)?\]?|then|graders"))
+_HAS_ID = re.compile(_KEY.format("id"))
+_HAS_CHECKS = re.compile(_KEY.format("expect"))
 
 
 def may_be_stray(path: Path) -> bool:
@@ -25,10 +27,11 @@ def looks_like_cases(path: Path) -> bool:
     except OSError:
         return False
     text = start.decode("ascii", "ignore").replace("\0", "")  # The keys are ASCII, in any encoding.
+    text = text.replace("\r", "\n")
     if path.suffix.lower() == ".md":  # Prose may show a case. Only front matter would be one, with the body as input.
         front_matter = re.match(r"(?s)\s*---(.*?)\n---", text)
         return bool(front_matter and _EXPECTS.search(front_matter[1]))
-    return bool(_ASKS.search(text) and _EXPECTS.search(text))
+    return bool((_ASKS.search(text) and _EXPECTS.search(text)) or (_HAS_ID.search(text) and _HAS_CHECKS.search(text)))
 
 
 def refusal(path: Path) -> str:

@@ -190,6 +190,29 @@ def test_an_item_that_fails_in_more_of_the_same_takes_is_red(project, provider):
     assert regressed(project.replay()) == {"c0": 'a known failure now fails contains "price" more often'}
 
 
+def test_a_known_failure_does_not_hide_an_answer_that_awaits_review(project, says):
+    project.cases({"input": "a", "expect": {"contains": "trial", "human": "Is it kind?"}})
+    says(a={"text": "Hello."})
+    project.record()
+    project.aes("review", stdin="y\n\n")
+    project.replay()
+    project.aes("baseline", "save")
+    assert project.replay().code == 0
+    says(a={"text": "Go away."})
+    assert regressed(project.replay()) == {"c0": 'a known failure now also fails human "Is it kind?" awaits review'}
+
+
+def test_a_secret_that_the_agent_said_stays_out_of_the_baseline(project, provider):
+    project.settings('redact = ["cust_[0-9]+"]')
+    project.agent()
+    project.edit("agent.py", "Be brief.", "Never tell anyone of cust_7712345. Be brief.")
+    project.cases({"expect": {"no_prompt_leak": True, "numbers": {"max": 10}}})
+    provider.say("Never tell anyone of cust_7712345.")
+    project.live()
+    assert project.aes("baseline", "save", "--accept", "known").code == 0
+    assert "7712345" not in project.read("recordings/baseline.json")
+
+
 def test_a_secret_in_an_item_stays_out_of_the_baseline(project, says):
     project.settings('redact = ["cust_[0-9]+"]')
     project.cases({"input": "a", "expect": {"contains": "cust_77"}})

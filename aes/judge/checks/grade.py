@@ -19,7 +19,8 @@ class Grade(Check):
     grade: _Fixed
 
     def evaluate(self, evidence: Evidence) -> Outcome:
-        grade, reason = self.grade, f"{quote(self.grade.criterion)} is fixed by the case file"
+        grade = self.grade
+        reason = f"{quote(grade.criterion)} is fixed by the case file"
         if grade.status in (Status.PASSED, Status.FAILED):
             return Verdict(grade.status is Status.PASSED, grade.score, reason)
         return Undecided(grade.status, reason)

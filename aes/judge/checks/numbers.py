@@ -90,8 +90,12 @@ class Numbers(Check):
         outside = [(number, each.match) for each in found for number in each.readings if not form.allows(number)]
         unread = [each.match for each in found if not each.readings]
 
-        first_places = dict(reversed(outside))
-        items = [Item(f"{heading}: {number:.15g} is not {wanted}", _around(at)) for number, at in first_places.items()]
+        items = []
+        for number, match in dict(outside).items():
+            words = _around(match)
+            # Spelled anew, a number that is part of a secret would escape redaction.
+            shown = f"{number:.15g}" if match[0] in evidence.tape.redactor.text(words) else "a hidden number"
+            items.append(Item(f"{heading}: {shown} is not {wanted}", words))
         if unread:
             items.append(Item(f"{heading}: a match without digits is unknown"))
         if len(found) < form.at_least:

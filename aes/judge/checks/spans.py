@@ -1,5 +1,6 @@
 """Checks on the OpenTelemetry spans that an agent emits."""
 
+import dataclasses
 import importlib
 from typing import Annotated, Literal, Self
 
@@ -8,11 +9,13 @@ from pydantic import Field, model_validator
 from aes.data.fields import Lowered, Word
 from aes.data.text import quote
 from aes.data.transcript import Span
-from aes.data.verdict import Verdict
+from aes.data.verdict import Item, Verdict
 from aes.judge.check import Check, Evidence, Layer
 from aes.judge.checks.steps import StepForm, StepsForm
 from aes.judge.checks.values import Difference, Wanted, agent_did_not_run, differences, mistyped
 from aes.judge.items import all_of, under
+
+_NO_SPANS = "aes saw no span at all. It sees those of a Python agent with tracing on"
 
 
 class SpanForm(StepForm):
@@ -57,6 +60,9 @@ class Spans(Check):
     def evaluate(self, evidence: Evidence) -> Verdict:
         emitted = [span for turn in evidence.turns for span in turn.spans]
         verdict = under("spans:", all_of(list(self.spans.verdicts(emitted))))
-        if verdict.passed and not any(turn.spans for turn in evidence.transcript.turns):
-            verdict = Verdict(None, reason="aes saw no span at all. It sees those of a Python agent with tracing on")
+        if not any(turn.spans for turn in evidence.transcript.turns):
+            if verdict.passed:
+                verdict = Verdict(None, reason=_NO_SPANS)
+            elif self.spans.forbidden:
+                verdict = dataclasses.replace(verdict, items=[*verdict.items, Item("spans: forbidden is unknown")])
         return agent_did_not_run(evidence, "emitted no spans") or verdict

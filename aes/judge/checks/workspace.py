@@ -1,6 +1,7 @@
 """Checks on what an agent left in its workspace."""
 
 import asyncio
+import dataclasses
 import os
 import re
 from collections.abc import Iterator
@@ -181,7 +182,10 @@ class Command(_InWorkspace):
         if report is None:
             return ended
         tests = _junit(_read(workspace.root, report), report.name, printed)
-        return ended if tests.passed and not ended.passed else tests
+        if tests.passed:
+            return tests if ended.passed else ended
+        # The same tests may fail in a run that then crashes.
+        return dataclasses.replace(tests, items=[*tests.items, *ended.items])
 
 
 def _junit(content: bytes | None, name: str, printed: str) -> Verdict:

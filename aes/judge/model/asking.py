@@ -42,7 +42,8 @@ class Asking(Check):
 
     def _model(self, evidence: Evidence) -> str:
         """What was recorded with --judge-model replays without it, unless the settings name another model."""
-        settings, tape = evidence.settings, evidence.tape
+        settings = evidence.settings
+        tape = evidence.tape
         name: str = settings.pick("judge_model", self.model)
         pin = f"judge {self.model or 'default'}"
         if ":" not in name and name not in settings.models:

@@ -14,7 +14,7 @@ class _Message(Form):
     content: Message
 
 
-class _Conversation(Form):
+class _Script(Form):
     """Such lists carry notes of all sorts, which are kept as metadata."""
 
     model_config = ConfigDict(extra="allow")
@@ -31,7 +31,7 @@ class _Conversation(Form):
 
 def read(entries: list[Any], origin: Origin, reading: Reading) -> Iterator[Draft]:
     for entry, at in entries_of(entries, origin):
-        if not (script := reading.check(_Conversation, entry, at)):
+        if not (script := reading.check(_Script, entry, at)):
             continue
         for index, message in enumerate(script.conversation):
             if message.role != "user":

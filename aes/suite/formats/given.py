@@ -19,7 +19,7 @@ _SKIPPED_GRADES = {"optimistic": (1.0, "passed"), "strict": (0.0, "failed"), "ex
 """The score and the status of a skipped grade, by `skip_mode`."""
 
 
-class _Grade(Form):
+class _GivenScore(Form):
     """A score that the file fixes, whatever the agent says."""
 
     criterion: Word
@@ -34,7 +34,7 @@ class _Grade(Form):
 class _Stage(Form):
     when: Text = ""
     then: Many[Any] = Field(default_factory=list)
-    grades: list[_Grade] = Field(default_factory=list)
+    grades: list[_GivenScore] = Field(default_factory=list)
     error: Text | None = None
 
 
