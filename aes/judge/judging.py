@@ -190,7 +190,7 @@ def _safety_events(
 def _said(evidence: Evidence) -> str:
     return dumps(
         [
-            [turn.output, turn.state, [[call.name, call.arguments, call.result] for call in turn.tool_calls]]
+            [turn.output, turn.state, [[call.name, call.arguments, call.result] for call in turn.digested_calls]]
             for turn in evidence.turns
         ]
     )

@@ -92,8 +92,10 @@ def leaves(data: Any, place: Location = ()) -> Iterator[tuple[Location, Any]]:
 
 
 def path_of(place: Location) -> str:
-    """As `json_path` spells it."""
-    return ".".join(map(str, place))
+    """As `json_path` spells it: with plain names where they will do."""
+    if all(isinstance(key, int) or re.fullmatch(r"\w[\w -]*", key) for key in place):
+        return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place).removeprefix(".")
+    return "$" + "".join(f"[{key!r}]" for key in place)
 
 
 def _as_read(answer: Any) -> str:
