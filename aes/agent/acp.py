@@ -19,7 +19,8 @@ from aes.data.fields import Lowered, Word
 from aes.data.text import as_text, clip
 from aes.data.transcript import Response
 from aes.errors import AesError
-from aes.redaction.secrets import PLACEHOLDER_KEY, PROVIDER_KEYS
+from aes.providers import KEY_VARIABLES
+from aes.redaction.secrets import PLACEHOLDER_KEY
 from aes.replay.current import on
 from aes.runtime.processes import end_group, start
 from aes.settings import Settings
@@ -110,7 +111,8 @@ class AcpAgent(Agent):
     @asynccontextmanager
     async def _spawn(self, trial: TrialContext) -> AsyncIterator[_Pipes]:
         command: Sequence[str] = self._connection.command or ()
-        keys = dict.fromkeys(PROVIDER_KEYS, PLACEHOLDER_KEY) if trial.tape.replays(Channel.AGENT) else {}
+        replays = trial.tape.replays(Channel.AGENT)
+        keys = {name: PLACEHOLDER_KEY for name in KEY_VARIABLES if replays and os.environ.get(name)}
         async with proxied(trial.tape, self._env) as proxy:
             env = {**self._env, **keys, **proxy}
             line = trial.workspace.contain(command, env) if trial.workspace else command

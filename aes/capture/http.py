@@ -18,7 +18,7 @@ from aes.data.exchange import GIVEN_UP, Channel, Ending, Exchange, Reply, Reques
 from aes.data.result import Drift
 from aes.data.transcript import unseen_model_call
 from aes.errors import Miss
-from aes.providers.events import is_finished
+from aes.providers.environment import signing_keys
 from aes.replay.current import Track, on
 from aes.replay.drift import address
 from aes.replay.tape import Tape
@@ -153,7 +153,7 @@ class HttpCall:
         except ValueError:
             kept |= {"content-encoding"}
         body = reply_body(content, self._headers.get("content-type", ""), whole=ending is Ending.WHOLE)
-        if ending is Ending.CLOSED and is_finished(body.get("text", [])):
+        if ending is Ending.CLOSED and providers.is_finished(body.get("text", [])):
             ending = Ending.WHOLE
         cause = type(error).__name__ if error and ending is Ending.LOST else ""
         exchange.reply = Reply(
@@ -207,8 +207,7 @@ def start(
     if is_telemetry(method, url, named):
         return HttpCall(track, None, Reply(200, _JSON, text=["{}"])) if tape.replays(track.channel) else None
     rules.secrets.read_headers(named.items())
-    if named.get("authorization", "").startswith("AWS4-"):  # These only sign, but replay needs stand-ins for them.
-        rules.secrets.variables.update(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
+    rules.secrets.variables.update(signing_keys(named))  # These are never sent, but replay needs stand-ins.
     if encodings := named.get("content-encoding"):
         with contextlib.suppress(ValueError):
             content = decompress(content, encodings)

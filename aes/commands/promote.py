@@ -58,7 +58,9 @@ def promote(settings: Settings, name: str, number: int | None, new_id: str | Non
             trial = attempt.trial
             saved = recording_path(settings.recordings_path, scripted.key)
             kept = attempt.take() if trial.status in (Status.PASSED, Status.FAILED) else take
-            write_recording(saved, Recording(salt=recording.salt, takes=(kept,)), scripted.key)
+            write_recording(
+                saved, Recording(salt=recording.salt, environment=recording.environment, takes=(kept,)), scripted.key
+            )
         except BaseException:
             path.unlink()
             raise

@@ -48,11 +48,6 @@ def is_whole_event(event: str) -> bool:
     return bool(_BLANK_LINE.search(event))
 
 
-def is_finished(pieces: list[str]) -> bool:
-    last = r'data: ?\[DONE\]|"type": ?"(message_stop|response\.(completed|incomplete|failed))"'
-    return bool(pieces and is_whole_event(pieces[-1]) and re.search(last, pieces[-1]))
-
-
 def data_of(event: str) -> Any:
     """The JSON that one event carries, or None."""
     lines = _LINE_END.split(event) if "\r" in event else event.split("\n")

@@ -159,9 +159,12 @@ def rewrite_reply(
     def change(events: list[Any]) -> list[Any]:
         if decoder:
             change_strands(_known_pieces(decoder, events), change_strand)
-        change_strands(likely_pieces(events), change_strand)
         change_tokens(events, change_strand)
-        return [change_value(event) for event in events]
+        # The rest may as well be rows as pieces, and two addresses that are joined would read as one.
+        events = [change_value(event) for event in events]
+        if len(events) > 1:
+            change_strands(likely_pieces(events), change_strand)
+        return events
 
     if streamed := rewrite_events(reply, change, change_value):
         return streamed

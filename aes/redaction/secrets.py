@@ -16,10 +16,6 @@ from aes.data.values import plain
 
 PLACEHOLDER_KEY = "aes-replay-needs-no-key"
 """Stands in for a credential during replay, since clients refuse to start without one."""
-PROVIDER_KEYS = (
-    *("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "AZURE_OPENAI_API_KEY", "GEMINI_API_KEY"),
-    *("GROQ_API_KEY", "MISTRAL_API_KEY", "OPENROUTER_API_KEY"),
-)
 
 _SECRET_NAME = re.compile(
     r"(?i)(^|[-_])(key|pass|pwd|pat|credentials?|auth|authorization|cookie|signature)s?\d*([-_]|$)"

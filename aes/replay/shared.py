@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -11,8 +12,9 @@ from aes.data.exchange import Channel, Ending, Exchange, Kind, Request
 from aes.data.result import Drift, Key, Source
 from aes.data.transcript import unseen_model_call
 from aes.errors import Miss
-from aes.redaction.secrets import PLACEHOLDER_KEY, PROVIDER_KEYS
+from aes.redaction.secrets import PLACEHOLDER_KEY
 from aes.replay.match import is_identical
+from aes.replay.placeholders import fill_in, placeholders_for, recorded_needs
 from aes.replay.policy import Replay, Reuse, TapePolicy
 from aes.replay.recording import SHARED_FILE, DamagedRecording, read_recording, write_recording
 from aes.replay.rules import Rules
@@ -102,10 +104,13 @@ class SharedTape(Tape):
             super()._add(exchange)
 
     def set_placeholder_keys(self) -> list[str]:
-        """Give every missing credential a stand-in, and return the names that got one."""
-        names = [name for name in {*PROVIDER_KEYS, *self._saved.credentials} if not os.environ.get(name)]
-        os.environ.update(dict.fromkeys(names, PLACEHOLDER_KEY))
-        return names
+        """Give every missing variable that the recordings need a stand-in, and return the names that got one."""
+        return fill_in(self._placeholders)
+
+    @cached_property
+    def _placeholders(self) -> dict[str, str]:
+        needs = recorded_needs(self._rules.settings.recordings_path)
+        return dict.fromkeys(self._saved.credentials, PLACEHOLDER_KEY) | placeholders_for(needs)
 
     @property
     def saved(self) -> Recording:
@@ -132,7 +137,9 @@ class SharedTape(Tape):
                 kept.append(new)
             elif kept[same].reply != new.reply:
                 kept[same] = new
-        names = tuple(sorted({*self._saved.credentials, *credentials}.difference(PROVIDER_KEYS)))
+        # Each case's recording names the providers' keys that were set.
+        unnamed = [name for name in credentials if name not in providers.KEY_VARIABLES or not os.environ.get(name)]
+        names = tuple(sorted({*self._saved.credentials, *unnamed}))
         recording = replace(self._saved, credentials=names, takes=(Take(exchanges=tuple(kept)),))
         if recording != self._saved or self._must_write:
             write_recording(self._path, recording)

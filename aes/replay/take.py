@@ -68,6 +68,9 @@ class Recording(Struct, frozen=True, kw_only=True):
     formerly: tuple[Key, ...] = ()
     """The names that the case had before it was renamed, oldest first."""
     salt: str = ""
+    environment: dict[str, str] | None = None
+    """The providers' variables that replay must find; None where that is not known. It is read before the agent is
+    imported, from the start of the file, so it stays ahead of every long field."""
     confirmation: Counts | None = None
     """Other trials with the same requests. None where no fall could have been confirmed."""
     reruns: Reruns | None = None

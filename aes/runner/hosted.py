@@ -1,8 +1,9 @@
 """The tape of one hand-written test, inside a test runner."""
 
+import os
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from aes.data.exchange import Channel
@@ -11,6 +12,7 @@ from aes.data.verdict import Status
 from aes.errors import AesError
 from aes.redaction.redactor import hides_text
 from aes.replay.current import Track, by_default
+from aes.replay.placeholders import fill_in, needs_now, placeholders_for
 from aes.replay.policy import Replay, Reuse
 from aes.replay.recording import DamagedRecording, read_recording, write_recording
 from aes.replay.soundness import Unanswered, lost_model_calls, unanswered
@@ -40,7 +42,12 @@ class HostedTape:
     @contextmanager
     def playing(self) -> Iterator[None]:
         """As the process's default, since an async test runs in a context that was copied earlier."""
-        with self._session, by_default(Track(self._tape, Channel.AGENT)):
+        with ExitStack() as stack:
+            if self._source is Source.REPLAY:
+                for name in fill_in(placeholders_for([self._old.environment if self._old else None])):
+                    stack.callback(os.environ.pop, name, None)
+            stack.enter_context(self._session)
+            stack.enter_context(by_default(Track(self._tape, Channel.AGENT)))
             try:
                 yield
             finally:
@@ -87,7 +94,7 @@ class HostedTape:
         )
         if take.status and (take.id, take.status) != (tape.recorded.id, tape.recorded.status):
             self._shared.save()
-            write_recording(self._path, Recording(salt=self._salt, takes=(take,)))
+            write_recording(self._path, Recording(salt=self._salt, environment=needs_now([take]), takes=(take,)))
 
     def _unanswered(self) -> Unanswered | None:
         return next(unanswered(self._tape, self._tape.exchanges), None) or self._shared.failure()

@@ -112,3 +112,9 @@ def test_no_piece_of_a_split_secret_is_kept(name):
     assert "<aes:redacted:" in text
     assert "sh-12" not in text
     assert json.dumps(list(b"sh-12")) not in text
+
+
+def test_rows_that_each_hold_a_whole_match_are_not_joined_into_one():
+    original = exchange(*TOOL, lines({"email": address} for address in ("ann@a.org", "bob@b.org")))
+    reply = Redactor(None, [re.compile(r"[\w.]+@[\w.]+")], "", {}).reply(original.reply, original.request)
+    assert [bool(re.fullmatch(r"<aes:redacted:\w+>", json.loads(line)["email"])) for line in reply.text] == [True, True]

@@ -17,6 +17,7 @@ from aes.errors import AesError
 from aes.judge.plan import Plan
 from aes.redaction.redactor import hides_text
 from aes.replay.faults import has_answer, provider_fault, refusal, refused_call
+from aes.replay.placeholders import needs_now
 from aes.replay.policy import Live, Rejudge, Replay, Reuse, TapePolicy
 from aes.replay.recording import DamagedRecording, MixedRecording, read_recording, recording_path, write_recording
 from aes.replay.sides import Sides, parse_sides
@@ -282,7 +283,7 @@ class CaseRecorder:
 
     def _write(self, recording: Recording) -> None:
         self._resources.shared.save()
-        write_recording(self._path, recording, self._case.key)
+        write_recording(self._path, replace(recording, environment=needs_now(recording.takes)), self._case.key)
         self._resources.ledger.note_saved(self._case.key)
 
 
