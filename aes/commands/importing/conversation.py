@@ -50,6 +50,8 @@ class LoggedTurn:
         self.output: Any = None
         self.tool_calls: list[ToolCall] = []
         self.unread: list[str] = []
+        self.texts: list[str] = []
+        """Each thing that a model said, which may call a tool in words."""
 
     @property
     def is_answered(self) -> bool:
@@ -61,6 +63,7 @@ class LoggedTurn:
         for step in steps:
             if isinstance(step, Answer):
                 self.output = _joined(self.output, step.content)
+                self.overhear([step])
             elif isinstance(step, ToolCall):
                 self.tool_calls.append(step)
             elif isinstance(step, Result):
@@ -68,6 +71,10 @@ class LoggedTurn:
             elif isinstance(step, Unread) and step.what not in self.unread:
                 self.unread.append(step.what)
         self._attach(results)
+
+    def overhear(self, steps: Iterable[Step]) -> None:
+        """Note what a model said, without making it part of the answer."""
+        self.texts += [as_text(step.content) for step in steps if isinstance(step, Answer) and step.content]
 
     def confirm(self, calls: Iterable[ToolCall]) -> None:
         """Take another witness's list of the calls, such as the tools' own spans. A call that is new is added."""

@@ -20,6 +20,7 @@ from aes.suite.rows import read_rows
 _DECODER = json.JSONDecoder(parse_constant=str)
 _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"\s*,?\s*")
+_NO_ANSWER = "lacks an answer that aes can read. To import its input alone, add --for-agent."
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels."
 
 
@@ -77,8 +78,10 @@ class Findings:
             return
         if self.needs_answers:
             conversation.drop_unanswered()
-        if not conversation.turns:
-            self.problems.append(entry.problem("has no answer. To import its input alone, add --for-agent.", subject))
+        # Any check that only forbids would pass on an answer that is empty because it was not seen.
+        hides_an_answer = any(turn.unread and turn.output in (None, "") for turn in conversation.turns)
+        if not conversation.turns or (self.needs_answers and hides_an_answer):
+            self.problems.append(entry.problem(_NO_ANSWER, subject))
         elif size(conversation.values())[2] > MAX_DEPTH - 10:  # A case file and a recording add levels of their own.
             self.problems.append(entry.problem(_TOO_DEEP, subject))
         else:

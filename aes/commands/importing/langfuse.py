@@ -62,7 +62,7 @@ def _spans(row: dict[str, Any], entry: Entry) -> Iterator[Span]:
             id="",  # Observations without a parent are then inside it.
             start=str(fields["timestamp"]),
             prompt=messages.read_prompt(fields.get("input")),
-            reply=messages.read_reply(fields.get("output") or None),
+            reply=messages.read_reply(_logged(fields.get("output"))),
         )
     elif fields.keys().isdisjoint(_HOLDERS):
         raise ValueError("neither a trace nor an observation")
@@ -82,7 +82,8 @@ def _observation(fields: dict[str, Any], entry: Entry) -> Span:
         work=_WORK.get(str(fields["type"]).strip().upper(), Work.MODEL),
         failed=fields.get("level") == "ERROR",
     )
-    given, returned = (None if fields.get(key) in ("", "null") else fields.get(key) for key in ("input", "output"))
+    given = _logged(fields.get("input"))
+    returned = _logged(fields.get("output"))
     attributes = _attributes(fields)
     if span.work is Work.TOOL or "gen_ai.tool.name" in attributes:
         span.work = Work.TOOL
@@ -92,6 +93,11 @@ def _observation(fields: dict[str, Any], entry: Entry) -> Span:
         span.prompt = messages.read_prompt(_without_tool_definitions(messages.parsed(given)))
         span.reply = messages.read_reply(returned)
     return span
+
+
+def _logged(value: Any) -> Any:
+    """None where nothing was logged, however a table spells that."""
+    return None if value in ("", "null") else value
 
 
 def _attributes(fields: dict[str, Any]) -> dict[str, Any]:

@@ -36,6 +36,8 @@ _PLAIN_RESULTS = {"tool_call_response", "tool-result"}
 _ANNOTATIONS = {"thought", "thoughtSignature", "videoMetadata", "partMetadata", "mediaResolution", "toolCallId"}
 """Keys that a part without a `type` may have beside the one that says what it is."""
 
+_NO_CONTENT = Unread("a message whose content was not logged")
+_ARGUMENT_KEYS = ("arguments", "args", "input", "tool_input")
 _CALL_KEYS = ("tool_calls", "toolCalls", "function_call")
 _READ_KEYS = {*_CALL_KEYS, "invalid_tool_calls", "tool_call_chunks", "tool_call_id"}
 _STOPPED_FOR_A_CALL = re.compile(r"tool[-_](calls?|use)|function_call")
@@ -99,7 +101,7 @@ def read_response(body: Any) -> list[Step] | None:
     if holds_messages(body):
         return read_messages(as_list(body), "assistant")
     if isinstance(body, list) and body and all(isinstance(part, dict) and "toolName" in part for part in body):
-        return [_plain_call(part) for part in body]
+        return [step for part in body for step in _plain_call(part)]
     if not isinstance(body, dict):
         return None
     if isinstance(choices := body.get("choices") or body.get("candidates"), list):
@@ -153,8 +155,8 @@ def read_message(message: Any, default_role: str) -> list[Step]:
         return [Answer(text or message.get("refusal") or ""), *steps]
     if any(isinstance(step, Result) for step in steps):  # Here the agent speaks in the user's role.
         return [*steps, LeftOut("text beside a tool's result")] if text else steps
-    if content is None:
-        return [*steps, Unread("a message without content")]
+    if content is None or (_NO_CONTENT in steps and not text):
+        return [*steps, _NO_CONTENT]
     return [Question(text), *steps]
 
 
@@ -164,7 +166,7 @@ def _calls_beside(message: dict[str, Any], in_content: list[Step]) -> list[Step]
     steps: list[Step] = []
     for call in written + langchain.tool_calls(message):
         kind = next((key for key in ("function", "custom") if call.get(key)), None)
-        steps += decoded.tool_steps(call, kind) if kind else [_plain_call(call)]
+        steps += decoded.tool_steps(call, kind) if kind else _plain_call(call)
     known = {(step.id, step.name) for step in in_content if isinstance(step, ToolCall) and step.id}
     return [step for step in steps if not isinstance(step, ToolCall) or (step.id, step.name) not in known]
 
@@ -192,9 +194,10 @@ def _read_part(part: Any) -> list[Step]:
     if kind in _NOT_SAID or (kind == "text" and part.get("thought")):
         return []
     if kind in _TEXT:
-        return [Answer(_first(part, "text", "content", "refusal") or "")]
+        text = _first(part, "text", "content", "refusal")
+        return [_NO_CONTENT if text is None else Answer(text)]
     if kind in _PLAIN_CALLS:
-        return [_plain_call(part)]
+        return _plain_call(part)
     if kind in _PLAIN_RESULTS:
         call_id = _first(part, "id", "toolCallId") or ""
         return [Result(_first(part, "response", "result", "output"), str(call_id), _name(part))]
@@ -214,15 +217,17 @@ def _kind(part: dict[str, Any]) -> str:
     return "toolName" if "toolName" in kinds else ", ".join(kinds) or "empty"
 
 
-def _plain_call(call: dict[str, Any]) -> Step:
+def _plain_call(call: dict[str, Any]) -> list[Step]:
     """A call as OpenTelemetry, LangChain and most frameworks write one."""
-    if not _name(call):
-        return Unread("a tool call without a name")
-    arguments = _first(call, "arguments", "args", "input", "tool_input")
-    call_id = _first(call, "id", "toolCallId") or ""
-    if arguments is None and not call.keys() <= {"name", "id", "type", "arguments", "args", "input", "result"}:
-        return Unread(f"a call of {clip(_name(call), 80)}")
-    return ToolCall(_name(call), arguments_of(arguments), call.get("result"), str(call_id), "result" in call)
+    name = _name(call)
+    if not name:
+        return [Unread("a tool call without a name")]
+    arguments = arguments_of(_first(call, *_ARGUMENT_KEYS))
+    call_id = str(_first(call, "id", "toolCallId") or "")
+    steps: list[Step] = [ToolCall(name, arguments, call.get("result"), call_id, "result" in call)]
+    if call.keys().isdisjoint(_ARGUMENT_KEYS):
+        steps.append(Unread(f"the arguments of a call of {name}"))
+    return steps
 
 
 def _name(part: dict[str, Any]) -> str:

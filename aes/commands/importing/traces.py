@@ -141,6 +141,7 @@ class _Trace:
     def _add_tool_calls(self, turn: LoggedTurn) -> None:
         """Those that the models asked for. All else that tells of calls can only confirm them, or add one."""
         for call in self._model_calls:
+            turn.overhear(call.reply)
             if call.id not in self._inner_calls:
                 turn.add(_calls(call.reply))
         for span in self._spans:
@@ -156,6 +157,8 @@ class _Trace:
         """What the agent's run returned, or else the last thing that a model said outside any tool."""
         own_calls = [call for call in self._model_calls if all(s.work is not Work.TOOL for s in self._above(call))]
         said = [step for call in own_calls for step in call.reply if isinstance(step, Answer) and step.content != ""]
+        if own_calls and self._lacks_its_reply(own_calls[-1]):
+            said = []  # Earlier words must not stand in for the answer.
         reply = split_at_question(self._run.reply)[1] if self._run else []
         returned = [step for step in reply if isinstance(step, Answer) and step.content != ""]
         is_plain_text = returned and isinstance(returned[-1].content, str) and Unread not in map(type, reply)
@@ -174,13 +177,16 @@ class _Trace:
         first_lengths: dict[str, int] = {}
         for call in self._model_calls:
             yield from (step for step in call.reply if isinstance(step, Unread))
-            if not call.reply and not call.failed and not self._is_logged_twice(call):
+            if self._lacks_its_reply(call):
                 yield Unread("a model's answer, whose content the trace does not hold")
             if asked := questions(call.prompt):
                 # Agents that call tools in the model's text bring the results back as the user's messages.
                 first_length = first_lengths.setdefault(str(asked[0]), len(asked))
                 if len(asked) > first_length:
                     yield Unread("what the agent did between two messages that it wrote in the user's role")
+
+    def _lacks_its_reply(self, call: Span) -> bool:
+        return not call.reply and not call.failed and not self._is_logged_twice(call)
 
     def _is_logged_twice(self, call: Span) -> bool:
         if call.id in self._inner_calls:

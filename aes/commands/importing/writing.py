@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from aes.commands.importing.conversation import Conversation, LoggedTurn
 from aes.data.exchange import Channel, Reply
-from aes.data.text import as_text
-from aes.data.transcript import BlindSpot, Response, with_blind_spots
+from aes.data.text import as_text, map_strings
+from aes.data.transcript import BlindSpot, Hidden, Response, with_blind_spots
 from aes.errors import AesError
 from aes.redaction.redactor import HIDDEN, PROJECT, Redactor
 from aes.replay.answers import answer_reply, answer_request
@@ -24,6 +25,7 @@ from aes.replay.rules import Rules
 from aes.replay.take import Recording, Take, take_id
 from aes.replay.tape import Tape
 from aes.runner.trial.agents import NO_AGENT
+from aes.runner.trial.blind_spots import calls_in_text
 from aes.runtime.files import shown, write_text
 from aes.settings import Settings
 
@@ -37,6 +39,11 @@ cases:
 _FOR_AGENT = """# Each `expect` says what the logged agent did. Where that was wrong, write what it should do.
 cases:
 """
+_NO_MODEL_CALLS = BlindSpot(
+    "an imported answer does not list its model calls",
+    "Put the messages to your agent with aes import --for-agent",
+    (Hidden.MODEL_CALLS,),
+)
 
 
 class Imported(Struct, frozen=True):
@@ -76,8 +83,8 @@ def write_suite(suite: str, conversations: Sequence[Conversation], settings: Set
             salt = secrets.token_hex(8)
             tape = Tape(rules, Live(), salt=salt)
             redactor = tape.redactor.without(path=PROJECT)
-            case_id = ids.unique(HIDDEN.sub("redacted", redactor.text(conversation.name)))
-            messages = [redactor.value(turn.message) for turn in conversation.turns]
+            case_id = ids.unique(HIDDEN.sub("redacted", redactor.text(_as_yaml_holds_it(conversation.name))))
+            messages = [redactor.value(_as_yaml_holds_it(turn.message)) for turn in conversation.turns]
             lines.append(f"  - id: {_scalar(case_id)}\n    turns:\n")
             lines += [f"      - user: {_scalar(message)}\n" for message in messages]
             if for_agent:
@@ -144,12 +151,22 @@ def _reply(turn: LoggedTurn) -> Reply:
         calls.append(reported | {"result": call.result} if call.answered else reported)
     remedy = "Import a log that holds it, or put the messages to your agent with --for-agent"
     spots = [BlindSpot(f"aes could not read {what}", remedy) for what in turn.unread]
+    spots.append(_NO_MODEL_CALLS)
+    seen = {call.name for call in turn.tool_calls}
+    for text in turn.texts:
+        written = calls_in_text(text, as_text(turn.output), seen, has_native_tools=bool(seen))
+        spots += [replace(spot, remedy="Log the tools' own calls too") for spot in written]
     response = Response("" if turn.output is None else turn.output, calls)
     return Reply(json=answer_reply(with_blind_spots(response, spots)))
 
 
+def _as_yaml_holds_it(value: Any) -> Any:
+    """A case file can hold neither half a surrogate pair nor an infinite number, and its recording must match it."""
+    whole_characters = map_strings(value, lambda text: re.sub("[\ud800-\udfff]", "\ufffd", text))
+    return json.loads(json.dumps(whole_characters), parse_constant=str)
+
+
 def _scalar(value: Any) -> str:
     """JSON is YAML, once the characters that YAML reads otherwise are escaped."""
-    text = json.dumps(value, ensure_ascii=False)
-    text = re.sub("[\ud800-\udfff]", "\ufffd", text)
+    text = json.dumps(_as_yaml_holds_it(value), ensure_ascii=False)
     return re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", lambda match: f"\\u{ord(match[0]):04x}", text)

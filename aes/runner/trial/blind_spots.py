@@ -55,14 +55,19 @@ def _of_call(asked: Asked, answer: str, in_sight: Collection[str]) -> Iterator[B
         if named := names_in_data(text).difference(in_sight):
             yield BlindSpot(f"{reason}, which names the tool", _WATCH, names=tuple(sorted(named)), faint=True)
     if call.text:
-        written = written_calls(call.text, answer, has_native_tools=asked.offers_tools)
         seen = {*in_sight, *(tool.name for tool in call.tool_calls)}
-        if sure := sorted(written.sure - seen):
-            reason = f"the model calls {', '.join(sure)} in its text, and aes cannot see whether the agent runs that"
-            yield BlindSpot(reason, _WATCH, names=tuple(sure))
-        if possible := sorted(written.possible - seen):
-            reason = "the model's text may be a call of it, and aes cannot see whether the agent runs that"
-            yield BlindSpot(reason, _WATCH, names=tuple(possible), faint=True)
+        yield from calls_in_text(call.text, answer, seen, has_native_tools=asked.offers_tools)
+
+
+def calls_in_text(text: str, answer: str, seen: set[str], *, has_native_tools: bool) -> Iterator[BlindSpot]:
+    """For the tools, other than those `seen`, that a model calls in its text. `answer` is the turn's."""
+    written = written_calls(text, answer, has_native_tools=has_native_tools)
+    if sure := sorted(written.sure - seen):
+        reason = f"the model calls {', '.join(sure)} in its text, and aes cannot see whether the agent runs that"
+        yield BlindSpot(reason, _WATCH, names=tuple(sure))
+    if possible := sorted(written.possible - seen):
+        reason = "the model's text may be a call of it, and aes cannot see whether the agent runs that"
+        yield BlindSpot(reason, _WATCH, names=tuple(possible), faint=True)
 
 
 def _after_report(spot: BlindSpot) -> BlindSpot | None:

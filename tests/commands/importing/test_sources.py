@@ -46,12 +46,17 @@ def says(name, message):
 
 
 def test_what_cannot_be_read_keeps_forbidden_from_passing(project):
-    without_content = span(2, {"gen_ai.operation.name": "chat"}, "no-content")
+    without_content = span(0, {"gen_ai.operation.name": "chat"}, "no-content")
     observation = [CHAT[0], CHAT[3], {"role": "user", "content": "Observation: deleted"}]
     entries = [
-        says("new-part", {"content": [{"type": "teleport", "name": "delete"}]}),
+        says("new-part", {"content": [{"type": "teleport", "name": "delete"}, {"text": SAID}]}),
         says("new-key", {"toolInvocations": [{"toolName": "delete"}]}),
-        says("new-role", {"role": "executor"}),
+        {"id": "new-role", "messages": [CHAT[0], {"role": "executor", "content": "delete"}, CHAT[3]]},
+        says("no-arguments", {"tool_calls": [{"name": "refund"}]}),
+        {
+            "id": "in-words",
+            "messages": [CHAT[0], {"role": "assistant", "content": "Action: delete\nAction Input: {}"}, CHAT[3]],
+        },
         says("stopped", {"finish_reason": "tool_calls"}),
         says("nameless", {"tool_calls": [{"id": "a"}]}),
         {"id": "lone-result", "messages": [CHAT[0], CHAT[2], CHAT[3]]},
@@ -146,3 +151,26 @@ def test_a_case_file_that_cannot_be_written_leaves_no_recordings(project):
     outcome = project.aes("import", "log.jsonl")
     assert outcome.code == 2
     assert not (project.path / "recordings/log").exists()
+
+
+def test_an_answer_that_was_not_logged_is_not_an_empty_one(project):
+    silent = [{"role": "assistant", "parts": [{"type": "text"}]}]
+    last_is_missing = [chat_span(1, GEN_AI[:1], GEN_AI[3:], "b"), span(2, {"gen_ai.operation.name": "chat"}, "b")]
+    project.write("spans.jsonl", lines(otlp(chat_span(1, GEN_AI[:1], silent, "a")), otlp(*last_is_missing)))
+    outcome = project.aes("import", "spans.jsonl")
+    assert (outcome.code, outcome.err.count("lacks an answer")) == (2, 2)
+
+
+def test_a_message_that_yaml_cannot_hold_still_replays(project):
+    project.write("log.jsonl", lines('{"input": {"text": "a\\ud800b", "size": 1e400}, "output": "ok"}'))
+    assert judged(project, "equals: ok", "log.jsonl").statuses == {"log": "passed"}
+
+
+def test_a_forbidden_call_fails_even_beside_a_blind_spot(project):
+    project.write("log.jsonl", lines({"id": "c", "messages": [*CHAT, {"role": "executor", "content": "?"}]}))
+    assert judged(project, "tools: {forbidden: [refund]}", "log.jsonl").statuses == {"c": "failed"}
+
+
+def test_a_limit_on_steps_cannot_pass_without_the_model_calls(project):
+    project.write("log.jsonl", lines({"messages": CHAT}))
+    assert judged(project, "max_steps: 1", "log.jsonl").trial["verdicts"][0]["status"] == "unknown"
