@@ -12,6 +12,7 @@ from msgspec import Struct
 from aes.commands.validate import validate
 from aes.errors import AesError
 from aes.replay.recording import SHARED_FILE, read_recording, recording_files, recording_path
+from aes.runner.record.refused import refused_folder
 from aes.runtime.files import shown
 from aes.settings import Settings
 
@@ -72,14 +73,11 @@ def prunable(settings: Settings, paths: Sequence[Path] = ()) -> list[Path]:
     return [entry.path for entry in inventory(settings, paths) if entry.orphan and not entry.problem]
 
 
-def prune(settings: Settings, paths: Sequence[Path] = ()) -> list[Path]:
-    return [] if why_not_to_prune(settings) else remove(prunable(settings, paths))
-
-
 def all_files(settings: Settings) -> list[Path]:
     """Every recording, and no other file that users keep beside them."""
     folder = settings.recordings_path
-    return [file for file in (*recording_files(folder), folder / SHARED_FILE) if is_recording(file)]
+    files = (*recording_files(folder), folder / SHARED_FILE, *recording_files(refused_folder(settings)))
+    return [file for file in files if is_recording(file)]
 
 
 def is_recording(path: Path) -> bool:

@@ -2,10 +2,15 @@
 
 import copy
 import re
+from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
+from aes import providers
 from aes.data import jsonpath
-from aes.data.text import map_strings
+from aes.data.exchange import Channel, Exchange, Request
+from aes.data.text import as_text, map_strings
 from aes.errors import InvalidInput, suggestion
 from aes.settings import Settings
 
@@ -23,7 +28,10 @@ PRESETS = {
 
 
 class Ignore:
+    """Raises `InvalidInput` for an entry that is not a preset, a JSONPath or a regex."""
+
     def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._patterns: list[re.Pattern[str]] = []
         self._paths: list[str] = []
         problems = []
@@ -53,6 +61,24 @@ class Ignore:
                     holder[key] = IGNORED
         return map_strings(body, self.text) if self._patterns else body
 
+    def warning_for(self, exchanges: Sequence[Exchange]) -> str:
+        """What to say if a whole message of the agent's first or last model call is ignored. Empty if none is."""
+        asked = [each.request for each in exchanges if each.channel is Channel.AGENT and each.request.api]
+        for request in asked[:1] + asked[1:][-1:]:
+            if self._hides_a_message(request):
+                entries = self._settings.ignore
+                alone = [Ignore(self._settings.model_copy(update={"ignore": [entry]})) for entry in entries]
+                wide = [entry for entry, each in zip(entries, alone, strict=True) if each._hides_a_message(request)]
+                return (
+                    f"`ignore` hides a whole message from matching ({', '.join(wide or entries)}), so no change to "
+                    'it makes a case stale. Ignore only the part that varies, with "re:PATTERN", or mark the '
+                    "function that makes it with @aes.tool."
+                )
+        return ""
+
+    def _hides_a_message(self, request: Request) -> bool:
+        return _messages_in_view(replace(request, body=self.body(request.body))) < _messages_in_view(request)
+
     def _add(self, entry: str) -> str:
         if entry.startswith("$"):
             try:
@@ -69,9 +95,14 @@ class Ignore:
         return ""
 
 
-def remedy(old: str, new: str, path: str) -> str:
-    """The entry for `ignore` that would make two values match."""
-    for name, pattern in PRESETS.items():
-        if re.sub(pattern, "", old) == re.sub(pattern, "", new):
-            return name
-    return path
+def says_something(text: str) -> bool:
+    """Whether a word is left of a text, beside what is ignored."""
+    return bool(re.search(r"[^\W\d_]", text.replace(IGNORED, "")))
+
+
+def _messages_in_view(request: Request) -> int:
+    prompt = providers.read_prompt(request)
+    if prompt is None:
+        return 0
+    texts = [prompt.system, *(as_text(message.content) for message in prompt.messages if message.content)]
+    return sum(says_something(text) if IGNORED in text else bool(text) for text in texts)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from aes.data.exchange import Channel, Exchange, Request
 from aes.data.result import Drift
@@ -11,17 +12,27 @@ from aes.data.text import count
 from aes.providers.environment import is_sign_in
 from aes.redaction.redactor import Redactor
 from aes.replay import drift
+from aes.replay.machine import MachineChange
 from aes.replay.match import Difference, Matcher, Shape, credentials_in, is_identical, shape
 from aes.replay.rules import Rules
 from aes.replay.take import Take
+
+
+class NearMiss(Struct, frozen=True):
+    """A request that matches no recorded one, beside the nearest that is unused. All of it is redacted."""
+
+    request: Request
+    recorded: Exchange
+    matcher: Matcher
+    old: Shape
+    new: Shape
 
 
 class Explanation(Struct, frozen=True):
     """Why a request matches no recorded one."""
 
     drifts: list[Drift]
-    difference: Difference | None = None
-    """The first value that differs from the nearest recorded request, where one is near."""
+    nearest: NearMiss | None = None
 
 
 class _Candidate(Struct, frozen=True):
@@ -45,8 +56,19 @@ class Lookup:
         self._redactor = redactor
         self._began = began
         self._unused = list(take.exchanges)
+        self._machine = MachineChange(take.pins)
+        self._has_moved = False
+        """A request has shown that the agent describes this machine, which is not the take's."""
 
     def find(self, channel: Channel, request: Request) -> Exchange | None:
+        """An unused exchange that matches, with its reply as it would be on this machine."""
+        found = self._matching(channel, request)
+        if found is None or not self._machine:
+            return found
+        self._has_moved = self._has_moved or self._machine.moves_home(found.request, request)
+        return replace(found, reply=self._machine.reply_as_here(found.reply, request)) if self._has_moved else found
+
+    def _matching(self, channel: Channel, request: Request) -> Exchange | None:
         for exchange in self._unused:
             if exchange.channel is channel and is_identical(exchange.request, request):
                 return exchange
@@ -60,7 +82,7 @@ class Lookup:
         return None
 
     def use_up(self, exchange: Exchange) -> None:
-        self._unused = [other for other in self._unused if other is not exchange]
+        self._unused = [other for other in self._unused if other.request is not exchange.request]
 
     def leftovers(self) -> list[Drift]:
         """The agent's recorded calls that were not made. A cloud's token may have been fetched by another trial."""
@@ -87,8 +109,10 @@ class Lookup:
         if near:
             nearest, differences = min(near, key=lambda pair: (_goes_elsewhere(pair[0]), len(pair[1])))
             if not _goes_elsewhere(nearest) or len(differences) == 1:
-                drifts = drift.explain(self._redactor.request(request), nearest.old, nearest.new, nearest.matcher)
-                return Explanation(drifts, differences[0])
+                miss = NearMiss(
+                    self._redactor.request(request), nearest.exchange, nearest.matcher, nearest.old, nearest.new
+                )
+                return Explanation(drift.explain(miss.request, miss.old, miss.new, miss.matcher), miss)
         return Explanation([Drift(f"{name} is made that was not recorded")])
 
     def _candidates(
@@ -103,7 +127,9 @@ class Lookup:
         now = (datetime.now().astimezone(), began, self._rules.since)
         for exchange in alike:
             then = [datetime.fromisoformat(at) for at in (exchange.at, self._take.at, self._take.since) if at]
-            yield _Candidate(exchange, Matcher(then, now, bool(request.api)), shape(exchange.request, ignore), new)
+            # The take may be older than a pattern.
+            old = redactor.without(secrets=True).request(exchange.request) if redactor.patterns else exchange.request
+            yield _Candidate(exchange, Matcher(then, now, bool(request.api), self._machine), shape(old, ignore), new)
 
 
 def _goes_elsewhere(candidate: _Candidate) -> bool:

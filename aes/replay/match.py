@@ -16,6 +16,7 @@ from aes.redaction.redactor import CREDENTIAL
 from aes.redaction.secrets import PLACEHOLDER_KEY
 from aes.replay.clock import MOMENT, both_current
 from aes.replay.ignore import Ignore
+from aes.replay.machine import MachineChange
 
 Path = tuple[str | int, ...]
 Shape = dict[str, Any]
@@ -89,6 +90,7 @@ class Matcher(Struct, frozen=True):
     then: Sequence[datetime]
     now: Sequence[datetime]
     model_api: bool
+    machine: MachineChange | None = None
 
     def differences(self, old: Any, new: Any, path: Path = ()) -> Iterator[Difference]:
         if isinstance(old, dict) and isinstance(new, dict):
@@ -106,6 +108,11 @@ class Matcher(Struct, frozen=True):
             yield Difference(path, old, new)
 
     def same_text(self, old: str, new: str) -> bool:
+        if self._same_text_here(old, new):
+            return True
+        return bool(self.machine and self._same_text_here(self.machine.as_here(old), new))
+
+    def _same_text_here(self, old: str, new: str) -> bool:
         if old == new:
             return True
         if CREDENTIAL in old and _but_for_credentials(old, new):
@@ -124,7 +131,10 @@ class Matcher(Struct, frozen=True):
         if old == CREDENTIAL and (new is None or new is ABSENT):
             return True
         if isinstance(old, str) and isinstance(new, str):
-            return new == PLACEHOLDER_KEY or self._invented(old, new, path) or self.same_text(old, new)
+            if new == PLACEHOLDER_KEY or self._invented(old, new, path) or self.same_text(old, new):
+                return True
+            # A field's name may be what shows that a short value is about the machine.
+            return bool(self.machine and path and self.same_text(f"{path[-1]}: {old}", f"{path[-1]}: {new}"))
         numbers = isinstance(old, int | float) and isinstance(new, int | float)
         return numbers and old > 1e9 and both_current(str(old), str(new), self.then, self.now)
 

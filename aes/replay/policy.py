@@ -30,7 +30,11 @@ class Refuse(Struct, frozen=True):
     """Make no call. The trial is stale."""
 
 
-Decision = Serve | Send | Refuse
+class ServeNearest(Struct, frozen=True):
+    """Answer as the nearest recorded request was, and note how the two differ. With none near, refuse."""
+
+
+Decision = Serve | Send | Refuse | ServeNearest
 Search = Callable[[], Serve | None]
 """Looks in the take for an unused exchange that matches the request at hand."""
 
@@ -72,6 +76,13 @@ class Replay(TapePolicy):
 
     def for_retry(self, answered: Sequence[Exchange]) -> TapePolicy:
         return self
+
+
+class Survey(Replay):
+    """Go on past a request that differs, to learn all that varies in one run. Its verdicts prove nothing."""
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+        return search() or _signed_in(request) or ServeNearest()
 
 
 class Reuse(TapePolicy):

@@ -19,9 +19,8 @@ from aes.errors import Abort, Miss
 from aes.providers.events import rewrite_events
 from aes.redaction.redactor import Redactor
 from aes.replay import drift
-from aes.replay.lookup import Lookup
-from aes.replay.match import Difference
-from aes.replay.policy import Live, Refuse, Serve, TapePolicy
+from aes.replay.lookup import Lookup, NearMiss
+from aes.replay.policy import Live, Refuse, Serve, ServeNearest, TapePolicy
 from aes.replay.rules import Rules
 from aes.replay.take import Take
 
@@ -64,7 +63,7 @@ class Tape:
         self._paid: list[Exchange] = []
         self._reused: list[Exchange] = []
         self._misses: dict[Channel, Sequence[Drift]] = {}
-        self._first_difference: Difference | None = None
+        self._near_misses: list[NearMiss] = []
         self._warnings: list[str] = []
         self._pins: dict[str, str] = {}
         self._answers_only = False
@@ -122,10 +121,8 @@ class Tape:
             if self._redactor.patterns:  # A redacted value that the request holds can be put back into replies.
                 self._redactor.without(secrets=True).request(request)
             decision = self._policy.decide(channel, request, lambda: self._search(channel, request))
-            if isinstance(decision, Refuse):
-                explanation = self._lookup.explain(channel, request)
-                self._first_difference = self._first_difference or explanation.difference
-                raise self.miss(channel, *explanation.drifts)
+            if isinstance(decision, Refuse | ServeNearest):
+                decision = self._unmatched(channel, request, decision)
             exchange = Exchange(channel=channel, turn=self._turn, request=request)
             if not self.is_offline:
                 exchange.at = datetime.now().astimezone().isoformat(timespec="seconds")
@@ -143,6 +140,15 @@ class Tape:
     def _search(self, channel: Channel, request: Request) -> Serve | None:
         found = self._lookup.find(channel, request)
         return Serve(found, _restored(found.reply, self._redactor)) if found else None
+
+    def _unmatched(self, channel: Channel, request: Request, decision: Refuse | ServeNearest) -> Serve:
+        explanation = self._lookup.explain(channel, request)
+        nearest = explanation.nearest
+        if nearest:
+            self._near_misses.append(nearest)
+        if nearest is None or isinstance(decision, Refuse):
+            raise self.miss(channel, *explanation.drifts)
+        return Serve(nearest.recorded, _restored(nearest.recorded.reply, self._redactor))
 
     def _serve(self, exchange: Exchange, decision: Serve) -> None:
         exchange.reply = decision.reply
@@ -295,9 +301,9 @@ class Tape:
         return self._misses
 
     @property
-    def first_difference(self) -> Difference | None:
-        """The first value that kept a request from matching."""
-        return self._first_difference
+    def near_misses(self) -> Sequence[NearMiss]:
+        """The requests that did not match, and that were like one which was recorded."""
+        return self._near_misses
 
     @property
     def warnings(self) -> Sequence[str]:
@@ -379,7 +385,7 @@ def _restored(reply: Reply, redactor: Redactor) -> Reply:
         restore = functools.partial(map_strings, change=redactor.restore)
         reply = rewrite_events(reply, restore, redactor.restore) or reply
     text = "".join([*reply.text, *reply.headers.values(), quick_dumps(reply.json)])
-    if "<aes:" not in text:
+    if "aes:" not in text:
         return reply
     return replace(
         reply,

@@ -1,31 +1,44 @@
 """What the check replay of a new take shows, before that is saved."""
 
+from collections.abc import Sequence
+
 from aes.data.exchange import Kind
-from aes.data.text import as_text, dumps
+from aes.data.text import dumps
 from aes.data.verdict import Status
 from aes.redaction.redactor import HIDDEN
-from aes.replay.drift import json_path
-from aes.replay.ignore import remedy
-from aes.replay.tape import Tape
+from aes.replay.lookup import NearMiss
+from aes.runner.record.volatile import advise, leaked_case
 from aes.runner.trial.attempt import Attempt
 
 _MARKED = (
     "A tool that is marked gives back only its result or exception: not a change to its arguments, "
     "nor a library's object that the exception holds."
 )
+_MARK_IT = "Mark the tool that varies with @aes.tool, or list it in recorded_tools."
+_STOP_CACHING = "If the agent caches that call, turn the cache off under aes, or list its URL in shared_requests."
+_SHARED_AGENT = (
+    "The agent object is shared between trials, and keeps its history. Make a new agent, or a new thread or "
+    "session id for its memory, in each trial, and take earlier turns from the `history` parameter."
+)
 
 
-def why_it_cannot_replay(live: Attempt, replay: Attempt) -> str:
-    """Empty where the replay came to the verdicts that the live trial had."""
+def why_it_cannot_replay(live: Attempt, replay: Attempt, survey: Attempt | None = None) -> str:
+    """Empty where the replay came to the verdicts that the live trial had.
+
+    `survey` is a further replay with the policy `Survey`, for a take whose replay missed.
+    """
     trial = replay.trial
     exchanges = replay.tape.recorded.exchanges
     hidden = HIDDEN.search(dumps([exchange.reply for exchange in exchanges]))
     also = f" The recording hides {hidden[0]}: narrow `redact`, or keep secrets out of answers." if hidden else ""
     if any(exchange.request.kind is Kind.TOOL for exchange in exchanges):
         also += f"\n{_MARKED}"
+    if misses := (survey and survey.tape.near_misses) or replay.tape.near_misses:
+        return _what_varies(misses, live) + also
     if trial.drift:
         lines = "".join(f"\n  {line}" for line in trial.drift[0].lines)
-        return f"on a second run {trial.drift[0].cause}.{lines}\n{_advice_on_drift(replay.tape)}.{also}"
+        advice = _MARK_IT if replay.tape.misses else _STOP_CACHING
+        return f"on a second run {trial.drift[0].cause}.{lines}\n{advice}{also}"
     if trial.fault and trial.fault is not live.trial.fault:
         return f"on a second run {trial.reason}\nMark tools that cannot run twice with @aes.tool.{also}"
     for was, now in zip(live.trial.verdicts, trial.verdicts, strict=False):
@@ -36,14 +49,11 @@ def why_it_cannot_replay(live: Attempt, replay: Attempt) -> str:
     return ""
 
 
-def _advice_on_drift(tape: Tape) -> str:
-    advice = "Mark the tool that varies with @aes.tool, or list it in recorded_tools"
-    if not tape.misses:
-        advice = "If the agent caches that call, turn the cache off under aes, or list its URL in shared_requests"
-    found = tape.first_difference
-    if not found or found.path[0] not in ("body", "query", "to"):
-        return advice
-    entry = remedy(as_text(str(found.old)), as_text(str(found.new)), json_path(found.path[1:]))
-    if entry in ("$.sha256", "$.bytes"):  # They stand for every binary body.
-        return f"{advice}, or list that service in allow_hosts"
-    return advice if entry == "$" else f'{advice}, or set ignore = ["{entry}"]'
+def _what_varies(misses: Sequence[NearMiss], live: Attempt) -> str:
+    case = live.conversation.case
+    resources = live.conversation.resources
+    leaked = leaked_case(misses, case, resources.agents.openings)
+    if leaked is None:
+        return live.tape.redactor.text(advise(misses, resources.settings))
+    origin = "an earlier trial of this case" if leaked == case.key else f"the case {'/'.join(leaked)}"
+    return f"its requests hold messages of {origin}.\n{_SHARED_AGENT}"

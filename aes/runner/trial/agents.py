@@ -9,7 +9,8 @@ from msgspec import Struct
 from aes.agent import load_agent
 from aes.agent.base import Agent
 from aes.data.case import Case
-from aes.data.result import Source
+from aes.data.result import Key, Source
+from aes.data.text import as_text
 from aes.errors import Abort, AesError, InvalidInput, Problem
 from aes.settings import Settings, is_agent_file
 
@@ -50,9 +51,17 @@ class Agents:
         self._given = given
         self._loaded: dict[str | None, Agent | _FailedImport] = {}
         self._setups: dict[tuple[str | None, str | None, float | None], AgentSetup] = {}
+        self._cases: Sequence[Case] = ()
+
+    @property
+    def openings(self) -> dict[str, Key]:
+        """The prepared cases by their first message, to tell whose history an agent has kept."""
+        firsts = ((case.turns[0].user if case.turns else case.input, case.key) for case in self._cases)
+        return {as_text(message): key for message, key in firsts if message}
 
     def prepare(self, cases: Sequence[Case]) -> None:
         """Import the agents. Raises `InvalidInput` for what is wrong with any, before anything is paid for."""
+        self._cases = cases
         problems: dict[str, Problem] = {}
         for case in cases:
             if case.skip:

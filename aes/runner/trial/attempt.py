@@ -9,6 +9,7 @@ from aes.data.exchange import Channel, Exchange
 from aes.data.result import Source, Trial
 from aes.errors import AesError, ProviderError
 from aes.judge.plan import Plan
+from aes.replay.machine import PIN_PREFIX, machine_pins
 from aes.replay.models import asked_models
 from aes.replay.policy import TapePolicy
 from aes.replay.take import Take, take_id
@@ -44,13 +45,17 @@ class Attempt(Struct, frozen=True):
         exchanges = tape.redacted()
         at = tape.started.isoformat(timespec="seconds")
         since = tape.rules.since.isoformat(timespec="seconds")
+        identity = take_id(exchanges)
+        machine = machine_pins(exchanges)
         if tape.replays(Channel.AGENT):  # Only a judge's calls are new, and the agent's stay as they were recorded.
             kept = (exchange for exchange in tape.recorded.exchanges if exchange.channel is not Channel.JUDGE)
             exchanges = (*kept, *(exchange for exchange in exchanges if exchange.channel is Channel.JUDGE))
             at = tape.recorded.at
             since = tape.recorded.since
+            identity = tape.recorded.id or take_id(exchanges)  # `aes redact` changes a take's text, and not its id.
+            machine = {name: value for name, value in tape.recorded.pins.items() if name.startswith(PIN_PREFIX)}
         return Take(
-            id=take_id(exchanges),
+            id=identity,
             at=at,
             since=since,
             status=self.trial.status,
@@ -58,7 +63,7 @@ class Attempt(Struct, frozen=True):
             answers=tuple(tape.redactor.value(turn.output) for turn in turns),
             behaviour=self.trial.behaviour,
             seconds=tuple(turn.seconds for turn in turns),
-            pins=dict(sorted(tape.pins.items())),
+            pins=dict(sorted({**tape.pins, **machine}.items())),
             vouched=tuple(sorted(set(self.conversation.judging.vouched))),
             exchanges=exchanges,
         )
@@ -103,6 +108,8 @@ async def _attempt(resources: Resources, case: Case, plan: Plan, tape: Tape) -> 
             setup_error = str(error)
     finally:
         tape.close()
+    if tape.rules.ignore and (warning := tape.rules.ignore.warning_for(tape.exchanges)):
+        tape.warn(warning)
     provider_error = provider_error_of(conversation)
     trial = trial_of(conversation, provider_error, setup_error)
     if tape.exchanges and not tape.replays(Channel.AGENT):
@@ -129,4 +136,4 @@ def _prepare_redaction(case: Case, tape: Tape) -> None:
     turns = [[turn.user, turn.expect] for turn in case.turns or ()]
     tape.redactor.value([case.input, case.context, case.expect, turns])
     if tape.is_offline and tape.holds_unredacted():
-        tape.warn("The recording holds text that `redact` matches. Replace it with: aes record --all")
+        tape.warn("The recording holds text that `redact` matches. Hide it with: aes redact")

@@ -1,0 +1,244 @@
+"""`aes redact`: today's secrets and `redact` patterns, applied to all that aes has stored.
+
+Each file is replaced in one step, and redacting twice changes nothing more. So after a kill, nothing is lost, and
+running the command again finishes the work. A take keeps its id, by which the baseline knows it.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+
+from aes.commands.inventory import is_recording
+from aes.data.case import Case
+from aes.data.result import Key, Source, Trial
+from aes.data.text import count, loads
+from aes.diff.baseline import behaviour
+from aes.errors import AesError
+from aes.judge.labels import as_labelled, labels_path, labels_text, read_labels
+from aes.redaction.redactor import PROJECT, Redactor
+from aes.redaction.results import hide_event
+from aes.redaction.secrets import PROVIDER_KEYS
+from aes.replay.machine import PIN_PREFIX
+from aes.replay.policy import Replay
+from aes.replay.recording import SHARED_FILE, read_recording, recording_files, recording_path, write_recording
+from aes.replay.rules import Rules
+from aes.replay.shared import SharedTape
+from aes.replay.take import Recording, Take
+from aes.report.writeup import Block, Bullets, Heading, Paragraph, Tone, Writeup
+from aes.runner.options import SessionOptions
+from aes.runner.record.refused import refused_folder
+from aes.runner.results import case_result
+from aes.runner.selection import Filters, select_cases
+from aes.runner.session import Session
+from aes.runner.trial.attempt import Attempt, run_trial
+from aes.runner.trial.resources import Resources
+from aes.runtime.files import read_text, shown, write_text
+from aes.settings import Settings
+from aes.store.baseline import baseline_path, read_baseline, write_baseline
+from aes.store.hiding import Hiding, rewrite_history
+
+
+class Redaction(Struct):
+    """What `aes redact` did."""
+
+    files: list[str] = []
+    """Those that were rewritten, apart from the history."""
+    runs: int = 0
+    """How many runs of the history changed."""
+    problems: list[str] = []
+    """Files that could not be redacted, and cases that no longer replay as they did."""
+
+
+class _EveryCheck(tuple[str, ...]):
+    """As a take's `vouched`, it lets a replay show which checks pass on the redacted text."""
+
+    def __contains__(self, token: object) -> bool:
+        return True
+
+
+def redact(settings: Settings, filters: Filters) -> Redaction:
+    """The filters choose among the cases' recordings. Raises `AesError`, with nothing changed, for a broken project."""
+    with Session.open(SessionOptions(settings, Source.REPLAY)) as session:
+        has_cases = filters.paths or (settings.root / settings.cases).exists()
+        cases = select_cases(session.load(filters.paths), filters, settings).cases if has_cases else []
+        by_path = {recording_path(settings.recordings_path, case.key): case for case in cases}
+        paths = [path for path in by_path if path.exists()]
+        if not any(astuple(filters)):
+            others = [*recording_files(settings.recordings_path), *recording_files(refused_folder(settings))]
+            paths += [path for path in others if path not in by_path and is_recording(path)]
+        return _Redacting(session, by_path).redact(sorted(paths))
+
+
+class _Redacting:
+    def __init__(self, session: Session, cases: Mapping[Path, Case]) -> None:
+        self._session = session
+        self._settings = session.settings
+        self._cases = cases
+        self._rules = session.resources.shared.rules
+        self._done = Redaction()
+        self._behaviours: dict[tuple[Key, str | None], str] = {}
+        """For the takes that changed, by their case and their digest."""
+        self._with_patterns: dict[tuple[str, ...], Resources] = {}
+
+    def redact(self, paths: Sequence[Path]) -> Redaction:
+        shared_path = self._settings.recordings_path / SHARED_FILE
+        hiding = Hiding(self._settings, self._rules.secrets)
+        readable = [path for path in (*paths, shared_path) if self._learn_from(path)]
+        changing = [path for path in readable if self._is_changed(path)]
+        self._session.prepare([self._cases[path] for path in changing if path in self._cases])
+        own = [path for path in changing if path != shared_path]
+        self._session.complete(self._session.for_each(own, self._redact_recording))
+        # Replays that vouch for the cases' checks need the shared calls and the labels as they were.
+        for step in (self._redact_shared, self._redact_labels, self._redact_baseline, self._redact_history):
+            try:
+                step(hiding)
+            except AesError as error:
+                self._done.problems.append(str(error))
+        self._done.files.sort()
+        self._done.problems.sort()
+        return self._done
+
+    def _learn_from(self, path: Path) -> bool:
+        """Note the credentials that a recording names, which any other file may hold too. False if it is unread."""
+        try:
+            recording = read_recording(path)
+        except AesError as error:
+            self._done.problems.append(f"Not redacted: {error}")
+            return False
+        redactor = self._rules.redactor()
+        for take in recording.takes if recording else ():
+            for exchange in take.exchanges:
+                redactor.learn(exchange.request, exchange.reply)
+        return recording is not None
+
+    def _is_changed(self, path: Path) -> bool:
+        recording = read_recording(path)
+        return recording is not None and self._redacted(recording) != recording
+
+    def _redacted(self, recording: Recording) -> Recording:
+        redactor = self._rules.redactor(recording.salt).without(path=PROJECT)
+        return replace(
+            recording,
+            takes=tuple(_redacted_take(take, redactor) for take in recording.takes),
+            breaches=tuple(hide_event(event, redactor) for event in recording.breaches),
+        )
+
+    async def _redact_recording(self, path: Path) -> None:
+        old = read_recording(path)
+        assert old
+        new = self._redacted(old)
+        case = self._cases.get(path)
+        if case and not case.skip:
+            pairs = [
+                await self._vouched_for(case, old.salt, *takes) for takes in zip(old.takes, new.takes, strict=True)
+            ]
+            new = replace(new, takes=tuple(take for take, _ in pairs))
+            self._behaviours[case.key, new.digest()] = behaviour(case_result(case, [trial for _, trial in pairs]))
+        head = loads(read_text(path))
+        try:
+            write_recording(path, new, (head["suite"], head["id"]) if "suite" in head else None)
+            self._done.files.append(shown(path))
+        except AesError as error:
+            self._done.problems.append(str(error))
+
+    async def _vouched_for(self, case: Case, salt: str, old: Take, new: Take) -> tuple[Take, Trial]:
+        """The new take, on which the checks that passed on the real text pass too, and its replay."""
+        before = await self._replay(self._as_recorded(old), case, old, salt)
+        after = await self._replay(self._session.resources, case, replace(new, vouched=_EveryCheck()), salt)
+        was_stale = bool(before.trial.drift)
+        if was_stale or _verdicts(before.trial) != _verdicts(after.trial):
+            why = "it was stale, so its checks could not be run" if was_stale else "its checks need the hidden text"
+            self._done.problems.append(
+                f"{'/'.join(case.key)} is redacted, and must be recorded again: {why}. Run: aes record"
+            )
+            return new, after.trial
+        vouched = {*old.vouched, *after.conversation.judging.vouched}
+        is_as_recorded = before.trial.behaviour == old.behaviour
+        acted = after.trial.behaviour if is_as_recorded else old.behaviour
+        return replace(new, vouched=tuple(sorted(vouched)), behaviour=acted), after.trial
+
+    def _as_recorded(self, take: Take) -> Resources:
+        """Resources with only those patterns that the take was redacted with already."""
+        patterns = tuple(
+            pattern
+            for pattern in self._settings.redact
+            if _redacted_take(take, Redactor(None, [re.compile(pattern)], "", {})) == take
+        )
+        if patterns not in self._with_patterns:
+            rules = Rules(self._settings.model_copy(update={"redact": list(patterns)}))
+            shared = SharedTape(rules, Source.REPLAY, self._session.options.salt)
+            self._with_patterns[patterns] = replace(self._session.resources, shared=shared)
+        return self._with_patterns[patterns]
+
+    async def _replay(self, resources: Resources, case: Case, take: Take, salt: str) -> Attempt:
+        return await run_trial(resources, case, resources.planner.plan(case), Replay(take), salt)
+
+    def _redact_shared(self, hiding: Hiding) -> None:
+        """Replay must now give a stand-in to each variable whose value a request held."""
+        path = self._settings.recordings_path / SHARED_FILE
+        old = self._session.resources.shared.saved
+        new = self._redacted(old)
+        variables = self._rules.secrets.variables.difference(PROVIDER_KEYS) if self._done.files else set()
+        new = replace(new, credentials=tuple(sorted({*new.credentials, *variables})))
+        if new != old:
+            write_recording(path, new)
+            self._done.files.append(shown(path))
+
+    def _redact_labels(self, hiding: Hiding) -> None:
+        path = labels_path(self._settings)
+        old = list(read_labels(path).values())
+        new = []
+        for label in old:
+            redactor = hiding.redactor_of((label.suite, label.id))
+            new.append(replace(label, note=redactor.text(label.note), turns=as_labelled(label.turns, redactor)))
+        if new != old:
+            write_text(path, labels_text(new))
+            self._done.files.append(shown(path))
+
+    def _redact_baseline(self, hiding: Hiding) -> None:
+        path = baseline_path(self._settings)
+        baseline = read_baseline(path)
+        if baseline is None:
+            return
+        entries = {}
+        for key, entry in hiding.baseline(baseline).cases.items():
+            entries[key] = replace(entry, behaviour=self._behaviours.get((key, entry.takes), entry.behaviour))
+        if entries != baseline.cases:
+            write_baseline(path, entries)
+            self._done.files.append(shown(path))
+
+    def _redact_history(self, hiding: Hiding) -> None:
+        history = self._session.history
+        self._done.runs = rewrite_history(history, hiding)
+        for copy in history.path.parent.glob(f"{history.path.name}.damaged-*"):
+            self._done.problems.append(f"Not redacted: {shown(copy)} is a damaged history. Delete it.")
+
+
+def _redacted_take(take: Take, redactor: Redactor) -> Take:
+    exchanges = tuple(map(redactor.exchange, take.exchanges))
+    pins = {name: redactor.text(value) if name.startswith(PIN_PREFIX) else value for name, value in take.pins.items()}
+    return replace(take, answers=tuple(map(redactor.value, take.answers)), pins=pins, exchanges=exchanges)
+
+
+def _verdicts(trial: Trial) -> list[object]:
+    """People's labels are left out, as they are redacted afterwards."""
+    judged = [(finding.check, finding.status) for finding in trial.verdicts if finding.judge != "human"]
+    return [bool(trial.drift), trial.fault, *judged]
+
+
+def as_writeup(done: Redaction) -> Writeup:
+    blocks: list[Block] = []
+    if done.problems:
+        blocks += [Heading("Needs your attention", Tone.BAD), Bullets(list(dict.fromkeys(done.problems)))]
+    if done.files:
+        blocks += [Heading("Rewritten"), Bullets(done.files)]
+    conclusion = "There was nothing to hide."
+    if done.files or done.runs:
+        blocks.append(Paragraph("Earlier commits, and reports that were written before, still hold the old text."))
+        conclusion = f"Redacted {count(len(done.files), 'file')} and {count(done.runs, 'run')} of the history."
+    elif done.problems:
+        conclusion = "Nothing was redacted."
+    return Writeup("aes redact", conclusion, Tone.BAD if done.problems else Tone.GOOD, blocks)
