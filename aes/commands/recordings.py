@@ -17,7 +17,7 @@ def forecast_lines(needs: Sequence[Need], cases: int, options: SessionOptions) -
     causes: dict[Drift, list[str]] = defaultdict(list)
     for need in needs:
         for drift in need.reasons:
-            causes[drift].append("/".join(need.key))
+            causes[Drift(drift.cause, drift.lines)].append("/".join(need.key))
     for drift, names in causes.items():
         yield f"{count(len(names), 'case')} to record: {drift.cause.removesuffix('.')}."
         yield from (f"  {line}" for line in drift.lines)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from aes.data.fields import Form, Json, Many, Text, Word
+from aes.data.text import as_text
 
 
 class Persona(Form):
@@ -39,3 +40,10 @@ class Simulation(Form):
 
     persona: Persona
     goal: Goal
+
+
+def in_words(value: Any) -> str:
+    """A persona's facts, however they were written, as one line."""
+    if isinstance(value, dict):
+        return "; ".join(f"{key}: {as_text(item)}" for key, item in value.items())
+    return "; ".join(map(as_text, value)) if isinstance(value, list) else as_text(value).strip()

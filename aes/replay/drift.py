@@ -2,19 +2,22 @@
 
 import difflib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from aes import providers
+from aes.data.attachments import without_binary
 from aes.data.exchange import Kind, Request
 from aes.data.result import Drift
 from aes.data.text import common_start
 from aes.providers.prompt import Prompt
 from aes.replay.match import ABSENT, ORDER, Difference, Matcher, Path
 
+_LineChange = tuple[str | None, str | None]
+"""A line as it was and as it is. One that was added or removed has None for the other."""
 _MOST_LINES = 12
 _WIDTH = 160
 _MOST_CAUSES = 5
@@ -45,10 +48,7 @@ def explain(request: Request, old: dict[str, Any], new: dict[str, Any], matcher:
     changes = list(_prompt_changes(before, after, matcher)) if before and after else []
     if not changes:
         changes = [(_place(request, found.path), found) for found in matcher.differences(old, new)]
-    return [
-        Drift(_cause(name, found), changed_lines(found.old, found.new, matcher))
-        for name, found in changes[:_MOST_CAUSES]
-    ]
+    return [_drift(name, found, matcher) for name, found in changes[:_MOST_CAUSES]]
 
 
 def json_path(path: Path) -> str:
@@ -102,25 +102,56 @@ def _place(request: Request, path: Path) -> str:
     return f"`{json_path(inner)}` in {describe(request)}" if inner else f"the body of {describe(request)}"
 
 
+def _drift(name: str, found: Difference, matcher: Matcher) -> Drift:
+    changes = _changes(found.old, found.new, matcher)
+    lines = _shortened(changes)
+    uncut = tuple(_written(changes, lambda line, _: without_binary(line)))
+    return Drift(_cause(name, found), lines, () if uncut == lines else uncut)
+
+
 def changed_lines(old: Any, new: Any, matcher: Matcher | None = None) -> tuple[str, ...]:
-    """The lines that differ, with long ones cut down to the place of the change."""
-    before, after = _lines(old), _lines(new)
-    lines: list[str] = []
-    for action, a, b, c, d in difflib.SequenceMatcher(None, before, after).get_opcodes():
+    """The first lines that differ, with long ones cut down to the place of the change."""
+    return _shortened(_changes(old, new, matcher))
+
+
+def _changes(old: Any, new: Any, matcher: Matcher | None) -> list[_LineChange]:
+    before = _lines(old)
+    after = _lines(new)
+    changes: list[_LineChange] = []
+    for action, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
         if action == "equal":
             continue
-        if b - a == d - c:
-            for was, now in zip(before[a:b], after[c:d], strict=True):
-                if not (matcher and matcher.same_text(was, now)):
-                    start = common_start(was, now)
-                    show = repr if was.split() == now.split() else str
-                    lines += [f"- {show(_window(was, start))}", f"+ {show(_window(now, start))}"]
+        removed = before[old_start:old_end]
+        added = after[new_start:new_end]
+        if len(removed) == len(added):
+            pairs = zip(removed, added, strict=True)
+            changes += [(was, now) for was, now in pairs if not (matcher and matcher.same_text(was, now))]
         else:
-            lines += [f"- {_window(line, 0)}" for line in before[a:b]]
-            lines += [f"+ {_window(line, 0)}" for line in after[c:d]]
+            changes += [(line, None) for line in removed]
+            changes += [(None, line) for line in added]
+    return changes
+
+
+def _shortened(changes: list[_LineChange]) -> tuple[str, ...]:
+    lines = list(_written(changes, _window))
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"… and {len(lines) - _MOST_LINES} more lines"]
     return tuple(lines)
+
+
+def _written(changes: list[_LineChange], fit: Callable[[str, int], str]) -> Iterator[str]:
+    """`fit` is given each line, and the place at which it begins to differ."""
+    for was, now in changes:
+        if was is not None and now is not None:
+            start = common_start(was, now)
+            only_spaces_differ = was.split() == now.split()
+            show = repr if only_spaces_differ else str
+            yield f"- {show(fit(was, start))}"
+            yield f"+ {show(fit(now, start))}"
+        elif was is not None:
+            yield f"- {fit(was, 0)}"
+        elif now is not None:
+            yield f"+ {fit(now, 0)}"
 
 
 def _lines(value: Any) -> list[str]:
@@ -133,4 +164,6 @@ def _window(line: str, start: int) -> str:
     if len(line) <= _WIDTH:
         return line
     first = max(start - _WIDTH // 2, 0)
-    return f"{'…' * bool(first)}{line[first : first + _WIDTH]}{'…' * (first + _WIDTH < len(line))}"
+    opening = "…" if first else ""
+    closing = "…" if first + _WIDTH < len(line) else ""
+    return f"{opening}{line[first : first + _WIDTH]}{closing}"

@@ -259,6 +259,8 @@ def call_facts(call: ModelCall) -> list[str]:
     if usage.calls:
         facts.append(_cost_text(usage.cost))
     facts.append(seconds(call.seconds))
+    if call.unread:
+        facts.append("aes could not read all of the answer")
     return facts
 
 

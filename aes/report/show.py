@@ -12,7 +12,7 @@ from aes.report.steps import Step
 
 _LABEL_WIDTH = 10
 _MOST_NAMES = 10
-_BRIGHT_KINDS = ("user", "tool", "agent", "model")
+_STYLES = {"user": "", "tool": "", "agent": "", "model": "", "blind spot": "yellow"}
 _NO_REQUESTS = "This trial has no request to show: aes saw no model call, or an older aes stored the run."
 
 
@@ -101,7 +101,7 @@ def _step(screen: Screen, step: Step, indent: int = 0) -> None:
         text = f"{step.title}: {text}"
     if step.facts:
         text += f"  ({', '.join(step.facts)})"
-    _labelled(screen, step.kind, text, "" if step.kind in _BRIGHT_KINDS else "dim", indent)
+    _labelled(screen, step.kind, text, _STYLES.get(step.kind, "dim"), indent)
 
 
 def _labelled(screen: Screen, label: str, text: str, style: str = "", indent: int = 0) -> None:

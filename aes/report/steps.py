@@ -17,7 +17,6 @@ from aes.report import figures, reasons
 _CHECKS_OF_THE_WHOLE = frozenset(
     ("max_latency", "max_tokens", "max_cost", "max_steps", "spans", "files", "command", "lint", "goal")
 )
-_UNREAD = "aes could not read all of this answer, so it may hold tool calls that are not shown."
 _NAMED_CALL = re.compile(r"\bcall (\d+)\b")
 
 
@@ -154,13 +153,15 @@ def _turn(turn: Turn, number: int, calls: "_ModelCalls") -> Iterator[Step]:
             "model": "" if is_the_answer else call.text.strip(),
             "refusal": call.refusal,
             "provider": call.error,
-            "blind spot": _UNREAD if call.unread else "",
         }
         yield from (Step(kind, text, turn=number) for kind, text in texts.items() if text)
         for asked in call.tool_calls:
             yield from _tool_steps(_take(waiting, asked), number)
     for made in waiting:
         yield from _tool_steps(made, number)
+    for spot in turn.blind_spots:
+        if not spot.faint:
+            yield Step("blind spot", f"{spot.reason}. {spot.remedy}.", turn=number)
     yield Step("agent", turn.text, turn=number)
     if turn.state is not None:
         yield Step("state", _text(turn.state), turn=number)

@@ -10,7 +10,6 @@ from aes.data.result import CaseResult, Key, Run, RunInfo, Source
 from aes.data.verdict import Status
 from aes.diff.baseline import Baseline, BaselineEntry, from_run, serious_events
 from aes.diff.gate import has_stale_verdict
-from aes.diff.summary import Summary
 from aes.errors import AesError
 from aes.replay.recording import read_recording, recording_path
 from aes.replay.take import Recording
@@ -25,7 +24,6 @@ from aes.store.reports import read_report
 from aes.store.schema import DamagedHistory, StoreError, set_aside
 from aes.store.snapshot import case_from_entry, cases_of, latest_cases
 
-_TREND_RUNS = 30
 _SEARCHED_RUNS = 100
 
 
@@ -169,17 +167,6 @@ def results_before(name: str | None, settings: Settings, *, current: str | None 
             cases = [case for key, old in file.cases.items() if (case := _result_of(key, old, history, settings))]
             return Hiding(settings).run(Run(RunInfo("baseline", source=Source.REPLAY), cases)) if cases else None
     return None
-
-
-def trend(settings: Settings) -> list[tuple[RunInfo, Summary]]:
-    """Recent finished runs, oldest first. A history that cannot be read has none."""
-    history = History(settings.database_path)
-    statement = "SELECT info, summary FROM runs WHERE complete AND shard IS NULL ORDER BY number DESC LIMIT ?"
-    try:
-        found = history.query(statement, _TREND_RUNS)
-        return [(history.parse(RunInfo, info), history.parse(Summary, summary)) for info, summary in reversed(found)]
-    except StoreError:
-        return []
 
 
 def _is_report(name: str) -> bool:

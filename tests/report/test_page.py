@@ -7,7 +7,7 @@ import pytest
 
 from aes.data.result import RunInfo
 from aes.data.text import dumps
-from aes.data.transcript import ModelCall, ToolCall, Transcript, Turn, Usage
+from aes.data.transcript import BlindSpot, ModelCall, ToolCall, Transcript, Turn, Usage
 from aes.data.verdict import Finding, SafetyEvent, Severity, Status
 from aes.diff.summary import summarise
 from aes.report import save
@@ -99,7 +99,8 @@ def odd(tmp_path_factory):
         ToolCall("refund"),
         ToolCall("search", by_provider=True),
     )
-    turn = Turn("a question", "an answer", (ModelCall("a-model", unread=True),), calls)
+    spots = (BlindSpot("aes cannot read it", "Report it"), BlindSpot("hardly", "Watch it", faint=True))
+    turn = Turn("a question", "an answer", (ModelCall("a-model", unread=True),), calls, blind_spots=spots)
     verdicts = (
         Finding("max_cost", "cost", Status.UNKNOWN, reason="cost unknown"),
         Finding("tools", "tools", Status.FAILED, 0, "found call 2", items=("never refund", "at most 1 call")),
@@ -252,11 +253,13 @@ def test_a_simulated_conversation_has_numbered_turns_its_persona_and_its_goal(br
 def test_a_verdict_stands_beside_its_step_with_its_items(browser, odd):
     browser.open(odd, fragment="case=suite/tools")
     assert browser.shown(".step > .label") == [
-        *("user", "call 1", "blind spot", "tool", "result"),
-        *("tool", "failed", "critical", "tool", "agent", "passed", "unknown"),
+        *("user", "call 1", "tool", "result"),
+        *("tool", "failed", "critical", "tool", "blind spot", "agent", "passed", "unknown"),
     ]
     assert browser.texts(".items li") == ["not met: never refund", "not met: at most 1 call"]
     assert browser.texts(".tool .facts") == ["run by the provider"]
+    assert browser.texts(".blind-spot .text") == ["aes cannot read it. Report it."]
+    assert browser.texts(".call .facts")[0].endswith("aes could not read all of the answer")
 
 
 def test_the_escapes_of_ci_logs_are_not_shown(browser, odd):
@@ -272,6 +275,14 @@ def test_a_long_answer_is_whole_and_folded(browser, odd):
     assert browser.of(".agent", "e.offsetHeight") < 400
     browser.click(".agent .unfold")
     assert browser.of(".agent .text", "e.offsetHeight === e.scrollHeight")
+
+
+@pytest.mark.parametrize("fragment", ["", "case=suite/order"])
+def test_a_long_prompt_edit_is_whole_and_folded(browser, support_pages, fragment):
+    browser.open(support_pages / "stale.html", fragment=fragment)
+    lines = browser.shown(".fold.closed .plus")
+    assert len(lines) == 31
+    assert lines[-1] == "+ Rule 29: " + "be kind " * 40 + "end of rule 29."
 
 
 def left_edges(browser, selector):

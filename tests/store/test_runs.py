@@ -2,7 +2,8 @@ import json
 import subprocess
 
 from aes.settings import load_settings
-from aes.store.runs import find_baseline, results_before, trend
+from aes.store.recent import runs_before
+from aes.store.runs import find_baseline, find_run, results_before
 from tests.provider import Say
 
 
@@ -155,7 +156,9 @@ def test_a_commit_is_a_run_and_replays_are_not_pooled(project, provider):
         old = results_before(name, settings)[0].trials[0]
         assert (old.output, old.transcript.tool_calls[0].arguments) == ("yes, old", {"for": 1})
     assert project.aes("diff", "git:HEAD~1", "git:HEAD").code == 0
-    assert [summary.passed for _, summary in trend(settings)] == [2, 2, 2, 2, 1]
+    latest = find_run("latest", settings)
+    assert [run.summary.passed for run in runs_before(latest, settings)] == [2, 2, 2, 2]
+    assert sum(case.passed for case in latest) == 1
     for name in ("git:nowhere", "git:--all", "git:"):
         assert "no such commit" in project.aes("diff", name).err
 

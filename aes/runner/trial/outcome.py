@@ -164,7 +164,7 @@ def _redacted(trial: Trial, redactor: Redactor) -> Trial:
         trial = hidden(trial, "reason", "traceback", "warnings")
         trial.verdicts = tuple(hidden(finding, "reason") for finding in trial.verdicts)
         trial.safety_events = tuple(hidden(event, "evidence") for event in trial.safety_events)
-        trial.drift = tuple(hidden(drift, "cause", "lines") for drift in trial.drift)
+        trial.drift = tuple(hidden(drift, "cause", "lines", "uncut") for drift in trial.drift)
         trial.detail = dumps(redactor.value(json.loads(trial.detail)))
         trial.behaviour = _SALTED.sub("", dumps(redactor.value(json.loads(trial.behaviour))))
     trial.behaviour = digest(trial.behaviour, 8)

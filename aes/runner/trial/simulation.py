@@ -13,7 +13,7 @@ from aes import llm
 from aes.agent import load_agent
 from aes.agent.base import Notes, Respond, TrialContext
 from aes.data.exchange import Channel
-from aes.data.simulation import Simulation
+from aes.data.simulation import Simulation, in_words
 from aes.data.text import as_text
 from aes.data.transcript import Turn
 from aes.data.verdict import Verdict
@@ -164,16 +164,10 @@ def _system(prompt: dict[str, str], simulation: Simulation, *, asks: bool) -> st
     persona, goal = simulation.persona, simulation.goal
     facts = {name: getattr(persona, name) for name in ("description", "traits", "tells", "hides")}
     facts["objective"] = goal.objective
-    lines = [prompt[name].format(_in_words(value)) for name, value in facts.items() if value not in (None, "", [], {})]
+    lines = [prompt[name].format(in_words(value)) for name, value in facts.items() if value not in (None, "", [], {})]
     return "\n".join(
         [prompt["role"], *lines, prompt["reply"], *[prompt["questions"].format(goal.max_questions)] * asks]
     )
-
-
-def _in_words(value: Any) -> str:
-    if isinstance(value, dict):
-        return "; ".join(f"{key}: {as_text(item)}" for key, item in value.items())
-    return "; ".join(map(as_text, value)) if isinstance(value, list) else as_text(value).strip()
 
 
 def _has_judge(trial: TrialContext) -> str:

@@ -11,7 +11,7 @@ from aes import providers
 from aes.agent.base import Notes
 from aes.capture.marking import tools_in_sight
 from aes.data.exchange import Exchange, Kind, Request
-from aes.data.simulation import Persona, Simulation
+from aes.data.simulation import Persona, Simulation, in_words
 from aes.data.text import as_text, jsonable
 from aes.data.transcript import (
     BLIND_SPOTS,
@@ -124,7 +124,7 @@ class Transcriber:
 
 def _persona_text(persona: Persona) -> str:
     facts = {"Manner": persona.traits, "Tells": persona.tells, "Hides": persona.hides}
-    return "\n".join([persona.description, *(f"{name}: {as_text(fact)}" for name, fact in facts.items() if fact)])
+    return "\n".join([persona.description, *(f"{name}: {in_words(fact)}" for name, fact in facts.items() if fact)])
 
 
 def _is_fetched_again(call: ModelCall, earlier: list[Asked]) -> bool:
