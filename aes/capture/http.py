@@ -148,11 +148,18 @@ class HttpCall:
         kept = _KEPT_HEADERS.union(name.lower() for name in tape.rules.settings.keep_headers)
         if self._is_head:
             kept |= {"content-length"}
+        why_undecoded = ""
         try:
             content = decompress(content, self._headers.get("content-encoding", ""))
-        except ValueError:
+        except ValueError as failure:
             kept |= {"content-encoding"}
+            why_undecoded = str(failure)
         body = reply_body(content, self._headers.get("content-type", ""), whole=ending is Ending.WHOLE)
+        if why_undecoded and "base64" in body:
+            tape.refuse_saving(
+                f"aes cannot read a reply from {urlsplit(exchange.request.url).hostname} ({why_undecoded}), so it "
+                "cannot hide the secrets in it. Ask for gzip with Accept-Encoding, or list the host in allow_hosts."
+            )
         if ending is Ending.CLOSED and providers.is_finished(body.get("text", [])):
             ending = Ending.WHOLE
         cause = type(error).__name__ if error and ending is Ending.LOST else ""

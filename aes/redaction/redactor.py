@@ -46,6 +46,11 @@ def hides_text(exchanges: Sequence[Exchange]) -> bool:
     return bool(HIDDEN.search(dumps([exchange.reply for exchange in exchanges])))
 
 
+def is_undecoded(reply: Reply) -> bool:
+    """Whether a reply's compression could not be undone. No secret in it could be found, so it is never stored."""
+    return bool(reply.base64) and "content-encoding" in reply.headers
+
+
 class Redactor:
     """Hides credentials, `redact` patterns and this machine's paths for one trial.
 

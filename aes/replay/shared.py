@@ -1,8 +1,9 @@
 """The project-wide tape, for calls that belong to no one trial, and its file."""
 
+import itertools
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from aes.data.exchange import Channel, Ending, Exchange, Kind, Request
 from aes.data.result import Drift, Key, Source
 from aes.data.transcript import unseen_model_call
 from aes.errors import Miss
+from aes.redaction.redactor import is_undecoded
 from aes.redaction.secrets import PLACEHOLDER_KEY
 from aes.replay.match import is_identical
 from aes.replay.placeholders import fill_in, placeholders_for, recorded_needs
@@ -21,6 +23,7 @@ from aes.replay.rules import Rules
 from aes.replay.soundness import Unanswered, unanswered
 from aes.replay.take import Recording, Take
 from aes.replay.tape import Tape, TapeGroup
+from aes.runtime.scratch import locked
 
 _UNOWNED = "a thread that belongs to no trial called a model, so that call is in no transcript"
 _OWN_IT = "Hand work to such a thread through a ThreadPoolExecutor, or with contextvars.copy_context()"
@@ -37,7 +40,8 @@ class SharedTape(Tape):
         """Raises `DamagedRecording` in replay. Recording writes a damaged file anew."""
         self._path = rules.settings.recordings_path / SHARED_FILE
         self._saved = Recording(salt=salt, takes=(Take(),))
-        self._must_write = False
+        self._is_damaged = False
+        self._checked_for_additions = 0
         self._import_misses: Sequence[Drift] = ()
         self._looked_at = 0
         self._suspects: list[Exchange] = []
@@ -48,7 +52,7 @@ class SharedTape(Tape):
         except DamagedRecording:
             if source is Source.REPLAY:
                 raise
-            self._must_write = True
+            self._is_damaged = True
         take = self._saved.takes[0]
         super().__init__(rules, Replay(take) if source is Source.REPLAY else Reuse(take), salt=self._saved.salt)
         self._group.share(self)
@@ -61,6 +65,8 @@ class SharedTape(Tape):
         """A trial's tape. Until it is closed, whatever goes wrong on the shared one counts against it."""
         tape = Tape(self._rules, policy, salt=salt, key=key, group=self._group)
         self._group.add(tape)
+        if self.unrecordable:
+            tape.refuse_saving(self.unrecordable)
         if self._import_misses:
             tape.miss(Channel.AGENT, *self._import_misses)
         return tape
@@ -119,29 +125,59 @@ class SharedTape(Tape):
 
     def save(self) -> None:
         """Called before each case is saved, so that none reaches disk without the shared calls it needs."""
-        exchanges = () if self.failure() else self.redacted()
-        self._save(exchanges, self._rules.secrets.variables)
+        self._save(lambda: () if self.failure() else self.redacted(), self._rules.secrets.variables)
+
+    def save_additions(self) -> None:
+        """For a case that stays as it is. Calls that the file lacks are added, and those that it has are left."""
+        made = list(self._exchanges)
+        if self.failure() or len(made) == self._checked_for_additions:
+            return
+        if not any(map(self._is_under_way, made)):
+            self._checked_for_additions = len(made)
+        is_new = [self._lookup.find(exchange.channel, exchange.request) is None for exchange in made]
+        if any(is_new):
+            self._save(lambda: itertools.compress(self.redacted(), is_new), self._rules.secrets.variables)
 
     def merge(self, other: Recording) -> None:
-        """Add what another process saved, which a third may have written over."""
-        self._must_write = other != Recording(salt=other.salt, takes=(Take(),))
-        self._save(other.takes[0].exchanges, other.credentials)
+        """Add what a worker saved, perhaps on another machine."""
+        self._save(lambda: other.takes[0].exchanges, other.credentials)
 
-    def _save(self, exchanges: Iterable[Exchange], credentials: Iterable[str]) -> None:
-        kept = list(self._saved.takes[0].exchanges)
-        for new in exchanges:
-            if new.reply.ending is Ending.CANCELLED:
-                continue
-            same = next((at for at, old in enumerate(kept) if is_identical(old.request, new.request)), None)
-            if same is None:
-                kept.append(new)
-            elif kept[same].reply != new.reply:
-                kept[same] = new
-        # Each case's recording names the providers' keys that were set.
-        unnamed = [name for name in credentials if name not in providers.KEY_VARIABLES or not os.environ.get(name)]
-        names = tuple(sorted({*self._saved.credentials, *unnamed}))
-        recording = replace(self._saved, credentials=names, takes=(Take(exchanges=tuple(kept)),))
-        if recording != self._saved or self._must_write:
-            write_recording(self._path, recording)
-            self._saved = recording
-            self._must_write = False
+    def refuse_saving(self, reason: str) -> None:
+        """Nobody knows which trials need the call."""
+        super().refuse_saving(reason)
+        for tape in self._group.running:
+            tape.refuse_saving(reason)
+
+    def _save(self, redacted: Callable[[], Iterable[Exchange]], credentials: Collection[str]) -> None:
+        """Another `aes record` may have written the file since it was read. So it is read again, under a lock."""
+        if _extended(self._saved, redacted(), credentials) == self._saved and not self._is_damaged:
+            return
+        with locked(self._rules.settings.root, "shared"):
+            try:
+                on_disk = read_recording(self._path)
+            except DamagedRecording:
+                on_disk = None
+            if on_disk and on_disk.salt != self._saved.salt:  # Both began with no file, and the other came first.
+                self._redactor = self._rules.redactor(on_disk.salt)
+            recording = _extended(on_disk or self._saved, redacted(), credentials)
+            if recording != on_disk:
+                write_recording(self._path, recording)
+        self._saved = recording
+        self._is_damaged = False
+
+
+def _extended(saved: Recording, exchanges: Iterable[Exchange], credentials: Iterable[str]) -> Recording:
+    """With these calls in place of the same ones, and after all others."""
+    kept = list(saved.takes[0].exchanges)
+    for new in exchanges:
+        if new.reply.ending is Ending.CANCELLED or is_undecoded(new.reply):
+            continue
+        same = next((at for at, old in enumerate(kept) if is_identical(old.request, new.request)), None)
+        if same is None:
+            kept.append(new)
+        elif kept[same].reply != new.reply:
+            kept[same] = new
+    # Each case's recording names the providers' keys that were set.
+    unnamed = [name for name in credentials if name not in providers.KEY_VARIABLES or not os.environ.get(name)]
+    names = tuple(sorted({*saved.credentials, *unnamed}))
+    return replace(saved, credentials=names, takes=(Take(exchanges=tuple(kept)),))

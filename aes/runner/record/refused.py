@@ -10,6 +10,7 @@ from pathlib import Path
 
 from aes.data.result import Key
 from aes.errors import AesError
+from aes.redaction.redactor import is_undecoded
 from aes.replay.recording import read_recording, recording_path, write_recording
 from aes.replay.take import Recording, Take
 from aes.runtime.scratch import scratch_folder
@@ -39,7 +40,10 @@ class RefusedTakes:
         return None
 
     def keep(self, takes: Sequence[Take], salt: str) -> bool:
-        """In place of any earlier ones. Returns whether they were written."""
+        """In place of any earlier ones. Returns whether there were calls to keep, and they were written."""
+        takes = [_reusable(take) for take in takes]
+        if not any(take.exchanges for take in takes):
+            return False
         with contextlib.suppress(AesError, OSError):
             scratch_folder(self._root)
             write_recording(self._path, Recording(salt=salt, takes=tuple(takes)), self._key)
@@ -49,3 +53,9 @@ class RefusedTakes:
     def discard(self) -> None:
         with contextlib.suppress(OSError):
             self._path.unlink()
+
+
+def _reusable(take: Take) -> Take:
+    """Only models' answers are ever reused."""
+    answered = (exchange for exchange in take.exchanges if exchange.billed and not is_undecoded(exchange.reply))
+    return Take(at=take.at, since=take.since, pins=take.pins, exchanges=tuple(answered))
