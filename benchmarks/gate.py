@@ -10,6 +10,7 @@ import random
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -120,10 +121,10 @@ def history(scenario, rng):
     return pooled_baseline(from_run(Run(INFO, nights[0])), dict.fromkeys(samples, "same"), samples)
 
 
-def simulate(scenario, nights, seed=1, rule=with_reruns):
-    """Means over the nights: `red`, `caught` (the fallen case is named), `undecided` and `trials`."""
+def simulate(scenario, nights, seed=1, rules=(with_reruns,)):
+    """For each rule, means over the nights: `red`, `caught` (the fallen case is named), `undecided` and `trials`."""
     rng = random.Random(f"{seed} {scenario}")
-    totals = Counter()
+    tallies = [Counter() for _ in rules]
     for night in range(nights):
         if night % NIGHTS_PER_HISTORY == 0:
             baseline = history(scenario, rng)
@@ -132,41 +133,50 @@ def simulate(scenario, nights, seed=1, rule=with_reruns):
         if scenario.fall_to is not None:
             victim = rng.randrange(scenario.rates.count(0.99))
             rates[victim] = scenario.fall_to
-        agent = Agent(rates, rng.getrandbits(48), scenario.outage)
-        gate = decide(Run(INFO, rule(agent, baseline)), baseline)
-        totals["red"] += gate.exit_code
-        totals["dropped"] += bool(gate.diff.suite_fall)
-        totals["cut short"] += any(change.key in gate.fatal for change in gate.diff.undecided)
-        totals["caught"] += ("suite", str(victim)) in gate.fatal
-        totals["undecided"] += bool(gate.diff.undecided)
-        totals["trials"] += agent.trials
-    return {figure: total / nights for figure, total in totals.items()}
+        luck = rng.getrandbits(48)
+        for rule, totals in zip(rules, tallies, strict=True):
+            agent = Agent(rates, luck, scenario.outage)
+            gate = decide(Run(INFO, rule(agent, baseline)), baseline)
+            totals["red"] += gate.exit_code
+            totals["caught"] += ("suite", str(victim)) in gate.fatal
+            totals["undecided"] += bool(gate.diff.undecided)
+            totals["trials"] += agent.trials
+    return [{figure: total / nights for figure, total in totals.items()} for totals in tallies]
+
+
+class Row(NamedTuple):
+    name: str
+    differences: dict
+    figures: tuple[str, ...] = ("red",)
+    histories: tuple[int, ...] = (1, 5, 10)
+    share: float = 1.0
+    """Of the nights. A rare event needs more of them, and a small suite can afford more."""
 
 
 ROWS = (
-    ("Quiet night", {}, ("red", "undecided", "trials")),
-    ("The whole suite wobbles", {"wobble": 0.5}, ("red", "trials")),
-    ("One case falls to 50%", {"fall_to": 0.5}, ("caught",)),
-    ("One case falls to 10%", {"fall_to": 0.1}, ("caught",)),
-    ("An outage of 30 trials", {"outage": 30}, ("red",)),
-    ("Every case loses a tenth of its passes", {"drop": 0.1}, ("red",)),
-    ("Quiet night, 20 cases", {"rates": SMALL}, ("red",)),
-    ("Quiet night, rates spread evenly", {"rates": SPREAD}, ("red",)),
+    Row("Nothing changed", {}, ("red", "undecided", "trials")),
+    Row("The whole suite wobbles", {"wobble": 0.5}, share=0.75),
+    Row("One case falls to 50%", {"fall_to": 0.5}, ("caught",), (5, 10), share=0.5),
+    Row("One case falls to 10%", {"fall_to": 0.1}, ("caught",), (1, 5), share=0.75),
+    Row("An outage of 30 trials", {"outage": 30}, histories=(5,)),
+    Row("Every case loses a tenth of its passes", {"drop": 0.1}, share=0.1),
+    Row("Nothing changed, 20 cases", {"rates": SMALL}, share=4),
+    Row("Nothing changed, rates spread evenly", {"rates": SPREAD}, share=0.5),
 )
-HISTORIES = (1, 5, 10)
 
 
 def main(nights=2000, seed=2026):
-    print(f"{nights} nights for each figure. In brackets: the ten-trial rule alone.\n")
-    print("| Night | Figure | " + " | ".join(f"History of {length}" for length in HISTORIES) + " |")
-    print("|---" * (len(HISTORIES) + 2) + "|")
-    for name, differences, figures in ROWS:
-        scenarios = [Scenario(length, **differences) for length in HISTORIES]
-        pairs = [[simulate(each, nights, seed, rule) for rule in (with_reruns, with_ten_trials)] for each in scenarios]
-        for figure in figures:
-            style = ".0f" if figure == "trials" else ".1%"
-            cells = [f"{new[figure]:{style}} ({old[figure]:{style}})" for new, old in pairs]
-            print(f"| {name} | {figure} | {' | '.join(cells)} |", flush=True)
+    print("| Night | History | Nights | Figure | The gate | The ten-trial rule alone |")
+    print("|---" * 6 + "|")
+    for row in ROWS:
+        number = round(nights * row.share)
+        for length in row.histories:
+            scenario = Scenario(length, **row.differences)
+            gate, ten_trials = simulate(scenario, number, seed, (with_reruns, with_ten_trials))
+            for figure in row.figures:
+                style = ".0f" if figure == "trials" else ".2%"
+                cells = f"{gate[figure]:{style}} | {ten_trials[figure]:{style}}"
+                print(f"| {row.name} | {length} | {number} | {figure} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

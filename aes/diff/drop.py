@@ -40,9 +40,24 @@ def has_surely_dropped(samples: Sequence[BeforeAndNow], wobble: float) -> bool:
     return _score(samples, wobble) >= _CERTAIN
 
 
+def slump(samples: Sequence[BeforeAndNow], wobble: float) -> float:
+    """How far the whole suite is down tonight, in log-odds, as far as wobble can explain it.
+
+    One standard error is taken off, so that chance and a single broken case make no slump.
+    """
+    if not wobble or _falls(samples) < _FEWEST_FALLS:
+        return 0.0
+    missing, variance = _shortfall(samples)
+    return min(max(missing - math.sqrt(variance), 0) / variance, _SUSPECT * wobble)
+
+
+def _falls(samples: Sequence[BeforeAndNow]) -> int:
+    return sum(now.rate < before.rate for before, now in samples)
+
+
 def _score(samples: Sequence[BeforeAndNow], wobble: float) -> float:
     """The passes that are missing, in standard deviations (Mantel and Haenszel 1959), with room for wobble."""
-    if sum(now.rate < before.rate for before, now in samples) < _FEWEST_FALLS:
+    if _falls(samples) < _FEWEST_FALLS:
         return 0.0
     missing, variance = _shortfall(samples)
     # The variance is also the number of passes that a shift of 1 in every case's log-odds would cost.

@@ -201,7 +201,8 @@ def _compare_samples(
     p_values = [fisher_fall(old.counts, noise.evidence(case)) for old, case in resampled]
     # A run that was stopped must not name a case that the whole run would have let pass.
     unreached = 0 if run.info.complete else max(len(baseline.cases) - len(run), 0)
-    cut_off = holm(p_values, noise.ALPHA, unreached)
+    rerun = [(old.counts, drop.latest_counts(case)) for old, case in resampled if case.reruns]
+    cut_off = holm(p_values, noise.alpha(drop.slump(rerun, baseline.wobble)), unreached)
     for (old, case), p in zip(resampled, p_values, strict=True):
         ruling = _ruling(old, case)
         if ruling is Ruling.OPEN:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from aes.data.result import CaseResult, Counts
 from aes.diff.stats import coin_tail, fisher_fall, log_beta
 
-ALPHA = 0.05
+_ALPHA = 0.05
 """For all the cases of a suite together."""
 FEW_RERUNS = 10
 """The most reruns of a case that is not watched."""
@@ -24,11 +24,13 @@ _ENOUGH_PASSES = 4
 _LARGE_FALL = 0.5 - 1e-9
 _WAS_RELIABLE = 0.8 - 1e-9
 _COLLAPSE_TAIL = 0.002
+_STRICTER_IN_A_SLUMP = 5
 
 _WATCHED_ABOVE = 0.9
 _PROOF_PER_CASE = 200
 _FEWEST_CASES = 200
 """A smaller suite needs as much proof as one of this size, and so has fewer false alarms."""
+_LAST_CALL = 4
 _FAILED_RERUNS = 3
 _SMALLEST_BATCH = 3
 
@@ -70,8 +72,13 @@ def is_worse(old: Counts, new: Counts, cases: int) -> bool:
     return collapsed(old, new) or is_significant(old, new, cases)
 
 
-def is_significant(old: Counts, new: Counts, cases: int) -> bool:
-    return fisher_fall(old, new) <= ALPHA / max(cases, 1)
+def is_significant(old: Counts, new: Counts, cases: int, slump: float = 0.0) -> bool:
+    return fisher_fall(old, new) <= alpha(slump) / max(cases, 1)
+
+
+def alpha(slump: float) -> float:
+    """The level of Fisher's test. It knows nothing of a night on which every case is down, so it is then stricter."""
+    return _ALPHA * math.exp(-_STRICTER_IN_A_SLUMP * slump)
 
 
 def is_fixed(old: Counts, case: CaseResult, cases: int) -> bool:
@@ -135,6 +142,15 @@ class Watch(Struct, frozen=True):
         if not now.passes and reruns.trials >= FEW_RERUNS:
             return True
         return self.log_odds(now) >= self.log_proof and reruns.trials - reruns.passes >= _FAILED_RERUNS
+
+    def nearly_proves(self, now: Counts, reruns: Counts) -> bool:
+        """After a full count of reruns, less proof will do: the alternative is to let the fall pass."""
+        return reruns.trials >= MANY_RERUNS and self.log_odds(now) >= self.log_proof - math.log(_LAST_CALL)
+
+    def in_a_slump(self, slump: float) -> "Watch":
+        """On a night when every case's log-odds are down by so much, a fall must go that much deeper."""
+        odds = self.ceiling / (1 - self.ceiling) * math.exp(-slump)
+        return replace(self, ceiling=odds / (1 + odds))
 
     def batch(self, now: Counts, reruns: Counts) -> int:
         """How many trials to run side by side: the fewest that could settle the case either way."""

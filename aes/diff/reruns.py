@@ -122,9 +122,11 @@ class RerunPlan:
             self._turn_to_cases()
         return is_whole
 
+    def _samples(self) -> list[drop.BeforeAndNow]:
+        return [(case.old.counts, drop.latest_counts(case.result)) for case in self._cases.values()]
+
     def _has_dropped(self) -> bool:
-        samples = [(case.old.counts, drop.latest_counts(case.result)) for case in self._cases.values()]
-        return drop.has_dropped(samples, self._wobble)
+        return drop.has_dropped(self._samples(), self._wobble)
 
     def _plan_suite_round(self) -> Round | None:
         due = [case for case in self._cases.values() if case.reruns.second is None]
@@ -137,9 +139,10 @@ class RerunPlan:
         return Round(trials, why, whole_suite=True)
 
     def _turn_to_cases(self) -> None:
+        slump = drop.slump(self._samples(), self._wobble)
         for case in self._cases.values():
             if case.is_open:
-                case.begin()
+                case.begin(slump)
 
     def _named(self, keys: Iterable[Key]) -> str:
         first, *others = keys
@@ -170,6 +173,7 @@ class _CaseReruns:
         self._watch: noise.Watch | None = None
         self._tonight = Counts()
         self._ran = 0
+        self._slump = 0.0
         if rises_from:
             self.reopen()
 
@@ -212,14 +216,17 @@ class _CaseReruns:
         if as_second and counts.trials:
             self._note(second=counts)
 
-    def begin(self) -> None:
+    def begin(self, slump: float) -> None:
         """Choose the question that reruns are to answer, if there is one."""
+        self._slump = slump
         now = noise.evidence(self.result)
         fell_far = noise.fell(self._before, now)
         # A case with a `min_pass_rate` may fail some of its trials.
         is_tolerated = self.result.passed and now.rate >= self.result.counts.rate and not fell_far
         if not is_tolerated:
             self._watch = noise.watch_for(self._before, self._rules.typical, self._rules.cases)
+        if self._watch and slump and not self.reruns.fell_from:
+            self._watch = self._watch.in_a_slump(slump)
         if self._watch is None and not fell_far:
             rises_from = self._rises_from or (self.old.counts if self.old.status is not Status.PASSED else None)
             self.is_rising = self.result.passed and rises_from is not None and noise.rose(rises_from, now)
@@ -236,7 +243,7 @@ class _CaseReruns:
         if self._watch is None:
             batch = noise.batch_after_rise if self.is_rising else noise.batch_after_fall
             self._want(batch(self._tonight), otherwise=Ruling.NOISE)
-        elif self._watch.proves(now, reruns):
+        elif self._watch.proves(now, reruns) or self._watch.nearly_proves(now, reruns):
             self._settle(Ruling.REGRESSED)
         elif self._watch.clears(now) and not is_unconfirmed:
             self._settle(Ruling.NOISE)
@@ -257,7 +264,8 @@ class _CaseReruns:
         now = noise.evidence(self.result)
         is_a_fall = noise.fell(self._before, now) or not self.result.passed
         collapsed = noise.collapsed_outright if self._watch else noise.collapsed
-        if is_a_fall and (collapsed(self._before, now) or noise.is_significant(self._before, now, self._rules.cases)):
+        significant = noise.is_significant(self._before, now, self._rules.cases, self._slump)
+        if is_a_fall and (significant or collapsed(self._before, now)):
             ruling = Ruling.REGRESSED
         self.wanted = 0
         self._note(ruling=ruling, fell_from=self._before if ruling is Ruling.REGRESSED else None)

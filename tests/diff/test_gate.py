@@ -214,13 +214,13 @@ def test_refresh_replaces_a_recording_only_for_a_reason(gated):
 
 @pytest.mark.slow
 def test_the_simulated_gate_is_quiet_and_sharp():
-    quiet = simulation.simulate(simulation.Scenario(history=5), 400)
+    quiet = simulation.simulate(simulation.Scenario(history=5), 400)[0]
     assert quiet["red"] <= 0.02
     assert quiet["trials"] <= 720
-    assert simulation.simulate(simulation.Scenario(history=5, fall_to=0.5), 200)["caught"] >= 0.6
-    assert simulation.simulate(simulation.Scenario(history=5, fall_to=0.1), 200)["caught"] >= 0.9
-    assert simulation.simulate(simulation.Scenario(history=1), 400)["red"] <= 0.02
-    assert simulation.simulate(simulation.Scenario(history=1, fall_to=0.0), 200)["caught"] >= 0.95
+    assert simulation.simulate(simulation.Scenario(history=5, fall_to=0.5), 200)[0]["caught"] >= 0.6
+    assert simulation.simulate(simulation.Scenario(history=5, fall_to=0.1), 200)[0]["caught"] >= 0.9
+    assert simulation.simulate(simulation.Scenario(history=1), 400)[0]["red"] <= 0.02
+    assert simulation.simulate(simulation.Scenario(history=1, fall_to=0.0), 200)[0]["caught"] >= 0.95
 
 
 def test_an_edited_case_that_fails_is_not_excused_as_noise(gated):
