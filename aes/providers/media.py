@@ -13,7 +13,7 @@ from aes.providers.api import Api
 from aes.providers.events import Json
 from aes.providers.prices import UNPRICED
 
-_OF_A_NAMED_MODEL = r"/models/(?P<model>[^/]+):(embedContent|batchEmbedContents|predict|predictLongRunning)"
+_OF_A_NAMED_MODEL = r"/models/(?P<model>[^/]*(imagen|veo|embedding)[^/]*):(embedContent|batchEmbedContents|predict\w*)"
 
 
 class Media(Api):
@@ -25,7 +25,8 @@ class Media(Api):
     converses = False
 
     def accepts(self, body: Json) -> bool:
-        return not body.keys().isdisjoint(("model", "prompt", "content", "requests", "instances"))
+        is_googles = isinstance(body.get("content"), dict) or "requests" in body or "instances" in body
+        return is_googles or "model" in body or "prompt" in body
 
     def accepts_without_json(self, path: str, body: Any, from_model_sdk: bool) -> bool:
         """An upload is a list of parts."""

@@ -71,9 +71,10 @@ class OpenAIChat(Api):
     undecoded_paths = re.compile(
         r"/(chat|fim|agents|v1|deployments/[^/]+)/completions/?$"
         r"|/threads(/[^/]+)?/runs(/stream|/wait|/[^/]+/submit_tool_outputs)?$"
+        r"|/v\d/models/.+/(predictions|generate|generate_stream)$"
     )
     housekeeping_paths = re.compile(
-        r"/(v\d\w*|openai)/(files|uploads|models|moderations|vector_stores|assistants|containers|fine_tuning|evals"
+        r"/(v\d\w*|openai)/(files|uploads|moderations|vector_stores|assistants|containers|fine_tuning|evals"
         r"|organization|traces|skills|libraries|datasets|realtime/(sessions|client_secrets))(/[^:]*)?$"
         r"|/(v\d\w*|openai)/(agents(/(?!completions)[^/]+)?|threads(/(?!runs)[^/]+(/messages(/[^/]+)?)?)?)$"
         r"|/(cancel|moderations|search|(de)?tokenize|apply-template|estimate-token-count)$"

@@ -32,6 +32,8 @@ def request_to(url, body, method="POST"):
         ("/v1/agents/completions", {"agent_id": "ag_1", "messages": MESSAGES}),
         ("/v1/messages/batches", {"requests": []}),
         ("/v1internal:streamGenerateContent", {"model": "m", "request": {}}),
+        ("/v1/models/meta/llama/predictions", {"input": {"prompt": "hi"}}),
+        ("/v2/models/llama/generate", {"text_input": "hi"}),
         ("/endpoints/mine/invocations", {"inputs": "hi"}),
         ("/serve", {"messages": MESSAGES, "tools": TOOLS}),
         ("/serve", {"messages": MESSAGES, "max_tokens": 9}),
@@ -50,6 +52,8 @@ def test_a_call_that_no_decoder_reads_is_known_by_its_look(url, body):
     [
         ("/cars", {"model": "Golf"}),
         ("/cars", {"model": "Golf", "tools": ["jack"], "messages": [{"text": "Sold"}]}),
+        ("/v1/models/churn:predict", {"instances": [[1, 2]]}),
+        ("/v1/videos", {"content": "How to return an order"}),
         ("/tickets", {"subject": "A refund", "messages": MESSAGES}),
         ("/v1/conversations", {"customer": 7}),
         ("/crm/interactions", {"agent": "ann", "input": "called back"}),
