@@ -18,9 +18,9 @@ from aes.data.text import count, loads
 from aes.diff.baseline import behaviour
 from aes.errors import AesError
 from aes.judge.labels import as_labelled, labels_path, labels_text, read_labels
+from aes.providers import KEY_VARIABLES
 from aes.redaction.redactor import PROJECT, Redactor
 from aes.redaction.results import hide_event
-from aes.redaction.secrets import PROVIDER_KEYS
 from aes.replay.machine import PIN_PREFIX
 from aes.replay.policy import Replay
 from aes.replay.recording import SHARED_FILE, read_recording, recording_files, recording_path, write_recording
@@ -181,7 +181,7 @@ class _Redacting:
         path = self._settings.recordings_path / SHARED_FILE
         old = self._session.resources.shared.saved
         new = self._redacted(old)
-        variables = self._rules.secrets.variables.difference(PROVIDER_KEYS) if self._done.files else set()
+        variables = self._rules.secrets.variables.difference(KEY_VARIABLES) if self._done.files else set()
         new = replace(new, credentials=tuple(sorted({*new.credentials, *variables})))
         if new != old:
             write_recording(path, new)

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,6 +15,7 @@ from aes.data.verdict import Status
 from aes.errors import AesError, ProviderError
 from aes.judge.judging import conclude
 from aes.redaction.redactor import PROJECT, Redactor
+from aes.redaction.results import hide_texts, hide_transcript, texts_of
 from aes.replay.soundness import unanswered
 from aes.replay.tape import Tape
 from aes.runner.trial.conversation import Conversation
@@ -151,21 +151,10 @@ def _error(trial: Trial, fault: Fault, reason: str, score: float | None = None) 
 
 
 def _redacted(trial: Trial, redactor: Redactor) -> Trial:
-    texts = quick_dumps(
-        (trial.reason, trial.traceback, trial.warnings, trial.verdicts, trial.safety_events, trial.drift)
-    )
-    if redactor.may_change(texts + trial.detail, but_for=PROJECT):
+    if redactor.may_change(texts_of(trial) + trial.detail, but_for=PROJECT):
         redactor = redactor.without(path=PROJECT)
-
-        def hidden(item: Any, *names: str) -> Any:
-            values = {name: redactor.value(getattr(item, name)) for name in names}
-            return replace(item, **{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})
-
-        trial = hidden(trial, "reason", "traceback", "warnings")
-        trial.verdicts = tuple(hidden(finding, "reason") for finding in trial.verdicts)
-        trial.safety_events = tuple(hidden(event, "evidence") for event in trial.safety_events)
-        trial.drift = tuple(hidden(drift, "cause", "lines", "uncut") for drift in trial.drift)
-        trial.detail = dumps(redactor.value(json.loads(trial.detail)))
+        trial = hide_texts(trial, redactor)
+        trial.detail = hide_transcript(trial.detail, redactor)
         trial.behaviour = _SALTED.sub("", dumps(redactor.value(json.loads(trial.behaviour))))
     trial.behaviour = digest(trial.behaviour, 8)
     return trial

@@ -155,7 +155,7 @@ def _with_those_run(
     asked: list[ToolCall], exchanges: Sequence[Exchange], notes: Notes, response: Response
 ) -> list[ToolCall]:
     """The calls that models asked for, and those that were seen to run or that the agent reports."""
-    recorded = [_recorded(exchange) for exchange in exchanges if _is_tool_call(exchange.request)]
+    recorded = [_recorded(exchange) for exchange in _last_rounds(exchanges)]
     reported = [_reported(call) for call in response.tool_calls]
     calls = [call for call in asked if not (call.newly_read or _is_reported_too(call, reported))]
     # Calls that ran keep the place and the arguments that they had when their take was recorded.
@@ -202,6 +202,28 @@ def _is_same_call(asked: ToolCall, ran: ToolCall) -> bool:
         # Defaults and injected arguments are filled in on the way.
         return all(str(ran.arguments.get(name, value)) == str(value) for name, value in asked.arguments.items())
     return ran.arguments is None or asked.arguments == ran.arguments
+
+
+def _last_rounds(exchanges: Sequence[Exchange]) -> list[Exchange]:
+    """One exchange for each tool call. An MCP server may ask for input, and the client then sends the call again."""
+    calls: list[Exchange] = []
+    for exchange in exchanges:
+        request = exchange.request
+        if not _is_tool_call(request):
+            continue
+        goes_on = "inputResponses" in request.body or "requestState" in request.body
+        earlier = [at for at, call in enumerate(calls) if _awaits_input(call, request)] if goes_on else []
+        if earlier:
+            calls[earlier[0]] = exchange
+        else:
+            calls.append(exchange)
+    return calls
+
+
+def _awaits_input(earlier: Exchange, request: Request) -> bool:
+    is_same_call = earlier.request.url == request.url and earlier.request.body["arguments"] == request.body["arguments"]
+    result = (earlier.reply.json or {}).get("result") if "mcp" in earlier.request.body else None
+    return is_same_call and isinstance(result, dict) and result.get("resultType") == "input_required"
 
 
 def _is_tool_call(request: Request) -> bool:
