@@ -190,6 +190,17 @@ def test_an_item_that_fails_in_more_of_the_same_takes_is_red(project, provider):
     assert regressed(project.replay()) == {"c0": 'a known failure now fails contains "price" more often'}
 
 
+def test_a_refresh_records_a_known_failure_anew_when_it_fails_another_item(project, provider):
+    project.agent()
+    project.cases({"expect": {"contains": ["price", "trial"]}})
+    provider.say("The price.")
+    project.record()
+    project.aes("baseline", "save")
+    provider.say("Nothing.")
+    assert project.record("--refresh").code == 1
+    assert regressed(project.replay()) == {"c0": 'a known failure now also fails contains "price"'}
+
+
 def test_a_known_failure_does_not_hide_an_answer_that_awaits_review(project, says):
     project.cases({"input": "a", "expect": {"contains": "trial", "human": "Is it kind?"}})
     says(a={"text": "Hello."})

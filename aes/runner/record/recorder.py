@@ -13,6 +13,8 @@ from aes.data.exchange import Channel
 from aes.data.result import CaseResult, Counts, Drift, Fault, Ruling, Source, Trial, tally
 from aes.data.verdict import Status
 from aes.diff import noise
+from aes.diff.excuses import new_failures
+from aes.diff.wrongs import failures
 from aes.errors import AesError
 from aes.judge.plan import Plan
 from aes.redaction.redactor import hides_text
@@ -260,9 +262,8 @@ class CaseRecorder:
         if not self._entry or result.confirmation is None:
             return result.passed != recorded.passed
         never_passed = not self._entry.counts.passes
-        return (
-            never_passed and not result.passed and not set(result.failing) <= {*self._entry.failing, *recorded.failing}
-        )
+        fails_otherwise = new_failures(self._entry, result) - failures(recorded).keys()
+        return never_passed and not result.passed and bool(fails_otherwise)
 
     def _may_have_regressed(self, result: CaseResult, recorded: CaseResult) -> bool:
         """Whether reruns could prove a fall that the old recording does not already show."""
