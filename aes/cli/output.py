@@ -82,7 +82,15 @@ def report_of(found: "JudgedRun", *, is_diff: bool = False) -> "Report":
     from aes.report import Report
     from aes.store.recent import runs_before
 
-    return Report(found.run, found.gate, found.before, lambda: runs_before(found.run, found.settings), is_diff)
+    return Report(
+        found.run,
+        found.gate,
+        before=found.before,
+        earlier=lambda: runs_before(found.run, found.settings),
+        is_diff=is_diff,
+        causes=found.causes,
+        new_names=found.new_names,
+    )
 
 
 def emit(report: "Report", format_: str, outputs: Sequence[Path], verbose: bool, stale_exit_code: int = 1) -> int:

@@ -39,7 +39,7 @@ def inventory(settings: Settings, paths: Sequence[Path] = ()) -> list[Entry]:
     sources = [path for path in (settings.root / settings.cases, *paths) if path.exists()]
     in_use = _recordings_of(sources, settings)
     for suite_folder in {file.parent for file in files} - {path.parent for path in in_use}:
-        for source in _sources_elsewhere(settings.root / suite_folder.relative_to(folder)):
+        for source in sources_elsewhere(settings.root / suite_folder.relative_to(folder)):
             try:
                 in_use |= _recordings_of([source], settings)
             except AesError:  # Its cases may well exist.
@@ -52,7 +52,7 @@ def _recordings_of(sources: Sequence[Path], settings: Settings) -> set[Path]:
     return {recording_path(settings.recordings_path, case.key) for case in cases}
 
 
-def _sources_elsewhere(suite: Path) -> list[Path]:
+def sources_elsewhere(suite: Path) -> list[Path]:
     """A suite outside `cases` is named by its path from the project's root."""
     sources = list(suite.parent.glob(f"{glob.escape(suite.name)}.*"))
     return [*sources, suite] if suite.is_dir() else sources

@@ -5,7 +5,6 @@ teammate's history or in CI's, and after a run that was interrupted.
 """
 
 import contextlib
-import glob
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from aes.commands.inventory import sources_elsewhere
 from aes.data.case import Case
 from aes.data.exchange import Channel
 from aes.data.result import Key
@@ -29,7 +29,6 @@ from aes.replay.recording import (
 from aes.runner.session import Session
 from aes.runtime.conflicts import split_at_markers
 from aes.runtime.files import read_text, write_text
-from aes.settings import Settings
 from aes.store.baseline import baseline_path, read_baseline, write_baseline
 from aes.store.schema import StoreError
 
@@ -152,7 +151,7 @@ class Renames:
             return set()
         gone = set(keys)
         for suite in {suite for suite, _ in keys} - {suite for suite, _ in self._cases}:
-            for source in sources_named(suite, self._settings):
+            for source in sources_elsewhere(self._settings.root / suite):
                 if not self._load(source) and source.is_file():  # It has a mistake, or holds no cases at all.
                     content = source.read_bytes()
                     gone -= {key for key in keys if key[0] == suite and key[1].encode(errors="replace") in content}
@@ -210,13 +209,6 @@ class Renames:
             suite, case_id = self._heirs.get((label.suite, label.id), (label.suite, label.id))
             labels.append(replace(label, suite=suite, id=case_id))
         write_text(path, labels_text(labels))
-
-
-def sources_named(suite: str | Path, settings: Settings) -> list[Path]:
-    """What may hold a suite that is outside `cases`, and is therefore named from the project's root."""
-    named = settings.root / suite
-    sources = list(named.parent.glob(f"{glob.escape(named.name)}.*"))
-    return [*sources, named] if named.is_dir() else sources
 
 
 def _in_words(old_names: Mapping[Key, Key]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import difflib
 import json
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,7 +15,7 @@ from aes.data.exchange import Kind, Request
 from aes.data.result import Drift
 from aes.data.text import common_start
 from aes.providers.prompt import Prompt
-from aes.replay.match import ABSENT, ORDER, Difference, Matcher, Path
+from aes.replay.match import ABSENT, ORDER, Difference, Matcher, Path, Shape
 
 _LineChange = tuple[str | None, str | None]
 """A line as it was and as it is. One that was added or removed has None for the other."""
@@ -40,15 +41,27 @@ def address(request: Request) -> str:
     return url.netloc.rpartition("@")[2] + url.path
 
 
-def explain(request: Request, old: dict[str, Any], new: dict[str, Any], matcher: Matcher) -> list[Drift]:
-    """The drift between the shapes of two requests."""
-    if request.kind is Kind.TOOL and old["to"] == new["to"] and old["body"].get("code") != new["body"].get("code"):
-        return [Drift(f"tool `{request.url}`: code changed")]  # Its digests would tell nobody anything.
-    before, after = (providers.read_prompt(replace(request, body=side["body"])) for side in (old, new))
-    changes = list(_prompt_changes(before, after, matcher)) if before and after else []
-    if not changes:
-        changes = [(_place(request, found.path), found) for found in matcher.differences(old, new)]
-    return [_drift(name, found, matcher) for name, found in changes[:_MOST_CAUSES]]
+def explain(request: Request, old: Shape, new: Shape, matcher: Matcher) -> list[Drift]:
+    """The drift between two requests: in a prompt's terms where both are prompts, and otherwise by JSON paths."""
+    is_one_tool = request.kind is Kind.TOOL and old["to"] == new["to"]
+    if is_one_tool and old["body"].get("code") != new["body"].get("code"):
+        return [code_changed(request.url)]
+    before = providers.read_prompt(replace(request, body=old["body"]))
+    after = providers.read_prompt(replace(request, body=new["body"]))
+    if before and after and (drifts := prompt_drifts(before, after, matcher, _MOST_CAUSES)):
+        return drifts
+    differences = islice(matcher.differences(old, new), _MOST_CAUSES)
+    return [_drift(_place(request, found.path), found, matcher) for found in differences]
+
+
+def code_changed(tool: str) -> Drift:
+    """It has no lines, since the digests of the code would tell nobody anything."""
+    return Drift(f"tool `{tool}`: code changed")
+
+
+def prompt_drifts(old: Prompt, new: Prompt, matcher: Matcher, most: int | None = None) -> list[Drift]:
+    """What differs in the model, the system prompt, the tools, the options and the messages, in that order."""
+    return [_drift(name, found, matcher) for name, found in islice(_prompt_changes(old, new, matcher), most)]
 
 
 def json_path(path: Path) -> str:
@@ -56,35 +69,45 @@ def json_path(path: Path) -> str:
 
 
 def _cause(name: str, found: Difference) -> str:
-    return f"{name} {'was added' if found.old is ABSENT else 'was removed' if found.new is ABSENT else 'changed'}"
+    if found.old is ABSENT:
+        return f"{name} was added"
+    if found.new is ABSENT:
+        return f"{name} was removed"
+    return f"{name} changed"
 
 
 def _prompt_changes(old: Prompt, new: Prompt, matcher: Matcher) -> Iterator[tuple[str, Difference]]:
-    def compare(name: str, a: Any, b: Any) -> Iterator[tuple[str, Difference]]:
-        if next(matcher.differences(a, b), None):
-            yield name, Difference((), a, b)
+    for name, was, now in _counterparts(old, new):
+        if next(matcher.differences(was, now), None):
+            yield name, Difference((), was, now)
 
-    yield from compare("the model", old.model, new.model)
-    yield from compare("the system prompt", old.system, new.system)
+
+def _counterparts(old: Prompt, new: Prompt) -> Iterator[tuple[str, Any, Any]]:
+    """Each part of a prompt by its name, with its old value and its new one."""
+    yield "the model", old.model, new.model
+    yield "the system prompt", old.system, new.system
     for name in old.tools | new.tools:
-        if name in old.tools and name in new.tools:
-            a, b = old.tools[name], new.tools[name]
-            yield from compare(f"tool `{name}`: description", a.description, b.description)
-            yield from compare(f"tool `{name}`: parameters", a.parameters, b.parameters)
+        before = old.tools.get(name)
+        after = new.tools.get(name)
+        if before and after:
+            yield f"tool `{name}`: description", before.description, after.description
+            yield f"tool `{name}`: parameters", before.parameters, after.parameters
         else:
-            sides = (side.tools[name].description if name in side.tools else ABSENT for side in (old, new))
-            yield f"tool `{name}`", Difference((), *sides)
+            yield f"tool `{name}`", before.description if before else ABSENT, after.description if after else ABSENT
     if old.tools.keys() == new.tools.keys():
-        yield from compare("the order of the tools", "\n".join(old.tools), "\n".join(new.tools))
+        yield "the order of the tools", "\n".join(old.tools), "\n".join(new.tools)
     for name in old.options | new.options:
-        yield from compare(f"`{name}`", old.options.get(name, ABSENT), new.options.get(name, ABSENT))
+        yield f"`{name}`", old.options.get(name, ABSENT), new.options.get(name, ABSENT)
     if len(old.messages) != len(new.messages):
-        texts = ("\n".join(f"{m.role}: {m.content}" for m in side.messages) for side in (old, new))
-        yield "the list of messages", Difference((), *texts)
+        yield "the list of messages", _dialogue(old), _dialogue(new)
         return
     for was, now in zip(old.messages, new.messages, strict=True):
         name = f"the result of `{now.tool}`" if now.tool else f"the {now.role}'s message"
-        yield from compare(name, was.content, now.content)
+        yield name, was.content, now.content
+
+
+def _dialogue(prompt: Prompt) -> str:
+    return "\n".join(f"{message.role}: {message.content}" for message in prompt.messages)
 
 
 def _place(request: Request, path: Path) -> str:

@@ -32,7 +32,9 @@ def render(report: Report) -> Iterator[str]:
     gate = {"exit_code": report.gate.exit_code, "reasons": report.gate.reasons}
     fields = {"schema": SCHEMA, "run": report.run.info, "summary": report.summary, "gate": gate}
     if report.gate.diff and report.is_diff:
-        return _written(fields | _about_diff(report), _change_lists(report))
+        renamed = [{"from": old, "to": new} for old, new in sorted(report.new_names.items())]
+        lists = {"causes": report.causes, **_change_lists(report), "renamed": renamed}
+        return _written(fields | _about_diff(report), lists)
     if report.gate.diff:
         changes = {name: list(items) for name, items in _change_lists(report).items()}
         fields["diff"] = _about_diff(report) | changes

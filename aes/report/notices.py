@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from aes.data.result import CaseResult, Drift, Key, Source
 from aes.data.text import count, quote
 from aes.data.verdict import SafetyEvent, Severity, Status
+from aes.diff.causes import Cause
 from aes.diff.gate import Change
 from aes.diff.wrongs import critical_items
 from aes.report import reasons
@@ -23,6 +24,9 @@ from aes.report.tone import Tone
 
 _MOST_NAMES = 8
 _MOST_DIFFERENCES = 2
+_MOST_CAUSES = 5
+"""More would push the regressions down the page."""
+_SHIFTS_WORST_FIRST = ("safety_event", "verdict", "tool_call", "answer")
 
 
 class Notice(Struct, frozen=True):
@@ -65,6 +69,7 @@ def sections(report: Report, most_names: int | None = _MOST_NAMES, *, uncut: boo
             fatal[case.status if has_own_section else Status.FAILED].append(case)
     regressed = reasons.regressions(report)
     found = [
+        _causes(report),
         _failures(report, [case for case in fatal[Status.FAILED] if case.key in regressed], "regression"),
         _errors(fatal[Status.ERROR], most_names),
         _failures(report, [case for case in fatal[Status.FAILED] if case.key not in regressed], "failure"),
@@ -76,6 +81,18 @@ def sections(report: Report, most_names: int | None = _MOST_NAMES, *, uncut: boo
         _warnings(report),
     ]
     return [section for section in found if section.items]
+
+
+def _causes(report: Report) -> Section:
+    """What was changed in the agent. It comes first, as all the rest follows from it."""
+
+    def word(cause: Cause) -> Notice:
+        where = case_name(cause.cases[0]) if len(cause.cases) == 1 else count(len(cause.cases), "case")
+        return Notice(f"{cause.what}, in {where}", lines=cause.lines)
+
+    shown = report.causes[:_MOST_CAUSES]
+    which = f" (the {len(shown)} widest of {len(report.causes):,} changes)" if len(shown) < len(report.causes) else ""
+    return Section(Tone.PLAIN, f"What changed in the agent{which}", shown, word)
 
 
 def _failures(report: Report, cases: list[CaseResult], noun: str) -> Section:
@@ -93,6 +110,8 @@ def _failures(report: Report, cases: list[CaseResult], noun: str) -> Section:
         lines = reasons.explain(report, case, regressed.get(case.key))
         return Notice(f"{case_name(case.key)} {verb}", [case], lines, remedy)
 
+    if report.is_diff:
+        cases = sorted(cases, key=lambda case: case.counts.rate)
     return Section(Tone.BAD, count(len(cases), noun), sorted(cases, key=_gravity), word)
 
 
@@ -262,9 +281,21 @@ def _news(report: Report) -> list[Section]:
     def word_removed(change: Change) -> Notice:
         return Notice(case_name(change.key))
 
+    def word_renamed(names: tuple[Key, Key]) -> Notice:
+        return Notice(" is now ".join(map(case_name, names)))
+
+    def depth(change: Change) -> int:
+        """The rank of the worst thing that the case does differently. The worst is 0."""
+        assert change.new
+        ranks = (_SHIFTS_WORST_FIRST.index(shift.kind) for shift in report.shifts(change.new))
+        return min(ranks, default=len(_SHIFTS_WORST_FIRST))
+
+    changed = sorted(diff.changed, key=depth) if report.is_diff else diff.changed
+    renamed = sorted(report.new_names.items())
     return [
         Section(Tone.GOOD, f"{count(len(diff.fixes), 'case')} fixed", diff.fixes, word_fixed, _keep_fixes(report)),
-        Section(Tone.PLAIN, f"{count(len(diff.changed), 'case')} changed in behaviour", diff.changed, word_changed),
+        Section(Tone.PLAIN, f"{count(len(diff.changed), 'case')} changed in behaviour", changed, word_changed),
+        Section(Tone.PLAIN, f"{count(len(renamed), 'case')} renamed", renamed, word_renamed),
         Section(Tone.PLAIN, f"{count(len(diff.added), 'case')} not in {diff.against}", diff.added, word_added),
         Section(Tone.PLAIN, f"{count(len(diff.removed), 'case')} removed", diff.removed, word_removed),
     ]

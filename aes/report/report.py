@@ -1,12 +1,13 @@
 """What every format is made from."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from aes.data.result import CaseResult, Key, Run
 from aes.data.verdict import Status
 from aes.diff.behaviour import Effort, Shift, effort, shifts
+from aes.diff.causes import Cause
 from aes.diff.gate import Diff, Gate
 from aes.diff.summary import Summary, summarise
 from aes.store.recent import PastRun
@@ -29,6 +30,10 @@ class Report:
     """The report is for `aes diff`: the changes are the subject, and only regressions make it red."""
     summarised: Summary | None = None
     """The run's summary, where the caller has it already."""
+    causes: Sequence[Cause] = ()
+    """For `aes diff`, what was changed in the agent's prompts, model and tools."""
+    new_names: Mapping[Key, Key] = field(default_factory=dict)
+    """For `aes diff`, the cases that were renamed, by their old names."""
 
     @functools.cached_property
     def summary(self) -> Summary:

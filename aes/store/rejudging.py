@@ -1,16 +1,17 @@
 """Deciding on a run that has already ended: for `aes diff`, `aes report` and `aes merge`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.result import Run
+from aes.data.result import Key, Run
 from aes.data.text import count
 from aes.data.verdict import Status
 from aes.diff.baseline import Baseline, from_run
+from aes.diff.causes import Cause
 from aes.diff.gate import Diff, Gate, compare, decide, without_confirmation
 from aes.diff.pooling import flagged
 from aes.errors import AesError
@@ -18,6 +19,7 @@ from aes.settings import Settings
 from aes.store.hiding import Hiding
 from aes.store.history import NEWEST, History, save_or_warn
 from aes.store.reports import merge_reports
+from aes.store.reviewing import NewRecordings
 from aes.store.runs import check_label, find_baseline, find_run, is_commit, is_run, results_before
 from aes.store.schema import StoreError
 
@@ -31,6 +33,9 @@ class JudgedRun(Struct, frozen=True):
     against: str | None
     """The RUN that it was compared with. None is the baseline file."""
     old: Run | None = None
+    causes: Sequence[Cause] = ()
+    new_names: Mapping[Key, Key] = {}
+    """By their old names, the cases that were renamed between the two runs."""
 
     def before(self) -> Run | None:
         """The results that it was compared with, where they can still be had."""
@@ -79,6 +84,10 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
         else:
             old = _run_before(new, old_name, settings)
         baseline = from_run(old)
+    recordings = NewRecordings(new_name, new, settings)
+    if new_names := recordings.new_names(baseline.cases):
+        baseline = replace(baseline, cases={new_names.get(key, key): entry for key, entry in baseline.cases.items()})
+        old = old and _renamed(old, new_names)
     are_single_runs = old is not None and not is_commit(old_name)
     diff = compare(baseline, without_confirmation(new) if are_single_runs else new)
 
@@ -95,7 +104,16 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
             f"no case is in both {baseline.name} and run {new.info.id}, so there is nothing to compare. "
             "Name two runs of the same cases. List the runs with: aes history"
         )
-    return JudgedRun(new, gate, settings, old_name, old)
+    causes = recordings.causes_since(old_name, new_names) if old_name and is_commit(old_name) else []
+    return JudgedRun(new, gate, settings, old_name, old, causes, new_names)
+
+
+def _renamed(run: Run, new_names: Mapping[Key, Key]) -> Run:
+    cases = []
+    for case in run:
+        suite, case_id = new_names.get(case.key, case.key)
+        cases.append(replace(case, suite=suite, id=case_id))
+    return Run(run.info, cases)
 
 
 def _red_for_regressions(diff: Diff) -> Gate:

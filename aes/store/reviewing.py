@@ -1,0 +1,63 @@
+"""What recordings add to a comparison of two runs: which cases were renamed, and what was changed in the agent."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+from aes.data.result import Key, Run
+from aes.data.text import map_strings
+from aes.diff.causes import Cause, causes
+from aes.errors import AesError
+from aes.replay.ignore import Ignore
+from aes.replay.match import shape
+from aes.replay.recording import read_recording, recording_path
+from aes.replay.take import Recording
+from aes.settings import Settings
+from aes.store.git import Commit
+from aes.store.hiding import Hiding
+from aes.store.runs import is_commit
+
+
+class NewRecordings:
+    """The recordings behind the newer run: a commit's own, or else those on disk."""
+
+    def __init__(self, name: str | None, run: Run, settings: Settings) -> None:
+        self._name = name
+        self._run = run
+        self._settings = settings
+
+    def new_names(self, old_keys: Iterable[Key]) -> dict[Key, Key]:
+        """For each old case that the run lacks, the one case that it has in its place and that once bore its name."""
+        before = set(old_keys)
+        now = {case.key for case in self._run}
+        gone = before - now
+        heirs = defaultdict(list)
+        for key in now - before if gone else ():
+            recording = self._of(key)
+            for name in gone.intersection(recording.formerly if recording else ()):
+                heirs[name].append(key)
+        return {name: keys[0] for name, keys in heirs.items() if len(keys) == 1}
+
+    def causes_since(self, commit: str, new_names: Mapping[Key, Key]) -> list[Cause]:
+        """A recording that the run did not judge says nothing of it."""
+        old = {new_names.get(key, key): each for key, each in Commit(commit, self._settings).recordings.items()}
+        new = {}
+        for case in self._run:
+            was_recorded_again = case.takes and case.key in old and old[case.key].digest() != case.takes
+            if was_recorded_again and (recording := self._of(case.key)) and recording.digest() == case.takes:
+                new[case.key] = recording
+        ignore = Ignore(self._settings)
+        hiding = Hiding(self._settings)
+        return causes(old, new, lambda request: map_strings(shape(request, ignore)["body"], hiding.text))
+
+    @cached_property
+    def _committed(self) -> Mapping[Key, Recording] | None:
+        return Commit(self._name, self._settings).recordings if self._name and is_commit(self._name) else None
+
+    def _of(self, key: Key) -> Recording | None:
+        if self._committed is not None:
+            return self._committed.get(key)
+        with contextlib.suppress(AesError):
+            return read_recording(recording_path(self._settings.recordings_path, key))
+        return None
