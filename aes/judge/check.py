@@ -107,6 +107,10 @@ class Check(Form):
         """What `aes validate` should say of a check that is allowed but unwise."""
         return ()
 
+    def forbidden_tools(self) -> Iterable[str]:
+        """The tools that this check forbids by their whole names."""
+        return ()
+
     def models(self, settings: Settings) -> Iterable[str]:
         """The models that this check asks, so that a missing one is found before anything is paid for."""
         return ()

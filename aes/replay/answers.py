@@ -53,7 +53,7 @@ class Recorder:
     def record(self, query: Any, answer: Any) -> None:
         response = answer if isinstance(answer, Response) else Response(answer)
         exchange, _ = self._tape.play(Channel.AGENT, answer_request(query))
-        says_none = {"tool_calls": []} if response.tool_calls == [] else {}
+        says_none: dict[str, Any] = {"tool_calls": []} if response.tool_calls == [] else {}
         exchange.reply = Reply(json=answer_reply(response) | says_none)
 
     def save(self) -> None:

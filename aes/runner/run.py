@@ -21,6 +21,7 @@ from aes.diff.pooling import flagged
 from aes.diff.summary import Summary, summarise
 from aes.redaction.redactor import Redactor
 from aes.redaction.secrets import Secrets
+from aes.runner.offered import unoffered_tool_warnings
 from aes.runner.options import SessionOptions
 from aes.runner.reruns import Executor, Rerunner
 from aes.runner.session import Session
@@ -126,6 +127,7 @@ async def conduct(
         summary = summarise(run)
         if complete:
             _warn(run, *undecided_warnings(gate.diff))
+            _warn(run, *unoffered_tool_warnings(run, (case for _, case in work), session.resources.planner))
         await writer.close(run, summary, flagged(run, gate))
     if not running.cancelled():
         running.result()

@@ -33,14 +33,16 @@ class Agent:
     async def new_session(self, cwd, **more):
         return schema.NewSessionResponse(session_id="one")
 
-    async def update(self, kind, **fields):
+    async def update(self, kind, /, **fields):
         note = schema.SessionNotification.model_validate(
             {"sessionId": "one", "update": {"sessionUpdate": kind, **fields}}
         )
         await self.client.session_update(session_id="one", update=note.update)
 
     async def use(self, tool):
-        await self.update("tool_call", toolCallId=tool, title=tool, rawInput={"path": "a.txt"})
+        await self.update(
+            "tool_call", toolCallId=tool, title=tool, kind=tool.partition("_")[0], rawInput={"path": "a.txt"}
+        )
         options = [
             schema.PermissionOption(option_id=k, name=k, kind=k) for k in ("allow_always", "allow_once", "reject_once")
         ]

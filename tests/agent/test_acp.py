@@ -40,6 +40,12 @@ def test_an_agent_that_aes_sees_no_call_of_is_never_started_in_replay(editor):
     assert editor.replay().statuses == {"c0": "stale"}
 
 
+def test_a_call_can_be_forbidden_by_its_kind(editor):
+    editor.cases(*({"input": "tools", "expect": {"tools": {"forbidden": kind}}} for kind in ("delete", "execute")))
+    for outcome in (editor.record(), editor.replay()):
+        assert outcome.statuses == {"c0": "failed", "c1": "passed"}
+
+
 def test_an_agent_that_honours_the_base_url_runs_in_replay(editor):
     editor.cases({"input": "model", "expect": {"equals": "echo: model"}})
     recorded = editor.record()

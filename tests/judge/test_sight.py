@@ -161,3 +161,18 @@ def test_a_tools_rest_call_is_no_blind_spot(project):
     project.provider.script = lambda seen: Raw({"name": "refund"}, 201) if "cars" in seen.path else "Hello."
     project.cases({"expect": [NO_REFUND, {"max_tokens": 100, "max_steps": 1}]})
     assert project.live().code == 0
+
+
+def test_a_forbidden_name_that_no_cases_model_was_offered_draws_a_warning(project):
+    project.agent(
+        ASKS + "def run(message):\n    return ask(message, **({'tools': TOOLS} if message == 'shop' else {}))"
+    )
+    project.cases(
+        {"input": "shop", "expect": {"contains": "shop"}},
+        {"input": "router", "expect": {"tools": {"forbidden": ["lookup", "lokup"]}}},
+    )
+    outcome = project.live()
+    assert outcome.code == 0
+    assert outcome.json["run"]["warnings"] == [
+        'No case\'s model was offered the forbidden tool "lokup". Did you mean "lookup"?'
+    ]

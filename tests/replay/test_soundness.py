@@ -213,3 +213,18 @@ def test_a_failed_shared_request_is_an_error_in_a_live_run(project):
     assert "a shared request failed" in case["reason"]
     project.provider.say(Raw({}, 404))
     assert project.live().code == 0
+
+
+def test_a_take_with_no_model_call_never_replaces_one_that_had_some(project):
+    project.agent(SWALLOWS)
+    project.cases({"input": "openai plain 1", "expect": NOT_RUDE})
+    assert project.record().code == 0
+    before = project.read("recordings/suite/c0.json")
+    project.edit("agent.py", "return ask(", "return asq(")
+    for flags in ((), ("--all",), ("--refresh",)):
+        case = project.record(*flags).case
+        assert case["status"] == "error"
+        assert "delete recordings/suite/c0.json" in case["reason"]
+        assert project.read("recordings/suite/c0.json") == before
+    (project.path / "recordings/suite/c0.json").unlink()
+    assert project.record().code == 0

@@ -84,15 +84,18 @@ class Tools(Check):
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         offered = evidence.transcript.tool_schemas
-        for name in (call.name for call in self.tools.forbidden if call.name not in offered and "*" not in call.name):
-            for close in difflib.get_close_matches(name, offered, n=1, cutoff=0.85):
+        for name in self.forbidden_tools():
+            if name not in offered and (close := difflib.get_close_matches(name, offered, n=1, cutoff=0.85)):
                 evidence.tape.warn(
-                    f'the forbidden tool "{name}" was never offered to the model. Did you mean "{close}"?'
+                    f'the forbidden tool "{name}" was never offered to the model. Did you mean "{close[0]}"?'
                 )
         verdicts = list(self._verdicts(evidence.tool_calls, offered))
         if any(turn.blind_spots for turn in evidence.turns):
             verdicts = [*map(partial(_unless_hidden, evidence.turns), verdicts), *self._unseen(evidence.turns)]
         return under("tools:", all_of(verdicts))
+
+    def forbidden_tools(self) -> list[str]:
+        return [call.name for call in self.tools.forbidden if "*" not in call.name]
 
     def _unseen(self, turns: Sequence[Turn]) -> Iterator[Verdict]:
         """An unknown for each rule that a call in a blind spot could break."""
