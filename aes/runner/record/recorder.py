@@ -18,11 +18,11 @@ from aes.diff.wrongs import failures
 from aes.errors import AesError
 from aes.judge.plan import Plan
 from aes.redaction.redactor import hides_text
-from aes.replay.faults import has_answer, provider_fault, refusal, refused_call
 from aes.replay.placeholders import needs_now
 from aes.replay.policy import Live, Rejudge, Replay, Reuse, TapePolicy
 from aes.replay.recording import DamagedRecording, MixedRecording, read_recording, recording_path, write_recording
 from aes.replay.sides import Sides, parse_sides
+from aes.replay.soundness import lost_model_calls
 from aes.replay.take import Recording, Take
 from aes.runner.case import side_by_side
 from aes.runner.options import Renewal
@@ -150,14 +150,20 @@ class CaseRecorder:
             attempt = await self._trial(Rejudge(take) if judges_only else Reuse(take))
         if _reuse_was_refused(attempt):
             attempt = await self._trial(Live())
-        trial = attempt.trial
-        call = refused_call(attempt.tape)
-        if call and not trial.fault and any(has_answer(take.exchanges) for take in self.old_takes):
-            trial.status = Status.ERROR
-            trial.fault = Fault.PROVIDER
-            trial.score = None
-            trial.reason = attempt.tape.redactor.text(f"provider error: {refusal(call)}")
+        self._check_model_calls(attempt, position)
         return attempt
+
+    def _check_model_calls(self, attempt: Attempt, position: int) -> None:
+        """Make the trial an error if it made no model call, and the take that it would replace made some."""
+        trial = attempt.trial
+        if not self.old_takes or trial.fault or attempt.tape.replays(Channel.AGENT):
+            return
+        replaced = self.old_takes[min(position, len(self.old_takes) - 1)]
+        if problem := lost_model_calls(replaced.exchanges, attempt.tape.exchanges, self._path):
+            trial.status = Status.ERROR
+            trial.fault = Fault.HARNESS
+            trial.score = None
+            trial.reason = problem
 
     def _keep(self, plan: RecordingPlan) -> CaseResult:
         """A fresh recording is left alone, unless takes were dropped or a fall has yet to be confirmed."""
@@ -216,8 +222,6 @@ class CaseRecorder:
             return ""
         if attempt.tape.unrecordable:
             return attempt.tape.unrecordable
-        if fault := provider_fault(self._resources.shared):  # The check replay would get the same from that tape.
-            return attempt.tape.redactor.text(f"a shared request failed: {fault}")
         if not self._options.verify:
             return None
         self._resources.shared.save()
