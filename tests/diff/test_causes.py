@@ -12,7 +12,7 @@ from tests.provider import Say
 def edited(project):
     """One line of a prompt is edited. Then c0 answers otherwise, c1 calls a tool, and c2 fails."""
     repository = Repository(project)
-    project.cases(ECHO, ECHO, ECHO)
+    project.cases(ECHO, ECHO, {"expect": {"not_contains": "No."}})
     project.provider.say("echo")
     repository.record("--trials", 2, save=True)
     project.edit("sell.txt", "rule 3: be kind", "rule 3: be curt")
