@@ -12,7 +12,7 @@ from aes.data.transcript import Span
 from aes.data.verdict import Item, Verdict
 from aes.judge.check import Check, Evidence, Layer
 from aes.judge.checks.steps import StepForm, StepsForm
-from aes.judge.checks.values import Difference, Wanted, agent_did_not_run, differences, mistyped
+from aes.judge.checks.values import Mismatch, Wanted, agent_did_not_run, differences, mistyped
 from aes.judge.items import all_of, under
 
 _NO_SPANS = "aes saw no span at all. It sees those of a Python agent with tracing on"
@@ -25,7 +25,7 @@ class SpanForm(StepForm):
     status: Annotated[Literal["ok", "error", "unset"], Lowered] | None = None
     parent: Word | None = None
 
-    def differences(self, step: Span) -> list[Difference]:
+    def differences(self, step: Span) -> list[Mismatch]:
         wanted = self.model_dump(include={"attributes", "status", "parent"}, exclude_defaults=True)
         found = {"attributes": step.attributes, "status": step.status}
         if step.parent:

@@ -10,7 +10,7 @@ from aes.data.fields import Form, Many, Word, typed
 from aes.data.text import clip, count, dumps
 from aes.data.verdict import Item, Verdict
 from aes.judge.checks.normal import normalised
-from aes.judge.checks.values import Bounds, Difference
+from aes.judge.checks.values import Bounds, Mismatch
 from aes.judge.items import as_item, spelled
 
 
@@ -41,7 +41,7 @@ class StepForm(Form):
             raise ValueError('give a name, or "*" for any')
         return value if isinstance(value, dict | cls) else {"name": value}
 
-    def differences(self, step: Any) -> list[Difference]:
+    def differences(self, step: Any) -> list[Mismatch]:
         """How a step of this name is not the one described."""
         raise NotImplementedError
 
@@ -133,7 +133,7 @@ def _required(wanted: StepForm, times: Bounds, taken: Sequence[Any]) -> Verdict:
     return Verdict(False, reason=reason, evidence=f"{wanted.noun}s: {names_of(taken)}", items=items)
 
 
-def _unmet(wanted: StepForm, times: Bounds, found: int, near: list[list[Difference]]) -> Iterator[str]:
+def _unmet(wanted: StepForm, times: Bounds, found: int, near: list[list[Mismatch]]) -> Iterator[str]:
     """The items of a required step. The further the agent is from it, the more of them fail."""
     if found >= times.min:
         yield f"required {wanted.words()}, at most {count(times.max or 0, 'time')}"

@@ -16,7 +16,7 @@ from aes.data.verdict import Item, Verdict
 from aes.judge.check import Check, Evidence, Layer
 from aes.judge.checks.steps import StepForm, StepsForm, is_named, names_of
 from aes.judge.checks.structure import violations
-from aes.judge.checks.values import Difference, Wanted, differences, mistyped, parsed
+from aes.judge.checks.values import Mismatch, Wanted, differences, mistyped, parsed
 from aes.judge.items import all_of, as_item, under
 from aes.judge.sight import hiding_call, unknown
 
@@ -50,8 +50,8 @@ class ToolCallForm(StepForm):
     def doubt(self, step: ToolCall) -> str:
         return "" if self.arguments is None else mistyped(self.arguments, step.arguments, "arguments")
 
-    def differences(self, step: ToolCall) -> list[Difference]:
-        wrong: list[Difference] = []
+    def differences(self, step: ToolCall) -> list[Mismatch]:
+        wrong: list[Mismatch] = []
         if self.arguments is not None:
             given = {} if step.arguments is None else step.arguments
             wrong += differences(self.arguments, given, "arguments", partial=not self.exact)
@@ -59,7 +59,7 @@ class ToolCallForm(StepForm):
             wrong += self._result_differences(step.result if step.answered else MISSING)
         return wrong
 
-    def _result_differences(self, result: Any) -> list[Difference]:
+    def _result_differences(self, result: Any) -> list[Mismatch]:
         wrong = list(differences(self.result, result, "result", partial=not self.exact))
         # Data reaches a model as text.
         if wrong and isinstance(result, str) and (data := parsed(result)) is not MISSING:

@@ -90,7 +90,7 @@ Wanted = Annotated[Json, AfterValidator(sound)]
 """A JSON value, any part of which may be a condition such as `{$min: 1}`."""
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     """One place where a value is not as wanted."""
 
     reason: str
@@ -98,24 +98,24 @@ class Difference(NamedTuple):
     """What is wanted there, whatever was found."""
 
 
-def differences(wanted: Any, found: Any, path: str, *, partial: bool = False) -> Iterator[Difference]:
+def differences(wanted: Any, found: Any, path: str, *, partial: bool = False) -> Iterator[Mismatch]:
     """Each place where a value is not as wanted. With `partial`, mappings may hold more keys."""
     if is_condition(wanted):
         for key, operand in wanted.items():
             if not _holds(key, operand, found):
-                yield Difference(_reason(wanted, found, path), f"{path} to {described({key: operand}, spelled)}")
+                yield Mismatch(_reason(wanted, found, path), f"{path} to {described({key: operand}, spelled)}")
     elif isinstance(wanted, dict) and isinstance(found, dict):
         for key, item in wanted.items():
             yield from differences(item, found.get(key, MISSING), _joined(path, key), partial=partial)
         for key in () if partial else found:
             if key not in wanted:
                 extra = f"no {_joined(path, key)}"
-                yield Difference(f"expected {extra}, found {quote(found[key])}", extra)
+                yield Mismatch(f"expected {extra}, found {quote(found[key])}", extra)
     elif isinstance(wanted, list) and isinstance(found, list) and len(wanted) == len(found):
         for at, item in enumerate(wanted):
             yield from differences(item, found[at], f"{path}[{at}]", partial=partial)
     elif not _is_same(wanted, found):
-        yield Difference(_reason(wanted, found, path), f"{path} to {described(wanted, spelled)}")
+        yield Mismatch(_reason(wanted, found, path), f"{path} to {described(wanted, spelled)}")
 
 
 def difference(wanted: Any, found: Any, path: str, *, partial: bool = False) -> str:
