@@ -40,3 +40,9 @@ def test_a_baseline_that_is_saved_from_an_older_run_hides_the_value(stored):
     assert stored.aes("baseline", "save").code == 0
     assert "cust_" not in stored.read("recordings/baseline.json")
     assert stored.replay().code == 0
+
+
+def test_a_pattern_for_numbers_leaves_the_figures_of_a_transcript_alone(stored):
+    stored.edit("aes.toml", "redact = [", "redact = ['^10$', ")
+    assert stored.replay().trial["transcript"]["turns"][0]["usage"]["input_tokens"] == 10
+    assert stored.aes("show", "c0").code == 0

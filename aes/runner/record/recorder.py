@@ -19,7 +19,7 @@ from aes.errors import AesError
 from aes.judge.plan import Plan
 from aes.redaction.redactor import hides_text
 from aes.replay.placeholders import needs_now
-from aes.replay.policy import Live, Rejudge, Replay, Reuse, TapePolicy
+from aes.replay.policy import Live, Rejudge, Replay, Reuse, Survey, TapePolicy
 from aes.replay.recording import DamagedRecording, MixedRecording, read_recording, recording_path, write_recording
 from aes.replay.sides import Sides, parse_sides
 from aes.replay.soundness import lost_model_calls
@@ -28,6 +28,7 @@ from aes.runner.case import side_by_side
 from aes.runner.options import Renewal
 from aes.runner.record.joining import Joined, Side, join
 from aes.runner.record.plan import RecordingPlan, TakeAction, TakeReplay, plan_recording, takes_to_replay
+from aes.runner.record.refused import RefusedTakes
 from aes.runner.record.verify import why_it_cannot_replay
 from aes.runner.results import add_breaches, breaches, case_result, replayed_result, unrun
 from aes.runner.trial.agents import NO_AGENT
@@ -77,7 +78,10 @@ class CaseRecorder:
             self._damage = "the two sides of a merge are to be joined" if has_markers(text) else str(error)
         except DamagedRecording as error:
             self._damage = str(error)
-        self._salt = self._old.salt if self._old else secrets.token_hex(8)
+        self._refused_takes = RefusedTakes(resources.settings, case.key)
+        self._refused = self._refused_takes.read() if self._options.renewal is Renewal.STALE else None
+        earlier = self._old or self._refused
+        self._salt = earlier.salt if earlier else secrets.token_hex(8)
         self._replays: list[Attempt] = []
 
     @property
@@ -140,13 +144,16 @@ class CaseRecorder:
     async def _attempt(self, position: int, action: TakeAction) -> Attempt:
         if action is TakeAction.KEEP:
             return self._replays[position]
+        refused = self._refused.takes[position : position + 1] if self._refused else ()
         if action is TakeAction.AFRESH:
-            attempt = await self._trial(Live())
+            attempt = await self._trial(Reuse(refused[0]) if refused else Live())
         else:
             judges_only = action is TakeAction.REJUDGE
             take = (
                 self._joined.to_reuse(position, judges_only=judges_only) if self._joined else self.old_takes[position]
             )
+            if refused and not judges_only:
+                take = replace(take, exchanges=(*take.exchanges, *refused[0].exchanges))
             attempt = await self._trial(Rejudge(take) if judges_only else Reuse(take))
         if _reuse_was_refused(attempt):
             attempt = await self._trial(Live())
@@ -175,6 +182,7 @@ class CaseRecorder:
             recording = replace(recording, confirmation=result.confirmation, reruns=result.reruns)
         if recording != self._old or self._joined:
             self._write(recording)
+        self._resources.shared.save_additions()
         return result
 
     async def _save(self, attempts: list[Attempt], plan: RecordingPlan, *, rerun: bool = True) -> CaseResult:
@@ -196,7 +204,7 @@ class CaseRecorder:
         takes = list(map(_take_of, attempts))
         problems = await asyncio.gather(*map(self._problem, attempts, takes))
         if any(problem is not None for problem in problems):
-            return self._unsaved(trials, problems), None
+            return self._unsaved(trials, problems, takes), None
         if plan.carried and self._old:
             add_breaches(trials, self._old.breaches)
         reruns = plan.carried_reruns
@@ -225,9 +233,11 @@ class CaseRecorder:
         if not self._options.verify:
             return None
         self._resources.shared.save()
-        return why_it_cannot_replay(attempt, await self._trial(Replay(take))) or None
+        replay = await self._trial(Replay(take))
+        survey = await self._trial(Survey(take)) if replay.tape.near_misses else None
+        return why_it_cannot_replay(attempt, replay, survey) or None
 
-    def _unsaved(self, trials: list[Trial], problems: list[str | None]) -> CaseResult:
+    def _unsaved(self, trials: list[Trial], problems: list[str | None], takes: Sequence[Take]) -> CaseResult:
         for trial, problem in zip(trials, problems, strict=True):
             if problem:
                 trial.status = Status.ERROR
@@ -237,6 +247,8 @@ class CaseRecorder:
         reason = next(trial.reason for trial, problem in zip(trials, problems, strict=True) if problem is not None)
         status = Status.STALE if result.status is Status.STALE else Status.ERROR
         stands = "The old recording stands." if self._old else "Nothing was saved."
+        if self._options.renewal is not Renewal.REFRESH and self._refused_takes.keep(takes, self._salt):
+            stands += " The next `aes record` reuses the answers that were paid for; `--all` asks afresh."
         return replace(result, status=status, reason=f"{reason}\n{stands}")
 
     async def _refresh(self, attempts: list[Attempt], plan: RecordingPlan) -> CaseResult:
@@ -289,6 +301,7 @@ class CaseRecorder:
     def _write(self, recording: Recording) -> None:
         self._resources.shared.save()
         write_recording(self._path, replace(recording, environment=needs_now(recording.takes)), self._case.key)
+        self._refused_takes.discard()
         self._resources.ledger.note_saved(self._case.key)
 
 
