@@ -26,6 +26,7 @@ USUAL = (0.99,) * 140 + (0.85,) * 40 + (0.5,) * 20
 SMALL = USUAL[::10]
 SPREAD = tuple((number + 0.5) / 200 for number in range(200))
 TRIALS = 3
+COUNTS_BY_SCORE = {passes / TRIALS: Counts(passes, TRIALS) for passes in range(TRIALS + 1)}
 NIGHTS_PER_HISTORY = 4
 INFO = RunInfo("night")
 FAILED = Trial(Status.FAILED, Source.LIVE, failing=("check",))
@@ -77,10 +78,26 @@ def trials(passes, size):
     return (PASSED,) * passes + (FAILED,) * (size - passes)
 
 
+class TalliedResult(CaseResult, frozen=True):
+    """Tallying the same three trials over and over would take a quarter of the simulation's time."""
+
+    @property
+    def counts(self):
+        return COUNTS_BY_SCORE[self.score]
+
+
 @functools.cache
 def result(number, passes):
     status = Status.PASSED if passes == TRIALS else Status.FAILED
-    return CaseResult("suite", str(number), status, trials=trials(passes, TRIALS), fingerprint="same", position=number)
+    return TalliedResult(
+        "suite",
+        str(number),
+        status,
+        passes / TRIALS,
+        trials=trials(passes, TRIALS),
+        fingerprint="same",
+        position=number,
+    )
 
 
 def with_reruns(agent, baseline):
