@@ -28,6 +28,18 @@ def as_item(words: str, verdict: Verdict, *, critical: bool = False) -> Verdict:
     return dataclasses.replace(verdict, items=[Item(words, verdict.evidence, critical)])
 
 
+def as_limit(words: str, verdict: Verdict, figures: Sequence[float | None], most: float) -> Verdict:
+    """As `as_item`, with one more item for each tenfold excess: to excuse a small one is not to excuse any."""
+    verdict = as_item(words, verdict)
+    found = sum(filter(None, figures))
+    times = 10
+    while verdict.passed is False and most and found > most * times:
+        excess = Item(f"{words}, over {times:,} times", verdict.evidence)
+        verdict = dataclasses.replace(verdict, items=[*verdict.items, excess])
+        times *= 10
+    return verdict
+
+
 def under(heading: str, verdict: Verdict) -> Verdict:
     """The verdict, with these words before each of its items."""
     if not verdict.items:

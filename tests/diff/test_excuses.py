@@ -312,3 +312,15 @@ class TestCritical:
     def test_a_policy_is_told_to_use_its_severity(self, project, says):
         project.cases({"expect": {"contains": "ok"}}, policies={"id": "p", "contains": "x", "critical": True})
         assert "Remove `critical`" in project.aes("validate").text
+
+
+def test_an_excuse_for_a_limit_does_not_cover_a_tenfold_excess(project):
+    project.agent("""
+        import aes, os
+        def run(message):
+            return aes.Response("ok", usage={"input_tokens": int(os.environ["USED"]), "output_tokens": 0})
+    """)
+    project.cases({"expect": {"max_tokens": 100}})
+    project.record(env={"USED": "120"})
+    assert project.aes("baseline", "save").code == 0
+    assert [project.replay(env={"USED": used}).code for used in ("130", "450000")] == [0, 1]

@@ -176,3 +176,9 @@ def test_a_forbidden_name_that_no_cases_model_was_offered_draws_a_warning(projec
     assert outcome.json["run"]["warnings"] == [
         'No case\'s model was offered the forbidden tool "lokup". Did you mean "lookup"?'
     ]
+
+
+def test_steps_cannot_be_counted_from_answers_alone(project):
+    project.agent(ASKS + "def run(message):\n    note()\n    return ask(message) + ask(message)")
+    project.cases({"replay": "answers", "expect": {"max_steps": 2}})
+    assert project.live().case["status"] == "error"

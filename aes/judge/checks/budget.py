@@ -11,11 +11,14 @@ from aes.data.text import count
 from aes.data.transcript import BlindSpot, Hidden, Usage
 from aes.data.verdict import Verdict
 from aes.judge.check import Check, Evidence, Layer
-from aes.judge.items import all_of, as_item
+from aes.judge.items import all_of, as_limit
 from aes.judge.sight import hiding, unknown
 
 Count = Annotated[int, Field(ge=0)]
 _UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0}
+_UNCOUNTED = BlindSpot(
+    "the agent used a model, and only its answers are seen", "Use `replay: calls`, or limit `tools.max_calls`"
+)
 
 
 def _seconds(value: Any) -> Any:
@@ -37,7 +40,8 @@ class MaxLatency(_Budget):
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         figures = [turn.seconds for turn in evidence.turns]
-        return _within(figures, self.max_latency, lambda n: f"{n:g} s", "the time was not recorded")
+        verdict = _within(figures, self.max_latency, lambda n: f"{n:g} s", "the time was not recorded")
+        return as_limit(self.words(), verdict, figures, self.max_latency)
 
 
 class TokensForm(Form):
@@ -73,7 +77,7 @@ class MaxTokens(_Budget):
         lack = "the tokens were not reported. A stream may need include_usage; an agent can give Response(usage=…)"
         spot = hiding(evidence.turns, Hidden.USAGE)
         verdicts = [
-            as_item(f"max_tokens: {key} {most}", _within(figures, most, _of(noun), lack, spot))
+            as_limit(f"max_tokens: {key} {most}", _within(figures, most, _of(noun), lack, spot), figures, most)
             for key, most, figures, noun in limits
             if most is not None
         ]
@@ -86,7 +90,8 @@ class MaxCost(_Budget):
     def evaluate(self, evidence: Evidence) -> Verdict:
         lack = "the cost is not known: the model has no listed price, or its tokens were not reported"
         costs = [usage.cost for usage in _usages(evidence)]
-        return _within(costs, self.max_cost, _in_dollars, lack, hiding(evidence.turns, Hidden.USAGE))
+        verdict = _within(costs, self.max_cost, _in_dollars, lack, hiding(evidence.turns, Hidden.USAGE))
+        return as_limit(self.words(), verdict, costs, self.max_cost)
 
 
 class MaxSteps(_Budget):
@@ -98,9 +103,12 @@ class MaxSteps(_Budget):
         seen = any(turn.model_calls or turn.tool_calls for turn in evidence.transcript.turns)
         lack = "aes saw no model call and no tool call"
         spot = hiding(evidence.turns, Hidden.MODEL_CALLS, Hidden.TOOL_CALLS)
+        if any(turn.usage.calls and not turn.model_calls for turn in evidence.turns):
+            spot = spot or _UNCOUNTED
         verdict = _within([asked + used if seen else None], self.max_steps, _of("step"), lack, spot)
         parts = "" if verdict.passed is None else f": {count(asked, 'model call')} and {count(used, 'tool call')}"
-        return Verdict(verdict.passed, reason=verdict.reason + parts, evidence=verdict.evidence)
+        verdict = Verdict(verdict.passed, reason=verdict.reason + parts, evidence=verdict.evidence)
+        return as_limit(self.words(), verdict, [asked + used], self.max_steps)
 
 
 def _usages(evidence: Evidence) -> list[Usage]:

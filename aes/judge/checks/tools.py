@@ -17,7 +17,7 @@ from aes.judge.check import Check, Evidence, Layer
 from aes.judge.checks.steps import StepForm, StepsForm, is_named, names_of
 from aes.judge.checks.structure import violations
 from aes.judge.checks.values import Mismatch, Wanted, differences, mistyped, parsed
-from aes.judge.items import all_of, as_item, under
+from aes.judge.items import all_of, as_item, as_limit, under
 from aes.judge.sight import hiding_call, unknown
 
 
@@ -127,7 +127,7 @@ class Tools(Check):
         if form.max_calls is not None:
             reason = f"expected at most {count(form.max_calls, 'call')}, found {len(calls)}: {names_of(calls)}"
             within = Verdict(len(calls) <= form.max_calls, reason=reason, evidence=f"calls: {names_of(calls)}")
-            yield as_item(f"max_calls {form.max_calls}", within)
+            yield as_limit(f"max_calls {form.max_calls}", within, [len(calls)], form.max_calls)
         if form.valid_arguments:
             each = [_valid(number, call, offered) for number, call in enumerate(calls, 1)]
             yield all_of(each) if each else Verdict(True, reason="found no call with invalid arguments")

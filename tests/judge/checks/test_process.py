@@ -66,6 +66,7 @@ def test_calls_that_cannot_be_read_are_not_absent(project):
             return httpx.post(os.environ["OPENAI_BASE_URL"] + "/chat/completions", json=body).text
     """
     broken = '{"raw": "{\\"choices\\": [{\\"message\\": {\\"tool_calls\\": [{"}'
+    project.settings('expected_errors = ["200 */chat/completions"]')  # Or the trial would be an error before any check.
     rows = [(broken, check, U, "cannot read") for check in ({"tools": {"forbidden": "refund"}}, {"max_steps": 5})]
     assert_verdicts(project, rows, agent)
 
