@@ -19,7 +19,15 @@ from aes.diff.merging import join_lines, stricter_entry
 from aes.diff.wrongs import in_words
 from aes.errors import AesError
 from aes.judge.labels import labels_path, labels_text, parse_labels, stricter_label
-from aes.replay.recording import SHARED_FILE, MixedRecording, parse_document, recording_files, recording_text
+from aes.replay.recording import (
+    SHARED_FILE,
+    MixedRecording,
+    names_in,
+    parse_document,
+    recording_files,
+    recording_path,
+    recording_text,
+)
 from aes.replay.sides import join_shared, parse_sides
 from aes.runtime.conflicts import Versions, as_one_conflict, has_markers, split_at_markers
 from aes.runtime.files import read_text, shown, write_text
@@ -49,12 +57,12 @@ def joined_files(settings: Settings) -> Iterator[JoinedFile]:
     Raises `AesError` where a side of the baseline or the labels cannot be read.
     """
     folder = settings.recordings_path
-    yield from _baseline(baseline_path(settings))
-    yield from _labels(labels_path(settings))
-    yield from _shared(folder / SHARED_FILE)
-    for path in recording_files(folder):
+    for path in list(recording_files(folder)):
         if _is_mixed(path) and (versions := merged_versions(path)):
             yield JoinedFile(path, as_one_conflict(versions))
+    yield from _shared(folder / SHARED_FILE)
+    yield from _labels(labels_path(settings))
+    yield from _baseline(baseline_path(settings))
 
 
 def _is_mixed(path: Path) -> bool:
@@ -105,7 +113,7 @@ def _baseline(path: Path) -> Iterator[JoinedFile]:
         return found
 
     if has_markers(text):
-        ours, theirs, base = map(entries, _versions(path, text))
+        ours, theirs, base = _under_new_names([entries(side) for side in _versions(path, text)], path.parent)
         cases, contested = join_lines(ours, theirs, base, stricter_entry)
         at_odds = [key for key in contested if _demands(ours.get(key)) != _demands(theirs.get(key))]
     else:
@@ -121,6 +129,18 @@ def _baseline(path: Path) -> Iterator[JoinedFile]:
         lines[0] += f" Both changed {count(len(contested), 'line')}, and there the stricter stands."
     lines += [f"  {'/'.join(key)} {_demands(cases.get(key))}." for key in sorted(at_odds)]
     yield JoinedFile(path, baseline_text(cases), "\n".join(lines))
+
+
+def _under_new_names(versions: list[dict[Key, BaselineEntry]], folder: Path) -> list[dict[Key, BaselineEntry]]:
+    """Ours, theirs and the base, with a case that one side renamed under its new name in all three."""
+    ours, theirs, _ = versions
+    new_names = {}
+    for renamed, other in ((ours, theirs), (theirs, ours)):
+        for key in renamed.keys() - other.keys():
+            for name in names_in(recording_path(folder, key)):
+                if name in other and name not in renamed:
+                    new_names[name] = key
+    return [{new_names.get(key, key): entry for key, entry in version.items()} for version in versions]
 
 
 def _demands(entry: BaselineEntry | None) -> str:

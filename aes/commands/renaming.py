@@ -21,14 +21,13 @@ from aes.errors import AesError
 from aes.judge.labels import labels_path, labels_text, read_labels
 from aes.replay.recording import (
     move_recording,
-    parse_document,
+    names_in,
     read_recording,
     recording_files,
     recording_path,
 )
 from aes.runner.session import Session
-from aes.runtime.conflicts import split_at_markers
-from aes.runtime.files import read_text, write_text
+from aes.runtime.files import write_text
 from aes.store.baseline import baseline_path, read_baseline, write_baseline
 from aes.store.schema import StoreError
 
@@ -74,7 +73,7 @@ class Renames:
             move_recording(recording_path(self._folder, old), recording_path(self._folder, new), old, new)
         for old, new in self._heirs.items():
             path = recording_path(self._folder, new)
-            was_moved_by_hand = self._names_in(path)[-1:] == [old]
+            was_moved_by_hand = names_in(path)[-1:] == [old]
             if was_moved_by_hand:
                 move_recording(path, path, old, new)
         if self._heirs:
@@ -119,14 +118,14 @@ class Renames:
         wanted = {recording_path(self._folder, key) for key in self._cases}
         if wanted <= files:
             return set()
-        named = ((path, self._names_in(path)) for path in files - wanted)
+        named = ((path, names_in(path)) for path in files - wanted)
         return {names[-1] for path, names in named if names and recording_path(self._folder, names[-1]) == path}
 
     def _claims(self, old_names: set[Key], moves: Mapping[Key, Key]) -> dict[Key, list[Key]]:
         """For each of these names, the cases whose recordings have borne it."""
         claims = defaultdict(list)
         for key in self._cases:
-            for name in old_names.intersection(self._names_in(recording_path(self._folder, moves.get(key, key)))):
+            for name in old_names.intersection(names_in(recording_path(self._folder, moves.get(key, key)))):
                 claims[name].append(key)
         return claims
 
@@ -134,15 +133,6 @@ class Renames:
         with contextlib.suppress(AesError):
             return {(label.suite, label.id) for label in read_labels(labels_path(self._settings)).values()}
         return set()
-
-    def _names_in(self, path: Path) -> list[Key]:
-        """The names that a recording says its case has had, the latest last. None for a file that cannot be read."""
-        try:
-            document = parse_document(split_at_markers(read_text(path)).ours, path)
-            names = [*document.get("formerly", ()), (document["suite"], document["id"])]
-            return [(str(suite), str(case_id)) for suite, case_id in names]
-        except (AesError, KeyError, TypeError, ValueError):
-            return []
 
     def _gone(self, keys: set[Key], *, is_partial: bool) -> set[Key]:
         """Those that no file of the project holds, whatever this run was given."""

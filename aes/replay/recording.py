@@ -63,17 +63,22 @@ def recording_files(folder: Path) -> Iterator[Path]:
 def read_recording(path: Path) -> Recording | None:
     """None where there is no file. Raises `DamagedRecording` or `NewerRecording`."""
     try:
-        return parse_recording(read_text(path), path)
+        document = parse_document(read_text(path), path)  # The text is let go before the recording is built.
     except InvalidInput as error:
         if not os.path.exists(path):
             return None
         raise DamagedRecording(f"{error} Or record the case again with: aes record") from None
+    return _built(document, path)
 
 
 def parse_recording(text: str, path: Path) -> Recording:
     """As `read_recording`. The path serves only to name the file in an error."""
+    return _built(parse_document(text, path), path)
+
+
+def _built(document: Document, path: Path) -> Recording:
     try:
-        return from_document(parse_document(text, path))
+        return from_document(document)
     except DAMAGE:
         raise _damaged(path, "is not a recording") from None
 
@@ -115,6 +120,16 @@ def write_recording(path: Path, recording: Recording, key: Key | None = None) ->
 
 def recording_text(recording: Recording) -> str:
     return _ENCODER.encode(to_document(recording)) + "\n"
+
+
+def names_in(path: Path) -> list[Key]:
+    """The names that a recording says its case has had, the latest last. Empty for a file that cannot be read."""
+    try:
+        document = parse_document(split_at_markers(read_text(path)).ours, path)
+        names = [*document.get("formerly", ()), (document["suite"], document["id"])]
+        return [(str(suite), str(case_id)) for suite, case_id in names]
+    except (AesError, *DAMAGE):
+        return []
 
 
 def move_recording(source: Path, target: Path, old: Key, new: Key) -> None:

@@ -132,6 +132,25 @@ def test_the_side_with_more_takes_sets_their_number(repository, project):
     assert_replays_green_with_three_takes(project)
 
 
+def test_a_fix_on_one_side_reaches_the_line_that_the_other_renamed(project):
+    repository = Repository(project)
+    project.cases(ECHO)
+    project.provider.say("no")
+    project.record()
+    assert project.aes("baseline", "save", "--accept", "Known.").code == 0
+    repository.commit()
+    repository.git("branch", "other")
+    project.edit("cases/suite.yaml", "id: c0", "id: hello")
+    repository.record()
+    repository.git("switch", "other")
+    project.provider.say("echo")
+    repository.record("--all", save=True)
+    repository.git("merge", "main", conflicts=True)
+    outcome, paid = repository.paid_for()
+    assert (outcome.code, paid) == (0, 0), outcome.text
+    assert [(line["id"], line["status"]) for line in repository.stored("baseline")["cases"]] == [("hello", "passed")]
+
+
 def test_labels_and_shared_calls_of_both_sides_are_kept(project):
     repository = Repository(project)
     project.cases(*[{"expect": {"human": "Is it kind?"}}] * 3)
@@ -148,6 +167,7 @@ def test_labels_and_shared_calls_of_both_sides_are_kept(project):
     outcome = project.aes("record")
     assert 'suite/c2: the sides disagree on "Is it kind?". The failure stands.' in outcome.out
     assert project.replay().statuses == {"c0": "passed", "c1": "passed", "c2": "failed"}
+    assert "shared.json: the calls of both sides are kept" in outcome.out
 
 
 @pytest.mark.parametrize(
