@@ -71,6 +71,7 @@ class RerunPlan:
         """
         self.budget = night_budget(len(results), confirm) if budget is None else budget
         self._wobble = baseline.wobble
+        self._confirm = confirm
         typical = noise.typical_rate([entry.counts for entry in baseline.cases.values()])
         rules = _Rules(typical, len(baseline.cases), confirm)
         self._cases = {
@@ -132,9 +133,11 @@ class RerunPlan:
         due = [case for case in self._cases.values() if case.reruns.second is None]
         if not due or not self._has_dropped():
             return None
+        trials = {case.result.key: len(case.result.trials) for case in due}
+        if self._confirm and self._confirm < max(trials.values()):
+            return None  # A smaller second run would see less, and so clear the suite by its size alone.
         for case in due:
             case.reopen()
-        trials = {case.result.key: min(len(case.result.trials), case.cap) for case in due}
         why = f"The suite as a whole passed less than before. Running {count(len(due), 'case')} once more."
         return Round(trials, why, whole_suite=True)
 

@@ -75,9 +75,11 @@ def headline(report: Report) -> str:
 
 def _excuses(report: Report) -> list[str]:
     diff = report.diff
+    undecided = {change.key for change in diff.undecided}
     kinds = [
         (diff.known_failures, "failed there too"),
-        (diff.flaky, "failed no more often than chance explains"),
+        ([change for change in diff.flaky if change.key not in undecided], "failed no more often than chance explains"),
+        (diff.undecided, "failed more often than before, and may have regressed"),
         (diff.added, "failed with no earlier result to compare with"),
     ]
     excuses = []

@@ -79,7 +79,7 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
         samples = pool.samples(key, new.fingerprint, old.since if old else "") if pool else []
         pooled = total(samples)
         entry = _continued(new, old, pooled)
-        if old and key in unlucky:
+        if old and key in unlucky and new.sample.rate <= old.counts.rate:
             # Noise is no reason to expect less of the case from now on.
             use_pool = says_more(samples, old, new.fingerprint, len(entries))
             entry = replace(entry, counts=pooled if use_pool else old.counts)

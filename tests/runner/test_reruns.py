@@ -58,6 +58,8 @@ def test_a_recorded_fall_is_red_offline_and_cannot_be_rolled_away(steady):
     recorded = steady.record()
     assert (recorded.code, listed(recorded, "regressions")) == (1, "a")
     assert steady.replay().case["confirmation"] == recorded.case["confirmation"]
+    answer(steady)
+    steady.record("--refresh", "--confirm", 0, "-k", "suite/a")
     for flags in ([], ["--confirm", 0], ["--confirm", 1]):
         answer(steady, first="1111", a=HALF)
         assert steady.record("--all", "-k", "suite/a", *flags).code == 1
@@ -102,6 +104,13 @@ def test_a_drop_of_the_suite_that_lasts_is_red_offline_and_after_a_lucky_recordi
         assert "the suite as a whole fell" in outcome.json["gate"]["reasons"][-1]
     answer(steady, **dict.fromkeys(NAMES[:7], "101"))
     assert steady.record("--all").code == 1
+
+
+def test_a_cap_below_the_number_of_trials_does_not_clear_a_drop_of_the_suite(steady):
+    answer(steady, first="001")
+    outcome = steady.live("--confirm", 1)
+    assert outcome.code == 1
+    assert "the suite as a whole fell" in outcome.json["gate"]["reasons"][-1]
 
 
 def test_confirm_caps_a_case_and_an_undecided_one_is_named(steady):

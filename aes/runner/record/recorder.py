@@ -275,11 +275,17 @@ class CaseRecorder:
 
     def _has_moved(self, result: CaseResult, recorded: CaseResult) -> bool:
         """Whether tonight's trials differ from the recorded ones in a way that no rerun will be asked about."""
-        if not self._entry or result.confirmation is None:
+        if not self._entry:
             return result.passed != recorded.passed
+        if result.confirmation is None:
+            # With no reruns, one lucky night must not take the place of a proven fall.
+            return result.passed != recorded.passed and not self._holds_a_regression()
         never_passed = not self._entry.counts.passes
         fails_otherwise = new_failures(self._entry, result) - failures(recorded).keys()
         return never_passed and not result.passed and bool(fails_otherwise)
+
+    def _holds_a_regression(self) -> bool:
+        return bool(self._old and self._old.reruns and self._old.reruns.ruling is Ruling.REGRESSED)
 
     def _may_have_regressed(self, result: CaseResult, recorded: CaseResult) -> bool:
         """Whether reruns could prove a fall that the old recording does not already show."""
@@ -294,8 +300,7 @@ class CaseRecorder:
         if result.passed or not is_suspect:
             return False
         stored = recorded.counts + (self._old.confirmation or Counts())
-        was_ruled = self._old.reruns is not None and self._old.reruns.ruling is Ruling.REGRESSED
-        is_shown = was_ruled or noise.is_worse(before, stored, cases)
+        is_shown = self._holds_a_regression() or noise.is_worse(before, stored, cases)
         return not is_shown or result.counts.rate < recorded.counts.rate
 
     def _write(self, recording: Recording) -> None:
