@@ -97,8 +97,11 @@ class Writer:
 
     async def _flush(self) -> None:
         async with self._lock:
-            cases, trials = self._cases, self._trials
-            self._cases, self._trials, self._waiting = [], {}, 0
+            cases = self._cases
+            trials = self._trials
+            self._cases = []
+            self._trials = {}
+            self._waiting = 0
             if self.error or not self._database or not (cases or trials):
                 return
             with self._guarded():
