@@ -31,7 +31,11 @@ _CARRIED = ("category", "tags", "context", "metadata", "agent", "replay", "min_s
 
 
 def promote(settings: Settings, name: str, number: int | None, new_id: str | None) -> str:
-    """Write the case and its recording, and say what they replay to."""
+    """Write the case and its recording, and say what they replay to.
+
+    `number` chooses the take, from 1, and by default it is the first that did not pass. Raises `AesError`, with
+    nothing written, where the case is no recorded simulation.
+    """
     with Session.open(SessionOptions(settings, Source.REPLAY)) as session:
         resources = session.resources
         case = _find(session.load(), name)
@@ -141,7 +145,8 @@ def _outside_a_goal(checks: Any, planner: Planner) -> list[Any]:
             groups.append(others | options)
         for entry in as_list(group["then"]):
             for sentence in [{key: value} for key, value in entry.items()] if isinstance(entry, dict) else [entry]:
-                planner.checks({"then": [sentence]}, (), wrong := [])
+                wrong = []
+                planner.checks({"then": [sentence]}, (), wrong)
                 part: Any = planner.checks({"then": [sentence]}, (), [], in_goal=True)[0].check
                 groups.append(({"questions": [part.question]} if wrong else {"then": [sentence]}) | options)
     return groups

@@ -21,6 +21,7 @@ from aes.judge.labels import as_labelled, labels_path, labels_text, read_labels
 from aes.providers import KEY_VARIABLES
 from aes.redaction.redactor import PROJECT, Redactor
 from aes.redaction.results import hide_event
+from aes.replay.aliases import alias_pins
 from aes.replay.machine import PIN_PREFIX
 from aes.replay.policy import Replay
 from aes.replay.recording import SHARED_FILE, read_recording, recording_files, recording_path, write_recording
@@ -130,6 +131,9 @@ class _Redacting:
         old = read_recording(path)
         assert old
         new = self._redacted(old)
+        new = replace(
+            new, takes=tuple(self._with_aliases(*takes, old.salt) for takes in zip(old.takes, new.takes, strict=True))
+        )
         case = self._cases.get(path)
         if case and not case.skip:
             pairs = [
@@ -143,6 +147,12 @@ class _Redacting:
             self._done.files.append(shown(path))
         except AesError as error:
             self._done.problems.append(str(error))
+
+    def _with_aliases(self, old: Take, new: Take, salt: str) -> Take:
+        shared = self._session.resources.shared
+        redactor = self._rules.redactor(salt)
+        _redacted_take(old, redactor)
+        return replace(new, pins=new.pins | alias_pins(redactor, shared.redactor, shared.recorded.exchanges))
 
     async def _vouched_for(self, case: Case, salt: str, old: Take, new: Take) -> tuple[Take, Trial]:
         """The new take, on which the checks that passed on the real text pass too, and its replay."""

@@ -37,7 +37,8 @@ def run_to_resume(settings: Settings, now: RunInfo, cases: Sequence[Case], repor
 def _refuse_changes(files: Iterable[Path], since: float) -> None:
     for path in files:
         with contextlib.suppress(OSError):
-            if (found := path.stat()).st_mtime > since and found.st_size:
+            found = path.stat()
+            if found.st_mtime > since and found.st_size:
                 raise AesError(f"{shown(path)} has changed since that run, so its results may not hold. Run anew.")
 
 

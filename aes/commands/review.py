@@ -15,6 +15,7 @@ from aes.judge.checks.human import Human
 from aes.judge.labels import Label, Subject, add_label, as_labelled, labels_path, read_labels, subject
 from aes.judge.model.prompts import lead_up
 from aes.judge.plan import Planner
+from aes.redaction.redactor import Redactor
 from aes.replay.rules import Rules
 from aes.settings import Settings
 from aes.suite.load import load, select
@@ -36,14 +37,15 @@ class Review(Struct, frozen=True):
 
     def decide(self, settings: Settings, *, passed: bool, note: str) -> None:
         suite, case_id = self.key
-        note = Rules(settings).redactor().text(note.strip())
+        note = _redactor(settings).text(note.strip())
         label = Label(suite=suite, id=case_id, question=self.question, passed=passed, note=note, turns=self.turns)
         add_label(labels_path(settings), label)
 
 
 def reviews(run: Run, settings: Settings, keywords: Sequence[str], *, again: bool) -> list[Review]:
     """Each distinct answer without a label; with `again`, those that have one too."""
-    redactor, labels = Rules(settings).redactor(), read_labels(labels_path(settings))
+    redactor = _redactor(settings)
+    labels = read_labels(labels_path(settings))
     asked = [
         (result, trial, finding)
         for result in run
@@ -77,8 +79,15 @@ def reviews(run: Run, settings: Settings, keywords: Sequence[str], *, again: boo
     return list(found.values())
 
 
+def _redactor(settings: Settings) -> Redactor:
+    rules = Rules(settings)
+    rules.secrets.read_environment()
+    return rules.redactor()
+
+
 def _paths(files: set[str], settings: Settings) -> list[Path]:
     """The project's cases, and any file that the run took from elsewhere."""
     folder = (settings.root / settings.cases).resolve()
     others = [path for file in sorted(files) if not (path := Path(file).resolve()).is_relative_to(folder)]
-    return [folder] * folder.exists() + [path for path in others if path.is_file()]
+    own = [folder] if folder.exists() else []
+    return own + [path for path in others if path.is_file()]

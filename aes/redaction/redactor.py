@@ -162,6 +162,11 @@ class Redactor:
 
         return PLACEHOLDER.sub(original, text)
 
+    def placeholders_in(self, other: "Redactor") -> dict[str, str]:
+        """For each value that a pattern has matched here, its placeholder and the one that `other` would give it."""
+        hidden = {placeholder: value for placeholder, value in self._originals.items() if HIDDEN.fullmatch(placeholder)}
+        return {placeholder: _salted(value, other._salt) for placeholder, value in hidden.items()}
+
     def _url(self, url: str) -> str:
         without_login = _URL_LOGIN.sub("", url, count=1)
         return self.text(_QUERY_PAIR.sub(self._query_pair, without_login))
@@ -222,8 +227,7 @@ class Redactor:
                     yield _Cover(start, end, self._placeholder_for(value))
 
     def _placeholder_for(self, value: str) -> str:
-        # Letters only, so that a pattern for numbers never matches inside a placeholder.
-        placeholder = f"<aes:redacted:{digest(self._salt + value, 8).translate(_DIGITS_AS_LETTERS)}>"
+        placeholder = _salted(value, self._salt)
         if dumps(value) == f'"{value}"':  # Other values could not be put back into serialised JSON.
             self._originals[placeholder] = value
         return placeholder
@@ -247,6 +251,11 @@ class Redactor:
             hidden.append("".join(parts) + whole[position:piece_end])
             position = max(position, piece_end)
         return hidden
+
+
+def _salted(value: str, salt: str) -> str:
+    """Letters only, so that a pattern for numbers never matches inside a placeholder."""
+    return f"<aes:redacted:{digest(salt + value, 8).translate(_DIGITS_AS_LETTERS)}>"
 
 
 def _readable_body(reply: Reply) -> Any:

@@ -12,6 +12,7 @@ from aes.data.text import count
 from aes.providers.environment import is_sign_in
 from aes.redaction.redactor import Redactor
 from aes.replay import drift
+from aes.replay.aliases import with_own_placeholders
 from aes.replay.machine import MachineChange
 from aes.replay.match import Difference, Matcher, Shape, credentials_in, is_identical, shape
 from aes.replay.rules import Rules
@@ -122,7 +123,7 @@ class Lookup:
         if not alike:
             return
         ignore = self._rules.ignore
-        new = shape(redactor.request(request), ignore)
+        new = shape(with_own_placeholders(redactor.request(request), self._take.pins), ignore)
         began = datetime.fromtimestamp(self._began, UTC).astimezone()
         now = (datetime.now().astimezone(), began, self._rules.since)
         for exchange in alike:

@@ -76,7 +76,13 @@ def remote(project):
         headers = dict(scope["headers"])
         project.streams += headers.get(b"accept") == b"text/event-stream"
         known = headers.get(b"authorization") == f"Bearer {TOKEN}".encode()
-        await (routes if known else PlainTextResponse("who are you?", 401))(scope, receive, send)
+
+        async def noting():
+            event = await receive()
+            project.sent.append(event.get("body", b""))
+            return event
+
+        await (routes if known else PlainTextResponse("who are you?", 401))(scope, noting, send)
 
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="critical", timeout_graceful_shutdown=0))
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -84,6 +90,7 @@ def remote(project):
     while thread.is_alive() and not server.started:  # A fork during its imports would inherit their locks, held.
         time.sleep(0.01)
     project.url, project.streams = url, 0
+    project.sent = []
     project.write("aes.toml", 'agent = "remote.yaml"\n')
     project.write(
         "remote.yaml",
@@ -136,3 +143,9 @@ def test_failures_are_errors_that_name_their_cause(remote):
     causes = ["ended as failed: no stock", "timed out", "Check that the agent is running", "credentials go only", "401"]
     for case, cause in zip(outcome.json["cases"], causes, strict=True):
         assert cause in case["reason"]
+
+
+def test_the_server_chooses_the_context_id_and_later_turns_carry_it(remote):
+    remote.cases({"turns": ["one", "two"], "expect": {"equals": "one+two"}})
+    assert remote.live(env={"WHERE": remote.url, "LET_ME_IN": TOKEN}).code == 0
+    assert [b"contextId" in body for body in remote.sent if b"parts" in body] == [False, True]

@@ -2,8 +2,11 @@
 
 import contextlib
 import json
+import os
 import re
+import signal
 import sqlite3
+from pathlib import Path
 
 from tests.project import CHAT_AGENT
 from tests.provider import Raw
@@ -84,3 +87,32 @@ def test_a_file_that_cannot_be_read_is_named_and_left(project):
     outcome = project.aes("redact", offline=True)
     assert (outcome.code, "recordings/suite/c0.json" in outcome.out) == (1, True)
     assert project.read("recordings/suite/c0.json") == cut
+
+
+def test_a_value_from_a_shared_reply_still_matches_in_a_prompt_and_another_does_not(project, provider):
+    owner = ["cust_555"]
+    provider.script = lambda seen: Raw({"owner": owner[0]}) if "owner" in seen.path else "Fine."
+    project.agent(CHAT_AGENT + f"\nimport httpx2\nSYSTEM = httpx2.get('{provider.url}/owner').json()['owner']")
+    project.cases({"expect": {"contains": "Fine"}}, {"expect": {"contains": "Fine"}})
+    project.record()
+    add_patterns(project, r"cust_\d+")
+    assert project.aes("redact", offline=True).code == 0
+    assert (project.replay().code, leaks(project)) == (0, set())
+    owner[0] = "cust_556"
+    project.record("-k", "c0")
+    assert project.replay().statuses == {"c0": "passed", "c1": "stale"}
+
+
+def test_a_kill_after_any_file_loses_nothing(project, provider, monkeypatch):
+    project.agent()
+    provider.say("It is cust_777.")
+    project.cases({"expect": {"not_contains": "sorry"}}, {"expect": {"not_contains": "sorry"}})
+    project.record()
+    add_patterns(project, r"cust_\d+")
+    rename = Path.replace
+    with monkeypatch.context() as killing:
+        killing.setattr(Path, "replace", lambda *paths: rename(*paths) and os.kill(os.getpid(), signal.SIGKILL))
+        for _ in range(2):
+            assert project.aes("redact", offline=True).code == -signal.SIGKILL
+            assert project.replay().code == 0
+    assert (project.aes("redact", offline=True).code, leaks(project)) == (0, set())

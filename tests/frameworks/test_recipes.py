@@ -149,6 +149,40 @@ def test_mcp_on_http_replays_with_the_server_gone(shop, http_server, agent):
     assert run(shop.replay, "-k", "o105").statuses == {"o105": "passed"}
 
 
+def test_an_mcp_call_that_is_sent_again_for_input_is_one_call(shop):
+    shop.write(
+        "asking.py",
+        """
+        from mcp.server import MCPServer
+        from mcp.server.mcpserver import Context
+        from mcp.types import InputRequiredResult
+
+        server = MCPServer("shop", log_level="WARNING")
+
+        @server.tool()
+        def refund(order: int, context: Context) -> str | InputRequiredResult:
+            return "Refunded." if context.request_state else InputRequiredResult(request_state="asked")
+
+        server.run()
+        """,
+    )
+    shop.agent("""
+        import sys
+        from mcp import Client, StdioServerParameters
+        from mcp.client.stdio import stdio_client
+
+        async def run(message):
+            async with Client(stdio_client(StdioServerParameters(command=sys.executable, args=["asking.py"]))) as client:
+                for _ in range(2):
+                    result = await client.call_tool("refund", {"order": 7})
+                return result.content[0].text
+    """)
+    shop.cases({"expect": {"equals": "Refunded."}})
+    run = runner(shop, "agent:run")
+    for outcome in (run(shop.record), run(shop.replay)):
+        assert [call["result"] for call in outcome.trial["tool_calls"]] == ["Refunded.", "Refunded."], outcome.text
+
+
 def test_mcp_through_pydantic_ai(shop, http_server):
     shop.edit("with_pydantic_ai.py", "tools=[order_status]", f"toolsets=[MCPToolset({http_server.url!r})]")
     shop.edit("with_pydantic_ai.py", "from shop", "from pydantic_ai.mcp import MCPToolset\nfrom shop")

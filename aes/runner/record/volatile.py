@@ -16,6 +16,7 @@ from aes.data.exchange import Kind, Request
 from aes.data.result import Key
 from aes.data.text import as_text, clip, count
 from aes.providers.prompt import Prompt
+from aes.replay.clock import MOMENT
 from aes.replay.drift import describe, json_path
 from aes.replay.ignore import IGNORED, PRESETS, says_something
 from aes.replay.lookup import NearMiss
@@ -140,6 +141,7 @@ def _entries(found: Difference, matcher: Matcher, *, in_message: bool) -> tuple[
 
 def _text_entries(old: str, new: str, matcher: Matcher) -> tuple[str, ...]:
     """Presets, and then a pattern for each number or id that the word beside it tells from all others."""
+    old, new = _without_the_clock(old, new, matcher)
     entries = []
     for name, preset in PRESETS.items():
         pairs = zip(re.finditer(preset, old), re.finditer(preset, new), strict=False)
@@ -155,6 +157,16 @@ def _text_entries(old: str, new: str, matcher: Matcher) -> tuple[str, ...]:
         old = re.sub(pattern, IGNORED, old)
         new = re.sub(pattern, IGNORED, new)
     return tuple(entries) if says_something(old) else ()
+
+
+def _without_the_clock(old: str, new: str, matcher: Matcher) -> tuple[str, str]:
+    """The time of the run is forgiven already, and needs no entry."""
+    before = MOMENT.split(old)
+    after = MOMENT.split(new)
+    for at in range(1, min(len(before), len(after)), 2):
+        if before[at] != after[at] and matcher.same_text(before[at], after[at]):
+            before[at] = after[at] = IGNORED
+    return "".join(before), "".join(after)
 
 
 def _first_pattern(old: str, new: str) -> str:

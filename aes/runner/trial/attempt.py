@@ -9,7 +9,7 @@ from aes.data.exchange import Channel, Exchange
 from aes.data.result import Source, Trial
 from aes.errors import AesError, ProviderError
 from aes.judge.plan import Plan
-from aes.replay.machine import PIN_PREFIX, machine_pins
+from aes.replay import aliases, machine
 from aes.replay.models import asked_models
 from aes.replay.policy import TapePolicy
 from aes.replay.take import Take, take_id
@@ -46,14 +46,18 @@ class Attempt(Struct, frozen=True):
         at = tape.started.isoformat(timespec="seconds")
         since = tape.rules.since.isoformat(timespec="seconds")
         identity = take_id(exchanges)
-        machine = machine_pins(exchanges)
+        agents_pins = machine.machine_pins(exchanges)
+        if tape.shared and tape.redactor.patterns:
+            shared_calls = (*tape.shared.recorded.exchanges, *tape.shared.exchanges)
+            agents_pins |= aliases.alias_pins(tape.redactor, tape.shared.redactor, shared_calls)
         if tape.replays(Channel.AGENT):  # Only a judge's calls are new, and the agent's stay as they were recorded.
             kept = (exchange for exchange in tape.recorded.exchanges if exchange.channel is not Channel.JUDGE)
             exchanges = (*kept, *(exchange for exchange in exchanges if exchange.channel is Channel.JUDGE))
             at = tape.recorded.at
             since = tape.recorded.since
             identity = tape.recorded.id or take_id(exchanges)  # `aes redact` changes a take's text, and not its id.
-            machine = {name: value for name, value in tape.recorded.pins.items() if name.startswith(PIN_PREFIX)}
+            prefixes = (machine.PIN_PREFIX, aliases.PIN_PREFIX)
+            agents_pins = {name: value for name, value in tape.recorded.pins.items() if name.startswith(prefixes)}
         return Take(
             id=identity,
             at=at,
@@ -63,7 +67,7 @@ class Attempt(Struct, frozen=True):
             answers=tuple(tape.redactor.value(turn.output) for turn in turns),
             behaviour=self.trial.behaviour,
             seconds=tuple(turn.seconds for turn in turns),
-            pins=dict(sorted({**tape.pins, **machine}.items())),
+            pins=dict(sorted({**tape.pins, **agents_pins}.items())),
             vouched=tuple(sorted(set(self.conversation.judging.vouched))),
             exchanges=exchanges,
         )
