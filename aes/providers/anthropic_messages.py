@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from aes.data.exchange import Request
+from aes.data.exchange import Reply, Request
 from aes.data.transcript import ModelCall, ToolCall, Usage
 from aes.providers import claude_code
-from aes.providers.api import Api, Service, may_be_tool_call, unfinished
+from aes.providers.api import Api, Service, json_reply, may_be_tool_call, unfinished
 from aes.providers.events import Json
 from aes.providers.prices import UNPRICED
 from aes.providers.prompt import (
@@ -41,6 +41,7 @@ _CLOUDS = Service(
 _DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 _PROVIDER_CALLS = ("server_tool_use", "mcp_tool_use")
 _NO_CALLS = ("text", "thinking", "redacted_thinking", "compaction", "fallback", "mcp_tool_listing")
+_ERROR_TYPES = {429: "rate_limit_error", 500: "api_error", 503: "overloaded_error"}
 _PAUSED = unfinished("pause_turn") + " An agent is meant to send that answer back, for the model to go on."
 
 
@@ -62,6 +63,7 @@ class AnthropicMessages(Api):
     id_keys = frozenset(("id", "tool_use_id"))
     data_keys = frozenset(("metadata", "input"))
     credential_fields = ("tools", "mcp_servers")
+    cached_fields = ("tools", "mcp_servers", "system", "tool_choice", "thinking", "output_config", "messages")
 
     def accepts(self, body: Json) -> bool:
         messages = body.get("messages")
@@ -190,6 +192,22 @@ class AnthropicMessages(Api):
         for holder in (event.get("content_block"), event.get("delta")):
             yield from pieces_at(None, holder, "text")  # Citations cut an answer into many blocks.
             yield from pieces_at(event.get("index"), holder, "thinking", "partial_json")
+
+    def failure(self, status: int, message: str) -> Reply:
+        return json_reply(status, {"type": "error", "error": {"type": _ERROR_TYPES[status], "message": message}})
+
+    def emptied(self, event: Json) -> Json | None:
+        if "index" in event:
+            return None
+        if "content" in event:
+            event["content"] = []
+        if (ending := event.get("delta", event)).get("stop_reason"):
+            ending["stop_reason"] = "end_turn"
+        return event
+
+    def call_parts(self, event: Json) -> Iterator[Json]:
+        parts = [*(event.get("content") or ()), event.get("content_block") or {}, event.get("delta") or {}]
+        return (part for part in parts if part.get("type") in ("tool_use", "input_json_delta"))
 
 
 def _blocks(content: Any) -> list[Json]:

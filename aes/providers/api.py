@@ -79,6 +79,12 @@ class Api(ABC):
     """The keys under which a message holds the user's own data. An id in there is never forgiven."""
     credential_fields: tuple[str, ...] = ("tools",)
     """The fields of a request that tell the provider how to sign in to another service."""
+    cached_fields: tuple[str, ...] = ()
+    """The fields of a request that its provider's prompt cache depends on, in the order in which it reads them."""
+    cache_markers: frozenset[str] = frozenset(("cache_control",))
+    """The keys that only say where a cached part ends."""
+    stored_history_fields: tuple[str, ...] = ()
+    """The fields with which a request names messages that the provider holds, in place of sending them."""
 
     # Requests
 
@@ -184,6 +190,27 @@ class Api(ABC):
     def pieces(self, event: Json) -> Iterator[Piece]:
         """The parts of a stream's event that `gather` joins to those of other events."""
         return iter(())
+
+    # Replies that went wrong, for `breakage`. An event is one of a stream, or a whole body.
+
+    def failure(self, status: int, message: str) -> Reply:
+        """The provider's own reply with the status 429, 500 or 503. Most servers copy OpenAI's."""
+        is_limit = status == 429
+        kind = "requests" if is_limit else "server_error"
+        error = {"message": message, "type": kind, "param": None, "code": "rate_limit_exceeded" if is_limit else None}
+        return json_reply(status, {"error": error})
+
+    def emptied(self, event: Json) -> Json | None:
+        """The event, had the model said nothing and called no tool. It may be altered in place. None drops it."""
+        return event
+
+    def call_parts(self, event: Json) -> Iterator[Json]:
+        """The objects in an event that hold the name of a tool that the agent is to run, or its arguments."""
+        return iter(())
+
+
+def json_reply(status: int, body: Json, headers: Mapping[str, str] | None = None) -> Reply:
+    return Reply(status, {"content-type": "application/json", **(headers or {})}, "compact", body)
 
 
 def may_be_tool_call(part: Json) -> bool:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from aes.data.exchange import Reply, Request
 from aes.data.transcript import ModelCall, ToolCall, Usage
-from aes.providers.api import Api, Service, unfinished
+from aes.providers.api import Api, Service, json_reply, unfinished
 from aes.providers.events import Json, Malformed, read_content
 from aes.providers.openai_chat import OpenAIChat
 from aes.providers.prices import UNPRICED
@@ -39,6 +39,7 @@ BEDROCK = Service(
 )
 _REGION = re.compile(r"https://[^/]*\.([a-z]{2}(?:-[a-z]+)+-\d)\.amazonaws\.com/")
 _REFUSALS = ("guardrail_intervened", "content_filtered")
+_EXCEPTIONS = {429: "ThrottlingException", 500: "InternalServerException", 503: "ServiceUnavailableException"}
 _STREAM_EVENTS = ("messageStart", "contentBlockStart", "contentBlockDelta", "messageStop")
 
 
@@ -60,6 +61,8 @@ class BedrockConverse(Api):
     )
     id_keys = frozenset(("toolUseId",))
     data_keys = frozenset(("input", "json"))
+    cached_fields = ("toolConfig", "system", "messages")
+    cache_markers = frozenset(("cachePoint",))
 
     def accepts(self, body: Json) -> bool:
         return True  # With a stored prompt, even the messages may be missing.
@@ -167,6 +170,26 @@ class BedrockConverse(Api):
         yield from pieces_at(change.get("contentBlockIndex"), delta.get("reasoningContent"), "text")
         yield from pieces_at(change.get("contentBlockIndex"), delta.get("toolUse"), "input")
 
+    def failure(self, status: int, message: str) -> Reply:
+        return json_reply(status, {"message": message}, {"x-amzn-errortype": _EXCEPTIONS[status]})
+
+    def emptied(self, event: Json) -> Json | None:
+        if any(kind.startswith("contentBlock") for kind in event):
+            return None
+        if "output" in event:
+            event["output"]["message"]["content"] = []
+        if (ending := event.get("messageStop", event)).get("stopReason"):
+            ending["stopReason"] = "end_turn"
+        return event
+
+    def call_parts(self, event: Json) -> Iterator[Json]:
+        blocks = [
+            *event.get("output", {}).get("message", {}).get("content", ()),
+            event.get("contentBlockStart", {}).get("start") or {},
+            event.get("contentBlockDelta", {}).get("delta") or {},
+        ]
+        return (block["toolUse"] for block in blocks if "toolUse" in block)
+
 
 def _text(blocks: list[Json]) -> str:
     return "".join(text_of((block.get("citationsContent") or {}).get("content") or [block]) for block in blocks)
@@ -248,6 +271,8 @@ class BedrockInvoke(Api):
     name = "bedrock-invoke"
     endpoint = re.compile(r"/model/(?P<model>.+)/invoke(-with-response-stream)?$")
     id_keys = _CONVERSE.id_keys | _CHAT.id_keys
+    cached_fields = ("toolConfig", "tools", "system", "messages", "prompt", "inputText")
+    cache_markers = _CONVERSE.cache_markers
 
     def accepts(self, body: Json) -> bool:
         return True
@@ -315,6 +340,15 @@ class BedrockInvoke(Api):
         yield from _CONVERSE.pieces(event)
         yield from _CHAT.pieces(event)
         yield from pieces_at("completion", _completion(event), *_COMPLETION_TEXTS, "text")
+
+    def failure(self, status: int, message: str) -> Reply:
+        return _CONVERSE.failure(status, message)
+
+    def emptied(self, event: Json) -> Json | None:
+        return (_CHAT if "choices" in event else _CONVERSE).emptied(event)
+
+    def call_parts(self, event: Json) -> Iterator[Json]:
+        return (_CHAT if "choices" in event else _CONVERSE).call_parts(event)
 
 
 def _dialect_of_request(body: Json) -> Api | None:

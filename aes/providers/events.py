@@ -177,6 +177,8 @@ def _frame_data(frame: Frame) -> Any:
 
 ChangeEvents = Callable[[list[Any]], list[Any]]
 ChangeText = Callable[[str], str]
+DROPPED = object()
+"""What a `ChangeEvents` gives in place of an event that is to be left out."""
 
 
 def rewrite_events(reply: Reply, change: ChangeEvents, change_text: ChangeText) -> Reply | None:
@@ -221,7 +223,7 @@ def _rewritten(
     for piece, old, data in zip(pieces, before, change(events), strict=True):
         if data is None:
             written.append(change_text(piece))
-        else:
+        elif data is not DROPPED:
             written.append(piece if dumps(data) == old else write(piece, data))
     return written
 
@@ -246,6 +248,8 @@ def _rewritten_frames(content: bytes, change: ChangeEvents, change_text: ChangeT
     before = [dumps(data) for data in events]
     written = []
     for frame, old, data in zip(frames, before, change(events), strict=True):
+        if data is DROPPED:
+            continue
         if data is None:
             frame = replace(frame, payload=change_bytes(frame.payload))
         elif dumps(data) != old:

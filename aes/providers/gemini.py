@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel
 
-from aes.data.exchange import Request
+from aes.data.exchange import Reply, Request
 from aes.data.transcript import ModelCall, ToolCall, Usage
-from aes.providers.api import Api, Service, unfinished
+from aes.providers.api import Api, Service, json_reply, unfinished
 from aes.providers.events import Json
 from aes.providers.prices import UNPRICED
 from aes.providers.prompt import (
@@ -48,6 +48,7 @@ _BLOCKED = re.compile(r"SAFETY|RECITATION|BLOCKLIST|PROHIBITED_CONTENT|SPII")
 _FAILED_CALL = re.compile(r"MALFORMED_|UNEXPECTED_TOOL_CALL|TOO_MANY_TOOL_CALLS")
 _CALL_PARTS = ("functionCall", "toolCall")
 _SOURCE_TOOLS = {"web": "google_search", "maps": "google_maps", "retrievedContext": "file_search"}
+_STATUSES = {429: "RESOURCE_EXHAUSTED", 500: "INTERNAL", 503: "UNAVAILABLE"}
 _GROUNDING = ("groundingMetadata", "urlContextMetadata")
 
 
@@ -66,6 +67,7 @@ class Gemini(Api):
     )
     transient_errors = frozenset(("internal", "unavailable", "resource_exhausted", "deadline_exceeded"))
     data_keys = frozenset(("args", "response"))
+    cached_fields = ("cachedContent", "cached_content", "systemInstruction", "system_instruction", "tools", "contents")
 
     def accepts(self, body: Json) -> bool:
         return "contents" in body
@@ -173,6 +175,22 @@ class Gemini(Api):
         for candidate in event.get("candidates") or ():
             for part in _listed((candidate.get("content") or {}).get("parts")):
                 yield from pieces_at((candidate.get("index") or 0, bool(part.get("thought"))), part, "text")
+
+    def failure(self, status: int, message: str) -> Reply:
+        return google_failure(status, message)
+
+    def emptied(self, event: Json) -> Json | None:
+        for candidate in event.get("candidates") or ():
+            candidate["content"] = {"role": "model"}
+        return event
+
+    def call_parts(self, event: Json) -> Iterator[Json]:
+        for candidate in event.get("candidates") or ():
+            yield from (part["functionCall"] for part in _parts(candidate.get("content")) if "functionCall" in part)
+
+
+def google_failure(status: int, message: str) -> Reply:
+    return json_reply(status, {"error": {"code": status, "message": message, "status": _STATUSES[status]}})
 
 
 def _fields(message: Json) -> Json:

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from aes.data.exchange import Request
+from aes.data.exchange import Reply, Request
 from aes.data.transcript import ModelCall, ToolCall, Usage
 from aes.providers.api import Api, may_be_tool_call, unfinished
 from aes.providers.events import Json
+from aes.providers.gemini import google_failure
 from aes.providers.prices import UNPRICED
 from aes.providers.prompt import (
     OfferedTool,
@@ -37,6 +38,8 @@ class GeminiInteractions(Api):
     id_keys = frozenset(("id", "call_id"))
     data_keys = frozenset(("arguments", "result"))
     credential_fields = ("tools", "environment", "webhook_config")
+    cached_fields = ("system_instruction", "tools", "input")
+    stored_history_fields = ("previous_interaction_id",)
 
     def accepts(self, body: Json) -> bool:
         """Help desks have `interactions` and agents too, but none that is called `deep-research-…`."""
@@ -161,6 +164,23 @@ class GeminiInteractions(Api):
         yield from pieces_at("answer", delta, "text")
         yield from pieces_at(event.get("index"), delta, "arguments")
         yield from pieces_at(event.get("index"), delta.get("content"), "text")
+
+    def failure(self, status: int, message: str) -> Reply:
+        return google_failure(status, message)
+
+    def emptied(self, event: Json) -> Json | None:
+        if "index" in event:
+            return None
+        interaction = event.get("interaction", event)
+        interaction |= {key: [] for key in ("steps", "outputs") if key in interaction}
+        if interaction.get("status") == "requires_action":
+            interaction["status"] = "completed"
+        return event
+
+    def call_parts(self, event: Json) -> Iterator[Json]:
+        streamed = [event[key] for key in ("step", "content", "delta") if key in event]
+        parts = [*_output(event.get("interaction", event)), *streamed]
+        return (part for part in parts if part.get("type") in ("function_call", "arguments_delta"))
 
 
 def _steps(given: Any) -> list[Json]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from aes.data.exchange import Reply, Request
 from aes.data.transcript import ModelCall, ToolCall, Usage
-from aes.providers.api import Api, Service
+from aes.providers.api import Api, Service, json_reply
 from aes.providers.events import Json
 from aes.providers.openai_chat import OpenAIChat, offered_tools
 from aes.providers.prices import UNPRICED
@@ -28,6 +28,7 @@ class Ollama(Api):
     housekeeping_paths = re.compile(r"/api/(show|pull|push|create|copy|delete|web_search|web_fetch)$")
     id_keys = _CHAT.id_keys
     data_keys = frozenset(("arguments",))
+    cached_fields = ("system", "tools", "messages", "prompt")
 
     def accepts(self, body: Json) -> bool:
         messages = body.get("messages")
@@ -99,6 +100,15 @@ class Ollama(Api):
     def pieces(self, event: Json) -> Iterator[Piece]:
         yield from pieces_at(None, _said(event), "content", "response", "thinking")
 
+    def failure(self, status: int, message: str) -> Reply:
+        return json_reply(status, {"error": message})
+
+    def emptied(self, event: Json) -> Json | None:
+        return event | ({"message": {"role": "assistant", "content": ""}} if "message" in event else {"response": ""})
+
+    def call_parts(self, event: Json) -> Iterator[Json]:
+        return (call["function"] for call in _said(event).get("tool_calls") or ())
+
 
 def _said(body: Json) -> Json:
     """`chat` answers in a message, and `generate` in the body itself."""
@@ -115,6 +125,9 @@ class OllamaEmbeddings(Api):
 
     def has_answer(self, body: Json) -> bool:
         return bool(body.get("embeddings") or body.get("embedding"))
+
+    def failure(self, status: int, message: str) -> Reply:
+        return json_reply(status, {"error": message})
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
         return ModelCall(self.model(request), usage=Usage(body.get("prompt_eval_count"), 0, calls=1))

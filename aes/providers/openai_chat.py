@@ -90,6 +90,11 @@ class OpenAIChat(Api):
     volatile_fields = ("prompt_cache_key",)
     id_keys = frozenset(("id", "tool_call_id"))
     credential_fields = ("tools", "data_sources", "mcp_servers")
+    cached_fields = (
+        *("reasoning_effort", "verbosity", "tools", "functions", "parallel_tool_calls", "response_format"),
+        "messages",
+    )
+    cache_markers = frozenset(("cache_control", "prompt_cache_breakpoint"))
 
     def accepts(self, body: Json) -> bool:
         return isinstance(body.get("messages"), list)
@@ -187,6 +192,17 @@ class OpenAIChat(Api):
                     yield Piece((index, "content"), part, "text")
             for call in _calls(delta):
                 yield from pieces_at((index, call.get("index")), _inner(call), "arguments", "input")
+
+    def emptied(self, event: Json) -> Json | None:
+        for choice in event.get("choices") or ():
+            choice["delta" if "delta" in choice else "message"] = {"role": "assistant", "content": ""}
+            if choice.get("finish_reason"):
+                choice["finish_reason"] = "stop"
+        return event
+
+    def call_parts(self, event: Json) -> Iterator[Json]:
+        for choice in event.get("choices") or ():
+            yield from map(_inner, _calls(_delta(choice)))
 
 
 def offered_tools(body: Json) -> dict[str, OfferedTool]:

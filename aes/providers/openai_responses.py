@@ -51,6 +51,9 @@ class OpenAIResponses(Api):
     transient_errors = frozenset(("server_error", "rate_limit_exceeded", "vector_store_timeout"))
     volatile_fields = ("prompt_cache_key",)
     id_keys = frozenset(("id", "call_id"))
+    cached_fields = ("reasoning", "tools", "parallel_tool_calls", "text", "prompt", "instructions", "input")
+    cache_markers = frozenset(("prompt_cache_breakpoint",))
+    stored_history_fields = ("previous_response_id", "conversation")
 
     def accepts(self, body: Json) -> bool:
         if isinstance(prompt := body.get("prompt"), dict):  # A stored prompt brings its own model and input.
@@ -188,6 +191,19 @@ class OpenAIResponses(Api):
 
     def pieces(self, event: Json) -> Iterator[Piece]:
         yield from pieces_at((event.get("type"), event.get("output_index")), event, "delta")
+
+    def emptied(self, event: Json) -> Json | None:
+        if "output_index" in event:
+            return None
+        event.get("response", event)["output"] = []
+        return event
+
+    def call_parts(self, event: Json) -> Iterator[Json]:
+        kind = event.get("type") or ""
+        if kind.startswith("response.function_call_arguments."):
+            yield event
+        items = [event["item"]] if "item" in event else event.get("response", event).get("output") or ()
+        yield from (item for item in items if item["type"] in ("function_call", "custom_tool_call"))
 
 
 def _offered(tools: list[Json]) -> Iterator[tuple[str, OfferedTool]]:
