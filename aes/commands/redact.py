@@ -13,10 +13,10 @@ from msgspec.structs import astuple, replace
 
 from aes.commands.inventory import is_recording
 from aes.data.case import Case
-from aes.data.result import Key, Source, Trial
+from aes.data.result import Fault, Key, Source, Trial
 from aes.data.text import count, loads
 from aes.diff.baseline import behaviour
-from aes.errors import AesError
+from aes.errors import Abort, AesError
 from aes.judge.labels import as_labelled, labels_path, labels_text, read_labels
 from aes.providers import KEY_VARIABLES
 from aes.redaction.redactor import PROJECT, Redactor
@@ -37,6 +37,7 @@ from aes.runner.session import Session
 from aes.runner.trial.attempt import Attempt, run_trial
 from aes.runner.trial.resources import Resources
 from aes.runtime.files import read_text, shown, write_text
+from aes.runtime.imports import user_traceback
 from aes.settings import Settings
 from aes.store.baseline import baseline_path, read_baseline, write_baseline
 from aes.store.hiding import Hiding, rewrite_history
@@ -89,7 +90,7 @@ class _Redacting:
         hiding = Hiding(self._settings, self._rules.secrets)
         readable = [path for path in (*paths, shared_path) if self._learn_from(path)]
         changing = [path for path in readable if self._is_changed(path)]
-        self._session.prepare([self._cases[path] for path in changing if path in self._cases])
+        self._import_agents([self._cases[path] for path in changing if path in self._cases])
         own = [path for path in changing if path != shared_path]
         self._session.complete(self._session.for_each(own, self._redact_recording))
         # Replays that vouch for the cases' checks need the shared calls and the labels as they were.
@@ -101,6 +102,18 @@ class _Redacting:
         self._done.files.sort()
         self._done.problems.sort()
         return self._done
+
+    def _import_agents(self, cases: Sequence[Case]) -> None:
+        """Once the real text is gone, no check can pass on it. So an agent that cannot replay now stops all."""
+        self._session.prepare(cases)
+        for case in cases:
+            setup = None if case.skip else self._session.resources.agents.setup_of(case)
+            try:
+                if setup and setup.loaded:
+                    setup.agent()
+            except (Exception, SystemExit, Abort) as error:
+                trace = self._rules.redactor().text(user_traceback(error, self._settings.root))
+                raise AesError(f"importing the agent failed, so nothing was redacted:\n{trace}") from None
 
     def _learn_from(self, path: Path) -> bool:
         """Note the credentials that a recording names, which any other file may hold too. False if it is unread."""
@@ -158,9 +171,9 @@ class _Redacting:
         """The new take, on which the checks that passed on the real text pass too, and its replay."""
         before = await self._replay(self._as_recorded(old), case, old, salt)
         after = await self._replay(self._session.resources, case, replace(new, vouched=_EveryCheck()), salt)
-        was_stale = bool(before.trial.drift)
-        if was_stale or _verdicts(before.trial) != _verdicts(after.trial):
-            why = "it was stale, so its checks could not be run" if was_stale else "its checks need the hidden text"
+        was_unjudged = bool(before.trial.drift) or before.trial.fault not in (None, Fault.JUDGE)
+        if was_unjudged or _verdicts(before.trial) != _verdicts(after.trial):
+            why = "it did not replay, so its checks were not run" if was_unjudged else "its checks need the hidden text"
             self._done.problems.append(
                 f"{'/'.join(case.key)} is redacted, and must be recorded again: {why}. Run: aes record"
             )

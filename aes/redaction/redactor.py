@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import gzip
 import html
+import io
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,6 +31,7 @@ _QUERY_PAIR = re.compile(r"(?<=[?&])([^=&#]+)=([^&#]+)")
 _URL_LOGIN = re.compile(r"(?<=://)[^/@]*@")
 _DIGITS_AS_LETTERS = str.maketrans("0123456789", "ghijklmnop")
 _GZIP_START = b"\x1f\x8b"
+_MOST_UNPACKED = 64 * 2**20
 _UTF16_MARKS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
@@ -269,10 +271,11 @@ def _readable_body(reply: Reply) -> Any:
 
 
 def _unpacked(content: bytes) -> bytes:
-    """What a gzip file holds. Empty for anything else."""
+    """What a gzip file holds. Empty for anything else, and for one that is damaged or unpacks past the limit."""
     if content.startswith(_GZIP_START):
-        with contextlib.suppress(zlib.error):
-            return zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(content)
+        with contextlib.suppress(OSError, EOFError, zlib.error), gzip.GzipFile(fileobj=io.BytesIO(content)) as file:
+            unpacked = file.read(_MOST_UNPACKED + 1)
+            return unpacked if len(unpacked) <= _MOST_UNPACKED else b""
     return b""
 
 

@@ -116,3 +116,15 @@ def test_a_kill_after_any_file_loses_nothing(project, provider, monkeypatch):
             assert project.aes("redact", offline=True).code == -signal.SIGKILL
             assert project.replay().code == 0
     assert (project.aes("redact", offline=True).code, leaks(project)) == (0, set())
+
+
+def test_nothing_is_redacted_while_the_agent_cannot_be_imported(project):
+    project.agent()
+    project.cases({"input": "cust_1", "expect": {"not_contains": "sorry"}})
+    project.record()
+    before = project.read("recordings/suite/c0.json")
+    project.agent("raise KeyError('SHOP_URL')")
+    add_patterns(project, r"cust_\d+")
+    outcome = project.aes("redact", offline=True)
+    assert (outcome.code, "SHOP_URL" in outcome.err) == (2, True)
+    assert project.read("recordings/suite/c0.json") == before
