@@ -1,23 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FRAMEWORKS := $(patsubst examples/frameworks/requirements-%.txt,.venvs/%/installed,$(wildcard examples/frameworks/requirements-*.txt))
+HEAVY_FRAMEWORKS := $(patsubst examples/frameworks/%.py,.venvs/%/installed,$(shell grep -l '/// script' examples/frameworks/with_*.py))
 
 # Without bytecode, every process that the tests start would compile its libraries again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-frameworks lint bench
 
 demo: .venv/installed
 	$(BIN)/aes run --replay
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n auto -m "not slow"
+	$(BIN)/pytest -q -n auto -m "not slow and not frameworks"
 
 # Frameworks, Node, a browser, Dask and installs. A test whose program is missing skips, and says so.
 test-slow: .venv/installed-dev $(FRAMEWORKS)
 	! command -v npm >/dev/null || npm install --prefix examples/node --no-package-lock --no-audit --no-fund
 	! command -v npm >/dev/null || npm install --prefix tests/report --no-package-lock --no-audit --no-fund
 	$(BIN)/pytest -q -n auto -rs -m slow
+
+# Too heavy for CI. These frameworks have addresses of their own, so they get a network of loopback alone.
+test-frameworks: .venv/installed-dev $(HEAVY_FRAMEWORKS)
+	unshare -rn sh -c 'ip link set lo up && $(BIN)/pytest -q -rs -m frameworks tests/frameworks'
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -46,4 +51,9 @@ bench: .venv/installed-dev
 .venvs/%/installed: examples/frameworks/requirements-%.txt pyproject.toml | .venv/installed-dev
 	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install -q --compile-bytecode --python $(@D)/bin/python -e . -r $<
+	touch $@
+
+.venvs/with_%/installed: examples/frameworks/with_%.py pyproject.toml | .venv/installed-dev
+	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install -q --compile-bytecode --python $(@D)/bin/python -r pyproject.toml -r $<
 	touch $@

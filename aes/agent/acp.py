@@ -13,14 +13,11 @@ from pydantic import Field, model_validator
 
 from aes.agent.base import Agent, History, Respond, TrialContext
 from aes.agent.connection import AgentForm, CommandLine, Connection
-from aes.capture.proxy import proxied
-from aes.data.exchange import Channel
+from aes.agent.routing import routed
 from aes.data.fields import Lowered, Word
 from aes.data.text import as_text, clip
 from aes.data.transcript import Response
 from aes.errors import AesError
-from aes.providers import KEY_VARIABLES
-from aes.redaction.secrets import PLACEHOLDER_KEY
 from aes.replay.current import on
 from aes.runtime.processes import end_group, start
 from aes.settings import Settings
@@ -111,10 +108,7 @@ class AcpAgent(Agent):
     @asynccontextmanager
     async def _spawn(self, trial: TrialContext) -> AsyncIterator[_Pipes]:
         command: Sequence[str] = self._connection.command or ()
-        replays = trial.tape.replays(Channel.AGENT)
-        keys = {name: PLACEHOLDER_KEY for name in KEY_VARIABLES if replays and os.environ.get(name)}
-        async with proxied(trial.tape, self._env) as proxy:
-            env = {**self._env, **keys, **proxy}
+        with routed(trial, self._env) as env:
             line = trial.workspace.contain(command, env) if trial.workspace else command
             # A file, as a pipe that nobody reads would stop the agent once it is full.
             with tempfile.TemporaryFile() as log:

@@ -10,8 +10,9 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from aes.agent import shell
 from aes.agent.base import Agent, History, Respond, TrialContext
-from aes.capture.proxy import proxied
+from aes.agent.routing import is_contained, routed
 from aes.data.text import clip, dumps, quote
 from aes.data.transcript import Response
 from aes.errors import AesError
@@ -48,23 +49,25 @@ class CommandAgent(Agent):
     async def open(self, trial: TrialContext) -> AsyncIterator[Respond]:
         workspace = trial.workspace
         folder = workspace.path if workspace else self._root
-        in_container = workspace is not None and list(workspace.contain(self._command, {})) != self._command
+        in_container = is_contained(workspace)
         command = self._command if in_container or not workspace else self._seen_from(folder)
+
+        command = shell.watched(command)
 
         async def answer(message: Any, history: History) -> Response:
             told = {"history": history, "context": trial.case.context}
             with _as_files(told, folder if in_container else None) as files:
-                env = {**self._env, **proxy, **files, "AES_PROJECT": str(self._root)}
+                env = {**through_proxy, **files, "AES_PROJECT": str(self._root)}
                 if workspace:
                     env["AES_WORKSPACE"] = str(folder)
                 line = workspace.contain(command, env) if workspace else command
-                done = await processes.run(line, folder, env, trial.as_text(message))
+                done = shell.with_first_failure(await processes.run(line, folder, env, trial.as_text(message)))
             if done.code:
                 raise AesError(self._failure(done))
             sys.stderr.write(done.err)
             return Response(done.out.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n"))
 
-        async with proxied(trial.tape, self._env) as proxy:
+        with routed(trial, self._env) as through_proxy:
             yield answer
 
     def _seen_from(self, workspace: Path) -> list[str]:

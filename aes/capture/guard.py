@@ -1,4 +1,4 @@
-"""The network guard, for what no interceptor took: refused in replay, and a warning in a live trial.
+"""The network guard, for what no interceptor took: refused in replay, and never saved from a live trial.
 
 A call that an interceptor makes has no current tape, so it passes. So does a local service, until the
 bytes sent to it prove to be HTTP.
@@ -19,8 +19,10 @@ from aes.data.transcript import unseen_model_call
 from aes.errors import Miss
 from aes.replay.current import Track, current
 from aes.replay.drift import address
+from aes.runtime.unwinding import past_handlers
 
 _HTTP = re.compile(rb"[A-Z]{3,10} \S+ HTTP/\d\.\d\r?\n")
+_HTTP_REQUEST = "an HTTP request"
 _DNS_PORT = 53
 _names_of: dict[str, set[str]] = {}
 """For each address, the names that trials found it under, since `allow_hosts` holds names."""
@@ -44,8 +46,8 @@ def _text(host: Any) -> str:
     return host.decode(errors="replace") if isinstance(host, bytes | bytearray) else str(host or "")
 
 
-def _refuse_or_warn(track: Track, what: str, host: str, port: Any) -> None:
-    """Deal with traffic that the recording cannot hold."""
+def refuse_unrecordable(track: Track, what: str, host: str, port: Any) -> None:
+    """For traffic that no recording can hold. In replay this raises, and a live trial goes on but is not saved."""
     tape = track.tape
     channel = track.channel
     names = sorted(_names_of.get(host, ()))
@@ -56,13 +58,16 @@ def _refuse_or_warn(track: Track, what: str, host: str, port: Any) -> None:
     name = names[0] if names and not is_local(host) else host
     place = f"{name}:{port}" if port else name
     remedy = "Mark the tool that makes it with @aes.tool, or list the host in allow_hosts."
+    if what == _HTTP_REQUEST:
+        remedy += ' If an SDK makes it, run the agent as a command ("cmd:…"), whose traffic takes aes\'s proxy.'
     if not tape.replays(channel):
         tape.warn(f"aes cannot record {what} to {place}, so replay will refuse it. {remedy}")
+        tape.refuse_saving(f"{what} to {place} cannot be recorded. {remedy}")
         return
     if tape.closed:
-        raise tape.refuse_late(f"{what} to {place}")
+        raise past_handlers(tape.refuse_late(f"{what} to {place}"))
     error = tape.miss(channel, Drift(f"{what} to {place} was refused, since aes cannot record it. {remedy}"))
-    raise ConnectionRefusedError(str(error)) if isinstance(error, Miss) else error
+    raise ConnectionRefusedError(str(error)) if isinstance(error, Miss) else past_handlers(error)
 
 
 def _check_address(sock: Any, address: Any) -> None:
@@ -73,7 +78,7 @@ def _check_address(sock: Any, address: Any) -> None:
     port = address[1]
     is_here = any(is_local(name) for name in (host, *_names_of.get(host, ())))
     if port == _DNS_PORT or not is_here:
-        _refuse_or_warn(track, "a connection", host, port)
+        refuse_unrecordable(track, "a connection", host, port)
 
 
 def _check_data(sock: Any, data: Any = b"", *flags: Any) -> None:
@@ -88,11 +93,11 @@ def _check_data(sock: Any, data: Any = b"", *flags: Any) -> None:
     except (TypeError, OSError):  # The real call has its own words for these.
         return
     host, port = peer[:2] if isinstance(peer, tuple) else ("localhost", None)
-    _note_model_call(track, _text(host), bytes(data[:4096]))
-    _refuse_or_warn(track, "an HTTP request", _text(host), port)
+    note_model_call(track, _text(host), bytes(data[:4096]))
+    refuse_unrecordable(track, _HTTP_REQUEST, _text(host), port)
 
 
-def _note_model_call(track: Track, host: str, head: bytes) -> None:
+def note_model_call(track: Track, host: str, head: bytes) -> None:
     """Only the head of such a request can be read, as with a WebSocket. What follows may be a whole conversation."""
     method, target, _ = head.decode("latin-1").split(" ", 2)
     scheme = "ws" if b"websocket" in head.lower() else "http"
@@ -125,7 +130,7 @@ def _guard_look_up(owner: Any, name: str, addresses: Callable[[Any], list[str]])
         if track is None or (_as_address(text) and name != "gethostbyaddr"):
             return real(host, *args, **kwargs)
         if not is_local(text):
-            _refuse_or_warn(track, "a connection", text, _text(args[0]) if args else None)
+            refuse_unrecordable(track, "a connection", text, _text(args[0]) if args else None)
         found = real(host, *args, **kwargs)
         for each in addresses(found) if text else ():
             _names_of[each] = _names_of.get(each, set()) | {text}

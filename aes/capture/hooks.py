@@ -14,21 +14,31 @@ from aes.errors import AesError
 from aes.runtime.imports import own
 
 PATCHES = {
-    "threading": "aes.capture.threads:patch_threads",
-    "concurrent.futures.thread": "aes.capture.threads:patch_executor",
-    "multiprocessing.pool": "aes.capture.threads:patch_pool",
-    "socket": "aes.capture.guard:patch_sockets",
-    "ssl": "aes.capture.guard:patch_tls",
-    "urllib.request": "aes.capture.clients.urllib:patch",
-    "urllib3": "aes.capture.clients.urllib3:patch",
-    "aiohttp": "aes.capture.clients.aiohttp:patch",
-    "httpx": "aes.capture.clients.httpx:patch",
-    "httpx2": "aes.capture.clients.httpx:patch",
-    "mcp.client.stdio": "aes.capture.mcp:patch",
-    "mcp.client.sse": "aes.capture.mcp:patch",
-    "mcp.client.streamable_http": "aes.capture.mcp:patch",
+    "threading": ["threads:patch_threads"],
+    "concurrent.futures.thread": ["threads:patch_executor"],
+    "concurrent.futures.process": ["children.forks:patch_executor"],
+    "multiprocessing.pool": ["threads:patch_pool", "children.forks:patch_pool"],
+    "multiprocessing.process": ["children.forks:patch_process"],
+    "os": ["children.starts:patch_os", "children.forks:patch_os"],
+    "subprocess": ["children.starts:patch_subprocess"],
+    "socket": ["guard:patch_sockets"],
+    "ssl": ["guard:patch_tls"],
+    "http.client": ["clients.http_client:patch"],
+    "urllib.request": ["clients.urllib:patch"],
+    "urllib3": ["clients.urllib3:patch"],
+    "aiohttp": ["clients.aiohttp:patch"],
+    "httpx": ["clients.httpx:patch"],
+    "httpx2": ["clients.httpx:patch"],
+    "lm15.transports._sync": ["clients.lm15:patch_sync"],
+    "lm15.transports._async": ["clients.lm15:patch_async"],
+    "dspy._vendor.lm15.transports._sync": ["clients.lm15:patch_sync"],
+    "dspy._vendor.lm15.transports._async": ["clients.lm15:patch_async"],
+    "dspy.clients.cache": ["clients.lm15:patch_cache"],
+    "mcp.client.stdio": ["mcp:patch"],
+    "mcp.client.sse": ["mcp:patch"],
+    "mcp.client.streamable_http": ["mcp:patch"],
 }
-"""For each module, the function that is called with it."""
+"""For each module, the functions of this package that are called with it."""
 
 
 def seam(owner: Any, name: str) -> Any:
@@ -53,11 +63,12 @@ def install() -> None:
 
 @functools.cache  # One module may go by two names.
 def _apply(patch: str, module: ModuleType) -> None:
-    own(patch)(module)
+    own(f"aes.capture.{patch}")(module)
 
 
 def _patch(name: str, module: ModuleType) -> None:
-    _apply(PATCHES[name], module)
+    for patch in PATCHES[name]:
+        _apply(patch, module)
 
 
 class _PatchingFinder:

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from aes import providers
 from aes.capture.bodies import decompress, reply_body, request_body
+from aes.capture.parent import ParentTape
 from aes.capture.telemetry import is_telemetry
 from aes.data.exchange import GIVEN_UP, Channel, Ending, Exchange, Reply, Request
 from aes.data.result import Drift
@@ -204,6 +205,8 @@ def start(
     tape = track.tape
     rules = tape.rules
     parts = urlsplit(url)
+    if isinstance(tape, ParentTape):
+        return HttpCall(track, None, tape.relay(method, url, headers, content))
     if rules.settings.allow_hosts:
         port = parts.port or (443 if parts.scheme == "https" else 80)
         if rules.allows(parts.hostname or "", port):
@@ -215,12 +218,7 @@ def start(
         return HttpCall(track, None, Reply(200, _JSON, text=["{}"])) if tape.replays(track.channel) else None
     rules.secrets.read_headers(named.items())
     rules.secrets.variables.update(signing_keys(named))  # These are never sent, but replay needs stand-ins.
-    if encodings := named.get("content-encoding"):
-        with contextlib.suppress(ValueError):
-            content = decompress(content, encodings)
-    form, body = request_body(content, named.get("content-type", ""))
-    api = providers.recognise(parts.path, body, to_provider or "x-stainless-lang" in named)
-    request = Request(method=method.upper(), url=url, api=api, form=form, body=body)
+    request = request_of(method, url, named.items(), content, to_provider=to_provider)
     if tape.shared and rules.is_shared(url):
         _note_unseen(tape, request, track.channel, "shared_requests")
         track = Track(tape.shared, Channel.AGENT)
@@ -231,6 +229,17 @@ def start(
         error = json.dumps({"error": {"type": "aes_replay_miss", "message": str(miss)}})
         return HttpCall(track, None, Reply(400, _JSON | {"x-should-retry": "false"}, text=[error]))
     return HttpCall(track, exchange, exchange.reply if answered else None)
+
+
+def request_of(method: str, url: str, headers: Headers, content: bytes, *, to_provider: bool) -> Request:
+    """The request as a tape takes it. The headers' names are in lower case."""
+    named = dict(headers)
+    if encodings := named.get("content-encoding"):
+        with contextlib.suppress(ValueError):
+            content = decompress(content, encodings)
+    form, body = request_body(content, named.get("content-type", ""))
+    api = providers.recognise(urlsplit(url).path, body, to_provider or "x-stainless-lang" in named)
+    return Request(method=method.upper(), url=url, api=api, form=form, body=body)
 
 
 def _note_unseen(tape: Tape, request: Request, channel: Channel, setting: str) -> None:

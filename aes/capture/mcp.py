@@ -47,7 +47,9 @@ def _tapped(transport: Callable[..., Any], extra: tuple[Any, ...]) -> Callable[.
         track = current()
         async with contextlib.AsyncExitStack() as stack:
             if track is None or _is_allowed(track.tape, server):
-                yield await stack.enter_async_context(transport(*args, **kwargs))
+                with on(None):  # An allowed server's own traffic is no more recorded than its answers.
+                    unrecorded = await stack.enter_async_context(transport(*args, **kwargs))
+                yield unrecorded
                 return
             streams = await stack.enter_async_context(_TapedStreams(track.tape, server))
             if (track.tape.shared or track.tape).replays(Channel.AGENT):

@@ -5,7 +5,6 @@ change what the agent does: one that marks a running event loop, for instance, i
 """
 
 import functools
-import os
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from typing import Any
@@ -46,11 +45,6 @@ def _in_trial() -> bool:
     return TRACK in copy_context()
 
 
-def _note_fork() -> None:
-    if track := current():
-        track.tape.warn("the agent forks, and aes cannot record the calls of another process. Use threads.")
-
-
 def patch_threads(threading: Any) -> None:
     real = threading.Thread.start
 
@@ -58,12 +52,17 @@ def patch_threads(threading: Any) -> None:
     def start(thread: Any) -> None:
         if _in_trial() and thread.ident is None:
             run = _carried(thread.run)
+            track = current()
 
             def quietly() -> None:
                 try:
                     run()
                 except Abort:
                     pass  # The tape has the reason, and the report gives it.
+                except Exception as error:
+                    if track and not track.tape.is_stale:
+                        track.tape.warn(f"A thread that the agent started ended with {type(error).__name__}.")
+                    raise
                 finally:
                     vars(thread).pop("run", None)  # A thread that is kept must not keep the tape.
 
@@ -71,8 +70,6 @@ def patch_threads(threading: Any) -> None:
         real(thread)
 
     threading.Thread.start = start
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_note_fork)
 
 
 def patch_executor(module: Any) -> None:

@@ -156,7 +156,7 @@ def comparable_body(api: str, body: Any) -> Any:
         return body
     body = {key: value for key, value in body.items() if key not in VOLATILE_FIELDS}
     try:
-        return DECODERS[api].with_results_in_order(body)
+        return DECODERS[api].with_results_in_order(DECODERS[api].without_run_details(body))
     except UNREADABLE:
         return body
 

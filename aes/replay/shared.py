@@ -43,6 +43,7 @@ class SharedTape(Tape):
         self._is_damaged = False
         self._checked_for_additions = 0
         self._import_misses: Sequence[Drift] = ()
+        self._import_error = ""
         self._looked_at = 0
         self._suspects: list[Exchange] = []
         """The calls that went out and are not known to have been answered."""
@@ -69,11 +70,14 @@ class SharedTape(Tape):
             tape.refuse_saving(self.unrecordable)
         if self._import_misses:
             tape.miss(Channel.AGENT, *self._import_misses)
+        if self._import_error:
+            tape.fail(self._import_error)
         return tape
 
     def end_imports(self) -> None:
         """What has missed so far did so as the agent was imported, which makes every trial stale."""
         self._import_misses = self.misses.get(Channel.AGENT, ())
+        self._import_error = self.harness_error
 
     def play(self, channel: Channel, request: Request) -> tuple[Exchange, bool]:
         if providers.is_model_call(request) and not self._rules.is_shared(request.url):
@@ -87,6 +91,11 @@ class SharedTape(Tape):
         for tape in self._group.running:
             tape.miss(Channel.AGENT, *drifts)
         return Miss(*super().miss(channel, *drifts).args)
+
+    def fail(self, reason: str) -> None:
+        super().fail(reason)
+        for tape in self._group.running:
+            tape.fail(reason)
 
     def failure(self) -> Unanswered | None:
         """A shared call that went out and got no answer. Nobody knows which trials needed it."""

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from threading import RLock
+from typing import Protocol, TypeVar, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,11 +21,24 @@ from aes.providers.events import rewrite_events
 from aes.redaction.redactor import Redactor
 from aes.replay import drift
 from aes.replay.lookup import Lookup, NearMiss
-from aes.replay.policy import Live, Refuse, Serve, ServeNearest, TapePolicy
+from aes.replay.policy import Live, Refuse, Replay, Serve, ServeNearest, TapePolicy
 from aes.replay.rules import Rules
 from aes.replay.take import Take
+from aes.runtime.unwinding import past_handlers
 
 WORKSPACE = "<aes:workspace>"
+SECONDS_AFTER_A_MISS = 0.5
+"""For an agent to end by itself, before it is stopped."""
+
+
+class Children(Protocol):
+    """The processes that a trial has started."""
+
+    async def finish(self) -> None:
+        """Wait for those that should end with the trial, tell the tape what is amiss, and refuse later calls."""
+
+
+C = TypeVar("C", bound=Children)
 
 
 class Period(Struct, frozen=True):
@@ -74,6 +88,9 @@ class Tape:
         self._blind_spots: list[BlindSpot] = []
         self._side_tapes: list[Tape] = []
         self._closed = False
+        self._missed_at: float | None = None
+        self._harness_errors: list[str] = []
+        self._children: Children | None = None
 
     # What the tape was made with
 
@@ -117,7 +134,7 @@ class Tape:
         """
         with self._lock:
             if self._closed:
-                raise self.refuse_late(drift.describe(request))
+                raise past_handlers(self.refuse_late(drift.describe(request)))
             if self._redactor.patterns:  # A redacted value that the request holds can be put back into replies.
                 self._redactor.without(secrets=True).request(request)
             decision = self._policy.decide(channel, request, lambda: self._search(channel, request))
@@ -147,7 +164,7 @@ class Tape:
         if nearest:
             self._near_misses.append(nearest)
         if nearest is None or isinstance(decision, Refuse):
-            raise self.miss(channel, *explanation.drifts)
+            raise past_handlers(self.miss(channel, *explanation.drifts))
         return Serve(nearest.recorded, _restored(nearest.recorded.reply, self._redactor))
 
     def _serve(self, exchange: Exchange, decision: Serve) -> None:
@@ -195,12 +212,14 @@ class Tape:
         with self._lock:
             again = channel in self._misses
             self._misses.setdefault(channel, drifts)
+            if channel is Channel.AGENT and not again:
+                self._missed_at = time.monotonic()
         message = f"aes has no recorded answer: {drifts[0].cause}"
         return Abort(message) if again and channel is Channel.AGENT else Miss(message)
 
     def refuse_late(self, what: str) -> BaseException:
         """Lay a call that came after the trial at its case's door, and return what to raise."""
-        if self._key:
+        if self._key and not self.is_stale:  # A stale trial was cut short, so its threads are bound to be late.
             self._group.note_late_call(self._key, self._redactor.text(what))
         return Abort(f"aes refused {what}: its trial has ended")
 
@@ -239,6 +258,27 @@ class Tape:
     def refuse_saving(self, reason: str) -> None:
         self._unrecordable = reason
 
+    def fail(self, reason: str) -> None:
+        """Make the trial an error, whatever the agent does next."""
+        self._harness_errors.append(reason)
+
+    def children(self, make: Callable[["Tape"], C]) -> C:
+        """The trial's one record of its processes, which is made when the first starts."""
+        with self._lock:
+            self._children = self._children or make(self)
+            return cast(C, self._children)
+
+    async def finish_children(self) -> None:
+        for tape in (*self._side_tapes, self):
+            if tape._children:
+                await tape._children.finish()
+
+    def remnant(self) -> "Tape":
+        """A closed tape that holds nothing. It refuses and reports late calls, as this one would."""
+        remnant = Tape(self._rules, Replay(Take()), key=None if self.is_stale else self._key, group=self._group)
+        remnant.close()
+        return remnant
+
     def note_answers_only(self) -> None:
         """The agent's answers stand in for its calls."""
         self._answers_only = True
@@ -247,6 +287,7 @@ class Tape:
         """A live tape for calls that are watched but never stored. It closes with this one."""
         side = Tape(self._rules, Live(), key=self._key, group=self._group)
         side._periods = self._periods
+        side._harness_errors = self._harness_errors
         self._side_tapes.append(side)
         return side
 
@@ -299,6 +340,21 @@ class Tape:
     def misses(self) -> Mapping[Channel, Sequence[Drift]]:
         """For each channel that missed, why it first did."""
         return self._misses
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a call of the agent's has missed."""
+        return self._missed_at is not None
+
+    @property
+    def must_stop(self) -> bool:
+        """Whether the agent has had its time to end after a miss."""
+        return self._missed_at is not None and time.monotonic() - self._missed_at > SECONDS_AFTER_A_MISS
+
+    @property
+    def harness_error(self) -> str:
+        """The first reason that `fail` was given. Empty where there is none."""
+        return next(iter(self._harness_errors), "")
 
     @property
     def near_misses(self) -> Sequence[NearMiss]:

@@ -63,6 +63,12 @@ def _suites(report: Report) -> Iterator[str]:
 
 
 def _inside_case(report: Report, case: CaseResult, change_word: str | None, regression: Change | None) -> Iterator[str]:
+    yield from _ending(report, case, change_word, regression)
+    if warnings := dict.fromkeys(text for trial in case.trials for text in trial.warnings):
+        yield _element("system-err", "\n".join(warnings))
+
+
+def _ending(report: Report, case: CaseResult, change_word: str | None, regression: Change | None) -> Iterator[str]:
     tag = _ending_tag(report, case)
     if not tag:
         if doubts := reasons.case_lines(case):

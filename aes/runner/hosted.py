@@ -90,6 +90,7 @@ class HostedTape:
             at=tape.started.isoformat(timespec="seconds"),
             since=tape.rules.since.isoformat(timespec="seconds"),
             status=self._status,
+            saw_children=True,
             exchanges=exchanges,
         )
         if take.status and (take.id, take.status) != (tape.recorded.id, tape.recorded.status):

@@ -22,6 +22,7 @@ from aes.errors import AesError, InvalidInput
 from aes.judge.plan import Planner
 from aes.llm import Models
 from aes.replay.current import Track, by_default, on
+from aes.replay.keys import keys_withheld
 from aes.replay.recording import recording_files
 from aes.replay.rules import Rules
 from aes.replay.shared import SharedTape
@@ -97,6 +98,7 @@ class Session:
                 stack.enter_context(TERMINAL.attached(in_use=self.options.debug))
                 self._own_output = stack.enter_context(printing.captured())
             if self.options.source is Source.REPLAY:
+                stack.enter_context(keys_withheld(shared.rules))
                 for name in shared.set_placeholder_keys():
                     stack.callback(os.environ.pop, name, None)
             if self.options.host is not Host.PROGRAM:

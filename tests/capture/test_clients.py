@@ -303,4 +303,4 @@ def test_a_seam_that_is_gone_is_fatal(library, owner, name):
     assert hasattr(getattr(real, owner), name)
     newer = SimpleNamespace(**vars(real) | {owner: type(owner, (), {"__module__": library})})
     with pytest.raises(AesError, match=f"{owner}.{name} is gone"):
-        own(PATCHES[library])(newer)
+        own(f"aes.capture.{PATCHES[library][0]}")(newer)

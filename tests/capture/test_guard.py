@@ -15,7 +15,7 @@ from aes.capture import hooks
 from tests.project import REPOSITORY
 
 AGENT = r"""
-import asyncio, http.client, os, socket
+import asyncio, os, socket
 
 PORT = int(os.environ["PORT"])
 
@@ -29,11 +29,6 @@ async def talk_async(host, data):
     writer.write(data)
     return await reader.read(100)
 
-def raw_http():
-    connection = http.client.HTTPConnection("127.0.0.1", PORT)
-    connection.request("GET", "/")
-    return connection.getresponse().status
-
 async def websocket():
     import aiohttp
     async with aiohttp.ClientSession() as session:
@@ -42,14 +37,14 @@ async def websocket():
 WAYS = {
     "database": lambda: talk("localhost", b"PING\r\n"),
     "database-async": lambda: asyncio.run(talk_async("localhost", b"PING\r\n")),
-    "http": raw_http,
+    "http": lambda: talk("127.0.0.1", b"GET / HTTP/1.0\r\n\r\n"),
     "http-async": lambda: asyncio.run(talk_async("127.0.0.1", b"GET / HTTP/1.0\r\n\r\n")),
     "http-websocket": lambda: asyncio.run(websocket()),
 }
 
 def run(way):
     try:
-        WAYS[way]()
+        os.environ.get("QUIET") or WAYS[way]()
     except Exception:
         pass
     return "a fallback that passes"
@@ -85,6 +80,9 @@ def test_local_http_is_refused_in_replay_but_a_local_database_is_not(project, se
     recorded = project.record("--no-verify", env=env)
     warned = {c["id"] for c in recorded.json["cases"] if f"127.0.0.1:{server.port}, so replay" in json.dumps(c)}
     assert warned == set(HTTP)
+    assert recorded.statuses == dict.fromkeys(LOCAL, "passed") | dict.fromkeys(HTTP, "error")
+    assert all("run the agent as a command" in case["reason"] for case in recorded.json["cases"][2:])
+    assert project.record(env=env | {"QUIET": "1"}).code == 0
 
     server.heard.clear()
     replayed = project.replay(env=env)
@@ -103,6 +101,7 @@ def test_a_host_that_is_not_local_is_refused_unless_it_is_allowed(project, serve
     cases(project, LOCAL)
     env = {"PORT": str(server.port)}
     assert f"a connection to localhost:{server.port}, so replay" in project.record("--no-verify", env=env).text
+    assert project.record(env=env | {"QUIET": "1"}).code == 0
     server.heard.clear()
     for case in project.replay(env=env).json["cases"]:
         assert case["status"] == "stale" and f"localhost:{server.port} was refused" in case["reason"]
@@ -119,7 +118,7 @@ def test_code_outside_trials_is_untouched(server):
         assert connection.recv(100).startswith(b"HTTP/1.0 200")
 
 
-def test_a_fork_draws_a_warning(project):
+def test_a_fork_that_calls_no_model_draws_a_warning(project):
     project.agent("""
         import os
 
@@ -128,11 +127,11 @@ def test_a_fork_draws_a_warning(project):
             return "done"
     """)
     project.cases({"expect": {"equals": "done"}})
-    assert "the agent forks" in project.record().text
+    assert "started a process, and aes saw no model call" in project.record().text
 
 
 INSIDE = r"""
-import http.server, json, socket, ssl, subprocess, sys, threading
+import http.server, json, os, socket, ssl, subprocess, sys, threading
 
 heard = []
 
@@ -155,6 +154,9 @@ def aes(*args):
     return {case["id"]: case["status"] for case in json.loads(done.stdout)["cases"]}
 
 recorded, live = aes("record", "--no-verify"), len(heard)
+open("quiet", "w").close()
+aes("record")
+os.remove("quiet")
 open("look-up", "w").close()
 replayed = aes("run", "--replay")
 resolver.setblocking(False)
@@ -170,7 +172,13 @@ import asyncio, http.client, os, socket, ssl, urllib.request
 import aiohttp, httpx, requests
 
 def raw(host):
+    with ssl.create_default_context().wrap_socket(socket.create_connection((host, 443)), server_hostname=host) as tls:
+        tls.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        tls.recv(1)
+
+def with_http_client(host):
     connection = http.client.HTTPSConnection(host)
+    connection.connect()
     connection.request("GET", "/")
     connection.getresponse()
 
@@ -188,6 +196,7 @@ WAYS = {
     "captured-requests": lambda: requests.get("https://service.test/"),
     "captured-urllib": lambda: urllib.request.urlopen("https://service.test/"),
     "captured-aiohttp": lambda: asyncio.run(with_aiohttp("service.test")),
+    "captured-http-client": lambda: with_http_client("service.test"),
     "name": lambda: raw("service.test"),
     "address": lambda: raw("192.0.2.1"),
     "address-async": lambda: asyncio.run(raw_async("192.0.2.1")),
@@ -199,7 +208,8 @@ WAYS = {
 }
 
 def run(way):
-    WAYS[way]()
+    if way.startswith("captured") or not os.path.exists("quiet"):
+        WAYS[way]()
     return "passes"
 """
 
@@ -233,6 +243,6 @@ def test_tls_and_name_look_ups_in_a_namespace_that_has_loopback_alone(project):
     done = subprocess.run(command, cwd=project.path, env=env, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     recorded, live, replayed, leaked = json.loads(done.stdout)
-    assert (recorded, live) == (dict.fromkeys(ways, "passed"), 9)
+    assert (recorded, live) == ({way: "passed" if way.startswith(("captured", "dns")) else "error" for way in ways}, 10)
     assert replayed == {way: "passed" if way.startswith("captured") else "stale" for way in ways}
     assert leaked == 0

@@ -69,6 +69,7 @@ class Attempt(Struct, frozen=True):
             seconds=tuple(turn.seconds for turn in turns),
             pins=dict(sorted({**tape.pins, **agents_pins}.items())),
             vouched=tuple(sorted(set(self.conversation.judging.vouched))),
+            saw_children=tape.recorded.saw_children or not tape.replays(Channel.AGENT),
             exchanges=exchanges,
         )
 

@@ -70,6 +70,8 @@ class Conversation:
             self.error = error
         for opened in reversed(self._opened):
             await self._close(opened)
+        self.deadline.stop_clock()
+        await tape.finish_children()
         self.deadline.end()
 
     def _check_agent_file(self) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 from aes.errors import Abort
 from aes.replay.tape import Tape
 from aes.runtime.debugger import TERMINAL
+from aes.runtime.unwinding import past_handlers
 
 STOPPING = threading.Event()
 """The process was told to stop, so no agent may keep the loop from doing that."""
@@ -37,9 +38,10 @@ class Deadline:
         self._blocked = 0.0
         """Seconds for which this trial itself held up the event loop. They excuse only the others."""
         self._zero: float | None = None
+        self._is_closing = False
 
     async def watch(self, work: Coroutine[Any, Any, None]) -> None:
-        """Run the work in a task of its own, until it calls `end` or the time is up."""
+        """Run the work in a task of its own, until it calls `end`, the time is up, or it goes on after a miss."""
         loop = asyncio.get_running_loop()
         self._over: asyncio.Future[None] = asyncio.Future(loop=loop)
         task = self._task = asyncio.Task(work, loop=loop)
@@ -71,12 +73,19 @@ class Deadline:
 
     def start_closing(self) -> None:
         """An agent has its time again to close."""
+        self._is_closing = True
         self._zero = self._clock() + max(_LEAST_TO_CLOSE - self.seconds, 0)
+
+    def stop_clock(self) -> None:
+        """What follows is aes's own work."""
+        self._zero = None
 
     def check(self) -> None:
         """Called on the event loop, several times a second."""
         if self._task.done():  # Cancelled before it began.
             self.end()
+        elif self._zero is not None and self._tape.must_stop and not self._is_closing:
+            self._wake()
         elif self._zero is not None and self._clock() - self._zero > self.seconds:
             self.expired = True
             self._wake()
@@ -89,7 +98,7 @@ class Deadline:
                 f"An async agent blocks the event loop at {place}, so other cases wait, and their latency includes "
                 "that. Await an async call there, or make the agent a plain `def`."
             )
-        return self._blocked > self.seconds
+        return self._blocked > self.seconds or (self._tape.must_stop and not self._is_closing)
 
     def _clock(self) -> float:
         if not self._watchdog.keeps_time:
@@ -170,7 +179,7 @@ class Watchdog:
 
     def _interrupt(self, number: int, frame: object) -> None:
         if self._doomed is asyncio.current_task():
-            raise Abort("the trial's time is up")
+            raise past_handlers(Abort("the trial's time is up"))
 
     def _place(self, thread: int) -> str:
         """The project's innermost line. Empty while a library is imported, which happens only once."""

@@ -113,8 +113,8 @@ def _overruled(
         return _stale(trial, drift)
     if provider_error:
         return _error(trial, Fault.PROVIDER, f"provider error: {provider_error}")
-    if setup_error:
-        return _error(trial, Fault.HARNESS, setup_error)
+    if reason := setup_error or tape.harness_error:
+        return _error(trial, Fault.HARNESS, reason)
     if conversation.deadline.expired:
         return _error(trial, Fault.TIMEOUT, f"the agent timed out after {conversation.deadline.seconds:g} s", score=0.0)
     if error is not None:

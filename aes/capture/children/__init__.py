@@ -1,0 +1,4 @@
+"""Noticing the processes that a trial starts, and giving each its route through `capture.proxy`.
+
+`starts` deals with programs, and `forks` with copies of aes, as in a process pool.
+"""

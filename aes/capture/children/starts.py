@@ -1,0 +1,165 @@
+"""Programs that a trial starts, with `subprocess`, asyncio, `os.system`, `posix_spawn` or `exec`.
+
+Each gets a route of its own, added to whatever environment its starter chose. The proxy is imported only then.
+"""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextvars import copy_context
+from typing import Any
+
+from aes.errors import AesError
+from aes.replay.current import TRACK, Track, current, on
+from aes.runtime.unwinding import past_handlers
+
+_PASSES_ON = (
+    *("subprocess", "asyncio", "os", "multiprocessing"),
+    *("aes.capture", "aes.agent.python", "aes.runtime.threads"),
+)
+"""Modules that start a process only because their caller asks."""
+_NOT_THE_AGENT = ("aes", "platform", "uuid", "ctypes")
+"""Modules whose processes are their own. The standard library asks programs such as `uname` about the machine."""
+_is_a_fork = False
+
+
+def starters_track() -> Track | None:
+    """Where the calls of a process that starts now belong. None where aes leaves it alone.
+
+    Raises `Abort` in a trial that has missed and ended, so that no loop starts its program again and again.
+    """
+    track = current()
+    if track is None or _is_started_for_itself():
+        return None
+    if track.tape.closed and track.tape.is_stale:
+        raise past_handlers(track.tape.refuse_late("a process"))
+    return track
+
+
+def _is_started_for_itself() -> bool:
+    frame = inspect.currentframe()
+    while frame:
+        module = frame.f_globals.get("__name__") or ""
+        if module == "asyncio.events":  # The bottom of a task's stack.
+            return False
+        if not _is_among(module, _PASSES_ON):
+            return _is_among(module, _NOT_THE_AGENT)
+        frame = frame.f_back
+    return False
+
+
+def _is_among(module: str, names: tuple[str, ...]) -> bool:
+    return any(f"{module}.".startswith(f"{name}.") for name in names)
+
+
+def _start(track: Track, environment: Mapping[Any, Any] | None, start: Callable[[dict[str, str]], int]) -> int:
+    """`start` takes the whole environment, and returns the id of the process."""
+    from aes.capture import proxy
+    from aes.capture.parent import ParentTape
+
+    chosen = os.environ if environment is None else environment
+    given = {os.fsdecode(name): os.fsdecode(value) for name, value in chosen.items()}
+    with on(None):
+        if isinstance(track.tape, ParentTape):
+            return start(given | track.tape.variables_for(given))
+        route = proxy.open_route(track, given)
+        pid = start(given | proxy.variables_for(route))
+    route.started(pid)
+    return pid
+
+
+def patch_subprocess(subprocess: Any) -> None:
+    real = subprocess.Popen.__init__
+    signature = inspect.signature(real)
+
+    @functools.wraps(real)
+    def __init__(process: Any, *args: Any, **kwargs: Any) -> None:
+        track = starters_track()
+        if track is None:
+            real(process, *args, **kwargs)
+            return
+        bound = signature.bind(process, *args, **kwargs)
+
+        def start(environment: dict[str, str]) -> int:
+            bound.arguments["env"] = environment
+            real(*bound.args, **bound.kwargs)
+            return int(process.pid)
+
+        _start(track, bound.arguments.get("env"), start)
+
+    subprocess.Popen.__init__ = __init__
+
+
+def patch_os(module: Any) -> None:
+    module.system = _system(module.system)
+    for name in ("posix_spawn", "posix_spawnp"):
+        if hasattr(module, name):
+            setattr(module, name, _spawning(getattr(module, name)))
+    # The other kinds of `exec`, and of `spawn`, call these two.
+    module.execv = _replacing(module.execv, module.execve)
+    module.execve = _replacing(module.execve, module.execve)
+    if hasattr(module, "register_at_fork"):
+        module.register_at_fork(after_in_child=_note_fork)
+
+
+def _system(real: Callable[[Any], int]) -> Callable[[Any], int]:
+    @functools.wraps(real)
+    def system(command: Any) -> int:
+        if starters_track() is None:
+            return real(command)
+        import subprocess
+
+        code = subprocess.call(os.fsdecode(command), shell=True, close_fds=False)
+        if sys.platform == "win32":
+            return code
+        return code << 8 if code >= 0 else -code  # As `wait` reports it.
+
+    return system
+
+
+def _spawning(real: Callable[..., int]) -> Callable[..., int]:
+    @functools.wraps(real)
+    def spawn(path: Any, argv: Any, env: Any, /, **options: Any) -> int:
+        track = starters_track()
+        if track is None:
+            return real(path, argv, env, **options)
+        return _start(track, env, lambda environment: real(path, argv, environment, **options))
+
+    return spawn
+
+
+def _replacing(real: Callable[..., Any], with_environment: Callable[..., Any]) -> Callable[..., Any]:
+    """In a fork, `exec` starts a program. In aes's own process it would end the run, perhaps with exit code 0."""
+
+    @functools.wraps(real)
+    def execute(path: Any, argv: Any, *rest: Any, **named: Any) -> Any:
+        track = current()
+        if _is_in_trial() and not _is_a_fork:
+            reason = "the agent called os.exec, which would put another program in aes's place. Use subprocess.run."
+            if track:
+                track.tape.fail(reason)
+            raise AesError(reason)
+        if track is None:
+            return real(path, argv, *rest, **named)
+        chosen = rest[0] if rest else named.get("env")
+        return _start(track, chosen, lambda environment: with_environment(path, argv, environment))
+
+    return execute
+
+
+def _is_in_trial() -> bool:
+    """Also inside a marked tool, where no tape is current."""
+    return current() is not None or TRACK in copy_context()
+
+
+def _note_fork() -> None:
+    if _is_in_trial():
+        may_be_replaced()
+
+
+def may_be_replaced() -> None:
+    """This process is a child of a trial, so `exec` is no harm."""
+    global _is_a_fork
+    _is_a_fork = True
