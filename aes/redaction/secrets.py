@@ -43,10 +43,10 @@ _TYPED_FIELDS = (("mcp", "authorization"), ("api_key", "key"))
 """An object's `type`, and the field that then holds a credential."""
 _JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
 _URL_LOGIN = re.compile(r"://([^/\s:@]*)(?::([^/\s@]+))?@")
-_ASSIGNMENT = re.compile(r"""(?<![\w-])([A-Za-z][\w-]*+) ?= ?("[^"]*"|'[^']*'|\{[^}]*\}|[^\s;&,"'<>]+)""")
+_ASSIGNMENT = re.compile(r"""(?<![\w-])([A-Za-z][\w-]*+) ?= ?("[^"]*"|'[^']*'|\{[^{}]*\}|[^\s;&,"'<>]+)""")
 """A part of a connection string, a query or a form, or an XML attribute."""
 _UP_TO_A_SEMICOLON = re.compile(r"(?:^|;) ?([A-Za-z][\w -]*+)=([^;]+)")
-_XML_ELEMENT = re.compile(r"<(?:[\w.-]++:)?([\w.-]++)(?:\s[^<>]*+)?>\s*+(?:<!\[CDATA\[([^\]]*+)\]\]>|([^<]++)</)")
+_XML_ELEMENT = re.compile(r"<(?:[\w.-]++:)?([\w.-]++)(?:\s[^<>]*+)?>\s*+(?:<!\[CDATA\[([^\[\]]*+)\]\]>|([^<]++)</)")
 _LITERAL = re.compile(r"(?=.*\d)[^\s()\[\]]+")
 """Tools return source code too, in which `password=settings.password` holds no secret."""
 _WEBHOOK_TOKEN = re.compile(r"https?://[^?#]+/(?=[^/?#]*\d)([^/?#]+)/?(?:[?#].*)?")

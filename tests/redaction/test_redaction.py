@@ -60,6 +60,7 @@ def test_a_cookie_and_an_echoed_key_are_nowhere(project):
     project.agent(
         CHAT_AGENT + "\ndef safe(message):\n  try: run(message, [])\n  except Exception as e: print(e); return str(e)"
     )
+    project.settings("expected_errors = ['400 */chat/completions']")
     project.cases({"expect": {"contains": "nothing"}, "agent": "agent:safe"}, {"expect": {"contains": "x"}})
     outcome = project.record(*REPORTS)
     assert outcome.statuses == {"c0": "failed", "c1": "error"}
