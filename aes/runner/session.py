@@ -38,7 +38,7 @@ from aes.runtime.debugger import TERMINAL
 from aes.runtime.imports import load_module, load_object, user_traceback
 from aes.settings import Settings
 from aes.store.history import History
-from aes.store.runs import find_baseline
+from aes.store.runs import find_baseline, is_commit
 from aes.suite.load import load
 
 T = TypeVar("T")
@@ -142,6 +142,10 @@ class Session:
         fingerprints = {case.key: case.fingerprint() for case in cases} if name == "history" else None
         with on(None):
             baseline = find_baseline(name, self.settings, fingerprints, heal=self.options.source is not Source.REPLAY)
+        if baseline and is_commit(name):
+            from aes.store.reviewing import following_renames
+
+            baseline = following_renames(baseline, (case.key for case in cases), self.settings)
         options = replace(self.options, baseline=baseline, cases=len(cases) * shards)
         self._resources = replace(self._resources, options=options)
 

@@ -19,7 +19,7 @@ from aes.settings import Settings
 from aes.store.hiding import Hiding
 from aes.store.history import NEWEST, History, save_or_warn
 from aes.store.reports import merge_reports
-from aes.store.reviewing import NewRecordings
+from aes.store.reviewing import NewRecordings, following_renames, under_new_names
 from aes.store.runs import check_label, find_baseline, find_run, is_commit, is_run, results_before
 from aes.store.schema import StoreError
 
@@ -84,9 +84,9 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
         else:
             old = _run_before(new, old_name, settings)
         baseline = from_run(old)
-    recordings = NewRecordings(new_name, new, settings)
-    if new_names := recordings.new_names(baseline.cases):
-        baseline = replace(baseline, cases={new_names.get(key, key): entry for key, entry in baseline.cases.items()})
+    recordings = NewRecordings(new_name, settings)
+    if new_names := recordings.new_names(baseline.cases, (case.key for case in new)):
+        baseline = under_new_names(baseline, new_names)
         old = old and _renamed(old, new_names)
     are_single_runs = old is not None and not is_commit(old_name)
     diff = compare(baseline, without_confirmation(new) if are_single_runs else new)
@@ -104,7 +104,7 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
             f"no case is in both {baseline.name} and run {new.info.id}, so there is nothing to compare. "
             "Name two runs of the same cases. List the runs with: aes history"
         )
-    causes = recordings.causes_since(old_name, new_names) if old_name and is_commit(old_name) else []
+    causes = recordings.causes_since(old_name, new, new_names) if old_name and is_commit(old_name) else []
     return JudgedRun(new, gate, settings, old_name, old, causes, new_names)
 
 
@@ -166,7 +166,10 @@ def _with_answers(baseline: Baseline | None, committed: Run) -> Baseline:
 
 def _baseline_for(run: Run, name: str | None, settings: Settings) -> Baseline | None:
     fingerprints = {case.key: case.fingerprint for case in run if case.fingerprint}
-    return find_baseline(name, settings, fingerprints or None, before=_number(run, settings))
+    baseline = find_baseline(name, settings, fingerprints or None, before=_number(run, settings))
+    if baseline and is_commit(name):
+        return following_renames(baseline, (case.key for case in run), settings)
+    return baseline
 
 
 def _number(run: Run, settings: Settings) -> int:

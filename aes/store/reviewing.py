@@ -5,8 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from aes.data.result import Key, Run
 from aes.data.text import map_strings
+from aes.diff.baseline import Baseline
 from aes.diff.causes import Cause, causes
 from aes.errors import AesError
 from aes.replay.ignore import Ignore
@@ -22,15 +25,14 @@ from aes.store.runs import is_commit
 class NewRecordings:
     """The recordings behind the newer run: a commit's own, or else those on disk."""
 
-    def __init__(self, name: str | None, run: Run, settings: Settings) -> None:
+    def __init__(self, name: str | None, settings: Settings) -> None:
         self._name = name
-        self._run = run
         self._settings = settings
 
-    def new_names(self, old_keys: Iterable[Key]) -> dict[Key, Key]:
+    def new_names(self, old_keys: Iterable[Key], new_keys: Iterable[Key]) -> dict[Key, Key]:
         """For each old case that the run lacks, the one case that it has in its place and that once bore its name."""
         before = set(old_keys)
-        now = {case.key for case in self._run}
+        now = set(new_keys)
         gone = before - now
         heirs = defaultdict(list)
         for key in now - before if gone else ():
@@ -39,11 +41,11 @@ class NewRecordings:
                 heirs[name].append(key)
         return {name: keys[0] for name, keys in heirs.items() if len(keys) == 1}
 
-    def causes_since(self, commit: str, new_names: Mapping[Key, Key]) -> list[Cause]:
+    def causes_since(self, commit: str, run: Run, new_names: Mapping[Key, Key]) -> list[Cause]:
         """A recording that the run did not judge says nothing of it."""
         old = {new_names.get(key, key): each for key, each in Commit(commit, self._settings).recordings.items()}
         new = {}
-        for case in self._run:
+        for case in run:
             was_recorded_again = case.takes and case.key in old and old[case.key].digest() != case.takes
             if was_recorded_again and (recording := self._of(case.key)) and recording.digest() == case.takes:
                 new[case.key] = recording
@@ -61,3 +63,12 @@ class NewRecordings:
         with contextlib.suppress(AesError):
             return read_recording(recording_path(self._settings.recordings_path, key))
         return None
+
+
+def under_new_names(baseline: Baseline, new_names: Mapping[Key, Key]) -> Baseline:
+    return replace(baseline, cases={new_names.get(key, key): entry for key, entry in baseline.cases.items()})
+
+
+def following_renames(baseline: Baseline, keys: Iterable[Key], settings: Settings) -> Baseline:
+    """A commit's baseline for a run of these cases, some of which may have been renamed since."""
+    return under_new_names(baseline, NewRecordings(None, settings).new_names(baseline.cases, keys))

@@ -50,6 +50,7 @@ def test_a_renamed_case_keeps_its_recording_line_label_and_history(repository, p
     diff = project.aes("diff", "git:HEAD^", "git:HEAD", "--format", "json")
     assert (diff.code, diff.json["added"], diff.json["removed"]) == (0, [], [])
     assert "suite/known is now suite/failing" in project.aes("diff", "git:HEAD^", "git:HEAD").out
+    assert project.replay("--baseline", "git:HEAD^").code == 0
 
 
 def test_a_moved_suite_is_paired_by_ids_and_another_clones_history_follows(repository, project, tmp_path_factory):
