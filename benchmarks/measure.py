@@ -6,9 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 AES = (sys.executable, "-m", "aes")
 PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider")
 
@@ -49,16 +50,25 @@ def once(command, folder, env=None):
 
 def interleaved(rounds, env=None, **contenders):
     """The median cost of each (command, folder)."""
-    costs = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, (command, folder) in contenders.items():
-            costs[name].append(once(command, folder, env))
-    medians = {
-        name: Cost(
-            *(statistics.median(getattr(cost, field) for cost in found) for field in ("cpu", "wall", "megabytes"))
-        )
-        for name, found in costs.items()
-    }
-    for name, cost in medians.items():
-        print(f"  {name}: {cost}", file=sys.stderr, flush=True)
-    return medians
+    return medians([{name: once(*each, env) for name, each in contenders.items()} for _ in range(rounds)])
+
+
+def medians(rounds):
+    """Each round holds a cost for each name."""
+    found = {}
+    for name in rounds[0]:
+        figures = zip(*(astuple(costs[name]) for costs in rounds), strict=True)
+        found[name] = Cost(*map(statistics.median, figures))
+        print(f"  {name}: {found[name]}", file=sys.stderr, flush=True)
+    return found
+
+
+def main(*benchmarks):
+    """Run those that the command line names, or all. Each is given an empty folder, and yields its lines."""
+    by_name = {benchmark.__name__.rstrip("_"): benchmark for benchmark in benchmarks}
+    if unknown := set(sys.argv[1:]) - by_name.keys():
+        raise SystemExit(f"There is no benchmark {', '.join(unknown)}. Choose from: {', '.join(by_name)}")
+    for name in sys.argv[1:] or by_name:
+        with tempfile.TemporaryDirectory() as scratch:
+            for line in by_name[name](Path(scratch)):
+                print(line, flush=True)

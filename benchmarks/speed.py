@@ -4,19 +4,15 @@ Details go to standard error, and one line for each figure to standard output.
 """
 
 import json
-import os
 import shutil
 import sys
-import tempfile
 from contextlib import contextmanager
-from pathlib import Path
 
 from aes.replay.recording import read_recording
 from benchmarks import workloads
-from benchmarks.measure import AES, PYTEST, interleaved, once, write
+from benchmarks.measure import AES, PYTEST, ROUNDS, interleaved, main, once, write
 from tests.provider import Provider, Say
 
-ROUNDS = int(os.environ.get("ROUNDS", 3))
 RUN = (*AES, "run")
 
 
@@ -119,10 +115,5 @@ def live(folder):
         yield f"1,000 {kind} cases of 1 s at concurrency 200: {seconds / 5:.2f} × the ideal wall time"
 
 
-BENCHMARKS = {f.__name__.rstrip("_"): f for f in (help_, echo, replay, mutate, workers, scale, answers, live)}
-
 if __name__ == "__main__":
-    for name in sys.argv[1:] or BENCHMARKS:
-        with tempfile.TemporaryDirectory() as scratch:
-            for line in BENCHMARKS[name](Path(scratch)):
-                print(line, flush=True)
+    main(help_, echo, replay, mutate, workers, scale, answers, live)

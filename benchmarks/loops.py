@@ -1,0 +1,128 @@
+"""Agents whose every call carries the whole conversation, beside the same agent with no aes.
+
+Run it with: python -m benchmarks.loops [NAME…]
+"""
+
+import os
+import shutil
+import sys
+from contextlib import contextmanager
+
+from benchmarks.measure import AES, ROUNDS, main, medians, once, write
+from tests.provider import Provider
+
+CALLS = int(os.environ.get("CALLS", 300))
+SCREENSHOTS = int(os.environ.get("SCREENSHOTS", 50))
+SCREENSHOT_BYTES = 300_000
+SETTINGS = "agent = 'agent:run'\ntimeout = 3600\nredact = ['[a-z]+@example\\.com']\n"
+AGENT = """
+import base64, os, random
+from openai import OpenAI
+
+client = OpenAI()
+SYSTEM = "You work through a list of orders, one at a time, and note each. " * 31
+
+def text(number):
+    return f"Order {{number}} is from ann@example.com. " + f"Line {{number}} of the order is in stock. " * 57
+
+def screenshot(number):
+    encoded = base64.b64encode(random.Random(number).randbytes({screenshot_bytes})).decode()
+    return [{{"type": "image_url", "image_url": {{"url": "data:image/png;base64," + encoded}}}}]
+
+def run(message):
+    messages = [{{"role": "system", "content": SYSTEM}}, {{"role": "user", "content": message}}]
+    for number in range({calls}):
+        messages.append({{"role": "user", "content": {content}(number)}})
+        if number == {calls} - 1:
+            messages.append({{"role": "user", "content": os.environ.get("LAST_WORDS", "That is all.")}})
+        reply = client.chat.completions.create(model="gpt-4o-mini", messages=messages).choices[0].message
+        messages.append({{"role": "assistant", "content": reply.content}})
+    return reply.content
+
+if __name__ == "__main__":
+    assert run("Begin.") == "Noted."
+"""
+
+
+def project(folder, calls, content="text", settings=""):
+    files = {
+        "aes.toml": SETTINGS + settings,
+        "agent.py": AGENT.format(calls=calls, content=content, screenshot_bytes=SCREENSHOT_BYTES),
+        "cases/suite.yaml": "cases:\n  - {id: long, input: Begin., expect: {contains: Noted}}\n",
+    }
+    return write(folder, files)
+
+
+@contextmanager
+def scripted_provider():
+    def script(seen):
+        provider.seen.clear()  # A child's peak memory starts from its parent's.
+        return "Noted."
+
+    provider = Provider()
+    provider.script = script
+    try:
+        yield provider.environment
+    finally:
+        provider.stop()
+
+
+def measured(folder, *, again=True):
+    """The median cost of the bare agent, and of each of aes's ways to run it."""
+
+    def one_round(env):
+        shutil.rmtree(folder / "recordings", ignore_errors=True)
+        costs = {
+            "bare": once((sys.executable, "agent.py"), folder, env),
+            "record": once((*AES, "record"), folder, env),
+            "replay": once((*AES, "run", "--replay"), folder, env),
+        }
+        if again:
+            costs["record again"] = once((*AES, "record"), folder, env | {"LAST_WORDS": "That is the end."})
+        return costs
+
+    with scripted_provider() as env:
+        return medians([one_round(env) for _ in range(ROUNDS)])
+
+
+def beside_bare(work, costs):
+    bare = costs["bare"]
+    for name, cost in costs.items():
+        if cost is not bare:
+            cpu = cost.cpu / bare.cpu
+            yield f"{work}, {name}: {cpu:.2f} × bare, {cost.megabytes / bare.megabytes:.2f} × its memory"
+
+
+def loop(folder):
+    yield from beside_bare(f"{CALLS} calls", measured(project(folder, CALLS)))
+
+
+def ignore(folder):
+    project(folder, CALLS, settings="ignore = ['uuid', '$.metadata']\n")
+    yield from beside_bare(f"{CALLS} calls with ignore", measured(folder))
+
+
+def growth(folder):
+    """aes's own cost is what it adds to the bare agent's."""
+    short, long = (measured(project(folder / str(calls), calls), again=False) for calls in (50, 500))
+    yield f"500 calls against 50, bare: {long['bare'].cpu / short['bare'].cpu:.1f} × the time"
+    for name in ("record", "replay"):
+        runs = 2 if name == "record" else 1  # The check replay runs the agent again.
+        own_time = [costs[name].cpu - runs * costs["bare"].cpu for costs in (short, long)]
+        own_memory = [costs[name].megabytes - costs["bare"].megabytes for costs in (short, long)]
+        yield (
+            f"500 calls against 50, {name}: {long[name].cpu / short[name].cpu:.1f} × the time; aes's own goes from "
+            f"{own_time[0]:.2f} s to {own_time[1]:.2f} s, and takes {own_memory[1] / own_memory[0]:.1f} × the memory"
+        )
+
+
+def screenshots(folder):
+    project(folder, SCREENSHOTS, "screenshot")
+    yield from beside_bare(f"{SCREENSHOTS} screenshots", measured(folder, again=False))
+    stored = sum(path.stat().st_size for path in folder.rglob("*") if path.suffix in (".json", ".sqlite"))
+    encoded = SCREENSHOTS * SCREENSHOT_BYTES * 4 / 3
+    yield f"{SCREENSHOTS} screenshots, recording and history: {stored / encoded:.2f} × the images in base64"
+
+
+if __name__ == "__main__":
+    main(loop, ignore, growth, screenshots)
