@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -22,6 +22,7 @@ from aes.data.fields import (
     mistakes,
     unseen_cause,
 )
+from aes.data.fixtures import FixtureReference, fixture_name
 from aes.data.text import map_strings
 from aes.data.verdict import Severity
 from aes.errors import InvalidInput, Problem
@@ -72,6 +73,14 @@ def _without_prefix(pattern: Any) -> Any:
     return pattern.removeprefix("re:") if isinstance(pattern, str) else pattern
 
 
+def _differently_named(references: list[str]) -> list[str]:
+    by_name: dict[str, str] = {}
+    for reference in references:
+        if (other := by_name.setdefault(fixture_name(reference), reference)) != reference:
+            raise ValueError(f'the fixtures "{other}" and "{reference}" have one name. Rename one')
+    return references
+
+
 class Settings(Form):
     """Each field is a key of `aes.toml`, but for the last three, which say where the values came from."""
 
@@ -81,6 +90,7 @@ class Settings(Form):
     database: Word = ".aes/history.sqlite"
     plugins: Many[Word] = Field(default_factory=list)
     tools: Many[Word] = Field(default_factory=list)
+    fixtures: Annotated[Many[FixtureReference], AfterValidator(_differently_named)] = Field(default_factory=list)
     policies: list[dict[str, Any]] = Field(default_factory=list)
     fail_severity: Annotated[Severity, Lowered] = Severity.HIGH
 
@@ -102,6 +112,8 @@ class Settings(Form):
     ignore: Many[Word] = Field(default_factory=list)
     redact: Many[Annotated[Pattern, BeforeValidator(_without_prefix)]] = Field(default_factory=list)
     recorded_tools: Many[Word] = Field(default_factory=list)
+    watched_tools: Many[Word] = Field(default_factory=list)
+    clock: Annotated[Literal["real", "recorded"], Lowered] = "real"
     shared_requests: Many[Word] = Field(default_factory=list)
     expected_errors: Many[Word] = Field(default_factory=list)
     keep_headers: Many[Word] = Field(default_factory=list)
@@ -115,6 +127,20 @@ class Settings(Form):
     def pick(self, name: str, from_case: Any) -> Any:
         """A setting's value for one case: a flag or a variable beats the case's own, which beats the file."""
         return getattr(self, name) if from_case is None or name in self.forced else from_case
+
+    def with_fixtures(self, nearer: Sequence[str]) -> "Settings":
+        """For a case with fixtures of its own. Of two with one name, the first that it lists wins."""
+        if not nearer:
+            return self
+        by_name = {fixture_name(reference): reference for reference in self.fixtures}
+        own: dict[str, str] = {}
+        for reference in nearer:
+            own.setdefault(fixture_name(reference), reference)
+        return self.model_copy(update={"fixtures": list((by_name | own).values())})
+
+    @property
+    def fixture_names(self) -> list[str]:
+        return list(map(fixture_name, self.fixtures))
 
     @property
     def recordings_path(self) -> Path:

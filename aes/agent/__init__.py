@@ -15,14 +15,14 @@ def load_agent(reference: Any, settings: Settings) -> Agent:
     Raises `AesError` for a mistake in the reference or the file, and whatever importing the agent raises.
     """
     if not isinstance(reference, str):
-        return PythonAgent(reference)
+        return PythonAgent(reference, settings.fixture_names)
     agent: Agent
     if reference.startswith("cmd:"):
         agent = own("aes.agent.command:from_line")(reference.removeprefix("cmd:"), settings)
     elif is_agent_file(reference):
         agent = own("aes.agent.file:load_agent_file")(reference, settings)
     elif ":" in reference:
-        agent = PythonAgent(load_object(reference, settings.root))
+        agent = PythonAgent(load_object(reference, settings.root), settings.fixture_names)
     else:
         raise AesError(f'"{reference}" names no agent. Use module:name, path.py:name, cmd:COMMAND or an agent file.')
     return agent

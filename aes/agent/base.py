@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from aes.data.case import Case
+from aes.data.fixtures import NO_FIXTURES, Fixtures
 from aes.data.text import as_text
 from aes.data.transcript import Response, ToolCall
 from aes.data.workspace import Workspace
@@ -48,6 +49,7 @@ class TrialContext(Struct, frozen=True):
     workspace: Workspace | None
     warn: Callable[[str], None]
     """Reaches the trial's result, as the warnings of `tape` do not where only answers are recorded."""
+    fixtures: Fixtures = NO_FIXTURES
     notes: Notes = field(default_factory=Notes)
 
     def own_text(self, message: Any) -> Any:

@@ -24,4 +24,4 @@ class CustomConnection(Connection):
         if not inspect.isclass(adapter):
             raise AesError(f'{self.name} is not a class. Name a function as agent = "{self.module}:{self.name}".')
         whole = "config" in inspect.signature(adapter).parameters
-        return PythonAgent(adapter, {"config": self.config} if whole else self.config)
+        return PythonAgent(adapter, settings.fixture_names, {"config": self.config} if whole else self.config)

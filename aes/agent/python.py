@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -11,20 +11,20 @@ from typing import Any
 from msgspec.structs import replace
 
 from aes.agent.base import Agent, History, Respond, TrialContext
+from aes.data.fixtures import RESERVED
 from aes.data.text import jsonable
 from aes.data.transcript import Response, ToolCall
 from aes.errors import AesError, suggestion
 from aes.runtime import threads
 
 _Run = Callable[[Callable[[], Any]], Awaitable[Any]]
-_EXTRAS = ("history", "workspace", "context", "transcript", "execute_tool")
 _TEXT_NAMES = ("prompt", "message", "query", "question", "text")
 
 
 class PythonAgent(Agent):
-    """`arguments` go to a class as it is built."""
+    """It may name `fixtures` as parameters. `arguments` go to a class as it is built."""
 
-    def __init__(self, target: Any, arguments: dict[str, Any] | None = None) -> None:
+    def __init__(self, target: Any, fixtures: Sequence[str], arguments: dict[str, Any] | None = None) -> None:
         name = getattr(target, "__name__", type(target).__name__)
         self._target = target
         self._arguments = arguments or {}
@@ -34,19 +34,22 @@ class PythonAgent(Agent):
             raise AesError(f"the agent {name} cannot be called. Name a function, or a class with __call__.")
         method = target.__call__ if self._is_class else target
         self._is_async = threads.is_async(method)
-        self._built_with = _extras(target, 0, name, self._arguments) if self._is_class else []
+        self._built_with = _extras(target, 0, name, fixtures, self._arguments) if self._is_class else []
         input_position = 1 if self._is_class else 0
-        self._called_with = _extras(method, input_position + 1, name)
+        self._called_with = _extras(method, input_position + 1, name, fixtures)
         self._takes_text = _takes_text(method, input_position)
 
     def open(self, trial: TrialContext) -> AbstractAsyncContextManager[Respond]:
         if self._is_class:
             return self._instance(trial)
-        return nullcontext(partial(self._answer, trial, self._target, _here if self._is_async else threads.run))
+        thread = trial.fixtures.thread
+        in_thread: _Run = partial(threads.run, submit=thread) if thread else threads.run
+        return nullcontext(partial(self._answer, trial, self._target, _here if self._is_async else in_thread))
 
     @asynccontextmanager
     async def _instance(self, trial: TrialContext) -> AsyncIterator[Respond]:
-        with nullcontext(None) if self._is_async else threads.one_thread() as thread:
+        given = None if self._is_async else trial.fixtures.thread
+        with nullcontext(given) if self._is_async or given else threads.one_thread() as thread:
             run: _Run = partial(threads.run, submit=thread) if thread else _here
             arguments = _given(self._built_with, trial, []) | _own_copy(self._arguments)
             agent = await run(lambda: self._target(**arguments))
@@ -96,13 +99,16 @@ async def _execute_tool(trial: TrialContext, name: str, arguments: dict[str, Any
     return result
 
 
-def _extras(function: Any, positional: int, name: str, others: Iterable[str] = ()) -> list[str]:
+def _extras(
+    function: Any, positional: int, name: str, fixtures: Sequence[str], others: Iterable[str] = ()
+) -> list[str]:
     """The extras that a function names. It must be callable with those and its input alone."""
     try:
         signature = inspect.signature(function)
     except ValueError:
         return []
-    names = [parameter for parameter in list(signature.parameters)[positional:] if parameter in _EXTRAS]
+    extras = (*RESERVED, *fixtures)
+    names = [parameter for parameter in list(signature.parameters)[positional:] if parameter in extras]
     try:
         signature.bind(*[None] * positional, **dict.fromkeys([*names, *others]))
     except TypeError as error:
@@ -110,7 +116,8 @@ def _extras(function: Any, positional: int, name: str, others: Iterable[str] = (
             "An agent takes the case's input" if positional else "A class takes the keys of its agent file's `config`"
         )
         raise AesError(
-            f"aes cannot call {name}{signature}: {error}. {takes}, and may also name {', '.join(_EXTRAS)}."
+            f"aes cannot call {name}{signature}: {error}. {takes}, and may also name {', '.join(RESERVED)}, "
+            f"and what `fixtures` lists: {', '.join(fixtures) or 'here, nothing'}."
         ) from None
     return names
 
@@ -130,6 +137,7 @@ def _given(names: list[str], trial: TrialContext, history: History) -> dict[str,
     if not names:
         return {}
     available = {
+        **trial.fixtures.values,
         "history": copy.deepcopy(history),
         "workspace": trial.workspace.path if trial.workspace else None,
         "context": _own_copy(trial.case.context),

@@ -7,12 +7,16 @@ bytes sent to it prove to be HTTP.
 import contextlib
 import functools
 import ipaddress
+import json
 import re
 import socket
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from aes import providers
+from aes.capture.marks import MARKED_CALL, MarkedCall
 from aes.data.exchange import Channel, Request
 from aes.data.result import Drift
 from aes.data.transcript import unseen_model_call
@@ -83,26 +87,52 @@ def _check_address(sock: Any, address: Any) -> None:
 
 def _check_data(sock: Any, data: Any = b"", *flags: Any) -> None:
     """Every write is looked at, since a connection may be older than the trial that uses it."""
-    if not (track := current()):
+    track = current()
+    tool = None if track else MARKED_CALL.get()
+    if not (track or tool):
         return
     try:
         if not _HTTP.match(data):
+            if tool and (request := tool.take_request(sock)):
+                _look_for_model_call(tool, sock, request, bytes(data))
             return
         # TLS in memory, as asyncio has it, knows only the name that it asked for.
         peer = sock.getpeername() if hasattr(sock, "getpeername") else (sock.server_hostname, None)
     except (TypeError, OSError):  # The real call has its own words for these.
         return
     host, port = peer[:2] if isinstance(peer, tuple) else ("localhost", None)
-    note_model_call(track, _text(host), bytes(data[:4096]))
-    refuse_unrecordable(track, _HTTP_REQUEST, _text(host), port)
+    if track:
+        note_model_call(track, _text(host), bytes(data[:4096]))
+        refuse_unrecordable(track, _HTTP_REQUEST, _text(host), port)
+    elif tool:
+        head, _, content = bytes(data).partition(b"\r\n\r\n")
+        _look_for_model_call(tool, sock, _request_of(_text(host), head), content)
+
+
+def _look_for_model_call(tool: MarkedCall, sock: Any, request: Request, content: bytes) -> None:
+    """In what a marked tool sends. Where the head does not tell, the body may, which often comes in the next write."""
+    with contextlib.suppress(ValueError, RecursionError):
+        request = replace(request, body=json.loads(content))
+    if providers.may_be_model_call(request):
+        converses = providers.converses(request) or not providers.is_model_call(request)
+        if content or request.method != "POST":
+            tool.note_model_call(address(request), converses=converses)
+            return
+    if not content:
+        tool.keep_request(sock, request)
+
+
+def _request_of(host: str, head: bytes) -> Request:
+    method, target, _ = head.decode("latin-1").split(" ", 2)
+    scheme = "ws" if b"websocket" in head.lower() else "http"
+    name = min(_names_of.get(host, {host}))
+    origin = f"{scheme}://{f'[{name}]' if ':' in name else name}"
+    return Request(method=method, url=target if target.startswith("http://") else origin + target)
 
 
 def note_model_call(track: Track, host: str, head: bytes) -> None:
     """Only the head of such a request can be read, as with a WebSocket. What follows may be a whole conversation."""
-    method, target, _ = head.decode("latin-1").split(" ", 2)
-    scheme = "ws" if b"websocket" in head.lower() else "http"
-    name = min(_names_of.get(host, {host}))
-    request = Request(method=method, url=f"{scheme}://{f'[{name}]' if ':' in name else name}{target}")
+    request = _request_of(host, head)
     if track.channel is Channel.AGENT and providers.may_be_model_call(request):
         reason = f"a model is called at {address(request)} over a connection that aes cannot read"
         track.tape.note_blind_spot(unseen_model_call(reason, "Have the SDK use plain HTTP"))

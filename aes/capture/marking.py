@@ -1,21 +1,28 @@
-"""`@aes.tool`, and the same for functions that `recorded_tools` names. Light enough for production."""
+"""`@aes.tool`, and the wrapper through which every marked or watched tool is called. Light enough for production."""
 
 import functools
 import inspect
-import types
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from aes.errors import AesError
+from aes.capture.marks import MARKED_CALL, Mark
 from aes.replay.current import current
+
+if TYPE_CHECKING:
+    from aes.capture.tools import ToolUse
+    from aes.capture.watching import WatchedUse
 
 F = TypeVar("F", bound=Callable[..., Any])
 _names: set[str] = set()
 
 
 def tools_in_sight() -> Collection[str]:
-    """The names of the functions that cannot run in a trial without aes seeing it."""
+    """The names of the tools that cannot run in this process, in a trial, without aes seeing it."""
     return _names
+
+
+def bring_in_sight(name: str) -> None:
+    _names.add(name)
 
 
 def tool(function: F) -> F:
@@ -28,32 +35,43 @@ def tool(function: F) -> F:
         return function
     if isinstance(function, classmethod | staticmethod):
         return cast(F, type(function)(tool(function.__func__)))
+    wrapper = intercepted(function, lambda args: Mark(recorded=True))
+    wrapper._aes_tool = True
+    bring_in_sight(getattr(function, "__name__", type(function).__name__))
+    return cast(F, wrapper)
+
+
+def intercepted(function: Callable[..., Any], mark_for: Callable[[tuple[Any, ...]], Mark]) -> Any:
+    """A function of the same kind, whose calls in a trial are dealt with as `mark_for` says of their arguments."""
+
+    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> "ToolUse | WatchedUse | None":
+        if current() is None and MARKED_CALL.get() is None:
+            return None
+        from aes.capture.tools import begin_use
+
+        return begin_use(function, mark_for(args), args, kwargs)
 
     def blocking(*args: Any, **kwargs: Any) -> Any:
-        if (track := current()) is None:
+        if (use := begin(args, kwargs)) is None:
             return function(*args, **kwargs)
-        from aes.capture.tools import ToolUse
-
-        return ToolUse.of(track, function, args, kwargs).run(lambda: function(*args, **kwargs))
+        return use.run(lambda: function(*args, **kwargs))
 
     async def awaiting(*args: Any, **kwargs: Any) -> Any:
-        if (track := current()) is None:
+        if (use := begin(args, kwargs)) is None:
             return await function(*args, **kwargs)
-        from aes.capture.tools import ToolUse
-
-        return await ToolUse.of(track, function, args, kwargs).run_async(lambda: function(*args, **kwargs))
+        return await use.run_async(lambda: function(*args, **kwargs))
 
     async def streaming(*args: Any, **kwargs: Any) -> Any:
-        if (track := current()) is None:
+        use = begin(args, kwargs)
+        if use is None or not use.keeps_items:
             async for item in function(*args, **kwargs):
                 yield item
             return
-        from aes.capture.tools import ToolUse
 
         async def gather() -> list[Any]:
             return [item async for item in function(*args, **kwargs)]
 
-        for item in await ToolUse.of(track, function, args, kwargs).run_async(gather):
+        for item in await use.run_async(gather):
             yield item
 
     wrapper: Any = blocking
@@ -61,50 +79,4 @@ def tool(function: F) -> F:
         wrapper = streaming
     elif inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
         wrapper = awaiting
-    wrapper = functools.wraps(function)(wrapper)
-    wrapper._aes_tool = True
-    _names.add(getattr(function, "__name__", type(function).__name__))
-    return cast(F, wrapper)
-
-
-def mark_in_place(target: Any, name: str) -> None:
-    """Make a function a recorded tool by swapping its code.
-
-    Replacing the module's attribute would miss the references that a table of tools or a framework's
-    decorator took at import, and the real function would then run in replay.
-    """
-    for attribute in ("__func__", "func", "function", "fn", "coroutine", "__wrapped__"):
-        if not isinstance(target, types.FunctionType):
-            target = getattr(target, attribute, None) or target
-    if not isinstance(target, types.FunctionType):
-        raise AesError(f'"{name}" is a {type(target).__name__}, not a function. Name the function that it calls.')
-    if getattr(target, "_aes_tool", False):
-        return
-    original = types.FunctionType(
-        target.__code__, target.__globals__, target.__name__, target.__defaults__, target.__closure__
-    )
-    original.__kwdefaults__ = target.__kwdefaults__
-    original.__annotations__ = target.__annotations__
-    original.__dict__.update(target.__dict__)
-    target.__code__ = _forwarding_code(target)
-    target.__defaults__ = None
-    target.__kwdefaults__ = {"_aes_tool": tool(original)}
-    target.__dict__.update(__wrapped__=original, _aes_tool=True)
-
-
-def _forwarding_code(target: types.FunctionType) -> types.CodeType:
-    """Code of the target's kind that passes all its arguments to the one named `_aes_tool`."""
-    call = "_aes_tool(*args, **kwargs)"
-    keyword = "async def"
-    if inspect.isasyncgenfunction(target):
-        body = f"async for item in {call}: yield item"
-    elif inspect.iscoroutinefunction(target):
-        body = f"return await {call}"
-    else:
-        keyword = "def"
-        body = f"return {call}"
-    # New code must close over as many variables as the old.
-    cells = "".join(f"cell{number}, " for number in range(len(target.__code__.co_freevars)))
-    source = f"def outer({cells}):\n {keyword} inner(*args, _aes_tool, **kwargs):\n  if False: ({cells})\n  {body}"
-    outer = compile(source, "<aes>", "exec").co_consts[0]
-    return next(code for code in outer.co_consts if isinstance(code, types.CodeType))
+    return functools.wraps(function)(wrapper)

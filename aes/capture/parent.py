@@ -12,7 +12,7 @@ from msgspec import Struct, to_builtins
 
 from aes.data.exchange import Channel, Ending, Exchange, Reply, Request
 from aes.data.result import Drift
-from aes.data.transcript import BlindSpot
+from aes.data.transcript import BlindSpot, ToolRun
 from aes.errors import Abort
 from aes.replay import drift
 from aes.replay.current import on
@@ -80,6 +80,10 @@ class ParentTape(Tape):
 
     def note_blind_spot(self, spot: BlindSpot) -> None:
         self._tell("blind_spot", to_builtins(spot))
+
+    def note_tool_run(self, run: ToolRun) -> None:
+        name = run.call.name
+        self.note_blind_spot(BlindSpot(f"{name} is called in another process", "Call it in a thread", names=(name,)))
 
     def _tell(self, subject: str, value: Any) -> Any:
         try:

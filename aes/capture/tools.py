@@ -1,4 +1,4 @@
-"""A call of a recorded tool."""
+"""A call of a marked tool, and the choice between that and a watched one."""
 
 import ast
 import asyncio
@@ -8,65 +8,117 @@ import inspect
 import textwrap
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, Self
+from typing import Any
+
+from msgspec import ValidationError, convert, to_builtins
 
 from aes.capture.arguments import comparable, is_users
+from aes.capture.marks import MARKED_CALL, Mark
+from aes.capture.run_state import RunState, is_run_context
+from aes.capture.tool_files import FILES, Started
+from aes.capture.watching import WatchedUse, is_handed_on, running
 from aes.data import values
-from aes.data.exchange import Ending, Kind, Reply, Request
+from aes.data.exchange import Channel, Ending, Kind, Reply, Request
 from aes.data.result import Drift
 from aes.data.text import digest
+from aes.data.transcript import BlindSpot, ToolCall, ToolRun, unseen_model_call
 from aes.errors import Abort
-from aes.replay.current import Track, on
+from aes.replay.current import Track, current, on
+from aes.runtime.chance import CHANCE
 
 _PASSES_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
-_RUN_CONTEXTS = frozenset(("RunContext", "RunContextWrapper", "ToolContext", "ToolRuntime"))
-"""What frameworks pass to a tool beside its arguments. Each holds the whole run."""
+_BY_OBJECT = "by_object"
+"""In a request's body. Older takes lack it: they hold every call of the function, under the function's name."""
+
+
+def begin_use(
+    function: Any, mark: Mark, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> "ToolUse | WatchedUse | None":
+    """What deals with this call of a function. None where it is simply made. Raises as making a `ToolUse` does."""
+    while isinstance(function, functools.partial):
+        args = (*function.args, *args)
+        kwargs = function.keywords | kwargs
+        function = function.func
+    track = current()
+    if track and mark.by_object and _is_replayed_by_function(track, function):
+        mark = Mark(recorded=True)
+    name = mark.name or _name(function)
+    if track and mark.recorded:
+        return ToolUse(track, function, name, _by_name(function, args, kwargs), by_object=mark.by_object)
+    listener = track.tape if track and track.channel is Channel.AGENT else MARKED_CALL.get()
+    if listener is None or not (mark.recorded or mark.watched) or is_handed_on(name, function):
+        return None
+    try:
+        arguments = _by_name(function, args, kwargs)
+    except TypeError:  # The function has its own words for this, or a decorator fills in the rest.
+        arguments = ({"args": args} if args else {}) | kwargs
+    return WatchedUse(function, name, _without_contexts(arguments), listener.note_tool_run)
+
+
+def _by_name(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return {name: value for name, value in bound.arguments.items() if name not in ("self", "cls")}
+
+
+def _without_contexts(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if not is_run_context(value)}
+
+
+def _is_replayed_by_function(track: Track, function: Any) -> bool:
+    if not track.tape.replays(track.channel):
+        return False
+    name = _name(function)
+    requests = (exchange.request for exchange in track.tape.recorded.exchanges)
+    bodies = (request.body for request in requests if request.kind is Kind.TOOL and request.url == name)
+    return any(_BY_OBJECT not in body and body.get("code") == _code(function) for body in bodies)
 
 
 class ToolUse:
     """One call of a marked tool. Making one puts it on the tape, and raises `Miss` or `Abort` if that refuses it.
 
     `run` or `run_async` then gives the recorded outcome, or calls the tool and keeps its outcome.
+
+    The reply's first key is that outcome: `result`, `items` or `raises`. What else the call did follows, where it
+    did any: `files` in the workspace, the session's `state`, `calls` of other tools, and `blind_spots`.
     """
 
-    def __init__(self, track: Track, name: str, arguments: dict[str, Any], code: str = "") -> None:
+    keeps_items = True
+
+    def __init__(self, track: Track, function: Any, name: str, arguments: dict[str, Any], *, by_object: bool) -> None:
         self._track = track
+        self._function = function
         self._name = name
+        self._state = RunState(arguments.values())
+        self._files = FILES.get()
+        self._inner_runs: list[ToolRun] = []
+        self._blind_spots: list[BlindSpot] = []
+        body: dict[str, Any] = {"arguments": {}, "code": _code(function)}
+        if by_object:
+            body[_BY_OBJECT] = True
         try:
-            body = {"arguments": comparable(arguments), "code": code}
+            body["arguments"] = comparable(_without_contexts(arguments))
         except values.Unrecordable as error:
             track.tape.refuse_saving(f"an argument of tool `{name}` cannot be compared: {error}.")
-            body = {"arguments": {}, "code": code}
         self._exchange, self._answered = track.tape.play(track.channel, Request(Kind.TOOL, url=name, body=body))
         self._started = time.monotonic()
-
-    @classmethod
-    def of(cls, track: Track, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Self:
-        while isinstance(function, functools.partial):
-            args = (*function.args, *args)
-            kwargs = function.keywords | kwargs
-            function = function.func
-        bound = inspect.signature(function).bind(*args, **kwargs)
-        bound.apply_defaults()
-        arguments = {
-            name: value
-            for name, value in bound.arguments.items()
-            if name not in ("self", "cls") and type(value).__name__ not in _RUN_CONTEXTS
-        }
-        return cls(track, _name(function), arguments, _code(function))
+        self._heads: dict[int, Request] = {}
 
     def run(self, live: Callable[[], Any]) -> Any:
         if self._answered:
             return self._replayed()
+        found = self._files.begin() if self._files else None
         try:
-            with on(None):
+            with self._really_running():
                 result = live()
-                if isinstance(result, Iterator):
-                    return iter(self._keep("items", list(result)))
+                outcome = "items" if isinstance(result, Iterator) else "result"
+                if outcome == "items":
+                    result = list(result)
         except Exception as error:
-            self._keep("raises", error)
+            self._keep("raises", error, found)
             raise
-        return self._keep("result", result)
+        self._keep(outcome, result, found)
+        return iter(result) if outcome == "items" else result
 
     async def run_async(self, live: Callable[[], Awaitable[Any]]) -> Any:
         await asyncio.sleep(0)
@@ -74,27 +126,85 @@ class ToolUse:
             if self._exchange.reply.ending is Ending.CANCELLED:
                 await asyncio.Future()  # As when it was recorded, it does not end before the caller gives up.
             return self._replayed()
+        found = await asyncio.to_thread(self._files.begin) if self._files else None
         try:
-            with on(None):
+            with self._really_running():
                 result = await live()
         except Exception as error:
-            self._keep("raises", error)
+            self._keep("raises", error, found)
             raise
-        return self._keep("result", result)
+        self._keep("result", result, found)
+        return result
 
-    def _keep(self, outcome: str, value: Any) -> Any:
-        self._exchange.seconds = round(time.monotonic() - self._started, 3)
+    def note_tool_run(self, run: ToolRun) -> None:
+        """Another tool, marked or watched, is called inside this one."""
+        self._inner_runs.append(run)
+        if self._track.channel is Channel.AGENT:
+            self._track.tape.note_tool_run(run)
+
+    def keep_request(self, connection: object, head: Request) -> None:
+        """For the network guard: the tool has sent a request's head, and its body may follow."""
+        self._heads[id(connection)] = head
+
+    def take_request(self, connection: object) -> Request | None:
+        return self._heads.pop(id(connection), None)
+
+    def note_model_call(self, address: str, *, converses: bool) -> None:
+        """A model is called inside the tool, where no tape takes the call."""
+        reason = f"the marked tool `{self._name}` calls a model at {address}, and that call is in no transcript"
+        remedy = "Mark only the part of the tool that calls no model, or list the tool in watched_tools instead"
+        self._note_blind_spot(unseen_model_call(reason, remedy, converses=converses))
+
+    def _note_blind_spot(self, spot: BlindSpot) -> None:
+        if self._track.channel is Channel.AGENT and spot not in self._blind_spots:
+            self._blind_spots.append(spot)
+            self._track.tape.note_blind_spot(spot)
+
+    @contextlib.contextmanager
+    def _really_running(self) -> Iterator[None]:
+        """It draws none of the trial's random numbers, since it will not in replay."""
+        call = MARKED_CALL.set(self)
+        chance = CHANCE.set(None)
         try:
-            self._exchange.reply = Reply(json={outcome: values.encode(value)})
+            with on(None), running(self._name, self._function):
+                yield
+        finally:
+            CHANCE.reset(chance)
+            MARKED_CALL.reset(call)
+
+    def _keep(self, outcome: str, value: Any, found: Started | None) -> None:
+        self._exchange.seconds = round(time.monotonic() - self._started, 3)
+        effects = {
+            "files": self._changed_files(found),
+            "state": self._state.changes(),
+            "calls": to_builtins([run.call for run in self._inner_runs]),
+            "blind_spots": to_builtins(self._blind_spots),
+        }
+        try:
+            kept = {outcome: values.encode(value)} | {name: effect for name, effect in effects.items() if effect}
+            self._exchange.reply = Reply(json=kept)
         except (values.Unrecordable, RecursionError) as error:
             self._track.tape.refuse_saving(f"the result of tool `{self._name}` cannot be recorded: {error}.")
-        return value
+        if effects["files"]:  # Checks must know now what the recording will hide in them.
+            self._track.tape.redactor.learn(self._exchange.request, self._exchange.reply)
+
+    def _changed_files(self, found: Started | None) -> Any:
+        if not (self._files and found):
+            return None
+        self._track.tape.rules.secrets.read_environment()
+        try:
+            return self._files.end(found)
+        except values.Unrecordable as error:
+            self._track.tape.refuse_saving(f"the files that tool `{self._name}` changes cannot be recorded: {error}.")
+            return None
 
     def _replayed(self) -> Any:
+        kept = self._exchange.reply.json or {"unfinished": None}
         try:
-            ((outcome, data),) = (self._exchange.reply.json or {"unfinished": None}).items()
+            outcome, data = next(iter(kept.items()))
             value = values.decode(data)
-        except (values.Unrecordable, LookupError, ValueError, TypeError) as error:
+            self._repeat_effects(kept)
+        except (values.Unrecordable, LookupError, ValueError, TypeError, AttributeError, ValidationError) as error:
             drift = Drift(f"the result of tool `{self._name}` cannot be restored: {error}")
             raise self._track.tape.miss(self._track.channel, drift) from None
         if outcome == "unfinished":
@@ -102,6 +212,16 @@ class ToolUse:
         if outcome == "raises":
             raise value
         return iter(value) if outcome == "items" else value
+
+    def _repeat_effects(self, kept: dict[str, Any]) -> None:
+        if self._files and "files" in kept:
+            self._files.apply(kept["files"])
+        if "state" in kept:
+            self._state.apply(kept["state"])
+        for call in convert(kept.get("calls", []), list[ToolCall]):
+            self.note_tool_run(ToolRun(call))
+        for spot in convert(kept.get("blind_spots", []), list[BlindSpot]):
+            self._note_blind_spot(spot)
 
 
 def _name(function: Any) -> str:

@@ -9,15 +9,16 @@ from aes.data.result import Source
 from aes.errors import Abort, AesError, InvalidInput, Problem
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
+from aes.runner.trial.fixtures import load_fixtures
 from aes.runtime.imports import user_traceback
 from aes.settings import Settings, is_agent_file
 
 
 def validate(paths: Sequence[Path], settings: Settings) -> tuple[list[Case], list[Problem]]:
-    """The cases, and warnings about them. Plug-ins and agent files are loaded as for replay; Python agents are not."""
+    """The cases, and warnings about them. Plug-ins, fixtures and agent files are loaded; Python agents are not."""
     with Session.open(SessionOptions(settings, Source.REPLAY)) as session:
         cases = session.load(paths)
-        if problems := list(_agent_file_problems(cases, settings)):
+        if problems := [*_fixture_problems(cases, settings), *_agent_file_problems(cases, settings)]:
             raise InvalidInput(problems)
         warnings = [
             Problem(f"warning: {warning}", case.file, case.line)
@@ -28,13 +29,22 @@ def validate(paths: Sequence[Path], settings: Settings) -> tuple[list[Case], lis
     return cases, warnings
 
 
+def _fixture_problems(cases: Sequence[Case], settings: Settings) -> Iterator[Problem]:
+    examples = {tuple(case.fixtures): case for case in reversed(cases) if not case.skip}
+    for own, case in examples.items():
+        try:
+            load_fixtures(settings.with_fixtures(own).fixtures, settings.root)
+        except AesError as error:
+            yield Problem(str(error), case.file, case.line) if own else settings.problem(("fixtures",), str(error))
+
+
 def _agent_file_problems(cases: Sequence[Case], settings: Settings) -> Iterator[Problem]:
     run = [case for case in cases if not case.skip]
     references = {settings.pick("agent", case.agent) or "" for case in run}
     references |= {settings.simulator_model for case in run if case.simulate}
     for reference in sorted(filter(is_agent_file, references)):
         try:
-            load_agent(reference, settings)
+            load_agent(reference, settings.with_fixtures([name for case in run for name in case.fixtures]))
         except AesError as error:
             yield Problem(str(error))
         except (Exception, SystemExit, Abort) as error:

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from aes.data.fields import Form, Fraction, Json, Many, Message, Positive, Text, Trials, Word, typed
+from aes.data.fields import Form, Fraction, Json, Lowered, Many, Message, Positive, Text, Trials, Word, typed
+from aes.data.fixtures import FixtureReference
 from aes.data.simulation import Simulation
 from aes.data.text import digest, dumps
 from aes.data.workspace import WorkspaceForm
@@ -62,6 +63,8 @@ class Case(Form):
     min_score: Fraction | None = None
     timeout: Positive | None = None
     workspace: WorkspaceForm | None = None
+    fixtures: Many[FixtureReference] = Field(default_factory=list)
+    clock: Annotated[Literal["real", "recorded"], Lowered] | None = None
     skip: Annotated[bool | str, BeforeValidator(_skip)] = False
     """True, or the reason."""
     suite: str = Field("cases", exclude=True)
@@ -88,4 +91,6 @@ class Case(Form):
             goal = simulation["goal"]
             goal.update({key: _asked(goal[key]) for key in ("expect", "each_turn") if key in goal})
         forms = [simulation, self.workspace and _given(self.workspace)]
+        if self.fixtures:
+            forms.append(self.fixtures)
         return digest(dumps([self.input, turns, forms, self.context, _asked(self.expect), self.min_score]), 8)

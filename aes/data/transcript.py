@@ -55,6 +55,16 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
     """It is in a take that was recorded before aes could read its API."""
     kind: str = ""
     """The class of tool that an ACP agent gives, such as `delete`. A check may name it in place of the tool."""
+    watched: bool = False
+    """It is known only because aes saw the tool run: a watched one, or one inside a marked tool."""
+
+
+class ToolRun(Struct):
+    """A watched call, from when it begins. Whoever runs the tool puts the answered call in its place."""
+
+    call: ToolCall
+    after: object = None
+    """The last exchange on the tape as it began."""
 
 
 class SentMessage(Struct, frozen=True, omit_defaults=True):
@@ -181,7 +191,7 @@ class Turn(Struct, frozen=True, omit_defaults=True):
 
         Those are stored, so they leave out each kind of call that the first release did not see.
         """
-        return [call for call in self.tool_calls if not (call.by_provider or call.newly_read)]
+        return [call for call in self.tool_calls if not (call.by_provider or call.newly_read or call.watched)]
 
 
 class Transcript(Struct, frozen=True, omit_defaults=True):

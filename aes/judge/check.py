@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from aes.data.case import Case
 from aes.data.fields import Form, Word, typed
+from aes.data.fixtures import NO_FIXTURES, Fixtures
 from aes.data.transcript import ToolCall, Transcript, Turn
 from aes.data.verdict import Status, Verdict
 from aes.data.workspace import Workspace
@@ -41,6 +42,7 @@ class Evidence(Struct, frozen=True):
     tape: Tape
     models: Models
     workspace: Workspace | None
+    fixtures: Fixtures = NO_FIXTURES
 
     @property
     def output(self) -> str:
@@ -109,6 +111,10 @@ class Check(Form):
 
     def forbidden_tools(self) -> Iterable[str]:
         """The tools that this check forbids by their whole names."""
+        return ()
+
+    def fixtures(self) -> Iterable[str]:
+        """The fixtures that a user's judge cannot do without, so that a missing one is found before anything runs."""
         return ()
 
     def models(self, settings: Settings) -> Iterable[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct, field
 
-from aes.data.exchange import Channel
+from aes.data.exchange import Channel, Kind
 from aes.data.text import clip, digest, dumps
 from aes.data.verdict import Finding, Item, SafetyEvent, Severity, Status, Verdict
 from aes.errors import Abort, AesError, Miss, ProviderError
@@ -188,12 +188,16 @@ def _safety_events(
 
 
 def _said(evidence: Evidence) -> str:
-    return dumps(
-        [
-            [turn.output, turn.state, [[call.name, call.arguments, call.result] for call in turn.digested_calls]]
-            for turn in evidence.turns
-        ]
-    )
+    """With the files that marked tools wrote, which in replay come from the recording."""
+    said = [
+        [turn.output, turn.state, [[call.name, call.arguments, call.result] for call in turn.digested_calls]]
+        for turn in evidence.turns
+    ]
+    if evidence.workspace:
+        replies = (each.reply.json for each in evidence.tape.exchanges if each.request.kind is Kind.TOOL)
+        effects = [reply["files"] for reply in replies if reply and "files" in reply]
+        said += [effect["changes"] for effect in sorted(effects, key=lambda effect: effect["number"])]
+    return dumps(said)
 
 
 def _redacted_view(evidence: Evidence) -> str:

@@ -136,6 +136,10 @@ class Planner:
             if planned.check.needs_workspace and case.workspace is None:
                 message = f'"{planned.judge}" looks at a workspace. Add `workspace` to the case.'
                 plan.mistakes.append((planned.place, message))
+            for name in planned.check.fixtures():
+                if name not in (known := self._settings.with_fixtures(case.fixtures).fixture_names):
+                    hint = suggestion(name, known) or "List it in `fixtures`."
+                    plan.mistakes.append((planned.place, f'the judge names "{name}", which is no fixture. {hint}'))
         if not plan.mistakes and (problem := self._cannot_fail(case, plan, own_checks)):
             plan.mistakes.append(((), f'case "{case.id}" {problem}'))
         return plan

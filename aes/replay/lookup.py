@@ -17,6 +17,7 @@ from aes.replay.machine import MachineChange
 from aes.replay.match import Difference, Matcher, Shape, credentials_in, is_identical, shape
 from aes.replay.rules import Rules
 from aes.replay.take import Take
+from aes.runtime.wall_clock import as_the_agent_reads
 
 
 class NearMiss(Struct, frozen=True):
@@ -125,7 +126,8 @@ class Lookup:
         ignore = self._rules.ignore
         new = shape(with_own_placeholders(redactor.request(request), self._take.pins), ignore)
         began = datetime.fromtimestamp(self._began, UTC).astimezone()
-        now = (datetime.now().astimezone(), began, self._rules.since)
+        real = (datetime.now().astimezone(), began)
+        now = tuple(dict.fromkeys((*real, self._rules.since, *map(as_the_agent_reads, real))))
         for exchange in alike:
             then = [datetime.fromisoformat(at) for at in (exchange.at, self._take.at, self._take.since) if at]
             # The take may be older than a pattern.

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from aes import providers
 from aes.data.exchange import Channel, Ending, Exchange, Kind, Request
 from aes.data.result import Drift, Key, Source
-from aes.data.transcript import unseen_model_call
+from aes.data.transcript import BlindSpot, ToolRun, unseen_model_call
 from aes.errors import Miss
 from aes.redaction.redactor import is_undecoded
 from aes.redaction.secrets import PLACEHOLDER_KEY
@@ -84,7 +84,16 @@ class SharedTape(Tape):
             for tape in self._group.running:
                 tape.warn(f"{_UNOWNED.capitalize()}. {_OWN_IT}.")
                 tape.note_blind_spot(unseen_model_call(_UNOWNED, _OWN_IT, converses=providers.converses(request)))
+        if request.kind is Kind.TOOL and "mcp" not in request.body:
+            self._note_unowned_tool(request.url)
         return super().play(channel, request)
+
+    def note_tool_run(self, run: ToolRun) -> None:
+        self._note_unowned_tool(run.call.name)
+
+    def _note_unowned_tool(self, name: str) -> None:
+        for tape in self._group.running:
+            tape.note_blind_spot(BlindSpot(f"a thread that belongs to no trial called {name}", _OWN_IT, names=(name,)))
 
     def miss(self, channel: Channel, *drifts: Drift) -> BaseException:
         """Nobody knows whose call it was, so every running trial is stale. The caller is never aborted."""

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from aes.data.exchange import Channel, Exchange, Reply, Request
 from aes.data.result import Drift, Key
 from aes.data.text import dumps, map_strings, quick_dumps
-from aes.data.transcript import BlindSpot
+from aes.data.transcript import BlindSpot, ToolRun
 from aes.errors import Abort, Miss
 from aes.providers.events import rewrite_events
 from aes.redaction.redactor import Redactor
@@ -86,6 +86,7 @@ class Tape:
         self._in_flight: list[Callable[[], None]] = []
         self._periods: dict[int, Period] = {}
         self._blind_spots: list[BlindSpot] = []
+        self._tool_runs: list[ToolRun] = []
         self._side_tapes: list[Tape] = []
         self._closed = False
         self._missed_at: float | None = None
@@ -255,6 +256,15 @@ class Tape:
             self._blind_spots = []
         return taken
 
+    def note_tool_run(self, run: ToolRun) -> None:
+        """A watched tool begins to run. After the trial, that makes the case red."""
+        with self._lock:
+            if self._closed:
+                self.refuse_late(f"a call of tool `{run.call.name}`")
+                return
+            run.after = self._exchanges[-1] if self._exchanges else None
+            self._tool_runs.append(run)
+
     def refuse_saving(self, reason: str) -> None:
         self._unrecordable = reason
 
@@ -317,6 +327,15 @@ class Tape:
     def exchanges(self) -> Sequence[Exchange]:
         """Every call, in the order made, and not redacted."""
         return self._exchanges
+
+    @property
+    def tool_runs(self) -> Sequence[ToolRun]:
+        """The calls of watched tools, in the order begun, and not redacted."""
+        return self._tool_runs
+
+    @property
+    def has_children(self) -> bool:
+        return self._children is not None
 
     @property
     def paid(self) -> Sequence[Exchange]:

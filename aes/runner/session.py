@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 from msgspec.structs import replace
 
 from aes.capture import hooks
-from aes.capture.marking import mark_in_place
+from aes.capture.named_tools import intercept
 from aes.data.case import Case
 from aes.data.exchange import Channel
 from aes.data.result import CaseResult, Key, Source
@@ -34,6 +34,7 @@ from aes.runner.trial import printing
 from aes.runner.trial.agents import Agents
 from aes.runner.trial.deadline import Watchdog
 from aes.runner.trial.resources import Ledger, OnTrial, Resources
+from aes.runtime import chance
 from aes.runtime.debugger import TERMINAL
 from aes.runtime.imports import load_module, load_object, user_traceback
 from aes.settings import Settings
@@ -89,6 +90,8 @@ class Session:
     def open(cls, options: SessionOptions, given: ProgramObjects | None = None) -> Self:
         """Raises `AesError` for a mistake in the settings or in `shared.json`. Entering loads the plug-ins."""
         hooks.install()
+        if options.settings.clock == "recorded":  # Before any of the project's code takes hold of a function.
+            chance.install()
         return cls(options, given or ProgramObjects())
 
     def __enter__(self) -> Self:
@@ -154,7 +157,7 @@ class Session:
         self._resources = replace(self._resources, options=options, ledger=Ledger(options.max_cost))
 
     def prepare(self, cases: Sequence[Case]) -> None:
-        """Import the agents. `InvalidInput` lists what is wrong with them, before anything runs or is paid for."""
+        """Import the agents and fixtures. `InvalidInput` lists what is wrong with them, before anything runs."""
         self._resources.agents.prepare(cases)
         self._resources.shared.end_imports()
 
@@ -239,7 +242,8 @@ class Session:
             self._tools.setdefault(getattr(function, "__name__", name), function)
 
         loaders: dict[str, Callable[[str], object]] = {
-            "recorded_tools": lambda name: mark_in_place(load_object(name, root), name),
+            "recorded_tools": lambda name: intercept(name, root, recorded=True),
+            "watched_tools": lambda name: intercept(name, root, recorded=False),
             "plugins": lambda name: load_module(name, root),
             "tools": add_tool,
         }

@@ -14,7 +14,7 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextvars import Context, copy_context
 from typing import Any
 
@@ -162,5 +162,22 @@ def is_async(function: Any) -> bool:
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a user's function, sync or async, without blocking the event loop."""
-    value = function(*args, **kwargs) if is_async(function) else await run(lambda: function(*args, **kwargs))
+    return await call_with(None, function, *args, **kwargs)
+
+
+async def call_with(
+    submit: Callable[[Job], None] | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """As `call`, with the `submit` that `run` takes."""
+    value = function(*args, **kwargs) if is_async(function) else await run(lambda: function(*args, **kwargs), submit)
     return await value if inspect.isawaitable(value) else value
+
+
+async def to_its_end(cleaning: Coroutine[Any, Any, None]) -> None:
+    """Await a teardown, which goes on even if Ctrl-C comes meanwhile."""
+    task = asyncio.ensure_future(cleaning)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await task
+        raise

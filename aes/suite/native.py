@@ -11,7 +11,7 @@ from aes.suite.examples import expand
 from aes.suite.pairs import CAST_KEYS, Cast
 
 SUITE_KEYS = ("agent", "defaults", "policies", *CAST_KEYS, "cases", "description", "$schema")
-_ADDED = ("tags", "expect", "policies")
+_ADDED = ("tags", "expect", "policies", "fixtures")
 _OPENINGS = ("input", "turns", "simulate")
 
 
@@ -50,7 +50,7 @@ def read(suite: Any, origin: Origin, reading: Reading) -> Iterator[Draft]:
 
 
 class _Defaults:
-    """Tags, checks and policies add to the suite's. Anything else replaces the default."""
+    """Tags, checks, policies and fixtures add to the suite's. Anything else replaces the default."""
 
     def __init__(self, suite: dict[str, Any], origin: Origin, reading: Reading) -> None:
         self.origin = origin.at("defaults")

@@ -1,11 +1,13 @@
 """The user's own judges."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any, Self
 
 from pydantic import PrivateAttr, ValidationInfo, model_validator
 
 from aes.data.fields import Text, Word
+from aes.data.fixtures import required_parameters
 from aes.data.verdict import Verdict
 from aes.errors import AesError, suggestion
 from aes.judge.check import Check, Evidence
@@ -37,19 +39,27 @@ class Custom(Check):
         given = [spelled(value) for value in (self.rubric, self.metadata) if value]
         return " ".join([self.judge, *given])
 
+    def fixtures(self) -> Iterable[str]:
+        return fixtures_of(self._judge.evaluate) if self._judge else ()
+
     async def evaluate(self, evidence: Evidence) -> Verdict:
         return await call_judge(self._judge.evaluate, f'the judge "{self.judge}"', evidence, self)
+
+
+def fixtures_of(judge: Any) -> list[str]:
+    return [name for name in required_parameters(judge, after=2) if name not in ("transcript", "context", "workspace")]
 
 
 async def call_judge(function: Any, name: str, evidence: Evidence, argument: Any) -> Verdict:
     """Call a user's judge with the answer, one more argument, and whichever extras it names."""
     extras = {
+        **evidence.fixtures.values,
         "transcript": evidence.transcript,
         "context": evidence.case.context,
         "workspace": evidence.workspace.path if evidence.workspace else None,
     }
     named = {key: extras[key] for key in list(inspect.signature(function).parameters)[2:] if key in extras}
-    verdict = await threads.call(function, evidence.output, argument, **named)
+    verdict = await threads.call_with(evidence.fixtures.thread, function, evidence.output, argument, **named)
     if not isinstance(verdict, Verdict):
         raise AesError(f"{name} returned a {type(verdict).__name__}. It must return an aes.judge.Verdict.")
     return verdict

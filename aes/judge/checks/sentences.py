@@ -13,7 +13,7 @@ from aes.data.text import as_text, quote
 from aes.data.verdict import Verdict
 from aes.errors import AesError, suggestion
 from aes.judge.check import Check, Evidence
-from aes.judge.checks.custom import call_judge
+from aes.judge.checks.custom import call_judge, fixtures_of
 from aes.runtime.imports import own
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -169,6 +169,9 @@ class Registered(Check):
 
     sentence: str
     args: list[Message]
+
+    def fixtures(self) -> list[str]:
+        return fixtures_of(_registered[self.sentence]) if self.sentence in _registered else []
 
     async def evaluate(self, evidence: Evidence) -> Verdict:
         return await call_judge(_registered[self.sentence], f'the sentence "{self.sentence}"', evidence, self.args[:])

@@ -8,10 +8,13 @@ from msgspec import Struct
 
 from aes.agent import load_agent
 from aes.agent.base import Agent
+from aes.agent.python import PythonAgent
 from aes.data.case import Case
 from aes.data.result import Key, Source
 from aes.data.text import as_text
 from aes.errors import Abort, AesError, InvalidInput, Problem
+from aes.runner.trial.fixtures import Fixture, load_fixtures
+from aes.runtime import chance
 from aes.settings import Settings, is_agent_file
 
 NO_AGENT = "none"
@@ -32,6 +35,12 @@ class AgentSetup(Struct, frozen=True):
     judges_timeout: float
     definition: str
     """A digest of what the agent's file says, where it has one."""
+    fixtures: Sequence[Fixture] = ()
+
+    @property
+    def runs_here(self) -> bool:
+        """Whether it is Python code in this process."""
+        return isinstance(self.loaded, PythonAgent)
 
     def agent(self) -> Agent:
         """Raises again whatever importing the agent raised, which makes that the trial's error."""
@@ -49,8 +58,8 @@ class Agents:
         self._settings = settings
         self._replaying = source is Source.REPLAY
         self._given = given
-        self._loaded: dict[str | None, Agent | _FailedImport] = {}
-        self._setups: dict[tuple[str | None, str | None, float | None], AgentSetup] = {}
+        self._loaded: dict[tuple[str | None, ...], Agent | _FailedImport] = {}
+        self._setups: dict[tuple[Any, ...], AgentSetup] = {}
         self._cases: Sequence[Case] = ()
 
     @property
@@ -63,6 +72,8 @@ class Agents:
         """Import the agents. Raises `InvalidInput` for what is wrong with any, before anything is paid for."""
         self._cases = cases
         problems: dict[str, Problem] = {}
+        if any(case.clock == "recorded" for case in cases):
+            chance.install()
         for case in cases:
             if case.skip:
                 continue
@@ -71,7 +82,7 @@ class Agents:
                 if isinstance(agent, Agent) and not self._replaying:
                     agent.prepare_live()
             except AesError as error:
-                named_by_case = case.agent and self._reference(case) == case.agent
+                named_by_case = case.fixtures or (case.agent and self._reference(case) == case.agent)
                 problem = Problem(str(error), case.file, case.line) if named_by_case else Problem(str(error))
                 problems.setdefault(str(error), problem)
         if problems:
@@ -79,22 +90,24 @@ class Agents:
 
     def setup_of(self, case: Case) -> AgentSetup:
         """Imports the case's agent, unless nothing will call it."""
-        asked = case.agent, case.replay, case.timeout
+        asked = case.agent, case.replay, case.timeout, *case.fixtures
         if asked not in self._setups:
             self._setups[asked] = self._new_setup(case)
         return self._setups[asked]
 
     def _new_setup(self, case: Case) -> AgentSetup:
-        settings = self._settings
+        settings = self._settings.with_fixtures(case.fixtures)
+        fixtures = load_fixtures(settings.fixtures, settings.root)
         imported = case.agent == NO_AGENT
         answers_only = imported or settings.pick("replay", case.replay) == "answers"
         never_called = imported or (answers_only and self._replaying)
-        loaded = None if never_called else self._load(case)
+        loaded = None if never_called else self._load(case, settings)
         agent = loaded if isinstance(loaded, Agent) else None
         timeout = settings.pick("timeout", case.timeout or (agent and agent.timeout))
         answers_only = answers_only or bool(agent and agent.answers_only)
         judges_timeout = max(timeout, settings.timeout)
-        return AgentSetup(loaded, answers_only, timeout, judges_timeout, "" if imported else self._definition(case))
+        definition = "" if imported else self._definition(case)
+        return AgentSetup(loaded, answers_only, timeout, judges_timeout, definition, fixtures)
 
     def _definition(self, case: Case) -> str:
         reference = self._reference(case)
@@ -108,15 +121,16 @@ class Agents:
         reference: str | None = None if self._given else self._settings.pick("agent", case.agent)
         return reference
 
-    def _load(self, case: Case) -> Agent | _FailedImport:
+    def _load(self, case: Case, settings: Settings) -> Agent | _FailedImport:
         reference = self._reference(case)
-        if reference not in self._loaded:
+        key = (reference, *settings.fixture_names)
+        if key not in self._loaded:
             if not (reference or self._given):
                 raise AesError('no agent is named. Put agent = "module:function" in aes.toml, or pass --agent.')
             try:
-                self._loaded[reference] = load_agent(reference or self._given, self._settings)
+                self._loaded[key] = load_agent(reference or self._given, settings)
             except AesError:
                 raise
             except (Exception, SystemExit, Abort) as error:
-                self._loaded[reference] = _FailedImport(error, error.__traceback__)
-        return self._loaded[reference]
+                self._loaded[key] = _FailedImport(error, error.__traceback__)
+        return self._loaded[key]

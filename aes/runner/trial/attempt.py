@@ -111,6 +111,9 @@ async def _attempt(resources: Resources, case: Case, plan: Plan, tape: Tape) -> 
             await _hold(conversation)
         except AesError as error:
             setup_error = str(error)
+            if conversation.deadline.expired or conversation.error is not None:  # A teardown failed after that.
+                tape.warn(setup_error)
+                setup_error = ""
     finally:
         tape.close()
     if tape.rules.ignore and (warning := tape.rules.ignore.warning_for(tape.exchanges)):
@@ -125,14 +128,19 @@ async def _attempt(resources: Resources, case: Case, plan: Plan, tape: Tape) -> 
 async def _hold(conversation: Conversation) -> None:
     case = conversation.case
     deadline = conversation.deadline
-    if case.workspace is None:
+    resources = conversation.resources
+    fixtures = resources.agents.setup_of(case).fixtures
+    if case.workspace is None and not fixtures and resources.settings.pick("clock", case.clock) == "real":
         await deadline.watch(conversation.hold(None))
         debug_crash(conversation)
         return
-    from aes.runner.trial.workspace import open_workspace
+    from aes.runner.trial.surroundings import surroundings
 
-    async with open_workspace(case, conversation.resources.settings, conversation.tape, deadline.seconds) as workspace:
-        await deadline.watch(conversation.hold(workspace))
+    async with surroundings(case, fixtures, resources.settings, conversation.tape, deadline.seconds) as (
+        workspace,
+        values,
+    ):
+        await deadline.watch(conversation.hold(workspace, values))
         debug_crash(conversation)
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.data.exchange import Exchange
-from aes.data.transcript import UNREPORTED_TOOLS, BlindSpot, Hidden, ModelCall, Response
+from aes.data.transcript import UNREPORTED_TOOLS, BlindSpot, Hidden, ModelCall, Response, Turn
 from aes.replay.drift import address
 from aes.runner.trial.written_calls import names_in_data, written_calls
 
@@ -34,6 +34,18 @@ def blind_spots(asked: Sequence[Asked], response: Response, answer: str, in_sigh
     if response.metadata == UNREPORTED_TOOLS:
         found.append(_UNREPORTED)
     return list(dict.fromkeys(found))
+
+
+def run_elsewhere(asked: Sequence[Asked], turn: Turn, in_sight: Collection[str]) -> Iterator[BlindSpot]:
+    """For an agent that started a process, where the model's code may have called a tool that is watched only here."""
+    listed = {call.name for call in turn.tool_calls}
+    for each in asked:
+        written = written_calls(each.call.text, turn.text, has_native_tools=each.offers_tools)
+        if names := sorted(written.sure.intersection(in_sight) - listed):
+            reason = (
+                f"the model calls {', '.join(names)} in its text, and the agent started a process that may run that"
+            )
+            yield BlindSpot(reason, "Run the model's code in the agent's own process", names=tuple(names))
 
 
 def without(spots: Sequence[BlindSpot], hidden: Hidden) -> list[BlindSpot]:

@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from aes.agent.base import History, Respond, TrialContext
 from aes.capture.direct import taped
+from aes.capture.marking import tools_in_sight
 from aes.data.case import Case
 from aes.data.exchange import Channel, Kind
+from aes.data.fixtures import NO_FIXTURES, Fixtures
 from aes.data.result import Drift
 from aes.data.text import jsonable
 from aes.data.transcript import Response, Turn, with_blind_spots
@@ -22,6 +24,7 @@ from aes.replay.answers import answer_reply, answer_request
 from aes.replay.current import TRACK, Track, on
 from aes.replay.tape import Tape
 from aes.runner.trial import spans
+from aes.runner.trial.agents import NO_AGENT
 from aes.runner.trial.deadline import Deadline
 from aes.runner.trial.printing import PRINTED, Printed
 from aes.runner.trial.resources import Resources
@@ -31,6 +34,7 @@ from aes.runtime.debugger import TERMINAL
 
 _NO_RESPONSE = Response("")
 _AGENT_FILE = "agent file"
+_WATCHED = "watched tools"
 
 
 class Conversation:
@@ -42,10 +46,11 @@ class Conversation:
         self.plan = plan
         self.tape = tape
         self._setup = resources.agents.setup_of(case)
+        self._in_sight = tools_in_sight() if self._setup.runs_here else ()
         self.answers_only = self._setup.answers_only
         self.deadline = Deadline(self._setup.timeout, tape, resources.watchdog)
         self.judging = Judging(self._setup.judges_timeout)
-        self.transcriber = Transcriber(case.simulate)
+        self.transcriber = Transcriber(case.simulate, self._in_sight)
         self.printed = Printed()
         self.ending = ""
         self.error: BaseException | None = None
@@ -54,17 +59,18 @@ class Conversation:
         self._respond: Respond | None = None
         self._opened: list[AbstractAsyncContextManager[Any]] = []
 
-    async def hold(self, workspace: Workspace | None) -> None:
+    async def hold(self, workspace: Workspace | None, fixtures: Fixtures = NO_FIXTURES) -> None:
         """Never raises: it runs in a task of its own, where even SystemExit is the agent's error."""
         resources = self.resources
         tape = self.tape
         self._context = TrialContext(
-            self.case, resources.settings, tape, resources.models, resources.tools, workspace, tape.warn
+            self.case, resources.settings, tape, resources.models, resources.tools, workspace, tape.warn, fixtures
         )
         TRACK.set(Track(tape, Channel.AGENT))
         PRINTED.set(self.printed)
         try:
             self._check_agent_file()
+            self._check_watched_tools()
             await self._talk()
         except BaseException as error:
             self.error = error
@@ -83,6 +89,18 @@ class Conversation:
             if changed and has_answers and self.tape.replays(Channel.AGENT):
                 raise self.tape.miss(Channel.AGENT, Drift("the agent's file changed"))
             self.tape.set_pin(_AGENT_FILE, definition)
+
+    def _check_watched_tools(self) -> None:
+        """Recorded answers carry the calls of the tools that were watched then, and of no others."""
+        watched = self.resources.settings.watched_tools
+        if not (watched and self.answers_only) or self.case.agent == NO_AGENT or self._setup.definition:
+            return
+        if self.tape.replays(Channel.AGENT):
+            recorded = self.tape.pin(_WATCHED, "").splitlines()
+            for name in (name for name in watched if name not in recorded):
+                raise self.tape.miss(Channel.AGENT, Drift(f"the answers were recorded before {name} was watched"))
+        else:
+            self.tape.set_pin(_WATCHED, "\n".join(watched))
 
     async def _close(self, opened: AbstractAsyncContextManager[Any]) -> None:
         self.deadline.start_closing()
@@ -134,6 +152,7 @@ class Conversation:
         tape.begin_turn(len(transcriber.turns) + 1)
         history = transcriber.transcript().messages if transcriber.turns else []
         first = len(tape.exchanges)
+        first_run = len(tape.tool_runs)
         stopwatch = _Stopwatch(tape, len(transcriber.turns))
         watch = spans.Watch() if self.plan.reads_spans else None
         answer = self._recorded_answer if self.answers_only else self._answer
@@ -147,7 +166,18 @@ class Conversation:
             exchanges = [exchange for exchange in tape.exchanges[first:] if exchange.channel is Channel.AGENT]
             notes = self._context.notes.taken()
             spans_seen = watch.end() if watch else ()
-            transcriber.add(message, response, exchanges, notes, seconds, spans_seen, tape.take_blind_spots())
+            runs = tape.tool_runs[first_run:]
+            transcriber.add(
+                message,
+                response,
+                exchanges,
+                notes,
+                seconds,
+                spans_seen,
+                tape.take_blind_spots(),
+                runs,
+                has_children=tape.has_children,
+            )
         if transcriber.turns[-1].model_calls and (warning := transcriber.turns[-1].model_calls[-1].warning):
             tape.warn(warning)
 
@@ -173,15 +203,25 @@ class Conversation:
         side = self._context.tape
         notes = self._context.notes
         first = len(side.exchanges)
+        first_run = len(side.tool_runs)
         try:
             with on(Track(side, Channel.AGENT)):
                 response = await self._answer(message, history)
         finally:
             side.settle()
             self.tape.count_as_paid(side.exchanges[first:])
-        heard = Transcriber()
+        heard = Transcriber(in_sight=self._in_sight)
         noted = [*side.take_blind_spots(), *self.tape.take_blind_spots()]
-        heard.add(message, response, side.exchanges[first:], notes, None, noted=noted)
+        heard.add(
+            message,
+            response,
+            side.exchanges[first:],
+            notes,
+            None,
+            noted=noted,
+            runs=side.tool_runs[first_run:],
+            has_children=side.has_children,
+        )
         notes.tool_calls.clear()
         turn = heard.turns[0]
         usage = jsonable(turn.usage) if turn.usage.calls else None
@@ -194,7 +234,14 @@ class Conversation:
         context = self._context
         transcript = self.transcriber.transcript()
         evidence = Evidence(
-            self.case, transcript, turns, context.settings, self.tape, context.models, context.workspace
+            self.case,
+            transcript,
+            turns,
+            context.settings,
+            self.tape,
+            context.models,
+            context.workspace,
+            context.fixtures,
         )
         await self.judging.judge(checks, evidence, turn)
 

@@ -1,7 +1,7 @@
 """From exchanges, and what the agent reports, to a transcript."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from msgspec import convert
@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.agent.base import Notes
-from aes.capture.marking import tools_in_sight
 from aes.data.exchange import Exchange, Kind, Request
 from aes.data.simulation import Persona, Simulation, in_words
 from aes.data.text import as_text, jsonable
@@ -23,6 +22,7 @@ from aes.data.transcript import (
     SentRequest,
     Span,
     ToolCall,
+    ToolRun,
     Transcript,
     Turn,
     Usage,
@@ -30,12 +30,15 @@ from aes.data.transcript import (
 from aes.data.values import plain
 from aes.errors import AesError
 from aes.providers.prompt import Prompt, arguments_of, result_of
-from aes.runner.trial.blind_spots import Asked, blind_spots, without
+from aes.runner.trial.blind_spots import Asked, blind_spots, run_elsewhere, without
 from aes.runner.trial.requests import RequestLog
 
 
 class Transcriber:
-    def __init__(self, simulation: Simulation | None = None) -> None:
+    """`in_sight` names the tools whose every run by this agent is seen."""
+
+    def __init__(self, simulation: Simulation | None = None, in_sight: Collection[str] = ()) -> None:
+        self._in_sight = in_sight
         self.turns: list[Turn] = []
         self._simulation = simulation
         self._requests = RequestLog()
@@ -65,14 +68,19 @@ class Transcriber:
         seconds: float | None,
         spans: tuple[Span, ...] = (),
         noted: Sequence[BlindSpot] = (),
+        runs: Sequence[ToolRun] = (),
+        *,
+        has_children: bool = False,
     ) -> None:
-        """Add a turn. `noted` holds the blind spots that its exchanges and its answer do not show."""
+        """Add a turn. `noted` and `runs` hold the blind spots and the watched calls that its exchanges do not show."""
         metadata = jsonable(response.metadata) if response.metadata else {}
         if not isinstance(metadata, dict):
             raise AesError("Response.metadata is a mapping. Give its value a key.")
         asked, tool_calls = self._model_calls(exchanges)
         if exchanges or notes.tool_calls or response.tool_calls:
             tool_calls = _with_those_run(tool_calls, exchanges, notes, response)
+        if runs:
+            tool_calls = _with_those_watched(tool_calls, runs, asked, exchanges)
         turn = Turn(
             input=message,
             output=response.output,
@@ -85,8 +93,10 @@ class Transcriber:
             metadata=metadata,
             spans=spans,
         )
+        if has_children and self._in_sight:
+            noted = [*noted, *run_elsewhere(asked, turn, self._in_sight)]
         if asked or noted or metadata:
-            turn = _with_blind_spots(turn, asked, response, noted)
+            turn = _with_blind_spots(turn, asked, response, noted, self._in_sight)
         self.turns.append(turn)
 
     def _model_calls(self, exchanges: Sequence[Exchange]) -> tuple[list[Asked], list[ToolCall]]:
@@ -132,8 +142,10 @@ def _is_fetched_again(call: ModelCall, earlier: list[Asked]) -> bool:
     return any(answer == (each.call.text, each.call.tool_calls, each.call.usage) for each in earlier)
 
 
-def _with_blind_spots(turn: Turn, asked: Sequence[Asked], response: Response, noted: Sequence[BlindSpot]) -> Turn:
-    found = [*blind_spots(asked, response, turn.text, tools_in_sight()), *noted]
+def _with_blind_spots(
+    turn: Turn, asked: Sequence[Asked], response: Response, noted: Sequence[BlindSpot], in_sight: Collection[str]
+) -> Turn:
+    found = [*blind_spots(asked, response, turn.text, in_sight), *noted]
     if response.usage is not None and any(Hidden.USAGE in spot.hides for spot in found):
         found = without(found, Hidden.USAGE)
         usage = _no_less_than_seen(_reported_usage(response.usage), turn.model_calls)
@@ -163,6 +175,44 @@ def _with_those_run(
         if ran:
             _merge(calls, ran)
     return calls
+
+
+def _with_those_watched(
+    calls: list[ToolCall], runs: Sequence[ToolRun], asked: Sequence[Asked], exchanges: Sequence[Exchange]
+) -> list[ToolCall]:
+    """The other calls stay as they are, since digests hold them. A run that is not among them goes where it began."""
+    places = {id(exchange): place for place, exchange in enumerate(exchanges)}
+    origins = [(call.name, places[id(each.exchange)]) for each in asked for call in each.call.tool_calls]
+    origins += [(exchange.request.url, places[id(exchange)]) for exchange in _last_rounds(exchanges)]
+    placed: list[tuple[ToolCall, float]] = []
+    for call in calls:
+        origin = next((each for each in origins if each[0] == call.name), None)
+        placed.append((call, origins.pop(origins.index(origin))[1] if origin else math.inf))
+    unmatched = [call for call in calls if not call.by_provider]
+    for run in runs:
+        same = next((at for at, call in enumerate(unmatched) if _is_run_of(call, run.call)), None)
+        if same is not None:
+            del unmatched[same]
+            continue
+        begun = places.get(id(run.after), -1)
+        earlier = [at for at, (_, place) in enumerate(placed) if place <= begun]
+        placed.insert(earlier[-1] + 1 if earlier else 0, (run.call, begun))
+    return [call for call, _ in placed]
+
+
+def _is_run_of(asked: ToolCall, ran: ToolCall) -> bool:
+    if asked.name != ran.name:
+        return False
+    return not isinstance(asked.arguments, dict) or _is_passed_as(asked.arguments, ran.arguments)
+
+
+def _is_passed_as(asked: Any, ran: Any) -> bool:
+    """On the way to a function, defaults are filled in, and values are given their declared types."""
+    if isinstance(asked, dict) and isinstance(ran, dict):
+        return all(_is_passed_as(value, ran.get(name, value)) for name, value in asked.items())
+    if isinstance(asked, list) and isinstance(ran, list):
+        return len(asked) == len(ran) and all(map(_is_passed_as, asked, ran))
+    return bool(asked == ran) or str(asked) == str(ran)
 
 
 def _add_asked(calls: list[ToolCall], asked: Iterable[ToolCall]) -> None:
@@ -254,6 +304,7 @@ def _reported(call: Any) -> ToolCall:
         data.get("result"),
         answered=answered,
         by_provider=by_provider,
+        watched=data.get("watched") is True,
         kind=str(data.get("kind", "")),
     )
 

@@ -120,12 +120,7 @@ async def open_workspace(case: Case, settings: Settings, tape: Tape, timeout: fl
                 raise AesError(f"the setup command {failure}")
         yield folder
     finally:
-        closing = asyncio.ensure_future(close())
-        try:
-            await asyncio.shield(closing)
-        except asyncio.CancelledError:  # Ctrl-C came during the teardown, which still runs to its end.
-            await closing
-            raise
+        await threads.to_its_end(close())
 
 
 async def _failure(folder: Folder, command: str, timeout: float) -> str:

@@ -1,0 +1,271 @@
+"""What marked tools do to a trial's workspace: noted while they run, and done again in replay.
+
+A call's effect is `{"number": N, "changes": […]}`, where N counts the calls that changed something, as they end.
+Each change has a `path`, and one of `text`, `bytes` (a character for each), `link`, `folder` and `deleted`. So all
+of it is text, in which redaction finds secrets and the workspace's own path.
+"""
+
+import contextlib
+import hashlib
+import io
+import os
+import shutil
+import stat
+import threading
+import time
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from msgspec import Struct, field
+
+from aes.data.values import Unrecordable
+from aes.data.workspace import within
+from aes.redaction.redactor import HIDDEN, Redactor
+
+LIMIT = 5 * 2**20
+"""The bytes in all the files that one call makes or changes."""
+_LEFT_OUT = "__pycache__"
+_SETTLED = 2 * 10**9
+"""Nanoseconds after which a file can no longer change and keep its time."""
+_ABSENT = "absent"
+
+Effect = dict[str, Any]
+
+
+class _Entry(Struct, frozen=True):
+    kind: str
+    """`file`, `link` or `folder`."""
+    mode: int = 0
+    content: str = ""
+    """A digest of a file, or where a link leads."""
+    text: str = ""
+    """For a text file, a digest that is the same on any machine."""
+
+
+class Started(Struct, eq=False):
+    """A call that is running."""
+
+    before: dict[str, _Entry]
+    alongside: set[str] = field(default_factory=set)
+    """The paths in the effects of calls that ended meanwhile."""
+    is_alone: bool = True
+
+
+class ToolFiles:
+    """One trial's workspace. Calls that run side by side each take every change of their time, and the last wins."""
+
+    def __init__(self, root: Path, redactor: Redactor) -> None:
+        self._root = root
+        self._redactor = redactor
+        self._lock = threading.Lock()
+        self._read: dict[str, tuple[tuple[int, ...], _Entry]] = {}
+        self._running: list[Started] = []
+        self._effects = 0
+        self._left: dict[str, tuple[int, _Entry | None]] = {}
+        """For each path, the number of the last effect on it, and how that left it."""
+
+    def begin(self) -> Started:
+        with self._lock:
+            started = Started(dict(self._walk()), is_alone=not self._running)
+            for other in self._running:
+                other.is_alone = False
+            self._running.append(started)
+            return started
+
+    def end(self, started: Started) -> Effect | None:
+        """None where nothing changed. Raises `Unrecordable`."""
+        with self._lock:
+            self._running.remove(started)
+            after = dict(self._walk())
+            before = started.before
+            paths = sorted({path for path in before | after if before.get(path) != after.get(path)} | started.alongside)
+            if not paths:
+                return None
+            try:
+                self._check_size([path for path in paths if path in after])
+                changes = [self._change(path, after.get(path), started) for path in paths]
+            except OSError as error:
+                raise Unrecordable(f"a file cannot be read: {error}") from None
+            self._effects += 1
+            self._left.update((path, (self._effects, after.get(path))) for path in paths)
+            for other in self._running:
+                other.alongside.update(paths)
+            return {"number": self._effects, "changes": changes}
+
+    def apply(self, effect: Effect) -> None:
+        """Raises `Unrecordable` where the workspace is not as the call found it, or a change cannot be made."""
+        number = effect["number"]
+        with self._lock:
+            for change in effect["changes"]:
+                path = change["path"]
+                is_overtaken = "was" not in change and path in self._left and self._left[path][0] > number
+                if is_overtaken:
+                    continue
+                try:
+                    self._apply(change)
+                except OSError as error:
+                    raise Unrecordable(f'"{path}" cannot be written: {error.strerror}') from None
+                self._left[path] = (number, self._entry(path))
+
+    def _walk(self) -> Iterator[tuple[str, _Entry]]:
+        folders = [""]
+        while folders:
+            prefix = folders.pop()
+            with contextlib.suppress(OSError):  # Another call may be deleting it.
+                for name in os.listdir(os.path.join(self._root, prefix)):
+                    if name != _LEFT_OUT and (entry := self._entry(prefix + name)):
+                        yield prefix + name, entry
+                        if entry.kind == "folder":
+                            folders.append(f"{prefix}{name}/")
+
+    def _entry(self, path: str) -> _Entry | None:
+        """None also for a socket, a pipe or a device."""
+        place = os.path.join(self._root, path)
+        try:
+            found = os.lstat(place)
+            mode = found.st_mode & 0o777
+            if stat.S_ISLNK(found.st_mode):
+                return _Entry("link", content=os.readlink(place))
+            if stat.S_ISDIR(found.st_mode):
+                return _Entry("folder", mode)
+            if not stat.S_ISREG(found.st_mode):
+                return None
+            signature = (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+            if path in self._read and self._read[path][0] == signature:
+                return self._read[path][1]
+            is_small = found.st_size <= LIMIT
+            entry = self._file(Path(place).read_bytes(), mode) if is_small else _Entry("file", mode, str(signature))
+        except OSError:
+            return None
+        if time.time_ns() - max(found.st_ctime_ns, found.st_mtime_ns) > _SETTLED:
+            self._read[path] = (signature, entry)
+        return entry
+
+    def _file(self, content: bytes, mode: int) -> _Entry:
+        is_text = _as_text(content) is not None
+        anywhere = content.replace(os.fsencode(self._root), b"").replace(b"\r\n", b"\n")
+        return _Entry("file", mode, _digest(content), _digest(anywhere) if is_text else "")
+
+    def _check_size(self, paths: list[str]) -> None:
+        sizes = {path: (self._root / path).lstat().st_size for path in paths}
+        if sum(sizes.values()) > LIMIT:
+            raise Unrecordable(
+                f'they come to more than {LIMIT >> 20} MB, and the largest is "{max(sizes, key=sizes.__getitem__)}". '
+                "Install and build in the workspace's `setup`, or outside the workspace"
+            )
+
+    def _change(self, path: str, entry: _Entry | None, started: Started) -> dict[str, Any]:
+        change: dict[str, Any] = {"path": path}
+        if entry is None:
+            change["deleted"] = True
+        elif entry.kind == "link":
+            change["link"] = entry.content
+        elif entry.kind == "folder":
+            change |= {"folder": True, "mode": f"{entry.mode:o}"}
+        else:
+            change |= {"mode": f"{entry.mode:o}"} | self._content(path)
+        if started.is_alone and (was := self._description(path, started.before.get(path))):
+            change["was"] = was
+        return change
+
+    def _content(self, path: str) -> dict[str, str]:
+        content = (self._root / path).read_bytes()
+        if (text := _as_text(content)) is not None:
+            return {"text": text}
+        stored = content.decode("latin-1")
+        has_other_letters = self._times_hidden(content.decode(errors="replace")) > self._times_hidden(stored)
+        if has_other_letters or any(map(self._times_hidden, _texts_inside(content))):
+            raise Unrecordable(
+                f'"{path}" holds a secret, or text that `redact` matches, in a form in which it cannot be hidden. '
+                "Keep that out of the workspace"
+            )
+        return {"bytes": stored}
+
+    def _times_hidden(self, text: str) -> int:
+        return len(HIDDEN.findall(self._redactor.text(text))) - len(HIDDEN.findall(text))
+
+    def _description(self, path: str, entry: _Entry | None) -> str:
+        """What a call found at a path. Empty for what may differ on every run, as git's files and binary ones do."""
+        if ".git" in path.split("/") or (entry and not entry.text):
+            return ""
+        if entry and path in self._left and self._left[path][1] == entry:  # In replay it may hold redacted text.
+            return f"as number {self._left[path][0]} left it"
+        return entry.text if entry else _ABSENT
+
+    def _apply(self, change: dict[str, Any]) -> None:
+        path = change["path"]
+        name = PurePosixPath(path)
+        if "deleted" in change and self._is_under_a_file_or_link(name):
+            return
+        folder = within(self._root, str(name.parent))
+        if folder is None or name.name in ("", "..") or (folder / name.name).parent != folder:
+            raise Unrecordable(f'"{path}" leads out of the workspace')
+        place = folder / name.name
+        now = self._entry(path)
+        is_gone_already = now is None and "deleted" in change
+        if "was" in change and not is_gone_already and change["was"] != self._description(path, now):
+            raise Unrecordable(f'"{path}" is no longer as the tool found it')
+        is_folder = now is not None and now.kind == "folder"
+        # A program may have the file open, so it stays the same file, unless it has another name too.
+        is_own_file = now is not None and now.kind == "file" and place.stat().st_nlink == 1
+        if is_folder and "folder" not in change:
+            shutil.rmtree(place)
+        elif not is_folder and not (is_own_file and ("text" in change or "bytes" in change)):
+            place.unlink(missing_ok=True)
+        if "deleted" not in change:
+            folder.mkdir(parents=True, exist_ok=True)
+            _make(place, change)
+
+    def _is_under_a_file_or_link(self, name: PurePosixPath) -> bool:
+        """Then the folder that held it has gone, and whatever a link leads to is not meant."""
+        parents = (self._entry(str(parent)) for parent in name.parents[:-1])
+        return any(entry and entry.kind != "folder" for entry in parents)
+
+
+FILES: ContextVar[ToolFiles | None] = ContextVar("aes_tool_files", default=None)
+"""Set in a trial that has a workspace."""
+
+
+def _make(place: Path, change: dict[str, Any]) -> None:
+    if "link" in change:
+        place.symlink_to(change["link"])
+        return
+    mode = int(change["mode"], 8) & 0o777
+    if "folder" in change:
+        place.mkdir(exist_ok=True)
+        place.chmod(mode | stat.S_IRWXU)  # What it holds is still to be written.
+        return
+    if place.exists():
+        place.chmod(stat.S_IRUSR | stat.S_IWUSR)
+    place.write_bytes(change["text"].encode() if "text" in change else change["bytes"].encode("latin-1", "replace"))
+    place.chmod(mode)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _as_text(content: bytes) -> str | None:
+    try:
+        return None if b"\0" in content else content.decode()
+    except UnicodeDecodeError:
+        return None
+
+
+def _texts_inside(content: bytes) -> Iterator[str]:
+    """What a binary file says in forms that a search of its bytes would miss: UTF-16, zlib, gzip and zip."""
+    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
+        yield content.decode("utf-16", "replace")
+    with contextlib.suppress(zlib.error):
+        yield zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(content, 10 * LIMIT).decode(errors="replace")
+    with contextlib.suppress(Exception), zipfile.ZipFile(io.BytesIO(content)) as archive:
+        room = 10 * LIMIT
+        for name in archive.namelist():
+            with archive.open(name) as member:
+                inner = member.read(room)
+            room -= len(inner)
+            yield inner.decode(errors="replace")

@@ -1,0 +1,54 @@
+"""What is set up around a trial, from the outside in: its workspace, its clock and its fixtures."""
+
+import secrets
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from datetime import datetime
+
+from aes.capture.tool_files import FILES, ToolFiles
+from aes.data.case import Case
+from aes.data.exchange import Channel
+from aes.data.fixtures import NO_FIXTURES, Fixtures
+from aes.data.workspace import Workspace
+from aes.replay.tape import Tape
+from aes.runner.trial.fixtures import Fixture, open_fixtures
+from aes.runner.trial.workspace import open_workspace
+from aes.runtime import wall_clock
+from aes.runtime.chance import CHANCE, Chance
+from aes.settings import Settings
+
+_SEED = "random seed"
+
+
+@asynccontextmanager
+async def surroundings(
+    case: Case, fixtures: Sequence[Fixture], settings: Settings, tape: Tape, timeout: float
+) -> AsyncIterator[tuple[Workspace | None, Fixtures]]:
+    """Raises `AesError` for what cannot be set up, and for a fixture that cannot be torn down."""
+    workspace = None
+    values = NO_FIXTURES
+    async with AsyncExitStack() as stack:
+        if case.workspace is not None:
+            workspace = await stack.enter_async_context(open_workspace(case, settings, tape, timeout))
+            stack.callback(FILES.reset, FILES.set(ToolFiles(workspace.root, tape.redactor)))
+        if settings.pick("clock", case.clock) == "recorded":
+            stack.enter_context(_recorded_clock(tape))
+        if fixtures:
+            folder = workspace.path if workspace else None
+            opened = open_fixtures(fixtures, case.context, folder, settings.root, timeout)
+            values = await stack.enter_async_context(opened)
+        yield workspace, values
+
+
+@contextmanager
+def _recorded_clock(tape: Tape) -> Iterator[None]:
+    """A live trial makes a new take, whose time is now. It keeps the old seed, so that calls can be reused."""
+    take = tape.recorded
+    is_replayed = tape.replays(Channel.AGENT) and take.at
+    start = datetime.fromisoformat(take.at) if is_replayed else tape.started.replace(microsecond=0)
+    token = CHANCE.set(Chance(tape.pin(_SEED, take.id or secrets.token_hex(8))))
+    try:
+        with wall_clock.starting_at(start):
+            yield
+    finally:
+        CHANCE.reset(token)

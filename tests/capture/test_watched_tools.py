@@ -1,0 +1,180 @@
+"""Tools that really run and are listed, and the objects that `watched_tools` and `recorded_tools` can name."""
+
+import json
+
+from tests.provider import Say
+
+SHOP = """
+def lookup(order):
+    return f"order {order} is open"
+
+def refund(order, amount=10):
+    return {"paid": amount}
+
+TOOLS = {"lookup": lookup, "refund": refund}
+"""
+CODE_AGENT = """
+import concurrent.futures, json
+from openai import OpenAI
+from shop import TOOLS
+
+client = OpenAI()
+
+def run(message):
+    reply = client.chat.completions.create(model="m", messages=[{"role": "user", "content": message}]).choices[0].message
+    for call in reply.tool_calls or ():
+        TOOLS[call.function.name](**json.loads(call.function.arguments))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(exec, reply.content or "", dict(TOOLS)).result()
+    return "done"
+"""
+NO_REFUND = {"tools": {"forbidden": "refund"}}
+WATCH = 'watched_tools = ["shop:lookup", "shop:refund"]'
+
+
+def code_project(project, *inputs):
+    project.provider.script = lambda seen: seen.last
+    project.write("shop.py", SHOP)
+    project.agent(CODE_AGENT)
+    project.cases(*({"input": text, "expect": NO_REFUND} for text in inputs))
+
+
+def calls(outcome, case=0):
+    return [(call["name"], call["arguments"]) for call in outcome.json["cases"][case]["trials"][0]["tool_calls"]]
+
+
+def test_a_watched_tool_is_seen_in_each_trials_threads_and_closes_the_blind_spot(project):
+    code_project(project, "refund(order=7)", "lookup(3)", "if False: refund(1)")
+    project.settings(WATCH)
+    for outcome in (project.record(), project.replay()):
+        assert outcome.statuses == {"c0": "failed", "c1": "passed", "c2": "passed"}
+        assert calls(outcome) == [("refund", {"order": 7, "amount": 10})]
+        assert outcome.trial["tool_calls"][0]["result"] == {"paid": 10}
+
+
+def test_watching_changes_no_recording_and_lists_an_asked_call_once(project):
+    code_project(project, "one")
+    project.provider.say(Say("print(lookup(2))", calls=[("lookup", {"order": "1"})]))
+    project.cases({"expect": {"contains": "done"}})
+    before = project.record()
+    recording = project.read("recordings/suite/c0.json")
+    project.settings(WATCH)
+    after = project.replay()
+    assert calls(after) == [("lookup", {"order": "1"}), ("lookup", {"order": 2})]
+    assert project.record().code == before.code == 0
+    assert project.read("recordings/suite/c0.json") == recording
+
+
+def test_watched_and_marked_calls_keep_their_order_also_inside_a_marked_tool(project):
+    code_project(project, "lookup(1); refund(2); lookup(3)")
+    project.edit("shop.py", '    return {"paid"', '    lookup("inner")\n    return {"paid"')
+    project.settings('watched_tools = ["shop:lookup"]\nrecorded_tools = ["shop:refund"]')
+    for outcome in (project.record(), project.replay()):
+        assert [arguments["order"] for _, arguments in calls(outcome)] == [1, 2, "inner", 3]
+
+
+def test_recorded_answers_carry_watched_calls_and_are_stale_without_them(project):
+    code_project(project, "TOOLS = refund; TOOLS(7)")
+    project.settings('replay = "answers"')
+    project.record()
+    project.settings(WATCH)
+    assert "before shop:lookup was watched" in project.replay().case["reason"]
+    project.record()
+    replayed = project.replay()
+    assert replayed.statuses == {"c0": "failed"}
+    assert calls(replayed) == [("refund", {"order": 7, "amount": 10})]
+
+
+def test_a_watched_tool_that_runs_out_of_sight_is_never_green(project):
+    project.provider.script = lambda seen: "refund(order=7)"
+    project.write("shop.py", SHOP)
+    project.agent("""
+        import queue, subprocess, sys, threading
+        from openai import OpenAI
+        from shop import refund
+
+        jobs = queue.Queue()
+        threading.Thread(target=lambda: [(refund(job), jobs.task_done()) for job in iter(jobs.get, None)], daemon=True).start()
+
+        def run(message):
+            if message == "thread":
+                jobs.put(7)
+                jobs.join()
+                return "done"
+            code = OpenAI().chat.completions.create(model="m", messages=[]).choices[0].message.content
+            subprocess.run([sys.executable, "-c", f"from shop import *; {code}"], check=True)
+            return "done"
+    """)
+    project.cases({"input": "thread", "expect": NO_REFUND}, {"input": "process", "expect": NO_REFUND})
+    project.settings(WATCH)
+    reasons = [case["reason"] for case in project.live("--concurrency", 1).json["cases"]]
+    assert "a thread that belongs to no trial called refund" in reasons[0]
+    assert "started a process that may run that" in reasons[1]
+
+
+OBJECTS = """
+import copy
+
+def ran(what):
+    with open("ran.txt", "a") as log:
+        log.write(what + " ")
+    return what
+
+class Tool:
+    def __init__(self, name): self.name = name
+    def __call__(self, *args): return self.forward(*args)
+    def forward(self, value): return ran(self.name)
+
+class Search(Tool):
+    name = "web_search"
+    def __init__(self): pass
+
+class Holder:
+    def __init__(self, name, func): self.name, self.func = name, func
+
+class Shell:
+    def __init__(self, label): self.label = label
+    def execute(self, command): return ran(self.label)
+
+def work(value): return ran("work")
+
+pay, other, holder = Tool("pay"), Tool("other"), Holder("known_name", work)
+real, spare = Shell("real"), Shell("spare")
+TAKEN = [pay, copy.copy(pay), other, Search(), holder.func, real.execute, spare.execute]
+
+def run(message):
+    return " ".join(tool(1) for tool in TAKEN)
+"""
+
+
+def test_an_object_is_recorded_under_its_name_and_others_of_its_class_really_run(project):
+    project.agent(OBJECTS)
+    project.cases({"expect": {"equals": "pay pay other web_search work real spare"}})
+    project.settings('recorded_tools = ["agent:pay", "agent:Search", "agent:holder", "agent:real.execute as bash"]')
+    assert project.record().code == 0
+    (project.path / "ran.txt").unlink()
+    replayed = project.replay()
+    assert replayed.code == 0
+    assert [name for name, _ in calls(replayed)] == ["pay", "pay", "web_search", "known_name", "bash"]
+    assert project.read("ran.txt") == "other spare "
+
+
+def test_a_take_that_holds_every_call_of_a_method_or_function_replays_as_it_did(project):
+    project.agent(OBJECTS)
+    project.cases({"expect": {"contains": "spare"}})
+    project.settings('recorded_tools = ["agent:work", "agent:Shell.execute"]')
+    assert project.record().code == 0
+    assert "by_object" not in json.dumps(project.read("recordings/suite/c0.json"))
+    project.edit("aes.toml", '"agent:work", "agent:Shell.execute"', '"agent:holder", "agent:real.execute"')
+    (project.path / "ran.txt").unlink()
+    assert project.replay().code == 0
+    assert "spare" not in project.read("ran.txt")
+
+
+def test_a_name_that_is_no_tool_is_refused(project):
+    project.agent("RATE = 3\ndef run(message): return message")
+    project.cases({"expect": {"contains": "hi"}})
+    project.settings('watched_tools = ["agent:RATE"]')
+    outcome = project.aes("run", "--live")
+    assert outcome.code == 2
+    assert 'watched_tools: "agent:RATE" is a int, not a function' in outcome.text
