@@ -54,6 +54,22 @@ def dspy_clerk(recipe, seen):
     return Raw(head | {"output": output, "usage": {"input_tokens": 10, "output_tokens": 5}})
 
 
+def code_clerk(recipe, seen):
+    """smolagents' code agent is answered with Python."""
+    status = status_in(seen)
+    code = f"final_answer({status!r})" if status else f"print({recipe.tool}(order={order_in(seen)}))"
+    return f"Thought: go on.\n<code>\n{code}\n</code>"
+
+
+def shell_clerk(recipe, seen):
+    """Writes a file with a command whose output differs on every run, and then hands in that file."""
+    if status_in(seen):
+        command = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT; cat status.txt"
+    else:
+        command = f"date +%N; echo Order {order_in(seen)} is shipped | sed 's/$/./' | tee status.txt"
+    return Say("Go on.", calls=[(recipe.tool, {"command": command})])
+
+
 @dataclass
 class Recipe:
     module: str
@@ -62,11 +78,25 @@ class Recipe:
     script: Callable = clerk
     env: dict = field(default_factory=dict)
     """Also whatever switches the framework's telemetry and update checks off."""
+    agent: str = "run"
+    case: dict = field(default_factory=dict)
+    expect: dict = field(default_factory=dict)
 
 
 RECIPES = [
     Recipe("with_claude_agent_sdk", "mcp__shop__order_status", env={"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}),
     Recipe("with_dspy", script=dspy_clerk),
+    Recipe("with_smolagents", script=code_clerk, env={"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}),
+    Recipe(
+        "with_mini_swe_agent",
+        "bash",
+        shell_clerk,
+        case={"workspace": True},
+        expect={"command": "grep shipped status.txt", "tools": {"only": "bash", "max_calls": 2}},
+    ),
+    Recipe("with_google_adk", agent="Conversation", env={"NO_GCE_CHECK": "true"}),
+    Recipe("with_strands"),
+    Recipe("with_ollama"),
 ]
 
 
@@ -92,12 +122,16 @@ def test_a_recipe_replays_with_no_key_goes_stale_and_fails_on_a_forbidden_tool(p
     provider.script = lambda seen: recipe.script(recipe, seen)
     shutil.copytree(REPOSITORY / "examples" / "frameworks", project.path, dirs_exist_ok=True)
     shutil.rmtree(project.path / "cases")
-    project.write("aes.toml", f'agent = "{recipe.module}:run"\ntimeout = 200\n')
+    project.write("aes.toml", f'agent = "{recipe.module}:{recipe.agent}"\ntimeout = 200\n')
     project.settings(settings_of(project.read(f"{recipe.module}.py")))
 
     def cases(**more):
         project.cases(
-            *({"input": f"Where is order {n}?", "expect": {"contains": f"Order {n} is"} | more} for n in ORDERS)
+            *(
+                {"input": f"Where is order {n}?", "expect": {"contains": f"Order {n} is"} | recipe.expect | more}
+                | recipe.case
+                for n in ORDERS
+            )
         )
 
     def run(command, **given):
@@ -114,7 +148,8 @@ def test_a_recipe_replays_with_no_key_goes_stale_and_fails_on_a_forbidden_tool(p
     replayed = run(project.replay)
     assert replayed.code == 0, [case["reason"] for case in replayed.json["cases"]]
     for order, case in zip(ORDERS, replayed.json["cases"], strict=True):
-        (call,) = (call for call in case["trials"][0]["tool_calls"] if call["name"] == recipe.tool)
+        calls = [call for call in case["trials"][0]["tool_calls"] if call["name"] == recipe.tool]
+        (call,) = (call for call in calls if "COMPLETE_TASK" not in json.dumps(call["arguments"]))
         assert str(order) in json.dumps(call["arguments"])
         assert f"Order {order} is" in str(call["result"])
 
