@@ -113,6 +113,12 @@ def key_warning(model: ModelForm) -> str:
     )
 
 
+def client_variables(model: ModelForm) -> list[str]:
+    """The variables that decide where a model's calls go, and with which key."""
+    address = [] if model.base_url else [f"{_provider(model).upper()}_BASE_URL"]
+    return [*address, model.api_key_env or _usual_variable(model)]
+
+
 def _provider(model: ModelForm) -> str:
     return model.model.partition(":")[0]
 

@@ -24,23 +24,26 @@ def _shard(context: click.Context, parameter: click.Parameter, text: str | None)
     return int(match[1]), int(match[2])
 
 
-_SETTINGS = ("agent", "concurrency", "timeout", "trials", "mode", "judge_model", "simulator_model", "confirm")
-_OPTIONS = (
+TRIAL_SETTINGS = ("agent", "concurrency", "timeout", "trials", "mode", "judge_model", "simulator_model")
+_SETTINGS = (*TRIAL_SETTINGS, "confirm")
+_TRIAL_OPTIONS = (
     click.argument("paths", nargs=-1, type=click.Path(path_type=Path)),
     click.option("--agent", help="module:name, path.py:name, cmd:COMMAND or an agent file."),
     click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only cases with this tag. May repeat."),
     click.option("-k", "keywords", multiple=True, metavar="TEXT", help="Only cases whose suite/id holds this."),
+    click.option("--last-failed", is_flag=True, help="Only the cases that did not pass when they last ran."),
     click.option("--trials", type=int, help="Trials for each case."),
     click.option("--concurrency", type=int, help="Trials at once.  [default: 8]"),
     click.option("--timeout", type=float, metavar="SECONDS", help="The agent's time for each trial.  [default: 120]"),
     click.option("--mode", metavar="MODE", help="Which checks run: dev, dev+process, validation or monitoring."),
     click.option("--judge-model", metavar="MODEL", help="An alias, openai:MODEL or anthropic:MODEL."),
     click.option("--simulator-model", metavar="MODEL", help="The model that plays simulated users."),
+)
+_OPTIONS = (
     click.option("--label", help="A name for this run in history."),
     baseline_options,
     click.option("--confirm", type=int, metavar="N", help="Most reruns of one case.  [default: up to 100]"),
     click.option("--fail-fast", is_flag=True, help="Stop at the first case that makes the run red."),
-    click.option("--last-failed", is_flag=True, help="Only the cases that did not pass when they last ran."),
     click.option("--resume", is_flag=True, help="Finish the latest run, which was interrupted."),
     click.option("--workers", type=click.IntRange(1, 256), default=1, metavar="N", help="Spread cases over processes."),
     click.option("--shard", metavar="I/N", callback=_shard, help="Run one part of N. Join the reports with aes merge."),
@@ -51,6 +54,13 @@ _OPTIONS = (
 def running_options(command: F) -> F:
     command = output_options(command)
     for option in reversed(_OPTIONS):
+        command = option(command)
+    return trial_options(command)
+
+
+def trial_options(command: F) -> F:
+    """Which cases run, and how. `compare` takes these too."""
+    for option in reversed(_TRIAL_OPTIONS):
         command = option(command)
     return command
 

@@ -108,6 +108,8 @@ class Trial(Struct, omit_defaults=True):
     """Those that answered the agent."""
     asked_models: tuple[str, ...] = ()
     """Those that the agent asked for, in a trial that was not replayed."""
+    changed_calls: int = 0
+    """Under `aes compare`, how many of the agent's requests were given another model."""
     answers_only: bool = False
     behaviour: str = ""
     """A digest of the answers and tool calls."""

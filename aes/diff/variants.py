@@ -49,7 +49,6 @@ def interval(pairs: Pairs, variants: int) -> tuple[float, float]:
     """The differences that the pairs leave possible. The intervals of so many variants all hold with 95% confidence."""
     if pairs.difference is None:
         return -1.0, 1.0
-    limit = math.log(_ODDS * variants)
 
     def edge(inside: float, outside: float) -> float:
         """The capital is convex in the difference, and at most 1 at the one that was seen."""
@@ -57,10 +56,10 @@ def interval(pairs: Pairs, variants: int) -> tuple[float, float]:
             return outside
         for _ in range(_HALVINGS):
             middle = (inside + outside) / 2
-            if _log_capital(pairs, middle) < limit:
-                inside = middle
-            else:
+            if _rules_out(pairs, middle, variants):
                 outside = middle
+            else:
+                inside = middle
         return outside
 
     return edge(pairs.difference, -1.0), edge(pairs.difference, 1.0)
@@ -68,12 +67,15 @@ def interval(pairs: Pairs, variants: int) -> tuple[float, float]:
 
 def verdict_of(pairs: Pairs, variants: int) -> VariantVerdict:
     """Any verdict but `UNDECIDED` is clear, and needs no further round."""
-    low, high = interval(pairs, variants)
-    if high < 0:
-        return VariantVerdict.WORSE
-    if low > 0:
-        return VariantVerdict.BETTER
-    return VariantVerdict.SAME if low >= -MARGIN and high <= MARGIN else VariantVerdict.UNDECIDED
+    seen = pairs.difference or 0.0
+    if _rules_out(pairs, 0, variants):
+        return VariantVerdict.BETTER if seen > 0 else VariantVerdict.WORSE
+    is_within_margin = abs(seen) < MARGIN and all(_rules_out(pairs, edge, variants) for edge in (-MARGIN, MARGIN))
+    return VariantVerdict.SAME if is_within_margin else VariantVerdict.UNDECIDED
+
+
+def _rules_out(pairs: Pairs, difference: float, variants: int) -> bool:
+    return _log_capital(pairs, difference) >= math.log(_ODDS * variants)
 
 
 def _log_capital(pairs: Pairs, difference: float) -> float:

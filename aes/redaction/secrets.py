@@ -59,6 +59,11 @@ def looks_secret(value: str) -> bool:
     return len(value) >= 8 and not _COMMON.fullmatch(value) and "<aes:" not in value and value != PLACEHOLDER_KEY
 
 
+def is_opaque(value: str) -> bool:
+    """Whether a value looks like a key, whatever it is called."""
+    return bool(_OPAQUE.fullmatch(value))
+
+
 def is_secret_field(name: str, value: str) -> bool:
     """A name like `token` is also an ordinary word, so its value must look the part."""
     return bool(SURE_FIELD.fullmatch(name) or (_LIKELY_FIELD.fullmatch(name) and _OPAQUE.fullmatch(value)))

@@ -11,7 +11,10 @@ from aes.data.text import dumps
 from aes.providers.environment import sign_in_reply
 from aes.redaction.redactor import HIDDEN
 from aes.redaction.secrets import PLACEHOLDER_KEY
+from aes.replay.drift import address
 from aes.replay.take import Take
+
+USE_A_VARIANT = "Have the agent read the model from a variable, and set that in a variant's `env`"
 
 
 class Serve(Struct, frozen=True):
@@ -25,9 +28,15 @@ class Serve(Struct, frozen=True):
 class Send(Struct, frozen=True):
     """Make the real call."""
 
+    changed: Request | None = None
+    """What to send in place of the request that was made."""
+
 
 class Refuse(Struct, frozen=True):
     """Make no call. The trial is stale."""
+
+    reason: str = ""
+    """Empty where it is that the take has no such request."""
 
 
 class ServeNearest(Struct, frozen=True):
@@ -44,6 +53,8 @@ class TapePolicy:
 
     live_channels: frozenset[Channel] = frozenset(Channel)
     """Whose calls may reach the world. On any other channel, whatever aes cannot answer is refused."""
+    changes_model = False
+    """The agent's every model call must pass through this policy. One that goes round it makes the trial stale."""
 
     def __init__(self, take: Take) -> None:
         self.take = take
@@ -64,6 +75,29 @@ class Live(TapePolicy):
 
     def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
         return Send()
+
+
+class OtherModel(Live):
+    """Send everything, and put the agent's questions to this model. Embeddings, images and judges keep theirs."""
+
+    changes_model = True
+
+    def __init__(self, model: str) -> None:
+        super().__init__()
+        self._model = model
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+        if channel is not Channel.AGENT or request.method != "POST" or not providers.converses(request):
+            return Send()
+        is_json = request.form == "json" and isinstance(request.body, dict)
+        if not is_json or not (request.api in providers.DECODERS or "model" in request.body):
+            return Refuse(f"aes cannot find the model's name in the request to {address(request)}. {USE_A_VARIANT}")
+        changed = providers.with_model(request, self._model)
+        return Send() if changed == request else Send(changed)
+
+    def for_retry(self, answered: Sequence[Exchange]) -> TapePolicy:
+        """What was answered is not what the agent asks for, so it could not be matched."""
+        return self
 
 
 class Replay(TapePolicy):

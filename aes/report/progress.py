@@ -11,7 +11,7 @@ from aes.runtime.debugger import TERMINAL
 
 
 @contextmanager
-def progress(total: int) -> Iterator[Callable[[CaseResult], None]]:
+def progress(total: int, title: str = "") -> Iterator[Callable[[CaseResult], None]]:
     """Show a bar for so many cases, and give the function to call with each result. The bar leaves no trace."""
     if not sys.stderr.isatty() or TERMINAL.is_in_use:
         yield lambda case: None
@@ -20,6 +20,7 @@ def progress(total: int) -> Iterator[Callable[[CaseResult], None]]:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
     columns = (
+        TextColumn(title),
         BarColumn(),
         MofNCompleteColumn(),
         TimeElapsedColumn(),

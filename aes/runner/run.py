@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -118,7 +119,7 @@ async def conduct(
         return True
 
     running = asyncio.ensure_future(collect())
-    with _stopping_on_signals(running) as signalled:
+    with stopping_on_signals(running) as signalled:
         await asyncio.wait([running])
         complete = not running.cancelled() and not running.exception() and running.result()
         cases = sorted(results.values(), key=lambda case: case.position)
@@ -143,7 +144,8 @@ def _warn(run: Run, *warnings: str) -> None:
 
 
 @contextlib.contextmanager
-def _stopping_on_signals(work: asyncio.Future[bool]) -> Iterator[list[int]]:
+def stopping_on_signals(work: asyncio.Future[Any]) -> Iterator[list[int]]:
+    """Cancel the work at the first signal, and raise `KeyboardInterrupt` at the second. Gives those received."""
     loop = asyncio.get_running_loop()
     received: list[int] = []
 

@@ -58,7 +58,10 @@ class WorkerDied(Exception):
 
 
 class WorkerProcess:
-    def __init__(self) -> None:
+    """`variables` are added to the environment that the process starts with."""
+
+    def __init__(self, variables: Mapping[str, str] | None = None) -> None:
+        self._variables = dict(variables or {})
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(self, batch: Batch) -> Iterator[Message]:
@@ -66,7 +69,12 @@ class WorkerProcess:
         if self._process is None:
             command = [sys.executable, "-P", "-c", "from aes.runner.workers.process import serve; serve()"]
             self._process = subprocess.Popen(
-                command, cwd=batch.folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+                command,
+                cwd=batch.folder,
+                env=os.environ | self._variables,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,
             )
         process = self._process
         assert process.stdin and process.stdout

@@ -32,9 +32,15 @@ class Worker(Protocol):
 
 
 class WorkerPool:
-    """As a `Session`, for running cases, but in workers. Each loads the cases in `paths` for itself."""
+    """As a `Session`, for running cases, but in workers. Each loads the cases in `paths` for itself.
 
-    def __init__(self, session: Session, workers: Sequence[Worker], paths: Sequence[Path]) -> None:
+    The workers open their sessions with `options`, or else with the session's own.
+    """
+
+    def __init__(
+        self, session: Session, workers: Sequence[Worker], paths: Sequence[Path], options: SessionOptions | None = None
+    ) -> None:
+        self.options = options
         self.session = session
         self.workers = workers
         self.paths = paths
@@ -53,7 +59,7 @@ class _Dispatcher:
     ) -> None:
         self._pool = pool
         self._resources = pool.session.resources
-        self._options = _for_each_worker(pool.session.options, len(pool.workers))
+        self._options = _for_each_worker(pool.options or pool.session.options, len(pool.workers))
         self._workers = pool.workers
         self._paths = pool.paths
         self._on_trial = on_trial
