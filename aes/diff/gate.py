@@ -49,6 +49,8 @@ class SuiteTest(Struct, frozen=True):
     """Of a sign-flip test."""
     dropped: bool = False
     """The suite fell beyond noise."""
+    put_down_to_wobble: bool = False
+    """It fell beyond the chance of its trials, but no further than a bad night could take it."""
 
 
 class Diff(Struct):
@@ -185,12 +187,17 @@ def without_confirmation(run: Run) -> Run:
 
 
 def undecided_warnings(diff: Diff | None) -> list[str]:
-    """What the user must be told of each case that its reruns left undecided."""
+    """What the user must be told of each case, and of a suite, that is left undecided."""
     if diff is None:
         return []
     warnings = [f"{'/'.join(change.key)} is undecided: {change.reason}" for change in diff.undecided[:_MOST_EXPLAINED]]
     if others := ["/".join(change.key) for change in diff.undecided[_MOST_EXPLAINED:]]:
         warnings.append(f"Also undecided: {', '.join(others)}.")
+    if diff.suite and diff.suite.put_down_to_wobble:
+        warnings.append(
+            f"The suite as a whole fell by {-diff.suite.difference:.1%}, which its history cannot tell from a bad "
+            "night. To test it against the baseline file, run: aes report"
+        )
     return warnings
 
 
@@ -270,7 +277,8 @@ def _suite_test(resampled: list[tuple[BaselineEntry, CaseResult]], wobble: float
         dropped = False
     if any(case.reruns is None for _, case in resampled):
         dropped = dropped or p < drop.ALPHA
-    return SuiteTest(len(differences), sum(differences) / len(differences), interval, p, dropped)
+    put_down_to_wobble = not dropped and wobble > 0 and drop.has_surely_dropped(samples, wobble=0)
+    return SuiteTest(len(differences), sum(differences) / len(differences), interval, p, dropped, put_down_to_wobble)
 
 
 def _before_and_now(old: BaselineEntry, case: CaseResult) -> str:

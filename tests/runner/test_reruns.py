@@ -113,6 +113,23 @@ def test_a_cap_below_the_number_of_trials_does_not_clear_a_drop_of_the_suite(ste
     assert "the suite as a whole fell" in outcome.json["gate"]["reasons"][-1]
 
 
+def test_a_drop_that_one_night_of_history_cannot_tell_from_wobble_is_named(project):
+    project.agent("""
+        import collections, os
+        calls = collections.Counter()
+        async def run(message):
+            calls[message] += 1
+            return "bad" if calls[message] % 10 < int(os.environ["BAD"]) else "good"
+    """)
+    project.cases(*[{"trials": 10, "min_pass_rate": 0.5, "expect": {"contains": "good"}}] * 20)
+    project.live(env={"BAD": "2"})
+    project.aes("baseline", "save")
+    night = project.live("--baseline", "history", env={"BAD": "4"})
+    assert night.code == 0
+    assert "cannot tell from a bad night" in night.json["run"]["warnings"][0]
+    assert project.aes("report").code == 1
+
+
 def test_confirm_caps_a_case_and_an_undecided_one_is_named(steady):
     answer(steady, a="101")
     for outcome in (steady.record("--confirm", 4), steady.replay()):
