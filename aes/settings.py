@@ -20,6 +20,7 @@ from aes.data.fields import (
     Trials,
     Word,
     mistakes,
+    scalar_text,
     unseen_cause,
 )
 from aes.data.fixtures import FixtureReference, fixture_name
@@ -68,6 +69,27 @@ ModelEntry = Annotated[ModelForm, BeforeValidator(_as_table)]
 Mode = Literal["dev", "dev+process", "validation", "monitoring"]
 
 
+def _variables(table: Any) -> dict[str, str]:
+    """No message quotes a value, which may be a key."""
+    if not isinstance(table, dict):
+        raise ValueError('write it as a table: env = {NAME = "value"}')
+    variables = {name: scalar_text(value) for name, value in table.items()}
+    for name, value in variables.items():
+        if not re.fullmatch(r"[^=\0]+", name):
+            raise ValueError('write each variable as NAME = "value"')
+        if not isinstance(value, str) or "\0" in value:
+            raise ValueError(f"give {name} plain text, in quotes")
+    return variables
+
+
+class VariantForm(Form):
+    """What `aes compare` changes in the project."""
+
+    model: Word | None = None
+    agent: Word | None = None
+    env: Annotated[dict[str, str], BeforeValidator(_variables)] = Field(default_factory=dict)
+
+
 def _without_prefix(pattern: Any) -> Any:
     """`ignore` needs this prefix, so it is also written where it would match nothing."""
     return pattern.removeprefix("re:") if isinstance(pattern, str) else pattern
@@ -107,6 +129,7 @@ class Settings(Form):
     models: dict[str, ModelEntry] = Field(default_factory=dict)
     judge_model: Word = "small"
     simulator_model: Word = "small"
+    variants: dict[str, VariantForm] = Field(default_factory=dict)
 
     replay: Annotated[Literal["calls", "answers"], Lowered] = "calls"
     ignore: Many[Word] = Field(default_factory=list)

@@ -8,7 +8,7 @@ from aes.data.result import CaseResult, Source
 from aes.data.verdict import Status
 from aes.errors import AesError
 from aes.judge.plan import Plan
-from aes.replay.policy import Live, Replay
+from aes.replay.policy import Replay
 from aes.replay.recording import read_recording, recording_path
 from aes.runner.results import case_result, replayed_result, unrun
 from aes.runner.trial.attempt import Attempt, OverBudget, run_trial
@@ -36,18 +36,20 @@ async def run_live(resources: Resources, case: Case, plan: Plan) -> CaseResult:
         resources.models.check(plan.models)
     except AesError as error:
         return unrun(case, Status.ERROR, str(error), Source.LIVE)
-    trials = [run_trial(resources, case, plan, Live(), options.salt) for _ in range(options.trials_of(case) or 1)]
+    policy = options.live_policy()
+    trials = [run_trial(resources, case, plan, policy, options.salt) for _ in range(options.trials_of(case) or 1)]
     attempts = await side_by_side(resources, case, trials)
     return options.awaiting_reruns(case_result(case, [attempt.trial for attempt in attempts]))
 
 
 async def run_again(resources: Resources, case: Case, plan: Plan, trials: int) -> CaseResult:
-    """Reruns, of which only the outcomes are kept. The result only carries them, so its status is `SKIPPED`."""
+    """Live trials that nothing stores, such as reruns. The result only carries them, so its status is `SKIPPED`."""
     try:
         resources.models.check(plan.models)
     except AesError as error:
         return unrun(case, Status.ERROR, str(error), resources.options.source)
-    attempts = await within_budget(run_trial(resources, case, plan, Live()) for _ in range(trials))
+    policy = resources.options.live_policy()
+    attempts = await within_budget(run_trial(resources, case, plan, policy) for _ in range(trials))
     ran = tuple(attempt.trial for attempt in attempts)
     return CaseResult(*case.key, Status.SKIPPED, trials=ran, spending=resources.ledger.close_case(case.key))
 

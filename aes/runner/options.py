@@ -12,7 +12,8 @@ from aes.data.result import CaseResult, Key, Source
 from aes.diff.baseline import Baseline, BaselineEntry
 from aes.diff.reruns import awaiting_reruns
 from aes.judge.registry import new_judges
-from aes.settings import Settings
+from aes.replay.policy import Live, OtherModel, TapePolicy
+from aes.settings import Settings, VariantForm
 
 
 class Host(Enum):
@@ -52,6 +53,8 @@ class SessionOptions(Struct, frozen=True):
     max_cost: float | None = None
     debug: bool = False
     """Run one trial at a time, with no deadline, and open the debugger where the agent raises."""
+    variant: VariantForm | None = None
+    """Set in the workers of `aes compare`. For `current` it is empty."""
     salt: str = field(default_factory=lambda: secrets.token_hex(8))
     """For what is redacted outside any one case's recording."""
 
@@ -59,6 +62,13 @@ class SessionOptions(Struct, frozen=True):
         """None where neither the case nor the settings name a number."""
         trials: int | None = self.settings.pick("trials", case.trials)
         return trials
+
+    @property
+    def counts_spending(self) -> bool:
+        return self.source is Source.RECORD or self.variant is not None
+
+    def live_policy(self) -> TapePolicy:
+        return OtherModel(self.variant.model) if self.variant and self.variant.model else Live()
 
     def baseline_entry(self, key: Key) -> BaselineEntry | None:
         return self.baseline.cases.get(key) if self.baseline else None
