@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from aes.agent.base import TrialContext
 from aes.capture import proxy
 from aes.capture.proxy.certificates import BUNDLE_VARIABLES
+from aes.capture.proxy.environment import NODE_HOOK, node_options
 from aes.data.exchange import Channel
 from aes.data.workspace import Workspace
 from aes.replay.current import Track
@@ -29,4 +30,5 @@ def routed(trial: TrialContext, env: Mapping[str, str]) -> Iterator[dict[str, st
         return
     with tempfile.TemporaryDirectory(prefix=".aes-", dir=trial.workspace.path) as folder:  # It sees only these files.
         bundle = shutil.copy(variables[BUNDLE_VARIABLES[0]], folder)
-        yield variables | dict.fromkeys(BUNDLE_VARIABLES, str(bundle))
+        options = node_options(env, str(shutil.copy(NODE_HOOK, folder)))
+        yield variables | dict.fromkeys(BUNDLE_VARIABLES, str(bundle)) | {"NODE_OPTIONS": options}

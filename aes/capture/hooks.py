@@ -19,6 +19,8 @@ PATCHES = {
     "concurrent.futures.process": ["children.forks:patch_executor"],
     "multiprocessing.pool": ["threads:patch_pool", "children.forks:patch_pool"],
     "multiprocessing.process": ["children.forks:patch_process"],
+    "queue": ["queues:patch"],
+    "asyncio.queues": ["queues:patch"],
     "os": ["children.starts:patch_os", "children.forks:patch_os"],
     "subprocess": ["children.starts:patch_subprocess"],
     "socket": ["guard:patch_sockets"],

@@ -12,6 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from aes import providers
+from aes.capture import queues
 from aes.capture.bodies import decompress, reply_body, request_body
 from aes.capture.parent import ParentTape
 from aes.capture.telemetry import is_telemetry
@@ -219,6 +220,7 @@ def start(
     rules.secrets.read_headers(named.items())
     rules.secrets.variables.update(signing_keys(named))  # These are never sent, but replay needs stand-ins.
     request = request_of(method, url, named.items(), content, to_provider=to_provider)
+    _note_for_customers(tape, request)
     if tape.shared and rules.is_shared(url):
         _note_unseen(tape, request, track.channel, "shared_requests")
         track = Track(tape.shared, Channel.AGENT)
@@ -240,6 +242,16 @@ def request_of(method: str, url: str, headers: Headers, content: bytes, *, to_pr
     form, body = request_body(content, named.get("content-type", ""))
     api = providers.recognise(urlsplit(url).path, body, to_provider or "x-stainless-lang" in named)
     return Request(method=method.upper(), url=url, api=api, form=form, body=body)
+
+
+def _note_for_customers(tape: Tape, request: Request) -> None:
+    """The caller may be a worker, which makes this call for another trial than its own."""
+    customers = queues.customers() - {tape}
+    if customers and providers.is_model_call(request):
+        reason = "a worker that another trial started took a job from this one's queue, and called a model"
+        remedy = "Start a worker in each trial, or use a ThreadPoolExecutor"
+        for customer in customers:
+            customer.note_blind_spot(unseen_model_call(reason, remedy, converses=providers.converses(request)))
 
 
 def _note_unseen(tape: Tape, request: Request, channel: Channel, setting: str) -> None:

@@ -145,8 +145,9 @@ print(host.split(":")[0], {post(f"http://{host}/{path}", body).status for path i
 
 def test_a_stream_arrives_as_it_is_sent_and_reading_past_its_close_is_stale(project, provider):
     command(project, ASKING + "print(post(chat, body).readline().decode().strip())")
-    provider.say(Raw(["data: 1\n\n", "data: 2\n\n"], headers={"content-type": "text/event-stream"}, pause=30))
-    project.cases({"timeout": 20, "expect": {"equals": "data: 1"}})
+    event = 'data: {"choices": [{"index": 0, "delta": {"content": "1"}}]}'
+    provider.say(Raw([f"{event}\n\n"] * 2, headers={"content-type": "text/event-stream"}, pause=30))
+    project.cases({"timeout": 20, "expect": {"equals": event}})
     assert project.record().code == 0
     assert project.replay().code == 0
     project.edit("agent.py", "readline", "read")

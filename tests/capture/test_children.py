@@ -241,6 +241,55 @@ def test_https_is_recorded_and_replayed(parent, secure):
     assert len(secure.seen) == 1
 
 
+@pytest.mark.skipif(not shutil.which("node"), reason="needs Node")
+def test_node_with_an_address_of_its_own_is_recorded(parent, secure, provider):
+    parent.write(
+        "agent.mjs",
+        """
+        import http from "node:http";
+        import https from "node:https";
+        import { text } from "node:stream/consumers";
+
+        const [way, url] = (await text(process.stdin)).split(" ");
+        const body = JSON.stringify({ model: "gpt-4o-mini", messages: [{ role: "user", content: way }] });
+        const library = url.startsWith("https") ? https : http;
+        const reply =
+          way === "fetch"
+            ? (await fetch(url, { method: "POST", body })).body
+            : await new Promise((resolve) => library.request(url, { method: "POST" }, resolve).end(body));
+        console.log(JSON.parse(await text(reply)).choices[0].message.content);
+        """,
+    )
+    asked = [(way, base) for way in ("fetch", "request") for base in (f"https://{secure.place}", provider.url)]
+    common = {"agent": "cmd:node agent.mjs"}
+    parent.cases(
+        *(common | {"input": f"{w} {b}/v1/chat/completions", "expect": {"equals": f"echo: {w}"}} for w, b in asked)
+    )
+    assert_each_has_one_call(parent.record("--no-verify", env=secure.trust))
+    assert_each_has_one_call(parent.replay())
+    assert len(secure.seen) == 2
+
+
+def test_a_childs_websocket_goes_out_live_and_is_never_saved(parent, provider):
+    parent.write(
+        "child.py",
+        """
+        import http.client, os
+        from urllib.parse import urlsplit
+        if __name__ == "__main__":
+            base = urlsplit(os.environ["OPENAI_BASE_URL"])
+            connection = http.client.HTTPConnection(base.netloc)
+            connection.request("GET", base.path + "/realtime", headers={"upgrade": "websocket", "connection": "upgrade"})
+            print(connection.getresponse().status, end="")
+        """,
+    )
+    parent.agent(PRELUDE + "run = lambda message: output()")
+    provider.say(Raw(status=101))
+    parent.cases({"expect": {"equals": "101"}})
+    assert "WebSocket to 127.0.0.1" in parent.record("--no-verify").case["reason"]
+    assert [(seen.path, seen.headers["upgrade"]) for seen in provider.seen] == [("/v1/realtime", "websocket")]
+
+
 def test_an_allowed_host_is_reached_in_replay_unrecorded(parent, secure):
     parent.settings(f'allow_hosts = ["{secure.place}"]')
     assert parent.record("--no-verify", env=secure.trust).code == 0

@@ -15,12 +15,12 @@ from aes.errors import AesError
 from aes.runtime.imports import own
 from tests.provider import Raw
 
-CLIENTS = ("httpx", "httpx2", "httpx2-async", "requests", "urllib3", "urllib", "aiohttp")
+CLIENTS = ("httpx", "httpx2", "httpx2-async", "requests", "urllib3", "urllib", "http.client", "aiohttp")
 BINARY = bytes(range(256)) * 600
 SSE = {"content-type": "text/event-stream"}
 
 AGENT = r"""
-import asyncio, gzip, hashlib, io, os, urllib.request
+import asyncio, gzip, hashlib, http.client, io, os, urllib.request
 import aiohttp, httpx, httpx2, requests, urllib3
 
 BASE = os.environ["ANTHROPIC_BASE_URL"]
@@ -60,6 +60,18 @@ def with_urllib(method, url, body, headers, partly):
         content = first(r) if partly else r.read()
     return r.status, r.headers, gzip.decompress(content) if r.headers["content-encoding"] else content
 
+def with_http_client(method, url, body, headers, partly):
+    connection = http.client.HTTPConnection(BASE.removeprefix("http://"))
+    connection.request(method, url.removeprefix(BASE), body, headers)
+    r = connection.getresponse()
+    if "location" in r.headers:  # On the same connection.
+        r.read()
+        connection.request(method, r.headers["location"])
+        r = connection.getresponse()
+    with r:
+        content = first(r) if partly else r.read()
+    return r.status, r.headers, gzip.decompress(content) if r.headers["content-encoding"] else content
+
 async def with_aiohttp(method, url, body, headers, partly):
     async with aiohttp.ClientSession() as s, s.request(method, url, data=body, headers=headers) as r:
         content = first([await r.content.readline() for _ in range(LINES)]) if partly else await r.read()
@@ -68,7 +80,7 @@ async def with_aiohttp(method, url, body, headers, partly):
 CLIENTS = {
     "httpx": lambda *a: with_httpx(httpx, *a), "httpx2": lambda *a: with_httpx(httpx2, *a),
     "httpx2-async": lambda *a: asyncio.run(with_async_httpx(*a)), "aiohttp": lambda *a: asyncio.run(with_aiohttp(*a)),
-    "requests": with_requests, "urllib3": with_urllib3, "urllib": with_urllib,
+    "requests": with_requests, "urllib3": with_urllib3, "urllib": with_urllib, "http.client": with_http_client,
 }
 
 def run(message):

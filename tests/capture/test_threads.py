@@ -97,3 +97,57 @@ def test_a_thread_that_calls_after_its_case_has_ended_is_refused_and_laid_at_its
     assert outcome.statuses["b"] == "passed" and "/late" not in json.dumps(outcome.json["cases"][1])
     assert "/late" in outcome.text
     assert "Traceback" not in outcome.text
+
+
+def test_a_worker_of_another_trial_is_a_blind_spot_and_a_pool_of_clients_is_not(project, provider):
+    project.agent("""
+        import asyncio, functools, queue, threading
+        from openai import AsyncOpenAI, OpenAI
+
+        def ask(client, message):
+            reply = client.chat.completions.create(model="gpt-4o-mini", messages=[{"role": "user", "content": message}])
+            return reply
+
+        jobs, tasks, clients = queue.Queue(), asyncio.Queue(), queue.Queue()
+        clients.put(OpenAI())
+        both, both_tasks = threading.Barrier(2), asyncio.Barrier(2)
+
+        def serve():
+            while True:
+                message, done = jobs.get()
+                ask(OpenAI(), message)
+                done.set()
+
+        async def serve_tasks():
+            while True:
+                message, done = await asyncio.wait_for(tasks.get(), 100)
+                await ask(AsyncOpenAI(), message)
+                done.set()
+
+        def threaded(message):
+            if message == "owner":
+                threading.Thread(target=serve, daemon=True).start()
+            jobs.put((message, done := threading.Event()))
+            done.wait()
+            return str(both.wait())
+
+        async def with_task(message):
+            worker = message == "owner" and asyncio.create_task(serve_tasks())
+            await tasks.put((message, done := asyncio.Event()))
+            await done.wait()
+            return str(await both_tasks.wait())
+
+        borrowed = threading.Barrier(2)
+
+        def borrowing(message):
+            ask(client := clients.get(), message)
+            clients.put(client)
+            return str(borrowed.wait())
+    """)
+    roles = [(agent, role) for agent in ("threaded", "with_task", "borrowing") for role in ("owner", "guest")]
+    expect = {"tools": {"forbidden": "refund"}}
+    project.cases(*({"id": f"{a}-{role}", "agent": f"agent:{a}", "input": role, "expect": expect} for a, role in roles))
+    cases = project.live("--concurrency", "6").json["cases"]
+    blind = {case["id"]: case["reason"] for case in cases if case["status"] != "passed"}
+    assert set(blind) == {"threaded-guest", "with_task-guest"}
+    assert all("another trial started" in reason for reason in blind.values())

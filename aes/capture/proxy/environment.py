@@ -1,6 +1,8 @@
 """The variables that send a program's traffic through the proxy, and where the proxy then sends it."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from aes import providers
@@ -9,11 +11,11 @@ from aes.capture.proxy.route import Route
 from aes.providers.api import Service
 from aes.replay.keys import placeholders_for
 
+NODE_HOOK = str(Path(__file__).with_name("node.cjs"))
 _SERVED = [service for service in providers.SERVICES if service.proxy_path]
-_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy", "AES_PROXY")
 _WAYS_AROUND = ("NO_PROXY", "ALL_PROXY", "no_proxy", "all_proxy")
 _DEFAULTS = {
-    "NODE_USE_ENV_PROXY": "1",
     # Its metrics, update checks and feature flags differ in every run, so no recording of them would replay.
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
 }
@@ -29,10 +31,16 @@ def variables_for(route: Route, address: str, bundle: str) -> dict[str, str]:
     variables |= dict.fromkeys(_PROXIES, f"http://aes:{route.token}@{address}")
     variables |= dict.fromkeys(_WAYS_AROUND, "")
     variables |= dict.fromkeys(BUNDLE_VARIABLES, bundle)
+    variables["NODE_OPTIONS"] = node_options(given, NODE_HOOK)
     tape = route.track.tape
     if tape.replays(route.track.channel):  # A call that goes around the proxy must fail.
         variables |= placeholders_for(given, tape.rules)
     return variables
+
+
+def node_options(given: Mapping[str, str], hook: str) -> str:
+    """The options that Node had, and the one that loads the hook from this path."""
+    return f"--require {json.dumps(hook, ensure_ascii=False)} {given.get('NODE_OPTIONS', '')}".strip()
 
 
 def provider_url(path: str, environment: Mapping[str, str]) -> str | None:

@@ -32,6 +32,8 @@ from aes.replay.current import TRACK, Track, on
 
 _SECONDS_TO_SPEAK = 10.0
 """For a client in a tunnel. One that stays silent waits for the server to speak first, so it is no HTTP client."""
+_ANY_URL = "to/"
+"""The path, after a token, under which the hook for Node names a whole URL."""
 _TLS_HANDSHAKE = b"\x16"
 _HTTP_METHOD = re.compile(rb"[A-Z]{3,10} ")
 _UNTRUSTED = (
@@ -115,6 +117,8 @@ class Proxy:
         route = self._routes.get(token)
         if route and path == NOTICES:
             await peer.answer(200, self._take_notice(route.track, *json.loads(await peer.content())))
+        elif route and path.startswith(_ANY_URL):
+            await answer(peer, route, head, _parsed(path.removeprefix(_ANY_URL)).geturl(), to_base_url=False)
         elif route and (url := environment.provider_url(path, route.environment)):
             await answer(peer, route, head, url, to_base_url=True)
         else:

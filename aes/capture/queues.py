@@ -1,0 +1,66 @@
+"""Noticing a worker that one trial started, and that other trials hand jobs to through a queue.
+
+Its calls go on the tape of the trial that started it, so the others cannot see what was done for them. A trial
+that also takes from the queue is no such customer: it borrows from a pool, and puts back.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from aes.replay.current import current
+from aes.replay.tape import Tape
+
+
+class _Users:
+    """The trials that use one queue."""
+
+    def __init__(self) -> None:
+        self.putting: weakref.WeakKeyDictionary[Tape, None] = weakref.WeakKeyDictionary()
+        self.taking: weakref.WeakKeyDictionary[Tape, None] = weakref.WeakKeyDictionary()
+
+    def customers(self) -> list[Tape]:
+        tapes = (reference() for reference in self.putting.keyrefs())
+        return [tape for tape in tapes if tape and tape not in self.taking and not tape.closed]
+
+
+_SERVED: ContextVar[frozenset[_Users]] = ContextVar("aes_queues_served", default=frozenset())
+"""The queues from which the running thread or task has taken."""
+
+
+def customers() -> set[Tape]:
+    """The running trials for which the caller may be working, beside its own."""
+    return {tape for users in _SERVED.get() for tape in users.customers()}
+
+
+def patch(module: Any) -> None:
+    """For `queue` and `asyncio.queues`."""
+    for name in ("put", "put_nowait"):
+        setattr(module.Queue, name, _noting(getattr(module.Queue, name), _note_put))
+    for name in ("get", "get_nowait"):
+        setattr(module.Queue, name, _noting(getattr(module.Queue, name), _note_get))
+
+
+def _note_put(users: _Users, tape: Tape) -> None:
+    users.putting[tape] = None
+
+
+def _note_get(users: _Users, tape: Tape) -> None:
+    users.taking[tape] = None
+    if users not in (served := _SERVED.get()):
+        _SERVED.set(served | {users})
+
+
+def _noting(real: Callable[..., Any], note: Callable[[_Users, Tape], None]) -> Callable[..., Any]:
+    """A plain function even for a coroutine: `wait_for` runs that in another task, whose context is lost."""
+
+    @functools.wraps(real)
+    def method(queue: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if track := current():
+            state = vars(queue)
+            note(state.get("_aes_users") or state.setdefault("_aes_users", _Users()), track.tape)
+        return real(queue, *args, **kwargs)
+
+    return method
