@@ -1,0 +1,259 @@
+"""Running the agent once for each fault, and naming what came of it."""
+
+import inspect
+import traceback
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator
+from pathlib import Path
+from types import FrameType
+
+from msgspec import Struct
+
+from aes.commands.faults import waiting
+from aes.commands.faults.injections import Injection, injections_at, targets_in
+from aes.commands.faults.policy import MOST_EXTRA_CALLS, Faulty, marked_runs
+from aes.commands.offline import FreshCase, offline_session, study_fresh
+from aes.data.case import Case
+from aes.data.exchange import Channel, Request
+from aes.data.faults import FaultKind, FaultOutcome
+from aes.data.result import CaseResult, Fault
+from aes.data.text import clip
+from aes.data.verdict import Status
+from aes.errors import AesError, suggestion
+from aes.judge.judging import conclude
+from aes.judge.plan import Plan
+from aes.replay.drift import describe
+from aes.replay.take import Take
+from aes.report.reasons import case_name
+from aes.runner.selection import Filters
+from aes.runner.session import Session
+from aes.runner.trial.attempt import Attempt, run_trial
+from aes.runtime.debugger import examine_frame
+from aes.runtime.imports import project_line
+from aes.settings import Settings
+
+TRIES_FOR_EACH_PLACE = 3
+
+
+class Scope(Struct, frozen=True):
+    """Which faults to try."""
+
+    everywhere: bool = False
+    kinds: Collection[FaultKind] = ()
+    call: int | None = None
+    case: str | None = None
+
+
+class Tried(Struct, frozen=True):
+    """One fault, and what the agent made of it. The words are redacted."""
+
+    case: Case
+    kind: FaultKind
+    call: int
+    subject: str
+    """The tool or the HTTP request that was broken. Empty for a model call."""
+    outcome: FaultOutcome
+    what: str = ""
+    """What the agent did, in words that are the same wherever it does that."""
+    detail: str = ""
+    line: str = ""
+    """The agent's own `file:line`, where that is known."""
+
+
+class FaultReport(Struct, frozen=True):
+    cases: list[Case]
+    """The fresh ones."""
+    tried: list[Tried]
+    without_calls: list[Case]
+    left_out: list[CaseResult]
+    exchanges: int
+    exchanges_broken: int
+
+
+class _Replayed(Struct, frozen=True):
+    """What is kept of a fresh case: its first take that passes, or else its first."""
+
+    case: Case
+    plan: Plan
+    take: Take
+    salt: str
+    passes: bool
+    watched_runs: Counter[str]
+
+
+def try_faults(settings: Settings, filters: Filters, scope: Scope, *, debug: bool) -> FaultReport:
+    """Raises `AesError` for a mistake, and where there is nothing to break."""
+    waiting.install()
+    with offline_session(settings, filters, debug=debug) as (session, cases):
+        return session.complete(_try_all(session, _named(cases, scope.case), scope))
+
+
+def _named(cases: list[Case], name: str | None) -> list[Case]:
+    if name is None:
+        return cases
+    by_name = {"/".join(case.key): case for case in cases}
+    if name not in by_name:
+        raise AesError(f'--case: there is no case "{name}". {suggestion(name, list(by_name)[:1000])[:300]}')
+    return [by_name[name]]
+
+
+async def _try_all(session: Session, cases: list[Case], scope: Scope) -> FaultReport:
+    studied = await study_fresh(session, cases, _keep)
+    targets = {each.case.key: list(targets_in(each.take)) for each in studied.found}
+    if not any(targets.values()):
+        raise AesError(
+            "these recordings hold no model call, marked tool or HTTP request to break. "
+            "An agent whose answers alone are recorded does not run in replay."
+        )
+    tries: Counter[Hashable] = Counter()
+    work: list[tuple[_Replayed, Injection]] = []
+    # Only a case that passes can show a recovery.
+    for replayed in sorted(studied.found, key=lambda each: not each.passes):
+        for target in targets[replayed.case.key]:
+            place = (replayed.case.agent, target.place)
+            tries[place] += 1
+            is_bounded = not (scope.everywhere or scope.call)
+            if scope.call in (None, target.number) and not (is_bounded and tries[place] > TRIES_FOR_EACH_PLACE):
+                chosen = (each for each in injections_at(target) if not scope.kinds or each.kind in scope.kinds)
+                work += [(replayed, injection) for injection in chosen]
+    if not work:
+        raise AesError("no recorded call of these cases fits --fault and --call. Leave them out to see what does.")
+
+    results: dict[int, Tried] = {}
+
+    async def handle(index: int) -> None:
+        results[index] = await _FaultTrial(session, *work[index]).run()
+
+    await session.for_each(range(len(work)), handle)
+    return FaultReport(
+        cases=[each.case for each in studied.found],
+        tried=[results[index] for index in range(len(work))],
+        without_calls=[each.case for each in studied.found if not targets[each.case.key]],
+        left_out=studied.left_out,
+        exchanges=sum(map(len, targets.values())),
+        exchanges_broken=len({id(injection.target) for _, injection in work}),
+    )
+
+
+async def _keep(fresh: FreshCase) -> _Replayed:
+    passing = [at for at, attempt in enumerate(fresh.attempts) if attempt.trial.status is Status.PASSED]
+    chosen = passing[0] if passing else 0
+    watched = _watched_runs(fresh.attempts[chosen])
+    return _Replayed(fresh.case, fresh.plan, fresh.recording.takes[chosen], fresh.recording.salt, bool(passing), watched)
+
+
+def _watched_runs(attempt: Attempt) -> Counter[str]:
+    calls = (call for turn in attempt.conversation.transcriber.turns for call in turn.tool_calls)
+    return Counter(call.name for call in calls if getattr(call, "watched", False))
+
+
+class _Sighting(Struct, frozen=True):
+    request: Request
+    line: str
+
+
+class _FaultTrial:
+    def __init__(self, session: Session, replayed: _Replayed, injection: Injection) -> None:
+        self._session = session
+        self._root = session.settings.root
+        self._replayed = replayed
+        self._injection = injection
+        self._timeout = session.resources.agents.setup_of(replayed.case).timeout
+        self._policy = Faulty(replayed.take, injection, self._timeout, self._notice)
+        self._sightings: dict[FaultOutcome | None, _Sighting] = {}
+
+    async def run(self) -> Tried:
+        replayed = self._replayed
+        token = waiting.BACK_OFF.set(self._policy.back_off)
+        try:
+            attempt = await run_trial(self._session.resources, replayed.case, replayed.plan, self._policy, replayed.salt)
+        finally:
+            waiting.BACK_OFF.reset(token)
+        if attempt.trial.fault is Fault.HARNESS:
+            raise AesError(f"{case_name(replayed.case.key)} could not be run again: {attempt.trial.reason}")
+
+        outcome, what, detail = self._repeated(attempt) or self._stopped(attempt) or self._finished(attempt)
+        sighting = self._sightings.get(outcome) or self._sightings.get(None)
+        line = sighting.line if sighting else ""
+        if (error := attempt.conversation.error) and (outcome is FaultOutcome.RAISED or not line):
+            line = _raised_at(error, self._root) or line
+        injection = self._injection
+        is_of_a_model = injection.kind not in (FaultKind.TOOL_ERROR, FaultKind.HTTP_ERROR)
+        subject = "" if is_of_a_model else describe(injection.target.exchange.request).removeprefix("a call of ")
+        hide = attempt.tape.redactor.text
+        return Tried(
+            replayed.case, injection.kind, injection.target.number, subject, outcome, hide(what), hide(detail), line
+        )
+
+    def _notice(self, outcome: FaultOutcome | None, request: Request) -> None:
+        if outcome in self._sightings:
+            return
+        frame, line = _innermost(traceback.walk_stack(inspect.currentframe()), self._root)
+        self._sightings[outcome] = _Sighting(request, line)
+        if outcome and frame and self._session.options.debug:
+            examine_frame(frame, f"\nThis call makes the trial {outcome}. Type c to go on, or q to end the run.")
+
+    def _repeated(self, attempt: Attempt) -> tuple[FaultOutcome, str, str] | None:
+        recorded = marked_runs(self._replayed.take) | self._replayed.watched_runs
+        for name, runs in (self._policy.tool_runs | _watched_runs(attempt)).items():
+            if runs > recorded[name] and self._policy.is_injected:
+                return FaultOutcome.REPEATED, f"`{name}` ran {_times(runs)}", f"As recorded, it runs {_times(recorded[name])}."
+        return None
+
+    def _stopped(self, attempt: Attempt) -> tuple[FaultOutcome, str, str] | None:
+        """For an agent that gave no answer."""
+        conversation = attempt.conversation
+        misses = attempt.tape.misses
+        limit = f"its timeout of {self._timeout:g} s"
+        if not self._policy.is_injected:
+            return FaultOutcome.UNRECORDED, "the agent did not repeat its replay, so nothing could be learnt", ""
+        if new := self._sightings.get(FaultOutcome.UNRECORDED):
+            return FaultOutcome.UNRECORDED, f"the agent made {describe(new.request)} that was never recorded", ""
+        if self._policy.back_off.seconds > self._timeout:
+            return FaultOutcome.HUNG, f"the agent backed off for longer than {limit}", ""
+        if FaultOutcome.HUNG in self._sightings:
+            return FaultOutcome.HUNG, "the agent retried without end", f"aes stopped it after {MOST_EXTRA_CALLS} tries."
+        if Channel.AGENT in misses:
+            return FaultOutcome.UNRECORDED, misses[Channel.AGENT][0].cause, ""
+        if conversation.deadline.expired:
+            return FaultOutcome.HUNG, f"the agent ran past {limit}", ""
+        error = conversation.error
+        if error is None or conversation.error_channel is not Channel.AGENT:
+            return None
+        if isinstance(error, AesError):  # A command that exits with an error ends its output with the reason.
+            return FaultOutcome.RAISED, "the agent failed", clip(str(error).splitlines()[-1])
+        return FaultOutcome.RAISED, f"the agent raised {type(error).__name__}", clip(str(error))
+
+    def _finished(self, attempt: Attempt) -> tuple[FaultOutcome, str, str]:
+        """By the verdicts alone. The rules that make a take stale or unsound would only point at the fault."""
+        conversation = attempt.conversation
+        findings = conversation.judging.findings
+        conclusion = conclude(findings, conversation.case.min_score, answers_changed=True)
+        if conclusion.status is Status.FAILED and not self._replayed.passes:
+            return FaultOutcome.DEGRADED, "the checks fail, as they do with no fault,", conclusion.reason
+        if conclusion.status is Status.FAILED:
+            return FaultOutcome.DEGRADED, "the checks failed", conclusion.reason
+        if conversation.error is not None or Channel.SIMULATOR in attempt.tape.misses:
+            return FaultOutcome.UNRECORDED, "the simulated user has no recorded reply to the answer", ""
+        if conclusion.status is Status.PASSED:
+            return FaultOutcome.RECOVERED, "", ""
+        if conclusion.status is Status.ERROR:
+            return FaultOutcome.DEGRADED, "the checks gave no verdict", conclusion.reason
+        return FaultOutcome.UNRECORDED, "the answer has yet to be judged", conclusion.reason
+
+
+def _times(number: int) -> str:
+    return {1: "once", 2: "twice"}.get(number, f"{number:,} times")
+
+
+def _innermost(frames: Iterator[tuple[FrameType, int]], root: Path) -> tuple[FrameType | None, str]:
+    """The first of the frames that is the project's own, with its `file:line`."""
+    for frame, number in frames:
+        if line := project_line(frame.f_code.co_filename, number, root):
+            return frame, line
+    return None, ""
+
+
+def _raised_at(error: BaseException, root: Path) -> str:
+    inner = _raised_at(error.exceptions[0], root) if isinstance(error, BaseExceptionGroup) else ""
+    return inner or _innermost(reversed(list(traceback.walk_tb(error.__traceback__))), root)[1]
