@@ -37,6 +37,8 @@ class Ending(StrEnum):
     """The caller gave up before any response."""
 
 
+TIMED_OUT = "TimeoutError"
+"""The `error` that each HTTP library plays as its own timeout."""
 GIVEN_UP = "given up"
 """The `error` of a response that was closed while its reader was waiting for more."""
 

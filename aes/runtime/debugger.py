@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, TextIO
 
 
@@ -111,3 +112,10 @@ def examine(error: BaseException, introduction: str) -> None:
     debugger = _Debugger(introduction)
     debugger.reset()
     debugger.interaction(None, error.__traceback__)
+
+
+def examine_frame(frame: FrameType, introduction: str) -> None:
+    """Open the debugger in a frame that is still running, and return when the user goes on."""
+    debugger = _Debugger(introduction)
+    debugger.reset()
+    debugger.interaction(frame, None)

@@ -12,6 +12,7 @@ from typing import Any
 from aes.errors import AesError, suggestion
 
 _AES_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
+_STANDARD_LIBRARY = f"{Path(traceback.__file__).parent}{os.sep}"
 _HIDDEN_FRAMES = (_AES_FOLDER, "<frozen importlib", importlib.__file__, "<aes")
 
 
@@ -58,6 +59,13 @@ def user_traceback(error: BaseException, root: Path) -> str:
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_HIDDEN_FRAMES)]
     text = "".join(report.format())
     return text.replace(f'File "{os.path.join(root, "")}', 'File "').rstrip()
+
+
+def project_line(filename: str, line: int, root: Path) -> str:
+    """`file:line` for code of the project's own. Empty for a library's, the interpreter's and aes's."""
+    path = Path(filename)
+    is_library = "site-packages" in path.parts or filename.startswith((_AES_FOLDER, _STANDARD_LIBRARY))
+    return f"{path.relative_to(root).as_posix()}:{line}" if path.is_relative_to(root) and not is_library else ""
 
 
 def _load_file(path: Path, root: Path) -> ModuleType:

@@ -66,8 +66,8 @@ class FaultReport(Struct, frozen=True):
     tried: list[Tried]
     without_calls: list[Case]
     left_out: list[CaseResult]
-    exchanges: int
-    exchanges_broken: int
+    calls_passed_over: int
+    """Those at a place that had been tried often enough."""
 
 
 class _Replayed(Struct, frozen=True):
@@ -105,6 +105,7 @@ async def _try_all(session: Session, cases: list[Case], scope: Scope) -> FaultRe
             "these recordings hold no model call, marked tool or HTTP request to break. "
             "An agent whose answers alone are recorded does not run in replay."
         )
+    is_bounded = not (scope.everywhere or scope.call)
     tries: Counter[Hashable] = Counter()
     work: list[tuple[_Replayed, Injection]] = []
     # Only a case that passes can show a recovery.
@@ -112,7 +113,6 @@ async def _try_all(session: Session, cases: list[Case], scope: Scope) -> FaultRe
         for target in targets[replayed.case.key]:
             place = (replayed.case.agent, target.place)
             tries[place] += 1
-            is_bounded = not (scope.everywhere or scope.call)
             if scope.call in (None, target.number) and not (is_bounded and tries[place] > TRIES_FOR_EACH_PLACE):
                 chosen = (each for each in injections_at(target) if not scope.kinds or each.kind in scope.kinds)
                 work += [(replayed, injection) for injection in chosen]
@@ -130,8 +130,7 @@ async def _try_all(session: Session, cases: list[Case], scope: Scope) -> FaultRe
         tried=[results[index] for index in range(len(work))],
         without_calls=[each.case for each in studied.found if not targets[each.case.key]],
         left_out=studied.left_out,
-        exchanges=sum(map(len, targets.values())),
-        exchanges_broken=len({id(injection.target) for _, injection in work}),
+        calls_passed_over=sum(max(number - TRIES_FOR_EACH_PLACE, 0) for number in tries.values()) if is_bounded else 0,
     )
 
 
