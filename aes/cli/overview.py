@@ -12,6 +12,7 @@ COMMANDS = {
     "report": "Report a stored run in any format.",
     "recordings": "Look at the recordings, or remove them.",
     "mutate": "Find the wrong answers that the checks would miss.",
+    "faults": "See what the agent does when calls fail.",
     "redact": "Hide today's secrets in stored recordings and history.",
     "review": "Judge the answers that await a person.",
     "calibrate": "Measure judge models against people's labels.",

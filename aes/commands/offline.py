@@ -47,7 +47,9 @@ class Studied(Struct, Generic[T], frozen=True):
 
 
 @contextmanager
-def offline_session(settings: Settings, filters: Filters, *, debug: bool = False) -> Iterator[tuple[Session, list[Case]]]:
+def offline_session(
+    settings: Settings, filters: Filters, *, debug: bool = False
+) -> Iterator[tuple[Session, list[Case]]]:
     """A session that can only replay, with the chosen cases prepared. Raises `AesError` for a mistake in them."""
     with Session.open(SessionOptions(settings, Source.REPLAY, debug=debug)) as session:
         chosen = select_cases(session.load(filters.paths), filters, settings).cases

@@ -8,6 +8,7 @@ from typing import Any
 
 from aes.capture.hooks import seam
 from aes.capture.http import LOST, HttpCall, going_out, pause, start
+from aes.data.exchange import TIMED_OUT
 from aes.replay.current import Track, current
 
 
@@ -86,7 +87,7 @@ class _TapedTransport:
 
     def _played(self, call: HttpCall, request: Any) -> Any:
         assert call.reply
-        kind = getattr(self._httpx, call.reply.error, None)
+        kind = getattr(self._httpx, "ReadTimeout" if call.reply.error == TIMED_OUT else call.reply.error, None)
         if not (isinstance(kind, type) and issubclass(kind, self._httpx.TransportError)):
             kind = self._httpx.ReadError
         lost = kind(LOST, request=request)

@@ -7,6 +7,7 @@ from typing import Any
 from aes.capture.clients import wire
 from aes.capture.hooks import seam
 from aes.capture.http import LOST, HttpCall, going_out, start
+from aes.data.exchange import TIMED_OUT
 from aes.replay.current import current
 
 
@@ -63,6 +64,8 @@ def _lost(urllib3: Any, call: HttpCall, pool: Any, conn: Any, url: str) -> Excep
     """An error of the kind that was recorded, since a retry policy counts each kind apart."""
     assert call.reply
     name = call.reply.error.replace("NameResolution", "NewConnection")
+    if name == TIMED_OUT and not call.reply.status:  # During a body, urllib3 translates it by itself.
+        name = "ReadTimeoutError"
     arguments = {
         "ReadTimeoutError": (pool, url),
         "ConnectTimeoutError": (conn,),

@@ -138,7 +138,9 @@ async def _keep(fresh: FreshCase) -> _Replayed:
     passing = [at for at, attempt in enumerate(fresh.attempts) if attempt.trial.status is Status.PASSED]
     chosen = passing[0] if passing else 0
     watched = _watched_runs(fresh.attempts[chosen])
-    return _Replayed(fresh.case, fresh.plan, fresh.recording.takes[chosen], fresh.recording.salt, bool(passing), watched)
+    return _Replayed(
+        fresh.case, fresh.plan, fresh.recording.takes[chosen], fresh.recording.salt, bool(passing), watched
+    )
 
 
 def _watched_runs(attempt: Attempt) -> Counter[str]:
@@ -165,7 +167,9 @@ class _FaultTrial:
         replayed = self._replayed
         token = waiting.BACK_OFF.set(self._policy.back_off)
         try:
-            attempt = await run_trial(self._session.resources, replayed.case, replayed.plan, self._policy, replayed.salt)
+            attempt = await run_trial(
+                self._session.resources, replayed.case, replayed.plan, self._policy, replayed.salt
+            )
         finally:
             waiting.BACK_OFF.reset(token)
         if attempt.trial.fault is Fault.HARNESS:
@@ -196,7 +200,11 @@ class _FaultTrial:
         recorded = marked_runs(self._replayed.take) | self._replayed.watched_runs
         for name, runs in (self._policy.tool_runs | _watched_runs(attempt)).items():
             if runs > recorded[name] and self._policy.is_injected:
-                return FaultOutcome.REPEATED, f"`{name}` ran {_times(runs)}", f"As recorded, it runs {_times(recorded[name])}."
+                return (
+                    FaultOutcome.REPEATED,
+                    f"`{name}` ran {_times(runs)}",
+                    f"As recorded, it runs {_times(recorded[name])}.",
+                )
         return None
 
     def _stopped(self, attempt: Attempt) -> tuple[FaultOutcome, str, str] | None:

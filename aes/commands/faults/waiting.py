@@ -76,7 +76,7 @@ def install() -> None:
         (asyncio, "sleep", sleep),
         (asyncio.BaseEventLoop, "time", lambda loop: real_monotonic()),
         (time, "sleep", _Sleep(time.sleep)),
-        *((time, name, _Clock(getattr(time, name))) for name in ("monotonic", "perf_counter", "time")),
+        *((time, name, _Clock(getattr(time, name))) for name in ("monotonic", "perf_counter")),
     ]
     for owner, name, replacement in replacements:
         setattr(owner, name, replacement)
