@@ -7,12 +7,19 @@ from aes.providers.events import Json
 
 _SIGNATURE = re.compile(r'"session_id"\s*:|_session_[0-9a-f-]{36}')
 _MACHINE = re.compile(r"(?m)^( - (?:Platform|Shell|OS Version): ).*$")
+_NOTES_FOLDER = re.compile(r"(?<=/\.claude/projects/)[\w-]+")
+"""Its name is the working folder's path, with dashes, which is not recognised as that path."""
 
 
 def without_run_details(body: Json) -> Json:
-    """The body without the ids of the device and the session, and without the shell and the system's version."""
+    """The body without the ids of the device and the session, and without what describes the machine."""
     metadata = body.get("metadata")
     if not isinstance(metadata, dict) or not _SIGNATURE.search(str(metadata.get("user_id"))):
         return body
-    plain: Json = map_strings(body, lambda text: _MACHINE.sub(r"\1", text) if "# Environment\n" in text else text)
+    plain: Json = map_strings(body, _without_machine)
     return plain | {"metadata": metadata | {"user_id": ""}}
+
+
+def _without_machine(text: str) -> str:
+    text = _NOTES_FOLDER.sub("", text)
+    return _MACHINE.sub(r"\1", text) if "# Environment\n" in text else text

@@ -16,7 +16,8 @@ if (process.env.AES_PROXY) {
 function routeFetch(proxy) {
   if (typeof Headers === "undefined") return;
   new Headers(); // This loads the client, which makes its dispatcher.
-  const dispatcher = globalThis[Symbol.for("undici.globalDispatcher.1")];
+  // Where both are there, the older one hands its requests to the newer.
+  const [dispatcher] = [2, 1].flatMap((version) => globalThis[Symbol.for(`undici.globalDispatcher.${version}`)] ?? []);
   if (!dispatcher) return;
   const dispatch = dispatcher.dispatch;
   dispatcher.dispatch = function (options, handler) {
