@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
+from msgspec import Struct
+
 from aes import providers
 from aes.capture import queues
 from aes.capture.bodies import decompress, reply_body, request_body
@@ -23,6 +25,7 @@ from aes.errors import Miss
 from aes.providers.environment import signing_keys
 from aes.replay.current import Track, on
 from aes.replay.drift import address
+from aes.replay.policy import USE_A_VARIANT
 from aes.replay.tape import Tape
 
 Headers = Iterable[tuple[str, str]]
@@ -35,6 +38,22 @@ _KEPT_HEADERS = frozenset(
 )
 _JSON = {"content-type": "application/json"}
 LOST = "the connection was lost when this call was recorded"
+_OF_THE_OLD_BODY = frozenset(
+    ("content-length", "content-encoding", "transfer-encoding", "content-md5", "content-digest", "digest")
+)
+
+
+class ChangedRequest(Struct, frozen=True):
+    """What goes out in place of the client's request. The host is the same, and the body is never compressed."""
+
+    url: str
+    headers: dict[str, str]
+    content: bytes
+
+    def target_like(self, target: str) -> str:
+        """For the request line: the whole URL where the client's had that, as for a proxy, and else the path."""
+        parts = urlsplit(self.url)
+        return parts._replace(scheme="", netloc="").geturl() if target.startswith("/") else self.url
 
 
 class HttpCall:
@@ -42,10 +61,14 @@ class HttpCall:
 
     If `reply` is set, the adapter serves it. Otherwise it waits `delay` seconds, makes the real call inside
     `going_out`, and reports with `begin`, `feed` and `end`. Any thread may end a call, and only the first end counts.
+    Where `take_change` gives a request, the adapter sends that in place of its own.
     """
 
-    def __init__(self, track: Track, exchange: Exchange | None, reply: Reply | None) -> None:
+    def __init__(
+        self, track: Track, exchange: Exchange | None, reply: Reply | None, change: ChangedRequest | None = None
+    ) -> None:
         self.reply = reply
+        self._change = change
         self.delay = 0.0
         self._track = track
         self._exchange = exchange
@@ -60,6 +83,17 @@ class HttpCall:
             self._chunks: list[bytes] = []
             self._wants_more = False
             track.tape.call_began(self.abandon)
+
+    def take_change(self) -> ChangedRequest | None:
+        change = self._change
+        self._change = None
+        return change
+
+    def check_change_was_taken(self) -> None:
+        """The tape has the changed request, so the client's own must never go out."""
+        if self._change:
+            drift = Drift(f"aes cannot change a request that this HTTP library sends. {USE_A_VARIANT}")
+            raise self._track.tape.miss(self._track.channel, drift)
 
     def served(self) -> tuple[list[tuple[str, str]], list[bytes]]:
         """The headers and the chunks of the reply, true to each other."""
@@ -192,6 +226,8 @@ async def pause(call: HttpCall | None) -> None:
 def going_out(call: HttpCall | None) -> Iterator[None]:
     """Surrounds the real call, so that no lower layer records it again and the guard lets it pass."""
     with on(None), call.reading() if call else contextlib.nullcontext():
+        if call:
+            call.check_change_was_taken()
         yield
 
 
@@ -226,11 +262,23 @@ def start(
         track = Track(tape.shared, Channel.AGENT)
     try:
         exchange, answered = track.tape.play(track.channel, request)
+        is_changed = not answered and exchange.request != request
+        change = _on_the_wire(track, exchange.request, named) if is_changed else None
     except Miss as miss:
         # SDKs retry a transport's exception, and take their time over it. They do not retry this.
         error = json.dumps({"error": {"type": "aes_replay_miss", "message": str(miss)}})
         return HttpCall(track, None, Reply(400, _JSON | {"x-should-retry": "false"}, text=[error]))
-    return HttpCall(track, exchange, exchange.reply if answered else None)
+    return HttpCall(track, exchange, exchange.reply if answered else None, change)
+
+
+def _on_the_wire(track: Track, request: Request, headers: dict[str, str]) -> ChangedRequest:
+    """A request that the tape has changed. Raises `Miss` or `Abort` where a signature covers the old one."""
+    if signing_keys(headers):
+        reason = f"the request to {address(request)} is signed, so aes cannot change its model. {USE_A_VARIANT}"
+        raise track.tape.miss(track.channel, Drift(reason))
+    content = json.dumps(request.body, separators=(",", ":")).encode()
+    kept = {name: value for name, value in headers.items() if name not in _OF_THE_OLD_BODY}
+    return ChangedRequest(request.url, kept | {"content-length": str(len(content))}, content)
 
 
 def request_of(method: str, url: str, headers: Headers, content: bytes, *, to_provider: bool) -> Request:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from aes.capture.hooks import seam
-from aes.capture.http import LOST, HttpCall, going_out, pause, start
+from aes.capture.http import LOST, ChangedRequest, HttpCall, going_out, pause, start
 from aes.errors import AesError
 from aes.replay.current import current
 
@@ -47,6 +47,8 @@ class _Middleware:
         await pause(call)
         if call and call.reply:
             return self._played(call, request)
+        if call and (change := call.take_change()):
+            await _apply(change, request)
         with going_out(call):
             response = await send(request)
         if call:
@@ -118,6 +120,15 @@ class _Middleware:
         known = name in plain or name.endswith("TimeoutError")
         error: Exception = getattr(self._aiohttp, name if known else "", self._aiohttp.ClientConnectionError)(LOST)
         return error
+
+
+async def _apply(change: ChangedRequest, request: Any) -> None:
+    request.url = type(request.url)(change.url, encoded=True)
+    request.compress = None
+    request.chunked = None
+    request.headers.clear()
+    request.headers.update(change.headers)
+    await request.update_body(change.content)
 
 
 def _without_encoding(headers: Any) -> list[tuple[str, str]]:

@@ -125,6 +125,10 @@ class _HeldRequest:
         if call and call.reply:
             return
         time.sleep(call.delay if call else 0)
+        if call and (change := call.take_change()):
+            lines = [f"{head.method.decode()} {change.target_like(head.target.decode())} HTTP/1.1"]
+            lines += [f"{name}: {value}" for name, value in change.headers.items()]
+            self._written = ["\r\n".join([*lines, "", ""]).encode("latin-1"), change.content]
         with going_out(call):
             self._release()
 

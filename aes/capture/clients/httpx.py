@@ -69,6 +69,7 @@ class _TapedTransport:
             return self._played(call, request)
         if call and call.delay:
             time.sleep(call.delay)
+        request = self._to_send(call, request)
         with going_out(call):
             return self._teed(call, self._real.handle_request(request))
 
@@ -79,11 +80,21 @@ class _TapedTransport:
         await pause(call)
         if call and call.reply:
             return self._played(call, request)
+        request = self._to_send(call, request)
         with going_out(call):
             return self._teed(call, await self._real.handle_async_request(request))
 
     def _start(self, request: Any, content: bytes) -> HttpCall | None:
         return start(self._track, request.method, str(request.url), request.headers.multi_items(), content)
+
+    def _to_send(self, call: HttpCall | None, request: Any) -> Any:
+        change = call.take_change() if call else None
+        if change is None:
+            return request
+        headers = {name: value.encode(request.headers.encoding) for name, value in change.headers.items()}
+        return self._httpx.Request(
+            request.method, change.url, headers=headers, content=change.content, extensions=request.extensions
+        )
 
     def _played(self, call: HttpCall, request: Any) -> Any:
         assert call.reply

@@ -1,5 +1,6 @@
 """lm15, the socket transport that DSPy carries, and DSPy's cache of answers."""
 
+import dataclasses
 import functools
 import importlib
 import time
@@ -26,6 +27,7 @@ def patch_sync(module: Any) -> None:
             head, chunks, lost = _recorded(module, call)
             return module.TransportResponse(**head, chunks=_played(call, chunks, lost), release=lambda consumed: None)
         time.sleep(call.delay if call else 0)
+        request = _to_send(call, request)
         with going_out(call):
             live = real(self, request)
         if call is None:
@@ -54,6 +56,7 @@ def patch_async(module: Any) -> None:
         if call and call.reply:
             head, chunks, lost = _recorded(module, call)
             return module.AsyncTransportResponse(**head, chunks=_played_async(call, chunks, lost), release=_nothing)
+        request = _to_send(call, request)
         with going_out(call):
             live = await real(self, request)
         if call is None:
@@ -84,6 +87,13 @@ def _only_outside_trials(real: Any) -> Any:
 
 def _start(track: Track, request: Any) -> HttpCall | None:
     return start(track, request.method, request.url, request.headers, request.body)
+
+
+def _to_send(call: HttpCall | None, request: Any) -> Any:
+    change = call.take_change() if call else None
+    if change is None:
+        return request
+    return dataclasses.replace(request, url=change.url, headers=list(change.headers.items()), body=change.content)
 
 
 def _head(status: int, headers: list[tuple[str, str]]) -> dict[str, Any]:

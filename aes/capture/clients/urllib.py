@@ -1,12 +1,13 @@
 """urllib, at the one method that opens http and https alike. Redirects and handlers stay above it."""
 
+import copy
 import functools
 import time
 from typing import Any
 
 from aes.capture.clients import wire
 from aes.capture.hooks import seam
-from aes.capture.http import LOST, going_out, start
+from aes.capture.http import LOST, ChangedRequest, going_out, start
 from aes.replay.current import current
 
 
@@ -30,6 +31,8 @@ def patch(urllib: Any) -> None:
             return response
         if call and call.delay:
             time.sleep(call.delay)
+        if call and (change := call.take_change()):
+            req = _changed(req, change)
         with going_out(call):
             response = real(handler, http_class, req, **options)
             if call:
@@ -37,3 +40,13 @@ def patch(urllib: Any) -> None:
         return response
 
     urllib.AbstractHTTPHandler.do_open = do_open
+
+
+def _changed(original: Any, change: ChangedRequest) -> Any:
+    """A copy, as the caller may send its own again. Setting `full_url` would undo the choice of a proxy."""
+    request = copy.copy(original)
+    request.headers = dict(change.headers)
+    request.unredirected_hdrs = {}
+    request.data = change.content
+    request.selector = change.target_like(original.selector)
+    return request

@@ -38,6 +38,9 @@ def patch(urllib3: Any) -> None:
             return response if is_old else _wrapped(urllib3, response, pool, method, url, options)
         if call and call.delay:
             time.sleep(call.delay)
+        if call and (change := call.take_change()):
+            url = change.target_like(url)
+            options |= {"body": change.content, "headers": change.headers, "chunked": False}
         with going_out(call):
             if needs_tunnel:
                 open_tunnel(pool, conn)

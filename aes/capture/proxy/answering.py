@@ -8,6 +8,7 @@ from urllib.parse import SplitResult, urlsplit
 
 import h11
 from msgspec import Struct
+from msgspec.structs import replace
 
 from aes import providers
 from aes.capture import guard
@@ -117,6 +118,8 @@ async def _play(peer: Peer, route: Route, call: HttpCall) -> None:
 
 async def _forward(peer: Peer, request: _ChildRequest, call: HttpCall | None) -> None:
     await pause(call)
+    if call and (change := call.take_change()):
+        request = replace(request, url=change.url, headers=list(change.headers.items()), content=change.content)
     with going_out(call):
         response = await upstream.send(
             request.method, request.url, request.headers, request.content, request.route.environment

@@ -68,6 +68,8 @@ class GridRow(Struct, frozen=True):
     name: str
     cells: Sequence[Cell | None]
     """One for each column. None is where the case was not run."""
+    is_minor: bool = False
+    """It has no news, so only HTML shows it."""
 
 
 class Grid(Struct, frozen=True):
@@ -77,7 +79,8 @@ class Grid(Struct, frozen=True):
     rows: Sequence[GridRow]
 
     def as_table(self) -> Table:
-        rows: list[list[str | Cell]] = [[row.name, *(cell or "-" for cell in row.cells)] for row in self.rows]
+        shown = (row for row in self.rows if not row.is_minor)
+        rows: list[list[str | Cell]] = [[row.name, *(cell or "-" for cell in row.cells)] for row in shown]
         return Table(["case", *self.columns], rows)
 
 
