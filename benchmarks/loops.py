@@ -15,8 +15,9 @@ CALLS = int(os.environ.get("CALLS", 300))
 SCREENSHOTS = int(os.environ.get("SCREENSHOTS", 50))
 SCREENSHOT_BYTES = 300_000
 SETTINGS = "agent = 'agent:run'\ntimeout = 3600\nredact = ['[a-z]+@example\\.com']\n"
+IGNORE = "ignore = ['uuid', '$.metadata']\n"
 AGENT = """
-import base64, os, random
+import base64, os, random, uuid
 from openai import OpenAI
 
 client = OpenAI()
@@ -30,12 +31,16 @@ def screenshot(number):
     return [{{"type": "image_url", "image_url": {{"url": "data:image/png;base64," + encoded}}}}]
 
 def run(message):
+    options = {{}}
+    if {varies}:
+        message += f" The session is {{uuid.uuid4()}}."
+        options = {{"metadata": {{"process": str(os.getpid())}}}}
     messages = [{{"role": "system", "content": SYSTEM}}, {{"role": "user", "content": message}}]
     for number in range({calls}):
         messages.append({{"role": "user", "content": {content}(number)}})
         if number == {calls} - 1:
             messages.append({{"role": "user", "content": os.environ.get("LAST_WORDS", "That is all.")}})
-        reply = client.chat.completions.create(model="gpt-4o-mini", messages=messages).choices[0].message
+        reply = client.chat.completions.create(model="gpt-4o-mini", messages=messages, **options).choices[0].message
         messages.append({{"role": "assistant", "content": reply.content}})
     return reply.content
 
@@ -44,10 +49,10 @@ if __name__ == "__main__":
 """
 
 
-def project(folder, calls, content="text", settings=""):
+def project(folder, calls, content="text", *, varies=False):
     files = {
-        "aes.toml": SETTINGS + settings,
-        "agent.py": AGENT.format(calls=calls, content=content, screenshot_bytes=SCREENSHOT_BYTES),
+        "aes.toml": SETTINGS + IGNORE if varies else SETTINGS,
+        "agent.py": AGENT.format(calls=calls, content=content, varies=varies, screenshot_bytes=SCREENSHOT_BYTES),
         "cases/suite.yaml": "cases:\n  - {id: long, input: Begin., expect: {contains: Noted}}\n",
     }
     return write(folder, files)
@@ -98,7 +103,8 @@ def loop(folder):
 
 
 def ignore(folder):
-    project(folder, CALLS, settings="ignore = ['uuid', '$.metadata']\n")
+    """Every request differs from the recorded one, in its first message and in a field."""
+    project(folder, CALLS, varies=True)
     yield from beside_bare(f"{CALLS} calls with ignore", measured(folder))
 
 

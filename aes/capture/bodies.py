@@ -12,6 +12,8 @@ import zlib
 from typing import Any
 from urllib.parse import parse_qs
 
+from pydantic_core import from_json
+
 from aes.data.exchange import LAYOUTS, lay_out
 from aes.providers.events import split_events
 
@@ -71,6 +73,9 @@ def request_body(content: bytes, content_type: str) -> tuple[str, Any]:
         return "none", None
     if content_type.lower().startswith("multipart/") and (parts := _parts(content, content_type)):
         return "multipart", parts
+    if content[:1] in (b"{", b"["):
+        with contextlib.suppress(ValueError):  # Quicker, with no copy as text. The standard parser accepts more.
+            return "json", from_json(content, allow_inf_nan=False)
     try:
         text = content.decode()
     except UnicodeDecodeError:

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.data.exchange import Exchange, Kind, Reply, Request
+from aes.data.pool import Pool
 from aes.data.text import digest, dumps
 from aes.providers.events import data_of
 from aes.redaction.patterns import occurrences
@@ -69,6 +70,8 @@ class Redactor:
         paths: Mapping[str, str],
     ) -> None:
         self.patterns = patterns
+        self.pool = Pool()
+        """Holds the requests that it is given and those that it returns, so that each message is searched once."""
         self._secrets = secrets
         self._salt = salt
         self._paths = paths
@@ -83,6 +86,7 @@ class Redactor:
         """One that leaves credentials, or one path, in view. What either has seen, both can put back."""
         paths = {placeholder: each for placeholder, each in self._paths.items() if placeholder != path}
         other = Redactor(None if secrets else self._secrets, self.patterns, self._salt, paths)
+        other.pool = self.pool
         other._originals = self._originals
         return other
 
@@ -133,8 +137,10 @@ class Redactor:
         return value
 
     def request(self, request: Request) -> Request:
+        """Neither body may be changed in place afterwards. Once a new credential is known, all is searched again."""
         url = self._url(request.url) if request.kind is Kind.HTTP else request.url
-        return replace(request, url=url, body=self.value(request.body))
+        hidden = (self._secrets and self._secrets.spellings, *self._paths.items())
+        return replace(request, url=url, body=self.pool.mapped(request.body, self.value, hidden))
 
     def reply(self, reply: Reply, request: Request) -> Reply:
         """A model writes a secret a few characters at a time, so its text is searched as the API's client joins it."""

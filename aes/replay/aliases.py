@@ -4,11 +4,13 @@ Each file has its own salt, so the value has two placeholders. The take pins whi
 """
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
 from aes.data.exchange import Exchange, Request
-from aes.data.text import map_strings, quick_dumps
+from aes.data.pool import Pool
+from aes.data.text import quick_dumps
 from aes.redaction.redactor import PLACEHOLDER, Redactor
 
 PIN_PREFIX = "shared "
@@ -21,11 +23,14 @@ def alias_pins(own: Redactor, shared: Redactor, shared_exchanges: Iterable[Excha
     return {PIN_PREFIX + theirs: ours for ours, theirs in pairs.items() if theirs in replies}
 
 
-def with_own_placeholders(request: Request, pins: Mapping[str, str]) -> Request:
+def with_own_placeholders(request: Request, pins: Mapping[str, str], pool: Pool) -> Request:
+    """The pool must serve one take alone."""
     if not any(name.startswith(PIN_PREFIX) for name in pins):
         return request
 
-    def change(text: str) -> str:
-        return PLACEHOLDER.sub(lambda match: pins.get(PIN_PREFIX + match[0], match[0]), text)
+    def change(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return PLACEHOLDER.sub(lambda match: pins.get(PIN_PREFIX + match[0], match[0]), value)
 
-    return replace(request, url=change(request.url), body=map_strings(request.body, change))
+    return replace(request, url=change(request.url), body=pool.mapped(request.body, change, PIN_PREFIX))

@@ -6,7 +6,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from aes.data.text import common_start, quick_dumps
+from aes.data.pool import is_same
+from aes.data.text import common_start
 
 Change = dict[str, Any]
 
@@ -71,7 +72,7 @@ def _object_difference(old: dict[str, Any], new: dict[str, Any]) -> Change:
     for key, value in new.items():
         if key not in old:
             fields[key] = {"set": value}
-        elif not _is_same(old[key], value):
+        elif not is_same(old[key], value):
             fields[key] = difference(old[key], value)
     change: Change = {"fields": fields}
     if len(kept) < len(old):
@@ -105,7 +106,7 @@ def _find_tail(old: list[Any], new: list[Any]) -> tuple[int, int]:
     """
     if old:
         for end in range(len(new), 0, -1):
-            if _is_same(old[-1], new[end - 1]):
+            if is_same(old[-1], new[end - 1]):
                 return _common_items(old[::-1], new[end - 1 :: -1]), end
     return 0, len(new)
 
@@ -119,14 +120,9 @@ def _text_difference(old: str, new: str) -> Change:
 
 def _common_items(old: list[Any], new: list[Any]) -> int:
     for position, (was, now) in enumerate(zip(old, new, strict=False)):
-        if was is not now and not _is_same(was, now):
+        if was is not now and not is_same(was, now):
             return position
     return min(len(old), len(new))
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    """Python's == alone would take true for 1, and overlook the order of keys."""
-    return old is new or (old == new and quick_dumps(old) == quick_dumps(new))
 
 
 def _size(value: Any, enough: float = float("inf")) -> int:

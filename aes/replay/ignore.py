@@ -1,6 +1,5 @@
 """The `ignore` setting: what the user says does not count when requests are matched."""
 
-import copy
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 from aes import providers
 from aes.data import jsonpath
 from aes.data.exchange import Channel, Exchange, Request
+from aes.data.pool import Pool
 from aes.data.text import as_text, map_strings
 from aes.errors import InvalidInput, suggestion
 from aes.settings import Settings
@@ -50,8 +50,20 @@ class Ignore:
         return text
 
     def body(self, body: Any) -> Any:
+        body = self._without_paths(body)
+        return map_strings(body, self.text) if self._patterns else body
+
+    def shared_body(self, body: Any, pool: Pool) -> Any:
+        """As `body`, as a value of the pool. A text that the pool has met is not searched again."""
+        body = pool.share(self._without_paths(body))
+        return pool.mapped(body, self._leaf, self) if self._patterns else body
+
+    def _leaf(self, value: Any) -> Any:
+        return self.text(value) if isinstance(value, str) else value
+
+    def _without_paths(self, body: Any) -> Any:
         if self._paths and isinstance(body, dict | list):
-            body = copy.deepcopy(body)
+            body = map_strings(body, lambda text: text)  # In this copy, no object stands in two places.
             # All are found before any is removed, since a filter may test a value that is itself ignored.
             places = [place for path in self._paths for place in jsonpath.places(path, body)]
             for holder, key in places:
@@ -59,7 +71,7 @@ class Ignore:
                     holder.pop(key, None)
                 else:
                     holder[key] = IGNORED
-        return map_strings(body, self.text) if self._patterns else body
+        return body
 
     def warning_for(self, exchanges: Sequence[Exchange]) -> str:
         """What to say if a whole message of the agent's first or last model call is ignored. Empty if none is."""

@@ -1,12 +1,14 @@
 """Finding a request among a take's exchanges, and saying why it is not there."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.data.exchange import Channel, Exchange, Request
+from aes.data.pool import is_same
 from aes.data.result import Drift
 from aes.data.text import count
 from aes.providers.environment import is_sign_in
@@ -14,7 +16,7 @@ from aes.redaction.redactor import Redactor
 from aes.replay import drift
 from aes.replay.aliases import with_own_placeholders
 from aes.replay.machine import MachineChange
-from aes.replay.match import Difference, Matcher, Shape, credentials_in, is_identical, shape
+from aes.replay.match import Compared, Difference, Matcher, Shape, credentials_in, is_identical
 from aes.replay.rules import Rules
 from aes.replay.take import Take
 from aes.runtime.wall_clock import as_the_agent_reads
@@ -42,11 +44,18 @@ class _Candidate(Struct, frozen=True):
 
     exchange: Exchange
     matcher: Matcher
-    old: Shape
-    new: Shape
+    old: Compared
+    new: Compared
+
+    def matches(self) -> bool:
+        return self.old.is_identical_to(self.new) or self.matcher.matches(self.old.shape, self.new.shape)
 
     def differences(self) -> Iterator[Difference]:
-        return self.matcher.differences(self.old, self.new)
+        return self.matcher.differences(self.old.shape, self.new.shape)
+
+    def credentials(self) -> Iterable[str]:
+        """For one that matches."""
+        return () if self.old.is_identical_to(self.new) else credentials_in(self.old.shape, self.new.shape)
 
 
 class Lookup:
@@ -59,8 +68,27 @@ class Lookup:
         self._began = began
         self._unused = list(take.exchanges)
         self._machine = MachineChange(take.pins)
+        self._compared: dict[int, Compared] = {}
+        """The take's requests, by their exchanges' ids."""
+        self._is_in_pool = False
         self._has_moved = False
         """A request has shown that the agent describes this machine, which is not the take's."""
+
+    def shared(self, request: Request) -> Request:
+        """The same request. Whatever the take or an earlier call has too is in it as that very object."""
+        for exchange in self._unused:
+            if is_same(exchange.request.body, request.body):
+                return replace(request, body=exchange.request.body)
+        with contextlib.suppress(RecursionError):
+            if not self._is_in_pool:
+                self._is_in_pool = True
+                for exchange in self._take.exchanges:
+                    self._in_pool(exchange.request)
+            return replace(request, body=self._redactor.pool.share(request.body))
+        return request
+
+    def _in_pool(self, recorded: Request) -> Request:
+        return replace(recorded, body=self._redactor.pool.mapped(recorded.body, lambda leaf: leaf, "as recorded"))
 
     def find(self, channel: Channel, request: Request) -> Exchange | None:
         """An unused exchange that matches, with its reply as it would be on this machine."""
@@ -76,9 +104,9 @@ class Lookup:
                 return exchange
         # Credentials stay in for matching, so that it never depends on which ones this machine holds.
         for candidate in self._candidates(self._unused, channel, request, self._redactor.without(secrets=True)):
-            if next(candidate.differences(), None) is None:
+            if candidate.matches():
                 # Results show requests, and this machine may have no other way to know these for secrets.
-                for credential in credentials_in(candidate.old, candidate.new):
+                for credential in candidate.credentials():
                     self._rules.secrets.add(credential)
                 return candidate.exchange
         return None
@@ -98,22 +126,20 @@ class Lookup:
         """For a request that `find` did not find. The words are redacted."""
         self._rules.secrets.read_environment()
         name = self._redactor.text(drift.describe(request))
-        near: list[tuple[_Candidate, list[Difference]]] = []
+        near: list[tuple[_Candidate, int]] = []
         for candidate in self._candidates(self._take.exchanges, channel, request, self._redactor):
-            differences = list(candidate.differences())
-            if not differences:
+            if candidate.matches():
                 times = sum(other.request == candidate.exchange.request for other in self._take.exchanges)
                 return Explanation(
                     [Drift(f"{name} was recorded {count(times, 'time')}, and is now made {times + 1} times")]
                 )
             if any(candidate.exchange is other for other in self._unused):
-                near.append((candidate, differences))
+                near.append((candidate, sum(1 for _ in candidate.differences())))
         if near:
-            nearest, differences = min(near, key=lambda pair: (_goes_elsewhere(pair[0]), len(pair[1])))
-            if not _goes_elsewhere(nearest) or len(differences) == 1:
-                miss = NearMiss(
-                    self._redactor.request(request), nearest.exchange, nearest.matcher, nearest.old, nearest.new
-                )
+            nearest, differences = min(near, key=lambda pair: (_goes_elsewhere(pair[0]), pair[1]))
+            if not _goes_elsewhere(nearest) or differences == 1:
+                hidden = self._redactor.request(request)
+                miss = NearMiss(hidden, nearest.exchange, nearest.matcher, nearest.old.shape, nearest.new.shape)
                 return Explanation(drift.explain(miss.request, miss.old, miss.new, miss.matcher), miss)
         return Explanation([Drift(f"{name} is made that was not recorded")])
 
@@ -123,17 +149,23 @@ class Lookup:
         alike = [other for other in exchanges if other.channel is channel and other.request.kind is request.kind]
         if not alike:
             return
-        ignore = self._rules.ignore
-        new = shape(with_own_placeholders(redactor.request(request), self._take.pins), ignore)
+        hidden = with_own_placeholders(redactor.request(request), self._take.pins, redactor.pool)
+        new = Compared(hidden, self._rules.ignore, redactor.pool)
         began = datetime.fromtimestamp(self._began, UTC).astimezone()
         real = (datetime.now().astimezone(), began)
         now = tuple(dict.fromkeys((*real, self._rules.since, *map(as_the_agent_reads, real))))
         for exchange in alike:
             then = [datetime.fromisoformat(at) for at in (exchange.at, self._take.at, self._take.since) if at]
+            yield _Candidate(exchange, Matcher(then, now, bool(request.api), self._machine), self._old(exchange), new)
+
+    def _old(self, exchange: Exchange) -> Compared:
+        if id(exchange) not in self._compared:
+            redactor = self._redactor
             # The take may be older than a pattern.
-            old = redactor.without(secrets=True).request(exchange.request) if redactor.patterns else exchange.request
-            yield _Candidate(exchange, Matcher(then, now, bool(request.api), self._machine), shape(old, ignore), new)
+            prepare = redactor.without(secrets=True).request if redactor.patterns else self._in_pool
+            self._compared[id(exchange)] = Compared(prepare(exchange.request), self._rules.ignore, redactor.pool)
+        return self._compared[id(exchange)]
 
 
 def _goes_elsewhere(candidate: _Candidate) -> bool:
-    return bool(candidate.old["to"] != candidate.new["to"])
+    return bool(candidate.old.shape["to"] != candidate.new.shape["to"])

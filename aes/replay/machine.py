@@ -12,6 +12,7 @@ import socket
 from collections.abc import Iterable, Mapping
 
 from aes.data.exchange import Exchange, Reply, Request
+from aes.data.pool import outer_parts
 from aes.data.text import quick_dumps
 from aes.redaction.redactor import Redactor
 
@@ -38,12 +39,14 @@ def _facts() -> dict[str, str]:
 
 def machine_pins(exchanges: Iterable[Exchange]) -> dict[str, str]:
     """The facts that these redacted requests hold already, so that a pin gives nothing away."""
-    text = quick_dumps([exchange.request.body for exchange in exchanges])
+    parts = {id(part): part for exchange in exchanges for part in outer_parts(exchange.request.body)}
+    facts = {name: (value, quick_dumps(value)[1:-1]) for name, value in _facts().items()}
     pins = {}
-    for name, value in _facts().items():
-        written = quick_dumps(value)[1:-1]
-        if written in text and re.search(rf"(?:\\n|\W){re.escape(written)}(?!\w)", text):
-            pins[name] = value
+    for part in parts.values():
+        text = quick_dumps([part])
+        for name, (value, written) in facts.items():
+            if written in text and re.search(rf"(?:\\n|\W){re.escape(written)}(?!\w)", text):
+                pins[name] = value
     return pins
 
 

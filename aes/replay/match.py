@@ -4,14 +4,16 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from itertools import zip_longest
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from aes import providers
 from aes.data.exchange import Kind, Request
-from aes.data.text import quick_dumps
+from aes.data.pool import Pool, is_same
 from aes.redaction.redactor import CREDENTIAL
 from aes.redaction.secrets import PLACEHOLDER_KEY
 from aes.replay.clock import MOMENT, both_current
@@ -29,12 +31,11 @@ _ANY_CREDENTIAL = r"[^\s\"'&]*"
 
 
 def is_identical(old: Request, new: Request) -> bool:
-    """The quick test that settles nearly every call. Python's == alone would take true for 1."""
+    """The quick test that settles nearly every call."""
     return (
-        old.body == new.body
+        is_same(old.body, new.body)
         and (old.kind, old.method, old.api, old.form) == (new.kind, new.method, new.api, new.form)
         and (old.url == new.url or _address(old.kind, old.url, old.api) == _address(new.kind, new.url, new.api))
-        and quick_dumps(old.body) == quick_dumps(new.body)
     )
 
 
@@ -49,6 +50,10 @@ def _address(kind: Kind, whole: str, api: str) -> tuple[str, dict[str, list[str]
 
 
 def shape(request: Request, ignore: Ignore) -> Shape:
+    return _shape(request, ignore, ignore.body(request.body))
+
+
+def _shape(request: Request, ignore: Ignore, heeded_body: Any) -> Shape:
     api = providers.api_name(request)
     place, query = _address(request.kind, request.url, api)
     query = ignore.body({name: values[0] if len(values) == 1 else values for name, values in query.items()})
@@ -56,12 +61,37 @@ def shape(request: Request, ignore: Ignore) -> Shape:
         "to": f"{request.method or request.kind} {ignore.text(place)}",
         "query": query,
         "form": request.form,
-        "body": providers.comparable_body(api, ignore.body(request.body)),
+        "body": providers.comparable_body(api, heeded_body),
     }
+
+
+class Compared:
+    """A redacted request on its way to a shape. Each step is taken once, and only if a comparison needs it."""
+
+    def __init__(self, request: Request, ignore: Ignore, pool: Pool) -> None:
+        self.request = request
+        self._ignore = ignore
+        self._pool = pool
+
+    @functools.cached_property
+    def heeded(self) -> Request:
+        """Without what `ignore` names in its body."""
+        return replace(self.request, body=self._ignore.shared_body(self.request.body, self._pool))
+
+    @functools.cached_property
+    def shape(self) -> Shape:
+        shared: Shape = self._pool.share(_shape(self.request, self._ignore, self.heeded.body))
+        return shared
+
+    def is_identical_to(self, other: "Compared") -> bool:
+        """If it is, their shapes are the same."""
+        return is_identical(self.request, other.request) or is_identical(self.heeded, other.heeded)
 
 
 def credentials_in(old: Any, new: Any) -> Iterator[str]:
     """The texts in a request that stand where the recorded one, which it matches, has a credential hidden."""
+    if old is new:
+        return
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old:
             yield from credentials_in(old[key], new.get(key))
@@ -78,6 +108,14 @@ def _but_for_credentials(old: str, new: str) -> re.Match[str] | None:
     return re.fullmatch(f"({_ANY_CREDENTIAL})".join(map(re.escape, old.split(CREDENTIAL))), new)
 
 
+def _differ_in_length(old: Any, new: Any) -> bool:
+    """A quick sign that two bodies are different calls of a conversation. Only a credential may be left out."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return False
+    lists = ((was, now) for key, was in old.items() if isinstance(was, list) and isinstance(now := new.get(key), list))
+    return any(len(was) < len(now) or (len(was) > len(now) and was[-1] != CREDENTIAL) for was, now in lists)
+
+
 class Difference(Struct, frozen=True):
     path: Path
     old: Any
@@ -92,7 +130,13 @@ class Matcher(Struct, frozen=True):
     model_api: bool
     machine: MachineChange | None = None
 
+    def matches(self, old: Shape, new: Shape) -> bool:
+        """Whether there are no `differences`."""
+        return not _differ_in_length(old["body"], new["body"]) and next(self.differences(old, new), None) is None
+
     def differences(self, old: Any, new: Any, path: Path = ()) -> Iterator[Difference]:
+        if old is new:
+            return
         if isinstance(old, dict) and isinstance(new, dict):
             # The order of a schema's properties is the order in which the model writes them.
             ordered = self.model_api and path[-1:] == ("properties",)
@@ -101,9 +145,9 @@ class Matcher(Struct, frozen=True):
             for key in old | new:
                 yield from self.differences(old.get(key, ABSENT), new.get(key, ABSENT), (*path, key))
         elif isinstance(old, list) and isinstance(new, list):
-            for index in range(max(len(old), len(new))):
-                pair = (items[index] if index < len(items) else ABSENT for items in (old, new))
-                yield from self.differences(next(pair), next(pair), (*path, index))
+            for index, (was, now) in enumerate(zip_longest(old, new, fillvalue=ABSENT)):
+                if was is not now:
+                    yield from self.differences(was, now, (*path, index))
         elif not self._same(old, new, path):
             yield Difference(path, old, new)
 

@@ -8,5 +8,12 @@ from aes.data.exchange import Channel, Exchange
 
 def asked_models(exchanges: Iterable[Exchange]) -> tuple[str, ...]:
     """The names in the agent's own requests, sorted. The models that answered may have other names."""
-    prompts = (providers.read_prompt(each.request) for each in exchanges if each.channel is Channel.AGENT)
-    return tuple(sorted({prompt.model for prompt in prompts if prompt and prompt.model}))
+    models: dict[tuple[str, str], str] = {}
+    for exchange in exchanges:
+        request = exchange.request
+        if exchange.channel is not Channel.AGENT or not isinstance(request.body, dict):
+            continue
+        naming = (request.url, str(request.body.get("model")))  # A long conversation need be read only once.
+        if naming not in models and (prompt := providers.read_prompt(request)) and prompt.model:
+            models[naming] = prompt.model
+    return tuple(sorted(set(models.values())))

@@ -1,7 +1,8 @@
 """What a recording holds."""
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct, field
@@ -60,8 +61,51 @@ class Take(Struct, frozen=True, kw_only=True):
 def take_id(exchanges: tuple[Exchange, ...]) -> str:
     """It depends neither on the order of the calls nor on the judges'. Baselines hold it, so it must never change."""
     own = (exchange for exchange in exchanges if exchange.channel is not Channel.JUDGE)
-    digests = sorted(digest(dumps([exchange.request.body, exchange.reply])) for exchange in own)
-    return digest("".join(digests))
+    return digest("".join(sorted(_digests(own))))
+
+
+class _Hashed(Struct, frozen=True):
+    """A piece of an exchange's JSON, and the hash of all up to its end."""
+
+    lead: str
+    value: Any
+    state: Any
+
+
+def _digests(exchanges: Iterable[Exchange]) -> Iterator[str]:
+    """`digest(dumps([body, reply]))` for each. The start that one shares with the last is not hashed again."""
+    hashed = [_Hashed("", None, hashlib.sha256())]
+    for exchange in exchanges:
+        place = 0
+        for place, (lead, value) in enumerate(_pieces(exchange), 1):
+            if place < len(hashed) and hashed[place].value is value and hashed[place].lead == lead:
+                continue
+            state = hashed[place - 1].state.copy()
+            state.update((lead + dumps(value)).encode("utf-8", "backslashreplace"))
+            hashed[place:] = [_Hashed(lead, value, state)]
+        whole = hashed[place].state.copy()
+        whole.update(b"]")
+        yield whole.hexdigest()[:12]
+
+
+def _pieces(exchange: Exchange) -> Iterator[tuple[str, Any]]:
+    """The JSON of `[body, reply]` but for its last bracket, as values, each with the text that leads up to it."""
+    body = exchange.request.body
+    if not (body and isinstance(body, dict) and all(isinstance(key, str) for key in body)):
+        yield "[", body
+        yield ",", exchange.reply
+        return
+    lead = "[{"
+    for key, value in body.items():
+        lead += f"{dumps(key)}:"
+        if value and isinstance(value, list):
+            yield f"{lead}[", value[0]
+            yield from ((",", item) for item in value[1:])
+            lead = "],"
+        else:
+            yield lead, value
+            lead = ","
+    yield lead.removesuffix(",") + "},", exchange.reply
 
 
 class Recording(Struct, frozen=True, kw_only=True):

@@ -136,6 +136,7 @@ class Tape:
         with self._lock:
             if self._closed:
                 raise past_handlers(self.refuse_late(drift.describe(request)))
+            request = self._lookup.shared(request)
             if self._redactor.patterns:  # A redacted value that the request holds can be put back into replies.
                 self._redactor.without(secrets=True).request(request)
             decision = self._policy.decide(channel, request, lambda: self._search(channel, request))
