@@ -1,0 +1,84 @@
+"""A request as its provider's prompt cache reads it: in parts, in order, and without what the cache ignores."""
+
+from collections.abc import Collection
+from typing import Any
+
+from msgspec import Struct
+
+from aes.data.exchange import Request
+from aes.data.text import as_text, quick_dumps
+from aes.providers.api import Api
+
+TOOLS = "the tools"
+SYSTEM = "the system prompt"
+HISTORY = "the history"
+_SECTIONS = {
+    **dict.fromkeys(("tools", "functions", "toolConfig", "mcp_servers"), TOOLS),
+    **dict.fromkeys(("system", "instructions", "systemInstruction", "system_instruction"), SYSTEM),
+    **dict.fromkeys(("messages", "input", "contents", "prompt", "inputText"), HISTORY),
+}
+_ITEM_LABELS = ("id", "status")
+"""Some APIs give these to each message. No model reads them."""
+_AS_WRITTEN = ("properties", "input", "args", "arguments", "response", "result", "json")
+"""Under these keys is the user's own data, in which every key and its order count."""
+
+
+class CachePart(Struct, frozen=True):
+    section: str
+    """In words: `TOOLS`, `SYSTEM`, `HISTORY`, the model, or an option's name."""
+    place: str
+    """In the request, such as `messages[2]`."""
+    text: str
+
+
+def cache_parts(api: Api, request: Request) -> list[CachePart]:
+    """Raises one of `UNREADABLE`."""
+    parts = [CachePart("the model", "model", api.model(request))]
+    for field in api.cached_fields:
+        value = request.body.get(field)
+        section = _SECTIONS.get(field, f"`{field}`")
+        if isinstance(value, str) and section is SYSTEM:
+            parts.append(CachePart(section, field, value))
+        elif isinstance(value, str) and section is HISTORY:
+            parts += _item_parts(section, field, {"role": "user", "content": value}, api.cache_markers)
+        elif isinstance(value, list):
+            for index, item in enumerate(value):
+                parts += _item_parts(section, f"{field}[{index}]", item, api.cache_markers)
+        elif value is not None:
+            parts.append(CachePart(section, field, quick_dumps(_plain(value, api.cache_markers))))
+    return parts
+
+
+def stored_history(api: Api, request: Request) -> str:
+    """The id of the earlier messages that the provider holds, where a request names them and does not send them."""
+    named = next(filter(None, map(request.body.get, api.stored_history_fields)), "")
+    return as_text(named.get("id") if isinstance(named, dict) else named)
+
+
+def _item_parts(section: str, place: str, item: Any, markers: Collection[str]) -> list[CachePart]:
+    """A message has a part for each of its blocks, as a later call may add blocks to it."""
+    plain = _plain(item, markers)
+    if section is not HISTORY or not isinstance(plain, dict):
+        return [CachePart(section, place, as_text(plain))] if plain else []
+    if plain.get("role") in ("system", "developer"):
+        section = SYSTEM
+    left_out = (*_ITEM_LABELS, "type") if "role" in plain else _ITEM_LABELS
+    head = {key: value for key, value in plain.items() if key not in (*left_out, "content", "parts")}
+    content = plain.get("content") or plain.get("parts") or []
+    blocks = content if isinstance(content, list) else [content]
+    return [CachePart(section, place, as_text(each)) for each in (head, *blocks)]
+
+
+def _plain(value: Any, markers: Collection[str]) -> Any:
+    """A marker can only be put on a block, so plain text and a lone block of text are the same."""
+    if isinstance(value, list):
+        items = [plain for item in value if (plain := _plain(item, markers)) != {}]
+        return items[0] if len(items) == 1 and isinstance(items[0], str) else items
+    if not isinstance(value, dict):
+        return value
+    fields = {
+        key: value[key] if key in _AS_WRITTEN else _plain(value[key], markers)
+        for key in sorted(value)
+        if key not in markers and value[key] not in (None, [], "")
+    }
+    return fields["text"] if fields.keys() - {"type"} == {"text"} else fields
