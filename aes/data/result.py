@@ -110,6 +110,8 @@ class Trial(Struct, omit_defaults=True):
     """Those that the agent asked for, in a trial that was not replayed."""
     changed_calls: int = 0
     """Under `aes compare`, how many of the agent's requests were given another model."""
+    reusable_share: float | None = None
+    """Of the tokens that its model calls sent again, the share that a prompt cache could serve."""
     answers_only: bool = False
     behaviour: str = ""
     """A digest of the answers and tool calls."""

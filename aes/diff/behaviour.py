@@ -41,6 +41,8 @@ class Effort(Struct, frozen=True):
     output_tokens: OldAndNew
     cost: OldAndNew
     seconds: OldAndNew
+    reusable_share: OldAndNew
+    """Over those of the cases in which, both times, a model call continued another."""
 
 
 def contrast(old: CaseResult, new: CaseResult) -> tuple[Trial | None, Trial | None]:
@@ -175,6 +177,7 @@ def effort(old: Mapping[Key, CaseResult], new: Iterable[CaseResult]) -> Effort |
         output_tokens=OldAndNew(_mean_usage(before, "output_tokens"), _mean_usage(after, "output_tokens")),
         cost=OldAndNew(_mean_usage(before, "cost"), _mean_usage(after, "cost")),
         seconds=OldAndNew(_mean_seconds(before), _mean_seconds(after)),
+        reusable_share=_reusable_shares(before, after),
     )
 
 
@@ -200,3 +203,11 @@ def _mean_usage(cases: Sequence[list[Trial]], figure: str) -> float | None:
 
 def _mean_seconds(cases: Sequence[list[Trial]]) -> float | None:
     return mean([mean([trial.seconds for trial in trials]) for trials in cases])
+
+
+def _reusable_shares(before: Sequence[list[Trial]], after: Sequence[list[Trial]]) -> OldAndNew:
+    def share(trials: list[Trial]) -> float | None:
+        return mean([trial.reusable_share for trial in trials])
+
+    pairs = [pair for pair in zip(map(share, before), map(share, after), strict=True) if None not in pair]
+    return OldAndNew(mean([old for old, _ in pairs]), mean([new for _, new in pairs]))

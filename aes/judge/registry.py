@@ -29,6 +29,7 @@ CHECKS = {
     "max_tokens": "aes.judge.checks.budget:MaxTokens",
     "max_cost": "aes.judge.checks.budget:MaxCost",
     "max_steps": "aes.judge.checks.budget:MaxSteps",
+    "stable_prefix": "aes.judge.checks.prefix:StablePrefix",
     "llm": "aes.judge.model.rubric:Rubric",
     "questions": "aes.judge.model.questions:Questions",
     "reference": "aes.judge.model.comparison:Reference",

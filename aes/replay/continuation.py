@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
-
 from aes import providers
 from aes.data.exchange import Channel, Exchange
 from aes.data.text import as_text
@@ -76,7 +75,10 @@ def _continued(call: Call, latest: Sequence[Call], openings: dict[Call, Call]) -
     carried = [other for other in alike if _carries(call, other)]
     if carried:  # Sub-agents that run side by side may get the same answers.
         return max(carried, key=lambda other: _messages_in_common(other, call))
-    asked_before = (other.prompt.messages == call.prompt.messages and other.exchange.turn == call.exchange.turn for other in openings)
+    asked_before = (
+        other.prompt.messages == call.prompt.messages and other.exchange.turn == call.exchange.turn
+        for other in openings
+    )
     if any(asked_before):
         return None
     left_open = next((other for other in alike if _takes_up(call, other, openings[other])), None)

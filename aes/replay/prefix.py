@@ -62,7 +62,9 @@ def _only_adds(earlier: Request, request: Request) -> bool:
     api = providers.DECODERS.get(request.api)
     old = earlier.body
     new = request.body
-    if not (api and api.cached_fields and earlier.url == request.url and isinstance(old, dict) and isinstance(new, dict)):
+    if not (
+        api and api.cached_fields and earlier.url == request.url and isinstance(old, dict) and isinstance(new, dict)
+    ):
         return False
     *head, last = api.cached_fields
     if not isinstance(old.get(last), list) or not isinstance(new.get(last), list):

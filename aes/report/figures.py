@@ -12,6 +12,7 @@ from aes.diff.behaviour import Effort
 from aes.diff.summary import Group, Spent, Summary
 from aes.report.report import Report
 
+_NOTABLE_FALL = 0.01
 Figure = tuple[str, str]
 """A label and its text."""
 _ENDINGS = {"goal": "the user met their goal", "gave_up": "the user gave up", "max_turns": "the turns ran out"}
@@ -196,6 +197,10 @@ def _effort(effort: Effort, *, unchanged_too: bool) -> Iterator[Figure]:
             new = "unknown" if moved.new is None else written(moved.new)
             change = f" ({moved.new / moved.old - 1:+.0%})" if old != new and moved.old and moved.new else ""
             yield label, f"{old} before, {new} now{change}, for a trial, over {count(effort.cases, 'case')}"
+    share = effort.reusable_share
+    if share.old is not None and share.new is not None and share.old - share.new >= _NOTABLE_FALL:
+        fall = f"the reusable share of repeated input fell from {percent(share.old)} to {percent(share.new)}"
+        yield "Prompt cache", f"{fall}. `stable_prefix: true` shows where"
 
 
 def _spending(report: Report) -> Iterator[Figure]:

@@ -75,6 +75,11 @@ def starting_at(moment: datetime) -> Iterator[None]:
             _SHIFT.reset(token)
 
 
+def move_on(seconds: float) -> None:
+    """Inside `starting_at`, let time pass for the calling task or thread."""
+    _SHIFT.set(_SHIFT.get() + int(seconds * 10**9))
+
+
 def as_the_agent_reads(moment: datetime) -> datetime:
     """A real moment, by the clock of the current trial."""
     return moment + timedelta(microseconds=_SHIFT.get() // 1000)

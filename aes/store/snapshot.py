@@ -12,6 +12,7 @@ from aes.data.transcript import Transcript, Turn, Usage
 from aes.data.verdict import SafetyEvent, Severity, Status
 from aes.diff.baseline import BaselineEntry
 from aes.diff.wrongs import in_words
+from aes.replay.prefix import reusable_share
 from aes.replay.take import Recording, Take
 
 
@@ -99,6 +100,7 @@ def _trial(take: Take) -> Trial:
         seconds=round(sum(seconds), 3) if seconds else None,
         turns=len(turns),
         models=tuple(sorted({call.model for turn in turns for call in turn.model_calls if call.model})),
+        reusable_share=reusable_share(take.exchanges, turns),
         behaviour=take.behaviour or digest(acts, 8),
         detail=dumps(Transcript(turns)),
     )

@@ -160,6 +160,36 @@ def test_an_apology_is_recovered_only_where_every_check_is_seen_to_pass(project)
     assert [case["faults"][0]["outcome"] for case in outcome.json["cases"]] == ["recovered", "degraded", "unrecorded"]
 
 
+def test_a_watched_tool_that_runs_again_is_repeated(project):
+    project.settings('watched_tools = ["agent:notify"]')
+    record(
+        project,
+        "def notify():\n    pass\n@tenacity.retry(stop=tenacity.stop_after_attempt(2))\n"
+        "def run(message):\n    notify()\n    return loop(message)",
+    )
+    code, fault = only(project, "rate_limit", 1)
+    assert (code, fault["outcome"]) == (1, "repeated")
+    assert fault["reason"].startswith("`notify` ran twice after a 429 on call 1")
+
+
+def test_a_retry_until_a_time_of_day_is_not_hung(project):
+    record(
+        project,
+        "def run(message):\n    end = time.time() + 1000\n    while time.time() < end:\n        try:\n"
+        "            return loop(message)\n        except Exception:\n            time.sleep(100)\n    return 'Sorry.'",
+    )
+    assert only(project, "provider_down", 1, "--timeout", 2000)[1]["outcome"] == "degraded"
+
+
+def test_a_failure_that_is_there_without_a_fault_is_not_laid_at_its_door(project):
+    project.agent(LOOP + "client = openai.OpenAI()\nrun = loop")
+    project.provider.script = clerk
+    project.cases({"expect": {"contains": "never said"}})
+    project.record("--no-verify")
+    found = outcomes(faults(project, "--fault", "rate_limit", "--fault", "provider_down", "--call", 1))
+    assert found == {("provider_down", 1): "raised"}
+
+
 def test_a_tools_own_http_gets_a_500(project):
     project.agent(f"""
         import requests

@@ -177,3 +177,16 @@ def test_with_no_fresh_recording_it_says_to_record(project):
 def test_a_min_score_that_is_no_share_is_refused(project, share):
     outcome = project.aes("mutate", "--min-score", share)
     assert outcome.code == 2 and "from 0 to 1" in outcome.err
+
+
+def test_a_field_that_is_not_finite_is_not_taken_for_null(project):
+    project.agent("def run(message):\n    return {'ratio': float(message), 'note': None}")
+    cases = [{"id": number, "input": number, "expect": WEAK} for number in ("nan", "inf")]
+    project.cases(*cases)
+    project.record()
+    found = [(case["id"], survivor) for case in mutate(project).json["cases"] for survivor in case["survivors"]]
+    about_ratio = [(number, survivor) for number, survivor in found if "ratio is" in survivor["what"]]
+    assert [survivor["what"].rpartition(" ")[2] for _, survivor in about_ratio] == ["NaN", "Infinity"]
+    suggested = [(number, survivor["suggestion"]) for number, survivor in found if survivor["suggestion"]]
+    project.cases(*({"input": number, "expect": yaml.safe_load(check)} for number, check in suggested))
+    assert set(project.live().statuses.values()) == {"passed"}

@@ -64,6 +64,8 @@ class FaultReport(Struct, frozen=True):
     cases: list[Case]
     """The fresh ones."""
     tried: list[Tried]
+    untelling: int
+    """The trials after which a case that does not pass anyway was no worse."""
     without_calls: list[Case]
     left_out: list[CaseResult]
     calls_passed_over: int
@@ -78,6 +80,7 @@ class _Replayed(Struct, frozen=True):
     take: Take
     salt: str
     passes: bool
+    failures: set[tuple[str, Status, tuple[str, ...]]]
     watched_runs: Counter[str]
 
 
@@ -119,15 +122,19 @@ async def _try_all(session: Session, cases: list[Case], scope: Scope) -> FaultRe
     if not work:
         raise AesError("no recorded call of these cases fits --fault and --call. Leave them out to see what does.")
 
-    results: dict[int, Tried] = {}
+    results: dict[int, Tried | None] = {}
 
     async def handle(index: int) -> None:
         results[index] = await _FaultTrial(session, *work[index]).run()
 
     await session.for_each(range(len(work)), handle)
+    tried = [result for index in range(len(work)) if (result := results[index])]
+    if not tried:
+        raise AesError("these cases fail in the same way with a fault as without, which shows nothing. See: aes run")
     return FaultReport(
         cases=[each.case for each in studied.found],
-        tried=[results[index] for index in range(len(work))],
+        tried=tried,
+        untelling=len(work) - len(tried),
         without_calls=[each.case for each in studied.found if not targets[each.case.key]],
         left_out=studied.left_out,
         calls_passed_over=sum(max(number - TRIES_FOR_EACH_PLACE, 0) for number in tries.values()) if is_bounded else 0,
@@ -137,15 +144,21 @@ async def _try_all(session: Session, cases: list[Case], scope: Scope) -> FaultRe
 async def _keep(fresh: FreshCase) -> _Replayed:
     passing = [at for at, attempt in enumerate(fresh.attempts) if attempt.trial.status is Status.PASSED]
     chosen = passing[0] if passing else 0
-    watched = _watched_runs(fresh.attempts[chosen])
+    attempt = fresh.attempts[chosen]
+    take = fresh.recording.takes[chosen]
+    failures = _failures(attempt)
     return _Replayed(
-        fresh.case, fresh.plan, fresh.recording.takes[chosen], fresh.recording.salt, bool(passing), watched
+        fresh.case, fresh.plan, take, fresh.recording.salt, bool(passing), failures, _watched_runs(attempt)
     )
 
 
+def _failures(attempt: Attempt) -> set[tuple[str, Status, tuple[str, ...]]]:
+    findings = attempt.conversation.judging.findings
+    return {(each.check, each.status, each.items) for each in findings if each.status is not Status.PASSED}
+
+
 def _watched_runs(attempt: Attempt) -> Counter[str]:
-    calls = (call for turn in attempt.conversation.transcriber.turns for call in turn.tool_calls)
-    return Counter(call.name for call in calls if getattr(call, "watched", False))
+    return Counter(run.call.name for run in attempt.tape.tool_runs)
 
 
 class _Sighting(Struct, frozen=True):
@@ -163,19 +176,21 @@ class _FaultTrial:
         self._policy = Faulty(replayed.take, injection, self._timeout, self._notice)
         self._sightings: dict[FaultOutcome | None, _Sighting] = {}
 
-    async def run(self) -> Tried:
+    async def run(self) -> Tried | None:
+        """None where the agent finished, and the case fails just as it does with no fault."""
         replayed = self._replayed
-        token = waiting.BACK_OFF.set(self._policy.back_off)
-        try:
+        with waiting.skipping(self._policy.back_off):
             attempt = await run_trial(
                 self._session.resources, replayed.case, replayed.plan, self._policy, replayed.salt
             )
-        finally:
-            waiting.BACK_OFF.reset(token)
         if attempt.trial.fault is Fault.HARNESS:
             raise AesError(f"{case_name(replayed.case.key)} could not be run again: {attempt.trial.reason}")
 
-        outcome, what, detail = self._repeated(attempt) or self._stopped(attempt) or self._finished(attempt)
+        trouble = self._repeated(attempt) or self._stopped(attempt)
+        outcome, what, detail = trouble or self._finished(attempt)
+        is_as_without = not replayed.passes and _failures(attempt) <= replayed.failures
+        if is_as_without and not trouble and outcome is not FaultOutcome.RECOVERED:
+            return None
         sighting = self._sightings.get(outcome) or self._sightings.get(None)
         line = sighting.line if sighting else ""
         if (error := attempt.conversation.error) and (outcome is FaultOutcome.RAISED or not line):
@@ -213,9 +228,9 @@ class _FaultTrial:
         misses = attempt.tape.misses
         limit = f"its timeout of {self._timeout:g} s"
         if not self._policy.is_injected:
-            return FaultOutcome.UNRECORDED, "the agent did not repeat its replay, so nothing could be learnt", ""
+            return FaultOutcome.UNRECORDED, "nothing was learnt", "The agent did not make that call this time."
         if new := self._sightings.get(FaultOutcome.UNRECORDED):
-            return FaultOutcome.UNRECORDED, f"the agent made {describe(new.request)} that was never recorded", ""
+            return FaultOutcome.UNRECORDED, f"the agent tried something new, {describe(new.request)},", ""
         if self._policy.back_off.seconds > self._timeout:
             return FaultOutcome.HUNG, f"the agent backed off for longer than {limit}", ""
         if FaultOutcome.HUNG in self._sightings:
@@ -236,17 +251,15 @@ class _FaultTrial:
         conversation = attempt.conversation
         findings = conversation.judging.findings
         conclusion = conclude(findings, conversation.case.min_score, answers_changed=True)
-        if conclusion.status is Status.FAILED and not self._replayed.passes:
-            return FaultOutcome.DEGRADED, "the checks fail, as they do with no fault,", conclusion.reason
         if conclusion.status is Status.FAILED:
             return FaultOutcome.DEGRADED, "the checks failed", conclusion.reason
         if conversation.error is not None or Channel.SIMULATOR in attempt.tape.misses:
-            return FaultOutcome.UNRECORDED, "the simulated user has no recorded reply to the answer", ""
+            return FaultOutcome.UNRECORDED, "the simulated user got a new answer", ""
         if conclusion.status is Status.PASSED:
             return FaultOutcome.RECOVERED, "", ""
         if conclusion.status is Status.ERROR:
             return FaultOutcome.DEGRADED, "the checks gave no verdict", conclusion.reason
-        return FaultOutcome.UNRECORDED, "the answer has yet to be judged", conclusion.reason
+        return FaultOutcome.UNRECORDED, "a judge got a new answer", conclusion.reason
 
 
 def _times(number: int) -> str:

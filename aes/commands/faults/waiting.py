@@ -1,14 +1,20 @@
 """Back-off that costs no real time. A trial's first sleep after a broken reply moves its clocks on instead.
 
-Every other sleep is real, as it may be a poll or a heartbeat. So is the time of an event loop, which trials share.
+Every other sleep is real, as it may be a poll or a heartbeat. So is the time that aes and the event loop read.
 """
 
 import asyncio
 import functools
+import math
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
+from datetime import datetime
 from typing import Any
+
+from aes.runtime import wall_clock
 
 
 class BackOff:
@@ -27,19 +33,33 @@ class BackOff:
         self._sleeps_due = 0
 
     def skips(self, seconds: float) -> bool:
-        if not self._sleeps_due or not seconds > 0:
+        if not self._sleeps_due or not 0 < seconds < math.inf:
             return False
         self._sleeps_due -= 1
         self.seconds += seconds
         return True
 
 
-BACK_OFF: ContextVar[BackOff | None] = ContextVar("aes_back_off", default=None)
+_BACK_OFF: ContextVar[BackOff | None] = ContextVar("aes_back_off", default=None)
+
+
+@contextmanager
+def skipping(back_off: BackOff) -> Iterator[None]:
+    """Surrounds a trial."""
+    token = _BACK_OFF.set(back_off)
+    try:
+        with wall_clock.starting_at(datetime.now()):
+            yield
+    finally:
+        _BACK_OFF.reset(token)
 
 
 def _left_of(seconds: float) -> float:
-    back_off = BACK_OFF.get()
-    return 0 if back_off and back_off.skips(seconds) else seconds
+    back_off = _BACK_OFF.get()
+    if not (back_off and back_off.skips(seconds)):
+        return seconds
+    wall_clock.move_on(seconds)
+    return 0
 
 
 # These are objects, as a function would become a method in `class Limiter: clock = time.monotonic`.
@@ -58,8 +78,10 @@ class _Clock:
         self._real = real
 
     def __call__(self) -> float:
-        back_off = BACK_OFF.get()
-        return self._real() + back_off.seconds if back_off else self._real()
+        back_off = _BACK_OFF.get()
+        if not (back_off and back_off.seconds) or sys._getframe(1).f_globals.get("__name__", "").startswith("aes."):
+            return self._real()
+        return self._real() + back_off.seconds
 
 
 @functools.cache

@@ -137,6 +137,8 @@ def _not_tried(report: FaultReport) -> Iterator[Block]:
             f"Each place in the agent's work was tried up to {TRIES_FOR_EACH_PLACE} times, which leaves out "
             f"{count(report.calls_passed_over, 'recorded call')}. `--all` tries them too."
         )
+    if report.untelling:
+        yield Paragraph(f"Left out: {count(report.untelling, 'fault')} in cases that fail in the same way without one.")
     if report.without_calls:
         yield Heading(f"{count(len(report.without_calls), 'case')} not tried, having no recorded call to break")
         yield Bullets([case_name(case.key) for case in report.without_calls])

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import random
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -165,6 +166,8 @@ def _other_value(value: Any, chance: random.Random) -> Any:
     """Of the same type where there is one, so that a schema alone does not notice."""
     if isinstance(value, bool):
         return not value
+    if isinstance(value, float) and not math.isfinite(value):
+        return 0.0
     if isinstance(value, int | float):
         return value + max(abs(value), chance.randint(1, 9))
     if isinstance(value, str) and (digits := re.search(r"[0-9]+", value)):

@@ -1,12 +1,13 @@
 """Judging each passing case again on its mutants. The agent runs only once, to give the transcript."""
 
 import itertools
+import json
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, convert
 from msgspec.structs import replace
 
 from aes.commands.mutate import suggestions
@@ -15,6 +16,7 @@ from aes.commands.offline import FreshCase, offline_session, study_fresh
 from aes.data.case import Case
 from aes.data.fields import Mistake
 from aes.data.result import CaseResult
+from aes.data.text import dumps
 from aes.data.transcript import ToolCall, Transcript
 from aes.data.verdict import Finding, Severity, Status
 from aes.judge.check import Evidence, Layer
@@ -22,11 +24,13 @@ from aes.judge.checks.steps import is_named
 from aes.judge.checks.tools import Tools
 from aes.judge.judging import Judging, conclude
 from aes.judge.plan import Plan, Planned
-from aes.redaction.redactor import HIDDEN
+from aes.redaction.redactor import HIDDEN, PROJECT
+from aes.redaction.results import hide_transcript
 from aes.replay.policy import Replay
 from aes.replay.take import Take
 from aes.runner.selection import Filters
 from aes.runner.session import Session
+from aes.runner.trial.attempt import Attempt
 from aes.settings import Settings
 
 CheckAtTurn = tuple[Planned, int | None]
@@ -117,7 +121,17 @@ async def _score(session: Session, cases: list[Case]) -> Scores:
 
 
 async def _keep(fresh: FreshCase) -> _Replayed:
-    return _Replayed(fresh.case, fresh.plan, fresh.result, [trial.transcript for trial in fresh.result.trials])
+    return _Replayed(fresh.case, fresh.plan, fresh.result, list(map(_transcript, fresh.attempts)))
+
+
+def _transcript(attempt: Attempt) -> Transcript:
+    """As the checks saw it, but redacted. A result's own is strict JSON, in which NaN and infinity are null."""
+    if "null" not in attempt.trial.transcript_json:
+        return attempt.trial.transcript
+    hidden = hide_transcript(
+        dumps(attempt.conversation.transcriber.transcript()), attempt.tape.redactor.without(path=PROJECT)
+    )
+    return convert(json.loads(hidden), Transcript)
 
 
 def _tool_names(plans: Sequence[Plan]) -> Iterator[str]:

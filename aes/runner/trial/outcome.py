@@ -16,6 +16,7 @@ from aes.errors import AesError, ProviderError
 from aes.judge.judging import conclude
 from aes.redaction.redactor import PROJECT, Redactor
 from aes.redaction.results import hide_texts, hide_transcript, texts_of
+from aes.replay.prefix import reusable_share
 from aes.replay.soundness import unanswered
 from aes.replay.tape import Tape
 from aes.runner.trial.conversation import Conversation
@@ -72,6 +73,7 @@ def _judged(conversation: Conversation) -> Trial:
     )
     _add_up(trial, turns)
     if tape.exchanges:
+        trial.reusable_share = reusable_share(tape.exchanges, turns)
         trial.judge_usage = _usage(tape, Channel.JUDGE)
         trial.simulator_usage = _usage(tape, Channel.SIMULATOR)
     return trial
