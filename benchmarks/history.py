@@ -32,7 +32,7 @@ def grow(path: Path, stored: int) -> None:
     """Repeat the two runs until the store is full."""
     with contextlib.closing(sqlite3.connect(path)) as connection, connection:
         (last,) = connection.execute("SELECT max(number) FROM runs").fetchone()
-        for table, key in (("runs", "number"), ("cases", "run"), ("trials", "run")):
+        for table, key in (("runs", "number"), ("cases", "run"), ("stored_trials", "run")):
             columns = [column[1] for column in connection.execute(f"PRAGMA table_info({table})")]
             changed = {key: f"{key} + :by"} | ({"id": "id || :by"} if table == "runs" else {})
             if table == "runs":

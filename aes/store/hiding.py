@@ -22,11 +22,13 @@ from aes.runtime.files import shown
 from aes.settings import Settings
 from aes.store.history import History
 from aes.store.schema import StoreError, connect, translated
+from aes.store.texts import FREE_TEXTS, set_column
 
 T = TypeVar("T")
 
 _SALT_WITHOUT_A_RECORDING = secrets.token_hex(8)
 _ROWS_AT_ONCE = 200
+_WHOLE_TRIAL = "SELECT result, transcript FROM trials WHERE run = ? AND suite = ? AND id = ? AND number = ?"
 
 
 class Hiding:
@@ -121,8 +123,12 @@ def rewrite_history(history: History, hiding: Hiding) -> int:
             connection.execute("BEGIN IMMEDIATE")
             for run, table, column, row, text in _changes(connection, history, hiding):
                 storable = text.encode(errors="backslashreplace").decode()
-                connection.execute(f"UPDATE {table} SET {column} = ? WHERE rowid = ?", (storable, row))
+                if table == "trials":
+                    set_column(connection, row, column, storable)
+                else:
+                    connection.execute(f"UPDATE {table} SET {column} = ? WHERE rowid = ?", (storable, row))
                 changed.add(run)
+            connection.execute(FREE_TEXTS)
         connection.execute("VACUUM")
         is_busy, *_ = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
     if is_busy:
@@ -145,9 +151,8 @@ def _changes(
         case = history.parse(CaseResult, stored)
         if (hidden_case := hiding.case(case)) != case:
             yield run, "cases", "result", row, quick_dumps(hidden_case)
-    for row, run, suite, case_id, stored, transcript in _rows(
-        connection, "trials", "run, suite, id, result, transcript"
-    ):
+    for row, run, suite, case_id, number in _rows(connection, "stored_trials", "run, suite, id, number"):
+        stored, transcript = connection.execute(_WHOLE_TRIAL, (run, suite, case_id, number)).fetchone()
         trial = history.parse(Trial, stored)
         if (hidden_trial := hiding.trial((suite, case_id), trial)) != trial:
             yield run, "trials", "result", row, quick_dumps(hidden_trial)

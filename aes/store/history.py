@@ -20,6 +20,7 @@ from aes.diff.summary import summarise
 from aes.runtime.files import shown
 from aes.store import rows
 from aes.store.schema import DamagedHistory, StoreError, connect, set_aside, translated
+from aes.store.texts import ADD_TEXT, FREE_TEXTS, Texts
 
 T = TypeVar("T")
 
@@ -123,14 +124,16 @@ class History:
             connection.execute("BEGIN IMMEDIATE")
             connection.execute(rows.ADD_RUN, row)
             ((number,),) = connection.execute("SELECT number FROM runs WHERE id = ?", (row["id"],))
+            texts = Texts()
             trials = [
-                rows.trial_row(number, case.key, index, trial)
+                rows.trial_row(number, case.key, index, trial, texts)
                 for case in run
                 for index, trial in enumerate(case.trials)
             ]
-            for table in ("cases", "trials"):
+            for table in ("cases", "stored_trials"):
                 connection.execute(f"DELETE FROM {table} WHERE run = ?", (number,))
             connection.executemany(rows.ADD_CASE, (rows.case_row(number, case) for case in run))
+            connection.executemany(ADD_TEXT, texts.rows)
             connection.executemany(rows.ADD_TRIAL, trials)
             connection.executemany(rows.FLAG_CASE, ((number, *key) for key in flagged))
 
@@ -149,7 +152,7 @@ class History:
         result = "result = json_set(result, '$.suite', ?3, '$.id', ?4)"
         with translated(self.path), self._connection as connection:
             connection.execute("BEGIN IMMEDIATE")
-            connection.executemany(f"UPDATE OR IGNORE trials SET suite = ?3, id = ?4 {where}", names)
+            connection.executemany(f"UPDATE OR IGNORE stored_trials SET suite = ?3, id = ?4 {where}", names)
             connection.executemany(f"UPDATE cases SET suite = ?3, id = ?4, {result} {where}", names)
 
     def prune(self, keep: int) -> int:
@@ -166,8 +169,9 @@ class History:
         if doomed:
             with translated(self.path), self._connection as connection:
                 connection.execute("BEGIN IMMEDIATE")
-                for table, column in (("trials", "run"), ("cases", "run"), ("runs", "number")):
+                for table, column in (("runs", "number"), ("cases", "run"), ("stored_trials", "run")):
                     connection.executemany(f"DELETE FROM {table} WHERE {column} = ?", doomed)
+                connection.execute(FREE_TEXTS)
             self.query("VACUUM")
             self.query("PRAGMA wal_checkpoint(TRUNCATE)")
         return len(doomed)

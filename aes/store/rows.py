@@ -10,6 +10,7 @@ from aes.data.result import NO_DETAIL, CaseResult, Key, RunInfo, Source, Trial, 
 from aes.data.text import dumps, quick_dumps
 from aes.diff.baseline import behaviour
 from aes.diff.summary import Summary
+from aes.store.texts import Texts
 
 Row = tuple[Any, ...]
 
@@ -40,9 +41,9 @@ _RUN_COLUMNS = (
 ADD_RUN = f"""INSERT INTO runs ({", ".join(_RUN_COLUMNS)}) VALUES ({", ".join(f":{c}" for c in _RUN_COLUMNS)})
     ON CONFLICT (id) DO UPDATE SET {", ".join(f"{c} = excluded.{c}" for c in _RUN_COLUMNS[1:])}"""
 ADD_CASE = "INSERT OR REPLACE INTO cases VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, ?)"
-ADD_TRIAL = "INSERT OR REPLACE INTO trials VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+ADD_TRIAL = "INSERT OR REPLACE INTO stored_trials VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 FLAG_CASE = "UPDATE cases SET flagged = 1 WHERE run = ? AND suite = ? AND id = ?"
-DROP_TRIALS = "DELETE FROM trials WHERE run = ? AND suite = ? AND id = ? AND number >= ?"
+DROP_TRIALS = "DELETE FROM stored_trials WHERE run = ? AND suite = ? AND id = ? AND number >= ?"
 
 
 def run_row(info: RunInfo, cases: Sequence[CaseResult] = (), summary: Summary | None = None) -> dict[str, Any]:
@@ -100,7 +101,7 @@ def case_row(run: int, case: CaseResult) -> Row:
     )
 
 
-def trial_row(run: int, key: Key, number: int, trial: Trial) -> Row:
+def trial_row(run: int, key: Key, number: int, trial: Trial, texts: Texts) -> Row:
     usage = trial.usage
     return (
         run,
@@ -113,8 +114,8 @@ def trial_row(run: int, key: Key, number: int, trial: Trial) -> Row:
         usage.input_tokens,
         usage.output_tokens,
         usage.cost,
-        quick_dumps(replace(trial, detail=NO_DETAIL)),
-        _storable(trial.transcript_json),
+        texts.column(quick_dumps(replace(trial, detail=NO_DETAIL))),
+        texts.column(_storable(trial.transcript_json)),
     )
 
 

@@ -10,36 +10,11 @@ from typing import TYPE_CHECKING
 
 from aes.errors import AesError
 from aes.runtime.files import shown
+from aes.store.migrations import MIGRATIONS
 
 if TYPE_CHECKING:
     import aiosqlite
 
-MIGRATIONS = (
-    """
-    CREATE TABLE runs (
-        number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, label TEXT, source TEXT NOT NULL,
-        started TEXT NOT NULL, seconds REAL NOT NULL, complete INTEGER NOT NULL, filtered INTEGER NOT NULL,
-        shard TEXT, git_commit TEXT, git_branch TEXT, pooled INTEGER NOT NULL, models TEXT, cases INTEGER,
-        passed INTEGER, pass_rate REAL, input_tokens INTEGER, output_tokens INTEGER, cost REAL, latency REAL,
-        info TEXT NOT NULL, summary TEXT
-    );
-    CREATE INDEX runs_by_label ON runs (label);
-    CREATE INDEX runs_pooled ON runs (number, started) WHERE pooled;
-    CREATE TABLE cases (
-        run INTEGER NOT NULL, suite TEXT NOT NULL, id TEXT NOT NULL, status TEXT NOT NULL, score REAL,
-        passes INTEGER NOT NULL, trials INTEGER NOT NULL, live_passes INTEGER NOT NULL, live_trials INTEGER NOT NULL,
-        fingerprint TEXT NOT NULL, takes TEXT, behaviour TEXT NOT NULL, flagged INTEGER NOT NULL DEFAULT 0,
-        result TEXT NOT NULL, PRIMARY KEY (run, id, suite)
-    );
-    CREATE TABLE trials (
-        run INTEGER NOT NULL, suite TEXT NOT NULL, id TEXT NOT NULL, number INTEGER NOT NULL,
-        status TEXT NOT NULL, source TEXT NOT NULL, score REAL, seconds REAL, input_tokens INTEGER,
-        output_tokens INTEGER, cost REAL, result TEXT NOT NULL, transcript TEXT NOT NULL,
-        PRIMARY KEY (run, id, suite, number)
-    )
-    """,
-)
-"""Append only. `PRAGMA user_version` is the number applied."""
 _APPLICATION = int.from_bytes(b"aes1")
 _PATIENCE = 10.0
 """The seconds for which a connection waits for another's lock."""
@@ -116,8 +91,9 @@ def connect(path: Path) -> sqlite3.Connection:
     _make_folder(path)
     connection = sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
     try:
-        if _version(connection, path) < len(MIGRATIONS):
-            _migrate(connection, path)
+        version = _version(connection, path)
+        if version < len(MIGRATIONS):
+            _migrate_if_writable(connection, path, version)
         connection.execute(_SYNCHRONOUS)
     except BaseException:
         connection.close()
@@ -165,6 +141,19 @@ def _version(connection: sqlite3.Connection, path: Path) -> int:
     return int(version)
 
 
+def _migrate_if_writable(connection: sqlite3.Connection, path: Path, version: int) -> None:
+    """A read-only history of an earlier version is read as it is."""
+    try:
+        _migrate(connection, path)
+    except sqlite3.OperationalError as error:
+        if not version or getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_READONLY:
+            raise
+        return
+    if version:
+        with contextlib.suppress(sqlite3.OperationalError):  # Without this, later runs fill the space that was freed.
+            connection.execute("VACUUM")
+
+
 def _migrate(connection: sqlite3.Connection, path: Path) -> None:
     deadline = time.monotonic() + _PATIENCE
     while True:
@@ -178,7 +167,6 @@ def _migrate(connection: sqlite3.Connection, path: Path) -> None:
     with connection:
         connection.execute("BEGIN IMMEDIATE")
         for migration in MIGRATIONS[_version(connection, path) :]:
-            for statement in migration.split(";"):
-                connection.execute(statement)
+            migration(connection)
         connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
         connection.execute(f"PRAGMA application_id = {_APPLICATION}")

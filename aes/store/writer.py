@@ -14,6 +14,7 @@ from aes.errors import AesError
 from aes.store import rows
 from aes.store.history import History
 from aes.store.schema import DamagedHistory, connect_async, translated
+from aes.store.texts import ADD_TEXT, Texts
 
 _EVERY_SECONDS = 0.25
 _MOST_WAITING = 4_000_000
@@ -105,10 +106,15 @@ class Writer:
             if self.error or not self._database or not (cases or trials):
                 return
             with self._guarded():
-                trial_rows = [rows.trial_row(self._run, *place, trial) for place, trial in trials.items()]
+                texts = Texts()
+                trial_rows = [rows.trial_row(self._run, *place, trial, texts) for place, trial in trials.items()]
                 case_rows = [rows.case_row(self._run, case) for case in cases]
                 await self._database.execute("BEGIN IMMEDIATE")
-                for statement, added in ((rows.ADD_TRIAL, trial_rows), (rows.ADD_CASE, case_rows)):
+                for statement, added in (
+                    (ADD_TEXT, texts.rows),
+                    (rows.ADD_TRIAL, trial_rows),
+                    (rows.ADD_CASE, case_rows),
+                ):
                     for batch in rows.batched(statement, added):
                         await self._database.execute(*batch)
                 await self._database.commit()

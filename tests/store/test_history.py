@@ -254,7 +254,7 @@ DAMAGE = {
     "not a database": lambda path: path.write_text("not a database " * 100),
     "cut short": lambda path: os.truncate(path, 5000),
     "overwritten pages": lambda path: overwrite(path, 4096, b"\xff" * (path.stat().st_size - 4096)),
-    "a lost table": lambda path: alter(path, "DROP TABLE trials"),
+    "a lost table": lambda path: alter(path, "DROP TABLE stored_trials"),
     "a result that is not JSON": lambda path: alter(path, "UPDATE cases SET result = '{'"),
 }
 
