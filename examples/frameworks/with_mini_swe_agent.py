@@ -12,6 +12,7 @@ Give each case a `workspace`. While it records, this agent runs the model's shel
 
 from pathlib import Path
 
+import litellm.cost_calculator  # noqa: F401  mini-swe-agent 2.4 uses it, and LiteLLM 1.114 no longer loads it.
 from minisweagent.agents.default import DefaultAgent
 from minisweagent.config import get_config_from_spec
 from minisweagent.environments.local import LocalEnvironment

@@ -54,6 +54,16 @@ def test_a_file_that_the_tool_would_now_find_otherwise_makes_the_case_stale(proj
     assert '"a" is no longer as the tool found it' in project.replay().case["reason"]
 
 
+def test_a_commit_by_the_tool_follows_the_setups_commit_on_a_later_replay(project):
+    project.agent(SHELL)
+    commit = "git add -A; git -c user.name=a -c user.email=a@example.com commit -qm change"
+    committing = case(f"echo 2 >> a; {commit}", "git diff HEAD~1 | grep +2", a="1\n")
+    committing["workspace"]["setup"] = f"git init -q; {commit}"
+    project.cases(committing)
+    assert project.record().code == 0
+    assert project.replay(env={"TZ": "Pacific/Chatham"}).code == 0
+
+
 def test_secrets_in_files_are_hidden_and_what_cannot_be_stored_is_refused(project):
     project.agent(SHELL)
     project.cases(

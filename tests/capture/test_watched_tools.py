@@ -112,6 +112,20 @@ def test_a_watched_tool_that_runs_out_of_sight_is_never_green(project):
     assert "started a process that may run that" in reasons[1]
 
 
+def test_a_watched_tool_that_runs_after_the_last_answer_is_never_green(project):
+    project.write("shop.py", SHOP)
+    project.agent("""
+        import shop
+
+        class run:
+            def __call__(self, message): return "done"
+            def close(self): shop.refund(7)
+    """)
+    project.cases({"expect": NO_REFUND})
+    project.settings(WATCH)
+    assert "`refund` ran after the agent's last answer" in project.live().case["reason"]
+
+
 OBJECTS = """
 import copy
 

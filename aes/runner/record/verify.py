@@ -11,8 +11,8 @@ from aes.runner.record.volatile import advise, leaked_case
 from aes.runner.trial.attempt import Attempt
 
 _MARKED = (
-    "A tool that is marked gives back only its result or exception: not a change to its arguments, "
-    "nor a library's object that the exception holds."
+    "A tool that is marked gives back only its result or exception, and what it did to the workspace: "
+    "not a change to its arguments, nor a library's object that the exception holds."
 )
 _MARK_IT = "Mark the tool that varies with @aes.tool, or list it in recorded_tools."
 _STOP_CACHING = "If the agent caches that call, turn the cache off under aes, or list its URL in shared_requests."

@@ -15,7 +15,7 @@ from aes.data.exchange import Channel, Kind
 from aes.data.fixtures import NO_FIXTURES, Fixtures
 from aes.data.result import Drift
 from aes.data.text import jsonable
-from aes.data.transcript import Response, Turn, with_blind_spots
+from aes.data.transcript import Response, ToolRun, Turn, with_blind_spots
 from aes.data.workspace import Workspace
 from aes.judge.check import Evidence
 from aes.judge.judging import Judging
@@ -56,6 +56,7 @@ class Conversation:
         self.error: BaseException | None = None
         self.error_channel = Channel.AGENT
         """Whose turn it was when `error` was raised."""
+        self._runs_listed = 0
         self._respond: Respond | None = None
         self._opened: list[AbstractAsyncContextManager[Any]] = []
 
@@ -76,9 +77,17 @@ class Conversation:
             self.error = error
         for opened in reversed(self._opened):
             await self._close(opened)
+        if (late := self._unlisted_runs()) and self.error is None:
+            tape.fail(f"the watched tool `{late[0].call.name}` ran after the agent's last answer, so no check saw it")
         self.deadline.stop_clock()
         await tape.finish_children()
         self.deadline.end()
+
+    def _unlisted_runs(self) -> Sequence[ToolRun]:
+        """The watched calls that no turn has yet. One that began between two turns counts in the later."""
+        runs = self._context.tape.tool_runs[self._runs_listed :]
+        self._runs_listed += len(runs)
+        return runs
 
     def _check_agent_file(self) -> None:
         """Recorded answers stand in for an agent, so they hold only while its file describes the same one."""
@@ -152,7 +161,6 @@ class Conversation:
         tape.begin_turn(len(transcriber.turns) + 1)
         history = transcriber.transcript().messages if transcriber.turns else []
         first = len(tape.exchanges)
-        first_run = len(tape.tool_runs)
         stopwatch = _Stopwatch(tape, len(transcriber.turns))
         watch = spans.Watch() if self.plan.reads_spans else None
         answer = self._recorded_answer if self.answers_only else self._answer
@@ -166,7 +174,7 @@ class Conversation:
             exchanges = [exchange for exchange in tape.exchanges[first:] if exchange.channel is Channel.AGENT]
             notes = self._context.notes.taken()
             spans_seen = watch.end() if watch else ()
-            runs = tape.tool_runs[first_run:]
+            runs = self._unlisted_runs()
             transcriber.add(
                 message,
                 response,
@@ -203,7 +211,6 @@ class Conversation:
         side = self._context.tape
         notes = self._context.notes
         first = len(side.exchanges)
-        first_run = len(side.tool_runs)
         try:
             with on(Track(side, Channel.AGENT)):
                 response = await self._answer(message, history)
@@ -219,7 +226,7 @@ class Conversation:
             notes,
             None,
             noted=noted,
-            runs=side.tool_runs[first_run:],
+            runs=self._unlisted_runs(),
             has_children=side.has_children,
         )
         notes.tool_calls.clear()

@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from aes.data.case import Case
+from aes.data.exchange import Channel
 from aes.data.text import quote
 from aes.data.workspace import Contents, Workspace, WorkspaceForm, within
 from aes.errors import AesError
@@ -23,6 +24,7 @@ from aes.settings import Settings
 
 _LEAST_SECONDS = 30.0
 """Setup and teardown get this long, however short the agent's time limit is."""
+_SETUP_TIME = "setup time"
 
 
 class Folder(Struct):
@@ -53,11 +55,11 @@ class Folder(Struct):
         except OSError as error:
             raise AesError(f"cannot put files into the workspace: {error}") from None
 
-    async def shell(self, command: str, folder: str = ".") -> tuple[int, str]:
+    async def shell(self, command: str, folder: str = ".", env: Mapping[str, str] | None = None) -> tuple[int, str]:
         if not (self.path / folder).is_dir():
             return 1, f'there is no folder "{(self.path / folder).relative_to(self.root)}" to run in'
         # Python trusts its cache for a file that was edited within a second and kept its size.
-        env = {"PYTHONDONTWRITEBYTECODE": "1"}
+        env = {**(env or {}), "PYTHONDONTWRITEBYTECODE": "1"}
         if not self.engine:  # Programs installed beside aes are found without activating its environment.
             env["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
         shell = ["cmd", "/c"] if os.name == "nt" and not self.engine else ["sh", "-c"]
@@ -116,18 +118,26 @@ async def open_workspace(case: Case, settings: Settings, tape: Tape, timeout: fl
             await _start_container(folder, form.isolation, form.image, timeout)
         teardown = form.teardown
         for command in form.setup:
-            if failure := await _failure(folder, command, timeout):
+            if failure := await _failure(folder, command, timeout, _commit_dates(tape)):
                 raise AesError(f"the setup command {failure}")
         yield folder
     finally:
         await threads.to_its_end(close())
 
 
-async def _failure(folder: Folder, command: str, timeout: float) -> str:
+def _commit_dates(tape: Tape) -> dict[str, str]:
+    """So that a commit which the setup makes has the same id in replay. An older take was recorded without them."""
+    if tape.replays(Channel.AGENT) and _SETUP_TIME not in tape.recorded.pins:
+        return {}
+    moment = tape.pin(_SETUP_TIME, tape.started.isoformat(timespec="seconds"))
+    return dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), moment)
+
+
+async def _failure(folder: Folder, command: str, timeout: float, env: Mapping[str, str] | None = None) -> str:
     """Run a command, and say how it failed, if it did."""
     try:
         async with asyncio.timeout(timeout):
-            code, printed = await folder.shell(command)
+            code, printed = await folder.shell(command, env=env)
     except TimeoutError:
         return f"{quote(command)} did not end within {timeout:g} s. Raise the case's `timeout`."
     except AesError as error:
