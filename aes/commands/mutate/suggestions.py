@@ -25,8 +25,13 @@ _WORD = re.compile(r"[$€£]?\w+(?:[.,'/-]\w+)*%?")
 def candidates(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:
     """The likeliest to be what the case means come first."""
     if mutant.calls:
-        return ({"tools": rules} for rules in _tool_rules(mutant, transcript))
-    return _answer_checks(mutant, transcript)
+        return filter(_can_be_written, ({"tools": rules} for rules in _tool_rules(mutant, transcript)))
+    return filter(_can_be_written, _answer_checks(mutant, transcript))
+
+
+def _can_be_written(expect: Expect) -> bool:
+    """A case file has no way to say NaN or infinity."""
+    return all(math.isfinite(value) for _, value in leaves(expect) if isinstance(value, float))
 
 
 def as_yaml(expect: Expect) -> str:
@@ -41,8 +46,6 @@ def _flow(value: Any) -> str:
         return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_flow, value)) + "]"
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"nan": ".nan", "inf": ".inf", "-inf": "-.inf"}[str(value)]
     return json.dumps(value, ensure_ascii=False).replace("`", "\\u0060")  # A backtick would end it in a write-up.
 
 
