@@ -4,7 +4,6 @@ The baseline, the labels and `shared.json` are joined here. Of a case's recordin
 which one stands is for the recorder to find, as that takes a replay.
 """
 
-import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,9 +20,8 @@ from aes.errors import AesError
 from aes.judge.labels import labels_path, labels_text, parse_labels, stricter_label
 from aes.replay.recording import (
     SHARED_FILE,
-    MixedRecording,
+    is_mixed,
     names_in,
-    parse_document,
     recording_files,
     recording_path,
     recording_text,
@@ -58,25 +56,16 @@ def joined_files(settings: Settings) -> Iterator[JoinedFile]:
     """
     folder = settings.recordings_path
     for path in list(recording_files(folder)):
-        if _is_mixed(path) and (versions := merged_versions(path)):
+        if is_mixed(path) and (versions := merged_versions(path)):
             yield JoinedFile(path, as_one_conflict(versions))
     yield from _shared(folder / SHARED_FILE)
     yield from _labels(labels_path(settings))
     yield from _baseline(baseline_path(settings))
 
 
-def _is_mixed(path: Path) -> bool:
-    with contextlib.suppress(AesError):  # Any other trouble is named where the file is used.
-        try:
-            parse_document(read_text(path), path)
-        except MixedRecording:
-            return True
-    return False
-
-
 def _shared(path: Path) -> Iterator[JoinedFile]:
     """One whose sides cannot be had whole is left to be written anew, as a damaged one is."""
-    if not _is_mixed(path):
+    if not is_mixed(path):
         return
     versions = merged_versions(path)
     sides = parse_sides(as_one_conflict(versions) if versions else read_text(path), path)

@@ -1,5 +1,6 @@
 """The recording file: its name, and how it is read and written."""
 
+import contextlib
 import functools
 import json
 import os
@@ -11,7 +12,7 @@ from aes.data.result import Key
 from aes.data.text import digest, loads
 from aes.errors import AesError, InvalidInput
 from aes.replay.document import DAMAGE, FORMAT, Document, from_document, has_broken_seal, to_document
-from aes.replay.take import Recording
+from aes.replay.take import Recording, take_id
 from aes.runtime.conflicts import Versions, as_one_conflict, damage_in, has_markers, split_at_markers
 from aes.runtime.files import MAX_FILE_BYTES, read_text, shown, write_text
 
@@ -68,11 +69,37 @@ def read_recording(path: Path) -> Recording | None:
         if not os.path.exists(path):
             return None
         raise DamagedRecording(f"{error} Or record the case again with: aes record") from None
-    return _built(document, path)
+    recording = _built(document, path)
+    if document["format"] == 1:
+        _refuse_mixed(recording, path)
+    return recording
+
+
+def _refuse_mixed(recording: Recording, path: Path) -> None:
+    """For format 1, which has no seal. Git is asked only where a take is not the one that its id was made from."""
+    if any(take.id and take.id != take_id(take.exchanges) for take in recording.takes):
+        from aes.replay.ancestry import was_mixed_by_git
+
+        if was_mixed_by_git(read_text(path), path):
+            raise MixedRecording(
+                f"{shown(path)} is not as it was recorded: it was merged line by line. Run: aes record"
+            )
+
+
+def is_mixed(path: Path) -> bool:
+    """Whether reading it would raise `MixedRecording`. Any other trouble is named where the file is used."""
+    with contextlib.suppress(AesError):
+        try:
+            document = parse_document(read_text(path), path)
+            if document["format"] == 1:
+                _refuse_mixed(_built(document, path), path)
+        except MixedRecording:
+            return True
+    return False
 
 
 def parse_recording(text: str, path: Path) -> Recording:
-    """As `read_recording`. The path serves only to name the file in an error."""
+    """As `read_recording`, but git is not asked. The path serves only to name the file in an error."""
     return _built(parse_document(text, path), path)
 
 
@@ -125,7 +152,10 @@ def recording_text(recording: Recording) -> str:
 def names_in(path: Path) -> list[Key]:
     """The names that a recording says its case has had, the latest last. Empty for a file that cannot be read."""
     try:
-        document = parse_document(split_at_markers(read_text(path)).ours, path)
+        text = read_text(path)
+        document = parse_document(split_at_markers(text).ours, path)
+        if document["format"] == 1 and not has_markers(text) and is_mixed(path):
+            return []  # Under a new name, git could no longer show that it is mixed.
         names = [*document.get("formerly", ()), (document["suite"], document["id"])]
         return [(str(suite), str(case_id)) for suite, case_id in names]
     except (AesError, *DAMAGE):

@@ -1,9 +1,10 @@
 """The baseline and the recordings as git has them: at a commit, or on the two sides of a merge."""
 
+import contextlib
 import functools
-import io
 import json
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 from aes.data.result import Key
@@ -12,6 +13,7 @@ from aes.errors import AesError
 from aes.replay.recording import parse_recording
 from aes.replay.take import Recording
 from aes.runtime.conflicts import Versions, has_markers
+from aes.runtime.git import GIT_FAILED, blob_texts, run_git
 from aes.settings import Settings
 from aes.store.baseline import baseline_path, parse_baseline
 
@@ -61,19 +63,21 @@ class Commit:
         return f"{self.name}:{self._settings.recordings}/{path.as_posix()}"
 
     def _read(self, paths: list[Path]) -> list[str]:
-        output = self._git("cat-file", "--batch", given=b"".join(self._blobs[path] + b"\n" for path in paths))
-        stream = io.BytesIO(output)
-        texts = []
-        for _ in paths:  # Each comes as a line that ends in its size, its bytes, and a line break.
-            size = stream.readline().split()[-1]
-            if not size.isdigit():
-                raise AesError(f"{self.name}: this clone lacks some of the commit's files. Fetch it again.")
-            texts.append(stream.read(int(size) + 1).decode("utf-8-sig", "replace"))
+        with self._explaining_git():
+            found = blob_texts(self._settings.root, [self._blobs[path] for path in paths])
+        texts = [text for text in found if text is not None]
+        if len(texts) < len(paths):
+            raise AesError(f"{self.name}: this clone lacks some of the commit's files. Fetch it again.")
         return texts
 
-    def _git(self, *arguments: str, given: bytes = b"") -> bytes:
+    def _git(self, *arguments: str) -> bytes:
+        with self._explaining_git():
+            return run_git(self._settings.root, *arguments)
+
+    @contextlib.contextmanager
+    def _explaining_git(self) -> Iterator[None]:
         try:
-            return _git(self._settings.root, *arguments, given=given)
+            yield
         except OSError as error:
             raise AesError(f"{self.name}: cannot run git: {error.strerror}. Install it.") from None
         except subprocess.CalledProcessError as error:
@@ -88,8 +92,8 @@ def merged_versions(path: Path) -> Versions | None:
 
     def ask(*arguments: str) -> str | None:
         try:
-            return _git(folder, *arguments).decode("utf-8-sig", "replace").replace("\r\n", "\n")
-        except (OSError, subprocess.CalledProcessError):
+            return run_git(folder, *arguments).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+        except GIT_FAILED:
             return None
 
     def at(place: str) -> str | None:
@@ -113,8 +117,3 @@ def merged_versions(path: Path) -> Versions | None:
     if not ours or not theirs or has_markers(ours) or has_markers(theirs):
         return None
     return Versions(ours, theirs, None if base is None or has_markers(base) else base)
-
-
-def _git(folder: Path, *arguments: str, given: bytes = b"") -> bytes:
-    command = ["git", "--literal-pathspecs", *arguments]
-    return subprocess.run(command, cwd=folder, input=given, capture_output=True, check=True).stdout

@@ -1,0 +1,70 @@
+"""The first release's recordings have no seal. One that git mixed must be told from one that was edited by hand."""
+
+import itertools
+import json
+
+import pytest
+
+from aes.replay.document import from_document
+from aes.replay.take import take_id
+from tests.branches import ECHO, Repository
+
+FILE = "recordings/suite/c0.json"
+
+
+def record_in_format_1(repository):
+    """The prompts are short and each call is whole, so the two formats differ only in the seal."""
+    project = repository.project
+    assert project.aes("record", "--all", "--trials", 2).code == 0
+    document = json.loads(project.read(FILE))
+    assert "parts" not in document
+    del document["seal"]
+    project.write(FILE, json.dumps(document | {"format": 1}, indent=1) + "\n")
+    repository.commit()
+
+
+@pytest.fixture
+def repository(project):
+    """On `other` one prompt is edited, and on `main` the other."""
+    numbers = itertools.count()
+    project.provider.script = lambda seen: f"echo {next(numbers)}"
+    repository = Repository(project)
+    project.write("sell.txt", "Sell.")
+    project.write("check.txt", "Check.")
+    project.cases(ECHO)
+    record_in_format_1(repository)
+    repository.git("branch", "other")
+    for branch, prompt in (("other", "sell.txt"), ("main", "check.txt")):
+        repository.git("switch", branch)
+        project.edit(prompt, ".", " well.")
+        record_in_format_1(repository)
+    return repository
+
+
+@pytest.mark.parametrize(
+    ("command", "side", "calls"), [("merge", "ours", 0), ("rebase", "theirs", 4), ("cherry-pick", "ours", 4)]
+)
+def test_a_mix_is_never_green_and_recording_mends_it(repository, project, command, side, calls):
+    repository.git(command, "--strategy-option", side, "other")
+    repository.git("branch", "--delete", "--force", "other")
+    assert "Sell well." in project.read(FILE) and "Check well." in project.read(FILE)
+    outcome = project.replay()
+    assert outcome.code == 1 and "merged line by line. Run: aes record" in outcome.case["reason"]
+    assert repository.paid_for()[1] == calls
+    outcome = project.replay()
+    assert (outcome.code, len(outcome.case["trials"])) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("Sell.", "Sell more."), ("Check well.", "Check.")], ids=["a new line", "an older line"]
+)
+def test_an_edit_by_hand_replays_also_after_a_merge(repository, project, old, new):
+    repository.git("switch", "--create", "by-hand")
+    for file in (FILE, "sell.txt" if old == "Sell." else "check.txt"):
+        project.edit(file, old, new)
+    repository.commit()
+    repository.git("switch", "main")
+    repository.git("merge", "--no-ff", "by-hand")
+    take = from_document(repository.stored("suite/c0")).takes[0]
+    assert take.id != take_id(take.exchanges)
+    assert project.replay().code == 0
