@@ -25,8 +25,8 @@ def read(entries: Sequence[Entry], findings: Findings) -> None:
         with findings.reading(entry, "needs a list of `eval_cases`."):
             for number, case in enumerate(_cases(entry), 1):
                 subject = f"eval case {number}"
-                with findings.reading(entry, "needs a `conversation`, with `user_content` in each turn.", subject):
-                    findings.add(_conversation(_fields(case), entry), entry, subject)
+                with findings.reading(case, "needs a `conversation`, with `user_content` in each turn.", subject):
+                    findings.add(_conversation(case), case, subject)
 
 
 def _fields(written: dict[str, Any]) -> dict[str, Any]:
@@ -38,13 +38,13 @@ def _is_queries(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(turn, dict) and "expected_tool_use" in turn for turn in value)
 
 
-def _cases(entry: Entry) -> list[Any]:
-    if isinstance(entry.value, list):
-        return [{"data": entry.value}]
-    return list(_fields(entry.value).get("eval_cases", [entry.value]))
+def _cases(entry: Entry) -> list[Entry]:
+    is_a_set = isinstance(entry.value, dict) and "eval_cases" in _fields(entry.value)
+    return entry.items("eval_cases", "evalCases") if is_a_set else [entry]
 
 
-def _conversation(case: dict[str, Any], entry: Entry) -> Conversation:
+def _conversation(entry: Entry) -> Conversation:
+    case: dict[str, Any] = {"data": entry.value} if isinstance(entry.value, list) else _fields(entry.value)
     conversation = Conversation(str(case.get("eval_id") or case.get("name") or entry.name))
     if "data" in case:
         turns = [list(_query(turn)) for turn in case["data"]]

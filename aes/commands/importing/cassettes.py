@@ -25,6 +25,8 @@ from aes.data.transcript import ToolCall
 
 NAME = "vcrpy cassettes (YAML, JSON)"
 
+_NEEDS = "needs a `request` with its `method` and `uri`, and a `response` with its status. Its cassette is not read."
+
 
 def recognises(value: Any) -> bool:
     return isinstance(value, dict) and "interactions" in value
@@ -33,8 +35,13 @@ def recognises(value: Any) -> bool:
 def read(entries: Sequence[Entry], findings: Findings) -> None:
     for entry in entries:
         with findings.reading(entry, "needs `interactions`, each with a `request` and a `response`.", "the cassette"):
-            exchanges = [_exchange(interaction) for interaction in entry.value["interactions"]]
-            findings.add(_conversation(entry.name, exchanges), entry, "the cassette")
+            interactions = entry.items("interactions")
+            exchanges = []
+            for number, interaction in enumerate(interactions, 1):
+                with findings.reading(interaction, _NEEDS, f"interaction {number}"):
+                    exchanges.append(_exchange(interaction.value))
+            if len(exchanges) == len(interactions):  # One that was not read may hold a tool call.
+                findings.add(_conversation(entry.name, exchanges), entry, "the cassette")
 
 
 def _conversation(name: str, exchanges: list[Exchange]) -> Conversation:

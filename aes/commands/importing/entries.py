@@ -1,6 +1,7 @@
 """A file as entries with their lines, and what the sources find in them."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -9,11 +10,13 @@ from typing import Any
 
 import yaml
 from msgspec import Struct
+from msgspec.structs import replace
 
 from aes.commands.importing.conversation import Conversation
 from aes.commands.importing.messages import is_message
+from aes.data.fields import Location
 from aes.document import MAX_DEPTH, Document, size
-from aes.errors import Problem
+from aes.errors import InvalidInput, Problem
 from aes.runtime.files import read_text, shown
 from aes.suite.rows import read_rows
 
@@ -24,14 +27,51 @@ _NO_ANSWER = "lacks an answer that aes can read. To import its input alone, add 
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels."
 
 
+class _Lines:
+    """The line of anything in a file. It is read for them only when a bad entry has to be named."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @functools.cached_property
+    def _document(self) -> Document | None:
+        try:
+            return Document(self._path)
+        except InvalidInput:  # It holds several values, as JSON Lines does, or is too large.
+            return None
+
+    def line_of(self, place: Location) -> int | None:
+        return self._document.problem(place, "").line if self._document else None
+
+
 class Entry(Struct, frozen=True):
-    """One value of a file: a line, a row, an item of its outer list, or all of it."""
+    """One value of a file: a line, a row, an item of its outer list, or all of it. Or a part of such a value."""
 
     value: Any
     file: Path
     line: int | None
     number: int
     is_alone: bool
+    lines: _Lines | None = None
+    """None unless the entry is the whole of its file."""
+    place: Location = ()
+    """For a part, the keys and indexes that lead to it."""
+
+    def part(self, *steps: str | int) -> "Entry":
+        """What these keys and indexes lead to. A problem with it names its own line."""
+        value = self.value
+        for step in steps:
+            value = value[step]
+        return replace(self, value=value, place=(*self.place, *steps))
+
+    def items(self, *spellings: str) -> list["Entry"]:
+        """The parts in the list under the first of these keys that has any. Raises `TypeError` if that is no list."""
+        key = next((key for key in spellings if self.value.get(key)), None)
+        if key is None:
+            return []
+        if not isinstance(self.value[key], list):
+            raise TypeError("not a list")
+        return [self.part(key, index) for index in range(len(self.value[key]))]
 
     @property
     def name(self) -> str:
@@ -39,7 +79,8 @@ class Entry(Struct, frozen=True):
         return self.file.stem if self.is_alone else f"{self.file.stem}-{self.number}"
 
     def problem(self, predicate: str, subject: str = "") -> Problem:
-        return Problem(f"{subject or f'entry {self.number}'} {predicate}", shown(self.file), self.line)
+        own_line = self.lines.line_of(self.place) if self.lines and self.place else None
+        return Problem(f"{subject or f'entry {self.number}'} {predicate}", shown(self.file), own_line or self.line)
 
 
 class NotData(Exception):
@@ -98,7 +139,9 @@ def read_entries(path: Path, findings: Findings) -> list[Entry]:
         found = [(None, _yaml(path))]
     else:
         found = list(_json(path, findings))
-    return [Entry(value, path, line, number, len(found) == 1) for number, (line, value) in enumerate(found, 1)]
+    is_alone = len(found) == 1
+    lines = _Lines(path) if is_alone and suffix in (".json", ".yaml", ".yml") else None
+    return [Entry(value, path, line, number, is_alone, lines) for number, (line, value) in enumerate(found, 1)]
 
 
 def _yaml(path: Path) -> Any:

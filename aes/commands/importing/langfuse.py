@@ -26,8 +26,7 @@ def recognises(value: Any) -> bool:
 def read(entries: Sequence[Entry], findings: Findings) -> None:
     spans = []
     for entry in entries:
-        with findings.reading(entry, "is not a Langfuse trace or observation with an `id`, `input` and `output`."):
-            spans += list(_spans(entry.value, entry))
+        spans += _spans(entry, findings)
     add_traces(spans, findings)
 
 
@@ -50,8 +49,26 @@ def _is_trace(fields: dict[str, Any]) -> bool:
     return {"id", "timestamp"} <= fields.keys() and has_langfuses_keys
 
 
-def _spans(row: dict[str, Any], entry: Entry) -> Iterator[Span]:
-    fields = _fields(row)
+def _spans(entry: Entry, findings: Findings) -> list[Span]:
+    """The entry's own span, and those of all that it holds."""
+    spans: list[Span] = []
+    needs = "is not a Langfuse trace or observation with an `id`, `input` and `output`."
+    with findings.reading(entry, needs, "an item" if entry.place else ""):
+        spans += _own_span(entry)
+        for held in _held(entry):
+            spans += _spans(held, findings)
+    return spans
+
+
+def _held(entry: Entry) -> Iterator[Entry]:
+    spellings = _fields({key: key for key in entry.value})
+    for key in (spellings[holder] for holder in _HOLDERS if holder in spellings):
+        parts = entry.items(key) if isinstance(entry.value[key], list) else [entry.part(key)]
+        yield from (part for part in parts if isinstance(part.value, dict))
+
+
+def _own_span(entry: Entry) -> Iterator[Span]:
+    fields = _fields(entry.value)
     if _is_observation(fields):
         yield _observation(fields, entry)
     elif _is_trace(fields):
@@ -66,9 +83,6 @@ def _spans(row: dict[str, Any], entry: Entry) -> Iterator[Span]:
         )
     elif fields.keys().isdisjoint(_HOLDERS):
         raise ValueError("neither a trace nor an observation")
-    for key in _HOLDERS:
-        for held in _listed(fields.get(key)):
-            yield from _spans(held, entry)
 
 
 def _observation(fields: dict[str, Any], entry: Entry) -> Span:

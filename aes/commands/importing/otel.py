@@ -33,6 +33,7 @@ _KINDS = ("gen_ai.operation.name", "openinference.span.kind", "traceloop.span.ki
 _MODEL_KINDS = {"chat", "text_completion", "generate_content", "completion", "llm"}
 _OTHER_KINDS = {"invoke_agent", "create_agent", "invoke_workflow", "embeddings", "embedding", "retrieval", "agent"}
 _SIGNS_OF_A_MODEL = ("gen_ai.request.model", "gen_ai.response.model", "gen_ai.usage.output_tokens", "llm.model_name")
+_SCOPES = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans", "instrumentation_library_spans")
 _EVENT_ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 
 
@@ -44,7 +45,9 @@ def read(entries: Sequence[Entry], findings: Findings) -> None:
     spans = []
     for entry in entries:
         with findings.reading(entry, "is not OTLP JSON: it needs `resourceSpans`, with `scopeSpans` and `spans`."):
-            spans += [_span(written, entry) for written in _written_spans(entry.value)]
+            for written in _written_spans(entry):
+                with findings.reading(written, "needs a `traceId`, a `spanId` and a list of `attributes`.", "a span"):
+                    spans.append(_span(_fields(written.value), written))
     add_traces(spans, findings)
 
 
@@ -53,11 +56,10 @@ def _fields(message: dict[str, Any]) -> dict[str, Any]:
     return {to_camel(key) if "_" in key else key: value for key, value in message.items()}
 
 
-def _written_spans(export: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    resources = _fields(export).get("resourceSpans") or export.get("batches") or ()
-    for resource in map(_fields, resources):
-        for scope in resource.get("scopeSpans") or resource.get("instrumentationLibrarySpans") or ():
-            yield from map(_fields, scope.get("spans") or ())
+def _written_spans(export: Entry) -> Iterator[Entry]:
+    for resource in export.items("resourceSpans", "resource_spans", "batches"):
+        for scope in resource.items(*_SCOPES):
+            yield from scope.items("spans")
 
 
 def _attributes(pairs: list[dict[str, Any]] | None) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -136,6 +137,26 @@ def test_bad_entries_are_named_by_line_and_skipped_only_on_request(project):
     assert nothing_is_written(project)
     outcome = judged(project, f"equals: {SAID}", "log.jsonl", "list.json", "--skip-bad")
     assert outcome.statuses == {"good": "passed", "fine": "passed"}
+
+
+def test_a_bad_part_of_one_large_value_is_named_by_its_own_line(project):
+    bad = {"mark": "here"}
+    good = samples.DATA["adk"]["evalCases"][0]
+    files = {
+        "adk.json": {"evalCases": [good, bad]},
+        "langfuse.json": {"data": [*samples.observations("t"), bad]},
+        "otel.json": otlp(tool_span(1, "t"), bad),
+    }
+    texts = {name: json.dumps(data, indent=1) for name, data in files.items()}
+    texts = {name: re.sub(r'\{\s+"mark"', '{"mark"', text) for name, text in texts.items()}
+    texts["cassette.yaml"] = samples.FILES["cassette.yaml"] + "- mark: here\n"
+    for name, text in texts.items():
+        project.write(name, text)
+    refused = project.aes("import", *texts)
+    for name, text in texts.items():
+        line = text.count("\n", 0, text.index("mark")) + 1
+        assert f"{name}:{line}: " in refused.err
+    assert nothing_is_written(project)
 
 
 def test_a_skipped_line_may_have_held_a_span(project):
