@@ -113,7 +113,7 @@ class Project:
         kept = {
             k: v
             for k, v in os.environ.items()
-            if not k.startswith(("OPENAI", "ANTHROPIC", "AES_", "GITHUB_", "PYTEST"))
+            if not k.startswith(("OPENAI", "ANTHROPIC", "AES_", "GITHUB_", "PYTEST")) and k not in ("CI", "TF_BUILD")
         }
         own = {"PYTHONPATH": str(REPOSITORY), "PYTHONDONTWRITEBYTECODE": "1", "COLUMNS": "120"}
         provider = {k: v for k, v in self.provider.environment.items() if not offline or "URL" in k}

@@ -171,6 +171,8 @@ def _deliver(
 
 def _print(pieces: Iterable[str]) -> None:
     """As UTF-8, whatever the locale."""
+    from aes.data.text import without_ci_commands
+
     sys.stdout.flush()
-    sys.stdout.buffer.writelines(piece.encode("utf-8", "backslashreplace") for piece in pieces)
+    sys.stdout.buffer.writelines(without_ci_commands(piece).encode("utf-8", "backslashreplace") for piece in pieces)
     sys.stdout.flush()

@@ -4,6 +4,7 @@ import bisect
 import functools
 import hashlib
 import json
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -132,8 +133,19 @@ def spell_controls(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Text that stays text in a terminal, a CI log or XML: controls are spelled out, and commands defused."""
-    text = spell_controls(text)
+    """Text that stays text on standard output or error: controls are spelled out, and a CI's commands defused."""
+    return without_ci_commands(spell_controls(text))
+
+
+_SIGNS_OF_CI = ("CI", "GITHUB_ACTIONS", "GITHUB_RUN_ID", "TF_BUILD")
+"""Any one is enough: a step may clear `GITHUB_ACTIONS` to have no annotations."""
+
+
+def without_ci_commands(text: str) -> str:
+    """For standard output or error. Outside CI nothing obeys them, so there the text stays as it is."""
+    may_hold_one = "::" in text or "##[" in text
+    if not may_hold_one or not any(map(os.environ.get, _SIGNS_OF_CI)):
+        return text
     # GitHub Actions obeys a line that starts with `::`, and `##[` anywhere.
     text = re.sub(r"(?m)^([^\S\n]*:):", r"\1\\:", text)
     return text.replace("##[", "##\\[")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from xml.sax.saxutils import escape, quoteattr
 
 from aes.data.result import CaseResult
-from aes.data.text import clip, printable
+from aes.data.text import clip, spell_controls
 from aes.data.verdict import Status
 from aes.diff.gate import Change
 from aes.report import figures, reasons
@@ -97,11 +97,11 @@ def _time(cases: Sequence[CaseResult]) -> str:
 
 
 def _start_tag(tag: str, **attributes: object) -> str:
-    written = "".join(f" {name}={quoteattr(printable(str(value)))}" for name, value in attributes.items())
+    written = "".join(f" {name}={quoteattr(spell_controls(str(value)))}" for name, value in attributes.items())
     return f"<{tag}{written}>"
 
 
 def _element(tag: str, text: str, **attributes: object) -> str:
     # Jenkins and GitLab attach whatever file such a marker names.
-    text = printable(text).replace("[[ATTACHMENT|", "[[ATTACHMENT\\|")
+    text = spell_controls(text).replace("[[ATTACHMENT|", "[[ATTACHMENT\\|")
     return f"{_start_tag(tag, **attributes)}{escape(text)}</{tag}>"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from aes.data.text import clip, printable
+from aes.data.text import clip, spell_controls
 from aes.report import figures, notices, reasons
 from aes.report.notices import Notice, Section
 from aes.report.report import Report
@@ -111,7 +111,7 @@ def _figures(report: Report) -> Iterator[str]:
 
 def inline(text: str, most: int = 500) -> str:
     """Any text as one line. GitHub still finds mentions and links in escaped text, so a doubtful word becomes code."""
-    words = _WORD.findall(printable(reasons.one_line(text, most)))
+    words = _WORD.findall(spell_controls(reasons.one_line(text, most)))
     parts = []
     for is_inert, run in groupby(words, _is_inert):
         phrase = " ".join(run)
@@ -132,7 +132,7 @@ def in_cell(text: str, most: int) -> str:
 
 def fenced(text: str, language: str, margin: str = "") -> str:
     """Any text as a block of code."""
-    text = printable(text)
+    text = spell_controls(text)
     fence = _backticks_around(text, least=3)
     return "".join(f"{margin}{line}\n" for line in [fence + language, *text.split("\n"), fence])
 
@@ -143,9 +143,9 @@ def _is_inert(word: str) -> bool:
 
 def _code(text: str) -> str:
     if "`" not in text:
-        return f"`{printable(text) or ' '}`"
+        return f"`{spell_controls(text) or ' '}`"
     backticks = _backticks_around(text, least=1)
-    return f"{backticks} {printable(text)} {backticks}"
+    return f"{backticks} {spell_controls(text)} {backticks}"
 
 
 def _backticks_around(text: str, least: int) -> str:

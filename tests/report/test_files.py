@@ -158,6 +158,17 @@ def test_a_summary_that_is_full_or_cannot_be_written_fails_nothing(project):
     assert full.stat().st_size == 999_999
 
 
+def test_only_a_ci_log_has_its_commands_broken_up(project):
+    project.agent(ECHO)
+    project.cases(check("::1 is local ##[x]", expect={"contains": "yes"}))
+    summary = project.write("summary.md", "")
+    env = {"GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": str(summary)}
+    assert "local ##\\[x]" in project.aes("run", "-or.xml", "-or.md", env=env).out
+    for written in (project.aes("show", "c0").out, *map(project.read, ("r.xml", "r.md", "summary.md"))):
+        assert "::1 is local ##[x]" in written
+        assert ":\\:" not in written
+
+
 def test_active_text_stays_text_everywhere(project):
     project.agent(
         f"""
@@ -181,10 +192,13 @@ def test_active_text_stays_text_everywhere(project):
     assert [line.split(",")[0] for line in own] == ["::error file=cases/suite.yaml"] * 2
     assert "[bold red]rich[/] [/nothing] :smile: \\x1b[31mred" in outcome.out
     assert not CONTROL.search(outcome.out)
-    coloured = project.aes("show", "c0", env={"FORCE_COLOR": "1", "TERM": "xterm", "NO_COLOR": None}).out
-    for written in (re.sub(r"\x1b\[[\d;]*m", "", coloured), *map(project.read, files)):
+    coloured = project.aes("show", "c0", env={"FORCE_COLOR": "1", "TERM": "xterm", "NO_COLOR": None, "CI": "1"}).out
+    formats = ("json", "junit", "markdown", "html")
+    logs = [project.aes("report", "--format", name, env={"GITHUB_RUN_ID": "7"}).out for name in formats]
+    logs.append(re.sub(r"\x1b\[[\d;]*m", "", coloured))
+    assert not [log for log in logs if commands(log)]
+    for written in (*logs, *map(project.read, files)):
         assert "planted" in written
-        assert not commands(written)
         assert not CONTROL.search(written)
     assert json.loads(project.read("r.json"))["cases"][0]["trials"][0]["output"] == ACTIVE
     assert len(junit(project.read("r.xml"))) == 3

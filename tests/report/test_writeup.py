@@ -22,7 +22,7 @@ def emitted(tmp_path, monkeypatch):
         def command(**options):
             raise SystemExit(emit_writeup(writeup, {"schema": 1, "text": ACTIVE}, 3, **options))
 
-        env = {"FORCE_COLOR": None, "GITHUB_ACTIONS": None, "GITHUB_STEP_SUMMARY": summary}
+        env = {"FORCE_COLOR": None, "CI": "true", "GITHUB_ACTIONS": None, "GITHUB_STEP_SUMMARY": summary}
         return CliRunner().invoke(command, args, env=env, catch_exceptions=False)
 
     return invoke
