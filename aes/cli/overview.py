@@ -6,6 +6,7 @@ COMMANDS = {
     "record": "Record what is missing or stale, and judge it.",
     "validate": "Check the settings and case files.",
     "diff": "Compare two runs.",
+    "compare": "Try another model, agent or setting against the current one.",
     "baseline": "Keep the results that later runs are compared with.",
     "show": "Show one case's transcript, tool calls and verdicts.",
     "history": "Show pass rate, cost and latency over time.",

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from aes.data.exchange import Channel, Exchange, Reply, Request
 from aes.data.result import Drift, Key
 from aes.data.text import dumps, map_strings, quick_dumps
-from aes.data.transcript import BlindSpot, ToolRun
+from aes.data.transcript import BlindSpot, Hidden, ToolRun
 from aes.errors import Abort, Miss
 from aes.providers.events import rewrite_events
 from aes.redaction.redactor import Redactor
 from aes.replay import drift
 from aes.replay.lookup import Lookup, NearMiss
-from aes.replay.policy import Live, Refuse, Replay, Serve, ServeNearest, TapePolicy
+from aes.replay.policy import Live, Refuse, Replay, Send, Serve, ServeNearest, TapePolicy
 from aes.replay.rules import Rules
 from aes.replay.take import Take
 from aes.runtime.unwinding import past_handlers
@@ -76,6 +76,7 @@ class Tape:
         self._exchanges: list[Exchange] = []
         self._paid: list[Exchange] = []
         self._reused: list[Exchange] = []
+        self._changed: list[Request] = []
         self._misses: dict[Channel, Sequence[Drift]] = {}
         self._near_misses: list[NearMiss] = []
         self._warnings: list[str] = []
@@ -122,6 +123,10 @@ class Tape:
         """Whether nothing at all may reach the world."""
         return not self._policy.live_channels
 
+    @property
+    def changes_model(self) -> bool:
+        return self._policy.changes_model
+
     def replays(self, channel: Channel) -> bool:
         return channel not in self._policy.live_channels
 
@@ -130,8 +135,8 @@ class Tape:
     def play(self, channel: Channel, request: Request) -> tuple[Exchange, bool]:
         """The exchange for a request, and whether it is answered already.
 
-        If it is not, the caller makes the real call and fills in the reply. Raises `Miss` or `Abort`
-        where the call must not be made.
+        If it is not, the caller makes the real call and fills in the reply. It sends the exchange's request,
+        which the policy may have changed. Raises `Miss` or `Abort` where the call must not be made.
         """
         with self._lock:
             if self._closed:
@@ -142,6 +147,9 @@ class Tape:
             decision = self._policy.decide(channel, request, lambda: self._search(channel, request))
             if isinstance(decision, Refuse | ServeNearest):
                 decision = self._unmatched(channel, request, decision)
+            if isinstance(decision, Send) and decision.changed:
+                request = decision.changed
+                self._changed.append(request)
             exchange = Exchange(channel=channel, turn=self._turn, request=request)
             if not self.is_offline:
                 exchange.at = datetime.now().astimezone().isoformat(timespec="seconds")
@@ -161,6 +169,8 @@ class Tape:
         return Serve(found, _restored(found.reply, self._redactor)) if found else None
 
     def _unmatched(self, channel: Channel, request: Request, decision: Refuse | ServeNearest) -> Serve:
+        if isinstance(decision, Refuse) and decision.reason:
+            raise self.miss(channel, Drift(decision.reason))
         explanation = self._lookup.explain(channel, request)
         nearest = explanation.nearest
         if nearest:
@@ -249,6 +259,8 @@ class Tape:
         """Something happened in the current turn that its exchanges do not show."""
         with self._lock:
             self._blind_spots.append(spot)
+        if self.changes_model and Hidden.MODEL_CALLS in spot.hides and spot.hides_any_call:
+            self.miss(Channel.AGENT, Drift(f"{spot.reason}, and aes cannot change its model. {spot.remedy}"))
 
     def take_blind_spots(self) -> list[BlindSpot]:
         """Those noted since the last turn's were taken."""
@@ -294,9 +306,13 @@ class Tape:
         """The agent's answers stand in for its calls."""
         self._answers_only = True
 
-    def side_tape(self) -> "Tape":
-        """A live tape for calls that are watched but never stored. It closes with this one."""
-        side = Tape(self._rules, Live(), key=self._key, group=self._group)
+    def side_tape(self, channel: Channel = Channel.AGENT) -> "Tape":
+        """A live tape for a channel's calls that are watched but never stored. It closes with this one."""
+        changes_model = self.changes_model and channel is Channel.AGENT
+        side = Tape(self._rules, self._policy if changes_model else Live(), key=self._key, group=self._group)
+        if changes_model:
+            side._changed = self._changed
+            side._misses = self._misses
         side._periods = self._periods
         side._harness_errors = self._harness_errors
         self._side_tapes.append(side)
@@ -347,6 +363,11 @@ class Tape:
     def reused(self) -> Sequence[Exchange]:
         """The calls that were served from the take, although they could have gone out."""
         return self._reused
+
+    @property
+    def changed(self) -> Sequence[Request]:
+        """The requests that the policy sent in place of the agent's, on side tapes too."""
+        return self._changed
 
     def calls_made(self) -> Sequence[Exchange]:
         """The exchanges, with those of side tapes that count as paid."""

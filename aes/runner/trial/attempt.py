@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from aes.data.case import Case
 from aes.data.exchange import Channel, Exchange
-from aes.data.result import Source, Trial
+from aes.data.result import Trial
 from aes.errors import AesError, ProviderError
 from aes.judge.plan import Plan
 from aes.replay import aliases, machine
@@ -93,7 +93,7 @@ async def run_trial(resources: Resources, case: Case, plan: Plan, policy: TapePo
         policy = policy.for_retry(attempt.tape.redacted())
         await asyncio.sleep(wait)
         retries += 1
-    if resources.options.source is Source.RECORD and policy.live_channels:
+    if resources.options.counts_spending and policy.live_channels:
         reused = attempt.tape.reused
         if retries:  # What an earlier attempt paid for is no saving.
             reused = [exchange for exchange in reused if all(exchange.request != other.request for other in paid)]
@@ -122,6 +122,7 @@ async def _attempt(resources: Resources, case: Case, plan: Plan, tape: Tape) -> 
     trial = trial_of(conversation, provider_error, setup_error)
     if tape.exchanges and not tape.replays(Channel.AGENT):
         trial.asked_models = tuple(map(tape.redactor.text, asked_models(tape.exchanges)))
+    trial.changed_calls = len(tape.changed)
     return Attempt(trial, conversation, provider_error)
 
 

@@ -149,7 +149,7 @@ class SimulatedUser:
         """Each prompt holds the whole conversation, since earlier replies may have come from a recording."""
         if self._respond is None:
             trial = self._trial
-            tape = trial.tape.side_tape()
+            tape = trial.tape.side_tape(Channel.SIMULATOR)
             apart = replace(trial, tape=tape, tools={}, workspace=None, notes=Notes())
             self._respond = await self._stack.enter_async_context(load_agent(self._player, trial.settings).open(apart))
         return (await self._respond(prompt, [])).output
