@@ -20,6 +20,8 @@ _USUAL_WOBBLE_NIGHTS = 0.5
 _DOUBT = 3.0
 """A few nights understate a wobble as often as not, so the variance that they show is taken so many times."""
 _MOST_WOBBLE = 1.0
+_MOST_WOBBLE_IN_RATE = 0.04
+"""The same bound on the suite's pass rate. Without it, one night of history would excuse a drop of ten points."""
 
 BeforeAndNow = tuple[Counts, Counts]
 
@@ -61,7 +63,13 @@ def _score(samples: Sequence[BeforeAndNow], wobble: float) -> float:
         return 0.0
     missing, variance = _shortfall(samples)
     # The variance is also the number of passes that a shift of 1 in every case's log-odds would cost.
-    return (missing - 0.5) / math.sqrt(variance + (variance * wobble) ** 2)
+    room = min(variance * wobble, _MOST_WOBBLE_IN_RATE * _weight(samples))
+    return (missing - 0.5) / math.sqrt(variance + room**2)
+
+
+def _weight(samples: Iterable[BeforeAndNow]) -> float:
+    """The passes that would be missing if every case fell from always passing to never."""
+    return sum(before.trials * now.trials / (before.trials + now.trials) for before, now in samples if now.trials)
 
 
 def _shortfall(samples: Iterable[BeforeAndNow]) -> tuple[float, float]:

@@ -113,7 +113,9 @@ def test_a_cap_below_the_number_of_trials_does_not_clear_a_drop_of_the_suite(ste
     assert "the suite as a whole fell" in outcome.json["gate"]["reasons"][-1]
 
 
-def test_a_drop_that_one_night_of_history_cannot_tell_from_wobble_is_named(project):
+@pytest.fixture
+def one_night_at_80(project):
+    """32 cases, each of which fails BAD of its ten trials."""
     project.agent("""
         import collections, os
         calls = collections.Counter()
@@ -121,13 +123,23 @@ def test_a_drop_that_one_night_of_history_cannot_tell_from_wobble_is_named(proje
             calls[message] += 1
             return "bad" if calls[message] % 10 < int(os.environ["BAD"]) else "good"
     """)
-    project.cases(*[{"trials": 10, "min_pass_rate": 0.5, "expect": {"contains": "good"}}] * 20)
+    project.cases(*[{"trials": 10, "min_pass_rate": 0.5, "expect": {"contains": "good"}}] * 32)
     project.live(env={"BAD": "2"})
     project.aes("baseline", "save")
-    night = project.live("--baseline", "history", env={"BAD": "4"})
+    return project
+
+
+def test_a_drop_that_one_night_of_history_cannot_tell_from_wobble_is_named(one_night_at_80):
+    night = one_night_at_80.live("--baseline", "history", env={"BAD": "3"})
     assert night.code == 0
     assert "cannot tell from a bad night" in night.json["run"]["warnings"][0]
-    assert project.aes("report").code == 1
+    assert one_night_at_80.aes("report").code == 1
+
+
+def test_wobble_does_not_excuse_a_drop_of_twenty_points(one_night_at_80):
+    night = one_night_at_80.live("--baseline", "history", env={"BAD": "4"})
+    assert night.code == 1
+    assert "the suite as a whole fell" in night.json["gate"]["reasons"][-1]
 
 
 def test_confirm_caps_a_case_and_an_undecided_one_is_named(steady):
