@@ -77,6 +77,8 @@ class HostedTape:
     def save(self) -> None:
         """Save the take, if this is a recording. Raises `AesError` for a test whose calls cannot be trusted."""
         tape = self._tape
+        if tape.harness_error and self._status is Status.PASSED:
+            raise AesError(tape.redactor.text(tape.harness_error))
         if self._source is not Source.RECORD:
             if self._status is Status.PASSED and (failure := self._unanswered()):
                 raise AesError(f"a call was not answered: {tape.redactor.text(str(failure))}")

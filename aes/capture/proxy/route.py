@@ -1,6 +1,7 @@
 """One process's way onto a tape."""
 
 import contextlib
+import os
 import secrets
 from collections.abc import Mapping
 
@@ -84,4 +85,5 @@ class Route:
                 tape.fail(_OUTLIVES.format("outlives its trial"))
         self._has_outlived = self._pid is not None and not was_cut_short
         self.track = remnant
+        self.environment = os.environ  # A route is kept for the whole run, so it must stay small.
         self._pid = None
