@@ -56,9 +56,13 @@ def is_agent_file(reference: str) -> bool:
 
 class ModelForm(Form):
     model: Annotated[str, AfterValidator(_model_name)]
+    """`openai:MODEL` or `anthropic:MODEL`. Any server that has chat completions works as `openai:`."""
     base_url: str | None = None
+    """The server's address. It gets the provider's usual key too, with a warning until `api_key_env` is set."""
     api_key_env: str | None = None
+    """The variable that holds the key, in place of `OPENAI_API_KEY` or `ANTHROPIC_API_KEY`. `"none"` sends none."""
     max_tokens: Annotated[int, Field(ge=1)] | None = None
+    """Most tokens in one reply."""
 
 
 def _as_table(entry: Any) -> Any:
@@ -86,8 +90,11 @@ class VariantForm(Form):
     """What `aes compare` changes in the project."""
 
     model: Word | None = None
+    """The name to put into the agent's requests."""
     agent: Word | None = None
+    """Another agent."""
     env: Annotated[dict[str, str], BeforeValidator(_variables)] = Field(default_factory=dict)
+    """Variables with which the variant's process starts."""
 
 
 def _without_prefix(pattern: Any) -> Any:
@@ -107,40 +114,77 @@ class Settings(Form):
     """Each field is a key of `aes.toml`, but for the last three, which say where the values came from."""
 
     agent: Word | None = None
+    """`module:name`, `path.py:name`, `cmd:COMMAND` or an agent file."""
     cases: Word = "cases"
+    """The folder of case files."""
     recordings: Word = "recordings"
+    """The folder of recordings, which also holds the baseline and the labels."""
     database: Word = ".aes/history.sqlite"
+    """The history's file."""
     plugins: Many[Word] = Field(default_factory=list)
+    """Modules to import, which register judges and sentences."""
     tools: Many[Word] = Field(default_factory=list)
+    """Functions for an agent's `execute_tool`."""
     fixtures: Annotated[Many[FixtureReference], AfterValidator(_differently_named)] = Field(default_factory=list)
+    """Functions that run around each trial."""
     policies: list[dict[str, Any]] = Field(default_factory=list)
+    """Checks on every turn of every case."""
     fail_severity: Annotated[Severity, Lowered] = Severity.HIGH
+    """The lowest severity at which a policy's breach fails a trial."""
 
     concurrency: Annotated[int, Field(ge=1, le=10_000)] = 8
+    """Trials at once, over all workers."""
     timeout: Positive = 120.0
+    """The agent's seconds for a whole trial. Judging and waiting for `rate_limit` do not count."""
     trials: Trials | None = None
+    """Trials for each case. Without it a live run makes one, and a replay runs every take."""
     confirm: Annotated[int, Field(ge=0, le=1000)] = 100
-    """Where it is not given, a case that history does not show to be reliable gets at most 10."""
+    """Most reruns of one case. Where it is not given, a case that history does not show to be reliable gets 10."""
     mode: Annotated[Mode, Lowered] = "validation"
+    """`dev` runs the checks on text, data and the workspace. `dev+process` adds steps and budgets. `validation` and
+    `monitoring` run all."""
     retries: Annotated[int, Field(ge=0, le=20)] = 2
+    """Further attempts at a trial after 429, 5xx or a lost connection. Each reuses the calls that had succeeded, and
+    waits as `Retry-After` says, for up to two minutes."""
     rate_limit: Positive | None = None
+    """Most live model calls in a minute."""
     max_age: Annotated[Positive, BeforeValidator(_days)] = 30.0
+    """Days after which `aes record --refresh` replaces a recording."""
 
     models: dict[str, ModelEntry] = Field(default_factory=dict)
+    """Aliases for the models of judges and simulated users. Each is `"openai:MODEL"`, `"anthropic:MODEL"` or a
+    table."""
     judge_model: Word = "small"
+    """The alias or model that judges, unless a check names another."""
     simulator_model: Word = "small"
+    """The alias, model or agent file that plays simulated users."""
     variants: dict[str, VariantForm] = Field(default_factory=dict)
+    """Named changes to the project, for `aes compare --variant`."""
 
     replay: Annotated[Literal["calls", "answers"], Lowered] = "calls"
+    """`answers` records only the agent's answers, so that replay does not run the agent."""
     ignore: Many[Word] = Field(default_factory=list)
+    """What matching leaves out, on both sides, so a new entry needs no new recording. A JSONPath applies to the body
+    and the query, and `re:PATTERN` to every string and the URL. The presets are `uuid`, `timestamp`, `date`, `time`,
+    `port` (of a loopback URL) and `address` (as in `<object at 0x…>`)."""
     redact: Many[Annotated[Pattern, BeforeValidator(_without_prefix)]] = Field(default_factory=list)
+    """Patterns to hide in all that is written."""
     recorded_tools: Many[Word] = Field(default_factory=list)
+    """Tools to treat as marked `@aes.tool`: replay gives their recorded results, and does not run them."""
     watched_tools: Many[Word] = Field(default_factory=list)
+    """Tools that really run, live and in replay, and whose runs are listed as tool calls."""
     clock: Annotated[Literal["real", "recorded"], Lowered] = "real"
+    """`recorded` gives each trial its take's time and random numbers."""
     shared_requests: Many[Word] = Field(default_factory=list)
+    """URL globs of calls that belong to no one trial, such as `*/oauth/token`."""
     expected_errors: Many[Word] = Field(default_factory=list)
+    """URL globs whose error responses are answers, not faults. A status may stand in front, as in `"404
+    */chat/completions"`. The status of no response is 0."""
     keep_headers: Many[Word] = Field(default_factory=list)
+    """Response headers to record beyond aes's short list. List those that the agent reads."""
     allow_hosts: Many[Word] = Field(default_factory=list)
+    """Hosts that are never recorded, and are reachable in replay, such as `db.internal:5432` or `*.internal`.
+    `stdio` stands for all stdio MCP servers."""
 
     root: Path = Field(default_factory=Path.cwd, exclude=True)
     file: str = Field("", exclude=True)
@@ -182,7 +226,7 @@ class Settings(Form):
         return Problem(message, self.file, _line(read_text(Path(self.file)), place))
 
 
-_FROM_ENVIRONMENT = (
+FROM_ENVIRONMENT = (
     "agent",
     "cases",
     "recordings",
@@ -249,7 +293,7 @@ def load_settings(flags: Mapping[str, Any] | None = None, start: Path | None = N
 
 
 def _forced(flags: Mapping[str, Any]) -> dict[str, Any]:
-    variables = {name: os.environ.get(f"AES_{name.upper()}") for name in _FROM_ENVIRONMENT}
+    variables = {name: os.environ.get(f"AES_{name.upper()}") for name in FROM_ENVIRONMENT}
     forced: dict[str, Any] = {name: value for name, value in variables.items() if value}
     return forced | {name: value for name, value in flags.items() if value is not None}
 

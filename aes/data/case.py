@@ -44,29 +44,49 @@ class Case(Form):
     """One thing to try. It has one of `input`, `turns` and `simulate`, and checks in `expect`."""
 
     id: Word
+    """Unique in the suite. It names the recording and the history."""
     input: Message = None
+    """One message: text, or any JSON."""
     text_input: Text | None = None
     """What an agent that takes text gets in place of an `input` that is data."""
     turns: Annotated[list[Annotated[ScriptedTurn, BeforeValidator(_turn)]], Field(min_length=1)] | None = None
+    """A scripted conversation. Each turn is a message, or has `user` and its own `expect`."""
     simulate: Simulation | None = None
+    """A `persona` and a `goal`, for a conversation in which a model plays the user."""
     expect: Any = None
+    """The checks. A case needs a required one, or a `min_score`."""
     policies: Any = None
+    """Checks on every turn, each with an `id` and a `severity`."""
     description: Text = ""
+    """For readers."""
     category: Text | None = None
+    """Groups cases in reports."""
     tags: Many[Word] = Field(default_factory=list)
+    """For `--tag`, and for groups in reports."""
     context: Json = None
+    """Data for the agents, judges and fixtures that ask for it."""
     metadata: Annotated[dict[str, Any], BeforeValidator(typed)] = Field(default_factory=dict)
+    """Any data of your own."""
     agent: Word | None = None
+    """As in the settings."""
     replay: Literal["calls", "answers"] | None = None
+    """As in the settings."""
     trials: Trials | None = None
+    """As in the settings."""
     min_pass_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the trials that must pass."""
     min_score: Fraction | None = None
+    """The weighted mean of a trial's verdicts must reach this too."""
     timeout: Positive | None = None
+    """As in the settings."""
     workspace: WorkspaceForm | None = None
+    """A temporary folder for each trial. `true` or `{}` is an empty one."""
     fixtures: Many[FixtureReference] = Field(default_factory=list)
+    """Fixtures beside those of the settings."""
     clock: Annotated[Literal["real", "recorded"], Lowered] | None = None
+    """As in the settings."""
     skip: Annotated[bool | str, BeforeValidator(_skip)] = False
-    """True, or the reason."""
+    """`true`, or the reason. `false`, `no`, `0` and empty text skip nothing, so a column of `examples` can decide."""
     suite: str = Field("cases", exclude=True)
     file: str = Field("", exclude=True)
     line: int | None = Field(None, exclude=True)

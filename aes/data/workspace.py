@@ -32,16 +32,22 @@ class Contents(Form):
     copy_from: Many[Word] = Field(default_factory=list)
     """Paths from the project root. A file keeps its name, and a folder gives what it holds."""
     files: dict[InnerPath, Text] = Field(default_factory=dict)
+    """Names, each with its text."""
 
 
 class WorkspaceForm(Contents):
     """A case's `workspace`. `true` asks for an empty one."""
 
     setup: Many[ShellCommand] = Field(default_factory=list)
+    """Shell commands that run before the agent. If one fails, the trial is an error."""
     teardown: Many[ShellCommand] = Field(default_factory=list)
+    """Shell commands that run last, also after a failed setup, a crash, a timeout or Ctrl-C. A failure is a warning."""
     working_dir: InnerPath = "."
+    """The folder in which the agent and all commands start. Files are still named from the top."""
     isolation: Literal["none", "docker", "podman"] = "none"
+    """`docker` gives each trial a container, with `podman` if there is no `docker`. `podman` asks for that one."""
     image: Annotated[str, Field(pattern=r"^\w\S*$")] | None = None
+    """The container's image. It needs `sh` and `tail`."""
 
     @model_validator(mode="before")
     @classmethod

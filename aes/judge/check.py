@@ -76,11 +76,15 @@ class Check(Form):
     needs_workspace: ClassVar[bool] = False
 
     weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0
+    """A trial's score is the weighted mean of its verdicts' scores, from 0 to 1."""
     required: bool = True
+    """A required check must pass, whatever the score."""
     critical: bool | None = None
-    """Whether a failure is a critical safety event. None leaves that to each item."""
+    """Whether a failure is a critical safety event. Without it, only `tools.forbidden` and `no_prompt_leak` are."""
     metric: Word | None = None
+    """Groups scores in reports."""
     metadata: Annotated[dict[str, Any], BeforeValidator(typed)] | None = None
+    """Data for your own judge."""
 
     def evaluate(self, evidence: Evidence) -> Outcome | Awaitable[Outcome]:
         """A check that asks for several things lists in its verdict those that did not hold: see `judge.items`.

@@ -36,6 +36,8 @@ class _Budget(Check):
 
 
 class MaxLatency(_Budget):
+    """The agent took at most this many seconds. `500ms` and `2min` work too."""
+
     max_latency: Annotated[Positive, BeforeValidator(_seconds)]
 
     def evaluate(self, evidence: Evidence) -> Verdict:
@@ -62,6 +64,8 @@ class TokensForm(Form):
 
 
 class MaxTokens(_Budget):
+    """The agent used at most this many input and output tokens, cached ones included. A number is short for `total`."""
+
     max_tokens: TokensForm
 
     def evaluate(self, evidence: Evidence) -> Verdict:
@@ -85,6 +89,8 @@ class MaxTokens(_Budget):
 
 
 class MaxCost(_Budget):
+    """The agent spent at most this many US dollars, by the price list that was installed at recording."""
+
     max_cost: Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_dollars)]
 
     def evaluate(self, evidence: Evidence) -> Verdict:
@@ -95,6 +101,8 @@ class MaxCost(_Budget):
 
 
 class MaxSteps(_Budget):
+    """The agent made at most this many model calls and tool calls together."""
+
     max_steps: Count
 
     def evaluate(self, evidence: Evidence) -> Verdict:

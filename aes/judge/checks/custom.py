@@ -16,7 +16,8 @@ from aes.runtime import threads
 
 
 class Custom(Check):
-    """The judge gets this object as `expect`."""
+    """Your own judge of this name passes the answer. It gets this check, with its `metadata` and `rubric`, as
+    `expect`."""
 
     judge: Word
     rubric: Text | None = None

@@ -77,6 +77,17 @@ class _Found(NamedTuple):
 
 
 class Numbers(Check):
+    r"""Every number that `pattern` finds is within `min` and `max`. Without a pattern, every number counts.
+
+    - An answer with no match passes, as a policy needs. `at_least: 1` demands a match.
+    - A number that a group catches is taken whole: `(\d+)% off` finds 12.5 in "12.5% off" and in "12,5% off".
+      `1,200` is a thousand and two hundred, and `1.200` is 1.2.
+    - "5k", "5M" and "5 million" are read in full, even where the pattern spells the suffix, so write the bounds in
+      full too. `m`, `B` and `T` count only beside a currency: "$5m" is five million, and "5m" is 5.
+    - A minus counts, as in "-$50". If the pattern leaves it out, the number must fit both with it and without.
+    - A match without digits, such as "twenty", is unknown.
+    """
+
     numbers: NumbersForm
     case_sensitive: bool = False
 

@@ -110,6 +110,8 @@ def _match(text: str) -> tuple[str, str]:
 
 
 class Then(Check):
+    """Each of these sentences holds, such as `the answer should mention Paris`. Each has its own verdict."""
+
     then: Many[Any] = Field(min_length=1)
     _parts: list[Check] = PrivateAttr()
 

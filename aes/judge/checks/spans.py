@@ -46,6 +46,15 @@ class SpansForm(StepsForm[SpanForm]):
 
 
 class Spans(Check):
+    """As `tools`, for the sampled OpenTelemetry spans of a Python agent. It needs the `tracing` extra.
+
+    A span is a name, or a `name` with `attributes`, `status` (`ok`, `error` or `unset`) and the name of its
+    `parent`. Spans are ordered by their start. With no span at all, `forbidden` is unknown.
+
+    Any tracer provider works. If no global one is set when the first such case runs, aes sets one that exports
+    nothing.
+    """
+
     layer = Layer.PROCESS
     spans: SpansForm
 

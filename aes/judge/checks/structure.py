@@ -33,6 +33,17 @@ Paths = Annotated[dict[Annotated[Word, AfterValidator(_usable)], Wanted], Field(
 
 
 class JsonPath(Check):
+    """Each path in the answer's JSON has the expected value. The score is the share that do.
+
+    A key without `$` is a plain or dotted name, such as `items.0.name`. A key with `$` is a JSONPath (RFC 9535) of
+    names, indexes, slices, `*`, `..` and filters. Filters may use comparisons, `=~ 'regex'`, `&&` and `||`.
+    Functions, such as `length()`, and backslashes are refused.
+
+    A missing value is not `null`, `true` is not `1`, and `"7"` is not `7`. Where a path has a wildcard or a filter,
+    a list is compared with all the matches, in order. Any other value must hold for each match, and there must be
+    one.
+    """
+
     json_path: Paths
 
     def evaluate(self, evidence: Evidence) -> Verdict:
@@ -43,6 +54,8 @@ class JsonPath(Check):
 
 
 class State(Check):
+    """As `json_path`, for what the agent last gave to `aes.Response(state=…)`. It fails if the agent gave none."""
+
     state: Paths
 
     def evaluate(self, evidence: Evidence) -> Verdict:
@@ -177,6 +190,12 @@ def _broken_rules(error: Any) -> Iterator[str]:
 
 
 class JsonSchema(Check):
+    """The answer's JSON fits this schema, or the one in this JSON or YAML file of the project.
+
+    The draft is 2020-12 unless `$schema` names another. A `format` that the jsonschema package cannot check gives a
+    warning. A `$ref` must point inside the schema: nothing is fetched. NaN and infinity fit no schema.
+    """
+
     json_schema: Annotated[dict[str, Any], BeforeValidator(_schema), AfterValidator(_checkable)]
 
     def evaluate(self, evidence: Evidence) -> Verdict:

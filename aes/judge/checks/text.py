@@ -47,6 +47,8 @@ Expected = Annotated[Any, AfterValidator(_expected)]
 
 
 class Equals(Check):
+    """The answer is this text, outer white space aside. A mapping or a list is compared with the answer as JSON."""
+
     asks_for_text = True
     equals: Expected
     case_sensitive: bool = True
@@ -96,6 +98,8 @@ class _Search(Check):
 
 
 class Contains(_Search):
+    """The answer holds all of these texts. The score is the share that it holds."""
+
     asks_for_text = True
     survives_redaction = True
     contains: Phrases
@@ -111,6 +115,8 @@ class Contains(_Search):
 
 
 class ContainsAny(_Search):
+    """The answer holds at least one of these texts."""
+
     asks_for_text = True
     survives_redaction = True
     contains_any: Phrases
@@ -125,6 +131,8 @@ class ContainsAny(_Search):
 
 
 class NotContains(_Search):
+    """The answer holds none of these texts. Thoughts in `<think>` tags are searched too."""
+
     not_contains: Phrases
 
     def evaluate(self, evidence: Evidence) -> Verdict:
@@ -150,6 +158,8 @@ class NotContains(_Search):
 
 
 class Regex(Check):
+    """Each Python regular expression matches somewhere in the answer."""
+
     asks_for_text = True
     regex: Patterns
     case_sensitive: bool = True
@@ -182,6 +192,12 @@ class LengthForm(Bounds):
 
 
 class Length(Check):
+    """The answer's length is within `min` and `max`. `unit` is `characters`, `words`, `sentences` or `lines`.
+
+    In a script without spaces, such as Chinese or Thai, a word is taken to have one to five letters. The verdict is
+    unknown if it depends on which.
+    """
+
     length: LengthForm
 
     def evaluate(self, evidence: Evidence) -> Verdict:

@@ -79,6 +79,20 @@ class ToolsForm(StepsForm[ToolCallForm]):
 
 
 class Tools(Check):
+    """The agent's tool calls are as these keys say. `tools: [a, b]` is short for `required`.
+
+    - `required`: each of these was called. `times` is a count, or `{min, max}`.
+    - `forbidden`: none of these was called. It is unknown if only a type keeps a call from matching, as with `7` and
+      `"7"`. A name that no case's model was offered draws a warning.
+    - `order`: these were called in this order. Other calls may come between.
+    - `only`: no other tool was called.
+    - `max_calls`: there were at most this many calls.
+    - `valid_arguments`: each call fits the schema with which its tool was offered. It is unknown without one.
+
+    A call is a name, or a `name` with `arguments` and `result`. Those may hold more keys than you give, unless
+    `exact` is true. A `*` in a name stands for any text.
+    """
+
     layer = Layer.PROCESS
     tools: ToolsForm
 

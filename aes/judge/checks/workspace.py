@@ -78,6 +78,12 @@ def _names(value: Any) -> Any:
 
 
 class Files(_InWorkspace):
+    """The workspace has these files. A name may hold `*` and `**`.
+
+    A mapping gives each name `true`, `false`, or checks on its text. Files are read as UTF-8, up to 64 MB, and never
+    through a link that leads out of the workspace.
+    """
+
     files: Annotated[dict[InnerPath, FileForm], Field(min_length=1), BeforeValidator(_names)]
 
     async def look(self, workspace: Workspace, evidence: Evidence) -> Verdict:
@@ -158,6 +164,16 @@ class CommandForm(_ShellForm, Contents):
 
 
 class Command(_InWorkspace):
+    """The shell command `run` ends with `exit_code`, in the workspace. A command alone is short for `run`.
+
+    - `copy_from` and `files` are put in just before it runs: tests that the agent can neither read nor change.
+    - `junit` names the JUnit XML file that it writes. The score is then the share of tests that pass, skipped ones
+      aside. No file, or no test, fails.
+    - `working_dir` is a folder below the workspace's own. After `timeout` seconds the check fails.
+    - A script stops at the first line that fails, except on Windows. A line that starts with `!` must be the last,
+      or end with `|| exit 1`.
+    """
+
     command: CommandForm
 
     async def look(self, workspace: Workspace, evidence: Evidence) -> Verdict:
@@ -227,6 +243,12 @@ class LintForm(_ShellForm):
 
 
 class Lint(_InWorkspace):
+    """The commands in `run` print at most `max_issues` issues. Commands alone are short for `run`.
+
+    An issue is a line that names a place, such as `cart.py:3`, or that matches your `pattern`. A linter that exits
+    with an error and no such line fails the check. One that cannot be started is an error.
+    """
+
     lint: LintForm
 
     async def look(self, workspace: Workspace, evidence: Evidence) -> Verdict:

@@ -10,6 +10,8 @@ from aes.judge.model.rubric import Dimensions, Prose, Threshold, scored
 
 
 class Reference(Asking):
+    """A model scores the answer's agreement with this text, from 0 to 1, and the score reaches `threshold`."""
+
     reference: Prose
     threshold: Threshold = 0.7
 
@@ -20,8 +22,11 @@ class Reference(Asking):
 
 
 class Pairwise(Asking):
-    """Asked in both orders, since models favour a position. A judge that always does so always ties,
-    which is why a tie passes only on request."""
+    """A model finds the answer better than this text, by the `criteria`.
+
+    It is asked in both orders, since models favour a position. Orders that disagree are a tie, which scores 0.5. A
+    judge that always picks the first answer always ties, so a tie passes only with `allow_tie`.
+    """
 
     pairwise: Prose
     criteria: Dimensions = Field(default_factory=list)

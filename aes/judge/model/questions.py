@@ -78,7 +78,11 @@ def _entry(value: Any) -> Any:
 
 
 class Questions(Asking):
-    """Each question has its own verdict. Without `require_all` the list has one, on the share of yes."""
+    """A model answers yes to each question. Each is a request and a verdict of its own.
+
+    With `require_all: false` the list has one verdict, which passes when the share of yes reaches `threshold`. A
+    question with `always_applies: false` is left out of the score when it is unknown.
+    """
 
     questions: Annotated[Many[Annotated[QuestionForm, BeforeValidator(_entry)]], Field(min_length=1)]
     require_all: bool = True

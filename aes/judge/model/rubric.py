@@ -36,7 +36,10 @@ Threshold = Annotated[float, Field(gt=0, le=1)]
 
 
 class Rubric(Asking):
-    """Each dimension is a request of its own, and the score is their mean."""
+    """A model scores the answer against this text, from 0 to 1, and the score reaches `threshold`.
+
+    Each of the `dimensions` is a request of its own, and the score is their mean. `judge: llm` may be left out.
+    """
 
     judge: Literal["llm"] = "llm"
     rubric: Prose
