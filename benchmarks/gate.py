@@ -21,6 +21,7 @@ from aes.diff.baseline import from_run
 from aes.diff.gate import decide
 from aes.diff.pooling import Sample, pooled_baseline
 from aes.diff.reruns import RerunPlan, awaiting_reruns
+from benchmarks import compare
 
 USUAL = (0.99,) * 140 + (0.85,) * 40 + (0.5,) * 20
 SMALL = USUAL[::10]
@@ -194,6 +195,8 @@ def main(nights=2000, seed=2026):
                 style = ".0f" if figure == "trials" else ".2%"
                 cells = f"{gate[figure]:{style}} | {ten_trials[figure]:{style}}"
                 print(f"| {row.name} | {length} | {number} | {figure} | {cells} |", flush=True)
+    print()
+    compare.print_rows(USUAL, SMALL, nights, seed)
 
 
 if __name__ == "__main__":

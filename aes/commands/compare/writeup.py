@@ -33,7 +33,7 @@ def writeup(findings: Findings) -> Writeup:
         *_left_out(findings),
         *_warnings(findings),
     ]
-    conclusion = " ".join(map(_sentence, findings.comparisons))
+    conclusion = " ".join(map(_sentence, sorted(findings.comparisons, key=lambda each: not each.is_red)))
     tones = set(map(_tone, findings.comparisons))
     if findings.stop is Stop.INTERRUPTED:
         return Writeup("aes compare", f"Interrupted. {conclusion}", Tone.BAD, blocks)
@@ -52,7 +52,8 @@ def _sentence(comparison: VariantComparison) -> str:
         return f"{name} is worse than {CURRENT}: it has {count(len(comparison.new_breaches), 'new critical failure')}."
     match comparison.verdict:
         case VariantVerdict.WORSE:
-            return f"{name} is worse than {CURRENT}" + (f": {comparison.flaw}." if comparison.flaw else ".")
+            cause = f": {comparison.flaw}" if comparison.contender.mostly_errors else ""
+            return f"{name} is worse than {CURRENT}{cause}."
         case VariantVerdict.BETTER:
             return f"{name} is better than {CURRENT}."
         case VariantVerdict.SAME:
