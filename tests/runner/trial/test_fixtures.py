@@ -117,7 +117,7 @@ def test_a_fixture_that_fails_makes_an_error_and_the_others_are_torn_down(kit):
     kit.cases(*({"fixtures": f"kit:{name}", "expect": {"contains": "inner"}} for name in ("unready", "untidy")))
     outcome = kit.record()
     assert set(outcome.statuses.values()) == {"error"}
-    assert '"unready" could not be set up: OSError: no disk' in outcome.json["--aes", "cases"][0]["reason"]
+    assert '"unready" could not be set up: OSError: no disk' in outcome.json["cases"][0]["reason"]
     assert '"untidy" could not be torn down: OSError: still mounted' in outcome.json["cases"][1]["reason"]
     assert log(kit).count("outer down") == 2
     assert not list(kit.path.glob("recordings/suite/*"))
@@ -176,7 +176,7 @@ def test_the_database_recipe_judges_the_rows_that_todays_code_writes(database):
 
 def test_the_pytest_plugin_sets_up_fixtures(database):
     assert database.record().code == 0
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "cases"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--aes", "cases"]
     done = subprocess.run(
         command, cwd=database.path, env=database.environment(offline=True), capture_output=True, text=True
     )
