@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -116,7 +117,7 @@ class _Builder:
             self._holder[self._key] = value
             self._key = _NO_KEY
         elif isinstance(value, str):
-            self._key = str(value)
+            self._key = sys.intern(str(value))
             if value in self._holder:
                 message = f'the key "{value}" is given twice, and only one would count. Join them, or use a list.'
                 self._note(message, event)

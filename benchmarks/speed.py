@@ -5,8 +5,9 @@ Details go to standard error, and one line for each figure to standard output.
 
 import json
 import shutil
+import sqlite3
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from aes.replay.recording import read_recording
 from benchmarks import workloads
@@ -68,6 +69,25 @@ def replay(folder, cases=500):
     yield f"Replay of {cases} cases: {floor:.2f} × the floor, {cassetter:.2f} × cassetter, {vcr:.2f} × vcrpy"
 
 
+def stored(folder, cases=50, runs=5):
+    """What each further replay adds to the history, its cases' and its run's rows included."""
+    workloads.three_calls(folder, cases)
+    write(folder, {"loop.py": workloads.LOOP.replace('be brief. " * 8', 'be brief. " * 320')})
+    with scripted_provider() as env:
+        once((*AES, "record", "--no-verify"), folder, env)
+    shutil.rmtree(folder / ".aes")
+    sizes = []
+    for _ in range(runs):
+        once(RUN, folder, env)
+        with closing(sqlite3.connect(folder / ".aes/history.sqlite")) as history:
+            sizes += history.execute(
+                "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+            ).fetchone()
+    first = sizes[0] / cases / 1000
+    further = (sizes[-1] - sizes[0]) / (runs - 1) / cases / 1000
+    yield f"History of a replayed trial with a 20 KB prompt: {further:.2f} KB, and {first:.1f} KB in the first run"
+
+
 def mutate(folder, cases=200):
     workloads.three_calls(folder, cases)
     with scripted_provider() as env:
@@ -116,4 +136,4 @@ def live(folder):
 
 
 if __name__ == "__main__":
-    main(help_, echo, replay, mutate, workers, scale, answers, live)
+    main(help_, echo, replay, stored, mutate, workers, scale, answers, live)

@@ -143,7 +143,7 @@ def _check_models(session: Session, cases: Sequence[Case]) -> None:
     lacking: list[tuple[Case, Problem]] = []
     for case in cases:
         try:
-            resources.models.check(() if case.skip else resources.planner.plan(case).models)
+            resources.models.check(() if case.skip else resources.planner.keep(case).models)
         except AesError as error:
             lacking.append((case, Problem(str(error))))
     if lacking and session.options.source is Source.RECORD:

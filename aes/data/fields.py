@@ -1,9 +1,10 @@
 """Field types for what users write in files, and their mistakes in plain words."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
@@ -91,6 +92,32 @@ class Form(BaseModel):
     """A mapping that a user writes. An unknown key is a mistake."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    def compact(self) -> Self:
+        """The form itself, in a third of the memory, for one of which there may be very many.
+
+        pydantic gives each its own table of all field names, and its own set of those that were given.
+        """
+        values = _blank_fields(type(self)).copy()
+        values.update(self.__dict__)
+        object.__setattr__(self, "__dict__", values)
+        object.__setattr__(self, "__pydantic_fields_set__", _one_set_of(frozenset(self.model_fields_set)))
+        return self
+
+
+@functools.cache
+def _blank_fields(form: type[Form]) -> dict[str, Any]:
+    """The dictionary of a plain instance, since copies of that share its keys (PEP 412)."""
+    blank = type("Blank", (), {})()
+    for name in form.model_fields:
+        setattr(blank, name, None)
+    return vars(blank)
+
+
+@functools.cache
+def _one_set_of(names: frozenset[str]) -> set[str]:
+    """A form is frozen, and a copy of it gets a set of its own."""
+    return set(names)
 
 
 def mistakes(error: ValidationError, form: type[BaseModel], at: Location = ()) -> Iterator[Mistake]:
