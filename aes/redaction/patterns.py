@@ -4,10 +4,12 @@ import json
 import re
 from collections.abc import Callable
 from typing import NamedTuple
-from urllib.parse import unquote
+from urllib.parse import unquote, unquote_plus
 
 _JSON_ESCAPE = re.compile(r'(\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])')
 _URL_ESCAPE = re.compile(r"(?i)(%[0-7][0-9a-f]|%[c-f][0-9a-f](?:%[89ab][0-9a-f]){1,3})")
+_FORM_ESCAPE = re.compile(r"(?i)(\+|%[0-7][0-9a-f]|%[c-f][0-9a-f](?:%[89ab][0-9a-f]){1,3})")
+_SPACE_IN_A_QUERY = re.compile(r"=[^\s=&+]*+\+")
 
 
 class Occurrence(NamedTuple):
@@ -28,6 +30,8 @@ def occurrences(pattern: re.Pattern[str], text: str) -> list[Occurrence]:
         found = unescaped.occurrences(pattern) + outside_escapes
     if _URL_ESCAPE.search(text):
         found += _Unescaped(text, _URL_ESCAPE, lambda escape: unquote(escape)[0]).occurrences(pattern)
+    if "+" in text and _SPACE_IN_A_QUERY.search(text):
+        found += _Unescaped(text, _FORM_ESCAPE, lambda escape: unquote_plus(escape)[0]).occurrences(pattern)
     return found
 
 

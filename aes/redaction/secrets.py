@@ -37,7 +37,18 @@ SURE_FIELD = re.compile(
 )
 """Fields and query keys that hold a credential whatever their value looks like."""
 LIKELY_QUERY_KEY = re.compile(r"(?i)key|token|secret|auth|sig|signature|app_?(id|key)")
-_LIKELY_FIELD = re.compile(r"(?i)token|secret|auth|bearer|(api|bearer|bot|webhook|signing|app)[-_]?(token|secret)")
+_LIKELY_FIELD = re.compile(
+    r"(?i)token|auth|bearer|(proxy-)?authorization"
+    r"|[\w-]*(secret|(api|secret|private|license|signing|secret[-_]?access)[-_]?key"
+    r"|(api|bearer|bot|webhook|signing|app|access|refresh|auth)[-_]?token)"
+)
+"""Not any name that ends in `token` or `key`: a page's token and a row's key must still be matched."""
+_PASSWORD_FIELD = re.compile(r"(?i)[\w-]*(password|passwd|passphrase)")
+_SCHEME = re.compile(r"(?i)^(bearer|basic|token) +")
+_ISSUED_KEY = re.compile(
+    r"(sk-|[sr]k_(live|test)_|whsec_|gh[opsu]_|github_pat_|glpat-|xox[abp]-|hf_|gsk_|AIza)[\w-]{16,}"
+)
+"""Services mark their keys, so that these are known under any name."""
 _OPAQUE = re.compile(r"(?=.*\d)[\w.~+/=:-]{16,}", re.ASCII)
 _TYPED_FIELDS = (("mcp", "authorization"), ("api_key", "key"))
 """An object's `type`, and the field that then holds a credential."""
@@ -45,6 +56,14 @@ _JWT = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
 _URL_LOGIN = re.compile(r"://([^/\s:@]*)(?::([^/\s@]+))?@")
 _ASSIGNMENT = re.compile(r"""(?<![\w-])([A-Za-z][\w-]*+) ?= ?("[^"]*"|'[^']*'|\{[^{}]*\}|[^\s;&,"'<>]+)""")
 """A part of a connection string, a query or a form, or an XML attribute."""
+_END_OF_A_LABEL = r"(?:pass\w{0,6}|secret|key|token|auth\w{0,9})"
+_MAY_LABEL_A_SECRET = re.compile(rf"""(?i){_END_OF_A_LABEL}["']?:""")
+_LABELLED = re.compile(
+    rf"""(?i)(?<![\w-])([\w-]{{0,60}}?{_END_OF_A_LABEL})["']?: ?"""
+    r"""("[^"\n]*"|'[^'\n]*'|(?:(?:bearer|basic|token) )?[^\s;&,"'<>]+)"""
+)
+"""An entry of YAML, GraphQL, a printed dictionary or a list of headers."""
+_BETWEEN_PARTS = re.compile(r"""[\s,;"'\[\]]+|\\n""")
 _UP_TO_A_SEMICOLON = re.compile(r"(?:^|;) ?([A-Za-z][\w -]*+)=([^;]+)")
 _XML_ELEMENT = re.compile(r"<(?:[\w.-]++:)?([\w.-]++)(?:\s[^<>]*+)?>\s*+(?:<!\[CDATA\[([^\[\]]*+)\]\]>|([^<]++)</)")
 _LITERAL = re.compile(r"(?=.*\d)[^\s()\[\]]+")
@@ -66,7 +85,11 @@ def is_opaque(value: str) -> bool:
 
 def is_secret_field(name: str, value: str) -> bool:
     """A name like `token` is also an ordinary word, so its value must look the part."""
-    return bool(SURE_FIELD.fullmatch(name) or (_LIKELY_FIELD.fullmatch(name) and _OPAQUE.fullmatch(value)))
+    if SURE_FIELD.fullmatch(name):
+        return True
+    if _PASSWORD_FIELD.fullmatch(name):
+        return bool(_LITERAL.fullmatch(value))
+    return bool(_LIKELY_FIELD.fullmatch(name) and _OPAQUE.fullmatch(value))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -80,7 +103,15 @@ def _is_secret_setting(name: str, value: str) -> bool:
     if os.path.isabs(value) and os.path.exists(value):
         return False
     is_likely = _LIKELY_NAME.search(name) and _OPAQUE.fullmatch(value) and not _ABOUT_A_SECRET.search(name)
-    return is_secret_name(name) or bool(is_likely)
+    has_a_scheme = _SCHEME.match(value) and _OPAQUE.fullmatch(_SCHEME.sub("", value))
+    return is_secret_name(name) or bool(is_likely or has_a_scheme or _ISSUED_KEY.fullmatch(value))
+
+
+def _parts(value: str) -> list[str]:
+    """What a program may take from a secret and use alone: one of a list, a token after its scheme, a key's line."""
+    if value.startswith("{"):  # Its fields say which of them are secret.
+        return []
+    return [_unquoted(value), *filter(_OPAQUE.fullmatch, _BETWEEN_PARTS.split(value))]
 
 
 def _spellings(value: str) -> set[str]:
@@ -155,10 +186,14 @@ class Secrets:
         if _is_secret_setting(name, value):
             self.add(value)
             self._secret_variables[name] = value
+            for part in _parts(value):
+                self.add(part)
         self.read_data(value)
         for part, held in [*_ASSIGNMENT.findall(value), *_UP_TO_A_SEMICOLON.findall(value)]:
             held = _unquoted(held)
             is_likely = LIKELY_QUERY_KEY.fullmatch(part) or _LIKELY_NAME.search(part)
+            if name.upper().endswith("HEADERS") and is_secret_name(part):
+                self.add(_SCHEME.sub("", unquote(held)))
             if is_secret_field(part, held) or part.lower() == "pwd" or (is_likely and _OPAQUE.fullmatch(unquote(held))):
                 self._add_from_url(held)
         if "WEBHOOK" in name.upper() and (webhook := _WEBHOOK_TOKEN.fullmatch(value)):
@@ -203,8 +238,11 @@ class Secrets:
 
     def _read_field(self, holder: dict[str, Any], name: str, value: Any) -> None:
         if isinstance(value, str):
-            is_named = is_secret_field(name.lstrip("_"), value) or (holder.get("type"), name) in _TYPED_FIELDS
-            if is_named or _JWT.fullmatch(value):
+            value = _SCHEME.sub("", value)
+            is_typed = (holder.get("type"), name) in _TYPED_FIELDS
+            if name in ("value", "content") and isinstance(holder.get("name"), str):  # A form's part, or a setting.
+                name = holder["name"]
+            if is_typed or is_secret_field(name.lstrip("_"), value) or _JWT.fullmatch(value):
                 self.sent(value)
         elif name == "headers" and isinstance(value, dict):
             self.read_headers(pair for pair in value.items() if isinstance(pair[1], str))
@@ -221,11 +259,14 @@ class Secrets:
             with contextlib.suppress(ValueError, RecursionError):
                 self.read_data(json.loads(text))
                 return
-        if "=" in text:
-            for name, value in _ASSIGNMENT.findall(text):
-                value = _unquoted(value)
-                if is_secret_field(name, value) and _LITERAL.fullmatch(value):
-                    self._add_from_url(value)
+        pairs = _ASSIGNMENT.findall(text) if "=" in text else []
+        if ":" in text and _MAY_LABEL_A_SECRET.search(text):
+            pairs += _LABELLED.findall(text)
+        for name, value in pairs:
+            value = _SCHEME.sub("", _unquoted(value))
+            signs_a_url = name == "sig" and _OPAQUE.fullmatch(unquote(value))
+            if signs_a_url or (is_secret_field(name, value) and _LITERAL.fullmatch(value)):
+                self._add_from_url(value)
         if "</" in text:
             for name, verbatim, escaped in _XML_ELEMENT.findall(text):
                 value = verbatim or escaped.strip()

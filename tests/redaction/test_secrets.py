@@ -45,6 +45,12 @@ def stored(reply, patterns=()):
         ("JDBC", "jdbc:postgresql://db/shop?user=shop&password={}"),
         ("BLOB", "https://shop.example/files?sv=2024&sig={}"),
         ("SENTRY_DSN", "https://{}@sentry.example/7"),
+        ("API_KEYS", "Aa1Bb2Cc3Dd4Ee5Ff6,{}"),
+        ("API_KEYS", '["{}", "Aa1Bb2Cc3Dd4Ee5Ff6"]'),
+        ("AUTH_HEADER", "Bearer {}"),
+        ("SHOP_TOKEN", '"{}"'),
+        ("PRIVATE_KEY", "-----BEGIN KEY-----\\n{}\\n-----END KEY-----"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "team=shop,authorization=Bearer%20{}"),
         ("SERVICES", '{{"db": [{{"password": "{}"}}]}}'),
     ],
 )
@@ -86,6 +92,48 @@ def test_a_credential_in_a_form_is_hidden_and_source_code_is_not():
     code = "connect(password=settings.password, api_key=os.environ['KEY_1'])"
     assert stored(Reply(200, text=[f"access_token={SECRET}&scope=repo"])) == b"access_token=<aes:credential>&scope=repo"
     assert stored(Reply(200, text=[code])) == code.encode()
+
+
+def test_a_key_that_its_service_marks_is_hidden_under_any_name(monkeypatch):
+    assert hidden_with(monkeypatch, "STRIPE", f"sk_live_{SECRET}", f"sk_live_{SECRET}") == "<aes:credential>"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"db_password": "SECRET"}',
+        '{"stripeApiKey": "SECRET"}',
+        '{"Authorization": "Bearer SECRET"}',
+        '[{"name": "DB_PASSWORD", "value": "SECRET"}]',
+        '[{"name": "password", "filename": null, "content": "SECRET"}]',
+        '{"url": "https://shop.example/f?sv=2024&sig=SECRET"}',
+        "db:\n  password: SECRET\n",
+        'mutation { login(password:"SECRET") { id } }',
+        "sent {'api_key': 'SECRET'}",
+        "sent: Authorization: Bearer SECRET\r\n",
+    ],
+)
+def test_a_credential_is_hidden_however_a_body_names_it(body):
+    content = stored(Reply(200, text=[body.replace("SECRET", SECRET)]))
+    assert content.decode() == body.replace("SECRET", "<aes:credential>")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"next_page_token": "SECRET", "row_key": "SECRET", "reset_password": "requested"}',
+        '[{"name": "order", "value": "SECRET"}]',
+        "def login(password: SecretStr, api_key: Optional[Key2]): ...",
+        "Forgot your password: contact-support",
+    ],
+)
+def test_what_only_resembles_a_credential_stays_in_view(body):
+    body = body.replace("SECRET", SECRET)
+    assert stored(Reply(200, text=[body])).decode() == body
+
+
+def test_a_pattern_reads_a_plus_in_a_query_as_a_space():
+    assert b"Jane" not in stored(Reply(200, text=["See https://shop.example/?who=Jane+Doe"]), ["Jane Doe"])
 
 
 def test_a_credential_in_a_gzip_file_or_utf16_text_is_hidden():
