@@ -61,8 +61,8 @@ def _dry_run(options: "SessionOptions", flags: dict[str, Any], *, prune: bool) -
     from aes.runtime.files import shown
 
     foreseen = forecast(options, read_request(flags))
-    lines = [*foreseen.notes, *forecast_lines(foreseen.needs, foreseen.cases, options)]
-    if prune and (reason := why_not_to_prune(options.settings)):
+    lines = [*foreseen.notes, *forecast_lines(foreseen.needs, len(foreseen.cases), options)]
+    if prune and (reason := why_not_to_prune(options.settings, foreseen.cases)):
         lines.append(f"Nothing would be pruned: {reason}")
     elif prune:
         doomed = [path for path in prunable(options.settings, flags["paths"]) if path not in foreseen.moved]

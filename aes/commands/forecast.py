@@ -59,8 +59,8 @@ class _Foreseen(Struct, frozen=True):
 
 class Forecast(Struct, frozen=True):
     needs: list[Need]
-    cases: int
-    """How many were looked at."""
+    cases: set[Key]
+    """Those that were looked at."""
     notes: list[str]
     """What `aes record` would say of merges and renames."""
     moved: set[Path]
@@ -97,7 +97,7 @@ def forecast(options: SessionOptions, request: RunRequest) -> Forecast:
         confirms = rerun is not None and (each.plan.confirms or each.has_fall)
         needs.append(Need(case.key, each.plan.reasons, _estimate(each, usual), rerun, confirms))
     notes = [*(file.note for file in joined if file.note), *renames.notes]
-    return Forecast(needs, len(cases), notes, renames.moved_files)
+    return Forecast(needs, {case.key for case in cases}, notes, renames.moved_files)
 
 
 async def _foresee(session: Session, case: Case, name_on_disk: Key) -> _Foreseen:

@@ -3,13 +3,14 @@
 import contextlib
 import glob
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
 from msgspec import Struct
 
 from aes.commands.validate import validate
+from aes.data.result import Key
 from aes.errors import AesError
 from aes.replay.recording import SHARED_FILE, read_recording, recording_files, recording_path
 from aes.runner.record.refused import refused_folder
@@ -58,13 +59,17 @@ def sources_elsewhere(suite: Path) -> list[Path]:
     return [*sources, suite] if suite.is_dir() else sources
 
 
-def why_not_to_prune(settings: Settings) -> str:
+def why_not_to_prune(settings: Settings, to_be_recorded: Collection[Key] = ()) -> str:
     """Why a recording that no case claims may still be needed. Empty where it is safe to remove one."""
     for name in ("cases", "recordings"):
         if name in settings.forced:
             return f"AES_{name.upper()} is set, so some recordings may belong to other cases. Unset it to prune."
     if not (settings.root / settings.cases).exists():
         return f"there is no {settings.cases}/, so every recording would go. Set `cases`, or run: aes recordings clear"
+    for case in validate([settings.root / settings.cases], settings)[0]:
+        is_settled = case.skip or case.key in to_be_recorded
+        if not is_settled and not recording_path(settings.recordings_path, case.key).exists():
+            return f"{'/'.join(case.key)} has no recording yet, and may be a case that was renamed. Record it first."
     return ""
 
 

@@ -30,6 +30,15 @@ def test_nothing_is_pruned_after_a_red_run(recorded):
     assert left(recorded) == ["c0.json", "c1.json"]
 
 
+def test_nothing_is_pruned_while_a_case_that_was_left_out_has_no_recording(recorded):
+    recorded.cases(PASSING, PASSING | {"id": "renamed"})
+    recorded.write("cases/more.yaml", "cases: [{id: x, input: hi, expect: {equals: ok}}]")
+    recorded.write("recordings/more/x.json", recorded.read("recordings/suite/c0.json"))
+    assert "Would remove" not in recorded.aes("record", "cases/more.yaml", "--prune", "--dry-run").out
+    assert "Nothing was pruned: suite/renamed" in recorded.record("cases/more.yaml", "--prune").err
+    assert "c1.json" in left(recorded)
+
+
 def test_a_suite_elsewhere_that_does_not_load_keeps_its_recordings(recorded):
     recorded.write("extra/more.yaml", "cases: [{id: x, input: hi, expect: {equals: ok}}]")
     recorded.record("extra/more.yaml")
