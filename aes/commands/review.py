@@ -12,12 +12,13 @@ from aes.data.transcript import Turn
 from aes.data.verdict import Status
 from aes.errors import AesError
 from aes.judge.checks.human import Human
-from aes.judge.labels import Label, Subject, add_label, as_labelled, labels_path, read_labels, subject
+from aes.judge.labels import Label, Subject, add_label, as_labelled, label_for, labels_path, read_labels, subject
 from aes.judge.model.prompts import lead_up
 from aes.judge.plan import Planner
 from aes.redaction.redactor import Redactor
 from aes.replay.rules import Rules
 from aes.settings import Settings
+from aes.store.hiding import Hiding
 from aes.suite.load import load, select
 
 _SPEAKERS = {"tool_call": "calls", "tool_result": "gets"}
@@ -45,6 +46,7 @@ class Review(Struct, frozen=True):
 def reviews(run: Run, settings: Settings, keywords: Sequence[str], *, again: bool) -> list[Review]:
     """Each distinct answer without a label; with `again`, those that have one too."""
     redactor = _redactor(settings)
+    hiding = Hiding(settings)
     labels = read_labels(labels_path(settings))
     asked = [
         (result, trial, finding)
@@ -74,8 +76,9 @@ def reviews(run: Run, settings: Settings, keywords: Sequence[str], *, again: boo
         question, context = checks[result.key, name]
         turns = as_labelled(trial.transcript.turns[: finding.turn], redactor)
         about = subject(result.key, question, turns)
-        if again or about not in labels:
-            found[about] = Review(result.key, question, turns, redactor.value(context), labels.get(about))
+        earlier = label_for(about, labels, hiding.redactor_of(result.key))
+        if again or earlier is None:
+            found[about] = Review(result.key, question, turns, redactor.value(context), earlier)
     return list(found.values())
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, convert
+from msgspec.structs import replace
 
 from aes.data.result import Key
 from aes.data.text import digest, dumps, fields_of
@@ -50,6 +51,18 @@ def as_labelled(turns: Sequence[Turn], redactor: Redactor) -> tuple[Turn, ...]:
         return ToolCall(hide(made.name), hide(made.arguments), hide(made.result), answered=made.answered)
 
     return tuple(Turn(hide(t.input), hide(t.output), tool_calls=tuple(map(call, t.digested_calls))) for t in turns)
+
+
+def label_for(about: Subject, labels: Mapping[Subject, Label], redactor: Redactor) -> Label | None:
+    """A label that was given before a value was hidden still counts. `redactor` is the one that made the subject."""
+    if about in labels:
+        return labels[about]
+    redacted = (
+        replace(label, note=redactor.text(label.note), turns=as_labelled(label.turns, redactor))
+        for other, label in labels.items()
+        if other[:3] == about[:3]
+    )
+    return _by_subject(redacted).get(about)
 
 
 def labels_path(settings: Settings) -> Path:

@@ -51,6 +51,19 @@ def test_a_later_pattern_leaves_no_trace_and_replay_stays_green(project, provide
     assert project.aes("redact", "--format", "json", offline=True).json["files"] == []
 
 
+def test_a_label_counts_for_its_own_answer_before_the_files_are_redacted(project, provider):
+    project.agent()
+    provider.say("It is cust_777.")
+    project.cases({"expect": {"human": "Kind?"}})
+    project.record()
+    project.aes("review", stdin="y\n")
+    add_patterns(project, r"cust_\d+")
+    assert project.replay().case["status"] == "passed"
+    assert "No answer in this run awaits review" in project.aes("review").out
+    provider.say("It is cust_888.")
+    assert project.live().case["status"] == "pending"
+
+
 def test_a_failure_on_the_hidden_text_does_not_turn_green(project, provider):
     project.agent()
     provider.say("It is cust_777.")

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from aes.data.text import quote
 from aes.data.verdict import Status, Verdict
 from aes.judge.check import Check, Evidence, Layer, Outcome, Undecided
-from aes.judge.labels import as_labelled, labels_path, read_labels, subject
+from aes.judge.labels import as_labelled, label_for, labels_path, read_labels, subject
 from aes.judge.model.rubric import Dimensions, Prose
 
 ANY_QUESTION = "Is the answer acceptable?"
@@ -36,8 +36,9 @@ class Human(Check):
         return " ".join(filter(None, [own, self.rubric, aspects]))
 
     def evaluate(self, evidence: Evidence) -> Outcome:
-        turns = as_labelled(evidence.transcript.turns, evidence.tape.redactor)
-        label = read_labels(labels_path(evidence.settings)).get(subject(evidence.case.key, self.question, turns))
+        redactor = evidence.tape.redactor
+        about = subject(evidence.case.key, self.question, as_labelled(evidence.transcript.turns, redactor))
+        label = label_for(about, read_labels(labels_path(evidence.settings)), redactor)
         if label is None:
             return Undecided(Status.PENDING, f"{quote(self.question)} Nobody has judged this answer. Run: aes review")
         said = "The reviewer said yes." if label.passed else "Expected yes, and the reviewer said no."
