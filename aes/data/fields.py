@@ -108,7 +108,7 @@ class Form(BaseModel):
 @functools.cache
 def _blank_fields(form: type[Form]) -> dict[str, Any]:
     """The dictionary of a plain instance, since copies of that share its keys (PEP 412)."""
-    blank = type("Blank", (), {})()
+    blank: object = type("Blank", (), {})()
     for name in form.model_fields:
         setattr(blank, name, None)
     return vars(blank)
