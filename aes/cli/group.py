@@ -44,6 +44,8 @@ def exit_code() -> int:
     try:
         returned: Any = cli.main(prog_name="aes", standalone_mode=False)
     except click.ClickException as error:
+        if isinstance(error, click.NoSuchOption) and error.option_name == "--project":
+            error = click.UsageError("--project goes before the command: aes --project DIR COMMAND", error.ctx)
         error.show()
         return 2
     except AesError as error:

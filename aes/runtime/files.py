@@ -10,6 +10,8 @@ from aes.errors import AesError, InvalidInput, Problem
 
 MAX_FILE_BYTES = 256 * 2**20
 
+_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04")
+"""How gzip and zip files begin."""
 _rehearsed: dict[Path, str] = {}
 
 
@@ -37,6 +39,9 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         message = "the file is not UTF-8 text. Save it with the UTF-8 encoding."
+        if error.object.startswith(_ARCHIVES):
+            line = None
+            message = "the file is compressed, or a workbook, and not text. Unpack it, or export it as text."
     except OSError as error:
         message = f"cannot read the file: {error.strerror}."
     raise InvalidInput([Problem(message, shown(path), line)])

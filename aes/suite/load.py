@@ -91,7 +91,13 @@ def _files(paths: Sequence[Path], reading: Reading) -> Iterator[tuple[Path, bool
         elif path.exists():
             yield path, True
         else:
-            reading.report(Origin(shown(path)), "there is no such file or folder. Check the path, or run: aes init")
+            reading.report(Origin(shown(path)), f"there is no such file or folder. {_where_to_look(reading)}")
+
+
+def _where_to_look(reading: Reading) -> str:
+    if (reading.settings.root / "aes.toml").exists():
+        return "Check the path, or run: aes init"
+    return "Check the path, name the project with `aes --project DIR`, or run: aes init"
 
 
 def _within(folder: Path, leaving: tuple[Path, ...]) -> Iterator[Path]:

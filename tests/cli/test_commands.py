@@ -102,3 +102,9 @@ def test_a_full_standard_output_is_named_and_the_reports_are_still_written(proje
     assert (ended.returncode, "Traceback" in ended.stderr) == (1, False)
     assert "cannot write to standard output" in ended.stderr
     assert "<testcase" in project.read("report.xml")
+
+
+def test_outside_the_project_the_way_to_it_is_named(project):
+    (project.path / "aes.toml").unlink()
+    assert "`aes --project DIR`" in project.aes("run").err
+    assert "--project goes before the command" in project.aes("run", "--project", ".").err

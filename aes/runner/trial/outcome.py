@@ -2,6 +2,7 @@
 
 import json
 import re
+from bdb import BdbQuit
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -125,7 +126,10 @@ def _overruled(
         who = "the agent" if by_agent else "the simulated user"
         if isinstance(error, AesError):
             return _error(trial, fault, f"{who} failed: {error}", score=0.0)
-        crashed = _error(trial, fault, f"{who} raised {type(error).__name__}: {clip(str(error), 500)}", score=0.0)
+        reason = f"{who} raised {type(error).__name__}: {clip(str(error), 500)}".removesuffix(": ")
+        if isinstance(error, BdbQuit):
+            reason += ": it reached a breakpoint where nobody can type. Remove it, or run the case in a terminal."
+        crashed = _error(trial, fault, reason, score=0.0)
         return replace(crashed, traceback=user_traceback(error, conversation.resources.settings.root))
     if drift := tape.leftovers() or _unsound(conversation):
         return _stale(trial, drift)

@@ -1,3 +1,4 @@
+import gzip
 import json
 import re
 
@@ -195,3 +196,8 @@ def test_a_forbidden_call_fails_even_beside_a_blind_spot(project):
 def test_a_limit_on_steps_cannot_pass_without_the_model_calls(project):
     project.write("log.jsonl", lines({"messages": CHAT}))
     assert judged(project, "max_steps: 1", "log.jsonl").trial["verdicts"][0]["status"] == "unknown"
+
+
+def test_a_compressed_export_is_named_as_that(project):
+    (project.path / "spans.jsonl.gz").write_bytes(gzip.compress(b"{}"))
+    assert "spans.jsonl.gz: the file is compressed" in project.aes("import", "spans.jsonl.gz").err

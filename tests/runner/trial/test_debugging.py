@@ -87,6 +87,7 @@ def test_a_forgotten_breakpoint_is_an_error_where_nobody_can_type(project):
     outcome = project.live()
     assert (outcome.code, outcome.statuses) == (1, {"c0": "error"})
     assert "agent.py" in outcome.err
+    assert "a breakpoint where nobody can type" in outcome.case["reason"]
 
 
 @pytest.mark.parametrize("agent", ["agent:run", "agent:run_async"])
