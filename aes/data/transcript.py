@@ -180,6 +180,8 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     blind_spots: tuple[BlindSpot, ...] = ()
     reports_usage: bool = False
     """`usage` is the agent's own figure, which also covers model calls that aes could not read or see."""
+    refused_request: SentRequest | None = None
+    """In a stale trial, the request to a model for which no answer was recorded."""
 
     @property
     def text(self) -> str:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.exchange import Channel, Exchange, Request
+from aes.data.exchange import Channel, Exchange, Reply, Request
 from aes.data.pool import is_same
 from aes.data.result import Drift
 from aes.data.text import count
@@ -16,7 +16,7 @@ from aes.redaction.redactor import Redactor
 from aes.replay import drift
 from aes.replay.aliases import with_own_placeholders
 from aes.replay.machine import MachineChange
-from aes.replay.match import Compared, Difference, Matcher, Shape, credentials_in, is_identical
+from aes.replay.match import Compared, Difference, Matcher, Shape, credentials_by_line, credentials_in, is_identical
 from aes.replay.rules import Rules
 from aes.replay.take import Take
 from aes.runtime.wall_clock import as_the_agent_reads
@@ -124,7 +124,7 @@ class Lookup:
 
     def explain(self, channel: Channel, request: Request) -> Explanation:
         """For a request that `find` did not find. The words are redacted."""
-        self._rules.secrets.read_environment()
+        self._learn_secrets(channel, request)
         name = self._redactor.text(drift.describe(request))
         near: list[tuple[_Candidate, int]] = []
         for candidate in self._candidates(self._take.exchanges, channel, request, self._redactor):
@@ -142,6 +142,15 @@ class Lookup:
                 miss = NearMiss(hidden, nearest.exchange, nearest.matcher, nearest.old.shape, nearest.new.shape)
                 return Explanation(drift.explain(miss.request, miss.old, miss.new, miss.matcher), miss)
         return Explanation([Drift(f"{name} is made that was not recorded")])
+
+    def _learn_secrets(self, channel: Channel, request: Request) -> None:
+        """Results show a refused request, so what the recorded ones had hidden must be hidden in it too."""
+        secrets = self._rules.secrets
+        secrets.read_environment()
+        self._redactor.learn(request, Reply())
+        recorded = [other.request.body for other in self._unused if other.channel is channel]
+        for credential in credentials_by_line(recorded, self._redactor.without(secrets=True).request(request).body):
+            secrets.add(credential)
 
     def _candidates(
         self, exchanges: Sequence[Exchange], channel: Channel, request: Request, redactor: Redactor

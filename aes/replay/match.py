@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from aes import providers
 from aes.data.exchange import Kind, Request
 from aes.data.pool import Pool, is_same
+from aes.data.text import quick_dumps
 from aes.redaction.redactor import CREDENTIAL
 from aes.redaction.secrets import PLACEHOLDER_KEY
 from aes.replay.clock import MOMENT, both_current
@@ -102,6 +103,22 @@ def credentials_in(old: Any, new: Any) -> Iterator[str]:
         for was, now in [(old, new), *zip(MOMENT.split(old), MOMENT.split(new), strict=False)]:
             if match := _but_for_credentials(was, now):
                 yield from match.groups()
+
+
+def credentials_by_line(old: Any, new: Any) -> Iterator[str]:
+    """As `credentials_in`, for bodies that do not match: a line with a credential may have moved anywhere."""
+    if CREDENTIAL not in quick_dumps(old):
+        return
+    new_lines = _lines_in(new)
+    for was in (line for line in _lines_in(old) if CREDENTIAL in line):
+        for now in new_lines:
+            yield from credentials_in(was, now)
+
+
+def _lines_in(value: Any) -> set[str]:
+    if isinstance(value, dict | list):
+        return set().union(*map(_lines_in, value.values() if isinstance(value, dict) else value))
+    return set(value.split("\n")) if isinstance(value, str) else set()
 
 
 def _but_for_credentials(old: str, new: str) -> re.Match[str] | None:

@@ -91,6 +91,7 @@ class Tape:
         self._side_tapes: list[Tape] = []
         self._closed = False
         self._missed_at: float | None = None
+        self._refused: Request | None = None
         self._harness_errors: list[str] = []
         self._children: Children | None = None
 
@@ -176,6 +177,8 @@ class Tape:
         if nearest:
             self._near_misses.append(nearest)
         if nearest is None or isinstance(decision, Refuse):
+            if channel is Channel.AGENT and not self.is_stale:
+                self._refused = request
             raise past_handlers(self.miss(channel, *explanation.drifts))
         return Serve(nearest.recorded, _restored(nearest.recorded.reply, self._redactor))
 
@@ -381,6 +384,11 @@ class Tape:
     def misses(self) -> Mapping[Channel, Sequence[Drift]]:
         """For each channel that missed, why it first did."""
         return self._misses
+
+    @property
+    def refused(self) -> Request | None:
+        """The agent's request that made the trial stale, not redacted."""
+        return self._refused
 
     @property
     def is_stale(self) -> bool:

@@ -120,7 +120,8 @@ def _last(said: Sequence[Step], kind: str, turn: int | None) -> int | None:
 
 def has_requests(transcript: Transcript) -> bool:
     """False for an agent whose model calls aes does not see, and for a result that an older aes stored."""
-    return any(call.request is not None for turn in transcript.turns for call in turn.model_calls)
+    turns = transcript.turns
+    return any(turn.refused_request or any(call.request for call in turn.model_calls) for turn in turns)
 
 
 def conversation(transcript: Transcript) -> Iterator[Step]:
@@ -159,10 +160,13 @@ def _turn(turn: Turn, number: int, calls: "_ModelCalls") -> Iterator[Step]:
             yield from _tool_steps(_take(waiting, asked), number)
     for made in waiting:
         yield from _tool_steps(made, number)
+    if turn.refused_request:
+        yield calls.refused_step(turn.refused_request)
     for spot in turn.blind_spots:
         if not spot.faint:
             yield Step("blind spot", f"{spot.reason}. {spot.remedy}.", turn=number)
-    yield Step("agent", turn.text, turn=number)
+    if turn.text or not turn.refused_request:
+        yield Step("agent", turn.text, turn=number)
     if turn.state is not None:
         yield Step("state", _text(turn.state), turn=number)
 
@@ -204,6 +208,11 @@ class _ModelCalls:
         self._number += 1
         request = list(self._request(call.request)) if call.request else []
         return Step("call", title=f"call {self._number}", facts=figures.call_facts(call), request=request)
+
+    def refused_step(self, request: SentRequest) -> Step:
+        self._number += 1
+        facts = ["not sent: no answer is recorded for this request"]
+        return Step("call", title=f"call {self._number}", facts=facts, request=list(self._request(request)))
 
     def _request(self, request: SentRequest) -> Iterator[Step]:
         places = {"options": request.options, "system": request.system, "tools": request.tools}

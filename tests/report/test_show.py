@@ -1,4 +1,4 @@
-from tests.report.samples import ECHO, check, shop, support
+from tests.report.samples import ECHO, SUPPORT, check, shop, support
 
 
 def test_a_transcript_with_its_tool_calls_and_verdicts(project):
@@ -38,6 +38,26 @@ def test_requests_shows_what_is_new_in_each_call(project):
         '          tool      lookup({"order": 7})\n'
         "          result    lookup: {"
     ) in out
+
+
+def test_a_stale_trial_shows_the_request_that_was_refused(project):
+    support(project)
+    project.edit("agent.py", '"shipped"', '"lost"')
+    assert project.replay().statuses == {"order": "stale"}
+    out = project.aes("show", "order", "--requests").out
+    _, found, refused = out.partition("call 2    not sent: no answer is recorded for this request\n")
+    assert found and '          result    lookup: {"status": "lost"' in refused
+
+
+def test_a_refused_request_hides_what_its_recording_hid(project):
+    project.agent(SUPPORT.replace('orders."', 'orders.\\nSign in with " + open("login.py").read()'))
+    secret = project.write("login.py", "k9Qw27xLm4Zp81Rt").read_text()
+    project.cases({"expect": {"contains": "echo"}})
+    assert project.record(env={"SHOP_TOKEN": secret}).code == 0
+    project.edit("agent.py", "You help", "You deal")
+    outcome = project.replay()
+    assert "Sign in with" in outcome.trial["transcript"]["system_prompts"][0]
+    assert secret not in outcome.text + project.on_disk()
 
 
 def test_requests_says_when_there_are_none(project):

@@ -185,6 +185,7 @@ class Conversation:
                 tape.take_blind_spots(),
                 runs,
                 has_children=tape.has_children,
+                refused=tape.refused,
             )
         if transcriber.turns[-1].model_calls and (warning := transcriber.turns[-1].model_calls[-1].warning):
             tape.warn(warning)

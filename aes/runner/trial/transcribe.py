@@ -71,12 +71,16 @@ class Transcriber:
         runs: Sequence[ToolRun] = (),
         *,
         has_children: bool = False,
+        refused: Request | None = None,
     ) -> None:
         """Add a turn. `noted` and `runs` hold the blind spots and the watched calls that its exchanges do not show."""
         metadata = jsonable(response.metadata) if response.metadata else {}
         if not isinstance(metadata, dict):
             raise AesError("Response.metadata is a mapping. Give its value a key.")
         asked, tool_calls = self._model_calls(exchanges)
+        refused_prompt = providers.read_prompt(refused) if refused else None
+        if refused_prompt:
+            self._read(refused_prompt, tool_calls)
         if exchanges or notes.tool_calls or response.tool_calls:
             tool_calls = _with_those_run(tool_calls, exchanges, notes, response)
         if runs:
@@ -92,6 +96,7 @@ class Transcriber:
             state=jsonable(response.state),
             metadata=metadata,
             spans=spans,
+            refused_request=self._sent(refused_prompt) if refused_prompt else None,
         )
         if has_children and self._in_sight:
             noted = [*noted, *run_elsewhere(asked, turn, self._in_sight)]
