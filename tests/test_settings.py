@@ -71,5 +71,6 @@ def test_a_key_given_in_place_of_its_variables_name_is_not_repeated(project):
     project.settings('models.small = {model = "openai:m", api_key_env = "${SHOP_API_KEY}"}')
     project.cases({"expect": {"questions": "Good?"}})
     outcome = project.live(env={"SHOP_API_KEY": "gsk_0123456789abcdef"})
-    assert "`api_key_env`" in outcome.case["reason"]
+    assert outcome.code == 2
+    assert "`api_key_env`" in outcome.err
     assert "0123456789abcdef" not in outcome.text + project.on_disk()
