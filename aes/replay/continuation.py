@@ -81,9 +81,12 @@ def _continued(call: Call, latest: Sequence[Call], openings: dict[Call, Call]) -
     )
     if any(asked_before):
         return None
-    left_open = next((other for other in alike if _takes_up(call, other, openings[other])), None)
-    branched = (other for other in reversed(openings) if _is_same_role(other, call) and _carries(call, other))
-    return left_open or next(branched, None)
+    if left_open := next((other for other in alike if _takes_up(call, other, openings[other])), None):
+        return left_open
+    branch = next((other for other in reversed(openings) if _is_same_role(other, call) and _carries(call, other)), None)
+    if branch is None or _holds_answer(call, branch):  # What went on from there before was a side call.
+        return branch
+    return next((other for other in alike if openings[other] is openings[branch]), branch)
 
 
 def _has_id(call: Call, stored: str) -> bool:
@@ -113,13 +116,17 @@ def _carries(call: Call, earlier: Call) -> bool:
     now = call.prompt.messages
     if not before or not now:
         return False
-    if before[-1] in now[:-1] or _times_given(earlier.answer, now) > _times_given(earlier.answer, before):
+    if before[-1] in now[:-1] or _holds_answer(call, earlier):
         return True
     # An agent may keep all its steps in one message.
     grown = as_text(now[-1].content)
     said = earlier.answer.text.strip()
     last = as_text(before[-1].content)
     return bool(said) and grown.startswith(last) and said in grown[len(last) :]
+
+
+def _holds_answer(call: Call, earlier: Call) -> bool:
+    return _times_given(earlier.answer, call.prompt.messages) > _times_given(earlier.answer, earlier.prompt.messages)
 
 
 def _times_given(answer: ModelCall, messages: Sequence[PromptMessage]) -> int:

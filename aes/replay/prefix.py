@@ -8,10 +8,14 @@ from msgspec import Struct
 from aes import providers
 from aes.data.exchange import Channel, Exchange, Request
 from aes.data.transcript import Turn
+from aes.providers.api import UNREADABLE
 from aes.providers.cache_key import HISTORY, CachePart, cache_parts
 from aes.replay.continuation import Call, calls_among, continuations
 
 _CHARACTERS_IN_A_TOKEN = 4
+_HELD_HISTORY = CachePart(HISTORY, "input", "")
+_MOST_CALLS_FOR_A_SHARE = 200
+"""Sorting calls into conversations may compare each with every other."""
 
 
 class PrefixBreak(Struct, frozen=True):
@@ -42,7 +46,7 @@ def steps_among(exchanges: Sequence[Exchange], turns: Sequence[Turn]) -> Iterato
         new = cache_parts(call.api, call.exchange.request)
         latest = (call, new)
         tokens = earlier.answer.usage.input_tokens or _length(old) // _CHARACTERS_IN_A_TOKEN
-        yield Step(earlier, call, tokens, _first_break(old, new, tokens, holds_history=not call.stored_history))
+        yield Step(earlier, call, tokens, _first_break(old, new, tokens, sends_history=not call.stored_history))
 
 
 def reusable_share(exchanges: Sequence[Exchange], turns: Sequence[Turn]) -> float | None:
@@ -52,7 +56,10 @@ def reusable_share(exchanges: Sequence[Exchange], turns: Sequence[Turn]) -> floa
         return None
     if all(itertools.starmap(_only_adds, itertools.pairwise(requests))):
         return 1.0
-    steps = list(steps_among(exchanges, turns))
+    try:
+        steps = list(steps_among(exchanges, turns)) if len(requests) <= _MOST_CALLS_FOR_A_SHARE else []
+    except (*UNREADABLE, RecursionError):
+        return None
     total = sum(step.tokens for step in steps)
     return round(1 - sum(step.broken.tokens for step in steps if step.broken) / total, 3) if total else None
 
@@ -77,15 +84,14 @@ def _length(parts: Sequence[CachePart]) -> int:
     return sum(len(part.text) for part in parts)
 
 
-def _first_break(old: list[CachePart], new: list[CachePart], tokens: int, *, holds_history: bool) -> PrefixBreak | None:
+def _first_break(old: list[CachePart], new: list[CachePart], tokens: int, *, sends_history: bool) -> PrefixBreak | None:
     """Where the provider holds the history, only what comes before that can change."""
-    compared = old if holds_history else [part for part in old if not part.place.startswith("input")]
-    if not holds_history:
-        new = [part for part in new if not part.place.startswith("input")]
-    for at, (was, now) in enumerate(itertools.zip_longest(compared, new)):
-        if was is None and holds_history:
-            break
-        if was is None or now is None or was.text != now.text:
-            lost = round(tokens * _length(old[at:]) / (_length(old) or 1))
-            return PrefixBreak(was or CachePart(HISTORY, "input", ""), now, lost)
+    compared = old
+    if not sends_history:
+        compared = [*(part for part in old if not part.place.startswith("input")), _HELD_HISTORY]
+        new = [*(part for part in new if not part.place.startswith("input")), _HELD_HISTORY]
+    for at, was in enumerate(compared):
+        now = new[at] if at < len(new) else None
+        if now is None or was.text != now.text:
+            return PrefixBreak(was, now, round(tokens * _length(old[at:]) / (_length(old) or 1)))
     return None

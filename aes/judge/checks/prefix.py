@@ -13,12 +13,14 @@ from aes.data.verdict import Item, Verdict
 from aes.judge.check import Check, Evidence, Layer
 from aes.judge.sight import hiding, unknown
 from aes.providers.cache_key import HISTORY, SYSTEM, CachePart
+from aes.replay.clock import MOMENT
 from aes.replay.drift import address
 from aes.replay.prefix import PrefixBreak, Step, steps_among
 
 _EXPECTED = "each model call to begin with the call before it"
-_SHOWN = 60
-_LAST_WORDS = re.compile(r'(?:[^\s"]+ ){0,2}[^\s"]*\Z')
+_SHOWN = 80
+_SHOWN_BEFORE = 40
+_WORD_GAP = re.compile(r'[\s"]+')
 
 
 class StablePrefix(Check):
@@ -35,22 +37,40 @@ class StablePrefix(Check):
         return value
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        tape = evidence.tape
-        steps = _steps(tape.exchanges, evidence)
-        # A replay is fast, so a time that changed from call to call when it was recorded may now stand still.
-        recorded = _steps(tape.recorded.exchanges, evidence) if tape.replays(Channel.AGENT) else []
+        steps = _steps(evidence.tape.exchanges, evidence)
+        found = _breaks(steps)
+        recorded = _recorded_breaks(evidence)
         doubt = _doubt(evidence)
-        breaks = [(step, step.broken) for step in (*recorded, *steps) if step.broken]
-        if not breaks:
+        if not found and not recorded:
             return doubt or Verdict(True, reason=f"found {count(len(steps), 'continuing call')}, and no break")
+        items = [Item(f"stable_prefix: no change in {section}") for section in recorded | found]
+        if doubt:
+            items.append(Item("stable_prefix is unknown"))
+        remedy = "That is in the recording. If you have mended it since, run `aes record --all` for this case"
+        reason = "; ".join(found.values()) or f"{'; '.join(recorded.values())}. {remedy}"
+        return Verdict(False, reason=reason, items=items)
 
-        is_broken_now = any(step.broken for step in steps)
-        reason = _reason(steps if is_broken_now else recorded)
-        if not is_broken_now:
-            reason += ". That is in the recording: if you have mended it since, run `aes record --all` for this case"
-        sections = dict.fromkeys(_section(broken) for _, broken in breaks)
-        items = [Item(f"stable_prefix: no change in {section}") for section in sections]
-        return Verdict(False, reason=reason, items=[*items, Item("stable_prefix is unknown")] if doubt else items)
+
+def _recorded_breaks(evidence: Evidence) -> dict[str, str]:
+    """Calls that come from a take are fast, so a time that changed from one to the next may now stand still.
+
+    That goes for the calls that `aes record` reuses too. Its new take cannot show the change, so a pin says where it is.
+    """
+    tape = evidence.tape
+    is_replay = tape.replays(Channel.AGENT)
+    if not is_replay and not any(exchange.channel is Channel.AGENT for exchange in tape.reused):
+        return {}
+    steps = _steps(tape.recorded.exchanges, evidence)
+    breaks = _breaks(steps if is_replay else [step for step in steps if step.broken and _is_of_a_time(step.broken)])
+    pin = f"stable_prefix {len(evidence.transcript.turns)}/{len(evidence.turns)}"
+    pinned = tape.recorded.pins.get(pin, "").splitlines()
+    if sections := pinned if is_replay else list(dict.fromkeys([*pinned, *breaks])):
+        tape.set_pin(pin, "\n".join(sections))
+    return {section: f"a time in {section} changes from call to call" for section in pinned} | breaks
+
+
+def _is_of_a_time(broken: PrefixBreak) -> bool:
+    return broken.new is not None and MOMENT.sub("", broken.old.text) == MOMENT.sub("", broken.new.text)
 
 
 def _steps(exchanges: Sequence[Exchange], evidence: Evidence) -> list[Step]:
@@ -81,25 +101,35 @@ def _changed_part(broken: PrefixBreak) -> CachePart:
     return new if new and is_put_in and new.section != HISTORY else broken.old
 
 
-def _section(broken: PrefixBreak) -> str:
-    return _changed_part(broken).section
+def _breaks(steps: Sequence[Step]) -> dict[str, str]:
+    """For each section of the request in which a call first differs, where that happens first and what it costs."""
+    by_section: dict[str, list[tuple[Step, PrefixBreak]]] = {}
+    for step in steps:
+        if step.broken:
+            by_section.setdefault(_changed_part(step.broken).section, []).append((step, step.broken))
+    reasons = {}
+    for section, ((step, broken), *later) in by_section.items():
+        reasons[section] = (
+            f"call {step.call.number} differs from call {step.earlier.number} in {section}, "
+            f"at {_changed_part(broken).place}: {_change(broken)}. That costs about {count(broken.tokens, 'token')}"
+        )
+        if later:
+            reasons[section] += (
+                f", and {sum(each.tokens for _, each in later):,} more in {count(len(later), 'later call')}"
+            )
+    return reasons
 
 
-def _reason(steps: Sequence[Step]) -> str:
-    (step, broken), *later = [(step, step.broken) for step in steps if step.broken]
-    part = _changed_part(broken)
+def _change(broken: PrefixBreak) -> str:
+    if broken.new is None or broken.new.section != broken.old.section:
+        part = _changed_part(broken)
+        return f"{quote(part.text, _SHOWN)} was {'removed' if part is broken.old else 'added'}"
     old = broken.old.text
-    new = broken.new.text if broken.new else ""
-    if broken.new and broken.new.section == broken.old.section:
-        # An excerpt begins between words: half a secret would escape redaction.
-        start = len(_LAST_WORDS.sub("", old[: common_start(old, new)], count=1))
-        change = f"{quote(old[start:], _SHOWN)} became {quote(new[start:], _SHOWN)}"
-    else:
-        change = f"{quote(part.text, _SHOWN)} was {'removed' if part is broken.old else 'added'}"
-    reason = (
-        f"call {step.call.number} differs from call {step.earlier.number} in {part.section}, at {part.place}: "
-        f"{change}. That costs about {count(broken.tokens, 'token')}"
-    )
-    if later:
-        reason += f", and {count(len(later), 'later break')} about {sum(each.tokens for _, each in later):,} more"
-    return reason
+    new = broken.new.text
+    end = common_start(old, new)
+    # An excerpt begins between words: half a secret would escape redaction.
+    gap = _WORD_GAP.search(old, max(end - _SHOWN_BEFORE, 0), end)
+    if end > _SHOWN_BEFORE and gap is None:
+        return f"it changed after {count(end, 'character')}"
+    start = gap.end() if gap and end > _SHOWN_BEFORE else 0
+    return f"{quote(old[start:], _SHOWN)} became {quote(new[start:], _SHOWN)}"

@@ -64,6 +64,10 @@ STABLE = {
     "workers side by side": [
         [loop(user("a")), loop(user("b")), loop(user("a"), CALL, RESULT), loop(user("b"), CALL, RESULT)]
     ],
+    "a side call on the same prefix": [
+        [loop(ONE), loop(ONE, CALL, RESULT), loop(ONE, CALL, RESULT, user("Any risk?"))],
+        [loop(ONE, CALL, RESULT, ANSWER, TWO)],
+    ],
     "no memory": [[chat(ONE)], [chat(TWO)]],
     "a marker that moves": [[claude(marked("one"))], [claude(ONE, ANSWER, marked("two"))]],
     "a history that the provider holds": [[responses("one")], [responses("two", previous_response_id="resp_1")]],
@@ -163,6 +167,17 @@ def test_a_time_that_matching_forgives_still_breaks_the_prefix(project, recorded
     project.cases({"turns": [{"user": "one"}, {"user": "two"}], "expect": {"stable_prefix": True}})
     project.record("--no-verify", env={"TICK": recorded})
     assert project.replay(env={"TICK": replayed}).statuses == {"c0": "failed"}
+
+
+def test_calls_that_record_reuses_do_not_hide_a_time_that_changes(project):
+    project.agent(CLOCK_AGENT)
+    project.cases({"turns": [{"user": "one"}, {"user": "two"}], "expect": {"stable_prefix": True}})
+    project.record("--no-verify", env={"TICK": "1"})
+    project.edit("cases/suite.yaml", "user: two", "user: three")
+    assert project.record(env={"TICK": "0"}).case["spending"]["reused"] == 1
+    assert project.replay(env={"TICK": "0"}).statuses == {"c0": "failed"}
+    project.record("--all", env={"TICK": "0"})
+    assert project.replay(env={"TICK": "0"}).statuses == {"c0": "passed"}
 
 
 def test_a_diff_notes_a_fall_of_the_reusable_share_without_the_check(project):
