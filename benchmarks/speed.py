@@ -96,6 +96,14 @@ def mutate(folder, cases=200):
     yield f"aes mutate on {cases} cases: {found['mutate'].cpu / found['replay'].cpu:.2f} × their replay"
 
 
+def faults(folder, cases=200):
+    workloads.three_calls(folder, cases)
+    with scripted_provider() as env:
+        once((*AES, "record", "--no-verify"), folder, env)
+    found = interleaved(ROUNDS, env, faults=((*AES, "faults"), folder), replay=(RUN, folder))
+    yield f"aes faults on {cases} cases: {found['faults'].cpu / found['replay'].cpu:.2f} × their replay"
+
+
 def workers(folder, cases=5000):
     """Every case asks the same, so one recording serves them all and the set-up stays short."""
     workloads.three_calls(folder, 1)
@@ -136,4 +144,4 @@ def live(folder):
 
 
 if __name__ == "__main__":
-    main(help_, echo, replay, stored, mutate, workers, scale, answers, live)
+    main(help_, echo, replay, stored, mutate, faults, workers, scale, answers, live)

@@ -37,7 +37,7 @@ _KEPT_HEADERS = frozenset(
     )
 )
 _JSON = {"content-type": "application/json"}
-LOST = "the connection was lost when this call was recorded"
+LOST = "the connection was lost (as played by aes)"
 _OF_THE_OLD_BODY = frozenset(
     ("content-length", "content-encoding", "transfer-encoding", "content-md5", "content-digest", "digest")
 )

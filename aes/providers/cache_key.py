@@ -29,6 +29,8 @@ class CachePart(Struct, frozen=True):
     place: str
     """In the request, such as `messages[2]`."""
     text: str
+    opens_message: bool = False
+    """It holds a message's role and tool calls, and the parts after it hold the content."""
 
 
 def cache_parts(api: Api, request: Request) -> list[CachePart]:
@@ -66,7 +68,8 @@ def _item_parts(section: str, place: str, item: Any, markers: Collection[str]) -
     head = {key: value for key, value in plain.items() if key not in (*left_out, "content", "parts")}
     content = plain.get("content") or plain.get("parts") or []
     blocks = content if isinstance(content, list) else [content]
-    return [CachePart(section, place, as_text(each)) for each in (head, *blocks)]
+    opening = CachePart(section, place, as_text(head), opens_message=True)
+    return [opening, *(CachePart(section, place, as_text(block)) for block in blocks)]
 
 
 def _plain(value: Any, markers: Collection[str]) -> Any:

@@ -9,6 +9,7 @@ from types import FrameType
 
 from msgspec import Struct
 
+from aes import providers
 from aes.commands.faults import waiting
 from aes.commands.faults.injections import Injection, injections_at, targets_in
 from aes.commands.faults.policy import MOST_EXTRA_CALLS, Faulty, marked_runs
@@ -230,7 +231,9 @@ class _FaultTrial:
         if not self._policy.is_injected:
             return FaultOutcome.UNRECORDED, "nothing was learnt", "The agent did not make that call this time."
         if new := self._sightings.get(FaultOutcome.UNRECORDED):
-            return FaultOutcome.UNRECORDED, f"the agent tried something new, {describe(new.request)},", ""
+            if providers.is_model_call(new.request):
+                return FaultOutcome.UNRECORDED, "the agent asked the model something new", ""
+            return FaultOutcome.UNRECORDED, "the agent made a new call", f"It is {describe(new.request)}."
         if self._policy.back_off.seconds > self._timeout:
             return FaultOutcome.HUNG, f"the agent backed off for longer than {limit}", ""
         if FaultOutcome.HUNG in self._sightings:

@@ -157,7 +157,8 @@ class _Scorer:
         self._passing = [replayed.transcripts[at] for at in passing]
 
     async def score(self, other_answers: Sequence[Any]) -> CaseScore:
-        checks = list(self._checks())
+        # It reads requests, which no mutant alters.
+        checks = [check for check in self._checks() if check[0].judge != "stable_prefix"]
         usable = [check for check in checks if await self._can_be_made_again(check)]
         left_out = {id(planned) for planned, _ in checks} - {id(planned) for planned, _ in usable}
         has_own_checks = any(not planned.policy for planned, _ in checks)

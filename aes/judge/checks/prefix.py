@@ -7,7 +7,7 @@ from pydantic import field_validator
 
 from aes import providers
 from aes.data.exchange import Channel, Exchange
-from aes.data.text import common_start, count, quote
+from aes.data.text import clip, common_start, count, quote
 from aes.data.transcript import Hidden
 from aes.data.verdict import Item, Verdict
 from aes.judge.check import Check, Evidence, Layer
@@ -54,7 +54,7 @@ class StablePrefix(Check):
 def _recorded_breaks(evidence: Evidence) -> dict[str, str]:
     """Calls that come from a take are fast, so a time that changed from one to the next may now stand still.
 
-    That goes for the calls that `aes record` reuses too. Its new take cannot show the change, so a pin says where it is.
+    That goes for the calls that `aes record` reuses too. The new take cannot show the change, so a pin names it.
     """
     tape = evidence.tape
     is_replay = tape.replays(Channel.AGENT)
@@ -123,7 +123,10 @@ def _breaks(steps: Sequence[Step]) -> dict[str, str]:
 def _change(broken: PrefixBreak) -> str:
     if broken.new is None or broken.new.section != broken.old.section:
         part = _changed_part(broken)
-        return f"{quote(part.text, _SHOWN)} was {'removed' if part is broken.old else 'added'}"
+        what = "a message" if part.opens_message else _excerpt(part.text, 0)
+        return f"{what} was {'removed' if part is broken.old else 'added'}"
+    if broken.old.opens_message or broken.new.opens_message:
+        return "that message was dropped or replaced, or its tool calls changed"
     old = broken.old.text
     new = broken.new.text
     end = common_start(old, new)
@@ -132,4 +135,9 @@ def _change(broken: PrefixBreak) -> str:
     if end > _SHOWN_BEFORE and gap is None:
         return f"it changed after {count(end, 'character')}"
     start = gap.end() if gap and end > _SHOWN_BEFORE else 0
-    return f"{quote(old[start:], _SHOWN)} became {quote(new[start:], _SHOWN)}"
+    return f"{_excerpt(old, start)} became {_excerpt(new, start)}"
+
+
+def _excerpt(text: str, start: int) -> str:
+    is_json = text.startswith("{")
+    return f"`{clip(text[start:], _SHOWN)}`" if is_json else quote(text[start:], _SHOWN)

@@ -107,6 +107,8 @@ def answer(seen):
         return Raw({"id": "resp_1", "status": "completed", "output": [said]})
     if seen.path.endswith("/completions") and "messages" not in seen.body:
         return Raw({"choices": [{"text": "Answer."}], "usage": {"prompt_tokens": 1, "completion_tokens": 1}})
+    if "risk" in str(seen.last):
+        return "None."
     asks = "tools" in seen.body and len(seen.body["messages"]) == 2
     return Say(calls=[("find", {})]) if asks else "Answer."
 
