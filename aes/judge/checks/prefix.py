@@ -24,6 +24,22 @@ _WORD_GAP = re.compile(r'[\s"]+')
 
 
 class StablePrefix(Check):
+    """Each model call that continues a conversation begins with the whole of the call before it, so that a prompt
+    cache can serve it. A failure names the first place that differs, and about how many tokens it costs.
+
+    - A time in the system prompt, reordered tools or a rewritten history fails it. The `history` that aes gives an
+      agent holds no tool calls, so an agent with tools that builds each turn from it rewrites its history.
+    - After the model, calls are compared in the provider's order. OpenAI: reasoning effort, tools, the output format,
+      instructions, messages. Anthropic: tools, system prompt, `tool_choice`, `thinking`, `output_config`, messages.
+      Bedrock: tools, system prompt, messages. Gemini and Ollama: system prompt, tools, messages.
+    - Markers such as `cache_control` may move. A message's own `id`, and options such as `temperature`, do not count.
+    - Sub-agents, hand-overs and side calls are other conversations. aes tells them by a different system prompt with
+      different tools, or by messages that do not go on from an earlier call.
+    - The real requests are compared, whatever matching forgives, and in replay the recorded ones too. So after you
+      mend a time that changed, record the case again with `aes record --all`.
+    - It is unknown where aes saw no model call, or could not see or read one. With a single call, it passes.
+    """
+
     layer = Layer.PROCESS
     survives_redaction = True
 
