@@ -8,6 +8,7 @@ from pathlib import Path
 from types import FrameType
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from aes import providers
 from aes.commands.faults import waiting
@@ -134,12 +135,18 @@ async def _try_all(session: Session, cases: list[Case], scope: Scope) -> FaultRe
         raise AesError("these cases fail in the same way with a fault as without, which shows nothing. See: aes run")
     return FaultReport(
         cases=[each.case for each in studied.found],
-        tried=tried,
+        tried=_with_lines(tried),
         untelling=len(work) - len(tried),
         without_calls=[each.case for each in studied.found if not targets[each.case.key]],
         left_out=studied.left_out,
         calls_passed_over=sum(max(number - TRIES_FOR_EACH_PLACE, 0) for number in tries.values()) if is_bounded else 0,
     )
+
+
+def _with_lines(tried: list[Tried]) -> list[Tried]:
+    """A framework may make a call with no line of the agent's on the stack. An exception from that call shows one."""
+    lines = {(each.case.key, each.call, each.subject): each.line for each in reversed(tried) if each.line}
+    return [replace(each, line=each.line or lines.get((each.case.key, each.call, each.subject), "")) for each in tried]
 
 
 async def _keep(fresh: FreshCase) -> _Replayed:

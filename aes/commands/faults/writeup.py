@@ -100,15 +100,12 @@ def _table(report: FaultReport, flags: Flags) -> Table:
 def _findings(report: FaultReport, flags: Flags) -> Iterator[Block]:
     """A finding is one thing that the agent does at one line, whichever faults and cases bring it out."""
     groups: dict[tuple[FaultOutcome, str, str], list[Tried]] = defaultdict(list)
-    # A framework may make some of its calls in a task that has no line of the agent's on its stack.
-    known_lines = {(tried.outcome, tried.what): tried.line for tried in reversed(report.tried) if tried.line}
     for tried in report.tried:
         if tried.outcome is not FaultOutcome.RECOVERED:
-            line = tried.line or known_lines.get((tried.outcome, tried.what), "")
-            groups[tried.outcome, line, tried.what].append(tried)
+            groups[tried.outcome, tried.line, tried.what].append(tried)
     order = list(FaultOutcome)
     for outcome, line, what in sorted(groups, key=lambda key: (key[0] not in flags.fail_on, order.index(key[0]))):
-        first, *others = sorted(groups[outcome, line, what], key=lambda tried: not tried.line)
+        first, *others = groups[outcome, line, what]
         yield Heading(f"{outcome}: {_headline(first)}" + (f" ({line})" if line else ""), _tone(outcome, flags))
         sentences = [f"In {case_name(first.case.key)}" + (f": {one_line(first.detail)}" if first.detail else ".")]
         if others:
