@@ -1,6 +1,7 @@
 """Handing results from the tasks that produce them to the one loop that reads them."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
@@ -20,21 +21,26 @@ async def as_delivered(produce: Callable[[Deliver], Coroutine[Any, Any, None]]) 
     further case, and a slow one holds the work back.
     """
     loop = asyncio.get_running_loop()
-    waiting: asyncio.Queue[tuple[CaseResult, asyncio.Future[None]] | None] = asyncio.Queue()
+    waiting: deque[tuple[CaseResult, asyncio.Future[None]]] = deque()
+    has_news = asyncio.Event()
 
     def deliver(result: CaseResult) -> Awaitable[None]:
         read = loop.create_future()
-        waiting.put_nowait((result, read))
+        waiting.append((result, read))
+        has_news.set()
         return read
 
     producer = loop.create_task(produce(deliver))
-    producer.add_done_callback(lambda _: waiting.put_nowait(None))
+    producer.add_done_callback(lambda _: has_news.set())
     try:
-        while delivery := await waiting.get():
-            result, read = delivery
-            yield result
-            if not read.done():
-                read.set_result(None)
+        while not producer.done() or waiting:
+            await has_news.wait()
+            while waiting:
+                result, read = waiting.popleft()
+                yield result
+                if not read.done():
+                    read.set_result(None)
+            has_news.clear()
         producer.result()
     finally:
         producer.cancel()

@@ -240,7 +240,7 @@ def _case(draft: Draft, suite: str, planner: Planner, reading: Reading) -> Case 
     if name := scalar_text(written.get("id")):
         reading.claim((suite, str(name)), file, draft.line)
     try:
-        return Case.model_validate(written | {"suite": suite, "file": file, "line": draft.line})
+        return Case.model_validate(written | {"suite": suite, "file": file, "line": draft.line}).compact()
     except ValidationError as error:
         found = list(map(_reworded, mistakes(error, Case)))
         planner.checks(written.get("expect"), ("expect",), found)

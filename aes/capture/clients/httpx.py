@@ -8,8 +8,9 @@ from typing import Any
 
 from aes.capture.hooks import seam
 from aes.capture.http import LOST, HttpCall, going_out, pause, start
-from aes.data.exchange import TIMED_OUT
+from aes.data.exchange import TIMED_OUT, Ending
 from aes.replay.current import Track, current
+from aes.runtime.garbage import GARBAGE
 
 
 def patch(httpx: Any) -> None:
@@ -85,6 +86,7 @@ class _TapedTransport:
             return self._teed(call, await self._real.handle_async_request(request))
 
     def _start(self, request: Any, content: bytes) -> HttpCall | None:
+        GARBAGE.expect(len(content))
         return start(self._track, request.method, str(request.url), request.headers.multi_items(), content)
 
     def _to_send(self, call: HttpCall | None, request: Any) -> Any:
@@ -126,18 +128,21 @@ class _TapedTransport:
 
 class _PlayedStream:
     def __init__(self, call: HttpCall, chunks: list[bytes], lost: Exception) -> None:
-        self._call = call
+        # httpx's response refers to itself, so it outlasts the trial. Through the call it would keep the recording.
+        self._cut_call = None if call.reply and call.reply.ending is Ending.WHOLE else call
         self._chunks = chunks
         self._lost = lost
 
     def __iter__(self) -> Iterator[bytes]:
         yield from self._chunks
-        self._call.check_whole(self._lost)
+        if self._cut_call:
+            self._cut_call.check_whole(self._lost)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         for chunk in self._chunks:
             yield chunk
-        await self._call.await_more(self._lost)
+        if self._cut_call:
+            await self._cut_call.await_more(self._lost)
 
 
 class _TeedStream:
