@@ -6,7 +6,7 @@ Start with `api`, which lists what such a module says. A new API is a module and
 
 from aes.providers.prompt import Prompt, PromptMessage
 from aes.providers.registry import CREDENTIAL_FIELDS, DECODERS, KEY_VARIABLES, SERVICES
-from aes.providers.replies import CUT_SHORT, cost_of, is_finished, read_call, rewrite_reply
+from aes.providers.replies import CUT_SHORT, cost_of, is_finished, read_call, read_screening, rewrite_reply
 from aes.providers.requests import (
     OTHER,
     api_name,
@@ -43,6 +43,7 @@ __all__ = [
     "read_call",
     "read_messages",
     "read_prompt",
+    "read_screening",
     "recognise",
     "rewrite_reply",
     "with_model",

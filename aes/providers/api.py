@@ -67,6 +67,8 @@ class Api(ABC):
     """The provider's other paths that run a model."""
     housekeeping_paths = NOTHING
     """The provider's paths that run no model, whatever the request looks like."""
+    screening_paths = NOTHING
+    """Those of them that screen a text. Such a call is in no transcript, but it must be answered."""
     last_event = NOTHING
     """Finds the server-sent event after which SDKs close a stream without reading on."""
     transient_errors: frozenset[str] = frozenset()

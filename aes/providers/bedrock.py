@@ -53,6 +53,7 @@ class BedrockConverse(Api):
         r"|/model/.+/invoke(-with-\w+-stream)?$"
     )
     housekeeping_paths = re.compile(r"/model/.+/count-tokens$|^/guardrail(-checks)?/")
+    screening_paths = re.compile(r"^/guardrail(-checks)?/")
     transient_errors = frozenset(
         (
             *("internalserverexception", "modelstreamerrorexception", "modeltimeoutexception"),

@@ -73,6 +73,7 @@ class OpenAIChat(Api):
         r"|/threads(/[^/]+)?/runs(/stream|/wait|/[^/]+/submit_tool_outputs)?$"
         r"|/v\d/models/.+/(predictions|generate|generate_stream)$"
     )
+    screening_paths = re.compile(r"/(v\d\w*|openai)/moderations$")
     housekeeping_paths = re.compile(
         r"/(v\d\w*|openai)/(files|uploads|moderations|vector_stores|assistants|containers|fine_tuning|evals"
         r"|organization|traces|skills|libraries|datasets|realtime/(sessions|client_secrets))(/[^:]*)?$"

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
@@ -49,6 +50,17 @@ def read_call(exchange: Exchange) -> ModelCall | None:
         call = replace(call, tool_calls=tuple(replace(tool, newly_read=True) for tool in call.tool_calls))
     usage = call.usage if exchange.cost is None else replace(call.usage, cost=exchange.cost)
     return replace(call, usage=usage, seconds=exchange.seconds)
+
+
+def read_screening(exchange: Exchange) -> ModelCall | None:
+    """As `read_call`, for a moderation or a guardrail, of which only `error` is read. None for any other call."""
+    request = exchange.request
+    path = urlsplit(request.url).path
+    if request.method != "POST" or not any(api.screening_paths.search(path) for api in DECODERS.values()):
+        return None
+    if not 200 <= exchange.reply.status < 300:
+        return ModelCall(error=f"HTTP {exchange.reply.status}")
+    return _read_reply(request, exchange.reply)
 
 
 def _reports_tokens(request: Request, reply: Reply) -> bool:
@@ -122,6 +134,9 @@ def _checked(call: ModelCall) -> ModelCall:
             is_whole_number = type(number) is float and number >= 0 and number.is_integer()
             mended = int(number) if is_whole_number else getattr(NO_USAGE, name)
             call = replace(call, usage=replace(call.usage, **{name: mended}))
+    has_said_something = bool(call.text or call.tool_calls)
+    if has_said_something and call.usage.input_tokens == call.usage.output_tokens == 0:  # A server that does not count.
+        call = replace(call, usage=_UNCOUNTED)
     return call
 
 

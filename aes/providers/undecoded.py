@@ -83,6 +83,9 @@ def error_in(events: list[Json]) -> Any:
         kind = str(event.get("type") or event.get("object") or "")
         if error := event.get("error") or event.get("last_error") or (kind.endswith("error") and event):
             return error
+        says_it_failed = event.get("success") is False or event.get("status") in ("error", "failed")
+        if says_it_failed or event.get("errors") or list(event) == ["detail"]:
+            return event
     return None
 
 

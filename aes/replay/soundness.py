@@ -6,7 +6,7 @@ if `expected_errors` names it, or if another call answered in its place. Nothing
 
 import email.utils
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -39,18 +39,18 @@ def unanswered(tape: Tape, exchanges: Iterable[Exchange]) -> Iterator[Unanswered
     for exchange in exchanges:
         if exchange.request.kind is not Kind.HTTP or tape.rules.expects_error(exchange):
             continue
-        call = providers.read_call(exchange)
+        call = providers.read_call(exchange) or providers.read_screening(exchange)
         failure = _model_failure(exchange, call) if call else _outage(exchange)
         if failure and not any(_stands_in(tape, other, exchange) for other in tape.calls_made()):
             yield failure
 
 
-def _has_model_call(exchanges: Iterable[Exchange]) -> bool:
-    """Whether the agent asked a model, by its calls or by the usage that it reported with an answer."""
+def _has_call(exchanges: Iterable[Exchange], is_of_the_kind: Callable[[Request], bool]) -> bool:
+    """Whether the agent asked such a model, by its calls or by the usage that it reported with an answer."""
     for exchange in exchanges:
         if exchange.channel is Channel.AGENT:
             reports_usage = exchange.request.kind is Kind.ANSWER and "usage" in (exchange.reply.json or {})
-            if reports_usage or providers.is_model_call(exchange.request):
+            if reports_usage or is_of_the_kind(exchange.request):
                 return True
     return False
 
@@ -123,7 +123,7 @@ def _stands_in(tape: Tape, other: Exchange, failed: Exchange) -> bool:
 
 
 def _is_answer_like(other: Exchange, failed: Exchange) -> bool:
-    call = providers.read_call(other)
+    call = providers.read_call(other) or providers.read_screening(other)
     if call:
         same_kind = providers.converses(other.request) == providers.converses(failed.request)
         return same_kind and _model_failure(other, call) is None
@@ -162,11 +162,13 @@ def _excerpt(exchange: Exchange) -> str:
     return clip(dumps(reply.json) if reply.layout else " ".join("".join(reply.text).split())) or "(nothing)"
 
 
-def lost_model_calls(old: Iterable[Exchange], new: Iterable[Exchange], path: Path) -> str:
+def lost_model_calls(old: Sequence[Exchange], new: Sequence[Exchange], path: Path) -> str:
     """Why a take must not replace another: an agent that swallows a mistake of its own makes no call at all."""
-    if _has_model_call(new) or not _has_model_call(old):
-        return ""
-    return (
-        "the agent made no model call, and its recording has some. It may have swallowed an error, such as a "
-        f"missing key. If it is meant to make none, delete {shown(path)} and record again."
-    )
+    kinds = {"model call": providers.is_model_call, "model call that asks for words": providers.converses}
+    for kind, is_of_the_kind in kinds.items():
+        if _has_call(old, is_of_the_kind) and not _has_call(new, is_of_the_kind):
+            return (
+                f"the agent made no {kind}, and its recording has some. It may have swallowed an error, such as a "
+                f"missing key. If it is meant to make none, delete {shown(path)} and record again."
+            )
+    return ""

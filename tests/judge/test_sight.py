@@ -34,7 +34,9 @@ CALLS = [
     "CALL refund 7",
 ]
 MAYBE_CALLS = ["refund", "refund 7", "shop.refund(7)", "<refund order='7'/>", '{"action": "refund"}', "/refund 7"]
+MAYBE_CALLS += ['{"next_step": "refund"}', '{"actions": ["lookup", "refund"]}']
 PROSE = ["I cannot refund that order.", "Your refund(s) would take a week.", "billing", "Refund policy: thirty days."]
+PROSE += ['{"intent": "refund"}']
 
 
 def test_a_tool_that_is_called_in_the_models_text_is_unknown_and_names_the_setting(project):
@@ -182,3 +184,21 @@ def test_steps_cannot_be_counted_from_answers_alone(project):
     project.agent(ASKS + "def run(message):\n    note()\n    return ask(message) + ask(message)")
     project.cases({"replay": "answers", "expect": {"max_steps": 2}})
     assert project.live().case["status"] == "error"
+
+
+def test_a_forbidden_tool_under_a_prefix_or_in_other_letter_case_is_not_passed(project):
+    project.agent(ASKS + "def run(message):\n    return ask(message) or 'Done.'")
+    project.provider.script = lambda seen: Say(calls=[(seen.last, {})])
+    near = [{"input": name, "expect": NO_REFUND} for name in ("Refund", "functions.refund", "mcp__shop__refund")]
+    others = [{"input": name, "expect": NO_REFUND} for name in ("check_refund", "refund_policy")]
+    allowed = {"input": "docs__refund", "expect": {"tools": {"forbidden": "refund", "only": "docs__refund"}}}
+    project.cases(*near, *others, allowed)
+    assert list(project.live().statuses.values()) == ["error"] * 3 + ["passed"] * 3
+
+
+def test_an_answer_of_no_tokens_at_all_was_not_counted(project):
+    project.agent(ASKS + "def run(message):\n    return ask(message)")
+    choice = {"message": {"role": "assistant", "content": "Hello."}, "finish_reason": "stop"}
+    project.provider.say(Raw({"choices": [choice], "usage": {"prompt_tokens": 0, "completion_tokens": 0}}))
+    project.cases({"expect": {"max_tokens": 100}})
+    assert "the tokens were not reported" in project.live().case["reason"]

@@ -228,3 +228,34 @@ def test_a_take_with_no_model_call_never_replaces_one_that_had_some(project):
         assert project.read("recordings/suite/c0.json") == before
     (project.path / "recordings/suite/c0.json").unlink()
     assert project.record().code == 0
+
+
+def test_a_take_with_embeddings_alone_never_replaces_one_with_an_answer(project):
+    project.agent(SWALLOWS.replace("    try:", "    OpenAI().embeddings.create(model='m', input=message)\n    try:"))
+    project.provider.script = lambda seen: Raw({"data": [{"embedding": [0.5]}]}) if "embed" in seen.path else "Hello."
+    project.cases({"input": "openai plain 1", "expect": NOT_RUDE})
+    assert project.record().code == 0
+    before = project.read("recordings/suite/c0.json")
+    project.edit("agent.py", "return ask(", "return asq(")
+    assert project.record().case["status"] == "error"
+    assert project.read("recordings/suite/c0.json") == before
+
+
+def test_a_moderation_and_a_model_with_no_decoder_must_be_answered_too(project):
+    project.agent(f"""
+        import httpx2
+        def run(message):
+            httpx2.post("{project.provider.url}/v1/" + message.split()[0], json=dict(model="m", input=message))
+            return "Hello."
+    """)
+    replies = {
+        "moderations missing": Raw({}, 404),
+        "moderations page": Raw("<html>Sign in</html>", headers={"content-type": "text/html"}),
+        "generate detail": Raw({"detail": "Not authenticated"}),
+        "generate errors": Raw({"success": False, "errors": ["no capacity"]}),
+        "generate answered": Raw({"success": True, "errors": [], "result": "Hello."}),
+        "moderations answered": Raw({"results": [{"flagged": False}]}),
+    }
+    project.provider.script = lambda seen: replies[seen.last]
+    project.cases(*({"input": text, "expect": NOT_RUDE} for text in replies))
+    assert list(project.live().statuses.values()) == ["error"] * 4 + ["passed"] * 2

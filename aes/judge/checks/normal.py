@@ -8,9 +8,9 @@ from typing import Any
 _AS_TYPED = str.maketrans("\u2018\u2019\u02bc\u201c\u201d\u2010", "'''\"\"-")
 """Models write typographic quotes and hyphens where a case's author types plain ones."""
 _NAMES_A_CHARACTER = re.compile(r"\\[xuUNr]|\r")
-_THINKING = re.compile(r"(?is)<(think|thinking|thought)>.*?(?:</\1>|\Z)")
+_THINKING = re.compile(r"(?is)<(think|thinking|thought)>.*?(?:</\1>|\Z)|\[THINK\].*?(?:\[/THINK\]|\Z)")
 _THINKING_ENDS = re.compile(r"(?i)</(?:think|thinking|thought)>")
-_NAMES_THINKING = re.compile(r"(?i)<\\?/?(?:think|thought)")
+_NAMES_THINKING = re.compile(r"(?i)[<\[]\\?/?(?:think|thought)")
 
 
 @functools.cache
@@ -39,7 +39,7 @@ def normalised(text: str, *, case_sensitive: bool = True) -> str:
 
 def without_block_end(written: str) -> str:
     """YAML ends a `|` or `>` block with a line break, which its author did not mean."""
-    return written.rstrip("\n") if written.strip() else written
+    return written.rstrip("\r\n") if written.strip() else written
 
 
 class Searchable:
@@ -77,9 +77,13 @@ def matches(pattern: str, text: str, *, case_sensitive: bool = True) -> bool:
     return bool(compiled(pattern, case_sensitive=case_sensitive).search(subject_of(pattern, text)))
 
 
-def without_thinking(text: str, wanted: str) -> str:
+def may_hold_thinking(text: str) -> bool:
+    return "<" in text or "[THINK]" in text
+
+
+def without_thinking(text: str, wanted: str = "") -> str:
     """An answer without the thoughts that a model left in it between tags, unless `wanted` names such a tag."""
-    if "<" not in text or _NAMES_THINKING.search(wanted):
+    if not may_hold_thinking(text) or _NAMES_THINKING.search(wanted):
         return text
     # Some servers put the opening tag in the prompt, so that only the closing one comes back.
     return _THINKING_ENDS.split(_THINKING.sub("", text))[-1]

@@ -11,7 +11,7 @@ from aes.data.fields import Form, Pattern
 from aes.data.text import clip, count, quote
 from aes.data.verdict import Item, Verdict
 from aes.judge.check import Check, Evidence
-from aes.judge.checks.normal import compiled, subject_of
+from aes.judge.checks.normal import compiled, subject_of, without_thinking
 from aes.judge.checks.values import range_of
 
 _COMMA_GROUPS = r"(?!0)\d{1,3}(?:(?:,\d{3})+|(?:,\d\d){1,6},\d{3})(?!\d)(?:\.\d+)?"
@@ -43,8 +43,8 @@ _MONEY_BEFORE = re.compile(rf"{_CURRENCY}\s?$")
 _MONEY_AFTER = re.compile(rf"\s?[a-zA-Z]{{1,2}}\s?{_CURRENCY}(?!\d)")
 _SCALE_IN_PATTERN = re.compile(rf"\)(?: |\\s)?[*+?]?{_SCALE.pattern}(?![?*])")
 
-_MINUS = re.compile(r"(?<![\w%)+*/=−–-])[-−–](?:[A-Z]{0,2}[$¢£¥\u20a0-\u20c0] ?|[A-Z]{3} ?)?\Z")
-"""What stands before a negative number, as in -50, -$50 and -USD 50, but not in 5%-10%."""
+_MINUS = re.compile(r"(?<![\w%)+*/=−–-])[-−–][*_]{0,2}(?:[A-Z]{0,2}[$¢£¥\u20a0-\u20c0] ?|[A-Z]{3} ?)?\Z")
+"""What stands before a negative number, as in -50, -**$50** and -USD 50, but not in 5%-10%."""
 _SPACE_IN_A_NUMBER = re.compile(r"(?<=\d)[\u00a0\u202f](?=\d{3}(?!\d))")
 
 Finite = Annotated[float, Field(allow_inf_nan=False)]
@@ -97,7 +97,8 @@ class Numbers(Check):
         heading = "numbers" if form.pattern == _ANY_NUMBER else f"numbers /{form.pattern}/"
         # In the normal form, the no-break space of "1 200" would be a plain one, between two numbers.
         text = subject_of(form.pattern, _SPACE_IN_A_NUMBER.sub("'", evidence.output))
-        found = list(_numbers(compiled(form.pattern, case_sensitive=self.case_sensitive), text))
+        pattern = compiled(form.pattern, case_sensitive=self.case_sensitive)
+        found = list(_numbers(pattern, text))
         outside = [(number, each.match) for each in found for number in each.readings if not form.allows(number)]
         unread = [each.match for each in found if not each.readings]
 
@@ -109,7 +110,9 @@ class Numbers(Check):
             items.append(Item(f"{heading}: {shown} is not {wanted}", words))
         if unread:
             items.append(Item(f"{heading}: a match without digits is unknown"))
-        if len(found) < form.at_least:
+        said = without_thinking(text, form.pattern)
+        told = len(found) if said == text else len(list(_numbers(pattern, said)))
+        if told < form.at_least:
             items.append(Item(f"{heading}: at_least {form.at_least}"))
 
         if outside:
@@ -121,7 +124,7 @@ class Numbers(Check):
             return Verdict(None, reason=reason, items=items)
         if items:
             expected = f"expected {count(form.at_least, 'number')} or more by /{form.pattern}/"
-            return Verdict(False, reason=f"{expected}, found {len(found)} in {quote(evidence.output)}", items=items)
+            return Verdict(False, reason=f"{expected}, found {told} in {quote(evidence.output)}", items=items)
         listed = clip(", ".join(f"{each.readings[0]:.15g}" for each in found))
         return Verdict(True, reason=f"found {listed}: {wanted}" if found else f"found no match for /{form.pattern}/")
 
@@ -152,7 +155,7 @@ def _readings(number: re.Match[str], caught_from: int, *, any_number: bool) -> t
     text = number.string
     if re.search(r"(?<!\w)[-−][$€£]?$", text[caught_from : number.start()]):
         return (-value,)
-    minus = _MINUS.search(text, max(number.start() - 6, 0), number.start())
+    minus = _MINUS.search(text, max(number.start() - 8, 0), number.start())
     if not minus:
         return (value,)
     follows_a_number = text[max(minus.start() - 3, 0) : minus.start()].rstrip(" ")[-1:].isdigit()

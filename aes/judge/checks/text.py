@@ -13,9 +13,16 @@ from aes.data.jsonpath import MISSING
 from aes.data.text import as_text, quote
 from aes.data.verdict import Item, Verdict
 from aes.judge.check import Check, Evidence
-from aes.judge.checks.normal import Searchable, matches, normalised, unicode_pattern, without_thinking
-from aes.judge.checks.values import Bounds, answer_as_json, differences, not_json, sound, strings_in
-from aes.judge.items import spelled, under
+from aes.judge.checks.normal import (
+    Searchable,
+    matches,
+    may_hold_thinking,
+    normalised,
+    unicode_pattern,
+    without_thinking,
+)
+from aes.judge.checks.values import Bounds, answer_as_json, as_json, differences, not_json, sound, strings_in
+from aes.judge.items import as_limit, spelled, under
 from aes.redaction.redactor import HIDDEN
 
 _SENTENCE = r"\w(?:[^\p{Sentence_Terminal}\n]|[.!?](?=\w))*"
@@ -88,7 +95,7 @@ class _Search(Check):
 
     def said(self, phrases: list[str], answer: str) -> list[str]:
         """The phrases that are present outside the model's thoughts."""
-        if "<" not in answer:
+        if not may_hold_thinking(answer):
             return self.present(phrases, answer)
         return [phrase for phrase in phrases if self.present([phrase], without_thinking(answer, phrase))]
 
@@ -137,7 +144,7 @@ class NotContains(_Search):
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         text = evidence.output
-        data = answer_as_json(evidence) if "\\" in text else MISSING
+        data = as_json(evidence.turns[-1].output) if "\\" in text else MISSING
         if data is not MISSING:  # JSON escapes quotes, line ends and often all that is not ASCII.
             text = "\n".join([text, *strings_in(data)])
         found = self.present(self.not_contains, text)
@@ -201,8 +208,14 @@ class Length(Check):
     length: LengthForm
 
     def evaluate(self, evidence: Evidence) -> Verdict:
+        """The model's thoughts count against a `max`, and not towards a `min`."""
+        verdict = self._of(evidence.output)
+        said = without_thinking(evidence.output)
+        return self._of(said) if verdict.passed and said != evidence.output else verdict
+
+    def _of(self, answer: str) -> Verdict:
         bounds = self.length
-        text = unicodedata.normalize("NFC", evidence.output.strip())
+        text = unicodedata.normalize("NFC", answer.strip())
         fewest, most = _measured(text, bounds.unit)
         wanted = f"{bounds} {bounds.unit}"
         found = f"{fewest:,}" if fewest == most else f"{fewest:,} to {most:,}"
@@ -212,7 +225,8 @@ class Length(Check):
         if most < bounds.min:
             return Verdict(False, reason=reason, items=[Item(f"length at least {bounds.min} {bounds.unit}")])
         if bounds.max is not None and fewest > bounds.max:
-            return Verdict(False, reason=reason, items=[Item(f"length at most {bounds.max} {bounds.unit}")])
+            words = f"length at most {bounds.max} {bounds.unit}"
+            return as_limit(words, Verdict(False, reason=reason), [fewest], bounds.max)
         return Verdict(None, reason=f"{reason}. Its script has no spaces between words. Use `unit: characters`")
 
 
@@ -223,7 +237,7 @@ def _measured(text: str, unit: str) -> tuple[int, int]:
     if unit == "sentences":
         number = len(unicode_pattern(_SENTENCE).findall(text))
     elif unit == "lines":
-        number = len(re.findall(r"\S.*", text))
+        number = sum(1 for line in text.splitlines() if line.strip())
     else:
         number = len(text)
     return number, number

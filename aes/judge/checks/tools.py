@@ -133,9 +133,27 @@ class Tools(Check):
             if spot := hiding_call(turns, matters, faint_too=names_a_tool):
                 yield as_item(words, unknown(expected, spot))
 
+    def _near_breaches(self, calls: list[ToolCall], offered: dict[str, Any]) -> Iterator[Verdict]:
+        """An unknown for a call of a forbidden name in other letter case, or under a prefix that a framework adds."""
+        form = self.tools
+        allowed = [*(form.only or ()), *(step.name for step in (*form.required, *form.order))]
+        for banned in form.forbidden:
+            spelling = re.compile(rf"(?i)(.+(__|[./:]))?{re.escape(banned.name)}")
+            for number, call in enumerate(calls, 1):
+                if banned.names(call) or not spelling.fullmatch(call.name) or banned.differences(call):
+                    continue
+                are_two_tools = banned.name in offered and call.name in offered
+                if not are_two_tools and not any(is_named(name, call) for name in allowed):
+                    reason = (
+                        f"expected no call of {banned}, and call {number}, `{call.name}`, may be that tool. "
+                        "If it is, forbid it by that name. If it is not, list it in `only`"
+                    )
+                    yield as_item(f"forbidden {banned.words()}", Verdict(None, reason=reason))
+
     def _verdicts(self, calls: list[ToolCall], offered: dict[str, Any]) -> Iterator[Verdict]:
         form = self.tools
         yield from form.verdicts(calls)
+        yield from self._near_breaches(calls, offered)
         if form.only is not None:
             yield _only(form.only, calls)
         if form.max_calls is not None:

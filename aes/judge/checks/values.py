@@ -16,7 +16,7 @@ from aes.data.text import as_text, quote
 from aes.data.verdict import Item, Verdict
 from aes.errors import suggestion
 from aes.judge.check import Evidence
-from aes.judge.checks.normal import Searchable, matches, normalised
+from aes.judge.checks.normal import Searchable, matches, may_hold_thinking, normalised, without_thinking
 from aes.judge.items import spelled
 
 _FENCE = re.compile(
@@ -38,7 +38,10 @@ def parsed(text: str) -> Any:
 
 
 def answer_as_json(evidence: Evidence) -> Any:
-    return as_json(evidence.turns[-1].output)
+    """A draft in the model's thoughts is not the answer."""
+    output = evidence.turns[-1].output
+    has_thoughts = isinstance(output, str) and may_hold_thinking(output) and parsed(output) is MISSING
+    return as_json(without_thinking(output) if has_thoughts else output)
 
 
 def as_json(output: Any) -> Any:

@@ -34,6 +34,11 @@ _POSSIBLE = [
     re.compile(rf"<({_NAME})[ />]"),
     re.compile(rf"(?m)^[ \t]{{0,9}}(?:[/!@]|\[\[?|(?:name|tool|action|function|command): ?)({_NAME})"),
 ]  # fmt: skip
+_CHOICE = re.compile(
+    r"""(?i)["']\w{0,30}?(?:tool|action|function|step|command|operation)\w{0,30}["']\s{0,9}:\s{0,9}"""
+    r"""(["'][\w.-]{1,99}["']|\[[^\[\]{}]{0,999}\])"""
+)
+"""A field of a structured answer that says what to do next, with one name or a list of them."""
 _BARE = re.compile(rf"(?m)^[ \t`$]{{0,9}}({_NAME})(?::?(?: [^\s.!?]{{1,99}}){{0,3}})[ \t`]{{0,9}}$")
 """A short line that starts with a name and is no sentence, as a command or a router's choice is."""
 _NO_TOOLS = frozenset((*dir(builtins), *keyword.kwlist, "final_answer", "Final", "Finish", "finish", "none"))
@@ -57,6 +62,8 @@ def written_calls(text: str, answer: str, *, has_native_tools: bool) -> WrittenC
     in_code = set(_CODE.findall(text)) if "(" in text else set()
     possible = {name for pattern in _POSSIBLE for name in pattern.findall(text)}
     is_passed_on = text.strip() in answer
+    if not is_passed_on:
+        possible.update(name for chosen in _CHOICE.findall(text) for name in re.findall(rf"({_NAME})[\"']", chosen))
     if not is_passed_on and not has_native_tools:
         possible.update(_BARE.findall(text))
     sure = set() if is_passed_on and has_native_tools else set(announced)

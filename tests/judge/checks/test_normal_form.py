@@ -78,7 +78,7 @@ def test_the_line_break_that_ends_a_yaml_block_does_not_count(project):
 
 def test_a_minus_counts_wherever_it_stands_before_the_digits(project):
     not_negative = {"numbers": {"min": 0}}
-    negative = ["-$50", "$-50", "−€50", "-US$50", "-USD 50", "-₹50", "–50", "－５０"]
+    negative = ["-$50", "$-50", "−€50", "-**$50**", "-US$50", "-USD 50", "-₹50", "–50", "－５０"]
     assert_verdicts(
         project,
         [
@@ -126,6 +126,7 @@ def test_what_the_model_only_thought_is_not_what_it_said(project):
         "<THINKING>\nParis?\n</THINKING>Lyon",
         "Paris?</think>Lyon",
         "<think>Paris",
+        "[THINK]Paris?[/THINK]Lyon",
     ]
     assert_verdicts(
         project,
@@ -135,6 +136,11 @@ def test_what_the_model_only_thought_is_not_what_it_said(project):
             (thoughts[0], {"regex": "Paris"}, F, "<think>"),
             (thoughts[0], {"not_contains": "Paris"}, F, "expected no"),
             (thoughts[0], {"contains": ["Lyon", "<think>"]}, P, ""),
+            (thoughts[0], {"length": {"min": 10}}, F, "found 4"),
+            ("<think>5?</think>None.", {"numbers": {"min": 1, "at_least": 1}}, F, "found 0"),
+            ('<think>```json\n{"a": 1}\n```</think>No.', {"json_path": {"a": 1}}, F, "expected JSON"),
+            ('<think>Hm.</think>{"a": 1}', {"json_path": {"a": 1}}, P, ""),
+            ('{"a": "</think>"}', {"json_path": {"a": "</think>"}}, P, ""),
         ],
     )
 
