@@ -109,7 +109,10 @@ class Lookup:
                 for credential in candidate.credentials():
                     self._rules.secrets.add(credential)
                 return candidate.exchange
-        return None
+        # In a longer text, a credential that holds a space, a quote or an `&` has no end that matching could find.
+        self._rules.secrets.read_environment()
+        with_hidden = self._candidates(self._unused, channel, request, self._redactor)
+        return next((candidate.exchange for candidate in with_hidden if candidate.matches()), None)
 
     def use_up(self, exchange: Exchange) -> None:
         self._unused = [other for other in self._unused if other.request is not exchange.request]

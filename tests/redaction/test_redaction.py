@@ -265,3 +265,16 @@ def test_a_pattern_is_checked_without_its_prefix(project):
     project.edit("aes.toml", "(?i)", "*")
     outcome = project.aes("run")
     assert (outcome.code, "is not a regular expression" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize("secret", ["horse battery & staple 7", "-----BEGIN KEY-----\nMIIEvQ1\n-----END KEY-----"])
+def test_a_secret_with_spaces_or_lines_inside_a_prompt_replays_with_or_without_it(project, secret):
+    project.agent(
+        "import os\n" + CHAT_AGENT.replace('"Be brief."', '"Use " + os.environ["SHOP_SECRET"] + " to log in."')
+    )
+    project.cases({"expect": {"contains": "echo"}})
+    known = {"SHOP_SECRET": secret}
+    assert (project.record(env=known).code, project.replay(env=known).code, project.replay().code) == (0, 0, 0)
+    assert not re.search("battery|MIIE", project.on_disk())
+    project.edit("agent.py", "to log in", "to log out")
+    assert project.replay(env=known).case["status"] == "stale"
