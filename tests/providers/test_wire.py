@@ -83,6 +83,9 @@ def test_every_exchange_records_and_replays_the_same_in_the_client(project):
     project.agent(AGENT)
     project.cases(*({"id": name, "input": name, "expect": {"regex": "."}} for name in SCENARIOS))
     project.provider.script = serve
+    unanswered = [name for name, status in project.live().statuses.items() if status != "passed"]
+    assert unanswered == [name for name, each in SCENARIOS.items() if each[-1]["expected"].get("error")]
+    project.settings('expected_errors = ["400 *", "404 *", "200 */chat/completions"]')
     recorded, replayed = project.record(), project.replay()
     assert recorded.statuses == {name: "error" if name in RATE_LIMITED else "passed" for name in SCENARIOS}
     assert replayed.statuses == {name: "stale" if name in RATE_LIMITED else "passed" for name in SCENARIOS}
