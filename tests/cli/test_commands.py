@@ -28,11 +28,11 @@ def test_init_writes_a_project_that_records_and_replays_with_no_key(project):
 
 
 def test_every_command_has_help_and_docs(project):
-    manual = "".join(path.read_text(encoding="utf-8") for path in REPOSITORY.glob("docs/*.md"))
+    manual = (REPOSITORY / "docs/reference/commands.md").read_text(encoding="utf-8")
     listing = project.aes("--help").out
     for name in COMMANDS:
         assert len(next(line for line in listing.splitlines() if line.startswith(f"  {name} ")).split()) > 2
-        assert f"aes {name}" in manual
+        assert f"## aes {name}" in manual, "Run: python -m docs.generate"
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)

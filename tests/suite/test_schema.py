@@ -16,7 +16,7 @@ def schema():
 
 def test_the_example_suites_and_the_docs_fit(schema):
     texts = [path.read_text("utf-8") for path in (REPOSITORY / "cases").glob("*.yaml")]
-    for page in ("cases", "checks", "judges", "conversations"):
+    for page in ("reference/cases", "reference/checks", "how-to/judge-with-a-model", "how-to/simulate-a-user"):
         texts += re.findall(r"(?s)```yaml\n(# cases/.*?)```", (REPOSITORY / f"docs/{page}.md").read_text("utf-8"))
     assert len(texts) > 4
     for text in texts:

@@ -21,7 +21,10 @@ def _asked(value: Any) -> Any:
 
 
 class Human(Check):
-    """`human` is the reviewer's question, or `true`."""
+    """A person answers yes to this question, or to a general one for `true`. Until then the case is `pending`.
+
+    `aes review` shows `rubric` and `dimensions` with the question.
+    """
 
     layer = Layer.JUDGED
     survives_redaction = True  # The label was given to the redacted text.

@@ -1,4 +1,4 @@
-"""The examples of docs/checks.md, recorded and replayed."""
+"""The examples of docs/reference/checks.md, recorded and replayed."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from aes.judge.registry import CHECKS, UNLISTED
 from tests.project import REPOSITORY
 from tests.provider import Say
 
-PAGE = (REPOSITORY / "docs/checks.md").read_text(encoding="utf-8")
+PAGE = (REPOSITORY / "docs/reference/checks.md").read_text(encoding="utf-8")
 AGENT = """
     import json
     from aes import Response
@@ -63,5 +63,5 @@ def test_the_examples_pass_with_a_good_model_and_fail_with_a_bad_one(project):
 
 
 def test_every_check_is_named():
-    named = "".join(page.read_text(encoding="utf-8") for page in (REPOSITORY / "docs").glob("*.md"))
-    assert [name for name in CHECKS.keys() - UNLISTED if not re.search(rf"`{name}[`:]", named)] == []
+    missing = [name for name in CHECKS.keys() - UNLISTED if f"### `{name}`" not in PAGE]
+    assert missing == [], "Run: python -m docs.generate"

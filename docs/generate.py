@@ -1,0 +1,153 @@
+"""Writes the parts of the reference that come from the code: `python -m docs.generate`.
+
+A part lies between `<!-- generated: NAME -->` and `<!-- end -->`. Its words are the commands' help, the checks'
+docstrings, and the docstrings under the fields of settings and cases.
+"""
+
+import ast
+import inspect
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from aes.cli.group import cli
+from aes.data.case import Case
+from aes.data.simulation import Goal, Persona
+from aes.data.workspace import WorkspaceForm
+from aes.judge.check import Check
+from aes.judge.registry import CHECKS
+from aes.runtime.imports import own
+from aes.settings import FROM_ENVIRONMENT, ModelForm, Settings, VariantForm
+
+COMMAND = "python -m docs.generate"
+PAGES = sorted((Path(__file__).parent / "reference").glob("*.md"))
+_PART = re.compile(r"(?s)(<!-- generated: (\w+) -->\n).*?(<!-- end -->)")
+_LONGEST_DEFAULT = 20
+"""A longer one is a pattern, which the check's docstring puts in words."""
+
+
+def current_text(page: Path) -> str:
+    """The page, with each generated part as the code now gives it. Exits if something has no words."""
+    return _PART.sub(lambda part: f"{part[1]}\n{PARTS[part[2]]()}\n\n{part[3]}", page.read_text(encoding="utf-8"))
+
+
+def _described(words: str | None, name: str, remedy: str) -> str:
+    if not words:
+        raise SystemExit(f"The reference has no words for {name}. {remedy}, then run: {COMMAND}")
+    return words
+
+
+def _table(heads: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [" | ".join(" ".join(cell.split()).replace("|", r"\|") for cell in row) for row in (heads, *rows)]
+    return "\n".join([f"| {lines[0]} |", "|---" * len(heads) + "|", *(f"| {line} |" for line in lines[1:])])
+
+
+def commands() -> str:
+    return "\n\n".join(_subcommands(click.Context(cli, info_name="aes")))
+
+
+def _subcommands(parent: click.Context) -> Iterator[str]:
+    group = parent.command
+    assert isinstance(group, click.Group)
+    for name in group.list_commands(parent):
+        command = group.get_command(parent, name)
+        assert command
+        context = click.Context(command, parent, name)
+        if isinstance(command, click.Group):
+            yield from _subcommands(context)
+            continue
+        path = context.command_path
+        yield f"## {path}"
+        yield "    " + " ".join([path, *command.collect_usage_pieces(context)])
+        yield inspect.cleandoc(_described(command.help, path, "Give the command a docstring"))
+        options = [parameter for parameter in command.params if isinstance(parameter, click.Option)]
+        helps = filter(None, (option.get_help_record(context) for option in options))
+        rows = [[f"`{flag}`", _described(text, f"{path} {flag}", "Give the option `help`")] for flag, text in helps]
+        if rows:
+            yield _table(["Option", "Effect"], rows)
+
+
+def _written_fields(form: type[BaseModel]) -> dict[str, FieldInfo]:
+    return {name: field for name, field in form.model_fields.items() if not field.exclude}
+
+
+def _field_docstrings(form: type[BaseModel]) -> dict[str, str]:
+    """Python does not keep these, so they are read from the source."""
+    found = {}
+    for base in reversed(form.__mro__[: form.__mro__.index(BaseModel)]):
+        (definition,) = ast.parse(inspect.getsource(base)).body
+        for field, below in zip(definition.body, definition.body[1:], strict=False):
+            if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):
+                found[ast.unparse(field.target)] = ast.literal_eval(below.value)
+    return found
+
+
+def _default(field: FieldInfo) -> str:
+    value = field.default
+    if not isinstance(value, str | int | float) or value == "" or len(str(value)) > _LONGEST_DEFAULT:
+        return ""
+    return f"`{value if isinstance(value, str) else json.dumps(value).removesuffix('.0')}`"
+
+
+def keys(form: type[BaseModel], starred: Iterable[str] = ()) -> str:
+    docstrings = _field_docstrings(form)
+    rows = []
+    for name, field in _written_fields(form).items():
+        words = _described(docstrings.get(name), f"{form.__name__}.{name}", "Put a docstring under the field")
+        star = r"\*" if name in starred else ""
+        rows.append([f"`{name}`{star}", "required" if field.is_required() else _default(field), words])
+    return _table(["Key", "Default", "Meaning"], rows)
+
+
+def checks() -> str:
+    """`grade` is left out: only other tools' files are translated into it."""
+    return "\n\n".join(block for name in CHECKS if name != "grade" for block in _check(name))
+
+
+def _check(name: str) -> Iterator[str]:
+    kind = own(CHECKS[name])
+    key = "rubric" if name == "llm" else name
+    yield f"### `{key}`"
+    yield inspect.cleandoc(_described(kind.__doc__, f"the check {key}", f"Give {kind.__name__} a docstring"))
+    own_fields = {option: field for option, field in kind.model_fields.items() if option not in Check.model_fields}
+    within = next(_forms(own_fields.pop(key).annotation), None)
+    if within:
+        yield f"Keys: {_listed(_written_fields(within))}."
+    if own_fields:
+        yield f"Beside it: {_listed(own_fields)}."
+
+
+def _forms(annotation: Any) -> Iterator[type[BaseModel]]:
+    if not get_args(annotation) and isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _forms(argument)
+
+
+def _listed(fields: dict[str, FieldInfo]) -> str:
+    defaults = {name: _default(field) for name, field in fields.items()}
+    return ", ".join(f"`{name}` (by default {value})" if value else f"`{name}`" for name, value in defaults.items())
+
+
+PARTS: dict[str, Callable[[], str]] = {
+    "commands": commands,
+    "settings": lambda: keys(Settings, starred=FROM_ENVIRONMENT),
+    "models": lambda: keys(ModelForm),
+    "variants": lambda: keys(VariantForm),
+    "case": lambda: keys(Case),
+    "workspace": lambda: keys(WorkspaceForm),
+    "persona": lambda: keys(Persona),
+    "goal": lambda: keys(Goal),
+    "options": lambda: keys(Check),
+    "checks": checks,
+}
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(current_text(path), encoding="utf-8")

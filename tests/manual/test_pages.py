@@ -1,0 +1,94 @@
+"""The manual's examples are real: their files validate, their programs run, and their links lead somewhere."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from docs import generate
+from tests.project import REPOSITORY
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
+FILE = re.compile(r"(?ms)^```\w+\n# ([\w./-]+\.\w+)\n(.*?)^```")
+
+
+def files_of(page):
+    return FILE.findall(page.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if files_of(page)], ids=lambda page: page.name)
+def test_a_pages_files_are_a_valid_project(project, page):
+    project.cases({"expect": {"contains": "x"}})
+    for name, text in files_of(page):
+        project.write(name, text)
+    outcome = project.aes("validate")
+    assert outcome.code == 0, outcome.text
+
+
+def test_the_readmes_case_records_and_replays(project):
+    for name, text in files_of(REPOSITORY / "README.md"):
+        project.write(name, text)
+    project.agent()
+    project.provider.say("Paris.")
+    assert project.record().code == 0
+    assert project.replay().code == 0
+
+
+def test_the_python_apis_program_runs(project):
+    for name, text in files_of(REPOSITORY / "docs/reference/python.md"):
+        project.write(name, text)
+    done = subprocess.run(
+        [sys.executable, "program.py"], cwd=project.path, env=project.environment(), capture_output=True, text=True
+    )
+    assert done.stdout.endswith("['greeting']\n"), done.stderr
+
+
+def prose_of(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text(encoding="utf-8"))
+
+
+def anchors_of(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose_of(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links_of(page):
+    """Each relative link, as the file that it names and its anchor."""
+    text = re.sub(r"`[^`\n]*`", "", prose_of(page))
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        yield (page.parent / name).resolve() if name else page, anchor
+
+
+def test_links_lead_somewhere():
+    broken = [
+        f"{page.relative_to(REPOSITORY)}: {target.name}#{anchor}"
+        for page in [*PAGES, *REPOSITORY.glob("examples/*/README.md")]
+        for target, anchor in links_of(page)
+        if not target.exists() or (anchor and anchor not in anchors_of(target))
+    ]
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    readme, *manual = PAGES
+    linked = {target for target, _ in links_of(readme)}
+    assert [page.name for page in manual if page.resolve() not in linked] == []
+
+
+def test_pages_that_the_source_names_exist():
+    source = "".join(path.read_text(encoding="utf-8") for path in REPOSITORY.glob("aes/**/*.py"))
+    named = set(re.findall(r"docs/[\w/-]+\.md", source))
+    assert named
+    assert [name for name in named if not (REPOSITORY / name).exists()] == []
+
+
+def test_the_reference_is_what_the_code_gives():
+    outdated = [page.name for page in generate.PAGES if page.read_text("utf-8") != generate.current_text(page)]
+    assert not outdated, f"The code has changed. Run: {generate.COMMAND}"
+
+
+def test_every_generated_part_is_on_a_page():
+    reference = "".join(page.read_text(encoding="utf-8") for page in generate.PAGES)
+    assert [name for name in generate.PARTS if f"<!-- generated: {name} -->" not in reference] == []
