@@ -10,6 +10,11 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: .venv/installed
 	$(BIN)/aes run --replay
+	@echo
+	@echo 'Try next. Edit examples/sales/agent.py, and run make demo again:'
+	@echo '  Change "10% off" to "15% off".            The model never saw that prompt, so every case is stale.'
+	@echo '  Add .replace("$$", "") after .strip().     The price loses its sign, so a case fails.'
+	@echo 'See the last run in a browser: $(BIN)/aes report --open'
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n auto -m "not slow and not frameworks"

@@ -1,6 +1,6 @@
 """A request as its difference from an earlier one, so that a recording grows with what is new in each call.
 
-`docs/file-formats.md` lists the kinds of change. Values that are the same object are never looked into.
+`docs/reference/file-formats.md` lists the kinds of change. Values that are the same object are never looked into.
 """
 
 from collections.abc import Sequence

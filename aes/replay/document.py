@@ -1,4 +1,4 @@
-"""A recording as the JSON data of its file, and back. `docs/file-formats.md` describes the fields."""
+"""A recording as the JSON data of its file, and back. `docs/reference/file-formats.md` describes the fields."""
 
 import base64
 import hashlib

@@ -66,6 +66,15 @@ def test_the_example_replays_with_no_key_and_its_prompt_is_under_test(project):
     ) == (1, 1)
 
 
+def test_the_edit_that_the_demo_suggests_makes_a_case_fail(project):
+    for name in ("cases", "recordings", "examples/sales"):
+        shutil.copytree(REPOSITORY / name, project.path / name)
+    shutil.copy(REPOSITORY / "aes.toml", project.path)
+    project.edit("examples/sales/agent.py", ".strip()", '.strip().replace("$", "")')
+    outcome = project.aes("run", "cases/sales.yaml", "-k", "price", offline=True)
+    assert (outcome.code, "sales/price regressed" in outcome.out) == (1, True), outcome.text
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("version", "source"), [("3.11", "git"), ("3.13", "wheel")])
 def test_an_install_works_outside_the_checkout(project, tmp_path_factory, version, source):
