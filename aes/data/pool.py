@@ -9,8 +9,11 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
-from aes.data.text import quick_dumps
+import msgspec
 
+from aes.data.text import dumps
+
+_LONG_LIST = 8
 _Done = dict[int, tuple[Any, Any]]
 """By a value's id: the value, held so that the id stays its own, and what it became."""
 
@@ -26,6 +29,8 @@ class Pool:
         self._by_content: dict[Hashable, Any] = {}
         self._by_id: dict[int, Any] = {}
         self._done: dict[Hashable, _Done] = {}
+        self._latest_lists: dict[int, list[Any]] = {}
+        """By the id of their first item."""
 
     def share(self, value: Any) -> Any:
         """An equal value, made of the parts that the pool has already."""
@@ -33,11 +38,21 @@ class Pool:
             return self._by_content.setdefault(value, value)
         if id(value) in self._by_id:
             return value
+        if type(value) is list and len(value) >= _LONG_LIST:
+            return self._long_list(value)
         if isinstance(value, dict | list | tuple):
             return self._container(value, self.share)
         if type(value) in (int, float):
             value = self._by_content.setdefault((repr(value),), value)
         return self._by_id.setdefault(id(value), value)
+
+    def _long_list(self, items: list[Any]) -> Any:
+        """To compare a conversation with its last call is quicker than to take each message apart."""
+        opening = id(self.share(items[0]))
+        latest = self._latest_lists.get(opening, [])
+        kept = common_items(latest, items)
+        self._latest_lists[opening] = self._held(False, [*latest[:kept], *map(self.share, items[kept:])])
+        return self._latest_lists[opening]
 
     def mapped(self, value: Any, change: Callable[[Any], Any], name: Hashable) -> Any:
         """The value with `change` applied to each key, text and number. A part that it had before is not looked into.
@@ -57,13 +72,15 @@ class Pool:
         return changed
 
     def _container(self, value: Any, shared: Callable[[Any], Any]) -> Any:
-        """The pool holds whatever `shared` returns, so the ids of a container's parts say all that is in it."""
         is_object = isinstance(value, dict)
-        parts = list(map(shared, (*value, *value.values()) if is_object else value))
+        return self._held(is_object, list(map(shared, (*value, *value.values()) if is_object else value)))
+
+    def _held(self, is_object: bool, parts: list[Any]) -> Any:
+        """A list of these parts, or an object of these keys and then values. They are the pool's, so ids tell them."""
         content = (is_object, array("Q", map(id, parts)).tobytes())
         found = self._by_content.get(content)
         if found is None:
-            made = dict(zip(parts, parts[len(value) :], strict=False)) if is_object else parts
+            made = dict(zip(parts, parts[len(parts) // 2 :], strict=False)) if is_object else parts
             found = self._by_content.setdefault(content, made)
             self._by_id[id(found)] = found
         return found
@@ -76,7 +93,22 @@ def is_same(old: Any, new: Any) -> bool:
     if old != new:
         return False
     pairs = zip(outer_parts(old), outer_parts(new), strict=True)
-    return all(was is now or quick_dumps(was) == quick_dumps(now) for was, now in pairs)
+    return all(was is now or _is_spelled_alike(was, now) for was, now in pairs)
+
+
+def common_items(old: list[Any], new: list[Any]) -> int:
+    """How many items two lists start with that are the same."""
+    for position, (was, now) in enumerate(zip(old, new, strict=False)):
+        if was is not now and not (was == now and _is_spelled_alike(was, now)):
+            return position
+    return min(len(old), len(new))
+
+
+def _is_spelled_alike(old: Any, new: Any) -> bool:
+    try:
+        return msgspec.json.encode(old) == msgspec.json.encode(new)
+    except (TypeError, ValueError):  # A type that msgspec lacks, or half a surrogate pair.
+        return dumps(old) == dumps(new)
 
 
 def outer_parts(value: Any) -> Iterator[Any]:

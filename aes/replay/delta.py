@@ -6,7 +6,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from aes.data.pool import is_same
+from aes.data.pool import common_items, is_same
 from aes.data.text import common_start
 
 Change = dict[str, Any]
@@ -81,7 +81,7 @@ def _object_difference(old: dict[str, Any], new: dict[str, Any]) -> Change:
 
 
 def _list_difference(old: list[Any], new: list[Any]) -> Change:
-    keep = _common_items(old, new)
+    keep = common_items(old, new)
     change: Change = {"keep": keep}
     old_rest = old[keep:]
     new_rest = new[keep:]
@@ -107,7 +107,7 @@ def _find_tail(old: list[Any], new: list[Any]) -> tuple[int, int]:
     if old:
         for end in range(len(new), 0, -1):
             if is_same(old[-1], new[end - 1]):
-                return _common_items(old[::-1], new[end - 1 :: -1]), end
+                return common_items(old[::-1], new[end - 1 :: -1]), end
     return 0, len(new)
 
 
@@ -116,13 +116,6 @@ def _text_difference(old: str, new: str) -> Change:
     shared = common_start(old, new)
     keep = max(new.rfind(mark, 0, shared) for mark in _WORD_ENDS) + 1
     return {"keep": keep, "add": new[keep:]} if keep > _WORTH_KEEPING else {"set": new}
-
-
-def _common_items(old: list[Any], new: list[Any]) -> int:
-    for position, (was, now) in enumerate(zip(old, new, strict=False)):
-        if was is not now and not is_same(was, now):
-            return position
-    return min(len(old), len(new))
 
 
 def _size(value: Any, enough: float = float("inf")) -> int:

@@ -52,8 +52,9 @@ def tape_with(bodies):
     return tape
 
 
-@given(st.lists(JSON, max_size=8))
-def test_values_of_a_pool_are_one_object_just_where_their_json_is_the_same(values):
+@given(st.lists(JSON, max_size=6))
+def test_values_of_a_pool_are_one_object_just_where_their_json_is_the_same(items):
+    values = items + [["a long list"] * 8 + [item, *items[:place]] for place, item in enumerate([*items, 1, True])]
     pool = Pool()
     shared = [pool.share(json.loads(json.dumps(value))) for value in values]
     assert dumps(shared) == dumps(values)
