@@ -25,6 +25,7 @@ from aes.settings import Settings
 MOST_ANSWER_BYTES = 64 * 2**20
 _BLANKS = ("input", "history", "messages", "context", "conversation")
 _BLANK = re.compile(r"\{\{\s*(\w+)\s*\}\}")
+_WEB_PAGE = re.compile(r"(?i)\s*<(!doctype html|html)")
 _PLAIN_START = re.compile(r"\$(?:\.[\w-]+|\[\d+\])*|[\w-]+")
 """The part of a JSONPath that comes before any wildcard or filter."""
 
@@ -104,6 +105,11 @@ class HttpAgent(Agent):
         text = content.decode(response.encoding, errors="replace").removeprefix("\ufeff")
         if not response.is_success:
             raise remote.refusal(url, response, text)
+        if "text/html" in response.headers.get("content-type", "") and _WEB_PAGE.match(text):
+            raise AesError(
+                f"its reply is a web page, as a proxy's sign-in page is: {quote(text)}. "
+                "If that is the answer, send it as text/plain or inside JSON."
+            )
         return text
 
     def _read(self, text: str, trial: TrialContext) -> Response:
@@ -117,6 +123,8 @@ class HttpAgent(Agent):
         answers = self._find("answer", data) if "answer" in self._paths else [whole]
         if not answers:
             raise AesError(f"its reply has nothing at {self._connection.answer}: {quote(data)}. Check `answer`.")
+        if answers == [""] and isinstance(data, dict) and data.get("error"):
+            raise AesError(f"its reply has an error and an empty answer: {quote(data)}.")
         calls = [c for found in self._find("tool_calls", data) for c in (found if type(found) is list else [found])]
         usage = next(iter(self._find("usage", data)), None)
         metadata = {} if "tool_calls" in self._paths else dict(UNREPORTED_TOOLS)

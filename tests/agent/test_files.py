@@ -105,6 +105,8 @@ def test_an_http_agents_failures_are_errors(service):
         "crash": ([Raw("boom", 500)], "answered 500: boom"),
         "moved": ([Raw("", 307, {"location": "/new"})], "points to /new"),
         "html": ([Raw("<p>Sign in</p>")], "is not JSON"),
+        "page": ([Raw("<!DOCTYPE html><p>Sign in", headers={"content-type": "text/html"})], "is a web page"),
+        "empty": ([Raw({"reply": {"text": ""}, "error": "upstream failed"})], "an error and an empty answer"),
         "null": ([Raw({"reply": {"text": None}})], "nothing at $.reply.text"),
         "cut": ([Raw(["{"], drop=True)], "the connection to"),
         "busy": ([Raw("", 503, {"retry-after": "0"}), Raw({"reply": {"text": "fine"}})], ""),

@@ -324,3 +324,11 @@ def test_an_excuse_for_a_limit_does_not_cover_a_tenfold_excess(project):
     project.record(env={"USED": "120"})
     assert project.aes("baseline", "save").code == 0
     assert [project.replay(env={"USED": used}).code for used in ("130", "450000")] == [0, 1]
+
+
+def test_an_excuse_for_a_length_does_not_cover_a_tenfold_excess(project):
+    project.agent("import os\ndef run(message): return 'a' * int(os.environ['SIZE'])")
+    project.cases({"expect": {"length": {"max": 3}}})
+    project.record(env={"SIZE": "4"})
+    assert project.aes("baseline", "save").code == 0
+    assert [project.replay(env={"SIZE": size}).code for size in ("5", "5000")] == [0, 1]
