@@ -11,9 +11,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.measure import AES, interleaved, once, write
+from benchmarks.measure import AES, ROUNDS, interleaved, once, write
 
-CASES, TRIALS, ROUNDS = 200, 3, 3
+CASES = 200
+TRIALS = 3
 COMMANDS = (("diff",), ("diff", "history"), ("history",), ("history", "c7"))
 HISTORY = ".aes/history.sqlite"
 # Some cases are flaky, and every run is the same: a red run or diff would count as a failed measurement.

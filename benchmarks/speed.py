@@ -24,11 +24,14 @@ def help_(folder):
 
 def echo(folder):
     workloads.echo(folder, 10_000)
-    evals = (sys.executable, "evals.py")
-    peers = {"pytest": ((*PYTEST, "test_echo.py"), folder), "evals": (evals, folder)}
-    found = interleaved(ROUNDS * 3, aes=(RUN, folder), **peers)
-    pytest, peer = (found["aes"].cpu / found[name].cpu for name in ("pytest", "evals"))
-    yield f"10,000 echo cases: {pytest:.2f} × pytest, {peer:.2f} × pydantic-evals"
+    found = interleaved(ROUNDS * 3, aes=(RUN, folder), pytest=((*PYTEST, "test_echo.py"), folder))
+    yield f"10,000 echo cases: {found['aes'].cpu / found['pytest'].cpu:.2f} × pytest"
+
+
+def evals(folder):
+    workloads.echo(folder, 10_000)
+    found = interleaved(ROUNDS, aes=(RUN, folder), evals=((sys.executable, "evals.py"), folder))
+    yield f"10,000 echo cases: {found['aes'].cpu / found['evals'].cpu:.2f} × pydantic-evals"
 
 
 @contextmanager
@@ -48,13 +51,16 @@ def scripted_provider():
         provider.stop()
 
 
-def replay(folder, cases=500):
+def recorded(folder, cases):
+    """Record the cases of three calls, and return the environment to run them in."""
     workloads.three_calls(folder, cases)
-    peers = {name: ((*PYTEST, f"test_{name}.py"), folder) for name in ("cassetter", "vcr")}
     with scripted_provider() as env:
         once((*AES, "record", "--no-verify"), folder, env)
-        for command, _ in peers.values():
-            once(command, folder, env | {"RECORD_MODE": "once"})
+    return env
+
+
+def replay(folder, cases=500):
+    env = recorded(folder, cases)
     takes = (read_recording(folder / f"recordings/suite/case-{n}.json").takes[0] for n in range(cases))
     replies = [
         (exchange.reply.headers["content-type"], [chunk.decode() for chunk in exchange.reply.chunks()])
@@ -62,11 +68,19 @@ def replay(folder, cases=500):
         for exchange in take.exchanges
     ]
     write(folder, {"replies.json": json.dumps(replies)})
-    found = interleaved(
-        ROUNDS * 3, env, aes=(RUN, folder), floor=((sys.executable, "floor.py", cases), folder), **peers
-    )
-    floor, cassetter, vcr = (found["aes"].cpu / found[name].cpu for name in ("floor", "cassetter", "vcr"))
-    yield f"Replay of {cases} cases: {floor:.2f} × the floor, {cassetter:.2f} × cassetter, {vcr:.2f} × vcrpy"
+    found = interleaved(ROUNDS * 3, env, aes=(RUN, folder), floor=((sys.executable, "floor.py", cases), folder))
+    yield f"Replay of {cases} cases: {found['aes'].cpu / found['floor'].cpu:.2f} × the floor"
+
+
+def cassettes(folder, cases=500):
+    recorded(folder, cases)
+    peers = {name: ((*PYTEST, f"test_{name}.py"), folder) for name in ("cassetter", "vcr")}
+    with scripted_provider() as env:
+        for command, _ in peers.values():
+            once(command, folder, env | {"RECORD_MODE": "once"})
+    found = interleaved(ROUNDS, env, aes=(RUN, folder), **peers)
+    cassetter, vcr = (found["aes"].cpu / found[name].cpu for name in peers)
+    yield f"Replay of {cases} cases: {cassetter:.2f} × cassetter, {vcr:.2f} × vcrpy"
 
 
 def stored(folder, cases=50, runs=5):
@@ -89,17 +103,13 @@ def stored(folder, cases=50, runs=5):
 
 
 def mutate(folder, cases=200):
-    workloads.three_calls(folder, cases)
-    with scripted_provider() as env:
-        once((*AES, "record", "--no-verify"), folder, env)
+    env = recorded(folder, cases)
     found = interleaved(ROUNDS, env, mutate=((*AES, "mutate"), folder), replay=(RUN, folder))
     yield f"aes mutate on {cases} cases: {found['mutate'].cpu / found['replay'].cpu:.2f} × their replay"
 
 
 def faults(folder, cases=200):
-    workloads.three_calls(folder, cases)
-    with scripted_provider() as env:
-        once((*AES, "record", "--no-verify"), folder, env)
+    env = recorded(folder, cases)
     found = interleaved(ROUNDS, env, faults=((*AES, "faults"), folder), replay=(RUN, folder))
     yield f"aes faults on {cases} cases: {found['faults'].cpu / found['replay'].cpu:.2f} × their replay"
 
@@ -144,4 +154,4 @@ def live(folder):
 
 
 if __name__ == "__main__":
-    main(help_, echo, replay, stored, mutate, faults, workers, scale, answers, live)
+    main(help_, echo, evals, replay, cassettes, stored, mutate, faults, workers, scale, answers, live)
