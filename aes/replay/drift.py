@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.data.attachments import without_binary
-from aes.data.exchange import Kind, Request
+from aes.data.exchange import Channel, Kind, Request
 from aes.data.result import Drift
 from aes.data.text import common_start
 from aes.providers.prompt import Prompt
@@ -22,6 +22,7 @@ _LineChange = tuple[str | None, str | None]
 _MOST_LINES = 12
 _WIDTH = 160
 _MOST_CAUSES = 5
+_ASKED = {Channel.SIMULATOR: "the simulated user", Channel.JUDGE: "a judge"}
 
 
 def describe(request: Request) -> str:
@@ -41,7 +42,7 @@ def address(request: Request) -> str:
     return url.netloc.rpartition("@")[2] + url.path
 
 
-def explain(request: Request, old: Shape, new: Shape, matcher: Matcher) -> list[Drift]:
+def explain(channel: Channel, request: Request, old: Shape, new: Shape, matcher: Matcher) -> list[Drift]:
     """The drift between two requests: in a prompt's terms where both are prompts, and otherwise by JSON paths."""
     is_one_tool = request.kind is Kind.TOOL and old["to"] == new["to"]
     if is_one_tool and old["body"].get("code") != new["body"].get("code"):
@@ -51,7 +52,7 @@ def explain(request: Request, old: Shape, new: Shape, matcher: Matcher) -> list[
     if before and after and (drifts := prompt_drifts(before, after, matcher, _MOST_CAUSES)):
         return drifts
     differences = islice(matcher.differences(old, new), _MOST_CAUSES)
-    return [_drift(_place(request, found.path), found, matcher) for found in differences]
+    return [_drift(_place(channel, request, found.path), found, matcher) for found in differences]
 
 
 def code_changed(tool: str) -> Drift:
@@ -110,7 +111,7 @@ def _dialogue(prompt: Prompt) -> str:
     return "\n".join(f"{message.role}: {message.content}" for message in prompt.messages)
 
 
-def _place(request: Request, path: Path) -> str:
+def _place(channel: Channel, request: Request, path: Path) -> str:
     inner = path[1:]
     if request.kind is Kind.TOOL and path[0] == "body":
         return f"tool `{request.url}`: argument `{json_path(inner[1:])[2:]}`"
@@ -118,6 +119,8 @@ def _place(request: Request, path: Path) -> str:
         return f"the case's {inner[0]}" if inner else "the case"
     if path[0] == "to":
         return "the model" if request.kind is Kind.MODEL else "the address of a request"
+    if request.kind is Kind.MODEL and channel in _ASKED:  # aes wrote this request, so its paths tell the user nothing.
+        return f"the {'brief of' if inner[:1] == ('system',) else 'conversation shown to'} {_ASKED[channel]}"
     if path[0] == "query":
         return f"query parameter `{inner[0]}` of {describe(request)}"
     if inner[-1:] == (ORDER,):

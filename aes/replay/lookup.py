@@ -143,7 +143,7 @@ class Lookup:
             if not _goes_elsewhere(nearest) or differences == 1:
                 hidden = self._redactor.request(request)
                 miss = NearMiss(hidden, nearest.exchange, nearest.matcher, nearest.old.shape, nearest.new.shape)
-                return Explanation(drift.explain(miss.request, miss.old, miss.new, miss.matcher), miss)
+                return Explanation(drift.explain(channel, miss.request, miss.old, miss.new, miss.matcher), miss)
         return Explanation([Drift(f"{name} is made that was not recorded")])
 
     def _learn_secrets(self, channel: Channel, request: Request) -> None:

@@ -54,6 +54,17 @@ def test_a_conversation_ends_at_the_goal_on_giving_up_or_at_the_limit_and_replay
     assert replayed.trial["usage"]["input_tokens"] == 20
 
 
+def test_a_stale_simulation_is_explained_in_the_users_words(shop):
+    play(shop.provider, lambda goal, answers: {"status": "continue", "message": "More?"})
+    shop.settings(MODELS)
+    shop.cases(simulated("buy", max_turns=2))
+    shop.record()
+    shop.edit("agent.py", "message.content", "message.content + '!'")
+    assert shop.replay().case["reason"] == "the conversation shown to the simulated user changed"
+    shop.edit("cases/suite.yaml", "A buyer", "A seller")
+    assert shop.replay().case["reason"] == "the brief of the simulated user changed"
+
+
 def test_the_user_knows_its_facts_and_sees_only_the_agents_answers(shop):
     play(shop.provider, lambda goal, answers: {"status": "continue", "message": "More?"})
     persona = {"description": "A buyer", "traits": ["curt"], "tells": {"team": 8}, "hides": {"budget": "$90"}}
