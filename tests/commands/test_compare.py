@@ -187,6 +187,12 @@ def test_too_few_cases_are_undecided_after_ten_rounds(plain):
     assert (outcome.code, verdicts(outcome), len(plain.provider.seen)) == (0, {"mini": "undecided"}, 20)
 
 
+def test_where_no_case_differs_only_the_page_has_the_grid(plain):
+    outcome = plain.aes("compare", *MINI, "-k", "c2", "-o", "r.html")
+    assert "suite/c2" in plain.read("r.html")
+    assert "suite/c2" not in outcome.out and "\ncase " not in outcome.out
+
+
 def test_max_cost_stops_the_rounds(plain):
     outcome = compare(plain, "--model", "gpt-4o", "--max-cost", 0.0002, "--concurrency", 1)
     assert (outcome.json["stopped"], len(plain.provider.seen)) == ("max_cost", 6)

@@ -140,8 +140,9 @@ def _differing_cases(findings: Findings) -> Iterator[Block]:
     contenders = _measured(findings)
     gaps = {key: _gap(key, findings.current, contenders) for key in findings.keys}
     if any(gaps.values()):
-        keys = sorted(findings.keys, key=lambda key: (-abs(gaps[key]), gaps[key]))
         yield Heading("The cases that differ most")
+    if len(contenders) > 1:
+        keys = sorted(findings.keys, key=lambda key: (-abs(gaps[key]), gaps[key]))
         rows = [
             GridRow(case_name(key), [_cell(each, key) for each in contenders], is_minor=not gaps[key]) for key in keys
         ]

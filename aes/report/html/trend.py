@@ -61,12 +61,19 @@ def _chart(
     dots = []
     for index, ((info, summary), value) in enumerate(known):
         run = described(info)
-        note = f"{written(value)} in {info.label or info.id}: {summary.passed}/{summary.total} passed, {run['about']}"
+        note = f"{written(value)} in {info.label or info.id}: {_counts(summary)}, {run['about']}"
         x = round(100 * index / (len(known) - 1), 2)
         y = round(100 * (1 - value / top), 2)
         dots.append(Dot(x, y, note, info.filtered))
     own_figure = "not known" if values[-1] is None else written(values[-1])
     return Chart(title, own_figure, written(top), dots)
+
+
+def _counts(summary: Summary) -> str:
+    """The pass rate is that of the judged cases, so the counts beside it are too."""
+    unjudged = summary.total - summary.judged
+    passed = f"{summary.passed}/{summary.judged} passed"
+    return f"{passed}, {unjudged:,} not judged" if unjudged else passed
 
 
 def _cost(summary: Summary) -> float | None:

@@ -94,3 +94,8 @@ class Writeup(Struct, frozen=True):
     """One sentence: the terminal's last line, and the title elsewhere."""
     tone: Tone
     blocks: Sequence[Block]
+
+    @property
+    def news(self) -> list[Block]:
+        """The blocks, without a grid that only HTML shows."""
+        return [block for block in self.blocks if not isinstance(block, Grid) or block.as_table().rows]

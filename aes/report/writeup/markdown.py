@@ -16,7 +16,7 @@ def render(writeup: Writeup, most_bytes: int = COMMENT_BYTES) -> Iterator[str]:
     title = f"## {_SIGNS[writeup.tone]}{inline(writeup.command)}: {inline(writeup.conclusion)}\n\n"
     yield title
     room = most_bytes - size(title + _NO_ROOM)
-    for block in writeup.blocks:
+    for block in writeup.news:
         text = "".join(_lines(block)) + "\n"
         room -= size(text)
         if room < 0:

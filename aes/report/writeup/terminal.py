@@ -10,7 +10,7 @@ _MOST_ROWS = 20
 def show(writeup: Writeup, *, verbose: bool = False) -> None:
     screen = Screen()
     previous: Block | None = None
-    for block in writeup.blocks:
+    for block in writeup.news:
         goes_with_previous = isinstance(previous, Heading) or (
             isinstance(previous, Paragraph) and isinstance(block, Bullets | Code)
         )
