@@ -1,7 +1,7 @@
 """Writes the parts of the reference that come from the code: `python -m docs.generate`.
 
-A part lies between `<!-- generated: NAME -->` and `<!-- end -->`. Its words are the commands' help, the checks'
-docstrings, and the docstrings under the fields of settings and cases.
+A part lies between `<!-- generated: NAME -->` and `<!-- end -->`. Its words are the commands' help, the docstrings
+of checks and protocols, and those under the fields of settings, cases and agent files.
 """
 
 import ast
@@ -16,6 +16,8 @@ import click
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from aes.agent.connection import AgentForm
+from aes.agent.file import PROTOCOLS
 from aes.cli.group import cli
 from aes.data.case import Case
 from aes.data.simulation import Goal, Persona
@@ -74,7 +76,7 @@ def _subcommands(parent: click.Context) -> Iterator[str]:
 
 
 def _written_fields(form: type[BaseModel]) -> dict[str, FieldInfo]:
-    return {name: field for name, field in form.model_fields.items() if not field.exclude}
+    return {field.alias or name: field for name, field in form.model_fields.items() if not field.exclude}
 
 
 def _field_docstrings(form: type[BaseModel]) -> dict[str, str]:
@@ -123,6 +125,17 @@ def _check(name: str) -> Iterator[str]:
         yield f"Beside it: {_listed(own_fields)}."
 
 
+def protocols() -> str:
+    return "\n\n".join(block for name in PROTOCOLS for block in _protocol(name))
+
+
+def _protocol(name: str) -> Iterator[str]:
+    kind = own(PROTOCOLS[name])
+    yield f"### {name}"
+    yield inspect.cleandoc(_described(kind.__doc__, f"the protocol {name}", f"Give {kind.__name__} a docstring"))
+    yield f"Keys: {_listed(_written_fields(kind))}."
+
+
 def _forms(annotation: Any) -> Iterator[type[BaseModel]]:
     if not get_args(annotation) and isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
@@ -146,6 +159,8 @@ PARTS: dict[str, Callable[[], str]] = {
     "goal": lambda: keys(Goal),
     "options": lambda: keys(Check),
     "checks": checks,
+    "agent": lambda: keys(AgentForm),
+    "protocols": protocols,
 }
 
 if __name__ == "__main__":

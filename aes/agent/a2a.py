@@ -29,6 +29,16 @@ class Auth(Form):
 
 
 class A2aConnection(Connection):
+    """An A2A agent. Only its answers are recorded. Live runs need the `a2a` extra.
+
+        url: https://agent.example    # where its agent card is served from
+        auth: {type: bearer, value: "${AGENT_TOKEN}"}   # or type: api_key, with header and value
+
+    A conversation is one context, and a task that asks for input goes on in the next turn. An input that is data is
+    sent as a data part. The answer is the task's artifacts, or else its last message. A failed, rejected or
+    cancelled task is an error. `auth` and `headers` go only to the host of `url`, whatever the card says.
+    """
+
     sdk = ("a2a.client", "a2a")
     url: Url
     streaming: bool = False

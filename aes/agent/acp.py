@@ -26,6 +26,18 @@ _LAST_WORDS_BYTES = 2000
 
 
 class AcpConnection(Connection):
+    """An agent that speaks the Agent Client Protocol. Starting it needs the `acp` extra.
+
+        command: [python, -m, my_agent]     # or transport: tcp, with host and port
+
+    Each trial has its own process, whose start counts in the latency. A tool call goes by its `name`, or else its
+    first title. A check may also name its `kind`. aes refuses a permission unless the name matches `allow_tools`.
+    This is no sandbox: an agent that does not ask is not stopped.
+
+    Replay starts the agent only if aes saw it call a model. Otherwise, and over `tcp`, it is answers only. If the
+    agent also calls a model out of aes's sight, give it `replay: answers`, or replay makes those calls again.
+    """
+
     takes = ("env", "permissions")
     sdk = ("acp", "acp")
     may_hide_calls = True

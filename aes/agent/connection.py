@@ -42,14 +42,23 @@ class Permissions(Form):
 
 class AgentForm(Form):
     name: Word = ""
+    """Picks this agent among several, as `agents.yaml#name`."""
     description: Text = ""
+    """For readers."""
     protocol: Annotated[Word, Lowered]
+    """How aes reaches the agent."""
     connection: dict[str, Any]
+    """The protocol's own keys."""
     env: dict[str, Text] = Field(default_factory=dict)
+    """Variables for a `command` or `acp` process."""
     timeout: Positive | None = None
+    """Seconds, for cases that set none."""
     replay: Annotated[Literal["calls", "answers"], Lowered] = "calls"
+    """`answers` records only the answers, as `http` and `a2a` always do."""
     permissions: Permissions | None = None
+    """For `acp`: `allow_tools` lists globs of the tools that the agent may use when it asks."""
     metadata: Json = None
+    """Any data of your own."""
 
 
 class Connection(Form):

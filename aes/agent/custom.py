@@ -15,6 +15,11 @@ from aes.settings import Settings
 
 
 class CustomConnection(Connection):
+    """A Python agent that is a class, such as `{module: shop, class: Adapter, config: {region: eu}}`.
+
+    The keys of `config` are its keyword arguments, or it gets them whole if it names `config`.
+    """
+
     module: Word
     name: Word = Field(alias="class")
     config: Annotated[dict[str, Any], BeforeValidator(typed)] = Field(default_factory=dict)

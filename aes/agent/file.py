@@ -34,6 +34,8 @@ _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 
 
 class CommandConnection(Connection):
+    """A command agent, such as `command: [node, agent.js]`."""
+
     takes = ("env",)
     command: CommandLine
 

@@ -48,6 +48,22 @@ ReplyPath = Annotated[Word, AfterValidator(_path)]
 
 
 class HttpConnection(Connection):
+    """An agent behind a URL. Only its answers are recorded.
+
+        url: https://agent.example/chat
+        headers: {Authorization: "Bearer ${AGENT_TOKEN}"}
+        body: {message: "{{input}}", history: "{{history}}"}   # by default, input and history
+        answer: $.reply.text          # a path, as in json_path; without it, the whole reply
+        tool_calls: $.steps           # this and usage are shaped as in Response
+
+    `method` may also be PUT or GET. `body` and `url` may also hold `{{messages}}` (the history and the new message),
+    `{{context}}` and `{{conversation}}` (an id for the trial). One that stands alone in `body` becomes its JSON
+    value. Cookies last for the conversation. Redirects are not followed.
+
+    After 429, 502, 503 or 504, the trial is tried again. Any other status outside 2xx is the agent's error. So is a
+    lost connection, a reply over 64 MB, or an `answer` that finds nothing.
+    """
+
     url: Annotated[Url, AfterValidator(_known_blanks)]
     method: Annotated[Literal["POST", "PUT", "GET"], BeforeValidator(lambda name: str(name).upper())] = "POST"
     headers: dict[Header, Header] = Field(default_factory=dict)

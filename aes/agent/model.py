@@ -30,6 +30,20 @@ _PROMPT_FILE = re.compile(r"(\S+|[^\s/]*/.*)\.(md|txt|prompt)", re.IGNORECASE)
 
 
 class ModelConnection(Connection):
+    """A prompt, a model and Python tools, in a tool loop on the OpenAI or Anthropic SDK.
+
+        model: small                  # an alias, openai:MODEL or anthropic:MODEL
+        system: prompts/support.md    # a file, or the prompt itself
+        tools: ["shop:lookup"]        # described by their signatures and docstrings
+        options: {temperature: 0}     # further fields of each request
+
+    Past `max_steps` model calls in one turn, the trial is an error. The model is told of wrong arguments, and may
+    try again. An exception inside a tool is the agent's error.
+
+    Some OpenAI reasoning models take tools only with their reasoning off. aes then asks again with
+    `reasoning_effort: none`, and warns, unless `options` sets an effort.
+    """
+
     model: Word
     system: Text = ""
     """The system prompt, or the path of a file that holds it."""

@@ -1,11 +1,13 @@
 """The manual's examples are real: their files validate, their programs run, and their links lead somewhere."""
 
+import json
 import re
 import subprocess
 import sys
 
 import pytest
 
+import aes
 from docs import generate
 from tests.project import REPOSITORY
 
@@ -92,3 +94,32 @@ def test_the_reference_is_what_the_code_gives():
 def test_every_generated_part_is_on_a_page():
     reference = "".join(page.read_text(encoding="utf-8") for page in generate.PAGES)
     assert [name for name in generate.PARTS if f"<!-- generated: {name} -->" not in reference] == []
+
+
+def unnamed(names, page):
+    """The names that stand in no code span of a reference page."""
+    spans = " ".join(re.findall(r"`([^`\n]+)`", prose_of(REPOSITORY / "docs/reference" / page)))
+    return sorted(set(names) - set(re.findall(r"\w+", spans)))
+
+
+def test_every_public_name_is_in_the_reference():
+    assert unnamed(set(aes.__all__) - {"__version__"}, "python.md") == []
+
+
+def test_the_fields_of_a_report_are_in_the_reference(project):
+    project.agent()
+    project.cases({"expect": {"contains": "echo"}})
+    outcome = project.live()
+    report = outcome.json
+    parts = [report, report["run"], report["gate"], report["summary"], outcome.case, outcome.trial]
+    assert unnamed(set().union(*parts, *outcome.trial["verdicts"]), "reports.md") == []
+
+
+def test_the_fields_of_a_recording_are_in_the_reference(project):
+    project.agent()
+    project.cases({"expect": {"contains": "echo"}})
+    project.record()
+    recording = json.loads(project.read("recordings/suite/c0.json"))
+    (take,) = recording["takes"]
+    (exchange,) = take["exchanges"]
+    assert unnamed([*recording, *take, *exchange, *exchange["request"], *exchange["reply"]], "file-formats.md") == []
