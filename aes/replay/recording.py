@@ -71,18 +71,21 @@ def read_recording(path: Path) -> Recording | None:
         raise DamagedRecording(f"{error} Or record the case again with: aes record") from None
     recording = _built(document, path)
     if document["format"] == 1:
-        _refuse_mixed(recording, path)
+        refuse_mixed(recording, path)
     return recording
 
 
-def _refuse_mixed(recording: Recording, path: Path) -> None:
-    """For format 1, which has no seal. Git is asked only where a take is not the one that its id was made from."""
+def refuse_mixed(recording: Recording, path: Path, text: str = "", name: str = "") -> None:
+    """For format 1, which has no seal. Git is asked only where a take is not the one that its id was made from.
+
+    For a file as a commit has it, give its `text`, and the `name` that an error should use.
+    """
     if any(take.id and take.id != take_id(take.exchanges) for take in recording.takes):
         from aes.replay.ancestry import was_mixed_by_git
 
-        if was_mixed_by_git(read_text(path), path):
+        if was_mixed_by_git(text or read_text(path), path):
             raise MixedRecording(
-                f"{shown(path)} is not as it was recorded: it was merged line by line. Run: aes record"
+                f"{name or shown(path)} is not as it was recorded: it was merged line by line. Run: aes record"
             )
 
 
@@ -92,7 +95,7 @@ def is_mixed(path: Path) -> bool:
         try:
             document = parse_document(read_text(path), path)
             if document["format"] == 1:
-                _refuse_mixed(_built(document, path), path)
+                refuse_mixed(_built(document, path), path)
         except MixedRecording:
             return True
     return False

@@ -10,7 +10,7 @@ from pathlib import Path
 from aes.data.result import Key
 from aes.diff.baseline import Baseline
 from aes.errors import AesError
-from aes.replay.recording import parse_recording
+from aes.replay.recording import DamagedRecording, parse_recording, refuse_mixed
 from aes.replay.take import Recording
 from aes.runtime.conflicts import Versions, has_markers
 from aes.runtime.git import GIT_FAILED, blob_texts, run_git
@@ -35,16 +35,31 @@ class Commit:
         path = Path(baseline_path(self._settings).name)
         return parse_baseline(self._read([path])[0], self._shown(path)) if path in self._blobs else None
 
-    @functools.cached_property
+    @property
     def recordings(self) -> dict[Key, Recording]:
+        """Without those that are `damaged`."""
+        return self._parsed[0]
+
+    @property
+    def damaged(self) -> list[DamagedRecording]:
+        return self._parsed[1]
+
+    @functools.cached_property
+    def _parsed(self) -> tuple[dict[Key, Recording], list[DamagedRecording]]:
         paths = [path for path in self._blobs if len(path.parts) > 1]
         found = {}
+        damaged = []
         for path, text in zip(paths, self._read(paths), strict=True):
-            recording = parse_recording(text, Path(self._shown(path)))
-            head = json.loads(text)
-            key = (head.get("suite", path.parent.as_posix()), head.get("id", path.stem))
-            found[key] = recording
-        return found
+            try:
+                recording = parse_recording(text, Path(self._shown(path)))
+                head = json.loads(text)
+                if head["format"] == 1:
+                    refuse_mixed(recording, self._settings.recordings_path / path, text, self._shown(path))
+            except DamagedRecording as error:
+                damaged.append(error)
+                continue
+            found[head.get("suite", path.parent.as_posix()), head.get("id", path.stem)] = recording
+        return found, damaged
 
     def _list_blobs(self) -> dict[Path, bytes]:
         """Git's id for each JSON file, by its path within the folder."""

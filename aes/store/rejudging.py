@@ -20,7 +20,7 @@ from aes.store.hiding import Hiding
 from aes.store.history import NEWEST, History, save_or_warn
 from aes.store.reports import merge_reports
 from aes.store.reviewing import NewRecordings, following_renames, under_new_names
-from aes.store.runs import check_label, find_baseline, find_run, is_commit, is_run, results_before
+from aes.store.runs import check_label, find_baseline, find_old_commit, find_run, is_commit, is_run, results_before
 from aes.store.schema import StoreError
 
 
@@ -74,7 +74,7 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
         )
     old = None
     if old_name and is_commit(old_name):
-        old = find_run(old_name, settings)
+        old = find_old_commit(old_name, settings)
         baseline = _with_answers(find_baseline(old_name, settings), old)
     elif not is_run(old_name) and (found := _baseline_for(new, old_name, settings)):
         baseline = found

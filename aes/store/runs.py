@@ -187,7 +187,18 @@ def _baseline_as_run(name: str, settings: Settings) -> Run:
     return Run(RunInfo(name, source=Source.REPLAY, warnings=warnings), cases)
 
 
-def _committed(commit: Commit) -> Run:
+def find_old_commit(name: str, settings: Settings) -> Run:
+    """As `find_run`, for a `git:REF` that is only compared against.
+
+    Its baseline stands in for a damaged recording, so that the change which mends one can be reviewed.
+    """
+    commit = Commit(name, settings)
+    return Hiding(settings).run(_committed(commit, spare_damage=commit.baseline is not None))
+
+
+def _committed(commit: Commit, *, spare_damage: bool = False) -> Run:
+    if commit.damaged and not spare_damage:
+        raise commit.damaged[0]
     cases = latest_cases(commit.baseline.cases if commit.baseline else {}, commit.recordings)
     return Run(RunInfo(commit.name, source=Source.REPLAY, commit=commit.hash), cases)
 

@@ -105,6 +105,15 @@ def test_a_prompt_that_git_merged_beside_one_sides_answers_is_never_green(reposi
     assert_replays_green_with_three_takes(project)
 
 
+def test_the_commit_that_mends_a_merge_can_be_reviewed(repository, project):
+    diverge(repository, ("sell.txt", 1), ("sell.txt", 9))
+    repository.git("merge", "--strategy-option", "ours", "other")
+    assert "merged line by line" in project.aes("diff", "git:HEAD^1", "git:HEAD").err
+    repository.record()
+    outcome = project.aes("diff", "git:HEAD^1", "git:HEAD")
+    assert outcome.code == 0, outcome.text
+
+
 @pytest.mark.parametrize("fallen", ["main", "other"])
 def test_a_confirmed_fall_is_not_lost_to_a_side_that_passed(repository, project, fallen):
     repository.git("branch", "other")

@@ -50,6 +50,7 @@ def test_a_mix_is_never_green_and_recording_mends_it(repository, project, comman
     assert "Sell well." in project.read(FILE) and "Check well." in project.read(FILE)
     outcome = project.replay()
     assert outcome.code == 1 and "merged line by line. Run: aes record" in outcome.case["reason"]
+    assert "merged line by line" in project.aes("diff", "git:HEAD^", "git:HEAD").err
     assert repository.paid_for()[1] == calls
     outcome = project.replay()
     assert (outcome.code, len(outcome.case["trials"])) == (0, 2)
