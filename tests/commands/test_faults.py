@@ -116,6 +116,12 @@ def test_an_endless_retry_is_hung_long_before_its_timeout(project, handler, reas
     assert reason in fault["reason"]
 
 
+def test_a_retry_of_every_exception_does_not_wait_once_the_trial_is_over(project):
+    retry = "retry=tenacity.retry_if_not_exception_type(KeyboardInterrupt), wait=tenacity.wait_fixed(1000)"
+    record(project, f"run = tenacity.retry({retry})(loop)")
+    assert only(project, "provider_down", 1, "--timeout", 2000)[1]["outcome"] == "hung"
+
+
 def test_an_agent_that_waits_for_nothing_is_hung_at_its_timeout(project):
     record(
         project,

@@ -48,6 +48,7 @@ class Faulty(Replay):
         if channel is not Channel.AGENT:
             return super().decide(channel, request, search)
         if self._is_over:
+            self.back_off.expect()
             return Refuse()
         self._calls_left -= 1
         if self._calls_left < 0 or self.back_off.seconds > self._timeout:
@@ -79,6 +80,7 @@ class Faulty(Replay):
 
     def _end(self, outcome: FaultOutcome, request: Request) -> Abort:
         self._is_over = True
+        self.back_off.expect()  # tenacity can be told to retry on anything, even on this.
         self._notice(outcome, request)
         return Abort(f"aes ends this trial as {outcome}")
 
