@@ -134,7 +134,7 @@ def _checked(call: ModelCall) -> ModelCall:
             is_whole_number = type(number) is float and number >= 0 and number.is_integer()
             mended = int(number) if is_whole_number else getattr(NO_USAGE, name)
             call = replace(call, usage=replace(call.usage, **{name: mended}))
-    has_said_something = bool(call.text or call.tool_calls)
+    has_said_something = bool(call.text) or not all(tool.by_provider for tool in call.tool_calls)
     if has_said_something and call.usage.input_tokens == call.usage.output_tokens == 0:  # A server that does not count.
         call = replace(call, usage=_UNCOUNTED)
     return call
