@@ -30,8 +30,6 @@ from aes.settings import FROM_ENVIRONMENT, ModelForm, Settings, VariantForm
 COMMAND = "python -m docs.generate"
 PAGES = sorted((Path(__file__).parent / "reference").glob("*.md"))
 _PART = re.compile(r"(?s)(<!-- generated: (\w+) -->\n).*?(<!-- end -->)")
-_LONGEST_DEFAULT = 20
-"""A longer one is a pattern, which the check's docstring puts in words."""
 
 
 def current_text(page: Path) -> str:
@@ -69,10 +67,18 @@ def _subcommands(parent: click.Context) -> Iterator[str]:
         yield "    " + " ".join([path, *command.collect_usage_pieces(context)])
         yield inspect.cleandoc(_described(command.help, path, "Give the command a docstring"))
         options = [parameter for parameter in command.params if isinstance(parameter, click.Option)]
-        helps = filter(None, (option.get_help_record(context) for option in options))
-        rows = [[f"`{flag}`", _described(text, f"{path} {flag}", "Give the option `help`")] for flag, text in helps]
-        if rows:
-            yield _table(["Option", "Effect"], rows)
+        if options:
+            yield _table(["Option", "Effect"], (_option(option, path) for option in options))
+
+
+def _option(option: click.Option, command: str) -> list[str]:
+    """Not click's own line of help, whose layout differs between its versions."""
+    flag = ", ".join(option.opts)
+    if isinstance(option.type, click.Choice):
+        flag += " " + "|".join(option.type.choices)
+    elif not option.is_flag:
+        flag += " " + (option.metavar or option.opts[-1].lstrip("-").upper())
+    return [f"`{flag}`", _described(option.help, f"{command} {flag}", "Give the option `help`")]
 
 
 def _written_fields(form: type[BaseModel]) -> dict[str, FieldInfo]:
@@ -91,8 +97,9 @@ def _field_docstrings(form: type[BaseModel]) -> dict[str, str]:
 
 
 def _default(field: FieldInfo) -> str:
+    """A regular expression is left out: its check's docstring puts it in words."""
     value = field.default
-    if not isinstance(value, str | int | float) or value == "" or len(str(value)) > _LONGEST_DEFAULT:
+    if not isinstance(value, str | int | float) or value == "" or "\\" in str(value):
         return ""
     return f"`{value if isinstance(value, str) else json.dumps(value).removesuffix('.0')}`"
 

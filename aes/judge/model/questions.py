@@ -78,7 +78,7 @@ def _entry(value: Any) -> Any:
 
 
 class Questions(Asking):
-    """A model answers yes to each question. Each is a request and a verdict of its own.
+    """A model answers yes to each question. Each is a request and a verdict of its own, and is text or a mapping.
 
     With `require_all: false` the list has one verdict, which passes when the share of yes reaches `threshold`. A
     question with `always_applies: false` is left out of the score when it is unknown.
