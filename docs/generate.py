@@ -29,12 +29,17 @@ from aes.settings import FROM_ENVIRONMENT, ModelForm, Settings, VariantForm
 
 COMMAND = "python -m docs.generate"
 PAGES = sorted((Path(__file__).parent / "reference").glob("*.md"))
-_PART = re.compile(r"(?s)(<!-- generated: (\w+) -->\n).*?(<!-- end -->)")
+_PART = re.compile(r"(?s)<!-- generated: (\w+) -->\n.*?<!-- end -->")
 
 
 def current_text(page: Path) -> str:
     """The page, with each generated part as the code now gives it. Exits if something has no words."""
-    return _PART.sub(lambda part: f"{part[1]}\n{PARTS[part[2]]()}\n\n{part[3]}", page.read_text(encoding="utf-8"))
+    return _PART.sub(lambda found: _part(found[1]), page.read_text(encoding="utf-8"))
+
+
+def _part(name: str) -> str:
+    warning = f"<!-- Do not edit this part. Edit the code's docstrings or help, and run: {COMMAND} -->"
+    return f"<!-- generated: {name} -->\n{warning}\n\n{PARTS[name]()}\n\n<!-- end -->"
 
 
 def _described(words: str | None, name: str, remedy: str) -> str:
@@ -78,7 +83,10 @@ def _option(option: click.Option, command: str) -> list[str]:
         flag += " " + "|".join(option.type.choices)
     elif not option.is_flag:
         flag += " " + (option.metavar or option.opts[-1].lstrip("-").upper())
-    return [f"`{flag}`", _described(option.help, f"{command} {flag}", "Give the option `help`")]
+    words = _described(option.help, f"{command} {flag}", "Give the option `help`")
+    if isinstance(option.type, click.IntRange) and option.type.max:
+        words += f" At most {option.type.max:,}."
+    return [f"`{flag}`", words]
 
 
 def _written_fields(form: type[BaseModel]) -> dict[str, FieldInfo]:

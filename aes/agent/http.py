@@ -61,7 +61,8 @@ class HttpConnection(Connection):
     value. Cookies last for the conversation. Redirects are not followed.
 
     After 429, 502, 503 or 504, the trial is tried again. Any other status outside 2xx is the agent's error. So is a
-    lost connection, a reply over 64 MB, or an `answer` that finds nothing.
+    lost connection, a reply over 64 MB, a whole web page, an `answer` that finds nothing, or an empty one beside an
+    `error`.
     """
 
     url: Annotated[Url, AfterValidator(_known_blanks)]

@@ -88,7 +88,7 @@ def test_pages_that_the_source_names_exist():
 
 def test_the_reference_is_what_the_code_gives():
     outdated = [page.name for page in generate.PAGES if page.read_text("utf-8") != generate.current_text(page)]
-    assert not outdated, f"The code has changed. Run: {generate.COMMAND}"
+    assert not outdated, f"Run: {generate.COMMAND} (a hand edit of a generated part belongs in the code's docstring)"
 
 
 def test_every_generated_part_is_on_a_page():
