@@ -3,9 +3,11 @@
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from aes.replay.current import Track, current
+
 if TYPE_CHECKING:
     from aes.data.exchange import Request
-    from aes.data.transcript import ToolRun
+    from aes.data.transcript import BlindSpot, ToolRun
 
 
 class Mark(NamedTuple):
@@ -26,9 +28,19 @@ class MarkedCall(Protocol):
 
     def note_model_call(self, address: str, *, converses: bool) -> None: ...
 
+    def note_blind_spot(self, spot: "BlindSpot") -> None: ...
+
+    def track_for_processes(self) -> Track | None: ...
+
     def keep_request(self, connection: object, head: "Request") -> None: ...
 
     def take_request(self, connection: object) -> "Request | None": ...
 
 
 MARKED_CALL: ContextVar[MarkedCall | None] = ContextVar("aes_marked_call", default=None)
+
+
+def track_for_processes() -> Track | None:
+    """As `current`, except that inside a marked tool it is where that tool's processes send their calls."""
+    call = MARKED_CALL.get()
+    return current() or (call.track_for_processes() if call else None)

@@ -5,6 +5,7 @@ that also takes from the queue is no such customer: it borrows from a pool, and 
 """
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -12,6 +13,9 @@ from typing import Any
 
 from aes.replay.current import current
 from aes.replay.tape import Tape
+
+_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
+"""Their jobs take their trials along, so their queues need no watching."""
 
 
 class _Users:
@@ -37,10 +41,26 @@ def customers() -> set[Tape]:
 
 def patch(module: Any) -> None:
     """For `queue` and `asyncio.queues`."""
+    _watch(module.Queue)
+
+
+def patch_simple(module: Any) -> None:
+    """`queue.SimpleQueue` is written in C, so a subclass takes its place."""
+    real = module.SimpleQueue
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        maker = sys._getframe(1).f_globals.get("__name__")
+        return real() if maker in _POOLS else real.__new__(cls)
+
+    module.SimpleQueue = type(real.__name__, (real,), {"__new__": new, "__module__": module.__name__})
+    _watch(module.SimpleQueue)
+
+
+def _watch(queue_class: type) -> None:
     for name in ("put", "put_nowait"):
-        setattr(module.Queue, name, _noting(getattr(module.Queue, name), _note_put))
+        setattr(queue_class, name, _noting(getattr(queue_class, name), _note_put))
     for name in ("get", "get_nowait"):
-        setattr(module.Queue, name, _noting(getattr(module.Queue, name), _note_get))
+        setattr(queue_class, name, _noting(getattr(queue_class, name), _note_get))
 
 
 def _note_put(users: _Users, tape: Tape) -> None:

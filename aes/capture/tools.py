@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import ValidationError, convert, to_builtins
 
 from aes.capture.arguments import comparable, is_users
+from aes.capture.children.of_tools import RUNNING, OpenTape
 from aes.capture.marks import MARKED_CALL, Mark
 from aes.capture.run_state import RunState, is_run_context
 from aes.capture.tool_files import FILES, Started
@@ -93,6 +94,7 @@ class ToolUse:
         self._files = FILES.get()
         self._inner_runs: list[ToolRun] = []
         self._blind_spots: list[BlindSpot] = []
+        self._for_processes: Track | None = None
         body: dict[str, Any] = {"arguments": {}, "code": _code(function)}
         if by_object:
             body[_BY_OBJECT] = True
@@ -153,9 +155,15 @@ class ToolUse:
         """A model is called inside the tool, where no tape takes the call."""
         reason = f"the marked tool `{self._name}` calls a model at {address}, and that call is in no transcript"
         remedy = "Mark only the part of the tool that calls no model, or list the tool in watched_tools instead"
-        self._note_blind_spot(unseen_model_call(reason, remedy, converses=converses))
+        self.note_blind_spot(unseen_model_call(reason, remedy, converses=converses))
 
-    def _note_blind_spot(self, spot: BlindSpot) -> None:
+    def track_for_processes(self) -> Track | None:
+        """None for a tool that is not the agent's, whose processes aes leaves alone."""
+        if self._for_processes is None and self._track.channel is Channel.AGENT:
+            self._for_processes = Track(OpenTape(self._name, self, self._track.tape), Channel.AGENT)
+        return self._for_processes
+
+    def note_blind_spot(self, spot: BlindSpot) -> None:
         if self._track.channel is Channel.AGENT and spot not in self._blind_spots:
             self._blind_spots.append(spot)
             self._track.tape.note_blind_spot(spot)
@@ -165,10 +173,12 @@ class ToolUse:
         """It draws none of the trial's random numbers, since it will not in replay."""
         call = MARKED_CALL.set(self)
         chance = CHANCE.set(None)
+        RUNNING[self] = self._track.tape
         try:
             with on(None), running(self._name, self._function):
                 yield
         finally:
+            del RUNNING[self]
             CHANCE.reset(chance)
             MARKED_CALL.reset(call)
 
@@ -221,7 +231,7 @@ class ToolUse:
         for call in convert(kept.get("calls", []), list[ToolCall]):
             self.note_tool_run(ToolRun(call))
         for spot in convert(kept.get("blind_spots", []), list[BlindSpot]):
-            self._note_blind_spot(spot)
+            self.note_blind_spot(spot)
 
 
 def _name(function: Any) -> str:

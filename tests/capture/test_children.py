@@ -185,6 +185,109 @@ def run(message):
     assert len(provider.seen) == 1
 
 
+def test_a_child_that_ends_with_its_trial_is_a_blind_spot_for_another_that_wrote_to_it(parent):
+    parent.write("server.py", "import child, sys\nfor line in sys.stdin: print(child.ask(line.strip()), flush=True)")
+    parent.agent(
+        PRELUDE
+        + """
+import threading
+SERVER = [sys.executable, "-S", "server.py"]
+servers, both, both_tasks = {}, threading.Barrier(2), asyncio.Barrier(2)
+
+def blocking(role):
+    if role == "owner":
+        servers["blocking"] = subprocess.Popen(SERVER, stdin=-1, stdout=-1, text=True)
+    both.wait()
+    server = servers["blocking"]
+    if role == "owner":
+        both.wait()
+        return server.communicate(role)[0]
+    print(role, file=server.stdin, flush=True)
+    answer = server.stdout.readline()
+    both.wait()
+    return answer
+
+async def awaiting(role):
+    if role == "owner":
+        servers["awaiting"] = await asyncio.create_subprocess_exec(*SERVER, stdin=-1, stdout=-1)
+    await both_tasks.wait()
+    server = servers["awaiting"]
+    if role == "owner":
+        await both_tasks.wait()
+        return (await server.communicate(b"owner"))[0].decode()
+    server.stdin.write(b"guest\\n")
+    answer = await server.stdout.readline()
+    await both_tasks.wait()
+    return answer.decode()
+"""
+    )
+    roles = [(agent, role) for agent in ("blocking", "awaiting") for role in ("owner", "guest")]
+    expect = {"tools": {"forbidden": "refund"}}
+    parent.cases(*({"id": f"{a}-{role}", "agent": f"agent:{a}", "input": role, "expect": expect} for a, role in roles))
+    blind = reasons(parent.live("--concurrency", "4"))
+    assert set(blind) == {"blocking-guest", "awaiting-guest"}
+    assert all("a process that another trial started" in reason for reason in blind.values())
+
+
+def test_a_model_call_by_a_marked_tools_process_is_a_blind_spot_also_in_replay(parent):
+    marked = "\n@aes.tool\ndef delegate(way):\n    return WAYS[way](way)\n\nrun = delegate\n"
+    parent.agent(PRELUDE + WAYS + marked)
+    ways = ("run", "fixed-url", "asyncio", "system", "posix-spawn", "spawnv", "fork", "pool", "grandchild")
+    parent.cases(*echoes(*ways))
+    assert reasons(parent.record()) == {}
+    parent.cases(*({"id": way, "input": way, "expect": {"tools": {"forbidden": "refund"}}} for way in ways))
+    blind = reasons(parent.replay())
+    assert set(blind) == set(ways)
+    assert all("a process of the marked tool `delegate` calls a model" in reason for reason in blind.values())
+
+
+def test_a_model_call_by_a_session_that_an_earlier_marked_call_started_is_a_blind_spot(parent):
+    parent.agent(
+        PRELUDE
+        + """
+sessions = []
+
+@aes.tool
+def open_session():
+    sessions.append(subprocess.Popen("sh", stdin=-1, stdout=-1, text=True))
+
+@aes.tool
+def shell(line):
+    return sessions.pop().communicate(line)[0]
+
+def run(message):
+    open_session()
+    return shell(shlex.join([*COMMAND, message]))
+"""
+    )
+    parent.cases(*echoes("one"))
+    assert reasons(parent.record()) == {}
+    parent.cases({"id": "one", "input": "one", "expect": {"tools": {"forbidden": "refund"}}})
+    assert "calls a model" in reasons(parent.replay())["one"]
+
+
+def test_a_marked_tools_other_traffic_goes_out_unrecorded_and_hides_nothing(parent, secure, provider):
+    parent.agent(
+        PRELUDE
+        + f"""
+FETCH = "import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1]).status, end='')"
+
+@aes.tool
+def fetch(url):
+    return subprocess.check_output([sys.executable, "-S", "-c", FETCH, url], text=True)
+
+def run(message):
+    return fetch("{provider.url}/page") + fetch("https://{secure.place}/page")
+"""
+    )
+    provider.script = secure.script = lambda seen: Raw("a page")
+    parent.cases({"expect": {"equals": "200200", "tools": {"forbidden": "refund"}}})
+    outcome = parent.record(env=secure.trust)
+    assert (reasons(outcome), warnings_of(outcome)) == ({}, "")
+    assert "a page" not in parent.on_disk()
+    assert parent.replay().code == 0
+
+
 def test_a_childs_forbidden_tool_fails_the_case(parent, provider):
     parent.agent(PRELUDE + "run = lambda message: output(message)")
     provider.say(Say(calls=[("refund", {})]))
@@ -377,14 +480,14 @@ def test_processes_of_aes_of_marked_tools_and_of_the_standard_library_are_not_th
 
         @aes.tool
         def shell():
-            return subprocess.getoutput("echo proxy=$HTTPS_PROXY")
+            return subprocess.getoutput("echo done")
 
         def run(message):
             platform.uname().processor
             return shell()
     """)
     unproxied = 'test -z "$HTTPS_PROXY"'
-    parent.cases({"workspace": {"setup": [unproxied]}, "expect": {"equals": "proxy=", "command": unproxied}})
+    parent.cases({"workspace": {"setup": [unproxied]}, "expect": {"equals": "done", "command": unproxied}})
     outcome = parent.record(env={"HTTPS_PROXY": None})
     assert (outcome.code, warnings_of(outcome)) == (0, ""), outcome.text
 

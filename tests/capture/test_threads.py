@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.provider import Raw
 
 
@@ -99,7 +101,8 @@ def test_a_thread_that_calls_after_its_case_has_ended_is_refused_and_laid_at_its
     assert "Traceback" not in outcome.text
 
 
-def test_a_worker_of_another_trial_is_a_blind_spot_and_a_pool_of_clients_is_not(project, provider):
+@pytest.mark.parametrize("kind", ["Queue", "SimpleQueue"])
+def test_a_worker_of_another_trial_is_a_blind_spot_and_a_pool_of_clients_is_not(project, provider, kind):
     project.agent("""
         import asyncio, functools, queue, threading
         from openai import AsyncOpenAI, OpenAI
@@ -144,6 +147,7 @@ def test_a_worker_of_another_trial_is_a_blind_spot_and_a_pool_of_clients_is_not(
             clients.put(client)
             return str(borrowed.wait())
     """)
+    project.edit("agent.py", "queue.Queue()", f"queue.{kind}()")
     roles = [(agent, role) for agent in ("threaded", "with_task", "borrowing") for role in ("owner", "guest")]
     expect = {"tools": {"forbidden": "refund"}}
     project.cases(*({"id": f"{a}-{role}", "agent": f"agent:{a}", "input": role, "expect": expect} for a, role in roles))

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from aes.capture import hooks
 from aes.capture.children.starts import may_be_replaced, starters_track
+from aes.capture.marks import MARKED_CALL
 from aes.data.exchange import Channel
 from aes.errors import Abort, Miss
 from aes.replay.current import TRACK, Track, by_default, current, on
@@ -49,6 +50,7 @@ def _work_for(address: "ParentAddress") -> None:
     """In the new process: every call of every thread goes to the parent."""
     track = _track_to(address)
     TRACK.set(track)
+    MARKED_CALL.set(None)
     _for_life.enter_context(by_default(track))
 
 
@@ -125,7 +127,7 @@ def _end_started(owner: int) -> None:
 
 
 class _Job:
-    """A function that takes its trial along to a pool's worker. With no address, it is a marked tool's."""
+    """A function that takes its trial along to a pool's worker. With no address, aes leaves it alone."""
 
     def __init__(self, function: Callable[..., Any], address: "ParentAddress | None") -> None:
         self._function = function

@@ -3,17 +3,23 @@
 Each gets a route of its own, added to whatever environment its starter chose. The proxy is imported only then.
 """
 
+import contextlib
 import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import copy_context
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from aes.capture.children import pipes
+from aes.capture.marks import MARKED_CALL, track_for_processes
 from aes.errors import AesError
 from aes.replay.current import TRACK, Track, current, on
 from aes.runtime.unwinding import past_handlers
+
+if TYPE_CHECKING:
+    from aes.capture.proxy.route import Route
 
 _PASSES_ON = (
     *("subprocess", "asyncio", "os", "multiprocessing"),
@@ -30,7 +36,7 @@ def starters_track() -> Track | None:
 
     Raises `Abort` in a trial that has missed and ended, so that no loop starts its program again and again.
     """
-    track = current()
+    track = track_for_processes()
     if track is None or _is_started_for_itself():
         return None
     if track.tape.closed and track.tape.is_stale:
@@ -54,20 +60,33 @@ def _is_among(module: str, names: tuple[str, ...]) -> bool:
     return any(f"{module}.".startswith(f"{name}.") for name in names)
 
 
-def _start(track: Track, environment: Mapping[Any, Any] | None, start: Callable[[dict[str, str]], int]) -> int:
-    """`start` takes the whole environment, and returns the id of the process."""
+def _start(
+    track: Track, environment: Mapping[Any, Any] | None, start: Callable[[dict[str, str]], int]
+) -> tuple[int, "Route | None"]:
+    """`start` takes the whole environment, and returns the id of the process. Only aes's own process has routes."""
     from aes.capture import proxy
     from aes.capture.parent import ParentTape
 
     chosen = os.environ if environment is None else environment
     given = {os.fsdecode(name): os.fsdecode(value) for name, value in chosen.items()}
-    with on(None):
+    with _left_alone():
         if isinstance(track.tape, ParentTape):
-            return start(given | track.tape.variables_for(given))
+            return start(given | track.tape.variables_for(given)), None
         route = proxy.open_route(track, given)
         pid = start(given | proxy.variables_for(route))
     route.started(pid)
-    return pid
+    return pid, route
+
+
+@contextlib.contextmanager
+def _left_alone() -> Iterator[None]:
+    """One way to start a process may call another, and the process must get only one route."""
+    call = MARKED_CALL.set(None)
+    try:
+        with on(None):
+            yield
+    finally:
+        MARKED_CALL.reset(call)
 
 
 def patch_subprocess(subprocess: Any) -> None:
@@ -87,7 +106,9 @@ def patch_subprocess(subprocess: Any) -> None:
             real(*bound.args, **bound.kwargs)
             return int(process.pid)
 
-        _start(track, bound.arguments.get("env"), start)
+        _, route = _start(track, bound.arguments.get("env"), start)
+        if route and process.stdin:
+            pipes.watch(process.stdin, route)
 
     subprocess.Popen.__init__ = __init__
 
@@ -125,7 +146,8 @@ def _spawning(real: Callable[..., int]) -> Callable[..., int]:
         track = starters_track()
         if track is None:
             return real(path, argv, env, **options)
-        return _start(track, env, lambda environment: real(path, argv, environment, **options))
+        pid, _ = _start(track, env, lambda environment: real(path, argv, environment, **options))
+        return pid
 
     return spawn
 

@@ -3,14 +3,20 @@
 import contextlib
 import os
 import secrets
+import weakref
 from collections.abc import Mapping
 
 from aes.capture.http import HttpCall
+from aes.data.transcript import unseen_model_call
 from aes.replay.current import Track
+from aes.replay.tape import Tape
 
 _OUTLIVES = (
     "a process that the agent started called a model, and {}. Other trials could use it, so aes cannot tell "
     "whose calls it makes. Start one in each trial, and wait for its end before the agent returns or in its `close`."
+)
+_SHARED = unseen_model_call(
+    "a process that another trial started took input from this one, and called a model", "Start one in each trial"
 )
 
 
@@ -28,6 +34,7 @@ class Route:
         self._pid: int | None = None
         self._has_outlived = False
         self._awaited: list[HttpCall] = []
+        self._customers: set[weakref.ref[Tape]] = set()
 
     def started(self, pid: int) -> None:
         """Name the process, unless its starter sees to its end."""
@@ -44,8 +51,16 @@ class Route:
         except psutil.Error:
             return False
 
+    def note_customer(self, tape: Tape) -> None:
+        """This trial writes to the process, so a model call that follows may be made for it."""
+        if tape is not self.track.tape:
+            self._customers.add(weakref.ref(tape))
+
     def note_model_call(self) -> None:
         self.called_a_model = True
+        for reference in self._customers.copy():
+            if (customer := reference()) and not customer.closed:
+                customer.note_blind_spot(_SHARED)
         if self._has_outlived and (shared := self.track.tape.shared):  # Any running trial may have asked for it.
             shared.fail(_OUTLIVES.format("belongs to an earlier trial"))
         if self._pid is not None and not self.is_running:
