@@ -27,6 +27,7 @@ from aes.runner.options import SessionOptions
 from aes.runner.reruns import Executor, Rerunner
 from aes.runner.session import Session
 from aes.runner.trial.deadline import STOPPING
+from aes.runtime.signals import handled
 from aes.store.history import start_anew
 from aes.store.writer import Writer
 
@@ -160,9 +161,5 @@ def stopping_on_signals(work: asyncio.Future[Any]) -> Iterator[list[int]]:
     numbers = [signal.SIGINT, signal.SIGTERM]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As under nohup.
         numbers.append(signal.SIGHUP)
-    before = {number: signal.signal(number, stop) for number in numbers}
-    try:
+    with handled(numbers, stop):
         yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

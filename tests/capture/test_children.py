@@ -288,6 +288,21 @@ def run(message):
     assert parent.replay().code == 0
 
 
+def test_terminate_ends_a_fork(parent):
+    parent.agent("""
+        import multiprocessing, time
+
+        def run(message):
+            process = multiprocessing.get_context("fork").Process(target=time.sleep, args=(20,))
+            process.start()
+            process.terminate()
+            process.join()
+            return str(process.exitcode)
+    """)
+    parent.cases({"expect": {"equals": "-15"}})
+    assert reasons(parent.live()) == {}
+
+
 def test_a_childs_forbidden_tool_fails_the_case(parent, provider):
     parent.agent(PRELUDE + "run = lambda message: output(message)")
     provider.say(Say(calls=[("refund", {})]))

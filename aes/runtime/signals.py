@@ -1,0 +1,49 @@
+"""Signal handlers that are this process's alone.
+
+A fork that kept them would outlive `terminate()`, and whoever waits for its end would wait for ever.
+"""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+_usual: dict[int, Any] = {}
+"""The handlers that have been replaced."""
+_forking = threading.local()
+
+
+@contextlib.contextmanager
+def handled(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Inside, these signals go to the handler. A fork gets the handlers that were there before."""
+    before = {number: signal.signal(number, handler) for number in numbers}
+    outermost = before.keys() - _usual.keys()
+    _usual.update({number: before[number] for number in outermost})
+    try:
+        yield
+    finally:
+        for number, usual in before.items():
+            signal.signal(number, usual)
+        for number in outermost:
+            _usual.pop(number, None)
+
+
+def _hold() -> None:
+    """A signal that reached the fork before it had its handlers back would be lost."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_usual))
+
+
+def _release() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _restore() -> None:
+    while _usual:
+        signal.signal(*_usual.popitem())
+    _release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_restore)
