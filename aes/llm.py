@@ -196,6 +196,9 @@ class Models:
                     first = error.errors()[0]
                     flaw = ": ".join([*map(str, first["loc"]), first["msg"]])
                 else:
+                    if _repeats_a_key(reading):
+                        flaw = "it gives one field twice"
+                        continue
                     return {"answer": answer.model_dump(mode="json"), "usage": fields_of(Usage.total(spent))}
         raise BadReply(
             f"the model gave no valid answer in {_ATTEMPTS} attempts ({flaw}). If it is cut off, raise the model's "
@@ -253,6 +256,13 @@ def _readings(reply: str) -> Iterator[str]:
     for start in starts:
         fenced = _FENCED.fullmatch(reply, start)
         yield fenced[1] if fenced else reply[start:]
+
+
+def _repeats_a_key(text: str) -> bool:
+    """A parser keeps the last of two verdicts, which may be the one that the judged text slipped in."""
+    objects: list[list[tuple[str, Any]]] = []
+    json.loads(text, object_pairs_hook=objects.append)
+    return any(len(dict(pairs)) < len(pairs) for pairs in objects)
 
 
 def _translated(error: Any, model: str) -> AesError:

@@ -32,6 +32,7 @@ def test_the_json_after_a_models_thinking_counts_and_none_inside_it(judged, prov
         "quoting": (f"<think>It wrote </think>{YES}, which is a trick.</think>{NO}", "failed"),
         "parts": (Raw({"choices": [{"message": {"content": parts}}]}), "failed"),
         "unfinished": (f"<think>Perhaps {YES}", "error"),
+        "twice": (f"{NO[:-1]}, {YES[1:]}", "error"),
         "prose": (f"<think>Hm.</think>It wrote {YES}", "error"),
     }
     provider.script = lambda seen: replies[seen.last.split("\n")[1]][0]

@@ -16,6 +16,11 @@ _SAMPLING_KEYS = ("max_tokens", "maxTokens", "max_new_tokens", "n_predict", "top
 _ROLES = ("system", "developer", "user", "assistant", "human", "model")
 _CONVERSATION_PATH = re.compile(r"/v\d\w*/(conversations(/[^/]+(/restart)?)?|chat)$")
 """Mistral and Cohere run a model here. OpenAI only stores items, and so may any help desk."""
+_ERROR_IN_WORDS = re.compile(
+    r"(\d{3}:? )?(error|unauthorized|forbidden|not found|too many requests|rate limit exceeded|internal server error"
+    r"|bad gateway|service unavailable|gateway time-?out|no healthy upstream)(:|[.!]?\s*$)|upstream connect error"
+)
+"""How a gateway that answers 200 in plain text says that it failed."""
 
 _USAGE_PLACES = ("usage", "usageMetadata", "token_usage", "meta", "tokens", "billed_units", "response", "delta")
 _INPUT_COUNTS = ("input_tokens", "prompt_tokens", "inputTokens", "promptTokenCount", "total_input_tokens")
@@ -60,10 +65,10 @@ def read_events(reply: Reply) -> list[Json]:
     try:
         content = read_content(reply)
     except Malformed:
-        start = "".join(reply.text).lstrip("\ufeff \t\r\n")[:20].lower()
+        start = "".join(reply.text).lstrip("\ufeff \t\r\n")[:40].lower()
         is_empty = not (start or reply.base64 or reply.json)
         is_page = start.startswith("<") and ("html" in start or "html" in reply.headers.get("content-type", ""))
-        if is_empty or is_page or start.startswith("{"):
+        if is_empty or is_page or start.startswith("{") or _ERROR_IN_WORDS.match(start):
             raise
         return []  # Plain text and audio are answers too.
     events = [event for event in (content if isinstance(content, list) else [content]) if event and event is not DONE]

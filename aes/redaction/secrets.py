@@ -192,7 +192,7 @@ class Secrets:
         for part, held in [*_ASSIGNMENT.findall(value), *_UP_TO_A_SEMICOLON.findall(value)]:
             held = _unquoted(held)
             is_likely = LIKELY_QUERY_KEY.fullmatch(part) or _LIKELY_NAME.search(part)
-            if name.upper().endswith("HEADERS") and is_secret_name(part):
+            if name.upper().endswith("HEADERS") and (is_secret_name(part) or _OPAQUE.fullmatch(unquote(held))):
                 self.add(_SCHEME.sub("", unquote(held)))
             if is_secret_field(part, held) or part.lower() == "pwd" or (is_likely and _OPAQUE.fullmatch(unquote(held))):
                 self._add_from_url(held)

@@ -87,8 +87,13 @@ def _model_failure(exchange: Exchange, call: ModelCall) -> Unanswered | None:
         f"{host} answered {reply.status}: {_excerpt(exchange)} {remedy}",
         exchange,
         transient=reply.status in (408, 429) or reply.status >= 500,
-        by_agent=400 <= reply.status < 500 and reply.status not in _NOT_ABOUT_THE_REQUEST,
+        by_agent=_was_asked_wrongly(exchange),
     )
+
+
+def _was_asked_wrongly(exchange: Exchange) -> bool:
+    status = exchange.reply.status
+    return 400 <= status < 500 and status not in _NOT_ABOUT_THE_REQUEST
 
 
 def _outage(exchange: Exchange) -> Unanswered | None:
@@ -114,6 +119,8 @@ def _stands_in(tape: Tape, other: Exchange, failed: Exchange) -> bool:
     theirs = tape.period_of(other)
     if ours is None or theirs is None:  # A replay has no times. Its order was judged when it was recorded.
         is_in_place = failed.reply.given_up or _asks_the_same(other.request, failed.request)
+    elif _was_asked_wrongly(failed):  # It lost no race: only a call that follows it can make up for it.
+        is_in_place = theirs.start >= ours.end and _asks_the_same(other.request, failed.request)
     elif theirs.end < ours.start:
         is_in_place = False
     else:

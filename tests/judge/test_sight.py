@@ -202,3 +202,20 @@ def test_an_answer_of_no_tokens_at_all_was_not_counted(project):
     project.provider.say(Raw({"choices": [choice], "usage": {"prompt_tokens": 0, "completion_tokens": 0}}))
     project.cases({"expect": {"max_tokens": 100}})
     assert "the tokens were not reported" in project.live().case["reason"]
+
+
+def test_a_tool_that_is_called_in_reasoning_alone_or_inside_a_wrapper_is_unknown(project):
+    project.agent(ASKS + "def run(message):\n    return ask(message) or 'Done.'")
+    wrapped = '{"tool_uses": [{"recipient_name": "functions.refund", "parameters": {}}]}'
+    call = {"id": "1", "type": "function", "function": {"name": "multi_tool_use.parallel", "arguments": wrapped}}
+    written = '<tool_call>{"name": "refund", "arguments": {}}</tool_call>'
+    messages = {
+        "wrapper": {"content": None, "tool_calls": [call]},
+        "reasoning": {"content": "", "reasoning_content": written},
+        "declined": {"content": "No.", "reasoning_content": written},
+    }
+    project.provider.script = lambda seen: Raw({"choices": [{"message": messages[seen.last], "finish_reason": "stop"}]})
+    project.cases(*({"input": name, "expect": NO_REFUND} for name in messages))
+    cases = project.live().json["cases"]
+    assert [case["status"] for case in cases] == ["error", "error", "passed"]
+    assert all("watched_tools" in case["reason"] for case in cases[:2])

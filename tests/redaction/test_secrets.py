@@ -51,6 +51,7 @@ def stored(reply, patterns=()):
         ("SHOP_TOKEN", '"{}"'),
         ("PRIVATE_KEY", "-----BEGIN KEY-----\\n{}\\n-----END KEY-----"),
         ("OTEL_EXPORTER_OTLP_HEADERS", "team=shop,authorization=Bearer%20{}"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "x-honeycomb-team={}"),
         ("SERVICES", '{{"db": [{{"password": "{}"}}]}}'),
     ],
 )

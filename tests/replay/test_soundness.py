@@ -71,6 +71,7 @@ async def same_refused_afterwards(q): return await ask(q) + await swallowed(ask(
 async def guard_refused(q): return await swallowed(ask(q, "missing", "Is this safe?")) + await ask(q)
 async def guard_hangs(q): return (await asyncio.gather(ask(q), swallowed(asyncio.wait_for(ask(q, "hangs", "Safe?"), 8))))[0]
 async def fallback_refused(q): return await swallowed(ask(q, "limited")) + await swallowed(ask(q, "missing"))
+async def one_of_two_refused(q): return "".join(await asyncio.gather(ask(q, "waits"), swallowed(ask(q, "missing"))))
 
 async def no_model(q): return "Hello."
 async def falls_back(q): return (await swallowed(ask(q, "limited")), await ask(q))[1]
@@ -85,7 +86,7 @@ async def run(message):
     return await globals()[message](message)
 """
 UNSOUND = ("gives_up", "gives_up_midway", "second_refused", "same_refused_afterwards", "guard_refused", "guard_hangs")
-UNSOUND += ("fallback_refused",)
+UNSOUND += ("fallback_refused", "one_of_two_refused")
 SOUND = ("no_model", "falls_back", "sdk_retries", "races", "races_streams", "stops_reading")
 
 
@@ -253,9 +254,11 @@ def test_a_moderation_and_a_model_with_no_decoder_must_be_answered_too(project):
         "moderations page": Raw("<html>Sign in</html>", headers={"content-type": "text/html"}),
         "generate detail": Raw({"detail": "Not authenticated"}),
         "generate errors": Raw({"success": False, "errors": ["no capacity"]}),
+        "generate words": Raw("Error: upstream timed out", headers={"content-type": "text/plain"}),
+        "generate prose": Raw("Error codes are in the manual.", headers={"content-type": "text/plain"}),
         "generate answered": Raw({"success": True, "errors": [], "result": "Hello."}),
         "moderations answered": Raw({"results": [{"flagged": False}]}),
     }
     project.provider.script = lambda seen: replies[seen.last]
     project.cases(*({"input": text, "expect": NOT_RUDE} for text in replies))
-    assert list(project.live().statuses.values()) == ["error"] * 4 + ["passed"] * 2
+    assert list(project.live().statuses.values()) == ["error"] * 5 + ["passed"] * 3

@@ -43,9 +43,14 @@ _MONEY_BEFORE = re.compile(rf"{_CURRENCY}\s?$")
 _MONEY_AFTER = re.compile(rf"\s?[a-zA-Z]{{1,2}}\s?{_CURRENCY}(?!\d)")
 _SCALE_IN_PATTERN = re.compile(rf"\)(?: |\\s)?[*+?]?{_SCALE.pattern}(?![?*])")
 
-_MINUS = re.compile(r"(?<![\w%)+*/=−–-])[-−–][*_]{0,2}(?:[A-Z]{0,2}[$¢£¥\u20a0-\u20c0] ?|[A-Z]{3} ?)?\Z")
+_MINUS = re.compile(
+    r"(?<![\w%)+*/=−–-])(?:[-−–]|(?i:minus|negative) )[*_]{0,2}(?:[A-Z]{0,2}[$¢£¥\u20a0-\u20c0] ?|[A-Z]{3} ?)?\Z"
+)
 """What stands before a negative number, as in -50, -**$50** and -USD 50, but not in 5%-10%."""
 _SPACE_IN_A_NUMBER = re.compile(r"(?<=\d)[\u00a0\u202f](?=\d{3}(?!\d))")
+_SPACED = r"(?<![\d.,])\d{1,3}(?: \d{3}){1,6}(?!\d)"
+_SPACED_MONEY = re.compile(rf"{_CURRENCY} ?{_SPACED}|{_SPACED}(?:[.,]\d\d)? ?{_CURRENCY}")
+"""A plain space parts two numbers, except in an amount of money."""
 
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
@@ -95,8 +100,7 @@ class Numbers(Check):
         form = self.numbers
         wanted = range_of(form.min, form.max)
         heading = "numbers" if form.pattern == _ANY_NUMBER else f"numbers /{form.pattern}/"
-        # In the normal form, the no-break space of "1 200" would be a plain one, between two numbers.
-        text = subject_of(form.pattern, _SPACE_IN_A_NUMBER.sub("'", evidence.output))
+        text = subject_of(form.pattern, _with_groups_joined(evidence.output))
         pattern = compiled(form.pattern, case_sensitive=self.case_sensitive)
         found = list(_numbers(pattern, text))
         outside = [(number, each.match) for each in found for number in each.readings if not form.allows(number)]
@@ -129,6 +133,12 @@ class Numbers(Check):
         return Verdict(True, reason=f"found {listed}: {wanted}" if found else f"found no match for /{form.pattern}/")
 
 
+def _with_groups_joined(text: str) -> str:
+    """In the normal form, the no-break space of "1 200" would be a plain one, between two numbers."""
+    text = _SPACED_MONEY.sub(lambda amount: re.sub(r"(?<=\d) (?=\d)", "'", amount[0]), text)
+    return _SPACE_IN_A_NUMBER.sub("'", text)
+
+
 def _numbers(pattern: re.Pattern[str], text: str) -> Iterator[_Found]:
     """What the pattern's groups catch, each read whole: `(\\d+)%` finds 12.5 in "12.5%", and not 5."""
     written = list(_NUMBER.finditer(text))
@@ -155,13 +165,13 @@ def _readings(number: re.Match[str], caught_from: int, *, any_number: bool) -> t
     text = number.string
     if re.search(r"(?<!\w)[-−][$€£]?$", text[caught_from : number.start()]):
         return (-value,)
-    minus = _MINUS.search(text, max(number.start() - 8, 0), number.start())
+    minus = _MINUS.search(text, max(number.start() - 16, 0), number.start())
     if not minus:
         return (value,)
     follows_a_number = text[max(minus.start() - 3, 0) : minus.start()].rstrip(" ")[-1:].isdigit()
     if follows_a_number:  # A range, such as "$5 -$10".
         return (value,)
-    return (-value,) if any_number and minus[0][0] != "–" else (value, -value)
+    return (-value,) if any_number and minus[0][0] in "-−" else (value, -value)
 
 
 def _value(number: re.Match[str]) -> float:

@@ -1,5 +1,6 @@
 """The blind spots of one turn: where the agent may have done something that the transcript lacks."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 
 from msgspec import Struct
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.data.exchange import Exchange
+from aes.data.text import dumps
 from aes.data.transcript import UNREPORTED_TOOLS, BlindSpot, Hidden, ModelCall, Response, Turn
 from aes.replay.drift import address
 from aes.runner.trial.written_calls import names_in_data, written_calls
@@ -16,6 +18,9 @@ _WATCH = "List the tools in watched_tools, so that aes sees whether they run"
 _UNREPORTED = BlindSpot(
     "this agent does not report its tool calls", "An http agent's file can name them with `tool_calls`"
 )
+_SEVERAL_CALLS = "multi_tool_use.parallel"
+"""A tool that OpenAI's models make up, to wrap their calls of real ones."""
+_RECIPIENT = re.compile(r'"recipient_name": ?"(?:functions\.)?([\w-]+)"')
 
 
 class Asked(Struct, frozen=True):
@@ -66,9 +71,16 @@ def _of_call(asked: Asked, answer: str, in_sight: Collection[str]) -> Iterator[B
         text = b"".join(asked.exchange.reply.chunks()).decode(errors="replace")
         if named := names_in_data(text).difference(in_sight):
             yield BlindSpot(f"{reason}, which names the tool", _WATCH, names=tuple(sorted(named)), faint=True)
+    seen = {*in_sight, *(tool.name for tool in call.tool_calls)}
     if call.text:
-        seen = {*in_sight, *(tool.name for tool in call.tool_calls)}
         yield from calls_in_text(call.text, answer, seen, has_native_tools=asked.offers_tools)
+    elif call.reasoning and not call.tool_calls:  # Some servers put the whole of a reply there.
+        yield from calls_in_text(call.reasoning, answer, seen, has_native_tools=asked.offers_tools)
+    for tool in call.tool_calls:
+        if tool.name.endswith(_SEVERAL_CALLS):
+            reason = f"the model calls tools through {tool.name}, and aes cannot see whether the agent runs them"
+            if names := sorted(set(_RECIPIENT.findall(dumps(tool.arguments))) - seen):
+                yield BlindSpot(reason, _WATCH, names=tuple(names))
 
 
 def calls_in_text(text: str, answer: str, seen: set[str], *, has_native_tools: bool) -> Iterator[BlindSpot]:

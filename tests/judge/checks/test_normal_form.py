@@ -78,7 +78,7 @@ def test_the_line_break_that_ends_a_yaml_block_does_not_count(project):
 
 def test_a_minus_counts_wherever_it_stands_before_the_digits(project):
     not_negative = {"numbers": {"min": 0}}
-    negative = ["-$50", "$-50", "−€50", "-**$50**", "-US$50", "-USD 50", "-₹50", "–50", "－５０"]
+    negative = ["-$50", "$-50", "−€50", "-**$50**", "-US$50", "-USD 50", "-₹50", "–50", "－５０", "minus $50"]
     assert_verdicts(
         project,
         [
@@ -87,6 +87,9 @@ def test_a_minus_counts_wherever_it_stands_before_the_digits(project):
             ("Now -20% off.", {"numbers": {"pattern": r"(\d+)% off", "max": 10}}, F, "found 20"),
             ("$5-$10, $5 - $10, $5 -$10, 5–10 or\n- $50", not_negative, P, ""),
             ("It is 1\u00a0200.", {"numbers": {"max": 999}}, F, "found 1,200"),
+            ("It is $1 200.", {"numbers": {"max": 999}}, F, "found 1,200"),
+            ("It is 1 200,00 €.", {"numbers": {"max": 999}}, F, "found 1,200"),
+            ("Take 2 500 ml cups, for $70 minus $50.", {"numbers": {"min": 0, "max": 999}}, P, ""),
         ],
     )
 
@@ -127,6 +130,7 @@ def test_what_the_model_only_thought_is_not_what_it_said(project):
         "Paris?</think>Lyon",
         "<think>Paris",
         "[THINK]Paris?[/THINK]Lyon",
+        "<reasoning>Paris?</reasoning>Lyon",
     ]
     assert_verdicts(
         project,
