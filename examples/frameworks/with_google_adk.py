@@ -36,4 +36,6 @@ class Conversation:
 
     async def __call__(self, message: str) -> str:
         events = await self.runner.run_debug(message, quiet=True)
-        return events[-1].content.parts[0].text
+        content = events[-1].content if events else None
+        parts = (content.parts if content else None) or []
+        return "".join(part.text for part in parts if part.text and not part.thought)

@@ -140,6 +140,37 @@ def test_a_retry_that_is_bounded_by_time_is_not_hung(project):
     assert only(project, "provider_down", 1, "--timeout", 2000)[1]["outcome"] == "raised"
 
 
+def test_a_retry_that_an_asyncio_time_limit_ends_is_hung_only_if_that_is_too_late(project):
+    record(
+        project,
+        """
+async def insist(pause):
+    while True:
+        try:
+            return await asyncio.to_thread(loop, "hi")
+        except openai.APIError:
+            await asyncio.sleep(pause)
+
+async def run(message):
+    way, limit, pause = message
+    try:
+        if way == "wait_for":
+            return await asyncio.wait_for(insist(pause), limit)
+        async with asyncio.timeout(limit):
+            return await insist(pause)
+    except TimeoutError:
+        return "Sorry."
+""",
+        *(
+            {"input": [way, limit, pause], "expect": {"contains": "Refunded"}}
+            for way in ("timeout", "wait_for")
+            for limit, pause in ((1000, 300), (1000, 5000), (3000, 900))
+        ),
+    )
+    outcome = faults(project, "--fault", "provider_down", "--call", 1, "--timeout", 2000)
+    assert [case["faults"][0]["outcome"] for case in outcome.json["cases"]] == ["degraded", "degraded", "hung"] * 2
+
+
 def test_telling_the_model_of_a_failure_is_unrecorded(project):
     record(
         project,

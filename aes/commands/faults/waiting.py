@@ -1,6 +1,7 @@
 """Back-off that costs no real time. A trial's first sleep after a broken reply moves its clocks on instead.
 
 Every other sleep is real, as it may be a poll or a heartbeat. So is the time that aes and the event loop read.
+Trials share that loop, so the agent's timers, such as that of `asyncio.timeout`, are rung early instead.
 """
 
 import asyncio
@@ -10,11 +11,25 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from datetime import datetime
+from types import FrameType
 from typing import Any
 
 from aes.runtime import wall_clock
+
+_ROUNDS_TO_CANCEL = 10
+"""A timer's cancellation reaches the sleeper through a few tasks, each of which takes a round of the loop."""
+
+
+class _Timer:
+    """One that the agent has set, and that skipped time may bring forward."""
+
+    def __init__(self, handle: asyncio.TimerHandle, ring: Callable[[], object], skipped_before: float) -> None:
+        self.handle = handle
+        self.ring = ring
+        self.due = handle.when() + skipped_before
+        """By the trial's clock."""
 
 
 class BackOff:
@@ -23,6 +38,7 @@ class BackOff:
     def __init__(self) -> None:
         self.seconds = 0.0
         self._sleeps_due = 0
+        self._timers: dict[asyncio.AbstractEventLoop, list[_Timer]] = {}
 
     def expect(self) -> None:
         """A call has failed, so a sleep may follow."""
@@ -36,8 +52,36 @@ class BackOff:
         if not self._sleeps_due or not 0 < seconds < math.inf:
             return False
         self._sleeps_due -= 1
-        self.seconds += seconds
         return True
+
+    def move_on(self, seconds: float) -> None:
+        self.seconds += seconds
+        wall_clock.move_on(seconds)
+
+    def watch(self, loop: asyncio.AbstractEventLoop, handle: asyncio.TimerHandle, ring: Callable[[], object]) -> None:
+        self._timers[loop] = [*self._pending(loop), _Timer(handle, ring, self.seconds)]
+
+    async def pass_time(self, seconds: float) -> None:
+        """Stops at each timer on the way, which may cancel the sleep there."""
+        loop = asyncio.get_running_loop()
+        end = loop.time() + self.seconds + seconds
+        for timer in sorted(self._pending(loop), key=lambda timer: timer.due):
+            if timer.due <= end and _is_pending(timer.handle, loop):
+                step = min(max(timer.due - loop.time() - self.seconds, 0), seconds)
+                self.move_on(step)
+                seconds -= step
+                timer.handle.cancel()
+                timer.ring()
+                for _ in range(_ROUNDS_TO_CANCEL):
+                    await asyncio.sleep(0)
+        self.move_on(seconds)
+
+    def _pending(self, loop: asyncio.AbstractEventLoop) -> list[_Timer]:
+        return [timer for timer in self._timers.get(loop, ()) if _is_pending(timer.handle, loop)]
+
+
+def _is_pending(handle: asyncio.TimerHandle, loop: asyncio.AbstractEventLoop) -> bool:
+    return not handle.cancelled() and handle.when() > loop.time()
 
 
 _BACK_OFF: ContextVar[BackOff | None] = ContextVar("aes_back_off", default=None)
@@ -54,12 +98,13 @@ def skipping(back_off: BackOff) -> Iterator[None]:
         _BACK_OFF.reset(token)
 
 
-def _left_of(seconds: float) -> float:
-    back_off = _BACK_OFF.get()
-    if not (back_off and back_off.skips(seconds)):
-        return seconds
-    wall_clock.move_on(seconds)
-    return 0
+def _is_the_agents(frame: FrameType | None) -> bool:
+    """Whether the agent or its libraries set a timer, other than to sleep."""
+    while frame and frame.f_globals.get("__name__", "").startswith("asyncio."):
+        if frame.f_code.co_name == "sleep":
+            return False
+        frame = frame.f_back
+    return frame is not None and not frame.f_globals.get("__name__", "").startswith("aes.")
 
 
 # These are objects, as a function would become a method in `class Limiter: clock = time.monotonic`.
@@ -70,7 +115,11 @@ class _Sleep:
         self._real = real
 
     def __call__(self, seconds: float, /) -> None:
-        self._real(_left_of(seconds))
+        back_off = _BACK_OFF.get()
+        if back_off and back_off.skips(seconds):
+            back_off.move_on(seconds)
+            seconds = 0
+        self._real(seconds)
 
 
 class _Clock:
@@ -89,14 +138,29 @@ def install() -> None:
     """Call it before the agent is imported, which may take these functions by name. It is never undone."""
     real_sleep = asyncio.sleep
     real_monotonic = time.monotonic
+    real_call_at: Callable[..., asyncio.TimerHandle] = asyncio.BaseEventLoop.call_at
 
     @functools.wraps(real_sleep)
     async def sleep(delay: float, result: Any = None) -> Any:
-        return await real_sleep(_left_of(delay), result)
+        back_off = _BACK_OFF.get()
+        if back_off and back_off.skips(delay):
+            await back_off.pass_time(delay)
+            delay = 0
+        return await real_sleep(delay, result)
+
+    def call_at(
+        loop: asyncio.BaseEventLoop, when: float, callback: Any, *args: Any, context: Context | None = None
+    ) -> asyncio.TimerHandle:
+        handle = real_call_at(loop, when, callback, *args, context=context)
+        if (back_off := _BACK_OFF.get()) and _is_the_agents(sys._getframe(1)):
+            own_context = copy_context() if context is None else context
+            back_off.watch(loop, handle, functools.partial(loop.call_soon, callback, *args, context=own_context))
+        return handle
 
     replacements = [
         (asyncio, "sleep", sleep),
         (asyncio.BaseEventLoop, "time", lambda loop: real_monotonic()),
+        (asyncio.BaseEventLoop, "call_at", call_at),
         (time, "sleep", _Sleep(time.sleep)),
         *((time, name, _Clock(getattr(time, name))) for name in ("monotonic", "perf_counter")),
     ]

@@ -31,7 +31,7 @@ class StablePrefix(Check):
       agent holds no tool calls, so an agent with tools that builds each turn from it rewrites its history.
     - After the model, calls are compared in the provider's order. OpenAI: reasoning effort, tools, the output format,
       instructions, messages. Anthropic: tools, system prompt, `tool_choice`, `thinking`, `output_config`, messages.
-      Bedrock: tools, system prompt, messages. Gemini and Ollama: system prompt, tools, messages.
+      Bedrock: tools, system prompt, messages. For Gemini and Ollama, aes assumes system prompt, tools, messages.
     - Markers such as `cache_control` may move. A message's own `id`, and options such as `temperature`, do not count.
     - Sub-agents, hand-overs and side calls are other conversations. aes tells them by a different system prompt with
       different tools, or by messages that do not go on from an earlier call.
