@@ -137,13 +137,13 @@ def _follow_renames(
 
 def _check_models(session: Session, cases: Sequence[Case]) -> None:
     """Raise `InvalidInput` for a judge or simulator model that the run will need and could not ask."""
-    if session.options.source is Source.REPLAY:
-        return
     resources = session.resources
+    if session.options.source is Source.REPLAY or not resources.planner.has_met_a_model:
+        return
     lacking: list[tuple[Case, Problem]] = []
     for case in cases:
         try:
-            resources.models.check(() if case.skip else resources.planner.keep(case).models)
+            resources.models.check(() if case.skip else resources.planner.plan(case).models)
         except AesError as error:
             lacking.append((case, Problem(str(error))))
     if lacking and session.options.source is Source.RECORD:

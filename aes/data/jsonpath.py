@@ -67,6 +67,12 @@ def names_one_value(path: str) -> bool:
     return not path.startswith("$") or bool(_ONE_VALUE.fullmatch(path))
 
 
+def first_name(path: str) -> str:
+    """The one field of an object in which all that a JSONPath finds lies. Empty where it may lie elsewhere."""
+    found = re.match(rf"\$\.({_NAME})", path)
+    return found[1] if found and _trusted(path) is not None else ""
+
+
 def find(path: str, data: Any, *, lenient: bool = False) -> list[Any]:
     """Every value at a path that `validate` has accepted."""
     if not path.startswith("$"):

@@ -109,13 +109,19 @@ class Planner:
         self._asks_models = not settings.mode.startswith("dev")
         self._context = {"settings": settings, "judges": judges}
         self._kept: dict[int, tuple[Case, Plan]] = {}
+        self._offered_to_keep = 0
+        self.has_met_a_model = False
+        """Whether any plan so far asks a judge's or a simulated user's model."""
         self._policies: dict[int, _PlannedPolicies] = {}
 
     def keep(self, case: Case) -> Plan:
-        """Plan a case that may soon be run. Only so many are kept, since a plan is larger than its case."""
+        """Plan a case that may soon be run. Of very many none is kept, since a plan is larger than its case."""
         plan = self.plan(case)
-        if len(self._kept) < _MOST_KEPT:
+        self._offered_to_keep += 1
+        if self._offered_to_keep <= _MOST_KEPT:
             self._kept[id(case)] = (case, plan)
+        else:
+            self._kept.clear()
         return plan
 
     def plan(self, case: Case) -> Plan:
@@ -142,6 +148,8 @@ class Planner:
                     plan.mistakes.append((planned.place, f'the judge names "{name}", which is no fixture. {hint}'))
         if not plan.mistakes and (problem := self._cannot_fail(case, plan, own_checks)):
             plan.mistakes.append(((), f'case "{case.id}" {problem}'))
+        if plan.models:
+            self.has_met_a_model = True
         return plan
 
     def policies(self, written: Any) -> tuple[list[Planned], list[Mistake]]:

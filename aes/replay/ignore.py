@@ -63,7 +63,7 @@ class Ignore:
 
     def _without_paths(self, body: Any) -> Any:
         if self._paths and isinstance(body, dict | list):
-            body = map_strings(body, lambda text: text)  # In this copy, no object stands in two places.
+            body = self._copy_to_change(body)
             # All are found before any is removed, since a filter may test a value that is itself ignored.
             places = [place for path in self._paths for place in jsonpath.places(path, body)]
             for holder, key in places:
@@ -72,6 +72,13 @@ class Ignore:
                 else:
                     holder[key] = IGNORED
         return body
+
+    def _copy_to_change(self, body: Any) -> Any:
+        """A copy of all that the paths can reach, in which no object stands in two places."""
+        names = set(map(jsonpath.first_name, self._paths))
+        if "" in names or isinstance(body, list):
+            return map_strings(body, lambda text: text)
+        return body | {name: map_strings(body[name], lambda text: text) for name in names if name in body}
 
     def warning_for(self, exchanges: Sequence[Exchange]) -> str:
         """What to say if a whole message of the agent's first or last model call is ignored. Empty if none is."""

@@ -38,6 +38,8 @@ class _Pool:
         self._timers: dict[asyncio.AbstractEventLoop, asyncio.TimerHandle] = {}
         self._lock = threading.Lock()
         self._awake = 0
+        self._waking = 0
+        """Of the threads that are awake, those that have yet to get the interpreter."""
         self._sleeping: list[threading.Lock] = []
         """For each idle thread, the lock that wakes it when released."""
 
@@ -75,13 +77,17 @@ class _Pool:
     def _hurry(self, loop: asyncio.AbstractEventLoop) -> None:
         """Patience has run out: each job that still waits gets a thread of its own."""
         del self._timers[loop]
-        for _ in range(len(self._jobs)):
-            self._add_thread()
+        if self._waking and self._jobs:  # It was the loop that kept them waiting, and more threads would not help.
+            self._timers[loop] = loop.call_later(_PATIENCE, self._hurry, loop, context=Context())
+        else:
+            for _ in range(len(self._jobs)):
+                self._add_thread()
         self.hand_back()
 
     def _add_thread(self) -> None:
         with self._lock:
             self._awake += 1
+            self._waking += 1
             sleeper = self._sleeping.pop() if self._sleeping else None
         if sleeper:
             sleeper.release()
@@ -93,6 +99,8 @@ class _Pool:
         alarm = threading.Lock()
         alarm.acquire()
         while True:
+            with self._lock:
+                self._waking -= 1
             while job := self._next_job(alarm):
                 job()
             self.hand_back()

@@ -74,12 +74,15 @@ def test_requests_are_redacted_as_each_would_be_alone_whenever_a_secret_is_learn
         assert dumps(redactor.request(asking(body)).body) == dumps(redactor.value(body))
 
 
-@given(conversations())
-def test_shared_requests_are_ignored_as_each_would_be_alone(bodies):
-    ignore = Ignore(Settings(ignore=IGNORE))
+@given(conversations(), st.lists(st.sampled_from([*IGNORE, "$.trace.name", "$.messages[?(@.name)]"]), unique=True))
+def test_shared_requests_are_ignored_as_each_would_be_alone(bodies, entries):
+    ignore = Ignore(Settings(ignore=entries))
+    copying_all = Ignore(Settings(ignore=[*entries, "$..absent"]))
     pool = Pool()
     for body in bodies:
-        assert dumps(ignore.shared_body(pool.share(body), pool)) == dumps(ignore.body(body))
+        shared = pool.share(body)
+        assert dumps(ignore.shared_body(shared, pool)) == dumps(copying_all.body(body))
+        assert dumps(shared) == dumps(body)
 
 
 @given(conversations(), st.booleans(), st.booleans())
