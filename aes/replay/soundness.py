@@ -119,7 +119,8 @@ def _stands_in(tape: Tape, other: Exchange, failed: Exchange) -> bool:
     theirs = tape.period_of(other)
     if ours is None or theirs is None:  # A replay has no times. Its order was judged when it was recorded.
         is_in_place = failed.reply.given_up or _asks_the_same(other.request, failed.request)
-    elif _was_asked_wrongly(failed):  # It lost no race: only a call that follows it can make up for it.
+    elif _was_asked_wrongly(failed) and failed.reply.ending is Ending.WHOLE:
+        # It lost no race: only a call that follows it can make up for it.
         is_in_place = theirs.start >= ours.end and _asks_the_same(other.request, failed.request)
     elif theirs.end < ours.start:
         is_in_place = False

@@ -75,6 +75,7 @@ async def one_of_two_refused(q): return "".join(await asyncio.gather(ask(q, "wai
 
 async def no_model(q): return "Hello."
 async def falls_back(q): return (await swallowed(ask(q, "limited")), await ask(q))[1]
+async def replaces_missing(q): return (await swallowed(ask(q, "missing")), await ask(q))[1]
 async def sdk_retries(q):
     messages = [{"role": "user", "content": q}]
     return (await AsyncOpenAI().chat.completions.create(model="once", messages=messages)).choices[0].message.content
@@ -87,7 +88,7 @@ async def run(message):
 """
 UNSOUND = ("gives_up", "gives_up_midway", "second_refused", "same_refused_afterwards", "guard_refused", "guard_hangs")
 UNSOUND += ("fallback_refused", "one_of_two_refused")
-SOUND = ("no_model", "falls_back", "sdk_retries", "races", "races_streams", "stops_reading")
+SOUND = ("no_model", "falls_back", "replaces_missing", "sdk_retries", "races", "races_streams", "stops_reading")
 
 
 def whole(seen):
