@@ -17,14 +17,14 @@ _LONGEST_BLOCK = 4000
 _CLOSING_BYTES = 500
 """What a section needs beside its notices: a heading, a count of what was cut, a remedy."""
 _FOLD_FROM = 6
-_WORD = re.compile(r"`[^`|\\]+`[.,;:]?(?= |$)|[^ ]+")
+_WORD = re.compile(r"`[^`]+`[.,;:]?(?= |$)|[^ ]+")
 """Code between backticks is one word, though it has spaces."""
 _INERT_WORD = re.compile(
     r"""
     \(? (?:\$(?=\d))?                                       # an opening bracket, a price's dollar sign
     (?: [^\W_] | (?<=[^\W_])_(?=[^\W_]) | [.,;%/'"+=…?-] )*  # letters, digits, inner underscores, quiet marks
     \)? [.,;:]?
-    | `[^`|\\]+` [.,;:]?                                    # or a word that is code already
+    | `[^`]+` [.,;:]?                                       # or a word that is code already
     """,
     re.VERBOSE,
 )

@@ -1,7 +1,9 @@
 import json
+import re
 
 import pytest
 import yaml
+from markdown_it import MarkdownIt
 
 from tests.judge.checking import AGENT, obey
 
@@ -65,6 +67,21 @@ def test_the_suggested_checks_pass_when_pasted_and_catch_everything(project):
     assert project.replay().code == 0
     outcome = mutate(project, "--min-score", "1")
     assert (outcome.code, outcome.json["score"], outcome.json["tools"]["never_checked"]) == (0, 1, [])
+
+
+def test_a_check_copied_from_the_markdown_passes_whatever_its_text(project):
+    odd = {"null": "a   b", "on": "c\nd | e", "path": "f\u00a0g\u2028\x85", "said": '`h` "i"'}
+    record(project, {"input": {"say": json.dumps(odd)}, "expect": WEAK})
+    project.aes("mutate", "--output", "weak.md", offline=True)
+    lines = [token.children for token in MarkdownIt().parse(project.read("weak.md")) if token.children]
+    shown = {line[-1].content for line in lines if re.match("json_path: ", line[-1].content)}
+    checks = [yaml.safe_load(text)["json_path"] for text in shown]
+    assert {path: value for check in checks for path, value in check.items()} == odd
+
+
+def test_a_case_that_only_checks_its_prefix_is_measured_as_catching_nothing(project):
+    record(project, {"input": {"say": ANSWER}, "expect": {"stable_prefix": True}})
+    assert mutate(project).json["score"] == 0
 
 
 def test_a_schema_catches_a_dropped_field_and_not_a_changed_one(project):
@@ -160,7 +177,9 @@ def test_a_stale_or_failing_case_is_named_and_left_out(project):
     outcome = mutate(project)
     assert (outcome.code, list(survivors(outcome))) == (0, ["fresh"])
     assert {each["id"]: each["status"] for each in outcome.json["left_out"]} == {"stale": "stale", "fails": "failed"}
-    assert "suite/stale" in project.aes("mutate", offline=True).out
+    shown = project.aes("mutate", offline=True).out
+    assert "suite/stale" in shown
+    assert "suite/fails" in shown
 
 
 def test_with_no_fresh_recording_it_says_to_record(project):

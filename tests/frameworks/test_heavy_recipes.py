@@ -14,6 +14,7 @@ import socket
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 
@@ -81,6 +82,8 @@ class Recipe:
     agent: str = "run"
     case: dict = field(default_factory=dict)
     expect: dict = field(default_factory=dict)
+    hands_on_an_empty_answer: bool = False
+    """The recipe's own code takes the answer out of the framework's result."""
 
 
 RECIPES = [
@@ -94,7 +97,7 @@ RECIPES = [
         case={"workspace": True},
         expect={"command": "grep shipped status.txt", "tools": {"only": "bash", "max_calls": 2}},
     ),
-    Recipe("with_google_adk", agent="Conversation", env={"NO_GCE_CHECK": "true"}),
+    Recipe("with_google_adk", agent="Conversation", env={"NO_GCE_CHECK": "true"}, hands_on_an_empty_answer=True),
     Recipe("with_strands"),
     Recipe("with_ollama"),
 ]
@@ -152,6 +155,10 @@ def test_a_recipe_replays_with_no_key_goes_stale_and_fails_on_a_forbidden_tool(p
         (call,) = (call for call in calls if "COMPLETE_TASK" not in json.dumps(call["arguments"]))
         assert str(order) in json.dumps(call["arguments"])
         assert f"Order {order} is" in str(call["result"])
+
+    if recipe.hands_on_an_empty_answer:
+        emptied = run(partial(project.aes, "faults", "--fault", "empty_answer", "--fail-on", "raised"))
+        assert emptied.code == 0, emptied.text
 
     cases(tools={"forbidden": recipe.tool})
     assert set(run(project.replay).statuses.values()) == {"failed"}

@@ -162,7 +162,7 @@ class _Scorer:
         usable = [check for check in checks if await self._can_be_made_again(check)]
         left_out = {id(planned) for planned, _ in checks} - {id(planned) for planned, _ in usable}
         has_own_checks = any(not planned.policy for planned, _ in checks)
-        if not any(not planned.policy or not has_own_checks for planned, _ in usable):
+        if left_out and not any(not planned.policy or not has_own_checks for planned, _ in usable):
             return CaseScore(self._case, checks_left_out=len(left_out))
 
         # A check that is left out keeps its verdict, so that `min_score` is still reached or missed as in a run.

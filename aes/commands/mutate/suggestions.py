@@ -19,6 +19,7 @@ Expect = dict[str, Any]
 
 _MOST_TRIED = 8
 _LONGEST_VALUE = 80
+_YAML_WORDS = {"null", "true", "false", "yes", "no", "on", "off"}
 _WORD = re.compile(r"[$€£]?\w+(?:[.,'/-]\w+)*%?")
 
 
@@ -46,11 +47,20 @@ def _flow(value: Any) -> str:
         return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_flow, value)) + "]"
-    return json.dumps(value, ensure_ascii=False).replace("`", "\\u0060")  # A backtick would end it in a write-up.
+    text = "".join(map(_as_copied, json.dumps(value, ensure_ascii=False)))
+    return re.sub("(?<= ) ", r"\\u0020", text)  # A page shows several spaces as one.
+
+
+def _as_copied(character: str) -> str:
+    """What cannot be seen would be lost on the way, and a backtick would end the check in a write-up."""
+    if character.isprintable() and character != "`":
+        return character
+    code = ord(character)
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
 
 
 def _is_plain(key: str) -> bool:
-    return bool(re.fullmatch(r"[A-Za-z_$][\w.]*", key, re.ASCII))
+    return bool(re.fullmatch(r"[A-Za-z_$][\w.]*", key, re.ASCII)) and key.lower() not in _YAML_WORDS
 
 
 def _answer_checks(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:

@@ -149,3 +149,4 @@ def _not_measured(scores: Scores) -> Iterator[Block]:
         yield Bullets([case_name(each.case.key) for each in unmeasured])
     if scores.not_passing:
         yield Paragraph(f"Left out: {count(len(scores.not_passing), 'case')} that did not pass. See `aes run`.")
+        yield Bullets([case_name(case.key) for case in scores.not_passing])
