@@ -196,7 +196,8 @@ def test_an_agent_that_ends_the_process_cannot_make_it_green(project, ending):
 def test_one_signal_stops_async_agents_that_block_the_loop(project, number):
     project.agent("import time\nasync def run(message):\n    open('began', 'w').close()\n    time.sleep(600)")
     named(project, *"abc")
-    process = project.start("run", "--format", "json")
+    # Under nohup, aes would inherit an ignored SIGHUP, and leave it so.
+    process = project.start("run", "--format", "json", preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
     while not (project.path / "began").exists() and process.poll() is None:
         time.sleep(0.02)
     process.send_signal(number)
