@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from aes.data.text import dumps
+from aes.data.text import dumps, object_of
 
 _LONG_LIST = 8
 _Done = dict[int, tuple[Any, Any]]
@@ -80,7 +80,8 @@ class Pool:
         content = (is_object, array("Q", map(id, parts)).tobytes())
         found = self._by_content.get(content)
         if found is None:
-            made = dict(zip(parts, parts[len(parts) // 2 :], strict=False)) if is_object else parts
+            half = len(parts) // 2
+            made = object_of(parts[:half], parts[half:]) if is_object else parts
             found = self._by_content.setdefault(content, made)
             self._by_id[id(found)] = found
         return found

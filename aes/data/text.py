@@ -82,12 +82,28 @@ def digest(text: str, length: int = 12) -> str:
     return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()[:length]
 
 
+def object_of(keys: list[Any], values: list[Any]) -> dict[Any, Any]:
+    """Keys that a change has made equal are numbered from the second on, so that no value is lost."""
+    made = dict(zip(keys, values, strict=True))
+    if len(made) == len(keys):
+        return made
+    made = {}
+    times: dict[Any, int] = {}
+    for key, value in zip(keys, values, strict=True):
+        name = key
+        while name in made:
+            times[key] = times.get(key, 1) + 1
+            name = f"{key} (#{times[key]})"
+        made[name] = value
+    return made
+
+
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     """A copy of a JSON value with every string changed, keys included."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):
-        return {change(key): map_strings(item, change) for key, item in value.items()}
+        return object_of(list(map(change, value)), [map_strings(item, change) for item in value.values()])
     if isinstance(value, list | tuple):
         return [map_strings(item, change) for item in value]
     return value

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from aes import providers
 from aes.data.exchange import Exchange, Kind, Reply, Request
 from aes.data.pool import Pool
-from aes.data.text import digest, dumps
+from aes.data.text import digest, dumps, object_of
 from aes.providers.events import data_of
 from aes.redaction.patterns import occurrences
 from aes.redaction.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, looks_secret
@@ -129,7 +129,7 @@ class Redactor:
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, dict):
-            return {self.text(key): self.value(item) for key, item in value.items()}
+            return object_of(list(map(self.text, value)), list(map(self.value, value.values())))
         if isinstance(value, list | tuple):
             return [self.value(item) for item in value]
         if type(value) is int and any(pattern.fullmatch(str(value)) for pattern in self.patterns):

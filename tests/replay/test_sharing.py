@@ -28,17 +28,28 @@ IGNORE = ["$.messages[0].name", "$..trace", r"re:id-\d"]
 # Few values, so that equal parts are common, and many that Python takes for equal and JSON does not.
 TEXTS = ["", "1", "ann@one", "ann@two", "id-1", "id-2", SECRET, CREDENTIAL, "é\ud800"]
 SCALARS = st.sampled_from([None, True, False, 0, 1, 1.0, 0.0, -0.0, 4242, *TEXTS])
-KEYS = st.sampled_from(["name", "trace", "ann@one"])
+KEYS = st.sampled_from(["name", "trace", "ann@one", "id-1", "id-2", SECRET, CREDENTIAL])
 JSON = st.recursive(SCALARS, lambda v: st.lists(v, max_size=3) | st.dictionaries(KEYS, v, max_size=3), max_leaves=5)
 MESSAGES = st.fixed_dictionaries({"role": st.just("user"), "content": SCALARS}, optional={"name": JSON})
+
+LOOK_ALIKES = [{"content": 1, "role": "user"}, *({"role": "user", "content": one} for one in (1, 1.0, True))]
 
 
 @st.composite
 def conversations(draw):
-    """Bodies that are made of the same few messages. Each is parsed anew, as one from the wire is."""
+    """Bodies that are made of the same few messages. Each is parsed anew, as one from the wire is.
+
+    Some open with enough messages to be compared with the call before, and one of those may have been edited.
+    """
     said = draw(st.lists(MESSAGES | st.just(CREDENTIAL), min_size=1, max_size=3))
     calls = st.fixed_dictionaries({"messages": st.lists(st.sampled_from(said), max_size=3)}, optional={"trace": JSON})
-    return json.loads(json.dumps(draw(st.lists(calls, min_size=2, max_size=8))))
+    bodies = draw(st.lists(calls, min_size=2, max_size=8))
+    if draw(st.booleans()):
+        for body in bodies:
+            opening = [{"role": "user", "content": 1}] * 8
+            opening[draw(st.integers(0, 7))] = draw(st.sampled_from(LOOK_ALIKES))
+            body["messages"] = opening + body["messages"]
+    return json.loads(json.dumps(bodies))
 
 
 def asking(body):
@@ -124,6 +135,26 @@ def test_ignoring_a_field_of_one_message_leaves_it_in_an_equal_message():
     message = {"role": "user", "name": "ann"}
     heeded = Ignore(Settings(ignore=IGNORE)).body({"messages": [message, message]})
     assert heeded == {"messages": [{"role": "user"}, message]}
+
+
+def test_a_change_under_any_of_several_ignored_keys_is_seen():
+    rules = Rules(Settings(ignore=["date"]))
+
+    def sales(year, first):
+        return asking({"sales": {f"{year}-01-01": first, f"{year}-01-02": 7}})
+
+    lookup = Lookup(Take(exchanges=(Exchange(request=sales(2020, 5)),)), rules, rules.redactor(), 0)
+    assert lookup.find(Channel.AGENT, lookup.shared(sales(2021, 5)))
+    assert not lookup.find(Channel.AGENT, lookup.shared(sales(2021, 9)))
+
+
+def test_keys_that_are_hidden_alike_keep_their_values():
+    secrets = Secrets()
+    secrets.add(SECRET)
+    secrets.add("other-9876543210fedcba")
+    body = {SECRET: 1, "other-9876543210fedcba": 2, f"{CREDENTIAL} (#2)": 3}
+    hidden = Redactor(secrets, [], "salt", {}).request(asking(body)).body
+    assert hidden == {CREDENTIAL: 1, f"{CREDENTIAL} (#2)": 2, f"{CREDENTIAL} (#2) (#2)": 3}
 
 
 def test_a_tape_holds_an_earlier_message_once():
