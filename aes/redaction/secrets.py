@@ -7,6 +7,7 @@ import html
 import json
 import os
 import re
+import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
@@ -132,6 +133,7 @@ class Secrets:
     """The credentials that this process has seen, in the environment or on the wire.
 
     Each `read_…` method notes those that it finds. A value that is too short or common to hide is never noted.
+    Any thread may call one, and what it found is known when it returns.
     """
 
     def __init__(self) -> None:
@@ -145,26 +147,31 @@ class Secrets:
         self._headers: set[tuple[str, str]] = set()
         self._secret_variables: dict[str, str] = {}
         self._environment_as_read: object = None
+        self._lock = threading.Lock()
 
     def add(self, value: str) -> None:
         if value in self._values or not looks_secret(value):
             return
-        self._values.add(value)
         spellings = _spellings(value)
-        self.spellings = tuple({*self.spellings, *spellings})
-        self.traces = tuple({*self.traces, *spellings, *(dumps(text)[1:-1] for text in spellings)})
+        traces = [*spellings, *(dumps(text)[1:-1] for text in spellings)]
+        with self._lock:
+            if value not in self._values:
+                self.spellings = tuple({*self.spellings, *spellings})
+                self.traces = tuple({*self.traces, *traces})
+                self._values.add(value)
 
     def sent(self, value: str) -> None:
         """Add a credential that the agent has used, so that replay stands in for the variable that holds it."""
         self.add(value)
         self.read_environment()
-        self.variables.update(name for name, held in self._secret_variables.items() if held and held == value)
+        self.variables.update(name for name, held in list(self._secret_variables.items()) if held and held == value)
 
     def never(self, value: str) -> None:
         """Keep a value in view whichever variable holds it. Hidden, a model's name would match any other."""
-        self._values.add(value)
-        if value in self.spellings:
-            self.spellings = tuple(set(self.spellings) - _spellings(value))
+        with self._lock:
+            self._values.add(value)
+            if value in self.spellings:
+                self.spellings = tuple(set(self.spellings) - _spellings(value))
 
     def read_environment(self) -> None:
         """Cheap to call often, which finds what an agent loads from a `.env` file while it runs."""
@@ -172,9 +179,10 @@ class Secrets:
         undecoded = getattr(os.environ, "_data", os.environ)
         if undecoded == self._environment_as_read:
             return
-        self._environment_as_read = dict(undecoded)
+        as_read = dict(undecoded)
         for name, value in list(os.environ.items()):
             self._read_variable(name, value.strip())
+        self._environment_as_read = as_read  # Only now may another thread skip the reading.
 
     def read_variables(self, environment: Mapping[str, str]) -> None:
         """Learn from what a child process's environment holds beyond aes's own."""
@@ -203,11 +211,11 @@ class Secrets:
         for name, value in headers:
             if not is_secret_name(name) or (name, value) in self._headers:
                 continue
-            self._headers.add((name, value))
             if name.lower().endswith("cookie"):
                 self._read_cookies(name, value)
             else:
                 self._read_authorization(value)
+            self._headers.add((name, value))
 
     def _read_cookies(self, header: str, value: str) -> None:
         pairs = value.split(";")

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import re
+from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
 
 import pytest
@@ -164,3 +165,17 @@ def test_an_agent_that_parses_or_forwards_redacted_xml_replays(project):
     project.cases({"expect": {"equals": "ok"}})
     assert (project.record().code, project.replay().code) == (0, 0)
     assert not re.search(f"{SECRET}|cust_42", project.on_disk())
+
+
+def test_each_thread_knows_every_credential_once_it_has_read_the_environment(monkeypatch):
+    values = {f"{SECRET}{number}" for number in range(400)}
+    for number, value in enumerate(values):
+        monkeypatch.setenv(f"SHOP_{number}_TOKEN", value)
+    secrets = Secrets()
+
+    def unknown(_):
+        secrets.read_environment()
+        return values.difference(secrets.spellings)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert not any(pool.map(unknown, range(4)))
