@@ -9,7 +9,7 @@ import difflib
 import functools
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import permutations
 from pathlib import Path
 
@@ -50,12 +50,19 @@ def _is_made_of(mix: _Version, ours: _Version, theirs: _Version, path: Path) -> 
         return False
     changes = _changes(ours.lines, mix.lines)
     base = _base_of(ours, theirs, path) if changes <= _changes(ours.lines, theirs.lines) else None
-    return base is not None and not changes.isdisjoint(_changes(base.lines, theirs.lines))
+    return base is not None and not changes.isdisjoint(_net_changes(base.lines, theirs.lines))
 
 
 def _changes(old: list[str], new: list[str]) -> set[str]:
     """The lines that were removed or added, each with its sign."""
     return {line for line in difflib.unified_diff(old, new, n=0) if not line.startswith(("---", "+++", "@@"))}
+
+
+def _net_changes(old: list[str], new: list[str]) -> set[str]:
+    """As `_changes`, without the lines that a diff removes in one place and adds in another."""
+    added = Counter(new) - Counter(old)
+    removed = Counter(old) - Counter(new)
+    return {f"+{line}" for line in added} | {f"-{line}" for line in removed}
 
 
 def _base_of(ours: _Version, theirs: _Version, path: Path) -> _Version | None:
