@@ -51,7 +51,9 @@ def test_a_mix_is_never_green_and_recording_mends_it(repository, project, comman
     outcome = project.replay()
     assert outcome.code == 1 and "merged line by line. Run: aes record" in outcome.case["reason"]
     assert "merged line by line" in project.aes("diff", "git:HEAD^", "git:HEAD").err
-    assert repository.paid_for()[1] == calls
+    # Git's hunks depend on which times happen to be equal. A take that it left whole may lend its one fresh call.
+    whole = sum(take.id == take_id(take.exchanges) for take in from_document(repository.stored("suite/c0")).takes)
+    assert calls - whole <= repository.paid_for()[1] <= calls
     outcome = project.replay()
     assert (outcome.code, len(outcome.case["trials"])) == (0, 2)
 
