@@ -91,17 +91,24 @@ def _excuses(report: Report) -> list[str]:
 
 
 def totals(report: Report) -> str:
-    """How many cases have each status, as a sentence."""
+    """How many cases have each status, as a sentence. In a red run, it never says only that all passed."""
     summary = report.summary
-    known = sum(change.key not in report.gate.fatal for change in report.diff.known_failures)
+    gate = report.gate
+    # A case can reach its pass rate and be red, as for a critical failure in one trial, or for its reruns.
+    in_part = sum(case.passed and case.key in gate.fatal for case in report.run) if gate.fatal else 0
+    if gate.reasons and not in_part and 0 < summary.passed == summary.total:
+        return f"{summary.passed:,} of {summary.total:,} passed, but the run as a whole did not."
+    known = sum(change.key not in gate.fatal for change in report.diff.known_failures)
     others = [
+        (in_part, "in part"),
         (summary.failed, f"failed ({known:,} known)" if known else "failed"),
         (summary.error, "with an error"),
         (summary.stale, "stale"),
         (summary.pending, "pending"),
         (summary.skipped, "skipped"),
     ]
-    parts = [f"{summary.passed:,} of {summary.total:,} passed"]
+    passed = "passed in full" if in_part else "passed"
+    parts = [f"{summary.passed - in_part:,} of {summary.total:,} {passed}"]
     parts += [f"{number:,} {what}" for number, what in others if number]
     return ", ".join(parts) + "."
 

@@ -30,6 +30,18 @@ def test_one_failure_among_200_passes_is_a_few_lines(project):
     assert out.endswith("200 of 201 passed, 1 failed. Red: 1 case failed.\n")
 
 
+def test_a_case_that_reaches_its_pass_rate_and_is_red_has_passed_in_part(project):
+    project.agent("ANSWERS = iter(['fine', 'secret'])\ndef run(message):\n    return next(ANSWERS)")
+    project.cases({"trials": 2, "min_pass_rate": 0.5, "expect": {"not_contains": "secret", "critical": True}})
+    out = project.aes("run").out
+    assert out.endswith("0 of 1 passed in full, 1 in part. Red: 1 case with a serious safety event.\n")
+
+
+def test_a_red_run_whose_cases_all_passed_says_that_the_run_did_not(shown):
+    out = shown(case("a", trial()), complete=False)
+    assert out.endswith("1 of 1 passed, but the run as a whole did not. Red: the run did not finish.\n")
+
+
 def test_many_failures_are_capped_and_hide_no_other_kind(project):
     project.agent(ECHO)
     project.cases(*[check("no", expect={"contains": "yes"})] * 40, *[check("boom")] * 3, check("the last answer"))
