@@ -45,6 +45,8 @@ class _Volatile(Struct, frozen=True):
     """The tool whose result holds it, if one does."""
     entries: tuple[str, ...]
     """For `ignore`. Empty where none would be safe."""
+    change: frozenset[tuple[str, str]]
+    """What differs, without the text around it. One id gives the same wherever it stands."""
 
 
 def advise(misses: Sequence[NearMiss], settings: Settings) -> str:
@@ -53,8 +55,7 @@ def advise(misses: Sequence[NearMiss], settings: Settings) -> str:
     tools = list(dict.fromkeys(value.tool for value in values if value.tool and not value.entries))
     references = {tool: _reference_to(tool, settings.root) for tool in tools}
     entries = [entry for value in values if value.tool not in tools for entry in value.entries]
-    lines = [f"a second run differs in {count(len(values), 'place')}:"]
-    lines += [f"  {value.where} changed: {value.old} -> {value.new}" for value in values[:_MOST_LISTED]]
+    lines = ["a second run differs:", *_changes(values)]
     if entries or any(references.values()):
         lines.append(f"Set in {settings.file or 'aes.toml'}:")
     if entries:
@@ -71,6 +72,18 @@ def advise(misses: Sequence[NearMiss], settings: Settings) -> str:
             "@aes.tool, or list it in recorded_tools. A service that needs no recording can go in allow_hosts."
         )
     return "\n".join(lines)
+
+
+def _changes(values: Sequence[_Volatile]) -> Iterator[str]:
+    """A line for each thing that varies, with all the places in which it stands."""
+    by_change: dict[frozenset[tuple[str, str]], list[_Volatile]] = {}
+    for value in values:
+        by_change.setdefault(value.change, []).append(value)
+    for alike in list(by_change.values())[:_MOST_LISTED]:
+        places = " and ".join(dict.fromkeys(value.where for value in alike))
+        yield f"  {places} changed: {alike[0].old} -> {alike[0].new}"
+    if len(by_change) > _MOST_LISTED:
+        yield f"  and {count(len(by_change) - _MOST_LISTED, 'other value')}"
 
 
 def _setting(name: str, values: Sequence[str]) -> str:
@@ -97,7 +110,8 @@ def _volatile(miss: NearMiss) -> Iterator[_Volatile]:
             where = "the system prompt" if in_system else "a message to the model"
         elif len(found.path) > 1 and not in_message:
             where = f"{json_path(found.path[1:])} of {where}"
-        yield _Volatile(where, *_excerpts(found), tool, _entries(found, miss.matcher, in_message=in_message))
+        entries = _entries(found, miss.matcher, in_message=in_message)
+        yield _Volatile(where, *_excerpts(found), tool, entries, _change(found))
 
 
 def _prompt(request: Request, shape: Shape) -> Prompt | None:
@@ -116,6 +130,15 @@ def _tool_behind(found: Difference, old: Prompt | None, new: Prompt | None) -> s
 def _holds(content: Any, value: Any) -> bool:
     text = as_text(content)
     return as_text(value) in text or json.dumps(value, ensure_ascii=False) in text
+
+
+def _change(found: Difference) -> frozenset[tuple[str, str]]:
+    old, new = ("" if side is ABSENT else as_text(side) for side in (found.old, found.new))
+    old_tokens = _TOKEN.findall(old)
+    new_tokens = _TOKEN.findall(new)
+    if len(old_tokens) != len(new_tokens):
+        return frozenset({(old, new)})
+    return frozenset((was, now) for was, now in zip(old_tokens, new_tokens, strict=True) if was != now)
 
 
 def _excerpts(found: Difference) -> tuple[str, str]:

@@ -79,6 +79,18 @@ def test_a_prompt_that_varies_in_its_words_gets_no_ignore(project):
     assert "ignore =" not in reason
 
 
+def test_one_id_in_two_messages_is_listed_once_and_ignored_in_both(project):
+    messages = """key = secrets.token_hex(8)
+    messages = [{"role": "system", "content": f"Session {key}."}, {"role": "user", "content": f"Ticket {key} is open"}]"""
+    project.agent("import secrets" + re.sub(r"messages = \[.*", messages, CHAT_AGENT))
+    project.cases({"expect": {"contains": "echo"}})
+    reason = project.record().case["reason"]
+    assert reason.count(" changed: ") == 1, reason
+    assert "the system prompt and a message to the model changed: Session " in reason
+    follow(project, reason)
+    assert project.record().code == 0
+
+
 def test_an_agent_object_that_keeps_its_history_is_said_to_be_shared(project):
     keeping = "KEPT.append({'role': 'user', 'content': message})\n    messages = list(KEPT)"
     project.agent("KEPT = []" + re.sub(r"messages = \[.*", keeping, CHAT_AGENT))
