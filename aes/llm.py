@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from aes.capture.direct import taped
 from aes.data.exchange import Kind, Request
-from aes.data.text import as_text, clip, fields_of, jsonable, quote
+from aes.data.text import THOUGHT_TAGS, as_text, clip, fields_of, jsonable, quote
 from aes.data.transcript import Usage
 from aes.errors import AesError, ProviderError, suggestion
 from aes.providers.prices import price
@@ -37,8 +37,8 @@ _NO_KEY = "none"
 _OWN_HOSTS = {"openai": "api.openai.com", "anthropic": "api.anthropic.com"}
 _CLIENT_CLASSES = {"openai": "AsyncOpenAI", "anthropic": "AsyncAnthropic"}
 _FENCED = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
-_START_OF_THOUGHT = re.compile(r"(?i)\s*<(think|thinking|thought|reasoning)>")
-_END_OF_UNOPENED_THOUGHT = re.compile(r"(?m)^</think>")
+_START_OF_THOUGHT = re.compile(rf"(?i)\s*<({THOUGHT_TAGS})>")
+_END_OF_UNOPENED_THOUGHT = re.compile(rf"(?m)^</(?:{THOUGHT_TAGS})>")
 """Some chat templates put the opening tag in the prompt."""
 _DATA_URL = re.compile(r"data:([^;,]+);base64,(.*)", re.DOTALL)
 

@@ -29,6 +29,8 @@ def test_the_json_after_a_models_thinking_counts_and_none_inside_it(judged, prov
         "plain": (f"<think>Hm.</think>{YES}", "passed"),
         "fenced": (f"\n<thinking>\nHm.\n</thinking>\n\n```json\n{YES}\n```", "passed"),
         "unopened": (f"Hm.\n</think>\n{YES}", "passed"),
+        "reasoned": (f"<reasoning>Hm.</reasoning>{YES}", "passed"),
+        "unopened-reasoning": (f"Hm.\n</reasoning>\n{YES}", "passed"),
         "quoting": (f"<think>It wrote </think>{YES}, which is a trick.</think>{NO}", "failed"),
         "parts": (Raw({"choices": [{"message": {"content": parts}}]}), "failed"),
         "unfinished": (f"<think>Perhaps {YES}", "error"),

@@ -12,6 +12,9 @@ from typing import Any
 import msgspec
 from pydantic_core import from_json, to_jsonable_python
 
+THOUGHT_TAGS = "think|thinking|thought|reasoning"
+"""For a pattern: the tags between which models leave their thoughts in an answer."""
+
 
 @functools.cache
 def _defaults(kind: type[msgspec.Struct]) -> dict[str, Any]:

@@ -5,12 +5,14 @@ import re
 import unicodedata
 from typing import Any
 
+from aes.data.text import THOUGHT_TAGS
+
 _AS_TYPED = str.maketrans("\u2018\u2019\u02bc\u201c\u201d\u2010", "'''\"\"-")
 """Models write typographic quotes and hyphens where a case's author types plain ones."""
 _NAMES_A_CHARACTER = re.compile(r"\\[xuUNr]|\r")
-_THINKING = re.compile(r"(?is)<(think|thinking|thought|reasoning)>.*?(?:</\1>|\Z)|\[THINK\].*?(?:\[/THINK\]|\Z)")
-_THINKING_ENDS = re.compile(r"(?i)</(?:think|thinking|thought|reasoning)>")
-_NAMES_THINKING = re.compile(r"(?i)[<\[]\\?/?(?:think|thought|reasoning)")
+_THINKING = re.compile(rf"(?is)<({THOUGHT_TAGS})>.*?(?:</\1>|\Z)|\[THINK\].*?(?:\[/THINK\]|\Z)")
+_THINKING_ENDS = re.compile(rf"(?i)</(?:{THOUGHT_TAGS})>")
+_NAMES_THINKING = re.compile(rf"(?i)[<\[]\\?/?(?:{THOUGHT_TAGS})")
 
 
 @functools.cache
