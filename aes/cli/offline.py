@@ -1,11 +1,9 @@
 """The options of the commands that only study recordings."""
 
 import gc
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import click
-
+from aes.cli.options import PACE, WHICH_CASES
 from aes.cli.output import F
 
 if TYPE_CHECKING:
@@ -13,18 +11,10 @@ if TYPE_CHECKING:
     from aes.settings import Settings
 
 _SETTINGS = ("agent", "concurrency", "timeout")
-_OPTIONS = (
-    click.argument("paths", nargs=-1, type=click.Path(path_type=Path)),
-    click.option("--agent", help="module:name, path.py:name, cmd:COMMAND or an agent file."),
-    click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only cases with this tag. May repeat."),
-    click.option("-k", "keywords", multiple=True, metavar="TEXT", help="Only cases whose suite/id holds this."),
-    click.option("--concurrency", type=int, help="Trials at once.  [default: 8]"),
-    click.option("--timeout", type=float, metavar="SECONDS", help="The agent's time for each trial.  [default: 120]"),
-)
 
 
 def offline_options(command: F) -> F:
-    for option in reversed(_OPTIONS):
+    for option in reversed((*WHICH_CASES, *PACE)):
         command = option(command)
     return command
 

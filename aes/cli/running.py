@@ -2,11 +2,11 @@
 
 import gc
 import re
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from aes.cli.options import PACE, WHICH_CASES
 from aes.cli.output import F, baseline_options, check_baseline_options, emit, output_options
 
 if TYPE_CHECKING:
@@ -27,14 +27,10 @@ def _shard(context: click.Context, parameter: click.Parameter, text: str | None)
 TRIAL_SETTINGS = ("agent", "concurrency", "timeout", "trials", "mode", "judge_model", "simulator_model")
 _SETTINGS = (*TRIAL_SETTINGS, "confirm")
 _TRIAL_OPTIONS = (
-    click.argument("paths", nargs=-1, type=click.Path(path_type=Path)),
-    click.option("--agent", help="module:name, path.py:name, cmd:COMMAND or an agent file."),
-    click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only cases with this tag. May repeat."),
-    click.option("-k", "keywords", multiple=True, metavar="TEXT", help="Only cases whose suite/id holds this."),
-    click.option("--last-failed", is_flag=True, help="Only the cases that did not pass when they last ran."),
+    *WHICH_CASES,
+    click.option("--last-failed", is_flag=True, help="Only cases that did not last pass. All, if all did."),
     click.option("--trials", type=int, help="Trials for each case."),
-    click.option("--concurrency", type=int, help="Trials at once.  [default: 8]"),
-    click.option("--timeout", type=float, metavar="SECONDS", help="The agent's time for each trial.  [default: 120]"),
+    *PACE,
     click.option("--mode", metavar="MODE", help="Which checks run: dev, dev+process, validation or monitoring."),
     click.option("--judge-model", metavar="MODEL", help="An alias, openai:MODEL or anthropic:MODEL."),
     click.option("--simulator-model", metavar="MODEL", help="The model that plays simulated users."),

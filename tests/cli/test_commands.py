@@ -1,5 +1,6 @@
 """The first minutes of a new user: init, help, the example, and installing."""
 
+import importlib
 import json
 import os
 import shutil
@@ -25,6 +26,16 @@ def test_init_writes_a_project_that_records_and_replays_with_no_key(project):
     project.edit("starter_agent.py", "order number?", "name?")
     assert project.aes("init").code == 0
     assert project.aes("run", offline=True).code == 1
+
+
+@pytest.mark.parametrize("command", ["record", "compare", "mutate", "faults"])
+def test_commands_that_run_trials_describe_their_common_options_as_run_does(command):
+    def described(name):
+        options = importlib.import_module(f"aes.cli.{name}").command.params
+        return {option.name: (option.opts, getattr(option, "help", None)) for option in options}
+
+    for name in ("paths", "agent", "tags", "keywords", "concurrency", "timeout"):
+        assert described(command)[name] == described("run")[name]
 
 
 def test_every_command_has_help_and_docs(project):
