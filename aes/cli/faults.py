@@ -7,7 +7,6 @@ from aes.cli.output import emit_writeup, writeup_options
 from aes.data.faults import FaultKind, FaultOutcome
 from aes.errors import suggestion
 
-NOTICE = "Your agent now runs many times, and so does each tool that is not marked with @aes.tool or in recorded_tools."
 _NONE = "none"
 
 
@@ -48,15 +47,16 @@ def command(debug: bool, **flags: Any) -> int:
     """Find out what the agent does when a model call, a tool or a request fails.
 
     Each case is replayed many times, with one fault in each. No model is called, and nothing is stored.
-    Tools that are not marked really run each time.
+    Tools that are not marked really run each time. --call counts model calls, calls of marked tools and other
+    requests each from 1.
     """
     settings, filters = settings_and_filters(flags)
     from aes.commands.faults import writeup
     from aes.commands.faults.trials import Scope, try_faults
 
-    click.echo(NOTICE, err=flags["format_"] != "terminal")
+    aside = flags["format_"] != "terminal"
     scope = Scope(flags["everywhere"], [FaultKind(kind) for kind in flags["kinds"]], flags["call"], flags["case"])
-    report = try_faults(settings, filters, scope, debug=debug)
+    report = try_faults(settings, filters, scope, lambda line: click.echo(line, err=aside), debug=debug)
     to_repeat = [str(path) for path in flags["paths"]]
     to_repeat += [word for name in ("agent", "timeout") if flags[name] for word in (f"--{name}", str(flags[name]))]
     given = writeup.Flags(flags["fail_on"], to_repeat)

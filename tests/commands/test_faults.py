@@ -82,6 +82,14 @@ def test_a_retry_of_the_call_or_the_tool_is_recovered_without_its_back_off(proje
     assert (found["tool_error", 1], found["provider_down", 2]) == ("recovered", "raised")
 
 
+def test_a_refusal_does_not_say_that_the_agent_runs_many_times(project):
+    record(project, "run = loop")
+    for flags in (["--case", "nothing"], ["--call", 99]):
+        outcome = project.aes("faults", *flags, offline=True)
+        assert outcome.code == 2
+        assert "many times" not in outcome.text
+
+
 def test_starting_over_repeats_a_tool_and_the_printed_flags_replay_that_alone(project):
     record(
         project, "run = tenacity.retry(stop=tenacity.stop_after_attempt(2))(loop)", *[{"expect": {"regex": "."}}] * 11

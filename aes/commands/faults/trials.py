@@ -3,7 +3,7 @@
 import inspect
 import traceback
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from pathlib import Path
 from types import FrameType
 
@@ -35,6 +35,9 @@ from aes.runtime.imports import project_line
 from aes.settings import Settings
 
 TRIES_FOR_EACH_PLACE = 3
+_NOTICE = (
+    "Your agent now runs many times, and so does each tool that is not marked with @aes.tool or in recorded_tools."
+)
 
 
 class Scope(Struct, frozen=True):
@@ -86,11 +89,13 @@ class _Replayed(Struct, frozen=True):
     watched_runs: Counter[str]
 
 
-def try_faults(settings: Settings, filters: Filters, scope: Scope, *, debug: bool) -> FaultReport:
-    """Raises `AesError` for a mistake, and where there is nothing to break."""
+def try_faults(
+    settings: Settings, filters: Filters, scope: Scope, say: Callable[[str], None], *, debug: bool
+) -> FaultReport:
+    """Raises `AesError` for a mistake, and where there is nothing to break. `say` is warned if there is."""
     waiting.install()
     with offline_session(settings, filters, debug=debug) as (session, cases):
-        return session.complete(_try_all(session, _named(cases, scope.case), scope))
+        return session.complete(_try_all(session, _named(cases, scope.case), scope, say))
 
 
 def _named(cases: list[Case], name: str | None) -> list[Case]:
@@ -102,7 +107,7 @@ def _named(cases: list[Case], name: str | None) -> list[Case]:
     return [by_name[name]]
 
 
-async def _try_all(session: Session, cases: list[Case], scope: Scope) -> FaultReport:
+async def _try_all(session: Session, cases: list[Case], scope: Scope, say: Callable[[str], None]) -> FaultReport:
     studied = await study_fresh(session, cases, _keep)
     targets = {each.case.key: list(targets_in(each.take)) for each in studied.found}
     if not any(targets.values()):
@@ -124,6 +129,8 @@ async def _try_all(session: Session, cases: list[Case], scope: Scope) -> FaultRe
     if not work:
         raise AesError("no recorded call of these cases fits --fault and --call. Leave them out to see what does.")
 
+    with session.own_output():
+        say(_NOTICE)
     results: dict[int, Tried | None] = {}
 
     async def handle(index: int) -> None:
