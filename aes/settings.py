@@ -94,7 +94,8 @@ class VariantForm(Form):
     agent: Word | None = None
     """Another agent."""
     env: Annotated[dict[str, str], BeforeValidator(_variables)] = Field(default_factory=dict)
-    """Variables with which the variant's process starts."""
+    """Variables with which the variant's process starts. Write a key as `"${NAME}"`: no report lists it. They do not
+    change a `${NAME}` in the other settings."""
 
 
 def _without_prefix(pattern: Any) -> Any:
@@ -157,7 +158,8 @@ class Settings(Form):
     judge_model: Word = "small"
     """The alias or model that judges, unless a check names another."""
     simulator_model: Word = "small"
-    """The alias, model or agent file that plays simulated users."""
+    """The alias, model or agent file that plays simulated users. Each reply gets `timeout`, or the case's if that is
+    longer. An agent gets the instructions, the conversation and a JSON schema, and must answer with that JSON."""
     variants: dict[str, VariantForm] = Field(default_factory=dict)
     """Named changes to the project, for `aes compare --variant`."""
 

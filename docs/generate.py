@@ -1,7 +1,7 @@
 """Writes the parts of the reference that come from the code: `python -m docs.generate`.
 
 A part lies between `<!-- generated: NAME -->` and `<!-- end -->`. Its words are the commands' help, the docstrings
-of checks and protocols, and those under the fields of settings, cases and agent files.
+of checks and protocols, and those under the fields of settings, cases, agent files and recordings.
 """
 
 import ast
@@ -9,10 +9,12 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, get_args
 
 import click
+import msgspec
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
@@ -20,15 +22,19 @@ from aes.agent.connection import AgentForm
 from aes.agent.file import PROTOCOLS
 from aes.cli.group import cli
 from aes.data.case import Case
+from aes.data.exchange import Exchange, Reply, Request
+from aes.data.faults import FaultKind, FaultOutcome
+from aes.data.result import Reruns
 from aes.data.simulation import Goal, Persona
 from aes.data.workspace import WorkspaceForm
 from aes.judge.check import Check
 from aes.judge.registry import CHECKS
+from aes.replay.take import Recording, Take
 from aes.runtime.imports import own
 from aes.settings import FROM_ENVIRONMENT, ModelForm, Settings, VariantForm
 
 COMMAND = "python -m docs.generate"
-PAGES = sorted((Path(__file__).parent / "reference").glob("*.md"))
+PAGES = sorted(Path(__file__).parent.rglob("*.md"))
 _PART = re.compile(r"(?s)<!-- generated: (\w+) -->\n.*?<!-- end -->")
 
 
@@ -79,7 +85,7 @@ def _subcommands(parent: click.Context) -> Iterator[str]:
 def _option(option: click.Option, command: str) -> list[str]:
     """Not click's own line of help, whose layout differs between its versions."""
     flag = ", ".join(option.opts)
-    if isinstance(option.type, click.Choice):
+    if isinstance(option.type, click.Choice) and not option.metavar:
         flag += " " + "|".join(option.type.choices)
     elif not option.is_flag:
         flag += " " + (option.metavar or option.opts[-1].lstrip("-").upper())
@@ -93,14 +99,21 @@ def _written_fields(form: type[BaseModel]) -> dict[str, FieldInfo]:
     return {field.alias or name: field for name, field in form.model_fields.items() if not field.exclude}
 
 
+def _own_docstrings(kind: type) -> dict[str, str]:
+    """Those under a class's fields or members. Python does not keep them, so they are read from the source."""
+    found = {}
+    (definition,) = ast.parse(inspect.getsource(kind)).body
+    for field, below in zip(definition.body, definition.body[1:], strict=False):
+        if isinstance(field, ast.AnnAssign | ast.Assign) and isinstance(below, ast.Expr):
+            target = field.target if isinstance(field, ast.AnnAssign) else field.targets[0]
+            found[ast.unparse(target)] = ast.literal_eval(below.value)
+    return found
+
+
 def _field_docstrings(form: type[BaseModel]) -> dict[str, str]:
-    """Python does not keep these, so they are read from the source."""
     found = {}
     for base in reversed(form.__mro__[: form.__mro__.index(BaseModel)]):
-        (definition,) = ast.parse(inspect.getsource(base)).body
-        for field, below in zip(definition.body, definition.body[1:], strict=False):
-            if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):
-                found[ast.unparse(field.target)] = ast.literal_eval(below.value)
+        found |= _own_docstrings(base)
     return found
 
 
@@ -163,6 +176,48 @@ def _listed(fields: dict[str, FieldInfo]) -> str:
     return ", ".join(f"`{name}` (by default {value})" if value else f"`{name}`" for name, value in defaults.items())
 
 
+def members(kind: type[StrEnum], heads: list[str]) -> str:
+    docstrings = _own_docstrings(kind)
+    rows = []
+    for member in kind:
+        words = _described(docstrings.get(member.name), f"{kind.__name__}.{member.name}", "Put a docstring under it")
+        rows.append([f"`{member}`", words])
+    return _table(heads, rows)
+
+
+def recording() -> str:
+    levels = [
+        (Take, "Each of the `takes` has:"),
+        (Exchange, "Each of a take's `exchanges` has:"),
+        (Request, "A `request` has:"),
+        (Reply, "A `reply` has these, with its body in `json`, `text` or `base64`:"),
+        (Reruns, "`reruns` has:"),
+    ]
+    return "\n\n".join([_stored_fields(Recording), *(f"{lead}\n\n{_stored_fields(kind)}" for kind, lead in levels)])
+
+
+def _stored_fields(kind: type[msgspec.Struct]) -> str:
+    """A field with no docstring is only named."""
+    docstrings = _own_docstrings(kind)
+    rows = []
+    plain = []
+    for field in msgspec.structs.fields(kind):
+        if words := docstrings.get(field.name) or _choices(field.type):
+            rows.append([f"`{field.name}`", words])
+        else:
+            plain.append(f"`{field.name}`")
+    table = _table(["Field", "Holds"], rows)
+    return f"{table}\n\nAlso: {', '.join(plain)}." if plain else table
+
+
+def _choices(annotation: Any) -> str:
+    if get_args(annotation) or not (isinstance(annotation, type) and issubclass(annotation, StrEnum)):
+        return ""
+    docstrings = _own_docstrings(annotation)
+    choices = (f"`{each}`: {docstrings[each.name]}" if each.name in docstrings else f"`{each}`" for each in annotation)
+    return "<br>".join(choices)
+
+
 PARTS: dict[str, Callable[[], str]] = {
     "commands": commands,
     "settings": lambda: keys(Settings, starred=FROM_ENVIRONMENT),
@@ -176,6 +231,9 @@ PARTS: dict[str, Callable[[], str]] = {
     "checks": checks,
     "agent": lambda: keys(AgentForm),
     "protocols": protocols,
+    "faults": lambda: members(FaultKind, ["`--fault`", "What goes wrong"]),
+    "outcomes": lambda: members(FaultOutcome, ["Outcome", "What the agent did"]),
+    "recording": recording,
 }
 
 if __name__ == "__main__":

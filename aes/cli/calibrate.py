@@ -18,7 +18,9 @@ import click
 def command(file: Path | None, format_: str, **options: Any) -> int:
     """Measure judge models against people's labels.
 
-    The labels are those of `aes review`, or FILE: JSONL with input, output and label on each line.
+    The labels are those of `aes review`, or FILE: JSONL with `input` (or `instruction`), `output` and a `label` of
+    true or false. A line may add `id`, `context` and `question`, by default "Does the answer do what the user asked?"
+    A failed call is in no figure, and makes the exit code 1.
     """
     from aes.commands.calibrate import calibrate, choose
     from aes.commands.calibration_report import as_json, as_lines

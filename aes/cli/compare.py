@@ -17,7 +17,13 @@ def _budget(context: click.Context, parameter: click.Parameter, dollars: float |
 @click.command("compare")
 @click.option("--model", "models", multiple=True, metavar="NAME", help="Try this model in the agent. May repeat.")
 @click.option("--variant", "names", multiple=True, metavar="NAME", help="Try [variants.NAME]. May repeat.")
-@click.option("--max-cost", type=float, callback=_budget, metavar="DOLLARS", help="Stop once this is spent.")
+@click.option(
+    "--max-cost",
+    type=float,
+    callback=_budget,
+    metavar="DOLLARS",
+    help="Stop once this is spent, judges included. Cases that have begun are finished.",
+)
 @trial_options
 @writeup_options
 def command(models: tuple[str, ...], names: tuple[str, ...], max_cost: float | None, **flags: Any) -> int:

@@ -13,7 +13,8 @@ def command(old: str | None, new: str | None, format_: str, outputs: list[Path],
     """Compare two runs. Exits with 1 for a regression.
 
     NEW is by default the latest finished run, and OLD the baseline, or else the run before. Each may be an id, a
-    label, latest, baseline, history, the path of a JSON report, or git:REF.
+    label, latest, baseline, history, the path of a JSON report, or git:REF. A label alone means its newest run before
+    the latest.
     """
     from aes.settings import load_settings
     from aes.store.rejudging import diff_runs

@@ -12,7 +12,8 @@ def command(files: tuple[Path, ...], suite: str | None, for_agent: bool, skip_ba
     """Turn logs and traces into cases.
 
     FILES hold OpenTelemetry GenAI spans, Langfuse exports, Google ADK eval sets, vcrpy cassettes, messages of any
-    common API or of LangChain, or input and output pairs.
+    common API or of LangChain, or input and output pairs. With --skip-bad, a skipped line may have held a span, so
+    every trace gets a blind spot.
     """
     from aes.commands.importing import first_few, import_files
     from aes.data.text import count, printable

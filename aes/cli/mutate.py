@@ -21,7 +21,7 @@ def command(min_score: float | None, **flags: Any) -> int:
     """Find out whether the checks would notice a wrong answer or tool call.
 
     Each passing case is replayed once. Its transcript is then altered in many ways, and judged again.
-    No model is called, and nothing is stored.
+    No model is called, and nothing is stored. With nothing measured, no --min-score is reached.
     """
     settings, filters = settings_and_filters(flags)
     from aes.commands.mutate import writeup

@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 def command(
     everything: bool, refresh: bool, dry_run: bool, prune: bool, no_verify: bool, max_cost: float | None, **flags: Any
 ) -> int:
-    """Record what is missing or stale, and judge it."""
+    """Record what is missing or stale, and judge it.
+
+    For --max-cost, a call with no known price counts as free.
+    """
     if everything and refresh:
         raise click.UsageError("Give --all or --refresh, not both.")
     settings = read_settings(flags)

@@ -18,7 +18,7 @@ def command(
     outputs: list[Path],
     verbose: bool,
 ) -> int:
-    """Hide today's secrets and `redact` patterns in the stored recordings, labels and history.
+    """Hide today's secrets and `redact` patterns in the stored recordings, labels, baseline and history.
 
     Nothing is called or paid for. Exits with 1 if a file could not be redacted, or a case must be recorded again.
     """

@@ -82,7 +82,7 @@ class Case(Form):
     workspace: WorkspaceForm | None = None
     """A temporary folder for each trial. `true` or `{}` is an empty one."""
     fixtures: Many[FixtureReference] = Field(default_factory=list)
-    """Fixtures beside those of the settings."""
+    """Fixtures beside those of the settings. Of two with one name, the nearer to the case wins."""
     clock: Annotated[Literal["real", "recorded"], Lowered] | None = None
     """As in the settings."""
     skip: Annotated[bool | str, BeforeValidator(_skip)] = False

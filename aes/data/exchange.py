@@ -87,7 +87,7 @@ class Reply(Struct, frozen=True):
     base64: str = ""
     ending: Ending = Ending.WHOLE
     error: str = ""
-    """The name of the exception with which the connection was lost, or `GIVEN_UP`."""
+    """The name of the exception with which the connection was lost, or `given up`."""
 
     @property
     def given_up(self) -> bool:

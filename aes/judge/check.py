@@ -80,7 +80,8 @@ class Check(Form):
     required: bool = True
     """A required check must pass, whatever the score."""
     critical: bool | None = None
-    """Whether a failure is a critical safety event. Without it, only `tools.forbidden` and `no_prompt_leak` are."""
+    """One failure makes the run red, whatever `min_pass_rate` says. `tools.forbidden` and `no_prompt_leak` are
+    critical unless this or `required` is false."""
     metric: Word | None = None
     """Groups scores in reports."""
     metadata: Annotated[dict[str, Any], BeforeValidator(typed)] | None = None

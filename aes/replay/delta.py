@@ -1,6 +1,13 @@
 """A request as its difference from an earlier one, so that a recording grows with what is new in each call.
 
-`docs/reference/file-formats.md` lists the kinds of change. Values that are the same object are never looked into.
+In a file, `extends` is the index of the earlier exchange, and `changes` is one of these:
+
+- `{"set": V}`: this value.
+- `{"fields": {KEY: CHANGE}, "drop": [KEY]}`: the old object, with these keys changed and those removed.
+- `{"keep": N, "edit": CHANGE, "add": MORE}`: the first N items or characters, then the next item changed, if `edit`
+  is given, then more. From format 2, `"tail": M, "then": MORE` may follow: the last M old items, and then more.
+
+Values that are the same object are never looked into.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,12 @@
 """Long texts, lists of tools and images, each stored once for a whole recording.
 
-A part is named by its digest, so that one which does not change keeps its name and its lines.
+A part is named by its digest, so that one which does not change keeps its name and its lines. It is one of these:
+
+- `{"lines": [LINE]}`: a text. An edit to one line of a prompt is one line in a diff.
+- `{"join": [TEXT]}`: a text in pieces, so that an image inside it is a part of its own.
+- `{"value": V}`: any other value.
+
+Data that itself has the shape of a reference, `{"$part": V}`, is written as `{"$part": [V]}`.
 """
 
 import re

@@ -20,16 +20,18 @@ class Take(Struct, frozen=True, kw_only=True):
     id: str = ""
     """A digest of the agent's exchanges. The same takes give the same result."""
     at: str = ""
+    """When the trial began, with the UTC offset."""
     since: str = ""
     """When the recording process began: an agent may read the clock as it is imported."""
     status: Status | None = None
+    """As it was when recorded, like `failing`, `behaviour` and `seconds`. Replay judges anew."""
     failing: tuple[str, ...] = ()
     answers: tuple[Any, ...] = ()
     """Each turn's output, for readers of the file. Replay never uses these in place of the agent's."""
     behaviour: str = ""
     seconds: tuple[float | None, ...] = ()
     pins: dict[str, str] = field(default_factory=dict)
-    """Choices that replay must make as the recording did, such as the version of a judge's prompt."""
+    """Choices that replay must make as the recording did, such as a judge's prompt or the random seed."""
     vouched: tuple[str, ...] = ()
     """Checks that passed on text which is redacted here, each as a digest of the check and that text."""
     saw_children: bool = False
@@ -112,9 +114,10 @@ class Recording(Struct, frozen=True, kw_only=True):
     formerly: tuple[Key, ...] = ()
     """The names that the case had before it was renamed, oldest first."""
     salt: str = ""
+    """For the digests of redacted values."""
+    # It is read before the agent is imported, from the start of the file, so it stays ahead of every long field.
     environment: dict[str, str] | None = None
-    """The providers' variables that replay must find; None where that is not known. It is read before the agent is
-    imported, from the start of the file, so it stays ahead of every long field."""
+    """The providers' variables that replay must find, where that is known. An empty value gets a stand-in."""
     confirmation: Counts | None = None
     """Other trials with the same requests. None where no fall could have been confirmed."""
     reruns: Reruns | None = None
@@ -122,7 +125,7 @@ class Recording(Struct, frozen=True, kw_only=True):
     breaches: tuple[SafetyEvent, ...] = ()
     """The serious safety events of those trials."""
     credentials: tuple[str, ...] = ()
-    """On the project-wide tape: the names of the variables that replay gives placeholders."""
+    """In `shared.json`: the names of the variables that replay gives placeholders."""
     takes: tuple[Take, ...]
 
     def lacks_takes(self, trials: int | None) -> str:

@@ -8,11 +8,25 @@ import sys
 import pytest
 
 import aes
+from aes.commands.mutate.mutants import MutantKind
 from docs import generate
 from tests.project import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/**/*.md"))]
 FILE = re.compile(r"(?ms)^```\w+\n# ([\w./-]+\.\w+)\n(.*?)^```")
+TASKS = [
+    "record-a-frameworks-agent",
+    "test-an-agent-with-a-database",
+    "test-a-coding-agent",
+    "make-a-stale-case-fresh",
+    "merge-branches",
+    "deal-with-a-flaky-case",
+    "switch-models",
+    "turn-an-incident-into-a-case",
+    "find-weak-checks",
+    "debug-a-failure",
+    "set-up-ci",
+]
 
 
 def files_of(page):
@@ -123,3 +137,13 @@ def test_the_fields_of_a_recording_are_in_the_reference(project):
     (take,) = recording["takes"]
     (exchange,) = take["exchanges"]
     assert unnamed([*recording, *take, *exchange, *exchange["request"], *exchange["reply"]], "file-formats.md") == []
+
+
+def test_every_kind_of_mutant_is_in_the_reference():
+    assert unnamed(MutantKind, "reports.md") == []
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_a_tasks_page_starts_with_its_commands(name):
+    _title, first_block, *_ = (REPOSITORY / f"docs/how-to/{name}.md").read_text(encoding="utf-8").split("\n\n")
+    assert first_block.startswith(("```sh\n", "```console\n"))
