@@ -3,9 +3,11 @@
 import base64
 import codecs
 import contextlib
+import functools
 import gzip
 import html
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,8 +19,8 @@ from msgspec.structs import replace
 from aes import providers
 from aes.data.exchange import Exchange, Kind, Reply, Request
 from aes.data.pool import Pool
-from aes.data.text import digest, dumps, object_of
-from aes.providers.events import data_of
+from aes.data.text import digest, dumps, map_strings, object_of, quick_dumps
+from aes.providers.events import data_of, rewrite_events
 from aes.redaction.patterns import occurrences
 from aes.redaction.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, looks_secret
 
@@ -169,6 +171,20 @@ class Redactor:
             return known if placeholder == match[0] else html.escape(known, quote=False)
 
         return PLACEHOLDER.sub(original, text)
+
+    def restore_reply(self, reply: Reply) -> Reply:
+        """As `restore`, for all of a recorded reply."""
+        if reply.base64:  # AWS's frames, whose lengths and checksums must follow.
+            reply = rewrite_events(reply, functools.partial(map_strings, change=self.restore), self.restore) or reply
+        text = "".join([*reply.text, *reply.headers.values(), quick_dumps(reply.json)])
+        if "aes:" not in text:
+            return reply
+        return replace(
+            reply,
+            json=json.loads(self.restore(dumps(reply.json))),
+            text=[self.restore(piece) for piece in reply.text],
+            headers={name: self.restore(value) for name, value in reply.headers.items()},
+        )
 
     def placeholders_in(self, other: "Redactor") -> dict[str, str]:
         """For each value that a pattern has matched here, its placeholder and the one that `other` would give it."""

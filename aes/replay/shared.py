@@ -15,6 +15,7 @@ from aes.data.transcript import BlindSpot, ToolRun, unseen_model_call
 from aes.errors import Miss
 from aes.redaction.redactor import is_undecoded
 from aes.redaction.secrets import PLACEHOLDER_KEY
+from aes.replay.group import TapeGroup
 from aes.replay.match import is_identical
 from aes.replay.placeholders import fill_in, placeholders_for, recorded_needs
 from aes.replay.policy import Replay, Reuse, TapePolicy
@@ -22,7 +23,7 @@ from aes.replay.recording import SHARED_FILE, DamagedRecording, read_recording, 
 from aes.replay.rules import Rules
 from aes.replay.soundness import Unanswered, unanswered
 from aes.replay.take import Recording, Take
-from aes.replay.tape import Tape, TapeGroup
+from aes.replay.tape import Tape
 from aes.runtime.scratch import locked
 
 _UNOWNED = "a thread that belongs to no trial called a model, so that call is in no transcript"
@@ -59,12 +60,12 @@ class SharedTape(Tape):
         self._group.share(self)
 
     @property
-    def group(self) -> TapeGroup:
+    def group(self) -> TapeGroup[Tape]:
         return self._group
 
     def open_trial(self, policy: TapePolicy, salt: str, key: Key | None = None) -> Tape:
         """A trial's tape. Until it is closed, whatever goes wrong on the shared one counts against it."""
-        tape = Tape(self._rules, policy, salt=salt, key=key, group=self._group)
+        tape = Tape(self.rules, policy, salt=salt, key=key, group=self._group)
         self._group.add(tape)
         if self.unrecordable:
             tape.refuse_saving(self.unrecordable)
@@ -80,7 +81,7 @@ class SharedTape(Tape):
         self._import_error = self.harness_error
 
     def play(self, channel: Channel, request: Request) -> tuple[Exchange, bool]:
-        if providers.is_model_call(request) and not self._rules.is_shared(request.url):
+        if providers.is_model_call(request) and not self.rules.is_shared(request.url):
             for tape in self._group.running:
                 tape.warn(f"{_UNOWNED.capitalize()}. {_OWN_IT}.")
                 tape.note_blind_spot(unseen_model_call(_UNOWNED, _OWN_IT, converses=providers.converses(request)))
@@ -133,7 +134,7 @@ class SharedTape(Tape):
 
     @cached_property
     def _placeholders(self) -> dict[str, str]:
-        needs = recorded_needs(self._rules.settings.recordings_path)
+        needs = recorded_needs(self.rules.settings.recordings_path)
         return dict.fromkeys(self._saved.credentials, PLACEHOLDER_KEY) | placeholders_for(needs)
 
     @property
@@ -143,7 +144,7 @@ class SharedTape(Tape):
 
     def save(self) -> None:
         """Called before each case is saved, so that none reaches disk without the shared calls it needs."""
-        self._save(lambda: () if self.failure() else self.redacted(), self._rules.secrets.variables)
+        self._save(lambda: () if self.failure() else self.redacted(), self.rules.secrets.variables)
 
     def save_additions(self) -> None:
         """For a case that stays as it is. Calls that the file lacks are added, and those that it has are left."""
@@ -154,7 +155,7 @@ class SharedTape(Tape):
             self._checked_for_additions = len(made)
         is_new = [self._lookup.find(exchange.channel, exchange.request) is None for exchange in made]
         if any(is_new):
-            self._save(lambda: itertools.compress(self.redacted(), is_new), self._rules.secrets.variables)
+            self._save(lambda: itertools.compress(self.redacted(), is_new), self.rules.secrets.variables)
 
     def merge(self, other: Recording) -> None:
         """Add what a worker saved, perhaps on another machine."""
@@ -170,13 +171,13 @@ class SharedTape(Tape):
         """Another `aes record` may have written the file since it was read. So it is read again, under a lock."""
         if _extended(self._saved, redacted(), credentials) == self._saved and not self._is_damaged:
             return
-        with locked(self._rules.settings.root, "shared"):
+        with locked(self.rules.settings.root, "shared"):
             try:
                 on_disk = read_recording(self._path)
             except DamagedRecording:
                 on_disk = None
             if on_disk and on_disk.salt != self._saved.salt:  # Both began with no file, and the other came first.
-                self._redactor = self._rules.redactor(on_disk.salt)
+                self._redactor = self.rules.redactor(on_disk.salt)
             recording = _extended(on_disk or self._saved, redacted(), credentials)
             if recording != on_disk:
                 write_recording(self._path, recording)

@@ -1,25 +1,22 @@
 """The object through which every exchange of one trial passes."""
 
-import functools
-import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from threading import RLock
-from typing import Protocol, TypeVar, cast
+from typing import Final, Protocol, TypeVar, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.exchange import Channel, Exchange, Reply, Request
+from aes.data.exchange import Channel, Exchange, Request
 from aes.data.result import Drift, Key
-from aes.data.text import dumps, map_strings, quick_dumps
 from aes.data.transcript import BlindSpot, Hidden, ToolRun
 from aes.errors import Abort, Miss
-from aes.providers.events import rewrite_events
 from aes.redaction.redactor import Redactor
 from aes.replay import drift
+from aes.replay.group import TapeGroup
 from aes.replay.lookup import Lookup, NearMiss
 from aes.replay.policy import Live, Refuse, Replay, Send, Serve, ServeNearest, TapePolicy
 from aes.replay.rules import Rules
@@ -62,9 +59,16 @@ class Tape:
         *,
         salt: str = "",
         key: Key | None = None,
-        group: "TapeGroup | None" = None,
+        group: "TapeGroup[Tape] | None" = None,
+        watcher: "Tape | None" = None,
     ) -> None:
-        self._rules = rules
+        """`watcher` is for a side tape: the trial's own, which must learn of what goes wrong on it."""
+        self.rules: Final = rules
+        self.recorded: Final = policy.take
+        """The take that calls are answered from. It is empty in a plain live run."""
+        self.is_offline: Final = not policy.live_channels
+        """Whether nothing at all may reach the world."""
+        self.changes_model: Final = policy.changes_model
         self._policy = policy
         self._key = key
         self._group = group or TapeGroup()
@@ -76,8 +80,8 @@ class Tape:
         self._exchanges: list[Exchange] = []
         self._paid: list[Exchange] = []
         self._reused: list[Exchange] = []
-        self._changed: list[Request] = []
-        self._misses: dict[Channel, Sequence[Drift]] = {}
+        self._changed: list[Request] = watcher._changed if watcher and self.changes_model else []
+        self._misses: dict[Channel, Sequence[Drift]] = watcher._misses if watcher and self.changes_model else {}
         self._near_misses: list[NearMiss] = []
         self._warnings: list[str] = []
         self._pins: dict[str, str] = {}
@@ -85,30 +89,39 @@ class Tape:
         self._unrecordable = ""
         self._waited = 0.0
         self._in_flight: list[Callable[[], None]] = []
-        self._periods: dict[int, Period] = {}
+        self._periods: dict[int, Period] = watcher._periods if watcher else {}
         self._blind_spots: list[BlindSpot] = []
         self._tool_runs: list[ToolRun] = []
         self._side_tapes: list[Tape] = []
         self._closed = False
         self._missed_at: float | None = None
         self._refused: Request | None = None
-        self._harness_errors: list[str] = []
+        self._harness_errors: list[str] = watcher._harness_errors if watcher else []
         self._children: Children | None = None
+
+        # What happened, for reading. These follow the collections above, which are never replaced.
+        self.exchanges: Final[Sequence[Exchange]] = self._exchanges
+        """Every call, in the order made, and not redacted."""
+        self.tool_runs: Final[Sequence[ToolRun]] = self._tool_runs
+        """The calls of watched tools, in the order begun, and not redacted."""
+        self.paid: Final[Sequence[Exchange]] = self._paid
+        """The calls that went out."""
+        self.reused: Final[Sequence[Exchange]] = self._reused
+        """The calls that were served from the take, although they could have gone out."""
+        self.changed: Final[Sequence[Request]] = self._changed
+        """The requests that the policy sent in place of the agent's, on side tapes too."""
+        self.misses: Final[Mapping[Channel, Sequence[Drift]]] = self._misses
+        """For each channel that missed, why it first did."""
+        self.near_misses: Final[Sequence[NearMiss]] = self._near_misses
+        """The requests that did not match, and that were like one which was recorded."""
+        self.warnings: Final[Sequence[str]] = self._warnings
+        self.pins: Final[Mapping[str, str]] = self._pins
 
     # What the tape was made with
 
     @property
-    def rules(self) -> Rules:
-        return self._rules
-
-    @property
     def redactor(self) -> Redactor:
         return self._redactor
-
-    @property
-    def recorded(self) -> Take:
-        """The take that calls are answered from. It is empty in a plain live run."""
-        return self._policy.take
 
     @property
     def shared(self) -> "Tape | None":
@@ -118,15 +131,6 @@ class Tape:
     @property
     def started(self) -> datetime:
         return datetime.fromtimestamp(self._began, UTC).astimezone()
-
-    @property
-    def is_offline(self) -> bool:
-        """Whether nothing at all may reach the world."""
-        return not self._policy.live_channels
-
-    @property
-    def changes_model(self) -> bool:
-        return self._policy.changes_model
 
     def replays(self, channel: Channel) -> bool:
         return channel not in self._policy.live_channels
@@ -167,7 +171,7 @@ class Tape:
 
     def _search(self, channel: Channel, request: Request) -> Serve | None:
         found = self._lookup.find(channel, request)
-        return Serve(found, _restored(found.reply, self._redactor)) if found else None
+        return Serve(found, self._redactor.restore_reply(found.reply)) if found else None
 
     def _unmatched(self, channel: Channel, request: Request, decision: Refuse | ServeNearest) -> Serve:
         if isinstance(decision, Refuse) and decision.reason:
@@ -180,7 +184,7 @@ class Tape:
             if channel is Channel.AGENT and not self.is_stale:
                 self._refused = request
             raise past_handlers(self.miss(channel, *explanation.drifts))
-        return Serve(nearest.recorded, _restored(nearest.recorded.reply, self._redactor))
+        return Serve(nearest.recorded, self._redactor.restore_reply(nearest.recorded.reply))
 
     def _serve(self, exchange: Exchange, decision: Serve) -> None:
         exchange.reply = decision.reply
@@ -201,11 +205,11 @@ class Tape:
     def withdraw(self, exchange: Exchange) -> None:
         """Forget a call that raised in place of answering."""
         with self._lock:
-            self._exchanges = [other for other in self._exchanges if other is not exchange]
+            self._exchanges[:] = [other for other in self._exchanges if other is not exchange]
 
     def wait_for_turn(self) -> float:
         """The seconds that a live model call must wait to keep to `rate_limit`."""
-        wait = self._rules.wait_for_turn()
+        wait = self.rules.wait_for_turn()
         self._waited += wait
         return wait
 
@@ -301,7 +305,7 @@ class Tape:
 
     def remnant(self) -> "Tape":
         """A closed tape that holds nothing. It refuses and reports late calls, as this one would."""
-        remnant = Tape(self._rules, Replay(Take()), key=None if self.is_stale else self._key, group=self._group)
+        remnant = Tape(self.rules, Replay(Take()), key=None if self.is_stale else self._key, group=self._group)
         remnant.close()
         return remnant
 
@@ -312,12 +316,8 @@ class Tape:
     def side_tape(self, channel: Channel = Channel.AGENT) -> "Tape":
         """A live tape for a channel's calls that are watched but never stored. It closes with this one."""
         changes_model = self.changes_model and channel is Channel.AGENT
-        side = Tape(self._rules, self._policy if changes_model else Live(), key=self._key, group=self._group)
-        if changes_model:
-            side._changed = self._changed
-            side._misses = self._misses
-        side._periods = self._periods
-        side._harness_errors = self._harness_errors
+        policy = self._policy if changes_model else Live()
+        side = Tape(self.rules, policy, key=self._key, group=self._group, watcher=self)
         self._side_tapes.append(side)
         return side
 
@@ -344,33 +344,8 @@ class Tape:
         return self._closed
 
     @property
-    def exchanges(self) -> Sequence[Exchange]:
-        """Every call, in the order made, and not redacted."""
-        return self._exchanges
-
-    @property
-    def tool_runs(self) -> Sequence[ToolRun]:
-        """The calls of watched tools, in the order begun, and not redacted."""
-        return self._tool_runs
-
-    @property
     def has_children(self) -> bool:
         return self._children is not None
-
-    @property
-    def paid(self) -> Sequence[Exchange]:
-        """The calls that went out."""
-        return self._paid
-
-    @property
-    def reused(self) -> Sequence[Exchange]:
-        """The calls that were served from the take, although they could have gone out."""
-        return self._reused
-
-    @property
-    def changed(self) -> Sequence[Request]:
-        """The requests that the policy sent in place of the agent's, on side tapes too."""
-        return self._changed
 
     def calls_made(self) -> Sequence[Exchange]:
         """The exchanges, with those of side tapes that count as paid."""
@@ -379,11 +354,6 @@ class Tape:
     def period_of(self, exchange: Exchange) -> Period | None:
         """None for a call that was replayed."""
         return self._periods.get(id(exchange))
-
-    @property
-    def misses(self) -> Mapping[Channel, Sequence[Drift]]:
-        """For each channel that missed, why it first did."""
-        return self._misses
 
     @property
     def refused(self) -> Request | None:
@@ -403,20 +373,7 @@ class Tape:
     @property
     def harness_error(self) -> str:
         """The first reason that `fail` was given. Empty where there is none."""
-        return next(iter(self._harness_errors), "")
-
-    @property
-    def near_misses(self) -> Sequence[NearMiss]:
-        """The requests that did not match, and that were like one which was recorded."""
-        return self._near_misses
-
-    @property
-    def warnings(self) -> Sequence[str]:
-        return self._warnings
-
-    @property
-    def pins(self) -> Mapping[str, str]:
-        return self._pins
+        return self._harness_errors[0] if self._harness_errors else ""
 
     @property
     def answers_only(self) -> bool:
@@ -440,61 +397,12 @@ class Tape:
         """The exchanges as they may be stored."""
         exchanges = list(self._exchanges)
         redactor = self._redactor
-        self._rules.secrets.read_environment()
+        self.rules.secrets.read_environment()
         for exchange in exchanges:  # A late exchange may reveal that something in an early one is a secret.
             redactor.learn(exchange.request, exchange.reply)
         return tuple(map(redactor.exchange, exchanges))
 
     def holds_unredacted(self) -> bool:
         """Whether the take is older than a pattern that would have hidden some of it."""
-        redactor = Redactor(None, self._rules.patterns, "", {})
+        redactor = Redactor(None, self.rules.patterns, "", {})
         return any(redactor.exchange(exchange) != exchange for exchange in self.recorded.exchanges)
-
-
-class TapeGroup:
-    """The tapes of one session: the project-wide one, and those of the trials that are running."""
-
-    def __init__(self) -> None:
-        self._shared: Tape | None = None
-        self._running: set[Tape] = set()
-        self._late_calls: dict[Key, str] = {}
-
-    @property
-    def shared(self) -> Tape | None:
-        return self._shared
-
-    @property
-    def running(self) -> list[Tape]:
-        return list(self._running)
-
-    @property
-    def late_calls(self) -> dict[Key, str]:
-        """For each case whose threads called after it had ended, the first such call."""
-        return dict(self._late_calls)
-
-    def share(self, tape: Tape) -> None:
-        self._shared = tape
-
-    def add(self, tape: Tape) -> None:
-        self._running.add(tape)
-
-    def remove(self, tape: Tape) -> None:
-        self._running.discard(tape)
-
-    def note_late_call(self, key: Key, what: str) -> None:
-        self._late_calls.setdefault(key, what)
-
-
-def _restored(reply: Reply, redactor: Redactor) -> Reply:
-    if reply.base64:  # AWS's frames, whose lengths and checksums must follow.
-        restore = functools.partial(map_strings, change=redactor.restore)
-        reply = rewrite_events(reply, restore, redactor.restore) or reply
-    text = "".join([*reply.text, *reply.headers.values(), quick_dumps(reply.json)])
-    if "aes:" not in text:
-        return reply
-    return replace(
-        reply,
-        json=json.loads(redactor.restore(dumps(reply.json))),
-        text=[redactor.restore(piece) for piece in reply.text],
-        headers={name: redactor.restore(value) for name, value in reply.headers.items()},
-    )
