@@ -12,7 +12,7 @@ import zlib
 from typing import Any
 from urllib.parse import parse_qs
 
-from pydantic_core import from_json
+import msgspec
 
 from aes.data.exchange import LAYOUTS, lay_out
 from aes.providers.events import split_events
@@ -74,8 +74,9 @@ def request_body(content: bytes, content_type: str) -> tuple[str, Any]:
     if content_type.lower().startswith("multipart/") and (parts := _parts(content, content_type)):
         return "multipart", parts
     if content[:1] in (b"{", b"["):
-        with contextlib.suppress(ValueError):  # Quicker, with no copy as text. The standard parser accepts more.
-            return "json", from_json(content, allow_inf_nan=False)
+        # Quicker, with no copy as text. The standard parser accepts more.
+        with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):
+            return "json", msgspec.json.decode(content)
     try:
         text = content.decode()
     except UnicodeDecodeError:

@@ -93,8 +93,18 @@ def is_same(old: Any, new: Any) -> bool:
         return True
     if old != new:
         return False
+    if not _has_long_list(old):
+        return _is_spelled_alike(old, new)
     pairs = zip(outer_parts(old), outer_parts(new), strict=True)
     return all(was is now or _is_spelled_alike(was, now) for was, now in pairs)
+
+
+def _has_long_list(body: Any) -> bool:
+    """A long conversation is compared a message at a time, so that it is never held as text."""
+    for field in body.values() if isinstance(body, dict) else ():
+        if type(field) is list and len(field) >= _LONG_LIST:
+            return True
+    return False
 
 
 def common_items(old: list[Any], new: list[Any]) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
-from pydantic_core import from_json, to_jsonable_python
+from pydantic_core import to_jsonable_python
 
 THOUGHT_TAGS = "think|thinking|thought|reasoning"
 """For a pattern: the tags between which models leave their thoughts in an answer."""
@@ -59,8 +59,8 @@ def quick_dumps(value: Any) -> str:
 def loads(text: str | bytes) -> Any:
     """`json.loads`, faster. The standard parser has the last word, as it accepts more and names the line."""
     try:
-        return from_json(text)
-    except (ValueError, TypeError):
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, ValueError, TypeError):
         return json.loads(text)
 
 

@@ -8,12 +8,14 @@ import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from aes.data.exchange import Kind, Reply, Request
+from aes.providers.api import Api
 from aes.providers.registry import DECODERS, KEY_VARIABLES, SERVICES
 
 Needs = Mapping[str, str]
 """Variables by name. An empty value means that any stand-in will do. It never holds a credential."""
 
 _SIGN_IN_URLS = re.compile("|".join(service.sign_in_urls for service in SERVICES if service.sign_in_urls))
+_SIGNING_APIS = [api for api in DECODERS.values() if type(api).signing_keys is not Api.signing_keys]
 _SIGNED_ASSERTION = "urn:ietf:params:oauth:grant-type:jwt-bearer"
 _YEAR_2100 = 4_102_444_800
 
@@ -39,7 +41,7 @@ def needs_of(requests: Sequence[Request], environ: Mapping[str, str], modules: C
 
 def signing_keys(headers: Mapping[str, str]) -> list[str]:
     """The variables whose keys signed a request without being sent. The headers' names are in lower case."""
-    return [name for api in DECODERS.values() for name in api.signing_keys(headers)]
+    return [name for api in _SIGNING_APIS for name in api.signing_keys(headers)]
 
 
 def joined(all_needs: Iterable[Needs]) -> dict[str, str]:

@@ -50,13 +50,17 @@ def machine_pins(exchanges: Iterable[Exchange]) -> dict[str, str]:
     return pins
 
 
+def _changes_since(pins: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    pinned = {name: value for name, value in pins.items() if name.startswith(PIN_PREFIX)}
+    today = _facts() if pinned else {}
+    return {name: (old, today[name]) for name, old in pinned.items() if today.get(name, old) != old}
+
+
 class MachineChange:
     """How this machine differs from the one that a take was recorded on. It is false where nothing does."""
 
     def __init__(self, pins: Mapping[str, str]) -> None:
-        pinned = {name: value for name, value in pins.items() if name.startswith(PIN_PREFIX)}
-        today = _facts() if pinned else {}
-        self._changes = {name: (old, today[name]) for name, old in pinned.items() if today.get(name, old) != old}
+        self._changes = _changes_since(pins) if pins else {}
 
     def __bool__(self) -> bool:
         return bool(self._changes)

@@ -24,6 +24,7 @@ _LONG_PIECE = 2000
 """The same for the pieces of a text body. A stream's events are many, and none comes twice."""
 _DEFINITIONS = frozenset({"tools", "functions", "toolConfig", "response_format", "schema"})
 """Fields that are data, not text, and the same in call after call."""
+_CONTAINERS = (dict, list)
 _ENCODED = re.compile(r"(?<![\w+/-])([\w+/-]{2000,}={0,2})", re.ASCII)
 """Base64. One image may come bare from a tool, and go to the model in a data URL."""
 
@@ -77,14 +78,17 @@ class Unpacker:
         self._values: dict[str, Any] = {}
 
     def unpack(self, value: Any) -> Any:
-        """Raises `LookupError` or `TypeError` where a part is missing or damaged."""
-        if isinstance(value, list):
-            return [self.unpack(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        if not _is_reference(value):
-            return {key: self.unpack(item) for key, item in value.items()}
-        name = value[REFERENCE]
+        """The value is changed in place. Raises `LookupError` or `TypeError` where a part is missing or damaged."""
+        kind = type(value)
+        if kind is dict and REFERENCE in value and _is_reference(value):
+            return self._referred_to(value[REFERENCE])
+        if kind in _CONTAINERS:
+            for place, item in value.items() if kind is dict else enumerate(value):
+                if type(item) in _CONTAINERS:
+                    value[place] = self.unpack(item)
+        return value
+
+    def _referred_to(self, name: Any) -> Any:
         if isinstance(name, list):
             return {REFERENCE: self.unpack(name[0])}
         if name not in self._values:

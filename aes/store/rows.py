@@ -83,7 +83,8 @@ def run_row(info: RunInfo, cases: Sequence[CaseResult] = (), summary: Summary | 
 
 def case_row(run: int, case: CaseResult) -> Row:
     counts = tally(case.trials)
-    live = tally([trial for trial in case.trials if trial.source is not Source.REPLAY])
+    live_trials = [trial for trial in case.trials if trial.source is not Source.REPLAY]
+    live = counts if len(live_trials) == len(case.trials) else tally(live_trials)
     return (
         run,
         case.suite,

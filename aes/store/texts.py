@@ -27,7 +27,10 @@ _LONG_TEXT = 200
 _KEPT_WHOLE = frozenset(("tool_schemas", "tool_lists", "request_options", "drift"))
 """Fields that are made of short values, and are the same in case after case."""
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_SHORT_STRING = rf'"[^"\\]{{0,{_LONG_TEXT - 3}}}+"'
+_UP_TO_A_STRING = re.compile(rf'(?:[^"]++|{_SHORT_STRING})*+({_STRING})')
+"""Passes over the plain, short ones, which are nearly all."""
 _ROWS_AT_ONCE = 200
 
 
@@ -79,8 +82,12 @@ def _whole_fields(json_text: str) -> list[str]:
 
 
 def _long_strings(json_text: str, start: int, end: int) -> list[tuple[int, int]]:
-    places = map(re.Match.span, _STRING.finditer(json_text, start, end))
-    return [place for place in places if place[1] - place[0] >= _LONG_TEXT]
+    places = []
+    while found := _UP_TO_A_STRING.match(json_text, start, end):
+        start = found.end()
+        if start - found.start(1) >= _LONG_TEXT:
+            places.append(found.span(1))
+    return places
 
 
 def set_column(connection: sqlite3.Connection, row: int, column: str, json_text: str) -> None:

@@ -18,6 +18,7 @@ from aes.data.text import dumps
 from aes.data.verdict import Status
 from aes.store import schema
 from aes.store.history import History
+from aes.store.texts import Texts
 from tests.release.test_first_release import STORED
 
 PROMPT = "Be brief, and say “please”.\n" * 700
@@ -145,3 +146,12 @@ def test_a_kill_during_the_conversion_leaves_the_history_whole(released, tmp_pat
         schema.connect(path).close()
         assert (version(path), contents(path)) == (2, before)
     assert versions == {1, 2}
+
+
+@given(st.lists(st.tuples(st.sampled_from(["a", '"', "\\", "é"]), st.sampled_from([0, 1, 98, 99, 197, 198, 600]))))
+def test_exactly_the_long_strings_become_texts(pieces):
+    strings = [letter * times for letter, times in pieces]
+    texts = Texts()
+    texts.column(dumps(["z" * 600, *strings]))
+    stored = {text for _, text in texts.rows if text.startswith('"')}
+    assert stored == {written for written in map(dumps, ["z" * 600, *strings]) if len(written) >= 200}
