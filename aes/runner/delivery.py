@@ -1,55 +1,34 @@
-"""Handing results from the tasks that produce them to the one loop that reads them."""
+"""Handing results to whoever asked for the run."""
 
-import asyncio
-from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
 
 from aes.data.result import CaseResult, Key
 from aes.data.verdict import Status
 from aes.runner.results import with_late_call
 
 Deliver = Callable[[CaseResult], Awaitable[None]]
-Results = AsyncGenerator[CaseResult, None]
-"""Each case's result as it ends. A later result for a case replaces an earlier one. Closing it stops the work."""
+"""Is given each case's result as it ends. A later result for a case replaces an earlier one.
+
+A slow one holds the work back. If it raises, no further case is started, and the run raises the same.
+"""
 
 
-async def as_delivered(produce: Callable[[Deliver], Coroutine[Any, Any, None]]) -> Results:
-    """Yield what `produce` delivers, and raise what it raises.
+def into(results: dict[Key, CaseResult]) -> Deliver:
+    """Keeps the latest result of each case."""
 
-    A delivery returns only once the reader has dealt with it. So a reader that stops has started no
-    further case, and a slow one holds the work back.
-    """
-    loop = asyncio.get_running_loop()
-    waiting: deque[tuple[CaseResult, asyncio.Future[None]]] = deque()
-    has_news = asyncio.Event()
+    async def deliver(result: CaseResult) -> None:
+        results[result.key] = result
 
-    def deliver(result: CaseResult) -> Awaitable[None]:
-        read = loop.create_future()
-        waiting.append((result, read))
-        has_news.set()
-        return read
-
-    producer = loop.create_task(produce(deliver))
-    producer.add_done_callback(lambda _: has_news.set())
-    try:
-        while not producer.done() or waiting:
-            await has_news.wait()
-            while waiting:
-                result, read = waiting.popleft()
-                yield result
-                if not read.done():
-                    read.set_result(None)
-            has_news.clear()
-        producer.result()
-    finally:
-        producer.cancel()
-        await asyncio.wait([producer])
+    return deliver
 
 
-async def deliver_late_calls(late: Mapping[Key, str], delivered: dict[Key, CaseResult], deliver: Deliver) -> None:
-    """Deliver anew, and red, each case whose threads made a call after it had ended."""
-    for key, call in late.items():
-        if key in delivered and delivered[key].status not in (Status.ERROR, Status.STALE):
-            delivered[key] = with_late_call(delivered[key], call)
-            await deliver(delivered[key])
+async def deliver_late_calls(late: Mapping[Key, str], delivered: list[CaseResult], deliver: Deliver) -> None:
+    """Deliver anew, and red, each case whose threads made a call after it had ended. `delivered` gets it too."""
+    if not late:
+        return
+    latest = {result.key: result for result in delivered if result.key in late}
+    for key, result in latest.items():
+        if result.status not in (Status.ERROR, Status.STALE):
+            red = with_late_call(result, late[key])
+            delivered.append(red)
+            await deliver(red)

@@ -1,7 +1,6 @@
 """Making the reruns that the gate asks for, once a run's first trials are in, and keeping what they show."""
 
-import contextlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -13,18 +12,18 @@ from aes.diff import noise
 from aes.diff.reruns import RerunPlan, Round, night_budget
 from aes.errors import AesError
 from aes.replay.recording import read_recording, recording_path, write_recording
-from aes.runner.delivery import Results
+from aes.runner.delivery import Deliver, into
 from aes.runner.results import add_breaches, breaches
 from aes.runner.session import Session, Work
 from aes.runner.trial.resources import Candidate, OnTrial
-
-Keep = Callable[[CaseResult], Awaitable[None]]
 
 
 class Executor(Protocol):
     """Runs cases: a `Session` in this process, or a `WorkerPool`."""
 
-    def run(self, work: Work, on_trial: OnTrial | None = None, reruns: Mapping[Key, int] | None = None) -> Results: ...
+    async def run(
+        self, work: Work, deliver: Deliver, on_trial: OnTrial | None = None, reruns: Mapping[Key, int] | None = None
+    ) -> None: ...
 
 
 class Rerunner:
@@ -51,7 +50,7 @@ class Rerunner:
         await self.settle([(0, case)], list(results), keep)
         return results[-1]
 
-    async def settle(self, work: Sequence[tuple[int, Case]], results: Sequence[CaseResult], keep: Keep) -> None:
+    async def settle(self, work: Sequence[tuple[int, Case]], results: Sequence[CaseResult], keep: Deliver) -> None:
         """Rerun what needs it. `keep` is given each result that has changed, after each round.
 
         Recordings are brought up to date as often, so an interruption takes back no failed rerun.
@@ -92,8 +91,8 @@ class Rerunner:
             self._announced.update(round_.trials)
 
     async def _run(self, round_: Round, work: Work) -> dict[Key, CaseResult]:
-        async with contextlib.aclosing(self._executor.run(work, reruns=round_.trials)) as delivered:
-            reruns = {rerun.key: rerun async for rerun in delivered}
+        reruns: dict[Key, CaseResult] = {}
+        await self._executor.run(work, into(reruns), reruns=round_.trials)
         for key, rerun in reruns.items():
             if rerun.spending:
                 self._spending[key] = self._spending.get(key, Spending()) + rerun.spending

@@ -44,6 +44,10 @@ _KEPT_SETTINGS = {
 }
 
 
+class _FailedFast(Exception):
+    """Under `--fail-fast`, a case has made the run red."""
+
+
 class Finished(Struct, frozen=True):
     run: Run
     gate: Gate
@@ -107,15 +111,19 @@ async def conduct(
         if writer.add_case(case):
             await writer.drain()
 
+    async def deliver(case: CaseResult) -> None:
+        on_case(case)
+        await keep(case)
+        if fail_fast and is_surely_fatal(case, baseline):
+            raise _FailedFast
+
     async def collect() -> bool:
         """Whether every case was run."""
         left = [item for item in work if item[1].key not in results] if done else work
-        async with contextlib.aclosing(executor.run(left, writer.add_trial)) as delivered:
-            async for case in delivered:
-                on_case(case)
-                await keep(case)
-                if fail_fast and is_surely_fatal(case, baseline):
-                    return False
+        try:
+            await executor.run(left, deliver, writer.add_trial)
+        except _FailedFast:
+            return False
         await Rerunner(session, executor, len(work), say).settle(work, list(results.values()), keep)
         return True
 

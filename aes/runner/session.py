@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, aclosing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -27,14 +27,14 @@ from aes.replay.recording import recording_files
 from aes.replay.rules import Rules
 from aes.replay.shared import SharedTape
 from aes.runner.case import run_again, run_live, run_replay
-from aes.runner.delivery import Deliver, Results, as_delivered, deliver_late_calls
+from aes.runner.delivery import Deliver, deliver_late_calls, into
 from aes.runner.options import Host, ProgramObjects, SessionOptions
 from aes.runner.results import unrun
 from aes.runner.trial import printing
 from aes.runner.trial.agents import Agents
 from aes.runner.trial.deadline import Watchdog
 from aes.runner.trial.resources import Ledger, OnTrial, Resources
-from aes.runtime import chance
+from aes.runtime import chance, threads
 from aes.runtime.debugger import TERMINAL
 from aes.runtime.imports import load_module, load_object, user_traceback
 from aes.settings import Settings
@@ -45,6 +45,8 @@ from aes.suite.load import load
 T = TypeVar("T")
 Work = Iterable[tuple[int, Case]]
 """Cases, each with its position among all that were loaded."""
+_LONGEST_WAIT = 0.25
+"""The seconds for which a replayed trial may wait behind others that only compute."""
 
 
 def usual_source(settings: Settings) -> Source:
@@ -58,7 +60,7 @@ class Session:
         with Session.open(options) as session:
             cases = session.load()
             session.prepare(cases)
-            async for result in session.run(enumerate(cases)): ...
+            await session.run(enumerate(cases), deliver)
 
     Calls are captured, and the user's code may be run, only inside `with`. A host that runs other code between
     cases, as pytest does, enters the session again for each.
@@ -167,44 +169,48 @@ class Session:
         gc.set_threshold(10_000, 10, 50)
         gc.enable()
         sys.setswitchinterval(0.05)
+        if self.options.source is Source.REPLAY:  # Its latencies are the recorded ones, but its deadlines are real.
+            threads.allow_waiting(min(_LONGEST_WAIT, self._resources.agents.least_timeout / 10))
 
-    def run(self, work: Work, on_trial: OnTrial | None = None, reruns: Mapping[Key, int] | None = None) -> Results:
+    async def run(
+        self, work: Work, deliver: Deliver, on_trial: OnTrial | None = None, reruns: Mapping[Key, int] | None = None
+    ) -> None:
         """Run prepared cases side by side. What goes wrong in a case is its result, and is never raised.
 
         With `reruns`, each case only gets so many more live trials: see `run_again`.
         """
         resources = replace(self._resources, on_trial=on_trial) if on_trial else self._resources
-        delivered: dict[Key, CaseResult] = {}
+        delivered: list[CaseResult] = []
 
-        async def produce(deliver: Deliver) -> None:
-            async def run_and_deliver(item: tuple[int, Case]) -> None:
-                position, case = item
-                if reruns:
-                    result = await run_again(resources, case, resources.planner.plan(case), reruns[case.key])
-                else:
-                    result = await _run_case(resources, case)
-                result = replace(result, position=position)
-                delivered[case.key] = result
-                await deliver(result)
+        async def run_and_deliver(item: tuple[int, Case]) -> None:
+            position, case = item
+            if reruns:
+                result = await run_again(resources, case, resources.planner.plan(case), reruns[case.key])
+            else:
+                result = await _run_case(resources, case)
+            result = replace(result, position=position)
+            delivered.append(result)
+            await deliver(result)
+            if not (result.trials and result.trials[0].turns):  # It waited for nothing, so a signal could not get in.
+                await asyncio.sleep(0)
 
-            await self.for_each(work, run_and_deliver)
-            await deliver_late_calls(resources.shared.group.late_calls, delivered, deliver)
-
-        return as_delivered(produce)
+        await self.for_each(work, run_and_deliver)
+        await deliver_late_calls(resources.shared.group.late_calls, delivered, deliver)
 
     async def run_all(self, cases: Sequence[Case]) -> list[CaseResult]:
         """The final result of each case, in order."""
-        async with aclosing(self.run(enumerate(cases))) as results:
-            by_key = {result.key: result async for result in results}
+        by_key: dict[Key, CaseResult] = {}
+        await self.run(enumerate(cases), into(by_key))
         return [by_key[case.key] for case in cases]
 
     async def for_each(self, items: Iterable[T], handle: Callable[[T], Awaitable[None]]) -> None:
-        """Handle `concurrency` items at a time, with trials' deadlines watched."""
-        remaining = iter(items)
+        """Handle `concurrency` items at a time, with trials' deadlines watched. None is begun once one has raised."""
+        remaining = (item for item in items)
 
         async def serve() -> None:
-            for item in remaining:
-                await handle(item)
+            with closing(remaining):
+                for item in remaining:
+                    await handle(item)
 
         tasks = [asyncio.create_task(serve()) for _ in range(self.settings.concurrency)]
         try:

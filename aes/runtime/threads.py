@@ -4,7 +4,8 @@ The standard pools join their threads at exit and cannot give one up, so one hun
 run. These are daemons, and one that is still busy when its time is up is left behind.
 
 Passing the interpreter between threads costs more than a quick agent does. So one thread works through
-the jobs and hands their results back together, unless that keeps any of them waiting.
+the jobs and hands their results back together, unless that keeps any of them waiting. In a replay, which
+times nothing, they may wait a little longer while the process is busy: that saves a tenth of its CPU time.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ import inspect
 import os
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from contextvars import Context, copy_context
@@ -24,6 +26,26 @@ Outcome = tuple[Any, BaseException | None]
 
 _PATIENCE = 0.002
 """The seconds for which a job may wait behind others."""
+_LOAD_SPAN = 0.025
+"""The seconds over which the load is taken. Over fewer, the process's CPU clock is too coarse."""
+_BUSY = 0.7
+
+
+class _Load:
+    def __init__(self) -> None:
+        self._wall = time.monotonic()
+        self._cpu = time.process_time()
+        self._was_busy = False
+
+    def is_busy(self) -> bool:
+        """Whether the process has lately been computing all the while, so that more threads would not help it."""
+        wall = time.monotonic()
+        if wall - self._wall >= _LOAD_SPAN:
+            cpu = time.process_time()
+            self._was_busy = cpu - self._cpu > _BUSY * (wall - self._wall)
+            self._wall = wall
+            self._cpu = cpu
+        return self._was_busy
 
 
 class _Pool:
@@ -42,12 +64,17 @@ class _Pool:
         """Of the threads that are awake, those that have yet to get the interpreter."""
         self._sleeping: list[threading.Lock] = []
         """For each idle thread, the lock that wakes it when released."""
+        self._load = _Load()
+        self._longest_wait = 0.0
+
+    def allow_waiting(self, seconds: float) -> None:
+        self._longest_wait = seconds
 
     def submit(self, job: Job, loop: asyncio.AbstractEventLoop) -> None:
         self._jobs.append(job)
         starts_a_batch = loop not in self._timers
         if starts_a_batch:
-            self._timers[loop] = loop.call_later(_PATIENCE, self._hurry, loop, context=Context())
+            self._set_timer(loop, time.monotonic() + self._longest_wait)
         with self._lock:
             needs_a_thread = starts_a_batch or not self._awake
         if needs_a_thread:
@@ -73,6 +100,13 @@ class _Pool:
         for waiter, outcome in batch:
             if not waiter.done():
                 waiter.set_result(outcome)
+
+    def _set_timer(self, loop: asyncio.AbstractEventLoop, latest: float) -> None:
+        """While the process is busy, the batch is left alone until the time `latest`."""
+        if time.monotonic() + _LOAD_SPAN <= latest and self._load.is_busy():
+            self._timers[loop] = loop.call_later(_LOAD_SPAN, self._set_timer, loop, latest, context=Context())
+        else:
+            self._timers[loop] = loop.call_later(_PATIENCE, self._hurry, loop, context=Context())
 
     def _hurry(self, loop: asyncio.AbstractEventLoop) -> None:
         """Patience has run out: each job that still waits gets a thread of its own."""
@@ -119,6 +153,11 @@ class _Pool:
 _pool = _Pool()
 if hasattr(os, "register_at_fork"):  # A child has none of the parent's threads.
     os.register_at_fork(after_in_child=_pool.reset)
+
+
+def allow_waiting(seconds: float) -> None:
+    """Let jobs that only compute wait this long for each other. Not for a run that measures their latency."""
+    _pool.allow_waiting(seconds)
 
 
 async def run(function: Callable[[], Any], submit: Callable[[Job], None] | None = None) -> Any:

@@ -86,6 +86,21 @@ def test_sync_agents_that_wait_for_each_other_all_get_a_thread_even_after_many_q
     assert set(getattr(project, mode)().statuses.values()) == {"passed"}
 
 
+def test_replayed_agents_that_spin_until_each_other_has_begun_all_get_a_thread(project):
+    project.agent("""
+        begun = set()
+        def run(message):
+            begun.add(message)
+            while message.startswith("spins") and not {"spins 0", "spins 1", "spins 2"} <= begun:
+                pass
+            sum(range(100_000))
+            return "ok"
+    """)
+    project.cases(*[OK] * 40, *({"input": f"spins {number}", "timeout": 20} | OK for number in range(3)))
+    project.record("--no-verify")
+    assert set(project.replay().statuses.values()) == {"passed"}
+
+
 def test_filters(project):
     project.agent("def run(message): return 'ok'")
     project.cases({"tags": ["Smoke"]} | OK, OK, {"skip": "later"} | OK)
@@ -132,6 +147,18 @@ def test_fail_fast_and_last_failed(project):
     assert (stopped.code, stopped.statuses) == (1, {"a": "passed", "b": "failed"})
     assert project.live("--last-failed").statuses == {"b": "failed"} | dict.fromkeys("cdefgh", "passed")
     assert project.live("--last-failed").statuses == {"b": "failed"}
+
+
+def test_fail_fast_starts_no_case_after_the_one_that_failed_has_ended(project):
+    project.agent("""
+        async def run(message):
+            with open("calls.log", "a") as log:
+                log.write(message)
+            return "no" if message == "a" else "ok"
+    """)
+    named(project, *"abcdefgh")
+    assert project.live("--fail-fast", "--concurrency", 3).code == 1
+    assert (project.path / "calls.log").read_text() == "abc"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

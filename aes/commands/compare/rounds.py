@@ -7,7 +7,7 @@ They take turns, so that `concurrency` and `rate_limit` hold for the whole run, 
 import asyncio
 import random
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from enum import StrEnum
 
 from msgspec import Struct
@@ -230,10 +230,12 @@ class _Contest:
         advance: Callable[[CaseResult], None] = lambda result: None,
     ) -> list[CaseResult]:
         results: dict[Key, CaseResult] = {}
-        async with aclosing(self._pools[contender].run(enumerate(cases), reruns=trials)) as delivered:
-            async for result in delivered:
-                results[result.key] = result
-                advance(result)
+
+        async def deliver(result: CaseResult) -> None:
+            results[result.key] = result
+            advance(result)
+
+        await self._pools[contender].run(enumerate(cases), deliver, reruns=trials)
         return list(results.values())
 
     def _is_over_budget(self) -> bool:

@@ -35,12 +35,9 @@ class AgentSetup(Struct, frozen=True):
     judges_timeout: float
     definition: str
     """A digest of what the agent's file says, where it has one."""
-    fixtures: Sequence[Fixture] = ()
-
-    @property
-    def runs_here(self) -> bool:
-        """Whether it is Python code in this process."""
-        return isinstance(self.loaded, PythonAgent)
+    fixtures: Sequence[Fixture]
+    runs_here: bool
+    """It is Python code in this process."""
 
     def agent(self) -> Agent:
         """Raises again whatever importing the agent raised, which makes that the trial's error."""
@@ -68,19 +65,26 @@ class Agents:
         firsts = ((case.turns[0].user if case.turns else case.input, case.key) for case in self._cases)
         return {as_text(message): key for message, key in firsts if message}
 
+    @property
+    def least_timeout(self) -> float:
+        """Among the prepared cases."""
+        return min((setup.timeout for setup in self._setups.values()), default=self._settings.timeout)
+
     def prepare(self, cases: Sequence[Case]) -> None:
         """Import the agents. Raises `InvalidInput` for what is wrong with any, before anything is paid for."""
         self._cases = cases
         problems: dict[str, Problem] = {}
         if any(case.clock == "recorded" for case in cases):
             chance.install()
+        ready = None
         for case in cases:
             if case.skip:
                 continue
             try:
                 agent = self.setup_of(case).loaded
-                if isinstance(agent, Agent) and not self._replaying:
+                if agent is not ready and isinstance(agent, Agent) and not self._replaying:
                     agent.prepare_live()
+                ready = agent
             except AesError as error:
                 named_by_case = case.fixtures or (case.agent and self._reference(case) == case.agent)
                 problem = Problem(str(error), case.file, case.line) if named_by_case else Problem(str(error))
@@ -107,7 +111,8 @@ class Agents:
         answers_only = answers_only or bool(agent and agent.answers_only)
         judges_timeout = max(timeout, settings.timeout)
         definition = "" if imported else self._definition(case)
-        return AgentSetup(loaded, answers_only, timeout, judges_timeout, definition, fixtures)
+        runs_here = isinstance(loaded, PythonAgent)
+        return AgentSetup(loaded, answers_only, timeout, judges_timeout, definition, fixtures, runs_here)
 
     def _definition(self, case: Case) -> str:
         reference = self._reference(case)

@@ -133,10 +133,11 @@ def serve() -> None:
             running.get_loop().call_soon_threadsafe(running.cancel)
         threading.Timer(8, os._exit, (1,)).start()
 
+    async def deliver(result: CaseResult) -> None:
+        _send(outbox, result)
+
     async def run(session: Session, work: list[tuple[int, Case]], reruns: Mapping[Key, int] | None) -> None:
-        async with contextlib.aclosing(session.run(work, lambda *trial: _send(outbox, trial), reruns)) as results:
-            async for result in results:
-                _send(outbox, result)
+        await session.run(work, deliver, lambda *trial: _send(outbox, trial), reruns)
         shared = session.resources.shared
         _send(outbox, BatchEnded(shared.saved, shared.group.late_calls, session.resources.candidates))
         session.resources.candidates.clear()

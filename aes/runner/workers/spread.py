@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from aes.data.case import Case
 from aes.data.result import CaseResult, Key, Source
 from aes.data.verdict import Status
-from aes.runner.delivery import Deliver, Results, as_delivered, deliver_late_calls
+from aes.runner.delivery import Deliver, deliver_late_calls
 from aes.runner.options import SessionOptions
 from aes.runner.results import unrun
 from aes.runner.session import Session, Work
@@ -45,9 +45,11 @@ class WorkerPool:
         self.workers = workers
         self.paths = paths
 
-    def run(self, work: Work, on_trial: OnTrial | None = None, reruns: Mapping[Key, int] | None = None) -> Results:
+    async def run(
+        self, work: Work, deliver: Deliver, on_trial: OnTrial | None = None, reruns: Mapping[Key, int] | None = None
+    ) -> None:
         """As `Session.run`. The workers live on, for the reruns."""
-        return as_delivered(lambda deliver: _Dispatcher(self, work, on_trial, reruns, deliver).run())
+        await _Dispatcher(self, work, on_trial, reruns, deliver).run()
 
     async def stop(self) -> None:
         await asyncio.gather(*(threads.call(worker.stop) for worker in self.workers))
@@ -68,13 +70,15 @@ class _Dispatcher:
         self._waiting = deque(work)
         self._suspects: deque[_Placed] = deque()
         """Cases that were running when a worker died. Each is run alone, to find which of them did it."""
-        self._delivered: dict[Key, CaseResult] = {}
+        self._delivered: list[CaseResult] = []
+        self._is_stopped = False
 
     async def run(self) -> None:
         tasks = [asyncio.create_task(self._keep_busy(worker)) for worker in self._workers]
         try:
             await asyncio.gather(*tasks)
         except BaseException:
+            self._is_stopped = True
             for task in tasks:
                 task.cancel()
             await self._pool.stop()
@@ -119,10 +123,12 @@ class _Dispatcher:
             asyncio.run_coroutine_threadsafe(self._receive(message, unfinished), loop).result()
 
     async def _receive(self, message: Message, unfinished: dict[Key, _Placed]) -> None:
+        if self._is_stopped:  # It was on its way.
+            return
         if isinstance(message, CaseResult):
             if unfinished.pop(message.key, None) and message.spending:
                 self._resources.ledger.add_dollars(message.spending.cost or 0)
-            self._delivered[message.key] = message
+            self._delivered.append(message)
             await self._deliver(message)
         elif isinstance(message, BatchEnded):
             if self._options.source is Source.RECORD:
