@@ -17,7 +17,7 @@ SCREENSHOT_BYTES = 300_000
 SETTINGS = "agent = 'agent:run'\ntimeout = 3600\nredact = ['[a-z]+@example\\.com']\n"
 IGNORE = "ignore = ['uuid', '$.metadata']\n"
 AGENT = """
-import base64, os, random, uuid
+import base64, os, random, sys, uuid
 from openai import OpenAI
 
 client = OpenAI()
@@ -45,7 +45,8 @@ def run(message):
     return reply.content
 
 if __name__ == "__main__":
-    assert run("Begin.") == "Noted."
+    for _ in range(2 if "twice" in sys.argv else 1):
+        assert run("Begin.") == "Noted."
 """
 
 
@@ -72,7 +73,7 @@ def scripted_provider():
         provider.stop()
 
 
-def measured(folder, *, again=True):
+def measured(folder, *, again=True, twice=False):
     """The median cost of the bare agent, and of each of aes's ways to run it."""
 
     def one_round(env):
@@ -82,6 +83,8 @@ def measured(folder, *, again=True):
             "record": once((*AES, "record"), folder, env),
             "replay": once((*AES, "run", "--replay"), folder, env),
         }
+        if twice:
+            costs["bare twice"] = once((sys.executable, "agent.py", "twice"), folder, env)
         if again:
             costs["record again"] = once((*AES, "record"), folder, env | {"LAST_WORDS": "That is the end."})
         return costs
@@ -109,16 +112,14 @@ def ignore(folder):
 
 
 def growth(folder):
-    """aes's own cost is what it adds to the bare agent's."""
-    short, long = (measured(project(folder / str(calls), calls), again=False) for calls in (50, 500))
-    yield f"500 calls against 50, bare: {long['bare'].cpu / short['bare'].cpu:.1f} × the time"
-    for name in ("record", "replay"):
-        runs = 2 if name == "record" else 1  # The check replay runs the agent again.
-        own_time = [costs[name].cpu - runs * costs["bare"].cpu for costs in (short, long)]
-        own_memory = [costs[name].megabytes - costs["bare"].megabytes for costs in (short, long)]
+    """aes's own cost is what it adds to the bare agent's. Recording has a check replay, so its peer talks twice."""
+    short, long = (measured(project(folder / str(calls), calls), again=False, twice=True) for calls in (50, 500))
+    for name, peer in (("record", "bare twice"), ("replay", "bare")):
+        own_memory = [costs[name].megabytes - costs[peer].megabytes for costs in (short, long)]
         yield (
-            f"500 calls against 50, {name}: {long[name].cpu / short[name].cpu:.1f} × the time; aes's own goes from "
-            f"{own_time[0]:.2f} s to {own_time[1]:.2f} s, and takes {own_memory[1] / own_memory[0]:.1f} × the memory"
+            f"500 calls against 50, {name}: {long[name].cpu / short[name].cpu:.1f} × the time, "
+            f"where {peer} takes {long[peer].cpu / short[peer].cpu:.1f} ×; "
+            f"aes's own memory: {own_memory[1] / own_memory[0]:.1f} ×"
         )
 
 

@@ -68,7 +68,10 @@ def main(*benchmarks):
     by_name = {benchmark.__name__.rstrip("_"): benchmark for benchmark in benchmarks}
     if unknown := set(sys.argv[1:]) - by_name.keys():
         raise SystemExit(f"There is no benchmark {', '.join(unknown)}. Choose from: {', '.join(by_name)}")
-    for name in sys.argv[1:] or by_name:
-        with tempfile.TemporaryDirectory() as scratch:
-            for line in by_name[name](Path(scratch)):
-                print(line, flush=True)
+    if len(sys.argv) != 2:
+        for name in sys.argv[1:] or by_name:  # Each in its own process: a child's peak memory starts from its parent's.
+            subprocess.run([sys.executable, "-m", sys.modules["__main__"].__spec__.name, name], check=True)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for line in by_name[sys.argv[1]](Path(scratch)):
+            print(line, flush=True)
