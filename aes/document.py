@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 
@@ -101,7 +101,7 @@ class _Builder:
         for event in events:
             kind = type(event)
             if kind is yaml.ScalarEvent:
-                self._add(self._scalar(event), event)
+                self._add_scalar(event)
             elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
                 self._open(event)
             elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
@@ -117,18 +117,23 @@ class _Builder:
             self._holder[self._key] = value
             self._key = _NO_KEY
         elif isinstance(value, str):
-            self._key = sys.intern(str(value))
-            if value in self._holder:
-                message = f'the key "{value}" is given twice, and only one would count. Join them, or use a list.'
-                self._note(message, event)
+            self._add_key(str(value), event)
         else:
             message = 'a key must be text. Quote a value that starts with { or [, such as "{{name}}".'
             raise _Refusal(message, _line(event))
 
-    def _scalar(self, event: Any) -> Any:
+    def _add_key(self, key: str, event: Any) -> None:
+        self._key = sys.intern(key)
+        if key in self._holder:
+            self._note(f'the key "{key}" is given twice, and only one would count. Join them, or use a list.', event)
+
+    def _add_scalar(self, event: Any) -> None:
         value = event.value
         is_unquoted = event.implicit[0]
         is_key = self._key is _NO_KEY and type(self._holder) is not list
+        if is_key and not (event.tag or event.anchor):
+            self._add_key(value, event)
+            return
         if is_unquoted and not is_key:
             if value in _NULLS:
                 value = None
@@ -138,7 +143,7 @@ class _Builder:
             value = self._tagged(event)
         if event.anchor:
             self._anchors[event.anchor] = value
-        return value
+        self._add(value, event)
 
     def _open(self, event: Any) -> None:
         if event.tag:
@@ -196,10 +201,12 @@ def _line(event: Any) -> int:
 
 def _events(text: str) -> Iterator[Any]:
     events = iter(_LOADER(text).get_event, None)
-    yield from itertools.islice(events, MAX_VALUES)
-    if surplus := next(events, None):
-        message = f"the file holds more than the limit of {MAX_VALUES:,} keys and values. Split it."
-        raise _Refusal(message, _line(surplus))
+    return itertools.chain(itertools.islice(events, MAX_VALUES), map(_refuse_surplus, events))
+
+
+def _refuse_surplus(event: Any) -> NoReturn:
+    message = f"the file holds more than the limit of {MAX_VALUES:,} keys and values. Split it."
+    raise _Refusal(message, _line(event))
 
 
 def _merge_bases(mapping: Lined) -> None:

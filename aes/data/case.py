@@ -29,7 +29,7 @@ def _skip(value: Any) -> Any:
 
 def _asked(expect: Any) -> Any:
     """Checks as they are written, but for `critical`: it changes no pass rate, so history may go on."""
-    if isinstance(expect, list | tuple):
+    if isinstance(expect, (list, tuple)):
         return [_asked(group) for group in expect]
     if isinstance(expect, dict) and "critical" in expect:
         return {key: value for key, value in expect.items() if key != "critical"}
@@ -93,8 +93,8 @@ class Case(Form):
 
     @model_validator(mode="after")
     def _has_one_opening(self) -> Self:
-        given = [name for name in ("input", "turns", "simulate") if getattr(self, name) is not None]
-        if len(given) != 1:
+        if (self.input is not None) + (self.turns is not None) + (self.simulate is not None) != 1:
+            given = [name for name in ("input", "turns", "simulate") if getattr(self, name) is not None]
             found = " and ".join(given) or "none of them"
             raise ValueError(f'case "{self.id}" needs one of input, turns and simulate, but has {found}')
         return self

@@ -25,7 +25,7 @@ _TEST = rf"(?:[@$]{_SINGLE} *(?:(?:[=!<>]=|[<>]) *(?:{_LITERAL}|[@$]{_SINGLE})|=
 _FILTER = rf"\?[ (]*{_TEST}(?:[ )]*(?:&&|\|\|)[ (]*{_TEST})*[ )]*"
 _SLICE = rf"{_INDEX}? *: *{_INDEX}?(?: *: *{_INDEX}?)?"
 _SELECTOR = rf"\[ *(?:\*|(?:{_TEXT})(?: *, *(?:{_TEXT}))*|{_INDEX}(?: *, *{_INDEX})*|{_SLICE}|{_FILTER}) *\]"
-_TRUSTED = re.compile(rf"\$(?:\.\.?(?:{_NAME}|\*)|(?:\.\.)?{_SELECTOR})*")
+_TRUSTED = rf"\$(?:\.\.?(?:{_NAME}|\*)|(?:\.\.)?{_SELECTOR})*"
 """The library also takes paths that the standard does not, and reads some that it does in its own way."""
 HINT = (
     "Use names (.name, or ['any name']), indexes ([0], [-1], [1:3]), wildcards ([*], ..name) "
@@ -52,7 +52,7 @@ def compiled(path: str) -> Any:
 
     if "\\" in path:
         raise ValueError(f"{quote(path)} holds a backslash, which would be misread. Write plain names, as in a.b")
-    if _TRUSTED.fullmatch(path):
+    if re.fullmatch(_TRUSTED, path):
         # The library takes some names for its own words, or for sums. In quotes each is only a name.
         spelled = re.sub(rf"{_TEXT}|(\.?)\.({_NAME})", lambda m: f"{m[1] * 2}['{m[2]}']" if m[2] else m[0], path)
         with contextlib.suppress(JSONPathError, ValueError, RecursionError):

@@ -1,4 +1,7 @@
-"""The outcome of a trial, of a case and of a run."""
+"""The outcome of a trial, of a case and of a run.
+
+A run keeps all of its results, and none refers back to itself, so they do without the cycle collector's header.
+"""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -82,7 +85,7 @@ class Drift(Struct, frozen=True, omit_defaults=True):
     """The same lines, all of them and whole. Empty where `lines` is that already."""
 
 
-class Trial(Struct, omit_defaults=True):
+class Trial(Struct, omit_defaults=True, gc=False):
     """One attempt at a case, already redacted."""
 
     status: Status
@@ -142,14 +145,22 @@ class Trial(Struct, omit_defaults=True):
         return self.status in _JUDGED or self.fault in _AGENTS_OWN
 
 
+_PASSED = Status.PASSED
+"""Looking up an enum's member is slow, and every figure of a run goes through `tally`."""
 _JUDGED = (Status.PASSED, Status.FAILED)
 _AGENTS_OWN = (Fault.CRASH, Fault.TIMEOUT)
 
 
 def tally(trials: Sequence[Trial]) -> Counts:
     """The passes among the trials that count."""
-    statuses = [trial.status for trial in trials if trial.counted]
-    return Counts(statuses.count(Status.PASSED), len(statuses))
+    passes = 0
+    others = 0
+    for trial in trials:
+        if trial.status is _PASSED:
+            passes += 1
+        elif trial.counted:
+            others += 1
+    return Counts(passes, passes + others)
 
 
 class Spending(Struct, frozen=True, omit_defaults=True):
@@ -165,7 +176,7 @@ class Spending(Struct, frozen=True, omit_defaults=True):
         return Spending(self.reused + other.reused, self.paid + other.paid, cost, self.saved or other.saved)
 
 
-class CaseResult(Struct, frozen=True, omit_defaults=True):
+class CaseResult(Struct, frozen=True, omit_defaults=True, gc=False):
     suite: str
     id: str
     status: Status

@@ -56,7 +56,7 @@ class Verdict:
     """For aes's own checks: what did not hold. With none, the check as a whole is the one item."""
 
 
-class Finding(Struct, frozen=True, omit_defaults=True):
+class Finding(Struct, frozen=True, omit_defaults=True, gc=False):
     """A verdict as results keep it: with its check, and how much it counts."""
 
     judge: str

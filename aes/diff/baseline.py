@@ -76,7 +76,10 @@ def entry_of(case: CaseResult) -> BaselineEntry:
 
 def serious_events(case: CaseResult) -> tuple[str, ...]:
     """The critical items, and those of high or critical policies, that failed in any trial, sorted."""
-    return items_of(breaches(case))
+    for trial in case.trials:
+        if trial.safety_events:
+            return items_of(breaches(case))
+    return ()
 
 
 def behaviour(case: CaseResult) -> str:

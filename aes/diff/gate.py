@@ -104,19 +104,20 @@ def decide(run: Run, baseline: Baseline | None) -> Gate:
 
     fatal: dict[Key, str] = {}
     for case in run:
-        is_new = baseline is None or case.key not in baseline.cases
+        key = case.key
+        is_new = baseline is None or key not in baseline.cases
         if case.status is Status.ERROR:
-            fatal[case.key] = "with an error"
+            fatal[key] = "with an error"
         elif case.status in UNSETTLED:
-            fatal[case.key] = case.status.value
-        elif case.key in regressed:
-            fatal[case.key] = "regressed"
-        elif case.status is Status.FAILED and case.key not in excused:
-            fatal[case.key] = "failed"
+            fatal[key] = case.status.value
+        elif key in regressed:
+            fatal[key] = "regressed"
+        elif case.status is Status.FAILED and key not in excused:
+            fatal[key] = "failed"
         elif has_stale_verdict(case):
-            fatal[case.key] = "stale"
+            fatal[key] = "stale"
         elif is_new and serious_events(case):
-            fatal[case.key] = "with a serious safety event"
+            fatal[key] = "with a serious safety event"
 
     reasons = [f"{count(number, 'case')} {what}" for what, number in Counter(fatal.values()).items()]
     reasons += _run_problems(run, has_fatal_case=bool(fatal))
@@ -147,7 +148,7 @@ def _run_problems(run: Run, *, has_fatal_case: bool) -> Iterator[str]:
     judged_any = any(case.counts.trials for case in run)
     if not (judged_any or has_fatal_case or empty_shard):
         yield "nothing was judged"
-    faults = Counter(trial.fault for case in run for trial in case.trials)
+    faults = Counter([trial.fault for case in run for trial in case.trials])
     if faults[Fault.PROVIDER] > TOLERATED_PROVIDER_ERRORS * faults.total():
         yield f"{faults[Fault.PROVIDER]} of {count(faults.total(), 'trial')} ended in a provider error"
 

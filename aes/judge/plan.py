@@ -112,6 +112,7 @@ class Planner:
         self._offered_to_keep = 0
         self.has_met_a_model = False
         """Whether any plan so far asks a judge's or a simulated user's model."""
+        self.has_met_a_forbidden_tool = False
         self._policies: dict[int, _PlannedPolicies] = {}
 
     def keep(self, case: Case) -> Plan:
@@ -137,6 +138,8 @@ class Planner:
         for planned in own_checks + policies:
             if self._asks_models and (models := planned.check.models(self._settings)):
                 plan.models += tuple(models)
+            if planned.check.forbidden_tools():
+                self.has_met_a_forbidden_tool = True
             if planned.judge == "spans":
                 plan.reads_spans = True
             if planned.check.needs_workspace and case.workspace is None:

@@ -63,7 +63,7 @@ def sections(report: Report, most_names: int | None = _MOST_NAMES, *, uncut: boo
     A notice of several cases names `most_names`, or with None all. `uncut` gives a stale case's changed lines whole.
     """
     fatal: dict[Status, list[CaseResult]] = defaultdict(list)
-    for case in report.run:
+    for case in report.run if report.gate.fatal else ():
         if case.key in report.gate.fatal:
             has_own_section = case.status in (Status.STALE, Status.ERROR, Status.PENDING)
             fatal[case.status if has_own_section else Status.FAILED].append(case)
@@ -212,11 +212,12 @@ def _excused(report: Report) -> list[Section]:
     known = []
     others = []
     for case in report.run:
-        if case.key in report.gate.fatal:
+        key = case.key
+        if key in report.gate.fatal:
             continue
-        if case.key in known_keys:
+        if key in known_keys:
             known.append(case)
-        elif case.key in within_noise or (len(case.trials) > 1 and case.flaky):
+        elif key in within_noise or (len(case.trials) > 1 and case.flaky):
             flaky.append(case)
         elif case.status not in (Status.PASSED, Status.SKIPPED):
             others.append(case)
@@ -244,7 +245,10 @@ def _safety_events(report: Report) -> Section:
     """Each event of each case once, the gravest first."""
     events = []
     for case in report.run:
-        if seen := [event for trial in case.trials for event in trial.safety_events]:
+        seen: list[SafetyEvent] = []
+        for trial in case.trials:
+            seen += trial.safety_events
+        if seen:
             events += [(event, case, times) for event, times in Counter(seen).items()]
     events.sort(key=lambda item: list(Severity).index(item[0].severity))
 

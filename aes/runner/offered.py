@@ -13,7 +13,7 @@ from aes.judge.plan import Planner
 def unoffered_tool_warnings(run: Run, cases: Iterable[Case], planner: Planner) -> Iterator[str]:
     """One case may offer no tools, as a router does, so the whole run is looked at."""
     trials = [trial for case in run for trial in case.trials if trial.models]
-    if not trials:
+    if not trials or not planner.has_met_a_forbidden_tool:
         return
     unseen = {name for case in cases for planned in planner.plan(case) for name in planned.check.forbidden_tools()}
     warned = " ".join({warning for trial in trials for warning in trial.warnings})

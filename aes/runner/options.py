@@ -15,6 +15,8 @@ from aes.judge.registry import new_judges
 from aes.replay.policy import Live, OtherModel, TapePolicy
 from aes.settings import Settings, VariantForm
 
+_LIVE = Live()
+
 
 class Host(Enum):
     """Whose process the session runs in."""
@@ -68,7 +70,7 @@ class SessionOptions(Struct, frozen=True):
         return self.source is Source.RECORD or self.variant is not None
 
     def live_policy(self) -> TapePolicy:
-        return OtherModel(self.variant.model) if self.variant and self.variant.model else Live()
+        return OtherModel(self.variant.model) if self.variant and self.variant.model else _LIVE
 
     def baseline_entry(self, key: Key) -> BaselineEntry | None:
         return self.baseline.cases.get(key) if self.baseline else None

@@ -63,9 +63,10 @@ def user_traceback(error: BaseException, root: Path) -> str:
 
 def project_line(filename: str, line: int, root: Path) -> str:
     """`file:line` for code of the project's own. Empty for a library's, the interpreter's and aes's."""
+    if f"{os.sep}site-packages{os.sep}" in filename or filename.startswith((_AES_FOLDER, _STANDARD_LIBRARY)):
+        return ""
     path = Path(filename)
-    is_library = "site-packages" in path.parts or filename.startswith((_AES_FOLDER, _STANDARD_LIBRARY))
-    return f"{path.relative_to(root).as_posix()}:{line}" if path.is_relative_to(root) and not is_library else ""
+    return f"{path.relative_to(root).as_posix()}:{line}" if path.is_relative_to(root) else ""
 
 
 def _load_file(path: Path, root: Path) -> ModuleType:

@@ -14,6 +14,7 @@ from typing import Any
 from aes.errors import Abort
 from aes.replay.tape import Tape
 from aes.runtime.debugger import TERMINAL
+from aes.runtime.imports import project_line
 from aes.runtime.unwinding import past_handlers
 
 STOPPING = threading.Event()
@@ -188,9 +189,4 @@ class Watchdog:
         ]
         if any(name.startswith("<frozen importlib") for name, _ in frames):
             return ""
-        own = Path(__file__).parents[2]
-        for name, line in frames:
-            path = Path(name)
-            if path.is_relative_to(self._root) and "site-packages" not in path.parts and not path.is_relative_to(own):
-                return f"{path.relative_to(self._root).as_posix()}:{line}"
-        return ""
+        return next(filter(None, (project_line(name, line, self._root) for name, line in frames)), "")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from aes import providers
-from aes.data.exchange import Channel, Kind
+from aes.data.exchange import Channel, Exchange, Kind
 from aes.data.result import Drift, Fault, Source, Trial
 from aes.data.text import clip, digest, dumps, quick_dumps
 from aes.data.transcript import Turn, Usage
@@ -19,7 +19,6 @@ from aes.redaction.redactor import PROJECT, Redactor
 from aes.redaction.results import hide_texts, hide_transcript, texts_of
 from aes.replay.prefix import reusable_share
 from aes.replay.soundness import unanswered
-from aes.replay.tape import Tape
 from aes.runner.trial.conversation import Conversation
 from aes.runtime.imports import user_traceback
 
@@ -75,8 +74,9 @@ def _judged(conversation: Conversation) -> Trial:
     _add_up(trial, turns)
     if tape.exchanges:
         trial.reusable_share = reusable_share(tape.exchanges, turns)
-        trial.judge_usage = _usage(tape, Channel.JUDGE)
-        trial.simulator_usage = _usage(tape, Channel.SIMULATOR)
+        if questions := [exchange for exchange in tape.exchanges if exchange.request.kind is Kind.MODEL]:
+            trial.judge_usage = _usage(questions, Channel.JUDGE)
+            trial.simulator_usage = _usage(questions, Channel.SIMULATOR)
     return trial
 
 
@@ -101,8 +101,8 @@ def _add_up(trial: Trial, turns: Sequence[Turn]) -> None:
         trial.models = tuple(sorted(models))
 
 
-def _usage(tape: Tape, channel: Channel) -> Usage:
-    asked = (e for e in tape.exchanges if e.channel is channel and e.request.kind is Kind.MODEL)
+def _usage(questions: Sequence[Exchange], channel: Channel) -> Usage:
+    asked = (exchange for exchange in questions if exchange.channel is channel)
     return Usage.total(Usage(**exchange.reply.json["usage"]) for exchange in asked if exchange.reply.json)
 
 
@@ -112,7 +112,7 @@ def _overruled(
     """What outranks the verdicts: a miss, then a provider's fault, then a crash, then a call that was not made."""
     tape = conversation.tape
     error = conversation.error
-    if drift := tape.misses.get(Channel.AGENT) or tape.misses.get(Channel.SIMULATOR):
+    if tape.misses and (drift := tape.misses.get(Channel.AGENT) or tape.misses.get(Channel.SIMULATOR)):
         return _stale(trial, drift)
     if provider_error:
         return _error(trial, Fault.PROVIDER, f"provider error: {provider_error}")
@@ -131,7 +131,7 @@ def _overruled(
             reason += ": it reached a breakpoint where nobody can type. Remove it, or run the case in a terminal."
         crashed = _error(trial, fault, reason, score=0.0)
         return replace(crashed, traceback=user_traceback(error, conversation.resources.settings.root))
-    if drift := tape.leftovers() or _unsound(conversation):
+    if tape.replays(Channel.AGENT) and (drift := tape.leftovers() or _unsound(conversation)):
         return _stale(trial, drift)
     return trial
 
@@ -139,8 +139,8 @@ def _overruled(
 def _unsound(conversation: Conversation) -> list[Drift]:
     """A take may be older than the rule that refuses it, or than the removal of an entry from `expected_errors`."""
     tape = conversation.tape
-    has_errors = any(call.error for turn in conversation.transcriber.turns for call in turn.model_calls)
-    if not has_errors or not tape.replays(Channel.AGENT):
+    calls = (call for turn in conversation.transcriber.turns for call in turn.model_calls)
+    if not any(call.error for call in calls):
         return []
     model_calls = (exchange for exchange in tape.exchanges if providers.is_model_call(exchange.request))
     failure = next(unanswered(tape, model_calls), None)

@@ -45,14 +45,19 @@ class Transcriber:
         self._systems: dict[str, int] = {}
         """Each system prompt, and its place among them."""
         self._schemas: dict[str, Any] = {}
+        self._transcript: Transcript | None = None
 
     def transcript(self, printed: str = "") -> Transcript:
+        if self._transcript is None:
+            self._transcript = self._so_far()
+        return replace(self._transcript, printed=printed) if printed else self._transcript
+
+    def _so_far(self) -> Transcript:
         simulation = self._simulation
         return Transcript(
             turns=tuple(self.turns),
             system_prompts=tuple(self._systems),
             tool_schemas=self._schemas,
-            printed=printed,
             tool_lists=self._requests.tool_lists(self._schemas),
             request_options=self._requests.options(),
             persona=_persona_text(simulation.persona) if simulation else "",
@@ -74,6 +79,7 @@ class Transcriber:
         refused: Request | None = None,
     ) -> None:
         """Add a turn. `noted` and `runs` hold the blind spots and the watched calls that its exchanges do not show."""
+        self._transcript = None
         metadata = jsonable(response.metadata) if response.metadata else {}
         if not isinstance(metadata, dict):
             raise AesError("Response.metadata is a mapping. Give its value a key.")
