@@ -48,16 +48,22 @@ class ToolCallForm(StepForm):
         return self
 
     def doubt(self, step: ToolCall) -> str:
+        is_result_unseen = "result" in self.model_fields_set and not step.answered
+        if is_result_unseen and not self._argument_differences(step):
+            return "aes did not see its result, which never went back to a model. Forbid the call by its arguments"
         return "" if self.arguments is None else mistyped(self.arguments, step.arguments, "arguments")
 
     def differences(self, step: ToolCall) -> list[Mismatch]:
-        wrong: list[Mismatch] = []
-        if self.arguments is not None:
-            given = {} if step.arguments is None else step.arguments
-            wrong += differences(self.arguments, given, "arguments", partial=not self.exact)
+        wrong = self._argument_differences(step)
         if "result" in self.model_fields_set:
             wrong += self._result_differences(step.result if step.answered else MISSING)
         return wrong
+
+    def _argument_differences(self, step: ToolCall) -> list[Mismatch]:
+        if self.arguments is None:
+            return []
+        given = {} if step.arguments is None else step.arguments
+        return list(differences(self.arguments, given, "arguments", partial=not self.exact))
 
     def _result_differences(self, result: Any) -> list[Mismatch]:
         wrong = list(differences(self.result, result, "result", partial=not self.exact))
@@ -82,8 +88,8 @@ class Tools(Check):
     """The agent's tool calls are as these keys say. `tools: [a, b]` is short for `required`.
 
     - `required`: each of these was called. `times` is a count, or `{min, max}`.
-    - `forbidden`: none of these was called. It is unknown if only a type keeps a call from matching, as with `7` and
-      `"7"`. A name that no case's model was offered draws a warning.
+    - `forbidden`: none of these was called. It is unknown if only an unseen result or a type keeps a call from
+      matching, as with `7` and `"7"`. A name that no case's model was offered draws a warning.
     - `order`: these were called in this order. Other calls may come between.
     - `only`: no other tool was called.
     - `max_calls`: there were at most this many calls.

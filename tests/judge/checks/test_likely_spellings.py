@@ -84,3 +84,17 @@ def test_a_check_added_later_does_not_pass_on_a_placeholder(project):
     assert project.record().code == 0
     project.cases({"expect": {"contains": "redacted"}}, {"expect": {"equals": {"for": {"$regex": r"^\D+$"}}}})
     assert project.replay().statuses == {"c0": "failed", "c1": "stale"}
+
+
+def test_a_forbidden_result_that_was_not_seen_is_unknown(project):
+    def forbid_result(**more):
+        return {"tools": {"forbidden": [{"name": "delete_file", "result": "deleted", **more}]}}
+
+    refused = {"response": {"output": "ok", "tool_calls": [{**CALL, "result": "refused"}]}}
+    rows = [
+        (DELETES, forbid_result(), U, "did not see its result"),
+        (DELETES, forbid_result(arguments={"id": "7"}), U, "did not see its result"),
+        (DELETES, forbid_result(arguments={"id": "8"}), P, ""),
+        (refused, forbid_result(), P, ""),
+    ]
+    assert_verdicts(project, rows)
