@@ -11,9 +11,11 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/aes run --replay
 	@echo
-	@echo 'Try next. Edit examples/sales/agent.py, and run make demo again:'
-	@echo '  Change "10% off" to "15% off".            The model never saw that prompt, so every case is stale.'
-	@echo '  Add .replace("$$", "") after .strip().     The price loses its sign, so a case fails.'
+	@echo 'Try next. Make one edit, and run make demo again:'
+	@echo '  In examples/sales/prompt.py, change "get 10% off" to "get 15% off".'
+	@echo '    The model never saw that prompt, so every case is stale.'
+	@echo '  In examples/sales/agent.py, change "team_size < 5" to "team_size <= 5".'
+	@echo '    A team of five loses its demo, so a case fails.'
 	@echo 'See the last run in a browser: $(BIN)/aes report --open'
 
 test: .venv/installed-dev

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -62,28 +63,45 @@ def test_version_and_completion(project):
     assert "--dry-run" in project.aes(env=completing, python=sys.executable).out
 
 
-def test_the_example_replays_with_no_key_and_its_prompt_is_under_test(project):
+@pytest.fixture
+def example(project):
     for name in ("cases", "recordings", "examples/sales"):
         shutil.copytree(REPOSITORY / name, project.path / name)
     shutil.copy(REPOSITORY / "aes.toml", project.path)
-    outcome = project.aes("run", offline=True)
-    assert outcome.code == 0, outcome.text
+    return project
+
+
+def edits_that_the_demo_suggests():
+    return re.findall(r'In (\S+), change "(.+)" to "(.+)"', (REPOSITORY / "Makefile").read_text(encoding="utf-8"))
+
+
+def test_the_example_replays_with_no_key_and_has_a_report(example):
+    outcome = example.aes("run", "--replay", offline=True)
+    assert (outcome.code, "warning" in outcome.text.lower()) == (0, False), outcome.text
     assert "state retention" in outcome.out
-    project.edit("examples/sales/agent.py", "10% off", "15% off")
-    outcome = project.aes("run", offline=True)
-    assert (
-        outcome.code,
-        outcome.out.count("+ Discounts are for annual plans only. Never offer more than 15% off."),
-    ) == (1, 1)
+    assert example.aes("report", "--output", "report.html").code == 0
+    assert "team-of-five-qualifies" in example.read("report.html")
 
 
-def test_the_edit_that_the_demo_suggests_makes_a_case_fail(project):
-    for name in ("cases", "recordings", "examples/sales"):
-        shutil.copytree(REPOSITORY / name, project.path / name)
-    shutil.copy(REPOSITORY / "aes.toml", project.path)
-    project.edit("examples/sales/agent.py", ".strip()", '.strip().replace("$", "")')
-    outcome = project.aes("run", "cases/sales.yaml", "-k", "price", offline=True)
-    assert (outcome.code, "sales/price regressed" in outcome.out) == (1, True), outcome.text
+def test_each_known_failure_of_the_example_has_a_reason_of_its_own():
+    cases = json.loads((REPOSITORY / "recordings/baseline.json").read_text(encoding="utf-8"))["cases"]
+    reasons = [case["accepted"] for case in cases if case["status"] != "passed"]
+    assert len(set(reasons)) == len(reasons)
+
+
+def test_the_first_edit_that_the_demo_suggests_makes_every_case_stale(example):
+    example.edit(*edits_that_the_demo_suggests()[0])
+    outcome = example.replay()
+    assert (outcome.code, set(outcome.statuses.values())) == (1, {"stale"}), outcome.text
+    printed = example.aes("report").out
+    assert printed.count("Annual plans get 15% off. There is no other discount.") == 1
+
+
+def test_the_second_edit_that_the_demo_suggests_makes_a_case_fail(example):
+    example.edit(*edits_that_the_demo_suggests()[1])
+    outcome = example.replay()
+    assert (outcome.code, "stale" in outcome.statuses.values()) == (1, False), outcome.text
+    assert "sales/team-of-five-qualifies regressed" in example.aes("report").out
 
 
 @pytest.mark.slow
