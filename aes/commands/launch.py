@@ -103,7 +103,7 @@ def launch(options: SessionOptions, request: RunRequest, say: Callable[[str], No
                     session,
                     info,
                     workers or session,
-                    selected.work,
+                    selected,
                     advance,
                     announce_reruns,
                     done=done,

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from aes.data.fields import Form, Fraction, Json, Lowered, Many, Message, Positive, Text, Trials, Word, typed
+from aes.data.fields import Form, Fraction, Json, Lowered, Many, Message, Positive, Text, Trials, Word, listed, typed
 from aes.data.fixtures import FixtureReference
 from aes.data.simulation import Simulation
 from aes.data.text import digest, dumps
@@ -81,7 +81,7 @@ class Case(Form):
     """As in the settings."""
     workspace: WorkspaceForm | None = None
     """A temporary folder for each trial. `true` or `{}` is an empty one."""
-    fixtures: Many[FixtureReference] = Field(default_factory=list)
+    fixtures: Annotated[tuple[FixtureReference, ...], BeforeValidator(listed)] = ()
     """Fixtures beside those of the settings. Of two with one name, the nearer to the case wins."""
     clock: Annotated[Literal["real", "recorded"], Lowered] | None = None
     """As in the settings."""

@@ -50,7 +50,7 @@ class Rerunner:
         await self.settle([(0, case)], list(results), keep)
         return results[-1]
 
-    async def settle(self, work: Sequence[tuple[int, Case]], results: Sequence[CaseResult], keep: Deliver) -> None:
+    async def settle(self, work: Work, results: Sequence[CaseResult], keep: Deliver) -> None:
         """Rerun what needs it. `keep` is given each result that has changed, after each round.
 
         Recordings are brought up to date as often, so an interruption takes back no failed rerun.

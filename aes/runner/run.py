@@ -7,7 +7,7 @@ import secrets
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,6 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.case import Case
 from aes.data.result import CaseResult, Run, RunInfo
 from aes.diff.gate import Gate, decide, is_surely_fatal, undecided_warnings
 from aes.diff.pooling import flagged
@@ -25,6 +24,7 @@ from aes.redaction.secrets import Secrets
 from aes.runner.offered import unoffered_tool_warnings
 from aes.runner.options import SessionOptions
 from aes.runner.reruns import Executor, Rerunner
+from aes.runner.selection import Selection
 from aes.runner.session import Session
 from aes.runner.trial.deadline import STOPPING
 from aes.runtime.signals import handled
@@ -89,7 +89,7 @@ async def conduct(
     session: Session,
     info: RunInfo,
     executor: Executor,
-    work: Sequence[tuple[int, Case]],
+    selection: Selection,
     on_case: Callable[[CaseResult], None],
     say: Callable[[str], None],
     *,
@@ -98,7 +98,7 @@ async def conduct(
 ) -> Finished:
     """Run the cases and then their reruns, to the end or until a signal, saving results as they come.
 
-    `done` holds the results of a resumed run, whose cases are in `work` too. `say` is told why reruns are made.
+    `done` holds the results of a resumed run, whose cases are selected too. `say` is told why reruns are made.
     """
     results = {case.key: case for case in done}
     baseline = session.options.baseline
@@ -119,12 +119,13 @@ async def conduct(
 
     async def collect() -> bool:
         """Whether every case was run."""
-        left = [item for item in work if item[1].key not in results] if done else work
+        left = [item for item in selection if item[1].key not in results] if done else selection
         try:
             await executor.run(left, deliver, writer.add_trial)
         except _FailedFast:
             return False
-        await Rerunner(session, executor, len(work), say).settle(work, list(results.values()), keep)
+        rerunner = Rerunner(session, executor, len(selection.cases), say)
+        await rerunner.settle(selection, list(results.values()), keep)
         return True
 
     running = asyncio.ensure_future(collect())
@@ -137,7 +138,7 @@ async def conduct(
         summary = summarise(run)
         if complete:
             _warn(run, *undecided_warnings(gate.diff))
-            _warn(run, *unoffered_tool_warnings(run, (case for _, case in work), session.resources.planner))
+            _warn(run, *unoffered_tool_warnings(run, selection.cases, session.resources.planner))
         await writer.close(run, summary, flagged(run, gate))
     if not running.cancelled():
         running.result()

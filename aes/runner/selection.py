@@ -1,7 +1,7 @@
 """Which of the loaded cases a run takes on."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -25,21 +25,21 @@ class Filters(Struct, frozen=True):
 
 
 class Selection(Struct, frozen=True):
-    work: list[tuple[int, Case]]
-    """The cases, with their positions."""
+    cases: Sequence[Case]
+    positions: Sequence[int]
+    """Each case's place among all that were loaded."""
     filtered: bool = False
     """A filter other than the shard left some out."""
     digest: str = ""
     """For a shard, of the cases that all the shards divide among them."""
 
-    @property
-    def cases(self) -> list[Case]:
-        return [case for _, case in self.work]
+    def __iter__(self) -> Iterator[tuple[int, Case]]:
+        return zip(self.positions, self.cases, strict=True)
 
 
 def select_cases(loaded: Sequence[Case], filters: Filters, settings: Settings) -> Selection:
     if not any(astuple(filters)):
-        return Selection(list(enumerate(loaded)))
+        return Selection(loaded, range(len(loaded)))
     keys = {case.key for case in select(loaded, filters.tags, filters.keywords)}
     if filters.last_failed:
         # With nothing left to mend, everything runs: an empty run would prove nothing.
@@ -51,6 +51,5 @@ def select_cases(loaded: Sequence[Case], filters: Filters, settings: Settings) -
         selection = digest(dumps([[case.key, case.fingerprint()] for case in loaded if case.key in keys]))
         index, shards = filters.shard
         keys = {key for key in keys if zlib.crc32("/".join(key).encode(errors="replace")) % shards == index - 1}
-    return Selection(
-        [(position, case) for position, case in enumerate(loaded) if case.key in keys], filtered, selection
-    )
+    positions = [position for position, case in enumerate(loaded) if case.key in keys]
+    return Selection([loaded[position] for position in positions], positions, filtered, selection)

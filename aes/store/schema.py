@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _APPLICATION = int.from_bytes(b"aes1")
 _PATIENCE = 10.0
 """The seconds for which a connection waits for another's lock."""
+_STATEMENTS = 10
+"""How many the writer keeps prepared. Each size of a batch of rows is another, and a large one."""
 _SYNCHRONOUS = "PRAGMA synchronous = NORMAL"
 """Each connection must ask for this itself."""
 _DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db")
@@ -121,7 +123,7 @@ async def connect_async(path: Path) -> "aiosqlite.Connection":
     import aiosqlite
 
     await asyncio.to_thread(lambda: connect(path).close())  # This makes the file, or brings it up to date.
-    connection = await aiosqlite.connect(path, timeout=_PATIENCE, isolation_level=None)
+    connection = await aiosqlite.connect(path, timeout=_PATIENCE, isolation_level=None, cached_statements=_STATEMENTS)
     try:
         await connection.execute(_SYNCHRONOUS)
     except BaseException:

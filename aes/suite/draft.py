@@ -82,8 +82,7 @@ class Reading:
         """Files and folders that a suite draws on, which are not suites themselves."""
         self._ids: dict[Key, tuple[str, int | None]] = {}
         self._documents: dict[Path, Document] = {}
-        self.cases = 0
-        """How many the files so far ask for."""
+        self._cases = 0
         self._values = 0
         self._characters = 0
 
@@ -143,10 +142,10 @@ class Reading:
 
     def charge(self, origin: Origin, *, cases: int = 0, values: int = 0, characters: int = 0) -> None:
         """Count what is about to be built, since a small file can ask for a great deal."""
-        self.cases += cases
+        self._cases += cases
         self._values += values
         self._characters += characters
-        if self.cases > MAX_CASES:
+        if self._cases > MAX_CASES:
             raise Overflow(origin.problem(f"more than the limit of {MAX_CASES:,} cases. Run a part of them at a time."))
         if self._values > MAX_COPIED_VALUES or self._characters > MAX_COPIED_CHARACTERS:
             limits = f"{MAX_COPIED_VALUES:,} values or {MAX_COPIED_CHARACTERS:,} characters"

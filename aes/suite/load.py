@@ -22,8 +22,6 @@ from aes.suite.draft import Draft, Origin, Overflow, Reading, readable
 SUFFIXES = (*shapes.DATA_SUFFIXES, *shapes.TEXT_FORMATS)
 _PATH_KEYS = ("copy_from", "json_schema")
 _BATCH = 100
-_MANY_CASES = 20_000
-"""With more, their memory matters more than the time that it takes to compact them."""
 _SET_BY_AES = frozenset(name for name, field in Case.model_fields.items() if field.exclude)
 
 
@@ -243,13 +241,12 @@ def _case(draft: Draft, suite: str, planner: Planner, reading: Reading) -> Case 
     if name := scalar_text(written.get("id")):
         reading.claim((suite, str(name)), file, draft.line)
     try:
-        case = Case.model_validate(written | {"suite": suite, "file": file, "line": draft.line})
+        return Case.model_validate(written | {"suite": suite, "file": file, "line": draft.line}).compact()
     except ValidationError as error:
         found = list(map(_reworded, mistakes(error, Case)))
         planner.checks(written.get("expect"), ("expect",), found)
         _report(draft, found, reading)
         return None
-    return case.compact() if reading.cases > _MANY_CASES else case
 
 
 def _report(draft: Draft, found: list[Mistake], reading: Reading) -> None:
