@@ -8,7 +8,7 @@ from typing import Any
 
 from aes.capture.hooks import seam
 from aes.capture.http import LOST, HttpCall, going_out, pause, start
-from aes.data.exchange import TIMED_OUT, Ending
+from aes.data.exchange import TIMED_OUT, Ending, Reply
 from aes.replay.current import Track, current
 from aes.runtime.garbage import GARBAGE
 
@@ -100,17 +100,22 @@ class _TapedTransport:
 
     def _played(self, call: HttpCall, request: Any) -> Any:
         assert call.reply
-        kind = getattr(self._httpx, "ReadTimeout" if call.reply.error == TIMED_OUT else call.reply.error, None)
-        if not (isinstance(kind, type) and issubclass(kind, self._httpx.TransportError)):
-            kind = self._httpx.ReadError
-        lost = kind(LOST, request=request)
-        if not call.reply.status:
+        lost = None if call.reply.status and call.reply.ending is Ending.WHOLE else self._loss(call.reply, request)
+        if lost and not call.reply.status:
             call.check_whole(lost)
         headers, chunks = call.served()
         encoded = [(name, value.encode(errors="replace")) for name, value in headers]
-        return self._httpx.Response(
-            call.reply.status, headers=encoded, stream=self._streams[_PlayedStream](call, chunks, lost)
-        )
+        # httpx's response refers to itself, so it outlasts the trial. Through the call it would keep the recording.
+        stream = self._streams[_PlayedStream](chunks, (call, lost) if lost else None)
+        return self._httpx.Response(call.reply.status, headers=encoded, stream=stream)
+
+    def _loss(self, reply: Reply, request: Any) -> Exception:
+        """What the client raised when the connection was lost."""
+        kind = getattr(self._httpx, "ReadTimeout" if reply.error == TIMED_OUT else reply.error, None)
+        if not (isinstance(kind, type) and issubclass(kind, self._httpx.TransportError)):
+            kind = self._httpx.ReadError
+        lost: Exception = kind(LOST, request=request)
+        return lost
 
     def _teed(self, call: HttpCall | None, response: Any) -> Any:
         if call is None:
@@ -127,22 +132,23 @@ class _TapedTransport:
 
 
 class _PlayedStream:
-    def __init__(self, call: HttpCall, chunks: list[bytes], lost: Exception) -> None:
-        # httpx's response refers to itself, so it outlasts the trial. Through the call it would keep the recording.
-        self._cut_call = None if call.reply and call.reply.ending is Ending.WHOLE else call
+    def __init__(self, chunks: list[bytes], cut: tuple[HttpCall, Exception] | None) -> None:
+        """`cut` is for a reply that is not whole: its call, and what a lost connection raises."""
         self._chunks = chunks
-        self._lost = lost
+        self._cut = cut
 
     def __iter__(self) -> Iterator[bytes]:
         yield from self._chunks
-        if self._cut_call:
-            self._cut_call.check_whole(self._lost)
+        if self._cut:
+            call, lost = self._cut
+            call.check_whole(lost)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         for chunk in self._chunks:
             yield chunk
-        if self._cut_call:
-            await self._cut_call.await_more(self._lost)
+        if self._cut:
+            call, lost = self._cut
+            await call.await_more(lost)
 
 
 class _TeedStream:
