@@ -7,7 +7,7 @@ import stat
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -59,6 +59,7 @@ class Folder(Struct):
         if not (self.path / folder).is_dir():
             return 1, f'there is no folder "{(self.path / folder).relative_to(self.root)}" to run in'
         # Python trusts its cache for a file that was edited within a second and kept its size.
+        await threads.call(_remove_outdated_bytecode, self.root)
         env = {**(env or {}), "PYTHONDONTWRITEBYTECODE": "1"}
         if not self.engine:  # Programs installed beside aes are found without activating its environment.
             env["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
@@ -87,6 +88,20 @@ class Folder(Struct):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / name.name).unlink(missing_ok=True)
         return folder / name.name
+
+
+def _remove_outdated_bytecode(root: Path) -> None:
+    """Remove what Python cached of a file that has since been written, or moved into place. No link is followed."""
+    for folder, _, names in os.walk(root):
+        if os.path.basename(folder) != "__pycache__":
+            continue
+        for name in names:
+            cached = Path(folder, name)
+            source = cached.parent.with_name(name.partition(".")[0] + ".py")
+            with suppress(OSError):
+                status = source.stat()
+                if max(status.st_mtime_ns, status.st_ctime_ns) >= cached.stat().st_mtime_ns:
+                    cached.unlink()
 
 
 @asynccontextmanager

@@ -77,6 +77,21 @@ def test_files_commands_and_linters(project):
     assert project.read("secret.txt") == "outside"
 
 
+def test_a_check_runs_the_edited_code_and_not_what_python_cached_of_it(project):
+    def imported_then_changed(before, after):
+        """Both versions have the same size and time, as when an agent is quick."""
+        write = "echo 'sign = {}1' > sums.py; touch -t 202001010000 sums.py"
+        cache = f"env -u PYTHONDONTWRITEBYTECODE {sys.executable} -c 'import sums'"
+        return f"{write.format(before)}; {cache}; {write.format(after)}"
+
+    check = {"command": f"{sys.executable} -c 'import sums; assert sums.sign == 1'"}
+    rows = [
+        (imported_then_changed("+", "-"), check, F, "AssertionError"),
+        (imported_then_changed("-", "+"), check, P, ""),
+    ]
+    assert_verdicts(project, rows, agent=SHELL_AGENT, workspace=True)
+
+
 def test_each_trial_has_its_own_folder_whose_path_is_forgiven(project):
     project.write("seed/src/a.txt", "a")
     project.write("notes/b.txt", "b")
