@@ -1,5 +1,8 @@
 """Making a run the baseline, without letting a worse result in unnoticed."""
 
+from collections.abc import Sequence
+from itertools import dropwhile
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -11,7 +14,7 @@ from aes.diff.baseline import Baseline, BaselineEntry, from_run
 from aes.diff.certain import UNSETTLED
 from aes.diff.excuses import new_breaches, new_failures
 from aes.diff.gate import Diff, compare, has_stale_verdict
-from aes.diff.pooling import says_more, total
+from aes.diff.pooling import Sample, says_more, total
 from aes.diff.wrongs import breaches, breaches_in_words, critical_items, in_words, items_of
 from aes.errors import AesError
 from aes.settings import Settings
@@ -91,7 +94,7 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
                 entry = replace(entry, accepted=Hiding(settings).text(accept.strip()))
                 accepted += 1
         # Pooled with its old failures, a fixed case could break again unnoticed.
-        if fell or _is_fixed(old, new):
+        if fell or _is_fixed(old, new, samples):
             entry = replace(entry, counts=entry.sample, since=f"{run.info.started} {run.info.id}")
         entries[key] = entry
 
@@ -211,10 +214,15 @@ def _fell_when_last_live(key: Key, entry: BaselineEntry, pool: Pool | None) -> b
     return last is not None and last.rate < entry.counts.rate
 
 
-def _is_fixed(old: BaselineEntry | None, new: BaselineEntry) -> bool:
-    if old is None or old.status is Status.PASSED:
+def _is_fixed(old: BaselineEntry | None, new: BaselineEntry, samples: Sequence[Sample]) -> bool:
+    """Whether the case passes after it always failed. `samples` come newest first."""
+    if new.status is not Status.PASSED:
         return False
-    return new.status is Status.PASSED and not old.counts.passes
+    if old:
+        return old.status is not Status.PASSED and not old.counts.passes
+    # A new case is often seen to fail, and is mended before any baseline holds it.
+    earlier = total(list(dropwhile(lambda sample: sample.passed, samples)))
+    return earlier.trials > 0 and not earlier.passes
 
 
 def _listed(reasons: dict[Key, str]) -> str:

@@ -71,6 +71,20 @@ def test_a_filtered_run_keeps_the_other_cases_and_a_whole_one_drops_deleted_case
     assert list(scripted.baseline) == ["a", "c"]
 
 
+def test_failures_from_before_a_new_case_was_mended_never_lower_its_counts(scripted):
+    scripted.cases("a")
+    scripted.run()
+    scripted.save()
+    scripted.cases("abc")
+    scripted.run("--trials", 3, b="no", c="yes no")
+    scripted.run("--trials", 3)
+    scripted.save()
+    scripted.run("--trials", 3)
+    scripted.save()
+    # c was flaky from the start, so all its trials describe it.
+    assert [counts(line) for line in scripted.baseline.values()] == [(10, 10), (6, 6), (8, 9)]
+
+
 def test_counts_are_pooled_and_start_again_after_a_fix_or_an_accepted_fall(scripted, project):
     for _ in range(2):
         scripted.run("--trials", 3, b="no")
@@ -95,7 +109,7 @@ def test_counts_are_pooled_and_start_again_after_a_fix_or_an_accepted_fall(scrip
     scripted.run("--trials", 3)
     scripted.save()
     again = scripted.run("--trials", 3, "--baseline", "history", c="no")
-    assert again.json["diff"]["regressions"][0]["reason"] == "passed 3/3 before, 0/13 now"
+    assert again.json["diff"]["regressions"][0]["reason"] == "passed 3/3 before, 0/14 now"
 
 
 LINE = '{"suite": "suite", "id": "a", "status": "%s", "passes": %d, "trials": 1}'
