@@ -135,6 +135,8 @@ def subject(finding: Finding) -> str:
 
 
 def _verdicts(old: Trial, new: Trial) -> Iterator[Shift]:
+    if not old.verdicts:  # A commit keeps none, and a crash has none. That makes no check new.
+        return
     before = {(finding.check, finding.turn): finding.status for finding in old.verdicts}
     for finding in new.verdicts:
         was = before.get((finding.check, finding.turn))

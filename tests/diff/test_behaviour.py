@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from aes.data.result import Fault
 from aes.data.text import dumps
@@ -49,6 +50,10 @@ def test_the_answer_verdicts_and_safety_events():
         "contains: passed before, failed now",
         "policy leak (high) is newly breached",
     ]
+
+
+def test_no_check_is_new_beside_a_trial_that_has_no_verdicts():
+    assert told(case("a", replace(trial(True, "x"), verdicts=())), case("a", trial(False, "x"))) == []
 
 
 def test_among_several_trials_the_new_behaviour_is_shown():
