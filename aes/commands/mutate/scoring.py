@@ -53,7 +53,7 @@ class CaseScore(Struct, frozen=True):
     total: int = 0
     survivors: Sequence[Survivor] = ()
     checks_left_out: int = 0
-    """Those that need a model, a person or a workspace."""
+    """Those that need a model, a person, a workspace or a fixture."""
 
     @property
     def caught(self) -> int:

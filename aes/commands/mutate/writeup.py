@@ -141,7 +141,7 @@ def _by_case(scores: Scores) -> Iterator[Block]:
 def _not_measured(scores: Scores) -> Iterator[Block]:
     if checks := sum(each.checks_left_out for each in scores.cases):
         yield Paragraph(
-            f"Left out: {count(checks, 'check')} needing a model, a person or a workspace. "
+            f"Left out: {count(checks, 'check')} needing a model, a person, a workspace or a fixture. "
             "Such a check may catch what is listed here."
         )
     if unmeasured := [each for each in scores.cases if not each.total]:
