@@ -110,9 +110,13 @@ def test_every_generated_part_is_on_a_page():
     assert [name for name in generate.PARTS if f"<!-- generated: {name} -->" not in reference] == []
 
 
-def unnamed(names, page):
-    """The names that stand in no code span of a reference page."""
-    spans = " ".join(re.findall(r"`([^`\n]+)`", prose_of(REPOSITORY / "docs/reference" / page)))
+def unnamed(names, page, *headings):
+    """The names that stand in no code span of a reference page, or of its parts with these headings."""
+    text = prose_of(REPOSITORY / "docs/reference" / page)
+    if headings:
+        parts = dict(re.findall(r"(?ms)^#+ (.*?)\n(.*?)(?=^#|\Z)", text))
+        text = "".join(parts[heading] for heading in headings)
+    spans = " ".join(re.findall(r"`([^`\n]+)`", text))
     return sorted(set(names) - set(re.findall(r"\w+", spans)))
 
 
@@ -127,6 +131,68 @@ def test_the_fields_of_a_report_are_in_the_reference(project):
     report = outcome.json
     parts = [report, report["run"], report["gate"], report["summary"], outcome.case, outcome.trial]
     assert unnamed(set().union(*parts, *outcome.trial["verdicts"]), "reports.md") == []
+
+
+def fields_of(data, *skipped):
+    """The keys at every depth, except below the skipped ones."""
+    if isinstance(data, list):
+        return {name for item in data for name in fields_of(item, *skipped)}
+    if isinstance(data, dict):
+        return set(data) | fields_of([value for name, value in data.items() if name not in skipped], *skipped)
+    return set()
+
+
+def test_the_fields_of_a_diff_are_in_the_reference(project):
+    def commit():
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for command in (["init"], ["add", "."], ["commit", "-m", "record"]):
+            subprocess.run([*git, *command], cwd=project.path, check=True, capture_output=True)
+
+    project.agent()
+    project.cases({"expect": {"contains": "hi"}}, {"expect": {"contains": "hi"}})
+    project.record()
+    project.aes("baseline", "save")
+    commit()
+    project.edit("cases/suite.yaml", "id: c1", "id: renamed")
+    project.record()
+    project.edit("agent.py", "Be brief", "Be curt")
+    project.provider.script = lambda seen: "No."
+    project.record()
+    commit()
+    report = project.aes("diff", "git:HEAD~1", "git:HEAD", "--format", "json").json
+    assert report["causes"] and report["renamed"] and report["regressions"][0]["behaviour"]
+    assert report["suite"] and report["effort"]
+    assert unnamed(fields_of(report, "run", "summary"), "reports.md", "JSON", "aes diff") == []
+
+
+def record_one_of_two_cases(project):
+    project.agent()
+    project.cases({"expect": {"not_contains": "sorry"}}, {"expect": {"contains": "echo"}})
+    project.record("-k", "c0")
+
+
+def test_the_fields_of_a_mutation_report_are_in_the_reference(project):
+    record_one_of_two_cases(project)
+    report = project.aes("mutate", "--format", "json", offline=True).json
+    assert report["cases"][0]["survivors"] and report["left_out"]
+    assert unnamed(fields_of(report), "reports.md", "aes mutate") == []
+
+
+def test_the_fields_of_a_fault_report_are_in_the_reference(project):
+    record_one_of_two_cases(project)
+    report = project.aes("faults", "--fault", "empty_answer", "--format", "json", offline=True).json
+    assert report["cases"][0]["faults"] and report["left_out"]
+    assert unnamed(fields_of(report, "outcomes", "left_out"), "reports.md", "aes faults") == []
+    assert unnamed(fields_of(report["left_out"]), "reports.md", "aes mutate") == []
+
+
+def test_the_fields_of_a_comparison_are_in_the_reference(project):
+    project.agent()
+    project.provider.script = lambda seen: "Sorry." if seen.body["model"] == "other" else "Yes."
+    project.cases({"expect": {"not_contains": "sorry", "critical": True}})
+    report = project.aes("compare", "--model", "other", "--format", "json").json
+    assert report["variants"][1]["critical_failures"] and report["comparisons"][0]["new_critical_failures"]
+    assert unnamed(fields_of(report) - {"current", "other"}, "reports.md", "aes compare") == []
 
 
 def test_the_fields_of_a_recording_are_in_the_reference(project):
