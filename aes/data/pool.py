@@ -4,6 +4,8 @@ Each call of an agent carries the whole conversation again. In a pool its earlie
 the last call had, and `is` tells that they need no second look.
 """
 
+import itertools
+import operator
 from array import array
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
@@ -16,6 +18,8 @@ from aes.data.text import dumps, object_of
 _LONG_LIST = 8
 _Done = dict[int, tuple[Any, Any]]
 """By a value's id: the value, held so that the id stays its own, and what it became."""
+_Latest = dict[int, tuple[list[Any], list[Any]]]
+"""By the id of their first item: the last long list that was mapped, and what it became."""
 
 
 class Pool:
@@ -28,7 +32,7 @@ class Pool:
     def __init__(self) -> None:
         self._by_content: dict[Hashable, Any] = {}
         self._by_id: dict[int, Any] = {}
-        self._done: dict[Hashable, _Done] = {}
+        self._done: dict[Hashable, tuple[_Done, _Latest]] = {}
         self._latest_lists: dict[int, list[Any]] = {}
         """By the id of their first item."""
 
@@ -59,13 +63,19 @@ class Pool:
 
         `name` stands for all that `change` depends on. The value is kept, and must not be changed afterwards.
         """
-        return self._mapped(change, self._done.setdefault(name, {}), value)
+        return self._mapped(change, *self._done.setdefault(name, ({}, {})), value)
 
-    def _mapped(self, change: Callable[[Any], Any], done: _Done, value: Any) -> Any:
+    def _mapped(self, change: Callable[[Any], Any], done: _Done, latest: _Latest, value: Any) -> Any:
         if known := done.get(id(value)):
             return known[1]
-        if isinstance(value, dict | list | tuple):
-            changed = self._container(value, partial(self._mapped, change, done))
+        if type(value) is list and len(value) >= _LONG_LIST:
+            earlier, earlier_changed = latest.get(id(value[0]), ([], []))
+            kept = _common_objects(earlier, value)
+            added = map(partial(self._mapped, change, done, latest), value[kept:])
+            changed = self._held(False, [*earlier_changed[:kept], *added])
+            latest[id(value[0])] = (value, changed)
+        elif isinstance(value, dict | list | tuple):
+            changed = self._container(value, partial(self._mapped, change, done, latest))
         else:
             changed = self.share(change(value))
         done[id(value)] = (value, changed)
@@ -109,10 +119,19 @@ def _has_long_list(body: Any) -> bool:
 
 def common_items(old: list[Any], new: list[Any]) -> int:
     """How many items two lists start with that are the same."""
-    for position, (was, now) in enumerate(zip(old, new, strict=False)):
+    shorter = min(len(old), len(new))
+    for place in range(_common_objects(old, new), shorter):
+        was = old[place]
+        now = new[place]
         if was is not now and not (was == now and _is_spelled_alike(was, now)):
-            return position
-    return min(len(old), len(new))
+            return place
+    return shorter
+
+
+def _common_objects(old: list[Any], new: list[Any]) -> int:
+    """How many items two lists start with that are the very same objects."""
+    places_that_differ = itertools.compress(itertools.count(), map(operator.is_not, old, new))
+    return next(places_that_differ, min(len(old), len(new)))
 
 
 def _is_spelled_alike(old: Any, new: Any) -> bool:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from aes.capture.bodies import request_body
 from aes.data.exchange import Channel, Exchange, Reply, Request
-from aes.data.pool import Pool, is_same
+from aes.data.pool import Pool, common_items, is_same
 from aes.data.text import digest, dumps
 from aes.redaction.redactor import CREDENTIAL, Redactor
 from aes.redaction.secrets import Secrets
@@ -169,3 +169,10 @@ def test_a_secret_that_is_learned_late_is_hidden_in_earlier_calls():
     assert SECRET in dumps(tape.redacted())
     tape.play(Channel.AGENT, Request(method="POST", url="http://127.0.0.1:9/login", body={"password": SECRET}))
     assert SECRET not in dumps(tape.redacted())
+
+
+@given(st.lists(st.sampled_from(LOOK_ALIKES), max_size=30), st.integers(0, 30), st.lists(st.sampled_from(LOOK_ALIKES)))
+def test_the_common_start_of_two_lists_is_what_comparing_each_item_finds(old, kept, added):
+    new = old[: kept // 2] + json.loads(json.dumps(old[kept // 2 : kept] + added))
+    differing = (place for place, (was, now) in enumerate(zip(old, new, strict=False)) if dumps(was) != dumps(now))
+    assert common_items(old, new) == next(differing, min(len(old), len(new)))
