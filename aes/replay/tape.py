@@ -332,7 +332,7 @@ class Tape:
         while self._side_tapes:
             self._side_tapes.pop().close()
         self._group.remove(self)
-        for exchange in self._exchanges:
+        for exchange in list(self._exchanges):  # A thread that was left behind may withdraw one.
             # A model call that replayed holds no credential that the recording did not, but in its URL.
             if not self.is_offline or not exchange.request.api or "?" in exchange.request.url:
                 self._redactor.learn(exchange.request, exchange.reply)
