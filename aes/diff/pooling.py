@@ -31,6 +31,15 @@ def total(samples: Sequence[Sample]) -> Counts:
     return Counts(sum(each.counts.passes for each in samples), sum(each.counts.trials for each in samples))
 
 
+def since_first_pass(samples: Sequence[Sample]) -> Sequence[Sample]:
+    """Samples, newest first, without the oldest in which no trial passed.
+
+    A new case is often seen to fail, and is mended before any baseline holds it. Nobody excused those failures.
+    """
+    with_a_pass = [place for place, sample in enumerate(samples) if sample.counts.passes]
+    return samples[: with_a_pass[-1] + 1] if with_a_pass else []
+
+
 def flagged(run: Run, gate: Gate) -> list[Key]:
     """The cases whose trials must never count as normal: what regressed, and what an outage spoiled."""
     if gate.diff is None:
@@ -57,16 +66,17 @@ def pooled_baseline(
     from_file = 0
     for key, fingerprint in fingerprints.items():
         old = cases.get(key)
-        counts = total(samples[key])
-        if old is None and any(sample.passed for sample in samples[key]):
+        pooled = samples[key] if old else since_first_pass(samples[key])
+        counts = total(pooled)
+        if old is None and any(sample.passed for sample in pooled):
             cases[key] = BaselineEntry(Status.PASSED, counts, counts, fingerprint=fingerprint)
-        elif old and says_more(samples[key], old, fingerprint, len(fingerprints)):
+        elif old and says_more(pooled, old, fingerprint, len(fingerprints)):
             cases[key] = replace(old, counts=counts)
         else:
             from_file += old is not None
             continue
         from_history += 1
-        for sample in samples[key]:
+        for sample in pooled:
             nights[sample.run][key] = sample.counts
     name = file.name if file and not from_history else "recent live runs"
     notes = [_note(from_history, from_file), file.note if file else ""]

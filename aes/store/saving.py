@@ -1,7 +1,6 @@
 """Making a run the baseline, without letting a worse result in unnoticed."""
 
 from collections.abc import Sequence
-from itertools import dropwhile
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,7 +13,7 @@ from aes.diff.baseline import Baseline, BaselineEntry, from_run
 from aes.diff.certain import UNSETTLED
 from aes.diff.excuses import new_breaches, new_failures
 from aes.diff.gate import Diff, compare, has_stale_verdict
-from aes.diff.pooling import Sample, says_more, total
+from aes.diff.pooling import Sample, says_more, since_first_pass, total
 from aes.diff.wrongs import breaches, breaches_in_words, critical_items, in_words, items_of
 from aes.errors import AesError
 from aes.settings import Settings
@@ -220,9 +219,7 @@ def _is_fixed(old: BaselineEntry | None, new: BaselineEntry, samples: Sequence[S
         return False
     if old:
         return old.status is not Status.PASSED and not old.counts.passes
-    # A new case is often seen to fail, and is mended before any baseline holds it.
-    earlier = total(list(dropwhile(lambda sample: sample.passed, samples)))
-    return earlier.trials > 0 and not earlier.passes
+    return len(since_first_pass(samples)) < len(samples)
 
 
 def _listed(reasons: dict[Key, str]) -> str:

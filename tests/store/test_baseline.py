@@ -85,6 +85,18 @@ def test_failures_from_before_a_new_case_was_mended_never_lower_its_counts(scrip
     assert [counts(line) for line in scripted.baseline.values()] == [(10, 10), (6, 6), (8, 9)]
 
 
+def test_history_never_excuses_a_new_case_by_its_failures_from_before_it_was_mended(scripted):
+    scripted.cases("a")
+    scripted.run()
+    scripted.save()
+    scripted.cases("ab")
+    scripted.run("--trials", 60, b="no")
+    scripted.run("--trials", 3)
+    broken_again = scripted.run("--trials", 3, "--baseline", "history", b="no")
+    assert broken_again.code == 1
+    assert broken_again.json["diff"]["regressions"][0]["reason"].startswith("passed 3/3 before")
+
+
 def test_counts_are_pooled_and_start_again_after_a_fix_or_an_accepted_fall(scripted, project):
     for _ in range(2):
         scripted.run("--trials", 3, b="no")
