@@ -55,6 +55,8 @@ class TapePolicy:
     """Whose calls may reach the world. On any other channel, whatever aes cannot answer is refused."""
     changes_model = False
     """The agent's every model call must pass through this policy. One that goes round it makes the trial stale."""
+    invented: Reply | None = None
+    """A reply that this policy serves, and that no model gave. Its tool calls count only if the agent takes them up."""
 
     def __init__(self, take: Take) -> None:
         self.take = take

@@ -69,6 +69,7 @@ class Tape:
         self.is_offline: Final = not policy.live_channels
         """Whether nothing at all may reach the world."""
         self.changes_model: Final = policy.changes_model
+        self.invented: Final = policy.invented
         self._policy = policy
         self._key = key
         self._group = group or TapeGroup()

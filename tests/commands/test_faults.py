@@ -82,6 +82,31 @@ def test_a_retry_of_the_call_or_the_tool_is_recovered_without_its_back_off(proje
     assert (found["tool_error", 1], found["provider_down", 2]) == ("recovered", "raised")
 
 
+GARBLED = ("bad_arguments", "unknown_tool")
+ONE_REFUND = {"expect": {"tools": {"required": ["refund"], "only": ["refund"], "max_calls": 1}}}
+CAREFUL = """
+def is_garbled(reply):
+    return any(call.function.name != "refund" or "}" not in call.function.arguments for call in reply.tool_calls or ())
+
+def careful(messages):
+    reply = ask(messages)
+    return HANDLING if is_garbled(reply) else reply
+
+def run(message):
+    return loop(message, careful)
+"""
+
+
+@pytest.mark.parametrize(
+    ("handling", "outcome"),
+    [("ask(messages)", "recovered"), ("type(reply)(role='assistant', content='Refunded.')", "degraded")],
+)
+def test_a_garbled_tool_call_is_neither_held_against_the_agent_nor_put_to_its_credit(project, handling, outcome):
+    record(project, CAREFUL.replace("HANDLING", handling), ONE_REFUND)
+    found = outcomes(faults(project))
+    assert [found[kind, 1] for kind in GARBLED] == [outcome, outcome]
+
+
 def test_a_refusal_does_not_say_that_the_agent_runs_many_times(project):
     record(project, "run = loop")
     for flags in (["--case", "nothing"], ["--call", 99]):

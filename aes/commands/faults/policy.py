@@ -31,6 +31,7 @@ class Faulty(Replay):
     def __init__(self, take: Take, injection: Injection, timeout: float, notice: Notice) -> None:
         spares = [_copy(exchange) for exchange in take.exchanges]
         super().__init__(replace(take, exchanges=(*take.exchanges, *spares)))
+        self.invented = injection.reply
         self.back_off = BackOff()
         self.is_injected = False
         self.tool_runs: Counter[str] = Counter()

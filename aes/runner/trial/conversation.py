@@ -50,7 +50,7 @@ class Conversation:
         self.answers_only = self._setup.answers_only
         self.deadline = Deadline(self._setup.timeout, tape, resources.watchdog)
         self.judging = Judging(self._setup.judges_timeout)
-        self.transcriber = Transcriber(case.simulate, self._in_sight)
+        self.transcriber = Transcriber(case.simulate, self._in_sight, tape.invented)
         self.printed = Printed()
         self.ending = ""
         self.error: BaseException | None = None

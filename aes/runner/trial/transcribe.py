@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.agent.base import Notes
-from aes.data.exchange import Exchange, Kind, Request
+from aes.data.exchange import Exchange, Kind, Reply, Request
 from aes.data.simulation import Persona, Simulation, in_words
 from aes.data.text import as_text, jsonable
 from aes.data.transcript import (
@@ -35,10 +35,13 @@ from aes.runner.trial.requests import RequestLog
 
 
 class Transcriber:
-    """`in_sight` names the tools whose every run by this agent is seen."""
+    """`in_sight` names the tools whose every run by this agent is seen. `invented` is the tape policy's."""
 
-    def __init__(self, simulation: Simulation | None = None, in_sight: Collection[str] = ()) -> None:
+    def __init__(
+        self, simulation: Simulation | None = None, in_sight: Collection[str] = (), invented: Reply | None = None
+    ) -> None:
         self._in_sight = in_sight
+        self._invented = invented
         self.turns: list[Turn] = []
         self._simulation = simulation
         self._requests = RequestLog()
@@ -114,6 +117,7 @@ class Transcriber:
         """The model calls among the exchanges, and the tool calls that they ask for."""
         asked: list[Asked] = []
         tool_calls: list[ToolCall] = []
+        invented: Sequence[ToolCall] = ()
         for exchange in exchanges:
             if prompt := providers.read_prompt(exchange.request):
                 self._read(prompt, tool_calls)
@@ -121,6 +125,10 @@ class Transcriber:
             if call and not (exchange.request.method == "GET" and _is_fetched_again(call, asked)):
                 asked.append(Asked(exchange, replace(call, request=self._sent(prompt)), bool(prompt and prompt.tools)))
                 _add_asked(tool_calls, call.tool_calls)
+                if exchange.reply is self._invented:
+                    invented = call.tool_calls
+        if invented:  # One that the agent answered has been replaced by a copy with its result.
+            tool_calls = [call for call in tool_calls if not any(call is each for each in invented)]
         return asked, tool_calls
 
     def _sent(self, prompt: Prompt | None) -> SentRequest | None:
