@@ -46,10 +46,13 @@ def _is_made_of(mix: _Version, ours: _Version, theirs: _Version, path: Path) -> 
     were_recorded_apart = ours.take_ids != theirs.take_ids
     if not were_recorded_apart or set(mix.take_ids).isdisjoint(ours.take_ids):
         return False
-    if not mix.distinct_lines - ours.distinct_lines <= theirs.distinct_lines:
+    new_lines = mix.distinct_lines - ours.distinct_lines
+    if not new_lines <= theirs.distinct_lines:
         return False
     changes = _changes(ours.lines, mix.lines)
-    base = _base_of(ours, theirs, path) if changes <= _changes(ours.lines, theirs.lines) else None
+    # Git and difflib need not pair the same lines, so the diffs are compared only where no new line shows its origin.
+    may_be_theirs = new_lines or changes <= _changes(ours.lines, theirs.lines)
+    base = _base_of(ours, theirs, path) if may_be_theirs else None
     return base is not None and not changes.isdisjoint(_net_changes(base.lines, theirs.lines))
 
 
