@@ -53,7 +53,16 @@ def begin_use(
         arguments = _by_name(function, args, kwargs)
     except TypeError:  # The function has its own words for this, or a decorator fills in the rest.
         arguments = ({"args": args} if args else {}) | kwargs
-    return WatchedUse(function, name, _without_contexts(arguments), listener.note_tool_run)
+    return WatchedUse(
+        function, name, _without_contexts(arguments), listener.note_tool_run, functools.partial(_learn_secrets, track)
+    )
+
+
+def _learn_secrets(track: Track | None, data: Any) -> None:
+    """Inside a marked tool there is no track. The call is then in that tool's reply, which is read for secrets."""
+    if track:
+        with contextlib.suppress(RecursionError):
+            track.tape.rules.secrets.read_data(data)
 
 
 def _by_name(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -195,8 +204,8 @@ class ToolUse:
             self._exchange.reply = Reply(json=kept)
         except (values.Unrecordable, RecursionError) as error:
             self._track.tape.refuse_saving(f"the result of tool `{self._name}` cannot be recorded: {error}.")
-        if effects["files"]:  # Checks must know now what the recording will hide in them.
-            self._track.tape.redactor.learn(self._exchange.request, self._exchange.reply)
+        # Checks must know now what the recording will hide in the result and the files.
+        self._track.tape.redactor.learn(self._exchange.request, self._exchange.reply)
 
     def _changed_files(self, found: Started | None) -> Any:
         if not (self._files and found):

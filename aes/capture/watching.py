@@ -31,13 +31,25 @@ def is_handed_on(name: str, function: Any) -> bool:
 
 
 class WatchedUse:
-    """`note` is told of the call as it begins, so that one which never ends is listed too."""
+    """`note` is told of the call as it begins, so that one which never ends is listed too.
+
+    `learn` reads the arguments and the result for credentials, before the agent can pass them on.
+    """
 
     keeps_items = False
 
-    def __init__(self, function: Any, name: str, arguments: dict[str, Any], note: Callable[[ToolRun], None]) -> None:
+    def __init__(
+        self,
+        function: Any,
+        name: str,
+        arguments: dict[str, Any],
+        note: Callable[[ToolRun], None],
+        learn: Callable[[Any], None],
+    ) -> None:
         self._function = function
+        self._learn = learn
         self._run = ToolRun(ToolCall(name, {key: _shown(value) for key, value in arguments.items()}, watched=True))
+        learn(self._run.call.arguments)
         note(self._run)
 
     def run(self, live: Callable[[], Any]) -> Any:
@@ -60,6 +72,7 @@ class WatchedUse:
     def _answered(self, result: Any) -> Any:
         if not isinstance(result, Iterator | Awaitable):
             self._run.call = replace(self._run.call, result=_shown(result), answered=True)
+            self._learn(self._run.call.result)
         return result
 
 
