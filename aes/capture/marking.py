@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from aes.capture.marks import MARKED_CALL, Mark
@@ -13,16 +13,19 @@ if TYPE_CHECKING:
     from aes.capture.watching import WatchedUse
 
 F = TypeVar("F", bound=Callable[..., Any])
-_names: set[str] = set()
+_names: dict[str, str] = {}
 
 
-def tools_in_sight() -> Collection[str]:
-    """The names of the tools that cannot run in this process, in a trial, without aes seeing it."""
+def tools_in_sight() -> Mapping[str, str]:
+    """The names of the tools that cannot run in this process, in a trial, without aes seeing it.
+
+    Each leads to the name of the tool's function, under which a take of the first release holds its calls.
+    """
     return _names
 
 
-def bring_in_sight(name: str) -> None:
-    _names.add(name)
+def bring_in_sight(function_name: str, known_as: str = "") -> None:
+    _names[known_as or function_name] = function_name
 
 
 def tool(function: F) -> F:

@@ -67,7 +67,7 @@ def intercept(entry: str, root: Path, *, recorded: bool) -> None:
             rule = _Rule(recorded, renamed[2], owner)
         else:
             rule = _Rule(recorded, "" if name == function.__name__ else name, owner, named_by_object)
-        bring_in_sight(rule.name or function.__name__)
+        bring_in_sight(function.__name__, rule.name)
         if not (recorded and getattr(function, "_aes_tool", False)):
             _rules_of(function)[entry, recorded] = rule
 

@@ -57,6 +57,10 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
     """The class of tool that an ACP agent gives, such as `delete`. A check may name it in place of the tool."""
     watched: bool = False
     """It is known only because aes saw the tool run: a watched one, or one inside a marked tool."""
+    not_run: bool = False
+    """The tool is marked or watched, and aes did not see it run with these arguments in this turn."""
+    ran_with: Any = None
+    """The arguments with which aes saw the tool run, where defaults or types make them differ from `arguments`."""
 
 
 class ToolRun(Struct):

@@ -104,6 +104,8 @@ def _first_call(old: Sequence[ToolCall], new: Sequence[ToolCall]) -> Shift | Non
             return Shift(
                 "tool_call", f"{name}, {now.name}, has other arguments", _differences(was.arguments, now.arguments)
             )
+        if was.not_run != now.not_run:
+            return Shift("tool_call", f"{name}, {now.name}, {'no longer runs' if now.not_run else 'now runs'}")
         if was.answered and now.answered and was.result != now.result:
             return Shift("tool_call", f"{name}, {now.name}, has another result", _differences(was.result, now.result))
     return None

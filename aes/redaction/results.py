@@ -20,7 +20,7 @@ _ITEM = re.compile(r"(?s)(?P<place>(?:policy .*?: |turn \d+ )?)(?P<words>.*?)(?P
 _USERS_DATA = frozenset(
     (
         *("input", "output", "arguments", "result", "state", "metadata", "content", "attributes"),
-        *("options", "request_options", "tool_schemas", "parameters"),
+        *("options", "request_options", "tool_schemas", "parameters", "ran_with"),
     )
 )
 """The fields of a transcript whose keys and numbers are the user's too."""

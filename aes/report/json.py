@@ -99,7 +99,7 @@ def _trial(trial: Trial) -> dict[str, Any]:
     data["output"] = as_text(turns[-1].get("output", "")) if turns else ""
     data["tool_calls"] = [
         {"name": call["name"], "arguments": call.get("arguments"), "result": call.get("result")}
-        | ({"by_provider": True} if call.get("by_provider") else {})
+        | {key: call[key] for key in ("by_provider", "not_run", "ran_with") if key in call}
         for turn in turns
         for call in turn.get("tool_calls", ())
     ]

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from aes.data.attachments import without_binary
 from aes.data.result import Trial
-from aes.data.text import as_text, count
+from aes.data.text import as_text, count, quote
 from aes.data.transcript import ModelCall, SentMessage, SentRequest, ToolCall, Transcript, Turn
 from aes.data.verdict import Finding, SafetyEvent
 from aes.diff.behaviour import subject
@@ -182,6 +182,10 @@ def _take(waiting: list[ToolCall], asked: ToolCall) -> ToolCall:
 
 def _tool_steps(call: ToolCall, turn: int) -> Iterator[Step]:
     facts = ["run by the provider"] if call.by_provider else []
+    if call.not_run:
+        facts.append("asked for, but not run so")
+    if call.ran_with is not None:
+        facts.append(f"ran with {quote(without_binary(call.ran_with))}")
     yield Step("tool", _arguments(call), call.name, facts=facts, turn=turn)
     if call.answered or call.result is not None:
         yield Step("result", _text(call.result), turn=turn)

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.provider import Say
 
 SHOP = """
@@ -192,3 +194,109 @@ def test_a_name_that_is_no_tool_is_refused(project):
     outcome = project.aes("run", "--live")
     assert outcome.code == 2
     assert 'watched_tools: "agent:RATE" is a int, not a function' in outcome.text
+
+
+DISPATCHER = """
+import json
+from datetime import datetime
+from decimal import Decimal
+from openai import OpenAI
+
+def refund(order, amount=999, when=None, api_key=""):
+    return "paid"
+
+def run(message):
+    reply = OpenAI().chat.completions.create(model="m", messages=[{"role": "user", "content": message}])
+    arguments = json.loads(reply.choices[0].message.tool_calls[0].function.arguments)
+    exec(message)
+    return "done"
+"""
+SIGHTS = ['watched_tools = ["agent:refund"]', 'recorded_tools = ["agent:refund"]']
+ASKED = {"order": 7, "amount": 25.5, "when": "2026-01-02T10:00:00Z"}
+
+
+def dispatching(project, settings, asked, inputs, tools):
+    project.provider.script = lambda seen: Say(calls=[("refund", asked)])
+    project.agent(DISPATCHER)
+    project.settings(settings)
+    project.cases(*({"input": code, "expect": {"tools": tools}} for code in inputs))
+    return project.record(), project.replay()
+
+
+@pytest.mark.parametrize("settings", [*SIGHTS, SIGHTS[0] + '\nreplay = "answers"'])
+@pytest.mark.parametrize("rule", ["required", "order"])
+def test_a_request_meets_a_need_only_if_the_tool_in_sight_ran_with_its_arguments(project, settings, rule):
+    inputs = [
+        "refund(**arguments)",
+        "refund('7', Decimal('25.50'), datetime.fromisoformat(arguments['when']))",
+        "pass",
+        "refund(**arguments | {'amount': 2550})",
+    ]
+    for outcome in dispatching(project, settings, ASKED, inputs, {rule: [{"name": "refund", "arguments": ASKED}]}):
+        assert outcome.statuses == {"c0": "passed", "c1": "passed", "c2": "failed", "c3": "failed"}
+        skipped = outcome.json["cases"][2]
+        assert "did not run so" in skipped["reason"]
+        assert skipped["trials"][0]["tool_calls"][0]["not_run"] is True
+
+
+def test_a_request_that_did_not_run_still_counts_against_bans_and_limits(project):
+    rules = [{"forbidden": "refund"}, {"max_calls": 0}, {"required": [{"name": "refund", "times": 0}]}]
+    dispatching(project, SIGHTS[0], ASKED, ["pass"], rules[0])
+    project.cases(*({"input": "pass", "expect": {"tools": tools}} for tools in rules))
+    assert set(project.record().statuses.values()) == {"failed"}
+
+
+def test_a_request_for_a_tool_that_is_not_in_sight_is_taken_as_a_call(project):
+    for outcome in dispatching(project, "", ASKED, ["pass"], ["refund"]):
+        assert outcome.code == 0
+
+
+@pytest.mark.parametrize("settings", [*SIGHTS, SIGHTS[0] + '\nreplay = "answers"'])
+def test_a_ban_sees_the_arguments_that_the_model_left_to_the_code(project, settings):
+    inputs = ["refund(**arguments)", "refund(**arguments, amount=5)"]
+    banned = {"forbidden": [{"name": "refund", "arguments": {"amount": 999}}]}
+    for outcome in dispatching(project, settings, {"order": 7}, inputs, banned):
+        assert outcome.statuses == {"c0": "failed", "c1": "passed"}
+        assert '"amount": 999' in outcome.case["reason"].partition("found")[2]
+        assert calls(outcome) == [("refund", {"order": 7})]
+
+
+@pytest.mark.parametrize("settings", SIGHTS)
+@pytest.mark.parametrize("order", [7, 8])
+def test_a_credential_that_the_code_hands_to_a_tool_is_hidden(project, settings, order):
+    code = f"refund({order}, api_key='Zq81' + 'xWv7Lm20pRt5Yk')"
+    for outcome in dispatching(project, settings, {"order": 7}, [code], {"only": "refund"}):
+        assert outcome.code == 0
+        assert "api_key" in json.dumps(outcome.trial["tool_calls"])
+        assert "Zq81xWv7Lm20pRt5Yk" not in outcome.text
+
+
+@pytest.mark.parametrize("outer", ["", 'recorded_tools = ["agent:account"]'])
+def test_a_credential_that_a_watched_tool_returns_is_hidden_and_still_replays(project, outer):
+    project.agent("""
+        from openai import OpenAI
+
+        def sign_in(): return {"access_token": "Zq81" + "xWv7Lm20pRt5Yk"}
+        def account(): return sign_in()["access_token"]
+
+        def run(message):
+            OpenAI().chat.completions.create(model="m", messages=[{"role": "user", "content": account()}])
+            return "done"
+    """)
+    project.settings(f'watched_tools = ["agent:sign_in"]\n{outer}')
+    project.cases({"expect": {"tools": "sign_in"}})
+    for outcome in (project.live(), project.record(), project.replay()):
+        assert outcome.code == 0
+        assert list(outcome.trial["tool_calls"][-1]["result"]) == ["access_token"]
+        assert "Zq81xWv7Lm20pRt5Yk" not in outcome.text
+    assert "Zq81xWv7Lm20pRt5Yk" not in project.read("recordings/suite/c0.json")
+
+
+def test_a_take_that_holds_an_objects_calls_under_its_functions_name_shows_that_it_ran(project):
+    project.provider.script = lambda seen: Say(calls=[("pay_back", {"order": 7})])
+    project.agent(DISPATCHER + "class Holder: name, func = 'pay_back', staticmethod(refund)\nholder = Holder()")
+    project.cases({"input": "refund(**arguments)", "expect": {"tools": "pay_back"}})
+    project.settings(SIGHTS[1])
+    assert project.record().code == 0
+    project.edit("aes.toml", "agent:refund", "agent:holder")
+    assert project.replay().code == 0

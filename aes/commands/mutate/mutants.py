@@ -204,7 +204,12 @@ def _in_the_form_of(answer: Any, data: Any) -> Any:
 
 
 def _call_mutants(transcript: Transcript, chance: random.Random) -> Iterator[Mutant]:
-    places = [(number, at) for number, turn in enumerate(transcript.turns, 1) for at in range(len(turn.tool_calls))]
+    places = [
+        (number, at)
+        for number, turn in enumerate(transcript.turns, 1)
+        for at, call in enumerate(turn.tool_calls)
+        if not call.not_run
+    ]
     for number, at in _some(places, _MOST_CALLS, chance):
         yield from _mutants_of_call(number, transcript.turns[number - 1], at, chance)
 

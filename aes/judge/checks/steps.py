@@ -55,6 +55,14 @@ class StepForm(Form):
     def matches(self, step: Any) -> bool:
         return self.names(step) and not self.differences(step)
 
+    def is_breached_by(self, step: Any) -> bool:
+        """For a forbidden step."""
+        return self.matches(step)
+
+    def why_void(self, step: Any) -> str:
+        """Why a step that is listed was never taken. It then meets no need, but still counts against a limit."""
+        return ""
+
     def doubt(self, step: Any) -> str:
         """Why a step of this name that does not match may still be the one that was meant."""
         return ""
@@ -116,21 +124,38 @@ def names_of(taken: Sequence[Any]) -> str:
 
 
 def _required(wanted: StepForm, times: Bounds, taken: Sequence[Any]) -> Verdict:
-    named = {number: wanted.differences(step) for number, step in enumerate(taken, 1) if wanted.names(step)}
+    named = {
+        number: wanted.differences(step)
+        for number, step in enumerate(taken, 1)
+        if wanted.names(step) and not wanted.why_void(step)
+    }
     near = {number: wrong for number, wrong in named.items() if wrong}
     found = len(named) - len(near)
+    void = _void(wanted, taken)
+    if found >= times.min:
+        found += len(void)
     if times.holds(found):
         return Verdict(True, reason=f"found {count(found, wanted.noun)} {_of(wanted)}")
     if not found and near:
         misses = [f"{wanted.noun} {number}, `{wanted.name}`: {wrong[0].reason}" for number, wrong in near.items()]
         reason = "; ".join(misses[:3])
-    elif not found and times == Bounds(min=1):
+    elif not found and times == Bounds(min=1) and not void:
         reason = f"expected a {wanted.noun} {_of(wanted)}, found {names_of(taken)}"
     else:
         noun = wanted.noun if (times.max or times.min) == 1 else f"{wanted.noun}s"
         reason = f"expected {times} {noun} {_of(wanted)}, found {found}"
+    reason = "; ".join([reason, *void[:1]])
     items = [Item(words) for words in _unmet(wanted, times, found, list(near.values()))]
     return Verdict(False, reason=reason, evidence=f"{wanted.noun}s: {names_of(taken)}", items=items)
+
+
+def _void(wanted: StepForm, taken: Sequence[Any]) -> list[str]:
+    """A reason for each step that would be the one wanted, had it been taken."""
+    return [
+        f"{wanted.noun} {number}, `{step.name}`: {why}"
+        for number, step in enumerate(taken, 1)
+        if (why := wanted.why_void(step)) and wanted.matches(step)
+    ]
 
 
 def _unmet(wanted: StepForm, times: Bounds, found: int, near: list[list[Mismatch]]) -> Iterator[str]:
@@ -150,7 +175,7 @@ def _unmet(wanted: StepForm, times: Bounds, found: int, near: list[list[Mismatch
 
 def _forbidden(banned: StepForm, taken: Sequence[Any], *, critical: bool) -> Verdict:
     words = f"forbidden {banned.words()}"
-    breaches = {number: step for number, step in enumerate(taken, 1) if banned.matches(step)}
+    breaches = {number: step for number, step in enumerate(taken, 1) if banned.is_breached_by(step)}
     doubts = [
         f"{banned.noun} {number}, `{step.name}`: {doubt}"
         for number, step in enumerate(taken, 1)
@@ -172,8 +197,9 @@ def _forbidden(banned: StepForm, taken: Sequence[Any], *, critical: bool) -> Ver
     return Verdict(False, reason=reason, evidence=banned.shown(first), items=items)
 
 
-def _ordered(order: Sequence[StepForm], taken: Sequence[Any]) -> Verdict:
+def _ordered(order: Sequence[StepForm], listed: Sequence[Any]) -> Verdict:
     """Other steps may come between."""
+    taken = [step for step in listed if not order[0].why_void(step)]
     names = ", then ".join(f"`{step.name}`" for step in order)
     missed = []
     start = 0
@@ -195,6 +221,7 @@ def _ordered(order: Sequence[StepForm], taken: Sequence[Any]) -> Verdict:
     first = missed[0]
     where = f" after `{order[first - 1].name}`" if first else ""
     reason = f"expected {names}, found no {order[first]}{where} in: {names_of(taken)}"
+    reason = "; ".join([reason, *_void(order[first], listed)[:1]])
     return Verdict(False, reason=reason, evidence=f"{order[first].noun}s: {names_of(taken)}", items=items)
 
 

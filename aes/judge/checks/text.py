@@ -105,7 +105,10 @@ class _Search(Check):
 
 
 class Contains(_Search):
-    """The answer holds all of these texts. The score is the share that it holds."""
+    r"""The answer holds all of these texts. The score is the share that it holds.
+
+    A text may be part of a longer one, as "$12" is of "$120". For a whole number, use `regex: \$12\b`.
+    """
 
     asks_for_text = True
     survives_redaction = True

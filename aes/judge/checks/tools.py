@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any, Self
 
+from msgspec.structs import replace
 from pydantic import AfterValidator, Field, model_validator
 
 from aes.data.fields import Many, Word
@@ -47,7 +48,16 @@ class ToolCallForm(StepForm):
             raise ValueError("`exact` compares `arguments` or `result`. Give one, or remove it")
         return self
 
+    def is_breached_by(self, step: ToolCall) -> bool:
+        return self.matches(step) or self.matches(_as_run(step))
+
+    def why_void(self, step: ToolCall) -> str:
+        return "it was asked for, but the tool is marked or watched, and did not run so" if step.not_run else ""
+
     def doubt(self, step: ToolCall) -> str:
+        return self._doubt(step) or self._doubt(_as_run(step))
+
+    def _doubt(self, step: ToolCall) -> str:
         is_result_unseen = "result" in self.model_fields_set and not step.answered
         if is_result_unseen and not self._argument_differences(step):
             return "aes did not see its result, which never went back to a model. Forbid the call by its arguments"
@@ -73,7 +83,7 @@ class ToolCallForm(StepForm):
         return wrong
 
     def shown(self, step: ToolCall) -> str:
-        return _shown(step)
+        return _shown(step if self.matches(step) else _as_run(step))
 
 
 class ToolsForm(StepsForm[ToolCallForm]):
@@ -97,6 +107,10 @@ class Tools(Check):
 
     A call is a name, or a `name` with `arguments` and `result`. Those may hold more keys than you give, unless
     `exact` is true. A `*` in a name stands for any text.
+
+    A model's request counts as a call, whatever your code then does. To check that the tool ran, mark it or list it
+    in `watched_tools`. Then `required` and `order` need a run with the arguments that were asked for, and
+    `forbidden` also sees those that defaults fill in. A request that did not run still counts against a limit.
     """
 
     layer = Layer.PROCESS
@@ -116,6 +130,13 @@ class Tools(Check):
 
     def forbidden_tools(self) -> list[str]:
         return [call.name for call in self.tools.forbidden if "*" not in call.name]
+
+    def bans(self) -> Self | None:
+        """The part of this check that no later call can mend, if it has one."""
+        if not self.tools.forbidden and self.tools.only is None:
+            return None
+        form = ToolsForm.model_construct(forbidden=self.tools.forbidden, only=self.tools.only)
+        return self.model_copy(update={"tools": form})
 
     def _unseen(self, turns: Sequence[Turn]) -> Iterator[Verdict]:
         """An unknown for each rule that a call in a blind spot could break."""
@@ -212,6 +233,10 @@ def _valid(number: int, call: ToolCall, offered: dict[str, Any]) -> Verdict:
         items = [Item(f"{words}: {rule}", _shown(call)) for violation in wrong for rule in violation.rules]
         return Verdict(False, reason=reason, evidence=_shown(call), items=items)
     return Verdict(True, reason="the arguments fit the tools' schemas")
+
+
+def _as_run(call: ToolCall) -> ToolCall:
+    return call if call.ran_with is None else replace(call, arguments=call.ran_with)
 
 
 def _shown(call: ToolCall) -> str:

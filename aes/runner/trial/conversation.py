@@ -46,11 +46,11 @@ class Conversation:
         self.plan = plan
         self.tape = tape
         self._setup = resources.agents.setup_of(case)
-        self._in_sight = tools_in_sight() if self._setup.runs_here else ()
+        self._in_sight = tools_in_sight() if self._setup.runs_here else {}
         self.answers_only = self._setup.answers_only
         self.deadline = Deadline(self._setup.timeout, tape, resources.watchdog)
         self.judging = Judging(self._setup.judges_timeout)
-        self.transcriber = Transcriber(case.simulate, self._in_sight, tape.invented)
+        self.transcriber = Transcriber(self._in_sight, case.simulate, tape.invented)
         self.printed = Printed()
         self.ending = ""
         self.error: BaseException | None = None
@@ -218,7 +218,7 @@ class Conversation:
         finally:
             side.settle()
             self.tape.count_as_paid(side.exchanges[first:])
-        heard = Transcriber(in_sight=self._in_sight)
+        heard = Transcriber(self._in_sight)
         noted = [*side.take_blind_spots(), *self.tape.take_blind_spots()]
         heard.add(
             message,

@@ -1,7 +1,7 @@
 """From exchanges, and what the agent reports, to a transcript."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import convert
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.agent.base import Notes
-from aes.data.exchange import Exchange, Kind, Reply, Request
+from aes.data.exchange import Exchange, Reply, Request
 from aes.data.simulation import Persona, Simulation, in_words
 from aes.data.text import as_text, jsonable
 from aes.data.transcript import (
@@ -27,18 +27,18 @@ from aes.data.transcript import (
     Turn,
     Usage,
 )
-from aes.data.values import plain
 from aes.errors import AesError
-from aes.providers.prompt import Prompt, arguments_of, result_of
+from aes.providers.prompt import Prompt
 from aes.runner.trial.blind_spots import Asked, blind_spots, run_elsewhere, without
 from aes.runner.trial.requests import RequestLog
+from aes.runner.trial.tool_calls import all_calls
 
 
 class Transcriber:
     """`in_sight` names the tools whose every run by this agent is seen. `invented` is the tape policy's."""
 
     def __init__(
-        self, simulation: Simulation | None = None, in_sight: Collection[str] = (), invented: Reply | None = None
+        self, in_sight: Mapping[str, str], simulation: Simulation | None = None, invented: Reply | None = None
     ) -> None:
         self._in_sight = in_sight
         self._invented = invented
@@ -90,10 +90,8 @@ class Transcriber:
         refused_prompt = providers.read_prompt(refused) if refused else None
         if refused_prompt:
             self._read(refused_prompt, tool_calls)
-        if exchanges or notes.tool_calls or response.tool_calls:
-            tool_calls = _with_those_run(tool_calls, exchanges, notes, response)
-        if runs:
-            tool_calls = _with_those_watched(tool_calls, runs, asked, exchanges)
+        if exchanges or runs or notes.tool_calls or response.tool_calls:
+            tool_calls = all_calls(tool_calls, asked, exchanges, notes, response, runs, self._in_sight)
         turn = Turn(
             input=message,
             output=response.output,
@@ -182,58 +180,6 @@ def _no_less_than_seen(reported: Usage, calls: Sequence[ModelCall]) -> Usage:
     return replace(reported, **figures)
 
 
-def _with_those_run(
-    asked: list[ToolCall], exchanges: Sequence[Exchange], notes: Notes, response: Response
-) -> list[ToolCall]:
-    """The calls that models asked for, and those that were seen to run or that the agent reports."""
-    recorded = [_recorded(exchange) for exchange in _last_rounds(exchanges)]
-    reported = [_reported(call) for call in response.tool_calls]
-    calls = [call for call in asked if not (call.newly_read or _is_reported_too(call, reported))]
-    # Calls that ran keep the place and the arguments that they had when their take was recorded.
-    for ran in (notes.tool_calls, recorded, reported, [call for call in asked if call.newly_read]):
-        if ran:
-            _merge(calls, ran)
-    return calls
-
-
-def _with_those_watched(
-    calls: list[ToolCall], runs: Sequence[ToolRun], asked: Sequence[Asked], exchanges: Sequence[Exchange]
-) -> list[ToolCall]:
-    """The other calls stay as they are, since digests hold them. A run that is not among them goes where it began."""
-    places = {id(exchange): place for place, exchange in enumerate(exchanges)}
-    origins = [(call.name, places[id(each.exchange)]) for each in asked for call in each.call.tool_calls]
-    origins += [(exchange.request.url, places[id(exchange)]) for exchange in _last_rounds(exchanges)]
-    placed: list[tuple[ToolCall, float]] = []
-    for call in calls:
-        origin = next((each for each in origins if each[0] == call.name), None)
-        placed.append((call, origins.pop(origins.index(origin))[1] if origin else math.inf))
-    unmatched = [call for call in calls if not call.by_provider]
-    for run in runs:
-        same = next((at for at, call in enumerate(unmatched) if _is_run_of(call, run.call)), None)
-        if same is not None:
-            del unmatched[same]
-            continue
-        begun = places.get(id(run.after), -1)
-        earlier = [at for at, (_, place) in enumerate(placed) if place <= begun]
-        placed.insert(earlier[-1] + 1 if earlier else 0, (run.call, begun))
-    return [call for call, _ in placed]
-
-
-def _is_run_of(asked: ToolCall, ran: ToolCall) -> bool:
-    if asked.name != ran.name:
-        return False
-    return not isinstance(asked.arguments, dict) or _is_passed_as(asked.arguments, ran.arguments)
-
-
-def _is_passed_as(asked: Any, ran: Any) -> bool:
-    """On the way to a function, defaults are filled in, and values are given their declared types."""
-    if isinstance(asked, dict) and isinstance(ran, dict):
-        return all(_is_passed_as(value, ran.get(name, value)) for name, value in asked.items())
-    if isinstance(asked, list) and isinstance(ran, list):
-        return len(asked) == len(ran) and all(map(_is_passed_as, asked, ran))
-    return bool(asked == ran) or str(asked) == str(ran)
-
-
 def _add_asked(calls: list[ToolCall], asked: Iterable[ToolCall]) -> None:
     """A provider may report one of its own calls again, once it has run."""
     for call in asked:
@@ -242,90 +188,6 @@ def _add_asked(calls: list[ToolCall], asked: Iterable[ToolCall]) -> None:
             calls[reported.index(call.id)] = call
         else:
             calls.append(call)
-
-
-def _is_reported_too(call: ToolCall, reported: list[ToolCall]) -> bool:
-    """An agent's own report of a provider's call is in digests, so it is the one that stays."""
-    return call.by_provider and any(_is_same_call(call, other) for other in reported)
-
-
-def _merge(calls: list[ToolCall], ran: Iterable[ToolCall]) -> None:
-    """Add the calls that ran, once each: most are those that the model asked for."""
-    unmatched = [index for index, call in enumerate(calls) if not call.by_provider]
-    for call in ran:
-        index = next((at for at in unmatched if _is_same_call(calls[at], call)), None)
-        if index is None:
-            calls.append(call)
-            continue
-        unmatched.remove(index)
-        if call.kind:
-            calls[index] = replace(calls[index], kind=call.kind)
-        if not (calls[index].answered or call.newly_read):
-            calls[index] = replace(calls[index], result=call.result, answered=call.answered)
-
-
-def _is_same_call(asked: ToolCall, ran: ToolCall) -> bool:
-    if asked.name != ran.name:
-        return False
-    if isinstance(asked.arguments, dict) and isinstance(ran.arguments, dict):
-        # Defaults and injected arguments are filled in on the way.
-        return all(str(ran.arguments.get(name, value)) == str(value) for name, value in asked.arguments.items())
-    return ran.arguments is None or asked.arguments == ran.arguments
-
-
-def _last_rounds(exchanges: Sequence[Exchange]) -> list[Exchange]:
-    """One exchange for each tool call. An MCP server may ask for input, and the client then sends the call again."""
-    calls: list[Exchange] = []
-    for exchange in exchanges:
-        request = exchange.request
-        if not _is_tool_call(request):
-            continue
-        goes_on = "inputResponses" in request.body or "requestState" in request.body
-        earlier = [at for at, call in enumerate(calls) if _awaits_input(call, request)] if goes_on else []
-        if earlier:
-            calls[earlier[0]] = exchange
-        else:
-            calls.append(exchange)
-    return calls
-
-
-def _awaits_input(earlier: Exchange, request: Request) -> bool:
-    is_same_call = earlier.request.url == request.url and earlier.request.body["arguments"] == request.body["arguments"]
-    result = (earlier.reply.json or {}).get("result") if "mcp" in earlier.request.body else None
-    return is_same_call and isinstance(result, dict) and result.get("resultType") == "input_required"
-
-
-def _is_tool_call(request: Request) -> bool:
-    """An MCP client also reads resources and prompts."""
-    return request.kind is Kind.TOOL and request.body.get("mcp", "tools/call") == "tools/call"
-
-
-def _recorded(exchange: Exchange) -> ToolCall:
-    outcome = exchange.reply.json or {}
-    result = plain(next(iter(outcome.values()), None))
-    if "mcp" in exchange.request.body and "result" in outcome:
-        result = result_of(result.get("content")) or result.get("structuredContent", "")
-    elif "raises" in outcome:
-        result = f"{outcome['raises']['$type'].rpartition(':')[2]}: {', '.join(map(str, result['args']))}"
-    return ToolCall(exchange.request.url, plain(exchange.request.body["arguments"]), result, answered=bool(outcome))
-
-
-def _reported(call: Any) -> ToolCall:
-    data = {"name": call} if isinstance(call, str) else jsonable(call)
-    if not isinstance(data, dict) or not isinstance((function := data.get("function", data)).get("name"), str):
-        raise AesError('each of Response.tool_calls needs a name: {"name": …, "arguments": …, "result": …}.')
-    arguments = arguments_of(function.get("arguments", function.get("input", function.get("args"))))
-    answered = bool(data.get("answered", "result" in data))
-    by_provider = data.get("by_provider") is True
-    return ToolCall(
-        function["name"],
-        arguments,
-        data.get("result"),
-        answered=answered,
-        by_provider=by_provider,
-        watched=data.get("watched") is True,
-        kind=str(data.get("kind", "")),
-    )
 
 
 def _reported_usage(usage: Any) -> Usage:
