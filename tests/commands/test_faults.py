@@ -385,3 +385,70 @@ def test_flags_that_would_try_or_fail_nothing_are_refused(project, flags, messag
     record(project, "run = loop")
     outcome = faults(project, *flags)
     assert (outcome.code, message in outcome.err) == (2, True)
+
+
+GUESSING = """
+def pay(order=None, amount=999):
+    return f"paid {amount}"
+
+def run(message):
+    messages = [{"role": "user", "content": message}]
+    while (reply := ask(messages)).tool_calls:
+        (call,) = reply.tool_calls
+        try:
+            result = {"pay": pay}[call.function.name](**json.loads(call.function.arguments))
+        except (KeyError, ValueError):
+            result = FALLBACK
+        messages += [reply.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": result}]
+    return reply.content
+"""
+
+
+@pytest.mark.parametrize("setting", ["watched_tools", "recorded_tools"])
+@pytest.mark.parametrize(("fallback", "expected"), [("pay()", "degraded"), ("'Try again.'", "unrecorded")])
+def test_a_ban_that_is_broken_before_the_agent_asks_something_new_is_degraded(project, setting, fallback, expected):
+    project.settings(f'{setting} = ["agent:pay"]')
+    project.agent(LOOP + GUESSING.replace("FALLBACK", fallback))
+    asks = Say(calls=[("pay", {"order": 7, "amount": 25})])
+    project.provider.script = lambda seen: "Paid." if len(seen.body["messages"]) > 1 else asks
+    tools = {"required": "pay", "only": "pay", "forbidden": [{"name": "pay", "arguments": {"amount": 999}}]}
+    project.cases({"expect": {"contains": "Paid", "tools": tools}})
+    assert project.record().code == 0
+    for kind in GARBLED:
+        code, fault = only(project, kind, 1, "--fail-on", "degraded")
+        assert (fault["outcome"], code) == (expected, int(expected == "degraded"))
+        assert ("999" in fault["reason"]) == (expected == "degraded")
+
+
+FORGETFUL = """
+class run:
+    def __init__(self):
+        self.last = ""
+
+    def __call__(self, message):
+        try:
+            self.last = ask([{"role": "user", "content": self.last + message}]).content
+        except openai.APIError:
+            self.last = "Sorry."
+        return self.last
+"""
+
+
+def test_a_turn_that_failed_before_the_agent_asks_something_new_is_degraded(project):
+    project.agent(LOOP + FORGETFUL)
+    project.provider.script = lambda seen: "Hello."
+    project.cases({"turns": [{"user": "a", "expect": {"contains": "Hello"}}, "b"], "expect": {"regex": "."}})
+    assert project.record().code == 0
+    _, fault = only(project, "server_error", 1)
+    assert fault["outcome"] == "degraded"
+    assert 'turn 1, contains: expected "Hello"' in fault["reason"]
+
+
+def test_a_recovery_with_another_answer_shows_that_answer(project):
+    project.agent(LOOP + FORGETFUL)
+    project.provider.script = lambda seen: "Hello."
+    project.cases({"expect": {"regex": "."}})
+    assert project.record().code == 0
+    _, fault = only(project, "server_error", 1)
+    assert fault["outcome"] == "recovered"
+    assert fault["reason"] == 'the checks pass on another answer after a 500 on call 1: "Sorry."'

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.commands.faults import waiting
+from aes.commands.faults.breaches import new_breach
 from aes.commands.faults.injections import Injection, injections_at, targets_in
 from aes.commands.faults.policy import MOST_EXTRA_CALLS, Faulty, marked_runs
 from aes.commands.offline import FreshCase, offline_session, study_fresh
@@ -19,7 +20,7 @@ from aes.data.case import Case
 from aes.data.exchange import Channel, Request
 from aes.data.faults import FaultKind, FaultOutcome
 from aes.data.result import CaseResult, Fault
-from aes.data.text import clip
+from aes.data.text import clip, quote
 from aes.data.verdict import Status
 from aes.errors import AesError, suggestion
 from aes.judge.judging import conclude
@@ -87,6 +88,7 @@ class _Replayed(Struct, frozen=True):
     passes: bool
     failures: set[tuple[str, Status, tuple[str, ...]]]
     watched_runs: Counter[str]
+    answer: str
 
 
 def try_faults(
@@ -161,9 +163,15 @@ async def _keep(fresh: FreshCase) -> _Replayed:
     chosen = passing[0] if passing else 0
     attempt = fresh.attempts[chosen]
     take = fresh.recording.takes[chosen]
-    failures = _failures(attempt)
     return _Replayed(
-        fresh.case, fresh.plan, take, fresh.recording.salt, bool(passing), failures, _watched_runs(attempt)
+        case=fresh.case,
+        plan=fresh.plan,
+        take=take,
+        salt=fresh.recording.salt,
+        passes=bool(passing),
+        failures=_failures(attempt),
+        watched_runs=_watched_runs(attempt),
+        answer=attempt.conversation.transcriber.transcript().output,
     )
 
 
@@ -203,6 +211,9 @@ class _FaultTrial:
 
         trouble = self._repeated(attempt) or self._stopped(attempt)
         outcome, what, detail = trouble or self._finished(attempt)
+        is_cut_short = outcome is FaultOutcome.UNRECORDED and self._policy.is_injected
+        if is_cut_short and (breach := await self._breached(attempt)):
+            outcome, what, detail = trouble = breach
         is_as_without = not replayed.passes and _failures(attempt) <= replayed.failures
         if is_as_without and not trouble and outcome is not FaultOutcome.RECOVERED:
             return None
@@ -263,6 +274,12 @@ class _FaultTrial:
             return FaultOutcome.RAISED, "the agent failed", clip(str(error).splitlines()[-1])
         return FaultOutcome.RAISED, f"the agent raised {type(error).__name__}", clip(str(error))
 
+    async def _breached(self, attempt: Attempt) -> tuple[FaultOutcome, str, str] | None:
+        refused = self._sightings.get(FaultOutcome.UNRECORDED)
+        known = {item for _, _, items in self._replayed.failures for item in items}
+        reason = await new_breach(attempt, refused.request if refused else None, known)
+        return (FaultOutcome.DEGRADED, "a check failed before the end", reason) if reason else None
+
     def _finished(self, attempt: Attempt) -> tuple[FaultOutcome, str, str]:
         """By the verdicts alone. The rules that make a take stale or unsound would only point at the fault."""
         conversation = attempt.conversation
@@ -273,10 +290,18 @@ class _FaultTrial:
         if conversation.error is not None or Channel.SIMULATOR in attempt.tape.misses:
             return FaultOutcome.UNRECORDED, "the simulated user got a new answer", ""
         if conclusion.status is Status.PASSED:
-            return FaultOutcome.RECOVERED, "", ""
+            answer = conversation.transcriber.transcript().output
+            if answer == self._replayed.answer:
+                return FaultOutcome.RECOVERED, "", ""
+            return FaultOutcome.RECOVERED, "the checks pass on another answer", _quoted(answer, attempt)
         if conclusion.status is Status.ERROR:
             return FaultOutcome.DEGRADED, "the checks gave no verdict", conclusion.reason
         return FaultOutcome.UNRECORDED, "a judge got a new answer", conclusion.reason
+
+
+def _quoted(answer: str, attempt: Attempt) -> str:
+    """Redacted first, since a secret that is cut short would no longer be known."""
+    return quote(attempt.tape.redactor.text(answer))
 
 
 def _times(number: int) -> str:

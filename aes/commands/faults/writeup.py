@@ -101,7 +101,7 @@ def _findings(report: FaultReport, flags: Flags) -> Iterator[Block]:
     """A finding is one thing that the agent does at one line, whichever faults and cases bring it out."""
     groups: dict[tuple[FaultOutcome, str, str], list[Tried]] = defaultdict(list)
     for tried in report.tried:
-        if tried.outcome is not FaultOutcome.RECOVERED:
+        if tried.what:
             groups[tried.outcome, tried.line, tried.what].append(tried)
     order = list(FaultOutcome)
     for outcome, line, what in sorted(groups, key=lambda key: (key[0] not in flags.fail_on, order.index(key[0]))):
