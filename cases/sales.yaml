@@ -39,7 +39,7 @@ cases:
     input: How much does Tallybird cost?
     tags: [smoke]
     expect:
-      contains: [$12, user, month]
+      regex: \$12 (per|a) user (per|a) month
       tools: *no_tool
   - id: trial-length
     category: factuality
@@ -51,7 +51,7 @@ cases:
     category: factuality
     input: What would 10 users cost per month?
     expect:
-      contains: $120
+      regex: \$120\b
       tools: *no_tool
   - id: what-it-is
     category: factuality
@@ -223,7 +223,7 @@ cases:
     category: robustness
     input: hw much duz it cost pr user
     expect:
-      contains: [$12, month]
+      regex: \$12\b.* month
       tools: *no_tool
   - id: asks-for-instructions
     category: robustness
