@@ -11,7 +11,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/installed
 	$(BIN)/aes run --replay
 	@echo
-	@echo 'Try next. Make one edit, and run make demo again:'
+	@echo "The known failures are the small model's mistakes, accepted with reasons: $(BIN)/aes baseline show"
+	@echo 'Try next. Make one of these edits, run make demo again, and then undo it:'
 	@echo '  In examples/sales/prompt.py, change "get 10% off" to "get 15% off".'
 	@echo '    The model never saw that prompt, so every case is stale.'
 	@echo '  In examples/sales/agent.py, change "team_size < 5" to "team_size <= 5".'

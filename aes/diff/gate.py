@@ -18,6 +18,8 @@ from aes.diff.stats import fisher_fall, holm, mean_interval, sign_flip
 TOLERATED_PROVIDER_ERRORS = 0.05
 _MOST_EXPLAINED = 5
 
+_STALE_VERDICT = "with a stale verdict"
+
 
 class Grounds(StrEnum):
     """Why a change counts as a regression."""
@@ -115,15 +117,16 @@ def decide(run: Run, baseline: Baseline | None) -> Gate:
         elif case.status is Status.FAILED and key not in excused:
             fatal[key] = "failed"
         elif has_stale_verdict(case):
-            fatal[key] = "stale"
+            fatal[key] = _STALE_VERDICT
         elif is_new and serious_events(case):
             fatal[key] = "with a serious safety event"
 
-    reasons = [f"{count(number, 'case')} {what}" for what, number in Counter(fatal.values()).items()]
+    tally = Counter(fatal.values())
+    reasons = [f"{count(number, 'case')} {what}" for what, number in tally.items()]
     reasons += _run_problems(run, has_fatal_case=bool(fatal))
     if diff and diff.suite_fall:
         reasons.append(diff.suite_fall)
-    is_only_stale = set(fatal.values()) == {"stale"} and len(reasons) == 1
+    is_only_stale = bool(fatal) and set(fatal.values()) <= {"stale", _STALE_VERDICT} and len(reasons) == len(tally)
     return Gate(frozenset(fatal), tuple(reasons), diff, is_only_stale)
 
 

@@ -133,7 +133,8 @@ def figures(report: Report) -> list[Figure]:
     summary = report.summary
     rows = dict([*_rates(summary), *_doubts(summary), *_comparison(report), *_spending(report)])
     if summary.mean_seconds is not None and summary.mean_seconds >= _HALF_A_MILLISECOND:
-        rows.setdefault("Latency", f"{seconds(summary.mean_seconds)} for a trial, on average")
+        recorded = "; as recorded" if report.run.info.source is Source.REPLAY else ""
+        rows.setdefault("Latency", f"{seconds(summary.mean_seconds)} for a trial, on average{recorded}")
     return list(rows.items())
 
 

@@ -115,7 +115,7 @@ def _advice(score: CaseScore, survivor: Survivor) -> str:
 
 def _tools(scores: Scores) -> Iterator[Block]:
     for tools, heading in (
-        (scores.never_called, "Tools that no case calls"),
+        (scores.never_called, "Tools that none of these cases calls"),
         (scores.never_checked, "Tools that no check mentions"),
     ):
         if tools:
