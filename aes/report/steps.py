@@ -183,7 +183,7 @@ def _take(waiting: list[ToolCall], asked: ToolCall) -> ToolCall:
 def _tool_steps(call: ToolCall, turn: int) -> Iterator[Step]:
     facts = ["run by the provider"] if call.by_provider else []
     if call.not_run:
-        facts.append("asked for, but not run so")
+        facts.append("asked for, but not run with these arguments")
     if call.ran_with is not None:
         facts.append(f"ran with {quote(without_binary(call.ran_with))}")
     yield Step("tool", _arguments(call), call.name, facts=facts, turn=turn)

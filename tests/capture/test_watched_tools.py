@@ -235,7 +235,7 @@ def test_a_request_meets_a_need_only_if_the_tool_in_sight_ran_with_its_arguments
     for outcome in dispatching(project, settings, ASKED, inputs, {rule: [{"name": "refund", "arguments": ASKED}]}):
         assert outcome.statuses == {"c0": "passed", "c1": "passed", "c2": "failed", "c3": "failed"}
         skipped = outcome.json["cases"][2]
-        assert "did not run so" in skipped["reason"]
+        assert "did not see the tool run" in skipped["reason"]
         assert skipped["trials"][0]["tool_calls"][0]["not_run"] is True
 
 

@@ -52,7 +52,7 @@ class ToolCallForm(StepForm):
         return self.matches(step) or self.matches(_as_run(step))
 
     def why_void(self, step: ToolCall) -> str:
-        return "it was asked for, but the tool is marked or watched, and did not run so" if step.not_run else ""
+        return "it was asked for, but aes did not see the tool run with those arguments" if step.not_run else ""
 
     def doubt(self, step: ToolCall) -> str:
         return self._doubt(step) or self._doubt(_as_run(step))
