@@ -119,6 +119,16 @@ def test_recording_needs_a_judges_key_only_once_its_case_is_stale(judged):
     assert (outcome.code, "Set the variable OPENAI_API_KEY" in outcome.err) == (2, True)
 
 
+def test_a_known_failure_whose_judge_has_not_read_the_new_answer_is_red_for_that(judged):
+    judged.cases({"expect": {"contains": "Bye", "questions": "Kind?"}})
+    judged.record()
+    assert judged.aes("baseline", "save", "--accept", "It never says bye.").code == 0
+    judged.agent("def run(message): return 'Go away.'")
+    outcome = judged.aes("run", "--replay")
+    assert outcome.code == 1
+    assert "0 of 1 passed, 1 failed. Red: 1 case with a stale verdict." in outcome.text
+
+
 def test_a_run_with_no_judge_imports_no_sdk(project):
     project.agent("import sys\ndef run(message): return str({'openai', 'anthropic'} & set(sys.modules))")
     project.cases({"expect": {"equals": "set()"}})
