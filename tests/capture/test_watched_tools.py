@@ -300,3 +300,45 @@ def test_a_take_that_holds_an_objects_calls_under_its_functions_name_shows_that_
     assert project.record().code == 0
     project.edit("aes.toml", "agent:refund", "agent:holder")
     assert project.replay().code == 0
+
+
+@pytest.mark.parametrize("settings", SIGHTS)
+@pytest.mark.parametrize("rule", ["required", "order"])
+@pytest.mark.parametrize(
+    ("asked", "altered"),
+    [
+        ({"order": "007"}, "'7'"),
+        ({"order": 7}, "'sNaN'"),
+        ({"order": None}, "7"),
+        ({"order": {"id": 7, "dry_run": True}}, "{'id': 7}"),
+        ({"order": [{"id": 7, "dry_run": True}]}, "[{'id': 7}]"),
+    ],
+)
+def test_an_argument_that_is_altered_or_dropped_on_the_way_meets_no_need(project, settings, rule, asked, altered):
+    inputs = ["refund(**arguments)", f"refund({altered})"]
+    for outcome in dispatching(project, settings, asked, inputs, {rule: [{"name": "refund", "arguments": asked}]}):
+        assert outcome.statuses == {"c0": "passed", "c1": "failed"}
+
+
+@pytest.mark.parametrize("settings", SIGHTS)
+def test_an_argument_that_is_renamed_or_that_no_check_names_may_be_missing(project, settings):
+    asked = {"order": {"id": 7, "note": "x"}}
+    inputs = ["refund({'id': 7})", "refund({'order_id': 7, 'note': 'x'})"]
+    tools = {"required": [{"name": "refund", "arguments": {"order": {"id": 7}}}]}
+    for outcome in dispatching(project, settings, asked, inputs, tools):
+        assert outcome.code == 0
+
+
+def test_a_ban_sees_the_arguments_that_an_agents_own_report_leaves_out(project):
+    project.agent("""
+        import aes
+
+        def refund(order, amount=999): pass
+
+        def run(message):
+            refund(7)
+            return aes.Response("done", tool_calls=[{"name": "refund", "arguments": {"order": 7}}])
+    """)
+    project.settings(SIGHTS[0])
+    project.cases({"expect": {"tools": {"forbidden": [{"name": "refund", "arguments": {"amount": 999}}]}}})
+    assert project.live().statuses == {"c0": "failed"}

@@ -55,6 +55,10 @@ class StepForm(Form):
     def matches(self, step: Any) -> bool:
         return self.names(step) and not self.differences(step)
 
+    def is_met_by(self, step: Any) -> bool:
+        """For a step that is needed."""
+        return self.matches(step) and not self.why_void(step)
+
     def is_breached_by(self, step: Any) -> bool:
         """For a forbidden step."""
         return self.matches(step)
@@ -197,14 +201,13 @@ def _forbidden(banned: StepForm, taken: Sequence[Any], *, critical: bool) -> Ver
     return Verdict(False, reason=reason, evidence=banned.shown(first), items=items)
 
 
-def _ordered(order: Sequence[StepForm], listed: Sequence[Any]) -> Verdict:
+def _ordered(order: Sequence[StepForm], taken: Sequence[Any]) -> Verdict:
     """Other steps may come between."""
-    taken = [step for step in listed if not order[0].why_void(step)]
     names = ", then ".join(f"`{step.name}`" for step in order)
     missed = []
     start = 0
     for index, wanted in enumerate(order):
-        at = next((at for at in range(start, len(taken)) if wanted.matches(taken[at])), None)
+        at = next((at for at in range(start, len(taken)) if wanted.is_met_by(taken[at])), None)
         if at is None:
             missed.append(index)
         else:
@@ -216,12 +219,12 @@ def _ordered(order: Sequence[StepForm], listed: Sequence[Any]) -> Verdict:
         wanted = order[index]
         if index:
             items.append(Item(f"order: {wanted.words()} after {order[index - 1].name}"))
-        if not any(map(wanted.matches, taken)):
+        if not any(map(wanted.is_met_by, taken)):
             items.append(Item(f"order: {wanted.words()}"))
     first = missed[0]
     where = f" after `{order[first - 1].name}`" if first else ""
     reason = f"expected {names}, found no {order[first]}{where} in: {names_of(taken)}"
-    reason = "; ".join([reason, *_void(order[first], listed)[:1]])
+    reason = "; ".join([reason, *_void(order[first], taken)[:1]])
     return Verdict(False, reason=reason, evidence=f"{order[first].noun}s: {names_of(taken)}", items=items)
 
 

@@ -52,7 +52,10 @@ class ToolCallForm(StepForm):
         return self.matches(step) or self.matches(_as_run(step))
 
     def why_void(self, step: ToolCall) -> str:
-        return "it was asked for, but aes did not see the tool run with those arguments" if step.not_run else ""
+        is_lost = step.ran_with is not None and self.matches(step) and not self.matches(_as_received(step))
+        if step.not_run or is_lost:
+            return "it was asked for, but aes did not see the tool run with those arguments"
+        return ""
 
     def doubt(self, step: ToolCall) -> str:
         return self._doubt(step) or self._doubt(_as_run(step))
@@ -110,7 +113,8 @@ class Tools(Check):
 
     A model's request counts as a call, whatever your code then does. To check that the tool ran, mark it or list it
     in `watched_tools`. Then `required` and `order` need a run with the arguments that were asked for, and
-    `forbidden` also sees those that defaults fill in. A request that did not run still counts against a limit.
+    `forbidden` also sees those that defaults fill in. A request that did not run still counts against a limit. An
+    argument that the function takes under another name cannot be compared, so there the model's value counts.
     """
 
     layer = Layer.PROCESS
@@ -237,6 +241,20 @@ def _valid(number: int, call: ToolCall, offered: dict[str, Any]) -> Verdict:
 
 def _as_run(call: ToolCall) -> ToolCall:
     return call if call.ran_with is None else replace(call, arguments=call.ran_with)
+
+
+def _as_received(call: ToolCall) -> ToolCall:
+    return replace(call, arguments=_received(call.arguments, call.ran_with))
+
+
+def _received(asked: Any, ran: Any) -> Any:
+    """What reached the tool, in the model's spelling. Where the tool has a key of its own, one may be renamed."""
+    if isinstance(asked, dict) and isinstance(ran, dict):
+        kept = [key for key in asked if key in ran or not ran.keys() <= asked.keys()]
+        return {key: _received(asked[key], ran.get(key, asked[key])) for key in kept}
+    if isinstance(asked, list) and isinstance(ran, list):
+        return list(map(_received, asked, ran))
+    return ran if asked is None else asked
 
 
 def _shown(call: ToolCall) -> str:

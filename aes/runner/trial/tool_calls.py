@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -33,8 +32,8 @@ def all_calls(
     calls = _with_those_run(requested, recorded, notes, response)
     if runs:
         calls = _with_those_watched(calls, runs, asked, exchanges)
-    if not asked:  # An answer that was recorded alone brings its calls as they were settled then.
-        return calls
+    if not asked:  # An answer that was recorded alone has no runs now, and says itself which calls did not run.
+        in_sight = {}
     seen = [*recorded, *(run.call for run in runs)]
     names = {call.name for call in seen}
     seen += [call for call in notes.tool_calls if call.name not in names]
@@ -45,7 +44,7 @@ def _as_they_ran(calls: list[ToolCall], seen: list[ToolCall], in_sight: Mapping[
     """A model's request proves neither a run nor its arguments. So each call is given what aes saw of its run."""
     runs = {id(run) for run in seen}
     listed = {id(call) for call in calls}
-    unclaimed = sorted(seen, key=lambda run: id(run) in listed)
+    unclaimed = sorted(seen, key=lambda run: id(run) in listed)  # First those that only a request can tell of.
     for call in calls:
         if call.by_provider or id(call) in runs:
             yield call
@@ -54,7 +53,7 @@ def _as_they_ran(calls: list[ToolCall], seen: list[ToolCall], in_sight: Mapping[
         fitting = (at for at, run in enumerate(unclaimed) if run.name in names and _has_arguments_of(call, run))
         if (at := next(fitting, None)) is None:
             yield replace(call, not_run=True) if call.name in in_sight else call
-        elif (arguments := unclaimed.pop(at).arguments) and arguments != call.arguments:
+        elif (arguments := unclaimed.pop(at).arguments) != (call.arguments or {}):
             yield replace(call, ran_with=arguments)
         else:
             yield call
@@ -110,15 +109,16 @@ def _is_passed_as(asked: Any, ran: Any) -> bool:
         return all(_is_passed_as(value, ran.get(name, value)) for name, value in asked.items())
     if isinstance(asked, list) and isinstance(ran, list):
         return len(asked) == len(ran) and all(map(_is_passed_as, asked, ran))
-    return asked is None or bool(asked == ran) or str(asked) == str(ran) or _typed(asked) == _typed(ran)
+    return asked is None or bool(asked == ran) or str(asked) == str(ran) or _is_respelt(asked, ran)
 
 
-def _typed(value: Any) -> Any:
-    """A number or a time as such, however it is spelt."""
-    for read in (Decimal, datetime.fromisoformat):
-        with suppress(ArithmeticError, ValueError):
-            return read(str(value))
-    return value
+def _is_respelt(asked: Any, ran: Any) -> bool:
+    """Whether they are the same number or time. Text such as "007" is no number."""
+    read = datetime.fromisoformat if isinstance(asked, str) else Decimal
+    try:
+        return read(str(asked)) == read(str(ran))
+    except (ArithmeticError, ValueError):
+        return False
 
 
 def _is_reported_too(call: ToolCall, reported: list[ToolCall]) -> bool:
