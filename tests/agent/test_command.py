@@ -100,7 +100,8 @@ def test_in_a_workspace_the_projects_script_is_still_found(project):
 
 
 def test_replay_ignores_the_base_url_and_withholds_the_real_key(project, provider):
-    command(project, ASKING + "print(post(chat, body).status, os.environ['OPENAI_API_KEY'][:3])")
+    reads = "reply = post(chat, body)\nreply.read()\n"
+    command(project, ASKING + reads + "print(reply.status, os.environ['OPENAI_API_KEY'][:3])")
     project.cases({"expect": {"contains": "200"}})
     assert project.record().code == 0
     # Another path on the same server: were the call to go out, it would still be noticed.
