@@ -107,7 +107,7 @@ class _Search(Check):
 class Contains(_Search):
     r"""The answer holds all of these texts. The score is the share that it holds.
 
-    A text may be part of a longer one, as "$12" is of "$120". For a whole number, use `regex: \$12\b`.
+    A text may be part of a longer one, as "$12" is of "$120". To rule that out, use `regex: \$12\b`.
     """
 
     asks_for_text = True
