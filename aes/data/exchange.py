@@ -53,6 +53,11 @@ class Request(Struct, frozen=True):
     """How `body` was sent: json, text, form, multipart, binary or none."""
     body: Any = None
 
+    @property
+    def calls_a_tool(self) -> bool:
+        """An MCP client also reads resources and prompts, and those requests are of the same kind."""
+        return self.kind is Kind.TOOL and self.body.get("mcp", "tools/call") == "tools/call"
+
 
 LAYOUTS: dict[str, dict[str, Any]] = {
     "compact": {"separators": (",", ":")},

@@ -90,6 +90,9 @@ class Plan(Struct):
     def __iter__(self) -> Iterator[Planned]:
         return itertools.chain(*self.by_turn.values(), self.every_turn, self.final)
 
+    def after_turn(self, number: int) -> list[Planned]:
+        return [*self.by_turn.get(number, ()), *self.every_turn]
+
 
 class _PlannedPolicies(Struct, frozen=True):
     written: Any

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from aes.data.exchange import Kind, Request
+from aes.data.exchange import Request
 from aes.data.transcript import ToolCall, Transcript
 from aes.data.values import plain
 from aes.data.verdict import Status
@@ -42,7 +42,7 @@ def _so_far(transcript: Transcript, refused: Request | None) -> Transcript:
         return transcript
     *earlier, last = transcript.turns
     calls = [call for call in last.tool_calls if call.name != UNKNOWN_TOOL]
-    if refused and refused.kind is Kind.TOOL:
+    if refused and refused.calls_a_tool:
         calls.append(ToolCall(refused.url, plain(refused.body.get("arguments"))))
     return replace(transcript, turns=(*earlier, replace(last, tool_calls=tuple(calls))))
 
@@ -51,6 +51,6 @@ def _bans(plan: Plan, last_turn: int) -> Iterator[tuple[list[Planned], int | Non
     """The bans on the last turn, and then those on the whole case."""
     if not last_turn:
         return
-    for checks, turn in (([*plan.by_turn.get(last_turn, ()), *plan.every_turn], last_turn), (plan.final, None)):
+    for checks, turn in ((plan.after_turn(last_turn), last_turn), (plan.final, None)):
         banning = ((each, each.check.bans()) for each in checks if isinstance(each.check, Tools))
         yield [replace(each, check=bans) for each, bans in banning if bans], turn

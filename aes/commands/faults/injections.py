@@ -108,7 +108,7 @@ def _sort_of(exchange: Exchange) -> str:
     if exchange.channel is not Channel.AGENT or is_sign_in(request):
         return ""
     if request.kind is Kind.TOOL:
-        return "tool" if request.body.get("mcp", "tools/call") == "tools/call" else ""
+        return "tool" if request.calls_a_tool else ""
     if request.kind is Kind.HTTP:
         return "model" if providers.is_model_call(request) else "http"
     return ""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from aes import providers
 from aes.commands.faults.injections import Injection
 from aes.commands.faults.waiting import BackOff
-from aes.data.exchange import Channel, Exchange, Kind, Request
+from aes.data.exchange import Channel, Exchange, Request
 from aes.data.faults import FaultKind, FaultOutcome
 from aes.errors import Abort
 from aes.replay.policy import Decision, Refuse, Replay, Search, Serve
@@ -62,7 +62,7 @@ class Faulty(Replay):
         if is_target and not self.is_injected:
             self._notice(None, request)
             return self._broken(request)
-        if request.kind is Kind.TOOL and _runs_a_tool(request):
+        if request.calls_a_tool:
             self.tool_runs[request.url] += 1
             if self.tool_runs[request.url] > self._recorded_runs[request.url]:
                 self._notice(FaultOutcome.REPEATED, request)
@@ -88,12 +88,7 @@ class Faulty(Replay):
 
 def marked_runs(take: Take) -> Counter[str]:
     requests = (exchange.request for exchange in take.exchanges if exchange.channel is Channel.AGENT)
-    return Counter(request.url for request in requests if request.kind is Kind.TOOL and _runs_a_tool(request))
-
-
-def _runs_a_tool(request: Request) -> bool:
-    """An MCP client also reads resources and prompts."""
-    return bool(request.body.get("mcp", "tools/call") == "tools/call")
+    return Counter(request.url for request in requests if request.calls_a_tool)
 
 
 def _copy(exchange: Exchange) -> Exchange:

@@ -176,7 +176,7 @@ class _Scorer:
 
     def _checks(self) -> Iterator[CheckAtTurn]:
         for turn in range(1, len(self._transcript.turns) + 1):
-            yield from ((planned, turn) for planned in (*self._plan.by_turn.get(turn, ()), *self._plan.every_turn))
+            yield from ((planned, turn) for planned in self._plan.after_turn(turn))
         yield from ((planned, None) for planned in self._plan.final)
 
     async def _can_be_made_again(self, check: CheckAtTurn) -> bool:

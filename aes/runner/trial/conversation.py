@@ -140,7 +140,7 @@ class Conversation:
             await self._take_turn(move.message)
             if self.deadline.expired or Channel.AGENT in self.tape.misses:
                 return
-            if checks := [*self.plan.by_turn.get(len(turns), ()), *self.plan.every_turn]:
+            if checks := self.plan.after_turn(len(turns)):
                 await self._judge(checks, turns[-1:], len(turns))
         if self.plan.final:
             await self._judge(self.plan.final, turns, None)

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from aes.agent.base import Notes
-from aes.data.exchange import Exchange, Kind, Request
+from aes.data.exchange import Exchange, Request
 from aes.data.text import jsonable
 from aes.data.transcript import Response, ToolCall, ToolRun
 from aes.data.values import plain
@@ -155,7 +155,7 @@ def _last_rounds(exchanges: Sequence[Exchange]) -> list[Exchange]:
     calls: list[Exchange] = []
     for exchange in exchanges:
         request = exchange.request
-        if not _is_tool_call(request):
+        if not request.calls_a_tool:
             continue
         goes_on = "inputResponses" in request.body or "requestState" in request.body
         earlier = [at for at, call in enumerate(calls) if _awaits_input(call, request)] if goes_on else []
@@ -170,11 +170,6 @@ def _awaits_input(earlier: Exchange, request: Request) -> bool:
     is_same_call = earlier.request.url == request.url and earlier.request.body["arguments"] == request.body["arguments"]
     result = (earlier.reply.json or {}).get("result") if "mcp" in earlier.request.body else None
     return is_same_call and isinstance(result, dict) and result.get("resultType") == "input_required"
-
-
-def _is_tool_call(request: Request) -> bool:
-    """An MCP client also reads resources and prompts."""
-    return request.kind is Kind.TOOL and request.body.get("mcp", "tools/call") == "tools/call"
 
 
 def _recorded(exchange: Exchange) -> ToolCall:
