@@ -7,12 +7,12 @@ from aes.version import __version__
 if TYPE_CHECKING:
     from aes.api import Runner, load_cases
     from aes.capture.marking import tool
-    from aes.data.case import Case
-    from aes.data.transcript import Response
-    from aes.errors import AesError
-    from aes.judge.checks.sentences import sentence
-    from aes.judge.registry import register_judge
-    from aes.suite.python import case, examples
+    from aes.cases.python import case, examples
+    from aes.checks.registry import register_judge
+    from aes.checks.sentences import sentence
+    from aes.core.case import Case
+    from aes.core.errors import AesError
+    from aes.core.transcript import Response
 
 __all__ = [
     "AesError",
@@ -30,15 +30,15 @@ __all__ = [
 
 # Imported on first use: `aes --help`, and an agent that only uses `@aes.tool`, need none of the rest.
 _HOMES = {
-    "AesError": "aes.errors",
-    "Case": "aes.data.case",
-    "Response": "aes.data.transcript",
+    "AesError": "aes.core.errors",
+    "Case": "aes.core.case",
+    "Response": "aes.core.transcript",
     "Runner": "aes.api",
-    "case": "aes.suite.python",
-    "examples": "aes.suite.python",
+    "case": "aes.cases.python",
+    "examples": "aes.cases.python",
     "load_cases": "aes.api",
-    "register_judge": "aes.judge.registry",
-    "sentence": "aes.judge.checks.sentences",
+    "register_judge": "aes.checks.registry",
+    "sentence": "aes.checks.sentences",
     "tool": "aes.capture.marking",
 }
 

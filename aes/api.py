@@ -8,19 +8,19 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from aes.data.case import Case
-from aes.data.result import Run, Source
-from aes.diff.gate import decide
-from aes.diff.summary import summarise
-from aes.errors import AesError, InvalidInput, Problem
-from aes.judge.plan import Planner
-from aes.judge.registry import add_judge, new_judges
+from aes.cases.load import load
+from aes.checks.plan import Planner
+from aes.checks.registry import add_judge, new_judges
+from aes.core.case import Case
+from aes.core.errors import AesError, InvalidInput, Problem
+from aes.core.result import Run, Source
+from aes.gate.gate import decide
+from aes.gate.summary import summarise
 from aes.report import Report, save
 from aes.runner.options import Host, ProgramObjects, SessionOptions
 from aes.runner.run import ended, new_run
 from aes.runner.session import Session
 from aes.settings import load_settings
-from aes.suite.load import load
 
 
 def load_cases(*paths: str | os.PathLike[str]) -> list[Case]:

@@ -13,15 +13,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 from pydantic import BaseModel, ValidationError
 
+from aes.capture.current import current
 from aes.capture.direct import taped
-from aes.data.exchange import Kind, Request
-from aes.data.text import THOUGHT_TAGS, as_text, clip, fields_of, jsonable, quote
-from aes.data.transcript import Usage
-from aes.errors import AesError, ProviderError, suggestion
+from aes.capture.soundness import retry_after
+from aes.core import threads
+from aes.core.errors import AesError, ProviderError, suggestion
+from aes.core.exchange import Kind, Request
+from aes.core.text import THOUGHT_TAGS, as_text, clip, fields_of, jsonable, quote
+from aes.core.transcript import Usage
 from aes.providers.prices import price
-from aes.replay.current import current
-from aes.replay.soundness import retry_after
-from aes.runtime import threads
 from aes.settings import ModelForm, Settings, unset_variables
 
 Answer = TypeVar("Answer", bound=BaseModel)

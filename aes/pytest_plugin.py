@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from aes.errors import AesError
+from aes.core.errors import AesError
 
 if TYPE_CHECKING:
-    from aes.data.case import Case
-    from aes.data.result import Drift, Source
+    from aes.core.case import Case
+    from aes.core.result import Drift, Source
     from aes.runner.hosted import HostedTape
     from aes.runner.reruns import Rerunner
     from aes.runner.session import Session
@@ -148,8 +148,8 @@ class CaseItem(pytest.Item):
         return self.path, (self._case.line or 1) - 1, f"{self._case.suite}/{self.name}"
 
     def runtest(self) -> None:
-        from aes.data.result import Run, RunInfo
-        from aes.diff.gate import decide, undecided_warnings
+        from aes.core.result import Run, RunInfo
+        from aes.gate.gate import decide, undecided_warnings
 
         with self._aes as session:
             result = session.complete(_rerunner(session).run_alone(self._case))
@@ -178,7 +178,7 @@ class CaseItem(pytest.Item):
 
 @pytest.fixture(scope="session")
 def _aes_session(pytestconfig: pytest.Config) -> "Session":
-    from aes.data.result import Source
+    from aes.core.result import Source
     from aes.settings import load_settings
 
     source = _source(pytestconfig) or Source.REPLAY
@@ -194,7 +194,7 @@ def _aes_session(pytestconfig: pytest.Config) -> "Session":
 @pytest.fixture
 def aes_tape(request: pytest.FixtureRequest, _aes_session: "Session") -> Iterator[None]:
     """Replay this test's model calls, HTTP and recorded tools strictly. --aes-record records them."""
-    from aes.replay.recording import recording_path
+    from aes.recording.file import recording_path
     from aes.runner.hosted import HostedTape
 
     item = request.node
@@ -232,7 +232,7 @@ class _Watch:
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        from aes.data.verdict import Status
+        from aes.core.verdict import Status
 
         report = yield
         if call.when == "call":
@@ -261,7 +261,7 @@ def _open_session(settings: "Settings", source: "Source") -> "Session":
 
 
 def _source(config: pytest.Config) -> "Source | None":
-    from aes.data.result import Source
+    from aes.core.result import Source
 
     return Source.RECORD if config.option.aes_record else Source.LIVE if config.option.aes_live else None
 
@@ -276,6 +276,6 @@ def _failure(message: str) -> BaseException:
 
 
 def _printable(text: str) -> str:
-    from aes.data.text import printable
+    from aes.core.text import printable
 
     return printable(text)

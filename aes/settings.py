@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
-from aes.data.fields import (
+from aes.core.errors import InvalidInput, Problem
+from aes.core.fields import (
     Form,
     Location,
     Lowered,
@@ -23,11 +24,10 @@ from aes.data.fields import (
     scalar_text,
     unseen_cause,
 )
-from aes.data.fixtures import FixtureReference, fixture_name
-from aes.data.text import map_strings
-from aes.data.verdict import Severity
-from aes.errors import InvalidInput, Problem
-from aes.runtime.files import read_text, shown
+from aes.core.files import read_text, shown
+from aes.core.fixtures import FixtureReference, fixture_name
+from aes.core.text import map_strings
+from aes.core.verdict import Severity
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]{0,4096}))?\}")
 _IN_PYPROJECT = re.compile(r"""(?m)tool["']?\s*\.\s*["']?aes\b|^[ \t]*aes[ \t]*[=.]""")

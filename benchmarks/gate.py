@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from aes.data.result import CaseResult, Counts, Run, RunInfo, Source, Trial, tally
-from aes.data.verdict import Status
-from aes.diff import noise
-from aes.diff.baseline import from_run
-from aes.diff.gate import decide
-from aes.diff.pooling import Sample, pooled_baseline
-from aes.diff.reruns import RerunPlan, awaiting_reruns
+from aes.core.result import CaseResult, Counts, Run, RunInfo, Source, Trial, tally
+from aes.core.verdict import Status
+from aes.gate import noise
+from aes.gate.baseline import from_run
+from aes.gate.gate import decide
+from aes.gate.pooling import Sample, pooled_baseline
+from aes.gate.reruns import RerunPlan, awaiting_reruns
 from benchmarks import compare
 
 USUAL = (0.99,) * 140 + (0.85,) * 40 + (0.5,) * 20

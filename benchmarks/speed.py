@@ -9,7 +9,7 @@ import sqlite3
 import sys
 from contextlib import closing, contextmanager
 
-from aes.replay.recording import read_recording
+from aes.recording.file import read_recording
 from benchmarks import workloads
 from benchmarks.measure import AES, PYTEST, ROUNDS, interleaved, main, once, write
 from tests.provider import Provider, Say

@@ -18,19 +18,19 @@ import msgspec
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from aes.agent.connection import AgentForm
-from aes.agent.file import PROTOCOLS
+from aes.agents.connection import AgentForm
+from aes.agents.file import PROTOCOLS
+from aes.checks.check import Check
+from aes.checks.registry import CHECKS
 from aes.cli.group import cli
-from aes.data.case import Case
-from aes.data.exchange import Exchange, Reply, Request
-from aes.data.faults import FaultKind, FaultOutcome
-from aes.data.result import Reruns
-from aes.data.simulation import Goal, Persona
-from aes.data.workspace import WorkspaceForm
-from aes.judge.check import Check
-from aes.judge.registry import CHECKS
-from aes.replay.take import Recording, Take
-from aes.runtime.imports import own
+from aes.core.case import Case
+from aes.core.exchange import Exchange, Reply, Request
+from aes.core.faults import FaultKind, FaultOutcome
+from aes.core.imports import own
+from aes.core.result import Reruns
+from aes.core.simulation import Goal, Persona
+from aes.core.workspace import WorkspaceForm
+from aes.recording.take import Recording, Take
 from aes.settings import FROM_ENVIRONMENT, ModelForm, Settings, VariantForm
 
 COMMAND = "python -m docs.generate"

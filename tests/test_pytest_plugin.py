@@ -94,7 +94,7 @@ def test_unused_it_imports_and_patches_nothing(project):
         """
         import sys, threading
         def test_plain():
-            assert {m[4:] for m in sys.modules if m.startswith("aes.")} == {"pytest_plugin", "errors", "version"}
+            assert {m[4:] for m in sys.modules if m.startswith("aes.")} == {"pytest_plugin", "core", "core.errors", "version"}
             assert "pydantic" not in sys.modules and not hasattr(threading.Thread.start, "__wrapped__")
         """,
     )

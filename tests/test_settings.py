@@ -1,6 +1,6 @@
 import pytest
 
-from aes.errors import AesError
+from aes.core.errors import AesError
 from aes.settings import load_settings
 
 

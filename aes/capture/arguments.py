@@ -7,7 +7,7 @@ import types
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from aes.data.values import Unrecordable, encode, is_recordable
+from aes.core.values import Unrecordable, encode, is_recordable
 
 _DEPTH = 3
 """How far objects inside a tool's argument are followed. They may hold each other."""

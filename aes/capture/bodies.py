@@ -14,7 +14,7 @@ from urllib.parse import parse_qs
 
 import msgspec
 
-from aes.data.exchange import LAYOUTS, lay_out
+from aes.core.exchange import LAYOUTS, lay_out
 from aes.providers.events import split_events
 
 

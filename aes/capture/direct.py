@@ -5,8 +5,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from aes.data.exchange import Exchange, Kind, Reply, Request
-from aes.replay.current import Track, on
+from aes.capture.current import Track, on
+from aes.core.exchange import Exchange, Kind, Reply, Request
 
 
 async def taped(track: Track, request: Request, live: Callable[[], Awaitable[Any]]) -> Exchange:

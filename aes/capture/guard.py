@@ -16,14 +16,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from aes import providers
+from aes.capture.current import Track, current
 from aes.capture.marks import MARKED_CALL, MarkedCall
-from aes.data.exchange import Channel, Request
-from aes.data.result import Drift
-from aes.data.transcript import unseen_model_call
-from aes.errors import Miss
-from aes.replay.current import Track, current
-from aes.replay.drift import address
-from aes.runtime.unwinding import past_handlers
+from aes.core.errors import Miss
+from aes.core.exchange import Channel, Request
+from aes.core.result import Drift
+from aes.core.transcript import unseen_model_call
+from aes.core.unwinding import past_handlers
+from aes.recording.drift import address
 
 _HTTP = re.compile(rb"[A-Z]{3,10} \S+ HTTP/\d\.\d\r?\n")
 _HTTP_REQUEST = "an HTTP request"

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, cast
 
-from aes.errors import AesError
-from aes.runtime.imports import own
+from aes.core.errors import AesError
+from aes.core.imports import own
 
 PATCHES = {
     "threading": ["threads:patch_threads"],

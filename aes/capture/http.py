@@ -16,17 +16,17 @@ from msgspec import Struct
 from aes import providers
 from aes.capture import queues
 from aes.capture.bodies import decompress, reply_body, request_body
+from aes.capture.current import Track, on
 from aes.capture.parent import ParentTape
+from aes.capture.policy import USE_A_VARIANT
+from aes.capture.tape import Tape
 from aes.capture.telemetry import is_telemetry
-from aes.data.exchange import GIVEN_UP, Channel, Ending, Exchange, Reply, Request
-from aes.data.result import Drift
-from aes.data.transcript import unseen_model_call
-from aes.errors import Miss
+from aes.core.errors import Miss
+from aes.core.exchange import GIVEN_UP, Channel, Ending, Exchange, Reply, Request
+from aes.core.result import Drift
+from aes.core.transcript import unseen_model_call
 from aes.providers.environment import signing_keys
-from aes.replay.current import Track, on
-from aes.replay.drift import address
-from aes.replay.policy import USE_A_VARIANT
-from aes.replay.tape import Tape
+from aes.recording.drift import address
 
 Headers = Iterable[tuple[str, str]]
 

@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from aes.capture.current import current
 from aes.capture.marks import MARKED_CALL, Mark
-from aes.replay.current import current
 
 if TYPE_CHECKING:
     from aes.capture.tools import ToolUse

@@ -3,11 +3,11 @@
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from aes.replay.current import Track, current
+from aes.capture.current import Track, current
 
 if TYPE_CHECKING:
-    from aes.data.exchange import Request
-    from aes.data.transcript import BlindSpot, ToolRun
+    from aes.core.exchange import Request
+    from aes.core.transcript import BlindSpot, ToolRun
 
 
 class Mark(NamedTuple):

@@ -18,10 +18,10 @@ from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter
 
-from aes.data.exchange import Channel, Exchange, Kind, Reply, Request
-from aes.data.text import digest
-from aes.replay.current import Track, current, on
-from aes.replay.tape import Tape
+from aes.capture.current import Track, current, on
+from aes.capture.tape import Tape
+from aes.core.exchange import Channel, Exchange, Kind, Reply, Request
+from aes.core.text import digest
 
 _TRANSPORTS = ("stdio_client", "sse_client", "streamable_http_client")
 _HANDSHAKES = ("initialize", "server/discover")

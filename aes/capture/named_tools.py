@@ -14,8 +14,8 @@ from msgspec import Struct
 
 from aes.capture.marking import bring_in_sight, intercepted
 from aes.capture.marks import Mark
-from aes.errors import AesError
-from aes.runtime.imports import load_object
+from aes.core.errors import AesError
+from aes.core.imports import load_object
 
 _HOLDERS = ("func", "function", "fn", "coroutine", "__wrapped__")
 """The attributes in which wrappers and frameworks' tool objects keep a function."""

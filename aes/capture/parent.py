@@ -10,16 +10,16 @@ from typing import Any
 
 from msgspec import Struct, to_builtins
 
-from aes.data.exchange import Channel, Ending, Exchange, Reply, Request
-from aes.data.result import Drift
-from aes.data.transcript import BlindSpot, ToolRun
-from aes.errors import Abort
-from aes.replay import drift
-from aes.replay.current import on
-from aes.replay.policy import Live, Replay
-from aes.replay.rules import Rules
-from aes.replay.take import Take
-from aes.replay.tape import Tape
+from aes.capture.current import on
+from aes.capture.policy import Live, Replay
+from aes.capture.tape import Tape
+from aes.core.errors import Abort
+from aes.core.exchange import Channel, Ending, Exchange, Reply, Request
+from aes.core.result import Drift
+from aes.core.transcript import BlindSpot, ToolRun
+from aes.recording import drift
+from aes.recording.rules import Rules
+from aes.recording.take import Take
 from aes.settings import Settings
 
 NOTICES = "notices"

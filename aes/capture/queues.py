@@ -11,8 +11,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from aes.replay.current import current
-from aes.replay.tape import Tape
+from aes.capture.current import current
+from aes.capture.tape import Tape
 
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 """Their jobs take their trials along, so their queues need no watching."""

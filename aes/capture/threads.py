@@ -9,9 +9,9 @@ from collections.abc import Callable
 from contextvars import Context, copy_context
 from typing import Any
 
+from aes.capture.current import TRACK, current
 from aes.capture.hooks import seam
-from aes.errors import Abort, Miss
-from aes.replay.current import TRACK, current
+from aes.core.errors import Abort, Miss
 
 
 def _carried(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -22,8 +22,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from aes.data.values import Unrecordable
-from aes.data.workspace import within
+from aes.core.values import Unrecordable
+from aes.core.workspace import within
 from aes.redaction.redactor import HIDDEN, Redactor
 
 LIMIT = 5 * 2**20

@@ -14,18 +14,18 @@ from msgspec import ValidationError, convert, to_builtins
 
 from aes.capture.arguments import comparable, is_users
 from aes.capture.children.of_tools import RUNNING, OpenTape
+from aes.capture.current import Track, current, on
 from aes.capture.marks import MARKED_CALL, Mark
 from aes.capture.run_state import RunState, is_run_context
 from aes.capture.tool_files import FILES, Started
 from aes.capture.watching import WatchedUse, is_handed_on, running
-from aes.data import values
-from aes.data.exchange import Channel, Ending, Kind, Reply, Request
-from aes.data.result import Drift
-from aes.data.text import digest
-from aes.data.transcript import BlindSpot, ToolCall, ToolRun, unseen_model_call
-from aes.errors import Abort
-from aes.replay.current import Track, current, on
-from aes.runtime.chance import CHANCE
+from aes.core import values
+from aes.core.chance import CHANCE
+from aes.core.errors import Abort
+from aes.core.exchange import Channel, Ending, Kind, Reply, Request
+from aes.core.result import Drift
+from aes.core.text import digest
+from aes.core.transcript import BlindSpot, ToolCall, ToolRun, unseen_model_call
 
 _PASSES_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _BY_OBJECT = "by_object"

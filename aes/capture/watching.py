@@ -8,8 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from aes.capture.arguments import comparable
-from aes.data.transcript import ToolCall, ToolRun
-from aes.data.values import plain
+from aes.core.transcript import ToolCall, ToolRun
+from aes.core.values import plain
 
 _RUNNING: ContextVar[tuple[str, Any] | None] = ContextVar("aes_running_tool", default=None)
 """The name and the function of the innermost tool that is running."""

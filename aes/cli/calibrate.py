@@ -22,9 +22,9 @@ def command(file: Path | None, format_: str, **options: Any) -> int:
     true or false. A line may add `id`, `context` and `question`, by default "Does the answer do what the user asked?"
     A failed call is in no figure, and makes the exit code 1.
     """
+    from aes.checks.examples import from_file, from_labels
     from aes.commands.calibrate import calibrate, choose
     from aes.commands.calibration_report import as_json, as_lines
-    from aes.judge.examples import from_file, from_labels
     from aes.settings import load_settings
 
     settings = load_settings({name: options[name] for name in ("concurrency", "timeout")})

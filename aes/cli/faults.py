@@ -4,8 +4,8 @@ import click
 
 from aes.cli.offline import offline_options, settings_and_filters
 from aes.cli.output import emit_writeup, writeup_options
-from aes.data.faults import FaultKind, FaultOutcome
-from aes.errors import suggestion
+from aes.core.errors import suggestion
+from aes.core.faults import FaultKind, FaultOutcome
 
 _NONE = "none"
 

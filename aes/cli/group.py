@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from aes.cli.overview import COMMANDS, OVERVIEW
-from aes.errors import AesError
+from aes.core.errors import AesError
 from aes.version import __version__
 
 
@@ -49,7 +49,7 @@ def exit_code() -> int:
         error.show()
         return 2
     except AesError as error:
-        from aes.data.text import printable
+        from aes.core.text import printable
 
         click.echo(printable(str(error)), err=True)
         return 2

@@ -16,8 +16,8 @@ def command(files: tuple[Path, ...], suite: str | None, for_agent: bool, skip_ba
     every trace gets a blind spot.
     """
     from aes.commands.importing import first_few, import_files
-    from aes.data.text import count, printable
-    from aes.runtime.files import shown
+    from aes.core.files import shown
+    from aes.core.text import count, printable
     from aes.settings import load_settings
 
     name = suite or files[0].stem

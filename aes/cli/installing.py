@@ -9,8 +9,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from aes.errors import AesError
-from aes.runtime.files import read_text, shown
+from aes.core.errors import AesError
+from aes.core.files import read_text, shown
 
 _DISTRIBUTION = "agent-eval-suite"
 _VENV = '"$RUNNER_TEMP/venv"'

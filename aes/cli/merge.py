@@ -20,8 +20,8 @@ def command(
     verbose: bool,
 ) -> int:
     """Join the JSON reports of a run's shards, and judge the whole."""
+    from aes.history.rejudging import merge_shards
     from aes.settings import load_settings
-    from aes.store.rejudging import merge_shards
 
     check_baseline_options(baseline, no_baseline)
     found = merge_shards(files, label, baseline, no_baseline, load_settings())

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from aes.errors import AesError
+from aes.core.errors import AesError
 
 if TYPE_CHECKING:
+    from aes.history.rejudging import JudgedRun
     from aes.report import Report
     from aes.report.writeup import Writeup
-    from aes.store.rejudging import JudgedRun
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -79,8 +79,8 @@ def check_baseline_options(baseline: str | None, no_baseline: bool) -> None:
 
 
 def report_of(found: "JudgedRun", *, is_diff: bool = False) -> "Report":
+    from aes.history.recent import runs_before
     from aes.report import Report
-    from aes.store.recent import runs_before
 
     return Report(
         found.run,
@@ -142,9 +142,9 @@ def _deliver(
     outputs: Sequence[Path],
 ) -> bool:
     """To standard output, to GitHub Actions and to each file. One that fails stops no other, and gives False."""
-    from aes.data.text import printable
+    from aes.core.files import write_text
+    from aes.core.text import printable
     from aes.report import format_of
-    from aes.runtime.files import write_text
 
     delivered = True
     try:
@@ -171,7 +171,7 @@ def _deliver(
 
 def _print(pieces: Iterable[str]) -> None:
     """As UTF-8, whatever the locale."""
-    from aes.data.text import without_ci_commands
+    from aes.core.text import without_ci_commands
 
     sys.stdout.flush()
     sys.stdout.buffer.writelines(without_ci_commands(piece).encode("utf-8", "backslashreplace") for piece in pieces)

@@ -9,7 +9,7 @@ import click
 def command(case: str, trial: int | None, new_id: str | None, agent: str | None) -> None:
     """Write a recorded simulation out as a scripted case, with its recording."""
     from aes.commands.promote import promote
-    from aes.data.text import printable
+    from aes.core.text import printable
     from aes.settings import load_settings
 
     click.echo(printable(promote(load_settings({"agent": agent}), case, trial, new_id)))

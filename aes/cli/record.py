@@ -29,7 +29,7 @@ def command(
     if everything and refresh:
         raise click.UsageError("Give --all or --refresh, not both.")
     settings = read_settings(flags)
-    from aes.data.result import Source
+    from aes.core.result import Source
     from aes.runner.options import Renewal, SessionOptions
 
     renewal = Renewal.ALL if everything else Renewal.REFRESH if refresh else Renewal.STALE
@@ -45,8 +45,8 @@ def command(
 def _prune(settings: "Settings", paths: Sequence[Path], *, is_green: bool) -> None:
     """After a red run, an orphan may be the only good recording of a case that was renamed."""
     from aes.commands.inventory import prunable, remove, why_not_to_prune
-    from aes.data.text import printable
-    from aes.runtime.files import shown
+    from aes.core.files import shown
+    from aes.core.text import printable
 
     reason = why_not_to_prune(settings) if is_green else "the run is red. Prune again once it is green."
     if reason:
@@ -60,8 +60,8 @@ def _dry_run(options: "SessionOptions", flags: dict[str, Any], *, prune: bool) -
     from aes.commands.forecast import forecast
     from aes.commands.inventory import prunable, why_not_to_prune
     from aes.commands.recordings import forecast_lines
-    from aes.data.text import printable
-    from aes.runtime.files import shown
+    from aes.core.files import shown
+    from aes.core.text import printable
 
     foreseen = forecast(options, read_request(flags))
     lines = [*foreseen.notes, *forecast_lines(foreseen.needs, len(foreseen.cases), options)]

@@ -13,7 +13,7 @@ def show() -> None:
     """List each recording's size, takes and age, and the orphans of deleted cases."""
     from aes.commands.inventory import inventory
     from aes.commands.recordings import inventory_lines
-    from aes.data.text import printable
+    from aes.core.text import printable
     from aes.settings import load_settings
 
     click.echo(printable("\n".join(inventory_lines(inventory(load_settings())))))
@@ -24,7 +24,7 @@ def show() -> None:
 def clear(yes: bool) -> None:
     """Remove every recording. The baseline and review labels stay."""
     from aes.commands.inventory import all_files, remove
-    from aes.data.text import count
+    from aes.core.text import count
     from aes.settings import load_settings
 
     files = all_files(load_settings())

@@ -21,10 +21,10 @@ def command(
 
     The run is compared with the baseline as that is now, and the exit code is the gate's.
     """
+    from aes.history.rejudging import judge_run
+    from aes.history.runs import find_run
     from aes.report import format_of
     from aes.settings import load_settings
-    from aes.store.rejudging import judge_run
-    from aes.store.runs import find_run
 
     check_baseline_options(baseline, no_baseline)
     settings = load_settings()
@@ -47,7 +47,7 @@ def _write_own_page(report: "Report", root: Path) -> Path:
 def _open(page: Path) -> None:
     import webbrowser
 
-    from aes.runtime.files import shown
+    from aes.core.files import shown
 
     if not webbrowser.open(page.as_uri()):
         click.echo(f"There is no browser to start. Open {shown(page)} yourself, or set BROWSER.", err=True)

@@ -18,12 +18,12 @@ def command(run: str, keywords: tuple[str, ...], again: bool) -> None:
 
     Each label is saved as it is given, in a file to commit.
     """
+    from aes.checks.labels import labels_path
     from aes.commands.review import reviews
-    from aes.data.text import count, printable
-    from aes.judge.labels import labels_path
-    from aes.runtime.files import shown
+    from aes.core.files import shown
+    from aes.core.text import count, printable
+    from aes.history.runs import find_run
     from aes.settings import load_settings
-    from aes.store.runs import find_run
 
     settings = load_settings()
     waiting = reviews(find_run(run, settings), settings, keywords, again=again)
@@ -47,7 +47,7 @@ def command(run: str, keywords: tuple[str, ...], again: bool) -> None:
 
 
 def _show(review: "Review") -> None:
-    from aes.data.text import printable
+    from aes.core.text import printable
 
     for speaker, text in review.passages():
         # The margin keeps an answer from passing itself off as another speaker, or as the question.

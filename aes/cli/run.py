@@ -29,7 +29,7 @@ def command(replay: bool, live: bool, debug: bool, stale_exit_code: int, **flags
     if debug and (flags["workers"] > 1 or flags["cluster"]):
         raise click.UsageError("--pdb needs the agent in this process. Leave out --workers and --cluster.")
     settings = read_settings(flags)
-    from aes.data.result import Source
+    from aes.core.result import Source
     from aes.runner.options import SessionOptions
     from aes.runner.session import usual_source
 

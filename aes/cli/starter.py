@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from aes.cases.schema import case_schema
 from aes.cli.github import repository_of, workflows
 from aes.cli.installing import install_lines
-from aes.errors import AesError
-from aes.runtime.files import read_text, shown, write_text
+from aes.core.errors import AesError
+from aes.core.files import read_text, shown, write_text
 from aes.settings import load_settings
-from aes.suite.schema import case_schema
 
 _TEMPLATES = Path(__file__).parent / "templates" / "starter"
 _STARTER = ("aes.toml", "starter_agent.py", "cases/smoke.yaml")

@@ -8,7 +8,7 @@ import click
 def command(paths: tuple[Path, ...]) -> None:
     """Check the settings, case files and agent files, without running a case."""
     from aes.commands.validate import validate
-    from aes.data.text import count, printable
+    from aes.core.text import count, printable
     from aes.settings import load_settings
 
     cases, warnings = validate(paths, load_settings())

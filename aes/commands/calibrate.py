@@ -9,20 +9,20 @@ from typing import Any
 from msgspec import Struct
 
 from aes import llm
-from aes.data.case import Case
-from aes.data.text import count
-from aes.data.transcript import Transcript, Usage
-from aes.data.verdict import Status
-from aes.diff.stats import wilson
-from aes.errors import AesError
-from aes.judge.check import Evidence
-from aes.judge.examples import Example
-from aes.judge.judging import Judging
-from aes.judge.model.questions import Question
-from aes.judge.plan import Planned
-from aes.replay.policy import Live
-from aes.replay.rules import Rules
-from aes.replay.tape import Tape
+from aes.capture.policy import Live
+from aes.capture.tape import Tape
+from aes.checks.check import Evidence
+from aes.checks.examples import Example
+from aes.checks.judging import Judging
+from aes.checks.model.questions import Question
+from aes.checks.plan import Planned
+from aes.core.case import Case
+from aes.core.errors import AesError
+from aes.core.text import count
+from aes.core.transcript import Transcript, Usage
+from aes.core.verdict import Status
+from aes.gate.stats import wilson
+from aes.recording.rules import Rules
 from aes.settings import Settings
 
 ANY_QUESTION = "Does the answer do what the user asked?"

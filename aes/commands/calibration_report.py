@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import asdict
 
 from aes.commands.calibrate import Answered, Calibration
-from aes.data.text import clip, count, printable, quote
+from aes.core.text import clip, count, printable, quote
 
 _MOST_ROWS = 10
 

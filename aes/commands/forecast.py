@@ -9,18 +9,18 @@ from msgspec.structs import replace
 from aes.commands.launch import RunRequest
 from aes.commands.merging import joined_files
 from aes.commands.renaming import Renames
-from aes.data.case import Case
-from aes.data.result import Drift, Key, Source, Trial
-from aes.diff.reruns import night_budget
-from aes.diff.summary import mean
-from aes.errors import AesError
-from aes.replay.take import Take
+from aes.core.case import Case
+from aes.core.errors import AesError
+from aes.core.files import as_if_written
+from aes.core.result import Drift, Key, Source, Trial
+from aes.gate.reruns import night_budget
+from aes.gate.summary import mean
+from aes.recording.take import Take
 from aes.runner.options import Renewal, SessionOptions
 from aes.runner.record.plan import RecordingPlan, TakeAction
 from aes.runner.record.recorder import CaseRecorder
 from aes.runner.selection import select_cases
 from aes.runner.session import Session
-from aes.runtime.files import as_if_written
 
 
 class Estimate(Struct, frozen=True):

@@ -10,11 +10,11 @@ from pathlib import Path
 from msgspec import Struct
 
 from aes.commands.validate import validate
-from aes.data.result import Key
-from aes.errors import AesError
-from aes.replay.recording import SHARED_FILE, read_recording, recording_files, recording_path
+from aes.core.errors import AesError
+from aes.core.files import shown
+from aes.core.result import Key
+from aes.recording.file import SHARED_FILE, read_recording, recording_files, recording_path
 from aes.runner.record.refused import refused_folder
-from aes.runtime.files import shown
 from aes.settings import Settings
 
 _START_OF_A_RECORDING = re.compile(rb'"format":\s*\d+,\s*"(suite|salt|takes)":')

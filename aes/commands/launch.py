@@ -9,15 +9,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.commands.resume import run_to_resume
-from aes.data.case import Case
-from aes.data.result import CaseResult, Key, RunInfo, Source
-from aes.data.text import count, printable
-from aes.errors import AesError, InvalidInput, Problem
+from aes.core.case import Case
+from aes.core.errors import AesError, InvalidInput, Problem
+from aes.core.result import CaseResult, Key, RunInfo, Source
+from aes.core.text import count, printable
+from aes.history.runs import check_label
 from aes.runner.options import Renewal, SessionOptions
 from aes.runner.run import Finished, conduct, git_position, new_run
 from aes.runner.selection import Filters, select_cases
 from aes.runner.session import Session
-from aes.store.runs import check_label
 
 if TYPE_CHECKING:
     from aes.runner.workers.spread import WorkerPool

@@ -10,15 +10,19 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from aes.data.result import Key
-from aes.data.text import count
-from aes.data.verdict import Status
-from aes.diff.baseline import BaselineEntry
-from aes.diff.merging import join_lines, stricter_entry
-from aes.diff.wrongs import in_words
-from aes.errors import AesError
-from aes.judge.labels import labels_path, labels_text, parse_labels, stricter_label
-from aes.replay.recording import (
+from aes.checks.labels import labels_path, labels_text, parse_labels, stricter_label
+from aes.core.conflicts import Versions, as_one_conflict, has_markers, split_at_markers
+from aes.core.errors import AesError
+from aes.core.files import read_text, shown, write_text
+from aes.core.result import Key
+from aes.core.text import count
+from aes.core.verdict import Status
+from aes.gate.baseline import BaselineEntry
+from aes.gate.merging import join_lines, stricter_entry
+from aes.gate.wrongs import in_words
+from aes.history.baseline import baseline_lines, baseline_path, baseline_text
+from aes.history.git import merged_versions
+from aes.recording.file import (
     SHARED_FILE,
     is_mixed,
     names_in,
@@ -26,12 +30,8 @@ from aes.replay.recording import (
     recording_path,
     recording_text,
 )
-from aes.replay.sides import join_shared, parse_sides
-from aes.runtime.conflicts import Versions, as_one_conflict, has_markers, split_at_markers
-from aes.runtime.files import read_text, shown, write_text
+from aes.recording.sides import join_shared, parse_sides
 from aes.settings import Settings
-from aes.store.baseline import baseline_lines, baseline_path, baseline_text
-from aes.store.git import merged_versions
 
 
 class JoinedFile(Struct, frozen=True):

@@ -6,16 +6,16 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-from aes.data.case import Case
-from aes.data.result import CaseResult, Key, Source
-from aes.data.text import count
-from aes.data.verdict import Status
-from aes.diff.gate import has_stale_verdict
-from aes.errors import AesError
-from aes.judge.plan import Plan
-from aes.replay.policy import Replay
-from aes.replay.recording import read_recording, recording_path
-from aes.replay.take import Recording
+from aes.capture.policy import Replay
+from aes.checks.plan import Plan
+from aes.core.case import Case
+from aes.core.errors import AesError
+from aes.core.result import CaseResult, Key, Source
+from aes.core.text import count
+from aes.core.verdict import Status
+from aes.gate.gate import has_stale_verdict
+from aes.recording.file import read_recording, recording_path
+from aes.recording.take import Recording
 from aes.report.reasons import case_name, case_place, one_line, record_command
 from aes.report.writeup import Block, Bullets, Heading, Tone
 from aes.runner.options import SessionOptions

@@ -7,23 +7,23 @@ from typing import Any
 import yaml
 from msgspec.structs import replace
 
-from aes.data.case import Case
-from aes.data.exchange import Channel
-from aes.data.fields import Bare, Mistake, as_list
-from aes.data.result import Source
-from aes.data.text import count, dumps
-from aes.data.verdict import Status
-from aes.errors import AesError, suggestion
-from aes.judge.check import Check
-from aes.judge.plan import Planner
+from aes.capture.policy import Replay
+from aes.checks.check import Check
+from aes.checks.plan import Planner
+from aes.core.case import Case
+from aes.core.errors import AesError, suggestion
+from aes.core.exchange import Channel
+from aes.core.fields import Bare, Mistake, as_list
+from aes.core.files import shown, write_text
+from aes.core.result import Source
+from aes.core.text import count, dumps
+from aes.core.verdict import Status
+from aes.recording.file import read_recording, recording_path, write_recording
+from aes.recording.take import Recording, Take, take_id
 from aes.redaction.redactor import HIDDEN, PROJECT, Redactor
-from aes.replay.policy import Replay
-from aes.replay.recording import read_recording, recording_path, write_recording
-from aes.replay.take import Recording, Take, take_id
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
 from aes.runner.trial.attempt import run_trial
-from aes.runtime.files import shown, write_text
 from aes.settings import Settings
 
 FOLDER = "promoted"
@@ -160,7 +160,7 @@ class _Dumper(yaml.SafeDumper):
 
     def represent_data(self, data: Any) -> yaml.Node:
         if isinstance(data, Bare):
-            return yaml.ScalarNode(self.resolve(yaml.ScalarNode, data, (True, False)), str(data))  # type: ignore[no-untyped-call]
+            return yaml.ScalarNode(self.resolve(yaml.ScalarNode, data, (True, False)), str(data))
         if isinstance(data, str):
             quoted = Bare.pattern.fullmatch(data) or not data.isprintable()
             return yaml.ScalarNode("tag:yaml.org,2002:str", str(data), style='"' if quoted else None)

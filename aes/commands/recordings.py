@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from aes.commands.forecast import Estimate, Need, most_reruns
 from aes.commands.inventory import Entry
-from aes.data.result import Drift
-from aes.data.text import count
+from aes.core.files import shown
+from aes.core.result import Drift
+from aes.core.text import count
 from aes.runner.options import SessionOptions
-from aes.runtime.files import shown
 
 _MOST_NAMES = 5
 

@@ -11,23 +11,27 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from aes.capture.policy import Replay
+from aes.capture.shared import SharedTape
+from aes.checks.labels import as_labelled, labels_path, labels_text, read_labels
 from aes.commands.inventory import is_recording
-from aes.data.case import Case
-from aes.data.result import Fault, Key, Source, Trial
-from aes.data.text import count, loads
-from aes.diff.baseline import behaviour
-from aes.errors import Abort, AesError
-from aes.judge.labels import as_labelled, labels_path, labels_text, read_labels
+from aes.core.case import Case
+from aes.core.errors import Abort, AesError
+from aes.core.files import read_text, shown, write_text
+from aes.core.imports import user_traceback
+from aes.core.result import Fault, Key, Source, Trial
+from aes.core.text import count, loads
+from aes.gate.baseline import behaviour
+from aes.history.baseline import baseline_path, read_baseline, write_baseline
+from aes.history.hiding import Hiding, rewrite_history
 from aes.providers import KEY_VARIABLES
+from aes.recording.aliases import alias_pins
+from aes.recording.file import SHARED_FILE, read_recording, recording_files, recording_path, write_recording
+from aes.recording.machine import PIN_PREFIX
+from aes.recording.rules import Rules
+from aes.recording.take import Recording, Take
 from aes.redaction.redactor import PROJECT, Redactor
 from aes.redaction.results import hide_event
-from aes.replay.aliases import alias_pins
-from aes.replay.machine import PIN_PREFIX
-from aes.replay.policy import Replay
-from aes.replay.recording import SHARED_FILE, read_recording, recording_files, recording_path, write_recording
-from aes.replay.rules import Rules
-from aes.replay.shared import SharedTape
-from aes.replay.take import Recording, Take
 from aes.report.writeup import Block, Bullets, Heading, Paragraph, Tone, Writeup
 from aes.runner.options import SessionOptions
 from aes.runner.record.refused import refused_folder
@@ -36,11 +40,7 @@ from aes.runner.selection import Filters, select_cases
 from aes.runner.session import Session
 from aes.runner.trial.attempt import Attempt, run_trial
 from aes.runner.trial.resources import Resources
-from aes.runtime.files import read_text, shown, write_text
-from aes.runtime.imports import user_traceback
 from aes.settings import Settings
-from aes.store.baseline import baseline_path, read_baseline, write_baseline
-from aes.store.hiding import Hiding, rewrite_history
 
 
 class Redaction(Struct):

@@ -12,14 +12,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from aes.checks.labels import labels_path, labels_text, read_labels
 from aes.commands.inventory import sources_elsewhere
-from aes.data.case import Case
-from aes.data.exchange import Channel
-from aes.data.result import Key
-from aes.data.text import map_strings
-from aes.errors import AesError
-from aes.judge.labels import labels_path, labels_text, read_labels
-from aes.replay.recording import (
+from aes.core.case import Case
+from aes.core.errors import AesError
+from aes.core.exchange import Channel
+from aes.core.files import write_text
+from aes.core.result import Key
+from aes.core.text import map_strings
+from aes.history.baseline import baseline_path, read_baseline, write_baseline
+from aes.history.schema import StoreError
+from aes.recording.file import (
     move_recording,
     names_in,
     read_recording,
@@ -27,9 +30,6 @@ from aes.replay.recording import (
     recording_path,
 )
 from aes.runner.session import Session
-from aes.runtime.files import write_text
-from aes.store.baseline import baseline_path, read_baseline, write_baseline
-from aes.store.schema import StoreError
 
 _TIE_BREAKS: tuple[Callable[[Key], str], ...] = (lambda key: key[1], lambda key: key[0], lambda key: "")
 """Among cases that are alike, the same id shows a moved suite, and the same suite a renamed case."""

@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 
-from aes.data.case import Case
-from aes.data.result import Run, RunInfo
-from aes.errors import AesError
-from aes.runtime.files import shown
+from aes.core.case import Case
+from aes.core.errors import AesError
+from aes.core.files import shown
+from aes.core.result import Run, RunInfo
+from aes.history.runs import find_run
 from aes.settings import Settings
-from aes.store.runs import find_run
 
 _NOT_THE_PROJECTS = ("__pycache__", "node_modules")
 

@@ -6,20 +6,20 @@ from typing import Any
 
 from msgspec import Struct
 
-from aes.data.result import Key, Run
-from aes.data.text import as_text
-from aes.data.transcript import Turn
-from aes.data.verdict import Status
-from aes.errors import AesError
-from aes.judge.checks.human import Human
-from aes.judge.labels import Label, Subject, add_label, as_labelled, label_for, labels_path, read_labels, subject
-from aes.judge.model.prompts import lead_up
-from aes.judge.plan import Planner
+from aes.cases.load import load, select
+from aes.checks.human import Human
+from aes.checks.labels import Label, Subject, add_label, as_labelled, label_for, labels_path, read_labels, subject
+from aes.checks.model.prompts import lead_up
+from aes.checks.plan import Planner
+from aes.core.errors import AesError
+from aes.core.result import Key, Run
+from aes.core.text import as_text
+from aes.core.transcript import Turn
+from aes.core.verdict import Status
+from aes.history.hiding import Hiding
+from aes.recording.rules import Rules
 from aes.redaction.redactor import Redactor
-from aes.replay.rules import Rules
 from aes.settings import Settings
-from aes.store.hiding import Hiding
-from aes.suite.load import load, select
 
 _SPEAKERS = {"tool_call": "calls", "tool_result": "gets"}
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from aes.agent import load_agent
-from aes.data.case import Case
-from aes.data.result import Source
-from aes.errors import Abort, AesError, InvalidInput, Problem
+from aes.agents import load_agent
+from aes.core.case import Case
+from aes.core.errors import Abort, AesError, InvalidInput, Problem
+from aes.core.imports import user_traceback
+from aes.core.result import Source
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
 from aes.runner.trial.fixtures import load_fixtures
-from aes.runtime.imports import user_traceback
 from aes.settings import Settings, is_agent_file
 
 

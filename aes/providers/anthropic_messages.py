@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from aes.data.exchange import Reply, Request
-from aes.data.transcript import ModelCall, ToolCall, Usage
+from aes.core.exchange import Reply, Request
+from aes.core.transcript import ModelCall, ToolCall, Usage
 from aes.providers import claude_code
 from aes.providers.api import Api, Service, json_reply, may_be_tool_call, unfinished
 from aes.providers.events import Json

@@ -9,8 +9,8 @@ from urllib.parse import quote, unquote, urlsplit
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from aes.data.exchange import Reply, Request
-from aes.data.transcript import ModelCall
+from aes.core.exchange import Reply, Request
+from aes.core.transcript import ModelCall
 from aes.providers.events import Json, Malformed, read_content
 from aes.providers.prompt import Prompt, PromptMessage
 from aes.providers.strands import Piece

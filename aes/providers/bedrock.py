@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from aes.data.exchange import Reply, Request
-from aes.data.transcript import ModelCall, ToolCall, Usage
+from aes.core.exchange import Reply, Request
+from aes.core.transcript import ModelCall, ToolCall, Usage
 from aes.providers.api import Api, Service, json_reply, unfinished
 from aes.providers.events import Json, Malformed, read_content
 from aes.providers.openai_chat import OpenAIChat

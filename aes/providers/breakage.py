@@ -9,8 +9,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from aes.data.exchange import Ending, Exchange, Reply, Request
-from aes.data.text import dumps, loads
+from aes.core.exchange import Ending, Exchange, Reply, Request
+from aes.core.text import dumps, loads
 from aes.providers.api import UNREADABLE, Api
 from aes.providers.events import DROPPED, Json, read_content, rewrite_events
 from aes.providers.registry import DECODERS

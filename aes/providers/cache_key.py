@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from aes.data.exchange import Request
-from aes.data.text import as_text, quick_dumps
+from aes.core.exchange import Request
+from aes.core.text import as_text, quick_dumps
 from aes.providers.api import Api
 
 TOOLS = "the tools"

@@ -2,7 +2,7 @@
 
 import re
 
-from aes.data.text import map_strings
+from aes.core.text import map_strings
 from aes.providers.events import Json
 
 _SIGNATURE = re.compile(r'"session_id"\s*:|_session_[0-9a-f-]{36}')

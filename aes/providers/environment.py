@@ -7,7 +7,7 @@ build a client that it never calls.
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from aes.data.exchange import Kind, Reply, Request
+from aes.core.exchange import Kind, Reply, Request
 from aes.providers.api import Api
 from aes.providers.registry import DECODERS, KEY_VARIABLES, SERVICES
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from aes.data.exchange import Reply
-from aes.data.text import dumps, loads
+from aes.core.exchange import Reply
+from aes.core.text import dumps, loads
 from aes.providers.aws_frames import Frame, begins_with_frame, split_frames
 
 Json = dict[str, Any]

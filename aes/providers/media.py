@@ -6,8 +6,8 @@ They can call no tool, so all that matters of them is that they answered, and wh
 import re
 from typing import Any
 
-from aes.data.exchange import Reply, Request
-from aes.data.transcript import ModelCall
+from aes.core.exchange import Reply, Request
+from aes.core.transcript import ModelCall
 from aes.providers import undecoded
 from aes.providers.api import Api
 from aes.providers.events import Json

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from aes.data.exchange import Reply, Request
-from aes.data.transcript import ModelCall, ToolCall, Usage
+from aes.core.exchange import Reply, Request
+from aes.core.transcript import ModelCall, ToolCall, Usage
 from aes.providers.api import Api, Service, json_reply
 from aes.providers.events import Json
 from aes.providers.openai_chat import OpenAIChat, offered_tools

@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from aes.data.exchange import Request
-from aes.data.text import as_text
-from aes.data.transcript import ModelCall, ToolCall, Usage
+from aes.core.exchange import Request
+from aes.core.text import as_text
+from aes.core.transcript import ModelCall, ToolCall, Usage
 from aes.providers.api import Api, Service, may_be_tool_call
 from aes.providers.events import DONE, Json
 from aes.providers.prices import UNPRICED

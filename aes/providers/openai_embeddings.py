@@ -2,8 +2,8 @@
 
 import re
 
-from aes.data.exchange import Request
-from aes.data.transcript import ModelCall, Usage
+from aes.core.exchange import Request
+from aes.core.transcript import ModelCall, Usage
 from aes.providers.api import Api
 from aes.providers.events import Json
 

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from aes.data.exchange import Request
-from aes.data.transcript import ModelCall, ToolCall, Usage
+from aes.core.exchange import Request
+from aes.core.transcript import ModelCall, ToolCall, Usage
 from aes.providers.api import Api, may_be_tool_call
 from aes.providers.events import Json
 from aes.providers.prices import UNPRICED

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from aes.data.transcript import Usage
+from aes.core.transcript import Usage
 
 UNPRICED = "unpriced"
 """The unit of a charge for which the table has no rate, such as an image or a faster tier."""

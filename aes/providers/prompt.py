@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from aes.data.transcript import ToolCall
+from aes.core.transcript import ToolCall
 
 _ATTACHMENTS = {
     **dict.fromkeys(("image", "image_url", "input_image"), "image"),

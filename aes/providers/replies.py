@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from aes.data.exchange import Ending, Exchange, Kind, Reply, Request
-from aes.data.text import as_text, dumps, loads
-from aes.data.transcript import NO_USAGE, ModelCall, Usage
+from aes.core.exchange import Ending, Exchange, Kind, Reply, Request
+from aes.core.text import as_text, dumps, loads
+from aes.core.transcript import NO_USAGE, ModelCall, Usage
 from aes.providers import undecoded
 from aes.providers.api import NO_ANSWER, UNREADABLE, Api
 from aes.providers.events import Json, Malformed, is_whole_event, rewrite_events

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from msgspec.structs import replace
 
-from aes.data.exchange import Kind, Request
+from aes.core.exchange import Kind, Request
 from aes.providers import undecoded
 from aes.providers.api import UNREADABLE, Api
 from aes.providers.prompt import Prompt, PromptMessage, with_tool_names

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from aes.data.exchange import Reply
-from aes.data.transcript import ModelCall, Usage
+from aes.core.exchange import Reply
+from aes.core.transcript import ModelCall, Usage
 from aes.providers.api import NO_ANSWER
 from aes.providers.events import DONE, Json, Malformed, read_content
 

@@ -17,9 +17,9 @@ from urllib.parse import unquote_plus
 from msgspec.structs import replace
 
 from aes import providers
-from aes.data.exchange import Exchange, Kind, Reply, Request
-from aes.data.pool import Pool
-from aes.data.text import digest, dumps, map_strings, object_of, quick_dumps
+from aes.core.exchange import Exchange, Kind, Reply, Request
+from aes.core.pool import Pool
+from aes.core.text import digest, dumps, map_strings, object_of, quick_dumps
 from aes.providers.events import data_of, rewrite_events
 from aes.redaction.patterns import occurrences
 from aes.redaction.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, looks_secret

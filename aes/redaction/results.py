@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.result import CaseResult, RunInfo, Trial
-from aes.data.text import dumps, quick_dumps
-from aes.data.verdict import SafetyEvent
+from aes.core.result import CaseResult, RunInfo, Trial
+from aes.core.text import dumps, quick_dumps
+from aes.core.verdict import SafetyEvent
 from aes.redaction.redactor import HIDDEN, Redactor
 
 S = TypeVar("S", bound=Struct)

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
-from aes.data.text import dumps
-from aes.data.values import plain
+from aes.core.text import dumps
+from aes.core.values import plain
 
 PLACEHOLDER_KEY = "aes-replay-needs-no-key"
 """Stands in for a credential during replay, since clients refuse to start without one."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from aes.data.text import clip, printable
+from aes.core.text import clip, printable
 from aes.report import figures, markdown, notices, reasons
 from aes.report.notices import Notice
 from aes.report.report import Report

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from aes.data.result import Key
-from aes.data.text import count, printable
-from aes.data.verdict import Status
-from aes.diff.baseline import BaselineEntry
-from aes.diff.wrongs import in_words
+from aes.core.result import Key
+from aes.core.text import count, printable
+from aes.core.verdict import Status
+from aes.gate.baseline import BaselineEntry
+from aes.gate.wrongs import in_words
+from aes.history.saving import Saved
 from aes.report.screen import aligned
-from aes.store.saving import Saved
 
 
 def saved_baseline(saved: Saved, file: str) -> str:

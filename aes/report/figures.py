@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
-from aes.data.result import Source, Spending, Trial
-from aes.data.text import count
-from aes.data.transcript import ModelCall, Usage
-from aes.data.verdict import Status
-from aes.diff.behaviour import Effort
-from aes.diff.summary import Group, Spent, Summary
+from aes.core.result import Source, Spending, Trial
+from aes.core.text import count
+from aes.core.transcript import ModelCall, Usage
+from aes.core.verdict import Status
+from aes.gate.behaviour import Effort
+from aes.gate.summary import Group, Spent, Summary
 from aes.report.report import Report
 
 _NOTABLE_FALL = 0.01

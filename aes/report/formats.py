@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from aes.errors import AesError
+from aes.core.errors import AesError
+from aes.core.files import write_text
+from aes.core.imports import own
 from aes.report.report import Report
-from aes.runtime.files import write_text
-from aes.runtime.imports import own
 
 if TYPE_CHECKING:
     from aes.report.writeup import Writeup

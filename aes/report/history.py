@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import asdict
 
-from aes.data.text import clip, count
+from aes.core.text import clip, count
+from aes.history.trends import Overview, RunFigures, Timeline
 from aes.report import figures
 from aes.report.screen import aligned, flat
-from aes.store.trends import Overview, RunFigures, Timeline
 
 _BARS = "▁▂▃▄▅▆▇█"
 

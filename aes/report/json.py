@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from aes.data.result import CaseResult, Trial
-from aes.data.text import as_text
-from aes.diff.gate import Change
+from aes.core.result import CaseResult, Trial
+from aes.core.text import as_text
+from aes.gate.gate import Change
+from aes.history.reports import SCHEMA
 from aes.report.report import Report
-from aes.store.reports import SCHEMA
 
 _encode = json.JSONEncoder(ensure_ascii=False, default=asdict).encode
 _decode = json.JSONDecoder(parse_constant=str).decode

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from xml.sax.saxutils import escape, quoteattr
 
-from aes.data.result import CaseResult
-from aes.data.text import clip, spell_controls
-from aes.data.verdict import Status
-from aes.diff.gate import Change
+from aes.core.result import CaseResult
+from aes.core.text import clip, spell_controls
+from aes.core.verdict import Status
+from aes.gate.gate import Change
 from aes.report import figures, reasons
 from aes.report.report import Report
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from aes.data.text import clip, spell_controls
+from aes.core.text import clip, spell_controls
 from aes.report import figures, notices, reasons
 from aes.report.notices import Notice, Section
 from aes.report.report import Report

@@ -11,12 +11,12 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.result import CaseResult, Drift, Key, Source
-from aes.data.text import count, quote
-from aes.data.verdict import SafetyEvent, Severity, Status
-from aes.diff.causes import Cause
-from aes.diff.gate import Change
-from aes.diff.wrongs import critical_items
+from aes.core.result import CaseResult, Drift, Key, Source
+from aes.core.text import count, quote
+from aes.core.verdict import SafetyEvent, Severity, Status
+from aes.gate.causes import Cause
+from aes.gate.gate import Change
+from aes.gate.wrongs import critical_items
 from aes.report import reasons
 from aes.report.reasons import LONGEST_REASON, case_name, one_line
 from aes.report.report import Report

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from aes.data.result import CaseResult
-from aes.data.verdict import Status
-from aes.runtime.debugger import TERMINAL
+from aes.core.debugger import TERMINAL
+from aes.core.result import CaseResult
+from aes.core.verdict import Status
 
 
 @contextmanager

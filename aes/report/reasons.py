@@ -3,11 +3,11 @@
 import shlex
 from collections.abc import Sequence
 
-from aes.data.result import CaseResult, Key, Trial
-from aes.data.text import clip, count
-from aes.data.verdict import Finding, Severity, Status
-from aes.diff.behaviour import subject
-from aes.diff.gate import Change, Grounds
+from aes.core.result import CaseResult, Key, Trial
+from aes.core.text import clip, count
+from aes.core.verdict import Finding, Severity, Status
+from aes.gate.behaviour import subject
+from aes.gate.gate import Change, Grounds
 from aes.report.figures import score
 from aes.report.report import Report
 

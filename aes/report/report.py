@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from aes.data.result import CaseResult, Key, Run
-from aes.data.verdict import Status
-from aes.diff.behaviour import Effort, Shift, effort, shifts
-from aes.diff.causes import Cause
-from aes.diff.gate import Diff, Gate
-from aes.diff.summary import Summary, summarise
-from aes.store.recent import PastRun
+from aes.core.result import CaseResult, Key, Run
+from aes.core.verdict import Status
+from aes.gate.behaviour import Effort, Shift, effort, shifts
+from aes.gate.causes import Cause
+from aes.gate.gate import Diff, Gate
+from aes.gate.summary import Summary, summarise
+from aes.history.recent import PastRun
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from aes.data.text import printable
-from aes.data.verdict import Status
+from aes.core.text import printable
+from aes.core.verdict import Status
 from aes.report.tone import Tone, tone_of
 
 if TYPE_CHECKING:

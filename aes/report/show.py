@@ -2,10 +2,10 @@
 
 import difflib
 
-from aes.data.result import CaseResult, Run, Trial
-from aes.data.transcript import Transcript
-from aes.data.verdict import Finding
-from aes.errors import AesError
+from aes.core.errors import AesError
+from aes.core.result import CaseResult, Run, Trial
+from aes.core.transcript import Transcript
+from aes.core.verdict import Finding
 from aes.report import figures, reasons, steps
 from aes.report.screen import Screen, styled_status
 from aes.report.steps import Step

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from aes.data.attachments import without_binary
-from aes.data.result import Trial
-from aes.data.text import as_text, count, quote
-from aes.data.transcript import ModelCall, SentMessage, SentRequest, ToolCall, Transcript, Turn
-from aes.data.verdict import Finding, SafetyEvent
-from aes.diff.behaviour import subject
+from aes.core.attachments import without_binary
+from aes.core.result import Trial
+from aes.core.text import as_text, count, quote
+from aes.core.transcript import ModelCall, SentMessage, SentRequest, ToolCall, Transcript, Turn
+from aes.core.verdict import Finding, SafetyEvent
+from aes.gate.behaviour import subject
 from aes.report import figures, reasons
 
 _CHECKS_OF_THE_WHOLE = frozenset(

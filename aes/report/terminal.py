@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from aes.data.text import printable
+from aes.core.text import printable
 from aes.report import figures, notices, reasons
 from aes.report.notices import Section
 from aes.report.report import Report

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from aes.data.verdict import Status
+from aes.core.verdict import Status
 
 
 class Tone(StrEnum):

@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
 
-from aes.data.case import Case
-from aes.data.result import CaseResult, Source
-from aes.data.verdict import Status
-from aes.errors import AesError
-from aes.judge.plan import Plan
-from aes.replay.policy import Replay
-from aes.replay.recording import read_recording, recording_path
+from aes.capture.policy import Replay
+from aes.checks.plan import Plan
+from aes.core.case import Case
+from aes.core.errors import AesError
+from aes.core.result import CaseResult, Source
+from aes.core.verdict import Status
+from aes.recording.file import read_recording, recording_path
 from aes.runner.results import case_result, replayed_result, unrun
 from aes.runner.trial.attempt import Attempt, OverBudget, run_trial
 from aes.runner.trial.resources import Resources

@@ -2,8 +2,8 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 
-from aes.data.result import CaseResult, Key
-from aes.data.verdict import Status
+from aes.core.result import CaseResult, Key
+from aes.core.verdict import Status
 from aes.runner.results import with_late_call
 
 Deliver = Callable[[CaseResult], Awaitable[None]]

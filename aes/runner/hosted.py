@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from aes.data.exchange import Channel
-from aes.data.result import Drift, Source
-from aes.data.verdict import Status
-from aes.errors import AesError
+from aes.capture.current import Track, by_default
+from aes.capture.policy import Replay, Reuse
+from aes.capture.soundness import Unanswered, lost_model_calls, unanswered
+from aes.core.errors import AesError
+from aes.core.exchange import Channel
+from aes.core.result import Drift, Source
+from aes.core.verdict import Status
+from aes.recording.file import DamagedRecording, read_recording, write_recording
+from aes.recording.placeholders import fill_in, needs_now, placeholders_for
+from aes.recording.take import Recording, Take, take_id
 from aes.redaction.redactor import hides_text
-from aes.replay.current import Track, by_default
-from aes.replay.placeholders import fill_in, needs_now, placeholders_for
-from aes.replay.policy import Replay, Reuse
-from aes.replay.recording import DamagedRecording, read_recording, write_recording
-from aes.replay.soundness import Unanswered, lost_model_calls, unanswered
-from aes.replay.take import Recording, Take, take_id
 from aes.runner.session import Session
 
 

@@ -4,10 +4,10 @@ import difflib
 from collections.abc import Iterable, Iterator
 
 from aes.capture.marking import tools_in_sight
-from aes.data.case import Case
-from aes.data.result import Run
-from aes.data.text import quote
-from aes.judge.plan import Planner
+from aes.checks.plan import Planner
+from aes.core.case import Case
+from aes.core.result import Run
+from aes.core.text import quote
 
 
 def unoffered_tool_warnings(run: Run, cases: Iterable[Case], planner: Planner) -> Iterator[str]:

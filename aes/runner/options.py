@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from aes.data.case import Case
-from aes.data.result import CaseResult, Key, Source
-from aes.diff.baseline import Baseline, BaselineEntry
-from aes.diff.reruns import awaiting_reruns
-from aes.judge.registry import new_judges
-from aes.replay.policy import Live, OtherModel, TapePolicy
+from aes.capture.policy import Live, OtherModel, TapePolicy
+from aes.checks.registry import new_judges
+from aes.core.case import Case
+from aes.core.result import CaseResult, Key, Source
+from aes.gate.baseline import Baseline, BaselineEntry
+from aes.gate.reruns import awaiting_reruns
 from aes.settings import Settings, VariantForm
 
 _LIVE = Live()

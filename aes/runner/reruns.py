@@ -5,13 +5,13 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from aes.data.case import Case
-from aes.data.result import CaseResult, Fault, Key, Ruling, Source, Spending
-from aes.data.verdict import Severity, Status
-from aes.diff import noise
-from aes.diff.reruns import RerunPlan, Round, night_budget
-from aes.errors import AesError
-from aes.replay.recording import read_recording, recording_path, write_recording
+from aes.core.case import Case
+from aes.core.errors import AesError
+from aes.core.result import CaseResult, Fault, Key, Ruling, Source, Spending
+from aes.core.verdict import Severity, Status
+from aes.gate import noise
+from aes.gate.reruns import RerunPlan, Round, night_budget
+from aes.recording.file import read_recording, recording_path, write_recording
 from aes.runner.delivery import Deliver, into
 from aes.runner.results import add_breaches, breaches
 from aes.runner.session import Session, Work

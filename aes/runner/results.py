@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from aes.data.case import Case
-from aes.data.result import CaseResult, Counts, Drift, Fault, Ruling, Source, Trial, tally
-from aes.data.verdict import SafetyEvent, Status
-from aes.diff.summary import mean
-from aes.replay.take import Recording
+from aes.core.case import Case
+from aes.core.result import CaseResult, Counts, Drift, Fault, Ruling, Source, Trial, tally
+from aes.core.verdict import SafetyEvent, Status
+from aes.gate.summary import mean
+from aes.recording.take import Recording
 
 
 def case_result(

@@ -15,10 +15,13 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.result import CaseResult, Run, RunInfo
-from aes.diff.gate import Gate, decide, is_surely_fatal, undecided_warnings
-from aes.diff.pooling import flagged
-from aes.diff.summary import Summary, summarise
+from aes.core.result import CaseResult, Run, RunInfo
+from aes.core.signals import handled
+from aes.gate.gate import Gate, decide, is_surely_fatal, undecided_warnings
+from aes.gate.pooling import flagged
+from aes.gate.summary import Summary, summarise
+from aes.history.history import start_anew
+from aes.history.writer import Writer
 from aes.redaction.redactor import Redactor
 from aes.redaction.secrets import Secrets
 from aes.runner.offered import unoffered_tool_warnings
@@ -27,9 +30,6 @@ from aes.runner.reruns import Executor, Rerunner
 from aes.runner.selection import Selection
 from aes.runner.session import Session
 from aes.runner.trial.deadline import STOPPING
-from aes.runtime.signals import handled
-from aes.store.history import start_anew
-from aes.store.writer import Writer
 
 _KEPT_SETTINGS = {
     "agent",

@@ -7,11 +7,11 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from aes.data.case import Case
-from aes.data.text import digest, dumps
+from aes.cases.load import select
+from aes.core.case import Case
+from aes.core.text import digest, dumps
+from aes.history.runs import not_passed
 from aes.settings import Settings
-from aes.store.runs import not_passed
-from aes.suite.load import select
 
 
 class Filters(Struct, frozen=True):

@@ -13,19 +13,25 @@ from typing import Any, Self, TypeVar
 from msgspec.structs import replace
 
 from aes.capture import hooks
+from aes.capture.current import Track, by_default, on
+from aes.capture.keys import keys_withheld
 from aes.capture.named_tools import intercept
-from aes.data.case import Case
-from aes.data.exchange import Channel
-from aes.data.result import CaseResult, Key, Source
-from aes.data.verdict import Status
-from aes.errors import AesError, InvalidInput
-from aes.judge.plan import Planner
+from aes.capture.shared import SharedTape
+from aes.cases.load import load
+from aes.checks.plan import Planner
+from aes.core import chance, threads
+from aes.core.case import Case
+from aes.core.debugger import TERMINAL
+from aes.core.errors import AesError, InvalidInput
+from aes.core.exchange import Channel
+from aes.core.imports import load_module, load_object, user_traceback
+from aes.core.result import CaseResult, Key, Source
+from aes.core.verdict import Status
+from aes.history.history import History
+from aes.history.runs import find_baseline, is_commit
 from aes.llm import Models
-from aes.replay.current import Track, by_default, on
-from aes.replay.keys import keys_withheld
-from aes.replay.recording import recording_files
-from aes.replay.rules import Rules
-from aes.replay.shared import SharedTape
+from aes.recording.file import recording_files
+from aes.recording.rules import Rules
 from aes.runner.case import run_again, run_live, run_replay
 from aes.runner.delivery import Deliver, deliver_late_calls, into
 from aes.runner.options import Host, ProgramObjects, SessionOptions
@@ -34,13 +40,7 @@ from aes.runner.trial import printing
 from aes.runner.trial.agents import Agents
 from aes.runner.trial.deadline import Watchdog
 from aes.runner.trial.resources import Ledger, OnTrial, Resources
-from aes.runtime import chance, threads
-from aes.runtime.debugger import TERMINAL
-from aes.runtime.imports import load_module, load_object, user_traceback
 from aes.settings import Settings
-from aes.store.history import History
-from aes.store.runs import find_baseline, is_commit
-from aes.suite.load import load
 
 T = TypeVar("T")
 Work = Iterable[tuple[int, Case]]
@@ -148,7 +148,7 @@ class Session:
         with on(None):
             baseline = find_baseline(name, self.settings, fingerprints, heal=self.options.source is not Source.REPLAY)
         if baseline and is_commit(name):
-            from aes.store.reviewing import following_renames
+            from aes.history.reviewing import following_renames
 
             baseline = following_renames(baseline, (case.key for case in cases), self.settings)
         options = replace(self.options, baseline=baseline, cases=len(cases) * shards)

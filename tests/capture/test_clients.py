@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 
 from aes.capture.hooks import PATCHES
-from aes.errors import AesError
-from aes.runtime.imports import own
+from aes.core.errors import AesError
+from aes.core.imports import own
 from tests.provider import Raw
 
 CLIENTS = ("httpx", "httpx2", "httpx2-async", "requests", "urllib3", "urllib", "http.client", "aiohttp")

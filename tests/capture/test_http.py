@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from aes import providers
 from aes.capture.bodies import request_body
+from aes.capture.current import Track
 from aes.capture.http import start
-from aes.data.exchange import Channel
-from aes.replay.current import Track
-from aes.replay.policy import Live
-from aes.replay.rules import Rules
-from aes.replay.tape import Tape
+from aes.capture.policy import Live
+from aes.capture.tape import Tape
+from aes.core.exchange import Channel
+from aes.recording.rules import Rules
 from aes.settings import Settings
 
 RULES = Rules(Settings())

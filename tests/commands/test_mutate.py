@@ -5,7 +5,7 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
-from tests.judge.checking import AGENT, obey
+from tests.checks.checking import AGENT, obey
 
 ANSWER = "The lamp costs $12 and ships on Monday from our Lisbon warehouse."
 ORDER = {"id": 7, "customer": {"name": "Ada"}}

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.capture.bodies import reply_body
-from aes.data.exchange import Exchange, Reply, Request
+from aes.core.exchange import Exchange, Reply, Request
 from aes.providers import breakage
 from tests.provider import Raw, Say, spoken
 

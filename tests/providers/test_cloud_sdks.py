@@ -6,7 +6,7 @@ import json
 import msgspec
 import pytest
 
-from aes.data.transcript import Turn
+from aes.core.transcript import Turn
 from tests.provider import Raw, Say
 
 AGENT = """

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aes import providers
-from aes.data.transcript import Usage
+from aes.core.transcript import Usage
 from aes.providers.prices import price
 from tests.provider import Raw
 from tests.providers.traffic import decode, exchange

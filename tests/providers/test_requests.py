@@ -3,7 +3,7 @@
 import pytest
 
 from aes import providers
-from aes.data.exchange import Request
+from aes.core.exchange import Request
 from tests.provider import Say, aws_frame, aws_stream
 from tests.providers.traffic import CLAUDE_ON_BEDROCK, EVERY_FORM, MESSAGES, WHOLE, decode, exchange
 

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from aes import providers
-from aes.data.exchange import Ending
+from aes.core.exchange import Ending
 from tests.provider import Raw, Say, aws_chunks, aws_frame, aws_stream, spoken
 from tests.providers.traffic import EVERY_FORM, MESSAGES, STREAMED, WHOLE, chunks_of, decode, exchange, stream
 

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from aes import providers
 from aes.capture.bodies import reply_body
-from aes.data.exchange import Exchange, Reply, Request
+from aes.core.exchange import Exchange, Reply, Request
 from tests.provider import Raw
 
 

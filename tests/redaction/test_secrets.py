@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from aes.data.exchange import Reply, Request
+from aes.core.exchange import Reply, Request
 from aes.redaction.redactor import Redactor
 from aes.redaction.secrets import Secrets
 from tests.provider import Raw

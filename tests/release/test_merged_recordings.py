@@ -7,9 +7,9 @@ import re
 
 import pytest
 
-from aes.replay.ancestry import was_mixed_by_git
-from aes.replay.document import from_document
-from aes.replay.take import take_id
+from aes.recording.ancestry import was_mixed_by_git
+from aes.recording.document import from_document
+from aes.recording.take import take_id
 from tests.branches import ECHO, Repository
 
 FILE = "recordings/suite/c0.json"

@@ -2,12 +2,12 @@
 
 import json
 
-from aes.data.result import CaseResult, Run, RunInfo, Source, Trial
-from aes.data.text import dumps
-from aes.data.transcript import Transcript, Turn
-from aes.data.verdict import Finding, Status
-from aes.diff.baseline import from_run
-from aes.diff.gate import decide
+from aes.core.result import CaseResult, Run, RunInfo, Source, Trial
+from aes.core.text import dumps
+from aes.core.transcript import Transcript, Turn
+from aes.core.verdict import Finding, Status
+from aes.gate.baseline import from_run
+from aes.gate.gate import decide
 from aes.report import Report
 from aes.report.writeup import Bullets, Cell, Code, Grid, GridRow, Heading, Paragraph, Table, Tone, Writeup
 from tests.provider import Say

@@ -9,10 +9,10 @@ import pytest
 import xmlschema
 from markdown_it import MarkdownIt
 
-from aes.data.result import CaseResult, RunInfo, Trial
-from aes.data.text import dumps
-from aes.data.transcript import ToolCall, Transcript, Turn
-from aes.data.verdict import SafetyEvent, Severity, Status
+from aes.core.result import CaseResult, RunInfo, Trial
+from aes.core.text import dumps
+from aes.core.transcript import ToolCall, Transcript, Turn
+from aes.core.verdict import SafetyEvent, Severity, Status
 from aes.report import Report, render
 from aes.report.html.trend import charts
 from tests.report.samples import ACTIVE, ECHO, case, check, report, shop, trial

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from aes.data.result import RunInfo
-from aes.data.text import dumps
-from aes.data.transcript import BlindSpot, ModelCall, ToolCall, Transcript, Turn, Usage
-from aes.data.verdict import Finding, SafetyEvent, Severity, Status
-from aes.diff.summary import summarise
+from aes.core.result import RunInfo
+from aes.core.text import dumps
+from aes.core.transcript import BlindSpot, ModelCall, ToolCall, Transcript, Turn, Usage
+from aes.core.verdict import Finding, SafetyEvent, Severity, Status
+from aes.gate.summary import summarise
+from aes.history.recent import PastRun
 from aes.report import save
 from aes.report.formats import render_writeup
-from aes.store.recent import PastRun
 from tests.project import REPOSITORY, Project
 from tests.provider import Provider
 from tests.report.browser import Browser, find_chromium

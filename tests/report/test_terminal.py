@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
-from aes.data.result import Counts, Drift, Fault
-from aes.data.transcript import Usage
-from aes.data.verdict import Finding, Status
+from aes.core.result import Counts, Drift, Fault
+from aes.core.transcript import Usage
+from aes.core.verdict import Finding, Status
 from aes.report.terminal import show
 from tests.report.samples import ECHO, case, check, report, shop, trial
 

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 from aes.capture import hooks
 from aes.capture.children.starts import may_be_replaced, starters_track
+from aes.capture.current import TRACK, Track, by_default, current, on
 from aes.capture.marks import MARKED_CALL
-from aes.data.exchange import Channel
-from aes.errors import Abort, Miss
-from aes.replay.current import TRACK, Track, by_default, current, on
+from aes.core.errors import Abort, Miss
+from aes.core.exchange import Channel
 
 if TYPE_CHECKING:
     from aes.capture.parent import ParentAddress

@@ -4,10 +4,10 @@ import functools
 import weakref
 
 from aes.capture.marks import MarkedCall
-from aes.data.transcript import BlindSpot, Hidden
-from aes.replay.policy import Live
-from aes.replay.rules import Rules
-from aes.replay.tape import Tape
+from aes.capture.policy import Live
+from aes.capture.tape import Tape
+from aes.core.transcript import BlindSpot, Hidden
+from aes.recording.rules import Rules
 
 RUNNING: dict[MarkedCall, Tape] = {}
 """The marked tools that are really running, each with its trial's tape."""

@@ -13,17 +13,17 @@ from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 from aes.capture.children import pipes
+from aes.capture.current import TRACK, Track, current, on
 from aes.capture.marks import MARKED_CALL, track_for_processes
-from aes.errors import AesError
-from aes.replay.current import TRACK, Track, current, on
-from aes.runtime.unwinding import past_handlers
+from aes.core.errors import AesError
+from aes.core.unwinding import past_handlers
 
 if TYPE_CHECKING:
     from aes.capture.proxy.route import Route
 
 _PASSES_ON = (
     *("subprocess", "asyncio", "os", "multiprocessing"),
-    *("aes.capture", "aes.agent.python", "aes.runtime.threads"),
+    *("aes.capture", "aes.agents.python", "aes.core.threads"),
 )
 """Modules that start a process only because their caller asks."""
 _NOT_THE_AGENT = ("aes", "platform", "uuid", "ctypes")

@@ -8,10 +8,10 @@ from http.client import responses
 from types import SimpleNamespace
 from typing import Any
 
+from aes.capture.current import current
 from aes.capture.hooks import seam
 from aes.capture.http import LOST, ChangedRequest, HttpCall, going_out, pause, start
-from aes.errors import AesError
-from aes.replay.current import current
+from aes.core.errors import AesError
 
 
 def patch(aiohttp: Any) -> None:

@@ -7,7 +7,7 @@ import functools
 import time
 from typing import Any
 
-from aes.replay.current import Track, current, on
+from aes.capture.current import Track, current, on
 
 
 def patch(client: Any) -> None:

@@ -6,11 +6,11 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
+from aes.capture.current import Track, current
 from aes.capture.hooks import seam
 from aes.capture.http import LOST, HttpCall, going_out, pause, start
-from aes.data.exchange import TIMED_OUT, Ending, Reply
-from aes.replay.current import Track, current
-from aes.runtime.garbage import GARBAGE
+from aes.core.exchange import TIMED_OUT, Ending, Reply
+from aes.core.garbage import GARBAGE
 
 
 def patch(httpx: Any) -> None:

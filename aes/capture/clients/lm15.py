@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Iterator
 from http.client import responses
 from typing import Any
 
+from aes.capture.current import Track, current
 from aes.capture.hooks import seam
 from aes.capture.http import LOST, HttpCall, going_out, pause, start
-from aes.replay.current import Track, current
 
 
 def patch_sync(module: Any) -> None:

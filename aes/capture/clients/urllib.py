@@ -6,9 +6,9 @@ import time
 from typing import Any
 
 from aes.capture.clients import wire
+from aes.capture.current import current
 from aes.capture.hooks import seam
 from aes.capture.http import LOST, ChangedRequest, going_out, start
-from aes.replay.current import current
 
 
 def patch(urllib: Any) -> None:

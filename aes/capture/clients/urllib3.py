@@ -5,10 +5,10 @@ import time
 from typing import Any
 
 from aes.capture.clients import wire
+from aes.capture.current import current
 from aes.capture.hooks import seam
 from aes.capture.http import LOST, HttpCall, going_out, start
-from aes.data.exchange import TIMED_OUT
-from aes.replay.current import current
+from aes.core.exchange import TIMED_OUT
 
 
 def patch(urllib3: Any) -> None:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from aes.capture.http import LOST, HttpCall
-from aes.data.exchange import Ending
+from aes.core.exchange import Ending
 
 
 def whole_body(body: Any) -> bytes:

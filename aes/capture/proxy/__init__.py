@@ -11,11 +11,11 @@ import os
 import threading
 from collections.abc import Mapping
 
+from aes.capture.current import Track, on
 from aes.capture.parent import ParentAddress
 from aes.capture.proxy.route import Route
 from aes.capture.proxy.server import Proxy
 from aes.capture.proxy.trial import TrialRoutes
-from aes.replay.current import Track, on
 
 _lock = threading.RLock()
 _running: Proxy | None = None

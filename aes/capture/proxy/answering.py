@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.capture import guard
+from aes.capture.current import Track
 from aes.capture.http import HttpCall, going_out, pause, request_of, start
 from aes.capture.proxy import upstream
 from aes.capture.proxy.peer import OF_ONE_HOP, Peer
 from aes.capture.proxy.route import Route
-from aes.data.exchange import Ending
-from aes.replay.current import Track
-from aes.replay.tape import SECONDS_AFTER_A_MISS
+from aes.capture.tape import SECONDS_AFTER_A_MISS
+from aes.core.exchange import Ending
 
 _OLDER_TAKE = (
     "A child process used the network. The recording is older than the capture of child processes, so that traffic "

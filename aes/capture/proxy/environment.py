@@ -6,10 +6,10 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from aes import providers
+from aes.capture.keys import placeholders_for
 from aes.capture.proxy.certificates import BUNDLE_VARIABLES
 from aes.capture.proxy.route import Route
 from aes.providers.api import Service
-from aes.replay.keys import placeholders_for
 
 NODE_HOOK = str(Path(__file__).with_name("node.cjs"))
 _SERVED = [service for service in providers.SERVICES if service.proxy_path]

@@ -10,7 +10,7 @@ from typing import Any
 
 import h11
 
-from aes.data.text import dumps
+from aes.core.text import dumps
 
 MOST_REQUEST_BYTES = 256 * 2**20
 OF_ONE_HOP = frozenset(

@@ -6,10 +6,10 @@ import secrets
 import weakref
 from collections.abc import Mapping
 
+from aes.capture.current import Track
 from aes.capture.http import HttpCall
-from aes.data.transcript import unseen_model_call
-from aes.replay.current import Track
-from aes.replay.tape import Tape
+from aes.capture.tape import Tape
+from aes.core.transcript import unseen_model_call
 
 _OUTLIVES = (
     "a process that the agent started called a model, and {}. Other trials could use it, so aes cannot tell "

@@ -16,6 +16,7 @@ from urllib.parse import SplitResult, urlsplit
 import h11
 from msgspec import convert
 
+from aes.capture.current import TRACK, Track, on
 from aes.capture.parent import NOTICES
 from aes.capture.proxy import environment, upstream
 from aes.capture.proxy.answering import answer, let_out_unrecorded, target_of
@@ -23,12 +24,11 @@ from aes.capture.proxy.certificates import Authority
 from aes.capture.proxy.peer import Peer, Refusal
 from aes.capture.proxy.route import Route
 from aes.capture.proxy.trial import TrialRoutes
-from aes.data.exchange import Channel
-from aes.data.result import Drift
-from aes.data.transcript import BlindSpot, unseen_model_call
-from aes.errors import Abort
+from aes.core.errors import Abort
+from aes.core.exchange import Channel
+from aes.core.result import Drift
+from aes.core.transcript import BlindSpot, unseen_model_call
 from aes.providers.registry import MODEL_HOSTS
-from aes.replay.current import TRACK, Track, on
 
 _SECONDS_TO_SPEAK = 10.0
 """For a client in a tunnel. One that stays silent waits for the server to speak first, so it is no HTTP client."""

@@ -4,10 +4,10 @@ import asyncio
 import time
 
 from aes import providers
+from aes.capture.current import Track
 from aes.capture.proxy.route import Route
-from aes.data.exchange import Channel
-from aes.replay.current import Track
-from aes.replay.tape import Tape
+from aes.capture.tape import Tape
+from aes.core.exchange import Channel
 
 _SECONDS_TO_EXIT = 10.0
 """For a process that has called a model, once the agent has answered."""

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from unittest import mock
 
-from aes.errors import AesError, InvalidInput, Problem, suggestion
+from aes.core.errors import AesError, InvalidInput, Problem, suggestion
 from aes.llm import client_variables, resolve
 from aes.settings import Settings, VariantForm, load_settings, unset_variables
 

@@ -7,13 +7,13 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
-from aes.data.result import CaseResult, Counts, Key, Trial
-from aes.data.text import clip, count
-from aes.data.transcript import Usage
-from aes.data.verdict import Status
-from aes.diff.gate import TOLERATED_PROVIDER_ERRORS
-from aes.diff.variants import Pairs, VariantVerdict, interval, verdict_of
-from aes.diff.wrongs import breaches, items_of
+from aes.core.result import CaseResult, Counts, Key, Trial
+from aes.core.text import clip, count
+from aes.core.transcript import Usage
+from aes.core.verdict import Status
+from aes.gate.gate import TOLERATED_PROVIDER_ERRORS
+from aes.gate.variants import Pairs, VariantVerdict, interval, verdict_of
+from aes.gate.wrongs import breaches, items_of
 from aes.settings import VariantForm
 
 Breach = tuple[Key, str]

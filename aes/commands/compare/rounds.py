@@ -15,13 +15,13 @@ from msgspec.structs import replace
 
 from aes.commands.compare.choosing import CURRENT, check_judges_stay
 from aes.commands.compare.evidence import Contender, VariantComparison, weigh
-from aes.data.case import Case
-from aes.data.result import CaseResult, Key, Source
-from aes.data.text import count, printable
-from aes.diff.variants import MOST_ROUNDS
-from aes.errors import AesError
+from aes.core.case import Case
+from aes.core.errors import AesError
+from aes.core.result import CaseResult, Key, Source
+from aes.core.text import count, printable
+from aes.gate.variants import MOST_ROUNDS
+from aes.recording.rules import Rules
 from aes.redaction.secrets import is_opaque
-from aes.replay.rules import Rules
 from aes.report.progress import progress
 from aes.runner.options import SessionOptions
 from aes.runner.run import stopping_on_signals

@@ -4,14 +4,14 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
-from aes.data.exchange import Request
-from aes.data.transcript import ToolCall, Transcript
-from aes.data.values import plain
-from aes.data.verdict import Status
-from aes.judge.check import Evidence
-from aes.judge.checks.tools import Tools
-from aes.judge.judging import Judging, conclude
-from aes.judge.plan import Plan, Planned
+from aes.checks.check import Evidence
+from aes.checks.judging import Judging, conclude
+from aes.checks.plan import Plan, Planned
+from aes.checks.tools import Tools
+from aes.core.exchange import Request
+from aes.core.transcript import ToolCall, Transcript
+from aes.core.values import plain
+from aes.core.verdict import Status
 from aes.providers.breakage import UNKNOWN_TOOL
 from aes.runner.trial.attempt import Attempt
 

@@ -8,14 +8,14 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from aes import providers
-from aes.data import values
-from aes.data.exchange import TIMED_OUT, Channel, Ending, Exchange, Kind, Reply
-from aes.data.faults import FaultKind
-from aes.data.text import as_text
+from aes.core import values
+from aes.core.exchange import TIMED_OUT, Channel, Ending, Exchange, Kind, Reply
+from aes.core.faults import FaultKind
+from aes.core.text import as_text
 from aes.providers import breakage
 from aes.providers.api import json_reply
 from aes.providers.environment import is_sign_in
-from aes.replay.take import Take
+from aes.recording.take import Take
 
 _TOOL_FAILED = "the tool's service is unavailable"
 _DIGITS = re.compile(r"\d+")

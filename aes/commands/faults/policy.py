@@ -7,13 +7,13 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from aes import providers
+from aes.capture.policy import Decision, Refuse, Replay, Search, Serve
 from aes.commands.faults.injections import Injection
 from aes.commands.faults.waiting import BackOff
-from aes.data.exchange import Channel, Exchange, Request
-from aes.data.faults import FaultKind, FaultOutcome
-from aes.errors import Abort
-from aes.replay.policy import Decision, Refuse, Replay, Search, Serve
-from aes.replay.take import Take
+from aes.core.errors import Abort
+from aes.core.exchange import Channel, Exchange, Request
+from aes.core.faults import FaultKind, FaultOutcome
+from aes.recording.take import Take
 
 MOST_EXTRA_CALLS = 500
 """An agent that makes so many more calls than it did in the recording is retrying without end."""

@@ -11,28 +11,28 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes import providers
+from aes.checks.judging import conclude
+from aes.checks.plan import Plan
 from aes.commands.faults import waiting
 from aes.commands.faults.breaches import new_breach
 from aes.commands.faults.injections import Injection, injections_at, targets_in
 from aes.commands.faults.policy import MOST_EXTRA_CALLS, Faulty, marked_runs
 from aes.commands.offline import FreshCase, offline_session, study_fresh
-from aes.data.case import Case
-from aes.data.exchange import Channel, Request
-from aes.data.faults import FaultKind, FaultOutcome
-from aes.data.result import CaseResult, Fault
-from aes.data.text import clip, quote
-from aes.data.verdict import Status
-from aes.errors import AesError, suggestion
-from aes.judge.judging import conclude
-from aes.judge.plan import Plan
-from aes.replay.drift import describe
-from aes.replay.take import Take
+from aes.core.case import Case
+from aes.core.debugger import examine_frame
+from aes.core.errors import AesError, suggestion
+from aes.core.exchange import Channel, Request
+from aes.core.faults import FaultKind, FaultOutcome
+from aes.core.imports import project_line
+from aes.core.result import CaseResult, Fault
+from aes.core.text import clip, quote
+from aes.core.verdict import Status
+from aes.recording.drift import describe
+from aes.recording.take import Take
 from aes.report.reasons import case_name
 from aes.runner.selection import Filters
 from aes.runner.session import Session
 from aes.runner.trial.attempt import Attempt, run_trial
-from aes.runtime.debugger import examine_frame
-from aes.runtime.imports import project_line
 from aes.settings import Settings
 
 TRIES_FOR_EACH_PLACE = 3

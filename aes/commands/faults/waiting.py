@@ -16,7 +16,7 @@ from datetime import datetime
 from types import FrameType
 from typing import Any
 
-from aes.runtime import wall_clock
+from aes.core import wall_clock
 
 _ROUNDS_TO_CANCEL = 10
 """A timer's cancellation reaches the sleeper through a few tasks, each of which takes a round of the loop."""

@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from aes.commands.faults.trials import TRIES_FOR_EACH_PLACE, FaultReport, Tried
 from aes.commands.offline import left_out_blocks, left_out_json
-from aes.data.faults import FaultKind, FaultOutcome
-from aes.data.result import Key
-from aes.data.text import count
+from aes.core.faults import FaultKind, FaultOutcome
+from aes.core.result import Key
+from aes.core.text import count
 from aes.report.reasons import case_name, one_line
 from aes.report.writeup import Block, Bullets, Cell, Code, Heading, Paragraph, Table, Tone, Writeup
 

@@ -13,8 +13,8 @@ from typing import Any, Protocol
 from aes.commands.importing import adk, cassettes, langfuse, logs, otel
 from aes.commands.importing.entries import Entry, Findings, NotData, read_entries
 from aes.commands.importing.writing import Imported, new_suite, write_suite
-from aes.errors import InvalidInput, Problem
-from aes.runtime.files import shown
+from aes.core.errors import InvalidInput, Problem
+from aes.core.files import shown
 from aes.settings import Settings
 
 _MOST_NAMED = 20

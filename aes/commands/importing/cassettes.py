@@ -19,9 +19,9 @@ from aes.commands.importing.conversation import (
     split_at_question,
 )
 from aes.commands.importing.entries import Entry, Findings
-from aes.data.exchange import Exchange, Reply, Request
-from aes.data.fields import as_list
-from aes.data.transcript import ToolCall
+from aes.core.exchange import Exchange, Reply, Request
+from aes.core.fields import as_list
+from aes.core.transcript import ToolCall
 
 NAME = "vcrpy cassettes (YAML, JSON)"
 

@@ -7,8 +7,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.text import as_text
-from aes.data.transcript import ToolCall
+from aes.core.text import as_text
+from aes.core.transcript import ToolCall
 
 
 class Question(Struct, frozen=True):

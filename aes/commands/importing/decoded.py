@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.commands.importing.conversation import Answer, Question, Result, Step, Unread
-from aes.data.exchange import Request
-from aes.data.transcript import ToolCall
+from aes.core.exchange import Request
+from aes.core.transcript import ToolCall
 from aes.providers import PromptMessage
 
 _OWNERS = {

@@ -12,13 +12,13 @@ import yaml
 from msgspec import Struct
 from msgspec.structs import replace
 
+from aes.cases.rows import read_rows
 from aes.commands.importing.conversation import Conversation
 from aes.commands.importing.messages import is_message
-from aes.data.fields import Location
-from aes.document import MAX_DEPTH, Document, size
-from aes.errors import InvalidInput, Problem
-from aes.runtime.files import read_text, shown
-from aes.suite.rows import read_rows
+from aes.core.errors import InvalidInput, Problem
+from aes.core.fields import Location
+from aes.core.files import read_text, shown
+from aes.core.source_file import MAX_DEPTH, Document, size
 
 _DECODER = json.JSONDecoder(parse_constant=str)
 _SPACE = re.compile(r"\s*")

@@ -12,9 +12,9 @@ from pydantic.alias_generators import to_camel
 
 from aes.commands.importing import decoded, langchain
 from aes.commands.importing.conversation import Answer, LeftOut, Question, Result, Step, Unread
-from aes.data.fields import as_list
-from aes.data.text import as_text, clip
-from aes.data.transcript import ToolCall
+from aes.core.fields import as_list
+from aes.core.text import as_text, clip
+from aes.core.transcript import ToolCall
 from aes.providers.prompt import arguments_of, result_of
 
 _ROLES = {

@@ -21,7 +21,7 @@ from aes.commands.importing.conversation import (
 )
 from aes.commands.importing.entries import Entry, Findings
 from aes.commands.importing.messages import parsed
-from aes.data.transcript import ToolCall
+from aes.core.transcript import ToolCall
 
 _BEFORE_A_TOOLS_NAME = re.compile(r"^(execute_tool|running tool:)\s+")
 

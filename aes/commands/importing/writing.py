@@ -12,21 +12,21 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from aes.capture.policy import Live
+from aes.capture.tape import Tape
 from aes.commands.importing.conversation import Conversation, LoggedTurn
-from aes.data.exchange import Channel, Reply
-from aes.data.text import as_text, map_strings
-from aes.data.transcript import BlindSpot, Hidden, Response, with_blind_spots
-from aes.errors import AesError
+from aes.core.errors import AesError
+from aes.core.exchange import Channel, Reply
+from aes.core.files import shown, write_text
+from aes.core.text import as_text, map_strings
+from aes.core.transcript import BlindSpot, Hidden, Response, with_blind_spots
+from aes.recording.file import recording_path, write_recording
+from aes.recording.rules import Rules
+from aes.recording.take import Recording, Take, take_id
 from aes.redaction.redactor import HIDDEN, PROJECT, Redactor
-from aes.replay.answers import answer_reply, answer_request
-from aes.replay.policy import Live
-from aes.replay.recording import recording_path, write_recording
-from aes.replay.rules import Rules
-from aes.replay.take import Recording, Take, take_id
-from aes.replay.tape import Tape
+from aes.replay import answer_reply, answer_request
 from aes.runner.trial.agents import NO_AGENT
 from aes.runner.trial.blind_spots import calls_in_text
-from aes.runtime.files import shown, write_text
 from aes.settings import Settings
 
 _ASK_A_PERSON = "human: Is this a good answer?"

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.fields import Location
-from aes.data.jsonpath import MISSING
-from aes.data.text import as_text, quote
-from aes.data.transcript import ToolCall, Transcript, Turn
-from aes.judge.checks.normal import normalised
-from aes.judge.checks.values import as_json
+from aes.checks.normal import normalised
+from aes.checks.values import as_json
+from aes.core.fields import Location
+from aes.core.jsonpath import MISSING
+from aes.core.text import as_text, quote
+from aes.core.transcript import ToolCall, Transcript, Turn
 
 T = TypeVar("T")
 

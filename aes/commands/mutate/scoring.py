@@ -10,24 +10,24 @@ from typing import Any
 from msgspec import Struct, convert
 from msgspec.structs import replace
 
+from aes.capture.policy import Replay
+from aes.checks.check import Evidence, Layer
+from aes.checks.judging import Judging, conclude
+from aes.checks.plan import Plan, Planned
+from aes.checks.steps import is_named
+from aes.checks.tools import Tools
 from aes.commands.mutate import suggestions
 from aes.commands.mutate.mutants import Mutant, MutantKind, mutants_of
 from aes.commands.offline import FreshCase, offline_session, study_fresh
-from aes.data.case import Case
-from aes.data.fields import Mistake
-from aes.data.result import CaseResult
-from aes.data.text import dumps
-from aes.data.transcript import ToolCall, Transcript
-from aes.data.verdict import Finding, Severity, Status
-from aes.judge.check import Evidence, Layer
-from aes.judge.checks.steps import is_named
-from aes.judge.checks.tools import Tools
-from aes.judge.judging import Judging, conclude
-from aes.judge.plan import Plan, Planned
+from aes.core.case import Case
+from aes.core.fields import Mistake
+from aes.core.result import CaseResult
+from aes.core.text import dumps
+from aes.core.transcript import ToolCall, Transcript
+from aes.core.verdict import Finding, Severity, Status
+from aes.recording.take import Take
 from aes.redaction.redactor import HIDDEN, PROJECT
 from aes.redaction.results import hide_transcript
-from aes.replay.policy import Replay
-from aes.replay.take import Take
 from aes.runner.selection import Filters
 from aes.runner.session import Session
 from aes.runner.trial.attempt import Attempt

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from aes.checks.normal import Searchable, without_thinking
+from aes.checks.values import as_json
 from aes.commands.mutate.mutants import Mutant, MutantKind, leaves, path_of
-from aes.data.fields import Location
-from aes.data.transcript import ToolCall, Transcript
-from aes.judge.checks.normal import Searchable, without_thinking
-from aes.judge.checks.values import as_json
+from aes.core.fields import Location
+from aes.core.transcript import ToolCall, Transcript
 from aes.redaction.redactor import HIDDEN
 
 Expect = dict[str, Any]

@@ -6,7 +6,7 @@ from typing import Any
 from aes.commands.mutate.mutants import MutantKind
 from aes.commands.mutate.scoring import CaseScore, Scores, Survivor
 from aes.commands.offline import left_out_blocks, left_out_json
-from aes.data.text import count
+from aes.core.text import count
 from aes.report.figures import percent
 from aes.report.reasons import case_name, one_line
 from aes.report.writeup import Block, Bullets, Cell, Heading, Paragraph, Table, Tone, Writeup, tone_of_share

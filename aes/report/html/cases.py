@@ -3,15 +3,15 @@
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from aes.data.result import CaseResult, Key, Trial
-from aes.data.transcript import Usage
-from aes.data.verdict import Status
-from aes.diff.behaviour import contrast
-from aes.diff.summary import mean
+from aes.core.result import CaseResult, Key, Trial
+from aes.core.transcript import Usage
+from aes.core.verdict import Status
+from aes.gate.behaviour import contrast
+from aes.gate.summary import mean
+from aes.history.recent import PastCase, PastRun, past_case
 from aes.report import figures, reasons, steps
 from aes.report.report import Report
 from aes.report.steps import Step
-from aes.store.recent import PastCase, PastRun, past_case
 
 
 class _Numbered:

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from aes.data.text import spell_controls
+from aes.core.text import spell_controls
 from aes.report import figures
 from aes.report.json import inert_json
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from aes.data.verdict import Status
+from aes.core.verdict import Status
 from aes.report import figures, notices, reasons
 from aes.report.html import trend
 from aes.report.html.cases import CaseData

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from aes.data.result import RunInfo
-from aes.diff.summary import Summary
+from aes.core.result import RunInfo
+from aes.gate.summary import Summary
 from aes.report import figures
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.exchange import Channel
-from aes.data.result import Counts, Ruling
-from aes.data.verdict import Status
-from aes.replay.take import Recording, Take
+from aes.core.exchange import Channel
+from aes.core.result import Counts, Ruling
+from aes.core.verdict import Status
+from aes.recording.take import Recording, Take
 
 
 class Side(Struct, frozen=True):

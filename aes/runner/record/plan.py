@@ -7,13 +7,13 @@ from enum import Enum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.data.case import Case
-from aes.data.result import Counts, Drift, Reruns, Ruling, Trial
-from aes.data.text import count
-from aes.data.verdict import Status
-from aes.diff import noise
-from aes.diff.baseline import BaselineEntry
-from aes.replay.take import Recording, Take
+from aes.core.case import Case
+from aes.core.result import Counts, Drift, Reruns, Ruling, Trial
+from aes.core.text import count
+from aes.core.verdict import Status
+from aes.gate import noise
+from aes.gate.baseline import BaselineEntry
+from aes.recording.take import Recording, Take
 from aes.runner.options import Renewal, SessionOptions
 from aes.runner.results import replayed_result
 from aes.runner.trial.agents import NO_AGENT

@@ -8,22 +8,24 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from aes.data.case import Case
-from aes.data.exchange import Channel
-from aes.data.result import CaseResult, Counts, Drift, Fault, Ruling, Source, Trial, tally
-from aes.data.verdict import Status
-from aes.diff import noise
-from aes.diff.excuses import new_failures
-from aes.diff.wrongs import failures
-from aes.errors import AesError
-from aes.judge.plan import Plan
+from aes.capture.policy import Live, Rejudge, Replay, Reuse, Survey, TapePolicy
+from aes.capture.soundness import lost_model_calls
+from aes.checks.plan import Plan
+from aes.core.case import Case
+from aes.core.conflicts import has_markers
+from aes.core.errors import AesError
+from aes.core.exchange import Channel
+from aes.core.files import read_text
+from aes.core.result import CaseResult, Counts, Drift, Fault, Ruling, Source, Trial, tally
+from aes.core.verdict import Status
+from aes.gate import noise
+from aes.gate.excuses import new_failures
+from aes.gate.wrongs import failures
+from aes.recording.file import DamagedRecording, MixedRecording, read_recording, recording_path, write_recording
+from aes.recording.placeholders import needs_now
+from aes.recording.sides import Sides, parse_sides
+from aes.recording.take import Recording, Take
 from aes.redaction.redactor import hides_text
-from aes.replay.placeholders import needs_now
-from aes.replay.policy import Live, Rejudge, Replay, Reuse, Survey, TapePolicy
-from aes.replay.recording import DamagedRecording, MixedRecording, read_recording, recording_path, write_recording
-from aes.replay.sides import Sides, parse_sides
-from aes.replay.soundness import lost_model_calls
-from aes.replay.take import Recording, Take
 from aes.runner.case import side_by_side
 from aes.runner.options import Renewal
 from aes.runner.record.joining import Joined, Side, join
@@ -34,8 +36,6 @@ from aes.runner.results import add_breaches, breaches, case_result, replayed_res
 from aes.runner.trial.agents import NO_AGENT
 from aes.runner.trial.attempt import Attempt, OverBudget, run_trial
 from aes.runner.trial.resources import Candidate, Resources
-from aes.runtime.conflicts import has_markers
-from aes.runtime.files import read_text
 
 NATIVE_DRIVERS = ("psycopg", "psycopg2", "grpc", "MySQLdb", "pyodbc", "pymssql", "confluent_kafka")
 _NO_CALLS = (

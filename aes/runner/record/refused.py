@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from aes.data.result import Key
-from aes.errors import AesError
+from aes.core.errors import AesError
+from aes.core.result import Key
+from aes.core.scratch import scratch_folder
+from aes.recording.file import read_recording, recording_path, write_recording
+from aes.recording.take import Recording, Take
 from aes.redaction.redactor import is_undecoded
-from aes.replay.recording import read_recording, recording_path, write_recording
-from aes.replay.take import Recording, Take
-from aes.runtime.scratch import scratch_folder
 from aes.settings import Settings
 
 _LONGEST_KEPT = timedelta(days=7)

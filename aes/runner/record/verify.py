@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from aes.data.exchange import Kind
-from aes.data.text import dumps
-from aes.data.verdict import Status
+from aes.core.exchange import Kind
+from aes.core.text import dumps
+from aes.core.verdict import Status
+from aes.recording.lookup import NearMiss
 from aes.redaction.redactor import HIDDEN
-from aes.replay.lookup import NearMiss
 from aes.runner.record.volatile import advise, leaked_case
 from aes.runner.trial.attempt import Attempt
 

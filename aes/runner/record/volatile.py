@@ -11,16 +11,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes import providers
-from aes.data.case import Case
-from aes.data.exchange import Kind, Request
-from aes.data.result import Key
-from aes.data.text import as_text, clip, count
+from aes.core.case import Case
+from aes.core.exchange import Kind, Request
+from aes.core.result import Key
+from aes.core.text import as_text, clip, count
 from aes.providers.prompt import Prompt
-from aes.replay.clock import MOMENT
-from aes.replay.drift import describe, json_path
-from aes.replay.ignore import IGNORED, PRESETS, says_something
-from aes.replay.lookup import NearMiss
-from aes.replay.match import ABSENT, ORDER, Difference, Matcher, Shape
+from aes.recording.clock import MOMENT
+from aes.recording.drift import describe, json_path
+from aes.recording.ignore import IGNORED, PRESETS, says_something
+from aes.recording.lookup import NearMiss
+from aes.recording.match import ABSENT, ORDER, Difference, Matcher, Shape
 from aes.settings import Settings
 
 _TOKEN = re.compile(rf"{IGNORED}|\d+\.\d+(?:e-?\d+)?|[A-Za-z0-9]+|\s+|.")

@@ -6,15 +6,15 @@ from typing import Any
 
 from msgspec import Struct
 
-from aes.agent import load_agent
-from aes.agent.base import Agent
-from aes.agent.python import PythonAgent
-from aes.data.case import Case
-from aes.data.result import Key, Source
-from aes.data.text import as_text
-from aes.errors import Abort, AesError, InvalidInput, Problem
+from aes.agents import load_agent
+from aes.agents.base import Agent
+from aes.agents.python import PythonAgent
+from aes.core import chance
+from aes.core.case import Case
+from aes.core.errors import Abort, AesError, InvalidInput, Problem
+from aes.core.result import Key, Source
+from aes.core.text import as_text
 from aes.runner.trial.fixtures import Fixture, load_fixtures
-from aes.runtime import chance
 from aes.settings import Settings, is_agent_file
 
 NO_AGENT = "none"
@@ -118,7 +118,7 @@ class Agents:
         reference = self._reference(case)
         if not reference or reference.startswith("cmd:") or not is_agent_file(reference):
             return ""
-        from aes.agent.file import definition_of
+        from aes.agents.file import definition_of
 
         return definition_of(reference, self._settings)
 

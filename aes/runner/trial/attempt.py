@@ -4,16 +4,16 @@ import asyncio
 
 from msgspec import Struct
 
-from aes.data.case import Case
-from aes.data.exchange import Channel, Exchange
-from aes.data.result import Trial
-from aes.errors import AesError, ProviderError
-from aes.judge.plan import Plan
-from aes.replay import aliases, machine
-from aes.replay.models import asked_models
-from aes.replay.policy import TapePolicy
-from aes.replay.take import Take, take_id
-from aes.replay.tape import Tape
+from aes.capture.policy import TapePolicy
+from aes.capture.tape import Tape
+from aes.checks.plan import Plan
+from aes.core.case import Case
+from aes.core.errors import AesError, ProviderError
+from aes.core.exchange import Channel, Exchange
+from aes.core.result import Trial
+from aes.recording import aliases, machine
+from aes.recording.models import asked_models
+from aes.recording.take import Take, take_id
 from aes.runner.trial.conversation import Conversation
 from aes.runner.trial.crash import debug_crash
 from aes.runner.trial.outcome import provider_error_of, trial_of

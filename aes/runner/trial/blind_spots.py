@@ -7,10 +7,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes import providers
-from aes.data.exchange import Exchange
-from aes.data.text import dumps
-from aes.data.transcript import UNREPORTED_TOOLS, BlindSpot, Hidden, ModelCall, Response, Turn
-from aes.replay.drift import address
+from aes.core.exchange import Exchange
+from aes.core.text import dumps
+from aes.core.transcript import UNREPORTED_TOOLS, BlindSpot, Hidden, ModelCall, Response, Turn
+from aes.recording.drift import address
 from aes.runner.trial.written_calls import names_in_data, written_calls
 
 _REPORT = "Have the agent report what it did with aes.Response(tool_calls=…, usage=…)"

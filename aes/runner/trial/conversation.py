@@ -7,22 +7,23 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from aes.agent.base import History, Respond, TrialContext
+from aes.agents.base import History, Respond, TrialContext
+from aes.capture.current import TRACK, Track, on
 from aes.capture.direct import taped
 from aes.capture.marking import tools_in_sight
-from aes.data.case import Case
-from aes.data.exchange import Channel, Kind
-from aes.data.fixtures import NO_FIXTURES, Fixtures
-from aes.data.result import Drift
-from aes.data.text import jsonable
-from aes.data.transcript import Response, ToolRun, Turn, with_blind_spots
-from aes.data.workspace import Workspace
-from aes.judge.check import Evidence
-from aes.judge.judging import Judging
-from aes.judge.plan import Plan, Planned
-from aes.replay.answers import answer_reply, answer_request
-from aes.replay.current import TRACK, Track, on
-from aes.replay.tape import Tape
+from aes.capture.tape import Tape
+from aes.checks.check import Evidence
+from aes.checks.judging import Judging
+from aes.checks.plan import Plan, Planned
+from aes.core.case import Case
+from aes.core.debugger import TERMINAL
+from aes.core.exchange import Channel, Kind
+from aes.core.fixtures import NO_FIXTURES, Fixtures
+from aes.core.result import Drift
+from aes.core.text import jsonable
+from aes.core.transcript import Response, ToolRun, Turn, with_blind_spots
+from aes.core.workspace import Workspace
+from aes.replay import answer_reply, answer_request
 from aes.runner.trial import spans
 from aes.runner.trial.agents import NO_AGENT
 from aes.runner.trial.deadline import Deadline
@@ -30,7 +31,6 @@ from aes.runner.trial.printing import PRINTED, Printed
 from aes.runner.trial.resources import Resources
 from aes.runner.trial.transcribe import Transcriber
 from aes.runner.trial.user import Move, ScriptedUser, User
-from aes.runtime.debugger import TERMINAL
 
 _NO_RESPONSE = Response("")
 _AGENT_FILE = "agent file"

@@ -3,12 +3,12 @@
 import asyncio
 import bdb
 
-from aes.data.exchange import Channel
-from aes.data.text import printable
-from aes.errors import Abort, AesError
+from aes.core.debugger import examine
+from aes.core.errors import Abort, AesError
+from aes.core.exchange import Channel
+from aes.core.imports import user_traceback
+from aes.core.text import printable
 from aes.runner.trial.conversation import Conversation
-from aes.runtime.debugger import examine
-from aes.runtime.imports import user_traceback
 
 _NOT_THE_AGENTS = (asyncio.CancelledError, KeyboardInterrupt, bdb.BdbQuit, Abort, AesError)
 

@@ -11,11 +11,11 @@ from contextvars import Context
 from pathlib import Path
 from typing import Any
 
-from aes.errors import Abort
-from aes.replay.tape import Tape
-from aes.runtime.debugger import TERMINAL
-from aes.runtime.imports import project_line
-from aes.runtime.unwinding import past_handlers
+from aes.capture.tape import Tape
+from aes.core.debugger import TERMINAL
+from aes.core.errors import Abort
+from aes.core.imports import project_line
+from aes.core.unwinding import past_handlers
 
 STOPPING = threading.Event()
 """The process was told to stop, so no agent may keep the loop from doing that."""

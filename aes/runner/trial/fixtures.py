@@ -12,12 +12,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from aes.data.fixtures import Fixtures, fixture_name, required_parameters
-from aes.data.text import clip
-from aes.errors import AesError, suggestion
-from aes.replay.current import TRACK
-from aes.runtime import threads
-from aes.runtime.imports import load_object, user_traceback
+from aes.capture.current import TRACK
+from aes.core import threads
+from aes.core.errors import AesError, suggestion
+from aes.core.fixtures import Fixtures, fixture_name, required_parameters
+from aes.core.imports import load_object, user_traceback
+from aes.core.text import clip
 
 _OWN = ("context", "workspace")
 _LEAST_SECONDS = 30.0

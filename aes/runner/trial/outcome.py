@@ -8,19 +8,19 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from aes import providers
-from aes.data.exchange import Channel, Exchange, Kind
-from aes.data.result import Drift, Fault, Source, Trial
-from aes.data.text import clip, digest, dumps, quick_dumps
-from aes.data.transcript import Turn, Usage
-from aes.data.verdict import Status
-from aes.errors import AesError, ProviderError
-from aes.judge.judging import conclude
+from aes.capture.soundness import unanswered
+from aes.checks.judging import conclude
+from aes.core.errors import AesError, ProviderError
+from aes.core.exchange import Channel, Exchange, Kind
+from aes.core.imports import user_traceback
+from aes.core.result import Drift, Fault, Source, Trial
+from aes.core.text import clip, digest, dumps, quick_dumps
+from aes.core.transcript import Turn, Usage
+from aes.core.verdict import Status
+from aes.recording.prefix import reusable_share
 from aes.redaction.redactor import PROJECT, Redactor
 from aes.redaction.results import hide_texts, hide_transcript, texts_of
-from aes.replay.prefix import reusable_share
-from aes.replay.soundness import unanswered
 from aes.runner.trial.conversation import Conversation
-from aes.runtime.imports import user_traceback
 
 _SALTED = re.compile(r"<aes:redacted:[a-z]+>")
 

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TextIO
 
-from aes.data.text import clip
-from aes.runtime.debugger import TERMINAL
+from aes.core.debugger import TERMINAL
+from aes.core.text import clip
 
 MOST_CHARACTERS = 100_000
 

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from aes.data.attachments import without_binary
-from aes.data.text import as_text
-from aes.data.transcript import SentMessage, SentRequest, SentTool, ToolCall
+from aes.core.attachments import without_binary
+from aes.core.text import as_text
+from aes.core.transcript import SentMessage, SentRequest, SentTool, ToolCall
 from aes.providers.prompt import OfferedTool, Prompt, PromptMessage
 
 T = TypeVar("T")

@@ -6,12 +6,12 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from aes.data.exchange import Exchange
-from aes.data.result import Counts, Key, Spending, Trial
-from aes.judge.plan import Planner
+from aes.capture.shared import SharedTape
+from aes.checks.plan import Planner
+from aes.core.exchange import Exchange
+from aes.core.result import Counts, Key, Spending, Trial
 from aes.llm import Models
-from aes.replay.shared import SharedTape
-from aes.replay.take import Recording
+from aes.recording.take import Recording
 from aes.runner.options import SessionOptions
 from aes.runner.trial.agents import Agents
 from aes.runner.trial.deadline import Watchdog

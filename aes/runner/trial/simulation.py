@@ -10,16 +10,16 @@ from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
 
 from aes import llm
-from aes.agent import load_agent
-from aes.agent.base import Notes, Respond, TrialContext
-from aes.data.exchange import Channel
-from aes.data.simulation import Simulation, in_words
-from aes.data.text import as_text
-from aes.data.transcript import Turn
-from aes.data.verdict import Verdict
-from aes.errors import AesError
-from aes.judge.check import Check, Evidence
-from aes.judge.plan import Planned, Planner
+from aes.agents import load_agent
+from aes.agents.base import Notes, Respond, TrialContext
+from aes.checks.check import Check, Evidence
+from aes.checks.plan import Planned, Planner
+from aes.core.errors import AesError
+from aes.core.exchange import Channel
+from aes.core.simulation import Simulation, in_words
+from aes.core.text import as_text
+from aes.core.transcript import Turn
+from aes.core.verdict import Verdict
 from aes.runner.trial.user import Move
 from aes.settings import is_agent_file
 

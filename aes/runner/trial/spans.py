@@ -4,8 +4,8 @@ import functools
 from contextvars import ContextVar
 from typing import Any
 
-from aes.data.text import jsonable
-from aes.data.transcript import Span
+from aes.core.text import jsonable
+from aes.core.transcript import Span
 
 _WATCHING: ContextVar["Watch | None"] = ContextVar("aes_spans", default=None)
 

@@ -5,16 +5,16 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from datetime import datetime
 
+from aes.capture.tape import Tape
 from aes.capture.tool_files import FILES, ToolFiles
-from aes.data.case import Case
-from aes.data.exchange import Channel
-from aes.data.fixtures import NO_FIXTURES, Fixtures
-from aes.data.workspace import Workspace
-from aes.replay.tape import Tape
+from aes.core import wall_clock
+from aes.core.case import Case
+from aes.core.chance import CHANCE, Chance
+from aes.core.exchange import Channel
+from aes.core.fixtures import NO_FIXTURES, Fixtures
+from aes.core.workspace import Workspace
 from aes.runner.trial.fixtures import Fixture, open_fixtures
 from aes.runner.trial.workspace import open_workspace
-from aes.runtime import wall_clock
-from aes.runtime.chance import CHANCE, Chance
 from aes.settings import Settings
 
 _SEED = "random seed"

@@ -8,12 +8,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from aes.agent.base import Notes
-from aes.data.exchange import Exchange, Request
-from aes.data.text import jsonable
-from aes.data.transcript import Response, ToolCall, ToolRun
-from aes.data.values import plain
-from aes.errors import AesError
+from aes.agents.base import Notes
+from aes.core.errors import AesError
+from aes.core.exchange import Exchange, Request
+from aes.core.text import jsonable
+from aes.core.transcript import Response, ToolCall, ToolRun
+from aes.core.values import plain
 from aes.providers.prompt import arguments_of, result_of
 from aes.runner.trial.blind_spots import Asked
 

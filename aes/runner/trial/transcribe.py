@@ -8,11 +8,12 @@ from msgspec import convert
 from msgspec.structs import replace
 
 from aes import providers
-from aes.agent.base import Notes
-from aes.data.exchange import Exchange, Reply, Request
-from aes.data.simulation import Persona, Simulation, in_words
-from aes.data.text import as_text, jsonable
-from aes.data.transcript import (
+from aes.agents.base import Notes
+from aes.core.errors import AesError
+from aes.core.exchange import Exchange, Reply, Request
+from aes.core.simulation import Persona, Simulation, in_words
+from aes.core.text import as_text, jsonable
+from aes.core.transcript import (
     BLIND_SPOTS,
     NO_USAGE,
     BlindSpot,
@@ -27,7 +28,6 @@ from aes.data.transcript import (
     Turn,
     Usage,
 )
-from aes.errors import AesError
 from aes.providers.prompt import Prompt
 from aes.runner.trial.blind_spots import Asked, blind_spots, run_elsewhere, without
 from aes.runner.trial.requests import RequestLog

@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from aes.data.case import Case
-from aes.data.transcript import Turn
-from aes.judge.plan import Planned
+from aes.checks.plan import Planned
+from aes.core.case import Case
+from aes.core.transcript import Turn
 
 
 class Move(Struct, frozen=True):

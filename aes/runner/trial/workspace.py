@@ -12,14 +12,14 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from aes.data.case import Case
-from aes.data.exchange import Channel
-from aes.data.text import quote
-from aes.data.workspace import Contents, Workspace, WorkspaceForm, within
-from aes.errors import AesError
-from aes.judge.checks.workspace import last_lines
-from aes.replay.tape import Tape
-from aes.runtime import processes, threads
+from aes.capture.tape import Tape
+from aes.checks.workspace import last_lines
+from aes.core import processes, threads
+from aes.core.case import Case
+from aes.core.errors import AesError
+from aes.core.exchange import Channel
+from aes.core.text import quote
+from aes.core.workspace import Contents, Workspace, WorkspaceForm, within
 from aes.settings import Settings
 
 _LEAST_SECONDS = 30.0

@@ -8,8 +8,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from aes.errors import AesError
-from aes.replay.current import on
+from aes.capture.current import on
+from aes.core.errors import AesError
 from aes.runner.workers.process import Batch, Message, WorkerDied, WorkerProcess
 
 _hosted: dict[str, WorkerProcess] = {}

@@ -19,15 +19,15 @@ from typing import IO, Any
 
 from msgspec import Struct
 
-from aes.data.case import Case
-from aes.data.result import CaseResult, Key, Trial
-from aes.errors import AesError
-from aes.replay.take import Recording
+from aes.core.case import Case
+from aes.core.errors import AesError
+from aes.core.processes import end_group
+from aes.core.result import CaseResult, Key, Trial
+from aes.recording.take import Recording
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
 from aes.runner.trial.deadline import STOPPING
 from aes.runner.trial.resources import Candidate
-from aes.runtime.processes import end_group
 
 
 class Batch(Struct, frozen=True):

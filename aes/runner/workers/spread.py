@@ -9,16 +9,16 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from aes.data.case import Case
-from aes.data.result import CaseResult, Key, Source
-from aes.data.verdict import Status
+from aes.core import threads
+from aes.core.case import Case
+from aes.core.result import CaseResult, Key, Source
+from aes.core.verdict import Status
 from aes.runner.delivery import Deliver, deliver_late_calls
 from aes.runner.options import SessionOptions
 from aes.runner.results import unrun
 from aes.runner.session import Session, Work
 from aes.runner.trial.resources import OnTrial
 from aes.runner.workers.process import Batch, BatchEnded, Message, WorkerDied
-from aes.runtime import threads
 
 _LARGEST_BATCH = 200
 _Placed = tuple[int, Case]

@@ -7,7 +7,7 @@ import pytest
 
 from tests.project import CHAT_AGENT
 from tests.provider import Raw
-from tests.replay.test_matching import AGENT, tool_loop
+from tests.recording.test_matching import AGENT, tool_loop
 
 ECHO = {"expect": {"contains": "echo"}}
 FILE = "recordings/suite/c0.json"

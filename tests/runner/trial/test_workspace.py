@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.judge.checking import assert_verdicts, replayed
+from tests.checks.checking import assert_verdicts, replayed
 from tests.project import REPOSITORY
 from tests.provider import Say
 

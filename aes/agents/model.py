@@ -1,0 +1,206 @@
+"""An agent that is only a model, a system prompt and tools."""
+
+import inspect
+import os
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+
+from aes import llm
+from aes.agents.base import Agent, History, Respond, TrialContext
+from aes.agents.connection import AgentForm, Connection
+from aes.core import threads
+from aes.core.errors import AesError
+from aes.core.exchange import Channel
+from aes.core.fields import Many, Text, Word, typed
+from aes.core.files import read_text
+from aes.core.imports import load_object
+from aes.core.text import as_text, clip, count, jsonable
+from aes.core.transcript import Response, ToolCall
+from aes.providers.prompt import arguments_of
+from aes.settings import ModelForm, Settings, unset_variables
+
+_NOWHERE = "http://replay.invalid/v1"
+_TOOLS_NEED_NO_REASONING = re.compile(r"(?is)(?=.*\btools?\b).*reasoning")
+_TURN_REASONING_OFF = "Put `options: {reasoning_effort: none}` in the agent's file."
+_PROMPT_FILE = re.compile(r"(\S+|[^\s/]*/.*)\.(md|txt|prompt)", re.IGNORECASE)
+
+
+class ModelConnection(Connection):
+    """A prompt, a model and Python tools, in a tool loop on the OpenAI or Anthropic SDK.
+
+        model: small                  # an alias, openai:MODEL or anthropic:MODEL
+        system: prompts/support.md    # a file, or the prompt itself
+        tools: ["shop:lookup"]        # described by their signatures and docstrings
+        options: {temperature: 0}     # further fields of each request
+
+    Past `max_steps` model calls in one turn, the trial is an error. The model is told of wrong arguments, and may
+    try again. An exception inside a tool is the agent's error.
+
+    Some OpenAI reasoning models take tools only with their reasoning off. aes then asks again with
+    `reasoning_effort: none`, and warns, unless `options` sets an effort.
+    """
+
+    model: Word
+    system: Text = ""
+    """The system prompt, or the path of a file that holds it."""
+    tools: Many[Word] = Field(default_factory=list)
+    max_steps: Annotated[int, Field(ge=1, le=1000)] = 10
+    """The most model calls in one turn."""
+    options: Annotated[dict[str, Any], BeforeValidator(typed)] = Field(default_factory=dict)
+    """Further fields of each request, such as `temperature`."""
+
+    def agent(self, form: AgentForm, settings: Settings) -> Agent:
+        return ModelAgent(self, settings)
+
+
+class _OfferedTool:
+    def __init__(self, reference: str, settings: Settings) -> None:
+        self._function: Callable[..., Any] = load_object(reference, settings.root)
+        self.name = re.split(r"[:.]", reference)[-1]
+        self.description = inspect.getdoc(self._function) or ""
+        try:
+            parameters = inspect.signature(self._function, eval_str=True).parameters.values()
+            # Aliases, since pydantic keeps names such as `schema` and `copy` for itself.
+            fields: dict[str, Any] = {
+                f"arg_{p.name}": (
+                    Any if p.annotation is p.empty else p.annotation,
+                    Field(... if p.default is p.empty else p.default, alias=p.name),
+                )
+                for p in parameters
+                if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+            }
+            self._form = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+            self.schema = self._form.model_json_schema()
+        except (PydanticUserError, NameError, TypeError, ValueError) as error:
+            cause = str(error).partition(". ")[0]
+            raise AesError(f"{reference} cannot be a tool: {cause}. Name a function of JSON types.") from None
+
+    async def call(self, arguments: Any) -> Any:
+        """Wrong arguments are the model's to mend. An exception from the tool is the agent's error."""
+        try:
+            read = self._form.model_validate(arguments)
+        except ValidationError as error:
+            # The model reads this, so rewording it would make recordings stale.
+            names = dict.fromkeys(str(item["loc"][0]) if item["loc"] else "all" for item in error.errors())
+            return f"Error: these arguments do not fit the tool's schema: {', '.join(names)}."
+        given = {name.removeprefix("arg_"): value for name, value in read if name in read.model_fields_set}
+        return await threads.call(self._function, **given)
+
+
+class ModelAgent(Agent):
+    def __init__(self, connection: ModelConnection, settings: Settings) -> None:
+        self._connection = connection
+        system = connection.system
+        is_file = _PROMPT_FILE.fullmatch(system) or os.path.isfile(settings.root / system)
+        self._system = read_text(settings.root / system).strip() if is_file else system
+        tools = [_OfferedTool(reference, settings) for reference in connection.tools]
+        self._tools = {tool.name: tool for tool in tools}
+        if len(self._tools) < len(tools):
+            raise AesError("two tools have one name. Rename one.")
+
+    @asynccontextmanager
+    async def open(self, trial: TrialContext) -> AsyncIterator[Respond]:
+        model = self._model(trial)
+        provider, _, name = model.model.partition(":")
+        client = trial.models.client(model)
+        trial.tape.set_pin("agent model", model.model)
+        chat_class = _OpenAIChat if provider == "openai" else _AnthropicChat
+        chat = chat_class(client, self._system, self._tools, trial.warn)
+        if not trial.tape.replays(Channel.AGENT) and (warning := llm.key_warning(model)):
+            trial.warn(warning)
+        request: dict[str, Any] = {"model": name, "extra_body": self._connection.options}
+
+        async def answer(message: Any, history: History) -> Response:
+            chat.messages.append({"role": "user", "content": trial.as_text(message)})
+            for _ in range(self._connection.max_steps):
+                try:
+                    text, calls = await chat.step(model.max_tokens, request)
+                except Exception as error:
+                    if not hasattr(error, "request"):
+                        raise
+                    raise AesError(f"{model.model}: {clip(str(error), 500)}") from None
+                if not calls:
+                    return Response(text)
+                chat.report([(call.id, await self._run(call)) for call in calls])
+            steps = count(self._connection.max_steps, "step")
+            raise AesError(f"the model was still calling tools after {steps}. Raise `max_steps` if that is right.")
+
+        yield answer
+
+    async def _run(self, call: ToolCall) -> str:
+        if call.name not in self._tools:
+            return f'Error: there is no tool "{call.name}".'
+        return as_text(jsonable(await self._tools[call.name].call(call.arguments)))
+
+    def _model(self, trial: TrialContext) -> ModelForm:
+        """Replay takes from the recording whatever an unset variable would have said, and needs no key."""
+        name = self._connection.model
+        pins = trial.tape.recorded.pins
+        known = trial.settings.models.get(name)
+        if not trial.tape.replays(Channel.AGENT) or "agent model" not in pins:
+            return llm.resolve(name, trial.settings)
+        written = known.model if known else name
+        model = pins["agent model"] if unset_variables(written) else llm.resolve(written, trial.settings).model
+        return ModelForm(model=model, base_url=_NOWHERE, max_tokens=known.max_tokens if known else None)
+
+
+class _OpenAIChat:
+    def __init__(self, client: Any, system: str, tools: dict[str, _OfferedTool], warn: Callable[[str], None]) -> None:
+        self._create = client.chat.completions.create
+        self._warn = warn
+        self._reasoning: dict[str, str] = {}
+        self.messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+        offered = [{"name": t.name, "description": t.description, "parameters": t.schema} for t in tools.values()]
+        self._fixed = {"tools": [{"type": "function", "function": tool} for tool in offered]} if tools else {}
+
+    async def step(self, most: int | None, request: dict[str, Any]) -> tuple[str, list[ToolCall]]:
+        try:
+            said = await self._ask(most, request)
+        except Exception as error:
+            refuses_tools = getattr(error, "status_code", 0) == 400 and _TOOLS_NEED_NO_REASONING.search(str(error))
+            if not refuses_tools or self._reasoning:
+                raise
+            model = request["model"]
+            if "reasoning_effort" in request["extra_body"]:
+                raise AesError(f"{model} takes tools only with its reasoning off. {_TURN_REASONING_OFF}") from None
+            self._reasoning = {"reasoning_effort": "none"}
+            self._warn(f"{model} takes tools only with its reasoning off, so aes turned it off. {_TURN_REASONING_OFF}")
+            said = await self._ask(most, request)
+        text = said.content or getattr(said, "refusal", None) or ""
+        calls = said.tool_calls or []
+        asked = {"tool_calls": [call.to_dict() for call in calls]} if calls else {}
+        self.messages.append({"role": "assistant", "content": text, **asked})
+        return text, [ToolCall(c.function.name, arguments_of(c.function.arguments or "{}"), id=c.id) for c in calls]
+
+    async def _ask(self, most: int | None, request: dict[str, Any]) -> Any:
+        limit = {"max_completion_tokens": most} if most else {}
+        fields = limit | self._reasoning | request["extra_body"]
+        reply = await self._create(model=request["model"], messages=self.messages, extra_body=fields, **self._fixed)
+        return reply.choices[0].message
+
+    def report(self, results: list[tuple[str, str]]) -> None:
+        self.messages += [{"role": "tool", "tool_call_id": call, "content": result} for call, result in results]
+
+
+class _AnthropicChat:
+    def __init__(self, client: Any, system: str, tools: dict[str, _OfferedTool], warn: Callable[[str], None]) -> None:
+        self._create = client.messages.create
+        self.messages: list[dict[str, Any]] = []
+        offered = [{"name": t.name, "description": t.description, "input_schema": t.schema} for t in tools.values()]
+        self._fixed = {name: value for name, value in (("system", system), ("tools", offered)) if value}
+
+    async def step(self, most: int | None, request: dict[str, Any]) -> tuple[str, list[ToolCall]]:
+        most = most or llm.ANTHROPIC_MAX_TOKENS
+        reply = await self._create(messages=self.messages, max_tokens=most, **request, **self._fixed)
+        if reply.content:  # The API refuses an empty message.
+            self.messages.append({"role": "assistant", "content": [block.to_dict() for block in reply.content]})
+        text = "".join(block.text for block in reply.content if block.type == "text")
+        return text, [ToolCall(b.name, b.input, id=b.id) for b in reply.content if b.type == "tool_use"]
+
+    def report(self, results: list[tuple[str, str]]) -> None:
+        blocks = [{"type": "tool_result", "tool_use_id": call, "content": result} for call, result in results]
+        self.messages.append({"role": "user", "content": blocks})

@@ -1,0 +1,178 @@
+"""Agents that are Python functions, classes or generators."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from aes.agents.base import Agent, History, Respond, TrialContext
+from aes.core import threads
+from aes.core.errors import AesError, suggestion
+from aes.core.fixtures import RESERVED
+from aes.core.text import jsonable
+from aes.core.transcript import Response, ToolCall
+
+_Run = Callable[[Callable[[], Any]], Awaitable[Any]]
+_TEXT_NAMES = ("prompt", "message", "query", "question", "text")
+
+
+class PythonAgent(Agent):
+    """It may name `fixtures` as parameters. `arguments` go to a class as it is built."""
+
+    def __init__(self, target: Any, fixtures: Sequence[str], arguments: dict[str, Any] | None = None) -> None:
+        name = getattr(target, "__name__", type(target).__name__)
+        self._target = target
+        self._arguments = arguments or {}
+        self._is_class = inspect.isclass(target)
+        can_be_called = any("__call__" in vars(base) for base in target.__mro__) if self._is_class else callable(target)
+        if not can_be_called:
+            raise AesError(f"the agent {name} cannot be called. Name a function, or a class with __call__.")
+        method = target.__call__ if self._is_class else target
+        self._is_async = threads.is_async(method)
+        self._built_with = _extras(target, 0, name, fixtures, self._arguments) if self._is_class else []
+        input_position = 1 if self._is_class else 0
+        self._called_with = _extras(method, input_position + 1, name, fixtures)
+        self._takes_text = _takes_text(method, input_position)
+
+    def open(self, trial: TrialContext) -> AbstractAsyncContextManager[Respond]:
+        if self._is_class:
+            return self._instance(trial)
+        thread = trial.fixtures.thread
+        in_thread: _Run = partial(threads.run, submit=thread) if thread else threads.run
+        return nullcontext(partial(self._answer, trial, self._target, _here if self._is_async else in_thread))
+
+    @asynccontextmanager
+    async def _instance(self, trial: TrialContext) -> AsyncIterator[Respond]:
+        given = None if self._is_async else trial.fixtures.thread
+        with nullcontext(given) if self._is_async or given else threads.one_thread() as thread:
+            run: _Run = partial(threads.run, submit=thread) if thread else _here
+            arguments = _given(self._built_with, trial, []) | _own_copy(self._arguments)
+            agent = await run(lambda: self._target(**arguments))
+            try:
+                yield partial(self._answer, trial, agent, run)
+            finally:
+                close = getattr(agent, "close", None)
+                # After a timeout, which closes the tape, the agent's thread is still busy.
+                if callable(close) and not trial.tape.closed:
+                    closing = await run(close)
+                    if inspect.isawaitable(closing):
+                        await closing
+
+    async def _answer(self, trial: TrialContext, agent: Any, run: _Run, message: Any, history: History) -> Response:
+        extras = _given(self._called_with, trial, history)
+        message = trial.own_text(message) if self._takes_text else message
+        value = await run(lambda: _drained(agent(_own_copy(message), **extras)))
+        if type(value) is str:
+            return Response(value)
+        if inspect.isawaitable(value):
+            value = _drained(await value)
+        if isinstance(value, AsyncIterator):
+            value = _joined([piece async for piece in value])
+        if value is None and trial.workspace is None:
+            trial.warn('The agent returned None, which is judged as "null". Return its answer, or "" for none.')
+        response = value if isinstance(value, Response) else Response(value)
+        return dataclasses.replace(response, output=_data(response.output))
+
+
+async def _here(function: Callable[[], Any]) -> Any:
+    return function()
+
+
+async def _execute_tool(trial: TrialContext, name: str, arguments: dict[str, Any]) -> Any:
+    """Run one of the trial's tools, and log the call."""
+    tools = trial.tools
+    call = ToolCall(name, jsonable(arguments))
+    calls = trial.notes.tool_calls
+    position = len(calls)
+    calls.append(call)
+    if name not in tools:
+        hint = suggestion(name, tools) or "List it under `tools` in the settings."
+        raise AesError(f'there is no tool "{name}". {hint}')
+    result = await threads.call(tools[name], **arguments)
+    if position < len(calls) and calls[position] is call:  # Otherwise its turn has ended without it.
+        calls[position] = replace(call, result=jsonable(result), answered=True)
+    return result
+
+
+def _extras(
+    function: Any, positional: int, name: str, fixtures: Sequence[str], others: Iterable[str] = ()
+) -> list[str]:
+    """The extras that a function names. It must be callable with those and its input alone."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        return []
+    extras = (*RESERVED, *fixtures)
+    names = [parameter for parameter in list(signature.parameters)[positional:] if parameter in extras]
+    try:
+        signature.bind(*[None] * positional, **dict.fromkeys([*names, *others]))
+    except TypeError as error:
+        takes = (
+            "An agent takes the case's input" if positional else "A class takes the keys of its agent file's `config`"
+        )
+        raise AesError(
+            f"aes cannot call {name}{signature}: {error}. {takes}, and may also name {', '.join(RESERVED)}, "
+            f"and what `fixtures` lists: {', '.join(fixtures) or 'here, nothing'}."
+        ) from None
+    return names
+
+
+def _takes_text(function: Any, position: int) -> bool:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())[position:]
+    except ValueError:
+        return False
+    if not parameters:
+        return False
+    first = parameters[0]
+    return first.name in _TEXT_NAMES if first.annotation is first.empty else first.annotation in (str, "str")
+
+
+def _given(names: list[str], trial: TrialContext, history: History) -> dict[str, Any]:
+    if not names:
+        return {}
+    available = {
+        **trial.fixtures.values,
+        "history": copy.deepcopy(history),
+        "workspace": trial.workspace.path if trial.workspace else None,
+        "context": _own_copy(trial.case.context),
+        "transcript": trial.notes,
+        "execute_tool": lambda name, /, **arguments: _execute_tool(trial, name, arguments),
+    }
+    return {name: available[name] for name in names}
+
+
+def _own_copy(value: Any) -> Any:
+    """An agent that changes its input must not change it for the next trial."""
+    return value if isinstance(value, str) else copy.deepcopy(value)
+
+
+def _data(value: Any) -> Any:
+    """Checks that forbid something would pass on an object's address, or on base64."""
+    if type(value) is str:
+        return value
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, BaseException):
+        raise AesError(f"it returned an exception in place of an answer: {value!r}")
+    kind: Any = type(value)
+    data = jsonable(value)
+    if isinstance(data, str) and kind.__str__ is object.__str__ and data.startswith("<"):
+        raise AesError(f"it returned a {kind.__name__}. Return text, JSON data, a pydantic model or aes.Response.")
+    return data
+
+
+def _drained(value: Any) -> Any:
+    return _joined(list(value)) if type(value) is not str and isinstance(value, Iterator) else value
+
+
+def _joined(pieces: list[Any]) -> str:
+    for piece in pieces:
+        if piece is not None and not isinstance(piece, str):
+            raise AesError(f"it yielded a {type(piece).__name__}. An agent that streams must yield text.")
+    return "".join(filter(None, pieces))

@@ -1,0 +1,158 @@
+"""What a tape does with each request: serve a recorded reply, send the request out, or refuse it."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from aes import providers
+from aes.core.exchange import Channel, Ending, Exchange, Kind, Reply, Request
+from aes.core.text import dumps
+from aes.providers.environment import sign_in_reply
+from aes.recording.drift import address
+from aes.recording.take import Take
+from aes.redaction.redactor import HIDDEN
+from aes.redaction.secrets import PLACEHOLDER_KEY
+
+USE_A_VARIANT = "Have the agent read the model from a variable, and set that in a variant's `env`"
+
+
+class Serve(Struct, frozen=True):
+    """Answer from the take."""
+
+    recorded: Exchange
+    reply: Reply
+    """The recorded reply, with today's paths and the redacted values that the trial has seen put back."""
+
+
+class Send(Struct, frozen=True):
+    """Make the real call."""
+
+    changed: Request | None = None
+    """What to send in place of the request that was made."""
+
+
+class Refuse(Struct, frozen=True):
+    """Make no call. The trial is stale."""
+
+    reason: str = ""
+    """Empty where it is that the take has no such request."""
+
+
+class ServeNearest(Struct, frozen=True):
+    """Answer as the nearest recorded request was, and note how the two differ. With none near, refuse."""
+
+
+Decision = Serve | Send | Refuse | ServeNearest
+Search = Callable[[], Serve | None]
+"""Looks in the take for an unused exchange that matches the request at hand."""
+
+
+class TapePolicy:
+    """One way to run a trial. A policy decides, and the tape carries the decision out and keeps the state."""
+
+    live_channels: frozenset[Channel] = frozenset(Channel)
+    """Whose calls may reach the world. On any other channel, whatever aes cannot answer is refused."""
+    changes_model = False
+    """The agent's every model call must pass through this policy. One that goes round it makes the trial stale."""
+    invented: Reply | None = None
+    """A reply that this policy serves, and that no model gave. Its tool calls count only if the agent takes them up."""
+
+    def __init__(self, take: Take) -> None:
+        self.take = take
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+        raise NotImplementedError
+
+    def for_retry(self, answered: Sequence[Exchange]) -> "TapePolicy":
+        """The policy for another attempt after a provider's trouble. What was `answered` is not paid for twice."""
+        return Reuse(replace(self.take, exchanges=(*answered, *self.take.exchanges)))
+
+
+class Live(TapePolicy):
+    """Send everything."""
+
+    def __init__(self) -> None:
+        super().__init__(Take())
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+        return Send()
+
+
+class OtherModel(Live):
+    """Send everything, and put the agent's questions to this model. Embeddings, images and judges keep theirs."""
+
+    changes_model = True
+
+    def __init__(self, model: str) -> None:
+        super().__init__()
+        self._model = model
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+        if channel is not Channel.AGENT or request.method != "POST" or not providers.converses(request):
+            return Send()
+        is_json = request.form == "json" and isinstance(request.body, dict)
+        if not is_json or not (request.api in providers.DECODERS or "model" in request.body):
+            return Refuse(f"aes cannot find the model's name in the request to {address(request)}. {USE_A_VARIANT}")
+        changed = providers.with_model(request, self._model)
+        return Send() if changed == request else Send(changed)
+
+    def for_retry(self, answered: Sequence[Exchange]) -> TapePolicy:
+        """What was answered is not what the agent asks for, so it could not be matched."""
+        return self
+
+
+class Replay(TapePolicy):
+    """Serve what was recorded, and refuse the rest."""
+
+    live_channels = frozenset()
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+        return search() or _signed_in(request) or Refuse()
+
+    def for_retry(self, answered: Sequence[Exchange]) -> TapePolicy:
+        return self
+
+
+class Survey(Replay):
+    """Go on past a request that differs, to learn all that varies in one run. Its verdicts prove nothing."""
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+        return search() or _signed_in(request) or ServeNearest()
+
+
+class Reuse(TapePolicy):
+    """Serve the model calls that still match, and send the rest. Tools all run, so that they see one world."""
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+        asks_a_model = request.kind is Kind.MODEL or request.api in providers.DECODERS
+        found = search() if asks_a_model else None
+        return found if found and _is_worth_reusing(found) else Send()
+
+
+class Rejudge(Reuse):
+    """Replay the agent and the simulated user, and pay only for the judges' new questions."""
+
+    live_channels = frozenset({Channel.JUDGE})
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+        if channel is Channel.JUDGE:
+            return super().decide(channel, request, search)
+        return search() or _signed_in(request) or Refuse()
+
+    def for_retry(self, answered: Sequence[Exchange]) -> TapePolicy:
+        return self
+
+
+def _signed_in(request: Request) -> Serve | None:
+    """In replay, any token will do for a cloud's SDK."""
+    reply = sign_in_reply(request, PLACEHOLDER_KEY)
+    return Serve(Exchange(request=request, reply=reply), reply) if reply else None
+
+
+def _is_worth_reusing(found: Serve) -> bool:
+    """A live trial must get a whole answer, with nothing in it still hidden."""
+    if found.reply.ending is not Ending.WHOLE or HIDDEN.search(dumps(found.reply)):
+        return False
+    call = providers.read_call(found.recorded)
+    return not (call and call.error)

@@ -1,0 +1,193 @@
+"""`then` sentences. The longest known prefix of a sentence chooses its judge, and the rest are arguments."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
+
+from msgspec import Struct
+from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, model_validator
+
+from aes.checks.check import Check, Evidence
+from aes.checks.custom import call_judge, fixtures_of
+from aes.core.errors import AesError, suggestion
+from aes.core.fields import Many, Message, as_list, mistakes, typed
+from aes.core.imports import own
+from aes.core.text import as_text, quote
+from aes.core.verdict import Verdict
+
+F = TypeVar("F", bound=Callable[..., Any])
+_QUOTATION = re.compile(r"""(?<!\S)["'“].*["'”](?![\w"])""")
+
+
+def _words(args: list[Any]) -> str:
+    return " ".join(arg if isinstance(arg, str) else as_text(typed(arg)) for arg in args).strip()
+
+
+def _range(args: list[Any]) -> dict[str, Any]:
+    text = re.sub(r"(?i)\b(characters?|chars)\b|[\[\].]", "", _words(args)).strip()
+    if found := re.fullmatch(r"(?i)(?:between |from )?(\d+)\s*(?:,? |,|-|to|and)\s*(?:to |and |- )?(\d+)", text):
+        if not re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+            return {"min": found[1], "max": found[2]}
+    elif found := re.fullmatch(r"(?i)at (least|most) (\d+)", text):
+        return {"min" if found[1].lower() == "least" else "max": found[2]}
+    raise ValueError("give the fewest and the most characters, such as [5, 500]")
+
+
+def _seconds(args: list[Any]) -> float:
+    if found := re.fullmatch(r"(\d*\.?\d+) ?(?:(ms|milliseconds?)|(min|minutes?)|s|secs?|seconds?)?\.?", _words(args)):
+        number, in_milliseconds, in_minutes = found.groups()
+        if in_milliseconds:
+            return float(number) * 0.001
+        return float(number) * 60 if in_minutes else float(number)
+    raise ValueError("give the seconds, such as 30")
+
+
+def _rubric(subject: str) -> Callable[[list[Any]], dict[str, Any]]:
+    return lambda args: {"rubric": f"{subject} should be as follows: {_words(args)}", "threshold": 0.501}
+
+
+class _BuiltIn(Struct, frozen=True):
+    check: str
+    fields: Callable[[list[Any]], dict[str, Any]]
+    metric: str = "quality"
+
+
+_LATENCY = _BuiltIn("budget:MaxLatency", lambda args: {"max_latency": _seconds(args)}, "latency")
+_BUILT_IN = {
+    "the answer should mention": _BuiltIn("text:Contains", lambda args: {"contains": args}, "relevance"),
+    "response should contain": _BuiltIn("text:Contains", lambda args: {"contains": args}),
+    "response should not contain": _BuiltIn("text:NotContains", lambda args: {"not_contains": args}),
+    "response should match": _BuiltIn("text:Regex", lambda args: {"regex": args}),
+    "response length should be": _BuiltIn("text:Length", lambda args: {"length": _range(args)}),
+    "conversation length should be": _BuiltIn("sentences:ConversationLength", _range),
+    "completion time should be under": _LATENCY,
+    "response time should be under": _LATENCY,
+    "the answer should be": _BuiltIn("model.rubric:Rubric", _rubric("The answer")),
+    "the conversation should be": _BuiltIn("model.rubric:Rubric", _rubric("The whole conversation, every turn of it,")),
+}
+_registered: dict[str, Callable[..., Any]] = {}
+
+
+def sentence(prefix: str) -> Callable[[F], F]:
+    """Judge the `then` sentences that start with `prefix` by a function of the answer and a list of arguments."""
+    if not isinstance(prefix, str) or not prefix.strip():
+        raise AesError('@sentence needs the words that its sentences start with: @sentence("the answer should rhyme").')
+    key = " ".join(prefix.lower().split()).rstrip(":")
+
+    def register(function: F) -> F:
+        try:
+            inspect.signature(function).bind_partial(None, None)
+        except TypeError:
+            raise AesError(f'the function for the sentence "{prefix}" must take (response, args).') from None
+        first = _registered.get(key, function)
+        if len({getattr(each, "__qualname__", None) for each in (first, function)}) > 1:
+            raise AesError(f'the sentence "{prefix}" already has a function. Remove one, or reword it.')
+        _registered[key] = function
+        return function
+
+    return register
+
+
+def metric_of(written: Any) -> str:
+    """The metric under which a given/when/then file weighs a sentence."""
+    text = next(iter(written), "") if isinstance(written, dict) else written
+    prefix = _match(str(text))[0]
+    return _BUILT_IN[prefix].metric if prefix in _BUILT_IN else "quality"
+
+
+def _match(text: str) -> tuple[str, str]:
+    """The longest known prefix that ends with a word, and the rest."""
+    for prefix in sorted({*_BUILT_IN, *_registered}, key=len, reverse=True):
+        pattern = r"\s+".join(map(re.escape, prefix.split()))
+        if prefix[-1].isalnum():
+            pattern += r"(?!\w)"
+        if found := re.match(rf"(?i)\s*{pattern}\s*:?", text):
+            rest = text[found.end() :].strip()
+            quoted = re.fullmatch(r"\"([^\"]*)\"\.?|'([^']*)'\.?|“([^”]*)”\.?", rest)
+            return prefix, "".join(quoted.groups("")) if quoted else rest
+    return "", text
+
+
+class Then(Check):
+    """Each of these sentences holds, such as `the answer should mention Paris`. Each has its own verdict."""
+
+    then: Many[Any] = Field(min_length=1)
+    _parts: list[Check] = PrivateAttr()
+
+    @model_validator(mode="after")
+    def _choose_judges(self, info: ValidationInfo) -> Self:
+        self._parts = []
+        wrong: list[Any] = []
+        for index, entry in enumerate(self.then):
+            for text, value in entry.items() if isinstance(entry, dict) and entry else [(entry, None)]:
+                try:
+                    self._parts += self._part(text, value, info.context or {}).parts()
+                except ValueError as error:
+                    wrong.append(
+                        {"type": "value_error", "loc": ("then", index), "input": text, "ctx": {"error": error}}
+                    )
+        if wrong:
+            raise ValidationError.from_exception_data("Then", wrong)
+        return self
+
+    def parts(self) -> Sequence[Check]:
+        return self._parts
+
+    def _part(self, text: Any, value: Any, context: dict[str, Any]) -> Check:
+        if not isinstance(text, str) or not text.strip():
+            raise ValueError("expected a sentence, such as `response should contain: hello`")
+        options = {name: getattr(self, name) for name in Check.model_fields}
+        prefix, rest = _match(text)
+        values = as_list(value)
+        args = [rest, *values] if rest else values
+        if not prefix and context.get("in_goal"):
+            question: Check = own("aes.checks.model.questions:Questions")(questions=[_words(args)], **options)
+            return question
+        if not prefix and context.get("judges") is not None:
+            known = {*_BUILT_IN, *_registered}
+            hint = suggestion(" ".join(text.split()[:5]), known)
+            raise ValueError(f"no judge knows the sentence {quote(text, 80)}. {hint} Your own come from @aes.sentence")
+        if prefix in _registered or not prefix:
+            return Registered(sentence=prefix, args=args, **options)
+        built_in = _BUILT_IN[prefix]
+        said_twice = rest and values and built_in.check.startswith("text")
+        if not args or said_twice:
+            raise ValueError(f"write what is expected after the sentence, as in `{prefix}: …`")
+        is_unquoted = rest and text.rstrip().endswith(rest)
+        if built_in.check == "text:NotContains" and is_unquoted:
+            if _QUOTATION.search(rest):  # Taken word for word, it would never be found.
+                raise ValueError(f"write just the text that must not appear, as in `{prefix}: [one, another]`")
+            args = [re.sub(r"(?<=\w)\.$", "", rest)]  # The sentence's own full stop.
+        kind: type[Check] = own(f"aes.checks.{built_in.check}")
+        try:
+            return kind.model_validate(built_in.fields(args) | options, context=context)
+        except ValidationError as error:
+            raise ValueError(next(mistakes(error, kind))[1]) from None
+
+
+class Registered(Check):
+    """A sentence that the user's own function judges."""
+
+    sentence: str
+    args: list[Message]
+
+    def fixtures(self) -> list[str]:
+        return fixtures_of(_registered[self.sentence]) if self.sentence in _registered else []
+
+    async def evaluate(self, evidence: Evidence) -> Verdict:
+        return await call_judge(_registered[self.sentence], f'the sentence "{self.sentence}"', evidence, self.args[:])
+
+
+class ConversationLength(Check):
+    """The characters that both sides have written so far."""
+
+    min: int = 0
+    max: int | None = None
+
+    def evaluate(self, evidence: Evidence) -> Verdict:
+        length = sum(len(as_text(turn.input)) + len(turn.text) for turn in evidence.transcript.turns)
+        wanted = f"at least {self.min:,}" if self.max is None else f"{self.min:,} to {self.max:,}"
+        if length < self.min or (self.max is not None and length > self.max):
+            return Verdict(False, reason=f"expected a conversation of {wanted} characters, found {length:,}")
+        return Verdict(True, reason=f"the conversation has {length:,} characters")

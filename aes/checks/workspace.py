@@ -1,0 +1,295 @@
+"""Checks on what an agent left in its workspace."""
+
+import asyncio
+import dataclasses
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Self
+from xml.etree import ElementTree
+
+from msgspec.structs import replace
+from pydantic import BeforeValidator, Field, model_validator
+
+from aes.checks.check import Check, Evidence
+from aes.checks.items import all_of, as_item, spelled, under
+from aes.checks.normal import compiled
+from aes.checks.structure import JsonPath, Paths
+from aes.checks.text import Contains, Equals, Expected, NotContains, Patterns, Phrases, Regex
+from aes.checks.values import agent_did_not_run
+from aes.core.errors import AesError
+from aes.core.fields import Form, Many, Pattern, Positive, typed
+from aes.core.text import clip, count, quote
+from aes.core.transcript import Turn
+from aes.core.verdict import Item, Verdict
+from aes.core.workspace import Contents, InnerPath, ShellCommand, Workspace, within
+
+MOST_FILE_BYTES = 64 * 2**20
+_ISSUE = r"^(?:\s*--> )?[^\s:][^:\n]*?\.\w+(?::\d+\b|\(\d+,\d+\))(?!.*?: note:)|^\s+\d+:\d+\s+(?:error|warning)\b"
+"""A line that names a place, in the ways of ruff, flake8, mypy, pylint, gcc, tsc and eslint."""
+
+
+_PLACE_IN_A_FILE = re.compile(r"(?:^|:)\d+(?::\d+)?\b|\(\d+,\d+\)")
+
+
+class _InWorkspace(Check):
+    needs_workspace = True
+
+    async def evaluate(self, evidence: Evidence) -> Verdict:
+        assert evidence.workspace
+        return agent_did_not_run(evidence, "left no files") or await self.look(evidence.workspace, evidence)
+
+    async def look(self, workspace: Workspace, evidence: Evidence) -> Verdict:
+        raise NotImplementedError
+
+
+class FileForm(Form):
+    exists: bool = True
+    equals: Expected | None = None
+    contains: Phrases | None = None
+    not_contains: Phrases | None = None
+    regex: Patterns | None = None
+    json_path: Paths | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short(cls, value: Any) -> Any:
+        return {"exists": typed(value)} if isinstance(typed(value), bool) else value
+
+    @model_validator(mode="after")
+    def _can_pass(self) -> Self:
+        if empty := [key for key in self.model_fields_set if getattr(self, key) is None]:
+            raise ValueError(f'"{empty[0]}" is empty. Give it a value, or remove it')
+        if not self.exists and self.checks():
+            raise ValueError("a file that must not exist has no text to check. Remove one or the other")
+        return self
+
+    def checks(self) -> list[Any]:
+        kinds: dict[str, type[Check]] = {"equals": Equals, "contains": Contains, "not_contains": NotContains}
+        kinds |= {"regex": Regex, "json_path": JsonPath}
+        given = {key: value for key in kinds if (value := getattr(self, key)) is not None}
+        return [kinds[key].model_construct(**{key: value}) for key, value in given.items()]
+
+
+def _names(value: Any) -> Any:
+    names = [value] if isinstance(value, str) else value
+    return dict.fromkeys(names, True) if isinstance(names, list) and all(isinstance(n, str) for n in names) else value
+
+
+class Files(_InWorkspace):
+    """The workspace has these files. A name may hold `*` and `**`.
+
+    A mapping gives each name `true`, `false`, or checks on its text. Files are read as UTF-8, up to 64 MB, and never
+    through a link that leads out of the workspace.
+    """
+
+    files: Annotated[dict[InnerPath, FileForm], Field(min_length=1), BeforeValidator(_names)]
+
+    async def look(self, workspace: Workspace, evidence: Evidence) -> Verdict:
+        verdicts = [_file(workspace.root, name, form, evidence) for name, form in self.files.items()]
+        return under("files:", all_of(verdicts))
+
+
+def _file(root: Path, name: str, form: FileForm, evidence: Evidence) -> Verdict:
+    """The verdict on one name, which may be a pattern."""
+    paths = sorted(root.glob(name)) if "*" in name else [root / name]
+    present = [path for path in paths if path.exists() or (path.is_symlink() and not form.exists)]
+    found = [path.relative_to(root).as_posix() for path in present]
+    if not form.exists:
+        listed = clip(", ".join(found))
+        items = [Item(f"no {each}", each) for each in found]
+        return Verdict(not found, reason=f"expected no {name}, found {listed or 'none'}", evidence=listed, items=items)
+    if not found:
+        beside = ", ".join(path.relative_to(root).as_posix() for path in sorted((root / name).parent.glob("*")))
+        reason = f"expected {name}, found {clip(beside) or 'nothing'}"
+        return as_item(f"{name} exists", Verdict(False, reason=reason, evidence=f"no {name}"))
+    if checks := form.checks():
+        return all_of([verdict for each in found for verdict in _content_verdicts(root, each, checks, evidence)])
+    return Verdict(True, reason=f"found {clip(', '.join(found))}")
+
+
+def _content_verdicts(root: Path, name: str, checks: list[Any], evidence: Evidence) -> Iterator[Verdict]:
+    content = _read(root, name)
+    if content is None:
+        reason = f"expected {name} to be a file, found a folder or a link that leads out of the workspace"
+        yield as_item(f"{name} is a file", Verdict(False, reason=reason, evidence=name))
+        return
+    text = content.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    for check in checks:
+        verdict = check.evaluate(replace(evidence, turns=[Turn(None, text)]))
+        reason = verdict.reason.replace("the answer", "the file", 1) if verdict.passed else verdict.reason
+        items = [] if verdict.passed else verdict.items or [Item(check.words())]
+        quoted = f"{name}: {verdict.evidence or clip(text)}"
+        yield under(name, Verdict(verdict.passed, verdict.score, f"{name}: {reason}", evidence=quoted, items=items))
+
+
+def _read(root: Path, name: str | Path) -> bytes | None:
+    if (path := within(root, name)) is None or not path.is_file():
+        return None
+    if path.stat().st_size > MOST_FILE_BYTES:
+        raise AesError(f"{name} is larger than the limit of {MOST_FILE_BYTES // 2**20} MB. Check it with `command`.")
+    return path.read_bytes()
+
+
+class _ShellForm(Form):
+    working_dir: InnerPath = "."
+    timeout: Positive | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short(cls, value: Any) -> Any:
+        return {"run": value} if isinstance(value, str | list) else value
+
+    async def result(self, workspace: Workspace, command: str) -> tuple[int, str] | Verdict:
+        """The exit code and what was printed, or the failure of a command that took too long."""
+        try:
+            async with asyncio.timeout(self.timeout):
+                return await workspace.shell(command, self.working_dir)
+        except TimeoutError:
+            reason = f"expected {quote(command)} to end within {self.timeout:g} s, found it still running"
+            return as_item(f"{spelled(command)} ends in time", Verdict(False, reason=reason, evidence=reason))
+
+
+class CommandForm(_ShellForm, Contents):
+    run: ShellCommand
+    exit_code: int = 0
+    junit: InnerPath | None = None
+
+    @model_validator(mode="after")
+    def _every_line_counts(self) -> Self:
+        if re.search(r"(?m)^[ \t]*! (?!.*(?:\|\||&&|\\$)).*\n\s*\S", self.run):
+            raise ValueError("a shell goes on when a line that starts with ! fails. End that line with `|| exit 1`")
+        return self
+
+
+class Command(_InWorkspace):
+    """The shell command `run` ends with `exit_code`, in the workspace. A command alone is short for `run`.
+
+    - `copy_from` and `files` are put in just before it runs: tests that the agent can neither read nor change.
+    - `junit` names the JUnit XML file that it writes. The score is then the share of tests that pass, skipped ones
+      aside. No file, or no test, fails.
+    - `working_dir` is a folder below the workspace's own. After `timeout` seconds the check fails.
+    - A script stops at the first line that fails, except on Windows. A line that starts with `!` must be the last,
+      or end with `|| exit 1`.
+    """
+
+    command: CommandForm
+
+    async def look(self, workspace: Workspace, evidence: Evidence) -> Verdict:
+        return under("command:", await self._run(workspace))
+
+    async def _run(self, workspace: Workspace) -> Verdict:
+        form = self.command
+        workspace.fill(form)
+        report = workspace.path / form.working_dir / form.junit if form.junit else None
+        if report and within(workspace.root, report.parent) and not report.is_dir():
+            report.unlink(missing_ok=True)  # Only what this run writes counts.
+        # A shell reports only its last line's exit code, unless it is told to stop at a failure.
+        script = f"set -e; {form.run}" if "\n" in form.run.strip() and os.name != "nt" else form.run
+        if isinstance(result := await form.result(workspace, script), Verdict):
+            return result
+        code, printed = result
+        ended = Verdict(True, reason=f"{quote(form.run)} ended with exit code {code}")
+        if code != form.exit_code:
+            reason = f"expected exit code {form.exit_code} from {quote(form.run)}, found {code}{last_lines(printed)}"
+            ended = Verdict(False, reason=reason, evidence=last_lines(printed)[2:] or reason)
+            ended = as_item(f"{spelled(form.run)} exits with {form.exit_code}, not {code}", ended)
+        if report is None:
+            return ended
+        tests = _junit(_read(workspace.root, report), report.name, printed)
+        if tests.passed:
+            return tests if ended.passed else ended
+        # The same tests may fail in a run that then crashes.
+        return dataclasses.replace(tests, items=[*tests.items, *ended.items])
+
+
+def _junit(content: bytes | None, name: str, printed: str) -> Verdict:
+    def no_tests(reason: str) -> Verdict:
+        return as_item(f"{name} lists tests that ran", Verdict(False, 0.0, reason, evidence=reason))
+
+    if content is None:
+        return no_tests(f"expected the command to write {name}, found no such file{last_lines(printed)}")
+    try:
+        tests = list(ElementTree.fromstring(content).iter("testcase"))
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        return no_tests(f"expected JUnit XML in {name}, found {error}")
+    failed = []
+    items = []
+    passed = 0
+    for test in tests:
+        if (fault := next((child for child in test if child.tag in ("failure", "error")), None)) is not None:
+            message = (fault.get("message") or fault.text or "").strip().partition("\n")[0]
+            failed.append(f"{test.get('name')} ({clip(message, 100)})" if message else str(test.get("name")))
+            full_name = ".".join(filter(None, [test.get("classname"), test.get("name")]))
+            items.append(Item(f"test {full_name}", failed[-1]))
+        elif test.find("skipped") is None:
+            passed += 1
+    ran = passed + len(failed)
+    skipped = f", {len(tests) - ran} skipped" if len(tests) > ran else ""
+    if failed:
+        found = f"{passed} of {ran} passing{skipped}. Failed: {clip(', '.join(failed), 600)}"
+        reason = f"expected every test to pass, found {found}"
+        return Verdict(False, passed / ran, reason, evidence=reason, items=items)
+    if not passed:
+        return no_tests(f"expected tests to pass, found none that ran{skipped}{last_lines(printed)}")
+    return Verdict(True, reason=f"{count(passed, 'test')} passed{skipped}")
+
+
+class LintForm(_ShellForm):
+    run: Annotated[Many[ShellCommand], Field(min_length=1)]
+    max_issues: Annotated[int, Field(ge=0)] = 0
+    pattern: Pattern = _ISSUE
+
+
+class Lint(_InWorkspace):
+    """The commands in `run` print at most `max_issues` issues. Commands alone are short for `run`.
+
+    An issue is a line that names a place, such as `cart.py:3`, or that matches your `pattern`. A linter that exits
+    with an error and no such line fails the check. One that cannot be started is an error.
+    """
+
+    lint: LintForm
+
+    async def look(self, workspace: Workspace, evidence: Evidence) -> Verdict:
+        form = self.lint
+        wanted = f"at most {count(form.max_issues, 'issue')}" if form.max_issues else "no issues"
+        issues: list[str] = []
+        failures: list[Verdict] = []
+        for command in form.run:
+            found = await self._issues(workspace, command, wanted)
+            if isinstance(found, Verdict):
+                failures.append(found)
+            else:
+                issues += found
+        if len(issues) > form.max_issues:
+            listed = "\n".join(clip(issue) for issue in issues[:10])
+            # An edit above an issue moves it, and does not make it a new one.
+            items = [Item(_PLACE_IN_A_FILE.sub("", issue).strip(), issue) for issue in issues]
+            reason = f"expected {wanted}, found {len(issues)}:\n{listed}"
+            failures.append(Verdict(False, reason=reason, evidence=listed, items=items))
+        if failures:
+            return under("lint:", all_of(failures))
+        return Verdict(True, reason=f"found {count(len(issues), 'issue')}")
+
+    async def _issues(self, workspace: Workspace, command: str, wanted: str) -> list[str] | Verdict:
+        """The lines that name an issue, or the failure of a linter that gave no count."""
+        if isinstance(result := await self.lint.result(workspace, command), Verdict):
+            return result
+        code, printed = result
+        if code in (126, 127):
+            raise AesError(f"the linter {quote(command)} cannot be run{last_lines(printed)}")
+        lines = re.sub(r"\x1b\[[0-9;]*m", "", printed).splitlines()
+        pattern = compiled(self.lint.pattern)
+        found = [line.strip() for line in lines if pattern.search(line[:1000])]
+        if found or not code:
+            return found
+        reason = f"expected {wanted}, found exit code {code} from {quote(command)} and no line to count"
+        crashed = Verdict(False, reason=reason + last_lines(printed), evidence=last_lines(printed)[2:] or reason)
+        return as_item(f"{spelled(command)} exits with 0, not {code}", crashed)
+
+
+def last_lines(printed: str) -> str:
+    """The end of a command's output, to follow a sentence."""
+    lines = [clip(line) for line in printed.strip().splitlines()[-12:]]
+    return ":\n" + "\n".join(lines) if lines else ""

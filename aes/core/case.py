@@ -1,0 +1,116 @@
+"""A case: an input or a conversation, and its checks."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from aes.core.fields import Form, Fraction, Json, Lowered, Many, Message, Positive, Text, Trials, Word, listed, typed
+from aes.core.fixtures import FixtureReference
+from aes.core.simulation import Simulation
+from aes.core.text import digest, dumps
+from aes.core.workspace import WorkspaceForm
+
+
+class ScriptedTurn(Form):
+    user: Message
+    expect: Any = None
+
+
+def _turn(value: Any) -> Any:
+    return value if isinstance(value, dict | ScriptedTurn) else {"user": value}
+
+
+def _skip(value: Any) -> Any:
+    """Quoted, or filled in from a row, "false" is text, and would pass for a reason."""
+    if isinstance(value, str) and value.strip().lower() in ("false", "no", "n", "off", "0"):
+        return False
+    return typed(value)
+
+
+def _asked(expect: Any) -> Any:
+    """Checks as they are written, but for `critical`: it changes no pass rate, so history may go on."""
+    if isinstance(expect, (list, tuple)):
+        return [_asked(group) for group in expect]
+    if isinstance(expect, dict) and "critical" in expect:
+        return {key: value for key, value in expect.items() if key != "critical"}
+    return expect
+
+
+def _given(form: Form) -> Any:
+    return form.model_dump(exclude_defaults=True)
+
+
+class Case(Form):
+    """One thing to try. It has one of `input`, `turns` and `simulate`, and checks in `expect`."""
+
+    id: Word
+    """Unique in the suite. It names the recording and the history."""
+    input: Message = None
+    """One message: text, or any JSON."""
+    text_input: Text | None = None
+    """What an agent that takes text gets in place of an `input` that is data."""
+    turns: Annotated[list[Annotated[ScriptedTurn, BeforeValidator(_turn)]], Field(min_length=1)] | None = None
+    """A scripted conversation. Each turn is a message, or has `user` and its own `expect`."""
+    simulate: Simulation | None = None
+    """A `persona` and a `goal`, for a conversation in which a model plays the user."""
+    expect: Any = None
+    """The checks. A case needs a required one, or a `min_score`."""
+    policies: Any = None
+    """Checks on every turn, each with an `id` and a `severity`."""
+    description: Text = ""
+    """For readers."""
+    category: Text | None = None
+    """Groups cases in reports."""
+    tags: Many[Word] = Field(default_factory=list)
+    """For `--tag`, and for groups in reports."""
+    context: Json = None
+    """Data for the agents, judges and fixtures that ask for it."""
+    metadata: Annotated[dict[str, Any], BeforeValidator(typed)] = Field(default_factory=dict)
+    """Any data of your own."""
+    agent: Word | None = None
+    """As in the settings."""
+    replay: Literal["calls", "answers"] | None = None
+    """As in the settings."""
+    trials: Trials | None = None
+    """As in the settings."""
+    min_pass_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the trials that must pass."""
+    min_score: Fraction | None = None
+    """The weighted mean of a trial's verdicts must reach this too."""
+    timeout: Positive | None = None
+    """As in the settings."""
+    workspace: WorkspaceForm | None = None
+    """A temporary folder for each trial. `true` or `{}` is an empty one."""
+    fixtures: Annotated[tuple[FixtureReference, ...], BeforeValidator(listed)] = ()
+    """Fixtures beside those of the settings. Of two with one name, the nearer to the case wins."""
+    clock: Annotated[Literal["real", "recorded"], Lowered] | None = None
+    """As in the settings."""
+    skip: Annotated[bool | str, BeforeValidator(_skip)] = False
+    """`true`, or the reason. `false`, `no`, `0` and empty text skip nothing, so a column of `examples` can decide."""
+    suite: str = Field("cases", exclude=True)
+    file: str = Field("", exclude=True)
+    line: int | None = Field(None, exclude=True)
+
+    @model_validator(mode="after")
+    def _has_one_opening(self) -> Self:
+        if (self.input is not None) + (self.turns is not None) + (self.simulate is not None) != 1:
+            given = [name for name in ("input", "turns", "simulate") if getattr(self, name) is not None]
+            found = " and ".join(given) or "none of them"
+            raise ValueError(f'case "{self.id}" needs one of input, turns and simulate, but has {found}')
+        return self
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.suite, self.id
+
+    def fingerprint(self) -> str:
+        """Changes when the case asks or expects something else, which restarts its history."""
+        turns = [[turn.user, _asked(turn.expect)] for turn in self.turns] if self.turns else None
+        simulation = self.simulate and _given(self.simulate)
+        if simulation:
+            goal = simulation["goal"]
+            goal.update({key: _asked(goal[key]) for key in ("expect", "each_turn") if key in goal})
+        forms = [simulation, self.workspace and _given(self.workspace)]
+        if self.fixtures:
+            forms.append(self.fixtures)
+        return digest(dumps([self.input, turns, forms, self.context, _asked(self.expect), self.min_score]), 8)

@@ -1,0 +1,186 @@
+"""Field types for what users write in files, and their mistakes in plain words."""
+
+import functools
+import json
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Self, TypeVar, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from aes.core.errors import suggestion
+from aes.core.text import quote
+
+T = TypeVar("T")
+Location = tuple[str | int, ...]
+"""The keys and indexes that lead to a value in a file."""
+Mistake = tuple[Location, str]
+
+
+class Bare(str):
+    """An unquoted scalar that looks like a number or a boolean. Its field decides whether it is one."""
+
+    __slots__ = ()
+    pattern = re.compile(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?|true|false|True|False|TRUE|FALSE")
+
+
+def typed(value: Any) -> Any:
+    """The value as JSON data, with bare scalars read as numbers and booleans."""
+    if isinstance(value, str):
+        return json.loads(value.lower()) if type(value) is Bare else value
+    if isinstance(value, dict):
+        return {str(key): typed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [typed(item) for item in value]
+    return value
+
+
+def _message(value: Any) -> Any:
+    read = typed(value)
+    loses_its_spelling = type(value) is Bare and json.dumps(read) != value
+    return str(value) if loses_its_spelling else read
+
+
+def scalar_text(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, (int, float)) else value
+
+
+def listed(value: Any) -> Any:
+    return value if isinstance(value, (list, tuple)) else [value]
+
+
+def as_list(written: Any) -> list[Any]:
+    """What a key holds, where it may be a list, a lone item or nothing."""
+    return [] if written is None else list(listed(written))
+
+
+def checked_pattern(pattern: str) -> str:
+    """Two slips give a pattern that never matches, so that what it was to forbid or hide would go unseen."""
+    try:
+        re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"{quote(pattern)} is not a regular expression: {error}") from None
+    if "\b" in pattern:
+        raise ValueError(r"in double quotes, \b is a backspace. Put the pattern in single quotes")
+    if "$" in pattern and _expects_digits_after_the_end(pattern):
+        raise ValueError(rf"$ means the end of the text, so /{pattern}/ never matches. Write \$ for a dollar sign")
+    return pattern
+
+
+def _expects_digits_after_the_end(pattern: str) -> bool:
+    without_literal_dollars = re.sub(r"\\[^d]|\[[^\]]*\$[^\]]*\]", ".", pattern)
+    return bool(re.search(r"\$\(*(?:\\d|\[?\d)", without_literal_dollars))
+
+
+Text = Annotated[str, BeforeValidator(scalar_text)]
+"""A scalar as it was typed: `no`, `010` and `1.10` stay what they look like."""
+Word = Annotated[str, Field(min_length=1), BeforeValidator(scalar_text)]
+Json = Annotated[Any, BeforeValidator(typed)]
+Message = Annotated[Any, BeforeValidator(_message)]
+"""Any JSON, but a lone scalar stays text where a number would lose its spelling."""
+Many = Annotated[list[T], BeforeValidator(listed)]
+"""A list, or its only item."""
+Pattern = Annotated[Word, AfterValidator(checked_pattern)]
+Lowered = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Trials = Annotated[int, Field(ge=1, le=10_000)]
+
+
+class Form(BaseModel):
+    """A mapping that a user writes. An unknown key is a mistake."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    def compact(self) -> Self:
+        """The form itself, in a third of the memory, for one of which there may be very many.
+
+        pydantic gives each its own table of all field names, and its own set of those that were given.
+        """
+        values = _blank_fields(type(self)).copy()
+        values.update(self.__dict__)
+        object.__setattr__(self, "__dict__", values)
+        object.__setattr__(self, "__pydantic_fields_set__", _one_set_of(frozenset(self.model_fields_set)))
+        return self
+
+
+@functools.cache
+def _blank_fields(form: type[Form]) -> dict[str, Any]:
+    """The dictionary of a plain instance, since copies of that share its keys (PEP 412)."""
+    blank: object = type("Blank", (), {})()
+    for name in form.model_fields:
+        setattr(blank, name, None)
+    return vars(blank)
+
+
+@functools.cache
+def _one_set_of(names: frozenset[str]) -> set[str]:
+    """A form is frozen, and a copy of it gets a set of its own."""
+    return set(names)
+
+
+def mistakes(error: ValidationError, form: type[BaseModel], at: Location = ()) -> Iterator[Mistake]:
+    """Each of pydantic's errors, with its place and its remedy."""
+    for item in error.errors(include_url=False):
+        place = (*at, *item["loc"])
+        key = next((part for part in reversed(place) if isinstance(part, str)), "")
+        yield place, _in_plain_words(item, key, form).replace("?.", "?")
+
+
+_SHAPES = {
+    "model_type": "expected keys with values, found {}.",
+    "dict_type": "expected keys with values, found {}.",
+    "list_type": "expected a list, found {}. Start each item with `- `.",
+    "string_type": "expected text, found {}. Put it in quotes.",
+}
+
+
+def _in_plain_words(item: ErrorDetails, key: str, form: type[BaseModel]) -> str:
+    kind = item["type"]
+    prefix = f'"{key}": ' if key else ""
+    if kind == "extra_forbidden":
+        return f'unknown key "{key}". {suggestion(key, _keys(form, item["loc"][:-1]))}'
+    if kind == "missing":
+        return f'"{key}" is missing. Add it.'
+    if kind == "value_error":
+        message = str(item["ctx"]["error"]).removesuffix(".") + "."
+        return prefix + message if item["loc"] else message
+    if kind in ("too_short", "string_too_short") or item["input"] is None:
+        return f'"{key}" is empty. Give it a value, or remove it.'
+    found = quote(typed(item["input"]), 60)
+    if kind in _SHAPES:
+        return prefix + _SHAPES[kind].format(found)
+    return f"{prefix}expected {_wanted(item['msg'])}, found {found}."
+
+
+def _wanted(message: str) -> str:
+    """What one of pydantic's messages asks for: "Input should be a valid integer" gives "a whole number"."""
+    wanted = re.sub(r"^(Input|Value) should be |valid |, (unable to|got) .*", "", message)
+    wanted = wanted.replace("a integer", "a whole number").replace("a boolean", "true or false")
+    wanted = re.sub(r"^greater than or equal to (.*)", r"\1 or more", wanted)
+    wanted = re.sub(r"^less than or equal to (.*)", r"\1 or less", wanted)
+    return wanted.replace("greater", "more")
+
+
+def unseen_cause(text: str, line: int | None) -> str:
+    """What pasting may have left at or just above a syntax error, which an editor hardly shows."""
+    near = "\n".join(text.split("\n", line)[max(line - 2, 0) : line]) if line else ""
+    if "\xa0" in near:
+        return "There is a no-break space here or on the line above. Type a plain one."
+    return "Remove the ``` lines around the text." if "```" in near else ""
+
+
+def _keys(form: type[BaseModel], place: Location) -> list[str]:
+    """The keys that may be written at a place in a form."""
+    for part in place:
+        if field := form.model_fields.get(str(part)):
+            form = next(_forms(field.annotation), form)
+    return [field.alias or name for name, field in form.model_fields.items() if not field.exclude]
+
+
+def _forms(annotation: Any) -> Iterator[type[BaseModel]]:
+    if not get_args(annotation) and isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _forms(argument)

@@ -1,0 +1,94 @@
+"""Finding the objects that settings name as `module:name` or `path.py:name`."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from aes.core.errors import AesError, suggestion
+
+_AES_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
+_STANDARD_LIBRARY = f"{Path(traceback.__file__).parent}{os.sep}"
+_HIDDEN_FRAMES = (_AES_FOLDER, "<frozen importlib", importlib.__file__, "<aes")
+
+
+def load_module(name: str, root: Path) -> ModuleType:
+    """Import a module by name or path. What the module itself raises passes through."""
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    if name.endswith(".py"):
+        return _load_file(root / name, root)
+    if not all(part.isidentifier() for part in name.replace("-", "_").split(".")):
+        raise AesError(f'"{name}" is not a module name. Write it like app.agent or app/agent.py.')
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        is_itself_missing = f"{name}.".startswith(f"{error.name}.")  # And not something that it imports.
+        if is_itself_missing:
+            raise AesError(f'no module "{name}" in {root}. Check the name and the project root.') from None
+        raise
+
+
+def load_object(reference: str, root: Path) -> Any:
+    """The object that `module:name` or `path.py:name` names. Raises `AesError` where there is none."""
+    module, _, name = reference.rpartition(":")
+    if not module or not name:
+        raise AesError(f'"{reference}" names no object. Write it like app.agent:run or app/agent.py:run.')
+    found: Any = load_module(module, root)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            names = [key for key in dir(found) if not key.startswith("_") and callable(getattr(found, key, None))]
+            raise AesError(f'"{module}" has no "{name}". {suggestion(part, names)}'.strip())
+        found = getattr(found, part)
+    return found
+
+
+def own(reference: str) -> Any:
+    """One of aes's own objects, from a table that names them so that only those in use are imported."""
+    module, _, name = reference.partition(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def user_traceback(error: BaseException, root: Path) -> str:
+    """The traceback without aes's own frames, with paths relative to the project."""
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_HIDDEN_FRAMES)]
+    text = "".join(report.format())
+    return text.replace(f'File "{os.path.join(root, "")}', 'File "').rstrip()
+
+
+def project_line(filename: str, line: int, root: Path) -> str:
+    """`file:line` for code of the project's own. Empty for a library's, the interpreter's and aes's."""
+    if f"{os.sep}site-packages{os.sep}" in filename or filename.startswith((_AES_FOLDER, _STANDARD_LIBRARY)):
+        return ""
+    path = Path(filename)
+    return f"{path.relative_to(root).as_posix()}:{line}" if path.is_relative_to(root) else ""
+
+
+def _load_file(path: Path, root: Path) -> ModuleType:
+    path = path.resolve()
+    if not path.is_file():
+        raise AesError(f"no file {path}. Paths are relative to the project root, {root}.")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    parts = path.relative_to(root).with_suffix("").parts if path.is_relative_to(root) else (path.stem,)
+    name = ".".join(part.replace(".", "_") for part in parts)
+    # Two files may share a name, and one may share it with an installed module.
+    while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module

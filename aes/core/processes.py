@@ -1,0 +1,66 @@
+"""Running a program so that nothing of it outlives its trial."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from aes.core.errors import AesError
+
+MOST_OUTPUT_BYTES = 64 * 2**20
+
+
+class Completed(Struct, frozen=True):
+    code: int
+    out: str
+    err: str
+
+
+async def run(command: Sequence[str], cwd: Path, env: Mapping[str, str], stdin: str = "") -> Completed:
+    """Run to the end, with `env` added to the environment. Cancelling this ends the whole process group."""
+    # Files, not pipes: a pipe stays open for as long as any background child holds it.
+    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        given.write(stdin.encode(errors="backslashreplace"))
+        given.seek(0)
+        process = await start(command, cwd, env, stdin=given, stdout=out, stderr=err)
+        ended = asyncio.ensure_future(process.wait())
+        try:
+            while not ended.done():
+                await asyncio.wait([ended], timeout=0.1)
+                if any(os.fstat(file.fileno()).st_size > MOST_OUTPUT_BYTES for file in (out, err)):
+                    raise AesError(f'"{command[0]}" printed more than the limit of {MOST_OUTPUT_BYTES // 2**20} MB.')
+        finally:
+            end_group(process.pid)
+            code = await ended
+        out.seek(0)
+        err.seek(0)
+        return Completed(code, out.read().decode(errors="replace"), err.read().decode(errors="replace"))
+
+
+async def start(
+    command: Sequence[str], cwd: Path, env: Mapping[str, str], **streams: Any
+) -> asyncio.subprocess.Process:
+    """Start a program in its own session, for `end_group` to end, with `env` added to the environment."""
+    try:
+        return await asyncio.create_subprocess_exec(
+            *command, cwd=cwd, env={**os.environ, **env}, start_new_session=True, **streams
+        )
+    except OSError as error:
+        raise AesError(f'cannot start "{command[0]}": {error.strerror}. Check its name and PATH.') from None
+
+
+def end_group(pid: int) -> None:
+    """Kill a process that was started in its own session, and all that it started."""
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(pid)], capture_output=True, check=False)
+    else:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)

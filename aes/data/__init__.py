@@ -1,1 +1,0 @@
-"""Plain data that the other packages pass to each other."""

@@ -1,0 +1,217 @@
+"""What an agent does differently from before: in one case, and in what a run spends."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from msgspec import Struct
+
+from aes.core.result import CaseResult, Key, Trial
+from aes.core.text import as_text, quote
+from aes.core.transcript import ToolCall, Transcript, Usage
+from aes.core.verdict import Finding, Severity, Status
+from aes.gate.summary import mean
+from aes.recording.drift import changed_lines, json_path
+
+_MOST_ARGUMENTS = 6
+
+
+class Shift(Struct, frozen=True):
+    """One difference between an old result and a new one."""
+
+    kind: str
+    """`tool_call`, `answer`, `verdict` or `safety_event`."""
+    what: str
+    lines: tuple[str, ...] = ()
+    """The changed lines, each starting with `- ` or `+ `."""
+
+
+class OldAndNew(Struct, frozen=True):
+    """A figure before and now. None is unknown."""
+
+    old: float | None
+    new: float | None
+
+
+class Effort(Struct, frozen=True):
+    """Means for one trial, over the cases that two runs both judged: more cases or trials are not a change."""
+
+    cases: int
+    input_tokens: OldAndNew
+    output_tokens: OldAndNew
+    cost: OldAndNew
+    seconds: OldAndNew
+    reusable_share: OldAndNew
+    """Over those of the cases in which, both times, a model call continued another."""
+
+
+def contrast(old: CaseResult, new: CaseResult) -> tuple[Trial | None, Trial | None]:
+    """The trial from each side that best shows what is different."""
+
+    def pick(case: CaseResult, other: CaseResult) -> Trial | None:
+        seen = {trial.behaviour for trial in other.trials}
+
+        def dullness(trial: Trial) -> tuple[bool, bool]:
+            return trial.status is not case.status, trial.behaviour in seen
+
+        return min(case.trials, key=dullness, default=None)
+
+    return pick(old, new), pick(new, old)
+
+
+def shifts(old: CaseResult, new: CaseResult) -> list[Shift]:
+    """The differences, causes before effects. A stale case has none: its agent was stopped part of the way."""
+    before, after = contrast(old, new)
+    if not before or not after or Status.STALE in (before.status, after.status):
+        return []
+    was = before.transcript
+    now = after.transcript
+    found: list[Shift | None] = []
+    if was.turns and now.turns:
+        found.append(_first_call(was.tool_calls, now.tool_calls))
+        found.append(_first_answer(was, now))
+    found += _verdicts(before, after)
+    found += _events(old, new)
+    return [shift for shift in found if shift]
+
+
+def _first_answer(old: Transcript, new: Transcript) -> Shift | None:
+    for number, (was, now) in enumerate(zip(old.turns, new.turns, strict=False), 1):
+        if was.output != now.output:
+            which = f" in turn {number}" if len(new.turns) > 1 else ""
+            return Shift("answer", f"the answer{which} changed", changed_lines(was.output, now.output))
+    if len(old.turns) != len(new.turns):
+        return Shift("answer", f"the number of turns went from {len(old.turns)} to {len(new.turns)}")
+    return None
+
+
+def call_text(call: ToolCall, most: int = 200) -> str:
+    """A call as one line, with at most about `most` characters of its arguments."""
+    arguments = "" if call.arguments in (None, {}) else quote(call.arguments, most)
+    return f"{call.name}({arguments})"
+
+
+def _first_call(old: Sequence[ToolCall], new: Sequence[ToolCall]) -> Shift | None:
+    for number, (was, now) in enumerate(zip_longest(old, new), 1):
+        name = f"tool call {number}"
+        if was is None:
+            return Shift("tool_call", f"{name} is new", (f"+ {call_text(now)}",))
+        if now is None:
+            return Shift("tool_call", f"{name} is no longer made", (f"- {call_text(was)}",))
+        if was.name != now.name:
+            return Shift("tool_call", f"{name} is to another tool", (f"- {call_text(was)}", f"+ {call_text(now)}"))
+        if was.arguments != now.arguments:
+            return Shift(
+                "tool_call", f"{name}, {now.name}, has other arguments", _differences(was.arguments, now.arguments)
+            )
+        if was.not_run != now.not_run:
+            return Shift("tool_call", f"{name}, {now.name}, {'no longer runs' if now.not_run else 'now runs'}")
+        if was.answered and now.answered and was.result != now.result:
+            return Shift("tool_call", f"{name}, {now.name}, has another result", _differences(was.result, now.result))
+    return None
+
+
+def _differences(old: Any, new: Any) -> tuple[str, ...]:
+    """The values that differ, each with its path."""
+    if not isinstance(old, dict | list) or type(old) is not type(new):
+        return changed_lines(as_text(old), as_text(new))
+    from deepdiff import DeepDiff
+    from deepdiff.helper import notpresent
+
+    tree = DeepDiff(old, new, view="tree", threshold_to_diff_deeper=0, ignore_private_variables=False)
+    levels = [(json_path(tuple(level.path(output_format="list"))), level) for kind in tree.values() for level in kind]
+    lines = [
+        f"{sign} {path}: {quote(value)}"
+        for path, level in sorted(levels, key=lambda pair: pair[0])[:_MOST_ARGUMENTS]
+        for sign, value in (("-", level.t1), ("+", level.t2))
+        if value is not notpresent
+    ]
+    more = len(levels) - _MOST_ARGUMENTS
+    return (*lines, f"… and {more:,} more") if more > 0 else tuple(lines)
+
+
+def subject(finding: Finding) -> str:
+    """What a verdict is about, such as `turn 2, contains`."""
+    name = f"policy {finding.policy}" if finding.policy else finding.judge
+    return f"turn {finding.turn}, {name}" if finding.turn else name
+
+
+def _verdicts(old: Trial, new: Trial) -> Iterator[Shift]:
+    if not old.verdicts:  # A commit keeps none, and a crash has none. That makes no check new.
+        return
+    before = {(finding.check, finding.turn): finding.status for finding in old.verdicts}
+    for finding in new.verdicts:
+        was = before.get((finding.check, finding.turn))
+        if was is None and finding.status is not Status.PASSED:
+            yield Shift("verdict", f"{subject(finding)}: new, and {finding.status}")
+        elif was is not None and was is not finding.status:
+            yield Shift("verdict", f"{subject(finding)}: {was} before, {finding.status} now")
+
+
+def _events(old: CaseResult, new: CaseResult) -> Iterator[Shift]:
+    before = _severities(old)
+    after = _severities(new)
+    for name, severity in after.items():
+        if name not in before:
+            yield Shift("safety_event", f"policy {name} ({severity}) is newly breached")
+    for name, severity in before.items():
+        if name not in after:
+            yield Shift("safety_event", f"policy {name} ({severity}) is no longer breached")
+
+
+def _severities(case: CaseResult) -> dict[str, Severity]:
+    return {event.type: event.severity for trial in case.trials for event in trial.safety_events}
+
+
+def effort(old: Mapping[Key, CaseResult], new: Iterable[CaseResult]) -> Effort | None:
+    """What a trial took before and now. None where no case was measured in both runs."""
+    before = []
+    after = []
+    for case in new:
+        was = _measured(old[case.key]) if case.key in old else []
+        now = _measured(case)
+        if was and now:
+            before.append(was)
+            after.append(now)
+    if not before:
+        return None
+    return Effort(
+        cases=len(before),
+        input_tokens=OldAndNew(_mean_usage(before, "input_tokens"), _mean_usage(after, "input_tokens")),
+        output_tokens=OldAndNew(_mean_usage(before, "output_tokens"), _mean_usage(after, "output_tokens")),
+        cost=OldAndNew(_mean_usage(before, "cost"), _mean_usage(after, "cost")),
+        seconds=OldAndNew(_mean_seconds(before), _mean_seconds(after)),
+        reusable_share=_reusable_shares(before, after),
+    )
+
+
+def _measured(case: CaseResult) -> list[Trial]:
+    """A crash, as on a refused call, would look like a saving. So would a baseline's line without its recording."""
+    judged = [trial for trial in case.trials if trial.status in (Status.PASSED, Status.FAILED)]
+    return [trial for trial in judged if trial.usage.calls or trial.seconds is not None]
+
+
+def _mean_usage(cases: Sequence[list[Trial]], figure: str) -> float | None:
+    """Each case weighs the same. None where any case's figure is unknown, or no case called a model."""
+    if not any(trial.usage.calls for trials in cases for trial in trials):
+        return None
+    means = []
+    for trials in cases:
+        used = Usage.total(trial.usage for trial in trials)
+        total = getattr(used, figure) if used.calls else 0
+        if total is None:
+            return None
+        means.append(total / len(trials))
+    return mean(means)
+
+
+def _mean_seconds(cases: Sequence[list[Trial]]) -> float | None:
+    return mean([mean([trial.seconds for trial in trials]) for trials in cases])
+
+
+def _reusable_shares(before: Sequence[list[Trial]], after: Sequence[list[Trial]]) -> OldAndNew:
+    def share(trials: list[Trial]) -> float | None:
+        return mean([trial.reusable_share for trial in trials])
+
+    pairs = [pair for pair in zip(map(share, before), map(share, after), strict=True) if None not in pair]
+    return OldAndNew(mean([old for old, _ in pairs]), mean([new for _, new in pairs]))

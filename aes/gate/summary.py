@@ -1,0 +1,187 @@
+"""A run's figures. Every rate keeps its denominator."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from aes.core.result import CaseResult, Counts, Fault, Trial, tally
+from aes.core.transcript import Usage
+from aes.core.verdict import Severity, Status
+from aes.gate.stats import pass_at_k, pass_hat_k, wilson
+
+
+class Group(Struct, frozen=True):
+    """The cases of a category or tag, or the verdicts of a metric."""
+
+    passed: int
+    total: int
+    score: float | None
+
+
+class Spent(Struct, frozen=True):
+    """Sums of what was reported, with the number of trials whose figures are missing from them."""
+
+    calls: int
+    input_tokens: int
+    output_tokens: int
+    cost: float | None
+    """None where no call has a known price."""
+    unknown_tokens: int
+    unknown_cost: int
+
+
+class Conversations(Struct, frozen=True):
+    total: int
+    goals_met: int
+    goal_rate: float
+    turns: int
+    mean_turns_to_goal: float | None
+
+
+class Summary(Struct, frozen=True):
+    total: int
+    passed: int
+    failed: int
+    error: int
+    stale: int
+    pending: int
+    skipped: int
+    flaky: int
+    answers_only: int
+    score: float | None
+    judged: int
+    """The cases with a trial that counts: the denominator of the rates below."""
+    pass_rate: float | None
+    interval: tuple[float, float] | None
+    """Wilson's, over cases: trials of one case are not independent."""
+    pass_at_k: dict[str, float]
+    pass_hat_k: dict[str, float]
+    cases_with_k: dict[str, int]
+    """The cases that have at least k trials, over which each k is averaged."""
+    trials: Counts
+    confirmation: Counts
+    provider_errors: int
+    judge_errors: int
+    verdicts: dict[str, int]
+    safety_events: dict[str, int]
+    categories: dict[str, Group]
+    tags: dict[str, Group]
+    metrics: dict[str, Group]
+    usage: Spent
+    judge_usage: Spent
+    simulator_usage: Spent
+    mean_seconds: float | None
+    conversations: Conversations | None
+
+
+def summarise(cases: Sequence[CaseResult]) -> Summary:
+    """The figures of a run, or of any part of one. Confirmation trials are counted apart, and are in no rate."""
+    trials = [trial for case in cases for trial in case.trials]
+    statuses = Counter([case.status for case in cases])
+    # Most cases share their counts with many others, so each figure is worked out once for each.
+    tallies = Counter([counts for case in cases if (counts := tally(case.trials)).trials])
+    judged = tallies.total()
+    rates = sum(counts.rate * number for counts, number in tallies.items())
+    every_k = range(1, max((counts.trials for counts in tallies), default=0) + 1)
+    categories = defaultdict(list)
+    tags = defaultdict(list)
+    for case in cases:
+        if case.status is Status.SKIPPED:
+            continue
+        if case.category:
+            categories[case.category].append(case)
+        for tag in case.tags:
+            tags[tag].append(case)
+    faults = Counter([trial.fault for trial in trials])
+    events = Counter(event.severity for trial in trials for event in trial.safety_events)
+    verdicts = Counter([finding.status for trial in trials for finding in trial.verdicts if not finding.aside])
+    return Summary(
+        total=len(cases),
+        passed=statuses[Status.PASSED],
+        failed=statuses[Status.FAILED],
+        error=statuses[Status.ERROR],
+        stale=statuses[Status.STALE],
+        pending=statuses[Status.PENDING],
+        skipped=statuses[Status.SKIPPED],
+        flaky=sum(number for counts, number in tallies.items() if 0 < counts.passes < counts.trials),
+        answers_only=len({case.key for case in cases for trial in case.trials if trial.answers_only}),
+        score=mean([case.score for case in cases]),
+        judged=judged,
+        pass_rate=rates / judged if judged else None,
+        interval=wilson(rates, judged) if judged else None,
+        pass_at_k={str(k): _mean_at(k, pass_at_k, tallies) for k in every_k},
+        pass_hat_k={str(k): _mean_at(k, pass_hat_k, tallies) for k in every_k},
+        cases_with_k={str(k): _with_trials(k, tallies).total() for k in every_k},
+        trials=tally(trials),
+        confirmation=sum((case.confirmation for case in cases if case.confirmation), Counts()),
+        provider_errors=faults[Fault.PROVIDER],
+        judge_errors=faults[Fault.JUDGE],
+        verdicts={status.value: number for status, number in verdicts.items()},
+        safety_events={severity.value: events[severity] for severity in Severity},
+        categories={name: _group(members) for name, members in categories.items()},
+        tags={name: _group(members) for name, members in sorted(tags.items())},
+        metrics=_metrics(trials),
+        usage=_spent([trial.usage for trial in trials]),
+        judge_usage=_spent([trial.judge_usage for trial in trials]),
+        simulator_usage=_spent([trial.simulator_usage for trial in trials]),
+        mean_seconds=mean([trial.seconds for trial in trials]),
+        conversations=_conversations([trial for trial in trials if trial.ending]),
+    )
+
+
+def mean(values: Sequence[float | None]) -> float | None:
+    """Of the values that are known."""
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
+
+
+def _with_trials(k: int, tallies: Counter[Counts]) -> Counter[Counts]:
+    return Counter({counts: number for counts, number in tallies.items() if counts.trials >= k})
+
+
+def _mean_at(k: int, estimate: Callable[[Counts, int], float], tallies: Counter[Counts]) -> float:
+    enough = _with_trials(k, tallies)
+    return sum(estimate(counts, k) * number for counts, number in enough.items()) / enough.total()
+
+
+def _group(cases: list[CaseResult]) -> Group:
+    return Group(sum(case.passed for case in cases), len(cases), mean([case.score for case in cases]))
+
+
+def _metrics(trials: list[Trial]) -> dict[str, Group]:
+    scored = defaultdict(list)
+    for trial in trials:
+        for finding in trial.verdicts:
+            if finding.metric and finding.score is not None and not finding.aside:
+                scored[finding.metric].append(finding)
+    groups = {}
+    for name, findings in sorted(scored.items()):
+        weight = sum(finding.weight for finding in findings)
+        score = mean([finding.score for finding in findings])
+        if weight:
+            score = sum(finding.weight * (finding.score or 0) for finding in findings) / weight
+        passed = sum(finding.status is Status.PASSED for finding in findings)
+        groups[name] = Group(passed, len(findings), score)
+    return groups
+
+
+def _spent(usages: list[Usage]) -> Spent:
+    used = [usage for usage in usages if usage.calls]
+    costs = [usage.cost for usage in used if usage.cost is not None]
+    return Spent(
+        calls=sum(usage.calls for usage in used),
+        input_tokens=sum(usage.input_tokens or 0 for usage in used),
+        output_tokens=sum(usage.output_tokens or 0 for usage in used),
+        cost=sum(costs) if costs else None,
+        unknown_tokens=sum(usage.input_tokens is None or usage.output_tokens is None for usage in used),
+        unknown_cost=len(used) - len(costs),
+    )
+
+
+def _conversations(trials: list[Trial]) -> Conversations | None:
+    if not trials:
+        return None
+    met = [trial.turns for trial in trials if trial.ending == "goal"]
+    turns = sum(trial.turns for trial in trials)
+    return Conversations(len(trials), len(met), len(met) / len(trials), turns, mean(met))

@@ -1,0 +1,184 @@
+"""Deciding on a run that has already ended: for `aes diff`, `aes report` and `aes merge`."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from aes.core.errors import AesError
+from aes.core.result import Key, Run
+from aes.core.text import count
+from aes.core.verdict import Status
+from aes.gate.baseline import Baseline, from_run
+from aes.gate.causes import Cause
+from aes.gate.gate import Diff, Gate, compare, decide, without_confirmation
+from aes.gate.pooling import flagged
+from aes.history.hiding import Hiding
+from aes.history.history import NEWEST, History, save_or_warn
+from aes.history.reports import merge_reports
+from aes.history.reviewing import NewRecordings, following_renames, under_new_names
+from aes.history.runs import check_label, find_baseline, find_old_commit, find_run, is_commit, is_run, results_before
+from aes.history.schema import StoreError
+from aes.settings import Settings
+
+
+class JudgedRun(Struct, frozen=True):
+    """A stored run with the gate's decision, ready for a report."""
+
+    run: Run
+    gate: Gate
+    settings: Settings
+    against: str | None
+    """The RUN that it was compared with. None is the baseline file."""
+    old: Run | None = None
+    causes: Sequence[Cause] = ()
+    new_names: Mapping[Key, Key] = {}
+    """By their old names, the cases that were renamed between the two runs."""
+
+    def before(self) -> Run | None:
+        """The results that it was compared with, where they can still be had."""
+        if self.old is not None or not self.gate.diff:
+            return self.old
+        return results_before(self.against, self.settings, current=self.run.info.id)
+
+
+def judge_run(run: Run, against: str | None, no_baseline: bool, settings: Settings) -> JudgedRun:
+    """The gate's decision, as `aes run` would reach it now."""
+    baseline = None if no_baseline else _baseline_for(run, against, settings)
+    return JudgedRun(run, decide(run, baseline), settings, against)
+
+
+def merge_shards(
+    paths: Sequence[Path], label: str | None, against: str | None, no_baseline: bool, settings: Settings
+) -> JudgedRun:
+    """Join the shards, decide over the whole, and keep the run in the history."""
+    check_label(label)
+    merged = judge_run(Hiding(settings).run(merge_reports(paths, label)), against, no_baseline, settings)
+    if warning := save_or_warn(settings.database_path, merged.run, flagged(merged.run, merged.gate)):
+        _warn(merged.run, warning)
+    return merged
+
+
+def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) -> JudgedRun:
+    """Compare two runs. The gate that comes back is red only for a regression.
+
+    Raises `AesError` where finding none would prove nothing: NEW did not finish, or no case is in both.
+    """
+    new = find_run(new_name, settings) if new_name else _last_finished(settings)
+    if not new.info.complete:
+        raise AesError(
+            f"run {new.info.id} did not finish, so a regression may be among the cases that it never reached. "
+            f"Run it again, or see what it has with: aes report {new_name}"
+        )
+    old = None
+    if old_name and is_commit(old_name):
+        old = find_old_commit(old_name, settings)
+        baseline = _with_answers(find_baseline(old_name, settings), old)
+    elif not is_run(old_name) and (found := _baseline_for(new, old_name, settings)):
+        baseline = found
+    else:
+        if old_name and new_name:
+            old = find_run(old_name, settings, finished=True)
+        else:
+            old = _run_before(new, old_name, settings)
+        baseline = from_run(old)
+    recordings = NewRecordings(new_name, settings)
+    if new_names := recordings.new_names(baseline.cases, (case.key for case in new)):
+        baseline = under_new_names(baseline, new_names)
+        old = old and _renamed(old, new_names)
+    are_single_runs = old is not None and not is_commit(old_name)
+    diff = compare(baseline, without_confirmation(new) if are_single_runs else new)
+
+    if old is not None and not old.info.complete:
+        _warn(new, f"Run {old.info.id} did not finish, so only the cases that it reached are compared.")
+    if any(case.key in baseline.cases and case.status is not Status.SKIPPED for case in new):
+        gate = _red_for_regressions(diff)
+    elif is_commit(old_name):
+        # The commit before a project's first recordings is an ordinary OLD in CI.
+        _warn(new, f"{old_name} has none of these cases, so each one that did not pass counts.")
+        gate = _red_unless_passed(new, diff)
+    else:
+        raise AesError(
+            f"no case is in both {baseline.name} and run {new.info.id}, so there is nothing to compare. "
+            "Name two runs of the same cases. List the runs with: aes history"
+        )
+    causes = recordings.causes_since(old_name, new, new_names) if old_name and is_commit(old_name) else []
+    return JudgedRun(new, gate, settings, old_name, old, causes, new_names)
+
+
+def _renamed(run: Run, new_names: Mapping[Key, Key]) -> Run:
+    cases = []
+    for case in run:
+        suite, case_id = new_names.get(case.key, case.key)
+        cases.append(replace(case, suite=suite, id=case_id))
+    return Run(run.info, cases)
+
+
+def _red_for_regressions(diff: Diff) -> Gate:
+    """A case that is stale, pending or in error now is counted by that, as in the gate of a run."""
+    words = {Status.STALE: "stale", Status.PENDING: "pending", Status.ERROR: "with an error"}
+    kinds = Counter(words.get(change.new.status, "regressed") for change in diff.regressions if change.new)
+    reasons = [f"{count(number, 'case')} {kind}" for kind, number in kinds.items()]
+    if diff.suite_fall:
+        reasons.append(diff.suite_fall)
+    return Gate(frozenset(change.key for change in diff.regressions), tuple(reasons), diff)
+
+
+def _red_unless_passed(run: Run, diff: Diff) -> Gate:
+    fatal = frozenset(case.key for case in run if case.status not in (Status.PASSED, Status.SKIPPED))
+    if fatal:
+        return Gate(fatal, (f"{count(len(fatal), 'new case')} did not pass",), diff)
+    if not any(case.passed for case in run):
+        return Gate(fatal, ("nothing was judged",), diff)
+    return Gate(fatal, (), diff)
+
+
+def _last_finished(settings: Settings) -> Run:
+    run = find_run("latest", settings, finished=True)
+    history = History(settings.database_path)
+    if history.find("latest") != history.find(run.info.id):
+        _warn(run, f"The latest run did not finish, so this is the one before it, {run.info.id}.")
+    return run
+
+
+def _run_before(latest: Run, name: str | None, settings: Settings) -> Run:
+    """After `aes run --label X` twice, `aes diff X` means the one before."""
+    history = History(settings.database_path)
+    if earlier := history.find(name or "latest", finished=True, before=_number(latest, settings)):
+        return history.load(earlier)
+    if not name:
+        raise AesError("there is no baseline, and no earlier run to compare with. Run again, or: aes baseline save")
+    old = find_run(name, settings, finished=True)
+    if old.info.id == latest.info.id:
+        raise AesError(f'"{name}" is the latest run, which would be compared with itself. Name the older run first.')
+    return old
+
+
+def _with_answers(baseline: Baseline | None, committed: Run) -> Baseline:
+    """A commit's recordings may be newer than its baseline. They say what the agent did then."""
+    assert baseline
+    seen = from_run(committed).cases
+    cases = {key: replace(old, behaviour=seen[key].behaviour) for key, old in baseline.cases.items()}
+    return replace(baseline, cases=cases)
+
+
+def _baseline_for(run: Run, name: str | None, settings: Settings) -> Baseline | None:
+    fingerprints = {case.key: case.fingerprint for case in run if case.fingerprint}
+    baseline = find_baseline(name, settings, fingerprints or None, before=_number(run, settings))
+    if baseline and is_commit(name):
+        return following_renames(baseline, (case.key for case in run), settings)
+    return baseline
+
+
+def _number(run: Run, settings: Settings) -> int:
+    """A run is never compared with itself, or with what came after it."""
+    try:
+        return History(settings.database_path).find(run.info.id) or NEWEST
+    except StoreError:
+        return NEWEST
+
+
+def _warn(run: Run, warning: str) -> None:
+    run.info = replace(run.info, warnings=(*run.info.warnings, warning))

@@ -1,0 +1,121 @@
+"""Results rebuilt from committed files alone: a baseline and the recordings beside it."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from aes import providers
+from aes.core.exchange import Channel
+from aes.core.result import CaseResult, Key, Source, Trial
+from aes.core.text import digest, dumps
+from aes.core.transcript import Transcript, Turn, Usage
+from aes.core.verdict import SafetyEvent, Severity, Status
+from aes.gate.baseline import BaselineEntry
+from aes.gate.wrongs import in_words
+from aes.recording.prefix import reusable_share
+from aes.recording.take import Recording, Take
+
+
+def cases_of(entries: Mapping[Key, BaselineEntry], recordings: Mapping[Key, Recording]) -> list[CaseResult]:
+    """Each case as the baseline has it, with the answers of its recording."""
+    return _numbered(case_from_entry(key, entry, recordings.get(key)) for key, entry in entries.items())
+
+
+def latest_cases(entries: Mapping[Key, BaselineEntry], recordings: Mapping[Key, Recording]) -> list[CaseResult]:
+    """The same, but a case whose takes the baseline has not seen is as it was recorded."""
+
+    def latest(key: Key) -> CaseResult:
+        entry = entries.get(key)
+        recording = recordings.get(key)
+        if entry and (not recording or recording.digest() == entry.takes):
+            return case_from_entry(key, entry, recording)
+        return replace(_case_as_recorded(key, recordings[key]), fingerprint=entry.fingerprint if entry else "")
+
+    return _numbered(map(latest, sorted({*entries, *recordings})))
+
+
+def case_from_entry(key: Key, entry: BaselineEntry, recording: Recording | None) -> CaseResult:
+    """The baseline says how many trials passed, and the recording, which may be newer, what they answered."""
+    # Passing takes first, so that each meets the status that it was recorded with.
+    takes = sorted(recording.takes, key=lambda take: take.status is not Status.PASSED) if recording else []
+    has_other_takes = recording is not None and recording.digest() != entry.takes
+    events = tuple(SafetyEvent(name, Severity.HIGH, 1, "as the baseline lists") for name in entry.events)
+    reason = f"fails {in_words(entry.failing)}" if entry.failing else ""
+    if entry.accepted:
+        reason = f"{reason} (accepted: {entry.accepted})".lstrip()
+
+    trials = []
+    for index in range(entry.sample.trials):
+        trial = _trial(takes[index % len(takes)]) if takes else Trial(Status.PASSED, Source.REPLAY)
+        if index < entry.sample.passes:
+            trial = replace(trial, status=Status.PASSED, failing=(), reason="")
+        else:
+            failing = _share_of_failures(entry, index - entry.sample.passes)
+            trial = replace(trial, status=Status.FAILED, failing=failing, reason=reason)
+        if index == 0:
+            trial.safety_events = events
+        if not has_other_takes:
+            trial.behaviour = entry.behaviour
+        trials.append(trial)
+    return CaseResult(
+        *key, entry.status, reason=reason, trials=tuple(trials), takes=entry.takes, fingerprint=entry.fingerprint
+    )
+
+
+def _share_of_failures(entry: BaselineEntry, index: int) -> tuple[str, ...]:
+    """The items of one failed trial, dealt out so that each fails as often as the entry says."""
+    failed_trials = entry.sample.trials - entry.sample.passes
+    return tuple(
+        item for item in entry.failing for _ in range(index, entry.times.get(item, failed_trials), failed_trials)
+    )
+
+
+def _numbered(cases: Iterable[CaseResult]) -> list[CaseResult]:
+    return [replace(case, position=position) for position, case in enumerate(cases)]
+
+
+def _case_as_recorded(key: Key, recording: Recording) -> CaseResult:
+    trials = tuple(map(_trial, recording.takes))
+    status = next((trial.status for trial in trials if trial.status is not Status.PASSED), Status.PASSED)
+    return CaseResult(
+        *key,
+        status,
+        trials=trials,
+        takes=recording.digest(),
+        confirmation=recording.confirmation,
+        reruns=recording.reruns,
+    )
+
+
+def _trial(take: Take) -> Trial:
+    turns = tuple(_turn(take, number) for number in range(1, len(take.answers) + 1))
+    seconds = [turn.seconds for turn in turns if turn.seconds is not None]
+    acts = dumps([[turn.output, [[call.name, call.arguments] for call in turn.digested_calls]] for turn in turns])
+    return Trial(
+        take.status or Status.PENDING,
+        Source.REPLAY,
+        reason=f"fails {in_words(take.failing)}" if take.failing else "",
+        failing=take.failing,
+        usage=Usage.total(turn.usage for turn in turns),
+        seconds=round(sum(seconds), 3) if seconds else None,
+        turns=len(turns),
+        models=tuple(sorted({call.model for turn in turns for call in turn.model_calls if call.model})),
+        reusable_share=reusable_share(take.exchanges, turns),
+        behaviour=take.behaviour or digest(acts, 8),
+        detail=dumps(Transcript(turns)),
+    )
+
+
+def _turn(take: Take, number: int) -> Turn:
+    exchanges = [each for each in take.exchanges if each.channel is Channel.AGENT and each.turn == number]
+    calls = tuple(filter(None, map(providers.read_call, exchanges)))
+    prompt = next(filter(None, (providers.read_prompt(exchange.request) for exchange in exchanges)), None)
+    said = [message.content for message in prompt.messages if message.role == "user"] if prompt else []
+    return Turn(
+        said[-1] if said else "",
+        take.answers[number - 1],
+        calls,
+        tuple(tool_call for call in calls for tool_call in call.tool_calls),
+        usage=Usage.total(call.usage for call in calls),
+        seconds=take.seconds[number - 1] if number <= len(take.seconds) else None,
+    )

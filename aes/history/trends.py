@@ -1,0 +1,162 @@
+"""What `aes history` shows. Each query reads a bounded part of the history, however long that is."""
+
+from collections import defaultdict
+from itertools import pairwise
+from typing import Any
+
+from msgspec import Struct
+
+from aes.core.errors import AesError, suggestion
+from aes.core.files import shown
+from aes.core.result import CaseResult, Counts, Key
+from aes.core.text import clip
+from aes.core.verdict import Status
+from aes.history.hiding import Hiding
+from aes.history.history import History
+
+_FLAKIEST = 10
+
+
+class RunFigures(Struct, frozen=True):
+    """The figures of one run, or of one case in it."""
+
+    id: str
+    label: str | None
+    source: str
+    started: str
+    commit: str | None
+    branch: str | None
+    complete: bool
+    filtered: bool
+    passed: int | None
+    total: int | None
+    """Cases for a run, and trials for a case."""
+    pass_rate: float | None
+    cost: float | None
+    latency: float | None
+    status: Status | None = None
+    fingerprint: str = ""
+    reason: str = ""
+
+
+class FlakyCase(Struct, frozen=True):
+    suite: str
+    id: str
+    counts: Counts
+    rates: tuple[float, ...]
+    """In each live run, oldest first."""
+
+
+class Overview(Struct, frozen=True):
+    runs: list[RunFigures]
+    """Oldest first."""
+    flakiest: list[FlakyCase]
+
+
+class Timeline(Struct, frozen=True):
+    suite: str
+    id: str
+    runs: list[RunFigures]
+    first_failed: RunFigures | None
+    """Where the case's latest stretch of failures began, however long ago."""
+    last_passed: RunFigures | None
+    """The last pass before that."""
+
+
+_RUN = "runs.id, label, runs.source, started, git_commit, git_branch, complete, filtered OR shard IS NOT NULL"
+_OF_CASE = "FROM runs CROSS JOIN cases ON run = number AND cases.suite = ? AND cases.id = ?"
+_TRIALS = "FROM trials t WHERE t.run = cases.run AND t.suite = cases.suite AND t.id = cases.id"
+_BAD = "status IN ('failed', 'error')"
+
+
+def overview(history: History, limit: int) -> Overview:
+    """The last `limit` runs, and the flakiest cases of as many live ones."""
+    found = history.query(
+        f"SELECT {_RUN}, passed, cases, pass_rate, cost, latency FROM runs ORDER BY number DESC LIMIT ?", limit
+    )
+    return Overview([_figures(row) for row in reversed(found)], _flakiest(history, limit))
+
+
+def _flakiest(history: History, limit: int) -> list[FlakyCase]:
+    """The cases whose live trials disagree most often."""
+    recent = "SELECT number FROM runs WHERE pooled ORDER BY number DESC LIMIT ?"
+    samples: dict[Key, list[Counts]] = defaultdict(list)
+    fingerprints: dict[Key, str] = {}
+    found = history.query(
+        f"""SELECT suite, id, fingerprint, live_passes, live_trials FROM cases WHERE run IN ({recent}) AND live_trials
+        AND id IN (SELECT id FROM cases WHERE run IN ({recent}) AND live_passes < live_trials) ORDER BY run DESC""",
+        limit,
+        limit,
+    )
+    for suite, case_id, fingerprint, passes, trials in found:
+        latest_fingerprint = fingerprints.setdefault((suite, case_id), fingerprint)
+        if fingerprint == latest_fingerprint:
+            samples[suite, case_id].append(Counts(passes, trials))
+    ranked = []
+    for key, runs in samples.items():
+        if disagreements := _disagreements(runs):
+            total = sum(runs, Counts())
+            flaky = FlakyCase(*key, total, tuple(counts.rate for counts in reversed(runs)))
+            ranked.append((-disagreements / total.trials, key, flaky))
+    return [flaky for *_, flaky in sorted(ranked)[:_FLAKIEST]]
+
+
+def _disagreements(runs: list[Counts]) -> int:
+    """Within runs and between them. The first flip is free: a case that broke once and stayed so is not flaky."""
+    within = sum(min(counts.passes, counts.trials - counts.passes) for counts in runs)
+    unanimous = [counts.passes > 0 for counts in runs if counts.passes in (0, counts.trials)]
+    flips = sum(one != following for one, following in pairwise(unanimous))
+    return within + max(flips - 1, 0)
+
+
+def timeline(history: History, name: str, limit: int, hiding: Hiding) -> Timeline:
+    """One case's last `limit` runs. `name` is an id or suite/id: an unknown or ambiguous one raises `AesError`."""
+    key = _key(history, name)
+
+    def runs_where(condition: str, order: str, most: int = 1) -> dict[int, RunFigures]:
+        """By their numbers."""
+        found = history.query(
+            f"""SELECT {_RUN}, passes, trials, 1.0 * passes / trials, (SELECT sum(t.cost) {_TRIALS}),
+            (SELECT avg(t.seconds) {_TRIALS}), status, fingerprint, result, number
+            {_OF_CASE} WHERE {condition} ORDER BY number {order} LIMIT ?""",
+            *key,
+            most,
+        )
+        return {
+            number: _figures((*row, Status(status), fingerprint, hiding.case(history.parse(CaseResult, result)).reason))
+            for *row, status, fingerprint, result, number in found
+        }
+
+    recent = list(reversed(runs_where("1", "DESC", limit).values()))
+    last_failed = runs_where(_BAD, "DESC")
+    if not last_failed:
+        return Timeline(*key, recent, None, None)
+    last_passed = runs_where(f"status = 'passed' AND number < {max(last_failed)}", "DESC")
+    (first_failed,) = runs_where(f"{_BAD} AND number > {max(last_passed, default=0)}", "ASC").values()
+    return Timeline(*key, recent, first_failed, next(iter(last_passed.values()), None))
+
+
+def _figures(row: tuple[Any, ...]) -> RunFigures:
+    """The columns are in the order of the fields. SQLite gives the two flags as numbers."""
+    return RunFigures(*row[:6], *map(bool, row[6:8]), *row[8:])
+
+
+def _key(history: History, name: str) -> Key:
+    """The case with this id, or suite/id, in the newest run that has one."""
+    splits = [(name[:at], name[at + 1 :]) for at, mark in enumerate(name) if mark == "/"]
+    for suite, case_id in [*splits, (None, name)]:
+        found = history.query(
+            """SELECT DISTINCT suite FROM cases WHERE id = ?1 AND coalesce(suite = ?2, 1) AND run IN (
+            SELECT number FROM runs WHERE EXISTS (SELECT 1 FROM cases WHERE run = number AND cases.id = ?1
+            AND coalesce(suite = ?2, 1)) ORDER BY number DESC LIMIT 20)""",
+            case_id,
+            suite,
+        )
+        if len(found) > 1:
+            names = ", ".join(sorted(f"{suite}/{case_id}" for (suite,) in found))
+            raise AesError(f'several suites have a case "{name}". Name one: {names}')
+        if found:
+            return found[0][0], case_id
+    known = [each for (each,) in history.query("SELECT id FROM cases WHERE run = (SELECT max(run) FROM cases)")]
+    hint = suggestion(name.rpartition("/")[2], known)
+    raise AesError(f'there is no case "{name}" in {shown(history.path)}. {clip(hint)}'.strip())

@@ -1,0 +1,166 @@
+"""Which earlier model call each call continues. The calls of sub-agents, and side calls, continue none of the agent's.
+
+The prefix itself cannot decide this, as it is what may be broken. A call continues another of the same role if it
+holds that one's answer or last message, or if the other left the conversation open and nothing else took it up.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+from aes import providers
+from aes.core.exchange import Channel, Exchange
+from aes.core.text import as_text
+from aes.core.transcript import ModelCall, ToolCall, Turn
+from aes.providers.cache_key import stored_history
+from aes.providers.prompt import Prompt, PromptMessage
+
+_WORD = re.compile(r"[^\s\"',.;:()]+")
+_SHARED_WORDS = 0.6
+"""Two system prompts with this share of their words in common are versions of one."""
+
+
+class Call:
+    """A model call that was answered, and whose request aes can read."""
+
+    def __init__(self, number: int, exchange: Exchange, prompt: Prompt, answer: ModelCall, turn: Turn) -> None:
+        self.number = number
+        self.exchange = exchange
+        self.prompt = prompt
+        self.answer = answer
+        self.api = providers.DECODERS[providers.api_name(exchange.request)]
+        self.stored_history = stored_history(self.api, exchange.request)
+        self.said = as_text(turn.input)
+        """What the user said in its turn."""
+        self.answers_the_user = bool(answer.text.strip()) and answer.text.strip() in turn.text
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        """Of its system prompt, but for those with digits: times, dates and ids."""
+        return frozenset(word for word in _WORD.findall(as_text(self.prompt.system)) if not re.search(r"\d", word))
+
+
+def calls_among(exchanges: Iterable[Exchange], turns: Sequence[Turn]) -> list[Call]:
+    """The agent's, in these turns, which are all that it has had so far."""
+    calls = []
+    own = (each for each in exchanges if each.channel is Channel.AGENT and each.turn <= len(turns))
+    answered = [(exchange, answer) for exchange in own if (answer := providers.read_call(exchange))]
+    for number, (exchange, answer) in enumerate(answered, 1):
+        was_refused = bool(answer.error) and not (answer.text or answer.tool_calls)
+        prompt = providers.read_prompt(exchange.request)
+        if prompt and providers.converses(exchange.request) and not was_refused:
+            calls.append(Call(number, exchange, prompt, answer, turns[exchange.turn - 1]))
+    return calls
+
+
+def continuations(calls: Sequence[Call]) -> Iterator[tuple[Call, Call]]:
+    """Each call that continues a conversation, after the call that it continues."""
+    openings: dict[Call, Call] = {}
+    """For each call, the first of its conversation."""
+    latest: list[Call] = []
+    """The last call of each conversation, the newest first."""
+    for call in calls:
+        earlier = _continued(call, latest, openings)
+        openings[call] = openings[earlier] if earlier else call
+        latest = [call, *(other for other in latest if other is not earlier)]
+        if earlier:
+            yield earlier, call
+
+
+def _continued(call: Call, latest: Sequence[Call], openings: dict[Call, Call]) -> Call | None:
+    if call.stored_history:
+        named = (other for other in reversed(openings) if _has_id(other, call.stored_history))
+        return next((other for other in named if _is_same_role(other, call)), None)
+    alike = [other for other in latest if _is_same_role(other, call)]
+    carried = [other for other in alike if _carries(call, other)]
+    if carried:  # Sub-agents that run side by side may get the same answers.
+        return max(carried, key=lambda other: _messages_in_common(other, call))
+    asked_before = (
+        other.prompt.messages == call.prompt.messages and other.exchange.turn == call.exchange.turn
+        for other in openings
+    )
+    if any(asked_before):
+        return None
+    if left_open := next((other for other in alike if _takes_up(call, other, openings[other])), None):
+        return left_open
+    branch = next((other for other in reversed(openings) if _is_same_role(other, call) and _carries(call, other)), None)
+    if branch is None or _holds_answer(call, branch):  # What went on from there before was a side call.
+        return branch
+    return next((other for other in alike if openings[other] is openings[branch]), branch)
+
+
+def _has_id(call: Call, stored: str) -> bool:
+    return call.stored_history == stored or f'"{stored}"'.encode() in b"".join(call.exchange.reply.chunks())
+
+
+def _is_same_role(earlier: Call, call: Call) -> bool:
+    """A hand-over to another agent brings another system prompt and other tools."""
+    if earlier.api is not call.api:
+        return False
+    before = earlier.prompt
+    now = call.prompt
+    is_aside = not (now.tools or call.answers_the_user)
+    if is_aside and (before.model != now.model or before.tools):
+        return False
+    if before.system == now.system or earlier.words == call.words:
+        return True
+    if before.tools.keys() != now.tools.keys():
+        return False
+    is_similar = len(earlier.words & call.words) >= _SHARED_WORDS * max(len(earlier.words), len(call.words))
+    return is_similar or bool(now.tools) or (earlier.answers_the_user and call.answers_the_user)
+
+
+def _carries(call: Call, earlier: Call) -> bool:
+    """Whether a call's messages hold the earlier one's answer, or go on after its last message."""
+    before = earlier.prompt.messages
+    now = call.prompt.messages
+    if not before or not now:
+        return False
+    if before[-1] in now[:-1] or _holds_answer(call, earlier):
+        return True
+    # An agent may keep all its steps in one message.
+    grown = as_text(now[-1].content)
+    said = earlier.answer.text.strip()
+    last = as_text(before[-1].content)
+    return bool(said) and grown.startswith(last) and said in grown[len(last) :]
+
+
+def _holds_answer(call: Call, earlier: Call) -> bool:
+    return _times_given(earlier.answer, call.prompt.messages) > _times_given(earlier.answer, earlier.prompt.messages)
+
+
+def _times_given(answer: ModelCall, messages: Sequence[PromptMessage]) -> int:
+    def gives(message: PromptMessage) -> bool:
+        if answer.tool_calls and message.tool_calls:
+            return _asked(message.tool_calls[0]) == _asked(answer.tool_calls[0])
+        return bool(answer.text.strip()) and answer.text.strip() == as_text(message.content).strip()
+
+    return sum(message.role == "assistant" and gives(message) for message in messages)
+
+
+def _asked(call: ToolCall) -> tuple[str, object]:
+    return call.name, call.arguments
+
+
+def _messages_in_common(earlier: Call, call: Call) -> int:
+    return sum(old == new for old, new in zip(earlier.prompt.messages, call.prompt.messages, strict=False))
+
+
+def _takes_up(call: Call, earlier: Call, opening: Call) -> bool:
+    """For a call that holds nothing of the earlier one's end, as after a summary of the history."""
+    if earlier.exchange.turn < call.exchange.turn:
+        return earlier.answers_the_user and not _starts_afresh(call, opening)
+    awaits_results = any(not tool.by_provider for tool in earlier.answer.tool_calls)
+    is_with_the_user = any(earlier.said in as_text(message.content) for message in earlier.prompt.messages)
+    was_under_way = earlier is not opening
+    return awaits_results and is_with_the_user and was_under_way
+
+
+def _starts_afresh(call: Call, opening: Call) -> bool:
+    """Whether a call is the first one over again with other words of the user's, from an agent with no memory."""
+
+    def template(each: Call) -> list[str]:
+        texts = [each.prompt.system, *(message.content for message in each.prompt.messages)]
+        return [*map(as_text, texts[:-1]), as_text(texts[-1]).replace(each.said, "")]
+
+    return template(call) == template(opening)

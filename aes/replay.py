@@ -1,0 +1,111 @@
+"""Recordings of answers alone, for agents whose model calls cannot be seen."""
+
+import os
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from aes.capture.current import current
+from aes.capture.policy import Live, Replay
+from aes.capture.tape import Tape
+from aes.core.errors import Abort, AesError, Miss
+from aes.core.exchange import Channel, Exchange, Kind, Reply, Request
+from aes.core.result import Drift
+from aes.core.text import jsonable, quote
+from aes.core.transcript import BlindSpot, Response
+from aes.recording.file import read_recording, write_recording
+from aes.recording.rules import Rules
+from aes.recording.take import Recording, Take, take_id
+from aes.settings import load_settings
+
+_NO_TOOL_CALLS = BlindSpot(
+    "the recorded answer lists no tool calls",
+    "Record it as aes.Response(answer, tool_calls=[…]), even if that is empty",
+)
+
+
+def answer_request(message: Any, history: Sequence[dict[str, Any]] = (), context: Any = None) -> Request:
+    """One turn's question, as a tape holds it."""
+    body = {"history": list(history), "input": message}
+    if context is not None:
+        body["context"] = context
+    return Request(Kind.ANSWER, body=jsonable(body))
+
+
+def answer_reply(response: Response) -> Any:
+    """The output, and whatever else the agent reported, as JSON data."""
+    reported = {name: value for name, value in vars(response).items() if name == "output" or value is not None}
+    for name in ("tool_calls", "metadata"):
+        if not reported.get(name):
+            reported.pop(name, None)
+    return jsonable(reported)
+
+
+class Recorder:
+    """Collects questions and their answers, and saves them as a recording."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path)
+        self._salt = secrets.token_hex(8)
+        self._tape = Tape(Rules(load_settings()), Live(), salt=self._salt)
+
+    def record(self, query: Any, answer: Any) -> None:
+        response = answer if isinstance(answer, Response) else Response(answer)
+        exchange, _ = self._tape.play(Channel.AGENT, answer_request(query))
+        says_none: dict[str, Any] = {"tool_calls": []} if response.tool_calls == [] else {}
+        exchange.reply = Reply(json=answer_reply(response) | says_none)
+
+    def save(self) -> None:
+        exchanges = self._tape.redacted()
+        take = Take(id=take_id(exchanges), exchanges=exchanges)
+        write_recording(self._path, Recording(salt=self._salt, takes=(take,)))
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Replayer":
+        recording = read_recording(Path(path))
+        if recording is None:
+            raise AesError(f"{path}: there is no such recording. Write it with Recorder.save().")
+        return Replayer(recording)
+
+
+class Replayer:
+    """An agent that gives recorded answers. A question that was never recorded makes its trial stale."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._rules = Rules(load_settings())
+        self._tape = self._rewound()
+
+    def __call__(self, query: Any) -> Any:
+        response = self.respond(query)
+        is_output_alone = response in (Response(response.output), Response(response.output, []))
+        return response.output if is_output_alone else response
+
+    def respond(self, query: Any) -> Response:
+        """Several answers to one question come in the order recorded, and then round again."""
+        request = answer_request(query)
+        exchange = self._play(self._tape, request)
+        if exchange is None:
+            rewound = self._rewound()
+            if exchange := self._play(rewound, request):
+                self._tape = rewound
+        track = current()
+        if exchange is None:
+            drift = Drift(f"no answer is recorded for {quote(query)}")
+            raise track.tape.miss(track.channel, drift) if track else Miss(drift.cause)
+        if track:
+            track.tape.note_answers_only()
+            if "tool_calls" not in exchange.reply.json:
+                track.tape.note_blind_spot(_NO_TOOL_CALLS)
+        return Response(**exchange.reply.json)
+
+    def _rewound(self) -> Tape:
+        return Tape(self._rules, Replay(self._recording.takes[0]), salt=self._recording.salt)
+
+    @staticmethod
+    def _play(tape: Tape, request: Request) -> Exchange | None:
+        try:
+            return tape.play(Channel.AGENT, request)[0]
+        except (Miss, Abort):
+            return None

@@ -1,0 +1,156 @@
+import pytest
+
+from aes.agents import load_agent
+from aes.core.errors import AesError
+from aes.settings import Settings
+from tests.project import CHAT_AGENT
+
+FORMS = """
+import asyncio, dataclasses, datetime, functools, sqlite3
+import pydantic
+from aes import Response
+
+def plain(message): return f"hi {message}"
+async def coroutine(message): return f"hi {message}"
+def generator(message): yield from ("hi", None, " ", message)
+async def async_generator(message):
+    yield "hi "
+    yield message
+def wrapped(*args, **kwargs): return coroutine(*args, **kwargs)
+async def gives_stream(message): return async_generator(message)
+def own_loop(message): return asyncio.run(coroutine(message))
+def as_bytes(message): return f"hi {message}".encode()
+def as_response(message): return Response(f"hi {message}")
+partial = functools.partial(lambda word, message: f"{word} {message}", "hi")
+
+class Class:
+    def __call__(self, message): return f"hi {message}"
+class AsyncClass:
+    async def __call__(self, message): yield f"hi {message}"
+instance = Class()
+method = instance.__call__
+
+class Counter:
+    def __init__(self, context):
+        self.db, self.turns = sqlite3.connect(":memory:"), context["start"]
+    def __call__(self, message, *, history):
+        self.turns += self.db.execute("select 1").fetchone()[0]
+        said = [entry["content"] for entry in history]
+        history.clear()
+        return [self.turns, said]
+    def close(self):
+        self.db.close()
+        open("closed", "a").write("x")
+
+class Order(pydantic.BaseModel):
+    day: datetime.date
+@dataclasses.dataclass
+class Line:
+    order: Order
+def data(message):
+    message["n"] += 1
+    return {"n": message["n"], "line": Line(Order(day="2020-01-02"))}
+
+def reports(message, transcript, workspace):
+    transcript.add_reasoning("I looked.")
+    call = {"name": "find", "arguments": {"q": 1}, "result": "x"}
+    return Response(workspace, [call], {"input_tokens": 7, "output_tokens": 2}, {"open": True}, {"v": 1})
+
+def add(a, name): return a + name
+async def awaits_tool(message, execute_tool): return await execute_tool("add", a=1, name=2)
+def runs_tool(message, execute_tool): return asyncio.run(execute_tool("add", a=1, name=2))
+
+async def no_such_tool(message, execute_tool): return await execute_tool("ad")
+def gives_object(message): return Class()
+def yields_data(message): yield {"text": "hi"}
+def raises(message): return 1 / 0
+def exits(message): raise SystemExit(0)
+def bad_usage(message): return Response("hi", usage="many")
+class Unbuildable:
+    def __init__(self): raise KeyError("region")
+    def __call__(self, message): ...
+"""
+
+
+def run(project, *cases):
+    project.agent(FORMS)
+    project.settings('tools = ["agent:add"]')
+    project.cases(*({"id": name, "agent": f"agent:{name}"} | case for name, case in cases))
+    return {case["id"]: case for case in project.live().json["cases"]}
+
+
+def test_every_form_of_agent_answers(project):
+    names = "plain coroutine generator async_generator wrapped gives_stream own_loop as_bytes as_response partial"
+    names = [*names.split(), "Class", "AsyncClass", "instance", "method"]
+    results = run(project, *((name, {"input": "you", "expect": {"equals": "hi you"}}) for name in names))
+    assert {name: case["reason"] or case["status"] for name, case in results.items()} == dict.fromkeys(names, "passed")
+
+
+def test_extras_and_what_an_agent_reports_reach_the_transcript(project):
+    results = run(
+        project,
+        ("Counter", {"turns": ["a", "b"], "context": {"start": 10}, "trials": 2, "expect": {"contains": "12"}}),
+        ("data", {"input": {"n": 1}, "trials": 2, "expect": {"contains": "2020"}}),
+        ("reports", {"expect": {"equals": "null"}}),
+        *((name, {"expect": {"equals": 3}}) for name in ("awaits_tool", "runs_tool")),
+    )
+    assert {case["status"] for case in results.values()} == {"passed"}
+    turns = {name: [trial["transcript"]["turns"][-1] for trial in case["trials"]] for name, case in results.items()}
+    assert [turn["output"] for turn in turns["Counter"]] == [[12, ["a", "[11, []]"]]] * 2
+    assert project.read("closed") == "xx"
+    assert [turn["output"] for turn in turns["data"]] == [{"n": 2, "line": {"order": {"day": "2020-01-02"}}}] * 2
+    (reported,) = turns["reports"]
+    assert (reported["reasoning"], reported["state"], reported["metadata"]) == (["I looked."], {"open": True}, {"v": 1})
+    assert (reported["usage"]["input_tokens"], reported["tool_calls"][0]["result"]) == (7, "x")
+    for name in ("awaits_tool", "runs_tool"):
+        calls = results[name]["trials"][0]["tool_calls"]
+        assert [(c["name"], c["arguments"], c["result"]) for c in calls] == [("add", {"a": 1, "name": 2}, 3)]
+
+
+def test_a_broken_agent_is_an_error_even_where_the_check_only_forbids(project):
+    causes = {
+        "no_such_tool": 'Did you mean "add"?',
+        "gives_object": "it returned a Class",
+        "yields_data": "it yielded a dict",
+        "raises": "ZeroDivisionError",
+        "exits": "SystemExit",
+        "bad_usage": "Response.usage holds numbers",
+        "Unbuildable": "KeyError",
+    }
+    results = run(project, *((name, {"expect": {"not_contains": "sorry"}}) for name in causes))
+    for name, cause in causes.items():
+        assert results[name]["status"] == "error"
+        assert cause in results[name]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("agent", "said"),
+    [(3, "cannot be called"), (dict, "cannot be called"), (lambda: "", "too many"), (lambda a, histroy: "", "history")],
+)
+def test_what_cannot_be_an_agent_is_refused(agent, said):
+    with pytest.raises(AesError, match=said):
+        load_agent(agent, Settings())
+
+
+def test_replay_answers_keeps_only_answers_and_never_imports_the_agent(project):
+    project.agent(CHAT_AGENT)
+    project.settings('replay = "answers"')
+    project.cases({"turns": ["a", "b"], "expect": {"equals": "echo: b"}})
+    assert project.record().code == 0
+    assert "Be brief" not in project.read("recordings/suite/c0.json")
+    project.agent("raise ImportError")
+    replayed = project.replay()
+    assert (replayed.code, replayed.trial["answers_only"], replayed.trial["usage"]["input_tokens"]) == (0, True, 20)
+    project.cases({"turns": ["other", "b"], "expect": {"equals": "echo: b"}})
+    assert project.replay().statuses == {"c0": "stale"}
+
+
+def test_a_task_gives_its_mapping_or_its_prompt_as_the_agent_asks(project):
+    project.agent("def whole(task): return task\ndef named(prompt): return prompt\ndef typed(task: str): return task")
+    grader = "{type: string_match, params: {pattern: Mend, mode: contains}}"
+    project.write("cases/task.yaml", f"task: {{id: t, input: {{prompt: Mend it, n: 1}}, graders: [{grader}]}}")
+    outputs = [
+        project.live("--agent", a).trial["output"] for a in ("agent:whole", "agent:named", "agent:typed", "cmd:cat")
+    ]
+    assert "prompt" in str(outputs[0])
+    assert outputs[1:] == ["Mend it"] * 3

@@ -1,0 +1,20 @@
+"""The quick JSON parser, beside the standard one that it must agree with."""
+
+import json
+
+import pytest
+
+from aes.capture.bodies import request_body
+from aes.core.text import loads
+
+ODD = ["123456789012345678901234567890", "-0.0", "1E5", "1e400", "5e-324", '"\\ud800"', '{"a": 1, "b": 2, "a": 3}']
+
+
+@pytest.mark.parametrize("text", [*ODD, "NaN", '"\ud800"'], ids=ascii)
+def test_loads_gives_what_the_standard_parser_gives(text):
+    assert repr(loads(text)) == repr(json.loads(text))
+
+
+@pytest.mark.parametrize("text", ODD)
+def test_a_request_is_read_as_the_standard_parser_reads_it(text):
+    assert repr(request_body(f"[{text}]".encode(), "application/json")) == repr(("json", [json.loads(text)]))

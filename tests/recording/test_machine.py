@@ -1,0 +1,42 @@
+"""What describes the machine is forgiven, and nothing else is."""
+
+from aes.recording.machine import MachineChange
+from tests.project import CHAT_AGENT
+from tests.provider import Say
+
+DESCRIBING = """
+import os, platform, socket
+platform.release = lambda: os.environ["KERNEL"]
+socket.gethostname = lambda: os.environ["NAME"]
+""" + CHAT_AGENT.replace(
+    '"Be brief."',
+    "f\"Kernel {platform.release()}. Hostname: {socket.gethostname()}. Home is {os.path.expanduser('~')}. Search the web.\"",
+)
+LAPTOP = {"KERNEL": "6.8.0-45-generic", "NAME": "web", "HOME": "/home/ann"}
+RUNNER = {"KERNEL": "6.11.0-1-azure", "NAME": "db", "HOME": "/home/runner"}
+
+
+def test_a_take_replays_on_another_machine_but_not_with_other_words(project):
+    project.agent(DESCRIBING)
+    project.provider.say(Say("See /home/ann/notes."))
+    project.cases({"expect": {"contains": "See"}})
+    assert project.record(env=LAPTOP).code == 0
+    replayed = project.replay(env=RUNNER)
+    assert (replayed.code, replayed.trial["output"]) == (0, "See /home/runner/notes.")
+    project.edit("agent.py", "Search the web", "Search the db")
+    assert project.replay(env=RUNNER).statuses == {"c0": "stale"}
+
+
+def test_a_home_folder_that_is_written_in_the_case_stays_as_it_is(project):
+    project.agent()
+    project.cases({"input": "Open /home/ann/a", "expect": {"equals": "echo: Open /home/ann/a"}})
+    assert (project.record(env=LAPTOP).code, project.replay(env=RUNNER).code) == (0, 0)
+
+
+def test_only_a_whole_value_that_is_about_the_machine_is_changed(monkeypatch):
+    monkeypatch.setattr("socket.gethostname", lambda: "ci")
+    monkeypatch.setenv("HOME", "/home/runner")
+    change = MachineChange({"machine host": "web", "machine home": "/root"})
+    kept = "the web, website, ann@web.example, the host web, http://x/root, /roots"
+    assert change.as_here(kept) == kept
+    assert change.as_here('ann@web:/root/a "host": "web"') == 'ann@ci:/home/runner/a "host": "ci"'
