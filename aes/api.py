@@ -12,7 +12,7 @@ from aes.cases.load import load
 from aes.checks.plan import Planner
 from aes.checks.registry import add_judge, new_judges
 from aes.core.case import Case
-from aes.core.errors import AesError, InvalidInput, Problem
+from aes.core.errors import AesError, Diagnostic, InvalidInput
 from aes.core.result import Run, Source
 from aes.gate.gate import decide
 from aes.gate.summary import summarise
@@ -98,6 +98,6 @@ def _check(cases: list[Case], planner: Planner) -> None:
         if case.key in seen:
             messages.append(f'two cases have the id "{case.id}". Rename one.')
         seen.add(case.key)
-        problems += [Problem(message, case.file or f"case {case.id}", case.line) for message in messages]
+        problems += [Diagnostic(message, case.file or f"case {case.id}", case.line) for message in messages]
     if problems:
         raise InvalidInput(problems)

@@ -157,7 +157,7 @@ class Models:
         if self._stand_in:
             name = "function"
         if ":" not in name or unset_variables(name):  # Replay needs no model to be set up.
-            name = tape.recorded.pins.get(f"model {model}", name)
+            name = tape.recorded.recorded_choices.get(f"model {model}", name)
         tape.set_pin(f"model {model}", name)
 
         def ask_live() -> Awaitable[Any]:

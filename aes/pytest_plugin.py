@@ -159,7 +159,7 @@ class CaseItem(pytest.Item):
         for warning in undecided_warnings(gate.diff):
             self.warn(pytest.PytestWarning(_printable(warning)))
         self.user_properties.append((_JUDGED, bool(result.counts.trials)))
-        trial = result.telling
+        trial = result.representative_trial
         reason = _printable(result.reason)
         if result.key in gate.fatal:
             if trial and trial.drift:

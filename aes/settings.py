@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
-from aes.core.errors import InvalidInput, Problem
+from aes.core.errors import Diagnostic, InvalidInput
 from aes.core.fields import (
     Form,
     Location,
@@ -219,13 +219,13 @@ class Settings(Form):
     def database_path(self) -> Path:
         return self.root / self.database
 
-    def problem(self, place: Location, message: str) -> Problem:
+    def problem(self, place: Location, message: str) -> Diagnostic:
         """A mistake in one setting, pointing to where that was given."""
         name = str(place[0]) if place else ""
         if name in self.forced or not self.file:
             variable = f"AES_{name.upper()}"
-            return Problem(message, variable if variable in os.environ else "")
-        return Problem(message, self.file, _line(read_text(Path(self.file)), place))
+            return Diagnostic(message, variable if variable in os.environ else "")
+        return Diagnostic(message, self.file, _line(read_text(Path(self.file)), place))
 
 
 FROM_ENVIRONMENT = (
@@ -330,7 +330,9 @@ def _find(start: Path) -> tuple[Path | None, dict[str, Any]]:
 
 def _parse(path: Path) -> dict[str, Any]:
     text = read_text(path, limit=2**20)
-    too_deep = InvalidInput([Problem(f"nested deeper than the limit of {_MAX_DEPTH} levels. Flatten it.", shown(path))])
+    too_deep = InvalidInput(
+        [Diagnostic(f"nested deeper than the limit of {_MAX_DEPTH} levels. Flatten it.", shown(path))]
+    )
     if _DEEP_KEY.search(text):
         raise too_deep
     try:
@@ -344,14 +346,14 @@ def _parse(path: Path) -> dict[str, Any]:
     return table
 
 
-def _syntax_problem(error: str, text: str, path: Path) -> Problem:
+def _syntax_problem(error: str, text: str, path: Path) -> Diagnostic:
     at_line = re.search(r"at line (\d+)", error)
     line = int(at_line[1]) if at_line else None
     if re.match("Cannot (overwrite|declare)", error):
         hint = "Give each key once."
     else:
         hint = "Text needs quotes, and a backslash needs 'single quotes'."
-    return Problem(f"not valid TOML: {error}. {unseen_cause(text, line) or hint}", shown(path), line)
+    return Diagnostic(f"not valid TOML: {error}. {unseen_cause(text, line) or hint}", shown(path), line)
 
 
 def _is_deeper(value: Any, levels: int) -> bool:

@@ -203,9 +203,9 @@ def _stored_fields(kind: type[msgspec.Struct]) -> str:
     plain = []
     for field in msgspec.structs.fields(kind):
         if words := docstrings.get(field.name) or _choices(field.type):
-            rows.append([f"`{field.name}`", words])
+            rows.append([f"`{field.encode_name}`", words])
         else:
-            plain.append(f"`{field.name}`")
+            plain.append(f"`{field.encode_name}`")
     table = _table(["Field", "Holds"], rows)
     return f"{table}\n\nAlso: {', '.join(plain)}." if plain else table
 

@@ -11,7 +11,7 @@ from pydantic import Field
 from aes.agents import remote
 from aes.agents.base import Agent, History, Respond, TrialContext
 from aes.agents.connection import AgentForm, Connection, Header, Url
-from aes.capture.current import on
+from aes.capture.current import use_tape
 from aes.capture.http import httpx
 from aes.core.errors import AesError
 from aes.core.fields import Form, Lowered
@@ -71,7 +71,7 @@ class A2aAgent(Agent):
 
         async def answer(message: Any, history: History) -> Response:
             try:
-                with on(None):
+                with use_tape(None):
                     conversation.client = conversation.client or await create_client(url, config)
                     return Response(await conversation.send(trial.own_text(message)), metadata=dict(UNREPORTED_TOOLS))
             except (A2AError, ValueError) as error:

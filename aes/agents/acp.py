@@ -14,7 +14,7 @@ from pydantic import Field, model_validator
 from aes.agents.base import Agent, History, Respond, TrialContext
 from aes.agents.connection import AgentForm, CommandLine, Connection
 from aes.agents.routing import routed
-from aes.capture.current import on
+from aes.capture.current import use_tape
 from aes.core.errors import AesError
 from aes.core.fields import Lowered, Word
 from aes.core.processes import end_group, start
@@ -111,7 +111,7 @@ class AcpAgent(Agent):
         host = self._connection.host
         port = self._connection.port
         try:
-            with on(None):
+            with use_tape(None):
                 reader, writer = await asyncio.open_connection(host, port)
         except OSError as error:
             raise AesError(f"the connection to {host}:{port} failed ({error}). Check that it is running.") from None

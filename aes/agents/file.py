@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from aes.agents.base import Agent, Respond, TrialContext
 from aes.agents.connection import AgentForm, CommandLine, Connection
 from aes.agents.unseen import answers_if_unseen
-from aes.core.errors import AesError, InvalidInput, Problem, suggestion
+from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
 from aes.core.exchange import Channel
 from aes.core.fields import Mistake, mistakes
 from aes.core.imports import own
@@ -113,7 +113,7 @@ class FileAgent(Agent):
         if unset:
             names = ", ".join(dict.fromkeys(unset))
             message = f"the agent needs the variable {names}. Set it, or write ${{{unset[0]}:-default}}."
-            raise InvalidInput([Problem(message, self._file)])
+            raise InvalidInput([Diagnostic(message, self._file)])
         self._connection.import_sdk()
 
 
@@ -130,7 +130,7 @@ def _choose(document: Document, path: str, name: str) -> int:
         message = f'{len(chosen)} agents are called "{name}". Rename one.'
     else:
         message = f'no agent is called "{name}". {suggestion(name, filter(None, names))}'
-    raise InvalidInput([Problem(message.strip(), document.file)])
+    raise InvalidInput([Diagnostic(message.strip(), document.file)])
 
 
 def _read(values: dict[str, Any], found: list[Mistake]) -> tuple[AgentForm, Connection] | None:

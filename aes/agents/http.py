@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from aes.agents import remote
 from aes.agents.base import Agent, History, Respond, TrialContext
 from aes.agents.connection import AgentForm, Connection, Header, Url
-from aes.capture.current import on
+from aes.capture.current import use_tape
 from aes.capture.http import httpx
 from aes.core import jsonpath
 from aes.core.errors import AesError, suggestion
@@ -100,7 +100,7 @@ class HttpAgent(Agent):
             given = trial.own_text(message)
             messages = [*history, {"role": "user", "content": given}]
             values = dict(zip(_BLANKS, (given, history, messages, trial.case.context, conversation), strict=True))
-            with on(None):
+            with use_tape(None):
                 return self._read(await self._send(client, values), trial)
 
         async with remote.new_client({"content-type": "application/json"}) as client:

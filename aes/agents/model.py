@@ -139,7 +139,7 @@ class ModelAgent(Agent):
     def _model(self, trial: TrialContext) -> ModelForm:
         """Replay takes from the recording whatever an unset variable would have said, and needs no key."""
         name = self._connection.model
-        pins = trial.tape.recorded.pins
+        pins = trial.tape.recorded.recorded_choices
         known = trial.settings.models.get(name)
         if not trial.tape.replays(Channel.AGENT) or "agent model" not in pins:
             return llm.resolve(name, trial.settings)

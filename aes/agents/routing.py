@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from aes.agents.base import TrialContext
 from aes.capture import proxy
-from aes.capture.current import Track
+from aes.capture.current import TapeContext
 from aes.capture.proxy.certificates import BUNDLE_VARIABLES
 from aes.capture.proxy.environment import NODE_HOOK, node_options
 from aes.core.exchange import Channel
@@ -23,7 +23,7 @@ def is_contained(workspace: Workspace | None) -> bool:
 @contextmanager
 def routed(trial: TrialContext, env: Mapping[str, str]) -> Iterator[dict[str, str]]:
     """Yields what to add to aes's environment for the agent's process: its own `env`, and the way to the proxy."""
-    route = proxy.open_route(Track(trial.tape, Channel.AGENT), {**os.environ, **env})
+    route = proxy.open_route(TapeContext(trial.tape, Channel.AGENT), {**os.environ, **env})
     variables = {**env, **proxy.variables_for(route)}
     if not (trial.workspace and is_contained(trial.workspace)):
         yield variables

@@ -12,40 +12,40 @@ if TYPE_CHECKING:
     from aes.core.exchange import Channel
 
 
-class Track(Struct, frozen=True):
+class TapeContext(Struct, frozen=True):
     """Where calls go: a tape, and whose calls they are."""
 
     tape: "Tape"
     channel: "Channel"
 
 
-TRACK: ContextVar[Track | None] = ContextVar("aes_track")
+TAPE_CONTEXT: ContextVar[TapeContext | None] = ContextVar("aes_track")
 """Unset outside trials, and None inside a call that is already being recorded."""
-_fallback: list[Track] = []
+_fallback: list[TapeContext] = []
 
 
-def current() -> Track | None:
+def current() -> TapeContext | None:
     """Where a call made now belongs. None means that aes leaves it alone."""
-    return TRACK.get(_fallback[-1] if _fallback else None)
+    return TAPE_CONTEXT.get(_fallback[-1] if _fallback else None)
 
 
-class on:
+class use_tape:
     """Send the calls made inside to this track, or let them pass untouched."""
 
     __slots__ = ("_token", "_track")
 
-    def __init__(self, track: Track | None) -> None:
+    def __init__(self, track: TapeContext | None) -> None:
         self._track = track
 
     def __enter__(self) -> None:
-        self._token = TRACK.set(self._track)
+        self._token = TAPE_CONTEXT.set(self._track)
 
     def __exit__(self, *error: object) -> None:
-        TRACK.reset(self._token)
+        TAPE_CONTEXT.reset(self._token)
 
 
 @contextmanager
-def by_default(track: Track) -> Iterator[None]:
+def use_tape_by_default(track: TapeContext) -> Iterator[None]:
     """Catch the calls of threads that belong to no trial. Only for a process that aes owns."""
     _fallback.append(track)
     try:

@@ -5,11 +5,11 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from aes.capture.current import Track, on
+from aes.capture.current import TapeContext, use_tape
 from aes.core.exchange import Exchange, Kind, Reply, Request
 
 
-async def taped(track: Track, request: Request, live: Callable[[], Awaitable[Any]]) -> Exchange:
+async def taped(track: TapeContext, request: Request, live: Callable[[], Awaitable[Any]]) -> Exchange:
     """The answered exchange. `live` makes the real call and returns JSON; nothing inside it is recorded.
 
     Raises `Miss` or `Abort` where the tape refuses the call, and whatever `live` raises.
@@ -22,7 +22,7 @@ async def taped(track: Track, request: Request, live: Callable[[], Awaitable[Any
         return exchange
     started = time.monotonic()
     try:
-        with on(None):
+        with use_tape(None):
             exchange.reply = Reply(json=await live())
     except BaseException:
         tape.withdraw(exchange)

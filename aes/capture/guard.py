@@ -16,7 +16,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from aes import providers
-from aes.capture.current import Track, current
+from aes.capture.current import TapeContext, current
 from aes.capture.marks import MARKED_CALL, MarkedCall
 from aes.core.errors import Miss
 from aes.core.exchange import Channel, Request
@@ -50,7 +50,7 @@ def _text(host: Any) -> str:
     return host.decode(errors="replace") if isinstance(host, bytes | bytearray) else str(host or "")
 
 
-def refuse_unrecordable(track: Track, what: str, host: str, port: Any) -> None:
+def refuse_unrecordable(track: TapeContext, what: str, host: str, port: Any) -> None:
     """For traffic that no recording can hold. In replay this raises, and a live trial goes on but is not saved."""
     tape = track.tape
     channel = track.channel
@@ -114,9 +114,9 @@ def _look_for_model_call(tool: MarkedCall, sock: Any, request: Request, content:
     with contextlib.suppress(ValueError, RecursionError):
         request = replace(request, body=json.loads(content))
     if providers.may_be_model_call(request):
-        converses = providers.converses(request) or not providers.is_model_call(request)
+        is_chat = providers.is_chat(request) or not providers.is_model_call(request)
         if content or request.method != "POST":
-            tool.note_model_call(address(request), converses=converses)
+            tool.note_model_call(address(request), is_chat=is_chat)
             return
     if not content:
         tool.keep_request(sock, request)
@@ -130,7 +130,7 @@ def _request_of(host: str, head: bytes) -> Request:
     return Request(method=method, url=target if target.startswith("http://") else origin + target)
 
 
-def note_model_call(track: Track, host: str, head: bytes) -> None:
+def note_model_call(track: TapeContext, host: str, head: bytes) -> None:
     """Only the head of such a request can be read, as with a WebSocket. What follows may be a whole conversation."""
     request = _request_of(host, head)
     if track.channel is Channel.AGENT and providers.may_be_model_call(request):

@@ -16,7 +16,7 @@ from msgspec import Struct
 from aes import providers
 from aes.capture import queues
 from aes.capture.bodies import decompress, reply_body, request_body
-from aes.capture.current import Track, on
+from aes.capture.current import TapeContext, use_tape
 from aes.capture.parent import ParentTape
 from aes.capture.policy import USE_A_VARIANT
 from aes.capture.tape import Tape
@@ -65,7 +65,7 @@ class HttpCall:
     """
 
     def __init__(
-        self, track: Track, exchange: Exchange | None, reply: Reply | None, change: ChangedRequest | None = None
+        self, track: TapeContext, exchange: Exchange | None, reply: Reply | None, change: ChangedRequest | None = None
     ) -> None:
         self.reply = reply
         self._change = change
@@ -225,14 +225,14 @@ async def pause(call: HttpCall | None) -> None:
 @contextlib.contextmanager
 def going_out(call: HttpCall | None) -> Iterator[None]:
     """Surrounds the real call, so that no lower layer records it again and the guard lets it pass."""
-    with on(None), call.reading() if call else contextlib.nullcontext():
+    with use_tape(None), call.reading() if call else contextlib.nullcontext():
         if call:
             call.check_change_was_taken()
         yield
 
 
 def start(
-    track: Track, method: str, url: str, headers: Headers, content: bytes, *, to_provider: bool = False
+    track: TapeContext, method: str, url: str, headers: Headers, content: bytes, *, to_provider: bool = False
 ) -> HttpCall | None:
     """Put a request on the tape. None means that it goes out unrecorded, inside `going_out`.
 
@@ -259,7 +259,7 @@ def start(
     _note_for_customers(tape, request)
     if tape.shared and rules.is_shared(url):
         _note_unseen(tape, request, track.channel, "shared_requests")
-        track = Track(tape.shared, Channel.AGENT)
+        track = TapeContext(tape.shared, Channel.AGENT)
     try:
         exchange, answered = track.tape.play(track.channel, request)
         is_changed = not answered and exchange.request != request
@@ -271,7 +271,7 @@ def start(
     return HttpCall(track, exchange, exchange.reply if answered else None, change)
 
 
-def _on_the_wire(track: Track, request: Request, headers: dict[str, str]) -> ChangedRequest:
+def _on_the_wire(track: TapeContext, request: Request, headers: dict[str, str]) -> ChangedRequest:
     """A request that the tape has changed. Raises `Miss` or `Abort` where a signature covers the old one."""
     if signing_keys(headers):
         reason = f"the request to {address(request)} is signed, so aes cannot change its model. {USE_A_VARIANT}"
@@ -299,13 +299,11 @@ def _note_for_customers(tape: Tape, request: Request) -> None:
         reason = "a worker that another trial started took a job from this one's queue, and called a model"
         remedy = "Start a worker in each trial, or use a ThreadPoolExecutor"
         for customer in customers:
-            customer.note_blind_spot(unseen_model_call(reason, remedy, converses=providers.converses(request)))
+            customer.note_blind_spot(unseen_model_call(reason, remedy, is_chat=providers.is_chat(request)))
 
 
 def _note_unseen(tape: Tape, request: Request, channel: Channel, setting: str) -> None:
     """A setting keeps this request off the trial's tape. If it asks a model, the transcript lacks that."""
     if channel is Channel.AGENT and providers.is_model_call(request):
         reason = f"{setting} keeps a model call to {address(request)} out of the transcript"
-        tape.note_blind_spot(
-            unseen_model_call(reason, f"Take it out of {setting}", converses=providers.converses(request))
-        )
+        tape.note_blind_spot(unseen_model_call(reason, f"Take it out of {setting}", is_chat=providers.is_chat(request)))

@@ -16,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _names: dict[str, str] = {}
 
 
-def tools_in_sight() -> Mapping[str, str]:
+def observed_tools() -> Mapping[str, str]:
     """The names of the tools that cannot run in this process, in a trial, without aes seeing it.
 
     Each leads to the name of the tool's function, under which a take of the first release holds its calls.

@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from aes.capture.current import Track, current
+from aes.capture.current import TapeContext, current
 
 if TYPE_CHECKING:
     from aes.core.exchange import Request
@@ -26,11 +26,11 @@ class MarkedCall(Protocol):
 
     def note_tool_run(self, run: "ToolRun") -> None: ...
 
-    def note_model_call(self, address: str, *, converses: bool) -> None: ...
+    def note_model_call(self, address: str, *, is_chat: bool) -> None: ...
 
     def note_blind_spot(self, spot: "BlindSpot") -> None: ...
 
-    def track_for_processes(self) -> Track | None: ...
+    def track_for_processes(self) -> TapeContext | None: ...
 
     def keep_request(self, connection: object, head: "Request") -> None: ...
 
@@ -40,7 +40,7 @@ class MarkedCall(Protocol):
 MARKED_CALL: ContextVar[MarkedCall | None] = ContextVar("aes_marked_call", default=None)
 
 
-def track_for_processes() -> Track | None:
+def track_for_processes() -> TapeContext | None:
     """As `current`, except that inside a marked tool it is where that tool's processes send their calls."""
     call = MARKED_CALL.get()
     return current() or (call.track_for_processes() if call else None)

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter
 
-from aes.capture.current import Track, current, on
+from aes.capture.current import TapeContext, current, use_tape
 from aes.capture.tape import Tape
 from aes.core.exchange import Channel, Exchange, Kind, Reply, Request
 from aes.core.text import digest
@@ -47,7 +47,7 @@ def _tapped(transport: Callable[..., Any], extra: tuple[Any, ...]) -> Callable[.
         track = current()
         async with contextlib.AsyncExitStack() as stack:
             if track is None or _is_allowed(track.tape, server):
-                with on(None):  # An allowed server's own traffic is no more recorded than its answers.
+                with use_tape(None):  # An allowed server's own traffic is no more recorded than its answers.
                     unrecorded = await stack.enter_async_context(transport(*args, **kwargs))
                 yield unrecorded
                 return
@@ -55,7 +55,7 @@ def _tapped(transport: Callable[..., Any], extra: tuple[Any, ...]) -> Callable[.
             if (track.tape.shared or track.tape).replays(Channel.AGENT):
                 yield streams.incoming, streams, *extra
                 return
-            with on(None):
+            with use_tape(None):
                 opened = transport(*args, **kwargs)
                 read, streams.outgoing, *rest = await opened.__aenter__()
                 listening = asyncio.ensure_future(streams.listen(read))
@@ -63,7 +63,7 @@ def _tapped(transport: Callable[..., Any], extra: tuple[Any, ...]) -> Callable[.
             @stack.push_async_exit
             async def disconnect(*error: Any) -> Any:
                 listening.cancel()
-                with on(None):
+                with use_tape(None):
                     return await opened.__aexit__(*error)
 
             yield streams.incoming, streams, *rest
@@ -129,7 +129,7 @@ class _TapedStreams:
                 track.tape.refuse_saving("an MCP subscription cannot be recorded. List the server in allow_hosts.")
             once = method in (*_HANDSHAKES, "ping", "logging/setLevel") or method.endswith("/list")
             shared = track.tape.shared
-            owner = Track(shared, Channel.AGENT) if once and shared else track
+            owner = TapeContext(shared, Channel.AGENT) if once and shared else track
             exchange, answered = owner.tape.play(owner.channel, self._request(method, message.get("params") or {}))
             if answered:
                 if exchange.reply.json:  # Otherwise the client gave up first, and will again.
@@ -137,7 +137,7 @@ class _TapedStreams:
                 return
             self._pending[message["id"]] = track.tape, exchange, time.monotonic()
         if self.outgoing:
-            with on(None):
+            with use_tape(None):
                 await self.outgoing.send(item)
 
     async def listen(self, read: Any) -> None:

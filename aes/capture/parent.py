@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import Struct, to_builtins
 
-from aes.capture.current import on
+from aes.capture.current import use_tape
 from aes.capture.policy import Live, Replay
 from aes.capture.tape import Tape
 from aes.core.errors import Abort
@@ -101,7 +101,7 @@ class ParentTape(Tape):
         import http.client
 
         connection = http.client.HTTPConnection("127.0.0.1", self.address.port, timeout=None)
-        with on(None):
+        with use_tape(None):
             try:
                 connection.request(method, target, content or None, headers)
                 response = connection.getresponse()

@@ -89,7 +89,7 @@ class OtherModel(Live):
         self._model = model
 
     def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
-        if channel is not Channel.AGENT or request.method != "POST" or not providers.converses(request):
+        if channel is not Channel.AGENT or request.method != "POST" or not providers.is_chat(request):
             return Send()
         is_json = request.form == "json" and isinstance(request.body, dict)
         if not is_json or not (request.api in providers.DECODERS or "model" in request.body):
@@ -114,7 +114,7 @@ class Replay(TapePolicy):
         return self
 
 
-class Survey(Replay):
+class LenientReplay(Replay):
     """Go on past a request that differs, to learn all that varies in one run. Its verdicts prove nothing."""
 
     def decide(self, channel: Channel, request: Request, search: Search) -> Decision:

@@ -84,7 +84,7 @@ class SharedTape(Tape):
         if providers.is_model_call(request) and not self.rules.is_shared(request.url):
             for tape in self._group.running:
                 tape.warn(f"{_UNOWNED.capitalize()}. {_OWN_IT}.")
-                tape.note_blind_spot(unseen_model_call(_UNOWNED, _OWN_IT, converses=providers.converses(request)))
+                tape.note_blind_spot(unseen_model_call(_UNOWNED, _OWN_IT, is_chat=providers.is_chat(request)))
         if request.kind is Kind.TOOL and "mcp" not in request.body:
             self._note_unowned_tool(request.url)
         return super().play(channel, request)

@@ -133,7 +133,7 @@ def _stands_in(tape: Tape, other: Exchange, failed: Exchange) -> bool:
 def _is_answer_like(other: Exchange, failed: Exchange) -> bool:
     call = providers.read_call(other) or providers.read_screening(other)
     if call:
-        same_kind = providers.converses(other.request) == providers.converses(failed.request)
+        same_kind = providers.is_chat(other.request) == providers.is_chat(failed.request)
         return same_kind and _model_failure(other, call) is None
     return other.request == failed.request and bool(other.reply.status) and _outage(other) is None
 
@@ -172,7 +172,7 @@ def _excerpt(exchange: Exchange) -> str:
 
 def lost_model_calls(old: Sequence[Exchange], new: Sequence[Exchange], path: Path) -> str:
     """Why a take must not replace another: an agent that swallows a mistake of its own makes no call at all."""
-    kinds = {"model call": providers.is_model_call, "model call that asks for words": providers.converses}
+    kinds = {"model call": providers.is_model_call, "model call that asks for words": providers.is_chat}
     for kind, is_of_the_kind in kinds.items():
         if _has_call(old, is_of_the_kind) and not _has_call(new, is_of_the_kind):
             return (

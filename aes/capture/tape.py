@@ -116,7 +116,7 @@ class Tape:
         self.near_misses: Final[Sequence[NearMiss]] = self._near_misses
         """The requests that did not match, and that were like one which was recorded."""
         self.warnings: Final[Sequence[str]] = self._warnings
-        self.pins: Final[Mapping[str, str]] = self._pins
+        self.recorded_choices: Final[Mapping[str, str]] = self._pins
 
     # What the tape was made with
 
@@ -253,7 +253,7 @@ class Tape:
 
     def pin(self, name: str, default: str) -> str:
         """A choice that stays as it was when the take was recorded."""
-        return self._pins.setdefault(name, self.recorded.pins.get(name, default))
+        return self._pins.setdefault(name, self.recorded.recorded_choices.get(name, default))
 
     def set_pin(self, name: str, value: str) -> None:
         """Record a choice, whatever it was before."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextvars import Context, copy_context
 from typing import Any
 
-from aes.capture.current import TRACK, current
+from aes.capture.current import TAPE_CONTEXT, current
 from aes.capture.hooks import seam
 from aes.core.errors import Abort, Miss
 
@@ -42,7 +42,7 @@ def _contained(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _in_trial() -> bool:
-    return TRACK in copy_context()
+    return TAPE_CONTEXT in copy_context()
 
 
 def patch_threads(threading: Any) -> None:

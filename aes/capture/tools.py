@@ -14,7 +14,7 @@ from msgspec import ValidationError, convert, to_builtins
 
 from aes.capture.arguments import comparable, is_users
 from aes.capture.children.of_tools import RUNNING, OpenTape
-from aes.capture.current import Track, current, on
+from aes.capture.current import TapeContext, current, use_tape
 from aes.capture.marks import MARKED_CALL, Mark
 from aes.capture.run_state import RunState, is_run_context
 from aes.capture.tool_files import FILES, Started
@@ -58,7 +58,7 @@ def begin_use(
     )
 
 
-def _learn_secrets(track: Track | None, data: Any) -> None:
+def _learn_secrets(track: TapeContext | None, data: Any) -> None:
     """Inside a marked tool there is no track. The call is then in that tool's reply, which is read for secrets."""
     if track:
         with contextlib.suppress(RecursionError):
@@ -75,7 +75,7 @@ def _without_contexts(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if not is_run_context(value)}
 
 
-def _is_replayed_by_function(track: Track, function: Any) -> bool:
+def _is_replayed_by_function(track: TapeContext, function: Any) -> bool:
     if not track.tape.replays(track.channel):
         return False
     name = _name(function)
@@ -95,7 +95,9 @@ class ToolUse:
 
     keeps_items = True
 
-    def __init__(self, track: Track, function: Any, name: str, arguments: dict[str, Any], *, by_object: bool) -> None:
+    def __init__(
+        self, track: TapeContext, function: Any, name: str, arguments: dict[str, Any], *, by_object: bool
+    ) -> None:
         self._track = track
         self._function = function
         self._name = name
@@ -103,7 +105,7 @@ class ToolUse:
         self._files = FILES.get()
         self._inner_runs: list[ToolRun] = []
         self._blind_spots: list[BlindSpot] = []
-        self._for_processes: Track | None = None
+        self._for_processes: TapeContext | None = None
         body: dict[str, Any] = {"arguments": {}, "code": _code(function)}
         if by_object:
             body[_BY_OBJECT] = True
@@ -160,16 +162,16 @@ class ToolUse:
     def take_request(self, connection: object) -> Request | None:
         return self._heads.pop(id(connection), None)
 
-    def note_model_call(self, address: str, *, converses: bool) -> None:
+    def note_model_call(self, address: str, *, is_chat: bool) -> None:
         """A model is called inside the tool, where no tape takes the call."""
         reason = f"the marked tool `{self._name}` calls a model at {address}, and that call is in no transcript"
         remedy = "Mark only the part of the tool that calls no model, or list the tool in watched_tools instead"
-        self.note_blind_spot(unseen_model_call(reason, remedy, converses=converses))
+        self.note_blind_spot(unseen_model_call(reason, remedy, is_chat=is_chat))
 
-    def track_for_processes(self) -> Track | None:
+    def track_for_processes(self) -> TapeContext | None:
         """None for a tool that is not the agent's, whose processes aes leaves alone."""
         if self._for_processes is None and self._track.channel is Channel.AGENT:
-            self._for_processes = Track(OpenTape(self._name, self, self._track.tape), Channel.AGENT)
+            self._for_processes = TapeContext(OpenTape(self._name, self, self._track.tape), Channel.AGENT)
         return self._for_processes
 
     def note_blind_spot(self, spot: BlindSpot) -> None:
@@ -184,7 +186,7 @@ class ToolUse:
         chance = CHANCE.set(None)
         RUNNING[self] = self._track.tape
         try:
-            with on(None), running(self._name, self._function):
+            with use_tape(None), running(self._name, self._function):
                 yield
         finally:
             del RUNNING[self]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from msgspec import Struct, field
 from pydantic import BaseModel, ValidationError
 
-from aes.core.errors import Problem
+from aes.core.errors import Diagnostic
 from aes.core.fields import Location, Mistake, mistakes
 from aes.core.result import Key
 from aes.core.source_file import MAX_MISTAKES, Document, size
@@ -37,10 +37,10 @@ class Origin(Struct, frozen=True):
     def at(self, *place: str | int) -> "Origin":
         return Origin(self.file, self.line, self.document, self.number, self.place + place)
 
-    def problem(self, message: str) -> Problem:
+    def problem(self, message: str) -> Diagnostic:
         if self.document:
             return self.document.problem(self.place, message, self.number)
-        return Problem(message, self.file, self.line)
+        return Diagnostic(message, self.file, self.line)
 
 
 class Draft(Struct):
@@ -65,7 +65,7 @@ class Draft(Struct):
 class Overflow(Exception):
     """A limit was passed, and reading stops."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Diagnostic) -> None:
         self.problem = problem
 
 
@@ -77,7 +77,7 @@ class Reading:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.problems: dict[Problem, None] = {}
+        self.problems: dict[Diagnostic, None] = {}
         self.used: set[Path] = set()
         """Files and folders that a suite draws on, which are not suites themselves."""
         self._ids: dict[Key, tuple[str, int | None]] = {}
@@ -92,18 +92,20 @@ class Reading:
     def report_all(self, origin: Origin, found: Iterable[Mistake]) -> None:
         self.add(origin.at(*place).problem(message) for place, message in found)
 
-    def add(self, problems: Iterable[Problem]) -> None:
+    def add(self, problems: Iterable[Diagnostic]) -> None:
         for problem in problems:
             self.problems[problem] = None
             if len(self.problems) >= MAX_MISTAKES:
-                raise Overflow(Problem(f"reading stopped at {MAX_MISTAKES:,} mistakes. Mend these first."))
+                raise Overflow(Diagnostic(f"reading stopped at {MAX_MISTAKES:,} mistakes. Mend these first."))
 
     def claim(self, key: Key, file: str, line: int | None) -> None:
         """Note where a case's id is used, which may be only once in its suite."""
         here = (file, line)
         first = self._ids.setdefault(key, here)
         if first is not here:
-            self.add([Problem(f'the id "{key[1]}" is already used at {first[0]}:{first[1]}. Rename one.', file, line)])
+            self.add(
+                [Diagnostic(f'the id "{key[1]}" is already used at {first[0]}:{first[1]}. Rename one.', file, line)]
+            )
 
     def check(self, form: type[F], written: Any, origin: Origin) -> F | None:
         """The form, filled in. None once its mistakes are reported."""

@@ -13,7 +13,7 @@ from aes.cases.draft import Draft, Origin, Overflow, Reading, readable
 from aes.checks.plan import Planner
 from aes.checks.registry import CHECKS
 from aes.core.case import Case
-from aes.core.errors import AesError, InvalidInput, Problem
+from aes.core.errors import AesError, Diagnostic, InvalidInput
 from aes.core.fields import Mistake, mistakes, scalar_text
 from aes.core.files import read_text, shown
 from aes.core.source_file import Document
@@ -34,7 +34,7 @@ def load(paths: Sequence[Path], settings: Settings, planner: Planner) -> list[Ca
     paths = paths or [settings.root / settings.cases]
     reading = Reading(settings)
     cases: list[Case] = []
-    overflow: list[Problem] = []
+    overflow: list[Diagnostic] = []
     try:
         _, policy_mistakes = planner.policies(settings.policies)
         reading.add(settings.problem(*mistake) for mistake in policy_mistakes)
@@ -47,7 +47,7 @@ def load(paths: Sequence[Path], settings: Settings, planner: Planner) -> list[Ca
         raise InvalidInput([*in_order, *overflow])
     if not cases:
         places = ", ".join(map(shown, paths))
-        raise InvalidInput([Problem("there are no cases here. Add a case file, or run: aes init", places)])
+        raise InvalidInput([Diagnostic("there are no cases here. Add a case file, or run: aes init", places)])
     return cases
 
 
@@ -107,7 +107,7 @@ def _within(folder: Path, leaving: tuple[Path, ...]) -> Iterator[Path]:
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:
-        raise InvalidInput([Problem(f"cannot read the folder: {error.strerror}.", shown(folder))]) from None
+        raise InvalidInput([Diagnostic(f"cannot read the folder: {error.strerror}.", shown(folder))]) from None
     for path in entries:
         if path.name.startswith((".", "_")):
             continue

@@ -13,7 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from aes.cases.draft import MAX_CASES, Origin, Overflow, Reading, entries_of, line_of
-from aes.core.errors import InvalidInput, Problem, suggestion
+from aes.core.errors import Diagnostic, InvalidInput, suggestion
 from aes.core.fields import Bare, typed
 from aes.core.files import read_text, shown
 from aes.core.source_file import MAX_BYTES, MAX_DEPTH, MAX_VALUES, TOO_DEEP, size
@@ -94,7 +94,7 @@ def _text(path: Path) -> str:
     text = read_text(path, MAX_BYTES)
     if text.count("\n") > MAX_VALUES or re.search(f"(?m)^.{{{_MAX_LINE}}}", text):
         message = f"past the limit of {MAX_VALUES:,} lines, or {_MAX_LINE:,} characters in a line. Split the file."
-        raise InvalidInput([Problem(message, shown(path))])
+        raise InvalidInput([Diagnostic(message, shown(path))])
     return text
 
 
@@ -121,7 +121,7 @@ def _json_lines(path: Path, reading: Reading) -> Iterator[tuple[Any, Origin]]:
 
 
 def _conflict(file: str, line: int | None) -> InvalidInput:
-    return InvalidInput([Problem("this line is git's mark of a merge conflict. Resolve the conflict.", file, line)])
+    return InvalidInput([Diagnostic("this line is git's mark of a merge conflict. Resolve the conflict.", file, line)])
 
 
 def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -141,7 +141,7 @@ def _table(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Ro
     separator, above, names = _header(text, wanted, file)
     kept = {name: index for index, name in enumerate(names) if name and (name in wanted or name == "id" or not wanted)}
     if twice := [name for name in kept if names.count(name) > 1]:
-        raise InvalidInput([Problem(f'two columns are named "{twice[0]}". Rename one.', file, above)])
+        raise InvalidInput([Diagnostic(f'two columns are named "{twice[0]}". Rename one.', file, above)])
     width = max(index for index, name in enumerate(names, 1) if name)
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     # Only at the start of a row is it a marker: a quoted cell may hold any text.
@@ -167,7 +167,7 @@ def _table(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Ro
                 yield {name: _cell(cells[index].strip()) for name, index in kept.items()}, origin
     except csv.Error as error:
         message = f"not valid CSV: {error}. Close the quotes, and double any quote inside a cell."
-        raise InvalidInput([Problem(message, file, line)]) from None
+        raise InvalidInput([Diagnostic(message, file, line)]) from None
 
 
 def _header(text: str, wanted: Collection[str], file: str) -> tuple[str, int, list[str]]:
@@ -181,9 +181,9 @@ def _header(text: str, wanted: Collection[str], file: str) -> tuple[str, int, li
             rank = (held, -reader.line_num, len(names))
             found.append((rank, separator, reader.line_num, names))
     if not found:
-        raise InvalidInput([Problem("the file is empty. Add a header row, and rows below it.", file)])
+        raise InvalidInput([Diagnostic("the file is empty. Add a header row, and rows below it.", file)])
     _, separator, line, names = max(found, key=lambda header: header[0])
     if missing := [name for name in wanted if name not in names]:
         hint = suggestion(missing[0], filter(None, names[:50]))
-        raise InvalidInput([Problem(f'the header has no column "{missing[0]}". {hint}', file, line)])
+        raise InvalidInput([Diagnostic(f'the header has no column "{missing[0]}". {hint}', file, line)])
     return separator, line, names

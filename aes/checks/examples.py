@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from aes.checks.labels import labels_path, read_labels
-from aes.core.errors import AesError, InvalidInput, Problem
+from aes.core.errors import AesError, Diagnostic, InvalidInput
 from aes.core.files import read_text, shown
 from aes.core.text import as_text, quote
 from aes.core.transcript import Turn
@@ -50,11 +50,11 @@ def from_file(path: Path) -> list[Example]:
             if line.strip():
                 examples.append(_example(json.loads(line), number))
         except (json.JSONDecodeError, RecursionError):
-            problems.append(Problem("the line is not JSON. Put one object on each line.", shown(path), number))
+            problems.append(Diagnostic("the line is not JSON. Put one object on each line.", shown(path), number))
         except ValueError as error:
-            problems.append(Problem(str(error), shown(path), number))
+            problems.append(Diagnostic(str(error), shown(path), number))
     if problems or not examples:
-        empty = Problem("the file has no rows. Add lines with input, output and label.", shown(path))
+        empty = Diagnostic("the file has no rows. Add lines with input, output and label.", shown(path))
         raise InvalidInput(problems[:_MOST_PROBLEMS] or [empty])
     return examples
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct, field
 
-from aes.capture.current import Track, on
+from aes.capture.current import TapeContext, use_tape
 from aes.checks.check import Evidence, Layer, Outcome, Undecided
 from aes.checks.plan import Planned
 from aes.core.errors import Abort, AesError, Miss, ProviderError
@@ -31,7 +31,7 @@ class Judging(Struct):
     """False only where no case is passed by these findings, so that a pass on redacted text needs no proof."""
     findings: list[Finding] = field(default_factory=list)
     events: list[SafetyEvent] = field(default_factory=list)
-    vouched: list[str] = field(default_factory=list)
+    passed_unredacted: list[str] = field(default_factory=list)
     """A token for each check that passed on text of which a recording would hide a part."""
     provider_error: ProviderError | None = None
 
@@ -48,7 +48,7 @@ class Judging(Struct):
             if planned.check.layer is Layer.JUDGED:
                 asking.append(planned)
         first = len(self.findings)
-        with on(Track(evidence.tape, Channel.JUDGE)):
+        with use_tape(TapeContext(evidence.tape, Channel.JUDGE)):
             # Only the models' checks run side by side: the others may share a workspace.
             asked = iter(await asyncio.gather(*(self._outcome(each, evidence) for each in asking)) if asking else ())
             for planned in checks:
@@ -89,10 +89,10 @@ class Judging(Struct):
     def _vouch(self, planned: Planned, verdict: Outcome, evidence: Evidence, redacted_view: str) -> Outcome:
         """A pass on text with parts hidden stands only if the same check passed on the real text."""
         token = digest(dumps(planned.check.identity()) + redacted_view)
-        unproven = evidence.tape.replays(Channel.AGENT) and token not in evidence.tape.recorded.vouched
+        unproven = evidence.tape.replays(Channel.AGENT) and token not in evidence.tape.recorded.passed_unredacted
         if unproven and HIDDEN.search(_said(evidence)):
             return Undecided(Status.STALE, "the answer holds redacted text, on which this check has not passed")
-        self.vouched.append(token)
+        self.passed_unredacted.append(token)
         return verdict
 
     def _keep(self, planned: Planned, outcome: Outcome, evidence: Evidence, turn: int | None, first: int) -> None:

@@ -79,7 +79,7 @@ def _recorded_breaks(evidence: Evidence) -> dict[str, str]:
     steps = _steps(tape.recorded.exchanges, evidence)
     breaks = _breaks(steps if is_replay else [step for step in steps if step.broken and _is_of_a_time(step.broken)])
     pin = f"stable_prefix {len(evidence.transcript.turns)}/{len(evidence.turns)}"
-    pinned = tape.recorded.pins.get(pin, "").splitlines()
+    pinned = tape.recorded.recorded_choices.get(pin, "").splitlines()
     if sections := pinned if is_replay else list(dict.fromkeys([*pinned, *breaks])):
         tape.set_pin(pin, "\n".join(sections))
     return {section: f"a time in {section} changes from call to call" for section in pinned} | breaks
@@ -102,7 +102,7 @@ def _doubt(evidence: Evidence) -> Verdict | None:
     if spot := hiding(turns, Hidden.MODEL_CALLS):
         return unknown(_EXPECTED, spot)
     requests = [each.request for each in evidence.tape.exchanges if each.channel is Channel.AGENT]
-    asking = [request for request in requests if request.method == "POST" and providers.converses(request)]
+    asking = [request for request in requests if request.method == "POST" and providers.is_chat(request)]
     if unread := next((request for request in asking if providers.read_prompt(request) is None), None):
         return Verdict(None, reason=f"expected {_EXPECTED}, but aes cannot read the request to {address(unread)}")
     if any(call.unread for turn in turns for call in turn.model_calls):

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from aes.commands.resume import run_to_resume
 from aes.core.case import Case
-from aes.core.errors import AesError, InvalidInput, Problem
+from aes.core.errors import AesError, Diagnostic, InvalidInput
 from aes.core.result import CaseResult, Key, RunInfo, Source
 from aes.core.text import count, printable
 from aes.history.runs import check_label
 from aes.runner.options import Renewal, SessionOptions
-from aes.runner.run import Finished, conduct, git_position, new_run
+from aes.runner.run import Finished, git_position, new_run, run_suite
 from aes.runner.selection import Filters, select_cases
 from aes.runner.session import Session
 
@@ -99,7 +99,7 @@ def launch(options: SessionOptions, request: RunRequest, say: Callable[[str], No
 
         async def run() -> Finished:
             try:
-                return await conduct(
+                return await run_suite(
                     session,
                     info,
                     workers or session,
@@ -140,12 +140,12 @@ def _check_models(session: Session, cases: Sequence[Case]) -> None:
     resources = session.resources
     if session.options.source is Source.REPLAY or not resources.planner.has_met_a_model:
         return
-    lacking: list[tuple[Case, Problem]] = []
+    lacking: list[tuple[Case, Diagnostic]] = []
     for case in cases:
         try:
             resources.models.check(() if case.skip else resources.planner.plan(case).models)
         except AesError as error:
-            lacking.append((case, Problem(str(error))))
+            lacking.append((case, Diagnostic(str(error))))
     if lacking and session.options.source is Source.RECORD:
         fresh = _fresh_cases(session, [case for case, _ in lacking])
         lacking = [(case, problem) for case, problem in lacking if case.key not in fresh]

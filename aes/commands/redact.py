@@ -19,7 +19,7 @@ from aes.core.case import Case
 from aes.core.errors import Abort, AesError
 from aes.core.files import read_text, shown, write_text
 from aes.core.imports import user_traceback
-from aes.core.result import Fault, Key, Source, Trial
+from aes.core.result import ErrorKind, Key, Source, Trial
 from aes.core.text import count, loads
 from aes.gate.baseline import behaviour
 from aes.history.baseline import baseline_path, read_baseline, write_baseline
@@ -165,23 +165,26 @@ class _Redacting:
         shared = self._session.resources.shared
         redactor = self._rules.redactor(salt)
         _redacted_take(old, redactor)
-        return replace(new, pins=new.pins | alias_pins(redactor, shared.redactor, shared.recorded.exchanges))
+        return replace(
+            new,
+            recorded_choices=new.recorded_choices | alias_pins(redactor, shared.redactor, shared.recorded.exchanges),
+        )
 
     async def _vouched_for(self, case: Case, salt: str, old: Take, new: Take) -> tuple[Take, Trial]:
         """The new take, on which the checks that passed on the real text pass too, and its replay."""
         before = await self._replay(self._as_recorded(old), case, old, salt)
-        after = await self._replay(self._session.resources, case, replace(new, vouched=_EveryCheck()), salt)
-        was_unjudged = bool(before.trial.drift) or before.trial.fault not in (None, Fault.JUDGE)
+        after = await self._replay(self._session.resources, case, replace(new, passed_unredacted=_EveryCheck()), salt)
+        was_unjudged = bool(before.trial.drift) or before.trial.fault not in (None, ErrorKind.JUDGE)
         if was_unjudged or _verdicts(before.trial) != _verdicts(after.trial):
             why = "it did not replay, so its checks were not run" if was_unjudged else "its checks need the hidden text"
             self._done.problems.append(
                 f"{'/'.join(case.key)} is redacted, and must be recorded again: {why}. Run: aes record"
             )
             return new, after.trial
-        vouched = {*old.vouched, *after.conversation.judging.vouched}
+        vouched = {*old.passed_unredacted, *after.conversation.judging.passed_unredacted}
         is_as_recorded = before.trial.behaviour == old.behaviour
         acted = after.trial.behaviour if is_as_recorded else old.behaviour
-        return replace(new, vouched=tuple(sorted(vouched)), behaviour=acted), after.trial
+        return replace(new, passed_unredacted=tuple(sorted(vouched)), behaviour=acted), after.trial
 
     def _as_recorded(self, take: Take) -> Resources:
         """Resources with only those patterns that the take was redacted with already."""
@@ -242,8 +245,11 @@ class _Redacting:
 
 def _redacted_take(take: Take, redactor: Redactor) -> Take:
     exchanges = tuple(map(redactor.exchange, take.exchanges))
-    pins = {name: redactor.text(value) if name.startswith(PIN_PREFIX) else value for name, value in take.pins.items()}
-    return replace(take, answers=tuple(map(redactor.value, take.answers)), pins=pins, exchanges=exchanges)
+    pins = {
+        name: redactor.text(value) if name.startswith(PIN_PREFIX) else value
+        for name, value in take.recorded_choices.items()
+    }
+    return replace(take, answers=tuple(map(redactor.value, take.answers)), recorded_choices=pins, exchanges=exchanges)
 
 
 def _verdicts(trial: Trial) -> list[object]:

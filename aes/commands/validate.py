@@ -5,7 +5,7 @@ from pathlib import Path
 
 from aes.agents import load_agent
 from aes.core.case import Case
-from aes.core.errors import Abort, AesError, InvalidInput, Problem
+from aes.core.errors import Abort, AesError, Diagnostic, InvalidInput
 from aes.core.imports import user_traceback
 from aes.core.result import Source
 from aes.runner.options import SessionOptions
@@ -14,14 +14,14 @@ from aes.runner.trial.fixtures import load_fixtures
 from aes.settings import Settings, is_agent_file
 
 
-def validate(paths: Sequence[Path], settings: Settings) -> tuple[list[Case], list[Problem]]:
+def validate(paths: Sequence[Path], settings: Settings) -> tuple[list[Case], list[Diagnostic]]:
     """The cases, and warnings about them. Plug-ins, fixtures and agent files are loaded; Python agents are not."""
     with Session.open(SessionOptions(settings, Source.REPLAY)) as session:
         cases = session.load(paths)
         if problems := [*_fixture_problems(cases, settings), *_agent_file_problems(cases, settings)]:
             raise InvalidInput(problems)
         warnings = [
-            Problem(f"warning: {warning}", case.file, case.line)
+            Diagnostic(f"warning: {warning}", case.file, case.line)
             for case in cases
             for planned in session.resources.planner.plan(case)
             for warning in planned.warnings()
@@ -29,16 +29,16 @@ def validate(paths: Sequence[Path], settings: Settings) -> tuple[list[Case], lis
     return cases, warnings
 
 
-def _fixture_problems(cases: Sequence[Case], settings: Settings) -> Iterator[Problem]:
+def _fixture_problems(cases: Sequence[Case], settings: Settings) -> Iterator[Diagnostic]:
     examples = {tuple(case.fixtures): case for case in reversed(cases) if not case.skip}
     for own, case in examples.items():
         try:
             load_fixtures(settings.with_fixtures(own).fixtures, settings.root)
         except AesError as error:
-            yield Problem(str(error), case.file, case.line) if own else settings.problem(("fixtures",), str(error))
+            yield Diagnostic(str(error), case.file, case.line) if own else settings.problem(("fixtures",), str(error))
 
 
-def _agent_file_problems(cases: Sequence[Case], settings: Settings) -> Iterator[Problem]:
+def _agent_file_problems(cases: Sequence[Case], settings: Settings) -> Iterator[Diagnostic]:
     run = [case for case in cases if not case.skip]
     references = {settings.pick("agent", case.agent) or "" for case in run}
     references |= {settings.simulator_model for case in run if case.simulate}
@@ -46,6 +46,6 @@ def _agent_file_problems(cases: Sequence[Case], settings: Settings) -> Iterator[
         try:
             load_agent(reference, settings.with_fixtures([name for case in run for name in case.fixtures]))
         except AesError as error:
-            yield Problem(str(error))
+            yield Diagnostic(str(error))
         except (Exception, SystemExit, Abort) as error:
-            yield Problem(f"importing the agent failed:\n{user_traceback(error, settings.root)}", reference)
+            yield Diagnostic(f"importing the agent failed:\n{user_traceback(error, settings.root)}", reference)

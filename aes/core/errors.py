@@ -8,7 +8,7 @@ class AesError(Exception):
     """Something the user can mend. The message says what, where and what to do next."""
 
 
-class Problem(NamedTuple):
+class Diagnostic(NamedTuple):
     """One mistake in a user's file or arguments."""
 
     message: str
@@ -23,7 +23,7 @@ class Problem(NamedTuple):
 class InvalidInput(AesError):
     """Every mistake that was found, so that one pass can mend them all."""
 
-    def __init__(self, problems: Iterable[Problem]) -> None:
+    def __init__(self, problems: Iterable[Diagnostic]) -> None:
         self.problems = list(dict.fromkeys(problems))
         super().__init__(self.problems)
 

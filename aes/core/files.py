@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from aes.core.errors import AesError, InvalidInput, Problem
+from aes.core.errors import AesError, Diagnostic, InvalidInput
 
 MAX_FILE_BYTES = 256 * 2**20
 
@@ -44,7 +44,7 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
             message = "the file is compressed, or a workbook, and not text. Unpack it, or export it as text."
     except OSError as error:
         message = f"cannot read the file: {error.strerror}."
-    raise InvalidInput([Problem(message, shown(path), line)])
+    raise InvalidInput([Diagnostic(message, shown(path), line)])
 
 
 @contextlib.contextmanager

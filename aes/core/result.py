@@ -25,7 +25,7 @@ class Source(StrEnum):
     RECORD = "record"
 
 
-class Fault(StrEnum):
+class ErrorKind(StrEnum):
     """Why a trial is an error. The first two are the agent's own, and count as failed trials in rates."""
 
     CRASH = "crash"
@@ -96,7 +96,7 @@ class Trial(Struct, omit_defaults=True, gc=False):
     safety_events: tuple[SafetyEvent, ...] = ()
     failing: tuple[str, ...] = ()
     """The checks that made it fail."""
-    fault: Fault | None = None
+    fault: ErrorKind | None = None
     traceback: str = ""
     drift: tuple[Drift, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -148,7 +148,7 @@ class Trial(Struct, omit_defaults=True, gc=False):
 _PASSED = Status.PASSED
 """Looking up an enum's member is slow, and every figure of a run goes through `tally`."""
 _JUDGED = (Status.PASSED, Status.FAILED)
-_AGENTS_OWN = (Fault.CRASH, Fault.TIMEOUT)
+_AGENTS_OWN = (ErrorKind.CRASH, ErrorKind.TIMEOUT)
 
 
 def tally(trials: Sequence[Trial]) -> Counts:
@@ -226,7 +226,7 @@ class CaseResult(Struct, frozen=True, omit_defaults=True, gc=False):
         return any(trial.answers_only for trial in self.trials)
 
     @property
-    def telling(self) -> Trial | None:
+    def representative_trial(self) -> Trial | None:
         """The trial that best shows why the case has its status."""
         first = self.trials[0] if self.trials else None
         return next((trial for trial in self.trials if trial.status is self.status), first)

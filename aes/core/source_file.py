@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from aes.core.errors import InvalidInput, Problem
+from aes.core.errors import Diagnostic, InvalidInput
 from aes.core.fields import Bare, Location, unseen_cause
 from aes.core.files import read_text, shown
 
@@ -68,17 +68,17 @@ class Document:
                 _check_json(text)
         except _Refusal as refusal:
             message, line = refusal.args
-            raise InvalidInput([Problem(message, self.file, line)]) from None
-        self.problems = [Problem(message, self.file, line) for message, line in builder.mistakes]
+            raise InvalidInput([Diagnostic(message, self.file, line)]) from None
+        self.problems = [Diagnostic(message, self.file, line) for message, line in builder.mistakes]
 
-    def problem(self, place: Location, message: str, number: int = 0) -> Problem:
+    def problem(self, place: Location, message: str, number: int = 0) -> Diagnostic:
         """A problem at a place in document `number`, or at the nearest place above it that exists."""
         if self._lines is None:
             self._lines = dict(_places(_events(self._yaml)))
         whole = (number, *place)
         while whole and whole not in self._lines:
             whole = whole[:-1]
-        return Problem(message, self.file, self._lines.get(whole))
+        return Diagnostic(message, self.file, self._lines.get(whole))
 
 
 class _Builder:

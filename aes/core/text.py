@@ -17,21 +17,21 @@ THOUGHT_TAGS = "think|thinking|thought|reasoning"
 
 
 @functools.cache
-def _defaults(kind: type[msgspec.Struct]) -> dict[str, Any]:
-    return {
-        field.name: field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+def _defaults(kind: type[msgspec.Struct]) -> list[tuple[msgspec.structs.FieldInfo, Any]]:
+    return [
+        (field, field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory())
         for field in msgspec.structs.fields(kind)
-    }
+    ]
 
 
 def fields_of(value: msgspec.Struct) -> dict[str, Any]:
-    """The fields that do not hold their default. The type counts: 0 does not stand for a default of 0.0."""
+    """The fields that do not hold their default, by their stored names. A default of 0.0 is not the same as 0."""
     fields = {}
-    for name, default in _defaults(type(value)).items():
-        held = getattr(value, name)
+    for field, default in _defaults(type(value)):
+        held = getattr(value, field.name)
         is_default = held is default or (type(held) is type(default) and held == default)
         if not is_default:
-            fields[name] = held
+            fields[field.encode_name] = held
     return fields
 
 

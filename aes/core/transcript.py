@@ -162,9 +162,9 @@ class BlindSpot(Struct, frozen=True, omit_defaults=True):
         return Hidden.TOOL_CALLS in self.hides and not self.names
 
 
-def unseen_model_call(reason: str, remedy: str, *, converses: bool = True) -> BlindSpot:
+def unseen_model_call(reason: str, remedy: str, *, is_chat: bool = True) -> BlindSpot:
     """For a model call that is not in the transcript. One for embeddings or an image can call no tool."""
-    return BlindSpot(reason, remedy, tuple(Hidden) if converses else (Hidden.MODEL_CALLS, Hidden.USAGE))
+    return BlindSpot(reason, remedy, tuple(Hidden) if is_chat else (Hidden.MODEL_CALLS, Hidden.USAGE))
 
 
 class Turn(Struct, frozen=True, omit_defaults=True):

@@ -7,7 +7,7 @@ from enum import StrEnum
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from aes.core.result import CaseResult, Counts, Fault, Key, Reruns, Ruling, Run, RunInfo
+from aes.core.result import CaseResult, Counts, ErrorKind, Key, Reruns, Ruling, Run, RunInfo
 from aes.core.text import count
 from aes.core.verdict import Status
 from aes.gate import drop, noise
@@ -152,8 +152,8 @@ def _run_problems(run: Run, *, has_fatal_case: bool) -> Iterator[str]:
     if not (judged_any or has_fatal_case or empty_shard):
         yield "nothing was judged"
     faults = Counter([trial.fault for case in run for trial in case.trials])
-    if faults[Fault.PROVIDER] > TOLERATED_PROVIDER_ERRORS * faults.total():
-        yield f"{faults[Fault.PROVIDER]} of {count(faults.total(), 'trial')} ended in a provider error"
+    if faults[ErrorKind.PROVIDER] > TOLERATED_PROVIDER_ERRORS * faults.total():
+        yield f"{faults[ErrorKind.PROVIDER]} of {count(faults.total(), 'trial')} ended in a provider error"
 
 
 def compare(baseline: Baseline, run: Run) -> Diff:

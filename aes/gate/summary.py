@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from aes.core.result import CaseResult, Counts, Fault, Trial, tally
+from aes.core.result import CaseResult, Counts, ErrorKind, Trial, tally
 from aes.core.transcript import Usage
 from aes.core.verdict import Severity, Status
 from aes.gate.stats import pass_at_k, pass_hat_k, wilson
@@ -115,8 +115,8 @@ def summarise(cases: Sequence[CaseResult]) -> Summary:
         cases_with_k={str(k): _with_trials(k, tallies).total() for k in every_k},
         trials=tally(trials),
         confirmation=sum((case.confirmation for case in cases if case.confirmation), Counts()),
-        provider_errors=faults[Fault.PROVIDER],
-        judge_errors=faults[Fault.JUDGE],
+        provider_errors=faults[ErrorKind.PROVIDER],
+        judge_errors=faults[ErrorKind.JUDGE],
         verdicts={status.value: number for status, number in verdicts.items()},
         safety_events={severity.value: events[severity] for severity in Severity},
         categories={name: _group(members) for name, members in categories.items()},

@@ -60,7 +60,7 @@ class Api(ABC):
     """Stored in recordings, so it never changes."""
     endpoint: re.Pattern[str]
     """Finds the part of a path that is the same on every server. A group called `model` finds the model."""
-    converses = True
+    is_chat = True
     """False where the model writes no answer and can call no tool, as with embeddings."""
     services: tuple[Service, ...] = ()
     undecoded_paths = NOTHING

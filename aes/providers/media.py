@@ -22,7 +22,7 @@ class Media(Api):
         r"(/deployments/[^/]+)?/(images/(generations|edits|variations)|audio/(speech|transcriptions|translations))$"
         rf"|(?<=/v\d)/(rerank|embed|ocr|videos)$|{_OF_A_NAMED_MODEL}$"
     )
-    converses = False
+    is_chat = False
 
     def accepts(self, body: Json) -> bool:
         is_googles = isinstance(body.get("content"), dict) or "requests" in body or "instances" in body

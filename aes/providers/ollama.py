@@ -118,7 +118,7 @@ def _said(body: Json) -> Json:
 class OllamaEmbeddings(Api):
     name = "ollama-embeddings"
     endpoint = re.compile(r"/api/embed(dings)?$")
-    converses = False
+    is_chat = False
 
     def accepts(self, body: Json) -> bool:
         return "model" in body and ("input" in body or "prompt" in body)

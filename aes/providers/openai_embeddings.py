@@ -11,7 +11,7 @@ from aes.providers.events import Json
 class OpenAIEmbeddings(Api):
     name = "openai-embeddings"
     endpoint = re.compile(r"(/deployments/(?P<model>[^/]+))?/embeddings$")
-    converses = False
+    is_chat = False
 
     def accepts(self, body: Json) -> bool:
         return "model" in body and "input" in body

@@ -87,10 +87,10 @@ def is_housekeeping(request: Request) -> bool:
     return any(api.housekeeping_paths.search(path) for api in DECODERS.values())
 
 
-def converses(request: Request) -> bool:
+def is_chat(request: Request) -> bool:
     """Whether a model call can be answered with words or tool calls. One for embeddings or an image cannot."""
     decoder = decoder_of(request)
-    return decoder.converses if decoder else is_model_call(request)
+    return decoder.is_chat if decoder else is_model_call(request)
 
 
 def read_prompt(request: Request) -> Prompt | None:
@@ -140,7 +140,7 @@ def with_model(request: Request, name: str) -> Request:
 
     A request that asks for no answer in words, or that has no place for a model, is returned as it is.
     """
-    if not converses(request) or not isinstance(request.body, dict):
+    if not is_chat(request) or not isinstance(request.body, dict):
         return request
     if decoder := decoder_of(request):
         return decoder.with_model(request, name)

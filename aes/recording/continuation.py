@@ -48,7 +48,7 @@ def calls_among(exchanges: Iterable[Exchange], turns: Sequence[Turn]) -> list[Ca
     for number, (exchange, answer) in enumerate(answered, 1):
         was_refused = bool(answer.error) and not (answer.text or answer.tool_calls)
         prompt = providers.read_prompt(exchange.request)
-        if prompt and providers.converses(exchange.request) and not was_refused:
+        if prompt and providers.is_chat(exchange.request) and not was_refused:
             calls.append(Call(number, exchange, prompt, answer, turns[exchange.turn - 1]))
     return calls
 

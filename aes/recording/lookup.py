@@ -67,7 +67,7 @@ class Lookup:
         self._redactor = redactor
         self._began = began
         self._unused = list(take.exchanges)
-        self._machine = MachineChange(take.pins)
+        self._machine = MachineChange(take.recorded_choices)
         self._compared: dict[int, Compared] = {}
         """The take's requests, by their exchanges' ids."""
         self._is_in_pool = False
@@ -161,7 +161,7 @@ class Lookup:
         alike = [other for other in exchanges if other.channel is channel and other.request.kind is request.kind]
         if not alike:
             return
-        hidden = with_own_placeholders(redactor.request(request), self._take.pins, redactor.pool)
+        hidden = with_own_placeholders(redactor.request(request), self._take.recorded_choices, redactor.pool)
         new = Compared(hidden, self._rules.ignore, redactor.pool)
         began = datetime.fromtimestamp(self._began, UTC).astimezone()
         real = (datetime.now().astimezone(), began)

@@ -30,9 +30,9 @@ class Take(Struct, frozen=True, kw_only=True):
     """Each turn's output, for readers of the file. Replay never uses these in place of the agent's."""
     behaviour: str = ""
     seconds: tuple[float | None, ...] = ()
-    pins: dict[str, str] = field(default_factory=dict)
+    recorded_choices: dict[str, str] = field(name="pins", default_factory=dict)
     """Choices that replay must make as the recording did, such as a judge's prompt or the random seed."""
-    vouched: tuple[str, ...] = ()
+    passed_unredacted: tuple[str, ...] = field(name="vouched", default=())
     """Checks that passed on text which is redacted here, each as a digest of the check and that text."""
     saw_children: bool = False
     """Whether the traffic of child processes, if there was any, is among the exchanges."""

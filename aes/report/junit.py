@@ -81,7 +81,7 @@ def _ending(report: Report, case: CaseResult, change_word: str | None, regressio
         lines.append(f"Record it with: {reasons.record_command([case])}")
     text = "\n".join(filter(None, [reasons.case_place(case), *lines]))
     yield _element(tag, text, type=kind, message=message)
-    if case.telling and (answer := case.telling.output):
+    if case.representative_trial and (answer := case.representative_trial.output):
         yield _element("system-out", clip(answer, _LONGEST_ANSWER))
 
 

@@ -138,7 +138,7 @@ def _errors(cases: list[CaseResult], most_names: int | None) -> Section:
 
 
 def _error_lines(case: CaseResult) -> tuple[str, ...]:
-    trial = case.telling
+    trial = case.representative_trial
     lines = reasons.trial_lines(trial) if trial else []
     # What became of the recording is said only after the trial's own reason.
     if rest := case.reason.removeprefix(trial.reason).strip() if trial else case.reason:

@@ -83,7 +83,7 @@ def case_lines(case: CaseResult) -> list[str]:
     if case.passed:
         trial = next((trial for trial in case.trials if trial.status is not Status.PASSED), None)
     else:
-        trial = case.telling
+        trial = case.representative_trial
     lines = [trials_passed(case)] if was_tried_again(case) else []
     if trial:
         lines += trial_lines(trial)

@@ -54,7 +54,7 @@ def _every_case(screen: Screen, report: Report) -> None:
         name = reasons.one_line(reasons.case_name(case.key))
         counts = f"  {reasons.trials_passed(case)}" if len(case.trials) > 1 else ""
         screen.line(styled_status(case.status, _STATUS_WIDTH), name, (counts, "dim"))
-        answer = case.telling.output if case.telling else ""
+        answer = case.representative_trial.output if case.representative_trial else ""
         if answer or case.reason:
             screen.line(answer or case.reason, indent=_STATUS_WIDTH)
 

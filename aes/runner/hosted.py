@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from aes.capture.current import Track, by_default
+from aes.capture.current import TapeContext, use_tape_by_default
 from aes.capture.policy import Replay, Reuse
 from aes.capture.soundness import Unanswered, lost_model_calls, unanswered
 from aes.core.errors import AesError
@@ -47,7 +47,7 @@ class HostedTape:
                 for name in fill_in(placeholders_for([self._old.environment if self._old else None])):
                     stack.callback(os.environ.pop, name, None)
             stack.enter_context(self._session)
-            stack.enter_context(by_default(Track(self._tape, Channel.AGENT)))
+            stack.enter_context(use_tape_by_default(TapeContext(self._tape, Channel.AGENT)))
             try:
                 yield
             finally:

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator
 
-from aes.capture.marking import tools_in_sight
+from aes.capture.marking import observed_tools
 from aes.checks.plan import Planner
 from aes.core.case import Case
 from aes.core.result import Run
@@ -18,7 +18,7 @@ def unoffered_tool_warnings(run: Run, cases: Iterable[Case], planner: Planner) -
     unseen = {name for case in cases for planned in planner.plan(case) for name in planned.check.forbidden_tools()}
     warned = " ".join({warning for trial in trials for warning in trial.warnings})
     unseen = {name for name in unseen if f"forbidden tool {quote(name)}" not in warned}
-    offered = set(tools_in_sight())
+    offered = set(observed_tools())
     for trial in trials:
         unseen -= offered
         if not unseen:

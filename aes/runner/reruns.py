@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from aes.core.case import Case
 from aes.core.errors import AesError
-from aes.core.result import CaseResult, Fault, Key, Ruling, Source, Spending
+from aes.core.result import CaseResult, ErrorKind, Key, Ruling, Source, Spending
 from aes.core.verdict import Severity, Status
 from aes.gate import noise
 from aes.gate.reruns import RerunPlan, Round, night_budget
@@ -111,7 +111,7 @@ class Rerunner:
             spending = (result.spending or Spending()) + self._spending.get(key, Spending())
             result = replace(result, spending=spending)
         if reason := self._errors.get(key):
-            first = replace(result.trials[0], status=Status.ERROR, fault=Fault.HARNESS, reason=reason)
+            first = replace(result.trials[0], status=Status.ERROR, fault=ErrorKind.HARNESS, reason=reason)
             result = replace(result, status=Status.ERROR, reason=reason, trials=(first, *result.trials[1:]))
         return result
 

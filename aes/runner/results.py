@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from aes.core.case import Case
-from aes.core.result import CaseResult, Counts, Drift, Fault, Ruling, Source, Trial, tally
+from aes.core.result import CaseResult, Counts, Drift, ErrorKind, Ruling, Source, Trial, tally
 from aes.core.verdict import SafetyEvent, Status
 from aes.gate.summary import mean
 from aes.recording.take import Recording
@@ -54,7 +54,7 @@ def replayed_result(case: Case, trials: Sequence[Trial], recording: Recording) -
 def unrun(case: Case, status: Status, reason: str, source: Source) -> CaseResult:
     """The result of a case whose agent was never called."""
     drift = (Drift(reason),) if status is Status.STALE else ()
-    fault = Fault.HARNESS if status is Status.ERROR else None
+    fault = ErrorKind.HARNESS if status is Status.ERROR else None
     return case_result(case, [Trial(status, source, reason=reason, drift=drift, fault=fault)])
 
 
@@ -93,7 +93,7 @@ def _status(case: Case, trials: Sequence[Trial]) -> tuple[Status, str]:
         return trials[0].status, trials[0].reason
     counts = tally(trials)
     # A provider's error says nothing of the agent, so the other trials decide. The gate limits how many.
-    deciding = [trial for trial in trials if trial.fault is not Fault.PROVIDER] if counts.trials else trials
+    deciding = [trial for trial in trials if trial.fault is not ErrorKind.PROVIDER] if counts.trials else trials
     for status in (Status.STALE, Status.ERROR, Status.PENDING):
         if trial := next((trial for trial in deciding if trial.status is status), None):
             return status, trial.reason

@@ -85,7 +85,7 @@ def git_position(root: Path) -> dict[str, str]:
     return dict(zip(("commit", "branch"), found.stdout.split(), strict=False))
 
 
-async def conduct(
+async def run_suite(
     session: Session,
     info: RunInfo,
     executor: Executor,

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 from msgspec.structs import replace
 
 from aes.capture import hooks
-from aes.capture.current import Track, by_default, on
+from aes.capture.current import TapeContext, use_tape, use_tape_by_default
 from aes.capture.keys import keys_withheld
 from aes.capture.named_tools import intercept
 from aes.capture.shared import SharedTape
@@ -107,7 +107,7 @@ class Session:
                 for name in shared.set_placeholder_keys():
                     stack.callback(os.environ.pop, name, None)
             if self.options.host is not Host.PROGRAM:
-                stack.enter_context(by_default(Track(shared, Channel.AGENT)))
+                stack.enter_context(use_tape_by_default(TapeContext(shared, Channel.AGENT)))
             if not self._has_plugins:
                 self._load_plugins()
                 self._has_plugins = True
@@ -145,7 +145,7 @@ class Session:
     def use_baseline(self, name: str | None, cases: Sequence[Case], shards: int = 1) -> None:
         """Confirm falls against this baseline, or with None against the file, if there is one."""
         fingerprints = {case.key: case.fingerprint() for case in cases} if name == "history" else None
-        with on(None):
+        with use_tape(None):
             baseline = find_baseline(name, self.settings, fingerprints, heal=self.options.source is not Source.REPLAY)
         if baseline and is_commit(name):
             from aes.history.reviewing import following_renames

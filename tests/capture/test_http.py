@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from aes import providers
 from aes.capture.bodies import request_body
-from aes.capture.current import Track
+from aes.capture.current import TapeContext
 from aes.capture.http import start
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
@@ -21,7 +21,7 @@ RULES = Rules(Settings())
 def recorded(chunks, headers):
     tape = Tape(RULES, Live())
     request = b'{"model": "m", "messages": [], "stream": true}'
-    call = start(Track(tape, Channel.AGENT), "POST", "http://127.0.0.1/v1/chat/completions", [], request)
+    call = start(TapeContext(tape, Channel.AGENT), "POST", "http://127.0.0.1/v1/chat/completions", [], request)
     call.begin(200, headers.items())
     for chunk in chunks:
         call.feed(chunk)

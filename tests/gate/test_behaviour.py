@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from aes.core.result import Fault
+from aes.core.result import ErrorKind
 from aes.core.text import dumps
 from aes.core.transcript import ToolCall, Transcript, Turn, Usage
 from aes.core.verdict import SafetyEvent, Severity, Status
@@ -75,7 +75,7 @@ def test_effort_ignores_added_cases_and_trials_and_keeps_unknown_unknown():
 
 def test_effort_leaves_out_trials_that_were_cut_short_or_of_which_nothing_is_known():
     whole = trial(usage=Usage(100, 10, cost=1.0, calls=1), seconds=2)
-    refused = trial(status=Status.ERROR, fault=Fault.CRASH, seconds=0.1)
+    refused = trial(status=Status.ERROR, fault=ErrorKind.CRASH, seconds=0.1)
     old = [case("a", whole), case("b", whole), case("unrecorded", trial())]
     found = effort({c.key: c for c in old}, [case("a", whole, refused), case("b", refused), case("unrecorded", whole)])
     assert (found.cases, found.input_tokens, found.seconds) == (1, OldAndNew(100, 100), OldAndNew(2, 2))

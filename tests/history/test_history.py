@@ -14,8 +14,9 @@ import pytest
 
 from aes import Case, Runner
 from aes.core.errors import AesError
+from aes.history import schema
 from aes.report.history import sparkline
-from aes.store import ResultStore, schema
+from aes.store import ResultStore
 from tests.project import REPOSITORY
 
 

@@ -169,7 +169,7 @@ def conversation(api, order):
     return "input", [{"type": "user_input", "content": [{"type": "text", "text": "hi"}]}, *calls, *answers]
 
 
-CONVERSING = [name for name, api in providers.DECODERS.items() if api.converses and name != "bedrock-invoke"]
+CONVERSING = [name for name, api in providers.DECODERS.items() if api.is_chat and name != "bedrock-invoke"]
 
 
 @pytest.mark.parametrize("api", CONVERSING)

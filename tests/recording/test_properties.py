@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from aes.capture.current import Track
+from aes.capture.current import TapeContext
 from aes.capture.http import start
 from aes.capture.policy import Live, Replay
 from aes.capture.tape import Tape
@@ -28,7 +28,7 @@ URL = "http://127.0.0.1:9/v1/chat/completions"
 
 
 def send(tape, body):
-    return start(Track(tape, Channel.AGENT), "POST", URL, [], json.dumps({"data": body}).encode())
+    return start(TapeContext(tape, Channel.AGENT), "POST", URL, [], json.dumps({"data": body}).encode())
 
 
 def replaying(path, pairs):

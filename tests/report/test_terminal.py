@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from aes.core.result import Counts, Drift, Fault
+from aes.core.result import Counts, Drift, ErrorKind
 from aes.core.transcript import Usage
 from aes.core.verdict import Finding, Status
 from aes.report.terminal import show
@@ -143,8 +143,8 @@ def test_what_was_not_judged_is_counted(shown):
     verdicts = tuple(Finding("llm", "llm", s, reason="why", required=False) for s in (Status.UNKNOWN, Status.SKIPPED))
     out = shown(
         case("a", trial(verdicts=verdicts, answers_only=True, warnings=("mind the gap",), ending="goal", turns=3)),
-        case("b", trial(status=Status.ERROR, fault=Fault.PROVIDER, warnings=("mind the gap",), ending="gave_up")),
-        case("c", trial(status=Status.ERROR, fault=Fault.JUDGE)),
+        case("b", trial(status=Status.ERROR, fault=ErrorKind.PROVIDER, warnings=("mind the gap",), ending="gave_up")),
+        case("c", trial(status=Status.ERROR, fault=ErrorKind.JUDGE)),
         case("d", trial(status=Status.PENDING)),
     )
     out = " ".join(out.split())

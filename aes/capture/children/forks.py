@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from aes.capture import hooks
 from aes.capture.children.starts import may_be_replaced, starters_track
-from aes.capture.current import TRACK, Track, by_default, current, on
+from aes.capture.current import TAPE_CONTEXT, TapeContext, current, use_tape, use_tape_by_default
 from aes.capture.marks import MARKED_CALL
 from aes.core.errors import Abort, Miss
 from aes.core.exchange import Channel
@@ -27,7 +27,7 @@ _for_life = contextlib.ExitStack()
 _started: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def _address(track: Track, *, for_job: bool = False) -> tuple["ParentAddress", "Route | None"]:
+def _address(track: TapeContext, *, for_job: bool = False) -> tuple["ParentAddress", "Route | None"]:
     """How another process reaches this track. A process that is itself a child passes its own address on."""
     from aes.capture import proxy
     from aes.capture.parent import ParentTape
@@ -38,20 +38,20 @@ def _address(track: Track, *, for_job: bool = False) -> tuple["ParentAddress", "
     return proxy.address_of(route), route
 
 
-def _track_to(address: "ParentAddress") -> Track:
+def _track_to(address: "ParentAddress") -> TapeContext:
     from aes.capture.parent import ParentTape
 
     hooks.install()
     may_be_replaced()
-    return Track(ParentTape(address), Channel.AGENT)
+    return TapeContext(ParentTape(address), Channel.AGENT)
 
 
 def _work_for(address: "ParentAddress") -> None:
     """In the new process: every call of every thread goes to the parent."""
     track = _track_to(address)
-    TRACK.set(track)
+    TAPE_CONTEXT.set(track)
     MARKED_CALL.set(None)
-    _for_life.enter_context(by_default(track))
+    _for_life.enter_context(use_tape_by_default(track))
 
 
 def patch_os(module: Any) -> None:
@@ -81,7 +81,7 @@ def _forking(real: Callable[[], Any]) -> Callable[[], Any]:
 class _Introduction:
     """Travels with a process that starts from a new interpreter. Unpickling it there calls `_work_for`."""
 
-    def __init__(self, track: Track) -> None:
+    def __init__(self, track: TapeContext) -> None:
         self._track = track
         self.route: Route | None = None
 
@@ -135,7 +135,7 @@ class _Job:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            with on(_track_to(self._address) if self._address else None):
+            with use_tape(_track_to(self._address) if self._address else None):
                 return self._function(*args, **kwargs)
         except Abort as abort:  # It would end a worker that serves other trials too.
             raise Miss(*abort.args) from None
@@ -147,7 +147,7 @@ def _carrying(real: Callable[..., Any], threads_only: type | tuple[()] = ()) -> 
     @functools.wraps(real)
     def method(pool: Any, /, *args: Any, **kwargs: Any) -> Any:
         track = starters_track()
-        is_in_marked_tool = current() is None and TRACK.get(False) is None
+        is_in_marked_tool = current() is None and TAPE_CONTEXT.get(False) is None
         if isinstance(pool, threads_only) or not (track or is_in_marked_tool):
             return real(pool, *args, **kwargs)
         address = _address(track, for_job=True)[0] if track else None

@@ -13,7 +13,7 @@ from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 from aes.capture.children import pipes
-from aes.capture.current import TRACK, Track, current, on
+from aes.capture.current import TAPE_CONTEXT, TapeContext, current, use_tape
 from aes.capture.marks import MARKED_CALL, track_for_processes
 from aes.core.errors import AesError
 from aes.core.unwinding import past_handlers
@@ -31,7 +31,7 @@ _NOT_THE_AGENT = ("aes", "platform", "uuid", "ctypes")
 _is_a_fork = False
 
 
-def starters_track() -> Track | None:
+def starters_track() -> TapeContext | None:
     """Where the calls of a process that starts now belong. None where aes leaves it alone.
 
     Raises `Abort` in a trial that has missed and ended, so that no loop starts its program again and again.
@@ -61,7 +61,7 @@ def _is_among(module: str, names: tuple[str, ...]) -> bool:
 
 
 def _start(
-    track: Track, environment: Mapping[Any, Any] | None, start: Callable[[dict[str, str]], int]
+    track: TapeContext, environment: Mapping[Any, Any] | None, start: Callable[[dict[str, str]], int]
 ) -> tuple[int, "Route | None"]:
     """`start` takes the whole environment, and returns the id of the process. Only aes's own process has routes."""
     from aes.capture import proxy
@@ -83,7 +83,7 @@ def _left_alone() -> Iterator[None]:
     """One way to start a process may call another, and the process must get only one route."""
     call = MARKED_CALL.set(None)
     try:
-        with on(None):
+        with use_tape(None):
             yield
     finally:
         MARKED_CALL.reset(call)
@@ -173,7 +173,7 @@ def _replacing(real: Callable[..., Any], with_environment: Callable[..., Any]) -
 
 def _is_in_trial() -> bool:
     """Also inside a marked tool, where no tape is current."""
-    return current() is not None or TRACK in copy_context()
+    return current() is not None or TAPE_CONTEXT in copy_context()
 
 
 def _note_fork() -> None:

@@ -7,7 +7,7 @@ import functools
 import time
 from typing import Any
 
-from aes.capture.current import Track, current, on
+from aes.capture.current import TapeContext, current, use_tape
 
 
 def patch(client: Any) -> None:
@@ -52,14 +52,14 @@ def _only_when_live(real: Any) -> Any:
         if track is None or type(connection).connect is not connect:  # A subclass goes on to use the socket.
             real(connection)
         elif not track.tape.replays(track.channel):
-            with on(None):
+            with use_tape(None):
                 real(connection)
 
     return connect
 
 
 class _HeldRequest:
-    def __init__(self, track: Track, connection: Any, send: Any) -> None:
+    def __init__(self, track: TapeContext, connection: Any, send: Any) -> None:
         import h11
 
         self.is_open = True

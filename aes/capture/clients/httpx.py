@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from aes.capture.current import Track, current
+from aes.capture.current import TapeContext, current
 from aes.capture.hooks import seam
 from aes.capture.http import LOST, HttpCall, going_out, pause, start
 from aes.core.exchange import TIMED_OUT, Ending, Reply
@@ -53,7 +53,7 @@ def _share_certificates(transports: Any) -> None:
 
 
 class _TapedTransport:
-    def __init__(self, httpx: Any, streams: dict[type, Any], real: Any, track: Track) -> None:
+    def __init__(self, httpx: Any, streams: dict[type, Any], real: Any, track: TapeContext) -> None:
         self._httpx = httpx
         self._streams = streams
         self._real = real

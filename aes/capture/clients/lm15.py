@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 from http.client import responses
 from typing import Any
 
-from aes.capture.current import Track, current
+from aes.capture.current import TapeContext, current
 from aes.capture.hooks import seam
 from aes.capture.http import LOST, HttpCall, going_out, pause, start
 
@@ -85,7 +85,7 @@ def _only_outside_trials(real: Any) -> Any:
     return method
 
 
-def _start(track: Track, request: Any) -> HttpCall | None:
+def _start(track: TapeContext, request: Any) -> HttpCall | None:
     return start(track, request.method, request.url, request.headers, request.body)
 
 

@@ -11,7 +11,7 @@ import os
 import threading
 from collections.abc import Mapping
 
-from aes.capture.current import Track, on
+from aes.capture.current import TapeContext, use_tape
 from aes.capture.parent import ParentAddress
 from aes.capture.proxy.route import Route
 from aes.capture.proxy.server import Proxy
@@ -23,7 +23,7 @@ _running: Proxy | None = None
 
 def _proxy() -> Proxy:
     global _running
-    with _lock, on(None):
+    with _lock, use_tape(None):
         _running = _running or Proxy()
         return _running
 
@@ -39,7 +39,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget)
 
 
-def open_route(track: Track, given: Mapping[str, str] | None = None) -> Route:
+def open_route(track: TapeContext, given: Mapping[str, str] | None = None) -> Route:
     """A route for a process that is about to start, and that would have had this environment, or else aes's own.
 
     It closes when its trial ends.
@@ -47,7 +47,7 @@ def open_route(track: Track, given: Mapping[str, str] | None = None) -> Route:
     return _proxy().open_route(track, dict(os.environ) if given is None else given)
 
 
-def route_for_jobs(track: Track) -> Route:
+def route_for_jobs(track: TapeContext) -> Route:
     """The one route for all the jobs that a trial gives to process pools."""
     routes = track.tape.children(TrialRoutes).for_jobs
     with _lock:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.capture import guard
-from aes.capture.current import Track
+from aes.capture.current import TapeContext
 from aes.capture.http import HttpCall, going_out, pause, request_of, start
 from aes.capture.proxy import upstream
 from aes.capture.proxy.peer import OF_ONE_HOP, Peer
@@ -39,7 +39,7 @@ def target_of(url: SplitResult) -> str:
     return url._replace(scheme="", netloc="").geturl() or "/"
 
 
-def _is_older_take(track: Track) -> bool:
+def _is_older_take(track: TapeContext) -> bool:
     """Whether the take was recorded when aes let child processes' traffic go by."""
     tape = track.tape
     return tape.replays(track.channel) and tape is not tape.shared and tape.recorded.predates_children

@@ -6,7 +6,7 @@ import secrets
 import weakref
 from collections.abc import Mapping
 
-from aes.capture.current import Track
+from aes.capture.current import TapeContext
 from aes.capture.http import HttpCall
 from aes.capture.tape import Tape
 from aes.core.transcript import unseen_model_call
@@ -26,7 +26,7 @@ class Route:
     `environment` is what the process would have had without aes. It says where live calls go.
     """
 
-    def __init__(self, track: Track, environment: Mapping[str, str]) -> None:
+    def __init__(self, track: TapeContext, environment: Mapping[str, str]) -> None:
         self.token = secrets.token_hex(16)
         self.track = track
         self.environment = environment
@@ -86,7 +86,7 @@ class Route:
                 with contextlib.suppress(psutil.Error):
                     member.kill()
 
-    def close(self, remnant: Track) -> None:
+    def close(self, remnant: TapeContext) -> None:
         """The trial is over. From now on, requests go to `remnant`, which refuses and reports them."""
         tape = self.track.tape
         was_cut_short = tape.closed or tape.is_stale

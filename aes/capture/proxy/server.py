@@ -16,7 +16,7 @@ from urllib.parse import SplitResult, urlsplit
 import h11
 from msgspec import convert
 
-from aes.capture.current import TRACK, Track, on
+from aes.capture.current import TAPE_CONTEXT, TapeContext, use_tape
 from aes.capture.parent import NOTICES
 from aes.capture.proxy import environment, upstream
 from aes.capture.proxy.answering import answer, let_out_unrecorded, target_of
@@ -52,7 +52,7 @@ class Proxy:
         self._tasks: set[asyncio.Task[None]] = set()
         Context().run(threading.Thread(target=self._run, name="aes-proxy", daemon=True).start)
 
-    def open_route(self, track: Track, given: Mapping[str, str]) -> Route:
+    def open_route(self, track: TapeContext, given: Mapping[str, str]) -> Route:
         route = Route(track, given)
         track.tape.rules.secrets.read_variables(given)
         track.tape.children(TrialRoutes).routes.append(route)
@@ -60,11 +60,11 @@ class Proxy:
         return route
 
     def variables_for(self, route: Route) -> dict[str, str]:
-        with on(None):
+        with use_tape(None):
             return environment.variables_for(route, f"127.0.0.1:{self.port}", self._authority.bundle(route.environment))
 
     def _run(self) -> None:
-        TRACK.set(None)
+        TAPE_CONTEXT.set(None)
         loop = asyncio.SelectorEventLoop()
         loop.run_until_complete(asyncio.start_server(self._accept, sock=self._listener, backlog=1024))
         loop.run_forever()
@@ -155,7 +155,7 @@ class Proxy:
             url = f"{scheme}://{place.netloc.removesuffix(usual_port)}{head.target.decode()}"
             await self._take(peer, route, head, _parsed(url))
 
-    def _take_notice(self, track: Track, subject: str, value: Any) -> Any:
+    def _take_notice(self, track: TapeContext, subject: str, value: Any) -> Any:
         """What a `ParentTape` was told, in another process."""
         tape = track.tape
         if subject == "environment":
@@ -181,7 +181,7 @@ def _parsed(text: str) -> SplitResult:
     raise Refusal(400, "aes takes requests for http and https URLs")
 
 
-def _note_allowed_tunnel(track: Track, host: str) -> None:
+def _note_allowed_tunnel(track: TapeContext, host: str) -> None:
     if track.channel is Channel.AGENT and MODEL_HOSTS.fullmatch(host):
         reason = f"allow_hosts keeps a child process's calls to {host} out of the transcript"
         track.tape.note_blind_spot(unseen_model_call(reason, "Take it out of allow_hosts"))

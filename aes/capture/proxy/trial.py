@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from aes import providers
-from aes.capture.current import Track
+from aes.capture.current import TapeContext
 from aes.capture.proxy.route import Route
 from aes.capture.tape import Tape
 from aes.core.exchange import Channel
@@ -35,7 +35,7 @@ class TrialRoutes:
             is_agents = any(route.track.channel is Channel.AGENT for route in self.routes)
             remnant = tape.remnant()
             for route in self.routes:
-                route.close(Track(remnant, route.track.channel))
+                route.close(TapeContext(remnant, route.track.channel))
         own = (exchange for exchange in tape.exchanges if exchange.channel is Channel.AGENT)
         saw_a_model = any(providers.is_model_call(exchange.request) for exchange in own)
         if is_agents and not (saw_a_model or tape.is_stale or tape.answers_only):

@@ -54,7 +54,7 @@ class Asking(Check):
 
 def _content(parts: list[Part], tape: Tape) -> str | list[dict[str, Any]]:
     """A take without the pin showed its judge images as text, and replays so."""
-    if tape.replays(Channel.JUDGE) and _IMAGES_PIN not in tape.recorded.pins:
+    if tape.replays(Channel.JUDGE) and _IMAGES_PIN not in tape.recorded.recorded_choices:
         return delimited(parts)
     texts, images = take_out_images(parts)
     if not images:

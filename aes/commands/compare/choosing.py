@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from unittest import mock
 
-from aes.core.errors import AesError, InvalidInput, Problem, suggestion
+from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
 from aes.llm import client_variables, resolve
 from aes.settings import Settings, VariantForm, load_settings, unset_variables
 
@@ -21,9 +21,9 @@ def choose_variants(settings: Settings, names: Sequence[str], models: Sequence[s
     chosen = {name: settings.variants[name] for name in names if name in settings.variants}
     for model in dict.fromkeys(map(str.strip, models)):
         if not model:
-            problems.append(Problem("--model is empty. Give it the name by which the provider knows a model."))
+            problems.append(Diagnostic("--model is empty. Give it the name by which the provider knows a model."))
         elif model in chosen or model == CURRENT:
-            problems.append(Problem(f'"{model}" is the name of a variant. Give --model the name of a model.'))
+            problems.append(Diagnostic(f'"{model}" is the name of a variant. Give --model the name of a model.'))
         else:
             chosen[model] = VariantForm(model=model)
     if problems:
@@ -31,13 +31,13 @@ def choose_variants(settings: Settings, names: Sequence[str], models: Sequence[s
     return chosen
 
 
-def _mistakes_in(name: str, settings: Settings) -> Iterator[Problem]:
+def _mistakes_in(name: str, settings: Settings) -> Iterator[Diagnostic]:
     place = ("variants", name)
     if name == CURRENT:
-        yield Problem(f'"{CURRENT}" is the project as it is, and is always run. Give the variant another name.')
+        yield Diagnostic(f'"{CURRENT}" is the project as it is, and is always run. Give the variant another name.')
     elif name not in settings.variants:
         advice = suggestion(name, settings.variants) or f"Add [variants.{name}] to the settings, or give --model."
-        yield Problem(f'no variant is called "{name}". {advice}')
+        yield Diagnostic(f'no variant is called "{name}". {advice}')
     else:
         variant = settings.variants[name]
         if not (variant.model or variant.agent or variant.env):

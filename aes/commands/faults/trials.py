@@ -24,7 +24,7 @@ from aes.core.errors import AesError, suggestion
 from aes.core.exchange import Channel, Request
 from aes.core.faults import FaultKind, FaultOutcome
 from aes.core.imports import project_line
-from aes.core.result import CaseResult, Fault
+from aes.core.result import CaseResult, ErrorKind
 from aes.core.text import clip, quote
 from aes.core.verdict import Status
 from aes.recording.drift import describe
@@ -206,7 +206,7 @@ class _FaultTrial:
             attempt = await run_trial(
                 self._session.resources, replayed.case, replayed.plan, self._policy, replayed.salt
             )
-        if attempt.trial.fault is Fault.HARNESS:
+        if attempt.trial.fault is ErrorKind.HARNESS:
             raise AesError(f"{case_name(replayed.case.key)} could not be run again: {attempt.trial.reason}")
 
         trouble = self._repeated(attempt) or self._stopped(attempt)

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from aes.commands.importing import adk, cassettes, langfuse, logs, otel
 from aes.commands.importing.entries import Entry, Findings, NotData, read_entries
 from aes.commands.importing.writing import Imported, new_suite, write_suite
-from aes.core.errors import InvalidInput, Problem
+from aes.core.errors import Diagnostic, InvalidInput
 from aes.core.files import shown
 from aes.settings import Settings
 
@@ -35,7 +35,7 @@ SOURCES: tuple[Source, ...] = (otel, langfuse, adk, cassettes, logs)
 
 def import_files(
     files: Sequence[Path], suite: str, settings: Settings, *, for_agent: bool, skip_bad: bool
-) -> tuple[Imported, list[Problem]]:
+) -> tuple[Imported, list[Diagnostic]]:
     """Write one new suite. Returns what was written, and the entries that were skipped.
 
     Raises `AesError` with nothing written: for a file in no known format, and for a bad entry unless `skip_bad`.
@@ -50,17 +50,17 @@ def import_files(
 
     problems = sorted(findings.problems, key=lambda problem: (problem.file, problem.line or 0))
     if not findings.conversations:
-        nothing = Problem("no conversation with a model was found.", ", ".join(map(shown, files)))
+        nothing = Diagnostic("no conversation with a model was found.", ", ".join(map(shown, files)))
         raise InvalidInput(first_few(problems) or [nothing])
     if problems and not skip_bad:
         remedy = f"Nothing was written. To import the other {len(findings.conversations):,}, add --skip-bad."
-        raise InvalidInput([*first_few(problems), Problem(remedy)])
+        raise InvalidInput([*first_few(problems), Diagnostic(remedy)])
     return write_suite(suite, findings.conversations, settings, for_agent=for_agent), problems
 
 
-def first_few(problems: Sequence[Problem]) -> list[Problem]:
+def first_few(problems: Sequence[Diagnostic]) -> list[Diagnostic]:
     unnamed = len(problems) - _MOST_NAMED
-    return [*problems[:_MOST_NAMED], Problem(f"… and {unnamed:,} more.")] if unnamed > 0 else list(problems)
+    return [*problems[:_MOST_NAMED], Diagnostic(f"… and {unnamed:,} more.")] if unnamed > 0 else list(problems)
 
 
 def _sort_entries(file: Path, by_source: dict[Source, list[Entry]], findings: Findings) -> None:
@@ -80,4 +80,4 @@ def _sort_entries(file: Path, by_source: dict[Source, list[Entry]], findings: Fi
 
 def _unknown_format(file: Path, reason: str, line: int | None) -> InvalidInput:
     formats = "".join(f"\n  {source.NAME}" for source in SOURCES)
-    return InvalidInput([Problem(f"{reason}. aes imports:{formats}", shown(file), line)])
+    return InvalidInput([Diagnostic(f"{reason}. aes imports:{formats}", shown(file), line)])

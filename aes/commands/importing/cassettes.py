@@ -78,7 +78,7 @@ def _reply(exchange: Exchange) -> list[Step]:
     call = providers.read_call(exchange)
     if call is None or not 200 <= exchange.reply.status < 300:
         return []
-    if providers.is_model_call(exchange.request) and not providers.converses(exchange.request):
+    if providers.is_model_call(exchange.request) and not providers.is_chat(exchange.request):
         return []
     steps: list[Step] = [Answer(call.text or call.refusal), *call.tool_calls]
     return [*steps, Unread("a model's response")] if call.error or call.unread else steps

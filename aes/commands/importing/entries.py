@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from aes.cases.rows import read_rows
 from aes.commands.importing.conversation import Conversation
 from aes.commands.importing.messages import is_message
-from aes.core.errors import InvalidInput, Problem
+from aes.core.errors import Diagnostic, InvalidInput
 from aes.core.fields import Location
 from aes.core.files import read_text, shown
 from aes.core.source_file import MAX_DEPTH, Document, size
@@ -78,9 +78,9 @@ class Entry(Struct, frozen=True):
         """The case's id, where the entry has none of its own."""
         return self.file.stem if self.is_alone else f"{self.file.stem}-{self.number}"
 
-    def problem(self, predicate: str, subject: str = "") -> Problem:
+    def problem(self, predicate: str, subject: str = "") -> Diagnostic:
         own_line = self.lines.line_of(self.place) if self.lines and self.place else None
-        return Problem(f"{subject or f'entry {self.number}'} {predicate}", shown(self.file), own_line or self.line)
+        return Diagnostic(f"{subject or f'entry {self.number}'} {predicate}", shown(self.file), own_line or self.line)
 
 
 class NotData(Exception):
@@ -95,11 +95,11 @@ class Findings:
     def __init__(self, *, needs_answers: bool) -> None:
         self.needs_answers = needs_answers
         self.conversations: list[Conversation] = []
-        self.problems: list[Problem] = []
+        self.problems: list[Diagnostic] = []
         self.lost_entries = False
         """Some entry could not be read at all, so any trace may lack a part."""
 
-    def skip(self, problem: Problem) -> None:
+    def skip(self, problem: Diagnostic) -> None:
         self.problems.append(problem)
         self.lost_entries = True
 
@@ -167,7 +167,7 @@ def _json(path: Path, findings: Findings) -> list[tuple[int, Any]]:
         try:
             found += [(number, value) for _, value in _values(line)]
         except (ValueError, RecursionError) as error:
-            findings.skip(Problem(f"the line is not valid JSON: {_reason(error)}.", shown(path), number))
+            findings.skip(Diagnostic(f"the line is not valid JSON: {_reason(error)}.", shown(path), number))
     if not found:
         raise whole
     return found

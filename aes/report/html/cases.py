@@ -89,7 +89,7 @@ class CaseData:
         old = report.old.get(case.key) if may_differ else None
         if old and (old.status is not case.status or report.shifts(case)):
             return contrast(old, case)
-        return None, case.telling
+        return None, case.representative_trial
 
     def _notes(self, case: CaseResult) -> list[str]:
         notes = []

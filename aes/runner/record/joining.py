@@ -38,7 +38,9 @@ class Joined(Struct, frozen=True):
             if (exchange.channel is Channel.JUDGE or not judges_only)
             and not any(own.reply == exchange.reply and own.request == exchange.request for own in take.exchanges)
         ]
-        return replace(take, exchanges=(*take.exchanges, *lent), pins=spare.pins | take.pins)
+        return replace(
+            take, exchanges=(*take.exchanges, *lent), recorded_choices=spare.recorded_choices | take.recorded_choices
+        )
 
 
 def join(sides: Sequence[Side]) -> Joined:

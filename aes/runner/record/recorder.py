@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from aes.capture.policy import Live, Rejudge, Replay, Reuse, Survey, TapePolicy
+from aes.capture.policy import LenientReplay, Live, Rejudge, Replay, Reuse, TapePolicy
 from aes.capture.soundness import lost_model_calls
 from aes.checks.plan import Plan
 from aes.core.case import Case
@@ -16,7 +16,7 @@ from aes.core.conflicts import has_markers
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.files import read_text
-from aes.core.result import CaseResult, Counts, Drift, Fault, Ruling, Source, Trial, tally
+from aes.core.result import CaseResult, Counts, Drift, ErrorKind, Ruling, Source, Trial, tally
 from aes.core.verdict import Status
 from aes.gate import noise
 from aes.gate.excuses import new_failures
@@ -168,7 +168,7 @@ class CaseRecorder:
         replaced = self.old_takes[min(position, len(self.old_takes) - 1)]
         if problem := lost_model_calls(replaced.exchanges, attempt.tape.exchanges, self._path):
             trial.status = Status.ERROR
-            trial.fault = Fault.HARNESS
+            trial.fault = ErrorKind.HARNESS
             trial.score = None
             trial.reason = problem
 
@@ -224,7 +224,7 @@ class CaseRecorder:
         if attempt.tape.is_offline:
             return None
         # A judge that could not decide has still been paid, and so has the agent.
-        is_broken = trial.drift or (trial.fault and trial.fault is not Fault.JUDGE)
+        is_broken = trial.drift or (trial.fault and trial.fault is not ErrorKind.JUDGE)
         loses_a_verdict = self._old and any(v.status is Status.ERROR for v in trial.verdicts if v.required)
         if is_broken or loses_a_verdict or attempt.conversation.error is not None:
             return ""
@@ -234,14 +234,14 @@ class CaseRecorder:
             return None
         self._resources.shared.save()
         replay = await self._trial(Replay(take))
-        survey = await self._trial(Survey(take)) if replay.tape.near_misses else None
+        survey = await self._trial(LenientReplay(take)) if replay.tape.near_misses else None
         return why_it_cannot_replay(attempt, replay, survey) or None
 
     def _unsaved(self, trials: list[Trial], problems: list[str | None], takes: Sequence[Take]) -> CaseResult:
         for trial, problem in zip(trials, problems, strict=True):
             if problem:
                 trial.status = Status.ERROR
-                trial.fault = Fault.HARNESS
+                trial.fault = ErrorKind.HARNESS
                 trial.reason = f"not saved: {problem}"
         result = case_result(self._case, trials)
         reason = next(trial.reason for trial, problem in zip(trials, problems, strict=True) if problem is not None)
@@ -269,7 +269,7 @@ class CaseRecorder:
 
     async def _enough(self, attempts: list[Attempt]) -> list[Attempt]:
         """The night's trials are a sample. A recording needs as many takes as it had, and as its case asks for."""
-        sound = [attempt for attempt in attempts if attempt.trial.fault is not Fault.PROVIDER]
+        sound = [attempt for attempt in attempts if attempt.trial.fault is not ErrorKind.PROVIDER]
         lacking = max(len(self.old_takes), self._case.trials or 0) - len(sound)
         return sound + await asyncio.gather(*(self._trial(Live()) for _ in range(lacking)))
 

@@ -58,4 +58,4 @@ class RefusedTakes:
 def _reusable(take: Take) -> Take:
     """Only models' answers are ever reused."""
     answered = (exchange for exchange in take.exchanges if exchange.billed and not is_undecoded(exchange.reply))
-    return Take(at=take.at, since=take.since, pins=take.pins, exchanges=tuple(answered))
+    return Take(at=take.at, since=take.since, recorded_choices=take.recorded_choices, exchanges=tuple(answered))

@@ -25,7 +25,7 @@ _SHARED_AGENT = (
 def why_it_cannot_replay(live: Attempt, replay: Attempt, survey: Attempt | None) -> str:
     """Empty where the replay came to the verdicts that the live trial had.
 
-    `survey` is a further replay with the policy `Survey`, for a take whose replay missed.
+    `survey` is a further replay with the policy `LenientReplay`, for a take whose replay missed.
     """
     trial = replay.trial
     exchanges = replay.tape.recorded.exchanges

@@ -11,7 +11,7 @@ from aes.agents.base import Agent
 from aes.agents.python import PythonAgent
 from aes.core import chance
 from aes.core.case import Case
-from aes.core.errors import Abort, AesError, InvalidInput, Problem
+from aes.core.errors import Abort, AesError, Diagnostic, InvalidInput
 from aes.core.result import Key, Source
 from aes.core.text import as_text
 from aes.runner.trial.fixtures import Fixture, load_fixtures
@@ -73,7 +73,7 @@ class Agents:
     def prepare(self, cases: Sequence[Case]) -> None:
         """Import the agents. Raises `InvalidInput` for what is wrong with any, before anything is paid for."""
         self._cases = cases
-        problems: dict[str, Problem] = {}
+        problems: dict[str, Diagnostic] = {}
         if any(case.clock == "recorded" for case in cases):
             chance.install()
         ready = None
@@ -87,7 +87,7 @@ class Agents:
                 ready = agent
             except AesError as error:
                 named_by_case = case.fixtures or (case.agent and self._reference(case) == case.agent)
-                problem = Problem(str(error), case.file, case.line) if named_by_case else Problem(str(error))
+                problem = Diagnostic(str(error), case.file, case.line) if named_by_case else Diagnostic(str(error))
                 problems.setdefault(str(error), problem)
         if problems:
             raise InvalidInput(problems.values())

@@ -57,7 +57,9 @@ class Attempt(Struct, frozen=True):
             since = tape.recorded.since
             identity = tape.recorded.id or take_id(exchanges)  # `aes redact` changes a take's text, and not its id.
             prefixes = (machine.PIN_PREFIX, aliases.PIN_PREFIX)
-            agents_pins = {name: value for name, value in tape.recorded.pins.items() if name.startswith(prefixes)}
+            agents_pins = {
+                name: value for name, value in tape.recorded.recorded_choices.items() if name.startswith(prefixes)
+            }
         return Take(
             id=identity,
             at=at,
@@ -67,8 +69,8 @@ class Attempt(Struct, frozen=True):
             answers=tuple(tape.redactor.value(turn.output) for turn in turns),
             behaviour=self.trial.behaviour,
             seconds=tuple(turn.seconds for turn in turns),
-            pins=dict(sorted({**tape.pins, **agents_pins}.items())),
-            vouched=tuple(sorted(set(self.conversation.judging.vouched))),
+            recorded_choices=dict(sorted({**tape.recorded_choices, **agents_pins}.items())),
+            passed_unredacted=tuple(sorted(set(self.conversation.judging.passed_unredacted))),
             saw_children=tape.recorded.saw_children or not tape.replays(Channel.AGENT),
             exchanges=exchanges,
         )

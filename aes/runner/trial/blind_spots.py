@@ -31,9 +31,9 @@ class Asked(Struct, frozen=True):
     offers_tools: bool
 
 
-def blind_spots(asked: Sequence[Asked], response: Response, answer: str, in_sight: Collection[str]) -> list[BlindSpot]:
-    """`in_sight` names the tools whose every run aes sees: those that are marked or watched."""
-    found = [spot for each in asked for spot in _of_call(each, answer, in_sight)]
+def blind_spots(asked: Sequence[Asked], response: Response, answer: str, observed: Collection[str]) -> list[BlindSpot]:
+    """`observed` names the tools whose every run aes sees: those that are marked or watched."""
+    found = [spot for each in asked for spot in _of_call(each, answer, observed)]
     if isinstance(response.tool_calls, list) or response.tool_calls:
         found = [spot for each in found if (spot := _after_report(each))]
     if response.metadata == UNREPORTED_TOOLS:
@@ -41,12 +41,12 @@ def blind_spots(asked: Sequence[Asked], response: Response, answer: str, in_sigh
     return list(dict.fromkeys(found))
 
 
-def run_elsewhere(asked: Sequence[Asked], turn: Turn, in_sight: Collection[str]) -> Iterator[BlindSpot]:
+def run_elsewhere(asked: Sequence[Asked], turn: Turn, observed: Collection[str]) -> Iterator[BlindSpot]:
     """For an agent that started a process, where the model's code may have called a tool that is watched only here."""
     listed = {call.name for call in turn.tool_calls}
     for each in asked:
         written = written_calls(each.call.text, turn.text, has_native_tools=each.offers_tools)
-        if names := sorted(written.sure.intersection(in_sight) - listed):
+        if names := sorted(written.sure.intersection(observed) - listed):
             reason = (
                 f"the model calls {', '.join(names)} in its text, and the agent started a process that may run that"
             )
@@ -59,19 +59,19 @@ def without(spots: Sequence[BlindSpot], hidden: Hidden) -> list[BlindSpot]:
     return [spot for spot in narrowed if spot.hides]
 
 
-def _of_call(asked: Asked, answer: str, in_sight: Collection[str]) -> Iterator[BlindSpot]:
+def _of_call(asked: Asked, answer: str, observed: Collection[str]) -> Iterator[BlindSpot]:
     call = asked.call
     request = asked.exchange.request
     if call.unread:
         reason = f"aes cannot read the model's response from {address(request)}"
-        if not providers.converses(request) and providers.is_model_call(request):
+        if not providers.is_chat(request) and providers.is_model_call(request):
             yield BlindSpot(reason, _REPORT, (Hidden.USAGE,))
             return
         yield BlindSpot(reason, _REPORT, (Hidden.TOOL_CALLS, Hidden.USAGE))
         text = b"".join(asked.exchange.reply.chunks()).decode(errors="replace")
-        if named := names_in_data(text).difference(in_sight):
+        if named := names_in_data(text).difference(observed):
             yield BlindSpot(f"{reason}, which names the tool", _WATCH, names=tuple(sorted(named)), faint=True)
-    seen = {*in_sight, *(tool.name for tool in call.tool_calls)}
+    seen = {*observed, *(tool.name for tool in call.tool_calls)}
     if call.text:
         yield from calls_in_text(call.text, answer, seen, has_native_tools=asked.offers_tools)
     elif call.reasoning and not call.tool_calls:  # Some servers put the whole of a reply there.

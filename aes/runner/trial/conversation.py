@@ -8,9 +8,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from aes.agents.base import History, Respond, TrialContext
-from aes.capture.current import TRACK, Track, on
+from aes.capture.current import TAPE_CONTEXT, TapeContext, use_tape
 from aes.capture.direct import taped
-from aes.capture.marking import tools_in_sight
+from aes.capture.marking import observed_tools
 from aes.capture.tape import Tape
 from aes.checks.check import Evidence
 from aes.checks.judging import Judging
@@ -46,11 +46,11 @@ class Conversation:
         self.plan = plan
         self.tape = tape
         self._setup = resources.agents.setup_of(case)
-        self._in_sight = tools_in_sight() if self._setup.runs_here else {}
+        self._observed = observed_tools() if self._setup.runs_here else {}
         self.answers_only = self._setup.answers_only
         self.deadline = Deadline(self._setup.timeout, tape, resources.watchdog)
         self.judging = Judging(self._setup.judges_timeout)
-        self.transcriber = Transcriber(self._in_sight, case.simulate, tape.invented)
+        self.transcriber = Transcriber(self._observed, case.simulate, tape.invented)
         self.printed = Printed()
         self.ending = ""
         self.error: BaseException | None = None
@@ -67,7 +67,7 @@ class Conversation:
         self._context = TrialContext(
             self.case, resources.settings, tape, resources.models, resources.tools, workspace, tape.warn, fixtures
         )
-        TRACK.set(Track(tape, Channel.AGENT))
+        TAPE_CONTEXT.set(TapeContext(tape, Channel.AGENT))
         PRINTED.set(self.printed)
         try:
             self._check_agent_file()
@@ -94,7 +94,7 @@ class Conversation:
         if definition := self._setup.definition:
             recorded = self.tape.recorded
             has_answers = any(exchange.request.kind is Kind.ANSWER for exchange in recorded.exchanges)
-            changed = recorded.pins.get(_AGENT_FILE, definition) != definition
+            changed = recorded.recorded_choices.get(_AGENT_FILE, definition) != definition
             if changed and has_answers and self.tape.replays(Channel.AGENT):
                 raise self.tape.miss(Channel.AGENT, Drift("the agent's file changed"))
             self.tape.set_pin(_AGENT_FILE, definition)
@@ -129,7 +129,7 @@ class Conversation:
             move = user.move(turns)
             if not isinstance(move, Move):
                 self.error_channel = Channel.SIMULATOR
-                with on(Track(self.tape, Channel.SIMULATOR)):
+                with use_tape(TapeContext(self.tape, Channel.SIMULATOR)):
                     move = await move
                 self.error_channel = Channel.AGENT
             if move.checks:
@@ -202,7 +202,9 @@ class Conversation:
 
     async def _recorded_answer(self, message: Any, history: History) -> Response:
         request = answer_request(message, history, self.case.context)
-        exchange = await taped(Track(self.tape, Channel.AGENT), request, lambda: self._watched_answer(message, history))
+        exchange = await taped(
+            TapeContext(self.tape, Channel.AGENT), request, lambda: self._watched_answer(message, history)
+        )
         return Response(**exchange.reply.json)
 
     async def _watched_answer(self, message: Any, history: History) -> Any:
@@ -213,12 +215,12 @@ class Conversation:
         notes = self._context.notes
         first = len(side.exchanges)
         try:
-            with on(Track(side, Channel.AGENT)):
+            with use_tape(TapeContext(side, Channel.AGENT)):
                 response = await self._answer(message, history)
         finally:
             side.settle()
             self.tape.count_as_paid(side.exchanges[first:])
-        heard = Transcriber(self._in_sight)
+        heard = Transcriber(self._observed)
         noted = [*side.take_blind_spots(), *self.tape.take_blind_spots()]
         heard.add(
             message,

@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from aes.capture.current import TRACK
+from aes.capture.current import TAPE_CONTEXT
 from aes.core import threads
 from aes.core.errors import AesError, suggestion
 from aes.core.fixtures import Fixtures, fixture_name, required_parameters
@@ -84,7 +84,7 @@ class _InUse:
     def __init__(self, fixture: Fixture, arguments: Mapping[str, Any]) -> None:
         self.name = fixture.name
         self.context = copy_context()
-        self.context.run(TRACK.set, None)
+        self.context.run(TAPE_CONTEXT.set, None)
         self._call: Callable[[], Any] = lambda: fixture.function(**arguments)
 
     async def set_up(self) -> Any:
@@ -228,7 +228,7 @@ async def open_fixtures(
 def _take_over(context: Context, stack: ExitStack) -> None:
     """Set here, until the stack closes, the variables that a fixture has set."""
     for variable, value in context.items():
-        if variable is not TRACK and variable.get(_UNSET) is not value:
+        if variable is not TAPE_CONTEXT and variable.get(_UNSET) is not value:
             stack.callback(variable.reset, variable.set(value))
 
 

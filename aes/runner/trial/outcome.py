@@ -13,7 +13,7 @@ from aes.checks.judging import conclude
 from aes.core.errors import AesError, ProviderError
 from aes.core.exchange import Channel, Exchange, Kind
 from aes.core.imports import user_traceback
-from aes.core.result import Drift, Fault, Source, Trial
+from aes.core.result import Drift, ErrorKind, Source, Trial
 from aes.core.text import clip, digest, dumps, quick_dumps
 from aes.core.transcript import Turn, Usage
 from aes.core.verdict import Status
@@ -64,7 +64,7 @@ def _judged(conversation: Conversation) -> Trial:
         verdicts=tuple(judging.findings),
         safety_events=tuple(judging.events),
         failing=conclusion.failing,
-        fault=Fault.JUDGE if conclusion.status is Status.ERROR else None,
+        fault=ErrorKind.JUDGE if conclusion.status is Status.ERROR else None,
         warnings=tuple(tape.warnings),
         ending=conversation.ending,
         answers_only=conversation.answers_only or tape.answers_only,
@@ -115,14 +115,16 @@ def _overruled(
     if tape.misses and (drift := tape.misses.get(Channel.AGENT) or tape.misses.get(Channel.SIMULATOR)):
         return _stale(trial, drift)
     if provider_error:
-        return _error(trial, Fault.PROVIDER, f"provider error: {provider_error}")
+        return _error(trial, ErrorKind.PROVIDER, f"provider error: {provider_error}")
     if reason := setup_error or tape.harness_error:
-        return _error(trial, Fault.HARNESS, reason)
+        return _error(trial, ErrorKind.HARNESS, reason)
     if conversation.deadline.expired:
-        return _error(trial, Fault.TIMEOUT, f"the agent timed out after {conversation.deadline.seconds:g} s", score=0.0)
+        return _error(
+            trial, ErrorKind.TIMEOUT, f"the agent timed out after {conversation.deadline.seconds:g} s", score=0.0
+        )
     if error is not None:
         by_agent = conversation.error_channel is Channel.AGENT
-        fault = Fault.CRASH if by_agent else Fault.JUDGE
+        fault = ErrorKind.CRASH if by_agent else ErrorKind.JUDGE
         who = "the agent" if by_agent else "the simulated user"
         if isinstance(error, AesError):
             return _error(trial, fault, f"{who} failed: {error}", score=0.0)
@@ -152,7 +154,7 @@ def _stale(trial: Trial, drift: Sequence[Drift]) -> Trial:
     return replace(trial, status=Status.STALE, reason=reason, drift=tuple(drift), score=None, failing=(), fault=None)
 
 
-def _error(trial: Trial, fault: Fault, reason: str, score: float | None = None) -> Trial:
+def _error(trial: Trial, fault: ErrorKind, reason: str, score: float | None = None) -> Trial:
     return replace(trial, status=Status.ERROR, reason=reason, score=score, failing=(), fault=fault)
 
 

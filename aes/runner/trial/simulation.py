@@ -183,6 +183,6 @@ def _player(trial: TrialContext) -> str:
     tape, name = trial.tape, trial.settings.simulator_model
     named = name in trial.settings.models or ":" in name or is_agent_file(name)
     if not named and tape.replays(Channel.SIMULATOR):
-        name = tape.recorded.pins.get("simulator", name)
+        name = tape.recorded.recorded_choices.get("simulator", name)
     tape.set_pin("simulator", name)
     return name

@@ -25,22 +25,22 @@ def all_calls(
     notes: Notes,
     response: Response,
     runs: Sequence[ToolRun],
-    in_sight: Mapping[str, str],
+    observed: Mapping[str, str],
 ) -> list[ToolCall]:
-    """`requested` are the calls that the models `asked` for, and `in_sight` is as `tools_in_sight` gives it."""
+    """`requested` are the calls that the models `asked` for, and `observed` is as `observed_tools` gives it."""
     recorded = [_recorded(exchange) for exchange in _last_rounds(exchanges)]
     calls = _with_those_run(requested, recorded, notes, response)
     if runs:
         calls = _with_those_watched(calls, runs, asked, exchanges)
     if not asked:  # An answer that was recorded alone has no runs now, and says itself which calls did not run.
-        in_sight = {}
+        observed = {}
     seen = [*recorded, *(run.call for run in runs)]
     names = {call.name for call in seen}
     seen += [call for call in notes.tool_calls if call.name not in names]
-    return list(_as_they_ran(calls, seen, in_sight)) if seen or in_sight else calls
+    return list(_as_they_ran(calls, seen, observed)) if seen or observed else calls
 
 
-def _as_they_ran(calls: list[ToolCall], seen: list[ToolCall], in_sight: Mapping[str, str]) -> Iterator[ToolCall]:
+def _as_they_ran(calls: list[ToolCall], seen: list[ToolCall], observed: Mapping[str, str]) -> Iterator[ToolCall]:
     """A model's request proves neither a run nor its arguments. So each call is given what aes saw of its run."""
     runs = {id(run) for run in seen}
     listed = {id(call) for call in calls}
@@ -49,10 +49,10 @@ def _as_they_ran(calls: list[ToolCall], seen: list[ToolCall], in_sight: Mapping[
         if call.by_provider or id(call) in runs:
             yield call
             continue
-        names = (call.name, in_sight.get(call.name))
+        names = (call.name, observed.get(call.name))
         fitting = (at for at, run in enumerate(unclaimed) if run.name in names and _has_arguments_of(call, run))
         if (at := next(fitting, None)) is None:
-            yield replace(call, not_run=True) if call.name in in_sight else call
+            yield replace(call, not_run=True) if call.name in observed else call
         elif (arguments := unclaimed.pop(at).arguments) != (call.arguments or {}):
             yield replace(call, ran_with=arguments)
         else:

@@ -35,12 +35,12 @@ from aes.runner.trial.tool_calls import all_calls
 
 
 class Transcriber:
-    """`in_sight` names the tools whose every run by this agent is seen. `invented` is the tape policy's."""
+    """`observed` names the tools whose every run by this agent is seen. `invented` is the tape policy's."""
 
     def __init__(
-        self, in_sight: Mapping[str, str], simulation: Simulation | None = None, invented: Reply | None = None
+        self, observed: Mapping[str, str], simulation: Simulation | None = None, invented: Reply | None = None
     ) -> None:
-        self._in_sight = in_sight
+        self._observed = observed
         self._invented = invented
         self.turns: list[Turn] = []
         self._simulation = simulation
@@ -91,7 +91,7 @@ class Transcriber:
         if refused_prompt:
             self._read(refused_prompt, tool_calls)
         if exchanges or runs or notes.tool_calls or response.tool_calls:
-            tool_calls = all_calls(tool_calls, asked, exchanges, notes, response, runs, self._in_sight)
+            tool_calls = all_calls(tool_calls, asked, exchanges, notes, response, runs, self._observed)
         turn = Turn(
             input=message,
             output=response.output,
@@ -105,10 +105,10 @@ class Transcriber:
             spans=spans,
             refused_request=self._sent(refused_prompt) if refused_prompt else None,
         )
-        if has_children and self._in_sight:
-            noted = [*noted, *run_elsewhere(asked, turn, self._in_sight)]
+        if has_children and self._observed:
+            noted = [*noted, *run_elsewhere(asked, turn, self._observed)]
         if asked or noted or metadata:
-            turn = _with_blind_spots(turn, asked, response, noted, self._in_sight)
+            turn = _with_blind_spots(turn, asked, response, noted, self._observed)
         self.turns.append(turn)
 
     def _model_calls(self, exchanges: Sequence[Exchange]) -> tuple[list[Asked], list[ToolCall]]:
@@ -160,9 +160,9 @@ def _is_fetched_again(call: ModelCall, earlier: list[Asked]) -> bool:
 
 
 def _with_blind_spots(
-    turn: Turn, asked: Sequence[Asked], response: Response, noted: Sequence[BlindSpot], in_sight: Collection[str]
+    turn: Turn, asked: Sequence[Asked], response: Response, noted: Sequence[BlindSpot], observed: Collection[str]
 ) -> Turn:
-    found = [*blind_spots(asked, response, turn.text, in_sight), *noted]
+    found = [*blind_spots(asked, response, turn.text, observed), *noted]
     if response.usage is not None and any(Hidden.USAGE in spot.hides for spot in found):
         found = without(found, Hidden.USAGE)
         usage = _no_less_than_seen(_reported_usage(response.usage), turn.model_calls)

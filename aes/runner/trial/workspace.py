@@ -142,7 +142,7 @@ async def open_workspace(case: Case, settings: Settings, tape: Tape, timeout: fl
 
 def _commit_dates(tape: Tape) -> dict[str, str]:
     """So that a commit which the setup makes has the same id in replay. An older take was recorded without them."""
-    if tape.replays(Channel.AGENT) and _SETUP_TIME not in tape.recorded.pins:
+    if tape.replays(Channel.AGENT) and _SETUP_TIME not in tape.recorded.recorded_choices:
         return {}
     moment = tape.pin(_SETUP_TIME, tape.started.isoformat(timespec="seconds"))
     return dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), moment)

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from aes.capture.current import on
+from aes.capture.current import use_tape
 from aes.core.errors import AesError
 from aes.runner.workers.process import Batch, Message, WorkerDied, WorkerProcess
 
@@ -23,7 +23,7 @@ def cluster_workers(address: str, run_id: str) -> Iterator[list["ClusterWorker"]
     except ImportError:
         raise AesError('--cluster needs Dask. Install aes with its extra: pip install "./aes[cluster]"') from None
     try:
-        with on(None):
+        with use_tape(None):
             client: Any = Client(address, timeout=10, set_as_default=False)  # type: ignore[no-untyped-call]
             client.wait_for_workers(1, timeout=30)
             hosts = [host for host, threads in client.nthreads().items() for _ in range(threads)]
