@@ -25,8 +25,8 @@ from aes.recording.rules import Rules
 from aes.recording.take import Recording, Take, take_id
 from aes.redaction.redactor import HIDDEN, PROJECT, Redactor
 from aes.replay import answer_reply, answer_request
+from aes.runner.transcribe import calls_in_text
 from aes.runner.trial.agents import NO_AGENT
-from aes.runner.trial.blind_spots import calls_in_text
 from aes.settings import Settings
 
 _ASK_A_PERSON = "human: Is this a good answer?"

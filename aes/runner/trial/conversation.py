@@ -24,12 +24,12 @@ from aes.core.text import jsonable
 from aes.core.transcript import Response, ToolRun, Turn, with_blind_spots
 from aes.core.workspace import Workspace
 from aes.replay import answer_reply, answer_request
+from aes.runner.transcribe import Transcriber
 from aes.runner.trial import spans
 from aes.runner.trial.agents import NO_AGENT
 from aes.runner.trial.deadline import Deadline
 from aes.runner.trial.printing import PRINTED, Printed
 from aes.runner.trial.resources import Resources
-from aes.runner.trial.transcribe import Transcriber
 from aes.runner.trial.user import Move, ScriptedUser, User
 
 _NO_RESPONSE = Response("")
