@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from aes.agents import load_agent
+from aes.agents.fixtures import load_fixtures
 from aes.core.case import Case
 from aes.core.errors import Abort, AesError, Diagnostic, InvalidInput
 from aes.core.imports import user_traceback
 from aes.core.result import Source
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
-from aes.runner.trial.fixtures import load_fixtures
 from aes.settings import Settings, is_agent_file
 
 

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
+from aes.agents.loading import Agents
 from aes.capture import hooks
 from aes.capture.current import TapeContext, use_tape, use_tape_by_default
 from aes.capture.keys import keys_withheld
@@ -37,7 +38,6 @@ from aes.runner.delivery import Deliver, deliver_late_calls, into
 from aes.runner.options import Host, ProgramObjects, SessionOptions
 from aes.runner.results import unrun
 from aes.runner.trial import printing
-from aes.runner.trial.agents import Agents
 from aes.runner.trial.deadline import Watchdog
 from aes.runner.trial.resources import Ledger, OnTrial, Resources
 from aes.settings import Settings

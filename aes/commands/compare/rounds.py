@@ -13,6 +13,7 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
+from aes.agents.loading import NO_AGENT
 from aes.commands.compare.choosing import CURRENT, check_judges_stay
 from aes.commands.compare.evidence import Contender, VariantComparison, weigh
 from aes.core.case import Case
@@ -27,7 +28,6 @@ from aes.runner.options import SessionOptions
 from aes.runner.run import stopping_on_signals
 from aes.runner.selection import Filters, select_cases
 from aes.runner.session import Session
-from aes.runner.trial.agents import NO_AGENT
 from aes.runner.workers.process import WorkerProcess
 from aes.runner.workers.spread import WorkerPool
 from aes.settings import Settings, VariantForm

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from aes.agents.loading import NO_AGENT
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.commands.importing.conversation import Conversation, LoggedTurn
@@ -26,7 +27,6 @@ from aes.recording.take import Recording, Take, take_id
 from aes.redaction.redactor import HIDDEN, PROJECT, Redactor
 from aes.replay import answer_reply, answer_request
 from aes.runner.transcribe import calls_in_text
-from aes.runner.trial.agents import NO_AGENT
 from aes.settings import Settings
 
 _ASK_A_PERSON = "human: Is this a good answer?"

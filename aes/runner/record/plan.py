@@ -7,6 +7,7 @@ from enum import Enum, auto
 from msgspec import Struct
 from msgspec.structs import replace
 
+from aes.agents.loading import NO_AGENT
 from aes.core.case import Case
 from aes.core.result import Counts, Drift, Reruns, Ruling, Trial
 from aes.core.text import count
@@ -16,7 +17,6 @@ from aes.gate.baseline import BaselineEntry
 from aes.recording.take import Recording, Take
 from aes.runner.options import Renewal, SessionOptions
 from aes.runner.results import replayed_result
-from aes.runner.trial.agents import NO_AGENT
 
 
 class TakeAction(Enum):

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
+from aes.agents.loading import NO_AGENT
 from aes.capture.policy import LenientReplay, Live, Rejudge, Replay, Reuse, TapePolicy
 from aes.capture.soundness import lost_model_calls
 from aes.checks.plan import Plan
@@ -33,7 +34,6 @@ from aes.runner.record.plan import RecordingPlan, TakeAction, TakeReplay, plan_r
 from aes.runner.record.refused import RefusedTakes
 from aes.runner.record.verify import why_it_cannot_replay
 from aes.runner.results import add_breaches, breaches, case_result, replayed_result, unrun
-from aes.runner.trial.agents import NO_AGENT
 from aes.runner.trial.attempt import Attempt, OverBudget, run_trial
 from aes.runner.trial.resources import Candidate, Resources
 

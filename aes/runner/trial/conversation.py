@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from aes.agents.base import History, Respond, TrialContext
+from aes.agents.loading import NO_AGENT
 from aes.capture.current import TAPE_CONTEXT, TapeContext, use_tape
 from aes.capture.direct import taped
 from aes.capture.marking import observed_tools
@@ -26,11 +27,10 @@ from aes.core.workspace import Workspace
 from aes.replay import answer_reply, answer_request
 from aes.runner.transcribe import Transcriber
 from aes.runner.trial import spans
-from aes.runner.trial.agents import NO_AGENT
 from aes.runner.trial.deadline import Deadline
 from aes.runner.trial.printing import PRINTED, Printed
 from aes.runner.trial.resources import Resources
-from aes.runner.trial.user import Move, ScriptedUser, User
+from aes.runner.user import Move, ScriptedUser, User
 
 _NO_RESPONSE = Response("")
 _AGENT_FILE = "agent file"
@@ -148,7 +148,7 @@ class Conversation:
     def _user(self) -> User:
         if self.case.simulate is None:
             return ScriptedUser(self.case)
-        from aes.runner.trial.simulation import SimulatedUser
+        from aes.runner.simulation import SimulatedUser
 
         user = SimulatedUser(self._context, self.resources.planner)
         self._opened.append(aclosing(user))

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from aes.agents.loading import Agents
 from aes.capture.shared import SharedTape
 from aes.checks.plan import Planner
 from aes.core.exchange import Exchange
@@ -13,7 +14,6 @@ from aes.core.result import Counts, Key, Spending, Trial
 from aes.llm import Models
 from aes.recording.take import Recording
 from aes.runner.options import SessionOptions
-from aes.runner.trial.agents import Agents
 from aes.runner.trial.deadline import Watchdog
 from aes.settings import Settings
 

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from datetime import datetime
 
+from aes.agents.fixtures import Fixture, open_fixtures
 from aes.capture.tape import Tape
 from aes.capture.tool_files import FILES, ToolFiles
 from aes.core import wall_clock
@@ -13,8 +14,7 @@ from aes.core.chance import CHANCE, Chance
 from aes.core.exchange import Channel
 from aes.core.fixtures import NO_FIXTURES, Fixtures
 from aes.core.workspace import Workspace
-from aes.runner.trial.fixtures import Fixture, open_fixtures
-from aes.runner.trial.workspace import open_workspace
+from aes.runner.workspace import open_workspace
 from aes.settings import Settings
 
 _SEED = "random seed"

@@ -20,7 +20,7 @@ from aes.core.simulation import Simulation, in_words
 from aes.core.text import as_text
 from aes.core.transcript import Turn
 from aes.core.verdict import Verdict
-from aes.runner.trial.user import Move
+from aes.runner.user import Move
 from aes.settings import is_agent_file
 
 PROMPTS = {

@@ -8,13 +8,13 @@ from msgspec import Struct
 
 from aes.agents import load_agent
 from aes.agents.base import Agent
+from aes.agents.fixtures import Fixture, load_fixtures
 from aes.agents.python import PythonAgent
 from aes.core import chance
 from aes.core.case import Case
 from aes.core.errors import Abort, AesError, Diagnostic, InvalidInput
 from aes.core.result import Key, Source
 from aes.core.text import as_text
-from aes.runner.trial.fixtures import Fixture, load_fixtures
 from aes.settings import Settings, is_agent_file
 
 NO_AGENT = "none"
