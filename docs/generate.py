@@ -22,7 +22,7 @@ from aes.agents.connection import AgentForm
 from aes.agents.file import PROTOCOLS
 from aes.checks.check import Check
 from aes.checks.registry import CHECKS
-from aes.cli.group import cli
+from aes.cli import command_group
 from aes.core.case import Case
 from aes.core.exchange import Exchange, Reply, Request
 from aes.core.faults import FaultKind, FaultOutcome
@@ -60,7 +60,7 @@ def _table(heads: list[str], rows: Iterable[list[str]]) -> str:
 
 
 def commands() -> str:
-    return "\n\n".join(_subcommands(click.Context(cli, info_name="aes")))
+    return "\n\n".join(_subcommands(click.Context(command_group(), info_name="aes")))
 
 
 def _subcommands(parent: click.Context) -> Iterator[str]:

@@ -1,12 +1,17 @@
 """How far a judge model agrees with labels."""
 
 import asyncio
+import functools
+import json
 import random
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+import click
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from aes import llm
 from aes.capture.policy import Live
@@ -18,7 +23,7 @@ from aes.checks.model.questions import Question
 from aes.checks.plan import Planned
 from aes.core.case import Case
 from aes.core.errors import AesError
-from aes.core.text import count
+from aes.core.text import clip, count, printable, quote
 from aes.core.transcript import Transcript, Usage
 from aes.core.verdict import Status
 from aes.gate.stats import wilson
@@ -160,3 +165,70 @@ def _figures(model: str, question: str | None, answers: Sequence[Answered]) -> C
         disagreements=disagreements,
         errors=tuple(answer for answer in answers if answer.status is Status.ERROR),
     )
+
+
+@click.command("calibrate")
+@click.argument("file", required=False, type=click.Path(path_type=Path))
+@click.option("--judge-model", "models", multiple=True, metavar="MODEL", help="A model to measure. May repeat.")
+@click.option("--question", "questions", multiple=True, help="A wording to try in place of the labels'. May repeat.")
+@click.option("--show", multiple=True, type=click.Choice(["transcript", "context"]), help="As a check's `show`.")
+@click.option("-k", "keywords", multiple=True, metavar="TEXT", help="Only labels whose id or question holds this.")
+@click.option("--sample", type=click.IntRange(min=1), metavar="N", help="Only N labels, the same ones each time.")
+@click.option("--concurrency", type=int, help="Questions at once.  [default: 8]")
+@click.option("--timeout", type=float, metavar="SECONDS", help="The time for each question.  [default: 120]")
+@click.option("--format", "format_", type=click.Choice(["terminal", "json"]), default="terminal", help="What to print.")
+def command(file: Path | None, format_: str, **options: Any) -> int:
+    """Measure judge models against people's labels.
+
+    The labels are those of `aes review`, or FILE: JSONL with `input` (or `instruction`), `output` and a `label` of
+    true or false. A line may add `id`, `context` and `question`, by default "Does the answer do what the user asked?"
+    A failed call is in no figure, and makes the exit code 1.
+    """
+    from aes.checks.examples import from_file, from_labels
+    from aes.settings import load_settings
+
+    settings = load_settings({name: options[name] for name in ("concurrency", "timeout")})
+    examples = choose(from_file(file) if file else from_labels(settings), options["keywords"], options["sample"])
+    say = functools.partial(click.echo, err=True)
+    found = calibrate(examples, settings, options["models"], options["questions"], options["show"], say)
+    click.echo(as_json(found) if format_ == "json" else as_lines(found))
+    return 1 if any(calibration.errors for calibration in found) else 0
+
+
+_MOST_ROWS = 10
+
+
+def as_json(calibrations: Sequence[Calibration]) -> str:
+    return json.dumps({"schema": 1, "judges": list(calibrations)}, indent=1, default=asdict)
+
+
+def as_lines(calibrations: Sequence[Calibration]) -> str:
+    return printable("\n".join(line for calibration in calibrations for line in _lines(calibration)))
+
+
+def _lines(found: Calibration) -> Iterator[str]:
+    asked = quote(found.question) if found.question else "each label's own question"
+    yield f"\n{found.model}: {asked}"
+    if found.interval:
+        low, high = found.interval
+        kappa = "none, as all the labels are alike" if found.kappa is None else f"{found.kappa:.2f}"
+        cost = "" if found.usage.cost is None else f", ${found.usage.cost:.4f}"
+        interval = f"95% interval {low:.0%} to {high:.0%}"
+        yield f"  agreement     {found.agreed}/{found.answered}, {found.agreement:.0%} ({interval})"
+        yield f"  kappa         {kappa}"
+        yield f"  false passes  {found.false_passes} of {found.labelled_fail} labelled no"
+        yield f"  false fails   {found.false_fails} of {found.labelled_pass} labelled yes"
+        yield f"  unknown       {found.unknown} of {found.answered}"
+        yield f"  spent         {count(found.usage.calls, 'call')}{cost}"
+    yield from _rows("Disagreements", found.disagreements)
+    yield from _rows(f"Errors, {len(found.errors)} of {len(found.errors) + found.answered}, in no figure", found.errors)
+
+
+def _rows(title: str, answers: Sequence[Answered]) -> Iterator[str]:
+    if answers:
+        yield f"  {title}:"
+    for answer in answers[:_MOST_ROWS]:
+        label = "yes" if answer.label == "passed" else "no"
+        yield f"    {answer.id} (labelled {label}): {clip(' '.join(answer.reason.split()), 300)}"
+    if len(answers) > _MOST_ROWS:
+        yield f"    and {len(answers) - _MOST_ROWS} more, which --format json lists"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import click
 import yaml
 from msgspec.structs import replace
 
@@ -172,3 +173,16 @@ def _as_yaml(suite: dict[str, Any]) -> str:
         return yaml.dump(suite, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
     except yaml.YAMLError:
         raise AesError("the case holds Python objects, which a case file cannot. Write its checks as data.") from None
+
+
+@click.command("promote")
+@click.argument("case")
+@click.option("--trial", type=click.IntRange(min=1), metavar="N", help="Which take. Default: the first that failed.")
+@click.option("--id", "new_id", metavar="ID", help="The new case's id. Default: the old one.")
+@click.option("--agent", metavar="AGENT", help="The agent that was recorded, if the settings name another.")
+def command(case: str, trial: int | None, new_id: str | None, agent: str | None) -> None:
+    """Write a recorded simulation out as a scripted case, with its recording."""
+    from aes.core.text import printable
+    from aes.settings import load_settings
+
+    click.echo(printable(promote(load_settings({"agent": agent}), case, trial, new_id)))

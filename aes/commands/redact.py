@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import click
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
@@ -15,6 +16,7 @@ from aes.capture.policy import Replay
 from aes.capture.shared import SharedTape
 from aes.checks.labels import as_labelled, labels_path, labels_text, read_labels
 from aes.commands.inventory import is_recording
+from aes.commands.output import emit_writeup, writeup_options
 from aes.core.case import Case
 from aes.core.errors import Abort, AesError
 from aes.core.files import read_text, shown, write_text
@@ -271,3 +273,28 @@ def as_writeup(done: Redaction) -> Writeup:
     elif done.problems:
         conclusion = "Nothing was redacted."
     return Writeup("aes redact", conclusion, Tone.BAD if done.problems else Tone.GOOD, blocks)
+
+
+@click.command("redact")
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
+@click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only recordings of cases with this tag. May repeat.")
+@click.option("-k", "keywords", multiple=True, metavar="TEXT", help="Only recordings whose suite/id holds this.")
+@writeup_options
+def command(
+    paths: tuple[Path, ...],
+    tags: tuple[str, ...],
+    keywords: tuple[str, ...],
+    format_: str,
+    outputs: list[Path],
+    verbose: bool,
+) -> int:
+    """Hide today's secrets and `redact` patterns in the stored recordings, labels, baseline and history.
+
+    Nothing is called or paid for. Exits with 1 if a file could not be redacted, or a case must be recorded again.
+    """
+    from aes.runner.selection import Filters
+    from aes.settings import load_settings
+
+    done = redact(load_settings(), Filters(paths, tags, keywords))
+    data = {"schema": 1, "files": done.files, "runs": done.runs, "problems": done.problems}
+    return emit_writeup(as_writeup(done), data, 1 if done.problems else 0, format_, outputs, verbose)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import click
+
 from aes.agents import load_agent
 from aes.agents.fixtures import load_fixtures
 from aes.core.case import Case
@@ -49,3 +51,17 @@ def _agent_file_problems(cases: Sequence[Case], settings: Settings) -> Iterator[
             yield Diagnostic(str(error))
         except (Exception, SystemExit, Abort) as error:
             yield Diagnostic(f"importing the agent failed:\n{user_traceback(error, settings.root)}", reference)
+
+
+@click.command("validate")
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
+def command(paths: tuple[Path, ...]) -> None:
+    """Check the settings, case files and agent files, without running a case."""
+    from aes.core.text import count, printable
+    from aes.settings import load_settings
+
+    cases, warnings = validate(paths, load_settings())
+    for warning in warnings:
+        click.echo(printable(str(warning)), err=True)
+    suites = {case.suite for case in cases}
+    click.echo(f"No mistakes in {count(len(cases), 'case')} of {count(len(suites), 'suite')}.")

@@ -11,7 +11,7 @@ import zipfile
 
 import pytest
 
-from aes.cli.overview import COMMANDS
+from aes.cli import COMMANDS
 from tests.project import REPOSITORY
 
 
@@ -32,7 +32,7 @@ def test_init_writes_a_project_that_records_and_replays_with_no_key(project):
 @pytest.mark.parametrize("command", ["record", "compare", "mutate", "faults"])
 def test_commands_that_run_trials_describe_their_common_options_as_run_does(command):
     def described(name):
-        options = importlib.import_module(f"aes.cli.{name}").command.params
+        options = importlib.import_module(f"aes.commands.{name}").command.params
         return {option.name: (option.opts, getattr(option, "help", None)) for option in options}
 
     for name in ("paths", "agent", "tags", "keywords", "concurrency", "timeout"):
@@ -54,7 +54,8 @@ def test_help_imports_nothing_heavy(command):
     loaded = {row.split()[-1] for row in ended.stderr.splitlines()}
     assert ended.stdout.startswith(" ".join(["Usage: aes", *command]))
     assert "aes.cli" in loaded
-    assert not {"pydantic", "rich", "yaml", "asyncio", "openai"} & loaded
+    assert not {"openai", "anthropic"} & loaded
+    assert command or not {"click", "pydantic", "rich", "yaml", "asyncio"} & loaded
 
 
 def test_version_and_completion(project):

@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from aes.cli.installing import install_lines
+from aes.commands.init import install_lines
 from tests.github.actions import git
 
 PROJECT = '[project]\nname = "bot"\nversion = "1"\n'

@@ -5,8 +5,7 @@ import subprocess
 import pytest
 import yaml
 
-from aes.cli.github import workflows
-from aes.cli.installing import install_lines
+from aes.commands.init import install_lines, workflows
 from tests.github.actions import GitHub, git
 from tests.project import REPOSITORY, Project
 

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 from markdown_it import MarkdownIt
 
-from aes.cli.output import emit_writeup, writeup_options
+from aes.commands.output import emit_writeup, writeup_options
 from aes.core.errors import AesError
 from aes.report.writeup import Bullets, Code, Grid, GridRow, Heading, Paragraph, Table, Tone, Writeup
 from tests.report.samples import ACTIVE, COMPARISON

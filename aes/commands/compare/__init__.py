@@ -2,3 +2,58 @@
 
 Start at `rounds.compare`. `choosing` says what is compared, `evidence` what the trials show, and `writeup` prints it.
 """
+
+import gc
+import math
+from typing import Any
+
+import click
+
+from aes.commands.output import emit_writeup, writeup_options
+from aes.commands.running import TRIAL_SETTINGS, trial_options
+
+
+def _budget(context: click.Context, parameter: click.Parameter, dollars: float | None) -> float | None:
+    if dollars is not None and (math.isnan(dollars) or dollars <= 0):
+        raise click.BadParameter("give more than 0 dollars.")
+    return dollars
+
+
+@click.command("compare")
+@click.option("--model", "models", multiple=True, metavar="NAME", help="Try this model in the agent. May repeat.")
+@click.option("--variant", "names", multiple=True, metavar="NAME", help="Try [variants.NAME]. May repeat.")
+@click.option(
+    "--max-cost",
+    type=float,
+    callback=_budget,
+    metavar="DOLLARS",
+    help="Stop once this is spent, judges included. Cases that have begun are finished.",
+)
+@trial_options
+@writeup_options
+def command(models: tuple[str, ...], names: tuple[str, ...], max_cost: float | None, **flags: Any) -> int:
+    """Find out whether another model, agent or setting does as well as the project does now.
+
+    The cases run live under each, in up to ten rounds, until the verdicts are clear. Nothing is stored.
+    It exits with 1 if a variant is worse, or could not be compared.
+    """
+    gc.disable()  # `compare` turns it on again, once everything is loaded.
+    from aes.commands.compare import writeup
+    from aes.commands.compare.choosing import choose_variants
+    from aes.commands.compare.rounds import compare
+    from aes.runner.selection import Filters
+    from aes.settings import load_settings
+
+    settings = load_settings({name: flags[name] for name in TRIAL_SETTINGS})
+    variants = choose_variants(settings, names, models)
+    filters = Filters(flags["paths"], flags["tags"], flags["keywords"], flags["last_failed"])
+    aside = flags["format_"] != "terminal"
+    findings = compare(settings, filters, variants, max_cost, lambda line: click.echo(line, err=aside))
+    return emit_writeup(
+        writeup.writeup(findings),
+        writeup.json_of(findings),
+        findings.exit_code,
+        flags["format_"],
+        flags["outputs"],
+        flags["verbose"],
+    )

@@ -2,3 +2,74 @@
 
 `injections` chooses what to break, `policy` breaks it, `waiting` skips the back-off, and `writeup` tells the user.
 """
+
+from typing import Any
+
+import click
+
+from aes.commands.options import offline_options, settings_and_filters
+from aes.commands.output import emit_writeup, writeup_options
+from aes.core.errors import suggestion
+from aes.core.faults import FaultKind, FaultOutcome
+
+_NONE = "none"
+
+
+def _outcomes(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> set[FaultOutcome]:
+    known = [outcome.value for outcome in FaultOutcome if outcome is not FaultOutcome.RECOVERED]
+    names = " ".join(texts).lower().replace(",", " ").split()
+    if names == [_NONE]:
+        return set()
+    for name in names or [""]:
+        if name not in known:
+            raise click.BadParameter(f'"{name}" is no outcome to fail on. {suggestion(name, known)}')
+    return set(map(FaultOutcome, names))
+
+
+@click.command("faults")
+@offline_options
+@click.option("--all", "everywhere", is_flag=True, help="Break every recorded call, not a few for each place.")
+@click.option(
+    "--fail-on",
+    multiple=True,
+    default=["hung,repeated"],
+    callback=_outcomes,
+    metavar="OUTCOMES",
+    help="Exit with 1 for these, or for none.  [default: hung,repeated]",
+)
+@click.option("--case", metavar="SUITE/ID", help="Only the case with exactly this name.")
+@click.option(
+    *("--fault", "kinds"),
+    multiple=True,
+    type=click.Choice([kind.value for kind in FaultKind], case_sensitive=False),
+    metavar="KIND",
+    help=f"Only this fault: {', '.join(FaultKind)}. May repeat.",
+)
+@click.option("--call", type=click.IntRange(1), metavar="N", help="Only break each case's Nth call.")
+@click.option("--pdb", "debug", is_flag=True, help="One trial at a time. Debug where the agent goes wrong.")
+@writeup_options
+def command(debug: bool, **flags: Any) -> int:
+    """Find out what the agent does when a model call, a tool or a request fails.
+
+    Each case is replayed many times, with one fault in each. No model is called, and nothing is stored.
+    Tools that are not marked really run each time. --call counts model calls, calls of marked tools and other
+    requests each from 1.
+    """
+    settings, filters = settings_and_filters(flags)
+    from aes.commands.faults import writeup
+    from aes.commands.faults.trials import Scope, try_faults
+
+    aside = flags["format_"] != "terminal"
+    scope = Scope(flags["everywhere"], [FaultKind(kind) for kind in flags["kinds"]], flags["call"], flags["case"])
+    report = try_faults(settings, filters, scope, lambda line: click.echo(line, err=aside), debug=debug)
+    to_repeat = [str(path) for path in flags["paths"]]
+    to_repeat += [word for name in ("agent", "timeout") if flags[name] for word in (f"--{name}", str(flags[name]))]
+    given = writeup.Flags(flags["fail_on"], to_repeat)
+    return emit_writeup(
+        writeup.writeup(report, given),
+        writeup.json_of(report, given),
+        1 if writeup.failures(report, given) else 0,
+        flags["format_"],
+        flags["outputs"],
+        flags["verbose"],
+    )

@@ -2,3 +2,42 @@
 
 `mutants` alters a transcript, `suggestions` finds a check that would notice, and `writeup` tells the user.
 """
+
+import math
+from typing import Any
+
+import click
+
+from aes.commands.options import offline_options, settings_and_filters
+from aes.commands.output import emit_writeup, writeup_options
+
+
+def _share(context: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
+    if value is not None and (math.isnan(value) or not 0 <= value <= 1):
+        raise click.BadParameter("write it as a share from 0 to 1, such as 0.8.")
+    return value
+
+
+@click.command("mutate")
+@offline_options
+@click.option("--min-score", type=float, callback=_share, metavar="SHARE", help="Exit with 1 below this, from 0 to 1.")
+@writeup_options
+def command(min_score: float | None, **flags: Any) -> int:
+    """Find out whether the checks would notice a wrong answer or tool call.
+
+    Each passing case is replayed once. Its transcript is then altered in many ways, and judged again.
+    No model is called, and nothing is stored. With nothing measured, no --min-score is reached.
+    """
+    settings, filters = settings_and_filters(flags)
+    from aes.commands.mutate import writeup
+    from aes.commands.mutate.scoring import score_checks
+
+    scores = score_checks(settings, filters)
+    return emit_writeup(
+        writeup.writeup(scores, min_score),
+        writeup.json_of(scores),
+        0 if writeup.reaches(scores, min_score) else 1,
+        flags["format_"],
+        flags["outputs"],
+        flags["verbose"],
+    )

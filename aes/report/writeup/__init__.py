@@ -1,6 +1,6 @@
 """What a command other than a run has found, said once and shown in the terminal, in Markdown or in HTML.
 
-Start at `blocks.py`. A command builds a `Writeup`, and gives it to `aes.cli.output.emit_writeup` with its JSON.
+Start at `blocks.py`. A command builds a `Writeup`, and gives it to `aes.commands.output.emit_writeup` with its JSON.
 """
 
 from aes.report.tone import Tone, tone_of_share

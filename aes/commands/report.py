@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from aes.cli.output import baseline_options, check_baseline_options, emit, output_options, report_of
+from aes.commands.output import baseline_options, check_baseline_options, emit, output_options, report_of
 
 if TYPE_CHECKING:
     from aes.report import Report

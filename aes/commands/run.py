@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from aes.cli.running import carry_out, read_settings, running_options
+from aes.commands.running import carry_out, read_settings, running_options
 
 
 @click.command("run")

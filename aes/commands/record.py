@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from aes.cli.running import carry_out, read_request, read_settings, running_options
+from aes.commands.running import carry_out, read_request, read_settings, running_options
 
 if TYPE_CHECKING:
     from aes.runner.options import SessionOptions

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from aes.cli.options import PACE, WHICH_CASES
-from aes.cli.output import F, baseline_options, check_baseline_options, emit, output_options
+from aes.commands.options import PACE, WHICH_CASES
+from aes.commands.output import F, baseline_options, check_baseline_options, emit, output_options
 
 if TYPE_CHECKING:
     from aes.commands.launch import RunRequest

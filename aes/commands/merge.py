@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from aes.cli.output import baseline_options, check_baseline_options, emit, output_options, report_of
+from aes.commands.output import baseline_options, check_baseline_options, emit, output_options, report_of
 
 
 @click.command("merge")

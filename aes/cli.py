@@ -1,0 +1,159 @@
+"""The command line: arguments in, exit code out.
+
+`aes --help` is answered here, as loading click and the commands would take longer than all the rest.
+"""
+
+import atexit
+import contextlib
+import io
+import os
+import sys
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    import click
+
+COMMANDS = {
+    "init": "Start a project.",
+    "run": "Run the cases and judge them.",
+    "record": "Record what is missing or stale, and judge it.",
+    "validate": "Check the settings and case files.",
+    "diff": "Compare two runs.",
+    "compare": "Try another model, agent or setting against the current one.",
+    "baseline": "Keep the results that later runs are compared with.",
+    "show": "Show one case's transcript, tool calls and verdicts.",
+    "history": "Show pass rate, cost and latency over time.",
+    "report": "Report a stored run in any format.",
+    "recordings": "Look at the recordings, or remove them.",
+    "mutate": "Find the wrong answers that the checks would miss.",
+    "faults": "See what the agent does when calls fail.",
+    "redact": "Hide today's secrets in stored recordings and history.",
+    "review": "Judge the answers that await a person.",
+    "calibrate": "Measure judge models against people's labels.",
+    "promote": "Turn a recorded simulation into a scripted case.",
+    "import": "Turn logs and traces into cases.",
+    "merge": "Join the reports of a run's shards.",
+    "version": "Print the version.",
+}
+"""Each is the `command` of the module of its name in `aes.commands`."""
+
+OVERVIEW = """\
+Usage: aes [OPTIONS] COMMAND [ARGS]...
+
+  Record an LLM agent once, replay it offline, and catch its regressions.
+
+Options:
+  --project DIR  Run as if started in DIR.
+  --version      Show the version and exit.
+  -h, --help     Show this message and exit. It also works after a command.
+
+Commands:
+""" + "\n".join(f"  {name:12}{summary}" for name, summary in COMMANDS.items())
+
+
+def main() -> NoReturn:
+    """Run the command in `sys.argv`, and end the process."""
+    _settle_encodings()
+    ending = _Ending()
+    os._exit = ending.asked_by_user
+    code = _exit_code()
+    ending.decide(code)
+    # An agent's hung thread must not keep the process alive, so the wait for threads is skipped. Python has no public
+    # way to run the exit functions without that wait.
+    atexit._run_exitfuncs()
+    ending.now(code)
+
+
+def _settle_encodings() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # A pipe has no encoding of its own, and a locale of plain ASCII is one that was never set.
+            has_its_own = stream.isatty() and stream.encoding.lower() not in ("ascii", "ansi_x3.4-1968")
+            stream.reconfigure(encoding=stream.encoding if has_its_own else "utf-8", errors="backslashreplace")
+
+
+class _Ending:
+    """An agent that ends the process must not choose its exit code: 0 would be green."""
+
+    def __init__(self) -> None:
+        self._code: int | None = None
+        self._real = os._exit
+        self._pid = os.getpid()
+
+    def decide(self, code: int) -> None:
+        self._code = code
+
+    def asked_by_user(self, status: int) -> NoReturn:
+        if os.getpid() != self._pid:
+            self._real(status)
+        if self._code is None:
+            os.write(2, b"The agent ended aes with os._exit. Raise an exception there, or run with --workers 2.\n")
+        self.now(1 if self._code is None else self._code)
+
+    def now(self, code: int) -> NoReturn:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        self._real(code)
+
+
+def _exit_code() -> int:
+    """Run the command in `sys.argv`. A mistake of the user's gives 2, and an interruption 130."""
+    if sys.argv[1:] in (["--help"], ["-h"]):
+        with contextlib.suppress(BrokenPipeError):
+            print(OVERVIEW)
+        return 0
+    import click
+
+    from aes.core.errors import AesError
+
+    try:
+        returned = command_group().main(prog_name="aes", standalone_mode=False)
+    except click.ClickException as error:
+        if isinstance(error, click.NoSuchOption) and error.option_name == "--project":
+            error = click.UsageError("--project goes before the command: aes --project DIR COMMAND", error.ctx)
+        error.show()
+        return 2
+    except AesError as error:
+        from aes.core.text import printable
+
+        click.echo(printable(str(error)), err=True)
+        return 2
+    except (click.Abort, KeyboardInterrupt):
+        return 130
+    except Exception:  # A fault of aes's own must still end the process, whatever threads are running.
+        sys.excepthook(*sys.exc_info())
+        return 1
+    return returned if isinstance(returned, int) else 0
+
+
+def command_group() -> "click.Group":
+    """Return `aes` as a click group, which imports only the command that it runs."""
+    import importlib
+    from pathlib import Path
+
+    import click
+
+    from aes.version import __version__
+
+    class Commands(click.Group):
+        def list_commands(self, ctx: click.Context) -> list[str]:
+            return list(COMMANDS)
+
+        def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+            module = "importing" if cmd_name == "import" else cmd_name
+            return importlib.import_module(f"aes.commands.{module}").command if cmd_name in COMMANDS else None
+
+        def get_help(self, ctx: click.Context) -> str:
+            return OVERVIEW
+
+    @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+    @click.version_option(__version__, message="aes %(version)s")
+    @click.option("--project", type=click.Path(exists=True, file_okay=False, executable=True, path_type=Path))
+    def group(project: Path | None) -> None:
+        """Enter the project before the command's own arguments are read, so that their paths start there too."""
+        if project:
+            os.chdir(project)
+            os.environ["PWD"] = os.getcwd()
+
+    return group
