@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from aes.checks.check import Check, Evidence
 from aes.checks.items import all_of, spelled, under
-from aes.checks.values import Wanted, answer_as_json, described, difference, differences, not_json
+from aes.checks.values import Wanted, answer_as_json, described, differences, fits, not_json
 from aes.core import jsonpath
 from aes.core.errors import AesError
 from aes.core.fields import Word, typed
@@ -72,7 +72,7 @@ def _at(path: str, wanted: Any, data: Any) -> Verdict:
     found = jsonpath.find(path, data)
     if not isinstance(wanted, list) or jsonpath.names_one_value(path):
         wrong = [each for value in found or [MISSING] for each in differences(wanted, value, path)]
-    elif len(found) == 1 and wanted and not difference(wanted, found[0], path):
+    elif len(found) == 1 and wanted and fits(wanted, found[0]):
         wrong = []
     else:
         wrong = list(differences(wanted, found, path))

@@ -16,7 +16,7 @@ from aes.core.errors import suggestion
 from aes.core.exchange import Kind
 from aes.core.fields import Form, Json, checked_pattern
 from aes.core.jsonpath import MISSING
-from aes.core.text import as_text, quote
+from aes.core.text import as_text, map_strings, quote
 from aes.core.verdict import Item, Verdict
 
 _FENCE = re.compile(
@@ -94,36 +94,64 @@ Wanted = Annotated[Json, AfterValidator(sound)]
 
 
 class Mismatch(NamedTuple):
-    """One place where a value is not as wanted."""
+    """One place where a JSON value is not as wanted. Either side may be `MISSING`."""
 
-    reason: str
-    item: str
-    """What is wanted there, whatever was found."""
+    path: str
+    wanted: Any
+    found: Any
+    unmet: Any
+    """The part of `wanted` that does not hold: one operator of a condition, and otherwise all of it."""
+
+    @property
+    def reason(self) -> str:
+        found = "it missing" if self.found is MISSING else quote(self.found)
+        return f"expected {_expectation(self.path, self.wanted, quote)}, found {found}"
+
+    @property
+    def item(self) -> str:
+        """What is wanted there, in words that do not depend on what was found."""
+        return _expectation(self.path, self.unmet, spelled)
+
+    def type_doubt(self) -> str:
+        """Say why the found value may be the wanted one in another type, as `"7"` is 7. Otherwise return ""."""
+        path, wanted, found, _ = self
+        if found is MISSING or found is None:
+            return ""
+        said = f"cannot compare {path}, which is {quote(found)}, with {quote(wanted)}"
+        if isinstance(found, str) and (data := parsed(found)) is not MISSING and fits(wanted, data):
+            return f"{said}: it is text"
+        if is_condition(wanted):
+            needs_text = "$regex" in wanted or ("$contains" in wanted and not isinstance(found, list))
+            fits_as_text = needs_text and any(fits(wanted, text) for text in (as_text(found), *strings_in(found)))
+        elif isinstance(wanted, dict):
+            return f"{said}. The conditions are {', '.join(_OPERATORS)}"
+        else:
+            fits_as_text = isinstance(wanted, str) and (isinstance(found, dict) or _spells(wanted, found))
+        return f"{said}: it is not text" if fits_as_text else ""
 
 
 def differences(wanted: Any, found: Any, path: str, *, partial: bool = False) -> Iterator[Mismatch]:
-    """Each place where a value is not as wanted. With `partial`, mappings may hold more keys."""
+    """Yield each place where a JSON value is not as wanted. With `partial`, mappings may hold more keys.
+
+    Every check that compares JSON uses this walk. `wanted` must have passed `sound`.
+    """
     if is_condition(wanted):
         for key, operand in wanted.items():
             if not _holds(key, operand, found):
-                yield Mismatch(_reason(wanted, found, path), f"{path} to {described({key: operand}, spelled)}")
+                yield Mismatch(path, wanted, found, {key: operand})
     elif isinstance(wanted, dict) and isinstance(found, dict):
-        for key, item in wanted.items():
-            yield from differences(item, found.get(key, MISSING), _joined(path, key), partial=partial)
-        for key in () if partial else found:
-            if key not in wanted:
-                extra = f"no {_joined(path, key)}"
-                yield Mismatch(f"expected {extra}, found {quote(found[key])}", extra)
+        for key in wanted if partial else wanted | found:
+            inner = f"{path}.{key}" if path else key
+            yield from differences(wanted.get(key, MISSING), found.get(key, MISSING), inner, partial=partial)
     elif isinstance(wanted, list) and isinstance(found, list) and len(wanted) == len(found):
         for at, item in enumerate(wanted):
             yield from differences(item, found[at], f"{path}[{at}]", partial=partial)
     elif not _is_same(wanted, found):
-        yield Mismatch(_reason(wanted, found, path), f"{path} to {described(wanted, spelled)}")
+        yield Mismatch(path, wanted, found, wanted)
 
 
-def difference(wanted: Any, found: Any, path: str, *, partial: bool = False) -> str:
-    """The reason for the first of the `differences`. Empty where there is none."""
-    return next((each.reason for each in differences(wanted, found, path, partial=partial)), "")
+def fits(wanted: Any, found: Any, *, partial: bool = False) -> bool:
+    return not any(differences(wanted, found, "", partial=partial))
 
 
 def _is_same(wanted: Any, found: Any) -> bool:
@@ -132,34 +160,19 @@ def _is_same(wanted: Any, found: Any) -> bool:
     return bool(wanted == found) and isinstance(wanted, bool) == isinstance(found, bool)
 
 
-def _reason(wanted: Any, found: Any, path: str) -> str:
-    return f"expected {path} to {described(wanted)}, found {'it missing' if found is MISSING else quote(found)}"
+def _spells(text: str, value: Any) -> bool:
+    """Whether the text is this value's JSON. A `$min` in the text is data, and not a condition."""
+    return _is_same(map_strings(parsed(text), normalised), map_strings(value, normalised))
+
+
+def _expectation(path: str, wanted: Any, spell: Callable[[Any], str]) -> str:
+    return f"no {path}" if wanted is MISSING else f"{path} to {described(wanted, spell)}"
 
 
 def mistyped(wanted: Any, found: Any, path: str) -> str:
-    """Why two values that differ cannot be told apart for sure: only their types keep them from matching."""
-    if found is MISSING or found is None:
-        return ""
-    inner = []
-    if isinstance(wanted, dict) and isinstance(found, dict) and not is_condition(wanted):
-        inner = [(item, found.get(key, MISSING), _joined(path, key)) for key, item in wanted.items()]
-    elif isinstance(wanted, list) and isinstance(found, list) and len(wanted) == len(found):
-        inner = [(item, found[at], f"{path}[{at}]") for at, item in enumerate(wanted)]
-    if inner:
-        doubts = [mistyped(*each) for each in inner if difference(*each, partial=True)]
-        return doubts[0] if doubts and all(doubts) else ""
-    said = f"cannot compare {path}, which is {quote(found)}, with {quote(wanted)}"
-    if isinstance(found, str) and (data := parsed(found)) is not MISSING and not difference(wanted, data, path):
-        return f"{said}: it is text"
-    if is_condition(wanted):
-        needs_text = "$regex" in wanted or ("$contains" in wanted and not isinstance(found, list))
-        as_texts = (as_text(found), *strings_in(found)) if needs_text else ()
-        return f"{said}: it is not text" if any(not difference(wanted, text, path) for text in as_texts) else ""
-    if isinstance(wanted, dict):
-        return f"{said}. The conditions are {', '.join(_OPERATORS)}"
-    if isinstance(wanted, str) and (isinstance(found, dict) or not difference(parsed(wanted), found, path)):
-        return f"{said}: it is not text"
-    return ""
+    """Say why two values cannot be compared, if only their types keep them from matching. Otherwise return ""."""
+    doubts = [mismatch.type_doubt() for mismatch in differences(wanted, found, path, partial=True)]
+    return doubts[0] if doubts and all(doubts) else ""
 
 
 def described(wanted: Any, spell: Callable[[Any], str] = quote) -> str:
@@ -176,10 +189,6 @@ def described(wanted: Any, spell: Callable[[Any], str] = quote) -> str:
     return " and ".join(parts)
 
 
-def _joined(path: str, key: str) -> str:
-    return f"{path}.{key}" if path else key
-
-
 def _holds(key: str, operand: Any, found: Any) -> bool:
     if key == "$exists":
         return bool(operand) == (found is not MISSING)
@@ -188,7 +197,7 @@ def _holds(key: str, operand: Any, found: Any) -> bool:
     if key == "$contains":
         if isinstance(found, str):
             return as_text(operand) in Searchable(found)
-        return isinstance(found, list) and any(not difference(operand, item, "", partial=True) for item in found)
+        return isinstance(found, list) and any(fits(operand, item, partial=True) for item in found)
     is_number = type(found) is int or (type(found) is float and math.isfinite(found))
     return is_number and bool(found >= operand if key == "$min" else found <= operand)
 
