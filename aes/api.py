@@ -14,7 +14,7 @@ from aes.checks.registry import add_judge, new_judges
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput
 from aes.core.result import Run, Source
-from aes.gate.gate import decide
+from aes.gate.decision import decide
 from aes.gate.summary import summarise
 from aes.report import Report, save
 from aes.runner.options import Host, ProgramObjects, SessionOptions

@@ -149,7 +149,7 @@ class CaseItem(pytest.Item):
 
     def runtest(self) -> None:
         from aes.core.result import Run, RunInfo
-        from aes.gate.gate import decide, undecided_warnings
+        from aes.gate.decision import decide, undecided_warnings
 
         with self._aes as session:
             result = session.complete(_rerunner(session).run_alone(self._case))

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from aes.core.errors import AesError
 from aes.core.result import Run
 from aes.gate.baseline import from_run
-from aes.gate.gate import compare, without_confirmation
-from aes.history.history import RESERVED, History
+from aes.gate.decision import compare, without_confirmation
+from aes.history.database import RESERVED, History
 
 
 class ResultStore:

@@ -9,7 +9,7 @@ import statistics
 import sys
 from collections import Counter
 
-from aes.gate.variants import MOST_ROUNDS, Pairs, VariantVerdict, verdict_of
+from aes.gate.stats import MOST_ROUNDS, Pairs, VariantVerdict, verdict_of
 
 
 def compare_once(rates, variant_rates, rng):

@@ -18,9 +18,9 @@ from aes.core.result import CaseResult, Counts, Run, RunInfo, Source, Trial, tal
 from aes.core.verdict import Status
 from aes.gate import noise
 from aes.gate.baseline import from_run
-from aes.gate.gate import decide
-from aes.gate.pooling import Sample, pooled_baseline
-from aes.gate.reruns import RerunPlan, awaiting_reruns
+from aes.gate.decision import decide
+from aes.gate.noise import RerunPlan, awaiting_reruns
+from aes.history.pooling import Sample, pooled_baseline
 from benchmarks import compare
 
 USUAL = (0.99,) * 140 + (0.85,) * 40 + (0.5,) * 20

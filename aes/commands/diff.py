@@ -16,7 +16,7 @@ def command(old: str | None, new: str | None, format_: str, outputs: list[Path],
     label, latest, baseline, history, the path of a JSON report, or git:REF. A label alone means its newest run before
     the latest.
     """
-    from aes.history.rejudging import diff_runs
+    from aes.history.comparing import diff_runs
     from aes.settings import load_settings
 
     return emit(report_of(diff_runs(old, new, load_settings()), is_diff=True), format_, outputs, verbose)

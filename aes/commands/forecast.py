@@ -6,14 +6,14 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from aes.commands.inventory import Renames
 from aes.commands.launch import RunRequest
 from aes.commands.merging import joined_files
-from aes.commands.renaming import Renames
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.files import as_if_written
 from aes.core.result import Drift, Key, Source, Trial
-from aes.gate.reruns import night_budget
+from aes.gate.noise import rerun_budget
 from aes.gate.summary import mean
 from aes.recording.take import Take
 from aes.runner.options import Renewal, SessionOptions
@@ -117,7 +117,7 @@ async def _foresee(session: Session, case: Case, name_on_disk: Key) -> _Foreseen
 def most_reruns(needs: Sequence[Need], options: SessionOptions, cases: int) -> tuple[int, Estimate]:
     """How many reruns of single cases these needs can come to at worst, and what those would take."""
     rerun = [need.rerun for need in needs if need.rerun]
-    trials = min(len(rerun) * options.settings.confirm, night_budget(cases, options.rerun_cap))
+    trials = min(len(rerun) * options.settings.confirm, rerun_budget(cases, options.rerun_cap))
     return trials, sum([_mean(rerun)] * trials, Estimate())
 
 

@@ -22,8 +22,8 @@ def command(case: str | None, limit: int, format_: str, prune: int | None) -> No
     CASE is an id, or suite/id.
     """
     from aes.core.text import printable
+    from aes.history.database import History, prune_or_heal
     from aes.history.hiding import Hiding
-    from aes.history.history import History, prune_or_heal
     from aes.history.trends import overview, timeline
     from aes.report.history import as_json, overview_text, timeline_text
     from aes.settings import load_settings

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.commands.resume import run_to_resume
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput
 from aes.core.result import CaseResult, Key, RunInfo, Source
 from aes.core.text import count, printable
-from aes.history.runs import check_label
+from aes.history.runs import check_label, run_to_resume
 from aes.runner.options import Renewal, SessionOptions
 from aes.runner.run import Finished, git_position, new_run, run_suite
 from aes.runner.selection import Filters, select_cases
@@ -127,7 +126,7 @@ def _join_merged_files(options: SessionOptions, say: Callable[[str], None]) -> N
 def _follow_renames(
     session: Session, loaded: Sequence[Case], paths: Sequence[Path], tell: Callable[[str], None]
 ) -> None:
-    from aes.commands.renaming import Renames
+    from aes.commands.inventory import Renames
 
     renames = Renames(session, loaded, paths)
     renames.carry_out()

@@ -20,7 +20,7 @@ def command(
     verbose: bool,
 ) -> int:
     """Join the JSON reports of a run's shards, and judge the whole."""
-    from aes.history.rejudging import merge_shards
+    from aes.history.comparing import merge_shards
     from aes.settings import load_settings
 
     check_baseline_options(baseline, no_baseline)

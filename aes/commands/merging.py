@@ -17,11 +17,9 @@ from aes.core.files import read_text, shown, write_text
 from aes.core.result import Key
 from aes.core.text import count
 from aes.core.verdict import Status
-from aes.gate.baseline import BaselineEntry
-from aes.gate.merging import join_lines, stricter_entry
-from aes.gate.wrongs import in_words
+from aes.gate.baseline import BaselineEntry, describe_items, join_lines, stricter_entry
 from aes.history.baseline import baseline_lines, baseline_path, baseline_text
-from aes.history.git import merged_versions
+from aes.history.runs import merged_versions
 from aes.recording.file import (
     SHARED_FILE,
     is_mixed,
@@ -135,7 +133,7 @@ def _under_new_names(versions: list[dict[Key, BaselineEntry]], folder: Path) -> 
 def _demands(entry: BaselineEntry | None) -> str:
     if entry is None:
         return "has no line, as one side deleted it"
-    excused = in_words((*entry.failing, *entry.events))
+    excused = describe_items((*entry.failing, *entry.events))
     if entry.status is Status.PASSED and not excused:
         return "must pass"
     return f"must pass {entry.sample} trials, and is excused {f'for {excused}' if excused else 'nothing'}"

@@ -13,7 +13,7 @@ from aes.core.errors import AesError
 from aes.core.result import CaseResult, Key, Source
 from aes.core.text import count
 from aes.core.verdict import Status
-from aes.gate.gate import has_stale_verdict
+from aes.gate.decision import has_stale_verdict
 from aes.recording.file import read_recording, recording_path
 from aes.recording.take import Recording
 from aes.report.reasons import case_name, case_place, one_line, record_command

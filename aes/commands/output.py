@@ -13,7 +13,7 @@ import click
 from aes.core.errors import AesError
 
 if TYPE_CHECKING:
-    from aes.history.rejudging import JudgedRun
+    from aes.history.comparing import DecidedRun
     from aes.report import Report
     from aes.report.writeup import Writeup
 
@@ -78,8 +78,8 @@ def check_baseline_options(baseline: str | None, no_baseline: bool) -> None:
         raise click.UsageError("Give --baseline or --no-baseline, not both.")
 
 
-def report_of(found: "JudgedRun", *, is_diff: bool = False) -> "Report":
-    from aes.history.recent import runs_before
+def report_of(found: "DecidedRun", *, is_diff: bool = False) -> "Report":
+    from aes.history.trends import runs_before
     from aes.report import Report
 
     return Report(

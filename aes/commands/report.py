@@ -21,14 +21,14 @@ def command(
 
     The run is compared with the baseline as that is now, and the exit code is the gate's.
     """
-    from aes.history.rejudging import judge_run
+    from aes.history.comparing import decide_stored
     from aes.history.runs import find_run
     from aes.report import format_of
     from aes.settings import load_settings
 
     check_baseline_options(baseline, no_baseline)
     settings = load_settings()
-    report = report_of(judge_run(find_run(run, settings, half_done=True), baseline, no_baseline, settings))
+    report = report_of(decide_stored(find_run(run, settings, half_done=True), baseline, no_baseline, settings))
     code = emit(report, format_, outputs, verbose)
     if open_:
         pages = [path for path in outputs if format_of(path) == "html" and path.exists()]

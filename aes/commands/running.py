@@ -80,8 +80,8 @@ def read_request(flags: dict[str, Any]) -> "RunRequest":
 def carry_out(options: "SessionOptions", flags: dict[str, Any], stale_exit_code: int = 1) -> int:
     """Run, report, and give the exit code."""
     from aes.commands.launch import launch
-    from aes.history.recent import runs_before
     from aes.history.runs import results_before
+    from aes.history.trends import runs_before
     from aes.report import Report
     from aes.report.progress import progress
 

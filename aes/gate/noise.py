@@ -6,12 +6,15 @@ earns up to ten more trials, and is a regression if the case has `collapsed` or 
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.core.result import CaseResult, Counts
+from aes.core.result import CaseResult, Counts, Key, Reruns, Ruling, Trial, tally
+from aes.core.text import count
+from aes.core.verdict import Status
+from aes.gate.baseline import Baseline, BaselineEntry
 from aes.gate.stats import coin_tail, fisher_fall, log_beta
 
 _ALPHA = 0.05
@@ -177,3 +180,368 @@ def watch_for(old: Counts, typical: float, cases: int) -> Watch | None:
         if watch.proves(fallen, fallen):
             return replace(watch, ceiling=min(watch.ceiling, fallen.rate))
     return None
+
+
+ALPHA = 0.01
+"""For the sign-flip test, which judges trials that could not have been rerun."""
+_SUSPECT = 2.0
+"""The score at which the suite is run again, and at which its second run is red."""
+_CERTAIN = 2.6
+"""The score that is red with no second run, as when shards fell too little for any of them to see it."""
+_FEWEST_FALLS = 7
+"""Fewer cases than this are no drop of the suite. Each has its own test."""
+
+_USUAL_WOBBLE = 0.6
+_USUAL_WOBBLE_NIGHTS = 0.5
+"""What is assumed of a suite before its history shows how steady it is, and how many nights that counts for."""
+_DOUBT = 3.0
+"""A few nights understate a wobble as often as not, so the variance that they show is taken so many times."""
+_MOST_WOBBLE = 1.0
+_MOST_WOBBLE_IN_RATE = 0.04
+"""The same bound on the suite's pass rate. Without it, one night of history would excuse a drop of ten points."""
+
+BeforeAndNow = tuple[Counts, Counts]
+
+
+def latest_counts(case: CaseResult) -> Counts:
+    """The case's part in the suite's second run, or in its first where there was no other."""
+    if case.reruns and case.reruns.second:
+        return case.reruns.second
+    return case.counts
+
+
+def has_dropped(samples: Sequence[BeforeAndNow], wobble: float) -> bool:
+    """Whether these trials are enough to run the suite again, or, if they are its second run, to make it red."""
+    return _score(samples, wobble) >= _SUSPECT
+
+
+def has_surely_dropped(samples: Sequence[BeforeAndNow], wobble: float) -> bool:
+    return _score(samples, wobble) >= _CERTAIN
+
+
+def slump(samples: Sequence[BeforeAndNow], wobble: float) -> float:
+    """How far the whole suite is down tonight, in log-odds, as far as wobble can explain it.
+
+    One standard error is taken off, so that chance and a single broken case make no slump.
+    """
+    if not wobble or _falls(samples) < _FEWEST_FALLS:
+        return 0.0
+    missing, variance = _shortfall(samples)
+    return min(max(missing - math.sqrt(variance), 0) / variance, _SUSPECT * wobble)
+
+
+def _falls(samples: Sequence[BeforeAndNow]) -> int:
+    return sum(now.rate < before.rate for before, now in samples)
+
+
+def _score(samples: Sequence[BeforeAndNow], wobble: float) -> float:
+    """The passes that are missing, in standard deviations (Mantel and Haenszel 1959), with room for wobble."""
+    if _falls(samples) < _FEWEST_FALLS:
+        return 0.0
+    missing, variance = _shortfall(samples)
+    # The variance is also the number of passes that a shift of 1 in every case's log-odds would cost.
+    room = min(variance * wobble, _MOST_WOBBLE_IN_RATE * _weight(samples))
+    return (missing - 0.5) / math.sqrt(variance + room**2)
+
+
+def _weight(samples: Iterable[BeforeAndNow]) -> float:
+    """The passes that would be missing if every case fell from always passing to never."""
+    return sum(before.trials * now.trials / (before.trials + now.trials) for before, now in samples if now.trials)
+
+
+def _shortfall(samples: Iterable[BeforeAndNow]) -> tuple[float, float]:
+    """The passes that are missing now, and the variance of that number if nothing has changed."""
+    missing = 0.0
+    variance = 0.0
+    for before, now in samples:
+        if not before.trials or not now.trials:
+            continue
+        trials = before.trials + now.trials
+        rate = (before.passes + now.passes) / trials
+        missing += now.trials * rate - now.passes
+        variance += now.trials * before.trials * rate * (1 - rate) / (trials - 1)
+    return missing, variance
+
+
+def wobble(nights: Sequence[Mapping[Key, Counts]]) -> float:
+    """How far a new night may stray from the mean of these with nothing changed, as a deviation in log-odds.
+
+    A provider has good nights and bad ones, on which all cases move together. Each night is set against the
+    others, and what chance does not explain of the gap is wobble.
+    """
+    if not nights:
+        return 0.0
+    totals: dict[Key, Counts] = {}
+    for night in nights:
+        for key, counts in night.items():
+            totals[key] = totals.get(key, Counts()) + counts
+    unexplained = 0.0
+    scale = 0.0
+    for night in nights:
+        missing, variance = _shortfall((_without(totals[key], counts), counts) for key, counts in night.items())
+        unexplained += missing**2 - variance
+        scale += variance**2
+    others = len(nights) - 1
+    seen = max(unexplained, 0) / scale * others / len(nights) if scale else 0.0
+    squared = (_USUAL_WOBBLE_NIGHTS * _USUAL_WOBBLE**2 + others * _DOUBT * seen) / (_USUAL_WOBBLE_NIGHTS + others)
+    return min(math.sqrt(squared), _MOST_WOBBLE) * math.sqrt(1 + 1 / len(nights))
+
+
+def _without(whole: Counts, part: Counts) -> Counts:
+    return Counts(whole.passes - part.passes, whole.trials - part.trials)
+
+
+_BUDGET_PER_CASE = 3
+_SMALLEST_BUDGET = 200
+_MOST_LOST = 10
+"""Reruns of one case that say nothing, as under a provider's outage, before it is given up."""
+
+
+def rerun_budget(cases: int, confirm: int | None) -> int:
+    """The most reruns of single cases in one run. A second run of the whole suite is not counted."""
+    return max(_BUDGET_PER_CASE * cases, _SMALLEST_BUDGET, confirm or 0)
+
+
+def awaiting_reruns(case: CaseResult, old: BaselineEntry | None) -> CaseResult:
+    """Mark a result whose trials are new as one that a `RerunPlan` may rerun. Until then it is not cleared."""
+    case = replace(case, confirmation=case.confirmation or Counts())
+    if old is None or not old.is_resampled_by(case):
+        return case
+    now = evidence(case)
+    is_as_before = now.passes == now.trials and old.status is Status.PASSED
+    ruling = Ruling.NOISE if is_as_before else Ruling.OPEN
+    return replace(case, reruns=replace(case.reruns or Reruns(), ruling=ruling))
+
+
+class Round(Struct, frozen=True):
+    """Trials to run side by side."""
+
+    trials: dict[Key, int]
+    why: str
+    """For the progress line."""
+    whole_suite: bool = False
+
+
+class RerunPlan:
+    """The reruns of one run: the whole suite once more if it dropped, then each case that fell, then each fix."""
+
+    def __init__(
+        self,
+        baseline: Baseline,
+        results: Sequence[CaseResult],
+        confirm: int | None,
+        *,
+        budget: int | None = None,
+        rises_from: Mapping[Key, Counts] | None = None,
+    ) -> None:
+        """Only results that `awaiting_reruns` has marked take part.
+
+        `confirm` is the user's cap on each case's reruns. `rises_from` names the cases whose rise is to be measured
+        from other counts than the baseline's.
+        """
+        self.budget = rerun_budget(len(results), confirm) if budget is None else budget
+        self._wobble = baseline.wobble
+        self._confirm = confirm
+        typical = typical_rate([entry.counts for entry in baseline.cases.values()])
+        rules = _Rules(typical, len(baseline.cases), confirm)
+        self._cases = {
+            case.key: _CaseReruns(case, old, rules, (rises_from or {}).get(case.key))
+            for case in results
+            if case.reruns is not None and (old := baseline.cases.get(case.key)) and old.is_resampled_by(case)
+        }
+        self._suite_round = self._plan_suite_round()
+        if self._suite_round is None:
+            self._turn_to_cases()
+
+    def results(self) -> list[CaseResult]:
+        """The cases that take part, with all that is known so far. Those that are not settled are `OPEN`."""
+        return [case.result for case in self._cases.values()]
+
+    def next_round(self) -> Round | None:
+        """None when every case is settled, or the budget is spent."""
+        if self._suite_round:
+            return self._suite_round
+        wanting = [case for case in self._cases.values() if case.wanted]
+        falls = sorted((case for case in wanting if not case.is_rising), key=lambda case: -case.suspicion())
+        trials = {}
+        left = self.budget
+        for case in falls or wanting:
+            if size := min(case.wanted, left):
+                trials[case.result.key] = size
+                left -= size
+        if not trials:
+            return None
+        question = "to tell a fall from noise" if falls else "to tell a fix from luck"
+        return Round(trials, f"Running {self._named(trials)} again, {question}.")
+
+    def add(self, round_: Round, trials: Mapping[Key, Sequence[Trial]]) -> bool:
+        """Take in the trials of a round that were run. False means that it was cut short, and must be the last."""
+        if not round_.whole_suite:
+            for key, ran in trials.items():
+                self.budget -= len(ran)
+                self._cases[key].add(ran)
+                self._cases[key].weigh()
+            return any(trials.values())
+        is_whole = all(len(trials.get(key, ())) == size for key, size in round_.trials.items())
+        for key, ran in trials.items():
+            self._cases[key].add(ran, as_second=is_whole)
+        if is_whole:
+            if not self._has_dropped():
+                for key in trials:
+                    self._cases[key].void_first_trials()
+            self._suite_round = None
+            self._turn_to_cases()
+        return is_whole
+
+    def _samples(self) -> list[BeforeAndNow]:
+        return [(case.old.counts, latest_counts(case.result)) for case in self._cases.values()]
+
+    def _has_dropped(self) -> bool:
+        return has_dropped(self._samples(), self._wobble)
+
+    def _plan_suite_round(self) -> Round | None:
+        due = [case for case in self._cases.values() if case.reruns.second is None]
+        if not due or not self._has_dropped():
+            return None
+        trials = {case.result.key: len(case.result.trials) for case in due}
+        if self._confirm and self._confirm < max(trials.values()):
+            return None  # A smaller second run would see less, and so clear the suite by its size alone.
+        for case in due:
+            case.reopen()
+        why = f"The suite as a whole passed less than before. Running {count(len(due), 'case')} once more."
+        return Round(trials, why, whole_suite=True)
+
+    def _turn_to_cases(self) -> None:
+        down = slump(self._samples(), self._wobble)
+        for case in self._cases.values():
+            if case.is_open:
+                case.begin(down)
+
+    def _named(self, keys: Iterable[Key]) -> str:
+        first, *others = keys
+        case = self._cases[first]
+        name = f"{'/'.join(first)} (passed {case.old.counts} before, {evidence(case.result)} now)"
+        return f"{name} and {count(len(others), 'other case')}" if others else name
+
+
+class _Rules(Struct, frozen=True):
+    """What is the same for every case of a run."""
+
+    typical: float
+    cases: int
+    confirm: int | None
+
+
+class _CaseReruns:
+    """One case's part in the plan."""
+
+    def __init__(self, result: CaseResult, old: BaselineEntry, rules: _Rules, rises_from: Counts | None) -> None:
+        self.result = result
+        self.old = old
+        self.wanted = 0
+        """The size of its next batch."""
+        self.is_rising = False
+        self._rules = rules
+        self._rises_from = rises_from
+        self._watch: Watch | None = None
+        self._tonight = Counts()
+        self._ran = 0
+        self._slump = 0.0
+        if rises_from:
+            self.reopen()
+
+    @property
+    def reruns(self) -> Reruns:
+        assert self.result.reruns is not None
+        return self.result.reruns
+
+    @property
+    def is_open(self) -> bool:
+        return self.reruns.ruling is Ruling.OPEN
+
+    @property
+    def cap(self) -> int:
+        usual = MANY_RERUNS if self._watch else FEW_RERUNS
+        return self._rules.confirm or usual
+
+    @property
+    def _before(self) -> Counts:
+        """A fall that was proven against a long history is not cleared against a short one."""
+        proven = self.reruns.fell_from
+        return proven if proven and proven.trials > self.old.counts.trials else self.old.counts
+
+    def suspicion(self) -> float:
+        """Who comes first when the budget is short. A case that is not watched is rerun only after a large fall."""
+        return self._watch.log_odds(evidence(self.result)) if self._watch else float("inf")
+
+    def reopen(self) -> None:
+        self._note(ruling=Ruling.OPEN)
+
+    def void_first_trials(self) -> None:
+        if self.reruns.second:
+            self._note(first_trials_are_void=True)
+
+    def add(self, trials: Sequence[Trial], *, as_second: bool = False) -> None:
+        counts = tally(trials)
+        self._ran += len(trials)
+        self._tonight += counts
+        self.result = replace(self.result, confirmation=(self.result.confirmation or Counts()) + counts)
+        if as_second and counts.trials:
+            self._note(second=counts)
+
+    def begin(self, slump: float) -> None:
+        """Choose the question that reruns are to answer, if there is one."""
+        self._slump = slump
+        now = evidence(self.result)
+        fell_far = fell(self._before, now)
+        # A case with a `min_pass_rate` may fail some of its trials.
+        is_tolerated = self.result.passed and now.rate >= self.result.counts.rate and not fell_far
+        if not is_tolerated:
+            self._watch = watch_for(self._before, self._rules.typical, self._rules.cases)
+        if self._watch and slump and not self.reruns.fell_from:
+            self._watch = self._watch.in_a_slump(slump)
+        if self._watch is None and not fell_far:
+            rises_from = self._rises_from or (self.old.counts if self.old.status is not Status.PASSED else None)
+            self.is_rising = self.result.passed and rises_from is not None and rose(rises_from, now)
+            if not self.is_rising:
+                self._settle(Ruling.NOISE)
+                return
+        self.weigh()
+
+    def weigh(self) -> None:
+        """Settle the case if its trials allow that, and else say how many more it wants."""
+        now = evidence(self.result)
+        reruns = self.result.confirmation or Counts()
+        is_unconfirmed = fell(self._before, now) and not reruns.trials
+        if self._watch is None:
+            batch = batch_after_rise if self.is_rising else batch_after_fall
+            self._want(batch(self._tonight), otherwise=Ruling.NOISE)
+        elif self._watch.proves(now, reruns) or self._watch.nearly_proves(now, reruns):
+            self._settle(Ruling.REGRESSED)
+        elif self._watch.clears(now) and not is_unconfirmed:
+            self._settle(Ruling.NOISE)
+        else:
+            at_the_cap = Ruling.REGRESSED if self.reruns.fell_from else Ruling.UNDECIDED
+            self._want(self._watch.batch(now, reruns), otherwise=at_the_cap)
+
+    def _want(self, batch: int, *, otherwise: Ruling) -> None:
+        lost = self._ran - self._tonight.trials
+        mostly_lost = lost > self._tonight.trials
+        self.wanted = max(min(batch, self.cap - self._ran), 0)
+        if mostly_lost and batch and (lost >= _MOST_LOST or not self.wanted):
+            self.wanted = 0  # It stays open: trials that say nothing clear nothing.
+        elif not self.wanted:
+            self._settle(otherwise)
+
+    def _settle(self, ruling: Ruling) -> None:
+        now = evidence(self.result)
+        is_a_fall = fell(self._before, now) or not self.result.passed
+        has_collapsed = collapsed_outright if self._watch else collapsed
+        significant = is_significant(self._before, now, self._rules.cases, self._slump)
+        if is_a_fall and (significant or has_collapsed(self._before, now)):
+            ruling = Ruling.REGRESSED
+        self.wanted = 0
+        self._note(ruling=ruling, fell_from=self._before if ruling is Ruling.REGRESSED else None)
+
+    def _note(self, **found: object) -> None:
+        self.result = replace(self.result, reruns=replace(self.reruns, **found))

@@ -19,7 +19,7 @@ class Group(Struct, frozen=True):
     score: float | None
 
 
-class Spent(Struct, frozen=True):
+class UsageTotals(Struct, frozen=True):
     """Sums of what was reported, with the number of trials whose figures are missing from them."""
 
     calls: int
@@ -68,9 +68,9 @@ class Summary(Struct, frozen=True):
     categories: dict[str, Group]
     tags: dict[str, Group]
     metrics: dict[str, Group]
-    usage: Spent
-    judge_usage: Spent
-    simulator_usage: Spent
+    usage: UsageTotals
+    judge_usage: UsageTotals
+    simulator_usage: UsageTotals
     mean_seconds: float | None
     conversations: Conversations | None
 
@@ -166,10 +166,10 @@ def _metrics(trials: list[Trial]) -> dict[str, Group]:
     return groups
 
 
-def _spent(usages: list[Usage]) -> Spent:
+def _spent(usages: list[Usage]) -> UsageTotals:
     used = [usage for usage in usages if usage.calls]
     costs = [usage.cost for usage in used if usage.cost is not None]
-    return Spent(
+    return UsageTotals(
         calls=sum(usage.calls for usage in used),
         input_tokens=sum(usage.input_tokens or 0 for usage in used),
         output_tokens=sum(usage.output_tokens or 0 for usage in used),

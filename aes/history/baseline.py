@@ -14,8 +14,7 @@ from aes.core.files import read_text, shown, write_text
 from aes.core.result import Key
 from aes.core.text import fields_of
 from aes.core.verdict import Status
-from aes.gate.baseline import Baseline, BaselineEntry
-from aes.gate.wrongs import names_a_whole_check
+from aes.gate.baseline import Baseline, BaselineEntry, names_a_whole_check
 from aes.settings import Settings
 
 FORMAT = 2

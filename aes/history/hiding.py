@@ -15,8 +15,7 @@ from aes.core.files import shown
 from aes.core.result import CaseResult, Key, Run, RunInfo, Trial
 from aes.core.text import quick_dumps
 from aes.gate.baseline import Baseline, BaselineEntry
-from aes.history.history import History
-from aes.history.schema import StoreError, connect, translated
+from aes.history.database import History, StoreError, as_store_errors, connect
 from aes.history.texts import FREE_TEXTS, set_column
 from aes.recording.file import read_recording, recording_path
 from aes.redaction.redactor import Redactor
@@ -117,7 +116,7 @@ def rewrite_history(history: History, hiding: Hiding) -> int:
     if not history.path.exists():
         return 0
     changed: set[int] = set()
-    with translated(history.path), contextlib.closing(connect(history.path)) as connection:
+    with as_store_errors(history.path), contextlib.closing(connect(history.path)) as connection:
         connection.execute("PRAGMA secure_delete = ON")
         with connection:
             connection.execute("BEGIN IMMEDIATE")

@@ -1,26 +1,35 @@
 """What a RUN on the command line names."""
 
 import contextlib
-from collections.abc import Collection, Mapping
+import functools
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 
+from msgspec import convert
 from msgspec.structs import replace
 
+from aes.core.case import Case
+from aes.core.conflicts import Versions, has_markers
 from aes.core.errors import AesError
-from aes.core.files import shown
+from aes.core.files import read_text, shown
+from aes.core.git import GIT_FAILED, blob_texts, run_git
 from aes.core.result import CaseResult, Key, Run, RunInfo, Source
+from aes.core.text import digest, dumps
 from aes.core.verdict import Status
 from aes.gate.baseline import Baseline, BaselineEntry, from_run, serious_events
-from aes.gate.gate import has_stale_verdict
-from aes.history.baseline import baseline_path, read_baseline, required_baseline
-from aes.history.git import Commit
+from aes.gate.decision import has_stale_verdict
+from aes.history.baseline import baseline_path, parse_baseline, read_baseline, required_baseline
+from aes.history.database import NEWEST, RESERVED, DamagedHistory, History, StoreError, set_aside
 from aes.history.hiding import Hiding
-from aes.history.history import NEWEST, RESERVED, History
-from aes.history.pool import Pool
-from aes.history.reports import read_report
-from aes.history.schema import DamagedHistory, StoreError, set_aside
+from aes.history.pooling import Pool
 from aes.history.snapshot import case_from_entry, cases_of, latest_cases
-from aes.recording.file import read_recording, recording_path
+from aes.recording.file import DamagedRecording, parse_recording, read_recording, recording_path, refuse_mixed
 from aes.recording.take import Recording
 from aes.settings import Settings
 
@@ -196,7 +205,7 @@ def find_old_commit(name: str, settings: Settings) -> Run:
     return Hiding(settings).run(_committed(commit, spare_damage=commit.baseline is not None))
 
 
-def _committed(commit: Commit, *, spare_damage: bool = False) -> Run:
+def _committed(commit: "Commit", *, spare_damage: bool = False) -> Run:
     if commit.damaged and not spare_damage:
         raise commit.damaged[0]
     cases = latest_cases(commit.baseline.cases if commit.baseline else {}, commit.recordings)
@@ -220,3 +229,263 @@ def _result_of(key: Key, old: BaselineEntry, history: History, settings: Setting
             return history.load_case(found[0][0], key)
     recording = _recording(key, settings)
     return case_from_entry(key, old, recording) if recording and recording.digest() == old.takes else None
+
+
+SCHEMA = 1
+"""The version of the JSON report: the one that is written, and the newest that can be read."""
+
+
+def read_report(path: Path) -> Run:
+    """The run in a JSON report. Raises `AesError` for any other file."""
+    try:
+        data = json.loads(read_text(path))
+        if data["schema"] > SCHEMA:
+            raise AesError(
+                f"{shown(path)} has report schema {data['schema']}, and this aes reads up to {SCHEMA}. Upgrade aes."
+            )
+        cases = []
+        for case in data["cases"]:
+            trials = [trial | {"detail": dumps(trial.pop("transcript", {}))} for trial in case["trials"]]
+            cases.append(convert(case | {"trials": trials}, CaseResult))
+        return Run(convert(data["run"], RunInfo), cases)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        cause = "is cut short or is not JSON" if isinstance(error, json.JSONDecodeError) else "is not a report of aes"
+        raise AesError(f"{shown(path)} {cause}. Write one with: aes run --output report.json") from None
+
+
+def merge_reports(paths: Sequence[Path], label: str | None) -> Run:
+    """The run that these shards are parts of. Merging them again gives the same id.
+
+    Raises `AesError` unless they are all the shards of one run, each given once.
+    """
+    shards = _each_shard_once(paths)
+    infos = [run.info for run in shards]
+    _refuse_different_runs(infos)
+    cases = sorted((case for run in shards for case in run), key=lambda case: case.position)
+    first = min(infos, key=lambda info: info.started)
+    complete = all(info.complete for info in infos)
+    if len({info.selection for info in infos}) > 1:
+        misfit = "chose from different lists"
+    else:
+        misfit = _misfit(cases, whole=complete and not first.filtered)
+    if misfit:
+        raise AesError(
+            f"the shards {misfit}, so they did not load the same cases. Run each with the same files and filters."
+        )
+    info = replace(
+        first,
+        id=f"{first.id.rpartition('-')[0]}-m{digest(''.join(info.id for info in infos), 4)}",
+        label=label or first.label,
+        seconds=max(info.seconds for info in infos),
+        complete=complete,
+        shard=None,
+        selection="",
+        ended=max(info.ended for info in infos),
+        warnings=tuple(dict.fromkeys(warning for info in infos for warning in info.warnings)),
+    )
+    return Run(info, cases)
+
+
+def _refuse_different_runs(infos: Sequence[RunInfo]) -> None:
+    for what, values in (
+        ("commits", {info.commit for info in infos}),
+        ("commands", {info.source.value for info in infos}),
+        ("modes", {info.settings.get("mode") for info in infos}),
+        ("agents", {info.settings.get("agent") for info in infos}),
+    ):
+        if len(values) > 1:
+            found = ", ".join(sorted(map(str, values)))
+            raise AesError(f"the shards come from different {what}: {found}. Merge the shards of one run.")
+
+
+def _misfit(cases: Sequence[CaseResult], *, whole: bool) -> str:
+    """How the cases of several shards, in order of position, fail to make one list."""
+    keys = Counter(case.key for case in cases)
+    positions = Counter(case.position for case in cases)
+    for case in cases:
+        if keys[case.key] > 1 or positions[case.position] > 1:
+            return f"overlap at {case.suite}/{case.id}"
+    for position, case in enumerate(cases):
+        if whole and case.position != position:
+            return f"leave out a case before {case.suite}/{case.id}"
+    return ""
+
+
+def _each_shard_once(paths: Sequence[Path]) -> list[Run]:
+    found: dict[tuple[int, int], tuple[Path, Run]] = {}
+    for path in paths:
+        run = read_report(path)
+        if not (shard := run.info.shard):
+            raise AesError(f"{shown(path)} is not the report of a shard. Make those with: aes run --shard I/N")
+        if shard in found:
+            both = f"{shown(found[shard][0])} and {shown(path)}"
+            raise AesError(f"shard {shard[0]}/{shard[1]} is given twice, in {both}. Leave one out.")
+        found[shard] = path, run
+    total, *others = sorted({total for _, total in found})
+    if others:
+        raise AesError(f"some reports are of {total} shards and some of {others[0]}. Merge the shards of one run.")
+    if missing := [f"{index}/{total}" for index in range(1, total + 1) if (index, total) not in found]:
+        raise AesError(f"there is no report of shard {', '.join(missing)}. Run what is missing, and merge again.")
+    return [found[shard][1] for shard in sorted(found)]
+
+
+class Commit:
+    """The recordings folder at one commit. Whatever git refuses is raised as an `AesError`."""
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        """`name` is `git:REF`."""
+        self.name = name
+        self._settings = settings
+        ref = name.removeprefix("git:")
+        found = self._git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
+        self.hash = found.decode().strip()
+        self._blobs = self._list_blobs()
+
+    @functools.cached_property
+    def baseline(self) -> Baseline | None:
+        path = Path(baseline_path(self._settings).name)
+        return parse_baseline(self._read([path])[0], self._shown(path)) if path in self._blobs else None
+
+    @property
+    def recordings(self) -> dict[Key, Recording]:
+        """Without those that are `damaged`."""
+        return self._parsed[0]
+
+    @property
+    def damaged(self) -> list[DamagedRecording]:
+        return self._parsed[1]
+
+    @functools.cached_property
+    def _parsed(self) -> tuple[dict[Key, Recording], list[DamagedRecording]]:
+        paths = [path for path in self._blobs if len(path.parts) > 1]
+        found = {}
+        damaged = []
+        for path, text in zip(paths, self._read(paths), strict=True):
+            try:
+                recording = parse_recording(text, Path(self._shown(path)))
+                head = json.loads(text)
+                if head["format"] == 1:
+                    refuse_mixed(recording, self._settings.recordings_path / path, text, self._shown(path))
+            except DamagedRecording as error:
+                damaged.append(error)
+                continue
+            found[head.get("suite", path.parent.as_posix()), head.get("id", path.stem)] = recording
+        return found, damaged
+
+    def _list_blobs(self) -> dict[Path, bytes]:
+        """Git's id for each JSON file, by its path within the folder."""
+        folder = f"{self._settings.recordings_path.resolve()}/"
+        top = self._git("rev-parse", "--show-toplevel").decode().removesuffix("\n")
+        listing = self._git("ls-tree", "-rz", "--full-name", self.hash, "--", folder)
+        blobs = {}
+        for entry in listing.split(b"\0")[:-1]:
+            about, _, path = entry.partition(b"\t")
+            if path.endswith(b".json"):
+                _mode, _kind, blob = about.split()
+                blobs[Path(top, path.decode(errors="replace")).relative_to(folder)] = blob
+        return blobs
+
+    def _shown(self, path: Path) -> str:
+        return f"{self.name}:{self._settings.recordings}/{path.as_posix()}"
+
+    def _read(self, paths: list[Path]) -> list[str]:
+        with self._explaining_git():
+            found = blob_texts(self._settings.root, [self._blobs[path] for path in paths])
+        texts = [text for text in found if text is not None]
+        if len(texts) < len(paths):
+            raise AesError(f"{self.name}: this clone lacks some of the commit's files. Fetch it again.")
+        return texts
+
+    def _git(self, *arguments: str) -> bytes:
+        with self._explaining_git():
+            return run_git(self._settings.root, *arguments)
+
+    @contextlib.contextmanager
+    def _explaining_git(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise AesError(f"{self.name}: cannot run git: {error.strerror}. Install it.") from None
+        except subprocess.CalledProcessError as error:
+            said = error.stderr.decode(errors="replace").strip().removeprefix("fatal: ")
+            unknown = "git knows no such commit. Check the name, or fetch it: a clone in CI is often shallow."
+            raise AesError(f"{self.name}: {said or unknown}") from None
+
+
+def merged_versions(path: Path) -> Versions | None:
+    """A file as each side of the merge that made it had it. None where git cannot say."""
+    folder = path.parent
+
+    def ask(*arguments: str) -> str | None:
+        try:
+            return run_git(folder, *arguments).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+        except GIT_FAILED:
+            return None
+
+    def at(place: str) -> str | None:
+        return ask("cat-file", "blob", f"{place}:./{path.name}")
+
+    ours = at(":2")
+    if ours is not None:  # The merge, rebase, cherry-pick or stash is still in conflict.
+        theirs = at(":3")
+        base = at(":1")
+    else:
+        commits = ["HEAD", "MERGE_HEAD"]
+        is_merging = ask("rev-parse", "--verify", "--quiet", "MERGE_HEAD") is not None
+        if not is_merging:
+            is_as_committed = ask("diff", "--quiet", "HEAD", "--", path.name) is not None
+            commits = (ask("log", "-1", "--format=%P", "--", path.name) or "").split()
+            if not is_as_committed or len(commits) != 2:
+                return None
+        ours, theirs = map(at, commits)
+        common = ask("merge-base", *commits)
+        base = at(common.strip()) if common else None
+    if not ours or not theirs or has_markers(ours) or has_markers(theirs):
+        return None
+    return Versions(ours, theirs, None if base is None or has_markers(base) else base)
+
+
+_NOT_THE_PROJECTS = ("__pycache__", "node_modules")
+
+
+def run_to_resume(settings: Settings, now: RunInfo, cases: Sequence[Case], reports: Collection[Path]) -> Run:
+    """The latest run, if it is unfinished and its results still hold. Call this once the agents are imported."""
+    run = find_run("latest", settings)
+    then = run.info
+    if then.complete:
+        raise AesError("the latest run finished, so there is nothing to resume. Leave out --resume.")
+    asked = [info.settings | {"source": info.source, "concurrency": None} for info in (then, now)]
+    if differing := [name for name, value in asked[1].items() if asked[0].get(name) != value]:
+        raise AesError(f"the latest run had another {differing[0]}. Resume it with the command that began it.")
+    began = datetime.fromisoformat(then.started).timestamp() + 1
+    _refuse_changes(_code(settings, cases), began)
+    # The agent may have written any of the other files itself.
+    ended = datetime.fromisoformat(then.ended).timestamp() if then.ended else began
+    _refuse_changes((path for path in _other_files(settings) if path not in reports), ended)
+    return run
+
+
+def _refuse_changes(files: Iterable[Path], since: float) -> None:
+    for path in files:
+        with contextlib.suppress(OSError):
+            found = path.stat()
+            if found.st_mtime > since and found.st_size:
+                raise AesError(f"{shown(path)} has changed since that run, so its results may not hold. Run anew.")
+
+
+def _code(settings: Settings, cases: Sequence[Case]) -> Iterator[Path]:
+    modules = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    files = {name for name in modules if isinstance(name, str) and name.startswith(str(settings.root))}
+    return map(Path, filter(None, {*files, settings.file, *(case.file for case in cases)}))
+
+
+def _other_files(settings: Settings) -> Iterator[Path]:
+    """Any of them may be a prompt, a command agent's script or a module that is imported late."""
+    database = settings.database_path
+    for folder, folders, names in os.walk(settings.root):
+        if "pyvenv.cfg" in names or Path(folder) == settings.recordings_path:
+            folders.clear()
+            continue
+        folders[:] = [name for name in folders if name[0] != "." and name not in _NOT_THE_PROJECTS]
+        paths = (Path(folder, name) for name in names if not name.endswith(".log"))
+        yield from (path for path in paths if not str(path).startswith(str(database)))

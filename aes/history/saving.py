@@ -10,18 +10,24 @@ from aes.core.result import CaseResult, Counts, Key, Run
 from aes.core.text import count
 from aes.core.verdict import Status
 from aes.gate import noise
-from aes.gate.baseline import Baseline, BaselineEntry, from_run
-from aes.gate.certain import UNSETTLED
-from aes.gate.excuses import new_breaches, new_failures
-from aes.gate.gate import Diff, compare, has_stale_verdict
-from aes.gate.pooling import Sample, says_more, since_first_pass, total
-from aes.gate.wrongs import breaches, breaches_in_words, critical_items, in_words, items_of
+from aes.gate.baseline import (
+    Baseline,
+    BaselineEntry,
+    breaches,
+    breaches_in_words,
+    critical_items,
+    describe_items,
+    from_run,
+    item_names,
+    new_breaches,
+    new_failures,
+)
+from aes.gate.decision import UNSETTLED, Diff, compare, has_stale_verdict
 from aes.history.baseline import baseline_path, write_baseline
+from aes.history.database import NEWEST, History, StoreError
 from aes.history.hiding import Hiding
-from aes.history.history import NEWEST, History
-from aes.history.pool import Pool
+from aes.history.pooling import Pool, Sample, says_more, since_first_pass, total
 from aes.history.runs import find_baseline, find_run, is_run
-from aes.history.schema import StoreError
 from aes.history.snapshot import cases_of
 from aes.settings import Settings
 
@@ -67,7 +73,7 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
         unlucky = _unlucky(diff) - regressed.keys()
         worse = _newly_excused(file, [case for case in saved_cases if case.key not in unlucky]) | regressed
     else:
-        worse = {case.key: f"fails {in_words(sorted(items))}" for case in run if (items := critical_items(case))}
+        worse = {case.key: f"fails {describe_items(sorted(items))}" for case in run if (items := critical_items(case))}
     if worse and not accept:
         raise AesError(
             f"{count(len(worse), 'case')} would be worse in the baseline:\n{_listed(worse)}\n"
@@ -169,7 +175,7 @@ def _wider_excuse(old: BaselineEntry | None, case: CaseResult) -> str:
     if old.status is Status.PASSED or case.counts.rate < old.sample.rate:
         return f"passed {old.sample} before, {case.counts} now"
     if failed := new_failures(old, case):
-        return f"now also fails {in_words(items_of(failed))}"
+        return f"now also fails {describe_items(item_names(failed))}"
     return ""
 
 

@@ -10,8 +10,7 @@ from aes.core.result import CaseResult, Key, Source, Trial
 from aes.core.text import digest, dumps
 from aes.core.transcript import Transcript, Turn, Usage
 from aes.core.verdict import SafetyEvent, Severity, Status
-from aes.gate.baseline import BaselineEntry
-from aes.gate.wrongs import in_words
+from aes.gate.baseline import BaselineEntry, describe_items
 from aes.recording.prefix import reusable_share
 from aes.recording.take import Recording, Take
 
@@ -40,7 +39,7 @@ def case_from_entry(key: Key, entry: BaselineEntry, recording: Recording | None)
     takes = sorted(recording.takes, key=lambda take: take.status is not Status.PASSED) if recording else []
     has_other_takes = recording is not None and recording.digest() != entry.takes
     events = tuple(SafetyEvent(name, Severity.HIGH, 1, "as the baseline lists") for name in entry.events)
-    reason = f"fails {in_words(entry.failing)}" if entry.failing else ""
+    reason = f"fails {describe_items(entry.failing)}" if entry.failing else ""
     if entry.accepted:
         reason = f"{reason} (accepted: {entry.accepted})".lstrip()
 
@@ -94,7 +93,7 @@ def _trial(take: Take) -> Trial:
     return Trial(
         take.status or Status.PENDING,
         Source.REPLAY,
-        reason=f"fails {in_words(take.failing)}" if take.failing else "",
+        reason=f"fails {describe_items(take.failing)}" if take.failing else "",
         failing=take.failing,
         usage=Usage.total(turn.usage for turn in turns),
         seconds=round(sum(seconds), 3) if seconds else None,

@@ -11,9 +11,8 @@ from msgspec.structs import replace
 from aes.core.errors import AesError
 from aes.core.result import CaseResult, Key, Run, RunInfo, Trial
 from aes.gate.summary import Summary
-from aes.history import rows
-from aes.history.history import History
-from aes.history.schema import DamagedHistory, connect_async, translated
+from aes.history import database
+from aes.history.database import DamagedHistory, History, as_store_errors, connect_async
 from aes.history.texts import ADD_TEXT, Texts
 
 _EVERY_SECONDS = 0.25
@@ -35,17 +34,16 @@ class Writer:
         self._trials: dict[tuple[Key, int], Trial] = {}
         self._early: dict[Key, int] = {}
         """The highest number among the trials that came before their case."""
-        self._surplus: list[rows.Row] = []
+        self._surplus: list[database.Row] = []
         self._waiting = 0
         self._lock = asyncio.Lock()
         self._closing = asyncio.Event()
 
     async def open(self, info: RunInfo) -> None:
         with self._guarded():
-            database = await connect_async(self._history.path)
-            self._database = database
-            await database.execute(rows.ADD_RUN, rows.run_row(replace(info, complete=False)))
-            ((self._run,),) = await database.execute_fetchall("SELECT number FROM runs WHERE id = ?", (info.id,))
+            self._database = await connect_async(self._history.path)
+            await self._database.execute(database.ADD_RUN, database.run_row(replace(info, complete=False)))
+            ((self._run,),) = await self._database.execute_fetchall("SELECT number FROM runs WHERE id = ?", (info.id,))
         self._ticking = asyncio.create_task(self._tick())
 
     def add_trial(self, key: Key, number: int, trial: Trial) -> None:
@@ -81,9 +79,9 @@ class Writer:
             if self._database and not self.error:
                 with self._guarded():
                     await self._database.execute("BEGIN IMMEDIATE")
-                    await self._database.executemany(rows.FLAG_CASE, [(self._run, *key) for key in flagged])
-                    await self._database.executemany(rows.DROP_TRIALS, self._surplus)
-                    await self._database.execute(rows.ADD_RUN, rows.run_row(run.info, run, summary))
+                    await self._database.executemany(database.FLAG_CASE, [(self._run, *key) for key in flagged])
+                    await self._database.executemany(database.DROP_TRIALS, self._surplus)
+                    await self._database.execute(database.ADD_RUN, database.run_row(run.info, run, summary))
                     await self._database.commit()
         finally:
             if self._database:  # Its thread would keep the process alive.
@@ -107,15 +105,15 @@ class Writer:
                 return
             with self._guarded():
                 texts = Texts()
-                trial_rows = [rows.trial_row(self._run, *place, trial, texts) for place, trial in trials.items()]
-                case_rows = [rows.case_row(self._run, case) for case in cases]
+                trial_rows = [database.trial_row(self._run, *place, trial, texts) for place, trial in trials.items()]
+                case_rows = [database.case_row(self._run, case) for case in cases]
                 await self._database.execute("BEGIN IMMEDIATE")
                 for statement, added in (
                     (ADD_TEXT, texts.rows),
-                    (rows.ADD_TRIAL, trial_rows),
-                    (rows.ADD_CASE, case_rows),
+                    (database.ADD_TRIAL, trial_rows),
+                    (database.ADD_CASE, case_rows),
                 ):
-                    for batch in rows.batched(statement, added):
+                    for batch in database.batched(statement, added):
                         await self._database.execute(*batch)
                 await self._database.commit()
                 for place, trial in trials.items():
@@ -130,7 +128,7 @@ class Writer:
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
-            with translated(self._history.path):
+            with as_store_errors(self._history.path):
                 yield
         except AesError as error:
             self.met_damage = self.met_damage or isinstance(error, DamagedHistory)

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from aes.core.result import Key
 from aes.core.text import count, printable
 from aes.core.verdict import Status
-from aes.gate.baseline import BaselineEntry
-from aes.gate.wrongs import in_words
+from aes.gate.baseline import BaselineEntry, describe_items
 from aes.history.saving import Saved
 from aes.report.screen import aligned
 
@@ -28,7 +27,13 @@ def saved_baseline(saved: Saved, file: str) -> str:
 def baseline_table(entries: Mapping[Key, BaselineEntry], verbose: bool) -> str:
     """The entries that excuse something, or with `verbose` all of them."""
     rows = [
-        ["/".join(key), entry.status.value, str(entry.counts), in_words(entry.failing + entry.events), entry.accepted]
+        [
+            "/".join(key),
+            entry.status.value,
+            str(entry.counts),
+            describe_items(entry.failing + entry.events),
+            entry.accepted,
+        ]
         for key, entry in entries.items()
         if verbose or not _is_clean(entry)
     ]

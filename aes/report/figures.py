@@ -8,8 +8,8 @@ from aes.core.result import Source, Spending, Trial
 from aes.core.text import count
 from aes.core.transcript import ModelCall, Usage
 from aes.core.verdict import Status
-from aes.gate.behaviour import Effort
-from aes.gate.summary import Group, Spent, Summary
+from aes.gate.differences import UsageChange
+from aes.gate.summary import Group, Summary, UsageTotals
 from aes.report.report import Report
 
 _NOTABLE_FALL = 0.01
@@ -192,7 +192,7 @@ def _comparison(report: Report) -> Iterator[Figure]:
         yield from _effort(report.effort, unchanged_too=report.is_diff)
 
 
-def _effort(effort: Effort, *, unchanged_too: bool) -> Iterator[Figure]:
+def _effort(effort: UsageChange, *, unchanged_too: bool) -> Iterator[Figure]:
     rows = [
         ("Input tokens", effort.input_tokens, "{:,.0f}".format),
         ("Output tokens", effort.output_tokens, "{:,.0f}".format),
@@ -225,7 +225,7 @@ def _spending(report: Report) -> Iterator[Figure]:
         yield "Recording", f"{saved} saved; {count(total.reused, 'call')} reused, {total.paid:,} paid for{cost}"
 
 
-def _spent_text(spent: Spent) -> str:
+def _spent_text(spent: UsageTotals) -> str:
     tokens = f"{spent.input_tokens:,} tokens in, {spent.output_tokens:,} out"
     if spent.unknown_tokens:
         some_are_known = spent.input_tokens or spent.output_tokens
@@ -279,8 +279,8 @@ def call_facts(call: ModelCall) -> list[str]:
     return facts
 
 
-def _as_spent(usage: Usage) -> Spent:
-    return Spent(
+def _as_spent(usage: Usage) -> UsageTotals:
+    return UsageTotals(
         calls=usage.calls,
         input_tokens=usage.input_tokens or 0,
         output_tokens=usage.output_tokens or 0,

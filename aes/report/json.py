@@ -9,8 +9,8 @@ from msgspec.structs import asdict
 
 from aes.core.result import CaseResult, Trial
 from aes.core.text import as_text
-from aes.gate.gate import Change
-from aes.history.reports import SCHEMA
+from aes.gate.decision import Change
+from aes.history.runs import SCHEMA
 from aes.report.report import Report
 
 _encode = json.JSONEncoder(ensure_ascii=False, default=asdict).encode

@@ -7,7 +7,7 @@ from xml.sax.saxutils import escape, quoteattr
 from aes.core.result import CaseResult
 from aes.core.text import clip, spell_controls
 from aes.core.verdict import Status
-from aes.gate.gate import Change
+from aes.gate.decision import Change
 from aes.report import figures, reasons
 from aes.report.report import Report
 

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from aes.core.result import CaseResult, Drift, Key, Source
 from aes.core.text import count, quote
 from aes.core.verdict import SafetyEvent, Severity, Status
-from aes.gate.causes import Cause
-from aes.gate.gate import Change
-from aes.gate.wrongs import critical_items
+from aes.gate.baseline import critical_items
+from aes.gate.decision import Change
+from aes.gate.differences import Cause
 from aes.report import reasons
 from aes.report.reasons import LONGEST_REASON, case_name, one_line
 from aes.report.report import Report

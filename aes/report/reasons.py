@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from aes.core.result import CaseResult, Key, Trial
 from aes.core.text import clip, count
 from aes.core.verdict import Finding, Severity, Status
-from aes.gate.behaviour import subject
-from aes.gate.gate import Change, Grounds
+from aes.gate.decision import Change, RegressionKind
+from aes.gate.differences import finding_name
 from aes.report.figures import score
 from aes.report.report import Report
 
@@ -15,10 +15,10 @@ LONGEST_REASON = 2000
 _MOST_VERDICTS = 5
 _MOST_FILES = 4
 _GROUNDS = {
-    Grounds.SAME_TAKES: "the model's answers are as they were, so the code or a check changed",
-    Grounds.SIGNIFICANT: "the fall is beyond noise",
-    Grounds.COLLAPSED: "it was reliable, and now hardly ever passes",
-    Grounds.UNCONFIRMED: "no further trials were run to rule out noise",
+    RegressionKind.SAME_TAKES: "the model's answers are as they were, so the code or a check changed",
+    RegressionKind.SIGNIFICANT: "the fall is beyond noise",
+    RegressionKind.COLLAPSED: "it was reliable, and now hardly ever passes",
+    RegressionKind.UNCONFIRMED: "no further trials were run to rule out noise",
 }
 
 
@@ -117,7 +117,7 @@ def trial_lines(trial: Trial) -> list[str]:
     lines = [_verdict_line(finding) for finding in unmet[:_MOST_VERDICTS]]
     if len(unmet) > _MOST_VERDICTS:
         lines.append(f"… and {count(len(unmet) - _MOST_VERDICTS, 'more check')}")
-    is_a_verdicts_reason = any(trial.reason.startswith(subject(finding)) for finding in unmet)
+    is_a_verdicts_reason = any(trial.reason.startswith(finding_name(finding)) for finding in unmet)
     if trial.reason and not is_a_verdicts_reason:
         lines.insert(0, _before_verdicts(reason, unmet))
     return lines
@@ -130,7 +130,7 @@ def _is_unmet(finding: Finding) -> bool:
 def _before_verdicts(reason: str, findings: Sequence[Finding]) -> str:
     """A trial's reason, up to where it begins to repeat a verdict."""
     for finding in findings:
-        start, repeated, _ = reason.partition(f" {subject(finding)}: ")
+        start, repeated, _ = reason.partition(f" {finding_name(finding)}: ")
         if repeated:
             return start
     return reason
@@ -139,7 +139,7 @@ def _before_verdicts(reason: str, findings: Sequence[Finding]) -> str:
 def _verdict_line(finding: Finding) -> str:
     status = "" if finding.status is Status.FAILED else f" is {finding.status}"
     optional = "" if finding.required else " (not required)"
-    return f"{subject(finding)}{status}{optional}: {clip(finding.reason, LONGEST_REASON)}"
+    return f"{finding_name(finding)}{status}{optional}: {clip(finding.reason, LONGEST_REASON)}"
 
 
 def beyond_verdicts(trial: Trial) -> list[str]:

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 
 from aes.core.result import CaseResult, Key, Run
 from aes.core.verdict import Status
-from aes.gate.behaviour import Effort, Shift, effort, shifts
-from aes.gate.causes import Cause
-from aes.gate.gate import Diff, Gate
+from aes.gate.decision import Decision, Diff
+from aes.gate.differences import Cause, Difference, UsageChange, differences, usage_change
 from aes.gate.summary import Summary, summarise
-from aes.history.recent import PastRun
+from aes.history.trends import PastRun
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,7 @@ class Report:
     """
 
     run: Run
-    gate: Gate
+    gate: Decision
     before: Callable[[], Run | None] = lambda: None
     """Fetches the results that `gate.diff` compares with, where their transcripts can still be had."""
     earlier: Callable[[], Sequence[PastRun]] = tuple
@@ -55,10 +54,10 @@ class Report:
         return {case.key: case for case in self.before() or ()}
 
     @functools.cached_property
-    def effort(self) -> Effort | None:
+    def effort(self) -> UsageChange | None:
         """Tokens, cost and latency, before and now. None without the old results."""
-        return effort(self.old, self.run) if self.old else None
+        return usage_change(self.old, self.run) if self.old else None
 
-    def shifts(self, case: CaseResult) -> list[Shift]:
+    def shifts(self, case: CaseResult) -> list[Difference]:
         """What the agent does differently in this case. Empty without its old result."""
-        return shifts(self.old[case.key], case) if case.key in self.old else []
+        return differences(self.old[case.key], case) if case.key in self.old else []

@@ -11,7 +11,7 @@ from aes.core.result import Trial
 from aes.core.text import as_text, count, quote
 from aes.core.transcript import ModelCall, SentMessage, SentRequest, ToolCall, Transcript, Turn
 from aes.core.verdict import Finding, SafetyEvent
-from aes.gate.behaviour import subject
+from aes.gate.differences import finding_name
 from aes.report import figures, reasons
 
 _CHECKS_OF_THE_WHOLE = frozenset(
@@ -76,7 +76,7 @@ def afterwards(trial: Trial, transcript: Transcript) -> Iterator[Step]:
 
 
 def verdict_step(finding: Finding) -> Step:
-    title = subject(finding) + reasons.verdict_note(finding)
+    title = finding_name(finding) + reasons.verdict_note(finding)
     return Step("verdict", finding.reason, title, finding.status, items=finding.items)
 
 

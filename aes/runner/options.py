@@ -12,7 +12,7 @@ from aes.checks.registry import new_judges
 from aes.core.case import Case
 from aes.core.result import CaseResult, Key, Source
 from aes.gate.baseline import Baseline, BaselineEntry
-from aes.gate.reruns import awaiting_reruns
+from aes.gate.noise import awaiting_reruns
 from aes.settings import Settings, VariantForm
 
 _LIVE = Live()

@@ -10,7 +10,7 @@ from aes.core.errors import AesError
 from aes.core.result import CaseResult, ErrorKind, Key, Ruling, Source, Spending
 from aes.core.verdict import Severity, Status
 from aes.gate import noise
-from aes.gate.reruns import RerunPlan, Round, night_budget
+from aes.gate.noise import RerunPlan, Round, rerun_budget
 from aes.recording.file import read_recording, recording_path, write_recording
 from aes.runner.delivery import Deliver, into
 from aes.runner.results import add_breaches, breaches
@@ -34,7 +34,7 @@ class Rerunner:
         self._options = session.options
         self._executor = executor
         self._say = say
-        self._budget = night_budget(cases, self._options.rerun_cap)
+        self._budget = rerun_budget(cases, self._options.rerun_cap)
         self._announced: set[Key] = set()
         self._spending: dict[Key, Spending] = {}
         self._errors: dict[Key, str] = {}

@@ -17,10 +17,10 @@ from msgspec.structs import replace
 
 from aes.core.result import CaseResult, Run, RunInfo
 from aes.core.signals import handled
-from aes.gate.gate import Gate, decide, is_surely_fatal, undecided_warnings
-from aes.gate.pooling import flagged
+from aes.gate.decision import Decision, decide, is_surely_fatal, undecided_warnings
 from aes.gate.summary import Summary, summarise
-from aes.history.history import start_anew
+from aes.history.database import start_anew
+from aes.history.pooling import flagged
 from aes.history.writer import Writer
 from aes.redaction.redactor import Redactor
 from aes.redaction.secrets import Secrets
@@ -50,7 +50,7 @@ class _FailedFast(Exception):
 
 class Finished(Struct, frozen=True):
     run: Run
-    gate: Gate
+    gate: Decision
     summary: Summary
     interrupted: bool
 

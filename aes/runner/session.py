@@ -28,7 +28,7 @@ from aes.core.exchange import Channel
 from aes.core.imports import load_module, load_object, user_traceback
 from aes.core.result import CaseResult, Key, Source
 from aes.core.verdict import Status
-from aes.history.history import History
+from aes.history.database import History
 from aes.history.runs import find_baseline, is_commit
 from aes.llm import Models
 from aes.recording.file import recording_files
@@ -148,7 +148,7 @@ class Session:
         with use_tape(None):
             baseline = find_baseline(name, self.settings, fingerprints, heal=self.options.source is not Source.REPLAY)
         if baseline and is_commit(name):
-            from aes.history.reviewing import following_renames
+            from aes.history.comparing import following_renames
 
             baseline = following_renames(baseline, (case.key for case in cases), self.settings)
         options = replace(self.options, baseline=baseline, cases=len(cases) * shards)

@@ -5,7 +5,7 @@ from aes.core.result import ErrorKind
 from aes.core.text import dumps
 from aes.core.transcript import ToolCall, Transcript, Turn, Usage
 from aes.core.verdict import SafetyEvent, Severity, Status
-from aes.gate.behaviour import OldAndNew, effort, shifts
+from aes.gate.differences import OldAndNew, differences, usage_change
 from tests.report.samples import case, trial
 
 FIND = ToolCall("find", {"q": "a"})
@@ -16,7 +16,7 @@ def calling(*calls):
 
 
 def told(old, new):
-    return [line for shift in shifts(old, new) for line in (shift.what, *shift.lines)]
+    return [line for shift in differences(old, new) for line in (shift.what, *shift.lines)]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_stale_case_has_no_behaviour_to_compare():
 def test_effort_ignores_added_cases_and_trials_and_keeps_unknown_unknown():
     priced, unpriced = trial(usage=Usage(100, 10, cost=1.0, calls=1), seconds=2), trial(usage=Usage(100, 20, calls=1))
     old = case("a", priced)
-    found = effort({old.key: old}, [case("a", unpriced, unpriced), case("added", priced)])
+    found = usage_change({old.key: old}, [case("a", unpriced, unpriced), case("added", priced)])
     assert (found.cases, found.input_tokens, found.output_tokens) == (1, OldAndNew(100, 100), OldAndNew(10, 20))
     assert (found.cost, found.seconds) == (OldAndNew(1.0, None), OldAndNew(2, None))
 
@@ -77,5 +77,7 @@ def test_effort_leaves_out_trials_that_were_cut_short_or_of_which_nothing_is_kno
     whole = trial(usage=Usage(100, 10, cost=1.0, calls=1), seconds=2)
     refused = trial(status=Status.ERROR, fault=ErrorKind.CRASH, seconds=0.1)
     old = [case("a", whole), case("b", whole), case("unrecorded", trial())]
-    found = effort({c.key: c for c in old}, [case("a", whole, refused), case("b", refused), case("unrecorded", whole)])
+    found = usage_change(
+        {c.key: c for c in old}, [case("a", whole, refused), case("b", refused), case("unrecorded", whole)]
+    )
     assert (found.cases, found.input_tokens, found.seconds) == (1, OldAndNew(100, 100), OldAndNew(2, 2))

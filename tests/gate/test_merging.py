@@ -6,9 +6,8 @@ from msgspec.structs import replace
 
 from aes.core.result import CaseResult, Counts, Run, RunInfo, Source, Trial
 from aes.core.verdict import SafetyEvent, Severity, Status
-from aes.gate.baseline import Baseline, entry_of
-from aes.gate.gate import decide
-from aes.gate.merging import join_lines, stricter_entry
+from aes.gate.baseline import Baseline, entry_of, join_lines, stricter_entry
+from aes.gate.decision import decide
 
 KEY = ("suite", "case")
 

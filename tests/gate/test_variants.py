@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from aes.gate.variants import Pairs, interval, verdict_of
+from aes.gate.stats import Pairs, interval, verdict_of
 
 
 def capital(pairs, difference):

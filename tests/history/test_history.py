@@ -14,7 +14,7 @@ import pytest
 
 from aes import Case, Runner
 from aes.core.errors import AesError
-from aes.history import schema
+from aes.history.database import connect
 from aes.report.history import sparkline
 from aes.store import ResultStore
 from tests.project import REPOSITORY
@@ -56,7 +56,7 @@ def test_history_shows_trends_flaky_cases_and_when_a_case_first_failed(scripted,
 
 def test_every_column_is_documented(tmp_path):
     page = (REPOSITORY / "docs/history.md").read_text(encoding="utf-8")
-    with contextlib.closing(schema.connect(tmp_path / "history.sqlite")) as connection:
+    with contextlib.closing(connect(tmp_path / "history.sqlite")) as connection:
         for table in ("runs", "cases", "trials"):
             section = page.partition(f"### `{table}`")[2].partition("\n#")[0]
             columns = [column[1] for column in connection.execute(f"PRAGMA table_info({table})")]
@@ -82,7 +82,7 @@ def test_a_history_that_cannot_be_used_is_named_and_the_results_are_still_printe
 ):
     scripted.run()
     scripted.save()
-    monkeypatch.setattr(schema, "_PATIENCE", 0.05)
+    monkeypatch.setattr("aes.history.database._PATIENCE", 0.05)
     with contextlib.ExitStack() as stack:
         with database(project) as connection:
             connection.execute({"newer aes": "PRAGMA user_version = 99"}.get(trouble, "SELECT count(*) FROM runs"))

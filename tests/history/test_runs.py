@@ -1,8 +1,8 @@
 import json
 import subprocess
 
-from aes.history.recent import runs_before
 from aes.history.runs import find_baseline, find_run, results_before
+from aes.history.trends import runs_before
 from aes.settings import load_settings
 from tests.provider import Say
 

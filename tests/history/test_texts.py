@@ -16,8 +16,7 @@ from hypothesis import strategies as st
 from aes.core.result import CaseResult, Drift, Run, RunInfo, Source, Trial
 from aes.core.text import dumps
 from aes.core.verdict import Status
-from aes.history import schema
-from aes.history.history import History
+from aes.history.database import History, connect
 from aes.history.texts import Texts
 from tests.release.test_first_release import STORED
 
@@ -92,7 +91,7 @@ def test_pruning_frees_the_texts_of_deleted_runs_and_no_others(tmp_path):
 
 def test_the_first_releases_history_is_converted_with_every_value_as_it_was(released):
     before = contents(released)
-    with closing(schema.connect(released)) as connection:
+    with closing(connect(released)) as connection:
         assert connection.execute("SELECT count(*) FROM texts").fetchone() > (0,)
     assert (version(released), contents(released)) == (2, before)
 
@@ -101,7 +100,7 @@ def test_a_users_own_view_still_reads_whole_transcripts(released):
     with closing(sqlite3.connect(released)) as connection:
         connection.execute("CREATE VIEW mine AS SELECT transcript FROM trials")
         before = connection.execute("SELECT * FROM mine").fetchall()
-    with closing(schema.connect(released)) as connection:
+    with closing(connect(released)) as connection:
         assert connection.execute("SELECT * FROM mine").fetchall() == before
 
 
@@ -129,7 +128,7 @@ def convert_until_killed(path, steps):
             return connection
 
         sqlite3.connect = doomed
-        schema.connect(path).close()
+        connect(path).close()
     finally:
         os._exit(0)
 
@@ -143,7 +142,7 @@ def test_a_kill_during_the_conversion_leaves_the_history_whole(released, tmp_pat
             break
         versions.add(version(path))
         assert contents(path) == before
-        schema.connect(path).close()
+        connect(path).close()
         assert (version(path), contents(path)) == (2, before)
     assert versions == {1, 2}
 

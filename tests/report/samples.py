@@ -7,7 +7,7 @@ from aes.core.text import dumps
 from aes.core.transcript import Transcript, Turn
 from aes.core.verdict import Finding, Status
 from aes.gate.baseline import from_run
-from aes.gate.gate import decide
+from aes.gate.decision import decide
 from aes.report import Report
 from aes.report.writeup import Bullets, Cell, Code, Grid, GridRow, Heading, Paragraph, Table, Tone, Writeup
 from tests.provider import Say

@@ -10,7 +10,7 @@ from aes.core.text import dumps
 from aes.core.transcript import BlindSpot, ModelCall, ToolCall, Transcript, Turn, Usage
 from aes.core.verdict import Finding, SafetyEvent, Severity, Status
 from aes.gate.summary import summarise
-from aes.history.recent import PastRun
+from aes.history.trends import PastRun
 from aes.report import save
 from aes.report.formats import render_writeup
 from tests.project import REPOSITORY, Project

@@ -11,9 +11,9 @@ from aes.core.result import CaseResult, Counts, Key, Trial
 from aes.core.text import clip, count
 from aes.core.transcript import Usage
 from aes.core.verdict import Status
-from aes.gate.gate import TOLERATED_PROVIDER_ERRORS
-from aes.gate.variants import Pairs, VariantVerdict, interval, verdict_of
-from aes.gate.wrongs import breaches, items_of
+from aes.gate.baseline import breaches, item_names
+from aes.gate.decision import TOLERATED_PROVIDER_ERRORS
+from aes.gate.stats import Pairs, VariantVerdict, interval, verdict_of
 from aes.settings import VariantForm
 
 Breach = tuple[Key, str]
@@ -163,7 +163,7 @@ class Contender:
         if self.variant.model and may_hide_its_model and finish in (Finish.PASSED, Finish.FAILED):
             finish = Finish.VOID
             reason = _NO_CALL_SEEN
-        failed = items_of(breaches(CaseResult("", "", trial.status, trials=(trial,))))
+        failed = item_names(breaches(CaseResult("", "", trial.status, trials=(trial,))))
         answer = clip(self._hide(trial.output), _LONGEST_ANSWER)
         return TrialBrief(finish, self._hide(reason), answer, trial.usage, trial.seconds, failed)
 

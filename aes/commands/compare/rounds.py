@@ -20,7 +20,7 @@ from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.result import CaseResult, Key, Source
 from aes.core.text import count, printable
-from aes.gate.variants import MOST_ROUNDS
+from aes.gate.stats import MOST_ROUNDS
 from aes.recording.rules import Rules
 from aes.redaction.secrets import is_opaque
 from aes.report.progress import progress

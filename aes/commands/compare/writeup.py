@@ -8,7 +8,7 @@ from aes.commands.compare.evidence import Contender, VariantComparison
 from aes.commands.compare.rounds import Findings, Stop
 from aes.core.result import Key
 from aes.core.text import count
-from aes.gate.variants import MARGIN, VariantVerdict
+from aes.gate.stats import MARGIN, VariantVerdict
 from aes.report.figures import dollars, percent, seconds
 from aes.report.reasons import case_name, one_line
 from aes.report.writeup import Bullets, Cell, Grid, GridRow, Heading, Paragraph, Table, Tone, Writeup, tone_of_share

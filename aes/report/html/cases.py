@@ -6,9 +6,9 @@ from typing import Any
 from aes.core.result import CaseResult, Key, Trial
 from aes.core.transcript import Usage
 from aes.core.verdict import Status
-from aes.gate.behaviour import contrast
+from aes.gate.differences import contrasting_trials
 from aes.gate.summary import mean
-from aes.history.recent import PastCase, PastRun, past_case
+from aes.history.trends import PastCase, PastRun, past_case
 from aes.report import figures, reasons, steps
 from aes.report.report import Report
 from aes.report.steps import Step
@@ -88,7 +88,7 @@ class CaseData:
         may_differ = case.status is not Status.STALE and (report.is_diff or case.key in self._words)
         old = report.old.get(case.key) if may_differ else None
         if old and (old.status is not case.status or report.shifts(case)):
-            return contrast(old, case)
+            return contrasting_trials(old, case)
         return None, case.representative_trial
 
     def _notes(self, case: CaseResult) -> list[str]:

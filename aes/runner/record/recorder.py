@@ -20,8 +20,7 @@ from aes.core.files import read_text
 from aes.core.result import CaseResult, Counts, Drift, ErrorKind, Ruling, Source, Trial, tally
 from aes.core.verdict import Status
 from aes.gate import noise
-from aes.gate.excuses import new_failures
-from aes.gate.wrongs import failures
+from aes.gate.baseline import failures, new_failures
 from aes.recording.file import DamagedRecording, MixedRecording, read_recording, recording_path, write_recording
 from aes.recording.placeholders import needs_now
 from aes.recording.sides import Sides, parse_sides

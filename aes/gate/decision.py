@@ -7,12 +7,23 @@ from enum import StrEnum
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from aes.core.result import CaseResult, Counts, ErrorKind, Key, Reruns, Ruling, Run, RunInfo
+from aes.core.result import CaseResult, Counts, ErrorKind, Key, Reruns, Ruling, Run, RunInfo, Source
 from aes.core.text import count
 from aes.core.verdict import Status
-from aes.gate import drop, noise
-from aes.gate.baseline import Baseline, BaselineEntry, behaviour, serious_events
-from aes.gate.certain import UNSETTLED, certain_regression
+from aes.gate import noise
+from aes.gate.baseline import (
+    Baseline,
+    BaselineEntry,
+    FailedItem,
+    behaviour,
+    breaches_in_words,
+    describe_items,
+    item_names,
+    more_often,
+    new_breaches,
+    new_failures,
+    serious_events,
+)
 from aes.gate.stats import fisher_fall, holm, mean_interval, sign_flip
 
 TOLERATED_PROVIDER_ERRORS = 0.05
@@ -21,7 +32,7 @@ _MOST_EXPLAINED = 5
 _STALE_VERDICT = "with a stale verdict"
 
 
-class Grounds(StrEnum):
+class RegressionKind(StrEnum):
     """Why a change counts as a regression."""
 
     SAME_TAKES = "same takes"
@@ -36,7 +47,7 @@ class Change(Struct, frozen=True):
     key: Key
     old: BaselineEntry | None
     new: CaseResult | None
-    evidence: Grounds | None = None
+    evidence: RegressionKind | None = None
     """For a regression, why it is one."""
     reason: str = ""
 
@@ -77,7 +88,7 @@ class Diff(Struct):
         return f"the suite as a whole fell by {-self.suite.difference:.1%} (p = {self.suite.p:.2g})"
 
 
-class Gate(Struct, frozen=True):
+class Decision(Struct, frozen=True):
     fatal: frozenset[Key]
     """The cases that make the run red."""
     reasons: tuple[str, ...]
@@ -91,7 +102,7 @@ class Gate(Struct, frozen=True):
         return 1 if self.reasons else 0
 
 
-def decide(run: Run, baseline: Baseline | None) -> Gate:
+def decide(run: Run, baseline: Baseline | None) -> Decision:
     """The verdict on a run. Every exit code, report and pytest outcome comes from here.
 
     It depends on nothing but its arguments, so a stored or merged run gets the verdict that it had.
@@ -127,7 +138,7 @@ def decide(run: Run, baseline: Baseline | None) -> Gate:
     if diff and diff.suite_fall:
         reasons.append(diff.suite_fall)
     is_only_stale = bool(fatal) and set(fatal.values()) <= {"stale", _STALE_VERDICT} and len(reasons) == len(tally)
-    return Gate(frozenset(fatal), tuple(reasons), diff, is_only_stale)
+    return Decision(frozenset(fatal), tuple(reasons), diff, is_only_stale)
 
 
 def is_surely_fatal(case: CaseResult, baseline: Baseline | None) -> bool:
@@ -167,7 +178,7 @@ def compare(baseline: Baseline, run: Run) -> Diff:
         if old is None:
             diff.added.append(Change(case.key, None, case))
         elif certain := certain_regression(old, case):
-            grounds = Grounds.SAME_TAKES if certain.on_same_takes else Grounds.UNCONFIRMED
+            grounds = RegressionKind.SAME_TAKES if certain.on_same_takes else RegressionKind.UNCONFIRMED
             diff.regressions.append(Change(case.key, old, case, grounds, certain.reason))
         elif old.is_resampled_by(case):
             resampled.append((old, case))
@@ -212,16 +223,16 @@ def _compare_samples(
     p_values = [fisher_fall(old.counts, noise.evidence(case)) for old, case in resampled]
     # A run that was stopped must not name a case that the whole run would have let pass.
     unreached = 0 if run.info.complete else max(len(baseline.cases) - len(run), 0)
-    rerun = [(old.counts, drop.latest_counts(case)) for old, case in resampled if case.reruns]
-    cut_off = holm(p_values, noise.alpha(drop.slump(rerun, baseline.wobble)), unreached)
+    rerun = [(old.counts, noise.latest_counts(case)) for old, case in resampled if case.reruns]
+    cut_off = holm(p_values, noise.alpha(noise.slump(rerun, baseline.wobble)), unreached)
     for (old, case), p in zip(resampled, p_values, strict=True):
         ruling = _ruling(old, case)
         if ruling is Ruling.OPEN:
-            grounds = Grounds.UNCONFIRMED if run.info.complete else None
+            grounds = RegressionKind.UNCONFIRMED if run.info.complete else None
         else:
             grounds = _grounds_in_counts(old, case, significant=p <= cut_off)
-        if ruling is Ruling.REGRESSED and grounds in (None, Grounds.UNCONFIRMED):
-            grounds = Grounds.SIGNIFICANT
+        if ruling is Ruling.REGRESSED and grounds in (None, RegressionKind.UNCONFIRMED):
+            grounds = RegressionKind.SIGNIFICANT
 
         if grounds:
             diff.regressions.append(Change(case.key, old, case, grounds, _before_and_now(old, case)))
@@ -238,23 +249,23 @@ def _ruling(old: BaselineEntry, case: CaseResult) -> Ruling:
     return case.reruns.ruling
 
 
-def _grounds_in_counts(old: BaselineEntry, case: CaseResult, *, significant: bool) -> Grounds | None:
+def _grounds_in_counts(old: BaselineEntry, case: CaseResult, *, significant: bool) -> RegressionKind | None:
     """Why the counts alone show a regression, whatever the reruns were ruled to show."""
     now = noise.evidence(case)
     if case.passed and not noise.fell(old.counts, now):
         return None
     if significant:
-        return Grounds.SIGNIFICANT
+        return RegressionKind.SIGNIFICANT
     if case.confirmation and case.confirmation.trials:
         collapsed = noise.collapsed_outright if case.reruns else noise.collapsed
-        return Grounds.COLLAPSED if collapsed(old.counts, now) else None
+        return RegressionKind.COLLAPSED if collapsed(old.counts, now) else None
     if case.passed:
         return None
     if noise.fell(old.counts, now) and noise.was_reliable(old.counts):
-        return Grounds.UNCONFIRMED
+        return RegressionKind.UNCONFIRMED
     # A small fall needs no confirmation, but only a run that could have confirmed a large one may say so.
     if case.confirmation is None and old.status is Status.PASSED:
-        return Grounds.UNCONFIRMED
+        return RegressionKind.UNCONFIRMED
     return None
 
 
@@ -266,22 +277,22 @@ def _is_fix(old: BaselineEntry, case: CaseResult, cases: int) -> bool:
 
 
 def _suite_test(resampled: list[tuple[BaselineEntry, CaseResult]], wobble: float) -> SuiteTest:
-    differences = [drop.latest_counts(case).rate - old.counts.rate for old, case in resampled]
+    differences = [noise.latest_counts(case).rate - old.counts.rate for old, case in resampled]
     interval = mean_interval(differences)
     if interval:
         interval = (max(interval[0], -1.0), min(interval[1], 1.0))
     p = sign_flip(differences)
 
-    samples = [(old.counts, drop.latest_counts(case)) for old, case in resampled]
+    samples = [(old.counts, noise.latest_counts(case)) for old, case in resampled]
     if any(case.reruns and case.reruns.second for _, case in resampled):
-        dropped = drop.has_dropped(samples, wobble)
+        dropped = noise.has_dropped(samples, wobble)
     elif any(case.reruns for _, case in resampled):
-        dropped = drop.has_surely_dropped(samples, wobble)
+        dropped = noise.has_surely_dropped(samples, wobble)
     else:
         dropped = False
     if any(case.reruns is None for _, case in resampled):
-        dropped = dropped or p < drop.ALPHA
-    put_down_to_wobble = not dropped and wobble > 0 and drop.has_surely_dropped(samples, wobble=0)
+        dropped = dropped or p < noise.ALPHA
+    put_down_to_wobble = not dropped and wobble > 0 and noise.has_surely_dropped(samples, wobble=0)
     return SuiteTest(len(differences), sum(differences) / len(differences), interval, p, dropped, put_down_to_wobble)
 
 
@@ -311,3 +322,69 @@ def _list_unregressed(diff: Diff, old: BaselineEntry, case: CaseResult, *, is_fi
             diff.flaky.append(change)
     if case.status is old.status and old.behaviour and behaviour(case) != old.behaviour:
         diff.changed.append(replace(change, reason="the answer or the tool calls changed"))
+
+
+UNSETTLED = (Status.ERROR, Status.STALE, Status.PENDING)
+"""A case with one of these has no verdict. That is red, whatever the baseline says."""
+
+
+class CertainRegression(Struct, frozen=True):
+    reason: str
+    on_same_takes: bool
+    """The model's answers are as they were, so the code or a check is the cause."""
+
+
+def certain_regression(old: BaselineEntry, case: CaseResult) -> CertainRegression | None:
+    """Why the case is worse than its entry, where that needs no statistics. None leaves it to `noise`."""
+    same_takes = old.saw_takes_of(case)
+    if breached := new_breaches(old, case):
+        return CertainRegression(f"newly breaches {breaches_in_words(breached)}", same_takes)
+    if case.status in UNSETTLED:
+        if old.status in (Status.PASSED, Status.FAILED):
+            return CertainRegression(f"{old.status} before, {case.status} now", same_takes)
+        return None
+    repeated = more_often(old, case)
+    if critical := {wrong for wrong in repeated if wrong.item in old.events}:
+        return CertainRegression(f"breaches {breaches_in_words(critical)} more often", on_same_takes=True)
+    if case.passed:
+        return None
+
+    passes_less = old.status is Status.PASSED or case.counts.passes < old.sample.passes
+    if same_takes and passes_less:
+        return CertainRegression(f"passed {old.sample} before, {case.counts} now", on_same_takes=True)
+    unexcused = new_failures(old, case)
+    if not same_takes and _broke_a_take(old, case, {wrong.whole for wrong in unexcused}):
+        return CertainRegression("fails a check that the same take passed when it was recorded", on_same_takes=True)
+    if repeated and not unexcused:
+        return CertainRegression(f"a known failure now fails {_named(repeated)} more often", on_same_takes=True)
+    if not unexcused:
+        return None
+
+    if old.fingerprint and old.fingerprint != case.fingerprint:
+        return CertainRegression(f"was edited, and now fails {_named(unexcused)}", same_takes)
+    if old.status is not Status.PASSED and not _could_be_noise(old, case):
+        return CertainRegression(f"a known failure now also fails {_named(unexcused)}", same_takes)
+    return None
+
+
+def _broke_a_take(old: BaselineEntry, case: CaseResult, unexcused: set[str]) -> bool:
+    """Whether a replayed take fails a check that it passed when it was recorded, and that the entry would miss."""
+    for trial in case.trials:
+        if trial.source is not Source.REPLAY or trial.recorded_failing is None:
+            continue
+        broken = set(trial.failing).difference(trial.recorded_failing)
+        if broken and (old.counts.passes or broken & unexcused):
+            return True
+    return False
+
+
+def _could_be_noise(old: BaselineEntry, case: CaseResult) -> bool:
+    """A case that sometimes passed, and still does, may by chance fail another of its checks."""
+    if old.saw_takes_of(case) or case.confirmation is None:
+        return False
+    now = case.counts + (case.confirmation or Counts())
+    return old.counts.passes > 0 and now.passes > 0
+
+
+def _named(wrongs: set[FailedItem]) -> str:
+    return describe_items(item_names(wrongs))

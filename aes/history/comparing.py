@@ -1,7 +1,9 @@
 """Deciding on a run that has already ended: for `aes diff`, `aes report` and `aes merge`."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import Struct
@@ -9,26 +11,37 @@ from msgspec.structs import replace
 
 from aes.core.errors import AesError
 from aes.core.result import Key, Run
-from aes.core.text import count
+from aes.core.text import count, map_strings
 from aes.core.verdict import Status
 from aes.gate.baseline import Baseline, from_run
-from aes.gate.causes import Cause
-from aes.gate.gate import Diff, Gate, compare, decide, without_confirmation
-from aes.gate.pooling import flagged
+from aes.gate.decision import Decision, Diff, compare, decide, without_confirmation
+from aes.gate.differences import Cause, causes
+from aes.history.database import NEWEST, History, StoreError, save_or_warn
 from aes.history.hiding import Hiding
-from aes.history.history import NEWEST, History, save_or_warn
-from aes.history.reports import merge_reports
-from aes.history.reviewing import NewRecordings, following_renames, under_new_names
-from aes.history.runs import check_label, find_baseline, find_old_commit, find_run, is_commit, is_run, results_before
-from aes.history.schema import StoreError
+from aes.history.pooling import flagged
+from aes.history.runs import (
+    Commit,
+    check_label,
+    find_baseline,
+    find_old_commit,
+    find_run,
+    is_commit,
+    is_run,
+    merge_reports,
+    results_before,
+)
+from aes.recording.file import read_recording, recording_path
+from aes.recording.ignore import Ignore
+from aes.recording.match import shape
+from aes.recording.take import Recording
 from aes.settings import Settings
 
 
-class JudgedRun(Struct, frozen=True):
+class DecidedRun(Struct, frozen=True):
     """A stored run with the gate's decision, ready for a report."""
 
     run: Run
-    gate: Gate
+    gate: Decision
     settings: Settings
     against: str | None
     """The RUN that it was compared with. None is the baseline file."""
@@ -44,24 +57,24 @@ class JudgedRun(Struct, frozen=True):
         return results_before(self.against, self.settings, current=self.run.info.id)
 
 
-def judge_run(run: Run, against: str | None, no_baseline: bool, settings: Settings) -> JudgedRun:
+def decide_stored(run: Run, against: str | None, no_baseline: bool, settings: Settings) -> DecidedRun:
     """The gate's decision, as `aes run` would reach it now."""
     baseline = None if no_baseline else _baseline_for(run, against, settings)
-    return JudgedRun(run, decide(run, baseline), settings, against)
+    return DecidedRun(run, decide(run, baseline), settings, against)
 
 
 def merge_shards(
     paths: Sequence[Path], label: str | None, against: str | None, no_baseline: bool, settings: Settings
-) -> JudgedRun:
+) -> DecidedRun:
     """Join the shards, decide over the whole, and keep the run in the history."""
     check_label(label)
-    merged = judge_run(Hiding(settings).run(merge_reports(paths, label)), against, no_baseline, settings)
+    merged = decide_stored(Hiding(settings).run(merge_reports(paths, label)), against, no_baseline, settings)
     if warning := save_or_warn(settings.database_path, merged.run, flagged(merged.run, merged.gate)):
         _warn(merged.run, warning)
     return merged
 
 
-def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) -> JudgedRun:
+def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) -> DecidedRun:
     """Compare two runs. The gate that comes back is red only for a regression.
 
     Raises `AesError` where finding none would prove nothing: NEW did not finish, or no case is in both.
@@ -105,7 +118,7 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
             "Name two runs of the same cases. List the runs with: aes history"
         )
     causes = recordings.causes_since(old_name, new, new_names) if old_name and is_commit(old_name) else []
-    return JudgedRun(new, gate, settings, old_name, old, causes, new_names)
+    return DecidedRun(new, gate, settings, old_name, old, causes, new_names)
 
 
 def _renamed(run: Run, new_names: Mapping[Key, Key]) -> Run:
@@ -116,23 +129,23 @@ def _renamed(run: Run, new_names: Mapping[Key, Key]) -> Run:
     return Run(run.info, cases)
 
 
-def _red_for_regressions(diff: Diff) -> Gate:
+def _red_for_regressions(diff: Diff) -> Decision:
     """A case that is stale, pending or in error now is counted by that, as in the gate of a run."""
     words = {Status.STALE: "stale", Status.PENDING: "pending", Status.ERROR: "with an error"}
     kinds = Counter(words.get(change.new.status, "regressed") for change in diff.regressions if change.new)
     reasons = [f"{count(number, 'case')} {kind}" for kind, number in kinds.items()]
     if diff.suite_fall:
         reasons.append(diff.suite_fall)
-    return Gate(frozenset(change.key for change in diff.regressions), tuple(reasons), diff)
+    return Decision(frozenset(change.key for change in diff.regressions), tuple(reasons), diff)
 
 
-def _red_unless_passed(run: Run, diff: Diff) -> Gate:
+def _red_unless_passed(run: Run, diff: Diff) -> Decision:
     fatal = frozenset(case.key for case in run if case.status not in (Status.PASSED, Status.SKIPPED))
     if fatal:
-        return Gate(fatal, (f"{count(len(fatal), 'new case')} did not pass",), diff)
+        return Decision(fatal, (f"{count(len(fatal), 'new case')} did not pass",), diff)
     if not any(case.passed for case in run):
-        return Gate(fatal, ("nothing was judged",), diff)
-    return Gate(fatal, (), diff)
+        return Decision(fatal, ("nothing was judged",), diff)
+    return Decision(fatal, (), diff)
 
 
 def _last_finished(settings: Settings) -> Run:
@@ -182,3 +195,55 @@ def _number(run: Run, settings: Settings) -> int:
 
 def _warn(run: Run, warning: str) -> None:
     run.info = replace(run.info, warnings=(*run.info.warnings, warning))
+
+
+class NewRecordings:
+    """The recordings behind the newer run: a commit's own, or else those on disk."""
+
+    def __init__(self, name: str | None, settings: Settings) -> None:
+        self._name = name
+        self._settings = settings
+
+    def new_names(self, old_keys: Iterable[Key], new_keys: Iterable[Key]) -> dict[Key, Key]:
+        """For each old case that the run lacks, the one case that it has in its place and that once bore its name."""
+        before = set(old_keys)
+        now = set(new_keys)
+        gone = before - now
+        heirs = defaultdict(list)
+        for key in now - before if gone else ():
+            recording = self._of(key)
+            for name in gone.intersection(recording.formerly if recording else ()):
+                heirs[name].append(key)
+        return {name: keys[0] for name, keys in heirs.items() if len(keys) == 1}
+
+    def causes_since(self, commit: str, run: Run, new_names: Mapping[Key, Key]) -> list[Cause]:
+        """A recording that the run did not judge says nothing of it."""
+        old = {new_names.get(key, key): each for key, each in Commit(commit, self._settings).recordings.items()}
+        new = {}
+        for case in run:
+            was_recorded_again = case.takes and case.key in old and old[case.key].digest() != case.takes
+            if was_recorded_again and (recording := self._of(case.key)) and recording.digest() == case.takes:
+                new[case.key] = recording
+        ignore = Ignore(self._settings)
+        hiding = Hiding(self._settings)
+        return causes(old, new, lambda request: map_strings(shape(request, ignore)["body"], hiding.text))
+
+    @cached_property
+    def _committed(self) -> Mapping[Key, Recording] | None:
+        return Commit(self._name, self._settings).recordings if self._name and is_commit(self._name) else None
+
+    def _of(self, key: Key) -> Recording | None:
+        if self._committed is not None:
+            return self._committed.get(key)
+        with contextlib.suppress(AesError):
+            return read_recording(recording_path(self._settings.recordings_path, key))
+        return None
+
+
+def under_new_names(baseline: Baseline, new_names: Mapping[Key, Key]) -> Baseline:
+    return replace(baseline, cases={new_names.get(key, key): entry for key, entry in baseline.cases.items()})
+
+
+def following_renames(baseline: Baseline, keys: Iterable[Key], settings: Settings) -> Baseline:
+    """A commit's baseline for a run of these cases, some of which may have been renamed since."""
+    return under_new_names(baseline, NewRecordings(None, settings).new_names(baseline.cases, keys))
