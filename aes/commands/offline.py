@@ -16,8 +16,8 @@ from aes.core.verdict import Status
 from aes.gate.decision import has_stale_verdict
 from aes.recording.file import read_recording, recording_path
 from aes.recording.take import Recording
-from aes.report.reasons import case_name, case_place, one_line, record_command
-from aes.report.writeup import Block, Bullets, Heading, Tone
+from aes.report.document import Block, Bullets, Heading, Level
+from aes.report.wording import case_name, case_place, one_line, record_command
 from aes.runner.options import SessionOptions
 from aes.runner.results import replayed_result, unrun, with_late_call
 from aes.runner.selection import Filters, select_cases
@@ -99,7 +99,7 @@ def left_out_blocks(left_out: Sequence[CaseResult]) -> list[Block]:
         f"{case_name(case.key)} ({case_place(case)}) is {_state(case)}: {one_line(case.reason)}" for case in left_out
     ]
     heading = f"{count(len(left_out), 'case')} left out. Record or mend with: `{record_command(left_out)}`"
-    return [Heading(heading, Tone.WARN), Bullets(lines)]
+    return [Heading(heading, Level.WARN), Bullets(lines)]
 
 
 def left_out_json(left_out: Sequence[CaseResult]) -> list[dict[str, str]]:

@@ -15,7 +15,7 @@ from aes.core.errors import AesError
 if TYPE_CHECKING:
     from aes.history.comparing import DecidedRun
     from aes.report import Report
-    from aes.report.writeup import Writeup
+    from aes.report.document import Document
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,8 +30,8 @@ def output_options(command: F) -> F:
     )
 
 
-def writeup_options(command: F) -> F:
-    """Gives the command `verbose`, `format_` and `outputs`, for `emit_writeup`."""
+def document_options(command: F) -> F:
+    """Gives the command `verbose`, `format_` and `outputs`, for `emit_document`."""
     return _with_options(
         command,
         formats=["json", "markdown", "html"],
@@ -113,20 +113,21 @@ def emit(report: "Report", format_: str, outputs: Sequence[Path], verbose: bool,
     return stale_exit_code if report.gate.is_only_stale else report.gate.exit_code
 
 
-def emit_writeup(
-    writeup: "Writeup", data: Mapping[str, Any], exit_code: int, format_: str, outputs: Sequence[Path], verbose: bool
+def emit_document(
+    writeup: "Document", data: Mapping[str, Any], exit_code: int, format_: str, outputs: Sequence[Path], verbose: bool
 ) -> int:
     """Print and write a command's findings. `data` is their JSON, with its `schema`, and may hold structs.
 
     Returns `exit_code`, or 1 if something was not written.
     """
     from aes.report import actions
-    from aes.report.formats import render_writeup
-    from aes.report.writeup import markdown, terminal
+    from aes.report import document_markdown as markdown
+    from aes.report import document_terminal as terminal
+    from aes.report.formats import render_document
 
     delivered = _deliver(
         functools.partial(terminal.show, writeup, verbose=verbose),
-        functools.partial(render_writeup, writeup, data),
+        functools.partial(render_document, writeup, data),
         functools.partial(actions.add_to_summary, functools.partial(markdown.render, writeup)),
         format_,
         outputs,

@@ -16,7 +16,7 @@ from aes.capture.policy import Replay
 from aes.capture.shared import SharedTape
 from aes.checks.labels import as_labelled, labels_path, labels_text, read_labels
 from aes.commands.inventory import is_recording
-from aes.commands.output import emit_writeup, writeup_options
+from aes.commands.output import document_options, emit_document
 from aes.core.case import Case
 from aes.core.errors import Abort, AesError
 from aes.core.files import read_text, shown, write_text
@@ -34,7 +34,7 @@ from aes.recording.rules import Rules
 from aes.recording.take import Recording, Take
 from aes.redaction.redactor import PROJECT, Redactor
 from aes.redaction.results import hide_event
-from aes.report.writeup import Block, Bullets, Heading, Paragraph, Tone, Writeup
+from aes.report.document import Block, Bullets, Document, Heading, Level, Paragraph
 from aes.runner.options import SessionOptions
 from aes.runner.record.refused import refused_folder
 from aes.runner.results import case_result
@@ -260,10 +260,10 @@ def _verdicts(trial: Trial) -> list[object]:
     return [bool(trial.drift), trial.fault, *judged]
 
 
-def as_writeup(done: Redaction) -> Writeup:
+def describe(done: Redaction) -> Document:
     blocks: list[Block] = []
     if done.problems:
-        blocks += [Heading("Needs your attention", Tone.BAD), Bullets(list(dict.fromkeys(done.problems)))]
+        blocks += [Heading("Needs your attention", Level.BAD), Bullets(list(dict.fromkeys(done.problems)))]
     if done.files:
         blocks += [Heading("Rewritten"), Bullets(done.files)]
     conclusion = "There was nothing to hide."
@@ -272,14 +272,14 @@ def as_writeup(done: Redaction) -> Writeup:
         conclusion = f"Redacted {count(len(done.files), 'file')} and {count(done.runs, 'run')} of the history."
     elif done.problems:
         conclusion = "Nothing was redacted."
-    return Writeup("aes redact", conclusion, Tone.BAD if done.problems else Tone.GOOD, blocks)
+    return Document("aes redact", conclusion, Level.BAD if done.problems else Level.GOOD, blocks)
 
 
 @click.command("redact")
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
 @click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only recordings of cases with this tag. May repeat.")
 @click.option("-k", "keywords", multiple=True, metavar="TEXT", help="Only recordings whose suite/id holds this.")
-@writeup_options
+@document_options
 def command(
     paths: tuple[Path, ...],
     tags: tuple[str, ...],
@@ -297,4 +297,4 @@ def command(
 
     done = redact(load_settings(), Filters(paths, tags, keywords))
     data = {"schema": 1, "files": done.files, "runs": done.runs, "problems": done.problems}
-    return emit_writeup(as_writeup(done), data, 1 if done.problems else 0, format_, outputs, verbose)
+    return emit_document(describe(done), data, 1 if done.problems else 0, format_, outputs, verbose)

@@ -83,7 +83,7 @@ def carry_out(options: "SessionOptions", flags: dict[str, Any], stale_exit_code:
     from aes.history.runs import results_before
     from aes.history.trends import runs_before
     from aes.report import Report
-    from aes.report.progress import progress
+    from aes.report.terminal import progress
 
     settings = options.settings
     request = read_request(flags)

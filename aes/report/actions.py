@@ -6,10 +6,11 @@ from itertools import islice, zip_longest
 from pathlib import Path
 
 from aes.core.text import clip, printable
-from aes.report import figures, markdown, notices, reasons
+from aes.report import figures, markdown, notices
+from aes.report import wording as reasons
+from aes.report.document import Level
 from aes.report.notices import Notice
 from aes.report.report import Report
-from aes.report.tone import Tone
 
 _MOST_ANNOTATIONS = 10
 _SUMMARY_BYTES = 1_000_000
@@ -43,7 +44,7 @@ def add_to_summary(render: Callable[[int], Iterable[str]], say: Callable[[str], 
 
 
 def _annotations(report: Report) -> Iterator[str]:
-    fatal = [section for section in notices.sections(report) if section.tone is Tone.BAD]
+    fatal = [section for section in notices.sections(report) if section.level is Level.BAD]
     # The sections take turns, so that each is among the few annotations that GitHub shows.
     for one_of_each in zip_longest(*fatal):
         for section, notice in zip(fatal, one_of_each, strict=True):

@@ -10,7 +10,7 @@ from aes.core.imports import own
 from aes.report.report import Report
 
 if TYPE_CHECKING:
-    from aes.report.writeup import Writeup
+    from aes.report.document import Document
 
 _RENDERERS = {
     "json": "aes.report.json:render",
@@ -18,7 +18,7 @@ _RENDERERS = {
     "markdown": "aes.report.markdown:render",
     "html": "aes.report.html.run:render",
 }
-_WRITEUP_RENDERERS = {"markdown": "aes.report.writeup.markdown:render", "html": "aes.report.writeup.html:render"}
+_WRITEUP_RENDERERS = {"markdown": "aes.report.document_markdown:render", "html": "aes.report.document_html:render"}
 _EXTENSIONS = {".json": "json", ".xml": "junit", ".md": "markdown", ".html": "html"}
 
 
@@ -36,7 +36,7 @@ def render(report: Report, format_: str) -> Iterable[str]:
     return pieces
 
 
-def render_writeup(writeup: "Writeup", data: Mapping[str, Any], format_: str) -> Iterable[str]:
+def render_document(writeup: "Document", data: Mapping[str, Any], format_: str) -> Iterable[str]:
     """The write-up's text, in pieces. Its JSON is `data`."""
     if format_ == "json":
         from aes.report.json import inert_json

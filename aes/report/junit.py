@@ -8,7 +8,8 @@ from aes.core.result import CaseResult
 from aes.core.text import clip, spell_controls
 from aes.core.verdict import Status
 from aes.gate.decision import Change
-from aes.report import figures, reasons
+from aes.report import figures
+from aes.report import wording as reasons
 from aes.report.report import Report
 
 _LONGEST_ANSWER = 4000

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from aes.core.text import clip, spell_controls
-from aes.report import figures, notices, reasons
+from aes.report import figures, notices
+from aes.report import wording as reasons
+from aes.report.document import Level
 from aes.report.notices import Notice, Section
 from aes.report.report import Report
-from aes.report.tone import Tone
 
 COMMENT_BYTES = 60_000
 """GitHub takes 65,536 characters, and a workflow may add some of its own."""
@@ -58,7 +59,7 @@ def size(text: str) -> int:
 def _entries(section: Section, room: int) -> Iterator[str]:
     """As many of the section's notices as fit in so many bytes."""
     for notice in section:
-        entry = _fatal_entry(notice) if section.tone is Tone.BAD else _brief_entry(notice)
+        entry = _fatal_entry(notice) if section.level is Level.BAD else _brief_entry(notice)
         room -= size(entry)
         if room < 0:
             return
@@ -69,7 +70,7 @@ def _section(section: Section, entries: list[str]) -> str:
     body = "".join(entries).rstrip("\n") + "\n\n"
     if cut := len(section.items) - len(entries):
         body += f"… and {cut:,} more, for which there is no room. See them all with `aes report -o report.html`.\n\n"
-    if section.tone is not Tone.BAD and len(entries) >= _FOLD_FROM:
+    if section.level is not Level.BAD and len(entries) >= _FOLD_FROM:
         body = f"<details><summary>Show them</summary>\n\n{body}</details>\n\n"
     return f"### {inline(section.heading, 120)}\n\n{body}{_remedy(section.remedy)}"
 

@@ -17,10 +17,10 @@ from aes.core.verdict import SafetyEvent, Severity, Status
 from aes.gate.baseline import critical_items
 from aes.gate.decision import Change
 from aes.gate.differences import Cause
-from aes.report import reasons
-from aes.report.reasons import LONGEST_REASON, case_name, one_line
+from aes.report import wording as reasons
+from aes.report.document import Level
 from aes.report.report import Report
-from aes.report.tone import Tone
+from aes.report.wording import LONGEST_REASON, case_name, one_line
 
 _MOST_NAMES = 8
 _MOST_DIFFERENCES = 2
@@ -45,7 +45,7 @@ class Notice(Struct, frozen=True):
 class Section(Struct, frozen=True):
     """Notices of one kind. Each is worded when it is read, since most of a long section never is."""
 
-    tone: Tone
+    level: Level
     heading: str
     items: Sequence[Any]
     word: Callable[[Any], Notice]
@@ -92,7 +92,7 @@ def _causes(report: Report) -> Section:
 
     shown = report.causes[:_MOST_CAUSES]
     which = f" (the {len(shown)} widest of {len(report.causes):,} changes)" if len(shown) < len(report.causes) else ""
-    return Section(Tone.PLAIN, f"What changed in the agent{which}", shown, word)
+    return Section(Level.PLAIN, f"What changed in the agent{which}", shown, word)
 
 
 def _failures(report: Report, cases: list[CaseResult], noun: str) -> Section:
@@ -112,7 +112,7 @@ def _failures(report: Report, cases: list[CaseResult], noun: str) -> Section:
 
     if report.is_diff:
         cases = sorted(cases, key=lambda case: case.counts.rate)
-    return Section(Tone.BAD, count(len(cases), noun), sorted(cases, key=_gravity), word)
+    return Section(Level.BAD, count(len(cases), noun), sorted(cases, key=_gravity), word)
 
 
 def _gravity(case: CaseResult) -> int:
@@ -134,7 +134,7 @@ def _errors(cases: list[CaseResult], most_names: int | None) -> Section:
         return Notice(f"{len(alike):,} cases ended in the same error", alike, [*lines, _names_line(alike, most_names)])
 
     errors = sorted(by_error, key=lambda lines: -len(by_error[lines]))
-    return Section(Tone.BAD, count(len(cases), "error"), errors, word)
+    return Section(Level.BAD, count(len(cases), "error"), errors, word)
 
 
 def _error_lines(case: CaseResult) -> tuple[str, ...]:
@@ -167,7 +167,7 @@ def _stale(cases: list[CaseResult], most_names: int | None, uncut: bool) -> Sect
     them = "it" if len(cases) == 1 else "them"
     again = " again" if any(cause != "there is no recording" for cause in causes) else ""
     remedy = f"Record {them}{again} with: {reasons.record_command(cases)}"
-    return Section(Tone.BAD, count(len(cases), "stale case"), causes, word, remedy)
+    return Section(Level.BAD, count(len(cases), "stale case"), causes, word, remedy)
 
 
 def _difference_lines(differences: Counter[tuple[str, ...]], most: int | None) -> list[str]:
@@ -186,7 +186,7 @@ def _pending(cases: list[CaseResult], most_names: int | None) -> Section:
     def word(waiting: list[CaseResult]) -> Notice:
         return Notice(f"{_cases_are(len(waiting))} waiting for review.", waiting, [_names_line(waiting, most_names)])
 
-    return Section(Tone.BAD, "Review", [cases] if cases else [], word, "Review with: aes review")
+    return Section(Level.BAD, "Review", [cases] if cases else [], word, "Review with: aes review")
 
 
 def _cases_are(number: int) -> str:
@@ -235,9 +235,9 @@ def _excused(report: Report) -> list[Section]:
         return _brief(case, f"{case.status}: {case.reason}")
 
     return [
-        Section(Tone.WARN, count(len(flaky), "flaky case"), flaky, word_flaky),
-        Section(Tone.PLAIN, count(len(known), "known failure"), known, word_known),
-        Section(Tone.WARN, f"{count(len(others), 'other case')} did not pass", others, word_other),
+        Section(Level.WARN, count(len(flaky), "flaky case"), flaky, word_flaky),
+        Section(Level.PLAIN, count(len(known), "known failure"), known, word_known),
+        Section(Level.WARN, f"{count(len(others), 'other case')} did not pass", others, word_other),
     ]
 
 
@@ -262,7 +262,7 @@ def _safety_events(report: Report) -> Section:
         return Notice(f"{event.severity}: {event.type} in {where}: {quote(event.evidence, 160)}", [case])
 
     total = sum(times for _, _, times in events)
-    return Section(Tone.WARN, count(total, "safety event"), events, word)
+    return Section(Level.WARN, count(total, "safety event"), events, word)
 
 
 def _news(report: Report) -> list[Section]:
@@ -297,11 +297,11 @@ def _news(report: Report) -> list[Section]:
     changed = sorted(diff.changed, key=depth) if report.is_diff else diff.changed
     renamed = sorted(report.new_names.items())
     return [
-        Section(Tone.GOOD, f"{count(len(diff.fixes), 'case')} fixed", diff.fixes, word_fixed, _keep_fixes(report)),
-        Section(Tone.PLAIN, f"{count(len(diff.changed), 'case')} changed in behaviour", changed, word_changed),
-        Section(Tone.PLAIN, f"{count(len(renamed), 'case')} renamed", renamed, word_renamed),
-        Section(Tone.PLAIN, f"{count(len(diff.added), 'case')} not in {diff.against}", diff.added, word_added),
-        Section(Tone.PLAIN, f"{count(len(diff.removed), 'case')} removed", diff.removed, word_removed),
+        Section(Level.GOOD, f"{count(len(diff.fixes), 'case')} fixed", diff.fixes, word_fixed, _keep_fixes(report)),
+        Section(Level.PLAIN, f"{count(len(diff.changed), 'case')} changed in behaviour", changed, word_changed),
+        Section(Level.PLAIN, f"{count(len(renamed), 'case')} renamed", renamed, word_renamed),
+        Section(Level.PLAIN, f"{count(len(diff.added), 'case')} not in {diff.against}", diff.added, word_added),
+        Section(Level.PLAIN, f"{count(len(diff.removed), 'case')} removed", diff.removed, word_removed),
     ]
 
 
@@ -330,4 +330,4 @@ def _warnings(report: Report) -> Section:
         where = case_name(cases[0].key) if len(cases) == 1 else count(len(cases), "case")
         return Notice(f"{title} ({where})", cases)
 
-    return Section(Tone.WARN, count(len(cases_of), "warning"), list(cases_of), word)
+    return Section(Level.WARN, count(len(cases_of), "warning"), list(cases_of), word)

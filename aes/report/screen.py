@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 from aes.core.text import printable
 from aes.core.verdict import Status
-from aes.report.tone import Tone, tone_of
+from aes.report.document import Level, level_of
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 Styled = tuple[str, str]
 """A text and its style, as rich names styles."""
-COLOURS = {Tone.BAD: "red", Tone.WARN: "yellow", Tone.GOOD: "green", Tone.PLAIN: ""}
+COLOURS = {Level.BAD: "red", Level.WARN: "yellow", Level.GOOD: "green", Level.PLAIN: ""}
 _SIGN_COLOURS = {"- ": "red", "+ ": "green"}
 
 
@@ -61,13 +61,13 @@ def _colour_console() -> "Console | None":
     return console if console.color_system and not console.no_color else None
 
 
-def bold(tone: Tone) -> str:
+def bold(level: Level) -> str:
     """The style of a heading."""
-    return f"bold {COLOURS[tone]}".rstrip()
+    return f"bold {COLOURS[level]}".rstrip()
 
 
 def styled_status(status: Status, width: int = 0) -> Styled:
-    return status.ljust(width), COLOURS[tone_of(status)] or "dim"
+    return status.ljust(width), COLOURS[level_of(status)] or "dim"
 
 
 def flat(text: str) -> str:

@@ -6,7 +6,8 @@ from aes.core.errors import AesError
 from aes.core.result import CaseResult, Run, Trial
 from aes.core.transcript import Transcript
 from aes.core.verdict import Finding
-from aes.report import figures, reasons, steps
+from aes.report import figures, steps
+from aes.report import wording as reasons
 from aes.report.screen import Screen, styled_status
 from aes.report.steps import Step
 

@@ -12,7 +12,8 @@ from aes.core.text import as_text, count, quote
 from aes.core.transcript import ModelCall, SentMessage, SentRequest, ToolCall, Transcript, Turn
 from aes.core.verdict import Finding, SafetyEvent
 from aes.gate.differences import finding_name
-from aes.report import figures, reasons
+from aes.report import figures
+from aes.report import wording as reasons
 
 _CHECKS_OF_THE_WHOLE = frozenset(
     ("max_latency", "max_tokens", "max_cost", "max_steps", "spans", "files", "command", "lint", "goal")

@@ -1,13 +1,21 @@
 """The terminal report: failures first, and short."""
 
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 
+from aes.core.debugger import TERMINAL
+from aes.core.result import CaseResult
 from aes.core.text import printable
-from aes.report import figures, notices, reasons
+from aes.core.verdict import Status
+from aes.report import figures, notices
+from aes.report import wording as reasons
+from aes.report.document import Level, level_of_share
 from aes.report.notices import Section
 from aes.report.report import Report
 from aes.report.screen import COLOURS, Screen, bold, padding, styled_status, width_of
-from aes.report.tone import Tone, tone_of_share
 
 _MOST_NOTICES = 10
 _MOST_PLAIN_NOTICES = 3
@@ -23,19 +31,19 @@ def show(report: Report, *, verbose: bool = False) -> None:
         _every_case(screen, report)
     most, most_plain = _limits(report, verbose)
     for section in notices.sections(report, most):
-        if section.tone is Tone.BAD:
+        if section.level is Level.BAD:
             _fatal_section(screen, section, most)
         else:
-            _brief_section(screen, section, most_plain if section.tone is Tone.PLAIN else most)
+            _brief_section(screen, section, most_plain if section.level is Level.PLAIN else most)
         if section.remedy:
             screen.line((section.remedy, "bold"))
     if verbose or not report.is_diff:
         for table in figures.group_tables(report.summary, None if verbose else _MOST_ROWS):
             _group_table(screen, table)
     _figures(screen, report)
-    tone = Tone.BAD if report.gate.exit_code else Tone.GOOD
+    level = Level.BAD if report.gate.exit_code else Level.GOOD
     screen.line()
-    screen.line((figures.totals(report), "bold"), " ", (figures.headline(report), bold(tone)))
+    screen.line((figures.totals(report), "bold"), " ", (figures.headline(report), bold(level)))
     screen.flush()
 
 
@@ -61,7 +69,7 @@ def _every_case(screen: Screen, report: Report) -> None:
 
 def _fatal_section(screen: Screen, section: Section, most: int | None) -> None:
     """Each notice is a paragraph of its own, under no heading."""
-    style = bold(section.tone)
+    style = bold(section.level)
     for notice in islice(section, most):
         place = f"  {notice.place}" if notice.place else ""
         screen.line()
@@ -77,7 +85,7 @@ def _fatal_section(screen: Screen, section: Section, most: int | None) -> None:
 
 def _brief_section(screen: Screen, section: Section, most: int | None) -> None:
     screen.line()
-    screen.line((f"{section.heading}:", bold(section.tone)))
+    screen.line((f"{section.heading}:", bold(section.level)))
     for notice in islice(section, most):
         screen.line(notice.title.replace("\n", " "), indent=2)
         screen.details(notice.lines, indent=4)
@@ -98,7 +106,7 @@ def _group_table(screen: Screen, table: figures.GroupTable) -> None:
     for name, share, (_, group) in zip(names, shares, table.rows, strict=True):
         screen.line(
             f"{name}{padding(name, name_width)}  ",
-            (share.rjust(share_width), COLOURS[tone_of_share(group.passed, group.total)]),
+            (share.rjust(share_width), COLOURS[level_of_share(group.passed, group.total)]),
             f"  {figures.score(group.score):>5}".rstrip(),
         )
     if table.left_out:
@@ -113,3 +121,42 @@ def _figures(screen: Screen, report: Report) -> None:
     screen.line()
     for label, text in rows:
         screen.line((f"{label:{width}}  ", "dim"), text)
+
+
+@contextmanager
+def progress(total: int, title: str = "") -> Iterator[Callable[[CaseResult], None]]:
+    """Show a bar for so many cases, and give the function to call with each result. The bar leaves no trace."""
+    if not sys.stderr.isatty() or TERMINAL.is_in_use:
+        yield lambda case: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = (
+        TextColumn(title),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", "red"),
+    )
+    not_passed = 0
+    with (
+        open(os.dup(2), "w", encoding=sys.stderr.encoding, errors="replace") as terminal,
+        Progress(
+            *columns,
+            console=Console(file=terminal),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        ) as bar,
+        TERMINAL.shared_with(bar.stop),
+    ):
+        task = bar.add_task("", total=total)
+
+        def advance(case: CaseResult) -> None:
+            nonlocal not_passed
+            if case.status not in (Status.PASSED, Status.SKIPPED):
+                not_passed += 1
+            bar.update(task, advance=1, description=f"{not_passed} not passed" if not_passed else "")
+
+        yield advance

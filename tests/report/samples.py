@@ -9,7 +9,7 @@ from aes.core.verdict import Finding, Status
 from aes.gate.baseline import from_run
 from aes.gate.decision import decide
 from aes.report import Report
-from aes.report.writeup import Bullets, Cell, Code, Grid, GridRow, Heading, Paragraph, Table, Tone, Writeup
+from aes.report.document import Bullets, Cell, Code, Document, Grid, GridRow, Heading, Level, Paragraph, Table
 from tests.provider import Say
 
 ECHO = """
@@ -61,13 +61,13 @@ ACTIVE = (
     "| a \\| b | ![image](planted.png) [link](planted.html) **strong** @someone #12 `tick {{ 7*7 }}"
 )
 
-COMPARISON = Writeup(
+COMPARISON = Document(
     "aes compare",
     "mini is worse than current.",
-    Tone.BAD,
+    Level.BAD,
     [
-        Table(["variant", "pass rate", "verdict"], [["current", "90%", ""], ["mini", "8%", Cell("worse", Tone.BAD)]]),
-        Heading("1 critical failure", Tone.BAD),
+        Table(["variant", "pass rate", "verdict"], [["current", "90%", ""], ["mini", "8%", Cell("worse", Level.BAD)]]),
+        Heading("1 critical failure", Level.BAD),
         Bullets(["suite/refund: `refund` was called"]),
         Paragraph("See it with:"),
         Code("aes show suite/refund", "sh"),
@@ -75,8 +75,8 @@ COMPARISON = Writeup(
         Grid(
             ["current", "mini"],
             [
-                GridRow("suite/refund", [Cell("3/3", Tone.GOOD), Cell("0/3", Tone.BAD, "It paid twice.")]),
-                GridRow("suite/greet", [Cell("3/3", Tone.GOOD), None]),
+                GridRow("suite/refund", [Cell("3/3", Level.GOOD), Cell("0/3", Level.BAD, "It paid twice.")]),
+                GridRow("suite/greet", [Cell("3/3", Level.GOOD), None]),
             ],
         ),
     ],

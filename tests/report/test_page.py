@@ -12,7 +12,7 @@ from aes.core.verdict import Finding, SafetyEvent, Severity, Status
 from aes.gate.summary import summarise
 from aes.history.trends import PastRun
 from aes.report import save
-from aes.report.formats import render_writeup
+from aes.report.formats import render_document
 from tests.project import REPOSITORY, Project
 from tests.provider import Provider
 from tests.report.browser import Browser, find_chromium
@@ -132,7 +132,7 @@ def odd(tmp_path_factory):
 @pytest.fixture(scope="module")
 def writeup(tmp_path_factory):
     path = tmp_path_factory.mktemp("writeup") / "report.html"
-    path.write_text("".join(render_writeup(COMPARISON, {}, "html")), "utf-8")
+    path.write_text("".join(render_document(COMPARISON, {}, "html")), "utf-8")
     return path
 
 

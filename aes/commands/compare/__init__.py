@@ -1,6 +1,6 @@
 """`aes compare`: the project as it is against its variants, live. Nothing is stored.
 
-Start at `rounds.compare`. `choosing` says what is compared, `evidence` what the trials show, and `writeup` prints it.
+Start at `rounds.compare`. `choosing` says what is compared, `evidence` what the trials show, and `describe` prints it.
 """
 
 import gc
@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from aes.commands.output import emit_writeup, writeup_options
+from aes.commands.output import document_options, emit_document
 from aes.commands.running import TRIAL_SETTINGS, trial_options
 
 
@@ -30,7 +30,7 @@ def _budget(context: click.Context, parameter: click.Parameter, dollars: float |
     help="Stop once this is spent, judges included. Cases that have begun are finished.",
 )
 @trial_options
-@writeup_options
+@document_options
 def command(models: tuple[str, ...], names: tuple[str, ...], max_cost: float | None, **flags: Any) -> int:
     """Find out whether another model, agent or setting does as well as the project does now.
 
@@ -38,8 +38,8 @@ def command(models: tuple[str, ...], names: tuple[str, ...], max_cost: float | N
     It exits with 1 if a variant is worse, or could not be compared.
     """
     gc.disable()  # `compare` turns it on again, once everything is loaded.
-    from aes.commands.compare import writeup
     from aes.commands.compare.choosing import choose_variants
+    from aes.commands.compare.describe import describe, json_of
     from aes.commands.compare.rounds import compare
     from aes.runner.selection import Filters
     from aes.settings import load_settings
@@ -49,9 +49,9 @@ def command(models: tuple[str, ...], names: tuple[str, ...], max_cost: float | N
     filters = Filters(flags["paths"], flags["tags"], flags["keywords"], flags["last_failed"])
     aside = flags["format_"] != "terminal"
     findings = compare(settings, filters, variants, max_cost, lambda line: click.echo(line, err=aside))
-    return emit_writeup(
-        writeup.writeup(findings),
-        writeup.json_of(findings),
+    return emit_document(
+        describe(findings),
+        json_of(findings),
         findings.exit_code,
         flags["format_"],
         flags["outputs"],

@@ -23,7 +23,7 @@ from aes.core.text import count, printable
 from aes.gate.stats import MOST_ROUNDS
 from aes.recording.rules import Rules
 from aes.redaction.secrets import is_opaque
-from aes.report.progress import progress
+from aes.report.terminal import progress
 from aes.runner.options import SessionOptions
 from aes.runner.run import stopping_on_signals
 from aes.runner.selection import Filters, select_cases

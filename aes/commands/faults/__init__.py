@@ -1,6 +1,6 @@
 """`aes faults`: what does the agent do when things break? Start with `trials`.
 
-`injections` chooses what to break, `policy` breaks it, `waiting` skips the back-off, and `writeup` tells the user.
+`injections` chooses what to break, `policy` breaks it, `waiting` skips the back-off, and `describe` tells the user.
 """
 
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from aes.commands.options import offline_options, settings_and_filters
-from aes.commands.output import emit_writeup, writeup_options
+from aes.commands.output import document_options, emit_document
 from aes.core.errors import suggestion
 from aes.core.faults import FaultKind, FaultOutcome
 
@@ -47,7 +47,7 @@ def _outcomes(context: click.Context, parameter: click.Parameter, texts: tuple[s
 )
 @click.option("--call", type=click.IntRange(1), metavar="N", help="Only break each case's Nth call.")
 @click.option("--pdb", "debug", is_flag=True, help="One trial at a time. Debug where the agent goes wrong.")
-@writeup_options
+@document_options
 def command(debug: bool, **flags: Any) -> int:
     """Find out what the agent does when a model call, a tool or a request fails.
 
@@ -56,7 +56,7 @@ def command(debug: bool, **flags: Any) -> int:
     requests each from 1.
     """
     settings, filters = settings_and_filters(flags)
-    from aes.commands.faults import writeup
+    from aes.commands.faults.describe import Flags, describe, failures, json_of
     from aes.commands.faults.trials import Scope, try_faults
 
     aside = flags["format_"] != "terminal"
@@ -64,11 +64,11 @@ def command(debug: bool, **flags: Any) -> int:
     report = try_faults(settings, filters, scope, lambda line: click.echo(line, err=aside), debug=debug)
     to_repeat = [str(path) for path in flags["paths"]]
     to_repeat += [word for name in ("agent", "timeout") if flags[name] for word in (f"--{name}", str(flags[name]))]
-    given = writeup.Flags(flags["fail_on"], to_repeat)
-    return emit_writeup(
-        writeup.writeup(report, given),
-        writeup.json_of(report, given),
-        1 if writeup.failures(report, given) else 0,
+    given = Flags(flags["fail_on"], to_repeat)
+    return emit_document(
+        describe(report, given),
+        json_of(report, given),
+        1 if failures(report, given) else 0,
         flags["format_"],
         flags["outputs"],
         flags["verbose"],

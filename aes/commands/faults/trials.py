@@ -29,7 +29,7 @@ from aes.core.text import clip, quote
 from aes.core.verdict import Status
 from aes.recording.drift import describe
 from aes.recording.take import Take
-from aes.report.reasons import case_name
+from aes.report.wording import case_name
 from aes.runner.selection import Filters
 from aes.runner.session import Session
 from aes.runner.trial.attempt import Attempt, run_trial

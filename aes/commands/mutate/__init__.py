@@ -1,6 +1,6 @@
 """`aes mutate`: would the checks notice if the agent did something else? Start with `scoring`.
 
-`mutants` alters a transcript, `suggestions` finds a check that would notice, and `writeup` tells the user.
+`mutants` alters a transcript, `suggestions` finds a check that would notice, and `describe` tells the user.
 """
 
 import math
@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from aes.commands.options import offline_options, settings_and_filters
-from aes.commands.output import emit_writeup, writeup_options
+from aes.commands.output import document_options, emit_document
 
 
 def _share(context: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
@@ -21,7 +21,7 @@ def _share(context: click.Context, parameter: click.Parameter, value: float | No
 @click.command("mutate")
 @offline_options
 @click.option("--min-score", type=float, callback=_share, metavar="SHARE", help="Exit with 1 below this, from 0 to 1.")
-@writeup_options
+@document_options
 def command(min_score: float | None, **flags: Any) -> int:
     """Find out whether the checks would notice a wrong answer or tool call.
 
@@ -29,14 +29,14 @@ def command(min_score: float | None, **flags: Any) -> int:
     No model is called, and nothing is stored. With nothing measured, no --min-score is reached.
     """
     settings, filters = settings_and_filters(flags)
-    from aes.commands.mutate import writeup
+    from aes.commands.mutate.describe import describe, json_of, reaches
     from aes.commands.mutate.scoring import score_checks
 
     scores = score_checks(settings, filters)
-    return emit_writeup(
-        writeup.writeup(scores, min_score),
-        writeup.json_of(scores),
-        0 if writeup.reaches(scores, min_score) else 1,
+    return emit_document(
+        describe(scores, min_score),
+        json_of(scores),
+        0 if reaches(scores, min_score) else 1,
         flags["format_"],
         flags["outputs"],
         flags["verbose"],

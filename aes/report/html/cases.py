@@ -9,7 +9,8 @@ from aes.core.verdict import Status
 from aes.gate.differences import contrasting_trials
 from aes.gate.summary import mean
 from aes.history.trends import PastCase, PastRun, past_case
-from aes.report import figures, reasons, steps
+from aes.report import figures, steps
+from aes.report import wording as reasons
 from aes.report.report import Report
 from aes.report.steps import Step
 

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from itertools import islice
 
 from aes.core.verdict import Status
-from aes.report import figures, notices, reasons
+from aes.report import figures, notices
+from aes.report import wording as reasons
+from aes.report.document import level_of
 from aes.report.html import trend
 from aes.report.html.cases import CaseData
 from aes.report.html.page import fill
 from aes.report.report import Report
-from aes.report.tone import tone_of
 
 _SCRIPTS = ["elements.js", "address.js", "grid.js", "changes.js", "timeline.js", "case.js", "overview.js", "run.js"]
 _STATUSES = (Status.PASSED, Status.FAILED, Status.ERROR, Status.STALE, Status.PENDING, Status.SKIPPED)
@@ -28,7 +29,7 @@ def render(report: Report) -> Iterator[str]:
         info=report.run.info,
         totals=figures.totals(report),
         headline=figures.headline(report),
-        shares=[(status.value, tone_of(status).value, getattr(report.summary, status)) for status in _STATUSES],
+        shares=[(status.value, level_of(status).value, getattr(report.summary, status)) for status in _STATUSES],
         sections=[(section, list(islice(section, _MOST_NOTICES))) for section in sections],
         figures=figures.figures(report),
         tables=list(figures.group_tables(report.summary, _MOST_ROWS)),

@@ -5,7 +5,7 @@ function toggleNotes(rowElement, columns, row) {
   if (rowElement.nextElementSibling?.matches(".notes")) return rowElement.nextElementSibling.remove();
   const notes = row.cells.map((cell, index) => {
     if (!cell) return null;
-    const title = make("p", make("b", columns[index]), " ", make(`span.badge.${cell.tone}`, cell.text));
+    const title = make("p", make("b", columns[index]), " ", make(`span.badge.${cell.level}`, cell.text));
     return make("div", title, cell.note && folded(make("div.text", cell.note)));
   });
   rowElement.after(make("tr.notes", make("td", { colspan: columns.length + 1 }, make("div", notes))));
@@ -15,7 +15,7 @@ function searchableGrid({ columns, rows }) {
   function rowOf(row) {
     const onclick = (event) => toggleNotes(event.target.closest("tr"), columns, row);
     const labelled = (cell, index) =>
-      cell && { ...cell, onclick, label: `${row.name}, ${columns[index]}: ${cell.text}` };
+      cell && { ...cell, tone: cell.level, onclick, label: `${row.name}, ${columns[index]}: ${cell.text}` };
     return { name: row.name, cells: row.cells.map(labelled) };
   }
   const textOf = (row) => [row.name, ...row.cells.flatMap((cell) => [cell?.text, cell?.note])].join("\n").toLowerCase();

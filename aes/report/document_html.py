@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from aes.report.document import Block, Document, Heading
 from aes.report.html.page import fill
-from aes.report.writeup.blocks import Block, Heading, Writeup
 
 
-def render(writeup: Writeup) -> Iterator[str]:
+def render(writeup: Document) -> Iterator[str]:
     cards = [[(type(block).__name__, block) for block in card] for card in _cards(writeup.blocks)]
     return fill("writeup.html", ["elements.js", "grid.js", "writeup.js"], writeup=writeup, cards=cards)
 

@@ -9,10 +9,21 @@ from aes.commands.compare.rounds import Findings, Stop
 from aes.core.result import Key
 from aes.core.text import count
 from aes.gate.stats import MARGIN, VariantVerdict
+from aes.report.document import (
+    Block,
+    Bullets,
+    Cell,
+    Document,
+    Grid,
+    GridRow,
+    Heading,
+    Level,
+    Paragraph,
+    Table,
+    level_of_share,
+)
 from aes.report.figures import dollars, percent, seconds
-from aes.report.reasons import case_name, one_line
-from aes.report.writeup import Bullets, Cell, Grid, GridRow, Heading, Paragraph, Table, Tone, Writeup, tone_of_share
-from aes.report.writeup.blocks import Block
+from aes.report.wording import case_name, one_line
 
 _STOPS = {
     Stop.SETTLED: "",
@@ -22,7 +33,7 @@ _STOPS = {
 }
 
 
-def writeup(findings: Findings) -> Writeup:
+def describe(findings: Findings) -> Document:
     blocks: list[Block] = [
         _summary(findings),
         Paragraph(_method(findings)),
@@ -34,16 +45,16 @@ def writeup(findings: Findings) -> Writeup:
         *_warnings(findings),
     ]
     conclusion = " ".join(map(_sentence, sorted(findings.comparisons, key=lambda each: not each.is_red)))
-    tones = set(map(_tone, findings.comparisons))
+    levels = set(map(_level, findings.comparisons))
     if findings.stop is Stop.INTERRUPTED:
-        return Writeup("aes compare", f"Interrupted. {conclusion}", Tone.BAD, blocks)
-    return Writeup("aes compare", conclusion, next(tone for tone in Tone if tone in tones), blocks)
+        return Document("aes compare", f"Interrupted. {conclusion}", Level.BAD, blocks)
+    return Document("aes compare", conclusion, next(level for level in Level if level in levels), blocks)
 
 
-def _tone(comparison: VariantComparison) -> Tone:
+def _level(comparison: VariantComparison) -> Level:
     if comparison.is_red:
-        return Tone.BAD
-    return Tone.WARN if comparison.verdict is VariantVerdict.UNDECIDED else Tone.GOOD
+        return Level.BAD
+    return Level.WARN if comparison.verdict is VariantVerdict.UNDECIDED else Level.GOOD
 
 
 def _sentence(comparison: VariantComparison) -> str:
@@ -79,7 +90,7 @@ def _summary(findings: Findings) -> Table:
 
     rows = [row(findings.current, "", "", "")]
     for each in findings.comparisons:
-        verdict = Cell(each.verdict, _tone(each))
+        verdict = Cell(each.verdict, _level(each))
         if each.pairs.difference is None:
             rows.append(row(each.contender, "-", "-", verdict))
         else:
@@ -124,15 +135,15 @@ def _critical_failures(findings: Findings) -> Iterator[Block]:
         key, item = breach
         times = ", ".join(f"{each.name} {each.breaches[breach]} of {each.tries[key]}" for each in contenders)
         lines.append(f"{case_name(key)}: {one_line(item)} ({times})")
-    tone = Tone.WARN if breaches[0] in known else Tone.BAD
-    yield Heading(count(len(breaches), "critical failure"), tone)
+    level = Level.WARN if breaches[0] in known else Level.BAD
+    yield Heading(count(len(breaches), "critical failure"), level)
     yield Bullets(lines)
 
 
 def _errors(findings: Findings) -> Iterator[Block]:
     for contender in _measured(findings):
         if errors := contender.errors:
-            yield Heading(f"{count(errors.total(), 'error')} under {contender.name}", Tone.WARN)
+            yield Heading(f"{count(errors.total(), 'error')} under {contender.name}", Level.WARN)
             yield Bullets([f"{times} × {one_line(reason)}" for reason, times in errors.most_common()])
 
 
@@ -162,7 +173,7 @@ def _cell(contender: Contender, key: Key) -> Cell | None:
     counts = contender.counts_of(key)
     telling = min(contender.trials[key].values(), key=lambda brief: brief.passed)
     note = "\n\n".join(filter(None, (telling.reason, telling.answer and f"Answer: {telling.answer}")))
-    return Cell(str(counts), tone_of_share(counts.passes, counts.trials), note)
+    return Cell(str(counts), level_of_share(counts.passes, counts.trials), note)
 
 
 def _not_compared(findings: Findings) -> dict[Key, str]:
@@ -172,7 +183,7 @@ def _not_compared(findings: Findings) -> dict[Key, str]:
 
 def _left_out(findings: Findings) -> Iterator[Block]:
     if cases := _not_compared(findings):
-        yield Heading(f"{count(len(cases), 'case')} left out", Tone.WARN)
+        yield Heading(f"{count(len(cases), 'case')} left out", Level.WARN)
         yield Bullets([f"{case_name(key)}: {one_line(reason)}" for key, reason in cases.items()])
 
 
@@ -182,7 +193,7 @@ def _all_warnings(findings: Findings) -> list[str]:
 
 def _warnings(findings: Findings) -> Iterator[Block]:
     if warnings := _all_warnings(findings):
-        yield Heading(count(len(warnings), "warning"), Tone.WARN)
+        yield Heading(count(len(warnings), "warning"), Level.WARN)
         yield Bullets(warnings)
 
 

@@ -12,8 +12,8 @@ from aes.commands.offline import left_out_blocks, left_out_json
 from aes.core.faults import FaultKind, FaultOutcome
 from aes.core.result import Key
 from aes.core.text import count
-from aes.report.reasons import case_name, one_line
-from aes.report.writeup import Block, Bullets, Cell, Code, Heading, Paragraph, Table, Tone, Writeup
+from aes.report.document import Block, Bullets, Cell, Code, Document, Heading, Level, Paragraph, Table
+from aes.report.wording import case_name, one_line
 
 SCHEMA = 1
 _IN_WORDS = {
@@ -43,17 +43,17 @@ def failures(report: FaultReport, flags: Flags) -> list[Tried]:
     return [tried for tried in report.tried if tried.outcome in flags.fail_on]
 
 
-def writeup(report: FaultReport, flags: Flags) -> Writeup:
+def describe(report: FaultReport, flags: Flags) -> Document:
     blocks = [_table(report, flags), *_findings(report, flags), *_not_tried(report), *left_out_blocks(report.left_out)]
     outcomes = Counter(tried.outcome for tried in report.tried)
     figures = ", ".join(f"{outcomes[outcome]:,} {outcome}" for outcome in FaultOutcome if outcomes[outcome])
     cases = count(len({tried.case.key for tried in report.tried}), "case")
     conclusion = f"{count(len(report.tried), 'fault')} in {cases}: {figures}."
     if failures(report, flags):
-        tone = Tone.BAD
+        level = Level.BAD
     else:
-        tone = Tone.GOOD if set(outcomes) == {FaultOutcome.RECOVERED} else Tone.WARN
-    return Writeup("aes faults", conclusion, tone, blocks)
+        level = Level.GOOD if set(outcomes) == {FaultOutcome.RECOVERED} else Level.WARN
+    return Document("aes faults", conclusion, level, blocks)
 
 
 def json_of(report: FaultReport, flags: Flags) -> dict[str, Any]:
@@ -78,10 +78,10 @@ def json_of(report: FaultReport, flags: Flags) -> dict[str, Any]:
     }
 
 
-def _tone(outcome: FaultOutcome, flags: Flags) -> Tone:
+def _level(outcome: FaultOutcome, flags: Flags) -> Level:
     if outcome in flags.fail_on:
-        return Tone.BAD
-    return {FaultOutcome.RECOVERED: Tone.GOOD, FaultOutcome.UNRECORDED: Tone.PLAIN}.get(outcome, Tone.WARN)
+        return Level.BAD
+    return {FaultOutcome.RECOVERED: Level.GOOD, FaultOutcome.UNRECORDED: Level.PLAIN}.get(outcome, Level.WARN)
 
 
 def _table(report: FaultReport, flags: Flags) -> Table:
@@ -90,7 +90,7 @@ def _table(report: FaultReport, flags: Flags) -> Table:
 
     def cell(kind: FaultKind, outcome: FaultOutcome) -> Cell:
         number = numbers[kind, outcome]
-        return Cell(f"{number:,}", _tone(outcome, flags)) if number else Cell("-")
+        return Cell(f"{number:,}", _level(outcome, flags)) if number else Cell("-")
 
     kinds = [kind for kind in FaultKind if any(numbers[kind, outcome] for outcome in columns)]
     rows: list[list[str | Cell]] = [[kind.value, *(cell(kind, outcome) for outcome in columns)] for kind in kinds]
@@ -106,7 +106,7 @@ def _findings(report: FaultReport, flags: Flags) -> Iterator[Block]:
     order = list(FaultOutcome)
     for outcome, line, what in sorted(groups, key=lambda key: (key[0] not in flags.fail_on, order.index(key[0]))):
         first, *others = groups[outcome, line, what]
-        yield Heading(f"{outcome}: {_headline(first)}" + (f" ({line})" if line else ""), _tone(outcome, flags))
+        yield Heading(f"{outcome}: {_headline(first)}" + (f" ({line})" if line else ""), _level(outcome, flags))
         sentences = [f"In {case_name(first.case.key)}" + (f": {one_line(first.detail)}" if first.detail else ".")]
         if others:
             kinds = ", ".join(dict.fromkeys(tried.kind for tried in others))

@@ -1,13 +1,13 @@
 """A write-up on standard output. Its last line is the conclusion."""
 
+from aes.report.document import Block, Bullets, Cell, Code, Document, Grid, Heading, Paragraph, Table
 from aes.report.screen import COLOURS, Screen, Styled, bold, flat, padding, width_of
-from aes.report.writeup.blocks import Block, Bullets, Cell, Code, Grid, Heading, Paragraph, Table, Writeup
 
 _MOST_BULLETS = 10
 _MOST_ROWS = 20
 
 
-def show(writeup: Writeup, *, verbose: bool = False) -> None:
+def show(writeup: Document, *, verbose: bool = False) -> None:
     screen = Screen()
     previous: Block | None = None
     for block in writeup.news:
@@ -19,16 +19,16 @@ def show(writeup: Writeup, *, verbose: bool = False) -> None:
         _block(screen, block, verbose)
         previous = block
     screen.line()
-    screen.line((flat(writeup.conclusion), bold(writeup.tone)))
+    screen.line((flat(writeup.conclusion), bold(writeup.level)))
     screen.flush()
 
 
 def _block(screen: Screen, block: Block, verbose: bool) -> None:
     match block:
         case Heading():
-            screen.line((flat(block.text), bold(block.tone)))
+            screen.line((flat(block.text), bold(block.level)))
         case Paragraph():
-            screen.line((block.text, COLOURS[block.tone]))
+            screen.line((block.text, COLOURS[block.level]))
         case Bullets():
             shown = block.items if verbose else block.items[:_MOST_BULLETS]
             for item in shown:
@@ -63,7 +63,7 @@ def _table(screen: Screen, table: Table, verbose: bool) -> None:
 
 
 def _styled(cell: Cell) -> Styled:
-    return flat(cell.text), COLOURS[cell.tone]
+    return flat(cell.text), COLOURS[cell.level]
 
 
 def _left_out(screen: Screen, number: int, indent: int) -> None:

@@ -6,9 +6,9 @@ import pytest
 from click.testing import CliRunner
 from markdown_it import MarkdownIt
 
-from aes.commands.output import emit_writeup, writeup_options
+from aes.commands.output import document_options, emit_document
 from aes.core.errors import AesError
-from aes.report.writeup import Bullets, Code, Grid, GridRow, Heading, Paragraph, Table, Tone, Writeup
+from aes.report.document import Bullets, Code, Document, Grid, GridRow, Heading, Level, Paragraph, Table
 from tests.report.samples import ACTIVE, COMPARISON
 
 
@@ -18,9 +18,9 @@ def emitted(tmp_path, monkeypatch):
 
     def invoke(writeup, *args, summary=None):
         @click.command()
-        @writeup_options
+        @document_options
         def command(**options):
-            raise SystemExit(emit_writeup(writeup, {"schema": 1, "text": ACTIVE}, 3, **options))
+            raise SystemExit(emit_document(writeup, {"schema": 1, "text": ACTIVE}, 3, **options))
 
         env = {"FORCE_COLOR": None, "CI": "true", "GITHUB_ACTIONS": None, "GITHUB_STEP_SUMMARY": summary}
         return CliRunner().invoke(command, args, env=env, catch_exceptions=False)
@@ -37,7 +37,7 @@ def test_the_terminal_aligns_figures_and_ends_with_the_conclusion(emitted):
 
 
 def test_a_long_list_is_cut_unless_verbose(emitted):
-    long = Writeup("aes x", "Done.", Tone.GOOD, [Bullets([f"item {n}" for n in range(25)])])
+    long = Document("aes x", "Done.", Level.GOOD, [Bullets([f"item {n}" for n in range(25)])])
     assert "item 9\n  … and 15 more" in emitted(long).stdout
     assert "item 24" in emitted(long, "--verbose").stdout
 
@@ -57,13 +57,13 @@ def test_there_is_no_junit(emitted):
 
 
 def test_markdown_keeps_code_with_spaces_as_code(emitted):
-    advice = Writeup("aes x", "Done.", Tone.GOOD, [Bullets(['Add `contains: "@a b"`, or `x`'])])
+    advice = Document("aes x", "Done.", Level.GOOD, [Bullets(['Add `contains: "@a b"`, or `x`'])])
     page = MarkdownIt().render(emitted(advice, "--format", "markdown").stdout)
     assert "<li>Add <code>contains: &quot;@a b&quot;</code>, or <code>x</code></li>" in page
 
 
 def test_markdown_fits_a_comment(emitted):
-    long = Writeup("aes x", "Done.", Tone.GOOD, [Paragraph("word " * 200)] * 100)
+    long = Document("aes x", "Done.", Level.GOOD, [Paragraph("word " * 200)] * 100)
     text = emitted(long, "--format", "markdown").stdout
     assert len(text.encode()) <= 60_000
     assert "there is no room" in text
@@ -71,7 +71,7 @@ def test_markdown_fits_a_comment(emitted):
 
 def test_active_text_stays_text(emitted):
     blocks = [Heading(ACTIVE), Paragraph(ACTIVE), Bullets([ACTIVE]), Code(ACTIVE), Table([ACTIVE], [[ACTIVE]])]
-    active = Writeup("aes x", ACTIVE, Tone.BAD, [*blocks, Grid([ACTIVE], [GridRow(ACTIVE, [None])])])
+    active = Document("aes x", ACTIVE, Level.BAD, [*blocks, Grid([ACTIVE], [GridRow(ACTIVE, [None])])])
     texts = {name: emitted(active, "--format", name).stdout for name in ("terminal", "json", "markdown", "html")}
     for text in texts.values():
         assert "planted" in text

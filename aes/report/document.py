@@ -1,28 +1,50 @@
-"""The parts of a write-up.
-
-Every text is plain, and may be what a user or an agent wrote: each renderer escapes it. In a heading, a paragraph
-or a bullet, words between backticks are shown as code. Put the worst news first, in the blocks and in their rows:
-the terminal cuts a long list short unless it is verbose, and Markdown stops where a comment is full.
-"""
+"""Whether something is good or bad news. Each format has its own colours for that."""
 
 import re
 from collections.abc import Sequence
+from enum import StrEnum
 
 from msgspec import Struct
 
-from aes.report.tone import Tone
+from aes.core.verdict import Status
+
+
+class Level(StrEnum):
+    BAD = "bad"
+    """It makes the run red."""
+    WARN = "warn"
+    GOOD = "good"
+    PLAIN = "plain"
+    """It asks nothing of the reader."""
+
+
+_OF_STATUS = {Status.PASSED: Level.GOOD, Status.SKIPPED: Level.PLAIN, Status.FAILED: Level.BAD, Status.ERROR: Level.BAD}
+
+
+def level_of(status: Status) -> Level:
+    return _OF_STATUS.get(status, Level.WARN)
+
+
+def level_of_share(passed: int, total: int) -> Level:
+    """Good if all passed, bad if none did, and plain if there was nothing to pass."""
+    if not total:
+        return Level.PLAIN
+    if passed == total:
+        return Level.GOOD
+    return Level.WARN if passed else Level.BAD
+
 
 _FIGURE = re.compile(r"[-+−<>$]*[\d.,/]*\d ?(%|m?s|points)?|-|")
 
 
 class Heading(Struct, frozen=True):
     text: str
-    tone: Tone = Tone.PLAIN
+    level: Level = Level.PLAIN
 
 
 class Paragraph(Struct, frozen=True):
     text: str
-    tone: Tone = Tone.PLAIN
+    level: Level = Level.PLAIN
 
 
 class Bullets(Struct, frozen=True):
@@ -39,7 +61,7 @@ class Code(Struct, frozen=True):
 
 class Cell(Struct, frozen=True):
     text: str
-    tone: Tone = Tone.PLAIN
+    level: Level = Level.PLAIN
     note: str = ""
     """For a grid in HTML, what is shown when the cell is chosen, such as a reason or an answer."""
 
@@ -87,12 +109,12 @@ class Grid(Struct, frozen=True):
 Block = Heading | Paragraph | Bullets | Code | Table | Grid
 
 
-class Writeup(Struct, frozen=True):
+class Document(Struct, frozen=True):
     command: str
     """Such as `aes compare`."""
     conclusion: str
     """One sentence: the terminal's last line, and the title elsewhere."""
-    tone: Tone
+    level: Level
     blocks: Sequence[Block]
 
     @property

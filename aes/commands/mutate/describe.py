@@ -7,9 +7,9 @@ from aes.commands.mutate.mutants import MutantKind
 from aes.commands.mutate.scoring import CaseScore, Scores, Survivor
 from aes.commands.offline import left_out_blocks, left_out_json
 from aes.core.text import count
+from aes.report.document import Block, Bullets, Cell, Document, Heading, Level, Paragraph, Table, level_of_share
 from aes.report.figures import percent
-from aes.report.reasons import case_name, one_line
-from aes.report.writeup import Block, Bullets, Cell, Heading, Paragraph, Table, Tone, Writeup, tone_of_share
+from aes.report.wording import case_name, one_line
 
 SCHEMA = 1
 _PASSES_WITH = {
@@ -34,16 +34,16 @@ def reaches(scores: Scores, min_score: float | None) -> bool:
     return min_score is None or (scores.score is not None and scores.score >= min_score - 1e-9)
 
 
-def writeup(scores: Scores, min_score: float | None) -> Writeup:
+def describe(scores: Scores, min_score: float | None) -> Document:
     blocks = [*_survivors(scores), *_tools(scores), *_by_case(scores), *_not_measured(scores)]
     blocks += left_out_blocks(scores.left_out)
     if not reaches(scores, min_score):
-        tone = Tone.BAD
+        level = Level.BAD
     elif min_score is not None or scores.score == 1:
-        tone = Tone.GOOD
+        level = Level.GOOD
     else:
-        tone = Tone.WARN
-    return Writeup("aes mutate", _conclusion(scores, min_score), tone, blocks)
+        level = Level.WARN
+    return Document("aes mutate", _conclusion(scores, min_score), level, blocks)
 
 
 def json_of(scores: Scores) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def _survivors(scores: Scores) -> Iterator[Block]:
         by_case = [(each, survivors) for each, survivors in by_case if survivors]
         if by_case:
             subject = "1 case passes" if len(by_case) == 1 else f"{len(by_case):,} cases pass"
-            yield Heading(f"{subject} with {change}", Tone.WARN)
+            yield Heading(f"{subject} with {change}", Level.WARN)
             yield Bullets([_advice(each, survivor) for each, survivors in by_case for survivor in survivors])
     if scores.caught < scores.total:
         yield Paragraph(
@@ -119,7 +119,7 @@ def _tools(scores: Scores) -> Iterator[Block]:
         (scores.never_checked, "Tools that no check mentions"),
     ):
         if tools:
-            yield Heading(heading, Tone.WARN)
+            yield Heading(heading, Level.WARN)
             yield Paragraph(", ".join(f"`{name}`" for name in tools))
 
 
@@ -130,7 +130,7 @@ def _by_case(scores: Scores) -> Iterator[Block]:
     some_left_out = any(each.checks_left_out for each in measured)
     rows: list[list[str | Cell]] = []
     for each in measured:
-        caught = Cell(f"{each.caught}/{each.total}", tone_of_share(each.caught, each.total))
+        caught = Cell(f"{each.caught}/{each.total}", level_of_share(each.caught, each.total))
         rows.append([case_name(each.case.key), caught])
         if some_left_out:
             rows[-1].append(str(each.checks_left_out))

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 
+from aes.report.document import Block, Bullets, Code, Document, Grid, Heading, Level, Paragraph, Table
 from aes.report.markdown import COMMENT_BYTES, fenced, in_cell, inline, line_start, size
-from aes.report.tone import Tone
-from aes.report.writeup.blocks import Block, Bullets, Code, Grid, Heading, Paragraph, Table, Writeup
 
 _MOST_ROWS = 50
 _LONGEST_CELL = 200
-_SIGNS = {Tone.BAD: "❌ ", Tone.WARN: "⚠️ ", Tone.GOOD: "✅ ", Tone.PLAIN: ""}
+_SIGNS = {Level.BAD: "❌ ", Level.WARN: "⚠️ ", Level.GOOD: "✅ ", Level.PLAIN: ""}
 _NO_ROOM = "… and more, for which there is no room. See it all with `--output report.html`.\n"
 
 
-def render(writeup: Writeup, most_bytes: int = COMMENT_BYTES) -> Iterator[str]:
-    title = f"## {_SIGNS[writeup.tone]}{inline(writeup.command)}: {inline(writeup.conclusion)}\n\n"
+def render(writeup: Document, most_bytes: int = COMMENT_BYTES) -> Iterator[str]:
+    title = f"## {_SIGNS[writeup.level]}{inline(writeup.command)}: {inline(writeup.conclusion)}\n\n"
     yield title
     room = most_bytes - size(title + _NO_ROOM)
     for block in writeup.news:
