@@ -23,12 +23,11 @@ from aes.agents.file import PROTOCOLS
 from aes.checks.check import Check
 from aes.checks.registry import CHECKS
 from aes.cli import command_group
-from aes.core.case import Case
+from aes.core.case import Case, Goal, Persona
 from aes.core.exchange import Exchange, Reply, Request
 from aes.core.faults import FaultKind, FaultOutcome
 from aes.core.imports import own
 from aes.core.result import Reruns
-from aes.core.simulation import Goal, Persona
 from aes.core.workspace import WorkspaceForm
 from aes.recording.take import Recording, Take
 from aes.settings import FROM_ENVIRONMENT, ModelForm, Settings, VariantForm

@@ -96,7 +96,7 @@ def test_an_image_reaches_either_api_as_an_image_and_replays(judged, provider):
 def test_a_take_that_showed_its_judge_an_image_as_text_still_replays(judged, provider, monkeypatch):
     judged.cases({"input": [{"type": "image_url", "image_url": {"url": DATA_URL}}], **JUDGED})
     with monkeypatch.context() as released:
-        released.setattr("aes.checks.model.asking.take_out_images", lambda parts: (parts, []))
+        released.setattr("aes.checks.model.take_out_images", lambda parts: (parts, []))
         assert judged.record().code == 0
     assert PICTURE in provider.seen[-1].last
     assert judged.replay().code == 0

@@ -15,8 +15,8 @@ from aes.capture.soundness import Unanswered, unanswered
 from aes.capture.tape import Tape
 from aes.core.errors import Miss
 from aes.core.exchange import Channel, Ending, Exchange, Kind, Request
+from aes.core.files import locked
 from aes.core.result import Drift, Key, Source
-from aes.core.scratch import locked
 from aes.core.transcript import BlindSpot, ToolRun, unseen_model_call
 from aes.recording.file import SHARED_FILE, DamagedRecording, read_recording, write_recording
 from aes.recording.match import is_identical

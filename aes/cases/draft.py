@@ -15,6 +15,7 @@ from aes.settings import Settings
 
 F = TypeVar("F", bound=BaseModel)
 
+DATA_SUFFIXES = (".yaml", ".yml", ".json")
 MAX_CASES = 500_000
 MAX_COPIED_VALUES = 10_000_000
 MAX_COPIED_CHARACTERS = 500_000_000

@@ -2,24 +2,25 @@
 
 import fnmatch
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from aes.cases import shapes, strays
-from aes.cases.draft import Draft, Origin, Overflow, Reading, readable
+from aes.cases.draft import DATA_SUFFIXES, Draft, Origin, Overflow, Reading, readable
+from aes.cases.scoring import SCORING_FILES, SCORING_KEYS
 from aes.checks.plan import Planner
 from aes.checks.registry import CHECKS
 from aes.core.case import Case
-from aes.core.errors import AesError, Diagnostic, InvalidInput
-from aes.core.fields import Mistake, mistakes, scalar_text
+from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
+from aes.core.fields import Mistake, listed, mistakes, scalar_text
 from aes.core.files import read_text, shown
+from aes.core.imports import own
 from aes.core.source_file import Document
 from aes.settings import Settings
 
-SUFFIXES = (*shapes.DATA_SUFFIXES, *shapes.TEXT_FORMATS)
 _PATH_KEYS = ("copy_from", "json_schema")
 _BATCH = 100
 _SET_BY_AES = frozenset(name for name, field in Case.model_fields.items() if field.exclude)
@@ -116,7 +117,7 @@ def _within(folder: Path, leaving: tuple[Path, ...]) -> Iterator[Path]:
         elif path.suffix.lower() in SUFFIXES:
             if path.is_file() or not path.exists():
                 yield path
-        elif strays.may_be_stray(path) and path.is_file():
+        elif may_be_stray(path) and path.is_file():
             yield path
 
 
@@ -133,7 +134,7 @@ class _Loader:
 
     def cases(self) -> list[Case]:
         self._read_suites()
-        unread = [path for path in self._files if strays.may_be_stray(path) and self._is_unread(path)]
+        unread = [path for path in self._files if may_be_stray(path) and self._is_unread(path)]
         if self._others or unread:
             drawn_on = self._drawn_on()
             self._read_others(drawn_on)
@@ -146,9 +147,9 @@ class _Loader:
             if path.suffix.lower() not in SUFFIXES and not self._files[path]:
                 continue
             try:
-                if shape := shapes.TEXT_FORMATS.get(path.suffix.lower()):
-                    self._add(path, shapes.translator(shape)(path, self._files[path], self._reading))
-                elif shapes.is_suite(document := Document(path)):
+                if shape := TEXT_FORMATS.get(path.suffix.lower()):
+                    self._add(path, translator(shape)(path, self._files[path], self._reading))
+                elif is_suite(document := Document(path)):
                     self._read(document)
                 else:
                     self._others[path] = document
@@ -156,15 +157,15 @@ class _Loader:
                 self._others[path] = error
 
     def _is_unread(self, path: Path) -> bool:
-        was_passed_over = not self._files[path] and path.suffix.lower() not in shapes.DATA_SUFFIXES
+        was_passed_over = not self._files[path] and path.suffix.lower() not in DATA_SUFFIXES
         return was_passed_over and not self._cases[path] and path not in self._others
 
     def _refuse_strays(self, unread: list[Path], drawn_on: set[Path]) -> None:
         for path in unread:
             real = path.resolve()
             is_used = real in self._reading.used or not drawn_on.isdisjoint({real, *real.parents})
-            if not is_used and strays.looks_like_cases(path) and not self._is_named_in_python(path):
-                self._reading.report(Origin(shown(path)), strays.refusal(path))
+            if not is_used and looks_like_cases(path) and not self._is_named_in_python(path):
+                self._reading.report(Origin(shown(path)), refusal(path))
 
     def _is_named_in_python(self, path: Path) -> bool:
         """A Python case file may read its rows by itself."""
@@ -173,8 +174,8 @@ class _Loader:
 
     def _read_others(self, drawn_on: set[Path]) -> None:
         # Personas come first: they draw on the goals beside them.
-        for path, content in sorted(self._others.items(), key=lambda item: not shapes.has_personas(item[1])):
-            is_fixture = not shapes.has_personas(content) and not drawn_on.isdisjoint({path, *path.parents})
+        for path, content in sorted(self._others.items(), key=lambda item: not has_personas(item[1])):
+            is_fixture = not has_personas(content) and not drawn_on.isdisjoint({path, *path.parents})
             if path in self._reading.used or is_fixture:
                 continue
             if isinstance(content, InvalidInput):
@@ -187,9 +188,9 @@ class _Loader:
         if not document.values:
             self._reading.report(Origin(document.file), "the file is empty. Add `cases:`, or remove it.")
         for number, value in enumerate(document.values):
-            shape = shapes.shape_of(value, document.path)
-            drafts = shapes.translator(shape)(value, Origin.top(document, number), self._reading)
-            self._add(document.path, drafts, named_by_folder=shape == shapes.TASK)
+            shape = shape_of(value, document.path)
+            drafts = translator(shape)(value, Origin.top(document, number), self._reading)
+            self._add(document.path, drafts, named_by_folder=shape == TASK)
 
     def _add(self, path: Path, drafts: Iterable[Draft], *, named_by_folder: bool = False) -> None:
         name = suite_name(path, self._reading.settings)
@@ -259,3 +260,121 @@ def _reworded(mistake: Mistake) -> Mistake:
     if place and place[-1] in CHECKS and message.startswith("unknown key"):
         return place, f'"{place[-1]}" is a check. Indent it under `expect`.'
     return mistake
+
+
+TEXT_FORMATS = {".py": "python:read", ".md": "formats:read_front_matter"}
+SUFFIXES = (*DATA_SUFFIXES, *TEXT_FORMATS)
+TASK = "formats:read_task"
+_NATIVE = "native:read"
+_PERSONAS = "formats:read_personas"
+_NO_CASES = "load:no_cases"
+_UNKNOWN = "load:unknown"
+_CAST = frozenset(("personas", "goals", "criteria"))
+_NATIVE_CASE_KEYS = frozenset(("input", "turns", "simulate", "expect"))
+
+
+def translator(shape: str) -> Callable[..., Iterable[Draft]]:
+    """A shape is the name of the function that reads it, whose module is imported only when it is needed."""
+    read: Callable[..., Iterable[Draft]] = own(f"aes.cases.{shape}")
+    return read
+
+
+def shape_of(value: Any, path: Path) -> str:
+    """The shape of one YAML or JSON document, by its keys."""
+    if isinstance(value, list):
+        keys = _first_keys(value)
+        if "conversation" in keys:
+            return "formats:read_conversations"
+        return _NATIVE if keys & _NATIVE_CASE_KEYS else _UNKNOWN
+    if not isinstance(value, dict):
+        return _UNKNOWN
+    keys = {key for key in value if not key.startswith("x-")} - {"$schema"}
+    if "cases" in keys:
+        first = _first_keys(value["cases"])
+        has_sentences = "background" in keys or first & {"given", "when", "stages", "then", "grades"}
+        return "formats:read_scenarios" if has_sentences and not first & _NATIVE_CASE_KEYS else _NATIVE
+    if "task" in keys:
+        return TASK
+    if "personas" in keys:
+        names_files = any(isinstance(entry, str) for entry in listed(value["personas"]))
+        return _PERSONAS if keys - {"description"} <= _CAST and not names_files else _NATIVE
+    is_cast = keys and keys - {"description"} <= _CAST
+    is_agent = {"protocol", "connection"} <= keys
+    is_scoring = path.name in SCORING_FILES and keys & SCORING_KEYS
+    return _NO_CASES if is_cast or is_agent or is_scoring else _UNKNOWN
+
+
+def is_suite(document: Document) -> bool:
+    """Whether a file holds cases beyond doubt, and so is not something that another suite draws on."""
+    return any(
+        shape_of(value, document.path) not in (_PERSONAS, _NO_CASES, _UNKNOWN)
+        and (isinstance(value, dict) or _first_keys(value) & {"expect", "turns", "examples", "expected_behavior"})
+        for value in document.values
+    )
+
+
+def has_personas(content: Any) -> bool:
+    if not isinstance(content, Document):
+        return False
+    return any(shape_of(value, content.path) == _PERSONAS for value in content.values)
+
+
+def no_cases(value: Any, origin: Origin, reading: Reading) -> Iterable[Draft]:
+    """Goals, criteria, agents and scoring settings."""
+    return ()
+
+
+def unknown(value: Any, origin: Origin, reading: Reading) -> Iterable[Draft]:
+    for key in value if isinstance(value, dict) else ():
+        if (hint := suggestion(key, ["cases", "task", *_CAST])).startswith("Did") and key not in _CAST:
+            reading.report(origin.at(key), f'unknown key "{key}". {hint}')
+            return ()
+    reading.report(
+        origin,
+        "this is not a suite, and no suite uses it. Start it with `cases:` and a list of cases, "
+        "or start its name or its folder's with _ to leave it out.",
+    )
+    return ()
+
+
+def _first_keys(entries: Any) -> set[str]:
+    return set(entries[0]) if isinstance(entries, list) and entries and isinstance(entries[0], dict) else set()
+
+
+_TEXT_SUFFIXES = frozenset(("", ".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".jsonc", ".json5", ".toml", ".md"))
+_MISSPELT_SUFFIX = re.compile(r"\.(y[aml]{1,4}|j[son]{2,4})")
+_BYTES_LOOKED_AT = 2**16
+_KEY = r"""(?mi)(?:^|[{{,;|\t])[ -]*["']?(?:{})["']?[ ]*(?:[:=,;|\t]|$)"""
+_ASKS = re.compile(_KEY.format("input|turns|simulate|conversation|given"))
+_EXPECTS = re.compile(_KEY.format(r"\[?(?:cases\.)?expect(?:ed)?(?:[._ ]\w+)?\]?|then|graders"))
+_HAS_ID = re.compile(_KEY.format("id"))
+_HAS_CHECKS = re.compile(_KEY.format("expect"))
+
+
+def may_be_stray(path: Path) -> bool:
+    """By its name. Backups, source code and the like never are."""
+    suffix = path.suffix.lower()
+    return suffix in _TEXT_SUFFIXES or bool(_MISSPELT_SUFFIX.fullmatch(suffix))
+
+
+def looks_like_cases(path: Path) -> bool:
+    """Whether the file's start has both something to ask and something to expect, as keys or as columns."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(_BYTES_LOOKED_AT)
+    except OSError:
+        return False
+    text = start.decode("ascii", "ignore").replace("\0", "")  # The keys are ASCII, in any encoding.
+    text = text.replace("\r", "\n")
+    if path.suffix.lower() == ".md":  # Prose may show a case. Only front matter would be one, with the body as input.
+        front_matter = re.match(r"(?s)\s*---(.*?)\n---", text)
+        return bool(front_matter and _EXPECTS.search(front_matter[1]))
+    return bool((_ASKS.search(text) and _EXPECTS.search(text)) or (_HAS_ID.search(text) and _HAS_CHECKS.search(text)))
+
+
+def refusal(path: Path) -> str:
+    if path.suffix.lower() == ".md":
+        remedy = "Put its checks under `evals` in the front matter"
+    else:
+        remedy = f"Write them in a .yaml or .json suite, or name this file in a case with `examples: {path.name}`"
+    return f"this looks like cases, but none of them would run. {remedy}. To leave the file out, start its name with _."

@@ -12,9 +12,8 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from aes.cases.draft import Draft, Origin, Reading
-from aes.cases.examples import RowNames, expand
-from aes.cases.formats.given import opening
-from aes.cases.rows import column, example_rows, plain
+from aes.cases.examples import RowNames, column, example_rows, expand, plain
+from aes.cases.formats import opening
 from aes.core.errors import AesError
 from aes.core.fields import Location, as_list
 from aes.core.files import read_text, shown

@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from aes.cases.criteria import Criterion
-from aes.cases.pairs import UNSIMULATED_KEYS
+from aes.cases.native import UNSIMULATED_KEYS
+from aes.cases.scoring import Criterion
 from aes.checks.plan import PolicyForm
 from aes.checks.registry import CHECKS
 from aes.core import fields

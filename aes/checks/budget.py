@@ -6,9 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from aes.checks.check import Check, Evidence, Layer
-from aes.checks.items import all_of, as_limit
-from aes.checks.sight import hiding, unknown
+from aes.checks.check import Check, Evidence, Layer, all_of, as_limit, hiding, unknown
 from aes.core.fields import Form, Positive
 from aes.core.text import count
 from aes.core.transcript import BlindSpot, Hidden, Usage

@@ -1,19 +1,21 @@
 """What a check is, and what it may look at."""
 
-from collections.abc import Awaitable, Iterable, Sequence
+import dataclasses
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from enum import StrEnum
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from msgspec import Struct
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from aes.capture.tape import Tape
-from aes.checks.items import spelled
 from aes.core.case import Case
+from aes.core.exchange import Kind
 from aes.core.fields import Form, Word, typed
 from aes.core.fixtures import NO_FIXTURES, Fixtures
-from aes.core.transcript import ToolCall, Transcript, Turn
-from aes.core.verdict import Status, Verdict
+from aes.core.text import as_text, dumps
+from aes.core.transcript import BlindSpot, Hidden, ToolCall, Transcript, Turn
+from aes.core.verdict import Item, Status, Verdict
 from aes.core.workspace import Workspace
 from aes.llm import Models
 from aes.settings import Settings
@@ -125,3 +127,123 @@ class Check(Form):
     def models(self, settings: Settings) -> Iterable[str]:
         """The models that this check asks, so that a missing one is found before anything is paid for."""
         return ()
+
+
+class Bounds(Form):
+    """Limits on a count, both included."""
+
+    min: Annotated[int, Field(ge=0)] = 0
+    max: Annotated[int, Field(ge=0)] | None = None
+
+    @model_validator(mode="after")
+    def _can_pass_and_fail(self) -> Self:
+        if not self.min and self.max is None:
+            raise ValueError("this can never fail. Give a `max`, or a `min` above 0")
+        if self.max is not None and self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max}). Swap them")
+        return self
+
+    def holds(self, number: int) -> bool:
+        return self.min <= number and (self.max is None or number <= self.max)
+
+    def __str__(self) -> str:
+        return range_of(self.min or None, self.max) if self.min != self.max else f"exactly {self.min:,}"
+
+
+def range_of(least: float | None, most: float | None) -> str:
+    if least is None or most is None:
+        return f"at most {most:,.15g}" if least is None else f"at least {least:,.15g}"
+    return f"{least:,.15g} to {most:,.15g}"
+
+
+def agent_did_not_run(evidence: Evidence, lack: str) -> Verdict | None:
+    """Unknown, where recorded answers stood in for the agent: what it would have done was not seen."""
+    tape = evidence.tape
+    if tape.answers_only or any(e.request.kind is Kind.ANSWER and tape.replays(e.channel) for e in tape.exchanges):
+        reason = f"only the agent's answers were replayed, so it {lack}. Use `replay: calls`, or run with --live"
+        return Verdict(None, reason=reason)
+    return None
+
+
+def spelled(value: Any) -> str:
+    """A value in an item's words. Unlike in a reason, it is never cut short."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return dumps(value) if isinstance(value, str) else as_text(value)
+
+
+def as_item(words: str, verdict: Verdict, *, critical: bool = False) -> Verdict:
+    """The verdict on one item of a check. With `critical`, its failure is critical unless the case says not."""
+    if verdict.passed:
+        return verdict
+    if verdict.passed is None:
+        return dataclasses.replace(verdict, items=[Item(f"{words} is unknown")])
+    return dataclasses.replace(verdict, items=[Item(words, verdict.evidence, critical)])
+
+
+def as_limit(words: str, verdict: Verdict, figures: Sequence[float | None], most: float) -> Verdict:
+    """As `as_item`, with one more item for each tenfold excess: to excuse a small one is not to excuse any."""
+    verdict = as_item(words, verdict)
+    found = sum(filter(None, figures))
+    times = 10
+    while verdict.passed is False and most and found > most * times:
+        excess = Item(f"{words}, over {times:,} times", verdict.evidence)
+        verdict = dataclasses.replace(verdict, items=[*verdict.items, excess])
+        times *= 10
+    return verdict
+
+
+def under(heading: str, verdict: Verdict) -> Verdict:
+    """The verdict, with these words before each of its items."""
+    if not verdict.items:
+        return verdict
+    items = [Item(f"{heading} {item.words}", item.evidence, item.critical) for item in verdict.items]
+    return dataclasses.replace(verdict, items=items)
+
+
+def all_of(verdicts: Sequence[Verdict]) -> Verdict:
+    """One verdict for the parts of a check, scored by the share that passed.
+
+    It lists the items that are unknown beside those that failed: an excused failure must not hide them.
+    """
+    failed = [verdict for verdict in verdicts if verdict.passed is False]
+    unknown = [verdict for verdict in verdicts if verdict.passed is None]
+    passed: bool | None = True
+    if failed:
+        passed = False
+    elif unknown:
+        passed = None
+    return Verdict(
+        passed,
+        sum(bool(verdict.passed) for verdict in verdicts) / len(verdicts),
+        "; ".join(dict.fromkeys(verdict.reason for verdict in failed or unknown or verdicts)),
+        evidence="; ".join(dict.fromkeys(verdict.evidence for verdict in failed if verdict.evidence)),
+        items=[item for verdict in failed + unknown for item in verdict.items or [Item(verdict.reason)]],
+    )
+
+
+def hiding(turns: Sequence[Turn], *hidden: Hidden) -> BlindSpot | None:
+    """A blind spot that could hide any of these, whatever its name."""
+    for turn in turns:
+        for spot in turn.blind_spots:
+            if not spot.faint and any(each in spot.hides for each in hidden):
+                return spot
+    return None
+
+
+def hiding_call(turns: Sequence[Turn], matters: Callable[[str], bool], *, faint_too: bool) -> BlindSpot | None:
+    """A blind spot that could hide a call of a tool whose name matters.
+
+    A faint one counts only for a rule that names the tool: without the name, it is most likely no call at all.
+    """
+    for turn in turns:
+        for spot in turn.blind_spots:
+            counts = Hidden.TOOL_CALLS in spot.hides and (faint_too or not spot.faint)
+            if counts and (not spot.names or any(map(matters, spot.names))):
+                return spot
+    return None
+
+
+def unknown(expected: str, spot: BlindSpot) -> Verdict:
+    """The verdict where nothing wrong was seen, and the blind spot could hide a breach."""
+    return Verdict(None, reason=f"expected {expected}, but {spot.reason}. {spot.remedy}")

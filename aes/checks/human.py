@@ -1,14 +1,26 @@
 """A check that a person decides, in `aes review`."""
 
+import functools
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
+from msgspec import Struct, convert
+from msgspec.structs import replace
 from pydantic import BeforeValidator, Field
 
 from aes.checks.check import Check, Evidence, Layer, Outcome, Undecided
-from aes.checks.labels import as_labelled, label_for, labels_path, read_labels, subject
-from aes.checks.model.rubric import Dimensions, Prose
-from aes.core.text import quote
+from aes.checks.model import Dimensions, Prose
+from aes.core.conflicts import damage_in
+from aes.core.errors import AesError, Diagnostic, InvalidInput
+from aes.core.files import read_text, shown, write_text
+from aes.core.result import Key
+from aes.core.text import as_text, digest, dumps, fields_of, quote
+from aes.core.transcript import ToolCall, Turn
 from aes.core.verdict import Status, Verdict
+from aes.redaction.redactor import Redactor
+from aes.settings import Settings
 
 ANY_QUESTION = "Is the answer acceptable?"
 
@@ -46,3 +58,164 @@ class Human(Check):
             return Undecided(Status.PENDING, f"{quote(self.question)} Nobody has judged this answer. Run: aes review")
         said = "The reviewer said yes." if label.passed else "Expected yes, and the reviewer said no."
         return Verdict(label.passed, reason=f"{quote(self.question)} {said} {label.note}".strip())
+
+
+FORMAT = 1
+Subject = tuple[str, str, str, str]
+"""What a label is about: a suite, a case, a question, and a digest of the conversation."""
+
+
+class Label(Struct, frozen=True, kw_only=True):
+    suite: str
+    id: str
+    question: str
+    passed: bool
+    note: str = ""
+    turns: tuple[Turn, ...]
+    """The conversation that was judged, redacted. `aes calibrate` shows it to models."""
+
+    @property
+    def subject(self) -> Subject:
+        return subject((self.suite, self.id), self.question, self.turns)
+
+
+def subject(key: Key, question: str, turns: Sequence[Turn]) -> Subject:
+    """Tools' results are left out: they may hold a clock or an id that changes in every replay."""
+    said = [[turn.input, turn.output, [[call.name, call.arguments] for call in turn.digested_calls]] for turn in turns]
+    return *key, question, digest(dumps(said), 24)
+
+
+def as_labelled(turns: Sequence[Turn], redactor: Redactor) -> tuple[Turn, ...]:
+    """The part of a conversation that a label keeps."""
+    hide = redactor.value
+
+    def call(made: ToolCall) -> ToolCall:
+        return ToolCall(hide(made.name), hide(made.arguments), hide(made.result), answered=made.answered)
+
+    return tuple(Turn(hide(t.input), hide(t.output), tool_calls=tuple(map(call, t.digested_calls))) for t in turns)
+
+
+def label_for(about: Subject, labels: Mapping[Subject, Label], redactor: Redactor) -> Label | None:
+    """A label that was given before a value was hidden still counts. `redactor` is the one that made the subject."""
+    if about in labels:
+        return labels[about]
+    redacted = (
+        replace(label, note=redactor.text(label.note), turns=as_labelled(label.turns, redactor))
+        for other, label in labels.items()
+        if other[:3] == about[:3]
+    )
+    return _by_subject(redacted).get(about)
+
+
+def labels_path(settings: Settings) -> Path:
+    return settings.recordings_path / "labels.json"
+
+
+def read_labels(path: Path) -> Mapping[Subject, Label]:
+    """Empty where there is no file. Raises `AesError` for one that is damaged or newer than this aes."""
+    if not path.exists():
+        return {}
+    state = path.stat()
+    return _read(path, (state.st_ino, state.st_mtime_ns, state.st_size))
+
+
+@functools.lru_cache(maxsize=1)
+def _read(path: Path, state: Any) -> Mapping[Subject, Label]:
+    return parse_labels(read_text(path), shown(path))
+
+
+def parse_labels(text: str, file: str) -> dict[Subject, Label]:
+    """The labels in this text. `file` is its name in the `AesError` that anything else raises."""
+    try:
+        data = json.loads(text)
+        if data["format"] > FORMAT:
+            raise AesError(
+                f"{file} has labels format {data['format']}, and this aes reads up to {FORMAT}. Upgrade aes."
+            )
+        return _by_subject([convert(line, Label) for line in data["labels"]])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise damage_in(text, file) from None
+
+
+def _by_subject(labels: Iterable[Label]) -> dict[Subject, Label]:
+    """A merge can keep two people's labels for one answer. The failure then stands."""
+    return {label.subject: label for label in sorted(labels, key=lambda label: not label.passed)}
+
+
+def stricter_label(ours: Label | None, theirs: Label | None) -> Label | None:
+    """A label that one side changed and the other deleted is kept: it is a person's work."""
+    if ours is None or theirs is None:
+        return ours or theirs
+    return theirs if ours.passed and not theirs.passed else ours
+
+
+def labels_text(labels: Iterable[Label]) -> str:
+    found = _by_subject(labels)
+    lines = ",\n".join(json.dumps(found[key], ensure_ascii=False, default=fields_of) for key in sorted(found))
+    return f'{{"format": {FORMAT}, "labels": [\n{lines}\n]}}\n'
+
+
+def add_label(path: Path, label: Label) -> None:
+    """Labels of earlier answers stay: an answer may come back, and they serve calibration."""
+    write_text(path, labels_text({**read_labels(path), label.subject: label}.values()))
+
+
+_NAMES = {
+    "input": ("input", "instruction", "prompt"),
+    "output": ("output", "answer", "response"),
+    "label": ("label", "passed"),
+}
+_LABELS = {
+    **dict.fromkeys(("true", "yes", "pass", "passed", "1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "fail", "failed", "0", "0.0"), False),
+}
+_MOST_PROBLEMS = 10
+
+
+class Example(Struct, frozen=True):
+    id: str
+    turns: tuple[Turn, ...]
+    passed: bool
+    question: str | None = None
+    context: Any = None
+
+
+def from_labels(settings: Settings) -> list[Example]:
+    path = labels_path(settings)
+    labels = read_labels(path).values()
+    if not labels:
+        raise AesError(f"{shown(path)} has no labels. Make some with `aes review`, or name a JSONL file.")
+    return [Example(f"{label.suite}/{label.id}", label.turns, label.passed, label.question) for label in labels]
+
+
+def from_file(path: Path) -> list[Example]:
+    """One object on each line, with an input, an output and a label. Raises `InvalidInput`."""
+    examples = []
+    problems = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        try:
+            if line.strip():
+                examples.append(_example(json.loads(line), number))
+        except (json.JSONDecodeError, RecursionError):
+            problems.append(Diagnostic("the line is not JSON. Put one object on each line.", shown(path), number))
+        except ValueError as error:
+            problems.append(Diagnostic(str(error), shown(path), number))
+    if problems or not examples:
+        empty = Diagnostic("the file has no rows. Add lines with input, output and label.", shown(path))
+        raise InvalidInput(problems[:_MOST_PROBLEMS] or [empty])
+    return examples
+
+
+def _example(row: Any, line: int) -> Example:
+    if not isinstance(row, dict):
+        raise ValueError("expected an object with input, output and label. Put one on each line.")
+    row = {key.strip().lower(): value for key, value in row.items() if value is not None}
+    found = {field: next((row[name] for name in names if name in row), None) for field, names in _NAMES.items()}
+    if missing := [field for field, value in found.items() if value is None]:
+        raise ValueError(f'"{missing[0]}" is missing. Add it.')
+    passed = _LABELS.get(str(found["label"]).strip().lower())
+    if passed is None:
+        raise ValueError(f"expected true or false for the label, found {quote(found['label'], 60)}.")
+    question = as_text(row.get("question", "")).strip() or None
+    turns = (Turn(found["input"], found["output"]),)
+    return Example(as_text(row.get("id", f"line {line}")), turns, passed, question, row.get("context"))

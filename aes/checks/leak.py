@@ -7,8 +7,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, model_validator
 
 from aes.checks.check import Check, Evidence
-from aes.checks.normal import normalised
-from aes.checks.values import strings_in
+from aes.checks.text import normalised, strings_in
 from aes.core.fields import Form, typed
 from aes.core.text import count, quote
 from aes.core.verdict import Item, Verdict

@@ -7,9 +7,8 @@ from typing import Annotated, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from aes.checks.check import Check, Evidence
-from aes.checks.normal import compiled, subject_of, without_thinking
-from aes.checks.values import range_of
+from aes.checks.check import Check, Evidence, range_of
+from aes.checks.text import compiled, subject_of, without_thinking
 from aes.core.fields import Form, Pattern
 from aes.core.text import clip, count, quote
 from aes.core.verdict import Item, Verdict

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pydantic import field_validator
 
 from aes import providers
-from aes.checks.check import Check, Evidence, Layer
-from aes.checks.sight import hiding, unknown
+from aes.checks.check import Check, Evidence, Layer, hiding, unknown
 from aes.core.exchange import Channel, Exchange
 from aes.core.text import clip, common_start, count, quote
 from aes.core.transcript import Hidden

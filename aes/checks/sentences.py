@@ -1,20 +1,73 @@
-"""`then` sentences. The longest known prefix of a sentence chooses its judge, and the rest are arguments."""
+"""The user's own judges."""
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 from msgspec import Struct
 from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, model_validator
 
-from aes.checks.check import Check, Evidence
-from aes.checks.custom import call_judge, fixtures_of
+from aes.checks.check import Check, Evidence, Outcome, Undecided, spelled
+from aes.core import threads
 from aes.core.errors import AesError, suggestion
-from aes.core.fields import Many, Message, as_list, mistakes, typed
+from aes.core.fields import Form, Fraction, Many, Message, Text, Word, as_list, mistakes, typed
+from aes.core.fixtures import required_parameters
 from aes.core.imports import own
 from aes.core.text import as_text, quote
-from aes.core.verdict import Verdict
+from aes.core.verdict import Status, Verdict
+
+
+class Custom(Check):
+    """Your own judge of this name passes the answer. It gets this check, with its `metadata` and `rubric`, as
+    `expect`."""
+
+    judge: Word
+    rubric: Text | None = None
+    _judge: Any = PrivateAttr(None)
+
+    @model_validator(mode="after")
+    def _look_up(self, info: ValidationInfo) -> Self:
+        if self.metadata is None:
+            object.__setattr__(self, "metadata", {})
+        if (judges := (info.context or {}).get("judges")) is not None:
+            if self.judge not in judges:
+                raise ValueError(
+                    f'unknown judge "{self.judge}". {suggestion(self.judge, [*judges, "llm"])} '
+                    "Your own judges are registered by a module that the setting `plugins` lists"
+                )
+            self._judge = judges[self.judge]
+        return self
+
+    def words(self) -> str:
+        given = [spelled(value) for value in (self.rubric, self.metadata) if value]
+        return " ".join([self.judge, *given])
+
+    def fixtures(self) -> Iterable[str]:
+        return fixtures_of(self._judge.evaluate) if self._judge else ()
+
+    async def evaluate(self, evidence: Evidence) -> Verdict:
+        return await call_judge(self._judge.evaluate, f'the judge "{self.judge}"', evidence, self)
+
+
+def fixtures_of(judge: Any) -> list[str]:
+    return [name for name in required_parameters(judge, after=2) if name not in ("transcript", "context", "workspace")]
+
+
+async def call_judge(function: Any, name: str, evidence: Evidence, argument: Any) -> Verdict:
+    """Call a user's judge with the answer, one more argument, and whichever extras it names."""
+    extras = {
+        **evidence.fixtures.values,
+        "transcript": evidence.transcript,
+        "context": evidence.case.context,
+        "workspace": evidence.workspace.path if evidence.workspace else None,
+    }
+    named = {key: extras[key] for key in list(inspect.signature(function).parameters)[2:] if key in extras}
+    verdict = await threads.call_with(evidence.fixtures.thread, function, evidence.output, argument, **named)
+    if not isinstance(verdict, Verdict):
+        raise AesError(f"{name} returned a {type(verdict).__name__}. It must return an aes.judge.Verdict.")
+    return verdict
+
 
 F = TypeVar("F", bound=Callable[..., Any])
 _QUOTATION = re.compile(r"""(?<!\S)["'“].*["'”](?![\w"])""")
@@ -63,8 +116,8 @@ _BUILT_IN = {
     "conversation length should be": _BuiltIn("sentences:ConversationLength", _range),
     "completion time should be under": _LATENCY,
     "response time should be under": _LATENCY,
-    "the answer should be": _BuiltIn("model.rubric:Rubric", _rubric("The answer")),
-    "the conversation should be": _BuiltIn("model.rubric:Rubric", _rubric("The whole conversation, every turn of it,")),
+    "the answer should be": _BuiltIn("model:Rubric", _rubric("The answer")),
+    "the conversation should be": _BuiltIn("model:Rubric", _rubric("The whole conversation, every turn of it,")),
 }
 _registered: dict[str, Callable[..., Any]] = {}
 
@@ -142,7 +195,7 @@ class Then(Check):
         values = as_list(value)
         args = [rest, *values] if rest else values
         if not prefix and context.get("in_goal"):
-            question: Check = own("aes.checks.model.questions:Questions")(questions=[_words(args)], **options)
+            question: Check = own("aes.checks.model:Questions")(questions=[_words(args)], **options)
             return question
         if not prefix and context.get("judges") is not None:
             known = {*_BUILT_IN, *_registered}
@@ -191,3 +244,24 @@ class ConversationLength(Check):
         if length < self.min or (self.max is not None and length > self.max):
             return Verdict(False, reason=f"expected a conversation of {wanted} characters, found {length:,}")
         return Verdict(True, reason=f"the conversation has {length:,} characters")
+
+
+class _Fixed(Form):
+    criterion: Word
+    status: Status
+    score: Fraction | None = None
+
+
+class Grade(Check):
+    survives_redaction = True
+    grade: _Fixed
+
+    def evaluate(self, evidence: Evidence) -> Outcome:
+        grade = self.grade
+        reason = f"{quote(grade.criterion)} is fixed by the case file"
+        if grade.status in (Status.PASSED, Status.FAILED):
+            return Verdict(grade.status is Status.PASSED, grade.score, reason)
+        return Undecided(grade.status, reason)
+
+    def warnings(self) -> Iterator[str]:
+        yield "`grades` fixes a score, so the answer is never looked at. Use `then` to judge it."

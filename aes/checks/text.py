@@ -1,5 +1,7 @@
 """Checks on the words of an answer."""
 
+import functools
+import json
 import math
 import re
 import unicodedata
@@ -8,20 +10,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 
-from aes.checks.check import Check, Evidence
-from aes.checks.items import as_limit, spelled, under
-from aes.checks.normal import (
-    Searchable,
-    matches,
-    may_hold_thinking,
-    normalised,
-    unicode_pattern,
-    without_thinking,
-)
-from aes.checks.values import Bounds, answer_as_json, as_json, differences, not_json, sound, strings_in
-from aes.core.fields import Bare, Many, Pattern, Word, typed
+from aes.checks.check import Bounds, Check, Evidence, as_limit, spelled
+from aes.core.fields import Bare, Many, Pattern, Word
 from aes.core.jsonpath import MISSING
-from aes.core.text import as_text, quote
+from aes.core.text import THOUGHT_TAGS, quote
 from aes.core.verdict import Item, Verdict
 from aes.redaction.redactor import HIDDEN
 
@@ -31,12 +23,6 @@ _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}]+"
 _MOST_LETTERS_IN_A_WORD = 5
 """On average over a text in such a script."""
 _ONLY_THOUGHT = " It is only in the model's thoughts, which the agent returned between tags such as <think>."
-
-
-def _expected(value: Any) -> Any:
-    if value is None:
-        raise ValueError('this is empty. Give the answer, or "" for an empty one')
-    return sound(typed(value)) if isinstance(value, dict | list | tuple) else str(as_text(value))
 
 
 def _can_fail(pattern: str) -> str:
@@ -49,39 +35,6 @@ def _can_fail(pattern: str) -> str:
 
 Phrases = Annotated[Many[Word], Field(min_length=1)]
 Patterns = Annotated[Many[Annotated[Pattern, AfterValidator(_can_fail)]], Field(min_length=1)]
-Expected = Annotated[Any, AfterValidator(_expected)]
-"""Text, or a mapping or list to compare as JSON."""
-
-
-class Equals(Check):
-    """The answer is this text, outer white space aside. A mapping or a list is compared with the answer as JSON."""
-
-    asks_for_text = True
-    equals: Expected
-    case_sensitive: bool = True
-
-    @property
-    def survives_redaction(self) -> bool:  # type: ignore[override]
-        return isinstance(self.equals, str)  # JSON may hold a condition, which a placeholder could meet.
-
-    def evaluate(self, evidence: Evidence) -> Verdict:
-        if not isinstance(self.equals, str):
-            return under("equals:", self._as_data(evidence))
-        wanted = self.equals.strip()
-        found = evidence.output.strip()
-        if self._normal(wanted) == self._normal(found):
-            return Verdict(True, reason=f"the answer is {quote(wanted)}")
-        return Verdict(False, reason=f"expected {quote(wanted)}, found {quote(found)}")
-
-    def _as_data(self, evidence: Evidence) -> Verdict:
-        if (data := answer_as_json(evidence)) is MISSING:
-            return not_json(evidence)
-        if wrong := list(differences(self.equals, data, "$")):
-            return Verdict(False, reason=wrong[0].reason, items=[Item(each.item) for each in wrong])
-        return Verdict(True, reason=f"the answer is {quote(self.equals)}")
-
-    def _normal(self, text: str) -> str:
-        return normalised(text, case_sensitive=self.case_sensitive).strip()
 
 
 class _Search(Check):
@@ -258,3 +211,124 @@ def _words_in(text: str) -> tuple[int, int]:
 
 def _joined(phrases: list[str], joint: str) -> str:
     return f" {joint} ".join(map(quote, phrases))
+
+
+_AS_TYPED = str.maketrans("\u2018\u2019\u02bc\u201c\u201d\u2010", "'''\"\"-")
+"""Models write typographic quotes and hyphens where a case's author types plain ones."""
+_NAMES_A_CHARACTER = re.compile(r"\\[xuUNr]|\r")
+_THINKING = re.compile(rf"(?is)<({THOUGHT_TAGS})>.*?(?:</\1>|\Z)|\[THINK\].*?(?:\[/THINK\]|\Z)")
+_THINKING_ENDS = re.compile(rf"(?i)</(?:{THOUGHT_TAGS})>")
+_NAMES_THINKING = re.compile(rf"(?i)[<\[]\\?/?(?:{THOUGHT_TAGS})")
+
+
+@functools.cache
+def unicode_pattern(pattern: str) -> Any:
+    """A regular expression that can name Unicode's properties. The library is imported when one is first needed."""
+    import regex
+
+    return regex.compile(pattern)
+
+
+def normalised(text: str, *, case_sensitive: bool = True) -> str:
+    """Unicode's NFKC, without its default-ignorable characters, and perhaps with its case folding.
+
+    Numerals such as ² and ½ stay, since "10²" is not "102". The Turkish İ and ı fold to i, as they do in `re`.
+    """
+    text = text.replace("\r\n", "\n")
+    if text.isascii():
+        return text if case_sensitive else text.lower()
+    text = unicode_pattern(r"\p{Default_Ignorable_Code_Point}+").sub("", text)
+    text = unicode_pattern(r"\P{Other_Number}+").sub(lambda run: unicodedata.normalize("NFKC", run[0]), text)
+    if not case_sensitive:
+        text = text.casefold().replace("i\u0307", "i").replace("ı", "i")
+        text = unicodedata.normalize("NFC", text)
+    return text.translate(_AS_TYPED)
+
+
+def without_block_end(written: str) -> str:
+    """YAML ends a `|` or `>` block with a line break, which its author did not mean."""
+    return written.rstrip("\r\n") if written.strip() else written
+
+
+class Searchable:
+    """A text to look for phrases in. A space in a phrase also finds a line break, or several spaces."""
+
+    def __init__(self, text: str, *, case_sensitive: bool = False) -> None:
+        self._text = text
+        self._case_sensitive = case_sensitive
+        self._normal = normalised(text, case_sensitive=case_sensitive)
+
+    def __contains__(self, phrase: str) -> bool:
+        phrase = without_block_end(phrase)
+        normal = normalised(phrase, case_sensitive=self._case_sensitive)
+        is_about_typography = normal != phrase and normal.isascii() and not any(map(str.isalnum, phrase))
+        if is_about_typography:  # Whoever forbids a curly quote does not forbid the plain one.
+            return phrase in self._text
+        if normal in self._normal:
+            return True
+        return " " in normal and normal in re.sub(r"\s+", " ", self._normal)
+
+
+def compiled(pattern: str, *, case_sensitive: bool = True) -> re.Pattern[str]:
+    """A user's regular expression. Search `subject_of(pattern, text)` with it."""
+    return re.compile(without_block_end(pattern), 0 if case_sensitive else re.IGNORECASE)
+
+
+def subject_of(pattern: str, text: str) -> str:
+    """The text in its normal form, unless the pattern is about a character which that form could have changed."""
+    if _NAMES_A_CHARACTER.search(pattern) or normalised(pattern) != pattern:
+        return text
+    return normalised(text)
+
+
+def matches(pattern: str, text: str, *, case_sensitive: bool = True) -> bool:
+    return bool(compiled(pattern, case_sensitive=case_sensitive).search(subject_of(pattern, text)))
+
+
+def may_hold_thinking(text: str) -> bool:
+    return "<" in text or "[THINK]" in text
+
+
+def without_thinking(text: str, wanted: str = "") -> str:
+    """An answer without the thoughts that a model left in it between tags, unless `wanted` names such a tag."""
+    if not may_hold_thinking(text) or _NAMES_THINKING.search(wanted):
+        return text
+    # Some servers put the opening tag in the prompt, so that only the closing one comes back.
+    return _THINKING_ENDS.split(_THINKING.sub("", text))[-1]
+
+
+_FENCE = re.compile(
+    r"```([\w+-]*)[ \t]*\r?\n((?:(?!^```\w).)*?)```[ \t\r]*$|```(?:json)?(.*?)```", re.DOTALL | re.MULTILINE | re.I
+)
+
+
+def parsed(text: str) -> Any:
+    """The JSON that a text is, or `MISSING`."""
+
+    def refuse(constant: str) -> None:
+        raise ValueError(constant)
+
+    try:
+        return json.loads(text.lstrip("\ufeff"), parse_constant=refuse)
+    except (ValueError, RecursionError):
+        return MISSING
+
+
+def as_json(output: Any) -> Any:
+    """An answer as data: all of it, or else its last code fence that holds JSON. `MISSING` if neither."""
+    if not isinstance(output, str):
+        return output
+    if (whole := parsed(output)) is not MISSING:
+        return whole
+    for language, lines, inline in reversed(_FENCE.findall(output)):
+        # A broken block that says it is JSON is the answer, however sound an earlier draft was.
+        if (value := parsed(lines or inline)) is not MISSING or language.lower() == "json":
+            return value
+    return MISSING
+
+
+def strings_in(value: Any) -> list[str]:
+    """Each text in a JSON value, keys included, free of the escapes that JSON would give it."""
+    if isinstance(value, dict | list | tuple):
+        return [text for item in (value.items() if isinstance(value, dict) else value) for text in strings_in(item)]
+    return [value] if isinstance(value, str) else []

@@ -12,12 +12,9 @@ from xml.etree import ElementTree
 from msgspec.structs import replace
 from pydantic import BeforeValidator, Field, model_validator
 
-from aes.checks.check import Check, Evidence
-from aes.checks.items import all_of, as_item, spelled, under
-from aes.checks.normal import compiled
-from aes.checks.structure import JsonPath, Paths
-from aes.checks.text import Contains, Equals, Expected, NotContains, Patterns, Phrases, Regex
-from aes.checks.values import agent_did_not_run
+from aes.checks.check import Check, Evidence, agent_did_not_run, all_of, as_item, spelled, under
+from aes.checks.data import Equals, Expected, JsonPath, Paths
+from aes.checks.text import Contains, NotContains, Patterns, Phrases, Regex, compiled
 from aes.core.errors import AesError
 from aes.core.fields import Form, Many, Pattern, Positive, typed
 from aes.core.text import clip, count, quote

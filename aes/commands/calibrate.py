@@ -17,9 +17,9 @@ from aes import llm
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.checks.check import Evidence
-from aes.checks.examples import Example
+from aes.checks.human import Example
 from aes.checks.judging import Judging
-from aes.checks.model.questions import Question
+from aes.checks.model import Question
 from aes.checks.plan import Planned
 from aes.core.case import Case
 from aes.core.errors import AesError
@@ -184,7 +184,7 @@ def command(file: Path | None, format_: str, **options: Any) -> int:
     true or false. A line may add `id`, `context` and `question`, by default "Does the answer do what the user asked?"
     A failed call is in no figure, and makes the exit code 1.
     """
-    from aes.checks.examples import from_file, from_labels
+    from aes.checks.human import from_file, from_labels
     from aes.settings import load_settings
 
     settings = load_settings({name: options[name] for name in ("concurrency", "timeout")})

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.checks.labels import labels_path, labels_text, read_labels
+from aes.checks.human import labels_path, labels_text, read_labels
 from aes.commands.validate import validate
 from aes.core.case import Case
 from aes.core.errors import AesError

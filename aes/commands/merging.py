@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from aes.checks.labels import labels_path, labels_text, parse_labels, stricter_label
+from aes.checks.human import labels_path, labels_text, parse_labels, stricter_label
 from aes.core.conflicts import Versions, as_one_conflict, has_markers, split_at_markers
 from aes.core.errors import AesError
 from aes.core.files import read_text, shown, write_text

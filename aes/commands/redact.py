@@ -14,7 +14,7 @@ from msgspec.structs import astuple, replace
 
 from aes.capture.policy import Replay
 from aes.capture.shared import SharedTape
-from aes.checks.labels import as_labelled, labels_path, labels_text, read_labels
+from aes.checks.human import as_labelled, labels_path, labels_text, read_labels
 from aes.commands.inventory import is_recording
 from aes.commands.output import document_options, emit_document
 from aes.core.case import Case

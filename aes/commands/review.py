@@ -9,10 +9,9 @@ import click
 from msgspec import Struct
 
 from aes.cases.load import load, select
-from aes.checks.human import Human
-from aes.checks.labels import Label, Subject, add_label, as_labelled, label_for, labels_path, read_labels, subject
-from aes.checks.model.prompts import lead_up
+from aes.checks.human import Human, Label, Subject, add_label, as_labelled, label_for, labels_path, read_labels, subject
 from aes.checks.plan import Planner
+from aes.checks.prompts import lead_up
 from aes.core.errors import AesError
 from aes.core.result import Key, Run
 from aes.core.text import as_text
@@ -110,7 +109,7 @@ def command(run: str, keywords: tuple[str, ...], again: bool) -> None:
 
     Each label is saved as it is given, in a file to commit.
     """
-    from aes.checks.labels import labels_path
+    from aes.checks.human import labels_path
     from aes.core.files import shown
     from aes.core.text import count, printable
     from aes.history.runs import find_run

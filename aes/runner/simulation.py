@@ -14,9 +14,9 @@ from aes.agents import load_agent
 from aes.agents.base import Notes, Respond, TrialContext
 from aes.checks.check import Check, Evidence
 from aes.checks.plan import Planned, Planner
+from aes.core.case import Simulation, in_words
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
-from aes.core.simulation import Simulation, in_words
 from aes.core.text import as_text
 from aes.core.transcript import Turn
 from aes.core.verdict import Verdict

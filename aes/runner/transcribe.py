@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from aes import providers
 from aes.agents.base import Notes
 from aes.core.attachments import without_binary
+from aes.core.case import Persona, Simulation, in_words
 from aes.core.errors import AesError
 from aes.core.exchange import Exchange, Reply, Request
-from aes.core.simulation import Persona, Simulation, in_words
 from aes.core.text import as_text, dumps, jsonable
 from aes.core.transcript import (
     BLIND_SPOTS,

@@ -12,7 +12,7 @@ import yaml
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.cases.rows import read_rows
+from aes.cases.examples import read_rows
 from aes.commands.importing.conversation import Conversation
 from aes.commands.importing.messages import is_message
 from aes.core.errors import Diagnostic, InvalidInput

@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.checks.normal import normalised
-from aes.checks.values import as_json
+from aes.checks.text import as_json, normalised
 from aes.core.fields import Location
 from aes.core.jsonpath import MISSING
 from aes.core.text import as_text, quote

@@ -14,8 +14,7 @@ from aes.capture.policy import Replay
 from aes.checks.check import Evidence, Layer
 from aes.checks.judging import Judging, conclude
 from aes.checks.plan import Plan, Planned
-from aes.checks.steps import is_named
-from aes.checks.tools import Tools
+from aes.checks.tools import Tools, is_named
 from aes.commands.mutate import suggestions
 from aes.commands.mutate.mutants import Mutant, MutantKind, mutants_of
 from aes.commands.offline import FreshCase, offline_session, study_fresh

@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from aes.checks.normal import Searchable, without_thinking
-from aes.checks.values import as_json
+from aes.checks.text import Searchable, as_json, without_thinking
 from aes.commands.mutate.mutants import Mutant, MutantKind, leaves, path_of
 from aes.core.fields import Location
 from aes.core.transcript import ToolCall, Transcript

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from aes import Case, Response, Runner
-from aes.checks.model import prompts
+from aes.checks import prompts
 from aes.core.text import digest
 from tests.provider import Raw
 
@@ -125,7 +125,7 @@ def test_a_recording_keeps_its_prompts_when_aes_gets_new_ones(judged, monkeypatc
     judged.cases({"expect": {"questions": "Say yes?"}})
     assert judged.record().code == 0
     monkeypatch.setitem(prompts.WORDINGS, "2", prompts.Wording("New.", "New.", "New.", "New."))
-    monkeypatch.setattr("aes.checks.model.asking.VERSION", "2")
+    monkeypatch.setattr("aes.checks.model.VERSION", "2")
     assert judged.replay().code == 0
     assert judged.record("--all").code == 0 and judged.provider.seen[-1].body["messages"][0]["content"] == "New."
     monkeypatch.undo()

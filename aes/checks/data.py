@@ -1,24 +1,180 @@
-"""Checks on data: an answer that is JSON, and the state that an agent reports."""
+"""Comparing JSON values and counts with what a case expects."""
 
 import difflib
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from aes.checks.check import Check, Evidence
-from aes.checks.items import all_of, spelled, under
-from aes.checks.values import Wanted, answer_as_json, described, differences, fits, not_json
+from aes.checks.check import Check, Evidence, all_of, spelled, under
+from aes.checks.text import (
+    Searchable,
+    as_json,
+    matches,
+    may_hold_thinking,
+    normalised,
+    parsed,
+    strings_in,
+    without_thinking,
+)
 from aes.core import jsonpath
-from aes.core.errors import AesError
-from aes.core.fields import Word, typed
+from aes.core.errors import AesError, suggestion
+from aes.core.fields import Json, Word, checked_pattern, typed
 from aes.core.jsonpath import MISSING
 from aes.core.source_file import Document
-from aes.core.text import clip, dumps, quote
+from aes.core.text import as_text, clip, dumps, map_strings, quote
 from aes.core.verdict import Item, Verdict
+
+_OPERATORS = {"$exists": (bool,), "$regex": (str,), "$min": (int, float), "$max": (int, float), "$contains": ()}
+
+
+def answer_as_json(evidence: Evidence) -> Any:
+    """A draft in the model's thoughts is not the answer."""
+    output = evidence.turns[-1].output
+    has_thoughts = isinstance(output, str) and may_hold_thinking(output) and parsed(output) is MISSING
+    return as_json(without_thinking(output) if has_thoughts else output)
+
+
+def not_json(evidence: Evidence) -> Verdict:
+    return Verdict(False, reason=f"expected JSON, found {quote(evidence.output)}", items=[Item("the answer is JSON")])
+
+
+def is_condition(wanted: Any) -> bool:
+    return isinstance(wanted, dict) and any(key in _OPERATORS for key in wanted)
+
+
+def sound(wanted: Any) -> Any:
+    """The value, once each condition in it is known to be well written."""
+    names = [key for key in wanted if key.startswith("$")] if isinstance(wanted, dict) else []
+    if any(difflib.get_close_matches(name, _OPERATORS, cutoff=0.8) for name in names):
+        for key, operand in wanted.items():
+            if key not in _OPERATORS:
+                raise ValueError(f'unknown condition "{key}". {suggestion(key, _OPERATORS)}')
+            if (_OPERATORS[key] and type(operand) not in _OPERATORS[key]) or operand == "":
+                needs = {"$exists": "true or false", "$min": "a number", "$max": "a number"}.get(key, "text")
+                raise ValueError(f"{key} needs {needs}, found {quote(operand)}")
+        checked_pattern(wanted.get("$regex", ""))
+    if isinstance(wanted, dict | list):
+        for item in wanted.values() if isinstance(wanted, dict) else wanted:
+            sound(item)
+    return wanted
+
+
+Wanted = Annotated[Json, AfterValidator(sound)]
+"""A JSON value, any part of which may be a condition such as `{$min: 1}`."""
+
+
+class Mismatch(NamedTuple):
+    """One place where a JSON value is not as wanted. Either side may be `MISSING`."""
+
+    path: str
+    wanted: Any
+    found: Any
+    unmet: Any
+    """The part of `wanted` that does not hold: one operator of a condition, and otherwise all of it."""
+
+    @property
+    def reason(self) -> str:
+        found = "it missing" if self.found is MISSING else quote(self.found)
+        return f"expected {_expectation(self.path, self.wanted, quote)}, found {found}"
+
+    @property
+    def item(self) -> str:
+        """What is wanted there, in words that do not depend on what was found."""
+        return _expectation(self.path, self.unmet, spelled)
+
+    def type_doubt(self) -> str:
+        """Say why the found value may be the wanted one in another type, as `"7"` is 7. Otherwise return ""."""
+        path, wanted, found, _ = self
+        if found is MISSING or found is None:
+            return ""
+        said = f"cannot compare {path}, which is {quote(found)}, with {quote(wanted)}"
+        if isinstance(found, str) and (data := parsed(found)) is not MISSING and fits(wanted, data):
+            return f"{said}: it is text"
+        if is_condition(wanted):
+            needs_text = "$regex" in wanted or ("$contains" in wanted and not isinstance(found, list))
+            fits_as_text = needs_text and any(fits(wanted, text) for text in (as_text(found), *strings_in(found)))
+        elif isinstance(wanted, dict):
+            return f"{said}. The conditions are {', '.join(_OPERATORS)}"
+        else:
+            fits_as_text = isinstance(wanted, str) and (isinstance(found, dict) or _spells(wanted, found))
+        return f"{said}: it is not text" if fits_as_text else ""
+
+
+def differences(wanted: Any, found: Any, path: str, *, partial: bool = False) -> Iterator[Mismatch]:
+    """Yield each place where a JSON value is not as wanted. With `partial`, mappings may hold more keys.
+
+    Every check that compares JSON uses this walk. `wanted` must have passed `sound`.
+    """
+    if is_condition(wanted):
+        for key, operand in wanted.items():
+            if not _holds(key, operand, found):
+                yield Mismatch(path, wanted, found, {key: operand})
+    elif isinstance(wanted, dict) and isinstance(found, dict):
+        for key in wanted if partial else wanted | found:
+            inner = f"{path}.{key}" if path else key
+            yield from differences(wanted.get(key, MISSING), found.get(key, MISSING), inner, partial=partial)
+    elif isinstance(wanted, list) and isinstance(found, list) and len(wanted) == len(found):
+        for at, item in enumerate(wanted):
+            yield from differences(item, found[at], f"{path}[{at}]", partial=partial)
+    elif not _is_same(wanted, found):
+        yield Mismatch(path, wanted, found, wanted)
+
+
+def fits(wanted: Any, found: Any, *, partial: bool = False) -> bool:
+    return not any(differences(wanted, found, "", partial=partial))
+
+
+def _is_same(wanted: Any, found: Any) -> bool:
+    if isinstance(wanted, str) and isinstance(found, str):
+        return wanted == found or normalised(wanted) == normalised(found)
+    return bool(wanted == found) and isinstance(wanted, bool) == isinstance(found, bool)
+
+
+def _spells(text: str, value: Any) -> bool:
+    """Whether the text is this value's JSON. A `$min` in the text is data, and not a condition."""
+    return _is_same(map_strings(parsed(text), normalised), map_strings(value, normalised))
+
+
+def _expectation(path: str, wanted: Any, spell: Callable[[Any], str]) -> str:
+    return f"no {path}" if wanted is MISSING else f"{path} to {described(wanted, spell)}"
+
+
+def mistyped(wanted: Any, found: Any, path: str) -> str:
+    """Say why two values cannot be compared, if only their types keep them from matching. Otherwise return ""."""
+    doubts = [mismatch.type_doubt() for mismatch in differences(wanted, found, path, partial=True)]
+    return doubts[0] if doubts and all(doubts) else ""
+
+
+def described(wanted: Any, spell: Callable[[Any], str] = quote) -> str:
+    """What is wanted of a value, to follow "expected it to"."""
+    if not is_condition(wanted):
+        return f"be {spell(wanted)}"
+    verbs = {"$regex": "match", "$min": "be at least", "$max": "be at most", "$contains": "contain"}
+    parts = []
+    for key, operand in wanted.items():
+        if key == "$exists":
+            parts.append("exist" if operand else "be missing")
+        else:
+            parts.append(f"{verbs[key]} {spell(operand)}")
+    return " and ".join(parts)
+
+
+def _holds(key: str, operand: Any, found: Any) -> bool:
+    if key == "$exists":
+        return bool(operand) == (found is not MISSING)
+    if key == "$regex":
+        return isinstance(found, str) and matches(operand, found)
+    if key == "$contains":
+        if isinstance(found, str):
+            return as_text(operand) in Searchable(found)
+        return isinstance(found, list) and any(fits(operand, item, partial=True) for item in found)
+    is_number = type(found) is int or (type(found) is float and math.isfinite(found))
+    return is_number and bool(found >= operand if key == "$min" else found <= operand)
+
 
 _READ_BY_OTHERS = ("minContains", "maxContains")
 _RULES_ON_KEYS = ("required", "dependentRequired", "dependencies", "additionalProperties", "unevaluatedProperties")
@@ -214,3 +370,44 @@ class JsonSchema(Check):
         items = [Item(f"json_schema: {rule}") for violation in wrong for rule in violation.rules]
         reason = f"expected JSON that fits the schema, found that {found}"
         return Verdict(False, reason=reason, evidence=found, items=items)
+
+
+def _expected(value: Any) -> Any:
+    if value is None:
+        raise ValueError('this is empty. Give the answer, or "" for an empty one')
+    return sound(typed(value)) if isinstance(value, dict | list | tuple) else str(as_text(value))
+
+
+Expected = Annotated[Any, AfterValidator(_expected)]
+"""Text, or a mapping or list to compare as JSON."""
+
+
+class Equals(Check):
+    """The answer is this text, outer white space aside. A mapping or a list is compared with the answer as JSON."""
+
+    asks_for_text = True
+    equals: Expected
+    case_sensitive: bool = True
+
+    @property
+    def survives_redaction(self) -> bool:  # type: ignore[override]
+        return isinstance(self.equals, str)  # JSON may hold a condition, which a placeholder could meet.
+
+    def evaluate(self, evidence: Evidence) -> Verdict:
+        if not isinstance(self.equals, str):
+            return under("equals:", self._as_data(evidence))
+        wanted = self.equals.strip()
+        found = evidence.output.strip()
+        if self._normal(wanted) == self._normal(found):
+            return Verdict(True, reason=f"the answer is {quote(wanted)}")
+        return Verdict(False, reason=f"expected {quote(wanted)}, found {quote(found)}")
+
+    def _as_data(self, evidence: Evidence) -> Verdict:
+        if (data := answer_as_json(evidence)) is MISSING:
+            return not_json(evidence)
+        if wrong := list(differences(self.equals, data, "$")):
+            return Verdict(False, reason=wrong[0].reason, items=[Item(each.item) for each in wrong])
+        return Verdict(True, reason=f"the answer is {quote(self.equals)}")
+
+    def _normal(self, text: str) -> str:
+        return normalised(text, case_sensitive=self.case_sensitive).strip()

@@ -1,0 +1,404 @@
+"""Given/when/then files, and the personas that come with them."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from aes.cases import native
+from aes.cases.draft import DATA_SUFFIXES, Draft, Origin, Reading, entries_of, line_of, readable
+from aes.cases.examples import expand
+from aes.cases.scoring import Scoring, scoring_for
+from aes.core.errors import InvalidInput, suggestion
+from aes.core.fields import Form, Fraction, Json, Location, Many, Message, Positive, Text, Word, typed
+from aes.core.files import read_text, shown
+from aes.core.source_file import MAX_BYTES, Document
+
+_QUERY_KEYS = ("query", "a query")
+_SKIPPED_GRADES = {"optimistic": (1.0, "passed"), "strict": (0.0, "failed"), "exclude": (None, "skipped")}
+"""The score and the status of a skipped grade, by `skip_mode`."""
+
+
+class _GivenScore(Form):
+    """A score that the file fixes, whatever the agent says."""
+
+    criterion: Word
+    score: Fraction
+    metric: Word = "quality"
+    layer: Text = ""
+    passed: bool
+    detail: Text | None = None
+    skipped: bool = False
+
+
+class _Stage(Form):
+    when: Text = ""
+    then: Many[Any] = Field(default_factory=list)
+    grades: list[_GivenScore] = Field(default_factory=list)
+    error: Text | None = None
+
+
+class _Scenario(_Stage):
+    id: Word | None = None
+    name: Word | None = None
+    category: Text | None = None
+    tags: Many[Word] = Field(default_factory=list)
+    given: dict[str, Any] = Field(default_factory=dict)
+    stages: list[_Stage] = Field(default_factory=list)
+    examples: Any = None
+
+
+class _Background(Form):
+    category: Text | None = None
+    given: dict[str, Any] = Field(default_factory=dict)
+
+
+class _File(Form):
+    background: _Background = Field(default_factory=_Background)
+    cases: list[Any] = Field(min_length=1)
+
+
+def read_scenarios(value: dict[str, Any], origin: Origin, reading: Reading) -> Iterator[Draft]:
+    scoring = scoring_for(origin, reading)
+    file = reading.check(_File, {k: v for k, v in value.items() if k != "$schema" and not k.startswith("x-")}, origin)
+    background = file.background if file else _Background()
+    entries = entries_of(value["cases"], origin.at("cases"))
+    reading.charge_copies(origin, background.given, len(entries))
+    for entry, at in entries:
+        if not (case := reading.check(_Scenario, entry, at)):
+            continue
+        stages = [(case, at), *((stage, at.at("stages", n)) for n, stage in enumerate(case.stages))]
+        groups = [group for stage, place in stages for group in _stage_groups(stage, place, scoring)]
+        if not groups:
+            reading.report(at, "this case has no sentences. Add `then`, such as `- response should contain: hello`.")
+            continue
+        written = opening(background.given | case.given, case.when or next((s.when for s in case.stages), "")) | {
+            "description": case.name or "",
+            "category": case.category or background.category,
+            "tags": case.tags,
+            "expect": [group for group, _ in groups],
+            "min_score": scoring.case_pass_threshold,
+        }
+        if name := case.id or re.sub(r"\W+", "_", (case.name or "").lower()).strip("_"):
+            written["id"] = name
+        if case.examples is not None:
+            written["examples"] = case.examples
+        origins: dict[Location, Origin] = {("expect", n): origin for n, (_, origin) in enumerate(groups)}
+        yield from expand(Draft(written, at, line_of(entry), origins), reading)
+
+
+def opening(given: dict[str, Any], when: str) -> dict[str, Any]:
+    """The query is the input, and the other givens are the context. With no query, the agent gets them all."""
+    key = next((key for key in given if key.lower() in _QUERY_KEYS), None)
+    if key is None:
+        return {"input": given or when or None}
+    return {"input": given[key], "context": {name: value for name, value in given.items() if name != key} or None}
+
+
+def _stage_groups(stage: _Stage, origin: Origin, scoring: Scoring) -> Iterator[tuple[dict[str, Any], Origin]]:
+    for index, sentence in enumerate(stage.then):
+        yield scoring.group(sentence), origin.at("then", index)
+    for index, grade in enumerate(stage.grades):
+        if grade.skipped:
+            score, status = _SKIPPED_GRADES[scoring.skip_mode]
+        else:
+            score = grade.score
+            status = "passed" if grade.passed else "failed"
+        fixed = {"criterion": grade.criterion, "score": score, "status": status}
+        yield {"grade": fixed, **scoring.options(grade.metric)}, origin.at("grades", index)
+    if stage.error:
+        yield {"grade": {"criterion": stage.error, "status": "error"}, "weight": 0}, origin.at("error")
+
+
+def read_personas(value: dict[str, Any], origin: Origin, reading: Reading) -> Iterator[Draft]:
+    """Personas that no suite names run the goals that they list, from their own file or the files beside it."""
+    suite = dict(value)
+    for path in sorted(Path(origin.file).resolve().parent.iterdir()):
+        if path.suffix.lower() not in DATA_SUFFIXES or path.name.startswith((".", "_")):
+            continue
+        try:
+            values = reading.peek(path).values
+        except InvalidInput as error:
+            reading.add(error.problems if re.search("goal|criteri", path.name.lower()) else ())
+            continue
+        for key in ("goals", "criteria"):
+            holds = (isinstance(v, dict) and key in v and not v.keys() & {"id", "cases", "personas"} for v in values)
+            if key not in value and any(holds):
+                suite[key] = [*(entry for entry, _ in entries_of(suite.get(key), origin)), path.name]
+    return native.read(suite, origin, reading)
+
+
+Group = dict[str, Any]
+
+
+class _Params(Form):
+    def checks(self) -> list[Group]:
+        raise NotImplementedError
+
+
+class _StringMatch(_Params):
+    pattern: Word
+    mode: Literal["regex", "contains", "exact"] = "contains"
+    case_sensitive: bool | None = None
+
+    def checks(self) -> list[Group]:
+        return [{"equals" if self.mode == "exact" else self.mode: self.pattern, "case_sensitive": self.case_sensitive}]
+
+
+class _ToolCallParams(_Params):
+    required: Many[Any] = Field(default_factory=list)
+    forbidden: Many[Any] = Field(default_factory=list)
+    order_matters: bool = False
+
+    def checks(self) -> list[Group]:
+        return [{"tools": {"order" if self.order_matters else "required": self.required, "forbidden": self.forbidden}}]
+
+
+class _StateCheck(_Params):
+    expect: dict[str, Any] | None = None
+    listed: list[dict[str, Any]] = Field(default_factory=list, alias="checks")
+
+    def checks(self) -> list[Group]:
+        states = [entry["expect"] if entry.keys() == {"expect"} else entry for entry in self.listed]
+        return [{"state": state} for state in ([self.expect, *states] if self.expect else states or [{}])]
+
+
+class _Tests(_Params):
+    test_files: Many[Word] = Field(default_factory=list)
+    test_command: Word = "pytest"
+    working_dir: Word = "."
+
+    def checks(self) -> list[Group]:
+        files = [shlex.quote(name) for name in self.test_files if name not in self.test_command.split()]
+        return [{"command": {"run": " ".join([self.test_command.strip(), *files]), "working_dir": self.working_dir}}]
+
+
+class _StaticAnalysis(_Params):
+    commands: Many[Word] = Field(min_length=1)
+    max_issues: int = 0
+    working_dir: Word = "."
+
+    def checks(self) -> list[Group]:
+        return [{"lint": {"run": self.commands, "max_issues": self.max_issues, "working_dir": self.working_dir}}]
+
+
+class _Assertion(_Params):
+    assertions: Many[Word] = Field(min_length=1)
+    require_all: bool = True
+
+    def checks(self) -> list[Group]:
+        questions = [f"Is this true: {assertion}" for assertion in self.assertions]
+        if self.require_all:
+            return [{"questions": [question]} for question in questions]
+        return [{"questions": questions, "require_all": False}]
+
+
+class _RubricParams(_Params):
+    rubric: Word
+    dimensions: Any = None
+    pass_threshold: float | None = None
+
+    def checks(self) -> list[Group]:
+        return [{"rubric": self.rubric, "dimensions": self.dimensions, "threshold": self.pass_threshold}]
+
+
+class _ReferenceParams(_Params):
+    reference: Word
+    similarity_threshold: float | None = None
+
+    def checks(self) -> list[Group]:
+        return [{"reference": self.reference, "threshold": self.similarity_threshold}]
+
+
+class _PairwiseParams(_Params):
+    reference_transcript: Word
+    criteria: Any = None
+
+    def checks(self) -> list[Group]:
+        return [{"pairwise": self.reference_transcript, "criteria": self.criteria}]
+
+
+class _HumanParams(_Params):
+    mode: Text = ""
+    rubric: Word | None = None
+    dimensions: Any = None
+
+    def checks(self) -> list[Group]:
+        return [{"human": self.rubric or True, "dimensions": self.dimensions}]
+
+
+_TYPES: dict[str, type[_Params]] = {
+    "string_match": _StringMatch,
+    "tool_calls": _ToolCallParams,
+    "state_check": _StateCheck,
+    "deterministic_tests": _Tests,
+    "static_analysis": _StaticAnalysis,
+    "llm_assertion": _Assertion,
+    "llm_rubric": _RubricParams,
+    "llm_reference": _ReferenceParams,
+    "llm_pairwise": _PairwiseParams,
+    "human": _HumanParams,
+}
+_EMPTY_IF_BLANK = BeforeValidator(lambda value: {} if value is None else value)
+
+
+class _Grader(Form):
+    type: Word
+    weight: Annotated[float, Field(ge=0)] = 1.0
+    required: bool = True
+    params: Annotated[dict[str, Any], _EMPTY_IF_BLANK] = Field(default_factory=dict)
+
+
+class _Environment(Form):
+    isolation: bool = False
+    timeout: Positive | None = None
+    setup_commands: Many[Word] | None = None
+    teardown_commands: Many[Word] | None = None
+    working_dir: Word | None = None
+
+
+class _Task(Form):
+    id: Word
+    description: Text = ""
+    input: Any
+    graders: list[Any] = Field(min_length=1)
+    metadata: Annotated[dict[str, Any], _EMPTY_IF_BLANK] = Field(default_factory=dict)
+    environment: Annotated[_Environment, _EMPTY_IF_BLANK] = Field(default_factory=_Environment)
+
+
+def read_task(value: dict[str, Any], top: Origin, reading: Reading) -> Iterator[Draft]:
+    for key in value:
+        if key not in ("task", "$schema") and not key.startswith("x-"):
+            reading.report(top.at(key), f'unknown key "{key}". Indent it under `task`, or remove it.')
+    origin = top.at("task")
+    problems_before = len(reading.problems)
+    task = reading.check(_Task, value["task"], origin)
+    graders = entries_of(value["task"].get("graders"), origin.at("graders")) if isinstance(value["task"], dict) else []
+    groups = [(group, at.at("params")) for entry, at in graders for group in _groups(entry, at, reading)]
+    if not task or len(reading.problems) > problems_before:
+        return
+    written = {
+        "id": task.id,
+        "description": task.description,
+        "input": task.input,
+        "text_input": task.input.get("prompt") if isinstance(task.input, dict) else None,
+        "category": task.metadata.get("category"),
+        "tags": task.metadata.get("tags") or [],
+        "metadata": task.metadata,
+        "timeout": task.environment.timeout,
+        "workspace": _workspace(task.environment, [group for group, _ in groups], reading),
+        "expect": [group for group, _ in groups],
+    }
+    origins: dict[Location, Origin] = {("expect", index): at for index, (_, at) in enumerate(groups)}
+    origins |= {("workspace",): origin.at("environment"), ("text_input",): origin.at("input", "prompt")}
+    origins |= {(key,): origin.at("metadata", key) for key in ("category", "tags")}
+    yield Draft(written, origin, line_of(value["task"]), origins)
+
+
+def _groups(entry: Any, origin: Origin, reading: Reading) -> list[Group]:
+    if not (grader := reading.check(_Grader, entry, origin)):
+        return []
+    if grader.type not in _TYPES:
+        reading.report(origin.at("type"), f'unknown grader type "{grader.type}". {suggestion(grader.type, _TYPES)}')
+        return []
+    params = reading.check(_TYPES[grader.type], grader.params, origin.at("params"))
+    checks = params.checks() if params else []
+    return [
+        {key: value for key, value in check.items() if value is not None}
+        | {"weight": grader.weight / len(checks), "required": grader.required}
+        for check in checks
+    ]
+
+
+def _workspace(environment: _Environment, groups: list[Group], reading: Reading) -> dict[str, Any] | None:
+    """Always a temporary folder: a `working_dir` that the project has is copied, never worked in."""
+    workspace: dict[str, Any] = {"setup": environment.setup_commands, "teardown": environment.teardown_commands}
+    if (folder := environment.working_dir) and folder != ".":
+        exists = "\0" not in folder and len(folder) < 256 and (reading.settings.root / folder).is_dir()
+        workspace["copy_from" if exists else "working_dir"] = folder
+    workspace = {key: value for key, value in workspace.items() if value}
+    needed = workspace or environment.isolation or any(group.keys() & {"command", "lint"} for group in groups)
+    return workspace if needed else None
+
+
+class _Message(Form):
+    role: Literal["user", "assistant"] = "user"
+    content: Message
+
+
+class _Script(Form):
+    """Such lists carry notes of all sorts, which are kept as metadata."""
+
+    model_config = ConfigDict(extra="allow")
+
+    id: Word
+    description: Text = ""
+    category: Text | None = None
+    priority: Word | None = None
+    tags: Many[Word] = Field(default_factory=list)
+    conversation: list[_Message] = Field(min_length=1)
+    ground_truth: Json = None
+    expected_behavior: Many[Word] = Field(min_length=1)
+
+
+def read_conversations(entries: list[Any], origin: Origin, reading: Reading) -> Iterator[Draft]:
+    for entry, at in entries_of(entries, origin):
+        if not (script := reading.check(_Script, entry, at)):
+            continue
+        for index, message in enumerate(script.conversation):
+            if message.role != "user":
+                text = "the agent writes its own turns, so a scripted one would not be sent. Remove it."
+                reading.report(at.at("conversation", index), text)
+        for key in {"expect", "policies"}.intersection(entry):
+            reading.report(at.at(key), f'"{key}" would never be checked here. Write the case with `turns` instead.')
+        questions = [f"Does the agent meet this expectation in the conversation: {b}" for b in script.expected_behavior]
+        written = {
+            "id": script.id,
+            "description": script.description,
+            "category": script.category,
+            "tags": [*script.tags, *filter(None, [script.priority])],
+            "turns": [{"user": message.content} for message in script.conversation],
+            "context": script.ground_truth,
+            "metadata": typed(script.model_extra),
+            "expect": {"questions": questions, "show": [] if script.ground_truth is None else ["context"]},
+        }
+        origins: dict[Location, Origin] = {("turns",): at.at("conversation"), ("expect",): at.at("expected_behavior")}
+        yield Draft(written, at, line_of(entry), origins)
+
+
+_OPENS = re.compile(r"\s*---[ \t]*\n")
+_CLOSES = re.compile(r"(?m)^(---|\.\.\.)[ \t]*$")
+_EVALS = re.compile(r"(?mi)^[\"']?evals?[\"']?[ \t]*:")
+
+
+def read_front_matter(path: Path, named: bool, reading: Reading) -> Iterator[Draft]:
+    text = read_text(path, MAX_BYTES)
+    start = _OPENS.match(text)
+    end = start and _CLOSES.search(text, start.end())
+    if not start or not _EVALS.search(text, 0, end.start() if end else len(text)):
+        if named:
+            reading.report(Origin(shown(path), 1), "the file has no `evals` in its front matter. Add some.")
+        return
+    if not end:
+        reading.report(Origin(shown(path), 1), "the front matter never ends. Add a line of --- below it.")
+        return
+    document = Document(path, text[: end.start()])
+    reading.add(document.problems)
+    head = document.values[0]
+    origin = Origin.top(document).at("evals")
+    if not isinstance(head, dict) or "evals" not in head:
+        key = next((key for key in head if key.lower().startswith("eval")), "")
+        reading.report(Origin.top(document).at(key), f'unknown key "{key}". {suggestion(key, ["evals"])}')
+        return
+    if not (body := text[end.end() :].strip()):
+        reading.report(origin, "the body is the input, and it is empty. Write it below the front matter.")
+        return
+    evals = head["evals"]
+    origins: dict[Location, Origin] = {("expect",): origin}
+    if not isinstance(evals, dict):
+        evals = {"questions": evals}
+        origins["expect", "questions"] = origin
+    yield Draft({"id": readable(path.stem), "input": body, "expect": evals}, origin, origin.problem("").line, origins)

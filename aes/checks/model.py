@@ -1,0 +1,305 @@
+"""What the checks that ask a model have in common."""
+
+import asyncio
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from aes.capture.tape import Tape
+from aes.checks.check import Check, Evidence, Layer, Outcome, Undecided, as_item, spelled
+from aes.checks.prompts import (
+    VERSION,
+    WORDINGS,
+    Part,
+    Preference,
+    Score,
+    Wording,
+    YesNo,
+    delimited,
+    lead_up,
+    take_out_images,
+    with_images,
+)
+from aes.core.errors import AesError
+from aes.core.exchange import Channel
+from aes.core.fields import Form, Many, Word, listed
+from aes.core.text import quote
+from aes.core.verdict import Item, Status, Verdict
+from aes.llm import Answer
+from aes.settings import Settings
+
+T = TypeVar("T")
+_IMAGES_PIN = "judge images"
+
+
+class Asking(Check):
+    """The judge always sees the messages so far. `show` adds the agent's steps, or the case's context."""
+
+    layer = Layer.JUDGED
+    model: Word | None = None
+    show: Many[Literal["transcript", "context"]] = Field(default_factory=list)
+
+    def models(self, settings: Settings) -> Iterable[str]:
+        return [settings.pick("judge_model", self.model)]
+
+    def identity(self) -> Any:
+        return {key: value for key, value in super().identity().items() if key != "model"}
+
+    async def ask(self, evidence: Evidence, system: str, form: type[Answer], *parts: Part) -> Answer:
+        """Show the conversation up to its last answer, and then these parts."""
+        context = evidence.case.context if "context" in self.show else None
+        before = lead_up(evidence.transcript.turns, steps="transcript" in self.show, context=context)
+        message = {"role": "user", "content": _content([*before, *parts], evidence.tape)}
+        return await evidence.models.ask(self._model(evidence), system, [message], form)
+
+    def _model(self, evidence: Evidence) -> str:
+        """What was recorded with --judge-model replays without it, unless the settings name another model."""
+        settings = evidence.settings
+        tape = evidence.tape
+        name: str = settings.pick("judge_model", self.model)
+        pin = f"judge {self.model or 'default'}"
+        if ":" not in name and name not in settings.models:
+            return tape.pin(pin, name)
+        tape.set_pin(pin, name)
+        return name
+
+
+def _content(parts: list[Part], tape: Tape) -> str | list[dict[str, Any]]:
+    """A take without the pin showed its judge images as text, and replays so."""
+    if tape.replays(Channel.JUDGE) and _IMAGES_PIN not in tape.recorded.recorded_choices:
+        return delimited(parts)
+    texts, images = take_out_images(parts)
+    if not images:
+        return delimited(parts)
+    tape.set_pin(_IMAGES_PIN, "attached")
+    return with_images(delimited(texts), images)
+
+
+def wording(evidence: Evidence) -> Wording:
+    version = evidence.tape.pin("judge prompts", VERSION)
+    if version not in WORDINGS:
+        raise AesError(f"the recording was judged with version {version} of aes's prompts. Upgrade aes.")
+    return WORDINGS[version]
+
+
+async def together(requests: Iterable[Awaitable[T]]) -> list[T]:
+    """Every request ends before an error is raised, so that what was paid for is kept."""
+    answers = []
+    for answer in await asyncio.gather(*requests, return_exceptions=True):
+        if isinstance(answer, BaseException):
+            raise answer
+        answers.append(answer)
+    return answers
+
+
+def _said(text: str) -> str:
+    if not text.strip():
+        raise ValueError("there is only white space here. Write it out, or remove it")
+    return text.strip()
+
+
+def _described(value: Any) -> Any:
+    """`accuracy: no invented facts` is a mapping to YAML, and one dimension to its author."""
+    dimensions = []
+    for entry in listed(value):
+        if isinstance(entry, dict):
+            dimensions += [f"{name}: {meaning}" if meaning else name for name, meaning in entry.items()]
+        else:
+            dimensions.append(entry)
+    return dimensions
+
+
+Prose = Annotated[Word, AfterValidator(_said)]
+Dimensions = Annotated[Many[Prose], BeforeValidator(_described)]
+Threshold = Annotated[float, Field(gt=0, le=1)]
+
+
+class Rubric(Asking):
+    """A model scores the answer against this text, from 0 to 1, and the score reaches `threshold`.
+
+    Each of the `dimensions` is a request of its own, and the score is their mean. `judge: llm` may be left out.
+    """
+
+    judge: Literal["llm"] = "llm"
+    rubric: Prose
+    dimensions: Dimensions = Field(default_factory=list)
+    threshold: Threshold = 0.7
+
+    async def evaluate(self, evidence: Evidence) -> Verdict:
+        system = wording(evidence).rubric
+        parts = [("answer", evidence.output), ("rubric", self.rubric)]
+        if not self.dimensions:
+            marked = await self.ask(evidence, system, Score, *parts)
+            return scored(marked.score, self.threshold, marked.reason)
+        marks = await together(self.ask(evidence, system, Score, *parts, ("dimension", d)) for d in self.dimensions)
+        by_dimension = list(zip(self.dimensions, marks, strict=True))
+        reasons = (f"{name.partition(':')[0]} {mark.score:g}: {mark.reason}" for name, mark in by_dimension)
+        verdict = scored(sum(mark.score for mark in marks) / len(marks), self.threshold, " ".join(reasons))
+        if verdict.passed:
+            return verdict
+        low = [name for name, mark in by_dimension if mark.score < self.threshold]
+        return dataclasses.replace(verdict, items=[Item(f"{self.words()}: {name}") for name in low])
+
+    def words(self) -> str:
+        return f"llm {spelled(self.rubric)}, threshold {self.threshold:g}"
+
+
+def scored(score: float, threshold: float, reason: str) -> Verdict:
+    if score >= threshold - 1e-9:
+        return Verdict(True, score, f"scored {score:.3g}. {reason}")
+    return Verdict(False, score, f"expected a score of {threshold:g} or more, found {score:.3g}. {reason}")
+
+
+_QUOTATION = re.compile(r'"[^"]*"|“[^”]*”|`[^`]*`')
+_COMPOUND = re.compile(r"(?i)\?\s*\w.*\?|;|\b(and|as well as|but also)\b", re.DOTALL)
+_PAIR = re.compile(r"(?i)\bbetween\b.*?\band\b")
+_OPEN = re.compile(r"(?i)(how|why|what|which|who|where)\b[^,]*\?$")
+_INNER = re.compile(
+    r"(?i)\b(agent|assistant|model|it|user|customer)\s+(?:\w+ly\s+)?"
+    r"(think|thought|underst[ao]+n?d|know|knew|believe|intend|reali[sz]e|feel|felt|tr(?:y|ie[sd]) (?:hard|its best))"
+    r"|\b(internally|in its (?:head|mind))\b"
+)
+_STEPS = re.compile(r"(?i)\b(call(s|ed)?|use[sd]?|invoke[sd]?|ran|runs?)\b.*\btools?\b|\btool (call|result)")
+
+
+class Question(Asking):
+    """One question of a list, with the list's options."""
+
+    question: str
+    id: str | None = None
+    always_applies: bool = True
+
+    @property
+    def heading(self) -> str:
+        return f"{self.id}: {quote(self.question)} " if self.id else f"{quote(self.question)} "
+
+    def words(self) -> str:
+        return f"questions {spelled(self.question)}"
+
+    async def evaluate(self, evidence: Evidence) -> Outcome:
+        parts = ("answer", evidence.output), ("question", self.question)
+        reply = await self.ask(evidence, wording(evidence).question, YesNo, *parts)
+        if reply.answer == "yes":
+            return Verdict(True, reason=f"{self.heading}Yes. {reply.reason}")
+        if reply.answer == "unknown" and not self.always_applies:
+            return Undecided(Status.UNKNOWN, f"{self.heading}Unknown, so left out. {reply.reason}")
+        reason = f"{self.heading}Expected yes, found {reply.answer}. {reply.reason}"
+        return as_item(self.words(), Verdict(False if reply.answer == "no" else None, reason=reason))
+
+    def warnings(self) -> Iterator[str]:
+        words = _QUOTATION.sub("X", self.question)
+        asked = f"the question {quote(self.question)}"
+        if _COMPOUND.search(_PAIR.sub("", words)):
+            yield f"{asked} looks compound, so a no would not say which part failed. Split it."
+        if _OPEN.match(words):
+            yield f"{asked} cannot be answered with yes or no. Reword it so that yes means success."
+        if _INNER.search(words):
+            yield f"{asked} is not observable: a judge cannot see into a mind. Ask what the answer says."
+        elif _STEPS.search(words) and "transcript" not in self.show:
+            yield f"{asked} is not observable, as the judge sees no tool calls. Add `show: transcript`, or use `tools`."
+
+
+class QuestionForm(Form):
+    question: Prose
+    id: Word | None = None
+    model: Word | None = None
+    always_applies: bool = True
+
+
+def _entry(value: Any) -> Any:
+    return value if isinstance(value, dict | QuestionForm) else {"question": value}
+
+
+class Questions(Asking):
+    """A model answers yes to each question. Each is a request and a verdict of its own, and is text or a mapping.
+
+    With `require_all: false` the list has one verdict, which passes when the share of yes reaches `threshold`. A
+    question with `always_applies: false` is left out of the score when it is unknown.
+    """
+
+    questions: Annotated[Many[Annotated[QuestionForm, BeforeValidator(_entry)]], Field(min_length=1)]
+    require_all: bool = True
+    threshold: Threshold = 0.5
+
+    @model_validator(mode="after")
+    def _none_doubled(self) -> Self:
+        texts = Counter(" ".join(entry.question.casefold().split()).rstrip("?. ") for entry in self.questions)
+        ids = Counter(entry.id for entry in self.questions if entry.id)
+        for what, counted in (("question", texts), ("question id", ids)):
+            for doubled, times in counted.most_common(1):
+                if times > 1:
+                    raise ValueError(f"the {what} {quote(doubled)} is in the list twice. Remove or change one")
+        return self
+
+    def parts(self) -> Sequence[Check]:
+        return self._each() if self.require_all else (self,)
+
+    def models(self, settings: Settings) -> Iterable[str]:
+        return [name for question in self._each() for name in question.models(settings)]
+
+    def warnings(self) -> Iterable[str]:
+        return [warning for question in self._each() for warning in question.warnings()]
+
+    async def evaluate(self, evidence: Evidence) -> Outcome:
+        outcomes = await together(question.evaluate(evidence) for question in self._each())
+        said = " ".join(outcome.reason for outcome in outcomes)
+        answers = [outcome.passed for outcome in outcomes if isinstance(outcome, Verdict)]
+        if not answers:
+            return Undecided(Status.UNKNOWN, said)
+        yes = answers.count(True)
+        needed = self.threshold * len(answers) - 1e-9
+        if yes >= needed:
+            return Verdict(True, yes / len(answers), f"yes to {yes} of {len(answers)}. {said}")
+        passed = None if yes + answers.count(None) >= needed else False
+        reason = f"expected yes to {needed / len(answers):.0%} of the questions, found {yes} of {len(answers)}. {said}"
+        items = [item for outcome in outcomes if isinstance(outcome, Verdict) for item in outcome.items]
+        return Verdict(passed, yes / len(answers), reason, items=items)
+
+    def _each(self) -> list[Question]:
+        shared = {name: getattr(self, name) for name in Asking.model_fields}
+        return [Question(**shared | entry.model_dump(exclude_none=True)) for entry in self.questions]
+
+
+class Reference(Asking):
+    """A model scores the answer's agreement with this text, from 0 to 1, and the score reaches `threshold`."""
+
+    reference: Prose
+    threshold: Threshold = 0.7
+
+    async def evaluate(self, evidence: Evidence) -> Verdict:
+        parts = ("answer", evidence.output), ("reference", self.reference)
+        marked = await self.ask(evidence, wording(evidence).reference, Score, *parts)
+        return scored(marked.score, self.threshold, marked.reason)
+
+
+class Pairwise(Asking):
+    """A model finds the answer better than this text, by the `criteria`.
+
+    It is asked in both orders, since models favour a position. Orders that disagree are a tie, which scores 0.5. A
+    judge that always picks the first answer always ties, so a tie passes only with `allow_tie`.
+    """
+
+    pairwise: Prose
+    criteria: Dimensions = Field(default_factory=list)
+    allow_tie: bool = False
+
+    async def evaluate(self, evidence: Evidence) -> Verdict:
+        criteria = [("criteria", "\n".join(self.criteria))] if self.criteria else []
+        first, second = await together(
+            self.ask(evidence, wording(evidence).pairwise, Preference, ("answer_a", a), ("answer_b", b), *criteria)
+            for a, b in ((evidence.output, self.pairwise), (self.pairwise, evidence.output))
+        )
+        said = f"With the agent's answer as A: {first.reason}"
+        expected = f"expected the agent's answer to {'win or tie' if self.allow_tie else 'win'}, found"
+        if (first.winner, second.winner) == ("a", "b"):
+            return Verdict(True, 1.0, f"the agent's answer won in both orders. {said}")
+        if (first.winner, second.winner) == ("b", "a"):
+            return Verdict(False, 0.0, f"{expected} that it lost in both orders. {said}")
+        tie = "a tie" if first.winner == second.winner == "tie" else "a tie, as the two orders disagree"
+        if self.allow_tie:
+            return Verdict(True, 0.5, f"{tie}. {said}")
+        return Verdict(False, 0.5, f"{expected} {tie}. {said}")

@@ -1,1 +1,0 @@
-"""The checks that a model decides. Start with `asking`, which they all go through."""
