@@ -26,6 +26,7 @@ from aes.core.errors import AesError
 from aes.core.text import clip, count, printable, quote
 from aes.core.transcript import Transcript, Usage
 from aes.core.verdict import Status
+from aes.gate.decision import exit_code
 from aes.gate.stats import wilson
 from aes.recording.rules import Rules
 from aes.settings import Settings
@@ -192,7 +193,7 @@ def command(file: Path | None, format_: str, **options: Any) -> int:
     say = functools.partial(click.echo, err=True)
     found = calibrate(examples, settings, options["models"], options["questions"], options["show"], say)
     click.echo(as_json(found) if format_ == "json" else as_lines(found))
-    return 1 if any(calibration.errors for calibration in found) else 0
+    return exit_code(any(calibration.errors for calibration in found))
 
 
 _MOST_ROWS = 10

@@ -93,8 +93,17 @@ def report_of(found: "DecidedRun", *, is_diff: bool = False) -> "Report":
     )
 
 
-def emit(report: "Report", format_: str, outputs: Sequence[Path], verbose: bool, stale_exit_code: int = 1) -> int:
+def emit(
+    report: "Report",
+    format_: str,
+    outputs: Sequence[Path],
+    verbose: bool,
+    stale_exit_code: int = 1,
+    *,
+    interrupted: bool = False,
+) -> int:
     """Print and write the report. Returns the exit code, which a report that was not written makes 1."""
+    from aes.gate.decision import exit_code
     from aes.report import render
 
     def show() -> None:
@@ -108,18 +117,30 @@ def emit(report: "Report", format_: str, outputs: Sequence[Path], verbose: bool,
         actions.announce(report, say)
 
     delivered = _deliver(show, functools.partial(render, report), announce, format_, outputs)
-    if not delivered:
-        return 1
-    return stale_exit_code if report.gate.is_only_stale else report.gate.exit_code
+    return exit_code(
+        bool(report.gate.reasons),
+        is_only_stale=report.gate.is_only_stale,
+        stale_exit_code=stale_exit_code,
+        interrupted=interrupted,
+        delivered=delivered,
+    )
 
 
 def emit_document(
-    writeup: "Document", data: Mapping[str, Any], exit_code: int, format_: str, outputs: Sequence[Path], verbose: bool
+    writeup: "Document",
+    data: Mapping[str, Any],
+    is_red: bool,
+    format_: str,
+    outputs: Sequence[Path],
+    verbose: bool,
+    *,
+    interrupted: bool = False,
 ) -> int:
     """Print and write a command's findings. `data` is their JSON, with its `schema`, and may hold structs.
 
-    Returns `exit_code`, or 1 if something was not written.
+    Returns the exit code.
     """
+    from aes.gate.decision import exit_code
     from aes.report import actions
     from aes.report import document_markdown as markdown
     from aes.report import document_terminal as terminal
@@ -132,7 +153,7 @@ def emit_document(
         format_,
         outputs,
     )
-    return exit_code if delivered else 1
+    return exit_code(is_red, interrupted=interrupted, delivered=delivered)
 
 
 def _deliver(

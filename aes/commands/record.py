@@ -30,6 +30,7 @@ def command(
         raise click.UsageError("Give --all or --refresh, not both.")
     settings = read_settings(flags)
     from aes.core.result import Source
+    from aes.gate.decision import INTERRUPTED
     from aes.runner.options import Renewal, SessionOptions
 
     renewal = Renewal.ALL if everything else Renewal.REFRESH if refresh else Renewal.STALE
@@ -37,7 +38,7 @@ def command(
     if dry_run:
         return _dry_run(options, flags, prune=prune)
     code = carry_out(options, flags)
-    if prune and code != 130:
+    if prune and code != INTERRUPTED:
         _prune(settings, flags["paths"], is_green=code == 0)
     return code
 
@@ -62,6 +63,7 @@ def _dry_run(options: "SessionOptions", flags: dict[str, Any], *, prune: bool) -
     from aes.commands.recordings import forecast_lines
     from aes.core.files import shown
     from aes.core.text import printable
+    from aes.gate.decision import exit_code
 
     foreseen = forecast(options, read_request(flags))
     lines = [*foreseen.notes, *forecast_lines(foreseen.needs, len(foreseen.cases), options)]
@@ -71,4 +73,4 @@ def _dry_run(options: "SessionOptions", flags: dict[str, Any], *, prune: bool) -
         doomed = [path for path in prunable(options.settings, flags["paths"]) if path not in foreseen.moved]
         lines += [f"Would remove {shown(path)}." for path in doomed]
     click.echo(printable("\n".join(lines)))
-    return 1 if foreseen.needs or foreseen.notes else 0
+    return exit_code(bool(foreseen.needs or foreseen.notes))

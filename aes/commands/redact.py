@@ -297,4 +297,4 @@ def command(
 
     done = redact(load_settings(), Filters(paths, tags, keywords))
     data = {"schema": 1, "files": done.files, "runs": done.runs, "problems": done.problems}
-    return emit_document(describe(done), data, 1 if done.problems else 0, format_, outputs, verbose)
+    return emit_document(describe(done), data, bool(done.problems), format_, outputs, verbose)

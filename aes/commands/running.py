@@ -96,5 +96,6 @@ def carry_out(options: "SessionOptions", flags: dict[str, Any], stale_exit_code:
         earlier=lambda: runs_before(finished.run, settings),
         summarised=finished.summary,
     )
-    code = emit(report, flags["format_"], flags["outputs"], flags["verbose"], stale_exit_code)
-    return 130 if finished.interrupted else code
+    return emit(
+        report, flags["format_"], flags["outputs"], flags["verbose"], stale_exit_code, interrupted=finished.interrupted
+    )

@@ -27,6 +27,7 @@ from aes.gate.baseline import (
 from aes.gate.stats import fisher_fall, holm, mean_interval, sign_flip
 
 TOLERATED_PROVIDER_ERRORS = 0.05
+INTERRUPTED = 130
 _MOST_EXPLAINED = 5
 
 _STALE_VERDICT = "with a stale verdict"
@@ -99,7 +100,28 @@ class Decision(Struct, frozen=True):
 
     @property
     def exit_code(self) -> int:
-        return 1 if self.reasons else 0
+        """The code that reports show: that of the verdict alone."""
+        return exit_code(bool(self.reasons))
+
+
+def exit_code(
+    is_red: bool,
+    *,
+    is_only_stale: bool = False,
+    stale_exit_code: int = 1,
+    interrupted: bool = False,
+    delivered: bool = True,
+) -> int:
+    """Return the exit code of a command that reached a verdict. No command works out its own.
+
+    `stale_exit_code` is the user's code for a run that only stale cases make red. `delivered` is False where a
+    report could not be written, which makes even a green run exit with 1.
+    """
+    if interrupted:
+        return INTERRUPTED
+    if is_only_stale and delivered:
+        return stale_exit_code
+    return 1 if is_red or not delivered else 0
 
 
 def decide(run: Run, baseline: Baseline | None) -> Decision:

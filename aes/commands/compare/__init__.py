@@ -40,7 +40,7 @@ def command(models: tuple[str, ...], names: tuple[str, ...], max_cost: float | N
     gc.disable()  # `compare` turns it on again, once everything is loaded.
     from aes.commands.compare.choosing import choose_variants
     from aes.commands.compare.describe import describe, json_of
-    from aes.commands.compare.rounds import compare
+    from aes.commands.compare.rounds import Stop, compare
     from aes.runner.selection import Filters
     from aes.settings import load_settings
 
@@ -52,8 +52,9 @@ def command(models: tuple[str, ...], names: tuple[str, ...], max_cost: float | N
     return emit_document(
         describe(findings),
         json_of(findings),
-        findings.exit_code,
+        findings.is_red,
         flags["format_"],
         flags["outputs"],
         flags["verbose"],
+        interrupted=findings.stop is Stop.INTERRUPTED,
     )

@@ -60,10 +60,8 @@ class Findings(Struct, frozen=True):
         return [self.current, *(comparison.contender for comparison in self.comparisons)]
 
     @property
-    def exit_code(self) -> int:
-        if self.stop is Stop.INTERRUPTED:
-            return 130
-        return 1 if any(comparison.is_red for comparison in self.comparisons) else 0
+    def is_red(self) -> bool:
+        return any(comparison.is_red for comparison in self.comparisons)
 
 
 def compare(

@@ -68,7 +68,7 @@ def command(debug: bool, **flags: Any) -> int:
     return emit_document(
         describe(report, given),
         json_of(report, given),
-        1 if failures(report, given) else 0,
+        bool(failures(report, given)),
         flags["format_"],
         flags["outputs"],
         flags["verbose"],

@@ -36,7 +36,7 @@ def command(min_score: float | None, **flags: Any) -> int:
     return emit_document(
         describe(scores, min_score),
         json_of(scores),
-        0 if reaches(scores, min_score) else 1,
+        not reaches(scores, min_score),
         flags["format_"],
         flags["outputs"],
         flags["verbose"],
