@@ -15,7 +15,7 @@ from aes.core.result import Drift
 from aes.core.text import jsonable, quote
 from aes.core.transcript import BlindSpot, Response
 from aes.recording.file import read_recording, write_recording
-from aes.recording.rules import Rules
+from aes.recording.lookup import Rules
 from aes.recording.take import Recording, Take, take_id
 from aes.settings import load_settings
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from aes import providers
 from aes.providers.api import Service
-from aes.recording.rules import Rules
+from aes.recording.lookup import Rules
 from aes.redaction.secrets import PLACEHOLDER_KEY, looks_secret
 
 

@@ -18,7 +18,7 @@ from aes.core.exchange import Channel, Ending, Exchange, Reply, Request
 from aes.core.result import Drift
 from aes.core.transcript import BlindSpot, ToolRun
 from aes.recording import drift
-from aes.recording.rules import Rules
+from aes.recording.lookup import Rules
 from aes.recording.take import Take
 from aes.settings import Settings
 

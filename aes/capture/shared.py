@@ -19,9 +19,9 @@ from aes.core.files import locked
 from aes.core.result import Drift, Key, Source
 from aes.core.transcript import BlindSpot, ToolRun, unseen_model_call
 from aes.recording.file import SHARED_FILE, DamagedRecording, read_recording, write_recording
+from aes.recording.lookup import Rules
 from aes.recording.match import is_identical
 from aes.recording.placeholders import fill_in, placeholders_for, recorded_needs
-from aes.recording.rules import Rules
 from aes.recording.take import Recording, Take
 from aes.redaction.redactor import is_undecoded
 from aes.redaction.secrets import PLACEHOLDER_KEY

@@ -18,8 +18,8 @@ from aes.core.result import Drift, Key
 from aes.core.transcript import BlindSpot, Hidden, ToolRun
 from aes.core.unwinding import past_handlers
 from aes.recording import drift
-from aes.recording.lookup import Lookup, NearMiss
-from aes.recording.rules import Rules
+from aes.recording.lookup import Lookup, Rules
+from aes.recording.match import NearMiss
 from aes.recording.take import Take
 from aes.redaction.redactor import Redactor
 

@@ -12,9 +12,9 @@ from aes.core.text import clip, common_start, count, quote
 from aes.core.transcript import Hidden
 from aes.core.verdict import Item, Verdict
 from aes.providers.cache_key import HISTORY, SYSTEM, CachePart
-from aes.recording.clock import MOMENT
 from aes.recording.drift import address
-from aes.recording.prefix import PrefixBreak, Step, steps_among
+from aes.recording.match import MOMENT
+from aes.recording.prompt_cache import PrefixBreak, Step, steps_among
 
 _EXPECTED = "each model call to begin with the call before it"
 _SHOWN = 80

@@ -28,7 +28,7 @@ from aes.core.transcript import Transcript, Usage
 from aes.core.verdict import Status
 from aes.gate.decision import exit_code
 from aes.gate.stats import wilson
-from aes.recording.rules import Rules
+from aes.recording.lookup import Rules
 from aes.settings import Settings
 
 ANY_QUESTION = "Does the answer do what the user asked?"

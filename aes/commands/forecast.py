@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from aes.commands.inventory import Renames
 from aes.commands.launch import RunRequest
-from aes.commands.merging import joined_files
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.files import as_if_written
@@ -17,6 +16,7 @@ from aes.gate.noise import rerun_budget
 from aes.gate.summary import mean
 from aes.recording.take import Take
 from aes.runner.options import Renewal, SessionOptions
+from aes.runner.record.merging import joined_files
 from aes.runner.record.plan import RecordingPlan, TakeAction
 from aes.runner.record.recorder import CaseRecorder
 from aes.runner.selection import select_cases

@@ -116,7 +116,7 @@ def launch(options: SessionOptions, request: RunRequest, say: Callable[[str], No
 
 
 def _join_merged_files(options: SessionOptions, say: Callable[[str], None]) -> None:
-    from aes.commands.merging import join_files
+    from aes.runner.record.merging import join_files
 
     for note in list(join_files(options.settings)):
         with suppress(OSError):

@@ -27,13 +27,11 @@ from aes.gate.baseline import behaviour
 from aes.history.baseline import baseline_path, read_baseline, write_baseline
 from aes.history.hiding import Hiding, rewrite_history
 from aes.providers import KEY_VARIABLES
-from aes.recording.aliases import alias_pins
 from aes.recording.file import SHARED_FILE, read_recording, recording_files, recording_path, write_recording
-from aes.recording.machine import PIN_PREFIX
-from aes.recording.rules import Rules
+from aes.recording.lookup import Rules
+from aes.recording.match import MACHINE_PREFIX, alias_pins
 from aes.recording.take import Recording, Take
-from aes.redaction.redactor import PROJECT, Redactor
-from aes.redaction.results import hide_event
+from aes.redaction.redactor import PROJECT, Redactor, hide_event
 from aes.report.document import Block, Bullets, Document, Heading, Level, Paragraph
 from aes.runner.options import SessionOptions
 from aes.runner.record.refused import refused_folder
@@ -248,7 +246,7 @@ class _Redacting:
 def _redacted_take(take: Take, redactor: Redactor) -> Take:
     exchanges = tuple(map(redactor.exchange, take.exchanges))
     pins = {
-        name: redactor.text(value) if name.startswith(PIN_PREFIX) else value
+        name: redactor.text(value) if name.startswith(MACHINE_PREFIX) else value
         for name, value in take.recorded_choices.items()
     }
     return replace(take, answers=tuple(map(redactor.value, take.answers)), recorded_choices=pins, exchanges=exchanges)

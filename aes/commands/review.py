@@ -18,7 +18,7 @@ from aes.core.text import as_text
 from aes.core.transcript import Turn
 from aes.core.verdict import Status
 from aes.history.hiding import Hiding
-from aes.recording.rules import Rules
+from aes.recording.lookup import Rules
 from aes.redaction.redactor import Redactor
 from aes.settings import Settings
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from msgspec import convert
 
-from aes.core.conflicts import damage_in
 from aes.core.errors import AesError
 from aes.core.files import read_text, shown, write_text
 from aes.core.result import Key
 from aes.core.text import fields_of
 from aes.core.verdict import Status
 from aes.gate.baseline import Baseline, BaselineEntry, names_a_whole_check
+from aes.recording.conflicts import damage_in
 from aes.settings import Settings
 
 FORMAT = 2

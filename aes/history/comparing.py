@@ -31,8 +31,7 @@ from aes.history.runs import (
     results_before,
 )
 from aes.recording.file import read_recording, recording_path
-from aes.recording.ignore import Ignore
-from aes.recording.match import shape
+from aes.recording.match import Ignore, shape
 from aes.recording.take import Recording
 from aes.settings import Settings
 

@@ -23,7 +23,7 @@ from aes.core.text import count, dumps, quick_dumps
 from aes.core.verdict import Status
 from aes.gate.baseline import behaviour
 from aes.gate.summary import Summary, summarise
-from aes.history.texts import ADD_TEXT, FREE_TEXTS, Texts, move_texts_out
+from aes.recording.repeats import ADD_TEXT, FREE_TEXTS, Texts, move_texts_out
 
 if TYPE_CHECKING:
     import aiosqlite

@@ -16,10 +16,17 @@ from aes.core.result import CaseResult, Key, Run, RunInfo, Trial
 from aes.core.text import quick_dumps
 from aes.gate.baseline import Baseline, BaselineEntry
 from aes.history.database import History, StoreError, as_store_errors, connect
-from aes.history.texts import FREE_TEXTS, set_column
 from aes.recording.file import read_recording, recording_path
-from aes.redaction.redactor import Redactor
-from aes.redaction.results import hide_items, hide_reason, hide_run_info, hide_texts, hide_transcript, texts_of
+from aes.recording.repeats import FREE_TEXTS, set_column
+from aes.redaction.redactor import (
+    Redactor,
+    hide_items,
+    hide_reason,
+    hide_run_info,
+    hide_texts,
+    hide_transcript,
+    texts_of,
+)
 from aes.redaction.secrets import Secrets
 from aes.settings import Settings
 

@@ -17,7 +17,7 @@ from aes.gate.baseline import Baseline, BaselineEntry
 from aes.gate.decision import Decision
 from aes.history.database import NEWEST, POOLED_RUNS, History
 from aes.recording.file import read_recording, recording_path
-from aes.recording.models import asked_models
+from aes.recording.take import asked_models
 from aes.settings import Settings
 
 _LOOK_BACK = 200

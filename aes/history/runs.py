@@ -15,7 +15,6 @@ from msgspec import convert
 from msgspec.structs import replace
 
 from aes.core.case import Case
-from aes.core.conflicts import Versions, has_markers
 from aes.core.errors import AesError
 from aes.core.files import read_text, shown
 from aes.core.git import GIT_FAILED, blob_texts, run_git
@@ -29,6 +28,7 @@ from aes.history.database import NEWEST, RESERVED, DamagedHistory, History, Stor
 from aes.history.hiding import Hiding
 from aes.history.pooling import Pool
 from aes.history.snapshot import case_from_entry, cases_of, latest_cases
+from aes.recording.conflicts import Versions, has_markers
 from aes.recording.file import DamagedRecording, parse_recording, read_recording, recording_path, refuse_mixed
 from aes.recording.take import Recording
 from aes.settings import Settings

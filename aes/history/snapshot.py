@@ -11,7 +11,7 @@ from aes.core.text import digest, dumps
 from aes.core.transcript import Transcript, Turn, Usage
 from aes.core.verdict import SafetyEvent, Severity, Status
 from aes.gate.baseline import BaselineEntry, describe_items
-from aes.recording.prefix import reusable_share
+from aes.recording.prompt_cache import reusable_share
 from aes.recording.take import Recording, Take
 
 

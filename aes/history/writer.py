@@ -13,7 +13,7 @@ from aes.core.result import CaseResult, Key, Run, RunInfo, Trial
 from aes.gate.summary import Summary
 from aes.history import database
 from aes.history.database import DamagedHistory, History, as_store_errors, connect_async
-from aes.history.texts import ADD_TEXT, Texts
+from aes.recording.repeats import ADD_TEXT, Texts
 
 _EVERY_SECONDS = 0.25
 _MOST_WAITING = 4_000_000

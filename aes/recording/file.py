@@ -1,21 +1,37 @@
 """The recording file: its name, and how it is read and written."""
 
+import base64
 import contextlib
 import functools
+import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
-from aes.core.conflicts import Versions, as_one_conflict, damage_in, has_markers, split_at_markers
+from msgspec import convert
+
 from aes.core.errors import AesError, InvalidInput
+from aes.core.exchange import Exchange, lay_out
 from aes.core.files import MAX_FILE_BYTES, read_text, shown, write_text
 from aes.core.result import Key
-from aes.core.text import digest, loads
-from aes.recording.document import DAMAGE, FORMAT, Document, from_document, has_broken_seal, to_document
-from aes.recording.take import Recording, take_id
+from aes.core.text import digest, fields_of, loads
+from aes.recording.conflicts import (
+    Versions,
+    as_one_conflict,
+    damage_in,
+    has_markers,
+    split_at_markers,
+    was_mixed_by_git,
+)
+from aes.recording.repeats import Packer, Unpacker, apply, smallest_difference
+from aes.recording.take import Recording, Take, take_id
 
+Document = dict[str, Any]
 SHARED_FILE = "shared.json"
 
 _PLAIN_ID = re.compile(r"[a-z0-9_]([a-z0-9_.-]{0,98}[a-z0-9_])?")
@@ -80,13 +96,11 @@ def refuse_mixed(recording: Recording, path: Path, text: str = "", name: str = "
 
     For a file as a commit has it, give its `text`, and the `name` that an error should use.
     """
-    if any(take.id and take.id != take_id(take.exchanges) for take in recording.takes):
-        from aes.recording.ancestry import was_mixed_by_git
-
-        if was_mixed_by_git(text or read_text(path), path):
-            raise MixedRecording(
-                f"{name or shown(path)} is not as it was recorded: it was merged line by line. Run: aes record"
-            )
+    was_changed = any(take.id and take.id != take_id(take.exchanges) for take in recording.takes)
+    if was_changed and was_mixed_by_git(text or read_text(path), path):
+        raise MixedRecording(
+            f"{name or shown(path)} is not as it was recorded: it was merged line by line. Run: aes record"
+        )
 
 
 def is_mixed(path: Path) -> bool:
@@ -195,3 +209,103 @@ def _text_within_limit(document: Document, path: Path) -> Iterator[str]:
             raise AesError(f"{shown(path)} would pass the limit of {MAX_FILE_BYTES // 2**20} MB. Use fewer trials.")
         yield piece
     yield "\n"
+
+
+FORMAT = 2
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+"""What is raised for data that is no recording."""
+
+_LOOK_BACK = 8
+"""How many earlier requests to the same URL a request may extend. An agent may hold several conversations."""
+_UNSEALED = ("suite", "id", "formerly", "seal")
+"""What names the case may change on one branch while another records it again."""
+_SEAL_ENCODER = json.JSONEncoder(check_circular=False, separators=(",", ":"))
+
+
+def to_document(recording: Recording, key: Key | None = None) -> Document:
+    """In the newest format. The same recording always gives the same document."""
+    document: Document = {"format": FORMAT}
+    if key:
+        document["suite"], document["id"] = key
+    packer = Packer()
+    takes = [packer.pack(fields_of(take) | {"exchanges": _as_differences(take.exchanges)}) for take in recording.takes]
+    document |= packer.pack({name: value for name, value in fields_of(recording).items() if name != "takes"})
+    if packer.parts:
+        document["parts"] = packer.parts
+    document["takes"] = takes
+    document["seal"] = _seal(document)
+    return document
+
+
+def from_document(document: Document) -> Recording:
+    """Of any format up to the newest. Raises one of `DAMAGE`. The document may be changed.
+
+    Requests share their earlier messages, and takes their long parts, so nothing in them may be changed in place.
+    """
+    if document["format"] > 1:
+        unpacker = Unpacker(document.get("parts", {}))
+        document = {name: unpacker.unpack(value) for name, value in document.items() if name != "parts"}
+    for take in document["takes"]:
+        _restore_bodies(take.get("exchanges", ()))
+    recording = convert(document, Recording)
+    if not recording.takes:
+        raise ValueError("no takes")
+    for take in recording.takes:
+        _try_out(take)
+    return recording
+
+
+def has_broken_seal(document: Document) -> bool:
+    """Whether it was changed since aes wrote it.
+
+    Git merges line by line, and could so put one branch's prompt beside another's answers. Whenever two branches
+    record a case their seals conflict, and a mix of their lines fits neither.
+    """
+    return "seal" in document and document["seal"] != _seal(document)
+
+
+def _seal(document: Document) -> str:
+    """A digest of the data, so that line endings and indentation do not count."""
+    seal = hashlib.sha256()
+    for name, value in document.items():
+        if name not in _UNSEALED:
+            for piece in value.items() if name == "parts" else [(name, value)]:
+                seal.update(_SEAL_ENCODER.encode(piece).encode())
+    return seal.hexdigest()[:16]
+
+
+def _as_differences(exchanges: Sequence[Exchange]) -> list[dict[str, Any]]:
+    written = []
+    by_url: dict[str, list[int]] = defaultdict(list)
+    for index, exchange in enumerate(exchanges):
+        request = fields_of(exchange.request)
+        earlier = by_url[exchange.request.url][-_LOOK_BACK:]
+        bodies = [exchanges[other].request.body for other in earlier]
+        if found := smallest_difference(bodies, exchange.request.body):
+            position, changes = found
+            del request["body"]
+            request |= {"extends": earlier[position], "changes": changes}
+        written.append(fields_of(exchange) | {"request": request})
+        by_url[exchange.request.url].append(index)
+    return written
+
+
+def _restore_bodies(exchanges: Sequence[dict[str, Any]]) -> None:
+    bodies: list[Any] = []
+    for exchange in exchanges:
+        request = exchange["request"]
+        if "extends" in request:
+            request["body"] = apply(bodies[request["extends"]], request["changes"])
+        bodies.append(request.get("body"))
+
+
+def _try_out(take: Take) -> None:
+    """Raise now what would otherwise be raised inside the agent's call."""
+    times = [take.at, take.since, *(exchange.at for exchange in take.exchanges)]
+    for time in filter(None, times):
+        datetime.fromisoformat(time)
+    for exchange in take.exchanges:
+        if exchange.reply.base64:
+            base64.b64decode(exchange.reply.base64)
+        if exchange.reply.layout:
+            lay_out("", exchange.reply.layout)

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from aes import providers
 from aes.core.exchange import Channel, Exchange
 from aes.core.result import Counts, Key, Reruns, Trial
 from aes.core.text import count, digest, dumps, quick_dumps
@@ -145,3 +146,16 @@ class Recording(Struct, frozen=True, kw_only=True):
 
     def digest(self, first: int | None = None) -> str:
         return digest("".join(take.id for take in self.takes[:first]))
+
+
+def asked_models(exchanges: Iterable[Exchange]) -> tuple[str, ...]:
+    """The names in the agent's own requests, sorted. The models that answered may have other names."""
+    models: dict[tuple[str, str], str] = {}
+    for exchange in exchanges:
+        request = exchange.request
+        if exchange.channel is not Channel.AGENT or not isinstance(request.body, dict):
+            continue
+        naming = (request.url, str(request.body.get("model")))  # A long conversation need be read only once.
+        if naming not in models and (prompt := providers.read_prompt(request)) and prompt.model:
+            models[naming] = prompt.model
+    return tuple(sorted(set(models.values())))

@@ -10,18 +10,20 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
-from urllib.parse import unquote_plus
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote, unquote_plus
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from aes import providers
 from aes.core.exchange import Exchange, Kind, Reply, Request
 from aes.core.pool import Pool
+from aes.core.result import CaseResult, RunInfo, Trial
 from aes.core.text import digest, dumps, map_strings, object_of, quick_dumps
+from aes.core.verdict import SafetyEvent
 from aes.providers.events import data_of, rewrite_events
-from aes.redaction.patterns import occurrences
 from aes.redaction.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, looks_secret
 
 CREDENTIAL = "<aes:credential>"
@@ -308,3 +310,151 @@ def _decoded(content: bytes) -> tuple[str, str]:
         return content.decode(encoding), encoding
     except UnicodeDecodeError:
         return content.decode("latin-1"), "latin-1"
+
+
+_JSON_ESCAPE = re.compile(r'(\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])')
+_URL_ESCAPE = re.compile(r"(?i)(%[0-7][0-9a-f]|%[c-f][0-9a-f](?:%[89ab][0-9a-f]){1,3})")
+_FORM_ESCAPE = re.compile(r"(?i)(\+|%[0-7][0-9a-f]|%[c-f][0-9a-f](?:%[89ab][0-9a-f]){1,3})")
+_SPACE_IN_A_QUERY = re.compile(r"=[^\s=&+]*+\+")
+
+
+class Occurrence(NamedTuple):
+    """Where a pattern matched in the text as it is written."""
+
+    start: int
+    end: int
+    value: str
+    """What matched, with its escapes read."""
+
+
+def occurrences(pattern: re.Pattern[str], text: str) -> list[Occurrence]:
+    """It sees through the escapes of a URL, and those of JSON inside a string, as tool results often are."""
+    found = [Occurrence(*match.span(), match[0]) for match in pattern.finditer(text)]
+    if "\\" in text and text.lstrip().startswith(("{", "[")):
+        unescaped = _Unescaped(text, _JSON_ESCAPE, lambda escape: json.loads(f'"{escape}"'))
+        outside_escapes = [each for each in found if each.start not in unescaped.inside_escapes]
+        found = unescaped.occurrences(pattern) + outside_escapes
+    if _URL_ESCAPE.search(text):
+        found += _Unescaped(text, _URL_ESCAPE, lambda escape: unquote(escape)[0]).occurrences(pattern)
+    if "+" in text and _SPACE_IN_A_QUERY.search(text):
+        found += _Unescaped(text, _FORM_ESCAPE, lambda escape: unquote_plus(escape)[0]).occurrences(pattern)
+    return found
+
+
+class _Unescaped:
+    """A text with each escape read as its one character, and the way back to places in the written text."""
+
+    def __init__(self, written: str, escapes: re.Pattern[str], character_of: Callable[[str], str]) -> None:
+        self.inside_escapes: set[int] = set()
+        self._places: list[int] = []
+        pieces = []
+        start = 0
+        for index, part in enumerate(escapes.split(written)):
+            end = start + len(part)
+            is_escape = index % 2 == 1
+            if is_escape:
+                pieces.append(character_of(part))
+                self._places.append(start)
+                self.inside_escapes.update(range(start + 1, end))
+            else:
+                pieces.append(part)
+                self._places += range(start, end)
+            start = end
+        self._places.append(len(written))
+        self._text = "".join(pieces)
+
+    def occurrences(self, pattern: re.Pattern[str]) -> list[Occurrence]:
+        places = self._places
+        return [Occurrence(places[m.start()], places[m.end()], m[0]) for m in pattern.finditer(self._text)]
+
+
+S = TypeVar("S", bound=Struct)
+
+_ITEM = re.compile(r"(?s)(?P<place>(?:policy .*?: |turn \d+ )?)(?P<words>.*?)(?P<end>(?: \(#\d+\)|:[0-9a-f]{6})?)")
+"""Its end is its number among equal items, or in the first baseline format its check's digest."""
+_USERS_DATA = frozenset(
+    (
+        *("input", "output", "arguments", "result", "state", "metadata", "content", "attributes"),
+        *("options", "request_options", "tool_schemas", "parameters", "ran_with"),
+    )
+)
+"""The fields of a transcript whose keys and numbers are the user's too."""
+
+
+def texts_of(trial: Trial) -> str:
+    """All that `hide_texts` may change, serialised, for `Redactor.may_change`."""
+    return quick_dumps(
+        (trial.reason, trial.traceback, trial.warnings, trial.verdicts, trial.safety_events, trial.drift)
+    )
+
+
+def hide_texts(trial: Trial, redactor: Redactor) -> Trial:
+    """A copy, with all but its transcript redacted."""
+    return replace(
+        _hide_fields(trial, redactor, "reason", "traceback", "warnings"),
+        verdicts=tuple(
+            replace(finding, reason=redactor.text(finding.reason), items=hide_items(finding.items, redactor))
+            for finding in trial.verdicts
+        ),
+        safety_events=tuple(hide_event(event, redactor) for event in trial.safety_events),
+        drift=tuple(_hide_fields(drift, redactor, "cause", "lines", "uncut") for drift in trial.drift),
+    )
+
+
+def hide_event(event: SafetyEvent, redactor: Redactor) -> SafetyEvent:
+    (kind,) = hide_items([event.type], redactor) if event.check else [event.type]
+    return replace(event, type=kind, evidence=redactor.text(event.evidence), items=hide_items(event.items, redactor))
+
+
+def hide_items(items: Iterable[str], redactor: Redactor) -> tuple[str, ...]:
+    """Items in the words that judging would give them today, so that a baseline goes on excusing them."""
+    hidden: list[str] = []
+    for item in items:
+        parts = _ITEM.fullmatch(item)
+        assert parts
+        words = parts["place"] + HIDDEN.sub("<hidden>", redactor.text(parts["words"]))
+        numbered = words + parts["end"]
+        times = 1
+        while numbered in hidden:
+            times += 1
+            numbered = f"{words} (#{times})"
+        hidden.append(numbered)
+    return tuple(hidden)
+
+
+def hide_transcript(transcript_json: str, redactor: Redactor) -> str:
+    """The very same text where there is nothing to hide."""
+
+    def hidden(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: redactor.value(item) if key in _USERS_DATA else hidden(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [hidden(item) for item in value]
+        return redactor.text(value) if isinstance(value, str) else value
+
+    if not redactor.may_change(transcript_json):
+        return transcript_json
+    transcript = json.loads(transcript_json)
+    redacted = hidden(transcript)
+    return transcript_json if redacted == transcript else dumps(redacted)
+
+
+def hide_reason(case: CaseResult, redactor: Redactor) -> CaseResult:
+    """The case's own text. Its trials stay as they are."""
+    return _hide_fields(case, redactor, "reason")
+
+
+def hide_run_info(info: RunInfo, redactor: Redactor) -> RunInfo:
+    settings = {
+        name: redactor.text(value) if isinstance(value, str) else value for name, value in info.settings.items()
+    }
+    return replace(_hide_fields(info, redactor, "warnings"), settings=settings)
+
+
+def _hide_fields(item: S, redactor: Redactor, *names: str) -> S:
+    """Each of the fields holds a text, or a tuple of texts."""
+    changes: dict[str, Any] = {}
+    for name in names:
+        held = getattr(item, name)
+        changes[name] = redactor.text(held) if isinstance(held, str) else tuple(map(redactor.text, held))
+    return replace(item, **changes)

@@ -32,7 +32,7 @@ from aes.history.database import History
 from aes.history.runs import find_baseline, is_commit
 from aes.llm import Models
 from aes.recording.file import recording_files
-from aes.recording.rules import Rules
+from aes.recording.lookup import Rules
 from aes.runner.case import run_again, run_live, run_replay
 from aes.runner.delivery import Deliver, deliver_late_calls, into
 from aes.runner.options import Host, ProgramObjects, SessionOptions

@@ -12,7 +12,7 @@ from aes.capture.http import start
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.core.exchange import Channel
-from aes.recording.rules import Rules
+from aes.recording.lookup import Rules
 from aes.settings import Settings
 
 RULES = Rules(Settings())

@@ -17,7 +17,7 @@ from aes.core.result import CaseResult, Drift, Run, RunInfo, Source, Trial
 from aes.core.text import dumps
 from aes.core.verdict import Status
 from aes.history.database import History, connect
-from aes.history.texts import Texts
+from aes.recording.repeats import Texts
 from tests.release.test_first_release import STORED
 
 PROMPT = "Be brief, and say “please”.\n" * 700

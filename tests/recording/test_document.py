@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from aes.core.exchange import Exchange, Kind, Reply, Request
 from aes.core.text import dumps
-from aes.recording.document import to_document
-from aes.recording.file import MixedRecording, parse_recording, read_recording, recording_files
+from aes.recording.file import MixedRecording, parse_recording, read_recording, recording_files, to_document
 from aes.recording.take import Recording, Take
 from tests.project import REPOSITORY
 

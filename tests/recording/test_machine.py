@@ -1,6 +1,6 @@
 """What describes the machine is forgiven, and nothing else is."""
 
-from aes.recording.machine import MachineChange
+from aes.recording.match import MachineChange
 from tests.project import CHAT_AGENT
 from tests.provider import Say
 

@@ -12,9 +12,9 @@ from aes.capture.http import start
 from aes.capture.policy import Live, Replay
 from aes.capture.tape import Tape
 from aes.core.exchange import Channel
-from aes.recording.clock import both_current
 from aes.recording.file import DamagedRecording, parse_recording, read_recording, recording_path, write_recording
-from aes.recording.rules import Rules
+from aes.recording.lookup import Rules
+from aes.recording.match import both_current
 from aes.recording.take import Recording, Take
 from aes.settings import Settings
 

@@ -13,10 +13,8 @@ from aes.capture.tape import Tape
 from aes.core.exchange import Channel, Exchange, Reply, Request
 from aes.core.pool import Pool, common_items, is_same
 from aes.core.text import digest, dumps
-from aes.recording.ignore import Ignore
-from aes.recording.lookup import Lookup
-from aes.recording.match import Matcher, shape
-from aes.recording.rules import Rules
+from aes.recording.lookup import Lookup, Rules
+from aes.recording.match import Ignore, Matcher, shape
 from aes.recording.take import Take, take_id
 from aes.redaction.redactor import CREDENTIAL, Redactor
 from aes.redaction.secrets import Secrets

@@ -7,8 +7,8 @@ import re
 
 import pytest
 
-from aes.recording.ancestry import was_mixed_by_git
-from aes.recording.document import from_document
+from aes.recording.conflicts import was_mixed_by_git
+from aes.recording.file import from_document
 from aes.recording.take import take_id
 from tests.branches import ECHO, Repository
 

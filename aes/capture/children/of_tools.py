@@ -7,7 +7,7 @@ from aes.capture.marks import MarkedCall
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.core.transcript import BlindSpot, Hidden
-from aes.recording.rules import Rules
+from aes.recording.lookup import Rules
 
 RUNNING: dict[MarkedCall, Tape] = {}
 """The marked tools that are really running, each with its trial's tape."""

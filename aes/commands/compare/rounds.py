@@ -21,7 +21,7 @@ from aes.core.errors import AesError
 from aes.core.result import CaseResult, Key, Source
 from aes.core.text import count, printable
 from aes.gate.stats import MOST_ROUNDS
-from aes.recording.rules import Rules
+from aes.recording.lookup import Rules
 from aes.redaction.secrets import is_opaque
 from aes.report.terminal import progress
 from aes.runner.options import SessionOptions

@@ -22,7 +22,7 @@ from aes.core.files import shown, write_text
 from aes.core.text import as_text, map_strings
 from aes.core.transcript import BlindSpot, Hidden, Response, with_blind_spots
 from aes.recording.file import recording_path, write_recording
-from aes.recording.rules import Rules
+from aes.recording.lookup import Rules
 from aes.recording.take import Recording, Take, take_id
 from aes.redaction.redactor import HIDDEN, PROJECT, Redactor
 from aes.replay import answer_reply, answer_request

@@ -25,8 +25,7 @@ from aes.core.text import dumps
 from aes.core.transcript import ToolCall, Transcript
 from aes.core.verdict import Finding, Severity, Status
 from aes.recording.take import Take
-from aes.redaction.redactor import HIDDEN, PROJECT
-from aes.redaction.results import hide_transcript
+from aes.redaction.redactor import HIDDEN, PROJECT, hide_transcript
 from aes.runner.selection import Filters
 from aes.runner.session import Session
 from aes.runner.trial.attempt import Attempt

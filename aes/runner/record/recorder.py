@@ -13,7 +13,6 @@ from aes.capture.policy import LenientReplay, Live, Rejudge, Replay, Reuse, Tape
 from aes.capture.soundness import lost_model_calls
 from aes.checks.plan import Plan
 from aes.core.case import Case
-from aes.core.conflicts import has_markers
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.files import read_text
@@ -21,14 +20,14 @@ from aes.core.result import CaseResult, Counts, Drift, ErrorKind, Ruling, Source
 from aes.core.verdict import Status
 from aes.gate import noise
 from aes.gate.baseline import failures, new_failures
+from aes.recording.conflicts import has_markers
 from aes.recording.file import DamagedRecording, MixedRecording, read_recording, recording_path, write_recording
 from aes.recording.placeholders import needs_now
-from aes.recording.sides import Sides, parse_sides
 from aes.recording.take import Recording, Take
 from aes.redaction.redactor import hides_text
 from aes.runner.case import side_by_side
 from aes.runner.options import Renewal
-from aes.runner.record.joining import Joined, Side, join
+from aes.runner.record.merging import Joined, Side, Sides, join, parse_sides
 from aes.runner.record.plan import RecordingPlan, TakeAction, TakeReplay, plan_recording, takes_to_replay
 from aes.runner.record.refused import RefusedTakes
 from aes.runner.record.verify import why_it_cannot_replay

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from aes.core.exchange import Kind
 from aes.core.text import dumps
 from aes.core.verdict import Status
-from aes.recording.lookup import NearMiss
+from aes.recording.drift import advise, leaked_case
+from aes.recording.match import NearMiss
 from aes.redaction.redactor import HIDDEN
-from aes.runner.record.volatile import advise, leaked_case
 from aes.runner.trial.attempt import Attempt
 
 _MARKED = (

@@ -11,9 +11,8 @@ from aes.core.case import Case
 from aes.core.errors import AesError, ProviderError
 from aes.core.exchange import Channel, Exchange
 from aes.core.result import Trial
-from aes.recording import aliases, machine
-from aes.recording.models import asked_models
-from aes.recording.take import Take, take_id
+from aes.recording.match import ALIAS_PREFIX, MACHINE_PREFIX, alias_pins, machine_pins
+from aes.recording.take import Take, asked_models, take_id
 from aes.runner.trial.conversation import Conversation
 from aes.runner.trial.crash import debug_crash
 from aes.runner.trial.outcome import provider_error_of, trial_of
@@ -46,17 +45,17 @@ class Attempt(Struct, frozen=True):
         at = tape.started.isoformat(timespec="seconds")
         since = tape.rules.since.isoformat(timespec="seconds")
         identity = take_id(exchanges)
-        agents_pins = machine.machine_pins(exchanges)
+        agents_pins = machine_pins(exchanges)
         if tape.shared and tape.redactor.patterns:
             shared_calls = (*tape.shared.recorded.exchanges, *tape.shared.exchanges)
-            agents_pins |= aliases.alias_pins(tape.redactor, tape.shared.redactor, shared_calls)
+            agents_pins |= alias_pins(tape.redactor, tape.shared.redactor, shared_calls)
         if tape.replays(Channel.AGENT):  # Only a judge's calls are new, and the agent's stay as they were recorded.
             kept = (exchange for exchange in tape.recorded.exchanges if exchange.channel is not Channel.JUDGE)
             exchanges = (*kept, *(exchange for exchange in exchanges if exchange.channel is Channel.JUDGE))
             at = tape.recorded.at
             since = tape.recorded.since
             identity = tape.recorded.id or take_id(exchanges)  # `aes redact` changes a take's text, and not its id.
-            prefixes = (machine.PIN_PREFIX, aliases.PIN_PREFIX)
+            prefixes = (MACHINE_PREFIX, ALIAS_PREFIX)
             agents_pins = {
                 name: value for name, value in tape.recorded.recorded_choices.items() if name.startswith(prefixes)
             }

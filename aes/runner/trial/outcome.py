@@ -17,9 +17,8 @@ from aes.core.result import Drift, ErrorKind, Source, Trial
 from aes.core.text import clip, digest, dumps, quick_dumps
 from aes.core.transcript import Turn, Usage
 from aes.core.verdict import Status
-from aes.recording.prefix import reusable_share
-from aes.redaction.redactor import PROJECT, Redactor
-from aes.redaction.results import hide_texts, hide_transcript, texts_of
+from aes.recording.prompt_cache import reusable_share
+from aes.redaction.redactor import PROJECT, Redactor, hide_texts, hide_transcript, texts_of
 from aes.runner.trial.conversation import Conversation
 
 _SALTED = re.compile(r"<aes:redacted:[a-z]+>")

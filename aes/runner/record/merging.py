@@ -1,0 +1,275 @@
+"""What can be trusted of a recording that a merge has left in two minds."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from aes.checks.human import labels_path, labels_text, parse_labels, stricter_label
+from aes.core.errors import AesError
+from aes.core.exchange import Channel
+from aes.core.files import read_text, shown, write_text
+from aes.core.result import Counts, Key, Ruling
+from aes.core.text import count, loads
+from aes.core.verdict import Status
+from aes.gate.baseline import BaselineEntry, describe_items, join_lines, stricter_entry
+from aes.history.baseline import baseline_lines, baseline_path, baseline_text
+from aes.history.runs import merged_versions
+from aes.recording.conflicts import Versions, as_one_conflict, has_markers, split_at_markers
+from aes.recording.file import (
+    DAMAGE,
+    SHARED_FILE,
+    from_document,
+    has_broken_seal,
+    is_mixed,
+    names_in,
+    recording_files,
+    recording_path,
+    recording_text,
+    refuse_newer,
+)
+from aes.recording.match import is_identical
+from aes.recording.take import Recording, Take, take_id
+from aes.settings import Settings
+
+_START_OF_A_TAKE = re.compile(r'(?m)^   "id": ')
+
+
+class Sides(Struct, frozen=True):
+    recordings: tuple[Recording, ...]
+    """Ours, and then theirs. Each holds only takes that were recorded as they stand. One with none is left out."""
+    takes: int
+    """How many takes the side with more had."""
+    are_whole: bool
+    """Nothing had to be left out."""
+
+
+def parse_sides(text: str, path: Path) -> Sides:
+    """For the text of a `MixedRecording`. Raises `NewerRecording` if either side is one."""
+    texts = split_at_markers(text)[:2] if has_markers(text) else (text,)
+    is_one_conflict = text.startswith("<<<<<<<")  # Git merged no line, so neither side holds any of the other's.
+    recordings = []
+    are_whole = True
+    for side in texts:
+        try:
+            document = loads(side)
+            refuse_newer(document, path)
+            is_whole = not has_broken_seal(document) and ("seal" in document or is_one_conflict)
+            recording = from_document(document)
+        except DAMAGE:
+            are_whole = False
+            continue
+        are_whole = are_whole and is_whole
+        recordings.append(recording if is_whole else _salvaged(recording))
+    takes = max(len(_START_OF_A_TAKE.findall(side)) for side in texts)
+    takes = max([takes, *(len(recording.takes) for recording in recordings)])
+    return Sides(tuple(recording for recording in recordings if recording.takes), takes, are_whole)
+
+
+def _salvaged(recording: Recording) -> Recording:
+    """A take's id vouches for the agent's calls. Nothing does for a judge's, or for passes that clear a fall."""
+    takes = [
+        replace(take, exchanges=tuple(each for each in take.exchanges if each.channel is not Channel.JUDGE))
+        for take in recording.takes
+        if take.id == take_id(take.exchanges)
+    ]
+    counts = recording.confirmation
+    failures = Counts(0, counts.trials - counts.passes) if counts and counts.trials > counts.passes else None
+    return replace(recording, takes=tuple(takes), confirmation=failures)
+
+
+def join_shared(sides: Sides) -> Recording:
+    """The project-wide tape with the calls and credentials of both sides. Where both made a call, ours stands."""
+    ours, *others = sides.recordings
+    exchanges = list(ours.takes[0].exchanges)
+    for other in others:
+        for exchange in other.takes[0].exchanges:
+            if not any(is_identical(kept.request, exchange.request) for kept in exchanges):
+                exchanges.append(exchange)
+    credentials = sorted({name for side in sides.recordings for name in side.credentials})
+    return replace(ours, credentials=tuple(credentials), takes=(Take(exchanges=tuple(exchanges)),))
+
+
+class Side(Struct, frozen=True):
+    recording: Recording
+    matching: Sequence[bool]
+    """For each take, whether today's agent makes just its requests."""
+
+    @property
+    def is_current(self) -> bool:
+        return all(self.matching)
+
+
+class Joined(Struct, frozen=True):
+    recording: Recording
+    spares: Sequence[Take] = ()
+    """The other side's takes. Each lends its calls to the take at its own position alone, so takes stay apart."""
+
+    def to_reuse(self, position: int, *, judges_only: bool) -> Take:
+        """The take at a position, with the calls that the other side has to add."""
+        take = self.recording.takes[position]
+        if position >= len(self.spares):
+            return take
+        spare = self.spares[position]
+        lent = [
+            exchange
+            for exchange in spare.exchanges
+            if (exchange.channel is Channel.JUDGE or not judges_only)
+            and not any(own.reply == exchange.reply and own.request == exchange.request for own in take.exchanges)
+        ]
+        return replace(
+            take, exchanges=(*take.exchanges, *lent), recorded_choices=spare.recorded_choices | take.recorded_choices
+        )
+
+
+def join(sides: Sequence[Side]) -> Joined:
+    """One side stands, with all that its reruns found. The other makes up the takes that it lacks, and lends calls.
+
+    A side that is current goes before one that is stale. Of two that are current the worse stands, so that
+    no merge loses a fall.
+    """
+    standing = max(sides, key=_claim)
+    recording = standing.recording
+    other = next((side for side in sides if side is not standing), None)
+    if other is None:
+        return Joined(recording)
+    takes = list(recording.takes)
+    for position in range(len(takes), len(other.recording.takes)):
+        # A stale take among current ones would void what their reruns found.
+        if other.matching[position] or not standing.is_current:
+            takes.append(other.recording.takes[position])
+    formerly = tuple(dict.fromkeys((*recording.formerly, *other.recording.formerly)))
+    spares = other.recording.takes[: len(recording.takes)]
+    return Joined(replace(recording, takes=tuple(takes), formerly=formerly), spares)
+
+
+def _claim(side: Side) -> tuple[float, ...]:
+    recording = side.recording
+    if not side.is_current:
+        return False, sum(side.matching), len(recording.takes)
+    passes = sum(take.status is Status.PASSED for take in recording.takes)
+    counts = Counts(passes, len(recording.takes)) + (recording.confirmation or Counts())
+    has_fallen = recording.reruns is not None and recording.reruns.ruling is Ruling.REGRESSED
+    return True, bool(recording.breaches), has_fallen, -counts.rate, counts.trials
+
+
+class JoinedFile(Struct, frozen=True):
+    path: Path
+    text: str
+    note: str = ""
+    """What the user must be told."""
+
+
+def join_files(settings: Settings) -> Iterator[str]:
+    """Write the joined files, and yield what to say of them."""
+    for joined in joined_files(settings):
+        write_text(joined.path, joined.text)
+        if joined.note:
+            yield joined.note
+
+
+def joined_files(settings: Settings) -> Iterator[JoinedFile]:
+    """The new text of each file that a merge left unusable. Nothing is written.
+
+    Raises `AesError` where a side of the baseline or the labels cannot be read.
+    """
+    folder = settings.recordings_path
+    for path in list(recording_files(folder)):
+        if is_mixed(path) and (versions := merged_versions(path)):
+            yield JoinedFile(path, as_one_conflict(versions))
+    yield from _shared(folder / SHARED_FILE)
+    yield from _labels(labels_path(settings))
+    yield from _baseline(baseline_path(settings))
+
+
+def _shared(path: Path) -> Iterator[JoinedFile]:
+    """One whose sides cannot be had whole is left to be written anew, as a damaged one is."""
+    if not is_mixed(path):
+        return
+    versions = merged_versions(path)
+    sides = parse_sides(as_one_conflict(versions) if versions else read_text(path), path)
+    if sides.are_whole:
+        yield JoinedFile(path, recording_text(join_shared(sides)), f"{shown(path)}: the calls of both sides are kept.")
+
+
+def _labels(path: Path) -> Iterator[JoinedFile]:
+    if not path.is_file() or not has_markers(text := read_text(path)):
+        return
+    ours, theirs, base = (parse_labels(side, shown(path)) if side else {} for side in _versions(path, text))
+    labels, contested = join_lines(ours, theirs, base, stricter_label)
+    lines = [f"{shown(path)}: the labels of both sides are kept."]
+    for subject in contested:
+        if subject in ours and subject in theirs and ours[subject].passed != theirs[subject].passed:
+            label = labels[subject]
+            lines.append(f'  {label.suite}/{label.id}: the sides disagree on "{label.question}". The failure stands.')
+    yield JoinedFile(path, labels_text(labels.values()), "\n".join(lines))
+
+
+def _baseline(path: Path) -> Iterator[JoinedFile]:
+    if not path.is_file():
+        return
+    text = read_text(path)
+    doubled: list[Key] = []
+
+    def entries(side: str | None) -> dict[Key, BaselineEntry]:
+        """Git may merge without a conflict, and still leave two lines for one case."""
+        found: dict[Key, BaselineEntry] = {}
+        for key, entry in baseline_lines(side, shown(path)) if side else ():
+            if found.setdefault(key, entry) != entry:
+                found[key] = stricter_entry(found[key], entry) or entry
+                doubled.append(key)
+        return found
+
+    if has_markers(text):
+        ours, theirs, base = _under_new_names([entries(side) for side in _versions(path, text)], path.parent)
+        cases, contested = join_lines(ours, theirs, base, stricter_entry)
+        at_odds = [key for key in contested if _demands(ours.get(key)) != _demands(theirs.get(key))]
+    else:
+        try:
+            cases = entries(text)
+        except AesError:  # That is no merge's doing, and a run without a baseline may go on.
+            return
+        if not doubled:
+            return
+        contested = at_odds = doubled
+    lines = [f"{shown(path)}: the sides are joined case by case."]
+    if contested:
+        lines[0] += f" Both changed {count(len(contested), 'line')}, and there the stricter stands."
+    lines += [f"  {'/'.join(key)} {_demands(cases.get(key))}." for key in sorted(at_odds)]
+    yield JoinedFile(path, baseline_text(cases), "\n".join(lines))
+
+
+def _under_new_names(versions: list[dict[Key, BaselineEntry]], folder: Path) -> list[dict[Key, BaselineEntry]]:
+    """Ours, theirs and the base, with a case that one side renamed under its new name in all three."""
+    ours, theirs, _ = versions
+    new_names = {}
+    for renamed, other in ((ours, theirs), (theirs, ours)):
+        for key in renamed.keys() - other.keys():
+            for name in names_in(recording_path(folder, key)):
+                if name in other and name not in renamed:
+                    new_names[name] = key
+    return [{new_names.get(key, key): entry for key, entry in version.items()} for version in versions]
+
+
+def _demands(entry: BaselineEntry | None) -> str:
+    if entry is None:
+        return "has no line, as one side deleted it"
+    excused = describe_items((*entry.failing, *entry.events))
+    if entry.status is Status.PASSED and not excused:
+        return "must pass"
+    return f"must pass {entry.sample} trials, and is excused {f'for {excused}' if excused else 'nothing'}"
+
+
+def _versions(path: Path, text: str) -> Versions:
+    """Of a file that has one line for each item."""
+    if versions := merged_versions(path):
+        return versions
+    ours, theirs, base = split_at_markers(text)
+    return Versions(_with_commas(ours), _with_commas(theirs), base and _with_commas(base))
+
+
+def _with_commas(text: str) -> str:
+    """The last line has none, and among lines from both sides another may be the last."""
+    return re.sub(r",\n\]", "\n]", text.replace("}\n{", "},\n{"))
