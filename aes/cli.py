@@ -5,10 +5,11 @@
 
 import atexit
 import contextlib
+import gc
 import io
 import os
 import sys
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 if TYPE_CHECKING:
     import click
@@ -53,48 +54,31 @@ Commands:
 
 def main() -> NoReturn:
     """Run the command in `sys.argv`, and end the process."""
-    _settle_encodings()
-    ending = _Ending()
-    os._exit = ending.asked_by_user
-    code = _exit_code()
-    ending.decide(code)
-    # An agent's hung thread must not keep the process alive, so the wait for threads is skipped. Python has no public
-    # way to run the exit functions without that wait.
-    atexit._run_exitfuncs()
-    ending.now(code)
-
-
-def _settle_encodings() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # A pipe has no encoding of its own, and a locale of plain ASCII is one that was never set.
             has_its_own = stream.isatty() and stream.encoding.lower() not in ("ascii", "ansi_x3.4-1968")
             stream.reconfigure(encoding=stream.encoding if has_its_own else "utf-8", errors="backslashreplace")
+    real_exit, pid = os._exit, os.getpid()
+    code: int | None = None
 
-
-class _Ending:
-    """An agent that ends the process must not choose its exit code: 0 would be green."""
-
-    def __init__(self) -> None:
-        self._code: int | None = None
-        self._real = os._exit
-        self._pid = os.getpid()
-
-    def decide(self, code: int) -> None:
-        self._code = code
-
-    def asked_by_user(self, status: int) -> NoReturn:
-        if os.getpid() != self._pid:
-            self._real(status)
-        if self._code is None:
+    def end_process(status: int) -> NoReturn:
+        """Stand in for `os._exit`. An agent that calls it must not choose the exit code: 0 would be green."""
+        if os.getpid() != pid:
+            real_exit(status)
+        if code is None:
             os.write(2, b"The agent ended aes with os._exit. Raise an exception there, or run with --workers 2.\n")
-        self.now(1 if self._code is None else self._code)
-
-    def now(self, code: int) -> NoReturn:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
-        self._real(code)
+        real_exit(1 if code is None else code)
+
+    os._exit = end_process
+    code = _exit_code()
+    # An agent's hung thread must not keep the process alive, so the wait for threads is skipped. Python has no public
+    # way to run the exit functions without that wait.
+    atexit._run_exitfuncs()
+    end_process(code)
 
 
 def _exit_code() -> int:
@@ -141,8 +125,13 @@ def command_group() -> "click.Group":
             return list(COMMANDS)
 
         def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-            module = "importing" if cmd_name == "import" else cmd_name
-            return importlib.import_module(f"aes.commands.{module}").command if cmd_name in COMMANDS else None
+            if cmd_name not in COMMANDS:
+                return None
+            gc.disable()  # Importing builds objects that last, so collecting among them is wasted time.
+            module = importlib.import_module(f"aes.commands.{'importing' if cmd_name == 'import' else cmd_name}")
+            gc.freeze()
+            gc.enable()
+            return cast(click.Command, module.command)
 
         def get_help(self, ctx: click.Context) -> str:
             return OVERVIEW

@@ -1,8 +1,12 @@
+"""`aes diff`: two stored runs, compared."""
+
 from pathlib import Path
 
 import click
 
 from aes.commands.output import emit, output_options, report_of
+from aes.history.comparing import diff_runs
+from aes.settings import load_settings
 
 
 @click.command("diff")
@@ -16,7 +20,5 @@ def command(old: str | None, new: str | None, format_: str, outputs: list[Path],
     label, latest, baseline, history, the path of a JSON report, or git:REF. A label alone means its newest run before
     the latest.
     """
-    from aes.history.comparing import diff_runs
-    from aes.settings import load_settings
 
     return emit(report_of(diff_runs(old, new, load_settings()), is_diff=True), format_, outputs, verbose)

@@ -1,4 +1,13 @@
+"""`aes history`: the stored runs, or one case, over time."""
+
 import click
+
+from aes.core.text import printable
+from aes.history.database import History, prune_or_heal
+from aes.history.hiding import Hiding
+from aes.history.trends import overview, timeline
+from aes.report.history import as_json, overview_text, timeline_text
+from aes.settings import load_settings
 
 
 @click.command("history")
@@ -21,12 +30,6 @@ def command(case: str | None, limit: int, format_: str, prune: int | None) -> No
 
     CASE is an id, or suite/id.
     """
-    from aes.core.text import printable
-    from aes.history.database import History, prune_or_heal
-    from aes.history.hiding import Hiding
-    from aes.history.trends import overview, timeline
-    from aes.report.history import as_json, overview_text, timeline_text
-    from aes.settings import load_settings
 
     settings = load_settings()
     history = History(settings.database_path)

@@ -1,8 +1,12 @@
+"""`aes merge`: the reports of a run's shards as one run."""
+
 from pathlib import Path
 
 import click
 
 from aes.commands.output import baseline_options, check_baseline_options, emit, output_options, report_of
+from aes.history.comparing import merge_shards
+from aes.settings import load_settings
 
 
 @click.command("merge")
@@ -20,8 +24,6 @@ def command(
     verbose: bool,
 ) -> int:
     """Join the JSON reports of a run's shards, and judge the whole."""
-    from aes.history.comparing import merge_shards
-    from aes.settings import load_settings
 
     check_baseline_options(baseline, no_baseline)
     found = merge_shards(files, label, baseline, no_baseline, load_settings())

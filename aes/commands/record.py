@@ -1,14 +1,34 @@
-from collections.abc import Sequence
+"""`aes record`: a run that saves its takes, and the forecast of what it would do (`--dry-run`)."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+from msgspec import Struct
+from msgspec.structs import replace
 
-from aes.commands.running import carry_out, read_request, read_settings, running_options
+from aes.commands.inventory import Renames, prunable, remove, why_not_to_prune
+from aes.commands.options import Flags, read_settings, run_options
+from aes.commands.run import run_and_report, select_with_baseline
+from aes.core.case import Case
+from aes.core.errors import AesError
+from aes.core.files import as_if_written, shown
+from aes.core.result import Drift, Key, Source
+from aes.core.text import count, printable
+from aes.gate.decision import INTERRUPTED, exit_code
+from aes.gate.noise import rerun_budget
+from aes.gate.summary import mean
+from aes.recording.take import Take
+from aes.runner.options import Renewal, SessionOptions
+from aes.runner.record.merging import joined_files
+from aes.runner.record.plan import RecordingPlan, TakeAction
+from aes.runner.record.recorder import CaseRecorder
+from aes.runner.session import Session
+from aes.settings import Settings
 
-if TYPE_CHECKING:
-    from aes.runner.options import SessionOptions
-    from aes.settings import Settings
+_MOST_NAMES = 5
 
 
 @click.command("record")
@@ -18,7 +38,7 @@ if TYPE_CHECKING:
 @click.option("--prune", is_flag=True, help="Also remove the recordings of deleted cases, if the run is green.")
 @click.option("--no-verify", is_flag=True, help="Skip the check replay of each new take.")
 @click.option("--max-cost", type=click.FloatRange(min=0), metavar="DOLLARS", help="Start no trial after this is spent.")
-@running_options
+@run_options
 def command(
     everything: bool, refresh: bool, dry_run: bool, prune: bool, no_verify: bool, max_cost: float | None, **flags: Any
 ) -> int:
@@ -29,26 +49,18 @@ def command(
     if everything and refresh:
         raise click.UsageError("Give --all or --refresh, not both.")
     settings = read_settings(flags)
-    from aes.core.result import Source
-    from aes.gate.decision import INTERRUPTED
-    from aes.runner.options import Renewal, SessionOptions
-
     renewal = Renewal.ALL if everything else Renewal.REFRESH if refresh else Renewal.STALE
     options = SessionOptions(settings, Source.RECORD, renewal=renewal, verify=not no_verify, max_cost=max_cost)
     if dry_run:
         return _dry_run(options, flags, prune=prune)
-    code = carry_out(options, flags)
+    code = run_and_report(options, flags)
     if prune and code != INTERRUPTED:
         _prune(settings, flags["paths"], is_green=code == 0)
     return code
 
 
-def _prune(settings: "Settings", paths: Sequence[Path], *, is_green: bool) -> None:
-    """After a red run, an orphan may be the only good recording of a case that was renamed."""
-    from aes.commands.inventory import prunable, remove, why_not_to_prune
-    from aes.core.files import shown
-    from aes.core.text import printable
-
+def _prune(settings: Settings, paths: Sequence[Path], *, is_green: bool) -> None:
+    """Remove the recordings of deleted cases. After a red run, one may be the only good one of a renamed case."""
     reason = why_not_to_prune(settings) if is_green else "the run is red. Prune again once it is green."
     if reason:
         click.echo(printable(f"Nothing was pruned: {reason}"), err=True)
@@ -57,20 +69,126 @@ def _prune(settings: "Settings", paths: Sequence[Path], *, is_green: bool) -> No
         click.echo(printable(f"Removed {shown(path)}: its case is gone."), err=True)
 
 
-def _dry_run(options: "SessionOptions", flags: dict[str, Any], *, prune: bool) -> int:
-    from aes.commands.forecast import forecast
-    from aes.commands.inventory import prunable, why_not_to_prune
-    from aes.commands.recordings import forecast_lines
-    from aes.core.files import shown
-    from aes.core.text import printable
-    from aes.gate.decision import exit_code
+class _Estimate(Struct, frozen=True):
+    """Model calls and dollars, if the model answers at the length it did before. None is unknown."""
 
-    foreseen = forecast(options, read_request(flags))
-    lines = [*foreseen.notes, *forecast_lines(foreseen.needs, len(foreseen.cases), options)]
-    if prune and (reason := why_not_to_prune(options.settings, foreseen.cases)):
+    calls: float | None = 0.0
+    cost: float | None = 0.0
+
+    def __add__(self, other: "_Estimate") -> "_Estimate":
+        calls = None if self.calls is None or other.calls is None else self.calls + other.calls
+        cost = None if self.cost is None or other.cost is None else self.cost + other.cost
+        return _Estimate(calls, cost)
+
+    def __str__(self) -> str:
+        size = "an unknown number of model calls"
+        if self.calls is not None:
+            size = f"about {count(round(self.calls), 'model call')}"
+        price = "at an unknown cost" if self.cost is None else f"for about ${self.cost:.4f}"
+        return f"{size}, {price}"
+
+
+class _Forecast(Struct, frozen=True):
+    """What `aes record` would do with one case."""
+
+    plan: RecordingPlan
+    may_be_rerun: bool
+    old_takes: Sequence[_Estimate] = ()
+    """What each took."""
+    matched: Sequence[int] = ()
+    """For each take that was replayed, how many of its model calls still match."""
+
+    def new_take(self, usual: _Estimate) -> _Estimate:
+        """Estimate one whole take. `usual` is the project's mean, for a case that has no take of its own."""
+        return _mean(self.old_takes) if self.old_takes else usual
+
+    def total(self, usual: _Estimate) -> _Estimate:
+        """Estimate the whole plan."""
+        total = _Estimate()
+        for position, action in enumerate(self.plan.actions):
+            if action is TakeAction.AFRESH:
+                total += self.new_take(usual)
+            elif action is not TakeAction.KEEP:
+                old = self.old_takes[position]
+                calls = max((old.calls or 0) - self.matched[position], 1)
+                total += _Estimate(calls, None if old.cost is None else old.cost * calls / (old.calls or 1))
+        return total
+
+
+def _dry_run(options: SessionOptions, flags: Flags, *, prune: bool) -> int:
+    """Print what would be recorded, and return the exit code. The session replays, so nothing is called or written."""
+    joined = list(joined_files(options.settings))
+    as_joined = as_if_written({file.path: file.text for file in joined})
+    with as_joined, Session.open(replace(options, source=Source.REPLAY)) as session:
+        loaded = session.load(flags["paths"])
+        renames = Renames(session, loaded, flags["paths"])
+        cases = [case for case in select_with_baseline(session, loaded, flags).cases if not case.skip]
+        session.prepare(cases)
+        session.tune_interpreter()
+        forecasts: dict[Key, _Forecast] = {}
+
+        async def add_forecast(case: Case) -> None:
+            forecasts[case.key] = await _forecast(session, case, renames.name_on_disk(case.key))
+
+        session.complete(session.for_each(cases, add_forecast))
+    usual = _mean([take for each in forecasts.values() for take in each.old_takes])
+    to_record = {case.key: forecasts[case.key] for case in cases if forecasts[case.key].plan.reasons}
+    notes = [*(file.note for file in joined if file.note), *renames.notes]
+    lines = [*notes, *_forecast_lines(to_record, usual, len(cases), options)]
+    if prune and (reason := why_not_to_prune(options.settings, forecasts.keys())):
         lines.append(f"Nothing would be pruned: {reason}")
     elif prune:
-        doomed = [path for path in prunable(options.settings, flags["paths"]) if path not in foreseen.moved]
-        lines += [f"Would remove {shown(path)}." for path in doomed]
+        orphans = prunable(options.settings, flags["paths"])
+        lines += [f"Would remove {shown(path)}." for path in orphans if path not in renames.moved_files]
     click.echo(printable("\n".join(lines)))
-    return exit_code(bool(foreseen.needs or foreseen.notes))
+    return exit_code(bool(to_record or notes))
+
+
+async def _forecast(session: Session, case: Case, name_on_disk: Key) -> _Forecast:
+    may_be_rerun = session.options.may_rerun and session.options.baseline_entry(name_on_disk) is not None
+    as_on_disk = case.model_copy(update={"suite": name_on_disk[0], "id": name_on_disk[1]})
+    try:
+        recorder = CaseRecorder(session.resources, as_on_disk, session.resources.planner.plan(case))
+    except AesError as error:
+        return _Forecast(RecordingPlan((), (Drift(str(error)),)), may_be_rerun)
+    plan = await recorder.plan()
+    if name_on_disk != case.key:
+        plan = replace(plan, reasons=(Drift("it was renamed"), *plan.reasons))
+    matched = [trial.usage.calls + trial.judge_usage.calls + trial.simulator_usage.calls for trial in recorder.replayed]
+    return _Forecast(plan, may_be_rerun, [_spent(take) for take in recorder.old_takes], matched)
+
+
+def _forecast_lines(
+    to_record: dict[Key, _Forecast], usual: _Estimate, cases: int, options: SessionOptions
+) -> Iterator[str]:
+    if not to_record:
+        yield f"Nothing to record: {count(cases, 'case')} fresh."
+        return
+    causes: dict[Drift, list[str]] = defaultdict(list)
+    for key, forecast in to_record.items():
+        for drift in forecast.plan.reasons:
+            causes[Drift(drift.cause, drift.lines)].append("/".join(key))
+    for drift, names in causes.items():
+        yield f"{count(len(names), 'case')} to record: {drift.cause.removesuffix('.')}."
+        yield from (f"  {line}" for line in drift.lines)
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        yield f"  {', '.join(names[:_MOST_NAMES])}{more}"
+    total = sum((forecast.total(usual) for forecast in to_record.values()), _Estimate())
+    yield f"Recording {len(to_record):,} of {count(cases, 'case')} would take {total}."
+
+    rerun = [forecast for forecast in to_record.values() if forecast.may_be_rerun]
+    if trials := min(len(rerun) * options.settings.confirm, rerun_budget(cases, options.rerun_cap)):
+        at_worst = sum([_mean([forecast.new_take(usual) for forecast in rerun])] * trials, _Estimate())
+        # Under --all, counts that are carried over hold a fall that no rerun has cleared.
+        sure = sum(each.plan.confirms or (options.renewal is Renewal.ALL and bool(each.plan.carried)) for each in rerun)
+        who = f"{count(sure, 'case')} will need" if sure else "A case that passes less than in the baseline needs"
+        yield f"{who} confirmation trials as well: at most {trials:,} in all, with {at_worst}."
+    yield "Nothing was called or written."
+
+
+def _spent(take: Take) -> _Estimate:
+    return sum((_Estimate(1, exchange.cost) for exchange in take.exchanges if exchange.billed), _Estimate())
+
+
+def _mean(takes: Sequence[_Estimate]) -> _Estimate:
+    return _Estimate(mean([take.calls for take in takes]), mean([take.cost for take in takes]))

@@ -1,12 +1,16 @@
+"""`aes report`: a stored run in any format."""
+
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from aes.commands.output import baseline_options, check_baseline_options, emit, output_options, report_of
-
-if TYPE_CHECKING:
-    from aes.report import Report
+from aes.core.files import shown
+from aes.history.comparing import decide_stored
+from aes.history.runs import find_run
+from aes.report import Report, format_of, save
+from aes.settings import load_settings
 
 
 @click.command("report")
@@ -21,33 +25,23 @@ def command(
 
     The run is compared with the baseline as that is now, and the exit code is the gate's.
     """
-    from aes.history.comparing import decide_stored
-    from aes.history.runs import find_run
-    from aes.report import format_of
-    from aes.settings import load_settings
 
     check_baseline_options(baseline, no_baseline)
     settings = load_settings()
     report = report_of(decide_stored(find_run(run, settings, half_done=True), baseline, no_baseline, settings))
     code = emit(report, format_, outputs, verbose)
     if open_:
-        pages = [path for path in outputs if format_of(path) == "html" and path.exists()]
-        _open(pages[0] if pages else _write_own_page(report, settings.root))
+        _open_page(report, outputs, settings.root)
     return code
 
 
-def _write_own_page(report: "Report", root: Path) -> Path:
-    from aes.report import save
-
-    page = root.absolute() / ".aes" / "report.html"
-    save(report, page)
-    return page
-
-
-def _open(page: Path) -> None:
+def _open_page(report: Report, outputs: Sequence[Path], root: Path) -> None:
+    """Open the first HTML report among the outputs, or else one that is written for the purpose."""
     import webbrowser
 
-    from aes.core.files import shown
-
+    page = next((path for path in outputs if format_of(path) == "html" and path.exists()), None)
+    if page is None:
+        page = root.absolute() / ".aes" / "report.html"
+        save(report, page)
     if not webbrowser.open(page.as_uri()):
         click.echo(f"There is no browser to start. Open {shown(page)} yourself, or set BROWSER.", err=True)

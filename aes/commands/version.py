@@ -1,3 +1,5 @@
+"""`aes version`."""
+
 import click
 
 from aes.version import __version__

@@ -3,14 +3,17 @@
 Start at `rounds.compare`. `choosing` says what is compared, `evidence` what the trials show, and `describe` prints it.
 """
 
-import gc
 import math
+from functools import partial
 from typing import Any
 
 import click
 
+from aes.commands.compare.choosing import choose_variants
+from aes.commands.compare.describe import describe, json_of
+from aes.commands.compare.rounds import Stop, compare
+from aes.commands.options import read_filters, read_settings, say, trial_options
 from aes.commands.output import document_options, emit_document
-from aes.commands.running import TRIAL_SETTINGS, trial_options
 
 
 def _budget(context: click.Context, parameter: click.Parameter, dollars: float | None) -> float | None:
@@ -37,18 +40,10 @@ def command(models: tuple[str, ...], names: tuple[str, ...], max_cost: float | N
     The cases run live under each, in up to ten rounds, until the verdicts are clear. Nothing is stored.
     It exits with 1 if a variant is worse, or could not be compared.
     """
-    gc.disable()  # `compare` turns it on again, once everything is loaded.
-    from aes.commands.compare.choosing import choose_variants
-    from aes.commands.compare.describe import describe, json_of
-    from aes.commands.compare.rounds import Stop, compare
-    from aes.runner.selection import Filters
-    from aes.settings import load_settings
-
-    settings = load_settings({name: flags[name] for name in TRIAL_SETTINGS})
+    settings = read_settings(flags)
     variants = choose_variants(settings, names, models)
-    filters = Filters(flags["paths"], flags["tags"], flags["keywords"], flags["last_failed"])
-    aside = flags["format_"] != "terminal"
-    findings = compare(settings, filters, variants, max_cost, lambda line: click.echo(line, err=aside))
+    filters = read_filters(flags)
+    findings = compare(settings, filters, variants, max_cost, partial(say, flags, None))
     return emit_document(
         describe(findings),
         json_of(findings),

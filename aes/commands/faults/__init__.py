@@ -3,11 +3,14 @@
 `injections` chooses what to break, `policy` breaks it, `waiting` skips the back-off, and `describe` tells the user.
 """
 
+from functools import partial
 from typing import Any
 
 import click
 
-from aes.commands.options import offline_options, settings_and_filters
+from aes.commands.faults.describe import Flags, describe, failures, json_of
+from aes.commands.faults.trials import Scope, try_faults
+from aes.commands.options import offline_options, read_filters, read_settings, say
 from aes.commands.output import document_options, emit_document
 from aes.core.errors import suggestion
 from aes.core.faults import FaultKind, FaultOutcome
@@ -55,13 +58,9 @@ def command(debug: bool, **flags: Any) -> int:
     Tools that are not marked really run each time. --call counts model calls, calls of marked tools and other
     requests each from 1.
     """
-    settings, filters = settings_and_filters(flags)
-    from aes.commands.faults.describe import Flags, describe, failures, json_of
-    from aes.commands.faults.trials import Scope, try_faults
 
-    aside = flags["format_"] != "terminal"
     scope = Scope(flags["everywhere"], [FaultKind(kind) for kind in flags["kinds"]], flags["call"], flags["case"])
-    report = try_faults(settings, filters, scope, lambda line: click.echo(line, err=aside), debug=debug)
+    report = try_faults(read_settings(flags), read_filters(flags), scope, partial(say, flags, None), debug=debug)
     to_repeat = [str(path) for path in flags["paths"]]
     to_repeat += [word for name in ("agent", "timeout") if flags[name] for word in (f"--{name}", str(flags[name]))]
     given = Flags(flags["fail_on"], to_repeat)

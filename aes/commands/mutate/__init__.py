@@ -8,7 +8,9 @@ from typing import Any
 
 import click
 
-from aes.commands.options import offline_options, settings_and_filters
+from aes.commands.mutate.describe import describe, json_of, reaches
+from aes.commands.mutate.scoring import score_checks
+from aes.commands.options import offline_options, read_filters, read_settings
 from aes.commands.output import document_options, emit_document
 
 
@@ -28,11 +30,8 @@ def command(min_score: float | None, **flags: Any) -> int:
     Each passing case is replayed once. Its transcript is then altered in many ways, and judged again.
     No model is called, and nothing is stored. With nothing measured, no --min-score is reached.
     """
-    settings, filters = settings_and_filters(flags)
-    from aes.commands.mutate.describe import describe, json_of, reaches
-    from aes.commands.mutate.scoring import score_checks
 
-    scores = score_checks(settings, filters)
+    scores = score_checks(read_settings(flags), read_filters(flags))
     return emit_document(
         describe(scores, min_score),
         json_of(scores),
