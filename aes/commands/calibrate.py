@@ -1,11 +1,10 @@
-"""How far a judge model agrees with labels."""
+"""`aes calibrate`: how far a judge model agrees with people's labels."""
 
 import asyncio
-import functools
 import json
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from aes import llm
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.checks.check import Evidence
-from aes.checks.human import Example
+from aes.checks.human import Example, from_file, from_labels
 from aes.checks.judging import Judging
 from aes.checks.model import Question
 from aes.checks.plan import Planned
@@ -29,12 +28,13 @@ from aes.core.verdict import Status
 from aes.gate.decision import exit_code
 from aes.gate.stats import wilson
 from aes.recording.lookup import Rules
-from aes.settings import Settings
+from aes.settings import Settings, load_settings
 
-ANY_QUESTION = "Does the answer do what the user asked?"
+_ANY_QUESTION = "Does the answer do what the user asked?"
+_MOST_ROWS = 10
 
 
-class Answered(Struct, frozen=True):
+class _Judged(Struct, frozen=True):
     """A judge's verdict on one labelled example."""
 
     id: str
@@ -44,29 +44,43 @@ class Answered(Struct, frozen=True):
     usage: Usage
 
 
-class Calibration(Struct, frozen=True):
-    """One model with one wording. Errors are outside every rate, and an unknown agrees with no label."""
+@click.command("calibrate")
+@click.argument("file", required=False, type=click.Path(path_type=Path))
+@click.option("--judge-model", "models", multiple=True, metavar="MODEL", help="A model to measure. May repeat.")
+@click.option("--question", "questions", multiple=True, help="A wording to try in place of the labels'. May repeat.")
+@click.option("--show", multiple=True, type=click.Choice(["transcript", "context"]), help="As a check's `show`.")
+@click.option("-k", "keywords", multiple=True, metavar="TEXT", help="Only labels whose id or question holds this.")
+@click.option("--sample", type=click.IntRange(min=1), metavar="N", help="Only N labels, the same ones each time.")
+@click.option("--concurrency", type=int, help="Questions at once.  [default: 8]")
+@click.option("--timeout", type=float, metavar="SECONDS", help="The time for each question.  [default: 120]")
+@click.option("--format", "format_", type=click.Choice(["terminal", "json"]), default="terminal", help="What to print.")
+def command(file: Path | None, format_: str, **flags: Any) -> int:
+    """Measure judge models against people's labels.
 
-    model: str
-    question: str | None
-    """None where each example has its own."""
-    answered: int
-    agreed: int
-    agreement: float | None
-    interval: tuple[float, float] | None
-    kappa: float | None
-    labelled_pass: int
-    labelled_fail: int
-    false_passes: int
-    false_fails: int
-    unknown: int
-    usage: Usage
-    disagreements: tuple[Answered, ...]
-    errors: tuple[Answered, ...]
+    The labels are those of `aes review`, or FILE: JSONL with `input` (or `instruction`), `output` and a `label` of
+    true or false. A line may add `id`, `context` and `question`, by default "Does the answer do what the user asked?"
+    A failed call is in no figure, and makes the exit code 1.
+    """
+    settings = load_settings({name: flags[name] for name in ("concurrency", "timeout")})
+    examples = _choose(from_file(file) if file else from_labels(settings), flags["keywords"], flags["sample"])
+    wordings = _wordings(examples, flags["questions"])
+    names = list(dict.fromkeys(flags["models"] or [settings.judge_model]))
+    for name in names:  # One that is not set up raises here, before anything is asked.
+        model = llm.resolve(name, settings)
+        llm.api_key(model)
+        if warning := llm.key_warning(model):
+            click.echo(f"Warning: {warning}", err=True)
+    click.echo(f"Asking {count(len(examples) * len(names) * len(wordings), 'question')} live.", err=True)
+    judges = asyncio.run(_measure(examples, settings, names, wordings, flags["show"]))
+    if format_ == "json":
+        click.echo(json.dumps({"schema": 1, "judges": judges}, indent=1, default=asdict))
+    else:
+        click.echo(printable("\n".join(line for figures in judges for line in _lines(figures))))
+    return exit_code(any(figures["errors"] for figures in judges))
 
 
-def choose(examples: Sequence[Example], keywords: Sequence[str], sample: int | None) -> list[Example]:
-    """The sample is seeded, so that two runs can be compared."""
+def _choose(examples: Sequence[Example], keywords: Sequence[str], sample: int | None) -> list[Example]:
+    """Apply `-k` and `--sample`. The sample is seeded, so that two runs can be compared."""
     chosen = [example for example in examples if not keywords or _mentions(example, keywords)]
     if not chosen:
         raise AesError(f"no label's id or question holds {' or '.join(keywords)}. Try another -k.")
@@ -78,54 +92,37 @@ def _mentions(example: Example, keywords: Sequence[str]) -> bool:
     return any(keyword.casefold() in text for keyword in keywords)
 
 
-def calibrate(
-    examples: Sequence[Example],
-    settings: Settings,
-    models: Sequence[str],
-    questions: Sequence[str],
-    show: Sequence[str],
-    say: Callable[[str], None],
-) -> list[Calibration]:
-    """Ask each model each wording, live, just as a `questions` check would.
-
-    Raises `AesError`, before anything is asked, for a model that is not set up.
-    """
-    own = {example.question or ANY_QUESTION for example in examples}
+def _wordings(examples: Sequence[Example], questions: Sequence[str]) -> list[str | None]:
+    """Return the questions to try. None stands for each example's own, where those differ."""
+    own = {example.question or _ANY_QUESTION for example in examples}
     if not all(question.strip() for question in questions):
         raise AesError("a --question is empty. Write it out, or leave it off.")
     if questions and len(own) > 1:
         raise AesError(f"the labels answer {len(own)} questions, and --question rewords one. Choose it with -k TEXT.")
-    names = list(dict.fromkeys(models or [settings.judge_model]))
-    wordings: list[str | None] = [*dict.fromkeys(questions)] or [own.pop() if len(own) == 1 else None]
-    for name in names:
-        model = llm.resolve(name, settings)
-        llm.api_key(model)
-        if warning := llm.key_warning(model):
-            say(f"Warning: {warning}")
-    say(f"Asking {count(len(examples) * len(names) * len(wordings), 'question')} live.")
-    return asyncio.run(_measure(examples, settings, names, wordings, show))
+    return [*dict.fromkeys(questions)] or [own.pop() if len(own) == 1 else None]
 
 
 async def _measure(
     examples: Sequence[Example], settings: Settings, names: list[str], wordings: list[str | None], show: Any
-) -> list[Calibration]:
+) -> list[dict[str, Any]]:
+    """Ask each model each wording, live, just as a `questions` check would. Return the figures of each pair."""
     rules = Rules(settings)
     models = llm.Models(settings)
     slots = asyncio.Semaphore(settings.concurrency)
 
-    async def ask(example: Example, using: Settings, wording: str | None) -> Answered:
+    async def ask(example: Example, using: Settings, wording: str | None) -> _Judged:
         async with slots:
             tape = Tape(rules, Live())
             judging = Judging(settings.timeout)
             case = Case.model_validate({"id": "example", "input": "", "context": example.context})
-            check = Question(question=wording or example.question or ANY_QUESTION, show=list(show))
+            check = Question(question=wording or example.question or _ANY_QUESTION, show=list(show))
             evidence = Evidence(case, Transcript(example.turns), example.turns, using, tape, models, None)
             await judging.judge([Planned(check, "questions", ())], evidence, None)
         finding = judging.findings[0]
         label = Status.PASSED if example.passed else Status.FAILED
         usage = Usage.total(Usage(**exchange.reply.json["usage"]) for exchange in tape.exchanges)
         reason = finding.reason.removeprefix(check.heading).removeprefix("Expected yes, found ")
-        return Answered(example.id, label, finding.status, tape.redactor.text(reason[:1].upper() + reason[1:]), usage)
+        return _Judged(example.id, label, finding.status, tape.redactor.text(reason[:1].upper() + reason[1:]), usage)
 
     measured = []
     try:
@@ -139,7 +136,8 @@ async def _measure(
     return measured
 
 
-def _figures(model: str, question: str | None, answers: Sequence[Answered]) -> Calibration:
+def _figures(model: str, question: str | None, answers: Sequence[_Judged]) -> dict[str, Any]:
+    """Return one entry of the JSON's `judges`. Errors are outside every rate, and an unknown agrees with no label."""
     answered = [answer for answer in answers if answer.status is not Status.ERROR]
     labels = Counter(answer.label for answer in answered)
     verdicts = Counter(answer.status for answer in answered)
@@ -149,83 +147,46 @@ def _figures(model: str, question: str | None, answers: Sequence[Answered]) -> C
     agreed = total - len(disagreements)
     # Cohen's kappa (1960), with both rates multiplied by the total squared. It says nothing of one kind of label.
     chance = sum(labels[status] * verdicts[status] for status in labels)
-    return Calibration(
-        model=model,
-        question=question,
-        answered=total,
-        agreed=agreed,
-        agreement=agreed / total if total else None,
-        interval=wilson(agreed, total) if total else None,
-        kappa=(agreed * total - chance) / (total**2 - chance) if len(labels) > 1 else None,
-        labelled_pass=labels[Status.PASSED],
-        labelled_fail=labels[Status.FAILED],
-        false_passes=wrong[Status.PASSED],
-        false_fails=wrong[Status.FAILED],
-        unknown=wrong[Status.UNKNOWN],
-        usage=Usage.total(answer.usage for answer in answers),
-        disagreements=disagreements,
-        errors=tuple(answer for answer in answers if answer.status is Status.ERROR),
-    )
+    return {
+        "model": model,
+        "question": question,
+        "answered": total,
+        "agreed": agreed,
+        "agreement": agreed / total if total else None,
+        "interval": wilson(agreed, total) if total else None,
+        "kappa": (agreed * total - chance) / (total**2 - chance) if len(labels) > 1 else None,
+        "labelled_pass": labels[Status.PASSED],
+        "labelled_fail": labels[Status.FAILED],
+        "false_passes": wrong[Status.PASSED],
+        "false_fails": wrong[Status.FAILED],
+        "unknown": wrong[Status.UNKNOWN],
+        "usage": Usage.total(answer.usage for answer in answers),
+        "disagreements": disagreements,
+        "errors": tuple(answer for answer in answers if answer.status is Status.ERROR),
+    }
 
 
-@click.command("calibrate")
-@click.argument("file", required=False, type=click.Path(path_type=Path))
-@click.option("--judge-model", "models", multiple=True, metavar="MODEL", help="A model to measure. May repeat.")
-@click.option("--question", "questions", multiple=True, help="A wording to try in place of the labels'. May repeat.")
-@click.option("--show", multiple=True, type=click.Choice(["transcript", "context"]), help="As a check's `show`.")
-@click.option("-k", "keywords", multiple=True, metavar="TEXT", help="Only labels whose id or question holds this.")
-@click.option("--sample", type=click.IntRange(min=1), metavar="N", help="Only N labels, the same ones each time.")
-@click.option("--concurrency", type=int, help="Questions at once.  [default: 8]")
-@click.option("--timeout", type=float, metavar="SECONDS", help="The time for each question.  [default: 120]")
-@click.option("--format", "format_", type=click.Choice(["terminal", "json"]), default="terminal", help="What to print.")
-def command(file: Path | None, format_: str, **options: Any) -> int:
-    """Measure judge models against people's labels.
-
-    The labels are those of `aes review`, or FILE: JSONL with `input` (or `instruction`), `output` and a `label` of
-    true or false. A line may add `id`, `context` and `question`, by default "Does the answer do what the user asked?"
-    A failed call is in no figure, and makes the exit code 1.
-    """
-    from aes.checks.human import from_file, from_labels
-    from aes.settings import load_settings
-
-    settings = load_settings({name: options[name] for name in ("concurrency", "timeout")})
-    examples = choose(from_file(file) if file else from_labels(settings), options["keywords"], options["sample"])
-    say = functools.partial(click.echo, err=True)
-    found = calibrate(examples, settings, options["models"], options["questions"], options["show"], say)
-    click.echo(as_json(found) if format_ == "json" else as_lines(found))
-    return exit_code(any(calibration.errors for calibration in found))
+def _lines(figures: dict[str, Any]) -> Iterator[str]:
+    asked = quote(figures["question"]) if figures["question"] else "each label's own question"
+    yield f"\n{figures['model']}: {asked}"
+    answered, errors, usage = figures["answered"], figures["errors"], figures["usage"]
+    if answered:
+        interval = "95% interval {:.0%} to {:.0%}".format(*figures["interval"])
+        kappa = "none, as all the labels are alike" if figures["kappa"] is None else f"{figures['kappa']:.2f}"
+        cost = "" if usage.cost is None else f", ${usage.cost:.4f}"
+        yield from (
+            f"  agreement     {figures['agreed']}/{answered}, {figures['agreement']:.0%} ({interval})",
+            f"  kappa         {kappa}",
+            f"  false passes  {figures['false_passes']} of {figures['labelled_fail']} labelled no",
+            f"  false fails   {figures['false_fails']} of {figures['labelled_pass']} labelled yes",
+            f"  unknown       {figures['unknown']} of {answered}",
+            f"  spent         {count(usage.calls, 'call')}{cost}",
+        )
+    yield from _rows("Disagreements", figures["disagreements"])
+    yield from _rows(f"Errors, {len(errors)} of {len(errors) + answered}, in no figure", errors)
 
 
-_MOST_ROWS = 10
-
-
-def as_json(calibrations: Sequence[Calibration]) -> str:
-    return json.dumps({"schema": 1, "judges": list(calibrations)}, indent=1, default=asdict)
-
-
-def as_lines(calibrations: Sequence[Calibration]) -> str:
-    return printable("\n".join(line for calibration in calibrations for line in _lines(calibration)))
-
-
-def _lines(found: Calibration) -> Iterator[str]:
-    asked = quote(found.question) if found.question else "each label's own question"
-    yield f"\n{found.model}: {asked}"
-    if found.interval:
-        low, high = found.interval
-        kappa = "none, as all the labels are alike" if found.kappa is None else f"{found.kappa:.2f}"
-        cost = "" if found.usage.cost is None else f", ${found.usage.cost:.4f}"
-        interval = f"95% interval {low:.0%} to {high:.0%}"
-        yield f"  agreement     {found.agreed}/{found.answered}, {found.agreement:.0%} ({interval})"
-        yield f"  kappa         {kappa}"
-        yield f"  false passes  {found.false_passes} of {found.labelled_fail} labelled no"
-        yield f"  false fails   {found.false_fails} of {found.labelled_pass} labelled yes"
-        yield f"  unknown       {found.unknown} of {found.answered}"
-        yield f"  spent         {count(found.usage.calls, 'call')}{cost}"
-    yield from _rows("Disagreements", found.disagreements)
-    yield from _rows(f"Errors, {len(found.errors)} of {len(found.errors) + found.answered}, in no figure", found.errors)
-
-
-def _rows(title: str, answers: Sequence[Answered]) -> Iterator[str]:
+def _rows(title: str, answers: Sequence[_Judged]) -> Iterator[str]:
     if answers:
         yield f"  {title}:"
     for answer in answers[:_MOST_ROWS]:

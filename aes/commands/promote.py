@@ -1,7 +1,6 @@
-"""From a recorded simulation to a scripted case that replays at once."""
+"""`aes promote`: a recorded simulation, written out as a scripted case that replays at once."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import click
@@ -17,7 +16,7 @@ from aes.core.exchange import Channel
 from aes.core.fields import Bare, Mistake, as_list
 from aes.core.files import shown, write_text
 from aes.core.result import Source
-from aes.core.text import count, dumps
+from aes.core.text import count, dumps, printable
 from aes.core.verdict import Status
 from aes.recording.file import read_recording, recording_path, write_recording
 from aes.recording.take import Recording, Take, take_id
@@ -25,29 +24,32 @@ from aes.redaction.redactor import HIDDEN, PROJECT, Redactor
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
 from aes.runner.trial.attempt import run_trial
-from aes.settings import Settings
+from aes.settings import load_settings
 
-FOLDER = "promoted"
-_CARRIED = ("category", "tags", "context", "metadata", "agent", "replay", "min_score", "timeout", "workspace")
+_FOLDER = "promoted"
+_COPIED_KEYS = ("category", "tags", "context", "metadata", "agent", "replay", "min_score", "timeout", "workspace")
 
 
-def promote(settings: Settings, name: str, number: int | None, new_id: str | None) -> str:
-    """Write the case and its recording, and say what they replay to.
-
-    `number` chooses the take, from 1, and by default it is the first that did not pass. Raises `AesError`, with
-    nothing written, where the case is no recorded simulation.
-    """
+@click.command("promote")
+@click.argument("name", metavar="CASE")
+@click.option(
+    "--trial", "number", type=click.IntRange(min=1), metavar="N", help="Which take. Default: the first that failed."
+)
+@click.option("--id", "new_id", metavar="ID", help="The new case's id. Default: the old one.")
+@click.option("--agent", metavar="AGENT", help="The agent that was recorded, if the settings name another.")
+def command(name: str, number: int | None, new_id: str | None, agent: str | None) -> None:
+    """Write a recorded simulation out as a scripted case, with its recording."""
+    settings = load_settings({"agent": agent})
     with Session.open(SessionOptions(settings, Source.REPLAY)) as session:
         resources = session.resources
-        case = _find(session.load(), name)
+        case = _find_simulation(session.load(), name)
         recording = read_recording(recording_path(settings.recordings_path, case.key))
         if recording is None:
             raise AesError(f'"{case.id}" has no recording to promote. Make one with: aes record -k {case.id}')
-        take = _choose(recording.takes, number)
-        messages = _messages(case, take, resources.shared.rules.redactor(recording.salt).without(path=PROJECT))
-        written = _scripted(case, new_id or case.id, messages, resources.planner)
-        path = settings.root / settings.cases / FOLDER / recording_path(Path(), (FOLDER, written["id"])).name
-        path = path.with_suffix(".yaml")
+        take = _choose_take(recording.takes, number)
+        messages = _user_messages(case, take, resources.shared.rules.redactor(recording.salt).without(path=PROJECT))
+        written = _scripted_case(case, new_id or case.id, messages, resources.planner)
+        path = recording_path(settings.root / settings.cases, (_FOLDER, written["id"])).with_suffix(".yaml")
         if path.exists():
             raise AesError(f"{shown(path)} exists. Remove it, or give the new case another --id.")
         if (settings.trials or 1) > 1:
@@ -79,10 +81,10 @@ def promote(settings: Settings, name: str, number: int | None, new_id: str | Non
         lines.append("The simulation failed when it was recorded. Add a check that catches what went wrong.")
     if HIDDEN.search(dumps(messages)):
         lines.append("Its turns hold redacted text. Replace that before you record it again.")
-    return "\n".join(lines)
+    click.echo(printable("\n".join(lines)))
 
 
-def _find(cases: Sequence[Case], name: str) -> Case:
+def _find_simulation(cases: Sequence[Case], name: str) -> Case:
     found = [case for case in cases if name in (case.id, f"{case.suite}/{case.id}")]
     simulated = [case for case in found if case.simulate]
     if len(simulated) > 1:
@@ -94,7 +96,7 @@ def _find(cases: Sequence[Case], name: str) -> Case:
     raise AesError(f'no case is called "{name}". {suggestion(name, {c.id for c in cases if c.simulate})}'.strip())
 
 
-def _choose(takes: Sequence[Take], number: int | None) -> Take:
+def _choose_take(takes: Sequence[Take], number: int | None) -> Take:
     if number is None:
         return next((take for take in takes if take.status is not Status.PASSED), takes[0])
     if number > len(takes):
@@ -102,8 +104,8 @@ def _choose(takes: Sequence[Take], number: int | None) -> Take:
     return takes[number - 1]
 
 
-def _messages(case: Case, take: Take, redactor: Redactor) -> list[str]:
-    """Read from the recording alone, so that a conversation can be kept after the agent has been mended."""
+def _user_messages(case: Case, take: Take, redactor: Redactor) -> list[str]:
+    """Return what the simulated user said. Only the recording is read, so the agent may have been mended since."""
     assert case.simulate
     replies = [e.reply.json["answer"] for e in take.exchanges if e.channel is Channel.SIMULATOR]
     # One reply follows each answer, and one more wrote the first message unless the goal gave it.
@@ -115,25 +117,27 @@ def _messages(case: Case, take: Take, redactor: Redactor) -> list[str]:
     return [redactor.restore(message) for message in messages]
 
 
-def _scripted(case: Case, new_id: str, messages: list[str], planner: Planner) -> dict[str, Any]:
+def _scripted_case(case: Case, new_id: str, messages: list[str], planner: Planner) -> dict[str, Any]:
     assert case.simulate
     goal = case.simulate.goal
     each_turn = _outside_a_goal(goal.each_turn, planner)
-    description = f"From {case.suite}/{case.id}. Goal: {goal.objective.strip()}"
-    written = {
+    written: dict[str, Any] = {
         "id": new_id,
-        "description": description,
-        **case.model_dump(include=set(_CARRIED), exclude_defaults=True),
+        "description": f"From {case.suite}/{case.id}. Goal: {goal.objective.strip()}",
+        **case.model_dump(include=set(_COPIED_KEYS), exclude_defaults=True),
+        "turns": [{"user": message, "expect": each_turn} if each_turn else message for message in messages],
+        "expect": [*as_list(case.expect), *_outside_a_goal(goal.expect, planner)],
     }
-    written["turns"] = [{"user": message, "expect": each_turn} if each_turn else message for message in messages]
-    written["expect"] = [*as_list(case.expect), *_outside_a_goal(goal.expect, planner)]
     if goal.must_meet and not any(planned.check.required and not planned.policy for planned in planner.plan(case)):
         written["expect"].append({"questions": [f"Was this goal of the user's met? {goal.objective.strip()}"]})
     return written | ({"policies": case.policies} if case.policies else {})
 
 
 def _outside_a_goal(checks: Any, planner: Planner) -> list[Any]:
-    """A `then` sentence that no judge takes is a question in a goal, and a mistake anywhere else."""
+    """Rewrite a goal's checks so that they hold in a scripted case.
+
+    A `then` sentence that no judge takes is a question in a goal, and a mistake anywhere else.
+    """
     groups = []
     for group in as_list(checks):
         wrong: list[Mistake] = []
@@ -173,16 +177,3 @@ def _as_yaml(suite: dict[str, Any]) -> str:
         return yaml.dump(suite, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
     except yaml.YAMLError:
         raise AesError("the case holds Python objects, which a case file cannot. Write its checks as data.") from None
-
-
-@click.command("promote")
-@click.argument("case")
-@click.option("--trial", type=click.IntRange(min=1), metavar="N", help="Which take. Default: the first that failed.")
-@click.option("--id", "new_id", metavar="ID", help="The new case's id. Default: the old one.")
-@click.option("--agent", metavar="AGENT", help="The agent that was recorded, if the settings name another.")
-def command(case: str, trial: int | None, new_id: str | None, agent: str | None) -> None:
-    """Write a recorded simulation out as a scripted case, with its recording."""
-    from aes.core.text import printable
-    from aes.settings import load_settings
-
-    click.echo(printable(promote(load_settings({"agent": agent}), case, trial, new_id)))

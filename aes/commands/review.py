@@ -1,7 +1,7 @@
-"""The answers of a run that a person is to judge."""
+"""`aes review`: showing a person the answers of a run that await a label, and saving the labels."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,40 +13,75 @@ from aes.checks.human import Human, Label, Subject, add_label, as_labelled, labe
 from aes.checks.plan import Planner
 from aes.checks.prompts import lead_up
 from aes.core.errors import AesError
+from aes.core.files import shown
 from aes.core.result import Key, Run
-from aes.core.text import as_text
+from aes.core.text import as_text, count, printable
 from aes.core.transcript import Turn
 from aes.core.verdict import Status
 from aes.history.hiding import Hiding
+from aes.history.runs import find_run
 from aes.recording.lookup import Rules
-from aes.redaction.redactor import Redactor
-from aes.settings import Settings
+from aes.settings import Settings, load_settings
 
 _SPEAKERS = {"tool_call": "calls", "tool_result": "gets"}
+_CHOICES = ("yes", "no", "skip", "quit")
 
 
-class Review(Struct, frozen=True):
+class _Review(Struct, frozen=True):
+    """One answer to be judged, redacted."""
+
     key: Key
     question: str
     turns: tuple[Turn, ...]
     context: Any
     earlier: Label | None
 
-    def passages(self) -> Iterator[tuple[str, str]]:
-        """Who speaks, and what they say. Models' verdicts are left out, so that they sway nobody."""
-        for tag, value in [*lead_up(self.turns, steps=True, context=self.context), ("agent", self.turns[-1].output)]:
-            yield _SPEAKERS.get(tag, tag), as_text(value)
 
-    def decide(self, settings: Settings, *, passed: bool, note: str) -> None:
-        suite, case_id = self.key
-        note = _redactor(settings).text(note.strip())
-        label = Label(suite=suite, id=case_id, question=self.question, passed=passed, note=note, turns=self.turns)
-        add_label(labels_path(settings), label)
+@click.command("review")
+@click.argument("run", default="latest")
+@click.option("-k", "keywords", multiple=True, metavar="TEXT", help="Only cases whose suite/id holds this.")
+@click.option("--all", "again", is_flag=True, help="Also show answers that have a label, to change it.")
+def command(run: str, keywords: tuple[str, ...], again: bool) -> None:
+    """Judge the answers of a run that await a person.
+
+    Each label is saved as it is given, in a file to commit.
+    """
+    settings = load_settings()
+    rules = Rules(settings)
+    waiting = _reviews(find_run(run, settings), rules, keywords, again=again)
+    if not waiting:
+        click.echo("No answer in this run awaits review.")
+        return
+    saved = 0
+    for number, review in enumerate(waiting, 1):
+        click.secho(printable(f"\n{'/'.join(review.key)} ({number} of {len(waiting)})"), bold=True)
+        _show(review)
+        choice = _choose()
+        if choice == "quit":
+            break
+        if choice != "skip":
+            note = _ask("Why not", at_end="") if choice == "no" else ""
+            suite, case_id = review.key
+            label = Label(
+                suite=suite,
+                id=case_id,
+                question=review.question,
+                passed=choice == "yes",
+                note=rules.redactor().text(note),
+                turns=review.turns,
+            )
+            add_label(labels_path(settings), label)
+            saved += 1
+    click.echo(f"\nLabelled {saved} of {count(len(waiting), 'answer')}.")
+    if saved:
+        click.echo(f"Commit {shown(labels_path(settings))}. The next `aes run` uses it.")
 
 
-def reviews(run: Run, settings: Settings, keywords: Sequence[str], *, again: bool) -> list[Review]:
-    """Each distinct answer without a label; with `again`, those that have one too."""
-    redactor = _redactor(settings)
+def _reviews(run: Run, rules: Rules, keywords: Sequence[str], *, again: bool) -> list[_Review]:
+    """Return each distinct answer that has no label. With `again`, return those that have one too."""
+    settings = rules.settings
+    rules.secrets.read_environment()
+    redactor = rules.redactor()
     hiding = Hiding(settings)
     labels = read_labels(labels_path(settings))
     asked = [
@@ -67,7 +102,7 @@ def reviews(run: Run, settings: Settings, keywords: Sequence[str], *, again: boo
         for planned in planner.plan(case)
         if isinstance(planned.check, Human)
     }
-    found: dict[Subject, Review] = {}
+    found: dict[Subject, _Review] = {}
     for result, trial, finding in asked:
         if keywords and result.key not in chosen:
             continue
@@ -79,70 +114,24 @@ def reviews(run: Run, settings: Settings, keywords: Sequence[str], *, again: boo
         about = subject(result.key, question, turns)
         earlier = label_for(about, labels, hiding.redactor_of(result.key))
         if again or earlier is None:
-            found[about] = Review(result.key, question, turns, redactor.value(context), earlier)
+            found[about] = _Review(result.key, question, turns, redactor.value(context), earlier)
     return list(found.values())
 
 
-def _redactor(settings: Settings) -> Redactor:
-    rules = Rules(settings)
-    rules.secrets.read_environment()
-    return rules.redactor()
-
-
 def _paths(files: set[str], settings: Settings) -> list[Path]:
-    """The project's cases, and any file that the run took from elsewhere."""
+    """Return the project's cases, and any file that the run took from elsewhere."""
     folder = (settings.root / settings.cases).resolve()
     others = [path for file in sorted(files) if not (path := Path(file).resolve()).is_relative_to(folder)]
     own = [folder] if folder.exists() else []
     return own + [path for path in others if path.is_file()]
 
 
-_CHOICES = ("yes", "no", "skip", "quit")
-
-
-@click.command("review")
-@click.argument("run", default="latest")
-@click.option("-k", "keywords", multiple=True, metavar="TEXT", help="Only cases whose suite/id holds this.")
-@click.option("--all", "again", is_flag=True, help="Also show answers that have a label, to change it.")
-def command(run: str, keywords: tuple[str, ...], again: bool) -> None:
-    """Judge the answers of a run that await a person.
-
-    Each label is saved as it is given, in a file to commit.
-    """
-    from aes.checks.human import labels_path
-    from aes.core.files import shown
-    from aes.core.text import count, printable
-    from aes.history.runs import find_run
-    from aes.settings import load_settings
-
-    settings = load_settings()
-    waiting = reviews(find_run(run, settings), settings, keywords, again=again)
-    if not waiting:
-        click.echo("No answer in this run awaits review.")
-        return
-    saved = 0
-    for number, review in enumerate(waiting, 1):
-        click.secho(printable(f"\n{'/'.join(review.key)} ({number} of {len(waiting)})"), bold=True)
-        _show(review)
-        choice = _choose()
-        if choice == "quit":
-            break
-        if choice != "skip":
-            note = _ask("Why not", at_end="") if choice == "no" else ""
-            review.decide(settings, passed=choice == "yes", note=note)
-            saved += 1
-    click.echo(f"\nLabelled {saved} of {count(len(waiting), 'answer')}.")
-    if saved:
-        click.echo(f"Commit {shown(labels_path(settings))}. The next `aes run` uses it.")
-
-
-def _show(review: "Review") -> None:
-    from aes.core.text import printable
-
-    for speaker, text in review.passages():
+def _show(review: _Review) -> None:
+    """Print the conversation and the question. Models' verdicts are left out, so that they sway nobody."""
+    for tag, value in [*lead_up(review.turns, steps=True, context=review.context), ("agent", review.turns[-1].output)]:
         # The margin keeps an answer from passing itself off as another speaker, or as the question.
-        name = f"{speaker:>8} "
-        lines = textwrap.indent(printable(text), " " * len(name) + "| ", lambda _: True)
+        name = f"{_SPEAKERS.get(tag, tag):>8} "
+        lines = textwrap.indent(printable(as_text(value)), " " * len(name) + "| ", lambda _: True)
         click.echo(click.style(name, dim=True) + lines[len(name) :])
     click.secho(printable(f"\n{review.question}"), bold=True)
     if review.earlier:
@@ -150,7 +139,7 @@ def _show(review: "Review") -> None:
 
 
 def _choose() -> str:
-    """One of `_CHOICES`, typed in full or by its first letter."""
+    """Ask until the person gives one of `_CHOICES`, typed in full or by its first letter."""
     while True:
         typed = _ask("[y]es, [n]o, [s]kip or [q]uit", at_end="quit").lower()
         for choice in _CHOICES:
@@ -159,7 +148,7 @@ def _choose() -> str:
 
 
 def _ask(prompt: str, *, at_end: str) -> str:
-    """`at_end` is the answer once there is no more input."""
+    """Read a line, or return `at_end` once there is no more input."""
     try:
         return input(f"{prompt}: ").strip()
     except EOFError:

@@ -1,4 +1,4 @@
-"""Everything that can be checked without calling an agent."""
+"""`aes validate`: everything that can be checked without calling an agent."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,13 +11,29 @@ from aes.core.case import Case
 from aes.core.errors import Abort, AesError, Diagnostic, InvalidInput
 from aes.core.imports import user_traceback
 from aes.core.result import Source
+from aes.core.text import count, printable
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
-from aes.settings import Settings, is_agent_file
+from aes.settings import Settings, is_agent_file, load_settings
+
+
+@click.command("validate")
+@click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
+def command(paths: tuple[Path, ...]) -> None:
+    """Check the settings, case files and agent files, without running a case."""
+
+    cases, warnings = validate(paths, load_settings())
+    for warning in warnings:
+        click.echo(printable(str(warning)), err=True)
+    suites = {case.suite for case in cases}
+    click.echo(f"No mistakes in {count(len(cases), 'case')} of {count(len(suites), 'suite')}.")
 
 
 def validate(paths: Sequence[Path], settings: Settings) -> tuple[list[Case], list[Diagnostic]]:
-    """The cases, and warnings about them. Plug-ins, fixtures and agent files are loaded; Python agents are not."""
+    """Return the cases and the warnings about them, or raise `InvalidInput` with the mistakes.
+
+    Plug-ins, fixtures and agent files are loaded. Python agents are not.
+    """
     with Session.open(SessionOptions(settings, Source.REPLAY)) as session:
         cases = session.load(paths)
         if problems := [*_fixture_problems(cases, settings), *_agent_file_problems(cases, settings)]:
@@ -51,17 +67,3 @@ def _agent_file_problems(cases: Sequence[Case], settings: Settings) -> Iterator[
             yield Diagnostic(str(error))
         except (Exception, SystemExit, Abort) as error:
             yield Diagnostic(f"importing the agent failed:\n{user_traceback(error, settings.root)}", reference)
-
-
-@click.command("validate")
-@click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
-def command(paths: tuple[Path, ...]) -> None:
-    """Check the settings, case files and agent files, without running a case."""
-    from aes.core.text import count, printable
-    from aes.settings import load_settings
-
-    cases, warnings = validate(paths, load_settings())
-    for warning in warnings:
-        click.echo(printable(str(warning)), err=True)
-    suites = {case.suite for case in cases}
-    click.echo(f"No mistakes in {count(len(cases), 'case')} of {count(len(suites), 'suite')}.")
