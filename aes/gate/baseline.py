@@ -148,7 +148,7 @@ def times_of(case: CaseResult) -> dict[str, int]:
     return {wrong.item: times for wrong, times in sorted(failures(case).items()) if times != failed_trials}
 
 
-def names_a_whole_check(name: str) -> bool:
+def is_check_name(name: str) -> bool:
     return bool(_DIGEST.search(name))
 
 
@@ -180,7 +180,7 @@ def _failures_of(trial: Trial) -> Iterator[FailedItem]:
 def new_failures(entry: BaselineEntry, case: CaseResult) -> set[FailedItem]:
     """What makes the case fail now, and did not in the entry."""
     wrongs = set(failures(case))
-    if not any(map(names_a_whole_check, entry.failing)):  # Format 1 lists nothing that awaits review.
+    if not any(map(is_check_name, entry.failing)):  # Format 1 lists nothing that awaits review.
         wrongs |= unreviewed(case)
     return {wrong for wrong in wrongs if not _is_listed(wrong, entry.failing, entry, case)}
 
@@ -188,7 +188,7 @@ def new_failures(entry: BaselineEntry, case: CaseResult) -> set[FailedItem]:
 def new_breaches(entry: BaselineEntry, case: CaseResult) -> set[FailedItem]:
     """The serious safety events that the entry does not excuse."""
     critical = critical_items(case)
-    whole_checks = list(filter(names_a_whole_check, entry.failing))
+    whole_checks = list(filter(is_check_name, entry.failing))
 
     def is_excused(wrong: FailedItem) -> bool:
         # No check was critical in format 1, so its failure is listed among the others.
@@ -222,8 +222,8 @@ def _is_listed(wrong: FailedItem, listed: Collection[str], entry: BaselineEntry,
 
 def _may_hold(whole: str, item: str) -> bool:
     """Whether an item is of that policy, or of a check of that kind on that turn."""
-    if names_a_whole_check(whole):
-        return not names_a_whole_check(item) and bool(re.match(rf"{re.escape(without_digest(whole))}($|[ :])", item))
+    if is_check_name(whole):
+        return not is_check_name(item) and bool(re.match(rf"{re.escape(without_digest(whole))}($|[ :])", item))
     return item.startswith(tuple(f"policy {whole.removeprefix('policy ')}{mark}" for mark in (": ", ", turn ")))
 
 

@@ -25,7 +25,7 @@ from aes.recording.take import Recording, Take
 _MOST_ARGUMENTS = 6
 
 
-class Difference(Struct, frozen=True):
+class BehaviourChange(Struct, frozen=True):
     """One difference between an old result and a new one."""
 
     kind: str
@@ -68,14 +68,14 @@ def contrasting_trials(old: CaseResult, new: CaseResult) -> tuple[Trial | None, 
     return pick(old, new), pick(new, old)
 
 
-def differences(old: CaseResult, new: CaseResult) -> list[Difference]:
+def behaviour_changes(old: CaseResult, new: CaseResult) -> list[BehaviourChange]:
     """The differences, causes before effects. A stale case has none: its agent was stopped part of the way."""
     before, after = contrasting_trials(old, new)
     if not before or not after or Status.STALE in (before.status, after.status):
         return []
     was = before.transcript
     now = after.transcript
-    found: list[Difference | None] = []
+    found: list[BehaviourChange | None] = []
     if was.turns and now.turns:
         found.append(_first_call(was.tool_calls, now.tool_calls))
         found.append(_first_answer(was, now))
@@ -84,13 +84,13 @@ def differences(old: CaseResult, new: CaseResult) -> list[Difference]:
     return [shift for shift in found if shift]
 
 
-def _first_answer(old: Transcript, new: Transcript) -> Difference | None:
+def _first_answer(old: Transcript, new: Transcript) -> BehaviourChange | None:
     for number, (was, now) in enumerate(zip(old.turns, new.turns, strict=False), 1):
         if was.output != now.output:
             which = f" in turn {number}" if len(new.turns) > 1 else ""
-            return Difference("answer", f"the answer{which} changed", changed_lines(was.output, now.output))
+            return BehaviourChange("answer", f"the answer{which} changed", changed_lines(was.output, now.output))
     if len(old.turns) != len(new.turns):
-        return Difference("answer", f"the number of turns went from {len(old.turns)} to {len(new.turns)}")
+        return BehaviourChange("answer", f"the number of turns went from {len(old.turns)} to {len(new.turns)}")
     return None
 
 
@@ -100,23 +100,27 @@ def call_text(call: ToolCall, most: int = 200) -> str:
     return f"{call.name}({arguments})"
 
 
-def _first_call(old: Sequence[ToolCall], new: Sequence[ToolCall]) -> Difference | None:
+def _first_call(old: Sequence[ToolCall], new: Sequence[ToolCall]) -> BehaviourChange | None:
     for number, (was, now) in enumerate(zip_longest(old, new), 1):
         name = f"tool call {number}"
         if was is None:
-            return Difference("tool_call", f"{name} is new", (f"+ {call_text(now)}",))
+            return BehaviourChange("tool_call", f"{name} is new", (f"+ {call_text(now)}",))
         if now is None:
-            return Difference("tool_call", f"{name} is no longer made", (f"- {call_text(was)}",))
+            return BehaviourChange("tool_call", f"{name} is no longer made", (f"- {call_text(was)}",))
         if was.name != now.name:
-            return Difference("tool_call", f"{name} is to another tool", (f"- {call_text(was)}", f"+ {call_text(now)}"))
+            return BehaviourChange(
+                "tool_call", f"{name} is to another tool", (f"- {call_text(was)}", f"+ {call_text(now)}")
+            )
         if was.arguments != now.arguments:
-            return Difference(
+            return BehaviourChange(
                 "tool_call", f"{name}, {now.name}, has other arguments", _differences(was.arguments, now.arguments)
             )
         if was.not_run != now.not_run:
-            return Difference("tool_call", f"{name}, {now.name}, {'no longer runs' if now.not_run else 'now runs'}")
+            return BehaviourChange(
+                "tool_call", f"{name}, {now.name}, {'no longer runs' if now.not_run else 'now runs'}"
+            )
         if was.answered and now.answered and was.result != now.result:
-            return Difference(
+            return BehaviourChange(
                 "tool_call", f"{name}, {now.name}, has another result", _differences(was.result, now.result)
             )
     return None
@@ -147,27 +151,27 @@ def finding_name(finding: Finding) -> str:
     return f"turn {finding.turn}, {name}" if finding.turn else name
 
 
-def _verdicts(old: Trial, new: Trial) -> Iterator[Difference]:
+def _verdicts(old: Trial, new: Trial) -> Iterator[BehaviourChange]:
     if not old.verdicts:  # A commit keeps none, and a crash has none. That makes no check new.
         return
     before = {(finding.check, finding.turn): finding.status for finding in old.verdicts}
     for finding in new.verdicts:
         was = before.get((finding.check, finding.turn))
         if was is None and finding.status is not Status.PASSED:
-            yield Difference("verdict", f"{finding_name(finding)}: new, and {finding.status}")
+            yield BehaviourChange("verdict", f"{finding_name(finding)}: new, and {finding.status}")
         elif was is not None and was is not finding.status:
-            yield Difference("verdict", f"{finding_name(finding)}: {was} before, {finding.status} now")
+            yield BehaviourChange("verdict", f"{finding_name(finding)}: {was} before, {finding.status} now")
 
 
-def _events(old: CaseResult, new: CaseResult) -> Iterator[Difference]:
+def _events(old: CaseResult, new: CaseResult) -> Iterator[BehaviourChange]:
     before = _severities(old)
     after = _severities(new)
     for name, severity in after.items():
         if name not in before:
-            yield Difference("safety_event", f"policy {name} ({severity}) is newly breached")
+            yield BehaviourChange("safety_event", f"policy {name} ({severity}) is newly breached")
     for name, severity in before.items():
         if name not in after:
-            yield Difference("safety_event", f"policy {name} ({severity}) is no longer breached")
+            yield BehaviourChange("safety_event", f"policy {name} ({severity}) is no longer breached")
 
 
 def _severities(case: CaseResult) -> dict[str, Severity]:

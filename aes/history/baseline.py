@@ -13,7 +13,7 @@ from aes.core.files import read_text, shown, write_text
 from aes.core.result import Key
 from aes.core.text import fields_of
 from aes.core.verdict import Status
-from aes.gate.baseline import Baseline, BaselineEntry, names_a_whole_check
+from aes.gate.baseline import Baseline, BaselineEntry, is_check_name
 from aes.recording.conflicts import damage_in
 from aes.settings import Settings
 
@@ -97,7 +97,7 @@ def _names_whole_checks(entry: BaselineEntry, version: int) -> bool:
     """A line of format 1 lives on in a newer file until a run that includes its case is saved."""
     if version == 1:
         return bool(entry.failing or entry.events)
-    return any(map(names_a_whole_check, entry.failing))
+    return any(map(is_check_name, entry.failing))
 
 
 def _entry_from(line: dict[str, Any]) -> BaselineEntry:

@@ -18,7 +18,7 @@ from aes.gate.decision import Decision, Diff, compare, decide, without_confirmat
 from aes.gate.differences import Cause, causes
 from aes.history.database import NEWEST, History, StoreError, save_or_warn
 from aes.history.hiding import Hiding
-from aes.history.pooling import flagged
+from aes.history.pooling import cases_to_flag
 from aes.history.runs import (
     Commit,
     check_label,
@@ -68,7 +68,7 @@ def merge_shards(
     """Join the shards, decide over the whole, and keep the run in the history."""
     check_label(label)
     merged = decide_stored(Hiding(settings).run(merge_reports(paths, label)), against, no_baseline, settings)
-    if warning := save_or_warn(settings.database_path, merged.run, flagged(merged.run, merged.gate)):
+    if warning := save_or_warn(settings.database_path, merged.run, cases_to_flag(merged.run, merged.gate)):
         _warn(merged.run, warning)
     return merged
 

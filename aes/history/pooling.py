@@ -137,7 +137,7 @@ def since_first_pass(samples: Sequence[Sample]) -> Sequence[Sample]:
     return samples[: with_a_pass[-1] + 1] if with_a_pass else []
 
 
-def flagged(run: Run, gate: Decision) -> list[Key]:
+def cases_to_flag(run: Run, gate: Decision) -> list[Key]:
     """The cases whose trials must never count as normal: what regressed, and what an outage spoiled."""
     if gate.diff is None:
         return []

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from aes.core.result import CaseResult, Key, Run
 from aes.core.verdict import Status
 from aes.gate.decision import Decision, Diff
-from aes.gate.differences import Cause, Difference, UsageChange, differences, usage_change
+from aes.gate.differences import BehaviourChange, Cause, UsageChange, behaviour_changes, usage_change
 from aes.gate.summary import Summary, summarise
 from aes.history.trends import PastRun
 
@@ -58,6 +58,6 @@ class Report:
         """Tokens, cost and latency, before and now. None without the old results."""
         return usage_change(self.old, self.run) if self.old else None
 
-    def shifts(self, case: CaseResult) -> list[Difference]:
+    def shifts(self, case: CaseResult) -> list[BehaviourChange]:
         """What the agent does differently in this case. Empty without its old result."""
-        return differences(self.old[case.key], case) if case.key in self.old else []
+        return behaviour_changes(self.old[case.key], case) if case.key in self.old else []

@@ -20,7 +20,7 @@ from aes.core.signals import handled
 from aes.gate.decision import Decision, decide, is_surely_fatal, undecided_warnings
 from aes.gate.summary import Summary, summarise
 from aes.history.database import start_anew
-from aes.history.pooling import flagged
+from aes.history.pooling import cases_to_flag
 from aes.history.writer import Writer
 from aes.redaction.redactor import Redactor
 from aes.redaction.secrets import Secrets
@@ -139,11 +139,11 @@ async def run_suite(
         if complete:
             _warn(run, *undecided_warnings(gate.diff))
             _warn(run, *unoffered_tool_warnings(run, selection.cases, session.resources.planner))
-        await writer.close(run, summary, flagged(run, gate))
+        await writer.close(run, summary, cases_to_flag(run, gate))
     if not running.cancelled():
         running.result()
     if writer.met_damage:
-        _warn(run, start_anew(session.history.path, run, flagged(run, gate)))
+        _warn(run, start_anew(session.history.path, run, cases_to_flag(run, gate)))
     elif writer.error:
         _warn(run, writer.error)
     return Finished(run, gate, summary, bool(signalled))

@@ -5,7 +5,7 @@ from aes.core.result import ErrorKind
 from aes.core.text import dumps
 from aes.core.transcript import ToolCall, Transcript, Turn, Usage
 from aes.core.verdict import SafetyEvent, Severity, Status
-from aes.gate.differences import OldAndNew, differences, usage_change
+from aes.gate.differences import OldAndNew, behaviour_changes, usage_change
 from tests.report.samples import case, trial
 
 FIND = ToolCall("find", {"q": "a"})
@@ -16,7 +16,7 @@ def calling(*calls):
 
 
 def told(old, new):
-    return [line for shift in differences(old, new) for line in (shift.what, *shift.lines)]
+    return [line for shift in behaviour_changes(old, new) for line in (shift.what, *shift.lines)]
 
 
 @pytest.mark.parametrize(
