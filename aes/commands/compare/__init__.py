@@ -1,19 +1,20 @@
 """`aes compare`: the project as it is against its variants, live. Nothing is stored.
 
-Start at `rounds.compare`. `choosing` says what is compared, `evidence` what the trials show, and `describe` prints it.
+Start at `rounds.Comparison`.
 """
 
 import math
-from functools import partial
 from typing import Any
 
 import click
 
-from aes.commands.compare.choosing import choose_variants
 from aes.commands.compare.describe import describe, json_of
-from aes.commands.compare.rounds import Stop, compare
-from aes.commands.options import read_filters, read_settings, say, trial_options
+from aes.commands.compare.rounds import Comparison, Stop, choose_variants
+from aes.commands.options import read_settings, trial_options
 from aes.commands.output import document_options, emit_document
+from aes.core.result import Source
+from aes.runner.options import SessionOptions
+from aes.runner.session import Session
 
 
 def _budget(context: click.Context, parameter: click.Parameter, dollars: float | None) -> float | None:
@@ -34,7 +35,7 @@ def _budget(context: click.Context, parameter: click.Parameter, dollars: float |
 )
 @trial_options
 @document_options
-def command(models: tuple[str, ...], names: tuple[str, ...], max_cost: float | None, **flags: Any) -> int:
+def command(models: tuple[str, ...], names: tuple[str, ...], **flags: Any) -> int:
     """Find out whether another model, agent or setting does as well as the project does now.
 
     The cases run live under each, in up to ten rounds, until the verdicts are clear. Nothing is stored.
@@ -42,12 +43,14 @@ def command(models: tuple[str, ...], names: tuple[str, ...], max_cost: float | N
     """
     settings = read_settings(flags)
     variants = choose_variants(settings, names, models)
-    filters = read_filters(flags)
-    findings = compare(settings, filters, variants, max_cost, partial(say, flags, None))
+    with Session.open(SessionOptions(settings, Source.LIVE)) as session:
+        findings = Comparison(session, variants, flags)
+        session.tune_interpreter()
+        session.complete(findings.run())
     return emit_document(
         describe(findings),
         json_of(findings),
-        findings.is_red,
+        any(each.is_red for each in findings.comparisons),
         flags["format_"],
         flags["outputs"],
         flags["verbose"],

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from aes.commands.compare.choosing import CURRENT
-from aes.commands.compare.evidence import Contender, VariantComparison
-from aes.commands.compare.rounds import Findings, Stop
+from aes.commands.compare.rounds import CURRENT, Comparison, Contender, Stop, VariantComparison
 from aes.core.result import Key
 from aes.core.text import count
 from aes.gate.stats import MARGIN, VariantVerdict
@@ -33,7 +31,7 @@ _STOPS = {
 }
 
 
-def describe(findings: Findings) -> Document:
+def describe(findings: Comparison) -> Document:
     blocks: list[Block] = [
         _summary(findings),
         Paragraph(_method(findings)),
@@ -78,7 +76,7 @@ def _points(difference: float) -> str:
     return f"{difference * 100:+.1f}"
 
 
-def _summary(findings: Findings) -> Table:
+def _summary(findings: Comparison) -> Table:
     def row(contender: Contender, difference: str, interval: str, verdict: str | Cell) -> list[str | Cell]:
         if contender.refusal:
             return [contender.name, "-", "-", "-", "-", "-", "-", verdict]
@@ -99,7 +97,7 @@ def _summary(findings: Findings) -> Table:
     return Table(["variant", "passed", "rate", "points", "95% interval", "cost", "time", "verdict"], rows)
 
 
-def _method(findings: Findings) -> str:
+def _method(findings: Comparison) -> str:
     spent = sum(contender.spent for contender in findings.contenders)
     bill = f"The comparison cost {dollars(spent)}."
     if any(contender.has_unpriced_calls for contender in findings.contenders):
@@ -111,18 +109,18 @@ def _method(findings: Findings) -> str:
     return f"{size}. Cost and time are those of the agent in one trial. {bill}{_STOPS[findings.stop]}"
 
 
-def _advice(findings: Findings) -> Iterator[Block]:
+def _advice(findings: Comparison) -> Iterator[Block]:
     is_open = any(each.verdict is VariantVerdict.UNDECIDED and not each.flaw for each in findings.comparisons)
     if is_open and findings.stop is Stop.ROUNDS:
         yield Paragraph("To narrow an interval, add cases or raise `--trials`.")
 
 
-def _measured(findings: Findings) -> list[Contender]:
+def _measured(findings: Comparison) -> list[Contender]:
     """Without those that were refused: their trials are not those of the model that they name."""
     return [contender for contender in findings.contenders if not contender.refusal]
 
 
-def _critical_failures(findings: Findings) -> Iterator[Block]:
+def _critical_failures(findings: Comparison) -> Iterator[Block]:
     contenders = _measured(findings)
     known = findings.current.breaches
     breaches = sorted(
@@ -140,14 +138,14 @@ def _critical_failures(findings: Findings) -> Iterator[Block]:
     yield Bullets(lines)
 
 
-def _errors(findings: Findings) -> Iterator[Block]:
+def _errors(findings: Comparison) -> Iterator[Block]:
     for contender in _measured(findings):
         if errors := contender.errors:
             yield Heading(f"{count(errors.total(), 'error')} under {contender.name}", Level.WARN)
             yield Bullets([f"{times} × {one_line(reason)}" for reason, times in errors.most_common()])
 
 
-def _differing_cases(findings: Findings) -> Iterator[Block]:
+def _differing_cases(findings: Comparison) -> Iterator[Block]:
     contenders = _measured(findings)
     gaps = {key: _gap(key, findings.current, contenders) for key in findings.keys}
     if any(gaps.values()):
@@ -171,33 +169,33 @@ def _cell(contender: Contender, key: Key) -> Cell | None:
     if key not in contender.trials:
         return None
     counts = contender.counts_of(key)
-    telling = min(contender.trials[key].values(), key=lambda brief: brief.passed)
-    note = "\n\n".join(filter(None, (telling.reason, telling.answer and f"Answer: {telling.answer}")))
+    shown = min(contender.trials[key].values(), key=lambda trial: trial.passed)
+    note = "\n\n".join(filter(None, (shown.reason, shown.answer and f"Answer: {shown.answer}")))
     return Cell(str(counts), level_of_share(counts.passes, counts.trials), note)
 
 
-def _not_compared(findings: Findings) -> dict[Key, str]:
+def _not_compared(findings: Comparison) -> dict[Key, str]:
     unjudged = {key: reason for each in findings.comparisons for key, reason in each.unjudged.items()}
     return {key: unjudged[key] for key in findings.keys if key in unjudged} | dict(findings.skipped)
 
 
-def _left_out(findings: Findings) -> Iterator[Block]:
+def _left_out(findings: Comparison) -> Iterator[Block]:
     if cases := _not_compared(findings):
         yield Heading(f"{count(len(cases), 'case')} left out", Level.WARN)
         yield Bullets([f"{case_name(key)}: {one_line(reason)}" for key, reason in cases.items()])
 
 
-def _all_warnings(findings: Findings) -> list[str]:
+def _all_warnings(findings: Comparison) -> list[str]:
     return list(dict.fromkeys(warning for each in _measured(findings) for warning in each.warnings))
 
 
-def _warnings(findings: Findings) -> Iterator[Block]:
+def _warnings(findings: Comparison) -> Iterator[Block]:
     if warnings := _all_warnings(findings):
         yield Heading(count(len(warnings), "warning"), Level.WARN)
         yield Bullets(warnings)
 
 
-def json_of(findings: Findings) -> dict[str, Any]:
+def json_of(findings: Comparison) -> dict[str, Any]:
     return {
         "schema": 1,
         "variants": [_variant_json(contender) for contender in findings.contenders],

@@ -1,37 +1,51 @@
-"""Running the rounds of a comparison.
+"""Choosing the variants, running them in rounds beside `current`, and deciding what their trials show.
 
 Each contender has a worker process of its own. So none inherits another's variables, imports or cached answers.
 They take turns, so that `concurrency` and `rate_limit` hold for the whole run, and none slows another down.
 """
 
 import asyncio
+import os
 import random
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+import statistics
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
+from functools import cached_property, partial
+from unittest import mock
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.agents.loading import NO_AGENT
-from aes.commands.compare.choosing import CURRENT, check_judges_stay
-from aes.commands.compare.evidence import Contender, VariantComparison, weigh
+from aes.commands.options import Flags, read_filters, say
 from aes.core.case import Case
-from aes.core.errors import AesError
-from aes.core.result import CaseResult, Key, Source
-from aes.core.text import count, printable
-from aes.gate.stats import MOST_ROUNDS
+from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
+from aes.core.result import CaseResult, Counts, Key, Trial
+from aes.core.text import clip, count
+from aes.core.transcript import Usage
+from aes.core.verdict import Status
+from aes.gate.baseline import breaches, item_names
+from aes.gate.decision import TOLERATED_PROVIDER_ERRORS
+from aes.gate.stats import MOST_ROUNDS, Pairs, VariantVerdict, interval, verdict_of
+from aes.llm import client_variables, resolve
 from aes.recording.lookup import Rules
 from aes.redaction.secrets import is_opaque
 from aes.report.terminal import progress
 from aes.runner.options import SessionOptions
 from aes.runner.run import stopping_on_signals
-from aes.runner.selection import Filters, select_cases
+from aes.runner.selection import select_cases
 from aes.runner.session import Session
 from aes.runner.workers.process import WorkerProcess
 from aes.runner.workers.spread import WorkerPool
-from aes.settings import Settings, VariantForm
+from aes.settings import Settings, VariantForm, load_settings, unset_variables
 
+CURRENT = "current"
+Breach = tuple[Key, str]
+"""A case, and the words of a critical item that failed in it."""
+
+_NO_CALL_SEEN = "aes saw no model call of this agent, so it could not change the model"
+_LONGEST_ANSWER = 1000
 _TURN_LENGTH = 25
 """A contender's turn is so many times `concurrency` cases. Under `--max-cost` it is `concurrency` cases."""
 
@@ -45,132 +59,294 @@ class Stop(StrEnum):
     INTERRUPTED = "interrupted"
 
 
-class Findings(Struct, frozen=True):
-    current: Contender
-    comparisons: Sequence[VariantComparison]
-    keys: Sequence[Key]
-    """The cases that were to be run, in file order."""
-    skipped: Mapping[Key, str]
-    rounds: int
-    stop: Stop
-    max_cost: float | None
+class TrialSummary(Struct, frozen=True):
+    """What a comparison keeps of a trial. One that is neither counted nor an error awaits a person, or had no check."""
+
+    passed: bool
+    counted: bool
+    """It says something of the agent: it was judged, or the error was the agent's own."""
+    is_error: bool
+    reason: str
+    answer: str
+    usage: Usage
+    seconds: float | None
+
+
+class Contender:
+    """`current` or a variant, with all that its trials have shown. `hide` takes secrets out of a text."""
+
+    def __init__(self, name: str, variant: VariantForm, hide: Callable[[str], str]) -> None:
+        self.name = name
+        self.variant = variant
+        self.trials: dict[Key, dict[tuple[int, int], TrialSummary]] = {}
+        """For each case, by round and number. That is how two contenders' trials are paired."""
+        self.tries: Counter[Key] = Counter()
+        """How many trials each case has had, with those that only looked for a critical failure."""
+        self.breaches: Counter[Breach] = Counter()
+        self.models: set[str] = set()
+        self.warnings: dict[str, None] = {}
+        self.spent = 0.0
+        """Dollars, with judges and retries, as far as prices are known."""
+        self.has_unpriced_calls = False
+        self.refusal = ""
+        """Why it cannot be compared at all."""
+        self._changed_calls = 0
+        self._asked_models: set[str] = set()
+        self._hide = hide
+
+    def add(self, result: CaseResult, round_: int | None) -> None:
+        """Take in a case's trials. With no round, they count only for their critical failures and their cost."""
+        # A remote agent's cost is on no tape. Only its usage tells of it.
+        usages = [usage for trial in result.trials for usage in (trial.usage, trial.judge_usage, trial.simulator_usage)]
+        taped = result.spending.cost if result.spending else 0.0
+        self.spent += max(taped or 0.0, sum(usage.cost or 0.0 for usage in usages))
+        if taped is None or any(trial.answers_only and trial.usage.cost is None for trial in result.trials):
+            self.has_unpriced_calls = True
+        for number, trial in enumerate(result.trials):
+            summary = self._summary(trial)
+            self.tries[result.key] += 1
+            failed = item_names(breaches(CaseResult(*result.key, trial.status, trials=(trial,))))
+            self.breaches.update((result.key, item) for item in failed)
+            self.models.update(trial.models)
+            self.warnings.update(dict.fromkeys(map(self._hide, trial.warnings)))
+            self._changed_calls += trial.changed_calls
+            self._asked_models.update(trial.asked_models)
+            if self.variant.model and trial.status is Status.STALE:  # Live, only a model that stays makes it so.
+                self.refusal = self.refusal or summary.reason
+            if round_ is not None:
+                self.trials.setdefault(result.key, {})[round_, number] = summary
+
+    def check_model_was_changed(self) -> None:
+        """Refuse a variant whose model reached no request, unless it changes the agent or its variables too."""
+        variant = self.variant
+        if not variant.model or not self.trials or self._changed_calls or self.refusal:
+            return
+        if variant.model in self._asked_models:
+            if not (variant.agent or variant.env):
+                self.refusal = (
+                    f"no request was changed, as the agent asks for {variant.model} already. Name another model"
+                )
+        elif self.errors and not self.counts.passes:
+            self.refusal = f"no request was changed before this error: {self.errors.most_common(1)[0][0]}"
+        else:
+            self.refusal = (
+                "no request was changed, as aes saw no model call of the agent. For a remote agent, "
+                "choose its model with a variant's `agent` or `env`"
+            )
 
     @property
-    def contenders(self) -> list[Contender]:
-        return [self.current, *(comparison.contender for comparison in self.comparisons)]
+    def summaries(self) -> Iterator[TrialSummary]:
+        return (summary for of_case in self.trials.values() for summary in of_case.values())
+
+    @property
+    def counts(self) -> Counts:
+        return _tally(self.summaries)
+
+    def counts_of(self, key: Key) -> Counts:
+        return _tally(self.trials.get(key, {}).values())
+
+    @property
+    def errors(self) -> Counter[str]:
+        """The trials that were errors, by reason."""
+        return Counter(summary.reason for summary in self.summaries if summary.is_error)
+
+    @property
+    def mostly_errors(self) -> bool:
+        return 2 * self.errors.total() > sum(map(len, self.trials.values()))
+
+    @property
+    def cost(self) -> float | None:
+        """The agent's dollars for each trial. None where a price is unknown."""
+        usages = [summary.usage for summary in self.summaries if summary.counted]
+        total = Usage.total(usages).cost
+        return None if total is None else total / len(usages)
+
+    @property
+    def seconds(self) -> float | None:
+        """The agent's time for a trial. It is the median, as a process's first trials also load its libraries."""
+        times = [summary.seconds for summary in self.summaries if summary.counted and summary.seconds is not None]
+        return statistics.median(times) if times else None
+
+    def _summary(self, trial: Trial) -> TrialSummary:
+        is_judged = trial.status in (Status.PASSED, Status.FAILED)
+        saw_a_request = trial.changed_calls or trial.asked_models
+        may_hide_its_model = (trial.answers_only or trial.usage.calls) and not saw_a_request
+        is_void = bool(self.variant.model and may_hide_its_model and is_judged)
+        return TrialSummary(
+            passed=trial.status is Status.PASSED and not is_void,
+            counted=trial.counted and not is_void,
+            is_error=is_void or not (is_judged or trial.status in (Status.PENDING, Status.SKIPPED)),
+            reason=_NO_CALL_SEEN if is_void else self._hide(trial.reason),
+            answer=clip(self._hide(trial.output), _LONGEST_ANSWER),
+            usage=trial.usage,
+            seconds=trial.seconds,
+        )
+
+
+def _tally(summaries: Iterable[TrialSummary]) -> Counts:
+    passes = [summary.passed for summary in summaries if summary.counted]
+    return Counts(sum(passes), len(passes))
+
+
+class VariantComparison(Struct, frozen=True):
+    """One variant against `current`."""
+
+    contender: Contender
+    verdict: VariantVerdict
+    pairs: Pairs = Pairs()
+    interval: tuple[float, float] = (-1.0, 1.0)
+    new_breaches: Sequence[Breach] = ()
+    """The critical failures that `current` does not have."""
+    flaw: str = ""
+    """Why the trials cannot clear the variant, whatever their pass rates."""
+    needs_a_round: bool = False
+    """It is undecided, and further trials may decide it."""
+    unjudged: Mapping[Key, str] = {}
+    """The cases that were judged under neither, each with the reason."""
 
     @property
     def is_red(self) -> bool:
-        return any(comparison.is_red for comparison in self.comparisons)
+        return self.verdict is VariantVerdict.WORSE or bool(self.flaw)
 
 
-def compare(
-    settings: Settings,
-    filters: Filters,
-    variants: Mapping[str, VariantForm],
-    max_cost: float | None,
-    say: Callable[[str], None],
-) -> Findings:
-    """Raises `AesError` for a mistake in the project, before any call, and where no variant is a comparison."""
-    with Session.open(SessionOptions(settings, Source.LIVE)) as session:
+def _compare(contender: Contender, current: Contender, keys: Sequence[Key], variants: int) -> VariantComparison:
+    """Compare a variant with `current` on the trials so far. `keys` names every case that is to be compared."""
+    if contender.refusal:
+        return VariantComparison(contender, VariantVerdict.UNDECIDED, flaw=contender.refusal)
+    gains: Counter[int] = Counter()
+    broken = 0
+    unjudged: dict[Key, str] = {}
+    unpaired: list[Key] = []
+    for key in keys:
+        theirs = current.trials.get(key, {})
+        both = [(summary, theirs[turn]) for turn, summary in contender.trials.get(key, {}).items() if turn in theirs]
+        judged = [(new, old) for new, old in both if new.counted or new.is_error or old.counted or old.is_error]
+        whole = [new.passed - old.passed for new, old in judged if new.counted and old.counted]
+        gains.update(whole)
+        broken += len(judged) - len(whole)
+        if both and not judged:
+            unjudged[key] = both[0][0].reason
+        elif not whole:
+            unpaired.append(key)
 
-        def tell(line: str) -> None:
-            with session.own_output(), suppress(OSError):
-                say(printable(line))
+    pairs = Pairs(wins=gains[1], losses=gains[-1], ties=gains[0])
+    new_breaches = [breach for breach in contender.breaches if breach not in current.breaches]
+    flaw = _flaw(contender, pairs, broken, unpaired)
+    verdict = verdict_of(pairs, variants)
+    if new_breaches:
+        verdict = VariantVerdict.WORSE
+    elif flaw and verdict is not VariantVerdict.WORSE:
+        verdict = VariantVerdict.UNDECIDED
+    nothing_to_judge = len(unjudged) == len(keys)
+    is_hopeless = broken > pairs.total or nothing_to_judge or (contender.mostly_errors and not pairs.losses)
+    return VariantComparison(
+        contender,
+        verdict,
+        pairs,
+        interval(pairs, variants),
+        new_breaches,
+        flaw,
+        needs_a_round=verdict is VariantVerdict.UNDECIDED and not is_hopeless,
+        unjudged=unjudged,
+    )
 
-        selected = select_cases(session.load(filters.paths), filters, settings).cases
-        skipped = {case.key: reason for case in selected if (reason := _why_skipped(case))}
-        cases = [case for case in selected if case.key not in skipped]
-        if not cases:
+
+def _flaw(contender: Contender, pairs: Pairs, broken: int, unpaired: Sequence[Key]) -> str:
+    """Say why the trials cannot clear a variant. Those that are left out may be just those that it would fail."""
+    if contender.mostly_errors:
+        return "most of its trials were errors"
+    if broken > TOLERATED_PROVIDER_ERRORS * (broken + pairs.total):
+        return f"in {broken:,} of {count(broken + pairs.total, 'pair')}, a trial was an error or was not judged"
+    if unpaired:
+        return f"{count(len(unpaired), 'case')} had no judged trial under both, such as {'/'.join(unpaired[0])}"
+    return "" if pairs.total else "no case was judged"
+
+
+class Comparison:
+    """`current` and its variants on the chosen cases. Once `run` has ended, its attributes are the findings."""
+
+    def __init__(self, session: Session, variants: Mapping[str, VariantForm], flags: Flags) -> None:
+        """Raises `AesError` for a mistake in the project, before any call."""
+        settings = session.settings
+        selected = select_cases(session.load(flags["paths"]), read_filters(flags), settings).cases
+        self.skipped = {case.key: reason for case in selected if (reason := _why_skipped(case))}
+        self._cases = [case for case in selected if case.key not in self.skipped]
+        if not self._cases:
             raise AesError("there is nothing to compare: no case that can run live is selected. Check the filters.")
-        judge_models = sorted({model for case in cases for model in session.resources.planner.plan(case).models})
+        judge_models = sorted({model for case in self._cases for model in session.resources.planner.plan(case).models})
         session.resources.models.check(judge_models)
-        check_judges_stay(variants, judge_models, settings)
-        session.tune_interpreter()
-        contest = _Contest(session, filters, cases, variants, max_cost, tell)
-        stop = session.complete(contest.hold())
-
-    comparisons = contest.comparisons()
-    refused = [each.contender for each in comparisons if each.contender.refusal]
-    if len(refused) == len(comparisons) and stop is not Stop.INTERRUPTED:
-        raise AesError("\n".join(f"{each.name} cannot be compared: {each.refusal.rstrip('.')}." for each in refused))
-    return Findings(contest.current, comparisons, [case.key for case in cases], skipped, contest.rounds, stop, max_cost)
-
-
-def _why_skipped(case: Case) -> str:
-    if case.skip:
-        return case.skip if isinstance(case.skip, str) else "skipped"
-    return "it has imported answers and no agent" if case.agent == NO_AGENT else ""
-
-
-class _Contest:
-    def __init__(
-        self,
-        session: Session,
-        filters: Filters,
-        cases: Sequence[Case],
-        variants: Mapping[str, VariantForm],
-        max_cost: float | None,
-        tell: Callable[[str], None],
-    ) -> None:
+        _check_judges_stay(variants, judge_models, settings)
         self._options = session.options
-        self._cases = cases
-        self._max_cost = max_cost
-        self._tell = tell
-        self._hide = _hider(session.settings)
-        self._has_warned_of_prices = False
+        self._say = partial(say, flags, session)
+        self._hide = _redacting(settings)
+        self.keys = [case.key for case in self._cases]
+        self.max_cost: float | None = flags["max_cost"]
         self.rounds = 0
-        self.current = Contender(CURRENT, VariantForm(), self._hide)
-        self._challengers = [Contender(name, variant, self._hide) for name, variant in variants.items()]
+        self.stop = Stop.INTERRUPTED
+        self.contenders = [Contender(*each, self._hide) for each in [(CURRENT, VariantForm()), *variants.items()]]
+        self.current, *self._variants = self.contenders
         self._pools = {
-            each: WorkerPool(session, [WorkerProcess(each.variant.env)], filters.paths, self._options_for(each.variant))
-            for each in (self.current, *self._challengers)
+            each: WorkerPool(
+                session, [WorkerProcess(each.variant.env)], flags["paths"], self._options_for(each.variant)
+            )
+            for each in self.contenders
         }
 
+    @cached_property
     def comparisons(self) -> list[VariantComparison]:
-        keys = [case.key for case in self._cases]
-        return [weigh(each, self.current, keys, len(self._challengers)) for each in self._challengers]
+        """Each variant's final verdict."""
+        return self._compare_so_far()
 
-    async def hold(self) -> Stop:
+    async def run(self) -> None:
+        """Run rounds until they stop, or until a signal. Raises `AesError` where no variant can be compared."""
         running = asyncio.ensure_future(self._run_rounds())
         with stopping_on_signals(running):
             await asyncio.wait([running])
             await asyncio.gather(*(pool.stop() for pool in self._pools.values()))
-        for contender in self._challengers:
-            contender.end_round()
-        return Stop.INTERRUPTED if running.cancelled() else running.result()
+        for contender in self._variants:
+            contender.check_model_was_changed()
+        if running.cancelled():
+            return
+        self.stop = running.result()
+        if all(each.refusal for each in self._variants):
+            raise AesError(
+                "\n".join(f"{each.name} cannot be compared: {each.refusal.rstrip('.')}." for each in self._variants)
+            )
+
+    def _compare_so_far(self) -> list[VariantComparison]:
+        return [_compare(each, self.current, self.keys, len(self._variants)) for each in self._variants]
 
     def _options_for(self, variant: VariantForm) -> SessionOptions:
-        """A variant's agent is given as `--agent` is, so it beats a case's own."""
+        """Return a worker's options. A variant's agent is given as `--agent` is, so it beats a case's own."""
         settings = self._options.settings
         if variant.agent:
             settings = settings.model_copy(update={"agent": variant.agent, "forced": settings.forced | {"agent"}})
         return replace(self._options, settings=settings, variant=variant)
 
     async def _run_rounds(self) -> Stop:
-        for contender in self._pools:
+        for contender in self.contenders:
             await self._prepare(contender)
-        names = ", ".join(each.name for each in self._challengers)
-        self._tell(
+        names = ", ".join(each.name for each in self._variants)
+        self._say(
             f"Comparing {names} with {CURRENT} on {count(len(self._cases), 'case')}, live, "
             f"in up to {MOST_ROUNDS} rounds. Nothing is recorded."
         )
-        while undecided := [each.contender for each in self.comparisons() if each.needs_a_round]:
+        while undecided := [each.contender for each in self._compare_so_far() if each.needs_a_round]:
             if self.rounds == MOST_ROUNDS:
                 return Stop.ROUNDS
             if self._is_over_budget():
                 return Stop.MAX_COST
             self.rounds += 1
             is_whole = await self._run_round(undecided)
-            await self._look_for_the_same_breaches()
+            await self._look_for_breaches_in_current()
             if not is_whole:
                 return Stop.MAX_COST
         return Stop.SETTLED
 
     async def _prepare(self, contender: Contender) -> None:
-        """With no trials to run, a worker only loads the cases and imports the agents."""
+        """Have the worker load the cases and import the agents, by asking it for no trials."""
         try:
-            results = await self._run(contender, self._cases, dict.fromkeys((case.key for case in self._cases), 0))
+            results = await self._run(contender, self._cases, dict.fromkeys(self.keys, 0))
             if failed := next((result for result in results if result.trials), None):
                 raise AesError(failed.reason)
         except AesError as error:
@@ -178,9 +354,9 @@ class _Contest:
             raise AesError(whose + self._hide(str(error))) from None
 
     async def _run_round(self, undecided: Sequence[Contender]) -> bool:
-        """Whether the budget lasted. The cases are shuffled, so that a round which is cut short is a fair sample."""
+        """Return whether the budget lasted. The cases are shuffled, so that a part of a round is a fair sample."""
         cases = random.Random(self.rounds).sample(self._cases, len(self._cases))
-        size = self._options.settings.concurrency * (_TURN_LENGTH if self._max_cost is None else 1)
+        size = self._options.settings.concurrency * (_TURN_LENGTH if self.max_cost is None else 1)
         title = f"Round {self.rounds} of at most {MOST_ROUNDS}"
         with progress(len(cases) * (len(undecided) + 1), title) as advance:
             for start in range(0, len(cases), size):
@@ -192,16 +368,16 @@ class _Contest:
                     if not contender.refusal:
                         await self._take_turn(contender, turn, self.rounds, advance)
                     if is_last_turn:
-                        contender.end_round()
+                        contender.check_model_was_changed()
                 if all(contender.refusal for contender in undecided):
                     break
                 await self._take_turn(self.current, turn, self.rounds, advance)
         return True
 
-    async def _look_for_the_same_breaches(self) -> None:
-        """A critical failure that `current` has only now and then must not be laid at a variant's door."""
+    async def _look_for_breaches_in_current(self) -> None:
+        """Rerun `current` where only a variant has had a critical failure: it may have the same, now and then."""
         while not self._is_over_budget():
-            suspects = {key for each in self.comparisons() for key, _ in each.new_breaches}
+            suspects = {key for each in self._compare_so_far() for key, _ in each.new_breaches}
             cases = [
                 case for case in self._cases if case.key in suspects and self.current.tries[case.key] < MOST_ROUNDS
             ]
@@ -214,11 +390,11 @@ class _Contest:
         self, contender: Contender, cases: Sequence[Case], round_: int | None, advance: Callable[[CaseResult], None]
     ) -> None:
         trials = {case.key: self._options.trials_of(case) or 1 for case in cases}
+        had_all_prices = not any(each.has_unpriced_calls for each in self.contenders)
         for result in await self._run(contender, cases, trials, advance):
             contender.add(result, round_)
-        if self._max_cost is not None and contender.has_unpriced_calls and not self._has_warned_of_prices:
-            self._has_warned_of_prices = True
-            self._tell(f"--max-cost cannot count some calls of {contender.name}, as their price is not known.")
+        if self.max_cost is not None and contender.has_unpriced_calls and had_all_prices:
+            self._say(f"--max-cost cannot count some calls of {contender.name}, as their price is not known.")
 
     async def _run(
         self,
@@ -237,11 +413,11 @@ class _Contest:
         return list(results.values())
 
     def _is_over_budget(self) -> bool:
-        return self._max_cost is not None and sum(contender.spent for contender in self._pools) >= self._max_cost
+        return self.max_cost is not None and sum(contender.spent for contender in self.contenders) >= self.max_cost
 
 
-def _hider(settings: Settings) -> Callable[[str], str]:
-    """A worker hides only what its own environment names as a secret. This hides any variant's opaque values."""
+def _redacting(settings: Settings) -> Callable[[str], str]:
+    """Return a function that hides every variant's secrets. A worker knows only those of its own environment."""
     rules = Rules(settings)
     rules.secrets.read_environment()
     for variant in settings.variants.values():
@@ -250,3 +426,71 @@ def _hider(settings: Settings) -> Callable[[str], str]:
             if is_opaque(value):
                 rules.secrets.add(value)
     return rules.redactor().text
+
+
+def _why_skipped(case: Case) -> str:
+    if case.skip:
+        return case.skip if isinstance(case.skip, str) else "skipped"
+    return "it has imported answers and no agent" if case.agent == NO_AGENT else ""
+
+
+def choose_variants(settings: Settings, names: Sequence[str], models: Sequence[str]) -> dict[str, VariantForm]:
+    """Return the named variants of the settings, and one for each model. Raises `AesError` for any mistake."""
+    if not names and not models:
+        known = f"--variant with one of: {', '.join(settings.variants)}"
+        other_way = known if settings.variants else "add [variants.NAME] to the settings and give --variant NAME"
+        raise AesError(f"there is nothing to compare. Give --model NAME, or {other_way}.")
+    problems = [problem for name in names for problem in _mistakes_in(name, settings)]
+    chosen = {name: settings.variants[name] for name in names if name in settings.variants}
+    for model in dict.fromkeys(map(str.strip, models)):
+        if not model:
+            problems.append(Diagnostic("--model is empty. Give it the name by which the provider knows a model."))
+        elif model in chosen or model == CURRENT:
+            problems.append(Diagnostic(f'"{model}" is the name of a variant. Give --model the name of a model.'))
+        else:
+            chosen[model] = VariantForm(model=model)
+    if problems:
+        raise InvalidInput(problems)
+    return chosen
+
+
+def _mistakes_in(name: str, settings: Settings) -> Iterator[Diagnostic]:
+    place = ("variants", name)
+    variant = settings.variants.get(name)
+    if name == CURRENT:
+        yield Diagnostic(f'"{CURRENT}" is the project as it is, and is always run. Give the variant another name.')
+    elif variant is None:
+        advice = suggestion(name, settings.variants) or f"Add [variants.{name}] to the settings, or give --model."
+        yield Diagnostic(f'no variant is called "{name}". {advice}')
+    else:
+        if not (variant.model or variant.agent or variant.env):
+            yield settings.problem(place, f'the variant "{name}" changes nothing. Give it model, agent or env.')
+        if variant.env and not variant.agent and _changes_the_agent(variant.env, settings):
+            message = f'the `env` of the variant "{name}" does not reach the setting `agent`. Give it its own `agent`.'
+            yield settings.problem(place, message)
+        for text in (variant.model, variant.agent, *variant.env.values()):
+            for unset in unset_variables(text or ""):
+                yield settings.problem(place, f'the variant "{name}" needs the variable {unset}. Set it.')
+
+
+def _changes_the_agent(variables: Mapping[str, str], settings: Settings) -> bool:
+    """Whether the settings would name another agent under these variables. They are read once, for all variants."""
+    forced = {name: getattr(settings, name) for name in settings.forced}
+    with mock.patch.dict(os.environ, variables):
+        return load_settings(forced).agent != settings.agent
+
+
+def _check_judges_stay(variants: Mapping[str, VariantForm], judge_models: Collection[str], settings: Settings) -> None:
+    """Raise `InvalidInput` where `env` would take a judge or the simulated user to another provider."""
+    problems = []
+    for name, variant in variants.items():
+        changed = {variable for variable, value in variant.env.items() if os.environ.get(variable) != value}
+        for judge_model in judge_models if changed else ():
+            if moved := sorted(changed.intersection(client_variables(resolve(judge_model, settings)))):
+                message = (
+                    f'the variant "{name}" sets {moved[0]}, which the model "{judge_model}" reads too, so the variant '
+                    "would be judged in another way. Give that model its own base_url and api_key_env under [models]."
+                )
+                problems.append(settings.problem(("variants", name), message))
+    if problems:
+        raise InvalidInput(problems)
