@@ -75,6 +75,8 @@ def main() -> NoReturn:
 
     os._exit = end_process
     code = _exit_code()
+    if not hasattr(atexit, "_run_exitfuncs"):  # Then `capture.patches` has let no agent run, so no thread hangs.
+        sys.exit(code)
     # An agent's hung thread must not keep the process alive, so the wait for threads is skipped. Python has no public
     # way to run the exit functions without that wait.
     atexit._run_exitfuncs()

@@ -10,7 +10,7 @@ from aes.agents import load_agent
 from aes.agents.base import Agent
 from aes.agents.fixtures import Fixture, load_fixtures
 from aes.agents.python import PythonAgent
-from aes.core import chance
+from aes.core import seeded_random
 from aes.core.case import Case
 from aes.core.errors import Abort, AesError, Diagnostic, InvalidInput
 from aes.core.result import Key, Source
@@ -75,7 +75,7 @@ class Agents:
         self._cases = cases
         problems: dict[str, Diagnostic] = {}
         if any(case.clock == "recorded" for case in cases):
-            chance.install()
+            seeded_random.install()
         ready = None
         for case in cases:
             if case.skip:

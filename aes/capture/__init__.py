@@ -1,1 +1,1 @@
-"""Getting a request onto a tape. Start with `hooks`, which lists what is captured, and then read `http`."""
+"""Getting a request onto a tape. Start with `patches`, which lists what is captured, and then read `http`."""

@@ -1,29 +1,36 @@
-"""The network guard, for what no interceptor took: refused in replay, and never saved from a live trial.
+"""The network guard: keeps traffic that aes cannot record from passing unnoticed.
 
-A call that an interceptor makes has no current tape, so it passes. So does a local service, until the
-bytes sent to it prove to be HTTP.
+It checks sockets. Traffic that no adapter took is refused in replay, and keeps a live trial's take from being saved.
+An adapter's own call has no current tape, so it passes. So does a local service, unless what is sent to it is HTTP.
+
+Some calls bypass Python's sockets. So that those fail too, a replay has placeholders in place of providers' keys.
 """
 
 import contextlib
 import functools
 import ipaddress
 import json
+import os
 import re
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
 from aes import providers
 from aes.capture.current import TapeContext, current
+from aes.capture.http import allows_url
 from aes.capture.marks import MARKED_CALL, MarkedCall
 from aes.core.errors import Miss
 from aes.core.exchange import Channel, Request
 from aes.core.result import Drift
 from aes.core.transcript import unseen_model_call
 from aes.core.unwinding import past_handlers
+from aes.providers.api import Service
 from aes.recording.drift import address
+from aes.recording.lookup import Rules
+from aes.redaction.secrets import PLACEHOLDER_KEY, looks_secret
 
 _HTTP = re.compile(rb"[A-Z]{3,10} \S+ HTTP/\d\.\d\r?\n")
 _HTTP_REQUEST = "an HTTP request"
@@ -33,6 +40,7 @@ _names_of: dict[str, set[str]] = {}
 
 
 def is_local(host: str) -> bool:
+    """Whether a name or an address is this machine's."""
     if address := _as_address(host):
         return address.is_loopback or address.is_unspecified
     return host.lower().rstrip(".") in ("", "localhost", socket.gethostname().lower())
@@ -50,12 +58,15 @@ def _text(host: Any) -> str:
     return host.decode(errors="replace") if isinstance(host, bytes | bytearray) else str(host or "")
 
 
-def refuse_unrecordable(track: TapeContext, what: str, host: str, port: Any) -> None:
-    """For traffic that no recording can hold. In replay this raises, and a live trial goes on but is not saved."""
-    tape = track.tape
-    channel = track.channel
+def refuse_unrecordable(context: TapeContext, what: str, host: str, port: Any) -> None:
+    """Report traffic that no recording can hold, unless its host is allowed.
+
+    In replay this raises `ConnectionRefusedError` or `Abort`. A live trial goes on, but its take is not saved.
+    """
+    tape = context.tape
+    channel = context.channel
     names = sorted(_names_of.get(host, ()))
-    # Where the port is not known yet, the connection itself is held to it.
+    # Where the port is not known yet, it is checked when the socket connects.
     ports: list[Any] = [port] if port else [entry.rpartition(":")[2] for entry in tape.rules.settings.allow_hosts]
     if any(tape.rules.allows(name, number) for name in (host, *names) for number in ports):
         return
@@ -74,22 +85,24 @@ def refuse_unrecordable(track: TapeContext, what: str, host: str, port: Any) -> 
     raise ConnectionRefusedError(str(error)) if isinstance(error, Miss) else past_handlers(error)
 
 
-def _check_address(sock: Any, address: Any) -> None:
-    track = current()
-    if track is None or sock.family not in (socket.AF_INET, socket.AF_INET6) or not isinstance(address, tuple):
+def _check_address(sock: Any, *args: Any) -> None:
+    """Refuse a connection to another machine, or to a name server. The address is the last argument."""
+    context = current()
+    address = args[-1] if args else None
+    if context is None or sock.family not in (socket.AF_INET, socket.AF_INET6) or not isinstance(address, tuple):
         return
     host = _text(address[0])
     port = address[1]
     is_here = any(is_local(name) for name in (host, *_names_of.get(host, ())))
     if port == _DNS_PORT or not is_here:
-        refuse_unrecordable(track, "a connection", host, port)
+        refuse_unrecordable(context, "a connection", host, port)
 
 
 def _check_data(sock: Any, data: Any = b"", *flags: Any) -> None:
-    """Every write is looked at, since a connection may be older than the trial that uses it."""
-    track = current()
-    tool = None if track else MARKED_CALL.get()
-    if not (track or tool):
+    """Refuse a write that begins an HTTP request. Each is checked, as a connection may be older than its trial."""
+    context = current()
+    tool = None if context else MARKED_CALL.get()
+    if not (context or tool):
         return
     try:
         if not _HTTP.match(data):
@@ -98,19 +111,19 @@ def _check_data(sock: Any, data: Any = b"", *flags: Any) -> None:
             return
         # TLS in memory, as asyncio has it, knows only the name that it asked for.
         peer = sock.getpeername() if hasattr(sock, "getpeername") else (sock.server_hostname, None)
-    except (TypeError, OSError):  # The real call has its own words for these.
+    except (TypeError, OSError):  # The real call raises these itself.
         return
     host, port = peer[:2] if isinstance(peer, tuple) else ("localhost", None)
-    if track:
-        note_model_call(track, _text(host), bytes(data[:4096]))
-        refuse_unrecordable(track, _HTTP_REQUEST, _text(host), port)
+    if context:
+        note_model_call(context, _text(host), bytes(data[:4096]))
+        refuse_unrecordable(context, _HTTP_REQUEST, _text(host), port)
     elif tool:
         head, _, content = bytes(data).partition(b"\r\n\r\n")
         _look_for_model_call(tool, sock, _request_of(_text(host), head), content)
 
 
 def _look_for_model_call(tool: MarkedCall, sock: Any, request: Request, content: bytes) -> None:
-    """In what a marked tool sends. Where the head does not tell, the body may, which often comes in the next write."""
+    """Tell a marked tool if it sends a model call. Only the body may show that, and it often comes in a later write."""
     with contextlib.suppress(ValueError, RecursionError):
         request = replace(request, body=json.loads(content))
     if providers.may_be_model_call(request):
@@ -130,64 +143,102 @@ def _request_of(host: str, head: bytes) -> Request:
     return Request(method=method, url=target if target.startswith("http://") else origin + target)
 
 
-def note_model_call(track: TapeContext, host: str, head: bytes) -> None:
-    """Only the head of such a request can be read, as with a WebSocket. What follows may be a whole conversation."""
+def note_model_call(context: TapeContext, host: str, head: bytes) -> None:
+    """Report a blind spot if the head of a request that aes cannot read on, such as a WebSocket's, is for a model."""
     request = _request_of(host, head)
-    if track.channel is Channel.AGENT and providers.may_be_model_call(request):
+    if context.channel is Channel.AGENT and providers.may_be_model_call(request):
         reason = f"a model is called at {address(request)} over a connection that aes cannot read"
-        track.tape.note_blind_spot(unseen_model_call(reason, "Have the SDK use plain HTTP"))
+        context.tape.note_blind_spot(unseen_model_call(reason, "Have the SDK use plain HTTP"))
 
 
-def _guard(owner: Any, name: str, check: Callable[..., None]) -> None:
-    if (real := getattr(owner, name, None)) is None:  # Not every platform has them all.
-        return
-
+def _wrap_checked(check: Callable[..., None], real: Any, module: Any) -> Any:
     @functools.wraps(real)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
+    def checked(*args: Any, **kwargs: Any) -> Any:
         check(*args, *kwargs.values())
         return real(*args, **kwargs)
 
-    setattr(owner, name, guarded)
+    return checked
 
 
-def _guard_look_up(owner: Any, name: str, addresses: Callable[[Any], list[str]]) -> None:
-    real = getattr(owner, name)
+def _wrap_look_up(addresses: Callable[[Any], list[str]] | None, real: Any, module: Any) -> Any:
+    """`addresses` picks the addresses out of the result. It is None for a reverse look-up."""
 
     @functools.wraps(real)
     def look_up(host: Any, *args: Any, **kwargs: Any) -> Any:
-        track = current()
+        context = current()
         text = _text(host)
-        if track is None or (_as_address(text) and name != "gethostbyaddr"):
+        if context is None or (addresses and _as_address(text)):
             return real(host, *args, **kwargs)
         if not is_local(text):
-            refuse_unrecordable(track, "a connection", text, _text(args[0]) if args else None)
+            refuse_unrecordable(context, "a connection", text, _text(args[0]) if args else None)
         found = real(host, *args, **kwargs)
-        for each in addresses(found) if text else ():
+        for each in addresses(found) if addresses and text else ():
             _names_of[each] = _names_of.get(each, set()) | {text}
         return found
 
-    setattr(owner, name, look_up)
-
-
-def patch_sockets(module: Any) -> None:
-    # The inner one, which also serves a library that has imported `getaddrinfo` by name.
-    _guard_look_up(module._socket, "getaddrinfo", lambda found: [entry[4][0] for entry in found])
-    _guard_look_up(module, "gethostbyname", lambda found: [found])
-    _guard_look_up(module, "gethostbyname_ex", lambda found: found[2])
-    _guard_look_up(module, "gethostbyaddr", lambda found: [])
-    for name in ("connect", "connect_ex", "sendto"):
-        _guard(module.socket, name, lambda sock, *args: _check_address(sock, args[-1] if args else None))
-    for name in ("send", "sendall"):
-        _guard(module.socket, name, _check_data)
-    _guard(module.socket, "sendmsg", _check_message)
-
-
-def patch_tls(ssl: Any) -> None:
-    for owner, name in ((ssl.SSLSocket, "send"), (ssl.SSLSocket, "write"), (ssl.SSLObject, "write")):
-        _guard(owner, name, _check_data)
+    return look_up
 
 
 def _check_message(sock: Any, buffers: Any = (), *more: Any) -> None:
-    _check_address(sock, more[2] if len(more) > 2 else None)
+    _check_address(sock, *more[2:])
     with contextlib.suppress(TypeError, IndexError):  # An iterator cannot be looked at and still be sent.
         _check_data(sock, buffers[0])
+
+
+wrap_connect = functools.partial(_wrap_checked, _check_address)
+wrap_send = functools.partial(_wrap_checked, _check_data)
+wrap_sendmsg = functools.partial(_wrap_checked, _check_message)
+wrap_getaddrinfo = functools.partial(_wrap_look_up, lambda found: [entry[4][0] for entry in found])
+wrap_gethostbyname = functools.partial(_wrap_look_up, lambda found: [found])
+wrap_gethostbyname_ex = functools.partial(_wrap_look_up, lambda found: found[2])
+wrap_gethostbyaddr = functools.partial(_wrap_look_up, None)
+
+
+def placeholders_for(environment: Mapping[str, str], rules: Rules) -> dict[str, str]:
+    """Return placeholders for the variables that hold a provider's key, under any name, unless its host is allowed."""
+    names = _withheld_names(environment, rules)
+    keys = {source[name].strip() for source in (environment, os.environ) for name in names if name in source}
+    hidden = {name: PLACEHOLDER_KEY for name in names if environment.get(name)}
+    for key in filter(looks_secret, keys):
+        for name, value in environment.items():
+            if key in value and name not in names:
+                hidden[name] = hidden.get(name, value).replace(key, PLACEHOLDER_KEY)
+    return hidden
+
+
+@contextlib.contextmanager
+def keys_withheld(rules: Rules) -> Iterator[None]:
+    """Replace providers' keys in aes's own environment with placeholders, until the block ends."""
+    rules.secrets.read_environment()  # An agent may find the same key in a file, and it must still be hidden.
+    placeholders = placeholders_for(os.environ, rules)
+    real = {name: os.environ[name] for name in placeholders}
+    os.environ.update(placeholders)
+    try:
+        yield
+    finally:
+        os.environ.update(real)
+
+
+def _withheld_names(environment: Mapping[str, str], rules: Rules) -> set[str]:
+    names = set(providers.KEY_VARIABLES)
+    needed: set[str] = set()
+    for service in providers.SERVICES:
+        if rules.settings.allow_hosts and _is_allowed(service, environment, rules):
+            needed.update(service.keys)
+    for model in rules.settings.models.values():
+        if model.api_key_env:
+            names.add(model.api_key_env)
+            if allows_url(rules, model.base_url or ""):
+                needed.add(model.api_key_env)
+    return names - needed
+
+
+def _is_allowed(service: Service, environment: Mapping[str, str], rules: Rules) -> bool:
+    """Whether `allow_hosts` names a host that takes the service's keys."""
+    addresses = [environment.get(name, "") for name in (*service.base_url_variables, *service.addresses)]
+    if any(allows_url(rules, address) for address in (service.base_url, *addresses)):
+        return True
+    hosts = "|".join(filter(None, (service.hosts, service.other_hosts)))
+    # A pattern in the setting is tried with a word in place of each star.
+    samples = [entry.partition(":")[0].lower().replace("*", "api") for entry in rules.settings.allow_hosts]
+    return bool(hosts) and any(re.fullmatch(hosts, sample) for sample in samples)

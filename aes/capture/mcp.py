@@ -1,4 +1,4 @@
-"""MCP clients, recorded at their transports, so that replay starts no server and reaches none.
+"""Records MCP clients at their transports, so that replay starts no server and reaches none.
 
 A session may serve many cases, and numbers its messages as they come. So what a client asks once for a session
 (the handshake, the lists) goes on the project-wide tape, the rest goes on the caller's, and no id is kept.
@@ -14,45 +14,37 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 from pydantic import TypeAdapter
 
 from aes.capture.current import TapeContext, current, use_tape
+from aes.capture.http import allows_url
 from aes.capture.tape import Tape
 from aes.core.exchange import Channel, Exchange, Kind, Reply, Request
 from aes.core.text import digest
 
-_TRANSPORTS = ("stdio_client", "sse_client", "streamable_http_client")
 _HANDSHAKES = ("initialize", "server/discover")
 _VOLATILE_META = ("progressToken", "traceparent", "tracestate", "baggage", "io.modelcontextprotocol/", "fastmcp")
 _SOURCES = (".py", ".js", ".mjs", ".cjs", ".ts")
 
 
-def patch(module: ModuleType) -> None:
-    # Early versions have only the old spelling; in later ones it calls the new.
-    old_spelling = () if hasattr(module, "streamable_http_client") else ("streamablehttp_client",)
-    # In mcp 1, that transport also yields a function that tells the session's id.
+def wrap_transport(transport: Callable[..., Any], module: ModuleType) -> Callable[..., Any]:
+    # In mcp 1, the streamable HTTP transport also yields a function that tells the session's id.
     extra = (lambda: None,) if hasattr(module, "GetSessionIdCallback") else ()
-    for name in (*_TRANSPORTS, *old_spelling):
-        if hasattr(module, name):
-            setattr(module, name, _tapped(getattr(module, name), extra))
 
-
-def _tapped(transport: Callable[..., Any], extra: tuple[Any, ...]) -> Callable[..., Any]:
     @functools.wraps(transport)
     @contextlib.asynccontextmanager
     async def connect(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         server = args[0] if args else kwargs.get("url", kwargs.get("server"))
-        track = current()
+        context = current()
         async with contextlib.AsyncExitStack() as stack:
-            if track is None or _is_allowed(track.tape, server):
+            if context is None or _is_allowed(context.tape, server):
                 with use_tape(None):  # An allowed server's own traffic is no more recorded than its answers.
                     unrecorded = await stack.enter_async_context(transport(*args, **kwargs))
                 yield unrecorded
                 return
-            streams = await stack.enter_async_context(_TapedStreams(track.tape, server))
-            if (track.tape.shared or track.tape).replays(Channel.AGENT):
+            streams = await stack.enter_async_context(_TapedStreams(context.tape, server))
+            if (context.tape.shared or context.tape).replays(Channel.AGENT):
                 yield streams.incoming, streams, *extra
                 return
             with use_tape(None):
@@ -72,14 +64,11 @@ def _tapped(transport: Callable[..., Any], extra: tuple[Any, ...]) -> Callable[.
 
 
 def _is_allowed(tape: Tape, server: Any) -> bool:
-    if not isinstance(server, str):
-        return tape.rules.allows("stdio", None)
-    url = urlsplit(server)
-    return tape.rules.allows(url.hostname or "", url.port or (443 if url.scheme == "https" else 80))
+    return allows_url(tape.rules, server) if isinstance(server, str) else tape.rules.allows("stdio", None)
 
 
 def _describe(tape: Tape, server: Any) -> dict[str, str]:
-    """What tells this server from another on any machine, and the digest of its script if that is the project's."""
+    """Return a name for the server that is the same on any machine, and the digest of its script in the project."""
     if isinstance(server, str):
         request = tape.redactor.request(Request(method="POST", url=server))
         return {"server": request.url, "code": ""}
@@ -99,7 +88,7 @@ def _describe(tape: Tape, server: Any) -> dict[str, str]:
 
 
 class _TapedStreams:
-    """Stands in for a transport's write stream, and feeds the read stream that the session gets."""
+    """The write stream that a session gets in place of its transport's. It also feeds the session's read stream."""
 
     def __init__(self, tape: Tape, server: Any) -> None:
         import anyio
@@ -122,20 +111,20 @@ class _TapedStreams:
     async def send(self, item: Any) -> None:
         await asyncio.sleep(0)
         message = _as_json(item)
-        track = current()
-        if track and "method" in message and "id" in message:
+        context = current()
+        if context and "method" in message and "id" in message:
             method = message["method"]
             if method == "subscriptions/listen":
-                track.tape.refuse_saving("an MCP subscription cannot be recorded. List the server in allow_hosts.")
-            once = method in (*_HANDSHAKES, "ping", "logging/setLevel") or method.endswith("/list")
-            shared = track.tape.shared
-            owner = TapeContext(shared, Channel.AGENT) if once and shared else track
+                context.tape.refuse_saving("an MCP subscription cannot be recorded. List the server in allow_hosts.")
+            is_per_session = method in (*_HANDSHAKES, "ping", "logging/setLevel") or method.endswith("/list")
+            shared = context.tape.shared
+            owner = TapeContext(shared, Channel.AGENT) if is_per_session and shared else context
             exchange, answered = owner.tape.play(owner.channel, self._request(method, message.get("params") or {}))
             if answered:
                 if exchange.reply.json:  # Otherwise the client gave up first, and will again.
                     self._to_client.send_nowait(_as_item(type(item), exchange.reply.json | {"id": message["id"]}))
                 return
-            self._pending[message["id"]] = track.tape, exchange, time.monotonic()
+            self._pending[message["id"]] = context.tape, exchange, time.monotonic()
         if self.outgoing:
             with use_tape(None):
                 await self.outgoing.send(item)
@@ -146,7 +135,7 @@ class _TapedStreams:
         with self._to_client, contextlib.suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
             async for item in read:
                 if not isinstance(item, Exception):
-                    self._keep(_as_json(item))
+                    self._record(_as_json(item))
                 self._to_client.send_nowait(item)
 
     def _request(self, method: str, params: dict[str, Any]) -> Request:
@@ -156,7 +145,7 @@ class _TapedStreams:
         body = self._server | {"arguments": params.pop("arguments", {}), "mcp": method}
         return Request(Kind.TOOL, url=name, body=body | params | ({"_meta": meta} if meta else {}))
 
-    def _keep(self, message: dict[str, Any]) -> None:
+    def _record(self, message: dict[str, Any]) -> None:
         if "method" not in message:
             if waiting := self._pending.pop(message.get("id"), None):
                 _, exchange, started = waiting

@@ -1,23 +1,96 @@
-"""Carries the current trial into threads and pools, which do not inherit context variables.
+"""Keeps the work of threads, pools and queues with the trial that it is done for.
 
-Only aes's own variables travel, known by the `aes_` in front of their names. Another library's would
-change what the agent does: one that marks a running event loop, for instance, is false in a new thread.
+A thread does not inherit context variables, so aes carries its own along: those whose names begin with `aes_`.
+Another library's would change what the agent does. One that marks a running event loop is wrong in a new thread.
+
+A job in a plain queue carries nothing. A worker's calls go on the tape of the trial that started it, so other trials
+that give it jobs cannot see what was done for them. `QueueUsers` finds those trials.
 """
 
 import functools
+import sys
+import weakref
 from collections.abc import Callable
-from contextvars import Context, copy_context
+from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
 from aes.capture.current import TAPE_CONTEXT, current
-from aes.capture.hooks import seam
+from aes.capture.tape import Tape
 from aes.core.errors import Abort, Miss
 
+_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
+"""Their jobs carry their trials along, so their queues need no watching."""
 
-def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
+
+def wrap_start(real: Any, module: Any) -> Any:
+    @functools.wraps(real)
+    def start(thread: Any) -> None:
+        if _in_trial() and thread.ident is None:
+            run = _with_trial(thread.run)
+            context = current()
+
+            def run_in_trial() -> None:
+                try:
+                    run()
+                except Abort:
+                    pass  # The tape has the reason, and the report gives it.
+                except Exception as error:
+                    if context and not context.tape.is_stale:
+                        context.tape.warn(f"A thread that the agent started ended with {type(error).__name__}.")
+                    raise
+                finally:
+                    vars(thread).pop("run", None)  # A thread that is kept must not keep the tape.
+
+            thread.run = run_in_trial
+        real(thread)
+
+    return start
+
+
+def wrap_submit(real: Any, module: Any) -> Any:
+    @functools.wraps(real)
+    def submit(pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not _in_trial():
+            return real(pool, function, *args, **kwargs)
+        # Workers that start now will serve other trials too, so they must not inherit this one.
+        return Context().run(real, pool, _with_trial(function), *args, **kwargs)
+
+    return submit
+
+
+def _wrap_deferred_call(parameter: str, real: Any, module: Any) -> Any:
+    """Wrap a method whose first argument, named `parameter`, is called later in a thread that trials share."""
+
+    @functools.wraps(real)
+    def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not _in_trial():
+            return real(owner, *args, **kwargs)
+        function = _with_trial(args[0] if args else kwargs.pop(parameter))
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except Abort as abort:  # Anything but an `Exception` would end that thread.
+                raise Miss(*abort.args) from None
+
+        return real(owner, call, *args[1:], **kwargs)
+
+    return method
+
+
+wrap_add_done_callback = functools.partial(_wrap_deferred_call, "fn")
+wrap_pool_method = functools.partial(_wrap_deferred_call, "func")
+
+
+def _in_trial() -> bool:
+    return TAPE_CONTEXT in copy_context()
+
+
+def _with_trial(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that runs with aes's context variables as they are now."""
     ours = [(variable, value) for variable, value in copy_context().items() if variable.name.startswith("aes_")]
 
-    def carried(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         tokens = [variable.set(value) for variable, value in ours]
         try:
             return function(*args, **kwargs)
@@ -25,80 +98,54 @@ def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
             for token in tokens:
                 token.var.reset(token)
 
-    return carried
+    return call
 
 
-def _contained(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a thread that serves other trials too, and that anything but an `Exception` would end."""
-    carried = _carried(function)
+class QueueUsers:
+    """The trials that put jobs in one queue, and those that take them out."""
 
-    def contained(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return carried(*args, **kwargs)
-        except Abort as abort:
-            raise Miss(*abort.args) from None
+    def __init__(self) -> None:
+        self._producers: weakref.WeakKeyDictionary[Tape, None] = weakref.WeakKeyDictionary()
+        self._consumers: weakref.WeakKeyDictionary[Tape, None] = weakref.WeakKeyDictionary()
 
-    return contained
+    def note_put(self, tape: Tape) -> None:
+        self._producers[tape] = None
 
+    def note_get(self, tape: Tape) -> None:
+        self._consumers[tape] = None
+        if self not in (served := SERVED_QUEUES.get()):
+            SERVED_QUEUES.set(served | {self})
 
-def _in_trial() -> bool:
-    return TAPE_CONTEXT in copy_context()
-
-
-def patch_threads(threading: Any) -> None:
-    real = threading.Thread.start
-
-    @functools.wraps(real)
-    def start(thread: Any) -> None:
-        if _in_trial() and thread.ident is None:
-            run = _carried(thread.run)
-            track = current()
-
-            def quietly() -> None:
-                try:
-                    run()
-                except Abort:
-                    pass  # The tape has the reason, and the report gives it.
-                except Exception as error:
-                    if track and not track.tape.is_stale:
-                        track.tape.warn(f"A thread that the agent started ended with {type(error).__name__}.")
-                    raise
-                finally:
-                    vars(thread).pop("run", None)  # A thread that is kept must not keep the tape.
-
-            thread.run = quietly
-        real(thread)
-
-    threading.Thread.start = start
+    def dependent_trials(self) -> list[Tape]:
+        """The running trials that only put. One that also takes is borrowing from a pool, and putting back."""
+        tapes = (reference() for reference in self._producers.keyrefs())
+        return [tape for tape in tapes if tape and tape not in self._consumers and not tape.closed]
 
 
-def patch_executor(module: Any) -> None:
-    real = module.ThreadPoolExecutor.submit
+SERVED_QUEUES: ContextVar[frozenset[QueueUsers]] = ContextVar("aes_queues_served", default=frozenset())
+"""The queues from which the running thread or task has taken."""
+
+
+def subclass_simple_queue(real: Any, module: Any) -> type:
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__")
+        return real() if caller in _POOLS else real.__new__(cls)
+
+    return type(real.__name__, (real,), {"__new__": new, "__module__": module.__name__})
+
+
+def _wrap_queue_method(note: Callable[[QueueUsers, Tape], None], real: Any, module: Any) -> Any:
+    """The wrapper is a plain function even for a coroutine: `wait_for` runs that in a task whose context is lost."""
 
     @functools.wraps(real)
-    def submit(pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not _in_trial():
-            return real(pool, function, *args, **kwargs)
-        # Workers that start now will serve other trials too, so they must not inherit this one.
-        return Context().run(real, pool, _carried(function), *args, **kwargs)
-
-    module.ThreadPoolExecutor.submit = submit
-    future = seam(module, "_base").Future
-    future.add_done_callback = _carrying(future.add_done_callback, "fn")
-
-
-def patch_pool(module: Any) -> None:
-    for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
-        setattr(module.ThreadPool, name, _carrying(seam(module.ThreadPool, name), "func"))
-
-
-def _carrying(real: Callable[..., Any], first: str) -> Callable[..., Any]:
-    """A method whose first argument, named `first`, is called later and in another thread."""
-
-    @functools.wraps(real)
-    def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _in_trial():
-            args = (_contained(args[0] if args else kwargs.pop(first)), *args[1:])
-        return real(owner, *args, **kwargs)
+    def method(queue: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if context := current():
+            state = vars(queue)
+            note(state.get("_aes_users") or state.setdefault("_aes_users", QueueUsers()), context.tape)
+        return real(queue, *args, **kwargs)
 
     return method
+
+
+wrap_put = functools.partial(_wrap_queue_method, QueueUsers.note_put)
+wrap_get = functools.partial(_wrap_queue_method, QueueUsers.note_get)

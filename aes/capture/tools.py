@@ -20,10 +20,10 @@ from aes.capture.run_state import RunState, is_run_context
 from aes.capture.tool_files import FILES, Started
 from aes.capture.watching import WatchedUse, is_handed_on, running
 from aes.core import values
-from aes.core.chance import CHANCE
 from aes.core.errors import Abort
 from aes.core.exchange import Channel, Ending, Kind, Reply, Request
 from aes.core.result import Drift
+from aes.core.seeded_random import SEEDED_RANDOM
 from aes.core.text import digest
 from aes.core.transcript import BlindSpot, ToolCall, ToolRun, unseen_model_call
 
@@ -183,14 +183,14 @@ class ToolUse:
     def _really_running(self) -> Iterator[None]:
         """It draws none of the trial's random numbers, since it will not in replay."""
         call = MARKED_CALL.set(self)
-        chance = CHANCE.set(None)
+        seeded = SEEDED_RANDOM.set(None)
         RUNNING[self] = self._track.tape
         try:
             with use_tape(None), running(self._name, self._function):
                 yield
         finally:
             del RUNNING[self]
-            CHANCE.reset(chance)
+            SEEDED_RANDOM.reset(seeded)
             MARKED_CALL.reset(call)
 
     def _keep(self, outcome: str, value: Any, found: Started | None) -> None:

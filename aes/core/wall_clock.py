@@ -1,7 +1,7 @@
-"""A trial's own wall clock. Monotonic clocks are left alone.
+"""Gives each trial its own wall clock. Monotonic clocks are left alone.
 
-time-machine sends every reading of the time, however its function was imported, to one method. Here that method
-answers by the trial that asks.
+time-machine sends every reading of the time, however its function was imported, to one method. aes replaces that
+method with one that adds the current trial's offset.
 """
 
 import sys
@@ -21,12 +21,12 @@ _KEEPS_REAL_TIME = (
 )
 """Modules that keep records, check certificates or sign requests."""
 _PREFIXES = tuple(f"{name}." for name in _KEEPS_REAL_TIME)
-_SHIFT: ContextVar[int] = ContextVar("aes_clock_shift", default=0)
+_OFFSET: ContextVar[int] = ContextVar("aes_clock_offset", default=0)
 """In nanoseconds."""
 
 
 class _Travel:
-    """In force for as long as any trial needs it."""
+    """Keeps time-machine running for as long as any trial needs it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -55,8 +55,8 @@ class _Travel:
         real_time = time_machine.escape_hatch.time.time_ns
 
         def time_ns() -> int:
-            shift = _SHIFT.get()
-            return real_time() + (shift if shift and not _caller_keeps_real_time() else 0)
+            offset = _OFFSET.get()
+            return real_time() + (offset if offset and not _caller_keeps_real_time() else 0)
 
         traveller.time_ns = time_ns  # type: ignore[method-assign]
 
@@ -66,27 +66,27 @@ _travel = _Travel()
 
 @contextmanager
 def starting_at(moment: datetime) -> Iterator[None]:
-    """Inside this, and in the tasks and threads that begin there, the wall clock runs on from the moment."""
+    """Run the wall clock from a moment, in this block and in the tasks and threads that it starts."""
     with _travel:
-        token = _SHIFT.set(int(moment.timestamp() * 10**9) - time.time_ns())
+        token = _OFFSET.set(int(moment.timestamp() * 10**9) - time.time_ns())
         try:
             yield
         finally:
-            _SHIFT.reset(token)
+            _OFFSET.reset(token)
 
 
-def move_on(seconds: float) -> None:
-    """Inside `starting_at`, let time pass for the calling task or thread."""
-    _SHIFT.set(_SHIFT.get() + int(seconds * 10**9))
+def advance(seconds: float) -> None:
+    """Move the calling task's or thread's clock forward. Call this inside `starting_at`."""
+    _OFFSET.set(_OFFSET.get() + int(seconds * 10**9))
 
 
-def as_the_agent_reads(moment: datetime) -> datetime:
-    """A real moment, by the clock of the current trial."""
-    return moment + timedelta(microseconds=_SHIFT.get() // 1000)
+def in_trial_time(moment: datetime) -> datetime:
+    """Return what the current trial's clock shows at a real moment."""
+    return moment + timedelta(microseconds=_OFFSET.get() // 1000)
 
 
 def _caller_keeps_real_time() -> bool:
-    """The time is read in C, perhaps with no Python code above."""
+    """Whether the code that reads the clock must see the real time. C code with no Python caller must."""
     frame = sys._getframe(1).f_back
     while frame and frame.f_globals.get("__name__") == "time_machine":
         frame = frame.f_back

@@ -16,7 +16,7 @@ from aes.core.exchange import Channel, Exchange, Reply, Request
 from aes.core.pool import is_same
 from aes.core.result import Drift
 from aes.core.text import count
-from aes.core.wall_clock import as_the_agent_reads
+from aes.core.wall_clock import in_trial_time
 from aes.providers.environment import is_sign_in
 from aes.recording import drift
 from aes.recording.match import (
@@ -220,7 +220,7 @@ class Lookup:
         new = Compared(hidden, self._rules.ignore, redactor.pool)
         began = datetime.fromtimestamp(self._began, UTC).astimezone()
         real = (datetime.now().astimezone(), began)
-        now = tuple(dict.fromkeys((*real, self._rules.since, *map(as_the_agent_reads, real))))
+        now = tuple(dict.fromkeys((*real, self._rules.since, *map(in_trial_time, real))))
         for exchange in alike:
             then = [datetime.fromisoformat(at) for at in (exchange.at, self._take.at, self._take.since) if at]
             yield _Candidate(exchange, Matcher(then, now, bool(request.api), self._machine), self._old(exchange), new)

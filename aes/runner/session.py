@@ -13,14 +13,14 @@ from typing import Any, Self, TypeVar
 from msgspec.structs import replace
 
 from aes.agents.loading import Agents
-from aes.capture import hooks
+from aes.capture import patches
 from aes.capture.current import TapeContext, use_tape, use_tape_by_default
-from aes.capture.keys import keys_withheld
+from aes.capture.guard import keys_withheld
 from aes.capture.named_tools import intercept
 from aes.capture.shared import SharedTape
 from aes.cases.load import load
 from aes.checks.plan import Planner
-from aes.core import chance, threads
+from aes.core import seeded_random, threads
 from aes.core.case import Case
 from aes.core.debugger import TERMINAL
 from aes.core.errors import AesError, InvalidInput
@@ -91,9 +91,9 @@ class Session:
     @classmethod
     def open(cls, options: SessionOptions, given: ProgramObjects | None = None) -> Self:
         """Raises `AesError` for a mistake in the settings or in `shared.json`. Entering loads the plug-ins."""
-        hooks.install()
+        patches.install()
         if options.settings.clock == "recorded":  # Before any of the project's code takes hold of a function.
-            chance.install()
+            seeded_random.install()
         return cls(options, given or ProgramObjects())
 
     def __enter__(self) -> Self:

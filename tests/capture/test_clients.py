@@ -6,13 +6,9 @@ import importlib
 import json
 import sys
 import time
-from types import SimpleNamespace
 
 import pytest
 
-from aes.capture.hooks import PATCHES
-from aes.core.errors import AesError
-from aes.core.imports import own
 from tests.provider import Raw
 
 CLIENTS = ("httpx", "httpx2", "httpx2-async", "requests", "urllib3", "urllib", "http.client", "aiohttp")
@@ -299,20 +295,3 @@ def test_libraries_imported_after_aes_starts_and_an_aliased_httpx(project, provi
     project.cases({"expect": {"contains": "fine"}})
     assert project.record(python=sys.executable).trial["output"] == '["fine", "fine", 200]'
     assert len(provider.seen) == len(json.loads(project.read("recordings/suite/c0.json"))["takes"][0]["exchanges"]) == 3
-
-
-@pytest.mark.parametrize(
-    ("library", "owner", "name"),
-    [
-        ("httpx", "Client", "_transport_for_url"),
-        ("aiohttp", "ClientSession", "_request"),
-        ("urllib3", "HTTPConnectionPool", "_make_request"),
-        ("urllib.request", "AbstractHTTPHandler", "do_open"),
-    ],
-)
-def test_a_seam_that_is_gone_is_fatal(library, owner, name):
-    real = importlib.import_module(library)
-    assert hasattr(getattr(real, owner), name)
-    newer = SimpleNamespace(**vars(real) | {owner: type(owner, (), {"__module__": library})})
-    with pytest.raises(AesError, match=f"{owner}.{name} is gone"):
-        own(f"aes.capture.{PATCHES[library][0]}")(newer)

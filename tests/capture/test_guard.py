@@ -11,7 +11,7 @@ import threading
 
 import pytest
 
-from aes.capture import hooks
+from aes.capture import patches
 from tests.project import REPOSITORY
 
 AGENT = r"""
@@ -112,7 +112,7 @@ def test_a_host_that_is_not_local_is_refused_unless_it_is_allowed(project, serve
 
 
 def test_code_outside_trials_is_untouched(server):
-    hooks.install()
+    patches.install()
     with socket.create_connection(("localhost", server.port)) as connection:
         connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
         assert connection.recv(100).startswith(b"HTTP/1.0 200")

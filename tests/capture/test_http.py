@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aes import providers
-from aes.capture.bodies import request_body
 from aes.capture.current import TapeContext
-from aes.capture.http import start
+from aes.capture.http import request_body, start
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.core.exchange import Channel

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from aes.capture.bodies import request_body
+from aes.capture.http import request_body
 from aes.core.text import loads
 
 ODD = ["123456789012345678901234567890", "-0.0", "1E5", "1e400", "5e-324", '"\\ud800"', '{"a": 1, "b": 2, "a": 3}']

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from aes import providers
-from aes.capture.bodies import reply_body
+from aes.capture.http import reply_body
 from aes.core.exchange import Exchange, Reply, Request
 from aes.providers import breakage
 from tests.provider import Raw, Say, spoken

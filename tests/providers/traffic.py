@@ -4,7 +4,7 @@ import json
 from urllib.parse import urlsplit
 
 from aes import providers
-from aes.capture.bodies import reply_body
+from aes.capture.http import reply_body
 from aes.core.exchange import Exchange, Reply, Request
 from tests.provider import Raw
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aes.capture.bodies import request_body
+from aes.capture.http import request_body
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.core.exchange import Channel, Exchange, Reply, Request

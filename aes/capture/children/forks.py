@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from aes.capture import hooks
+from aes.capture import patches
 from aes.capture.children.starts import may_be_replaced, starters_track
 from aes.capture.current import TAPE_CONTEXT, TapeContext, current, use_tape, use_tape_by_default
 from aes.capture.marks import MARKED_CALL
@@ -41,7 +41,7 @@ def _address(track: TapeContext, *, for_job: bool = False) -> tuple["ParentAddre
 def _track_to(address: "ParentAddress") -> TapeContext:
     from aes.capture.parent import ParentTape
 
-    hooks.install()
+    patches.install()
     may_be_replaced()
     return TapeContext(ParentTape(address), Channel.AGENT)
 
@@ -54,13 +54,7 @@ def _work_for(address: "ParentAddress") -> None:
     _for_life.enter_context(use_tape_by_default(track))
 
 
-def patch_os(module: Any) -> None:
-    for name in ("fork", "forkpty"):
-        if hasattr(module, name):
-            setattr(module, name, _forking(getattr(module, name)))
-
-
-def _forking(real: Callable[[], Any]) -> Callable[[], Any]:
+def wrap_fork(real: Any, module: Any) -> Any:
     @functools.wraps(real)
     def fork() -> Any:
         track = starters_track()
@@ -90,9 +84,7 @@ class _Introduction:
         return _work_for, (address,)
 
 
-def patch_process(module: Any) -> None:
-    real = module.BaseProcess.start
-
+def wrap_process_start(real: Any, module: Any) -> Any:
     @functools.wraps(real)
     def start(process: Any) -> None:
         track = starters_track()
@@ -110,7 +102,7 @@ def patch_process(module: Any) -> None:
         if introduction.route:
             introduction.route.started(process.pid)
 
-    module.BaseProcess.start = start
+    return start
 
 
 def _end_at_exit(process: Any) -> None:
@@ -141,8 +133,9 @@ class _Job:
             raise Miss(*abort.args) from None
 
 
-def _carrying(real: Callable[..., Any], threads_only: type | tuple[()] = ()) -> Callable[..., Any]:
-    """A method of a pool, whose first argument is called in a worker."""
+def wrap_pool_method(real: Any, module: Any) -> Any:
+    """For a method of a pool, whose first argument is called in a worker."""
+    threads_only = getattr(module, "ThreadPool", ())
 
     @functools.wraps(real)
     def method(pool: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -155,12 +148,3 @@ def _carrying(real: Callable[..., Any], threads_only: type | tuple[()] = ()) -> 
         return real(pool, _Job(function, address), *args[1:], **kwargs)
 
     return method
-
-
-def patch_executor(module: Any) -> None:
-    module.ProcessPoolExecutor.submit = _carrying(module.ProcessPoolExecutor.submit)
-
-
-def patch_pool(module: Any) -> None:
-    for name in ("apply_async", "_map_async", "imap", "imap_unordered"):
-        setattr(module.Pool, name, _carrying(hooks.seam(module.Pool, name), module.ThreadPool))

@@ -4,7 +4,6 @@ import functools
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from aes.capture.hooks import seam
 from aes.capture.marks import track_for_processes
 
 if TYPE_CHECKING:
@@ -24,10 +23,8 @@ def watch(pipe: Any, route: "Route") -> None:
     pipe.write = write
 
 
-def patch_transports(module: Any) -> None:
+def wrap_transport_write(real: Any, module: Any) -> Any:
     """For `asyncio.unix_events`, which writes to a pipe's descriptor and not to its file."""
-    transport_class = seam(module, "_UnixWritePipeTransport")
-    real = transport_class.write
 
     @functools.wraps(real)
     def write(transport: Any, data: Any) -> Any:
@@ -35,7 +32,7 @@ def patch_transports(module: Any) -> None:
             _note_writer(route)
         return real(transport, data)
 
-    transport_class.write = write
+    return write
 
 
 def _note_writer(route: "Route") -> None:

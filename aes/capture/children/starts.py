@@ -89,8 +89,7 @@ def _left_alone() -> Iterator[None]:
         MARKED_CALL.reset(call)
 
 
-def patch_subprocess(subprocess: Any) -> None:
-    real = subprocess.Popen.__init__
+def wrap_popen(real: Any, module: Any) -> Any:
     signature = inspect.signature(real)
 
     @functools.wraps(real)
@@ -110,22 +109,10 @@ def patch_subprocess(subprocess: Any) -> None:
         if route and process.stdin:
             pipes.watch(process.stdin, route)
 
-    subprocess.Popen.__init__ = __init__
+    return __init__
 
 
-def patch_os(module: Any) -> None:
-    module.system = _system(module.system)
-    for name in ("posix_spawn", "posix_spawnp"):
-        if hasattr(module, name):
-            setattr(module, name, _spawning(getattr(module, name)))
-    # The other kinds of `exec`, and of `spawn`, call these two.
-    module.execv = _replacing(module.execv, module.execve)
-    module.execve = _replacing(module.execve, module.execve)
-    if hasattr(module, "register_at_fork"):
-        module.register_at_fork(after_in_child=_note_fork)
-
-
-def _system(real: Callable[[Any], int]) -> Callable[[Any], int]:
+def wrap_system(real: Callable[[Any], int], module: Any) -> Any:
     @functools.wraps(real)
     def system(command: Any) -> int:
         if starters_track() is None:
@@ -140,7 +127,7 @@ def _system(real: Callable[[Any], int]) -> Callable[[Any], int]:
     return system
 
 
-def _spawning(real: Callable[..., int]) -> Callable[..., int]:
+def wrap_spawn(real: Callable[..., int], module: Any) -> Any:
     @functools.wraps(real)
     def spawn(path: Any, argv: Any, env: Any, /, **options: Any) -> int:
         track = starters_track()
@@ -152,8 +139,9 @@ def _spawning(real: Callable[..., int]) -> Callable[..., int]:
     return spawn
 
 
-def _replacing(real: Callable[..., Any], with_environment: Callable[..., Any]) -> Callable[..., Any]:
+def wrap_exec(real: Any, module: Any) -> Any:
     """In a fork, `exec` starts a program. In aes's own process it would end the run, perhaps with exit code 0."""
+    with_environment = module.execve  # Still the real one: the table has it after `execv`.
 
     @functools.wraps(real)
     def execute(path: Any, argv: Any, *rest: Any, **named: Any) -> Any:
@@ -179,6 +167,10 @@ def _is_in_trial() -> bool:
 def _note_fork() -> None:
     if _is_in_trial():
         may_be_replaced()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 def may_be_replaced() -> None:

@@ -1,4 +1,4 @@
-"""aiohttp, as the innermost client middleware: it sees each hop of a redirect, as the user's own left it."""
+"""The adapter for aiohttp. As the innermost middleware, it sees each hop of a redirect as the user's own left it."""
 
 import asyncio
 import functools
@@ -9,26 +9,25 @@ from types import SimpleNamespace
 from typing import Any
 
 from aes.capture.current import current
-from aes.capture.hooks import seam
-from aes.capture.http import LOST, ChangedRequest, HttpCall, going_out, pause, start
+from aes.capture.http import LOST, ChangedRequest, HttpCall, PlayedResponse, respond_async, start, without_encoding
+from aes.capture.patches import private_attribute
 from aes.core.errors import AesError
 
 
-def patch(aiohttp: Any) -> None:
-    real = seam(aiohttp.ClientSession, "_request")
-    seam(aiohttp.StreamReader, "_wait")
+def wrap_request(real: Any, aiohttp: Any) -> Any:
     capture = _Middleware(aiohttp)
 
     @functools.wraps(real)
     async def request(session: Any, *args: Any, **options: Any) -> Any:
         if current() is not None:
-            if not hasattr(session, "_middlewares"):
+            if not hasattr(aiohttp, "ClientMiddlewareType"):
                 raise AesError(f"aes cannot capture calls made with aiohttp {aiohttp.__version__}. Use 3.12 or newer.")
-            theirs = session._middlewares if options.get("middlewares") is None else options["middlewares"]
+            of_session = private_attribute(session, "_middlewares")
+            theirs = of_session if options.get("middlewares") is None else options["middlewares"]
             options["middlewares"] = (*(theirs or ()), capture)
         return await real(session, *args, **options)
 
-    aiohttp.ClientSession._request = request
+    return request
 
 
 class _Middleware:
@@ -36,29 +35,32 @@ class _Middleware:
         self._aiohttp = aiohttp
         self._reader = type("StreamReader", (_PullingReader, aiohttp.StreamReader), {})
 
-    async def __call__(self, request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
-        track = current()
-        if track is None or "upgrade" in request.headers:  # A WebSocket cannot be recorded, so it is left to the guard.
-            return await send(request)
+    async def __call__(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
+        context = current()
+        if context is None or "upgrade" in request.headers:  # A WebSocket is left to the guard.
+            return await handler(request)
+
+        async def send(change: ChangedRequest | None) -> Any:
+            if change:
+                request.url = type(request.url)(change.url, encoded=True)
+                request.compress = None
+                request.chunked = None
+                request.headers.clear()
+                request.headers.update(change.headers)
+                await request.update_body(change.content)
+            return await handler(request)
+
         content = await request.body.as_bytes() if hasattr(request.body, "as_bytes") else request.body or b""
         # With `compress`, the body is compressed only as it is written.
-        headers = _without_encoding(request.headers) if request.compress else request.headers.items()
-        call = start(track, request.method, str(request.url), headers, bytes(content))
-        await pause(call)
-        if call and call.reply:
-            return self._played(call, request)
-        if call and (change := call.take_change()):
-            await _apply(change, request)
-        with going_out(call):
-            response = await send(request)
-        if call:
-            self._tee(call, response)
-        return response
+        headers = without_encoding(request.headers.items()) if request.compress else request.headers.items()
+        call = start(context, request.method, str(request.url), headers, bytes(content))
+        return await respond_async(call, play=lambda call: self._play(call, request), send=send, tee=self._tee)
 
-    def _tee(self, call: HttpCall, response: Any) -> None:
+    def _tee(self, call: HttpCall, response: Any) -> Any:
         real = response.content
-        undone = getattr(real, "total_compressed_bytes", 0) is not None and "content-encoding" in response.headers
-        call.begin(response.status, _without_encoding(response.headers) if undone else response.headers.items())
+        headers = response.headers.items()
+        is_decoded = getattr(real, "total_compressed_bytes", 0) is not None and "content-encoding" in response.headers
+        call.begin(response.status, without_encoding(headers) if is_decoded else headers)
 
         async def pull() -> bytes:
             call.want_more()
@@ -76,20 +78,17 @@ class _Middleware:
             call.end()
         else:
             response.content = self._reader(pull, call.abandon, real.get_read_buffer_limits()[0])
+        return response
 
-    def _played(self, call: HttpCall, request: Any) -> Any:
+    def _play(self, call: HttpCall, request: Any) -> Any:
         from multidict import CIMultiDict, CIMultiDictProxy
 
-        assert call.reply
-        lost = self._lost(call.reply.error)
-        if not call.reply.status:
-            call.check_whole(lost)
-        headers, chunks = call.served()
-        left = iter(chunks)
+        played = PlayedResponse(call, self._lost)
+        left = iter(played.chunks)
 
         async def pull() -> bytes:
             if not (chunk := next(left, b"")):
-                await call.await_more(lost)
+                await played.wait_for_more()
             return chunk
 
         options = dict.fromkeys(("writer", "continue100", "timer"))
@@ -105,12 +104,12 @@ class _Middleware:
             **options,
         )
         response.version = self._aiohttp.HttpVersion11
-        response.status = call.reply.status
+        response.status = played.status
         response.reason = responses.get(response.status, "")
-        response._headers = CIMultiDictProxy(CIMultiDict(headers))
-        response._raw_headers = tuple((name.encode(), value.encode(errors="replace")) for name, value in headers)
+        response._headers = CIMultiDictProxy(CIMultiDict(played.headers))
+        response._raw_headers = tuple((name.encode(), value.encode(errors="replace")) for name, value in played.headers)
         # No line is too long here: the live reader let it through.
-        response.content = self._reader(pull, lambda: None, max([2**16, *map(len, chunks)]))
+        response.content = self._reader(pull, played.close, max([2**16, *map(len, played.chunks)]))
         return response
 
     def _lost(self, name: str) -> Exception:
@@ -122,21 +121,8 @@ class _Middleware:
         return error
 
 
-async def _apply(change: ChangedRequest, request: Any) -> None:
-    request.url = type(request.url)(change.url, encoded=True)
-    request.compress = None
-    request.chunked = None
-    request.headers.clear()
-    request.headers.update(change.headers)
-    await request.update_body(change.content)
-
-
-def _without_encoding(headers: Any) -> list[tuple[str, str]]:
-    return [pair for pair in headers.items() if pair[0].lower() not in ("content-encoding", "content-length")]
-
-
 class _PullingReader:
-    """Mixed into aiohttp's reader, so that it asks for the next chunk where it would wait for one."""
+    """A mixin for aiohttp's reader, which then asks for the next chunk where it would wait for one."""
 
     feed_data: Callable[[bytes], object]
     feed_eof: Callable[[], None]
@@ -160,6 +146,6 @@ class _PullingReader:
             await self._wait("wait_eof")
 
     def set_exception(self, *args: Any) -> None:
-        """How a response tells its reader that it is closed."""
+        """aiohttp calls this when the response is closed."""
         self._on_close()
         super().set_exception(*args)  # type: ignore[misc]

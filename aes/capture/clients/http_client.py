@@ -1,57 +1,185 @@
-"""`http.client`, used directly. urllib and urllib3 stand on it, but have taken their calls before they reach it.
+"""The adapters for `http.client`, and for urllib and urllib3, which are built on it.
 
-A request is written in pieces, so they are held back until it is whole.
+urllib and urllib3 are captured at a single attempt, so redirects and retries stay above the tape. That covers requests
+and botocore. Their calls then pass through `http.client` with no tape current.
+
+All three read a real `HTTPResponse`, from a file that aes fills. So every way of reading works as it does live.
 """
 
+import copy
 import functools
+import io
 import time
+from collections.abc import Callable, Iterable, Iterator
+from http.client import HTTPResponse, IncompleteRead, RemoteDisconnected, responses
+from types import SimpleNamespace
 from typing import Any
 
 from aes.capture.current import TapeContext, current, use_tape
+from aes.capture.http import LOST, ChangedRequest, HttpCall, PlayedResponse, going_out, respond, start
+from aes.capture.patches import private_attribute
+from aes.core.exchange import TIMED_OUT, Ending
 
 
-def patch(client: Any) -> None:
-    connection = client.HTTPConnection
-    real_putrequest = connection.putrequest
-    real_send = connection.send
-    real_getresponse = connection.getresponse
+def wrap_urllib_open(real: Any, urllib: Any) -> Any:
+    def lost(name: str) -> Any:
+        return urllib.URLError(LOST) if name == "URLError" else _lost(name)
 
-    @functools.wraps(real_putrequest)
-    def putrequest(self: Any, *args: Any, **kwargs: Any) -> None:
-        real_putrequest(self, *args, **kwargs)
-        track = current()
-        self._aes_request = _HeldRequest(track, self, real_send) if track else None
+    @functools.wraps(real)
+    def do_open(handler: Any, http_class: Any, req: Any, **options: Any) -> Any:
+        if (context := current()) is None:
+            return real(handler, http_class, req, **options)
 
-    @functools.wraps(real_send)
-    def send(self: Any, data: Any) -> None:
-        held = getattr(self, "_aes_request", None)
+        def play(call: HttpCall) -> Any:
+            response: Any = _play(call, req.get_method(), lost)
+            response.url = req.full_url
+            response.msg = response.reason
+            return response
+
+        def send(change: ChangedRequest | None) -> Any:
+            return real(handler, http_class, _changed_urllib_request(req, change) if change else req, **options)
+
+        content = _whole_body(req.data)
+        if not isinstance(req.data, bytes | str | None):
+            req.data = content
+        call = start(context, req.get_method(), req.full_url, _as_text(req.header_items()), content)
+        return respond(call, play=play, send=send, tee=_tee)
+
+    return do_open
+
+
+def _changed_urllib_request(original: Any, change: ChangedRequest) -> Any:
+    """Return a copy, as the caller may send its own again. Setting `full_url` would undo the choice of a proxy."""
+    request = copy.copy(original)
+    request.headers = dict(change.headers)
+    request.unredirected_hdrs = {}
+    request.data = change.content
+    request.selector = change.target_like(original.selector)
+    return request
+
+
+def wrap_urllib3_tunnel(real: Any, urllib3: Any) -> Any:
+    @functools.wraps(real)
+    def prepare_proxy(pool: Any, conn: Any) -> None:
+        if current() is None:
+            real(pool, conn)
+        else:  # It connects, which must wait until the call is known to be live.
+            conn.aes_open_tunnel = real
+
+    return prepare_proxy
+
+
+def wrap_urllib3_request(real: Any, urllib3: Any) -> Any:
+    is_version_1 = urllib3.__version__.startswith("1.")  # There the method returns `http.client`'s own response.
+
+    @functools.wraps(real)
+    def make_request(pool: Any, conn: Any, method: str, url: str, **options: Any) -> Any:
+        if (context := current()) is None:
+            return real(pool, conn, method, url, **options)
+        open_tunnel = vars(conn).pop("aes_open_tunnel", None)
+
+        def play(call: HttpCall) -> Any:
+            response = _play(call, method, lambda name: _urllib3_error(urllib3, call, pool, conn, url))
+            return response if is_version_1 else _urllib3_response(urllib3, response, pool, method, url, options)
+
+        def send(change: ChangedRequest | None) -> Any:
+            if open_tunnel:
+                open_tunnel(pool, conn)
+            sent = options if is_version_1 else options | {"preload_content": False}
+            if change:
+                sent = sent | {"body": change.content, "headers": change.headers, "chunked": False}
+            return real(pool, conn, method, change.target_like(url) if change else url, **sent)
+
+        def tee(call: HttpCall, live: Any) -> Any:
+            _tee(call, live if is_version_1 else private_attribute(live, "_original_response"))
+            return live
+
+        content = _whole_body(options.get("body"))
+        if not isinstance(options.get("body"), bytes | str | None):
+            options["body"] = content
+        headers = _as_text((options.get("headers") or {}).items())
+        call = start(context, method, _full_url(pool.scheme, pool.host, pool.port, url), headers, content)
+        response = respond(call, play=play, send=send, tee=tee)
+        is_live = not (call and call.reply)
+        if is_live and not is_version_1 and options.get("preload_content", True):
+            response.read(cache_content=True)
+        return response
+
+    return make_request
+
+
+def _urllib3_error(urllib3: Any, call: HttpCall, pool: Any, conn: Any, url: str) -> Exception:
+    """Return an error of the kind that was recorded, since a retry policy counts each kind apart."""
+    assert call.reply
+    name = call.reply.error.replace("NameResolution", "NewConnection")
+    if name == TIMED_OUT and not call.reply.status:  # During a body, urllib3 translates it by itself.
+        name = "ReadTimeoutError"
+    arguments = {
+        "ReadTimeoutError": (pool, url),
+        "ConnectTimeoutError": (conn,),
+        "NewConnectionError": (conn,),
+        "SSLError": (),
+    }
+    return getattr(urllib3.exceptions, name)(*arguments[name], LOST) if name in arguments else _lost(name)
+
+
+def _urllib3_response(urllib3: Any, response: Any, pool: Any, method: str, url: str, options: dict[str, Any]) -> Any:
+    passed_on = ("retries", "preload_content", "decode_content", "enforce_content_length")
+    return urllib3.HTTPResponse(
+        body=response,
+        original_response=response,
+        headers=response.getheaders(),
+        status=response.status,
+        version=response.version,
+        reason=response.reason,
+        request_method=method,
+        request_url=url,
+        pool=pool,
+        connection=options.get("response_conn"),
+        **{name: options[name] for name in passed_on if name in options},
+    )
+
+
+def wrap_putrequest(real: Any, module: Any) -> Any:
+    @functools.wraps(real)
+    def putrequest(connection: Any, *args: Any, **kwargs: Any) -> None:
+        real(connection, *args, **kwargs)
+        context = current()
+        connection._aes_request = _HeldRequest(context, connection) if context else None
+
+    return putrequest
+
+
+def wrap_send(real: Any, module: Any) -> Any:
+    @functools.wraps(real)
+    def send(connection: Any, data: Any) -> None:
+        held = getattr(connection, "_aes_request", None)
         if held and held.is_open:
-            held.add(data)
+            held.add(data, real)
         else:
-            real_send(self, data)
+            real(connection, data)
 
-    @functools.wraps(real_getresponse)
-    def getresponse(self: Any) -> Any:
-        held = vars(self).pop("_aes_request", None)
-        return held.response(real_getresponse) if held else real_getresponse(self)
-
-    connection.putrequest = putrequest
-    connection.send = send
-    connection.getresponse = getresponse
-    for kind in (connection, getattr(client, "HTTPSConnection", None)):
-        if kind:
-            kind.connect = _only_when_live(kind.connect)
+    return send
 
 
-def _only_when_live(real: Any) -> Any:
-    """A connection that is opened ahead of its request. If that goes out after all, sending it connects."""
+def wrap_getresponse(real: Any, module: Any) -> Any:
+    @functools.wraps(real)
+    def getresponse(connection: Any) -> Any:
+        held = vars(connection).pop("_aes_request", None)
+        return held.response(real) if held else real(connection)
+
+    return getresponse
+
+
+def wrap_connect(real: Any, module: Any) -> Any:
+    """For a connection that is opened ahead of its request. If that goes out after all, sending it connects."""
 
     @functools.wraps(real)
     def connect(connection: Any) -> None:
-        track = current()
-        if track is None or type(connection).connect is not connect:  # A subclass goes on to use the socket.
+        context = current()
+        if context is None or type(connection).connect is not connect:  # A subclass goes on to use the socket.
             real(connection)
-        elif not track.tape.replays(track.channel):
+        elif not context.tape.replays(context.channel):
             with use_tape(None):
                 real(connection)
 
@@ -59,25 +187,25 @@ def _only_when_live(real: Any) -> Any:
 
 
 class _HeldRequest:
-    def __init__(self, track: TapeContext, connection: Any, send: Any) -> None:
+    """A request that is written to `http.client` in pieces. They are held back until it is whole."""
+
+    def __init__(self, context: TapeContext, connection: Any) -> None:
         import h11
 
         self.is_open = True
-        self._track = track
+        self._context = context
         self._connection = connection
-        self._send = send
         self._parser = h11.Connection(h11.SERVER)
         self._written: list[bytes] = []
-        self._head: Any = None
         self._content: list[bytes] = []
-        self._call: Any = None
+        self._call: HttpCall | None = None
 
-    def add(self, data: Any) -> None:
+    def add(self, data: Any, send: Any) -> None:
+        """Hold one more piece. `send` is the connection's real method."""
         import h11
 
-        from aes.capture.clients import wire
-
-        piece = wire.whole_body(data)
+        self._send = send
+        piece = _whole_body(data)
         if not piece:
             return
         self._written.append(piece)
@@ -95,54 +223,149 @@ class _HeldRequest:
         except h11.ProtocolError:
             self._release()
 
-    def response(self, real: Any) -> Any:
-        from aes.capture.clients import wire
-        from aes.capture.http import going_out
-
+    def response(self, getresponse: Any) -> Any:
         call = self._call
-        if self.is_open:  # The caller stopped short of the length that it gave.
+        if self.is_open and self._written:  # The caller stopped short of the length that it gave.
             self._release()
         if call is None:
-            return real(self._connection)
+            return getresponse(self._connection)
         if call.reply:
             self._connection.close()  # That makes it ready for another request.
-            return wire.played(call, self._head.method.decode(), wire.lost(call.reply.error))
+            return _play(call, self._head.method.decode(), _lost)
         with going_out(call):
-            response = real(self._connection)
-            wire.tee(call, response)
-        return response
+            return _tee(call, getresponse(self._connection))
 
     def _start(self) -> None:
-        from aes.capture.clients import wire
-        from aes.capture.http import going_out, start
-
         self.is_open = False
-        head = self._head
-        call = start(
-            self._track, head.method.decode(), self._url(), wire.as_text(head.headers), b"".join(self._content)
-        )
-        self._call = call
+        connection = self._connection
+        method = self._head.method.decode()
+        target = self._head.target.decode()
+        host = private_attribute(connection, "_tunnel_host") or connection.host
+        port = private_attribute(connection, "_tunnel_port") or connection.port
+        url = _full_url("https" if connection.default_port == 443 else "http", host, port, target)
+        call = self._call = start(self._context, method, url, _as_text(self._head.headers), b"".join(self._content))
         if call and call.reply:
             return
         time.sleep(call.delay if call else 0)
-        if call and (change := call.take_change()):
-            lines = [f"{head.method.decode()} {change.target_like(head.target.decode())} HTTP/1.1"]
-            lines += [f"{name}: {value}" for name, value in change.headers.items()]
-            self._written = ["\r\n".join([*lines, "", ""]).encode("latin-1"), change.content]
+        if call and (change := call.change):
+            head = _head(f"{method} {change.target_like(target)} HTTP/1.1", change.headers.items())
+            self._written = [head, change.content]
         with going_out(call):
             self._release()
 
     def _release(self) -> None:
+        """Send what was held, and hold nothing more."""
         self.is_open = False
         self._send(self._connection, b"".join(self._written))
 
-    def _url(self) -> str:
-        connection = self._connection
-        target: str = self._head.target.decode()
-        if not target.startswith("/"):  # A request to a proxy names the whole URL.
-            return target
-        host = getattr(connection, "_tunnel_host", None) or connection.host
-        port = getattr(connection, "_tunnel_port", None) or connection.port
-        scheme = "https" if connection.default_port == 443 else "http"
-        place = f"[{host}]" if ":" in host else host
-        return f"{scheme}://{place}{'' if port == connection.default_port else f':{port}'}{target}"
+
+def _full_url(scheme: str, host: str, port: int | None, target: str) -> str:
+    if not target.startswith("/"):  # A request to a proxy names the whole URL.
+        return target
+    place = f"[{host}]" if ":" in host else host
+    is_default_port = port in (None, 443 if scheme == "https" else 80)
+    return f"{scheme}://{place}{'' if is_default_port else f':{port}'}{target}"
+
+
+def _head(first_line: str, headers: Iterable[tuple[str, str]]) -> bytes:
+    lines = [first_line, *(f"{name}: {value}" for name, value in headers), "", ""]
+    return "\r\n".join(lines).encode("latin-1", "replace")
+
+
+def _whole_body(body: Any) -> bytes:
+    """Return a request's body as bytes, from any form that these libraries take. A file or an iterator is used up."""
+    if hasattr(body, "read"):
+        body = body.read()
+    if isinstance(body, str):
+        return body.encode()
+    try:
+        return bytes(memoryview(body or b""))
+    except TypeError:
+        return b"".join(map(_whole_body, body))
+
+
+def _as_text(headers: Iterable[tuple[Any, Any]]) -> list[tuple[str, str]]:
+    def text(value: Any) -> str:
+        return value.decode("latin-1") if isinstance(value, bytes) else str(value)
+
+    return [(text(name), text(value)) for name, value in headers]
+
+
+def _lost(name: str) -> Exception:
+    """Return the exception of this name with which `http.client` loses a connection."""
+    if name == "IncompleteRead":
+        return IncompleteRead(b"")
+    kinds: dict[str, type[Exception]] = {"TimeoutError": TimeoutError, "RemoteDisconnected": RemoteDisconnected}
+    return kinds.get(name, ConnectionResetError)(LOST)
+
+
+def _play(call: HttpCall, method: str, lost: Callable[[str], Exception]) -> HTTPResponse:
+    """Return the recorded response. `lost` is as for `PlayedResponse`."""
+    played = PlayedResponse(call, lost)
+    is_chunked = "content-length" not in dict(played.headers) and method != "HEAD"
+    headers = [*played.headers, ("transfer-encoding", "chunked")] if is_chunked else played.headers
+
+    def pieces() -> Iterator[bytes]:
+        yield _head(f"HTTP/1.1 {played.status} {responses.get(played.status, '')}", headers)
+        yield from map(_framed, played) if is_chunked else played
+        yield _framed(b"")
+
+    socket: Any = SimpleNamespace(makefile=lambda mode: io.BufferedReader(_PiecewiseFile(pieces(), played.close)))
+    response = HTTPResponse(socket, method=method)
+    response.begin()
+    return response
+
+
+def _tee(call: HttpCall, response: HTTPResponse) -> HTTPResponse:
+    """Record a response whose body is still unread, as it is read."""
+    call.begin(response.status, response.getheaders())
+    if response.length == 0:
+        call.end()
+        return response
+    # A copy takes over the socket and undoes the chunking, which is then done again for the response.
+    source = HTTPResponse.__new__(HTTPResponse)
+    vars(source).update(vars(response))
+
+    def pieces() -> Iterator[bytes]:
+        with call.reading():
+            while chunk := source.read1(2**16):
+                call.feed(chunk)
+                yield _framed(chunk) if source.chunked else chunk
+                call.want_more()
+        call.end(Ending.LOST if source.length else Ending.WHOLE, IncompleteRead(b""))
+        if source.chunked:
+            yield _framed(b"")
+
+    def close() -> None:
+        call.abandon()
+        source.close()
+
+    response.fp = io.BufferedReader(_PiecewiseFile(pieces(), close))
+    return response
+
+
+def _framed(chunk: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(chunk), chunk)
+
+
+class _PiecewiseFile(io.RawIOBase):
+    """A file that takes the next piece only when its reader has used up the last."""
+
+    def __init__(self, pieces: Iterator[bytes], on_close: Callable[[], None]) -> None:
+        self._pieces = pieces
+        self._on_close = on_close
+        self._left = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        left = self._left or memoryview(next(self._pieces, b""))
+        size = min(len(buffer), len(left))
+        buffer[:size] = left[:size]
+        self._left = left[size:]
+        return size
+
+    def close(self) -> None:
+        self._on_close()
+        super().close()

@@ -118,7 +118,7 @@ async def _play(peer: Peer, route: Route, call: HttpCall) -> None:
 
 async def _forward(peer: Peer, request: _ChildRequest, call: HttpCall | None) -> None:
     await pause(call)
-    if call and (change := call.take_change()):
+    if call and (change := call.change):
         request = replace(request, url=change.url, headers=list(change.headers.items()), content=change.content)
     with going_out(call):
         response = await upstream.send(

@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from aes import providers
-from aes.capture.keys import placeholders_for
+from aes.capture.guard import placeholders_for
 from aes.capture.proxy.certificates import BUNDLE_VARIABLES
 from aes.capture.proxy.route import Route
 from aes.providers.api import Service

@@ -1,7 +1,7 @@
-"""Back-off that costs no real time. A trial's first sleep after a broken reply moves its clocks on instead.
+"""Skips an agent's back-off. A trial's first sleep after a broken reply advances its clocks, and takes no real time.
 
 Every other sleep is real, as it may be a poll or a heartbeat. So is the time that aes and the event loop read.
-Trials share that loop, so the agent's timers, such as that of `asyncio.timeout`, are rung early instead.
+Trials share that loop, so the agent's timers, such as that of `asyncio.timeout`, are fired early instead.
 """
 
 import asyncio
@@ -23,17 +23,17 @@ _ROUNDS_TO_CANCEL = 10
 
 
 class _Timer:
-    """One that the agent has set, and that skipped time may bring forward."""
+    """A timer that the agent has set, and that skipped time may bring forward."""
 
-    def __init__(self, handle: asyncio.TimerHandle, ring: Callable[[], object], skipped_before: float) -> None:
+    def __init__(self, handle: asyncio.TimerHandle, fire: Callable[[], object], skipped_before: float) -> None:
         self.handle = handle
-        self.ring = ring
+        self.fire = fire
         self.due = handle.when() + skipped_before
-        """By the trial's clock."""
+        """When it fires, by the trial's clock."""
 
 
 class BackOff:
-    """One trial's skipped time."""
+    """The time that one trial has skipped, and the sleeps that it may still skip."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
@@ -41,11 +41,11 @@ class BackOff:
         self._timers: dict[asyncio.AbstractEventLoop, list[_Timer]] = {}
 
     def expect(self) -> None:
-        """A call has failed, so a sleep may follow."""
+        """Note that a call has failed, so that one more sleep is skipped."""
         self._sleeps_due += 1
 
     def end(self) -> None:
-        """A call has gone well."""
+        """Note that a call has succeeded, so that later sleeps are real."""
         self._sleeps_due = 0
 
     def skips(self, seconds: float) -> bool:
@@ -54,27 +54,27 @@ class BackOff:
         self._sleeps_due -= 1
         return True
 
-    def move_on(self, seconds: float) -> None:
+    def advance(self, seconds: float) -> None:
         self.seconds += seconds
-        wall_clock.move_on(seconds)
+        wall_clock.advance(seconds)
 
-    def watch(self, loop: asyncio.AbstractEventLoop, handle: asyncio.TimerHandle, ring: Callable[[], object]) -> None:
-        self._timers[loop] = [*self._pending(loop), _Timer(handle, ring, self.seconds)]
+    def watch(self, loop: asyncio.AbstractEventLoop, handle: asyncio.TimerHandle, fire: Callable[[], object]) -> None:
+        self._timers[loop] = [*self._pending(loop), _Timer(handle, fire, self.seconds)]
 
     async def pass_time(self, seconds: float) -> None:
-        """Stops at each timer on the way, which may cancel the sleep there."""
+        """Skip a sleep, and fire each timer that falls within it. A timer may cancel the rest of the sleep."""
         loop = asyncio.get_running_loop()
         end = loop.time() + self.seconds + seconds
         for timer in sorted(self._pending(loop), key=lambda timer: timer.due):
             if timer.due <= end and _is_pending(timer.handle, loop):
                 step = min(max(timer.due - loop.time() - self.seconds, 0), seconds)
-                self.move_on(step)
+                self.advance(step)
                 seconds -= step
                 timer.handle.cancel()
-                timer.ring()
+                timer.fire()
                 for _ in range(_ROUNDS_TO_CANCEL):
                     await asyncio.sleep(0)
-        self.move_on(seconds)
+        self.advance(seconds)
 
     def _pending(self, loop: asyncio.AbstractEventLoop) -> list[_Timer]:
         return [timer for timer in self._timers.get(loop, ()) if _is_pending(timer.handle, loop)]
@@ -89,7 +89,7 @@ _BACK_OFF: ContextVar[BackOff | None] = ContextVar("aes_back_off", default=None)
 
 @contextmanager
 def skipping(back_off: BackOff) -> Iterator[None]:
-    """Surrounds a trial."""
+    """Skip back-off in the trial that runs in this block."""
     token = _BACK_OFF.set(back_off)
     try:
         with wall_clock.starting_at(datetime.now()):
@@ -98,7 +98,7 @@ def skipping(back_off: BackOff) -> Iterator[None]:
         _BACK_OFF.reset(token)
 
 
-def _is_the_agents(frame: FrameType | None) -> bool:
+def _is_agents_timer(frame: FrameType | None) -> bool:
     """Whether the agent or its libraries set a timer, other than to sleep."""
     while frame and frame.f_globals.get("__name__", "").startswith("asyncio."):
         if frame.f_code.co_name == "sleep":
@@ -117,7 +117,7 @@ class _Sleep:
     def __call__(self, seconds: float, /) -> None:
         back_off = _BACK_OFF.get()
         if back_off and back_off.skips(seconds):
-            back_off.move_on(seconds)
+            back_off.advance(seconds)
             seconds = 0
         self._real(seconds)
 
@@ -135,7 +135,7 @@ class _Clock:
 
 @functools.cache
 def install() -> None:
-    """Call it before the agent is imported, which may take these functions by name. It is never undone."""
+    """Replace the sleeps and clocks, for good. Call this before importing the agent, which may take them by name."""
     real_sleep = asyncio.sleep
     real_monotonic = time.monotonic
     real_call_at: Callable[..., asyncio.TimerHandle] = asyncio.BaseEventLoop.call_at
@@ -152,7 +152,7 @@ def install() -> None:
         loop: asyncio.BaseEventLoop, when: float, callback: Any, *args: Any, context: Context | None = None
     ) -> asyncio.TimerHandle:
         handle = real_call_at(loop, when, callback, *args, context=context)
-        if (back_off := _BACK_OFF.get()) and _is_the_agents(sys._getframe(1)):
+        if (back_off := _BACK_OFF.get()) and _is_agents_timer(sys._getframe(1)):
             own_context = copy_context() if context is None else context
             back_off.watch(loop, handle, functools.partial(loop.call_soon, callback, *args, context=own_context))
         return handle

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from aes import providers
-from aes.capture.bodies import decompress, reply_body, request_body
+from aes.capture.http import decompress, reply_body, request_body
 from aes.commands.importing import decoded
 from aes.commands.importing.conversation import (
     Answer,

@@ -10,9 +10,9 @@ from aes.capture.tape import Tape
 from aes.capture.tool_files import FILES, ToolFiles
 from aes.core import wall_clock
 from aes.core.case import Case
-from aes.core.chance import CHANCE, Chance
 from aes.core.exchange import Channel
 from aes.core.fixtures import NO_FIXTURES, Fixtures
+from aes.core.seeded_random import SEEDED_RANDOM, SeededRandom
 from aes.core.workspace import Workspace
 from aes.runner.workspace import open_workspace
 from aes.settings import Settings
@@ -46,9 +46,9 @@ def _recorded_clock(tape: Tape) -> Iterator[None]:
     take = tape.recorded
     is_replayed = tape.replays(Channel.AGENT) and take.at
     start = datetime.fromisoformat(take.at) if is_replayed else tape.started.replace(microsecond=0)
-    token = CHANCE.set(Chance(tape.pin(_SEED, take.id or secrets.token_hex(8))))
+    token = SEEDED_RANDOM.set(SeededRandom(tape.pin(_SEED, take.id or secrets.token_hex(8))))
     try:
         with wall_clock.starting_at(start):
             yield
     finally:
-        CHANCE.reset(token)
+        SEEDED_RANDOM.reset(token)
