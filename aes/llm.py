@@ -21,7 +21,7 @@ from aes.core.errors import AesError, ProviderError, suggestion
 from aes.core.exchange import Kind, Request
 from aes.core.text import THOUGHT_TAGS, as_text, clip, fields_of, jsonable, quote
 from aes.core.transcript import Usage
-from aes.providers.prices import price
+from aes.providers.calls import price
 from aes.settings import ModelForm, Settings, unset_variables
 
 Answer = TypeVar("Answer", bound=BaseModel)

@@ -20,7 +20,7 @@ from aes.core.files import read_text
 from aes.core.imports import load_object
 from aes.core.text import as_text, clip, count, jsonable
 from aes.core.transcript import Response, ToolCall
-from aes.providers.prompt import arguments_of
+from aes.providers.api import arguments_of
 from aes.settings import ModelForm, Settings, unset_variables
 
 _NOWHERE = "http://replay.invalid/v1"

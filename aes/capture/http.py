@@ -34,7 +34,7 @@ from aes.core.errors import Miss
 from aes.core.exchange import GIVEN_UP, LAYOUTS, Channel, Ending, Exchange, Reply, Request, lay_out
 from aes.core.result import Drift
 from aes.core.transcript import unseen_model_call
-from aes.providers.environment import signing_keys
+from aes.providers.calls import signing_keys
 from aes.providers.events import split_events
 from aes.recording.drift import address
 from aes.recording.lookup import Rules

@@ -226,7 +226,7 @@ def hiding(turns: Sequence[Turn], *hidden: Hidden) -> BlindSpot | None:
     """A blind spot that could hide any of these, whatever its name."""
     for turn in turns:
         for spot in turn.blind_spots:
-            if not spot.faint and any(each in spot.hides for each in hidden):
+            if not spot.low_confidence and any(each in spot.hides for each in hidden):
                 return spot
     return None
 
@@ -238,7 +238,7 @@ def hiding_call(turns: Sequence[Turn], matters: Callable[[str], bool], *, faint_
     """
     for turn in turns:
         for spot in turn.blind_spots:
-            counts = Hidden.TOOL_CALLS in spot.hides and (faint_too or not spot.faint)
+            counts = Hidden.TOOL_CALLS in spot.hides and (faint_too or not spot.low_confidence)
             if counts and (not spot.names or any(map(matters, spot.names))):
                 return spot
     return None

@@ -1,14 +1,23 @@
-"""What happened in a trial, in terms that belong to no provider."""
+"""The transcript: what happened in a trial, in a form that is the same for every provider.
 
+The history and the JSON report store these types, so their fields keep their stored names.
+"""
+
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
+import msgspec
 from msgspec import Struct, to_builtins
 from msgspec.structs import astuple
 
 from aes.core.text import as_text
+
+_DATA_URL = re.compile(r"data:([\w.+-]+/[\w.+-]+)(?:;[\w=.-]+)*;base64,([A-Za-z0-9+/=_-]{64,})")
+_BASE64 = re.compile(r"[A-Za-z0-9+/=_-]{256,}")
+_DATA_KEYS = frozenset(("data", "bytes", "blob", "base64", "file_data", "image", "images"))
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -64,30 +73,36 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
 
 
 class ToolRun(Struct):
-    """A watched call, from when it begins. Whoever runs the tool puts the answered call in its place."""
+    """A run of a watched tool. It is made as the run begins, and `call` is replaced once there is a result."""
 
     call: ToolCall
     after: object = None
     """The last exchange on the tape as it began."""
 
 
-class SentMessage(Struct, frozen=True, omit_defaults=True):
-    """A message in a request to a model. An image or another file is only a note in it."""
+class Message(Struct, frozen=True, omit_defaults=True):
+    """One message of a conversation with a model: in a request, a transcript or an imported log."""
 
     role: str
+    """user, assistant, tool or system."""
     content: Any = ""
+    """Text, or any JSON. In a transcript, an image or another file is only a note in it."""
+    call_id: str = ""
+    """For a tool's result, the id of its call. A transcript does not store it."""
     tool: str = ""
     """For a tool's result, the tool's name."""
     tool_calls: tuple[ToolCall, ...] = ()
+    """For an assistant's message, the tools that it asked for."""
     attachments: tuple[str, ...] = ()
+    """The kind of each part that is not text: image, audio, video or file."""
 
 
-class SentTool(Struct, frozen=True, omit_defaults=True):
+class OfferedTool(Struct, frozen=True, omit_defaults=True):
     """A tool that a request offered."""
 
     description: str = ""
     parameters: Any = None
-    """None where they are those in `Transcript.tool_schemas`."""
+    """Its JSON Schema. A transcript stores None where `Transcript.tool_schemas` has the same."""
 
 
 class SentRequest(Struct, frozen=True, omit_defaults=True):
@@ -101,7 +116,7 @@ class SentRequest(Struct, frozen=True, omit_defaults=True):
     """A place in `Transcript.tool_lists`."""
     continues: int = 0
     """The number of an earlier model call, counted from 1 through all turns. 0 is none."""
-    messages: tuple[SentMessage | tuple[int, int], ...] = ()
+    messages: tuple[Message | tuple[int, int], ...] = ()
     """A pair is the start and the end of a slice of that call's messages."""
 
 
@@ -150,11 +165,11 @@ class BlindSpot(Struct, frozen=True, omit_defaults=True):
 
     reason: str
     remedy: str
-    """What would give aes sight."""
+    """What the user can do so that aes sees it."""
     hides: tuple[Hidden, ...] = (Hidden.TOOL_CALLS,)
     names: tuple[str, ...] = ()
     """The only tools whose calls it can hide. Empty where it can hide any."""
-    faint: bool = False
+    low_confidence: bool = msgspec.field(default=False, name="faint")
     """Most likely there is no call at all. It counts only against a rule that names one of those tools."""
 
     @property
@@ -163,7 +178,7 @@ class BlindSpot(Struct, frozen=True, omit_defaults=True):
 
 
 def unseen_model_call(reason: str, remedy: str, *, is_chat: bool = True) -> BlindSpot:
-    """For a model call that is not in the transcript. One for embeddings or an image can call no tool."""
+    """The blind spot of a model call that the transcript lacks. One for embeddings or an image can call no tool."""
     return BlindSpot(reason, remedy, tuple(Hidden) if is_chat else (Hidden.MODEL_CALLS, Hidden.USAGE))
 
 
@@ -206,7 +221,7 @@ class Transcript(Struct, frozen=True, omit_defaults=True):
     tool_schemas: dict[str, Any] = {}
     """The JSON Schema of each tool that a model was offered, by name."""
     printed: str = ""
-    tool_lists: tuple[dict[str, SentTool], ...] = ()
+    tool_lists: tuple[dict[str, OfferedTool], ...] = ()
     """Each distinct list of tools that a request offered."""
     request_options: tuple[dict[str, Any], ...] = ()
     """Each distinct set of a request's other fields, such as the model and the temperature."""
@@ -252,3 +267,21 @@ def with_blind_spots(response: Response, spots: Sequence[BlindSpot]) -> Response
     if not spots:
         return response
     return replace(response, metadata={**response.metadata, BLIND_SPOTS: to_builtins(list(spots))})
+
+
+def without_binary(value: Any, key: object = None) -> Any:
+    """JSON data with a note, such as `[image/png, 24 KB]`, for each data URL and each file's field in base64."""
+    if isinstance(value, str):
+        if key in _DATA_KEYS and _BASE64.fullmatch(value):
+            return _file_note("binary data", value)
+        return _DATA_URL.sub(lambda match: _file_note(match[1], match[2]), value) if ";base64," in value else value
+    if isinstance(value, list | tuple):
+        return [without_binary(item, key) for item in value]
+    if isinstance(value, dict):
+        return {name: without_binary(item, name) for name, item in value.items()}
+    return value
+
+
+def _file_note(kind: str, encoded: str) -> str:
+    kilobytes = len(encoded) * 3 / 4 / 1000
+    return f"[{kind}, {max(round(kilobytes), 1):,} KB]"

@@ -17,7 +17,7 @@ from aes.core.text import as_text, quote
 from aes.core.transcript import ToolCall, Transcript, Usage
 from aes.core.verdict import Finding, Severity, Status
 from aes.gate.summary import mean
-from aes.providers.prompt import Prompt
+from aes.providers.api import Prompt
 from aes.recording.drift import changed_lines, code_changed, json_path, prompt_drifts
 from aes.recording.match import Matcher
 from aes.recording.take import Recording, Take

@@ -1,26 +1,37 @@
-"""All that aes knows of model APIs, with one module for each.
+"""Reads the requests and replies of model APIs, so that no other package has to name an API.
 
-Start with `api`, which lists what such a module says. A new API is a module and a line in `registry`.
-`requests` and `replies` ask the right module, so no other package names an API.
+Start with `api`, the interface that each API's module implements. A new API is such a module and a line in
+`calls._APIS`. `calls` picks the decoder for a request, and `events` reads the framing of replies. `undecoded`
+covers model calls that no decoder reads.
+
+Four modules serve one feature each: `stream_fragments` (redaction), `breakage` (`aes faults`), `cache_key`
+(prompt caches) and `environment` (the variables that SDKs need in replay).
 """
 
-from aes.providers.prompt import Prompt, PromptMessage
-from aes.providers.registry import CREDENTIAL_FIELDS, DECODERS, KEY_VARIABLES, SERVICES
-from aes.providers.replies import CUT_SHORT, cost_of, is_finished, read_call, read_screening, rewrite_reply
-from aes.providers.requests import (
+from aes.providers.api import Prompt
+from aes.providers.calls import (
+    CREDENTIAL_FIELDS,
+    CUT_SHORT,
+    DECODERS,
+    KEY_VARIABLES,
     OTHER,
+    SERVICES,
     api_name,
     comparable_body,
+    cost_of,
     endpoint,
     is_chat,
+    is_finished,
     is_model_call,
     may_be_invented_id,
     may_be_model_call,
-    read_messages,
+    read_call,
     read_prompt,
+    read_screening,
     recognise,
     with_model,
 )
+from aes.providers.stream_fragments import rewrite_reply
 
 __all__ = [
     "CREDENTIAL_FIELDS",
@@ -30,7 +41,6 @@ __all__ = [
     "OTHER",
     "SERVICES",
     "Prompt",
-    "PromptMessage",
     "api_name",
     "comparable_body",
     "cost_of",
@@ -41,7 +51,6 @@ __all__ = [
     "may_be_invented_id",
     "may_be_model_call",
     "read_call",
-    "read_messages",
     "read_prompt",
     "read_screening",
     "recognise",

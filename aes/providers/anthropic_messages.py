@@ -1,29 +1,35 @@
 """Anthropic messages, also as Vertex AI and Bedrock serve them."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from aes.core.exchange import Reply, Request
-from aes.core.transcript import ModelCall, ToolCall, Usage
-from aes.providers import claude_code
-from aes.providers.api import Api, Service, json_reply, may_be_tool_call, unfinished
-from aes.providers.events import Json
-from aes.providers.prices import UNPRICED
-from aes.providers.prompt import (
-    OfferedTool,
+from aes.core.text import map_strings
+from aes.core.transcript import Message, ModelCall, ToolCall, Usage
+from aes.providers.api import (
+    UNPRICED,
+    Api,
+    Fragment,
     Prompt,
-    PromptMessage,
-    arguments_of,
+    Service,
+    StreamedPart,
+    agent_call,
     attachments_of,
-    parts_in_call_order,
+    count_at,
+    dig,
+    fragments_at,
+    json_reply,
+    may_be_tool_call,
+    offered_tools,
     prompt_of,
     provider_call,
     result_of,
     text_of,
+    unfinished_warning,
+    without,
 )
-from aes.providers.strands import Piece, pieces_at
+from aes.providers.events import Json
 
 ANTHROPIC = Service(
     hosts=r"api\.anthropic\.com",
@@ -42,7 +48,13 @@ _DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta
 _PROVIDER_CALLS = ("server_tool_use", "mcp_tool_use")
 _NO_CALLS = ("text", "thinking", "redacted_thinking", "compaction", "fallback", "mcp_tool_listing")
 _ERROR_TYPES = {429: "rate_limit_error", 500: "api_error", 503: "overloaded_error"}
-_PAUSED = unfinished("pause_turn") + " An agent is meant to send that answer back, for the model to go on."
+_PAUSED = unfinished_warning("pause_turn") + " An agent is meant to send that answer back, for the model to go on."
+
+# What Claude Code, which the Claude Agent SDK runs, writes into a request about the run and the machine.
+_CLAUDE_CODE_USER = re.compile(r'"session_id"\s*:|_session_[0-9a-f-]{36}')
+_MACHINE = re.compile(r"(?m)^( - (?:Platform|Shell|OS Version): ).*$")
+_NOTES_FOLDER = re.compile(r"(?<=/\.claude/projects/)[\w-]+")
+"""Its name is the working folder's path, with dashes, which is not recognised as that path."""
 
 
 class AnthropicMessages(Api):
@@ -53,16 +65,8 @@ class AnthropicMessages(Api):
         r"(:rawPredict|:streamRawPredict|/invoke|/invoke-with-response-stream)$"
     )
     services = (ANTHROPIC, _CLOUDS)
-    undecoded_paths = re.compile(r"/v1/(complete|messages/batches|sessions/sesn_[^/]+/events)$")
-    housekeeping_paths = re.compile(
-        r"/count_tokens$|/count-tokens:rawPredict$|^/api/(?!v\d)\w+_(logging|cli|code)/|/oauth/"
-        r"|/v1/(environments|vaults|sessions$|memory_stores)"
-    )
     last_event = re.compile(r'"type": ?"message_stop"')
-    transient_errors = frozenset(("api_error", "overloaded_error", "rate_limit_error", "timeout_error"))
-    id_keys = frozenset(("id", "tool_use_id"))
-    data_keys = frozenset(("metadata", "input"))
-    credential_fields = ("tools", "mcp_servers")
+    history_path = "messages.content"
     cached_fields = ("tools", "mcp_servers", "system", "tool_choice", "thinking", "output_config", "messages")
 
     def accepts(self, body: Json) -> bool:
@@ -73,69 +77,58 @@ class AnthropicMessages(Api):
             and all(isinstance(message, dict) and "role" in message for message in messages)
         )
 
-    def read_prompt(self, request: Request) -> Prompt:
-        options = dict(request.body)
-        system = [text_of([block]) for block in _blocks(options.pop("system", None))]
-        messages = self.read_messages(options.pop("messages"))
-        tools = {
-            tool.get("name") or tool["type"]: OfferedTool(tool.get("description") or "", tool.get("input_schema"))
-            for tool in options.pop("tools", None) or ()
-        }
-        return prompt_of(options.pop("model", ""), system, messages, tools, options)
+    def read_prompt(self, request: Request, body: Json) -> Prompt:
+        return prompt_of(
+            model=body.get("model", ""),
+            system=[text_of([block]) for block in _blocks(body.get("system"))],
+            messages=self.read_messages(body["messages"]),
+            tools=offered_tools(body.get("tools"), "input_schema"),
+            options=without(body, "model", "system", "messages", "tools"),
+        )
 
-    def wrote(self, message: Json) -> bool:
-        kinds = ("tool_use", "tool_result", *_PROVIDER_CALLS)
-        return any(block.get("type") in kinds for block in _blocks(message.get("content")))
-
-    def read_messages(self, messages: list[Json]) -> list[PromptMessage]:
-        read = []
+    def read_messages(self, messages: list[Json]) -> Iterable[Message]:
         for message in messages:
             blocks = _blocks(message.get("content"))
             results = [block for block in blocks if block.get("type") == "tool_result"]
             for block in results:
-                read.append(PromptMessage("tool", result_of(block.get("content", "")), _answered_call(block)))
+                yield Message("tool", result_of(block.get("content", "")), self.answered_call(block))
             if len(results) < len(blocks) or message["role"] == "system":
-                read.append(
-                    PromptMessage(
-                        message["role"],
-                        text_of(blocks),
-                        tool_calls=_tool_calls(blocks),
-                        attachments=attachments_of(blocks),
-                    )
+                yield Message(
+                    message["role"], text_of(blocks), tool_calls=_tool_calls(blocks), attachments=attachments_of(blocks)
                 )
-        return read
 
-    def without_run_details(self, body: Json) -> Json:
-        return claude_code.without_run_details(body)
+    def answered_call(self, item: Json) -> str:
+        return (item.get("tool_use_id") or "") if item.get("type") == "tool_result" else ""
 
-    def with_results_in_order(self, body: Json) -> Json:
-        messages = body["messages"]
-        ordered = parts_in_call_order(messages, "content", _answered_call, self.read_messages(messages))
-        return body | {"messages": ordered}
+    def comparable(self, body: Json) -> Json:
+        """Also removes Claude Code's ids of the device and the session, and its description of the machine."""
+        metadata = body.get("metadata")
+        if isinstance(metadata, dict) and _CLAUDE_CODE_USER.search(str(metadata.get("user_id"))):
+            body = map_strings(body, _without_machine) | {"metadata": metadata | {"user_id": ""}}
+        return super().comparable(body)
 
-    def gather(self, request: Request, events: list[Json]) -> Json:
+    def assemble(self, request: Request, events: list[Json]) -> Json:
         body: Json = {}
         usage: Json = {}
-        blocks: list[tuple[Json, dict[str, list[str]]]] = []
-        deltas: dict[int, dict[str, list[str]]] = {}
+        blocks: list[StreamedPart] = []
+        by_index: dict[int, StreamedPart] = {}
         open_blocks = set()
         stopped = False
         for event in events:
             match event.get("type"):
                 case "message_start":
                     body |= event["message"]
-                    blocks += [(block, {}) for block in body.get("content") or ()]
+                    blocks += map(StreamedPart, body.get("content") or ())
                     # The output is counted at the end: a stream that stops short of that has no figure.
                     usage = (body.get("usage") or {}) | {"output_tokens": None}
                 case "content_block_start":
-                    block = event["content_block"]
-                    deltas[event["index"]] = defaultdict(list)
-                    blocks.append((block, deltas[event["index"]]))
+                    block = by_index[event["index"]] = StreamedPart(event["content_block"])
+                    blocks.append(block)
                     open_blocks.add(event["index"])
-                    if block["type"] == "fallback":
-                        body["model"] = block["to"]["model"]
+                    if block.start["type"] == "fallback":
+                        body["model"] = block.start["to"]["model"]
                 case "content_block_delta" if field := _DELTAS.get(event["delta"]["type"]):
-                    deltas[event["index"]][field].append(event["delta"][field])
+                    by_index[event["index"]].deltas[field].append(event["delta"][field])
                 case "content_block_stop":
                     open_blocks.discard(event.get("index"))
                 case "message_delta":
@@ -146,8 +139,7 @@ class AnthropicMessages(Api):
                     stopped = stopped or not open_blocks
                 case _ if event.get("error"):
                     body["error"] = event["error"]
-        content = [_joined(block, pieces) for block, pieces in blocks]
-        return body | {"content": content, "usage": usage, "cut": not stopped}
+        return body | {"content": list(map(_assembled, blocks)), "usage": usage, "cut": not stopped}
 
     def has_answer(self, body: Json) -> bool:
         return isinstance(body.get("content"), list) and bool(body["content"] or body.get("stop_reason"))
@@ -155,18 +147,17 @@ class AnthropicMessages(Api):
     def read_answer(self, request: Request, body: Json) -> ModelCall:
         blocks = body.get("content") or []
         begun = [
-            ToolCall(block["name"], arguments_of(block["partial_json"]), id=block["tool_use_id"])
+            agent_call(block["name"], block["partial_json"], block["tool_use_id"])
             for block in body.get("incomplete_content") or ()
             if block["type"] == "incomplete_tool_use"
         ]
         calls = (*_tool_calls(blocks), *begun)
         stop = body.get("stop_reason") or ""
-        explanation = (body.get("stop_details") or {}).get("explanation")
         return ModelCall(
             model=body.get("model") or self.model(request),
             text=text_of([block for block in blocks if block["type"] == "text"]),
             reasoning="\n\n".join(block["thinking"] for block in blocks if block.get("thinking")),
-            refusal=(explanation or stop) if stop == "refusal" else "",
+            refusal=(dig(body, "stop_details.explanation") or stop) if stop == "refusal" else "",
             tool_calls=calls,
             usage=_usage(body.get("usage") or {}),
             stop_reason=stop,
@@ -177,26 +168,25 @@ class AnthropicMessages(Api):
     def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
         usage = body.get("usage") or {}
         ran = [call.name for call in _tool_calls(body["content"]) if call.by_provider]
-        searches = (usage.get("server_tool_use") or {}).get("web_search_requests")
-        caches = [part.get("cache_creation") or {} for part in _billed_parts(usage)]
+        searches = dig(usage, "server_tool_use.web_search_requests")
         # A container is billed by the hour, and an advisor at another model's rates.
         has_other_bill = any(name.endswith(("code_execution", "advisor")) for name in ran)
         has_other_rates = usage.get("speed") == "fast" or usage.get("inference_geo") == "us"
         return {
-            "cache_write_1h_tokens": sum(cache.get("ephemeral_1h_input_tokens") or 0 for cache in caches),
+            "cache_write_1h_tokens": _billed(usage, "cache_creation.ephemeral_1h_input_tokens"),
             "web_searches": ran.count("web_search") if searches is None else searches,
             UNPRICED: has_other_bill or has_other_rates,
         }
 
-    def pieces(self, event: Json) -> Iterator[Piece]:
+    def fragments(self, event: Json) -> Iterable[Fragment]:
         for holder in (event.get("content_block"), event.get("delta")):
-            yield from pieces_at(None, holder, "text")  # Citations cut an answer into many blocks.
-            yield from pieces_at(event.get("index"), holder, "thinking", "partial_json")
+            yield from fragments_at(None, holder, "text")  # Citations cut an answer into many blocks.
+            yield from fragments_at(event.get("index"), holder, "thinking", "partial_json")
 
     def failure(self, status: int, message: str) -> Reply:
         return json_reply(status, {"type": "error", "error": {"type": _ERROR_TYPES[status], "message": message}})
 
-    def emptied(self, event: Json) -> Json | None:
+    def without_answer(self, event: Json) -> Json | None:
         if "index" in event:
             return None
         if "content" in event:
@@ -205,7 +195,7 @@ class AnthropicMessages(Api):
             ending["stop_reason"] = "end_turn"
         return event
 
-    def call_parts(self, event: Json) -> Iterator[Json]:
+    def tool_call_parts(self, event: Json) -> Iterable[Json]:
         parts = [*(event.get("content") or ()), event.get("content_block") or {}, event.get("delta") or {}]
         return (part for part in parts if part.get("type") in ("tool_use", "input_json_delta"))
 
@@ -214,8 +204,9 @@ def _blocks(content: Any) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
-def _answered_call(block: Json) -> str:
-    return (block.get("tool_use_id") or "") if block.get("type") == "tool_result" else ""
+def _without_machine(text: str) -> str:
+    text = _NOTES_FOLDER.sub("", text)
+    return _MACHINE.sub(r"\1", text) if "# Environment\n" in text else text
 
 
 def _is_provider_result(block: Json) -> bool:
@@ -228,41 +219,36 @@ def _is_unknown_call(block: Json) -> bool:
 
 
 def _tool_calls(blocks: list[Json]) -> tuple[ToolCall, ...]:
-    calls = []
-    for block in blocks:
-        if block.get("type") == "tool_use":
-            calls.append(ToolCall(block["name"], arguments_of(block.get("input")), id=block.get("id") or ""))
-        elif block.get("type") in _PROVIDER_CALLS:
-            call_id = block.get("id") or ""
-            answers = [other for other in blocks if _is_provider_result(other) and other.get("tool_use_id") == call_id]
-            result = result_of(answers[0].get("content")) if answers else None
-            calls.append(provider_call(block["name"], arguments_of(block.get("input")), result, call_id))
-    return tuple(calls)
+    return tuple(_tool_call(block, blocks) for block in blocks if block.get("type") in ("tool_use", *_PROVIDER_CALLS))
 
 
-def _billed_parts(usage: Json) -> list[Json]:
-    """Compacting the context is billed, but left out of the totals."""
-    return [usage, *[part for part in usage.get("iterations") or () if part.get("type") == "compaction"]]
+def _tool_call(block: Json, blocks: list[Json]) -> ToolCall:
+    call = agent_call(block["name"], block.get("input"), block.get("id"))
+    if block["type"] == "tool_use":
+        return call
+    answers = [other for other in blocks if _is_provider_result(other) and other.get("tool_use_id") == call.id]
+    return provider_call(call.name, call.arguments, result_of(answers[0].get("content")) if answers else None, call.id)
+
+
+def _billed(usage: Json, path: str) -> Any:
+    """A count, with that of compacting the context, which is billed but left out of the totals."""
+    compactions = [part for part in usage.get("iterations") or () if part.get("type") == "compaction"]
+    return sum(count_at(part, path) for part in (usage, *compactions))
 
 
 def _usage(usage: Json) -> Usage:
-    parts = _billed_parts(usage)
-
-    def total(name: str) -> int:
-        return sum([part.get(name) or 0 for part in parts])
-
-    read = total("cache_read_input_tokens")
-    written = total("cache_creation_input_tokens")
+    read = _billed(usage, "cache_read_input_tokens")
+    written = _billed(usage, "cache_creation_input_tokens")
     return Usage(
-        input_tokens=None if usage.get("input_tokens") is None else total("input_tokens") + read + written,
-        output_tokens=None if usage.get("output_tokens") is None else total("output_tokens"),
+        input_tokens=None if usage.get("input_tokens") is None else _billed(usage, "input_tokens") + read + written,
+        output_tokens=None if usage.get("output_tokens") is None else _billed(usage, "output_tokens"),
         cache_read_tokens=read,
         cache_write_tokens=written,
-        reasoning_tokens=(usage.get("output_tokens_details") or {}).get("thinking_tokens") or 0,
+        reasoning_tokens=count_at(usage, "output_tokens_details.thinking_tokens"),
         calls=1,
     )
 
 
-def _joined(block: Json, deltas: dict[str, list[str]]) -> Json:
-    whole = block | {field: (block.get(field) or "") + "".join(pieces) for field, pieces in deltas.items()}
+def _assembled(block: StreamedPart) -> Json:
+    whole = block.start | {key: (block.start.get(key) or "") + "".join(texts) for key, texts in block.deltas.items()}
     return whole | {"input": whole["partial_json"]} if whole.get("partial_json") else whole

@@ -1,24 +1,33 @@
-"""What aes must know of a model API. Each API's module fills this in."""
+"""The interface that each model API's module implements, and the helpers that those modules share."""
 
+import itertools
+import json
+import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from aes.core.exchange import Reply, Request
-from aes.core.transcript import ModelCall
-from aes.providers.events import Json, Malformed, read_content
-from aes.providers.prompt import Prompt, PromptMessage
-from aes.providers.strands import Piece
+from aes.core.transcript import Message, ModelCall, OfferedTool, ToolCall
+from aes.providers.events import NO_ANSWER, Json, Malformed, read_content
 
-NOTHING = re.compile(r"(?!)")
-NO_ANSWER = "the response holds no answer"
 UNREADABLE = (AttributeError, LookupError, TypeError, ValueError)
 """What a decoder raises on a shape that it does not expect."""
+UNPRICED = "unpriced"
+"""The unit of a charge for which the price table has no rate, such as an image or a faster tier."""
+
+_ATTACHMENTS = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **dict.fromkeys(("audio", "input_audio"), "audio"),
+    **dict.fromkeys(("video", "video_url"), "video"),
+    **dict.fromkeys(("file", "input_file", "document", "inlineData", "fileData"), "file"),
+}
 
 
 class Service(Struct, frozen=True, kw_only=True):
@@ -36,24 +45,53 @@ class Service(Struct, frozen=True, kw_only=True):
     """Where a trial's proxy serves it to another process. Empty where it does not."""
     versioned_paths: tuple[str, ...] = ()
     """The paths that some SDKs put straight after the base URL, where others put `/v1` first."""
-    settings: Mapping[str, str] = field(default_factory=dict)
-    """Other variables that its SDKs read, such as a region, each with a stand-in. Recordings hold their values."""
-    addresses: Mapping[str, str] = field(default_factory=dict)
-    """The same for those whose values are private: an endpoint, a project, a file."""
+    settings: Mapping[str, str] = {}
+    """Other variables that its SDKs read, such as a region, each with a placeholder. Recordings hold their values."""
+    addresses: Mapping[str, str] = {}
+    """The same for variables whose values are private: an endpoint, a project, a file."""
+    variables_in_url: str = ""
+    """A pattern for URLs that show set-up which an SDK may have read from a file. Each group is named for the
+    variable that replaces that file in replay. An empty group asks for the placeholder."""
     sdk_module: str = ""
     sdk_needs: tuple[str, ...] = ()
-    """What that module needs even to build a client, and may have found in a file of the user's."""
+    """The variables that this module needs even to build a client, and may have found in a file of the user's."""
     sign_in_urls: str = ""
     """A pattern for the URLs from which its SDKs fetch tokens."""
-    offline: Mapping[str, str] = field(default_factory=dict)
+    offline: Mapping[str, str] = {}
     """The variables that keep its SDKs from looking for a cloud's metadata server."""
 
 
-class Api(ABC):
-    """One model API. An instance holds no state.
+class Prompt(Struct, frozen=True):
+    """What a request asks of a model, in a form that is the same for every API."""
 
-    A method may take the API's shapes for granted, and raise one of `UNREADABLE` on any other. Such traffic is
-    still recorded and replayed, and the transcript says what it lacks.
+    model: str = ""
+    system: str = ""
+    messages: tuple[Message, ...] = ()
+    tools: dict[str, OfferedTool] = {}
+    options: dict[str, Any] = {}
+    """The rest of the request, such as the temperature."""
+
+
+class Fragment(Struct, frozen=True):
+    """The text at `holder[key]` in a stream's event. A client joins all fragments with the same `text_id`."""
+
+    text_id: Hashable
+    holder: Any
+    key: str | int
+
+
+class StreamedPart(Struct):
+    """A part of an answer while its stream is read: what its first event held, and the deltas since, by kind."""
+
+    start: Json = {}
+    deltas: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+
+
+class Api(ABC):
+    """The decoder of one model API. An instance holds no state.
+
+    A method may assume the API's shapes, and raise one of `UNREADABLE` on any other. Such traffic is still
+    recorded and replayed, and the transcript says what it lacks.
     """
 
     name: str
@@ -63,30 +101,16 @@ class Api(ABC):
     is_chat = True
     """False where the model writes no answer and can call no tool, as with embeddings."""
     services: tuple[Service, ...] = ()
-    undecoded_paths = NOTHING
-    """The provider's other paths that run a model."""
-    housekeeping_paths = NOTHING
-    """The provider's paths that run no model, whatever the request looks like."""
-    screening_paths = NOTHING
-    """Those of them that screen a text. Such a call is in no transcript, but it must be answered."""
-    last_event = NOTHING
+    last_event: re.Pattern[str] | None = None
     """Finds the server-sent event after which SDKs close a stream without reading on."""
-    transient_errors: frozenset[str] = frozenset()
-    """The types and codes, in lower case, of errors that are the provider's passing trouble."""
-    volatile_fields: tuple[str, ...] = ()
-    """Fields of a request that never reach the model, and that SDKs fill anew in each run."""
-    id_keys: frozenset[str] = frozenset(("id",))
-    """The keys under which SDKs invent ids for messages and tool calls."""
-    data_keys: frozenset[str] = frozenset(("metadata",))
-    """The keys under which a message holds the user's own data. An id in there is never forgiven."""
-    credential_fields: tuple[str, ...] = ("tools",)
-    """The fields of a request that tell the provider how to sign in to another service."""
-    cached_fields: tuple[str, ...] = ()
-    """The fields of a request that its provider's prompt cache depends on, in the order in which it reads them."""
-    cache_markers: frozenset[str] = frozenset(("cache_control",))
-    """The keys that only say where a cached part ends."""
+    history_path = "messages"
+    """The field of a request that lists its messages. With `.key` where tool results are parts of a message."""
     stored_history_fields: tuple[str, ...] = ()
     """The fields with which a request names messages that the provider holds, in place of sending them."""
+    cached_fields: tuple[str, ...] = ()
+    """The fields of a request that its provider's prompt cache depends on, in the order in which it reads them."""
+    cache_markers: tuple[str, ...] = ("cache_control",)
+    """The keys that only say where a cached part ends."""
 
     # Requests
 
@@ -98,70 +122,64 @@ class Api(ABC):
         """The same, for a request with no body or with a form."""
         return False
 
-    def implied_needs(self, request: Request) -> dict[str, str]:
-        """The variables of `services` that could stand for the files in which a request's SDK found its set-up.
-
-        Any HTTP request is shown to every API. An empty value asks for the stand-in.
-        """
-        return {}
-
-    def signing_keys(self, headers: Mapping[str, str]) -> tuple[str, ...]:
-        """The variables whose keys signed a request without being sent. The headers' names are in lower case."""
-        return ()
-
     def model(self, request: Request) -> str:
-        """The model that a request names."""
+        """The model that a request names, in its body or its URL."""
         if isinstance(request.body, dict) and request.body.get("model"):
             return str(request.body["model"])
         found = self.endpoint.search(unquote(urlsplit(request.url).path))
         return (found and found.groupdict().get("model")) or ""
 
-    def with_model(self, request: Request, name: str) -> Request:
-        url = urlsplit(request.url)
-        path = unquote(url.path)
-        found = self.endpoint.search(path)
-        in_url = bool(found and found.groupdict().get("model"))
-        if found and in_url:
-            path = path[: found.start("model")] + quote(name, safe="@") + path[found.end("model") :]
-            request = replace(request, url=url._replace(path=path).geturl())
-        if isinstance(request.body, dict) and ("model" in request.body or not in_url):
-            request = replace(request, body=request.body | {"model": name})
-        return request
+    def read_prompt(self, request: Request, body: Json) -> Prompt:
+        """Read a request. `body` is its JSON."""
+        return Prompt(self.model(request), options=without(dict(body), "model"))
 
-    def read_prompt(self, request: Request) -> Prompt:
-        options = dict(request.body)
-        options.pop("model", None)
-        return Prompt(self.model(request), options=options)
+    def read_messages(self, messages: list[Json]) -> Iterable[Message]:
+        """Read a conversation in this API's form, system messages included."""
+        return ()
 
-    def wrote(self, message: Json) -> bool:
-        """Whether a message has a shape that only this API gives one."""
-        return False
+    def answered_call(self, item: Json) -> str:
+        """For a tool result at `history_path`, the id of its call, or else its tool's name. Empty for other items."""
+        return ""
 
-    def read_messages(self, messages: list[Json]) -> list[PromptMessage]:
-        """A conversation in this API's form, system messages included."""
-        return []
+    def comparable(self, body: Json) -> Json:
+        """A request's body with each run of tool results sorted in the order of their calls.
 
-    def without_run_details(self, body: Json) -> Json:
-        """A request's body, without what a known client writes there about the run and the machine."""
-        return body
+        Results that neither id nor name tells apart keep their order. Where the provider holds the calls, their ids
+        came from it and are the same in every replay, so those results are sorted by id.
+        """
+        history, _, key = self.history_path.partition(".")
+        if not isinstance(items := body[history], list):
+            return body
+        calls = [call for message in self.read_messages(items) for call in message.tool_calls]
+        places = {name: place for place, call in enumerate(calls) for name in (call.name, call.id) if name}
+        if not key:
+            return body | {history: _in_call_order(items, self.answered_call, places)}
 
-    def with_results_in_order(self, body: Json) -> Json:
-        """A request's body, with the results of parallel tools in the order in which they were asked for."""
-        return body
+        def sorted_within(message: Json) -> Json:
+            has_parts = isinstance(message.get(key), list)
+            return message | {key: _in_call_order(message[key], self.answered_call, places)} if has_parts else message
+
+        def first_answered(message: Json) -> str:
+            held = message.get(key)
+            only_results = isinstance(held, list) and held and all(map(self.answered_call, held))
+            return self.answered_call(message[key][0]) if only_results else ""
+
+        # Results may share a message, or each have one.
+        return body | {history: _in_call_order(map(sorted_within, items), first_answered, places)}
 
     # Replies
 
     def read_body(self, request: Request, reply: Reply) -> Json:
-        """The reply's JSON. That of a stream is what `gather` makes of it. Raises `Malformed`."""
+        """The reply's JSON, or for a stream what `assemble` makes of it. Raises `Malformed`."""
         content = read_content(reply)
         if isinstance(content, list):
-            return self.gather(request, content)
+            return self.assemble(request, content)
         wanted_stream = isinstance(request.body, dict) and request.body.get("stream") is True
-        if wanted_stream and self.last_event is not NOTHING and not self.error(content):
+        if wanted_stream and self.last_event and not self.error(content):
             raise Malformed("a stream was asked for, and the response is none")  # An SDK finds no event in it.
         return content
 
-    def gather(self, request: Request, events: list[Json]) -> Json:
+    def assemble(self, request: Request, events: list[Json]) -> Json:
         """The body that a stream would have had unstreamed, with `"cut": True` if its answer did not end."""
         raise Malformed(NO_ANSWER)
 
@@ -173,7 +191,7 @@ class Api(ABC):
         """Whether the answer is still to come, in the reply to a later request."""
         return False
 
-    def is_foreign(self, request: Request, reply: Reply) -> bool:
+    def is_other_api(self, request: Request, reply: Reply) -> bool:
         """Whether the reply shows that the server speaks another API, or a dialect that aes does not know."""
         return False
 
@@ -183,15 +201,15 @@ class Api(ABC):
 
     @abstractmethod
     def read_answer(self, request: Request, body: Json) -> ModelCall:
-        """All that a body holds, even if it was cut short. `error` is set by the caller."""
+        """Read all that a body holds, even if it was cut short. The caller sets `error`."""
 
     def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
-        """What is billed at other rates than those of plain tokens, in the units of `prices.price`."""
+        """What is billed at other rates than those of plain tokens, in the units of `calls.price`."""
         return {}
 
-    def pieces(self, event: Json) -> Iterator[Piece]:
-        """The parts of a stream's event that `gather` joins to those of other events."""
-        return iter(())
+    def fragments(self, event: Json) -> Iterable[Fragment]:
+        """The texts in a stream's event that `assemble` joins to those of other events."""
+        return ()
 
     # Replies that went wrong, for `breakage`. An event is one of a stream, or a whole body.
 
@@ -202,25 +220,141 @@ class Api(ABC):
         error = {"message": message, "type": kind, "param": None, "code": "rate_limit_exceeded" if is_limit else None}
         return json_reply(status, {"error": error})
 
-    def emptied(self, event: Json) -> Json | None:
-        """The event, had the model said nothing and called no tool. It may be altered in place. None drops it."""
+    def without_answer(self, event: Json) -> Json | None:
+        """The event as if the model had said nothing and called no tool. It may be altered in place. None drops it."""
         return event
 
-    def call_parts(self, event: Json) -> Iterator[Json]:
+    def tool_call_parts(self, event: Json) -> Iterable[Json]:
         """The objects in an event that hold the name of a tool that the agent is to run, or its arguments."""
-        return iter(())
+        return ()
+
+
+def _in_call_order(items: Iterable[Json], answered_call: Callable[[Json], str], places: dict[str, int]) -> list[Json]:
+    ordered = []
+    for _, run in itertools.groupby(items, lambda item: bool(answered_call(item))):
+        ordered += sorted(run, key=lambda item: (places.get(answered_call(item), math.inf), answered_call(item)))
+    return ordered
+
+
+# JSON
+
+
+def dig(data: Any, path: str) -> Any:
+    """The value at a path such as `usage.input_tokens`. None where a key is missing, or an object is null."""
+    for key in path.split("."):
+        data = data.get(key) if data else None
+    return data
+
+
+def count_at(data: Any, path: str) -> Any:
+    """As `dig`, for a count that an API leaves out where it is zero."""
+    return dig(data, path) or 0
+
+
+def without(data: Json, *keys: str) -> Json:
+    return {key: value for key, value in data.items() if key not in keys}
 
 
 def json_reply(status: int, body: Json, headers: Mapping[str, str] | None = None) -> Reply:
     return Reply(status, {"content-type": "application/json", **(headers or {})}, "compact", body)
 
 
-def may_be_tool_call(part: Json) -> bool:
-    """Whether a part of an answer, of a kind that its decoder does not know, has the look of a tool call."""
-    has_call_fields = not part.keys().isdisjoint(("name", "input", "arguments", "args", "action", "call_id"))
-    return has_call_fields or bool(re.search(r"(?i)tool|call|invo[ck]", str(part.get("type"))))
+def fragments_at(text_id: Hashable, holder: Any, *keys: str) -> list[Fragment]:
+    """A fragment for each of these keys under which there is text. Each key belongs to a text of its own."""
+    texts = holder if isinstance(holder, dict) else {}
+    return [Fragment((text_id, key), texts, key) for key in keys if isinstance(texts.get(key), str)]
 
 
-def unfinished(stop_reason: str) -> str:
+# Messages
+
+
+def prompt_of(
+    *, model: str, system: Iterable[str] = (), messages: Iterable[Message], tools: dict[str, OfferedTool], options: Json
+) -> Prompt:
+    """Build a prompt. System messages join `system`, and a result that has only its call's id gets its tool's name."""
+    instructions = list(system)
+    conversation = []
+    tool_names: dict[str, str] = {}
+    for message in messages:
+        for call in message.tool_calls:
+            tool_names[call.id] = call.name
+        if message.role == "system":
+            instructions.append(message.content)
+        elif message.role == "tool" and not message.tool:
+            conversation.append(replace(message, tool=tool_names.get(message.call_id, "")))
+        else:
+            conversation.append(message)
+    return Prompt(model, "\n\n".join(instructions), tuple(conversation), tools, options)
+
+
+def offered_tools(tools: Iterable[Json] | None, schema_path: str = "parameters") -> dict[str, OfferedTool]:
+    """Read tool definitions, by name. A provider's own tool may have only a type."""
+    return {
+        tool.get("name") or tool["type"]: OfferedTool(tool.get("description") or "", dig(tool, schema_path))
+        for tool in tools or ()
+    }
+
+
+def text_of(content: Any) -> str:
+    """The text in a message's content, which is a string or a list of parts."""
+    if isinstance(content, list):
+        return "".join(part if isinstance(part, str) else part.get("text") or "" for part in content)
+    return content or ""
+
+
+def attachments_of(content: Any) -> tuple[str, ...]:
+    """The kinds of the files in a message's content. An API names one by a part's `type`, or by its only key."""
+    kinds = []
+    for part in content if isinstance(content, list) else ():
+        names = [str(part.get("type")), *part] if isinstance(part, dict) else []
+        kinds += [_ATTACHMENTS[name] for name in names if name in _ATTACHMENTS][:1]
+    return tuple(kinds)
+
+
+def result_of(content: Any) -> Any:
+    """A tool's result: text where it is all text, and otherwise as it was sent."""
+    is_text = isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content)
+    return text_of(content) if is_text else content
+
+
+def unfinished_warning(stop_reason: str) -> str:
     """The warning for an answer that arrived whole, though the model had more to do."""
     return f'A model stopped with "{stop_reason}", so its answer is not finished.'
+
+
+# Tool calls
+
+
+def arguments_of(raw: Any) -> Any:
+    """A tool call's arguments, parsed. Text that is not JSON stays text."""
+    if not isinstance(raw, str):
+        return {} if raw is None else raw
+    try:
+        return json.loads(raw or "{}")
+    except (ValueError, RecursionError):
+        return raw
+
+
+def agent_call(name: str, arguments: Any, call_id: str | None) -> ToolCall:
+    """A call of a tool that the agent is to run. The arguments may still be JSON text."""
+    return ToolCall(name, arguments_of(arguments), id=call_id or "")
+
+
+def provider_call(name: str, arguments: Any, result: Any = None, call_id: str | None = "") -> ToolCall:
+    """A call of a tool that the provider runs itself. A result of None means that the reply shows none."""
+    return ToolCall(name, arguments, result, call_id or "", answered=result is not None, by_provider=True)
+
+
+def distinct_calls(alternatives: Iterable[list[ToolCall]]) -> tuple[ToolCall, ...]:
+    """The calls of several answers to one request. The agent may act on any, and a call in two counts once."""
+    calls: list[ToolCall] = []
+    for alternative in alternatives:
+        known = [(call.name, call.arguments) for call in calls]
+        calls += [call for call in alternative if (call.name, call.arguments) not in known]
+    return tuple(calls)
+
+
+def may_be_tool_call(part: Json) -> bool:
+    """Whether a part of an answer, of a kind that its decoder does not know, looks like a tool call."""
+    has_call_fields = not part.keys().isdisjoint(("name", "input", "arguments", "args", "action", "call_id"))
+    return has_call_fields or bool(re.search(r"(?i)tool|call|invo[ck]", str(part.get("type"))))

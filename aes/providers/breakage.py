@@ -1,6 +1,6 @@
-"""A recorded reply as it would have been, had something gone wrong. The provider's SDK takes it for the real thing.
+"""Breaks a recorded reply for `aes faults`, in a way that the provider's SDK takes for real.
 
-Each function that may give None does so where that cannot happen to this reply.
+A function returns None where its fault cannot happen to the reply.
 """
 
 import base64
@@ -10,12 +10,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from aes.core.exchange import Ending, Exchange, Reply, Request
-from aes.core.text import dumps, loads
 from aes.providers.api import UNREADABLE, Api
-from aes.providers.events import DROPPED, Json, read_content, rewrite_events
-from aes.providers.registry import DECODERS
-from aes.providers.replies import read_call
-from aes.providers.requests import decoder_of
+from aes.providers.calls import DECODERS, decoder_of, read_call
+from aes.providers.events import DROPPED, Json, read_content, rewrite_events, rewrite_json
 
 UNKNOWN_TOOL = "no_such_tool"
 _MESSAGES = {429: "Rate limit reached.", 500: "Internal server error.", 503: "The service is unavailable."}
@@ -23,7 +20,7 @@ _ARGUMENT_KEYS = ("arguments", "partial_json", "input", "delta")
 
 
 def failure(request: Request, status: int) -> Reply:
-    """`status` is 429, 500 or 503. A server that aes does not know is taken to copy OpenAI."""
+    """The provider's error reply. `status` is 429, 500 or 503. An unknown server is taken to copy OpenAI."""
     return (decoder_of(request) or DECODERS["openai-chat"]).failure(status, _MESSAGES[status])
 
 
@@ -45,37 +42,32 @@ def cut_stream(recorded: Exchange) -> Reply | None:
 
 def empty_answer(recorded: Exchange) -> Reply | None:
     """A whole answer, with no words and no tool call in it."""
-    reply = _altered(recorded, lambda api, event: api.emptied(event))
+    reply = _altered(recorded, lambda api, event: api.without_answer(event))
     call = reply and read_call(replace(recorded, reply=reply))
     return reply if call and not (call.text or call.tool_calls or call.error) else None
 
 
 def bad_arguments(recorded: Exchange) -> Reply | None:
     """The tool calls' arguments lack their closing braces. That cannot happen where an API gives them as data."""
-
-    def alter(api: Api, event: Json) -> Json:
-        for part in api.call_parts(event):
-            part |= {key: part[key].replace("}", "") for key in _ARGUMENT_KEYS if isinstance(part.get(key), str)}
-        return event
-
-    return _altered(recorded, alter) if _calls_a_tool(recorded) else None
+    return _with_calls_changed(recorded, _ARGUMENT_KEYS, lambda arguments: arguments.replace("}", ""))
 
 
 def unknown_tool(recorded: Exchange) -> Reply | None:
     """The tool calls are of a tool that was never offered."""
+    return _with_calls_changed(recorded, ("name",), lambda name: UNKNOWN_TOOL)
+
+
+def _with_calls_changed(recorded: Exchange, keys: tuple[str, ...], change: Callable[[str], str]) -> Reply | None:
+    """The reply with the text under these keys changed, in each call of a tool that the agent is to run."""
 
     def alter(api: Api, event: Json) -> Json:
-        for part in api.call_parts(event):
-            if part.get("name"):
-                part["name"] = UNKNOWN_TOOL
+        for part in api.tool_call_parts(event):
+            part |= {key: change(part[key]) for key in keys if part.get(key) and isinstance(part[key], str)}
         return event
 
-    return _altered(recorded, alter) if _calls_a_tool(recorded) else None
-
-
-def _calls_a_tool(recorded: Exchange) -> bool:
     call = read_call(recorded)
-    return bool(call and any(not tool.by_provider for tool in call.tool_calls))
+    calls_a_tool = call and any(not tool.by_provider for tool in call.tool_calls)
+    return _altered(recorded, alter) if calls_a_tool else None
 
 
 def _altered(recorded: Exchange, alter: Callable[[Api, Json], Json | None]) -> Reply | None:
@@ -89,11 +81,7 @@ def _altered(recorded: Exchange, alter: Callable[[Api, Json], Json | None]) -> R
 
     reply = recorded.reply
     try:
-        if streamed := rewrite_events(reply, change, str):
-            return None if streamed is reply else streamed
-        before = read_content(reply)
-        whole = loads(dumps(before))
-        after = change(whole) if isinstance(whole, list) else change([whole])[0]
+        altered = rewrite_events(reply, change, str) or rewrite_json(reply, read_content(reply), change)
     except UNREADABLE:
         return None
-    return None if after == before else replace(reply, layout=reply.layout or "spaced", json=after, text=[])
+    return None if altered is reply else altered

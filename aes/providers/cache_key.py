@@ -34,7 +34,7 @@ class CachePart(Struct, frozen=True):
 
 
 def cache_parts(api: Api, request: Request) -> list[CachePart]:
-    """Raises one of `UNREADABLE`."""
+    """Split a request into the parts that a prompt cache compares. Raises one of `UNREADABLE`."""
     parts = [CachePart("the model", "model", api.model(request))]
     for field in api.cached_fields:
         value = request.body.get(field)
@@ -47,7 +47,7 @@ def cache_parts(api: Api, request: Request) -> list[CachePart]:
             for index, item in enumerate(value):
                 parts += _item_parts(section, f"{field}[{index}]", item, api.cache_markers)
         elif value is not None:
-            parts.append(CachePart(section, field, quick_dumps(_plain(value, api.cache_markers))))
+            parts.append(CachePart(section, field, quick_dumps(_normalised(value, api.cache_markers))))
     return parts
 
 
@@ -58,8 +58,8 @@ def stored_history(api: Api, request: Request) -> str:
 
 
 def _item_parts(section: str, place: str, item: Any, markers: Collection[str]) -> list[CachePart]:
-    """A message has a part for each of its blocks, as a later call may add blocks to it."""
-    plain = _plain(item, markers)
+    """The parts of one item of a list. A message has one for each block, as a later call may add blocks to it."""
+    plain = _normalised(item, markers)
     if section is not HISTORY or not isinstance(plain, dict):
         return [CachePart(section, place, as_text(plain))] if plain else []
     if plain.get("role") in ("system", "developer"):
@@ -72,15 +72,15 @@ def _item_parts(section: str, place: str, item: Any, markers: Collection[str]) -
     return [opening, *(CachePart(section, place, as_text(block)) for block in blocks)]
 
 
-def _plain(value: Any, markers: Collection[str]) -> Any:
-    """A marker can only be put on a block, so plain text and a lone block of text are the same."""
+def _normalised(value: Any, markers: Collection[str]) -> Any:
+    """The value without cache markers and empty fields. A lone text block becomes text, as a marker needs a block."""
     if isinstance(value, list):
-        items = [plain for item in value if (plain := _plain(item, markers)) != {}]
+        items = [plain for item in value if (plain := _normalised(item, markers)) != {}]
         return items[0] if len(items) == 1 and isinstance(items[0], str) else items
     if not isinstance(value, dict):
         return value
     fields = {
-        key: value[key] if key in _AS_WRITTEN else _plain(value[key], markers)
+        key: value[key] if key in _AS_WRITTEN else _normalised(value[key], markers)
         for key in sorted(value)
         if key not in markers and value[key] not in (None, [], "")
     }

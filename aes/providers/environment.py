@@ -8,14 +8,13 @@ import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from aes.core.exchange import Kind, Reply, Request
-from aes.providers.api import Api
-from aes.providers.registry import DECODERS, KEY_VARIABLES, SERVICES
+from aes.providers.api import json_reply
+from aes.providers.calls import KEY_VARIABLES, SERVICES
 
 Needs = Mapping[str, str]
-"""Variables by name. An empty value means that any stand-in will do. It never holds a credential."""
+"""Variables by name. An empty value means that any placeholder will do. It never holds a credential."""
 
 _SIGN_IN_URLS = re.compile("|".join(service.sign_in_urls for service in SERVICES if service.sign_in_urls))
-_SIGNING_APIS = [api for api in DECODERS.values() if type(api).signing_keys is not Api.signing_keys]
 _SIGNED_ASSERTION = "urn:ietf:params:oauth:grant-type:jwt-bearer"
 _YEAR_2100 = 4_102_444_800
 
@@ -25,27 +24,23 @@ def needs_of(requests: Sequence[Request], environ: Mapping[str, str], modules: C
 
     A private address is kept only where a request's URL shows it anyway.
     """
-    sent = {request.url: request for request in requests if request.kind is Kind.HTTP}
+    urls = dict.fromkeys(request.url for request in requests if request.kind is Kind.HTTP)
     needs = {name: "" for service in SERVICES if service.sdk_module in modules for name in service.sdk_needs}
-    for request in sent.values():
-        for api in DECODERS.values():
-            needs = joined([api.implied_needs(request), needs])
+    for url in urls:
+        for service in SERVICES:
+            if found := re.search(service.variables_in_url, url):
+                needs |= found.groupdict()
     needs |= {name: "" for name in KEY_VARIABLES if environ.get(name)}
     for service in SERVICES:
         needs |= {name: environ[name] for name in service.settings if environ.get(name)}
         for name in filter(environ.get, service.addresses):
-            is_shown = any(environ[name].rstrip("/") in url for url in sent)
+            is_shown = any(environ[name].rstrip("/") in url for url in urls)
             needs[name] = environ[name] if is_shown else ""
     return dict(sorted(needs.items()))
 
 
-def signing_keys(headers: Mapping[str, str]) -> list[str]:
-    """The variables whose keys signed a request without being sent. The headers' names are in lower case."""
-    return [name for api in _SIGNING_APIS for name in api.signing_keys(headers)]
-
-
 def joined(all_needs: Iterable[Needs]) -> dict[str, str]:
-    """The needs of several takes. The first true value of a variable stands."""
+    """The needs of several takes. A variable gets the first value that is not empty."""
     needs: dict[str, str] = {}
     for each in all_needs:
         for name, value in each.items():
@@ -61,8 +56,8 @@ def variables_for(needs: Needs, placeholder_key: str) -> dict[str, str]:
     variables: dict[str, str] = {}
     for service in SERVICES:
         keys = {name: placeholder_key for name in service.keys if name in needs}
-        stand_ins = {**service.settings, **service.addresses}
-        others = {name: needs[name] or stand_in for name, stand_in in stand_ins.items() if name in needs}
+        placeholders = {**service.settings, **service.addresses}
+        others = {name: needs[name] or placeholder for name, placeholder in placeholders.items() if name in needs}
         if keys or others:
             variables |= keys | others | dict(service.offline)
     return variables
@@ -77,8 +72,8 @@ def is_sign_in(request: Request) -> bool:
 
 
 def sign_in_reply(request: Request, token: str) -> Reply | None:
-    """A stand-in for the answer to a sign-in at an OAuth token endpoint. None for any other request."""
+    """A made-up answer to a sign-in at an OAuth token endpoint. None for any other request."""
     if not (is_sign_in(request) and request.url.partition("?")[0].endswith("/token")):
         return None
     granted = {"access_token": token, "token_type": "Bearer", "expires_in": 86_400, "expires_on": _YEAR_2100}
-    return Reply(200, {"content-type": "application/json"}, layout="compact", json=granted)
+    return json_reply(200, granted)

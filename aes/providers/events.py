@@ -1,24 +1,27 @@
-"""The JSON in a response, however it is framed: whole, as server-sent events, as lines, or in AWS's frames.
+"""Reads and rewrites the JSON in a response: a whole body, server-sent events, JSON Lines or AWS's binary frames.
 
-The content decides which it is, since SDKs pay no heed to the Content-Type and some servers get it wrong.
+The content decides which it is, since SDKs ignore the Content-Type and some servers get it wrong.
 """
 
 import base64
 import contextlib
 import json
 import re
+import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+from zlib import crc32
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.core.exchange import Reply
 from aes.core.text import dumps, loads
-from aes.providers.aws_frames import Frame, begins_with_frame, split_frames
 
 Json = dict[str, Any]
 DONE: Json = {"type": "[DONE]"}
 """Stands for the event `data: [DONE]`, which is not JSON."""
+NO_ANSWER = "the response holds no answer"
 
 _BLANK_LINE = re.compile(r"(?:\r\n|\n|\r(?!\n)){2}")
 _LINE_END = re.compile(r"\r\n|\n|\r")
@@ -27,6 +30,11 @@ _OBJECT = re.compile(r"(?m)^data: ?\{")
 _DONE_LINE = re.compile(r"(?m)^data: ?\[DONE\]")
 _ERROR_EVENT = re.compile(r"(?m)^event: ?error\b")
 _BOM = "\ufeff"
+_LENGTHS = struct.Struct(">II")
+"""A frame starts with its whole length and that of its headers."""
+_PRELUDE_BYTES = 12
+_CHECKSUM_BYTES = 4
+_Piece = TypeVar("_Piece")
 
 
 class Malformed(ValueError):
@@ -55,8 +63,8 @@ def data_of(event: str) -> Any:
     return _json_or_none(data) if data and data != " [DONE]" else None
 
 
-def _data_or_words(event: str) -> Any:
-    """Some servers send words as they are, with no JSON around them. Those stand in a list of their own."""
+def _data_or_text(event: str) -> Any:
+    """An event's JSON. Where a server sends plain text in its place, a list that holds the text."""
     if isinstance(data := data_of(event), dict | list | str):
         return data
     lines = [line[5:].removeprefix(" ") for line in _LINE_END.split(event) if line.startswith("data:")]
@@ -71,16 +79,14 @@ def _json_or_none(text: str | bytes) -> Any:
 
 
 def _framed_bytes(reply: Reply) -> bytes:
-    """The body, if it is in AWS's frames. Now and then those are valid UTF-8, and so were stored as text."""
-    if reply.base64 or (reply.text and reply.text[0][:1] == "\0"):
-        content = b"".join(reply.chunks())
-        if begins_with_frame(content):
-            return content
-    return b""
+    """The body if it is in AWS's frames, and otherwise empty. _Frames that are valid UTF-8 were stored as text."""
+    may_be_framed = reply.base64 or (reply.text and reply.text[0][:1] == "\0")
+    content = b"".join(reply.chunks()) if may_be_framed else b""
+    return content if content[:_PRELUDE_BYTES] == _with_checksum(content[: _LENGTHS.size]) else b""
 
 
 def _lines(text: str) -> list[str]:
-    """JSON text may hold U+2028 and its like, at which `splitlines` would cut."""
+    """Split at line feeds only. `splitlines` would also cut at U+2028, which JSON text may hold."""
     return re.findall(r"[^\n]*\n|[^\n]+", text)
 
 
@@ -88,14 +94,14 @@ def _lines(text: str) -> list[str]:
 
 
 def read_content(reply: Reply) -> Json | list[Json]:
-    """A whole body's object, or a stream's events. An event that the stream's end cut short reached nobody.
+    """A whole body's object, or a stream's events. A last event that is cut short is dropped, as SDKs drop it.
 
     Raises `Malformed`.
     """
     if reply.layout:
         return _object_or_events(reply.json)
     if framed := _framed_bytes(reply):
-        return [_frame_event(frame) for frame in split_frames(framed)[0]]
+        return [_frame_event(frame) for frame in _split_frames(framed)[0]]
     if reply.base64:
         raise Malformed("the response is not text")
     text = "".join(reply.text).lstrip(_BOM)
@@ -105,7 +111,7 @@ def read_content(reply: Reply) -> Json | list[Json]:
     if first == "<":
         raise Malformed("the response is a web page")
     if first not in "{[":
-        return _sent_events(text)
+        return _server_sent_events(text)
     if (whole := _json_or_none(text)) is not None:
         return _object_or_events(whole)
     return _line_events(text)
@@ -114,10 +120,10 @@ def read_content(reply: Reply) -> Json | list[Json]:
 def _object_or_events(value: Any) -> Json | list[Json]:
     if isinstance(value, dict) or (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
         return value
-    raise Malformed("the response holds no answer")
+    raise Malformed(NO_ANSWER)
 
 
-def _sent_events(text: str) -> list[Json]:
+def _server_sent_events(text: str) -> list[Json]:
     events = []
     reports_error = "error" in text
     for piece in split_events(text):
@@ -145,7 +151,117 @@ def _line_events(text: str) -> list[Json]:
     return events
 
 
-def _frame_event(frame: Frame) -> Json:
+# Rewriting
+
+ChangeEvents = Callable[[list[Any]], list[Any]]
+DROPPED = object()
+"""What a `ChangeEvents` gives in place of an event that is to be left out."""
+
+
+def rewrite_events(reply: Reply, change: ChangeEvents, change_text: Callable[[str], str]) -> Reply | None:
+    """The reply with its events changed, and framed as before. None where its body is no stream.
+
+    `change` gets the JSON of all events at once, and may alter it in place. An event that it leaves as it is keeps
+    its bytes. `change_text` gets whatever is not JSON, such as a comment or an event that was cut short.
+    """
+    if framed := _framed_bytes(reply):
+        content = _rewrite_frames(framed, change, change_text)
+        return reply if content == framed else replace(reply, text=[], base64=base64.b64encode(content).decode())
+    text = "".join(reply.text)
+    if not text:
+        return None
+    mark = _BOM if text.startswith(_BOM) else ""
+    text = text.removeprefix(mark)
+    if not reply.streamed and text.lstrip()[:1] == "{":
+        pieces = _lines(text)
+        events = list(map(_json_or_none, pieces))
+        if sum(isinstance(data, dict) for data in events) < 2:
+            return None
+        written = _rewrite_pieces(pieces, events, change, change_text, _write_line)
+    elif reply.streamed or _OBJECT.search(text):
+        pieces = split_events(text)
+        written = _rewrite_pieces(pieces, list(map(_data_or_text, pieces)), change, change_text, _write_event)
+    else:
+        return None
+    return reply if written == pieces else replace(reply, text=[mark + written[0], *written[1:]])
+
+
+def rewrite_json(reply: Reply, content: Any, change: ChangeEvents) -> Reply:
+    """As `rewrite_events`, for a reply that is no stream and whose JSON is `content`."""
+    before = dumps(content)
+    copy = loads(before)
+    changed = change(copy) if isinstance(copy, list) else change([copy])[0]
+    return reply if dumps(changed) == before else replace(reply, layout=reply.layout or "spaced", json=changed, text=[])
+
+
+def _rewrite_pieces(
+    pieces: list[_Piece],
+    events: list[Any],
+    change: ChangeEvents,
+    change_other: Callable[[_Piece], _Piece],
+    write: Callable[[_Piece, Any], _Piece],
+) -> list[_Piece]:
+    """`events` holds each piece's JSON, or None for a piece that goes to `change_other`."""
+    before = [dumps(data) for data in events]
+    written = []
+    for piece, old, data in zip(pieces, before, change(events), strict=True):
+        if data is None:
+            written.append(change_other(piece))
+        elif data is not DROPPED:
+            written.append(piece if dumps(data) == old else write(piece, data))
+    return written
+
+
+def _write_line(old: str, data: Any) -> str:
+    return dumps(data) + old[len(old.rstrip("\r\n")) :]
+
+
+def _write_event(old: str, data: Any) -> str:
+    kept = [line for line in _LINE_END.split(old) if line.startswith(("event:", "id:"))]
+    was_json = isinstance(data_of(old), dict | list | str)
+    text = json.dumps(data, ensure_ascii=False) if was_json else data[0]
+    return "\n".join([*kept, *[f"data: {line}" for line in text.split("\n")]]) + "\n\n"
+
+
+# AWS's event stream: frames of headers and a payload, each with two checksums
+
+
+class _Frame(Struct, frozen=True):
+    headers: bytes
+    payload: bytes
+
+    def header(self, name: str) -> str:
+        """The value of a text header, such as `:event-type`, or an empty string."""
+        label = bytes([len(name)]) + name.encode() + b"\x07"  # 7 is the type of text.
+        found = re.search(re.escape(label) + b"(..)", self.headers, re.DOTALL)
+        return self.headers[found.end() :][: int.from_bytes(found[1])].decode(errors="replace") if found else ""
+
+    def to_bytes(self) -> bytes:
+        total = _PRELUDE_BYTES + len(self.headers) + len(self.payload) + _CHECKSUM_BYTES
+        return _with_checksum(_with_checksum(_LENGTHS.pack(total, len(self.headers))) + self.headers + self.payload)
+
+
+def _with_checksum(content: bytes) -> bytes:
+    return content + crc32(content).to_bytes(_CHECKSUM_BYTES)
+
+
+def _split_frames(content: bytes) -> tuple[list[_Frame], bytes]:
+    """The intact frames, and all that follows them: a frame that was cut short, or whose checksum is wrong."""
+    frames = []
+    start = 0
+    while len(content) - start >= _PRELUDE_BYTES:
+        total, header_bytes = _LENGTHS.unpack_from(content, start)
+        whole = content[start : start + total]
+        inner = whole[_PRELUDE_BYTES:-_CHECKSUM_BYTES]
+        frame = _Frame(inner[:header_bytes], inner[header_bytes:])
+        if frame.to_bytes() != whole:
+            break
+        frames.append(frame)
+        start += total
+    return frames, content[start:]
+
+
+def _frame_event(frame: _Frame) -> Json:
     if frame.header(":message-type") in ("exception", "error"):
         said = _json_or_none(frame.payload)
         message = said.get("message") if isinstance(said, dict) else frame.header(":error-message")
@@ -156,7 +272,7 @@ def _frame_event(frame: Frame) -> Json:
     return data
 
 
-def _chunk_text(frame: Frame) -> str | None:
+def _chunk_text(frame: _Frame) -> str | None:
     """What a `chunk` event holds in base64: a model's own event, or an agent's text."""
     if frame.header(":event-type") == "chunk":
         with contextlib.suppress(LookupError, TypeError, ValueError):
@@ -164,8 +280,8 @@ def _chunk_text(frame: Frame) -> str | None:
     return None
 
 
-def _frame_data(frame: Frame) -> Any:
-    """`{event type: payload}`, as boto3 gives it; but a model's own event as it is."""
+def _frame_data(frame: _Frame) -> Any:
+    """A frame's JSON: `{event type: payload}` as boto3 gives it, or the model's own event where a chunk holds one."""
     payload = _json_or_none(frame.payload)
     if (text := _chunk_text(frame)) is not None:
         inner = _json_or_none(text)
@@ -173,97 +289,25 @@ def _frame_data(frame: Frame) -> Any:
     return None if payload is None else {frame.header(":event-type"): payload}
 
 
-# Writing back
-
-ChangeEvents = Callable[[list[Any]], list[Any]]
-ChangeText = Callable[[str], str]
-DROPPED = object()
-"""What a `ChangeEvents` gives in place of an event that is to be left out."""
-
-
-def rewrite_events(reply: Reply, change: ChangeEvents, change_text: ChangeText) -> Reply | None:
-    """The reply with its events changed, and framed as before. None where its body is no stream.
-
-    `change` gets the JSON of all events at once, and may alter it in place. An event that it leaves as it is keeps
-    its bytes. `change_text` gets whatever is not JSON, such as a comment or an event that was cut short.
-    """
-    if framed := _framed_bytes(reply):
-        content = _rewritten_frames(framed, change, change_text)
-        return reply if content == framed else replace(reply, text=[], base64=base64.b64encode(content).decode())
-    text = "".join(reply.text)
-    if not text:
-        return None
-    mark = _BOM if text.startswith(_BOM) else ""
-    text = text.removeprefix(mark)
-    if not reply.streamed and text.lstrip()[:1] == "{":
-        pieces = _lines(text)
-        before = [_json_or_none(piece) for piece in pieces]
-        if sum(isinstance(data, dict) for data in before) < 2:
-            return None
-        written = _rewritten(pieces, before, change, change_text, _line)
-    elif reply.streamed or _OBJECT.search(text):
-        pieces = split_events(text)
-        written = _rewritten(pieces, [_data_or_words(piece) for piece in pieces], change, change_text, _sent_event)
+def _write_frame(frame: _Frame, data: Json) -> _Frame:
+    """The inverse of `_frame_data`."""
+    if (text := _chunk_text(frame)) is None:
+        payload = next(iter(data.values()))
     else:
-        return None
-    if written == pieces:
-        return reply
-    return replace(reply, text=[mark + written[0], *written[1:]])
+        is_event = isinstance(_json_or_none(text), dict)
+        chunk = loads(frame.payload) | {"bytes": json.dumps(data)} if is_event else data["chunk"]
+        payload = chunk | {"bytes": base64.b64encode(chunk["bytes"].encode(errors="surrogateescape")).decode()}
+    return replace(frame, payload=json.dumps(payload).encode())
 
 
-def _rewritten(
-    pieces: list[str],
-    events: list[Any],
-    change: ChangeEvents,
-    change_text: ChangeText,
-    write: Callable[[str, Any], str],
-) -> list[str]:
-    before = [dumps(data) for data in events]
-    written = []
-    for piece, old, data in zip(pieces, before, change(events), strict=True):
-        if data is None:
-            written.append(change_text(piece))
-        elif data is not DROPPED:
-            written.append(piece if dumps(data) == old else write(piece, data))
-    return written
-
-
-def _line(old: str, data: Any) -> str:
-    return dumps(data) + old[len(old.rstrip("\r\n")) :]
-
-
-def _sent_event(old: str, data: Any) -> str:
-    kept = [line for line in _LINE_END.split(old) if line.startswith(("event:", "id:"))]
-    was_json = isinstance(data_of(old), dict | list | str)
-    text = json.dumps(data, ensure_ascii=False) if was_json else data[0]
-    return "\n".join([*kept, *[f"data: {line}" for line in text.split("\n")]]) + "\n\n"
-
-
-def _rewritten_frames(content: bytes, change: ChangeEvents, change_text: ChangeText) -> bytes:
+def _rewrite_frames(content: bytes, change: ChangeEvents, change_text: Callable[[str], str]) -> bytes:
     def change_bytes(raw: bytes) -> bytes:
         return change_text(raw.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
-    frames, rest = split_frames(content)
-    events = [_frame_data(frame) for frame in frames]
-    before = [dumps(data) for data in events]
-    written = []
-    for frame, old, data in zip(frames, before, change(events), strict=True):
-        if data is DROPPED:
-            continue
-        if data is None:
-            frame = replace(frame, payload=change_bytes(frame.payload))
-        elif dumps(data) != old:
-            frame = replace(frame, payload=json.dumps(_frame_payload(frame, data)).encode())
-        written.append(frame.to_bytes())
+    frames, rest = _split_frames(content)
+    events = list(map(_frame_data, frames))
+    written = _rewrite_pieces(
+        frames, events, change, lambda frame: replace(frame, payload=change_bytes(frame.payload)), _write_frame
+    )
     # No client reads part of a frame, and base64 that is cut short could not be searched.
-    return b"".join(written) + (b"" if b'"bytes"' in rest else change_bytes(rest))
-
-
-def _frame_payload(frame: Frame, data: Json) -> Any:
-    """Undoes `_frame_data`."""
-    text = _chunk_text(frame)
-    if text is None:
-        return next(iter(data.values()))
-    is_event = isinstance(_json_or_none(text), dict)
-    payload = loads(frame.payload) | {"bytes": json.dumps(data)} if is_event else data["chunk"]
-    return payload | {"bytes": base64.b64encode(payload["bytes"].encode(errors="surrogateescape")).decode()}
+    return b"".join(frame.to_bytes() for frame in written) + (b"" if b'"bytes"' in rest else change_bytes(rest))

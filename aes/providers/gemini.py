@@ -1,30 +1,34 @@
 """Gemini's generateContent, on Google AI and Vertex AI."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from pydantic.alias_generators import to_camel
 
 from aes.core.exchange import Reply, Request
-from aes.core.transcript import ModelCall, ToolCall, Usage
-from aes.providers.api import Api, Service, json_reply, unfinished
-from aes.providers.events import Json
-from aes.providers.prices import UNPRICED
-from aes.providers.prompt import (
-    OfferedTool,
+from aes.core.transcript import Message, ModelCall, OfferedTool, ToolCall, Usage
+from aes.providers.api import (
+    UNPRICED,
+    Api,
+    Fragment,
     Prompt,
-    PromptMessage,
-    arguments_of,
+    Service,
+    agent_call,
     attachments_of,
+    count_at,
+    dig,
     distinct_calls,
-    parts_in_call_order,
+    fragments_at,
+    json_reply,
     prompt_of,
     provider_call,
     text_of,
+    unfinished_warning,
+    without,
 )
-from aes.providers.strands import Piece, pieces_at
+from aes.providers.events import Json
 
 GOOGLE_AI = Service(hosts=r"generativelanguage\.googleapis\.com", keys=("GEMINI_API_KEY", "GOOGLE_API_KEY"))
 VERTEX = Service(
@@ -39,12 +43,14 @@ VERTEX = Service(
         "VERTEXAI_PROJECT": "replay",
         "GOOGLE_APPLICATION_CREDENTIALS": str(Path(__file__).with_name("google_placeholder.json")),
     },
+    variables_in_url=r"/v1\w*/projects/(?P<GOOGLE_CLOUD_PROJECT>[^/]+)/locations/[^/]+"
+    r"/(publishers|endpoints|interactions)\b(?P<GOOGLE_APPLICATION_CREDENTIALS>)",
     sign_in_urls=r"https://(oauth2|sts)\.googleapis\.com/(v1/)?token$|https://iamcredentials\.googleapis\.com/"
     r"|http://(metadata\.google\.internal|169\.254\.169\.254)(/computeMetadata/|/?$)",
     offline={"NO_GCE_CHECK": "true"},
 )
-_ON_VERTEX = re.compile(r"/v1\w*/projects/([^/]+)/locations/[^/]+/(publishers|endpoints|interactions)\b")
 _BLOCKED = re.compile(r"SAFETY|RECITATION|BLOCKLIST|PROHIBITED_CONTENT|SPII")
+_BLOCK_REASON = "promptFeedback.blockReason"
 _FAILED_CALL = re.compile(r"MALFORMED_|UNEXPECTED_TOOL_CALL|TOO_MANY_TOOL_CALLS")
 _CALL_PARTS = ("functionCall", "toolCall")
 _SOURCE_TOOLS = {"web": "google_search", "maps": "google_maps", "retrievedContext": "file_search"}
@@ -52,70 +58,56 @@ _STATUSES = {429: "RESOURCE_EXHAUSTED", 500: "INTERNAL", 503: "UNAVAILABLE"}
 _GROUNDING = ("groundingMetadata", "urlContextMetadata")
 
 
-class Gemini(Api):
+class GoogleApi(Api):
+    """What Google's model APIs have in common."""
+
+    def failure(self, status: int, message: str) -> Reply:
+        return json_reply(status, {"error": {"code": status, "message": message, "status": _STATUSES[status]}})
+
+
+class Gemini(GoogleApi):
     name = "gemini"
     endpoint = re.compile(
         r"/(?:models|tunedModels|endpoints)/(?P<model>[^/]+):(generateContent|streamGenerateContent)$"
     )
     services = (GOOGLE_AI, VERTEX)
-    undecoded_paths = re.compile(
-        r":((stream|batch)?[gG]enerate(Content|Text|Answer|Message)|rawPredict|streamRawPredict)$|BidiGenerateContent"
-        r"|/reasoningEngines/[^/]+:(query|streamQuery)$"
-    )
-    housekeeping_paths = re.compile(
-        r":(countTokens|computeTokens|cancel)$|/v1\w*/(.+/)?(cachedContents|fileSearchStores|corpora|auth_tokens)\b"
-    )
-    transient_errors = frozenset(("internal", "unavailable", "resource_exhausted", "deadline_exceeded"))
-    data_keys = frozenset(("args", "response"))
+    history_path = "contents.parts"
     cached_fields = ("cachedContent", "cached_content", "systemInstruction", "system_instruction", "tools", "contents")
 
     def accepts(self, body: Json) -> bool:
         return "contents" in body
 
-    def implied_needs(self, request: Request) -> dict[str, str]:
-        found = _ON_VERTEX.search(request.url)
-        return {"GOOGLE_CLOUD_PROJECT": found[1], "GOOGLE_APPLICATION_CREDENTIALS": ""} if found else {}
+    def read_prompt(self, request: Request, body: Json) -> Prompt:
+        body = camel_keys(body)
+        instruction = body.get("systemInstruction") or {}
+        tools = map(camel_keys, _listed(body.get("tools")))
+        functions = [camel_keys(function) for tool in tools for function in tool.get("functionDeclarations") or ()]
+        rest = without(body, "systemInstruction", "contents", "tools", "generationConfig")
+        return prompt_of(
+            model=self.model(request),
+            system=[instruction] if isinstance(instruction, str) else [text_of([part]) for part in _parts(instruction)],
+            messages=self.read_messages(_listed(body["contents"])),
+            tools={function["name"]: _offered_tool(function) for function in functions},
+            options=rest | camel_keys(body.get("generationConfig") or {}),
+        )
 
-    def read_prompt(self, request: Request) -> Prompt:
-        options = _fields(request.body)
-        instruction = options.pop("systemInstruction", None) or {}
-        system = [instruction] if isinstance(instruction, str) else [text_of([part]) for part in _parts(instruction)]
-        messages = self.read_messages(_listed(options.pop("contents")))
-        tools = {
-            function["name"]: OfferedTool(
-                function.get("description") or "",
-                function.get("parametersJsonSchema") or _json_schema(function.get("parameters")),
-            )
-            for tool in _listed(options.pop("tools", None))
-            for function in map(_fields, _fields(tool).get("functionDeclarations") or ())
-        }
-        options |= _fields(options.pop("generationConfig", None) or {})
-        return prompt_of(self.model(request), system, messages, tools, options)
-
-    def wrote(self, message: Json) -> bool:
-        return "parts" in message
-
-    def read_messages(self, messages: list[Json]) -> list[PromptMessage]:
-        read = []
+    def read_messages(self, messages: list[Json]) -> Iterable[Message]:
         for content in messages:
             parts = _parts(content)
             results = [part["functionResponse"] for part in parts if part.get("functionResponse")]
             for result in results:
-                read.append(PromptMessage("tool", result.get("response"), result.get("id") or "", result["name"]))
+                yield Message("tool", result.get("response"), result.get("id") or "", result["name"])
             if len(results) < len(parts):
                 role = "assistant" if content.get("role") == "model" else "user"
-                read.append(
-                    PromptMessage(
-                        role, text_of(parts), tool_calls=tuple(_tool_calls(parts)), attachments=attachments_of(parts)
-                    )
+                yield Message(
+                    role, text_of(parts), tool_calls=tuple(_tool_calls(parts)), attachments=attachments_of(parts)
                 )
-        return read
 
-    def with_results_in_order(self, body: Json) -> Json:
-        contents = body["contents"]
-        return body | {"contents": parts_in_call_order(contents, "parts", _answered_call, self.read_messages(contents))}
+    def answered_call(self, item: Json) -> str:
+        result = camel_keys(item).get("functionResponse") or {}
+        return result.get("id") or result.get("name") or ""
 
-    def gather(self, request: Request, events: list[Json]) -> Json:
+    def assemble(self, request: Request, events: list[Json]) -> Json:
         body: Json = {}
         candidates: dict[int, Json] = {}
         for event in events:
@@ -128,12 +120,12 @@ class Gemini(Api):
                     candidate[key] = candidate.get(key, {}) | (piece.get(key) or {})
         ended = bool(candidates) and all(map(_stop, candidates.values()))
         gathered = [candidates[index] for index in sorted(candidates)]
-        return body | {"candidates": gathered, "cut": not (ended or _block_reason(body))}
+        return body | {"candidates": gathered, "cut": not (ended or dig(body, _BLOCK_REASON))}
 
     def has_answer(self, body: Json) -> bool:
         candidates = body.get("candidates") or []
         answered = [_stop(candidate) or _parts(candidate.get("content")) for candidate in candidates]
-        return bool(_block_reason(body)) or (bool(answered) and all(answered))
+        return bool(dig(body, _BLOCK_REASON)) or (bool(answered) and all(answered))
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
         candidates = body.get("candidates") or [{}]
@@ -144,57 +136,48 @@ class Gemini(Api):
             model=body.get("modelVersion") or self.model(request),
             text=text_of([part for part in parts if not part.get("thought")]),
             reasoning=text_of([part for part in parts if part.get("thought")]),
-            refusal=str(_block_reason(body) or (stop if _BLOCKED.search(stop) else "")),
+            refusal=str(dig(body, _BLOCK_REASON) or (stop if _BLOCKED.search(stop) else "")),
             tool_calls=distinct_calls(map(_candidate_calls, candidates)),
             usage=_usage(body.get("usageMetadata") or {}),
             stop_reason=stop,
             unread=any(map(_is_unknown_call, every_part)),
-            warning=unfinished(stop) if _FAILED_CALL.match(stop) else "",
+            warning=unfinished_warning(stop) if _FAILED_CALL.match(stop) else "",
         )
 
     def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
-        usage = body.get("usageMetadata") or {}
         candidates = body.get("candidates") or []
         ran = [call for candidate in candidates for call in _candidate_calls(candidate) if call.by_provider]
-        searches = [call for call in ran if call.name == "google_search"]
         # Before Gemini 3 a search is billed once for each prompt, and since then for each query.
         by_prompt = re.search(r"gemini-[12]\b", str(body.get("modelVersion") or self.model(request)))
-        queries = sum(len(call.arguments.get("queries") or [""]) for call in searches)
-        written = {kind: _tokens_of(usage.get("candidatesTokensDetails"), kind) for kind in ("AUDIO", "IMAGE")}
+        queries = sum(len(call.arguments.get("queries") or [""]) for call in ran if call.name == "google_search")
+        written = {kind: _tokens_of(body, "candidatesTokensDetails", kind) for kind in ("AUDIO", "IMAGE")}
         has_media = any("inlineData" in part for candidate in candidates for part in _parts(candidate.get("content")))
         uncounted_media = has_media and not any(written.values())
         return {
-            "input_audio_tokens": _tokens_of(usage.get("promptTokensDetails"), "AUDIO"),
+            "input_audio_tokens": _tokens_of(body, "promptTokensDetails", "AUDIO"),
             "output_audio_tokens": written["AUDIO"],
             "output_image_tokens": written["IMAGE"],
             "web_searches": min(queries, 1) if by_prompt else queries,
             UNPRICED: uncounted_media or any(call.name == "google_maps" for call in ran),
         }
 
-    def pieces(self, event: Json) -> Iterator[Piece]:
+    def fragments(self, event: Json) -> Iterable[Fragment]:
         for candidate in event.get("candidates") or ():
-            for part in _listed((candidate.get("content") or {}).get("parts")):
-                yield from pieces_at((candidate.get("index") or 0, bool(part.get("thought"))), part, "text")
+            for part in _listed(dig(candidate, "content.parts")):
+                yield from fragments_at((candidate.get("index") or 0, bool(part.get("thought"))), part, "text")
 
-    def failure(self, status: int, message: str) -> Reply:
-        return google_failure(status, message)
-
-    def emptied(self, event: Json) -> Json | None:
+    def without_answer(self, event: Json) -> Json | None:
         for candidate in event.get("candidates") or ():
             candidate["content"] = {"role": "model"}
         return event
 
-    def call_parts(self, event: Json) -> Iterator[Json]:
+    def tool_call_parts(self, event: Json) -> Iterable[Json]:
         for candidate in event.get("candidates") or ():
             yield from (part["functionCall"] for part in _parts(candidate.get("content")) if "functionCall" in part)
 
 
-def google_failure(status: int, message: str) -> Reply:
-    return json_reply(status, {"error": {"code": status, "message": message, "status": _STATUSES[status]}})
-
-
-def _fields(message: Json) -> Json:
-    """The API takes a field's name in either spelling."""
+def camel_keys(message: Json) -> Json:
+    """The object with its keys in camel case. Protobuf's JSON may also spell them in snake case."""
     return {to_camel(name) if "_" in name else name: value for name, value in message.items()}
 
 
@@ -205,7 +188,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _parts(content: Json | None) -> list[Json]:
-    return [_fields(part) for part in _listed((content or {}).get("parts"))]
+    return [camel_keys(part) for part in _listed(dig(content, "parts"))]
 
 
 def _stop(candidate: Json) -> str:
@@ -213,20 +196,16 @@ def _stop(candidate: Json) -> str:
     return "" if reason == "FINISH_REASON_UNSPECIFIED" else reason
 
 
-def _block_reason(body: Json) -> Any:
-    return (body.get("promptFeedback") or {}).get("blockReason")
-
-
-def _answered_call(part: Json) -> str:
-    result = _fields(part).get("functionResponse") or {}
-    return result.get("id") or result.get("name") or ""
+def _offered_tool(function: Json) -> OfferedTool:
+    schema = function.get("parametersJsonSchema") or _json_schema(function.get("parameters"))
+    return OfferedTool(function.get("description") or "", schema)
 
 
 def _json_schema(schema: Json | None) -> Json | None:
-    """Gemini's own kind of schema spells types in capitals, allows null with a flag, and may quote its counts."""
+    """Convert Gemini's own schema, which has types in capitals, a flag for null and quoted counts, to JSON Schema."""
     if schema is None:
         return None
-    fields = _fields(schema)
+    fields = camel_keys(schema)
     kind = str(fields.pop("type", "")).lower()
     if kind in ("string", "number", "integer", "boolean", "array", "object", "null"):
         fields["type"] = [kind, "null"] if fields.get("nullable") and kind != "null" else kind
@@ -243,33 +222,31 @@ def _json_schema(schema: Json | None) -> Json | None:
 
 
 def _is_unknown_call(part: Json) -> bool:
-    """Arguments that are streamed by JSON path are not decoded."""
+    """Whether a part may be a call that is not decoded, such as one whose arguments are streamed by JSON path."""
     if (call := part.get("functionCall")) is not None:
         return bool(call.get("partialArgs") or call.get("willContinue"))
     return any(key.endswith(("Call", "Use", "Action")) and key not in _CALL_PARTS for key in part)
 
 
-def _tool_calls(parts: list[Json]) -> list[ToolCall]:
-    calls = []
+def _tool_calls(parts: list[Json]) -> Iterator[ToolCall]:
     code_results = iter([part["codeExecutionResult"] for part in parts if part.get("codeExecutionResult")])
     responses = {part["toolResponse"].get("id"): part["toolResponse"] for part in parts if part.get("toolResponse")}
     for part in parts:
         if (call := part.get("functionCall")) and not _is_unknown_call(part):
-            calls.append(ToolCall(call["name"], arguments_of(call.get("args")), id=call.get("id") or ""))
+            yield agent_call(call["name"], call.get("args"), call.get("id"))
         elif code := part.get("executableCode"):
-            calls.append(provider_call("code_execution", code, next(code_results, None)))
+            yield provider_call("code_execution", code, next(code_results, None))
         elif call := part.get("toolCall"):
             name = re.sub(r"^(google_search)_.*", r"\1", call["toolType"].lower())
             result = responses.get(call.get("id"), {}).get("response")
-            calls.append(provider_call(name, call.get("args") or {}, result, call.get("id") or ""))
-    return calls
+            yield provider_call(name, call.get("args") or {}, result, call.get("id"))
 
 
 def _candidate_calls(candidate: Json) -> list[ToolCall]:
-    """Most tools that Google runs show only in an answer's sources."""
-    calls = _tool_calls(_parts(candidate.get("content")))
+    """All tool calls of an answer. Most tools that Google runs show only in its sources."""
+    calls = list(_tool_calls(_parts(candidate.get("content"))))
     grounding = candidate.get("groundingMetadata") or {}
-    pages = (candidate.get("urlContextMetadata") or {}).get("urlMetadata")
+    pages = dig(candidate, "urlContextMetadata.urlMetadata")
     queries = {"web": grounding.get("webSearchQueries"), "retrievedContext": grounding.get("retrievalQueries")}
     grounded = []
     for kind, tool in _SOURCE_TOOLS.items():
@@ -283,18 +260,19 @@ def _candidate_calls(candidate: Json) -> list[ToolCall]:
     return [call for call in grounded if call.name not in shown] + calls
 
 
-def _tokens_of(details: list[Json] | None, modality: str) -> int:
-    return sum(entry.get("tokenCount") or 0 for entry in details or () if entry.get("modality") == modality)
+def _tokens_of(body: Json, details: str, modality: str) -> int:
+    entries = dig(body, f"usageMetadata.{details}") or ()
+    return sum(count_at(entry, "tokenCount") for entry in entries if entry.get("modality") == modality)
 
 
 def _usage(usage: Json) -> Usage:
     if "promptTokenCount" not in usage:
         return Usage(calls=1)
-    thoughts = usage.get("thoughtsTokenCount") or 0  # The API leaves out any count that is zero.
+    thoughts = count_at(usage, "thoughtsTokenCount")  # The API leaves out any count that is zero.
     return Usage(
-        input_tokens=usage["promptTokenCount"] + (usage.get("toolUsePromptTokenCount") or 0),
-        output_tokens=(usage.get("candidatesTokenCount") or 0) + thoughts,
-        cache_read_tokens=usage.get("cachedContentTokenCount") or 0,
+        input_tokens=usage["promptTokenCount"] + count_at(usage, "toolUsePromptTokenCount"),
+        output_tokens=count_at(usage, "candidatesTokenCount") + thoughts,
+        cache_read_tokens=count_at(usage, "cachedContentTokenCount"),
         reasoning_tokens=thoughts,
         calls=1,
     )

@@ -2,28 +2,33 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from aes.core.exchange import Reply, Request
-from aes.core.transcript import ModelCall, ToolCall, Usage
-from aes.providers.api import Api, may_be_tool_call, unfinished
-from aes.providers.events import Json
-from aes.providers.gemini import google_failure
-from aes.providers.prices import UNPRICED
-from aes.providers.prompt import (
-    OfferedTool,
+from aes.core.exchange import Request
+from aes.core.transcript import Message, ModelCall, ToolCall, Usage
+from aes.providers.api import (
+    UNPRICED,
+    Fragment,
     Prompt,
-    PromptMessage,
+    StreamedPart,
+    agent_call,
     arguments_of,
     attachments_of,
-    in_call_order,
+    count_at,
+    dig,
+    fragments_at,
+    may_be_tool_call,
+    offered_tools,
     prompt_of,
     provider_call,
     result_of,
     text_of,
+    unfinished_warning,
+    without,
 )
-from aes.providers.strands import Piece, pieces_at
+from aes.providers.events import Json
+from aes.providers.gemini import GoogleApi
 
 _ROLES = {"user_input": "user", "model_output": "assistant", "system_input": "system"}
 _UNFINISHED = ("queued", "in_progress")
@@ -31,13 +36,11 @@ _PAUSED = ("requires_continuation", "budget_exceeded")
 _ANSWERED = ("completed", "requires_action", "incomplete", "idle", *_PAUSED)
 
 
-class GeminiInteractions(Api):
+class GeminiInteractions(GoogleApi):
     name = "gemini-interactions"
     endpoint = re.compile(r"/interactions(/[^/:]+)?$")
     last_event = re.compile(r'"event_type": ?"interaction\.completed?"')
-    id_keys = frozenset(("id", "call_id"))
-    data_keys = frozenset(("arguments", "result"))
-    credential_fields = ("tools", "environment", "webhook_config")
+    history_path = "input"
     cached_fields = ("system_instruction", "tools", "input")
     stored_history_fields = ("previous_interaction_id",)
 
@@ -51,49 +54,39 @@ class GeminiInteractions(Api):
         is_googles = re.search(r"/v1(alpha|beta)1?(/projects/.+)?/interactions/[^/]+$|/interactions/v1_[^/]+$", path)
         return body is None and bool(is_googles)
 
-    def read_prompt(self, request: Request) -> Prompt:
-        options = dict(request.body)
-        system = filter(None, [options.pop("system_instruction", None)])
-        messages = self.read_messages(_steps(options.pop("input", None)))
-        tools = {
-            tool.get("name") or tool["type"]: OfferedTool(tool.get("description") or "", tool.get("parameters"))
-            for tool in options.pop("tools", None) or ()
-        }
-        sampling = options.pop("generation_config", None) or {}
-        model = options.pop("model", "")
-        return prompt_of(model, system, messages, tools, options | sampling)
+    def read_prompt(self, request: Request, body: Json) -> Prompt:
+        rest = without(body, "model", "system_instruction", "input", "tools", "generation_config")
+        return prompt_of(
+            model=body.get("model", ""),
+            system=filter(None, [body.get("system_instruction")]),
+            messages=self.read_messages(_steps(body.get("input"))),
+            tools=offered_tools(body.get("tools")),
+            options=rest | (body.get("generation_config") or {}),
+        )
 
-    def wrote(self, message: Json) -> bool:
-        return message.get("type") in (*_ROLES, "function_result")
-
-    def read_messages(self, messages: list[Json]) -> list[PromptMessage]:
-        read = []
+    def read_messages(self, messages: list[Json]) -> Iterable[Message]:
         for step in messages:
             kind = step.get("type") or ""
+            content = step.get("content")
             if "role" in step:  # The API's first form had turns, each with a list of contents.
                 role = "assistant" if step["role"] == "model" else step["role"]
-                inner = self.read_messages(_steps(step.get("content")))
-                read += [PromptMessage(role, each.content) if each.role == "user" else each for each in inner]
+                for inner in self.read_messages(_steps(content)):
+                    yield Message(role, inner.content) if inner.role == "user" else inner
             elif kind in _ROLES:
-                content = step.get("content")
-                read.append(PromptMessage(_ROLES[kind], text_of(content), attachments=attachments_of(content)))
+                yield Message(_ROLES[kind], text_of(content), attachments=attachments_of(content))
             elif kind == "text":
-                read.append(PromptMessage("user", step["text"]))
+                yield Message("user", step["text"])
             elif kind == "function_result":
-                call_id = step.get("call_id") or ""
-                read.append(PromptMessage("tool", result_of(step.get("result")), call_id, step.get("name") or ""))
+                yield Message("tool", result_of(step.get("result")), self.answered_call(step), step.get("name") or "")
             elif kind.endswith("_call"):
-                read.append(PromptMessage("assistant", "", tool_calls=(_tool_call(step, messages),)))
-        return read
+                yield Message("assistant", tool_calls=(_tool_call(step, messages),))
 
-    def with_results_in_order(self, body: Json) -> Json:
-        if not isinstance(steps := body.get("input"), list):
-            return body
-        return body | {"input": in_call_order(steps, _answered_call, self.read_messages(steps))}
+    def answered_call(self, item: Json) -> str:
+        return (item.get("call_id") or "") if item.get("type") == "function_result" else ""
 
-    def gather(self, request: Request, events: list[Json]) -> Json:
+    def assemble(self, request: Request, events: list[Json]) -> Json:
         body: Json = {}
-        steps: dict[int, _StreamedStep] = defaultdict(_StreamedStep)
+        steps: dict[int, StreamedPart] = defaultdict(StreamedPart)
         for event in events:
             kind = event.get("event_type") or ""
             if event.get("error"):
@@ -103,10 +96,10 @@ class GeminiInteractions(Api):
             elif kind == "interaction.status_update":
                 body |= {key: event[key] for key in ("status", "usage") if event.get(key)}
             elif kind in ("step.start", "content.start"):
-                steps[event["index"]].start(event.get("step") or event["content"])
+                steps[event["index"]].start |= event.get("step") or event["content"]
             elif kind in ("step.delta", "content.delta"):
-                steps[event["index"]].add(event["delta"])
-        streamed = [step.whole() for step in steps.values()]
+                steps[event["index"]].deltas[event["delta"].get("type") or ""].append(event["delta"])
+        streamed = list(map(_assembled, steps.values()))
         return body | {"steps": streamed or _output(body), "cut": body.get("status") not in _ANSWERED}
 
     def error(self, body: Json) -> Any:
@@ -142,7 +135,7 @@ class GeminiInteractions(Api):
             usage=_usage(body.get("usage") or {}),
             stop_reason=status,
             unread=is_agent or lacks_its_calls or any(map(may_be_tool_call, unknown)),
-            warning=unfinished(status) if status in _PAUSED else "",
+            warning=unfinished_warning(status) if status in _PAUSED else "",
         )
 
     def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
@@ -150,25 +143,22 @@ class GeminiInteractions(Api):
         grounding = {entry["type"]: entry.get("count") or 0 for entry in usage.get("grounding_tool_count") or ()}
         searches = sum(step["type"] == "google_search_call" for step in _output(body))
         return {
-            "input_audio_tokens": _tokens_of(usage.get("input_tokens_by_modality"), "audio"),
-            "output_audio_tokens": _tokens_of(usage.get("output_tokens_by_modality"), "audio"),
-            "output_image_tokens": _tokens_of(usage.get("output_tokens_by_modality"), "image"),
+            "input_audio_tokens": _tokens_of(usage, "input", "audio"),
+            "output_audio_tokens": _tokens_of(usage, "output", "audio"),
+            "output_image_tokens": _tokens_of(usage, "output", "image"),
             "web_searches": grounding.pop("google_search", searches),
-            UNPRICED: any(grounding.values()) or _tokens_of(usage.get("output_tokens_by_modality"), "video"),
+            UNPRICED: any(grounding.values()) or _tokens_of(usage, "output", "video"),
         }
 
-    def pieces(self, event: Json) -> Iterator[Piece]:
+    def fragments(self, event: Json) -> Iterable[Fragment]:
         delta = event.get("delta") or {}
-        for part in (event.get("step") or {}).get("content") or ():
-            yield from pieces_at("answer", part, "text")
-        yield from pieces_at("answer", delta, "text")
-        yield from pieces_at(event.get("index"), delta, "arguments")
-        yield from pieces_at(event.get("index"), delta.get("content"), "text")
+        for part in dig(event, "step.content") or ():
+            yield from fragments_at("answer", part, "text")
+        yield from fragments_at("answer", delta, "text")
+        yield from fragments_at(event.get("index"), delta, "arguments")
+        yield from fragments_at(event.get("index"), delta.get("content"), "text")
 
-    def failure(self, status: int, message: str) -> Reply:
-        return google_failure(status, message)
-
-    def emptied(self, event: Json) -> Json | None:
+    def without_answer(self, event: Json) -> Json | None:
         if "index" in event:
             return None
         interaction = event.get("interaction", event)
@@ -177,14 +167,14 @@ class GeminiInteractions(Api):
             interaction["status"] = "completed"
         return event
 
-    def call_parts(self, event: Json) -> Iterator[Json]:
+    def tool_call_parts(self, event: Json) -> Iterable[Json]:
         streamed = [event[key] for key in ("step", "content", "delta") if key in event]
         parts = [*_output(event.get("interaction", event)), *streamed]
         return (part for part in parts if part.get("type") in ("function_call", "arguments_delta"))
 
 
 def _steps(given: Any) -> list[Json]:
-    """An input is text, one step or a list of them."""
+    """An input as a list of steps. It may also be given as text, or as one step."""
     if isinstance(given, str):
         return [{"type": "text", "text": given}]
     return [given] if isinstance(given, dict) else given or []
@@ -197,57 +187,41 @@ def _output(body: Json) -> list[Json]:
     return steps[inputs[-1] + 1 :] if inputs else steps
 
 
-def _answered_call(step: Json) -> str:
-    return (step.get("call_id") or "") if step.get("type") == "function_result" else ""
-
-
 def _tool_call(step: Json, steps: list[Json]) -> ToolCall:
-    call_id = step.get("id") or ""
-    arguments = arguments_of(step.get("arguments"))
     if step["type"] == "function_call":
-        return ToolCall(step["name"], arguments, id=call_id)
-    result = next((other.get("result") for other in steps if other.get("call_id") == call_id), None)
-    return provider_call(step.get("name") or step["type"].removesuffix("_call"), arguments, result, call_id)
+        return agent_call(step["name"], step.get("arguments"), step.get("id"))
+    result = next((other.get("result") for other in steps if other.get("call_id") == (step.get("id") or "")), None)
+    name = step.get("name") or step["type"].removesuffix("_call")
+    return provider_call(name, arguments_of(step.get("arguments")), result, step.get("id"))
 
 
-def _tokens_of(details: list[Json] | None, modality: str) -> int:
-    return sum(entry.get("tokens") or 0 for entry in details or () if entry.get("modality") == modality)
+def _tokens_of(usage: Json, direction: str, modality: str) -> int:
+    entries = usage.get(f"{direction}_tokens_by_modality") or ()
+    return sum(count_at(entry, "tokens") for entry in entries if entry.get("modality") == modality)
 
 
 def _usage(usage: Json) -> Usage:
     if "total_input_tokens" not in usage:
         return Usage(calls=1)
-    thoughts = usage.get("total_thought_tokens") or 0
+    thoughts = count_at(usage, "total_thought_tokens")
     return Usage(
-        input_tokens=usage["total_input_tokens"] + (usage.get("total_tool_use_tokens") or 0),
-        output_tokens=(usage.get("total_output_tokens") or 0) + thoughts,
-        cache_read_tokens=usage.get("total_cached_tokens") or 0,
+        input_tokens=usage["total_input_tokens"] + count_at(usage, "total_tool_use_tokens"),
+        output_tokens=count_at(usage, "total_output_tokens") + thoughts,
+        cache_read_tokens=count_at(usage, "total_cached_tokens"),
         reasoning_tokens=thoughts,
         calls=1,
     )
 
 
-class _StreamedStep:
-    def __init__(self) -> None:
-        self._step: Json = {"type": "model_output"}
-        self._pieces: dict[str, list[Any]] = defaultdict(list)
-
-    def start(self, step: Json) -> None:
-        self._step |= step
-
-    def add(self, delta: Json) -> None:
-        kind = delta.get("type") or ""
-        if kind == "text":
-            self._pieces["content"].append(delta)
-        elif kind == "thought_summary":
-            self._pieces["summary"].append(delta.get("content") or {})
-        elif kind == "arguments_delta":
-            self._pieces["arguments"].append(delta.get("arguments") or "")
-        elif kind.endswith(("_call", "_result")):
-            self._step |= delta
-
-    def whole(self) -> Json:
-        step = dict(self._step)
-        for key, pieces in self._pieces.items():
-            step[key] = "".join(pieces) if key == "arguments" else [*(step.get(key) or ()), *pieces]
-        return step
+def _assembled(streamed: StreamedPart) -> Json:
+    step: Json = {"type": "model_output", **streamed.start}
+    for kind, deltas in streamed.deltas.items():
+        if kind.endswith(("_call", "_result")):
+            step |= {key: value for delta in deltas for key, value in delta.items()}
+    if texts := streamed.deltas["text"]:
+        step["content"] = [*(step.get("content") or ()), *texts]
+    if thoughts := streamed.deltas["thought_summary"]:
+        step["summary"] = [*(step.get("summary") or ()), *(delta.get("content") or {} for delta in thoughts)]
+    if arguments := streamed.deltas["arguments_delta"]:
+        step["arguments"] = "".join(delta.get("arguments") or "" for delta in arguments)
+    return step

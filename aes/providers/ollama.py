@@ -1,16 +1,24 @@
 """Ollama's own API: chat, generate and embeddings. It streams lines of JSON."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from aes.core.exchange import Reply, Request
-from aes.core.transcript import ModelCall, ToolCall, Usage
-from aes.providers.api import Api, Service, json_reply
+from aes.core.transcript import Message, ModelCall, Usage
+from aes.providers.api import (
+    UNPRICED,
+    Api,
+    Fragment,
+    Prompt,
+    Service,
+    agent_call,
+    fragments_at,
+    json_reply,
+    prompt_of,
+    without,
+)
 from aes.providers.events import Json
-from aes.providers.openai_chat import OpenAIChat, offered_tools
-from aes.providers.prices import UNPRICED
-from aes.providers.prompt import Prompt, PromptMessage, arguments_of, prompt_of
-from aes.providers.strands import Piece, pieces_at
+from aes.providers.openai_chat import OpenAIChat, chat_tools
 
 OLLAMA = Service(
     keys=("OLLAMA_API_KEY",),
@@ -21,13 +29,19 @@ _CHAT = OpenAIChat()
 _OWN_FIELDS = re.compile(rb'"done"\s*:|"message"\s*:\s*\{')
 
 
-class Ollama(Api):
+class _OllamaApi(Api):
+    def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
+        """The maker's price for a model of the same name does not apply."""
+        return {UNPRICED: 1}
+
+    def failure(self, status: int, message: str) -> Reply:
+        return json_reply(status, {"error": message})
+
+
+class Ollama(_OllamaApi):
     name = "ollama"
     endpoint = re.compile(r"/api/(chat|generate)$")
     services = (OLLAMA,)
-    housekeeping_paths = re.compile(r"/api/(show|pull|push|create|copy|delete|web_search|web_fetch)$")
-    id_keys = _CHAT.id_keys
-    data_keys = frozenset(("arguments",))
     cached_fields = ("system", "tools", "messages", "prompt")
 
     def accepts(self, body: Json) -> bool:
@@ -35,31 +49,29 @@ class Ollama(Api):
         is_chat = isinstance(messages, list) and all(isinstance(each, dict) and "role" in each for each in messages)
         return isinstance(body.get("model"), str) and (is_chat or isinstance(body.get("prompt"), str))
 
-    def read_prompt(self, request: Request) -> Prompt:
-        options = {name: value for name, value in request.body.items() if name != "tools"}
-        messages = self.read_messages(options.pop("messages", None) or [])
-        if "prompt" in options:
-            messages.append(PromptMessage("user", options.pop("prompt")))
-        system = filter(None, [options.pop("system", None)])
-        sampling = options.pop("options", None) or {}
-        model = options.pop("model")
-        return prompt_of(model, system, messages, offered_tools(request.body), options | sampling)
+    def read_prompt(self, request: Request, body: Json) -> Prompt:
+        messages = list(_CHAT.read_messages(body.get("messages") or []))
+        if "prompt" in body:
+            messages.append(Message("user", body["prompt"]))
+        return prompt_of(
+            model=body["model"],
+            system=filter(None, [body.get("system")]),
+            messages=messages,
+            tools=chat_tools(body),
+            options=without(body, "model", "system", "messages", "prompt", "tools", "options")
+            | (body.get("options") or {}),
+        )
 
-    def read_messages(self, messages: list[Json]) -> list[PromptMessage]:
-        return _CHAT.read_messages(messages)
+    def comparable(self, body: Json) -> Json:
+        return _CHAT.comparable(body)
 
-    def with_results_in_order(self, body: Json) -> Json:
-        return _CHAT.with_results_in_order(body)
-
-    def is_foreign(self, request: Request, reply: Reply) -> bool:
+    def is_other_api(self, request: Request, reply: Reply) -> bool:
         """Many a web application has an `/api/chat` of its own. Ollama's clients always say whether to stream."""
         return "stream" not in request.body and not _OWN_FIELDS.search(b"".join(reply.chunks()))
 
-    def gather(self, request: Request, events: list[Json]) -> Json:
-        body: Json = {}
-        for event in events:
-            body |= event
-        said = [_said(event) for event in events]
+    def assemble(self, request: Request, events: list[Json]) -> Json:
+        body = {key: value for event in events for key, value in event.items()}
+        said = [_answer_part(event) for event in events]
         message = {
             "content": "".join(part.get("content") or part.get("response") or "" for part in said),
             "thinking": "".join(part.get("thinking") or "" for part in said),
@@ -73,15 +85,15 @@ class Ollama(Api):
         return body | {"cut": True} if body.get("done") is False else body
 
     def has_answer(self, body: Json) -> bool:
-        said = _said(body)
+        said = _answer_part(body)
         if body.get("done"):
             return "message" in body or "response" in body
         return bool(said.get("content") or said.get("response") or said.get("tool_calls"))
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
-        said = _said(body)
+        said = _answer_part(body)
         calls = [
-            ToolCall(call["function"]["name"], arguments_of(call["function"].get("arguments")), id=call.get("id") or "")
+            agent_call(call["function"]["name"], call["function"].get("arguments"), call.get("id"))
             for call in said.get("tool_calls") or ()
         ]
         return ModelCall(
@@ -93,29 +105,22 @@ class Ollama(Api):
             stop_reason=body.get("done_reason") or "",
         )
 
-    def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
-        """The maker's price for a model of the same name does not apply."""
-        return {UNPRICED: 1}
+    def fragments(self, event: Json) -> Iterable[Fragment]:
+        return fragments_at(None, _answer_part(event), "content", "response", "thinking")
 
-    def pieces(self, event: Json) -> Iterator[Piece]:
-        yield from pieces_at(None, _said(event), "content", "response", "thinking")
-
-    def failure(self, status: int, message: str) -> Reply:
-        return json_reply(status, {"error": message})
-
-    def emptied(self, event: Json) -> Json | None:
+    def without_answer(self, event: Json) -> Json | None:
         return event | ({"message": {"role": "assistant", "content": ""}} if "message" in event else {"response": ""})
 
-    def call_parts(self, event: Json) -> Iterator[Json]:
-        return (call["function"] for call in _said(event).get("tool_calls") or ())
+    def tool_call_parts(self, event: Json) -> Iterable[Json]:
+        return (call["function"] for call in _answer_part(event).get("tool_calls") or ())
 
 
-def _said(body: Json) -> Json:
-    """`chat` answers in a message, and `generate` in the body itself."""
+def _answer_part(body: Json) -> Json:
+    """The object that holds the answer: `message` for `chat`, and the body itself for `generate`."""
     return body.get("message") or body
 
 
-class OllamaEmbeddings(Api):
+class OllamaEmbeddings(_OllamaApi):
     name = "ollama-embeddings"
     endpoint = re.compile(r"/api/embed(dings)?$")
     is_chat = False
@@ -126,11 +131,5 @@ class OllamaEmbeddings(Api):
     def has_answer(self, body: Json) -> bool:
         return bool(body.get("embeddings") or body.get("embedding"))
 
-    def failure(self, status: int, message: str) -> Reply:
-        return json_reply(status, {"error": message})
-
     def read_answer(self, request: Request, body: Json) -> ModelCall:
         return ModelCall(self.model(request), usage=Usage(body.get("prompt_eval_count"), 0, calls=1))
-
-    def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
-        return {UNPRICED: 1}

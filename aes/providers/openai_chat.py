@@ -1,32 +1,36 @@
-"""OpenAI chat completions, and the servers that copy them."""
+"""OpenAI's chat completions and embeddings, and the servers that copy them."""
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from aes.core.exchange import Request
 from aes.core.text import as_text
-from aes.core.transcript import ModelCall, ToolCall, Usage
-from aes.providers.api import Api, Service, may_be_tool_call
-from aes.providers.events import DONE, Json
-from aes.providers.prices import UNPRICED
-from aes.providers.prompt import (
-    OfferedTool,
+from aes.core.transcript import Message, ModelCall, OfferedTool, ToolCall, Usage
+from aes.providers.api import (
+    UNPRICED,
+    Api,
+    Fragment,
     Prompt,
-    PromptMessage,
+    Service,
     arguments_of,
     attachments_of,
+    count_at,
+    dig,
     distinct_calls,
-    in_call_order,
+    fragments_at,
+    may_be_tool_call,
+    offered_tools,
     prompt_of,
     provider_call,
     result_of,
     text_of,
+    without,
 )
-from aes.providers.strands import Piece, pieces_at
+from aes.providers.events import DONE, Json
 
 OPENAI = Service(
     hosts=r"(\w+\.)?api\.openai\.com",
@@ -68,55 +72,32 @@ class OpenAIChat(Api):
     name = "openai-chat"
     endpoint = re.compile(r"(/deployments/(?P<model>[^/]+))?/chat/completions$")
     services = (OPENAI, AZURE, *_COMPATIBLE)
-    undecoded_paths = re.compile(
-        r"/(chat|fim|agents|v1|deployments/[^/]+)/completions/?$"
-        r"|/threads(/[^/]+)?/runs(/stream|/wait|/[^/]+/submit_tool_outputs)?$"
-        r"|/v\d/models/.+/(predictions|generate|generate_stream)$"
-    )
-    screening_paths = re.compile(r"/(v\d\w*|openai)/moderations$")
-    housekeeping_paths = re.compile(
-        r"/(v\d\w*|openai)/(files|uploads|moderations|vector_stores|assistants|containers|fine_tuning|evals"
-        r"|organization|traces|skills|libraries|datasets|realtime/(sessions|client_secrets))(/[^:]*)?$"
-        r"|/(v\d\w*|openai)/(agents(/(?!completions)[^/]+)?|threads(/(?!runs)[^/]+(/messages(/[^/]+)?)?)?)$"
-        r"|/(cancel|moderations|search|(de)?tokenize|apply-template|estimate-token-count)$"
-    )
     last_event = re.compile(r"data: ?\[DONE\]")
-    transient_errors = frozenset(
-        (
-            *("server_error", "internal_error", "internal_server_error", "server_is_overloaded"),
-            *("service_unavailable", "service_unavailable_error", "rate_limit_exceeded", "too_many_requests"),
-            *("insufficient_system_resource", "network_error"),
-        )
-    )
-    volatile_fields = ("prompt_cache_key",)
-    id_keys = frozenset(("id", "tool_call_id"))
-    credential_fields = ("tools", "data_sources", "mcp_servers")
     cached_fields = (
         *("reasoning_effort", "verbosity", "tools", "functions", "parallel_tool_calls", "response_format"),
         "messages",
     )
-    cache_markers = frozenset(("cache_control", "prompt_cache_breakpoint"))
+    cache_markers = ("cache_control", "prompt_cache_breakpoint")
 
     def accepts(self, body: Json) -> bool:
         return isinstance(body.get("messages"), list)
 
-    def read_prompt(self, request: Request) -> Prompt:
-        options = {name: value for name, value in request.body.items() if name not in ("tools", "functions")}
-        messages = self.read_messages(options.pop("messages"))
-        return prompt_of(options.pop("model", ""), (), messages, offered_tools(request.body), options)
+    def read_prompt(self, request: Request, body: Json) -> Prompt:
+        return prompt_of(
+            model=body.get("model", ""),
+            messages=self.read_messages(body["messages"]),
+            tools=chat_tools(body),
+            options=without(body, "model", "messages", "tools", "functions"),
+        )
 
-    def wrote(self, message: Json) -> bool:
-        return "tool_call_id" in message or bool(_calls(message))
+    def read_messages(self, messages: list[Json]) -> Iterable[Message]:
+        return map(_read_message, messages)
 
-    def read_messages(self, messages: list[Json]) -> list[PromptMessage]:
-        return [_read_message(message) for message in messages]
+    def answered_call(self, item: Json) -> str:
+        return str(item.get("tool_call_id") or _tool_name(item)) if item["role"] == "tool" else ""
 
-    def with_results_in_order(self, body: Json) -> Json:
-        messages = body["messages"]
-        return body | {"messages": in_call_order(messages, _answered_call, self.read_messages(messages))}
-
-    def gather(self, request: Request, events: list[Json]) -> Json:
-        offered = offered_tools(request.body)
+    def assemble(self, request: Request, events: list[Json]) -> Json:
+        offered = chat_tools(request.body)
         body: Json = {}
         choices: dict[int, _StreamedChoice] = defaultdict(_StreamedChoice)
         for event in events:
@@ -152,7 +133,9 @@ class OpenAIChat(Api):
         choices = body.get("choices") or [{}]
         messages = [choice.get("message") or {} for choice in choices]
         stop = choices[0].get("finish_reason") or ""
-        asked = distinct_calls([[_named_call(call) for call in _calls(message)] for message in messages])
+        asked = distinct_calls([[_tool_call(call) for call in _calls(message)] for message in messages])
+        if not all(call.name for call in asked):
+            raise ValueError("a tool call has no name")
         lacks_its_calls = stop in ("tool_calls", "function_call") and not asked
         return ModelCall(
             model=body.get("model") or request.body.get("model", ""),
@@ -166,56 +149,66 @@ class OpenAIChat(Api):
         )
 
     def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
-        usage = body.get("usage") or {}
-        given = usage.get("prompt_tokens_details") or {}
-        written = usage.get("completion_tokens_details") or {}
         message = body["choices"][0]["message"]
+        audio_tokens = count_at(body, "usage.completion_tokens_details.audio_tokens")
+        image_tokens = count_at(body, "usage.completion_tokens_details.image_tokens")
         # No server says how many searches it bills, and each has rates of its own.
-        searched = "web_search_options" in request.body or bool(_provider_calls(body, message))
-        uncounted_media = (message.get("images") and not written.get("image_tokens")) or (
-            message.get("audio") and not written.get("audio_tokens")
-        )
+        searched = "web_search_options" in request.body or _provider_calls(body, message)
+        uncounted_media = (message.get("images") and not image_tokens) or (message.get("audio") and not audio_tokens)
         return {
-            "input_audio_tokens": given.get("audio_tokens") or 0,
-            "output_audio_tokens": written.get("audio_tokens") or 0,
-            "output_image_tokens": written.get("image_tokens") or 0,
+            "input_audio_tokens": count_at(body, "usage.prompt_tokens_details.audio_tokens"),
+            "output_audio_tokens": audio_tokens,
+            "output_image_tokens": image_tokens,
             UNPRICED: bool(searched or uncounted_media or body.get("service_tier") == "priority"),
         }
 
-    def pieces(self, event: Json) -> Iterator[Piece]:
+    def fragments(self, event: Json) -> Iterable[Fragment]:
         for choice in event.get("choices") or ():
             index = choice.get("index") or 0
             delta = _delta(choice)
-            yield from pieces_at(index, delta, "content", "reasoning", "reasoning_content", "refusal")
-            yield from pieces_at(index, delta.get("audio"), "transcript")
+            yield from fragments_at(index, delta, "content", "reasoning", "reasoning_content", "refusal")
+            yield from fragments_at(index, delta.get("audio"), "transcript")
             for part in _content_parts(delta):
                 if isinstance(part.get("text"), str):
-                    yield Piece((index, "content"), part, "text")
+                    yield Fragment((index, "content"), part, "text")
             for call in _calls(delta):
-                yield from pieces_at((index, call.get("index")), _inner(call), "arguments", "input")
+                yield from fragments_at((index, call.get("index")), _inner(call), "arguments", "input")
 
-    def emptied(self, event: Json) -> Json | None:
+    def without_answer(self, event: Json) -> Json | None:
         for choice in event.get("choices") or ():
             choice["delta" if "delta" in choice else "message"] = {"role": "assistant", "content": ""}
             if choice.get("finish_reason"):
                 choice["finish_reason"] = "stop"
         return event
 
-    def call_parts(self, event: Json) -> Iterator[Json]:
-        for choice in event.get("choices") or ():
-            yield from map(_inner, _calls(_delta(choice)))
+    def tool_call_parts(self, event: Json) -> Iterable[Json]:
+        return [_inner(call) for choice in event.get("choices") or () for call in _calls(_delta(choice))]
 
 
-def offered_tools(body: Json) -> dict[str, OfferedTool]:
-    tools = [_inner(tool) for tool in (*(body.get("tools") or ()), *(body.get("functions") or ()))]
-    return {
-        tool.get("name") or tool["type"]: OfferedTool(tool.get("description") or "", tool.get("parameters"))
-        for tool in tools
-    }
+class OpenAIEmbeddings(Api):
+    name = "openai-embeddings"
+    endpoint = re.compile(r"(/deployments/(?P<model>[^/]+))?/embeddings$")
+    is_chat = False
+
+    def accepts(self, body: Json) -> bool:
+        return "model" in body and "input" in body
+
+    def has_answer(self, body: Json) -> bool:
+        return bool(body.get("data") or body.get("embeddings") or body.get("embedding"))
+
+    def read_answer(self, request: Request, body: Json) -> ModelCall:
+        usage = body.get("usage") or {}
+        tokens = Usage(usage.get("prompt_tokens", usage.get("total_tokens")), 0, calls=1)
+        return ModelCall(body.get("model") or request.body["model"], usage=tokens)
+
+
+def chat_tools(body: Json) -> dict[str, OfferedTool]:
+    """The tools that a request offers, in the present form and in the older `functions`."""
+    return offered_tools(map(_inner, (*(body.get("tools") or ()), *(body.get("functions") or ()))))
 
 
 def _inner(tool: Json) -> Json:
-    """The part of a tool, or of its call, that has the name."""
+    """The part of a tool definition or a tool call that holds the name."""
     return tool.get("function") or tool.get("custom") or tool
 
 
@@ -229,31 +222,22 @@ def _tool_call(call: Json) -> ToolCall:
     return ToolCall(inner.get("name") or "", arguments, id=call.get("id") or "")
 
 
-def _named_call(call: Json) -> ToolCall:
-    if not (read := _tool_call(call)).name:
-        raise ValueError("a tool call has no name")
-    return read
-
-
-def _read_message(message: Json) -> PromptMessage:
+def _read_message(message: Json) -> Message:
     role = message["role"]
     content = message.get("content")
     if role in ("system", "developer"):
-        return PromptMessage("system", text_of(content))
+        return Message("system", text_of(content))
     if role in ("tool", "function"):
-        tool = message.get("name") or message.get("tool_name") or ""
-        return PromptMessage("tool", result_of(content), message.get("tool_call_id") or "", tool)
+        return Message("tool", result_of(content), message.get("tool_call_id") or "", _tool_name(message))
     calls = tuple([_tool_call(call) for call in _calls(message)])
     attachments = attachments_of(content)
     if isinstance(images := message.get("images"), list):  # As Ollama has them.
         attachments += ("image",) * len(images)
-    return PromptMessage(role, text_of(content), tool_calls=calls, attachments=attachments)
+    return Message(role, text_of(content), tool_calls=calls, attachments=attachments)
 
 
-def _answered_call(message: Json) -> str:
-    if message["role"] != "tool":
-        return ""
-    return str(message.get("tool_call_id") or message.get("name") or message.get("tool_name") or "")
+def _tool_name(result: Json) -> str:
+    return result.get("name") or result.get("tool_name") or ""
 
 
 def _is_answer(choice: Json) -> bool:
@@ -264,7 +248,10 @@ def _is_answer(choice: Json) -> bool:
 
 
 def _has_ended(body: Json, said_done: bool) -> bool:
-    """A few servers give no finish reason. `[DONE]` alone will not do: gateways send it after a failure too."""
+    """Whether a stream's answer is complete.
+
+    A few servers give no finish reason. `[DONE]` alone proves nothing, as gateways send it after a failure too.
+    """
     if all(choice.get("finish_reason") for choice in body["choices"]):
         return bool(body["choices"])
     calls = [call for choice in body["choices"] for call in _calls(choice["message"]) if "function" in call]
@@ -282,18 +269,18 @@ def _has_unknown_call(message: Json) -> bool:
 
 
 def _text(message: Json) -> str:
-    return text_of(message.get("content")) or (message.get("audio") or {}).get("transcript") or ""
+    return text_of(message.get("content")) or dig(message, "audio.transcript") or ""
 
 
 def _reasoning(message: Json) -> str:
-    """OpenAI shows none. Other servers each have their own place for it."""
+    """The model's reasoning. OpenAI shows none, and other servers each have their own place for it."""
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):
         return as_text(reasoning)
     return "".join([text_of(part.get("thinking")) for part in _content_parts(message)])
 
 
 def _provider_calls(body: Json, message: Json) -> list[ToolCall]:
-    """Groq lists the tools that it ran. Other servers show a search only by its sources."""
+    """The tools that the server ran. Groq lists them, and others show a search only by its sources."""
     # A stream gives each tool twice: as it starts, and with its output.
     ran = {tool.get("index", place): tool for place, tool in enumerate(message.get("executed_tools") or ())}
     if ran:
@@ -309,12 +296,11 @@ def _provider_calls(body: Json, message: Json) -> list[ToolCall]:
 def _usage(usage: Json) -> Usage:
     given = usage.get("prompt_tokens")
     output = usage.get("completion_tokens")
-    cache = usage.get("prompt_tokens_details") or {}
-    reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+    reasoning = count_at(usage, "completion_tokens_details.reasoning_tokens")
     if given is not None and output is not None and usage.get("total_tokens") == given + output + reasoning:
         output += reasoning  # Some servers count it beside the completion.
-    read = cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0
-    return Usage(given, output, read, cache.get("cache_write_tokens") or 0, reasoning, calls=1)
+    read = dig(usage, "prompt_tokens_details.cached_tokens") or count_at(usage, "prompt_cache_hit_tokens")
+    return Usage(given, output, read, count_at(usage, "prompt_tokens_details.cache_write_tokens"), reasoning, calls=1)
 
 
 def _delta(choice: Json) -> Json:
@@ -322,10 +308,12 @@ def _delta(choice: Json) -> Json:
 
 
 class _StreamedCall(Struct):
+    """One tool call, put together from a stream's deltas."""
+
     custom: bool
     id: str = ""
     name: str = ""
-    pieces: list[str] = field(default_factory=list)
+    pieces: list[str] = []
 
     def is_followed_by(self, call_id: str, name: str, piece: str, offered: Collection[str]) -> bool:
         """Whether a delta starts another call. Some servers give all calls one index, or one id, or none."""
@@ -337,13 +325,6 @@ class _StreamedCall(Struct):
             return bool(self.pieces) or (self.name in offered and self.name + name not in offered)
         return piece.startswith("{") and bool(self.pieces) and isinstance(arguments_of("".join(self.pieces)), dict)
 
-    def add(self, call_id: str, name: str, piece: str) -> None:
-        self.id = self.id or call_id
-        if name != self.name:
-            self.name += name
-        if piece:
-            self.pieces.append(piece)
-
     def whole(self) -> Json:
         if self.custom:
             return {"id": self.id, "custom": {"name": self.name, "input": "".join(self.pieces)}}
@@ -351,6 +332,8 @@ class _StreamedCall(Struct):
 
 
 class _StreamedChoice:
+    """One choice, put together from a stream's deltas."""
+
     def __init__(self) -> None:
         self._texts: dict[str, list[str]] = defaultdict(list)
         self._calls: list[_StreamedCall] = []
@@ -388,10 +371,13 @@ class _StreamedChoice:
             return
         call = self._open.get(part.get("index"))
         if call is None or call.is_followed_by(call_id, name, piece, offered):
-            call = _StreamedCall(bool(part.get("custom")))
-            self._open[part.get("index")] = call
+            call = self._open[part.get("index")] = _StreamedCall(bool(part.get("custom")))
             self._calls.append(call)
-        call.add(call_id, name, piece)
+        call.id = call.id or call_id
+        if name != call.name:
+            call.name += name
+        if piece:
+            call.pieces.append(piece)
 
     def whole(self) -> Json:
         texts = {key: "".join(pieces) for key, pieces in self._texts.items()}

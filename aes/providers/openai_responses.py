@@ -1,28 +1,31 @@
 """The OpenAI Responses API."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from aes.core.exchange import Request
-from aes.core.transcript import ModelCall, ToolCall, Usage
-from aes.providers.api import Api, may_be_tool_call
-from aes.providers.events import Json
-from aes.providers.prices import UNPRICED
-from aes.providers.prompt import (
-    OfferedTool,
+from aes.core.transcript import Message, ModelCall, OfferedTool, ToolCall, Usage
+from aes.providers.api import (
+    UNPRICED,
+    Api,
+    Fragment,
     Prompt,
-    PromptMessage,
+    StreamedPart,
     arguments_of,
     attachments_of,
-    in_call_order,
+    count_at,
+    dig,
+    fragments_at,
+    may_be_tool_call,
     prompt_of,
     provider_call,
     result_of,
     text_of,
+    without,
 )
-from aes.providers.strands import Piece, pieces_at
+from aes.providers.events import Json
 
 _BOOKKEEPING = ("type", "id", "call_id", "status", "execution", "caller", "created_by")
 _HOSTED = ("clock_call", "code_interpreter_call", "file_search_call", "web_search_call", "mcp_call")
@@ -46,13 +49,10 @@ _DELTAS = {
 class OpenAIResponses(Api):
     name = "openai-responses"
     endpoint = re.compile(r"/responses(/compact|/resp_[^/]+)?$")
-    housekeeping_paths = re.compile(r"/responses/input_tokens$|/conversations/[^/]+/items(/[^/]+)?$")
     last_event = re.compile(r'"type": ?"response\.(completed|incomplete|failed)"')
-    transient_errors = frozenset(("server_error", "rate_limit_exceeded", "vector_store_timeout"))
-    volatile_fields = ("prompt_cache_key",)
-    id_keys = frozenset(("id", "call_id"))
+    history_path = "input"
     cached_fields = ("reasoning", "tools", "parallel_tool_calls", "text", "prompt", "instructions", "input")
-    cache_markers = frozenset(("prompt_cache_breakpoint",))
+    cache_markers = ("prompt_cache_breakpoint",)
     stored_history_fields = ("previous_response_id", "conversation")
 
     def accepts(self, body: Json) -> bool:
@@ -66,43 +66,36 @@ class OpenAIResponses(Api):
         """The answer to a background request arrives as the response is fetched."""
         return from_model_sdk and body is None and path.rpartition("/responses/")[2].startswith("resp_")
 
-    def read_prompt(self, request: Request) -> Prompt:
-        options = dict(request.body)
-        instructions = text_of(options.pop("instructions", None))
-        given = options.pop("input", None) or []
+    def read_prompt(self, request: Request, body: Json) -> Prompt:
+        given = body.get("input") or []
         messages = self.read_messages([{"role": "user", "content": given}] if isinstance(given, str) else given)
-        messages = [message for message in messages if message.content or message.role != "system"]
-        tools = dict(_offered(options.pop("tools", None) or []))
-        return prompt_of(options.pop("model", ""), filter(None, [instructions]), messages, tools, options)
+        return prompt_of(
+            model=body.get("model", ""),
+            system=filter(None, [text_of(body.get("instructions"))]),
+            messages=[message for message in messages if message.content or message.role != "system"],
+            tools=dict(_offered(body.get("tools") or [])),
+            options=without(body, "model", "instructions", "input", "tools"),
+        )
 
-    def wrote(self, message: Json) -> bool:
-        return "role" not in message and str(message.get("type")).endswith(("_call", "_output", "reasoning"))
-
-    def read_messages(self, messages: list[Json]) -> list[PromptMessage]:
-        read = []
+    def read_messages(self, messages: list[Json]) -> Iterable[Message]:
         for item in messages:
-            call_id = item.get("call_id") or ""
             if "role" in item:
                 role = "system" if item["role"] == "developer" else item["role"]
-                content = item.get("content")
-                read.append(PromptMessage(role, text_of(content), attachments=attachments_of(content)))
+                yield Message(role, text_of(item.get("content")), attachments=attachments_of(item.get("content")))
             elif _is_output(item):
-                read.append(PromptMessage("tool", result_of(item.get("output")), call_id or item.get("id") or ""))
-            elif call_id:
-                read.append(PromptMessage("assistant", "", tool_calls=(_tool_call(item),)))
+                yield Message("tool", result_of(item.get("output")), item.get("call_id") or item.get("id") or "")
+            elif item.get("call_id"):
+                yield Message("assistant", tool_calls=(_tool_call(item),))
             elif _is_call(item):
-                read.append(PromptMessage("assistant", "", tool_calls=(_hosted_call(item, {}),)))
-        return read
+                yield Message("assistant", tool_calls=(_hosted_call(item, {}),))
 
-    def with_results_in_order(self, body: Json) -> Json:
-        if not isinstance(items := body.get("input"), list):
-            return body
-        return body | {"input": in_call_order(items, _answered_call, self.read_messages(items))}
+    def answered_call(self, item: Json) -> str:
+        return str(item.get("call_id") or "") if _is_output(item) else ""
 
-    def gather(self, request: Request, events: list[Json]) -> Json:
+    def assemble(self, request: Request, events: list[Json]) -> Json:
         """The last event repeats the whole response, but a stream may stop before it, and some leave it empty."""
         body: Json = {"cut": True}
-        items: list[tuple[Json, dict[str, list[str]]]] = []
+        items: list[StreamedPart] = []
         unfinished: dict[int | None, int] = {}
         for event in events:
             kind = event.get("type") or ""
@@ -115,17 +108,16 @@ class OpenAIResponses(Api):
             elif kind == "error" or event.get("error"):
                 body["error"] = event.get("error") or event
             elif kind == "response.output_item.done" and index in unfinished:
-                items[unfinished.pop(index)] = (event["item"], {})
+                items[unfinished.pop(index)] = StreamedPart(event["item"])
             elif kind in ("response.output_item.added", "response.output_item.done"):
                 if kind.endswith("added"):
                     unfinished[index] = len(items)
-                items.append((event["item"], defaultdict(list)))
+                items.append(StreamedPart(event["item"]))
             elif kind in _DELTAS and index in unfinished:
-                items[unfinished[index]][1][_DELTAS[kind]].append(event["delta"])
+                items[unfinished[index]].deltas[_DELTAS[kind]].append(event["delta"])
         output = body.get("output") or []
         repeated = {item.get("call_id") for item in output} | {None}
-        streamed = [_joined(item, deltas) for item, deltas in items]
-        left_out = [item for item in streamed if not output or item.get("call_id") not in repeated]
+        left_out = [item for item in map(_assembled, items) if not output or item.get("call_id") not in repeated]
         return body | {"output": [*output, *left_out]}
 
     def error(self, body: Json) -> Any:
@@ -137,8 +129,7 @@ class OpenAIResponses(Api):
         if "cut" in body or body.get("status") not in _UNFINISHED:
             return False
         in_background = request.body is None or request.body.get("background") or body["status"] == "queued"
-        items = body.get("output") or []
-        return bool(in_background) and not any(_is_for_the_agent(item, {}) for item in items)
+        return bool(in_background) and not any(_is_for_the_agent(item, {}) for item in body.get("output") or ())
 
     def has_answer(self, body: Json) -> bool:
         if not isinstance(body.get("output"), list):
@@ -163,7 +154,7 @@ class OpenAIResponses(Api):
             if _is_call(item)
         ]
         unknown = [item for item in items if not (_is_call(item) or _is_output(item) or item["type"] in _NO_CALLS)]
-        stopped_by = (body.get("incomplete_details") or {}).get("reason") or ""
+        stopped_by = dig(body, "incomplete_details.reason") or ""
         refusal = "".join(part.get("refusal") or "" for part in said)
         return ModelCall(
             model=body.get("model") or (request.body or {}).get("model", ""),
@@ -171,39 +162,43 @@ class OpenAIResponses(Api):
             reasoning="\n\n".join(filter(None, thoughts)),
             refusal=refusal or (stopped_by if stopped_by == "content_filter" else ""),
             tool_calls=tuple(calls),
-            usage=_usage(body.get("usage") or {}),
+            usage=Usage(
+                input_tokens=dig(body, "usage.input_tokens"),
+                output_tokens=dig(body, "usage.output_tokens"),
+                cache_read_tokens=count_at(body, "usage.input_tokens_details.cached_tokens"),
+                cache_write_tokens=count_at(body, "usage.input_tokens_details.cache_write_tokens"),
+                reasoning_tokens=count_at(body, "usage.output_tokens_details.reasoning_tokens"),
+                calls=1,
+            ),
             stop_reason=stopped_by or body.get("status") or "",
             unread=any(map(may_be_tool_call, unknown)),
         )
 
     def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
-        items = body["output"]
-        kinds = Counter(item["type"] for item in items)
+        kinds = Counter(item["type"] for item in body["output"])
         ran_a_container = kinds["code_interpreter_call"] or kinds["shell_call_output"]
-        usage = body.get("usage") or {}
         return {
             "web_searches": kinds["web_search_call"],
             "storage_searches": kinds["file_search_call"],
-            "input_audio_tokens": (usage.get("input_tokens_details") or {}).get("audio_tokens") or 0,
-            "output_audio_tokens": (usage.get("output_tokens_details") or {}).get("audio_tokens") or 0,
+            "input_audio_tokens": count_at(body, "usage.input_tokens_details.audio_tokens"),
+            "output_audio_tokens": count_at(body, "usage.output_tokens_details.audio_tokens"),
             UNPRICED: bool(ran_a_container or kinds["image_generation_call"] or body.get("service_tier") == "priority"),
         }
 
-    def pieces(self, event: Json) -> Iterator[Piece]:
-        yield from pieces_at((event.get("type"), event.get("output_index")), event, "delta")
+    def fragments(self, event: Json) -> Iterable[Fragment]:
+        return fragments_at((event.get("type"), event.get("output_index")), event, "delta")
 
-    def emptied(self, event: Json) -> Json | None:
+    def without_answer(self, event: Json) -> Json | None:
         if "output_index" in event:
             return None
         event.get("response", event)["output"] = []
         return event
 
-    def call_parts(self, event: Json) -> Iterator[Json]:
-        kind = event.get("type") or ""
-        if kind.startswith("response.function_call_arguments."):
-            yield event
+    def tool_call_parts(self, event: Json) -> Iterable[Json]:
+        if str(event.get("type")).startswith("response.function_call_arguments."):
+            return [event]
         items = [event["item"]] if "item" in event else event.get("response", event).get("output") or ()
-        yield from (item for item in items if item["type"] in ("function_call", "custom_tool_call"))
+        return [item for item in items if item["type"] in ("function_call", "custom_tool_call")]
 
 
 def _offered(tools: list[Json]) -> Iterator[tuple[str, OfferedTool]]:
@@ -215,22 +210,18 @@ def _offered(tools: list[Json]) -> Iterator[tuple[str, OfferedTool]]:
 
 
 def _name(item: Json) -> str:
-    """A built-in tool, such as `shell`, is named by its type."""
+    """A tool's name. A built-in one, such as `shell`, is named by its type."""
     return str(item.get("name") or item["type"].removesuffix("_call"))
 
 
 def _is_call(item: Json) -> bool:
-    """By its ending, so that a kind of tool added to the API later is not lost."""
+    """Whether an item is a tool call. The ending of its type decides, so that tools added to the API later count."""
     kind = item.get("type") or ""
     return kind.endswith("_call") or kind in _CALLS_BY_ANOTHER_NAME
 
 
 def _is_output(item: Json) -> bool:
     return (item.get("type") or "").endswith("_output")
-
-
-def _answered_call(item: Json) -> str:
-    return str(item.get("call_id") or "") if _is_output(item) else ""
 
 
 def _is_for_the_agent(item: Json, outputs: dict[Any, Json]) -> bool:
@@ -247,8 +238,7 @@ def _arguments(item: Json, left_out: tuple[str, ...]) -> Any:
         return item.get("input")
     if item.get("type") == "function_call" or "arguments" in item:
         return arguments_of(item.get("arguments"))
-    rest = {key: value for key, value in item.items() if key not in left_out}
-    return item.get("action") or item.get("operation") or rest
+    return item.get("action") or item.get("operation") or without(item, *left_out)
 
 
 def _tool_call(item: Json) -> ToolCall:
@@ -265,18 +255,6 @@ def _hosted_call(item: Json, outputs: dict[Any, Json]) -> ToolCall:
     return provider_call(_name(item), _arguments(item, _BOOKKEEPING + _RESULT_KEYS), result, call_id)
 
 
-def _usage(usage: Json) -> Usage:
-    cache = usage.get("input_tokens_details") or {}
-    return Usage(
-        input_tokens=usage.get("input_tokens"),
-        output_tokens=usage.get("output_tokens"),
-        cache_read_tokens=cache.get("cached_tokens") or 0,
-        cache_write_tokens=cache.get("cache_write_tokens") or 0,
-        reasoning_tokens=(usage.get("output_tokens_details") or {}).get("reasoning_tokens") or 0,
-        calls=1,
-    )
-
-
-def _joined(item: Json, deltas: dict[str, list[str]]) -> Json:
-    fields = {field: "".join(pieces) for field, pieces in deltas.items()}
-    return item | ({"content": [fields]} if fields and item["type"] in ("message", "reasoning") else fields)
+def _assembled(item: StreamedPart) -> Json:
+    fields = {field: "".join(pieces) for field, pieces in item.deltas.items()}
+    return item.start | ({"content": [fields]} if fields and item.start["type"] in ("message", "reasoning") else fields)

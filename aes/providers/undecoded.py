@@ -1,12 +1,15 @@
-"""Calls that run a model by their look, though no decoder reads them."""
+"""Model calls whose answers aes does not decode: those of unknown APIs, and those for images, speech or ranking.
+
+Only their errors and token counts are read, under the names that many APIs share.
+"""
 
 import re
 from typing import Any
 
-from aes.core.exchange import Reply
+from aes.core.exchange import Reply, Request
 from aes.core.transcript import ModelCall, Usage
-from aes.providers.api import NO_ANSWER
-from aes.providers.events import DONE, Json, Malformed, read_content
+from aes.providers.api import UNPRICED, Api
+from aes.providers.events import DONE, NO_ANSWER, Json, Malformed, read_content
 
 _MODEL_KEYS = ("model", "model_id", "modelId", "model_name", "modelName", "foundationModel")
 _AGENT_KEYS = ("agent_id", "assistant_id", "agent")
@@ -28,7 +31,7 @@ _OUTPUT_COUNTS = ("output_tokens", "completion_tokens", "outputTokens", "candida
 
 
 def asks_a_model(path: str, body: Any) -> bool:
-    """Whether a request's body has the look of a question to a model."""
+    """Whether a request's body looks like a question to a model."""
     if not isinstance(body, dict):
         return False
     names_model = any(isinstance(body.get(key), str) for key in _MODEL_KEYS)
@@ -45,13 +48,13 @@ def asks_a_model(path: str, body: Any) -> bool:
 
 
 def _is_conversation(messages: Any) -> bool:
-    if not isinstance(messages, list):
-        return False
-    return any(isinstance(message, dict) and str(message.get("role")).lower() in _ROLES for message in messages)
+    return isinstance(messages, list) and any(
+        isinstance(message, dict) and str(message.get("role")).lower() in _ROLES for message in messages
+    )
 
 
 def _are_tools(tools: Any) -> bool:
-    """A model's tools are described. A car's are only named."""
+    """Whether these are tool definitions for a model, and not another service's field of the same name."""
     if isinstance(tools, dict):
         tools = tools.get("tools")
     marks = ("function", "parameters", "input_schema", "parameter_definitions", "toolSpec", "functionDeclarations")
@@ -111,3 +114,41 @@ def _counts(holder: Json) -> Json | None:
         return holder
     inner = (holder[place] for place in _USAGE_PLACES if isinstance(holder.get(place), dict))
     return next(filter(None, map(_counts, inner)), None)
+
+
+class Media(Api):
+    """Images, speech, ranking, and embeddings in other forms than OpenAI's. These models can call no tool."""
+
+    name = "media"
+    endpoint = re.compile(
+        r"(/deployments/[^/]+)?/(images/(generations|edits|variations)|audio/(speech|transcriptions|translations))$"
+        r"|(?<=/v\d)/(rerank|embed|ocr|videos)$"
+        r"|/models/(?P<model>[^/]*(imagen|veo|embedding)[^/]*):(embedContent|batchEmbedContents|predict\w*)$"
+    )
+    is_chat = False
+
+    def accepts(self, body: Json) -> bool:
+        is_googles = isinstance(body.get("content"), dict) or "requests" in body or "instances" in body
+        return is_googles or "model" in body or "prompt" in body
+
+    def accepts_without_json(self, path: str, body: Any, from_model_sdk: bool) -> bool:
+        """An upload is a list of parts."""
+        parts = body if isinstance(body, list) else []
+        return any(isinstance(part, dict) and part.get("name") in ("model", "image", "file") for part in parts)
+
+    def read_body(self, request: Request, reply: Reply) -> Json:
+        # A recording of silence has an empty transcription.
+        is_silence = "/audio/trans" in request.url and not (reply.text or reply.layout)
+        return {"events": [] if is_silence else read_events(reply)}
+
+    def error(self, body: Json) -> Any:
+        return error_in(body["events"])
+
+    def has_answer(self, body: Json) -> bool:
+        return True
+
+    def read_answer(self, request: Request, body: Json) -> ModelCall:
+        return ModelCall(self.model(request), usage=plain_usage(body["events"]))
+
+    def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
+        return {UNPRICED: 1}

@@ -14,12 +14,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes import providers
-from aes.core.attachments import without_binary
 from aes.core.case import Case
 from aes.core.exchange import Channel, Kind, Request
 from aes.core.result import Drift, Key
 from aes.core.text import as_text, clip, common_start, count
-from aes.providers.prompt import Prompt
+from aes.core.transcript import without_binary
+from aes.providers.api import Prompt
 from aes.recording.match import (
     ABSENT,
     IGNORED,

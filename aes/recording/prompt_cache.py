@@ -14,10 +14,9 @@ from msgspec import Struct
 from aes import providers
 from aes.core.exchange import Channel, Exchange, Request
 from aes.core.text import as_text
-from aes.core.transcript import ModelCall, ToolCall, Turn
-from aes.providers.api import UNREADABLE
+from aes.core.transcript import Message, ModelCall, ToolCall, Turn
+from aes.providers.api import UNREADABLE, Prompt
 from aes.providers.cache_key import HISTORY, CachePart, cache_parts, stored_history
-from aes.providers.prompt import Prompt, PromptMessage
 
 _WORD = re.compile(r"[^\s\"',.;:()]+")
 _SHARED_WORDS = 0.6
@@ -133,8 +132,8 @@ def _holds_answer(call: Call, earlier: Call) -> bool:
     return _times_given(earlier.answer, call.prompt.messages) > _times_given(earlier.answer, earlier.prompt.messages)
 
 
-def _times_given(answer: ModelCall, messages: Sequence[PromptMessage]) -> int:
-    def gives(message: PromptMessage) -> bool:
+def _times_given(answer: ModelCall, messages: Sequence[Message]) -> int:
+    def gives(message: Message) -> bool:
         if answer.tool_calls and message.tool_calls:
             return _asked(message.tool_calls[0]) == _asked(answer.tool_calls[0])
         return bool(answer.text.strip()) and answer.text.strip() == as_text(message.content).strip()

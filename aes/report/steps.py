@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from aes.core.attachments import without_binary
 from aes.core.result import Trial
 from aes.core.text import as_text, count, quote
-from aes.core.transcript import ModelCall, SentMessage, SentRequest, ToolCall, Transcript, Turn
+from aes.core.transcript import Message, ModelCall, SentRequest, ToolCall, Transcript, Turn, without_binary
 from aes.core.verdict import Finding, SafetyEvent
 from aes.gate.differences import finding_name
 from aes.report import figures
@@ -164,7 +163,7 @@ def _turn(turn: Turn, number: int, calls: "_ModelCalls") -> Iterator[Step]:
     if turn.refused_request:
         yield calls.refused_step(turn.refused_request)
     for spot in turn.blind_spots:
-        if not spot.faint:
+        if not spot.low_confidence:
             yield Step("blind spot", f"{spot.reason}. {spot.remedy}.", turn=number)
     if turn.text or not turn.refused_request:
         yield Step("agent", turn.text, turn=number)
@@ -233,7 +232,7 @@ class _ModelCalls:
         for first, parts in repeated.items():
             yield Step("as before", f"the {_listed(parts)} of call {first}")
         for message in request.messages:
-            if isinstance(message, SentMessage):
+            if isinstance(message, Message):
                 yield from _message_steps(message)
             else:
                 yield Step("as before", f"{_span(*message)} of call {request.continues}")
@@ -251,7 +250,7 @@ class _ModelCalls:
                 yield Step("offered", "\n".join(filter(None, lines)), name)
 
 
-def _message_steps(message: SentMessage) -> Iterator[Step]:
+def _message_steps(message: Message) -> Iterator[Step]:
     notes = [f"[{attachment}]" for attachment in message.attachments]
     text = "\n".join(filter(None, [as_text(message.content), *notes]))
     if message.role == "tool":

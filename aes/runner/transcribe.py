@@ -16,7 +16,6 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.agents.base import Notes
-from aes.core.attachments import without_binary
 from aes.core.case import Persona, Simulation, in_words
 from aes.core.errors import AesError
 from aes.core.exchange import Exchange, Reply, Request
@@ -27,20 +26,21 @@ from aes.core.transcript import (
     UNREPORTED_TOOLS,
     BlindSpot,
     Hidden,
+    Message,
     ModelCall,
+    OfferedTool,
     Response,
-    SentMessage,
     SentRequest,
-    SentTool,
     Span,
     ToolCall,
     ToolRun,
     Transcript,
     Turn,
     Usage,
+    without_binary,
 )
 from aes.core.values import plain
-from aes.providers.prompt import OfferedTool, Prompt, PromptMessage, arguments_of, result_of
+from aes.providers.api import Prompt, arguments_of, result_of
 from aes.recording.drift import address
 
 
@@ -457,7 +457,7 @@ def _of_call(asked: Asked, answer: str, observed: Collection[str]) -> Iterator[B
         yield BlindSpot(reason, _REPORT, (Hidden.TOOL_CALLS, Hidden.USAGE))
         text = b"".join(asked.exchange.reply.chunks()).decode(errors="replace")
         if named := names_in_data(text).difference(observed):
-            yield BlindSpot(f"{reason}, which names the tool", _WATCH, names=tuple(sorted(named)), faint=True)
+            yield BlindSpot(f"{reason}, which names the tool", _WATCH, names=tuple(sorted(named)), low_confidence=True)
     seen = {*observed, *(tool.name for tool in call.tool_calls)}
     if call.text:
         yield from calls_in_text(call.text, answer, seen, has_native_tools=asked.offers_tools)
@@ -478,13 +478,13 @@ def calls_in_text(text: str, answer: str, seen: set[str], *, has_native_tools: b
         yield BlindSpot(reason, _WATCH, names=tuple(sure))
     if possible := sorted(written.possible - seen):
         reason = "the model's text may be a call of it, and aes cannot see whether the agent runs that"
-        yield BlindSpot(reason, _WATCH, names=tuple(possible), faint=True)
+        yield BlindSpot(reason, _WATCH, names=tuple(possible), low_confidence=True)
 
 
 def _after_report(spot: BlindSpot) -> BlindSpot | None:
     """The agent's own list of its calls is taken as whole, except for a tool that the model is seen to name."""
     if spot.names:
-        return replace(spot, faint=True)
+        return replace(spot, low_confidence=True)
     return next(iter(without([spot], Hidden.TOOL_CALLS)), None)
 
 
@@ -494,7 +494,7 @@ T = TypeVar("T")
 class _EarlierCall(Struct, frozen=True):
     number: int
     opening: str
-    messages: tuple[PromptMessage, ...]
+    messages: tuple[Message, ...]
 
 
 class RequestLog:
@@ -533,7 +533,7 @@ class RequestLog:
     def options(self) -> tuple[dict[str, Any], ...]:
         return tuple(map(without_binary, self._options)) if self._options else ()
 
-    def tool_lists(self, schemas: Mapping[str, Any]) -> tuple[dict[str, SentTool], ...]:
+    def tool_lists(self, schemas: Mapping[str, Any]) -> tuple[dict[str, OfferedTool], ...]:
         """A tool's parameters are left out where they are those in `schemas`, which the transcript has already."""
         if not self._tool_lists:
             return ()
@@ -552,11 +552,9 @@ def _place_in(known: list[T], value: T) -> int:
     return len(known) - 1
 
 
-def _as_changes(
-    messages: Sequence[PromptMessage], earlier: Sequence[PromptMessage]
-) -> tuple[SentMessage | tuple[int, int], ...]:
+def _as_changes(messages: Sequence[Message], earlier: Sequence[Message]) -> tuple[Message | tuple[int, int], ...]:
     """The messages, with each stretch that the earlier request had too as its start and end there."""
-    changes: list[SentMessage | tuple[int, int]] = []
+    changes: list[Message | tuple[int, int]] = []
     position = 0
     if earlier and messages[: len(earlier)] == earlier:
         position = len(earlier)
@@ -577,8 +575,8 @@ def _as_changes(
     return tuple(changes)
 
 
-def _sent_message(message: PromptMessage) -> SentMessage:
-    return SentMessage(
+def _sent_message(message: Message) -> Message:
+    return Message(
         role=as_text(message.role),
         content=without_binary(message.content),
         tool=as_text(message.tool),
@@ -587,9 +585,9 @@ def _sent_message(message: PromptMessage) -> SentMessage:
     )
 
 
-def _sent_tool(tool: OfferedTool, known_schema: Any) -> SentTool:
+def _sent_tool(tool: OfferedTool, known_schema: Any) -> OfferedTool:
     parameters = None if tool.parameters == known_schema else tool.parameters or {}
-    return SentTool(as_text(tool.description), parameters)
+    return OfferedTool(as_text(tool.description), parameters)
 
 
 _NAME = r"[A-Za-z_][\w-]{0,99}"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from aes import providers
 from aes.core.transcript import Usage
-from aes.providers.prices import price
+from aes.providers.calls import price
 from tests.provider import Raw
 from tests.providers.traffic import decode, exchange
 

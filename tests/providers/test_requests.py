@@ -169,15 +169,20 @@ def conversation(api, order):
     return "input", [{"type": "user_input", "content": [{"type": "text", "text": "hi"}]}, *calls, *answers]
 
 
-CONVERSING = [name for name, api in providers.DECODERS.items() if api.is_chat and name != "bedrock-invoke"]
+def messages_of(api, field, messages):
+    prompt = providers.read_prompt(Request(api=api, body={"model": "m", field: messages}))
+    return prompt and prompt.messages
 
 
-@pytest.mark.parametrize("api", CONVERSING)
+CHAT_APIS = [name for name, api in providers.DECODERS.items() if api.is_chat and name != "bedrock-invoke"]
+
+
+@pytest.mark.parametrize("api", CHAT_APIS)
 def test_any_apis_messages_are_read_with_their_calls_and_results(api):
-    messages = providers.read_messages(conversation(api, "ba")[1])
-    calls = [(call.name, call.arguments, call.result) for message in messages for call in message.tool_calls]
+    messages = messages_of(api, *conversation(api, "ba"))
+    calls = [(call.name, call.arguments) for message in messages for call in message.tool_calls]
     assert (messages[0].role, messages[0].content) == ("user", "hi")
-    assert calls == [("a", {"n": 1}, "sunny"), ("b", {"n": 1}, "wet")]
+    assert calls == [("a", {"n": 1}), ("b", {"n": 1})]
     assert [(message.tool, message.content) for message in messages[-2:]] == [("b", "wet"), ("a", "sunny")]
 
 
@@ -192,15 +197,15 @@ def test_any_apis_messages_are_read_with_their_calls_and_results(api):
     ],
 )
 def test_parts_that_are_not_text_are_named_by_kind(message, kinds):
-    assert providers.read_messages([{"role": "user"} | message])[0].attachments == kinds
+    api, field = ("gemini", "contents") if "parts" in message else ("openai-chat", "messages")
+    assert messages_of(api, field, [{"role": "user"} | message])[0].attachments == kinds
 
 
-def test_what_is_no_message_is_refused():
-    with pytest.raises(ValueError, match="not the messages"):
-        providers.read_messages([{"text": "hi"}, 7])
+def test_a_request_with_something_other_than_messages_has_no_prompt():
+    assert messages_of("openai-chat", "messages", [{"text": "hi"}, 7]) is None
 
 
-@pytest.mark.parametrize("api", CONVERSING)
+@pytest.mark.parametrize("api", CHAT_APIS)
 def test_results_of_parallel_tools_compare_the_same_in_any_order(api):
     first, second = (dict([conversation(api, order)]) for order in ("ab", "ba"))
     assert first != second

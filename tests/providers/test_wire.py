@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from aes import providers
-from aes.providers.prices import price
+from aes.providers.calls import price
 from tests.project import public_data
 from tests.provider import Raw
 from tests.providers.traffic import decode, exchange

@@ -99,7 +99,7 @@ def odd(tmp_path_factory):
         ToolCall("refund"),
         ToolCall("search", by_provider=True),
     )
-    spots = (BlindSpot("aes cannot read it", "Report it"), BlindSpot("hardly", "Watch it", faint=True))
+    spots = (BlindSpot("aes cannot read it", "Report it"), BlindSpot("hardly", "Watch it", low_confidence=True))
     turn = Turn("a question", "an answer", (ModelCall("a-model", unread=True),), calls, blind_spots=spots)
     verdicts = (
         Finding("max_cost", "cost", Status.UNKNOWN, reason="cost unknown"),

@@ -28,7 +28,7 @@ from aes.core.errors import Abort
 from aes.core.exchange import Channel
 from aes.core.result import Drift
 from aes.core.transcript import BlindSpot, unseen_model_call
-from aes.providers.registry import MODEL_HOSTS
+from aes.providers.calls import MODEL_HOSTS
 
 _SECONDS_TO_SPEAK = 10.0
 """For a client in a tunnel. One that stays silent waits for the server to speak first, so it is no HTTP client."""

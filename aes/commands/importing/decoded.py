@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from aes import providers
 from aes.commands.importing.conversation import Answer, Question, Result, Step, Unread
 from aes.core.exchange import Request
-from aes.core.transcript import ToolCall
-from aes.providers import PromptMessage
+from aes.core.transcript import Message, ToolCall
+from aes.providers.api import UNREADABLE
 
 _OWNERS = {
     "tool_use": ("anthropic-messages", "assistant", "content"),
@@ -42,8 +42,8 @@ def tool_steps(part: dict[str, Any], kind: str) -> list[Step]:
         api, role, key = _OWNERS[kind]
         message = {"role": role, key: [part]}
     try:
-        steps = _steps(providers.read_messages([message], api))
-    except ValueError:
+        steps = _steps(providers.DECODERS[api].read_messages([message]))
+    except UNREADABLE:
         steps = []
     found = [step for step in steps if isinstance(step, Result) or (isinstance(step, ToolCall) and step.name)]
     return [*found] or [Unread(f'a part of the kind "{kind}"')]
@@ -55,7 +55,7 @@ def prompt_steps(request: Request) -> list[Step]:
     return _steps(prompt.messages if prompt else ())
 
 
-def _steps(messages: Iterable[PromptMessage]) -> list[Step]:
+def _steps(messages: Iterable[Message]) -> list[Step]:
     steps: list[Step] = []
     for message in messages:
         if message.role == "tool":

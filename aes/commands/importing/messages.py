@@ -15,7 +15,7 @@ from aes.commands.importing.conversation import Answer, LeftOut, Question, Resul
 from aes.core.fields import as_list
 from aes.core.text import as_text, clip
 from aes.core.transcript import ToolCall
-from aes.providers.prompt import arguments_of, result_of
+from aes.providers.api import arguments_of, result_of
 
 _ROLES = {
     "user": "user",
