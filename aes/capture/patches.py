@@ -175,10 +175,10 @@ _replaced: set[tuple[Any, str]] = set()
 @functools.cache
 def install() -> None:
     """Patch the modules that are already imported, and each of the others when it is. Raises `AesError`."""
-    imported = [name for name in sorted(_WATCHED) if sys.modules.get(name)]
+    # The wrappers' own modules import watched ones, such as `ssl`, which cannot be patched until those have loaded.
+    _patch_imported()
     sys.meta_path.insert(0, _PatchingFinder())
-    for name in imported:
-        _patch_module(name)
+    _patch_imported()
 
 
 def private_attribute(instance: Any, name: str) -> Any:
@@ -186,6 +186,12 @@ def private_attribute(instance: Any, name: str) -> Any:
     if not hasattr(instance, name):
         raise _gone(*next((patch, path) for patch in PATCHES for path in patch.names.split() if path.endswith(name)))
     return getattr(instance, name)
+
+
+def _patch_imported() -> None:
+    for name in sorted(_WATCHED):
+        if sys.modules.get(name):
+            _patch_module(name)
 
 
 def _patch_module(name: str) -> None:
