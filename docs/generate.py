@@ -23,9 +23,9 @@ from aes.agents.file import PROTOCOLS
 from aes.checks.check import Check
 from aes.checks.registry import CHECKS
 from aes.cli import command_group
+from aes.commands.faults.injections import FaultKind, FaultOutcome
 from aes.core.case import Case, Goal, Persona
 from aes.core.exchange import Exchange, Reply, Request
-from aes.core.faults import FaultKind, FaultOutcome
 from aes.core.imports import own
 from aes.core.result import Reruns
 from aes.core.workspace import WorkspaceForm

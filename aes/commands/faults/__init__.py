@@ -9,19 +9,17 @@ from typing import Any
 import click
 
 from aes.commands.faults.describe import Flags, describe, failures, json_of
+from aes.commands.faults.injections import FaultKind, FaultOutcome
 from aes.commands.faults.trials import Scope, try_faults
 from aes.commands.options import offline_options, read_filters, read_settings, say
 from aes.commands.output import document_options, emit_document
 from aes.core.errors import suggestion
-from aes.core.faults import FaultKind, FaultOutcome
-
-_NONE = "none"
 
 
 def _outcomes(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> set[FaultOutcome]:
     known = [outcome.value for outcome in FaultOutcome if outcome is not FaultOutcome.RECOVERED]
     names = " ".join(texts).lower().replace(",", " ").split()
-    if names == [_NONE]:
+    if names == ["none"]:
         return set()
     for name in names or [""]:
         if name not in known:

@@ -8,11 +8,10 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.capture.policy import Decision, Refuse, Replay, Search, Serve
-from aes.commands.faults.injections import Injection
+from aes.commands.faults.injections import FaultKind, FaultOutcome, Injection
 from aes.commands.faults.waiting import BackOff
 from aes.core.errors import Abort
 from aes.core.exchange import Channel, Exchange, Request
-from aes.core.faults import FaultKind, FaultOutcome
 from aes.recording.take import Take
 
 MOST_EXTRA_CALLS = 500

@@ -15,14 +15,13 @@ from aes.checks.judging import conclude
 from aes.checks.plan import Plan
 from aes.commands.faults import waiting
 from aes.commands.faults.breaches import new_breach
-from aes.commands.faults.injections import Injection, injections_at, targets_in
+from aes.commands.faults.injections import FaultKind, FaultOutcome, Injection, injections_at, targets_in
 from aes.commands.faults.policy import MOST_EXTRA_CALLS, Faulty, marked_runs
 from aes.commands.offline import FreshCase, offline_session, study_fresh
 from aes.core.case import Case
 from aes.core.debugger import examine_frame
 from aes.core.errors import AesError, suggestion
 from aes.core.exchange import Channel, Request
-from aes.core.faults import FaultKind, FaultOutcome
 from aes.core.imports import project_line
 from aes.core.result import CaseResult, ErrorKind
 from aes.core.text import clip, quote

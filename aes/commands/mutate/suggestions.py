@@ -18,48 +18,40 @@ Expect = dict[str, Any]
 
 _MOST_TRIED = 8
 _LONGEST_VALUE = 80
-_YAML_WORDS = {"null", "true", "false", "yes", "no", "on", "off"}
+_PLAIN_KEY = re.compile(r"(?!(null|true|false|yes|no|on|off)$)[a-z_$][\w.]*", re.ASCII | re.IGNORECASE)
 _WORD = re.compile(r"[$€£]?\w+(?:[.,'/-]\w+)*%?")
 
 
 def candidates(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:
-    """The likeliest to be what the case means come first."""
-    if mutant.calls:
-        return filter(_can_be_written, ({"tools": rules} for rules in _tool_rules(mutant, transcript)))
-    return filter(_can_be_written, _answer_checks(mutant, transcript))
-
-
-def _can_be_written(expect: Expect) -> bool:
-    """A case file has no way to say NaN or infinity."""
-    return all(math.isfinite(value) for _, value in leaves(expect) if isinstance(value, float))
+    """Yield checks that might notice a mutant, drawn from what the agent did. The likeliest to be meant come first."""
+    tool_checks = ({"tools": rules} for rules in _tool_rules(mutant, transcript)) if mutant.calls else None
+    for expect in tool_checks or _answer_checks(mutant, transcript):
+        # A case file has no way to say NaN or infinity.
+        if all(math.isfinite(value) for _, value in leaves(expect) if isinstance(value, float)):
+            yield expect
 
 
 def as_yaml(expect: Expect) -> str:
-    """On one line, to be pasted under `expect`."""
-    ((key, value),) = expect.items()
-    return f"{key}: {_flow(value)}"
+    """Write a check on one line, to be pasted under `expect`."""
+    return _flow(expect)[1:-1]
 
 
 def _flow(value: Any) -> str:
     if isinstance(value, dict):
-        pairs = (f"{key if _is_plain(key) else _flow(key)}: {_flow(item)}" for key, item in value.items())
+        pairs = (f"{key if _PLAIN_KEY.fullmatch(key) else _flow(key)}: {_flow(item)}" for key, item in value.items())
         return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_flow, value)) + "]"
-    text = "".join(map(_as_copied, json.dumps(value, ensure_ascii=False)))
+    text = "".join(map(_escaped, json.dumps(value, ensure_ascii=False)))
     return re.sub("(?<= ) ", r"\\u0020", text)  # A page shows several spaces as one.
 
 
-def _as_copied(character: str) -> str:
-    """What cannot be seen would be lost on the way, and a backtick would end the check in a write-up."""
+def _escaped(character: str) -> str:
+    """Escape a character that would be lost in copying, or a backtick, which would end the check in a report."""
     if character.isprintable() and character != "`":
         return character
     code = ord(character)
     return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
-
-
-def _is_plain(key: str) -> bool:
-    return bool(re.fullmatch(r"[A-Za-z_$][\w.]*", key, re.ASCII)) and key.lower() not in _YAML_WORDS
 
 
 def _answer_checks(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:
@@ -77,7 +69,7 @@ def _answer_checks(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:
     if mutant.text:  # The number may be elsewhere too, or be part of another. With a word beside it, it is not.
         words += [f"{first} {second}" for first, second in itertools.pairwise(words) if mutant.text in first + second]
     words = [word for word in dict.fromkeys(words) if len(word) <= _LONGEST_VALUE]
-    lost = (word for word in _telling_first(words, mutant.text) if word not in altered)
+    lost = (word for word in _facts_first(words, mutant.text) if word not in altered)
     for word in itertools.islice(lost, _MOST_TRIED):
         yield {"contains": word}
     if len(answer) <= _LONGEST_VALUE:
@@ -85,8 +77,8 @@ def _answer_checks(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:
     yield {"length": {"min": len(mutant.turn.text.strip()) + 1}}
 
 
-def _telling_first(words: list[str], number: str) -> list[str]:
-    """Figures, then names, then long words: those are the facts, which another wording would keep."""
+def _facts_first(words: list[str], number: str) -> list[str]:
+    """Put figures first, then names, then long words: another wording of the answer would keep those."""
     if number:
         return [word for word in words if number in word]
 
@@ -121,7 +113,7 @@ def _in_full(call: ToolCall) -> dict[str, Any]:
 
 
 def _only_at(place: Location, arguments: Any) -> Any:
-    """The arguments without the keys that do not lead to a place."""
+    """Return the arguments without the keys that do not lead to a place."""
     if place and isinstance(arguments, dict):
         return {place[0]: _only_at(place[1:], arguments[place[0]])}
     return arguments
