@@ -18,8 +18,7 @@ import msgspec
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from aes.agents.connection import AgentForm
-from aes.agents.file import PROTOCOLS
+from aes.agents.file import PROTOCOLS, AgentForm
 from aes.checks.check import Check
 from aes.checks.registry import CHECKS
 from aes.cli import command_group

@@ -3,14 +3,15 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from aes.agents import remote
-from aes.agents.base import Agent, History, Respond, TrialContext
-from aes.agents.connection import AgentForm, Connection, Header, Url
+from aes.agents.base import History, Open, Respond, TrialContext
+from aes.agents.file import AgentForm, Connection, Header, Url
+from aes.agents.http import connection_error, host, new_client, status_error
 from aes.capture.current import use_tape
 from aes.capture.http import httpx
 from aes.core.errors import AesError
@@ -27,6 +28,10 @@ class Auth(Form):
     header: Header = "Authorization"
     value: Header
 
+    def as_headers(self) -> dict[str, str]:
+        is_bare = self.type == "bearer" and not self.value.lower().startswith("bearer ")
+        return {self.header: f"Bearer {self.value}" if is_bare else self.value}
+
 
 class A2aConnection(Connection):
     """An A2A agent. Only its answers are recorded. Live runs need the `a2a` extra.
@@ -39,59 +44,45 @@ class A2aConnection(Connection):
     cancelled task is an error. `auth` and `headers` go only to the host of `url`, whatever the card says.
     """
 
-    sdk = ("a2a.client", "a2a")
+    sdk = "a2a.client"
     url: Url
     streaming: bool = False
     auth: Auth | None = None
     headers: dict[Header, Header] = Field(default_factory=dict)
 
-    @property
-    def remote(self) -> bool:
+    def is_remote(self) -> bool:
         return True
 
-    def agent(self, form: AgentForm, settings: Settings) -> Agent:
-        return A2aAgent(self)
-
-
-class A2aAgent(Agent):
-    def __init__(self, connection: A2aConnection) -> None:
-        self._connection = connection
-        self._headers = dict(connection.headers)
-        if auth := connection.auth:
-            bare = auth.type == "bearer" and not auth.value.lower().startswith("bearer ")
-            self._headers[auth.header] = f"Bearer {auth.value}" if bare else auth.value
+    def opener(self, form: AgentForm, settings: Settings) -> Open:
+        return self._open
 
     @asynccontextmanager
-    async def open(self, trial: TrialContext) -> AsyncIterator[Respond]:
+    async def _open(self, trial: TrialContext) -> AsyncIterator[Respond]:
         from a2a.client import ClientConfig, create_client
         from a2a.utils.errors import A2AError
-
-        url = self._connection.url
-        conversation = _A2aConversation()
 
         async def answer(message: Any, history: History) -> Response:
             try:
                 with use_tape(None):
-                    conversation.client = conversation.client or await create_client(url, config)
-                    return Response(await conversation.send(trial.own_text(message)), metadata=dict(UNREPORTED_TOOLS))
+                    conversation.client = conversation.client or await create_client(self.url, config)
+                    output = await conversation.send(trial.prefer_text(message))
             except (A2AError, ValueError) as error:
                 if isinstance(error.__cause__, httpx().RequestError):
-                    raise remote.unreachable(url, error.__cause__) from None
-                raise AesError(f"{remote.host(url)}: {clip(str(error), 500)}") from None
+                    raise connection_error(self.url, error.__cause__) from None
+                raise AesError(f"{host(self.url)}: {clip(str(error), 500)}") from None
+            return Response(output, metadata=dict(UNREPORTED_TOOLS))
 
-        async with remote.new_client(self._headers) as http:
+        conversation = _Conversation()
+        async with new_client(self.headers | (self.auth.as_headers() if self.auth else {})) as http:
             http.event_hooks = {"request": [self._check_address], "response": [_check_status]}
-            config = ClientConfig(
-                streaming=self._connection.streaming,
-                httpx_client=http,
-                supported_protocol_bindings=["JSONRPC", "HTTP+JSON"],
-            )
+            bindings = ["JSONRPC", "HTTP+JSON"]
+            config = ClientConfig(streaming=self.streaming, httpx_client=http, supported_protocol_bindings=bindings)
             yield answer
 
     async def _check_address(self, request: Any) -> None:
-        """The agent's card says where messages go, but only the file says where credentials may."""
-        if self._headers and _origin(str(request.url)) != _origin(self._connection.url):
-            there = f"{request.url.scheme}://{remote.host(str(request.url))}"
+        """Refuse to send credentials anywhere but to `url`, whatever address the agent's card gives."""
+        if (self.headers or self.auth) and _origin(str(request.url)) != _origin(self.url):
+            there = f"{request.url.scheme}://{host(str(request.url))}"
             raise AesError(f"its card points to {there}, and credentials go only to `url`. Make the two agree.")
 
 
@@ -104,85 +95,79 @@ def _origin(url: str) -> tuple[Any, ...]:
 async def _check_status(response: Any) -> None:
     if not response.is_success:
         await response.aread()
-        raise remote.refusal(str(response.url), response, response.text)
+        raise status_error(str(response.url), response, response.text)
 
 
-class _A2aConversation:
-    """One conversation. A task that asks for input goes on in the next turn; any other is followed by a new one."""
+@dataclass
+class _Conversation:
+    """One A2A context. A task that asks for input goes on in the next turn; any other is followed by a new one."""
 
-    def __init__(self) -> None:
-        self.client: Any = None
-        self._id = ""
-        """The context id, which the server chooses as it answers the first message."""
-        self._task = ""
-        self._artifacts: dict[str, list[Any]] = {}
-        self._status: Any = None
+    client: Any = None
+    context_id: str = ""
+    """The server chooses it as it answers the first message."""
+    task_id: str = ""
+    artifacts: dict[str, list[Any]] = field(default_factory=dict)
 
     async def send(self, message: Any) -> Any:
         from a2a.helpers import new_data_message, new_text_message
         from a2a.types import GetTaskRequest, Role, SendMessageRequest, TaskState
 
-        ids: dict[str, Any] = {"context_id": self._id or None, "task_id": self._task or None, "role": Role.ROLE_USER}
-        data = isinstance(message, dict | list)
-        sent = new_data_message(message, **ids) if data else new_text_message(as_text(message), **ids)
-        earlier = dict(self._artifacts)
-        self._status = None
+        ids: dict[str, Any] = {"context_id": self.context_id or None, "task_id": self.task_id or None}
+        if isinstance(message, dict | list):
+            sent = new_data_message(message, role=Role.ROLE_USER, **ids)
+        else:
+            sent = new_text_message(as_text(message), role=Role.ROLE_USER, **ids)
+        earlier = dict(self.artifacts)
+        status = None
         async for event in self.client.send_message(SendMessageRequest(message=sent)):
             if event.HasField("message"):
-                self._id = event.message.context_id or self._id
+                self.context_id = event.message.context_id or self.context_id
                 return _output([_values(event.message.parts)])
-            self._take(event)
-        if self._status is None:
+            if event.HasField("task"):
+                status = self._take_task(event.task)
+            elif event.HasField("status_update"):
+                status, self.task_id = event.status_update.status, event.status_update.task_id
+                self.context_id = event.status_update.context_id or self.context_id
+            elif event.HasField("artifact_update"):
+                artifact = event.artifact_update.artifact
+                before = self.artifacts.get(artifact.artifact_id, []) if event.artifact_update.append else []
+                self.artifacts[artifact.artifact_id] = before + _values(artifact.parts)
+        if status is None:
             raise AesError("it ended its stream without an answer.")
-        while (state := TaskState.Name(self._status.state).removeprefix("TASK_STATE_")) in ("SUBMITTED", "WORKING"):
+        while (state := TaskState.Name(status.state).removeprefix("TASK_STATE_")) in ("SUBMITTED", "WORKING"):
             await asyncio.sleep(_POLL_SECONDS)
-            self._take_task(await self.client.get_task(GetTaskRequest(id=self._task)))
-        said = _values(self._status.message.parts)
-        made = [values for name, values in self._artifacts.items() if earlier.get(name) != values]
+            status = self._take_task(await self.client.get_task(GetTaskRequest(id=self.task_id)))
+        said = _values(status.message.parts)
+        made = [values for name, values in self.artifacts.items() if earlier.get(name) != values]
         if state == "INPUT_REQUIRED":
             return _output([*made, said])
         if state != "COMPLETED":
             why = clip(as_text(_output([said])), 500)
             raise AesError(f"its task ended as {state.lower().replace('_', ' ')}{f': {why}' if why else '.'}")
-        self._task = ""
-        self._artifacts = {}
+        self.task_id = ""
+        self.artifacts = {}
         return _output(made or [said])
 
-    def _take(self, event: Any) -> None:
-        if event.HasField("task"):
-            self._take_task(event.task)
-        elif event.HasField("status_update"):
-            update = event.status_update
-            self._note_status(update.status, update.task_id, update.context_id)
-        elif event.HasField("artifact_update"):
-            artifact = event.artifact_update.artifact
-            before = self._artifacts.get(artifact.artifact_id, []) if event.artifact_update.append else []
-            self._artifacts[artifact.artifact_id] = before + _values(artifact.parts)
-
-    def _note_status(self, status: Any, task_id: str, context_id: str) -> None:
-        self._status = status
-        self._task = task_id
-        self._id = context_id or self._id
-
-    def _take_task(self, task: Any) -> None:
-        self._note_status(task.status, task.id, task.context_id)
-        self._artifacts |= {artifact.artifact_id: _values(artifact.parts) for artifact in task.artifacts}
+    def _take_task(self, task: Any) -> Any:
+        """Keep the task's ids and artifacts, and return its status."""
+        self.task_id = task.id
+        self.context_id = task.context_id or self.context_id
+        self.artifacts |= {artifact.artifact_id: _values(artifact.parts) for artifact in task.artifacts}
+        return task.status
 
 
 def _values(parts: Any) -> list[Any]:
-    return [_value(part) for part in parts]
+    return [part.text if part.HasField("text") else _data(part) for part in parts]
 
 
-def _value(part: Any) -> Any:
+def _data(part: Any) -> Any:
     from google.protobuf.json_format import MessageToDict
 
-    if part.HasField("text"):
-        return part.text
     return _with_integers(MessageToDict(part.data if part.HasField("data") else part))
 
 
 def _with_integers(value: Any) -> Any:
-    """Protobuf makes a float of every number."""
+    """Make whole numbers integers again, since Protobuf makes a float of every number."""
     if isinstance(value, dict):
         return {key: _with_integers(item) for key, item in sorted(value.items())}
     if isinstance(value, list):
@@ -191,7 +176,7 @@ def _with_integers(value: Any) -> Any:
 
 
 def _output(groups: list[list[Any]]) -> Any:
-    """A lone data part as data. Otherwise text: the parts of an artifact run on, as a stream cuts them anywhere."""
+    """Return a lone part as it is, and several as text. A stream cuts anywhere, so an artifact's parts run on."""
     values = [value for group in groups for value in group]
     if len(values) == 1:
         return values[0]

@@ -11,7 +11,7 @@ from aes.capture.tape import Tape
 from aes.core.case import Case
 from aes.core.fixtures import NO_FIXTURES, Fixtures
 from aes.core.text import as_text
-from aes.core.transcript import Response, ToolCall
+from aes.core.transcript import Notes, Response
 from aes.core.workspace import Workspace
 from aes.llm import Models
 from aes.settings import Settings
@@ -21,25 +21,8 @@ Respond = Callable[[Any, History], Awaitable[Response]]
 """Answers one turn, given its input and the earlier messages."""
 
 
-class Notes(Struct):
-    """What an agent tells aes during a turn. A Python agent gets this as `transcript`."""
-
-    reasoning: list[str] = field(default_factory=list)
-    tool_calls: list[ToolCall] = field(default_factory=list)
-
-    def add_reasoning(self, text: str) -> None:
-        self.reasoning.append(str(text))
-
-    def taken(self) -> "Notes":
-        """What has been noted, which is then forgotten here."""
-        taken = Notes(self.reasoning[:], self.tool_calls[:])
-        self.reasoning.clear()
-        self.tool_calls.clear()
-        return taken
-
-
 class TrialContext(Struct, frozen=True):
-    """What surrounds an agent in one trial."""
+    """What an agent may use in one trial."""
 
     case: Case
     settings: Settings
@@ -48,32 +31,35 @@ class TrialContext(Struct, frozen=True):
     tools: Mapping[str, Callable[..., Any]]
     workspace: Workspace | None
     warn: Callable[[str], None]
-    """Reaches the trial's result, as the warnings of `tape` do not where only answers are recorded."""
+    """Adds a warning to the trial's result. Where only answers are recorded, the warnings of `tape` do not reach it."""
     fixtures: Fixtures = NO_FIXTURES
     notes: Notes = field(default_factory=Notes)
 
-    def own_text(self, message: Any) -> Any:
-        """For an agent that prefers text: the case's text for an input that is data, or else the message."""
-        text = self.case.text_input
-        return message if text is None else text
+    def prefer_text(self, message: Any) -> Any:
+        """Return the case's `text_input` if it has one, and otherwise the message."""
+        return message if self.case.text_input is None else self.case.text_input
 
     def as_text(self, message: Any) -> str:
-        """For an agent that takes only text."""
-        return as_text(self.own_text(message))
+        """Return the message for an agent that takes only text."""
+        return as_text(self.prefer_text(message))
+
+
+Open = Callable[[TrialContext], AbstractAsyncContextManager[Respond]]
+"""Opens one conversation, as `Agent.open` does."""
 
 
 class Agent(ABC):
     answers_only = False
-    """Its model calls are hidden, so its answers are recorded, and replay never opens it."""
+    """Whether its model calls are hidden. Then its answers are recorded, and replay never opens it."""
     timeout: float | None = None
-    """For cases that set none."""
+    """The time limit for cases that set none."""
 
     def prepare_live(self) -> None:  # noqa: B027
         """Raise `AesError` for whatever a live run lacks, before anything is paid for."""
 
     @abstractmethod
     def open(self, trial: TrialContext) -> AbstractAsyncContextManager[Respond]:
-        """One conversation. It is entered, used and left in one task, which a timeout cancels.
+        """Open one conversation. It is entered, used and left in one task, which a timeout cancels.
 
         Raise `AesError` for a failure that a traceback would not explain, and `ProviderError` for one
         that is worth another trial.

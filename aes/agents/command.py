@@ -1,100 +1,143 @@
-"""Agents in any language: a command that reads its input and prints its answer, once for each turn."""
+"""Agents in any language: a command that reads its input and prints its answer, once for each turn.
 
+A shell reports only its last command's status. In `agent | cat`, `agent; echo` and `echo "$(agent)"` that is 0,
+whatever became of the agent. So a line is run with a trap that reports each part that fails. A failure that the line
+itself handles, with `||` or `if`, does not count.
+"""
+
+import os
 import re
 import shlex
+import shutil
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
-from aes.agents import shell
 from aes.agents.base import Agent, History, Respond, TrialContext
-from aes.agents.routing import is_contained, routed
+from aes.capture import proxy
+from aes.capture.current import TapeContext
+from aes.capture.proxy.certificates import BUNDLE_VARIABLES
+from aes.capture.proxy.environment import NODE_HOOK, node_options
 from aes.core import processes
 from aes.core.errors import AesError
+from aes.core.exchange import Channel
+from aes.core.processes import Completed
 from aes.core.text import clip, dumps, quote
 from aes.core.transcript import Response
-from aes.settings import Settings
+from aes.core.workspace import Workspace
 
 _NEEDS_A_SHELL = re.compile(r"[|&;<>$`*~\n]|^\s*\w+=")
 _QUOTED = re.compile(r"""'[^']*'|"[^"$`\\]*\"""")
 _LINES_SHOWN = 20
+_BROKEN_PIPE = 141
+"""The status of a writer whose reader had enough, as with `head`."""
+_MARK = "aes: a part of the line exited with status"
+_MARKED = re.compile(rf"{_MARK} (\d+)\n")
+_TRAP = f"""exec 9>&2; set -E -o pipefail; trap 'echo "{_MARK} $?" >&9' ERR; """
+_LAUNCH = (
+    # With these options bash reads a line as sh does.
+    'command -v bash >/dev/null && exec bash --posix -O xpg_echo -c "$0$1" sh; '
+    '(set -o pipefail) 2>/dev/null && exec sh -e -o pipefail -c "$1"; '
+    'exec sh -e -c "$1"'
+)
 
 
-def from_line(line: str, settings: Settings) -> "CommandAgent":
-    """The agent for a line as it would be typed in a shell."""
-    try:
-        words = shlex.split(line.replace("\\", "\\\\") if sys.platform == "win32" else line)
-    except ValueError as error:
-        raise AesError(f"cannot read the command {quote(line)}: {str(error).lower()}.") from None
-    if sys.platform != "win32" and _NEEDS_A_SHELL.search(_QUOTED.sub("", line)):
-        words = ["sh", "-c", line]
-    return CommandAgent(words, settings)
-
-
+@dataclass(frozen=True)
 class CommandAgent(Agent):
-    def __init__(
-        self, command: Sequence[str], settings: Settings, env: Mapping[str, str] = MappingProxyType({})
-    ) -> None:
-        if not command:
+    command: Sequence[str]
+    env: Mapping[str, str]
+
+    @classmethod
+    def from_line(cls, line: str) -> Self:
+        """Return the agent for a line as it would be typed in a shell. Raises `AesError` for a mistake in it."""
+        try:
+            words = shlex.split(line.replace("\\", "\\\\") if sys.platform == "win32" else line)
+        except ValueError as error:
+            raise AesError(f"cannot read the command {quote(line)}: {str(error).lower()}.") from None
+        if sys.platform != "win32" and _NEEDS_A_SHELL.search(_QUOTED.sub("", line)):
+            words = ["sh", "-c", line]
+        if not words:
             raise AesError('the agent\'s command is empty. Write one such as "cmd:node agent.js".')
-        self._command = list(command)
-        self._root = settings.root
-        self._env = env
+        return cls(words, {})
 
     @asynccontextmanager
     async def open(self, trial: TrialContext) -> AsyncIterator[Respond]:
-        workspace = trial.workspace
-        folder = workspace.path if workspace else self._root
-        in_container = is_contained(workspace)
-        command = self._command if in_container or not workspace else self._seen_from(folder)
-
-        command = shell.watched(command)
+        workspace, root = trial.workspace, trial.settings.root
+        folder = workspace.path if workspace else root
+        is_beside_project = workspace and not workspace.engine
+        command = _with_trap(_with_project_paths(self.command, root, folder) if is_beside_project else self.command)
 
         async def answer(message: Any, history: History) -> Response:
-            told = {"history": history, "context": trial.case.context}
-            with _as_files(told, folder if in_container else None) as files:
-                env = {**through_proxy, **files, "AES_PROJECT": str(self._root)}
-                if workspace:
-                    env["AES_WORKSPACE"] = str(folder)
+            env = {**through_proxy, "AES_PROJECT": str(root)}
+            if workspace:
+                env["AES_WORKSPACE"] = str(folder)
+            with _visible_folder(workspace) as files:
+                for name, value in (("history", history), ("context", trial.case.context)):
+                    path = Path(files, f"{name}.json")
+                    path.write_text(dumps(value), encoding="utf-8", errors="backslashreplace")
+                    env[f"AES_{name.upper()}_FILE"] = str(path)
                 line = workspace.contain(command, env) if workspace else command
-                done = shell.with_first_failure(await processes.run(line, folder, env, trial.as_text(message)))
+                done = _with_first_failure(await processes.run(line, folder, env, trial.as_text(message)))
             if done.code:
-                raise AesError(self._failure(done))
+                how = f"exited with status {done.code}" if done.code > 0 else f"was ended by signal {-done.code}"
+                tail = [clip(text, 500) for text in (done.err.strip() or done.out.strip()).splitlines()[-_LINES_SHOWN:]]
+                raise AesError("\n".join([f"`{clip(shlex.join(self.command))}` {how}{':' if tail else '.'}", *tail]))
             sys.stderr.write(done.err)
             return Response(done.out.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n"))
 
-        with routed(trial, self._env) as through_proxy:
+        with proxy_variables(trial, self.env) as through_proxy:
             yield answer
-
-    def _seen_from(self, workspace: Path) -> list[str]:
-        """The command, with the project's own files (its script, above all) still in reach."""
-
-        def is_ours(word: str) -> bool:
-            try:
-                return (self._root / word).is_file() and not (workspace / word).exists()
-            except OSError:  # Too long to be a path.
-                return False
-
-        return [
-            str(self._root / word) if (index or "/" in word) and is_ours(word) else word
-            for index, word in enumerate(self._command)
-        ]
-
-    def _failure(self, done: processes.Completed) -> str:
-        how = f"exited with status {done.code}" if done.code > 0 else f"was ended by signal {-done.code}"
-        tail = [clip(line, 500) for line in (done.err.strip() or done.out.strip()).splitlines()[-_LINES_SHOWN:]]
-        return "\n".join([f"`{clip(shlex.join(self._command))}` {how}{':' if tail else '.'}", *tail])
 
 
 @contextmanager
-def _as_files(values: Mapping[str, Any], inside: Path | None) -> Iterator[dict[str, str]]:
-    """Variables that name JSON files. A container sees only the workspace, so for one they are put there."""
-    with tempfile.TemporaryDirectory(prefix=".aes-", dir=inside) as folder:
-        paths = {name: Path(folder, f"{name}.json") for name in values}
-        for name, path in paths.items():
-            path.write_text(dumps(values[name]), encoding="utf-8", errors="backslashreplace")
-        yield {f"AES_{name.upper()}_FILE": str(path) for name, path in paths.items()}
+def proxy_variables(trial: TrialContext, env: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    """Yield what to add to the environment of an agent's process: its own `env`, and the way to the trial's tape."""
+    route = proxy.open_route(TapeContext(trial.tape, Channel.AGENT), {**os.environ, **env})
+    variables = {**env, **proxy.variables_for(route)}
+    if not (trial.workspace and trial.workspace.engine):
+        yield variables
+        return
+    with _visible_folder(trial.workspace) as folder:
+        bundle = shutil.copy(variables[BUNDLE_VARIABLES[0]], folder)
+        options = node_options(env, str(shutil.copy(NODE_HOOK, folder)))
+        yield variables | dict.fromkeys(BUNDLE_VARIABLES, str(bundle)) | {"NODE_OPTIONS": options}
+
+
+def _visible_folder(workspace: Workspace | None) -> tempfile.TemporaryDirectory[str]:
+    """Return a temporary folder that the agent can read. A container sees only the workspace."""
+    return tempfile.TemporaryDirectory(prefix=".aes-", dir=workspace.path if workspace and workspace.engine else None)
+
+
+def _with_project_paths(command: Sequence[str], root: Path, workspace: Path) -> list[str]:
+    """Make the paths of the project's files absolute, so that a command in a workspace still finds its script."""
+
+    def is_project_file(word: str) -> bool:
+        return os.path.isfile(root / word) and not os.path.exists(workspace / word)
+
+    return [
+        str(root / word) if (index or "/" in word) and is_project_file(word) else word
+        for index, word in enumerate(command)
+    ]
+
+
+def _with_trap(command: Sequence[str]) -> list[str]:
+    """Have `sh -c LINE` or `bash -c LINE` report each part that fails. Any other command stays as it is."""
+    shell = Path(command[0]).name if len(command) == 3 and command[1] == "-c" else ""
+    if shell == "sh":
+        return [command[0], "-c", _LAUNCH, _TRAP, command[2]]
+    if shell == "bash":
+        return [command[0], "-c", _TRAP + command[2]]
+    return list(command)
+
+
+def _with_first_failure(done: Completed) -> Completed:
+    """Return the outcome with the status of the first part that the trap reported, and without those reports."""
+    statuses = [int(status) for status in _MARKED.findall(done.err)]
+    if not statuses:
+        return done
+    failures = [status for status in (*statuses, done.code) if status not in (0, _BROKEN_PIPE)]
+    return Completed(failures[0] if failures else 0, done.out, _MARKED.sub("", done.err))

@@ -1,36 +1,114 @@
-"""Agent files: YAML that says how to reach an agent."""
+"""Agent files: YAML that says how to reach an agent.
 
+`AgentForm` has the keys that every file has. Each protocol is a `Connection`, listed in `PROTOCOLS`.
+"""
+
+import importlib
+import inspect
 import json
 import os
 import re
-from collections.abc import AsyncIterator, Iterator
+import shlex
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
-from urllib.parse import parse_qsl
+from typing import Annotated, Any, ClassVar, Literal
+from urllib.parse import parse_qsl, urlsplit
 
-from pydantic import ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
-from aes.agents.base import Agent, Respond, TrialContext
-from aes.agents.connection import AgentForm, CommandLine, Connection
-from aes.agents.unseen import answers_if_unseen
+from aes.agents.base import Agent, History, Open, Respond, TrialContext
+from aes.agents.python import PythonAgent
 from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
-from aes.core.exchange import Channel
-from aes.core.fields import Mistake, mistakes
-from aes.core.imports import own
+from aes.core.exchange import Channel, Exchange, Reply, Request
+from aes.core.fields import Form, Json, Lowered, Many, Mistake, Positive, Text, Word, mistakes, typed
+from aes.core.imports import load_object, own
 from aes.core.source_file import Document
 from aes.core.text import digest, dumps, map_strings
+from aes.core.transcript import Response
 from aes.redaction.secrets import LIKELY_QUERY_KEY, PLACEHOLDER_KEY, SURE_FIELD, is_secret_name
+from aes.replay import answer_reply, answer_request
 from aes.settings import Settings, expand, unset_variables
 
 PROTOCOLS = {
     "model": "aes.agents.model:ModelConnection",
     "command": "aes.agents.file:CommandConnection",
     "http": "aes.agents.http:HttpConnection",
-    "custom": "aes.agents.custom:CustomConnection",
+    "custom": "aes.agents.file:CustomConnection",
     "a2a": "aes.agents.a2a:A2aConnection",
     "acp": "aes.agents.acp:AcpConnection",
 }
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text)
+    if not unset_variables(text) and not (parts.scheme in ("http", "https") and parts.hostname and parts.port != 0):
+        raise ValueError("write it with its scheme and host, like https://agent.example/chat")
+    return text
+
+
+def _header(text: str) -> str:
+    if not (text.strip().isascii() and text.strip().isprintable()):
+        raise ValueError("a header holds one line of ASCII text")
+    return text.strip()
+
+
+def _words(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+Url = Annotated[Word, AfterValidator(_url)]
+Header = Annotated[Text, AfterValidator(_header)]
+CommandLine = Annotated[list[Text], Field(min_length=1), BeforeValidator(_words)]
+
+
+class Permissions(Form):
+    allow_tools: Many[Word] = Field(default_factory=list)
+    """Globs for the names of the tools that an ACP agent may use when it asks."""
+
+
+class AgentForm(Form):
+    name: Word = ""
+    """Picks this agent among several, as `agents.yaml#name`."""
+    description: Text = ""
+    """For readers."""
+    protocol: Annotated[Word, Lowered]
+    """How aes reaches the agent."""
+    connection: dict[str, Any]
+    """The protocol's own keys."""
+    env: dict[str, Text] = Field(default_factory=dict)
+    """Variables for a `command` or `acp` process."""
+    timeout: Positive | None = None
+    """Seconds, for cases that set none."""
+    replay: Annotated[Literal["calls", "answers"], Lowered] = "calls"
+    """`answers` records only the answers, as `http` and `a2a` always do."""
+    permissions: Permissions | None = None
+    """For `acp`: `allow_tools` lists globs of the tools that the agent may use when it asks."""
+    metadata: Json = None
+    """Any data of your own."""
+
+
+class Connection(Form):
+    """One protocol's `connection`."""
+
+    takes: ClassVar[tuple[str, ...]] = ()
+    """Which of `env` and `permissions` mean something to it."""
+    sdk: ClassVar[str] = ""
+    """The module that it needs. The extra that installs it has the name of the protocol."""
+    may_hide_calls: ClassVar[bool] = False
+    """Whether only running it shows if its model calls can be seen."""
+
+    def is_remote(self) -> bool:
+        """Whether the agent runs elsewhere, so that only its answers can be recorded."""
+        return False
+
+    @abstractmethod
+    def opener(self, form: AgentForm, settings: Settings) -> Open:
+        """Return what opens a conversation. Raises `AesError` for a mistake that the keys' types do not show.
+
+        It may import the user's code, but no SDK, since replay may never open the agent.
+        """
 
 
 class CommandConnection(Connection):
@@ -39,56 +117,55 @@ class CommandConnection(Connection):
     takes = ("env",)
     command: CommandLine
 
-    def agent(self, form: AgentForm, settings: Settings) -> Agent:
+    def opener(self, form: AgentForm, settings: Settings) -> Open:
         from aes.agents.command import CommandAgent
 
-        return CommandAgent(self.command, settings, form.env)
+        return CommandAgent(self.command, form.env).open
 
 
-def load_agent_file(reference: str, settings: Settings) -> Agent:
-    """The agent in `file.yaml`, or the one that `file.yaml#name` picks among several."""
-    path, _, name = reference.partition("#")
-    document = Document(settings.root / path)
-    if document.problems:
-        raise InvalidInput(document.problems)
-    return FileAgent(document, _choose(document, path, name), settings)
+class CustomConnection(Connection):
+    """A Python agent that is a class, such as `{module: shop, class: Adapter, config: {region: eu}}`.
 
+    The keys of `config` are its keyword arguments, or it gets them whole if it names `config`.
+    """
 
-def definition_of(reference: str, settings: Settings) -> str:
-    """A digest of what an agent file says that could change an answer. Variables count by name, not by value."""
-    path, _, name = reference.partition("#")
-    document = Document(settings.root / path)
-    written = document.values[_choose(document, path, name)]
-    telling = {key: written.get(key) for key in ("protocol", "connection", "env", "permissions")}
-    return digest(json.dumps(_without_credentials(telling), sort_keys=True))
+    module: Word
+    name: Word = Field(alias="class")
+    config: Annotated[dict[str, Any], BeforeValidator(typed)] = Field(default_factory=dict)
 
-
-def _without_credentials(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_credentials(item) for key, item in value.items() if not _holds_secret(key)}
-    return value
+    def opener(self, form: AgentForm, settings: Settings) -> Open:
+        adapter = load_object(f"{self.module}:{self.name}", settings.root)
+        if not inspect.isclass(adapter):
+            raise AesError(f'{self.name} is not a class. Name a function as agent = "{self.module}:{self.name}".')
+        whole = "config" in inspect.signature(adapter).parameters
+        return PythonAgent(adapter, settings.fixture_names, {"config": self.config} if whole else self.config).open
 
 
 class FileAgent(Agent):
-    """Adds to a protocol's agent what every file has: variables, secrets and a timeout."""
+    """The agent in `file.yaml`, or the one that `file.yaml#name` picks among several. Raises `InvalidInput`.
 
-    def __init__(self, document: Document, number: int, settings: Settings) -> None:
+    It adds to a protocol what every file has: variables, secrets and a timeout.
+    """
+
+    def __init__(self, reference: str, settings: Settings) -> None:
+        document, number = _choose(reference, settings)
         written = document.values[number]
         expanded = map_strings(written, lambda text: expand(text) if "${" in text else text)
         self._file = document.file
         self._secrets = list(_secrets(written))
         self._unset = unset_variables(dumps([expanded.get("connection"), expanded.get("env")]))
-        found: list[Mistake] = []
-        read = _read(_for_replay(expanded), found)
-        if not read:
-            raise InvalidInput(document.problem(at, _unexpanded(message, written), number) for at, message in found)
-        form, self._connection = read
+
+        def invalid(found: Iterable[Mistake]) -> InvalidInput:
+            return InvalidInput(document.problem(at, _unexpanded(message, written), number) for at, message in found)
+
+        form, self._connection = _validate(_for_replay(expanded), invalid)
+        self._extra = form.protocol
         self.timeout = form.timeout
-        self.answers_only = self._connection.remote or form.replay == "answers"
+        self.answers_only = self._connection.is_remote() or form.replay == "answers"
         # A model's name is pinned in the recording.
         self._unset_in_replay = unset_variables(dumps({**form.connection, "model": None}))
         try:
-            self._agent = None if self._unset_in_replay else self._connection.agent(form, settings)
+            self._opener = None if self._unset_in_replay else self._connection.opener(form, settings)
         except AesError as error:
             raise InvalidInput([document.problem(("connection",), str(error), number)]) from None
 
@@ -97,31 +174,49 @@ class FileAgent(Agent):
 
     def open(self, trial: TrialContext) -> AbstractAsyncContextManager[Respond]:
         if self._connection.may_hide_calls and not self.answers_only:
-            return answers_if_unseen(trial, self._open)
+            return _answers_if_unseen(trial, self._open)
         return self._open(trial)
 
-    @asynccontextmanager
-    async def _open(self, trial: TrialContext) -> AsyncIterator[Respond]:
+    def _open(self, trial: TrialContext) -> AbstractAsyncContextManager[Respond]:
         self._require(self._unset_in_replay if trial.tape.replays(Channel.AGENT) else self._unset)
         for secret in self._secrets:
             trial.tape.rules.secrets.add(secret)
-        assert self._agent
-        async with self._agent.open(trial) as respond:
-            yield respond
+        assert self._opener
+        return self._opener(trial)
 
     def _require(self, unset: list[str]) -> None:
+        """Raise `AesError` if any of the variables is listed, or the protocol's SDK is not installed."""
         if unset:
             names = ", ".join(dict.fromkeys(unset))
             message = f"the agent needs the variable {names}. Set it, or write ${{{unset[0]}:-default}}."
             raise InvalidInput([Diagnostic(message, self._file)])
-        self._connection.import_sdk()
+        try:
+            if self._connection.sdk:
+                importlib.import_module(self._connection.sdk)
+        except ImportError as error:
+            raise AesError(
+                f'this agent needs the "{self._extra}" extra ({error}). '
+                f"Install aes with it: pip install 'PATH_TO_AES[{self._extra}]'"
+            ) from None
 
 
-def _choose(document: Document, path: str, name: str) -> int:
+def definition_of(reference: str, settings: Settings) -> str:
+    """Return a digest of what an agent file says that could change an answer. Variables count by name, not by value."""
+    document, number = _choose(reference, settings)
+    relevant = {key: document.values[number].get(key) for key in ("protocol", "connection", "env", "permissions")}
+    return digest(json.dumps(_without_credentials(relevant), sort_keys=True))
+
+
+def _choose(reference: str, settings: Settings) -> tuple[Document, int]:
+    """Read an agent file, and return it with the number of the YAML document that the reference picks."""
+    path, _, name = reference.partition("#")
+    document = Document(settings.root / path)
+    if document.problems:
+        raise InvalidInput(document.problems)
     names = [str(value.get("name", "")) if isinstance(value, dict) else "" for value in document.values]
     chosen = [number for number, other in enumerate(names) if not name or other == name]
     if len(chosen) == 1 and isinstance(document.values[chosen[0]], dict):
-        return chosen[0]
+        return document, chosen[0]
     if not names or len(chosen) == 1:
         message = "this is not an agent file. Give it `protocol` and `connection`."
     elif not name:
@@ -133,17 +228,16 @@ def _choose(document: Document, path: str, name: str) -> int:
     raise InvalidInput([Diagnostic(message.strip(), document.file)])
 
 
-def _read(values: dict[str, Any], found: list[Mistake]) -> tuple[AgentForm, Connection] | None:
+def _validate(values: Any, invalid: Callable[[Iterable[Mistake]], InvalidInput]) -> tuple[AgentForm, Connection]:
+    """Return the file's keys and its protocol's, or raise what `invalid` makes of their mistakes."""
     try:
         form = AgentForm.model_validate(values)
     except ValidationError as error:
-        found += mistakes(error, AgentForm)
-        return None
+        raise invalid(mistakes(error, AgentForm)) from None
     if form.protocol not in PROTOCOLS:
-        found.append((("protocol",), f'unknown protocol "{form.protocol}". {suggestion(form.protocol, PROTOCOLS)}'))
-        return None
+        raise invalid([(("protocol",), f'unknown protocol "{form.protocol}". {suggestion(form.protocol, PROTOCOLS)}')])
     kind: type[Connection] = own(PROTOCOLS[form.protocol])
-    found += [
+    found: list[Mistake] = [
         ((key,), f'"{key}" does nothing for the protocol {form.protocol}. Remove it.')
         for key in ("env", "permissions")
         if getattr(form, key) and key not in kind.takes
@@ -152,11 +246,19 @@ def _read(values: dict[str, Any], found: list[Mistake]) -> tuple[AgentForm, Conn
         connection = kind.model_validate(form.connection)
     except ValidationError as error:
         found += mistakes(error, kind, ("connection",))
-    return None if found else (form, connection)
+    if found:
+        raise invalid(found)
+    return form, connection
+
+
+def _without_credentials(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_credentials(item) for key, item in value.items() if not _holds_secret(key)}
+    return value
 
 
 def _for_replay(value: Any, key: str = "") -> Any:
-    """Credentials that are not set get a placeholder, and other such entries of `env` go. Nothing runs live so."""
+    """Give unset credentials a placeholder, and drop other unset entries of `env`. A live run refuses to start."""
     if isinstance(value, dict):
         filled = {name: _for_replay(item, name) for name, item in value.items()}
         return {name: item for name, item in filled.items() if key != "env" or not unset_variables(str(item))}
@@ -173,7 +275,7 @@ def _holds_secret(key: str) -> bool:
 
 
 def _secrets(value: Any, keys: tuple[str, ...] = ()) -> Iterator[str]:
-    """Values under a key that names a credential, variables in headers, and credentials inside a URL."""
+    """Yield the values under a key that names a credential, variables in headers, and credentials inside a URL."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _secrets(item, (*keys, key))
@@ -193,8 +295,47 @@ def _secrets(value: Any, keys: tuple[str, ...] = ()) -> Iterator[str]:
 
 
 def _unexpanded(message: str, written: Any) -> str:
-    """A message that quotes a variable's value, with the variable in its place."""
+    """Put each variable's name in place of its value, where a message quotes that."""
     for name in unset_variables(dumps(written)):
         if len(value := os.environ.get(name, "")) >= 8:
             message = message.replace(value, f"${{{name}}}")
     return message
+
+
+@asynccontextmanager
+async def _answers_if_unseen(trial: TrialContext, start: Open) -> AsyncIterator[Respond]:
+    """Record only the answers of an agent that made no model call which aes saw, so that replay never starts it.
+
+    It may have reached a model by another way, and would do so again.
+    """
+    tape = trial.tape
+    answers: list[tuple[Request, Response]] = []
+
+    async def replay_answer(message: Any, history: History) -> Response:
+        exchange, _ = tape.play(Channel.AGENT, answer_request(message, history, trial.case.context))
+        return Response(**exchange.reply.json)
+
+    async def keep_answer(message: Any, history: History) -> Response:
+        request = answer_request(message, history, trial.case.context)
+        response = await respond(message, history)
+        answers.append((request, response))
+        return response
+
+    if tape.replays(Channel.AGENT) and not _calls_a_model(tape.recorded.exchanges):
+        tape.note_answers_only()
+        yield replay_answer
+        return
+    async with start(trial) as respond:
+        yield keep_answer
+    if not tape.replays(Channel.AGENT) and not _calls_a_model(tape.exchanges):
+        tape.note_answers_only()
+        for exchange in [each for each in tape.exchanges if each.channel is Channel.AGENT]:
+            tape.withdraw(exchange)
+        for turn, (request, response) in enumerate(answers, 1):
+            tape.begin_turn(turn)
+            exchange, _ = tape.play(Channel.AGENT, request)
+            exchange.reply = Reply(json=answer_reply(response))
+
+
+def _calls_a_model(exchanges: Sequence[Exchange]) -> bool:
+    return any(exchange.request.api for exchange in exchanges if exchange.channel is Channel.AGENT)

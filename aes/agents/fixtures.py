@@ -1,12 +1,12 @@
-"""A case's fixtures: found before anything runs, and then set up and torn down around each trial."""
+"""A case's fixtures: loaded before anything runs, and then set up and torn down around each trial."""
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from contextvars import Context, copy_context
 from copy import deepcopy
-from graphlib import CycleError, TopologicalSorter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from aes.core.fixtures import Fixtures, fixture_name, required_parameters
 from aes.core.imports import load_object, user_traceback
 from aes.core.text import clip
 
-_OWN = ("context", "workspace")
+_BUILT_IN = ("context", "workspace")
+"""What a fixture may name besides other fixtures."""
 _LEAST_SECONDS = 30.0
 """Setting up and tearing down each get this long, however short the agent's time limit is."""
 _GRACE = 1.0
@@ -27,6 +28,8 @@ _GRACE = 1.0
 _UNSET: Any = object()
 
 Submit = Callable[[threads.Job], None]
+_OnExit = Callable[[Callable[[], Awaitable[None]]], None]
+"""Registers a teardown. It runs also after a setup that failed, or that was given up and is still running."""
 
 
 class Fixture(Struct, frozen=True):
@@ -36,31 +39,28 @@ class Fixture(Struct, frozen=True):
 
 
 def load_fixtures(references: Sequence[str], root: Path) -> list[Fixture]:
-    """In the order in which to set them up. Their names differ. Raises `AesError` for any mistake."""
+    """Return the fixtures as listed, but each after those that it needs. Raises `AesError` for any mistake."""
     functions = {fixture_name(reference): _load(reference, root) for reference in references}
-    known = [*functions, *_OWN]
-    fixtures = {}
-    for name, function in functions.items():
-        for needed in required_parameters(function):
+    known = [*functions, *_BUILT_IN]
+    ordered: dict[str, Fixture] = {}
+
+    def add(name: str, needed_by: tuple[str, ...]) -> None:
+        if name in needed_by:
+            circle = (*needed_by[needed_by.index(name) :], name)
+            raise AesError(f"fixtures need each other in a circle: {' → '.join(circle)}. Break it.")
+        if name in ordered or name in _BUILT_IN:
+            return
+        for needed in required_parameters(functions[name]):
             if needed not in known:
                 hint = suggestion(needed, known) or "List it in `fixtures`."
                 raise AesError(f'the fixture "{name}" names "{needed}", which is no fixture. {hint}')
-        needs = tuple(parameter for parameter in inspect.signature(function).parameters if parameter in known)
-        fixtures[name] = Fixture(name, function, needs)
-    try:
-        TopologicalSorter({name: fixture.needs for name, fixture in fixtures.items()}).prepare()
-    except CycleError as error:
-        raise AesError(f"fixtures need each other in a circle: {' → '.join(error.args[1])}. Break it.") from None
-    ordered: dict[str, Fixture] = {}
+        needs = tuple(parameter for parameter in inspect.signature(functions[name]).parameters if parameter in known)
+        for needed in needs:
+            add(needed, (*needed_by, name))
+        ordered[name] = Fixture(name, functions[name], needs)
 
-    def add(name: str) -> None:
-        if name in fixtures and name not in ordered:
-            for needed in fixtures[name].needs:
-                add(needed)
-            ordered[name] = fixtures[name]
-
-    for name in fixtures:
-        add(name)
+    for name in functions:
+        add(name, ())
     return list(ordered.values())
 
 
@@ -78,158 +78,129 @@ def _load(reference: str, root: Path) -> Any:
     return function
 
 
-class _InUse:
-    """One fixture in one trial. It has a context of its own, in which no tape is current."""
-
-    def __init__(self, fixture: Fixture, arguments: Mapping[str, Any]) -> None:
-        self.name = fixture.name
-        self.context = copy_context()
-        self.context.run(TAPE_CONTEXT.set, None)
-        self._call: Callable[[], Any] = lambda: fixture.function(**arguments)
-
-    async def set_up(self) -> Any:
-        raise NotImplementedError
-
-    async def tear_down(self) -> None:
-        """Also after a `set_up` that failed, or that was given up and is still running."""
-        raise NotImplementedError
-
-
-class _Sync(_InUse):
-    def __init__(self, fixture: Fixture, arguments: Mapping[str, Any], thread: Submit) -> None:
-        super().__init__(fixture, arguments)
-        self._thread = thread
-        self._generator: Any = None
-        self._is_set_up = False
-
-    async def set_up(self) -> Any:
-        return await threads.run(lambda: self.context.run(self._first_half), self._thread)
-
-    async def tear_down(self) -> None:
-        if self._is_set_up and self._generator is None:
-            return
-        thread: Submit | None = self._thread
-        if self._is_set_up:
-            try:
-                await asyncio.wait_for(threads.run(lambda: None, thread), _GRACE)
-            except TimeoutError:  # An agent whose time is up still holds it.
-                thread = None
-        await threads.run(lambda: self.context.run(self._second_half), thread)
-
-    def _first_half(self) -> Any:
-        value = self._call()
-        if inspect.isgenerator(value):
-            self._generator = value
-            value = next(value, _UNSET)
-        self._is_set_up = True
-        return _yielded(value)
-
-    def _second_half(self) -> None:
-        if self._generator is not None:
-            _ended(next(self._generator, _UNSET))
-
-
-class _Async(_InUse):
-    """Both halves run in one task, as task groups and the clients built on them require."""
-
-    async def set_up(self) -> Any:
-        self._value: asyncio.Future[Any] = asyncio.Future()
-        self._released = asyncio.Event()
-        self._task = asyncio.create_task(self._hold(), context=self.context)
-        await asyncio.wait([self._task, self._value], return_when=asyncio.FIRST_COMPLETED)
-        if not self._value.done():
-            raise self._task.result() or AesError("it ended early")
-        return self._value.result()
-
-    async def tear_down(self) -> None:
-        self._released.set()
-        if not self._value.done():
-            self._task.cancel()
-        if (error := await self._task) and self._value.done():
-            raise error
-
-    async def _hold(self) -> BaseException | None:
-        """Returns what was raised, since SystemExit in a task would end the event loop."""
-        try:
-            made = self._call()
-            if not inspect.isasyncgen(made):
-                self._value.set_result(await made)
-                return None
-            self._value.set_result(_yielded(await anext(made, _UNSET)))
-            try:
-                await self._released.wait()
-            finally:
-                _ended(await anext(made, _UNSET))
-        except asyncio.CancelledError:
-            return AesError("it was cancelled")
-        except BaseException as error:
-            return error
-        return None
-
-
-def _yielded(value: Any) -> Any:
-    if value is _UNSET:
-        raise AesError("it ended before its `yield`")
-    return value
-
-
-def _ended(value: Any) -> None:
-    if value is not _UNSET:
-        raise AesError("it yields twice. A fixture yields once")
-
-
 @asynccontextmanager
 async def open_fixtures(
     fixtures: Sequence[Fixture], context: Any, workspace: Path | None, root: Path, timeout: float
 ) -> AsyncIterator[Fixtures]:
-    """Raises `AesError` where one cannot be set up or torn down. Inside, the context variables that they set hold."""
-    seconds = max(timeout, _LEAST_SECONDS)
-    own = {"context": deepcopy(context), "workspace": workspace}
-    values: dict[str, Any] = {}
-    in_use: list[_InUse] = []
-    failures: list[str] = []
+    """Set the fixtures up for one trial. Raises `AesError` where one cannot be set up or torn down.
 
-    async def guarded(fixture: _InUse, half: Callable[[], Awaitable[Any]], done: str) -> Any:
-        limit = asyncio.timeout(seconds)
+    Each runs in a context of its own, in which no tape is current. The context variables that it sets hold inside.
+    """
+    seconds = max(timeout, _LEAST_SECONDS)
+    values = {"context": deepcopy(context), "workspace": workspace}
+    failures: list[str] = []
+    teardowns = AsyncExitStack()
+
+    async def attempt(name: str, done: str, step: Callable[[], Awaitable[Any]]) -> Any:
         try:
-            async with limit:
-                return await half()
+            async with asyncio.timeout(seconds) as limit:
+                return await step()
         except asyncio.CancelledError:
             raise
         except BaseException as error:
             why = f"it took over {seconds:g} s. Raise the case's `timeout`." if limit.expired() else _why(error, root)
-            failures.append(f'the fixture "{fixture.name}" could not be {done}: {why}')
+            failures.append(f'the fixture "{name}" could not be {done}: {why}')
 
-    async def close() -> None:
-        for fixture in reversed(in_use):
-            await guarded(fixture, fixture.tear_down, "torn down")
+    def tear_down_later(name: str, step: Callable[[], Awaitable[None]]) -> None:
+        teardowns.push_async_callback(attempt, name, "torn down", step)
 
     with ExitStack() as stack:
         has_sync = not all(threads.is_async(fixture.function) for fixture in fixtures)
         thread = stack.enter_context(threads.one_thread()) if has_sync else None
         try:
             for fixture in fixtures:
-                arguments = {name: (own | values)[name] for name in fixture.needs}
-                is_sync = thread and not threads.is_async(fixture.function)
-                used = _Sync(fixture, arguments, thread) if thread and is_sync else _Async(fixture, arguments)
-                in_use.append(used)
-                values[fixture.name] = await guarded(used, used.set_up, "set up")
+                own_context = copy_context()
+                own_context.run(TAPE_CONTEXT.set, None)
+                call = partial(fixture.function, **{name: values[name] for name in fixture.needs})
+                on_exit = partial(tear_down_later, fixture.name)
+                set_up = _set_up_async if threads.is_async(fixture.function) else partial(_set_up_sync, thread)
+                values[fixture.name] = await attempt(
+                    fixture.name, "set up", partial(set_up, call, own_context, on_exit)
+                )
                 if failures:
                     break
-                _take_over(used.context, stack)
+                for variable, value in own_context.items():
+                    if variable is not TAPE_CONTEXT and variable.get(_UNSET) is not value:
+                        stack.callback(variable.reset, variable.set(value))
             else:
-                yield Fixtures(values, thread)
+                yield Fixtures({fixture.name: values[fixture.name] for fixture in fixtures}, thread)
         finally:
-            await threads.to_its_end(close())
+            await threads.to_its_end(teardowns.aclose())
     if failures:
         raise AesError("\n".join(failures))
 
 
-def _take_over(context: Context, stack: ExitStack) -> None:
-    """Set here, until the stack closes, the variables that a fixture has set."""
-    for variable, value in context.items():
-        if variable is not TAPE_CONTEXT and variable.get(_UNSET) is not value:
-            stack.callback(variable.reset, variable.set(value))
+async def _set_up_sync(thread: Submit | None, call: Callable[[], Any], context: Context, on_exit: _OnExit) -> Any:
+    """Return a sync fixture's value. Both halves run on `thread`, unless an agent whose time is up still holds it."""
+    is_set_up = False
+
+    def halves() -> Iterator[Any]:
+        made = call()
+        generator = made if inspect.isgenerator(made) else iter([made])
+        yield _first_value(next(generator, _UNSET))
+        _check_ended(next(generator, _UNSET))
+
+    async def tear_down() -> None:
+        free_thread = thread
+        if is_set_up:
+            try:
+                await asyncio.wait_for(threads.run(lambda: None, thread), _GRACE)
+            except TimeoutError:
+                free_thread = None
+        await threads.run(lambda: context.run(next, running, None), free_thread)
+
+    running = halves()
+    on_exit(tear_down)
+    value = await threads.run(lambda: context.run(next, running), thread)
+    is_set_up = True
+    return value
+
+
+async def _set_up_async(call: Callable[[], Any], context: Context, on_exit: _OnExit) -> Any:
+    """Return an async fixture's value. Both halves run in one task, as task groups and their clients require."""
+    value: asyncio.Future[Any] = asyncio.Future()
+    released = asyncio.Event()
+
+    async def halves() -> BaseException | None:
+        """Return what was raised, since SystemExit in a task would end the event loop."""
+        try:
+            made = call()
+            if inspect.isasyncgen(made):
+                value.set_result(_first_value(await anext(made, _UNSET)))
+                try:
+                    await released.wait()
+                finally:
+                    _check_ended(await anext(made, _UNSET))
+            else:
+                value.set_result(await made)
+        except BaseException as error:
+            return AesError("it was cancelled") if isinstance(error, asyncio.CancelledError) else error
+        return None
+
+    async def tear_down() -> None:
+        released.set()
+        if not value.done():
+            task.cancel()
+        if (error := await task) and value.done():
+            raise error
+
+    task = asyncio.create_task(halves(), context=context)
+    on_exit(tear_down)
+    await asyncio.wait([task, value], return_when=asyncio.FIRST_COMPLETED)
+    if not value.done():
+        raise task.result() or AesError("it ended early")
+    return value.result()
+
+
+def _first_value(value: Any) -> Any:
+    if value is _UNSET:
+        raise AesError("it ended before its `yield`")
+    return value
+
+
+def _check_ended(value: Any) -> None:
+    if value is not _UNSET:
+        raise AesError("it yields twice. A fixture yields once")
 
 
 def _why(error: BaseException, root: Path) -> str:

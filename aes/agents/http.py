@@ -1,39 +1,42 @@
-"""An agent behind any HTTP endpoint."""
+"""Agents behind any HTTP endpoint, and the error messages that they share with A2A agents."""
 
 import json
 import re
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Annotated, Any, Literal
 from urllib.parse import quote as escape
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from aes.agents import remote
-from aes.agents.base import Agent, History, Respond, TrialContext
-from aes.agents.connection import AgentForm, Connection, Header, Url
+from aes.agents.base import History, Open, Respond, TrialContext
+from aes.agents.file import AgentForm, Connection, Header, Url
 from aes.capture.current import use_tape
 from aes.capture.http import httpx
+from aes.capture.soundness import retry_after
 from aes.core import jsonpath
-from aes.core.errors import AesError, suggestion
+from aes.core.errors import AesError, ProviderError, suggestion
 from aes.core.fields import Json, Word
-from aes.core.text import as_text, dumps, quote
+from aes.core.text import as_text, clip, dumps, quote
 from aes.core.transcript import UNREPORTED_TOOLS, BlindSpot, Response, with_blind_spots
 from aes.settings import Settings
 
+_TRANSIENT = (429, 502, 503, 504)
+"""The statuses of a gateway's trouble, which is worth another trial. Any other, 500 too, is the agent's failure."""
 MOST_ANSWER_BYTES = 64 * 2**20
-_BLANKS = ("input", "history", "messages", "context", "conversation")
-_BLANK = re.compile(r"\{\{\s*(\w+)\s*\}\}")
+_PLACEHOLDERS = ("input", "history", "messages", "context", "conversation")
+_PLACEHOLDER = re.compile(r"\{\{\s*(\w+)\s*\}\}")
 _WEB_PAGE = re.compile(r"(?i)\s*<(!doctype html|html)")
 _PLAIN_START = re.compile(r"\$(?:\.[\w-]+|\[\d+\])*|[\w-]+")
 """The part of a JSONPath that comes before any wildcard or filter."""
 
 
-def _known_blanks(template: Any) -> Any:
-    for name in _BLANK.findall(dumps(template)):
-        if name not in _BLANKS:
-            raise ValueError(f"nothing fills in {{{{{name}}}}}. {suggestion(name, _BLANKS)}")
+def _known_placeholders(template: Any) -> Any:
+    for name in _PLACEHOLDER.findall(dumps(template)):
+        if name not in _PLACEHOLDERS:
+            raise ValueError(f"nothing fills in {{{{{name}}}}}. {suggestion(name, _PLACEHOLDERS)}")
     return template
 
 
@@ -65,63 +68,56 @@ class HttpConnection(Connection):
     `error`.
     """
 
-    url: Annotated[Url, AfterValidator(_known_blanks)]
+    url: Annotated[Url, AfterValidator(_known_placeholders)]
     method: Annotated[Literal["POST", "PUT", "GET"], BeforeValidator(lambda name: str(name).upper())] = "POST"
     headers: dict[Header, Header] = Field(default_factory=dict)
-    body: Annotated[Json, AfterValidator(_known_blanks)] = None
+    body: Annotated[Json, AfterValidator(_known_placeholders)] = None
     answer: ReplyPath | None = None
     tool_calls: ReplyPath | None = None
     usage: ReplyPath | None = None
 
-    @property
-    def remote(self) -> bool:
+    def is_remote(self) -> bool:
         return True
 
-    def agent(self, form: AgentForm, settings: Settings) -> Agent:
-        return HttpAgent(self)
-
-
-class HttpAgent(Agent):
-    def __init__(self, connection: HttpConnection) -> None:
-        self._connection, self._body = connection, connection.body
-        if self._body is None and connection.method != "GET":
-            self._body = {"input": "{{input}}", "history": "{{history}}"}
-        if {"input", "messages"}.isdisjoint(_BLANK.findall(dumps([connection.url, self._body]))):
+    def opener(self, form: AgentForm, settings: Settings) -> Open:
+        if {"input", "messages"}.isdisjoint(_PLACEHOLDER.findall(dumps([self.url, self._template()]))):
             raise AesError('the case\'s input would never be sent. Put "{{input}}" in `body` or `url`.')
-        written = {name: getattr(connection, name) for name in ("answer", "tool_calls", "usage")}
-        written["calls_start"] = (start := _PLAIN_START.match(connection.tool_calls or "")) and start[0]
-        self._paths = {name: path for name, path in written.items() if path}
+        return self._open
+
+    def _template(self) -> Any:
+        is_default = self.body is None and self.method != "GET"
+        return {"input": "{{input}}", "history": "{{history}}"} if is_default else self.body
 
     @asynccontextmanager
-    async def open(self, trial: TrialContext) -> AsyncIterator[Respond]:
+    async def _open(self, trial: TrialContext) -> AsyncIterator[Respond]:
         conversation = str(uuid.uuid4())
 
         async def answer(message: Any, history: History) -> Response:
-            given = trial.own_text(message)
+            given = trial.prefer_text(message)
             messages = [*history, {"role": "user", "content": given}]
-            values = dict(zip(_BLANKS, (given, history, messages, trial.case.context, conversation), strict=True))
+            values = dict(zip(_PLACEHOLDERS, (given, history, messages, trial.case.context, conversation), strict=True))
             with use_tape(None):
                 return self._read(await self._send(client, values), trial)
 
-        async with remote.new_client({"content-type": "application/json"}) as client:
-            client.headers.update(self._connection.headers)
+        async with new_client({"content-type": "application/json"}) as client:
+            client.headers.update(self.headers)
             yield answer
 
     async def _send(self, client: Any, values: dict[str, Any]) -> str:
-        url = _BLANK.sub(lambda blank: escape(as_text(values[blank[1]]), safe=""), self._connection.url)
-        body = None if self._body is None else json.dumps(_filled(self._body, values))
+        url = _PLACEHOLDER.sub(lambda found: escape(as_text(values[found[1]]), safe=""), self.url)
+        body = None if self._template() is None else json.dumps(_filled(self._template(), values))
         content = bytearray()
         try:
-            async with client.stream(self._connection.method, url, content=body) as response:
+            async with client.stream(self.method, url, content=body) as response:
                 async for chunk in response.aiter_bytes():
                     content += chunk
                     if len(content) > MOST_ANSWER_BYTES:
                         raise AesError(f"its answer is larger than the limit of {MOST_ANSWER_BYTES // 2**20} MB.")
         except httpx().RequestError as error:
-            raise remote.unreachable(url, error) from None
+            raise connection_error(url, error) from None
         text = content.decode(response.encoding, errors="replace").removeprefix("\ufeff")
         if not response.is_success:
-            raise remote.refusal(url, response, text)
+            raise status_error(url, response, text)
         if "text/html" in response.headers.get("content-type", "") and _WEB_PAGE.match(text):
             raise AesError(
                 f"its reply is a web page, as a proxy's sign-in page is: {quote(text)}. "
@@ -133,39 +129,66 @@ class HttpAgent(Agent):
         try:
             data = json.loads(text)
         except (ValueError, RecursionError):
-            if self._paths:
+            if self.answer or self.tool_calls or self.usage:
                 raise AesError(f"its reply is not JSON: {quote(text)}") from None
             data = text
         whole = data if isinstance(data, dict | list | str) else text  # As a number, 1.10 would lose its spelling.
-        answers = self._find("answer", data) if "answer" in self._paths else [whole]
+        answers = _find(self.answer, data) if self.answer else [whole]
         if not answers:
-            raise AesError(f"its reply has nothing at {self._connection.answer}: {quote(data)}. Check `answer`.")
+            raise AesError(f"its reply has nothing at {self.answer}: {quote(data)}. Check `answer`.")
         if answers == [""] and isinstance(data, dict) and data.get("error"):
             raise AesError(f"its reply has an error and an empty answer: {quote(data)}.")
-        calls = [c for found in self._find("tool_calls", data) for c in (found if type(found) is list else [found])]
-        usage = next(iter(self._find("usage", data)), None)
-        metadata = {} if "tool_calls" in self._paths else dict(UNREPORTED_TOOLS)
+        calls = [c for found in _find(self.tool_calls, data) for c in (found if type(found) is list else [found])]
+        usage = next(iter(_find(self.usage, data)), None)
+        metadata = {} if self.tool_calls else dict(UNREPORTED_TOOLS)
         response = Response(answers[0] if len(answers) == 1 else answers, calls, usage, metadata=metadata)
-        if "calls_start" in self._paths and not self._find("calls_start", data, nulls=True):
-            reason = f"the agent's reply has nothing at {self._connection.tool_calls}"
+        start = _PLAIN_START.match(self.tool_calls or "")
+        if start and not jsonpath.find(start[0], data, lenient=True):
+            reason = f"the agent's reply has nothing at {self.tool_calls}"
             remedy = "Check `tool_calls` in its file, or have it send an empty list"
             trial.warn(f"{reason[0].upper()}{reason[1:]}. {remedy}.")
             return with_blind_spots(response, [BlindSpot(reason, remedy)])
         return response
 
-    def _find(self, name: str, data: Any, *, nulls: bool = False) -> list[Any]:
-        found = jsonpath.find(self._paths[name], data, lenient=True) if name in self._paths else []
-        return [value for value in found if nulls or value is not None]
+
+def _find(path: str | None, data: Any) -> list[Any]:
+    """Return the values at a path that are not null."""
+    return [value for value in jsonpath.find(path, data, lenient=True) if value is not None] if path else []
 
 
 def _filled(template: Any, values: dict[str, Any]) -> Any:
-    """A blank alone becomes its JSON value, and one inside other text becomes text."""
+    """Fill in the placeholders. One that stands alone becomes its JSON value, and one inside text becomes text."""
     if isinstance(template, dict):
         return {key: _filled(item, values) for key, item in template.items()}
     if isinstance(template, list):
         return [_filled(item, values) for item in template]
     if not isinstance(template, str):
         return template
-    if whole := _BLANK.fullmatch(template):
+    if whole := _PLACEHOLDER.fullmatch(template):
         return values[whole[1]]
-    return _BLANK.sub(lambda blank: as_text(values[blank[1]]), template)
+    return _PLACEHOLDER.sub(lambda found: as_text(values[found[1]]), template)
+
+
+def new_client(headers: Mapping[str, str]) -> Any:
+    """Return a client that follows no redirect, which would carry the headers elsewhere, and has no time limit."""
+    return httpx().AsyncClient(headers=dict(headers), timeout=None)
+
+
+def host(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2]
+
+
+def status_error(url: str, response: Any, text: str) -> AesError:
+    """Return the error for a status outside 2xx."""
+    status = response.status_code
+    said = clip(" ".join(text.split()))
+    hint = " Check the credentials in the agent file." if status in (401, 403) else ""
+    if "location" in response.headers:
+        hint = f" It points to {response.headers['location']}. Put the final address in `url`."
+    message = f"{host(url)} answered {status}{f': {said}' if said else '.'}{hint}"
+    return ProviderError(message, retry_after(dict(response.headers))) if status in _TRANSIENT else AesError(message)
+
+
+def connection_error(url: str, error: BaseException) -> AesError:
+    cause = str(error) or type(error).__name__
+    return AesError(f"the connection to {host(url)} failed ({cause}). Check that the agent is running there.")

@@ -1,18 +1,17 @@
-"""Which agent answers each case. Each is imported once."""
+"""Finding and importing the agent of each case."""
 
 from collections.abc import Sequence
-from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec import Struct
 
-from aes.agents import load_agent
-from aes.agents.base import Agent
+from aes.agents.base import Agent, TrialContext
 from aes.agents.fixtures import Fixture, load_fixtures
 from aes.agents.python import PythonAgent
 from aes.core import seeded_random
 from aes.core.case import Case
 from aes.core.errors import Abort, AesError, Diagnostic, InvalidInput
+from aes.core.imports import load_object, own
 from aes.core.result import Key, Source
 from aes.core.text import as_text
 from aes.settings import Settings, is_agent_file
@@ -21,15 +20,48 @@ NO_AGENT = "none"
 """As a case's agent: its answers were imported, and nothing can give them again."""
 
 
-class _FailedImport(Struct, frozen=True):
-    error: BaseException
-    traceback: TracebackType | None
+def load_agent(reference: Any, settings: Settings) -> Agent:
+    """Return the agent for a Python object, `module:name`, `path.py:name`, `cmd:COMMAND` or an agent file.
+
+    Raises `AesError` for a mistake in the reference or the file, and whatever importing the agent raises.
+    """
+    if not isinstance(reference, str):
+        return PythonAgent(reference, settings.fixture_names)
+    if reference.startswith("cmd:"):
+        from aes.agents.command import CommandAgent
+
+        return CommandAgent.from_line(reference.removeprefix("cmd:"))
+    if is_agent_file(reference):
+        from aes.agents.file import FileAgent
+
+        return FileAgent(reference, settings)
+    if ":" not in reference:
+        raise AesError(f'"{reference}" names no agent. Use module:name, path.py:name, cmd:COMMAND or an agent file.')
+    return PythonAgent(load_object(reference, settings.root), settings.fixture_names)
+
+
+class FailedImport(Agent):
+    """Stands in for an agent whose import raised. Opening it raises that again, which makes it the trial's error."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+        self._traceback = error.__traceback__
+
+    def open(self, trial: TrialContext) -> NoReturn:
+        raise self.error.with_traceback(self._traceback)
+
+
+class _RecordedAnswers(Agent):
+    """Stands in for an agent that is not imported, since a recording holds all its answers."""
+
+    def open(self, trial: TrialContext) -> NoReturn:
+        raise AesError("this case has imported answers and no agent. Replay it, or name an agent for it.")
 
 
 class AgentSetup(Struct, frozen=True):
-    """Who answers a case, and on what terms."""
+    """A case's agent, with the settings and fixtures that apply to it."""
 
-    loaded: Agent | _FailedImport | None
+    agent: Agent
     answers_only: bool
     timeout: float
     judges_timeout: float
@@ -37,27 +69,20 @@ class AgentSetup(Struct, frozen=True):
     """A digest of what the agent's file says, where it has one."""
     fixtures: Sequence[Fixture]
     runs_here: bool
-    """It is Python code in this process."""
-
-    def agent(self) -> Agent:
-        """Raises again whatever importing the agent raised, which makes that the trial's error."""
-        if self.loaded is None:
-            raise AesError("this case has imported answers and no agent. Replay it, or name an agent for it.")
-        if isinstance(self.loaded, _FailedImport):
-            raise self.loaded.error.with_traceback(self.loaded.traceback)
-        return self.loaded
+    """Whether it is Python code in this process."""
 
 
 class Agents:
-    """`given` is a program's own agent, which then answers every case."""
+    """The agents of one session, each imported once. `given` is a program's own, which then answers every case."""
 
     def __init__(self, settings: Settings, source: Source, given: Any = None) -> None:
         self._settings = settings
         self._replaying = source is Source.REPLAY
         self._given = given
-        self._loaded: dict[tuple[str | None, ...], Agent | _FailedImport] = {}
-        self._setups: dict[tuple[Any, ...], AgentSetup] = {}
+        self._loaded: dict[tuple[str, ...], Agent] = {}
         self._cases: Sequence[Case] = ()
+        self.setups: dict[Key, AgentSetup] = {}
+        """The setup of each prepared case that is not skipped."""
 
     @property
     def openings(self) -> dict[str, Key]:
@@ -67,24 +92,20 @@ class Agents:
 
     @property
     def least_timeout(self) -> float:
-        """Among the prepared cases."""
-        return min((setup.timeout for setup in self._setups.values()), default=self._settings.timeout)
+        """The shortest time limit among the prepared cases."""
+        return min((setup.timeout for setup in self.setups.values()), default=self._settings.timeout)
 
     def prepare(self, cases: Sequence[Case]) -> None:
         """Import the agents. Raises `InvalidInput` for what is wrong with any, before anything is paid for."""
         self._cases = cases
-        problems: dict[str, Diagnostic] = {}
         if any(case.clock == "recorded" for case in cases):
             seeded_random.install()
-        ready = None
-        for case in cases:
-            if case.skip:
-                continue
+        problems: dict[str, Diagnostic] = {}
+        shared: dict[tuple[Any, ...], AgentSetup] = {}
+        for case in (case for case in cases if not case.skip):
+            terms = case.agent, case.replay, case.timeout, *case.fixtures
             try:
-                agent = self.setup_of(case).loaded
-                if agent is not ready and isinstance(agent, Agent) and not self._replaying:
-                    agent.prepare_live()
-                ready = agent
+                self.setups[case.key] = shared[terms] = shared.get(terms) or self._set_up(case)
             except AesError as error:
                 named_by_case = case.fixtures or (case.agent and self._reference(case) == case.agent)
                 problem = Diagnostic(str(error), case.file, case.line) if named_by_case else Diagnostic(str(error))
@@ -92,50 +113,42 @@ class Agents:
         if problems:
             raise InvalidInput(problems.values())
 
-    def setup_of(self, case: Case) -> AgentSetup:
-        """Imports the case's agent, unless nothing will call it."""
-        asked = case.agent, case.replay, case.timeout, *case.fixtures
-        if asked not in self._setups:
-            self._setups[asked] = self._new_setup(case)
-        return self._setups[asked]
-
-    def _new_setup(self, case: Case) -> AgentSetup:
+    def _set_up(self, case: Case) -> AgentSetup:
+        """Import the case's fixtures, and its agent unless nothing will call it."""
         settings = self._settings.with_fixtures(case.fixtures)
         fixtures = load_fixtures(settings.fixtures, settings.root)
+        reference = self._reference(case)
         imported = case.agent == NO_AGENT
         answers_only = imported or settings.pick("replay", case.replay) == "answers"
         never_called = imported or (answers_only and self._replaying)
-        loaded = None if never_called else self._load(case, settings)
-        agent = loaded if isinstance(loaded, Agent) else None
-        timeout = settings.pick("timeout", case.timeout or (agent and agent.timeout))
-        answers_only = answers_only or bool(agent and agent.answers_only)
-        judges_timeout = max(timeout, settings.timeout)
-        definition = "" if imported else self._definition(case)
-        runs_here = isinstance(loaded, PythonAgent)
-        return AgentSetup(loaded, answers_only, timeout, judges_timeout, definition, fixtures, runs_here)
+        agent = _RecordedAnswers() if never_called else self._load(reference, settings)
+        if not self._replaying:
+            agent.prepare_live()
+        timeout = settings.pick("timeout", case.timeout or agent.timeout)
+        has_file = not imported and is_agent_file(reference) and not reference.startswith("cmd:")
+        return AgentSetup(
+            agent,
+            answers_only=answers_only or agent.answers_only,
+            timeout=timeout,
+            judges_timeout=max(timeout, settings.timeout),
+            definition=own("aes.agents.file:definition_of")(reference, settings) if has_file else "",
+            fixtures=fixtures,
+            runs_here=isinstance(agent, PythonAgent),
+        )
 
-    def _definition(self, case: Case) -> str:
-        reference = self._reference(case)
-        if not reference or reference.startswith("cmd:") or not is_agent_file(reference):
-            return ""
-        from aes.agents.file import definition_of
+    def _reference(self, case: Case) -> str:
+        """Return how the settings or the case name the agent. It is empty where none is named, or one is given."""
+        return "" if self._given else self._settings.pick("agent", case.agent) or ""
 
-        return definition_of(reference, self._settings)
-
-    def _reference(self, case: Case) -> str | None:
-        reference: str | None = None if self._given else self._settings.pick("agent", case.agent)
-        return reference
-
-    def _load(self, case: Case, settings: Settings) -> Agent | _FailedImport:
-        reference = self._reference(case)
+    def _load(self, reference: str, settings: Settings) -> Agent:
+        if not (reference or self._given):
+            raise AesError('no agent is named. Put agent = "module:function" in aes.toml, or pass --agent.')
         key = (reference, *settings.fixture_names)
         if key not in self._loaded:
-            if not (reference or self._given):
-                raise AesError('no agent is named. Put agent = "module:function" in aes.toml, or pass --agent.')
             try:
                 self._loaded[key] = load_agent(reference or self._given, settings)
             except AesError:
                 raise
             except (Exception, SystemExit, Abort) as error:
-                self._loaded[key] = _FailedImport(error, error.__traceback__)
+                self._loaded[key] = FailedImport(error)
         return self._loaded[key]

@@ -3,15 +3,16 @@
 import inspect
 import os
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
 from aes import llm
-from aes.agents.base import Agent, History, Respond, TrialContext
-from aes.agents.connection import AgentForm, Connection
+from aes.agents.base import History, Open, Respond, TrialContext
+from aes.agents.file import AgentForm, Connection
 from aes.core import threads
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
@@ -53,11 +54,60 @@ class ModelConnection(Connection):
     options: Annotated[dict[str, Any], BeforeValidator(typed)] = Field(default_factory=dict)
     """Further fields of each request, such as `temperature`."""
 
-    def agent(self, form: AgentForm, settings: Settings) -> Agent:
-        return ModelAgent(self, settings)
+    def opener(self, form: AgentForm, settings: Settings) -> Open:
+        is_file = _PROMPT_FILE.fullmatch(self.system) or os.path.isfile(settings.root / self.system)
+        system = read_text(settings.root / self.system).strip() if is_file else self.system
+        offered = (_Tool(reference, settings) for reference in self.tools)
+        tools = {tool.name: tool for tool in offered}
+        if len(tools) < len(self.tools):
+            raise AesError("two tools have one name. Rename one.")
+        return partial(self._open, system, tools)
+
+    @asynccontextmanager
+    async def _open(self, system: str, tools: dict[str, "_Tool"], trial: TrialContext) -> AsyncIterator[Respond]:
+        model = self._resolve(trial)
+        trial.tape.set_pin("agent model", model.model)
+        chat_class = _OpenAIChat if model.model.startswith("openai:") else _AnthropicChat
+        chat = chat_class(trial, model, self.options, system, tools.values())
+        if not trial.tape.replays(Channel.AGENT) and (warning := llm.key_warning(model)):
+            trial.warn(warning)
+
+        async def run(call: ToolCall) -> str:
+            if call.name not in tools:
+                return f'Error: there is no tool "{call.name}".'
+            return as_text(jsonable(await tools[call.name].call(call.arguments)))
+
+        async def answer(message: Any, history: History) -> Response:
+            chat.messages.append({"role": "user", "content": trial.as_text(message)})
+            for _ in range(self.max_steps):
+                try:
+                    text, calls = await chat.step()
+                except Exception as error:
+                    if not hasattr(error, "request"):
+                        raise
+                    raise AesError(f"{model.model}: {clip(str(error), 500)}") from None
+                if not calls:
+                    return Response(text)
+                chat.add_results([(call.id, await run(call)) for call in calls])
+            steps = count(self.max_steps, "step")
+            raise AesError(f"the model was still calling tools after {steps}. Raise `max_steps` if that is right.")
+
+        yield answer
+
+    def _resolve(self, trial: TrialContext) -> ModelForm:
+        """Return the model. Replay needs no key, and takes from the recording what an unset variable would say."""
+        recorded = trial.tape.recorded.recorded_choices.get("agent model")
+        if not (recorded and trial.tape.replays(Channel.AGENT)):
+            return llm.resolve(self.model, trial.settings)
+        known = trial.settings.models.get(self.model)
+        written = known.model if known else self.model
+        model = recorded if unset_variables(written) else llm.resolve(written, trial.settings).model
+        return ModelForm(model=model, base_url=_NOWHERE, max_tokens=known.max_tokens if known else None)
 
 
-class _OfferedTool:
+class _Tool:
+    """A Python function that is offered to the model, with a schema made from its signature."""
+
     def __init__(self, reference: str, settings: Settings) -> None:
         self._function: Callable[..., Any] = load_object(reference, settings.root)
         self.name = re.split(r"[:.]", reference)[-1]
@@ -80,7 +130,7 @@ class _OfferedTool:
             raise AesError(f"{reference} cannot be a tool: {cause}. Name a function of JSON types.") from None
 
     async def call(self, arguments: Any) -> Any:
-        """Wrong arguments are the model's to mend. An exception from the tool is the agent's error."""
+        """Return the tool's result, or tell the model that the arguments are wrong. The tool's exceptions pass."""
         try:
             read = self._form.model_validate(arguments)
         except ValidationError as error:
@@ -91,116 +141,68 @@ class _OfferedTool:
         return await threads.call(self._function, **given)
 
 
-class ModelAgent(Agent):
-    def __init__(self, connection: ModelConnection, settings: Settings) -> None:
-        self._connection = connection
-        system = connection.system
-        is_file = _PROMPT_FILE.fullmatch(system) or os.path.isfile(settings.root / system)
-        self._system = read_text(settings.root / system).strip() if is_file else system
-        tools = [_OfferedTool(reference, settings) for reference in connection.tools]
-        self._tools = {tool.name: tool for tool in tools}
-        if len(self._tools) < len(tools):
-            raise AesError("two tools have one name. Rename one.")
-
-    @asynccontextmanager
-    async def open(self, trial: TrialContext) -> AsyncIterator[Respond]:
-        model = self._model(trial)
-        provider, _, name = model.model.partition(":")
-        client = trial.models.client(model)
-        trial.tape.set_pin("agent model", model.model)
-        chat_class = _OpenAIChat if provider == "openai" else _AnthropicChat
-        chat = chat_class(client, self._system, self._tools, trial.warn)
-        if not trial.tape.replays(Channel.AGENT) and (warning := llm.key_warning(model)):
-            trial.warn(warning)
-        request: dict[str, Any] = {"model": name, "extra_body": self._connection.options}
-
-        async def answer(message: Any, history: History) -> Response:
-            chat.messages.append({"role": "user", "content": trial.as_text(message)})
-            for _ in range(self._connection.max_steps):
-                try:
-                    text, calls = await chat.step(model.max_tokens, request)
-                except Exception as error:
-                    if not hasattr(error, "request"):
-                        raise
-                    raise AesError(f"{model.model}: {clip(str(error), 500)}") from None
-                if not calls:
-                    return Response(text)
-                chat.report([(call.id, await self._run(call)) for call in calls])
-            steps = count(self._connection.max_steps, "step")
-            raise AesError(f"the model was still calling tools after {steps}. Raise `max_steps` if that is right.")
-
-        yield answer
-
-    async def _run(self, call: ToolCall) -> str:
-        if call.name not in self._tools:
-            return f'Error: there is no tool "{call.name}".'
-        return as_text(jsonable(await self._tools[call.name].call(call.arguments)))
-
-    def _model(self, trial: TrialContext) -> ModelForm:
-        """Replay takes from the recording whatever an unset variable would have said, and needs no key."""
-        name = self._connection.model
-        pins = trial.tape.recorded.recorded_choices
-        known = trial.settings.models.get(name)
-        if not trial.tape.replays(Channel.AGENT) or "agent model" not in pins:
-            return llm.resolve(name, trial.settings)
-        written = known.model if known else name
-        model = pins["agent model"] if unset_variables(written) else llm.resolve(written, trial.settings).model
-        return ModelForm(model=model, base_url=_NOWHERE, max_tokens=known.max_tokens if known else None)
-
-
 class _OpenAIChat:
-    def __init__(self, client: Any, system: str, tools: dict[str, _OfferedTool], warn: Callable[[str], None]) -> None:
-        self._create = client.chat.completions.create
-        self._warn = warn
-        self._reasoning: dict[str, str] = {}
+    def __init__(
+        self, trial: TrialContext, model: ModelForm, options: dict[str, Any], system: str, tools: Iterable[_Tool]
+    ) -> None:
+        self._warn = trial.warn
+        self._model = model.model.partition(":")[2]
+        self._fields = ({"max_completion_tokens": model.max_tokens} if model.max_tokens else {}) | options
+        self._is_reasoning_off = False
         self.messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
-        offered = [{"name": t.name, "description": t.description, "parameters": t.schema} for t in tools.values()]
-        self._fixed = {"tools": [{"type": "function", "function": tool} for tool in offered]} if tools else {}
+        functions = [{"name": t.name, "description": t.description, "parameters": t.schema} for t in tools]
+        offered = {"tools": [{"type": "function", "function": each} for each in functions]} if functions else {}
+        create = trial.models.client(model).chat.completions.create
+        self._create = partial(create, model=self._model, messages=self.messages, extra_body=self._fields, **offered)
 
-    async def step(self, most: int | None, request: dict[str, Any]) -> tuple[str, list[ToolCall]]:
+    async def step(self) -> tuple[str, list[ToolCall]]:
+        """Call the model once, and return its text and the tools that it asks for."""
         try:
-            said = await self._ask(most, request)
+            reply = await self._create()
         except Exception as error:
             refuses_tools = getattr(error, "status_code", 0) == 400 and _TOOLS_NEED_NO_REASONING.search(str(error))
-            if not refuses_tools or self._reasoning:
+            if not refuses_tools or self._is_reasoning_off:
                 raise
-            model = request["model"]
-            if "reasoning_effort" in request["extra_body"]:
-                raise AesError(f"{model} takes tools only with its reasoning off. {_TURN_REASONING_OFF}") from None
-            self._reasoning = {"reasoning_effort": "none"}
-            self._warn(f"{model} takes tools only with its reasoning off, so aes turned it off. {_TURN_REASONING_OFF}")
-            said = await self._ask(most, request)
+            cause = f"{self._model} takes tools only with its reasoning off"
+            if "reasoning_effort" in self._fields:
+                raise AesError(f"{cause}. {_TURN_REASONING_OFF}") from None
+            self._is_reasoning_off = True
+            self._fields["reasoning_effort"] = "none"
+            self._warn(f"{cause}, so aes turned it off. {_TURN_REASONING_OFF}")
+            reply = await self._create()
+        said = reply.choices[0].message
         text = said.content or getattr(said, "refusal", None) or ""
         calls = said.tool_calls or []
         asked = {"tool_calls": [call.to_dict() for call in calls]} if calls else {}
         self.messages.append({"role": "assistant", "content": text, **asked})
         return text, [ToolCall(c.function.name, arguments_of(c.function.arguments or "{}"), id=c.id) for c in calls]
 
-    async def _ask(self, most: int | None, request: dict[str, Any]) -> Any:
-        limit = {"max_completion_tokens": most} if most else {}
-        fields = limit | self._reasoning | request["extra_body"]
-        reply = await self._create(model=request["model"], messages=self.messages, extra_body=fields, **self._fixed)
-        return reply.choices[0].message
-
-    def report(self, results: list[tuple[str, str]]) -> None:
+    def add_results(self, results: list[tuple[str, str]]) -> None:
         self.messages += [{"role": "tool", "tool_call_id": call, "content": result} for call, result in results]
 
 
 class _AnthropicChat:
-    def __init__(self, client: Any, system: str, tools: dict[str, _OfferedTool], warn: Callable[[str], None]) -> None:
-        self._create = client.messages.create
+    def __init__(
+        self, trial: TrialContext, model: ModelForm, options: dict[str, Any], system: str, tools: Iterable[_Tool]
+    ) -> None:
         self.messages: list[dict[str, Any]] = []
-        offered = [{"name": t.name, "description": t.description, "input_schema": t.schema} for t in tools.values()]
-        self._fixed = {name: value for name, value in (("system", system), ("tools", offered)) if value}
+        offered = [{"name": t.name, "description": t.description, "input_schema": t.schema} for t in tools]
+        self._create = partial(
+            trial.models.client(model).messages.create,
+            model=model.model.partition(":")[2],
+            messages=self.messages,
+            max_tokens=model.max_tokens or llm.ANTHROPIC_MAX_TOKENS,
+            extra_body=options,
+            **{name: value for name, value in (("system", system), ("tools", offered)) if value},
+        )
 
-    async def step(self, most: int | None, request: dict[str, Any]) -> tuple[str, list[ToolCall]]:
-        most = most or llm.ANTHROPIC_MAX_TOKENS
-        reply = await self._create(messages=self.messages, max_tokens=most, **request, **self._fixed)
+    async def step(self) -> tuple[str, list[ToolCall]]:
+        reply = await self._create()
         if reply.content:  # The API refuses an empty message.
             self.messages.append({"role": "assistant", "content": [block.to_dict() for block in reply.content]})
         text = "".join(block.text for block in reply.content if block.type == "text")
         return text, [ToolCall(b.name, b.input, id=b.id) for b in reply.content if b.type == "tool_use"]
 
-    def report(self, results: list[tuple[str, str]]) -> None:
+    def add_results(self, results: list[tuple[str, str]]) -> None:
         blocks = [{"type": "tool_result", "tool_use_id": call, "content": result} for call, result in results]
         self.messages.append({"role": "user", "content": blocks})

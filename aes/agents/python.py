@@ -22,7 +22,10 @@ _TEXT_NAMES = ("prompt", "message", "query", "question", "text")
 
 
 class PythonAgent(Agent):
-    """It may name `fixtures` as parameters. `arguments` go to a class as it is built."""
+    """A function, a callable object, or a class that is built once for each conversation.
+
+    It may name any of `fixtures` as parameters. `arguments` go to the class. Raises `AesError` if aes cannot call it.
+    """
 
     def __init__(self, target: Any, fixtures: Sequence[str], arguments: dict[str, Any] | None = None) -> None:
         name = getattr(target, "__name__", type(target).__name__)
@@ -34,24 +37,24 @@ class PythonAgent(Agent):
             raise AesError(f"the agent {name} cannot be called. Name a function, or a class with __call__.")
         method = target.__call__ if self._is_class else target
         self._is_async = threads.is_async(method)
-        self._built_with = _extras(target, 0, name, fixtures, self._arguments) if self._is_class else []
+        self._built_with = _extra_parameters(target, 0, name, fixtures, self._arguments) if self._is_class else []
         input_position = 1 if self._is_class else 0
-        self._called_with = _extras(method, input_position + 1, name, fixtures)
+        self._called_with = _extra_parameters(method, input_position + 1, name, fixtures)
         self._takes_text = _takes_text(method, input_position)
 
     def open(self, trial: TrialContext) -> AbstractAsyncContextManager[Respond]:
         if self._is_class:
-            return self._instance(trial)
+            return self._open_instance(trial)
         thread = trial.fixtures.thread
         in_thread: _Run = partial(threads.run, submit=thread) if thread else threads.run
-        return nullcontext(partial(self._answer, trial, self._target, _here if self._is_async else in_thread))
+        return nullcontext(partial(self._answer, trial, self._target, _run_here if self._is_async else in_thread))
 
     @asynccontextmanager
-    async def _instance(self, trial: TrialContext) -> AsyncIterator[Respond]:
+    async def _open_instance(self, trial: TrialContext) -> AsyncIterator[Respond]:
         given = None if self._is_async else trial.fixtures.thread
         with nullcontext(given) if self._is_async or given else threads.one_thread() as thread:
-            run: _Run = partial(threads.run, submit=thread) if thread else _here
-            arguments = _given(self._built_with, trial, []) | _own_copy(self._arguments)
+            run: _Run = partial(threads.run, submit=thread) if thread else _run_here
+            arguments = _extra_arguments(self._built_with, trial, []) | copy.deepcopy(self._arguments)
             agent = await run(lambda: self._target(**arguments))
             try:
                 yield partial(self._answer, trial, agent, run)
@@ -64,9 +67,10 @@ class PythonAgent(Agent):
                         await closing
 
     async def _answer(self, trial: TrialContext, agent: Any, run: _Run, message: Any, history: History) -> Response:
-        extras = _given(self._called_with, trial, history)
-        message = trial.own_text(message) if self._takes_text else message
-        value = await run(lambda: _drained(agent(_own_copy(message), **extras)))
+        extras = _extra_arguments(self._called_with, trial, history)
+        if self._takes_text and trial.case.text_input is not None:
+            message = trial.case.text_input
+        value = await run(lambda: _drained(agent(copy.deepcopy(message), **extras)))
         if type(value) is str:
             return Response(value)
         if inspect.isawaitable(value):
@@ -76,39 +80,42 @@ class PythonAgent(Agent):
         if value is None and trial.workspace is None:
             trial.warn('The agent returned None, which is judged as "null". Return its answer, or "" for none.')
         response = value if isinstance(value, Response) else Response(value)
-        return dataclasses.replace(response, output=_data(response.output))
+        return dataclasses.replace(response, output=_as_data(response.output))
 
 
-async def _here(function: Callable[[], Any]) -> Any:
+async def _run_here(function: Callable[[], Any]) -> Any:
     return function()
 
 
 async def _execute_tool(trial: TrialContext, name: str, arguments: dict[str, Any]) -> Any:
     """Run one of the trial's tools, and log the call."""
-    tools = trial.tools
-    call = ToolCall(name, jsonable(arguments))
     calls = trial.notes.tool_calls
     position = len(calls)
+    call = ToolCall(name, jsonable(arguments))
     calls.append(call)
-    if name not in tools:
-        hint = suggestion(name, tools) or "List it under `tools` in the settings."
+    if name not in trial.tools:
+        hint = suggestion(name, trial.tools) or "List it under `tools` in the settings."
         raise AesError(f'there is no tool "{name}". {hint}')
-    result = await threads.call(tools[name], **arguments)
+    result = await threads.call(trial.tools[name], **arguments)
     if position < len(calls) and calls[position] is call:  # Otherwise its turn has ended without it.
         calls[position] = replace(call, result=jsonable(result), answered=True)
     return result
 
 
-def _extras(
+def _signature(function: Any) -> inspect.Signature:
+    """Return the signature. A built-in that has none is taken to accept anything."""
+    try:
+        return inspect.signature(function)
+    except ValueError:
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _extra_parameters(
     function: Any, positional: int, name: str, fixtures: Sequence[str], others: Iterable[str] = ()
 ) -> list[str]:
-    """The extras that a function names. It must be callable with those and its input alone."""
-    try:
-        signature = inspect.signature(function)
-    except ValueError:
-        return []
-    extras = (*RESERVED, *fixtures)
-    names = [parameter for parameter in list(signature.parameters)[positional:] if parameter in extras]
+    """Return the extra parameters that a function names. It must be callable with those and its input alone."""
+    signature = _signature(function)
+    names = [each for each in list(signature.parameters)[positional:] if each in (*RESERVED, *fixtures)]
     try:
         signature.bind(*[None] * positional, **dict.fromkeys([*names, *others]))
     except TypeError as error:
@@ -123,39 +130,31 @@ def _extras(
 
 
 def _takes_text(function: Any, position: int) -> bool:
-    try:
-        parameters = list(inspect.signature(function).parameters.values())[position:]
-    except ValueError:
+    """Whether the input parameter is annotated as `str`, or has no annotation and a name that suggests text."""
+    parameters = list(_signature(function).parameters.values())
+    if position >= len(parameters):
         return False
-    if not parameters:
-        return False
-    first = parameters[0]
+    first = parameters[position]
     return first.name in _TEXT_NAMES if first.annotation is first.empty else first.annotation in (str, "str")
 
 
-def _given(names: list[str], trial: TrialContext, history: History) -> dict[str, Any]:
+def _extra_arguments(names: list[str], trial: TrialContext, history: History) -> dict[str, Any]:
+    """Return the values of the extra parameters. Data is copied, so that no trial changes it for the next."""
     if not names:
         return {}
     available = {
         **trial.fixtures.values,
         "history": copy.deepcopy(history),
         "workspace": trial.workspace.path if trial.workspace else None,
-        "context": _own_copy(trial.case.context),
+        "context": copy.deepcopy(trial.case.context),
         "transcript": trial.notes,
         "execute_tool": lambda name, /, **arguments: _execute_tool(trial, name, arguments),
     }
     return {name: available[name] for name in names}
 
 
-def _own_copy(value: Any) -> Any:
-    """An agent that changes its input must not change it for the next trial."""
-    return value if isinstance(value, str) else copy.deepcopy(value)
-
-
-def _data(value: Any) -> Any:
-    """Checks that forbid something would pass on an object's address, or on base64."""
-    if type(value) is str:
-        return value
+def _as_data(value: Any) -> Any:
+    """Return an answer as JSON data. It is never an object's address or base64, on which a forbidding check passes."""
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if isinstance(value, BaseException):
@@ -168,6 +167,7 @@ def _data(value: Any) -> Any:
 
 
 def _drained(value: Any) -> Any:
+    """Join the pieces of a generator, and return any other value as it is."""
     return _joined(list(value)) if type(value) is not str and isinstance(value, Iterator) else value
 
 

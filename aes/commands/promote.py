@@ -58,6 +58,7 @@ def command(name: str, number: int | None, new_id: str | None, agent: str | None
         write_text(path, _as_yaml({"cases": [written]}))
         try:
             (scripted,) = session.load([path])
+            session.prepare([scripted])
             exchanges = tuple(e for e in take.exchanges if e.channel is not Channel.SIMULATOR)
             take = replace(take, id=take_id(exchanges), exchanges=exchanges)
             replay = run_trial(resources, scripted, resources.planner.plan(scripted), Replay(take), recording.salt)

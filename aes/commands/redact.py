@@ -12,13 +12,14 @@ import click
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from aes.agents.loading import FailedImport
 from aes.capture.policy import Replay
 from aes.capture.shared import SharedTape
 from aes.checks.human import as_labelled, labels_path, labels_text, read_labels
 from aes.commands.inventory import is_recording
 from aes.commands.output import document_options, emit_document
 from aes.core.case import Case
-from aes.core.errors import Abort, AesError
+from aes.core.errors import AesError
 from aes.core.files import read_text, shown, write_text
 from aes.core.imports import user_traceback
 from aes.core.result import ErrorKind, Key, Source, Trial
@@ -106,14 +107,10 @@ class _Redacting:
     def _import_agents(self, cases: Sequence[Case]) -> None:
         """Once the real text is gone, no check can pass on it. So an agent that cannot replay now stops all."""
         self._session.prepare(cases)
-        for case in cases:
-            setup = None if case.skip else self._session.resources.agents.setup_of(case)
-            try:
-                if setup and setup.loaded:
-                    setup.agent()
-            except (Exception, SystemExit, Abort) as error:
-                trace = self._rules.redactor().text(user_traceback(error, self._settings.root))
-                raise AesError(f"importing the agent failed, so nothing was redacted:\n{trace}") from None
+        for setup in self._session.resources.agents.setups.values():
+            if isinstance(setup.agent, FailedImport):
+                trace = self._rules.redactor().text(user_traceback(setup.agent.error, self._settings.root))
+                raise AesError(f"importing the agent failed, so nothing was redacted:\n{trace}")
 
     def _learn_from(self, path: Path) -> bool:
         """Note the credentials that a recording names, which any other file may hold too. False if it is unread."""

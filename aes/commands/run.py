@@ -23,7 +23,7 @@ from aes.runner.selection import Selection, select_cases
 from aes.runner.session import Session, usual_source
 
 if TYPE_CHECKING:
-    from aes.runner.workers.spread import WorkerPool
+    from aes.runner.workers import WorkerPool
 
 
 @click.command("run")
@@ -190,16 +190,11 @@ def _fresh_cases(session: Session, cases: Sequence[Case]) -> set[Key]:
 
 
 def _workers(session: Session, flags: Flags, info: RunInfo, stack: ExitStack) -> "WorkerPool":
-    from aes.runner.workers.cluster import cluster_workers
-    from aes.runner.workers.process import WorkerProcess
-    from aes.runner.workers.spread import Worker, WorkerPool
+    from aes.runner.workers import WorkerPool, WorkerProcess, cluster_workers
 
-    workers: Sequence[Worker]
     if flags["cluster"]:
-        workers = stack.enter_context(cluster_workers(flags["cluster"], info.id))
-    else:
-        workers = [WorkerProcess() for _ in range(flags["workers"])]
-    return WorkerPool(session, workers, flags["paths"])
+        return WorkerPool(session, stack.enter_context(cluster_workers(flags["cluster"], info.id)), flags["paths"])
+    return WorkerPool(session, [WorkerProcess() for _ in range(flags["workers"])], flags["paths"])
 
 
 def _first_line(options: SessionOptions, number: int) -> str:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from aes.agents import load_agent
 from aes.agents.fixtures import load_fixtures
+from aes.agents.loading import load_agent
 from aes.core.case import Case
 from aes.core.errors import Abort, AesError, Diagnostic, InvalidInput
 from aes.core.imports import user_traceback

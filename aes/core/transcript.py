@@ -263,6 +263,23 @@ class Response:
     metadata: dict[str, Any] = field(default_factory=dict)
 
 
+class Notes(Struct):
+    """What an agent tells aes during a turn. A Python agent gets this as `transcript`."""
+
+    reasoning: list[str] = msgspec.field(default_factory=list)
+    tool_calls: list[ToolCall] = msgspec.field(default_factory=list)
+
+    def add_reasoning(self, text: str) -> None:
+        self.reasoning.append(str(text))
+
+    def taken(self) -> "Notes":
+        """Return what has been noted, and forget it here."""
+        taken = Notes(self.reasoning[:], self.tool_calls[:])
+        self.reasoning.clear()
+        self.tool_calls.clear()
+        return taken
+
+
 def with_blind_spots(response: Response, spots: Sequence[BlindSpot]) -> Response:
     if not spots:
         return response

@@ -1,4 +1,7 @@
-"""Python values as JSON that remembers their types. Nothing is pickled."""
+"""Python values as JSON that remembers their types. Nothing is pickled.
+
+`_CODECS` says how each type is stored and built again.
+"""
 
 import base64
 import dataclasses
@@ -7,12 +10,15 @@ import decimal
 import enum
 import importlib
 import math
+import operator
 import sys
 import types
 import uuid
 import zoneinfo
+from abc import ABC
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
@@ -21,10 +27,9 @@ from pydantic import BaseModel
 from aes.core.errors import AesError
 
 _TYPE = "$type"
-_FROM_TEXT = (decimal.Decimal, uuid.UUID, PurePath, float)
-_FROM_ISO = (datetime.date, datetime.time)
-_COLLECTIONS = (list, tuple, set, frozenset)
 _FACTORIES = {kind.__name__: kind for kind in (list, set, dict, int, float, str, bool)}
+_OWN_MODULES = ("aes.core.errors", "aes.core.transcript", "aes.core.case", "aes.core.verdict")
+"""Where the classes are that a tool can get from aes. A recording names the module that held one when it was made."""
 
 
 class Unrecordable(AesError):
@@ -32,10 +37,10 @@ class Unrecordable(AesError):
 
 
 def encode(value: Any, likeness: Callable[[Any], Any] | None = None) -> Any:
-    """The value as JSON data, from which `decode` builds it again. Raises `Unrecordable` where it could not.
+    """Return the value as JSON data, from which `decode` builds it again. Raises `Unrecordable` if it could not.
 
     Anything but plain JSON becomes `{"$type": "module:Name", "value": …}`. For a value that is only compared, and
-    never decoded, `likeness` gives what stands for an object of any other type.
+    never decoded, `likeness` returns what stands for an object of any other type.
     """
     kind = type(value)
     if value is None or kind in (str, int, bool) or (kind is float and math.isfinite(value)):
@@ -56,51 +61,6 @@ def encode(value: Any, likeness: Callable[[Any], Any] | None = None) -> Any:
     return {_TYPE: name, "value": content}
 
 
-def _content(value: Any, likeness: Callable[[Any], Any] | None) -> Any:
-    """What `_rebuild` needs of a value, with its parts not yet encoded."""
-    if isinstance(value, enum.Enum):
-        return value.value
-    if isinstance(value, _FROM_TEXT):
-        return str(value)
-    if isinstance(value, _FROM_ISO):
-        zone = getattr(value.tzinfo, "key", None) if isinstance(value, datetime.datetime) else None
-        return f"{value.isoformat()}[{zone}]" if zone else value.isoformat()
-    if isinstance(value, datetime.timedelta):
-        return value.total_seconds()
-    if isinstance(value, bytes | bytearray):
-        try:
-            return value.decode()  # As text, so that a secret in it can be found.
-        except UnicodeDecodeError:
-            return {"base64": base64.b64encode(value).decode()}
-    if isinstance(value, defaultdict) and value.default_factory and not likeness:
-        if value.default_factory not in _FACTORIES.values():
-            raise Unrecordable("a defaultdict with a factory of your own cannot be stored. Return dict(…) of it")
-        return {"items": [list(pair) for pair in value.items()], "factory": value.default_factory.__name__}
-    if isinstance(value, Mapping) and (likeness or isinstance(value, dict)):
-        return [list(pair) for pair in value.items()]
-    if isinstance(value, _COLLECTIONS):
-        return list(value)
-    if isinstance(value, BaseModel):
-        return {"fields": dict(value), "set": sorted(value.model_fields_set)}
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, types.SimpleNamespace):
-        return vars(value)
-    if isinstance(value, BaseException):
-        fields = {name: held for name, held in vars(value).items() if is_recordable(held)}
-        return {
-            "args": [arg if is_recordable(arg) else str(arg) for arg in _arguments(value)],
-            "fields": fields,
-        }
-    if likeness:
-        return likeness(value)
-    raise Unrecordable(f"a {type(value).__name__} cannot be stored. Return JSON data, a dataclass or a pydantic model")
-
-
-def _arguments(error: BaseException) -> tuple[Any, ...]:
-    return (*error.args, error.filename) if isinstance(error, OSError) and error.filename else error.args
-
-
 def is_recordable(value: Any) -> bool:
     try:
         encode(value)
@@ -110,69 +70,22 @@ def is_recordable(value: Any) -> bool:
 
 
 def decode(data: Any) -> Any:
-    """The value that `encode` was given. Raises `Unrecordable` where its type has gone or changed."""
+    """Return the value that `encode` was given. Raises `Unrecordable` where its type has gone or changed."""
     if isinstance(data, list):
         return [decode(item) for item in data]
     if not isinstance(data, dict):
         return data
     if _TYPE not in data:
         return {key: decode(item) for key, item in data.items()}
-    return _rebuild(_find(data[_TYPE]), decode(data["value"]))
-
-
-def _find(name: str) -> Any:
-    module, _, path = name.partition(":")
-    try:
-        found: Any = sys.modules.get(module) or importlib.import_module(module)
-        for part in path.split("."):
-            found = getattr(found, part)
-    except (ImportError, AttributeError):
-        found = None
-    if not isinstance(found, type):
-        raise Unrecordable(f"the type {name} no longer exists")
-    return found
-
-
-def _rebuild(kind: Any, content: Any) -> Any:
-    if issubclass(kind, (enum.Enum, *_FROM_TEXT)):
-        return kind(content)
-    if issubclass(kind, _FROM_ISO):
-        moment, _, zone = content.removesuffix("]").partition("[")
-        value = kind.fromisoformat(moment)
-        return value.astimezone(zoneinfo.ZoneInfo(zone)) if zone else value
-    if issubclass(kind, datetime.timedelta):
-        return kind(seconds=content)
-    if issubclass(kind, bytes | bytearray):
-        return kind(content.encode() if isinstance(content, str) else base64.b64decode(content["base64"]))
-    if issubclass(kind, defaultdict) and isinstance(content, dict):
-        return kind(_FACTORIES[content["factory"]], content["items"])
-    if issubclass(kind, dict):
-        mapping = kind()
-        mapping.update(dict(content))
-        return mapping
-    if issubclass(kind, _COLLECTIONS):
-        is_named_tuple = hasattr(kind, "_fields")
-        return kind(*content) if is_named_tuple else kind(content)
-    if issubclass(kind, BaseModel):
-        return kind.model_construct(set(content["set"]), **content["fields"])
-    if issubclass(kind, BaseException):
-        error = kind.__new__(kind, *content["args"])
-        if issubclass(kind, OSError):  # For a subclass with an `__init__` of its own, only this sets the arguments.
-            OSError.__init__(error, *content["args"])
-        error.__dict__.update(content["fields"])
-        return error
-    if issubclass(kind, types.SimpleNamespace):
-        return kind(**content)
-    if dataclasses.is_dataclass(kind) and {field.name for field in dataclasses.fields(kind)} == content.keys():
-        instance = object.__new__(kind)  # type: ignore[arg-type]
-        for name, held in content.items():
-            object.__setattr__(instance, name, held)
-        return instance
+    kind = _find_type(data[_TYPE])
+    for kinds, _, rebuild in _CODECS:
+        if issubclass(kind, kinds):
+            return rebuild(kind, decode(data["value"]))
     raise Unrecordable(f"the type {kind.__name__} has changed")
 
 
 def plain(data: Any) -> Any:
-    """Encoded data without its type names, for a transcript."""
+    """Return encoded data without its type names, for a transcript."""
     if isinstance(data, list):
         return [plain(item) for item in data]
     if isinstance(data, dict):
@@ -182,3 +95,125 @@ def plain(data: Any) -> Any:
             return plain(content["fields"] if is_model else content)
         return {key: plain(item) for key, item in data.items()}
     return data
+
+
+def _content(value: Any, likeness: Callable[[Any], Any] | None) -> Any:
+    """Return what is stored of a value, with its parts not yet encoded."""
+    if likeness and isinstance(value, Mapping):
+        return [list(pair) for pair in value.items()]
+    for kinds, content, _ in _CODECS:
+        if isinstance(value, kinds):
+            return content(value)
+    if likeness:
+        return likeness(value)
+    raise Unrecordable(f"a {type(value).__name__} cannot be stored. Return JSON data, a dataclass or a pydantic model")
+
+
+def _find_type(name: str) -> type:
+    module, _, path = name.partition(":")
+    for home in (module, *_OWN_MODULES) if module.startswith("aes.") else (module,):
+        with suppress(ImportError, AttributeError):
+            found = operator.attrgetter(path)(sys.modules.get(home) or importlib.import_module(home))
+            if isinstance(found, type):
+                return found
+    raise Unrecordable(f"the type {name} no longer exists")
+
+
+def _store_time(value: datetime.date | datetime.time) -> str:
+    zone = getattr(value.tzinfo, "key", None) if isinstance(value, datetime.datetime) else None
+    return f"{value.isoformat()}[{zone}]" if zone else value.isoformat()
+
+
+def _rebuild_time(kind: Any, content: str) -> Any:
+    moment, _, zone = content.removesuffix("]").partition("[")
+    value = kind.fromisoformat(moment)
+    return value.astimezone(zoneinfo.ZoneInfo(zone)) if zone else value
+
+
+def _store_bytes(value: bytes) -> Any:
+    try:
+        return value.decode()  # As text, so that a secret in it can be found.
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(value).decode()}
+
+
+def _rebuild_bytes(kind: Any, content: Any) -> Any:
+    return kind(content.encode() if isinstance(content, str) else base64.b64decode(content["base64"]))
+
+
+def _store_dict(value: dict[Any, Any]) -> Any:
+    pairs = [list(pair) for pair in value.items()]
+    if not (isinstance(value, defaultdict) and value.default_factory):
+        return pairs
+    if value.default_factory not in _FACTORIES.values():
+        raise Unrecordable("a defaultdict with a factory of your own cannot be stored. Return dict(…) of it")
+    return {"items": pairs, "factory": value.default_factory.__name__}
+
+
+def _rebuild_dict(kind: Any, content: Any) -> Any:
+    if issubclass(kind, defaultdict) and isinstance(content, dict):
+        return kind(_FACTORIES[content["factory"]], content["items"])
+    mapping = kind()
+    mapping.update(dict(content))
+    return mapping
+
+
+class _Dataclass(ABC):  # noqa: B024
+    """Counts as a base class of every dataclass."""
+
+    @classmethod
+    def __subclasshook__(cls, kind: type) -> bool:
+        return dataclasses.is_dataclass(kind)
+
+
+def _rebuild_dataclass(kind: Any, content: dict[str, Any]) -> Any:
+    if {field.name for field in dataclasses.fields(kind)} != content.keys():
+        raise Unrecordable(f"the type {kind.__name__} has changed")
+    instance = object.__new__(kind)
+    for name, held in content.items():
+        object.__setattr__(instance, name, held)
+    return instance
+
+
+def _store_error(error: BaseException) -> Any:
+    arguments = (*error.args, error.filename) if isinstance(error, OSError) and error.filename else error.args
+    return {
+        "args": [argument if is_recordable(argument) else str(argument) for argument in arguments],
+        "fields": {name: held for name, held in vars(error).items() if is_recordable(held)},
+    }
+
+
+def _rebuild_error(kind: Any, content: dict[str, Any]) -> Any:
+    error = kind.__new__(kind, *content["args"])
+    if issubclass(kind, OSError):  # For a subclass with an `__init__` of its own, only this sets the arguments.
+        OSError.__init__(error, *content["args"])
+    error.__dict__.update(content["fields"])
+    return error
+
+
+_CODECS: list[tuple[Any, Callable[[Any], Any], Callable[[Any, Any], Any]]] = [
+    (enum.Enum, operator.attrgetter("value"), operator.call),
+    ((decimal.Decimal, uuid.UUID, PurePath, float), str, operator.call),
+    ((datetime.date, datetime.time), _store_time, _rebuild_time),
+    (datetime.timedelta, operator.methodcaller("total_seconds"), lambda kind, seconds: kind(seconds=seconds)),
+    ((bytes, bytearray), _store_bytes, _rebuild_bytes),
+    (dict, _store_dict, _rebuild_dict),
+    (
+        (list, tuple, set, frozenset),
+        list,
+        lambda kind, items: kind(*items) if hasattr(kind, "_fields") else kind(items),
+    ),
+    (
+        BaseModel,
+        lambda model: {"fields": dict(model), "set": sorted(model.model_fields_set)},
+        lambda kind, content: kind.model_construct(set(content["set"]), **content["fields"]),
+    ),
+    (
+        _Dataclass,
+        lambda value: {field.name: getattr(value, field.name) for field in dataclasses.fields(value)},
+        _rebuild_dataclass,
+    ),
+    (types.SimpleNamespace, vars, lambda kind, fields: kind(**fields)),
+    (BaseException, _store_error, _rebuild_error),
+]
+"""The types, what is stored of a value, and how a value is built from its type and that. The first fit counts."""

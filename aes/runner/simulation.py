@@ -1,24 +1,25 @@
-"""A user whom a model or another agent plays."""
+"""The simulated user, whom a model or another agent plays."""
 
 import asyncio
+import functools
 import json
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import Annotated, Any, Literal, Self
 
 from msgspec.structs import replace
-from pydantic import BaseModel, ConfigDict, StringConstraints, model_validator
+from pydantic import BaseModel, ConfigDict, StringConstraints, create_model, model_validator
 
 from aes import llm
-from aes.agents import load_agent
-from aes.agents.base import Notes, Respond, TrialContext
+from aes.agents.base import Respond, TrialContext
+from aes.agents.loading import load_agent
 from aes.checks.check import Check, Evidence
 from aes.checks.plan import Planned, Planner
 from aes.core.case import Simulation, in_words
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.text import as_text
-from aes.core.transcript import Turn
+from aes.core.transcript import Notes, Turn
 from aes.core.verdict import Verdict
 from aes.runner.user import Move
 from aes.settings import is_agent_file
@@ -44,7 +45,7 @@ PROMPTS = {
 
 
 def _strict(schema: dict[str, Any]) -> None:
-    """The model is asked for every key. Reading its reply is more lenient."""
+    """Ask the model for every key, although reading its reply is more lenient."""
     schema["required"] = list(schema["properties"])
     for field in schema["properties"].values():
         field.pop("default", None)
@@ -53,35 +54,25 @@ def _strict(schema: dict[str, Any]) -> None:
 class _Reply(BaseModel):
     model_config = ConfigDict(json_schema_extra=_strict, title="Reply")
 
-
-class _Opening(_Reply):
-    message: Annotated[str, StringConstraints(strip_whitespace=True)] = ""
-
     @model_validator(mode="after")
     def _says_something(self) -> Self:
-        if not self.message and getattr(self, "status", "continue") == "continue":
+        if getattr(self, "message", None) == "" and getattr(self, "status", "continue") == "continue":
             raise ValueError("the message is empty")
         return self
 
 
-class _Last(_Reply):
-    status: Literal["continue", "goal", "gave_up"]
+_REPLY_FIELDS: dict[str, Any] = {
+    "status": (Literal["continue", "goal", "gave_up"], ...),
+    "message": (Annotated[str, StringConstraints(strip_whitespace=True)], ""),
+    "questions": (list[str], []),
+}
 
 
-class _Next(_Opening, _Last):
-    pass
-
-
-class _Asking(_Reply):
-    questions: list[str] = []
-
-
-class _LastAsking(_Asking, _Last):
-    pass
-
-
-class _NextAsking(_Asking, _Next):
-    pass
+@functools.cache
+def _reply_form(**wanted: bool) -> type[_Reply]:
+    """Return the form of a reply with these fields. Its schema is in recorded requests, so it must never change."""
+    fields = {name: field for name, field in _REPLY_FIELDS.items() if wanted.get(name)}
+    return create_model("Reply", __base__=_Reply, **fields)
 
 
 class _GoalMet(Check):
@@ -97,7 +88,7 @@ class _GoalMet(Check):
 
 
 class SimulatedUser:
-    """It is shown the agent's answers and nothing else of the agent: no prompt, tool call or reasoning."""
+    """Plays the user of one trial. It sees the agent's answers, and no prompt, tool call or reasoning."""
 
     def __init__(self, trial: TrialContext, planner: Planner) -> None:
         assert trial.case.simulate
@@ -106,8 +97,10 @@ class SimulatedUser:
         if version not in PROMPTS:
             raise AesError(f"it was recorded with prompt version {version}, which this aes lacks. Upgrade aes.")
         self._prompt = PROMPTS[version]
-        self._asks = bool(self._goal.max_questions) and trial.tape.pin("simulator questions", _has_judge(trial)) == "on"
-        self._system = _system(self._prompt, trial.case.simulate, asks=self._asks)
+        self._asks = (
+            bool(self._goal.max_questions) and trial.tape.pin("simulator questions", _judge_switch(trial)) == "on"
+        )
+        self._system_prompt = _system_prompt(self._prompt, trial.case.simulate, asks=self._asks)
         self._player = _player(trial)
         self._models = llm.Models(trial.settings, self._ask_agent) if is_agent_file(self._player) else trial.models
         self._stack = AsyncExitStack()
@@ -115,10 +108,9 @@ class SimulatedUser:
 
     async def move(self, turns: Sequence[Turn]) -> Move:
         if not turns:
-            return Move(self._goal.opening or (await self._ask(turns, _Opening)).message)
+            return Move(self._goal.opening or (await self._ask(turns, _reply_form(message=True))).message)
         last = len(turns) >= self._goal.max_turns
-        plain, asking = (_Last, _LastAsking) if last else (_Next, _NextAsking)
-        reply = await self._ask(turns, asking if self._asks else plain)
+        reply = await self._ask(turns, _reply_form(status=True, message=not last, questions=self._asks))
         checks = self._checks(reply.questions) if self._asks else []
         if reply.status == "continue" and not last:
             return Move(reply.message, checks=checks)
@@ -141,12 +133,12 @@ class SimulatedUser:
         seconds = max(self._trial.settings.timeout, self._trial.case.timeout or 0)
         try:
             async with asyncio.timeout(seconds):
-                return await self._models.ask(self._player, self._system, messages, form)
+                return await self._models.ask(self._player, self._system_prompt, messages, form)
         except TimeoutError:
             raise AesError(f"it gave no reply within {seconds:g} s. Raise `timeout` in the settings.") from None
 
     async def _ask_agent(self, prompt: str) -> Any:
-        """Each prompt holds the whole conversation, since earlier replies may have come from a recording."""
+        """Ask the user's agent. A prompt holds the whole conversation, since earlier replies may be recorded ones."""
         if self._respond is None:
             trial = self._trial
             tape = trial.tape.side_tape(Channel.SIMULATOR)
@@ -160,7 +152,7 @@ class SimulatedUser:
         return [replace(check, aside=True) for check in planned]
 
 
-def _system(prompt: dict[str, str], simulation: Simulation, *, asks: bool) -> str:
+def _system_prompt(prompt: dict[str, str], simulation: Simulation, *, asks: bool) -> str:
     persona, goal = simulation.persona, simulation.goal
     facts = {name: getattr(persona, name) for name in ("description", "traits", "tells", "hides")}
     facts["objective"] = goal.objective
@@ -170,7 +162,7 @@ def _system(prompt: dict[str, str], simulation: Simulation, *, asks: bool) -> st
     )
 
 
-def _has_judge(trial: TrialContext) -> str:
+def _judge_switch(trial: TrialContext) -> str:
     try:
         llm.api_key(llm.resolve(trial.settings.judge_model, trial.settings))
     except AesError:
@@ -179,7 +171,7 @@ def _has_judge(trial: TrialContext) -> str:
 
 
 def _player(trial: TrialContext) -> str:
-    """The model or agent file that plays the user. Replay needs no flag that the recording was made with."""
+    """Return the model or agent file that plays the user. Replay takes it from the recording, if none is named."""
     tape, name = trial.tape, trial.settings.simulator_model
     named = name in trial.settings.models or ":" in name or is_agent_file(name)
     if not named and tape.replays(Channel.SIMULATOR):

@@ -15,7 +15,6 @@ from msgspec import Struct, convert
 from msgspec.structs import replace
 
 from aes import providers
-from aes.agents.base import Notes
 from aes.core.case import Persona, Simulation, in_words
 from aes.core.errors import AesError
 from aes.core.exchange import Exchange, Reply, Request
@@ -28,6 +27,7 @@ from aes.core.transcript import (
     Hidden,
     Message,
     ModelCall,
+    Notes,
     OfferedTool,
     Response,
     SentRequest,

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from aes.agents import load_agent
+from aes.agents.loading import load_agent
 from aes.core.errors import AesError
 from aes.settings import Settings
 from tests.project import public_data

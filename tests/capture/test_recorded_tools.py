@@ -146,6 +146,32 @@ def test_a_result_that_cannot_be_stored_is_named(project):
     assert not (project.path / "recordings/suite").exists()
 
 
+def test_a_class_of_aes_is_found_under_the_module_that_an_earlier_release_had(project):
+    project.agent(
+        """
+        import aes
+
+        @aes.tool
+        def ask(): return aes.Response("yes")
+
+        @aes.tool
+        def refuse(): raise aes.AesError("no")
+
+        def run(message):
+            try:
+                refuse()
+            except aes.AesError as error:
+                return f"{ask().output} {error}"
+        """
+    )
+    project.cases({"id": "old", "expect": {"equals": "yes no"}})
+    assert project.record().code == 0
+    project.edit("recordings/suite/old.json", "aes.core.transcript:Response", "aes.data.transcript:Response")
+    project.edit("recordings/suite/old.json", "aes.core.errors:AesError", "aes.errors:AesError")
+    project.unseal("recordings/suite/old.json")
+    assert project.replay().case["status"] == "passed"
+
+
 def test_a_marked_tool_is_an_ordinary_function_outside_aes():
     import aes
 

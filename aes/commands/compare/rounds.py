@@ -36,8 +36,7 @@ from aes.runner.options import SessionOptions
 from aes.runner.run import stopping_on_signals
 from aes.runner.selection import select_cases
 from aes.runner.session import Session
-from aes.runner.workers.process import WorkerProcess
-from aes.runner.workers.spread import WorkerPool
+from aes.runner.workers import WorkerPool, WorkerProcess
 from aes.settings import Settings, VariantForm, load_settings, unset_variables
 
 CURRENT = "current"

@@ -194,7 +194,7 @@ class _FaultTrial:
         self._root = session.settings.root
         self._replayed = replayed
         self._injection = injection
-        self._timeout = session.resources.agents.setup_of(replayed.case).timeout
+        self._timeout = session.resources.agents.setups[replayed.case.key].timeout
         self._policy = Faulty(replayed.take, injection, self._timeout, self._notice)
         self._sightings: dict[FaultOutcome | None, _Sighting] = {}
 

@@ -219,7 +219,7 @@ class _Scorer:
     async def _judge(self, checks: Sequence[CheckAtTurn], transcript: Transcript) -> Judging:
         """On a tape with nothing on it, which refuses any call that a judge makes."""
         resources = self._resources
-        judging = Judging(resources.agents.setup_of(self._case).judges_timeout, vouches=False)
+        judging = Judging(resources.agents.setups[self._case.key].judges_timeout, vouches=False)
         with closing(resources.shared.open_trial(Replay(Take()), "", None)) as tape:
             for turn, group in itertools.groupby(checks, key=lambda check: check[1]):
                 so_far = transcript if turn is None else replace(transcript, turns=transcript.turns[:turn])

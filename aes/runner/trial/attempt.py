@@ -131,7 +131,7 @@ async def _hold(conversation: Conversation) -> None:
     case = conversation.case
     deadline = conversation.deadline
     resources = conversation.resources
-    fixtures = resources.agents.setup_of(case).fixtures
+    fixtures = resources.agents.setups[case.key].fixtures
     if case.workspace is None and not fixtures and resources.settings.pick("clock", case.clock) == "real":
         await deadline.watch(conversation.hold(None))
         debug_crash(conversation)

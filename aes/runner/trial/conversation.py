@@ -45,7 +45,7 @@ class Conversation:
         self.case = case
         self.plan = plan
         self.tape = tape
-        self._setup = resources.agents.setup_of(case)
+        self._setup = resources.agents.setups[case.key]
         self._observed = observed_tools() if self._setup.runs_here else {}
         self.answers_only = self._setup.answers_only
         self.deadline = Deadline(self._setup.timeout, tape, resources.watchdog)
@@ -192,7 +192,7 @@ class Conversation:
 
     async def _answer(self, message: Any, history: History) -> Response:
         if self._respond is None:
-            opened = self._setup.agent().open(self._context)
+            opened = self._setup.agent.open(self._context)
             if isinstance(opened, nullcontext):  # A plain function has nothing to close.
                 self._respond = opened.enter_result
             else:

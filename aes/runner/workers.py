@@ -1,0 +1,347 @@
+"""Running cases in other processes, on this machine or on a Dask cluster.
+
+`WorkerPool` hands out batches. A worker process runs `serve`, which opens a session of its own. It reads the case
+files itself, since cases written in Python hold functions.
+"""
+
+import asyncio
+import contextlib
+import gc
+import math
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from queue import SimpleQueue
+from typing import IO, Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from aes.capture.current import use_tape
+from aes.core import threads
+from aes.core.case import Case
+from aes.core.errors import AesError
+from aes.core.processes import end_group
+from aes.core.result import CaseResult, Key, Source, Trial
+from aes.core.verdict import Status
+from aes.recording.take import Recording
+from aes.runner.delivery import Deliver, deliver_late_calls
+from aes.runner.options import SessionOptions
+from aes.runner.results import unrun
+from aes.runner.session import Session, Work
+from aes.runner.trial.deadline import STOPPING
+from aes.runner.trial.resources import Candidate, OnTrial
+
+_LARGEST_BATCH = 200
+
+
+class Batch(Struct, frozen=True):
+    options: SessionOptions
+    """The options of the run, with a baseline that holds only these cases."""
+    folder: Path
+    paths: Sequence[Path]
+    cases: dict[Key, tuple[int, str]]
+    """The position and the fingerprint of each case."""
+    reruns: Mapping[Key, int] | None
+
+
+class BatchEnded(Struct, frozen=True):
+    """The last message about a batch that was finished."""
+
+    shared: Recording
+    late_calls: dict[Key, str]
+    """Calls that came after their case, which may have been in an earlier batch."""
+    candidates: dict[Key, Candidate]
+
+
+class WorkerDied(Struct, frozen=True):
+    """The last message about a batch that was not finished."""
+
+    reason: str
+
+
+Message = CaseResult | tuple[Key, int, Trial] | BatchEnded | WorkerDied | AesError
+"""A finished case, a finished trial of an unfinished case, or one of three ends."""
+
+
+@dataclass(eq=False)
+class WorkerPool:
+    """Runs cases as a `Session` does, but in workers. Each worker loads the cases in `paths` for itself."""
+
+    session: Session
+    workers: Sequence["WorkerProcess | ClusterWorker"]
+    paths: Sequence[Path]
+    options: SessionOptions | None = None
+    """The options of the workers' sessions, where they are not those of `session`."""
+
+    async def run(
+        self, work: Work, deliver: Deliver, on_trial: OnTrial | None = None, reruns: Mapping[Key, int] | None = None
+    ) -> None:
+        """Run the cases, as `Session.run` does. The workers live on for the reruns, unless this raises."""
+        resources = self.session.resources
+        options = _share_limits(self.options or self.session.options, len(self.workers))
+        waiting = deque(work)
+        suspects: deque[tuple[int, Case]] = deque()  # A worker died in one of these, so each is run alone.
+        delivered: list[CaseResult] = []
+
+        async def keep_busy(worker: WorkerProcess | ClusterWorker) -> None:
+            while waiting or suspects:
+                is_alone = bool(suspects)
+                taken = [suspects.popleft()] if is_alone else self._take_batch(waiting, options)
+                unfinished = {case.key: (position, case) for position, case in taken}
+                async for message in _in_thread(worker.run(self._batch(taken, options, reruns))):
+                    if not isinstance(message, WorkerDied):
+                        await receive(message, unfinished)
+                    elif not is_alone:
+                        suspects.extend(unfinished.values())
+                    else:
+                        for position, case in unfinished.values():
+                            result = unrun(case, Status.ERROR, message.reason, options.source)
+                            await deliver(replace(result, position=position))
+
+        async def receive(message: Message, unfinished: dict[Key, tuple[int, Case]]) -> None:
+            if isinstance(message, AesError):
+                raise message
+            if isinstance(message, CaseResult):
+                if unfinished.pop(message.key, None) and message.spending:
+                    resources.ledger.add_dollars(message.spending.cost or 0)
+                delivered.append(message)
+                await deliver(message)
+            elif isinstance(message, BatchEnded):
+                if options.source is Source.RECORD:
+                    resources.shared.merge(message.shared)
+                resources.candidates.update(message.candidates)
+                await deliver_late_calls(message.late_calls, delivered, deliver)
+            elif isinstance(message, tuple) and on_trial:
+                on_trial(*message)
+
+        tasks = [asyncio.create_task(keep_busy(worker)) for worker in self.workers]
+        try:
+            await asyncio.gather(*tasks)
+        except BaseException:
+            for task in tasks:
+                task.cancel()
+            await self.stop()
+            raise
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(threads.call(worker.stop) for worker in self.workers))
+
+    def _take_batch(self, waiting: deque[tuple[int, Case]], options: SessionOptions) -> list[tuple[int, Case]]:
+        """Take the next cases. Batches shrink towards the end, so that the workers finish together."""
+        size = max(min(len(waiting) // (3 * len(self.workers)), _LARGEST_BATCH), options.settings.concurrency)
+        return [waiting.popleft() for _ in range(min(size, len(waiting)))]
+
+    def _batch(self, work: Work, options: SessionOptions, reruns: Mapping[Key, int] | None) -> Batch:
+        """Describe the cases for a worker, with their part of the baseline and a share of the budget that is left."""
+        cases = {case.key: (position, case.fingerprint()) for position, case in work}
+        if baseline := options.baseline:
+            entries = {key: baseline.cases[key] for key in cases if key in baseline.cases}
+            options = replace(options, baseline=replace(baseline, cases=entries))
+        if (dollars := self.session.resources.ledger.dollars_left) is not None:
+            options = replace(options, max_cost=dollars / len(self.workers))
+        return Batch(options, Path.cwd(), self.paths, cases, reruns)
+
+
+async def _in_thread(messages: Iterator[Message]) -> AsyncIterator[Message]:
+    """Yield the messages of an iterator that blocks."""
+    with threads.one_thread() as thread:
+        while (message := await threads.run(lambda: next(messages, None), thread)) is not None:
+            yield message
+
+
+def _share_limits(options: SessionOptions, workers: int) -> SessionOptions:
+    """Divide `concurrency` and `rate_limit` among the workers, since they are limits for the whole run."""
+    settings = options.settings
+    limits = {
+        "concurrency": math.ceil(settings.concurrency / workers),
+        "rate_limit": settings.rate_limit and settings.rate_limit / workers,
+    }
+    return replace(options, settings=settings.model_copy(update=limits))
+
+
+@dataclass
+class WorkerProcess:
+    """A worker on this machine. Both ends are aes, and they exchange pickles over the process's own pipes."""
+
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """What to add to the environment that the process starts with."""
+    _process: subprocess.Popen[bytes] | None = None
+
+    def run(self, batch: Batch) -> Iterator[Message]:
+        """Yield the batch's messages, and block between them. A worker that has died is started anew."""
+        if self._process is None:
+            command = [sys.executable, "-P", "-c", "from aes.runner.workers import serve; serve()"]
+            self._process = subprocess.Popen(
+                command,
+                cwd=batch.folder,
+                env={**os.environ, **self.variables},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,
+            )
+        process = self._process
+        assert process.stdin and process.stdout
+        try:
+            _send(process.stdin, batch)
+            while not isinstance(message := pickle.load(process.stdout), BatchEnded | AesError):
+                yield message
+        except (EOFError, OSError, pickle.UnpicklingError):
+            self.stop()
+            message = WorkerDied(f"its worker process ended with code {process.wait()}")
+        yield message
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process and process.stdin:
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                process.stdin.close()
+                process.wait(10)
+            end_group(process.pid)
+
+
+def _send(pipe: IO[bytes], message: Any) -> None:
+    pipe.write(pickle.dumps(message))
+    pipe.flush()
+
+
+def _work_of(batch: Batch, cases: dict[Key, Case]) -> list[tuple[int, Case]]:
+    """Return the batch's cases as this process loaded them. Raises `AesError` if one differs from the parent's."""
+    for key, (_, fingerprint) in batch.cases.items():
+        if key not in cases or cases[key].fingerprint() != fingerprint:
+            raise AesError(
+                f"a worker did not load the case {'/'.join(key)} as this process did. Give it the same checkout, "
+                "and build Python cases the same way each time: not from a set, a clock or chance."
+            )
+    return [(position, cases[key]) for key, (position, _) in batch.cases.items()]
+
+
+def serve() -> None:
+    """Run as a worker process. It ends when its input does, so it never outlives the process that drives it."""
+    inbox = os.fdopen(os.dup(0), "rb")
+    outbox = os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    batches: SimpleQueue[Batch | None] = SimpleQueue()
+    running: asyncio.Task[None] | None = None
+
+    def listen() -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                batches.put(pickle.load(inbox))
+        batches.put(None)
+        STOPPING.set()
+        if running:
+            running.get_loop().call_soon_threadsafe(running.cancel)
+        threading.Timer(8, os._exit, (1,)).start()
+
+    async def deliver(result: CaseResult) -> None:
+        _send(outbox, result)
+
+    async def run(session: Session, work: list[tuple[int, Case]], reruns: Mapping[Key, int] | None) -> None:
+        await session.run(work, deliver, lambda *trial: _send(outbox, trial), reruns)
+        shared = session.resources.shared
+        _send(outbox, BatchEnded(shared.saved, shared.group.late_calls, session.resources.candidates))
+        session.resources.candidates.clear()
+
+    threading.Thread(target=listen, daemon=True).start()
+    gc.disable()
+    try:
+        if batch := batches.get():
+            with Session.open(batch.options) as session:
+                cases = {case.key: case for case in session.load(batch.paths)}
+                while batch:
+                    work = _work_of(batch, cases)
+                    session.take_on(batch.options)
+                    session.prepare([case for _, case in work])
+                    if not gc.isenabled():
+                        session.tune_interpreter()
+                    running = session.loop.create_task(run(session, work, batch.reruns))
+                    if not STOPPING.is_set():
+                        session.loop.run_until_complete(running)
+                    batch = batches.get()
+    except AesError as error:
+        _send(outbox, error)
+    except (asyncio.CancelledError, BrokenPipeError):
+        pass
+    os._exit(0)
+
+
+@contextlib.contextmanager
+def cluster_workers(address: str, run_id: str) -> Iterator[list["ClusterWorker"]]:
+    """Yield one worker for each thread of a Dask cluster. Dask's own connections are no part of any trial."""
+    try:
+        from distributed import Client
+    except ImportError:
+        raise AesError('--cluster needs Dask. Install aes with its extra: pip install "./aes[cluster]"') from None
+    try:
+        with use_tape(None):
+            client: Any = Client(address, timeout=10, set_as_default=False)  # type: ignore[no-untyped-call]
+            client.wait_for_workers(1, timeout=30)
+            hosts = [host for host, threads in client.nthreads().items() for _ in range(threads)]
+    except (OSError, ValueError) as error:
+        raise AesError(f"no Dask scheduler with workers answers at {address}: {error}") from None
+    with contextlib.closing(client):
+        yield [ClusterWorker(client, host, f"{run_id}/{number}") for number, host in enumerate(hosts)]
+
+
+class ClusterWorker(Struct, frozen=True):
+    """A worker on a Dask cluster.
+
+    A Dask worker lives through many runs, and would keep the agent's old code in memory. So it only hosts a
+    `WorkerProcess` that is started for this run.
+    """
+
+    client: Any
+    host: str
+    name: str
+
+    def run(self, batch: Batch) -> Iterator[Message]:
+        from distributed import KilledWorker
+
+        future = self.client.submit(
+            _run_on_host, self.name, batch, pure=False, workers=[self.host], allow_other_workers=True
+        )
+        while True:
+            try:
+                future.exception(timeout=5)
+                break
+            except TimeoutError:
+                self._require_workers()
+            except Exception as error:
+                raise AesError(f"the cluster was lost: {error!r}. Continue the run with --resume.") from None
+        try:
+            yield from future.result()
+        except KilledWorker as error:
+            yield WorkerDied(str(error))
+
+    def stop(self) -> None:
+        with contextlib.suppress(Exception):  # A host that has gone has taken its process with it.
+            self.client.run(_stop_on_host, self.name, on_error="ignore")
+
+    def _require_workers(self) -> None:
+        try:
+            self.client.wait_for_workers(1, timeout=60)
+        except Exception as error:
+            raise AesError(f"the cluster has had no worker for a minute: {error}") from None
+
+
+_hosted: dict[str, WorkerProcess] = {}
+"""In a Dask worker: the processes that it hosts, by name."""
+
+
+def _run_on_host(name: str, batch: Batch) -> list[Message]:
+    if not batch.folder.is_dir():
+        raise AesError(f"a Dask worker has no folder {batch.folder}. Workers need the project at the same path.")
+    return list(_hosted.setdefault(name, WorkerProcess()).run(batch))
+
+
+def _stop_on_host(name: str) -> None:
+    if name in _hosted:
+        _hosted.pop(name).stop()
