@@ -1,6 +1,6 @@
 """`aes mutate`: would the checks notice if the agent did something else? Start with `scoring`.
 
-`mutants` alters a transcript, `suggestions` finds a check that would notice, and `describe` tells the user.
+`mutants` alters a transcript, and `describe` tells the user.
 """
 
 import math
@@ -30,7 +30,6 @@ def command(min_score: float | None, **flags: Any) -> int:
     Each passing case is replayed once. Its transcript is then altered in many ways, and judged again.
     No model is called, and nothing is stored. With nothing measured, no --min-score is reached.
     """
-
     scores = score_checks(read_settings(flags), read_filters(flags))
     return emit_document(
         describe(scores, min_score),

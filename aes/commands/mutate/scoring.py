@@ -1,8 +1,13 @@
-"""Judging each passing case again on its mutants. The agent runs only once, to give the transcript."""
+"""Judging each passing case again on its mutants, and suggesting checks for those that survive.
+
+The agent runs only once, to give the transcript.
+"""
 
 import itertools
 import json
+import math
 import random
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
@@ -14,12 +19,12 @@ from aes.capture.policy import Replay
 from aes.checks.check import Evidence, Layer
 from aes.checks.judging import Judging, conclude
 from aes.checks.plan import Plan, Planned
+from aes.checks.text import Searchable, as_json, without_thinking
 from aes.checks.tools import Tools, is_named
-from aes.commands.mutate import suggestions
-from aes.commands.mutate.mutants import Mutant, MutantKind, mutants_of
+from aes.commands.mutate.mutants import Mutant, MutantKind, leaves, mutants_of, path_of
 from aes.commands.offline import FreshCase, offline_session, study_fresh
 from aes.core.case import Case
-from aes.core.fields import Mistake
+from aes.core.fields import Location, Mistake
 from aes.core.result import CaseResult
 from aes.core.text import dumps
 from aes.core.transcript import ToolCall, Transcript
@@ -33,6 +38,13 @@ from aes.settings import Settings
 
 CheckAtTurn = tuple[Planned, int | None]
 """A check, and the turn on which it is made. None is the case as a whole."""
+Expect = dict[str, Any]
+"""One check, as a case would write it."""
+
+_MOST_TRIED = 8
+_LONGEST_VALUE = 80
+_PLAIN_KEY = re.compile(r"(?!(null|true|false|yes|no|on|off)$)[a-z_$][\w.]*", re.ASCII | re.IGNORECASE)
+_WORD = re.compile(r"[$€£]?\w+(?:[.,'/-]\w+)*%?")
 
 
 class Survivor(Struct, frozen=True):
@@ -83,14 +95,16 @@ class _Replayed(Struct, frozen=True):
     """What is kept of a fresh case, once its tapes are gone."""
 
     case: Case
-    plan: Plan
     result: CaseResult
     transcripts: list[Transcript]
     """Of all its takes. They are redacted, so that no secret is in a survivor or a suggestion."""
 
 
 def score_checks(settings: Settings, filters: Filters) -> Scores:
-    """The same files give the same scores. Raises `AesError` for a mistake, and where no case is fresh."""
+    """Score the checks of each passing case. The same files give the same scores.
+
+    Raises `AesError` for a mistake in the project, and where no case is fresh.
+    """
     with offline_session(settings, filters) as (session, cases):
         return session.complete(_score(session, cases))
 
@@ -103,10 +117,7 @@ async def _score(session: Session, cases: list[Case]) -> Scores:
 
     offered = {name for transcript in transcripts for name in transcript.tool_schemas}
     called = {call.name for transcript in transcripts for call in transcript.tool_calls}
-    stale = {result.key for result in studied.left_out}
-    plans = [each.plan for each in studied.found]
-    plans += [session.resources.planner.plan(case) for case in cases if case.key in stale]
-    mentioned = set(_tool_names(plans))
+    mentioned = {name for case in cases for name in _tool_names(session.resources.planner.plan(case))}
     return Scores(
         cases=scores,
         not_passing=[each.result for each in studied.found if not each.result.passed],
@@ -119,11 +130,11 @@ async def _score(session: Session, cases: list[Case]) -> Scores:
 
 
 async def _keep(fresh: FreshCase) -> _Replayed:
-    return _Replayed(fresh.case, fresh.plan, fresh.result, list(map(_transcript, fresh.attempts)))
+    return _Replayed(fresh.case, fresh.result, list(map(_transcript, fresh.attempts)))
 
 
 def _transcript(attempt: Attempt) -> Transcript:
-    """As the checks saw it, but redacted. A result's own is strict JSON, in which NaN and infinity are null."""
+    """Return it as the checks saw it, but redacted. A result's own is strict JSON, in which NaN and infinity are null."""
     if "null" not in attempt.trial.transcript_json:
         return attempt.trial.transcript
     hidden = hide_transcript(
@@ -132,13 +143,10 @@ def _transcript(attempt: Attempt) -> Transcript:
     return convert(json.loads(hidden), Transcript)
 
 
-def _tool_names(plans: Sequence[Plan]) -> Iterator[str]:
-    for plan in plans:
-        for planned in plan:
-            if isinstance(planned.check, Tools):
-                rules = planned.check.tools
-                yield from (call.name for call in (*rules.required, *rules.forbidden, *rules.order))
-                yield from rules.only or ()
+def _tool_names(plan: Plan) -> Iterator[str]:
+    for rules in (planned.check.tools for planned in plan if isinstance(planned.check, Tools)):
+        yield from (call.name for call in (*rules.required, *rules.forbidden, *rules.order))
+        yield from rules.only or ()
 
 
 class _Scorer:
@@ -147,17 +155,20 @@ class _Scorer:
     def __init__(self, session: Session, replayed: _Replayed) -> None:
         self._resources = session.resources
         self._case = replayed.case
-        self._plan = replayed.plan
-        trials = replayed.result.trials
-        passing = [at for at, trial in enumerate(trials) if trial.status is Status.PASSED]
-        self._trial = trials[passing[0]]
-        self._transcript = replayed.transcripts[passing[0]]
-        self._passing = [replayed.transcripts[at] for at in passing]
+        takes = zip(replayed.result.trials, replayed.transcripts, strict=True)
+        self._passing = [(trial, transcript) for trial, transcript in takes if trial.status is Status.PASSED]
+        self._trial, self._transcript = self._passing[0]
 
     async def score(self, other_answers: Sequence[Any]) -> CaseScore:
-        # It reads requests, which no mutant alters.
-        checks = [check for check in self._checks() if check[0].judge != "stable_prefix"]
-        usable = [check for check in checks if await self._can_be_made_again(check)]
+        plan = self._resources.planner.plan(self._case)
+        last_turn = len(self._transcript.turns)
+        checks: list[CheckAtTurn] = [
+            (planned, turn)
+            for turn in (*range(1, last_turn + 1), None)
+            for planned in (plan.after_turn(turn) if turn else plan.final)
+            if planned.judge != "stable_prefix"  # It reads requests, which no mutant alters.
+        ]
+        usable = [check for check in checks if await self._can_be_repeated(check)]
         left_out = {id(planned) for planned, _ in checks} - {id(planned) for planned, _ in usable}
         has_own_checks = any(not planned.policy for planned, _ in checks)
         if left_out and not any(not planned.policy or not has_own_checks for planned, _ in usable):
@@ -166,19 +177,13 @@ class _Scorer:
         # A check that is left out keeps its verdict, so that `min_score` is still reached or missed as in a run.
         made_again = {(planned.name_at(turn, self._case), turn) for planned, turn in usable}
         kept = [finding for finding in self._trial.verdicts if (finding.check, finding.turn) not in made_again]
-        judged_turns = {turn for turn, own in self._plan.by_turn.items() if own} | {len(self._transcript.turns)}
-        chance = random.Random("/".join(self._case.key))
-        mutants = mutants_of(self._transcript, judged_turns, other_answers, chance)
+        judged_turns = {turn for turn, own in plan.by_turn.items() if own} | {last_turn}
+        mutants = mutants_of(self._transcript, judged_turns, other_answers, random.Random("/".join(self._case.key)))
         survivors = [await self._survivor(each) for each in mutants if await self._survives(each, usable, kept)]
         return CaseScore(self._case, len(mutants), survivors, len(left_out))
 
-    def _checks(self) -> Iterator[CheckAtTurn]:
-        for turn in range(1, len(self._transcript.turns) + 1):
-            yield from ((planned, turn) for planned in self._plan.after_turn(turn))
-        yield from ((planned, None) for planned in self._plan.final)
-
-    async def _can_be_made_again(self, check: CheckAtTurn) -> bool:
-        """A user's judge may need a model or a workspace too. Without it, its verdict is not what it was."""
+    async def _can_be_repeated(self, check: CheckAtTurn) -> bool:
+        """Whether a check gives its recorded verdict with no model or workspace. A user's judge may need them too."""
         planned, turn = check
         if planned.check.layer is Layer.JUDGED or planned.check.needs_workspace:
             return False
@@ -189,35 +194,31 @@ class _Scorer:
     async def _survives(self, mutant: Mutant, checks: Sequence[CheckAtTurn], kept: Sequence[Finding]) -> bool:
         judging = await self._judge(checks, mutant.applied_to(self._transcript))
         known = {(event.type, event.items) for event in self._trial.safety_events}
-        serious = (event for event in judging.events if event.severity.reaches(Severity.HIGH))
-        if any((event.type, event.items) not in known for event in serious):
-            return False
+        serious = {(event.type, event.items) for event in judging.events if event.severity.reaches(Severity.HIGH)}
         conclusion = conclude([*kept, *judging.findings], self._case.min_score, answers_changed=True)
-        return conclusion.status is Status.PASSED
+        return serious <= known and conclusion.status is Status.PASSED
 
     async def _survivor(self, mutant: Mutant) -> Survivor:
+        """Describe a mutant that survived, with the first suggested check that catches it and passes on every take."""
         is_earlier_answer = not mutant.calls and mutant.number < len(self._transcript.turns)
         turn = mutant.number if is_earlier_answer else None
         what = f"in turn {mutant.number}, {mutant.what}" if len(self._transcript.turns) > 1 else mutant.what
-        return Survivor(mutant.kind, what, await self._suggestion(mutant, turn), turn)
-
-    async def _suggestion(self, mutant: Mutant, turn: int | None) -> str | None:
         altered = mutant.applied_to(self._transcript)
-        for expect in suggestions.candidates(mutant, self._transcript):
-            text = suggestions.as_yaml(expect)
+        for expect in _candidates(mutant, self._transcript):
+            text = _as_yaml(expect)
             mistakes: list[Mistake] = []
             checks = [(planned, turn) for planned in self._resources.planner.checks(expect, (), mistakes)]
             if mistakes or HIDDEN.search(text) or await self._statuses(checks, [altered]) != {Status.FAILED}:
                 continue
-            if await self._statuses(checks, self._passing) == {Status.PASSED}:
-                return text
-        return None
+            if await self._statuses(checks, [transcript for _, transcript in self._passing]) == {Status.PASSED}:
+                return Survivor(mutant.kind, what, text, turn)
+        return Survivor(mutant.kind, what, None, turn)
 
     async def _statuses(self, checks: Sequence[CheckAtTurn], transcripts: Sequence[Transcript]) -> set[Status]:
         return {finding.status for each in transcripts for finding in (await self._judge(checks, each)).findings}
 
     async def _judge(self, checks: Sequence[CheckAtTurn], transcript: Transcript) -> Judging:
-        """On a tape with nothing on it, which refuses any call that a judge makes."""
+        """Make the checks on an empty tape, which refuses any call that a judge makes."""
         resources = self._resources
         judging = Judging(resources.agents.setups[self._case.key].judges_timeout, vouches=False)
         with closing(resources.shared.open_trial(Replay(Take()), "", None)) as tape:
@@ -235,3 +236,100 @@ class _Scorer:
                 )
                 await judging.judge([planned for planned, _ in group], evidence, turn)
         return judging
+
+
+def _candidates(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:
+    """Yield checks that might notice a mutant, drawn from what the agent did. The likeliest to be meant come first."""
+    tool_checks = ({"tools": rules} for rules in _tool_rules(mutant, transcript)) if mutant.calls else None
+    for expect in tool_checks or _answer_checks(mutant, transcript):
+        # A case file has no way to say NaN or infinity.
+        if all(math.isfinite(value) for _, value in leaves(expect) if isinstance(value, float)):
+            yield expect
+
+
+def _as_yaml(expect: Expect) -> str:
+    """Write a check on one line, to be pasted under `expect`."""
+    return _flow(expect)[1:-1]
+
+
+def _flow(value: Any) -> str:
+    if isinstance(value, dict):
+        pairs = (f"{key if _PLAIN_KEY.fullmatch(key) else _flow(key)}: {_flow(item)}" for key, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_flow, value)) + "]"
+    text = "".join(map(_escaped, json.dumps(value, ensure_ascii=False)))
+    return re.sub("(?<= ) ", r"\\u0020", text)  # A page shows several spaces as one.
+
+
+def _escaped(character: str) -> str:
+    """Escape a character that would be lost in copying, or a backtick, which would end the check in a report."""
+    if character.isprintable() and character != "`":
+        return character
+    code = ord(character)
+    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+
+def _answer_checks(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:
+    turn = transcript.turns[mutant.number - 1]
+    data = as_json(turn.output)
+    if isinstance(data, dict | list):
+        fields = [(place, value) for place, value in leaves(data) if place and mutant.place in ((), place)]
+        for place, value in fields[:_MOST_TRIED]:
+            if len(str(value)) <= _LONGEST_VALUE:
+                yield {"json_path": {path_of(place): value}}
+            yield {"json_path": {path_of(place): {"$exists": True}}}
+    answer = HIDDEN.sub(" ", without_thinking(turn.text, ""))
+    altered = Searchable(mutant.turn.text)
+    words = _WORD.findall(answer)
+    if mutant.text:  # The number may be elsewhere too, or be part of another. With a word beside it, it is not.
+        words += [f"{first} {second}" for first, second in itertools.pairwise(words) if mutant.text in first + second]
+    words = [word for word in dict.fromkeys(words) if len(word) <= _LONGEST_VALUE]
+    lost = (word for word in _facts_first(words, mutant.text) if word not in altered)
+    for word in itertools.islice(lost, _MOST_TRIED):
+        yield {"contains": word}
+    if len(answer) <= _LONGEST_VALUE:
+        yield {"equals": turn.output}
+    yield {"length": {"min": len(mutant.turn.text.strip()) + 1}}
+
+
+def _facts_first(words: list[str], number: str) -> list[str]:
+    """Put figures first, then names, then long words: another wording of the answer would keep those."""
+    if number:
+        return [word for word in words if number in word]
+
+    def rank(word: str) -> tuple[bool, bool, int]:
+        is_figure = len(word) > 1 and any(map(str.isdigit, word))
+        is_name = word[0].isupper() and len(word) > 4 and word != words[0]
+        return is_figure, is_name, len(word)
+
+    return sorted(words, key=rank, reverse=True)
+
+
+def _tool_rules(mutant: Mutant, transcript: Transcript) -> Iterator[dict[str, Any]]:
+    call = mutant.calls[0]
+    if mutant.kind is MutantKind.CALL_ADDED:
+        yield {"forbidden": [call.name]}
+    elif mutant.kind is MutantKind.CALLS_SWAPPED:
+        yield {"order": [each.name for each in mutant.calls]}
+        yield {"order": [_in_full(each) for each in mutant.calls]}
+        yield {"order": [each.name for each in transcript.tool_calls]}
+    elif mutant.kind is MutantKind.ARGUMENT_CHANGED:
+        yield {"required": [{"name": call.name, "arguments": _only_at(mutant.place, call.arguments)}]}
+        alike = sum((each.name, each.arguments) == (call.name, call.arguments) for each in transcript.tool_calls)
+        yield {"required": [_in_full(call) | {"times": alike}]}
+    else:
+        yield {"required": [call.name]}
+        times = sum(each.name == call.name for each in transcript.tool_calls)
+        yield {"required": [{"name": call.name, "times": times}]}
+
+
+def _in_full(call: ToolCall) -> dict[str, Any]:
+    return {"name": call.name, "arguments": call.arguments}
+
+
+def _only_at(place: Location, arguments: Any) -> Any:
+    """Return the arguments without the keys that do not lead to a place."""
+    if place and isinstance(arguments, dict):
+        return {place[0]: _only_at(place[1:], arguments[place[0]])}
+    return arguments
