@@ -134,7 +134,7 @@ async def _keep(fresh: FreshCase) -> _Replayed:
 
 
 def _transcript(attempt: Attempt) -> Transcript:
-    """Return it as the checks saw it, but redacted. A result's own is strict JSON, in which NaN and infinity are null."""
+    """Return what the checks saw, redacted. A result's own copy is strict JSON, where NaN and infinity are null."""
     if "null" not in attempt.trial.transcript_json:
         return attempt.trial.transcript
     hidden = hide_transcript(
