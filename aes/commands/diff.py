@@ -20,5 +20,4 @@ def command(old: str | None, new: str | None, format_: str, outputs: list[Path],
     label, latest, baseline, history, the path of a JSON report, or git:REF. A label alone means its newest run before
     the latest.
     """
-
     return emit(report_of(diff_runs(old, new, load_settings()), is_diff=True), format_, outputs, verbose)

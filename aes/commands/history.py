@@ -30,7 +30,6 @@ def command(case: str | None, limit: int, format_: str, prune: int | None) -> No
 
     CASE is an id, or suite/id.
     """
-
     settings = load_settings()
     history = History(settings.database_path)
     if prune and case:

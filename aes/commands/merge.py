@@ -24,7 +24,6 @@ def command(
     verbose: bool,
 ) -> int:
     """Join the JSON reports of a run's shards, and judge the whole."""
-
     check_baseline_options(baseline, no_baseline)
     found = merge_shards(files, label, baseline, no_baseline, load_settings())
     return emit(report_of(found), format_, outputs, verbose)

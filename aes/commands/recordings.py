@@ -30,7 +30,6 @@ def command() -> None:
 @command.command()
 def show() -> None:
     """List each recording's size, takes and age, and the orphans of deleted cases."""
-
     click.echo(printable("\n".join(inventory_lines(inventory(load_settings())))))
 
 
@@ -38,7 +37,6 @@ def show() -> None:
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 def clear(yes: bool) -> None:
     """Remove every recording. The baseline and review labels stay."""
-
     files = all_files(load_settings())
     if files and not yes:
         if not sys.stdin.isatty():

@@ -25,7 +25,6 @@ def command(
 
     The run is compared with the baseline as that is now, and the exit code is the gate's.
     """
-
     check_baseline_options(baseline, no_baseline)
     settings = load_settings()
     report = report_of(decide_stored(find_run(run, settings, half_done=True), baseline, no_baseline, settings))

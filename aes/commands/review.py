@@ -7,16 +7,16 @@ from typing import Any
 
 import click
 from msgspec import Struct
+from msgspec.structs import replace
 
 from aes.cases.load import load, select
-from aes.checks.human import Human, Label, Subject, add_label, as_labelled, label_for, labels_path, read_labels, subject
+from aes.checks.human import Human, Label, Subject, add_label, as_labelled, label_for, labels_path, read_labels
 from aes.checks.plan import Planner
 from aes.checks.prompts import lead_up
 from aes.core.errors import AesError
 from aes.core.files import shown
-from aes.core.result import Key, Run
+from aes.core.result import Run
 from aes.core.text import as_text, count, printable
-from aes.core.transcript import Turn
 from aes.core.verdict import Status
 from aes.history.hiding import Hiding
 from aes.history.runs import find_run
@@ -24,15 +24,14 @@ from aes.recording.lookup import Rules
 from aes.settings import Settings, load_settings
 
 _SPEAKERS = {"tool_call": "calls", "tool_result": "gets"}
-_CHOICES = ("yes", "no", "skip", "quit")
+_CHOICES = {typed: choice for choice in ("yes", "no", "skip", "quit") for typed in (choice, choice[0])}
 
 
 class _Review(Struct, frozen=True):
     """One answer to be judged, redacted."""
 
-    key: Key
-    question: str
-    turns: tuple[Turn, ...]
+    label: Label
+    """Its `passed` and `note` are still to be given."""
     context: Any
     earlier: Label | None
 
@@ -54,23 +53,16 @@ def command(run: str, keywords: tuple[str, ...], again: bool) -> None:
         return
     saved = 0
     for number, review in enumerate(waiting, 1):
-        click.secho(printable(f"\n{'/'.join(review.key)} ({number} of {len(waiting)})"), bold=True)
+        click.secho(printable(f"\n{review.label.suite}/{review.label.id} ({number} of {len(waiting)})"), bold=True)
         _show(review)
         choice = _choose()
         if choice == "quit":
             break
         if choice != "skip":
             note = _ask("Why not", at_end="") if choice == "no" else ""
-            suite, case_id = review.key
-            label = Label(
-                suite=suite,
-                id=case_id,
-                question=review.question,
-                passed=choice == "yes",
-                note=rules.redactor().text(note),
-                turns=review.turns,
+            add_label(
+                labels_path(settings), replace(review.label, passed=choice == "yes", note=rules.redactor().text(note))
             )
-            add_label(labels_path(settings), label)
             saved += 1
     click.echo(f"\nLabelled {saved} of {count(len(waiting), 'answer')}.")
     if saved:
@@ -111,10 +103,10 @@ def _reviews(run: Run, rules: Rules, keywords: Sequence[str], *, again: bool) ->
             raise AesError(f"the case {result.suite}/{result.id} has changed since this run. First do: aes run")
         question, context = checks[result.key, name]
         turns = as_labelled(trial.transcript.turns[: finding.turn], redactor)
-        about = subject(result.key, question, turns)
-        earlier = label_for(about, labels, hiding.redactor_of(result.key))
+        label = Label(suite=result.suite, id=result.id, question=question, passed=False, turns=turns)
+        earlier = label_for(label.subject, labels, hiding.redactor_of(result.key))
         if again or earlier is None:
-            found[about] = _Review(result.key, question, turns, redactor.value(context), earlier)
+            found[label.subject] = _Review(label, redactor.value(context), earlier)
     return list(found.values())
 
 
@@ -128,23 +120,22 @@ def _paths(files: set[str], settings: Settings) -> list[Path]:
 
 def _show(review: _Review) -> None:
     """Print the conversation and the question. Models' verdicts are left out, so that they sway nobody."""
-    for tag, value in [*lead_up(review.turns, steps=True, context=review.context), ("agent", review.turns[-1].output)]:
+    turns = review.label.turns
+    for tag, value in [*lead_up(turns, steps=True, context=review.context), ("agent", turns[-1].output)]:
         # The margin keeps an answer from passing itself off as another speaker, or as the question.
         name = f"{_SPEAKERS.get(tag, tag):>8} "
         lines = textwrap.indent(printable(as_text(value)), " " * len(name) + "| ", lambda _: True)
         click.echo(click.style(name, dim=True) + lines[len(name) :])
-    click.secho(printable(f"\n{review.question}"), bold=True)
+    click.secho(printable(f"\n{review.label.question}"), bold=True)
     if review.earlier:
         click.echo(printable(f"Labelled {'yes' if review.earlier.passed else 'no'}. {review.earlier.note}"))
 
 
 def _choose() -> str:
-    """Ask until the person gives one of `_CHOICES`, typed in full or by its first letter."""
+    """Ask until the person types one of `_CHOICES`."""
     while True:
-        typed = _ask("[y]es, [n]o, [s]kip or [q]uit", at_end="quit").lower()
-        for choice in _CHOICES:
-            if typed in (choice, choice[0]):
-                return choice
+        if choice := _CHOICES.get(_ask("[y]es, [n]o, [s]kip or [q]uit", at_end="quit").lower()):
+            return choice
 
 
 def _ask(prompt: str, *, at_end: str) -> str:

@@ -159,34 +159,27 @@ def _check_models(session: Session, cases: Sequence[Case]) -> None:
     resources = session.resources
     if session.options.source is Source.REPLAY or not resources.planner.has_met_a_model:
         return
-    lacking: list[tuple[Case, Diagnostic]] = []
+    lacking: dict[Key, Diagnostic] = {}
     for case in cases:
         try:
             resources.models.check(() if case.skip else resources.planner.plan(case).models)
         except AesError as error:
-            lacking.append((case, Diagnostic(str(error))))
-    if lacking and session.options.source is Source.RECORD:
-        fresh = _fresh_cases(session, [case for case, _ in lacking])
-        lacking = [(case, problem) for case, problem in lacking if case.key not in fresh]
-    if lacking:
-        raise InvalidInput(problem for _, problem in lacking)
+            lacking[case.key] = Diagnostic(str(error))
 
+    async def excuse_if_fresh(case: Case) -> None:
+        """A case that `aes record` would leave alone needs no model. Finding that out calls nothing."""
+        from aes.runner.record.recorder import CaseRecorder
 
-def _fresh_cases(session: Session, cases: Sequence[Case]) -> set[Key]:
-    """Find the cases that `aes record` would leave alone, and so need no model. Finding out calls nothing."""
-    from aes.runner.record.recorder import CaseRecorder
-
-    resources = session.resources
-    fresh = set()
-
-    async def look_at(case: Case) -> None:
         plan = await CaseRecorder(resources, case, resources.planner.plan(case)).plan()
         if plan.keeps_all and not plan.confirms:
-            fresh.add(case.key)
+            del lacking[case.key]
 
-    session.prepare(cases)
-    session.complete(session.for_each(cases, look_at))
-    return fresh
+    if lacking and session.options.source is Source.RECORD:
+        suspects = [case for case in cases if case.key in lacking]
+        session.prepare(suspects)
+        session.complete(session.for_each(suspects, excuse_if_fresh))
+    if lacking:
+        raise InvalidInput(lacking.values())
 
 
 def _workers(session: Session, flags: Flags, info: RunInfo, stack: ExitStack) -> "WorkerPool":

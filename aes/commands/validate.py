@@ -21,7 +21,6 @@ from aes.settings import Settings, is_agent_file, load_settings
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
 def command(paths: tuple[Path, ...]) -> None:
     """Check the settings, case files and agent files, without running a case."""
-
     cases, warnings = validate(paths, load_settings())
     for warning in warnings:
         click.echo(printable(str(warning)), err=True)

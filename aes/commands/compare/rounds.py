@@ -344,10 +344,13 @@ class Comparison:
 
     async def _prepare(self, contender: Contender) -> None:
         """Have the worker load the cases and import the agents, by asking it for no trials."""
+
+        async def raise_failure(result: CaseResult) -> None:
+            if result.trials:
+                raise AesError(result.reason)
+
         try:
-            results = await self._run(contender, self._cases, dict.fromkeys(self.keys, 0))
-            if failed := next((result for result in results if result.trials), None):
-                raise AesError(failed.reason)
+            await self._pools[contender].run(enumerate(self._cases), raise_failure, reruns=dict.fromkeys(self.keys, 0))
         except AesError as error:
             whose = "" if contender is self.current else f'the variant "{contender.name}": '
             raise AesError(whose + self._hide(str(error))) from None
@@ -388,28 +391,19 @@ class Comparison:
     async def _take_turn(
         self, contender: Contender, cases: Sequence[Case], round_: int | None, advance: Callable[[CaseResult], None]
     ) -> None:
-        trials = {case.key: self._options.trials_of(case) or 1 for case in cases}
-        had_all_prices = not any(each.has_unpriced_calls for each in self.contenders)
-        for result in await self._run(contender, cases, trials, advance):
-            contender.add(result, round_)
-        if self.max_cost is not None and contender.has_unpriced_calls and had_all_prices:
-            self._say(f"--max-cost cannot count some calls of {contender.name}, as their price is not known.")
-
-    async def _run(
-        self,
-        contender: Contender,
-        cases: Sequence[Case],
-        trials: Mapping[Key, int],
-        advance: Callable[[CaseResult], None] = lambda result: None,
-    ) -> list[CaseResult]:
         results: dict[Key, CaseResult] = {}
 
         async def deliver(result: CaseResult) -> None:
             results[result.key] = result
             advance(result)
 
+        trials = {case.key: self._options.trials_of(case) or 1 for case in cases}
         await self._pools[contender].run(enumerate(cases), deliver, reruns=trials)
-        return list(results.values())
+        had_all_prices = not any(each.has_unpriced_calls for each in self.contenders)
+        for result in results.values():
+            contender.add(result, round_)
+        if self.max_cost is not None and contender.has_unpriced_calls and had_all_prices:
+            self._say(f"--max-cost cannot count some calls of {contender.name}, as their price is not known.")
 
     def _is_over_budget(self) -> bool:
         return self.max_cost is not None and sum(contender.spent for contender in self.contenders) >= self.max_cost

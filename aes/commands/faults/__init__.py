@@ -56,7 +56,6 @@ def command(debug: bool, **flags: Any) -> int:
     Tools that are not marked really run each time. --call counts model calls, calls of marked tools and other
     requests each from 1.
     """
-
     scope = Scope(flags["everywhere"], [FaultKind(kind) for kind in flags["kinds"]], flags["call"], flags["case"])
     report = try_faults(read_settings(flags), read_filters(flags), scope, partial(say, flags, None), debug=debug)
     to_repeat = [str(path) for path in flags["paths"]]
