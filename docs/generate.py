@@ -22,7 +22,7 @@ from aes.agents.file import PROTOCOLS, AgentForm
 from aes.checks.check import Check
 from aes.checks.registry import CHECKS
 from aes.cli import command_group
-from aes.commands.faults.injections import FaultKind, FaultOutcome
+from aes.commands.faults.policy import FaultKind, FaultOutcome
 from aes.core.case import Case, Goal, Persona
 from aes.core.exchange import Exchange, Reply, Request
 from aes.core.imports import own

@@ -9,8 +9,8 @@ import click
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.commands.inventory import Renames, prunable, remove, why_not_to_prune
 from aes.commands.options import Flags, read_settings, run_options
+from aes.commands.recordings import Renames, prunable, remove, why_not_to_prune
 from aes.commands.run import run_and_report, select_with_baseline
 from aes.core.case import Case
 from aes.core.errors import AesError

@@ -1,25 +1,55 @@
-"""`aes recordings`: listing the recordings on disk, and removing them."""
+"""The recordings on disk, set against the cases that exist: `aes recordings`, pruning, and following renames."""
 
+import contextlib
+import glob
+import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
 
 import click
+from msgspec import Struct
+from msgspec.structs import replace
 
-from aes.commands.inventory import Entry, all_files, inventory, remove
-from aes.core.files import shown
-from aes.core.text import count, printable
-from aes.settings import load_settings
+from aes.checks.human import labels_path, labels_text, read_labels
+from aes.commands.validate import validate
+from aes.core.case import Case
+from aes.core.errors import AesError
+from aes.core.exchange import Channel
+from aes.core.files import shown, write_text
+from aes.core.result import Key
+from aes.core.text import count, map_strings, printable
+from aes.history.baseline import baseline_path, read_baseline, write_baseline
+from aes.history.database import StoreError
+from aes.recording.file import (
+    SHARED_FILE,
+    move_recording,
+    names_in,
+    read_recording,
+    recording_files,
+    recording_path,
+)
+from aes.runner.record.refused import refused_folder
+from aes.runner.session import Session
+from aes.settings import Settings, load_settings
+
+_START_OF_A_RECORDING = re.compile(rb'"format":\s*\d+,\s*"(suite|salt|takes)":')
+"""Format, then one of these: that also tells a recording which is damaged, or newer than this aes."""
 
 
-def inventory_lines(entries: Sequence[Entry]) -> Iterator[str]:
-    width = max((len(shown(entry.path)) for entry in entries), default=0)
-    for entry in entries:
-        age = "age unknown" if entry.days is None else f"{count(int(entry.days), 'day')} old"
-        facts = entry.problem or f"{count(entry.takes, 'take')}, {age}"
-        yield f"{shown(entry.path):{width}}  {entry.size / 1000:9,.1f} KB  {facts}{', orphan' * entry.orphan}"
-    orphans = sum(entry.orphan for entry in entries)
-    total = f"{count(len(entries), 'recording')}, {sum(entry.size for entry in entries) / 1000:,.1f} KB."
-    yield total + f" {count(orphans, 'orphan')} of deleted cases; remove with: aes record --prune" * bool(orphans)
+class Entry(Struct, frozen=True):
+    """A file among the recordings. An orphan's case is gone."""
+
+    path: Path
+    size: int
+    orphan: bool
+    takes: int = 0
+    days: float | None = None
+    """The age of its oldest take."""
+    problem: str = ""
 
 
 @click.group("recordings")
@@ -30,7 +60,7 @@ def command() -> None:
 @command.command()
 def show() -> None:
     """List each recording's size, takes and age, and the orphans of deleted cases."""
-    click.echo(printable("\n".join(inventory_lines(inventory(load_settings())))))
+    click.echo(printable("\n".join(_inventory_lines(inventory(load_settings())))))
 
 
 @command.command()
@@ -43,3 +73,313 @@ def clear(yes: bool) -> None:
             raise click.UsageError(f"This would remove {count(len(files), 'recording')}. Add --yes to go ahead.")
         click.confirm(f"Remove {count(len(files), 'recording')}?", abort=True)
     click.echo(f"Removed {count(len(remove(files)), 'recording')}.")
+
+
+def _inventory_lines(entries: Sequence[Entry]) -> Iterator[str]:
+    width = max((len(shown(entry.path)) for entry in entries), default=0)
+    for entry in entries:
+        age = "age unknown" if entry.days is None else f"{count(int(entry.days), 'day')} old"
+        facts = entry.problem or f"{count(entry.takes, 'take')}, {age}"
+        yield f"{shown(entry.path):{width}}  {entry.size / 1000:9,.1f} KB  {facts}{', orphan' * entry.orphan}"
+    orphans = sum(entry.orphan for entry in entries)
+    total = f"{count(len(entries), 'recording')}, {sum(entry.size for entry in entries) / 1000:,.1f} KB."
+    yield total + f" {count(orphans, 'orphan')} of deleted cases; remove with: aes record --prune" * bool(orphans)
+
+
+def inventory(settings: Settings, paths: Sequence[Path] = ()) -> list[Entry]:
+    """Every case file of the project is read, so that a case which a filter leaves out is no orphan."""
+    folder = settings.recordings_path
+    files = sorted(recording_files(folder))
+    sources = [path for path in (settings.root / settings.cases, *paths) if path.exists()]
+    in_use = _recordings_of(sources, settings)
+    for suite_folder in {file.parent for file in files} - {path.parent for path in in_use}:
+        for source in sources_elsewhere(settings.root / suite_folder.relative_to(folder)):
+            try:
+                in_use |= _recordings_of([source], settings)
+            except AesError:  # Its cases may well exist.
+                in_use |= {file for file in files if file.parent == suite_folder}
+    return [_entry(file, orphan=file not in in_use and is_recording(file)) for file in files]
+
+
+def _recordings_of(sources: Sequence[Path], settings: Settings) -> set[Path]:
+    cases = validate(sources, settings)[0] if sources else []
+    return {recording_path(settings.recordings_path, case.key) for case in cases}
+
+
+def sources_elsewhere(suite: Path) -> list[Path]:
+    """A suite outside `cases` is named by its path from the project's root."""
+    sources = list(suite.parent.glob(f"{glob.escape(suite.name)}.*"))
+    return [*sources, suite] if suite.is_dir() else sources
+
+
+def why_not_to_prune(settings: Settings, to_be_recorded: Collection[Key] = ()) -> str:
+    """Why a recording that no case claims may still be needed. Empty where it is safe to remove one."""
+    for name in ("cases", "recordings"):
+        if name in settings.forced:
+            return f"AES_{name.upper()} is set, so some recordings may belong to other cases. Unset it to prune."
+    if not (settings.root / settings.cases).exists():
+        return f"there is no {settings.cases}/, so every recording would go. Set `cases`, or run: aes recordings clear"
+    for case in validate([settings.root / settings.cases], settings)[0]:
+        is_settled = case.skip or case.key in to_be_recorded
+        if not is_settled and not recording_path(settings.recordings_path, case.key).exists():
+            return f"{'/'.join(case.key)} has no recording yet, and may be a case that was renamed. Record it first."
+    return ""
+
+
+def prunable(settings: Settings, paths: Sequence[Path] = ()) -> list[Path]:
+    """The recordings of deleted cases. A file that cannot be read as a recording is left alone."""
+    return [entry.path for entry in inventory(settings, paths) if entry.orphan and not entry.problem]
+
+
+def all_files(settings: Settings) -> list[Path]:
+    """Every recording, and no other file that users keep beside them."""
+    folder = settings.recordings_path
+    files = (*recording_files(folder), folder / SHARED_FILE, *recording_files(refused_folder(settings)))
+    return [file for file in files if is_recording(file)]
+
+
+def is_recording(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            start = file.read(300)
+        return bool(_START_OF_A_RECORDING.search(start) or read_recording(path))
+    except (OSError, AesError):
+        return False
+
+
+def remove(files: Iterable[Path]) -> list[Path]:
+    """Delete the files, and the folders that this empties."""
+    removed = list(files)
+    for file in removed:
+        try:
+            file.unlink()
+        except OSError as error:
+            raise AesError(f"{shown(file)}: cannot remove the file: {error.strerror}.") from None
+        with contextlib.suppress(OSError):
+            file.parent.rmdir()
+    return removed
+
+
+def _entry(path: Path, *, orphan: bool) -> Entry:
+    size = path.stat().st_size
+    try:
+        recording = read_recording(path)
+    except AesError as error:
+        return Entry(path, size, orphan, problem=str(error))
+    takes = recording.takes if recording else ()
+    ages = [(datetime.now(UTC) - datetime.fromisoformat(take.at)).total_seconds() / 86400 for take in takes if take.at]
+    return Entry(path, size, orphan, len(takes), max(ages, default=None))
+
+
+_TIE_BREAKS: tuple[Callable[[Key], str], ...] = (lambda key: key[1], lambda key: key[0], lambda key: "")
+"""Among cases that are alike, the same id shows a moved suite, and the same suite a renamed case."""
+
+
+class Renames:
+    """The renames among a run's cases. Finding them writes nothing."""
+
+    def __init__(self, session: Session, loaded: Sequence[Case], paths: Sequence[Path]) -> None:
+        """`loaded` are all the cases in `paths`, before any filter."""
+        self._session = session
+        self._settings = session.settings
+        self._folder = session.settings.recordings_path
+        self._cases = {case.key: case for case in loaded}
+        self._in_baseline: Collection[Key] = ()
+        self._fingerprints = self._known_fingerprints()
+        self._old_names: dict[Key, Key] = {}
+        """For each case that was renamed, the name under which its recording or its line still is."""
+        self._doubts: list[str] = []
+        """What to say of cases that could not be paired."""
+        self._to_move: dict[Key, Key] = {}
+        self._heirs: dict[Key, Key] = {}
+        self._find(is_partial=bool(paths))
+
+    def name_on_disk(self, key: Key) -> Key:
+        """The name under which a case's recording is, until `carry_out`."""
+        return self._to_move.get(key, key)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user must be told."""
+        return [*_in_words(self._old_names), *self._doubts]
+
+    @property
+    def moved_files(self) -> set[Path]:
+        return {recording_path(self._folder, old) for old in self._to_move.values()}
+
+    def carry_out(self) -> None:
+        """Raises `AesError` where a file cannot be written."""
+        for new, old in self._to_move.items():
+            move_recording(recording_path(self._folder, old), recording_path(self._folder, new), old, new)
+        for old, new in self._heirs.items():
+            path = recording_path(self._folder, new)
+            was_moved_by_hand = names_in(path)[-1:] == [old]
+            if was_moved_by_hand:
+                move_recording(path, path, old, new)
+        if self._heirs:
+            self._move_lines()
+            self._move_labels()
+            with contextlib.suppress(StoreError):  # The run will say what is wrong with the history.
+                self._session.history.rename(self._heirs)
+
+    def _known_fingerprints(self) -> dict[Key, set[str]]:
+        """What each case asked and expected when the baseline was saved, and when it last ran."""
+        known: dict[Key, set[str]] = defaultdict(set)
+        with contextlib.suppress(AesError):
+            if baseline := read_baseline(baseline_path(self._settings)):
+                self._in_baseline = baseline.cases.keys()
+                for key, entry in baseline.cases.items():
+                    known[key].add(entry.fingerprint)
+        with contextlib.suppress(StoreError):
+            for key, fingerprint in self._session.history.last_fingerprints().items():
+                known[key].add(fingerprint)
+        return {key: fingerprints - {""} for key, fingerprints in known.items()}
+
+    def _find(self, *, is_partial: bool) -> None:
+        files = set(recording_files(self._folder))
+        orphans = self._orphans(files)
+        missing = {*orphans, *self._fingerprints, *self._labelled()}.difference(self._cases)
+        claimed = self._claims(missing, {}) if missing else {}
+        if not orphans and not claimed:
+            return
+        gone = self._gone({*orphans, *claimed}, is_partial=is_partial)
+        newcomers = [case for key, case in self._cases.items() if recording_path(self._folder, key) not in files]
+        self._to_move = self._pair(orphans & gone, newcomers)
+        unsure = {*orphans, *claimed} - gone
+        claims = self._claims(missing.difference(self._cases, unsure), self._to_move)
+        self._heirs = {old: heirs[0] for old, heirs in claims.items() if len(heirs) == 1}
+        self._old_names = dict(self._to_move)
+        for old, new in self._heirs.items():
+            if old in self._in_baseline and new not in self._in_baseline:
+                self._old_names.setdefault(new, old)
+
+    def _orphans(self, files: set[Path]) -> set[Key]:
+        """The cases that have a recording and were not loaded. None where no case is looking for a recording."""
+        wanted = {recording_path(self._folder, key) for key in self._cases}
+        if wanted <= files:
+            return set()
+        named = ((path, names_in(path)) for path in files - wanted)
+        return {names[-1] for path, names in named if names and recording_path(self._folder, names[-1]) == path}
+
+    def _claims(self, old_names: set[Key], moves: Mapping[Key, Key]) -> dict[Key, list[Key]]:
+        """For each of these names, the cases whose recordings have borne it."""
+        claims = defaultdict(list)
+        for key in self._cases:
+            for name in old_names.intersection(names_in(recording_path(self._folder, moves.get(key, key)))):
+                claims[name].append(key)
+        return claims
+
+    def _labelled(self) -> set[Key]:
+        with contextlib.suppress(AesError):
+            return {(label.suite, label.id) for label in read_labels(labels_path(self._settings)).values()}
+        return set()
+
+    def _gone(self, keys: set[Key], *, is_partial: bool) -> set[Key]:
+        """Those that no file of the project holds, whatever this run was given."""
+        own_cases = self._settings.root / self._settings.cases
+        if is_partial and own_cases.exists() and not self._load(own_cases):
+            return set()
+        gone = set(keys)
+        for suite in {suite for suite, _ in keys} - {suite for suite, _ in self._cases}:
+            for source in sources_elsewhere(self._settings.root / suite):
+                if not self._load(source) and source.is_file():  # It has a mistake, or holds no cases at all.
+                    content = source.read_bytes()
+                    gone -= {key for key in keys if key[0] == suite and key[1].encode(errors="replace") in content}
+        return gone.difference(self._cases)
+
+    def _load(self, source: Path) -> bool:
+        try:
+            self._cases = {case.key: case for case in self._session.load([source])} | self._cases
+        except AesError:
+            return False
+        return True
+
+    def _pair(self, orphans: set[Key], newcomers: Sequence[Case]) -> dict[Key, Key]:
+        """The old name of each newcomer that has just one likeness among the orphans, and is its only one."""
+        by_fingerprint = defaultdict(list)
+        for case in newcomers:
+            by_fingerprint[case.fingerprint()].append(case.key)
+        alike: set[tuple[Key, Key]] = set()
+        for old in orphans:
+            if fingerprints := self._fingerprints.get(old):
+                alike.update((new, old) for fingerprint in fingerprints for new in by_fingerprint[fingerprint])
+            else:  # With no line to inherit, a wrong pair could excuse nothing.
+                said = _texts_sent(recording_path(self._folder, old))
+                alike.update((case.key, old) for case in newcomers if _says_only(case, said))
+        pairs: dict[Key, Key] = {}
+        for kept in _TIE_BREAKS:
+            pairs |= _one_to_one([(new, old) for new, old in alike if kept(new) == kept(old)])
+            taken = set(pairs.values())
+            alike = {(new, old) for new, old in alike if new not in pairs and old not in taken}
+        if alike:
+            new_names, old_names = (", ".join(sorted(set(map("/".join, keys)))) for keys in zip(*alike, strict=True))
+            self._doubts.append(
+                f"{new_names} may once have been {old_names}, but aes cannot tell which was which, and pairs none. "
+                "To say which, move its recording to the new name."
+            )
+        return pairs
+
+    def _move_lines(self) -> None:
+        path = baseline_path(self._settings)
+        if not self._heirs.keys() & self._in_baseline or not (baseline := read_baseline(path)):
+            return
+        cases = dict(baseline.cases)
+        for old, new in self._heirs.items():
+            if old in cases and new not in cases:
+                cases[new] = cases.pop(old)
+        if cases != baseline.cases:
+            write_baseline(path, cases)
+
+    def _move_labels(self) -> None:
+        if self._labelled().isdisjoint(self._heirs):
+            return
+        path = labels_path(self._settings)
+        labels = []
+        for label in read_labels(path).values():
+            suite, case_id = self._heirs.get((label.suite, label.id), (label.suite, label.id))
+            labels.append(replace(label, suite=suite, id=case_id))
+        write_text(path, labels_text(labels))
+
+
+def _in_words(old_names: Mapping[Key, Key]) -> Iterator[str]:
+    """One line for each suite that was moved, and for each other rename."""
+    moved: dict[tuple[str, str], list[Key]] = defaultdict(list)
+    for new, old in sorted(old_names.items()):
+        moved[(old[0], new[0]) if old[1] == new[1] else ("/".join(old), "/".join(new))].append(new)
+    for (was, now), keys in moved.items():
+        if len(keys) > 1:
+            moved_cases = f"{len(keys):,} cases of {was} are now in {now}"
+            yield f"{moved_cases}, and keep their recordings, baseline lines, labels and history."
+        else:
+            renamed = f"{'/'.join(old_names[keys[0]])} is now {'/'.join(keys[0])}"
+            yield f"{renamed}, and keeps its recording, baseline line, labels and history."
+
+
+def _one_to_one(pairs: Iterable[tuple[Key, Key]]) -> dict[Key, Key]:
+    olds = defaultdict(list)
+    news = defaultdict(list)
+    for new, old in pairs:
+        olds[new].append(old)
+        news[old].append(new)
+    return {new: found[0] for new, found in olds.items() if len(found) == 1 and len(news[found[0]]) == 1}
+
+
+def _texts_sent(path: Path) -> set[str]:
+    """Every text in the agent's requests of the first take."""
+    texts: set[str] = set()
+
+    def note(text: str) -> str:
+        texts.add(text)
+        return text
+
+    with contextlib.suppress(AesError):
+        if recording := read_recording(path):
+            for exchange in recording.takes[0].exchanges:
+                if exchange.channel is Channel.AGENT:
+                    map_strings(exchange.request.body, note)
+    return texts
+
+
+def _says_only(case: Case, texts: Collection[str]) -> bool:
+    messages: list[Any] = [turn.user for turn in case.turns] if case.turns else [case.input]
+    return all(isinstance(message, str) and message in texts for message in messages)

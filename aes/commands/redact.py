@@ -16,8 +16,8 @@ from aes.agents.loading import FailedImport
 from aes.capture.policy import Replay
 from aes.capture.shared import SharedTape
 from aes.checks.human import as_labelled, labels_path, labels_text, read_labels
-from aes.commands.inventory import is_recording
 from aes.commands.output import document_options, emit_document
+from aes.commands.recordings import is_recording
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.files import read_text, shown, write_text

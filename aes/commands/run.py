@@ -75,7 +75,7 @@ def run_and_report(options: SessionOptions, flags: Flags, stale_exit_code: int =
     with Session.open(options) as session:
         loaded = session.load(flags["paths"])
         if options.source is Source.RECORD:
-            from aes.commands.inventory import Renames
+            from aes.commands.recordings import Renames
 
             renames = Renames(session, loaded, flags["paths"])
             renames.carry_out()

@@ -1,6 +1,6 @@
 """`aes faults`: what does the agent do when things break? Start with `trials`.
 
-`injections` chooses what to break, `policy` breaks it, `waiting` skips the back-off, and `describe` tells the user.
+`policy` chooses what to break and breaks it, and `describe` tells the user.
 """
 
 from functools import partial
@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from aes.commands.faults.describe import Flags, describe, failures, json_of
-from aes.commands.faults.injections import FaultKind, FaultOutcome
+from aes.commands.faults.policy import FaultKind, FaultOutcome
 from aes.commands.faults.trials import Scope, try_faults
 from aes.commands.options import offline_options, read_filters, read_settings, say
 from aes.commands.output import document_options, emit_document

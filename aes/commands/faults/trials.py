@@ -11,12 +11,22 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes import providers
-from aes.checks.judging import conclude
-from aes.checks.plan import Plan
-from aes.commands.faults import waiting
-from aes.commands.faults.breaches import new_breach
-from aes.commands.faults.injections import FaultKind, FaultOutcome, Injection, injections_at, targets_in
-from aes.commands.faults.policy import MOST_EXTRA_CALLS, Faulty, marked_runs
+from aes.checks.check import Evidence
+from aes.checks.judging import Judging, conclude
+from aes.checks.plan import Plan, Planned
+from aes.checks.tools import Tools
+from aes.commands.faults.policy import (
+    MOST_EXTRA_CALLS,
+    FaultKind,
+    FaultOutcome,
+    Faulty,
+    Injection,
+    injections_at,
+    marked_runs,
+    patch_sleeps,
+    skipping,
+    targets_in,
+)
 from aes.commands.offline import FreshCase, offline_session, study_fresh
 from aes.core.case import Case
 from aes.core.debugger import examine_frame
@@ -25,7 +35,10 @@ from aes.core.exchange import Channel, Request
 from aes.core.imports import project_line
 from aes.core.result import CaseResult, ErrorKind
 from aes.core.text import clip, quote
+from aes.core.transcript import ToolCall, Transcript
+from aes.core.values import plain
 from aes.core.verdict import Status
+from aes.providers.breakage import UNKNOWN_TOOL
 from aes.recording.drift import describe
 from aes.recording.take import Take
 from aes.report.wording import case_name
@@ -94,7 +107,7 @@ def try_faults(
     settings: Settings, filters: Filters, scope: Scope, say: Callable[[str], None], *, debug: bool
 ) -> FaultReport:
     """Raises `AesError` for a mistake, and where there is nothing to break. `say` is warned if there is."""
-    waiting.install()
+    patch_sleeps()
     with offline_session(settings, filters, debug=debug) as (session, cases):
         return session.complete(_try_all(session, _named(cases, scope.case), scope, say))
 
@@ -201,7 +214,7 @@ class _FaultTrial:
     async def run(self) -> Tried | None:
         """None where the agent finished, and the case fails just as it does with no fault."""
         replayed = self._replayed
-        with waiting.skipping(self._policy.back_off):
+        with skipping(self._policy.back_off):
             attempt = await run_trial(
                 self._session.resources, replayed.case, replayed.plan, self._policy, replayed.salt
             )
@@ -276,7 +289,7 @@ class _FaultTrial:
     async def _breached(self, attempt: Attempt) -> tuple[FaultOutcome, str, str] | None:
         refused = self._sightings.get(FaultOutcome.UNRECORDED)
         known = {item for _, _, items in self._replayed.failures for item in items}
-        reason = await new_breach(attempt, refused.request if refused else None, known)
+        reason = await _new_breach(attempt, refused.request if refused else None, known)
         return (FaultOutcome.DEGRADED, "a check failed before the end", reason) if reason else None
 
     def _finished(self, attempt: Attempt) -> tuple[FaultOutcome, str, str]:
@@ -318,3 +331,43 @@ def _innermost(frames: Iterator[tuple[FrameType, int]], root: Path) -> tuple[Fra
 def _raised_at(error: BaseException, root: Path) -> str:
     inner = _raised_at(error.exceptions[0], root) if isinstance(error, BaseExceptionGroup) else ""
     return inner or _innermost(reversed(list(traceback.walk_tb(error.__traceback__))), root)[1]
+
+
+async def _new_breach(attempt: Attempt, refused: Request | None, known_items: Collection[str]) -> str:
+    """The reason of a required check that failed in an earlier turn, or that bans a call which was made. Or "".
+
+    `refused` is the request at which the trial was stopped. `known_items` fail without a fault too.
+    """
+    conversation = attempt.conversation
+    resources = conversation.resources
+    transcript = _so_far(conversation.transcriber.transcript(), refused)
+    judging = Judging(conversation.judging.timeout, vouches=False, findings=list(conversation.judging.findings))
+    for checks, turn in _bans(conversation.plan, len(transcript.turns)):
+        turns = transcript.turns[-1:] if turn else transcript.turns
+        evidence = Evidence(
+            conversation.case, transcript, turns, resources.settings, attempt.tape, resources.models, workspace=None
+        )
+        await judging.judge(checks, evidence, turn)
+    failed = (each for each in judging.findings if each.required and each.status is Status.FAILED)
+    new = [each for each in failed if any(item not in known_items for item in each.items)]
+    return conclude(new, None, answers_changed=True).reason if new else ""
+
+
+def _so_far(transcript: Transcript, refused: Request | None) -> Transcript:
+    """With the marked tool that would have run next, and without the call that aes made up."""
+    if not transcript.turns:
+        return transcript
+    *earlier, last = transcript.turns
+    calls = [call for call in last.tool_calls if call.name != UNKNOWN_TOOL]
+    if refused and refused.calls_a_tool:
+        calls.append(ToolCall(refused.url, plain(refused.body.get("arguments"))))
+    return replace(transcript, turns=(*earlier, replace(last, tool_calls=tuple(calls))))
+
+
+def _bans(plan: Plan, last_turn: int) -> Iterator[tuple[list[Planned], int | None]]:
+    """The bans on the last turn, and then those on the whole case."""
+    if not last_turn:
+        return
+    for checks, turn in ((plan.after_turn(last_turn), last_turn), (plan.final, None)):
+        banning = ((each, each.check.bans()) for each in checks if isinstance(each.check, Tools))
+        yield [replace(each, check=bans) for each, bans in banning if bans], turn
