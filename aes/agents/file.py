@@ -26,7 +26,8 @@ from aes.core.imports import load_object, own
 from aes.core.source_file import Document
 from aes.core.text import digest, dumps, map_strings
 from aes.core.transcript import Response
-from aes.redaction.secrets import LIKELY_QUERY_KEY, PLACEHOLDER_KEY, SURE_FIELD, is_secret_name
+from aes.providers.environment import PLACEHOLDER_KEY
+from aes.redaction.secrets import LIKELY_QUERY_KEY, SURE_FIELD, is_secret_name
 from aes.replay import answer_reply, answer_request
 from aes.settings import Settings, expand, unset_variables
 

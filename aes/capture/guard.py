@@ -28,9 +28,10 @@ from aes.core.result import Drift
 from aes.core.transcript import unseen_model_call
 from aes.core.unwinding import past_handlers
 from aes.providers.api import Service
+from aes.providers.environment import PLACEHOLDER_KEY
 from aes.recording.drift import address
 from aes.recording.lookup import Rules
-from aes.redaction.secrets import PLACEHOLDER_KEY, looks_secret
+from aes.redaction.secrets import looks_secret
 
 _HTTP = re.compile(rb"[A-Z]{3,10} \S+ HTTP/\d\.\d\r?\n")
 _HTTP_REQUEST = "an HTTP request"

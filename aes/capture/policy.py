@@ -8,11 +8,10 @@ from msgspec.structs import replace
 from aes import providers
 from aes.core.exchange import Channel, Ending, Exchange, Kind, Reply, Request
 from aes.core.text import dumps
-from aes.providers.environment import sign_in_reply
+from aes.providers.environment import PLACEHOLDER_KEY, sign_in_reply
 from aes.recording.drift import address
 from aes.recording.take import Take
 from aes.redaction.redactor import HIDDEN
-from aes.redaction.secrets import PLACEHOLDER_KEY
 
 USE_A_VARIANT = "Have the agent read the model from a variable, and set that in a variant's `env`"
 

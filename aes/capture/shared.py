@@ -18,13 +18,11 @@ from aes.core.exchange import Channel, Ending, Exchange, Kind, Request
 from aes.core.files import locked
 from aes.core.result import Drift, Key, Source
 from aes.core.transcript import BlindSpot, ToolRun, unseen_model_call
-from aes.recording.file import SHARED_FILE, DamagedRecording, read_recording, write_recording
-from aes.recording.lookup import Rules
-from aes.recording.match import is_identical
-from aes.recording.placeholders import fill_in, placeholders_for, recorded_needs
+from aes.providers.environment import PLACEHOLDER_KEY, fill_in, replay_variables
+from aes.recording.file import SHARED_FILE, DamagedRecording, read_recording, recorded_needs, write_recording
+from aes.recording.lookup import Rules, is_identical
 from aes.recording.take import Recording, Take
 from aes.redaction.redactor import is_undecoded
-from aes.redaction.secrets import PLACEHOLDER_KEY
 
 _UNOWNED = "a thread that belongs to no trial called a model, so that call is in no transcript"
 _OWN_IT = "Hand work to such a thread through a ThreadPoolExecutor, or with contextvars.copy_context()"
@@ -135,7 +133,7 @@ class SharedTape(Tape):
     @cached_property
     def _placeholders(self) -> dict[str, str]:
         needs = recorded_needs(self.rules.settings.recordings_path)
-        return dict.fromkeys(self._saved.credentials, PLACEHOLDER_KEY) | placeholders_for(needs)
+        return dict.fromkeys(self._saved.credentials, PLACEHOLDER_KEY) | replay_variables(needs)
 
     @property
     def saved(self) -> Recording:

@@ -29,10 +29,10 @@ from aes.history.baseline import baseline_path, read_baseline, write_baseline
 from aes.history.hiding import Hiding, rewrite_history
 from aes.providers import KEY_VARIABLES
 from aes.recording.file import SHARED_FILE, read_recording, recording_files, recording_path, write_recording
-from aes.recording.lookup import Rules
-from aes.recording.match import MACHINE_PREFIX, alias_pins
+from aes.recording.lookup import Rules, alias_pins
+from aes.recording.match import MACHINE_PREFIX
 from aes.recording.take import Recording, Take
-from aes.redaction.redactor import PROJECT, Redactor, hide_event
+from aes.redaction.redactor import PROJECT, Redactor, hide_texts
 from aes.report.document import Block, Bullets, Document, Heading, Level, Paragraph
 from aes.runner.options import SessionOptions
 from aes.runner.record.refused import refused_folder
@@ -134,7 +134,7 @@ class _Redacting:
         return replace(
             recording,
             takes=tuple(_redacted_take(take, redactor) for take in recording.takes),
-            breaches=tuple(hide_event(event, redactor) for event in recording.breaches),
+            breaches=tuple(hide_texts(event, redactor) for event in recording.breaches),
         )
 
     async def _redact_recording(self, path: Path) -> None:

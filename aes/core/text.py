@@ -85,7 +85,7 @@ def digest(text: str, length: int = 12) -> str:
     return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()[:length]
 
 
-def object_of(keys: list[Any], values: list[Any]) -> dict[Any, Any]:
+def _object_of(keys: list[Any], values: list[Any]) -> dict[Any, Any]:
     """Keys that a change has made equal are numbered from the second on, so that no value is lost."""
     made = dict(zip(keys, values, strict=True))
     if len(made) == len(keys):
@@ -101,15 +101,29 @@ def object_of(keys: list[Any], values: list[Any]) -> dict[Any, Any]:
     return made
 
 
-def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy of a JSON value with every string changed, keys included."""
-    if isinstance(value, str):
-        return change(value)
+Memo = dict[int, tuple[Any, Any]]
+"""By a value's id: the value, held so that the id stays its own, and what it became."""
+
+
+def map_strings(value: Any, change: Callable[[Any], Any], memo: Memo | None = None, also: tuple[type, ...] = ()) -> Any:
+    """A copy of a JSON value with `change` applied to every key and string, and to values of the types in `also`.
+
+    A part that `memo` has met is not looked into again, so it must not have been changed since.
+    """
+    if memo and id(value) in memo:
+        return memo[id(value)][1]
+    changed = value
     if isinstance(value, dict):
-        return object_of(list(map(change, value)), [map_strings(item, change) for item in value.values()])
-    if isinstance(value, list | tuple):
-        return [map_strings(item, change) for item in value]
-    return value
+        changed = _object_of(
+            list(map(change, value)), [map_strings(item, change, memo, also) for item in value.values()]
+        )
+    elif isinstance(value, list | tuple):
+        changed = [map_strings(item, change, memo, also) for item in value]
+    elif isinstance(value, str) or type(value) in also:
+        changed = change(value)
+    if memo is not None:
+        memo[id(value)] = (value, changed)
+    return changed
 
 
 _INSIDE_A_WORD = re.compile("[!#-~]{2}")

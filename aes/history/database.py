@@ -23,7 +23,7 @@ from aes.core.text import count, dumps, quick_dumps
 from aes.core.verdict import Status
 from aes.gate.baseline import behaviour
 from aes.gate.summary import Summary, summarise
-from aes.recording.repeats import ADD_TEXT, FREE_TEXTS, Texts, move_texts_out
+from aes.recording.repeats import stored_column
 
 if TYPE_CHECKING:
     import aiosqlite
@@ -236,7 +236,10 @@ def _store_texts_once(connection: sqlite3.Connection) -> None:
     for statement in _TEXTS:
         connection.execute(statement)
     connection.execute("PRAGMA legacy_alter_table = OFF")
-    move_texts_out(connection)
+    for column in ("result", "transcript"):
+        for row, json_text in each_row(connection, "stored_trials", column):
+            if isinstance(json_text, str):
+                set_column(connection, row, column, json_text)
 
 
 MIGRATIONS = (_make_tables, _store_texts_once)
@@ -272,6 +275,13 @@ _RUN_COLUMNS = (
 ADD_RUN = f"""INSERT INTO runs ({", ".join(_RUN_COLUMNS)}) VALUES ({", ".join(f":{c}" for c in _RUN_COLUMNS)})
     ON CONFLICT (id) DO UPDATE SET {", ".join(f"{c} = excluded.{c}" for c in _RUN_COLUMNS[1:])}"""
 ADD_CASE = "INSERT OR REPLACE INTO cases VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, ?)"
+ADD_TEXT = "INSERT OR IGNORE INTO texts VALUES (?, ?)"
+FREE_TEXTS = """WITH used (digest) AS (
+        SELECT result FROM stored_trials WHERE result GLOB '#*'
+        UNION SELECT transcript FROM stored_trials WHERE transcript GLOB '#*')
+    DELETE FROM texts WHERE digest NOT IN (
+        SELECT digest FROM used
+        UNION SELECT value FROM used JOIN texts AS layout USING (digest), json_each(layout.text) WHERE key % 2)"""
 ADD_TRIAL = "INSERT OR REPLACE INTO stored_trials VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 FLAG_CASE = "UPDATE cases SET flagged = 1 WHERE run = ? AND suite = ? AND id = ?"
 DROP_TRIALS = "DELETE FROM stored_trials WHERE run = ? AND suite = ? AND id = ? AND number >= ?"
@@ -333,7 +343,7 @@ def case_row(run: int, case: CaseResult) -> Row:
     )
 
 
-def trial_row(run: int, key: Key, number: int, trial: Trial, texts: Texts) -> Row:
+def trial_row(run: int, key: Key, number: int, trial: Trial, texts: dict[str, str]) -> Row:
     usage = trial.usage
     return (
         run,
@@ -346,8 +356,8 @@ def trial_row(run: int, key: Key, number: int, trial: Trial, texts: Texts) -> Ro
         usage.input_tokens,
         usage.output_tokens,
         usage.cost,
-        texts.column(quick_dumps(replace(trial, detail=NO_DETAIL))),
-        texts.column(_storable(trial.transcript_json)),
+        stored_column(quick_dumps(replace(trial, detail=NO_DETAIL)), texts),
+        stored_column(_storable(trial.transcript_json), texts),
     )
 
 
@@ -357,6 +367,23 @@ def batched(statement: str, added: Sequence[Row]) -> Iterator[tuple[str, list[An
     for start in range(0, len(added), _ROWS_AT_ONCE):
         batch = added[start : start + _ROWS_AT_ONCE]
         yield statement + f", {values}" * (len(batch) - 1), list(itertools.chain.from_iterable(batch))
+
+
+def each_row(connection: sqlite3.Connection, table: str, columns: str) -> Iterator[Any]:
+    """Each row's id and columns, read in batches, so that memory stays flat and no query is open as rows change."""
+    statement = f"SELECT rowid, {columns} FROM {table} WHERE rowid > ? ORDER BY rowid LIMIT 200"
+    last = 0
+    while batch := connection.execute(statement, (last,)).fetchall():
+        yield from batch
+        last = batch[-1][0]
+
+
+def set_column(connection: sqlite3.Connection, row: int, column: str, json_text: str) -> None:
+    """Replace a trial's `result` or `transcript`. Its old texts stay until `FREE_TEXTS`."""
+    texts: dict[str, str] = {}
+    stored = stored_column(_storable(json_text), texts)
+    connection.execute(f"UPDATE stored_trials SET {column} = ? WHERE rowid = ?", (stored, row))
+    connection.executemany(ADD_TEXT, texts.items())
 
 
 def _storable(json_text: str) -> str:
@@ -467,7 +494,7 @@ class History:
             connection.execute("BEGIN IMMEDIATE")
             connection.execute(ADD_RUN, row)
             ((number,),) = connection.execute("SELECT number FROM runs WHERE id = ?", (row["id"],))
-            texts = Texts()
+            texts: dict[str, str] = {}
             trials = [
                 trial_row(number, case.key, index, trial, texts)
                 for case in run
@@ -476,7 +503,7 @@ class History:
             for table in ("cases", "stored_trials"):
                 connection.execute(f"DELETE FROM {table} WHERE run = ?", (number,))
             connection.executemany(ADD_CASE, (case_row(number, case) for case in run))
-            connection.executemany(ADD_TEXT, texts.rows)
+            connection.executemany(ADD_TEXT, texts.items())
             connection.executemany(ADD_TRIAL, trials)
             connection.executemany(FLAG_CASE, ((number, *key) for key in flagged))
 

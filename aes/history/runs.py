@@ -29,7 +29,7 @@ from aes.history.hiding import Hiding
 from aes.history.pooling import Pool
 from aes.history.snapshot import case_from_entry, cases_of, latest_cases
 from aes.recording.conflicts import Versions, has_markers
-from aes.recording.file import DamagedRecording, parse_recording, read_recording, recording_path, refuse_mixed
+from aes.recording.file import DamagedRecording, parse_recording, read_recording, recording_path
 from aes.recording.take import Recording
 from aes.settings import Settings
 
@@ -362,13 +362,11 @@ class Commit:
         damaged = []
         for path, text in zip(paths, self._read(paths), strict=True):
             try:
-                recording = parse_recording(text, Path(self._shown(path)))
-                head = json.loads(text)
-                if head["format"] == 1:
-                    refuse_mixed(recording, self._settings.recordings_path / path, text, self._shown(path))
+                recording = parse_recording(text, Path(self._shown(path)), self._settings.recordings_path / path)
             except DamagedRecording as error:
                 damaged.append(error)
                 continue
+            head = json.loads(text)
             found[head.get("suite", path.parent.as_posix()), head.get("id", path.stem)] = recording
         return found, damaged
 

@@ -13,7 +13,6 @@ from aes.core.result import CaseResult, Key, Run, RunInfo, Trial
 from aes.gate.summary import Summary
 from aes.history import database
 from aes.history.database import DamagedHistory, History, as_store_errors, connect_async
-from aes.recording.repeats import ADD_TEXT, Texts
 
 _EVERY_SECONDS = 0.25
 _MOST_WAITING = 4_000_000
@@ -104,12 +103,12 @@ class Writer:
             if self.error or not self._database or not (cases or trials):
                 return
             with self._guarded():
-                texts = Texts()
+                texts: dict[str, str] = {}
                 trial_rows = [database.trial_row(self._run, *place, trial, texts) for place, trial in trials.items()]
                 case_rows = [database.case_row(self._run, case) for case in cases]
                 await self._database.execute("BEGIN IMMEDIATE")
                 for statement, added in (
-                    (ADD_TEXT, texts.rows),
+                    (database.ADD_TEXT, list(texts.items())),
                     (database.ADD_TRIAL, trial_rows),
                     (database.ADD_CASE, case_rows),
                 ):

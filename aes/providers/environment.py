@@ -4,6 +4,7 @@ Replay gives what the recording had, and no more: an agent may choose its provid
 build a client that it never calls.
 """
 
+import os
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 
@@ -14,6 +15,14 @@ from aes.providers.calls import KEY_VARIABLES, SERVICES
 Needs = Mapping[str, str]
 """Variables by name. An empty value means that any placeholder will do. It never holds a credential."""
 
+PLACEHOLDER_KEY = "aes-replay-needs-no-key"
+"""Stands in for a credential during replay, since clients refuse to start without one."""
+
+_FIRST_RELEASE_KEYS = (
+    *("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "AZURE_OPENAI_API_KEY", "GEMINI_API_KEY"),
+    *("GROQ_API_KEY", "MISTRAL_API_KEY", "OPENROUTER_API_KEY"),
+)
+"""The first release gave each of these a placeholder, so a recording that does not say what it needs gets them all."""
 _SIGN_IN_URLS = re.compile("|".join(service.sign_in_urls for service in SERVICES if service.sign_in_urls))
 _SIGNED_ASSERTION = "urn:ietf:params:oauth:grant-type:jwt-bearer"
 _YEAR_2100 = 4_102_444_800
@@ -48,19 +57,27 @@ def joined(all_needs: Iterable[Needs]) -> dict[str, str]:
     return needs
 
 
-def variables_for(needs: Needs, placeholder_key: str) -> dict[str, str]:
-    """The variables that meet these needs, and that keep the same SDKs away from metadata servers.
+def replay_variables(all_needs: Iterable[Needs | None]) -> dict[str, str]:
+    """The variables that meet the needs of recordings, and that keep the same SDKs away from metadata servers.
 
-    A name that no provider reads is left out, whatever a recording says.
+    None stands for a recording that does not say. A name that no provider reads is left out, whatever a recording says.
     """
+    needs = joined(dict.fromkeys(_FIRST_RELEASE_KEYS, "") if each is None else each for each in all_needs)
     variables: dict[str, str] = {}
     for service in SERVICES:
-        keys = {name: placeholder_key for name in service.keys if name in needs}
+        keys = {name: PLACEHOLDER_KEY for name in service.keys if name in needs}
         placeholders = {**service.settings, **service.addresses}
         others = {name: needs[name] or placeholder for name, placeholder in placeholders.items() if name in needs}
         if keys or others:
             variables |= keys | others | dict(service.offline)
     return variables
+
+
+def fill_in(variables: Mapping[str, str]) -> list[str]:
+    """Set each of the variables that is missing from the environment, and return the names of those."""
+    missing = {name: value for name, value in variables.items() if not os.environ.get(name)}
+    os.environ.update(missing)
+    return list(missing)
 
 
 def is_sign_in(request: Request) -> bool:

@@ -1,4 +1,7 @@
-"""Git's conflict markers in a file of aes's own, where no other line can begin like one."""
+"""What git's merges do to aes's files: conflict markers, and recordings mixed from the lines of two others.
+
+In a file of aes's own, no other line can begin like a marker.
+"""
 
 import difflib
 import functools
@@ -14,8 +17,10 @@ from msgspec import Struct
 from aes.core.errors import AesError
 from aes.core.git import GIT_FAILED, blob_texts, run_git
 
-_ANY_MARKER = re.compile(r"(?m)^(<{7}|>{7})")
 _MARKER = re.compile(r"([<|=>])\1{6}")
+_MOST_VERSIONS = 60
+"""Of one file, the newest first."""
+_TAKE_ID = re.compile(r'(?m)^   "id": "(\w+)"')
 
 
 class Versions(NamedTuple):
@@ -28,7 +33,7 @@ class Versions(NamedTuple):
 
 
 def has_markers(text: str) -> bool:
-    return bool(_ANY_MARKER.search(text))
+    return bool(re.search(r"(?m)^(<{7}|>{7})", text))
 
 
 def damage_in(text: str, file: str) -> AesError:
@@ -38,37 +43,30 @@ def damage_in(text: str, file: str) -> AesError:
     return AesError(f"{file} is damaged. Restore it from git.")
 
 
-def as_one_conflict(versions: Versions) -> str:
-    """Both sides, each whole."""
-    return f"<<<<<<< ours\n{versions.ours.rstrip()}\n=======\n{versions.theirs.rstrip()}\n>>>>>>> theirs\n"
+def as_one_conflict(ours: str, theirs: str) -> str:
+    """A text with both sides between markers, each whole."""
+    return f"<<<<<<< ours\n{ours.rstrip()}\n=======\n{theirs.rstrip()}\n>>>>>>> theirs\n"
 
 
 def split_at_markers(text: str) -> Versions:
     """Each side's conflicting lines, among the lines that git did merge. A side may thus be a mix of the two."""
     if not has_markers(text):
         return Versions(text, text)
-    ours: list[str] = []
-    theirs: list[str] = []
-    base: list[str] = []
-    owners_after = {"<": [ours], "|": [base], "=": [theirs], ">": [ours, theirs, base]}
-    owners = owners_after[">"]
-    has_base = False
+    sides: dict[str, list[str]] = {"<": [], "=": [], "|": []}  # Ours, theirs and the base, by their opening markers.
+    marker = ">"
     for line in text.split("\n"):
-        if marker := _MARKER.match(line):
-            owners = owners_after[marker[1]]
-            has_base = has_base or marker[1] == "|"
+        if _MARKER.match(line):
+            marker = line[0]
         else:
-            for lines in owners:
-                lines.append(line)
-    return Versions("\n".join(ours), "\n".join(theirs), "\n".join(base) if has_base else None)
-
-
-_MOST_VERSIONS = 60
-"""Of one file, the newest first."""
-_TAKE_ID = re.compile(r'(?m)^   "id": "(\w+)"')
+            for side in sides if marker == ">" else marker:
+                sides[side].append(line)
+    ours, theirs, base = map("\n".join, sides.values())
+    return Versions(ours, theirs, base if "\n|||||||" in text else None)
 
 
 class _Version(Struct, frozen=True):
+    """A recording's file as one commit has it."""
+
     commit: str
     lines: list[str]
     distinct_lines: set[str]
@@ -76,7 +74,14 @@ class _Version(Struct, frozen=True):
 
 
 def was_mixed_by_git(text: str, path: Path) -> bool:
-    """False also where git cannot say: outside a repository, or in a clone that lacks one of the two sides."""
+    """Whether git made a recording that has no seal out of two others.
+
+    In such a file a take's id does not fit its calls. Nor does it after an edit by hand, which must go on replaying.
+    The difference is where the changed lines come from: in a mix, each is from a recording on another line of history.
+    That holds after a rebase, a cherry-pick or a squash too, which leave no merge commit.
+
+    False also where git cannot say: outside a repository, or in a clone that lacks one of the two sides.
+    """
     path = path.resolve()
     mix = _version("", text)
     try:
@@ -87,12 +92,10 @@ def was_mixed_by_git(text: str, path: Path) -> bool:
 
 
 def _is_made_of(mix: _Version, ours: _Version, theirs: _Version, path: Path) -> bool:
-    """Whether it is `ours` with changes that `theirs` has made since the two parted, and with no line of its own."""
+    """Whether it is `ours` with changes that `theirs` has made since their merge base, and with no line of its own."""
     were_recorded_apart = ours.take_ids != theirs.take_ids
-    if not were_recorded_apart or set(mix.take_ids).isdisjoint(ours.take_ids):
-        return False
     new_lines = mix.distinct_lines - ours.distinct_lines
-    if not new_lines <= theirs.distinct_lines:
+    if not were_recorded_apart or set(mix.take_ids).isdisjoint(ours.take_ids) or new_lines - theirs.distinct_lines:
         return False
     changes = _changes(ours.lines, mix.lines)
     # Git and difflib need not pair the same lines, so the diffs are compared only where no new line shows its origin.
@@ -114,7 +117,7 @@ def _net_changes(old: list[str], new: list[str]) -> set[str]:
 
 
 def _base_of(ours: _Version, theirs: _Version, path: Path) -> _Version | None:
-    """The file where the two parted. None if one descends from the other: to put back an older line is no merge."""
+    """The file at the merge base. None if one descends from the other: to put back an older line is no merge."""
     try:
         commit = run_git(path.parent, "merge-base", ours.commit, theirs.commit).decode().strip()
         if commit in (ours.commit, theirs.commit):

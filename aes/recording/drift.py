@@ -1,10 +1,14 @@
-"""Saying what changed between a recorded request and a new one, in the user's words."""
+"""Explaining a request that does not match, in the user's words.
+
+`explain` says what changed since the recording. For a take that misses in its own check replay, `advise` says what
+varies between runs, and gives the narrowest settings that let it replay.
+"""
 
 import difflib
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -30,8 +34,7 @@ from aes.recording.match import (
     JsonPath,
     Matcher,
     NearMiss,
-    Shape,
-    says_something,
+    has_words,
 )
 from aes.settings import Settings
 
@@ -60,45 +63,37 @@ def address(request: Request) -> str:
     return url.netloc.rpartition("@")[2] + url.path
 
 
-def explain(channel: Channel, request: Request, old: Shape, new: Shape, matcher: Matcher) -> list[Drift]:
-    """The drift between two requests: in a prompt's terms where both are prompts, and otherwise by JSON paths."""
-    is_one_tool = request.kind is Kind.TOOL and old["to"] == new["to"]
-    if is_one_tool and old["body"].get("code") != new["body"].get("code"):
-        return [code_changed(request.url)]
-    before = providers.read_prompt(replace(request, body=old["body"]))
-    after = providers.read_prompt(replace(request, body=new["body"]))
-    if before and after and (drifts := prompt_drifts(before, after, matcher, _MOST_CAUSES)):
+def explain(channel: Channel, miss: NearMiss) -> list[Drift]:
+    """What differs between two requests: in a prompt's terms where both are prompts, and otherwise by JSON paths."""
+    is_one_tool = miss.request.kind is Kind.TOOL and miss.old["to"] == miss.new["to"]
+    if is_one_tool and miss.old["body"].get("code") != miss.new["body"].get("code"):
+        return [code_changed(miss.request.url)]
+    old, new = _prompts(miss)
+    if old and new and (drifts := list(islice(prompt_drifts(old, new, miss.matcher), _MOST_CAUSES))):
         return drifts
-    differences = islice(matcher.differences(old, new), _MOST_CAUSES)
-    return [_drift(_place(channel, request, found.path), found, matcher) for found in differences]
+    differences = islice(miss.matcher.differences(miss.old, miss.new), _MOST_CAUSES)
+    return [_drift(_place(channel, miss.request, each.path), each.old, each.new, miss.matcher) for each in differences]
+
+
+def _prompts(miss: NearMiss) -> list[Prompt | None]:
+    """The recorded prompt and the new one, without what is ignored."""
+    return [providers.read_prompt(replace(miss.request, body=shape["body"])) for shape in (miss.old, miss.new)]
 
 
 def code_changed(tool: str) -> Drift:
-    """It has no lines, since the digests of the code would tell nobody anything."""
+    """The drift of a recorded tool whose code changed. It has no lines, as only digests of the code are known."""
     return Drift(f"tool `{tool}`: code changed")
 
 
-def prompt_drifts(old: Prompt, new: Prompt, matcher: Matcher, most: int | None = None) -> list[Drift]:
+def prompt_drifts(old: Prompt, new: Prompt, matcher: Matcher) -> Iterator[Drift]:
     """What differs in the model, the system prompt, the tools, the options and the messages, in that order."""
-    return [_drift(name, found, matcher) for name, found in islice(_prompt_changes(old, new, matcher), most)]
+    for name, was, now in _counterparts(old, new):
+        if any(matcher.differences(was, now)):
+            yield _drift(name, was, now, matcher)
 
 
 def json_path(path: JsonPath) -> str:
     return "$" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
-
-
-def _cause(name: str, found: Difference) -> str:
-    if found.old is ABSENT:
-        return f"{name} was added"
-    if found.new is ABSENT:
-        return f"{name} was removed"
-    return f"{name} changed"
-
-
-def _prompt_changes(old: Prompt, new: Prompt, matcher: Matcher) -> Iterator[tuple[str, Difference]]:
-    for name, was, now in _counterparts(old, new):
-        if next(matcher.differences(was, now), None):
-            yield name, Difference((), was, now)
 
 
 def _counterparts(old: Prompt, new: Prompt) -> Iterator[tuple[str, Any, Any]]:
@@ -121,8 +116,7 @@ def _counterparts(old: Prompt, new: Prompt) -> Iterator[tuple[str, Any, Any]]:
         yield "the list of messages", _dialogue(old), _dialogue(new)
         return
     for was, now in zip(old.messages, new.messages, strict=True):
-        name = f"the result of `{now.tool}`" if now.tool else f"the {now.role}'s message"
-        yield name, was.content, now.content
+        yield f"the result of `{now.tool}`" if now.tool else f"the {now.role}'s message", was.content, now.content
 
 
 def _dialogue(prompt: Prompt) -> str:
@@ -130,6 +124,7 @@ def _dialogue(prompt: Prompt) -> str:
 
 
 def _place(channel: Channel, request: Request, path: JsonPath) -> str:
+    """A path in a request's shape, as the subject of a sentence."""
     inner = path[1:]
     if request.kind is Kind.TOOL and path[0] == "body":
         return f"tool `{request.url}`: argument `{json_path(inner[1:])[2:]}`"
@@ -146,56 +141,46 @@ def _place(channel: Channel, request: Request, path: JsonPath) -> str:
     return f"`{json_path(inner)}` in {describe(request)}" if inner else f"the body of {describe(request)}"
 
 
-def _drift(name: str, found: Difference, matcher: Matcher) -> Drift:
-    changes = _changes(found.old, found.new, matcher)
+def _drift(name: str, old: Any, new: Any, matcher: Matcher) -> Drift:
+    what = "was added" if old is ABSENT else "changed"
+    changes = list(_line_changes(old, new, matcher))
     lines = _shortened(changes)
-    uncut = tuple(_written(changes, lambda line, _: without_binary(line)))
-    return Drift(_cause(name, found), lines, () if uncut == lines else uncut)
+    uncut = tuple(_as_diff(changes, lambda line, _: without_binary(line)))
+    return Drift(f"{name} {'was removed' if new is ABSENT else what}", lines, () if uncut == lines else uncut)
 
 
-def changed_lines(old: Any, new: Any, matcher: Matcher | None = None) -> tuple[str, ...]:
+def changed_lines(old: Any, new: Any) -> tuple[str, ...]:
     """The first lines that differ, with long ones cut down to the place of the change."""
-    return _shortened(_changes(old, new, matcher))
+    return _shortened(_line_changes(old, new))
 
 
-def _changes(old: Any, new: Any, matcher: Matcher | None) -> list[_LineChange]:
+def _line_changes(old: Any, new: Any, matcher: Matcher | None = None) -> Iterator[_LineChange]:
     before = _lines(old)
     after = _lines(new)
-    changes: list[_LineChange] = []
-    for action, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
-        if action == "equal":
-            continue
+    for _, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
         removed = before[old_start:old_end]
         added = after[new_start:new_end]
-        if len(removed) == len(added):
+        if len(removed) != len(added):
+            yield from ((line, None) for line in removed)
+            yield from ((None, line) for line in added)
+        elif removed != added:
             pairs = zip(removed, added, strict=True)
-            changes += [(was, now) for was, now in pairs if not (matcher and matcher.same_text(was, now))]
-        else:
-            changes += [(line, None) for line in removed]
-            changes += [(None, line) for line in added]
-    return changes
+            yield from (pair for pair in pairs if not (matcher and matcher.same_text(*pair)))
 
 
-def _shortened(changes: list[_LineChange]) -> tuple[str, ...]:
-    lines = list(_written(changes, _window))
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES:] = [f"… and {len(lines) - _MOST_LINES} more lines"]
-    return tuple(lines)
+def _shortened(changes: Iterable[_LineChange]) -> tuple[str, ...]:
+    lines = tuple(_as_diff(changes, _window))
+    more = len(lines) - _MOST_LINES
+    return (*lines[:_MOST_LINES], f"… and {more} more lines") if more > 0 else lines
 
 
-def _written(changes: list[_LineChange], fit: Callable[[str, int], str]) -> Iterator[str]:
-    """`fit` is given each line, and the place at which it begins to differ."""
+def _as_diff(changes: Iterable[_LineChange], fit: Callable[[str, int], str]) -> Iterator[str]:
+    """Each line after `- ` or `+ `. `fit` is given the line, and the place at which it begins to differ."""
     for was, now in changes:
-        if was is not None and now is not None:
-            start = common_start(was, now)
-            only_spaces_differ = was.split() == now.split()
-            show = repr if only_spaces_differ else str
-            yield f"- {show(fit(was, start))}"
-            yield f"+ {show(fit(now, start))}"
-        elif was is not None:
-            yield f"- {fit(was, 0)}"
-        elif now is not None:
-            yield f"+ {fit(now, 0)}"
+        start = common_start(was or "", now or "")
+        only_spaces_differ = was is not None and now is not None and was.split() == now.split()
+        show = repr if only_spaces_differ else str
+        yield from (sign + show(fit(line, start)) for sign, line in (("- ", was), ("+ ", now)) if line is not None)
 
 
 def _lines(value: Any) -> list[str]:
@@ -212,6 +197,8 @@ def _window(line: str, start: int) -> str:
     closing = "…" if first + _WIDTH < len(line) else ""
     return f"{opening}{line[first : first + _WIDTH]}{closing}"
 
+
+# What varies between two runs
 
 _TOKEN = re.compile(rf"{IGNORED}|\d+\.\d+(?:e-?\d+)?|[A-Za-z0-9]+|\s+|.")
 _NUMBER = re.compile(r"\d+(\.\d+)?(e-?\d+)?")
@@ -240,20 +227,22 @@ class _Volatile(Struct, frozen=True):
 
 
 def advise(misses: Sequence[NearMiss], settings: Settings) -> str:
-    """Every value that varies, and then what to set."""
+    """A message that lists every value that varies, and then what to set."""
     values = list({(value.old, value.new): value for miss in reversed(misses) for value in _volatile(miss)}.values())
     tools = list(dict.fromkeys(value.tool for value in values if value.tool and not value.entries))
-    references = {tool: _reference_to(tool, settings.root) for tool in tools}
+    references = {tool: found for tool in tools if (found := _reference_to(tool, settings.root))}
     entries = [entry for value in values if value.tool not in tools for entry in value.entries]
     lines = ["a second run differs:", *_change_lines(values)]
-    if entries or any(references.values()):
+    if entries or references:
         lines.append(f"Set in {settings.file or 'aes.toml'}:")
     if entries:
         presets = [name for name in PRESETS if name in entries]  # The other entries are written for what they leave.
         lines.append(_setting("ignore", [*settings.ignore, *presets, *entries]))
-    if any(references.values()):
-        lines.append(_setting("recorded_tools", [*settings.recorded_tools, *filter(None, references.values())]))
-    lines += [f"Mark `{tool}` with @aes.tool, or list it in recorded_tools." for tool in tools if not references[tool]]
+    if references:
+        lines.append(_setting("recorded_tools", [*settings.recorded_tools, *references.values()]))
+    lines += [
+        f"Mark `{tool}` with @aes.tool, or list it in recorded_tools." for tool in tools if tool not in references
+    ]
     if any(value.tool and not set(value.entries) & set(PRESETS) for value in values):
         lines.append("Tools that share a database replay on any machine only if all of them are in recorded_tools.")
     if unmended := dict.fromkeys(value.where for value in values if not value.tool and not value.entries):
@@ -266,14 +255,13 @@ def advise(misses: Sequence[NearMiss], settings: Settings) -> str:
 
 def _change_lines(values: Sequence[_Volatile]) -> Iterator[str]:
     """A line for each thing that varies, with all the places in which it stands."""
-    by_change: dict[frozenset[tuple[str, str]], list[_Volatile]] = {}
-    for value in values:
-        by_change.setdefault(value.change, []).append(value)
-    for alike in list(by_change.values())[:_MOST_LISTED]:
+    changes = list(dict.fromkeys(value.change for value in values))
+    for change in changes[:_MOST_LISTED]:
+        alike = [value for value in values if value.change == change]
         places = " and ".join(dict.fromkeys(value.where for value in alike))
         yield f"  {places} changed: {alike[0].old} -> {alike[0].new}"
-    if len(by_change) > _MOST_LISTED:
-        yield f"  and {count(len(by_change) - _MOST_LISTED, 'other value')}"
+    if len(changes) > _MOST_LISTED:
+        yield f"  and {count(len(changes) - _MOST_LISTED, 'other value')}"
 
 
 def _setting(name: str, values: Sequence[str]) -> str:
@@ -285,8 +273,7 @@ def _setting(name: str, values: Sequence[str]) -> str:
 
 
 def _volatile(miss: NearMiss) -> Iterator[_Volatile]:
-    old_prompt = _prompt(miss.request, miss.old)
-    new_prompt = _prompt(miss.request, miss.new)
+    old_prompt, new_prompt = _prompts(miss)
     for found in miss.matcher.differences(miss.old, miss.new):
         in_options = old_prompt is not None and len(found.path) > 1 and found.path[1] in old_prompt.options
         asks_a_model = old_prompt is not None or miss.request.kind is Kind.MODEL
@@ -304,35 +291,30 @@ def _volatile(miss: NearMiss) -> Iterator[_Volatile]:
         yield _Volatile(where, *_excerpts(found), tool, entries, _change(found))
 
 
-def _prompt(request: Request, shape: Shape) -> Prompt | None:
-    return providers.read_prompt(replace(request, body=shape["body"]))
-
-
 def _tool_behind(found: Difference, old: Prompt | None, new: Prompt | None) -> str:
+    """The tool whose result holds the difference, if one does."""
     for was, now in zip(old.messages if old else (), new.messages if new else (), strict=False):
-        if was.role == "tool" and was.content != now.content:
-            sides = ((found.old, was.content), (found.new, now.content))
-            if all(value is ABSENT or _holds(content, value) for value, content in sides):
-                return was.tool
+        is_changed_result = was.role == "tool" and was.content != now.content
+        if is_changed_result and _holds(was.content, found.old) and _holds(now.content, found.new):
+            return was.tool
     return ""
 
 
 def _holds(content: Any, value: Any) -> bool:
     text = as_text(content)
-    return as_text(value) in text or json.dumps(value, ensure_ascii=False) in text
+    return value is ABSENT or as_text(value) in text or json.dumps(value, ensure_ascii=False) in text
 
 
 def _change(found: Difference) -> frozenset[tuple[str, str]]:
     old, new = ("" if side is ABSENT else as_text(side) for side in (found.old, found.new))
-    old_tokens = _TOKEN.findall(old)
-    new_tokens = _TOKEN.findall(new)
+    old_tokens, new_tokens = map(_TOKEN.findall, (old, new))
     if len(old_tokens) != len(new_tokens):
         return frozenset({(old, new)})
     return frozenset((was, now) for was, now in zip(old_tokens, new_tokens, strict=True) if was != now)
 
 
 def _excerpts(found: Difference) -> tuple[str, str]:
-    """From just before the two part to where they agree again. Words stay whole, or half a secret could show."""
+    """The words of each side around the difference. Words stay whole, or half a secret could show."""
     old, new = (["nothing"] if side is ABSENT else as_text(side).split() for side in (found.old, found.new))
     differing = [at for at, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]]
     start = max(0, min(differing, default=min(len(old), len(new))) - 2)
@@ -341,6 +323,7 @@ def _excerpts(found: Difference) -> tuple[str, str]:
 
 
 def _entries(found: Difference, matcher: Matcher, *, in_message: bool) -> tuple[str, ...]:
+    """The `ignore` entries that would cover the difference. Empty where none would be safe."""
     path = json_path(found.path[1:])
     if path in _NEVER_IGNORED or ORDER in found.path:
         return ()
@@ -360,22 +343,19 @@ def _text_entries(old: str, new: str, matcher: Matcher) -> tuple[str, ...]:
         pairs = zip(re.finditer(preset, old), re.finditer(preset, new), strict=False)
         if any(was[0] != now[0] for was, now in pairs):
             entries.append(name)
-            old = re.sub(preset, IGNORED, old)
-            new = re.sub(preset, IGNORED, new)
+            old, new = (re.sub(preset, IGNORED, text) for text in (old, new))
     while not matcher.same_text(old, new):
         pattern = _first_pattern(old, new)
         if not pattern or f"re:{pattern}" in entries:
             return ()
         entries.append(f"re:{pattern}")
-        old = re.sub(pattern, IGNORED, old)
-        new = re.sub(pattern, IGNORED, new)
-    return tuple(entries) if says_something(old) else ()
+        old, new = (re.sub(pattern, IGNORED, text) for text in (old, new))
+    return tuple(entries) if has_words(old) else ()
 
 
 def _without_the_clock(old: str, new: str, matcher: Matcher) -> tuple[str, str]:
-    """The time of the run is forgiven already, and needs no entry."""
-    before = MOMENT.split(old)
-    after = MOMENT.split(new)
+    """The texts without the time of the run, which is forgiven already and needs no entry."""
+    before, after = map(MOMENT.split, (old, new))
     for at in range(1, min(len(before), len(after)), 2):
         if before[at] != after[at] and matcher.same_text(before[at], after[at]):
             before[at] = after[at] = IGNORED
@@ -383,20 +363,20 @@ def _without_the_clock(old: str, new: str, matcher: Matcher) -> tuple[str, str]:
 
 
 def _first_pattern(old: str, new: str) -> str:
-    """For the first token that differs. Empty where that looks like a word, or nothing stable stands beside it."""
+    """A pattern for the first token that differs. Empty where that is a word, or no stable word is beside it."""
     for was, now in zip(_TOKEN.finditer(old), _TOKEN.finditer(new), strict=False):
-        if was[0] == now[0]:
-            continue
-        kind = _kind_of(was[0], now[0])
-        before = _WORD_BEFORE.search(old[max(0, was.start() - 40) : was.start()].rpartition(IGNORED)[2])
-        after = _WORD_AFTER.match(old[was.end() :].partition(IGNORED)[0])
-        if kind and before:
-            return f"(?<={_literal(before[0])}){kind}"
-        return f"{kind}(?={_literal(after[0])})" if kind and after else ""
+        if was[0] != now[0]:
+            token = _pattern_for(was[0], now[0])
+            before = _WORD_BEFORE.search(old[max(0, was.start() - 40) : was.start()].rpartition(IGNORED)[2])
+            after = _WORD_AFTER.match(old[was.end() :].partition(IGNORED)[0])
+            if token and before:
+                return f"(?<={_literal(before[0])}){token}"
+            return f"{token}(?={_literal(after[0])})" if token and after else ""
     return ""
 
 
-def _kind_of(old: str, new: str) -> str:
+def _pattern_for(old: str, new: str) -> str:
+    """A pattern that fits both tokens, if they are numbers or ids."""
     if _NUMBER.fullmatch(old) and _NUMBER.fullmatch(new):
         return r"\d+" if (old + new).isdigit() else r"\d[\d.]*(?:e-\d+)?"
     if len(old) != len(new) or not (old + new).isalnum() or (old + new).isalpha():
@@ -428,14 +408,13 @@ def leaked_case(misses: Sequence[NearMiss], own: Case, openings: Mapping[str, Ke
     """
     leaked = []
     for miss in misses:
-        old = _said(_prompt(miss.request, miss.old))
-        new = _said(_prompt(miss.request, miss.new))
+        old, new = map(_said, _prompts(miss))
         leaked += [key for text, key in openings.items() if _mentions(new, text) > _mentions(old, text)]
     return min(leaked, key=lambda key: key == own.key, default=None)
 
 
 def _said(prompt: Prompt | None) -> list[str]:
-    """Tools' results are left out: what a database remembers is not the agent's memory."""
+    """The texts of a prompt. Tools' results are left out: what a database holds is not the agent's memory."""
     if prompt is None:
         return []
     return [prompt.system, *(as_text(message.content) for message in prompt.messages if message.role != "tool")]

@@ -1,4 +1,7 @@
-"""The settings as tapes need them, and what all the tapes of a session learn together."""
+"""Finding a request among a take's exchanges, or saying why it is not there.
+
+An identical request is found here. Only for one that is not does `Lookup` turn to `match`, and then to `drift`.
+"""
 
 import contextlib
 import fnmatch
@@ -8,41 +11,44 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.core.exchange import Channel, Exchange, Reply, Request
-from aes.core.pool import is_same
 from aes.core.result import Drift
-from aes.core.text import count
+from aes.core.text import count, quick_dumps
 from aes.core.wall_clock import in_trial_time
 from aes.providers.environment import is_sign_in
 from aes.recording import drift
 from aes.recording.match import (
-    Compared,
-    Difference,
+    MACHINE_PREFIX,
     Ignore,
-    MachineChange,
     Matcher,
     NearMiss,
+    Shape,
     credentials_by_line,
-    credentials_in,
-    is_identical,
-    with_own_placeholders,
+    destination,
+    machine_changes,
+    machine_facts,
+    shape,
 )
+from aes.recording.repeats import MessageTable, is_same
 from aes.recording.take import Take
-from aes.redaction.redactor import PROJECT, Redactor
+from aes.redaction.redactor import PLACEHOLDER, PROJECT, Redactor
 from aes.redaction.secrets import Secrets
 from aes.settings import Settings
 
-
-def _globs(patterns: list[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(fnmatch.translate, patterns)) or r"(?!)")
+ALIAS_PREFIX = "shared "
+"""Among a take's choices, it begins a placeholder of `shared.json`. The value is the take's own for the same text."""
 
 
 class Rules:
-    """Raises `InvalidInput` for a mistake in `ignore`."""
+    """The settings as tapes need them, and what all the tapes of a session learn together.
+
+    Raises `InvalidInput` for a mistake in `ignore`.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -54,9 +60,6 @@ class Rules:
         for model in settings.models.values():
             self.secrets.add(os.environ.get(model.api_key_env or "", ""))
         self.since = datetime.now().astimezone()
-        self._shared = _globs(settings.shared_requests)
-        self._expected = _globs(settings.expected_errors)
-        self._hosts = _globs([host.lower() for host in settings.allow_hosts])
         self._next_call = 0.0
         self._lock = threading.Lock()
 
@@ -66,15 +69,16 @@ class Rules:
 
     def allows(self, host: str, port: int | None) -> bool:
         """Whether `allow_hosts` names this host, as `name` or `name:port`."""
-        return bool(self._hosts.match(host.lower()) or self._hosts.match(f"{host.lower()}:{port}"))
+        return _any_fits(map(str.lower, self.settings.allow_hosts), host.lower(), f"{host.lower()}:{port}")
 
     def is_shared(self, url: str) -> bool:
-        return bool(self._shared.match(url.partition("?")[0]))
+        """Whether `shared_requests` names this URL."""
+        return _any_fits(self.settings.shared_requests, url.partition("?")[0])
 
     def expects_error(self, exchange: Exchange) -> bool:
         """Whether `expected_errors` names this call, as `URL` or `STATUS URL`."""
         url = exchange.request.url.partition("?")[0]
-        return bool(self._expected.match(url) or self._expected.match(f"{exchange.reply.status} {url}"))
+        return _any_fits(self.settings.expected_errors, url, f"{exchange.reply.status} {url}")
 
     def wait_for_turn(self) -> float:
         """The seconds that a live model call must wait to keep to `rate_limit`."""
@@ -87,30 +91,16 @@ class Rules:
         return start - now
 
 
+def _any_fits(globs: Iterable[str], *names: str) -> bool:
+    return any(fnmatch.fnmatchcase(name, glob) for glob in globs for name in names)
+
+
 class Explanation(Struct, frozen=True):
     """Why a request matches no recorded one."""
 
     drifts: list[Drift]
     nearest: NearMiss | None = None
-
-
-class _Candidate(Struct, frozen=True):
-    """A recorded exchange, ready to be compared with a new request."""
-
-    exchange: Exchange
-    matcher: Matcher
-    old: Compared
-    new: Compared
-
-    def matches(self) -> bool:
-        return self.old.is_identical_to(self.new) or self.matcher.matches(self.old.shape, self.new.shape)
-
-    def differences(self) -> Iterator[Difference]:
-        return self.matcher.differences(self.old.shape, self.new.shape)
-
-    def credentials(self) -> Iterable[str]:
-        """For one that matches."""
-        return () if self.old.is_identical_to(self.new) else credentials_in(self.old.shape, self.new.shape)
+    """Beside the unused recorded request that is most like it, if one is."""
 
 
 class Lookup:
@@ -122,117 +112,152 @@ class Lookup:
         self._redactor = redactor
         self._began = began
         self._unused = list(take.exchanges)
-        self._machine = MachineChange(take.recorded_choices)
-        self._compared: dict[int, Compared] = {}
-        """The take's requests, by their exchanges' ids."""
-        self._is_in_pool = False
-        self._has_moved = False
-        """A request has shown that the agent describes this machine, which is not the take's."""
+        self._shapes: dict[int, Shape] = {}
+        """Of the take's requests, by their exchanges' ids."""
+        self._to_this_home: Redactor | None = None
+        """Puts this machine's home folder in place of the take's, once a request has shown that the agent uses it."""
 
     def shared(self, request: Request) -> Request:
-        """The same request. Whatever the take or an earlier call has too is in it as that very object."""
+        """The same request. Each message that the take or an earlier call has too is in it as that very object."""
         for exchange in self._unused:
             if is_same(exchange.request.body, request.body):
                 return replace(request, body=exchange.request.body)
         with contextlib.suppress(RecursionError):
-            if not self._is_in_pool:
-                self._is_in_pool = True
-                for exchange in self._take.exchanges:
-                    self._in_pool(exchange.request)
-            return replace(request, body=self._redactor.pool.share(request.body))
+            return replace(request, body=self._table.share(request.body))
         return request
-
-    def _in_pool(self, recorded: Request) -> Request:
-        return replace(recorded, body=self._redactor.pool.mapped(recorded.body, lambda leaf: leaf, "as recorded"))
 
     def find(self, channel: Channel, request: Request) -> Exchange | None:
         """An unused exchange that matches, with its reply as it would be on this machine."""
-        found = self._matching(channel, request)
-        if found is None or not self._machine:
-            return found
-        self._has_moved = self._has_moved or self._machine.moves_home(found.request, request)
-        return replace(found, reply=self._machine.reply_as_here(found.reply, request)) if self._has_moved else found
-
-    def _matching(self, channel: Channel, request: Request) -> Exchange | None:
-        for exchange in self._unused:
-            if exchange.channel is channel and is_identical(exchange.request, request):
-                return exchange
-        # Credentials stay in for matching, so that it never depends on which ones this machine holds.
-        for candidate in self._candidates(self._unused, channel, request, self._redactor.without(secrets=True)):
-            if candidate.matches():
-                # Results show requests, and this machine may have no other way to know these for secrets.
-                for credential in candidate.credentials():
-                    self._rules.secrets.add(credential)
-                return candidate.exchange
-        # In a longer text, a credential that holds a space, a quote or an `&` has no end that matching could find.
-        self._rules.secrets.read_environment()
-        with_hidden = self._candidates(self._unused, channel, request, self._redactor)
-        return next((candidate.exchange for candidate in with_hidden if candidate.matches()), None)
+        identical = (each for each in self._unused if each.channel is channel and is_identical(each.request, request))
+        found = next(identical, None) or self._find_similar(channel, request)
+        if found and self._to_this_home:  # A model names files by the home folder that it was told of.
+            return replace(found, reply=self._to_this_home.reply(found.reply, request))
+        return found
 
     def use_up(self, exchange: Exchange) -> None:
         self._unused = [other for other in self._unused if other.request is not exchange.request]
 
     def leftovers(self) -> list[Drift]:
         """The agent's recorded calls that were not made. A cloud's token may have been fetched by another trial."""
-        unused = (exchange for exchange in self._unused if exchange.channel is Channel.AGENT)
-        names = dict.fromkeys(
-            drift.describe(exchange.request) for exchange in unused if not is_sign_in(exchange.request)
-        )
+        unused = (exchange.request for exchange in self._unused if exchange.channel is Channel.AGENT)
+        names = dict.fromkeys(drift.describe(request) for request in unused if not is_sign_in(request))
         return [Drift(f"{name} was recorded, but is no longer made") for name in names]
 
     def explain(self, channel: Channel, request: Request) -> Explanation:
-        """For a request that `find` did not find. The words are redacted."""
+        """Why `find` did not find a request. The words are redacted."""
         self._learn_secrets(channel, request)
         name = self._redactor.text(drift.describe(request))
-        near: list[tuple[_Candidate, int]] = []
-        for candidate in self._candidates(self._take.exchanges, channel, request, self._redactor):
-            if candidate.matches():
-                times = sum(other.request == candidate.exchange.request for other in self._take.exchanges)
-                return Explanation(
-                    [Drift(f"{name} was recorded {count(times, 'time')}, and is now made {times + 1} times")]
-                )
-            if any(candidate.exchange is other for other in self._unused):
-                near.append((candidate, sum(1 for _ in candidate.differences())))
-        if near:
-            nearest, differences = min(near, key=lambda pair: (_goes_elsewhere(pair[0]), pair[1]))
-            if not _goes_elsewhere(nearest) or differences == 1:
-                hidden = self._redactor.request(request)
-                miss = NearMiss(hidden, nearest.exchange, nearest.matcher, nearest.old.shape, nearest.new.shape)
-                return Explanation(drift.explain(channel, miss.request, miss.old, miss.new, miss.matcher), miss)
+        if used := next(filter(_matches, self._compare(self._take.exchanges, channel, request, self._redactor)), None):
+            times = sum(other.request == used.recorded.request for other in self._take.exchanges)
+            return Explanation(
+                [Drift(f"{name} was recorded {count(times, 'time')}, and is now made {times + 1} times")]
+            )
+        nearest = min(self._compare(self._unused, channel, request, self._redactor), key=_distance, default=None)
+        if nearest and _distance(nearest) <= (True, 1):  # It goes to the same place, or differs in nothing else.
+            return Explanation(drift.explain(channel, nearest), nearest)
         return Explanation([Drift(f"{name} is made that was not recorded")])
+
+    @cached_property
+    def _table(self) -> MessageTable:
+        table = MessageTable()
+        for exchange in self._take.exchanges:
+            table.share(exchange.request.body, keep=True)
+        return table
+
+    @cached_property
+    def _machine(self) -> dict[str, str]:
+        return machine_changes(self._take.recorded_choices)
+
+    def _find_similar(self, channel: Channel, request: Request) -> Exchange | None:
+        # Credentials stay in for matching, so that it never depends on which ones this machine holds.
+        with_credentials = self._compare(self._unused, channel, request, self._redactor.without(secrets=True))
+        if found := next(filter(_matches, with_credentials), None):
+            # Results show requests, and this machine may have no other way to know these for secrets.
+            self._rules.secrets.add(*found.matcher.credentials(found.old, found.new))
+        else:
+            # In a longer text, a credential that holds a space, a quote or an `&` has no end that matching could find.
+            self._rules.secrets.read_environment()
+            found = next(filter(_matches, self._compare(self._unused, channel, request, self._redactor)), None)
+        if found and not self._to_this_home:
+            self._note_home(found.recorded.request, request)
+        return found.recorded if found else None
+
+    def _note_home(self, old: Request, new: Request) -> None:
+        """Note whether two requests that match differ in the home folder. One that is written in the code does not."""
+        name = f"{MACHINE_PREFIX}home"
+        was = self._take.recorded_choices.get(name)
+        if was and (now := machine_facts().get(name, was)) != was:
+            written = quick_dumps(was)[1:-1]
+            if quick_dumps(old.body).count(written) != quick_dumps(new.body).count(written):
+                self._to_this_home = Redactor(None, [], "", {now: was})
 
     def _learn_secrets(self, channel: Channel, request: Request) -> None:
         """Results show a refused request, so what the recorded ones had hidden must be hidden in it too."""
-        secrets = self._rules.secrets
-        secrets.read_environment()
+        self._rules.secrets.read_environment()
         self._redactor.learn(request, Reply())
         recorded = [other.request.body for other in self._unused if other.channel is channel]
-        for credential in credentials_by_line(recorded, self._redactor.without(secrets=True).request(request).body):
-            secrets.add(credential)
+        with_credentials = self._redactor.without(secrets=True).request(request)
+        self._rules.secrets.add(*credentials_by_line(recorded, with_credentials.body))
 
-    def _candidates(
+    def _compare(
         self, exchanges: Sequence[Exchange], channel: Channel, request: Request, redactor: Redactor
-    ) -> Iterator[_Candidate]:
+    ) -> Iterator[NearMiss]:
+        """The request, as `redactor` leaves it, beside each of the exchanges that has its channel and its kind."""
         alike = [other for other in exchanges if other.channel is channel and other.request.kind is request.kind]
         if not alike:
             return
-        hidden = with_own_placeholders(redactor.request(request), self._take.recorded_choices, redactor.pool)
-        new = Compared(hidden, self._rules.ignore, redactor.pool)
-        began = datetime.fromtimestamp(self._began, UTC).astimezone()
-        real = (datetime.now().astimezone(), began)
+        redacted = redactor.request(request)
+        new = shape(self._with_own_placeholders(redacted), self._rules.ignore, self._table)
+        real = (datetime.now().astimezone(), datetime.fromtimestamp(self._began, UTC).astimezone())
         now = tuple(dict.fromkeys((*real, self._rules.since, *map(in_trial_time, real))))
         for exchange in alike:
             then = [datetime.fromisoformat(at) for at in (exchange.at, self._take.at, self._take.since) if at]
-            yield _Candidate(exchange, Matcher(then, now, bool(request.api), self._machine), self._old(exchange), new)
+            matcher = Matcher(then, now, bool(request.api), self._machine)
+            yield NearMiss(redacted, exchange, matcher, self._shape_of(exchange), new)
 
-    def _old(self, exchange: Exchange) -> Compared:
-        if id(exchange) not in self._compared:
-            redactor = self._redactor
-            # The take may be older than a pattern.
-            prepare = redactor.without(secrets=True).request if redactor.patterns else self._in_pool
-            self._compared[id(exchange)] = Compared(prepare(exchange.request), self._rules.ignore, redactor.pool)
-        return self._compared[id(exchange)]
+    def _shape_of(self, exchange: Exchange) -> Shape:
+        if id(exchange) not in self._shapes:
+            request = exchange.request
+            if self._redactor.patterns:  # The take may be older than a pattern.
+                request = self._redactor.without(secrets=True).request(request)
+            self._shapes[id(exchange)] = shape(request, self._rules.ignore, self._table)
+        return self._shapes[id(exchange)]
+
+    def _with_own_placeholders(self, request: Request) -> Request:
+        """The request with the take's placeholders in place of those that came from a shared reply."""
+        choices = self._take.recorded_choices
+        if not any(name.startswith(ALIAS_PREFIX) for name in choices):
+            return request
+
+        def own(text: str) -> str:
+            return PLACEHOLDER.sub(lambda match: choices.get(ALIAS_PREFIX + match[0], match[0]), text)
+
+        return replace(request, url=own(request.url), body=self._table.map(request.body, own, ALIAS_PREFIX))
 
 
-def _goes_elsewhere(candidate: _Candidate) -> bool:
-    return bool(candidate.old.shape["to"] != candidate.new.shape["to"])
+def is_identical(old: Request, new: Request) -> bool:
+    """Whether two requests are the same, but for a model's base URL. This quick test settles nearly every call."""
+    return (
+        is_same(old.body, new.body)
+        and (old.kind, old.method, old.api, old.form) == (new.kind, new.method, new.api, new.form)
+        and (old.url == new.url or destination(old.kind, old.url, old.api) == destination(new.kind, new.url, new.api))
+    )
+
+
+def _matches(pair: NearMiss) -> bool:
+    return pair.matcher.matches(pair.old, pair.new)
+
+
+def _distance(pair: NearMiss) -> tuple[bool, int]:
+    """Whether the two go to different places, and in how many values they differ."""
+    return pair.old["to"] != pair.new["to"], sum(1 for _ in pair.matcher.differences(pair.old, pair.new))
+
+
+def alias_pins(own: Redactor, shared: Redactor, shared_exchanges: Iterable[Exchange]) -> dict[str, str]:
+    """A take's choices for the values that `own` has hidden and that a shared reply, redacted or not, holds too.
+
+    Each file has its own salt, so a value that the agent passes on from a shared reply has two placeholders.
+    """
+    pairs = own.placeholders_in(shared)
+    replies = quick_dumps([shared.exchange(exchange).reply for exchange in shared_exchanges]) if pairs else ""
+    return {ALIAS_PREFIX + theirs: ours for ours, theirs in pairs.items() if theirs in replies}

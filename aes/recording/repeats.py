@@ -1,32 +1,123 @@
-"""A request as its difference from an earlier one, so that a recording grows with what is new in each call.
+"""Keeping repeated messages once. Each call of an agent carries the whole conversation again.
 
-In a file, `extends` is the index of the earlier exchange, and `changes` is one of these:
+- In memory, a `MessageTable` makes equal messages one object, so that `is` shows what needs no second look.
+- In a recording, a request is its `difference` from an earlier one, and a `Packer` stores long values as parts.
+- In the history, `stored_column` replaces a trial's long texts with their digests.
 
-- `{"set": V}`: this value.
-- `{"fields": {KEY: CHANGE}, "drop": [KEY]}`: the old object, with these keys changed and those removed.
-- `{"keep": N, "edit": CHANGE, "add": MORE}`: the first N items or characters, then the next item changed, if `edit`
-  is given, then more. From format 2, `"tail": M, "then": MORE` may follow: the last M old items, and then more.
-
-Values that are the same object are never looked into.
+`docs/reference/file-formats.md` describes what is stored.
 """
 
+import itertools
+import operator
 import re
-import sqlite3
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
-from aes.core.pool import common_items, is_same
-from aes.core.text import common_start, digest, dumps, fields_of, quick_dumps
+from aes.core.text import Memo, common_start, digest, dumps, fields_of, map_strings, quick_dumps
 
 Change = dict[str, Any]
 
-_WORTH_KEEPING = 200
-"""Characters. Below this, a value is easier to read written out again."""
+_LONG_COLUMN = 500
+"""Characters. A shorter column of the history is stored as it is."""
+_LONG = 200
+"""Characters. A shorter value is easier to read, and costs less, where it is used."""
+_LONG_PIECE = 2000
+"""The same for the pieces of a text body. A stream's events are many, and none comes twice."""
 _WORTH_EXTENDING = 100
-_WORD_ENDS = ' \n,"'
+"""The characters that a difference must save."""
+
+_REFERENCE = "$part"
+_DEFINITIONS = frozenset({"tools", "functions", "toolConfig", "response_format", "schema"})
+"""A request's fields that are data, not text, and the same in call after call."""
+_BASE64 = re.compile(r"(?<![\w+/-])([\w+/-]{2000,}={0,2})", re.ASCII)
+"""One image may come bare from a tool, and go to the model in a data URL."""
+
+_KEPT_WHOLE = frozenset(("tool_schemas", "tool_lists", "request_options", "drift"))
+"""A trial's fields that are made of short values, and are the same in case after case."""
+_RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_SHORT_STRING = rf'"[^"\\]{{0,{_LONG - 3}}}+"'
+_UP_TO_A_STRING = re.compile(rf'(?:[^"]++|{_SHORT_STRING})*+("(?:[^"\\]++|\\.)*+")')
+"""Skips the short JSON strings without escapes, which are nearly all, and captures the next one."""
+
+
+# In memory
+
+
+class MessageTable:
+    """Gives one object for all messages that have the same JSON. Any item of a list counts as a message.
+
+    One object may so stand in many places, even within one value. It must never be changed in place, and
+    `copy.deepcopy` does not make that safe: `map_strings` does.
+    """
+
+    def __init__(self) -> None:
+        self._texts: dict[str, str] = {}
+        self._by_hash: dict[int, Any] = {}
+        self._by_id: Memo = {}
+        self._memos: dict[Hashable, Memo] = defaultdict(dict)
+
+    def share(self, value: Any, *, keep: bool = False) -> Any:
+        """An equal value, made of the table's own messages and texts.
+
+        With `keep`, the table holds on to the given messages too, and knows them at once when they come again.
+        """
+        if isinstance(value, dict):
+            return {key: self.share(item, keep=keep) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._message(item, keep) for item in value]
+        return self._texts.setdefault(value, value) if type(value) is str else value
+
+    def map(self, value: Any, change: Callable[[str], str], name: Hashable) -> Any:
+        """`map_strings` for a shared value. Each message is changed once for each `name`, which stands for `change`."""
+        return self.share(map_strings(value, change, self._memos[name]), keep=True)
+
+    def _message(self, message: Any, keep: bool) -> Any:
+        if known := self._by_id.get(id(message)):
+            return known[1]
+        key = hash(_encoded(message))
+        shared = self._by_hash.get(key)
+        if shared != message:
+            shared = self._by_hash[key] = self.share(message)
+        for each in (shared, message) if keep else (shared,):
+            self._by_id[id(each)] = (each, shared)
+        return shared
+
+
+def is_same(old: Any, new: Any) -> bool:
+    """Whether two values have the same JSON. Python's == would take true for 1, and overlook the order of keys."""
+    if old is new or old != new:
+        return old is new
+    pairs = zip(outer_parts(old), outer_parts(new), strict=True)
+    return all(was is now or _encoded(was) == _encoded(now) for was, now in pairs)
+
+
+def common_items(old: Sequence[Any], new: Sequence[Any]) -> int:
+    """How many items two lists start with that have the same JSON."""
+    other_objects = itertools.compress(itertools.count(), map(operator.is_not, old, new))
+    return next((place for place in other_objects if not is_same(old[place], new[place])), min(len(old), len(new)))
+
+
+def outer_parts(value: Any) -> Iterator[Any]:
+    """A request's body as its keys, its messages and its other fields, for work that need not hold it all as text."""
+    if not isinstance(value, dict):
+        yield value
+        return
+    for key, item in value.items():
+        yield key
+        yield from item if isinstance(item, list) else (item,)
+
+
+def _encoded(value: Any) -> bytes | str:
+    try:
+        return msgspec.json.encode(value)
+    except (TypeError, ValueError):  # A type that msgspec lacks, or half a surrogate pair.
+        return dumps(value)
+
+
+# In a recording: differences
 
 
 def smallest_difference(earlier: Sequence[Any], new: Any) -> tuple[int, Change] | None:
@@ -47,32 +138,39 @@ def smallest_difference(earlier: Sequence[Any], new: Any) -> tuple[int, Change] 
 
 
 def difference(old: Any, new: Any) -> Change:
-    """What `apply` needs to make `new` from `old`, key order included."""
+    """What `apply_change` needs to make `new` from `old`, key order included. It is one of these:
+
+    - `{"set": V}`: this value.
+    - `{"fields": {KEY: CHANGE}, "drop": [KEY]}`: the old object, with these keys changed and those removed.
+    - `{"keep": N, "edit": CHANGE, "add": MORE}`: the first N items or characters, then the next item changed, if `edit`
+      is given, then more. From format 2, `"tail": M, "then": MORE` may follow: the last M old items, and then more.
+    """
     if isinstance(old, dict) and isinstance(new, dict):
         return _object_difference(old, new)
     if isinstance(old, list) and isinstance(new, list):
         return _list_difference(old, new)
     if isinstance(old, str) and isinstance(new, str):
-        return _text_difference(old, new)
+        # Cut between words, so that an encoded image stays in one piece and is stored once.
+        shared = common_start(old, new)
+        keep = max(new.rfind(word_end, 0, shared) for word_end in ' \n,"') + 1
+        if keep > _LONG:
+            return {"keep": keep, "add": new[keep:]}
     return {"set": new}
 
 
-def apply(old: Any, change: Change) -> Any:
+def apply_change(old: Any, change: Change) -> Any:
     """The new value. What is unchanged in it is shared with `old`, not copied."""
     if "set" in change:
         return change["set"]
     if "fields" in change:
-        dropped = change.get("drop", ())
-        kept = {key: value for key, value in old.items() if key not in dropped}
-        return kept | {key: apply(old.get(key), inner) for key, inner in change["fields"].items()}
-    keep = change["keep"]
-    new = old[:keep]
+        kept = {key: value for key, value in old.items() if key not in change.get("drop", ())}
+        return kept | {key: apply_change(old.get(key), inner) for key, inner in change["fields"].items()}
+    new = old[: change["keep"]]
     if "edit" in change:
-        new.append(apply(old[keep], change["edit"]))
+        new.append(apply_change(old[change["keep"]], change["edit"]))
     new += change["add"]
     if "tail" in change:
-        new += old[-change["tail"] :]
-        new += change["then"]
+        new += old[-change["tail"] :] + change["then"]
     return new
 
 
@@ -80,35 +178,26 @@ def _object_difference(old: dict[str, Any], new: dict[str, Any]) -> Change:
     kept = [key for key in old if key in new]
     if list(new)[: len(kept)] != kept:
         return {"set": new}
-    fields = {}
-    for key, value in new.items():
-        if key not in old:
-            fields[key] = {"set": value}
-        elif not is_same(old[key], value):
-            fields[key] = difference(old[key], value)
-    change: Change = {"fields": fields}
-    if len(kept) < len(old):
-        change["drop"] = [key for key in old if key not in new]
-    return change
+    changed = [key for key in new if key not in old or not is_same(old[key], new[key])]
+    change = {"fields": {key: difference(old.get(key), new[key]) for key in changed}}
+    dropped = [key for key in old if key not in new]
+    return {**change, "drop": dropped} if dropped else change
 
 
 def _list_difference(old: list[Any], new: list[Any]) -> Change:
     keep = common_items(old, new)
     change: Change = {"keep": keep}
-    old_rest = old[keep:]
-    new_rest = new[keep:]
-    tail, tail_end = _find_tail(old_rest, new_rest)
-    added = new_rest[: tail_end - tail]
-    if old_rest and added:
-        edit = difference(old_rest[0], added[0])
-        if _size(edit) + _WORTH_KEEPING < _size(added[0]):
+    old = old[keep:]
+    new = new[keep:]
+    tail, tail_end = _find_tail(old, new)
+    added = new[: tail_end - tail]
+    if old and added:
+        edit = difference(old[0], added[0])
+        if _size(edit) + _LONG < _size(added[0]):
             change["edit"] = edit
-            added = added[1:]
+            del added[0]
     change["add"] = added
-    if tail:
-        change["tail"] = tail
-        change["then"] = new_rest[tail_end:]
-    return change
+    return change | {"tail": tail, "then": new[tail_end:]} if tail else change
 
 
 def _find_tail(old: list[Any], new: list[Any]) -> tuple[int, int]:
@@ -116,18 +205,10 @@ def _find_tail(old: list[Any], new: list[Any]) -> tuple[int, int]:
 
     That is what stays of a conversation whose first message was changed, or whose oldest ones were dropped.
     """
-    if old:
-        for end in range(len(new), 0, -1):
-            if is_same(old[-1], new[end - 1]):
-                return common_items(old[::-1], new[end - 1 :: -1]), end
+    for end in range(len(new), 0, -1) if old else ():
+        if is_same(old[-1], new[end - 1]):
+            return common_items(old[::-1], new[end - 1 :: -1]), end
     return 0, len(new)
-
-
-def _text_difference(old: str, new: str) -> Change:
-    # Cut between words, so that an encoded image stays in one piece and is stored once.
-    shared = common_start(old, new)
-    keep = max(new.rfind(mark, 0, shared) for mark in _WORD_ENDS) + 1
-    return {"keep": keep, "add": new[keep:]} if keep > _WORTH_KEEPING else {"set": new}
 
 
 def _size(value: Any, enough: float = float("inf")) -> int:
@@ -138,28 +219,26 @@ def _size(value: Any, enough: float = float("inf")) -> int:
         item = pending.pop()
         size += len(item) + 3 if isinstance(item, str) else 3
         if isinstance(item, dict):
-            pending += item.keys()
-            pending += item.values()
+            pending += (*item, *item.values())
         elif isinstance(item, list):
             pending += item
     return size
 
 
-REFERENCE = "$part"
-
-_LONG = 200
-"""Characters. A shorter value is easier to read where it is used."""
-_LONG_PIECE = 2000
-"""The same for the pieces of a text body. A stream's events are many, and none comes twice."""
-_DEFINITIONS = frozenset({"tools", "functions", "toolConfig", "response_format", "schema"})
-"""Fields that are data, not text, and the same in call after call."""
-_CONTAINERS = (dict, list)
-_ENCODED = re.compile(r"(?<![\w+/-])([\w+/-]{2000,}={0,2})", re.ASCII)
-"""Base64. One image may come bare from a tool, and go to the model in a data URL."""
+# In a recording: parts
 
 
 class Packer:
-    """Takes the long parts out of values, and gathers them in `parts` in the order of their first use."""
+    """Takes long texts, lists of tools and images out of values, and gathers them in `parts` in order of first use.
+
+    A part is named by its digest, so that one which does not change keeps its name and its lines. It is one of these:
+
+    - `{"lines": [LINE]}`: a text. An edit to one line of a prompt is one line in a diff.
+    - `{"join": [TEXT]}`: a text in pieces, so that an image inside it is a part of its own.
+    - `{"value": V}`: any other value.
+
+    Data that itself has the shape of a reference, `{"$part": V}`, is written as `{"$part": [V]}`.
+    """
 
     def __init__(self) -> None:
         self.parts: dict[str, Any] = {}
@@ -167,165 +246,102 @@ class Packer:
 
     def pack(self, value: Any, long: int = _LONG) -> Any:
         """The value as plain JSON data, with references in place of its long parts."""
-        if isinstance(value, str):
-            return self._text(value) if len(value) >= long else value
+        if isinstance(value, str) and len(value) >= long:
+            return self._texts.get(value) or self._store_text(value)
         if isinstance(value, list | tuple):
             return [self.pack(item, long) for item in value]
-        if isinstance(value, Struct):
+        if isinstance(value, msgspec.Struct):
             value = fields_of(value)
         if not isinstance(value, dict):
             return value
-        if _is_reference(value):  # It only looks like one. The list tells it apart.
-            return {REFERENCE: [self.pack(value[REFERENCE])]}
+        if len(value) == 1 and _REFERENCE in value:
+            return {_REFERENCE: [self.pack(value[_REFERENCE])]}
         return {key: self._field(key, item) for key, item in value.items()}
 
     def _field(self, key: str, value: Any) -> Any:
         is_text_body = key == "text" and isinstance(value, list)
         packed = self.pack(value, _LONG_PIECE if is_text_body else _LONG)
-        if key in _DEFINITIONS and len(dumps(packed)) >= _LONG:
-            return self._store({"value": packed})
-        return packed
+        return self._store({"value": packed}) if key in _DEFINITIONS and len(dumps(packed)) >= _LONG else packed
 
-    def _text(self, text: str) -> dict[str, str]:
-        if text not in self._texts:
-            pieces = [piece for piece in _ENCODED.split(text) if piece]
-            part = {"lines": text.split("\n")} if len(pieces) == 1 else {"join": self.pack(pieces)}
-            self._texts[text] = self._store(part)
-        return self._texts[text]
+    def _store_text(self, text: str) -> dict[str, str]:
+        pieces = [piece for piece in _BASE64.split(text) if piece]
+        part = {"lines": text.split("\n")} if len(pieces) == 1 else {"join": self.pack(pieces)}
+        return self._texts.setdefault(text, self._store(part))
 
     def _store(self, part: dict[str, Any]) -> dict[str, str]:
         name = digest(dumps(part), 16)
         self.parts.setdefault(name, part)
-        return {REFERENCE: name}
+        return {_REFERENCE: name}
 
 
-class Unpacker:
-    """Puts the parts back. Every use of a part gets the same object."""
+def unpack(value: Any, parts: dict[str, Any]) -> Any:
+    """Undo `Packer.pack`, in place. Every use of a part gets the same object, which is noted in `parts`.
 
-    def __init__(self, parts: dict[str, Any]) -> None:
-        self._parts = parts
-        self._values: dict[str, Any] = {}
-
-    def unpack(self, value: Any) -> Any:
-        """The value is changed in place. Raises `LookupError` or `TypeError` where a part is missing or damaged."""
-        kind = type(value)
-        if kind is dict and REFERENCE in value and _is_reference(value):
-            return self._referred_to(value[REFERENCE])
-        if kind in _CONTAINERS:
-            for place, item in value.items() if kind is dict else enumerate(value):
-                if type(item) in _CONTAINERS:
-                    value[place] = self.unpack(item)
-        return value
-
-    def _referred_to(self, name: Any) -> Any:
-        if isinstance(name, list):
-            return {REFERENCE: self.unpack(name[0])}
-        if name not in self._values:
-            self._values[name] = self._value(self._parts[name])
-        return self._values[name]
-
-    def _value(self, part: dict[str, Any]) -> Any:
-        if "lines" in part:
-            return "\n".join(part["lines"])
-        if "join" in part:
-            return "".join(self.unpack(part["join"]))
-        return self.unpack(part["value"])
+    Raises `LookupError` or `TypeError` where a part is missing or damaged.
+    """
+    kind = type(value)
+    if kind is dict and _REFERENCE in value and len(value) == 1:
+        name = value[_REFERENCE]
+        return {_REFERENCE: unpack(name[0], parts)} if isinstance(name, list) else _value_of(parts[name], parts)
+    if kind in (dict, list):
+        for place, item in value.items() if kind is dict else enumerate(value):
+            if type(item) in (dict, list):
+                value[place] = unpack(item, parts)
+    return value
 
 
-def _is_reference(value: dict[str, Any]) -> bool:
-    return len(value) == 1 and REFERENCE in value
+def _value_of(part: dict[str, Any], parts: dict[str, Any]) -> Any:
+    if "unpacked" in part:
+        return part["unpacked"]
+    if "lines" in part:
+        return part.setdefault("unpacked", "\n".join(part["lines"]))
+    if "join" in part:
+        return part.setdefault("unpacked", "".join(unpack(part["join"], parts)))
+    return part.setdefault("unpacked", unpack(part["value"], parts))
 
 
-ADD_TEXT = "INSERT OR IGNORE INTO texts VALUES (?, ?)"
-FREE_TEXTS = """WITH used (digest) AS (
-        SELECT result FROM stored_trials WHERE result GLOB '#*'
-        UNION SELECT transcript FROM stored_trials WHERE transcript GLOB '#*')
-    DELETE FROM texts WHERE digest NOT IN (
-        SELECT digest FROM used
-        UNION SELECT value FROM used JOIN texts AS layout USING (digest), json_each(layout.text) WHERE key % 2)"""
-
-_LONG_COLUMN = 500
-_LONG_STRING = 200
-"""Characters. A shorter one costs less where it is used."""
-_KEPT_WHOLE = frozenset(("tool_schemas", "tool_lists", "request_options", "drift"))
-"""Fields that are made of short values, and are the same in case after case."""
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_STRING = r'"(?:[^"\\]++|\\.)*+"'
-_SHORT_STRING = rf'"[^"\\]{{0,{_LONG_STRING - 3}}}+"'
-_UP_TO_A_STRING = re.compile(rf'(?:[^"]++|{_SHORT_STRING})*+({_STRING})')
-"""Passes over the plain, short ones, which are nearly all."""
-_ROWS_AT_ONCE = 200
+# In the history
 
 
-class Texts:
-    """Gathers the texts of some columns. Add its `rows` in the transaction that writes those."""
+def stored_column(json_text: str, texts: dict[str, str]) -> str:
+    """What the history stores for a trial's JSON. The texts that it refers to are added to `texts`, by their digests.
 
-    def __init__(self) -> None:
-        self._by_digest: dict[str, str] = {}
-
-    @property
-    def rows(self) -> list[tuple[str, str]]:
-        return list(self._by_digest.items())
-
-    def column(self, json_text: str) -> str:
-        """What `stored_trials` holds for it."""
-        if len(json_text) < _LONG_COLUMN:
-            return json_text
-        layout = []
-        position = 0
-        for start, end in _places_of_texts(json_text):
-            layout += [json_text[position:start], self._add(json_text[start:end])]
-            position = end
-        return self._add(quick_dumps([*layout, json_text[position:]]))
-
-    def _add(self, text: str) -> str:
-        name = f"#{digest(text, 32)}"
-        self._by_digest[name] = text
-        return name
-
-
-def _places_of_texts(json_text: str) -> Iterator[tuple[int, int]]:
-    """In order, and with no overlap."""
-    position = 0
+    A long column holds the digest of a layout: a JSON list in which the column's own characters take turns with the
+    digests of texts. Layouts are texts too, so a trial that is replayed again adds none. The view `trials` joins the
+    pieces, and so gives back the very characters that were stored.
+    """
+    if len(json_text) < _LONG_COLUMN:
+        return json_text
+    layout = []
+    rest = json_text
     for field in _whole_fields(json_text):
-        start = json_text.find(field, position)
-        if start >= 0:
-            yield from _long_strings(json_text, position, start)
-            position = start + len(field)
-            yield start, position
-    yield from _long_strings(json_text, position, len(json_text))
+        before, found, rest = rest.partition(field)
+        layout += [*_split_at_long_strings(before), found]
+    layout += _split_at_long_strings(rest)
+    layout[1::2] = [_add_text(text, texts) for text in layout[1::2]]
+    return _add_text(quick_dumps(layout), texts)
+
+
+def _add_text(text: str, texts: dict[str, str]) -> str:
+    name = f"#{digest(text, 32)}"
+    texts[name] = text
+    return name
 
 
 def _whole_fields(json_text: str) -> list[str]:
     try:
-        fields = _FIELDS.decode(json_text)
+        fields = _RAW_FIELDS.decode(json_text)
     except (msgspec.DecodeError, RecursionError):  # It is still stored as it is.
         return []
-    return [bytes(raw).decode() for name, raw in fields.items() if name in _KEPT_WHOLE and len(raw) >= _LONG_STRING]
+    return [bytes(raw).decode() for name, raw in fields.items() if name in _KEPT_WHOLE and len(raw) >= _LONG]
 
 
-def _long_strings(json_text: str, start: int, end: int) -> list[tuple[int, int]]:
-    places = []
-    while found := _UP_TO_A_STRING.match(json_text, start, end):
-        start = found.end()
-        if start - found.start(1) >= _LONG_STRING:
-            places.append(found.span(1))
-    return places
-
-
-def set_column(connection: sqlite3.Connection, row: int, column: str, json_text: str) -> None:
-    """Replace a trial's `result` or `transcript`. Its old texts stay until `FREE_TEXTS`."""
-    texts = Texts()
-    connection.execute(f"UPDATE stored_trials SET {column} = ? WHERE rowid = ?", (texts.column(json_text), row))
-    connection.executemany(ADD_TEXT, texts.rows)
-
-
-def move_texts_out(connection: sqlite3.Connection) -> None:
-    """For trials that were stored whole."""
-    for column in ("result", "transcript"):
-        statement = f"""SELECT rowid, {column} FROM stored_trials WHERE rowid > ? AND typeof({column}) = 'text'
-            AND length({column}) >= {_LONG_COLUMN} ORDER BY rowid LIMIT {_ROWS_AT_ONCE}"""
-        row = 0
-        while batch := connection.execute(statement, (row,)).fetchall():
-            for row, json_text in batch:
-                set_column(connection, row, column, json_text)
+def _split_at_long_strings(json_text: str) -> list[str]:
+    """The text in pieces, of which every second is a long JSON string."""
+    cuts = [0]
+    position = 0
+    while found := _UP_TO_A_STRING.match(json_text, position):
+        position = found.end()
+        if position - found.start(1) >= _LONG:
+            cuts += found.span(1)
+    return [json_text[start:end] for start, end in itertools.pairwise([*cuts, len(json_text)])]

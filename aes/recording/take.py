@@ -1,6 +1,8 @@
-"""What a recording holds."""
+"""What a recording holds: a `Recording` has one `Take` for each trial, and a take has that trial's exchanges."""
 
 import hashlib
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -9,10 +11,12 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from aes import providers
-from aes.core.exchange import Channel, Exchange
+from aes.core.exchange import Channel, Exchange, Request
 from aes.core.result import Counts, Key, Reruns, Trial
 from aes.core.text import count, digest, dumps, quick_dumps
 from aes.core.verdict import SafetyEvent, Status
+from aes.providers.environment import needs_of
+from aes.recording.repeats import common_items
 
 
 class Take(Struct, frozen=True, kw_only=True):
@@ -41,77 +45,27 @@ class Take(Struct, frozen=True, kw_only=True):
 
     @property
     def predates_children(self) -> bool:
-        """Whether an aes that let child processes' traffic go by recorded this."""
+        """Whether the take was recorded before aes captured the traffic of child processes."""
         return bool(self.at) and not self.saw_children
 
     def with_times_of(self, old: "Take") -> "Take":
-        """With each call that `old` holds too timed as it is there, so that its lines in the file stay as they are."""
+        """A copy in which each call that `old` holds too has its old times, so that its lines in the file stay."""
         by_reply: dict[str, list[Exchange]] = defaultdict(list)
         for exchange in old.exchanges:
             by_reply[quick_dumps(exchange.reply)].append(exchange)
 
         def timed(new: Exchange) -> Exchange:
             alike = by_reply[quick_dumps(new.reply)]
-            for position, was in enumerate(alike):
-                if was.request == new.request:
-                    del alike[position]
-                    return replace(new, at=was.at, seconds=was.seconds)
-            return new
+            position = next((at for at, was in enumerate(alike) if was.request == new.request), None)
+            same = new if position is None else alike.pop(position)
+            return replace(new, at=same.at, seconds=same.seconds)
 
         return replace(self, exchanges=tuple(map(timed, self.exchanges)))
 
 
-def take_id(exchanges: tuple[Exchange, ...]) -> str:
-    """It depends neither on the order of the calls nor on the judges'. Baselines hold it, so it must never change."""
-    own = (exchange for exchange in exchanges if exchange.channel is not Channel.JUDGE)
-    return digest("".join(sorted(_digests(own))))
-
-
-class _Hashed(Struct, frozen=True):
-    """A piece of an exchange's JSON, and the hash of all up to its end."""
-
-    lead: str
-    value: Any
-    state: Any
-
-
-def _digests(exchanges: Iterable[Exchange]) -> Iterator[str]:
-    """`digest(dumps([body, reply]))` for each. The start that one shares with the last is not hashed again."""
-    hashed = [_Hashed("", None, hashlib.sha256())]
-    for exchange in exchanges:
-        place = 0
-        for place, (lead, value) in enumerate(_pieces(exchange), 1):
-            if place < len(hashed) and hashed[place].value is value and hashed[place].lead == lead:
-                continue
-            state = hashed[place - 1].state.copy()
-            state.update((lead + dumps(value)).encode("utf-8", "backslashreplace"))
-            hashed[place:] = [_Hashed(lead, value, state)]
-        whole = hashed[place].state.copy()
-        whole.update(b"]")
-        yield whole.hexdigest()[:12]
-
-
-def _pieces(exchange: Exchange) -> Iterator[tuple[str, Any]]:
-    """The JSON of `[body, reply]` but for its last bracket, as values, each with the text that leads up to it."""
-    body = exchange.request.body
-    if not (body and isinstance(body, dict) and all(isinstance(key, str) for key in body)):
-        yield "[", body
-        yield ",", exchange.reply
-        return
-    lead = "[{"
-    for key, value in body.items():
-        lead += f"{dumps(key)}:"
-        if value and isinstance(value, list):
-            yield f"{lead}[", value[0]
-            yield from ((",", item) for item in value[1:])
-            lead = "],"
-        else:
-            yield lead, value
-            lead = ","
-    yield lead.removesuffix(",") + "},", exchange.reply
-
-
 class Recording(Struct, frozen=True, kw_only=True):
+    """The takes of one case, or in `shared.json` the one take of the calls that belong to no case."""
+
     formerly: tuple[Key, ...] = ()
     """The names that the case had before it was renamed, oldest first."""
     salt: str = ""
@@ -148,14 +102,57 @@ class Recording(Struct, frozen=True, kw_only=True):
         return digest("".join(take.id for take in self.takes[:first]))
 
 
+def take_id(exchanges: Iterable[Exchange]) -> str:
+    """A digest of the calls, in any order and without the judges'. Baselines hold it, so it must never change."""
+    own = (exchange for exchange in exchanges if exchange.channel is not Channel.JUDGE)
+    return digest("".join(sorted(_digests(own))))
+
+
+def _digests(exchanges: Iterable[Exchange]) -> Iterator[str]:
+    """`digest(dumps([body, reply]))` for each. The start that one shares with the last is not hashed again."""
+    last: list[Any] = []
+    hashes = [hashlib.sha256()]  # One for each piece of the last exchange, of all the text before that piece.
+    for pieces in map(_pieces, exchanges):
+        shared = common_items(last, pieces)
+        del hashes[shared + 1 :]
+        for piece in pieces[shared:]:
+            hashes.append(hashes[-1].copy())
+            hashes[-1].update(piece if isinstance(piece, bytes) else dumps(piece).encode("utf-8", "backslashreplace"))
+        last = pieces
+        yield hashes[-1].hexdigest()[:12]
+
+
+def _pieces(exchange: Exchange) -> list[Any]:
+    """The JSON of `[body, reply]`, as the body's keys, messages and other values, with the punctuation as bytes."""
+    body = exchange.request.body
+    if not (body and isinstance(body, dict) and all(isinstance(key, str) for key in body)):
+        return [[body, exchange.reply]]
+    pieces: list[Any] = [b"[{"]
+    for key, value in body.items():
+        if value and isinstance(value, list):
+            separated = [piece for item in value for piece in (item, b",")]
+            pieces += [key, b":[", *separated[:-1], b"]", b","]
+        else:
+            pieces += [key, b":", value, b","]
+    return [*pieces[:-1], b"},", exchange.reply, b"]"]
+
+
 def asked_models(exchanges: Iterable[Exchange]) -> tuple[str, ...]:
-    """The names in the agent's own requests, sorted. The models that answered may have other names."""
+    """The models named in the agent's own requests, sorted. The models that answered may have other names."""
     models: dict[tuple[str, str], str] = {}
-    for exchange in exchanges:
-        request = exchange.request
-        if exchange.channel is not Channel.AGENT or not isinstance(request.body, dict):
-            continue
-        naming = (request.url, str(request.body.get("model")))  # A long conversation need be read only once.
-        if naming not in models and (prompt := providers.read_prompt(request)) and prompt.model:
-            models[naming] = prompt.model
+    for request in _requests_of_the_agent(exchanges):
+        if isinstance(request.body, dict):
+            naming = (request.url, str(request.body.get("model")))  # A long conversation need be read only once.
+            if naming not in models and (prompt := providers.read_prompt(request)) and prompt.model:
+                models[naming] = prompt.model
     return tuple(sorted(set(models.values())))
+
+
+def needs_now(takes: Sequence[Take]) -> dict[str, str]:
+    """The `environment` of a recording, for takes that the agent has just made or replayed in this process."""
+    requests = _requests_of_the_agent(exchange for take in takes for exchange in take.exchanges)
+    return needs_of(requests, os.environ, sys.modules)
+
+
+def _requests_of_the_agent(exchanges: Iterable[Exchange]) -> list[Request]:
+    return [exchange.request for exchange in exchanges if exchange.channel is Channel.AGENT]

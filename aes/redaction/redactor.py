@@ -1,16 +1,22 @@
-"""The one place where text is made fit for disk, and made whole again for replay."""
+"""Redacting all that aes stores or shows, and restoring what it can for replay.
+
+A `Redactor` handles texts, JSON values and exchanges. The `hide_…` functions apply one to results.
+"""
 
 import base64
 import codecs
 import contextlib
+import copy
 import functools
 import gzip
 import html
 import io
+import itertools
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, unquote_plus
 
@@ -19,10 +25,9 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.core.exchange import Exchange, Kind, Reply, Request
-from aes.core.pool import Pool
-from aes.core.result import CaseResult, RunInfo, Trial
-from aes.core.text import digest, dumps, map_strings, object_of, quick_dumps
-from aes.core.verdict import SafetyEvent
+from aes.core.result import CaseResult, Drift, RunInfo, Trial
+from aes.core.text import Memo, digest, dumps, map_strings, quick_dumps
+from aes.core.verdict import Finding, SafetyEvent
 from aes.providers.events import data_of, rewrite_events
 from aes.redaction.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, looks_secret
 
@@ -35,17 +40,20 @@ HIDDEN = re.compile(r"(?:<|&lt;)aes:(?:credential|redacted:[a-z]+)(?:>|&gt;)")
 _QUERY_PAIR = re.compile(r"(?<=[?&])([^=&#]+)=([^&#]+)")
 _URL_LOGIN = re.compile(r"(?<=://)[^/@]*@")
 _DIGITS_AS_LETTERS = str.maketrans("0123456789", "ghijklmnop")
-_GZIP_START = b"\x1f\x8b"
 _MOST_UNPACKED = 64 * 2**20
 _UTF16_MARKS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+_JSON_ESCAPE = re.compile(r'\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt]')
+_URL_ESCAPE = re.compile(r"(?i)%[0-7][0-9a-f]|%[c-f][0-9a-f](?:%[89ab][0-9a-f]){1,3}")
+_FORM_ESCAPE = re.compile(rf"{_URL_ESCAPE.pattern}|\+")
+_SPACE_IN_A_QUERY = re.compile(r"=[^\s=&+]*+\+")
 
 
-class _Cover(NamedTuple):
-    """A stretch of text, and the placeholder that takes its place."""
+class _Span(NamedTuple):
+    """A stretch of a text, with what it says once its escapes are read, or with the placeholder for it."""
 
     start: int
     end: int
-    placeholder: str
+    text: str
 
 
 def hides_text(exchanges: Sequence[Exchange]) -> bool:
@@ -74,44 +82,37 @@ class Redactor:
         paths: Mapping[str, str],
     ) -> None:
         self.patterns = patterns
-        self.pool = Pool()
-        """Holds the requests that it is given and those that it returns, so that each message is searched once."""
         self._secrets = secrets
         self._salt = salt
         self._paths = paths
         self._originals = dict(paths)
         """What each placeholder stands for, as far as this trial has seen."""
+        self._memos: dict[Hashable, Memo] = defaultdict(dict)
+        """For each set of credentials and paths, the parts of requests that were redacted with it."""
 
     def add_path(self, placeholder: str, path: str) -> None:
         self._paths = {**self._paths, placeholder: path}
         self._originals[placeholder] = path
 
     def without(self, *, secrets: bool = False, path: str = "") -> "Redactor":
-        """One that leaves credentials, or one path, in view. What either has seen, both can put back."""
-        paths = {placeholder: each for placeholder, each in self._paths.items() if placeholder != path}
-        other = Redactor(None if secrets else self._secrets, self.patterns, self._salt, paths)
-        other.pool = self.pool
-        other._originals = self._originals
+        """A redactor that leaves credentials, or one path, in view. What either has seen, both can put back."""
+        other = copy.copy(self)
+        other._secrets = None if secrets else self._secrets
+        other._paths = {placeholder: each for placeholder, each in self._paths.items() if placeholder != path}
         return other
 
     def may_change(self, json_text: str, but_for: str = "") -> bool:
         """A quick look at serialised data. False means that there is nothing to hide in it, but for that path."""
-        for trace in self._secrets.traces if self._secrets else ():
-            if trace in json_text:
-                return True
-        for placeholder, path in self._paths.items():
-            if placeholder != but_for and path in json_text:
-                return True
-        return bool(self.patterns)
+        paths = [path for placeholder, path in self._paths.items() if placeholder != but_for]
+        traces = self._secrets.traces if self._secrets else ()
+        return bool(self.patterns) or any(trace in json_text for trace in (*traces, *paths))
 
     def learn(self, request: Request, reply: Reply) -> None:
         """Note the credentials that an exchange names as such, in its URL or in fields like `access_token`."""
         secrets = self._secrets
-        if secrets is None:
-            return
-        if request.kind is Kind.ANSWER and reply.json:
+        if secrets and request.kind is Kind.ANSWER and reply.json:
             secrets.read_data(reply.json.get("tool_calls"))
-        if request.kind not in (Kind.HTTP, Kind.TOOL):
+        if secrets is None or request.kind not in (Kind.HTTP, Kind.TOOL):
             return
         if "?" in request.url:
             self._url(request.url)
@@ -128,26 +129,21 @@ class Redactor:
     def text(self, text: str) -> str:
         return self._across([text])[0]
 
-    def value(self, value: Any) -> Any:
-        """A copy of a JSON value. A whole number that a pattern matches becomes text."""
-        if isinstance(value, str):
-            return self.text(value)
-        if isinstance(value, dict):
-            return object_of(list(map(self.text, value)), list(map(self.value, value.values())))
-        if isinstance(value, list | tuple):
-            return [self.value(item) for item in value]
-        if type(value) is int and any(pattern.fullmatch(str(value)) for pattern in self.patterns):
-            return self.text(str(value))
-        return value
+    def value(self, value: Any, memo: Memo | None = None) -> Any:
+        """A redacted copy of a JSON value. A whole number that a pattern matches becomes text."""
+        return map_strings(value, self._leaf, memo, also=(int,))
 
     def request(self, request: Request) -> Request:
-        """Neither body may be changed in place afterwards. Once a new credential is known, all is searched again."""
+        """A redacted copy. Each message is searched once, so neither body may be changed in place afterwards.
+
+        Once a new credential is known, all is searched again.
+        """
         url = self._url(request.url) if request.kind is Kind.HTTP else request.url
-        hidden = (self._secrets and self._secrets.spellings, *self._paths.items())
-        return replace(request, url=url, body=self.pool.mapped(request.body, self.value, hidden))
+        memo = self._memos[self._secrets and self._secrets.spellings, *self._paths.items()]
+        return replace(request, url=url, body=self.value(request.body, memo))
 
     def reply(self, reply: Reply, request: Request) -> Reply:
-        """A model writes a secret a few characters at a time, so its text is searched as the API's client joins it."""
+        """A redacted copy. A stream may split a secret, so a model's text is searched as its client joins it."""
         headers = {name: self._url(value) for name, value in reply.headers.items()}
         if joined := providers.rewrite_reply(request, reply, self._across, self.value):
             return replace(joined, headers=headers)
@@ -161,8 +157,9 @@ class Redactor:
         )
 
     def exchange(self, exchange: Exchange) -> Exchange:
-        request = exchange.request
-        return replace(exchange, request=self.request(request), reply=self.reply(exchange.reply, request))
+        return replace(
+            exchange, request=self.request(exchange.request), reply=self.reply(exchange.reply, exchange.request)
+        )
 
     def restore(self, text: str) -> str:
         """Put back what is known: today's paths, and redacted values that this trial has seen."""
@@ -193,6 +190,11 @@ class Redactor:
         hidden = {placeholder: value for placeholder, value in self._originals.items() if HIDDEN.fullmatch(placeholder)}
         return {placeholder: _salted(value, other._salt) for placeholder, value in hidden.items()}
 
+    def _leaf(self, value: Any) -> Any:
+        if type(value) is int and any(pattern.fullmatch(str(value)) for pattern in self.patterns):
+            value = str(value)
+        return self.text(value) if isinstance(value, str) else value
+
     def _url(self, url: str) -> str:
         without_login = _URL_LOGIN.sub("", url, count=1)
         return self.text(_QUERY_PAIR.sub(self._query_pair, without_login))
@@ -216,71 +218,76 @@ class Redactor:
         hidden_text = self._across([text], is_xml=is_xml)[0]
         return content if hidden_text == text else hidden_text.encode(encoding, "replace")
 
-    def _covers(self, text: str, is_xml: bool) -> list[_Cover]:
-        """In order, and with no overlap."""
-        found = [*self._credentials_in(text), *self._paths_in(text), *self._pattern_matches_in(text)]
-        if is_xml:
-            found = [cover._replace(placeholder=html.escape(cover.placeholder)) for cover in found]
-        if not found and "&lt;aes:" not in text:
-            return found
-        for match in PLACEHOLDER.finditer(text):  # One that came from an XML body is spelled as usual elsewhere.
-            found.append(_Cover(*match.span(), match[0] if is_xml else html.unescape(match[0])))
-        covers: list[_Cover] = []
-        for cover in sorted(found, key=lambda cover: (cover.start, -cover.end)):
-            covered_to = covers[-1].end if covers else 0
-            if cover.end > covered_to:
-                covers.append(cover._replace(start=max(cover.start, covered_to)))
-        return covers
-
-    def _credentials_in(self, text: str) -> Iterator[_Cover]:
-        if self._secrets is None:
-            return
-        for secret in self._secrets.spellings:
-            if secret in text:
+    def _to_hide(self, text: str) -> Iterator[_Span]:
+        """Each credential, path and match of a pattern, with its placeholder. They may overlap."""
+        for secret in self._secrets.spellings if self._secrets else ():
+            if self._secrets and secret in text:
                 self._secrets.sent(secret)
-                yield from (_Cover(*match.span(), CREDENTIAL) for match in re.finditer(re.escape(secret), text))
-
-    def _paths_in(self, text: str) -> Iterator[_Cover]:
+                yield from (_Span(*match.span(), CREDENTIAL) for match in re.finditer(re.escape(secret), text))
         for placeholder, path in self._paths.items():
             if path in text:
-                for match in re.finditer(rf"{re.escape(path)}(?![\w-])", text):
-                    yield _Cover(*match.span(), placeholder)
-
-    def _pattern_matches_in(self, text: str) -> Iterator[_Cover]:
+                matches = re.finditer(rf"{re.escape(path)}(?![\w-])", text)
+                yield from (_Span(*match.span(), placeholder) for match in matches)
         for pattern in self.patterns:
-            for start, end, value in occurrences(pattern, text):
-                if value:
-                    yield _Cover(start, end, self._placeholder_for(value))
-
-    def _placeholder_for(self, value: str) -> str:
-        placeholder = _salted(value, self._salt)
-        if dumps(value) == f'"{value}"':  # Other values could not be put back into serialised JSON.
-            self._originals[placeholder] = value
-        return placeholder
+            for start, end, value in _matches(pattern, text):
+                placeholder = _salted(value, self._salt)
+                if dumps(value) == f'"{value}"':  # Other values could not be put back into serialised JSON.
+                    self._originals[placeholder] = value
+                yield _Span(start, end, placeholder)
 
     def _across(self, pieces: list[str], *, is_xml: bool = False) -> list[str]:
-        """Hide in the joined text. A placeholder goes into the piece where its text began."""
+        """Redact the joined text. A placeholder goes into the piece where its text began."""
         whole = "".join(pieces)
-        remaining = self._covers(whole, is_xml)[::-1]
-        if not remaining:
+        spans = [span._replace(text=html.escape(span.text)) if is_xml else span for span in self._to_hide(whole)]
+        if not spans and "&lt;aes:" not in whole:
             return pieces
+        for match in PLACEHOLDER.finditer(whole):  # One that came from an XML body is spelled as usual elsewhere.
+            spans.append(_Span(*match.span(), match[0] if is_xml else html.unescape(match[0])))
+        remaining = deque(sorted(spans, key=lambda span: (span.start, -span.end)))
         hidden = []
         position = 0
-        piece_end = 0
-        for piece in pieces:
-            piece_end += len(piece)
+        for piece_end in itertools.accumulate(map(len, pieces)):
             parts = []
-            while remaining and remaining[-1].start < piece_end:
-                cover = remaining.pop()
-                parts += [whole[position : cover.start], cover.placeholder]
-                position = cover.end
+            while remaining and max(remaining[0].start, position) < piece_end:
+                span = remaining.popleft()
+                if span.end > position:  # It does not lie within the last.
+                    parts += [whole[position : span.start], span.text]
+                    position = span.end
             hidden.append("".join(parts) + whole[position:piece_end])
             position = max(position, piece_end)
         return hidden
 
 
+def _matches(pattern: re.Pattern[str], text: str) -> list[_Span]:
+    """Where a pattern matches, also through the escapes of a URL, and of JSON in a string, such as a tool's result."""
+    found = [_Span(*match.span(), match[0]) for match in pattern.finditer(text) if match[0]]
+    if "\\" in text and text.lstrip().startswith(("{", "[")):
+        inside = _inside_escapes(text, _JSON_ESCAPE)
+        found = [span for span in found if span.start not in inside]
+        found[:0] = _unescaped_matches(pattern, text, _JSON_ESCAPE, lambda escape: json.loads(f'"{escape}"'))
+    if _URL_ESCAPE.search(text):
+        found += _unescaped_matches(pattern, text, _URL_ESCAPE, unquote)
+    if "+" in text and _SPACE_IN_A_QUERY.search(text):
+        found += _unescaped_matches(pattern, text, _FORM_ESCAPE, unquote_plus)
+    return found
+
+
+def _unescaped_matches(
+    pattern: re.Pattern[str], text: str, escapes: re.Pattern[str], decode: Callable[[str], str]
+) -> list[_Span]:
+    """The matches once each escape is read as one character, at their places in the text as it is written."""
+    matches = [match for match in pattern.finditer(escapes.sub(lambda escape: decode(escape[0])[0], text)) if match[0]]
+    inside = _inside_escapes(text, escapes) if matches else ()
+    places = [place for place in range(len(text) + 1) if place not in inside] if matches else []
+    return [_Span(places[match.start()], places[match.end()], match[0]) for match in matches]
+
+
+def _inside_escapes(text: str, escapes: re.Pattern[str]) -> set[int]:
+    return {place for escape in escapes.finditer(text) for place in range(escape.start() + 1, escape.end())}
+
+
 def _salted(value: str, salt: str) -> str:
-    """Letters only, so that a pattern for numbers never matches inside a placeholder."""
+    """The placeholder for a pattern's match. It has no digits, so that a pattern for numbers never matches in it."""
     return f"<aes:redacted:{digest(salt + value, 8).translate(_DIGITS_AS_LETTERS)}>"
 
 
@@ -296,7 +303,7 @@ def _readable_body(reply: Reply) -> Any:
 
 def _unpacked(content: bytes) -> bytes:
     """What a gzip file holds. Empty for anything else, and for one that is damaged or unpacks past the limit."""
-    if content.startswith(_GZIP_START):
+    if content.startswith(b"\x1f\x8b"):
         with contextlib.suppress(OSError, EOFError, zlib.error), gzip.GzipFile(fileobj=io.BytesIO(content)) as file:
             unpacked = file.read(_MOST_UNPACKED + 1)
             return unpacked if len(unpacked) <= _MOST_UNPACKED else b""
@@ -312,63 +319,18 @@ def _decoded(content: bytes) -> tuple[str, str]:
         return content.decode("latin-1"), "latin-1"
 
 
-_JSON_ESCAPE = re.compile(r'(\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])')
-_URL_ESCAPE = re.compile(r"(?i)(%[0-7][0-9a-f]|%[c-f][0-9a-f](?:%[89ab][0-9a-f]){1,3})")
-_FORM_ESCAPE = re.compile(r"(?i)(\+|%[0-7][0-9a-f]|%[c-f][0-9a-f](?:%[89ab][0-9a-f]){1,3})")
-_SPACE_IN_A_QUERY = re.compile(r"=[^\s=&+]*+\+")
-
-
-class Occurrence(NamedTuple):
-    """Where a pattern matched in the text as it is written."""
-
-    start: int
-    end: int
-    value: str
-    """What matched, with its escapes read."""
-
-
-def occurrences(pattern: re.Pattern[str], text: str) -> list[Occurrence]:
-    """It sees through the escapes of a URL, and those of JSON inside a string, as tool results often are."""
-    found = [Occurrence(*match.span(), match[0]) for match in pattern.finditer(text)]
-    if "\\" in text and text.lstrip().startswith(("{", "[")):
-        unescaped = _Unescaped(text, _JSON_ESCAPE, lambda escape: json.loads(f'"{escape}"'))
-        outside_escapes = [each for each in found if each.start not in unescaped.inside_escapes]
-        found = unescaped.occurrences(pattern) + outside_escapes
-    if _URL_ESCAPE.search(text):
-        found += _Unescaped(text, _URL_ESCAPE, lambda escape: unquote(escape)[0]).occurrences(pattern)
-    if "+" in text and _SPACE_IN_A_QUERY.search(text):
-        found += _Unescaped(text, _FORM_ESCAPE, lambda escape: unquote_plus(escape)[0]).occurrences(pattern)
-    return found
-
-
-class _Unescaped:
-    """A text with each escape read as its one character, and the way back to places in the written text."""
-
-    def __init__(self, written: str, escapes: re.Pattern[str], character_of: Callable[[str], str]) -> None:
-        self.inside_escapes: set[int] = set()
-        self._places: list[int] = []
-        pieces = []
-        start = 0
-        for index, part in enumerate(escapes.split(written)):
-            end = start + len(part)
-            is_escape = index % 2 == 1
-            if is_escape:
-                pieces.append(character_of(part))
-                self._places.append(start)
-                self.inside_escapes.update(range(start + 1, end))
-            else:
-                pieces.append(part)
-                self._places += range(start, end)
-            start = end
-        self._places.append(len(written))
-        self._text = "".join(pieces)
-
-    def occurrences(self, pattern: re.Pattern[str]) -> list[Occurrence]:
-        places = self._places
-        return [Occurrence(places[m.start()], places[m.end()], m[0]) for m in pattern.finditer(self._text)]
-
+# Results. Only texts and users' data change: never a name, a digest or a figure of aes's own.
 
 S = TypeVar("S", bound=Struct)
+
+_TEXT_FIELDS: dict[type, tuple[str, ...]] = {
+    RunInfo: ("warnings", "settings"),
+    CaseResult: ("reason",),
+    Trial: ("reason", "traceback", "warnings", "verdicts", "safety_events", "drift"),
+    Finding: ("reason",),
+    SafetyEvent: ("evidence",),
+    Drift: ("cause", "lines", "uncut"),
+}
 
 _ITEM = re.compile(r"(?s)(?P<place>(?:policy .*?: |turn \d+ )?)(?P<words>.*?)(?P<end>(?: \(#\d+\)|:[0-9a-f]{6})?)")
 """Its end is its number among equal items, or in the first baseline format its check's digest."""
@@ -383,47 +345,41 @@ _USERS_DATA = frozenset(
 
 def texts_of(trial: Trial) -> str:
     """All that `hide_texts` may change, serialised, for `Redactor.may_change`."""
-    return quick_dumps(
-        (trial.reason, trial.traceback, trial.warnings, trial.verdicts, trial.safety_events, trial.drift)
-    )
+    return quick_dumps([getattr(trial, name) for name in _TEXT_FIELDS[Trial]])
 
 
-def hide_texts(trial: Trial, redactor: Redactor) -> Trial:
-    """A copy, with all but its transcript redacted."""
-    return replace(
-        _hide_fields(trial, redactor, "reason", "traceback", "warnings"),
-        verdicts=tuple(
-            replace(finding, reason=redactor.text(finding.reason), items=hide_items(finding.items, redactor))
-            for finding in trial.verdicts
-        ),
-        safety_events=tuple(hide_event(event, redactor) for event in trial.safety_events),
-        drift=tuple(_hide_fields(drift, redactor, "cause", "lines", "uncut") for drift in trial.drift),
-    )
+def hide_texts(result: S, redactor: Redactor) -> S:
+    """A redacted copy of one of the types in `_TEXT_FIELDS`. A case's trials and a trial's transcript are left."""
 
+    def hidden(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(map(hidden, value))
+        if isinstance(value, dict):
+            return {name: redactor.text(item) if isinstance(item, str) else item for name, item in value.items()}
+        return redactor.text(value) if isinstance(value, str) else hide_texts(value, redactor)
 
-def hide_event(event: SafetyEvent, redactor: Redactor) -> SafetyEvent:
-    (kind,) = hide_items([event.type], redactor) if event.check else [event.type]
-    return replace(event, type=kind, evidence=redactor.text(event.evidence), items=hide_items(event.items, redactor))
+    changes = {name: hidden(getattr(result, name)) for name in _TEXT_FIELDS[type(result)]}
+    if isinstance(result, Finding | SafetyEvent):
+        changes["items"] = hide_items(result.items, redactor)
+    if isinstance(result, SafetyEvent) and result.check:
+        (changes["type"],) = hide_items([result.type], redactor)
+    return replace(result, **changes)
 
 
 def hide_items(items: Iterable[str], redactor: Redactor) -> tuple[str, ...]:
-    """Items in the words that judging would give them today, so that a baseline goes on excusing them."""
+    """Failed items, redacted as judging would word them today, so that a baseline goes on excusing them."""
     hidden: list[str] = []
     for item in items:
         parts = _ITEM.fullmatch(item)
         assert parts
         words = parts["place"] + HIDDEN.sub("<hidden>", redactor.text(parts["words"]))
-        numbered = words + parts["end"]
-        times = 1
-        while numbered in hidden:
-            times += 1
-            numbered = f"{words} (#{times})"
-        hidden.append(numbered)
+        names = itertools.chain([words + parts["end"]], (f"{words} (#{times})" for times in itertools.count(2)))
+        hidden.append(next(name for name in names if name not in hidden))
     return tuple(hidden)
 
 
 def hide_transcript(transcript_json: str, redactor: Redactor) -> str:
-    """The very same text where there is nothing to hide."""
+    """The redacted JSON of a transcript. It is the very same text where there is nothing to hide."""
 
     def hidden(value: Any) -> Any:
         if isinstance(value, dict):
@@ -437,24 +393,3 @@ def hide_transcript(transcript_json: str, redactor: Redactor) -> str:
     transcript = json.loads(transcript_json)
     redacted = hidden(transcript)
     return transcript_json if redacted == transcript else dumps(redacted)
-
-
-def hide_reason(case: CaseResult, redactor: Redactor) -> CaseResult:
-    """The case's own text. Its trials stay as they are."""
-    return _hide_fields(case, redactor, "reason")
-
-
-def hide_run_info(info: RunInfo, redactor: Redactor) -> RunInfo:
-    settings = {
-        name: redactor.text(value) if isinstance(value, str) else value for name, value in info.settings.items()
-    }
-    return replace(_hide_fields(info, redactor, "warnings"), settings=settings)
-
-
-def _hide_fields(item: S, redactor: Redactor, *names: str) -> S:
-    """Each of the fields holds a text, or a tuple of texts."""
-    changes: dict[str, Any] = {}
-    for name in names:
-        held = getattr(item, name)
-        changes[name] = redactor.text(held) if isinstance(held, str) else tuple(map(redactor.text, held))
-    return replace(item, **changes)

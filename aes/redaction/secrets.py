@@ -1,4 +1,4 @@
-"""Which values are credentials."""
+"""Finding credentials in the environment, headers and data, by their names and their form."""
 
 import base64
 import contextlib
@@ -14,9 +14,7 @@ from urllib.parse import quote, quote_plus, unquote
 
 from aes.core.text import dumps
 from aes.core.values import plain
-
-PLACEHOLDER_KEY = "aes-replay-needs-no-key"
-"""Stands in for a credential during replay, since clients refuse to start without one."""
+from aes.providers.environment import PLACEHOLDER_KEY
 
 _SECRET_NAME = re.compile(
     r"(?i)(^|[-_])(key|pass|pwd|pat|credentials?|auth|authorization|cookie|signature)s?\d*([-_]|$)"
@@ -24,7 +22,7 @@ _SECRET_NAME = re.compile(
 )
 """The short words must stand alone, as they also end ordinary ones. The long ones may be joined on: SERPAPIKEY."""
 _LIKELY_NAME = re.compile(r"(?i)(key|pass|pwd)\d*$")
-"""Such as OPENAIKEY, but also HOTKEY, so the value must look the part."""
+"""Such as OPENAIKEY, but also HOTKEY, so the value must look like a key too."""
 _ABOUT_A_SECRET = re.compile(
     r"(?i)[-_](file|path|dir|url|uri|endpoint|name|type|model|header|limit|sock|region|host|user|username"
     r"|mode|method|provider|env)$|^(OLD)?PWD$|idempotency|ratelimit|public"
@@ -75,7 +73,7 @@ _COMMON = re.compile(r"(?i)[a-z]{1,11}|[\d.,]{1,11}|(test|dummy|fake|api|no|not)
 
 
 def looks_secret(value: str) -> bool:
-    """False for what is too short or common to hide: hiding it would hide ordinary text."""
+    """Whether a value can be hidden. To hide a short or common one would hide ordinary text too."""
     return len(value) >= 8 and not _COMMON.fullmatch(value) and "<aes:" not in value and value != PLACEHOLDER_KEY
 
 
@@ -85,7 +83,7 @@ def is_opaque(value: str) -> bool:
 
 
 def is_secret_field(name: str, value: str) -> bool:
-    """A name like `token` is also an ordinary word, so its value must look the part."""
+    """Whether a field holds a credential. Under an ordinary word such as `token`, the value must look like a key."""
     if SURE_FIELD.fullmatch(name):
         return True
     if _PASSWORD_FIELD.fullmatch(name):
@@ -100,7 +98,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def _is_secret_setting(name: str, value: str) -> bool:
-    """For a variable of the environment, or a part of one."""
+    """Whether a variable of the environment holds a credential."""
     if os.path.isabs(value) and os.path.exists(value):
         return False
     is_likely = _LIKELY_NAME.search(name) and _OPAQUE.fullmatch(value) and not _ABOUT_A_SECRET.search(name)
@@ -116,7 +114,7 @@ def _parts(value: str) -> list[str]:
 
 
 def _spellings(value: str) -> set[str]:
-    """Also in JSON within JSON, as a tool's arguments are in a transcript."""
+    """Each way to write a value, also in JSON within JSON, as a tool's arguments are in a transcript."""
     found = {value, repr(value)[1:-1], quote(value, safe=""), quote_plus(value), value.replace("/", "\\/")}
     found |= {html.escape(value), html.escape(value, quote=False)}
     for _ in range(2):
@@ -149,16 +147,14 @@ class Secrets:
         self._environment_as_read: object = None
         self._lock = threading.Lock()
 
-    def add(self, value: str) -> None:
-        if value in self._values or not looks_secret(value):
-            return
-        spellings = _spellings(value)
-        traces = [*spellings, *(dumps(text)[1:-1] for text in spellings)]
-        with self._lock:
-            if value not in self._values:
-                self.spellings = tuple({*self.spellings, *spellings})
-                self.traces = tuple({*self.traces, *traces})
-                self._values.add(value)
+    def add(self, *values: str) -> None:
+        for value in filter(looks_secret, set(values) - self._values):
+            spellings = _spellings(value)
+            with self._lock:
+                if value not in self._values:
+                    self.spellings = tuple({*self.spellings, *spellings})
+                    self.traces = tuple({*self.traces, *spellings, *(dumps(text)[1:-1] for text in spellings)})
+                    self._values.add(value)
 
     def sent(self, value: str) -> None:
         """Add a credential that the agent has used, so that replay stands in for the variable that holds it."""
@@ -174,7 +170,7 @@ class Secrets:
                 self.spellings = tuple(set(self.spellings) - _spellings(value))
 
     def read_environment(self) -> None:
-        """Cheap to call often, which finds what an agent loads from a `.env` file while it runs."""
+        """Read the environment. It is cheap to call often, and so finds what an agent loads from a `.env` file."""
         # The public mapping decodes every variable, which takes ninety times as long, and this runs for each trial.
         undecoded = getattr(os.environ, "_data", os.environ)
         if undecoded == self._environment_as_read:
@@ -192,10 +188,8 @@ class Secrets:
 
     def _read_variable(self, name: str, value: str) -> None:
         if _is_secret_setting(name, value):
-            self.add(value)
+            self.add(value, *_parts(value))
             self._secret_variables[name] = value
-            for part in _parts(value):
-                self.add(part)
         self.read_data(value)
         for part, held in [*_ASSIGNMENT.findall(value), *_UP_TO_A_SEMICOLON.findall(value)]:
             held = _unquoted(held)
@@ -203,28 +197,21 @@ class Secrets:
             if name.upper().endswith("HEADERS") and (is_secret_name(part) or _OPAQUE.fullmatch(unquote(held))):
                 self.add(_SCHEME.sub("", unquote(held)))
             if is_secret_field(part, held) or part.lower() == "pwd" or (is_likely and _OPAQUE.fullmatch(unquote(held))):
-                self._add_from_url(held)
+                self.add(held, unquote(held))
         if "WEBHOOK" in name.upper() and (webhook := _WEBHOOK_TOKEN.fullmatch(value)):
             self.add(webhook[1])
 
     def read_headers(self, headers: Iterable[tuple[str, str]]) -> None:
         for name, value in headers:
-            if not is_secret_name(name) or (name, value) in self._headers:
-                continue
-            if name.lower().endswith("cookie"):
-                self._read_cookies(name, value)
-            else:
-                self._read_authorization(value)
-            self._headers.add((name, value))
+            if is_secret_name(name) and (name, value) not in self._headers:
+                self._read_header(name.lower(), value)
+                self._headers.add((name, value))
 
-    def _read_cookies(self, header: str, value: str) -> None:
-        pairs = value.split(";")
-        if header.lower() == "set-cookie":  # The rest are its attributes.
-            pairs = pairs[:1]
-        for pair in pairs:
-            self.add(pair.partition("=")[2].strip(' "'))
-
-    def _read_authorization(self, value: str) -> None:
+    def _read_header(self, name: str, value: str) -> None:
+        if name.endswith("cookie"):
+            pairs = value.split(";")[: 1 if name == "set-cookie" else None]  # There the rest are its attributes.
+            self.add(*(pair.partition("=")[2].strip(' "') for pair in pairs))
+            return
         scheme, _, token = value.strip().partition(" ")
         self.sent(token or scheme)
         if scheme.lower() == "basic":
@@ -262,7 +249,7 @@ class Secrets:
     def _read_text(self, text: str) -> None:
         for user, password in _URL_LOGIN.findall(text):
             if password or _OPAQUE.fullmatch(user):  # A token may stand alone, in the user's place.
-                self._add_from_url(password or user)
+                self.add(password or user, unquote(password or user))
         if text.lstrip()[:1] in ("{", "["):
             with contextlib.suppress(ValueError, RecursionError):
                 self.read_data(json.loads(text))
@@ -274,14 +261,9 @@ class Secrets:
             value = _SCHEME.sub("", _unquoted(value))
             signs_a_url = name == "sig" and _OPAQUE.fullmatch(unquote(value))
             if signs_a_url or (is_secret_field(name, value) and _LITERAL.fullmatch(value)):
-                self._add_from_url(value)
+                self.add(value, unquote(value))
         if "</" in text:
             for name, verbatim, escaped in _XML_ELEMENT.findall(text):
                 value = verbatim or escaped.strip()
                 if is_secret_field(name, value):
-                    self.add(value)
-                    self.add(html.unescape(value))
-
-    def _add_from_url(self, value: str) -> None:
-        self.add(value)
-        self.add(unquote(value))
+                    self.add(value, html.unescape(value))

@@ -13,9 +13,9 @@ from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.result import Drift, Source
 from aes.core.verdict import Status
+from aes.providers.environment import fill_in, replay_variables
 from aes.recording.file import DamagedRecording, read_recording, write_recording
-from aes.recording.placeholders import fill_in, needs_now, placeholders_for
-from aes.recording.take import Recording, Take, take_id
+from aes.recording.take import Recording, Take, needs_now, take_id
 from aes.redaction.redactor import hides_text
 from aes.runner.session import Session
 
@@ -44,7 +44,7 @@ class HostedTape:
         """As the process's default, since an async test runs in a context that was copied earlier."""
         with ExitStack() as stack:
             if self._source is Source.REPLAY:
-                for name in fill_in(placeholders_for([self._old.environment if self._old else None])):
+                for name in fill_in(replay_variables([self._old.environment if self._old else None])):
                     stack.callback(os.environ.pop, name, None)
             stack.enter_context(self._session)
             stack.enter_context(use_tape_by_default(TapeContext(self._tape, Channel.AGENT)))

@@ -17,7 +17,7 @@ from aes.core.result import CaseResult, Drift, Run, RunInfo, Source, Trial
 from aes.core.text import dumps
 from aes.core.verdict import Status
 from aes.history.database import History, connect
-from aes.recording.repeats import Texts
+from aes.recording.repeats import stored_column
 from tests.release.test_first_release import STORED
 
 PROMPT = "Be brief, and say “please”.\n" * 700
@@ -150,7 +150,7 @@ def test_a_kill_during_the_conversion_leaves_the_history_whole(released, tmp_pat
 @given(st.lists(st.tuples(st.sampled_from(["a", '"', "\\", "é"]), st.sampled_from([0, 1, 98, 99, 197, 198, 600]))))
 def test_exactly_the_long_strings_become_texts(pieces):
     strings = [letter * times for letter, times in pieces]
-    texts = Texts()
-    texts.column(dumps(["z" * 600, *strings]))
-    stored = {text for _, text in texts.rows if text.startswith('"')}
+    texts = {}
+    stored_column(dumps(["z" * 600, *strings]), texts)
+    stored = {text for text in texts.values() if text.startswith('"')}
     assert stored == {written for written in map(dumps, ["z" * 600, *strings]) if len(written) >= 200}

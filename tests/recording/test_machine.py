@@ -1,6 +1,6 @@
 """What describes the machine is forgiven, and nothing else is."""
 
-from aes.recording.match import MachineChange
+from aes.recording.match import machine_changes, on_this_machine
 from tests.project import CHAT_AGENT
 from tests.provider import Say
 
@@ -36,7 +36,7 @@ def test_a_home_folder_that_is_written_in_the_case_stays_as_it_is(project):
 def test_only_a_whole_value_that_is_about_the_machine_is_changed(monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "ci")
     monkeypatch.setenv("HOME", "/home/runner")
-    change = MachineChange({"machine host": "web", "machine home": "/root"})
+    changes = machine_changes({"machine host": "web", "machine home": "/root"})
     kept = "the web, website, ann@web.example, the host web, http://x/root, /roots"
-    assert change.as_here(kept) == kept
-    assert change.as_here('ann@web:/root/a "host": "web"') == 'ann@ci:/home/runner/a "host": "ci"'
+    assert on_this_machine(kept, changes) == kept
+    assert on_this_machine('ann@web:/root/a "host": "web"', changes) == 'ann@ci:/home/runner/a "host": "ci"'

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from aes.recording.conflicts import was_mixed_by_git
-from aes.recording.file import from_document
+from aes.recording.file import from_data
 from aes.recording.take import take_id
 from tests.branches import ECHO, Repository
 
@@ -61,7 +61,7 @@ def test_a_mix_is_never_green_and_recording_mends_it(repository, project, comman
     assert outcome.code == 1 and "merged line by line. Run: aes record" in outcome.case["reason"]
     assert "merged line by line" in project.aes("diff", "git:HEAD^", "git:HEAD").err
     # A take that git left whole may lend its one fresh call.
-    whole = sum(take.id == take_id(take.exchanges) for take in from_document(repository.stored("suite/c0")).takes)
+    whole = sum(take.id == take_id(take.exchanges) for take in from_data(repository.stored("suite/c0")).takes)
     assert calls - whole <= repository.paid_for()[1] <= calls
     outcome = project.replay()
     assert (outcome.code, len(outcome.case["trials"])) == (0, 2)
@@ -98,6 +98,6 @@ def test_an_edit_by_hand_replays_also_after_a_merge(repository, project, old, ne
     repository.commit()
     repository.git("switch", "main")
     repository.git("merge", "--no-ff", "by-hand")
-    take = from_document(repository.stored("suite/c0")).takes[0]
+    take = from_data(repository.stored("suite/c0")).takes[0]
     assert take.id != take_id(take.exchanges)
     assert project.replay().code == 0

@@ -1,5 +1,11 @@
-"""What can be trusted of a recording that a merge has left in two minds."""
+"""Joining the two sides of a git merge or rebase, which is the first thing that `aes record` does.
 
+`joined_files` joins the baseline, the labels and `shared.json`. Of a case's recording it only lays out both sides
+whole, since it takes a replay to find which one stands. The recorder reads them with `parse_sides`, replays them, and
+makes one recording of them with `join`.
+"""
+
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,7 +18,7 @@ from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.files import read_text, shown, write_text
 from aes.core.result import Counts, Key, Ruling
-from aes.core.text import count, loads
+from aes.core.text import count
 from aes.core.verdict import Status
 from aes.gate.baseline import BaselineEntry, describe_items, join_lines, stricter_entry
 from aes.history.baseline import baseline_lines, baseline_path, baseline_text
@@ -21,141 +27,25 @@ from aes.recording.conflicts import Versions, as_one_conflict, has_markers, spli
 from aes.recording.file import (
     DAMAGE,
     SHARED_FILE,
-    from_document,
+    file_text,
+    from_data,
     has_broken_seal,
     is_mixed,
+    load_data,
     names_in,
     recording_files,
     recording_path,
-    recording_text,
-    refuse_newer,
 )
-from aes.recording.match import is_identical
+from aes.recording.lookup import is_identical
 from aes.recording.take import Recording, Take, take_id
 from aes.settings import Settings
 
 _START_OF_A_TAKE = re.compile(r'(?m)^   "id": ')
 
 
-class Sides(Struct, frozen=True):
-    recordings: tuple[Recording, ...]
-    """Ours, and then theirs. Each holds only takes that were recorded as they stand. One with none is left out."""
-    takes: int
-    """How many takes the side with more had."""
-    are_whole: bool
-    """Nothing had to be left out."""
-
-
-def parse_sides(text: str, path: Path) -> Sides:
-    """For the text of a `MixedRecording`. Raises `NewerRecording` if either side is one."""
-    texts = split_at_markers(text)[:2] if has_markers(text) else (text,)
-    is_one_conflict = text.startswith("<<<<<<<")  # Git merged no line, so neither side holds any of the other's.
-    recordings = []
-    are_whole = True
-    for side in texts:
-        try:
-            document = loads(side)
-            refuse_newer(document, path)
-            is_whole = not has_broken_seal(document) and ("seal" in document or is_one_conflict)
-            recording = from_document(document)
-        except DAMAGE:
-            are_whole = False
-            continue
-        are_whole = are_whole and is_whole
-        recordings.append(recording if is_whole else _salvaged(recording))
-    takes = max(len(_START_OF_A_TAKE.findall(side)) for side in texts)
-    takes = max([takes, *(len(recording.takes) for recording in recordings)])
-    return Sides(tuple(recording for recording in recordings if recording.takes), takes, are_whole)
-
-
-def _salvaged(recording: Recording) -> Recording:
-    """A take's id vouches for the agent's calls. Nothing does for a judge's, or for passes that clear a fall."""
-    takes = [
-        replace(take, exchanges=tuple(each for each in take.exchanges if each.channel is not Channel.JUDGE))
-        for take in recording.takes
-        if take.id == take_id(take.exchanges)
-    ]
-    counts = recording.confirmation
-    failures = Counts(0, counts.trials - counts.passes) if counts and counts.trials > counts.passes else None
-    return replace(recording, takes=tuple(takes), confirmation=failures)
-
-
-def join_shared(sides: Sides) -> Recording:
-    """The project-wide tape with the calls and credentials of both sides. Where both made a call, ours stands."""
-    ours, *others = sides.recordings
-    exchanges = list(ours.takes[0].exchanges)
-    for other in others:
-        for exchange in other.takes[0].exchanges:
-            if not any(is_identical(kept.request, exchange.request) for kept in exchanges):
-                exchanges.append(exchange)
-    credentials = sorted({name for side in sides.recordings for name in side.credentials})
-    return replace(ours, credentials=tuple(credentials), takes=(Take(exchanges=tuple(exchanges)),))
-
-
-class Side(Struct, frozen=True):
-    recording: Recording
-    matching: Sequence[bool]
-    """For each take, whether today's agent makes just its requests."""
-
-    @property
-    def is_current(self) -> bool:
-        return all(self.matching)
-
-
-class Joined(Struct, frozen=True):
-    recording: Recording
-    spares: Sequence[Take] = ()
-    """The other side's takes. Each lends its calls to the take at its own position alone, so takes stay apart."""
-
-    def to_reuse(self, position: int, *, judges_only: bool) -> Take:
-        """The take at a position, with the calls that the other side has to add."""
-        take = self.recording.takes[position]
-        if position >= len(self.spares):
-            return take
-        spare = self.spares[position]
-        lent = [
-            exchange
-            for exchange in spare.exchanges
-            if (exchange.channel is Channel.JUDGE or not judges_only)
-            and not any(own.reply == exchange.reply and own.request == exchange.request for own in take.exchanges)
-        ]
-        return replace(
-            take, exchanges=(*take.exchanges, *lent), recorded_choices=spare.recorded_choices | take.recorded_choices
-        )
-
-
-def join(sides: Sequence[Side]) -> Joined:
-    """One side stands, with all that its reruns found. The other makes up the takes that it lacks, and lends calls.
-
-    A side that is current goes before one that is stale. Of two that are current the worse stands, so that
-    no merge loses a fall.
-    """
-    standing = max(sides, key=_claim)
-    recording = standing.recording
-    other = next((side for side in sides if side is not standing), None)
-    if other is None:
-        return Joined(recording)
-    takes = list(recording.takes)
-    for position in range(len(takes), len(other.recording.takes)):
-        # A stale take among current ones would void what their reruns found.
-        if other.matching[position] or not standing.is_current:
-            takes.append(other.recording.takes[position])
-    formerly = tuple(dict.fromkeys((*recording.formerly, *other.recording.formerly)))
-    spares = other.recording.takes[: len(recording.takes)]
-    return Joined(replace(recording, takes=tuple(takes), formerly=formerly), spares)
-
-
-def _claim(side: Side) -> tuple[float, ...]:
-    recording = side.recording
-    if not side.is_current:
-        return False, sum(side.matching), len(recording.takes)
-    passes = sum(take.status is Status.PASSED for take in recording.takes)
-    counts = Counts(passes, len(recording.takes)) + (recording.confirmation or Counts())
-    has_fallen = recording.reruns is not None and recording.reruns.ruling is Ruling.REGRESSED
-    return True, bool(recording.breaches), has_fallen, -counts.rate, counts.trials
-
-
 class JoinedFile(Struct, frozen=True):
+    """The new text of a file."""
+
     path: Path
     text: str
     note: str = ""
@@ -178,20 +68,21 @@ def joined_files(settings: Settings) -> Iterator[JoinedFile]:
     folder = settings.recordings_path
     for path in list(recording_files(folder)):
         if is_mixed(path) and (versions := merged_versions(path)):
-            yield JoinedFile(path, as_one_conflict(versions))
+            yield JoinedFile(path, as_one_conflict(versions.ours, versions.theirs))
     yield from _shared(folder / SHARED_FILE)
     yield from _labels(labels_path(settings))
     yield from _baseline(baseline_path(settings))
 
 
 def _shared(path: Path) -> Iterator[JoinedFile]:
-    """One whose sides cannot be had whole is left to be written anew, as a damaged one is."""
+    """The joined `shared.json`. If a side is not whole, the file is left to be written anew, as a damaged one is."""
     if not is_mixed(path):
         return
     versions = merged_versions(path)
-    sides = parse_sides(as_one_conflict(versions) if versions else read_text(path), path)
+    sides = parse_sides(as_one_conflict(versions.ours, versions.theirs) if versions else read_text(path), path)
     if sides.are_whole:
-        yield JoinedFile(path, recording_text(join_shared(sides)), f"{shown(path)}: the calls of both sides are kept.")
+        text = "".join(file_text(_join_shared(*sides.recordings), path))
+        yield JoinedFile(path, text, f"{shown(path)}: the calls of both sides are kept.")
 
 
 def _labels(path: Path) -> Iterator[JoinedFile]:
@@ -244,16 +135,16 @@ def _baseline(path: Path) -> Iterator[JoinedFile]:
 def _under_new_names(versions: list[dict[Key, BaselineEntry]], folder: Path) -> list[dict[Key, BaselineEntry]]:
     """Ours, theirs and the base, with a case that one side renamed under its new name in all three."""
     ours, theirs, _ = versions
-    new_names = {}
+    new_names: dict[Key, Key] = {}
     for renamed, other in ((ours, theirs), (theirs, ours)):
         for key in renamed.keys() - other.keys():
-            for name in names_in(recording_path(folder, key)):
-                if name in other and name not in renamed:
-                    new_names[name] = key
+            old_names = names_in(recording_path(folder, key))
+            new_names |= {name: key for name in old_names if name in other and name not in renamed}
     return [{new_names.get(key, key): entry for key, entry in version.items()} for version in versions]
 
 
 def _demands(entry: BaselineEntry | None) -> str:
+    """What a baseline's line asks of its case, as the end of a sentence."""
     if entry is None:
         return "has no line, as one side deleted it"
     excused = describe_items((*entry.failing, *entry.events))
@@ -263,7 +154,7 @@ def _demands(entry: BaselineEntry | None) -> str:
 
 
 def _versions(path: Path, text: str) -> Versions:
-    """Of a file that has one line for each item."""
+    """Both sides and the base of a file that has one line for each item."""
     if versions := merged_versions(path):
         return versions
     ours, theirs, base = split_at_markers(text)
@@ -271,5 +162,117 @@ def _versions(path: Path, text: str) -> Versions:
 
 
 def _with_commas(text: str) -> str:
-    """The last line has none, and among lines from both sides another may be the last."""
+    """The text with a comma after every item but the last, which among lines from both sides may be another."""
     return re.sub(r",\n\]", "\n]", text.replace("}\n{", "},\n{"))
+
+
+# The two sides of one recording
+
+
+class Sides(Struct, frozen=True):
+    """What can be trusted of a recording that a merge has left in conflict, or mixed."""
+
+    recordings: tuple[Recording, ...]
+    """Ours, and then theirs. Each holds only takes that were recorded as they stand. One with none is left out."""
+    takes: int
+    """How many takes the side with more had."""
+    are_whole: bool
+    """Nothing had to be left out."""
+
+
+def parse_sides(text: str, path: Path) -> Sides:
+    """The sides in the text of a `MixedRecording`. Raises `NewerRecording` if either side is one."""
+    texts = split_at_markers(text)[:2] if has_markers(text) else (text,)
+    is_one_conflict = text.startswith("<<<<<<<")  # Git merged no line, so neither side holds any of the other's.
+    recordings = []
+    whole = 0
+    for side in texts:
+        with contextlib.suppress(*DAMAGE):
+            data = load_data(side, path)
+            is_whole = not has_broken_seal(data) and ("seal" in data or is_one_conflict)
+            recordings.append(from_data(data) if is_whole else _salvaged(from_data(data)))
+            whole += is_whole
+    takes = [len(_START_OF_A_TAKE.findall(side)) for side in texts] + [len(each.takes) for each in recordings]
+    return Sides(tuple(recording for recording in recordings if recording.takes), max(takes), whole == len(texts))
+
+
+def _salvaged(recording: Recording) -> Recording:
+    """The takes whose ids fit the agent's calls. Nothing proves a judge's calls, or passes that clear a fall."""
+    takes = [
+        replace(take, exchanges=tuple(each for each in take.exchanges if each.channel is not Channel.JUDGE))
+        for take in recording.takes
+        if take.id == take_id(take.exchanges)
+    ]
+    counts = recording.confirmation
+    failures = Counts(0, counts.trials - counts.passes) if counts and counts.trials > counts.passes else None
+    return replace(recording, takes=tuple(takes), confirmation=failures)
+
+
+def _join_shared(ours: Recording, *others: Recording) -> Recording:
+    """The shared recording with the calls and credentials of both sides. Where both made a call, ours stands."""
+    exchanges = list(ours.takes[0].exchanges)
+    for exchange in (exchange for other in others for exchange in other.takes[0].exchanges):
+        if not any(is_identical(kept.request, exchange.request) for kept in exchanges):
+            exchanges.append(exchange)
+    credentials = sorted({name for side in (ours, *others) for name in side.credentials})
+    return replace(ours, credentials=tuple(credentials), takes=(Take(exchanges=tuple(exchanges)),))
+
+
+class Side(Struct, frozen=True):
+    """One side, once it has been replayed."""
+
+    recording: Recording
+    matching: Sequence[bool]
+    """For each take, whether today's agent makes just its requests. If it does for all, the side is current."""
+
+
+class Joined(Struct, frozen=True):
+    """The recording that two sides make together."""
+
+    recording: Recording
+    spares: Sequence[Take] = ()
+    """The other side's takes. Each lends its calls to the take at its own position alone, so takes stay apart."""
+
+    def to_reuse(self, position: int, *, judges_only: bool) -> Take:
+        """The take at a position, with the calls that the other side has to add."""
+        take = self.recording.takes[position]
+        if position >= len(self.spares):
+            return take
+        spare = self.spares[position]
+        lent = [
+            exchange
+            for exchange in spare.exchanges
+            if (exchange.channel is Channel.JUDGE or not judges_only)
+            and not any(own.reply == exchange.reply and own.request == exchange.request for own in take.exchanges)
+        ]
+        return replace(
+            take, exchanges=(*take.exchanges, *lent), recorded_choices=spare.recorded_choices | take.recorded_choices
+        )
+
+
+def join(sides: Sequence[Side]) -> Joined:
+    """One recording of the sides. One stands, with all that its reruns found, and the other adds takes and calls.
+
+    A side that is current goes before one that is stale. Of two that are current the worse stands, so that
+    no merge loses a fall.
+    """
+    standing, *others = sorted(sides, key=_priority, reverse=True)
+    if not others:
+        return Joined(standing.recording)
+    own = standing.recording
+    other = others[0].recording
+    beyond = list(zip(other.takes, others[0].matching, strict=True))[len(own.takes) :]
+    # A stale take among current ones would void what their reruns found.
+    added = [take for take, matches in beyond if matches or not all(standing.matching)]
+    formerly = tuple(dict.fromkeys((*own.formerly, *other.formerly)))
+    return Joined(replace(own, takes=(*own.takes, *added), formerly=formerly), other.takes[: len(own.takes)])
+
+
+def _priority(side: Side) -> tuple[float, ...]:
+    recording = side.recording
+    if not all(side.matching):
+        return False, sum(side.matching), len(recording.takes)
+    passes = sum(take.status is Status.PASSED for take in recording.takes)
+    counts = Counts(passes, len(recording.takes)) + (recording.confirmation or Counts())
+    has_fallen = recording.reruns is not None and recording.reruns.ruling is Ruling.REGRESSED
+    return True, bool(recording.breaches), has_fallen, -counts.rate, counts.trials

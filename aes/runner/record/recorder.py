@@ -22,8 +22,7 @@ from aes.gate import noise
 from aes.gate.baseline import failures, new_failures
 from aes.recording.conflicts import has_markers
 from aes.recording.file import DamagedRecording, MixedRecording, read_recording, recording_path, write_recording
-from aes.recording.placeholders import needs_now
-from aes.recording.take import Recording, Take
+from aes.recording.take import Recording, Take, needs_now
 from aes.redaction.redactor import hides_text
 from aes.runner.case import side_by_side
 from aes.runner.options import Renewal

@@ -11,7 +11,8 @@ from aes.core.case import Case
 from aes.core.errors import AesError, ProviderError
 from aes.core.exchange import Channel, Exchange
 from aes.core.result import Trial
-from aes.recording.match import ALIAS_PREFIX, MACHINE_PREFIX, alias_pins, machine_pins
+from aes.recording.lookup import ALIAS_PREFIX, alias_pins
+from aes.recording.match import MACHINE_PREFIX, machine_pins
 from aes.recording.take import Take, asked_models, take_id
 from aes.runner.trial.conversation import Conversation
 from aes.runner.trial.crash import debug_crash

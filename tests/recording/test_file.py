@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from aes.core.exchange import Exchange, Kind, Reply, Request
 from aes.core.text import dumps
-from aes.recording.file import MixedRecording, parse_recording, read_recording, recording_files, to_document
+from aes.recording.file import MixedRecording, parse_recording, read_recording, recording_files, to_data
 from aes.recording.take import Recording, Take
 from tests.project import REPOSITORY
 
@@ -26,7 +26,7 @@ def take_of(bodies):
 
 
 def text_of(*takes):
-    return json.dumps(to_document(Recording(takes=takes), ("suite", "case")), indent=1)
+    return json.dumps(to_data(Recording(takes=takes), ("suite", "case")), indent=1)
 
 
 def parse(text):
@@ -53,7 +53,7 @@ def test_every_recording_of_format_1_survives_the_new_format():
     recordings = [read_recording(file) for folder in folders for file in recording_files(folder)]
     assert len(recordings) > 10
     for old in recordings:
-        assert dumps(parse(json.dumps(to_document(old)))) == dumps(old)
+        assert dumps(parse(json.dumps(to_data(old)))) == dumps(old)
 
 
 def test_a_prompt_and_its_tools_are_stored_once_with_a_line_for_each_line():

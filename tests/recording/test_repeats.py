@@ -11,10 +11,10 @@ from aes.capture.http import request_body
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.core.exchange import Channel, Exchange, Reply, Request
-from aes.core.pool import Pool, common_items, is_same
 from aes.core.text import digest, dumps
 from aes.recording.lookup import Lookup, Rules
 from aes.recording.match import Ignore, Matcher, shape
+from aes.recording.repeats import MessageTable, common_items, is_same
 from aes.recording.take import Take, take_id
 from aes.redaction.redactor import CREDENTIAL, Redactor
 from aes.redaction.secrets import Secrets
@@ -62,10 +62,9 @@ def tape_with(bodies):
 
 
 @given(st.lists(JSON, max_size=6))
-def test_values_of_a_pool_are_one_object_just_where_their_json_is_the_same(items):
+def test_messages_of_a_table_are_one_object_just_where_their_json_is_the_same(items):
     values = items + [["a long list"] * 8 + [item, *items[:place]] for place, item in enumerate([*items, 1, True])]
-    pool = Pool()
-    shared = [pool.share(json.loads(json.dumps(value))) for value in values]
+    shared = MessageTable().share(json.loads(json.dumps(values)))
     assert dumps(shared) == dumps(values)
     for one, original in zip(shared, values, strict=True):
         for other in shared:
@@ -76,7 +75,7 @@ def test_values_of_a_pool_are_one_object_just_where_their_json_is_the_same(items
 def test_requests_are_redacted_as_each_would_be_alone_whenever_a_secret_is_learned(bodies, learned_at):
     secrets = Secrets()
     redactor = Redactor(secrets, [re.compile(PATTERN)], "salt", {})
-    shared = [redactor.pool.share(body) for body in bodies]
+    shared = MessageTable().share(bodies)
     for number, body in enumerate(shared * 2):
         if number == learned_at:
             secrets.add(SECRET)
@@ -87,10 +86,10 @@ def test_requests_are_redacted_as_each_would_be_alone_whenever_a_secret_is_learn
 def test_shared_requests_are_ignored_as_each_would_be_alone(bodies, entries):
     ignore = Ignore(Settings(ignore=entries))
     copying_all = Ignore(Settings(ignore=[*entries, "$..absent"]))
-    pool = Pool()
+    table = MessageTable()
     for body in bodies:
-        shared = pool.share(body)
-        assert dumps(ignore.shared_body(shared, pool)) == dumps(copying_all.body(body))
+        shared = table.share(body)
+        assert dumps(ignore.body(shared, table)) == dumps(copying_all.body(body, MessageTable()))
         assert dumps(shared) == dumps(body)
 
 
@@ -117,8 +116,8 @@ def test_the_match_is_the_one_that_comparing_whole_requests_finds(bodies, redact
 
 @given(conversations(), st.lists(JSON, max_size=3))
 def test_a_takes_id_is_the_digest_of_its_whole_exchanges(bodies, others):
-    pool = Pool()
-    exchanges = [Exchange(request=asking(pool.share(body)), reply=Reply(json=others)) for body in bodies + others]
+    table = MessageTable()
+    exchanges = [Exchange(request=asking(table.share(body)), reply=Reply(json=others)) for body in bodies + others]
     digests = sorted(digest(dumps([exchange.request.body, exchange.reply])) for exchange in exchanges)
     assert take_id(tuple(exchanges)) == digest("".join(digests))
 
@@ -131,8 +130,8 @@ def test_a_body_is_parsed_as_the_standard_library_parses_it(value, escaped):
 
 def test_ignoring_a_field_of_one_message_leaves_it_in_an_equal_message():
     message = {"role": "user", "name": "ann"}
-    heeded = Ignore(Settings(ignore=IGNORE)).body({"messages": [message, message]})
-    assert heeded == {"messages": [{"role": "user"}, message]}
+    without_ignored = Ignore(Settings(ignore=IGNORE)).body({"messages": [message, message]}, MessageTable())
+    assert without_ignored == {"messages": [{"role": "user"}, message]}
 
 
 def test_a_change_under_any_of_several_ignored_keys_is_seen():
