@@ -1,10 +1,10 @@
-"""A file as entries with their lines, and what the sources find in them."""
+"""Splits a file into entries that know their lines, and collects what the sources find in them."""
 
 import contextlib
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,35 +13,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.cases.examples import read_rows
-from aes.commands.importing.conversation import Conversation
-from aes.commands.importing.messages import is_message
+from aes.commands.importing.conversation import Conversation, LoggedTurn, is_message
 from aes.core.errors import Diagnostic, InvalidInput
 from aes.core.fields import Location
 from aes.core.files import read_text, shown
 from aes.core.source_file import MAX_DEPTH, Document, size
+from aes.providers.api import UNREADABLE
 
 _DECODER = json.JSONDecoder(parse_constant=str)
-_SPACE = re.compile(r"\s*")
-_SEPARATOR = re.compile(r"\s*,?\s*")
-_NO_ANSWER = "lacks an answer that aes can read. To import its input alone, add --for-agent."
+_VALUE_START = re.compile(r"\S")
+_ITEM_START = re.compile(r"[^\s,]")
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels."
-
-
-class _Lines:
-    """The line of anything in a file. It is read for them only when a bad entry has to be named."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    @functools.cached_property
-    def _document(self) -> Document | None:
-        try:
-            return Document(self._path)
-        except InvalidInput:  # It holds several values, as JSON Lines does, or is too large.
-            return None
-
-    def line_of(self, place: Location) -> int | None:
-        return self._document.problem(place, "").line if self._document else None
 
 
 class Entry(Struct, frozen=True):
@@ -52,17 +34,14 @@ class Entry(Struct, frozen=True):
     line: int | None
     number: int
     is_alone: bool
-    lines: _Lines | None = None
-    """None unless the entry is the whole of its file."""
+    document: Callable[[], Document | None]
+    """Reads the file for the lines of its parts. That is done only when a bad part has to be named."""
     place: Location = ()
     """For a part, the keys and indexes that lead to it."""
 
-    def part(self, *steps: str | int) -> "Entry":
-        """What these keys and indexes lead to. A problem with it names its own line."""
-        value = self.value
-        for step in steps:
-            value = value[step]
-        return replace(self, value=value, place=(*self.place, *steps))
+    def part(self, key: str | int) -> "Entry":
+        """The value under a key or an index. A problem with it names its own line."""
+        return replace(self, value=self.value[key], place=(*self.place, key))
 
     def items(self, *spellings: str) -> list["Entry"]:
         """The parts in the list under the first of these keys that has any. Raises `TypeError` if that is no list."""
@@ -71,7 +50,7 @@ class Entry(Struct, frozen=True):
             return []
         if not isinstance(self.value[key], list):
             raise TypeError("not a list")
-        return [self.part(key, index) for index in range(len(self.value[key]))]
+        return [self.part(key).part(index) for index in range(len(self.value[key]))]
 
     @property
     def name(self) -> str:
@@ -79,25 +58,23 @@ class Entry(Struct, frozen=True):
         return self.file.stem if self.is_alone else f"{self.file.stem}-{self.number}"
 
     def problem(self, predicate: str, subject: str = "") -> Diagnostic:
-        own_line = self.lines.line_of(self.place) if self.lines and self.place else None
+        document = self.document() if self.place else None
+        own_line = document.problem(self.place, "").line if document else None
         return Diagnostic(f"{subject or f'entry {self.number}'} {predicate}", shown(self.file), own_line or self.line)
 
 
 class NotData(Exception):
-    def __init__(self, reason: str, line: int | None) -> None:
-        self.reason = reason
-        self.line = line
+    """A file is in no known format. The arguments are the reason and the line, which may be None."""
 
 
-class Findings:
-    """The conversations so far, and the entries that gave none."""
+class Findings(Struct):
+    """The conversations so far, and the problems of the entries that gave none."""
 
-    def __init__(self, *, needs_answers: bool) -> None:
-        self.needs_answers = needs_answers
-        self.conversations: list[Conversation] = []
-        self.problems: list[Diagnostic] = []
-        self.lost_entries = False
-        """Some entry could not be read at all, so any trace may lack a part."""
+    needs_answers: bool
+    conversations: list[Conversation] = []
+    problems: list[Diagnostic] = []
+    lost_entries: bool = False
+    """Some entry could not be read at all, so any trace may lack a part."""
 
     def skip(self, problem: Diagnostic) -> None:
         self.problems.append(problem)
@@ -105,32 +82,51 @@ class Findings:
 
     @contextlib.contextmanager
     def reading(self, entry: Entry, needs: str, subject: str = "") -> Iterator[None]:
-        """Inside, a source may take its format's shapes for granted. `needs` says what a bad entry lacks."""
+        """Skip the entry if reading it raises, so a source may assume its format. `needs` says what it then lacks."""
         try:
             yield
-        except (AttributeError, LookupError, TypeError, ValueError):
+        except UNREADABLE:
             self.skip(entry.problem(needs, subject))
         except RecursionError:
             self.skip(entry.problem(_TOO_DEEP, subject))
 
     def add(self, conversation: Conversation, entry: Entry, subject: str = "") -> None:
-        if not conversation.turns:
-            self.problems.append(entry.problem("has no message from a user. Log the messages' content too.", subject))
-            return
-        if self.needs_answers:
-            conversation.drop_unanswered()
-        # Any check that only forbids would pass on an answer that is empty because it was not seen.
-        hides_an_answer = any(turn.unread and turn.output in (None, "") for turn in conversation.turns)
-        if not conversation.turns or (self.needs_answers and hides_an_answer):
-            self.problems.append(entry.problem(_NO_ANSWER, subject))
-        elif size(conversation.values())[2] > MAX_DEPTH - 10:  # A case file and a recording add levels of their own.
-            self.problems.append(entry.problem(_TOO_DEEP, subject))
+        """Keep a conversation, or report why it cannot be a case."""
+        if reason := self._trim_and_check(conversation.turns):
+            self.problems.append(entry.problem(reason, subject))
         else:
             self.conversations.append(conversation)
 
+    def _trim_and_check(self, turns: list[LoggedTurn]) -> str:
+        """Drop unanswered last turns, if answers are needed. Returns why the rest is unusable, or an empty string."""
+        if not turns:
+            return "has no message from a user. Log the messages' content too."
+        while self.needs_answers and turns and not turns[-1].is_answered:  # Such as the user's goodbye.
+            turns.pop()
+        # Any check that only forbids would pass on an answer that is empty because it was not seen.
+        hides_an_answer = any(turn.unread and turn.output in (None, "") for turn in turns)
+        if not turns or (self.needs_answers and hides_an_answer):
+            return "lacks an answer that aes can read. To import its input alone, add --for-agent."
+        values = [value for turn in turns for value in (turn.message, turn.output)]
+        values += [value for turn in turns for call in turn.tool_calls for value in (call.arguments, call.result)]
+        return _TOO_DEEP if size(values)[2] > MAX_DEPTH - 10 else ""  # A case file and a recording add levels.
+
+
+class Source(Struct, frozen=True):
+    """A format that `aes import` reads."""
+
+    name: str
+    recognises: Callable[[Any], bool]
+    """Whether an entry's value is in this format, going by its outer keys."""
+    read: Callable[[Sequence[Entry], Findings], None]
+    """Adds each conversation to the findings. It gets the entries of all the files, as a trace may be split."""
+
 
 def read_entries(path: Path, findings: Findings) -> list[Entry]:
-    """Raises `NotData` or `InvalidInput` where nothing in the file can be read. A bad line goes to the findings."""
+    """Split a file into entries. Raises `NotData` or `InvalidInput` where nothing in it can be read.
+
+    A bad line is reported to the findings.
+    """
     suffix = path.suffix.lower()
     found: list[tuple[int | None, Any]]
     if suffix in (".csv", ".tsv"):
@@ -140,8 +136,14 @@ def read_entries(path: Path, findings: Findings) -> list[Entry]:
     else:
         found = list(_json(path, findings))
     is_alone = len(found) == 1
-    lines = _Lines(path) if is_alone and suffix in (".json", ".yaml", ".yml") else None
-    return [Entry(value, path, line, number, is_alone, lines) for number, (line, value) in enumerate(found, 1)]
+
+    @functools.cache
+    def document() -> Document | None:
+        with contextlib.suppress(InvalidInput):  # It holds several values, as JSON Lines does, or is too large.
+            return Document(path) if is_alone and suffix in (".json", ".yaml", ".yml") else None
+        return None
+
+    return [Entry(value, path, line, number, is_alone, document) for number, (line, value) in enumerate(found, 1)]
 
 
 def _yaml(path: Path) -> Any:
@@ -160,10 +162,8 @@ def _json(path: Path, findings: Findings) -> list[tuple[int, Any]]:
         whole = NotData(f"not valid JSON or JSON Lines: {_reason(error)}", getattr(error, "lineno", None))
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     is_json_lines = path.suffix.lower() in (".jsonl", ".ndjson") or re.fullmatch(r"\{.+\}\s*", lines[0][1])
-    if not is_json_lines:
-        raise whole
     found = []
-    for number, line in lines:
+    for number, line in lines if is_json_lines else ():
         try:
             found += [(number, value) for _, value in _values(line)]
         except (ValueError, RecursionError) as error:
@@ -180,34 +180,25 @@ def _reason(error: Exception) -> str:
 
 
 def _values(text: str) -> Iterator[tuple[int, Any]]:
-    """JSON and JSON Lines alike: values with white space between them. A list of conversations gives its items."""
+    """The values of JSON or JSON Lines, with their lines. A list of conversations gives its items."""
     line = 1
     counted_to = 0
-    position = _skip(_SPACE, text, 0)
-    while position < len(text):
-        value, end = _DECODER.raw_decode(text, position)
-        entries = [(position, value)]
-        if isinstance(value, list) and not _is_one_conversation(value):
-            entries = list(zip(_item_starts(text, position), value, strict=True))
-        for start, entry in entries:
+    end = 0
+    while found := _VALUE_START.search(text, end):
+        value, end = _DECODER.raw_decode(text, found.start())
+        is_list = isinstance(value, list) and not _is_one_conversation(value)
+        for start, entry in _items(text, found.end()) if is_list else [(found.start(), value)]:
             line += text.count("\n", counted_to, start)
             counted_to = start
             yield line, entry
-        position = _skip(_SPACE, text, end)
 
 
 def _is_one_conversation(items: list[Any]) -> bool:
     return any(is_message(item) or (isinstance(item, dict) and "expected_tool_use" in item) for item in items)
 
 
-def _item_starts(text: str, opening: int) -> Iterator[int]:
-    """Where the items of the list at `opening` start. The list is known to be valid."""
-    position = _skip(_SPACE, text, opening + 1)
-    while text[position] != "]":
-        yield position
-        position = _skip(_SEPARATOR, text, _DECODER.raw_decode(text, position)[1])
-
-
-def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
-    match = pattern.match(text, position)
-    return match.end() if match else position
+def _items(text: str, position: int) -> Iterator[tuple[int, Any]]:
+    """Each item of a list, and where it starts. The list opens just before `position`, and is known to be valid."""
+    while (found := _ITEM_START.search(text, position)) and found[0] != "]":
+        item, position = _DECODER.raw_decode(text, found.start())
+        yield found.start(), item

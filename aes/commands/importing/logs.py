@@ -1,13 +1,43 @@
-"""Logs of whole conversations, of requests with their responses, and of inputs with their outputs."""
+"""The sources that log whole conversations: messages or pairs, Google ADK's eval sets, and vcrpy's cassettes."""
 
-from collections.abc import Sequence
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
-from aes.commands.importing import messages
-from aes.commands.importing.conversation import Answer, Conversation, Question, Step, Unread, split_at_question
-from aes.commands.importing.entries import Entry, Findings
+from pydantic.alias_generators import to_snake
 
-NAME = "OpenAI, Anthropic, Bedrock, Gemini and LangChain messages, or input and output pairs (JSON, JSON Lines, CSV)"
+from aes import providers
+from aes.capture.http import decompress, reply_body, request_body
+from aes.commands.importing.conversation import (
+    Conversation,
+    LeftOut,
+    Step,
+    Unread,
+    first_value,
+    holds_messages,
+    of_type,
+    parse_json,
+    read_message,
+    read_prompt,
+    read_reply,
+    read_response,
+    role_of,
+    split_at_last_user_message,
+    steps_of,
+    user_messages,
+    with_role,
+    without_answers,
+)
+from aes.commands.importing.entries import Entry, Findings, Source
+from aes.core.exchange import Exchange, Reply, Request
+from aes.core.fields import as_list
+from aes.core.transcript import Message, ToolCall
+from aes.providers.api import dig
+
+# Conversations, requests with their responses, and inputs with their outputs
+
 NEEDS = "needs `messages` with a user's message and an answer, or `input` and `output`."
 
 _MESSAGES = ("messages", "conversation", "trajectory", "traj", "contents", "input")
@@ -15,58 +45,223 @@ _INPUTS = ("input", "prompt", "question", "query", "instruction")
 _OUTPUTS = ("output", "response", "answer", "completion")
 
 
-def recognises(value: Any) -> bool:
+def _is_log(value: Any) -> bool:
     if isinstance(value, dict):
-        return not _fields(value).keys().isdisjoint(("request", *_MESSAGES, *_INPUTS))
-    return messages.holds_messages(value)
+        return not _lower_keys(value).keys().isdisjoint(("request", *_MESSAGES, *_INPUTS))
+    return holds_messages(value)
 
 
-def read(entries: Sequence[Entry], findings: Findings) -> None:
+def _read_logs(entries: Sequence[Entry], findings: Findings) -> None:
     for entry in entries:
         with findings.reading(entry, NEEDS):
-            fields = _fields(entry.value) if isinstance(entry.value, dict) else {"messages": entry.value}
+            fields = _lower_keys(entry.value) if isinstance(entry.value, dict) else {"messages": entry.value}
             has_an_id = fields.get("id") not in (None, "")
             conversation = Conversation(str(fields["id"]) if has_an_id else entry.name)
-            conversation.add(_steps(fields, findings))
+            conversation.add(_log_steps(fields, findings))
             findings.add(conversation, entry)
 
 
-def _fields(entry: dict[Any, Any]) -> dict[str, Any]:
+def _lower_keys(entry: dict[Any, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in entry.items()}
 
 
-def _steps(fields: dict[str, Any], findings: Findings) -> list[Step]:
+def _log_steps(fields: dict[str, Any], findings: Findings) -> list[Step]:
     # Bedrock's invocation logs hold the two bodies a level down.
     request = _within(fields.get("input"), "inputBodyJson") or fields.get("request")
-    output = next((fields[key] for key in _OUTPUTS if fields.get(key) is not None), None)
+    output = first_value(fields, *_OUTPUTS)
     output = _within(output, "outputBodyJson") or output
     if not isinstance(request, dict):
         request = fields
-    written = (messages.parsed(request.get(key)) for key in _MESSAGES)
-    history = next((value for value in written if messages.holds_messages(value)), None)
-    response = messages.read_response(messages.parsed(output))
+    written = (parse_json(request.get(key)) for key in _MESSAGES)
+    history = next((value for value in written if holds_messages(value)), None)
+    response = read_response(parse_json(output))
+    question = first_value(request, *_INPUTS, "contents")
+    if history is None and (question is None or (output is None and findings.needs_answers)):
+        raise ValueError("half a pair")
 
-    steps: list[Step]
-    if history is not None:
-        steps = messages.read_prompt(history)
-    else:
-        inputs = [request[key] for key in (*_INPUTS, "contents") if request.get(key) is not None]
-        steps = [Question(inputs[0])]
+    steps: list[Step] = [Message("user", question)] if history is None else read_prompt(history)
     if response is not None:
         steps += response
-    elif output is None:
-        if history is None and findings.needs_answers:
-            raise ValueError("half a pair")
-    elif not any(isinstance(step, Answer) for step in split_at_question(steps)[1]):
-        steps.append(Answer(output))
+    elif output is not None and not with_role(split_at_last_user_message(steps)[1], "assistant"):
+        steps.append(Message("assistant", output))
         if fields.get("tool_calls") in (None, ""):
             steps.append(Unread("the tool calls, which a bare output does not list"))
-    elif not isinstance(steps[-1], Answer):  # After the last answer, it repeats that or is the expected one.
-        steps += messages.read_reply(output)
+    elif output is not None and role_of(steps[-1]) != "assistant":
+        # An output that follows the last answer repeats it, or is the expected one, and so is not read.
+        steps += read_reply(output)
     if fields.get("tool_calls"):
-        steps += messages.read_message({"tool_calls": fields["tool_calls"]}, "assistant")
+        steps += read_message({"tool_calls": fields["tool_calls"]}, "assistant")
     return steps
 
 
 def _within(value: Any, key: str) -> Any:
     return value.get(key) if isinstance(value, dict) else None
+
+
+LOGS = Source(
+    "OpenAI, Anthropic, Bedrock, Gemini and LangChain messages, or input and output pairs (JSON, JSON Lines, CSV)",
+    _is_log,
+    _read_logs,
+)
+
+
+# Google ADK's eval sets, and the lists of queries that came before them
+
+_UNLISTED = Unread("the tool calls, which the eval case does not list")
+
+
+def _is_eval_set(value: Any) -> bool:
+    if isinstance(value, dict):
+        return "eval_cases" in _snake_keys(value) or _is_queries(value.get("data"))
+    return _is_queries(value)
+
+
+def _read_eval_sets(entries: Sequence[Entry], findings: Findings) -> None:
+    for entry in entries:
+        with findings.reading(entry, "needs a list of `eval_cases`."):
+            is_a_set = isinstance(entry.value, dict) and "eval_cases" in _snake_keys(entry.value)
+            for number, case in enumerate(entry.items("eval_cases", "evalCases") if is_a_set else [entry], 1):
+                subject = f"eval case {number}"
+                with findings.reading(case, "needs a `conversation`, with `user_content` in each turn.", subject):
+                    findings.add(_eval_case(case), case, subject)
+
+
+def _snake_keys(written: dict[str, Any]) -> dict[str, Any]:
+    """The object with its keys in snake case. ADK also reads them in camel case."""
+    return {to_snake(str(key)): value for key, value in written.items()}
+
+
+def _is_queries(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(turn, dict) and "expected_tool_use" in turn for turn in value)
+
+
+def _eval_case(entry: Entry) -> Conversation:
+    case: dict[str, Any] = {"data": entry.value} if isinstance(entry.value, list) else _snake_keys(entry.value)
+    conversation = Conversation(str(case.get("eval_id") or case.get("name") or entry.name))
+    for turn in case["data"] if "data" in case else case["conversation"]:
+        conversation.add_turn(list(_query(turn) if "data" in case else _invocation(_snake_keys(turn))))
+    if dig(case, "session_input.state") or case.get("initial_session") or case.get("initial_state"):
+        conversation.add([LeftOut("a session's first state")])
+    return conversation
+
+
+def _invocation(turn: dict[str, Any]) -> Iterator[Step]:
+    yield from read_message(turn["user_content"] | {"role": "user"}, "user")
+    between = _snake_keys(turn.get("intermediate_data") or {})
+    parts = [{"function_call": call} for call in between.get("tool_uses") or ()]
+    parts += [{"function_response": result} for result in between.get("tool_responses") or ()]
+    parts += [part for _, said in between.get("intermediate_responses") or () for part in said]
+    for event in between.get("invocation_events") or ():
+        parts += dig(event, "content.parts") or ()
+    yield from without_answers(read_message({"parts": parts}, "assistant"))
+    if turn.get("final_response"):
+        yield from read_message(turn["final_response"] | {"role": "model"}, "assistant")
+    if turn.get("intermediate_data") is None:
+        yield _UNLISTED
+
+
+def _query(turn: dict[str, Any]) -> Iterator[Step]:
+    yield Message("user", turn["query"])
+    if turn.get("expected_tool_use") is None:
+        yield _UNLISTED
+    elif turn["expected_tool_use"]:
+        calls = [{"name": call["tool_name"], "args": call.get("tool_input")} for call in turn["expected_tool_use"]]
+        yield from read_message({"tool_calls": calls}, "assistant")
+    if turn.get("reference") is not None:
+        yield Message("assistant", turn["reference"])
+
+
+ADK = Source("Google ADK eval sets (JSON)", _is_eval_set, _read_eval_sets)
+
+
+# vcrpy's cassettes. Their model calls are read as a recording's are, and one cassette is one conversation.
+
+
+def _is_cassette(value: Any) -> bool:
+    return isinstance(value, dict) and "interactions" in value
+
+
+def _read_cassettes(entries: Sequence[Entry], findings: Findings) -> None:
+    needs = "needs a `request` with its `method` and `uri`, and a `response` with its status. Its cassette is not read."
+    for entry in entries:
+        with findings.reading(entry, "needs `interactions`, each with a `request` and a `response`.", "the cassette"):
+            interactions = entry.items("interactions")
+            exchanges = []
+            for number, interaction in enumerate(interactions, 1):
+                with findings.reading(interaction, needs, f"interaction {number}"):
+                    exchanges.append(_exchange(interaction.value))
+            if len(exchanges) == len(interactions):  # One that was not read may hold a tool call.
+                findings.add(_cassette(entry.name, exchanges), entry, "the cassette")
+
+
+def _cassette(name: str, exchanges: list[Exchange]) -> Conversation:
+    """A new user message starts a turn. But while the model waits for a tool, it is that tool's own model call."""
+    conversation = Conversation(name)
+    asked: list[Any] = []
+    waits_for_a_tool = False
+    steps: list[Step] = []
+    for exchange in exchanges:
+        reply = _reply_steps(exchange)
+        if not reply:
+            continue
+        prompt = steps_of((providers.read_prompt(exchange.request) or providers.Prompt()).messages)
+        earlier, since = split_at_last_user_message(prompt)
+        now_asked = user_messages(prompt)
+        continues = now_asked[: len(asked)] == asked
+        if now_asked and not continues and waits_for_a_tool:
+            reply = without_answers(reply)
+        else:
+            if now_asked and now_asked != asked:
+                steps += earlier[-1:] if asked else prompt
+                asked = now_asked
+            waits_for_a_tool = bool(of_type(reply, ToolCall))
+        steps += reply
+        if user_messages(steps) or conversation.turns:
+            conversation.add(steps)
+            conversation.add(with_role(since, "tool"))
+            steps = []
+    return conversation
+
+
+def _reply_steps(exchange: Exchange) -> list[Step]:
+    """What a model answered. Empty where none did."""
+    call = providers.read_call(exchange)
+    is_media = providers.is_model_call(exchange.request) and not providers.is_chat(exchange.request)
+    if call is None or is_media or not 200 <= exchange.reply.status < 300:
+        return []
+    steps: list[Step] = [Message("assistant", call.text or call.refusal), *call.tool_calls]
+    return [*steps, Unread("a model's response")] if call.error or call.unread else steps
+
+
+def _exchange(interaction: dict[str, Any]) -> Exchange:
+    sent = interaction["request"]
+    form, body = request_body(*_body(sent))
+    api = providers.recognise(urlsplit(sent["uri"]).path, body, False)
+    request = Request(method=sent["method"].upper(), url=sent["uri"], api=api, form=form, body=body)
+
+    received = interaction["response"]
+    content, content_type = _body(received)
+    status = int(received.get("status_code") or received["status"]["code"])
+    reply = Reply(status, {"content-type": content_type}, **reply_body(content, content_type, whole=True))
+    return Exchange(request=request, reply=reply)
+
+
+def _body(message: dict[str, Any]) -> tuple[bytes, str]:
+    """The bytes and their type. Where they are depends on vcrpy's version, and on a project's own serializer."""
+    headers = {
+        name.lower(): ", ".join(map(str, as_list(value))) for name, value in (message.get("headers") or {}).items()
+    }
+    body = message.get("body", message.get("content"))
+    if isinstance(body, dict):
+        body = body["string"]
+    if "parsed_body" in message:
+        body = json.dumps(message["parsed_body"], default=str)
+    if isinstance(body, bytes):
+        with contextlib.suppress(ValueError):  # vcrpy may have undone it, and left the header.
+            body = decompress(body, headers.get("content-encoding", ""))
+    else:
+        body = (body or "").encode(errors="backslashreplace")
+    return body, headers.get("content-type", "")
+
+
+CASSETTES = Source("vcrpy cassettes (YAML, JSON)", _is_cassette, _read_cassettes)

@@ -1,32 +1,42 @@
-"""From the spans of traces to conversations: a trace is a turn, and a session is a conversation."""
+"""The sources that log traces: OpenTelemetry and Langfuse. A trace is a turn, and a session is a conversation.
+
+Each source reads its format into `Span`s, and `_add_traces` turns those into conversations.
+"""
 
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from aes.commands.importing.conversation import (
-    Answer,
     Conversation,
     LeftOut,
     LoggedTurn,
-    Result,
     Step,
     Unread,
-    questions,
-    split_at_question,
+    first_value,
+    of_type,
+    parse_json,
+    read_message,
+    read_prompt,
+    read_reply,
+    split_at_last_user_message,
+    user_messages,
+    with_role,
 )
-from aes.commands.importing.entries import Entry, Findings
-from aes.commands.importing.messages import parsed
+from aes.commands.importing.entries import Entry, Findings, Source
+from aes.core.fields import as_list
 from aes.core.transcript import ToolCall
+from aes.providers.api import dig
+from aes.providers.gemini import camel_keys
 
 _BEFORE_A_TOOLS_NAME = re.compile(r"^(execute_tool|running tool:)\s+")
 
 
-class Work(Enum):
+class SpanKind(Enum):
     MODEL = auto()
     TOOL = auto()
     OTHER = auto()
@@ -41,60 +51,61 @@ class Span(Struct, kw_only=True):
     parent: str = ""
     start: str = ""
     """Sorts in the order of time."""
-    work: Work = Work.OTHER
+    kind: SpanKind = SpanKind.OTHER
     failed: bool = False
-    prompt: list[Step] = field(default_factory=list)
-    reply: list[Step] = field(default_factory=list)
+    prompt: list[Step] = []
+    reply: list[Step] = []
     """Empty where it was not logged. For a tool, this holds its call."""
 
 
-def tool_call(name: str, arguments: Any, result: Any, call_id: Any) -> list[Step]:
+def _tool_reply(name: str, arguments: Any, result: Any, call_id: Any) -> list[Step]:
     """The `reply` of a tool's span. Arguments or a result that are None were not logged."""
     name = _BEFORE_A_TOOLS_NAME.sub("", name)
     if name.startswith("(merged"):  # Google ADK adds this span to those of calls that ran together.
         return []
     if not name:
         return [Unread("a tool call without a name")]
-    return [ToolCall(name, parsed(arguments), result, str(call_id or ""), result is not None)]
+    return [ToolCall(name, parse_json(arguments), result, str(call_id or ""), result is not None)]
 
 
-def add_traces(spans: Iterable[Span], findings: Findings) -> None:
+def _add_traces(spans: Iterable[Span], findings: Findings) -> None:
     traces: dict[str, dict[str, Span]] = {}
     for span in sorted(spans, key=lambda span: span.start):
         traces.setdefault(span.trace, {})[span.id] = span
-    sessions: dict[str, list[list[Span]]] = {}
+    sessions: dict[str, list[_Trace]] = {}
     for trace_id, by_id in traces.items():
-        own = list(by_id.values())
-        if any(span.work is not Work.OTHER or span.prompt for span in own):
-            session = next((span.session for span in own if span.session), trace_id)
-            sessions.setdefault(session, []).append(own)
-    for name, own_traces in sessions.items():
+        if any(span.kind is not SpanKind.OTHER or span.prompt for span in by_id.values()):
+            session = next((span.session for span in by_id.values() if span.session), trace_id)
+            sessions.setdefault(session, []).append(_Trace(by_id))
+    for name, in_order in sessions.items():
         conversation = Conversation(name)
-        in_order = [_Trace(own) for own in own_traces]
-        # What happened before the first question belongs to its turn.
+        # What happened before the user's first message belongs to its turn.
         first = next((trace for trace in in_order if trace.opening), in_order[0])
         for trace in [first, *(trace for trace in in_order if trace is not first)]:
             trace.add_to(conversation)
         if findings.lost_entries and conversation.turns:
             conversation.add([Unread("an entry that was skipped, and may belong to this trace")])
-        findings.add(conversation, own_traces[0][0].entry, f"the trace or session {name}")
+        findings.add(conversation, in_order[0].spans[0].entry, f"the trace or session {name}")
 
 
 class _Trace:
-    def __init__(self, spans: list[Span]) -> None:
-        self._spans = spans
-        self._by_id = {span.id: span for span in spans}
-        self._model_calls = [span for span in spans if span.work is Work.MODEL]
+    """The spans of one trace, in the order of time."""
+
+    def __init__(self, by_id: dict[str, Span]) -> None:
+        self._by_id = by_id
+        self.spans = list(by_id.values())
+        self._model_calls = [span for span in self.spans if span.kind is SpanKind.MODEL]
+        self._tool_steps = [step for span in self.spans if span.kind is SpanKind.TOOL for step in span.reply]
 
     def add_to(self, conversation: Conversation) -> None:
-        earlier, since = split_at_question(self.opening)
+        earlier, since = split_at_last_user_message(self.opening)
         if conversation.turns and earlier:
             conversation.add_turn(earlier[-1:])
         else:
-            conversation.add(step for step in earlier if not isinstance(step, Unread))
+            conversation.add([step for step in earlier if not isinstance(step, Unread)])
             for turn in conversation.turns[:-1] if earlier else ():
                 turn.add([Unread("a turn that only a later prompt tells of")])
-        conversation.add(step for step in since if isinstance(step, LeftOut))
+        conversation.add(of_type(since, LeftOut))
         if conversation.turns:
             turn = conversation.turns[-1]
             self._add_tool_calls(turn)
@@ -103,8 +114,8 @@ class _Trace:
     @functools.cached_property
     def _run(self) -> Span | None:
         """The outermost span that tells what the agent was asked."""
-        asked = [span for span in self._spans if span.work is Work.OTHER and questions(span.prompt)]
-        outside_calls = [span for span in asked if all(above.work is Work.OTHER for above in self._above(span))]
+        asked = [span for span in self.spans if span.kind is SpanKind.OTHER and user_messages(span.prompt)]
+        outside_calls = [span for span in asked if all(above.kind is SpanKind.OTHER for above in self._above(span))]
         return min(outside_calls, key=lambda span: len(list(self._above(span))), default=None)
 
     def _above(self, span: Span) -> Iterator[Span]:
@@ -116,84 +127,345 @@ class _Trace:
 
     @functools.cached_property
     def _inner_calls(self) -> dict[str, list[Span]]:
-        """A framework and an SDK may each log the same model call, one span inside the other."""
+        """For a model call's span, those inside it. A framework and an SDK may each log the same call."""
         inner: dict[str, list[Span]] = {}
         for call in self._model_calls:
             for above in self._above(call):
-                if above.work is Work.TOOL:  # A tool's own use of a model is another call.
+                if above.kind is SpanKind.TOOL:  # A tool's own use of a model is another call.
                     break
-                if above.work is Work.MODEL:
+                if above.kind is SpanKind.MODEL:
                     inner.setdefault(above.id, []).append(call)
         return inner
 
     @functools.cached_property
     def opening(self) -> list[Step]:
         """The prompt that holds the user's message. A model's also holds the earlier turns, so it is preferred."""
-        prompts = [call.prompt for call in self._model_calls if questions(call.prompt)]
+        prompts = [call.prompt for call in self._model_calls if user_messages(call.prompt)]
         if self._run:
-            asked = questions(self._run.prompt)
-            same = [prompt for prompt in prompts if questions(prompt)[-1] == asked[-1]]
-            has_earlier_turns = same and any(isinstance(step, Answer) for step in split_at_question(same[0])[0])
+            asked = user_messages(self._run.prompt)
+            same = [prompt for prompt in prompts if user_messages(prompt)[-1] == asked[-1]]
+            has_earlier_turns = same and with_role(split_at_last_user_message(same[0])[0], "assistant")
             prompts.insert(0, same[0] if has_earlier_turns else self._run.prompt)
-        in_words = [prompt for prompt in prompts if isinstance(questions(prompt)[-1], str)]
+        in_words = [prompt for prompt in prompts if isinstance(user_messages(prompt)[-1], str)]
         return next(iter(in_words or prompts), [])
 
     def _add_tool_calls(self, turn: LoggedTurn) -> None:
-        """Those that the models asked for. All else that tells of calls can only confirm them, or add one."""
+        """Add the calls that the models asked for. Other spans can only confirm those, or add a missing one."""
         for call in self._model_calls:
-            turn.overhear(call.reply)
+            turn.model_messages += with_role(call.reply, "assistant")
             if call.id not in self._inner_calls:
-                turn.add(_calls(call.reply))
-        for span in self._spans:
-            if span.work is Work.OTHER or span.id in self._inner_calls:
-                turn.confirm(_calls(split_at_question(span.reply)[1]))
+                turn.add(of_type(call.reply, ToolCall))
+        for span in self.spans:
+            if span.kind is SpanKind.OTHER or span.id in self._inner_calls:
+                turn.confirm(of_type(split_at_last_user_message(span.reply)[1], ToolCall))
         for call in self._model_calls:
-            turn.confirm(_calls(split_at_question(call.prompt)[1]))
-        turn.confirm(call for span in self._spans if span.work is Work.TOOL for call in _calls(span.reply))
+            turn.confirm(of_type(split_at_last_user_message(call.prompt)[1], ToolCall))
+        turn.confirm(of_type(self._tool_steps, ToolCall))
         for call in self._model_calls:
-            turn.add(step for step in split_at_question(call.prompt)[1] if isinstance(step, Result))
+            turn.add(with_role(split_at_last_user_message(call.prompt)[1], "tool"))
 
     def _answer(self) -> list[Step]:
         """What the agent's run returned, or else the last thing that a model said outside any tool."""
-        own_calls = [call for call in self._model_calls if all(s.work is not Work.TOOL for s in self._above(call))]
-        said = [step for call in own_calls for step in call.reply if isinstance(step, Answer) and step.content != ""]
+        own_calls = [call for call in self._model_calls if all(s.kind is not SpanKind.TOOL for s in self._above(call))]
+        said = [step for call in own_calls for step in with_role(call.reply, "assistant") if step.content != ""]
         if own_calls and self._lacks_its_reply(own_calls[-1]):
             said = []  # Earlier words must not stand in for the answer.
-        reply = split_at_question(self._run.reply)[1] if self._run else []
-        returned = [step for step in reply if isinstance(step, Answer) and step.content != ""]
-        is_plain_text = returned and isinstance(returned[-1].content, str) and Unread not in map(type, reply)
+        reply = split_at_last_user_message(self._run.reply)[1] if self._run else []
+        returned = [step for step in with_role(reply, "assistant") if step.content != ""]
+        is_plain_text = returned and isinstance(returned[-1].content, str) and not of_type(reply, Unread)
         return list(returned[-1:] if is_plain_text or not said else said[-1:])
 
     def _unread(self) -> Iterator[Step]:
         if not self._model_calls:
             yield Unread("the model calls, which the trace does not hold")
         # One parent may be absent, as the caller's span is when another service holds it.
-        tops = {span.parent for span in self._spans if span.parent not in self._by_id or not span.parent}
+        tops = {span.parent for span in self.spans if span.parent not in self._by_id or not span.parent}
         if len(tops) > 1:
             yield Unread("spans that others name as their parent")
-        for span in self._spans:
-            if span.work is Work.TOOL:
-                yield from (step for step in span.reply if isinstance(step, Unread))
+        yield from of_type(self._tool_steps, Unread)
         first_lengths: dict[str, int] = {}
         for call in self._model_calls:
-            yield from (step for step in call.reply if isinstance(step, Unread))
+            yield from of_type(call.reply, Unread)
             if self._lacks_its_reply(call):
                 yield Unread("a model's answer, whose content the trace does not hold")
-            if asked := questions(call.prompt):
+            if asked := user_messages(call.prompt):
                 # Agents that call tools in the model's text bring the results back as the user's messages.
                 first_length = first_lengths.setdefault(str(asked[0]), len(asked))
                 if len(asked) > first_length:
                     yield Unread("what the agent did between two messages that it wrote in the user's role")
 
     def _lacks_its_reply(self, call: Span) -> bool:
-        return not call.reply and not call.failed and not self._is_logged_twice(call)
-
-    def _is_logged_twice(self, call: Span) -> bool:
-        if call.id in self._inner_calls:
-            return True
-        wrappers = [span for span in self._above(call) if self._inner_calls.get(span.id) == [call]]
-        return any(wrapper.reply for wrapper in wrappers)
+        """Whether the reply is in neither this span nor another one of the same model call."""
+        wrappers = (span for span in self._above(call) if self._inner_calls.get(span.id) == [call])
+        return not (call.reply or call.failed or call.id in self._inner_calls or any(span.reply for span in wrappers))
 
 
-def _calls(steps: Iterable[Step]) -> list[ToolCall]:
-    return [step for step in steps if isinstance(step, ToolCall)]
+# OpenTelemetry spans in OTLP JSON, by the GenAI semantic conventions in their present and their older forms
+
+_PROMPTS = ("gen_ai.input.messages", "gen_ai.prompt", "gcp.vertex.agent.llm_request", "ai.prompt", "input.value")
+_REPLIES = ("gen_ai.output.messages", "gen_ai.completion", "gcp.vertex.agent.llm_response", "output.value")
+_TOOL_NAMES = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "traceloop.entity.name")
+_TOOL_ARGUMENTS = (
+    "gen_ai.tool.call.arguments",
+    "gcp.vertex.agent.tool_call_args",
+    "ai.toolCall.args",
+    "tool_arguments",
+    "input.value",
+)
+_TOOL_RESULTS = (
+    "gen_ai.tool.call.result",
+    "gcp.vertex.agent.tool_response",
+    "ai.toolCall.result",
+    "tool_response",
+    "output.value",
+)
+_KINDS = ("gen_ai.operation.name", "openinference.span.kind", "traceloop.span.kind", "llm.request.type")
+_MODEL_KINDS = {"chat", "text_completion", "generate_content", "completion", "llm"}
+_OTHER_KINDS = {"invoke_agent", "create_agent", "invoke_workflow", "embeddings", "embedding", "retrieval", "agent"}
+_SIGNS_OF_A_MODEL = ("gen_ai.request.model", "gen_ai.response.model", "gen_ai.usage.output_tokens", "llm.model_name")
+_SCOPES = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans", "instrumentation_library_spans")
+_EVENT_ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
+
+
+def _is_otlp(value: Any) -> bool:
+    return isinstance(value, dict) and not value.keys().isdisjoint(("resourceSpans", "resource_spans", "batches"))
+
+
+def _read_otlp(entries: Sequence[Entry], findings: Findings) -> None:
+    spans = []
+    for entry in entries:
+        with findings.reading(entry, "is not OTLP JSON: it needs `resourceSpans`, with `scopeSpans` and `spans`."):
+            for written in _written_spans(entry):
+                with findings.reading(written, "needs a `traceId`, a `spanId` and a list of `attributes`.", "a span"):
+                    spans.append(_otlp_span(camel_keys(written.value), written))
+    _add_traces(spans, findings)
+
+
+def _written_spans(export: Entry) -> Iterator[Entry]:
+    for resource in export.items("resourceSpans", "resource_spans", "batches"):
+        for scope in resource.items(*_SCOPES):
+            yield from scope.items("spans")
+
+
+def _attributes(pairs: list[dict[str, Any]] | None) -> dict[str, Any]:
+    return {pair["key"]: _attribute_value(pair.get("value") or {}) for pair in pairs or ()}
+
+
+def _attribute_value(typed: dict[str, Any]) -> Any:
+    for kind, value in camel_keys(typed).items():
+        if kind == "arrayValue":
+            return [_attribute_value(item) for item in value.get("values") or ()]
+        if kind == "kvlistValue":
+            return _attributes(value.get("values"))
+        return int(value) if kind == "intValue" else value
+    return None
+
+
+def _otlp_span(written: dict[str, Any], entry: Entry) -> Span:
+    attributes = _attributes(written.get("attributes"))
+    events = [(event.get("name"), _attributes(event.get("attributes"))) for event in written.get("events") or ()]
+    for _, details in events:  # Content may be on an event in place of the span.
+        attributes = {key: details[key] for key in (*_PROMPTS, *_REPLIES) if key in details} | attributes
+    span = Span(
+        entry=entry,
+        trace=str(written["traceId"]),
+        session=str(first_value(attributes, "gen_ai.conversation.id", "session.id") or ""),
+        id=str(written["spanId"]),
+        parent=str(written.get("parentSpanId") or ""),
+        start=str(written.get("startTimeUnixNano", "")).zfill(20),
+        kind=_span_kind(attributes),
+        failed=dig(written, "status.code") in (2, "STATUS_CODE_ERROR"),
+    )
+    if span.kind is SpanKind.TOOL:
+        name = str(first_value(attributes, *_TOOL_NAMES) or written["name"])
+        call_id = first_value(attributes, "gen_ai.tool.call.id", "ai.toolCall.id")
+        span.reply = _tool_reply(
+            name, first_value(attributes, *_TOOL_ARGUMENTS), first_value(attributes, *_TOOL_RESULTS), call_id
+        )
+    else:
+        prompt = (
+            _numbered_messages(attributes, "gen_ai.prompt")
+            or first_value(attributes, *_PROMPTS)
+            or _event_messages(events)
+        )
+        reply = _numbered_messages(attributes, "gen_ai.completion") or first_value(attributes, *_REPLIES)
+        span.prompt = read_prompt(prompt)
+        span.reply = read_reply(reply) or _event_choices(events)
+    return span
+
+
+def _span_kind(attributes: dict[str, Any]) -> SpanKind:
+    kinds = {str(attributes[key]).lower() for key in _KINDS if key in attributes}
+    if kinds & _MODEL_KINDS:
+        return SpanKind.MODEL
+    if kinds & {"execute_tool", "tool"} or "gen_ai.tool.name" in attributes or "ai.toolCall.name" in attributes:
+        return SpanKind.TOOL
+    has_a_model = any(key in attributes for key in (*_SIGNS_OF_A_MODEL, "gen_ai.completion.0.role"))
+    return SpanKind.MODEL if has_a_model and not kinds & _OTHER_KINDS else SpanKind.OTHER
+
+
+def _numbered(attributes: dict[str, Any], prefix: str) -> list[dict[str, Any]]:
+    """The items of a list that is spread over attributes, such as `gen_ai.prompt.2.role`."""
+    items: dict[int, dict[str, Any]] = {}
+    for key, value in attributes.items():
+        number, _, rest = key.removeprefix(f"{prefix}.").partition(".")
+        if key.startswith(f"{prefix}.") and number.isdecimal():
+            items.setdefault(int(number), {})[rest.removeprefix("function.")] = value
+    return [items[number] for number in sorted(items)]
+
+
+def _numbered_messages(attributes: dict[str, Any], prefix: str) -> list[dict[str, Any]]:
+    messages = []
+    for flat in _numbered(attributes, prefix):
+        fields = {key: value for key, value in flat.items() if not key.startswith("tool_calls.")}
+        messages.append(_with_parts({"role": None, **fields, "tool_calls": _numbered(flat, "tool_calls")}))
+    return messages
+
+
+def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    """Parse a message's content where it is a list of parts, which an attribute holds as JSON text."""
+    parts = parse_json(message.get("content"))
+    is_parts = isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)
+    return message | {"content": parts} if is_parts else message
+
+
+def _event_messages(events: list[tuple[str, dict[str, Any]]]) -> list[dict[str, Any]]:
+    return [
+        _with_parts({"role": _EVENT_ROLES[name], "tool_call_id": details.get("id"), **details})
+        for name, details in events
+        if name in _EVENT_ROLES
+    ]
+
+
+def _event_choices(events: list[tuple[str, dict[str, Any]]]) -> list[Step]:
+    steps = []
+    for name, details in events:
+        if name == "gen_ai.choice" and (said := parse_json(details.get("message", details.get("content")))):
+            message = said if isinstance(said, dict) else {"content": said}
+            steps += read_message({"finish_reason": details.get("finish_reason"), **message}, "assistant")
+    return steps
+
+
+OPEN_TELEMETRY = Source("OpenTelemetry GenAI spans (OTLP JSON)", _is_otlp, _read_otlp)
+
+
+# Langfuse's downloads of a trace or a session, its exports of traces and observations, and its API's pages
+
+_OTHER_TYPES = ("SPAN", "EVENT", "AGENT", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL")
+_OBSERVATION_KINDS = {"TOOL": SpanKind.TOOL} | dict.fromkeys(_OTHER_TYPES, SpanKind.OTHER)
+"""Any type that is not here counts as a `GENERATION`, whose output must be read."""
+_HOLDERS = ("trace", "traces", "observations", "data")
+
+
+def _is_langfuse(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    fields = _plain_keys(value)
+    # A list of observations may hold only their ids.
+    held = (next((item for item in as_list(fields.get(key)) if isinstance(item, dict)), None) for key in _HOLDERS)
+    return _is_observation(fields) or _is_trace(fields) or any(map(_is_langfuse, held))
+
+
+def _read_langfuse(entries: Sequence[Entry], findings: Findings) -> None:
+    _add_traces([span for entry in entries for span in _langfuse_spans(entry, findings)], findings)
+
+
+def _plain_keys(row: dict[Any, Any]) -> dict[str, Any]:
+    """The row with keys such as `traceid`. The API writes `traceId`, and exports to storage write `trace_id`."""
+    return {str(key).replace("_", "").lower(): value for key, value in row.items()}
+
+
+def _is_observation(fields: dict[str, Any]) -> bool:
+    return {"traceid", "type", "starttime"} <= fields.keys()
+
+
+def _is_trace(fields: dict[str, Any]) -> bool:
+    has_langfuses_keys = not fields.keys().isdisjoint(("observations", "htmlpath", "bookmarked"))
+    return {"id", "timestamp"} <= fields.keys() and has_langfuses_keys
+
+
+def _langfuse_spans(entry: Entry, findings: Findings) -> list[Span]:
+    """The entry's own span, and those of all that it holds."""
+    spans: list[Span] = []
+    needs = "is not a Langfuse trace or observation with an `id`, `input` and `output`."
+    with findings.reading(entry, needs, "an item" if entry.place else ""):
+        spans += _own_span(entry)
+        for held in _held(entry):
+            spans += _langfuse_spans(held, findings)
+    return spans
+
+
+def _held(entry: Entry) -> Iterator[Entry]:
+    spellings = _plain_keys({key: key for key in entry.value})
+    for key in (spellings[holder] for holder in _HOLDERS if holder in spellings):
+        parts = entry.items(key) if isinstance(entry.value[key], list) else [entry.part(key)]
+        yield from (part for part in parts if isinstance(part.value, dict))
+
+
+def _own_span(entry: Entry) -> Iterator[Span]:
+    fields = _plain_keys(entry.value)
+    if _is_observation(fields):
+        yield _observation(fields, entry)
+    elif _is_trace(fields):
+        yield Span(
+            entry=entry,
+            trace=str(fields["id"]),
+            session=str(fields.get("sessionid") or ""),
+            id="",  # Observations without a parent are then inside it.
+            start=str(fields["timestamp"]),
+            prompt=read_prompt(fields.get("input")),
+            reply=read_reply(_logged(fields.get("output"))),
+        )
+    elif fields.keys().isdisjoint(_HOLDERS):
+        raise ValueError("neither a trace nor an observation")
+
+
+def _observation(fields: dict[str, Any], entry: Entry) -> Span:
+    span = Span(
+        entry=entry,
+        trace=str(fields["traceid"]),
+        session=str(fields.get("sessionid") or ""),
+        id=str(fields["id"]),
+        parent=str(fields.get("parentobservationid") or ""),
+        start=str(fields["starttime"]),
+        kind=_OBSERVATION_KINDS.get(str(fields["type"]).strip().upper(), SpanKind.MODEL),
+        failed=fields.get("level") == "ERROR",
+    )
+    given = _logged(fields.get("input"))
+    returned = _logged(fields.get("output"))
+    attributes = _observation_attributes(fields)
+    if span.kind is SpanKind.TOOL or "gen_ai.tool.name" in attributes:
+        span.kind = SpanKind.TOOL
+        name = str(attributes.get("gen_ai.tool.name") or fields["name"])
+        span.reply = _tool_reply(name, given, returned, attributes.get("gen_ai.tool.call.id"))
+    else:
+        span.prompt = read_prompt(_without_tool_definitions(parse_json(given)))
+        span.reply = read_reply(returned)
+    return span
+
+
+def _logged(value: Any) -> Any:
+    """The value, or None where a table's cell says that nothing was logged."""
+    return None if value in ("", "null") else value
+
+
+def _observation_attributes(fields: dict[str, Any]) -> dict[str, Any]:
+    """The attributes of the OpenTelemetry span that an observation was made from."""
+    metadata = parse_json(fields.get("metadata"))
+    attributes = parse_json(metadata.get("attributes")) if isinstance(metadata, dict) else None
+    return attributes if isinstance(attributes, dict) else {}
+
+
+def _without_tool_definitions(prompt: Any) -> Any:
+    """Drop the offered tools, which Langfuse's LangChain handler appends as if they were tools' messages."""
+
+    def is_definition(message: Any) -> bool:
+        content = message.get("content") if isinstance(message, dict) and message.get("role") == "tool" else None
+        return isinstance(content, dict) and not content.keys().isdisjoint(("function", "input_schema"))
+
+    return [message for message in prompt if not is_definition(message)] if isinstance(prompt, list) else prompt
+
+
+LANGFUSE = Source(
+    "Langfuse exports of traces, sessions and observations (JSON, JSON Lines, CSV)", _is_langfuse, _read_langfuse
+)

@@ -1,4 +1,4 @@
-"""Conversations as one new suite: with their logged answers as recordings, or as inputs for the project's agent."""
+"""Writes conversations as a new suite: with their logged answers as recordings, or as inputs for an agent."""
 
 import json
 import re
@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.agents.loading import NO_AGENT
@@ -46,26 +45,23 @@ _NO_MODEL_CALLS = BlindSpot(
 )
 
 
-class Imported(Struct, frozen=True):
-    path: Path
-    cases: int
-    unread: Counter[str]
-    """For each thing that could not be read, the number of cases that it is in."""
-    left_out: Counter[str]
-
-
 def new_suite(name: str, settings: Settings) -> str:
     """The name, made fit for a file. Raises `AesError` where a suite has it."""
     suite = re.sub(r"[^\w-]+", "-", name).strip("-_") or "imported"
-    path = _case_file(suite, settings)
+    path = case_file(suite, settings)
     namesakes = [path.with_suffix(suffix) for suffix in (".yaml", ".yml", ".json", ".py", ".md")]
     if taken := [other for other in (*namesakes, settings.recordings_path / suite) if other.exists()]:
         raise AesError(f'the suite "{suite}" exists already ({shown(taken[0])}). Choose another name with --suite.')
     return suite
 
 
-def write_suite(suite: str, conversations: Sequence[Conversation], settings: Settings, *, for_agent: bool) -> Imported:
-    """Everything is redacted. If anything fails or is interrupted, nothing is left."""
+def write_suite(
+    suite: str, conversations: Sequence[Conversation], settings: Settings, *, for_agent: bool
+) -> Counter[str]:
+    """Write the suite, redacted. If anything fails or is interrupted, nothing is left.
+
+    Returns each thing that could not be read, with the number of cases that it is in.
+    """
     rules = Rules(settings)
     rules.secrets.read_environment()
     # A credential that one conversation shows to be one is then hidden in all of them.
@@ -74,17 +70,16 @@ def write_suite(suite: str, conversations: Sequence[Conversation], settings: Set
         for turn in conversation.turns:
             learning.learn(answer_request(None), _reply(turn))
 
-    ids = _Ids()
+    ids: dict[str, int] = {}
     lines = [_FOR_AGENT if for_agent else _WITH_ANSWERS]
     unread = Counter[str]()
-    path = _case_file(suite, settings)
     try:
         for conversation in conversations:
             salt = secrets.token_hex(8)
             tape = Tape(rules, Live(), salt=salt)
             redactor = tape.redactor.without(path=PROJECT)
-            case_id = ids.unique(HIDDEN.sub("redacted", redactor.text(_as_yaml_holds_it(conversation.name))))
-            messages = [redactor.value(_as_yaml_holds_it(turn.message)) for turn in conversation.turns]
+            case_id = _unique_id(HIDDEN.sub("redacted", redactor.text(_storable(conversation.name))), ids)
+            messages = [redactor.value(_storable(turn.message)) for turn in conversation.turns]
             lines.append(f"  - id: {_scalar(case_id)}\n    turns:\n")
             lines += [f"      - user: {_scalar(message)}\n" for message in messages]
             if for_agent:
@@ -93,30 +88,25 @@ def write_suite(suite: str, conversations: Sequence[Conversation], settings: Set
                 key = (suite, case_id)
                 recording = Recording(salt=salt, takes=(_take(conversation.turns, messages, tape),))
                 write_recording(recording_path(settings.recordings_path, key), recording, key)
-            unread.update({redactor.text(what) for turn in conversation.turns for what in turn.unread})
-        write_text(path, lines)
+            unread.update({redactor.text(step.what) for turn in conversation.turns for step in turn.unread})
+        write_text(case_file(suite, settings), lines)
     except BaseException:
         shutil.rmtree(settings.recordings_path / suite, ignore_errors=True)  # `new_suite` saw that it was not there.
         raise
-    left_out = Counter(what for conversation in conversations for what in set(conversation.left_out))
-    return Imported(path, len(conversations), unread, left_out)
+    return unread
 
 
-class _Ids:
-    def __init__(self) -> None:
-        self._given: set[str] = set()
-        self._uses = Counter[str]()
-
-    def unique(self, name: str) -> str:
-        case_id = name
-        while case_id in self._given:
-            self._uses[name] += 1
-            case_id = f"{name}~{self._uses[name] + 1}"
-        self._given.add(case_id)
-        return case_id
+def _unique_id(name: str, uses: dict[str, int]) -> str:
+    """The name, or if it is taken `name~2` and so on. `uses` holds the ids so far, each with its last number."""
+    case_id = name
+    while case_id in uses:
+        uses[name] += 1
+        case_id = f"{name}~{uses[name]}"
+    uses[case_id] = 1
+    return case_id
 
 
-def _case_file(suite: str, settings: Settings) -> Path:
+def case_file(suite: str, settings: Settings) -> Path:
     return settings.root / settings.cases / f"{suite}.yaml"
 
 
@@ -150,23 +140,23 @@ def _reply(turn: LoggedTurn) -> Reply:
         reported = {"id": call.id, "name": call.name, "arguments": call.arguments}
         calls.append(reported | {"result": call.result} if call.answered else reported)
     remedy = "Import a log that holds it, or put the messages to your agent with --for-agent"
-    spots = [BlindSpot(f"aes could not read {what}", remedy) for what in turn.unread]
+    spots = [BlindSpot(f"aes could not read {step.what}", remedy) for step in dict.fromkeys(turn.unread)]
     spots.append(_NO_MODEL_CALLS)
     seen = {call.name for call in turn.tool_calls}
-    for text in turn.texts:
+    for text in (as_text(message.content) for message in turn.model_messages if message.content):
         written = calls_in_text(text, as_text(turn.output), seen, has_native_tools=bool(seen))
         spots += [replace(spot, remedy="Log the tools' own calls too") for spot in written]
     response = Response("" if turn.output is None else turn.output, calls)
     return Reply(json=answer_reply(with_blind_spots(response, spots)))
 
 
-def _as_yaml_holds_it(value: Any) -> Any:
-    """A case file can hold neither half a surrogate pair nor an infinite number, and its recording must match it."""
+def _storable(value: Any) -> Any:
+    """The value without lone surrogates and infinities. A case file holds neither, so nor may its recording."""
     whole_characters = map_strings(value, lambda text: re.sub("[\ud800-\udfff]", "\ufffd", text))
     return json.loads(json.dumps(whole_characters), parse_constant=str)
 
 
 def _scalar(value: Any) -> str:
-    """JSON is YAML, once the characters that YAML reads otherwise are escaped."""
-    text = json.dumps(_as_yaml_holds_it(value), ensure_ascii=False)
+    """The value as one line of YAML: its JSON, with the characters escaped that YAML would read differently."""
+    text = json.dumps(_storable(value), ensure_ascii=False)
     return re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", lambda match: f"\\u{ord(match[0]):04x}", text)
