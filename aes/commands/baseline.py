@@ -6,7 +6,7 @@ from aes.core.files import shown
 from aes.history.baseline import baseline_path, clear_baseline
 from aes.history.runs import find_baseline
 from aes.history.saving import save_baseline
-from aes.report.baseline import baseline_table, saved_baseline
+from aes.report.history import baseline_table, saved_baseline
 from aes.settings import load_settings
 
 

@@ -16,7 +16,7 @@ from aes.core.verdict import Status
 from aes.gate.decision import has_stale_verdict
 from aes.recording.file import read_recording, recording_path
 from aes.recording.take import Recording
-from aes.report.document import Block, Bullets, Heading, Level
+from aes.report.document import Block, Level, titled_list
 from aes.report.wording import case_name, case_place, one_line, record_command
 from aes.runner.options import SessionOptions
 from aes.runner.results import replayed_result, unrun, with_late_call
@@ -92,14 +92,12 @@ async def study_fresh(
 
 
 def left_out_blocks(left_out: Sequence[CaseResult]) -> list[Block]:
-    """For a write-up: the cases that could not be studied, each with why."""
-    if not left_out:
-        return []
+    """The blocks that list the cases which could not be studied, each with why."""
     lines = [
         f"{case_name(case.key)} ({case_place(case)}) is {_state(case)}: {one_line(case.reason)}" for case in left_out
     ]
     heading = f"{count(len(left_out), 'case')} left out. Record or mend with: `{record_command(left_out)}`"
-    return [Heading(heading, Level.WARN), Bullets(lines)]
+    return titled_list(heading, lines, Level.WARN)
 
 
 def left_out_json(left_out: Sequence[CaseResult]) -> list[dict[str, str]]:

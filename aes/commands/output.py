@@ -1,10 +1,9 @@
-"""The options that choose reports, and sending a report or a write-up to them."""
+"""The options that choose reports, and sending a run's report or a `Document` to them."""
 
 import contextlib
-import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -31,7 +30,7 @@ def output_options(command: F) -> F:
 
 
 def document_options(command: F) -> F:
-    """Gives the command `verbose`, `format_` and `outputs`, for `emit_document`."""
+    """Gives the command `verbose`, `format_` and `outputs`, for `emit` with a `Document`."""
     return _with_options(
         command,
         formats=["json", "markdown", "html"],
@@ -94,7 +93,7 @@ def report_of(found: "DecidedRun", *, is_diff: bool = False) -> "Report":
 
 
 def emit(
-    report: "Report",
+    subject: "Report | Document",
     format_: str,
     outputs: Sequence[Path],
     verbose: bool,
@@ -102,99 +101,53 @@ def emit(
     *,
     interrupted: bool = False,
 ) -> int:
-    """Print and write the report. Returns the exit code, which a report that was not written makes 1."""
+    """Send a run's report or a document to standard output, GitHub Actions and each file, and return the exit code.
+
+    One that cannot be written stops no other, and makes the code 1. So does a document whose level is `BAD`.
+    """
+    from aes.core.text import printable
     from aes.gate.decision import exit_code
-    from aes.report import render
+    from aes.report import Report, save
+    from aes.report.document import Level
 
-    def show() -> None:
-        from aes.report import terminal
+    delivered = _print(subject, format_, verbose)
+    if os.environ.get("GITHUB_ACTIONS") == "true" or os.environ.get("GITHUB_STEP_SUMMARY"):
+        from aes.report.actions import publish
 
-        terminal.show(report, verbose=verbose)
-
-    def announce(say: Callable[[str], None]) -> None:
-        from aes.report import actions
-
-        actions.announce(report, say)
-
-    delivered = _deliver(show, functools.partial(render, report), announce, format_, outputs)
+        with contextlib.suppress(OSError):
+            for command in publish(subject):
+                click.echo(command, err=format_ != "terminal")
+    for path in outputs:
+        try:
+            save(subject, path)
+        except AesError as error:
+            click.echo(printable(str(error)), err=True)
+            delivered = False
     return exit_code(
-        bool(report.gate.reasons),
-        is_only_stale=report.gate.is_only_stale,
+        bool(subject.gate.reasons) if isinstance(subject, Report) else subject.level is Level.BAD,
+        is_only_stale=isinstance(subject, Report) and subject.gate.is_only_stale,
         stale_exit_code=stale_exit_code,
         interrupted=interrupted,
         delivered=delivered,
     )
 
 
-def emit_document(
-    writeup: "Document",
-    data: Mapping[str, Any],
-    is_red: bool,
-    format_: str,
-    outputs: Sequence[Path],
-    verbose: bool,
-    *,
-    interrupted: bool = False,
-) -> int:
-    """Print and write a command's findings. `data` is their JSON, with its `schema`, and may hold structs.
+def _print(subject: "Report | Document", format_: str, verbose: bool) -> bool:
+    """Write to standard output, and return whether that worked. A file's format is UTF-8, whatever the locale."""
+    from aes.core.text import without_ci_commands
+    from aes.report import render, terminal
 
-    Returns the exit code.
-    """
-    from aes.gate.decision import exit_code
-    from aes.report import actions
-    from aes.report import document_markdown as markdown
-    from aes.report import document_terminal as terminal
-    from aes.report.formats import render_document
-
-    delivered = _deliver(
-        functools.partial(terminal.show, writeup, verbose=verbose),
-        functools.partial(render_document, writeup, data),
-        functools.partial(actions.add_to_summary, functools.partial(markdown.render, writeup)),
-        format_,
-        outputs,
-    )
-    return exit_code(is_red, interrupted=interrupted, delivered=delivered)
-
-
-def _deliver(
-    show: Callable[[], None],
-    render: Callable[[str], Iterable[str]],
-    announce: Callable[[Callable[[str], None]], None],
-    format_: str,
-    outputs: Sequence[Path],
-) -> bool:
-    """To standard output, to GitHub Actions and to each file. One that fails stops no other, and gives False."""
-    from aes.core.files import write_text
-    from aes.core.text import printable
-    from aes.report import format_of
-
-    delivered = True
     try:
         if format_ == "terminal":
-            show()
+            terminal.show(subject, verbose=verbose)
         else:
-            _print(render(format_))
+            sys.stdout.flush()
+            pieces = map(without_ci_commands, render(subject, format_))
+            sys.stdout.buffer.writelines(piece.encode("utf-8", "backslashreplace") for piece in pieces)
+        sys.stdout.flush()
     except BrokenPipeError:
         pass  # A reader that has gone, as `head` does, changes neither the exit code nor the files.
     except OSError as error:
         click.echo(f"cannot write to standard output: {error.strerror}. Send it somewhere else.", err=True)
-        delivered = False
-    if os.environ.get("GITHUB_ACTIONS") == "true" or os.environ.get("GITHUB_STEP_SUMMARY"):
-        with contextlib.suppress(OSError):
-            announce(lambda line: click.echo(line, err=format_ != "terminal"))
-    for path in outputs:
-        try:
-            write_text(path, render(format_of(path)))
-        except AesError as error:
-            click.echo(printable(str(error)), err=True)
-            delivered = False
-    return delivered
-
-
-def _print(pieces: Iterable[str]) -> None:
-    """As UTF-8, whatever the locale."""
-    from aes.core.text import without_ci_commands
-
-    sys.stdout.flush()
-    sys.stdout.buffer.writelines(without_ci_commands(piece).encode("utf-8", "backslashreplace") for piece in pieces)
-    sys.stdout.flush()
+        return False
+    return True

@@ -18,6 +18,8 @@ from aes.capture.shared import SharedTape
 from aes.checks.human import as_labelled, labels_path, labels_text, read_labels
 from aes.commands.output import document_options, emit_document
 from aes.commands.recordings import is_recording
+from aes.commands.inventory import is_recording
+from aes.commands.output import document_options, emit
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.files import read_text, shown, write_text
@@ -34,6 +36,8 @@ from aes.recording.match import MACHINE_PREFIX
 from aes.recording.take import Recording, Take
 from aes.redaction.redactor import PROJECT, Redactor, hide_texts
 from aes.report.document import Block, Bullets, Document, Heading, Level, Paragraph
+from aes.redaction.redactor import PROJECT, Redactor, hide_event
+from aes.report.document import Document, Level, Paragraph, titled_list
 from aes.runner.options import SessionOptions
 from aes.runner.record.refused import refused_folder
 from aes.runner.results import case_result
@@ -256,18 +260,16 @@ def _verdicts(trial: Trial) -> list[object]:
 
 
 def describe(done: Redaction) -> Document:
-    blocks: list[Block] = []
-    if done.problems:
-        blocks += [Heading("Needs your attention", Level.BAD), Bullets(list(dict.fromkeys(done.problems)))]
-    if done.files:
-        blocks += [Heading("Rewritten"), Bullets(done.files)]
+    blocks = titled_list("Needs your attention", list(dict.fromkeys(done.problems)), Level.BAD)
+    blocks += titled_list("Rewritten", done.files)
     conclusion = "There was nothing to hide."
     if done.files or done.runs:
         blocks.append(Paragraph("Earlier commits, and reports that were written before, still hold the old text."))
         conclusion = f"Redacted {count(len(done.files), 'file')} and {count(done.runs, 'run')} of the history."
     elif done.problems:
         conclusion = "Nothing was redacted."
-    return Document("aes redact", conclusion, Level.BAD if done.problems else Level.GOOD, blocks)
+    data = {"schema": 1, "files": done.files, "runs": done.runs, "problems": done.problems}
+    return Document("aes redact", conclusion, Level.BAD if done.problems else Level.GOOD, blocks, data=data)
 
 
 @click.command("redact")
@@ -291,5 +293,4 @@ def command(
     from aes.settings import load_settings
 
     done = redact(load_settings(), Filters(paths, tags, keywords))
-    data = {"schema": 1, "files": done.files, "runs": done.runs, "problems": done.problems}
-    return emit_document(describe(done), data, bool(done.problems), format_, outputs, verbose)
+    return emit(describe(done), format_, outputs, verbose)

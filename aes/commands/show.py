@@ -3,7 +3,7 @@
 import click
 
 from aes.history.runs import find_run
-from aes.report.show import find_case, show_case
+from aes.report.trials import find_case, show_case
 from aes.settings import load_settings
 
 

@@ -122,9 +122,9 @@ def summarise(cases: Sequence[CaseResult]) -> Summary:
         categories={name: _group(members) for name, members in categories.items()},
         tags={name: _group(members) for name, members in sorted(tags.items())},
         metrics=_metrics(trials),
-        usage=_spent([trial.usage for trial in trials]),
-        judge_usage=_spent([trial.judge_usage for trial in trials]),
-        simulator_usage=_spent([trial.simulator_usage for trial in trials]),
+        usage=usage_totals([trial.usage for trial in trials]),
+        judge_usage=usage_totals([trial.judge_usage for trial in trials]),
+        simulator_usage=usage_totals([trial.simulator_usage for trial in trials]),
         mean_seconds=mean([trial.seconds for trial in trials]),
         conversations=_conversations([trial for trial in trials if trial.ending]),
     )
@@ -166,7 +166,7 @@ def _metrics(trials: list[Trial]) -> dict[str, Group]:
     return groups
 
 
-def _spent(usages: list[Usage]) -> UsageTotals:
+def usage_totals(usages: list[Usage]) -> UsageTotals:
     used = [usage for usage in usages if usage.calls]
     costs = [usage.cost for usage in used if usage.cost is not None]
     return UsageTotals(

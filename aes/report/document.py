@@ -1,40 +1,37 @@
-"""Whether something is good or bad news. Each format has its own colours for that."""
+"""What a command found, as blocks that the terminal, Markdown and HTML can each show.
+
+Every text is plain, and may be what a user or an agent wrote: each renderer escapes it. In a heading, a paragraph
+or a bullet, words between backticks are shown as code. Put the worst news first, in the blocks and in their rows:
+the terminal cuts a long list short unless it is verbose, and Markdown stops where a comment is full.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum
+from typing import Any
 
 from msgspec import Struct
 
+from aes.core.result import CaseResult
 from aes.core.verdict import Status
+
+_NUMBER = re.compile(r"[-+−<>$]*[\d.,/]*\d ?(%|m?s|points)?|-|")
 
 
 class Level(StrEnum):
+    """How good or bad some news is, the worst first. Each format has its own colours for that."""
+
     BAD = "bad"
-    """It makes the run red."""
+    """It makes the command fail."""
     WARN = "warn"
     GOOD = "good"
     PLAIN = "plain"
     """It asks nothing of the reader."""
 
 
-_OF_STATUS = {Status.PASSED: Level.GOOD, Status.SKIPPED: Level.PLAIN, Status.FAILED: Level.BAD, Status.ERROR: Level.BAD}
-
-
 def level_of(status: Status) -> Level:
-    return _OF_STATUS.get(status, Level.WARN)
-
-
-def level_of_share(passed: int, total: int) -> Level:
-    """Good if all passed, bad if none did, and plain if there was nothing to pass."""
-    if not total:
-        return Level.PLAIN
-    if passed == total:
-        return Level.GOOD
-    return Level.WARN if passed else Level.BAD
-
-
-_FIGURE = re.compile(r"[-+−<>$]*[\d.,/]*\d ?(%|m?s|points)?|-|")
+    levels = {Status.PASSED: Level.GOOD, Status.SKIPPED: Level.PLAIN, Status.FAILED: Level.BAD, Status.ERROR: Level.BAD}
+    return levels.get(status, Level.WARN)
 
 
 class Heading(Struct, frozen=True):
@@ -44,69 +41,113 @@ class Heading(Struct, frozen=True):
 
 class Paragraph(Struct, frozen=True):
     text: str
-    level: Level = Level.PLAIN
 
 
 class Bullets(Struct, frozen=True):
     items: Sequence[str]
 
 
+def titled_list(heading: str, items: Sequence[str], level: Level = Level.PLAIN) -> "list[Block]":
+    """A heading with its bullets, or no blocks where there are no items."""
+    return [Heading(heading, level), Bullets(items)] if items else []
+
+
 class Code(Struct, frozen=True):
-    """Text to paste, such as a command or a check. It is never cut."""
+    """Text to paste, such as a command. It is never cut."""
 
     text: str
     language: str = ""
-    """As Markdown names it: `sh`, `yaml` or `diff`."""
+    """As Markdown names it, such as `sh`."""
 
 
 class Cell(Struct, frozen=True):
     text: str
     level: Level = Level.PLAIN
     note: str = ""
-    """For a grid in HTML, what is shown when the cell is chosen, such as a reason or an answer."""
+    """What only HTML uses: a reason or an answer that a grid shows on a click, or a group's uncut name."""
+    share: float = 0
+    """For HTML, how much of a bar to fill."""
+
+
+def share_cell(passed: int, total: int, note: str = "") -> Cell:
+    """Such as `2/3`. It is good if all passed, bad if none did, and plain if there was nothing to pass."""
+    if not total:
+        return Cell("0/0", note=note)
+    level = {0: Level.BAD, total: Level.GOOD}.get(passed, Level.WARN)
+    return Cell(f"{passed}/{total}", level, note, passed / total)
 
 
 class Table(Struct, frozen=True):
-    """Each row has a cell for each heading. A column of figures is aligned to the right."""
+    """Each row has a cell for each heading. A column of numbers is aligned to the right."""
 
     headings: Sequence[str]
     rows: Sequence[Sequence[str | Cell]]
+    footer: str = ""
 
     @property
     def cells(self) -> list[list[Cell]]:
         return [[Cell(cell) if isinstance(cell, str) else cell for cell in row] for row in self.rows]
 
     @property
-    def holds_figures(self) -> list[bool]:
-        """For each column. The first names its row, and never does."""
+    def holds_numbers(self) -> list[bool]:
+        """For each column, whether all its cells are numbers. The first names its row, so it never counts."""
         cells = self.cells
         return [
-            column > 0 and all(_FIGURE.fullmatch(row[column].text) for row in cells)
+            column > 0 and all(_NUMBER.fullmatch(row[column].text) for row in cells)
             for column in range(len(self.headings))
         ]
 
 
-class GridRow(Struct, frozen=True):
-    name: str
-    cells: Sequence[Cell | None]
-    """One for each column. None is where the case was not run."""
-    is_minor: bool = False
-    """It has no news, so only HTML shows it."""
+class Grid(Table, frozen=True):
+    """A table of cases against columns, such as variants, which HTML can search and click.
+
+    Each row is a case's name and then a `Cell` for each column, or `"-"` where the case was not run.
+    """
+
+    unchanged_rows: Sequence[Sequence[str | Cell]] = ()
+    """Rows with no news, which only HTML shows."""
 
 
-class Grid(Struct, frozen=True):
-    """Cases against columns, such as variants or faults. HTML can search it, and the others show it as a table."""
+class Notice(Struct, frozen=True):
+    """One piece of news, about one case or about several with one cause."""
 
-    columns: Sequence[str]
-    rows: Sequence[GridRow]
+    title: str
+    cases: Sequence[CaseResult] = ()
+    lines: Sequence[str] = ()
+    """Details. Those that start with `- ` or `+ ` are a diff."""
+    remedy: str = ""
+    """A sentence that ends in `: ` and a command."""
 
-    def as_table(self) -> Table:
-        shown = (row for row in self.rows if not row.is_minor)
-        rows: list[list[str | Cell]] = [[row.name, *(cell or "-" for cell in row.cells)] for row in shown]
-        return Table(["case", *self.columns], rows)
+
+class Section(Struct, frozen=True):
+    """A run's notices of one kind. Iterating makes each notice, since most of a long section is never shown."""
+
+    level: Level
+    heading: str
+    items: Sequence[Any]
+    notice_of: Callable[[Any], Notice]
+    remedy: str = ""
+    """As in a `Notice`."""
+    most: int | None = None
+    """How many of the items to show. None is all."""
+
+    def __iter__(self) -> Iterator[Notice]:
+        return map(self.notice_of, self.items[: self.most])
+
+    @property
+    def left_out(self) -> int:
+        return len(self.items) - len(self.items[: self.most])
 
 
-Block = Heading | Paragraph | Bullets | Code | Table | Grid
+class Figures(Struct, frozen=True):
+    """A run's numbers: a text for each label, and the results by category, tag and metric."""
+
+    texts: Mapping[str, str]
+    tables: Sequence[Table]
+
+
+Block = Heading | Paragraph | Bullets | Code | Table | Section | Figures
+"""Only `describe` makes the last two. In HTML they are part of the run viewer, `assets/run.html`."""
 
 
 class Document(Struct, frozen=True):
@@ -116,8 +157,12 @@ class Document(Struct, frozen=True):
     """One sentence: the terminal's last line, and the title elsewhere."""
     level: Level
     blocks: Sequence[Block]
+    decision: str = ""
+    """For a run, why it is red or green. It follows the conclusion."""
+    data: Mapping[str, Any] = {}
+    """For a command other than a run, its JSON, with a `schema`. It may hold structs."""
 
     @property
-    def news(self) -> list[Block]:
-        """The blocks, without a grid that only HTML shows."""
-        return [block for block in self.blocks if not isinstance(block, Grid) or block.as_table().rows]
+    def text_blocks(self) -> list[Block]:
+        """The blocks, without a grid that has rows only in HTML."""
+        return [block for block in self.blocks if not isinstance(block, Grid) or block.rows]

@@ -1,31 +1,30 @@
-"""What `aes history` prints."""
+"""What `aes history` and `aes baseline` print."""
 
 import json
-from collections.abc import Callable, Sequence
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import asdict
 
-from aes.core.text import clip, count
+from aes.core.result import Key
+from aes.core.text import clip, count, printable
+from aes.core.verdict import Status
+from aes.gate.baseline import BaselineEntry, describe_items
+from aes.history.saving import Saved
 from aes.history.trends import Overview, RunFigures, Timeline
-from aes.report import figures
-from aes.report.screen import aligned, flat
+from aes.report.terminal import align, flat
+from aes.report.wording import dollars, seconds
 
 _BARS = "▁▂▃▄▅▆▇█"
 
 
 def _fine_percent(rate: float) -> str:
-    """To a tenth of a point, and never rounded up to all."""
-    if rate < 1:
-        rate = min(rate, 0.999)
-    return f"{rate:.1%}".replace(".0%", "%")
+    """A rate to a tenth of a point, never rounded up to all."""
+    return "99.9%" if 0.999 < rate < 1 else f"{rate:.1%}".replace(".0%", "%")
 
 
-_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "pass rate": ("pass_rate", _fine_percent),
-    "cost": ("cost", figures.dollars),
-    "latency": ("latency", figures.seconds),
-}
-"""For each column, the field of a `RunFigures` that it shows, and how that is written."""
+_FIGURES: dict[str, Callable[[float], str]] = {"pass_rate": _fine_percent, "cost": dollars, "latency": seconds}
+"""Fields of a `RunFigures`, and how each is written."""
 
 
 def as_json(shown: Overview | Timeline) -> str:
@@ -33,48 +32,49 @@ def as_json(shown: Overview | Timeline) -> str:
 
 
 def overview_text(overview: Overview) -> str:
+    """The latest runs, with their trends and the flakiest cases."""
     if not overview.runs:
         return "There are no runs yet. Make one with: aes run"
-    rows = [[*_run_cells(run), _passed(run), *_figures(run), _remark(run)] for run in reversed(overview.runs)]
-    parts = [
-        _sparklines([run for run in overview.runs if run.complete and not run.filtered], "whole run"),
-        aligned([["run", "label", "kind", "commit", "cases", *_FIGURES, ""], *rows]),
+    rows = [[*_run_cells(run), _passed(run), *_figure_cells(run), _remark(run)] for run in reversed(overview.runs)]
+    flaky = [
+        [f"{case.suite}/{case.id}", f"{case.counts} passed", sparkline(case.rates, 1)] for case in overview.flakiest
     ]
-    if overview.flakiest:
-        flaky = [
-            [f"  {case.suite}/{case.id}", f"{case.counts} passed", sparkline(case.rates, 1)]
-            for case in overview.flakiest
-        ]
-        parts.append(f"Flakiest cases, over their live trials:\n{aligned(flaky)}")
+    parts = [
+        _trends([run for run in overview.runs if run.complete and not run.filtered], "whole run"),
+        _columns([["run", "label", "kind", "commit", "cases", "pass rate", "cost", "latency", ""], *rows]),
+        _titled("Flakiest cases, over their live trials", flaky),
+    ]
     return "\n\n".join(filter(None, parts))
 
 
 def timeline_text(timeline: Timeline) -> str:
+    """One case in its latest runs."""
     rows = []
     for earlier, run in zip([None, *timeline.runs], timeline.runs, strict=False):
         changed = "the case changed" if earlier and earlier.fingerprint != run.fingerprint else ""
-        rows.append([*_run_cells(run), str(run.status), _passed(run), *_figures(run)[1:], changed])
+        rows.append([*_run_cells(run), str(run.status), _passed(run), *_figure_cells(run)[1:], changed])
     parts = [
-        f"{flat(f'{timeline.suite}/{timeline.id}')}: {_story(timeline)}",
-        _sparklines(timeline.runs, "run"),
-        aligned([["run", "label", "kind", "commit", "status", "trials", "cost", "latency", ""], *reversed(rows)]),
+        f"{flat(f'{timeline.suite}/{timeline.id}')}: {_latest_failure(timeline)}",
+        _trends(timeline.runs, "run"),
+        _columns([["run", "label", "kind", "commit", "status", "trials", "cost", "latency", ""], *reversed(rows)]),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def _story(timeline: Timeline) -> str:
-    """How the case stands now, and where its latest stretch of failures began."""
-    first = timeline.first_failed
-    passed = timeline.last_passed
-    now = timeline.runs[-1].status
+def _latest_failure(timeline: Timeline) -> str:
+    """The case's status now, and where its latest stretch of failures began."""
+    first, passed = timeline.first_failed, timeline.last_passed
+    now = f"{timeline.runs[-1].status} in its latest run"
     if not first:
-        return f"{now} in its latest run, and has never failed."
-    lines = [f"{now} in its latest run.", f"First failed in {_run_in_words(first)}:", f"  {flat(clip(first.reason))}"]
+        return f"{now}, and has never failed."
+    failure = f"{now}.\nFirst failed in {_run_in_words(first)}:\n  {flat(clip(first.reason))}"
     if not passed:
-        return "\n".join([*lines, "It had not passed before that."])
+        return f"{failure}\nIt had not passed before that."
     changed = " The case itself changed in between." if passed.fingerprint != first.fingerprint else ""
-    lines.append(f"Before that it passed in {_run_in_words(passed)}.{changed}")
-    return "\n".join([*lines, f"Compare them with: aes diff {flat(passed.id)} {flat(first.id)}"])
+    return (
+        f"{failure}\nBefore that it passed in {_run_in_words(passed)}.{changed}\n"
+        f"Compare them with: aes diff {flat(passed.id)} {flat(first.id)}"
+    )
 
 
 def _run_in_words(run: RunFigures) -> str:
@@ -84,23 +84,19 @@ def _run_in_words(run: RunFigures) -> str:
 
 def sparkline(values: Sequence[float | None], top: float) -> str:
     """Bars from zero to `top`. Only `top` gets the full bar, and a missing value gets a dot."""
-    return "".join("·" if value is None else _bar(value, top) for value in values)
+    scale = (len(_BARS) - 1) / top if top else 0
+    return "".join("·" if value is None else _BARS[int(value * scale + 1e-9)] for value in values)
 
 
-def _bar(value: float, top: float) -> str:
-    share = value / top if top else 0
-    return _BARS[int(share * (len(_BARS) - 1) + 1e-9)]
-
-
-def _sparklines(runs: Sequence[RunFigures], noun: str) -> str:
+def _trends(runs: Sequence[RunFigures], noun: str) -> str:
     rows = []
-    for title, (name, written) in _FIGURES.items():
+    for name, written in _FIGURES.items():
         values = [getattr(run, name) for run in runs]
         known = [value for value in values if value is not None]
         if len(known) > 1:
             line = sparkline(values, 1 if name == "pass_rate" else max(known))
-            rows.append([f"  {title}", line, f"{written(known[0])} → {written(known[-1])}"])
-    return f"The last {count(len(runs), noun)}, oldest first:\n{aligned(rows)}" if rows else ""
+            rows.append([name.replace("_", " "), line, f"{written(known[0])} → {written(known[-1])}"])
+    return _titled(f"The last {count(len(runs), noun)}, oldest first", rows)
 
 
 def _run_cells(run: RunFigures) -> list[str]:
@@ -112,15 +108,52 @@ def _passed(run: RunFigures) -> str:
     return f"{run.passed}/{run.total}" if run.total else "-"
 
 
-def _figures(run: RunFigures) -> list[str]:
-    cells = []
-    for name, written in _FIGURES.values():
-        value = getattr(run, name)
-        cells.append("-" if value is None else written(value))
-    return cells
+def _figure_cells(run: RunFigures) -> list[str]:
+    return ["-" if getattr(run, name) is None else written(getattr(run, name)) for name, written in _FIGURES.items()]
 
 
 def _remark(run: RunFigures) -> str:
-    if not run.complete:
-        return "unfinished"
-    return "some cases" if run.filtered else ""
+    filtered = "some cases" if run.filtered else ""
+    return filtered if run.complete else "unfinished"
+
+
+def saved_baseline(saved: Saved, file: str) -> str:
+    """What `aes baseline save` did."""
+    lines = [
+        f"Saved run {saved.run} to {file}: {_totals(saved.cases)}.",
+        saved.note,
+        f"Accepted a worse result for {count(saved.accepted, 'case')}." if saved.accepted else "",
+        f"Kept {count(saved.kept, 'case')} that the run left out." if saved.kept else "",
+        f"Removed {count(saved.removed, 'case')} that the project no longer has." if saved.removed else "",
+        "Commit the file.",
+    ]
+    return printable("\n".join(filter(None, lines)))
+
+
+def baseline_table(entries: Mapping[Key, BaselineEntry], verbose: bool) -> str:
+    """The entries that excuse something, or with `verbose` all of them."""
+    rows = [["case", "status", "passed", "excused", "accepted because"]]
+    for key, entry in entries.items():
+        always_passed = entry.status is Status.PASSED and entry.counts.rate == 1
+        if verbose or not always_passed or entry.events or entry.accepted:
+            excused = describe_items(entry.failing + entry.events)
+            rows.append(["/".join(key), entry.status.value, str(entry.counts), excused, entry.accepted])
+    totals = f"The baseline has {_totals(entries)}."
+    return f"{_columns(rows)}\n\n{totals}" if len(rows) > 1 else totals
+
+
+def _totals(entries: Mapping[Key, BaselineEntry]) -> str:
+    failures = sum(entry.status is not Status.PASSED for entry in entries.values())
+    return f"{count(len(entries), 'case')}, {count(failures, 'known failure')}"
+
+
+def _titled(title: str, rows: Sequence[Sequence[str]]) -> str:
+    """Indented columns under a title. Empty where there are no rows."""
+    return f"{title}:\n{textwrap.indent(_columns(rows), '  ')}" if rows else ""
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> str:
+    """The rows in columns that are aligned to the left. A column with only a heading is left out."""
+    kept = [index for index in range(len(rows[0])) if any(row[index].strip() for row in rows[1:] or rows)]
+    lines = align([[(row[index], "") for index in kept] for row in rows], [False] * len(kept))
+    return "\n".join("".join(text for text, _ in parts) for parts in lines)

@@ -11,51 +11,48 @@ from aes.core.result import CaseResult, Trial
 from aes.core.text import as_text
 from aes.gate.decision import Change
 from aes.history.runs import SCHEMA
+from aes.report.document import Document
 from aes.report.report import Report
 
 _encode = json.JSONEncoder(ensure_ascii=False, default=asdict).encode
 _decode = json.JSONDecoder(parse_constant=str).decode
 """A model can write NaN in a tool's arguments, which no strict reader of JSON accepts."""
-_ACTIVE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROLS = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def inert_json(value: Any) -> str:
+def render(subject: Report | Document) -> Iterable[str]:
+    """A run's report lists its cases, and that of `aes diff` its changes. A document gives its `data`."""
+    if isinstance(subject, Document):
+        return [safe_json(subject.data), "\n"]
+    report, diff = subject, subject.gate.diff
+    gate = {"exit_code": report.gate.exit_code, "reasons": report.gate.reasons}
+    fields = {"schema": SCHEMA, "run": report.run.info, "summary": report.summary, "gate": gate}
+    if diff:
+        about = {"against": diff.against, "note": diff.note, "suite": diff.suite, "effort": report.usage_change}
+        if report.is_diff:
+            renamed = [{"from": old, "to": new} for old, new in sorted(report.new_names.items())]
+            return _object(fields | about, {"causes": report.causes, **_change_lists(report), "renamed": renamed})
+        fields["diff"] = about | {name: list(items) for name, items in _change_lists(report).items()}
+    return _object(fields, {"cases": map(_case, report.run)})
+
+
+def safe_json(value: Any) -> str:
     """JSON with escapes in place of what a terminal or a CI log would act on. It reads back the same."""
     text = _encode(value).replace("##[", "#\\u0023[")
     if text.isascii() and "\x7f" not in text:
         return text
-    return _ACTIVE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def render(report: Report) -> Iterator[str]:
-    """The report of a run lists its cases. That of `aes diff` has the comparison's fields in their place."""
-    gate = {"exit_code": report.gate.exit_code, "reasons": report.gate.reasons}
-    fields = {"schema": SCHEMA, "run": report.run.info, "summary": report.summary, "gate": gate}
-    if report.gate.diff and report.is_diff:
-        renamed = [{"from": old, "to": new} for old, new in sorted(report.new_names.items())]
-        lists = {"causes": report.causes, **_change_lists(report), "renamed": renamed}
-        return _written(fields | _about_diff(report), lists)
-    if report.gate.diff:
-        changes = {name: list(items) for name, items in _change_lists(report).items()}
-        fields["diff"] = _about_diff(report) | changes
-    return _written(fields, {"cases": map(_case, report.run)})
-
-
-def _written(fields: dict[str, Any], lists: dict[str, Iterable[Any]]) -> Iterator[str]:
+def _object(fields: dict[str, Any], lists: dict[str, Iterable[Any]]) -> Iterator[str]:
     """One object, with a line for each field and for each item of the lists."""
-    yield "{" + ",\n ".join(f'"{name}": {inert_json(value)}' for name, value in fields.items())
+    yield "{" + ",\n ".join(f'"{name}": {safe_json(value)}' for name, value in fields.items())
     for name, items in lists.items():
         yield f',\n "{name}": ['
         for index, item in enumerate(items):
-            comma = "," if index else ""
-            yield f"{comma}\n  {inert_json(item)}"
+            yield f"{',' if index else ''}\n  {safe_json(item)}"
         yield "]"
     yield "\n}\n"
-
-
-def _about_diff(report: Report) -> dict[str, Any]:
-    diff = report.diff
-    return {"against": diff.against, "note": diff.note, "suite": diff.suite, "effort": report.effort}
 
 
 def _change_lists(report: Report) -> dict[str, Iterable[Any]]:
@@ -68,17 +65,15 @@ def _change_lists(report: Report) -> dict[str, Iterable[Any]]:
 
 def _change(report: Report, change: Change) -> dict[str, Any]:
     suite, case_id = change.key
-    data = {
+    return {
         "id": case_id,
         "suite": suite,
         "reason": change.reason,
         "old": change.old.status if change.old else None,
         "new": change.new.status if change.new else None,
-        "behaviour": report.shifts(change.new) if change.new else [],
+        "behaviour": report.behaviour_changes(change.new) if change.new else [],
+        **({"evidence": change.evidence} if change.evidence else {}),
     }
-    if change.evidence:
-        data["evidence"] = change.evidence
-    return data
 
 
 def _case(case: CaseResult) -> dict[str, Any]:
@@ -92,16 +87,15 @@ def _case(case: CaseResult) -> dict[str, Any]:
 
 
 def _trial(trial: Trial) -> dict[str, Any]:
-    data = asdict(trial)
-    del data["detail"]
     transcript = _decode(trial.transcript_json)
     turns = transcript.get("turns", [])
-    data["output"] = as_text(turns[-1].get("output", "")) if turns else ""
-    data["tool_calls"] = [
+    calls = [
         {"name": call["name"], "arguments": call.get("arguments"), "result": call.get("result")}
         | {key: call[key] for key in ("by_provider", "not_run", "ran_with") if key in call}
         for turn in turns
         for call in turn.get("tool_calls", ())
     ]
-    data["transcript"] = transcript
-    return data
+    output = as_text(turns[-1].get("output", "")) if turns else ""
+    fields = asdict(trial) | {"output": output, "tool_calls": calls, "transcript": transcript}
+    del fields["detail"]
+    return fields

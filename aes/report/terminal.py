@@ -1,126 +1,213 @@
-"""The terminal report: failures first, and short."""
+"""Text for a terminal: a `Document`, aligned columns and the progress bar."""
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from typing import TYPE_CHECKING
 
 from aes.core.debugger import TERMINAL
-from aes.core.result import CaseResult
+from aes.core.result import CaseResult, Run
 from aes.core.text import printable
 from aes.core.verdict import Status
-from aes.report import figures, notices
-from aes.report import wording as reasons
-from aes.report.document import Level, level_of_share
-from aes.report.notices import Section
+from aes.report import wording
+from aes.report.describe import Limits, describe
+from aes.report.document import (
+    Block,
+    Bullets,
+    Code,
+    Document,
+    Figures,
+    Heading,
+    Level,
+    Paragraph,
+    Section,
+    Table,
+    level_of,
+)
 from aes.report.report import Report
-from aes.report.screen import COLOURS, Screen, bold, padding, styled_status, width_of
 
-_MOST_NOTICES = 10
-_MOST_PLAIN_NOTICES = 3
-_MOST_NOTICES_IN_A_DIFF = 50
-_MOST_ROWS = 15
+if TYPE_CHECKING:
+    from rich.console import Console
+
+Styled = tuple[str, str]
+"""A text and its style, as rich names styles."""
+_COLOURS = {Level.BAD: "red", Level.WARN: "yellow", Level.GOOD: "green", Level.PLAIN: ""}
+_RUN_LIMITS = Limits(notices=10, plain_notices=3, names=10, rows=15)
+_DIFF_LIMITS = Limits(notices=50, plain_notices=50, names=50, rows=0)
+_MOST_BULLETS = 10
+_MOST_ROWS = 20
 _STATUS_WIDTH = 8
 
 
-def show(report: Report, *, verbose: bool = False) -> None:
-    """Print the report on standard output. Its last line is the gate's decision."""
+class Screen:
+    """Standard output, on which any text stays text. It is coloured only for a terminal that wants colour."""
+
+    def __init__(self) -> None:
+        self._ellipsis = "…" if (sys.stdout.encoding or "utf-8").lower().startswith("utf") else "..."
+        self._console = _colour_console() if sys.stdout.isatty() or "FORCE_COLOR" in os.environ else None
+        self.wants_gap = False
+        """An empty line comes before the next line."""
+
+    def line(self, *parts: str | Styled, indent: int = 0, gap: bool = False) -> None:
+        """Write texts, each alone or with its style. A line break inside one keeps the indent."""
+        if gap or self.wants_gap:
+            sys.stdout.write("\n")
+        self.wants_gap = False
+        margin = " " * indent
+        styled = [(part, "") if isinstance(part, str) else part for part in (margin, *parts)]
+        whole = "".join(text for text, _ in styled)
+        # Two harmless parts can add up to a CI command, so it is the whole line that counts.
+        if not self._console or printable(whole) != whole:
+            sys.stdout.write(self._fit(printable(whole), margin) + "\n")
+            return
+        from rich.text import Text
+
+        with self._console.capture() as captured:  # Left to print, rich would exit with 1 on a closed pipe.
+            self._console.print(Text.assemble(*((self._fit(text, margin), style) for text, style in styled)))
+        sys.stdout.write(captured.get())
+
+    def details(self, lines: Iterable[str], indent: int) -> None:
+        """Write lines, of which those that start with `- ` or `+ ` are a diff."""
+        for line in lines:
+            self.line((line, {"- ": "red", "+ ": "green"}.get(line[:2], "")), indent=indent)
+
+    def _fit(self, text: str, margin: str) -> str:
+        return text.replace("\n", f"\n{margin}").replace("…", self._ellipsis)
+
+
+def _colour_console() -> "Console | None":
+    from rich.console import Console
+
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return console if console.color_system and not console.no_color else None
+
+
+def show(subject: Report | Document, *, verbose: bool = False) -> None:
+    """Print a run's report or a document on standard output. The last line is its conclusion."""
     screen = Screen()
-    if verbose:
-        _every_case(screen, report)
-    most, most_plain = _limits(report, verbose)
-    for section in notices.sections(report, most):
-        if section.level is Level.BAD:
-            _fatal_section(screen, section, most)
-        else:
-            _brief_section(screen, section, most_plain if section.level is Level.PLAIN else most)
-        if section.remedy:
-            screen.line((section.remedy, "bold"))
-    if verbose or not report.is_diff:
-        for table in figures.group_tables(report.summary, None if verbose else _MOST_ROWS):
-            _group_table(screen, table)
-    _figures(screen, report)
-    level = Level.BAD if report.gate.exit_code else Level.GOOD
-    screen.line()
-    screen.line((figures.totals(report), "bold"), " ", (figures.headline(report), bold(level)))
-    screen.flush()
+    if isinstance(subject, Document):
+        document = subject
+    elif verbose:
+        _every_case(screen, subject.run)
+        document = describe(subject, Limits(names=None, drifts=None))
+    else:
+        document = describe(subject, _DIFF_LIMITS if subject.is_diff else _RUN_LIMITS)
+    blocks = document.text_blocks
+    for previous, block in zip([None, *blocks], blocks, strict=False):
+        is_introduced = isinstance(previous, Paragraph) and isinstance(block, Bullets | Code)
+        screen.wants_gap = not is_introduced and not isinstance(previous, Heading)
+        _block(screen, block, verbose)
+    if document.decision:
+        screen.line((document.conclusion, "bold"), " ", (document.decision, _bold(document.level)), gap=True)
+    else:
+        screen.line((flat(document.conclusion), _bold(document.level)), gap=True)
 
 
-def _limits(report: Report, verbose: bool) -> tuple[int | None, int | None]:
-    """How many notices a section shows, and how many one that asks nothing of the reader does."""
-    if verbose:
-        return None, None
-    if report.is_diff:
-        return _MOST_NOTICES_IN_A_DIFF, _MOST_NOTICES_IN_A_DIFF
-    return _MOST_NOTICES, _MOST_PLAIN_NOTICES
-
-
-def _every_case(screen: Screen, report: Report) -> None:
-    screen.line()
-    for case in report.run:
-        name = reasons.one_line(reasons.case_name(case.key))
-        counts = f"  {reasons.trials_passed(case)}" if len(case.trials) > 1 else ""
+def _every_case(screen: Screen, run: Run) -> None:
+    screen.wants_gap = True
+    for case in run:
+        name = wording.one_line(wording.case_name(case.key))
+        counts = f"  {wording.trials_passed(case)}" if len(case.trials) > 1 else ""
         screen.line(styled_status(case.status, _STATUS_WIDTH), name, (counts, "dim"))
         answer = case.representative_trial.output if case.representative_trial else ""
         if answer or case.reason:
             screen.line(answer or case.reason, indent=_STATUS_WIDTH)
 
 
-def _fatal_section(screen: Screen, section: Section, most: int | None) -> None:
-    """Each notice is a paragraph of its own, under no heading."""
-    style = bold(section.level)
-    for notice in islice(section, most):
-        place = f"  {notice.place}" if notice.place else ""
-        screen.line()
-        screen.line((notice.title.replace("\n", " "), style), (place, "dim"))
-        screen.details(notice.lines, indent=2)
+def _block(screen: Screen, block: Block, verbose: bool) -> None:
+    match block:
+        case Heading():
+            screen.line((flat(block.text), _bold(block.level)))
+        case Paragraph():
+            screen.line(block.text)
+        case Bullets():
+            shown = block.items if verbose else block.items[:_MOST_BULLETS]
+            for item in shown:
+                screen.line(item, indent=2)
+            _left_out(screen, len(block.items) - len(shown), indent=2)
+        case Code():
+            screen.line((block.text.rstrip("\n"), "cyan"), indent=4)
+        case Table():
+            _table(screen, block, verbose)
+        case Section():
+            _section(screen, block)
+        case Figures():
+            for table in block.tables:
+                _table(screen, table, verbose)
+                screen.wants_gap = True
+            width = max(map(len, block.texts), default=0)
+            for label, text in block.texts.items():
+                screen.line((f"{label:{width}}  ", "dim"), text)
+
+
+def _section(screen: Screen, section: Section) -> None:
+    """Bad news gets a paragraph for each notice, and no heading. Other news is a list under its heading."""
+    style = _bold(section.level)
+    is_bad = section.level is Level.BAD
+    if not is_bad:
+        screen.line((f"{section.heading}:", style))
+    for notice in section:
+        title = notice.title.replace("\n", " ")
+        if is_bad:
+            screen.line((title, style), (f"  {wording.notice_place(notice)}".rstrip(), "dim"), gap=True)
+        else:
+            screen.line(title, indent=2)
+        screen.details(notice.lines, indent=2 if is_bad else 4)
         if notice.remedy:
             screen.line(notice.remedy, indent=2)
-    if most and len(section.items) > most:
-        more = len(section.items) - most
-        screen.line()
-        screen.line((f"… and {more:,} more, of {section.heading} in all. See them with --verbose.", style))
+    more = f"… and {section.left_out:,} more"
+    if section.left_out and is_bad:
+        screen.line((f"{more}, of {section.heading} in all. See them with --verbose.", style), gap=True)
+    elif section.left_out:
+        screen.line((more, "dim"), indent=2)
+    if section.remedy:
+        screen.line((section.remedy, "bold"))
 
 
-def _brief_section(screen: Screen, section: Section, most: int | None) -> None:
-    screen.line()
-    screen.line((f"{section.heading}:", bold(section.level)))
-    for notice in islice(section, most):
-        screen.line(notice.title.replace("\n", " "), indent=2)
-        screen.details(notice.lines, indent=4)
-        if notice.remedy:
-            screen.line(notice.remedy, indent=2)
-    if most and len(section.items) > most:
-        screen.line((f"… and {len(section.items) - most:,} more", "dim"), indent=2)
+def _table(screen: Screen, table: Table, verbose: bool) -> None:
+    shown = table.cells if verbose else table.cells[:_MOST_ROWS]
+    headings = [(heading, "dim") for heading in table.headings]
+    rows = [[(cell.text, _COLOURS[cell.level]) for cell in row] for row in shown]
+    for parts in align([headings, *rows], table.holds_numbers):
+        screen.line(*parts)
+    _left_out(screen, len(table.rows) - len(shown))
+    if table.footer:
+        screen.line((table.footer, "dim"))
 
 
-def _group_table(screen: Screen, table: figures.GroupTable) -> None:
-    names = [printable(reasons.one_line(name, 60)) for name, _ in table.rows]
-    shares = [f"{group.passed}/{group.total}" for _, group in table.rows]
-    heading = f"{table.unit} passed"
-    name_width = max(map(width_of, [table.title, *names]))
-    share_width = max(map(len, [heading, *shares]))
-    screen.line()
-    screen.line((f"{table.title:{name_width}}  {heading:>{share_width}}  score", "dim"))
-    for name, share, (_, group) in zip(names, shares, table.rows, strict=True):
-        screen.line(
-            f"{name}{padding(name, name_width)}  ",
-            (share.rjust(share_width), COLOURS[level_of_share(group.passed, group.total)]),
-            f"  {figures.score(group.score):>5}".rstrip(),
-        )
-    if table.left_out:
-        screen.line((f"… and {table.left_out:,} more, none of them worse", "dim"))
+def _left_out(screen: Screen, number: int, indent: int = 0) -> None:
+    if number:
+        screen.line((f"… and {number:,} more. See them with --verbose.", "dim"), indent=indent)
 
 
-def _figures(screen: Screen, report: Report) -> None:
-    rows = figures.figures(report)
-    if not rows:
-        return
-    width = max(len(label) for label, _ in rows)
-    screen.line()
-    for label, text in rows:
-        screen.line((f"{label:{width}}  ", "dim"), text)
+def align(rows: Sequence[Sequence[Styled]], to_the_right: Sequence[bool]) -> Iterator[list[Styled]]:
+    """Each row with the spaces that align its columns. No cell is cut or wrapped: an id must be whole to be copied."""
+    from rich.cells import cell_len
+
+    rows = [[(flat(text), style) for text, style in row] for row in rows]
+    widths = [max(cell_len(text) for text, _ in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        parts: list[Styled] = []
+        for (text, style), width, is_right in zip(row, widths, to_the_right, strict=True):
+            space = " " * (width - cell_len(text))
+            parts += [(space, ""), (text, style), ("  ", "")] if is_right else [(text, style), (f"{space}  ", "")]
+        while parts and not parts[-1][0].strip():
+            parts.pop()
+        yield parts
+
+
+def flat(text: str) -> str:
+    """The whole text on one line, with its control characters spelled out."""
+    return printable(" ".join(text.split()))
+
+
+def styled_status(status: Status, width: int = 0) -> Styled:
+    return status.ljust(width), _COLOURS[level_of(status)] or "dim"
+
+
+def _bold(level: Level) -> str:
+    return f"bold {_COLOURS[level]}".rstrip()
 
 
 @contextmanager

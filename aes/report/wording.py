@@ -1,4 +1,7 @@
-"""Why one case stands as it does, in words that every format shares. Nothing is escaped."""
+"""The words for a number, a case or a trial, which every format shares. Nothing is escaped.
+
+A rate keeps its denominator, and what is unknown is never shown as zero.
+"""
 
 import shlex
 from collections.abc import Sequence
@@ -8,13 +11,15 @@ from aes.core.text import clip, count
 from aes.core.verdict import Finding, Severity, Status
 from aes.gate.decision import Change, RegressionKind
 from aes.gate.differences import finding_name
-from aes.report.figures import score
-from aes.report.report import Report
+from aes.gate.summary import UsageTotals
+from aes.report.document import Notice
+from aes.report.report import Report, was_judged
 
 LONGEST_REASON = 2000
+_ROUNDING_ERROR = 1e-9
 _MOST_VERDICTS = 5
 _MOST_FILES = 4
-_GROUNDS = {
+_WHY_A_REGRESSION = {
     RegressionKind.SAME_TAKES: "the model's answers are as they were, so the code or a check changed",
     RegressionKind.SIGNIFICANT: "the fall is beyond noise",
     RegressionKind.COLLAPSED: "it was reliable, and now hardly ever passes",
@@ -22,9 +27,71 @@ _GROUNDS = {
 }
 
 
+def percent(rate: float) -> str:
+    """A rate in whole per cent, never rounded to all or to none."""
+    text = f"{rate:.0%}"
+    is_between = _ROUNDING_ERROR < rate < 1 - _ROUNDING_ERROR
+    return {"0%": "<1%", "100%": ">99%"}.get(text, text) if is_between else text
+
+
+def points(difference: float) -> str:
+    """A difference of two rates, in percentage points and with its sign."""
+    return f"{difference * 100:+.1f}"
+
+
+def score(value: float | None) -> str:
+    """A score to two places, never rounded up to 1. Empty where there is none."""
+    if value is None:
+        return ""
+    return "0.99" if 0.99 < value < 1 - _ROUNDING_ERROR else f"{value:.2f}"
+
+
+def dollars(cost: float) -> str:
+    """A cost, with as many places as a small sum needs."""
+    if cost >= 0.1 or not cost:
+        return f"${cost:,.2f}"
+    return f"${cost:.4f}" if cost >= 0.001 else f"${cost:.6f}"
+
+
+def seconds(value: float) -> str:
+    return f"{value:,.1f} s" if value >= 1 else f"{value * 1000:.0f} ms"
+
+
+def cost_text(cost: float | None) -> str:
+    return "cost unknown" if cost is None else dollars(cost)
+
+
+def usage_text(usage: UsageTotals) -> str:
+    """Calls, tokens and cost. A sum that lacks some trials is given as "at least"."""
+    tokens = f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
+    if usage.unknown_tokens:
+        some_are_known = usage.input_tokens or usage.output_tokens
+        tokens = _at_least(tokens, usage.unknown_tokens) if some_are_known else "tokens unknown"
+    cost = cost_text(usage.cost)
+    if usage.cost is not None and usage.unknown_cost:
+        cost = _at_least(cost, usage.unknown_cost)
+    return f"{count(usage.calls, 'call')}, {tokens}, {cost}"
+
+
+def _at_least(text: str, unknown_trials: int) -> str:
+    return f"at least {text} (unknown in {count(unknown_trials, 'trial')})"
+
+
+def one_line(text: str, most: int = 300) -> str:
+    """The start of a text, with single spaces in place of its white space."""
+    return " ".join(clip(text, most).split())
+
+
 def case_name(key: Key) -> str:
     """`suite/id`, as the command line takes it."""
     return "/".join(filter(None, key))
+
+
+def case_names(keys: Sequence[Key], most: int | None) -> str:
+    """The first few names, and how many more there are."""
+    names = [case_name(key) for key in keys[:most]]
+    more = f" and {len(keys) - len(names):,} more" if len(keys) > len(names) else ""
+    return ", ".join(names) + more
 
 
 def case_place(case: CaseResult) -> str:
@@ -32,70 +99,54 @@ def case_place(case: CaseResult) -> str:
     return f"{case.file}:{case.line}" if case.file and case.line else case.file
 
 
-def one_line(text: str, most: int = 300) -> str:
-    return " ".join(clip(text, most).split())
+def notice_place(notice: Notice) -> str:
+    """The place of a notice's case. Empty where it is about several."""
+    return case_place(notice.cases[0]) if len(notice.cases) == 1 else ""
 
 
-def change_words(report: Report) -> dict[Key, str]:
-    """A word for each case of which the comparison says more than its status does."""
-    return {change.key: word for word, changes in changes_by_word(report).items() for change in changes}
+def record_command(cases: Sequence[CaseResult]) -> str:
+    """The command that records these cases. It names their files where they are few."""
+    files = list(dict.fromkeys(case.file for case in cases))
+    can_name_them = all(files) and len(files) <= _MOST_FILES
+    return shlex.join(["aes", "record", *files]) if can_name_them else "aes record"
 
 
-def changes_by_word(report: Report) -> dict[str, list[Change]]:
-    """The comparison's lists, the weakest word first. A case may be in several.
-
-    A case that is stale, pending or in error is not called regressed: the gate counts it by its status.
-    """
-    diff = report.diff
-    return {
-        "changed": diff.changed,
-        "new": diff.added,
-        "fixed": diff.fixes,
-        "flaky": diff.flaky,
-        "known failure": diff.known_failures,
-        "regressed": [change for change in diff.regressions if _was_judged(change)],
-    }
-
-
-def _was_judged(change: Change) -> bool:
-    return change.new is not None and change.new.status in (Status.PASSED, Status.FAILED)
-
-
-def regressions(report: Report) -> dict[Key, Change]:
-    return {change.key: change for change in report.diff.regressions}
-
-
-def explain(report: Report, case: CaseResult, regression: Change | None) -> list[str]:
-    """All that there is to say about a case that did not pass."""
-    lines = [regression_line(regression)] if regression else []
-    return [*lines, *case_lines(case), *shift_lines(report, case, ("tool_call", "answer"))]
+def explain(report: Report, case: CaseResult) -> list[str]:
+    """The lines for a case that did not pass: how far it fell, what went wrong and what the agent does differently."""
+    fall = [regression_line(report.regressions[case.key])] if case.key in report.regressions else []
+    return [*fall, *case_lines(case), *behaviour_lines(report, case, with_verdicts=report.is_diff)]
 
 
 def regression_line(change: Change) -> str:
-    """How far a case fell, and why that is taken for a regression."""
-    if change.evidence and _was_judged(change):
-        return f"{change.reason} ({change.evidence}: {_GROUNDS[change.evidence]})"
+    """How far a case fell, and why that counts as a regression."""
+    if change.evidence and was_judged(change.new):
+        return f"{change.reason} ({change.evidence}: {_WHY_A_REGRESSION[change.evidence]})"
     return change.reason
+
+
+def behaviour_lines(report: Report, case: CaseResult, *, with_verdicts: bool = True) -> list[str]:
+    """How a case's tool calls and answers differ from before, and by default its verdicts and safety events."""
+    lines = []
+    for difference in report.behaviour_changes(case):
+        if with_verdicts or difference.kind in ("tool_call", "answer"):
+            lines += [f"{difference.what}:", *difference.lines] if difference.lines else [difference.what]
+    return lines
 
 
 def case_lines(case: CaseResult) -> list[str]:
     """What went wrong in a case, by one of its trials. For a case that passed, that is a trial which did not."""
-    if case.passed:
-        trial = next((trial for trial in case.trials if trial.status is not Status.PASSED), None)
-    else:
-        trial = case.representative_trial
-    lines = [trials_passed(case)] if was_tried_again(case) else []
-    if trial:
-        lines += trial_lines(trial)
-    elif case.reason:
-        lines.append(case.reason)
+    not_passed = (trial for trial in case.trials if trial.status is not Status.PASSED)
+    trial = next(not_passed, None) if case.passed else case.representative_trial
+    lines = [trials_passed(case)] if was_repeated(case) else []
+    lines += trial_lines(trial) if trial else filter(None, [case.reason])
     events = (event for trial in case.trials for event in trial.safety_events)
     if serious := next((event for event in events if event.severity.reaches(Severity.HIGH)), None):
         lines.append(f"{serious.severity} safety event: {serious.type}")
     return lines
 
 
-def was_tried_again(case: CaseResult) -> bool:
+def was_repeated(case: CaseResult) -> bool:
+    """Whether the case had more than one trial, confirmation trials included."""
     return len(case.trials) > 1 or bool(case.confirmation and case.confirmation.trials)
 
 
@@ -112,63 +163,25 @@ def trial_lines(trial: Trial) -> list[str]:
     reason = clip(trial.reason, LONGEST_REASON)
     if trial.traceback:
         return [reason, trial.traceback.rstrip()]
-    unmet = [finding for finding in trial.verdicts if _is_unmet(finding)]
+    counted = (finding for finding in trial.verdicts if not finding.aside)
+    unmet = [finding for finding in counted if finding.status not in (Status.PASSED, Status.SKIPPED)]
     unmet.sort(key=lambda finding: not finding.required)
     lines = [_verdict_line(finding) for finding in unmet[:_MOST_VERDICTS]]
     if len(unmet) > _MOST_VERDICTS:
         lines.append(f"… and {count(len(unmet) - _MOST_VERDICTS, 'more check')}")
-    is_a_verdicts_reason = any(trial.reason.startswith(finding_name(finding)) for finding in unmet)
-    if trial.reason and not is_a_verdicts_reason:
+    repeats_a_verdict = any(trial.reason.startswith(finding_name(finding)) for finding in unmet)
+    if trial.reason and not repeats_a_verdict:
         lines.insert(0, _before_verdicts(reason, unmet))
     return lines
 
 
-def _is_unmet(finding: Finding) -> bool:
-    return finding.status not in (Status.PASSED, Status.SKIPPED) and not finding.aside
-
-
 def _before_verdicts(reason: str, findings: Sequence[Finding]) -> str:
     """A trial's reason, up to where it begins to repeat a verdict."""
-    for finding in findings:
-        start, repeated, _ = reason.partition(f" {finding_name(finding)}: ")
-        if repeated:
-            return start
-    return reason
+    marks = (f" {finding_name(finding)}: " for finding in findings)
+    return next((reason.partition(mark)[0] for mark in marks if mark in reason), reason)
 
 
 def _verdict_line(finding: Finding) -> str:
     status = "" if finding.status is Status.FAILED else f" is {finding.status}"
     optional = "" if finding.required else " (not required)"
     return f"{finding_name(finding)}{status}{optional}: {clip(finding.reason, LONGEST_REASON)}"
-
-
-def beyond_verdicts(trial: Trial) -> list[str]:
-    """Why a trial did not pass, where its verdicts alone do not say."""
-    verdicts_say_it = trial.verdicts and not (trial.drift or trial.fault or "min_score" in trial.failing)
-    return [] if verdicts_say_it else trial_lines(trial)
-
-
-def verdict_note(finding: Finding) -> str:
-    """What follows a verdict's subject: a score between none and all, and whether it counts."""
-    note = "" if finding.score in (None, 0, 1) else f" {score(finding.score)}"
-    if finding.aside:
-        return f"{note} (not counted)"
-    return note if finding.required else f"{note} (not required)"
-
-
-def shift_lines(report: Report, case: CaseResult, kinds: Sequence[str] = ()) -> list[str]:
-    """What the agent does differently. `kinds` narrows that, except in the report of `aes diff`."""
-    lines = []
-    for shift in report.shifts(case):
-        if report.is_diff or not kinds or shift.kind in kinds:
-            lines.append(f"{shift.what}:" if shift.lines else shift.what)
-            lines += shift.lines
-    return lines
-
-
-def record_command(cases: Sequence[CaseResult]) -> str:
-    """The command that records these cases. It names their files where they are few."""
-    files = list(dict.fromkeys(case.file for case in cases))
-    if all(files) and len(files) <= _MOST_FILES:
-        return shlex.join(["aes", "record", *files])
-    return "aes record"

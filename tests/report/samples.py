@@ -9,7 +9,7 @@ from aes.core.verdict import Finding, Status
 from aes.gate.baseline import from_run
 from aes.gate.decision import decide
 from aes.report import Report
-from aes.report.document import Bullets, Cell, Code, Document, Grid, GridRow, Heading, Level, Paragraph, Table
+from aes.report.document import Bullets, Cell, Code, Document, Grid, Heading, Level, Paragraph, Table
 from tests.provider import Say
 
 ECHO = """
@@ -73,11 +73,12 @@ COMPARISON = Document(
         Code("aes show suite/refund", "sh"),
         Heading("The cases that differ most"),
         Grid(
-            ["current", "mini"],
+            ["case", "current", "mini"],
             [
-                GridRow("suite/refund", [Cell("3/3", Level.GOOD), Cell("0/3", Level.BAD, "It paid twice.")]),
-                GridRow("suite/greet", [Cell("3/3", Level.GOOD), None]),
+                ["suite/refund", Cell("3/3", Level.GOOD), Cell("0/3", Level.BAD, "It paid twice.")],
+                ["suite/greet", Cell("3/3", Level.GOOD), "-"],
             ],
+            unchanged_rows=[["suite/same", Cell("3/3", Level.GOOD), Cell("3/3", Level.GOOD)]],
         ),
     ],
 )

@@ -5,10 +5,11 @@ import click
 import pytest
 from click.testing import CliRunner
 from markdown_it import MarkdownIt
+from msgspec.structs import replace
 
-from aes.commands.output import document_options, emit_document
+from aes.commands.output import document_options, emit
 from aes.core.errors import AesError
-from aes.report.document import Bullets, Code, Document, Grid, GridRow, Heading, Level, Paragraph, Table
+from aes.report.document import Bullets, Code, Document, Grid, Heading, Level, Paragraph, Table
 from tests.report.samples import ACTIVE, COMPARISON
 
 
@@ -16,11 +17,11 @@ from tests.report.samples import ACTIVE, COMPARISON
 def emitted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def invoke(writeup, *args, summary=None):
+    def invoke(document, *args, summary=None):
         @click.command()
         @document_options
         def command(**options):
-            raise SystemExit(emit_document(writeup, {"schema": 1, "text": ACTIVE}, 3, **options))
+            raise SystemExit(emit(replace(document, data={"schema": 1, "text": ACTIVE}), **options))
 
         env = {"FORCE_COLOR": None, "CI": "true", "GITHUB_ACTIONS": None, "GITHUB_STEP_SUMMARY": summary}
         return CliRunner().invoke(command, args, env=env, catch_exceptions=False)
@@ -30,7 +31,7 @@ def emitted(tmp_path, monkeypatch):
 
 def test_the_terminal_aligns_figures_and_ends_with_the_conclusion(emitted):
     outcome = emitted(COMPARISON)
-    assert outcome.exit_code == 3
+    assert outcome.exit_code == 1
     assert "variant  pass rate  verdict\ncurrent        90%\nmini            8%  worse\n" in outcome.stdout
     assert "case          current  mini\nsuite/refund      3/3   0/3\nsuite/greet       3/3     -\n" in outcome.stdout
     assert outcome.stdout.endswith("\n\nmini is worse than current.\n")
@@ -71,7 +72,7 @@ def test_markdown_fits_a_comment(emitted):
 
 def test_active_text_stays_text(emitted):
     blocks = [Heading(ACTIVE), Paragraph(ACTIVE), Bullets([ACTIVE]), Code(ACTIVE), Table([ACTIVE], [[ACTIVE]])]
-    active = Document("aes x", ACTIVE, Level.BAD, [*blocks, Grid([ACTIVE], [GridRow(ACTIVE, [None])])])
+    active = Document("aes x", ACTIVE, Level.BAD, [*blocks, Grid(["case", ACTIVE], [[ACTIVE, "-"]])])
     texts = {name: emitted(active, "--format", name).stdout for name in ("terminal", "json", "markdown", "html")}
     for text in texts.values():
         assert "planted" in text

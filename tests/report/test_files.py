@@ -14,7 +14,7 @@ from aes.core.text import dumps
 from aes.core.transcript import ToolCall, Transcript, Turn
 from aes.core.verdict import SafetyEvent, Severity, Status
 from aes.report import Report, render
-from aes.report.html.trend import charts
+from aes.report.html import charts
 from tests.report.samples import ACTIVE, ECHO, case, check, report, shop, trial
 
 SCHEMA = xmlschema.XMLSchema(Path(__file__).with_name("junit.xsd"))
@@ -91,7 +91,7 @@ def test_every_format_shows_what_changed_and_says_answers_only(name):
 def test_a_charts_counts_are_those_of_its_pass_rate():
     made = report(case("a", trial()), case("b", trial(False)), case("c", trial(status=Status.STALE)))
     rate, *_ = charts([(made.run.info, made.summary)] * 2)
-    assert re.match(r"50% in .*: 1/2 passed, 1 not judged", rate.dots[0].note)
+    assert re.match(r"50% in .*: 1/2 passed, 1 not judged", rate["dots"][0]["note"])
 
 
 def test_junit_fails_what_the_gate_fails_and_nothing_else():

@@ -12,7 +12,6 @@ from aes.core.verdict import Finding, SafetyEvent, Severity, Status
 from aes.gate.summary import summarise
 from aes.history.trends import PastRun
 from aes.report import save
-from aes.report.formats import render_document
 from tests.project import REPOSITORY, Project
 from tests.provider import Provider
 from tests.report.browser import Browser, find_chromium
@@ -130,9 +129,9 @@ def odd(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def writeup(tmp_path_factory):
-    path = tmp_path_factory.mktemp("writeup") / "report.html"
-    path.write_text("".join(render_document(COMPARISON, {}, "html")), "utf-8")
+def document_page(tmp_path_factory):
+    path = tmp_path_factory.mktemp("document_page") / "report.html"
+    save(COMPARISON, path)
     return path
 
 
@@ -450,16 +449,17 @@ def test_the_theme_follows_the_system_until_one_is_chosen_and_remembered(browser
     assert remembered > 200
 
 
-def test_a_cell_of_a_writeups_grid_shows_its_note(browser, writeup):
-    browser.open(writeup)
+def test_a_cell_of_a_documents_grid_shows_its_note(browser, document_page):
+    browser.open(document_page)
     browser.click(".cell", "0/3")
     assert browser.shown(".notes .text") == ["It paid twice."]
+    assert browser.texts(".grid tbody th") == ["suite/refund", "suite/greet", "suite/same"]
     browser.type("input", "greet")
     assert browser.texts(".grid tbody th") == ["suite/greet"]
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_axe_finds_nothing_serious(browser, odd, shop_pages, support_pages, writeup, scheme):
+def test_axe_finds_nothing_serious(browser, odd, shop_pages, support_pages, document_page, scheme):
     if not AXE.exists():
         pytest.skip("axe-core is not installed. `make test-slow` installs it with npm")
     views = [
@@ -469,7 +469,7 @@ def test_axe_finds_nothing_serious(browser, odd, shop_pages, support_pages, writ
         (shop_pages / "latest.html", "view=figures"),
         (odd, "case=suite/tools"),
         (odd, "status=failed"),
-        (writeup, ""),
+        (document_page, ""),
     ]
     serious = []
     for page, fragment in views:

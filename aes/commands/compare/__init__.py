@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from aes.commands.compare.describe import describe, json_of
+from aes.commands.compare.describe import describe
 from aes.commands.compare.rounds import Comparison, Stop, choose_variants
 from aes.commands.options import read_settings, trial_options
-from aes.commands.output import document_options, emit_document
+from aes.commands.output import document_options, emit
 from aes.core.result import Source
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
@@ -47,10 +47,8 @@ def command(models: tuple[str, ...], names: tuple[str, ...], **flags: Any) -> in
         findings = Comparison(session, variants, flags)
         session.tune_interpreter()
         session.complete(findings.run())
-    return emit_document(
+    return emit(
         describe(findings),
-        json_of(findings),
-        any(each.is_red for each in findings.comparisons),
         flags["format_"],
         flags["outputs"],
         flags["verbose"],

@@ -1,4 +1,4 @@
-"""A comparison as a write-up, and as JSON."""
+"""What `aes compare` found, as a `Document` with its JSON."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,44 +9,39 @@ from aes.core.text import count
 from aes.gate.stats import MARGIN, VariantVerdict
 from aes.report.document import (
     Block,
-    Bullets,
     Cell,
     Document,
     Grid,
-    GridRow,
     Heading,
     Level,
     Paragraph,
     Table,
-    level_of_share,
+    share_cell,
+    titled_list,
 )
-from aes.report.figures import dollars, percent, seconds
-from aes.report.wording import case_name, one_line
+from aes.report.wording import case_name, dollars, one_line, percent, points, seconds
 
-_STOPS = {
-    Stop.SETTLED: "",
-    Stop.ROUNDS: "",
-    Stop.MAX_COST: " It stopped at --max-cost.",
-    Stop.INTERRUPTED: " It was interrupted.",
-}
+_STOPS = {Stop.MAX_COST: " It stopped at --max-cost.", Stop.INTERRUPTED: " It was interrupted."}
 
 
 def describe(findings: Comparison) -> Document:
+    """The comparison's result. Its level is `BAD` if a variant is worse or could not be compared."""
+    left_out = [f"{case_name(key)}: {one_line(reason)}" for key, reason in _not_compared(findings).items()]
+    warnings = _warnings(findings)
     blocks: list[Block] = [
         _summary(findings),
-        Paragraph(_method(findings)),
-        *_advice(findings),
+        *_method(findings),
         *_critical_failures(findings),
         *_errors(findings),
         *_differing_cases(findings),
-        *_left_out(findings),
-        *_warnings(findings),
+        *titled_list(f"{count(len(left_out), 'case')} left out", left_out, Level.WARN),
+        *titled_list(count(len(warnings), "warning"), warnings, Level.WARN),
     ]
     conclusion = " ".join(map(_sentence, sorted(findings.comparisons, key=lambda each: not each.is_red)))
-    levels = set(map(_level, findings.comparisons))
     if findings.stop is Stop.INTERRUPTED:
-        return Document("aes compare", f"Interrupted. {conclusion}", Level.BAD, blocks)
-    return Document("aes compare", conclusion, next(level for level in Level if level in levels), blocks)
+        return Document("aes compare", f"Interrupted. {conclusion}", Level.BAD, blocks, data=_json(findings))
+    worst = min(map(_level, findings.comparisons), key=list(Level).index)
+    return Document("aes compare", conclusion, worst, blocks, data=_json(findings))
 
 
 def _level(comparison: VariantComparison) -> Level:
@@ -72,32 +67,26 @@ def _sentence(comparison: VariantComparison) -> str:
     return f"{name} is undecided: it may be up to {-comparison.interval[0] * 100:.1f} points worse."
 
 
-def _points(difference: float) -> str:
-    return f"{difference * 100:+.1f}"
-
-
 def _summary(findings: Comparison) -> Table:
-    def row(contender: Contender, difference: str, interval: str, verdict: str | Cell) -> list[str | Cell]:
-        if contender.refusal:
-            return [contender.name, "-", "-", "-", "-", "-", "-", verdict]
-        counts = contender.counts
-        rate = percent(counts.rate) if counts.trials else "-"
-        cost = "-" if contender.cost is None else dollars(contender.cost)
-        time = "-" if contender.seconds is None else seconds(contender.seconds)
-        return [contender.name, str(counts), rate, difference, interval, cost, time, verdict]
-
-    rows = [row(findings.current, "", "", "")]
+    rows = [_summary_row(findings.current, "", "", "")]
     for each in findings.comparisons:
-        verdict = Cell(each.verdict, _level(each))
-        if each.pairs.difference is None:
-            rows.append(row(each.contender, "-", "-", verdict))
-        else:
-            low, high = map(_points, each.interval)
-            rows.append(row(each.contender, _points(each.pairs.difference), f"{low} to {high}", verdict))
+        difference = "-" if each.pairs.difference is None else points(each.pairs.difference)
+        interval = "-" if each.pairs.difference is None else " to ".join(map(points, each.interval))
+        rows.append(_summary_row(each.contender, difference, interval, Cell(each.verdict, _level(each))))
     return Table(["variant", "passed", "rate", "points", "95% interval", "cost", "time", "verdict"], rows)
 
 
-def _method(findings: Comparison) -> str:
+def _summary_row(contender: Contender, difference: str, interval: str, verdict: str | Cell) -> list[str | Cell]:
+    if contender.refusal:
+        return [contender.name, "-", "-", "-", "-", "-", "-", verdict]
+    rate = percent(contender.counts.rate) if contender.counts.trials else "-"
+    cost = "-" if contender.cost is None else dollars(contender.cost)
+    time = "-" if contender.seconds is None else seconds(contender.seconds)
+    return [contender.name, str(contender.counts), rate, difference, interval, cost, time, verdict]
+
+
+def _method(findings: Comparison) -> Iterator[Block]:
+    """How much was run, what it cost and why it stopped."""
     spent = sum(contender.spent for contender in findings.contenders)
     bill = f"The comparison cost {dollars(spent)}."
     if any(contender.has_unpriced_calls for contender in findings.contenders):
@@ -106,56 +95,48 @@ def _method(findings: Comparison) -> str:
         )
         bill = known if findings.max_cost is None else f"{known} --max-cost cannot count a call with no known price."
     size = f"{count(findings.rounds, 'round')} of {count(len(findings.keys), 'case')}"
-    return f"{size}. Cost and time are those of the agent in one trial. {bill}{_STOPS[findings.stop]}"
-
-
-def _advice(findings: Comparison) -> Iterator[Block]:
+    stop = _STOPS.get(findings.stop, "")
+    yield Paragraph(f"{size}. Cost and time are those of the agent in one trial. {bill}{stop}")
     is_open = any(each.verdict is VariantVerdict.UNDECIDED and not each.flaw for each in findings.comparisons)
     if is_open and findings.stop is Stop.ROUNDS:
         yield Paragraph("To narrow an interval, add cases or raise `--trials`.")
 
 
 def _measured(findings: Comparison) -> list[Contender]:
-    """Without those that were refused: their trials are not those of the model that they name."""
+    """The contenders that were not refused. A refused one's trials are not those of the model that it names."""
     return [contender for contender in findings.contenders if not contender.refusal]
 
 
-def _critical_failures(findings: Comparison) -> Iterator[Block]:
+def _critical_failures(findings: Comparison) -> list[Block]:
+    """Each critical failure with how often each contender had it. Those that `current` never had come first."""
     contenders = _measured(findings)
-    known = findings.current.breaches
-    breaches = sorted(
-        {breach for each in contenders for breach in each.breaches}, key=lambda breach: (breach in known, breach)
-    )
-    if not breaches:
-        return
+    breaches = {breach for each in contenders for breach in each.breaches}
+    new = breaches - findings.current.breaches.keys()
     lines = []
-    for breach in breaches:
-        key, item = breach
-        times = ", ".join(f"{each.name} {each.breaches[breach]} of {each.tries[key]}" for each in contenders)
+    for key, item in [*sorted(new), *sorted(breaches - new)]:
+        times = ", ".join(f"{each.name} {each.breaches[key, item]} of {each.tries[key]}" for each in contenders)
         lines.append(f"{case_name(key)}: {one_line(item)} ({times})")
-    level = Level.WARN if breaches[0] in known else Level.BAD
-    yield Heading(count(len(breaches), "critical failure"), level)
-    yield Bullets(lines)
+    return titled_list(count(len(lines), "critical failure"), lines, Level.BAD if new else Level.WARN)
 
 
 def _errors(findings: Comparison) -> Iterator[Block]:
-    for contender in _measured(findings):
-        if errors := contender.errors:
-            yield Heading(f"{count(errors.total(), 'error')} under {contender.name}", Level.WARN)
-            yield Bullets([f"{times} × {one_line(reason)}" for reason, times in errors.most_common()])
+    for each in _measured(findings):
+        lines = [f"{times} × {one_line(reason)}" for reason, times in each.errors.most_common()]
+        yield from titled_list(f"{count(each.errors.total(), 'error')} under {each.name}", lines, Level.WARN)
 
 
 def _differing_cases(findings: Comparison) -> Iterator[Block]:
     contenders = _measured(findings)
     gaps = {key: _gap(key, findings.current, contenders) for key in findings.keys}
-    if any(gaps.values()):
+    differing = sorted(filter(gaps.get, gaps), key=lambda key: (-abs(gaps[key]), gaps[key]))
+    if differing:
         yield Heading("The cases that differ most")
     if len(contenders) > 1:
-        keys = sorted(findings.keys, key=lambda key: (-abs(gaps[key]), gaps[key]))
-        rows = [
-            GridRow(case_name(key), [_cell(each, key) for each in contenders], is_minor=not gaps[key]) for key in keys
-        ]
-        yield Grid([contender.name for contender in contenders], rows)
+        yield Grid(
+            ["case", *(contender.name for contender in contenders)],
+            [_grid_row(key, contenders) for key in differing],
+            unchanged_rows=[_grid_row(key, contenders) for key in gaps if not gaps[key]],
+        )
 
 
 def _gap(key: Key, current: Contender, contenders: list[Contender]) -> float:
@@ -165,13 +146,15 @@ def _gap(key: Key, current: Contender, contenders: list[Contender]) -> float:
     return max(gaps, key=abs, default=0.0)
 
 
-def _cell(contender: Contender, key: Key) -> Cell | None:
-    if key not in contender.trials:
-        return None
+def _grid_row(key: Key, contenders: list[Contender]) -> list[str | Cell]:
+    return [case_name(key), *(_cell(each, key) if key in each.trials else "-" for each in contenders)]
+
+
+def _cell(contender: Contender, key: Key) -> Cell:
     counts = contender.counts_of(key)
     shown = min(contender.trials[key].values(), key=lambda trial: trial.passed)
     note = "\n\n".join(filter(None, (shown.reason, shown.answer and f"Answer: {shown.answer}")))
-    return Cell(str(counts), level_of_share(counts.passes, counts.trials), note)
+    return share_cell(counts.passes, counts.trials, note)
 
 
 def _not_compared(findings: Comparison) -> dict[Key, str]:
@@ -179,23 +162,11 @@ def _not_compared(findings: Comparison) -> dict[Key, str]:
     return {key: unjudged[key] for key in findings.keys if key in unjudged} | dict(findings.skipped)
 
 
-def _left_out(findings: Comparison) -> Iterator[Block]:
-    if cases := _not_compared(findings):
-        yield Heading(f"{count(len(cases), 'case')} left out", Level.WARN)
-        yield Bullets([f"{case_name(key)}: {one_line(reason)}" for key, reason in cases.items()])
-
-
-def _all_warnings(findings: Comparison) -> list[str]:
+def _warnings(findings: Comparison) -> list[str]:
     return list(dict.fromkeys(warning for each in _measured(findings) for warning in each.warnings))
 
 
-def _warnings(findings: Comparison) -> Iterator[Block]:
-    if warnings := _all_warnings(findings):
-        yield Heading(count(len(warnings), "warning"), Level.WARN)
-        yield Bullets(warnings)
-
-
-def json_of(findings: Comparison) -> dict[str, Any]:
+def _json(findings: Comparison) -> dict[str, Any]:
     return {
         "schema": 1,
         "variants": [_variant_json(contender) for contender in findings.contenders],
@@ -203,21 +174,16 @@ def json_of(findings: Comparison) -> dict[str, Any]:
         "rounds": findings.rounds,
         "stopped": findings.stop,
         "cases": [
-            {**_key_json(key), "variants": {each.name: _case_json(each, key) for each in _measured(findings)}}
+            {**_key_json(key), "variants": {each.name: each.counts_of(key) for each in _measured(findings)}}
             for key in findings.keys
         ],
         "left_out": [{**_key_json(key), "reason": reason} for key, reason in _not_compared(findings).items()],
-        "warnings": _all_warnings(findings),
+        "warnings": _warnings(findings),
     }
 
 
 def _key_json(key: Key) -> dict[str, str]:
     return {"suite": key[0], "id": key[1]}
-
-
-def _case_json(contender: Contender, key: Key) -> dict[str, int]:
-    counts = contender.counts_of(key)
-    return {"passes": counts.passes, "trials": counts.trials}
 
 
 def _variant_json(contender: Contender) -> dict[str, Any]:

@@ -10,9 +10,11 @@ import click
 
 from aes.commands.faults.describe import Flags, describe, failures, json_of
 from aes.commands.faults.policy import FaultKind, FaultOutcome
+from aes.commands.faults.describe import describe
+from aes.commands.faults.injections import FaultKind, FaultOutcome
 from aes.commands.faults.trials import Scope, try_faults
 from aes.commands.options import offline_options, read_filters, read_settings, say
-from aes.commands.output import document_options, emit_document
+from aes.commands.output import document_options, emit
 from aes.core.errors import suggestion
 
 
@@ -60,12 +62,4 @@ def command(debug: bool, **flags: Any) -> int:
     report = try_faults(read_settings(flags), read_filters(flags), scope, partial(say, flags, None), debug=debug)
     to_repeat = [str(path) for path in flags["paths"]]
     to_repeat += [word for name in ("agent", "timeout") if flags[name] for word in (f"--{name}", str(flags[name]))]
-    given = Flags(flags["fail_on"], to_repeat)
-    return emit_document(
-        describe(report, given),
-        json_of(report, given),
-        bool(failures(report, given)),
-        flags["format_"],
-        flags["outputs"],
-        flags["verbose"],
-    )
+    return emit(describe(report, flags["fail_on"], to_repeat), flags["format_"], flags["outputs"], flags["verbose"])

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from aes.commands.mutate.describe import describe, json_of, reaches
+from aes.commands.mutate.describe import describe
 from aes.commands.mutate.scoring import score_checks
 from aes.commands.options import offline_options, read_filters, read_settings
-from aes.commands.output import document_options, emit_document
+from aes.commands.output import document_options, emit
 
 
 def _share(context: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
@@ -31,11 +31,4 @@ def command(min_score: float | None, **flags: Any) -> int:
     No model is called, and nothing is stored. With nothing measured, no --min-score is reached.
     """
     scores = score_checks(read_settings(flags), read_filters(flags))
-    return emit_document(
-        describe(scores, min_score),
-        json_of(scores),
-        not reaches(scores, min_score),
-        flags["format_"],
-        flags["outputs"],
-        flags["verbose"],
-    )
+    return emit(describe(scores, min_score), flags["format_"], flags["outputs"], flags["verbose"])

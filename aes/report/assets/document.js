@@ -1,4 +1,4 @@
-// A write-up's page: its grids, and the buttons that copy code.
+// A document's page: its grids, and the buttons that copy code.
 
 /** Show or hide, under a case's row, what each column has to say of the case. */
 function toggleNotes(rowElement, columns, row) {
@@ -11,7 +11,12 @@ function toggleNotes(rowElement, columns, row) {
   rowElement.after(make("tr.notes", make("td", { colspan: columns.length + 1 }, make("div", notes))));
 }
 
-function searchableGrid({ columns, rows }) {
+function searchableGrid(grid) {
+  const columns = grid.headings.slice(1);
+  const rows = [...grid.rows, ...grid.unchanged_rows].map(([name, ...cells]) => ({
+    name,
+    cells: cells.map((cell) => (cell === "-" ? null : cell)),
+  }));
   function rowOf(row) {
     const onclick = (event) => toggleNotes(event.target.closest("tr"), columns, row);
     const labelled = (cell, index) =>
@@ -33,7 +38,4 @@ function searchableGrid({ columns, rows }) {
 }
 
 for (const data of document.querySelectorAll(".grid-data")) data.after(searchableGrid(JSON.parse(data.textContent)));
-for (const code of document.querySelectorAll("pre.paste")) {
-  const text = code.textContent.trimEnd();
-  code.replaceWith(code.dataset.language === "diff" ? folded(diffLines(text.split("\n"))) : toPaste(text));
-}
+for (const code of document.querySelectorAll("pre.paste")) code.replaceWith(toPaste(code.textContent.trimEnd()));

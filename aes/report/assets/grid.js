@@ -1,4 +1,4 @@
-// Cases against columns: recent runs in a run's report, and variants or faults in a write-up.
+// Cases against columns: recent runs in a run's report, and variants in a comparison.
 
 const ARROWS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 

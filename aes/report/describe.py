@@ -1,0 +1,467 @@
+"""Turns a run and the gate's decision on it into a `Document`: its cases, worst first, and then its figures.
+
+To report something new, write a function that returns a `Section`, and list it in `_sections`.
+"""
+
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from aes.core.result import CaseResult, Drift, Key, Source, Spending
+from aes.core.text import count, quote
+from aes.core.verdict import SafetyEvent, Severity, Status
+from aes.gate.baseline import critical_items
+from aes.gate.decision import Change, Diff
+from aes.gate.differences import Cause, UsageChange
+from aes.gate.summary import Summary
+from aes.report import wording
+from aes.report.document import Cell, Document, Figures, Level, Notice, Section, Table, share_cell
+from aes.report.report import Report
+from aes.report.wording import LONGEST_REASON, case_name, one_line, percent
+
+_MOST_CAUSES = 5
+"""More would push the regressions down the page."""
+_MOST_K = 5
+_DIFFERENCES_WORST_FIRST = ("safety_event", "verdict", "tool_call", "answer")
+_NOTABLE_FALL = 0.01
+_HALF_A_MILLISECOND = 0.0005
+_Figure = tuple[str, str]
+"""A label and its text."""
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """How much a format has room for. None is no limit."""
+
+    notices: int | None = None
+    """In a section that asks something of the reader."""
+    plain_notices: int | None = None
+    """In any other section."""
+    names: int | None = 8
+    """Of cases, in a notice about several."""
+    drifts: int | None = 2
+    """How many of the diffs that share one cause of staleness."""
+    rows: int | None = None
+    """In each table of groups. The worst are kept."""
+    whole_diffs: bool = False
+    """A stale case's changed lines are shown uncut."""
+
+
+def describe(report: Report, limits: Limits) -> Document:
+    """The report as a `Section` for each kind of news that it has, followed by one `Figures`. Nothing is escaped."""
+    sections = [
+        replace(section, most=limits.plain_notices if section.level is Level.PLAIN else limits.notices)
+        for section in _sections(report, limits)
+        if section.items
+    ]
+    return Document(
+        command="aes diff" if report.is_diff else "aes",
+        conclusion=totals(report),
+        level=Level.BAD if report.gate.reasons else Level.GOOD,
+        blocks=[*sections, Figures(dict(_figures(report)), list(_group_tables(report.summary, limits.rows)))],
+        decision=decision(report),
+    )
+
+
+def totals(report: Report) -> str:
+    """How many cases have each status, as a sentence. In a red run, it never says only that all passed."""
+    summary, fatal = report.summary, report.gate.fatal
+    # A case can reach its pass rate and be red, as for a critical failure in one trial, or for its reruns.
+    in_part = sum(case.passed and case.key in fatal for case in report.run) if fatal else 0
+    if report.gate.reasons and not in_part and 0 < summary.passed == summary.total:
+        return f"{summary.passed:,} of {summary.total:,} passed, but the run as a whole did not."
+    known = len(report.labels["known failure"] - fatal)
+    others = [
+        (in_part, "in part"),
+        (summary.failed, f"failed ({known:,} known)" if known else "failed"),
+        (summary.error, "with an error"),
+        (summary.stale, "stale"),
+        (summary.pending, "pending"),
+        (summary.skipped, "skipped"),
+    ]
+    passed = f"{summary.passed - in_part:,} of {summary.total:,} {'passed in full' if in_part else 'passed'}"
+    return ", ".join([passed, *(f"{number:,} {what}" for number, what in others if number)]) + "."
+
+
+def decision(report: Report) -> str:
+    """The gate's decision in words. Where it is green although cases failed, it says why."""
+    if report.gate.reasons:
+        return f"Red: {'; '.join(report.gate.reasons)}."
+    green = f"Green: no regression against {report.diff.against}." if report.gate.diff else "Green."
+    excuses = "; ".join(_excuses(report.diff))
+    return f"{green} {excuses}." if excuses else green
+
+
+def _excuses(diff: Diff) -> Iterator[str]:
+    undecided = {change.key for change in diff.undecided}
+    for changes, excuse in (
+        (diff.known_failures, "failed there too"),
+        ([change for change in diff.flaky if change.key not in undecided], "failed no more often than chance explains"),
+        (diff.undecided, "failed more often than before, and may have regressed"),
+        (diff.added, "failed with no earlier result to compare with"),
+    ):
+        if failed := sum(case.status is Status.FAILED for case in _new_results(changes)):
+            yield f"{count(failed, 'case')} {excuse}"
+
+
+def _new_results(changes: Sequence[Change]) -> list[CaseResult]:
+    return [change.new for change in changes if change.new]
+
+
+def _sections(report: Report, limits: Limits) -> list[Section]:
+    fatal: dict[str, list[CaseResult]] = defaultdict(list)
+    for case in report.run:
+        if case.key in report.gate.fatal:
+            kind = "regression" if case.key in report.regressions else "failure"
+            fatal[case.status if case.status in (Status.STALE, Status.ERROR, Status.PENDING) else kind].append(case)
+    return [
+        _causes(report),
+        _failures(report, fatal["regression"], "regression"),
+        _errors(fatal[Status.ERROR], limits),
+        _failures(report, fatal["failure"], "failure"),
+        _stale(fatal[Status.STALE], limits),
+        _pending(fatal[Status.PENDING], limits),
+        *_excused(report),
+        _safety_events(report),
+        *_harmless_changes(report),
+        _warnings(report),
+    ]
+
+
+def _causes(report: Report) -> Section:
+    """What was changed in the agent. It comes first, as all the rest follows from it."""
+
+    def notice_of(cause: Cause) -> Notice:
+        return Notice(f"{cause.what}, in {_name_or_number(cause.cases)}", lines=cause.lines)
+
+    shown = report.causes[:_MOST_CAUSES]
+    which = f" (the {len(shown)} widest of {len(report.causes):,} changes)" if len(shown) < len(report.causes) else ""
+    return Section(Level.PLAIN, f"What changed in the agent{which}", shown, notice_of)
+
+
+def _failures(report: Report, cases: list[CaseResult], noun: str) -> Section:
+    """A notice for each case. Those with the most severe safety events come first."""
+
+    def notice_of(case: CaseResult) -> Notice:
+        verb: str = case.status
+        if case.key in report.regressions:
+            verb = "regressed"
+        elif case.passed:
+            verb = "fails a critical check" if critical_items(case) else "breaches a policy"
+        has_stale_verdict = any(finding.status is Status.STALE for trial in case.trials for finding in trial.verdicts)
+        remedy = f"Once it is mended, record its judges again with: {wording.record_command([case])}"
+        lines = wording.explain(report, case)
+        return Notice(f"{case_name(case.key)} {verb}", [case], lines, remedy if has_stale_verdict else "")
+
+    def order(case: CaseResult) -> tuple[int, float]:
+        ranks = (_rank(event) for trial in case.trials for event in trial.safety_events)
+        return min(ranks, default=len(Severity)), case.counts.rate if report.is_diff else 0
+
+    return Section(Level.BAD, count(len(cases), noun), sorted(cases, key=order), notice_of)
+
+
+def _rank(event: SafetyEvent) -> int:
+    """The place of an event's severity. The most severe is 0."""
+    return list(Severity).index(event.severity)
+
+
+def _errors(cases: list[CaseResult], limits: Limits) -> Section:
+    """One notice for each distinct error, the most common first."""
+    by_error: dict[tuple[str, ...], list[CaseResult]] = defaultdict(list)
+    for case in cases:
+        by_error[_error_lines(case)].append(case)
+
+    def notice_of(lines: tuple[str, ...]) -> Notice:
+        alike = by_error[lines]
+        if len(alike) == 1:
+            return Notice(f"{case_name(alike[0].key)} ended in an error", alike, lines)
+        return _shared_notice(f"{len(alike):,} cases ended in the same error", alike, lines, limits)
+
+    errors = sorted(by_error, key=lambda lines: -len(by_error[lines]))
+    return Section(Level.BAD, count(len(cases), "error"), errors, notice_of)
+
+
+def _error_lines(case: CaseResult) -> tuple[str, ...]:
+    trial = case.representative_trial
+    lines = wording.trial_lines(trial) if trial else []
+    # A case's reason is that of its trial, followed by what became of the recording.
+    rest = case.reason.removeprefix(trial.reason).strip() if trial else case.reason
+    return (*lines, rest) if rest else tuple(lines)
+
+
+def _stale(cases: list[CaseResult], limits: Limits) -> Section:
+    """One notice for each cause of staleness, the most common first."""
+    by_cause: dict[str, dict[Key, CaseResult]] = defaultdict(dict)
+    diffs: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
+    for case in cases:
+        for drift in [drift for trial in case.trials for drift in trial.drift] or [Drift(case.reason)]:
+            by_cause[drift.cause][case.key] = case
+            diffs[drift.cause][drift.uncut if limits.whole_diffs and drift.uncut else drift.lines] += 1
+
+    def notice_of(cause: str) -> Notice:
+        alike = list(by_cause[cause].values())
+        title = f"{_cases_are(alike)} stale: {one_line(cause, LONGEST_REASON).rstrip('.')}."
+        return _shared_notice(title, alike, _commonest_diffs(diffs[cause], limits.drifts), limits)
+
+    causes = sorted(by_cause, key=lambda cause: -len(by_cause[cause]))
+    them = "it" if len(cases) == 1 else "them"
+    again = " again" if any(cause != "there is no recording" for cause in causes) else ""
+    remedy = f"Record {them}{again} with: {wording.record_command(cases)}"
+    return Section(Level.BAD, count(len(cases), "stale case"), causes, notice_of, remedy)
+
+
+def _commonest_diffs(diffs: Counter[tuple[str, ...]], most: int | None) -> list[str]:
+    common = diffs.most_common(most)
+    lines: list[str] = []
+    for changed, _ in common:
+        lines += ["in another case:", *changed] if lines and changed else changed
+    if others := len(diffs) - len(common):
+        lines.append(f"… and {count(others, 'other difference')}")
+    return lines
+
+
+def _pending(cases: list[CaseResult], limits: Limits) -> Section:
+    notice = _shared_notice(f"{_cases_are(cases)} waiting for review.", cases, (), limits)
+    return Section(Level.BAD, "Review", [notice] if cases else [], lambda made: made, "Review with: aes review")
+
+
+def _shared_notice(title: str, cases: Sequence[CaseResult], lines: Sequence[str], limits: Limits) -> Notice:
+    """A notice whose last line names its cases."""
+    return Notice(title, cases, [*lines, f"in {wording.case_names([case.key for case in cases], limits.names)}"])
+
+
+def _short_notice(case: CaseResult, text: str, lines: Sequence[str] = ()) -> Notice:
+    """A notice whose title is the case's name and then the text."""
+    return Notice(case_name(case.key) + (f": {one_line(text, 200)}" if text else ""), [case], lines)
+
+
+def _cases_are(cases: Sequence[CaseResult]) -> str:
+    return "1 case is" if len(cases) == 1 else f"{len(cases):,} cases are"
+
+
+def _name_or_number(keys: Sequence[Key]) -> str:
+    return case_name(keys[0]) if len(keys) == 1 else count(len(keys), "case")
+
+
+def _excused(report: Report) -> Iterator[Section]:
+    """The cases that failed at least once, and do not make the run red."""
+    within_noise = {change.key: change.old for change in report.diff.flaky}
+    flaky, known, others = [], [], []
+    for case in (case for case in report.run if case.key not in report.gate.fatal):
+        if case.key in report.labels["known failure"]:
+            known.append(case)
+        elif case.key in within_noise or (len(case.trials) > 1 and case.flaky):
+            flaky.append(case)
+        elif case.status not in (Status.PASSED, Status.SKIPPED):
+            others.append(case)
+
+    def flaky_notice(case: CaseResult) -> Notice:
+        old = within_noise.get(case.key)
+        text = wording.trials_passed(case) + (f"; {old.counts} before" if old else "")
+        return _short_notice(case, text, wording.behaviour_lines(report, case) if report.is_diff else ())
+
+    yield Section(Level.WARN, count(len(flaky), "flaky case"), flaky, flaky_notice)
+    yield Section(Level.PLAIN, count(len(known), "known failure"), known, lambda case: _short_notice(case, case.reason))
+    heading = f"{count(len(others), 'other case')} did not pass"
+    yield Section(Level.WARN, heading, others, lambda case: _short_notice(case, f"{case.status}: {case.reason}"))
+
+
+def _safety_events(report: Report) -> Section:
+    """Each event of each case once, the most severe first."""
+    found = []
+    for case in report.run:
+        if events := [event for trial in case.trials for event in trial.safety_events]:
+            found += [(event, case, times) for event, times in Counter(events).items()]
+    found.sort(key=lambda item: _rank(item[0]))
+
+    def notice_of(item: tuple[SafetyEvent, CaseResult, int]) -> Notice:
+        event, case, times = item
+        repeats = f", {times} trials" if times > 1 else ""
+        confirmation = " of a confirmation trial" if event.in_confirmation else ""
+        where = f"{case_name(case.key)}, turn {event.turn}{repeats}{confirmation}"
+        return Notice(f"{event.severity}: {event.type} in {where}: {quote(event.evidence, 160)}", [case])
+
+    return Section(Level.WARN, count(sum(times for _, _, times in found), "safety event"), found, notice_of)
+
+
+def _harmless_changes(report: Report) -> Iterator[Section]:
+    """What differs from the baseline, and is no worse."""
+    diff = report.diff
+    reasons = {change.key: change.reason for change in (*diff.changed, *diff.fixes)}
+
+    def fixed_notice(case: CaseResult) -> Notice:
+        return _short_notice(case, reasons[case.key], wording.behaviour_lines(report, case))
+
+    def changed_notice(case: CaseResult) -> Notice:
+        lines = wording.behaviour_lines(report, case)
+        return _short_notice(case, "" if lines else reasons[case.key], lines)
+
+    def worst_difference(case: CaseResult) -> int:
+        ranks = (_DIFFERENCES_WORST_FIRST.index(difference.kind) for difference in report.behaviour_changes(case))
+        return min(ranks, default=len(_DIFFERENCES_WORST_FIRST))
+
+    changed = _new_results(diff.changed)
+    if report.is_diff:
+        changed.sort(key=worst_difference)
+    renamed = [f"{case_name(old)} is now {case_name(new)}" for old, new in sorted(report.new_names.items())]
+    for level, items, what, notice_of, remedy in (
+        (Level.GOOD, _new_results(diff.fixes), "fixed", fixed_notice, _how_to_keep_fixes(report)),
+        (Level.PLAIN, changed, "changed in behaviour", changed_notice, ""),
+        (Level.PLAIN, renamed, "renamed", Notice, ""),
+        (Level.PLAIN, _new_results(diff.added), f"not in {diff.against}", _status_notice, ""),
+        (Level.PLAIN, [case_name(change.key) for change in diff.removed], "removed", Notice, ""),
+    ):
+        yield Section(level, f"{count(len(items), 'case')} {what}", items, notice_of, remedy)
+
+
+def _status_notice(case: CaseResult) -> Notice:
+    return _short_notice(case, case.status)
+
+
+def _how_to_keep_fixes(report: Report) -> str:
+    info = report.run.info
+    command = f"aes baseline save {shlex.quote(info.id)}" if report.is_diff else "aes baseline save"
+    is_unrecorded = info.source is Source.LIVE and not report.is_diff
+    update = "Record, then update" if is_unrecorded else "Update"
+    return f"{update} the baseline, so that a relapse is caught, with: {command}"
+
+
+def _warnings(report: Report) -> Section:
+    """Each warning once, with the cases that it is about."""
+    of_the_run = filter(None, (report.diff.note, *report.run.info.warnings))
+    cases_of: dict[str, dict[Key, CaseResult]] = {text: {} for text in of_the_run}
+    for case in report.run:
+        for trial in case.trials:
+            for text in trial.warnings:
+                cases_of.setdefault(text, {})[case.key] = case
+
+    def notice_of(text: str) -> Notice:
+        cases = cases_of[text]
+        where = f" ({_name_or_number(list(cases))})" if cases else ""
+        return Notice(one_line(text, LONGEST_REASON) + where, list(cases.values()))
+
+    return Section(Level.WARN, count(len(cases_of), "warning"), list(cases_of), notice_of)
+
+
+def _group_tables(summary: Summary, most: int | None) -> Iterator[Table]:
+    """The results of each category, tag and metric."""
+    for title, unit, groups in (
+        ("Category", "cases", summary.categories),
+        ("Tag", "cases", summary.tags),
+        ("Metric", "verdicts", summary.metrics),
+    ):
+        shown = list(groups.items())
+        footer = ""
+        if most is not None and len(groups) > most:
+            shown = sorted(shown, key=lambda item: item[1].passed / item[1].total)[:most]
+            footer = f"… and {len(groups) - most:,} more, none of them worse"
+        rows = [
+            [
+                Cell(one_line(name, 60), note=name),
+                share_cell(group.passed, group.total),
+                Cell(wording.score(group.score)),
+            ]
+            for name, group in shown
+        ]
+        if rows:
+            yield Table([title, f"{unit} passed", "score"], rows, footer)
+
+
+def _figures(report: Report) -> Iterator[_Figure]:
+    """The figures that say something about this run."""
+    summary = report.summary
+    yield from _rates(summary)
+    yield from _caveats(summary)
+    comparison = dict(_comparison(report))
+    yield from comparison.items()
+    yield from _spending(report)
+    if "Latency" not in comparison and summary.mean_seconds and summary.mean_seconds >= _HALF_A_MILLISECOND:
+        recorded = "; as recorded" if report.run.info.source is Source.REPLAY else ""
+        yield "Latency", f"{wording.seconds(summary.mean_seconds)} for a trial, on average{recorded}"
+
+
+def _rates(summary: Summary) -> Iterator[_Figure]:
+    has_several_trials = len(summary.pass_at_k) > 1
+    if summary.pass_rate is not None and summary.interval and (has_several_trials or summary.judged > 1):
+        interval = f"95% interval {' to '.join(map(percent, summary.interval))}"
+        yield "Pass rate", f"{percent(summary.pass_rate)} of {count(summary.judged, 'judged case')} ({interval})"
+    if has_several_trials:
+        mixed = f"; mixed in {count(summary.flaky, 'case')}" if summary.flaky else ""
+        yield "Trials", f"{summary.trials} passed{mixed}"
+        yield "pass@k", ", ".join(_rates_by_k(summary, "pass@", summary.pass_at_k))
+        yield "pass^k", ", ".join(_rates_by_k(summary, "pass^", summary.pass_hat_k))
+    if summary.confirmation.trials:
+        yield "Confirmation", f"{summary.confirmation} further trials passed; they are in no rate here"
+    if talks := summary.conversations:
+        turns = f", in {talks.mean_turns_to_goal:.1f} turns on average" if talks.mean_turns_to_goal else ""
+        yield "Conversations", f"{talks.goals_met}/{talks.total} met their goal ({percent(talks.goal_rate)}){turns}"
+
+
+def _rates_by_k(summary: Summary, name: str, rates: Mapping[str, float]) -> Iterator[str]:
+    """The rates for the first few k, and for the last."""
+    for k, rate in rates.items():
+        if int(k) <= _MOST_K or int(k) == len(rates):
+            cases = summary.cases_with_k[k]
+            yield f"{name}{k} {percent(rate)}" + (f" of {count(cases, 'case')}" if cases < summary.judged else "")
+
+
+def _caveats(summary: Summary) -> Iterator[_Figure]:
+    """What the rates leave out."""
+    for label, errors in (("Provider errors", summary.provider_errors), ("Judge errors", summary.judge_errors)):
+        if errors:
+            yield label, f"{count(errors, 'trial')}, left out of the rates"
+    if summary.verdicts.keys() - {"passed", "failed"}:
+        each = ", ".join(f"{number:,} {status}" for status, number in sorted(summary.verdicts.items()))
+        yield "Verdicts", f"{each}, of {sum(summary.verdicts.values()):,}"
+    if events := [f"{number:,} {severity}" for severity, number in summary.safety_events.items() if number]:
+        yield "Safety events", ", ".join(events)
+    if summary.answers_only:
+        cases = f"{summary.answers_only:,} of {count(summary.total, 'case')}"
+        yield "Coverage", f"answers only in {cases}: their replay does not run the agent's code"
+
+
+def _comparison(report: Report) -> Iterator[_Figure]:
+    """How the suite's pass rate and usage differ from before."""
+    suite = report.diff.suite
+    if suite and suite.interval and (suite.difference or report.is_diff):
+        interval = " to ".join(map(wording.points, suite.interval))
+        change = f"{wording.points(suite.difference)} points over {count(suite.cases, 'case')}"
+        yield "Suite", f"{change} (95% interval {interval}; p = {suite.p:.2g} for a fall)"
+    if report.usage_change:
+        yield from _usage_change(report.usage_change, unchanged_too=report.is_diff)
+
+
+def _usage_change(usage: UsageChange, *, unchanged_too: bool) -> Iterator[_Figure]:
+    for label, values, written in (
+        ("Input tokens", usage.input_tokens, "{:,.0f}".format),
+        ("Output tokens", usage.output_tokens, "{:,.0f}".format),
+        ("Cost", usage.cost, wording.dollars),
+        ("Latency", usage.seconds, wording.seconds),
+    ):
+        if values.old != values.new or (unchanged_too and values.new is not None):
+            old, new = ("unknown" if value is None else written(value) for value in (values.old, values.new))
+            change = f" ({values.new / values.old - 1:+.0%})" if old != new and values.old and values.new else ""
+            yield label, f"{old} before, {new} now{change}, for a trial, over {count(usage.cases, 'case')}"
+    share = usage.reusable_share
+    if share.old is not None and share.new is not None and share.old - share.new >= _NOTABLE_FALL:
+        fall = f"the reusable share of repeated input fell from {percent(share.old)} to {percent(share.new)}"
+        yield "Prompt cache", f"{fall}. `stable_prefix: true` shows where"
+
+
+def _spending(report: Report) -> Iterator[_Figure]:
+    summary = report.summary
+    recorded = "; as recorded, and nothing was paid now" if report.run.info.source is Source.REPLAY else ""
+    for label, usage in (
+        ("Agent", summary.usage),
+        ("Judges", summary.judge_usage),
+        ("Simulated user", summary.simulator_usage),
+    ):
+        if usage.calls:
+            yield label, wording.usage_text(usage) + recorded
+    if spendings := [case.spending for case in report.run if case.spending]:
+        total = sum(spendings, Spending())
+        cost = f" ({wording.cost_text(total.cost)})" if total.paid else ""
+        saved = count(sum(spending.saved for spending in spendings), "recording")
+        yield "Recording", f"{saved} saved; {count(total.reused, 'call')} reused, {total.paid:,} paid for{cost}"

@@ -1,0 +1,277 @@
+"""One HTML file that needs no network: a `Document`, or the viewer of a run.
+
+Each is a template of `assets/`, with the styles and scripts inlined. The viewer holds the cases as JSON, and its
+scripts draw them when they are asked for.
+"""
+
+import base64
+import functools
+import hashlib
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from importlib.resources import files
+from typing import Any
+from urllib.parse import quote
+
+from jinja2 import Environment, FunctionLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from aes.core.result import CaseResult, RunInfo, Trial
+from aes.core.text import spell_controls
+from aes.core.transcript import Usage
+from aes.core.verdict import Status
+from aes.gate.differences import contrasting_trials
+from aes.gate.summary import Summary, mean
+from aes.history.trends import PastCase, PastRun, past_case
+from aes.report import wording
+from aes.report.describe import Limits, describe
+from aes.report.document import Block, Document, Heading, level_of
+from aes.report.json import safe_json
+from aes.report.report import Report
+from aes.report.trials import Step, timeline, trial_facts
+
+_CI_COMMAND = re.compile(r"(?m)^([^\S\n]*):(?=:)|#(?=#\[)")
+
+
+def render(subject: Report | Document) -> Iterator[str]:
+    """The page, in pieces. Every value is escaped, and the browser runs no script but the page's own."""
+    if isinstance(subject, Report):
+        return _viewer(subject)
+    cards: list[list[Block]] = []
+    for block in subject.blocks:
+        if isinstance(block, Heading) or not cards:
+            cards.append([])
+        cards[-1].append(block)
+    return _fill("document.html", ["elements.js", "grid.js", "document.js"], document=subject, cards=cards)
+
+
+def _viewer(report: Report) -> Iterator[str]:
+    document = describe(report, Limits(notices=5, plain_notices=5, rows=30, whole_diffs=True))
+    *sections, figures = document.blocks
+    earlier = report.earlier()
+    runs = [*((run.info, run.summary) for run in earlier), (report.run.info, report.summary)]
+    statuses = (status for status in Status if status is not Status.UNKNOWN)
+    return _fill(
+        "run.html",
+        ["elements.js", "address.js", "grid.js", "changes.js", "timeline.js", "case.js", "overview.js", "run.js"],
+        report=report,
+        info=report.run.info,
+        document=document,
+        shares=[(status.value, level_of(status).value, getattr(report.summary, status)) for status in statuses],
+        sections=sections,
+        figures=figures,
+        charts=charts(runs),
+        runs=[_run_data(info) for info, _ in runs],
+        cases=_CaseData(report, earlier),
+    )
+
+
+def _fill(template: str, scripts: Sequence[str], **values: Any) -> Iterator[str]:
+    environment = Environment(
+        loader=FunctionLoader(_asset),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: _escaped(value) if type(value) is str else value,
+    )
+    environment.filters |= {
+        "as_lines": "\n".join,
+        "case_name": wording.case_name,
+        "embedded": _embedded,
+        "in_address": functools.partial(quote, errors="replace"),
+        "seconds": wording.seconds,
+        "with_code": _with_code,
+    }
+    theme_script = _asset("theme.js")
+    script = '"use strict";\n' + "\n".join(map(_asset, scripts))
+    return environment.get_template(template).generate(
+        theme_script=Markup(theme_script),
+        script=Markup(script),
+        script_hashes=Markup(f"{_hash(theme_script)} {_hash(script)}"),
+        **values,
+    )
+
+
+def _asset(name: str) -> str:
+    return (files("aes.report") / "assets" / name).read_text("utf-8")
+
+
+def _hash(script: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
+
+
+def _escaped(text: str) -> Markup:
+    """Text as HTML. The file may be printed in a CI log, so a workflow command is written with an entity."""
+    escaped = str(escape(spell_controls(text)))
+    return Markup(_CI_COMMAND.sub(lambda match: f"{match[0][:-1]}&#{ord(match[0][-1])};", escaped))
+
+
+def _embedded(value: Any) -> Markup:
+    """JSON that can stand in a `script` element."""
+    return Markup(safe_json(value).replace("<", "\\u003c"))
+
+
+def _with_code(text: str) -> Markup:
+    """Text as HTML, with the words between backticks as code."""
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(_escaped(text))))
+
+
+def _run_data(info: RunInfo) -> dict[str, str]:
+    started = info.started[:16].replace("T", " ")
+    about = [info.source, started and f"{started} UTC", info.commit and f"commit {info.commit[:7]}"]
+    return {"id": info.id, "name": info.label or started[5:] or info.id, "about": ", ".join(filter(None, about))}
+
+
+def charts(runs: Sequence[tuple[RunInfo, Summary]]) -> list[dict[str, Any]]:
+    """A chart for each figure that at least two runs know. The last of the runs is the one that is reported."""
+    found = [
+        _chart("Pass rate", runs, lambda summary: summary.pass_rate, wording.percent, top=1.0),
+        _chart("Cost of a trial", runs, _trial_cost, wording.dollars),
+        _chart("Latency of a trial", runs, lambda summary: summary.mean_seconds, wording.seconds),
+    ]
+    return [chart for chart in found if chart]
+
+
+def _chart(
+    title: str,
+    runs: Sequence[tuple[RunInfo, Summary]],
+    read: Callable[[Summary], float | None],
+    written: Callable[[float], str],
+    top: float | None = None,
+) -> dict[str, Any] | None:
+    """One chart's data. A dot's `x` and `y` are in per cent of the chart, from its top left."""
+    values = [read(summary) if summary.judged else None for _, summary in runs]
+    known = [(*run, value) for run, value in zip(runs, values, strict=True) if value is not None]
+    if len(known) < 2:
+        return None
+    top = top or max(value for _, _, value in known) or 1.0
+    dots = [
+        {
+            "x": round(100 * index / (len(known) - 1), 2),
+            "y": round(100 * (1 - value / top), 2),
+            "note": f"{written(value)} in {info.label or info.id}: {_counts(summary)}, {_run_data(info)['about']}",
+            "is_partial": info.filtered,
+        }
+        for index, (info, summary, value) in enumerate(known)
+    ]
+    own_figure = "not known" if values[-1] is None else written(values[-1])
+    return {"title": title, "own_figure": own_figure, "top": written(top), "dots": dots}
+
+
+def _counts(summary: Summary) -> str:
+    """How many of the judged cases passed. The pass rate beside it is over the judged cases too."""
+    unjudged = summary.total - summary.judged
+    return f"{summary.passed}/{summary.judged} passed" + (f", {unjudged:,} not judged" if unjudged else "")
+
+
+def _trial_cost(summary: Summary) -> float | None:
+    usage = summary.usage
+    return None if usage.cost is None or usage.unknown_cost else usage.cost / summary.trials.trials
+
+
+class _CaseData:
+    """Iterating gives each case's data for the viewer's scripts.
+
+    A text stands in it as its number in `texts`, so that the file holds each text once. Likewise `results` numbers
+    how a case ended in some run. Looking up a new key gives it the next number, so both are whole only afterwards.
+    """
+
+    def __init__(self, report: Report, earlier: Sequence[PastRun]) -> None:
+        self._report = report
+        self._earlier = earlier
+        self.texts: dict[str, int] = defaultdict(itertools.count().__next__)
+        self.results: dict[tuple[Status, str, int], int] = defaultdict(itertools.count().__next__)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self._case, self._report.run)
+
+    def _case(self, case: CaseResult) -> dict[str, Any]:
+        before, now = _trials_to_compare(self._report, case)
+        total_cost = Usage.total(trial.usage for trial in case.trials).cost
+        cost = None if total_cost is None else total_cost / len(case.trials)
+        seconds = mean([trial.seconds for trial in case.trials])
+        history = [*(run.cases.get(case.key) for run in self._earlier), past_case(case)]
+        return {
+            "name": wording.case_name(case.key),
+            "status": case.status,
+            "changes": _labels(self._report, case),
+            "fatal": case.key in self._report.gate.fatal,
+            "reason": self.texts[wording.one_line(case.reason)],
+            "score": [case.score, wording.score(case.score) or "–"],
+            "cost": [cost, "–" if cost is None else wording.dollars(cost)],
+            "time": [seconds, "–" if seconds is None else wording.seconds(seconds)],
+            "place": wording.case_place(case),
+            "groups": _groups(case),
+            "notes": [self.texts[note] for note in _notes(self._report, case)],
+            "trials": [self._trial(trial) for trial in case.trials],
+            "first": next((index for index, trial in enumerate(case.trials) if trial is now), 0),
+            "old": self._trial(before) if before else None,
+            "history": [self._result(past) if past else None for past in history],
+            "edits": _edits(history),
+        }
+
+    def _trial(self, trial: Trial) -> dict[str, Any]:
+        return {
+            "status": trial.status,
+            "facts": self.texts[" · ".join(trial_facts(trial))],
+            "steps": [self._step(step) for step in timeline(trial)],
+        }
+
+    def _step(self, step: Step) -> dict[str, Any]:
+        data: dict[str, Any] = {"kind": step.kind, "text": self.texts[step.text]}
+        optional = {
+            "title": step.title,
+            "status": step.status,
+            "facts": " · ".join(step.facts),
+            "items": [self.texts[item] for item in step.items],
+            "request": [self._step(part) for part in step.request],
+        }
+        return data | {name: value for name, value in optional.items() if value}
+
+    def _result(self, past: PastCase) -> int:
+        return self.results[past.status, str(past.counts), self.texts[wording.one_line(past.reason)]]
+
+
+def _labels(report: Report, case: CaseResult) -> list[str]:
+    """The comparison's labels, and `flaky` for a case whose mixed trials do not make the run red."""
+    labels = report.labels_of(case)
+    is_harmlessly_mixed = case.flaky and case.key not in report.gate.fatal
+    return ["flaky", *labels] if is_harmlessly_mixed and {"flaky", "known failure"}.isdisjoint(labels) else labels
+
+
+def _trials_to_compare(report: Report, case: CaseResult) -> tuple[Trial | None, Trial | None]:
+    """The old trial, where it is worth showing, and the new one to open at.
+
+    A stale case has no old one: its agent was stopped part of the way, so all that follows would seem changed.
+    """
+    may_differ = case.status is not Status.STALE and (report.is_diff or report.labels_of(case))
+    old = report.old.get(case.key) if may_differ else None
+    if old and (old.status is not case.status or report.behaviour_changes(case)):
+        return contrasting_trials(old, case)
+    return None, case.representative_trial
+
+
+def _notes(report: Report, case: CaseResult) -> Iterator[str]:
+    if case.key in report.labels["regressed"]:
+        yield wording.regression_line(report.regressions[case.key])
+    if wording.was_repeated(case):
+        yield wording.trials_passed(case)
+    if case.reason and not any(case.reason == trial.reason for trial in case.trials):
+        yield case.reason
+    if case.status is Status.STALE:
+        yield f"Record it with: {wording.record_command([case])}"
+
+
+def _groups(case: CaseResult) -> list[str]:
+    metrics = {finding.metric for trial in case.trials for finding in trial.verdicts if finding.metric}
+    kinds = {"Suite": [case.suite], "Category": [case.category or ""], "Tag": [*case.tags], "Metric": sorted(metrics)}
+    return [f"{kind}: {name}" for kind, names in kinds.items() for name in names if name]
+
+
+def _edits(history: Sequence[PastCase | None]) -> list[int]:
+    """The indexes of the runs in which the case itself was not as in the run before."""
+    known = [(index, past.fingerprint) for index, past in enumerate(history) if past and past.fingerprint]
+    return [index for (_, old), (index, new) in itertools.pairwise(known) if old != new]
