@@ -16,10 +16,8 @@ from aes.agents.loading import FailedImport
 from aes.capture.policy import Replay
 from aes.capture.shared import SharedTape
 from aes.checks.human import as_labelled, labels_path, labels_text, read_labels
-from aes.commands.output import document_options, emit_document
-from aes.commands.recordings import is_recording
-from aes.commands.inventory import is_recording
 from aes.commands.output import document_options, emit
+from aes.commands.recordings import is_recording
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.files import read_text, shown, write_text
@@ -35,8 +33,6 @@ from aes.recording.lookup import Rules, alias_pins
 from aes.recording.match import MACHINE_PREFIX
 from aes.recording.take import Recording, Take
 from aes.redaction.redactor import PROJECT, Redactor, hide_texts
-from aes.report.document import Block, Bullets, Document, Heading, Level, Paragraph
-from aes.redaction.redactor import PROJECT, Redactor, hide_event
 from aes.report.document import Document, Level, Paragraph, titled_list
 from aes.runner.options import SessionOptions
 from aes.runner.record.refused import refused_folder

@@ -211,10 +211,13 @@ def _bold(level: Level) -> str:
 
 
 @contextmanager
-def progress(total: int, title: str = "") -> Iterator[Callable[[CaseResult], None]]:
-    """Show a bar for so many cases, and give the function to call with each result. The bar leaves no trace."""
+def progress(total: int, title: str = "") -> Iterator[Callable[[CaseResult], None] | None]:
+    """Show a bar for so many cases on standard error, and remove it at the end.
+
+    Yields the function to call with each result, or None where there is no terminal or a debugger is using it.
+    """
     if not sys.stderr.isatty() or TERMINAL.is_in_use:
-        yield lambda case: None
+        yield None
         return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn

@@ -90,7 +90,7 @@ async def run_suite(
     info: RunInfo,
     executor: Executor,
     selection: Selection,
-    on_case: Callable[[CaseResult], None],
+    on_case: Callable[[CaseResult], None] | None,
     say: Callable[[str], None],
     *,
     done: tuple[CaseResult, ...] = (),
@@ -112,7 +112,8 @@ async def run_suite(
             await writer.drain()
 
     async def deliver(case: CaseResult) -> None:
-        on_case(case)
+        if on_case:
+            on_case(case)
         await keep(case)
         if fail_fast and is_surely_fatal(case, baseline):
             raise _FailedFast

@@ -389,13 +389,18 @@ class Comparison:
                 await self._take_turn(self.current, cases, None, advance)
 
     async def _take_turn(
-        self, contender: Contender, cases: Sequence[Case], round_: int | None, advance: Callable[[CaseResult], None]
+        self,
+        contender: Contender,
+        cases: Sequence[Case],
+        round_: int | None,
+        advance: Callable[[CaseResult], None] | None,
     ) -> None:
         results: dict[Key, CaseResult] = {}
 
         async def deliver(result: CaseResult) -> None:
             results[result.key] = result
-            advance(result)
+            if advance:
+                advance(result)
 
         trials = {case.key: self._options.trials_of(case) or 1 for case in cases}
         await self._pools[contender].run(enumerate(cases), deliver, reruns=trials)

@@ -8,10 +8,8 @@ from typing import Any
 
 import click
 
-from aes.commands.faults.describe import Flags, describe, failures, json_of
-from aes.commands.faults.policy import FaultKind, FaultOutcome
 from aes.commands.faults.describe import describe
-from aes.commands.faults.injections import FaultKind, FaultOutcome
+from aes.commands.faults.policy import FaultKind, FaultOutcome
 from aes.commands.faults.trials import Scope, try_faults
 from aes.commands.options import offline_options, read_filters, read_settings, say
 from aes.commands.output import document_options, emit

@@ -5,10 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from msgspec import Struct
-
 from aes.commands.faults.policy import FaultKind, FaultOutcome
-from aes.commands.faults.injections import FaultKind, FaultOutcome
 from aes.commands.faults.trials import TRIES_FOR_EACH_PLACE, FaultReport, Tried
 from aes.commands.offline import left_out_blocks, left_out_json
 from aes.core.result import Key
