@@ -158,7 +158,7 @@ class Models:
             name = "function"
         if ":" not in name or unset_variables(name):  # Replay needs no model to be set up.
             name = tape.recorded.recorded_choices.get(f"model {model}", name)
-        tape.set_pin(f"model {model}", name)
+        tape.record_choice(f"model {model}", name)
 
         def ask_live() -> Awaitable[Any]:
             if aliased and not self._stand_in and (warning := key_warning(aliased)):

@@ -202,18 +202,21 @@ def aes_tape(request: pytest.FixtureRequest, _aes_session: "Session") -> Iterato
     key = item.path.stem, item.nodeid.partition("::")[2].removesuffix(_group(item))
     watch = None
     try:
-        tape = HostedTape(_aes_session, recording_path(item.path.parent / "__recordings__", key))
+        tape = HostedTape(_aes_session, key, recording_path(item.path.parent / "__recordings__", key))
         plugins.register(watch := _Watch(tape))
         with tape.playing():
             yield
-        tape.save()
+        trial = tape.finish()
     except AesError as error:
         raise _failure(str(error)) from None
     finally:
         if watch:
             plugins.unregister(watch)
-    if not watch.reported and (drift := tape.drift(ended=True)):
-        raise _failure(_stale(drift, "pytest --aes-record"))
+    if trial.fault:
+        not_saved = "not saved: " if request.config.option.aes_record else ""
+        raise _failure(not_saved + trial.reason.removeprefix(not_saved))
+    if trial.drift and not watch.reported:
+        raise _failure(_stale(trial.drift, "pytest --aes-record"))
 
 
 def _group(item: pytest.Item) -> str:
@@ -242,7 +245,7 @@ class _Watch:
                 self._tape.note_ending(Status.FAILED)
             else:
                 self._tape.note_ending(None)
-        if (call.when == "call" or call.excinfo) and (drift := self._tape.drift(ended=False)):
+        if (call.when == "call" or call.excinfo) and (drift := self._tape.so_far().drift):
             self.reported = True
             report.outcome = "failed"
             report.longrepr = _stale(drift, "pytest --aes-record")

@@ -11,15 +11,16 @@ from aes.capture.policy import Live, Replay
 from aes.capture.tape import Tape
 from aes.core.errors import Abort, AesError, Miss
 from aes.core.exchange import Channel, Exchange, Kind, Reply, Request
+from aes.core.problem import unseen_tool_call
 from aes.core.result import Drift
 from aes.core.text import jsonable, quote
-from aes.core.transcript import BlindSpot, Response
+from aes.core.transcript import Response
 from aes.recording.file import read_recording, write_recording
 from aes.recording.lookup import Rules
 from aes.recording.take import Recording, Take, take_id
 from aes.settings import load_settings
 
-_NO_TOOL_CALLS = BlindSpot(
+_NO_TOOL_CALLS = unseen_tool_call(
     "the recorded answer lists no tool calls",
     "Record it as aes.Response(answer, tool_calls=[…]), even if that is empty",
 )
@@ -93,11 +94,11 @@ class Replayer:
         track = current()
         if exchange is None:
             drift = Drift(f"no answer is recorded for {quote(query)}")
-            raise track.tape.miss(track.channel, drift) if track else Miss(drift.cause)
+            raise track.tape.refuse(track.channel, drift) if track else Miss(drift.cause)
         if track:
-            track.tape.note_answers_only()
+            track.tape.answers_only = True
             if "tool_calls" not in exchange.reply.json:
-                track.tape.note_blind_spot(_NO_TOOL_CALLS)
+                track.tape.report(_NO_TOOL_CALLS)
         return Response(**exchange.reply.json)
 
     def _rewound(self) -> Tape:

@@ -323,17 +323,17 @@ async def _answers_if_unseen(trial: TrialContext, start: Open) -> AsyncIterator[
         return response
 
     if tape.replays(Channel.AGENT) and not _calls_a_model(tape.recorded.exchanges):
-        tape.note_answers_only()
+        tape.answers_only = True
         yield replay_answer
         return
     async with start(trial) as respond:
         yield keep_answer
     if not tape.replays(Channel.AGENT) and not _calls_a_model(tape.exchanges):
-        tape.note_answers_only()
+        tape.answers_only = True
         for exchange in [each for each in tape.exchanges if each.channel is Channel.AGENT]:
             tape.withdraw(exchange)
         for turn, (request, response) in enumerate(answers, 1):
-            tape.begin_turn(turn)
+            tape.turn = turn
             exchange, _ = tape.play(Channel.AGENT, request)
             exchange.reply = Reply(json=answer_reply(response))
 

@@ -66,7 +66,7 @@ class ModelConnection(Connection):
     @asynccontextmanager
     async def _open(self, system: str, tools: dict[str, "_Tool"], trial: TrialContext) -> AsyncIterator[Respond]:
         model = self._resolve(trial)
-        trial.tape.set_pin("agent model", model.model)
+        trial.tape.record_choice("agent model", model.model)
         chat_class = _OpenAIChat if model.model.startswith("openai:") else _AnthropicChat
         chat = chat_class(trial, model, self.options, system, tools.values())
         if not trial.tape.replays(Channel.AGENT) and (warning := llm.key_warning(model)):

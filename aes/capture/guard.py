@@ -24,8 +24,8 @@ from aes.capture.http import allows_url
 from aes.capture.marks import MARKED_CALL, MarkedCall
 from aes.core.errors import Miss
 from aes.core.exchange import Channel, Request
+from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
-from aes.core.transcript import unseen_model_call
 from aes.core.unwinding import past_handlers
 from aes.providers.api import Service
 from aes.providers.environment import PLACEHOLDER_KEY
@@ -78,11 +78,11 @@ def refuse_unrecordable(context: TapeContext, what: str, host: str, port: Any) -
         remedy += ' If an SDK makes it, run the agent as a command ("cmd:…"), whose traffic takes aes\'s proxy.'
     if not tape.replays(channel):
         tape.warn(f"aes cannot record {what} to {place}, so replay will refuse it. {remedy}")
-        tape.refuse_saving(f"{what} to {place} cannot be recorded. {remedy}")
+        tape.report(Problem(ProblemKind.UNRECORDABLE, f"{what} to {place} cannot be recorded. {remedy}"))
         return
     if tape.closed:
-        raise past_handlers(tape.refuse_late(f"{what} to {place}"))
-    error = tape.miss(channel, Drift(f"{what} to {place} was refused, since aes cannot record it. {remedy}"))
+        raise tape.refuse_late(f"{what} to {place}")
+    error = tape.refuse(channel, Drift(f"{what} to {place} was refused, since aes cannot record it. {remedy}"))
     raise ConnectionRefusedError(str(error)) if isinstance(error, Miss) else past_handlers(error)
 
 
@@ -149,7 +149,7 @@ def note_model_call(context: TapeContext, host: str, head: bytes) -> None:
     request = _request_of(host, head)
     if context.channel is Channel.AGENT and providers.may_be_model_call(request):
         reason = f"a model is called at {address(request)} over a connection that aes cannot read"
-        context.tape.note_blind_spot(unseen_model_call(reason, "Have the SDK use plain HTTP"))
+        context.tape.report(unseen_model_call(reason, "Have the SDK use plain HTTP"))
 
 
 def _wrap_checked(check: Callable[..., None], real: Any, module: Any) -> Any:

@@ -26,14 +26,14 @@ from msgspec import Struct
 
 from aes import providers
 from aes.capture.current import TapeContext, use_tape
-from aes.capture.parent import ParentTape
+from aes.capture.parent import ParentLink
 from aes.capture.policy import USE_A_VARIANT
 from aes.capture.tape import Tape
 from aes.capture.threads import SERVED_QUEUES
 from aes.core.errors import Miss
 from aes.core.exchange import GIVEN_UP, LAYOUTS, Channel, Ending, Exchange, Reply, Request, lay_out
+from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
-from aes.core.transcript import unseen_model_call
 from aes.providers.calls import signing_keys
 from aes.providers.events import split_events
 from aes.recording.drift import address
@@ -122,7 +122,7 @@ class HttpCall:
     def read_too_far(self) -> BaseException:
         """Report that the client reads on where the recorded one had stopped, and return the error to raise."""
         drift = Drift("a response is read further than it was when it was recorded")
-        return self._context.tape.miss(self._context.channel, drift)
+        return self._context.tape.refuse(self._context.channel, drift)
 
     def begin(self, status: int, headers: Headers) -> None:
         pairs = [(name.lower(), value) for name, value in headers]
@@ -186,10 +186,10 @@ class HttpCall:
             why_undecoded = str(failure)
         body = reply_body(content, self._headers.get("content-type", ""), whole=ending is Ending.WHOLE)
         if why_undecoded and "base64" in body:
-            tape.refuse_saving(
-                f"aes cannot read a reply from {urlsplit(exchange.request.url).hostname} ({why_undecoded}), so it "
-                "cannot hide the secrets in it. Ask for gzip with Accept-Encoding, or list the host in allow_hosts."
-            )
+            host = urlsplit(exchange.request.url).hostname
+            message = f"aes cannot read a reply from {host} ({why_undecoded}), so it cannot hide the secrets in it"
+            remedy = "Ask for gzip with Accept-Encoding, or list the host in allow_hosts."
+            tape.report(Problem(ProblemKind.UNRECORDABLE, message, remedy))
         if ending is Ending.CLOSED and providers.is_finished(body.get("text", [])):
             ending = Ending.WHOLE
         cause = type(error).__name__ if error and ending is Ending.LOST else ""
@@ -346,8 +346,8 @@ def start(
     """
     tape = context.tape
     rules = tape.rules
-    if isinstance(tape, ParentTape):
-        return HttpCall(context, None, tape.relay(method, url, headers, content))
+    if isinstance(tape.policy, ParentLink):
+        return HttpCall(context, None, tape.policy.relay(method, url, headers, content))
     if allows_url(rules, url):
         _, body = request_body(content, "")
         _note_unseen(tape, Request(method=method.upper(), url=url, body=body), context.channel, "allow_hosts")
@@ -359,9 +359,9 @@ def start(
     rules.secrets.variables.update(signing_keys(named))  # These are never sent, but replay needs stand-ins.
     request = request_of(method, url, named.items(), content, to_provider=to_provider)
     _note_for_dependent_trials(tape, request)
-    if tape.shared and rules.is_shared(url):
+    if tape.group.shared and rules.is_shared(url):
         _note_unseen(tape, request, context.channel, "shared_requests")
-        context = TapeContext(tape.shared, Channel.AGENT)
+        context = TapeContext(tape.group.shared, Channel.AGENT)
     try:
         exchange, answered = context.tape.play(context.channel, request)
         is_changed = not answered and exchange.request != request
@@ -399,7 +399,7 @@ def _changed_request(context: TapeContext, request: Request, headers: dict[str, 
     """Encode a request that the tape has changed. Raises `Miss` or `Abort` where a signature covers the old one."""
     if signing_keys(headers):
         reason = f"the request to {address(request)} is signed, so aes cannot change its model. {USE_A_VARIANT}"
-        raise context.tape.miss(context.channel, Drift(reason))
+        raise context.tape.refuse(context.channel, Drift(reason))
     content = json.dumps(request.body, separators=(",", ":")).encode()
     kept = {name: value for name, value in headers.items() if name not in _BODY_HEADERS}
     return ChangedRequest(request.url, kept | {"content-length": str(len(content))}, content)
@@ -423,14 +423,14 @@ def _note_for_dependent_trials(tape: Tape, request: Request) -> None:
         reason = "a worker that another trial started took a job from this one's queue, and called a model"
         remedy = "Start a worker in each trial, or use a ThreadPoolExecutor"
         for dependent in dependents:
-            dependent.note_blind_spot(unseen_model_call(reason, remedy, is_chat=providers.is_chat(request)))
+            dependent.report(unseen_model_call(reason, remedy, is_chat=providers.is_chat(request)))
 
 
 def _note_unseen(tape: Tape, request: Request, channel: Channel, setting: str) -> None:
     """Report a blind spot if a request that a setting keeps off the trial's tape is a model call."""
     if channel is Channel.AGENT and providers.is_model_call(request):
         reason = f"{setting} keeps a model call to {address(request)} out of the transcript"
-        tape.note_blind_spot(unseen_model_call(reason, f"Take it out of {setting}", is_chat=providers.is_chat(request)))
+        tape.report(unseen_model_call(reason, f"Take it out of {setting}", is_chat=providers.is_chat(request)))
 
 
 def without_encoding(headers: Headers) -> list[tuple[str, str]]:

@@ -7,7 +7,8 @@ from aes.capture.current import TapeContext, current
 
 if TYPE_CHECKING:
     from aes.core.exchange import Request
-    from aes.core.transcript import BlindSpot, ToolRun
+    from aes.core.problem import Problem
+    from aes.core.transcript import ToolRun
 
 
 class Mark(NamedTuple):
@@ -28,7 +29,7 @@ class MarkedCall(Protocol):
 
     def note_model_call(self, address: str, *, is_chat: bool) -> None: ...
 
-    def note_blind_spot(self, spot: "BlindSpot") -> None: ...
+    def report(self, problem: "Problem") -> None: ...
 
     def track_for_processes(self) -> TapeContext | None: ...
 

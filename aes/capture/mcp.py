@@ -21,6 +21,7 @@ from aes.capture.current import TapeContext, current, use_tape
 from aes.capture.http import allows_url
 from aes.capture.tape import Tape
 from aes.core.exchange import Channel, Exchange, Kind, Reply, Request
+from aes.core.problem import Problem, ProblemKind
 from aes.core.text import digest
 
 _HANDSHAKES = ("initialize", "server/discover")
@@ -44,7 +45,7 @@ def wrap_transport(transport: Callable[..., Any], module: ModuleType) -> Callabl
                 yield unrecorded
                 return
             streams = await stack.enter_async_context(_TapedStreams(context.tape, server))
-            if (context.tape.shared or context.tape).replays(Channel.AGENT):
+            if (context.tape.group.shared or context.tape).replays(Channel.AGENT):
                 yield streams.incoming, streams, *extra
                 return
             with use_tape(None):
@@ -115,9 +116,14 @@ class _TapedStreams:
         if context and "method" in message and "id" in message:
             method = message["method"]
             if method == "subscriptions/listen":
-                context.tape.refuse_saving("an MCP subscription cannot be recorded. List the server in allow_hosts.")
+                context.tape.report(
+                    Problem(
+                        ProblemKind.UNRECORDABLE,
+                        "an MCP subscription cannot be recorded. List the server in allow_hosts.",
+                    )
+                )
             is_per_session = method in (*_HANDSHAKES, "ping", "logging/setLevel") or method.endswith("/list")
-            shared = context.tape.shared
+            shared = context.tape.group.shared
             owner = TapeContext(shared, Channel.AGENT) if is_per_session and shared else context
             exchange, answered = owner.tape.play(owner.channel, self._request(method, message.get("params") or {}))
             if answered:
@@ -153,9 +159,12 @@ class _TapedStreams:
                 exchange.reply = Reply(json={key: message[key] for key in ("result", "error") if key in message})
         elif "id" in message and message["method"] not in ("ping", "roots/list"):
             for tape, _, _ in self._pending.values():
-                tape.refuse_saving(
-                    f"an MCP server's own request ({message['method']}) cannot be recorded. "
-                    "List the server in allow_hosts."
+                tape.report(
+                    Problem(
+                        ProblemKind.UNRECORDABLE,
+                        f"an MCP server's own request ({message['method']}) cannot be recorded. "
+                        "List the server in allow_hosts.",
+                    )
                 )
 
 

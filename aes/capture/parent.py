@@ -11,14 +11,11 @@ from typing import Any
 from msgspec import Struct, to_builtins
 
 from aes.capture.current import use_tape
-from aes.capture.policy import Live, Replay
-from aes.capture.tape import Tape
+from aes.capture.policy import Action, Refuse, Search, Send, TapePolicy
 from aes.core.errors import Abort
-from aes.core.exchange import Channel, Ending, Exchange, Reply, Request
-from aes.core.result import Drift
-from aes.core.transcript import BlindSpot, ToolRun
+from aes.core.exchange import Channel, Ending, Reply, Request
+from aes.core.problem import Problem, ProblemKind, unseen_tool_call
 from aes.recording import drift
-from aes.recording.lookup import Rules
 from aes.recording.take import Take
 from aes.settings import Settings
 
@@ -36,12 +33,14 @@ class ParentAddress(Struct, frozen=True):
     replays: bool
 
 
-class ParentTape(Tape):
-    """Keeps nothing. Whatever it is told, the trial's own tape is told."""
+class ParentLink(TapePolicy):
+    """The policy of a tape in another process. It passes every call and problem on to the trial's own tape."""
 
     def __init__(self, address: ParentAddress) -> None:
-        super().__init__(Rules(address.settings), Replay(Take()) if address.replays else Live())
+        super().__init__(Take())
         self.address = address
+        if address.replays:
+            self.live_channels = frozenset()
 
     def relay(self, method: str, url: str, headers: Iterable[tuple[str, str]], content: bytes) -> Reply:
         """The reply to an HTTP request, once all of it has come."""
@@ -59,31 +58,20 @@ class ParentTape(Tape):
         variables: dict[str, str] = self._tell("environment", dict(environment))
         return variables
 
-    def play(self, channel: Channel, request: Request) -> tuple[Exchange, bool]:
+    def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         """Only HTTP can be relayed. A marked tool or an MCP call runs unrecorded when live, and never in replay."""
         reason = f"{drift.describe(request)} is made in another process, where aes cannot record it. Use a thread."
-        if self.replays(channel):
-            raise self.miss(channel, Drift(reason))
-        self.refuse_saving(reason)
-        self.note_blind_spot(BlindSpot("a tool is called in another process", "Call it in a thread"))
-        return Exchange(request=request), False
+        if self.address.replays:
+            return Refuse(reason)
+        self.on_problem(Problem(ProblemKind.UNRECORDABLE, reason))
+        self.on_problem(unseen_tool_call("a tool is called in another process", "Call it in a thread"))
+        return Send()
 
-    def miss(self, channel: Channel, *drifts: Drift) -> BaseException:
-        self._tell("miss", drifts[0].cause)
-        return super().miss(channel, *drifts)
+    def on_tool_run(self, name: str) -> None:
+        self.on_problem(unseen_tool_call(f"{name} is called in another process", "Call it in a thread", name))
 
-    def refuse_saving(self, reason: str) -> None:
-        self._tell("refuse_saving", reason)
-
-    def warn(self, warning: str) -> None:
-        self._tell("warn", warning)
-
-    def note_blind_spot(self, spot: BlindSpot) -> None:
-        self._tell("blind_spot", to_builtins(spot))
-
-    def note_tool_run(self, run: ToolRun) -> None:
-        name = run.call.name
-        self.note_blind_spot(BlindSpot(f"{name} is called in another process", "Call it in a thread", names=(name,)))
+    def on_problem(self, problem: Problem) -> None:
+        self._tell("problem", to_builtins(problem))
 
     def _tell(self, subject: str, value: Any) -> Any:
         try:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.core.exchange import Channel, Ending, Exchange, Kind, Reply, Request
+from aes.core.problem import Problem
 from aes.core.text import dumps
 from aes.providers.environment import PLACEHOLDER_KEY, sign_in_reply
 from aes.recording.drift import address
@@ -42,29 +43,38 @@ class ServeNearest(Struct, frozen=True):
     """Answer as the nearest recorded request was, and note how the two differ. With none near, refuse."""
 
 
-Decision = Serve | Send | Refuse | ServeNearest
+Action = Serve | Send | Refuse | ServeNearest
 Search = Callable[[], Serve | None]
 """Looks in the take for an unused exchange that matches the request at hand."""
 
 
 class TapePolicy:
-    """One way to run a trial. A policy decides, and the tape carries the decision out and keeps the state."""
+    """One way to run a trial. A policy chooses an action for each request, and the tape carries it out."""
 
     live_channels: frozenset[Channel] = frozenset(Channel)
     """Whose calls may reach the world. On any other channel, whatever aes cannot answer is refused."""
     changes_model = False
     """The agent's every model call must pass through this policy. One that goes round it makes the trial stale."""
+    is_shared = False
+    """The tape serves all trials. So a recorded reply may be served many times, and no caller is ever aborted."""
     invented: Reply | None = None
     """A reply that this policy serves, and that no model gave. Its tool calls count only if the agent takes them up."""
 
     def __init__(self, take: Take) -> None:
         self.take = take
 
-    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+    def decide(self, channel: Channel, request: Request, search: Search) -> Action:
+        """Choose what to do with a request. `search` looks for it in the take."""
         raise NotImplementedError
 
+    def on_problem(self, problem: Problem) -> None:
+        """Hear of each problem on the tape. A tape that is no trial's own passes problems on here."""
+
+    def on_tool_run(self, name: str) -> None:
+        """Hear of each run of a watched tool."""
+
     def for_retry(self, answered: Sequence[Exchange]) -> "TapePolicy":
-        """The policy for another attempt after a provider's trouble. What was `answered` is not paid for twice."""
+        """Return the policy for another attempt after a provider's error, so that no `answered` call is paid twice."""
         return Reuse(replace(self.take, exchanges=(*answered, *self.take.exchanges)))
 
 
@@ -74,7 +84,7 @@ class Live(TapePolicy):
     def __init__(self) -> None:
         super().__init__(Take())
 
-    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+    def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         return Send()
 
 
@@ -87,7 +97,7 @@ class OtherModel(Live):
         super().__init__()
         self._model = model
 
-    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+    def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         if channel is not Channel.AGENT or request.method != "POST" or not providers.is_chat(request):
             return Send()
         is_json = request.form == "json" and isinstance(request.body, dict)
@@ -97,7 +107,7 @@ class OtherModel(Live):
         return Send() if changed == request else Send(changed)
 
     def for_retry(self, answered: Sequence[Exchange]) -> TapePolicy:
-        """What was answered is not what the agent asks for, so it could not be matched."""
+        """Reuse nothing: the answered requests name another model than the agent does, so none would match."""
         return self
 
 
@@ -106,7 +116,7 @@ class Replay(TapePolicy):
 
     live_channels = frozenset()
 
-    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+    def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         return search() or _signed_in(request) or Refuse()
 
     def for_retry(self, answered: Sequence[Exchange]) -> TapePolicy:
@@ -116,14 +126,14 @@ class Replay(TapePolicy):
 class LenientReplay(Replay):
     """Go on past a request that differs, to learn all that varies in one run. Its verdicts prove nothing."""
 
-    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+    def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         return search() or _signed_in(request) or ServeNearest()
 
 
 class Reuse(TapePolicy):
     """Serve the model calls that still match, and send the rest. Tools all run, so that they see one world."""
 
-    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+    def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         asks_a_model = request.kind is Kind.MODEL or request.api in providers.DECODERS
         found = search() if asks_a_model else None
         return found if found and _is_worth_reusing(found) else Send()
@@ -134,7 +144,7 @@ class Rejudge(Reuse):
 
     live_channels = frozenset({Channel.JUDGE})
 
-    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+    def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         if channel is Channel.JUDGE:
             return super().decide(channel, request, search)
         return search() or _signed_in(request) or Refuse()
@@ -144,13 +154,13 @@ class Rejudge(Reuse):
 
 
 def _signed_in(request: Request) -> Serve | None:
-    """In replay, any token will do for a cloud's SDK."""
+    """Answer a cloud SDK's request for a token with a placeholder."""
     reply = sign_in_reply(request, PLACEHOLDER_KEY)
     return Serve(Exchange(request=request, reply=reply), reply) if reply else None
 
 
 def _is_worth_reusing(found: Serve) -> bool:
-    """A live trial must get a whole answer, with nothing in it still hidden."""
+    """Whether the reply is a whole answer with nothing redacted in it, as a live trial needs."""
     if found.reply.ending is not Ending.WHOLE or HIDDEN.search(dumps(found.reply)):
         return False
     call = providers.read_call(found.recorded)

@@ -5,19 +5,22 @@ if `expected_errors` names it, or if another call answered in its place. Nothing
 """
 
 import email.utils
+import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from msgspec import Struct
+
 from aes import providers
-from aes.capture.tape import Tape
-from aes.core.errors import ProviderError
 from aes.core.exchange import Channel, Ending, Exchange, Kind, Request
 from aes.core.files import shown
+from aes.core.problem import Problem, ProblemKind
 from aes.core.text import clip, dumps
 from aes.core.transcript import ModelCall
+from aes.recording.lookup import Rules
 
 _RACE_SECONDS = 0.25
 """A call that is given up this soon after another was answered has lost a race to it."""
@@ -25,24 +28,66 @@ _ACCESS_DENIED = (401, 403)
 _NOT_ABOUT_THE_REQUEST = (*_ACCESS_DENIED, 402, 407, 408, 429)
 
 
-class Unanswered(ProviderError):
-    """A call that got no answer. `by_agent` says that the agent may be to blame: it gave up, or asked wrongly."""
+class Period(Struct, frozen=True):
+    """When a call was under way, on the monotonic clock."""
 
-    def __init__(self, message: str, exchange: Exchange, *, transient: bool, by_agent: bool = False) -> None:
-        super().__init__(message, retry_after(exchange.reply.headers), transient=transient)
-        self.exchange = exchange
-        self.by_agent = by_agent
+    start: float
+    end: float = math.inf
 
 
-def unanswered(tape: Tape, exchanges: Iterable[Exchange]) -> Iterator[Unanswered]:
-    """Those of the tape's exchanges that have ended with no answer, and that nothing makes up for."""
-    for exchange in exchanges:
-        if exchange.request.kind is not Kind.HTTP or tape.rules.expects_error(exchange):
-            continue
-        call = providers.read_call(exchange) or providers.read_screening(exchange)
-        failure = _model_failure(exchange, call) if call else _outage(exchange)
-        if failure and not any(_stands_in(tape, other, exchange) for other in tape.calls_made()):
-            yield failure
+class CallTimes(Struct, frozen=True):
+    """All the calls of a trial, and when each live one was under way, by its id."""
+
+    calls: Sequence[Exchange]
+    periods: Mapping[int, Period]
+
+    def unanswered(self, exchanges: Iterable[Exchange], rules: Rules) -> list[tuple[Exchange, Problem]]:
+        """Return those of these calls that ended with no answer, and that no other call makes up for."""
+        found = []
+        for exchange in exchanges:
+            if exchange.request.kind is not Kind.HTTP or rules.expects_error(exchange):
+                continue
+            call = providers.read_call(exchange) or providers.read_screening(exchange)
+            problem = _model_failure(exchange, call) if call else _outage(exchange)
+            if problem and not any(self._makes_up_for(other, exchange) for other in self.calls):
+                found.append((exchange, problem))
+        return found
+
+    def _makes_up_for(self, other: Exchange, failed: Exchange) -> bool:
+        """Whether another call was answered in place of a failed one: a retry, a fallback, or the winner of a race."""
+        is_beside_it = other.channel is failed.channel and other.turn == failed.turn
+        if other is failed or other.request.kind is not Kind.HTTP or not is_beside_it:
+            return False
+        ours = self.periods.get(id(failed))
+        theirs = self.periods.get(id(other))
+        if ours is None or theirs is None:  # A replay has no times. Its order was judged when it was recorded.
+            is_in_place = failed.reply.given_up or _asks_the_same(other.request, failed.request)
+        elif _was_asked_wrongly(failed) and failed.reply.ending is Ending.WHOLE:
+            # It lost no race: only a call that follows it can make up for it.
+            is_in_place = theirs.start >= ours.end and _asks_the_same(other.request, failed.request)
+        elif theirs.end < ours.start:
+            is_in_place = False
+        else:
+            won_a_race = failed.reply.given_up and 0 <= ours.end - theirs.end <= _RACE_SECONDS
+            is_in_place = won_a_race or _asks_the_same(other.request, failed.request)
+        return is_in_place and _is_answer_like(other, failed)
+
+
+def unsound_take(replayed: Sequence[Exchange], rules: Rules) -> list[Problem]:
+    """Find a model call with no answer among those that a replay served.
+
+    A take may be older than the rule that refuses it, or than the removal of an entry from `expected_errors`.
+    """
+    model_calls = (exchange for exchange in replayed if providers.is_model_call(exchange.request))
+    return [
+        Problem(ProblemKind.UNSOUND_TAKE, f"the recording holds a model call that was not answered: {problem}")
+        for _, problem in CallTimes(replayed, {}).unanswered(model_calls, rules)
+    ]
+
+
+def _failure(message: str, exchange: Exchange, *, transient: bool, by_agent: bool = False) -> Problem:
+    kind = ProblemKind.REJECTED_CALL if by_agent else ProblemKind.UNANSWERED_CALL
+    return Problem(kind, message, is_transient=transient, retry_after=retry_after(exchange.reply.headers))
 
 
 def _has_call(exchanges: Iterable[Exchange], is_of_the_kind: Callable[[Request], bool]) -> bool:
@@ -56,7 +101,7 @@ def _has_call(exchanges: Iterable[Exchange], is_of_the_kind: Callable[[Request],
 
 
 def retry_after(headers: dict[str, str]) -> float | None:
-    """The seconds that a response asks its client to wait."""
+    """Return the seconds that a response asks its client to wait."""
     try:
         if "retry-after-ms" in headers:
             return float(headers["retry-after-ms"]) / 1000
@@ -66,7 +111,7 @@ def retry_after(headers: dict[str, str]) -> float | None:
         return None
 
 
-def _model_failure(exchange: Exchange, call: ModelCall) -> Unanswered | None:
+def _model_failure(exchange: Exchange, call: ModelCall) -> Problem | None:
     reply = exchange.reply
     stopped_reading = reply.ending is Ending.CLOSED and not reply.given_up and call.error == providers.CUT_SHORT
     if not call.error or stopped_reading:
@@ -75,15 +120,15 @@ def _model_failure(exchange: Exchange, call: ModelCall) -> Unanswered | None:
     remedy = f'If the agent is meant to handle that, set expected_errors = ["{_expected_entry(exchange)}"].'
     if reply.given_up:
         message = f"the agent gave up waiting for {host}, and no other call answered in its place. {remedy}"
-        return Unanswered(message, exchange, transient=False, by_agent=True)
+        return _failure(message, exchange, transient=False, by_agent=True)
     if reply.ending is Ending.LOST:
-        return Unanswered(f"the connection to {host} failed ({reply.error}). {remedy}", exchange, transient=True)
+        return _failure(f"the connection to {host} failed ({reply.error}). {remedy}", exchange, transient=True)
     if 200 <= reply.status < 300:
         message = f"{host} gave no whole answer: {clip(call.error).rstrip('.')}. It sent: {_excerpt(exchange)} {remedy}"
-        return Unanswered(message, exchange, transient=call.transient)
+        return _failure(message, exchange, transient=call.transient)
     if reply.status in _ACCESS_DENIED:
         remedy = f"Check the key. {remedy}"
-    return Unanswered(
+    return _failure(
         f"{host} answered {reply.status}: {_excerpt(exchange)} {remedy}",
         exchange,
         transient=reply.status in (408, 429) or reply.status >= 500,
@@ -96,8 +141,8 @@ def _was_asked_wrongly(exchange: Exchange) -> bool:
     return 400 <= status < 500 and status not in _NOT_ABOUT_THE_REQUEST
 
 
-def _outage(exchange: Exchange) -> Unanswered | None:
-    """aes cannot tell what another service's answer should be, only that the service was down or shut it out."""
+def _outage(exchange: Exchange) -> Problem | None:
+    """Find that a service which is no model was down or denied access. aes cannot judge its other answers."""
     reply = exchange.reply
     transient = reply.ending is Ending.LOST or reply.status == 429 or reply.status >= 500
     if not transient and reply.status not in _ACCESS_DENIED:
@@ -106,28 +151,7 @@ def _outage(exchange: Exchange) -> Unanswered | None:
     if reply.ending is Ending.LOST:
         what = f"the connection to {_host(exchange)} failed ({reply.error})."
     remedy = "If that is an answer the agent must handle, list it in expected_errors."
-    return Unanswered(f"{what} {remedy}", exchange, transient=transient)
-
-
-def _stands_in(tape: Tape, other: Exchange, failed: Exchange) -> bool:
-    """Whether another call was answered in place of one that failed: a retry, a fallback, or the winner of a race."""
-    if other is failed or other.request.kind is not Kind.HTTP or other.channel is not failed.channel:
-        return False
-    if other.turn != failed.turn:
-        return False
-    ours = tape.period_of(failed)
-    theirs = tape.period_of(other)
-    if ours is None or theirs is None:  # A replay has no times. Its order was judged when it was recorded.
-        is_in_place = failed.reply.given_up or _asks_the_same(other.request, failed.request)
-    elif _was_asked_wrongly(failed) and failed.reply.ending is Ending.WHOLE:
-        # It lost no race: only a call that follows it can make up for it.
-        is_in_place = theirs.start >= ours.end and _asks_the_same(other.request, failed.request)
-    elif theirs.end < ours.start:
-        is_in_place = False
-    else:
-        won_a_race = failed.reply.given_up and 0 <= ours.end - theirs.end <= _RACE_SECONDS
-        is_in_place = won_a_race or _asks_the_same(other.request, failed.request)
-    return is_in_place and _is_answer_like(other, failed)
+    return _failure(f"{what} {remedy}", exchange, transient=transient)
 
 
 def _is_answer_like(other: Exchange, failed: Exchange) -> bool:
@@ -139,7 +163,7 @@ def _is_answer_like(other: Exchange, failed: Exchange) -> bool:
 
 
 def _asks_the_same(one: Request, other: Request) -> bool:
-    """The model, its provider and its options may differ. The words may not."""
+    """Whether two requests hold the same prompt. The model, its provider and its options may differ."""
     if one == other:
         return True
     if not providers.is_model_call(other):
@@ -170,13 +194,14 @@ def _excerpt(exchange: Exchange) -> str:
     return clip(dumps(reply.json) if reply.layout else " ".join("".join(reply.text).split())) or "(nothing)"
 
 
-def lost_model_calls(old: Sequence[Exchange], new: Sequence[Exchange], path: Path) -> str:
-    """Why a take must not replace another: an agent that swallows a mistake of its own makes no call at all."""
+def lost_model_calls(old: Sequence[Exchange], new: Sequence[Exchange], path: Path) -> list[Problem]:
+    """Find that a new take has no model call where the old one has: the agent may have swallowed an error."""
     kinds = {"model call": providers.is_model_call, "model call that asks for words": providers.is_chat}
     for kind, is_of_the_kind in kinds.items():
         if _has_call(old, is_of_the_kind) and not _has_call(new, is_of_the_kind):
-            return (
+            message = (
                 f"the agent made no {kind}, and its recording has some. It may have swallowed an error, such as a "
                 f"missing key. If it is meant to make none, delete {shown(path)} and record again."
             )
-    return ""
+            return [Problem(ProblemKind.LOST_MODEL_CALLS, message)]
+    return []

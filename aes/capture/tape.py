@@ -1,4 +1,4 @@
-"""The object through which every exchange of one trial passes."""
+"""The tape: the object through which every exchange of one trial passes, and to which its problems are reported."""
 
 import math
 import time
@@ -10,208 +10,231 @@ from typing import Final, Protocol, TypeVar, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.capture.group import TapeGroup
-from aes.capture.policy import Live, Refuse, Replay, Send, Serve, ServeNearest, TapePolicy
+from aes.capture.policy import Action, Live, Refuse, Replay, Search, Send, Serve, ServeNearest, TapePolicy
+from aes.capture.soundness import CallTimes, Period
 from aes.core.errors import Abort, Miss
-from aes.core.exchange import Channel, Exchange, Request
+from aes.core.exchange import Channel, Exchange, Kind, Request
+from aes.core.problem import Problem, ProblemKind
 from aes.core.result import Drift, Key
 from aes.core.transcript import BlindSpot, Hidden, ToolRun
 from aes.core.unwinding import past_handlers
 from aes.recording import drift
-from aes.recording.lookup import Lookup, Rules
-from aes.recording.match import NearMiss
-from aes.recording.take import Take
+from aes.recording.lookup import ALIAS_PREFIX, Lookup, Rules, alias_pins
+from aes.recording.match import MACHINE_PREFIX, NearMiss, machine_pins
+from aes.recording.take import Take, take_id
 from aes.redaction.redactor import Redactor
 
 WORKSPACE = "<aes:workspace>"
 SECONDS_AFTER_A_MISS = 0.5
-"""For an agent to end by itself, before it is stopped."""
+"""How long an agent has to end by itself after a miss, before it is stopped."""
+_MISS_OF = {
+    Channel.AGENT: ProblemKind.MISS,
+    Channel.SIMULATOR: ProblemKind.SIMULATOR_MISS,
+    Channel.JUDGE: ProblemKind.JUDGE_MISS,
+}
+_LATE = "a thread or task of this case made {} after the case had ended"
 
 
 class Children(Protocol):
     """The processes that a trial has started."""
 
     async def finish(self) -> None:
-        """Wait for those that should end with the trial, tell the tape what is amiss, and refuse later calls."""
+        """Wait for those that should end with the trial, report those that do not, and refuse their later calls."""
 
 
 C = TypeVar("C", bound=Children)
 
 
-class Period(Struct, frozen=True):
-    """When a call was under way, on the monotonic clock."""
+class TrialLog(Struct, frozen=True, kw_only=True):
+    """All that happened on a tape. Nothing in it is redacted."""
 
-    start: float
-    end: float = math.inf
+    problems: tuple[Problem, ...]
+    """In the order reported. Blind spots are not among them, as they are in the transcript."""
+    exchanges: tuple[Exchange, ...]
+    """Every call, in the order made."""
+    paid: tuple[Exchange, ...]
+    """The calls that went out."""
+    reused: tuple[Exchange, ...]
+    """The calls that were served from the take, although they could have gone out."""
+    changed_calls: int
+    """How many requests the policy changed before it sent them."""
+    near_misses: tuple[NearMiss, ...]
+    tool_runs: tuple[ToolRun, ...]
+    recorded_choices: Mapping[str, str]
+    answers_only: bool
+    recorded: Take
+    """The take that calls were answered from."""
+    is_replay: bool
+    """Whether the agent's calls were replayed. The judges' may have been live all the same."""
+    is_offline: bool
+    began: float
+    rules: Rules
+    redactor: Redactor
+    shared: "Tape | None"
+
+    def first(self, kind: ProblemKind) -> Problem | None:
+        return next((problem for problem in self.problems if problem.kind is kind), None)
+
+    def take(self) -> Take:
+        """The calls as a recording holds them, redacted. What came of the trial is left for the caller to add."""
+        exchanges = _redacted(self.exchanges, self.rules, self.redactor)
+        old = self.recorded
+        if self.is_replay:  # Only the judges' calls are new. The agent's stay as they were recorded.
+            kept = (exchange for exchange in old.exchanges if exchange.channel is not Channel.JUDGE)
+            exchanges = (*kept, *(exchange for exchange in exchanges if exchange.channel is Channel.JUDGE))
+            prefixes = (MACHINE_PREFIX, ALIAS_PREFIX)
+            choices = {name: value for name, value in old.recorded_choices.items() if name.startswith(prefixes)}
+            # `aes redact` changes a take's text, and not its id.
+            take = replace(old, id=old.id or take_id(exchanges))
+        else:
+            choices = machine_pins(exchanges)
+            if self.shared and self.redactor.patterns:
+                shared_calls = (*self.shared.recorded.exchanges, *self.shared.exchanges)
+                choices |= alias_pins(self.redactor, self.shared.redactor, shared_calls)
+            at = _local_time(self.began).isoformat(timespec="seconds")
+            since = self.rules.since.isoformat(timespec="seconds")
+            take = Take(id=take_id(exchanges), at=at, since=since, saw_children=True)
+        choices = dict(sorted({**self.recorded_choices, **choices}.items()))
+        return replace(take, recorded_choices=choices, exchanges=exchanges)
 
 
 class Tape:
     """Carries out its policy's decision on each request, and keeps what happened.
 
-    Any thread of the trial may use it. Only its own methods change its state, with one exception: whoever
-    makes a real call fills in the exchange that `play` gave it.
+    Capture code calls `play` for each request, and `report` or `refuse` for each problem. The runner calls `close`,
+    and reads the `TrialLog`. Any thread of the trial may use a tape. Only its own methods change its state, except
+    that whoever makes a real call fills in the exchange that `play` returned.
     """
 
     def __init__(
-        self,
-        rules: Rules,
-        policy: TapePolicy,
-        *,
-        salt: str = "",
-        key: Key | None = None,
-        group: "TapeGroup[Tape] | None" = None,
-        watcher: "Tape | None" = None,
+        self, rules: Rules, policy: TapePolicy, salt: str = "", key: Key | None = None, group: "TapeGroup | None" = None
     ) -> None:
-        """`watcher` is for a side tape: the trial's own, which must learn of what goes wrong on it."""
+        """`key` names the case against which a late call counts."""
         self.rules: Final = rules
+        self.policy: Final = policy
         self.recorded: Final = policy.take
         """The take that calls are answered from. It is empty in a plain live run."""
-        self.is_offline: Final = not policy.live_channels
-        """Whether nothing at all may reach the world."""
-        self.changes_model: Final = policy.changes_model
-        self.invented: Final = policy.invented
-        self._policy = policy
+        self.group: Final = group or TapeGroup(rules)
+        self.redactor = rules.redactor(salt)
+        self.closed = False
+        self.is_stale = False
+        """Whether a call of the agent's has missed."""
+        self.refused: Request | None = None
+        """The agent's request that first missed."""
+        self.answers_only = False
+        """Whether the agent's answers are recorded in place of its calls. The agent's adapter sets this."""
+        self.turn = 1
+        """The number that new exchanges get. The conversation sets this."""
+        self.waited = 0.0
+        """Seconds spent waiting for `rate_limit`, which do not count as the agent's."""
+        self.exchanges: Final[list[Exchange]] = []
+        """Every call so far, in the order made, and not redacted."""
+        self.reused: Final[list[Exchange]] = []
+        self.tool_runs: Final[list[ToolRun]] = []
+        """The calls of watched tools, in the order begun."""
+        self.problems: Final[dict[Problem, None]] = {}
+        """An ordered set."""
         self._key = key
-        self._group = group or TapeGroup()
-        self._redactor = rules.redactor(salt)
         self._began = time.time()
-        self._lookup = Lookup(policy.take, rules, self._redactor, self._began)
+        self._lookup = Lookup(policy.take, rules, self.redactor, self._began)
         self._lock = RLock()
-        self._turn = 1
-        self._exchanges: list[Exchange] = []
         self._paid: list[Exchange] = []
-        self._reused: list[Exchange] = []
-        self._changed: list[Request] = watcher._changed if watcher and self.changes_model else []
-        self._misses: dict[Channel, Sequence[Drift]] = watcher._misses if watcher and self.changes_model else {}
-        self._near_misses: list[NearMiss] = []
-        self._warnings: list[str] = []
-        self._pins: dict[str, str] = {}
-        self._answers_only = False
-        self._unrecordable = ""
-        self._waited = 0.0
+        self._periods: dict[int, Period] = {}
+        """When each live call was under way, by its exchange's id."""
         self._in_flight: list[Callable[[], None]] = []
-        self._periods: dict[int, Period] = watcher._periods if watcher else {}
+        self._changed_calls = 0
+        self._near_misses: list[NearMiss] = []
+        self._choices: dict[str, str] = {}
         self._blind_spots: list[BlindSpot] = []
-        self._tool_runs: list[ToolRun] = []
+        self._stop_at = math.inf
         self._side_tapes: list[Tape] = []
-        self._closed = False
-        self._missed_at: float | None = None
-        self._refused: Request | None = None
-        self._harness_errors: list[str] = watcher._harness_errors if watcher else []
         self._children: Children | None = None
-
-        # What happened, for reading. These follow the collections above, which are never replaced.
-        self.exchanges: Final[Sequence[Exchange]] = self._exchanges
-        """Every call, in the order made, and not redacted."""
-        self.tool_runs: Final[Sequence[ToolRun]] = self._tool_runs
-        """The calls of watched tools, in the order begun, and not redacted."""
-        self.paid: Final[Sequence[Exchange]] = self._paid
-        """The calls that went out."""
-        self.reused: Final[Sequence[Exchange]] = self._reused
-        """The calls that were served from the take, although they could have gone out."""
-        self.changed: Final[Sequence[Request]] = self._changed
-        """The requests that the policy sent in place of the agent's, on side tapes too."""
-        self.misses: Final[Mapping[Channel, Sequence[Drift]]] = self._misses
-        """For each channel that missed, why it first did."""
-        self.near_misses: Final[Sequence[NearMiss]] = self._near_misses
-        """The requests that did not match, and that were like one which was recorded."""
-        self.warnings: Final[Sequence[str]] = self._warnings
-        self.recorded_choices: Final[Mapping[str, str]] = self._pins
-
-    # What the tape was made with
-
-    @property
-    def redactor(self) -> Redactor:
-        return self._redactor
-
-    @property
-    def shared(self) -> "Tape | None":
-        """The project-wide tape, where there is one."""
-        return self._group.shared
 
     @property
     def started(self) -> datetime:
-        return datetime.fromtimestamp(self._began, UTC).astimezone()
+        return _local_time(self._began)
 
     def replays(self, channel: Channel) -> bool:
-        return channel not in self._policy.live_channels
+        return channel not in self.policy.live_channels
 
     # Calls
 
     def play(self, channel: Channel, request: Request) -> tuple[Exchange, bool]:
-        """The exchange for a request, and whether it is answered already.
+        """Return the exchange for a request, and whether it is answered already.
 
-        If it is not, the caller makes the real call and fills in the reply. It sends the exchange's request,
-        which the policy may have changed. Raises `Miss` or `Abort` where the call must not be made.
+        If it is not, the caller sends the exchange's request, which the policy may have changed, and fills in the
+        reply. Raises `Miss` or `Abort` where the call must not be made.
         """
         with self._lock:
-            if self._closed:
-                raise past_handlers(self.refuse_late(drift.describe(request)))
+            if self.closed:
+                raise self.refuse_late(drift.describe(request))
             request = self._lookup.shared(request)
-            if self._redactor.patterns:  # A redacted value that the request holds can be put back into replies.
-                self._redactor.without(secrets=True).request(request)
-            decision = self._policy.decide(channel, request, lambda: self._search(channel, request))
+            if self.redactor.patterns:  # A redacted value that the request holds can be put back into replies.
+                self.redactor.without(secrets=True).request(request)
+            decision = self.policy.decide(channel, request, lambda: self._search(channel, request))
             if isinstance(decision, Refuse | ServeNearest):
                 decision = self._unmatched(channel, request, decision)
-            if isinstance(decision, Send) and decision.changed:
-                request = decision.changed
-                self._changed.append(request)
-            exchange = Exchange(channel=channel, turn=self._turn, request=request)
-            if not self.is_offline:
-                exchange.at = datetime.now().astimezone().isoformat(timespec="seconds")
+            exchange = Exchange(channel=channel, turn=self.turn, request=request)
             if isinstance(decision, Serve):
                 self._serve(exchange, decision)
             else:
-                self._paid.append(exchange)
-            if not self.replays(channel):
-                now = time.monotonic()
-                served = isinstance(decision, Serve)
-                self._periods[id(exchange)] = Period(now, now + exchange.seconds) if served else Period(now)
-            self._add(exchange)
+                self._send(exchange, decision)
+            if self.policy.live_channels:
+                exchange.at = datetime.now().astimezone().isoformat(timespec="seconds")
+            if self.policy.live_channels or not self.policy.is_shared:  # A shared tape lasts for the whole run.
+                self.exchanges.append(exchange)
             return exchange, isinstance(decision, Serve)
 
     def _search(self, channel: Channel, request: Request) -> Serve | None:
         found = self._lookup.find(channel, request)
-        return Serve(found, self._redactor.restore_reply(found.reply)) if found else None
+        return Serve(found, self.redactor.restore_reply(found.reply)) if found else None
 
     def _unmatched(self, channel: Channel, request: Request, decision: Refuse | ServeNearest) -> Serve:
         if isinstance(decision, Refuse) and decision.reason:
-            raise self.miss(channel, Drift(decision.reason))
+            raise self.refuse(channel, Drift(decision.reason))
         explanation = self._lookup.explain(channel, request)
         nearest = explanation.nearest
         if nearest:
             self._near_misses.append(nearest)
         if nearest is None or isinstance(decision, Refuse):
             if channel is Channel.AGENT and not self.is_stale:
-                self._refused = request
-            raise past_handlers(self.miss(channel, *explanation.drifts))
-        return Serve(nearest.recorded, self._redactor.restore_reply(nearest.recorded.reply))
+                self.refused = request
+            raise past_handlers(self.refuse(channel, *explanation.drifts))
+        return Serve(nearest.recorded, self.redactor.restore_reply(nearest.recorded.reply))
 
     def _serve(self, exchange: Exchange, decision: Serve) -> None:
         exchange.reply = decision.reply
         exchange.seconds = decision.recorded.seconds
         exchange.cost = decision.recorded.cost
-        self._use_up(decision.recorded)
+        if not self.policy.is_shared:
+            self._lookup.use_up(decision.recorded)
         if not self.replays(exchange.channel):
-            self._reused.append(exchange)
+            now = time.monotonic()
+            self._periods[id(exchange)] = Period(now, now + exchange.seconds)
+            self.reused.append(exchange)
         elif exchange.request.api != decision.recorded.request.api:  # The take is older than its API's decoder.
             exchange.request = replace(exchange.request, api=decision.recorded.request.api)
 
-    def _use_up(self, recorded: Exchange) -> None:
-        self._lookup.use_up(recorded)
+    def _send(self, exchange: Exchange, decision: Send) -> None:
+        if decision.changed:
+            exchange.request = decision.changed
+            self._changed_calls += 1
+        self._periods[id(exchange)] = Period(time.monotonic())
+        self._paid.append(exchange)
 
-    def _add(self, exchange: Exchange) -> None:
-        self._exchanges.append(exchange)
+    def holds(self, exchange: Exchange) -> bool:
+        """Whether the take has an unused call that matches this one."""
+        return self._lookup.find(exchange.channel, exchange.request) is not None
 
     def withdraw(self, exchange: Exchange) -> None:
         """Forget a call that raised in place of answering."""
         with self._lock:
-            self._exchanges[:] = [other for other in self._exchanges if other is not exchange]
+            self.exchanges[:] = [other for other in self.exchanges if other is not exchange]
 
     def wait_for_turn(self) -> float:
-        """The seconds that a live model call must wait to keep to `rate_limit`."""
+        """Return the seconds that a live model call must wait to keep to `rate_limit`."""
         wait = self.rules.wait_for_turn()
-        self._waited += wait
+        self.waited += wait
         return wait
 
     def call_began(self, abandon: Callable[[], None]) -> None:
@@ -222,188 +245,245 @@ class Tape:
         self._periods[id(exchange)] = Period(self._periods[id(exchange)].start, time.monotonic())
         self._in_flight.remove(abandon)
 
-    def settle(self) -> None:
-        """End the calls that the agent left unfinished when it answered."""
+    def is_under_way(self, exchange: Exchange) -> bool:
+        period = self._periods.get(id(exchange))
+        return period is not None and period.end == math.inf
+
+    def abandon_calls(self) -> None:
+        """End the real calls that the agent left unfinished when it answered."""
         for abandon in list(self._in_flight):
             abandon()
 
-    def miss(self, channel: Channel, *drifts: Drift) -> BaseException:
-        """Make the trial stale, and return what to raise. Only the agent's first miss is an ordinary exception."""
+    def note_tool_run(self, run: ToolRun) -> None:
+        """List a watched tool that begins to run. After the trial, that is a late call."""
+        self.policy.on_tool_run(run.call.name)
         with self._lock:
-            again = channel in self._misses
-            self._misses.setdefault(channel, drifts)
-            if channel is Channel.AGENT and not again:
-                self._missed_at = time.monotonic()
-        message = f"aes has no recorded answer: {drifts[0].cause}"
-        return Abort(message) if again and channel is Channel.AGENT else Miss(message)
+            if self.closed:
+                self.report_late(f"a call of tool `{run.call.name}`")
+                return
+            run.after = self.exchanges[-1] if self.exchanges else None
+            self.tool_runs.append(run)
 
-    def refuse_late(self, what: str) -> BaseException:
-        """Lay a call that came after the trial at its case's door, and return what to raise."""
-        if self._key and not self.is_stale:  # A stale trial was cut short, so its threads are bound to be late.
-            self._group.note_late_call(self._key, self._redactor.text(what))
-        return Abort(f"aes refused {what}: its trial has ended")
+    def choice(self, name: str, default: str) -> str:
+        """Return a choice as it was when the take was recorded, and record it again."""
+        return self._choices.setdefault(name, self.recorded.recorded_choices.get(name, default))
 
-    # What the trial tells the tape
+    def record_choice(self, name: str, value: str) -> None:
+        self._choices[name] = value
 
-    def begin_turn(self, number: int) -> None:
-        self._turn = number
+    # Problems
 
-    def hide_workspace(self, path: str) -> None:
-        self._redactor.add_path(WORKSPACE, path)
-
-    def pin(self, name: str, default: str) -> str:
-        """A choice that stays as it was when the take was recorded."""
-        return self._pins.setdefault(name, self.recorded.recorded_choices.get(name, default))
-
-    def set_pin(self, name: str, value: str) -> None:
-        """Record a choice, whatever it was before."""
-        self._pins[name] = value
+    def report(self, problem: Problem) -> None:
+        """Note a problem. This never raises: `runner.conclude` decides what comes of it."""
+        kind = problem.kind
+        with self._lock:
+            if kind is ProblemKind.BLIND_SPOT:
+                self._blind_spots.append(problem.as_blind_spot())
+            else:
+                self.problems[problem] = None
+            if kind is ProblemKind.MISS and not self.is_stale:
+                self.is_stale = True
+                self._stop_at = time.monotonic() + SECONDS_AFTER_A_MISS
+        self.policy.on_problem(problem)
+        if self.policy.changes_model and {Hidden.MODEL_CALLS, Hidden.TOOL_CALLS} <= set(problem.hides):
+            self.refuse(Channel.AGENT, Drift(f"{problem.message}, and aes cannot change its model. {problem.remedy}"))
 
     def warn(self, warning: str) -> None:
-        if warning not in self._warnings:
-            self._warnings.append(warning)
+        self.report(Problem(ProblemKind.WARNING, warning))
 
-    def note_blind_spot(self, spot: BlindSpot) -> None:
-        """Something happened in the current turn that its exchanges do not show."""
-        with self._lock:
-            self._blind_spots.append(spot)
-        if self.changes_model and Hidden.MODEL_CALLS in spot.hides and spot.hides_any_call:
-            self.miss(Channel.AGENT, Drift(f"{spot.reason}, and aes cannot change its model. {spot.remedy}"))
+    def refuse(self, channel: Channel, *changes: Drift) -> BaseException:
+        """Report a miss, and return what to raise. After the agent's first miss, that is an `Abort`."""
+        must_abort = self.is_stale and channel is Channel.AGENT and not self.policy.is_shared
+        self.report(Problem(_MISS_OF[channel], changes[0].cause, drift=changes))
+        message = f"aes has no recorded answer: {changes[0].cause}"
+        return Abort(message) if must_abort else Miss(message)
+
+    def report_late(self, call: str) -> None:
+        """Report a call made after the trial ended as a problem of its case."""
+        if self._key and not self.is_stale:  # A stale trial was cut short, so its threads are bound to be late.
+            message = _LATE.format(self.redactor.text(call))
+            problem = Problem(ProblemKind.LATE_CALL, message, "Wait for it before answering")
+            self.group.late_calls.setdefault(self._key, problem)
+
+    def refuse_late(self, call: str) -> BaseException:
+        """Report a late call, and return what to raise."""
+        self.report_late(call)
+        return past_handlers(Abort(f"aes refused {call}: its trial has ended"))
+
+    def has(self, kind: ProblemKind) -> bool:
+        return any(problem.kind is kind for problem in list(self.problems))
+
+    @property
+    def must_stop(self) -> bool:
+        """Whether the agent has had its time to end after a miss."""
+        return time.monotonic() > self._stop_at
 
     def take_blind_spots(self) -> list[BlindSpot]:
-        """Those noted since the last turn's were taken."""
+        """Return those that were reported since the last call of this."""
         with self._lock:
-            taken = self._blind_spots
-            self._blind_spots = []
+            taken, self._blind_spots = self._blind_spots, []
         return taken
 
-    def note_tool_run(self, run: ToolRun) -> None:
-        """A watched tool begins to run. After the trial, that makes the case red."""
-        with self._lock:
-            if self._closed:
-                self.refuse_late(f"a call of tool `{run.call.name}`")
-                return
-            run.after = self._exchanges[-1] if self._exchanges else None
-            self._tool_runs.append(run)
-
-    def refuse_saving(self, reason: str) -> None:
-        self._unrecordable = reason
-
-    def fail(self, reason: str) -> None:
-        """Make the trial an error, whatever the agent does next."""
-        self._harness_errors.append(reason)
+    # Processes and side tapes
 
     def children(self, make: Callable[["Tape"], C]) -> C:
-        """The trial's one record of its processes, which is made when the first starts."""
+        """Return the trial's one record of its processes, which is made when the first starts."""
         with self._lock:
             self._children = self._children or make(self)
             return cast(C, self._children)
+
+    @property
+    def has_children(self) -> bool:
+        return self._children is not None
 
     async def finish_children(self) -> None:
         for tape in (*self._side_tapes, self):
             if tape._children:
                 await tape._children.finish()
 
-    def remnant(self) -> "Tape":
-        """A closed tape that holds nothing. It refuses and reports late calls, as this one would."""
-        remnant = Tape(self.rules, Replay(Take()), key=None if self.is_stale else self._key, group=self._group)
-        remnant.close()
-        return remnant
-
-    def note_answers_only(self) -> None:
-        """The agent's answers stand in for its calls."""
-        self._answers_only = True
+    def closed_tape(self) -> "Tape":
+        """Return an empty tape that refuses and reports late calls as this one would, so that this can be freed."""
+        tape = Tape(self.rules, Replay(Take()), key=None if self.is_stale else self._key, group=self.group)
+        tape.closed = True
+        return tape
 
     def side_tape(self, channel: Channel = Channel.AGENT) -> "Tape":
-        """A live tape for a channel's calls that are watched but never stored. It closes with this one."""
-        changes_model = self.changes_model and channel is Channel.AGENT
-        policy = self._policy if changes_model else Live()
-        side = Tape(self.rules, policy, key=self._key, group=self._group, watcher=self)
+        """Return a live tape for calls that aes watches and never stores. It closes with this one.
+
+        Those are the calls of an agent whose answers alone are recorded, and of one that plays the user.
+        """
+        inner = self.policy if self.policy.changes_model and channel is Channel.AGENT else Live()
+        side = Tape(self.rules, _Aside(inner, self), key=self._key, group=self.group)
+        side._periods = self._periods
         self._side_tapes.append(side)
         return side
 
     def count_as_paid(self, exchanges: Sequence[Exchange]) -> None:
-        """Take on the cost and the faults of calls that were made on a side tape."""
+        """Take on the cost and the failures of calls that were made on a side tape."""
         self._paid += exchanges
 
-    def close(self) -> None:
-        """From now on, a call is refused and makes the case red."""
-        self._closed = True
-        self.settle()
-        while self._side_tapes:
-            self._side_tapes.pop().close()
-        self._group.remove(self)
-        for exchange in list(self._exchanges):  # A thread that was left behind may withdraw one.
-            # A model call that replayed holds no credential that the recording did not, but in its URL.
-            if not self.is_offline or not exchange.request.api or "?" in exchange.request.url:
-                self._redactor.learn(exchange.request, exchange.reply)
+    # The end
 
-    # What happened
-
-    @property
-    def closed(self) -> bool:
-        return self._closed
-
-    @property
-    def has_children(self) -> bool:
-        return self._children is not None
-
-    def calls_made(self) -> Sequence[Exchange]:
-        """The exchanges, with those of side tapes that count as paid."""
-        return list({id(exchange): exchange for exchange in (*self._exchanges, *self._paid)}.values())
-
-    def period_of(self, exchange: Exchange) -> Period | None:
-        """None for a call that was replayed."""
-        return self._periods.get(id(exchange))
-
-    @property
-    def refused(self) -> Request | None:
-        """The agent's request that made the trial stale, not redacted."""
-        return self._refused
-
-    @property
-    def is_stale(self) -> bool:
-        """Whether a call of the agent's has missed."""
-        return self._missed_at is not None
-
-    @property
-    def must_stop(self) -> bool:
-        """Whether the agent has had its time to end after a miss."""
-        return self._missed_at is not None and time.monotonic() - self._missed_at > SECONDS_AFTER_A_MISS
-
-    @property
-    def harness_error(self) -> str:
-        """The first reason that `fail` was given. Empty where there is none."""
-        return self._harness_errors[0] if self._harness_errors else ""
-
-    @property
-    def answers_only(self) -> bool:
-        return self._answers_only
-
-    @property
-    def unrecordable(self) -> str:
-        """Why this trial cannot be saved. Empty where it can."""
-        return self._unrecordable
-
-    @property
-    def waited(self) -> float:
-        """Seconds spent on `rate_limit`, which are not the agent's."""
-        return self._waited
-
-    def leftovers(self) -> list[Drift]:
-        """In replay, the agent's recorded calls that it did not make."""
-        return self._lookup.leftovers() if self.replays(Channel.AGENT) else []
+    def unanswered(self, exchanges: Sequence[Exchange]) -> list[tuple[Exchange, Problem]]:
+        """Return those of these calls that got no answer, and that no other call makes up for."""
+        calls = {id(exchange): exchange for exchange in (*self.exchanges, *self._paid)}
+        return CallTimes(list(calls.values()), self._periods).unanswered(exchanges, self.rules)
 
     def redacted(self) -> tuple[Exchange, ...]:
-        """The exchanges as they may be stored."""
-        exchanges = list(self._exchanges)
-        redactor = self._redactor
-        self.rules.secrets.read_environment()
-        for exchange in exchanges:  # A late exchange may reveal that something in an early one is a secret.
-            redactor.learn(exchange.request, exchange.reply)
-        return tuple(map(redactor.exchange, exchanges))
+        """Return the exchanges so far, as they may be stored."""
+        return _redacted(list(self.exchanges), self.rules, self.redactor)
 
-    def holds_unredacted(self) -> bool:
-        """Whether the take is older than a pattern that would have hidden some of it."""
-        redactor = Redactor(None, self.rules.patterns, "", {})
-        return any(redactor.exchange(exchange) != exchange for exchange in self.recorded.exchanges)
+    def stop(self) -> None:
+        """From now on, refuse every call as a late one. Learn the secrets that the calls so far hold."""
+        self.closed = True
+        self.abandon_calls()
+        for side in self._side_tapes:
+            side.stop()
+        self.group.running.discard(self)
+        for exchange in list(self.exchanges):  # A thread that was left behind may withdraw one.
+            # A model call that replayed holds no credential that the recording did not, except in its URL.
+            if self.policy.live_channels or not exchange.request.api or "?" in exchange.request.url:
+                self.redactor.learn(exchange.request, exchange.reply)
+
+    def close(self) -> TrialLog:
+        """Stop the tape, look for unanswered and unused calls, and return all that happened."""
+        self.stop()
+        is_offline = not self.policy.live_channels
+        is_replay = self.replays(Channel.AGENT)
+        problems = list(self.problems)
+        if self._paid:
+            problems += [problem for _, problem in self.unanswered(self._paid)]
+        if not is_offline and (failure := self.group.shared_failure()):
+            problems.append(failure)
+        if is_replay and (unused := self._lookup.leftovers()):
+            problems.append(Problem(ProblemKind.UNUSED_CALL, unused[0].cause, drift=tuple(unused)))
+        return TrialLog(
+            problems=tuple(problems),
+            exchanges=tuple(self.exchanges),
+            paid=tuple(self._paid),
+            reused=tuple(self.reused),
+            changed_calls=sum(tape._changed_calls for tape in (self, *self._side_tapes)),
+            near_misses=tuple(self._near_misses),
+            tool_runs=tuple(self.tool_runs),
+            recorded_choices=self._choices,
+            answers_only=self.answers_only,
+            recorded=self.recorded,
+            is_replay=is_replay,
+            is_offline=is_offline,
+            began=self._began,
+            rules=self.rules,
+            redactor=self.redactor,
+            shared=self.group.shared,
+        )
+
+
+class _Aside(TapePolicy):
+    """The policy of a side tape. It passes on to the trial's own tape the problems that spoil the trial."""
+
+    def __init__(self, inner: TapePolicy, trial: Tape) -> None:
+        super().__init__(inner.take)
+        self.changes_model = inner.changes_model
+        self._inner = inner
+        self._trial = trial
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Action:
+        return self._inner.decide(channel, request, search)
+
+    def on_problem(self, problem: Problem) -> None:
+        if problem.kind is ProblemKind.HARNESS or (problem.kind is ProblemKind.MISS and self.changes_model):
+            self._trial.report(problem)
+
+
+class TapeGroup:
+    """The tapes of one session: the shared one, and those of the trials that are running."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.shared: Tape | None = None
+        self.running: set[Tape] = set()
+        self.late_calls: dict[Key, Problem] = {}
+        """For each case that made a call after it had ended, the first such call."""
+        self.inherited: list[Problem] = []
+        """The shared tape's problems that count against every later trial too."""
+        self._checked = 0
+        self._suspects: list[Exchange] = []
+        """The shared calls that went out and are not known to have been answered."""
+
+    def open_tape(self, policy: TapePolicy, salt: str = "", key: Key | None = None) -> Tape:
+        """Return a trial's tape. Until it is closed, what goes wrong on the shared tape counts against it."""
+        tape = Tape(self.rules, policy, salt, key, self)
+        self.running.add(tape)
+        for problem in self.inherited:
+            tape.report(problem)
+        return tape
+
+    def report_to_all(self, problem: Problem) -> None:
+        for tape in list(self.running):
+            tape.report(problem)
+
+    def shared_failure(self) -> Problem | None:
+        """Return a shared call that went out and got no answer. Nobody knows which trials needed it."""
+        shared = self.shared
+        if shared is None or not shared._paid:
+            return None
+        new = shared._paid[self._checked :]
+        self._checked += len(new)
+        calls = [exchange for exchange in (*self._suspects, *new) if exchange.request.kind is Kind.HTTP]
+        under_way = [exchange for exchange in calls if shared.is_under_way(exchange)]
+        failures = shared.unanswered([exchange for exchange in calls if not shared.is_under_way(exchange)])
+        self._suspects = [*(exchange for exchange, _ in failures), *under_way]
+        if not failures:
+            return None
+        _, problem = failures[0]
+        return replace(problem, kind=ProblemKind.UNANSWERED_CALL, message=f"a shared request failed: {problem.message}")
+
+
+def _redacted(exchanges: Sequence[Exchange], rules: Rules, redactor: Redactor) -> tuple[Exchange, ...]:
+    rules.secrets.read_environment()
+    for exchange in exchanges:  # A late exchange may reveal that something in an early one is a secret.
+        redactor.learn(exchange.request, exchange.reply)
+    return tuple(map(redactor.exchange, exchanges))
+
+
+def _local_time(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(timestamp, UTC).astimezone()

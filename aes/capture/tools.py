@@ -13,7 +13,7 @@ from typing import Any
 from msgspec import ValidationError, convert, to_builtins
 
 from aes.capture.arguments import comparable, is_users
-from aes.capture.children.of_tools import RUNNING, OpenTape
+from aes.capture.children.of_tools import RUNNING, tape_for_processes
 from aes.capture.current import TapeContext, current, use_tape
 from aes.capture.marks import MARKED_CALL, Mark
 from aes.capture.run_state import RunState, is_run_context
@@ -22,10 +22,11 @@ from aes.capture.watching import WatchedUse, is_handed_on, running
 from aes.core import values
 from aes.core.errors import Abort
 from aes.core.exchange import Channel, Ending, Kind, Reply, Request
+from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
 from aes.core.seeded_random import SEEDED_RANDOM
 from aes.core.text import digest
-from aes.core.transcript import BlindSpot, ToolCall, ToolRun, unseen_model_call
+from aes.core.transcript import BlindSpot, ToolCall, ToolRun
 
 _PASSES_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _BY_OBJECT = "by_object"
@@ -112,7 +113,9 @@ class ToolUse:
         try:
             body["arguments"] = comparable(_without_contexts(arguments))
         except values.Unrecordable as error:
-            track.tape.refuse_saving(f"an argument of tool `{name}` cannot be compared: {error}.")
+            track.tape.report(
+                Problem(ProblemKind.UNRECORDABLE, f"an argument of tool `{name}` cannot be compared: {error}.")
+            )
         self._exchange, self._answered = track.tape.play(track.channel, Request(Kind.TOOL, url=name, body=body))
         self._started = time.monotonic()
         self._heads: dict[int, Request] = {}
@@ -166,18 +169,20 @@ class ToolUse:
         """A model is called inside the tool, where no tape takes the call."""
         reason = f"the marked tool `{self._name}` calls a model at {address}, and that call is in no transcript"
         remedy = "Mark only the part of the tool that calls no model, or list the tool in watched_tools instead"
-        self.note_blind_spot(unseen_model_call(reason, remedy, is_chat=is_chat))
+        self.report(unseen_model_call(reason, remedy, is_chat=is_chat))
 
     def track_for_processes(self) -> TapeContext | None:
         """None for a tool that is not the agent's, whose processes aes leaves alone."""
         if self._for_processes is None and self._track.channel is Channel.AGENT:
-            self._for_processes = TapeContext(OpenTape(self._name, self, self._track.tape), Channel.AGENT)
+            self._for_processes = TapeContext(tape_for_processes(self._name, self, self._track.tape), Channel.AGENT)
         return self._for_processes
 
-    def note_blind_spot(self, spot: BlindSpot) -> None:
+    def report(self, problem: Problem) -> None:
+        """Keep a blind spot with the tool's reply, so that replay reports it too."""
+        spot = problem.as_blind_spot()
         if self._track.channel is Channel.AGENT and spot not in self._blind_spots:
             self._blind_spots.append(spot)
-            self._track.tape.note_blind_spot(spot)
+            self._track.tape.report(problem)
 
     @contextlib.contextmanager
     def _really_running(self) -> Iterator[None]:
@@ -205,7 +210,9 @@ class ToolUse:
             kept = {outcome: values.encode(value)} | {name: effect for name, effect in effects.items() if effect}
             self._exchange.reply = Reply(json=kept)
         except (values.Unrecordable, RecursionError) as error:
-            self._track.tape.refuse_saving(f"the result of tool `{self._name}` cannot be recorded: {error}.")
+            self._track.tape.report(
+                Problem(ProblemKind.UNRECORDABLE, f"the result of tool `{self._name}` cannot be recorded: {error}.")
+            )
         # Checks must know now what the recording will hide in the result and the files.
         self._track.tape.redactor.learn(self._exchange.request, self._exchange.reply)
 
@@ -216,7 +223,11 @@ class ToolUse:
         try:
             return self._files.end(found)
         except values.Unrecordable as error:
-            self._track.tape.refuse_saving(f"the files that tool `{self._name}` changes cannot be recorded: {error}.")
+            self._track.tape.report(
+                Problem(
+                    ProblemKind.UNRECORDABLE, f"the files that tool `{self._name}` changes cannot be recorded: {error}."
+                )
+            )
             return None
 
     def _replayed(self) -> Any:
@@ -227,7 +238,7 @@ class ToolUse:
             self._repeat_effects(kept)
         except (values.Unrecordable, LookupError, ValueError, TypeError, AttributeError, ValidationError) as error:
             drift = Drift(f"the result of tool `{self._name}` cannot be restored: {error}")
-            raise self._track.tape.miss(self._track.channel, drift) from None
+            raise self._track.tape.refuse(self._track.channel, drift) from None
         if outcome == "unfinished":
             raise Abort(f"tool `{self._name}` had not returned when the recorded trial ended")
         if outcome == "raises":
@@ -242,7 +253,7 @@ class ToolUse:
         for call in convert(kept.get("calls", []), list[ToolCall]):
             self.note_tool_run(ToolRun(call))
         for spot in convert(kept.get("blind_spots", []), list[BlindSpot]):
-            self.note_blind_spot(spot)
+            self.report(Problem(ProblemKind.BLIND_SPOT, spot.reason, spot.remedy, spot.hides, spot.names))
 
 
 def _name(function: Any) -> str:

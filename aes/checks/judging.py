@@ -13,6 +13,7 @@ from aes.checks.plan import Planned
 from aes.core.errors import Abort, AesError, Miss, ProviderError
 from aes.core.exchange import Channel, Kind
 from aes.core.imports import user_traceback
+from aes.core.problem import ProblemKind
 from aes.core.text import clip, digest, dumps
 from aes.core.verdict import Finding, Item, SafetyEvent, Severity, Status, Verdict
 from aes.redaction.redactor import HIDDEN
@@ -64,7 +65,7 @@ class Judging(Struct):
             return Undecided(Status.SKIPPED, f"not run in --mode {mode}")
         if planned.placeholder:
             evidence.tape.warn(planned.unfilled_warning())
-        had_missed = Channel.JUDGE in evidence.tape.misses
+        had_missed = evidence.tape.has(ProblemKind.JUDGE_MISS)
         try:
             outcome = planned.check.evaluate(evidence)
             if not isinstance(outcome, (Verdict, Undecided)):
@@ -81,7 +82,7 @@ class Judging(Struct):
         except (Exception, SystemExit) as error:
             outcome = Undecided(Status.ERROR, f"the judge raised:\n{user_traceback(error, evidence.settings.root)}")
         # A user's judge may swallow the miss. Those that run side by side cannot tell whose it was.
-        missed_now = not had_missed and Channel.JUDGE in evidence.tape.misses
+        missed_now = not had_missed and evidence.tape.has(ProblemKind.JUDGE_MISS)
         if missed_now and planned.check.layer is not Layer.JUDGED:
             return Undecided(Status.STALE, "the judge makes a call that is not recorded")
         return outcome
@@ -227,7 +228,7 @@ def _read(outcome: Outcome) -> tuple[Status, float | None, str]:
     return Status.FAILED, float(score) if score and score < 1 else 0.0, reason
 
 
-class Conclusion(Struct, frozen=True):
+class Judgement(Struct, frozen=True):
     status: Status
     score: float | None
     reason: str
@@ -235,15 +236,15 @@ class Conclusion(Struct, frozen=True):
     """The names of the whole checks that made the trial fail, and perhaps `min_score`."""
 
 
-def conclude(findings: Sequence[Finding], min_score: float | None, *, answers_changed: bool) -> Conclusion:
-    """A trial's status from its findings.
+def add_up(findings: Sequence[Finding], min_score: float | None, *, answers_changed: bool) -> Judgement:
+    """Add a trial's findings up. `runner.conclude` takes the result as it is only if no problem outranks it.
 
     Where the code changed an answer and a required check fails, that failure is the news, and not that
     a judge has yet to read the new answer.
     """
     only = findings[0] if len(findings) == 1 and min_score is None else None
     if only and only.status is Status.PASSED and only.required and only.weight:  # The commonest trial of all.
-        return Conclusion(Status.PASSED, only.score, "")
+        return Judgement(Status.PASSED, only.score, "")
 
     counted = [finding for finding in findings if not finding.aside and finding.status is not Status.SKIPPED]
     required = [finding for finding in counted if finding.required]
@@ -255,8 +256,8 @@ def conclude(findings: Sequence[Finding], min_score: float | None, *, answers_ch
     if is_low:
         failing |= {"min_score", *(finding.check for finding in scored if finding.status is not Status.PASSED)}
 
-    def ending(status: Status, reason: str) -> Conclusion:
-        return Conclusion(status, score, reason, tuple(sorted(failing)))
+    def ending(status: Status, reason: str) -> Judgement:
+        return Judgement(status, score, reason, tuple(sorted(failing)))
 
     failed = _first(required, Status.FAILED)
     stale = _first(counted, Status.STALE)

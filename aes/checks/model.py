@@ -63,8 +63,8 @@ class Asking(Check):
         name: str = settings.pick("judge_model", self.model)
         pin = f"judge {self.model or 'default'}"
         if ":" not in name and name not in settings.models:
-            return tape.pin(pin, name)
-        tape.set_pin(pin, name)
+            return tape.choice(pin, name)
+        tape.record_choice(pin, name)
         return name
 
 
@@ -75,12 +75,12 @@ def _content(parts: list[Part], tape: Tape) -> str | list[dict[str, Any]]:
     texts, images = take_out_images(parts)
     if not images:
         return delimited(parts)
-    tape.set_pin(_IMAGES_PIN, "attached")
+    tape.record_choice(_IMAGES_PIN, "attached")
     return with_images(delimited(texts), images)
 
 
 def wording(evidence: Evidence) -> Wording:
-    version = evidence.tape.pin("judge prompts", VERSION)
+    version = evidence.tape.choice("judge prompts", VERSION)
     if version not in WORDINGS:
         raise AesError(f"the recording was judged with version {version} of aes's prompts. Upgrade aes.")
     return WORDINGS[version]

@@ -80,7 +80,7 @@ def _recorded_breaks(evidence: Evidence) -> dict[str, str]:
     pin = f"stable_prefix {len(evidence.transcript.turns)}/{len(evidence.turns)}"
     pinned = tape.recorded.recorded_choices.get(pin, "").splitlines()
     if sections := pinned if is_replay else list(dict.fromkeys([*pinned, *breaks])):
-        tape.set_pin(pin, "\n".join(sections))
+        tape.record_choice(pin, "\n".join(sections))
     return {section: f"a time in {section} changes from call to call" for section in pinned} | breaks
 
 

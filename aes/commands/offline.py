@@ -1,12 +1,11 @@
 """Replaying a project's cases only to study them, as `aes mutate` and `aes faults` do. Nothing is written."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-from aes.capture.policy import Replay
 from aes.checks.plan import Plan
 from aes.core.case import Case
 from aes.core.errors import AesError
@@ -14,15 +13,14 @@ from aes.core.result import CaseResult, Key, Source
 from aes.core.text import count
 from aes.core.verdict import Status
 from aes.gate.decision import has_stale_verdict
-from aes.recording.file import read_recording, recording_path
+from aes.recording.file import recording_path
 from aes.recording.take import Recording
 from aes.report.document import Block, Level, titled_list
 from aes.report.wording import case_name, case_place, one_line, record_command
 from aes.runner.options import SessionOptions
-from aes.runner.results import replayed_result, unrun, with_late_call
 from aes.runner.selection import Filters, select_cases
 from aes.runner.session import Session
-from aes.runner.trial.attempt import Attempt, run_trial
+from aes.runner.trial import Attempt
 from aes.settings import Settings
 
 T = TypeVar("T")
@@ -63,28 +61,27 @@ def offline_session(
         yield session, cases
 
 
-async def study_fresh(
-    session: Session, cases: Sequence[Case], study: Callable[[FreshCase], Awaitable[T]]
-) -> Studied[T]:
-    """Replay the cases side by side, and call `study` with each that is fresh. It may run further trials.
+async def study_fresh(session: Session, cases: Sequence[Case], study: Callable[[FreshCase], T]) -> Studied[T]:
+    """Replay the cases as `aes run` does, and keep what `study` makes of each that is fresh.
 
     Raises `AesError` where none is fresh.
     """
     results: dict[Key, CaseResult] = {}
     found: dict[Key, T] = {}
-    late_calls = session.resources.shared.group.late_calls
 
     async def handle(case: Case) -> None:
-        replayed = await _replay(session, case)
-        if isinstance(replayed, CaseResult):
-            results[case.key] = replayed
-        elif case.key in late_calls:
-            results[case.key] = with_late_call(replayed.result, late_calls[case.key])
-        else:
-            found[case.key] = await study(replayed)
+        run = await session.run_case(case)
+        result = results[case.key] = run.result
+        if run.recording and result.status not in (Status.STALE, Status.ERROR) and not has_stale_verdict(result):
+            found[case.key] = study(
+                FreshCase(case, session.resources.planner.plan(case), run.recording, run.attempts, result)
+            )
 
     await session.for_each(cases, handle)
-    left_out = [results[case.key] for case in cases if case.key in results]
+    for result in session.with_late_calls(results.values()):
+        results[result.key] = result
+        found.pop(result.key, None)
+    left_out = [results[case.key] for case in cases if case.key not in found]
     if not found:
         first = f"{case_name(left_out[0].key)}: {one_line(left_out[0].reason)}"
         raise AesError(f"no case has a fresh recording.\n{first}\nRecord them with: {record_command(left_out)}")
@@ -106,19 +103,3 @@ def left_out_json(left_out: Sequence[CaseResult]) -> list[dict[str, str]]:
 
 def _state(case: CaseResult) -> str:
     return "an error" if case.status is Status.ERROR else "stale"
-
-
-async def _replay(session: Session, case: Case) -> FreshCase | CaseResult:
-    resources = session.resources
-    try:
-        recording = read_recording(recording_path(session.settings.recordings_path, case.key))
-    except AesError as error:
-        return unrun(case, Status.ERROR, str(error), Source.REPLAY)
-    if recording is None:
-        return unrun(case, Status.STALE, "there is no recording", Source.REPLAY)
-    plan = resources.planner.plan(case)
-    attempts = [await run_trial(resources, case, plan, Replay(take), recording.salt) for take in recording.takes]
-    result = replayed_result(case, [attempt.trial for attempt in attempts], recording)
-    if result.status in (Status.STALE, Status.ERROR) or has_stale_verdict(result):
-        return result
-    return FreshCase(case, plan, recording, attempts, result)

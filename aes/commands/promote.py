@@ -23,7 +23,6 @@ from aes.recording.take import Recording, Take, take_id
 from aes.redaction.redactor import HIDDEN, PROJECT, Redactor
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
-from aes.runner.trial.attempt import run_trial
 from aes.settings import load_settings
 
 _FOLDER = "promoted"
@@ -61,8 +60,7 @@ def command(name: str, number: int | None, new_id: str | None, agent: str | None
             session.prepare([scripted])
             exchanges = tuple(e for e in take.exchanges if e.channel is not Channel.SIMULATOR)
             take = replace(take, id=take_id(exchanges), exchanges=exchanges)
-            replay = run_trial(resources, scripted, resources.planner.plan(scripted), Replay(take), recording.salt)
-            attempt = session.complete(replay)
+            attempt = session.complete(session.run_trial(scripted, Replay(take), recording.salt))
             trial = attempt.trial
             saved = recording_path(settings.recordings_path, scripted.key)
             kept = attempt.take() if trial.status in (Status.PASSED, Status.FAILED) else take

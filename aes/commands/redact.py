@@ -14,7 +14,7 @@ from msgspec.structs import astuple, replace
 
 from aes.agents.loading import FailedImport
 from aes.capture.policy import Replay
-from aes.capture.shared import SharedTape
+from aes.capture.shared import SharedCalls
 from aes.checks.human import as_labelled, labels_path, labels_text, read_labels
 from aes.commands.output import document_options, emit
 from aes.commands.recordings import is_recording
@@ -34,13 +34,13 @@ from aes.recording.match import MACHINE_PREFIX
 from aes.recording.take import Recording, Take
 from aes.redaction.redactor import PROJECT, Redactor, hide_texts
 from aes.report.document import Document, Level, Paragraph, titled_list
+from aes.runner.case import case_result
 from aes.runner.options import SessionOptions
 from aes.runner.record.refused import refused_folder
-from aes.runner.results import case_result
+from aes.runner.resources import Resources
 from aes.runner.selection import Filters, select_cases
 from aes.runner.session import Session
-from aes.runner.trial.attempt import Attempt, run_trial
-from aes.runner.trial.resources import Resources
+from aes.runner.trial import Attempt, run_trial
 from aes.settings import Settings
 
 
@@ -164,7 +164,8 @@ class _Redacting:
         _redacted_take(old, redactor)
         return replace(
             new,
-            recorded_choices=new.recorded_choices | alias_pins(redactor, shared.redactor, shared.recorded.exchanges),
+            recorded_choices=new.recorded_choices
+            | alias_pins(redactor, shared.tape.redactor, shared.tape.recorded.exchanges),
         )
 
     async def _vouched_for(self, case: Case, salt: str, old: Take, new: Take) -> tuple[Take, Trial]:
@@ -178,7 +179,7 @@ class _Redacting:
                 f"{'/'.join(case.key)} is redacted, and must be recorded again: {why}. Run: aes record"
             )
             return new, after.trial
-        vouched = {*old.passed_unredacted, *after.conversation.judging.passed_unredacted}
+        vouched = {*old.passed_unredacted, *after.judging.passed_unredacted}
         is_as_recorded = before.trial.behaviour == old.behaviour
         acted = after.trial.behaviour if is_as_recorded else old.behaviour
         return replace(new, passed_unredacted=tuple(sorted(vouched)), behaviour=acted), after.trial
@@ -192,7 +193,7 @@ class _Redacting:
         )
         if patterns not in self._with_patterns:
             rules = Rules(self._settings.model_copy(update={"redact": list(patterns)}))
-            shared = SharedTape(rules, Source.REPLAY, self._session.options.salt)
+            shared = SharedCalls(rules, Source.REPLAY, self._session.options.salt)
             self._with_patterns[patterns] = replace(self._session.resources, shared=shared)
         return self._with_patterns[patterns]
 

@@ -177,11 +177,6 @@ class BlindSpot(Struct, frozen=True, omit_defaults=True):
         return Hidden.TOOL_CALLS in self.hides and not self.names
 
 
-def unseen_model_call(reason: str, remedy: str, *, is_chat: bool = True) -> BlindSpot:
-    """The blind spot of a model call that the transcript lacks. One for embeddings or an image can call no tool."""
-    return BlindSpot(reason, remedy, tuple(Hidden) if is_chat else (Hidden.MODEL_CALLS, Hidden.USAGE))
-
-
 class Turn(Struct, frozen=True, omit_defaults=True):
     """One message from the user, and all that the agent did about it."""
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from aes.core.errors import Abort
 
-_CALLERS_OF_AGENTS = ("aes.core.threads", "aes.runner.trial.conversation", "asyncio.events")
+_CALLERS_OF_AGENTS = ("aes.core.threads", "aes.runner.trial", "asyncio.events")
 
 
 def past_handlers(error: BaseException) -> BaseException:

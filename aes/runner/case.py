@@ -1,41 +1,49 @@
-"""Running one case's trials, live or replayed."""
+"""Running one case's trials, live or replayed, and adding them up to the case's result."""
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from aes.capture.policy import Replay
+from aes.checks.judging import Judgement
 from aes.checks.plan import Plan
 from aes.core.case import Case
-from aes.core.errors import AesError
-from aes.core.result import CaseResult, Source
-from aes.core.verdict import Status
+from aes.core.problem import Problem, ProblemKind
+from aes.core.result import CaseResult, Counts, ErrorKind, Ruling, Source, Trial, tally
+from aes.core.verdict import SafetyEvent, Status
+from aes.gate.summary import mean
 from aes.recording.file import read_recording, recording_path
-from aes.runner.results import case_result, replayed_result, unrun
-from aes.runner.trial.attempt import Attempt, OverBudget, run_trial
-from aes.runner.trial.resources import Resources
+from aes.recording.take import Recording
+from aes.runner.conclude import conclude, unjudged
+from aes.runner.resources import Resources
+from aes.runner.trial import Attempt, OverBudget, run_trial
 
 
-async def run_replay(resources: Resources, case: Case, plan: Plan) -> CaseResult:
-    """Replay every take of the case's recording."""
-    try:
-        recording = read_recording(recording_path(resources.settings.recordings_path, case.key))
-    except AesError as error:
-        return unrun(case, Status.ERROR, str(error), Source.REPLAY)
-    if recording is None:
-        return unrun(case, Status.STALE, "there is no recording", Source.REPLAY)
-    if shortfall := recording.lacks_takes(resources.options.trials_of(case)):
-        return unrun(case, Status.STALE, shortfall, Source.REPLAY)
+class CaseRun(Struct, frozen=True):
+    """A case's result. For a replay, it also has the recording and an attempt for each of its takes."""
+
+    result: CaseResult
+    attempts: Sequence[Attempt] = ()
+    recording: Recording | None = None
+
+
+async def run_replay(resources: Resources, case: Case, plan: Plan) -> CaseRun:
+    """Replay every take of the case's recording. Raises `AesError` for a file that cannot be read."""
+    recording = read_recording(recording_path(resources.settings.recordings_path, case.key))
+    lack = recording.lacks_takes(resources.options.trials_of(case)) if recording else "there is no recording"
+    if lack or not recording:
+        return CaseRun(unrun(case, Problem(ProblemKind.NO_RECORDING, lack), Source.REPLAY))
     trials = [run_trial(resources, case, plan, Replay(take), recording.salt) for take in recording.takes]
     attempts = await side_by_side(resources, case, trials)
-    return replayed_result(case, [attempt.trial for attempt in attempts], recording)
+    return CaseRun(replayed_result(case, [attempt.trial for attempt in attempts], recording), attempts, recording)
 
 
 async def run_live(resources: Resources, case: Case, plan: Plan) -> CaseResult:
+    """Run the case's first trials. Raises `AesError` where a judge's model cannot be asked."""
     options = resources.options
-    try:
-        resources.models.check(plan.models)
-    except AesError as error:
-        return unrun(case, Status.ERROR, str(error), Source.LIVE)
+    resources.models.check(plan.models)
     policy = options.live_policy()
     trials = [run_trial(resources, case, plan, policy, options.salt) for _ in range(options.trials_of(case) or 1)]
     attempts = await side_by_side(resources, case, trials)
@@ -43,32 +51,30 @@ async def run_live(resources: Resources, case: Case, plan: Plan) -> CaseResult:
 
 
 async def run_again(resources: Resources, case: Case, plan: Plan, trials: int) -> CaseResult:
-    """Live trials that nothing stores, such as reruns. The result only carries them, so its status is `SKIPPED`."""
-    try:
-        resources.models.check(plan.models)
-    except AesError as error:
-        return unrun(case, Status.ERROR, str(error), resources.options.source)
+    """Run live trials that nothing stores, such as reruns. The result only carries them, so it is `SKIPPED`."""
+    resources.models.check(plan.models)
     policy = resources.options.live_policy()
-    attempts = await within_budget(run_trial(resources, case, plan, policy) for _ in range(trials))
+    attempts = await _within_budget(run_trial(resources, case, plan, policy) for _ in range(trials))
     ran = tuple(attempt.trial for attempt in attempts)
     return CaseResult(*case.key, Status.SKIPPED, trials=ran, spending=resources.ledger.close_case(case.key))
 
 
 async def side_by_side(resources: Resources, case: Case, trials: Sequence[Awaitable[Attempt]]) -> list[Attempt]:
-    """Run a case's trials at once, reporting each as it ends, so that an interruption loses none."""
+    """Run a case's trials at once, and report each as it ends, so that an interruption loses none."""
     if len(trials) == 1:
         return [await trials[0]]
 
     async def reported(number: int, running: Awaitable[Attempt]) -> Attempt:
         attempt = await running
-        resources.on_trial(case.key, number, attempt.trial)
+        if resources.on_trial:
+            resources.on_trial(case.key, number, attempt.trial)
         return attempt
 
-    return await within_budget(reported(number, trial) for number, trial in enumerate(trials))
+    return await _within_budget(reported(number, trial) for number, trial in enumerate(trials))
 
 
-async def within_budget(trials: Iterable[Awaitable[Attempt]]) -> list[Attempt]:
-    """The trials that were started before `--max-cost` was spent."""
+async def _within_budget(trials: Iterable[Awaitable[Attempt]]) -> list[Attempt]:
+    """Return the trials that were started before `--max-cost` was spent."""
 
     async def started(trial: Awaitable[Attempt]) -> Attempt | None:
         try:
@@ -77,3 +83,96 @@ async def within_budget(trials: Iterable[Awaitable[Attempt]]) -> list[Attempt]:
             return None
 
     return list(filter(None, await asyncio.gather(*map(started, trials))))
+
+
+def case_result(
+    case: Case, trials: Sequence[Trial], confirmation: Counts | None = None, takes: str | None = None
+) -> CaseResult:
+    status, reason = _status(case, trials)
+    return CaseResult(
+        suite=case.suite,
+        id=case.id,
+        status=status,
+        score=trials[0].score if len(trials) == 1 else mean([trial.score for trial in trials]),
+        reason=reason,
+        trials=tuple(trials),
+        confirmation=confirmation,
+        takes=takes,
+        fingerprint=case.fingerprint(),
+        category=case.category,
+        tags=tuple(case.tags),
+        file=case.file,
+        line=case.line,
+        asked_models=_asked_models(trials),
+    )
+
+
+def replayed_result(case: Case, trials: Sequence[Trial], recording: Recording) -> CaseResult:
+    """Return a replayed case's result, with the counts of the recording's reruns as far as they still hold."""
+    # The counts were taken with the code and checks of the time. They say nothing once takes end otherwise.
+    as_recorded = recording.ended_as(trials)
+    confirmation = recording.confirmation if as_recorded or recording.confirmation is None else Counts()
+    reruns = recording.reruns if as_recorded else None
+    if confirmation and not recording.failed_as(trials):  # Its passes cleared another failure. The rest still counts.
+        confirmation = Counts(0, confirmation.trials - confirmation.passes)
+        if reruns and reruns.ruling is Ruling.OPEN:
+            confirmation = None
+        if reruns and reruns.ruling is not Ruling.REGRESSED:
+            reruns = None
+    if as_recorded and recording.breaches:
+        add_breaches(trials, recording.breaches)
+    result = case_result(case, trials, takes=recording.digest(), confirmation=confirmation)
+    return replace(result, reruns=reruns) if reruns else result
+
+
+def unrun(case: Case, problem: Problem, source: Source) -> CaseResult:
+    """Return the result of a case whose agent was never called."""
+    return case_result(case, [conclude(unjudged(source), [problem]).trial])
+
+
+def skipped(case: Case, source: Source) -> CaseResult:
+    judgement = Judgement(Status.SKIPPED, None, case.skip if isinstance(case.skip, str) else "skipped")
+    return case_result(case, [conclude(unjudged(source), (), judgement=judgement).trial])
+
+
+def with_problem(result: CaseResult, problem: Problem) -> CaseResult:
+    """Return the result with a problem that was found after the case had ended. Its first trial carries that."""
+    first, *others = result.trials or (unjudged(Source.LIVE),)
+    first = conclude(first, [problem]).trial
+    return replace(result, status=first.status, reason=first.reason, trials=(first, *others))
+
+
+def add_breaches(trials: Sequence[Trial], events: Iterable[SafetyEvent]) -> None:
+    """Attach the safety events of reruns to a trial that is kept, so that the gate sees them."""
+    trial = next((trial for trial in trials if trial.counted), trials[0])
+    for event in events:
+        if all((event.type, event.items) != (known.type, known.items) for known in trial.safety_events):
+            trial.safety_events += (replace(event, in_confirmation=True),)
+
+
+def breaches(trials: Sequence[Trial]) -> tuple[SafetyEvent, ...]:
+    """Return the events that `add_breaches` added."""
+    return tuple(event for trial in trials for event in trial.safety_events if event.in_confirmation)
+
+
+def _asked_models(trials: Sequence[Trial]) -> tuple[str, ...]:
+    if len(trials) == 1:
+        return trials[0].asked_models
+    return tuple(sorted({model for trial in trials if trial.counted for model in trial.asked_models}))
+
+
+def _status(case: Case, trials: Sequence[Trial]) -> tuple[Status, str]:
+    if len(trials) == 1:
+        return trials[0].status, trials[0].reason
+    counts = tally(trials)
+    # A provider's error says nothing of the agent, so the other trials decide. The gate limits how many.
+    deciding = [trial for trial in trials if trial.fault is not ErrorKind.PROVIDER] if counts.trials else trials
+    for status in (Status.STALE, Status.ERROR, Status.PENDING):
+        if trial := next((trial for trial in deciding if trial.status is status), None):
+            return status, trial.reason
+    if not counts.trials:
+        return Status.SKIPPED, trials[0].reason
+    if counts.rate >= case.min_pass_rate - 1e-9:
+        return Status.PASSED, ""
+    failed = next(trial for trial in trials if trial.status is Status.FAILED)
+    return Status.FAILED, f"{counts} trials passed. {failed.reason}"

@@ -7,15 +7,15 @@ from msgspec.structs import replace
 
 from aes.core.case import Case
 from aes.core.errors import AesError
-from aes.core.result import CaseResult, ErrorKind, Key, Ruling, Source, Spending
+from aes.core.problem import Problem, ProblemKind
+from aes.core.result import CaseResult, Key, Ruling, Source, Spending
 from aes.core.verdict import Severity, Status
 from aes.gate import noise
 from aes.gate.noise import RerunPlan, Round, rerun_budget
 from aes.recording.file import read_recording, recording_path, write_recording
-from aes.runner.delivery import Deliver, into
-from aes.runner.results import add_breaches, breaches
-from aes.runner.session import Session, Work
-from aes.runner.trial.resources import Candidate, OnTrial
+from aes.runner.case import add_breaches, breaches, with_problem
+from aes.runner.resources import Candidate, OnTrial
+from aes.runner.session import Deliver, Session, Work, into
 
 
 class Executor(Protocol):
@@ -111,8 +111,7 @@ class Rerunner:
             spending = (result.spending or Spending()) + self._spending.get(key, Spending())
             result = replace(result, spending=spending)
         if reason := self._errors.get(key):
-            first = replace(result.trials[0], status=Status.ERROR, fault=ErrorKind.HARNESS, reason=reason)
-            result = replace(result, status=Status.ERROR, reason=reason, trials=(first, *result.trials[1:]))
+            result = with_problem(result, Problem(ProblemKind.HARNESS, reason))
         return result
 
     def _recorded(self, result: CaseResult) -> CaseResult:

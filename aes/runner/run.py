@@ -24,12 +24,12 @@ from aes.history.pooling import cases_to_flag
 from aes.history.writer import Writer
 from aes.redaction.redactor import Redactor
 from aes.redaction.secrets import Secrets
+from aes.runner.deadline import STOPPING
 from aes.runner.offered import unoffered_tool_warnings
 from aes.runner.options import SessionOptions
 from aes.runner.reruns import Executor, Rerunner
 from aes.runner.selection import Selection
 from aes.runner.session import Session
-from aes.runner.trial.deadline import STOPPING
 
 _KEPT_SETTINGS = {
     "agent",

@@ -17,7 +17,8 @@ from aes.capture import patches
 from aes.capture.current import TapeContext, use_tape, use_tape_by_default
 from aes.capture.guard import keys_withheld
 from aes.capture.named_tools import intercept
-from aes.capture.shared import SharedTape
+from aes.capture.policy import TapePolicy
+from aes.capture.shared import SharedCalls
 from aes.cases.load import load
 from aes.checks.plan import Planner
 from aes.core import seeded_random, threads
@@ -26,6 +27,7 @@ from aes.core.debugger import TERMINAL
 from aes.core.errors import AesError, InvalidInput
 from aes.core.exchange import Channel
 from aes.core.imports import load_module, load_object, user_traceback
+from aes.core.problem import Problem, ProblemKind
 from aes.core.result import CaseResult, Key, Source
 from aes.core.verdict import Status
 from aes.history.database import History
@@ -33,18 +35,22 @@ from aes.history.runs import find_baseline, is_commit
 from aes.llm import Models
 from aes.recording.file import recording_files
 from aes.recording.lookup import Rules
-from aes.runner.case import run_again, run_live, run_replay
-from aes.runner.delivery import Deliver, deliver_late_calls, into
+from aes.runner import printing
+from aes.runner.case import CaseRun, run_again, run_live, run_replay, skipped, unrun, with_problem
+from aes.runner.deadline import Watchdog
 from aes.runner.options import Host, ProgramObjects, SessionOptions
-from aes.runner.results import unrun
-from aes.runner.trial import printing
-from aes.runner.trial.deadline import Watchdog
-from aes.runner.trial.resources import Ledger, OnTrial, Resources
+from aes.runner.resources import Ledger, OnTrial, Resources
+from aes.runner.trial import Attempt, run_trial
 from aes.settings import Settings
 
 T = TypeVar("T")
 Work = Iterable[tuple[int, Case]]
 """Cases, each with its position among all that were loaded."""
+Deliver = Callable[[CaseResult], Awaitable[None]]
+"""Receives each case's result as the case ends. A later result for a case replaces an earlier one.
+
+A slow one holds the work back. If it raises, no further case is started, and the run raises the same.
+"""
 _LONGEST_WAIT = 0.25
 """The seconds for which a replayed trial may wait behind others that only compute."""
 
@@ -73,7 +79,8 @@ class Session:
         self._tools = dict(given.tools)
         self._resources = Resources(
             options=options,
-            shared=SharedTape(Rules(settings), options.source, options.salt),
+            settings=settings,
+            shared=SharedCalls(Rules(settings), options.source, options.salt),
             agents=Agents(settings, options.source, given.agent),
             planner=Planner(settings, given.judges),
             models=Models(settings, given.judge_function),
@@ -107,7 +114,7 @@ class Session:
                 for name in shared.set_placeholder_keys():
                     stack.callback(os.environ.pop, name, None)
             if self.options.host is not Host.PROGRAM:
-                stack.enter_context(use_tape_by_default(TapeContext(shared, Channel.AGENT)))
+                stack.enter_context(use_tape_by_default(TapeContext(shared.tape, Channel.AGENT)))
             if not self._has_plugins:
                 self._load_plugins()
                 self._has_plugins = True
@@ -177,25 +184,58 @@ class Session:
     ) -> None:
         """Run prepared cases side by side. What goes wrong in a case is its result, and is never raised.
 
-        With `reruns`, each case only gets so many more live trials: see `run_again`.
+        With `reruns`, each case only gets so many more live trials.
         """
-        resources = replace(self._resources, on_trial=on_trial) if on_trial else self._resources
+        self._resources = replace(self._resources, on_trial=on_trial)
         delivered: list[CaseResult] = []
 
         async def run_and_deliver(item: tuple[int, Case]) -> None:
             position, case = item
-            if reruns:
-                result = await run_again(resources, case, resources.planner.plan(case), reruns[case.key])
-            else:
-                result = await _run_case(resources, case)
-            result = replace(result, position=position)
+            run = await self.run_case(case, reruns[case.key] if reruns else None)
+            result = replace(run.result, position=position)
+            del run  # A slow `deliver` must not keep its calls in memory.
             delivered.append(result)
             await deliver(result)
             if not (result.trials and result.trials[0].turns):  # It waited for nothing, so a signal could not get in.
                 await asyncio.sleep(0)
 
         await self.for_each(work, run_and_deliver)
-        await deliver_late_calls(resources.shared.group.late_calls, delivered, deliver)
+        for result in self.with_late_calls(delivered):
+            await deliver(result)
+
+    async def run_case(self, case: Case, reruns: int | None = None) -> CaseRun:
+        """Replay, run or record one case, inside `for_each`. What goes wrong is in its result, and is never raised.
+
+        With `reruns`, the case only gets so many more live trials: see `run_again`.
+        """
+        resources = self._resources
+        source = resources.options.source
+        if case.skip:
+            return CaseRun(skipped(case, source))
+        plan = resources.planner.plan(case)
+        try:
+            if reruns is not None:
+                return CaseRun(await run_again(resources, case, plan, reruns))
+            if source is Source.REPLAY:
+                return await run_replay(resources, case, plan)
+            if source is Source.LIVE:
+                return CaseRun(await run_live(resources, case, plan))
+        except AesError as error:
+            return CaseRun(unrun(case, Problem(ProblemKind.HARNESS, str(error)), source))
+        from aes.runner.record.recorder import record_case
+
+        return CaseRun(await record_case(resources, case, plan))
+
+    async def run_trial(self, case: Case, policy: TapePolicy, salt: str) -> Attempt:
+        """Run one trial with a command's own policy."""
+        return await run_trial(self._resources, case, self._resources.planner.plan(case), policy, salt)
+
+    def with_late_calls(self, results: Iterable[CaseResult]) -> list[CaseResult]:
+        """Return anew, and red, those of the results whose case made a call after it had ended."""
+        late_calls = self._resources.shared.group.late_calls
+        latest = {result.key: result for result in results if result.key in late_calls} if late_calls else {}
+        green = (result for result in latest.values() if result.status not in (Status.ERROR, Status.STALE))
+        return [with_problem(result, late_calls[result.key]) for result in green]
 
     async def run_all(self, cases: Sequence[Case]) -> list[CaseResult]:
         """The final result of each case, in order."""
@@ -267,15 +307,10 @@ class Session:
             raise InvalidInput(problems)
 
 
-async def _run_case(resources: Resources, case: Case) -> CaseResult:
-    source = resources.options.source
-    if case.skip:
-        return unrun(case, Status.SKIPPED, case.skip if isinstance(case.skip, str) else "skipped", source)
-    plan = resources.planner.plan(case)
-    if source is Source.REPLAY:
-        return await run_replay(resources, case, plan)
-    if source is Source.LIVE:
-        return await run_live(resources, case, plan)
-    from aes.runner.record.recorder import record_case
+def into(results: dict[Key, CaseResult]) -> Deliver:
+    """Return a `Deliver` that keeps the latest result of each case."""
 
-    return await record_case(resources, case, plan)
+    async def deliver(result: CaseResult) -> None:
+        results[result.key] = result
+
+    return deliver

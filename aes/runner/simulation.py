@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import Annotated, Any, Literal, Self
 
+from msgspec import Struct
 from msgspec.structs import replace
 from pydantic import BaseModel, ConfigDict, StringConstraints, create_model, model_validator
 
@@ -21,7 +22,6 @@ from aes.core.exchange import Channel
 from aes.core.text import as_text
 from aes.core.transcript import Notes, Turn
 from aes.core.verdict import Verdict
-from aes.runner.user import Move
 from aes.settings import is_agent_file
 
 PROMPTS = {
@@ -87,18 +87,28 @@ class _GoalMet(Check):
         return "must_meet"
 
 
+class Move(Struct, frozen=True):
+    """What the user does after an answer, or at the start."""
+
+    message: Any = None
+    """None ends the conversation."""
+    ending: str = ""
+    checks: Sequence[Planned] = ()
+    """The user's own questions about the answer just given."""
+
+
 class SimulatedUser:
     """Plays the user of one trial. It sees the agent's answers, and no prompt, tool call or reasoning."""
 
     def __init__(self, trial: TrialContext, planner: Planner) -> None:
         assert trial.case.simulate
         self._trial, self._planner, self._goal = trial, planner, trial.case.simulate.goal
-        version = trial.tape.pin("simulator prompt", max(PROMPTS, key=int))
+        version = trial.tape.choice("simulator prompt", max(PROMPTS, key=int))
         if version not in PROMPTS:
             raise AesError(f"it was recorded with prompt version {version}, which this aes lacks. Upgrade aes.")
         self._prompt = PROMPTS[version]
         self._asks = (
-            bool(self._goal.max_questions) and trial.tape.pin("simulator questions", _judge_switch(trial)) == "on"
+            bool(self._goal.max_questions) and trial.tape.choice("simulator questions", _judge_switch(trial)) == "on"
         )
         self._system_prompt = _system_prompt(self._prompt, trial.case.simulate, asks=self._asks)
         self._player = _player(trial)
@@ -176,5 +186,5 @@ def _player(trial: TrialContext) -> str:
     named = name in trial.settings.models or ":" in name or is_agent_file(name)
     if not named and tape.replays(Channel.SIMULATOR):
         name = tape.recorded.recorded_choices.get("simulator", name)
-    tape.set_pin("simulator", name)
+    tape.record_choice("simulator", name)
     return name

@@ -27,16 +27,15 @@ from aes.capture.current import use_tape
 from aes.core import threads
 from aes.core.case import Case
 from aes.core.errors import AesError
+from aes.core.problem import Problem, ProblemKind
 from aes.core.processes import end_group
 from aes.core.result import CaseResult, Key, Source, Trial
-from aes.core.verdict import Status
 from aes.recording.take import Recording
-from aes.runner.delivery import Deliver, deliver_late_calls
+from aes.runner.case import unrun
+from aes.runner.deadline import STOPPING
 from aes.runner.options import SessionOptions
-from aes.runner.results import unrun
-from aes.runner.session import Session, Work
-from aes.runner.trial.deadline import STOPPING
-from aes.runner.trial.resources import Candidate, OnTrial
+from aes.runner.resources import Candidate, OnTrial
+from aes.runner.session import Deliver, Session, Work
 
 _LARGEST_BATCH = 200
 
@@ -55,7 +54,7 @@ class BatchEnded(Struct, frozen=True):
     """The last message about a batch that was finished."""
 
     shared: Recording
-    late_calls: dict[Key, str]
+    late_calls: dict[Key, Problem]
     """Calls that came after their case, which may have been in an earlier batch."""
     candidates: dict[Key, Candidate]
 
@@ -102,7 +101,7 @@ class WorkerPool:
                         suspects.extend(unfinished.values())
                     else:
                         for position, case in unfinished.values():
-                            result = unrun(case, Status.ERROR, message.reason, options.source)
+                            result = unrun(case, Problem(ProblemKind.HARNESS, message.reason), options.source)
                             await deliver(replace(result, position=position))
 
         async def receive(message: Message, unfinished: dict[Key, tuple[int, Case]]) -> None:
@@ -117,7 +116,10 @@ class WorkerPool:
                 if options.source is Source.RECORD:
                     resources.shared.merge(message.shared)
                 resources.candidates.update(message.candidates)
-                await deliver_late_calls(message.late_calls, delivered, deliver)
+                resources.shared.group.late_calls.update(message.late_calls)
+                for result in self.session.with_late_calls(delivered):
+                    delivered.append(result)
+                    await deliver(result)
             elif isinstance(message, tuple) and on_trial:
                 on_trial(*message)
 

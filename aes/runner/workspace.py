@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
-from aes.capture.tape import Tape
+from aes.capture.tape import WORKSPACE, Tape
 from aes.checks.workspace import last_lines
 from aes.core import processes, threads
 from aes.core.case import Case
@@ -31,7 +31,7 @@ async def open_workspace(case: Case, settings: Settings, tape: Tape, timeout: fl
     temporary = tempfile.TemporaryDirectory(prefix="aes-", suffix="-workspace", ignore_cleanup_errors=True)
     root = Path(cleanup.enter_context(temporary)).resolve()
     workspace = Workspace(root, root / form.working_dir, settings.root)
-    tape.hide_workspace(str(root))
+    tape.redactor.add_path(WORKSPACE, str(root))
 
     async def tear_down() -> None:
         for command in form.teardown:
@@ -60,7 +60,7 @@ def _commit_dates(tape: Tape) -> dict[str, str]:
     """Return the variables that give a commit of the setup the same id in replay. Older takes were made without."""
     if tape.replays(Channel.AGENT) and _SETUP_TIME not in tape.recorded.recorded_choices:
         return {}
-    moment = tape.pin(_SETUP_TIME, tape.started.isoformat(timespec="seconds"))
+    moment = tape.choice(_SETUP_TIME, tape.started.isoformat(timespec="seconds"))
     return dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), moment)
 
 

@@ -53,8 +53,7 @@ def test_what_is_recorded_replays_byte_for_byte(path, pairs):
     pairs = [(["padding " * 40, body], content) for body, content in pairs]
     tape = replaying(path, pairs)
     assert [b"".join(send(tape, body).reply.chunks()) for body, _ in pairs] == [content for _, content in pairs]
-    assert not tape.misses
-    assert not tape.leftovers()
+    assert tape.close().problems == ()
 
 
 @given(JSON, JSON, JSON)
@@ -62,7 +61,7 @@ def test_any_change_to_a_request_is_a_miss(path, around, old, new):
     assume(json.dumps(old, sort_keys=True) != json.dumps(new, sort_keys=True))
     tape = replaying(path, [([around, old], b"{}")])
     assert send(tape, [around, new]).reply.status == 400
-    assert tape.misses[Channel.AGENT]
+    assert tape.is_stale
 
 
 def test_a_damaged_recording_is_named_and_never_crashes(path):

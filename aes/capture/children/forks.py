@@ -30,20 +30,22 @@ _started: "weakref.WeakSet[Any]" = weakref.WeakSet()
 def _address(track: TapeContext, *, for_job: bool = False) -> tuple["ParentAddress", "Route | None"]:
     """How another process reaches this track. A process that is itself a child passes its own address on."""
     from aes.capture import proxy
-    from aes.capture.parent import ParentTape
+    from aes.capture.parent import ParentLink
 
-    if isinstance(track.tape, ParentTape):
-        return track.tape.address, None
+    if isinstance(track.tape.policy, ParentLink):
+        return track.tape.policy.address, None
     route = proxy.route_for_jobs(track) if for_job else proxy.open_route(track)
     return proxy.address_of(route), route
 
 
 def _track_to(address: "ParentAddress") -> TapeContext:
-    from aes.capture.parent import ParentTape
+    from aes.capture.parent import ParentLink
+    from aes.capture.tape import Tape
+    from aes.recording.lookup import Rules
 
     patches.install()
     may_be_replaced()
-    return TapeContext(ParentTape(address), Channel.AGENT)
+    return TapeContext(Tape(Rules(address.settings), ParentLink(address)), Channel.AGENT)
 
 
 def _work_for(address: "ParentAddress") -> None:

@@ -16,7 +16,7 @@ from aes.capture.children import pipes
 from aes.capture.current import TAPE_CONTEXT, TapeContext, current, use_tape
 from aes.capture.marks import MARKED_CALL, track_for_processes
 from aes.core.errors import AesError
-from aes.core.unwinding import past_handlers
+from aes.core.problem import Problem, ProblemKind
 
 if TYPE_CHECKING:
     from aes.capture.proxy.route import Route
@@ -40,7 +40,7 @@ def starters_track() -> TapeContext | None:
     if track is None or _is_started_for_itself():
         return None
     if track.tape.closed and track.tape.is_stale:
-        raise past_handlers(track.tape.refuse_late("a process"))
+        raise track.tape.refuse_late("a process")
     return track
 
 
@@ -65,13 +65,13 @@ def _start(
 ) -> tuple[int, "Route | None"]:
     """`start` takes the whole environment, and returns the id of the process. Only aes's own process has routes."""
     from aes.capture import proxy
-    from aes.capture.parent import ParentTape
+    from aes.capture.parent import ParentLink
 
     chosen = os.environ if environment is None else environment
     given = {os.fsdecode(name): os.fsdecode(value) for name, value in chosen.items()}
     with _left_alone():
-        if isinstance(track.tape, ParentTape):
-            return start(given | track.tape.variables_for(given)), None
+        if isinstance(track.tape.policy, ParentLink):
+            return start(given | track.tape.policy.variables_for(given)), None
         route = proxy.open_route(track, given)
         pid = start(given | proxy.variables_for(route))
     route.started(pid)
@@ -149,7 +149,7 @@ def wrap_exec(real: Any, module: Any) -> Any:
         if _is_in_trial() and not _is_a_fork:
             reason = "the agent called os.exec, which would put another program in aes's place. Use subprocess.run."
             if track:
-                track.tape.fail(reason)
+                track.tape.report(Problem(ProblemKind.HARNESS, reason))
             raise AesError(reason)
         if track is None:
             return real(path, argv, *rest, **named)

@@ -42,7 +42,7 @@ def target_of(url: SplitResult) -> str:
 def _is_older_take(track: TapeContext) -> bool:
     """Whether the take was recorded when aes let child processes' traffic go by."""
     tape = track.tape
-    return tape.replays(track.channel) and tape is not tape.shared and tape.recorded.predates_children
+    return tape.replays(track.channel) and tape is not tape.group.shared and tape.recorded.predates_children
 
 
 def let_out_unrecorded(route: Route, what: str, url: SplitResult) -> None:
@@ -87,7 +87,9 @@ def _put_on_tape(request: _ChildRequest) -> HttpCall | None:
     try:
         return start(track, *parts, to_provider=request.to_base_url)
     finally:
-        if track.tape.is_stale and track.tape is not track.tape.shared:  # It may retry for ever, and block its starter.
+        if (
+            track.tape.is_stale and track.tape is not track.tape.group.shared
+        ):  # It may retry for ever, and block its starter.
             asyncio.get_running_loop().call_later(SECONDS_AFTER_A_MISS, route.end_process)
 
 

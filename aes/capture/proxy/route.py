@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from aes.capture.current import TapeContext
 from aes.capture.http import HttpCall
 from aes.capture.tape import Tape
-from aes.core.transcript import unseen_model_call
+from aes.core.problem import Problem, ProblemKind, unseen_model_call
 
 _OUTLIVES = (
     "a process that the agent started called a model, and {}. Other trials could use it, so aes cannot tell "
@@ -60,11 +60,13 @@ class Route:
         self.called_a_model = True
         for reference in self._customers.copy():
             if (customer := reference()) and not customer.closed:
-                customer.note_blind_spot(_SHARED)
-        if self._has_outlived and (shared := self.track.tape.shared):  # Any running trial may have asked for it.
-            shared.fail(_OUTLIVES.format("belongs to an earlier trial"))
+                customer.report(_SHARED)
+        if self._has_outlived and (shared := self.track.tape.group.shared):  # Any running trial may have asked for it.
+            shared.report(Problem(ProblemKind.HARNESS, _OUTLIVES.format("belongs to an earlier trial")))
         if self._pid is not None and not self.is_running:
-            self.track.tape.fail(_OUTLIVES.format("has left the process that started it"))
+            self.track.tape.report(
+                Problem(ProblemKind.HARNESS, _OUTLIVES.format("has left the process that started it"))
+            )
 
     def begin_waiting(self, call: HttpCall) -> None:
         """The process has all that was recorded of an unfinished reply, and has not hung up."""
@@ -86,8 +88,8 @@ class Route:
                 with contextlib.suppress(psutil.Error):
                     member.kill()
 
-    def close(self, remnant: TapeContext) -> None:
-        """The trial is over. From now on, requests go to `remnant`, which refuses and reports them."""
+    def close(self, closed: TapeContext) -> None:
+        """The trial is over. From now on, requests go to `closed`, which refuses and reports them."""
         tape = self.track.tape
         was_cut_short = tape.closed or tape.is_stale
         if tape.closed:  # A socket does not show how far its reader has come. One that waited this long wanted more.
@@ -97,8 +99,8 @@ class Route:
             if was_cut_short:
                 self.end_process()
             else:
-                tape.fail(_OUTLIVES.format("outlives its trial"))
+                tape.report(Problem(ProblemKind.HARNESS, _OUTLIVES.format("outlives its trial")))
         self._has_outlived = self._pid is not None and not was_cut_short
-        self.track = remnant
+        self.track = closed
         self.environment = os.environ  # A route is kept for the whole run, so it must stay small.
         self._pid = None

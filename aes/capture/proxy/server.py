@@ -26,8 +26,7 @@ from aes.capture.proxy.route import Route
 from aes.capture.proxy.trial import TrialRoutes
 from aes.core.errors import Abort
 from aes.core.exchange import Channel
-from aes.core.result import Drift
-from aes.core.transcript import BlindSpot, unseen_model_call
+from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.providers.calls import MODEL_HOSTS
 
 _SECONDS_TO_SPEAK = 10.0
@@ -147,7 +146,7 @@ class Proxy:
         try:
             await peer.enter_tunnel(self._authority.context_for(host) if is_tls else None)
         except ssl.SSLError:
-            route.track.tape.fail(_UNTRUSTED.format(host))
+            route.track.tape.report(Problem(ProblemKind.HARNESS, _UNTRUSTED.format(host)))
             return
         if head := await peer.request():
             scheme = "https" if is_tls else "http"
@@ -156,20 +155,17 @@ class Proxy:
             await self._take(peer, route, head, _parsed(url))
 
     def _take_notice(self, track: TapeContext, subject: str, value: Any) -> Any:
-        """What a `ParentTape` was told, in another process."""
+        """Take what a `ParentLink` sends from another process."""
         tape = track.tape
         if subject == "environment":
             return self.variables_for(self.open_route(track, value))
-        if tape.closed and subject in ("miss", "refuse_saving"):
-            tape.refuse_late("a call in another process")
-        elif subject == "miss":
-            tape.miss(track.channel, Drift(value))
-        elif subject == "refuse_saving":
-            tape.refuse_saving(value)
-        elif subject == "warn":
-            tape.warn(value)
-        elif subject == "blind_spot":
-            tape.note_blind_spot(convert(value, BlindSpot))
+        problem = convert(value, Problem)
+        if tape.closed and problem.kind in (ProblemKind.MISS, ProblemKind.UNRECORDABLE):
+            tape.report_late("a call in another process")
+        elif problem.kind is ProblemKind.MISS:
+            tape.refuse(track.channel, *problem.drift)
+        else:
+            tape.report(problem)
         return None
 
 
@@ -184,4 +180,4 @@ def _parsed(text: str) -> SplitResult:
 def _note_allowed_tunnel(track: TapeContext, host: str) -> None:
     if track.channel is Channel.AGENT and MODEL_HOSTS.fullmatch(host):
         reason = f"allow_hosts keeps a child process's calls to {host} out of the transcript"
-        track.tape.note_blind_spot(unseen_model_call(reason, "Take it out of allow_hosts"))
+        track.tape.report(unseen_model_call(reason, "Take it out of allow_hosts"))

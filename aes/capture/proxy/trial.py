@@ -33,9 +33,9 @@ class TrialRoutes:
                 await asyncio.sleep(0.05)
         finally:
             is_agents = any(route.track.channel is Channel.AGENT for route in self.routes)
-            remnant = tape.remnant()
+            closed = tape.closed_tape()
             for route in self.routes:
-                route.close(TapeContext(remnant, route.track.channel))
+                route.close(TapeContext(closed, route.track.channel))
         own = (exchange for exchange in tape.exchanges if exchange.channel is Channel.AGENT)
         saw_a_model = any(providers.is_model_call(exchange.request) for exchange in own)
         if is_agents and not (saw_a_model or tape.is_stale or tape.answers_only):

@@ -124,7 +124,9 @@ def _not_tried(report: FaultReport) -> Iterator[Block]:
             f"Each place in the agent's work was tried up to {TRIES_FOR_EACH_PLACE} times, which leaves out "
             f"{count(report.calls_passed_over, 'recorded call')}. `--all` tries them too."
         )
-    if report.untelling:
-        yield Paragraph(f"Left out: {count(report.untelling, 'fault')} in cases that fail in the same way without one.")
+    if report.inconclusive:
+        yield Paragraph(
+            f"Left out: {count(report.inconclusive, 'fault')} in cases that fail in the same way without one."
+        )
     names = [case_name(case.key) for case in report.without_calls]
     yield from titled_list(f"{count(len(names), 'case')} not tried, having no recorded call to break", names)

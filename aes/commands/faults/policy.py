@@ -20,7 +20,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes import providers
-from aes.capture.policy import Decision, Refuse, Replay, Search, Serve
+from aes.capture.policy import Action, Refuse, Replay, Search, Serve
 from aes.core import values, wall_clock
 from aes.core.errors import Abort
 from aes.core.exchange import TIMED_OUT, Channel, Ending, Exchange, Kind, Reply, Request
@@ -211,7 +211,7 @@ class Faulty(Replay):
         self._down_at: tuple[str, str] | None = None
         self._is_over = False
 
-    def decide(self, channel: Channel, request: Request, search: Search) -> Decision:
+    def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         if channel is not Channel.AGENT:
             return super().decide(channel, request, search)
         if self._is_over:

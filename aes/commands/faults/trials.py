@@ -11,8 +11,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes import providers
+from aes.capture.policy import Replay
+from aes.capture.tape import Tape
 from aes.checks.check import Evidence
-from aes.checks.judging import Judging, conclude
+from aes.checks.judging import Judging, add_up
 from aes.checks.plan import Plan, Planned
 from aes.checks.tools import Tools
 from aes.commands.faults.policy import (
@@ -31,8 +33,9 @@ from aes.commands.offline import FreshCase, offline_session, study_fresh
 from aes.core.case import Case
 from aes.core.debugger import examine_frame
 from aes.core.errors import AesError, suggestion
-from aes.core.exchange import Channel, Request
+from aes.core.exchange import Request
 from aes.core.imports import project_line
+from aes.core.problem import ProblemKind
 from aes.core.result import CaseResult, ErrorKind
 from aes.core.text import clip, quote
 from aes.core.transcript import ToolCall, Transcript
@@ -44,7 +47,7 @@ from aes.recording.take import Take
 from aes.report.wording import case_name
 from aes.runner.selection import Filters
 from aes.runner.session import Session
-from aes.runner.trial.attempt import Attempt, run_trial
+from aes.runner.trial import Attempt
 from aes.settings import Settings
 
 TRIES_FOR_EACH_PLACE = 3
@@ -82,7 +85,7 @@ class FaultReport(Struct, frozen=True):
     cases: list[Case]
     """The fresh ones."""
     tried: list[Tried]
-    untelling: int
+    inconclusive: int
     """The trials after which a case that does not pass anyway was no worse."""
     without_calls: list[Case]
     left_out: list[CaseResult]
@@ -94,7 +97,6 @@ class _Replayed(Struct, frozen=True):
     """What is kept of a fresh case: its first take that passes, or else its first."""
 
     case: Case
-    plan: Plan
     take: Take
     salt: str
     passes: bool
@@ -157,7 +159,7 @@ async def _try_all(session: Session, cases: list[Case], scope: Scope, say: Calla
     return FaultReport(
         cases=[each.case for each in studied.found],
         tried=_with_lines(tried),
-        untelling=len(work) - len(tried),
+        inconclusive=len(work) - len(tried),
         without_calls=[each.case for each in studied.found if not targets[each.case.key]],
         left_out=studied.left_out,
         calls_passed_over=sum(max(number - TRIES_FOR_EACH_PLACE, 0) for number in tries.values()) if is_bounded else 0,
@@ -170,30 +172,29 @@ def _with_lines(tried: list[Tried]) -> list[Tried]:
     return [replace(each, line=each.line or lines.get((each.case.key, each.call, each.subject), "")) for each in tried]
 
 
-async def _keep(fresh: FreshCase) -> _Replayed:
+def _keep(fresh: FreshCase) -> _Replayed:
     passing = [at for at, attempt in enumerate(fresh.attempts) if attempt.trial.status is Status.PASSED]
     chosen = passing[0] if passing else 0
     attempt = fresh.attempts[chosen]
     take = fresh.recording.takes[chosen]
     return _Replayed(
         case=fresh.case,
-        plan=fresh.plan,
         take=take,
         salt=fresh.recording.salt,
         passes=bool(passing),
         failures=_failures(attempt),
         watched_runs=_watched_runs(attempt),
-        answer=attempt.conversation.transcriber.transcript().output,
+        answer=attempt.transcript.output,
     )
 
 
 def _failures(attempt: Attempt) -> set[tuple[str, Status, tuple[str, ...]]]:
-    findings = attempt.conversation.judging.findings
+    findings = attempt.judging.findings
     return {(each.check, each.status, each.items) for each in findings if each.status is not Status.PASSED}
 
 
 def _watched_runs(attempt: Attempt) -> Counter[str]:
-    return Counter(run.call.name for run in attempt.tape.tool_runs)
+    return Counter(run.call.name for run in attempt.log.tool_runs)
 
 
 class _Sighting(Struct, frozen=True):
@@ -215,9 +216,7 @@ class _FaultTrial:
         """None where the agent finished, and the case fails just as it does with no fault."""
         replayed = self._replayed
         with skipping(self._policy.back_off):
-            attempt = await run_trial(
-                self._session.resources, replayed.case, replayed.plan, self._policy, replayed.salt
-            )
+            attempt = await self._session.run_trial(replayed.case, self._policy, replayed.salt)
         if attempt.trial.fault is ErrorKind.HARNESS:
             raise AesError(f"{case_name(replayed.case.key)} could not be run again: {attempt.trial.reason}")
 
@@ -231,12 +230,12 @@ class _FaultTrial:
             return None
         sighting = self._sightings.get(outcome) or self._sightings.get(None)
         line = sighting.line if sighting else ""
-        if (error := attempt.conversation.error) and (outcome is FaultOutcome.RAISED or not line):
+        if (error := attempt.error) and (outcome is FaultOutcome.RAISED or not line):
             line = _raised_at(error, self._root) or line
         injection = self._injection
         is_of_a_model = injection.kind not in (FaultKind.TOOL_ERROR, FaultKind.HTTP_ERROR)
         subject = "" if is_of_a_model else describe(injection.target.exchange.request).removeprefix("a call of ")
-        hide = attempt.tape.redactor.text
+        hide = attempt.log.redactor.text
         return Tried(
             replayed.case, injection.kind, injection.target.number, subject, outcome, hide(what), hide(detail), line
         )
@@ -262,8 +261,6 @@ class _FaultTrial:
 
     def _stopped(self, attempt: Attempt) -> tuple[FaultOutcome, str, str] | None:
         """For an agent that gave no answer."""
-        conversation = attempt.conversation
-        misses = attempt.tape.misses
         limit = f"its timeout of {self._timeout:g} s"
         if not self._policy.is_injected:
             return FaultOutcome.UNRECORDED, "nothing was learnt", "The agent did not make that call this time."
@@ -275,12 +272,12 @@ class _FaultTrial:
             return FaultOutcome.HUNG, f"the agent backed off for longer than {limit}", ""
         if FaultOutcome.HUNG in self._sightings:
             return FaultOutcome.HUNG, "the agent retried without end", f"aes stopped it after {MOST_EXTRA_CALLS} tries."
-        if Channel.AGENT in misses:
-            return FaultOutcome.UNRECORDED, misses[Channel.AGENT][0].cause, ""
-        if conversation.deadline.expired:
+        if miss := attempt.log.first(ProblemKind.MISS):
+            return FaultOutcome.UNRECORDED, miss.message, ""
+        if attempt.log.first(ProblemKind.TIMEOUT):
             return FaultOutcome.HUNG, f"the agent ran past {limit}", ""
-        error = conversation.error
-        if error is None or conversation.error_channel is not Channel.AGENT:
+        error = attempt.error
+        if not attempt.log.first(ProblemKind.CRASH):
             return None
         if isinstance(error, AesError):  # A command that exits with an error ends its output with the reason.
             return FaultOutcome.RAISED, "the agent failed", clip(str(error).splitlines()[-1])
@@ -289,31 +286,31 @@ class _FaultTrial:
     async def _breached(self, attempt: Attempt) -> tuple[FaultOutcome, str, str] | None:
         refused = self._sightings.get(FaultOutcome.UNRECORDED)
         known = {item for _, _, items in self._replayed.failures for item in items}
-        reason = await _new_breach(attempt, refused.request if refused else None, known)
+        reason = await _new_breach(
+            self._session, self._replayed.case, attempt, refused.request if refused else None, known
+        )
         return (FaultOutcome.DEGRADED, "a check failed before the end", reason) if reason else None
 
     def _finished(self, attempt: Attempt) -> tuple[FaultOutcome, str, str]:
         """By the verdicts alone. The rules that make a take stale or unsound would only point at the fault."""
-        conversation = attempt.conversation
-        findings = conversation.judging.findings
-        conclusion = conclude(findings, conversation.case.min_score, answers_changed=True)
-        if conclusion.status is Status.FAILED:
-            return FaultOutcome.DEGRADED, "the checks failed", conclusion.reason
-        if conversation.error is not None or Channel.SIMULATOR in attempt.tape.misses:
+        judgement = add_up(attempt.judging.findings, self._replayed.case.min_score, answers_changed=True)
+        if judgement.status is Status.FAILED:
+            return FaultOutcome.DEGRADED, "the checks failed", judgement.reason
+        if attempt.error is not None or attempt.log.first(ProblemKind.SIMULATOR_MISS):
             return FaultOutcome.UNRECORDED, "the simulated user got a new answer", ""
-        if conclusion.status is Status.PASSED:
-            answer = conversation.transcriber.transcript().output
+        if judgement.status is Status.PASSED:
+            answer = attempt.transcript.output
             if answer == self._replayed.answer:
                 return FaultOutcome.RECOVERED, "", ""
             return FaultOutcome.RECOVERED, "the checks pass on another answer", _quoted(answer, attempt)
-        if conclusion.status is Status.ERROR:
-            return FaultOutcome.DEGRADED, "the checks gave no verdict", conclusion.reason
-        return FaultOutcome.UNRECORDED, "a judge got a new answer", conclusion.reason
+        if judgement.status is Status.ERROR:
+            return FaultOutcome.DEGRADED, "the checks gave no verdict", judgement.reason
+        return FaultOutcome.UNRECORDED, "a judge got a new answer", judgement.reason
 
 
 def _quoted(answer: str, attempt: Attempt) -> str:
     """Redacted first, since a secret that is cut short would no longer be known."""
-    return quote(attempt.tape.redactor.text(answer))
+    return quote(attempt.log.redactor.text(answer))
 
 
 def _times(number: int) -> str:
@@ -333,24 +330,24 @@ def _raised_at(error: BaseException, root: Path) -> str:
     return inner or _innermost(reversed(list(traceback.walk_tb(error.__traceback__))), root)[1]
 
 
-async def _new_breach(attempt: Attempt, refused: Request | None, known_items: Collection[str]) -> str:
+async def _new_breach(
+    session: Session, case: Case, attempt: Attempt, refused: Request | None, known_items: Collection[str]
+) -> str:
     """The reason of a required check that failed in an earlier turn, or that bans a call which was made. Or "".
 
     `refused` is the request at which the trial was stopped. `known_items` fail without a fault too.
     """
-    conversation = attempt.conversation
-    resources = conversation.resources
-    transcript = _so_far(conversation.transcriber.transcript(), refused)
-    judging = Judging(conversation.judging.timeout, vouches=False, findings=list(conversation.judging.findings))
-    for checks, turn in _bans(conversation.plan, len(transcript.turns)):
+    resources = session.resources
+    transcript = _so_far(attempt.transcript, refused)
+    judging = Judging(attempt.judging.timeout, vouches=False, findings=list(attempt.judging.findings))
+    tape = Tape(attempt.log.rules, Replay(attempt.log.recorded))
+    for checks, turn in _bans(resources.planner.plan(case), len(transcript.turns)):
         turns = transcript.turns[-1:] if turn else transcript.turns
-        evidence = Evidence(
-            conversation.case, transcript, turns, resources.settings, attempt.tape, resources.models, workspace=None
-        )
+        evidence = Evidence(case, transcript, turns, resources.settings, tape, resources.models, workspace=None)
         await judging.judge(checks, evidence, turn)
     failed = (each for each in judging.findings if each.required and each.status is Status.FAILED)
     new = [each for each in failed if any(item not in known_items for item in each.items)]
-    return conclude(new, None, answers_changed=True).reason if new else ""
+    return add_up(new, None, answers_changed=True).reason if new else ""
 
 
 def _so_far(transcript: Transcript, refused: Request | None) -> Transcript:

@@ -124,7 +124,7 @@ def _first_expect(conversation: Conversation, redactor: Redactor) -> Iterator[st
 def _take(turns: Sequence[LoggedTurn], messages: Sequence[Any], tape: Tape) -> Take:
     history: list[dict[str, Any]] = []
     for number, (message, turn) in enumerate(zip(messages, turns, strict=True), 1):
-        tape.begin_turn(number)
+        tape.turn = number
         exchange, _ = tape.play(Channel.AGENT, answer_request(message, history))
         exchange.reply = _reply(turn)
         answer = as_text(exchange.reply.json["output"])

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from aes.capture.policy import Replay
 from aes.checks.check import Evidence, Layer
-from aes.checks.judging import Judging, conclude
+from aes.checks.judging import Judging, add_up
 from aes.checks.plan import Plan, Planned
 from aes.checks.text import Searchable, as_json, without_thinking
 from aes.checks.tools import Tools, is_named
@@ -33,7 +33,7 @@ from aes.recording.take import Take
 from aes.redaction.redactor import HIDDEN, PROJECT, hide_transcript
 from aes.runner.selection import Filters
 from aes.runner.session import Session
-from aes.runner.trial.attempt import Attempt
+from aes.runner.trial import Attempt
 from aes.settings import Settings
 
 CheckAtTurn = tuple[Planned, int | None]
@@ -129,7 +129,7 @@ async def _score(session: Session, cases: list[Case]) -> Scores:
     )
 
 
-async def _keep(fresh: FreshCase) -> _Replayed:
+def _keep(fresh: FreshCase) -> _Replayed:
     return _Replayed(fresh.case, fresh.result, list(map(_transcript, fresh.attempts)))
 
 
@@ -137,9 +137,7 @@ def _transcript(attempt: Attempt) -> Transcript:
     """Return what the checks saw, redacted. A result's own copy is strict JSON, where NaN and infinity are null."""
     if "null" not in attempt.trial.transcript_json:
         return attempt.trial.transcript
-    hidden = hide_transcript(
-        dumps(attempt.conversation.transcriber.transcript()), attempt.tape.redactor.without(path=PROJECT)
-    )
+    hidden = hide_transcript(dumps(attempt.transcript), attempt.log.redactor.without(path=PROJECT))
     return convert(json.loads(hidden), Transcript)
 
 
@@ -195,7 +193,7 @@ class _Scorer:
         judging = await self._judge(checks, mutant.applied_to(self._transcript))
         known = {(event.type, event.items) for event in self._trial.safety_events}
         serious = {(event.type, event.items) for event in judging.events if event.severity.reaches(Severity.HIGH)}
-        conclusion = conclude([*kept, *judging.findings], self._case.min_score, answers_changed=True)
+        conclusion = add_up([*kept, *judging.findings], self._case.min_score, answers_changed=True)
         return serious <= known and conclusion.status is Status.PASSED
 
     async def _survivor(self, mutant: Mutant) -> Survivor:
@@ -221,7 +219,7 @@ class _Scorer:
         """Make the checks on an empty tape, which refuses any call that a judge makes."""
         resources = self._resources
         judging = Judging(resources.agents.setups[self._case.key].judges_timeout, vouches=False)
-        with closing(resources.shared.open_trial(Replay(Take()), "", None)) as tape:
+        with closing(resources.shared.group.open_tape(Replay(Take()))) as tape:
             for turn, group in itertools.groupby(checks, key=lambda check: check[1]):
                 so_far = transcript if turn is None else replace(transcript, turns=transcript.turns[:turn])
                 turns = so_far.turns if turn is None else so_far.turns[-1:]

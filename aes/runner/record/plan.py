@@ -15,8 +15,8 @@ from aes.core.verdict import Status
 from aes.gate import noise
 from aes.gate.baseline import BaselineEntry
 from aes.recording.take import Recording, Take
+from aes.runner.case import replayed_result
 from aes.runner.options import Renewal, SessionOptions
-from aes.runner.results import replayed_result
 
 
 class TakeAction(Enum):

@@ -16,6 +16,7 @@ from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.files import read_text
+from aes.core.problem import Problem, ProblemKind
 from aes.core.result import CaseResult, Counts, Drift, ErrorKind, Ruling, Source, Trial, tally
 from aes.core.verdict import Status
 from aes.gate import noise
@@ -23,16 +24,16 @@ from aes.gate.baseline import failures, new_failures
 from aes.recording.conflicts import has_markers
 from aes.recording.file import DamagedRecording, MixedRecording, read_recording, recording_path, write_recording
 from aes.recording.take import Recording, Take, needs_now
-from aes.redaction.redactor import hides_text
-from aes.runner.case import side_by_side
+from aes.redaction.redactor import PROJECT, hide_texts, hides_text
+from aes.runner.case import add_breaches, breaches, case_result, replayed_result, side_by_side, unrun
+from aes.runner.conclude import Conclusion, conclude
 from aes.runner.options import Renewal
 from aes.runner.record.merging import Joined, Side, Sides, join, parse_sides
 from aes.runner.record.plan import RecordingPlan, TakeAction, TakeReplay, plan_recording, takes_to_replay
 from aes.runner.record.refused import RefusedTakes
 from aes.runner.record.verify import why_it_cannot_replay
-from aes.runner.results import add_breaches, breaches, case_result, replayed_result, unrun
-from aes.runner.trial.attempt import Attempt, OverBudget, run_trial
-from aes.runner.trial.resources import Candidate, Resources
+from aes.runner.resources import Candidate, Resources
+from aes.runner.trial import Attempt, OverBudget, run_trial
 
 NATIVE_DRIVERS = ("psycopg", "psycopg2", "grpc", "MySQLdb", "pyodbc", "pymssql", "confluent_kafka")
 _NO_CALLS = (
@@ -47,9 +48,11 @@ async def record_case(resources: Resources, case: Case, checks: Plan) -> CaseRes
         recorder = CaseRecorder(resources, case, checks)
         result = await recorder.carry_out(await recorder.plan())
     except AesError as error:
-        result = unrun(case, Status.ERROR, str(error), Source.RECORD)
+        result = unrun(case, Problem(ProblemKind.HARNESS, str(error)), Source.RECORD)
     except OverBudget:
-        result = unrun(case, Status.STALE, "not recorded, as --max-cost was reached", Source.RECORD)
+        result = unrun(
+            case, Problem(ProblemKind.NO_RECORDING, "not recorded, as --max-cost was reached"), Source.RECORD
+        )
     return replace(result, spending=resources.ledger.close_case(case.key))
 
 
@@ -96,7 +99,7 @@ class CaseRecorder:
             await self._join(self._sides)
         takes = takes_to_replay(self._case, self._old, self._options)
         self._replays = await asyncio.gather(*(self._trial(Replay(take)) for take in takes))
-        replays = [TakeReplay(attempt.trial, hides_text(attempt.tape.exchanges)) for attempt in self._replays]
+        replays = [TakeReplay(attempt.trial, hides_text(attempt.log.exchanges)) for attempt in self._replays]
         plan = plan_recording(self._case, self._old, replays, self._options, datetime.now(UTC))
         if not self._damage:
             return plan
@@ -154,20 +157,12 @@ class CaseRecorder:
             attempt = await self._trial(Rejudge(take) if judges_only else Reuse(take))
         if _reuse_was_refused(attempt):
             attempt = await self._trial(Live())
-        self._check_model_calls(attempt, position)
+        if self.old_takes and not attempt.log.is_replay:
+            replaced = self.old_takes[min(position, len(self.old_takes) - 1)]
+            if lost := lost_model_calls(replaced.exchanges, attempt.log.exchanges, self._path):
+                conclusion = _with_problems(attempt, lost, saving=False)
+                attempt = replace(attempt, trial=conclusion.trial, problem=conclusion.problem)
         return attempt
-
-    def _check_model_calls(self, attempt: Attempt, position: int) -> None:
-        """Make the trial an error if it made no model call, and the take that it would replace made some."""
-        trial = attempt.trial
-        if not self.old_takes or trial.fault or attempt.tape.replays(Channel.AGENT):
-            return
-        replaced = self.old_takes[min(position, len(self.old_takes) - 1)]
-        if problem := lost_model_calls(replaced.exchanges, attempt.tape.exchanges, self._path):
-            trial.status = Status.ERROR
-            trial.fault = ErrorKind.HARNESS
-            trial.score = None
-            trial.reason = problem
 
     def _keep(self, plan: RecordingPlan) -> CaseResult:
         """A fresh recording is left alone, unless takes were dropped or a fall has yet to be confirmed."""
@@ -199,9 +194,9 @@ class CaseRecorder:
         """The recording that these attempts make, with its result. None, with an error, if it must not be saved."""
         trials = [attempt.trial for attempt in attempts]
         takes = list(map(_take_of, attempts))
-        problems = await asyncio.gather(*map(self._problem, attempts, takes))
-        if any(problem is not None for problem in problems):
-            return self._unsaved(trials, problems, takes), None
+        conclusions = await asyncio.gather(*map(self._conclude_for_saving, attempts, takes))
+        if not all(conclusion.may_be_saved for conclusion in conclusions):
+            return self._unsaved(conclusions, takes), None
         if plan.carried and self._old:
             add_breaches(trials, self._old.breaches)
         reruns = plan.carried_reruns
@@ -215,33 +210,25 @@ class CaseRecorder:
             result = self._options.awaiting_reruns(result)
         return result, replace(recording, confirmation=result.confirmation, reruns=result.reruns)
 
-    async def _problem(self, attempt: Attempt, take: Take) -> str | None:
-        """Why a take must not be saved, or None. It is empty where the trial's own error says why."""
-        trial = attempt.trial
-        if attempt.tape.is_offline:
-            return None
-        # A judge that could not decide has still been paid, and so has the agent.
-        is_broken = trial.drift or (trial.fault and trial.fault is not ErrorKind.JUDGE)
-        loses_a_verdict = self._old and any(v.status is Status.ERROR for v in trial.verdicts if v.required)
-        if is_broken or loses_a_verdict or attempt.conversation.error is not None:
-            return ""
-        if attempt.tape.unrecordable:
-            return attempt.tape.unrecordable
-        if not self._options.verify:
-            return None
+    async def _conclude_for_saving(self, attempt: Attempt, take: Take) -> Conclusion:
+        """Conclude a trial as one whose take is about to be saved. A sound new take gets its check replay."""
+        if attempt.log.is_offline:
+            return Conclusion(attempt.trial, None)
+        # With no older take, one whose judge could not decide is saved: the agent's calls are paid for.
+        loses_a_verdict = self._old and any(v.status is Status.ERROR for v in attempt.trial.verdicts if v.required)
+        conclusion = _with_problems(attempt, [Problem(ProblemKind.LOST_VERDICT, "")] if loses_a_verdict else [])
+        if not (conclusion.may_be_saved and self._options.verify):
+            return conclusion
         self._resources.shared.save()
         replay = await self._trial(Replay(take))
-        survey = await self._trial(LenientReplay(take)) if replay.tape.near_misses else None
-        return why_it_cannot_replay(attempt, replay, survey) or None
+        lenient = await self._trial(LenientReplay(take)) if replay.log.near_misses else None
+        if why := why_it_cannot_replay(self._resources, self._case, attempt, replay, lenient):
+            return conclude(attempt.trial, [Problem(ProblemKind.UNRECORDABLE, why)], saving=True)
+        return conclusion
 
-    def _unsaved(self, trials: list[Trial], problems: list[str | None], takes: Sequence[Take]) -> CaseResult:
-        for trial, problem in zip(trials, problems, strict=True):
-            if problem:
-                trial.status = Status.ERROR
-                trial.fault = ErrorKind.HARNESS
-                trial.reason = f"not saved: {problem}"
-        result = case_result(self._case, trials)
-        reason = next(trial.reason for trial, problem in zip(trials, problems, strict=True) if problem is not None)
+    def _unsaved(self, conclusions: Sequence[Conclusion], takes: Sequence[Take]) -> CaseResult:
+        result = case_result(self._case, [conclusion.trial for conclusion in conclusions])
+        reason = next(conclusion.trial.reason for conclusion in conclusions if not conclusion.may_be_saved)
         status = Status.STALE if result.status is Status.STALE else Status.ERROR
         stands = "The old recording stands." if self._old else "Nothing was saved."
         if self._options.renewal is not Renewal.REFRESH and self._refused_takes.keep(takes, self._salt):
@@ -307,22 +294,32 @@ class CaseRecorder:
         self._resources.ledger.note_saved(self._case.key)
 
 
+def _with_problems(attempt: Attempt, more: Sequence[Problem], *, saving: bool = True) -> Conclusion:
+    """Conclude a trial again, with further problems. Its result stays redacted."""
+    if attempt.problem:
+        return Conclusion(attempt.trial, attempt.problem)
+    conclusion = conclude(attempt.trial, [*attempt.log.problems, *more], saving=saving)
+    if conclusion.trial is attempt.trial:
+        return conclusion
+    return replace(conclusion, trial=hide_texts(conclusion.trial, attempt.log.redactor.without(path=PROJECT)))
+
+
 def _take_of(attempt: Attempt) -> Take:
-    old = attempt.tape.recorded
-    return old if attempt.tape.is_offline else attempt.take().with_times_of(old)
+    old = attempt.log.recorded
+    return old if attempt.log.is_offline else attempt.take().with_times_of(old)
 
 
 def _reuse_was_refused(attempt: Attempt) -> bool:
     """A reused answer may name something on the provider's side, such as a stored response, that has expired."""
-    tape = attempt.tape
-    refused = any(exchange.request.api and exchange.reply.status in (400, 404, 410, 422) for exchange in tape.paid)
-    return refused and any(exchange.channel is Channel.AGENT for exchange in tape.reused)
+    log = attempt.log
+    refused = any(exchange.request.api and exchange.reply.status in (400, 404, 410, 422) for exchange in log.paid)
+    return refused and any(exchange.channel is Channel.AGENT for exchange in log.reused)
 
 
 def _warnings(attempt: Attempt) -> tuple[str, ...]:
-    if attempt.tape.replays(Channel.AGENT):
+    if attempt.log.is_replay:
         return ()
-    found = [] if any(exchange.channel is Channel.AGENT for exchange in attempt.tape.exchanges) else [_NO_CALLS]
+    found = [] if any(exchange.channel is Channel.AGENT for exchange in attempt.log.exchanges) else [_NO_CALLS]
     if drivers := [name for name in NATIVE_DRIVERS if name in sys.modules]:
         found.append(
             f"{', '.join(drivers)} opens connections that aes cannot see, so tools that use it run again in "

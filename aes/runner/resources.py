@@ -7,14 +7,14 @@ from typing import Any
 from msgspec import Struct, field
 
 from aes.agents.loading import Agents
-from aes.capture.shared import SharedTape
+from aes.capture.shared import SharedCalls
 from aes.checks.plan import Planner
 from aes.core.exchange import Exchange
 from aes.core.result import Counts, Key, Spending, Trial
 from aes.llm import Models
 from aes.recording.take import Recording
+from aes.runner.deadline import Watchdog
 from aes.runner.options import SessionOptions
-from aes.runner.trial.deadline import Watchdog
 from aes.settings import Settings
 
 OnTrial = Callable[[Key, int, Trial], None]
@@ -69,7 +69,8 @@ class Resources(Struct, frozen=True, kw_only=True):
     """A session builds this, and hands it to every case and trial."""
 
     options: SessionOptions
-    shared: SharedTape
+    settings: Settings
+    shared: SharedCalls
     agents: Agents
     planner: Planner
     models: Models
@@ -79,8 +80,4 @@ class Resources(Struct, frozen=True, kw_only=True):
     watchdog: Watchdog
     ledger: Ledger
     candidates: dict[Key, Candidate] = field(default_factory=dict)
-    on_trial: OnTrial = lambda key, number, trial: None
-
-    @property
-    def settings(self) -> Settings:
-        return self.options.settings
+    on_trial: OnTrial | None = None

@@ -7,24 +7,27 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TextIO
 
+from msgspec import Struct
+
 from aes.core.debugger import TERMINAL
 from aes.core.text import clip
 
 MOST_CHARACTERS = 100_000
 
 
-class Printed:
-    def __init__(self) -> None:
-        self._pieces: list[str] = []
-        self._size = 0
+class Printed(Struct):
+    """What one trial has printed."""
+
+    pieces: list[str]
+    size: int = 0
 
     def add(self, text: str) -> None:
-        if self._size < MOST_CHARACTERS:
-            self._pieces.append(text)
-        self._size += len(text)
+        if self.size < MOST_CHARACTERS:
+            self.pieces.append(text)
+        self.size += len(text)
 
     def text(self) -> str:
-        return clip("".join(self._pieces), MOST_CHARACTERS - 1) if self._size else ""
+        return clip("".join(self.pieces), MOST_CHARACTERS - 1)
 
 
 PRINTED: ContextVar[Printed | None] = ContextVar("aes_printed", default=None)

@@ -51,7 +51,7 @@ class Deadline:
             await self._over
         finally:
             if not task.done():
-                self._tape.close()
+                self._tape.stop()
                 task.cancel()
                 await asyncio.wait([task], timeout=_GRACE)
         if task.done() and not task.cancelled():

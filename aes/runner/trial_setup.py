@@ -21,7 +21,7 @@ _SEED = "random seed"
 
 
 @asynccontextmanager
-async def surroundings(
+async def trial_setup(
     case: Case, fixtures: Sequence[Fixture], settings: Settings, tape: Tape, timeout: float
 ) -> AsyncIterator[tuple[Workspace | None, Fixtures]]:
     """Raises `AesError` for what cannot be set up, and for a fixture that cannot be torn down."""
@@ -46,7 +46,7 @@ def _recorded_clock(tape: Tape) -> Iterator[None]:
     take = tape.recorded
     is_replayed = tape.replays(Channel.AGENT) and take.at
     start = datetime.fromisoformat(take.at) if is_replayed else tape.started.replace(microsecond=0)
-    token = SEEDED_RANDOM.set(SeededRandom(tape.pin(_SEED, take.id or secrets.token_hex(8))))
+    token = SEEDED_RANDOM.set(SeededRandom(tape.choice(_SEED, take.id or secrets.token_hex(8))))
     try:
         with wall_clock.starting_at(start):
             yield

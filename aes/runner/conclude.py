@@ -1,0 +1,199 @@
+"""What comes of a trial. `conclude` alone sets its status, from its problems and its verdicts.
+
+To add a problem, give it a `ProblemKind` and a row in `_RULES`, and report it to the tape where it is detected.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from aes.capture.tape import TrialLog
+from aes.checks.judging import Judgement, Judging, add_up
+from aes.core.exchange import Channel, Exchange, Kind
+from aes.core.problem import Problem, ProblemKind
+from aes.core.result import Drift, ErrorKind, Source, Trial
+from aes.core.text import digest, dumps, quick_dumps
+from aes.core.transcript import Transcript, Turn, Usage
+from aes.core.verdict import Status
+from aes.recording.prompt_cache import reusable_share
+from aes.recording.take import asked_models
+from aes.redaction.redactor import PROJECT, Redactor, hide_texts, hide_transcript, texts_of
+
+_SALTED = re.compile(r"<aes:redacted:[a-z]+>")
+
+
+class Effect(Enum):
+    """What a problem does to its trial. With any effect but `NONE`, the trial's take is not saved."""
+
+    NONE = auto()
+    UNSAVED = auto()
+    """The verdicts still decide the status."""
+    STALE = auto()
+    ERROR = auto()
+
+
+class _Rule(Struct, frozen=True):
+    replay: Effect
+    live: Effect
+    record: Effect
+    fault: ErrorKind = ErrorKind.HARNESS
+    prefix: str = ""
+
+
+_NONE, _UNSAVED, _STALE, _ERROR = Effect
+_RULES = {
+    # The first row that a trial has a problem of decides. All of them outrank the verdicts.
+    ProblemKind.NO_RECORDING: _Rule(_STALE, _STALE, _STALE),
+    ProblemKind.MISS: _Rule(_STALE, _STALE, _STALE),
+    ProblemKind.SIMULATOR_MISS: _Rule(_STALE, _STALE, _STALE),
+    ProblemKind.UNANSWERED_CALL: _Rule(_ERROR, _ERROR, _ERROR, ErrorKind.PROVIDER, "provider error: "),
+    ProblemKind.HARNESS: _Rule(_ERROR, _ERROR, _ERROR),
+    ProblemKind.TIMEOUT: _Rule(_ERROR, _ERROR, _ERROR, ErrorKind.TIMEOUT),
+    ProblemKind.CRASH: _Rule(_ERROR, _ERROR, _ERROR, ErrorKind.CRASH),
+    ProblemKind.SIMULATOR_CRASH: _Rule(_ERROR, _ERROR, _ERROR, ErrorKind.JUDGE),
+    ProblemKind.REJECTED_CALL: _Rule(_ERROR, _ERROR, _ERROR, ErrorKind.PROVIDER, "provider error: "),
+    ProblemKind.UNUSED_CALL: _Rule(_STALE, _STALE, _STALE),
+    ProblemKind.UNSOUND_TAKE: _Rule(_STALE, _STALE, _STALE),
+    ProblemKind.LATE_CALL: _Rule(_STALE, _ERROR, _ERROR),
+    ProblemKind.LOST_MODEL_CALLS: _Rule(_NONE, _ERROR, _ERROR),
+    ProblemKind.LOST_VERDICT: _Rule(_NONE, _NONE, _UNSAVED),
+    ProblemKind.UNRECORDABLE: _Rule(_NONE, _NONE, _ERROR, prefix="not saved: "),
+    # These act through the verdicts: a judge's is stale, and a check that needs to have seen everything is unknown.
+    ProblemKind.JUDGE_MISS: _Rule(_NONE, _NONE, _NONE),
+    ProblemKind.BLIND_SPOT: _Rule(_NONE, _NONE, _NONE),
+    ProblemKind.WARNING: _Rule(_NONE, _NONE, _NONE),
+}
+_RANKS = {kind: rank for rank, kind in enumerate(_RULES)}
+_SCORES_ZERO = (ErrorKind.TIMEOUT, ErrorKind.CRASH, ErrorKind.JUDGE)
+
+
+class Conclusion(Struct, frozen=True):
+    trial: Trial
+    problem: Problem | None
+    """The problem that decided. None where the verdicts did, and nothing stands in the way of saving."""
+
+    @property
+    def may_be_saved(self) -> bool:
+        return self.problem is None
+
+
+def conclude(
+    trial: Trial, problems: Iterable[Problem], *, judgement: Judgement | None = None, saving: bool = False
+) -> Conclusion:
+    """Return the trial with its status, and say whether its take may be saved. Nothing is changed in place.
+
+    `judgement` is what its verdicts add up to. Leave it out for a trial that was concluded before and has a further
+    problem. `saving` says that the take is about to be saved, which more problems forbid.
+    """
+    if judgement:
+        trial = replace(
+            trial,
+            status=judgement.status,
+            score=judgement.score,
+            reason=judgement.reason,
+            failing=judgement.failing,
+            fault=ErrorKind.JUDGE if judgement.status is Status.ERROR else None,
+        )
+    for problem in sorted(problems, key=lambda problem: _RANKS[problem.kind]):
+        rule = _RULES[problem.kind]
+        effect = rule.replay if trial.source is Source.REPLAY else rule.live
+        if saving:
+            effect = rule.record
+        if effect is Effect.NONE:
+            continue
+        if effect is not Effect.UNSAVED:
+            is_stale = effect is Effect.STALE
+            trial = replace(
+                trial,
+                status=Status.STALE if is_stale else Status.ERROR,
+                score=0.0 if rule.fault in _SCORES_ZERO else None,
+                reason=rule.prefix + str(problem),
+                failing=(),
+                fault=None if is_stale else rule.fault,
+                drift=(problem.drift or (Drift(str(problem)),)) if is_stale else (),
+                traceback=problem.traceback,
+            )
+        return Conclusion(trial, problem)
+    return Conclusion(trial, None)
+
+
+def unjudged(source: Source) -> Trial:
+    """Return a trial that has no result yet, for `conclude`."""
+    return Trial(Status.SKIPPED, source)
+
+
+def result_of(
+    log: TrialLog, transcript: Transcript, judging: Judging, min_score: float | None, source: Source
+) -> Conclusion:
+    """Measure, conclude and redact a trial. Every result passes here, so history and reports never see a secret."""
+    turns = transcript.turns
+    trial = unjudged(Source.REPLAY if log.is_replay else source)
+    trial.verdicts = tuple(judging.findings)
+    trial.safety_events = tuple(judging.events)
+    trial.detail = quick_dumps(transcript)
+    _add_turns(trial, turns)
+    _add_calls(trial, log, turns)
+    answers_changed = False
+    if log.problems:
+        trial.warnings = tuple(problem.message for problem in log.problems if problem.kind is ProblemKind.WARNING)
+        if log.is_replay and log.first(ProblemKind.JUDGE_MISS):
+            answers_changed = log.redactor.value([turn.output for turn in turns]) != list(log.recorded.answers)
+    judgement = add_up(judging.findings, min_score, answers_changed=answers_changed)
+    conclusion = conclude(trial, log.problems, judgement=judgement)
+    log.rules.secrets.read_environment()
+    return Conclusion(_redacted(conclusion.trial, log.redactor), conclusion.problem)
+
+
+def _add_turns(trial: Trial, turns: Sequence[Turn]) -> None:
+    """Add the turns' time, usage and models. `behaviour` is text here, and becomes a digest once it is redacted."""
+    seconds = 0.0 if turns else None
+    usages = []
+    acts = []
+    models: set[str] = set()
+    for turn in turns:
+        seconds = None if seconds is None or turn.seconds is None else seconds + turn.seconds
+        acts.append([turn.output, turn.tool_calls and [[call.name, call.arguments] for call in turn.digested_calls]])
+        if turn.usage.calls:
+            usages.append(turn.usage)
+        if turn.model_calls:
+            models.update(call.model for call in turn.model_calls if call.model)
+    trial.turns = len(turns)
+    trial.seconds = seconds and round(seconds, 3)
+    trial.behaviour = dumps(acts)
+    if usages or models:
+        trial.usage = Usage.total(usages)
+        trial.models = tuple(sorted(models))
+
+
+def _add_calls(trial: Trial, log: TrialLog, turns: Sequence[Turn]) -> None:
+    trial.answers_only = log.answers_only
+    trial.changed_calls = log.changed_calls
+    if log.is_replay and log.recorded.status:
+        trial.recorded_failing = log.recorded.failing
+    if not log.exchanges:
+        return
+    trial.reusable_share = reusable_share(log.exchanges, turns)
+    if not log.is_replay:
+        trial.asked_models = tuple(map(log.redactor.text, asked_models(log.exchanges)))
+    if questions := [exchange for exchange in log.exchanges if exchange.request.kind is Kind.MODEL]:
+        trial.judge_usage = _usage(questions, Channel.JUDGE)
+        trial.simulator_usage = _usage(questions, Channel.SIMULATOR)
+
+
+def _usage(questions: Sequence[Exchange], channel: Channel) -> Usage:
+    asked = (exchange for exchange in questions if exchange.channel is channel)
+    return Usage.total(Usage(**exchange.reply.json["usage"]) for exchange in asked if exchange.reply.json)
+
+
+def _redacted(trial: Trial, redactor: Redactor) -> Trial:
+    if redactor.may_change(texts_of(trial) + trial.detail, but_for=PROJECT):
+        redactor = redactor.without(path=PROJECT)
+        trial = hide_texts(trial, redactor)
+        trial.detail = hide_transcript(trial.detail, redactor)
+        trial.behaviour = _SALTED.sub("", dumps(redactor.value(json.loads(trial.behaviour))))
+    trial.behaviour = digest(trial.behaviour, 8)
+    return trial

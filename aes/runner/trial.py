@@ -1,0 +1,437 @@
+"""Running one trial: a conversation between a user and the agent, on a tape, judged turn by turn.
+
+A single input, a script of turns and a simulated user are the same loop. Start at `run_trial`.
+"""
+
+import asyncio
+import bdb
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from aes.agents.base import History, Respond, TrialContext
+from aes.agents.loading import NO_AGENT
+from aes.capture.current import TAPE_CONTEXT, TapeContext, use_tape
+from aes.capture.direct import taped
+from aes.capture.marking import observed_tools
+from aes.capture.policy import TapePolicy
+from aes.capture.soundness import unsound_take
+from aes.capture.tape import Tape, TrialLog
+from aes.checks.check import Evidence
+from aes.checks.judging import Judging
+from aes.checks.plan import Plan, Planned
+from aes.core.case import Case
+from aes.core.debugger import TERMINAL, examine
+from aes.core.errors import Abort, AesError, ProviderError
+from aes.core.exchange import Channel, Exchange, Kind
+from aes.core.fixtures import NO_FIXTURES, Fixtures
+from aes.core.imports import user_traceback
+from aes.core.problem import Problem, ProblemKind
+from aes.core.result import Drift, Trial
+from aes.core.text import clip, jsonable, printable
+from aes.core.transcript import Response, ToolRun, Transcript, Turn, with_blind_spots
+from aes.core.workspace import Workspace
+from aes.recording.take import Take
+from aes.redaction.redactor import Redactor
+from aes.replay import answer_reply, answer_request
+from aes.runner import spans
+from aes.runner.conclude import result_of
+from aes.runner.deadline import Deadline
+from aes.runner.printing import PRINTED, Printed
+from aes.runner.resources import Resources
+from aes.runner.transcribe import Transcriber
+
+if TYPE_CHECKING:
+    from aes.runner.simulation import SimulatedUser
+
+_NO_RESPONSE = Response("")
+_AGENT_FILE = "agent file"
+_WATCHED = "watched tools"
+_LONGEST_WAIT = 120.0
+"""Seconds. A provider that asks for a longer wait before a retry is not waited for."""
+_NOT_THE_AGENTS = (asyncio.CancelledError, KeyboardInterrupt, bdb.BdbQuit, Abort, AesError)
+
+
+class OverBudget(Exception):
+    """The trial was not started, as `--max-cost` has been spent."""
+
+
+class Attempt(Struct, frozen=True):
+    """A trial's result, which is redacted, and what led to it, which is not."""
+
+    trial: Trial
+    problem: Problem | None
+    """The one that decided the trial's status."""
+    log: TrialLog
+    transcript: Transcript
+    judging: Judging
+    error: BaseException | None
+    """What the agent or the simulated user raised."""
+
+    def take(self) -> Take:
+        """Return the trial as a recording holds it, redacted."""
+        turns = self.transcript.turns
+        return replace(
+            self.log.take(),
+            status=self.trial.status,
+            failing=self.trial.failing,
+            answers=tuple(self.log.redactor.value(turn.output) for turn in turns),
+            behaviour=self.trial.behaviour,
+            seconds=tuple(turn.seconds for turn in turns),
+            passed_unredacted=tuple(sorted(set(self.judging.passed_unredacted))),
+        )
+
+
+async def run_trial(resources: Resources, case: Case, plan: Plan, policy: TapePolicy, salt: str = "") -> Attempt:
+    """Run a trial, again after a provider's transient error, and return the last attempt.
+
+    Whatever the agent or a judge does wrong is in the result. Only `OverBudget` is raised.
+    """
+    paid: list[Exchange] = []
+    retries = 0
+    while True:
+        async with resources.slots:
+            if policy.live_channels and not retries and resources.ledger.over_budget:
+                raise OverBudget
+            tape = resources.shared.group.open_tape(policy, salt, case.key)
+            attempt = await _Conversation(resources, case, plan, tape).attempt()
+        paid += attempt.log.paid
+        problem = attempt.problem
+        if not (problem and problem.is_transient) or retries == resources.settings.retries:
+            break
+        wait = 0.5 * 2**retries if problem.retry_after is None else problem.retry_after
+        if wait > _LONGEST_WAIT:
+            break
+        policy = policy.for_retry(tape.redacted())
+        await asyncio.sleep(wait)
+        retries += 1
+    if policy.live_channels and resources.options.counts_spending:
+        reused = attempt.log.reused
+        if retries:  # What an earlier attempt paid for is no saving.
+            reused = tuple(each for each in reused if all(each.request != other.request for other in paid))
+        resources.ledger.add_calls(case.key, len(reused), paid)
+    return attempt
+
+
+class _Conversation:
+    """One attempt at a trial. It reports each problem to the tape, and draws no conclusion."""
+
+    def __init__(self, resources: Resources, case: Case, plan: Plan, tape: Tape) -> None:
+        self.resources = resources
+        self.case = case
+        self.plan = plan
+        self.tape = tape
+        self._setup = resources.agents.setups[case.key]
+        self._observed = observed_tools() if self._setup.runs_here else {}
+        tape.answers_only = self._setup.answers_only
+        self.deadline = Deadline(self._setup.timeout, tape, resources.watchdog)
+        self.judging = Judging(self._setup.judges_timeout)
+        self.transcriber = Transcriber(self._observed, case.simulate, tape.policy.invented)
+        self.printed = Printed([])
+        self.ending = ""
+        self.error: BaseException | None = None
+        self._is_users_turn = False
+        self._runs_listed = 0
+        self._respond: Respond | None = None
+        self._opened: list[AbstractAsyncContextManager[Any]] = []
+
+    async def attempt(self) -> Attempt:
+        tape = self.tape
+        try:
+            if tape.redactor.patterns:
+                self._prepare_redaction()
+            await self._run_with_setup()
+        except AesError as error:
+            is_teardown_after_a_failure = self.deadline.expired or self.error is not None
+            tape.report(
+                Problem(ProblemKind.WARNING if is_teardown_after_a_failure else ProblemKind.HARNESS, str(error))
+            )
+        except BaseException:
+            tape.stop()
+            raise
+        transcript = self.transcriber.transcript(self.printed.text() if self.printed.size else "")
+        for problem in self._problems(transcript):
+            tape.report(problem)
+        log = tape.close()
+        conclusion = result_of(log, transcript, self.judging, self.case.min_score, self.resources.options.source)
+        conclusion.trial.ending = self.ending
+        return Attempt(conclusion.trial, conclusion.problem, log, transcript, self.judging, self.error)
+
+    def _prepare_redaction(self) -> None:
+        """Show the case to the redactor, so that what the case says can be put back into recorded answers."""
+        case = self.case
+        tape = self.tape
+        turns = [[turn.user, turn.expect] for turn in case.turns or ()]
+        tape.redactor.value([case.input, case.context, case.expect, turns])
+        patterns_only = Redactor(None, tape.rules.patterns, "", {})
+        recorded = () if tape.policy.live_channels else tape.recorded.exchanges
+        if any(patterns_only.exchange(exchange) != exchange for exchange in recorded):
+            tape.warn("The recording holds text that `redact` matches. Hide it with: aes redact")
+
+    async def _run_with_setup(self) -> None:
+        case = self.case
+        settings = self.resources.settings
+        fixtures = self._setup.fixtures
+        setup: AbstractAsyncContextManager[tuple[Workspace | None, Fixtures]] = nullcontext((None, NO_FIXTURES))
+        if case.workspace is not None or fixtures or settings.pick("clock", case.clock) != "real":
+            from aes.runner.trial_setup import trial_setup
+
+            setup = trial_setup(case, fixtures, settings, self.tape, self.deadline.seconds)
+        async with setup as (workspace, values):
+            await self.deadline.watch(self._run(workspace, values))
+            if self.error is not None and self.resources.options.debug:
+                self._debug(self.error)
+
+    def _debug(self, error: BaseException) -> None:
+        """Open the debugger on the agent's crash, while its workspace is there. A stale trial's is no bug."""
+        if not (self._is_users_turn or self.tape.is_stale or isinstance(error, _NOT_THE_AGENTS)):
+            name = "/".join(self.case.key)
+            traceback = self.tape.redactor.text(user_traceback(error, self.resources.settings.root))
+            advice = "Type c for the next trial, or q to end the run."
+            examine(error, printable(f"\n{name} raised:\n{traceback}\n{advice}"))
+
+    def _problems(self, transcript: Transcript) -> Iterator[Problem]:
+        """Yield the problems that show once the conversation is over."""
+        tape = self.tape
+        if tape.rules.settings.ignore and (warning := tape.rules.ignore.warning_for(tape.exchanges)):
+            yield Problem(ProblemKind.WARNING, warning)
+        for error in (self.judging.provider_error, self.error):
+            if isinstance(error, ProviderError):
+                kind = ProblemKind.UNANSWERED_CALL
+                yield Problem(kind, str(error), is_transient=error.transient, retry_after=error.retry_after)
+        if self.deadline.expired:
+            yield Problem(ProblemKind.TIMEOUT, f"the agent timed out after {self.deadline.seconds:g} s")
+        elif self.error is not None:
+            yield self._crash(self.error)
+        has_failed_call = any(call.error for turn in transcript.turns for call in turn.model_calls)
+        if has_failed_call and tape.replays(Channel.AGENT):
+            yield from unsound_take(list(tape.exchanges), tape.rules)
+
+    def _crash(self, error: BaseException) -> Problem:
+        kind = ProblemKind.SIMULATOR_CRASH if self._is_users_turn else ProblemKind.CRASH
+        who = "the simulated user" if self._is_users_turn else "the agent"
+        if isinstance(error, AesError):
+            return Problem(kind, f"{who} failed: {error}")
+        message = f"{who} raised {type(error).__name__}: {clip(str(error), 500)}".removesuffix(": ")
+        if isinstance(error, bdb.BdbQuit):
+            message += ": it reached a breakpoint where nobody can type. Remove it, or run the case in a terminal."
+        return Problem(kind, message, traceback=user_traceback(error, self.resources.settings.root))
+
+    async def _run(self, workspace: Workspace | None, fixtures: Fixtures) -> None:
+        """Hold the conversation. This never raises: in its own task, even `SystemExit` is the agent's error."""
+        resources = self.resources
+        tape = self.tape
+        self._context = TrialContext(
+            self.case, resources.settings, tape, resources.models, resources.tools, workspace, tape.warn, fixtures
+        )
+        TAPE_CONTEXT.set(TapeContext(tape, Channel.AGENT))
+        PRINTED.set(self.printed)
+        try:
+            self._check_agent_file()
+            self._check_watched_tools()
+            await self._talk()
+        except BaseException as error:
+            self.error = error
+        for opened in reversed(self._opened):
+            await self._close(opened)
+        if (late := self._unlisted_runs()) and self.error is None:
+            message = f"the watched tool `{late[0].call.name}` ran after the agent's last answer, so no check saw it"
+            tape.report(Problem(ProblemKind.HARNESS, message))
+        self.deadline.stop_clock()
+        await tape.finish_children()
+        self.deadline.end()
+
+    def _unlisted_runs(self) -> Sequence[ToolRun]:
+        """Return the watched calls that no turn has yet. One that began between two turns counts in the later."""
+        runs = self._context.tape.tool_runs[self._runs_listed :]
+        self._runs_listed += len(runs)
+        return runs
+
+    def _check_agent_file(self) -> None:
+        """Make recorded answers stale if the agent's file has changed since."""
+        if definition := self._setup.definition:
+            recorded = self.tape.recorded
+            has_answers = any(exchange.request.kind is Kind.ANSWER for exchange in recorded.exchanges)
+            changed = recorded.recorded_choices.get(_AGENT_FILE, definition) != definition
+            if changed and has_answers and self.tape.replays(Channel.AGENT):
+                raise self.tape.refuse(Channel.AGENT, Drift("the agent's file changed"))
+            self.tape.record_choice(_AGENT_FILE, definition)
+
+    def _check_watched_tools(self) -> None:
+        """Make recorded answers stale if a tool is watched now that was not then, as they lack its calls."""
+        watched = self.resources.settings.watched_tools
+        if not (watched and self._setup.answers_only) or self.case.agent == NO_AGENT or self._setup.definition:
+            return
+        if self.tape.replays(Channel.AGENT):
+            recorded = self.tape.choice(_WATCHED, "").splitlines()
+            for name in (name for name in watched if name not in recorded):
+                raise self.tape.refuse(Channel.AGENT, Drift(f"the answers were recorded before {name} was watched"))
+        else:
+            self.tape.record_choice(_WATCHED, "\n".join(watched))
+
+    async def _close(self, opened: AbstractAsyncContextManager[Any]) -> None:
+        self.deadline.start_closing()
+        cause = self.error
+        try:
+            if cause is None:
+                await opened.__aexit__(None, None, None)
+            else:
+                await opened.__aexit__(type(cause), cause, cause.__traceback__)
+        except BaseException as error:
+            self.error = error
+
+    async def _talk(self) -> None:
+        turns = self.transcriber.turns
+        script = iter([turn.user for turn in self.case.turns] if self.case.turns else [self.case.input])
+        user = self._simulated_user() if self.case.simulate else None
+        while (message := await self._simulated_message(user) if user else next(script, None)) is not None:
+            await self._take_turn(message)
+            if self.deadline.expired or self.tape.is_stale:
+                return
+            if checks := self.plan.after_turn(len(turns)):
+                await self._judge(checks, turns[-1:], len(turns))
+        if self.plan.final:
+            await self._judge(self.plan.final, turns, None)
+
+    def _simulated_user(self) -> "SimulatedUser":
+        from aes.runner.simulation import SimulatedUser
+
+        user = SimulatedUser(self._context, self.resources.planner)
+        self._opened.append(aclosing(user))
+        return user
+
+    async def _simulated_message(self, user: "SimulatedUser") -> Any:
+        """Return the user's next message, or None at the end. The user's own questions are judged on the way."""
+        turns = self.transcriber.turns
+        self._is_users_turn = True
+        with use_tape(TapeContext(self.tape, Channel.SIMULATOR)):
+            move = await user.move(turns)
+        self._is_users_turn = False
+        if move.checks:
+            await self._judge(move.checks, turns[-1:], len(turns))
+        self.ending = move.ending
+        return move.message
+
+    async def _take_turn(self, message: Any) -> None:
+        """Get the agent's answer, and add the turn to the transcript however it ends."""
+        tape = self.tape
+        transcriber = self.transcriber
+        tape.turn = len(transcriber.turns) + 1
+        history = transcriber.transcript().messages if transcriber.turns else []
+        first = len(tape.exchanges)
+        stopwatch = _Stopwatch(tape, len(transcriber.turns))
+        watch = spans.Watch() if self.plan.reads_spans else None
+        answer = self._recorded_answer if self._setup.answers_only else self._answer
+        response = _NO_RESPONSE
+        try:
+            with self.deadline:
+                response = await answer(message, history)
+        finally:
+            seconds = stopwatch.seconds()
+            tape.abandon_calls()
+            exchanges = [exchange for exchange in tape.exchanges[first:] if exchange.channel is Channel.AGENT]
+            notes = self._context.notes.taken()
+            spans_seen = watch.end() if watch else ()
+            runs = self._unlisted_runs()
+            transcriber.add(
+                message,
+                response,
+                exchanges,
+                notes,
+                seconds,
+                spans_seen,
+                tape.take_blind_spots(),
+                runs,
+                has_children=tape.has_children,
+                refused=tape.refused,
+            )
+        if transcriber.turns[-1].model_calls and (warning := transcriber.turns[-1].model_calls[-1].warning):
+            tape.warn(warning)
+
+    async def _answer(self, message: Any, history: History) -> Response:
+        if self._respond is None:
+            opened = self._setup.agent.open(self._context)
+            if isinstance(opened, nullcontext):  # A plain function has nothing to close.
+                self._respond = opened.enter_result
+            else:
+                self._respond = await opened.__aenter__()
+                self._opened.append(opened)
+        return await self._respond(message, history)
+
+    async def _recorded_answer(self, message: Any, history: History) -> Response:
+        request = answer_request(message, history, self.case.context)
+        exchange = await taped(
+            TapeContext(self.tape, Channel.AGENT), request, lambda: self._watched_answer(message, history)
+        )
+        return Response(**exchange.reply.json)
+
+    async def _watched_answer(self, message: Any, history: History) -> Any:
+        """Return the answer as a recording holds it. The agent's own calls give its tool calls, usage and faults."""
+        if self._context.tape is self.tape:
+            self._context = replace(self._context, tape=self.tape.side_tape())
+        side = self._context.tape
+        notes = self._context.notes
+        first = len(side.exchanges)
+        try:
+            with use_tape(TapeContext(side, Channel.AGENT)):
+                response = await self._answer(message, history)
+        finally:
+            side.abandon_calls()
+            self.tape.count_as_paid(side.exchanges[first:])
+        heard = Transcriber(self._observed)
+        noted = [*side.take_blind_spots(), *self.tape.take_blind_spots()]
+        heard.add(
+            message,
+            response,
+            side.exchanges[first:],
+            notes,
+            None,
+            noted=noted,
+            runs=self._unlisted_runs(),
+            has_children=side.has_children,
+        )
+        notes.tool_calls.clear()
+        turn = heard.turns[0]
+        usage = jsonable(turn.usage) if turn.usage.calls else None
+        response = dataclasses.replace(
+            response, tool_calls=jsonable(turn.tool_calls), usage=usage, metadata=turn.metadata
+        )
+        return answer_reply(with_blind_spots(response, turn.blind_spots))
+
+    async def _judge(self, checks: Sequence[Planned], turns: Sequence[Turn], turn: int | None) -> None:
+        context = self._context
+        transcript = self.transcriber.transcript()
+        evidence = Evidence(
+            self.case,
+            transcript,
+            turns,
+            context.settings,
+            self.tape,
+            context.models,
+            context.workspace,
+            context.fixtures,
+        )
+        await self.judging.judge(checks, evidence, turn)
+
+
+class _Stopwatch:
+    """Times a turn as it would run with a real model: without waits for `rate_limit`, and reused calls as recorded."""
+
+    def __init__(self, tape: Tape, earlier_turns: int) -> None:
+        self._tape = tape
+        self._earlier_turns = earlier_turns
+        self._earlier_reused = len(tape.reused)
+        self._zero = 0.0 if tape.replays(Channel.AGENT) else TERMINAL.clock() - tape.waited
+
+    def seconds(self) -> float | None:
+        tape = self._tape
+        if tape.replays(Channel.AGENT):
+            return next(iter(tape.recorded.seconds[self._earlier_turns :]), None)
+        seconds = max(TERMINAL.clock() - tape.waited - self._zero, 0)
+        for exchange in tape.reused[self._earlier_reused :]:
+            seconds += exchange.seconds
+        return round(seconds, 3)
