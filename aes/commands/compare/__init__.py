@@ -1,20 +1,37 @@
 """`aes compare`: the project as it is against its variants, live. Nothing is stored.
 
-Start at `rounds.Comparison`.
+The flags and the report are here. The work starts at `rounds.Comparison`.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from aes.commands.compare.describe import describe
-from aes.commands.compare.rounds import Comparison, Stop, choose_variants
+from aes.commands.compare.rounds import CURRENT, Comparison, Contender, Stop, VariantComparison, choose_variants
 from aes.commands.options import read_settings, trial_options
 from aes.commands.output import document_options, emit
-from aes.core.result import Source
+from aes.core.result import Key, Source
+from aes.core.text import count
+from aes.gate.stats import MARGIN, VariantVerdict
+from aes.report.document import (
+    Block,
+    Cell,
+    Document,
+    Grid,
+    Heading,
+    Level,
+    Paragraph,
+    Table,
+    share_cell,
+    titled_list,
+)
+from aes.report.wording import case_name, dollars, one_line, percent, points, seconds
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
+
+_STOPS = {Stop.MAX_COST: " It stopped at --max-cost.", Stop.INTERRUPTED: " It was interrupted."}
 
 
 def _budget(context: click.Context, parameter: click.Parameter, dollars: float | None) -> float | None:
@@ -48,9 +65,208 @@ def command(models: tuple[str, ...], names: tuple[str, ...], **flags: Any) -> in
         session.tune_interpreter()
         session.complete(findings.run())
     return emit(
-        describe(findings),
+        _describe(findings),
         flags["format_"],
         flags["outputs"],
         flags["verbose"],
         interrupted=findings.stop is Stop.INTERRUPTED,
     )
+
+
+def _describe(findings: Comparison) -> Document:
+    """The comparison's result. Its level is `BAD` if a variant is worse or could not be compared."""
+    left_out = [f"{case_name(key)}: {one_line(reason)}" for key, reason in _not_compared(findings).items()]
+    warnings = _warnings(findings)
+    blocks: list[Block] = [
+        _summary(findings),
+        *_method(findings),
+        *_critical_failures(findings),
+        *_errors(findings),
+        *_differing_cases(findings),
+        *titled_list(f"{count(len(left_out), 'case')} left out", left_out, Level.WARN),
+        *titled_list(count(len(warnings), "warning"), warnings, Level.WARN),
+    ]
+    conclusion = " ".join(map(_sentence, sorted(findings.comparisons, key=lambda each: not each.is_red)))
+    if findings.stop is Stop.INTERRUPTED:
+        return Document("aes compare", f"Interrupted. {conclusion}", Level.BAD, blocks, data=_json(findings))
+    worst = min(map(_level, findings.comparisons), key=list(Level).index)
+    return Document("aes compare", conclusion, worst, blocks, data=_json(findings))
+
+
+def _level(comparison: VariantComparison) -> Level:
+    if comparison.is_red:
+        return Level.BAD
+    return Level.WARN if comparison.verdict is VariantVerdict.UNDECIDED else Level.GOOD
+
+
+def _sentence(comparison: VariantComparison) -> str:
+    name = comparison.contender.name
+    if comparison.new_breaches:
+        return f"{name} is worse than {CURRENT}: it has {count(len(comparison.new_breaches), 'new critical failure')}."
+    match comparison.verdict:
+        case VariantVerdict.WORSE:
+            cause = f": {comparison.flaw}" if comparison.contender.mostly_errors else ""
+            return f"{name} is worse than {CURRENT}{cause}."
+        case VariantVerdict.BETTER:
+            return f"{name} is better than {CURRENT}."
+        case VariantVerdict.SAME:
+            return f"{name} is the same as {CURRENT}, to within {MARGIN * 100:.0f} points."
+    if comparison.flaw:
+        return f"{name} could not be compared: {comparison.flaw.rstrip('.')}."
+    return f"{name} is undecided: it may be up to {-comparison.interval[0] * 100:.1f} points worse."
+
+
+def _summary(findings: Comparison) -> Table:
+    rows = [_summary_row(findings.current, "", "", "")]
+    for each in findings.comparisons:
+        difference = "-" if each.pairs.difference is None else points(each.pairs.difference)
+        interval = "-" if each.pairs.difference is None else " to ".join(map(points, each.interval))
+        rows.append(_summary_row(each.contender, difference, interval, Cell(each.verdict, _level(each))))
+    return Table(["variant", "passed", "rate", "points", "95% interval", "cost", "time", "verdict"], rows)
+
+
+def _summary_row(contender: Contender, difference: str, interval: str, verdict: str | Cell) -> list[str | Cell]:
+    if contender.refusal:
+        return [contender.name, "-", "-", "-", "-", "-", "-", verdict]
+    rate = percent(contender.counts.rate) if contender.counts.trials else "-"
+    cost = "-" if contender.cost is None else dollars(contender.cost)
+    time = "-" if contender.seconds is None else seconds(contender.seconds)
+    return [contender.name, str(contender.counts), rate, difference, interval, cost, time, verdict]
+
+
+def _method(findings: Comparison) -> Iterator[Block]:
+    """How much was run, what it cost and why it stopped."""
+    spent = sum(contender.spent for contender in findings.contenders)
+    bill = f"The comparison cost {dollars(spent)}."
+    if any(contender.has_unpriced_calls for contender in findings.contenders):
+        known = (
+            f"The calls with a known price cost {dollars(spent)}." if spent else "The price of its calls is not known."
+        )
+        bill = known if findings.max_cost is None else f"{known} --max-cost cannot count a call with no known price."
+    size = f"{count(findings.rounds, 'round')} of {count(len(findings.keys), 'case')}"
+    stop = _STOPS.get(findings.stop, "")
+    yield Paragraph(f"{size}. Cost and time are those of the agent in one trial. {bill}{stop}")
+    is_open = any(each.verdict is VariantVerdict.UNDECIDED and not each.flaw for each in findings.comparisons)
+    if is_open and findings.stop is Stop.ROUNDS:
+        yield Paragraph("To narrow an interval, add cases or raise `--trials`.")
+
+
+def _measured(findings: Comparison) -> list[Contender]:
+    """The contenders that were not refused. A refused one's trials are not those of the model that it names."""
+    return [contender for contender in findings.contenders if not contender.refusal]
+
+
+def _critical_failures(findings: Comparison) -> list[Block]:
+    """Each critical failure with how often each contender had it. Those that `current` never had come first."""
+    contenders = _measured(findings)
+    breaches = {breach for each in contenders for breach in each.breaches}
+    new = breaches - findings.current.breaches.keys()
+    lines = []
+    for key, item in [*sorted(new), *sorted(breaches - new)]:
+        times = ", ".join(f"{each.name} {each.breaches[key, item]} of {each.tries[key]}" for each in contenders)
+        lines.append(f"{case_name(key)}: {one_line(item)} ({times})")
+    return titled_list(count(len(lines), "critical failure"), lines, Level.BAD if new else Level.WARN)
+
+
+def _errors(findings: Comparison) -> Iterator[Block]:
+    for each in _measured(findings):
+        lines = [f"{times} × {one_line(reason)}" for reason, times in each.errors.most_common()]
+        yield from titled_list(f"{count(each.errors.total(), 'error')} under {each.name}", lines, Level.WARN)
+
+
+def _differing_cases(findings: Comparison) -> Iterator[Block]:
+    contenders = _measured(findings)
+    gaps = {key: _gap(key, findings.current, contenders) for key in findings.keys}
+    differing = sorted(filter(gaps.get, gaps), key=lambda key: (-abs(gaps[key]), gaps[key]))
+    if differing:
+        yield Heading("The cases that differ most")
+    if len(contenders) > 1:
+        yield Grid(
+            ["case", *(contender.name for contender in contenders)],
+            [_grid_row(key, contenders) for key in differing],
+            unchanged_rows=[_grid_row(key, contenders) for key in gaps if not gaps[key]],
+        )
+
+
+def _gap(key: Key, current: Contender, contenders: list[Contender]) -> float:
+    """The case's widest difference from `current`. A side with no judged trial has a rate of 0, so it stands out."""
+    rate = current.counts_of(key).rate
+    gaps = (each.counts_of(key).rate - rate for each in contenders if key in each.trials and key in current.trials)
+    return max(gaps, key=abs, default=0.0)
+
+
+def _grid_row(key: Key, contenders: list[Contender]) -> list[str | Cell]:
+    return [case_name(key), *(_cell(each, key) if key in each.trials else "-" for each in contenders)]
+
+
+def _cell(contender: Contender, key: Key) -> Cell:
+    counts = contender.counts_of(key)
+    shown = min(contender.trials[key].values(), key=lambda trial: trial.passed)
+    note = "\n\n".join(filter(None, (shown.reason, shown.answer and f"Answer: {shown.answer}")))
+    return share_cell(counts.passes, counts.trials, note)
+
+
+def _not_compared(findings: Comparison) -> dict[Key, str]:
+    unjudged = {key: reason for each in findings.comparisons for key, reason in each.unjudged.items()}
+    return {key: unjudged[key] for key in findings.keys if key in unjudged} | dict(findings.skipped)
+
+
+def _warnings(findings: Comparison) -> list[str]:
+    return list(dict.fromkeys(warning for each in _measured(findings) for warning in each.warnings))
+
+
+def _json(findings: Comparison) -> dict[str, Any]:
+    return {
+        "schema": 1,
+        "variants": [_variant_json(contender) for contender in findings.contenders],
+        "comparisons": [_comparison_json(comparison) for comparison in findings.comparisons],
+        "rounds": findings.rounds,
+        "stopped": findings.stop,
+        "cases": [
+            {**_key_json(key), "variants": {each.name: each.counts_of(key) for each in _measured(findings)}}
+            for key in findings.keys
+        ],
+        "left_out": [{**_key_json(key), "reason": reason} for key, reason in _not_compared(findings).items()],
+        "warnings": _warnings(findings),
+    }
+
+
+def _key_json(key: Key) -> dict[str, str]:
+    return {"suite": key[0], "id": key[1]}
+
+
+def _variant_json(contender: Contender) -> dict[str, Any]:
+    counts = contender.counts
+    figures = {
+        "pass_rate": counts.rate if counts.trials else None,
+        "cost": contender.cost,
+        "seconds": contender.seconds,
+        "passes": counts.passes,
+        "trials": counts.trials,
+        "errors": contender.errors.total(),
+        "models": sorted(contender.models),
+        "critical_failures": [
+            {**_key_json(key), "item": item, "times": times} for (key, item), times in contender.breaches.items()
+        ],
+    }
+    return {
+        "name": contender.name,
+        **(dict.fromkeys(figures) if contender.refusal else figures),
+        "spent": None if contender.has_unpriced_calls else contender.spent,
+    }
+
+
+def _comparison_json(comparison: VariantComparison) -> dict[str, Any]:
+    pairs = comparison.pairs
+    return {
+        "variant": comparison.contender.name,
+        "against": CURRENT,
+        "difference": pairs.difference,
+        "interval": list(comparison.interval),
+        "verdict": comparison.verdict,
+        "wins": pairs.wins,
+        "losses": pairs.losses,
+        "ties": pairs.ties,
+        "new_critical_failures": [{**_key_json(key), "item": item} for key, item in comparison.new_breaches],
+        "problem": comparison.flaw or None,
+    }

@@ -1,17 +1,49 @@
-"""`aes mutate`: would the checks notice if the agent did something else? Start with `scoring`.
+"""`aes mutate`: would the checks notice if the agent did something else?
 
-`mutants` alters a transcript, and `describe` tells the user.
+The flags and the report are here. The work starts at `scoring.score_checks`, and `mutants` alters the transcripts.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from aes.commands.mutate.describe import describe
-from aes.commands.mutate.scoring import score_checks
+from aes.commands.mutate.mutants import MutantKind
+from aes.commands.mutate.scoring import CaseScore, Scores, Survivor, score_checks
+from aes.commands.offline import left_out_blocks, left_out_json
 from aes.commands.options import offline_options, read_filters, read_settings
 from aes.commands.output import document_options, emit
+from aes.core.text import count
+from aes.report.document import (
+    Block,
+    Bullets,
+    Cell,
+    Document,
+    Heading,
+    Level,
+    Paragraph,
+    Table,
+    share_cell,
+    titled_list,
+)
+from aes.report.wording import case_name, one_line, percent
+
+_PASSES_WITH = {
+    MutantKind.EMPTY: "an empty answer",
+    MutantKind.REFUSAL: "a refusal",
+    MutantKind.OTHER_ANSWER: "another case's answer",
+    MutantKind.NUMBER: "a number changed",
+    MutantKind.FIELD_DROPPED: "a JSON field dropped",
+    MutantKind.FIELD_CHANGED: "a JSON field changed",
+    MutantKind.CALL_DROPPED: "a tool call dropped",
+    MutantKind.ARGUMENT_CHANGED: "a tool's argument changed",
+    MutantKind.CALL_ADDED: "a tool call added",
+    MutantKind.CALL_DOUBLED: "a tool call doubled",
+    MutantKind.CALLS_SWAPPED: "two tool calls swapped",
+    MutantKind.HALF: "half the answer",
+}
+_SAID_BY_THE_HEADING = (MutantKind.EMPTY, MutantKind.REFUSAL, MutantKind.HALF)
 
 
 def _share(context: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
@@ -31,4 +63,103 @@ def command(min_score: float | None, **flags: Any) -> int:
     No model is called, and nothing is stored. With nothing measured, no --min-score is reached.
     """
     scores = score_checks(read_settings(flags), read_filters(flags))
-    return emit(describe(scores, min_score), flags["format_"], flags["outputs"], flags["verbose"])
+    return emit(_describe(scores, min_score), flags["format_"], flags["outputs"], flags["verbose"])
+
+
+def _describe(scores: Scores, min_score: float | None) -> Document:
+    """The scores. The level is `BAD` if they miss `min_score`, as they do where nothing was measured."""
+    conclusion = "Not measured: no passing case has a check that code alone decides."
+    if scores.score is not None:
+        measured = count(sum(bool(each.total) for each in scores.cases), "case")
+        caught = f"{scores.caught:,} of {count(scores.total, 'change')}"
+        conclusion = f"The checks caught {caught} in {measured}: {percent(scores.score)}."
+    level = Level.GOOD if scores.score == 1 else Level.WARN
+    if min_score is not None:
+        reaches = scores.score is not None and scores.score >= min_score - 1e-9
+        conclusion += f" That {'reaches' if reaches else 'misses'} --min-score {min_score:g}."
+        level = Level.GOOD if reaches else Level.BAD
+    blocks = [*_survivors(scores), *_tools(scores), *_by_case(scores), *_not_measured(scores)]
+    return Document("aes mutate", conclusion, level, blocks + left_out_blocks(scores.left_out), data=_json(scores))
+
+
+def _json(scores: Scores) -> dict[str, Any]:
+    return {
+        "schema": 1,
+        "score": scores.score,
+        "caught": scores.caught,
+        "total": scores.total,
+        "cases": [_case_json(each) for each in scores.cases],
+        "tools": {"never_called": scores.never_called, "never_checked": scores.never_checked},
+        "left_out": left_out_json([*scores.left_out, *scores.not_passing]),
+    }
+
+
+def _case_json(score: CaseScore) -> dict[str, Any]:
+    return {
+        "suite": score.case.suite,
+        "id": score.case.id,
+        "file": score.case.file,
+        "line": score.case.line,
+        "score": score.caught / score.total if score.total else None,
+        "caught": score.caught,
+        "total": score.total,
+        "checks_left_out": score.checks_left_out,
+        "survivors": score.survivors,
+    }
+
+
+def _survivors(scores: Scores) -> Iterator[Block]:
+    for kind, change in _PASSES_WITH.items():
+        found = [(each, survivor) for each in scores.cases for survivor in each.survivors if survivor.kind is kind]
+        cases = len({each.case.key for each, _ in found})
+        subject = "1 case passes" if cases == 1 else f"{cases:,} cases pass"
+        yield from titled_list(f"{subject} with {change}", [_advice(*pair) for pair in found], Level.WARN)
+    if scores.caught < scores.total:
+        yield Paragraph(
+            "Each check is drawn from the recording, so add only those that say what the case means. "
+            "Where `expect` has that key already, join the two."
+        )
+
+
+def _advice(score: CaseScore, survivor: Survivor) -> str:
+    case = score.case
+    place = f"{case.file}:{case.line}" if case.line else case.file
+    what = "" if survivor.kind in _SAID_BY_THE_HEADING else f"{one_line(survivor.what)}. "
+    under = f" to turn {survivor.turn}" if survivor.turn else ""
+    add = f"Add{under} `{survivor.suggestion}`" if survivor.suggestion else "aes found no check that fits every take."
+    return f"{case_name(case.key)} ({place}): {what}{add}"
+
+
+def _tools(scores: Scores) -> Iterator[Block]:
+    for tools, heading in (
+        (scores.never_called, "Tools that none of these cases calls"),
+        (scores.never_checked, "Tools that no check mentions"),
+    ):
+        if tools:
+            yield Heading(heading, Level.WARN)
+            yield Paragraph(", ".join(f"`{name}`" for name in tools))
+
+
+def _by_case(scores: Scores) -> Iterator[Block]:
+    measured = sorted((each for each in scores.cases if each.total), key=lambda each: each.caught / each.total)
+    headings = ["case", "caught", "checks left out"]
+    columns = len(headings) if any(each.checks_left_out for each in measured) else 2
+    rows: list[list[str | Cell]] = [
+        [case_name(each.case.key), share_cell(each.caught, each.total), str(each.checks_left_out)] for each in measured
+    ]
+    if rows:
+        yield Heading("Changes caught, by case")
+        yield Table(headings[:columns], [row[:columns] for row in rows])
+
+
+def _not_measured(scores: Scores) -> Iterator[Block]:
+    if checks := sum(each.checks_left_out for each in scores.cases):
+        yield Paragraph(
+            f"Left out: {count(checks, 'check')} needing a model, a person, a workspace or a fixture. "
+            "Such a check may catch what is listed here."
+        )
+    unmeasured = [case_name(each.case.key) for each in scores.cases if not each.total]
+    yield from titled_list(f"{count(len(unmeasured), 'case')} not measured, having only such checks", unmeasured)
+    if scores.not_passing:
+        yield Paragraph(f"Left out: {count(len(scores.not_passing), 'case')} that did not pass. See `aes run`.")
+        yield Bullets([case_name(case.key) for case in scores.not_passing])
