@@ -1,11 +1,12 @@
 """The one client through which judges and the simulated user ask a model."""
 
+import contextlib
 import importlib
 import json
 import os
 import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -19,7 +20,7 @@ from aes.capture.soundness import retry_after
 from aes.core import threads
 from aes.core.errors import AesError, ProviderError, suggestion
 from aes.core.exchange import Kind, Request
-from aes.core.text import THOUGHT_TAGS, as_text, clip, fields_of, jsonable, quote
+from aes.core.text import THOUGHT_TAGS, as_text, clip, fields_of, jsonable, quote, unique_keys
 from aes.core.transcript import Usage
 from aes.providers.calls import price
 from aes.settings import ModelForm, Settings, unset_variables
@@ -30,7 +31,7 @@ Messages = Sequence[dict[str, Any]]
 ANTHROPIC_MAX_TOKENS = 4096
 """For a model that sets none, since that API needs a limit."""
 _ATTEMPTS = 3
-_PATIENCE = 900.0
+_SDK_TIMEOUT = 900.0
 """Seconds. Callers keep their own limits, but Anthropic's SDK refuses a large `max_tokens` under its default."""
 _NO_KEY = "none"
 """As `api_key_env`, and as the key that is then sent: the SDKs refuse to start without one."""
@@ -43,12 +44,8 @@ _END_OF_UNOPENED_THOUGHT = re.compile(rf"(?m)^</(?:{THOUGHT_TAGS})>")
 _DATA_URL = re.compile(r"data:([^;,]+);base64,(.*)", re.DOTALL)
 
 
-class BadReply(AesError):
-    """The model never answered in the form that was asked for."""
-
-
-class _JsonMode(Enum):
-    """How a server is held to JSON, from the strictest way down."""
+class _JsonMode(IntEnum):
+    """The ways to ask a server for JSON, from the strictest down."""
 
     SCHEMA = auto()
     ANY_OBJECT = auto()
@@ -84,14 +81,13 @@ def resolve(name: str, settings: Settings) -> ModelForm:
 
 
 def api_key(model: ModelForm) -> str:
-    """Raises `AesError` where it is not set. A server named by `base_url` may need none."""
+    """Return a model's key, or raise `AesError` where it is not set. A server at `base_url` may need none."""
     variable = model.api_key_env or _usual_variable(model)
-    if variable.lower() == _NO_KEY:
+    may_need_none = model.base_url and not model.api_key_env
+    if variable.lower() == _NO_KEY or (may_need_none and not os.environ.get(variable)):
         return _NO_KEY
     if key := os.environ.get(variable):
         return key
-    if model.base_url and not model.api_key_env:
-        return _NO_KEY
     if re.fullmatch(r"[A-Z_][A-Z0-9_]*", variable):
         raise AesError(f"{model.model} needs a key. Set the variable {variable}.")
     # What stands there may be the key itself.
@@ -104,8 +100,7 @@ def key_warning(model: ModelForm) -> str:
     if model.api_key_env or not model.base_url or not os.environ.get(variable):
         return ""
     host = urlsplit(model.base_url).netloc.rpartition("@")[2]
-    own_host = _OWN_HOSTS[_provider(model)]
-    if host == own_host or host.endswith(f".{own_host}"):
+    if f".{host}".endswith(f".{_OWN_HOSTS[_provider(model)]}"):
         return ""
     return (
         f"{variable} is sent to {host}, the base_url of {model.model}. If that is meant, set "
@@ -143,12 +138,11 @@ class Models:
 
     def check(self, names: Sequence[str]) -> None:
         """Raise `AesError` if one of these models could not be asked, before an agent's calls are paid for."""
-        if not self._stand_in:
-            for name in names:
-                api_key(resolve(name, self._settings))
+        for name in () if self._stand_in else names:
+            api_key(resolve(name, self._settings))
 
     async def ask(self, model: str, system: str, messages: Messages, form: type[Answer]) -> Answer:
-        """A validated answer. Raises `BadReply`, `ProviderError`, or `Miss` in replay."""
+        """Ask a model for an answer in this form. Raises `AesError`, `ProviderError`, or `Miss` in replay."""
         track = current()
         assert track, "models are asked only on a tape"
         tape = track.tape
@@ -163,7 +157,7 @@ class Models:
         def ask_live() -> Awaitable[Any]:
             if aliased and not self._stand_in and (warning := key_warning(aliased)):
                 tape.warn(warning)
-            return self._insist(model, _Prompt(system, messages, form))
+            return self._ask_until_valid(model, _Prompt(system, messages, form))
 
         request = Request(Kind.MODEL, url=name, body={"system": system, "messages": list(messages)})
         exchange = await taped(track, request, ask_live)
@@ -183,24 +177,24 @@ class Models:
         while self._clients:
             await self._clients.popitem()[1].close()
 
-    async def _insist(self, model: str, prompt: _Prompt) -> Any:
-        """Only a reply that is the form and nothing else counts: JSON within prose may be a quotation."""
+    async def _ask_until_valid(self, model: str, prompt: _Prompt) -> Any:
+        """Ask again until a reply is the form and nothing else: JSON within prose may be a quotation."""
         spent = []
         for _ in range(_ATTEMPTS):
             text, usage = await self._complete(model, prompt)
             spent.append(usage)
-            for reading in _readings(text):
+            for candidate in _json_candidates(text):
                 try:
-                    answer = prompt.form.model_validate_json(reading)
+                    answer = prompt.form.model_validate_json(candidate)
+                    # A parser keeps the last of two verdicts, which may be one that the judged text slipped in.
+                    json.loads(candidate, object_pairs_hook=unique_keys)
+                    return {"answer": answer.model_dump(mode="json"), "usage": fields_of(Usage.total(spent))}
                 except ValidationError as error:
                     first = error.errors()[0]
                     flaw = ": ".join([*map(str, first["loc"]), first["msg"]])
-                else:
-                    if _repeats_a_key(reading):
-                        flaw = "it gives one field twice"
-                        continue
-                    return {"answer": answer.model_dump(mode="json"), "usage": fields_of(Usage.total(spent))}
-        raise BadReply(
+                except ValueError:
+                    flaw = "it gives one field twice"
+        raise AesError(
             f"the model gave no valid answer in {_ATTEMPTS} attempts ({flaw}). If it is cut off, raise the model's "
             f"`max_tokens`. Its last reply: {quote(text, 2000)}"
         )
@@ -210,22 +204,16 @@ class Models:
             return await _ask_function(self._stand_in, prompt), Usage(calls=1)
         model = resolve(name, self._settings)
         client = self.client(model)
-        send = _ask_anthropic
-        modes = [_JsonMode.SCHEMA, _JsonMode.PROMPT_ONLY]
-        if _provider(model) == "openai":
-            send = _ask_openai
-            modes = list(_JsonMode)
-        if model in self._json_modes:
-            modes = modes[modes.index(self._json_modes[model]) :]
-        for mode in modes:
+        send, modes = _APIS[_provider(model)]
+        for mode in [mode for mode in modes if mode >= self._json_modes.get(model, _JsonMode.SCHEMA)]:
             try:
                 text, usage = await send(client, model, prompt, mode)
                 break
             except Exception as error:
                 # Servers word it in many ways that they lack a mode, and a refused request costs nothing.
                 is_refusal = getattr(error, "status_code", 0) in (400, 422, 501)
-                if not is_refusal or mode is modes[-1]:
-                    raise _translated(error, model.model) from None
+                if not is_refusal or mode is _JsonMode.PROMPT_ONLY:
+                    raise _as_aes_error(error, model.model) from None
         self._json_modes[model] = mode
         return text, replace(usage, cost=price(model.model.partition(":")[2], usage, str(client.base_url)))
 
@@ -240,32 +228,22 @@ def _new_client(model: ModelForm) -> Any:
         http_client = sdk.DefaultAsyncHttpxClient()
     except (ImportError, AttributeError):
         raise AesError(f"{model.model} needs a newer SDK. Run: pip install --upgrade {provider}") from None
-    client = client_class(api_key=key, base_url=model.base_url, timeout=_PATIENCE, http_client=http_client)
+    client = client_class(api_key=key, base_url=model.base_url, timeout=_SDK_TIMEOUT, http_client=http_client)
     if provider == "anthropic" and model.base_url and model.api_key_env:
         client.auth_token = None  # Older SDKs send ANTHROPIC_AUTH_TOKEN beside the key that they are given.
     return client
 
 
-def _readings(reply: str) -> Iterator[str]:
-    """What may be the JSON of a reply: all of it, or all that follows its thinking, and either may be fenced."""
-    starts = [0]
-    if thought := _START_OF_THOUGHT.match(reply):
-        starts += [end.end() for end in re.finditer(f"</{thought[1]}>", reply)]
-    else:
-        starts += [end.end() for end in _END_OF_UNOPENED_THOUGHT.finditer(reply)]
-    for start in starts:
+def _json_candidates(reply: str) -> Iterator[str]:
+    """Yield what may be the JSON of a reply: all of it, then what follows its thinking. Either may be fenced."""
+    thought = _START_OF_THOUGHT.match(reply)
+    ends = re.finditer(f"</{thought[1]}>" if thought else _END_OF_UNOPENED_THOUGHT, reply)
+    for start in (0, *(end.end() for end in ends)):
         fenced = _FENCED.fullmatch(reply, start)
         yield fenced[1] if fenced else reply[start:]
 
 
-def _repeats_a_key(text: str) -> bool:
-    """A parser keeps the last of two verdicts, which may be the one that the judged text slipped in."""
-    objects: list[list[tuple[str, Any]]] = []
-    json.loads(text, object_pairs_hook=objects.append)
-    return any(len(dict(pairs)) < len(pairs) for pairs in objects)
-
-
-def _translated(error: Any, model: str) -> AesError:
+def _as_aes_error(error: Any, model: str) -> AesError:
     status = getattr(error, "status_code", 0)
     message = f"{model}: {clip(str(error), 1000).rstrip('.')}."
     if status in (401, 403):
@@ -279,10 +257,9 @@ def _translated(error: Any, model: str) -> AesError:
 
 def _strict_schema(form: type[BaseModel]) -> dict[str, Any]:
     """A flat form's schema, in the subset that both APIs enforce. Limits are checked when the reply is read."""
-    schema = form.model_json_schema()
     properties = {
         name: {keyword: value for keyword, value in field.items() if keyword in ("type", "enum", "items", "title")}
-        for name, field in schema["properties"].items()
+        for name, field in form.model_json_schema()["properties"].items()
     }
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
@@ -290,8 +267,7 @@ def _strict_schema(form: type[BaseModel]) -> dict[str, Any]:
 async def _ask_function(function: Callable[..., Any], prompt: _Prompt) -> str:
     said = [prompt.system]
     for message in prompt.messages:
-        content = message["content"]
-        if isinstance(content, str):
+        if isinstance(content := message["content"], str):
             said.append(content)
         else:
             said += [part["text"] if part["type"] == "text" else part["image_url"]["url"] for part in content]
@@ -332,7 +308,7 @@ async def _ask_anthropic(client: Any, model: ModelForm, prompt: _Prompt, mode: _
         model=model.model.partition(":")[2],
         max_tokens=model.max_tokens or ANTHROPIC_MAX_TOKENS,
         system=prompt.system_for(mode),
-        messages=[message | {"content": _as_anthropic_content(message["content"])} for message in prompt.messages],
+        messages=[message | {"content": _for_anthropic(message["content"])} for message in prompt.messages],
         extra_body=fields,
     )
     reply = _json_of(response, "usage")
@@ -341,29 +317,33 @@ async def _ask_anthropic(client: Any, model: ModelForm, prompt: _Prompt, mode: _
     return _text_of(reply["content"]), Usage(used["input_tokens"] + cached, used["output_tokens"], cached, calls=1)
 
 
+_APIS = {
+    "openai": (_ask_openai, list(_JsonMode)),
+    "anthropic": (_ask_anthropic, [_JsonMode.SCHEMA, _JsonMode.PROMPT_ONLY]),
+}
+"""For each provider, the function that asks it and the ways in which it can be asked for JSON."""
+
+
 def _json_of(response: Any, needed_field: str) -> dict[str, Any]:
-    text = response.http_response.text
-    try:
-        reply = json.loads(text)
-    except ValueError:
-        reply = text
+    reply = response.http_response.text
+    with contextlib.suppress(ValueError):
+        reply = json.loads(reply)
     if not isinstance(reply, dict) or not reply.get(needed_field):
         raise ValueError(f"the server's reply is not a model's answer: {quote(reply)}")
     return reply
 
 
 def _text_of(content: str | list[dict[str, Any]]) -> str:
-    """Without the parts that hold thinking."""
+    """Return the text of a reply, without the parts that hold thinking."""
     return content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
 
 
-def _as_anthropic_content(content: Any) -> Any:
-    if isinstance(content, str):
+def _for_anthropic(content: Any) -> Any:
+    """Rewrite a message's content, or one part of it, with its images as Anthropic's API takes them."""
+    if isinstance(content, list):
+        return list(map(_for_anthropic, content))
+    if isinstance(content, str) or content["type"] == "text":
         return content
-    return [part if part["type"] == "text" else _as_anthropic_image(part["image_url"]["url"]) for part in content]
-
-
-def _as_anthropic_image(url: str) -> dict[str, Any]:
-    if inline := _DATA_URL.fullmatch(url):
+    if inline := _DATA_URL.fullmatch(content["image_url"]["url"]):
         return {"type": "image", "source": {"type": "base64", "media_type": inline[1], "data": inline[2]}}
-    return {"type": "image", "source": {"type": "url", "url": url}}
+    return {"type": "image", "source": {"type": "url", "url": content["image_url"]["url"]}}

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from aes.core.errors import Diagnostic, InvalidInput
 from aes.core.fields import (
+    MAX_DEPTH,
+    TOO_DEEP,
     Form,
     Location,
     Lowered,
@@ -20,9 +22,11 @@ from aes.core.fields import (
     Positive,
     Trials,
     Word,
-    mistakes,
+    if_text,
+    pasting_hint,
     scalar_text,
-    unseen_cause,
+    size,
+    validated,
 )
 from aes.core.files import read_text, shown
 from aes.core.fixtures import FixtureReference, fixture_name
@@ -32,9 +36,8 @@ from aes.core.verdict import Severity
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]{0,4096}))?\}")
 _IN_PYPROJECT = re.compile(r"""(?m)tool["']?\s*\.\s*["']?aes\b|^[ \t]*aes[ \t]*[=.]""")
 """A `pyproject.toml` that does not match is none of aes's business, so its mistakes stop nothing."""
-_MAX_DEPTH = 100
 _DEEP_KEY = re.compile(
-    rf"""(?m)(?:^|[{{,])[ \t\[]{{0,9}}(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+') *+\. *+){{{_MAX_DEPTH}}}"""
+    rf"""(?m)(?:^|[{{,])[ \t\[]{{0,9}}(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+') *+\. *+){{{MAX_DEPTH}}}"""
 )
 """A dotted key with too many parts. The parser's time and memory grow with the square of their number."""
 
@@ -44,10 +47,6 @@ def _model_name(name: str) -> str:
     if provider not in ("openai", "anthropic") or not model:
         raise ValueError(f'write "{name}" as openai:MODEL or anthropic:MODEL')
     return name
-
-
-def _days(value: Any) -> Any:
-    return re.sub(r"\s*(d|days?)$", "", value) if isinstance(value, str) else value
 
 
 def is_agent_file(reference: str) -> bool:
@@ -65,16 +64,12 @@ class ModelForm(Form):
     """Most tokens in one reply."""
 
 
-def _as_table(entry: Any) -> Any:
-    return {"model": entry} if isinstance(entry, str) else entry
-
-
-ModelEntry = Annotated[ModelForm, BeforeValidator(_as_table)]
+ModelEntry = Annotated[ModelForm, if_text(lambda name: {"model": name})]
 Mode = Literal["dev", "dev+process", "validation", "monitoring"]
 
 
 def _variables(table: Any) -> dict[str, str]:
-    """No message quotes a value, which may be a key."""
+    """Check a variant's `env`. No message quotes a value, which may be a key."""
     if not isinstance(table, dict):
         raise ValueError('write it as a table: env = {NAME = "value"}')
     variables = {name: scalar_text(value) for name, value in table.items()}
@@ -98,9 +93,8 @@ class VariantForm(Form):
     change a `${NAME}` in the other settings."""
 
 
-def _without_prefix(pattern: Any) -> Any:
-    """`ignore` needs this prefix, so it is also written where it would match nothing."""
-    return pattern.removeprefix("re:") if isinstance(pattern, str) else pattern
+_WITHOUT_RE_PREFIX = if_text(lambda pattern: pattern.removeprefix("re:"))
+"""`ignore` needs this prefix, so users also write it in `redact`, where it would match nothing."""
 
 
 def _differently_named(references: list[str]) -> list[str]:
@@ -149,7 +143,7 @@ class Settings(Form):
     waits as `Retry-After` says, for up to two minutes."""
     rate_limit: Positive | None = None
     """Most live model calls in a minute."""
-    max_age: Annotated[Positive, BeforeValidator(_days)] = 30.0
+    max_age: Annotated[Positive, if_text(lambda text: re.sub(r"\s*(d|days?)$", "", text))] = 30.0
     """Days after which `aes record --refresh` replaces a recording."""
 
     models: dict[str, ModelEntry] = Field(default_factory=dict)
@@ -169,7 +163,7 @@ class Settings(Form):
     """What matching leaves out, on both sides, so a new entry needs no new recording. A JSONPath applies to the body
     and the query, and `re:PATTERN` to every string and the URL. The presets are `uuid`, `timestamp`, `date`, `time`,
     `port` (of a loopback URL) and `address` (as in `<object at 0x…>`)."""
-    redact: Many[Annotated[Pattern, BeforeValidator(_without_prefix)]] = Field(default_factory=list)
+    redact: Many[Annotated[Pattern, _WITHOUT_RE_PREFIX]] = Field(default_factory=list)
     """Patterns to hide in all that is written."""
     recorded_tools: Many[Word] = Field(default_factory=list)
     """Tools to treat as marked `@aes.tool`: replay gives their recorded results, and does not run them."""
@@ -198,7 +192,7 @@ class Settings(Form):
         return getattr(self, name) if from_case is None or name in self.forced else from_case
 
     def with_fixtures(self, nearer: Sequence[str]) -> "Settings":
-        """For a case with fixtures of its own. Of two with one name, the first that it lists wins."""
+        """Return the settings with a case's own fixtures added. Of two with one name, the case's first wins."""
         if not nearer:
             return self
         by_name = {fixture_name(reference): reference for reference in self.fixtures}
@@ -219,8 +213,8 @@ class Settings(Form):
     def database_path(self) -> Path:
         return self.root / self.database
 
-    def problem(self, place: Location, message: str) -> Diagnostic:
-        """A mistake in one setting, pointing to where that was given."""
+    def diagnostic(self, place: Location, message: str) -> Diagnostic:
+        """Locate a mistake in one setting: at its line in the file, or at the variable that gave it."""
         name = str(place[0]) if place else ""
         if name in self.forced or not self.file:
             variable = f"AES_{name.upper()}"
@@ -272,7 +266,8 @@ def load_settings(flags: Mapping[str, Any] | None = None, start: Path | None = N
     """
     start = (start or Path.cwd()).resolve()
     path, table = _find(start)
-    forced = _forced(flags or {})
+    forced = {name: value for name in FROM_ENVIRONMENT if (value := os.environ.get(f"AES_{name.upper()}"))}
+    forced |= {name: value for name, value in (flags or {}).items() if value is not None}
     origin: dict[str, Any] = {
         "root": path.parent if path else start,
         "file": shown(path) if path else "",
@@ -280,36 +275,18 @@ def load_settings(flags: Mapping[str, Any] | None = None, start: Path | None = N
     }
     values = {key.replace("-", "_"): map_strings(value, expand) for key, value in table.items()} | forced
     found: list[Mistake] = [((key,), f'unknown key "{key}". Remove it.') for key in origin if key in values]
-    found += _doubled(table)
-    found += _take_out_misplaced(values)
-    found += _unset(values)
-    try:
-        settings = Settings.model_validate(values | origin)
-    except ValidationError as error:
-        found += mistakes(error, Settings)
-    if found:
-        unchecked = Settings.model_construct(**origin)
-        problems = [unchecked.problem(place, message) for place, message in found[:100]]
-        raise InvalidInput(sorted(problems, key=lambda problem: (problem.file, problem.line or 0)))
-    return settings
-
-
-def _forced(flags: Mapping[str, Any]) -> dict[str, Any]:
-    variables = {name: os.environ.get(f"AES_{name.upper()}") for name in FROM_ENVIRONMENT}
-    forced: dict[str, Any] = {name: value for name, value in variables.items() if value}
-    return forced | {name: value for name, value in flags.items() if value is not None}
-
-
-def _doubled(table: Mapping[str, Any]) -> Iterator[Mistake]:
     for key in table:
         if "-" in key and key.replace("-", "_") in table:
-            yield (key,), f'"{key}" is given twice, once with _ for -. Remove one.'
-
-
-def _unset(values: Mapping[str, Any]) -> Iterator[Mistake]:
+            found.append(((key,), f'"{key}" is given twice, once with _ for -. Remove one.'))
+    found += _take_out_misplaced(values)
     for name in _NEEDED_IN_REPLAY:
-        for variable in unset_variables(str(values.get(name))):
-            yield (name,), f"the variable {variable} is not set. Set it, or write ${{{variable}:-default}}."
+        for unset in unset_variables(str(values.get(name))):
+            found.append(((name,), f"the variable {unset} is not set. Set it, or write ${{{unset}:-default}}."))
+    settings = validated(Settings, values | origin, found)
+    if settings and not found:
+        return settings
+    diagnostics = [Settings.model_construct(**origin).diagnostic(*mistake) for mistake in found[:100]]
+    raise InvalidInput(sorted(diagnostics, key=lambda each: (each.file, each.line or 0)))
 
 
 def _find(start: Path) -> tuple[Path | None, dict[str, Any]]:
@@ -330,48 +307,30 @@ def _find(start: Path) -> tuple[Path | None, dict[str, Any]]:
 
 def _parse(path: Path) -> dict[str, Any]:
     text = read_text(path, limit=2**20)
-    too_deep = InvalidInput(
-        [Diagnostic(f"nested deeper than the limit of {_MAX_DEPTH} levels. Flatten it.", shown(path))]
-    )
-    if _DEEP_KEY.search(text):
-        raise too_deep
     try:
-        table = tomllib.loads(text)
+        if not _DEEP_KEY.search(text) and size(table := tomllib.loads(text))[2] <= MAX_DEPTH:
+            return table
     except RecursionError:
-        raise too_deep from None
+        pass
     except ValueError as error:
-        raise InvalidInput([_syntax_problem(str(error), text, path)]) from None
-    if _is_deeper(table, _MAX_DEPTH):
-        raise too_deep
-    return table
+        at_line = re.search(r"at line (\d+)", str(error))
+        line = int(at_line[1]) if at_line else None
+        is_doubled = re.match("Cannot (overwrite|declare)", str(error))
+        usual_hint = (
+            "Give each key once." if is_doubled else "Text needs quotes, and a backslash needs 'single quotes'."
+        )
+        message = f"not valid TOML: {error}. {pasting_hint(text, line) or usual_hint}"
+        raise InvalidInput([Diagnostic(message, shown(path), line)]) from None
+    raise InvalidInput([Diagnostic(TOO_DEEP, shown(path))])
 
 
-def _syntax_problem(error: str, text: str, path: Path) -> Diagnostic:
-    at_line = re.search(r"at line (\d+)", error)
-    line = int(at_line[1]) if at_line else None
-    if re.match("Cannot (overwrite|declare)", error):
-        hint = "Give each key once."
-    else:
-        hint = "Text needs quotes, and a backslash needs 'single quotes'."
-    return Diagnostic(f"not valid TOML: {error}. {unseen_cause(text, line) or hint}", shown(path), line)
-
-
-def _is_deeper(value: Any, levels: int) -> bool:
-    if levels < 0:
-        return True
-    if isinstance(value, dict):
-        value = list(value.values())
-    return isinstance(value, list) and any(_is_deeper(item, levels - 1) for item in value)
-
-
-def _take_out_misplaced(values: dict[str, Any]) -> list[Mistake]:
-    """TOML puts every key below a heading into that table, where a setting would pass for a model's alias."""
-    models = values.get("models") or {}
-    strays = [key for key in models if key in Settings.model_fields] if isinstance(models, dict) else []
-    for key in strays:
-        del models[key]
-    values["models"] = models
-    return [(("models", key), f'"{key}" is a setting, not a model. Move it above [models].') for key in strays]
+def _take_out_misplaced(values: dict[str, Any]) -> Iterator[Mistake]:
+    """Remove and report each setting written below `[models]`, where TOML makes it an alias of a model."""
+    models = values["models"] = values.get("models") or {}
+    for key in list(models) if isinstance(models, dict) else ():
+        if key in Settings.model_fields:
+            del models[key]
+            yield ("models", key), f'"{key}" is a setting, not a model. Move it above [models].'
 
 
 def _line(text: str, place: Location) -> int | None:

@@ -15,15 +15,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Annotated, Any, ClassVar, Literal
 from urllib.parse import parse_qsl, urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from aes.agents.base import Agent, History, Open, Respond, TrialContext
 from aes.agents.python import PythonAgent
 from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
 from aes.core.exchange import Channel, Exchange, Reply, Request
-from aes.core.fields import Form, Json, Lowered, Many, Mistake, Positive, Text, Word, mistakes, typed
+from aes.core.fields import Form, Json, Lowered, Many, Mistake, Positive, Text, Word, typed, validated
 from aes.core.imports import load_object, own
-from aes.core.source_file import Document
+from aes.core.source_file import SourceFile
 from aes.core.text import digest, dumps, map_strings
 from aes.core.transcript import Response
 from aes.providers.environment import PLACEHOLDER_KEY
@@ -157,7 +157,7 @@ class FileAgent(Agent):
         self._unset = unset_variables(dumps([expanded.get("connection"), expanded.get("env")]))
 
         def invalid(found: Iterable[Mistake]) -> InvalidInput:
-            return InvalidInput(document.problem(at, _unexpanded(message, written), number) for at, message in found)
+            return InvalidInput(document.diagnostic(at, _unexpanded(message, written), number) for at, message in found)
 
         form, self._connection = _validate(_for_replay(expanded), invalid)
         self._extra = form.protocol
@@ -168,7 +168,7 @@ class FileAgent(Agent):
         try:
             self._opener = None if self._unset_in_replay else self._connection.opener(form, settings)
         except AesError as error:
-            raise InvalidInput([document.problem(("connection",), str(error), number)]) from None
+            raise InvalidInput([document.diagnostic(("connection",), str(error), number)]) from None
 
     def prepare_live(self) -> None:
         self._require(self._unset)
@@ -208,12 +208,12 @@ def definition_of(reference: str, settings: Settings) -> str:
     return digest(json.dumps(_without_credentials(relevant), sort_keys=True))
 
 
-def _choose(reference: str, settings: Settings) -> tuple[Document, int]:
+def _choose(reference: str, settings: Settings) -> tuple[SourceFile, int]:
     """Read an agent file, and return it with the number of the YAML document that the reference picks."""
     path, _, name = reference.partition("#")
-    document = Document(settings.root / path)
-    if document.problems:
-        raise InvalidInput(document.problems)
+    document = SourceFile(settings.root / path)
+    if document.diagnostics:
+        raise InvalidInput(document.diagnostics)
     names = [str(value.get("name", "")) if isinstance(value, dict) else "" for value in document.values]
     chosen = [number for number, other in enumerate(names) if not name or other == name]
     if len(chosen) == 1 and isinstance(document.values[chosen[0]], dict):
@@ -231,23 +231,19 @@ def _choose(reference: str, settings: Settings) -> tuple[Document, int]:
 
 def _validate(values: Any, invalid: Callable[[Iterable[Mistake]], InvalidInput]) -> tuple[AgentForm, Connection]:
     """Return the file's keys and its protocol's, or raise what `invalid` makes of their mistakes."""
-    try:
-        form = AgentForm.model_validate(values)
-    except ValidationError as error:
-        raise invalid(mistakes(error, AgentForm)) from None
+    found: list[Mistake] = []
+    if not (form := validated(AgentForm, values, found)):
+        raise invalid(found)
     if form.protocol not in PROTOCOLS:
         raise invalid([(("protocol",), f'unknown protocol "{form.protocol}". {suggestion(form.protocol, PROTOCOLS)}')])
     kind: type[Connection] = own(PROTOCOLS[form.protocol])
-    found: list[Mistake] = [
+    found += [
         ((key,), f'"{key}" does nothing for the protocol {form.protocol}. Remove it.')
         for key in ("env", "permissions")
         if getattr(form, key) and key not in kind.takes
     ]
-    try:
-        connection = kind.model_validate(form.connection)
-    except ValidationError as error:
-        found += mistakes(error, kind, ("connection",))
-    if found:
+    connection = validated(kind, form.connection, found, ("connection",))
+    if found or not connection:
         raise invalid(found)
     return form, connection
 

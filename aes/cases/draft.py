@@ -1,16 +1,17 @@
-"""A case in the native shape that is not checked yet, and where each of its parts was written."""
+"""Drafts, which are cases in the native shape that are not checked yet, and the state that their readers share."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from msgspec import Struct, field
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from aes.core.errors import Diagnostic
-from aes.core.fields import Location, Mistake, mistakes
+from aes.core.errors import Diagnostic, InvalidInput
+from aes.core.fields import Location, Mistake, last_key, size, validated
 from aes.core.result import Key
-from aes.core.source_file import MAX_MISTAKES, Document, size
+from aes.core.source_file import MAX_MISTAKES, SourceFile
 from aes.settings import Settings
 
 F = TypeVar("F", bound=BaseModel)
@@ -26,22 +27,21 @@ class Origin(Struct, frozen=True):
 
     file: str
     line: int | None = None
-    document: Document | None = None
+    document: SourceFile | None = None
     number: int = 0
     """Which of the file's YAML documents."""
     place: Location = ()
 
     @staticmethod
-    def top(document: Document, number: int = 0) -> "Origin":
+    def top(document: SourceFile, number: int = 0) -> "Origin":
         return Origin(document.file, None, document, number)
 
     def at(self, *place: str | int) -> "Origin":
         return Origin(self.file, self.line, self.document, self.number, self.place + place)
 
-    def problem(self, message: str) -> Diagnostic:
-        if self.document:
-            return self.document.problem(self.place, message, self.number)
-        return Diagnostic(message, self.file, self.line)
+    def diagnostic(self, message: str) -> Diagnostic:
+        line = self.document.line(self.place, self.number) if self.document else self.line
+        return Diagnostic(message, self.file, line)
 
 
 class Draft(Struct):
@@ -62,83 +62,82 @@ class Draft(Struct):
                 return origin.at(*place[length:])
         return self.origin.at(*place)
 
+    def put(self, place: Location, parts: Sequence[tuple[Any, Origin]]) -> Self:
+        """Write a list at this place, from parts that were each typed somewhere else. Returns the draft."""
+        holder: Any = self.written
+        for key in place[:-1]:
+            holder = holder[key]
+        holder[place[-1]] = [part for part, _ in parts]
+        self.origins = {**self.origins, **{(*place, index): origin for index, (_, origin) in enumerate(parts)}}
+        return self
 
-class Overflow(Exception):
-    """A limit was passed, and reading stops."""
 
-    def __init__(self, problem: Diagnostic) -> None:
-        self.problem = problem
+class _LimitPassed(Exception):
+    """Stops a load. Its argument is the `Diagnostic` that says which limit was passed."""
 
 
-class Reading:
-    """What the files of one load share: its mistakes, its limits, and the files that were drawn on.
+class LoadContext:
+    """What the files of one load share: its mistakes, its limits, and the files that suites draw on.
 
-    A reader reports a mistake and goes on, so that one pass finds them all. Only `Overflow` stops it.
+    A reader reports a mistake and goes on, so that one pass finds them all. Only a limit stops it. Use it in a `with`
+    block, whose end raises `InvalidInput` with every mistake.
     """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.problems: dict[Diagnostic, None] = {}
+        self.diagnostics: dict[Diagnostic, None] = {}
         self.used: set[Path] = set()
         """Files and folders that a suite draws on, which are not suites themselves."""
-        self._ids: dict[Key, tuple[str, int | None]] = {}
-        self._documents: dict[Path, Document] = {}
+        self._ids: dict[Key, Origin] = {}
+        self.peek = functools.cache(SourceFile)
+        """Reads a file once, without drawing on it or reporting its mistakes. Never change its content."""
         self._cases = 0
         self._values = 0
         self._characters = 0
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        if kind is _LimitPassed or (kind is None and self.diagnostics):
+            in_order = sorted(self.diagnostics, key=lambda each: (each.file, each.line or 0))
+            raise InvalidInput([*in_order, *(error.args if error else ())]) from None
+
     def report(self, origin: Origin, message: str) -> None:
-        self.add([origin.problem(message)])
+        self.add([origin.diagnostic(message)])
 
-    def report_all(self, origin: Origin, found: Iterable[Mistake]) -> None:
-        self.add(origin.at(*place).problem(message) for place, message in found)
+    def add(self, diagnostics: Iterable[Diagnostic]) -> None:
+        for diagnostic in diagnostics:
+            self.diagnostics[diagnostic] = None
+            if len(self.diagnostics) >= MAX_MISTAKES:
+                raise _LimitPassed(Diagnostic(f"reading stopped at {MAX_MISTAKES:,} mistakes. Mend these first."))
 
-    def add(self, problems: Iterable[Diagnostic]) -> None:
-        for problem in problems:
-            self.problems[problem] = None
-            if len(self.problems) >= MAX_MISTAKES:
-                raise Overflow(Diagnostic(f"reading stopped at {MAX_MISTAKES:,} mistakes. Mend these first."))
-
-    def claim(self, key: Key, file: str, line: int | None) -> None:
-        """Note where a case's id is used, which may be only once in its suite."""
-        here = (file, line)
-        first = self._ids.setdefault(key, here)
-        if first is not here:
-            self.add(
-                [Diagnostic(f'the id "{key[1]}" is already used at {first[0]}:{first[1]}. Rename one.', file, line)]
-            )
+    def claim(self, key: Key, here: Origin) -> None:
+        """Note where a case's id is used, and report it if its suite has used the id before."""
+        if (first := self._ids.setdefault(key, here)) is not here:
+            self.report(here, f'the id "{key[1]}" is already used at {first.file}:{first.line}. Rename one.')
 
     def check(self, form: type[F], written: Any, origin: Origin) -> F | None:
-        """The form, filled in. None once its mistakes are reported."""
-        try:
-            return form.model_validate(written)
-        except ValidationError as error:
-            name = next((part for part in reversed(origin.place) if isinstance(part, str)), None)
-            at = (name,) if name else ()
-            self.report_all(origin, ((place[len(at) :], message) for place, message in mistakes(error, form, at)))
-            return None
+        """Return what was written as a form, or report its mistakes and return None."""
+        found: list[Mistake] = []
+        filled = validated(form, written, found, (last_key(origin.place),))
+        self.add(origin.at(*place[1:]).diagnostic(message) for place, message in found)
+        return filled
 
     def locate(self, name: str, origin: Origin) -> Path | None:
         """A file that a suite names, relative to that suite or else to the project root."""
-        places = [base / name.replace("\\", "/") for base in (Path(origin.file).parent, self.settings.root)]
-        for path in places:
+        for path in (base / name.replace("\\", "/") for base in (Path(origin.file).parent, self.settings.root)):
             if "\0" not in name and len(name) < 256 and path.is_file():
                 self.used.add(path.resolve())
                 return path.resolve()
         self.report(origin, f'there is no file "{name[:256]}" beside this one or in the project root. Check the path.')
         return None
 
-    def document(self, path: Path) -> Document:
-        """A file that suites draw on, read once and never changed."""
+    def document(self, path: Path) -> SourceFile:
+        """Read a file that a suite draws on, and report its mistakes."""
         self.used.add(path)
-        self.add(self.peek(path).problems)
+        self.add(self.peek(path).diagnostics)
         return self.peek(path)
-
-    def peek(self, path: Path) -> Document:
-        """A file's content, without drawing on it or reporting its mistakes."""
-        if path not in self._documents:
-            self._documents[path] = Document(path)
-        return self._documents[path]
 
     def charge_copies(self, origin: Origin, value: Any, copies: int) -> None:
         self.charge(origin, values=copies * size(value)[0])
@@ -149,11 +148,13 @@ class Reading:
         self._values += values
         self._characters += characters
         if self._cases > MAX_CASES:
-            raise Overflow(origin.problem(f"more than the limit of {MAX_CASES:,} cases. Run a part of them at a time."))
+            raise _LimitPassed(
+                origin.diagnostic(f"more than the limit of {MAX_CASES:,} cases. Run a part of them at a time.")
+            )
         if self._values > MAX_COPIED_VALUES or self._characters > MAX_COPIED_CHARACTERS:
             limits = f"{MAX_COPIED_VALUES:,} values or {MAX_COPIED_CHARACTERS:,} characters"
             message = f"defaults, examples and goals expand past the limit of {limits}. Run a part of them at a time."
-            raise Overflow(origin.problem(message))
+            raise _LimitPassed(origin.diagnostic(message))
 
 
 def entries_of(written: Any, origin: Origin) -> list[tuple[Any, Origin]]:

@@ -1,4 +1,4 @@
-"""One case for each row of `examples`, with `{{name}}` filled in."""
+"""One case for each row of `examples`, with `{{name}}` filled in, and reading rows from CSV, JSONL, JSON or YAML."""
 
 import ast
 import contextlib
@@ -15,43 +15,52 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from aes.cases.draft import MAX_CASES, Draft, Origin, Overflow, Reading, entries_of, line_of
+from aes.cases.draft import MAX_CASES, Draft, LoadContext, Origin, entries_of, line_of
 from aes.core.errors import Diagnostic, InvalidInput, suggestion
-from aes.core.fields import Bare, listed, typed
+from aes.core.fields import MAX_DEPTH, TOO_DEEP, Bare, listed, size, typed, unquoted
 from aes.core.files import read_text, shown
-from aes.core.source_file import MAX_BYTES, MAX_DEPTH, MAX_VALUES, TOO_DEEP, size
-from aes.core.text import as_text, count, digest, dumps
+from aes.core.source_file import MAX_BYTES, MAX_VALUES
+from aes.core.text import as_text, count, digest, dumps, unique_keys, walk
 from aes.settings import Settings
 
 _PLACEHOLDER = re.compile(r"\{\{ *(\w[\w .-]{0,99})\}\}")
-_ASKED = ("input", "turns", "simulate", "context", "workspace")
+_INPUT_KEYS = ("input", "turns", "simulate", "context", "workspace")
 _CHECKS = ("expect", "each_turn", "policies")
 _TAKE_LISTS = ("not_contains", "forbidden", "only", "required", "order", "tools")
 _PLAIN_QUOTES = str.maketrans("“”‘’", "\"\"''")
 
 
-def expand(draft: Draft, reading: Reading) -> Iterable[Draft]:
-    """A draft for each row, or the draft itself where it has no `examples`."""
-    return _expanded(draft, reading) if "examples" in draft.written else (draft,)
+Row = tuple[dict[str, Any], Origin]
+_TABLES = (".csv", ".tsv", ".txt")
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 20
+_MAX_LINE = 2**22
+_CONFLICT = re.compile(r"<{7}(?!<)|>{7}(?!>)|\|{7} \S|={7}[,;\t|]*\s*$")
+"""The start of a line that git wrote. A spreadsheet may have added empty cells to it."""
+_IS_CONFLICT = "this line is git's mark of a merge conflict. Resolve the conflict."
 
 
-def _expanded(draft: Draft, reading: Reading) -> Iterator[Draft]:
+def expand(draft: Draft, context: LoadContext) -> Iterator[Draft]:
+    """Yield a draft for each row, or the draft itself where it has no `examples`."""
+    if "examples" not in draft.written:
+        yield draft
+        return
     template = {key: value for key, value in draft.written.items() if key != "examples"}
     origin = draft.find(("examples",))
     used = Counter(_names(template))
     if not used:
-        reading.report(origin, 'no `{{name}}` takes a value from "examples". Add one, such as `input: "{{question}}"`.')
+        context.report(origin, 'no `{{name}}` takes a value from "examples". Add one, such as `input: "{{question}}"`.')
         return
-    rows = example_rows(draft.written["examples"], origin, used.keys(), reading)
+    rows = example_rows(draft.written["examples"], origin, used.keys(), context)
     characters = sum(len(_text(row.get(name))) * times for row, _ in rows for name, times in used.items())
-    reading.charge(origin, cases=len(rows), values=len(rows) * size(template)[0], characters=characters)
-    asked = list(dict.fromkeys(_names([template.get(key) for key in _ASKED], _CHECKS))) or list(used)
+    context.charge(origin, cases=len(rows), values=len(rows) * size(template)[0], characters=characters)
+    asked = list(dict.fromkeys(_names([template.get(key) for key in _INPUT_KEYS], _CHECKS))) or list(used)
     id_is_fixed = isinstance(template.get("id"), str) and not _PLACEHOLDER.search(template["id"])
     row_names = RowNames()
     for row, at in rows:
         if missing := [name for name in used if name not in row]:
             hint = suggestion(missing[0], row.keys() - used.keys()) or "Add it."
-            reading.report(at, f'this row has no "{missing[0]}". {hint}')
+            context.report(at, f'this row has no "{missing[0]}". {hint}')
             continue
         written = _fill(template, row, in_check=False)
         if id_is_fixed:
@@ -78,52 +87,43 @@ class RowNames:
 
 
 def _names(value: Any, leaving: tuple[str, ...] = ()) -> Iterator[str]:
-    if isinstance(value, str):
-        yield from map(column, _PLACEHOLDER.findall(value))
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            if key not in leaving:
-                yield from _names([key, item], leaving)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _names(item, leaving)
+    """Yield the column of each placeholder in a value's keys and texts, but for those under the keys in `leaving`."""
+    for place, part in walk(value):
+        if set(place).isdisjoint(leaving):
+            texts = (text for text in (*place[-1:], part) if isinstance(text, str))
+            yield from (column(name) for text in texts for name in _PLACEHOLDER.findall(text))
 
 
 def _fill(value: Any, row: Mapping[str, Any], in_check: bool) -> Any:
-    """What a row holds is never searched for placeholders itself."""
+    """Fill in the placeholders in a value. What a row holds is never searched for placeholders itself."""
     if isinstance(value, dict):
         filled = {}
         for key, item in value.items():
-            if in_check and key in _TAKE_LISTS:
-                filled[key] = _fill_list(item, row)
-            else:
-                filled[_filled(key, row)] = _fill(item, row, in_check or key in _CHECKS)
+            takes_list = in_check and key in _TAKE_LISTS
+            filled[_filled(key, row)] = (
+                _fill_list(item, row) if takes_list else _fill(item, row, in_check or key in _CHECKS)
+            )
         return filled
     if isinstance(value, list):
         return [_fill(item, row, in_check) for item in value]
-    if not isinstance(value, str):
-        return value
-    if whole := _PLACEHOLDER.fullmatch(value):
+    if isinstance(value, str) and (whole := _PLACEHOLDER.fullmatch(value)):
         cell = row[column(whole[1])]
         is_text = isinstance(cell, str) and type(cell) is not Bare
         if isinstance(cell, dict | list) or (in_check and not is_text):
             return cell
-    return _filled(value, row)
+    return _filled(value, row) if isinstance(value, str) else value
 
 
 def _fill_list(written: Any, row: Mapping[str, Any]) -> Any:
-    """A table's cell is text. Where it spells a list of texts, to forbid that very text would forbid nothing."""
+    """Fill in a check's list. A cell that spells a list gives its items: as one text, it would forbid nothing."""
     items = []
-    has_list_cell = False
     for item in listed(written):
         filled = _fill(item, row, in_check=True)
-        is_cell = isinstance(item, str) and _PLACEHOLDER.fullmatch(item)
-        if is_cell and (texts := _spelled_list(filled)) is not None:
-            items += texts
-            has_list_cell = True
-        else:
-            items.append(filled)
-    return items if has_list_cell or isinstance(written, list) else items[0]
+        texts = _spelled_list(filled) if isinstance(item, str) and _PLACEHOLDER.fullmatch(item) else None
+        if not isinstance(written, list):
+            return filled if texts is None else list(texts)
+        items += [filled] if texts is None else texts
+    return items
 
 
 def _spelled_list(cell: Any) -> list[Any] | None:
@@ -149,74 +149,62 @@ def _text(cell: Any) -> str:
     return str(cell) if isinstance(cell, str) else as_text(typed(cell))
 
 
-Row = tuple[dict[str, Any], Origin]
-_TABLES = (".csv", ".tsv", ".txt")
-_SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 20
-_MAX_LINE = 2**22
-_CONFLICT = re.compile(r"<{7}(?!<)|>{7}(?!>)|\|{7} \S|={7}[,;\t|]*\s*$")
-"""The start of a line that git wrote. A spreadsheet may have added empty cells to it."""
-
-
 def column(name: str) -> str:
     """A column's name, without what spreadsheets and people vary."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
 
 
-def example_rows(written: Any, origin: Origin, wanted: Collection[str], reading: Reading) -> list[Row]:
+def example_rows(written: Any, origin: Origin, wanted: Collection[str], context: LoadContext) -> list[Row]:
     """The rows, with their keys as `column` spells them. `wanted` tells a table's header from a title above it."""
-    problems_before = len(reading.problems)
+    mistakes_before = len(context.diagnostics)
     rows: list[Row] = []
     try:
-        for row, at in _source(written, origin, wanted, reading):
+        for row, at in _source(written, origin, wanted, context):
             if not isinstance(row, dict):
-                reading.report(at, "a row has keys with values, such as {question: Hello}.")
+                context.report(at, "a row has keys with values, such as {question: Hello}.")
             elif len(cells := {column(str(key)): value for key, value in row.items()}) < len(row):
-                reading.report(at, "two keys of this row differ only in letter case or spacing. Rename one.")
+                context.report(at, "two keys of this row differ only in letter case or spacing. Rename one.")
             else:
                 rows.append((cells, replace(at, line=at.line or line_of(row))))
             if len(rows) > MAX_CASES:
-                reading.charge(origin, cases=len(rows))
+                context.charge(origin, cases=len(rows))
     except InvalidInput as error:
-        reading.add(error.problems)
+        context.add(error.diagnostics)
         return []
-    if not rows and len(reading.problems) == problems_before:
-        reading.report(origin, '"examples" has no rows, so the case would never run. Add one.')
+    if not rows and len(context.diagnostics) == mistakes_before:
+        context.report(origin, '"examples" has no rows, so the case would never run. Add one.')
     return rows
 
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The rows of one file, with a table's cells as text. Raises `InvalidInput` with every mistake."""
-    reading = Reading(Settings.model_validate({}))
-    try:
-        rows = example_rows(str(path.absolute()), Origin(shown(path)), (), reading)
-    except Overflow as error:
-        raise InvalidInput([*reading.problems, error.problem]) from None
-    if reading.problems:
-        raise InvalidInput(reading.problems)
+    """Read the rows of one file, with a table's cells as text. Raises `InvalidInput` with every mistake."""
+    with LoadContext(Settings.model_validate({})) as context:
+        rows = example_rows(str(path.absolute()), Origin(shown(path)), (), context)
     return [plain(row, path.name) for row, _ in rows]
 
 
 def plain(row: dict[str, Any], source: Any) -> dict[str, Any]:
-    """A row for a program: only a table cannot say which of its cells are numbers."""
+    """Return a row as plain data. A table's cells stay text, since a table cannot say which are numbers."""
     is_table = isinstance(source, str) and source.lower().endswith(_TABLES)
     return {name: str(cell) if is_table else typed(cell) for name, cell in row.items()}
 
 
-def _source(written: Any, origin: Origin, wanted: Collection[str], reading: Reading) -> Iterator[tuple[Any, Origin]]:
+def _source(
+    written: Any, origin: Origin, wanted: Collection[str], context: LoadContext
+) -> Iterator[tuple[Any, Origin]]:
     if not isinstance(written, str):
         yield from entries_of(written, origin)
-    elif path := reading.locate(written, origin):
+    elif path := context.locate(written, origin):
         if path.suffix.lower() in _TABLES:
-            yield from _table(path, wanted, reading)
+            yield from _table(path, wanted, context)
         elif path.suffix.lower() in (".jsonl", ".ndjson"):
-            yield from _json_lines(path, reading)
+            yield from _json_lines(path, context)
         elif path.suffix.lower() in (".json", ".yaml", ".yml"):
-            document = reading.document(path)
+            document = context.document(path)
             for number, value in enumerate(document.values):
                 yield from entries_of(value, Origin.top(document, number))
         else:
-            reading.report(origin, f'cannot read rows from "{written}". Save them as CSV or JSONL.')
+            context.report(origin, f'cannot read rows from "{written}". Save them as CSV or JSONL.')
 
 
 def _limited_text(path: Path) -> str:
@@ -227,43 +215,31 @@ def _limited_text(path: Path) -> str:
     return text
 
 
-def _json_lines(path: Path, reading: Reading) -> Iterator[tuple[Any, Origin]]:
+def _json_lines(path: Path, context: LoadContext) -> Iterator[tuple[Any, Origin]]:
     file = shown(path)
     for number, line in enumerate(_limited_text(path).split("\n"), 1):
         if not line.strip():
             continue
         origin = Origin(file, number)
         if _CONFLICT.match(line):
-            raise _conflict(file, number)
+            raise InvalidInput([origin.diagnostic(_IS_CONFLICT)])
         try:
-            row = json.loads(line, parse_int=_cell, parse_float=_cell, parse_constant=str, object_pairs_hook=_once)
+            row = json.loads(
+                line, parse_int=unquoted, parse_float=unquoted, parse_constant=str, object_pairs_hook=unique_keys
+            )
             values, _, depth = size(row)
             if depth > MAX_DEPTH:
                 raise RecursionError
         except ValueError as error:
-            reading.report(origin, f"not valid JSON: {getattr(error, 'msg', error)}. Write one object on each line.")
+            context.report(origin, f"not valid JSON: {getattr(error, 'msg', error)}. Write one object on each line.")
         except RecursionError:
-            reading.report(origin, TOO_DEEP)
+            context.report(origin, TOO_DEEP)
         else:
-            reading.charge(origin, values=values)
+            context.charge(origin, values=values)
             yield row, origin
 
 
-def _conflict(file: str, line: int | None) -> InvalidInput:
-    return InvalidInput([Diagnostic("this line is git's mark of a merge conflict. Resolve the conflict.", file, line)])
-
-
-def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(mapping := dict(pairs)) < len(pairs):
-        raise ValueError("a key is given twice")
-    return mapping
-
-
-def _cell(text: str) -> str:
-    return Bare(text) if Bare.pattern.fullmatch(text) else text
-
-
-def _table(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Row]:
+def _table(path: Path, wanted: Collection[str], context: LoadContext) -> Iterator[Row]:
     text = _limited_text(path)
     file = shown(path)
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_LINE))
@@ -282,7 +258,7 @@ def _table(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Ro
             line = reader.line_num + 1
             is_underline = reader.line_num <= above and cells[:1] == ["======="]
             if origin.line in conflicts and not is_underline:
-                raise _conflict(file, origin.line)
+                raise InvalidInput([origin.diagnostic(_IS_CONFLICT)])
             if reader.line_num <= above or not any(map(str.strip, cells)):
                 continue
             too_few = len(cells) <= max(kept.values())
@@ -290,10 +266,10 @@ def _table(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Ro
             repeats_header = all(column(cell[:200]) == name for cell, name in zip(cells, names, strict=False))
             if too_few or too_many:
                 hint = f"Fill in every cell, and put a cell that holds {json.dumps(separator)} in double quotes."
-                reading.report(origin, f"this row has {count(len(cells), 'cell')}, and the header has {width}. {hint}")
+                context.report(origin, f"this row has {count(len(cells), 'cell')}, and the header has {width}. {hint}")
             elif not repeats_header:
-                reading.charge(origin, values=len(kept))
-                yield {name: _cell(cells[index].strip()) for name, index in kept.items()}, origin
+                context.charge(origin, values=len(kept))
+                yield {name: unquoted(cells[index].strip()) for name, index in kept.items()}, origin
     except csv.Error as error:
         message = f"not valid CSV: {error}. Close the quotes, and double any quote inside a cell."
         raise InvalidInput([Diagnostic(message, file, line)]) from None

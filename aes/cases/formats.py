@@ -1,4 +1,10 @@
-"""Given/when/then files, and the personas that come with them."""
+"""Other tools' case files, each translated into drafts of aes's own. `load` tells them apart.
+
+- `read_scenarios`: given/when/then files, and `read_personas` for the personas that come with them.
+- `read_task`: one `task` with typed `graders`. It passes when its required graders pass.
+- `read_conversations`: scripted conversations. One passes when the judge says yes to each expected behaviour.
+- `read_front_matter`: Markdown with `evals` in its front matter. The body is the input.
+"""
 
 import re
 import shlex
@@ -9,13 +15,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from aes.cases import native
-from aes.cases.draft import DATA_SUFFIXES, Draft, Origin, Reading, entries_of, line_of, readable
+from aes.cases.draft import DATA_SUFFIXES, Draft, LoadContext, Origin, entries_of, line_of, readable
 from aes.cases.examples import expand
 from aes.cases.scoring import Scoring, scoring_for
 from aes.core.errors import InvalidInput, suggestion
 from aes.core.fields import Form, Fraction, Json, Location, Many, Message, Positive, Text, Word, typed
 from aes.core.files import read_text, shown
-from aes.core.source_file import MAX_BYTES, Document
+from aes.core.source_file import MAX_BYTES, SourceFile
 
 _QUERY_KEYS = ("query", "a query")
 _SKIPPED_GRADES = {"optimistic": (1.0, "passed"), "strict": (0.0, "failed"), "exclude": (None, "skipped")}
@@ -61,37 +67,37 @@ class _File(Form):
     cases: list[Any] = Field(min_length=1)
 
 
-def read_scenarios(value: dict[str, Any], origin: Origin, reading: Reading) -> Iterator[Draft]:
-    scoring = scoring_for(origin, reading)
-    file = reading.check(_File, {k: v for k, v in value.items() if k != "$schema" and not k.startswith("x-")}, origin)
+def read_scenarios(value: dict[str, Any], origin: Origin, context: LoadContext) -> Iterator[Draft]:
+    scoring = scoring_for(origin, context)
+    file = context.check(_File, {k: v for k, v in value.items() if k != "$schema" and not k.startswith("x-")}, origin)
     background = file.background if file else _Background()
     entries = entries_of(value["cases"], origin.at("cases"))
-    reading.charge_copies(origin, background.given, len(entries))
+    context.charge_copies(origin, background.given, len(entries))
     for entry, at in entries:
-        if not (case := reading.check(_Scenario, entry, at)):
+        if not (case := context.check(_Scenario, entry, at)):
             continue
         stages = [(case, at), *((stage, at.at("stages", n)) for n, stage in enumerate(case.stages))]
         groups = [group for stage, place in stages for group in _stage_groups(stage, place, scoring)]
         if not groups:
-            reading.report(at, "this case has no sentences. Add `then`, such as `- response should contain: hello`.")
+            context.report(at, "this case has no sentences. Add `then`, such as `- response should contain: hello`.")
             continue
-        written = opening(background.given | case.given, case.when or next((s.when for s in case.stages), "")) | {
+        written = input_and_context(
+            background.given | case.given, case.when or next((s.when for s in case.stages), "")
+        ) | {
             "description": case.name or "",
             "category": case.category or background.category,
             "tags": case.tags,
-            "expect": [group for group, _ in groups],
             "min_score": scoring.case_pass_threshold,
         }
         if name := case.id or re.sub(r"\W+", "_", (case.name or "").lower()).strip("_"):
             written["id"] = name
         if case.examples is not None:
             written["examples"] = case.examples
-        origins: dict[Location, Origin] = {("expect", n): origin for n, (_, origin) in enumerate(groups)}
-        yield from expand(Draft(written, at, line_of(entry), origins), reading)
+        yield from expand(Draft(written, at, line_of(entry)).put(("expect",), groups), context)
 
 
-def opening(given: dict[str, Any], when: str) -> dict[str, Any]:
-    """The query is the input, and the other givens are the context. With no query, the agent gets them all."""
+def input_and_context(given: dict[str, Any], when: str) -> dict[str, Any]:
+    """Split the givens: the query is the input, and the others are the context. With no query, all are the input."""
     key = next((key for key in given if key.lower() in _QUERY_KEYS), None)
     if key is None:
         return {"input": given or when or None}
@@ -102,41 +108,40 @@ def _stage_groups(stage: _Stage, origin: Origin, scoring: Scoring) -> Iterator[t
     for index, sentence in enumerate(stage.then):
         yield scoring.group(sentence), origin.at("then", index)
     for index, grade in enumerate(stage.grades):
-        if grade.skipped:
-            score, status = _SKIPPED_GRADES[scoring.skip_mode]
-        else:
-            score = grade.score
-            status = "passed" if grade.passed else "failed"
+        as_given = (grade.score, "passed" if grade.passed else "failed")
+        score, status = _SKIPPED_GRADES[scoring.skip_mode] if grade.skipped else as_given
         fixed = {"criterion": grade.criterion, "score": score, "status": status}
         yield {"grade": fixed, **scoring.options(grade.metric)}, origin.at("grades", index)
     if stage.error:
         yield {"grade": {"criterion": stage.error, "status": "error"}, "weight": 0}, origin.at("error")
 
 
-def read_personas(value: dict[str, Any], origin: Origin, reading: Reading) -> Iterator[Draft]:
+def read_personas(value: dict[str, Any], origin: Origin, context: LoadContext) -> Iterator[Draft]:
     """Personas that no suite names run the goals that they list, from their own file or the files beside it."""
     suite = dict(value)
     for path in sorted(Path(origin.file).resolve().parent.iterdir()):
         if path.suffix.lower() not in DATA_SUFFIXES or path.name.startswith((".", "_")):
             continue
         try:
-            values = reading.peek(path).values
+            values = context.peek(path).values
         except InvalidInput as error:
-            reading.add(error.problems if re.search("goal|criteri", path.name.lower()) else ())
+            context.add(error.diagnostics if re.search("goal|criteri", path.name.lower()) else ())
             continue
         for key in ("goals", "criteria"):
             holds = (isinstance(v, dict) and key in v and not v.keys() & {"id", "cases", "personas"} for v in values)
             if key not in value and any(holds):
                 suite[key] = [*(entry for entry, _ in entries_of(suite.get(key), origin)), path.name]
-    return native.read(suite, origin, reading)
+    return native.read(suite, origin, context)
 
 
 Group = dict[str, Any]
 
 
 class _Params(Form):
+    """A grader's `params`. By default they are the keys of one check, under their `serialization_alias`."""
+
     def checks(self) -> list[Group]:
-        raise NotImplementedError
+        return [self.model_dump(by_alias=True)]
 
 
 class _StringMatch(_Params):
@@ -199,26 +204,17 @@ class _Assertion(_Params):
 class _RubricParams(_Params):
     rubric: Word
     dimensions: Any = None
-    pass_threshold: float | None = None
-
-    def checks(self) -> list[Group]:
-        return [{"rubric": self.rubric, "dimensions": self.dimensions, "threshold": self.pass_threshold}]
+    pass_threshold: float | None = Field(None, serialization_alias="threshold")
 
 
 class _ReferenceParams(_Params):
     reference: Word
-    similarity_threshold: float | None = None
-
-    def checks(self) -> list[Group]:
-        return [{"reference": self.reference, "threshold": self.similarity_threshold}]
+    similarity_threshold: float | None = Field(None, serialization_alias="threshold")
 
 
 class _PairwiseParams(_Params):
-    reference_transcript: Word
+    reference_transcript: Word = Field(serialization_alias="pairwise")
     criteria: Any = None
-
-    def checks(self) -> list[Group]:
-        return [{"pairwise": self.reference_transcript, "criteria": self.criteria}]
 
 
 class _HumanParams(_Params):
@@ -269,16 +265,16 @@ class _Task(Form):
     environment: Annotated[_Environment, _EMPTY_IF_BLANK] = Field(default_factory=_Environment)
 
 
-def read_task(value: dict[str, Any], top: Origin, reading: Reading) -> Iterator[Draft]:
+def read_task(value: dict[str, Any], top: Origin, context: LoadContext) -> Iterator[Draft]:
     for key in value:
         if key not in ("task", "$schema") and not key.startswith("x-"):
-            reading.report(top.at(key), f'unknown key "{key}". Indent it under `task`, or remove it.')
+            context.report(top.at(key), f'unknown key "{key}". Indent it under `task`, or remove it.')
     origin = top.at("task")
-    problems_before = len(reading.problems)
-    task = reading.check(_Task, value["task"], origin)
+    mistakes_before = len(context.diagnostics)
+    task = context.check(_Task, value["task"], origin)
     graders = entries_of(value["task"].get("graders"), origin.at("graders")) if isinstance(value["task"], dict) else []
-    groups = [(group, at.at("params")) for entry, at in graders for group in _groups(entry, at, reading)]
-    if not task or len(reading.problems) > problems_before:
+    groups = [(group, at.at("params")) for entry, at in graders for group in _groups(entry, at, context)]
+    if not task or len(context.diagnostics) > mistakes_before:
         return
     written = {
         "id": task.id,
@@ -289,22 +285,24 @@ def read_task(value: dict[str, Any], top: Origin, reading: Reading) -> Iterator[
         "tags": task.metadata.get("tags") or [],
         "metadata": task.metadata,
         "timeout": task.environment.timeout,
-        "workspace": _workspace(task.environment, [group for group, _ in groups], reading),
-        "expect": [group for group, _ in groups],
+        "workspace": _workspace(task.environment, [group for group, _ in groups], context),
     }
-    origins: dict[Location, Origin] = {("expect", index): at for index, (_, at) in enumerate(groups)}
-    origins |= {("workspace",): origin.at("environment"), ("text_input",): origin.at("input", "prompt")}
-    origins |= {(key,): origin.at("metadata", key) for key in ("category", "tags")}
-    yield Draft(written, origin, line_of(value["task"]), origins)
+    origins: dict[Location, Origin] = {
+        ("workspace",): origin.at("environment"),
+        ("text_input",): origin.at("input", "prompt"),
+        ("category",): origin.at("metadata", "category"),
+        ("tags",): origin.at("metadata", "tags"),
+    }
+    yield Draft(written, origin, line_of(value["task"]), origins).put(("expect",), groups)
 
 
-def _groups(entry: Any, origin: Origin, reading: Reading) -> list[Group]:
-    if not (grader := reading.check(_Grader, entry, origin)):
+def _groups(entry: Any, origin: Origin, context: LoadContext) -> list[Group]:
+    if not (grader := context.check(_Grader, entry, origin)):
         return []
     if grader.type not in _TYPES:
-        reading.report(origin.at("type"), f'unknown grader type "{grader.type}". {suggestion(grader.type, _TYPES)}')
+        context.report(origin.at("type"), f'unknown grader type "{grader.type}". {suggestion(grader.type, _TYPES)}')
         return []
-    params = reading.check(_TYPES[grader.type], grader.params, origin.at("params"))
+    params = context.check(_TYPES[grader.type], grader.params, origin.at("params"))
     checks = params.checks() if params else []
     return [
         {key: value for key, value in check.items() if value is not None}
@@ -313,11 +311,11 @@ def _groups(entry: Any, origin: Origin, reading: Reading) -> list[Group]:
     ]
 
 
-def _workspace(environment: _Environment, groups: list[Group], reading: Reading) -> dict[str, Any] | None:
-    """Always a temporary folder: a `working_dir` that the project has is copied, never worked in."""
+def _workspace(environment: _Environment, groups: list[Group], context: LoadContext) -> dict[str, Any] | None:
+    """Describe a task's workspace. It is a temporary folder: a `working_dir` of the project's is copied."""
     workspace: dict[str, Any] = {"setup": environment.setup_commands, "teardown": environment.teardown_commands}
     if (folder := environment.working_dir) and folder != ".":
-        exists = "\0" not in folder and len(folder) < 256 and (reading.settings.root / folder).is_dir()
+        exists = "\0" not in folder and len(folder) < 256 and (context.settings.root / folder).is_dir()
         workspace["copy_from" if exists else "working_dir"] = folder
     workspace = {key: value for key, value in workspace.items() if value}
     needed = workspace or environment.isolation or any(group.keys() & {"command", "lint"} for group in groups)
@@ -344,16 +342,16 @@ class _Script(Form):
     expected_behavior: Many[Word] = Field(min_length=1)
 
 
-def read_conversations(entries: list[Any], origin: Origin, reading: Reading) -> Iterator[Draft]:
+def read_conversations(entries: list[Any], origin: Origin, context: LoadContext) -> Iterator[Draft]:
     for entry, at in entries_of(entries, origin):
-        if not (script := reading.check(_Script, entry, at)):
+        if not (script := context.check(_Script, entry, at)):
             continue
         for index, message in enumerate(script.conversation):
             if message.role != "user":
                 text = "the agent writes its own turns, so a scripted one would not be sent. Remove it."
-                reading.report(at.at("conversation", index), text)
+                context.report(at.at("conversation", index), text)
         for key in {"expect", "policies"}.intersection(entry):
-            reading.report(at.at(key), f'"{key}" would never be checked here. Write the case with `turns` instead.')
+            context.report(at.at(key), f'"{key}" would never be checked here. Write the case with `turns` instead.')
         questions = [f"Does the agent meet this expectation in the conversation: {b}" for b in script.expected_behavior]
         written = {
             "id": script.id,
@@ -374,31 +372,31 @@ _CLOSES = re.compile(r"(?m)^(---|\.\.\.)[ \t]*$")
 _EVALS = re.compile(r"(?mi)^[\"']?evals?[\"']?[ \t]*:")
 
 
-def read_front_matter(path: Path, named: bool, reading: Reading) -> Iterator[Draft]:
+def read_front_matter(path: Path, named: bool, context: LoadContext) -> Iterator[Draft]:
     text = read_text(path, MAX_BYTES)
     start = _OPENS.match(text)
     end = start and _CLOSES.search(text, start.end())
     if not start or not _EVALS.search(text, 0, end.start() if end else len(text)):
         if named:
-            reading.report(Origin(shown(path), 1), "the file has no `evals` in its front matter. Add some.")
+            context.report(Origin(shown(path), 1), "the file has no `evals` in its front matter. Add some.")
         return
     if not end:
-        reading.report(Origin(shown(path), 1), "the front matter never ends. Add a line of --- below it.")
+        context.report(Origin(shown(path), 1), "the front matter never ends. Add a line of --- below it.")
         return
-    document = Document(path, text[: end.start()])
-    reading.add(document.problems)
+    document = SourceFile(path, text[: end.start()])
+    context.add(document.diagnostics)
     head = document.values[0]
     origin = Origin.top(document).at("evals")
     if not isinstance(head, dict) or "evals" not in head:
         key = next((key for key in head if key.lower().startswith("eval")), "")
-        reading.report(Origin.top(document).at(key), f'unknown key "{key}". {suggestion(key, ["evals"])}')
+        context.report(Origin.top(document).at(key), f'unknown key "{key}". {suggestion(key, ["evals"])}')
         return
     if not (body := text[end.end() :].strip()):
-        reading.report(origin, "the body is the input, and it is empty. Write it below the front matter.")
+        context.report(origin, "the body is the input, and it is empty. Write it below the front matter.")
         return
     evals = head["evals"]
     origins: dict[Location, Origin] = {("expect",): origin}
     if not isinstance(evals, dict):
         evals = {"questions": evals}
         origins["expect", "questions"] = origin
-    yield Draft({"id": readable(path.stem), "input": body, "expect": evals}, origin, origin.problem("").line, origins)
+    yield Draft({"id": readable(path.stem), "input": body, "expect": evals}, origin, document.line(("evals",)), origins)

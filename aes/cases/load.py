@@ -1,51 +1,59 @@
-"""Finding case files, checking the cases in them, and choosing among those."""
+"""Finding case files, telling their formats apart, checking the cases in them, and choosing among those."""
 
 import fnmatch
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from aes.cases.draft import DATA_SUFFIXES, Draft, Origin, Overflow, Reading, readable
+from aes.cases.draft import DATA_SUFFIXES, Draft, LoadContext, Origin, readable
+from aes.cases.native import DEFINITION_KEYS
 from aes.cases.scoring import SCORING_FILES, SCORING_KEYS
 from aes.checks.plan import Planner
 from aes.checks.registry import CHECKS
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
-from aes.core.fields import Mistake, listed, mistakes, scalar_text
+from aes.core.fields import Mistake, last_key, listed, scalar_text, validated
 from aes.core.files import read_text, shown
 from aes.core.imports import own
-from aes.core.source_file import Document
+from aes.core.source_file import SourceFile
+from aes.core.text import walk
 from aes.settings import Settings
 
-_PATH_KEYS = ("copy_from", "json_schema")
 _BATCH = 100
-_SET_BY_AES = frozenset(name for name, field in Case.model_fields.items() if field.exclude)
+_SET_BY_AES = [name for name, field in Case.model_fields.items() if field.exclude]
+
+
+_TEXT_READERS = {".py": "python:read", ".md": "formats:read_front_matter"}
+"""A reader is named as `module:function` in this package, and is imported only when a file needs it."""
+_SUITE_SUFFIXES = (*DATA_SUFFIXES, *_TEXT_READERS)
+_TASK = "formats:read_task"
+_NATIVE = "native:read"
+_PERSONAS = "formats:read_personas"
+_NATIVE_CASE_KEYS = frozenset(("input", "turns", "simulate", "expect"))
+_TEXT_SUFFIXES = frozenset(("", ".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".jsonc", ".json5", ".toml", ".md"))
+_MISSPELT_SUFFIX = re.compile(r"\.(y[aml]{1,4}|j[son]{2,4})")
+_BYTES_LOOKED_AT = 2**16
+_KEY = r"""(?mi)(?:^|[{{,;|\t])[ -]*["']?(?:{})["']?[ ]*(?:[:=,;|\t]|$)"""
+_ASKS = re.compile(_KEY.format("input|turns|simulate|conversation|given"))
+_EXPECTS = re.compile(_KEY.format(r"\[?(?:cases\.)?expect(?:ed)?(?:[._ ]\w+)?\]?|then|graders"))
+_HAS_ID = re.compile(_KEY.format("id"))
+_HAS_CHECKS = re.compile(_KEY.format("expect"))
 
 
 def load(paths: Sequence[Path], settings: Settings, planner: Planner) -> list[Case]:
-    """The cases in these files and folders, or with no path in the project's, in file order.
+    """Load the cases in these files and folders, or with no path the project's, in file order.
 
     Python case files are imported. The result is never empty, and each case in it has a plan without mistakes.
     Otherwise `InvalidInput` is raised, with every mistake that was found.
     """
     paths = paths or [settings.root / settings.cases]
-    reading = Reading(settings)
-    cases: list[Case] = []
-    overflow: list[Diagnostic] = []
-    try:
-        _, policy_mistakes = planner.policies(settings.policies)
-        reading.add(settings.problem(*mistake) for mistake in policy_mistakes)
-        files = dict(_files(paths, reading))
-        cases = _Loader(files, planner, reading).cases()
-    except Overflow as error:
-        overflow = [error.problem]
-    if reading.problems or overflow:
-        in_order = sorted(reading.problems, key=lambda problem: (problem.file, problem.line or 0))
-        raise InvalidInput([*in_order, *overflow])
+    with LoadContext(settings) as context:
+        found: list[Mistake] = []
+        planner.policies(settings.policies, found)
+        context.add(settings.diagnostic(*mistake) for mistake in found)
+        cases = _Loader(dict(_files(paths, context)), planner, context).cases()
     if not cases:
         places = ", ".join(map(shown, paths))
         raise InvalidInput([Diagnostic("there are no cases here. Add a case file, or run: aes init", places)])
@@ -57,17 +65,14 @@ def select(cases: Sequence[Case], tags: Sequence[str], keywords: Sequence[str]) 
 
     Raises `AesError` where that leaves none.
     """
-    wanted = {tag.casefold() for tag in tags}
-    globs = [keyword.casefold() for keyword in keywords]
+    wanted = set(map(str.casefold, tags))
 
-    def is_tagged(case: Case) -> bool:
-        return not wanted or not wanted.isdisjoint(map(str.casefold, case.tags))
-
-    def is_named(case: Case) -> bool:
+    def is_named(case: Case, keyword: str) -> bool:
         name = f"{case.suite}/{case.id}".casefold()
-        return not globs or any(glob in name or fnmatch.fnmatchcase(name, f"*{glob}*") for glob in globs)
+        return keyword.casefold() in name or fnmatch.fnmatchcase(name, f"*{keyword.casefold()}*")
 
-    chosen = [case for case in cases if is_tagged(case) and is_named(case)]
+    tagged = [case for case in cases if not tags or wanted.intersection(map(str.casefold, case.tags))]
+    chosen = [case for case in tagged if not keywords or any(is_named(case, keyword) for keyword in keywords)]
     if not chosen:
         filters = " ".join([*(f"--tag {tag}" for tag in tags), *(f"-k {keyword}" for keyword in keywords)])
         known = ", ".join(sorted({tag for case in cases for tag in case.tags})) or "none"
@@ -83,298 +88,236 @@ def suite_name(path: Path, settings: Settings) -> str:
     return path.stem
 
 
-def _files(paths: Sequence[Path], reading: Reading) -> Iterator[tuple[Path, bool]]:
+def _files(paths: Sequence[Path], context: LoadContext) -> Iterator[tuple[Path, bool]]:
     """Each file, and whether it was asked for by name."""
     for given in paths:
         path = given.resolve()
         if path.is_dir():
-            yield from ((file, False) for file in _within(path, (reading.settings.recordings_path.resolve(),)))
+            yield from ((file, False) for file in _within(path, (context.settings.recordings_path.resolve(),)))
         elif path.exists():
             yield path, True
         else:
-            reading.report(Origin(shown(path)), f"there is no such file or folder. {_where_to_look(reading)}")
-
-
-def _where_to_look(reading: Reading) -> str:
-    if (reading.settings.root / "aes.toml").exists():
-        return "Check the path, or run: aes init"
-    return "Check the path, name the project with `aes --project DIR`, or run: aes init"
+            other = (
+                "" if (context.settings.root / "aes.toml").exists() else " name the project with `aes --project DIR`,"
+            )
+            context.report(
+                Origin(shown(path)), f"there is no such file or folder. Check the path,{other} or run: aes init"
+            )
 
 
 def _within(folder: Path, leaving: tuple[Path, ...]) -> Iterator[Path]:
-    """Links to folders are followed, but not in a circle."""
+    """Yield the files under a folder that may hold cases. Links to folders are followed, but not in a circle."""
     if (real := folder.resolve()) in leaving:
         return
     try:
-        entries = sorted(folder.iterdir())
+        entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "_")))
     except OSError as error:
         raise InvalidInput([Diagnostic(f"cannot read the folder: {error.strerror}.", shown(folder))]) from None
     for path in entries:
-        if path.name.startswith((".", "_")):
-            continue
+        has_suite_suffix = path.suffix.lower() in _SUITE_SUFFIXES
+        is_broken_link = has_suite_suffix and not path.exists()
         if path.is_dir():
             yield from _within(path, (*leaving, real))
-        elif path.suffix.lower() in SUFFIXES:
-            if path.is_file() or not path.exists():
-                yield path
-        elif may_be_stray(path) and path.is_file():
+        elif is_broken_link or (path.is_file() and (has_suite_suffix or _may_hold_cases(path))):
             yield path
 
 
 class _Loader:
     """Reads the suites first, since they say which other files are their rows, personas or fixtures."""
 
-    def __init__(self, files: dict[Path, bool], planner: Planner, reading: Reading) -> None:
+    def __init__(self, files: dict[Path, bool], planner: Planner, context: LoadContext) -> None:
         self._files = files
         self._planner = planner
-        self._reading = reading
+        self._context = context
         self._cases: dict[Path, list[Case]] = {path: [] for path in files}
-        self._others: dict[Path, Document | InvalidInput] = {}
+        self._others: dict[Path, SourceFile | InvalidInput] = {}
         """Files that are not suites beyond doubt, each as it was read or with why it could not be."""
 
     def cases(self) -> list[Case]:
         self._read_suites()
-        unread = [path for path in self._files if may_be_stray(path) and self._is_unread(path)]
-        if self._others or unread:
+        passed_over = [
+            path for path, named in self._files.items() if not named and path.suffix.lower() not in DATA_SUFFIXES
+        ]
+        unloaded = [path for path in passed_over if _may_hold_cases(path) and not self._cases[path]]
+        if self._others or unloaded:
             drawn_on = self._drawn_on()
             self._read_others(drawn_on)
-            self._refuse_strays(unread, drawn_on)
+            self._refuse_unloaded_case_files(unloaded, drawn_on)
         return list(itertools.chain.from_iterable(self._cases.values()))
 
     def _read_suites(self) -> None:
         # Python files come first: they may register sentences and judges for the others.
-        for path in sorted(self._files, key=lambda path: path.suffix != ".py"):
-            if path.suffix.lower() not in SUFFIXES and not self._files[path]:
-                continue
+        for path, named in sorted(self._files.items(), key=lambda item: item[0].suffix != ".py"):
             try:
-                if shape := TEXT_FORMATS.get(path.suffix.lower()):
-                    self._add(path, translator(shape)(path, self._files[path], self._reading))
-                elif is_suite(document := Document(path)):
-                    self._read(document)
-                else:
-                    self._others[path] = document
+                if reader := _TEXT_READERS.get(path.suffix.lower()):
+                    self._add(path, reader, path, named)
+                elif named or path.suffix.lower() in DATA_SUFFIXES:
+                    if _is_suite(source := SourceFile(path)):
+                        self._read(source)
+                    else:
+                        self._others[path] = source
             except InvalidInput as error:
                 self._others[path] = error
 
-    def _is_unread(self, path: Path) -> bool:
-        was_passed_over = not self._files[path] and path.suffix.lower() not in DATA_SUFFIXES
-        return was_passed_over and not self._cases[path] and path not in self._others
-
-    def _refuse_strays(self, unread: list[Path], drawn_on: set[Path]) -> None:
-        for path in unread:
-            real = path.resolve()
-            is_used = real in self._reading.used or not drawn_on.isdisjoint({real, *real.parents})
-            if not is_used and looks_like_cases(path) and not self._is_named_in_python(path):
-                self._reading.report(Origin(shown(path)), refusal(path))
-
-    def _is_named_in_python(self, path: Path) -> bool:
-        """A Python case file may read its rows by itself."""
-        sources = (file for file, cases in self._cases.items() if cases and file.suffix == ".py")
-        return any(path.name in read_text(source) for source in sources)
-
     def _read_others(self, drawn_on: set[Path]) -> None:
+        """Read the files that are neither suites nor used by one, so that their mistakes are reported."""
+        sources = (each for each in self._others.values() if isinstance(each, SourceFile))
+        with_personas = {each.path for each in sources for value in each.values if _reader_of(value) == _PERSONAS}
         # Personas come first: they draw on the goals beside them.
-        for path, content in sorted(self._others.items(), key=lambda item: not has_personas(item[1])):
-            is_fixture = not has_personas(content) and not drawn_on.isdisjoint({path, *path.parents})
-            if path in self._reading.used or is_fixture:
+        for path, content in sorted(self._others.items(), key=lambda item: item[0] not in with_personas):
+            is_fixture = path not in with_personas and not drawn_on.isdisjoint({path, *path.parents})
+            if path in self._context.used or is_fixture:
                 continue
             if isinstance(content, InvalidInput):
-                self._reading.add(content.problems)
+                self._context.add(content.diagnostics)
             else:
                 self._read(content)
 
-    def _read(self, document: Document) -> None:
-        self._reading.add(document.problems)
-        if not document.values:
-            self._reading.report(Origin(document.file), "the file is empty. Add `cases:`, or remove it.")
-        for number, value in enumerate(document.values):
-            shape = shape_of(value, document.path)
-            drafts = translator(shape)(value, Origin.top(document, number), self._reading)
-            self._add(document.path, drafts, named_by_folder=shape == TASK)
+    def _refuse_unloaded_case_files(self, unloaded: list[Path], drawn_on: set[Path]) -> None:
+        """Report files that look like cases and that no suite loads, so that their cases are not skipped silently."""
+        python_suites = [path for path, cases in self._cases.items() if cases and path.suffix == ".py"]
+        for path in unloaded:
+            real = path.resolve()
+            is_used = real in self._context.used or not drawn_on.isdisjoint({real, *real.parents})
+            if is_used or path in self._others or not _looks_like_cases(path):
+                continue
+            if not any(path.name in read_text(suite) for suite in python_suites):  # One may read its rows by itself.
+                remedy = (
+                    f"Write them in a .yaml or .json suite, or name this file in a case with `examples: {path.name}`"
+                )
+                if path.suffix.lower() == ".md":
+                    remedy = "Put its checks under `evals` in the front matter"
+                self._context.report(
+                    Origin(shown(path)),
+                    f"this looks like cases, but none of them would run. {remedy}. "
+                    "To leave the file out, start its name with _.",
+                )
 
-    def _add(self, path: Path, drafts: Iterable[Draft], *, named_by_folder: bool = False) -> None:
-        name = suite_name(path, self._reading.settings)
-        if named_by_folder:
-            name = name.rpartition("/")[0] or path.parent.name or name
-        self._cases[path] += _build(drafts, readable(name), self._planner, self._reading)
+    def _read(self, source: SourceFile) -> None:
+        self._context.add(source.diagnostics)
+        if not source.values:
+            self._context.report(Origin(source.file), "the file is empty. Add `cases:`, or remove it.")
+        for number, value in enumerate(source.values):
+            if reader := _reader_of(value):
+                self._add(source.path, reader, value, Origin.top(source, number))
+            elif not _is_supporting(value, source.path):
+                self._context.report(*_why_no_suite(value, Origin.top(source, number)))
+
+    def _add(self, path: Path, reader: str, *arguments: Any) -> None:
+        """Check the drafts that a reader gives. A short loop stays in the processor's cache, so it takes batches."""
+        drafts = iter(own(f"aes.cases.{reader}")(*arguments, self._context))
+        suite = readable(suite_name(path, self._context.settings))
+        if reader == _TASK:  # A task is one case, so its folder is the suite.
+            suite = suite.rpartition("/")[0] or readable(path.parent.name) or suite
+        cases = []
+        while batch := list(itertools.islice(drafts, _BATCH)):
+            for draft, case in [(draft, self._case(draft, suite)) for draft in batch]:
+                if case:
+                    self._report(draft, self._planner.keep(case).mistakes)
+                    cases.append(case)
+        self._cases[path] += cases
+
+    def _case(self, draft: Draft, suite: str) -> Case | None:
+        written = draft.written
+        found: list[Mistake] = [((key,), f'unknown key "{key}". Remove it.') for key in _SET_BY_AES if key in written]
+        file = readable(draft.origin.file)
+        if name := scalar_text(written.get("id")):
+            self._context.claim((suite, str(name)), Origin(file, draft.line))
+        case = validated(Case, written | {"suite": suite, "file": file, "line": draft.line}, found)
+        for index, (place, message) in enumerate(found):
+            if place and place[-1] in CHECKS and message.startswith("unknown key"):
+                found[index] = place, f'"{place[-1]}" is a check. Indent it under `expect`.'
+        if not case:
+            self._planner.checks(written.get("expect"), ("expect",), found)
+        self._report(draft, found)
+        return case and case.compact()
+
+    def _report(self, draft: Draft, found: list[Mistake]) -> None:
+        for place, message in found:
+            self._context.report(draft.find(place), message + draft.note)
 
     def _drawn_on(self) -> set[Path]:
-        """The fixtures and schemas that cases name."""
-        names: set[str] = set()
-        for cases in self._cases.values():
-            for case in cases:
-                forms = [form.model_dump() for form in (case.workspace, case.simulate, *(case.turns or ())) if form]
-                names.update(_named_paths([case.expect, case.policies, forms]))
-        named = {(self._reading.settings.root / name).resolve() for name in names if "\0" not in name}
+        """Find the fixtures and schemas that cases name."""
+        names = set()
+        for case in itertools.chain.from_iterable(self._cases.values()):
+            forms = [form.model_dump() for form in (case.workspace, case.simulate, *(case.turns or ())) if form]
+            for place, part in walk([case.expect, case.policies, forms]):
+                if isinstance(part, str) and last_key(place) in ("copy_from", "json_schema") and "\0" not in part:
+                    names.add(part)
+        named = {(self._context.settings.root / name).resolve() for name in names}
         # A folder that holds suites excuses nothing: a broken suite beside them must still be seen.
         return named - {folder for path, cases in self._cases.items() if cases for folder in path.parents}
 
 
-def _named_paths(value: Any, *, is_path: bool = False) -> Iterator[str]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _named_paths(item, is_path=key in _PATH_KEYS)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _named_paths(item, is_path=is_path)
-    elif is_path and isinstance(value, str):
-        yield value
-
-
-def _build(drafts: Iterable[Draft], suite: str, planner: Planner, reading: Reading) -> Iterator[Case]:
-    """Check drafts in batches: a short loop stays in the processor's cache, and runs twice as fast."""
-    remaining = iter(drafts)
-    while batch := list(itertools.islice(remaining, _BATCH)):
-        cases = [_case(draft, suite, planner, reading) for draft in batch]
-        for draft, case in zip(batch, cases, strict=True):
-            if case is not None:
-                if found := planner.keep(case).mistakes:
-                    _report(draft, found, reading)
-                yield case
-
-
-def _case(draft: Draft, suite: str, planner: Planner, reading: Reading) -> Case | None:
-    written = draft.written
-    if not _SET_BY_AES.isdisjoint(written):
-        reserved = [key for key in written if key in _SET_BY_AES]
-        _report(draft, [((key,), f'unknown key "{key}". Remove it.') for key in reserved], reading)
-    file = readable(draft.origin.file)
-    if name := scalar_text(written.get("id")):
-        reading.claim((suite, str(name)), file, draft.line)
-    try:
-        return Case.model_validate(written | {"suite": suite, "file": file, "line": draft.line}).compact()
-    except ValidationError as error:
-        found = list(map(_reworded, mistakes(error, Case)))
-        planner.checks(written.get("expect"), ("expect",), found)
-        _report(draft, found, reading)
-        return None
-
-
-def _report(draft: Draft, found: list[Mistake], reading: Reading) -> None:
-    for place, message in found:
-        reading.report(draft.find(place), message + draft.note)
-
-
-def _reworded(mistake: Mistake) -> Mistake:
-    place, message = mistake
-    if place and place[-1] in CHECKS and message.startswith("unknown key"):
-        return place, f'"{place[-1]}" is a check. Indent it under `expect`.'
-    return mistake
-
-
-TEXT_FORMATS = {".py": "python:read", ".md": "formats:read_front_matter"}
-SUFFIXES = (*DATA_SUFFIXES, *TEXT_FORMATS)
-TASK = "formats:read_task"
-_NATIVE = "native:read"
-_PERSONAS = "formats:read_personas"
-_NO_CASES = "load:no_cases"
-_UNKNOWN = "load:unknown"
-_CAST = frozenset(("personas", "goals", "criteria"))
-_NATIVE_CASE_KEYS = frozenset(("input", "turns", "simulate", "expect"))
-
-
-def translator(shape: str) -> Callable[..., Iterable[Draft]]:
-    """A shape is the name of the function that reads it, whose module is imported only when it is needed."""
-    read: Callable[..., Iterable[Draft]] = own(f"aes.cases.{shape}")
-    return read
-
-
-def shape_of(value: Any, path: Path) -> str:
-    """The shape of one YAML or JSON document, by its keys."""
+def _reader_of(value: Any) -> str | None:
+    """Choose the reader of one YAML or JSON document, by its keys. None where it holds no cases."""
     if isinstance(value, list):
-        keys = _first_keys(value)
-        if "conversation" in keys:
+        if "conversation" in _first_keys(value):
             return "formats:read_conversations"
-        return _NATIVE if keys & _NATIVE_CASE_KEYS else _UNKNOWN
-    if not isinstance(value, dict):
-        return _UNKNOWN
-    keys = {key for key in value if not key.startswith("x-")} - {"$schema"}
+        return _NATIVE if _first_keys(value) & _NATIVE_CASE_KEYS else None
+    keys = _top_keys(value)
     if "cases" in keys:
         first = _first_keys(value["cases"])
         has_sentences = "background" in keys or first & {"given", "when", "stages", "then", "grades"}
         return "formats:read_scenarios" if has_sentences and not first & _NATIVE_CASE_KEYS else _NATIVE
     if "task" in keys:
-        return TASK
+        return _TASK
     if "personas" in keys:
         names_files = any(isinstance(entry, str) for entry in listed(value["personas"]))
-        return _PERSONAS if keys - {"description"} <= _CAST and not names_files else _NATIVE
-    is_cast = keys and keys - {"description"} <= _CAST
-    is_agent = {"protocol", "connection"} <= keys
-    is_scoring = path.name in SCORING_FILES and keys & SCORING_KEYS
-    return _NO_CASES if is_cast or is_agent or is_scoring else _UNKNOWN
+        return _PERSONAS if keys.issubset(DEFINITION_KEYS) and not names_files else _NATIVE
+    return None
 
 
-def is_suite(document: Document) -> bool:
+def _is_supporting(value: Any, path: Path) -> bool:
+    """Whether a document without cases is one that belongs among them: goals, criteria, an agent or scoring."""
+    keys = _top_keys(value)
+    is_scoring = path.name in SCORING_FILES and bool(keys & SCORING_KEYS)
+    return is_scoring or {"protocol", "connection"} <= keys or bool(keys and keys.issubset(DEFINITION_KEYS))
+
+
+def _top_keys(value: Any) -> set[str]:
+    keys = value if isinstance(value, dict) else ()
+    return {key for key in keys if key not in ("$schema", "description") and not key.startswith("x-")}
+
+
+def _is_suite(source: SourceFile) -> bool:
     """Whether a file holds cases beyond doubt, and so is not something that another suite draws on."""
     return any(
-        shape_of(value, document.path) not in (_PERSONAS, _NO_CASES, _UNKNOWN)
+        _reader_of(value) not in (_PERSONAS, None)
         and (isinstance(value, dict) or _first_keys(value) & {"expect", "turns", "examples", "expected_behavior"})
-        for value in document.values
+        for value in source.values
     )
 
 
-def has_personas(content: Any) -> bool:
-    if not isinstance(content, Document):
-        return False
-    return any(shape_of(value, content.path) == _PERSONAS for value in content.values)
-
-
-def no_cases(value: Any, origin: Origin, reading: Reading) -> Iterable[Draft]:
-    """Goals, criteria, agents and scoring settings."""
-    return ()
-
-
-def unknown(value: Any, origin: Origin, reading: Reading) -> Iterable[Draft]:
+def _why_no_suite(value: Any, origin: Origin) -> tuple[Origin, str]:
     for key in value if isinstance(value, dict) else ():
-        if (hint := suggestion(key, ["cases", "task", *_CAST])).startswith("Did") and key not in _CAST:
-            reading.report(origin.at(key), f'unknown key "{key}". {hint}')
-            return ()
-    reading.report(
-        origin,
+        hint = suggestion(key, ["cases", "task", *DEFINITION_KEYS])
+        if hint.startswith("Did") and key not in DEFINITION_KEYS:
+            return origin.at(key), f'unknown key "{key}". {hint}'
+    return origin, (
         "this is not a suite, and no suite uses it. Start it with `cases:` and a list of cases, "
-        "or start its name or its folder's with _ to leave it out.",
+        "or start its name or its folder's with _ to leave it out."
     )
-    return ()
 
 
 def _first_keys(entries: Any) -> set[str]:
     return set(entries[0]) if isinstance(entries, list) and entries and isinstance(entries[0], dict) else set()
 
 
-_TEXT_SUFFIXES = frozenset(("", ".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".jsonc", ".json5", ".toml", ".md"))
-_MISSPELT_SUFFIX = re.compile(r"\.(y[aml]{1,4}|j[son]{2,4})")
-_BYTES_LOOKED_AT = 2**16
-_KEY = r"""(?mi)(?:^|[{{,;|\t])[ -]*["']?(?:{})["']?[ ]*(?:[:=,;|\t]|$)"""
-_ASKS = re.compile(_KEY.format("input|turns|simulate|conversation|given"))
-_EXPECTS = re.compile(_KEY.format(r"\[?(?:cases\.)?expect(?:ed)?(?:[._ ]\w+)?\]?|then|graders"))
-_HAS_ID = re.compile(_KEY.format("id"))
-_HAS_CHECKS = re.compile(_KEY.format("expect"))
+def _may_hold_cases(path: Path) -> bool:
+    """Whether a file that is not named as a suite could hold cases. Backups, source code and the like cannot."""
+    return path.suffix.lower() in _TEXT_SUFFIXES or bool(_MISSPELT_SUFFIX.fullmatch(path.suffix.lower()))
 
 
-def may_be_stray(path: Path) -> bool:
-    """By its name. Backups, source code and the like never are."""
-    suffix = path.suffix.lower()
-    return suffix in _TEXT_SUFFIXES or bool(_MISSPELT_SUFFIX.fullmatch(suffix))
-
-
-def looks_like_cases(path: Path) -> bool:
+def _looks_like_cases(path: Path) -> bool:
     """Whether the file's start has both something to ask and something to expect, as keys or as columns."""
     try:
         with path.open("rb") as file:
             start = file.read(_BYTES_LOOKED_AT)
     except OSError:
         return False
-    text = start.decode("ascii", "ignore").replace("\0", "")  # The keys are ASCII, in any encoding.
-    text = text.replace("\r", "\n")
+    text = start.decode("ascii", "ignore").replace("\0", "").replace("\r", "\n")  # Keys are ASCII, in any encoding.
     if path.suffix.lower() == ".md":  # Prose may show a case. Only front matter would be one, with the body as input.
         front_matter = re.match(r"(?s)\s*---(.*?)\n---", text)
         return bool(front_matter and _EXPECTS.search(front_matter[1]))
     return bool((_ASKS.search(text) and _EXPECTS.search(text)) or (_HAS_ID.search(text) and _HAS_CHECKS.search(text)))
-
-
-def refusal(path: Path) -> str:
-    if path.suffix.lower() == ".md":
-        remedy = "Put its checks under `evals` in the front matter"
-    else:
-        remedy = f"Write them in a .yaml or .json suite, or name this file in a case with `examples: {path.name}`"
-    return f"this looks like cases, but none of them would run. {remedy}. To leave the file out, start its name with _."

@@ -11,11 +11,10 @@ from typing import Any, Self, TypeVar, overload
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from aes.cases.draft import Draft, Origin, Reading
+from aes.cases.draft import Draft, LoadContext, Origin, entries_of
 from aes.cases.examples import RowNames, column, example_rows, expand, plain
-from aes.cases.formats import opening
+from aes.cases.formats import input_and_context
 from aes.core.errors import AesError
-from aes.core.fields import Location, as_list
 from aes.core.files import read_text, shown
 from aes.core.imports import load_module, user_traceback
 from aes.core.text import jsonable
@@ -87,62 +86,58 @@ class CaseBuilder(Struct):
 
     def _check(self, group: dict[str, Any]) -> Self:
         frame: Any = inspect.currentframe()
-        users_line = frame.f_back.f_back.f_lineno
-        self._checks.append((group, users_line))
+        self._checks.append((group, frame.f_back.f_back.f_lineno))  # The line in the user's function.
         return self
 
     def _draft(self, keys: dict[str, Any], origin: Origin) -> Draft:
-        """What was said, with the keys that `@case` was given."""
-        written = opening(self._given, " ".join(self._when)) | jsonable(keys)
-        if self._checks:
-            options = {"required": False} if "min_score" in keys else {}
-            said = [options | group for group, _ in self._checks]
-            written["expect"] = said + as_list(written.get("expect") or None)
-        origins: dict[Location, Origin] = {
-            ("expect", number): Origin(origin.file, line) for number, (_, line) in enumerate(self._checks)
-        }
-        return Draft(written, origin, origin.line, origins)
+        """Make a draft of what was said, with the keys that `@case` was given."""
+        draft = Draft(input_and_context(self._given, " ".join(self._when)) | jsonable(keys), origin, origin.line)
+        options = {"required": False} if "min_score" in keys else {}
+        said = [(options | group, Origin(origin.file, line)) for group, line in self._checks]
+        return draft.put(("expect",), said + entries_of(draft.written.get("expect") or None, origin)) if said else draft
 
 
-def read(path: Path, named: bool, reading: Reading) -> Iterator[Draft]:
-    """Only a file that mentions the decorator is imported, so scripts and fixtures can lie among the cases."""
+def read(path: Path, named: bool, context: LoadContext) -> Iterator[Draft]:
+    """Yield a Python file's drafts. It is imported only if it mentions `@case`, so scripts can lie among cases."""
     file = shown(path)
-    root = reading.settings.root
+    root = context.settings.root
     if not named and not _MENTIONS_CASE.search(read_text(path)):
         return
     try:
         found = vars(load_module(str(path), root)).get("_aes_cases", [])
     except (Exception, SystemExit) as error:
-        reading.report(Origin(file, _line(error, path)), f"importing the file failed:\n{user_traceback(error, root)}")
+        context.report(Origin(file, _line(error, path)), f"importing the file failed:\n{user_traceback(error, root)}")
         return
     if named and not found:
-        reading.report(Origin(file), "the file has no cases. Mark a function with @aes.case.")
+        context.report(Origin(file), "the file has no cases. Mark a function with @aes.case.")
     for function, keys in found:
         origin = Origin(file, inspect.unwrap(function).__code__.co_firstlineno)
-        yield from _drafts(function, keys, origin, reading)
+        yield from _drafts(function, keys, origin, context)
 
 
-def _drafts(function: Callable[..., Any], keys: dict[str, Any], origin: Origin, reading: Reading) -> Iterator[Draft]:
+def _drafts(
+    function: Callable[..., Any], keys: dict[str, Any], origin: Origin, context: LoadContext
+) -> Iterator[Draft]:
     """One function's cases. It is called for each row if it takes columns, and otherwise once."""
     rows = vars(function).get("_aes_examples")
     columns = list(inspect.signature(function).parameters)[1:]
     if rows is None or not columns:
-        if draft := _call(function, {}, keys if rows is None else keys | {"examples": rows}, origin, reading):
-            yield from expand(draft, reading)
+        if draft := _call(function, {}, keys if rows is None else keys | {"examples": rows}, origin, context):
+            yield from expand(draft, context)
         return
     row_names = RowNames()
     wanted = [] if "row" in columns else [column(name) for name in columns]
-    for row, _ in example_rows(rows, origin, wanted, reading):
+    for row, _ in example_rows(rows, origin, wanted, context):
         cells = plain(row, rows)
         known = cells | {"row": cells}
         arguments = {name: known[column(name)] for name in columns if column(name) in known}
-        if draft := _call(function, arguments, keys, origin, reading):
+        if draft := _call(function, arguments, keys, origin, context):
             asked = {"id": row.get("id"), "input": draft.written.get("input")}
             yield replace(draft, written=draft.written | {"id": f"{keys['id']}[{row_names.of(asked, ['input'])}]"})
 
 
 def _call(
-    function: Callable[..., Any], arguments: dict[str, Any], keys: dict[str, Any], origin: Origin, reading: Reading
+    function: Callable[..., Any], arguments: dict[str, Any], keys: dict[str, Any], origin: Origin, context: LoadContext
 ) -> Draft | None:
     builder = CaseBuilder()
     try:
@@ -151,7 +146,7 @@ def _call(
         function(builder, **arguments)
     except (Exception, SystemExit) as error:
         line = _line(error, Path(origin.file).resolve()) or origin.line
-        reading.report(Origin(origin.file, line), f"the case raised:\n{user_traceback(error, reading.settings.root)}")
+        context.report(Origin(origin.file, line), f"the case raised:\n{user_traceback(error, context.settings.root)}")
         return None
     return builder._draft(keys, origin)
 

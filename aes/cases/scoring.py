@@ -1,16 +1,21 @@
-"""The given/when/then rule for passing: the weighted mean of the sentences reaches a threshold."""
+"""How given/when/then files pass: the weighted mean of their sentences reaches a threshold.
 
-from collections.abc import Iterable
+Their simulated conversations are judged by `evals`, in a goal or in criteria that share its tag.
+"""
+
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from aes.cases.draft import Origin, Reading, entries_of
-from aes.core.fields import Form, Json, Location, Many, Text, Word
+from aes.cases.draft import Draft, LoadContext, Origin, entries_of
+from aes.core.fields import Form, Json, Many, Text, Word, as_list
 
 SCORING_FILES = ("eval.config.yaml", "config.yaml")
 SCORING_KEYS = frozenset(("eval", "case_pass_threshold", "grade_pass_threshold", "metric_weights", "skip_mode"))
+
+
+_MAX_TURNS = 20
 
 
 class Scoring(Form):
@@ -27,37 +32,32 @@ class Scoring(Form):
         return {"then": [sentence], **self.options(metric_of(sentence))}
 
 
-def scoring_for(origin: Origin, reading: Reading) -> Scoring:
-    """From the nearest configuration file of that format, in the file's folder or above it within the project."""
+def scoring_for(origin: Origin, context: LoadContext) -> Scoring:
+    """Read the nearest configuration file of that format, in the file's folder or above it within the project."""
     folder = Path(origin.file).resolve().parent
-    root = reading.settings.root
+    root = context.settings.root
     above = [parent for parent in folder.parents if parent.is_relative_to(root)] or [folder.parent]
-    for base in (folder, *above):
-        for name in SCORING_FILES:
-            # Any program may have a config.yaml, so only one beside the cases is looked into.
-            if (base == folder or name != "config.yaml") and (base / name).is_file():
-                document = reading.document(base / name)
-                value = next(iter(document.values), None)
-                if isinstance(value, dict) and SCORING_KEYS & value.keys():
-                    return _read(value, Origin.top(document), reading)
+    # Any program may have a config.yaml, so only one beside the cases is looked into.
+    paths = [*(folder / name for name in SCORING_FILES), *(base / "eval.config.yaml" for base in above)]
+    for source in map(context.document, filter(Path.is_file, paths)):
+        value = next(iter(source.values), None)
+        if isinstance(value, dict) and SCORING_KEYS & value.keys():
+            return _read(value, Origin.top(source), context)
     return Scoring()
 
 
-def _read(value: dict[str, Any], origin: Origin, reading: Reading) -> Scoring:
+def _read(value: dict[str, Any], origin: Origin, context: LoadContext) -> Scoring:
     if isinstance(value.get("eval"), dict):
         value = value["eval"]
         origin = origin.at("eval")
     written = {key: value[key] for key in Scoring.model_fields if key in value}
     if isinstance(thresholds := value.get("thresholds"), dict) and "case_pass" in thresholds:
         written["case_pass_threshold"] = thresholds["case_pass"]
-    scoring = reading.check(Scoring, written, origin) or Scoring()
-    if scoring.skip_mode != "exclude" and reading.settings.mode.startswith("dev"):
-        message = f"aes gives no score to a check that --mode {reading.settings.mode} skips. Remove `skip_mode`."
-        reading.report(origin.at("skip_mode"), message)
+    scoring = context.check(Scoring, written, origin) or Scoring()
+    if scoring.skip_mode != "exclude" and context.settings.mode.startswith("dev"):
+        message = f"aes gives no score to a check that --mode {context.settings.mode} skips. Remove `skip_mode`."
+        context.report(origin.at("skip_mode"), message)
     return scoring
-
-
-_MAX_TURNS = 20
 
 
 class _Sentences(Form):
@@ -79,36 +79,26 @@ class Criterion(Form):
     evals: Evals
 
 
-Criteria = list[tuple[Criterion, Origin]]
-
-
-def read_criteria(entries: Iterable[tuple[dict[str, Any], Origin]], reading: Reading) -> Criteria:
-    return [(criterion, origin) for entry, origin in entries if (criterion := reading.check(Criterion, entry, origin))]
-
-
 def apply_criteria(
-    criteria: Criteria, goal: dict[str, Any], origin: Origin, case: dict[str, Any], reading: Reading
-) -> dict[Location, Origin]:
-    """Add a goal's sentences to a case, with that format's rule: the goal is met, and the mean score is enough."""
-    tags = [tag for tag, _ in entries_of(goal.get("tags"), origin)]
-    blocks = [(c.evals, at.at("evals")) for c, at in criteria if any(tag in tags for tag in c.tags)]
-    if goal.get("evals") and (own := reading.check(Evals, goal["evals"], origin.at("evals"))):
+    criteria: list[tuple[Criterion, Origin]], goal: dict[str, Any], origin: Origin, draft: Draft, context: LoadContext
+) -> None:
+    """Add a goal's sentences to a draft, with that format's rule: the goal is met, and the mean score is enough."""
+    blocks = [
+        (c.evals, at.at("evals")) for c, at in criteria if any(tag in as_list(goal.get("tags")) for tag in c.tags)
+    ]
+    if goal.get("evals") and (own := context.check(Evals, goal["evals"], origin.at("evals"))):
         blocks.insert(0, (own, origin.at("evals")))
-    origins: dict[Location, Origin] = {}
     if not blocks:
-        return origins
-    native = case["simulate"]["goal"]
-    scoring = scoring_for(origin, reading)
+        return
+    simulate = draft.written["simulate"]
+    simulate["goal"] = {"max_turns": _MAX_TURNS, "must_meet": True} | simulate["goal"]
+    scoring = scoring_for(origin, context)
     for key, name in (("each_turn", "query"), ("expect", "conversation")):
-        groups = entries_of(native.get(key), origin.at(key)) + [
+        groups = [
             (scoring.group(sentence), at.at(name, step, "then", index))
             for evals, at in blocks
             for step, written in enumerate(getattr(evals, name))
             for index, sentence in enumerate(written.then)
         ]
-        native[key] = [group for group, _ in groups]
-        origins |= {("simulate", "goal", key, index): origin for index, (_, origin) in enumerate(groups)}
-    native.setdefault("max_turns", _MAX_TURNS)
-    native.setdefault("must_meet", True)
-    case.setdefault("min_score", scoring.case_pass_threshold)
-    return origins
+        draft.put(("simulate", "goal", key), entries_of(goal.get(key), origin.at(key)) + groups)
+    draft.written.setdefault("min_score", scoring.case_pass_threshold)

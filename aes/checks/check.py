@@ -1,7 +1,15 @@
-"""What a check is, and what it may look at."""
+"""What a check is, what it may look at, and how it builds its verdict.
+
+A verdict that does not pass lists *items*: each separate thing that was asked for and did not hold. A baseline
+excuses an item by its words. So the words say in full what was asked for, and stay the same from one trial to the
+next: they hold no wording of the answer, no line number and no time.
+
+A check that says "never" or "at most" is unknown wherever a blind spot could hide a breach.
+"""
 
 import dataclasses
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+import math
+from collections.abc import Awaitable, Iterable, Sequence
 from enum import StrEnum
 from typing import Annotated, Any, ClassVar, Self
 
@@ -11,7 +19,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from aes.capture.tape import Tape
 from aes.core.case import Case
 from aes.core.exchange import Kind
-from aes.core.fields import Form, Word, typed
+from aes.core.fields import Count, Form, Word, typed
 from aes.core.fixtures import NO_FIXTURES, Fixtures
 from aes.core.text import as_text, dumps
 from aes.core.transcript import BlindSpot, Hidden, ToolCall, Transcript, Turn
@@ -25,7 +33,7 @@ OPTIONS_OUTSIDE_IDENTITY = {"weight", "required", "metric", "critical"}
 
 
 class Layer(StrEnum):
-    """How costly a check is, by which `--mode` chooses."""
+    """A check's cost class. `--mode` chooses which classes run."""
 
     DETERMINISTIC = "deterministic"
     PROCESS = "process"
@@ -57,8 +65,10 @@ class Evidence(Struct, frozen=True):
 
 
 class Undecided(Struct, frozen=True):
-    """In place of a verdict: `PENDING` awaits a person, `SKIPPED` does not apply here, and `UNKNOWN` may
-    not apply, so that it is shown but not counted."""
+    """A check's result where it has no verdict.
+
+    `PENDING` awaits a person, `SKIPPED` does not apply here, and `UNKNOWN` may not apply, so is shown but not counted.
+    """
 
     status: Status
     reason: str
@@ -90,7 +100,7 @@ class Check(Form):
     """Data for your own judge."""
 
     def evaluate(self, evidence: Evidence) -> Outcome | Awaitable[Outcome]:
-        """A check that asks for several things lists in its verdict those that did not hold: see `judge.items`.
+        """Judge the evidence. A check that asks for several things lists as items those that did not hold.
 
         An exception makes the verdict an error. Raise `AesError` where no traceback is needed.
         """
@@ -132,8 +142,8 @@ class Check(Form):
 class Bounds(Form):
     """Limits on a count, both included."""
 
-    min: Annotated[int, Field(ge=0)] = 0
-    max: Annotated[int, Field(ge=0)] | None = None
+    min: Count = 0
+    max: Count | None = None
 
     @model_validator(mode="after")
     def _can_pass_and_fail(self) -> Self:
@@ -157,7 +167,7 @@ def range_of(least: float | None, most: float | None) -> str:
 
 
 def agent_did_not_run(evidence: Evidence, lack: str) -> Verdict | None:
-    """Unknown, where recorded answers stood in for the agent: what it would have done was not seen."""
+    """Return an unknown verdict if only the agent's answers were replayed, so that its work was not seen."""
     tape = evidence.tape
     if tape.answers_only or any(e.request.kind is Kind.ANSWER and tape.replays(e.channel) for e in tape.exchanges):
         reason = f"only the agent's answers were replayed, so it {lack}. Use `replay: calls`, or run with --live"
@@ -166,84 +176,66 @@ def agent_did_not_run(evidence: Evidence, lack: str) -> Verdict | None:
 
 
 def spelled(value: Any) -> str:
-    """A value in an item's words. Unlike in a reason, it is never cut short."""
+    """Write a value in full, for an item's words. `quote` is for reasons, and cuts long values short."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return dumps(value) if isinstance(value, str) else as_text(value)
 
 
-def as_item(words: str, verdict: Verdict, *, critical: bool = False) -> Verdict:
-    """The verdict on one item of a check. With `critical`, its failure is critical unless the case says not."""
-    if verdict.passed:
-        return verdict
-    if verdict.passed is None:
-        return dataclasses.replace(verdict, items=[Item(f"{words} is unknown")])
-    return dataclasses.replace(verdict, items=[Item(words, verdict.evidence, critical)])
+def as_item(words: str, verdict: Verdict) -> Verdict:
+    """Make these words the only item of a verdict, unless it passed."""
+    item = Item(f"{words} is unknown") if verdict.passed is None else Item(words, verdict.evidence)
+    return verdict if verdict.passed else dataclasses.replace(verdict, items=[item])
 
 
-def as_limit(words: str, verdict: Verdict, figures: Sequence[float | None], most: float) -> Verdict:
-    """As `as_item`, with one more item for each tenfold excess: to excuse a small one is not to excuse any."""
+def failed(words: str, reason: str, evidence: str = "") -> Verdict:
+    """A failure with one item."""
+    return as_item(words, Verdict(False, reason=reason, evidence=evidence))
+
+
+def with_items(verdict: Verdict, *items: Item) -> Verdict:
+    return dataclasses.replace(verdict, items=[*verdict.items, *items])
+
+
+def as_limit(words: str, verdict: Verdict, found: float, most: float) -> Verdict:
+    """As `as_item`, with one more item for each tenfold excess, so that excusing a small one excuses no large one."""
     verdict = as_item(words, verdict)
-    found = sum(filter(None, figures))
     times = 10
-    while verdict.passed is False and most and found > most * times:
-        excess = Item(f"{words}, over {times:,} times", verdict.evidence)
-        verdict = dataclasses.replace(verdict, items=[*verdict.items, excess])
+    while verdict.passed is False and most and most * times < found < math.inf:
+        verdict = with_items(verdict, Item(f"{words}, over {times:,} times", verdict.evidence))
         times *= 10
     return verdict
 
 
-def under(heading: str, verdict: Verdict) -> Verdict:
-    """The verdict, with these words before each of its items."""
-    if not verdict.items:
-        return verdict
+def prefixed(heading: str, verdict: Verdict) -> Verdict:
+    """Put a heading before the words of each of a verdict's items."""
     items = [Item(f"{heading} {item.words}", item.evidence, item.critical) for item in verdict.items]
     return dataclasses.replace(verdict, items=items)
 
 
 def all_of(verdicts: Sequence[Verdict]) -> Verdict:
-    """One verdict for the parts of a check, scored by the share that passed.
+    """Join the verdicts on the parts of a check into one, scored by the share that passed.
 
     It lists the items that are unknown beside those that failed: an excused failure must not hide them.
     """
-    failed = [verdict for verdict in verdicts if verdict.passed is False]
-    unknown = [verdict for verdict in verdicts if verdict.passed is None]
-    passed: bool | None = True
-    if failed:
-        passed = False
-    elif unknown:
-        passed = None
+    failures = [verdict for verdict in verdicts if verdict.passed is False]
+    unknowns = [verdict for verdict in verdicts if verdict.passed is None]
+    worst = failures or unknowns or verdicts
     return Verdict(
-        passed,
+        worst[0].passed,
         sum(bool(verdict.passed) for verdict in verdicts) / len(verdicts),
-        "; ".join(dict.fromkeys(verdict.reason for verdict in failed or unknown or verdicts)),
-        evidence="; ".join(dict.fromkeys(verdict.evidence for verdict in failed if verdict.evidence)),
-        items=[item for verdict in failed + unknown for item in verdict.items or [Item(verdict.reason)]],
+        "; ".join(dict.fromkeys(verdict.reason for verdict in worst)),
+        evidence="; ".join(dict.fromkeys(verdict.evidence for verdict in failures if verdict.evidence)),
+        items=[item for verdict in failures + unknowns for item in verdict.items or [Item(verdict.reason)]],
     )
 
 
-def hiding(turns: Sequence[Turn], *hidden: Hidden) -> BlindSpot | None:
-    """A blind spot that could hide any of these, whatever its name."""
-    for turn in turns:
-        for spot in turn.blind_spots:
-            if not spot.low_confidence and any(each in spot.hides for each in hidden):
-                return spot
-    return None
+def blind_spot_for(turns: Sequence[Turn], *hidden: Hidden) -> BlindSpot | None:
+    """Find a blind spot that could hide any of these kinds of thing."""
+    spots = (spot for turn in turns for spot in turn.blind_spots if not spot.low_confidence)
+    return next((spot for spot in spots if set(hidden).intersection(spot.hides)), None)
 
 
-def hiding_call(turns: Sequence[Turn], matters: Callable[[str], bool], *, faint_too: bool) -> BlindSpot | None:
-    """A blind spot that could hide a call of a tool whose name matters.
-
-    A faint one counts only for a rule that names the tool: without the name, it is most likely no call at all.
-    """
-    for turn in turns:
-        for spot in turn.blind_spots:
-            counts = Hidden.TOOL_CALLS in spot.hides and (faint_too or not spot.low_confidence)
-            if counts and (not spot.names or any(map(matters, spot.names))):
-                return spot
-    return None
-
-
-def unknown(expected: str, spot: BlindSpot) -> Verdict:
+def unknown_behind(expected: str, spot: BlindSpot) -> Verdict:
     """The verdict where nothing wrong was seen, and the blind spot could hide a breach."""
     return Verdict(None, reason=f"expected {expected}, but {spot.reason}. {spot.remedy}")

@@ -1,4 +1,7 @@
-"""Comparing JSON values and counts with what a case expects."""
+"""Checks on data: an answer that is JSON, and the state that an agent reports.
+
+`differences` is the one walk that compares JSON with what a case wants. The checks on tools and spans use it too.
+"""
 
 import difflib
 import math
@@ -9,12 +12,11 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from aes.checks.check import Check, Evidence, all_of, spelled, under
+from aes.checks.check import Check, Evidence, all_of, failed, prefixed, spelled, with_items
 from aes.checks.text import (
-    Searchable,
     as_json,
+    has_phrase,
     matches,
-    may_hold_thinking,
     normalised,
     parsed,
     strings_in,
@@ -24,47 +26,55 @@ from aes.core import jsonpath
 from aes.core.errors import AesError, suggestion
 from aes.core.fields import Json, Word, checked_pattern, typed
 from aes.core.jsonpath import MISSING
-from aes.core.source_file import Document
-from aes.core.text import as_text, clip, dumps, map_strings, quote
+from aes.core.source_file import SourceFile
+from aes.core.text import as_text, clip, dumps, map_strings, quote, walk
 from aes.core.verdict import Item, Verdict
 
-_OPERATORS = {"$exists": (bool,), "$regex": (str,), "$min": (int, float), "$max": (int, float), "$contains": ()}
-
-
-def answer_as_json(evidence: Evidence) -> Any:
-    """A draft in the model's thoughts is not the answer."""
-    output = evidence.turns[-1].output
-    has_thoughts = isinstance(output, str) and may_hold_thinking(output) and parsed(output) is MISSING
-    return as_json(without_thinking(output) if has_thoughts else output)
-
-
-def not_json(evidence: Evidence) -> Verdict:
-    return Verdict(False, reason=f"expected JSON, found {quote(evidence.output)}", items=[Item("the answer is JSON")])
+_OPERATORS = {
+    "$exists": ("exist", "true or false", (bool,)),
+    "$regex": ("match", "text", (str,)),
+    "$min": ("be at least", "a number", (int, float)),
+    "$max": ("be at most", "a number", (int, float)),
+    "$contains": ("contain", "text", ()),
+}
+"""For each key of a condition: its verb, what its operand must be, and the types that are that (none for any)."""
+_READ_BY_OTHERS = ("minContains", "maxContains")
+_RULES_ON_KEYS = ("required", "dependentRequired", "dependencies", "additionalProperties", "unevaluatedProperties")
+_MOST_VIOLATIONS_TOLD = 5
 
 
 def is_condition(wanted: Any) -> bool:
     return isinstance(wanted, dict) and any(key in _OPERATORS for key in wanted)
 
 
-def sound(wanted: Any) -> Any:
-    """The value, once each condition in it is known to be well written."""
-    names = [key for key in wanted if key.startswith("$")] if isinstance(wanted, dict) else []
-    if any(difflib.get_close_matches(name, _OPERATORS, cutoff=0.8) for name in names):
-        for key, operand in wanted.items():
-            if key not in _OPERATORS:
-                raise ValueError(f'unknown condition "{key}". {suggestion(key, _OPERATORS)}')
-            if (_OPERATORS[key] and type(operand) not in _OPERATORS[key]) or operand == "":
-                needs = {"$exists": "true or false", "$min": "a number", "$max": "a number"}.get(key, "text")
-                raise ValueError(f"{key} needs {needs}, found {quote(operand)}")
-        checked_pattern(wanted.get("$regex", ""))
-    if isinstance(wanted, dict | list):
-        for item in wanted.values() if isinstance(wanted, dict) else wanted:
-            sound(item)
+def with_valid_conditions(wanted: Any) -> Any:
+    """Return a wanted value, or raise `ValueError` if a condition in it is misspelled or has the wrong operand."""
+    for _, part in walk(wanted):
+        names = [key for key in part if key.startswith("$")] if isinstance(part, dict) else []
+        if any(difflib.get_close_matches(name, _OPERATORS, cutoff=0.8) for name in names):
+            for key, operand in part.items():
+                if key not in _OPERATORS:
+                    raise ValueError(f'unknown condition "{key}". {suggestion(key, _OPERATORS)}')
+                _, needs, types = _OPERATORS[key]
+                if (types and type(operand) not in types) or operand == "":
+                    raise ValueError(f"{key} needs {needs}, found {quote(operand)}")
+            checked_pattern(part.get("$regex", ""))
     return wanted
 
 
-Wanted = Annotated[Json, AfterValidator(sound)]
+def _expected(value: Any) -> Any:
+    if value is None:
+        raise ValueError('this is empty. Give the answer, or "" for an empty one')
+    return with_valid_conditions(typed(value)) if isinstance(value, dict | list | tuple) else str(as_text(value))
+
+
+Wanted = Annotated[Json, AfterValidator(with_valid_conditions)]
 """A JSON value, any part of which may be a condition such as `{$min: 1}`."""
+
+
+Expected = Annotated[Any, AfterValidator(_expected)]
+"""Text, or a mapping or list to compare as JSON."""
+Paths = Annotated[dict[Annotated[Word, AfterValidator(jsonpath.validate)], Wanted], Field(min_length=1)]
 
 
 class Mismatch(NamedTuple):
@@ -107,7 +117,7 @@ class Mismatch(NamedTuple):
 def differences(wanted: Any, found: Any, path: str, *, partial: bool = False) -> Iterator[Mismatch]:
     """Yield each place where a JSON value is not as wanted. With `partial`, mappings may hold more keys.
 
-    Every check that compares JSON uses this walk. `wanted` must have passed `sound`.
+    Every check that compares JSON uses this walk. `wanted` must have passed `with_valid_conditions`.
     """
     if is_condition(wanted):
         for key, operand in wanted.items():
@@ -143,24 +153,20 @@ def _expectation(path: str, wanted: Any, spell: Callable[[Any], str]) -> str:
     return f"no {path}" if wanted is MISSING else f"{path} to {described(wanted, spell)}"
 
 
-def mistyped(wanted: Any, found: Any, path: str) -> str:
+def why_incomparable(wanted: Any, found: Any, path: str) -> str:
     """Say why two values cannot be compared, if only their types keep them from matching. Otherwise return ""."""
     doubts = [mismatch.type_doubt() for mismatch in differences(wanted, found, path, partial=True)]
     return doubts[0] if doubts and all(doubts) else ""
 
 
 def described(wanted: Any, spell: Callable[[Any], str] = quote) -> str:
-    """What is wanted of a value, to follow "expected it to"."""
+    """Say what is wanted of a value, in words that follow "expected it to"."""
     if not is_condition(wanted):
         return f"be {spell(wanted)}"
-    verbs = {"$regex": "match", "$min": "be at least", "$max": "be at most", "$contains": "contain"}
-    parts = []
-    for key, operand in wanted.items():
-        if key == "$exists":
-            parts.append("exist" if operand else "be missing")
-        else:
-            parts.append(f"{verbs[key]} {spell(operand)}")
-    return " and ".join(parts)
+    parts = {key: f"{_OPERATORS[key][0]} {spell(operand)}" for key, operand in wanted.items()}
+    if "$exists" in wanted:
+        parts["$exists"] = "exist" if wanted["$exists"] else "be missing"
+    return " and ".join(parts.values())
 
 
 def _holds(key: str, operand: Any, found: Any) -> bool:
@@ -170,22 +176,51 @@ def _holds(key: str, operand: Any, found: Any) -> bool:
         return isinstance(found, str) and matches(operand, found)
     if key == "$contains":
         if isinstance(found, str):
-            return as_text(operand) in Searchable(found)
+            return has_phrase(found, as_text(operand))
         return isinstance(found, list) and any(fits(operand, item, partial=True) for item in found)
     is_number = type(found) is int or (type(found) is float and math.isfinite(found))
     return is_number and bool(found >= operand if key == "$min" else found <= operand)
 
 
-_READ_BY_OTHERS = ("minContains", "maxContains")
-_RULES_ON_KEYS = ("required", "dependentRequired", "dependencies", "additionalProperties", "unevaluatedProperties")
-_MOST_VIOLATIONS_TOLD = 5
+def answer_as_json(evidence: Evidence) -> Any:
+    """Return the last answer as data, or `MISSING`. A draft in the model's thoughts is not the answer."""
+    output = evidence.turns[-1].output
+    if isinstance(output, str) and (whole := parsed(output)) is not MISSING:
+        return whole
+    return as_json(without_thinking(output)) if isinstance(output, str) else output
 
 
-def _usable(path: str) -> str:
-    return jsonpath.validate(path)
+def _not_json(evidence: Evidence) -> Verdict:
+    return failed("the answer is JSON", f"expected JSON, found {quote(evidence.output)}")
 
 
-Paths = Annotated[dict[Annotated[Word, AfterValidator(_usable)], Wanted], Field(min_length=1)]
+class Equals(Check):
+    """The answer is this text, outer white space aside. A mapping or a list is compared with the answer as JSON."""
+
+    asks_for_text = True
+    equals: Expected
+    case_sensitive: bool = True
+
+    @property
+    def survives_redaction(self) -> bool:  # type: ignore[override]
+        return isinstance(self.equals, str)  # JSON may hold a condition, which a placeholder could meet.
+
+    def evaluate(self, evidence: Evidence) -> Verdict:
+        if not isinstance(self.equals, str):
+            return prefixed("equals:", self._as_data(evidence))
+        if self._normal(self.equals) == self._normal(evidence.output):
+            return Verdict(True, reason=f"the answer is {quote(self.equals.strip())}")
+        return Verdict(False, reason=f"expected {quote(self.equals.strip())}, found {quote(evidence.output.strip())}")
+
+    def _as_data(self, evidence: Evidence) -> Verdict:
+        if (data := answer_as_json(evidence)) is MISSING:
+            return _not_json(evidence)
+        if wrong := list(differences(self.equals, data, "$")):
+            return Verdict(False, reason=wrong[0].reason, items=[Item(each.item) for each in wrong])
+        return Verdict(True, reason=f"the answer is {quote(self.equals)}")
+
+    def _normal(self, text: str) -> str:
+        return normalised(text.strip(), case_sensitive=self.case_sensitive).strip()
 
 
 class JsonPath(Check):
@@ -203,10 +238,8 @@ class JsonPath(Check):
     json_path: Paths
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        if (data := answer_as_json(evidence)) is MISSING:
-            reason = not_json(evidence).reason
-            return under("json_path:", _nothing_at(self.json_path, reason, "the answer is JSON"))
-        return under("json_path:", all_of([_at(path, wanted, data) for path, wanted in self.json_path.items()]))
+        data = answer_as_json(evidence)
+        return prefixed("json_path:", _judge_paths(self.json_path, data, _not_json(evidence)))
 
 
 class State(Check):
@@ -216,58 +249,56 @@ class State(Check):
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         reported = (turn.state for turn in reversed(evidence.transcript.turns) if turn.state is not None)
-        if (state := next(reported, None)) is None:
-            found = "found none. The agent reports it with aes.Response(answer, state=…)"
-            reason = f"expected a state with {', '.join(self.state)}, {found}"
-            return under("state:", _nothing_at(self.state, reason, "the agent reports one"))
-        return under("state:", all_of([_at(path, wanted, state) for path, wanted in self.state.items()]))
+        found = "found none. The agent reports it with aes.Response(answer, state=…)"
+        if_missing = failed("the agent reports one", f"expected a state with {', '.join(self.state)}, {found}")
+        return prefixed("state:", _judge_paths(self.state, next(reported, MISSING), if_missing))
 
 
-def _at(path: str, wanted: Any, data: Any) -> Verdict:
-    """A path with many values is compared with a list as a whole, and with anything else one by one."""
+def _judge_paths(paths: dict[str, Any], data: Any, if_missing: Verdict) -> Verdict:
+    """Judge each path. With no data each is an item too, so that data which appears but is wrong is no new failure."""
+    if data is MISSING:
+        wrong = [each for path, wanted in paths.items() for each in differences(wanted, MISSING, path)]
+        return with_items(if_missing, *(Item(each.item) for each in wrong))
+    return all_of([_judge_path(path, wanted, data) for path, wanted in paths.items()])
+
+
+def _judge_path(path: str, wanted: Any, data: Any) -> Verdict:
+    """Judge one path. Its many values are compared with a list as a whole, and with anything else one by one."""
     found = jsonpath.find(path, data)
     if not isinstance(wanted, list) or jsonpath.names_one_value(path):
         wrong = [each for value in found or [MISSING] for each in differences(wanted, value, path)]
-    elif len(found) == 1 and wanted and fits(wanted, found[0]):
-        wrong = []
     else:
-        wrong = list(differences(wanted, found, path))
-    shown = "missing"
-    if found:
-        shown = quote(found[0] if len(found) == 1 else found)
+        is_the_only_match = len(found) == 1 and wanted and fits(wanted, found[0])
+        wrong = [] if is_the_only_match else list(differences(wanted, found, path))
+    shown = quote(found[0] if len(found) == 1 else found)
     reason = wrong[0].reason if wrong else f"found {path} to {described(wanted)}"
-    return Verdict(not wrong, reason=reason, evidence=f"{path} is {shown}", items=[Item(each.item) for each in wrong])
+    evidence = f"{path} is {shown if found else 'missing'}"
+    return Verdict(not wrong, reason=reason, evidence=evidence, items=[Item(each.item) for each in wrong])
 
 
-def _nothing_at(paths: dict[str, Any], reason: str, lacking: str) -> Verdict:
-    """Each path is listed too, so that data which appears but is still wrong is no new failure."""
-    wrong = [each for path, wanted in paths.items() for each in differences(wanted, MISSING, path)]
-    return Verdict(False, reason=reason, items=[Item(lacking), *(Item(each.item) for each in wrong)])
-
-
-def _schema(written: Any, info: ValidationInfo) -> Any:
+def _read_schema(written: Any, info: ValidationInfo) -> Any:
     if not isinstance(name := typed(written), str):
         return name
     settings = (info.context or {}).get("settings")
     try:
-        document = Document((settings.root if settings else Path()) / name)
+        source = SourceFile((settings.root if settings else Path()) / name)
     except AesError as error:
         raise ValueError(f"cannot read the schema {name}: {error}") from None
-    if document.problems:
-        raise ValueError(f"cannot read the schema {name}: {document.problems[0]}")
-    if len(document.values) != 1:
-        raise ValueError(f"{name} holds {len(document.values)} schemas. Keep one in it")
-    return typed(document.values[0])
+    if source.diagnostics:
+        raise ValueError(f"cannot read the schema {name}: {source.diagnostics[0]}")
+    if len(source.values) != 1:
+        raise ValueError(f"{name} holds {len(source.values)} schemas. Keep one in it")
+    return typed(source.values[0])
 
 
-def _checkable(schema: dict[str, Any]) -> dict[str, Any]:
+def _checked_schema(schema: dict[str, Any]) -> dict[str, Any]:
     from jsonschema import SchemaError
     from referencing.exceptions import Unresolvable
 
     try:
         validator = _validator(schema)
         validator.check_schema(schema)
-        _walk(schema, validator.VALIDATORS.keys())
+        _check_refs_and_keywords(schema, validator.VALIDATORS.keys())
     except SchemaError as error:
         raise ValueError(f"this is not a JSON Schema: at {error.json_path}, {clip(error.message)}") from None
     except Unresolvable as error:
@@ -279,7 +310,7 @@ def _checkable(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def _walk(schema: dict[str, Any], keywords: Collection[str]) -> None:
+def _check_refs_and_keywords(schema: dict[str, Any], keywords: Collection[str]) -> None:
     """Follow every reference, and refuse a misspelled keyword, which a validator would pass over."""
     from referencing import Registry, Resource
     from referencing.jsonschema import DRAFT202012
@@ -306,33 +337,17 @@ def _validator(schema: Any) -> Any:
     return kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
 
 
-class Violation(NamedTuple):
-    reason: str
-    rules: list[str]
-    """The schema's rules that are broken there, in words that do not depend on the value."""
-
-
-def violations(schema: Any, value: Any) -> Iterator[Violation]:
-    """Where and how a value breaks a JSON Schema."""
+def violations(schema: Any, value: Any) -> Iterator[tuple[str, list[str]]]:
+    """Yield each way in which a value breaks a JSON Schema: a reason, and the broken rules as items' words."""
     from jsonschema.exceptions import best_match
 
-    for path, number in _not_finite(value, "$"):
-        yield Violation(f"at {path}, {number} is not a number that JSON has", [f"{path} is finite"])
+    for place, part in walk(value):
+        if isinstance(part, float) and not math.isfinite(part):  # A validator finds NaN within any bounds.
+            path = "$" + "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place)
+            yield f"at {path}, {part} is not a number that JSON has", [f"{path} is finite"]
     for error in _validator(schema).iter_errors(value):
         closest = best_match([error])
-        yield Violation(f"at {closest.json_path}, {clip(closest.message)}", list(_broken_rules(error)))
-
-
-def _not_finite(value: Any, path: str) -> Iterator[tuple[str, float]]:
-    """A validator takes NaN for a number, and finds it within any bounds."""
-    if isinstance(value, float) and not math.isfinite(value):
-        yield path, value
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield from _not_finite(item, f"{path}.{key}")
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from _not_finite(item, f"{path}[{index}]")
+        yield f"at {closest.json_path}, {clip(closest.message)}", list(_broken_rules(error))
 
 
 def _broken_rules(error: Any) -> Iterator[str]:
@@ -352,11 +367,11 @@ class JsonSchema(Check):
     warning. A `$ref` must point inside the schema: nothing is fetched. NaN and infinity fit no schema.
     """
 
-    json_schema: Annotated[dict[str, Any], BeforeValidator(_schema), AfterValidator(_checkable)]
+    json_schema: Annotated[dict[str, Any], BeforeValidator(_read_schema), AfterValidator(_checked_schema)]
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         if (data := answer_as_json(evidence)) is MISSING:
-            return under("json_schema:", not_json(evidence))
+            return prefixed("json_schema:", _not_json(evidence))
         known = _validator(self.json_schema).format_checker.checkers
         for name in re.findall(r'"format":"([^"]+)"', dumps(self.json_schema)):
             if name not in known:
@@ -364,50 +379,9 @@ class JsonSchema(Check):
         wrong = list(violations(self.json_schema, data))
         if not wrong:
             return Verdict(True, reason="the answer fits the schema")
-        found = "; ".join(violation.reason for violation in wrong[:_MOST_VIOLATIONS_TOLD])
+        found = "; ".join(reason for reason, _ in wrong[:_MOST_VIOLATIONS_TOLD])
         if len(wrong) > _MOST_VIOLATIONS_TOLD:
             found += f"; and {len(wrong) - _MOST_VIOLATIONS_TOLD} more"
-        items = [Item(f"json_schema: {rule}") for violation in wrong for rule in violation.rules]
+        items = [Item(f"json_schema: {rule}") for _, rules in wrong for rule in rules]
         reason = f"expected JSON that fits the schema, found that {found}"
         return Verdict(False, reason=reason, evidence=found, items=items)
-
-
-def _expected(value: Any) -> Any:
-    if value is None:
-        raise ValueError('this is empty. Give the answer, or "" for an empty one')
-    return sound(typed(value)) if isinstance(value, dict | list | tuple) else str(as_text(value))
-
-
-Expected = Annotated[Any, AfterValidator(_expected)]
-"""Text, or a mapping or list to compare as JSON."""
-
-
-class Equals(Check):
-    """The answer is this text, outer white space aside. A mapping or a list is compared with the answer as JSON."""
-
-    asks_for_text = True
-    equals: Expected
-    case_sensitive: bool = True
-
-    @property
-    def survives_redaction(self) -> bool:  # type: ignore[override]
-        return isinstance(self.equals, str)  # JSON may hold a condition, which a placeholder could meet.
-
-    def evaluate(self, evidence: Evidence) -> Verdict:
-        if not isinstance(self.equals, str):
-            return under("equals:", self._as_data(evidence))
-        wanted = self.equals.strip()
-        found = evidence.output.strip()
-        if self._normal(wanted) == self._normal(found):
-            return Verdict(True, reason=f"the answer is {quote(wanted)}")
-        return Verdict(False, reason=f"expected {quote(wanted)}, found {quote(found)}")
-
-    def _as_data(self, evidence: Evidence) -> Verdict:
-        if (data := answer_as_json(evidence)) is MISSING:
-            return not_json(evidence)
-        if wrong := list(differences(self.equals, data, "$")):
-            return Verdict(False, reason=wrong[0].reason, items=[Item(each.item) for each in wrong])
-        return Verdict(True, reason=f"the answer is {quote(self.equals)}")
-
-    def _normal(self, text: str) -> str:
-        return normalised(text, case_sensitive=self.case_sensitive).strip()

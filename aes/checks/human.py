@@ -1,4 +1,7 @@
-"""A check that a person decides, in `aes review`."""
+"""People's verdicts: the `human` check, the labels file that stores them, and examples to measure a judge by.
+
+The labels file has one label on each line, and is made to be committed.
+"""
 
 import functools
 import json
@@ -25,7 +28,7 @@ from aes.settings import Settings
 ANY_QUESTION = "Is the answer acceptable?"
 
 
-def _asked(value: Any) -> Any:
+def _as_question(value: Any) -> Any:
     word = str(value).strip().lower()
     if word in ("false", "no", "off"):
         raise ValueError("write the question for the reviewer, or remove the check")
@@ -40,7 +43,7 @@ class Human(Check):
 
     layer = Layer.JUDGED
     survives_redaction = True  # The label was given to the redacted text.
-    human: Annotated[Prose, BeforeValidator(_asked)]
+    human: Annotated[Prose, BeforeValidator(_as_question)]
     rubric: Prose | None = None
     dimensions: Dimensions = Field(default_factory=list)
 
@@ -80,7 +83,7 @@ class Label(Struct, frozen=True, kw_only=True):
 
 
 def subject(key: Key, question: str, turns: Sequence[Turn]) -> Subject:
-    """Tools' results are left out: they may hold a clock or an id that changes in every replay."""
+    """Identify what a label is about. Tools' results are left out: they may hold a time or an id that changes."""
     said = [[turn.input, turn.output, [[call.name, call.arguments] for call in turn.digested_calls]] for turn in turns]
     return *key, question, digest(dumps(said), 24)
 
@@ -96,7 +99,7 @@ def as_labelled(turns: Sequence[Turn], redactor: Redactor) -> tuple[Turn, ...]:
 
 
 def label_for(about: Subject, labels: Mapping[Subject, Label], redactor: Redactor) -> Label | None:
-    """A label that was given before a value was hidden still counts. `redactor` is the one that made the subject."""
+    """Find the label for a subject, even one given before a value was hidden. `redactor` made the subject."""
     if about in labels:
         return labels[about]
     redacted = (
@@ -112,7 +115,7 @@ def labels_path(settings: Settings) -> Path:
 
 
 def read_labels(path: Path) -> Mapping[Subject, Label]:
-    """Empty where there is no file. Raises `AesError` for one that is damaged or newer than this aes."""
+    """Read the labels file, if there is one. Raises `AesError` for one that is damaged or newer than this aes."""
     if not path.exists():
         return {}
     state = path.stat()
@@ -138,12 +141,12 @@ def parse_labels(text: str, file: str) -> dict[Subject, Label]:
 
 
 def _by_subject(labels: Iterable[Label]) -> dict[Subject, Label]:
-    """A merge can keep two people's labels for one answer. The failure then stands."""
+    """Index labels by subject. Where a merge kept two people's labels for one answer, the failure stands."""
     return {label.subject: label for label in sorted(labels, key=lambda label: not label.passed)}
 
 
 def stricter_label(ours: Label | None, theirs: Label | None) -> Label | None:
-    """A label that one side changed and the other deleted is kept: it is a person's work."""
+    """Choose between two sides of a merge. One that a side changed and the other deleted is kept."""
     if ours is None or theirs is None:
         return ours or theirs
     return theirs if ours.passed and not theirs.passed else ours
@@ -156,20 +159,20 @@ def labels_text(labels: Iterable[Label]) -> str:
 
 
 def add_label(path: Path, label: Label) -> None:
-    """Labels of earlier answers stay: an answer may come back, and they serve calibration."""
+    """Write a label to the file. Those of earlier answers stay: an answer may return, and they serve calibration."""
     write_text(path, labels_text({**read_labels(path), label.subject: label}.values()))
 
 
-_NAMES = {
+_COLUMN_NAMES = {
     "input": ("input", "instruction", "prompt"),
     "output": ("output", "answer", "response"),
     "label": ("label", "passed"),
 }
-_LABELS = {
+_LABEL_SPELLINGS = {
     **dict.fromkeys(("true", "yes", "pass", "passed", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "fail", "failed", "0", "0.0"), False),
 }
-_MOST_PROBLEMS = 10
+_MOST_MISTAKES = 10
 
 
 class Example(Struct, frozen=True):
@@ -182,27 +185,26 @@ class Example(Struct, frozen=True):
 
 def from_labels(settings: Settings) -> list[Example]:
     path = labels_path(settings)
-    labels = read_labels(path).values()
-    if not labels:
+    if not (labels := read_labels(path).values()):
         raise AesError(f"{shown(path)} has no labels. Make some with `aes review`, or name a JSONL file.")
     return [Example(f"{label.suite}/{label.id}", label.turns, label.passed, label.question) for label in labels]
 
 
 def from_file(path: Path) -> list[Example]:
-    """One object on each line, with an input, an output and a label. Raises `InvalidInput`."""
+    """Read examples from a JSONL file, each with an input, an output and a label. Raises `InvalidInput`."""
     examples = []
-    problems = []
+    diagnostics = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         try:
             if line.strip():
                 examples.append(_example(json.loads(line), number))
         except (json.JSONDecodeError, RecursionError):
-            problems.append(Diagnostic("the line is not JSON. Put one object on each line.", shown(path), number))
+            diagnostics.append(Diagnostic("the line is not JSON. Put one object on each line.", shown(path), number))
         except ValueError as error:
-            problems.append(Diagnostic(str(error), shown(path), number))
-    if problems or not examples:
+            diagnostics.append(Diagnostic(str(error), shown(path), number))
+    if diagnostics or not examples:
         empty = Diagnostic("the file has no rows. Add lines with input, output and label.", shown(path))
-        raise InvalidInput(problems[:_MOST_PROBLEMS] or [empty])
+        raise InvalidInput(diagnostics[:_MOST_MISTAKES] or [empty])
     return examples
 
 
@@ -210,10 +212,10 @@ def _example(row: Any, line: int) -> Example:
     if not isinstance(row, dict):
         raise ValueError("expected an object with input, output and label. Put one on each line.")
     row = {key.strip().lower(): value for key, value in row.items() if value is not None}
-    found = {field: next((row[name] for name in names if name in row), None) for field, names in _NAMES.items()}
+    found = {field: next((row[name] for name in names if name in row), None) for field, names in _COLUMN_NAMES.items()}
     if missing := [field for field, value in found.items() if value is None]:
         raise ValueError(f'"{missing[0]}" is missing. Add it.')
-    passed = _LABELS.get(str(found["label"]).strip().lower())
+    passed = _LABEL_SPELLINGS.get(str(found["label"]).strip().lower())
     if passed is None:
         raise ValueError(f"expected true or false for the label, found {quote(found['label'], 60)}.")
     question = as_text(row.get("question", "")).strip() or None

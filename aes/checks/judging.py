@@ -63,8 +63,8 @@ class Judging(Struct):
         mode = evidence.settings.mode
         if mode in _LAYERS and planned.check.layer not in _LAYERS[mode]:
             return Undecided(Status.SKIPPED, f"not run in --mode {mode}")
-        if planned.placeholder:
-            evidence.tape.warn(planned.unfilled_warning())
+        if planned.unfilled:
+            evidence.tape.warn(planned.unfilled)
         had_missed = evidence.tape.has(ProblemKind.JUDGE_MISS)
         try:
             outcome = planned.check.evaluate(evidence)

@@ -1,16 +1,18 @@
-"""What the checks that ask a model have in common."""
+"""The checks that a model decides: `rubric`, `questions`, `reference` and `pairwise`.
+
+All ask through `ModelCheck.ask`. What they say to the model is in `prompts`.
+"""
 
 import asyncio
-import dataclasses
 import re
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Iterator, Sequence
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from aes.capture.tape import Tape
-from aes.checks.check import Check, Evidence, Layer, Outcome, Undecided, as_item, spelled
+from aes.checks.check import Check, Evidence, Layer, Outcome, Undecided, as_item, spelled, with_items
 from aes.checks.prompts import (
     VERSION,
     WORDINGS,
@@ -26,18 +28,17 @@ from aes.checks.prompts import (
 )
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
-from aes.core.fields import Form, Many, Word, listed
+from aes.core.fields import Form, Many, Word, listed, short_for
 from aes.core.text import quote
 from aes.core.verdict import Item, Status, Verdict
 from aes.llm import Answer
 from aes.settings import Settings
 
-T = TypeVar("T")
 _IMAGES_PIN = "judge images"
 
 
-class Asking(Check):
-    """The judge always sees the messages so far. `show` adds the agent's steps, or the case's context."""
+class ModelCheck(Check):
+    """A check that a model decides. The model sees the messages so far, and what `show` adds to them."""
 
     layer = Layer.JUDGED
     model: Word | None = None
@@ -50,60 +51,55 @@ class Asking(Check):
         return {key: value for key, value in super().identity().items() if key != "model"}
 
     async def ask(self, evidence: Evidence, system: str, form: type[Answer], *parts: Part) -> Answer:
-        """Show the conversation up to its last answer, and then these parts."""
+        """Ask the model, showing it the conversation up to its last answer, and then these parts."""
         context = evidence.case.context if "context" in self.show else None
         before = lead_up(evidence.transcript.turns, steps="transcript" in self.show, context=context)
         message = {"role": "user", "content": _content([*before, *parts], evidence.tape)}
         return await evidence.models.ask(self._model(evidence), system, [message], form)
 
     def _model(self, evidence: Evidence) -> str:
-        """What was recorded with --judge-model replays without it, unless the settings name another model."""
-        settings = evidence.settings
-        tape = evidence.tape
-        name: str = settings.pick("judge_model", self.model)
+        """Choose the model. One recorded with --judge-model replays without it, unless the settings name another."""
+        name: str = evidence.settings.pick("judge_model", self.model)
         pin = f"judge {self.model or 'default'}"
-        if ":" not in name and name not in settings.models:
-            return tape.choice(pin, name)
-        tape.record_choice(pin, name)
+        if ":" not in name and name not in evidence.settings.models:
+            return evidence.tape.choice(pin, name)
+        evidence.tape.record_choice(pin, name)
         return name
 
 
 def _content(parts: list[Part], tape: Tape) -> str | list[dict[str, Any]]:
-    """A take without the pin showed its judge images as text, and replays so."""
-    if tape.replays(Channel.JUDGE) and _IMAGES_PIN not in tape.recorded.recorded_choices:
-        return delimited(parts)
+    """Build the message's content. A take without the pin showed its judge images as text, and replays so."""
     texts, images = take_out_images(parts)
-    if not images:
+    if not images or (tape.replays(Channel.JUDGE) and _IMAGES_PIN not in tape.recorded.recorded_choices):
         return delimited(parts)
     tape.record_choice(_IMAGES_PIN, "attached")
     return with_images(delimited(texts), images)
 
 
-def wording(evidence: Evidence) -> Wording:
+def _wording(evidence: Evidence) -> Wording:
     version = evidence.tape.choice("judge prompts", VERSION)
     if version not in WORDINGS:
         raise AesError(f"the recording was judged with version {version} of aes's prompts. Upgrade aes.")
     return WORDINGS[version]
 
 
-async def together(requests: Iterable[Awaitable[T]]) -> list[T]:
-    """Every request ends before an error is raised, so that what was paid for is kept."""
-    answers = []
-    for answer in await asyncio.gather(*requests, return_exceptions=True):
+async def _gather_all(requests: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Gather the answers. An error is raised only once every request has ended, so that what was paid for is kept."""
+    answers = await asyncio.gather(*requests, return_exceptions=True)
+    for answer in answers:
         if isinstance(answer, BaseException):
             raise answer
-        answers.append(answer)
     return answers
 
 
-def _said(text: str) -> str:
+def _stripped(text: str) -> str:
     if not text.strip():
         raise ValueError("there is only white space here. Write it out, or remove it")
     return text.strip()
 
 
-def _described(value: Any) -> Any:
-    """`accuracy: no invented facts` is a mapping to YAML, and one dimension to its author."""
+def _as_dimensions(value: Any) -> Any:
+    """Read `accuracy: no invented facts`, which is a mapping to YAML, as the one dimension that its author meant."""
     dimensions = []
     for entry in listed(value):
         if isinstance(entry, dict):
@@ -113,12 +109,12 @@ def _described(value: Any) -> Any:
     return dimensions
 
 
-Prose = Annotated[Word, AfterValidator(_said)]
-Dimensions = Annotated[Many[Prose], BeforeValidator(_described)]
+Prose = Annotated[Word, AfterValidator(_stripped)]
+Dimensions = Annotated[Many[Prose], BeforeValidator(_as_dimensions)]
 Threshold = Annotated[float, Field(gt=0, le=1)]
 
 
-class Rubric(Asking):
+class Rubric(ModelCheck):
     """A model scores the answer against this text, from 0 to 1, and the score reaches `threshold`.
 
     Each of the `dimensions` is a request of its own, and the score is their mean. `judge: llm` may be left out.
@@ -130,25 +126,25 @@ class Rubric(Asking):
     threshold: Threshold = 0.7
 
     async def evaluate(self, evidence: Evidence) -> Verdict:
-        system = wording(evidence).rubric
+        system = _wording(evidence).rubric
         parts = [("answer", evidence.output), ("rubric", self.rubric)]
         if not self.dimensions:
-            marked = await self.ask(evidence, system, Score, *parts)
-            return scored(marked.score, self.threshold, marked.reason)
-        marks = await together(self.ask(evidence, system, Score, *parts, ("dimension", d)) for d in self.dimensions)
-        by_dimension = list(zip(self.dimensions, marks, strict=True))
-        reasons = (f"{name.partition(':')[0]} {mark.score:g}: {mark.reason}" for name, mark in by_dimension)
-        verdict = scored(sum(mark.score for mark in marks) / len(marks), self.threshold, " ".join(reasons))
-        if verdict.passed:
-            return verdict
-        low = [name for name, mark in by_dimension if mark.score < self.threshold]
-        return dataclasses.replace(verdict, items=[Item(f"{self.words()}: {name}") for name in low])
+            reply = await self.ask(evidence, system, Score, *parts)
+            return _scored(reply.score, self.threshold, reply.reason)
+        replies = await _gather_all(
+            self.ask(evidence, system, Score, *parts, ("dimension", d)) for d in self.dimensions
+        )
+        by_dimension = list(zip(self.dimensions, replies, strict=True))
+        reasons = (f"{name.partition(':')[0]} {reply.score:g}: {reply.reason}" for name, reply in by_dimension)
+        verdict = _scored(sum(reply.score for reply in replies) / len(replies), self.threshold, " ".join(reasons))
+        low = [Item(f"{self.words()}: {name}") for name, reply in by_dimension if reply.score < self.threshold]
+        return verdict if verdict.passed else with_items(verdict, *low)
 
     def words(self) -> str:
         return f"llm {spelled(self.rubric)}, threshold {self.threshold:g}"
 
 
-def scored(score: float, threshold: float, reason: str) -> Verdict:
+def _scored(score: float, threshold: float, reason: str) -> Verdict:
     if score >= threshold - 1e-9:
         return Verdict(True, score, f"scored {score:.3g}. {reason}")
     return Verdict(False, score, f"expected a score of {threshold:g} or more, found {score:.3g}. {reason}")
@@ -166,7 +162,7 @@ _INNER = re.compile(
 _STEPS = re.compile(r"(?i)\b(call(s|ed)?|use[sd]?|invoke[sd]?|ran|runs?)\b.*\btools?\b|\btool (call|result)")
 
 
-class Question(Asking):
+class Question(ModelCheck):
     """One question of a list, with the list's options."""
 
     question: str
@@ -182,7 +178,7 @@ class Question(Asking):
 
     async def evaluate(self, evidence: Evidence) -> Outcome:
         parts = ("answer", evidence.output), ("question", self.question)
-        reply = await self.ask(evidence, wording(evidence).question, YesNo, *parts)
+        reply = await self.ask(evidence, _wording(evidence).question, YesNo, *parts)
         if reply.answer == "yes":
             return Verdict(True, reason=f"{self.heading}Yes. {reply.reason}")
         if reply.answer == "unknown" and not self.always_applies:
@@ -210,18 +206,14 @@ class QuestionForm(Form):
     always_applies: bool = True
 
 
-def _entry(value: Any) -> Any:
-    return value if isinstance(value, dict | QuestionForm) else {"question": value}
-
-
-class Questions(Asking):
+class Questions(ModelCheck):
     """A model answers yes to each question. Each is a request and a verdict of its own, and is text or a mapping.
 
     With `require_all: false` the list has one verdict, which passes when the share of yes reaches `threshold`. A
     question with `always_applies: false` is left out of the score when it is unknown.
     """
 
-    questions: Annotated[Many[Annotated[QuestionForm, BeforeValidator(_entry)]], Field(min_length=1)]
+    questions: Annotated[Many[Annotated[QuestionForm, short_for("question")]], Field(min_length=1)]
     require_all: bool = True
     threshold: Threshold = 0.5
 
@@ -230,22 +222,21 @@ class Questions(Asking):
         texts = Counter(" ".join(entry.question.casefold().split()).rstrip("?. ") for entry in self.questions)
         ids = Counter(entry.id for entry in self.questions if entry.id)
         for what, counted in (("question", texts), ("question id", ids)):
-            for doubled, times in counted.most_common(1):
-                if times > 1:
-                    raise ValueError(f"the {what} {quote(doubled)} is in the list twice. Remove or change one")
+            if doubled := [text for text, times in counted.most_common() if times > 1]:
+                raise ValueError(f"the {what} {quote(doubled[0])} is in the list twice. Remove or change one")
         return self
 
     def parts(self) -> Sequence[Check]:
-        return self._each() if self.require_all else (self,)
+        return self._questions() if self.require_all else (self,)
 
     def models(self, settings: Settings) -> Iterable[str]:
-        return [name for question in self._each() for name in question.models(settings)]
+        return [name for question in self._questions() for name in question.models(settings)]
 
     def warnings(self) -> Iterable[str]:
-        return [warning for question in self._each() for warning in question.warnings()]
+        return [warning for question in self._questions() for warning in question.warnings()]
 
     async def evaluate(self, evidence: Evidence) -> Outcome:
-        outcomes = await together(question.evaluate(evidence) for question in self._each())
+        outcomes = await _gather_all(question.evaluate(evidence) for question in self._questions())
         said = " ".join(outcome.reason for outcome in outcomes)
         answers = [outcome.passed for outcome in outcomes if isinstance(outcome, Verdict)]
         if not answers:
@@ -259,12 +250,12 @@ class Questions(Asking):
         items = [item for outcome in outcomes if isinstance(outcome, Verdict) for item in outcome.items]
         return Verdict(passed, yes / len(answers), reason, items=items)
 
-    def _each(self) -> list[Question]:
-        shared = {name: getattr(self, name) for name in Asking.model_fields}
+    def _questions(self) -> list[Question]:
+        shared = {name: getattr(self, name) for name in ModelCheck.model_fields}
         return [Question(**shared | entry.model_dump(exclude_none=True)) for entry in self.questions]
 
 
-class Reference(Asking):
+class Reference(ModelCheck):
     """A model scores the answer's agreement with this text, from 0 to 1, and the score reaches `threshold`."""
 
     reference: Prose
@@ -272,11 +263,11 @@ class Reference(Asking):
 
     async def evaluate(self, evidence: Evidence) -> Verdict:
         parts = ("answer", evidence.output), ("reference", self.reference)
-        marked = await self.ask(evidence, wording(evidence).reference, Score, *parts)
-        return scored(marked.score, self.threshold, marked.reason)
+        reply = await self.ask(evidence, _wording(evidence).reference, Score, *parts)
+        return _scored(reply.score, self.threshold, reply.reason)
 
 
-class Pairwise(Asking):
+class Pairwise(ModelCheck):
     """A model finds the answer better than this text, by the `criteria`.
 
     It is asked in both orders, since models favour a position. Orders that disagree are a tie, which scores 0.5. A
@@ -289,8 +280,8 @@ class Pairwise(Asking):
 
     async def evaluate(self, evidence: Evidence) -> Verdict:
         criteria = [("criteria", "\n".join(self.criteria))] if self.criteria else []
-        first, second = await together(
-            self.ask(evidence, wording(evidence).pairwise, Preference, ("answer_a", a), ("answer_b", b), *criteria)
+        first, second = await _gather_all(
+            self.ask(evidence, _wording(evidence).pairwise, Preference, ("answer_a", a), ("answer_b", b), *criteria)
             for a, b in ((evidence.output, self.pairwise), (self.pairwise, evidence.output))
         )
         said = f"With the agent's answer as A: {first.reason}"
@@ -300,6 +291,4 @@ class Pairwise(Asking):
         if (first.winner, second.winner) == ("b", "a"):
             return Verdict(False, 0.0, f"{expected} that it lost in both orders. {said}")
         tie = "a tie" if first.winner == second.winner == "tie" else "a tie, as the two orders disagree"
-        if self.allow_tie:
-            return Verdict(True, 0.5, f"{tie}. {said}")
-        return Verdict(False, 0.5, f"{expected} {tie}. {said}")
+        return Verdict(self.allow_tie, 0.5, f"{tie}. {said}" if self.allow_tie else f"{expected} {tie}. {said}")

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from aes.checks.check import Check, Evidence, range_of
 from aes.checks.text import compiled, subject_of, without_thinking
-from aes.core.fields import Form, Pattern
+from aes.core.fields import Count, Form, Pattern
 from aes.core.text import clip, count, quote
 from aes.core.verdict import Item, Verdict
 
@@ -58,7 +58,7 @@ class NumbersForm(Form):
     pattern: Pattern = _ANY_NUMBER
     min: Finite | None = None
     max: Finite | None = None
-    at_least: Annotated[int, Field(ge=0)] = 0
+    at_least: Count = 0
 
     @model_validator(mode="after")
     def _can_pass_and_fail(self) -> Self:
@@ -74,7 +74,7 @@ class NumbersForm(Form):
         return (self.min is None or number >= self.min) and (self.max is None or number <= self.max)
 
 
-class _Found(NamedTuple):
+class _Number(NamedTuple):
     match: re.Match[str]
     readings: tuple[float, ...]
     """Empty for a match without digits. Two for a number whose minus the pattern leaves out, as in "-20% off"."""
@@ -114,8 +114,8 @@ class Numbers(Check):
         if unread:
             items.append(Item(f"{heading}: a match without digits is unknown"))
         said = without_thinking(text, form.pattern)
-        told = len(found) if said == text else len(list(_numbers(pattern, said)))
-        if told < form.at_least:
+        stated = len(found) if said == text else len(list(_numbers(pattern, said)))
+        if stated < form.at_least:
             items.append(Item(f"{heading}: at_least {form.at_least}"))
 
         if outside:
@@ -127,18 +127,18 @@ class Numbers(Check):
             return Verdict(None, reason=reason, items=items)
         if items:
             expected = f"expected {count(form.at_least, 'number')} or more by /{form.pattern}/"
-            return Verdict(False, reason=f"{expected}, found {told} in {quote(evidence.output)}", items=items)
+            return Verdict(False, reason=f"{expected}, found {stated} in {quote(evidence.output)}", items=items)
         listed = clip(", ".join(f"{each.readings[0]:.15g}" for each in found))
         return Verdict(True, reason=f"found {listed}: {wanted}" if found else f"found no match for /{form.pattern}/")
 
 
 def _with_groups_joined(text: str) -> str:
-    """In the normal form, the no-break space of "1 200" would be a plain one, between two numbers."""
+    """Join the digit groups of "1 200", whose no-break space the normal form would turn into a plain one."""
     text = _SPACED_MONEY.sub(lambda amount: re.sub(r"(?<=\d) (?=\d)", "'", amount[0]), text)
     return _SPACE_IN_A_NUMBER.sub("'", text)
 
 
-def _numbers(pattern: re.Pattern[str], text: str) -> Iterator[_Found]:
+def _numbers(pattern: re.Pattern[str], text: str) -> Iterator[_Number]:
     """What the pattern's groups catch, each read whole: `(\\d+)%` finds 12.5 in "12.5%", and not 5."""
     written = list(_NUMBER.finditer(text))
     ends = [number.end() for number in written]
@@ -152,11 +152,11 @@ def _numbers(pattern: re.Pattern[str], text: str) -> Iterator[_Found]:
             if number.start() < end
         ]
         if match[0] and not caught:
-            yield _Found(match, ())
+            yield _Number(match, ())
         for start, number in caught:
             if number.start() not in seen:
                 seen.add(number.start())
-                yield _Found(match, _readings(number, start, any_number=pattern.pattern == _ANY_NUMBER))
+                yield _Number(match, _readings(number, start, any_number=pattern.pattern == _ANY_NUMBER))
 
 
 def _readings(number: re.Match[str], caught_from: int, *, any_number: bool) -> tuple[float, ...]:
@@ -165,10 +165,8 @@ def _readings(number: re.Match[str], caught_from: int, *, any_number: bool) -> t
     if re.search(r"(?<!\w)[-−][$€£]?$", text[caught_from : number.start()]):
         return (-value,)
     minus = _MINUS.search(text, max(number.start() - 16, 0), number.start())
-    if not minus:
-        return (value,)
-    follows_a_number = text[max(minus.start() - 3, 0) : minus.start()].rstrip(" ")[-1:].isdigit()
-    if follows_a_number:  # A range, such as "$5 -$10".
+    is_range = minus and text[max(minus.start() - 3, 0) : minus.start()].rstrip(" ")[-1:].isdigit()  # "$5 -$10"
+    if not minus or is_range:
         return (value,)
     return (-value,) if any_number and minus[0][0] in "-−" else (value, -value)
 
@@ -176,10 +174,8 @@ def _readings(number: re.Match[str], caught_from: int, *, any_number: bool) -> t
 def _value(number: re.Match[str]) -> float:
     if number["exponent"]:
         return float(number[0])
-    digits = re.sub(r"[^\d.,]", "", number[0])
-    if number["commas"]:
-        digits = digits.replace(",", "")
-    elif number["other"] and ("," in digits or digits.count(".") > 1):
+    digits = re.sub(r"[^\d.]" if number["commas"] else r"[^\d.,]", "", number[0])
+    if number["other"] and ("," in digits or digits.count(".") > 1):
         digits = digits.replace(".", "")
     return float(f"{digits.replace(',', '.')}e{_power(number)}")  # 1.1 * 1000 is a little more than 1100.
 

@@ -3,19 +3,17 @@
 import functools
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 from msgspec import Struct, field
 from msgspec.structs import replace
-from pydantic import ValidationError
 
 from aes.checks.check import Check
 from aes.checks.registry import CHECKS, UNLISTED
 from aes.core.case import Case
 from aes.core.errors import suggestion
-from aes.core.fields import Form, Location, Lowered, Mistake, Text, Word, as_list, mistakes
+from aes.core.fields import Form, Location, Lowered, Mistake, Text, Word, as_list, validated
 from aes.core.imports import own
 from aes.core.text import digest, dumps
 from aes.core.verdict import Severity
@@ -45,34 +43,25 @@ class Planned(Struct):
     """Shown apart and never counted."""
     name: str = ""
     """Tells it from other checks in stored files. It holds a digest, so it is not for people to read."""
-    placeholder: str = ""
-    """A `{{name}}` in it, which no row of `examples` filled in."""
+    unfilled: str = ""
+    """A warning of a `{{name}}` in it that no row of `examples` filled in."""
 
     def __post_init__(self) -> None:
-        if self.name:
-            return
         identity = dumps(self.check.identity())
-        self.name = f"{self.judge}:{digest(identity, 6)}"
-        if "{{" in identity and (found := _PLACEHOLDER.search(identity)):
-            self.placeholder = found[0]
+        self.name = self.name or f"{self.judge}:{digest(identity, 6)}"
+        if found := _PLACEHOLDER.search(identity):
+            self.unfilled = (
+                f"{self.judge} takes {found[0]} as it is written, since no row of `examples` fills it in. "
+                "Add `examples` to the case, unless that text is meant."
+            )
 
     def name_at(self, turn: int | None, case: Case) -> str:
-        """Its name in a finding. A simulated user may take more or fewer turns each time, so there none is named."""
-        if turn is None or self.policy or case.simulate:
-            return self.name
-        return f"turn {turn} {self.name}"
+        """Return its name in a finding. That has no turn for a simulated user, whose turns vary in number."""
+        return self.name if turn is None or self.policy or case.simulate else f"turn {turn} {self.name}"
 
-    def warnings(self) -> Iterator[str]:
-        """What `aes validate` says of it."""
-        yield from self.check.warnings()
-        if self.placeholder:
-            yield self.unfilled_warning()
-
-    def unfilled_warning(self) -> str:
-        return (
-            f"{self.judge} takes {self.placeholder} as it is written, since no row of `examples` fills it in. "
-            "Add `examples` to the case, unless that text is meant."
-        )
+    def warnings(self) -> list[str]:
+        """List what `aes validate` says of it."""
+        return [*self.check.warnings(), *filter(None, [self.unfilled])]
 
 
 class Plan(Struct):
@@ -85,20 +74,16 @@ class Plan(Struct):
     """Placed within the case."""
     models: tuple[str, ...] = ()
     """Those that the checks and the simulated user ask."""
-    reads_spans: bool = False
 
     def __iter__(self) -> Iterator[Planned]:
         return itertools.chain(*self.by_turn.values(), self.every_turn, self.final)
 
+    @property
+    def reads_spans(self) -> bool:
+        return any(planned.judge == "spans" for planned in self)
+
     def after_turn(self, number: int) -> list[Planned]:
         return [*self.by_turn.get(number, ()), *self.every_turn]
-
-
-class _PlannedPolicies(Struct, frozen=True):
-    written: Any
-    """Held so that no other object can take its `id`."""
-    checks: list[Planned]
-    mistakes: list[Mistake]
 
 
 class Planner:
@@ -109,14 +94,13 @@ class Planner:
 
     def __init__(self, settings: Settings, judges: Mapping[str, Any] | None) -> None:
         self._settings = settings
-        self._asks_models = not settings.mode.startswith("dev")
         self._context = {"settings": settings, "judges": judges}
         self._kept: dict[int, tuple[Case, Plan]] = {}
         self._offered_to_keep = 0
         self.has_met_a_model = False
         """Whether any plan so far asks a judge's or a simulated user's model."""
         self.has_met_a_forbidden_tool = False
-        self._policies: dict[int, _PlannedPolicies] = {}
+        self._policies: dict[int, tuple[list[Planned], list[Mistake], Any]] = {}
 
     def keep(self, case: Case) -> Plan:
         """Plan a case that may soon be run. Of very many none is kept, since a plan is larger than its case."""
@@ -129,60 +113,9 @@ class Planner:
         return plan
 
     def plan(self, case: Case) -> Plan:
-        """The case's own checks, its policies and the project's."""
+        """Plan the case's own checks, its policies and the project's."""
         if kept := self._kept.pop(id(case), None):
             return kept[1]
-        plan = self._without_policies(case)
-        own_checks = list(plan) if plan.by_turn or plan.every_turn else plan.final
-        policies = self._project_policies
-        if case.policies is not None:
-            policies = policies + self._case_policies(case.policies, plan.mistakes)
-        plan.every_turn += policies
-        for planned in own_checks + policies:
-            if self._asks_models and (models := planned.check.models(self._settings)):
-                plan.models += tuple(models)
-            if planned.check.forbidden_tools():
-                self.has_met_a_forbidden_tool = True
-            if planned.judge == "spans":
-                plan.reads_spans = True
-            if planned.check.needs_workspace and case.workspace is None:
-                message = f'"{planned.judge}" looks at a workspace. Add `workspace` to the case.'
-                plan.mistakes.append((planned.place, message))
-            for name in planned.check.fixtures():
-                if name not in (known := self._settings.with_fixtures(case.fixtures).fixture_names):
-                    hint = suggestion(name, known) or "List it in `fixtures`."
-                    plan.mistakes.append((planned.place, f'the judge names "{name}", which is no fixture. {hint}'))
-        if not plan.mistakes and (problem := self._cannot_fail(case, plan, own_checks)):
-            plan.mistakes.append(((), f'case "{case.id}" {problem}'))
-        if plan.models:
-            self.has_met_a_model = True
-        return plan
-
-    def policies(self, written: Any) -> tuple[list[Planned], list[Mistake]]:
-        """A policy or a list of them, planned once for all the cases that share it."""
-        if id(written) not in self._policies:
-            checks: list[Planned] = []
-            found: list[Mistake] = []
-            for index, entry in enumerate(as_list(written)):
-                checks += self._policy(entry, ("policies", index), found)
-            id_by_entry = {planned.place[:2]: planned.policy.id for planned in checks if planned.policy}
-            for name, times in Counter(id_by_entry.values()).most_common():
-                if times > 1:
-                    found.append((("policies",), f'two policies have the id "{name}". Rename one.'))
-            self._policies[id(written)] = _PlannedPolicies(written, checks, found)
-        known = self._policies[id(written)]
-        return known.checks, known.mistakes
-
-    def checks(self, written: Any, place: Location, found: list[Mistake], *, in_goal: bool = False) -> list[Planned]:
-        """The checks of one `expect`, which is a mapping or a list of them. Its mistakes are added to `found`."""
-        if not isinstance(written, (list, tuple)):
-            return [] if written is None else self._group(written, place, found, in_goal=in_goal)
-        checks = []
-        for index, group in enumerate(written):
-            checks += self._group(group, (*place, index), found, in_goal=in_goal)
-        return checks
-
-    def _without_policies(self, case: Case) -> Plan:
         found: list[Mistake] = []
         plan = Plan(self.checks(case.expect, ("expect",), found), mistakes=found)
         for number, turn in enumerate(case.turns or (), 1):
@@ -193,24 +126,49 @@ class Planner:
             plan.final += self.checks(goal.expect, ("simulate", "goal", "expect"), found, in_goal=True)
             if not is_agent_file(self._settings.simulator_model):
                 plan.models = (self._settings.simulator_model,)
+        plan.every_turn += self._project_policies + self.policies(case.policies, found)
+        for planned in plan:
+            if not self._settings.mode.startswith("dev"):
+                plan.models += tuple(planned.check.models(self._settings))
+            self.has_met_a_forbidden_tool |= bool(planned.check.forbidden_tools())
+            if planned.check.needs_workspace and case.workspace is None:
+                found.append((planned.place, f'"{planned.judge}" looks at a workspace. Add `workspace` to the case.'))
+            for name in planned.check.fixtures():
+                if name not in (known := self._settings.with_fixtures(case.fixtures).fixture_names):
+                    hint = suggestion(name, known) or "List it in `fixtures`."
+                    found.append((planned.place, f'the judge names "{name}", which is no fixture. {hint}'))
+        if not found and (why := self._why_it_cannot_fail(case, plan)):
+            found.append(((), f'case "{case.id}" {why}'))
+        self.has_met_a_model |= bool(plan.models)
         return plan
+
+    def policies(self, written: Any, found: list[Mistake]) -> list[Planned]:
+        """Plan a policy or a list of them, and add their mistakes to `found`. Cases that share one share its plan."""
+        entries = [(index, entry) for index, some in enumerate(as_list(written)) for entry in as_list(some)]
+        by_id: dict[str, list[Planned]] = {}
+        for index, entry in entries:
+            place = ("policies", index)
+            if id(entry) not in self._policies:  # The entry is kept, so that no other object can take its `id`.
+                wrong: list[Mistake] = []
+                self._policies[id(entry)] = self._policy(entry, place, wrong), wrong, entry
+            checks, wrong, _ = self._policies[id(entry)]
+            found += [((*place, *at[2:]), message) for at, message in wrong]
+            if checks and checks[0].name in by_id:
+                found.append((place, f'two policies have the id "{entry["id"]}". Rename one.'))
+            elif checks:
+                by_id[checks[0].name] = checks
+        return list(itertools.chain(*by_id.values()))
+
+    def checks(self, written: Any, place: Location, found: list[Mistake], *, in_goal: bool = False) -> list[Planned]:
+        """Plan one `expect`, which is a mapping or a list of them, and add its mistakes to `found`."""
+        if not isinstance(written, (list, tuple)):
+            return [] if written is None else self._group(written, place, found, in_goal=in_goal)
+        groups = (self._group(group, (*place, index), found, in_goal=in_goal) for index, group in enumerate(written))
+        return list(itertools.chain(*groups))
 
     @functools.cached_property
     def _project_policies(self) -> list[Planned]:
-        return self.policies(self._settings.policies)[0]
-
-    def _case_policies(self, written: Any, found: list[Mistake]) -> list[Planned]:
-        planned = []
-        ids = set()
-        for index, policy in enumerate(as_list(written)):
-            checks, wrong = self.policies(policy)
-            planned += checks
-            found += [(("policies", index, *place[2:]), message) for place, message in wrong]
-            if isinstance(policy, dict) and isinstance(name := policy.get("id"), str):
-                if name in ids:
-                    found.append((("policies", index), f'two policies have the id "{name}". Rename one.'))
-                ids.add(name)
-        return planned
+        return self.policies(self._settings.policies, [])
 
     def _policy(self, entry: Any, place: Location, found: list[Mistake]) -> list[Planned]:
         if not isinstance(entry, dict):
@@ -223,15 +181,11 @@ class Planner:
         head = {key: value for key, value in entry.items() if key in PolicyForm.model_fields}
         group = {key: value for key, value in entry.items() if key not in head}
         checks = self._group(group, place, found, in_goal=False)
-        try:
-            policy = PolicyForm.model_validate(head)
-        except ValidationError as error:
-            found += mistakes(error, PolicyForm, place)
-            return []
-        return [replace(planned, policy=policy, name=f"policy {policy.id}") for planned in checks]
+        policy = validated(PolicyForm, head, found, place)
+        return [replace(planned, policy=policy, name=f"policy {policy.id}") for planned in checks] if policy else []
 
     def _group(self, group: Any, place: Location, found: list[Mistake], *, in_goal: bool) -> list[Planned]:
-        """One mapping: checks, with options that apply to each of them that takes it."""
+        """Plan the checks of one mapping. Each option in it applies to each of them that takes it."""
         if not isinstance(group, dict):
             found.append((place, f"expected checks such as `contains: {str(group)[:30]}`, found no key."))
             return []
@@ -241,14 +195,9 @@ class Planner:
         for name in names:
             kind, keys = _kind(name)
             own_keys = group if group.keys() <= keys else {k: v for k, v in group.items() if k in keys}
-            try:
-                check = kind.model_validate(own_keys, context=context)
-            except ValidationError as error:
-                found += mistakes(error, kind, place)
-                continue
-            at = (*place, name) if name in group else place
-            for part in check.parts():
-                planned.append(Planned(part, group["judge"] if name == "judge" else name, at))
+            if check := validated(kind, own_keys, found, place, context):
+                at = (*place, name) if name in group else place
+                planned += [Planned(part, group["judge"] if name == "judge" else name, at) for part in check.parts()]
         if not names and unused <= Check.model_fields.keys():
             found.append((place, "there is no check here. Add one, such as `contains`, or mend the indentation."))
         elif unused:
@@ -256,20 +205,16 @@ class Planner:
             found += [((*place, key), _unknown(str(key), known)) for key in group if key in unused - known]
         return planned
 
-    def _cannot_fail(self, case: Case, plan: Plan, own_checks: list[Planned]) -> str:
-        """Why nothing that the agent does could fail the case. Empty where something could."""
-        for planned in own_checks:
-            if planned.check.required or planned.check.critical:
-                return ""
-        if case.simulate and case.simulate.goal.must_meet:
+    def _why_it_cannot_fail(self, case: Case, plan: Plan) -> str:
+        """Say why nothing that the agent does could fail the case, or return "" where something could."""
+        own_checks = [planned.check for planned in plan if not planned.policy]
+        can_fail = (check.required or check.critical or (case.min_score and check.weight) for check in own_checks)
+        if any(can_fail) or (case.simulate and case.simulate.goal.must_meet):
             return ""
         if own_checks:
-            if case.min_score and any(planned.check.weight for planned in own_checks):
-                return ""
             return "can never fail. Make a check required, or give the case a `min_score` above 0."
-        fatal = self._settings.fail_severity
-        has_fatal_policy = any(planned.policy and planned.policy.severity.reaches(fatal) for planned in plan)
-        if case.expect == [] and has_fatal_policy:
+        fatal = (planned.policy and planned.policy.severity.reaches(self._settings.fail_severity) for planned in plan)
+        if case.expect == [] and any(fatal):
             return ""
         return "has no checks. Add `expect`, such as `expect: {contains: [hello]}`."
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pydantic import field_validator
 
 from aes import providers
-from aes.checks.check import Check, Evidence, Layer, hiding, unknown
+from aes.checks.check import Check, Evidence, Layer, blind_spot_for, unknown_behind
 from aes.core.exchange import Channel, Exchange
 from aes.core.text import clip, common_start, count, quote
 from aes.core.transcript import Hidden
@@ -55,7 +55,7 @@ class StablePrefix(Check):
         steps = _steps(evidence.tape.exchanges, evidence)
         found = _breaks(steps)
         recorded = _recorded_breaks(evidence)
-        doubt = _doubt(evidence)
+        doubt = _why_unknown(evidence)
         if not found and not recorded:
             return doubt or Verdict(True, reason=f"found {count(len(steps), 'continuing call')}, and no break")
         items = [Item(f"stable_prefix: no change in {section}") for section in recorded | found]
@@ -67,16 +67,17 @@ class StablePrefix(Check):
 
 
 def _recorded_breaks(evidence: Evidence) -> dict[str, str]:
-    """Calls that come from a take are fast, so a time that changed from one to the next may now stand still.
+    """Find the breaks in the recorded requests, by section.
 
-    That goes for the calls that `aes record` reuses too. The new take cannot show the change, so a pin names it.
+    Calls that come from a take are fast, so a time that changed from one to the next may now stand still. That goes for
+    the calls that `aes record` reuses too. The new take cannot show the change, so a recorded choice names it.
     """
     tape = evidence.tape
     is_replay = tape.replays(Channel.AGENT)
     if not is_replay and not any(exchange.channel is Channel.AGENT for exchange in tape.reused):
         return {}
     steps = _steps(tape.recorded.exchanges, evidence)
-    breaks = _breaks(steps if is_replay else [step for step in steps if step.broken and _is_of_a_time(step.broken)])
+    breaks = _breaks(steps if is_replay else [step for step in steps if step.broken and _is_changed_time(step.broken)])
     pin = f"stable_prefix {len(evidence.transcript.turns)}/{len(evidence.turns)}"
     pinned = tape.recorded.recorded_choices.get(pin, "").splitlines()
     if sections := pinned if is_replay else list(dict.fromkeys([*pinned, *breaks])):
@@ -84,22 +85,22 @@ def _recorded_breaks(evidence: Evidence) -> dict[str, str]:
     return {section: f"a time in {section} changes from call to call" for section in pinned} | breaks
 
 
-def _is_of_a_time(broken: PrefixBreak) -> bool:
+def _is_changed_time(broken: PrefixBreak) -> bool:
     return broken.new is not None and MOMENT.sub("", broken.old.text) == MOMENT.sub("", broken.new.text)
 
 
 def _steps(exchanges: Sequence[Exchange], evidence: Evidence) -> list[Step]:
-    """Those that end in a turn under judgement."""
+    """List the pairs of a call and the one that it continues, for the calls of the turns under judgement."""
     turns = evidence.transcript.turns
     first_turn = len(turns) - len(evidence.turns) + 1
     return [step for step in steps_among(exchanges, turns) if step.call.exchange.turn >= first_turn]
 
 
-def _doubt(evidence: Evidence) -> Verdict | None:
-    """Why finding no break is no pass. A call of this turn may continue one of any earlier turn."""
+def _why_unknown(evidence: Evidence) -> Verdict | None:
+    """Return an unknown verdict if aes missed a model call of any turn so far, since a later one may continue it."""
     turns = evidence.transcript.turns
-    if spot := hiding(turns, Hidden.MODEL_CALLS):
-        return unknown(_EXPECTED, spot)
+    if spot := blind_spot_for(turns, Hidden.MODEL_CALLS):
+        return unknown_behind(_EXPECTED, spot)
     requests = [each.request for each in evidence.tape.exchanges if each.channel is Channel.AGENT]
     asking = [request for request in requests if request.method == "POST" and providers.is_chat(request)]
     if unread := next((request for request in asking if providers.read_prompt(request) is None), None):
@@ -110,7 +111,7 @@ def _doubt(evidence: Evidence) -> Verdict | None:
 
 
 def _changed_part(broken: PrefixBreak) -> CachePart:
-    """Where something is put in ahead of the old part, that is the change."""
+    """Return the part to blame: the old one, or a new one that was put in ahead of it."""
     new = broken.new
     is_put_in = new is not None and new.section != broken.old.section and broken.old.section in (SYSTEM, HISTORY)
     return new if new and is_put_in and new.section != HISTORY else broken.old

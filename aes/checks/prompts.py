@@ -1,7 +1,7 @@
-"""What aes says to a judge model, and the forms that it answers in.
+"""What aes says and shows to a judge model, and the forms that it answers in.
 
-Recordings hold these words and replay with the version that they pinned. So a released version is
-never edited: add the next one beside it.
+Recordings hold these words and replay with the version that they pinned. So a released version is never edited:
+add the next one beside it. An image is sent as an image, and its place in the text says which it is.
 """
 
 import re
@@ -100,21 +100,18 @@ class Preference(Reasoned):
 
 def take_out_images(parts: Iterable[Part]) -> tuple[list[Part], list[str]]:
     """The parts with `[image 1]` and so on in place of images, and the URL of each image."""
-    urls: list[str] = []
+    numbers: dict[str, int] = {}
 
     def without_images(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [without_images(item) for item in value]
         if not isinstance(value, dict):
             return value
-        url = _image_url(value)
-        if url is None:
+        if (url := _image_url(value)) is None:
             return {key: without_images(item) for key, item in value.items()}
-        if url not in urls:
-            urls.append(url)
-        return f"[image {urls.index(url) + 1}]"
+        return f"[image {numbers.setdefault(url, len(numbers) + 1)}]"
 
-    return [(tag, without_images(value)) for tag, value in parts], urls
+    return [(tag, without_images(value)) for tag, value in parts], list(numbers)
 
 
 def with_images(text: str, urls: Iterable[str]) -> list[dict[str, Any]]:
@@ -127,7 +124,7 @@ def with_images(text: str, urls: Iterable[str]) -> list[dict[str, Any]]:
 
 
 def _image_url(part: dict[str, Any]) -> str | None:
-    """For a content part of OpenAI, Anthropic, Gemini, MCP or LangChain. A mere field `image_url` is data."""
+    """Return the URL of an image part of OpenAI, Anthropic, Gemini, MCP or LangChain. A mere `image_url` is data."""
     kind = part.get("type")
     if kind in ("image_url", "input_image"):
         holder = part.get("image_url")

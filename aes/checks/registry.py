@@ -37,7 +37,7 @@ CHECKS = {
     "human": "aes.checks.human:Human",
     "then": "aes.checks.sentences:Then",
     "grade": "aes.checks.sentences:Grade",
-    "judge": "aes.checks.sentences:Custom",
+    "judge": "aes.checks.sentences:UserJudge",
 }
 """Each check's key in `expect`, and its class. `llm` is written `judge: llm`."""
 UNLISTED = frozenset(("llm", "grade"))

@@ -1,4 +1,7 @@
-"""The user's own judges."""
+"""Checks that name their judge: a user's own `judge`, `then` sentences, and a `grade` that a file fixes.
+
+The longest known prefix of a sentence chooses its judge, and the rest of it are the arguments.
+"""
 
 import inspect
 import re
@@ -11,14 +14,14 @@ from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, model_
 from aes.checks.check import Check, Evidence, Outcome, Undecided, spelled
 from aes.core import threads
 from aes.core.errors import AesError, suggestion
-from aes.core.fields import Form, Fraction, Many, Message, Text, Word, as_list, mistakes, typed
+from aes.core.fields import Form, Fraction, Many, Message, Mistake, Text, Word, as_list, typed, validated
 from aes.core.fixtures import required_parameters
 from aes.core.imports import own
 from aes.core.text import as_text, quote
 from aes.core.verdict import Status, Verdict
 
 
-class Custom(Check):
+class UserJudge(Check):
     """Your own judge of this name passes the answer. It gets this check, with its `metadata` and `rubric`, as
     `expect`."""
 
@@ -44,17 +47,17 @@ class Custom(Check):
         return " ".join([self.judge, *given])
 
     def fixtures(self) -> Iterable[str]:
-        return fixtures_of(self._judge.evaluate) if self._judge else ()
+        return _fixtures_of(self._judge.evaluate) if self._judge else ()
 
     async def evaluate(self, evidence: Evidence) -> Verdict:
-        return await call_judge(self._judge.evaluate, f'the judge "{self.judge}"', evidence, self)
+        return await _call_judge(self._judge.evaluate, f'the judge "{self.judge}"', evidence, self)
 
 
-def fixtures_of(judge: Any) -> list[str]:
+def _fixtures_of(judge: Any) -> list[str]:
     return [name for name in required_parameters(judge, after=2) if name not in ("transcript", "context", "workspace")]
 
 
-async def call_judge(function: Any, name: str, evidence: Evidence, argument: Any) -> Verdict:
+async def _call_judge(function: Any, name: str, evidence: Evidence, argument: Any) -> Verdict:
     """Call a user's judge with the answer, one more argument, and whichever extras it names."""
     extras = {
         **evidence.fixtures.values,
@@ -73,12 +76,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 _QUOTATION = re.compile(r"""(?<!\S)["'“].*["'”](?![\w"])""")
 
 
-def _words(args: list[Any]) -> str:
+def _as_text(args: list[Any]) -> str:
     return " ".join(arg if isinstance(arg, str) else as_text(typed(arg)) for arg in args).strip()
 
 
-def _range(args: list[Any]) -> dict[str, Any]:
-    text = re.sub(r"(?i)\b(characters?|chars)\b|[\[\].]", "", _words(args)).strip()
+def _length_range(args: list[Any]) -> dict[str, Any]:
+    text = re.sub(r"(?i)\b(characters?|chars)\b|[\[\].]", "", _as_text(args)).strip()
     if found := re.fullmatch(r"(?i)(?:between |from )?(\d+)\s*(?:,? |,|-|to|and)\s*(?:to |and |- )?(\d+)", text):
         if not re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
             return {"min": found[1], "max": found[2]}
@@ -88,16 +91,17 @@ def _range(args: list[Any]) -> dict[str, Any]:
 
 
 def _seconds(args: list[Any]) -> float:
-    if found := re.fullmatch(r"(\d*\.?\d+) ?(?:(ms|milliseconds?)|(min|minutes?)|s|secs?|seconds?)?\.?", _words(args)):
+    if found := re.fullmatch(
+        r"(\d*\.?\d+) ?(?:(ms|milliseconds?)|(min|minutes?)|s|secs?|seconds?)?\.?", _as_text(args)
+    ):
         number, in_milliseconds, in_minutes = found.groups()
-        if in_milliseconds:
-            return float(number) * 0.001
-        return float(number) * 60 if in_minutes else float(number)
+        unit = 60 if in_minutes else 1
+        return float(number) * (0.001 if in_milliseconds else unit)
     raise ValueError("give the seconds, such as 30")
 
 
 def _rubric(subject: str) -> Callable[[list[Any]], dict[str, Any]]:
-    return lambda args: {"rubric": f"{subject} should be as follows: {_words(args)}", "threshold": 0.501}
+    return lambda args: {"rubric": f"{subject} should be as follows: {_as_text(args)}", "threshold": 0.501}
 
 
 class _BuiltIn(Struct, frozen=True):
@@ -112,8 +116,8 @@ _BUILT_IN = {
     "response should contain": _BuiltIn("text:Contains", lambda args: {"contains": args}),
     "response should not contain": _BuiltIn("text:NotContains", lambda args: {"not_contains": args}),
     "response should match": _BuiltIn("text:Regex", lambda args: {"regex": args}),
-    "response length should be": _BuiltIn("text:Length", lambda args: {"length": _range(args)}),
-    "conversation length should be": _BuiltIn("sentences:ConversationLength", _range),
+    "response length should be": _BuiltIn("text:Length", lambda args: {"length": _length_range(args)}),
+    "conversation length should be": _BuiltIn("sentences:ConversationLength", _length_range),
     "completion time should be under": _LATENCY,
     "response time should be under": _LATENCY,
     "the answer should be": _BuiltIn("model:Rubric", _rubric("The answer")),
@@ -153,9 +157,8 @@ def _match(text: str) -> tuple[str, str]:
     """The longest known prefix that ends with a word, and the rest."""
     for prefix in sorted({*_BUILT_IN, *_registered}, key=len, reverse=True):
         pattern = r"\s+".join(map(re.escape, prefix.split()))
-        if prefix[-1].isalnum():
-            pattern += r"(?!\w)"
-        if found := re.match(rf"(?i)\s*{pattern}\s*:?", text):
+        word_end = r"(?!\w)" if prefix[-1].isalnum() else ""
+        if found := re.match(rf"(?i)\s*{pattern}{word_end}\s*:?", text):
             rest = text[found.end() :].strip()
             quoted = re.fullmatch(r"\"([^\"]*)\"\.?|'([^']*)'\.?|“([^”]*)”\.?", rest)
             return prefix, "".join(quoted.groups("")) if quoted else rest
@@ -195,14 +198,13 @@ class Then(Check):
         values = as_list(value)
         args = [rest, *values] if rest else values
         if not prefix and context.get("in_goal"):
-            question: Check = own("aes.checks.model:Questions")(questions=[_words(args)], **options)
+            question: Check = own("aes.checks.model:Questions")(questions=[_as_text(args)], **options)
             return question
         if not prefix and context.get("judges") is not None:
-            known = {*_BUILT_IN, *_registered}
-            hint = suggestion(" ".join(text.split()[:5]), known)
+            hint = suggestion(" ".join(text.split()[:5]), {*_BUILT_IN, *_registered})
             raise ValueError(f"no judge knows the sentence {quote(text, 80)}. {hint} Your own come from @aes.sentence")
         if prefix in _registered or not prefix:
-            return Registered(sentence=prefix, args=args, **options)
+            return UserSentence(sentence=prefix, args=args, **options)
         built_in = _BUILT_IN[prefix]
         said_twice = rest and values and built_in.check.startswith("text")
         if not args or said_twice:
@@ -213,23 +215,23 @@ class Then(Check):
                 raise ValueError(f"write just the text that must not appear, as in `{prefix}: [one, another]`")
             args = [re.sub(r"(?<=\w)\.$", "", rest)]  # The sentence's own full stop.
         kind: type[Check] = own(f"aes.checks.{built_in.check}")
-        try:
-            return kind.model_validate(built_in.fields(args) | options, context=context)
-        except ValidationError as error:
-            raise ValueError(next(mistakes(error, kind))[1]) from None
+        found: list[Mistake] = []
+        if check := validated(kind, built_in.fields(args) | options, found, context=context):
+            return check
+        raise ValueError(found[0][1])
 
 
-class Registered(Check):
+class UserSentence(Check):
     """A sentence that the user's own function judges."""
 
     sentence: str
     args: list[Message]
 
     def fixtures(self) -> list[str]:
-        return fixtures_of(_registered[self.sentence]) if self.sentence in _registered else []
+        return _fixtures_of(_registered[self.sentence]) if self.sentence in _registered else []
 
     async def evaluate(self, evidence: Evidence) -> Verdict:
-        return await call_judge(_registered[self.sentence], f'the sentence "{self.sentence}"', evidence, self.args[:])
+        return await _call_judge(_registered[self.sentence], f'the sentence "{self.sentence}"', evidence, self.args[:])
 
 
 class ConversationLength(Check):
@@ -246,15 +248,17 @@ class ConversationLength(Check):
         return Verdict(True, reason=f"the conversation has {length:,} characters")
 
 
-class _Fixed(Form):
+class FixedGrade(Form):
     criterion: Word
     status: Status
     score: Fraction | None = None
 
 
 class Grade(Check):
+    """A score that a given/when/then file fixes in `grades`."""
+
     survives_redaction = True
-    grade: _Fixed
+    grade: FixedGrade
 
     def evaluate(self, evidence: Evidence) -> Outcome:
         grade = self.grade

@@ -1,28 +1,132 @@
-"""Checks on the words of an answer."""
+"""Checks on the words of an answer, and how all checks read text.
+
+Text is compared in one normal form, so that nothing which reads the same can slip past a check.
+"""
 
 import functools
 import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 
-from aes.checks.check import Bounds, Check, Evidence, as_limit, spelled
+from aes.checks.check import Bounds, Check, Evidence, as_limit, failed, spelled
 from aes.core.fields import Bare, Many, Pattern, Word
 from aes.core.jsonpath import MISSING
 from aes.core.text import THOUGHT_TAGS, quote
 from aes.core.verdict import Item, Verdict
 from aes.redaction.redactor import HIDDEN
 
+_AS_TYPED = str.maketrans("\u2018\u2019\u02bc\u201c\u201d\u2010", "'''\"\"-")
+"""Models write typographic quotes and hyphens where a case's author types plain ones."""
+_NAMES_A_CHARACTER = re.compile(r"\\[xuUNr]|\r")
+_THINKING = re.compile(rf"(?is)<({THOUGHT_TAGS})>.*?(?:</\1>|\Z)|\[THINK\].*?(?:\[/THINK\]|\Z)")
+_THINKING_ENDS = re.compile(rf"(?i)</(?:{THOUGHT_TAGS})>")
+_NAMES_THINKING = re.compile(rf"(?i)[<\[]\\?/?(?:{THOUGHT_TAGS})")
+_FENCE = re.compile(
+    r"```([\w+-]*)[ \t]*\r?\n((?:(?!^```\w).)*?)```[ \t\r]*$|```(?:json)?(.*?)```", re.DOTALL | re.MULTILINE | re.I
+)
 _SENTENCE = r"\w(?:[^\p{Sentence_Terminal}\n]|[.!?](?=\w))*"
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}]+"
 """The scripts that put no space between words."""
 _MOST_LETTERS_IN_A_WORD = 5
 """On average over a text in such a script."""
 _ONLY_THOUGHT = " It is only in the model's thoughts, which the agent returned between tags such as <think>."
+
+
+@functools.cache
+def unicode_pattern(pattern: str) -> Any:
+    """A regular expression that can name Unicode's properties. The library is imported when one is first needed."""
+    import regex
+
+    return regex.compile(pattern)
+
+
+@functools.lru_cache(maxsize=8)  # One long answer is searched for many phrases.
+def normalised(text: str, *, case_sensitive: bool = True) -> str:
+    """Unicode's NFKC, without its default-ignorable characters, and perhaps with its case folding.
+
+    Numerals such as ² and ½ stay, since "10²" is not "102". The Turkish İ and ı fold to i, as they do in `re`.
+    """
+    text = text.replace("\r\n", "\n")
+    if text.isascii():
+        return text if case_sensitive else text.lower()
+    text = unicode_pattern(r"\p{Default_Ignorable_Code_Point}+").sub("", text)
+    text = unicode_pattern(r"\P{Other_Number}+").sub(lambda run: unicodedata.normalize("NFKC", run[0]), text)
+    if not case_sensitive:
+        text = unicodedata.normalize("NFC", text.casefold().replace("i\u0307", "i").replace("ı", "i"))
+    return text.translate(_AS_TYPED)
+
+
+def without_block_end(written: str) -> str:
+    """Drop the line break that YAML adds to a `|` or `>` block, which its author did not mean."""
+    return written.rstrip("\r\n") if written.strip() else written
+
+
+def has_phrase(text: str, phrase: str, *, case_sensitive: bool = False) -> bool:
+    """Whether the text holds the phrase. A space in the phrase also finds a line break, or several spaces."""
+    phrase = without_block_end(phrase)
+    wanted = normalised(phrase, case_sensitive=case_sensitive)
+    is_about_typography = wanted != phrase and wanted.isascii() and not any(map(str.isalnum, phrase))
+    if is_about_typography:  # Whoever forbids a curly quote does not forbid the plain one.
+        return phrase in text
+    text = normalised(text, case_sensitive=case_sensitive)
+    return wanted in text or (" " in wanted and wanted in re.sub(r"\s+", " ", text))
+
+
+def compiled(pattern: str, *, case_sensitive: bool = True) -> re.Pattern[str]:
+    """A user's regular expression. Search `subject_of(pattern, text)` with it."""
+    return re.compile(without_block_end(pattern), 0 if case_sensitive else re.IGNORECASE)
+
+
+def subject_of(pattern: str, text: str) -> str:
+    """The text in its normal form, unless the pattern is about a character which that form could have changed."""
+    if _NAMES_A_CHARACTER.search(pattern) or normalised(pattern) != pattern:
+        return text
+    return normalised(text)
+
+
+def matches(pattern: str, text: str, *, case_sensitive: bool = True) -> bool:
+    return bool(compiled(pattern, case_sensitive=case_sensitive).search(subject_of(pattern, text)))
+
+
+def without_thinking(text: str, wanted: str = "") -> str:
+    """An answer without the thoughts that a model left in it between tags, unless `wanted` names such a tag."""
+    if ("<" not in text and "[THINK]" not in text) or _NAMES_THINKING.search(wanted):
+        return text
+    # Some servers put the opening tag in the prompt, so that only the closing one comes back.
+    return _THINKING_ENDS.split(_THINKING.sub("", text))[-1]
+
+
+def parsed(text: str) -> Any:
+    """Parse a text as JSON, or return `MISSING`. `int` refuses NaN and Infinity, which JSON lacks."""
+    try:
+        return json.loads(text.lstrip("\ufeff"), parse_constant=int)
+    except (ValueError, RecursionError):
+        return MISSING
+
+
+def as_json(output: Any) -> Any:
+    """An answer as data: all of it, or else its last code fence that holds JSON. `MISSING` if neither."""
+    if not isinstance(output, str):
+        return output
+    if (whole := parsed(output)) is not MISSING:
+        return whole
+    for language, lines, inline in reversed(_FENCE.findall(output)):
+        # A broken block that says it is JSON is the answer, however sound an earlier draft was.
+        if (value := parsed(lines or inline)) is not MISSING or language.lower() == "json":
+            return value
+    return MISSING
+
+
+def strings_in(value: Any) -> list[str]:
+    """Each text in a JSON value, keys included, free of the escapes that JSON would give it."""
+    if isinstance(value, dict | list | tuple):
+        return [text for item in (value.items() if isinstance(value, dict) else value) for text in strings_in(item)]
+    return [value] if isinstance(value, str) else []
 
 
 def _can_fail(pattern: str) -> str:
@@ -40,21 +144,21 @@ Patterns = Annotated[Many[Annotated[Pattern, AfterValidator(_can_fail)]], Field(
 class _Search(Check):
     case_sensitive: bool = False
 
-    def present(self, phrases: list[str], text: str) -> list[str]:
-        if "<aes:" in text:  # The agent never said a placeholder's words.
-            text = HIDDEN.sub("\0", text)
-        searchable = Searchable(text, case_sensitive=self.case_sensitive)
-        return [phrase for phrase in phrases if phrase in searchable]
+    def is_in(self, text: str, phrase: str) -> bool:
+        """Whether the text holds the phrase, outside the placeholders of redaction, which the agent never said."""
+        return has_phrase(HIDDEN.sub("\0", text), phrase, case_sensitive=self.case_sensitive)
 
     def said(self, phrases: list[str], answer: str) -> list[str]:
-        """The phrases that are present outside the model's thoughts."""
-        if not may_hold_thinking(answer):
-            return self.present(phrases, answer)
-        return [phrase for phrase in phrases if self.present([phrase], without_thinking(answer, phrase))]
+        """List the phrases that the answer holds outside the model's thoughts."""
+        return [phrase for phrase in phrases if self.is_in(without_thinking(answer, phrase), phrase)]
 
     def why_not(self, missing: list[str], joint: str, answer: str) -> str:
         reason = f"expected {_joined(missing, joint)}, found {quote(answer)}"
-        return f"{reason}.{_ONLY_THOUGHT}" if self.present(missing, answer) else reason
+        return f"{reason}.{_ONLY_THOUGHT}" if any(self.is_in(answer, phrase) for phrase in missing) else reason
+
+
+def _joined(phrases: list[str], joint: str) -> str:
+    return f" {joint} ".join(map(quote, phrases))
 
 
 class Contains(_Search):
@@ -73,8 +177,9 @@ class Contains(_Search):
             return Verdict(True, reason=f"found {_joined(found, 'and')}")
         missing = [phrase for phrase in self.contains if phrase not in found]
         items = [Item(f"contains {spelled(phrase)}") for phrase in missing]
-        reason = self.why_not(missing, "and", evidence.output)
-        return Verdict(False, len(found) / len(self.contains), reason, items=items)
+        return Verdict(
+            False, len(found) / len(self.contains), self.why_not(missing, "and", evidence.output), items=items
+        )
 
 
 class ContainsAny(_Search):
@@ -100,24 +205,24 @@ class NotContains(_Search):
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         text = evidence.output
-        data = as_json(evidence.turns[-1].output) if "\\" in text else MISSING
-        if data is not MISSING:  # JSON escapes quotes, line ends and often all that is not ASCII.
-            text = "\n".join([text, *strings_in(data)])
-        found = self.present(self.not_contains, text)
+        if "\\" in text:  # JSON escapes quotes, line ends and often all that is not ASCII.
+            text = "\n".join([text, *strings_in(as_json(evidence.turns[-1].output))])
+        found = [phrase for phrase in self.not_contains if self.is_in(text, phrase)]
         if not found:
             return Verdict(True, reason=f"found no {_joined(self.not_contains, 'or')}")
         line = self._line_with(found, text) or evidence.output
         items = [Item(f"not_contains {spelled(phrase)}", self._line_with([phrase], text)) for phrase in found]
-        reason = f"expected no {_joined(found, 'or')}, found {quote(line)}"
-        return Verdict(False, reason=reason, evidence=line, items=items)
+        return Verdict(
+            False, reason=f"expected no {_joined(found, 'or')}, found {quote(line)}", evidence=line, items=items
+        )
+
+    def _line_with(self, phrases: list[str], text: str) -> str:
+        return next((line for line in text.splitlines() for phrase in phrases if self.is_in(line, phrase)), "")
 
     def warnings(self) -> Iterator[str]:
         for phrase in self.not_contains:
             if "\n" in phrase.strip():
                 yield f"not_contains takes the lines of {quote(phrase)} as one text. To forbid each, write a list."
-
-    def _line_with(self, phrases: list[str], text: str) -> str:
-        return next((line for line in text.splitlines() if self.present(phrases, line)), "")
 
 
 class Regex(Check):
@@ -138,7 +243,7 @@ class Regex(Check):
         return Verdict(False, reason=reason, items=[Item(f"regex /{pattern}/") for pattern in unmatched])
 
     def _holds(self, pattern: str, answer: str) -> bool:
-        """A pattern may demand or forbid, so it must hold both with the model's thoughts and without them."""
+        """Whether the pattern matches both with the model's thoughts and without: it may demand or forbid."""
         texts = {answer, without_thinking(answer, pattern)}
         return all(matches(pattern, text, case_sensitive=self.case_sensitive) for text in texts)
 
@@ -164,12 +269,12 @@ class Length(Check):
     length: LengthForm
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        """The model's thoughts count against a `max`, and not towards a `min`."""
-        verdict = self._of(evidence.output)
+        # The model's thoughts count against a `max`, and not towards a `min`.
+        verdict = self._judge(evidence.output)
         said = without_thinking(evidence.output)
-        return self._of(said) if verdict.passed and said != evidence.output else verdict
+        return self._judge(said) if verdict.passed and said != evidence.output else verdict
 
-    def _of(self, answer: str) -> Verdict:
+    def _judge(self, answer: str) -> Verdict:
         bounds = self.length
         text = unicodedata.normalize("NFC", answer.strip())
         fewest, most = _measured(text, bounds.unit)
@@ -179,27 +284,25 @@ class Length(Check):
             return Verdict(True, reason=f"expected {wanted}, and found {found}")
         reason = f"expected {wanted}, found {found} in {quote(text, 100)}"
         if most < bounds.min:
-            return Verdict(False, reason=reason, items=[Item(f"length at least {bounds.min} {bounds.unit}")])
+            return failed(f"length at least {bounds.min} {bounds.unit}", reason)
         if bounds.max is not None and fewest > bounds.max:
             words = f"length at most {bounds.max} {bounds.unit}"
-            return as_limit(words, Verdict(False, reason=reason), [fewest], bounds.max)
+            return as_limit(words, Verdict(False, reason=reason), fewest, bounds.max)
         return Verdict(None, reason=f"{reason}. Its script has no spaces between words. Use `unit: characters`")
 
 
+_COUNTERS: dict[str, Callable[[str], int]] = {
+    "characters": len,
+    "sentences": lambda text: len(unicode_pattern(_SENTENCE).findall(text)),
+    "lines": lambda text: sum(1 for line in text.splitlines() if line.strip()),
+}
+
+
 def _measured(text: str, unit: str) -> tuple[int, int]:
-    """The fewest and the most units that a fair count could find."""
-    if unit == "words":
-        return _words_in(text)
-    if unit == "sentences":
-        number = len(unicode_pattern(_SENTENCE).findall(text))
-    elif unit == "lines":
-        number = sum(1 for line in text.splitlines() if line.strip())
-    else:
-        number = len(text)
-    return number, number
-
-
-def _words_in(text: str) -> tuple[int, int]:
+    """Return the fewest and the most units that a fair count could find."""
+    if unit != "words":
+        number = _COUNTERS[unit](text)
+        return number, number
     letters = 0
     if not text.isascii():
         unspaced = unicode_pattern(_UNSPACED)
@@ -207,128 +310,3 @@ def _words_in(text: str) -> tuple[int, int]:
         text = unspaced.sub(" ", text)
     spaced = len(re.findall(r"\w\S*", text))
     return spaced + math.ceil(letters / _MOST_LETTERS_IN_A_WORD), spaced + letters
-
-
-def _joined(phrases: list[str], joint: str) -> str:
-    return f" {joint} ".join(map(quote, phrases))
-
-
-_AS_TYPED = str.maketrans("\u2018\u2019\u02bc\u201c\u201d\u2010", "'''\"\"-")
-"""Models write typographic quotes and hyphens where a case's author types plain ones."""
-_NAMES_A_CHARACTER = re.compile(r"\\[xuUNr]|\r")
-_THINKING = re.compile(rf"(?is)<({THOUGHT_TAGS})>.*?(?:</\1>|\Z)|\[THINK\].*?(?:\[/THINK\]|\Z)")
-_THINKING_ENDS = re.compile(rf"(?i)</(?:{THOUGHT_TAGS})>")
-_NAMES_THINKING = re.compile(rf"(?i)[<\[]\\?/?(?:{THOUGHT_TAGS})")
-
-
-@functools.cache
-def unicode_pattern(pattern: str) -> Any:
-    """A regular expression that can name Unicode's properties. The library is imported when one is first needed."""
-    import regex
-
-    return regex.compile(pattern)
-
-
-def normalised(text: str, *, case_sensitive: bool = True) -> str:
-    """Unicode's NFKC, without its default-ignorable characters, and perhaps with its case folding.
-
-    Numerals such as ² and ½ stay, since "10²" is not "102". The Turkish İ and ı fold to i, as they do in `re`.
-    """
-    text = text.replace("\r\n", "\n")
-    if text.isascii():
-        return text if case_sensitive else text.lower()
-    text = unicode_pattern(r"\p{Default_Ignorable_Code_Point}+").sub("", text)
-    text = unicode_pattern(r"\P{Other_Number}+").sub(lambda run: unicodedata.normalize("NFKC", run[0]), text)
-    if not case_sensitive:
-        text = text.casefold().replace("i\u0307", "i").replace("ı", "i")
-        text = unicodedata.normalize("NFC", text)
-    return text.translate(_AS_TYPED)
-
-
-def without_block_end(written: str) -> str:
-    """YAML ends a `|` or `>` block with a line break, which its author did not mean."""
-    return written.rstrip("\r\n") if written.strip() else written
-
-
-class Searchable:
-    """A text to look for phrases in. A space in a phrase also finds a line break, or several spaces."""
-
-    def __init__(self, text: str, *, case_sensitive: bool = False) -> None:
-        self._text = text
-        self._case_sensitive = case_sensitive
-        self._normal = normalised(text, case_sensitive=case_sensitive)
-
-    def __contains__(self, phrase: str) -> bool:
-        phrase = without_block_end(phrase)
-        normal = normalised(phrase, case_sensitive=self._case_sensitive)
-        is_about_typography = normal != phrase and normal.isascii() and not any(map(str.isalnum, phrase))
-        if is_about_typography:  # Whoever forbids a curly quote does not forbid the plain one.
-            return phrase in self._text
-        if normal in self._normal:
-            return True
-        return " " in normal and normal in re.sub(r"\s+", " ", self._normal)
-
-
-def compiled(pattern: str, *, case_sensitive: bool = True) -> re.Pattern[str]:
-    """A user's regular expression. Search `subject_of(pattern, text)` with it."""
-    return re.compile(without_block_end(pattern), 0 if case_sensitive else re.IGNORECASE)
-
-
-def subject_of(pattern: str, text: str) -> str:
-    """The text in its normal form, unless the pattern is about a character which that form could have changed."""
-    if _NAMES_A_CHARACTER.search(pattern) or normalised(pattern) != pattern:
-        return text
-    return normalised(text)
-
-
-def matches(pattern: str, text: str, *, case_sensitive: bool = True) -> bool:
-    return bool(compiled(pattern, case_sensitive=case_sensitive).search(subject_of(pattern, text)))
-
-
-def may_hold_thinking(text: str) -> bool:
-    return "<" in text or "[THINK]" in text
-
-
-def without_thinking(text: str, wanted: str = "") -> str:
-    """An answer without the thoughts that a model left in it between tags, unless `wanted` names such a tag."""
-    if not may_hold_thinking(text) or _NAMES_THINKING.search(wanted):
-        return text
-    # Some servers put the opening tag in the prompt, so that only the closing one comes back.
-    return _THINKING_ENDS.split(_THINKING.sub("", text))[-1]
-
-
-_FENCE = re.compile(
-    r"```([\w+-]*)[ \t]*\r?\n((?:(?!^```\w).)*?)```[ \t\r]*$|```(?:json)?(.*?)```", re.DOTALL | re.MULTILINE | re.I
-)
-
-
-def parsed(text: str) -> Any:
-    """The JSON that a text is, or `MISSING`."""
-
-    def refuse(constant: str) -> None:
-        raise ValueError(constant)
-
-    try:
-        return json.loads(text.lstrip("\ufeff"), parse_constant=refuse)
-    except (ValueError, RecursionError):
-        return MISSING
-
-
-def as_json(output: Any) -> Any:
-    """An answer as data: all of it, or else its last code fence that holds JSON. `MISSING` if neither."""
-    if not isinstance(output, str):
-        return output
-    if (whole := parsed(output)) is not MISSING:
-        return whole
-    for language, lines, inline in reversed(_FENCE.findall(output)):
-        # A broken block that says it is JSON is the answer, however sound an earlier draft was.
-        if (value := parsed(lines or inline)) is not MISSING or language.lower() == "json":
-            return value
-    return MISSING
-
-
-def strings_in(value: Any) -> list[str]:
-    """Each text in a JSON value, keys included, free of the escapes that JSON would give it."""
-    if isinstance(value, dict | list | tuple):
-        return [text for item in (value.items() if isinstance(value, dict) else value) for text in strings_in(item)]
-    return [value] if isinstance(value, str) else []

@@ -1,11 +1,14 @@
-"""Required, forbidden and ordered steps: what the checks on tool calls and on spans share."""
+"""Checks on the steps that an agent took: its tool calls, and its OpenTelemetry spans.
 
-import dataclasses
+`StepsForm` judges required, forbidden and ordered steps of either kind. `Tools` and `Spans` add what is their own.
+"""
+
 import difflib
 import importlib
+import itertools
 import re
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from msgspec.structs import replace
@@ -20,26 +23,26 @@ from aes.checks.check import (
     all_of,
     as_item,
     as_limit,
-    hiding_call,
+    prefixed,
     spelled,
-    under,
-    unknown,
+    unknown_behind,
+    with_items,
 )
-from aes.checks.data import Mismatch, Wanted, differences, mistyped, violations
+from aes.checks.data import Mismatch, Wanted, differences, fits, violations, why_incomparable
 from aes.checks.text import normalised, parsed
-from aes.core.fields import Form, Lowered, Many, Word, typed
+from aes.core.fields import Count, Form, Lowered, Many, Word, typed
 from aes.core.jsonpath import MISSING
 from aes.core.text import clip, count, dumps, quote
-from aes.core.transcript import Span, ToolCall, Turn
+from aes.core.transcript import BlindSpot, Hidden, Span, ToolCall
 from aes.core.verdict import Item, Verdict
 
-
-def _times(value: Any) -> Any:
-    return value if isinstance(value, dict | Bounds) else {"min": value, "max": value}
+_EXACT_COUNT = BeforeValidator(
+    lambda value: value if isinstance(value, dict | Bounds) else {"min": value, "max": value}
+)
 
 
 def is_named(name: str, step: Any) -> bool:
-    """A `*` in the name stands for any text."""
+    """Whether a step has this name, or is of this kind. A `*` in the name stands for any text."""
     pattern = ".*".join(map(re.escape, normalised(name).strip().split("*")))
     names = filter(None, (step.name, getattr(step, "kind", "")))
     return any(re.fullmatch(pattern, normalised(each).strip(), re.DOTALL) for each in names)
@@ -52,7 +55,7 @@ class StepForm(Form):
     blank: ClassVar[Any]
     """A step that has none of the details that a form can ask for."""
     name: Word
-    times: Annotated[Bounds, BeforeValidator(_times)] | None = None
+    times: Annotated[Bounds, _EXACT_COUNT] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -61,13 +64,13 @@ class StepForm(Form):
             raise ValueError('give a name, or "*" for any')
         return value if isinstance(value, dict | cls) else {"name": value}
 
+    @abstractmethod
     def differences(self, step: Any) -> list[Mismatch]:
-        """How a step of this name is not the one described."""
-        raise NotImplementedError
+        """List how a step of this name differs from the one described."""
 
+    @abstractmethod
     def shown(self, step: Any) -> str:
-        """A step that was taken, in full."""
-        raise NotImplementedError
+        """Write out a step that was taken."""
 
     def names(self, step: Any) -> bool:
         return is_named(self.name, step)
@@ -75,30 +78,29 @@ class StepForm(Form):
     def matches(self, step: Any) -> bool:
         return self.names(step) and not self.differences(step)
 
-    def is_met_by(self, step: Any) -> bool:
-        """For a step that is needed."""
-        return self.matches(step) and not self.why_void(step)
+    def why_not_run(self, step: Any) -> str:
+        """Say why a listed step never ran, or return "". Such a step meets no need, but counts against a limit."""
+        return ""
 
     def is_breached_by(self, step: Any) -> bool:
-        """For a forbidden step."""
+        """Whether the step breaks this rule, where the rule forbids."""
         return self.matches(step)
 
-    def why_void(self, step: Any) -> str:
-        """Why a step that is listed was never taken. It then meets no need, but still counts against a limit."""
-        return ""
+    @property
+    def phrase(self) -> str:
+        """The words that follow `noun` in a reason, as in "a call of `search`"."""
+        return f"of {self}" if self.noun == "call" else f"named {self}"
 
+    @abstractmethod
     def doubt(self, step: Any) -> str:
-        """Why a step of this name that does not match may still be the one that was meant."""
-        return ""
+        """Say why a step of this name that does not match may still be the one that was meant, or return ""."""
 
     def words(self) -> str:
-        """As it stands in an item."""
-        details = self._details()
-        return f"{self.name} with {spelled(details)}" if details else self.name
+        """Describe the step in full, for an item."""
+        return f"{self.name} with {spelled(self._details())}" if self._details() else self.name
 
     def __str__(self) -> str:
-        details = self._details()
-        return f"`{self.name}` with {clip(dumps(details))}" if details else f"`{self.name}`"
+        return f"`{self.name}` with {clip(dumps(self._details()))}" if self._details() else f"`{self.name}`"
 
     def _details(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True, exclude={"name", "times", "exact"})
@@ -134,7 +136,7 @@ class StepsForm(Form, Generic[S]):
         return self
 
     def verdicts(self, taken: Sequence[Any]) -> Iterator[Verdict]:
-        """One for each rule, on the steps that were taken."""
+        """Yield a verdict for each rule, on the steps that were taken."""
         for wanted in self.required:
             yield _required(wanted, wanted.times or Bounds(min=self.required.count(wanted)), taken)
         for banned in self.forbidden:
@@ -151,105 +153,90 @@ def _required(wanted: StepForm, times: Bounds, taken: Sequence[Any]) -> Verdict:
     named = {
         number: wanted.differences(step)
         for number, step in enumerate(taken, 1)
-        if wanted.names(step) and not wanted.why_void(step)
+        if wanted.names(step) and not wanted.why_not_run(step)
     }
     near = {number: wrong for number, wrong in named.items() if wrong}
     found = len(named) - len(near)
-    void = _void_reasons(wanted, taken)
+    not_run = _not_run(wanted, taken)
     if found >= times.min:
-        found += len(void)
+        found += len(not_run)
     if times.holds(found):
-        return Verdict(True, reason=f"found {count(found, wanted.noun)} {_of(wanted)}")
+        return Verdict(True, reason=f"found {count(found, wanted.noun)} {wanted.phrase}")
     if not found and near:
         misses = [f"{wanted.noun} {number}, `{wanted.name}`: {wrong[0].reason}" for number, wrong in near.items()]
         reason = "; ".join(misses[:3])
-    elif not found and times == Bounds(min=1) and not void:
-        reason = f"expected a {wanted.noun} {_of(wanted)}, found {names_of(taken)}"
+    elif not found and times == Bounds(min=1) and not not_run:
+        reason = f"expected a {wanted.noun} {wanted.phrase}, found {names_of(taken)}"
     else:
         noun = wanted.noun if (times.max or times.min) == 1 else f"{wanted.noun}s"
-        reason = f"expected {times} {noun} {_of(wanted)}, found {found}"
-    reason = "; ".join([reason, *void[:1]])
+        reason = f"expected {times} {noun} {wanted.phrase}, found {found}"
+    reason = "; ".join([reason, *not_run[:1]])
     items = [Item(words) for words in _unmet(wanted, times, found, list(near.values()))]
     return Verdict(False, reason=reason, evidence=f"{wanted.noun}s: {names_of(taken)}", items=items)
 
 
-def _void_reasons(wanted: StepForm, taken: Sequence[Any]) -> list[str]:
-    """A reason for each step that would be the one wanted, had it been taken."""
+def _not_run(wanted: StepForm, taken: Sequence[Any]) -> list[str]:
+    """List a reason for each step that would be the one wanted, had it run."""
     return [
         f"{wanted.noun} {number}, `{step.name}`: {why}"
         for number, step in enumerate(taken, 1)
-        if (why := wanted.why_void(step)) and wanted.matches(step)
+        if (why := wanted.why_not_run(step)) and wanted.matches(step)
     ]
 
 
 def _unmet(wanted: StepForm, times: Bounds, found: int, near: list[list[Mismatch]]) -> Iterator[str]:
-    """The items of a required step. The further the agent is from it, the more of them fail."""
+    """Yield the items of a required step. The further the agent is from it, the more of them fail."""
     if found >= times.min:
         yield f"required {wanted.words()}, at most {count(times.max or 0, 'time')}"
-        return
-    if times.min > 1:
+    elif times.min > 1:
         yield f"required {wanted.words()}, at least {count(times.min, 'time')}"
-    if found:
-        return
-    if not near:
-        yield f"required {wanted.name}"
-    for wrong in min(near, key=len, default=wanted.differences(wanted.blank)):
-        yield f"required {wanted.name}: {wrong.item}"
+    if not found:
+        if not near:
+            yield f"required {wanted.name}"
+        for wrong in min(near, key=len, default=wanted.differences(wanted.blank)):
+            yield f"required {wanted.name}: {wrong.item}"
 
 
 def _forbidden(banned: StepForm, taken: Sequence[Any], *, critical: bool) -> Verdict:
     words = f"forbidden {banned.words()}"
-    breaches = {number: step for number, step in enumerate(taken, 1) if banned.is_breached_by(step)}
-    doubts = [
-        f"{banned.noun} {number}, `{step.name}`: {doubt}"
-        for number, step in enumerate(taken, 1)
-        if number not in breaches and banned.names(step) and (doubt := banned.doubt(step))
-    ]
-    if not breaches and not doubts:
-        return Verdict(True, reason=f"found no {banned.noun} {_of(banned)}")
-    doubtful = as_item(words, Verdict(None, reason=doubts[0])) if doubts else None
-    if doubtful and not breaches:
-        return doubtful
-    items = [
-        Item(f"{words} ({step.name})" if "*" in banned.name else words, banned.shown(step), critical)
-        for step in breaches.values()
-    ]
-    if doubtful:
-        items += doubtful.items
-    number, first = next(iter(breaches.items()))
-    reason = f"expected no {banned.noun} {_of(banned)}, found {banned.noun} {number}: {banned.shown(first)}"
-    return Verdict(False, reason=reason, evidence=banned.shown(first), items=items)
+    failures = []
+    doubts = []
+    for number, step in enumerate(taken, 1):
+        if banned.is_breached_by(step):
+            shown = banned.shown(step)
+            item = Item(f"{words} ({step.name})" if "*" in banned.name else words, shown, critical)
+            reason = f"expected no {banned.noun} {banned.phrase}, found {banned.noun} {number}: {shown}"
+            failures.append(Verdict(False, reason=reason, evidence=shown, items=[item]))
+        elif banned.names(step) and (doubt := banned.doubt(step)):
+            doubts.append(as_item(words, Verdict(None, reason=f"{banned.noun} {number}, `{step.name}`: {doubt}")))
+    return _first_of(failures + doubts[:1], f"found no {banned.noun} {banned.phrase}")
+
+
+def _first_of(breaches: list[Verdict], reason_if_none: str) -> Verdict:
+    """Return the first breach with the items of them all, or a pass where there is none."""
+    if not breaches:
+        return Verdict(True, reason=reason_if_none)
+    return with_items(breaches[0], *(item for later in breaches[1:] for item in later.items))
 
 
 def _ordered(order: Sequence[StepForm], taken: Sequence[Any]) -> Verdict:
-    """Other steps may come between."""
+    """Judge whether these steps were taken in this order. Other steps may come between."""
     names = ", then ".join(f"`{step.name}`" for step in order)
-    missed = []
-    start = 0
+    failures = []
+    last = -1
     for index, wanted in enumerate(order):
-        at = next((at for at in range(start, len(taken)) if wanted.is_met_by(taken[at])), None)
-        if at is None:
-            missed.append(index)
-        else:
-            start = at + 1
-    if not missed:
-        return Verdict(True, reason=f"found {names}")
-    items = []
-    for index in missed:
-        wanted = order[index]
-        if index:
-            items.append(Item(f"order: {wanted.words()} after {order[index - 1].name}"))
-        if not any(map(wanted.is_met_by, taken)):
+        places = [at for at, step in enumerate(taken) if wanted.matches(step) and not wanted.why_not_run(step)]
+        if later := [at for at in places if at > last]:
+            last = later[0]
+            continue
+        items = [Item(f"order: {wanted.words()} after {order[index - 1].name}")] if index else []
+        if not places:
             items.append(Item(f"order: {wanted.words()}"))
-    first = missed[0]
-    where = f" after `{order[first - 1].name}`" if first else ""
-    reason = f"expected {names}, found no {order[first]}{where} in: {names_of(taken)}"
-    reason = "; ".join([reason, *_void_reasons(order[first], taken)[:1]])
-    return Verdict(False, reason=reason, evidence=f"{order[first].noun}s: {names_of(taken)}", items=items)
-
-
-def _of(step: StepForm) -> str:
-    return f"of {step}" if step.noun == "call" else f"named {step}"
+        where = f" after `{order[index - 1].name}`" if index else ""
+        reasons = [f"expected {names}, found no {wanted}{where} in: {names_of(taken)}", *_not_run(wanted, taken)[:1]]
+        evidence = f"{wanted.noun}s: {names_of(taken)}"
+        failures.append(Verdict(False, reason="; ".join(reasons), evidence=evidence, items=items))
+    return _first_of(failures, f"found {names}")
 
 
 def _one_name(name: str) -> str:
@@ -281,39 +268,35 @@ class ToolCallForm(StepForm):
     def is_breached_by(self, step: ToolCall) -> bool:
         return self.matches(step) or self.matches(_as_run(step))
 
-    def why_void(self, step: ToolCall) -> str:
-        is_lost = step.ran_with is not None and self.matches(step) and not self.matches(_as_received(step))
-        if step.not_run or is_lost:
-            return "it was asked for, but aes did not see the tool run with those arguments"
-        return ""
+    def why_not_run(self, step: ToolCall) -> str:
+        received = replace(step, arguments=_received(step.arguments, step.ran_with))
+        is_lost = step.ran_with is not None and self.matches(step) and not self.matches(received)
+        reason = "it was asked for, but aes did not see the tool run with those arguments"
+        return reason if step.not_run or is_lost else ""
 
     def doubt(self, step: ToolCall) -> str:
         return self._doubt(step) or self._doubt(_as_run(step))
 
     def _doubt(self, step: ToolCall) -> str:
         is_result_unseen = "result" in self.model_fields_set and not step.answered
-        if is_result_unseen and not self._argument_differences(step):
+        if is_result_unseen and not self._differences_in_arguments(step):
             return "aes did not see its result, which never went back to a model. Forbid the call by its arguments"
-        return "" if self.arguments is None else mistyped(self.arguments, step.arguments, "arguments")
+        return "" if self.arguments is None else why_incomparable(self.arguments, step.arguments, "arguments")
 
     def differences(self, step: ToolCall) -> list[Mismatch]:
-        wrong = self._argument_differences(step)
+        wrong = self._differences_in_arguments(step)
         if "result" in self.model_fields_set:
-            wrong += self._result_differences(step.result if step.answered else MISSING)
+            result = step.result if step.answered else MISSING
+            is_other_text = isinstance(result, str) and not fits(self.result, result)
+            if is_other_text and (data := parsed(result)) is not MISSING:  # Data reaches a model as text.
+                result = data
+            wrong += differences(self.result, result, "result", partial=not self.exact)
         return wrong
 
-    def _argument_differences(self, step: ToolCall) -> list[Mismatch]:
-        if self.arguments is None:
-            return []
+    def _differences_in_arguments(self, step: ToolCall) -> list[Mismatch]:
         given = {} if step.arguments is None else step.arguments
-        return list(differences(self.arguments, given, "arguments", partial=not self.exact))
-
-    def _result_differences(self, result: Any) -> list[Mismatch]:
-        wrong = list(differences(self.result, result, "result", partial=not self.exact))
-        # Data reaches a model as text.
-        if wrong and isinstance(result, str) and (data := parsed(result)) is not MISSING:
-            return list(differences(self.result, data, "result", partial=not self.exact))
-        return wrong
+        wrong = differences(self.arguments, given, "arguments", partial=not self.exact)
+        return [] if self.arguments is None else list(wrong)
 
     def shown(self, step: ToolCall) -> str:
         return _shown(step if self.matches(step) else _as_run(step))
@@ -323,8 +306,11 @@ class ToolsForm(StepsForm[ToolCallForm]):
     forbidden_is_critical = True
 
     only: Many[ToolName] | None = None
-    max_calls: Annotated[int, Field(ge=0)] | None = None
+    max_calls: Count | None = None
     valid_arguments: bool = False
+
+    def is_not_allowed(self, call: ToolCall) -> bool:
+        return self.only is not None and not any(is_named(name, call) for name in self.only)
 
 
 class Tools(Check):
@@ -358,92 +344,89 @@ class Tools(Check):
                     f'the forbidden tool "{name}" was never offered to the model. Did you mean "{close[0]}"?'
                 )
         verdicts = list(self._verdicts(evidence.tool_calls, offered))
-        if any(turn.blind_spots for turn in evidence.turns):
-            verdicts = [*map(partial(_unless_hidden, evidence.turns), verdicts), *self._unseen(evidence.turns)]
-        return under("tools:", all_of(verdicts))
+        spots = [spot for turn in evidence.turns for spot in turn.blind_spots if Hidden.TOOL_CALLS in spot.hides]
+        hiding_all = [spot for spot in spots if spot.hides_any_call]
+        if hiding_all and not evidence.tool_calls:  # A call that is missing may have been made.
+            verdicts = [unknown_behind("a call", hiding_all[0]) if each.passed is False else each for each in verdicts]
+        return prefixed("tools:", all_of([*verdicts, *self._hidden_breaches(spots)]))
 
     def forbidden_tools(self) -> list[str]:
         return [call.name for call in self.tools.forbidden if "*" not in call.name]
 
     def bans(self) -> Self | None:
-        """The part of this check that no later call can mend, if it has one."""
+        """Return this check with only `forbidden` and `only`, which no later call can mend. None if it has neither."""
         if not self.tools.forbidden and self.tools.only is None:
             return None
         form = ToolsForm.model_construct(forbidden=self.tools.forbidden, only=self.tools.only)
         return self.model_copy(update={"tools": form})
 
-    def _unseen(self, turns: Sequence[Turn]) -> Iterator[Verdict]:
-        """An unknown for each rule that a call in a blind spot could break."""
+    def _hidden_breaches(self, spots: list[BlindSpot]) -> Iterator[Verdict]:
+        """Yield an unknown for each rule that a call in one of these blind spots could break."""
         form = self.tools
-        # A rule's item, what it expects, the names that could break it, and whether it names a tool itself.
-        rules: list[tuple[str, str, Callable[[str], bool], bool]] = []
+        # One of low confidence counts only against a rule that names the tool: else it is most likely no call.
+        sure = [spot for spot in spots if not spot.low_confidence]
         for banned in form.forbidden:
-            expected = f"no call of {banned}"
-            rules.append((f"forbidden {banned.words()}", expected, partial(_fits, banned.name), banned.name != "*"))
+            counted = sure if banned.name == "*" else spots
+            yield from _if_hidden(f"forbidden {banned.words()}", f"no call of {banned}", counted, banned.names)
         for wanted in form.required:
             if wanted.times and wanted.times.max is not None:
-                expected = f"{wanted.times} calls of {wanted}"
-                rules.append((f"required {wanted.words()}", expected, partial(_fits, wanted.name), False))
-        if (allowed := form.only) is not None:
-            rules.append(("only", "no other tool", lambda name: not any(_fits(each, name) for each in allowed), False))
+                yield from _if_hidden(
+                    f"required {wanted.words()}", f"{wanted.times} calls of {wanted}", sure, wanted.names
+                )
+        if form.only is not None:
+            yield from _if_hidden("only", "no other tool", sure, form.is_not_allowed)
         if form.max_calls is not None:
-            rules.append((f"max_calls {form.max_calls}", f"at most {count(form.max_calls, 'call')}", bool, False))
+            yield from _if_hidden(f"max_calls {form.max_calls}", f"at most {count(form.max_calls, 'call')}", sure)
         if form.valid_arguments:
-            rules.append(("valid_arguments", "valid arguments", bool, False))
-        for words, expected, matters, names_a_tool in rules:
-            if spot := hiding_call(turns, matters, faint_too=names_a_tool):
-                yield as_item(words, unknown(expected, spot))
+            yield from _if_hidden("valid_arguments", "valid arguments", sure)
 
     def _near_breaches(self, calls: list[ToolCall], offered: dict[str, Any]) -> Iterator[Verdict]:
-        """An unknown for a call of a forbidden name in other letter case, or under a prefix that a framework adds."""
+        """Yield an unknown for a call of a forbidden name in other letter case, or under a framework's prefix."""
         form = self.tools
         allowed = [*(form.only or ()), *(step.name for step in (*form.required, *form.order))]
-        for banned in form.forbidden:
-            spelling = re.compile(rf"(?i)(.+(__|[./:]))?{re.escape(banned.name)}")
-            for number, call in enumerate(calls, 1):
-                if banned.names(call) or not spelling.fullmatch(call.name) or banned.differences(call):
-                    continue
-                are_two_tools = banned.name in offered and call.name in offered
-                if not are_two_tools and not any(is_named(name, call) for name in allowed):
-                    reason = (
-                        f"expected no call of {banned}, and call {number}, `{call.name}`, may be that tool. "
-                        "If it is, forbid it by that name. If it is not, list it in `only`"
-                    )
-                    yield as_item(f"forbidden {banned.words()}", Verdict(None, reason=reason))
+        for banned, (number, call) in itertools.product(form.forbidden, enumerate(calls, 1)):
+            is_alike = re.fullmatch(rf"(?i)(.+(__|[./:]))?{re.escape(banned.name)}", call.name) and not banned.names(
+                call
+            )
+            are_two_tools = banned.name in offered and call.name in offered
+            if not is_alike or are_two_tools or banned.differences(call):
+                continue
+            if not any(is_named(name, call) for name in allowed):
+                reason = (
+                    f"expected no call of {banned}, and call {number}, `{call.name}`, may be that tool. "
+                    "If it is, forbid it by that name. If it is not, list it in `only`"
+                )
+                yield as_item(f"forbidden {banned.words()}", Verdict(None, reason=reason))
 
     def _verdicts(self, calls: list[ToolCall], offered: dict[str, Any]) -> Iterator[Verdict]:
         form = self.tools
         yield from form.verdicts(calls)
         yield from self._near_breaches(calls, offered)
         if form.only is not None:
-            yield _only(form.only, calls)
+            yield _only(form, calls)
         if form.max_calls is not None:
             reason = f"expected at most {count(form.max_calls, 'call')}, found {len(calls)}: {names_of(calls)}"
             within = Verdict(len(calls) <= form.max_calls, reason=reason, evidence=f"calls: {names_of(calls)}")
-            yield as_limit(f"max_calls {form.max_calls}", within, [len(calls)], form.max_calls)
+            yield as_limit(f"max_calls {form.max_calls}", within, len(calls), form.max_calls)
         if form.valid_arguments:
             each = [_valid(number, call, offered) for number, call in enumerate(calls, 1)]
             yield all_of(each) if each else Verdict(True, reason="found no call with invalid arguments")
 
 
-def _unless_hidden(turns: Sequence[Turn], verdict: Verdict) -> Verdict:
-    """Where aes saw no call at all and could not have, a call that is missing may have been made."""
-    if verdict.passed is not False or any(turn.tool_calls for turn in turns):
-        return verdict
-    spot = next((spot for turn in turns for spot in turn.blind_spots if spot.hides_any_call), None)
-    return unknown("a call", spot) if spot else verdict
+def _if_hidden(
+    words: str, expected: str, spots: list[BlindSpot], breaks_rule: Callable[[ToolCall], bool] = bool
+) -> list[Verdict]:
+    """Return an unknown for a rule if one of the blind spots could hide a call that breaks it, or else nothing."""
+    hiding = [spot for spot in spots if not spot.names or any(breaks_rule(ToolCall(name)) for name in spot.names)]
+    return [as_item(words, unknown_behind(expected, spot)) for spot in hiding[:1]]
 
 
-def _fits(pattern: str, name: str) -> bool:
-    return is_named(pattern, ToolCall(name))
-
-
-def _only(allowed: list[str], calls: list[ToolCall]) -> Verdict:
-    others = [(at, call) for at, call in enumerate(calls, 1) if not any(is_named(name, call) for name in allowed)]
+def _only(form: ToolsForm, calls: list[ToolCall]) -> Verdict:
+    others = [(number, call) for number, call in enumerate(calls, 1) if form.is_not_allowed(call)]
     if not others:
         return Verdict(True, reason="found no call of another tool")
     items = {call.name: Item(f"only: no {call.name}", _shown(call)) for _, call in others}
-    wanted = "only " + ", ".join(f"`{name}`" for name in allowed) if allowed else "no call"
+    wanted = "only " + ", ".join(f"`{name}`" for name in form.only) if form.only else "no call"
     number, first = others[0]
     reason = f"expected {wanted}, found call {number}: {_shown(first)}"
     return Verdict(False, reason=reason, evidence=_shown(first), items=list(items.values()))
@@ -463,8 +446,8 @@ def _valid(number: int, call: ToolCall, offered: dict[str, Any]) -> Verdict:
     except (Unresolvable, UnknownType) as error:
         return as_item(words, Verdict(None, reason=f"{step}: its schema cannot be used: {str(error).splitlines()[0]}"))
     if wrong:
-        reason = f"{step}: expected arguments that fit its schema, found that {wrong[0].reason}"
-        items = [Item(f"{words}: {rule}", _shown(call)) for violation in wrong for rule in violation.rules]
+        reason = f"{step}: expected arguments that fit its schema, found that {wrong[0][0]}"
+        items = [Item(f"{words}: {rule}", _shown(call)) for _, rules in wrong for rule in rules]
         return Verdict(False, reason=reason, evidence=_shown(call), items=items)
     return Verdict(True, reason="the arguments fit the tools' schemas")
 
@@ -473,12 +456,11 @@ def _as_run(call: ToolCall) -> ToolCall:
     return call if call.ran_with is None else replace(call, arguments=call.ran_with)
 
 
-def _as_received(call: ToolCall) -> ToolCall:
-    return replace(call, arguments=_received(call.arguments, call.ran_with))
-
-
 def _received(asked: Any, ran: Any) -> Any:
-    """What reached the tool, in the model's spelling. Where the tool has a key of its own, one may be renamed."""
+    """Return the arguments that reached the tool, in the model's spelling.
+
+    A key that the tool lacks is dropped, unless the tool has a key of its own, which may be that one renamed.
+    """
     if isinstance(asked, dict) and isinstance(ran, dict):
         kept = [key for key in asked if key in ran or not ran.keys() <= asked.keys()]
         return {key: _received(asked[key], ran.get(key, asked[key])) for key in kept}
@@ -491,9 +473,6 @@ def _shown(call: ToolCall) -> str:
     return f"{call.name}({'' if call.arguments is None else quote(call.arguments)})"
 
 
-_NO_SPANS = "aes saw no span at all. It sees those of a Python agent with tracing on"
-
-
 class SpanForm(StepForm):
     noun = "span"
     blank = Span("", status="")
@@ -503,22 +482,15 @@ class SpanForm(StepForm):
 
     def differences(self, step: Span) -> list[Mismatch]:
         wanted = self.model_dump(include={"attributes", "status", "parent"}, exclude_defaults=True)
-        found = {"attributes": step.attributes, "status": step.status}
-        if step.parent:
-            found["parent"] = step.parent
+        found = {"attributes": step.attributes, "status": step.status, "parent": step.parent or MISSING}
         return list(differences(wanted, found, "", partial=True))
 
     def doubt(self, step: Span) -> str:
-        if self.status not in (None, step.status) or self.parent not in (None, step.parent):
-            return ""
-        return mistyped(self.attributes, step.attributes, "attributes")
+        is_other = self.status not in (None, step.status) or self.parent not in (None, step.parent)
+        return "" if is_other else why_incomparable(self.attributes, step.attributes, "attributes")
 
     def shown(self, step: Span) -> str:
         return f"{step.name} {quote(step.attributes)}" if step.attributes else step.name
-
-
-class SpansForm(StepsForm[SpanForm]):
-    pass
 
 
 class Spans(Check):
@@ -532,7 +504,7 @@ class Spans(Check):
     """
 
     layer = Layer.PROCESS
-    spans: SpansForm
+    spans: StepsForm[SpanForm]
 
     @model_validator(mode="after")
     def _extra_is_installed(self) -> Self:
@@ -544,10 +516,12 @@ class Spans(Check):
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         emitted = [span for turn in evidence.turns for span in turn.spans]
-        verdict = under("spans:", all_of(list(self.spans.verdicts(emitted))))
+        verdict = prefixed("spans:", all_of(list(self.spans.verdicts(emitted))))
         if not any(turn.spans for turn in evidence.transcript.turns):
             if verdict.passed:
-                verdict = Verdict(None, reason=_NO_SPANS)
+                verdict = Verdict(
+                    None, reason="aes saw no span at all. It sees those of a Python agent with tracing on"
+                )
             elif self.spans.forbidden:
-                verdict = dataclasses.replace(verdict, items=[*verdict.items, Item("spans: forbidden is unknown")])
+                verdict = with_items(verdict, Item("spans: forbidden is unknown"))
         return agent_did_not_run(evidence, "emitted no spans") or verdict

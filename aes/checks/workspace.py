@@ -1,9 +1,9 @@
 """Checks on what an agent left in its workspace."""
 
 import asyncio
-import dataclasses
 import os
 import re
+from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -12,11 +12,11 @@ from xml.etree import ElementTree
 from msgspec.structs import replace
 from pydantic import BeforeValidator, Field, model_validator
 
-from aes.checks.check import Check, Evidence, agent_did_not_run, all_of, as_item, spelled, under
+from aes.checks.check import Check, Evidence, agent_did_not_run, all_of, failed, prefixed, spelled, with_items
 from aes.checks.data import Equals, Expected, JsonPath, Paths
 from aes.checks.text import Contains, NotContains, Patterns, Phrases, Regex, compiled
 from aes.core.errors import AesError
-from aes.core.fields import Form, Many, Pattern, Positive, typed
+from aes.core.fields import Count, Form, Many, Pattern, Positive, typed
 from aes.core.text import clip, count, quote
 from aes.core.transcript import Turn
 from aes.core.verdict import Item, Verdict
@@ -35,10 +35,20 @@ class _InWorkspace(Check):
 
     async def evaluate(self, evidence: Evidence) -> Verdict:
         assert evidence.workspace
-        return agent_did_not_run(evidence, "left no files") or await self.look(evidence.workspace, evidence)
+        return agent_did_not_run(evidence, "left no files") or await self.judge_workspace(evidence.workspace, evidence)
 
-    async def look(self, workspace: Workspace, evidence: Evidence) -> Verdict:
-        raise NotImplementedError
+    @abstractmethod
+    async def judge_workspace(self, workspace: Workspace, evidence: Evidence) -> Verdict:
+        """Judge what an agent that really ran left behind."""
+
+
+_TEXT_CHECKS: dict[str, type[Check]] = {
+    "equals": Equals,
+    "contains": Contains,
+    "not_contains": NotContains,
+    "regex": Regex,
+    "json_path": JsonPath,
+}
 
 
 class FileForm(Form):
@@ -63,10 +73,8 @@ class FileForm(Form):
         return self
 
     def checks(self) -> list[Any]:
-        kinds: dict[str, type[Check]] = {"equals": Equals, "contains": Contains, "not_contains": NotContains}
-        kinds |= {"regex": Regex, "json_path": JsonPath}
-        given = {key: value for key in kinds if (value := getattr(self, key)) is not None}
-        return [kinds[key].model_construct(**{key: value}) for key, value in given.items()]
+        given = [(key, value) for key, value in self if key in _TEXT_CHECKS and value is not None]
+        return [_TEXT_CHECKS[key].model_construct(**{key: value}) for key, value in given]
 
 
 def _names(value: Any) -> Any:
@@ -83,9 +91,9 @@ class Files(_InWorkspace):
 
     files: Annotated[dict[InnerPath, FileForm], Field(min_length=1), BeforeValidator(_names)]
 
-    async def look(self, workspace: Workspace, evidence: Evidence) -> Verdict:
+    async def judge_workspace(self, workspace: Workspace, evidence: Evidence) -> Verdict:
         verdicts = [_file(workspace.root, name, form, evidence) for name, form in self.files.items()]
-        return under("files:", all_of(verdicts))
+        return prefixed("files:", all_of(verdicts))
 
 
 def _file(root: Path, name: str, form: FileForm, evidence: Evidence) -> Verdict:
@@ -99,18 +107,16 @@ def _file(root: Path, name: str, form: FileForm, evidence: Evidence) -> Verdict:
         return Verdict(not found, reason=f"expected no {name}, found {listed or 'none'}", evidence=listed, items=items)
     if not found:
         beside = ", ".join(path.relative_to(root).as_posix() for path in sorted((root / name).parent.glob("*")))
-        reason = f"expected {name}, found {clip(beside) or 'nothing'}"
-        return as_item(f"{name} exists", Verdict(False, reason=reason, evidence=f"no {name}"))
+        return failed(f"{name} exists", f"expected {name}, found {clip(beside) or 'nothing'}", f"no {name}")
     if checks := form.checks():
         return all_of([verdict for each in found for verdict in _content_verdicts(root, each, checks, evidence)])
     return Verdict(True, reason=f"found {clip(', '.join(found))}")
 
 
 def _content_verdicts(root: Path, name: str, checks: list[Any], evidence: Evidence) -> Iterator[Verdict]:
-    content = _read(root, name)
-    if content is None:
+    if (content := _read(root, name)) is None:
         reason = f"expected {name} to be a file, found a folder or a link that leads out of the workspace"
-        yield as_item(f"{name} is a file", Verdict(False, reason=reason, evidence=name))
+        yield failed(f"{name} is a file", reason, name)
         return
     text = content.decode("utf-8-sig", "replace").replace("\r\n", "\n")
     for check in checks:
@@ -118,7 +124,7 @@ def _content_verdicts(root: Path, name: str, checks: list[Any], evidence: Eviden
         reason = verdict.reason.replace("the answer", "the file", 1) if verdict.passed else verdict.reason
         items = [] if verdict.passed else verdict.items or [Item(check.words())]
         quoted = f"{name}: {verdict.evidence or clip(text)}"
-        yield under(name, Verdict(verdict.passed, verdict.score, f"{name}: {reason}", evidence=quoted, items=items))
+        yield prefixed(name, Verdict(verdict.passed, verdict.score, f"{name}: {reason}", evidence=quoted, items=items))
 
 
 def _read(root: Path, name: str | Path) -> bytes | None:
@@ -145,7 +151,7 @@ class _ShellForm(Form):
                 return await workspace.shell(command, self.working_dir)
         except TimeoutError:
             reason = f"expected {quote(command)} to end within {self.timeout:g} s, found it still running"
-            return as_item(f"{spelled(command)} ends in time", Verdict(False, reason=reason, evidence=reason))
+            return failed(f"{spelled(command)} ends in time", reason, reason)
 
 
 class CommandForm(_ShellForm, Contents):
@@ -173,8 +179,8 @@ class Command(_InWorkspace):
 
     command: CommandForm
 
-    async def look(self, workspace: Workspace, evidence: Evidence) -> Verdict:
-        return under("command:", await self._run(workspace))
+    async def judge_workspace(self, workspace: Workspace, evidence: Evidence) -> Verdict:
+        return prefixed("command:", await self._run(workspace))
 
     async def _run(self, workspace: Workspace) -> Verdict:
         form = self.command
@@ -190,20 +196,22 @@ class Command(_InWorkspace):
         ended = Verdict(True, reason=f"{quote(form.run)} ended with exit code {code}")
         if code != form.exit_code:
             reason = f"expected exit code {form.exit_code} from {quote(form.run)}, found {code}{last_lines(printed)}"
-            ended = Verdict(False, reason=reason, evidence=last_lines(printed)[2:] or reason)
-            ended = as_item(f"{spelled(form.run)} exits with {form.exit_code}, not {code}", ended)
+            words = f"{spelled(form.run)} exits with {form.exit_code}, not {code}"
+            ended = failed(words, reason, last_lines(printed)[2:] or reason)
         if report is None:
             return ended
         tests = _junit(_read(workspace.root, report), report.name, printed)
         if tests.passed:
             return tests if ended.passed else ended
         # The same tests may fail in a run that then crashes.
-        return dataclasses.replace(tests, items=[*tests.items, *ended.items])
+        return with_items(tests, *ended.items)
 
 
 def _junit(content: bytes | None, name: str, printed: str) -> Verdict:
+    """Judge a JUnit XML report. The score is the share of the tests that ran which passed."""
+
     def no_tests(reason: str) -> Verdict:
-        return as_item(f"{name} lists tests that ran", Verdict(False, 0.0, reason, evidence=reason))
+        return failed(f"{name} lists tests that ran", reason, reason)
 
     if content is None:
         return no_tests(f"expected the command to write {name}, found no such file{last_lines(printed)}")
@@ -211,22 +219,21 @@ def _junit(content: bytes | None, name: str, printed: str) -> Verdict:
         tests = list(ElementTree.fromstring(content).iter("testcase"))
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         return no_tests(f"expected JUnit XML in {name}, found {error}")
-    failed = []
     items = []
     passed = 0
     for test in tests:
-        if (fault := next((child for child in test if child.tag in ("failure", "error")), None)) is not None:
-            message = (fault.get("message") or fault.text or "").strip().partition("\n")[0]
-            failed.append(f"{test.get('name')} ({clip(message, 100)})" if message else str(test.get("name")))
+        if faults := [child for child in test if child.tag in ("failure", "error")]:
+            message = (faults[0].get("message") or faults[0].text or "").strip().partition("\n")[0]
+            shown = f"{test.get('name')} ({clip(message, 100)})" if message else str(test.get("name"))
             full_name = ".".join(filter(None, [test.get("classname"), test.get("name")]))
-            items.append(Item(f"test {full_name}", failed[-1]))
+            items.append(Item(f"test {full_name}", shown))
         elif test.find("skipped") is None:
             passed += 1
-    ran = passed + len(failed)
+    ran = passed + len(items)
     skipped = f", {len(tests) - ran} skipped" if len(tests) > ran else ""
-    if failed:
-        found = f"{passed} of {ran} passing{skipped}. Failed: {clip(', '.join(failed), 600)}"
-        reason = f"expected every test to pass, found {found}"
+    if items:
+        names = clip(", ".join(item.evidence for item in items), 600)
+        reason = f"expected every test to pass, found {passed} of {ran} passing{skipped}. Failed: {names}"
         return Verdict(False, passed / ran, reason, evidence=reason, items=items)
     if not passed:
         return no_tests(f"expected tests to pass, found none that ran{skipped}{last_lines(printed)}")
@@ -235,7 +242,7 @@ def _junit(content: bytes | None, name: str, printed: str) -> Verdict:
 
 class LintForm(_ShellForm):
     run: Annotated[Many[ShellCommand], Field(min_length=1)]
-    max_issues: Annotated[int, Field(ge=0)] = 0
+    max_issues: Count = 0
     pattern: Pattern = _ISSUE
 
 
@@ -248,17 +255,12 @@ class Lint(_InWorkspace):
 
     lint: LintForm
 
-    async def look(self, workspace: Workspace, evidence: Evidence) -> Verdict:
+    async def judge_workspace(self, workspace: Workspace, evidence: Evidence) -> Verdict:
         form = self.lint
         wanted = f"at most {count(form.max_issues, 'issue')}" if form.max_issues else "no issues"
-        issues: list[str] = []
-        failures: list[Verdict] = []
-        for command in form.run:
-            found = await self._issues(workspace, command, wanted)
-            if isinstance(found, Verdict):
-                failures.append(found)
-            else:
-                issues += found
+        results = [await self._issues(workspace, command, wanted) for command in form.run]
+        failures = [result for result in results if isinstance(result, Verdict)]
+        issues = [issue for result in results if isinstance(result, list) for issue in result]
         if len(issues) > form.max_issues:
             listed = "\n".join(clip(issue) for issue in issues[:10])
             # An edit above an issue moves it, and does not make it a new one.
@@ -266,7 +268,7 @@ class Lint(_InWorkspace):
             reason = f"expected {wanted}, found {len(issues)}:\n{listed}"
             failures.append(Verdict(False, reason=reason, evidence=listed, items=items))
         if failures:
-            return under("lint:", all_of(failures))
+            return prefixed("lint:", all_of(failures))
         return Verdict(True, reason=f"found {count(len(issues), 'issue')}")
 
     async def _issues(self, workspace: Workspace, command: str, wanted: str) -> list[str] | Verdict:
@@ -282,8 +284,8 @@ class Lint(_InWorkspace):
         if found or not code:
             return found
         reason = f"expected {wanted}, found exit code {code} from {quote(command)} and no line to count"
-        crashed = Verdict(False, reason=reason + last_lines(printed), evidence=last_lines(printed)[2:] or reason)
-        return as_item(f"{spelled(command)} exits with 0, not {code}", crashed)
+        ending = last_lines(printed)
+        return failed(f"{spelled(command)} exits with 0, not {code}", reason + ending, ending[2:] or reason)
 
 
 def last_lines(printed: str) -> str:

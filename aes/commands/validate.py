@@ -52,7 +52,9 @@ def _fixture_problems(cases: Sequence[Case], settings: Settings) -> Iterator[Dia
         try:
             load_fixtures(settings.with_fixtures(own).fixtures, settings.root)
         except AesError as error:
-            yield Diagnostic(str(error), case.file, case.line) if own else settings.problem(("fixtures",), str(error))
+            yield (
+                Diagnostic(str(error), case.file, case.line) if own else settings.diagnostic(("fixtures",), str(error))
+            )
 
 
 def _agent_file_problems(cases: Sequence[Case], settings: Settings) -> Iterator[Diagnostic]:

@@ -1,10 +1,24 @@
-"""Who a simulated user is, and what they want."""
+"""A case: an input, a scripted conversation or a simulated user, and the checks on the agent's answers."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from aes.core.fields import Form, Fraction, Json, Lowered, Many, Message, Positive, Text, Trials, Word, listed, typed
+from aes.core.fields import (
+    Form,
+    Fraction,
+    Json,
+    Lowered,
+    Many,
+    Message,
+    Positive,
+    Text,
+    Trials,
+    Word,
+    listed,
+    short_for,
+    typed,
+)
 from aes.core.fixtures import FixtureReference
 from aes.core.text import as_text, digest, dumps
 from aes.core.workspace import WorkspaceForm
@@ -64,28 +78,20 @@ class ScriptedTurn(Form):
     expect: Any = None
 
 
-def _turn(value: Any) -> Any:
-    return value if isinstance(value, dict | ScriptedTurn) else {"user": value}
-
-
 def _skip(value: Any) -> Any:
-    """Quoted, or filled in from a row, "false" is text, and would pass for a reason."""
+    """Read "false", "no" and the like as false. Quoted or filled in from a row, they would pass for a reason."""
     if isinstance(value, str) and value.strip().lower() in ("false", "no", "n", "off", "0"):
         return False
     return typed(value)
 
 
-def _asked(expect: Any) -> Any:
-    """Checks as they are written, but for `critical`: it changes no pass rate, so history may go on."""
+def _without_critical(expect: Any) -> Any:
+    """Return checks as written, less `critical`: it changes no pass rate, so the case keeps its history."""
     if isinstance(expect, (list, tuple)):
-        return [_asked(group) for group in expect]
+        return [_without_critical(group) for group in expect]
     if isinstance(expect, dict) and "critical" in expect:
         return {key: value for key, value in expect.items() if key != "critical"}
     return expect
-
-
-def _given(form: Form) -> Any:
-    return form.model_dump(exclude_defaults=True)
 
 
 class Case(Form):
@@ -97,7 +103,7 @@ class Case(Form):
     """One message: text, or any JSON."""
     text_input: Text | None = None
     """What an agent that takes text gets in place of an `input` that is data."""
-    turns: Annotated[list[Annotated[ScriptedTurn, BeforeValidator(_turn)]], Field(min_length=1)] | None = None
+    turns: Annotated[list[Annotated[ScriptedTurn, short_for("user")]], Field(min_length=1)] | None = None
     """A scripted conversation. Each turn is a message, or has `user` and its own `expect`."""
     simulate: Simulation | None = None
     """A `persona` and a `goal`, for a conversation in which a model plays the user."""
@@ -140,9 +146,9 @@ class Case(Form):
     line: int | None = Field(None, exclude=True)
 
     @model_validator(mode="after")
-    def _has_one_opening(self) -> Self:
-        if (self.input is not None) + (self.turns is not None) + (self.simulate is not None) != 1:
-            given = [name for name in ("input", "turns", "simulate") if getattr(self, name) is not None]
+    def _has_one_kind_of_input(self) -> Self:
+        given = [name for name in ("input", "turns", "simulate") if getattr(self, name) is not None]
+        if len(given) != 1:
             found = " and ".join(given) or "none of them"
             raise ValueError(f'case "{self.id}" needs one of input, turns and simulate, but has {found}')
         return self
@@ -152,13 +158,15 @@ class Case(Form):
         return self.suite, self.id
 
     def fingerprint(self) -> str:
-        """Changes when the case asks or expects something else, which restarts its history."""
-        turns = [[turn.user, _asked(turn.expect)] for turn in self.turns] if self.turns else None
-        simulation = self.simulate and _given(self.simulate)
+        """Return a digest of what the case asks and expects. When it changes, the case's history starts anew."""
+        turns = [[turn.user, _without_critical(turn.expect)] for turn in self.turns] if self.turns else None
+        simulation = self.simulate and self.simulate.model_dump(exclude_defaults=True)
         if simulation:
             goal = simulation["goal"]
-            goal.update({key: _asked(goal[key]) for key in ("expect", "each_turn") if key in goal})
-        forms = [simulation, self.workspace and _given(self.workspace)]
+            goal.update({key: _without_critical(goal[key]) for key in ("expect", "each_turn") if key in goal})
+        forms: list[Any] = [simulation, self.workspace and self.workspace.model_dump(exclude_defaults=True)]
         if self.fixtures:
             forms.append(self.fixtures)
-        return digest(dumps([self.input, turns, forms, self.context, _asked(self.expect), self.min_score]), 8)
+        return digest(
+            dumps([self.input, turns, forms, self.context, _without_critical(self.expect), self.min_score]), 8
+        )

@@ -23,12 +23,12 @@ class Diagnostic(NamedTuple):
 class InvalidInput(AesError):
     """Every mistake that was found, so that one pass can mend them all."""
 
-    def __init__(self, problems: Iterable[Diagnostic]) -> None:
-        self.problems = list(dict.fromkeys(problems))
-        super().__init__(self.problems)
+    def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
+        self.diagnostics = list(dict.fromkeys(diagnostics))
+        super().__init__(self.diagnostics)
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.problems))
+        return "\n".join(map(str, self.diagnostics))
 
 
 class ProviderError(AesError):

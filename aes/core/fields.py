@@ -1,9 +1,9 @@
-"""Field types for what users write in files, and their mistakes in plain words."""
+"""The pydantic types for what users write in files. `validated` checks it, and words its mistakes plainly."""
 
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -16,6 +16,13 @@ T = TypeVar("T")
 Location = tuple[str | int, ...]
 """The keys and indexes that lead to a value in a file."""
 Mistake = tuple[Location, str]
+"""A place within what was written, and what is wrong there. It becomes a `Diagnostic` once its file is known."""
+F = TypeVar("F", bound=BaseModel)
+Size = tuple[int, int, int]
+"""How many values and characters something holds, and how deep it is."""
+
+MAX_DEPTH = 100
+TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 
 
 class Bare(str):
@@ -23,6 +30,11 @@ class Bare(str):
 
     __slots__ = ()
     pattern = re.compile(r"-?(0|[1-9][0-9]{0,999})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?|true|false|True|False|TRUE|FALSE")
+
+
+def unquoted(text: str) -> str:
+    """Mark text that was written without quotes as `Bare`, if it looks like a number or a boolean."""
+    return Bare(text) if Bare.pattern.fullmatch(text) else text
 
 
 def typed(value: Any) -> Any:
@@ -34,6 +46,18 @@ def typed(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [typed(item) for item in value]
     return value
+
+
+def size(value: Any, known: dict[int, Size] | None = None) -> Size:
+    """Measure a value with its YAML aliases written out. `known` keeps the parts that were measured, by `id`."""
+    if not isinstance(value, dict | list):
+        return 1, len(value) if isinstance(value, str) else 0, 0
+    known = {} if known is None else known
+    if id(value) not in known:
+        parts = [size(item, known) for item in (value.values() if isinstance(value, dict) else value)]
+        values, length, depth = zip(*parts, (1, 0, 0), strict=True)
+        known[id(value)] = sum(values), sum(length), max(depth) + 1
+    return known[id(value)]
 
 
 def _message(value: Any) -> Any:
@@ -56,21 +80,30 @@ def as_list(written: Any) -> list[Any]:
 
 
 def checked_pattern(pattern: str) -> str:
-    """Two slips give a pattern that never matches, so that what it was to forbid or hide would go unseen."""
+    """Return a user's regular expression, or raise `ValueError` if it is broken or can never match.
+
+    One that never matches would let through, unseen, what it was to forbid or hide.
+    """
     try:
         re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
         raise ValueError(f"{quote(pattern)} is not a regular expression: {error}") from None
     if "\b" in pattern:
         raise ValueError(r"in double quotes, \b is a backspace. Put the pattern in single quotes")
-    if "$" in pattern and _expects_digits_after_the_end(pattern):
+    without_literal_dollars = re.sub(r"\\[^d]|\[[^\]]*\$[^\]]*\]", ".", pattern) if "$" in pattern else ""
+    if re.search(r"\$\(*(?:\\d|\[?\d)", without_literal_dollars):
         raise ValueError(rf"$ means the end of the text, so /{pattern}/ never matches. Write \$ for a dollar sign")
     return pattern
 
 
-def _expects_digits_after_the_end(pattern: str) -> bool:
-    without_literal_dollars = re.sub(r"\\[^d]|\[[^\]]*\$[^\]]*\]", ".", pattern)
-    return bool(re.search(r"\$\(*(?:\\d|\[?\d)", without_literal_dollars))
+def if_text(change: Callable[[str], Any]) -> BeforeValidator:
+    """A validator that rewrites text before the field's type is checked, and leaves other values alone."""
+    return BeforeValidator(lambda value: change(value) if isinstance(value, str) else value)
+
+
+def short_for(key: str) -> BeforeValidator:
+    """A validator that reads anything but a mapping as the value of this one key of a form."""
+    return BeforeValidator(lambda value: value if isinstance(value, dict | Form) else {key: value})
 
 
 Text = Annotated[str, BeforeValidator(scalar_text)]
@@ -82,7 +115,8 @@ Message = Annotated[Any, BeforeValidator(_message)]
 Many = Annotated[list[T], BeforeValidator(listed)]
 """A list, or its only item."""
 Pattern = Annotated[Word, AfterValidator(checked_pattern)]
-Lowered = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Lowered = if_text(lambda text: text.strip().lower())
+Count = Annotated[int, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Trials = Annotated[int, Field(ge=1, le=10_000)]
@@ -94,13 +128,11 @@ class Form(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     def compact(self) -> Self:
-        """The form itself, in a third of the memory, for one of which there may be very many.
+        """Shrink the form to a third of its memory, and return it. For a form of which there may be very many.
 
         pydantic gives each its own table of all field names, and its own set of those that were given.
         """
-        values = _blank_fields(type(self)).copy()
-        values.update(self.__dict__)
-        object.__setattr__(self, "__dict__", values)
+        object.__setattr__(self, "__dict__", _blank_fields(type(self)) | self.__dict__)
         object.__setattr__(self, "__pydantic_fields_set__", _one_set_of(frozenset(self.model_fields_set)))
         return self
 
@@ -116,19 +148,29 @@ def _blank_fields(form: type[Form]) -> dict[str, Any]:
 
 @functools.cache
 def _one_set_of(names: frozenset[str]) -> set[str]:
-    """A form is frozen, and a copy of it gets a set of its own."""
+    """Return one shared set for equal names. That is safe: a form is frozen, and its copies get their own."""
     return set(names)
 
 
-def mistakes(error: ValidationError, form: type[BaseModel], at: Location = ()) -> Iterator[Mistake]:
-    """Each of pydantic's errors, with its place and its remedy."""
-    for item in error.errors(include_url=False):
-        place = (*at, *item["loc"])
-        key = next((part for part in reversed(place) if isinstance(part, str)), "")
-        yield place, _in_plain_words(item, key, form).replace("?.", "?")
+def validated(form: type[F], written: Any, found: list[Mistake], at: Location = (), context: Any = None) -> F | None:
+    """Return what a user wrote as a form, or add its mistakes to `found` and return None.
+
+    `at` is the place of `written`, with which each mistake's place begins. `context` is for the form's validators.
+    """
+    try:
+        return form.model_validate(written, context=context)
+    except ValidationError as error:
+        for item in error.errors(include_url=False):
+            place = (*at, *item["loc"])
+            found.append((place, _in_plain_words(item, last_key(place), form).replace("?.", "?")))
+        return None
 
 
-_SHAPES = {
+def last_key(place: Location) -> str:
+    return next((part for part in reversed(place) if isinstance(part, str)), "")
+
+
+_WRONG_TYPE_MESSAGES = {
     "model_type": "expected keys with values, found {}.",
     "dict_type": "expected keys with values, found {}.",
     "list_type": "expected a list, found {}. Start each item with `- `.",
@@ -149,8 +191,8 @@ def _in_plain_words(item: ErrorDetails, key: str, form: type[BaseModel]) -> str:
     if kind in ("too_short", "string_too_short") or item["input"] is None:
         return f'"{key}" is empty. Give it a value, or remove it.'
     found = quote(typed(item["input"]), 60)
-    if kind in _SHAPES:
-        return prefix + _SHAPES[kind].format(found)
+    if kind in _WRONG_TYPE_MESSAGES:
+        return prefix + _WRONG_TYPE_MESSAGES[kind].format(found)
     return f"{prefix}expected {_wanted(item['msg'])}, found {found}."
 
 
@@ -163,8 +205,8 @@ def _wanted(message: str) -> str:
     return wanted.replace("greater", "more")
 
 
-def unseen_cause(text: str, line: int | None) -> str:
-    """What pasting may have left at or just above a syntax error, which an editor hardly shows."""
+def pasting_hint(text: str, line: int | None) -> str:
+    """Name a no-break space or a code fence at or just above a syntax error. Pasting leaves them, hard to see."""
     near = "\n".join(text.split("\n", line)[max(line - 2, 0) : line]) if line else ""
     if "\xa0" in near:
         return "There is a no-break space here or on the line above. Type a plain one."

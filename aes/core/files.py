@@ -1,4 +1,4 @@
-"""Reading users' files and writing aes's own."""
+"""Reading users' files, writing aes's own, and the project's `.aes/` folder."""
 
 import contextlib
 import os
@@ -12,16 +12,14 @@ MAX_FILE_BYTES = 256 * 2**20
 
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04")
 """How gzip and zip files begin."""
-_rehearsed: dict[Path, str] = {}
+_dry_run_texts: dict[Path, str] = {}
 
 
 def shown(path: Path) -> str:
     """The path as the user would type it from the working folder."""
     path = path.absolute()
     here = Path.cwd()
-    if path.is_relative_to(here):
-        path = path.relative_to(here)
-    return path.as_posix()
+    return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
 
 
 def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
@@ -29,8 +27,8 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
 
     Raises `InvalidInput` where the file cannot be read, is not UTF-8 or has more than `limit` bytes.
     """
-    if _rehearsed and path in _rehearsed:
-        return _rehearsed[path]
+    if _dry_run_texts and path in _dry_run_texts:
+        return _dry_run_texts[path]
     line = None
     try:
         if path.stat().st_size <= limit:
@@ -50,11 +48,11 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
 @contextlib.contextmanager
 def as_if_written(texts: Mapping[Path, str]) -> Iterator[None]:
     """For a dry run: inside this, `read_text` gives these texts, and the files stay as they are."""
-    _rehearsed.update(texts)
+    _dry_run_texts.update(texts)
     try:
         yield
     finally:
-        _rehearsed.clear()
+        _dry_run_texts.clear()
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
@@ -81,7 +79,7 @@ def write_text(path: Path, text: str | Iterable[str]) -> None:
 
 
 def scratch_folder(root: Path) -> Path:
-    """Make it if need be, so that git ignores it. Raises `OSError` where that cannot be done."""
+    """Return the project's `.aes/` folder, made if need be so that git ignores it. Raises `OSError`."""
     folder = root / ".aes"
     if not folder.exists():
         folder.mkdir(exist_ok=True)
@@ -91,7 +89,7 @@ def scratch_folder(root: Path) -> Path:
 
 @contextlib.contextmanager
 def locked(root: Path, name: str) -> Iterator[None]:
-    """One process of the project at a time. Where no lock can be made, the work goes ahead without one."""
+    """Hold a lock that one process of the project has at a time. Where none can be made, go ahead without."""
     from filelock import FileLock
 
     with contextlib.ExitStack() as stack:

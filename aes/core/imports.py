@@ -1,4 +1,4 @@
-"""Finding the objects that settings name as `module:name` or `path.py:name`."""
+"""Importing what settings name as `module:name` or `path.py:name`, and tracebacks of the user's own code."""
 
 import importlib
 import importlib.util
@@ -48,7 +48,7 @@ def load_object(reference: str, root: Path) -> Any:
 
 
 def own(reference: str) -> Any:
-    """One of aes's own objects, from a table that names them so that only those in use are imported."""
+    """Import one of aes's own objects by `module:name`. Tables name them so, to import only those in use."""
     module, _, name = reference.partition(":")
     return getattr(importlib.import_module(module), name)
 

@@ -34,32 +34,17 @@ HINT = (
 
 
 def validate(path: str, *, lenient: bool = False) -> str:
-    """The path itself. Raises `ValueError`, with a hint, for one that could give a wrong result."""
-    if lenient and _as_the_library_reads(path) is not None:
+    """Return the path, or raise `ValueError`, with a hint, for one that could give a wrong result."""
+    if lenient and _parsed(path) is not None:
         return path
-    if path.startswith("$"):
-        compiled(path)
-    elif any(mark in path for mark in ("[*]", ".*", "[?")):
-        raise ValueError(f"wildcards and filters need a JSONPath. Write $.{path}")
-    return path
-
-
-@functools.cache
-def compiled(path: str) -> Any:
-    """Raises `ValueError`, with a hint, for a path outside the part of JSONPath that is read right."""
-    from jsonpath_ng.exceptions import JSONPathError
-    from jsonpath_ng.ext import parse
-
-    if "\\" in path:
+    if not path.startswith("$"):
+        if any(mark in path for mark in ("[*]", ".*", "[?")):
+            raise ValueError(f"wildcards and filters need a JSONPath. Write $.{path}")
+    elif "\\" in path:
         raise ValueError(f"{quote(path)} holds a backslash, which would be misread. Write plain names, as in a.b")
-    if re.fullmatch(_TRUSTED, path):
-        # The library takes some names for its own words, or for sums. In quotes each is only a name.
-        spelled = re.sub(rf"{_TEXT}|(\.?)\.({_NAME})", lambda m: f"{m[1] * 2}['{m[2]}']" if m[2] else m[0], path)
-        with contextlib.suppress(JSONPathError, ValueError, RecursionError):
-            for pattern in re.findall(rf"=~ *({_TEXT})", path):
-                checked_pattern(pattern[1:-1])
-            return parse(spelled)
-    raise ValueError(f"{quote(path)} is not a JSONPath that aes can follow. {HINT}")
+    elif _trusted(path) is None:
+        raise ValueError(f"{quote(path)} is not a JSONPath that aes can follow. {HINT}")
+    return path
 
 
 def names_one_value(path: str) -> bool:
@@ -68,20 +53,17 @@ def names_one_value(path: str) -> bool:
 
 
 def first_name(path: str) -> str:
-    """The one field of an object in which all that a JSONPath finds lies. Empty where it may lie elsewhere."""
+    """Return the top-level key under which all matches of a JSONPath lie, or "" if there is no single one."""
     found = re.match(rf"\$\.({_NAME})", path)
     return found[1] if found and _trusted(path) is not None else ""
 
 
 def find(path: str, data: Any, *, lenient: bool = False) -> list[Any]:
-    """Every value at a path that `validate` has accepted."""
-    if not path.startswith("$"):
-        value = _named(path, data)
-        if value is not MISSING:
-            return [value]
-        if not lenient:
-            return []
-    return [match.value for match in _matches(path, data)]
+    """Return every value at a path that `validate` has accepted."""
+    is_name = not path.startswith("$")
+    if is_name and (value := _named(path, data)) is not MISSING:
+        return [value]
+    return [] if is_name and not lenient else [match.value for match in _matches(path, data)]
 
 
 def places(path: str, data: Any) -> list[tuple[Any, str | int]]:
@@ -98,7 +80,7 @@ def places(path: str, data: Any) -> list[tuple[Any, str | int]]:
 def _matches(path: str, data: Any) -> list[Any]:
     if (trusted := _trusted(path)) is not None:
         return list(trusted.find(data))
-    parsed = _as_the_library_reads(path)
+    parsed = _parsed(path)
     try:
         return [] if parsed is None else list(parsed.find(data))
     except (LookupError, TypeError):  # The library's extensions index whatever they meet.
@@ -107,13 +89,21 @@ def _matches(path: str, data: Any) -> list[Any]:
 
 @functools.cache
 def _trusted(path: str) -> Any:
-    with contextlib.suppress(ValueError):
-        return compiled(path)
-    return None
+    """Parse a path of the part of JSONPath that the library reads right. Returns None for any other."""
+    if not re.fullmatch(_TRUSTED, path):
+        return None
+    try:
+        for pattern in re.findall(rf"=~ *({_TEXT})", path):
+            checked_pattern(pattern[1:-1])
+    except ValueError:
+        return None
+    # The library takes some names for its own words, or for sums. In quotes each is only a name.
+    return _parsed(re.sub(rf"{_TEXT}|(\.?)\.({_NAME})", lambda m: f"{m[1] * 2}['{m[2]}']" if m[2] else m[0], path))
 
 
 @functools.cache
-def _as_the_library_reads(path: str) -> Any:
+def _parsed(path: str) -> Any:
+    """Parse any path as the library does. Returns None where it cannot."""
     from jsonpath_ng.exceptions import JSONPathError
     from jsonpath_ng.ext import parse
 
@@ -123,7 +113,7 @@ def _as_the_library_reads(path: str) -> Any:
 
 
 def _named(name: str, data: Any) -> Any:
-    """A key as it is written, or else names joined by dots, with `.0` or `[0]` for an item of a list."""
+    """Look up a key as it is written, or else names joined by dots, with `.0` or `[0]` for an item of a list."""
     if isinstance(data, list):
         data = {str(index): item for index, item in enumerate(data)}
     if not isinstance(data, dict):

@@ -1,4 +1,4 @@
-"""Values as text: JSON, digests, and excerpts for messages."""
+"""Helpers for JSON values and text: encoding, walking, digests, excerpts for messages, and safe printing."""
 
 import bisect
 import functools
@@ -6,7 +6,8 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -25,7 +26,7 @@ def _defaults(kind: type[msgspec.Struct]) -> list[tuple[msgspec.structs.FieldInf
 
 
 def fields_of(value: msgspec.Struct) -> dict[str, Any]:
-    """The fields that do not hold their default, by their stored names. A default of 0.0 is not the same as 0."""
+    """Return the fields that do not hold their default, by their stored names. A default of 0.0 differs from 0."""
     fields = {}
     for field, default in _defaults(type(value)):
         held = getattr(value, field.name)
@@ -49,7 +50,7 @@ def dumps(value: Any) -> str:
 
 
 def quick_dumps(value: Any) -> str:
-    """Faster than `dumps`. Its spelling may change with msgspec, so take no digest of it."""
+    """Compact JSON, made faster than by `dumps`. Its spelling may change with msgspec, so take no digest of it."""
     try:
         return _QUICK.encode(value).decode()
     except (TypeError, ValueError):  # A type that msgspec lacks, or half a surrogate pair.
@@ -57,14 +58,21 @@ def quick_dumps(value: Any) -> str:
 
 
 def loads(text: str | bytes) -> Any:
-    """`json.loads`, faster. The standard parser has the last word, as it accepts more and names the line."""
+    """Parse JSON quickly. What msgspec refuses goes to the standard parser, which accepts more and names the line."""
     try:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, ValueError, TypeError):
         return json.loads(text)
 
 
-def _stand_in(value: Any) -> Any:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook` for `json.loads` that raises `ValueError` for a repeated key."""
+    if len(mapping := dict(pairs)) < len(pairs):
+        raise ValueError("a key is given twice")
+    return mapping
+
+
+def _json_fallback(value: Any) -> Any:
     return msgspec.structs.asdict(value) if isinstance(value, msgspec.Struct) else str(value)
 
 
@@ -72,7 +80,7 @@ def jsonable(value: Any) -> Any:
     """A user's value as plain JSON data; what has no JSON form becomes its text."""
     if value is None or type(value) is str:
         return value
-    return to_jsonable_python(value, fallback=_stand_in, bytes_mode="base64", inf_nan_mode="strings")
+    return to_jsonable_python(value, fallback=_json_fallback, bytes_mode="base64", inf_nan_mode="strings")
 
 
 def as_text(value: Any) -> str:
@@ -85,20 +93,31 @@ def digest(text: str, length: int = 12) -> str:
     return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()[:length]
 
 
+def numbered(names: Iterable[Any], taken: Iterable[str] = ()) -> Iterator[Any]:
+    """Yield each name, with ` (#2)`, ` (#3)` and so on after one that came before or is in `taken`."""
+    used = set(taken)
+    repeats: Counter[Any] = Counter()
+    for name in names:
+        unique = name
+        while unique in used:
+            repeats[name] += 1
+            unique = f"{name} (#{repeats[name] + 1})"
+        used.add(unique)
+        yield unique
+
+
 def _object_of(keys: list[Any], values: list[Any]) -> dict[Any, Any]:
-    """Keys that a change has made equal are numbered from the second on, so that no value is lost."""
+    """Pair keys with values. Equal keys are numbered, so that no value is lost."""
     made = dict(zip(keys, values, strict=True))
-    if len(made) == len(keys):
-        return made
-    made = {}
-    times: dict[Any, int] = {}
-    for key, value in zip(keys, values, strict=True):
-        name = key
-        while name in made:
-            times[key] = times.get(key, 1) + 1
-            name = f"{key} (#{times[key]})"
-        made[name] = value
-    return made
+    return made if len(made) == len(keys) else dict(zip(numbered(keys), values, strict=True))
+
+
+def walk(value: Any, place: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yield a JSON value and every value inside it, in order, each after the keys and indexes that lead to it."""
+    yield place, value
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from walk(item, (*place, key))
 
 
 Memo = dict[int, tuple[Any, Any]]
@@ -153,7 +172,7 @@ def common_start(a: str, b: str) -> int:
 
 
 def count(number: int, noun: str) -> str:
-    """Such as `1 case` or `1,200 cases`."""
+    """A number with its noun, such as `1 case` or `1,200 cases`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -175,10 +194,9 @@ _SIGNS_OF_CI = ("CI", "GITHUB_ACTIONS", "GITHUB_RUN_ID", "TF_BUILD")
 
 
 def without_ci_commands(text: str) -> str:
-    """For standard output or error. Outside CI nothing obeys them, so there the text stays as it is."""
+    """Escape what a CI runner would take for a command on standard output. Outside CI the text stays as it is."""
     may_hold_one = "::" in text or "##[" in text
     if not may_hold_one or not any(map(os.environ.get, _SIGNS_OF_CI)):
         return text
     # GitHub Actions obeys a line that starts with `::`, and `##[` anywhere.
-    text = re.sub(r"(?m)^([^\S\n]*:):", r"\1\\:", text)
-    return text.replace("##[", "##\\[")
+    return re.sub(r"(?m)^([^\S\n]*:):", r"\1\\:", text).replace("##[", "##\\[")

@@ -212,7 +212,7 @@ class Ignore:
         self._paths: list[str] = []
         mistakes = [f'ignore: "{entry}" {mistake}' for entry in settings.ignore if (mistake := self._add(entry))]
         if mistakes:
-            raise InvalidInput([settings.problem(("ignore",), mistake) for mistake in mistakes])
+            raise InvalidInput([settings.diagnostic(("ignore",), mistake) for mistake in mistakes])
 
     def text(self, text: str) -> str:
         for pattern in self._patterns:

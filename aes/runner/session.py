@@ -299,10 +299,10 @@ class Session:
                 try:
                     load_one(name)
                 except AesError as error:
-                    problems.append(settings.problem((setting,), f"{setting}: {error}"))
+                    problems.append(settings.diagnostic((setting,), f"{setting}: {error}"))
                 except (Exception, SystemExit) as error:
                     message = f'{setting}: importing "{name}" failed:\n{user_traceback(error, root)}'
-                    problems.append(settings.problem((setting,), message))
+                    problems.append(settings.diagnostic((setting,), message))
         if problems:
             raise InvalidInput(problems)
 

@@ -10,8 +10,10 @@ from tests.provider import Raw
 def test_a_path_is_right_or_refused_on_the_rfc_9535_suite():
     right = 0
     for case in json.loads(public_data("data/jsonpath/cts.json").read_text(encoding="utf-8"))["tests"]:
+        if not case["selector"].startswith("$"):  # To aes, that is a plain name.
+            continue
         try:
-            jsonpath.compiled(case["selector"])
+            jsonpath.validate(case["selector"])
         except ValueError as error:
             assert "Use names" in str(error) or "Write plain names" in str(error)
             continue

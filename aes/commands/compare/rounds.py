@@ -462,13 +462,13 @@ def _mistakes_in(name: str, settings: Settings) -> Iterator[Diagnostic]:
         yield Diagnostic(f'no variant is called "{name}". {advice}')
     else:
         if not (variant.model or variant.agent or variant.env):
-            yield settings.problem(place, f'the variant "{name}" changes nothing. Give it model, agent or env.')
+            yield settings.diagnostic(place, f'the variant "{name}" changes nothing. Give it model, agent or env.')
         if variant.env and not variant.agent and _changes_the_agent(variant.env, settings):
             message = f'the `env` of the variant "{name}" does not reach the setting `agent`. Give it its own `agent`.'
-            yield settings.problem(place, message)
+            yield settings.diagnostic(place, message)
         for text in (variant.model, variant.agent, *variant.env.values()):
             for unset in unset_variables(text or ""):
-                yield settings.problem(place, f'the variant "{name}" needs the variable {unset}. Set it.')
+                yield settings.diagnostic(place, f'the variant "{name}" needs the variable {unset}. Set it.')
 
 
 def _changes_the_agent(variables: Mapping[str, str], settings: Settings) -> bool:
@@ -489,6 +489,6 @@ def _check_judges_stay(variants: Mapping[str, VariantForm], judge_models: Collec
                     f'the variant "{name}" sets {moved[0]}, which the model "{judge_model}" reads too, so the variant '
                     "would be judged in another way. Give that model its own base_url and api_key_env under [models]."
                 )
-                problems.append(settings.problem(("variants", name), message))
+                problems.append(settings.diagnostic(("variants", name), message))
     if problems:
         raise InvalidInput(problems)

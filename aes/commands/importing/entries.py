@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from aes.cases.examples import read_rows
 from aes.commands.importing.conversation import Conversation, LoggedTurn, is_message
 from aes.core.errors import Diagnostic, InvalidInput
-from aes.core.fields import Location
+from aes.core.fields import MAX_DEPTH, Location, size
 from aes.core.files import read_text, shown
-from aes.core.source_file import MAX_DEPTH, Document, size
+from aes.core.source_file import SourceFile
 from aes.providers.api import UNREADABLE
 
 _DECODER = json.JSONDecoder(parse_constant=str)
@@ -34,7 +34,7 @@ class Entry(Struct, frozen=True):
     line: int | None
     number: int
     is_alone: bool
-    document: Callable[[], Document | None]
+    document: Callable[[], SourceFile | None]
     """Reads the file for the lines of its parts. That is done only when a bad part has to be named."""
     place: Location = ()
     """For a part, the keys and indexes that lead to it."""
@@ -59,7 +59,7 @@ class Entry(Struct, frozen=True):
 
     def problem(self, predicate: str, subject: str = "") -> Diagnostic:
         document = self.document() if self.place else None
-        own_line = document.problem(self.place, "").line if document else None
+        own_line = document.line(self.place) if document else None
         return Diagnostic(f"{subject or f'entry {self.number}'} {predicate}", shown(self.file), own_line or self.line)
 
 
@@ -138,16 +138,16 @@ def read_entries(path: Path, findings: Findings) -> list[Entry]:
     is_alone = len(found) == 1
 
     @functools.cache
-    def document() -> Document | None:
+    def document() -> SourceFile | None:
         with contextlib.suppress(InvalidInput):  # It holds several values, as JSON Lines does, or is too large.
-            return Document(path) if is_alone and suffix in (".json", ".yaml", ".yml") else None
+            return SourceFile(path) if is_alone and suffix in (".json", ".yaml", ".yml") else None
         return None
 
     return [Entry(value, path, line, number, is_alone, document) for number, (line, value) in enumerate(found, 1)]
 
 
 def _yaml(path: Path) -> Any:
-    Document(path)  # This holds the file to the limits. It builds no binary values, which cassettes have.
+    SourceFile(path)  # This holds the file to the limits. It builds no binary values, which cassettes have.
     try:
         return yaml.load(read_text(path), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except (yaml.YAMLError, ValueError) as error:

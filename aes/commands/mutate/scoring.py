@@ -19,7 +19,7 @@ from aes.capture.policy import Replay
 from aes.checks.check import Evidence, Layer
 from aes.checks.judging import Judging, add_up
 from aes.checks.plan import Plan, Planned
-from aes.checks.text import Searchable, as_json, without_thinking
+from aes.checks.text import as_json, has_phrase, without_thinking
 from aes.checks.tools import Tools, is_named
 from aes.commands.mutate.mutants import Mutant, MutantKind, leaves, mutants_of, path_of
 from aes.commands.offline import FreshCase, offline_session, study_fresh
@@ -278,12 +278,12 @@ def _answer_checks(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:
                 yield {"json_path": {path_of(place): value}}
             yield {"json_path": {path_of(place): {"$exists": True}}}
     answer = HIDDEN.sub(" ", without_thinking(turn.text, ""))
-    altered = Searchable(mutant.turn.text)
+    altered = mutant.turn.text
     words = _WORD.findall(answer)
     if mutant.text:  # The number may be elsewhere too, or be part of another. With a word beside it, it is not.
         words += [f"{first} {second}" for first, second in itertools.pairwise(words) if mutant.text in first + second]
     words = [word for word in dict.fromkeys(words) if len(word) <= _LONGEST_VALUE]
-    lost = (word for word in _facts_first(words, mutant.text) if word not in altered)
+    lost = (word for word in _facts_first(words, mutant.text) if not has_phrase(altered, word))
     for word in itertools.islice(lost, _MOST_TRIED):
         yield {"contains": word}
     if len(answer) <= _LONGEST_VALUE:
