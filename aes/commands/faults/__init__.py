@@ -1,19 +1,40 @@
-"""`aes faults`: what does the agent do when things break? Start with `trials`.
+"""`aes faults`: what does the agent do when things break?
 
-`policy` chooses what to break and breaks it, and `describe` tells the user.
+The flags and the report are here. The work starts at `trials.try_faults`, and `policy` injects each fault.
 """
 
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import click
 
-from aes.commands.faults.describe import describe
 from aes.commands.faults.policy import FaultKind, FaultOutcome
-from aes.commands.faults.trials import Scope, try_faults
+from aes.commands.faults.trials import TRIES_FOR_EACH_PLACE, FaultReport, Scope, Tried, try_faults
+from aes.commands.offline import left_out_blocks, left_out_json
 from aes.commands.options import offline_options, read_filters, read_settings, say
 from aes.commands.output import document_options, emit
 from aes.core.errors import suggestion
+from aes.core.result import Key
+from aes.core.text import count
+from aes.report.document import Block, Bullets, Cell, Code, Document, Heading, Level, Paragraph, Table, titled_list
+from aes.report.wording import case_name, one_line
+
+_IN_WORDS = {
+    FaultKind.RATE_LIMIT: "a 429 on call {call}",
+    FaultKind.SERVER_ERROR: "a 500 on call {call}",
+    FaultKind.TIMEOUT: "a timeout on call {call}",
+    FaultKind.DROPPED_CONNECTION: "a dropped connection on call {call}",
+    FaultKind.CUT_STREAM: "a cut stream on call {call}",
+    FaultKind.EMPTY_ANSWER: "an empty answer on call {call}",
+    FaultKind.BAD_ARGUMENTS: "tool arguments that are not JSON on call {call}",
+    FaultKind.UNKNOWN_TOOL: "a call of an unknown tool on call {call}",
+    FaultKind.PROVIDER_DOWN: "the provider went down at call {call}",
+    FaultKind.TOOL_ERROR: "an exception from {subject}",
+    FaultKind.HTTP_ERROR: "a 500 from {subject}",
+}
 
 
 def _outcomes(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> set[FaultOutcome]:
@@ -60,4 +81,108 @@ def command(debug: bool, **flags: Any) -> int:
     report = try_faults(read_settings(flags), read_filters(flags), scope, partial(say, flags, None), debug=debug)
     to_repeat = [str(path) for path in flags["paths"]]
     to_repeat += [word for name in ("agent", "timeout") if flags[name] for word in (f"--{name}", str(flags[name]))]
-    return emit(describe(report, flags["fail_on"], to_repeat), flags["format_"], flags["outputs"], flags["verbose"])
+    return emit(_describe(report, flags["fail_on"], to_repeat), flags["format_"], flags["outputs"], flags["verbose"])
+
+
+def _describe(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat: Sequence[str]) -> Document:
+    """The faults' outcomes. The level is `BAD` if one of them is in `fail_on`.
+
+    `to_repeat` is the words of the command line without which a case would not be found, or not run in the same way.
+    """
+    outcomes = Counter(tried.outcome for tried in report.tried)
+    figures = ", ".join(f"{outcomes[outcome]:,} {outcome}" for outcome in FaultOutcome if outcomes[outcome])
+    conclusion = f"{count(len(report.tried), 'fault')} in {_cases(report.tried)}: {figures}."
+    blocks = [
+        _table(report, fail_on),
+        *_findings(report, fail_on, to_repeat),
+        *_not_tried(report),
+        *left_out_blocks(report.left_out),
+    ]
+    faults: dict[Key, list[dict[str, Any]]] = defaultdict(list)
+    for tried in report.tried:
+        faults[tried.case.key].append(_fault_json(tried, to_repeat))
+    data = {
+        "schema": 1,
+        "outcomes": {outcome.value: outcomes[outcome] for outcome in FaultOutcome},
+        "cases": [{"suite": case.suite, "id": case.id, "faults": faults[case.key]} for case in report.cases],
+        "left_out": left_out_json(report.left_out),
+    }
+    level = Level.GOOD if set(outcomes) == {FaultOutcome.RECOVERED} else Level.WARN
+    return Document("aes faults", conclusion, Level.BAD if outcomes.keys() & fail_on else level, blocks, data=data)
+
+
+def _fault_json(tried: Tried, to_repeat: Sequence[str]) -> dict[str, Any]:
+    detail = f": {one_line(tried.detail)}" if tried.detail else ""
+    return {
+        "kind": tried.kind,
+        "call": tried.call,
+        "outcome": tried.outcome,
+        "reason": _headline(tried) + detail if tried.what else "",
+        "place": tried.line or None,
+        "replay": _command(tried, to_repeat),
+    }
+
+
+def _cases(faults: Sequence[Tried]) -> str:
+    return count(len({tried.case.key for tried in faults}), "case")
+
+
+def _level(outcome: FaultOutcome, fail_on: Collection[FaultOutcome]) -> Level:
+    harmless = {FaultOutcome.RECOVERED: Level.GOOD, FaultOutcome.UNRECORDED: Level.PLAIN}
+    return Level.BAD if outcome in fail_on else harmless.get(outcome, Level.WARN)
+
+
+def _table(report: FaultReport, fail_on: Collection[FaultOutcome]) -> Table:
+    numbers = Counter((tried.kind, tried.outcome) for tried in report.tried)
+    columns = list(reversed(FaultOutcome))
+
+    def cell(kind: FaultKind, outcome: FaultOutcome) -> Cell:
+        number = numbers[kind, outcome]
+        return Cell(f"{number:,}", _level(outcome, fail_on)) if number else Cell("-")
+
+    kinds = [kind for kind in FaultKind if any(numbers[kind, outcome] for outcome in columns)]
+    rows: list[list[str | Cell]] = [[kind.value, *(cell(kind, outcome) for outcome in columns)] for kind in kinds]
+    return Table(["fault", *(outcome.value for outcome in columns)], rows)
+
+
+def _findings(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat: Sequence[str]) -> Iterator[Block]:
+    """A finding is one thing that the agent does at one line, whichever faults and cases bring it out."""
+    groups: dict[tuple[FaultOutcome, str, str], list[Tried]] = defaultdict(list)
+    for tried in report.tried:
+        if tried.what:
+            groups[tried.outcome, tried.line, tried.what].append(tried)
+    order = list(FaultOutcome)
+    for outcome, line, what in sorted(groups, key=lambda key: (key[0] not in fail_on, order.index(key[0]))):
+        first, *others = groups[outcome, line, what]
+        yield Heading(f"{outcome}: {_headline(first)}" + (f" ({line})" if line else ""), _level(outcome, fail_on))
+        sentences = [f"In {case_name(first.case.key)}" + (f": {one_line(first.detail)}" if first.detail else ".")]
+        if others:
+            kinds = ", ".join(dict.fromkeys(tried.kind for tried in others))
+            sentences.append(f"The same after {count(len(others), 'other fault')} in {_cases(others)}: {kinds}.")
+        yield Bullets(sentences)
+        yield Code(_command(first, to_repeat), "sh")
+    if groups:
+        yield Paragraph("Each command replays just that fault. Add `--pdb` to debug it.")
+
+
+def _headline(tried: Tried) -> str:
+    return f"{tried.what} after {_IN_WORDS[tried.kind].format(call=tried.call, subject=tried.subject)}"
+
+
+def _command(tried: Tried, to_repeat: Sequence[str]) -> str:
+    only = ["--case", "/".join(tried.case.key), "--fault", tried.kind.value, "--call", str(tried.call)]
+    return shlex.join(["aes", "faults", *to_repeat, *only])
+
+
+def _not_tried(report: FaultReport) -> Iterator[Block]:
+    if report.calls_passed_over:
+        yield Paragraph(
+            f"Each place in the agent's work was tried up to {TRIES_FOR_EACH_PLACE} times, which leaves out "
+            f"{count(report.calls_passed_over, 'recorded call')}. `--all` tries them too."
+        )
+    if report.inconclusive:
+        yield Paragraph(
+            f"Left out: {count(report.inconclusive, 'fault')} in cases that fail in the same way without one."
+        )
+    names = [case_name(case.key) for case in report.without_calls]
+    yield from titled_list(f"{count(len(names), 'case')} not tried, having no recorded call to break", names)
