@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import to_builtins
 
 from aes.cases.load import load
-from aes.checks.plan import Planner
+from aes.checks.judging import Planner
 from aes.checks.registry import add_judge, new_judges
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput

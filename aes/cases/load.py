@@ -10,7 +10,7 @@ from typing import Any
 from aes.cases.draft import DATA_SUFFIXES, Draft, LoadContext, Origin, readable
 from aes.cases.native import DEFINITION_KEYS
 from aes.cases.scoring import SCORING_FILES, SCORING_KEYS
-from aes.checks.plan import Planner
+from aes.checks.judging import Planner
 from aes.checks.registry import CHECKS
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion

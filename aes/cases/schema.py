@@ -6,7 +6,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from aes.cases.native import UNSIMULATED_KEYS
 from aes.cases.scoring import Criterion
-from aes.checks.plan import PolicyForm
+from aes.checks.judging import PolicyForm
 from aes.checks.registry import CHECKS
 from aes.core import fields
 from aes.core.case import Case

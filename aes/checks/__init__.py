@@ -1,5 +1,6 @@
-"""Checks, and the judges that decide them. Start with `check`, which says what one is.
+"""The checks that judge an agent's work. Start with `check`, which says what one is.
 
-`plan` turns a case's `expect` into checks, by the names in `registry`. `judging` runs them on a conversation and
-adds their verdicts up. The checks that a model decides are in `model`.
+`judging` turns a case's `expect` into checks, by the names in `registry`, runs them and adds their findings up. The
+other modules hold the checks, by what they look at. A new check is a subclass of `Check` in one of them, with a line
+in `registry.CHECKS`.
 """

@@ -1,22 +1,37 @@
-"""Running checks, and what their findings add up to."""
+"""From what a case says in `expect` and `policies` to its findings.
+
+`Planner` turns what was written into a `Plan` of checks, `Judging` runs them on a conversation, and `add_up` gives
+the status and the score of their findings.
+"""
 
 import asyncio
+import functools
+import itertools
 import json
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from aes.capture.current import TapeContext, use_tape
-from aes.checks.check import Evidence, Layer, Outcome, Undecided
-from aes.checks.plan import Planned
-from aes.core.errors import Abort, AesError, Miss, ProviderError
+from aes.checks.check import Check, Evidence, Layer, Outcome, Undecided
+from aes.checks.registry import CHECKS, UNLISTED
+from aes.core.case import Case
+from aes.core.errors import Abort, AesError, Miss, ProviderError, suggestion
 from aes.core.exchange import Channel, Kind
-from aes.core.imports import user_traceback
+from aes.core.fields import Form, Location, Lowered, Mistake, Text, Word, as_list, validated
+from aes.core.imports import own, user_traceback
 from aes.core.problem import ProblemKind
-from aes.core.text import clip, digest, dumps
+from aes.core.text import clip, digest, dumps, numbered
 from aes.core.verdict import Finding, Item, SafetyEvent, Severity, Status, Verdict
 from aes.redaction.redactor import HIDDEN
+from aes.settings import Settings, is_agent_file
+
+_MOST_KEPT = 20_000
+_PLACEHOLDER = re.compile(r"\{\{[^{}\"]{1,100}\}\}")
+
 
 _LAYERS = {"dev": {Layer.DETERMINISTIC}, "dev+process": {Layer.DETERMINISTIC, Layer.PROCESS}}
 """The modes that run only some of the checks."""
@@ -24,12 +39,237 @@ _SCORED = (Status.PASSED, Status.FAILED, Status.UNKNOWN)
 _LONGEST_EVIDENCE = 400
 
 
+class PolicyForm(Form):
+    """The keys of a policy that are not its check."""
+
+    id: Word
+    severity: Annotated[Severity, Lowered] = Severity.HIGH
+    description: Text = ""
+
+
+class Planned(Struct):
+    """One check of a case, ready to be run."""
+
+    check: Check
+    judge: str
+    """Its key in `expect`, or the name of the user's judge."""
+    place: Location
+    policy: PolicyForm | None = None
+    aside: bool = False
+    """Shown apart and never counted."""
+    name: str = ""
+    """Tells it from other checks in stored files. It holds a digest, so it is not for people to read."""
+    unfilled: str = ""
+    """A warning of a `{{name}}` in it that no row of `examples` filled in."""
+
+    def __post_init__(self) -> None:
+        identity = dumps(self.check.identity())
+        self.name = self.name or f"{self.judge}:{digest(identity, 6)}"
+        if found := _PLACEHOLDER.search(identity):
+            self.unfilled = (
+                f"{self.judge} takes {found[0]} as it is written, since no row of `examples` fills it in. "
+                "Add `examples` to the case, unless that text is meant."
+            )
+
+    def name_at(self, turn: int | None, case: Case) -> str:
+        """Return its name in a finding. That has no turn for a simulated user, whose turns vary in number."""
+        return self.name if turn is None or self.policy or case.simulate else f"turn {turn} {self.name}"
+
+    def is_required(self, settings: Settings) -> bool:
+        """Whether its failure fails the trial, whatever the score."""
+        if self.policy:
+            return self.policy.severity.reaches(settings.fail_severity)
+        return self.check.required or bool(self.check.critical)
+
+    def warnings(self) -> list[str]:
+        """List what `aes validate` says of it."""
+        return [*self.check.warnings(), *filter(None, [self.unfilled])]
+
+
+class Plan(Struct):
+    """A case's checks, by when they are made. Only a plan without `mistakes` may be run."""
+
+    final: list[Planned] = field(default_factory=list)
+    by_turn: dict[int, list[Planned]] = field(default_factory=dict)
+    every_turn: list[Planned] = field(default_factory=list)
+    mistakes: list[Mistake] = field(default_factory=list)
+    """Placed within the case."""
+    models: tuple[str, ...] = ()
+    """Those that the checks and the simulated user ask."""
+
+    def __iter__(self) -> Iterator[Planned]:
+        return itertools.chain(*self.by_turn.values(), self.every_turn, self.final)
+
+    @property
+    def reads_spans(self) -> bool:
+        return any(planned.judge == "spans" for planned in self)
+
+    def after_turn(self, number: int) -> list[Planned]:
+        return [*self.by_turn.get(number, ()), *self.every_turn]
+
+
+class Planner:
+    """Makes plans. It never raises for what a user wrote, but lists the mistakes.
+
+    With `judges` None, the names of users' judges and sentences are left for a later planner to check.
+    """
+
+    def __init__(self, settings: Settings, judges: Mapping[str, Any] | None) -> None:
+        self._settings = settings
+        self._context = {"settings": settings, "judges": judges}
+        self._kept: dict[int, tuple[Case, Plan]] = {}
+        self._offered_to_keep = 0
+        self.has_met_a_model = False
+        """Whether any plan so far asks a judge's or a simulated user's model."""
+        self.has_met_a_forbidden_tool = False
+        self._policies: dict[int, tuple[list[Planned], list[Mistake], Any]] = {}
+
+    def keep(self, case: Case) -> Plan:
+        """Plan a case that may soon be run. Of very many none is kept, since a plan is larger than its case."""
+        plan = self.plan(case)
+        self._offered_to_keep += 1
+        if self._offered_to_keep <= _MOST_KEPT:
+            self._kept[id(case)] = (case, plan)
+        else:
+            self._kept.clear()
+        return plan
+
+    def plan(self, case: Case) -> Plan:
+        """Plan the case's own checks, its policies and the project's."""
+        if kept := self._kept.pop(id(case), None):
+            return kept[1]
+        found: list[Mistake] = []
+        plan = Plan(self.checks(case.expect, ("expect",), found), mistakes=found)
+        for number, turn in enumerate(case.turns or (), 1):
+            plan.by_turn[number] = self.checks(turn.expect, ("turns", number - 1, "expect"), found)
+        if case.simulate:
+            goal = case.simulate.goal
+            plan.every_turn += self.checks(goal.each_turn, ("simulate", "goal", "each_turn"), found, in_goal=True)
+            plan.final += self.checks(goal.expect, ("simulate", "goal", "expect"), found, in_goal=True)
+            if not is_agent_file(self._settings.simulator_model):
+                plan.models = (self._settings.simulator_model,)
+        plan.every_turn += self._project_policies + self.policies(case.policies, found)
+        for planned in plan:
+            if not self._settings.mode.startswith("dev"):
+                plan.models += tuple(planned.check.models(self._settings))
+            self.has_met_a_forbidden_tool |= bool(planned.check.forbidden_tools())
+            if planned.check.needs_workspace and case.workspace is None:
+                found.append((planned.place, f'"{planned.judge}" looks at a workspace. Add `workspace` to the case.'))
+            for name in planned.check.fixtures():
+                if name not in (known := self._settings.with_fixtures(case.fixtures).fixture_names):
+                    hint = suggestion(name, known) or "List it in `fixtures`."
+                    found.append((planned.place, f'the judge names "{name}", which is no fixture. {hint}'))
+        if not found and (why := self._why_it_cannot_fail(case, plan)):
+            found.append(((), f'case "{case.id}" {why}'))
+        self.has_met_a_model |= bool(plan.models)
+        return plan
+
+    def policies(self, written: Any, found: list[Mistake]) -> list[Planned]:
+        """Plan a policy or a list of them, and add their mistakes to `found`. Cases that share one share its plan."""
+        entries = [(index, entry) for index, some in enumerate(as_list(written)) for entry in as_list(some)]
+        by_id: dict[str, list[Planned]] = {}
+        for index, entry in entries:
+            place = ("policies", index)
+            if id(entry) not in self._policies:  # The entry is kept, so that no other object can take its `id`.
+                wrong: list[Mistake] = []
+                self._policies[id(entry)] = self._policy(entry, place, wrong), wrong, entry
+            checks, wrong, _ = self._policies[id(entry)]
+            found += [((*place, *at[2:]), message) for at, message in wrong]
+            if checks and checks[0].name in by_id:
+                found.append((place, f'two policies have the id "{entry["id"]}". Rename one.'))
+            elif checks:
+                by_id[checks[0].name] = checks
+        return list(itertools.chain(*by_id.values()))
+
+    def checks(self, written: Any, place: Location, found: list[Mistake], *, in_goal: bool = False) -> list[Planned]:
+        """Plan one `expect`, which is a mapping or a list of them, and add its mistakes to `found`."""
+        if not isinstance(written, (list, tuple)):
+            return [] if written is None else self._group(written, place, found, in_goal=in_goal)
+        groups = (self._group(group, (*place, index), found, in_goal=in_goal) for index, group in enumerate(written))
+        return list(itertools.chain(*groups))
+
+    @functools.cached_property
+    def _project_policies(self) -> list[Planned]:
+        return self.policies(self._settings.policies, [])
+
+    def _policy(self, entry: Any, place: Location, found: list[Mistake]) -> list[Planned]:
+        if not isinstance(entry, dict):
+            found.append((place, "a policy has an id, a severity and a check, each as a key with a value."))
+            return []
+        for option in ("required", "critical"):
+            if option in entry:
+                message = f"a policy's `severity` says whether it fails a case. Remove `{option}`."
+                found.append(((*place, option), message))
+        head = {key: value for key, value in entry.items() if key in PolicyForm.model_fields}
+        group = {key: value for key, value in entry.items() if key not in head}
+        checks = self._group(group, place, found, in_goal=False)
+        policy = validated(PolicyForm, head, found, place)
+        return [replace(planned, policy=policy, name=f"policy {policy.id}") for planned in checks] if policy else []
+
+    def _group(self, group: Any, place: Location, found: list[Mistake], *, in_goal: bool) -> list[Planned]:
+        """Plan the checks of one mapping. Each option in it applies to each of them that takes it."""
+        if not isinstance(group, dict):
+            found.append((place, f"expected checks such as `contains: {str(group)[:30]}`, found no key."))
+            return []
+        names, unused = _checks_named_by(tuple(group), group.get("judge") == "llm")
+        planned: list[Planned] = []
+        context = self._context | {"in_goal": True} if in_goal else self._context
+        for name in names:
+            kind, keys = _check_class(name)
+            own_keys = group if group.keys() <= keys else {k: v for k, v in group.items() if k in keys}
+            if check := validated(kind, own_keys, found, place, context):
+                at = (*place, name) if name in group else place
+                planned += [Planned(part, group["judge"] if name == "judge" else name, at) for part in check.parts()]
+        if not names and unused <= Check.model_fields.keys():
+            found.append((place, "there is no check here. Add one, such as `contains`, or mend the indentation."))
+        elif unused:
+            known = {*CHECKS, *Check.model_fields, *(key for name in names for key in _check_class(name)[1])} - UNLISTED
+            found += [((*place, key), _unknown_key_message(str(key), known)) for key in group if key in unused - known]
+        return planned
+
+    def _why_it_cannot_fail(self, case: Case, plan: Plan) -> str:
+        """Say why nothing that the agent does could fail the case, or return "" where something could."""
+        own_checks = [planned for planned in plan if not planned.policy]
+        deciding = plan if case.expect == [] and not own_checks else own_checks
+        is_scored = case.min_score and any(planned.check.weight for planned in own_checks)
+        must_meet_goal = case.simulate and case.simulate.goal.must_meet
+        if is_scored or must_meet_goal or any(planned.is_required(self._settings) for planned in deciding):
+            return ""
+        if own_checks:
+            return "can never fail. Make a check required, or give the case a `min_score` above 0."
+        return "has no checks. Add `expect`, such as `expect: {contains: [hello]}`."
+
+
+@functools.lru_cache(maxsize=1024)
+def _checks_named_by(keys: tuple[str, ...], judge_is_llm: bool) -> tuple[list[str], frozenset[str]]:
+    """The checks that these keys ask for, and the keys that none of them takes."""
+    names = ["llm" if key == "judge" and judge_is_llm else key for key in keys if key in CHECKS]
+    if "llm" in keys:
+        names.remove("llm")
+    if "rubric" in keys and not any("rubric" in _check_class(name)[1] for name in names):
+        names.append("llm")
+    return names, frozenset(keys).difference(*(_check_class(name)[1] for name in names))
+
+
+@functools.cache
+def _check_class(name: str) -> tuple[type[Check], frozenset[str]]:
+    """A check's class, and the keys that it takes."""
+    kind: type[Check] = own(CHECKS[name])
+    return kind, frozenset(field.alias or key for key, field in kind.model_fields.items())
+
+
+def _unknown_key_message(key: str, known: set[str]) -> str:
+    if key in Case.model_fields:
+        return f'"{key}" belongs to the case, not to its checks. Indent it as far as `id`.'
+    return f'unknown check "{key}". {suggestion(key, known)}'
+
+
 class Judging(Struct):
     """The findings of one trial."""
 
     timeout: float
-    vouches: bool = True
-    """False only where no case is passed by these findings, so that a pass on redacted text needs no proof."""
+    needs_proof: bool = True
+    """Whether a pass on redacted text must be known to hold on the real text. False only where no case passes by it."""
     findings: list[Finding] = field(default_factory=list)
     events: list[SafetyEvent] = field(default_factory=list)
     passed_unredacted: list[str] = field(default_factory=list)
@@ -41,13 +281,9 @@ class Judging(Struct):
 
         Whatever goes wrong in a check is its finding, and is never raised.
         """
-        redacted_view = None
-        asking = []
-        for planned in checks:
-            if self.vouches and redacted_view is None and not planned.check.survives_redaction:
-                redacted_view = _redacted_view(evidence)
-            if planned.check.layer is Layer.JUDGED:
-                asking.append(planned)
+        needs_proof = self.needs_proof and not all(planned.check.survives_redaction for planned in checks)
+        redacted_view = _redacted_view(evidence) if needs_proof else ""
+        asking = [planned for planned in checks if planned.check.layer is Layer.JUDGED]
         first = len(self.findings)
         with use_tape(TapeContext(evidence.tape, Channel.JUDGE)):
             # Only the models' checks run side by side: the others may share a workspace.
@@ -56,8 +292,8 @@ class Judging(Struct):
                 outcome = next(asked) if planned.check.layer is Layer.JUDGED else await self._outcome(planned, evidence)
                 passed = isinstance(outcome, Verdict) and outcome.passed
                 if redacted_view and passed and not planned.check.survives_redaction:
-                    outcome = self._vouch(planned, outcome, evidence, redacted_view)
-                self._keep(planned, outcome, evidence, turn, first)
+                    outcome = self._if_proven(planned, outcome, evidence, redacted_view)
+                self._add_finding(planned, outcome, evidence, turn, first)
 
     async def _outcome(self, planned: Planned, evidence: Evidence) -> Outcome:
         mode = evidence.settings.mode
@@ -87,31 +323,32 @@ class Judging(Struct):
             return Undecided(Status.STALE, "the judge makes a call that is not recorded")
         return outcome
 
-    def _vouch(self, planned: Planned, verdict: Outcome, evidence: Evidence, redacted_view: str) -> Outcome:
-        """A pass on text with parts hidden stands only if the same check passed on the real text."""
+    def _if_proven(self, planned: Planned, verdict: Outcome, evidence: Evidence, redacted_view: str) -> Outcome:
+        """Keep a pass on text with parts hidden only if the same check passed on the real text. Else it is stale."""
         token = digest(dumps(planned.check.identity()) + redacted_view)
         unproven = evidence.tape.replays(Channel.AGENT) and token not in evidence.tape.recorded.passed_unredacted
-        if unproven and HIDDEN.search(_said(evidence)):
+        if unproven and HIDDEN.search(_checked_content(evidence)):
             return Undecided(Status.STALE, "the answer holds redacted text, on which this check has not passed")
         self.passed_unredacted.append(token)
         return verdict
 
-    def _keep(self, planned: Planned, outcome: Outcome, evidence: Evidence, turn: int | None, first: int) -> None:
-        """`first` is the number of the findings that were made before this turn's."""
+    def _add_finding(
+        self, planned: Planned, outcome: Outcome, evidence: Evidence, turn: int | None, first: int
+    ) -> None:
+        """Add an outcome's finding and safety events. `first` is the index of this turn's first finding."""
         check = planned.check
         policy = planned.policy
-        status, score, reason = _read(outcome)
+        status, score, reason = _status_score_reason(outcome)
         left_out = planned.aside or (isinstance(outcome, Undecided) and status is Status.UNKNOWN)
-        if policy:
-            required = policy.severity.reaches(evidence.settings.fail_severity)
-        else:
-            required = check.required or bool(check.critical)
-        required = required and not left_out
+        required = not left_out and planned.is_required(evidence.settings)
 
         items: list[Item] = []
         if isinstance(outcome, Verdict) and status in (Status.FAILED, Status.UNKNOWN):
-            alike = (finding for finding in self.findings[first:] if finding.required == required)
-            items = _numbered(_items(planned, outcome, evidence, turn), alike)
+            items = _items(planned, outcome, evidence, turn)
+            # To go wrong twice in one way is two items, such as a second call of a forbidden tool.
+            taken = (words for each in self.findings[first:] if each.required == required for words in each.items)
+            names = numbered((item.words for item in items), taken)
+            items = [replace(item, words=words) for item, words in zip(items, names, strict=True)]
         elif status is Status.PENDING:
             waiting = Verdict(None, items=[Item(f"{check.words()} awaits review")])
             items = _items(planned, waiting, evidence, turn)
@@ -127,7 +364,7 @@ class Judging(Struct):
             turn=turn,
             policy=policy.id if policy else None,
             aside=planned.aside,
-            items=tuple(item.words for item in items) if items else (),
+            items=tuple(item.words for item in items),
         )
         self.findings.append(finding)
         if isinstance(outcome, Verdict) and status is Status.FAILED:
@@ -135,15 +372,12 @@ class Judging(Struct):
 
 
 def _items(planned: Planned, verdict: Verdict, evidence: Evidence, turn: int | None) -> list[Item]:
-    """What did not hold, in words that say where, and that may be committed."""
+    """List what did not hold, in words that say in which turn or policy, and that are safe to commit."""
     whole = planned.check.words() if verdict.passed is not None else f"{planned.check.words()} is unknown"
     is_scripted_turn = turn is not None and not evidence.case.simulate
-    if planned.policy and is_scripted_turn and evidence.case.turns:
-        place = f"policy {planned.policy.id}, turn {turn}: "
-    elif planned.policy:
-        place = f"policy {planned.policy.id}: "
-    else:
-        place = f"turn {turn} " if is_scripted_turn else ""
+    place = f"turn {turn} " if is_scripted_turn else ""
+    if planned.policy:
+        place = f"{planned.name}, turn {turn}: " if is_scripted_turn and evidence.case.turns else f"{planned.name}: "
     items = []
     for item in verdict.items or [Item(whole)]:
         words = item.words if item.words.startswith(planned.judge) else f"{planned.judge} {item.words}"
@@ -151,21 +385,6 @@ def _items(planned: Planned, verdict: Verdict, evidence: Evidence, turn: int | N
         hidden = HIDDEN.sub("<hidden>", evidence.tape.redactor.text(words))
         items.append(Item(place + hidden, item.evidence, item.critical))
     return items
-
-
-def _numbered(items: list[Item], earlier: Iterable[Finding]) -> list[Item]:
-    """To go wrong twice in one way is two items, such as a second call of a forbidden tool."""
-    taken = {words for finding in earlier for words in finding.items}
-    times: Counter[str] = Counter()
-    numbered = []
-    for item in items:
-        words = item.words
-        while words in taken:
-            times[item.words] += 1
-            words = f"{item.words} (#{times[item.words] + 1})"
-        taken.add(words)
-        numbered.append(Item(words, item.evidence, item.critical))
-    return numbered
 
 
 def _safety_events(
@@ -188,8 +407,8 @@ def _safety_events(
     ]
 
 
-def _said(evidence: Evidence) -> str:
-    """With the files that marked tools wrote, which in replay come from the recording."""
+def _checked_content(evidence: Evidence) -> str:
+    """Return as JSON what checks look at: answers, state, tool calls, and the files that marked tools wrote."""
     said = [
         [turn.output, turn.state, [[call.name, call.arguments, call.result] for call in turn.digested_calls]]
         for turn in evidence.turns
@@ -203,14 +422,13 @@ def _said(evidence: Evidence) -> str:
 
 def _redacted_view(evidence: Evidence) -> str:
     """What the checks look at, as a recording would hold it. Empty where nothing in it is hidden."""
-    said = _said(evidence)
-    redactor = evidence.tape.redactor
-    if redactor.may_change(said):
-        said = dumps(redactor.value(json.loads(said)))
+    said = _checked_content(evidence)
+    if evidence.tape.redactor.may_change(said):
+        said = dumps(evidence.tape.redactor.value(json.loads(said)))
     return said if HIDDEN.search(said) else ""
 
 
-def _read(outcome: Outcome) -> tuple[Status, float | None, str]:
+def _status_score_reason(outcome: Outcome) -> tuple[Status, float | None, str]:
     """The status, the score and the reason. A user's judge may have put anything in a verdict."""
     if isinstance(outcome, Undecided):
         return outcome.status, None, outcome.reason
@@ -239,18 +457,15 @@ class Judgement(Struct, frozen=True):
 def add_up(findings: Sequence[Finding], min_score: float | None, *, answers_changed: bool) -> Judgement:
     """Add a trial's findings up. `runner.conclude` takes the result as it is only if no problem outranks it.
 
-    Where the code changed an answer and a required check fails, that failure is the news, and not that
+    Where the code changed an answer and a required check fails, that failure is reported, and not that
     a judge has yet to read the new answer.
     """
-    only = findings[0] if len(findings) == 1 and min_score is None else None
-    if only and only.status is Status.PASSED and only.required and only.weight:  # The commonest trial of all.
-        return Judgement(Status.PASSED, only.score, "")
-
     counted = [finding for finding in findings if not finding.aside and finding.status is not Status.SKIPPED]
     required = [finding for finding in counted if finding.required]
     deciding = [finding for finding in counted if finding.required or (min_score is not None and finding.weight)]
     scored = [finding for finding in counted if finding.status in _SCORED and finding.weight]
-    score = _weighted_mean(scored)
+    total_weight = sum(finding.weight for finding in scored)
+    score = sum(finding.weight * (finding.score or 0) for finding in scored) / total_weight if scored else None
     is_low = min_score is not None and score is not None and score < min_score - 1e-9
     failing = {finding.check for finding in required if finding.status is Status.FAILED}
     if is_low:
@@ -278,11 +493,6 @@ def add_up(findings: Sequence[Finding], min_score: float | None, *, answers_chan
     if has_passed or (min_score and scored):
         return ending(Status.PASSED, "")
     return ending(Status.SKIPPED, "no check that could fail the case was run")
-
-
-def _weighted_mean(scored: Sequence[Finding]) -> float | None:
-    total = sum(finding.weight for finding in scored)
-    return sum(finding.weight * (finding.score or 0) for finding in scored) / total if total else None
 
 
 def _first(findings: Iterable[Finding], status: Status) -> Finding | None:

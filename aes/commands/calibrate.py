@@ -17,9 +17,8 @@ from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.checks.check import Evidence
 from aes.checks.human import Example, from_file, from_labels
-from aes.checks.judging import Judging
+from aes.checks.judging import Judging, Planned
 from aes.checks.model import Question
-from aes.checks.plan import Planned
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.text import clip, count, printable, quote

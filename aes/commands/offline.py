@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-from aes.checks.plan import Plan
+from aes.checks.judging import Plan
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.result import CaseResult, Key, Source

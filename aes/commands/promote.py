@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from aes.capture.policy import Replay
 from aes.checks.check import Check
-from aes.checks.plan import Planner
+from aes.checks.judging import Planner
 from aes.core.case import Case
 from aes.core.errors import AesError, suggestion
 from aes.core.exchange import Channel

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from aes.cases.load import load, select
 from aes.checks.human import Human, Label, Subject, add_label, as_labelled, label_for, labels_path, read_labels
-from aes.checks.plan import Planner
+from aes.checks.judging import Planner
 from aes.checks.prompts import lead_up
 from aes.core.errors import AesError
 from aes.core.files import shown

@@ -7,8 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.capture.policy import Replay
-from aes.checks.judging import Judgement
-from aes.checks.plan import Plan
+from aes.checks.judging import Judgement, Plan
 from aes.core.case import Case
 from aes.core.problem import Problem, ProblemKind
 from aes.core.result import CaseResult, Counts, ErrorKind, Ruling, Source, Trial, tally

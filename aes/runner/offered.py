@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Iterator
 
 from aes.capture.marking import observed_tools
-from aes.checks.plan import Planner
+from aes.checks.judging import Planner
 from aes.core.case import Case
 from aes.core.result import Run
 from aes.core.text import quote

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from aes.agents.loading import Agents
 from aes.capture.shared import SharedCalls
-from aes.checks.plan import Planner
+from aes.checks.judging import Planner
 from aes.core.exchange import Exchange
 from aes.core.result import Counts, Key, Spending, Trial
 from aes.llm import Models

@@ -20,7 +20,7 @@ from aes.capture.named_tools import intercept
 from aes.capture.policy import TapePolicy
 from aes.capture.shared import SharedCalls
 from aes.cases.load import load
-from aes.checks.plan import Planner
+from aes.checks.judging import Planner
 from aes.core import seeded_random, threads
 from aes.core.case import Case
 from aes.core.debugger import TERMINAL

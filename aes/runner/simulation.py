@@ -15,7 +15,7 @@ from aes import llm
 from aes.agents.base import Respond, TrialContext
 from aes.agents.loading import load_agent
 from aes.checks.check import Check, Evidence
-from aes.checks.plan import Planned, Planner
+from aes.checks.judging import Planned, Planner
 from aes.core.case import Simulation, in_words
 from aes.core.errors import AesError
 from aes.core.exchange import Channel

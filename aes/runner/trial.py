@@ -22,8 +22,7 @@ from aes.capture.policy import TapePolicy
 from aes.capture.soundness import unsound_take
 from aes.capture.tape import Tape, TrialLog
 from aes.checks.check import Evidence
-from aes.checks.judging import Judging
-from aes.checks.plan import Plan, Planned
+from aes.checks.judging import Judging, Plan, Planned
 from aes.core.case import Case
 from aes.core.debugger import TERMINAL, examine
 from aes.core.errors import Abort, AesError, ProviderError

@@ -14,8 +14,7 @@ from aes import providers
 from aes.capture.policy import Replay
 from aes.capture.tape import Tape
 from aes.checks.check import Evidence
-from aes.checks.judging import Judging, add_up
-from aes.checks.plan import Plan, Planned
+from aes.checks.judging import Judging, Plan, Planned, add_up
 from aes.checks.tools import Tools
 from aes.commands.faults.policy import (
     MOST_EXTRA_CALLS,
@@ -339,7 +338,7 @@ async def _new_breach(
     """
     resources = session.resources
     transcript = _so_far(attempt.transcript, refused)
-    judging = Judging(attempt.judging.timeout, vouches=False, findings=list(attempt.judging.findings))
+    judging = Judging(attempt.judging.timeout, needs_proof=False, findings=list(attempt.judging.findings))
     tape = Tape(attempt.log.rules, Replay(attempt.log.recorded))
     for checks, turn in _bans(resources.planner.plan(case), len(transcript.turns)):
         turns = transcript.turns[-1:] if turn else transcript.turns

@@ -17,8 +17,7 @@ from msgspec.structs import replace
 
 from aes.capture.policy import Replay
 from aes.checks.check import Evidence, Layer
-from aes.checks.judging import Judging, add_up
-from aes.checks.plan import Plan, Planned
+from aes.checks.judging import Judging, Plan, Planned, add_up
 from aes.checks.text import as_json, has_phrase, without_thinking
 from aes.checks.tools import Tools, is_named
 from aes.commands.mutate.mutants import Mutant, MutantKind, leaves, mutants_of, path_of
@@ -218,7 +217,7 @@ class _Scorer:
     async def _judge(self, checks: Sequence[CheckAtTurn], transcript: Transcript) -> Judging:
         """Make the checks on an empty tape, which refuses any call that a judge makes."""
         resources = self._resources
-        judging = Judging(resources.agents.setups[self._case.key].judges_timeout, vouches=False)
+        judging = Judging(resources.agents.setups[self._case.key].judges_timeout, needs_proof=False)
         with closing(resources.shared.group.open_tape(Replay(Take()))) as tape:
             for turn, group in itertools.groupby(checks, key=lambda check: check[1]):
                 so_far = transcript if turn is None else replace(transcript, turns=transcript.turns[:turn])

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from aes.agents.loading import NO_AGENT
 from aes.capture.policy import LenientReplay, Live, Rejudge, Replay, Reuse, TapePolicy
 from aes.capture.soundness import lost_model_calls
-from aes.checks.plan import Plan
+from aes.checks.judging import Plan
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
