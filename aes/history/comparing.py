@@ -31,7 +31,7 @@ from aes.history.runs import (
     results_before,
 )
 from aes.recording.file import read_recording, recording_path
-from aes.recording.match import Ignore, shape
+from aes.recording.match import Comparable, Ignore
 from aes.recording.take import Recording
 from aes.settings import Settings
 
@@ -225,7 +225,7 @@ class NewRecordings:
                 new[case.key] = recording
         ignore = Ignore(self._settings)
         hiding = Hiding(self._settings)
-        return causes(old, new, lambda request: map_strings(shape(request, ignore)["body"], hiding.text))
+        return causes(old, new, lambda request: map_strings(Comparable(request, ignore).shape["body"], hiding.text))
 
     @cached_property
     def _committed(self) -> Mapping[Key, Recording] | None:

@@ -11,8 +11,7 @@ from aes.core.text import digest, dumps
 from aes.core.transcript import Transcript, Turn, Usage
 from aes.core.verdict import SafetyEvent, Severity, Status
 from aes.gate.baseline import BaselineEntry, describe_items
-from aes.recording.prompt_cache import reusable_share
-from aes.recording.take import Recording, Take
+from aes.recording.take import Recording, Take, reusable_share
 
 
 def cases_of(entries: Mapping[Key, BaselineEntry], recordings: Mapping[Key, Recording]) -> list[CaseResult]:

@@ -65,19 +65,20 @@ def address(request: Request) -> str:
 
 def explain(channel: Channel, miss: NearMiss) -> list[Drift]:
     """What differs between two requests: in a prompt's terms where both are prompts, and otherwise by JSON paths."""
-    is_one_tool = miss.request.kind is Kind.TOOL and miss.old["to"] == miss.new["to"]
-    if is_one_tool and miss.old["body"].get("code") != miss.new["body"].get("code"):
-        return [code_changed(miss.request.url)]
+    request = miss.new.request
+    is_one_tool = request.kind is Kind.TOOL and miss.old.shape["to"] == miss.new.shape["to"]
+    if is_one_tool and miss.old.request.body.get("code") != request.body.get("code"):
+        return [code_changed(request.url)]
     old, new = _prompts(miss)
     if old and new and (drifts := list(islice(prompt_drifts(old, new, miss.matcher), _MOST_CAUSES))):
         return drifts
-    differences = islice(miss.matcher.differences(miss.old, miss.new), _MOST_CAUSES)
-    return [_drift(_place(channel, miss.request, each.path), each.old, each.new, miss.matcher) for each in differences]
+    differences = islice(miss.differences(), _MOST_CAUSES)
+    return [_drift(_place(channel, request, each.path), each.old, each.new, miss.matcher) for each in differences]
 
 
 def _prompts(miss: NearMiss) -> list[Prompt | None]:
     """The recorded prompt and the new one, without what is ignored."""
-    return [providers.read_prompt(replace(miss.request, body=shape["body"])) for shape in (miss.old, miss.new)]
+    return [providers.read_prompt(replace(miss.new.request, body=side.shape["body"])) for side in (miss.old, miss.new)]
 
 
 def code_changed(tool: str) -> Drift:
@@ -274,12 +275,12 @@ def _setting(name: str, values: Sequence[str]) -> str:
 
 def _volatile(miss: NearMiss) -> Iterator[_Volatile]:
     old_prompt, new_prompt = _prompts(miss)
-    for found in miss.matcher.differences(miss.old, miss.new):
+    for found in miss.differences():
         in_options = old_prompt is not None and len(found.path) > 1 and found.path[1] in old_prompt.options
-        asks_a_model = old_prompt is not None or miss.request.kind is Kind.MODEL
+        asks_a_model = old_prompt is not None or miss.new.request.kind is Kind.MODEL
         in_message = asks_a_model and found.path[0] == "body" and not in_options
         tool = _tool_behind(found, old_prompt, new_prompt) if in_message else ""
-        where = describe(miss.request)
+        where = describe(miss.new.request)
         if tool:
             where = f"the result of `{tool}`"
         elif in_message and old_prompt:

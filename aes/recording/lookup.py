@@ -24,15 +24,14 @@ from aes.providers.environment import is_sign_in
 from aes.recording import drift
 from aes.recording.match import (
     MACHINE_PREFIX,
+    Comparable,
     Ignore,
     Matcher,
     NearMiss,
-    Shape,
     credentials_by_line,
     destination,
     machine_changes,
     machine_facts,
-    shape,
 )
 from aes.recording.repeats import MessageTable, is_same
 from aes.recording.take import Take
@@ -112,8 +111,8 @@ class Lookup:
         self._redactor = redactor
         self._began = began
         self._unused = list(take.exchanges)
-        self._shapes: dict[int, Shape] = {}
-        """Of the take's requests, by their exchanges' ids."""
+        self._recorded: dict[int, Comparable] = {}
+        """The take's requests, by their exchanges' ids."""
         self._to_this_home: Redactor | None = None
         """Puts this machine's home folder in place of the take's, once a request has shown that the agent uses it."""
 
@@ -173,7 +172,8 @@ class Lookup:
         with_credentials = self._compare(self._unused, channel, request, self._redactor.without(secrets=True))
         if found := next(filter(_matches, with_credentials), None):
             # Results show requests, and this machine may have no other way to know these for secrets.
-            self._rules.secrets.add(*found.matcher.credentials(found.old, found.new))
+            if not is_identical(found.old.request, found.new.request):
+                self._rules.secrets.add(*found.matcher.credentials(found.old.shape, found.new.shape))
         else:
             # In a longer text, a credential that holds a space, a quote or an `&` has no end that matching could find.
             self._rules.secrets.read_environment()
@@ -206,22 +206,21 @@ class Lookup:
         alike = [other for other in exchanges if other.channel is channel and other.request.kind is request.kind]
         if not alike:
             return
-        redacted = redactor.request(request)
-        new = shape(self._with_own_placeholders(redacted), self._rules.ignore, self._table)
+        new = Comparable(self._with_own_placeholders(redactor.request(request)), self._rules.ignore, self._table)
         real = (datetime.now().astimezone(), datetime.fromtimestamp(self._began, UTC).astimezone())
         now = tuple(dict.fromkeys((*real, self._rules.since, *map(in_trial_time, real))))
         for exchange in alike:
             then = [datetime.fromisoformat(at) for at in (exchange.at, self._take.at, self._take.since) if at]
             matcher = Matcher(then, now, bool(request.api), self._machine)
-            yield NearMiss(redacted, exchange, matcher, self._shape_of(exchange), new)
+            yield NearMiss(exchange, matcher, self._comparable(exchange), new)
 
-    def _shape_of(self, exchange: Exchange) -> Shape:
-        if id(exchange) not in self._shapes:
+    def _comparable(self, exchange: Exchange) -> Comparable:
+        if id(exchange) not in self._recorded:
             request = exchange.request
             if self._redactor.patterns:  # The take may be older than a pattern.
                 request = self._redactor.without(secrets=True).request(request)
-            self._shapes[id(exchange)] = shape(request, self._rules.ignore, self._table)
-        return self._shapes[id(exchange)]
+            self._recorded[id(exchange)] = Comparable(request, self._rules.ignore, self._table)
+        return self._recorded[id(exchange)]
 
     def _with_own_placeholders(self, request: Request) -> Request:
         """The request with the take's placeholders in place of those that came from a shared reply."""
@@ -245,12 +244,12 @@ def is_identical(old: Request, new: Request) -> bool:
 
 
 def _matches(pair: NearMiss) -> bool:
-    return pair.matcher.matches(pair.old, pair.new)
+    return is_identical(pair.old.request, pair.new.request) or pair.matcher.matches(pair.old.shape, pair.new.shape)
 
 
 def _distance(pair: NearMiss) -> tuple[bool, int]:
     """Whether the two go to different places, and in how many values they differ."""
-    return pair.old["to"] != pair.new["to"], sum(1 for _ in pair.matcher.differences(pair.old, pair.new))
+    return pair.old.shape["to"] != pair.new.shape["to"], sum(1 for _ in pair.differences())
 
 
 def alias_pins(own: Redactor, shared: Redactor, shared_exchanges: Iterable[Exchange]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Comparing a request with a recorded one that is not identical to it.
 
-`shape` leaves out what the `Ignore` setting names, and `Matcher` walks two shapes. It forgives what the agent's code
-cannot help: hidden credentials, ids that an SDK invents, the time of the run, and facts about the machine.
+`Comparable` leaves out what the `Ignore` setting names, and `Matcher` walks two shapes. It forgives what the agent's
+code cannot help: hidden credentials, ids that an SDK invents, the time of the run, and facts about the machine.
 """
 
 import contextlib
@@ -39,17 +39,26 @@ ORDER = "(order)"
 _INVENTED_ID = re.compile(r"(?:[a-z]+[-_]+)*(?:[0-9a-f]{24,32}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})(?:-\d+)?")
 
 
-def shape(request: Request, ignore: "Ignore", table: MessageTable | None = None) -> Shape:
-    """What counts of a request. Shapes from one table have their equal messages as the same objects."""
-    table = table or MessageTable()
-    api = providers.api_name(request)
-    place, query = destination(request.kind, request.url, api)
-    return {
-        "to": f"{request.method or request.kind} {ignore.text(place)}",
-        "query": ignore.body(query, table),
-        "form": request.form,
-        "body": table.share(providers.comparable_body(api, ignore.body(request.body, table))),
-    }
+class Comparable:
+    """A request without what is ignored. Those of one table have their equal messages as the same objects."""
+
+    def __init__(self, request: Request, ignore: "Ignore", table: MessageTable | None = None) -> None:
+        self._api = providers.api_name(request)
+        self._ignore = ignore
+        self._table = table or MessageTable()
+        self.request = replace(request, body=ignore.body(request.body, self._table))
+
+    @functools.cached_property
+    def shape(self) -> Shape:
+        """It is worked out only when needed: two requests that are now identical have the same shape."""
+        request = self.request
+        place, query = destination(request.kind, request.url, self._api)
+        return {
+            "to": f"{request.method or request.kind} {self._ignore.text(place)}",
+            "query": self._ignore.body(query, self._table),
+            "form": request.form,
+            "body": self._table.share(providers.comparable_body(self._api, request.body)),
+        }
 
 
 @functools.lru_cache(maxsize=256)
@@ -144,13 +153,15 @@ class Matcher(Struct, frozen=True):
 
 
 class NearMiss(Struct, frozen=True):
-    """A request beside a recorded one that is not identical to it, with the shapes of both. All of it is redacted."""
+    """A request beside a recorded one that is not identical to it. All of it is redacted."""
 
-    request: Request
     recorded: Exchange
     matcher: Matcher
-    old: Shape
-    new: Shape
+    old: Comparable
+    new: Comparable
+
+    def differences(self) -> Iterator[Difference]:
+        return self.matcher.differences(self.old.shape, self.new.shape)
 
 
 def _differ_in_length(old: Any, new: Any) -> bool:

@@ -1,10 +1,10 @@
-"""Which earlier model call each call continues. The calls of sub-agents, and side calls, continue none of the agent's.
+"""How much of each model call a provider's prompt cache could serve from the call that it continues.
 
-The prefix itself cannot decide this, as it is what may be broken. A call continues another of the same role if it
-holds that one's answer or last message, or if the other left the conversation open and nothing else took it up.
+A call's prefix cannot show which call that is, as the prefix is what may be broken. A call continues another of the
+same role if it holds that one's answer or last message, or if the other left the conversation open and nothing else
+took it up. The calls of sub-agents, and side calls, continue none of the agent's.
 """
 
-import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -12,15 +12,17 @@ from functools import cached_property
 from msgspec import Struct
 
 from aes import providers
-from aes.core.exchange import Channel, Exchange, Request
+from aes.core.exchange import Channel, Exchange
 from aes.core.text import as_text
-from aes.core.transcript import Message, ModelCall, ToolCall, Turn
+from aes.core.transcript import Message, ModelCall, Turn
 from aes.providers.api import UNREADABLE, Prompt
 from aes.providers.cache_key import HISTORY, CachePart, cache_parts, stored_history
 
 _WORD = re.compile(r"[^\s\"',.;:()]+")
 _SHARED_WORDS = 0.6
 """Two system prompts with this share of their words in common are versions of one."""
+_CHARACTERS_IN_A_TOKEN = 4
+_HELD_HISTORY = CachePart(HISTORY, "input", "")
 
 
 class Call:
@@ -39,12 +41,72 @@ class Call:
 
     @cached_property
     def words(self) -> frozenset[str]:
-        """Of its system prompt, but for those with digits: times, dates and ids."""
+        """The words of its system prompt, but for those with digits: times, dates and ids."""
         return frozenset(word for word in _WORD.findall(as_text(self.prompt.system)) if not re.search(r"\d", word))
 
 
-def calls_among(exchanges: Iterable[Exchange], turns: Sequence[Turn]) -> list[Call]:
-    """The agent's, in these turns, which are all that it has had so far."""
+class PrefixBreak(Struct, frozen=True):
+    """The first place at which a call differs from the one that it continues."""
+
+    old: CachePart
+    new: CachePart | None
+    """None where the later call has nothing there."""
+    tokens: int
+    """About how many are paid for again."""
+
+
+class Step(Struct, frozen=True):
+    """From one model call to the next of its conversation."""
+
+    earlier: Call
+    call: Call
+    tokens: int
+    """About how many the cache should serve."""
+    broken: PrefixBreak | None
+
+
+def steps_among(exchanges: Sequence[Exchange], turns: Sequence[Turn]) -> Iterator[Step]:
+    """A step for each of the agent's calls that continues another. `turns` are all those so far, from the first."""
+    latest: tuple[Call, list[CachePart]] | None = None
+    for earlier, call in _continuations(_answered_calls(exchanges, turns)):
+        old = latest[1] if latest and latest[0] is earlier else cache_parts(earlier.api, earlier.exchange.request)
+        new = cache_parts(call.api, call.exchange.request)
+        latest = (call, new)
+        tokens = earlier.answer.usage.input_tokens or _length(old) // _CHARACTERS_IN_A_TOKEN
+        yield Step(earlier, call, tokens, _first_break(old, new, tokens, sends_history=not call.stored_history))
+
+
+def cached_share(exchanges: Sequence[Exchange], turns: Sequence[Turn]) -> float | None:
+    """Of the tokens that calls send again, the share that a cache could serve. None where no call continues another."""
+    try:
+        steps = list(steps_among(exchanges, turns))
+    except (*UNREADABLE, RecursionError):
+        return None
+    total = sum(step.tokens for step in steps)
+    return round(1 - sum(step.broken.tokens for step in steps if step.broken) / total, 3) if total else None
+
+
+def _length(parts: Sequence[CachePart]) -> int:
+    return sum(len(part.text) for part in parts)
+
+
+def _first_break(old: list[CachePart], new: list[CachePart], tokens: int, *, sends_history: bool) -> PrefixBreak | None:
+    """The first part that differs. Where the provider holds the history, only what comes before that can change."""
+    compared = old
+    if not sends_history:
+        compared = [*(part for part in old if not part.place.startswith("input")), _HELD_HISTORY]
+        new = [*(part for part in new if not part.place.startswith("input")), _HELD_HISTORY]
+    for at, (was, now) in enumerate(zip(compared, [*new, None], strict=False)):
+        if now is None or was.text != now.text:
+            return PrefixBreak(was, now, round(tokens * _length(old[at:]) / (_length(old) or 1)))
+    return None
+
+
+# Which earlier call each call continues
+
+
+def _answered_calls(exchanges: Iterable[Exchange], turns: Sequence[Turn]) -> list[Call]:
+    """The agent's chat calls in these turns, which are all that it has had so far."""
     calls = []
     own = (each for each in exchanges if each.channel is Channel.AGENT and each.turn <= len(turns))
     answered = [(exchange, answer) for exchange in own if (answer := providers.read_call(exchange))]
@@ -56,7 +118,7 @@ def calls_among(exchanges: Iterable[Exchange], turns: Sequence[Turn]) -> list[Ca
     return calls
 
 
-def continuations(calls: Sequence[Call]) -> Iterator[tuple[Call, Call]]:
+def _continuations(calls: Sequence[Call]) -> Iterator[tuple[Call, Call]]:
     """Each call that continues a conversation, after the call that it continues."""
     openings: dict[Call, Call] = {}
     """For each call, the first of its conversation."""
@@ -71,6 +133,7 @@ def continuations(calls: Sequence[Call]) -> Iterator[tuple[Call, Call]]:
 
 
 def _continued(call: Call, latest: Sequence[Call], openings: dict[Call, Call]) -> Call | None:
+    """The call that this one continues, if any."""
     if call.stored_history:
         named = (other for other in reversed(openings) if _has_id(other, call.stored_history))
         return next((other for other in named if _is_same_role(other, call)), None)
@@ -84,7 +147,7 @@ def _continued(call: Call, latest: Sequence[Call], openings: dict[Call, Call]) -
     )
     if any(asked_before):
         return None
-    if left_open := next((other for other in alike if _takes_up(call, other, openings[other])), None):
+    if left_open := next((other for other in alike if _resumes(call, other, openings[other])), None):
         return left_open
     branch = next((other for other in reversed(openings) if _is_same_role(other, call) and _carries(call, other)), None)
     if branch is None or _holds_answer(call, branch):  # What went on from there before was a side call.
@@ -97,13 +160,13 @@ def _has_id(call: Call, stored: str) -> bool:
 
 
 def _is_same_role(earlier: Call, call: Call) -> bool:
-    """A hand-over to another agent brings another system prompt and other tools."""
+    """Whether one agent made both calls. A hand-over brings another system prompt and other tools."""
     if earlier.api is not call.api:
         return False
     before = earlier.prompt
     now = call.prompt
-    is_aside = not (now.tools or call.answers_the_user)
-    if is_aside and (before.model != now.model or before.tools):
+    is_side_call = not (now.tools or call.answers_the_user)
+    if is_side_call and (before.model != now.model or before.tools):
         return False
     if before.system == now.system or earlier.words == call.words:
         return True
@@ -135,22 +198,19 @@ def _holds_answer(call: Call, earlier: Call) -> bool:
 def _times_given(answer: ModelCall, messages: Sequence[Message]) -> int:
     def gives(message: Message) -> bool:
         if answer.tool_calls and message.tool_calls:
-            return _asked(message.tool_calls[0]) == _asked(answer.tool_calls[0])
+            sent, asked = message.tool_calls[0], answer.tool_calls[0]
+            return (sent.name, sent.arguments) == (asked.name, asked.arguments)
         return bool(answer.text.strip()) and answer.text.strip() == as_text(message.content).strip()
 
     return sum(message.role == "assistant" and gives(message) for message in messages)
-
-
-def _asked(call: ToolCall) -> tuple[str, object]:
-    return call.name, call.arguments
 
 
 def _messages_in_common(earlier: Call, call: Call) -> int:
     return sum(old == new for old, new in zip(earlier.prompt.messages, call.prompt.messages, strict=False))
 
 
-def _takes_up(call: Call, earlier: Call, opening: Call) -> bool:
-    """For a call that holds nothing of the earlier one's end, as after a summary of the history."""
+def _resumes(call: Call, earlier: Call, opening: Call) -> bool:
+    """Whether a call goes on from an earlier one that it holds nothing of, as after a summary of the history."""
     if earlier.exchange.turn < call.exchange.turn:
         return earlier.answers_the_user and not _starts_afresh(call, opening)
     awaits_results = any(not tool.by_provider for tool in earlier.answer.tool_calls)
@@ -167,88 +227,3 @@ def _starts_afresh(call: Call, opening: Call) -> bool:
         return [*map(as_text, texts[:-1]), as_text(texts[-1]).replace(each.said, "")]
 
     return template(call) == template(opening)
-
-
-_CHARACTERS_IN_A_TOKEN = 4
-_HELD_HISTORY = CachePart(HISTORY, "input", "")
-_MOST_CALLS_FOR_A_SHARE = 200
-"""Sorting calls into conversations may compare each with every other."""
-
-
-class PrefixBreak(Struct, frozen=True):
-    """The first place at which a call differs from the one that it continues."""
-
-    old: CachePart
-    new: CachePart | None
-    """None where the later call has nothing there."""
-    tokens: int
-    """About how many are paid for again."""
-
-
-class Step(Struct, frozen=True):
-    """From one model call to the next of its conversation."""
-
-    earlier: Call
-    call: Call
-    tokens: int
-    """About how many the cache should serve."""
-    broken: PrefixBreak | None
-
-
-def steps_among(exchanges: Sequence[Exchange], turns: Sequence[Turn]) -> Iterator[Step]:
-    """`turns` are all those so far, from the first."""
-    latest: tuple[Call, list[CachePart]] | None = None
-    for earlier, call in continuations(calls_among(exchanges, turns)):
-        old = latest[1] if latest and latest[0] is earlier else cache_parts(earlier.api, earlier.exchange.request)
-        new = cache_parts(call.api, call.exchange.request)
-        latest = (call, new)
-        tokens = earlier.answer.usage.input_tokens or _length(old) // _CHARACTERS_IN_A_TOKEN
-        yield Step(earlier, call, tokens, _first_break(old, new, tokens, sends_history=not call.stored_history))
-
-
-def reusable_share(exchanges: Sequence[Exchange], turns: Sequence[Turn]) -> float | None:
-    """Of the tokens that calls send again, the share that a cache could serve. None where no call continues another."""
-    requests = [each.request for each in exchanges if each.channel is Channel.AGENT and each.request.api]
-    if len(requests) < 2:
-        return None
-    if all(itertools.starmap(_only_adds, itertools.pairwise(requests))):
-        return 1.0
-    try:
-        steps = list(steps_among(exchanges, turns)) if len(requests) <= _MOST_CALLS_FOR_A_SHARE else []
-    except (*UNREADABLE, RecursionError):
-        return None
-    total = sum(step.tokens for step in steps)
-    return round(1 - sum(step.broken.tokens for step in steps if step.broken) / total, 3) if total else None
-
-
-def _only_adds(earlier: Request, request: Request) -> bool:
-    """The quick test that settles most trials: all is the same, but for more messages."""
-    api = providers.DECODERS.get(request.api)
-    old = earlier.body
-    new = request.body
-    if not (
-        api and api.cached_fields and earlier.url == request.url and isinstance(old, dict) and isinstance(new, dict)
-    ):
-        return False
-    *head, last = api.cached_fields
-    if not isinstance(old.get(last), list) or not isinstance(new.get(last), list):
-        return False
-    has_same_head = all(old.get(field) == new.get(field) for field in ("model", *head))
-    return has_same_head and bool(old[last] == new[last][: min(len(old[last]), len(new[last]) - 1)])
-
-
-def _length(parts: Sequence[CachePart]) -> int:
-    return sum(len(part.text) for part in parts)
-
-
-def _first_break(old: list[CachePart], new: list[CachePart], tokens: int, *, sends_history: bool) -> PrefixBreak | None:
-    """Where the provider holds the history, only what comes before that can change."""
-    compared = old
-    if not sends_history:
-        compared = [*(part for part in old if not part.place.startswith("input")), _HELD_HISTORY]
-        new = [*(part for part in new if not part.place.startswith("input")), _HELD_HISTORY]
-    for at, was in enumerate(compared):
-        now = new[at] if at < len(new) else None
-        if now is None or was.text != now.text:
-            return PrefixBreak(was, now, round(tokens * _length(old[at:]) / (_length(old) or 1)))
-    return None

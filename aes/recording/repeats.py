@@ -56,7 +56,9 @@ class MessageTable:
     def __init__(self) -> None:
         self._texts: dict[str, str] = {}
         self._by_hash: dict[int, Any] = {}
-        self._by_id: Memo = {}
+        self._by_id: dict[int, Any] = {}
+        self._kept: list[Any] = []
+        """The messages in `_by_id` that are not the table's own, held so that their ids stay theirs."""
         self._memos: dict[Hashable, Memo] = defaultdict(dict)
 
     def share(self, value: Any, *, keep: bool = False) -> Any:
@@ -67,7 +69,7 @@ class MessageTable:
         if isinstance(value, dict):
             return {key: self.share(item, keep=keep) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._message(item, keep) for item in value]
+            return [self._by_id.get(id(item)) or self._message(item, keep) for item in value]
         return self._texts.setdefault(value, value) if type(value) is str else value
 
     def map(self, value: Any, change: Callable[[str], str], name: Hashable) -> Any:
@@ -75,14 +77,14 @@ class MessageTable:
         return self.share(map_strings(value, change, self._memos[name]), keep=True)
 
     def _message(self, message: Any, keep: bool) -> Any:
-        if known := self._by_id.get(id(message)):
-            return known[1]
         key = hash(_encoded(message))
         shared = self._by_hash.get(key)
         if shared != message:
             shared = self._by_hash[key] = self.share(message)
-        for each in (shared, message) if keep else (shared,):
-            self._by_id[id(each)] = (each, shared)
+            self._by_id[id(shared)] = shared
+        if keep:
+            self._kept.append(message)
+            self._by_id[id(message)] = shared
         return shared
 
 

@@ -1,6 +1,10 @@
-"""What a recording holds: a `Recording` has one `Take` for each trial, and a take has that trial's exchanges."""
+"""What a recording holds: a `Recording` has one `Take` for each trial, and a take has that trial's exchanges.
+
+The functions give what is derived from exchanges, and stored with them or with their result.
+"""
 
 import hashlib
+import itertools
 import os
 import sys
 from collections import defaultdict
@@ -14,9 +18,14 @@ from aes import providers
 from aes.core.exchange import Channel, Exchange, Request
 from aes.core.result import Counts, Key, Reruns, Trial
 from aes.core.text import count, digest, dumps, quick_dumps
+from aes.core.transcript import Turn
 from aes.core.verdict import SafetyEvent, Status
 from aes.providers.environment import needs_of
+from aes.recording.prompt_cache import cached_share
 from aes.recording.repeats import common_items
+
+_MOST_CALLS_FOR_A_SHARE = 200
+"""Sorting calls into conversations may compare each with every other."""
 
 
 class Take(Struct, frozen=True, kw_only=True):
@@ -152,6 +161,29 @@ def needs_now(takes: Sequence[Take]) -> dict[str, str]:
     """The `environment` of a recording, for takes that the agent has just made or replayed in this process."""
     requests = _requests_of_the_agent(exchange for take in takes for exchange in take.exchanges)
     return needs_of(requests, os.environ, sys.modules)
+
+
+def reusable_share(exchanges: Sequence[Exchange], turns: Sequence[Turn]) -> float | None:
+    """A trial's `cached_share`, found quickly where each call only adds messages to the last. None if it is unknown."""
+    requests = [request for request in _requests_of_the_agent(exchanges) if request.api]
+    if len(requests) < 2:
+        return None
+    if all(itertools.starmap(_only_adds_messages, itertools.pairwise(requests))):
+        return 1.0
+    return cached_share(exchanges, turns) if len(requests) <= _MOST_CALLS_FOR_A_SHARE else None
+
+
+def _only_adds_messages(earlier: Request, request: Request) -> bool:
+    api = providers.DECODERS.get(request.api)
+    old, new = earlier.body, request.body
+    are_alike = earlier.url == request.url and isinstance(old, dict) and isinstance(new, dict)
+    if not (api and api.cached_fields and are_alike):
+        return False
+    *head, last = api.cached_fields
+    if not isinstance(old.get(last), list) or not isinstance(new.get(last), list):
+        return False
+    has_same_head = all(old.get(field) == new.get(field) for field in ("model", *head))
+    return has_same_head and bool(old[last] == new[last][: min(len(old[last]), len(new[last]) - 1)])
 
 
 def _requests_of_the_agent(exchanges: Iterable[Exchange]) -> list[Request]:

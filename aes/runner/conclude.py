@@ -19,8 +19,7 @@ from aes.core.result import Drift, ErrorKind, Source, Trial
 from aes.core.text import digest, dumps, quick_dumps
 from aes.core.transcript import Transcript, Turn, Usage
 from aes.core.verdict import Status
-from aes.recording.prompt_cache import reusable_share
-from aes.recording.take import asked_models
+from aes.recording.take import asked_models, reusable_share
 from aes.redaction.redactor import PROJECT, Redactor, hide_texts, hide_transcript, texts_of
 
 _SALTED = re.compile(r"<aes:redacted:[a-z]+>")

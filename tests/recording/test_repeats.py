@@ -13,7 +13,7 @@ from aes.capture.tape import Tape
 from aes.core.exchange import Channel, Exchange, Reply, Request
 from aes.core.text import digest, dumps
 from aes.recording.lookup import Lookup, Rules
-from aes.recording.match import Ignore, Matcher, shape
+from aes.recording.match import Comparable, Ignore, Matcher
 from aes.recording.repeats import MessageTable, common_items, is_same
 from aes.recording.take import Take, take_id
 from aes.redaction.redactor import CREDENTIAL, Redactor
@@ -102,9 +102,11 @@ def test_the_match_is_the_one_that_comparing_whole_requests_finds(bodies, redact
     lookup = Lookup(Take(exchanges=tuple(unused)), rules, redactor, 0)
     matcher = Matcher([], [datetime.now().astimezone()], model_api=True)
     for body in reversed(bodies):
-        new = shape(asking(plain(body)), rules.ignore)
+        new = Comparable(asking(plain(body)), rules.ignore).shape
         identical = [old for old in unused if dumps(old.request.body) == dumps(body)]
-        alike = [old for old in unused if not list(matcher.differences(shape(old.request, rules.ignore), new))]
+        alike = [
+            old for old in unused if not list(matcher.differences(Comparable(old.request, rules.ignore).shape, new))
+        ]
         request = lookup.shared(asking(body))
         found = lookup.find(Channel.AGENT, request)
         assert dumps(request.body) == dumps(body)
