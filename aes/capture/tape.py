@@ -19,8 +19,8 @@ from aes.core.result import Drift, Key
 from aes.core.transcript import BlindSpot, Hidden, ToolRun
 from aes.core.unwinding import past_handlers
 from aes.recording import drift
-from aes.recording.lookup import ALIAS_PREFIX, Lookup, Rules, alias_pins
-from aes.recording.match import MACHINE_PREFIX, NearMiss, machine_pins
+from aes.recording.lookup import ALIAS_PREFIX, Lookup, Rules, alias_choices
+from aes.recording.match import MACHINE_PREFIX, NearMiss, machine_choices
 from aes.recording.take import Take, take_id
 from aes.redaction.redactor import Redactor
 
@@ -87,10 +87,10 @@ class TrialLog(Struct, frozen=True, kw_only=True):
             # `aes redact` changes a take's text, and not its id.
             take = replace(old, id=old.id or take_id(exchanges))
         else:
-            choices = machine_pins(exchanges)
+            choices = machine_choices(exchanges)
             if self.shared and self.redactor.patterns:
                 shared_calls = (*self.shared.recorded.exchanges, *self.shared.exchanges)
-                choices |= alias_pins(self.redactor, self.shared.redactor, shared_calls)
+                choices |= alias_choices(self.redactor, self.shared.redactor, shared_calls)
             at = _local_time(self.began).isoformat(timespec="seconds")
             since = self.rules.since.isoformat(timespec="seconds")
             take = Take(id=take_id(exchanges), at=at, since=since, saw_children=True)
@@ -168,7 +168,7 @@ class Tape:
         with self._lock:
             if self.closed:
                 raise self.refuse_late(drift.describe(request))
-            request = self._lookup.shared(request)
+            request = self._lookup.deduplicated(request)
             if self.redactor.patterns:  # A redacted value that the request holds can be put back into replies.
                 self.redactor.without(secrets=True).request(request)
             decision = self.policy.decide(channel, request, lambda: self._search(channel, request))
@@ -395,7 +395,7 @@ class Tape:
             problems += [problem for _, problem in self.unanswered(self._paid)]
         if not is_offline and (failure := self.group.shared_failure()):
             problems.append(failure)
-        if is_replay and (unused := self._lookup.leftovers()):
+        if is_replay and (unused := self._lookup.unused_calls()):
             problems.append(Problem(ProblemKind.UNUSED_CALL, unused[0].cause, drift=tuple(unused)))
         return TrialLog(
             problems=tuple(problems),

@@ -4,7 +4,7 @@ import click
 
 from aes.core.text import printable
 from aes.history.database import History, prune_or_heal
-from aes.history.hiding import Hiding
+from aes.history.redaction import ResultRedactor
 from aes.history.trends import overview, timeline
 from aes.report.history import as_json, overview_text, timeline_text
 from aes.settings import load_settings
@@ -37,7 +37,7 @@ def command(case: str | None, limit: int, format_: str, prune: int | None) -> No
     if prune:
         click.echo(printable(prune_or_heal(history.path, prune)))
     elif case:
-        story = timeline(history, case, limit, Hiding(settings))
+        story = timeline(history, case, limit, ResultRedactor(settings))
         click.echo(as_json(story) if format_ == "json" else timeline_text(story))
     else:
         runs = overview(history, limit)

@@ -4,8 +4,9 @@ Each file is replaced in one step, and redacting twice changes nothing more. So 
 running the command again finishes the work. A take keeps its id, by which the baseline knows it.
 """
 
+import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import click
@@ -20,16 +21,16 @@ from aes.commands.output import document_options, emit
 from aes.commands.recordings import is_recording
 from aes.core.case import Case
 from aes.core.errors import AesError
-from aes.core.files import read_text, shown, write_text
+from aes.core.files import shown, write_text
 from aes.core.imports import user_traceback
 from aes.core.result import ErrorKind, Key, Source, Trial
-from aes.core.text import count, loads
+from aes.core.text import count
 from aes.gate.baseline import behaviour
 from aes.history.baseline import baseline_path, read_baseline, write_baseline
-from aes.history.hiding import Hiding, rewrite_history
+from aes.history.redaction import ResultRedactor, rewrite_history
 from aes.providers import KEY_VARIABLES
-from aes.recording.file import SHARED_FILE, read_recording, recording_files, recording_path, write_recording
-from aes.recording.lookup import Rules, alias_pins
+from aes.recording.file import SHARED_FILE, names_in, read_recording, recording_files, recording_path, write_recording
+from aes.recording.lookup import Rules, alias_choices
 from aes.recording.match import MACHINE_PREFIX
 from aes.recording.take import Recording, Take
 from aes.redaction.redactor import PROJECT, Redactor, hide_texts
@@ -40,7 +41,7 @@ from aes.runner.record.refused import refused_folder
 from aes.runner.resources import Resources
 from aes.runner.selection import Filters, select_cases
 from aes.runner.session import Session
-from aes.runner.trial import Attempt, run_trial
+from aes.runner.trial import run_trial
 from aes.settings import Settings
 
 
@@ -56,14 +57,17 @@ class Redaction(Struct):
 
 
 class _EveryCheck(tuple[str, ...]):
-    """As a take's `vouched`, it lets a replay show which checks pass on the redacted text."""
+    """As a take's `passed_unredacted`, it lets a replay show which checks pass on the redacted text."""
 
     def __contains__(self, token: object) -> bool:
         return True
 
 
 def redact(settings: Settings, filters: Filters) -> Redaction:
-    """The filters choose among the cases' recordings. Raises `AesError`, with nothing changed, for a broken project."""
+    """Redact the recordings that the filters choose, and all other stored files.
+
+    Raises `AesError`, with nothing changed, for a broken project.
+    """
     with Session.open(SessionOptions(settings, Source.REPLAY)) as session:
         has_cases = filters.paths or (settings.root / settings.cases).exists()
         cases = select_cases(session.load(filters.paths), filters, settings).cases if has_cases else []
@@ -72,15 +76,18 @@ def redact(settings: Settings, filters: Filters) -> Redaction:
         if not any(astuple(filters)):
             others = [*recording_files(settings.recordings_path), *recording_files(refused_folder(settings))]
             paths += [path for path in others if path not in by_path and is_recording(path)]
-        return _Redacting(session, by_path).redact(sorted(paths))
+        return _RedactRun(session, by_path).redact(sorted(paths))
 
 
-class _Redacting:
+class _RedactRun:
+    """One run of the command."""
+
     def __init__(self, session: Session, cases: Mapping[Path, Case]) -> None:
         self._session = session
         self._settings = session.settings
         self._cases = cases
         self._rules = session.resources.shared.rules
+        self._results = ResultRedactor(self._settings, self._rules.secrets)
         self._done = Redaction()
         self._behaviours: dict[tuple[Key, str | None], str] = {}
         """For the takes that changed, by their case and their digest."""
@@ -88,24 +95,28 @@ class _Redacting:
 
     def redact(self, paths: Sequence[Path]) -> Redaction:
         shared_path = self._settings.recordings_path / SHARED_FILE
-        hiding = Hiding(self._settings, self._rules.secrets)
         readable = [path for path in (*paths, shared_path) if self._learn_from(path)]
         changing = [path for path in readable if self._is_changed(path)]
         self._import_agents([self._cases[path] for path in changing if path in self._cases])
         own = [path for path in changing if path != shared_path]
         self._session.complete(self._session.for_each(own, self._redact_recording))
-        # Replays that vouch for the cases' checks need the shared calls and the labels as they were.
+        # Those replays needed the shared calls and the labels as they were.
         for step in (self._redact_shared, self._redact_labels, self._redact_baseline, self._redact_history):
-            try:
-                step(hiding)
-            except AesError as error:
-                self._done.problems.append(str(error))
+            with self._noting_problems():
+                step()
         self._done.files.sort()
         self._done.problems.sort()
         return self._done
 
+    @contextlib.contextmanager
+    def _noting_problems(self, prefix: str = "") -> Iterator[None]:
+        try:
+            yield
+        except AesError as error:
+            self._done.problems.append(f"{prefix}{error}")
+
     def _import_agents(self, cases: Sequence[Case]) -> None:
-        """Once the real text is gone, no check can pass on it. So an agent that cannot replay now stops all."""
+        """Raise `AesError` if an agent cannot be imported: once the real text is gone, no check can pass on it."""
         self._session.prepare(cases)
         for setup in self._session.resources.agents.setups.values():
             if isinstance(setup.agent, FailedImport):
@@ -114,11 +125,9 @@ class _Redacting:
 
     def _learn_from(self, path: Path) -> bool:
         """Note the credentials that a recording names, which any other file may hold too. False if it is unread."""
-        try:
+        recording = None
+        with self._noting_problems("Not redacted: "):
             recording = read_recording(path)
-        except AesError as error:
-            self._done.problems.append(f"Not redacted: {error}")
-            return False
         redactor = self._rules.redactor()
         for take in recording.takes if recording else ():
             for exchange in take.exchanges:
@@ -141,48 +150,42 @@ class _Redacting:
         old = read_recording(path)
         assert old
         new = self._redacted(old)
-        new = replace(
-            new, takes=tuple(self._with_aliases(*takes, old.salt) for takes in zip(old.takes, new.takes, strict=True))
-        )
+        takes = [self._with_aliases(was, now, old.salt) for was, now in zip(old.takes, new.takes, strict=True)]
         case = self._cases.get(path)
         if case and not case.skip:
-            pairs = [
-                await self._vouched_for(case, old.salt, *takes) for takes in zip(old.takes, new.takes, strict=True)
-            ]
-            new = replace(new, takes=tuple(take for take, _ in pairs))
-            self._behaviours[case.key, new.digest()] = behaviour(case_result(case, [trial for _, trial in pairs]))
-        head = loads(read_text(path))
-        try:
-            write_recording(path, new, (head["suite"], head["id"]) if "suite" in head else None)
+            trials = []
+            for position, was in enumerate(old.takes):
+                takes[position], trial = await self._keep_verdicts(case, old.salt, was, takes[position])
+                trials.append(trial)
+            self._behaviours[case.key, new.digest()] = behaviour(case_result(case, trials))
+        names = names_in(path)
+        with self._noting_problems():
+            write_recording(path, replace(new, takes=tuple(takes)), names[-1] if names else None)
             self._done.files.append(shown(path))
-        except AesError as error:
-            self._done.problems.append(str(error))
 
     def _with_aliases(self, old: Take, new: Take, salt: str) -> Take:
-        shared = self._session.resources.shared
+        """The new take, with its own placeholders for the values that came to it from shared replies."""
+        shared = self._session.resources.shared.tape
         redactor = self._rules.redactor(salt)
         _redacted_take(old, redactor)
-        return replace(
-            new,
-            recorded_choices=new.recorded_choices
-            | alias_pins(redactor, shared.tape.redactor, shared.tape.recorded.exchanges),
-        )
+        aliases = alias_choices(redactor, shared.redactor, shared.recorded.exchanges)
+        return replace(new, recorded_choices=new.recorded_choices | aliases)
 
-    async def _vouched_for(self, case: Case, salt: str, old: Take, new: Take) -> tuple[Take, Trial]:
+    async def _keep_verdicts(self, case: Case, salt: str, old: Take, new: Take) -> tuple[Take, Trial]:
         """The new take, on which the checks that passed on the real text pass too, and its replay."""
-        before = await self._replay(self._as_recorded(old), case, old, salt)
-        after = await self._replay(self._session.resources, case, replace(new, passed_unredacted=_EveryCheck()), salt)
-        was_unjudged = bool(before.trial.drift) or before.trial.fault not in (None, ErrorKind.JUDGE)
-        if was_unjudged or _verdicts(before.trial) != _verdicts(after.trial):
+        as_recorded = self._as_recorded(old)
+        before = (await run_trial(as_recorded, case, as_recorded.planner.plan(case), Replay(old), salt)).trial
+        after = await self._session.run_trial(case, Replay(replace(new, passed_unredacted=_EveryCheck())), salt)
+        was_unjudged = bool(before.drift) or before.fault not in (None, ErrorKind.JUDGE)
+        if was_unjudged or _verdicts(before) != _verdicts(after.trial):
             why = "it did not replay, so its checks were not run" if was_unjudged else "its checks need the hidden text"
             self._done.problems.append(
                 f"{'/'.join(case.key)} is redacted, and must be recorded again: {why}. Run: aes record"
             )
             return new, after.trial
-        vouched = {*old.passed_unredacted, *after.judging.passed_unredacted}
-        is_as_recorded = before.trial.behaviour == old.behaviour
-        acted = after.trial.behaviour if is_as_recorded else old.behaviour
-        return replace(new, passed_unredacted=tuple(sorted(vouched)), behaviour=acted), after.trial
+        passed = {*old.passed_unredacted, *after.judging.passed_unredacted}
+        acted = after.trial.behaviour if before.behaviour == old.behaviour else old.behaviour
+        return replace(new, passed_unredacted=tuple(sorted(passed)), behaviour=acted), after.trial
 
     def _as_recorded(self, take: Take) -> Resources:
         """Resources with only those patterns that the take was redacted with already."""
@@ -197,11 +200,8 @@ class _Redacting:
             self._with_patterns[patterns] = replace(self._session.resources, shared=shared)
         return self._with_patterns[patterns]
 
-    async def _replay(self, resources: Resources, case: Case, take: Take, salt: str) -> Attempt:
-        return await run_trial(resources, case, resources.planner.plan(case), Replay(take), salt)
-
-    def _redact_shared(self, hiding: Hiding) -> None:
-        """Replay must now give a stand-in to each variable whose value a request held."""
+    def _redact_shared(self) -> None:
+        """Redact `shared.json`, and list in it each variable whose value a request held, for replay to fill in."""
         path = self._settings.recordings_path / SHARED_FILE
         old = self._session.resources.shared.saved
         new = self._redacted(old)
@@ -211,47 +211,48 @@ class _Redacting:
             write_recording(path, new)
             self._done.files.append(shown(path))
 
-    def _redact_labels(self, hiding: Hiding) -> None:
+    def _redact_labels(self) -> None:
         path = labels_path(self._settings)
         old = list(read_labels(path).values())
         new = []
         for label in old:
-            redactor = hiding.redactor_of((label.suite, label.id))
+            redactor = self._results.redactor_of((label.suite, label.id))
             new.append(replace(label, note=redactor.text(label.note), turns=as_labelled(label.turns, redactor)))
         if new != old:
             write_text(path, labels_text(new))
             self._done.files.append(shown(path))
 
-    def _redact_baseline(self, hiding: Hiding) -> None:
+    def _redact_baseline(self) -> None:
         path = baseline_path(self._settings)
         baseline = read_baseline(path)
         if baseline is None:
             return
         entries = {}
-        for key, entry in hiding.baseline(baseline).cases.items():
+        for key, entry in self._results.baseline(baseline).cases.items():
             entries[key] = replace(entry, behaviour=self._behaviours.get((key, entry.takes), entry.behaviour))
         if entries != baseline.cases:
             write_baseline(path, entries)
             self._done.files.append(shown(path))
 
-    def _redact_history(self, hiding: Hiding) -> None:
+    def _redact_history(self) -> None:
         history = self._session.history
-        self._done.runs = rewrite_history(history, hiding)
+        self._done.runs = rewrite_history(history, self._results)
         for copy in history.path.parent.glob(f"{history.path.name}.damaged-*"):
             self._done.problems.append(f"Not redacted: {shown(copy)} is a damaged history. Delete it.")
 
 
 def _redacted_take(take: Take, redactor: Redactor) -> Take:
     exchanges = tuple(map(redactor.exchange, take.exchanges))
-    pins = {
+    choices = {
         name: redactor.text(value) if name.startswith(MACHINE_PREFIX) else value
         for name, value in take.recorded_choices.items()
     }
-    return replace(take, answers=tuple(map(redactor.value, take.answers)), recorded_choices=pins, exchanges=exchanges)
+    answers = tuple(map(redactor.value, take.answers))
+    return replace(take, answers=answers, recorded_choices=choices, exchanges=exchanges)
 
 
 def _verdicts(trial: Trial) -> list[object]:
-    """People's labels are left out, as they are redacted afterwards."""
+    """What a trial came to, without people's labels, which are redacted afterwards."""
     judged = [(finding.check, finding.status) for finding in trial.verdicts if finding.judge != "human"]
     return [bool(trial.drift), trial.fault, *judged]
 

@@ -18,7 +18,7 @@ from aes.core.files import shown
 from aes.core.result import Run
 from aes.core.text import as_text, count, printable
 from aes.core.verdict import Status
-from aes.history.hiding import Hiding
+from aes.history.redaction import ResultRedactor
 from aes.history.runs import find_run
 from aes.recording.lookup import Rules
 from aes.settings import Settings, load_settings
@@ -74,7 +74,7 @@ def _reviews(run: Run, rules: Rules, keywords: Sequence[str], *, again: bool) ->
     settings = rules.settings
     rules.secrets.read_environment()
     redactor = rules.redactor()
-    hiding = Hiding(settings)
+    result_redactor = ResultRedactor(settings)
     labels = read_labels(labels_path(settings))
     asked = [
         (result, trial, finding)
@@ -104,7 +104,7 @@ def _reviews(run: Run, rules: Rules, keywords: Sequence[str], *, again: bool) ->
         question, context = checks[result.key, name]
         turns = as_labelled(trial.transcript.turns[: finding.turn], redactor)
         label = Label(suite=result.suite, id=result.id, question=question, passed=False, turns=turns)
-        earlier = label_for(label.subject, labels, hiding.redactor_of(result.key))
+        earlier = label_for(label.subject, labels, result_redactor.redactor_of(result.key))
         if again or earlier is None:
             found[label.subject] = _Review(label, redactor.value(context), earlier)
     return list(found.values())

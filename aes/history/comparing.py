@@ -17,8 +17,8 @@ from aes.gate.baseline import Baseline, from_run
 from aes.gate.decision import Decision, Diff, compare, decide, without_confirmation
 from aes.gate.differences import Cause, causes
 from aes.history.database import NEWEST, History, StoreError, save_or_warn
-from aes.history.hiding import Hiding
 from aes.history.pooling import cases_to_flag
+from aes.history.redaction import ResultRedactor
 from aes.history.runs import (
     Commit,
     check_label,
@@ -67,7 +67,7 @@ def merge_shards(
 ) -> DecidedRun:
     """Join the shards, decide over the whole, and keep the run in the history."""
     check_label(label)
-    merged = decide_stored(Hiding(settings).run(merge_reports(paths, label)), against, no_baseline, settings)
+    merged = decide_stored(ResultRedactor(settings).run(merge_reports(paths, label)), against, no_baseline, settings)
     if warning := save_or_warn(settings.database_path, merged.run, cases_to_flag(merged.run, merged.gate)):
         _warn(merged.run, warning)
     return merged
@@ -224,8 +224,8 @@ class NewRecordings:
             if was_recorded_again and (recording := self._of(case.key)) and recording.digest() == case.takes:
                 new[case.key] = recording
         ignore = Ignore(self._settings)
-        hiding = Hiding(self._settings)
-        return causes(old, new, lambda request: map_strings(Comparable(request, ignore).shape["body"], hiding.text))
+        redactor = ResultRedactor(self._settings)
+        return causes(old, new, lambda request: map_strings(Comparable(request, ignore).shape["body"], redactor.text))
 
     @cached_property
     def _committed(self) -> Mapping[Key, Recording] | None:

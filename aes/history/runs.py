@@ -25,8 +25,8 @@ from aes.gate.baseline import Baseline, BaselineEntry, from_run, serious_events
 from aes.gate.decision import has_stale_verdict
 from aes.history.baseline import baseline_path, parse_baseline, read_baseline, required_baseline
 from aes.history.database import NEWEST, RESERVED, DamagedHistory, History, StoreError, set_aside
-from aes.history.hiding import Hiding
 from aes.history.pooling import Pool
+from aes.history.redaction import ResultRedactor
 from aes.history.snapshot import case_from_entry, cases_of, latest_cases
 from aes.recording.conflicts import Versions, has_markers
 from aes.recording.file import DamagedRecording, parse_recording, read_recording, recording_path
@@ -61,7 +61,7 @@ def find_run(
     `finished` and `before` narrow what `latest` or a label may mean. For `half_done`, see `History.load`.
     Like all that this module finds, the results are redacted by today's settings, however old they are.
     """
-    return Hiding(settings).run(_stored_run(name, settings, finished, before, half_done))
+    return ResultRedactor(settings).run(_stored_run(name, settings, finished, before, half_done))
 
 
 def _stored_run(name: str, settings: Settings, finished: bool, before: int, half_done: bool) -> Run:
@@ -96,7 +96,7 @@ def find_baseline(
     `heal` is for a run that is about to start: a history that proves damaged is set aside.
     """
     baseline = _stored_baseline(name, settings, fingerprints, before, heal)
-    return Hiding(settings).baseline(baseline) if baseline else None
+    return ResultRedactor(settings).baseline(baseline) if baseline else None
 
 
 def _stored_baseline(
@@ -174,7 +174,9 @@ def results_before(name: str | None, settings: Settings, *, current: str | None 
             return find_run(name, settings, finished=True, before=number or NEWEST)
         if file := read_baseline(baseline_path(settings)):
             cases = [case for key, old in file.cases.items() if (case := _result_of(key, old, history, settings))]
-            return Hiding(settings).run(Run(RunInfo("baseline", source=Source.REPLAY), cases)) if cases else None
+            return (
+                ResultRedactor(settings).run(Run(RunInfo("baseline", source=Source.REPLAY), cases)) if cases else None
+            )
     return None
 
 
@@ -202,7 +204,7 @@ def find_old_commit(name: str, settings: Settings) -> Run:
     Its baseline stands in for a damaged recording, so that the change which mends one can be reviewed.
     """
     commit = Commit(name, settings)
-    return Hiding(settings).run(_committed(commit, spare_damage=commit.baseline is not None))
+    return ResultRedactor(settings).run(_committed(commit, spare_damage=commit.baseline is not None))
 
 
 def _committed(commit: "Commit", *, spare_damage: bool = False) -> Run:

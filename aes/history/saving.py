@@ -25,8 +25,8 @@ from aes.gate.baseline import (
 from aes.gate.decision import UNSETTLED, Diff, compare, has_stale_verdict
 from aes.history.baseline import baseline_path, write_baseline
 from aes.history.database import NEWEST, History, StoreError
-from aes.history.hiding import Hiding
 from aes.history.pooling import Pool, Sample, says_more, since_first_pass, total
+from aes.history.redaction import ResultRedactor
 from aes.history.runs import find_baseline, find_run, is_run
 from aes.history.snapshot import cases_of
 from aes.settings import Settings
@@ -96,7 +96,7 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
             fell_far = key in worse and noise.fell(entry.counts, entry.sample)
             fell = key in regressed or fell_far or _fell_when_last_live(key, entry, pool)
             if fell or key in worse:
-                entry = replace(entry, accepted=Hiding(settings).text(accept.strip()))
+                entry = replace(entry, accepted=ResultRedactor(settings).text(accept.strip()))
                 accepted += 1
         # Pooled with its old failures, a fixed case could break again unnoticed.
         if fell or _is_fixed(old, new, samples):

@@ -13,7 +13,7 @@ from aes.core.text import clip
 from aes.core.verdict import Status
 from aes.gate.summary import Summary
 from aes.history.database import History, StoreError
-from aes.history.hiding import Hiding
+from aes.history.redaction import ResultRedactor
 from aes.settings import Settings
 
 _FLAKIEST = 10
@@ -111,7 +111,7 @@ def _disagreements(runs: list[Counts]) -> int:
     return within + max(flips - 1, 0)
 
 
-def timeline(history: History, name: str, limit: int, hiding: Hiding) -> Timeline:
+def timeline(history: History, name: str, limit: int, redactor: ResultRedactor) -> Timeline:
     """One case's last `limit` runs. `name` is an id or suite/id: an unknown or ambiguous one raises `AesError`."""
     key = _key(history, name)
 
@@ -125,7 +125,9 @@ def timeline(history: History, name: str, limit: int, hiding: Hiding) -> Timelin
             most,
         )
         return {
-            number: _figures((*row, Status(status), fingerprint, hiding.case(history.parse(CaseResult, result)).reason))
+            number: _figures(
+                (*row, Status(status), fingerprint, redactor.case(history.parse(CaseResult, result)).reason)
+            )
             for *row, status, fingerprint, result, number in found
         }
 
@@ -203,12 +205,12 @@ def runs_before(run: Run, settings: Settings) -> list[PastRun]:
             bound,
             most,
         )
-        hiding = Hiding(settings)
+        redactor = ResultRedactor(settings)
         return [
             PastRun(
-                hiding.info(history.parse(RunInfo, info)),
+                redactor.info(history.parse(RunInfo, info)),
                 history.parse(Summary, summary),
-                _cases(history, number, hiding),
+                _cases(history, number, redactor),
             )
             for number, info, summary in reversed(found)
         ]
@@ -216,7 +218,7 @@ def runs_before(run: Run, settings: Settings) -> list[PastRun]:
         return []
 
 
-def _cases(history: History, run_number: int, hiding: Hiding) -> dict[Key, PastCase]:
+def _cases(history: History, run_number: int, redactor: ResultRedactor) -> dict[Key, PastCase]:
     found = history.query(
         """SELECT suite, id, status, passes, trials, fingerprint, CASE WHEN status != 'passed' THEN result END
         FROM cases WHERE run = ?""",
@@ -224,6 +226,6 @@ def _cases(history: History, run_number: int, hiding: Hiding) -> dict[Key, PastC
     )
     cases = {}
     for suite, case_id, status, passes, trials, fingerprint, result in found:
-        reason = hiding.case(history.parse(CaseResult, result)).reason if result else ""
+        reason = redactor.case(history.parse(CaseResult, result)).reason if result else ""
         cases[suite, case_id] = PastCase(Status(status), Counts(passes, trials), fingerprint, reason)
     return cases

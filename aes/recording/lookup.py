@@ -116,7 +116,7 @@ class Lookup:
         self._to_this_home: Redactor | None = None
         """Puts this machine's home folder in place of the take's, once a request has shown that the agent uses it."""
 
-    def shared(self, request: Request) -> Request:
+    def deduplicated(self, request: Request) -> Request:
         """The same request. Each message that the take or an earlier call has too is in it as that very object."""
         for exchange in self._unused:
             if is_same(exchange.request.body, request.body):
@@ -136,7 +136,7 @@ class Lookup:
     def use_up(self, exchange: Exchange) -> None:
         self._unused = [other for other in self._unused if other.request is not exchange.request]
 
-    def leftovers(self) -> list[Drift]:
+    def unused_calls(self) -> list[Drift]:
         """The agent's recorded calls that were not made. A cloud's token may have been fetched by another trial."""
         unused = (exchange.request for exchange in self._unused if exchange.channel is Channel.AGENT)
         names = dict.fromkeys(drift.describe(request) for request in unused if not is_sign_in(request))
@@ -252,7 +252,7 @@ def _distance(pair: NearMiss) -> tuple[bool, int]:
     return pair.old.shape["to"] != pair.new.shape["to"], sum(1 for _ in pair.differences())
 
 
-def alias_pins(own: Redactor, shared: Redactor, shared_exchanges: Iterable[Exchange]) -> dict[str, str]:
+def alias_choices(own: Redactor, shared: Redactor, shared_exchanges: Iterable[Exchange]) -> dict[str, str]:
     """A take's choices for the values that `own` has hidden and that a shared reply, redacted or not, holds too.
 
     Each file has its own salt, so a value that the agent passes on from a shared reply has two placeholders.

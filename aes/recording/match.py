@@ -393,7 +393,7 @@ def machine_facts() -> dict[str, str]:
     return {MACHINE_PREFIX + name: value for name, value in facts.items() if value not in ("", "/", "~", "localhost")}
 
 
-def machine_pins(exchanges: Iterable[Exchange]) -> dict[str, str]:
+def machine_choices(exchanges: Iterable[Exchange]) -> dict[str, str]:
     """The facts that these redacted requests hold already, so that storing them gives nothing away."""
     parts = {id(part): part for exchange in exchanges for part in outer_parts(exchange.request.body)}
     facts = [(name, value, quick_dumps(value)[1:-1]) for name, value in machine_facts().items()]

@@ -107,7 +107,7 @@ def test_the_match_is_the_one_that_comparing_whole_requests_finds(bodies, redact
         alike = [
             old for old in unused if not list(matcher.differences(Comparable(old.request, rules.ignore).shape, new))
         ]
-        request = lookup.shared(asking(body))
+        request = lookup.deduplicated(asking(body))
         found = lookup.find(Channel.AGENT, request)
         assert dumps(request.body) == dumps(body)
         assert found is next(iter(identical + alike), None)
@@ -143,8 +143,8 @@ def test_a_change_under_any_of_several_ignored_keys_is_seen():
         return asking({"sales": {f"{year}-01-01": first, f"{year}-01-02": 7}})
 
     lookup = Lookup(Take(exchanges=(Exchange(request=sales(2020, 5)),)), rules, rules.redactor(), 0)
-    assert lookup.find(Channel.AGENT, lookup.shared(sales(2021, 5)))
-    assert not lookup.find(Channel.AGENT, lookup.shared(sales(2021, 9)))
+    assert lookup.find(Channel.AGENT, lookup.deduplicated(sales(2021, 5)))
+    assert not lookup.find(Channel.AGENT, lookup.deduplicated(sales(2021, 9)))
 
 
 def test_keys_that_are_hidden_alike_keep_their_values():

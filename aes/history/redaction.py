@@ -33,7 +33,7 @@ _SALT_WITHOUT_A_RECORDING = secrets.token_hex(8)
 _WHOLE_TRIAL = "SELECT result, transcript FROM trials WHERE run = ? AND suite = ? AND id = ? AND number = ?"
 
 
-class Hiding:
+class ResultRedactor:
     """Redacts stored results. A case's values get the placeholders of its replay, so that labels and diffs still agree.
 
     Each method returns a redacted copy. `known` holds credentials to hide beside those of the environment.
@@ -99,7 +99,7 @@ class Hiding:
         return value if hide(value, self._general) == value else hide(value, self.redactor_of(key))
 
 
-def rewrite_history(history: History, hiding: Hiding) -> int:
+def rewrite_history(history: History, redactor: ResultRedactor) -> int:
     """Redact every run in one transaction, and then rebuild the file. Returns how many runs changed.
 
     Old text lingers in free pages and in the write-ahead log, also that of runs which were deleted. So the file is
@@ -111,7 +111,7 @@ def rewrite_history(history: History, hiding: Hiding) -> int:
         connection.execute("PRAGMA secure_delete = ON")
         with connection:
             connection.execute("BEGIN IMMEDIATE")
-            changed = set(_rewrite_rows(connection, history, hiding))
+            changed = set(_rewrite_rows(connection, history, redactor))
             connection.execute(FREE_TEXTS)
         connection.execute("VACUUM")
         is_busy, *_ = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
@@ -123,24 +123,24 @@ def rewrite_history(history: History, hiding: Hiding) -> int:
     return len(changed)
 
 
-def _rewrite_rows(connection: sqlite3.Connection, history: History, hiding: Hiding) -> Iterator[int]:
+def _rewrite_rows(connection: sqlite3.Connection, history: History, redactor: ResultRedactor) -> Iterator[int]:
     """Redact each row, and yield the number of its run if that changed it."""
     for row, run, stored in each_row(connection, "runs", "number, info"):
         info = history.parse(RunInfo, stored)
-        if (hidden_info := hiding.info(info)) != info:
+        if (hidden_info := redactor.info(info)) != info:
             connection.execute("UPDATE runs SET info = ? WHERE rowid = ?", (quick_dumps(hidden_info), row))
             yield run
     for row, run, stored in each_row(connection, "cases", "run, result"):
         case = history.parse(CaseResult, stored)
-        if (hidden_case := hiding.case(case)) != case:
+        if (hidden_case := redactor.case(case)) != case:
             connection.execute("UPDATE cases SET result = ? WHERE rowid = ?", (quick_dumps(hidden_case), row))
             yield run
     for row, run, suite, case_id, number in each_row(connection, "stored_trials", "run, suite, id, number"):
         stored, transcript = connection.execute(_WHOLE_TRIAL, (run, suite, case_id, number)).fetchone()
         trial = history.parse(Trial, stored)
-        if (hidden_trial := hiding.trial((suite, case_id), trial)) != trial:
+        if (hidden_trial := redactor.trial((suite, case_id), trial)) != trial:
             set_column(connection, row, "result", quick_dumps(hidden_trial))
             yield run
-        if (hidden_transcript := hiding.transcript((suite, case_id), transcript)) != transcript:
+        if (hidden_transcript := redactor.transcript((suite, case_id), transcript)) != transcript:
             set_column(connection, row, "transcript", hidden_transcript)
             yield run
