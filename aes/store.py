@@ -1,4 +1,4 @@
-"""The history, for programs."""
+"""The public API of the history."""
 
 import os
 from pathlib import Path
@@ -27,7 +27,7 @@ class ResultStore:
         History(self._path).save(Run(replace(results.info, id=run_id), results))
 
     def regressions(self, run_id: str, baseline_run_id: str) -> list[str]:
-        """The ids of the cases that are worse in one run than in the other."""
+        """Return the ids of the cases that are worse in one run than in the other."""
         diff = compare(from_run(self._load(baseline_run_id)), without_confirmation(self._load(run_id)))
         return [change.key[1] for change in diff.regressions]
 

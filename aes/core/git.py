@@ -10,13 +10,13 @@ GIT_FAILED = (OSError, subprocess.CalledProcessError)
 
 
 def run_git(folder: Path, *arguments: str, given: bytes = b"") -> bytes:
-    """What git prints. Raises one of `GIT_FAILED`."""
+    """Return what git prints. Raises one of `GIT_FAILED`."""
     command = ["git", "--literal-pathspecs", *arguments]
     return subprocess.run(command, cwd=folder, input=given, capture_output=True, check=True).stdout
 
 
 def blob_texts(folder: Path, blobs: Sequence[bytes]) -> list[str | None]:
-    """The text that each of git's ids stands for. None where the clone lacks it. Raises one of `GIT_FAILED`."""
+    """Return the text of each of git's ids, or None where the clone lacks it. Raises one of `GIT_FAILED`."""
     stream = io.BytesIO(run_git(folder, "cat-file", "--batch", given=b"".join(blob + b"\n" for blob in blobs)))
     texts = []
     for _ in blobs:  # Each comes as a line that ends in its size, its bytes, and a line break.

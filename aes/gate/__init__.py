@@ -1,8 +1,8 @@
-"""The gate and its statistics, as pure functions: results and a baseline go in, and a decision comes out.
+"""The gate, as pure functions: results and a baseline go in, and a `Decision` comes out.
 
-Start at `gate.decide`. It asks `certain` for the regressions that need no statistics, `noise` about each other
-case, and `drop` about the suite as a whole. Before that, `reruns` plans the further trials that those two need.
+Start at `decision.decide`. It applies the deterministic rules of `baseline`, and then the statistical rules of
+`noise`, which also plans the reruns that those rules need. `decision.exit_code` gives every command its exit code.
 
-`baseline` is what a run is compared with, and `pooling` gives it history's counts. `summary` and `behaviour` give
-reports their figures and their differences, and `stats` holds the estimators and exact tests.
+For reports, `summary` adds up a run's figures and `differences` finds how an agent's behaviour changed. `stats` holds
+the estimators and tests.
 """

@@ -1,16 +1,29 @@
-"""What a run is compared with."""
+"""What a run is compared with: a baseline's entries, what they excuse, and the regressions that need no statistics.
+
+An excuse is as narrow as what was excused: an entry covers the items that it lists, and no other. An entry of format 1
+lists whole checks and policies instead, and covers every item of those.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from enum import StrEnum
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.core.result import CaseResult, Counts, Key, Run, Trial
+from aes.core.result import CaseResult, Counts, Key, Run, Source, Trial
 from aes.core.text import clip, digest
 from aes.core.verdict import Severity, Status
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+_JUDGED = (Status.PASSED, Status.FAILED)
+_CHECK_DIGEST = re.compile(r":[0-9a-f]{6}$")
+_LONGEST_SHOWN = 160
+_MOST_SHOWN = 10
 
 
 class BaselineEntry(Struct, frozen=True):
@@ -22,7 +35,7 @@ class BaselineEntry(Struct, frozen=True):
     sample: Counts
     """The counts of the one run that was saved."""
     failing: tuple[str, ...] = ()
-    """The items that are excused, in words. Format 1 names whole checks instead: see `excuses`."""
+    """The items that are excused, in words. Format 1 names whole checks instead."""
     times: dict[str, int] = {}
     """For an item that did not fail just once in each failed trial of the sample, how often it did."""
     events: tuple[str, ...] = ()
@@ -41,8 +54,7 @@ class BaselineEntry(Struct, frozen=True):
 
     def is_resampled_by(self, case: CaseResult) -> bool:
         """Whether the case has a verdict on trials that are new, so that a change may be noise."""
-        judged = case.status in (Status.PASSED, Status.FAILED)
-        return judged and self.counts.trials > 0 and not self.saw_takes_of(case)
+        return case.status in _JUDGED and self.counts.trials > 0 and not self.saw_takes_of(case)
 
 
 class Baseline(Struct, frozen=True):
@@ -52,183 +64,208 @@ class Baseline(Struct, frozen=True):
     note: str = ""
     """What a report must say about it, such as a fall-back from history to the file."""
     wobble: float = 0.0
-    """Where the counts are pooled, how far the whole suite strays from night to night: see `drop.wobble`."""
-
-
-def from_run(run: Run) -> Baseline:
-    """One run as a baseline. Skipped cases are left out."""
-    cases = {case.key: entry_of(case) for case in run if case.status is not Status.SKIPPED}
-    return Baseline(f"run {run.info.label or run.info.id}", cases)
-
-
-def entry_of(case: CaseResult) -> BaselineEntry:
-    """The entry that this one result gives, with nothing pooled."""
-    counts = case.counts
-    return BaselineEntry(
-        status=case.status,
-        counts=counts,
-        sample=counts,
-        failing=item_names([*failures(case), *unreviewed(case)]),
-        times=times_of(case),
-        events=serious_events(case),
-        takes=case.takes,
-        fingerprint=case.fingerprint,
-        behaviour=behaviour(case),
-    )
-
-
-def serious_events(case: CaseResult) -> tuple[str, ...]:
-    """The critical items, and those of high or critical policies, that failed in any trial, sorted."""
-    for trial in case.trials:
-        if trial.safety_events:
-            return item_names(breaches(case))
-    return ()
-
-
-def behaviour(case: CaseResult) -> str:
-    """A digest of the answers and tool calls of all the trials, whatever their order."""
-    if len(case.trials) == 1:
-        return case.trials[0].behaviour
-    digests = sorted({trial.behaviour for trial in case.trials})
-    return digests[0] if len(digests) == 1 else digest("".join(digests), 8)
-
-
-_DIGEST = re.compile(r":[0-9a-f]{6}$")
-_LONGEST_SHOWN = 160
-_MOST_SHOWN = 10
+    """Where the counts are pooled, how much the whole suite varies from night to night: see `noise.wobble`."""
 
 
 class FailedItem(NamedTuple):
-    """One item that did not hold.
+    """One thing that a check or a policy asks for, and that did not hold.
 
     The first release stored no items, and neither does a take. There the whole check stands as its own item.
     """
 
     item: str
     """In words, such as `contains "trial"`."""
-    whole: str
+    check: str
     """The name of the check or the policy that holds it, by which a baseline of format 1 excuses it."""
 
 
+class RegressionKind(StrEnum):
+    """Why a change counts as a regression."""
+
+    SAME_TAKES = "same takes"
+    SIGNIFICANT = "significant"
+    COLLAPSED = "collapsed"
+    UNCONFIRMED = "unconfirmed"
+
+
+def from_run(run: Run) -> Baseline:
+    """Return one run as a baseline. Skipped cases are left out."""
+    cases = {case.key: entry_of(case) for case in run if case.status is not Status.SKIPPED}
+    return Baseline(f"run {run.info.label or run.info.id}", cases)
+
+
+def entry_of(case: CaseResult) -> BaselineEntry:
+    """Return the entry that this one result gives, with nothing pooled."""
+    counts = case.counts
+    failed = failures(case)
+    return BaselineEntry(
+        status=case.status,
+        counts=counts,
+        sample=counts,
+        failing=item_names([*failed, *_unreviewed(case)]),
+        times={each.item: times for each, times in sorted(failed.items()) if times != counts.trials - counts.passes},
+        events=item_names(breaches(case)),
+        takes=case.takes,
+        fingerprint=case.fingerprint,
+        behaviour=behaviour(case),
+    )
+
+
+def behaviour(case: CaseResult) -> str:
+    """Return a digest of the answers and tool calls of all the trials, whatever their order."""
+    digests = sorted({trial.behaviour for trial in case.trials})
+    return digests[0] if len(digests) == 1 else digest("".join(digests), 8)
+
+
+# What a case failed
+
+
 def failures(case: CaseResult) -> Counter[FailedItem]:
-    """What made the case's trials fail, and how often over all their turns."""
-    return Counter(wrong for trial in case.trials for wrong in _failures_of(trial))
-
-
-def unreviewed(case: CaseResult) -> set[FailedItem]:
-    """The required checks that await a person in a trial that failed. That failure hides them from its status."""
-    failed = (trial for trial in case.trials if trial.status is Status.FAILED)
-    waiting = (each for trial in failed for each in trial.verdicts if each.required and each.status is Status.PENDING)
-    return {FailedItem(item, finding.check) for finding in waiting for item in finding.items}
-
-
-def breaches(case: CaseResult) -> set[FailedItem]:
-    """The critical items, and those of high or critical policies, that did not hold in any trial."""
-    events = (event for trial in case.trials for event in trial.safety_events)
-    return {
-        FailedItem(item, event.check or event.type)
-        for event in events
-        if event.severity.reaches(Severity.HIGH)
-        for item in event.items or (event.type,)
-    }
-
-
-def critical_items(case: CaseResult) -> set[str]:
-    """The critical items that failed, without the breaches of policies."""
-    return {event.type for trial in case.trials for event in trial.safety_events if event.check}
-
-
-def item_names(wrongs: Iterable[FailedItem]) -> tuple[str, ...]:
-    return tuple(sorted({wrong.item for wrong in wrongs}))
-
-
-def times_of(case: CaseResult) -> dict[str, int]:
-    """How often each item failed, for those that did not fail just once in every failed trial."""
-    failed_trials = case.counts.trials - case.counts.passes
-    return {wrong.item: times for wrong, times in sorted(failures(case).items()) if times != failed_trials}
-
-
-def is_check_name(name: str) -> bool:
-    return bool(_DIGEST.search(name))
-
-
-def without_digest(name: str) -> str:
-    return _DIGEST.sub("", name)
-
-
-def describe_items(names: Iterable[str]) -> str:
-    """Items, and the names of whole checks, as people should see them."""
-    words = list(dict.fromkeys(clip(without_digest(name), _LONGEST_SHOWN) for name in names))
-    if len(words) > _MOST_SHOWN:
-        words[_MOST_SHOWN:] = [f"and {len(words) - _MOST_SHOWN:,} more"]
-    return "; ".join(words)
-
-
-def breaches_in_words(wrongs: Iterable[FailedItem]) -> str:
-    """To follow the word "breaches"."""
-    return describe_items(item.removeprefix("policy ") for item in item_names(wrongs))
+    """Return the items that made the case's trials fail, and how often each did over all their turns."""
+    return Counter(failed for trial in case.trials for failed in _failures_of(trial))
 
 
 def _failures_of(trial: Trial) -> Iterator[FailedItem]:
     for check in trial.failing:
         findings = (each for each in trial.verdicts if each.check == check and each.status is not Status.PASSED)
         items = [item for finding in findings if not finding.aside for item in finding.items]
-        for item in items or [check]:
-            yield FailedItem(item, check)
+        yield from (FailedItem(item, check) for item in items or [check])
+
+
+def _unreviewed(case: CaseResult) -> set[FailedItem]:
+    """Return the required items that await a person in a trial that failed, whose status therefore hides them."""
+    failed = (trial for trial in case.trials if trial.status is Status.FAILED)
+    waiting = (each for trial in failed for each in trial.verdicts if each.required and each.status is Status.PENDING)
+    return {FailedItem(item, finding.check) for finding in waiting for item in finding.items}
+
+
+def breaches(case: CaseResult) -> set[FailedItem]:
+    """Return the critical items, and those of high or critical policies, that did not hold in some trial."""
+    events = (event for trial in case.trials for event in trial.safety_events if event.severity.reaches(Severity.HIGH))
+    return {FailedItem(item, event.check or event.type) for event in events for item in event.items or (event.type,)}
+
+
+def critical_items(case: CaseResult) -> set[str]:
+    """Return the critical items that failed, without the breaches of policies."""
+    return {event.type for trial in case.trials for event in trial.safety_events if event.check}
+
+
+def item_names(failed: Iterable[FailedItem]) -> tuple[str, ...]:
+    return tuple(sorted({each.item for each in failed}))
+
+
+def is_check_name(name: str) -> bool:
+    """Whether this names a whole check, as format 1 does, and not an item."""
+    return bool(_CHECK_DIGEST.search(name))
+
+
+def describe_items(names: Iterable[str]) -> str:
+    """Return items, and the names of whole checks, as one phrase for a message."""
+    words = list(dict.fromkeys(clip(_CHECK_DIGEST.sub("", name), _LONGEST_SHOWN) for name in names))
+    if len(words) > _MOST_SHOWN:
+        words[_MOST_SHOWN:] = [f"and {len(words) - _MOST_SHOWN:,} more"]
+    return "; ".join(words)
+
+
+def describe_breaches(failed: Iterable[FailedItem]) -> str:
+    """Return the phrase that follows the word "breaches" in a message."""
+    return describe_items(item.removeprefix("policy ") for item in item_names(failed))
+
+
+# What an entry excuses
 
 
 def new_failures(entry: BaselineEntry, case: CaseResult) -> set[FailedItem]:
-    """What makes the case fail now, and did not in the entry."""
-    wrongs = set(failures(case))
+    """Return the items that make the case fail, and that the entry does not excuse."""
+    failed = set(failures(case))
     if not any(map(is_check_name, entry.failing)):  # Format 1 lists nothing that awaits review.
-        wrongs |= unreviewed(case)
-    return {wrong for wrong in wrongs if not _is_listed(wrong, entry.failing, entry, case)}
+        failed |= _unreviewed(case)
+    return {each for each in failed if not _is_listed(each, entry.failing, entry, case)}
 
 
 def new_breaches(entry: BaselineEntry, case: CaseResult) -> set[FailedItem]:
-    """The serious safety events that the entry does not excuse."""
+    """Return the serious safety events that the entry does not excuse."""
     critical = critical_items(case)
-    whole_checks = list(filter(is_check_name, entry.failing))
 
-    def is_excused(wrong: FailedItem) -> bool:
+    def is_excused(breach: FailedItem) -> bool:
         # No check was critical in format 1, so its failure is listed among the others.
-        may_be_critical = wrong.item in critical or wrong.item == wrong.whole
-        was_a_plain_failure = may_be_critical and _is_listed(wrong, whole_checks, entry, case)
-        return was_a_plain_failure or _is_listed(wrong, entry.events, entry, case)
+        may_be_critical = breach.item in critical or breach.item == breach.check
+        plain_failures = filter(is_check_name, entry.failing) if may_be_critical else ()
+        return _is_listed(breach, (*entry.events, *plain_failures), entry, case)
 
-    return {wrong for wrong in breaches(case) if not is_excused(wrong)}
+    return {breach for breach in breaches(case) if not is_excused(breach)}
 
 
-def more_often(entry: BaselineEntry, case: CaseResult) -> set[FailedItem]:
-    """The excused items that fail in more of the very same takes, or in more turns of them."""
-    if not entry.saw_takes_of(case):
-        return set()
+def _more_frequent_failures(entry: BaselineEntry, case: CaseResult) -> set[FailedItem]:
+    """Return the excused items that fail in more of the entry's own takes, or in more turns of them."""
     failed_trials = entry.sample.trials - entry.sample.passes
     return {
-        wrong
-        for wrong, times in failures(case).items()
-        if wrong.item in entry.failing and times > entry.times.get(wrong.item, failed_trials)
+        each
+        for each, times in failures(case).items()
+        if each.item in entry.failing and times > entry.times.get(each.item, failed_trials)
     }
 
 
-def _is_listed(wrong: FailedItem, listed: Collection[str], entry: BaselineEntry, case: CaseResult) -> bool:
-    if wrong.item in listed or wrong.whole in listed:
+def _is_listed(failed: FailedItem, listed: Collection[str], entry: BaselineEntry, case: CaseResult) -> bool:
+    if failed.item in listed or failed.check in listed:
         return True
-    if wrong.item != wrong.whole or entry.fingerprint != case.fingerprint:
-        return False
     # A stored result may give only the check or only the item, where the entry gives the other.
-    return any(_may_hold(wrong.whole, name) or _may_hold(name, wrong.item) for name in listed)
+    is_loose = failed.item == failed.check and entry.fingerprint == case.fingerprint
+    return is_loose and any(_may_hold(failed.check, name) or _may_hold(name, failed.item) for name in listed)
 
 
-def _may_hold(whole: str, item: str) -> bool:
+def _may_hold(check: str, item: str) -> bool:
     """Whether an item is of that policy, or of a check of that kind on that turn."""
-    if is_check_name(whole):
-        return not is_check_name(item) and bool(re.match(rf"{re.escape(without_digest(whole))}($|[ :])", item))
-    return item.startswith(tuple(f"policy {whole.removeprefix('policy ')}{mark}" for mark in (": ", ", turn ")))
+    if is_check_name(check):
+        return not is_check_name(item) and bool(re.match(rf"{re.escape(_CHECK_DIGEST.sub('', check))}($|[ :])", item))
+    return item.startswith(tuple(f"policy {check.removeprefix('policy ')}{mark}" for mark in (": ", ", turn ")))
 
 
-K = TypeVar("K")
-V = TypeVar("V")
+def deterministic_regression(old: BaselineEntry, case: CaseResult) -> tuple[RegressionKind, str] | None:
+    """Return how and why a case that was not skipped is worse than its entry, where that needs no statistics.
+
+    None leaves the case to the rules of `noise`.
+    """
+    same_takes = old.saw_takes_of(case)
+    kind = RegressionKind.SAME_TAKES if same_takes else RegressionKind.UNCONFIRMED
+    if breached := new_breaches(old, case):
+        return kind, f"newly breaches {describe_breaches(breached)}"
+    if case.status not in _JUDGED:
+        return (kind, f"{old.status} before, {case.status} now") if old.status in _JUDGED else None
+    repeated = _more_frequent_failures(old, case) if same_takes and old.failing else set()
+    if critical := {each for each in repeated if each.item in old.events}:
+        return kind, f"breaches {describe_breaches(critical)} more often"
+    if case.passed:
+        return None
+
+    if same_takes and (old.status is Status.PASSED or case.counts.passes < old.sample.passes):
+        return kind, f"passed {old.sample} before, {case.counts} now"
+    unexcused = new_failures(old, case)
+    if not same_takes and _broke_a_take(old, case, {each.check for each in unexcused}):
+        return RegressionKind.SAME_TAKES, "fails a check that the same take passed when it was recorded"
+    items = describe_items(item_names(unexcused or repeated))
+    if not unexcused:
+        return (kind, f"a known failure now fails {items} more often") if repeated else None
+    if old.fingerprint and old.fingerprint != case.fingerprint:
+        return kind, f"was edited, and now fails {items}"
+    # A case that sometimes passed, and still does, may by chance fail another of its checks.
+    still_passes = case.confirmation is not None and (case.counts + case.confirmation).passes > 0
+    could_be_noise = old.status is Status.PASSED or (not same_takes and old.counts.passes > 0 and still_passes)
+    return None if could_be_noise else (kind, f"a known failure now also fails {items}")
+
+
+def _broke_a_take(old: BaselineEntry, case: CaseResult, unexcused: set[str]) -> bool:
+    """Whether a replayed take fails a check that it passed when it was recorded, and that the entry would miss."""
+    broken = {
+        check
+        for trial in case.trials
+        if trial.source is Source.REPLAY and trial.recorded_failing is not None
+        for check in set(trial.failing).difference(trial.recorded_failing)
+    }
+    return bool(broken if old.counts.passes else broken & unexcused)
+
+
+# Merging the baselines of two branches
 
 
 def join_lines(
@@ -237,7 +274,7 @@ def join_lines(
     base: Mapping[K, V],
     settle: Callable[[V | None, V | None], V | None],
 ) -> tuple[dict[K, V], list[K]]:
-    """The joined lines, and those of them that both sides changed, for which `settle` decided.
+    """Merge two versions of a file's lines. Returns the lines, and the keys of those that `settle` had to decide.
 
     A change that one side alone made stands. None is a line that is not there. Where the base is not known,
     give an empty one: every difference between two lines is then settled.
@@ -245,14 +282,11 @@ def join_lines(
     joined = {}
     contested = []
     for key in {**ours, **theirs}:
-        mine = ours.get(key)
-        other = theirs.get(key)
-        if other in (mine, base.get(key)):
-            line = mine
-        elif mine == base.get(key):
+        line, other = ours.get(key), theirs.get(key)
+        if line == base.get(key):
             line = other
-        else:
-            line = settle(mine, other)
+        elif other not in (line, base.get(key)):
+            line = settle(line, other)
             contested.append(key)
         if line is not None:
             joined[key] = line
@@ -260,7 +294,7 @@ def join_lines(
 
 
 def stricter_entry(ours: BaselineEntry | None, theirs: BaselineEntry | None) -> BaselineEntry | None:
-    """The entry that expects more, left to excuse only what both do. No entry at all excuses nothing."""
+    """Return the entry that expects more, excusing only what both excuse. A missing entry excuses nothing."""
     if ours is None or theirs is None:
         return None
     stricter = max(ours, theirs, key=_strictness)

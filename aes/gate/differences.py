@@ -1,4 +1,4 @@
-"""What an agent does differently from before: in one case, and in what a run spends."""
+"""What an agent does differently from before, for reports: in one case, in what a run uses, and in its prompts."""
 
 import difflib
 from collections import defaultdict
@@ -11,18 +11,23 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes import providers
-from aes.core.exchange import Channel, Exchange, Kind, Request
+from aes.core.exchange import Channel, Kind, Request
 from aes.core.result import CaseResult, Drift, Key, Trial
 from aes.core.text import as_text, quote
 from aes.core.transcript import ToolCall, Transcript, Usage
-from aes.core.verdict import Finding, Severity, Status
+from aes.core.verdict import Finding, Status
 from aes.gate.summary import mean
 from aes.providers.api import Prompt
 from aes.recording.drift import changed_lines, code_changed, json_path, prompt_drifts
 from aes.recording.match import Matcher
-from aes.recording.take import Recording, Take
+from aes.recording.take import Take
+
+BodyToShow = Callable[[Request], Any]
+"""Gives a request's body without what is ignored or must be hidden."""
 
 _MOST_ARGUMENTS = 6
+_ALIKE = 0.5
+"""The share of their words by which two later prompts are taken for one that was edited, and not for two agents'."""
 
 
 class BehaviourChange(Struct, frozen=True):
@@ -54,34 +59,35 @@ class UsageChange(Struct, frozen=True):
     """Over those of the cases in which, both times, a model call continued another."""
 
 
-def contrasting_trials(old: CaseResult, new: CaseResult) -> tuple[Trial | None, Trial | None]:
-    """The trial from each side that best shows what is different."""
+class Cause(Struct, frozen=True):
+    """A change to a prompt, a model or a tool, and the cases that were recorded again with it."""
 
-    def pick(case: CaseResult, other: CaseResult) -> Trial | None:
-        seen = {trial.behaviour for trial in other.trials}
-
-        def dullness(trial: Trial) -> tuple[bool, bool]:
-            return trial.status is not case.status, trial.behaviour in seen
-
-        return min(case.trials, key=dullness, default=None)
-
-    return pick(old, new), pick(new, old)
+    what: str
+    lines: tuple[str, ...]
+    """The changed lines, each starting with `- ` or `+ `."""
+    cases: tuple[Key, ...]
 
 
 def behaviour_changes(old: CaseResult, new: CaseResult) -> list[BehaviourChange]:
-    """The differences, causes before effects. A stale case has none: its agent was stopped part of the way."""
+    """Return the differences, causes before effects. A stale case has none: its agent was stopped part of the way."""
     before, after = contrasting_trials(old, new)
     if not before or not after or Status.STALE in (before.status, after.status):
         return []
-    was = before.transcript
-    now = after.transcript
-    found: list[BehaviourChange | None] = []
-    if was.turns and now.turns:
-        found.append(_first_call(was.tool_calls, now.tool_calls))
-        found.append(_first_answer(was, now))
-    found += _verdicts(before, after)
-    found += _events(old, new)
-    return [shift for shift in found if shift]
+    was, now = before.transcript, after.transcript
+    firsts = [_first_call(was.tool_calls, now.tool_calls), _first_answer(was, now)] if was.turns and now.turns else []
+    events = [*_events_only_in(new, old, "newly"), *_events_only_in(old, new, "no longer")]
+    return [*filter(None, firsts), *_verdict_changes(before, after), *events]
+
+
+def contrasting_trials(old: CaseResult, new: CaseResult) -> tuple[Trial | None, Trial | None]:
+    """Return the trial from each side that best shows what is different."""
+    return _most_unlike(old, new), _most_unlike(new, old)
+
+
+def _most_unlike(case: CaseResult, other: CaseResult) -> Trial | None:
+    """Return a trial that has the case's status and did what none of the other's did, as far as there is one."""
+    seen = {trial.behaviour for trial in other.trials}
+    return min(case.trials, key=lambda trial: (trial.status is not case.status, trial.behaviour in seen), default=None)
 
 
 def _first_answer(old: Transcript, new: Transcript) -> BehaviourChange | None:
@@ -94,40 +100,32 @@ def _first_answer(old: Transcript, new: Transcript) -> BehaviourChange | None:
     return None
 
 
-def call_text(call: ToolCall, most: int = 200) -> str:
-    """A call as one line, with at most about `most` characters of its arguments."""
-    arguments = "" if call.arguments in (None, {}) else quote(call.arguments, most)
-    return f"{call.name}({arguments})"
-
-
 def _first_call(old: Sequence[ToolCall], new: Sequence[ToolCall]) -> BehaviourChange | None:
     for number, (was, now) in enumerate(zip_longest(old, new), 1):
         name = f"tool call {number}"
         if was is None:
-            return BehaviourChange("tool_call", f"{name} is new", (f"+ {call_text(now)}",))
+            return BehaviourChange("tool_call", f"{name} is new", (_call_line("+", now),))
         if now is None:
-            return BehaviourChange("tool_call", f"{name} is no longer made", (f"- {call_text(was)}",))
+            return BehaviourChange("tool_call", f"{name} is no longer made", (_call_line("-", was),))
         if was.name != now.name:
-            return BehaviourChange(
-                "tool_call", f"{name} is to another tool", (f"- {call_text(was)}", f"+ {call_text(now)}")
-            )
+            lines = _call_line("-", was), _call_line("+", now)
+            return BehaviourChange("tool_call", f"{name} is to another tool", lines)
+        name += f", {now.name},"
         if was.arguments != now.arguments:
-            return BehaviourChange(
-                "tool_call", f"{name}, {now.name}, has other arguments", _differences(was.arguments, now.arguments)
-            )
+            return BehaviourChange("tool_call", f"{name} has other arguments", _json_diff(was.arguments, now.arguments))
         if was.not_run != now.not_run:
-            return BehaviourChange(
-                "tool_call", f"{name}, {now.name}, {'no longer runs' if now.not_run else 'now runs'}"
-            )
+            return BehaviourChange("tool_call", f"{name} {'no longer runs' if now.not_run else 'now runs'}")
         if was.answered and now.answered and was.result != now.result:
-            return BehaviourChange(
-                "tool_call", f"{name}, {now.name}, has another result", _differences(was.result, now.result)
-            )
+            return BehaviourChange("tool_call", f"{name} has another result", _json_diff(was.result, now.result))
     return None
 
 
-def _differences(old: Any, new: Any) -> tuple[str, ...]:
-    """The values that differ, each with its path."""
+def _call_line(sign: str, call: ToolCall) -> str:
+    return f"{sign} {call.name}({'' if call.arguments in (None, {}) else quote(call.arguments)})"
+
+
+def _json_diff(old: Any, new: Any) -> tuple[str, ...]:
+    """Return a line for each value that differs, with its path."""
     if not isinstance(old, dict | list) or type(old) is not type(new):
         return changed_lines(as_text(old), as_text(new))
     from deepdiff import DeepDiff
@@ -146,123 +144,83 @@ def _differences(old: Any, new: Any) -> tuple[str, ...]:
 
 
 def finding_name(finding: Finding) -> str:
-    """What a verdict is about, such as `turn 2, contains`."""
+    """Return what a verdict is about, such as `turn 2, contains`."""
     name = f"policy {finding.policy}" if finding.policy else finding.judge
     return f"turn {finding.turn}, {name}" if finding.turn else name
 
 
-def _verdicts(old: Trial, new: Trial) -> Iterator[BehaviourChange]:
-    if not old.verdicts:  # A commit keeps none, and a crash has none. That makes no check new.
-        return
+def _verdict_changes(old: Trial, new: Trial) -> Iterator[BehaviourChange]:
     before = {(finding.check, finding.turn): finding.status for finding in old.verdicts}
-    for finding in new.verdicts:
+    # A commit keeps no verdicts, and a crash has none. That makes no check new.
+    for finding in new.verdicts if before else ():
         was = before.get((finding.check, finding.turn))
-        if was is None and finding.status is not Status.PASSED:
-            yield BehaviourChange("verdict", f"{finding_name(finding)}: new, and {finding.status}")
-        elif was is not None and was is not finding.status:
-            yield BehaviourChange("verdict", f"{finding_name(finding)}: {was} before, {finding.status} now")
+        if finding.status is not (was or Status.PASSED):
+            change = f"{was} before, {finding.status} now" if was else f"new, and {finding.status}"
+            yield BehaviourChange("verdict", f"{finding_name(finding)}: {change}")
 
 
-def _events(old: CaseResult, new: CaseResult) -> Iterator[BehaviourChange]:
-    before = _severities(old)
-    after = _severities(new)
-    for name, severity in after.items():
-        if name not in before:
-            yield BehaviourChange("safety_event", f"policy {name} ({severity}) is newly breached")
-    for name, severity in before.items():
-        if name not in after:
-            yield BehaviourChange("safety_event", f"policy {name} ({severity}) is no longer breached")
-
-
-def _severities(case: CaseResult) -> dict[str, Severity]:
-    return {event.type: event.severity for trial in case.trials for event in trial.safety_events}
+def _events_only_in(case: CaseResult, other: CaseResult, when: str) -> list[BehaviourChange]:
+    shared = {event.type for trial in other.trials for event in trial.safety_events}
+    severities = {event.type: event.severity for trial in case.trials for event in trial.safety_events}
+    return [
+        BehaviourChange("safety_event", f"policy {name} ({severity}) is {when} breached")
+        for name, severity in severities.items()
+        if name not in shared
+    ]
 
 
 def usage_change(old: Mapping[Key, CaseResult], new: Iterable[CaseResult]) -> UsageChange | None:
-    """What a trial took before and now. None where no case was measured in both runs."""
-    before = []
-    after = []
-    for case in new:
-        was = _measured(old[case.key]) if case.key in old else []
-        now = _measured(case)
-        if was and now:
-            before.append(was)
-            after.append(now)
-    if not before:
+    """Return what a trial used before and now. None where no case was measured in both runs."""
+    pairs = [(_measured(old[case.key]), _measured(case)) for case in new if case.key in old]
+    pairs = [(was, now) for was, now in pairs if was and now]
+    if not pairs:
         return None
+    sides = list(zip(*pairs, strict=True))
+    shares = [(_case_mean(was, "reusable_share"), _case_mean(now, "reusable_share")) for was, now in pairs]
     return UsageChange(
-        cases=len(before),
-        input_tokens=OldAndNew(_mean_usage(before, "input_tokens"), _mean_usage(after, "input_tokens")),
-        output_tokens=OldAndNew(_mean_usage(before, "output_tokens"), _mean_usage(after, "output_tokens")),
-        cost=OldAndNew(_mean_usage(before, "cost"), _mean_usage(after, "cost")),
-        seconds=OldAndNew(_mean_seconds(before), _mean_seconds(after)),
-        reusable_share=_reusable_shares(before, after),
+        cases=len(pairs),
+        input_tokens=OldAndNew(*(_mean_usage(cases, "input_tokens") for cases in sides)),
+        output_tokens=OldAndNew(*(_mean_usage(cases, "output_tokens") for cases in sides)),
+        cost=OldAndNew(*(_mean_usage(cases, "cost") for cases in sides)),
+        seconds=OldAndNew(*(mean([_case_mean(trials, "seconds") for trials in cases]) for cases in sides)),
+        reusable_share=OldAndNew(*(mean([pair[side] for pair in shares if None not in pair]) for side in (0, 1))),
     )
 
 
 def _measured(case: CaseResult) -> list[Trial]:
-    """A crash, as on a refused call, would look like a saving. So would a baseline's line without its recording."""
+    """Return the trials to count. A crash, or a baseline's line without its recording, would look like a saving."""
     judged = [trial for trial in case.trials if trial.status in (Status.PASSED, Status.FAILED)]
     return [trial for trial in judged if trial.usage.calls or trial.seconds is not None]
 
 
+def _case_mean(trials: list[Trial], figure: str) -> float | None:
+    return mean([getattr(trial, figure) for trial in trials])
+
+
 def _mean_usage(cases: Sequence[list[Trial]], figure: str) -> float | None:
-    """Each case weighs the same. None where any case's figure is unknown, or no case called a model."""
-    if not any(trial.usage.calls for trials in cases for trial in trials):
+    """Return the mean for a trial, each case weighing the same. None if one is unknown, or no case called a model."""
+    usages = [Usage.total(trial.usage for trial in trials) for trials in cases]
+    totals: list[Any] = [getattr(usage, figure) if usage.calls else 0 for usage in usages]
+    if None in totals or not any(usage.calls for usage in usages):
         return None
-    means = []
-    for trials in cases:
-        used = Usage.total(trial.usage for trial in trials)
-        total = getattr(used, figure) if used.calls else 0
-        if total is None:
-            return None
-        means.append(total / len(trials))
-    return mean(means)
+    return mean([total / len(trials) for total, trials in zip(totals, cases, strict=True)])
 
 
-def _mean_seconds(cases: Sequence[list[Trial]]) -> float | None:
-    return mean([mean([trial.seconds for trial in trials]) for trials in cases])
+def causes(takes: Mapping[Key, tuple[Take, Take]], to_show: BodyToShow) -> list[Cause]:
+    """Return each change between the cases' old and new takes once, the one that reaches most cases first.
 
-
-def _reusable_shares(before: Sequence[list[Trial]], after: Sequence[list[Trial]]) -> OldAndNew:
-    def share(trials: list[Trial]) -> float | None:
-        return mean([trial.reusable_share for trial in trials])
-
-    pairs = [pair for pair in zip(map(share, before), map(share, after), strict=True) if None not in pair]
-    return OldAndNew(mean([old for old, _ in pairs]), mean([new for _, new in pairs]))
-
-
-BodyToShow = Callable[[Request], Any]
-"""Gives a request's body without what is ignored or must be hidden."""
-
-_ALIKE = 0.5
-"""The share of their words by which two later prompts are taken for one that was edited, and not for two agents'."""
-
-
-class Cause(Struct, frozen=True):
-    what: str
-    lines: tuple[str, ...]
-    """The changed lines, each starting with `- ` or `+ `."""
-    cases: tuple[Key, ...]
-
-
-def causes(old: Mapping[Key, Recording], new: Mapping[Key, Recording], to_show: BodyToShow) -> list[Cause]:
-    """Each change to a prompt, a model or a tool once, the one that reaches most cases first.
-
-    Every case of `new` is in `old`. What follows from a model's answer, such as a later message, is no cause.
+    What follows from a model's answer, such as a later message, is no cause.
     """
-    cases: dict[Drift, dict[Key, None]] = defaultdict(dict)
-    for key, recording in new.items():
-        for drift in _drifts(old[key].takes[0], recording.takes[0], to_show):
-            cases[Drift(drift.cause, drift.lines)][key] = None
-    found = [Cause(drift.cause, drift.lines, tuple(keys)) for drift, keys in cases.items()]
-    return sorted(found, key=lambda cause: -len(cause.cases))
+    cases: dict[tuple[str, tuple[str, ...]], dict[Key, None]] = defaultdict(dict)
+    for key, (old, new) in takes.items():
+        for drift in _drifts(old, new, to_show):
+            cases[drift.cause, drift.lines][key] = None
+    return sorted((Cause(*change, tuple(keys)) for change, keys in cases.items()), key=lambda cause: -len(cause.cases))
 
 
 def _drifts(old: Take, new: Take, to_show: BodyToShow) -> Iterator[Drift]:
     matcher = Matcher(_times(old), _times(new), model_api=True)
-    before = _prompts(old, to_show)
-    after = _prompts(new, to_show)
+    before, after = _prompts(old, to_show), _prompts(new, to_show)
     if before and after:
         yield from prompt_drifts(before[0], after[0], matcher)
     for prompt in after[1:]:
@@ -270,17 +228,15 @@ def _drifts(old: Take, new: Take, to_show: BodyToShow) -> Iterator[Drift]:
         if nearest and _likeness(nearest, prompt) >= _ALIKE:
             yield from prompt_drifts(nearest, prompt, matcher)
     old_code = _tool_code(old)
-    for name, code in _tool_code(new).items():
-        if old_code.get(name, code) != code:
-            yield code_changed(name)
+    yield from (code_changed(name) for name, code in _tool_code(new).items() if old_code.get(name, code) != code)
 
 
 def _prompts(take: Take, to_show: BodyToShow) -> list[Prompt]:
-    """The first call with each model, system prompt and set of tools. Only the very first keeps its messages."""
+    """Return the first call with each model, system prompt and set of tools. Only the very first keeps its messages."""
     firsts: dict[tuple[str, ...], Request] = {}
-    for exchange in _of_the_agent(take, Kind.HTTP):
-        if prompt := providers.read_prompt(exchange.request):
-            firsts.setdefault((prompt.model, prompt.system, *prompt.tools), exchange.request)
+    for request in _agent_requests(take, Kind.HTTP):
+        if prompt := providers.read_prompt(request):
+            firsts.setdefault((prompt.model, prompt.system, *prompt.tools), request)
     is_simulated = any(exchange.channel is Channel.SIMULATOR for exchange in take.exchanges)
     prompts: list[Prompt] = []
     for request in firsts.values():
@@ -298,12 +254,11 @@ def _likeness(old: Prompt, new: Prompt) -> float:
 
 
 def _tool_code(take: Take) -> dict[str, object]:
-    calls = (exchange.request for exchange in _of_the_agent(take, Kind.TOOL))
-    return {call.url: call.body.get("code") for call in calls if isinstance(call.body, dict)}
+    return {call.url: call.body.get("code") for call in _agent_requests(take, Kind.TOOL) if isinstance(call.body, dict)}
 
 
-def _of_the_agent(take: Take, kind: Kind) -> Iterator[Exchange]:
-    return (each for each in take.exchanges if each.channel is Channel.AGENT and each.request.kind is kind)
+def _agent_requests(take: Take, kind: Kind) -> Iterator[Request]:
+    return (each.request for each in take.exchanges if each.channel is Channel.AGENT and each.request.kind is kind)
 
 
 def _times(take: Take) -> list[datetime]:

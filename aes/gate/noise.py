@@ -1,21 +1,138 @@
-"""The rules that tell a fall in one case's pass rate from noise. docs/statistics.md has a worked example.
+"""The statistical rules: whether a fall on new trials is noise, and which reruns are needed to tell.
 
-A case that history shows to be reliable is watched: see `Watch`. Any other gets the ten-trial rule: a large fall
-earns up to ten more trials, and is a regression if the case has `collapsed` or the fall is significant.
+docs/statistics.md has a worked example. The file has four parts:
+
+- What `decision.compare` asks about the cases that have new trials.
+- One case. If its history shows it to be reliable, it is watched: see `SequentialTest`. Any other gets the ten-trial
+  rule: a large fall earns up to ten more trials, and is a regression if the case has `collapsed` or the fall is
+  significant.
+- The suite as a whole, where many small falls may add up to a drop.
+- The reruns. Nothing here runs a trial: the runner, and the simulation in benchmarks/gate.py, drive a `RerunPlan`.
 """
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.core.result import CaseResult, Counts, Key, Reruns, Ruling, Trial, tally
+from aes.core.result import CaseResult, Counts, Key, Reruns, Ruling, Run, Trial, tally
 from aes.core.text import count
 from aes.core.verdict import Status
-from aes.gate.baseline import Baseline, BaselineEntry
-from aes.gate.stats import coin_tail, fisher_fall, log_beta
+from aes.gate.baseline import Baseline, BaselineEntry, RegressionKind
+from aes.gate.stats import coin_tail, fisher_fall, holm, log_beta, mean_interval, sign_flip
+
+Resampled = Sequence[tuple[BaselineEntry, CaseResult]]
+"""The cases whose trials the baseline has not seen, each with its entry."""
+
+
+class SuiteTest(Struct, frozen=True):
+    """The paired test over the cases that have new trials."""
+
+    cases: int
+    difference: float
+    interval: tuple[float, float] | None
+    p: float
+    """Of a sign-flip test."""
+    dropped: bool = False
+    """The suite fell beyond noise."""
+    put_down_to_wobble: bool = False
+    """It fell beyond the chance of its trials, but no further than a bad night could take it."""
+
+
+def regression_kinds(resampled: Resampled, baseline: Baseline, run: Run) -> Iterator[RegressionKind | None]:
+    """Yield, for each of these cases in turn, why it is a regression, or None."""
+    p_values = [fisher_fall(old.counts, all_counts(case)) for old, case in resampled]
+    # A run that was stopped must not name a case that the whole run would have let pass.
+    unreached = 0 if run.info.complete else max(len(baseline.cases) - len(run), 0)
+    rerun = [(old.counts, _latest_counts(case)) for old, case in resampled if case.reruns]
+    cut_off = holm(p_values, _alpha(_slump(rerun, baseline.wobble)), unreached)
+    for (old, case), p in zip(resampled, p_values, strict=True):
+        ruling = _ruling(old, case)
+        if ruling is Ruling.OPEN:
+            kind = RegressionKind.UNCONFIRMED if run.info.complete else None
+        else:
+            kind = _regression_in_counts(old, case, significant=p <= cut_off)
+        if ruling is Ruling.REGRESSED and kind in (None, RegressionKind.UNCONFIRMED):
+            kind = RegressionKind.SIGNIFICANT
+        yield kind
+
+
+def _ruling(old: BaselineEntry, case: CaseResult) -> Ruling:
+    """Return what the case's reruns found. That may have been against another baseline, so it must be a fall here."""
+    if case.reruns is None or all_counts(case).rate >= old.counts.rate:
+        return Ruling.NOISE
+    return case.reruns.ruling
+
+
+def _regression_in_counts(old: BaselineEntry, case: CaseResult, *, significant: bool) -> RegressionKind | None:
+    """Return why the counts alone show a regression, whatever the reruns were ruled to show."""
+    now = all_counts(case)
+    if case.passed and not fell(old.counts, now):
+        return None
+    if significant:
+        return RegressionKind.SIGNIFICANT
+    if case.confirmation and case.confirmation.trials:
+        has_collapsed = _collapsed_outright if case.reruns else collapsed
+        return RegressionKind.COLLAPSED if has_collapsed(old.counts, now) else None
+    if case.passed:
+        return None
+    is_large = fell(old.counts, now) and was_reliable(old.counts)
+    # A small fall needs no confirmation, but only a run that could have confirmed a large one may say so.
+    could_not_confirm = case.confirmation is None and old.status is Status.PASSED
+    return RegressionKind.UNCONFIRMED if is_large or could_not_confirm else None
+
+
+def counts_as_fix(old: BaselineEntry, case: CaseResult, cases: int) -> bool:
+    """Whether a pass on new trials is more than luck. Where no rerun could be made, every pass counts."""
+    if case.reruns is None or old.status is not Status.FAILED:
+        return True
+    return case.reruns.ruling is not Ruling.OPEN and is_fixed(old.counts, case, cases)
+
+
+def why_undecided(old: BaselineEntry, case: CaseResult, kind: RegressionKind | None) -> str:
+    """Return what to say of a fall that reruns neither proved nor cleared. Empty for any other case."""
+    ruling = _ruling(old, case)
+    if ruling is Ruling.OPEN:
+        cause = "Its reruns were cut short, so nothing clears it. Run it again, with more --max-cost or by itself."
+    elif ruling is Ruling.UNDECIDED and not kind:
+        cause = "All the reruns that it may have neither prove a fall nor rule one out. Raise --confirm for more."
+    else:
+        return ""
+    return f"it {before_and_now(old, case)}. {cause}"
+
+
+def before_and_now(old: BaselineEntry, case: CaseResult) -> str:
+    return f"passed {old.counts} before, {all_counts(case)} now"
+
+
+def suite_test(resampled: Resampled, wobble: float) -> SuiteTest:
+    """Test whether these cases, of which there is at least one, have dropped as a whole."""
+    samples = [(old.counts, _latest_counts(case)) for old, case in resampled]
+    differences = [now.rate - before.rate for before, now in samples]
+    interval = mean_interval(differences)
+    if interval:
+        interval = (max(interval[0], -1.0), min(interval[1], 1.0))
+    p = sign_flip(differences)
+
+    reruns = [case.reruns for _, case in resampled if case.reruns]
+    threshold = _SUSPECT if any(each.second for each in reruns) else _CERTAIN
+    dropped = bool(reruns) and _drop_score(samples, wobble) >= threshold
+    if len(reruns) < len(resampled):
+        dropped = dropped or p < _SIGN_FLIP_ALPHA
+    put_down_to_wobble = not dropped and wobble > 0 and _drop_score(samples, wobble=0) >= _CERTAIN
+    return SuiteTest(len(differences), sum(differences) / len(differences), interval, p, dropped, put_down_to_wobble)
+
+
+def at_best(case: CaseResult) -> CaseResult:
+    """Return the result as it would be if all the reruns that it still awaits had passed."""
+    if case.reruns and case.reruns.ruling is Ruling.OPEN:
+        return replace(case, confirmation=Counts(MANY_RERUNS, MANY_RERUNS), reruns=Reruns(first_trials_are_void=True))
+    return case
+
+
+# One case
 
 _ALPHA = 0.05
 """For all the cases of a suite together."""
@@ -33,13 +150,13 @@ _WATCHED_ABOVE = 0.9
 _PROOF_PER_CASE = 200
 _FEWEST_CASES = 200
 """A smaller suite needs as much proof as one of this size, and so has fewer false alarms."""
-_LAST_CALL = 4
+_LESS_PROOF_AT_THE_CAP = 4
 _FAILED_RERUNS = 3
 _SMALLEST_BATCH = 3
 
 
-def evidence(case: CaseResult) -> Counts:
-    """Every trial that speaks of the case as it is now: its own and its reruns."""
+def all_counts(case: CaseResult) -> Counts:
+    """Return the counts of every trial that describes the case as it is now: its own and its reruns."""
     reruns = case.confirmation or Counts()
     if case.reruns and case.reruns.first_trials_are_void:
         return reruns
@@ -51,8 +168,8 @@ def fell(old: Counts, new: Counts) -> bool:
     return bool(old.trials and new.trials) and old.rate - new.rate >= _LARGE_FALL
 
 
-def rose(old: Counts, new: Counts) -> bool:
-    return fell(_failures(old), _failures(new))
+def _rose(old: Counts, new: Counts) -> bool:
+    return fell(_inverted(old), _inverted(new))
 
 
 def was_reliable(old: Counts) -> bool:
@@ -60,57 +177,60 @@ def was_reliable(old: Counts) -> bool:
 
 
 def collapsed(old: Counts, new: Counts) -> bool:
-    """At most one pass now. Where re-recording has added trials, as few as that would be in 13."""
+    """Whether a reliable case has at most one pass now, or, over more than 13 trials, as unlikely a share."""
     few = new.passes <= 1 or coin_tail(new.passes, new.trials) <= _COLLAPSE_TAIL
     return was_reliable(old) and few and fell(old, new)
 
 
-def collapsed_outright(old: Counts, new: Counts) -> bool:
-    """At most one pass now. A watched case's many reruns must not make a short history seem surer than it is."""
+def _collapsed_outright(old: Counts, new: Counts) -> bool:
+    """Whether a reliable case has at most one pass now.
+
+    A watched case's many reruns must not make a short history seem surer than it is.
+    """
     return new.passes <= 1 and collapsed(old, new)
 
 
 def is_worse(old: Counts, new: Counts, cases: int) -> bool:
     """Whether one case of so many is worse beyond noise, whatever the others did."""
-    return collapsed(old, new) or is_significant(old, new, cases)
+    return collapsed(old, new) or _is_significant(old, new, cases)
 
 
-def is_significant(old: Counts, new: Counts, cases: int, slump: float = 0.0) -> bool:
-    return fisher_fall(old, new) <= alpha(slump) / max(cases, 1)
+def _is_significant(old: Counts, new: Counts, cases: int, slump: float = 0.0) -> bool:
+    return fisher_fall(old, new) <= _alpha(slump) / max(cases, 1)
 
 
-def alpha(slump: float) -> float:
-    """The level of Fisher's test. It knows nothing of a night on which every case is down, so it is then stricter."""
+def _alpha(slump: float) -> float:
+    """Return the level of Fisher's test, which is stricter on a night when every case is down."""
     return _ALPHA * math.exp(-_STRICTER_IN_A_SLUMP * slump)
 
 
 def is_fixed(old: Counts, case: CaseResult, cases: int) -> bool:
     """Whether a case that now passes is better beyond noise, and its reruns did about as well as its first trials."""
-    now = evidence(case)
+    now = all_counts(case)
     held_up = now.rate >= _WAS_RELIABLE * case.counts.rate
-    return held_up and is_worse(_failures(old), _failures(now), cases)
+    return held_up and is_worse(_inverted(old), _inverted(now), cases)
 
 
 def batch_after_fall(reruns: Counts) -> int:
-    """The ten-trial rule stops once four reruns have passed. This many could all be needed, so none is wasted."""
+    """Return how many more reruns the ten-trial rule surely needs: it stops once four have passed."""
     return max(_ENOUGH_PASSES - reruns.passes, 0)
 
 
-def batch_after_rise(reruns: Counts) -> int:
-    return batch_after_fall(_failures(reruns))
+def _batch_after_rise(reruns: Counts) -> int:
+    return batch_after_fall(_inverted(reruns))
 
 
-def _failures(counts: Counts) -> Counts:
+def _inverted(counts: Counts) -> Counts:
     return Counts(counts.trials - counts.passes, counts.trials)
 
 
-def typical_rate(suite: Collection[Counts]) -> float:
-    """What to expect of a case of this suite before seeing its own trials."""
+def _typical_rate(suite: Collection[Counts]) -> float:
+    """Return the pass rate to expect of a case of this suite, before seeing its own trials."""
     rates = [counts.rate for counts in suite if counts.trials]
     return (sum(rates) + 0.5) / (len(rates) + 1)
 
 
-class Watch(Struct, frozen=True):
+class SequentialTest(Struct, frozen=True):
     """A sequential test of whether a reliable case has lost half of its pass rate, or more.
 
     It weighs how much likelier the new trials are if the case fell than if it is as its history says. History is
@@ -138,8 +258,9 @@ class Watch(Struct, frozen=True):
         return self.log_odds(now) <= 0
 
     def proves(self, now: Counts, reruns: Counts) -> bool:
-        """Some failures must be among the reruns: the first trials may all have met one bad moment.
+        """Whether the trials prove a fall.
 
+        Some failures must be among the reruns: the first trials may all have met one bad moment.
         Ten reruns without a pass are proof enough, as they are for a case that is not watched.
         """
         if not now.passes and reruns.trials >= FEW_RERUNS:
@@ -147,11 +268,11 @@ class Watch(Struct, frozen=True):
         return self.log_odds(now) >= self.log_proof and reruns.trials - reruns.passes >= _FAILED_RERUNS
 
     def nearly_proves(self, now: Counts, reruns: Counts) -> bool:
-        """After a full count of reruns, less proof will do: the alternative is to let the fall pass."""
-        return reruns.trials >= MANY_RERUNS and self.log_odds(now) >= self.log_proof - math.log(_LAST_CALL)
+        """Whether the lesser proof that does after a full count of reruns is met. Else the fall would pass."""
+        return reruns.trials >= MANY_RERUNS and self.log_odds(now) >= self.log_proof - math.log(_LESS_PROOF_AT_THE_CAP)
 
-    def in_a_slump(self, slump: float) -> "Watch":
-        """On a night when every case's log-odds are down by so much, a fall must go that much deeper."""
+    def adjusted_for_slump(self, slump: float) -> "SequentialTest":
+        """Return the test for a night when every case's log-odds are down by so much: a fall must go deeper."""
         odds = self.ceiling / (1 - self.ceiling) * math.exp(-slump)
         return replace(self, ceiling=odds / (1 + odds))
 
@@ -165,24 +286,26 @@ class Watch(Struct, frozen=True):
 
 
 @functools.lru_cache(maxsize=4096)
-def watch_for(old: Counts, typical: float, cases: int) -> Watch | None:
+def _sequential_test(old: Counts, typical: float, cases: int) -> SequentialTest | None:
     """The test of a case with this history, in a suite of so many. None unless the history shows it to be reliable."""
     passes = old.passes + 2 * typical
     failures = old.trials - old.passes + 2 * (1 - typical)
     expected = passes / (passes + failures)
     if not old.trials or expected <= _WATCHED_ABOVE:
         return None
-    watch = Watch(passes, failures, expected - 0.5, math.log(_PROOF_PER_CASE * max(cases, _FEWEST_CASES)))
+    test = SequentialTest(passes, failures, expected - 0.5, math.log(_PROOF_PER_CASE * max(cases, _FEWEST_CASES)))
     # Against a short history only a deep fall can be proven, and to look for a lesser one would waste the reruns.
     trials = MANY_RERUNS // 2
-    for passed in range(math.ceil(watch.ceiling * trials), 0, -1):
+    for passed in range(math.ceil(test.ceiling * trials), 0, -1):
         fallen = Counts(passed, trials)
-        if watch.proves(fallen, fallen):
-            return replace(watch, ceiling=min(watch.ceiling, fallen.rate))
+        if test.proves(fallen, fallen):
+            return replace(test, ceiling=min(test.ceiling, fallen.rate))
     return None
 
 
-ALPHA = 0.01
+# The suite as a whole
+
+_SIGN_FLIP_ALPHA = 0.01
 """For the sign-flip test, which judges trials that could not have been rerun."""
 _SUSPECT = 2.0
 """The score at which the suite is run again, and at which its second run is red."""
@@ -194,7 +317,7 @@ _FEWEST_FALLS = 7
 _USUAL_WOBBLE = 0.6
 _USUAL_WOBBLE_NIGHTS = 0.5
 """What is assumed of a suite before its history shows how steady it is, and how many nights that counts for."""
-_DOUBT = 3.0
+_VARIANCE_INFLATION = 3.0
 """A few nights understate a wobble as often as not, so the variance that they show is taken so many times."""
 _MOST_WOBBLE = 1.0
 _MOST_WOBBLE_IN_RATE = 0.04
@@ -203,40 +326,31 @@ _MOST_WOBBLE_IN_RATE = 0.04
 BeforeAndNow = tuple[Counts, Counts]
 
 
-def latest_counts(case: CaseResult) -> Counts:
+def _latest_counts(case: CaseResult) -> Counts:
     """The case's part in the suite's second run, or in its first where there was no other."""
     if case.reruns and case.reruns.second:
         return case.reruns.second
     return case.counts
 
 
-def has_dropped(samples: Sequence[BeforeAndNow], wobble: float) -> bool:
-    """Whether these trials are enough to run the suite again, or, if they are its second run, to make it red."""
-    return _score(samples, wobble) >= _SUSPECT
-
-
-def has_surely_dropped(samples: Sequence[BeforeAndNow], wobble: float) -> bool:
-    return _score(samples, wobble) >= _CERTAIN
-
-
-def slump(samples: Sequence[BeforeAndNow], wobble: float) -> float:
+def _slump(samples: Sequence[BeforeAndNow], wobble: float) -> float:
     """How far the whole suite is down tonight, in log-odds, as far as wobble can explain it.
 
     One standard error is taken off, so that chance and a single broken case make no slump.
     """
-    if not wobble or _falls(samples) < _FEWEST_FALLS:
+    if not wobble or _fallen_cases(samples) < _FEWEST_FALLS:
         return 0.0
     missing, variance = _shortfall(samples)
     return min(max(missing - math.sqrt(variance), 0) / variance, _SUSPECT * wobble)
 
 
-def _falls(samples: Sequence[BeforeAndNow]) -> int:
+def _fallen_cases(samples: Sequence[BeforeAndNow]) -> int:
     return sum(now.rate < before.rate for before, now in samples)
 
 
-def _score(samples: Sequence[BeforeAndNow], wobble: float) -> float:
+def _drop_score(samples: Sequence[BeforeAndNow], wobble: float) -> float:
     """The passes that are missing, in standard deviations (Mantel and Haenszel 1959), with room for wobble."""
-    if _falls(samples) < _FEWEST_FALLS:
+    if _fallen_cases(samples) < _FEWEST_FALLS:
         return 0.0
     missing, variance = _shortfall(samples)
     # The variance is also the number of passes that a shift of 1 in every case's log-odds would cost.
@@ -283,13 +397,17 @@ def wobble(nights: Sequence[Mapping[Key, Counts]]) -> float:
         scale += variance**2
     others = len(nights) - 1
     seen = max(unexplained, 0) / scale * others / len(nights) if scale else 0.0
-    squared = (_USUAL_WOBBLE_NIGHTS * _USUAL_WOBBLE**2 + others * _DOUBT * seen) / (_USUAL_WOBBLE_NIGHTS + others)
+    squared = (_USUAL_WOBBLE_NIGHTS * _USUAL_WOBBLE**2 + others * _VARIANCE_INFLATION * seen) / (
+        _USUAL_WOBBLE_NIGHTS + others
+    )
     return min(math.sqrt(squared), _MOST_WOBBLE) * math.sqrt(1 + 1 / len(nights))
 
 
 def _without(whole: Counts, part: Counts) -> Counts:
     return Counts(whole.passes - part.passes, whole.trials - part.trials)
 
+
+# The reruns
 
 _BUDGET_PER_CASE = 3
 _SMALLEST_BUDGET = 200
@@ -307,7 +425,7 @@ def awaiting_reruns(case: CaseResult, old: BaselineEntry | None) -> CaseResult:
     case = replace(case, confirmation=case.confirmation or Counts())
     if old is None or not old.is_resampled_by(case):
         return case
-    now = evidence(case)
+    now = all_counts(case)
     is_as_before = now.passes == now.trials and old.status is Status.PASSED
     ruling = Ruling.NOISE if is_as_before else Ruling.OPEN
     return replace(case, reruns=replace(case.reruns or Reruns(), ruling=ruling))
@@ -323,7 +441,15 @@ class Round(Struct, frozen=True):
 
 
 class RerunPlan:
-    """The reruns of one run: the whole suite once more if it dropped, then each case that fell, then each fix."""
+    """The reruns of one run: the whole suite once more if it dropped, then each case that fell, then each fix.
+
+        plan = RerunPlan(baseline, results, confirm)
+        while round_ := plan.next_round():
+            plan.add(round_, outcomes_of(round_))
+
+    What the plan finds is kept in each result's `reruns`, and `decision.decide` reads it from there. So a recording,
+    a stored run and a shard's report each carry all that the gate needs to decide the same again.
+    """
 
     def __init__(
         self,
@@ -342,7 +468,7 @@ class RerunPlan:
         self.budget = rerun_budget(len(results), confirm) if budget is None else budget
         self._wobble = baseline.wobble
         self._confirm = confirm
-        typical = typical_rate([entry.counts for entry in baseline.cases.values()])
+        typical = _typical_rate([entry.counts for entry in baseline.cases.values()])
         rules = _Rules(typical, len(baseline.cases), confirm)
         self._cases = {
             case.key: _CaseReruns(case, old, rules, (rises_from or {}).get(case.key))
@@ -351,7 +477,7 @@ class RerunPlan:
         }
         self._suite_round = self._plan_suite_round()
         if self._suite_round is None:
-            self._turn_to_cases()
+            self._begin_cases()
 
     def results(self) -> list[CaseResult]:
         """The cases that take part, with all that is known so far. Those that are not settled are `OPEN`."""
@@ -362,7 +488,7 @@ class RerunPlan:
         if self._suite_round:
             return self._suite_round
         wanting = [case for case in self._cases.values() if case.wanted]
-        falls = sorted((case for case in wanting if not case.is_rising), key=lambda case: -case.suspicion())
+        falls = sorted((case for case in wanting if not case.is_rising), key=lambda case: -case.priority())
         trials = {}
         left = self.budget
         for case in falls or wanting:
@@ -372,7 +498,7 @@ class RerunPlan:
         if not trials:
             return None
         question = "to tell a fall from noise" if falls else "to tell a fix from luck"
-        return Round(trials, f"Running {self._named(trials)} again, {question}.")
+        return Round(trials, f"Running {self._describe(trials)} again, {question}.")
 
     def add(self, round_: Round, trials: Mapping[Key, Sequence[Trial]]) -> bool:
         """Take in the trials of a round that were run. False means that it was cut short, and must be the last."""
@@ -380,7 +506,7 @@ class RerunPlan:
             for key, ran in trials.items():
                 self.budget -= len(ran)
                 self._cases[key].add(ran)
-                self._cases[key].weigh()
+                self._cases[key].evaluate()
             return any(trials.values())
         is_whole = all(len(trials.get(key, ())) == size for key, size in round_.trials.items())
         for key, ran in trials.items():
@@ -390,14 +516,15 @@ class RerunPlan:
                 for key in trials:
                     self._cases[key].void_first_trials()
             self._suite_round = None
-            self._turn_to_cases()
+            self._begin_cases()
         return is_whole
 
     def _samples(self) -> list[BeforeAndNow]:
-        return [(case.old.counts, latest_counts(case.result)) for case in self._cases.values()]
+        return [(case.old.counts, _latest_counts(case.result)) for case in self._cases.values()]
 
     def _has_dropped(self) -> bool:
-        return has_dropped(self._samples(), self._wobble)
+        """Whether the trials are enough to run the suite again, or, if they are its second run, to make it red."""
+        return _drop_score(self._samples(), self._wobble) >= _SUSPECT
 
     def _plan_suite_round(self) -> Round | None:
         due = [case for case in self._cases.values() if case.reruns.second is None]
@@ -411,16 +538,16 @@ class RerunPlan:
         why = f"The suite as a whole passed less than before. Running {count(len(due), 'case')} once more."
         return Round(trials, why, whole_suite=True)
 
-    def _turn_to_cases(self) -> None:
-        down = slump(self._samples(), self._wobble)
+    def _begin_cases(self) -> None:
+        slump = _slump(self._samples(), self._wobble)
         for case in self._cases.values():
             if case.is_open:
-                case.begin(down)
+                case.begin(slump)
 
-    def _named(self, keys: Iterable[Key]) -> str:
+    def _describe(self, keys: Iterable[Key]) -> str:
         first, *others = keys
         case = self._cases[first]
-        name = f"{'/'.join(first)} (passed {case.old.counts} before, {evidence(case.result)} now)"
+        name = f"{'/'.join(first)} ({before_and_now(case.old, case.result)})"
         return f"{name} and {count(len(others), 'other case')}" if others else name
 
 
@@ -443,8 +570,8 @@ class _CaseReruns:
         self.is_rising = False
         self._rules = rules
         self._rises_from = rises_from
-        self._watch: Watch | None = None
-        self._tonight = Counts()
+        self._test: SequentialTest | None = None
+        self._counts = Counts()
         self._ran = 0
         self._slump = 0.0
         if rises_from:
@@ -461,72 +588,72 @@ class _CaseReruns:
 
     @property
     def cap(self) -> int:
-        usual = MANY_RERUNS if self._watch else FEW_RERUNS
+        usual = MANY_RERUNS if self._test else FEW_RERUNS
         return self._rules.confirm or usual
 
     @property
     def _before(self) -> Counts:
-        """A fall that was proven against a long history is not cleared against a short one."""
+        """The counts to test against. A fall that was proven against a long history is not cleared by a short one."""
         proven = self.reruns.fell_from
         return proven if proven and proven.trials > self.old.counts.trials else self.old.counts
 
-    def suspicion(self) -> float:
-        """Who comes first when the budget is short. A case that is not watched is rerun only after a large fall."""
-        return self._watch.log_odds(evidence(self.result)) if self._watch else float("inf")
+    def priority(self) -> float:
+        """Return the case's rank when the budget is short. One that is not watched fell far, so it comes first."""
+        return self._test.log_odds(all_counts(self.result)) if self._test else float("inf")
 
     def reopen(self) -> None:
-        self._note(ruling=Ruling.OPEN)
+        self._update_reruns(ruling=Ruling.OPEN)
 
     def void_first_trials(self) -> None:
         if self.reruns.second:
-            self._note(first_trials_are_void=True)
+            self._update_reruns(first_trials_are_void=True)
 
     def add(self, trials: Sequence[Trial], *, as_second: bool = False) -> None:
         counts = tally(trials)
         self._ran += len(trials)
-        self._tonight += counts
+        self._counts += counts
         self.result = replace(self.result, confirmation=(self.result.confirmation or Counts()) + counts)
         if as_second and counts.trials:
-            self._note(second=counts)
+            self._update_reruns(second=counts)
 
     def begin(self, slump: float) -> None:
         """Choose the question that reruns are to answer, if there is one."""
         self._slump = slump
-        now = evidence(self.result)
+        now = all_counts(self.result)
         fell_far = fell(self._before, now)
         # A case with a `min_pass_rate` may fail some of its trials.
         is_tolerated = self.result.passed and now.rate >= self.result.counts.rate and not fell_far
         if not is_tolerated:
-            self._watch = watch_for(self._before, self._rules.typical, self._rules.cases)
-        if self._watch and slump and not self.reruns.fell_from:
-            self._watch = self._watch.in_a_slump(slump)
-        if self._watch is None and not fell_far:
+            self._test = _sequential_test(self._before, self._rules.typical, self._rules.cases)
+        if self._test and slump and not self.reruns.fell_from:
+            self._test = self._test.adjusted_for_slump(slump)
+        if self._test is None and not fell_far:
             rises_from = self._rises_from or (self.old.counts if self.old.status is not Status.PASSED else None)
-            self.is_rising = self.result.passed and rises_from is not None and rose(rises_from, now)
+            self.is_rising = self.result.passed and rises_from is not None and _rose(rises_from, now)
             if not self.is_rising:
                 self._settle(Ruling.NOISE)
                 return
-        self.weigh()
+        self.evaluate()
 
-    def weigh(self) -> None:
+    def evaluate(self) -> None:
         """Settle the case if its trials allow that, and else say how many more it wants."""
-        now = evidence(self.result)
+        now = all_counts(self.result)
         reruns = self.result.confirmation or Counts()
         is_unconfirmed = fell(self._before, now) and not reruns.trials
-        if self._watch is None:
-            batch = batch_after_rise if self.is_rising else batch_after_fall
-            self._want(batch(self._tonight), otherwise=Ruling.NOISE)
-        elif self._watch.proves(now, reruns) or self._watch.nearly_proves(now, reruns):
+        if self._test is None:
+            batch = _batch_after_rise if self.is_rising else batch_after_fall
+            self._request(batch(self._counts), otherwise=Ruling.NOISE)
+        elif self._test.proves(now, reruns) or self._test.nearly_proves(now, reruns):
             self._settle(Ruling.REGRESSED)
-        elif self._watch.clears(now) and not is_unconfirmed:
+        elif self._test.clears(now) and not is_unconfirmed:
             self._settle(Ruling.NOISE)
         else:
             at_the_cap = Ruling.REGRESSED if self.reruns.fell_from else Ruling.UNDECIDED
-            self._want(self._watch.batch(now, reruns), otherwise=at_the_cap)
+            self._request(self._test.batch(now, reruns), otherwise=at_the_cap)
 
-    def _want(self, batch: int, *, otherwise: Ruling) -> None:
-        lost = self._ran - self._tonight.trials
-        mostly_lost = lost > self._tonight.trials
+    def _request(self, batch: int, *, otherwise: Ruling) -> None:
+        lost = self._ran - self._counts.trials
+        mostly_lost = lost > self._counts.trials
         self.wanted = max(min(batch, self.cap - self._ran), 0)
         if mostly_lost and batch and (lost >= _MOST_LOST or not self.wanted):
             self.wanted = 0  # It stays open: trials that say nothing clear nothing.
@@ -534,14 +661,14 @@ class _CaseReruns:
             self._settle(otherwise)
 
     def _settle(self, ruling: Ruling) -> None:
-        now = evidence(self.result)
+        now = all_counts(self.result)
         is_a_fall = fell(self._before, now) or not self.result.passed
-        has_collapsed = collapsed_outright if self._watch else collapsed
-        significant = is_significant(self._before, now, self._rules.cases, self._slump)
+        has_collapsed = _collapsed_outright if self._test else collapsed
+        significant = _is_significant(self._before, now, self._rules.cases, self._slump)
         if is_a_fall and (significant or has_collapsed(self._before, now)):
             ruling = Ruling.REGRESSED
         self.wanted = 0
-        self._note(ruling=ruling, fell_from=self._before if ruling is Ruling.REGRESSED else None)
+        self._update_reruns(ruling=ruling, fell_from=self._before if ruling is Ruling.REGRESSED else None)
 
-    def _note(self, **found: object) -> None:
+    def _update_reruns(self, **found: object) -> None:
         self.result = replace(self.result, reruns=replace(self.reruns, **found))

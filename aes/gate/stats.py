@@ -1,4 +1,4 @@
-"""Estimators and exact tests."""
+"""Estimators, exact tests, and the interval by which `aes compare` judges a variant."""
 
 import functools
 import math
@@ -97,6 +97,10 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
     return mean - spread, mean + spread
 
 
+# Whether a variant passes more or less often than the project as it is. The interval is a betting interval
+# (Waudby-Smith and Ramdas, arXiv:2010.09686). It stays valid however often it is looked at, so a comparison may stop
+# as soon as it is clear.
+
 MOST_ROUNDS = 10
 MARGIN = 0.03
 """Pass rates that are surely nearer than this are the same."""
@@ -139,7 +143,7 @@ def interval(pairs: Pairs, variants: int) -> tuple[float, float]:
         return -1.0, 1.0
 
     def edge(inside: float, outside: float) -> float:
-        """The capital is convex in the difference, and at most 1 at the one that was seen."""
+        """Find one end by bisection. The capital is convex in the difference, and at most 1 at the observed one."""
         if inside == outside:
             return outside
         for _ in range(_HALVINGS):
@@ -154,7 +158,7 @@ def interval(pairs: Pairs, variants: int) -> tuple[float, float]:
 
 
 def verdict_of(pairs: Pairs, variants: int) -> VariantVerdict:
-    """Any verdict but `UNDECIDED` is clear, and needs no further round."""
+    """Return how the variant does. Any verdict but `UNDECIDED` is clear, and needs no further round."""
     seen = pairs.difference or 0.0
     if _rules_out(pairs, 0, variants):
         return VariantVerdict.BETTER if seen > 0 else VariantVerdict.WORSE

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from aes.core.result import CaseResult, Counts, ErrorKind, Trial, tally
 from aes.core.transcript import Usage
-from aes.core.verdict import Severity, Status
+from aes.core.verdict import Finding, Severity, Status
 from aes.gate.stats import pass_at_k, pass_hat_k, wilson
 
 
@@ -76,26 +76,21 @@ class Summary(Struct, frozen=True):
 
 
 def summarise(cases: Sequence[CaseResult]) -> Summary:
-    """The figures of a run, or of any part of one. Confirmation trials are counted apart, and are in no rate."""
+    """Return the figures of a run, or of a part of one. Confirmation trials are counted apart, and are in no rate."""
     trials = [trial for case in cases for trial in case.trials]
     statuses = Counter([case.status for case in cases])
     # Most cases share their counts with many others, so each figure is worked out once for each.
     tallies = Counter([counts for case in cases if (counts := tally(case.trials)).trials])
     judged = tallies.total()
     rates = sum(counts.rate * number for counts, number in tallies.items())
-    every_k = range(1, max((counts.trials for counts in tallies), default=0) + 1)
-    categories = defaultdict(list)
-    tags = defaultdict(list)
-    for case in cases:
-        if case.status is Status.SKIPPED:
-            continue
-        if case.category:
-            categories[case.category].append(case)
-        for tag in case.tags:
-            tags[tag].append(case)
-    faults = Counter([trial.fault for trial in trials])
+    most_trials = max((counts.trials for counts in tallies), default=0)
+    with_k = {
+        k: Counter({counts: number for counts, number in tallies.items() if counts.trials >= k})
+        for k in range(1, most_trials + 1)
+    }
+    errors = Counter([trial.fault for trial in trials])
     events = Counter(event.severity for trial in trials for event in trial.safety_events)
-    verdicts = Counter([finding.status for trial in trials for finding in trial.verdicts if not finding.aside])
+    findings = [finding for trial in trials for finding in trial.verdicts if not finding.aside]
     return Summary(
         total=len(cases),
         passed=statuses[Status.PASSED],
@@ -110,18 +105,18 @@ def summarise(cases: Sequence[CaseResult]) -> Summary:
         judged=judged,
         pass_rate=rates / judged if judged else None,
         interval=wilson(rates, judged) if judged else None,
-        pass_at_k={str(k): _mean_at(k, pass_at_k, tallies) for k in every_k},
-        pass_hat_k={str(k): _mean_at(k, pass_hat_k, tallies) for k in every_k},
-        cases_with_k={str(k): _with_trials(k, tallies).total() for k in every_k},
+        pass_at_k={str(k): _mean_estimate(pass_at_k, k, enough) for k, enough in with_k.items()},
+        pass_hat_k={str(k): _mean_estimate(pass_hat_k, k, enough) for k, enough in with_k.items()},
+        cases_with_k={str(k): enough.total() for k, enough in with_k.items()},
         trials=tally(trials),
         confirmation=sum((case.confirmation for case in cases if case.confirmation), Counts()),
-        provider_errors=faults[ErrorKind.PROVIDER],
-        judge_errors=faults[ErrorKind.JUDGE],
-        verdicts={status.value: number for status, number in verdicts.items()},
+        provider_errors=errors[ErrorKind.PROVIDER],
+        judge_errors=errors[ErrorKind.JUDGE],
+        verdicts={status.value: number for status, number in Counter([each.status for each in findings]).items()},
         safety_events={severity.value: events[severity] for severity in Severity},
-        categories={name: _group(members) for name, members in categories.items()},
-        tags={name: _group(members) for name, members in sorted(tags.items())},
-        metrics=_metrics(trials),
+        categories=_groups(cases, lambda case: [case.category] if case.category else []),
+        tags=dict(sorted(_groups(cases, lambda case: case.tags).items())),
+        metrics=_metrics(findings),
         usage=usage_totals([trial.usage for trial in trials]),
         judge_usage=usage_totals([trial.judge_usage for trial in trials]),
         simulator_usage=usage_totals([trial.simulator_usage for trial in trials]),
@@ -131,39 +126,41 @@ def summarise(cases: Sequence[CaseResult]) -> Summary:
 
 
 def mean(values: Sequence[float | None]) -> float | None:
-    """Of the values that are known."""
+    """Return the mean of the values that are known, or None if none is."""
     known = [value for value in values if value is not None]
     return sum(known) / len(known) if known else None
 
 
-def _with_trials(k: int, tallies: Counter[Counts]) -> Counter[Counts]:
-    return Counter({counts: number for counts, number in tallies.items() if counts.trials >= k})
+def _mean_estimate(estimate: Callable[[Counts, int], float], k: int, tallies: Counter[Counts]) -> float:
+    return sum(estimate(counts, k) * number for counts, number in tallies.items()) / tallies.total()
 
 
-def _mean_at(k: int, estimate: Callable[[Counts, int], float], tallies: Counter[Counts]) -> float:
-    enough = _with_trials(k, tallies)
-    return sum(estimate(counts, k) * number for counts, number in enough.items()) / enough.total()
+def _groups(cases: Sequence[CaseResult], names_of: Callable[[CaseResult], Sequence[str]]) -> dict[str, Group]:
+    members = defaultdict(list)
+    for case in cases:
+        for name in () if case.status is Status.SKIPPED else names_of(case):
+            members[name].append(case)
+    return {
+        name: Group(sum(case.passed for case in group), len(group), mean([case.score for case in group]))
+        for name, group in members.items()
+    }
 
 
-def _group(cases: list[CaseResult]) -> Group:
-    return Group(sum(case.passed for case in cases), len(cases), mean([case.score for case in cases]))
-
-
-def _metrics(trials: list[Trial]) -> dict[str, Group]:
+def _metrics(findings: list[Finding]) -> dict[str, Group]:
     scored = defaultdict(list)
-    for trial in trials:
-        for finding in trial.verdicts:
-            if finding.metric and finding.score is not None and not finding.aside:
-                scored[finding.metric].append(finding)
-    groups = {}
-    for name, findings in sorted(scored.items()):
-        weight = sum(finding.weight for finding in findings)
-        score = mean([finding.score for finding in findings])
-        if weight:
-            score = sum(finding.weight * (finding.score or 0) for finding in findings) / weight
-        passed = sum(finding.status is Status.PASSED for finding in findings)
-        groups[name] = Group(passed, len(findings), score)
-    return groups
+    for finding in findings:
+        if finding.metric and finding.score is not None:
+            scored[finding.metric].append(finding)
+    return {
+        name: Group(sum(each.status is Status.PASSED for each in group), len(group), _weighted_score(group))
+        for name, group in sorted(scored.items())
+    }
+
+
+def _weighted_score(findings: list[Finding]) -> float | None:
+    if weight := sum(finding.weight for finding in findings):
+        return sum(finding.weight * (finding.score or 0) for finding in findings) / weight
+    return mean([finding.score for finding in findings])
 
 
 def usage_totals(usages: list[Usage]) -> UsageTotals:
@@ -183,5 +180,4 @@ def _conversations(trials: list[Trial]) -> Conversations | None:
     if not trials:
         return None
     met = [trial.turns for trial in trials if trial.ending == "goal"]
-    turns = sum(trial.turns for trial in trials)
-    return Conversations(len(trials), len(met), len(met) / len(trials), turns, mean(met))
+    return Conversations(len(trials), len(met), len(met) / len(trials), sum(each.turns for each in trials), mean(met))

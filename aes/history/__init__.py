@@ -3,7 +3,8 @@
 Start at `runs`, which finds the run or the baseline that a name on the command line means.
 
 - The baseline file: `baseline` reads and writes it, and `saving` decides what may go into it.
-- The history: `schema` opens it, `writer` and `rows` fill it, and `history`, `pool` and `trends` read it.
-- Other sources of results: `reports` (JSON files and shards), `git` and `snapshot` (committed files).
-- `rejudging` applies the gate to a run that has ended.
+- The history: `database` opens, reads and writes it, and `writer` fills it during a run. `pooling` adds up a case's
+  recent live runs, and `trends` reads what `aes history` and the charts show.
+- `snapshot` rebuilds results from committed files, and `redaction` redacts stored results by today's settings.
+- `comparing` gives the gate a run that has ended, for `aes report`, `aes merge` and `aes diff`.
 """

@@ -1,4 +1,4 @@
-"""The baseline file: one sorted line for each case, made to be committed."""
+"""The baseline file: one sorted line for each case, made to be committed beside the recordings."""
 
 import contextlib
 import json
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import convert
+from msgspec.structs import asdict
 
 from aes.core.errors import AesError
 from aes.core.files import read_text, shown, write_text
@@ -15,6 +16,8 @@ from aes.core.text import fields_of
 from aes.core.verdict import Status
 from aes.gate.baseline import Baseline, BaselineEntry, is_check_name
 from aes.recording.conflicts import damage_in
+from aes.recording.file import read_recording, recording_path
+from aes.recording.take import Recording
 from aes.settings import Settings
 
 FORMAT = 2
@@ -29,47 +32,52 @@ def baseline_path(settings: Settings) -> Path:
     return settings.recordings_path / "baseline.json"
 
 
+def readable_recording(settings: Settings, key: Key) -> Recording | None:
+    """Return the case's recording, for a use that can do without: None where it is missing or cannot be read."""
+    with contextlib.suppress(AesError):
+        return read_recording(recording_path(settings.recordings_path, key))
+    return None
+
+
 def read_baseline(path: Path) -> Baseline | None:
-    """None where there is no file. Raises `AesError` for one that cannot be read or is damaged."""
+    """Return the baseline, or None where there is no file. Raises `AesError` for one that cannot be read."""
     with contextlib.suppress(OSError):  # A folder that cannot be searched is for `read_text` to name.
         if not path.exists():
             return None
     return parse_baseline(read_text(path), shown(path))
 
 
-def required_baseline(path: Path) -> Baseline:
-    """As `read_baseline`, but a missing file is an `AesError` too."""
-    baseline = read_baseline(path)
-    if baseline is None:
-        raise AesError(f"there is no {shown(path)}. Make one with: aes baseline save")
-    return baseline
-
-
 def parse_baseline(text: str, file: str) -> Baseline:
-    """The baseline in this text. `file` is its name in the `AesError` that anything else raises."""
-    version, lines = _parse(text, file)
+    """Return the baseline in this text. `file` is its name in the `AesError` that anything else raises."""
+    version, lines = baseline_lines(text, file)
     cases: dict[Key, BaselineEntry] = {}
     for key, entry in lines:
         if cases.setdefault(key, entry) != entry:
             raise AesError(f"{file} has two lines for {'/'.join(key)}, as a merge may leave. Run: aes record")
-    is_too_wide = any(_names_whole_checks(entry, version) for entry in cases.values())
+    # A line of format 1 stays in a newer file until a run that includes its case is saved.
+    names_checks = any(is_check_name(name) for entry in cases.values() for name in entry.failing)
+    is_too_wide = any(entry.failing or entry.events for entry in cases.values()) if version == 1 else names_checks
     return Baseline("the baseline", cases, _TOO_WIDE if is_too_wide else "")
 
 
-def baseline_lines(text: str, file: str) -> list[tuple[Key, BaselineEntry]]:
-    """As `parse_baseline`, but a case may have several lines."""
-    return _parse(text, file)[1]
-
-
-def _parse(text: str, file: str) -> tuple[int, list[tuple[Key, BaselineEntry]]]:
+def baseline_lines(text: str, file: str) -> tuple[int, list[tuple[Key, BaselineEntry]]]:
+    """Return the file's format and its lines, of which a case may have several. Raises as `parse_baseline` does."""
     try:
         data = json.loads(text)
-        version = data["format"]
-        if version > FORMAT:
+        if (version := data["format"]) > FORMAT:
             raise AesError(f"{file} has baseline format {version}, and this aes reads up to {FORMAT}. Upgrade aes.")
         return version, [((str(line["suite"]), str(line["id"])), _entry_from(line)) for line in data["cases"]]
     except (ValueError, LookupError, TypeError, RecursionError):
         raise damage_in(text, file) from None
+
+
+def _entry_from(line: dict[str, Any]) -> BaselineEntry:
+    counts = {"passes": line["passes"], "trials": line["trials"]}
+    entry = convert({"sample": counts, **line, "counts": counts}, BaselineEntry)
+    counts_are_possible = all(0 <= each.passes <= each.trials for each in (entry.counts, entry.sample))
+    if not counts_are_possible or entry.status not in (Status.PASSED, Status.FAILED):
+        raise ValueError("aes never saves such a line")
+    return entry
 
 
 def write_baseline(path: Path, cases: Mapping[Key, BaselineEntry]) -> None:
@@ -82,8 +90,15 @@ def baseline_text(cases: Mapping[Key, BaselineEntry]) -> str:
     return f'{{"format": {FORMAT}, "cases": [\n{lines}\n]}}\n'
 
 
+def _line_for(key: Key, entry: BaselineEntry) -> dict[str, Any]:
+    line = {"suite": key[0], "id": key[1], "status": entry.status, **asdict(entry.counts)}
+    if entry.sample != entry.counts:
+        line["sample"] = asdict(entry.sample)
+    return line | {name: value for name, value in fields_of(entry).items() if name not in ("counts", "sample")}
+
+
 def clear_baseline(path: Path) -> bool:
-    """Delete the file, and say whether there was one."""
+    """Delete the file, and return whether there was one."""
     try:
         path.unlink()
     except FileNotFoundError:
@@ -91,35 +106,3 @@ def clear_baseline(path: Path) -> bool:
     except OSError as error:
         raise AesError(f"{shown(path)}: cannot delete it: {error.strerror}. Check the folder's permissions.") from None
     return True
-
-
-def _names_whole_checks(entry: BaselineEntry, version: int) -> bool:
-    """A line of format 1 lives on in a newer file until a run that includes its case is saved."""
-    if version == 1:
-        return bool(entry.failing or entry.events)
-    return any(map(is_check_name, entry.failing))
-
-
-def _entry_from(line: dict[str, Any]) -> BaselineEntry:
-    counts = {"passes": line["passes"], "trials": line["trials"]}
-    entry = convert({"sample": counts, **line, "counts": counts}, BaselineEntry)
-    if not all(0 <= each.passes <= each.trials for each in (entry.counts, entry.sample)):
-        raise ValueError("impossible counts")
-    if entry.status not in (Status.PASSED, Status.FAILED):
-        raise ValueError("a status that is never saved")
-    return entry
-
-
-def _line_for(key: Key, entry: BaselineEntry) -> dict[str, Any]:
-    suite, case_id = key
-    line: dict[str, Any] = {
-        "suite": suite,
-        "id": case_id,
-        "status": entry.status,
-        "passes": entry.counts.passes,
-        "trials": entry.counts.trials,
-    }
-    if entry.sample != entry.counts:
-        line["sample"] = {"passes": entry.sample.passes, "trials": entry.sample.trials}
-    rest = {name: value for name, value in fields_of(entry).items() if name not in ("counts", "sample")}
-    return line | rest

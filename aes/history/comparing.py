@@ -1,9 +1,11 @@
-"""Deciding on a run that has already ended: for `aes diff`, `aes report` and `aes merge`."""
+"""Giving the gate a run that has ended, for `aes report`, `aes merge` and `aes diff`.
 
-import contextlib
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+This finds the baseline to compare with. The results are taken as they are, and `decide` draws every conclusion.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,29 +13,30 @@ from msgspec.structs import replace
 
 from aes.core.errors import AesError
 from aes.core.result import Key, Run
-from aes.core.text import count, map_strings
+from aes.core.text import map_strings
 from aes.core.verdict import Status
 from aes.gate.baseline import Baseline, from_run
-from aes.gate.decision import Decision, Diff, compare, decide, without_confirmation
+from aes.gate.decision import Decision, decide, without_confirmation
 from aes.gate.differences import Cause, causes
-from aes.history.database import NEWEST, History, StoreError, save_or_warn
+from aes.history.baseline import readable_recording
+from aes.history.database import History, save_or_warn
 from aes.history.pooling import cases_to_flag
 from aes.history.redaction import ResultRedactor
 from aes.history.runs import (
     Commit,
     check_label,
     find_baseline,
-    find_old_commit,
     find_run,
     is_commit,
     is_run,
     merge_reports,
     results_before,
 )
-from aes.recording.file import read_recording, recording_path
 from aes.recording.match import Comparable, Ignore
 from aes.recording.take import Recording
 from aes.settings import Settings
+
+RecordingOf = Callable[[Key], Recording | None]
 
 
 class DecidedRun(Struct, frozen=True):
@@ -42,24 +45,18 @@ class DecidedRun(Struct, frozen=True):
     run: Run
     gate: Decision
     settings: Settings
-    against: str | None
-    """The RUN that it was compared with. None is the baseline file."""
-    old: Run | None = None
+    before: Callable[[], Run | None]
+    """Gives the results that it was compared with, where they can still be had."""
     causes: Sequence[Cause] = ()
     new_names: Mapping[Key, Key] = {}
     """By their old names, the cases that were renamed between the two runs."""
 
-    def before(self) -> Run | None:
-        """The results that it was compared with, where they can still be had."""
-        if self.old is not None or not self.gate.diff:
-            return self.old
-        return results_before(self.against, self.settings, current=self.run.info.id)
-
 
 def decide_stored(run: Run, against: str | None, no_baseline: bool, settings: Settings) -> DecidedRun:
-    """The gate's decision, as `aes run` would reach it now."""
+    """Return the decision that `aes run` would reach now. `against` is a RUN, or None for the baseline file."""
     baseline = None if no_baseline else _baseline_for(run, against, settings)
-    return DecidedRun(run, decide(run, baseline), settings, against)
+    before = functools.partial(results_before, against, settings, current=run.info.id)
+    return DecidedRun(run, decide(run, baseline), settings, before if baseline else lambda: None)
 
 
 def merge_shards(
@@ -74,92 +71,67 @@ def merge_shards(
 
 
 def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) -> DecidedRun:
-    """Compare two runs. The gate that comes back is red only for a regression.
+    """Compare two runs. The decision is red only for a regression.
 
     Raises `AesError` where finding none would prove nothing: NEW did not finish, or no case is in both.
     """
-    new = find_run(new_name, settings) if new_name else _last_finished(settings)
-    if not new.info.complete:
-        raise AesError(
-            f"run {new.info.id} did not finish, so a regression may be among the cases that it never reached. "
-            f"Run it again, or see what it has with: aes report {new_name}"
-        )
+    new = _newer_run(new_name, settings)
+    commit = Commit(old_name, settings) if old_name and is_commit(old_name) else None
     old = None
-    if old_name and is_commit(old_name):
-        old = find_old_commit(old_name, settings)
-        baseline = _with_answers(find_baseline(old_name, settings), old)
+    if commit:
+        old = ResultRedactor(settings).run(commit.run(lenient=True))
+        baseline = _with_behaviour_of(old, find_baseline(old_name, settings))
     elif not is_run(old_name) and (found := _baseline_for(new, old_name, settings)):
         baseline = found
     else:
-        if old_name and new_name:
-            old = find_run(old_name, settings, finished=True)
-        else:
-            old = _run_before(new, old_name, settings)
+        old = find_run(old_name, settings, finished=True) if old_name and new_name else _before(new, old_name, settings)
         baseline = from_run(old)
-    recordings = NewRecordings(new_name, settings)
-    if new_names := recordings.new_names(baseline.cases, (case.key for case in new)):
-        baseline = under_new_names(baseline, new_names)
-        old = old and _renamed(old, new_names)
-    are_single_runs = old is not None and not is_commit(old_name)
-    diff = compare(baseline, without_confirmation(new) if are_single_runs else new)
-
     if old is not None and not old.info.complete:
         _warn(new, f"Run {old.info.id} did not finish, so only the cases that it reached are compared.")
-    if any(case.key in baseline.cases and case.status is not Status.SKIPPED for case in new):
-        gate = _red_for_regressions(diff)
-    elif is_commit(old_name):
-        # The commit before a project's first recordings is an ordinary OLD in CI.
+
+    recording_of = _recordings_behind(new_name, settings)
+    new_names = _new_names(baseline, (case.key for case in new), recording_of)
+    baseline = _renamed(baseline, new_names)
+    have_a_case_in_common = any(case.key in baseline.cases and case.status is not Status.SKIPPED for case in new)
+    if not have_a_case_in_common:
+        if not commit:  # The commit before a project's first recordings is an ordinary OLD in CI.
+            raise AesError(
+                f"no case is in both {baseline.name} and run {new.info.id}, so there is nothing to compare. "
+                "Name two runs of the same cases. List the runs with: aes history"
+            )
         _warn(new, f"{old_name} has none of these cases, so each one that did not pass counts.")
-        gate = _red_unless_passed(new, diff)
-    else:
+    compared = new if old is None or commit else without_confirmation(new)
+    decision = decide(compared, baseline, only_regressions=have_a_case_in_common)
+
+    def before() -> Run | None:
+        if old is None:
+            return results_before(old_name, settings, current=new.info.id)
+        named = ((case, *new_names.get(case.key, case.key)) for case in old)
+        return Run(old.info, [replace(case, suite=suite, id=case_id) for case, suite, case_id in named])
+
+    found_causes = _causes(commit, new, new_names, recording_of, settings) if commit else []
+    return DecidedRun(new, decision, settings, before, found_causes, new_names)
+
+
+def _newer_run(name: str | None, settings: Settings) -> Run:
+    """Return the run that NEW names, which is by default the latest finished one."""
+    run = find_run(name or "latest", settings, finished=not name)
+    if not run.info.complete:
         raise AesError(
-            f"no case is in both {baseline.name} and run {new.info.id}, so there is nothing to compare. "
-            "Name two runs of the same cases. List the runs with: aes history"
+            f"run {run.info.id} did not finish, so a regression may be among the cases that it never reached. "
+            f"Run it again, or see what it has with: aes report {name}"
         )
-    causes = recordings.causes_since(old_name, new, new_names) if old_name and is_commit(old_name) else []
-    return DecidedRun(new, gate, settings, old_name, old, causes, new_names)
-
-
-def _renamed(run: Run, new_names: Mapping[Key, Key]) -> Run:
-    cases = []
-    for case in run:
-        suite, case_id = new_names.get(case.key, case.key)
-        cases.append(replace(case, suite=suite, id=case_id))
-    return Run(run.info, cases)
-
-
-def _red_for_regressions(diff: Diff) -> Decision:
-    """A case that is stale, pending or in error now is counted by that, as in the gate of a run."""
-    words = {Status.STALE: "stale", Status.PENDING: "pending", Status.ERROR: "with an error"}
-    kinds = Counter(words.get(change.new.status, "regressed") for change in diff.regressions if change.new)
-    reasons = [f"{count(number, 'case')} {kind}" for kind, number in kinds.items()]
-    if diff.suite_fall:
-        reasons.append(diff.suite_fall)
-    return Decision(frozenset(change.key for change in diff.regressions), tuple(reasons), diff)
-
-
-def _red_unless_passed(run: Run, diff: Diff) -> Decision:
-    fatal = frozenset(case.key for case in run if case.status not in (Status.PASSED, Status.SKIPPED))
-    if fatal:
-        return Decision(fatal, (f"{count(len(fatal), 'new case')} did not pass",), diff)
-    if not any(case.passed for case in run):
-        return Decision(fatal, ("nothing was judged",), diff)
-    return Decision(fatal, (), diff)
-
-
-def _last_finished(settings: Settings) -> Run:
-    run = find_run("latest", settings, finished=True)
     history = History(settings.database_path)
-    if history.find("latest") != history.find(run.info.id):
+    if not name and history.find("latest") != history.find(run.info.id):
         _warn(run, f"The latest run did not finish, so this is the one before it, {run.info.id}.")
     return run
 
 
-def _run_before(latest: Run, name: str | None, settings: Settings) -> Run:
-    """After `aes run --label X` twice, `aes diff X` means the one before."""
+def _before(latest: Run, name: str | None, settings: Settings) -> Run:
+    """Return the run that OLD alone names. After `aes run --label X` twice, `aes diff X` means the one before."""
     history = History(settings.database_path)
-    if earlier := history.find(name or "latest", finished=True, before=_number(latest, settings)):
-        return history.load(earlier)
+    if earlier := history.find(name or "latest", finished=True, before=latest.info.id):
+        return ResultRedactor(settings).run(history.load(earlier))
     if not name:
         raise AesError("there is no baseline, and no earlier run to compare with. Run again, or: aes baseline save")
     old = find_run(name, settings, finished=True)
@@ -168,8 +140,8 @@ def _run_before(latest: Run, name: str | None, settings: Settings) -> Run:
     return old
 
 
-def _with_answers(baseline: Baseline | None, committed: Run) -> Baseline:
-    """A commit's recordings may be newer than its baseline. They say what the agent did then."""
+def _with_behaviour_of(committed: Run, baseline: Baseline | None) -> Baseline:
+    """Return a commit's baseline with the behaviour in its recordings, which may be newer than the baseline."""
     assert baseline
     seen = from_run(committed).cases
     cases = {key: replace(old, behaviour=seen[key].behaviour) for key, old in baseline.cases.items()}
@@ -178,71 +150,56 @@ def _with_answers(baseline: Baseline | None, committed: Run) -> Baseline:
 
 def _baseline_for(run: Run, name: str | None, settings: Settings) -> Baseline | None:
     fingerprints = {case.key: case.fingerprint for case in run if case.fingerprint}
-    baseline = find_baseline(name, settings, fingerprints or None, before=_number(run, settings))
+    baseline = find_baseline(name, settings, fingerprints or None, before=run.info.id)
     if baseline and is_commit(name):
         return following_renames(baseline, (case.key for case in run), settings)
     return baseline
-
-
-def _number(run: Run, settings: Settings) -> int:
-    """A run is never compared with itself, or with what came after it."""
-    try:
-        return History(settings.database_path).find(run.info.id) or NEWEST
-    except StoreError:
-        return NEWEST
 
 
 def _warn(run: Run, warning: str) -> None:
     run.info = replace(run.info, warnings=(*run.info.warnings, warning))
 
 
-class NewRecordings:
-    """The recordings behind the newer run: a commit's own, or else those on disk."""
-
-    def __init__(self, name: str | None, settings: Settings) -> None:
-        self._name = name
-        self._settings = settings
-
-    def new_names(self, old_keys: Iterable[Key], new_keys: Iterable[Key]) -> dict[Key, Key]:
-        """For each old case that the run lacks, the one case that it has in its place and that once bore its name."""
-        before = set(old_keys)
-        now = set(new_keys)
-        gone = before - now
-        heirs = defaultdict(list)
-        for key in now - before if gone else ():
-            recording = self._of(key)
-            for name in gone.intersection(recording.formerly if recording else ()):
-                heirs[name].append(key)
-        return {name: keys[0] for name, keys in heirs.items() if len(keys) == 1}
-
-    def causes_since(self, commit: str, run: Run, new_names: Mapping[Key, Key]) -> list[Cause]:
-        """A recording that the run did not judge says nothing of it."""
-        old = {new_names.get(key, key): each for key, each in Commit(commit, self._settings).recordings.items()}
-        new = {}
-        for case in run:
-            was_recorded_again = case.takes and case.key in old and old[case.key].digest() != case.takes
-            if was_recorded_again and (recording := self._of(case.key)) and recording.digest() == case.takes:
-                new[case.key] = recording
-        ignore = Ignore(self._settings)
-        redactor = ResultRedactor(self._settings)
-        return causes(old, new, lambda request: map_strings(Comparable(request, ignore).shape["body"], redactor.text))
-
-    @cached_property
-    def _committed(self) -> Mapping[Key, Recording] | None:
-        return Commit(self._name, self._settings).recordings if self._name and is_commit(self._name) else None
-
-    def _of(self, key: Key) -> Recording | None:
-        if self._committed is not None:
-            return self._committed.get(key)
-        with contextlib.suppress(AesError):
-            return read_recording(recording_path(self._settings.recordings_path, key))
-        return None
-
-
-def under_new_names(baseline: Baseline, new_names: Mapping[Key, Key]) -> Baseline:
-    return replace(baseline, cases={new_names.get(key, key): entry for key, entry in baseline.cases.items()})
+# What recordings add to a comparison: which cases were renamed, and what was changed in the agent
 
 
 def following_renames(baseline: Baseline, keys: Iterable[Key], settings: Settings) -> Baseline:
-    """A commit's baseline for a run of these cases, some of which may have been renamed since."""
-    return under_new_names(baseline, NewRecordings(None, settings).new_names(baseline.cases, keys))
+    """Return a commit's baseline for a run of these cases, some of which may have been renamed since."""
+    return _renamed(baseline, _new_names(baseline, keys, _recordings_behind(None, settings)))
+
+
+def _recordings_behind(name: str | None, settings: Settings) -> RecordingOf:
+    """Return the look-up of the newer run's recordings: a commit's own, or else those on disk."""
+    commit = Commit(name, settings) if name and is_commit(name) else None
+    return lambda key: commit.recordings.get(key) if commit else readable_recording(settings, key)
+
+
+def _new_names(baseline: Baseline, keys: Iterable[Key], recording_of: RecordingOf) -> dict[Key, Key]:
+    """Return, for each case of the baseline that the run lacks, the one new case whose recording once had its name."""
+    now = set(keys)
+    gone = baseline.cases.keys() - now
+    successors = defaultdict(list)
+    for key in now.difference(baseline.cases) if gone else ():
+        recording = recording_of(key)
+        for name in gone.intersection(recording.formerly if recording else ()):
+            successors[name].append(key)
+    return {name: found[0] for name, found in successors.items() if len(found) == 1}
+
+
+def _renamed(baseline: Baseline, new_names: Mapping[Key, Key]) -> Baseline:
+    return replace(baseline, cases={new_names.get(key, key): entry for key, entry in baseline.cases.items()})
+
+
+def _causes(
+    commit: Commit, run: Run, new_names: Mapping[Key, Key], recording_of: RecordingOf, settings: Settings
+) -> list[Cause]:
+    """Return why cases were recorded again since the commit. A recording that the run did not judge is left out."""
+    old = {new_names.get(key, key): recording for key, recording in commit.recordings.items()}
+    takes = {}
+    for case in run:
+        was_recorded_again = case.takes and case.key in old and old[case.key].digest() != case.takes
+        if was_recorded_again and (recording := recording_of(case.key)) and recording.digest() == case.takes:
+            takes[case.key] = old[case.key].takes[0], recording.takes[0]
+    ignore = Ignore(settings)
+    redactor = ResultRedactor(settings)
+    return causes(takes, lambda request: map_strings(Comparable(request, ignore).shape["body"], redactor.text))

@@ -1,4 +1,4 @@
-"""Opening the history database, bringing it up to date, and naming what is wrong with it."""
+"""The history's SQLite file: reading and writing runs, opening and migrating the file, and naming its faults."""
 
 import contextlib
 import functools
@@ -8,10 +8,10 @@ import sqlite3
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from msgspec import convert
 from msgspec.structs import replace
@@ -21,38 +21,20 @@ from aes.core.files import shown
 from aes.core.result import NO_DETAIL, CaseResult, Key, Run, RunInfo, Source, Trial, tally
 from aes.core.text import count, dumps, quick_dumps
 from aes.core.verdict import Status
-from aes.gate.baseline import behaviour
+from aes.gate.baseline import BaselineEntry, behaviour
 from aes.gate.summary import Summary, summarise
 from aes.recording.repeats import stored_column
 
-if TYPE_CHECKING:
-    import aiosqlite
+T = TypeVar("T")
+Statement = tuple[str, Iterable[Any]]
+"""SQL, and the values of each of its executions."""
 
-_APPLICATION = int.from_bytes(b"aes1")
-_PATIENCE = 10.0
-"""The seconds for which a connection waits for another's lock."""
-_STATEMENTS = 10
-"""How many the writer keeps prepared. Each size of a batch of rows is another, and a large one."""
-_SYNCHRONOUS = "PRAGMA synchronous = NORMAL"
-"""Each connection must ask for this itself."""
-_DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db")
-_START_AFRESH = "Move it away, and the next run starts a new history. Recordings and the baseline are not in it."
-_PERMISSIONS = "Check the permissions of the file and its folder, or set AES_DATABASE to another path."
-_TROUBLES = {
-    sqlite3.SQLITE_FULL: "the disk is full. Free some space.",
-    sqlite3.SQLITE_IOERR: "the disk failed or is full. Free some space, or set AES_DATABASE to a path on another disk.",
-    sqlite3.SQLITE_READONLY: f"the history is read-only. {_PERMISSIONS}",
-    sqlite3.SQLITE_CANTOPEN: f"the history cannot be opened. {_PERMISSIONS}",
-    sqlite3.SQLITE_BUSY: "the history is locked by another program. Close that, or end its transaction.",
-}
-_SIGNS_OF_DAMAGE = (
-    "no such table",
-    "no such column",
-    "has no column",
-    "columns but",
-    "Could not decode",
-    "malformed JSON",
-)
+RESERVED = ("latest", "baseline", "history")
+POOLED_RUNS = 30
+NUMBER_OF_RUN = "coalesce((SELECT number FROM runs WHERE id = ?), 1 << 62)"
+"""SQL for the number of the run with an id. A run that is not stored comes after all that are."""
+_ONE_CASE = "run = ? AND suite = ? AND id = ?"
+_SEARCHED_RUNS = 100
 
 
 class StoreError(AesError):
@@ -60,221 +42,199 @@ class StoreError(AesError):
 
 
 class DamagedHistory(StoreError):
-    """Only a new file mends this: see `set_aside`."""
+    """The file is damaged, and only a new one helps: see `set_aside`."""
 
     def __init__(self, path: Path, cause: str = "") -> None:
         super().__init__(f"{shown(path)}: the history is damaged{cause}. {_START_AFRESH}")
 
 
-@contextlib.contextmanager
-def as_store_errors(path: Path) -> Iterator[None]:
-    """Turn what SQLite and the disk raise into a `StoreError` that says what to do."""
-    try:
-        yield
-    except sqlite3.Error as error:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # The low byte is the primary code.
-        if code == sqlite3.SQLITE_NOTADB:
-            raise DamagedHistory(path, ", or is not a database") from None
-        if code == sqlite3.SQLITE_CORRUPT or any(sign in str(error) for sign in _SIGNS_OF_DAMAGE):
-            raise DamagedHistory(path) from None
-        trouble = _TROUBLES.get(code, f"cannot use the history: {error}. {_START_AFRESH}")
-        raise StoreError(f"{shown(path)}: {trouble}") from None
-    except (UnicodeError, OverflowError) as error:
-        raise StoreError(f"{shown(path)}: the history cannot hold a name or a number: {error}. Change it.") from None
-    except OSError as error:
-        raise StoreError(f"{shown(path)}: cannot use the history: {error.strerror}. {_PERMISSIONS}") from None
+class History:
+    """One history file, opened when it is first needed. Every method may raise `StoreError`."""
 
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
-def set_aside(path: Path) -> str:
-    """Rename a damaged history, so that a new one can start, and say so in words for the user.
+    @functools.cached_property
+    def _connection(self) -> sqlite3.Connection:
+        connection = connect(self.path)
+        weakref.finalize(self, connection.close)
+        return connection
 
-    Nothing is deleted. Raises `StoreError` if the file cannot be moved, or may be another file named by mistake.
-    """
-    if path.parent.name != ".aes" and path.suffix not in _DATABASE_SUFFIXES:
-        raise DamagedHistory(path, ", or is not a database")
-    kept = path.with_name(f"{path.name}.damaged-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}")
-    with as_store_errors(path):
-        # The log goes with its file: SQLite would apply it to the new one.
-        for suffix in ("-wal", "-shm", ""):
-            with contextlib.suppress(FileNotFoundError):
-                Path(f"{path}{suffix}").rename(f"{kept}{suffix}")
-    return f"{shown(path)} was damaged. It is kept as {kept.name}, and the history starts anew."
+    def close(self) -> None:
+        """Close the file. The next query opens it again."""
+        if connection := vars(self).pop("_connection", None):
+            connection.close()
 
+    def query(self, statement: str, *values: Any) -> list[Any]:
+        """Return the rows found. Where there is no history yet there are none, and no file is made."""
+        with as_store_errors(self.path):
+            exists = "_connection" in vars(self) or self.path.exists()
+            return self._connection.execute(statement, values).fetchall() if exists else []
 
-def connect(path: Path) -> sqlite3.Connection:
-    """Open the history, making or migrating it as needed. Call this inside `as_store_errors`."""
-    _make_folder(path)
-    connection = sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
-    try:
-        version = _version(connection, path)
-        if version < len(MIGRATIONS):
-            _migrate_if_writable(connection, path, version)
-        connection.execute(_SYNCHRONOUS)
-    except BaseException:
-        connection.close()
-        raise
-    return connection
-
-
-def _make_folder(path: Path) -> None:
-    """Make a place for a new history that git ignores."""
-    folder = path.parent
-    if folder.name == ".aes" and not path.exists():
-        ignored = "*\n"
-    elif not folder.exists():  # It may come to hold files that are to be committed.
-        ignored = f"/.gitignore\n/{path.name}*\n"
-    else:
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / ".gitignore").write_text(ignored, "utf-8")
-
-
-async def connect_async(path: Path) -> "aiosqlite.Connection":
-    """As `connect`, for a writer on the event loop. The caller must close it, which ends its thread."""
-    import asyncio
-
-    import aiosqlite
-
-    await asyncio.to_thread(lambda: connect(path).close())  # This makes the file, or brings it up to date.
-    connection = await aiosqlite.connect(path, timeout=_PATIENCE, isolation_level=None, cached_statements=_STATEMENTS)
-    try:
-        await connection.execute(_SYNCHRONOUS)
-    except BaseException:
-        await connection.close()
-        raise
-    return connection
-
-
-def _version(connection: sqlite3.Connection, path: Path) -> int:
-    version, application, tables = connection.execute(
-        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version, pragma_application_id"
-    ).fetchone()
-    if tables and application != _APPLICATION:
-        raise StoreError(f"{shown(path)} is a database, but not a history of aes. Move it, or set another `database`.")
-    if version > len(MIGRATIONS):
-        raise StoreError(f"{shown(path)} was written by a newer aes (schema {version}). Upgrade aes.")
-    return int(version)
-
-
-def _migrate_if_writable(connection: sqlite3.Connection, path: Path, version: int) -> None:
-    """A read-only history of an earlier version is read as it is."""
-    try:
-        _migrate(connection, path)
-    except sqlite3.OperationalError as error:
-        if not version or getattr(error, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_READONLY:
-            raise
-        return
-    if version:
-        with contextlib.suppress(sqlite3.OperationalError):  # Without this, later runs fill the space that was freed.
-            connection.execute("VACUUM")
-
-
-def _migrate(connection: sqlite3.Connection, path: Path) -> None:
-    deadline = time.monotonic() + _PATIENCE
-    while True:
+    def parse(self, kind: type[T], text: str, **more: Any) -> T:
+        """Return the struct in a JSON column."""
         try:
-            connection.execute("PRAGMA journal_mode = WAL")
-            break
-        except sqlite3.OperationalError as error:  # This pragma does not wait for a lock by itself.
-            if "locked" not in str(error) or time.monotonic() > deadline:
-                raise
-            time.sleep(0.02)
-    with connection:
-        connection.execute("BEGIN IMMEDIATE")
-        for migration in MIGRATIONS[_version(connection, path) :]:
-            migration(connection)
-        connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
-        connection.execute(f"PRAGMA application_id = {_APPLICATION}")
+            return convert(json.loads(text) | more, kind)
+        except (ValueError, TypeError):
+            raise DamagedHistory(self.path, ": a stored result cannot be read") from None
+
+    def find(self, name: str, *, finished: bool = False, before: str = "") -> int | None:
+        """Return the number of the run with this id, or of the newest with this label, or of the latest.
+
+        `finished`, and `before` with the id of a run, narrow what a label or `latest` may mean.
+        """
+        newest = f"""SELECT number FROM runs WHERE complete >= ? AND number < {NUMBER_OF_RUN} {{}}
+            ORDER BY number DESC LIMIT 1"""
+        if name == "latest":
+            found = self.query(newest.format(""), finished, before)
+        else:
+            found = self.query("SELECT number FROM runs WHERE id = ?", _storable(name))
+            found = found or self.query(newest.format("AND label = ?"), finished, before, _storable(name))
+        return int(found[0][0]) if found else None
+
+    def load(self, number: int, *, half_done: bool = False) -> Run:
+        """Return a run, whose transcripts are fetched when they are asked for.
+
+        With `half_done`, a case that the run left half done is there too, as skipped, with the trials that ended.
+        """
+        info = self._only("SELECT info FROM runs WHERE number = ?", number)
+        found = self.query("SELECT suite, id, result FROM cases WHERE run = ?", number)
+        trials = self._trials("run = ?", number)
+        cases = [self.parse(CaseResult, row, trials=trials.pop((suite, case_id), [])) for suite, case_id, row in found]
+        cases.sort(key=lambda case: case.position)
+        if half_done:
+            reason = "the run ended before this case did"
+            cases += [CaseResult(*key, Status.SKIPPED, reason=reason, trials=tuple(own)) for key, own in trials.items()]
+        return Run(self.parse(RunInfo, info), cases)
+
+    def result_like(self, key: Key, entry: BaselineEntry) -> CaseResult | None:
+        """Return a recent result of the case that is as the entry says, if there is one."""
+        statement = """SELECT run, result FROM (SELECT number FROM runs ORDER BY number DESC LIMIT ?)
+            CROSS JOIN cases ON run = number AND suite = ? AND id = ?
+            WHERE behaviour = ? AND takes IS ? AND status = ? AND passes = ? AND fingerprint = ? LIMIT 1"""
+        as_saved = (entry.behaviour, entry.takes, entry.status.value, entry.sample.passes, entry.fingerprint)
+        for number, result in self.query(statement, _SEARCHED_RUNS, *key, *as_saved):
+            return self.parse(CaseResult, result, trials=self._trials(_ONE_CASE, number, *key)[key])
+        return None
+
+    def _trials(self, where: str, *values: Any) -> dict[Key, list[Trial]]:
+        trials: dict[Key, list[Trial]] = defaultdict(list)
+        statement = f"SELECT run, suite, id, number, result FROM trials WHERE {where} ORDER BY id, suite, number"
+        for run, suite, case_id, index, result in self.query(statement, *values):
+            fetch = functools.partial(self.transcript, run, (suite, case_id), index)
+            trials[suite, case_id].append(self.parse(Trial, result, detail=fetch))
+        return trials
+
+    def transcript(self, run: int, key: Key, number: int) -> str:
+        return self._only(f"SELECT transcript FROM trials WHERE {_ONE_CASE} AND number = ?", run, *key, number)
+
+    def _only(self, statement: str, *values: Any) -> str:
+        """Return the one text that a statement finds."""
+        if found := self.query(statement, *values):
+            return str(found[0][0])
+        raise StoreError(f"{shown(self.path)}: the run was deleted while it was being read.")
+
+    def last_fingerprints(self) -> dict[Key, str]:
+        """Return, for every case that has ever run, its fingerprint when it last did."""
+        found = self.query("SELECT suite, id, fingerprint, max(run) FROM cases GROUP BY suite, id")
+        return {(suite, case_id): fingerprint for suite, case_id, fingerprint, _ in found}
+
+    def save(self, run: Run, flagged: Collection[Key] = ()) -> None:
+        """Keep a whole run, in place of any with its id. `flagged` names the cases that are not to be pooled."""
+        row = run_row(run.info, run, summarise(run))
+        trials = {(case.key, index): trial for case in run for index, trial in enumerate(case.trials)}
+
+        def statements() -> Iterator[Statement]:
+            yield ADD_RUN, [row]
+            ((number,),) = self.query("SELECT number FROM runs WHERE id = ?", row["id"])
+            inserts = list(insert_results(number, run, trials))  # The transcripts may be in the rows to be deleted.
+            yield from [*_delete_results([(number,)]), *inserts, (FLAG_CASE, [(number, *key) for key in flagged])]
+
+        self._write(statements())
+
+    def rename(self, new_names: Mapping[Key, Key]) -> None:
+        """Give cases their new names in every run, except in one that has a case of that name already."""
+        names = [(*old, *new) for old, new in new_names.items()]
+        where = """WHERE run IN (SELECT number FROM runs EXCEPT SELECT run FROM cases
+            WHERE run IN (SELECT number FROM runs) AND suite = ?3 AND id = ?4) AND suite = ?1 AND id = ?2"""
+        updates = (
+            "UPDATE OR IGNORE stored_trials SET suite = ?3, id = ?4",
+            "UPDATE cases SET suite = ?3, id = ?4, result = json_set(result, '$.suite', ?3, '$.id', ?4)",
+        )
+        if self.path.exists():
+            self._write((f"{update} {where}", names) for update in updates)
+
+    def prune(self, keep: int) -> int:
+        """Delete all but the newest runs, the newest of each label and those that are pooled. Returns how many."""
+        numbers = self.query(
+            """SELECT number FROM runs
+            EXCEPT SELECT * FROM (SELECT number FROM runs ORDER BY number DESC LIMIT ?)
+            EXCEPT SELECT max(number) FROM runs WHERE label IS NOT NULL AND complete GROUP BY label
+            EXCEPT SELECT * FROM (SELECT number FROM runs WHERE pooled AND NOT filtered
+                ORDER BY number DESC LIMIT ?)""",
+            keep,
+            POOLED_RUNS,
+        )
+        if numbers:
+            self._write([("DELETE FROM runs WHERE number = ?", numbers), *_delete_results(numbers), (FREE_TEXTS, [()])])
+            self.query("VACUUM")
+            self.query("PRAGMA wal_checkpoint(TRUNCATE)")
+        return len(numbers)
+
+    def _write(self, statements: Iterable[Statement]) -> None:
+        """Execute the statements in one transaction."""
+        with as_store_errors(self.path), self._connection as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            for statement in statements:
+                connection.executemany(*statement)
 
 
-_FIRST_TABLES = """
-    CREATE TABLE runs (
-        number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, label TEXT, source TEXT NOT NULL,
-        started TEXT NOT NULL, seconds REAL NOT NULL, complete INTEGER NOT NULL, filtered INTEGER NOT NULL,
-        shard TEXT, git_commit TEXT, git_branch TEXT, pooled INTEGER NOT NULL, models TEXT, cases INTEGER,
-        passed INTEGER, pass_rate REAL, input_tokens INTEGER, output_tokens INTEGER, cost REAL, latency REAL,
-        info TEXT NOT NULL, summary TEXT
-    );
-    CREATE INDEX runs_by_label ON runs (label);
-    CREATE INDEX runs_pooled ON runs (number, started) WHERE pooled;
-    CREATE TABLE cases (
-        run INTEGER NOT NULL, suite TEXT NOT NULL, id TEXT NOT NULL, status TEXT NOT NULL, score REAL,
-        passes INTEGER NOT NULL, trials INTEGER NOT NULL, live_passes INTEGER NOT NULL, live_trials INTEGER NOT NULL,
-        fingerprint TEXT NOT NULL, takes TEXT, behaviour TEXT NOT NULL, flagged INTEGER NOT NULL DEFAULT 0,
-        result TEXT NOT NULL, PRIMARY KEY (run, id, suite)
-    );
-    CREATE TABLE trials (
-        run INTEGER NOT NULL, suite TEXT NOT NULL, id TEXT NOT NULL, number INTEGER NOT NULL,
-        status TEXT NOT NULL, source TEXT NOT NULL, score REAL, seconds REAL, input_tokens INTEGER,
-        output_tokens INTEGER, cost REAL, result TEXT NOT NULL, transcript TEXT NOT NULL,
-        PRIMARY KEY (run, id, suite, number)
-    )
-"""
-_JOINED = """CASE WHEN stored.{0} NOT GLOB '#*' THEN stored.{0} ELSE (
-    SELECT group_concat(
-        CASE WHEN piece.key % 2 THEN (SELECT text FROM texts WHERE digest = piece.value) ELSE piece.value END, '')
-    FROM texts AS layout, json_each(layout.text) AS piece WHERE layout.digest = stored.{0}) END AS {0}"""
-_TEXTS = (
-    "ALTER TABLE trials RENAME TO stored_trials",
-    "CREATE TABLE texts (digest TEXT NOT NULL PRIMARY KEY, text TEXT NOT NULL)",
-    f"""CREATE VIEW trials AS SELECT run, suite, id, number, status, source, score, seconds, input_tokens,
-        output_tokens, cost, {_JOINED.format("result")}, {_JOINED.format("transcript")} FROM stored_trials AS stored""",
-    """CREATE TRIGGER trials_deleted INSTEAD OF DELETE ON trials BEGIN
-        DELETE FROM stored_trials WHERE run = old.run AND suite = old.suite AND id = old.id AND number = old.number;
-    END""",
-)
+def save_or_warn(path: Path, run: Run, flagged: Collection[Key]) -> str:
+    """Keep a whole run, in a new history if this one is damaged. Returns what the user must be told, if anything."""
+    try:
+        with contextlib.closing(History(path)) as history:
+            history.save(run, flagged)
+    except DamagedHistory:
+        return start_anew(path, run, flagged)
+    except StoreError as error:
+        return f"{error} This run is not saved."
+    return ""
 
 
-def _make_tables(connection: sqlite3.Connection) -> None:
-    for statement in _FIRST_TABLES.split(";"):
-        connection.execute(statement)
+def start_anew(path: Path, run: Run, flagged: Collection[Key]) -> str:
+    """Set a damaged history aside, and make this run the first of a new one. Returns what the user must be told."""
+    for trial in (trial for case in run for trial in case.trials):
+        try:
+            trial.detail = trial.transcript_json  # A long one is by now only in the damaged file.
+        except StoreError:
+            trial.detail = NO_DETAIL
+    try:
+        notice = set_aside(path)
+        History(path).save(run, flagged)
+    except StoreError as error:
+        return f"{error} This run is not saved."
+    return notice
 
 
-def _store_texts_once(connection: sqlite3.Connection) -> None:
-    # Otherwise SQLite would point users' own views at the renamed table.
-    connection.execute("PRAGMA legacy_alter_table = ON")
-    for statement in _TEXTS:
-        connection.execute(statement)
-    connection.execute("PRAGMA legacy_alter_table = OFF")
-    for column in ("result", "transcript"):
-        for row, json_text in each_row(connection, "stored_trials", column):
-            if isinstance(json_text, str):
-                set_column(connection, row, column, json_text)
+def prune_or_heal(path: Path, keep: int) -> str:
+    """Do what `aes history --prune` does, and return what it says. Damage must not fail a nightly job for ever."""
+    try:
+        with contextlib.closing(History(path)) as history:
+            return f"Deleted {count(history.prune(keep), 'run')}."
+    except DamagedHistory:
+        return set_aside(path)
 
 
-MIGRATIONS = (_make_tables, _store_texts_once)
-"""Append only. `PRAGMA user_version` is the number applied."""
-
-
-Row = tuple[Any, ...]
+# Results as rows
 
 _ROWS_AT_ONCE = 250
 _RUN_COLUMNS = (
-    "id",
-    "label",
-    "source",
-    "started",
-    "seconds",
-    "complete",
-    "filtered",
-    "shard",
-    "git_commit",
-    "git_branch",
-    "pooled",
-    "models",
-    "cases",
-    "passed",
-    "pass_rate",
-    "input_tokens",
-    "output_tokens",
-    "cost",
-    "latency",
-    "info",
-    "summary",
+    *("id", "label", "source", "started", "seconds", "complete", "filtered", "shard", "git_commit", "git_branch"),
+    *("pooled", "models", "cases", "passed", "pass_rate", "input_tokens", "output_tokens", "cost", "latency"),
+    *("info", "summary"),
 )
 ADD_RUN = f"""INSERT INTO runs ({", ".join(_RUN_COLUMNS)}) VALUES ({", ".join(f":{c}" for c in _RUN_COLUMNS)})
     ON CONFLICT (id) DO UPDATE SET {", ".join(f"{c} = excluded.{c}" for c in _RUN_COLUMNS[1:])}"""
-ADD_CASE = "INSERT OR REPLACE INTO cases VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, ?)"
 ADD_TEXT = "INSERT OR IGNORE INTO texts VALUES (?, ?)"
 FREE_TEXTS = """WITH used (digest) AS (
         SELECT result FROM stored_trials WHERE result GLOB '#*'
@@ -282,13 +242,11 @@ FREE_TEXTS = """WITH used (digest) AS (
     DELETE FROM texts WHERE digest NOT IN (
         SELECT digest FROM used
         UNION SELECT value FROM used JOIN texts AS layout USING (digest), json_each(layout.text) WHERE key % 2)"""
-ADD_TRIAL = "INSERT OR REPLACE INTO stored_trials VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 FLAG_CASE = "UPDATE cases SET flagged = 1 WHERE run = ? AND suite = ? AND id = ?"
-DROP_TRIALS = "DELETE FROM stored_trials WHERE run = ? AND suite = ? AND id = ? AND number >= ?"
 
 
 def run_row(info: RunInfo, cases: Sequence[CaseResult] = (), summary: Summary | None = None) -> dict[str, Any]:
-    """Without a summary, the row of a run that has only begun."""
+    """Return the values of `ADD_RUN`. Without a summary, they are those of a run that has only begun."""
     row = dict.fromkeys(_RUN_COLUMNS) | {
         "id": _storable(info.id),
         "label": info.label and _storable(info.label),
@@ -322,7 +280,34 @@ def run_row(info: RunInfo, cases: Sequence[CaseResult] = (), summary: Summary | 
     }
 
 
-def case_row(run: int, case: CaseResult) -> Row:
+def insert_results(
+    run: int, cases: Iterable[CaseResult], trials: Mapping[tuple[Key, int], Trial]
+) -> Iterator[Statement]:
+    """Yield the statements that add these results to the run with that number. A trial's key ends in its number.
+
+    Each has many rows. With `executemany` alone, a busy run would let the writer's thread do one row at a time.
+    """
+    texts: dict[str, str] = {}
+    trial_rows = [_trial_row(run, *place, trial, texts) for place, trial in trials.items()]
+    for statement, rows in (
+        (ADD_TEXT, list(texts.items())),
+        ("INSERT OR REPLACE INTO stored_trials VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", trial_rows),
+        (
+            "INSERT OR REPLACE INTO cases VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, ?)",
+            [_case_row(run, case) for case in cases],
+        ),
+    ):
+        values = statement.partition(" VALUES ")[2]
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            batch = rows[start : start + _ROWS_AT_ONCE]
+            yield statement + f", {values}" * (len(batch) - 1), [list(itertools.chain.from_iterable(batch))]
+
+
+def _delete_results(runs: Sequence[tuple[int]]) -> list[Statement]:
+    return [(f"DELETE FROM {table} WHERE run = ?", runs) for table in ("cases", "stored_trials")]
+
+
+def _case_row(run: int, case: CaseResult) -> tuple[Any, ...]:
     counts = tally(case.trials)
     live_trials = [trial for trial in case.trials if trial.source is not Source.REPLAY]
     live = counts if len(live_trials) == len(case.trials) else tally(live_trials)
@@ -343,8 +328,7 @@ def case_row(run: int, case: CaseResult) -> Row:
     )
 
 
-def trial_row(run: int, key: Key, number: int, trial: Trial, texts: dict[str, str]) -> Row:
-    usage = trial.usage
+def _trial_row(run: int, key: Key, number: int, trial: Trial, texts: dict[str, str]) -> tuple[Any, ...]:
     return (
         run,
         *key,
@@ -353,24 +337,16 @@ def trial_row(run: int, key: Key, number: int, trial: Trial, texts: dict[str, st
         str(trial.source),
         trial.score,
         trial.seconds,
-        usage.input_tokens,
-        usage.output_tokens,
-        usage.cost,
+        trial.usage.input_tokens,
+        trial.usage.output_tokens,
+        trial.usage.cost,
         stored_column(quick_dumps(replace(trial, detail=NO_DETAIL)), texts),
         stored_column(_storable(trial.transcript_json), texts),
     )
 
 
-def batched(statement: str, added: Sequence[Row]) -> Iterator[tuple[str, list[Any]]]:
-    """Many rows to a statement. With `executemany`, a busy run would let the writer's thread do one row at a time."""
-    values = statement.partition(" VALUES ")[2]
-    for start in range(0, len(added), _ROWS_AT_ONCE):
-        batch = added[start : start + _ROWS_AT_ONCE]
-        yield statement + f", {values}" * (len(batch) - 1), list(itertools.chain.from_iterable(batch))
-
-
 def each_row(connection: sqlite3.Connection, table: str, columns: str) -> Iterator[Any]:
-    """Each row's id and columns, read in batches, so that memory stays flat and no query is open as rows change."""
+    """Yield each row's id and columns, in batches, so that memory stays flat and no query is open as rows change."""
     statement = f"SELECT rowid, {columns} FROM {table} WHERE rowid > ? ORDER BY rowid LIMIT 200"
     last = 0
     while batch := connection.execute(statement, (last,)).fetchall():
@@ -386,204 +362,195 @@ def set_column(connection: sqlite3.Connection, row: int, column: str, json_text:
     connection.executemany(ADD_TEXT, texts.items())
 
 
-def _storable(json_text: str) -> str:
-    """Half a surrogate pair cannot be UTF-8, but JSON can spell it."""
-    return json_text if json_text.isascii() else json_text.encode("utf-8", "backslashreplace").decode()
+def _storable(text: str) -> str:
+    """Return the text with any half of a surrogate pair as its escape: UTF-8 cannot hold it, but JSON can spell it."""
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 
-T = TypeVar("T")
+# Opening the file
 
-RESERVED = ("latest", "baseline", "history")
-POOLED_RUNS = 30
-NEWEST = 2**62
-"""A bound above every run's number."""
-_ONE_CASE = "run = ? AND suite = ? AND id = ?"
+LOCK_TIMEOUT = 10.0
+"""The seconds for which a connection waits for another's lock."""
+SYNCHRONOUS = "PRAGMA synchronous = NORMAL"
+"""Each connection must ask for this itself."""
+_APPLICATION = int.from_bytes(b"aes1")
+_FIRST_TABLES = """
+    CREATE TABLE runs (
+        number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, label TEXT, source TEXT NOT NULL,
+        started TEXT NOT NULL, seconds REAL NOT NULL, complete INTEGER NOT NULL, filtered INTEGER NOT NULL,
+        shard TEXT, git_commit TEXT, git_branch TEXT, pooled INTEGER NOT NULL, models TEXT, cases INTEGER,
+        passed INTEGER, pass_rate REAL, input_tokens INTEGER, output_tokens INTEGER, cost REAL, latency REAL,
+        info TEXT NOT NULL, summary TEXT
+    );
+    CREATE INDEX runs_by_label ON runs (label);
+    CREATE INDEX runs_pooled ON runs (number, started) WHERE pooled;
+    CREATE TABLE cases (
+        run INTEGER NOT NULL, suite TEXT NOT NULL, id TEXT NOT NULL, status TEXT NOT NULL, score REAL,
+        passes INTEGER NOT NULL, trials INTEGER NOT NULL, live_passes INTEGER NOT NULL, live_trials INTEGER NOT NULL,
+        fingerprint TEXT NOT NULL, takes TEXT, behaviour TEXT NOT NULL, flagged INTEGER NOT NULL DEFAULT 0,
+        result TEXT NOT NULL, PRIMARY KEY (run, id, suite)
+    );
+    CREATE TABLE trials (
+        run INTEGER NOT NULL, suite TEXT NOT NULL, id TEXT NOT NULL, number INTEGER NOT NULL,
+        status TEXT NOT NULL, source TEXT NOT NULL, score REAL, seconds REAL, input_tokens INTEGER,
+        output_tokens INTEGER, cost REAL, result TEXT NOT NULL, transcript TEXT NOT NULL,
+        PRIMARY KEY (run, id, suite, number)
+    )
+"""
+_JOINED = """CASE WHEN stored.{0} NOT GLOB '#*' THEN stored.{0} ELSE (
+    SELECT group_concat(
+        CASE WHEN piece.key % 2 THEN (SELECT text FROM texts WHERE digest = piece.value) ELSE piece.value END, '')
+    FROM texts AS layout, json_each(layout.text) AS piece WHERE layout.digest = stored.{0}) END AS {0}"""
+_MIGRATIONS = (
+    _FIRST_TABLES.split(";"),
+    (
+        "PRAGMA legacy_alter_table = ON",  # Otherwise SQLite would point users' own views at the renamed table.
+        "ALTER TABLE trials RENAME TO stored_trials",
+        "CREATE TABLE texts (digest TEXT NOT NULL PRIMARY KEY, text TEXT NOT NULL)",
+        f"""CREATE VIEW trials AS SELECT run, suite, id, number, status, source, score, seconds, input_tokens,
+        output_tokens, cost, {_JOINED.format("result")}, {_JOINED.format("transcript")} FROM stored_trials AS stored""",
+        """CREATE TRIGGER trials_deleted INSTEAD OF DELETE ON trials BEGIN
+        DELETE FROM stored_trials WHERE run = old.run AND suite = old.suite AND id = old.id AND number = old.number;
+    END""",
+        "PRAGMA legacy_alter_table = OFF",
+    ),
+)
+"""The statements of each version. Append only: `PRAGMA user_version` is the number applied."""
 
 
-class History:
-    """One history file, opened when it is first needed. Every method may raise `StoreError`."""
+def connect(path: Path) -> sqlite3.Connection:
+    """Open the history, making or migrating it as needed. Call this inside `as_store_errors`."""
+    _make_folder(path)
+    connection = sqlite3.connect(path, timeout=LOCK_TIMEOUT, isolation_level=None, check_same_thread=False)
+    try:
+        version = _version(connection, path)
+        if version < len(_MIGRATIONS):
+            _migrate_if_writable(connection, path, version)
+        connection.execute(SYNCHRONOUS)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
 
-    @functools.cached_property
-    def _connection(self) -> sqlite3.Connection:
-        connection = connect(self.path)
-        weakref.finalize(self, connection.close)
-        return connection
+def _make_folder(path: Path) -> None:
+    """Make a place for a new history that git ignores."""
+    folder = path.parent
+    is_own = folder.name == ".aes"  # Any other may come to hold files that are to be committed.
+    if not (path if is_own else folder).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / ".gitignore").write_text("*\n" if is_own else f"/.gitignore\n/{path.name}*\n", "utf-8")
 
-    def query(self, statement: str, *values: Any) -> list[Any]:
-        """The rows found. Where there is no history yet there are none, and none is made."""
-        with as_store_errors(self.path):
-            if "_connection" not in vars(self) and not self.path.exists():
-                return []
-            return self._connection.execute(statement, values).fetchall()
 
-    def parse(self, kind: type[T], text: str, **more: Any) -> T:
-        """The struct in a JSON column."""
-        try:
-            return convert(json.loads(text) | more, kind)
-        except (ValueError, TypeError):
-            raise DamagedHistory(self.path, ": a stored result cannot be read") from None
+def _version(connection: sqlite3.Connection, path: Path) -> int:
+    version, application, tables = connection.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_user_version, pragma_application_id"
+    ).fetchone()
+    if tables and application != _APPLICATION:
+        raise StoreError(f"{shown(path)} is a database, but not a history of aes. Move it, or set another `database`.")
+    if version > len(_MIGRATIONS):
+        raise StoreError(f"{shown(path)} was written by a newer aes (schema {version}). Upgrade aes.")
+    return int(version)
 
-    def find(self, name: str, *, finished: bool = False, before: int = NEWEST) -> int | None:
-        """The number of the run with this id, or of the newest with this label, or of the latest.
 
-        `finished` and `before` narrow what a label or `latest` may mean.
-        """
-        newest = "SELECT number FROM runs WHERE complete >= ? AND number < ? {} ORDER BY number DESC LIMIT 1"
-        if name == "latest":
-            found = self.query(newest.format(""), finished, before)
-        else:
-            name = name.encode(errors="backslashreplace").decode()
-            found = self.query("SELECT number FROM runs WHERE id = ?", name)
-            found = found or self.query(newest.format("AND label = ?"), finished, before, name)
-        return int(found[0][0]) if found else None
-
-    def load(self, number: int, *, half_done: bool = False) -> Run:
-        """A run, whose transcripts are fetched when they are asked for.
-
-        With `half_done`, a case that the run left half done is there too, as skipped, with the trials that ended.
-        """
-        info = self._only("SELECT info FROM runs WHERE number = ?", number)
-        found = self.query("SELECT suite, id, result FROM cases WHERE run = ?", number)
-        trials = self._trials("run = ?", number)
-        cases = [self._case(result, trials.pop((suite, case_id), [])) for suite, case_id, result in found]
-        cases.sort(key=lambda case: case.position)
-        if half_done:
-            reason = "the run ended before this case did"
-            for key, ended in trials.items():
-                cases.append(CaseResult(*key, Status.SKIPPED, reason=reason, trials=tuple(ended)))
-        return Run(self.parse(RunInfo, info), cases)
-
-    def newest_first(self) -> Iterator[Run]:
-        """Every run, each loaded as it is reached."""
-        for (number,) in self.query("SELECT number FROM runs ORDER BY number DESC"):
-            yield self.load(number)
-
-    def load_case(self, number: int, key: Key) -> CaseResult:
-        result = self._only(f"SELECT result FROM cases WHERE {_ONE_CASE}", number, *key)
-        return self._case(result, self._trials(_ONE_CASE, number, *key)[key])
-
-    def _only(self, statement: str, *values: Any) -> str:
-        """The one text that a statement finds."""
-        found = self.query(statement, *values)
-        if not found:
-            raise StoreError(f"{shown(self.path)}: the run was deleted while it was being read.")
-        return str(found[0][0])
-
-    def _case(self, result: str, trials: list[Trial]) -> CaseResult:
-        return self.parse(CaseResult, result, trials=trials)
-
-    def _trials(self, where: str, *values: Any) -> dict[Key, list[Trial]]:
-        trials: dict[Key, list[Trial]] = defaultdict(list)
-        statement = f"SELECT run, suite, id, number, result FROM trials WHERE {where} ORDER BY id, suite, number"
-        for run, suite, case_id, index, result in self.query(statement, *values):
-            trial = self.parse(Trial, result)
-            trial.detail = functools.partial(self.transcript, run, (suite, case_id), index)
-            trials[suite, case_id].append(trial)
-        return trials
-
-    def transcript(self, run: int, key: Key, number: int) -> str:
-        return self._only(f"SELECT transcript FROM trials WHERE {_ONE_CASE} AND number = ?", run, *key, number)
-
-    def save(self, run: Run, flagged: Collection[Key] = ()) -> None:
-        """Keep a whole run, in place of any with its id."""
-        row = run_row(run.info, run, summarise(run))
-        with as_store_errors(self.path), self._connection as connection:
+def _migrate_if_writable(connection: sqlite3.Connection, path: Path, version: int) -> None:
+    """Apply all that the file lacks, in one transaction. A read-only history of an earlier version is left as it is."""
+    try:
+        _use_write_ahead_log(connection)
+        with connection:
             connection.execute("BEGIN IMMEDIATE")
-            connection.execute(ADD_RUN, row)
-            ((number,),) = connection.execute("SELECT number FROM runs WHERE id = ?", (row["id"],))
-            texts: dict[str, str] = {}
-            trials = [
-                trial_row(number, case.key, index, trial, texts)
-                for case in run
-                for index, trial in enumerate(case.trials)
-            ]
-            for table in ("cases", "stored_trials"):
-                connection.execute(f"DELETE FROM {table} WHERE run = ?", (number,))
-            connection.executemany(ADD_CASE, (case_row(number, case) for case in run))
-            connection.executemany(ADD_TEXT, texts.items())
-            connection.executemany(ADD_TRIAL, trials)
-            connection.executemany(FLAG_CASE, ((number, *key) for key in flagged))
-
-    def last_fingerprints(self) -> dict[Key, str]:
-        """For every case that has ever run, its fingerprint when it last did."""
-        found = self.query("SELECT suite, id, fingerprint, max(run) FROM cases GROUP BY suite, id")
-        return {(suite, case_id): fingerprint for suite, case_id, fingerprint, _ in found}
-
-    def rename(self, new_names: Mapping[Key, Key]) -> None:
-        """Give cases their new names in every run, but for one that has a case of that name already."""
-        if not self.path.exists():
+            applied = _version(connection, path)  # Another process may have been quicker.
+            for statement in itertools.chain(*_MIGRATIONS[applied:]):
+                connection.execute(statement)
+            if applied == 1:
+                _move_texts_out(connection)
+            connection.execute(f"PRAGMA user_version = {len(_MIGRATIONS)}")
+            connection.execute(f"PRAGMA application_id = {_APPLICATION}")
+    except sqlite3.OperationalError as error:
+        if version and _error_code(error) == sqlite3.SQLITE_READONLY:
             return
-        names = [(*old, *new) for old, new in new_names.items()]
-        where = """WHERE run IN (SELECT number FROM runs EXCEPT SELECT run FROM cases
-            WHERE run IN (SELECT number FROM runs) AND suite = ?3 AND id = ?4) AND suite = ?1 AND id = ?2"""
-        result = "result = json_set(result, '$.suite', ?3, '$.id', ?4)"
-        with as_store_errors(self.path), self._connection as connection:
-            connection.execute("BEGIN IMMEDIATE")
-            connection.executemany(f"UPDATE OR IGNORE stored_trials SET suite = ?3, id = ?4 {where}", names)
-            connection.executemany(f"UPDATE cases SET suite = ?3, id = ?4, {result} {where}", names)
-
-    def prune(self, keep: int) -> int:
-        """Delete all but the newest runs, the newest of each label and those that `history` pools. Says how many."""
-        doomed = self.query(
-            """SELECT number FROM runs
-            EXCEPT SELECT * FROM (SELECT number FROM runs ORDER BY number DESC LIMIT ?)
-            EXCEPT SELECT max(number) FROM runs WHERE label IS NOT NULL AND complete GROUP BY label
-            EXCEPT SELECT * FROM (SELECT number FROM runs WHERE pooled AND NOT filtered
-                ORDER BY number DESC LIMIT ?)""",
-            keep,
-            POOLED_RUNS,
-        )
-        if doomed:
-            with as_store_errors(self.path), self._connection as connection:
-                connection.execute("BEGIN IMMEDIATE")
-                for table, column in (("runs", "number"), ("cases", "run"), ("stored_trials", "run")):
-                    connection.executemany(f"DELETE FROM {table} WHERE {column} = ?", doomed)
-                connection.execute(FREE_TEXTS)
-            self.query("VACUUM")
-            self.query("PRAGMA wal_checkpoint(TRUNCATE)")
-        return len(doomed)
-
-    def close(self) -> None:
-        """Let go of the file. The next query opens it again."""
-        if connection := vars(self).pop("_connection", None):
-            connection.close()
+        raise
+    if version:
+        with contextlib.suppress(sqlite3.OperationalError):  # Without this, later runs fill the space that was freed.
+            connection.execute("VACUUM")
 
 
-def save_or_warn(path: Path, run: Run, flagged: Collection[Key]) -> str:
-    """Keep a whole run, in a new history if this one is damaged. Returns what the user must be told, if anything."""
+def _move_texts_out(connection: sqlite3.Connection) -> None:
+    """Convert the trials that version 1 stored whole."""
+    for column in ("result", "transcript"):
+        for row, json_text in each_row(connection, "stored_trials", column):
+            if isinstance(json_text, str):
+                set_column(connection, row, column, json_text)
+
+
+def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
+    deadline = time.monotonic() + LOCK_TIMEOUT
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:  # This pragma does not wait for a lock by itself.
+            if "locked" not in str(error) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+
+
+# What may be wrong with the file
+
+_DATABASE_SUFFIXES = (".sqlite", ".sqlite3", ".db")
+_START_AFRESH = "Move it away, and the next run starts a new history. Recordings and the baseline are not in it."
+_PERMISSIONS = "Check the permissions of the file and its folder, or set AES_DATABASE to another path."
+_ADVICE = {
+    sqlite3.SQLITE_FULL: "the disk is full. Free some space.",
+    sqlite3.SQLITE_IOERR: "the disk failed or is full. Free some space, or set AES_DATABASE to a path on another disk.",
+    sqlite3.SQLITE_READONLY: f"the history is read-only. {_PERMISSIONS}",
+    sqlite3.SQLITE_CANTOPEN: f"the history cannot be opened. {_PERMISSIONS}",
+    sqlite3.SQLITE_BUSY: "the history is locked by another program. Close that, or end its transaction.",
+}
+_SIGNS_OF_DAMAGE = (
+    "no such table",
+    "no such column",
+    "has no column",
+    "columns but",
+    "Could not decode",
+    "malformed JSON",
+)
+
+
+@contextlib.contextmanager
+def as_store_errors(path: Path) -> Iterator[None]:
+    """Turn what SQLite and the disk raise into a `StoreError` that says what to do."""
     try:
-        with contextlib.closing(History(path)) as history:
-            history.save(run, flagged)
-    except DamagedHistory:
-        return start_anew(path, run, flagged)
-    except StoreError as error:
-        return f"{error} This run is not saved."
-    return ""
+        yield
+    except sqlite3.Error as error:
+        code = _error_code(error)
+        if code == sqlite3.SQLITE_NOTADB:
+            raise DamagedHistory(path, ", or is not a database") from None
+        if code == sqlite3.SQLITE_CORRUPT or any(sign in str(error) for sign in _SIGNS_OF_DAMAGE):
+            raise DamagedHistory(path) from None
+        advice = _ADVICE.get(code, f"cannot use the history: {error}. {_START_AFRESH}")
+        raise StoreError(f"{shown(path)}: {advice}") from None
+    except (UnicodeError, OverflowError) as error:
+        raise StoreError(f"{shown(path)}: the history cannot hold a name or a number: {error}. Change it.") from None
+    except OSError as error:
+        raise StoreError(f"{shown(path)}: cannot use the history: {error.strerror}. {_PERMISSIONS}") from None
 
 
-def start_anew(path: Path, run: Run, flagged: Collection[Key]) -> str:
-    """Set a damaged history aside, and make this run the first of a new one. Returns what the user must be told."""
-    for case in run:
-        for trial in case.trials:
-            try:
-                trial.detail = trial.transcript_json  # A long one is by now only in the damaged file.
-            except StoreError:
-                trial.detail = NO_DETAIL
-    try:
-        notice = set_aside(path)
-        History(path).save(run, flagged)
-    except StoreError as error:
-        return f"{error} This run is not saved."
-    return notice
+def _error_code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF  # The low byte is the primary code.
 
 
-def prune_or_heal(path: Path, keep: int) -> str:
-    """What `aes history --prune` does and says. A nightly job runs it, so damage must not fail it for ever."""
-    try:
-        with contextlib.closing(History(path)) as history:
-            return f"Deleted {count(history.prune(keep), 'run')}."
-    except DamagedHistory:
-        return set_aside(path)
+def set_aside(path: Path) -> str:
+    """Rename a damaged history, so that a new one can start, and say so in words for the user.
+
+    Nothing is deleted. Raises `StoreError` if the file cannot be moved, or may be another file named by mistake.
+    """
+    if path.parent.name != ".aes" and path.suffix not in _DATABASE_SUFFIXES:
+        raise DamagedHistory(path, ", or is not a database")
+    kept = path.with_name(f"{path.name}.damaged-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}")
+    with as_store_errors(path):
+        # The log goes with its file: SQLite would apply it to the new one.
+        for suffix in ("-wal", "-shm", ""):
+            with contextlib.suppress(FileNotFoundError):
+                Path(f"{path}{suffix}").rename(f"{kept}{suffix}")
+    return f"{shown(path)} was damaged. It is kept as {kept.name}, and the history starts anew."

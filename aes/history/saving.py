@@ -1,12 +1,12 @@
 """Making a run the baseline, without letting a worse result in unnoticed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.core.errors import AesError
-from aes.core.result import CaseResult, Counts, Key, Run
+from aes.core.result import CaseResult, Key, Run
 from aes.core.text import count
 from aes.core.verdict import Status
 from aes.gate import noise
@@ -14,18 +14,18 @@ from aes.gate.baseline import (
     Baseline,
     BaselineEntry,
     breaches,
-    breaches_in_words,
     critical_items,
+    describe_breaches,
     describe_items,
     from_run,
     item_names,
     new_breaches,
     new_failures,
 )
-from aes.gate.decision import UNSETTLED, Diff, compare, has_stale_verdict
+from aes.gate.decision import NO_VERDICT, Diff, compare, has_stale_verdict
 from aes.history.baseline import baseline_path, write_baseline
-from aes.history.database import NEWEST, History, StoreError
-from aes.history.pooling import Pool, Sample, says_more, since_first_pass, total
+from aes.history.database import History, StoreError
+from aes.history.pooling import LiveRuns, Sample, should_replace, since_first_pass, total
 from aes.history.redaction import ResultRedactor
 from aes.history.runs import find_baseline, find_run, is_run
 from aes.history.snapshot import cases_of
@@ -54,24 +54,20 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
     """
     if accept is not None and not accept.strip():
         raise AesError('--accept needs a reason, such as --accept "the refund tool was removed".')
-    if name in ("baseline", "history"):
-        raise AesError(f'"{name}" is not one run. Save a run: its counts are pooled from history.')
-    run = find_run(name, settings)
-    _refuse_unsettled(run)
-    entries = _entries_of(run, name, settings)
-    saved_cases = [case for case in run if case.key in entries] if is_run(name) else cases_of(entries, {})
+    run = _run_to_save(name, settings)
+    entries = dict(from_run(run).cases)
+    if not is_run(name) and (committed := find_baseline(name, settings)):  # A commit gives the entries that it holds.
+        entries = {key: committed.cases[key] for key in entries}
 
-    path = baseline_path(settings)
     file = find_baseline(None, settings)
     old_entries = file.cases if file else {}
-    regressed: dict[Key, str] = {}
-    worse: dict[Key, str] = {}
-    unlucky: set[Key] = set()
+    diff = compare(file or Baseline("", {}), run)
+    regressed = _regressed(old_entries, run, diff)
+    flaky = _flaky_failures(diff) - regressed.keys()
     if file:
-        diff = compare(file, run)
-        regressed = _regressed(file, run, diff)
-        unlucky = _unlucky(diff) - regressed.keys()
-        worse = _newly_excused(file, [case for case in saved_cases if case.key not in unlucky]) | regressed
+        cases = [case for case in run if case.key in entries] if is_run(name) else cases_of(entries, {})
+        excuses = {case.key: _wider_excuse(old_entries.get(case.key), case) for case in cases if case.key not in flaky}
+        worse = {key: excuse for key, excuse in excuses.items() if excuse} | regressed
     else:
         worse = {case.key: f"fails {describe_items(sorted(items))}" for case in run if (items := critical_items(case))}
     if worse and not accept:
@@ -80,156 +76,120 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
             'Nothing was saved. If that is as it should be, say why: aes baseline save --accept "REASON"'
         )
 
-    pool, note = _pool_up_to(run, settings)
+    live_runs, note = _live_runs_up_to(run, settings)
     accepted = 0
     for key, new in entries.items():
         old = old_entries.get(key)
-        samples = pool.samples(key, new.fingerprint, old.since if old else "") if pool else []
-        pooled = total(samples)
-        entry = _continued(new, old, pooled)
-        if old and key in unlucky and new.sample.rate <= old.counts.rate:
+        samples = live_runs.samples(key, new.fingerprint, old) if live_runs else []
+        entry = _continued(new, old, samples)
+        if old and key in flaky and new.sample.rate <= old.counts.rate:
             # Noise is no reason to expect less of the case from now on.
-            use_pool = says_more(samples, old, new.fingerprint, len(entries))
-            entry = replace(entry, counts=pooled if use_pool else old.counts)
-        fell = False
-        if accept:
-            fell_far = key in worse and noise.fell(entry.counts, entry.sample)
-            fell = key in regressed or fell_far or _fell_when_last_live(key, entry, pool)
-            if fell or key in worse:
-                entry = replace(entry, accepted=ResultRedactor(settings).text(accept.strip()))
-                accepted += 1
+            use_history = should_replace(samples, old, new.fingerprint, len(entries))
+            entry = replace(entry, counts=total(samples) if use_history else old.counts)
+        fell_far = key in worse and noise.fell(entry.counts, entry.sample)
+        # A nightly run may have flagged a fall that the saved run, a replay, does not show.
+        fell = accept and (key in regressed or fell_far or (live_runs and live_runs.last_was_flagged_below(key, entry)))
+        if accept and (fell or key in worse):
+            entry = replace(entry, accepted=ResultRedactor(settings).text(accept.strip()))
+            accepted += 1
         # Pooled with its old failures, a fixed case could break again unnoticed.
         if fell or _is_fixed(old, new, samples):
             entry = replace(entry, counts=entry.sample, since=f"{run.info.started} {run.info.id}")
         entries[key] = entry
 
-    kept = {key: old for key, old in old_entries.items() if key not in entries}
-    if not run.info.filtered and not run.info.shard:
-        present = {case.key for case in run}
-        kept = {key: old for key, old in kept.items() if key in present}
-    cases = kept | entries
-    write_baseline(path, cases)
-    removed = len(old_entries.keys() - cases.keys())
-    return Saved(run.info.id, cases, accepted, len(kept), removed, note)
+    may_exist = old_entries.keys() if run.info.filtered or run.info.shard else {case.key for case in run}
+    kept = {key: old for key, old in old_entries.items() if key not in entries and key in may_exist}
+    write_baseline(baseline_path(settings), kept | entries)
+    return Saved(run.info.id, kept | entries, accepted, len(kept), len(old_entries.keys() - may_exist), note)
 
 
-def _refuse_unsettled(run: Run) -> None:
+def _run_to_save(name: str, settings: Settings) -> Run:
+    """Return the run that `name` means. Raises `AesError` unless it can be a baseline."""
+    if name in ("baseline", "history"):
+        raise AesError(f'"{name}" is not one run. Save a run: its counts are pooled from history.')
+    run = find_run(name, settings)
     if not run.info.complete:
         raise AesError(f"run {run.info.id} did not finish, so it cannot be the baseline. Run it again.")
-    unsettled = {}
-    for case in run:
-        if case.status in UNSETTLED:
-            unsettled[case.key] = case.status.value
-        elif has_stale_verdict(case):
-            unsettled[case.key] = Status.STALE.value
-    if unsettled:
+    without_verdict = {
+        case.key: case.status if case.status in NO_VERDICT else Status.STALE
+        for case in run
+        if case.status in NO_VERDICT or has_stale_verdict(case)
+    }
+    if without_verdict:
         raise AesError(
-            f"run {run.info.id} has {count(len(unsettled), 'case')} that no baseline can excuse:\n"
-            f"{_listed(unsettled)}\nNothing was saved. Mend, record or review them, or save a run that leaves them out."
+            f"run {run.info.id} has {count(len(without_verdict), 'case')} that no baseline can excuse:\n"
+            f"{_listed(without_verdict)}\n"
+            "Nothing was saved. Mend, record or review them, or save a run that leaves them out."
         )
     if all(case.status is Status.SKIPPED for case in run):
         raise AesError(f"run {run.info.id} judged nothing, so there is nothing to save.")
+    return run
 
 
-def _entries_of(run: Run, name: str, settings: Settings) -> dict[Key, BaselineEntry]:
-    """An entry for each case that the run judged. A commit gives the entries that it holds."""
-    entries = dict(from_run(run).cases)
-    if not is_run(name) and (committed := find_baseline(name, settings)):
-        return {key: committed.cases[key] for key in entries}
-    return entries
-
-
-def _regressed(file: Baseline, run: Run, diff: Diff) -> dict[Key, str]:
-    """The cases that the gate would name or, where the whole suite fell, that had a part in it."""
+def _regressed(entries: Mapping[Key, BaselineEntry], run: Run, diff: Diff) -> dict[Key, str]:
+    """Return the cases that the gate would name or, where the whole suite fell, that had a part in it."""
     reasons = {}
-    if diff.suite_fall:
-        for case in run:
-            old = file.cases.get(case.key)
-            if old and case.counts.trials and case.counts.rate < old.counts.rate:
-                reasons[case.key] = f"passed {old.counts} before, {case.counts} now, and {diff.suite_fall}"
+    for case in run if diff.suite_fall else ():
+        old = entries.get(case.key)
+        if old and case.counts.trials and case.counts.rate < old.counts.rate:
+            reasons[case.key] = f"passed {old.counts} before, {case.counts} now, and {diff.suite_fall}"
     return reasons | {change.key: change.reason for change in diff.regressions}
 
 
-def _unlucky(diff: Diff) -> set[Key]:
-    """The cases that failed on new trials, and that the gate called flaky. Saving one needs no reason."""
-    unlucky = set()
-    for change in diff.flaky:
-        if change.old and change.new and not change.new.passed and change.old.is_resampled_by(change.new):
-            unlucky.add(change.key)
-    return unlucky
-
-
-def _newly_excused(file: Baseline, cases: list[CaseResult]) -> dict[Key, str]:
-    """The cases whose new entry would excuse something that the file does not, each with what that is."""
-    reasons = {case.key: _wider_excuse(file.cases.get(case.key), case) for case in cases}
-    return {key: reason for key, reason in reasons.items() if reason}
+def _flaky_failures(diff: Diff) -> set[Key]:
+    """Return the cases that failed on new trials, and that the gate called flaky. Saving one needs no reason."""
+    return {
+        change.key
+        for change in diff.flaky
+        if change.old and change.new and not change.new.passed and change.old.is_resampled_by(change.new)
+    }
 
 
 def _wider_excuse(old: BaselineEntry | None, case: CaseResult) -> str:
+    """Return what the case's new entry would excuse and the old one does not. Empty where there is nothing."""
     if breached := new_breaches(old, case) if old else breaches(case):
-        return f"newly breaches {breaches_in_words(breached)}"
+        return f"newly breaches {describe_breaches(breached)}"
     if case.passed:
         return ""
     if old is None:
         return f"is new, and passed {case.counts}"
     if old.status is Status.PASSED or case.counts.rate < old.sample.rate:
         return f"passed {old.sample} before, {case.counts} now"
-    if failed := new_failures(old, case):
-        return f"now also fails {describe_items(item_names(failed))}"
-    return ""
+    failed = new_failures(old, case)
+    return f"now also fails {describe_items(item_names(failed))}" if failed else ""
 
 
-def _pool_up_to(run: Run, settings: Settings) -> tuple[Pool | None, str]:
-    """The history up to and with this run, or else a note that says why there is none."""
-    history = History(settings.database_path)
+def _live_runs_up_to(run: Run, settings: Settings) -> tuple[LiveRuns | None, str]:
+    """Return the live runs up to and with this one, or else a note that says why they cannot be read."""
     try:
-        number = history.find(run.info.id)
-        return Pool(history, settings, before=number + 1 if number else NEWEST), ""
+        return LiveRuns(History(settings.database_path), settings, run.info.id, inclusive=True), ""
     except StoreError as error:
         return None, f"{error} The counts are not pooled."
 
 
-def _continued(new: BaselineEntry, old: BaselineEntry | None, pooled: Counts) -> BaselineEntry:
-    """The new entry, with what still holds of the case's past: its counts, its start and an accepted reason."""
-    since = old.since if old else ""
+def _continued(new: BaselineEntry, old: BaselineEntry | None, samples: Sequence[Sample]) -> BaselineEntry:
+    """Return the new entry with what still holds of the case's past: its counts, its start and an accepted reason.
+
+    It gets the most trials that describe the case as it is now. This machine may have less history than the file.
+    """
+    known = [total(samples), new.counts, *([old.counts] if old and old.fingerprint == new.fingerprint else [])]
+    # Trials from before a fix would hide the next fall, and so would a fall that no gate saw.
+    current = [counts for counts in known if counts is new.counts or not noise.fell(new.sample, counts)]
     is_clean = new.status is Status.PASSED and not new.events
-    accepted = ""
-    if old and (not is_clean or new.sample == old.sample):
-        accepted = old.accepted
-    return replace(new, counts=_best_known(new, old, pooled), accepted=accepted, since=since)
-
-
-def _best_known(new: BaselineEntry, old: BaselineEntry | None, pooled: Counts) -> Counts:
-    """The most trials that describe the case as it is now. This machine may have less history than the file."""
-
-    def describes_now(counts: Counts) -> bool:
-        # Trials from before a fix would hide the next fall, and so would a fall that no gate saw.
-        return not noise.fell(new.sample, counts)
-
-    candidates = [pooled] if describes_now(pooled) else []
-    candidates.append(new.counts)
-    if old and old.fingerprint == new.fingerprint and describes_now(old.counts):
-        candidates.append(old.counts)
-    return max(candidates, key=lambda counts: counts.trials)
-
-
-def _fell_when_last_live(key: Key, entry: BaselineEntry, pool: Pool | None) -> bool:
-    """A nightly run may have flagged a fall that the saved run, a replay, does not show."""
-    last = pool.last_flagged(key, entry.fingerprint, entry.since) if pool else None
-    return last is not None and last.rate < entry.counts.rate
+    accepted = old.accepted if old and (not is_clean or new.sample == old.sample) else ""
+    counts = max(current, key=lambda counts: counts.trials)
+    return replace(new, counts=counts, accepted=accepted, since=old.since if old else "")
 
 
 def _is_fixed(old: BaselineEntry | None, new: BaselineEntry, samples: Sequence[Sample]) -> bool:
     """Whether the case passes after it always failed. `samples` come newest first."""
-    if new.status is not Status.PASSED:
-        return False
     if old:
-        return old.status is not Status.PASSED and not old.counts.passes
-    return len(since_first_pass(samples)) < len(samples)
+        return new.status is Status.PASSED and old.status is not Status.PASSED and not old.counts.passes
+    return new.status is Status.PASSED and len(since_first_pass(samples)) < len(samples)
 
 
-def _listed(reasons: dict[Key, str]) -> str:
-    lines = [f"  {'/'.join(key)}: {reason}" for key, reason in list(reasons.items())[:_MOST_LISTED]]
-    if len(reasons) > _MOST_LISTED:
-        lines.append(f"  and {len(reasons) - _MOST_LISTED:,} more")
+def _listed(reasons: Mapping[Key, str]) -> str:
+    lines = [f"  {'/'.join(key)}: {reason}" for key, reason in reasons.items()]
+    if len(lines) > _MOST_LISTED:
+        lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED:,} more"]
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""What `aes history` shows. Each query reads a bounded part of the history, however long that is."""
+"""Results over time, for `aes history` and a report's charts. Each query reads a bounded part of the history."""
 
 from collections import defaultdict
 from itertools import pairwise
@@ -72,7 +72,7 @@ _BAD = "status IN ('failed', 'error')"
 
 
 def overview(history: History, limit: int) -> Overview:
-    """The last `limit` runs, and the flakiest cases of as many live ones."""
+    """Return the last `limit` runs, and the flakiest cases of as many live ones."""
     found = history.query(
         f"SELECT {_RUN}, passed, cases, pass_rate, cost, latency FROM runs ORDER BY number DESC LIMIT ?", limit
     )
@@ -80,10 +80,10 @@ def overview(history: History, limit: int) -> Overview:
 
 
 def _flakiest(history: History, limit: int) -> list[FlakyCase]:
-    """The cases whose live trials disagree most often."""
+    """Return the cases whose live trials disagree most often."""
     recent = "SELECT number FROM runs WHERE pooled ORDER BY number DESC LIMIT ?"
     samples: dict[Key, list[Counts]] = defaultdict(list)
-    fingerprints: dict[Key, str] = {}
+    latest_fingerprints: dict[Key, str] = {}
     found = history.query(
         f"""SELECT suite, id, fingerprint, live_passes, live_trials FROM cases WHERE run IN ({recent}) AND live_trials
         AND id IN (SELECT id FROM cases WHERE run IN ({recent}) AND live_passes < live_trials) ORDER BY run DESC""",
@@ -91,32 +91,33 @@ def _flakiest(history: History, limit: int) -> list[FlakyCase]:
         limit,
     )
     for suite, case_id, fingerprint, passes, trials in found:
-        latest_fingerprint = fingerprints.setdefault((suite, case_id), fingerprint)
-        if fingerprint == latest_fingerprint:
+        if fingerprint == latest_fingerprints.setdefault((suite, case_id), fingerprint):
             samples[suite, case_id].append(Counts(passes, trials))
-    ranked = []
-    for key, runs in samples.items():
-        if disagreements := _disagreements(runs):
-            total = sum(runs, Counts())
-            flaky = FlakyCase(*key, total, tuple(counts.rate for counts in reversed(runs)))
-            ranked.append((-disagreements / total.trials, key, flaky))
-    return [flaky for *_, flaky in sorted(ranked)[:_FLAKIEST]]
+    ranked = sorted((-_flakiness(runs), key, runs) for key, runs in samples.items())
+    return [
+        FlakyCase(*key, sum(runs, Counts()), tuple(counts.rate for counts in reversed(runs)))
+        for flakiness, key, runs in ranked[:_FLAKIEST]
+        if flakiness
+    ]
 
 
-def _disagreements(runs: list[Counts]) -> int:
-    """Within runs and between them. The first flip is free: a case that broke once and stayed so is not flaky."""
+def _flakiness(runs: list[Counts]) -> float:
+    """Return the disagreements for each trial, within runs and between them.
+
+    The first flip is not counted: a case that broke once and stayed so is not flaky.
+    """
     within = sum(min(counts.passes, counts.trials - counts.passes) for counts in runs)
     unanimous = [counts.passes > 0 for counts in runs if counts.passes in (0, counts.trials)]
     flips = sum(one != following for one, following in pairwise(unanimous))
-    return within + max(flips - 1, 0)
+    return (within + max(flips - 1, 0)) / sum(counts.trials for counts in runs)
 
 
 def timeline(history: History, name: str, limit: int, redactor: ResultRedactor) -> Timeline:
-    """One case's last `limit` runs. `name` is an id or suite/id: an unknown or ambiguous one raises `AesError`."""
+    """Return one case's last `limit` runs. `name` is an id or suite/id. An unclear one raises `AesError`."""
     key = _key(history, name)
 
     def runs_where(condition: str, order: str, most: int = 1) -> dict[int, RunFigures]:
-        """By their numbers."""
+        """Return the case's figures by the number of their run."""
         found = history.query(
             f"""SELECT {_RUN}, passes, trials, 1.0 * passes / trials, (SELECT sum(t.cost) {_TRIALS}),
             (SELECT avg(t.seconds) {_TRIALS}), status, fingerprint, result, number
@@ -125,9 +126,7 @@ def timeline(history: History, name: str, limit: int, redactor: ResultRedactor) 
             most,
         )
         return {
-            number: _figures(
-                (*row, Status(status), fingerprint, redactor.case(history.parse(CaseResult, result)).reason)
-            )
+            number: _figures((*row, Status(status), fingerprint, _reason(result, history, redactor)))
             for *row, status, fingerprint, result, number in found
         }
 
@@ -141,12 +140,12 @@ def timeline(history: History, name: str, limit: int, redactor: ResultRedactor) 
 
 
 def _figures(row: tuple[Any, ...]) -> RunFigures:
-    """The columns are in the order of the fields. SQLite gives the two flags as numbers."""
+    """Convert a row whose columns are in the order of the fields. SQLite gives the two flags as numbers."""
     return RunFigures(*row[:6], *map(bool, row[6:8]), *row[8:])
 
 
 def _key(history: History, name: str) -> Key:
-    """The case with this id, or suite/id, in the newest run that has one."""
+    """Return the case with this id, or suite/id, in the newest run that has one."""
     splits = [(name[:at], name[at + 1 :]) for at, mark in enumerate(name) if mark == "/"]
     for suite, case_id in [*splits, (None, name)]:
         found = history.query(
@@ -165,6 +164,8 @@ def _key(history: History, name: str) -> Key:
     hint = suggestion(name.rpartition("/")[2], known)
     raise AesError(f'there is no case "{name}" in {shown(history.path)}. {clip(hint)}'.strip())
 
+
+# The runs before a run, with how each case ended in them, for a report's charts and grid
 
 _MOST_RUNS = 29
 _LEAST_RUNS = 2
@@ -190,7 +191,7 @@ def past_case(case: CaseResult) -> PastCase:
 
 
 def runs_before(run: Run, settings: Settings) -> list[PastRun]:
-    """The latest finished runs before this one, oldest first. A history that cannot be read has none.
+    """Return the latest finished runs before this one, oldest first. A history that cannot be read has none.
 
     A run that is not in the history, such as one read from a report, is placed by the time at which it started.
     """
@@ -224,8 +225,11 @@ def _cases(history: History, run_number: int, redactor: ResultRedactor) -> dict[
         FROM cases WHERE run = ?""",
         run_number,
     )
-    cases = {}
-    for suite, case_id, status, passes, trials, fingerprint, result in found:
-        reason = redactor.case(history.parse(CaseResult, result)).reason if result else ""
-        cases[suite, case_id] = PastCase(Status(status), Counts(passes, trials), fingerprint, reason)
-    return cases
+    return {
+        (suite, case_id): PastCase(Status(status), Counts(passes, trials), fingerprint, _reason(row, history, redactor))
+        for suite, case_id, status, passes, trials, fingerprint, row in found
+    }
+
+
+def _reason(result: str | None, history: History, redactor: ResultRedactor) -> str:
+    return redactor.case(history.parse(CaseResult, result)).reason if result else ""

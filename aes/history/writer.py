@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import aiosqlite
 from msgspec.structs import replace
@@ -12,12 +12,15 @@ from aes.core.errors import AesError
 from aes.core.result import CaseResult, Key, Run, RunInfo, Trial
 from aes.gate.summary import Summary
 from aes.history import database
-from aes.history.database import DamagedHistory, History, as_store_errors, connect_async
+from aes.history.database import DamagedHistory, History, Statement, as_store_errors
 
 _EVERY_SECONDS = 0.25
 _MOST_WAITING = 4_000_000
 _KEPT_IN_MEMORY = 1000
 """Characters. A longer transcript is dropped once it is saved, and fetched again if a report wants it."""
+_PREPARED_STATEMENTS = 10
+"""Each size of a batch of rows is another statement, and a large one."""
+_DROP_TRIALS = "DELETE FROM stored_trials WHERE run = ? AND suite = ? AND id = ? AND number >= ?"
 
 
 class Writer:
@@ -33,58 +36,60 @@ class Writer:
         self._trials: dict[tuple[Key, int], Trial] = {}
         self._early: dict[Key, int] = {}
         """The highest number among the trials that came before their case."""
-        self._surplus: list[database.Row] = []
+        self._surplus: list[tuple[int, str, str, int]] = []
+        """For `_DROP_TRIALS`: the early trials that their case did not keep."""
         self._waiting = 0
         self._lock = asyncio.Lock()
         self._closing = asyncio.Event()
 
     async def open(self, info: RunInfo) -> None:
-        with self._guarded():
-            self._database = await connect_async(self._history.path)
+        """Store the run as unfinished, and start writing in the background. `close` must follow."""
+        path = self._history.path
+        with self._keeping_errors():
+            await asyncio.to_thread(lambda: database.connect(path).close())  # This makes or migrates the file.
+            self._database = await aiosqlite.connect(
+                path, timeout=database.LOCK_TIMEOUT, isolation_level=None, cached_statements=_PREPARED_STATEMENTS
+            )
+            await self._database.execute(database.SYNCHRONOUS)
             await self._database.execute(database.ADD_RUN, database.run_row(replace(info, complete=False)))
             ((self._run,),) = await self._database.execute_fetchall("SELECT number FROM runs WHERE id = ?", (info.id,))
         self._ticking = asyncio.create_task(self._tick())
 
     def add_trial(self, key: Key, number: int, trial: Trial) -> None:
-        if not self.error:
-            self._early[key] = max(number, self._early.get(key, 0))
-            self._queue(key, number, trial)
+        """Queue a trial whose case has not ended yet."""
+        self._early[key] = max(number, self._early.get(key, 0))
+        self._queue(key, number, trial)
+
+    def add_case(self, case: CaseResult) -> bool:
+        """Queue a case with its trials. True asks the caller to wait for `drain`."""
+        if self.error:
+            return False
+        self._cases.append(case)
+        for number, trial in enumerate(case.trials):
+            self._queue(case.key, number, trial)
+        if self._early and self._early.pop(case.key, -1) >= len(case.trials):
+            self._surplus.append((self._run, *case.key, len(case.trials)))
+        return self._waiting > _MOST_WAITING
 
     def _queue(self, key: Key, number: int, trial: Trial) -> None:
         self._trials[key, number] = trial
         self._waiting += len(trial.transcript_json)
 
-    def add_case(self, case: CaseResult) -> bool:
-        """True asks the caller to wait for `drain`."""
-        if self.error:
-            return False
-        self._cases.append(case)
-        key = case.key
-        for number, trial in enumerate(case.trials):
-            self._queue(key, number, trial)
-        if self._early and self._early.pop(key, -1) >= len(case.trials):
-            self._surplus.append((self._run, *key, len(case.trials)))
-        return self._waiting > _MOST_WAITING
-
     async def drain(self) -> None:
         await asyncio.shield(self._flush())
 
     async def close(self, run: Run, summary: Summary, flagged: Collection[Key]) -> None:
-        """`flagged` names the cases that history must not pool: see `pooling.flagged`."""
+        """Write what is left, and the run's own row. `flagged` names the cases that are not to be pooled."""
         self._closing.set()
         try:
             await self._ticking
             await self._flush()
-            if self._database and not self.error:
-                with self._guarded():
-                    await self._database.execute("BEGIN IMMEDIATE")
-                    await self._database.executemany(database.FLAG_CASE, [(self._run, *key) for key in flagged])
-                    await self._database.executemany(database.DROP_TRIALS, self._surplus)
-                    await self._database.execute(database.ADD_RUN, database.run_row(run.info, run, summary))
-                    await self._database.commit()
+            flags = database.FLAG_CASE, [(self._run, *key) for key in flagged]
+            own_row = database.ADD_RUN, [database.run_row(run.info, run, summary)]
+            await self._write([flags, (_DROP_TRIALS, self._surplus), own_row])
         finally:
             if self._database:  # Its thread would keep the process alive.
-                with self._guarded():
+                with self._keeping_errors():
                     await self._database.close()
 
     async def _tick(self) -> None:
@@ -95,37 +100,33 @@ class Writer:
 
     async def _flush(self) -> None:
         async with self._lock:
-            cases = self._cases
-            trials = self._trials
-            self._cases = []
-            self._trials = {}
+            cases, self._cases = self._cases, []
+            trials, self._trials = self._trials, {}
             self._waiting = 0
-            if self.error or not self._database or not (cases or trials):
-                return
-            with self._guarded():
-                texts: dict[str, str] = {}
-                trial_rows = [database.trial_row(self._run, *place, trial, texts) for place, trial in trials.items()]
-                case_rows = [database.case_row(self._run, case) for case in cases]
-                await self._database.execute("BEGIN IMMEDIATE")
-                for statement, added in (
-                    (database.ADD_TEXT, list(texts.items())),
-                    (database.ADD_TRIAL, trial_rows),
-                    (database.ADD_CASE, case_rows),
-                ):
-                    for batch in database.batched(statement, added):
-                        await self._database.execute(*batch)
-                await self._database.commit()
-                for place, trial in trials.items():
-                    # A trial that came early may yet be moved or dropped, and its row given to another.
-                    long = isinstance(trial.detail, str) and len(trial.detail) > _KEPT_IN_MEMORY
-                    if long and place[0] not in self._early and place not in self._trials:
-                        trial.detail = functools.partial(self._history.transcript, self._run, *place)
-            if self.error:
-                with self._guarded():
-                    await self._database.rollback()
+            if cases or trials:
+                await self._write(database.insert_results(self._run, cases, trials))
+            for place, trial in () if self.error else trials.items():
+                # A trial that came early may yet be moved or dropped, and its row given to another.
+                is_long = isinstance(trial.detail, str) and len(trial.detail) > _KEPT_IN_MEMORY
+                if is_long and place[0] not in self._early and place not in self._trials:
+                    trial.detail = functools.partial(self._history.transcript, self._run, *place)
+
+    async def _write(self, statements: Iterable[Statement]) -> None:
+        """Execute the statements in one transaction. After a failure nothing more is written."""
+        if self.error or not self._database:
+            return
+        with self._keeping_errors():
+            ready = list(statements)  # So that the file is not locked while the rows are built.
+            await self._database.execute("BEGIN IMMEDIATE")
+            for statement in ready:
+                await self._database.executemany(*statement)
+            await self._database.commit()
+        if self.error:
+            with self._keeping_errors():
+                await self._database.rollback()
 
     @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _keeping_errors(self) -> Iterator[None]:
         try:
             with as_store_errors(self._history.path):
                 yield

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from aes.core.result import CaseResult, Key, Trial
 from aes.core.text import clip, count
 from aes.core.verdict import Finding, Severity, Status
-from aes.gate.decision import Change, RegressionKind
+from aes.gate.baseline import RegressionKind
+from aes.gate.decision import Change
 from aes.gate.differences import finding_name
 from aes.gate.summary import UsageTotals
 from aes.report.document import Notice

@@ -82,7 +82,7 @@ def test_a_history_that_cannot_be_used_is_named_and_the_results_are_still_printe
 ):
     scripted.run()
     scripted.save()
-    monkeypatch.setattr("aes.history.database._PATIENCE", 0.05)
+    monkeypatch.setattr("aes.history.database.LOCK_TIMEOUT", 0.05)
     with contextlib.ExitStack() as stack:
         with database(project) as connection:
             connection.execute({"newer aes": "PRAGMA user_version = 99"}.get(trouble, "SELECT count(*) FROM runs"))

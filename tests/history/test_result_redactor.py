@@ -46,3 +46,13 @@ def test_a_pattern_for_numbers_leaves_the_figures_of_a_transcript_alone(stored):
     stored.edit("aes.toml", "redact = [", "redact = ['^10$', ")
     assert stored.replay().trial["transcript"]["turns"][0]["usage"]["input_tokens"] == 10
     assert stored.aes("show", "c0").code == 0
+
+
+def test_a_diff_with_the_run_before_hides_the_value(stored):
+    assert stored.aes("baseline", "clear").code == 0
+    stored.provider.say("It is another.")
+    stored.live()
+    for arguments in (("--verbose", "-o", "d.html"), ("--format", "json")):
+        outcome = stored.aes("diff", *arguments)
+        assert "aes:redacted" in outcome.text and "cust_" not in outcome.text
+    assert "cust_" not in stored.read("d.html")

@@ -107,7 +107,7 @@ def _baseline(path: Path) -> Iterator[JoinedFile]:
     def entries(side: str | None) -> dict[Key, BaselineEntry]:
         """Git may merge without a conflict, and still leave two lines for one case."""
         found: dict[Key, BaselineEntry] = {}
-        for key, entry in baseline_lines(side, shown(path)) if side else ():
+        for key, entry in baseline_lines(side, shown(path))[1] if side else ():
             if found.setdefault(key, entry) != entry:
                 found[key] = stricter_entry(found[key], entry) or entry
                 doubled.append(key)
