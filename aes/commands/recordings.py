@@ -1,10 +1,11 @@
 """The recordings on disk, set against the cases that exist: `aes recordings`, pruning, and following renames."""
 
 import contextlib
+import functools
 import glob
 import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,15 +15,17 @@ import click
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.checks.human import labels_path, labels_text, read_labels
+from aes.checks.human import Label, labels_path, labels_text, read_labels
+from aes.checks.text import strings_in
 from aes.commands.validate import validate
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.files import shown, write_text
 from aes.core.result import Key
-from aes.core.text import count, map_strings, printable
-from aes.history.baseline import baseline_path, read_baseline, write_baseline
+from aes.core.text import count, printable
+from aes.gate.baseline import BaselineEntry
+from aes.history.baseline import baseline_path, read_baseline, readable_recording, write_baseline
 from aes.history.database import StoreError
 from aes.recording.file import (
     SHARED_FILE,
@@ -32,6 +35,7 @@ from aes.recording.file import (
     recording_files,
     recording_path,
 )
+from aes.recording.take import Recording
 from aes.runner.record.refused import refused_folder
 from aes.runner.session import Session
 from aes.settings import Settings, load_settings
@@ -40,7 +44,7 @@ _START_OF_A_RECORDING = re.compile(rb'"format":\s*\d+,\s*"(suite|salt|takes)":')
 """Format, then one of these: that also tells a recording which is damaged, or newer than this aes."""
 
 
-class Entry(Struct, frozen=True):
+class RecordingFile(Struct, frozen=True):
     """A file among the recordings. An orphan's case is gone."""
 
     path: Path
@@ -75,7 +79,7 @@ def clear(yes: bool) -> None:
     click.echo(f"Removed {count(len(remove(files)), 'recording')}.")
 
 
-def _inventory_lines(entries: Sequence[Entry]) -> Iterator[str]:
+def _inventory_lines(entries: Sequence[RecordingFile]) -> Iterator[str]:
     width = max((len(shown(entry.path)) for entry in entries), default=0)
     for entry in entries:
         age = "age unknown" if entry.days is None else f"{count(int(entry.days), 'day')} old"
@@ -86,8 +90,8 @@ def _inventory_lines(entries: Sequence[Entry]) -> Iterator[str]:
     yield total + f" {count(orphans, 'orphan')} of deleted cases; remove with: aes record --prune" * bool(orphans)
 
 
-def inventory(settings: Settings, paths: Sequence[Path] = ()) -> list[Entry]:
-    """Every case file of the project is read, so that a case which a filter leaves out is no orphan."""
+def inventory(settings: Settings, paths: Sequence[Path] = ()) -> list[RecordingFile]:
+    """List the recordings. Every case file is read, so that a case which a filter leaves out is no orphan."""
     folder = settings.recordings_path
     files = sorted(recording_files(folder))
     sources = [path for path in (settings.root / settings.cases, *paths) if path.exists()]
@@ -107,13 +111,13 @@ def _recordings_of(sources: Sequence[Path], settings: Settings) -> set[Path]:
 
 
 def sources_elsewhere(suite: Path) -> list[Path]:
-    """A suite outside `cases` is named by its path from the project's root."""
+    """Return the files that may hold a suite outside `cases`, which is named by its path from the project's root."""
     sources = list(suite.parent.glob(f"{glob.escape(suite.name)}.*"))
     return [*sources, suite] if suite.is_dir() else sources
 
 
 def why_not_to_prune(settings: Settings, to_be_recorded: Collection[Key] = ()) -> str:
-    """Why a recording that no case claims may still be needed. Empty where it is safe to remove one."""
+    """Return why a recording that no case claims may still be needed. Empty where it is safe to remove one."""
     for name in ("cases", "recordings"):
         if name in settings.forced:
             return f"AES_{name.upper()} is set, so some recordings may belong to other cases. Unset it to prune."
@@ -127,12 +131,12 @@ def why_not_to_prune(settings: Settings, to_be_recorded: Collection[Key] = ()) -
 
 
 def prunable(settings: Settings, paths: Sequence[Path] = ()) -> list[Path]:
-    """The recordings of deleted cases. A file that cannot be read as a recording is left alone."""
+    """Return the recordings of deleted cases. A file that cannot be read as a recording is left alone."""
     return [entry.path for entry in inventory(settings, paths) if entry.orphan and not entry.problem]
 
 
 def all_files(settings: Settings) -> list[Path]:
-    """Every recording, and no other file that users keep beside them."""
+    """Return every recording, and no other file that users keep beside them."""
     folder = settings.recordings_path
     files = (*recording_files(folder), folder / SHARED_FILE, *recording_files(refused_folder(settings)))
     return [file for file in files if is_recording(file)]
@@ -160,15 +164,15 @@ def remove(files: Iterable[Path]) -> list[Path]:
     return removed
 
 
-def _entry(path: Path, *, orphan: bool) -> Entry:
+def _entry(path: Path, *, orphan: bool) -> RecordingFile:
     size = path.stat().st_size
     try:
         recording = read_recording(path)
     except AesError as error:
-        return Entry(path, size, orphan, problem=str(error))
+        return RecordingFile(path, size, orphan, problem=str(error))
     takes = recording.takes if recording else ()
     ages = [(datetime.now(UTC) - datetime.fromisoformat(take.at)).total_seconds() / 86400 for take in takes if take.at]
-    return Entry(path, size, orphan, len(takes), max(ages, default=None))
+    return RecordingFile(path, size, orphan, len(takes), max(ages, default=None))
 
 
 _TIE_BREAKS: tuple[Callable[[Key], str], ...] = (lambda key: key[1], lambda key: key[0], lambda key: "")
@@ -176,106 +180,112 @@ _TIE_BREAKS: tuple[Callable[[Key], str], ...] = (lambda key: key[1], lambda key:
 
 
 class Renames:
-    """The renames among a run's cases. Finding them writes nothing."""
+    """The renames among a run's cases. Finding them writes nothing.
+
+    A case that was renamed or moved keeps its recording, its line in the baseline, its labels and its history. The
+    recording is moved first, and notes the name that it had. The rest follows from that note, so it also follows in a
+    teammate's history or in CI's, and after a run that was interrupted.
+    """
 
     def __init__(self, session: Session, loaded: Sequence[Case], paths: Sequence[Path]) -> None:
         """`loaded` are all the cases in `paths`, before any filter."""
+        self.notes: list[str] = []
+        """What the user must be told."""
         self._session = session
         self._settings = session.settings
-        self._folder = session.settings.recordings_path
+        self._path = functools.partial(recording_path, self._settings.recordings_path)
         self._cases = {case.key: case for case in loaded}
-        self._in_baseline: Collection[Key] = ()
+        self._entries: Mapping[Key, BaselineEntry] = {}
+        with contextlib.suppress(AesError):
+            baseline = read_baseline(baseline_path(self._settings))
+            self._entries = baseline.cases if baseline else {}
+        self._labels: Collection[Label] = ()
+        with contextlib.suppress(AesError):
+            self._labels = read_labels(labels_path(self._settings)).values()
         self._fingerprints = self._known_fingerprints()
-        self._old_names: dict[Key, Key] = {}
-        """For each case that was renamed, the name under which its recording or its line still is."""
-        self._doubts: list[str] = []
-        """What to say of cases that could not be paired."""
         self._to_move: dict[Key, Key] = {}
-        self._heirs: dict[Key, Key] = {}
+        """By a case's new name, the old one under which its recording still is."""
+        self._new_names: dict[Key, Key] = {}
+        """By their old names, all the cases that were renamed, also those whose recordings have moved already."""
         self._find(is_partial=bool(paths))
 
     def name_on_disk(self, key: Key) -> Key:
-        """The name under which a case's recording is, until `carry_out`."""
+        """Return the name under which a case's recording is, until `carry_out`."""
         return self._to_move.get(key, key)
 
     @property
-    def notes(self) -> list[str]:
-        """What the user must be told."""
-        return [*_in_words(self._old_names), *self._doubts]
-
-    @property
     def moved_files(self) -> set[Path]:
-        return {recording_path(self._folder, old) for old in self._to_move.values()}
+        return {self._path(old) for old in self._to_move.values()}
 
     def carry_out(self) -> None:
-        """Raises `AesError` where a file cannot be written."""
+        """Move all that belongs to the renamed cases. Raises `AesError` where a file cannot be written."""
         for new, old in self._to_move.items():
-            move_recording(recording_path(self._folder, old), recording_path(self._folder, new), old, new)
-        for old, new in self._heirs.items():
-            path = recording_path(self._folder, new)
-            was_moved_by_hand = names_in(path)[-1:] == [old]
+            move_recording(self._path(old), self._path(new), old, new)
+        if not self._new_names:
+            return
+        entries = dict(self._entries)
+        for old, new in self._new_names.items():
+            was_moved_by_hand = names_in(self._path(new))[-1:] == [old]
             if was_moved_by_hand:
-                move_recording(path, path, old, new)
-        if self._heirs:
-            self._move_lines()
-            self._move_labels()
-            with contextlib.suppress(StoreError):  # The run will say what is wrong with the history.
-                self._session.history.rename(self._heirs)
+                move_recording(self._path(new), self._path(new), old, new)
+            if old in entries and new not in entries:
+                entries[new] = entries.pop(old)
+        if entries != self._entries:
+            write_baseline(baseline_path(self._settings), entries)
+        if any((label.suite, label.id) in self._new_names for label in self._labels):
+            write_text(labels_path(self._settings), labels_text(map(self._renamed, self._labels)))
+        with contextlib.suppress(StoreError):  # The run will say what is wrong with the history.
+            self._session.history.rename(self._new_names)
+
+    def _renamed(self, label: Label) -> Label:
+        suite, case_id = self._new_names.get((label.suite, label.id), (label.suite, label.id))
+        return replace(label, suite=suite, id=case_id)
 
     def _known_fingerprints(self) -> dict[Key, set[str]]:
-        """What each case asked and expected when the baseline was saved, and when it last ran."""
-        known: dict[Key, set[str]] = defaultdict(set)
-        with contextlib.suppress(AesError):
-            if baseline := read_baseline(baseline_path(self._settings)):
-                self._in_baseline = baseline.cases.keys()
-                for key, entry in baseline.cases.items():
-                    known[key].add(entry.fingerprint)
+        """Return what each case asked and expected when the baseline was saved, and when it last ran."""
+        known = defaultdict(set, {key: {entry.fingerprint} for key, entry in self._entries.items()})
         with contextlib.suppress(StoreError):
             for key, fingerprint in self._session.history.last_fingerprints().items():
                 known[key].add(fingerprint)
         return {key: fingerprints - {""} for key, fingerprints in known.items()}
 
     def _find(self, *, is_partial: bool) -> None:
-        files = set(recording_files(self._folder))
+        files = set(recording_files(self._settings.recordings_path))
         orphans = self._orphans(files)
-        missing = {*orphans, *self._fingerprints, *self._labelled()}.difference(self._cases)
-        claimed = self._claims(missing, {}) if missing else {}
-        if not orphans and not claimed:
+        labelled = {(label.suite, label.id) for label in self._labels}
+        missing = {*orphans, *self._fingerprints, *labelled}.difference(self._cases)
+        candidates = orphans.union(self._successors(missing) if missing else ())
+        if not candidates:
             return
-        gone = self._gone({*orphans, *claimed}, is_partial=is_partial)
-        newcomers = [case for key, case in self._cases.items() if recording_path(self._folder, key) not in files]
+        gone = self._gone(candidates, is_partial=is_partial)
+        newcomers = [case for key, case in self._cases.items() if self._path(key) not in files]
         self._to_move = self._pair(orphans & gone, newcomers)
-        unsure = {*orphans, *claimed} - gone
-        claims = self._claims(missing.difference(self._cases, unsure), self._to_move)
-        self._heirs = {old: heirs[0] for old, heirs in claims.items() if len(heirs) == 1}
-        self._old_names = dict(self._to_move)
-        for old, new in self._heirs.items():
-            if old in self._in_baseline and new not in self._in_baseline:
-                self._old_names.setdefault(new, old)
+        successors = self._successors(missing.difference(self._cases, candidates - gone))
+        self._new_names = {old: found[0] for old, found in successors.items() if len(found) == 1}
+        to_report = dict(self._to_move)
+        for old, new in self._new_names.items():
+            if old in self._entries and new not in self._entries:
+                to_report.setdefault(new, old)
+        self.notes = [*_describe_renames(to_report), *self.notes]
 
     def _orphans(self, files: set[Path]) -> set[Key]:
-        """The cases that have a recording and were not loaded. None where no case is looking for a recording."""
-        wanted = {recording_path(self._folder, key) for key in self._cases}
+        """Return the cases that have a recording and were not loaded. Empty where every loaded case has one."""
+        wanted = {self._path(key) for key in self._cases}
         if wanted <= files:
             return set()
         named = ((path, names_in(path)) for path in files - wanted)
-        return {names[-1] for path, names in named if names and recording_path(self._folder, names[-1]) == path}
+        return {names[-1] for path, names in named if names and self._path(names[-1]) == path}
 
-    def _claims(self, old_names: set[Key], moves: Mapping[Key, Key]) -> dict[Key, list[Key]]:
-        """For each of these names, the cases whose recordings have borne it."""
-        claims = defaultdict(list)
+    def _successors(self, old_names: set[Key]) -> dict[Key, list[Key]]:
+        """Return, for each of these names, the cases whose recordings have had it."""
+        successors = defaultdict(list)
         for key in self._cases:
-            for name in old_names.intersection(names_in(recording_path(self._folder, moves.get(key, key)))):
-                claims[name].append(key)
-        return claims
-
-    def _labelled(self) -> set[Key]:
-        with contextlib.suppress(AesError):
-            return {(label.suite, label.id) for label in read_labels(labels_path(self._settings)).values()}
-        return set()
+            for name in old_names.intersection(names_in(self._path(self.name_on_disk(key)))):
+                successors[name].append(key)
+        return successors
 
     def _gone(self, keys: set[Key], *, is_partial: bool) -> set[Key]:
-        """Those that no file of the project holds, whatever this run was given."""
+        """Return those of these cases that no file of the project holds, whatever this run was given."""
         own_cases = self._settings.root / self._settings.cases
         if is_partial and own_cases.exists() and not self._load(own_cases):
             return set()
@@ -295,7 +305,7 @@ class Renames:
         return True
 
     def _pair(self, orphans: set[Key], newcomers: Sequence[Case]) -> dict[Key, Key]:
-        """The old name of each newcomer that has just one likeness among the orphans, and is its only one."""
+        """Return the old name of each new case that resembles just one orphan, which resembles no other."""
         by_fingerprint = defaultdict(list)
         for case in newcomers:
             by_fingerprint[case.fingerprint()].append(case.key)
@@ -304,8 +314,8 @@ class Renames:
             if fingerprints := self._fingerprints.get(old):
                 alike.update((new, old) for fingerprint in fingerprints for new in by_fingerprint[fingerprint])
             else:  # With no line to inherit, a wrong pair could excuse nothing.
-                said = _texts_sent(recording_path(self._folder, old))
-                alike.update((case.key, old) for case in newcomers if _says_only(case, said))
+                said = _texts_sent(readable_recording(self._settings, old))
+                alike.update((case.key, old) for case in newcomers if _was_sent_in(case, said))
         pairs: dict[Key, Key] = {}
         for kept in _TIE_BREAKS:
             pairs |= _one_to_one([(new, old) for new, old in alike if kept(new) == kept(old)])
@@ -313,36 +323,15 @@ class Renames:
             alike = {(new, old) for new, old in alike if new not in pairs and old not in taken}
         if alike:
             new_names, old_names = (", ".join(sorted(set(map("/".join, keys)))) for keys in zip(*alike, strict=True))
-            self._doubts.append(
+            self.notes.append(
                 f"{new_names} may once have been {old_names}, but aes cannot tell which was which, and pairs none. "
                 "To say which, move its recording to the new name."
             )
         return pairs
 
-    def _move_lines(self) -> None:
-        path = baseline_path(self._settings)
-        if not self._heirs.keys() & self._in_baseline or not (baseline := read_baseline(path)):
-            return
-        cases = dict(baseline.cases)
-        for old, new in self._heirs.items():
-            if old in cases and new not in cases:
-                cases[new] = cases.pop(old)
-        if cases != baseline.cases:
-            write_baseline(path, cases)
 
-    def _move_labels(self) -> None:
-        if self._labelled().isdisjoint(self._heirs):
-            return
-        path = labels_path(self._settings)
-        labels = []
-        for label in read_labels(path).values():
-            suite, case_id = self._heirs.get((label.suite, label.id), (label.suite, label.id))
-            labels.append(replace(label, suite=suite, id=case_id))
-        write_text(path, labels_text(labels))
-
-
-def _in_words(old_names: Mapping[Key, Key]) -> Iterator[str]:
-    """One line for each suite that was moved, and for each other rename."""
+def _describe_renames(old_names: Mapping[Key, Key]) -> Iterator[str]:
+    """Yield one line for each suite that was moved, and for each other rename."""
     moved: dict[tuple[str, str], list[Key]] = defaultdict(list)
     for new, old in sorted(old_names.items()):
         moved[(old[0], new[0]) if old[1] == new[1] else ("/".join(old), "/".join(new))].append(new)
@@ -355,31 +344,20 @@ def _in_words(old_names: Mapping[Key, Key]) -> Iterator[str]:
             yield f"{renamed}, and keeps its recording, baseline line, labels and history."
 
 
-def _one_to_one(pairs: Iterable[tuple[Key, Key]]) -> dict[Key, Key]:
-    olds = defaultdict(list)
-    news = defaultdict(list)
-    for new, old in pairs:
-        olds[new].append(old)
-        news[old].append(new)
-    return {new: found[0] for new, found in olds.items() if len(found) == 1 and len(news[found[0]]) == 1}
+def _one_to_one(pairs: Sequence[tuple[Key, Key]]) -> dict[Key, Key]:
+    """Return those pairs of a new name and an old one in which neither name has another partner."""
+    new_names = Counter(new for new, _ in pairs)
+    old_names = Counter(old for _, old in pairs)
+    return {new: old for new, old in pairs if new_names[new] == old_names[old] == 1}
 
 
-def _texts_sent(path: Path) -> set[str]:
-    """Every text in the agent's requests of the first take."""
-    texts: set[str] = set()
-
-    def note(text: str) -> str:
-        texts.add(text)
-        return text
-
-    with contextlib.suppress(AesError):
-        if recording := read_recording(path):
-            for exchange in recording.takes[0].exchanges:
-                if exchange.channel is Channel.AGENT:
-                    map_strings(exchange.request.body, note)
-    return texts
+def _texts_sent(recording: Recording | None) -> set[str]:
+    """Return every text in the agent's requests of the first take."""
+    exchanges = recording.takes[0].exchanges if recording else ()
+    return set(strings_in([each.request.body for each in exchanges if each.channel is Channel.AGENT]))
 
 
-def _says_only(case: Case, texts: Collection[str]) -> bool:
+def _was_sent_in(case: Case, texts: Collection[str]) -> bool:
+    """Whether each of the case's messages is among these texts."""
     messages: list[Any] = [turn.user for turn in case.turns] if case.turns else [case.input]
     return all(isinstance(message, str) and message in texts for message in messages)

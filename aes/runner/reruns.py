@@ -27,7 +27,10 @@ class Executor(Protocol):
 
 
 class Rerunner:
-    """Carries out `RerunPlan`s, within one budget for a run of so many cases. `say` is told why."""
+    """Runs the trials that a `RerunPlan` asks for, within one budget for a run of so many cases.
+
+    `say` is given a line that tells the user why.
+    """
 
     def __init__(self, session: Session, executor: Executor, cases: int, say: Callable[[str], None]) -> None:
         self._session = session
@@ -41,7 +44,7 @@ class Rerunner:
         """Why a case's reruns broke down, as when they ended their worker."""
 
     async def run_alone(self, case: Case) -> CaseResult:
-        """For a host that takes one case at a time: its first trials, and then its reruns."""
+        """Run one case and then its reruns, for a host such as pytest that takes one case at a time."""
         results = await self._session.run_all([case])
 
         async def keep(result: CaseResult) -> None:
@@ -84,7 +87,7 @@ class Rerunner:
         self._budget = plan.budget
 
     def _announce(self, round_: Round) -> None:
-        """A case is mentioned when its reruns begin, and not for each of its rounds."""
+        """Say why cases are rerun: once when a case's reruns begin, and not for each of its rounds."""
         if round_.whole_suite or not self._announced.issuperset(round_.trials):
             self._say(round_.why)
         if not round_.whole_suite:
@@ -101,11 +104,11 @@ class Rerunner:
         return reruns
 
     def _finished(self, result: CaseResult) -> CaseResult:
-        """The result as it is reported, once its recording agrees with it."""
+        """Bring the case's recording up to date, and return the result as it is reported."""
         key = result.key
         if self._options.source is Source.RECORD:
             try:
-                result = self._recorded(result)
+                result = self._update_recording(result)
             except AesError as error:
                 self._errors[key] = str(error)
             spending = (result.spending or Spending()) + self._spending.get(key, Spending())
@@ -114,12 +117,12 @@ class Rerunner:
             result = with_problem(result, Problem(ProblemKind.HARNESS, reason))
         return result
 
-    def _recorded(self, result: CaseResult) -> CaseResult:
-        """Put what the reruns found in the recording that the result speaks of, or in one that it earns a place."""
+    def _update_recording(self, result: CaseResult) -> CaseResult:
+        """Write what the reruns found to the case's recording: its new one if the change is proven, else the old."""
         key = result.key
         path = recording_path(self._options.settings.recordings_path, key)
         candidate = self._session.resources.candidates.get(key)
-        if candidate and self._has_moved(result, candidate):
+        if candidate and self._change_is_proven(result, candidate):
             recording = candidate.recording
             result = replace(result, takes=recording.digest())
             on_disk = None
@@ -136,7 +139,8 @@ class Rerunner:
             self._spending[key] = self._spending.get(key, Spending()) + Spending(saved=True)
         return result
 
-    def _has_moved(self, result: CaseResult, candidate: Candidate) -> bool:
+    def _change_is_proven(self, result: CaseResult, candidate: Candidate) -> bool:
+        """Whether the reruns prove the fall or the fix for which the candidate is to replace the old recording."""
         assert result.reruns
         if candidate.rises_from is None:
             return result.reruns.ruling is Ruling.REGRESSED
