@@ -174,7 +174,9 @@ def compare(baseline: Baseline, run: Run) -> Diff:
     """Apply the deterministic rules to each case, and then the statistical ones to those that have new trials."""
     diff = Diff(baseline.name, baseline.note)
     resampled: list[tuple[BaselineEntry, CaseResult]] = []
-    for case in (case for case in run if case.status is not Status.SKIPPED):
+    for case in run:
+        if case.status is Status.SKIPPED:
+            continue
         old = baseline.cases.get(case.key)
         if old is None:
             diff.added.append(Change(case.key, None, case))
@@ -205,7 +207,8 @@ def _list_unregressed(diff: Diff, old: BaselineEntry, case: CaseResult, *, is_fi
     """Put a case that did not regress in the lists where it belongs. `is_fix` is whether a new pass counts as one."""
     change = Change(case.key, old, case, reason=noise.before_and_now(old, case))
     if case.passed and old.status is not Status.PASSED:
-        (diff.fixes if is_fix else diff.flaky).append(change)
+        listing = diff.fixes if is_fix else diff.flaky
+        listing.append(change)
     elif case.status is Status.FAILED:
         failed_throughout = not old.counts.passes or old.saw_takes_of(case)
         if old.status is Status.FAILED and failed_throughout and not case.counts.passes:

@@ -151,8 +151,9 @@ def finding_name(finding: Finding) -> str:
 
 def _verdict_changes(old: Trial, new: Trial) -> Iterator[BehaviourChange]:
     before = {(finding.check, finding.turn): finding.status for finding in old.verdicts}
-    # A commit keeps no verdicts, and a crash has none. That makes no check new.
-    for finding in new.verdicts if before else ():
+    if not before:  # A commit keeps no verdicts, and a crash has none. That makes no check new.
+        return
+    for finding in new.verdicts:
         was = before.get((finding.check, finding.turn))
         if finding.status is not (was or Status.PASSED):
             change = f"{was} before, {finding.status} now" if was else f"new, and {finding.status}"
@@ -175,15 +176,16 @@ def usage_change(old: Mapping[Key, CaseResult], new: Iterable[CaseResult]) -> Us
     pairs = [(was, now) for was, now in pairs if was and now]
     if not pairs:
         return None
-    sides = list(zip(*pairs, strict=True))
+    before, after = zip(*pairs, strict=True)
     shares = [(_case_mean(was, "reusable_share"), _case_mean(now, "reusable_share")) for was, now in pairs]
+    shares = [pair for pair in shares if None not in pair]
     return UsageChange(
         cases=len(pairs),
-        input_tokens=OldAndNew(*(_mean_usage(cases, "input_tokens") for cases in sides)),
-        output_tokens=OldAndNew(*(_mean_usage(cases, "output_tokens") for cases in sides)),
-        cost=OldAndNew(*(_mean_usage(cases, "cost") for cases in sides)),
-        seconds=OldAndNew(*(mean([_case_mean(trials, "seconds") for trials in cases]) for cases in sides)),
-        reusable_share=OldAndNew(*(mean([pair[side] for pair in shares if None not in pair]) for side in (0, 1))),
+        input_tokens=OldAndNew(_mean_usage(before, "input_tokens"), _mean_usage(after, "input_tokens")),
+        output_tokens=OldAndNew(_mean_usage(before, "output_tokens"), _mean_usage(after, "output_tokens")),
+        cost=OldAndNew(_mean_usage(before, "cost"), _mean_usage(after, "cost")),
+        seconds=OldAndNew(_mean_seconds(before), _mean_seconds(after)),
+        reusable_share=OldAndNew(mean([was for was, _ in shares]), mean([now for _, now in shares])),
     )
 
 
@@ -195,6 +197,10 @@ def _measured(case: CaseResult) -> list[Trial]:
 
 def _case_mean(trials: list[Trial], figure: str) -> float | None:
     return mean([getattr(trial, figure) for trial in trials])
+
+
+def _mean_seconds(cases: Sequence[list[Trial]]) -> float | None:
+    return mean([_case_mean(trials, "seconds") for trials in cases])
 
 
 def _mean_usage(cases: Sequence[list[Trial]], figure: str) -> float | None:

@@ -138,8 +138,9 @@ def _mean_estimate(estimate: Callable[[Counts, int], float], k: int, tallies: Co
 def _groups(cases: Sequence[CaseResult], names_of: Callable[[CaseResult], Sequence[str]]) -> dict[str, Group]:
     members = defaultdict(list)
     for case in cases:
-        for name in () if case.status is Status.SKIPPED else names_of(case):
-            members[name].append(case)
+        if case.status is not Status.SKIPPED:
+            for name in names_of(case):
+                members[name].append(case)
     return {
         name: Group(sum(case.passed for case in group), len(group), mean([case.score for case in group]))
         for name, group in members.items()

@@ -54,9 +54,10 @@ def parse_baseline(text: str, file: str) -> Baseline:
     for key, entry in lines:
         if cases.setdefault(key, entry) != entry:
             raise AesError(f"{file} has two lines for {'/'.join(key)}, as a merge may leave. Run: aes record")
-    # A line of format 1 stays in a newer file until a run that includes its case is saved.
-    names_checks = any(is_check_name(name) for entry in cases.values() for name in entry.failing)
-    is_too_wide = any(entry.failing or entry.events for entry in cases.values()) if version == 1 else names_checks
+    if version == 1:
+        is_too_wide = any(entry.failing or entry.events for entry in cases.values())
+    else:  # A line of format 1 stays in a newer file until a run that includes its case is saved.
+        is_too_wide = any(is_check_name(name) for entry in cases.values() for name in entry.failing)
     return Baseline("the baseline", cases, _TOO_WIDE if is_too_wide else "")
 
 

@@ -84,7 +84,10 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
     elif not is_run(old_name) and (found := _baseline_for(new, old_name, settings)):
         baseline = found
     else:
-        old = find_run(old_name, settings, finished=True) if old_name and new_name else _before(new, old_name, settings)
+        if old_name and new_name:
+            old = find_run(old_name, settings, finished=True)
+        else:
+            old = _run_before(new, old_name, settings)
         baseline = from_run(old)
     if old is not None and not old.info.complete:
         _warn(new, f"Run {old.info.id} did not finish, so only the cases that it reached are compared.")
@@ -106,8 +109,11 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
     def before() -> Run | None:
         if old is None:
             return results_before(old_name, settings, current=new.info.id)
-        named = ((case, *new_names.get(case.key, case.key)) for case in old)
-        return Run(old.info, [replace(case, suite=suite, id=case_id) for case, suite, case_id in named])
+        cases = []
+        for case in old:
+            suite, case_id = new_names.get(case.key, case.key)
+            cases.append(replace(case, suite=suite, id=case_id))
+        return Run(old.info, cases)
 
     found_causes = _causes(commit, new, new_names, recording_of, settings) if commit else []
     return DecidedRun(new, decision, settings, before, found_causes, new_names)
@@ -127,7 +133,7 @@ def _newer_run(name: str | None, settings: Settings) -> Run:
     return run
 
 
-def _before(latest: Run, name: str | None, settings: Settings) -> Run:
+def _run_before(latest: Run, name: str | None, settings: Settings) -> Run:
     """Return the run that OLD alone names. After `aes run --label X` twice, `aes diff X` means the one before."""
     history = History(settings.database_path)
     if earlier := history.find(name or "latest", finished=True, before=latest.info.id):

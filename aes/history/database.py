@@ -203,11 +203,12 @@ def save_or_warn(path: Path, run: Run, flagged: Collection[Key]) -> str:
 
 def start_anew(path: Path, run: Run, flagged: Collection[Key]) -> str:
     """Set a damaged history aside, and make this run the first of a new one. Returns what the user must be told."""
-    for trial in (trial for case in run for trial in case.trials):
-        try:
-            trial.detail = trial.transcript_json  # A long one is by now only in the damaged file.
-        except StoreError:
-            trial.detail = NO_DETAIL
+    for case in run:
+        for trial in case.trials:
+            try:
+                trial.detail = trial.transcript_json  # A long one is by now only in the damaged file.
+            except StoreError:
+                trial.detail = NO_DETAIL
     try:
         notice = set_aside(path)
         History(path).save(run, flagged)

@@ -129,7 +129,9 @@ def pooled_baseline(
             pooled[key] = BaselineEntry(Status.PASSED, total(used), total(used), fingerprint=fingerprint)
         elif old and should_replace(used, old, fingerprint, len(fingerprints)):
             pooled[key] = replace(old, counts=total(used))
-        for sample in used if key in pooled else ():
+        else:
+            continue
+        for sample in used:
             nights[sample.run][key] = sample.counts
     from_file = sum(key in file.cases and key not in pooled for key in fingerprints)
     note = f"{_note(len(pooled), from_file)} {file.note}".strip()

@@ -86,12 +86,14 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
             # Noise is no reason to expect less of the case from now on.
             use_history = should_replace(samples, old, new.fingerprint, len(entries))
             entry = replace(entry, counts=total(samples) if use_history else old.counts)
-        fell_far = key in worse and noise.fell(entry.counts, entry.sample)
-        # A nightly run may have flagged a fall that the saved run, a replay, does not show.
-        fell = accept and (key in regressed or fell_far or (live_runs and live_runs.last_was_flagged_below(key, entry)))
-        if accept and (fell or key in worse):
-            entry = replace(entry, accepted=ResultRedactor(settings).text(accept.strip()))
-            accepted += 1
+        fell = False
+        if accept:
+            fell_far = key in worse and noise.fell(entry.counts, entry.sample)
+            # A nightly run may have flagged a fall that the saved run, a replay, does not show.
+            fell = key in regressed or fell_far or bool(live_runs and live_runs.last_was_flagged_below(key, entry))
+            if fell or key in worse:
+                entry = replace(entry, accepted=ResultRedactor(settings).text(accept.strip()))
+                accepted += 1
         # Pooled with its old failures, a fixed case could break again unnoticed.
         if fell or _is_fixed(old, new, samples):
             entry = replace(entry, counts=entry.sample, since=f"{run.info.started} {run.info.id}")
@@ -172,9 +174,11 @@ def _continued(new: BaselineEntry, old: BaselineEntry | None, samples: Sequence[
 
     It gets the most trials that describe the case as it is now. This machine may have less history than the file.
     """
-    known = [total(samples), new.counts, *([old.counts] if old and old.fingerprint == new.fingerprint else [])]
     # Trials from before a fix would hide the next fall, and so would a fall that no gate saw.
-    current = [counts for counts in known if counts is new.counts or not noise.fell(new.sample, counts)]
+    pooled = total(samples)
+    current = [new.counts] if noise.fell(new.sample, pooled) else [pooled, new.counts]
+    if old and old.fingerprint == new.fingerprint and not noise.fell(new.sample, old.counts):
+        current.append(old.counts)
     is_clean = new.status is Status.PASSED and not new.events
     accepted = old.accepted if old and (not is_clean or new.sample == old.sample) else ""
     counts = max(current, key=lambda counts: counts.trials)
@@ -183,9 +187,11 @@ def _continued(new: BaselineEntry, old: BaselineEntry | None, samples: Sequence[
 
 def _is_fixed(old: BaselineEntry | None, new: BaselineEntry, samples: Sequence[Sample]) -> bool:
     """Whether the case passes after it always failed. `samples` come newest first."""
+    if new.status is not Status.PASSED:
+        return False
     if old:
-        return new.status is Status.PASSED and old.status is not Status.PASSED and not old.counts.passes
-    return new.status is Status.PASSED and len(since_first_pass(samples)) < len(samples)
+        return old.status is not Status.PASSED and not old.counts.passes
+    return len(since_first_pass(samples)) < len(samples)
 
 
 def _listed(reasons: Mapping[Key, str]) -> str:

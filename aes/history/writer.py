@@ -105,7 +105,9 @@ class Writer:
             self._waiting = 0
             if cases or trials:
                 await self._write(database.insert_results(self._run, cases, trials))
-            for place, trial in () if self.error else trials.items():
+            if self.error:
+                return
+            for place, trial in trials.items():
                 # A trial that came early may yet be moved or dropped, and its row given to another.
                 is_long = isinstance(trial.detail, str) and len(trial.detail) > _KEPT_IN_MEMORY
                 if is_long and place[0] not in self._early and place not in self._trials:
