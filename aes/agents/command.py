@@ -20,8 +20,7 @@ from typing import Any, Self
 from aes.agents.base import Agent, History, Respond, TrialContext
 from aes.capture import proxy
 from aes.capture.current import TapeContext
-from aes.capture.proxy.certificates import BUNDLE_VARIABLES
-from aes.capture.proxy.environment import NODE_HOOK, node_options
+from aes.capture.routes import BUNDLE_VARIABLES, NODE_HOOK, node_options
 from aes.core import processes
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
@@ -97,7 +96,7 @@ class CommandAgent(Agent):
 def proxy_variables(trial: TrialContext, env: Mapping[str, str]) -> Iterator[dict[str, str]]:
     """Yield what to add to the environment of an agent's process: its own `env`, and the way to the trial's tape."""
     route = proxy.open_route(TapeContext(trial.tape, Channel.AGENT), {**os.environ, **env})
-    variables = {**env, **proxy.variables_for(route)}
+    variables = {**env, **route.variables()}
     if not (trial.workspace and trial.workspace.engine):
         yield variables
         return

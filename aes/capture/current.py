@@ -1,15 +1,17 @@
 """Which tape the running code belongs to. `@aes.tool` imports this in production, so it stays light."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
 if TYPE_CHECKING:
     from aes.capture.tape import Tape
-    from aes.core.exchange import Channel
+    from aes.core.exchange import Channel, Request
+    from aes.core.problem import Problem
+    from aes.core.transcript import ToolRun
 
 
 class TapeContext(Struct, frozen=True):
@@ -52,3 +54,30 @@ def use_tape_by_default(track: TapeContext) -> Iterator[None]:
         yield
     finally:
         _fallback.remove(track)
+
+
+@contextmanager
+def assigned(values: Mapping[ContextVar[Any], Any]) -> Iterator[None]:
+    """Give context variables these values, and their old ones back afterwards."""
+    with ExitStack() as stack:
+        for variable, value in values.items():
+            stack.callback(variable.reset, variable.set(value))
+        yield
+
+
+class MarkedCall(Protocol):
+    """A call of a marked tool that is really running. No tape is current inside it, so it takes a tape's reports."""
+
+    heads: "dict[int, Request]"
+    """For the network guard: the requests whose bodies may still follow, by their connections' ids."""
+
+    def report(self, problem: "Problem") -> None: ...
+
+    def note_tool_run(self, run: "ToolRun") -> None: ...
+
+    def note_model_call(self, address: str, *, is_chat: bool) -> None: ...
+
+    def context_for_processes(self) -> TapeContext | None: ...
+
+
+MARKED_CALL: ContextVar[MarkedCall | None] = ContextVar("aes_marked_call", default=None)

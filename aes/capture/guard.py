@@ -19,9 +19,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from aes import providers
-from aes.capture.current import TapeContext, current
+from aes.capture.current import MARKED_CALL, MarkedCall, TapeContext, current
 from aes.capture.http import allows_url
-from aes.capture.marks import MARKED_CALL, MarkedCall
 from aes.core.errors import Miss
 from aes.core.exchange import Channel, Request
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
@@ -107,7 +106,7 @@ def _check_data(sock: Any, data: Any = b"", *flags: Any) -> None:
         return
     try:
         if not _HTTP.match(data):
-            if tool and (request := tool.take_request(sock)):
+            if tool and (request := tool.heads.pop(id(sock), None)):
                 _look_for_model_call(tool, sock, request, bytes(data))
             return
         # TLS in memory, as asyncio has it, knows only the name that it asked for.
@@ -133,7 +132,7 @@ def _look_for_model_call(tool: MarkedCall, sock: Any, request: Request, content:
             tool.note_model_call(address(request), is_chat=is_chat)
             return
     if not content:
-        tool.keep_request(sock, request)
+        tool.heads[id(sock)] = request
 
 
 def _request_of(host: str, head: bytes) -> Request:

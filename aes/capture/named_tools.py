@@ -7,13 +7,14 @@ that a table of tools or a framework's decorator took at import, and the real fu
 import inspect
 import re
 import types
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from aes.capture.marking import bring_in_sight, intercepted
-from aes.capture.marks import Mark
+from aes.capture.marking import OBSERVED_TOOLS, intercepted
 from aes.core.errors import AesError
 from aes.core.imports import load_object
 
@@ -25,27 +26,26 @@ _RENAMED = re.compile(r"(.+?)\s+as\s+(\S+)")
 
 
 class _Rule(Struct, frozen=True):
-    """One entry of a setting, as it bears on one function."""
+    """One entry of a setting, as it applies to one function."""
 
-    recorded: bool
-    name: str = ""
+    function: Any
+    name: str
+    """The tool's name. Empty for the function's own."""
     owner: Any = None
     """The object or class whose method is meant. None means every call of the function."""
     named_by_object: bool = False
+    recorded: bool = False
 
     def covers(self, args: tuple[Any, ...]) -> bool:
-        if self.owner is None or (args and args[0] is self.owner):
-            return True
-        if not args:
-            return False
+        """Whether the rule applies to a call with these positional arguments."""
+        if self.owner is None or not args:
+            return self.owner is None
         if inspect.isclass(self.owner):
-            return isinstance(args[0], self.owner)
+            return args[0] is self.owner or isinstance(args[0], self.owner)
         # A framework may copy the tools that it is given.
-        name = _known_as(self.owner)
-        return self.named_by_object and bool(name) and type(args[0]) is type(self.owner) and _known_as(args[0]) == name
-
-    def name_for(self, args: tuple[Any, ...]) -> str:
-        return (_known_as(args[0]) if self.named_by_object else "") or self.name
+        name = _known_as(self.owner) if self.named_by_object else ""
+        is_copy = bool(name) and type(args[0]) is type(self.owner) and _known_as(args[0]) == name
+        return args[0] is self.owner or is_copy
 
 
 _rules: dict[types.FunctionType, dict[tuple[str, bool], _Rule]] = {}
@@ -59,21 +59,24 @@ def intercept(entry: str, root: Path, *, recorded: bool) -> None:
     renamed = _RENAMED.fullmatch(entry)
     reference = renamed[1] if renamed else entry
     target = load_object(reference, root)
-    found = _functions_of(target, _class_around(reference, root))
+    found = _rules_for(target, _class_around(reference, root))
     if not found:
         raise AesError(f'"{reference}" is a {type(target).__name__}, not a function. Name the function that it calls.')
-    for function, owner, name, named_by_object in found:
+    for rule in found:
+        function = rule.function
         if renamed:
-            rule = _Rule(recorded, renamed[2], owner)
-        else:
-            rule = _Rule(recorded, "" if name == function.__name__ else name, owner, named_by_object)
-        bring_in_sight(function.__name__, rule.name)
+            rule = replace(rule, name=renamed[2], named_by_object=False)
+        elif rule.name == function.__name__:
+            rule = replace(rule, name="")
+        OBSERVED_TOOLS[rule.name or function.__name__] = function.__name__
         if not (recorded and getattr(function, "_aes_tool", False)):
-            _rules_of(function)[entry, recorded] = rule
+            if function not in _rules:
+                _swap_code(function, _rules.setdefault(function, {}).values())
+            _rules[function][entry, recorded] = replace(rule, recorded=recorded)
 
 
 def _class_around(reference: str, root: Path) -> type | None:
-    """For `app:Shell.execute`, that class, unless the method is static."""
+    """Return the class `Shell` for `app:Shell.execute`, unless the method is static."""
     outer, _, name = reference.rpartition(".")
     if ":" in name or ":" not in outer:
         return None
@@ -82,47 +85,44 @@ def _class_around(reference: str, root: Path) -> type | None:
     return found if is_method else None
 
 
-def _functions_of(target: Any, around: type | None) -> list[tuple[types.FunctionType, Any, str, bool]]:
-    """Each function that does the target's work, with a rule's `owner`, `name` and `named_by_object` for it."""
+def _rules_for(target: Any, around: type | None = None) -> list[_Rule]:
+    """Return a rule for each function that does the target's work."""
     if isinstance(target, types.MethodType) and isinstance(target.__func__, types.FunctionType):
-        return [_method(target.__func__, target.__self__)]
+        return [_method_rule(target.__func__, target.__self__)]
     if isinstance(target, types.FunctionType):
-        return [_method(target, around) if around else (target, None, target.__name__, False)]
+        return [_method_rule(target, around) if around else _Rule(target, target.__name__)]
     name = _known_as(target)
     inner = () if inspect.isclass(target) else (getattr(target, attribute, None) for attribute in _HOLDERS)
-    held = [found for each in inner if callable(each) for found in _functions_of(each, None)]
-    if held:
-        return [(function, owner, name or own, by_object and not name) for function, owner, own, by_object in held]
+    if held := [rule for each in inner if callable(each) for rule in _rules_for(each)]:
+        return [replace(rule, name=name, named_by_object=False) for rule in held] if name else held
     kind = target if inspect.isclass(target) else type(target)
+    found: list[_Rule] = []
     for entries in _ENTRIES:
-        found = []
-        for entry in entries:
-            method = inspect.getattr_static(kind, entry, None)
+        for method in (inspect.getattr_static(kind, entry, None) for entry in entries):
             if isinstance(method, staticmethod):  # As a decorator builds it, around the user's function.
-                found.append((inspect.unwrap(method.__func__), None, name or kind.__name__, False))
+                found.append(_Rule(inspect.unwrap(method.__func__), name or kind.__name__))
             elif isinstance(method, types.FunctionType) and not (found and _only_passes_on(method)):
-                found.append((method, target, name or kind.__name__, True))
+                found.append(_Rule(method, name or kind.__name__, target, named_by_object=True))
         if found:
-            return found
-    return []
+            break
+    return found
 
 
-def _method(function: types.FunctionType, owner: Any) -> tuple[types.FunctionType, Any, str, bool]:
-    is_entry = any(function.__name__ in entries for entries in _ENTRIES)
-    if is_entry and _known_as(owner):
-        return function, owner, _known_as(owner), True
+def _method_rule(function: types.FunctionType, owner: Any) -> _Rule:
+    if any(function.__name__ in entries for entries in _ENTRIES) and _known_as(owner):
+        return _Rule(function, _known_as(owner), owner, named_by_object=True)
     is_whole_class = inspect.isclass(owner) and function.__name__ in vars(owner)
-    return function, None if is_whole_class else owner, function.__name__, False
+    return _Rule(function, function.__name__, None if is_whole_class else owner)
 
 
 def _only_passes_on(method: types.FunctionType) -> bool:
-    """As a base class's `_arun` does, to `_run`."""
+    """Whether a method only passes its arguments on, as a base class's `_arun` does to `_run`."""
     code = inspect.unwrap(method).__code__
     return code.co_argcount <= 1 and bool(code.co_flags & inspect.CO_VARARGS)
 
 
 def _known_as(tool: Any) -> str:
-    """The name under which a framework offers this object, or those of this class, to a model."""
+    """Return the name under which a framework offers this object, or those of this class, to a model."""
     field = getattr(tool, "model_fields", {}).get("name") if inspect.isclass(tool) else None
     names = (
         getattr(tool, "tool_name", None),
@@ -133,19 +133,16 @@ def _known_as(tool: Any) -> str:
     return next((name for name in names if isinstance(name, str)), "")
 
 
-def _rules_of(function: types.FunctionType) -> dict[tuple[str, bool], _Rule]:
-    """Swaps the function's code, the first time."""
-    if function in _rules:
-        return _rules[function]
-    rules = _rules[function] = {}
+def _swap_code(function: types.FunctionType, rules: Collection[_Rule]) -> None:
+    """Make the function pass every call to an intercepted copy of itself. `rules` may grow later."""
 
-    def mark_for(args: tuple[Any, ...]) -> Mark:
-        by_object = any(rule.recorded and (rule.name or rule.owner is not None) for rule in rules.values())
-        covering = [rule for rule in rules.values() if rule.covers(args)]
-        if not covering:
-            return Mark(by_object=by_object)
-        rule = max(covering, key=lambda rule: rule.recorded)
-        return Mark(rule.name_for(args), recorded=rule.recorded, watched=not rule.recorded, by_object=by_object)
+    def options_for(args: tuple[Any, ...]) -> dict[str, Any]:
+        by_object = any(rule.recorded and (rule.name or rule.owner is not None) for rule in rules)
+        rule = max((rule for rule in rules if rule.covers(args)), key=lambda rule: rule.recorded, default=None)
+        if rule is None:
+            return {"by_object": by_object}
+        name = (_known_as(args[0]) if rule.named_by_object else "") or rule.name
+        return {"name": name, "recorded": rule.recorded, "watched": not rule.recorded, "by_object": by_object}
 
     original = types.FunctionType(
         function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
@@ -155,22 +152,17 @@ def _rules_of(function: types.FunctionType) -> dict[tuple[str, bool], _Rule]:
     original.__dict__.update(function.__dict__)
     function.__code__ = _forwarding_code(function)
     function.__defaults__ = None
-    function.__kwdefaults__ = {"_aes_tool": intercepted(original, mark_for)}
+    function.__kwdefaults__ = {"_aes_tool": intercepted(original, options_for)}
     function.__dict__.update(__wrapped__=original)
-    return rules
 
 
 def _forwarding_code(target: types.FunctionType) -> types.CodeType:
-    """Code of the target's kind that passes all its arguments to the one named `_aes_tool`."""
-    call = "_aes_tool(*args, **kwargs)"
-    keyword = "async def"
+    """Return code of the target's kind that passes all its arguments to the one named `_aes_tool`."""
+    keyword, body = "def", "return _aes_tool(*args, **kwargs)"
     if inspect.isasyncgenfunction(target):
-        body = f"async for item in {call}: yield item"
+        keyword, body = "async def", "async for item in _aes_tool(*args, **kwargs): yield item"
     elif inspect.iscoroutinefunction(target):
-        body = f"return await {call}"
-    else:
-        keyword = "def"
-        body = f"return {call}"
+        keyword, body = "async def", "return await _aes_tool(*args, **kwargs)"
     # New code must close over as many variables as the old.
     cells = "".join(f"cell{number}, " for number in range(len(target.__code__.co_freevars)))
     source = f"def outer({cells}):\n {keyword} inner(*args, _aes_tool, **kwargs):\n  if False: ({cells})\n  {body}"

@@ -1,11 +1,12 @@
-"""The tape as a copy of aes sees it: in a fork, or in a worker of a process pool.
+"""How a copy of aes, in a fork or in a process pool's worker, reaches its trial's tape.
 
-Such a process has aes's hooks, but its trial's tape is in the parent. So it hands each call to the parent's proxy.
+Such a process has aes's patches, but the tape is in its parent. So it hands each call to the parent's proxy.
 """
 
 import base64
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from typing import Any
 
 from msgspec import Struct, to_builtins
@@ -19,8 +20,10 @@ from aes.recording import drift
 from aes.recording.take import Take
 from aes.settings import Settings
 
-NOTICES = "notices"
-"""The proxy's path, after a token, for all that is not a call."""
+ENVIRONMENT = "environment"
+"""The proxy's path, after a token, that opens a route for a program and returns its variables."""
+PROBLEM = "problem"
+"""The proxy's path, after a token, that reports a problem."""
 _FRAMING = ("content-length", "transfer-encoding", "connection")
 
 
@@ -43,7 +46,7 @@ class ParentLink(TapePolicy):
             self.live_channels = frozenset()
 
     def relay(self, method: str, url: str, headers: Iterable[tuple[str, str]], content: bytes) -> Reply:
-        """The reply to an HTTP request, once all of it has come."""
+        """Return the reply to an HTTP request, once all of it has come."""
         sent = {name: value for name, value in headers if name.lower() not in _FRAMING}
         sent["Proxy-Authorization"] = "Basic " + base64.b64encode(f"aes:{self.address.token}".encode()).decode()
         try:
@@ -54,8 +57,8 @@ class ParentLink(TapePolicy):
         return Reply(status, kept, base64=base64.b64encode(body).decode())
 
     def variables_for(self, environment: Mapping[str, str]) -> dict[str, str]:
-        """What to add to the environment of a program that this process starts."""
-        variables: dict[str, str] = self._tell("environment", dict(environment))
+        """Return what to add to the environment of a program that this process starts."""
+        variables: dict[str, str] = self._post(ENVIRONMENT, dict(environment))
         return variables
 
     def decide(self, channel: Channel, request: Request, search: Search) -> Action:
@@ -71,13 +74,11 @@ class ParentLink(TapePolicy):
         self.on_problem(unseen_tool_call(f"{name} is called in another process", "Call it in a thread", name))
 
     def on_problem(self, problem: Problem) -> None:
-        self._tell("problem", to_builtins(problem))
+        self._post(PROBLEM, to_builtins(problem))
 
-    def _tell(self, subject: str, value: Any) -> Any:
+    def _post(self, path: str, value: Any) -> Any:
         try:
-            _, _, body = self._ask(
-                "POST", f"/{self.address.token}/{NOTICES}", {}, json.dumps([subject, value]).encode()
-            )
+            _, _, body = self._ask("POST", f"/{self.address.token}/{path}", {}, json.dumps(value).encode())
         except OSError:
             raise Abort("aes has ended") from None
         return json.loads(body)
@@ -85,16 +86,14 @@ class ParentLink(TapePolicy):
     def _ask(
         self, method: str, target: str, headers: Mapping[str, str], content: bytes
     ) -> tuple[int, list[tuple[str, str]], bytes]:
-        """Raises `OSError` where the connection breaks."""
+        """Send a request to the proxy, for its status, headers and body. Raises `OSError` if the connection breaks."""
         import http.client
 
         connection = http.client.HTTPConnection("127.0.0.1", self.address.port, timeout=None)
-        with use_tape(None):
-            try:
+        try:
+            with use_tape(None), closing(connection):
                 connection.request(method, target, content or None, headers)
                 response = connection.getresponse()
                 return response.status, response.getheaders(), response.read()
-            except http.client.HTTPException as error:
-                raise ConnectionError from error
-            finally:
-                connection.close()
+        except http.client.HTTPException as error:
+            raise ConnectionError from error

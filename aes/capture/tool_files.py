@@ -1,4 +1,4 @@
-"""What marked tools do to a trial's workspace: noted while they run, and done again in replay.
+"""What marked tools do to a trial's workspace: noted while they run, and repeated in replay.
 
 A call's effect is `{"number": N, "changes": […]}`, where N counts the calls that changed something, as they end.
 Each change has a `path`, and one of `text`, `bytes` (a character for each), `link`, `folder` and `deleted`. So all
@@ -6,6 +6,7 @@ of it is text, in which redaction finds secrets and the workspace's own path.
 """
 
 import contextlib
+import functools
 import hashlib
 import io
 import os
@@ -27,11 +28,10 @@ from aes.core.workspace import within
 from aes.redaction.redactor import HIDDEN, Redactor
 
 LIMIT = 5 * 2**20
-"""The bytes in all the files that one call makes or changes."""
-_LEFT_OUT = "__pycache__"
+"""The most bytes in all the files that one call makes or changes."""
+_IGNORED = "__pycache__"
 _SETTLED = 2 * 10**9
 """Nanoseconds after which a file can no longer change and keep its time."""
-_ABSENT = "absent"
 
 Effect = dict[str, Any]
 
@@ -46,70 +46,74 @@ class _Entry(Struct, frozen=True):
     """For a text file, a digest that is the same on any machine."""
 
 
-class Started(Struct, eq=False):
-    """A call that is running."""
+class RunningCall(Struct, eq=False):
+    """The workspace as a running call found it."""
 
     before: dict[str, _Entry]
-    alongside: set[str] = field(default_factory=set)
+    changed_meanwhile: set[str] = field(default_factory=set)
     """The paths in the effects of calls that ended meanwhile."""
     is_alone: bool = True
 
 
 class ToolFiles:
-    """One trial's workspace. Calls that run side by side each take every change of their time, and the last wins."""
+    """Finds and repeats the changes in one trial's workspace.
+
+    Calls that run side by side each keep every change made while they ran. In replay, the last to end wins.
+    """
 
     def __init__(self, root: Path, redactor: Redactor) -> None:
         self._root = root
         self._redactor = redactor
         self._lock = threading.Lock()
-        self._read: dict[str, tuple[tuple[int, ...], _Entry]] = {}
-        self._running: list[Started] = []
+        self._read_once = functools.cache(self._read)
+        self._running: list[RunningCall] = []
         self._effects = 0
-        self._left: dict[str, tuple[int, _Entry | None]] = {}
+        self._last_effects: dict[str, tuple[int, _Entry | None]] = {}
         """For each path, the number of the last effect on it, and how that left it."""
 
-    def begin(self) -> Started:
+    def begin(self) -> RunningCall:
         with self._lock:
-            started = Started(dict(self._walk()), is_alone=not self._running)
+            call = RunningCall(dict(self._walk()), is_alone=not self._running)
             for other in self._running:
                 other.is_alone = False
-            self._running.append(started)
-            return started
+            self._running.append(call)
+            return call
 
-    def end(self, started: Started) -> Effect | None:
-        """None where nothing changed. Raises `Unrecordable`."""
+    def end(self, call: RunningCall) -> Effect | None:
+        """Return what changed since `begin`, or None. Raises `Unrecordable`."""
         with self._lock:
-            self._running.remove(started)
+            self._running.remove(call)
             after = dict(self._walk())
-            before = started.before
-            paths = sorted({path for path in before | after if before.get(path) != after.get(path)} | started.alongside)
+            before = call.before
+            paths = sorted(
+                {path for path in before | after if before.get(path) != after.get(path)} | call.changed_meanwhile
+            )
             if not paths:
                 return None
             try:
                 self._check_size([path for path in paths if path in after])
-                changes = [self._change(path, after.get(path), started) for path in paths]
+                changes = [self._change(path, after.get(path), call) for path in paths]
             except OSError as error:
                 raise Unrecordable(f"a file cannot be read: {error}") from None
             self._effects += 1
-            self._left.update((path, (self._effects, after.get(path))) for path in paths)
+            self._last_effects.update((path, (self._effects, after.get(path))) for path in paths)
             for other in self._running:
-                other.alongside.update(paths)
+                other.changed_meanwhile.update(paths)
             return {"number": self._effects, "changes": changes}
 
     def apply(self, effect: Effect) -> None:
-        """Raises `Unrecordable` where the workspace is not as the call found it, or a change cannot be made."""
+        """Repeat an effect. Raises `Unrecordable` if the workspace is not as the call found it, or a change fails."""
         number = effect["number"]
         with self._lock:
             for change in effect["changes"]:
                 path = change["path"]
-                is_overtaken = "was" not in change and path in self._left and self._left[path][0] > number
-                if is_overtaken:
-                    continue
+                if "was" not in change and path in self._last_effects and self._last_effects[path][0] > number:
+                    continue  # A call that ran side by side with this one, and ended later, has set the path.
                 try:
                     self._apply(change)
                 except OSError as error:
                     raise Unrecordable(f'"{path}" cannot be written: {error.strerror}') from None
-                self._left[path] = (number, self._entry(path))
+                self._last_effects[path] = (number, self._entry(path))
 
     def _walk(self) -> Iterator[tuple[str, _Entry]]:
         folders = [""]
@@ -117,38 +121,34 @@ class ToolFiles:
             prefix = folders.pop()
             with contextlib.suppress(OSError):  # Another call may be deleting it.
                 for name in os.listdir(os.path.join(self._root, prefix)):
-                    if name != _LEFT_OUT and (entry := self._entry(prefix + name)):
+                    if name != _IGNORED and (entry := self._entry(prefix + name)):
                         yield prefix + name, entry
                         if entry.kind == "folder":
                             folders.append(f"{prefix}{name}/")
 
     def _entry(self, path: str) -> _Entry | None:
-        """None also for a socket, a pipe or a device."""
+        """Return what is at a path. None for nothing, and for a socket, a pipe or a device."""
         place = os.path.join(self._root, path)
-        try:
+        with contextlib.suppress(OSError):
             found = os.lstat(place)
             mode = found.st_mode & 0o777
             if stat.S_ISLNK(found.st_mode):
                 return _Entry("link", content=os.readlink(place))
             if stat.S_ISDIR(found.st_mode):
                 return _Entry("folder", mode)
-            if not stat.S_ISREG(found.st_mode):
-                return None
-            signature = (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-            if path in self._read and self._read[path][0] == signature:
-                return self._read[path][1]
-            is_small = found.st_size <= LIMIT
-            entry = self._file(Path(place).read_bytes(), mode) if is_small else _Entry("file", mode, str(signature))
-        except OSError:
-            return None
-        if time.time_ns() - max(found.st_ctime_ns, found.st_mtime_ns) > _SETTLED:
-            self._read[path] = (signature, entry)
-        return entry
+            if stat.S_ISREG(found.st_mode):
+                is_settled = time.time_ns() - max(found.st_ctime_ns, found.st_mtime_ns) > _SETTLED
+                read = self._read_once if is_settled else self._read
+                return read(place, mode, found.st_size, f"{found.st_ino} {found.st_mtime_ns} {found.st_ctime_ns}")
+        return None
 
-    def _file(self, content: bytes, mode: int) -> _Entry:
-        is_text = _as_text(content) is not None
+    def _read(self, place: str, mode: int, size: int, version: str) -> _Entry:
+        """Return a file's entry. `version` changes when the file does, and stands for a large one's content."""
+        if size > LIMIT:
+            return _Entry("file", mode, f"{size} {version}")
+        content = Path(place).read_bytes()
         anywhere = content.replace(os.fsencode(self._root), b"").replace(b"\r\n", b"\n")
-        return _Entry("file", mode, _digest(content), _digest(anywhere) if is_text else "")
+        return _Entry("file", mode, _digest(content), "" if _as_text(content) is None else _digest(anywhere))
 
     def _check_size(self, paths: list[str]) -> None:
         sizes = {path: (self._root / path).lstat().st_size for path in paths}
@@ -158,7 +158,7 @@ class ToolFiles:
                 "Install and build in the workspace's `setup`, or outside the workspace"
             )
 
-    def _change(self, path: str, entry: _Entry | None, started: Started) -> dict[str, Any]:
+    def _change(self, path: str, entry: _Entry | None, call: RunningCall) -> dict[str, Any]:
         change: dict[str, Any] = {"path": path}
         if entry is None:
             change["deleted"] = True
@@ -168,7 +168,7 @@ class ToolFiles:
             change |= {"folder": True, "mode": f"{entry.mode:o}"}
         else:
             change |= {"mode": f"{entry.mode:o}"} | self._content(path)
-        if started.is_alone and (was := self._description(path, started.before.get(path))):
+        if call.is_alone and (was := self._describe(path, call.before.get(path))):
             change["was"] = was
         return change
 
@@ -188,13 +188,15 @@ class ToolFiles:
     def _times_hidden(self, text: str) -> int:
         return len(HIDDEN.findall(self._redactor.text(text))) - len(HIDDEN.findall(text))
 
-    def _description(self, path: str, entry: _Entry | None) -> str:
-        """What a call found at a path. Empty for what may differ on every run, as git's files and binary ones do."""
+    def _describe(self, path: str, entry: _Entry | None) -> str:
+        """Describe what a call found at a path. Empty for git's files and binary ones, which differ on every run."""
         if ".git" in path.split("/") or (entry and not entry.text):
             return ""
-        if entry and path in self._left and self._left[path][1] == entry:  # In replay it may hold redacted text.
-            return f"as number {self._left[path][0]} left it"
-        return entry.text if entry else _ABSENT
+        if (
+            entry and path in self._last_effects and self._last_effects[path][1] == entry
+        ):  # In replay it may hold redacted text.
+            return f"as number {self._last_effects[path][0]} left it"
+        return entry.text if entry else "absent"
 
     def _apply(self, change: dict[str, Any]) -> None:
         path = change["path"]
@@ -207,7 +209,7 @@ class ToolFiles:
         place = folder / name.name
         now = self._entry(path)
         is_gone_already = now is None and "deleted" in change
-        if "was" in change and not is_gone_already and change["was"] != self._description(path, now):
+        if "was" in change and not is_gone_already and change["was"] != self._describe(path, now):
             raise Unrecordable(f'"{path}" is no longer as the tool found it')
         is_folder = now is not None and now.kind == "folder"
         # A program may have the file open, so it stays the same file, unless it has another name too.
@@ -221,7 +223,7 @@ class ToolFiles:
             _make(place, change)
 
     def _is_under_a_file_or_link(self, name: PurePosixPath) -> bool:
-        """Then the folder that held it has gone, and whatever a link leads to is not meant."""
+        """Whether the folder that held the path has been replaced. Whatever a link leads to is then not meant."""
         parents = (self._entry(str(parent)) for parent in name.parents[:-1])
         return any(entry and entry.kind != "folder" for entry in parents)
 
@@ -257,7 +259,7 @@ def _as_text(content: bytes) -> str | None:
 
 
 def _texts_inside(content: bytes) -> Iterator[str]:
-    """What a binary file says in forms that a search of its bytes would miss: UTF-16, zlib, gzip and zip."""
+    """Yield a binary file's texts in forms that a search of its bytes would miss: UTF-16, zlib, gzip and zip."""
     if content.startswith((b"\xff\xfe", b"\xfe\xff")):
         yield content.decode("utf-16", "replace")
     with contextlib.suppress(zlib.error):

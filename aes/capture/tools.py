@@ -1,24 +1,32 @@
-"""A call of a marked tool, and the choice between that and a watched one."""
+"""One call of a tool in a trial. A marked tool's is recorded and replayed; a watched tool's runs, and is only listed.
+
+Start with `begin_call`. The second half of the file says how a call is matched: by the tool's name, a digest of its
+code, and its arguments.
+"""
 
 import ast
 import asyncio
 import contextlib
 import functools
+import hashlib
 import inspect
+import io
+import sys
 import textwrap
 import time
-from collections.abc import Awaitable, Callable, Iterator
+import types
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from msgspec import ValidationError, convert, to_builtins
+from msgspec.structs import replace
 
-from aes.capture.arguments import comparable, is_users
-from aes.capture.children.of_tools import RUNNING, tape_for_processes
-from aes.capture.current import TapeContext, current, use_tape
-from aes.capture.marks import MARKED_CALL, Mark
-from aes.capture.run_state import RunState, is_run_context
-from aes.capture.tool_files import FILES, Started
-from aes.capture.watching import WatchedUse, is_handed_on, running
+from aes.capture.current import MARKED_CALL, TAPE_CONTEXT, TapeContext, assigned, current
+from aes.capture.policy import Live
+from aes.capture.tape import Tape
+from aes.capture.tool_files import FILES, RunningCall
 from aes.core import values
 from aes.core.errors import Abort
 from aes.core.exchange import Channel, Ending, Kind, Reply, Request
@@ -26,221 +34,243 @@ from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
 from aes.core.seeded_random import SEEDED_RANDOM
 from aes.core.text import digest
-from aes.core.transcript import BlindSpot, ToolCall, ToolRun
+from aes.core.transcript import BlindSpot, Hidden, ToolCall, ToolRun
+from aes.recording.lookup import Rules
 
 _PASSES_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _BY_OBJECT = "by_object"
 """In a request's body. Older takes lack it: they hold every call of the function, under the function's name."""
+_RUN_CONTEXTS = frozenset(("RunContext", "RunContextWrapper", "ToolContext", "ToolRuntime"))
+_DEPTH = 3
+"""How far objects inside a tool's argument are followed. They may hold each other."""
+_INNERMOST: ContextVar[tuple[str, Any]] = ContextVar("aes_running_tool", default=("", None))
+"""The name and the function of the innermost tool that is running."""
+_running: dict["RecordedCall", Tape] = {}
+"""The calls of marked tools that are really running, each with its trial's tape."""
 
 
-def begin_use(
-    function: Any, mark: Mark, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> "ToolUse | WatchedUse | None":
-    """What deals with this call of a function. None where it is simply made. Raises as making a `ToolUse` does."""
+def begin_call(
+    function: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    name: str = "",
+    recorded: bool = False,
+    watched: bool = False,
+    by_object: bool = False,
+) -> "RecordedCall | WatchedCall | None":
+    """Return the object whose `run` or `run_async` makes this call, or None where aes leaves it alone.
+
+    `name` replaces the function's own. `by_object` says that a setting records the function for one object or under
+    another name, even if not in this call. Raises `Miss` or `Abort` if the tape refuses the call.
+    """
     while isinstance(function, functools.partial):
         args = (*function.args, *args)
         kwargs = function.keywords | kwargs
         function = function.func
-    track = current()
-    if track and mark.by_object and _is_replayed_by_function(track, function):
-        mark = Mark(recorded=True)
-    name = mark.name or _name(function)
-    if track and mark.recorded:
-        return ToolUse(track, function, name, _by_name(function, args, kwargs), by_object=mark.by_object)
-    listener = track.tape if track and track.channel is Channel.AGENT else MARKED_CALL.get()
-    if listener is None or not (mark.recorded or mark.watched) or is_handed_on(name, function):
+    context = current()
+    if context and by_object and _is_replayed_by_function(context, function):
+        name, recorded, by_object = "", True, False
+    name = name or _name(function)
+    if context and recorded:
+        return RecordedCall(context, function, name, _by_name(function, args, kwargs), by_object=by_object)
+    listener = context.tape if context and context.channel is Channel.AGENT else MARKED_CALL.get()
+    outer_name, outer_function = _INNERMOST.get()
+    is_handed_on = outer_name == name and outer_function is not function  # As from an async method to a sync one.
+    if listener is None or not (recorded or watched) or is_handed_on:
         return None
     try:
         arguments = _by_name(function, args, kwargs)
-    except TypeError:  # The function has its own words for this, or a decorator fills in the rest.
+    except TypeError:  # The function has its own message for this, or a decorator fills in the rest.
         arguments = ({"args": args} if args else {}) | kwargs
-    return WatchedUse(
-        function, name, _without_contexts(arguments), listener.note_tool_run, functools.partial(_learn_secrets, track)
-    )
+    call = WatchedCall(context, function, name, _without_run_contexts(arguments))
+    listener.note_tool_run(call.listed)  # Now, so that a call which never ends is listed too.
+    return call
 
 
-def _learn_secrets(track: TapeContext | None, data: Any) -> None:
-    """Inside a marked tool there is no track. The call is then in that tool's reply, which is read for secrets."""
-    if track:
-        with contextlib.suppress(RecursionError):
-            track.tape.rules.secrets.read_data(data)
+class WatchedCall:
+    """One call of a watched tool. It always runs, and `listed` is what the transcript shows of it."""
+
+    is_recorded = False
+
+    def __init__(self, context: TapeContext | None, function: Any, name: str, arguments: dict[str, Any]) -> None:
+        self._context = context
+        self._function = function
+        shown = {key: _as_shown(value) for key, value in arguments.items()}
+        self._learn_secrets(shown)
+        self.listed = ToolRun(ToolCall(name, shown, watched=True))
+
+    def run(self, live: Callable[[], Any]) -> Any:
+        with self._watching():
+            return self._keep(live())
+
+    async def run_async(self, live: Callable[[], Awaitable[Any]]) -> Any:
+        with self._watching():
+            return self._keep(await live())
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        try:
+            with assigned({_INNERMOST: (self.listed.call.name, self._function)}):
+                yield
+        except Exception as error:
+            self._keep(f"{type(error).__name__}: {error}")
+            raise
+
+    def _keep(self, result: Any) -> Any:
+        if not isinstance(result, Iterator | Awaitable):
+            self.listed.call = replace(self.listed.call, result=_as_shown(result), answered=True)
+            self._learn_secrets(self.listed.call.result)
+        return result
+
+    def _learn_secrets(self, data: Any) -> None:
+        """Note credentials before the agent can pass them on. Inside a marked tool, that tool's reply is read."""
+        if self._context:
+            with contextlib.suppress(RecursionError):
+                self._context.tape.rules.secrets.read_data(data)
 
 
-def _by_name(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    bound = inspect.signature(function).bind(*args, **kwargs)
-    bound.apply_defaults()
-    return {name: value for name, value in bound.arguments.items() if name not in ("self", "cls")}
+def _as_shown(value: Any) -> Any:
+    """Return a value as JSON data, as it is now. This never raises, since watching must not break the tool."""
+    try:
+        return values.plain(values.encode(value, _likeness))
+    except Exception:
+        return f"({type(value).__name__})"
 
 
-def _without_contexts(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if not is_run_context(value)}
-
-
-def _is_replayed_by_function(track: TapeContext, function: Any) -> bool:
-    if not track.tape.replays(track.channel):
-        return False
-    name = _name(function)
-    requests = (exchange.request for exchange in track.tape.recorded.exchanges)
-    bodies = (request.body for request in requests if request.kind is Kind.TOOL and request.url == name)
-    return any(_BY_OBJECT not in body and body.get("code") == _code(function) for body in bodies)
-
-
-class ToolUse:
+class RecordedCall:
     """One call of a marked tool. Making one puts it on the tape, and raises `Miss` or `Abort` if that refuses it.
 
-    `run` or `run_async` then gives the recorded outcome, or calls the tool and keeps its outcome.
+    `run` or `run_async` then returns the recorded outcome, or calls the tool and keeps its outcome.
 
     The reply's first key is that outcome: `result`, `items` or `raises`. What else the call did follows, where it
     did any: `files` in the workspace, the session's `state`, `calls` of other tools, and `blind_spots`.
     """
 
-    keeps_items = True
+    is_recorded = True
 
     def __init__(
-        self, track: TapeContext, function: Any, name: str, arguments: dict[str, Any], *, by_object: bool
+        self, context: TapeContext, function: Any, name: str, arguments: dict[str, Any], *, by_object: bool
     ) -> None:
-        self._track = track
-        self._function = function
-        self._name = name
-        self._state = RunState(arguments.values())
+        self.name = name
+        self.heads: dict[int, Request] = {}
+        self._tape, self._channel = context.tape, context.channel
+        self._identity = (name, function)
+        states = (getattr(value, "state", None) for value in arguments.values() if _is_run_context(value))
+        self._state: Any = next((state for state in states if hasattr(state, "__setitem__")), None)
+        self._state_before = _encode_state(self._state)
         self._files = FILES.get()
         self._inner_runs: list[ToolRun] = []
         self._blind_spots: list[BlindSpot] = []
         self._for_processes: TapeContext | None = None
-        body: dict[str, Any] = {"arguments": {}, "code": _code(function)}
-        if by_object:
-            body[_BY_OBJECT] = True
-        try:
-            body["arguments"] = comparable(_without_contexts(arguments))
-        except values.Unrecordable as error:
-            track.tape.report(
-                Problem(ProblemKind.UNRECORDABLE, f"an argument of tool `{name}` cannot be compared: {error}.")
-            )
-        self._exchange, self._answered = track.tape.play(track.channel, Request(Kind.TOOL, url=name, body=body))
+        body = {"arguments": {}, "code": _code(function)} | ({_BY_OBJECT: True} if by_object else {})
+        with self._unless_unrecordable(f"an argument of tool `{name}` cannot be compared"):
+            body["arguments"] = values.encode(_without_run_contexts(arguments), _likeness)
+        self._exchange, self._answered = self._tape.play(self._channel, Request(Kind.TOOL, url=name, body=body))
         self._started = time.monotonic()
-        self._heads: dict[int, Request] = {}
 
     def run(self, live: Callable[[], Any]) -> Any:
         if self._answered:
-            return self._replayed()
-        found = self._files.begin() if self._files else None
-        try:
-            with self._really_running():
-                result = live()
-                outcome = "items" if isinstance(result, Iterator) else "result"
-                if outcome == "items":
-                    result = list(result)
-        except Exception as error:
-            self._keep("raises", error, found)
-            raise
-        self._keep(outcome, result, found)
-        return iter(result) if outcome == "items" else result
+            return self._replay()
+        watch = self._files.begin() if self._files else None
+        with self._really_running(watch):
+            result = live()
+            items = list(result) if isinstance(result, Iterator) else None
+        if items is not None:
+            return iter(self._keep("items", items, watch))
+        return self._keep("result", result, watch)
 
     async def run_async(self, live: Callable[[], Awaitable[Any]]) -> Any:
         await asyncio.sleep(0)
         if self._answered:
             if self._exchange.reply.ending is Ending.CANCELLED:
                 await asyncio.Future()  # As when it was recorded, it does not end before the caller gives up.
-            return self._replayed()
-        found = await asyncio.to_thread(self._files.begin) if self._files else None
-        try:
-            with self._really_running():
-                result = await live()
-        except Exception as error:
-            self._keep("raises", error, found)
-            raise
-        self._keep("result", result, found)
-        return result
+            return self._replay()
+        watch = await asyncio.to_thread(self._files.begin) if self._files else None
+        with self._really_running(watch):
+            result = await live()
+        return self._keep("result", result, watch)
 
     def note_tool_run(self, run: ToolRun) -> None:
-        """Another tool, marked or watched, is called inside this one."""
+        """Note that another tool, marked or watched, is called inside this one."""
         self._inner_runs.append(run)
-        if self._track.channel is Channel.AGENT:
-            self._track.tape.note_tool_run(run)
-
-    def keep_request(self, connection: object, head: Request) -> None:
-        """For the network guard: the tool has sent a request's head, and its body may follow."""
-        self._heads[id(connection)] = head
-
-    def take_request(self, connection: object) -> Request | None:
-        return self._heads.pop(id(connection), None)
+        if self._channel is Channel.AGENT:
+            self._tape.note_tool_run(run)
 
     def note_model_call(self, address: str, *, is_chat: bool) -> None:
-        """A model is called inside the tool, where no tape takes the call."""
-        reason = f"the marked tool `{self._name}` calls a model at {address}, and that call is in no transcript"
+        """Report that a model is called inside the tool, where no tape takes the call."""
+        reason = f"the marked tool `{self.name}` calls a model at {address}, and that call is in no transcript"
         remedy = "Mark only the part of the tool that calls no model, or list the tool in watched_tools instead"
         self.report(unseen_model_call(reason, remedy, is_chat=is_chat))
 
-    def track_for_processes(self) -> TapeContext | None:
-        """None for a tool that is not the agent's, whose processes aes leaves alone."""
-        if self._for_processes is None and self._track.channel is Channel.AGENT:
-            self._for_processes = TapeContext(tape_for_processes(self._name, self, self._track.tape), Channel.AGENT)
+    def report(self, problem: Problem) -> None:
+        """Report a blind spot, and keep it with the tool's reply, so that replay reports it too."""
+        spot = problem.as_blind_spot()
+        if self._channel is Channel.AGENT and spot not in self._blind_spots:
+            self._blind_spots.append(spot)
+            self._tape.report(problem)
+
+    def context_for_processes(self) -> TapeContext | None:
+        """Return where the tool's processes send their calls. None unless the tool is the agent's."""
+        if self._for_processes is None and self._channel is Channel.AGENT:
+            tape = Tape(_allowing_all(self._tape.rules), _ForProcesses(self, self._tape))
+            self._for_processes = TapeContext(tape, Channel.AGENT)
         return self._for_processes
 
-    def report(self, problem: Problem) -> None:
-        """Keep a blind spot with the tool's reply, so that replay reports it too."""
-        spot = problem.as_blind_spot()
-        if self._track.channel is Channel.AGENT and spot not in self._blind_spots:
-            self._blind_spots.append(spot)
-            self._track.tape.report(problem)
+    @contextlib.contextmanager
+    def _really_running(self, watch: RunningCall | None) -> Iterator[None]:
+        """Run the tool off the tape. It draws none of the trial's random numbers, since it will not in replay."""
+        _running[self] = self._tape
+        try:
+            try:
+                with assigned({TAPE_CONTEXT: None, SEEDED_RANDOM: None, MARKED_CALL: self, _INNERMOST: self._identity}):
+                    yield
+            finally:
+                del _running[self]
+        except Exception as error:
+            self._keep("raises", error, watch)
+            raise
 
     @contextlib.contextmanager
-    def _really_running(self) -> Iterator[None]:
-        """It draws none of the trial's random numbers, since it will not in replay."""
-        call = MARKED_CALL.set(self)
-        seeded = SEEDED_RANDOM.set(None)
-        RUNNING[self] = self._track.tape
+    def _unless_unrecordable(self, what: str) -> Iterator[None]:
         try:
-            with use_tape(None), running(self._name, self._function):
-                yield
-        finally:
-            del RUNNING[self]
-            SEEDED_RANDOM.reset(seeded)
-            MARKED_CALL.reset(call)
+            yield
+        except (values.Unrecordable, RecursionError) as error:
+            self._tape.report(Problem(ProblemKind.UNRECORDABLE, f"{what}: {error}."))
 
-    def _keep(self, outcome: str, value: Any, found: Started | None) -> None:
+    def _keep(self, outcome: str, value: Any, watch: RunningCall | None) -> Any:
+        """Put the outcome and the call's effects into the exchange, and return the value."""
         self._exchange.seconds = round(time.monotonic() - self._started, 3)
+        files = None
+        if self._files and watch:
+            self._tape.rules.secrets.read_environment()
+            with self._unless_unrecordable(f"the files that tool `{self.name}` changes cannot be recorded"):
+                files = self._files.end(watch)
+        state = _encode_state(self._state).items()
         effects = {
-            "files": self._changed_files(found),
-            "state": self._state.changes(),
+            "files": files,
+            "state": {key: held for key, held in state if (key, held) not in self._state_before.items()},
             "calls": to_builtins([run.call for run in self._inner_runs]),
             "blind_spots": to_builtins(self._blind_spots),
         }
-        try:
+        with self._unless_unrecordable(f"the result of tool `{self.name}` cannot be recorded"):
             kept = {outcome: values.encode(value)} | {name: effect for name, effect in effects.items() if effect}
             self._exchange.reply = Reply(json=kept)
-        except (values.Unrecordable, RecursionError) as error:
-            self._track.tape.report(
-                Problem(ProblemKind.UNRECORDABLE, f"the result of tool `{self._name}` cannot be recorded: {error}.")
-            )
         # Checks must know now what the recording will hide in the result and the files.
-        self._track.tape.redactor.learn(self._exchange.request, self._exchange.reply)
+        self._tape.redactor.learn(self._exchange.request, self._exchange.reply)
+        return value
 
-    def _changed_files(self, found: Started | None) -> Any:
-        if not (self._files and found):
-            return None
-        self._track.tape.rules.secrets.read_environment()
-        try:
-            return self._files.end(found)
-        except values.Unrecordable as error:
-            self._track.tape.report(
-                Problem(
-                    ProblemKind.UNRECORDABLE, f"the files that tool `{self._name}` changes cannot be recorded: {error}."
-                )
-            )
-            return None
-
-    def _replayed(self) -> Any:
-        kept = self._exchange.reply.json or {"unfinished": None}
+    def _replay(self) -> Any:
+        kept = self._exchange.reply.json
+        if not kept:
+            raise Abort(f"tool `{self.name}` had not returned when the recorded trial ended")
         try:
             outcome, data = next(iter(kept.items()))
             value = values.decode(data)
             self._repeat_effects(kept)
         except (values.Unrecordable, LookupError, ValueError, TypeError, AttributeError, ValidationError) as error:
-            drift = Drift(f"the result of tool `{self._name}` cannot be restored: {error}")
-            raise self._track.tape.refuse(self._track.channel, drift) from None
-        if outcome == "unfinished":
-            raise Abort(f"tool `{self._name}` had not returned when the recorded trial ended")
+            drift = Drift(f"the result of tool `{self.name}` cannot be restored: {error}")
+            raise self._tape.refuse(self._channel, drift) from None
         if outcome == "raises":
             raise value
         return iter(value) if outcome == "items" else value
@@ -248,16 +278,79 @@ class ToolUse:
     def _repeat_effects(self, kept: dict[str, Any]) -> None:
         if self._files and "files" in kept:
             self._files.apply(kept["files"])
-        if "state" in kept:
-            self._state.apply(kept["state"])
+        for key, held in kept.get("state", {}).items():
+            if self._state is None:
+                raise values.Unrecordable("it changed the session's state, and is no longer given one")
+            self._state[key] = values.decode(held)
         for call in convert(kept.get("calls", []), list[ToolCall]):
             self.note_tool_run(ToolRun(call))
         for spot in convert(kept.get("blind_spots", []), list[BlindSpot]):
             self.report(Problem(ProblemKind.BLIND_SPOT, spot.reason, spot.remedy, spot.hides, spot.names))
 
 
+class _ForProcesses(Live):
+    """The policy for a marked tool's processes. Nothing is recorded or refused, but model calls are noticed."""
+
+    def __init__(self, call: RecordedCall, trial: Tape) -> None:
+        super().__init__()
+        self._name = call.name
+        # Routes are kept for the whole run, and trials must not be.
+        self._call = weakref.ref(call)
+        self._trial = weakref.ref(trial)
+
+    def on_problem(self, problem: Problem) -> None:
+        """Pass a blind spot on to the tool's recorded reply, since replay starts no process."""
+        if problem.kind is not ProblemKind.BLIND_SPOT:
+            return
+        if Hidden.MODEL_CALLS in problem.hides:
+            reason = f"a process of the marked tool `{self._name}` calls a model, and that call is in no transcript"
+            remedy = "List the tool in watched_tools instead, so that aes records the calls of its processes"
+            problem = Problem(ProblemKind.BLIND_SPOT, reason, remedy, problem.hides)
+        running = _running.copy()
+        starter, trial = self._call(), self._trial()
+        # A process may live on, as a shell's session does. Then any running call may be using it.
+        for call in [starter] if starter and starter in running else running:
+            call.report(problem)
+        if trial and not trial.closed and trial not in running.values():
+            trial.report(problem)
+            message = f"{problem.message}. The tool had returned by then. {problem.remedy}."
+            trial.report(Problem(ProblemKind.UNRECORDABLE, message))
+
+
+@functools.cache
+def _allowing_all(rules: Rules) -> Rules:
+    return Rules(rules.settings.model_copy(update={"allow_hosts": ["*"]}))
+
+
+def _is_run_context(value: Any) -> bool:
+    """Whether this is what a framework passes to a tool beside its arguments. Such an object holds the whole run."""
+    kind = type(value)
+    is_adks = kind.__name__ == "Context" and kind.__module__.startswith("google.adk.")
+    return kind.__name__ in _RUN_CONTEXTS or is_adks or kind.__name__.endswith("CallbackManagerForToolRun")
+
+
+def _encode_state(state: Any) -> dict[str, Any]:
+    """Return the entries of a run context's session state that can be stored."""
+    held = state.to_dict() if hasattr(state, "to_dict") else state
+    items = list(held.items()) if isinstance(held, Mapping) else []
+    return {key: values.encode(value) for key, value in items if type(key) is str and values.is_recordable(value)}
+
+
+# How a call is matched: the tool's name and code
+
+
+def _is_replayed_by_function(context: TapeContext, function: Any) -> bool:
+    """Whether an older take is being replayed, which holds every call of this function under the function's name."""
+    if not context.tape.replays(context.channel):
+        return False
+    name = _name(function)
+    requests = (exchange.request for exchange in context.tape.recorded.exchanges)
+    bodies = (request.body for request in requests if request.kind is Kind.TOOL and request.url == name)
+    return any(_BY_OBJECT not in body and body.get("code") == _code(function) for body in bodies)
+
+
 def _name(function: Any) -> str:
-    """A wrapper that only passes its arguments on goes by the name of what it wraps."""
+    """Return a tool's name. A wrapper that only passes its arguments on goes by the name of what it wraps."""
     inner = inspect.unwrap(function)
     code = getattr(inner, "__code__", None)
     only_passes_on = code is not None and not code.co_argcount and code.co_flags & _PASSES_ON
@@ -269,16 +362,17 @@ def _name(function: Any) -> str:
 
 
 def _code(function: Any) -> str:
-    """Also that of the functions which it encloses, as a decorator does that has no `functools.wraps`."""
+    """Return a digest of a tool's code, and of the user's functions that it encloses, as a decorator does."""
     inner = inspect.unwrap(function)
     layers = [inner if hasattr(inner, "__name__") else type(inner).__call__]
     for layer in layers:
         layers += [held for held in _enclosed(layer) if held not in layers]
-    own = filter(is_users, layers[1:])
+    own = filter(_is_users, layers[1:])
     return _code_digest(layers[0]) + "".join(f" {layer.__name__}:{_code_digest(layer)}" for layer in own)
 
 
 def _enclosed(function: Any) -> list[Any]:
+    """Return the functions that a function closes over."""
     found = []
     for cell in getattr(function, "__closure__", None) or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
@@ -289,7 +383,7 @@ def _enclosed(function: Any) -> list[Any]:
 
 @functools.cache
 def _code_digest(function: Any) -> str:
-    """The same for any formatting, comments and docstring, and on every version of Python."""
+    """Return a digest that is the same for any formatting, comments and docstring, and on every version of Python."""
     try:
         lines = inspect.getsource(function)
     except (OSError, TypeError):
@@ -307,6 +401,7 @@ def _code_digest(function: Any) -> str:
 
 
 def _outline(node: Any) -> Any:
+    """Return a syntax tree as plain data."""
     if isinstance(node, list):
         return [_outline(item) for item in node]
     if isinstance(node, ast.JoinedStr):  # Some versions of Python put empty texts between its parts.
@@ -315,3 +410,90 @@ def _outline(node: Any) -> Any:
         fields = {name: _outline(value) for name, value in ast.iter_fields(node) if value is not None and value != []}
         return [type(node).__name__, fields]
     return node
+
+
+# How a call is matched: its arguments
+
+
+def _by_name(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return {name: value for name, value in bound.arguments.items() if name not in ("self", "cls")}
+
+
+def _without_run_contexts(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if not _is_run_context(value)}
+
+
+def _likeness(value: Any) -> Any:
+    """Return data that changes whenever an argument does. Raises `Unrecordable` if reading would use it up."""
+    if isinstance(value, type | types.FunctionType | types.MethodType):
+        return getattr(value, "__qualname__", "")
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, io.BytesIO | io.StringIO):
+        return value.getvalue()
+    if isinstance(value, io.IOBase) and not _is_users(type(value)):
+        name = getattr(value, "name", None)
+        return name if isinstance(name, str) else None
+    if isinstance(value, Iterator | AsyncIterator) and type(value).__module__ in ("builtins", "itertools"):
+        raise values.Unrecordable(f"a {type(value).__name__} can be read only once. Pass a list")
+    if hasattr(type(value), "get_payload"):  # An email, whose parts are divided by a random boundary.
+        boundary = value.get_boundary()
+        headers = [[name, str(text).replace(boundary or "", "")] for name, text in value.items()]
+        return {"headers": headers, "body": value.get_payload()}
+    if hasattr(type(value), "makeelement"):
+        return {"tag": value.tag, "attributes": dict(value.attrib), "text": [value.text, value.tail], "in": list(value)}
+    if hasattr(type(value), "to_csv"):  # A long table's text leaves out its middle.
+        return value.to_csv()
+    if hasattr(type(value), "tolist"):
+        return value.tolist()
+    if hasattr(type(value), "tobytes"):
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    return _object_state(value, _DEPTH)
+
+
+def _object_state(value: Any, depth: int) -> Any:
+    """Return what tells objects apart: the public attributes and the text, or else the private attributes.
+
+    A property may show a private attribute, so where the user's class has one, they all count.
+    """
+    own = _is_users(type(value))
+    state = _attributes(value, depth)
+    members = (member for kind in type(value).__mro__ for member in vars(kind).values())
+    shows_private = own and any(isinstance(member, property) for member in members)
+    public = {name: item for name, item in state.items() if not name.startswith("_") or shows_private}
+    text = repr(value)
+    if " at 0x" not in text:
+        return public | {"(text)": text} if public else text
+    return public or (state if own else None)
+
+
+def _attributes(value: Any, depth: int) -> dict[str, Any]:
+    """Return the attributes that are data, and the state of any of the user's objects that the user's object holds."""
+    own = _is_users(type(value))
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())] if own else []
+    held = getattr(value, "__dict__", {}) | {name: getattr(value, name, None) for name in slots}
+    state = {}
+    for name, item in held.items():
+        if values.is_recordable(item):
+            state[name] = item
+        elif own and depth:
+            inner = [_object_state(part, depth - 1) for part in _members(item) if _is_users(type(part))]
+            if inner:
+                state[name] = inner
+    return state
+
+
+def _members(item: Any) -> list[Any]:
+    if isinstance(item, dict):
+        return list(item.values())
+    return list(item) if isinstance(item, list | tuple) else [item]
+
+
+def _is_users(kind: Any) -> bool:
+    """Whether a class or function is the user's. A library's state differs on every run, and its code by release."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return str(kind.__module__).partition(".")[0] not in sys.stdlib_module_names and "-packages" not in file

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator
 
-from aes.capture.marking import observed_tools
+from aes.capture.marking import OBSERVED_TOOLS
 from aes.checks.judging import Planner
 from aes.core.case import Case
 from aes.core.result import Run
@@ -18,7 +18,7 @@ def unoffered_tool_warnings(run: Run, cases: Iterable[Case], planner: Planner) -
     unseen = {name for case in cases for planned in planner.plan(case) for name in planned.check.forbidden_tools()}
     warned = " ".join({warning for trial in trials for warning in trial.warnings})
     unseen = {name for name in unseen if f"forbidden tool {quote(name)}" not in warned}
-    offered = set(observed_tools())
+    offered = set(OBSERVED_TOOLS)
     for trial in trials:
         unseen -= offered
         if not unseen:

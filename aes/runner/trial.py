@@ -17,7 +17,7 @@ from aes.agents.base import History, Respond, TrialContext
 from aes.agents.loading import NO_AGENT
 from aes.capture.current import TAPE_CONTEXT, TapeContext, use_tape
 from aes.capture.direct import taped
-from aes.capture.marking import observed_tools
+from aes.capture.marking import OBSERVED_TOOLS
 from aes.capture.policy import TapePolicy
 from aes.capture.soundness import unsound_take
 from aes.capture.tape import Tape, TrialLog
@@ -125,7 +125,7 @@ class _Conversation:
         self.plan = plan
         self.tape = tape
         self._setup = resources.agents.setups[case.key]
-        self._observed = observed_tools() if self._setup.runs_here else {}
+        self._observed = OBSERVED_TOOLS if self._setup.runs_here else {}
         tape.answers_only = self._setup.answers_only
         self.deadline = Deadline(self._setup.timeout, tape, resources.watchdog)
         self.judging = Judging(self._setup.judges_timeout)

@@ -165,8 +165,8 @@ def test_a_child_that_trials_share_is_never_green(parent, provider):
         PRELUDE
         + """
 import functools
-from aes.capture.proxy import trial
-trial._SECONDS_TO_EXIT = 0.1
+from aes.capture import routes
+routes._SECONDS_TO_EXIT = 0.1
 
 @functools.cache
 def server():
