@@ -35,7 +35,7 @@ class Patch(NamedTuple):
     until: tuple[int, ...] = ()
     """The first version that no longer has them."""
     optional: bool = False
-    """Some platforms lack the names, and no call goes unrecorded without them."""
+    """The names may be absent, as on some platforms, and no call goes unrecorded without them."""
 
 
 # fmt: off
@@ -155,6 +155,7 @@ PATCHES = (
     Patch("asyncio", "sleep BaseEventLoop.time BaseEventLoop.call_at",
           "aes.commands.faults.policy", "The same, and fires the timers that the skipped time passes."),
     Patch("opentelemetry.sdk.trace", "Span.start", "aes.runner.trial.spans", "Collects the spans of any provider."),
+    Patch("sys", "stdout stderr", "aes.runner", "Files what an agent prints under its trial."),
     Patch("pdb", "set_trace", "aes.core.debugger", "Opens the debugger on the real terminal."),
     Patch("os", "_exit", "aes.cli", "Keeps an agent from choosing the exit code."),
 
@@ -163,6 +164,10 @@ PATCHES = (
     Patch("sys", "_getframe", "aes", "Tells which module reads a clock, draws a number or makes a queue."),
     Patch("sys", "_current_frames", "aes.runner", "Finds the line at which an agent hangs."),
     Patch("os", "environ._data", "aes.redaction", "Tells quickly whether a variable changed.", optional=True),
+    Patch("langchain_core.tools", "BaseTool._run BaseTool._arun",
+          "aes.capture", "The methods that are recorded where a setting names such a tool.", optional=True),
+    Patch("_pytest.fixtures", "fixture",
+          "aes.agents", "Tells pytest's fixtures from aes's by their type's package.", optional=True),
 )
 # fmt: on
 

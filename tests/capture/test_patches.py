@@ -129,7 +129,7 @@ def test_a_private_attribute_that_instances_have_lost_is_an_error_of_the_case(pr
                 del session._middlewares
                 await session.get(os.environ["ANTHROPIC_BASE_URL"])
     """)
-    project.cases({})
+    project.cases({"expect": {"equals": "fine"}})
     case = project.record().case
     assert case["status"] == "error"
     assert re.search(r"aiohttp [\d.]+: aiohttp.ClientSession._middlewares is gone", case["reason"])
