@@ -173,6 +173,8 @@ PATCHES = (
 
 _WATCHED = {name for patch in PATCHES for name in (patch.module, patch.module.partition(".")[0])}
 """Each library's top module is watched too, since a module that has moved is never imported."""
+FAILURES: set[str] = set()
+"""The message of each name that was found to be gone. An agent may swallow the error, so every tape reports these."""
 _replaced: set[tuple[Any, str]] = set()
 """Owners and names. One class may be reached through two modules, as after `httpx2.alias_httpx()`."""
 
@@ -257,6 +259,7 @@ def _version(patch: Patch) -> str:
 
 
 def _gone(patch: Patch, path: str = "") -> AesError:
+    """Note that one of a row's names, or else its module, is gone. Return the error to raise."""
     library = patch.module.partition(".")[0]
     version = _version(patch)
     if library in sys.stdlib_module_names:
@@ -264,9 +267,9 @@ def _gone(patch: Patch, path: str = "") -> AesError:
         version = platform.python_version()
     installed = f"{library} {version}" if version else f"this version of {library}"
     missing = f"{patch.module}.{path.replace('()', '')}" if path else f"the module {patch.module}"
-    return AesError(
-        f"aes cannot work with {installed}: {missing} is gone. Upgrade aes, or use an older version of {library}."
-    )
+    message = f"aes cannot work with {installed}: {missing} is gone. Upgrade aes, or use an older version of {library}."
+    FAILURES.add(message)
+    return AesError(message)
 
 
 class _PatchingFinder:

@@ -10,6 +10,7 @@ from typing import Final, Protocol, TypeVar, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
+from aes.capture.patches import FAILURES
 from aes.capture.policy import Action, Live, Refuse, Replay, Search, Send, Serve, ServeNearest, TapePolicy
 from aes.capture.soundness import CallTimes, Period
 from aes.core.errors import Abort, Miss
@@ -390,7 +391,7 @@ class Tape:
         self.stop()
         is_offline = not self.policy.live_channels
         is_replay = self.replays(Channel.AGENT)
-        problems = list(self.problems)
+        problems = [*self.problems, *(Problem(ProblemKind.HARNESS, message) for message in sorted(FAILURES))]
         if self._paid:
             problems += [problem for _, problem in self.unanswered(self._paid)]
         if not is_offline and (failure := self.group.shared_failure()):
