@@ -116,12 +116,7 @@ class _TapedStreams:
         if context and "method" in message and "id" in message:
             method = message["method"]
             if method == "subscriptions/listen":
-                context.tape.report(
-                    Problem(
-                        ProblemKind.UNRECORDABLE,
-                        "an MCP subscription cannot be recorded. List the server in allow_hosts.",
-                    )
-                )
+                context.tape.report(_unrecordable("an MCP subscription"))
             is_per_session = method in (*_HANDSHAKES, "ping", "logging/setLevel") or method.endswith("/list")
             shared = context.tape.group.shared
             owner = TapeContext(shared, Channel.AGENT) if is_per_session and shared else context
@@ -159,13 +154,11 @@ class _TapedStreams:
                 exchange.reply = Reply(json={key: message[key] for key in ("result", "error") if key in message})
         elif "id" in message and message["method"] not in ("ping", "roots/list"):
             for tape, _, _ in self._pending.values():
-                tape.report(
-                    Problem(
-                        ProblemKind.UNRECORDABLE,
-                        f"an MCP server's own request ({message['method']}) cannot be recorded. "
-                        "List the server in allow_hosts.",
-                    )
-                )
+                tape.report(_unrecordable(f"an MCP server's own request ({message['method']})"))
+
+
+def _unrecordable(what: str) -> Problem:
+    return Problem(ProblemKind.UNRECORDABLE, f"{what} cannot be recorded. List the server in allow_hosts.")
 
 
 def _as_json(item: Any) -> dict[str, Any]:

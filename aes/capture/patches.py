@@ -154,7 +154,7 @@ PATCHES = (
     Patch("time", "sleep monotonic perf_counter", "aes.commands.faults.policy", "Skips the back-off after a fault."),
     Patch("asyncio", "sleep BaseEventLoop.time BaseEventLoop.call_at",
           "aes.commands.faults.policy", "The same, and fires the timers that the skipped time passes."),
-    Patch("opentelemetry.sdk.trace", "Span.start", "aes.runner.trial.spans", "Collects the spans of any provider."),
+    Patch("opentelemetry.sdk.trace", "Span.start", "aes.runner.spans", "Collects the spans of any provider."),
     Patch("sys", "stdout stderr", "aes.runner", "Files what an agent prints under its trial."),
     Patch("pdb", "set_trace", "aes.core.debugger", "Opens the debugger on the real terminal."),
     Patch("os", "_exit", "aes.cli", "Keeps an agent from choosing the exit code."),
