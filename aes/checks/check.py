@@ -8,7 +8,6 @@ A check that says "never" or "at most" is unknown wherever a blind spot could hi
 """
 
 import dataclasses
-import math
 from collections.abc import Awaitable, Iterable, Sequence
 from enum import StrEnum
 from typing import Annotated, Any, ClassVar, Self
@@ -161,9 +160,10 @@ class Bounds(Form):
 
 
 def range_of(least: float | None, most: float | None) -> str:
-    if least is None or most is None:
-        return f"at most {most:,.15g}" if least is None else f"at least {least:,.15g}"
-    return f"{least:,.15g} to {most:,.15g}"
+    limits = [f"{each:,}" if isinstance(each, int) else f"{each:,.15g}" for each in (least, most) if each is not None]
+    if len(limits) == 2:
+        return " to ".join(limits)
+    return f"at most {limits[0]}" if least is None else f"at least {limits[0]}"
 
 
 def agent_did_not_run(evidence: Evidence, lack: str) -> Verdict | None:
@@ -201,7 +201,7 @@ def as_limit(words: str, verdict: Verdict, found: float, most: float) -> Verdict
     """As `as_item`, with one more item for each tenfold excess, so that excusing a small one excuses no large one."""
     verdict = as_item(words, verdict)
     times = 10
-    while verdict.passed is False and most and most * times < found < math.inf:
+    while verdict.passed is False and most and times < 1e300 and found > most * times:
         verdict = with_items(verdict, Item(f"{words}, over {times:,} times", verdict.evidence))
         times *= 10
     return verdict

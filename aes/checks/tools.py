@@ -28,7 +28,7 @@ from aes.checks.check import (
     unknown_behind,
     with_items,
 )
-from aes.checks.data import Mismatch, Wanted, differences, fits, violations, why_incomparable
+from aes.checks.data import Mismatch, Wanted, differences, fits, judge_by_schema, why_incomparable
 from aes.checks.text import normalised, parsed
 from aes.core.fields import Count, Form, Lowered, Many, Word, typed
 from aes.core.jsonpath import MISSING
@@ -433,23 +433,18 @@ def _only(form: ToolsForm, calls: list[ToolCall]) -> Verdict:
 
 
 def _valid(number: int, call: ToolCall, offered: dict[str, Any]) -> Verdict:
-    from jsonschema.exceptions import UnknownType
-    from referencing.exceptions import Unresolvable
-
+    """Judge a call's arguments by the schema with which its tool was offered."""
     step = f"call {number}, `{call.name}`"
     words = f"valid_arguments of {call.name}"
     if call.name not in offered:
         reason = f"{step}: aes saw no schema for it. It saw: {', '.join(offered) or 'none'}"
         return as_item(words, Verdict(None, reason=reason))
-    try:
-        wrong = list(violations(offered[call.name], {} if call.arguments is None else call.arguments))
-    except (Unresolvable, UnknownType) as error:
-        return as_item(words, Verdict(None, reason=f"{step}: its schema cannot be used: {str(error).splitlines()[0]}"))
-    if wrong:
-        reason = f"{step}: expected arguments that fit its schema, found that {wrong[0][0]}"
-        items = [Item(f"{words}: {rule}", _shown(call)) for _, rules in wrong for rule in rules]
-        return Verdict(False, reason=reason, evidence=_shown(call), items=items)
-    return Verdict(True, reason="the arguments fit the tools' schemas")
+    given = {} if call.arguments is None else call.arguments
+    verdict = judge_by_schema(offered[call.name], given, f"{step}: expected arguments that fit its schema")
+    if verdict.passed is False:
+        items = [Item(f"{words}: {item.words}", _shown(call)) for item in verdict.items]
+        return Verdict(False, reason=verdict.reason, evidence=_shown(call), items=items)
+    return Verdict(True, reason="the arguments fit the tools' schemas") if verdict.passed else as_item(words, verdict)
 
 
 def _as_run(call: ToolCall) -> ToolCall:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 from xml.etree import ElementTree
 
 from msgspec.structs import replace
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from aes.checks.check import Check, Evidence, agent_did_not_run, all_of, failed, prefixed, spelled, with_items
 from aes.checks.data import Equals, Expected, JsonPath, Paths
@@ -82,6 +82,12 @@ def _names(value: Any) -> Any:
     return dict.fromkeys(names, True) if isinstance(names, list) and all(isinstance(n, str) for n in names) else value
 
 
+def _checked_glob(name: str) -> str:
+    if re.search(r"[^/\\]\*\*|\*\*[^/\\]", name):
+        raise ValueError("`**` stands for any folders, so put it between slashes, as in **/*.txt")
+    return name
+
+
 class Files(_InWorkspace):
     """The workspace has these files. A name may hold `*` and `**`.
 
@@ -89,7 +95,11 @@ class Files(_InWorkspace):
     through a link that leads out of the workspace.
     """
 
-    files: Annotated[dict[InnerPath, FileForm], Field(min_length=1), BeforeValidator(_names)]
+    files: Annotated[
+        dict[Annotated[InnerPath, AfterValidator(_checked_glob)], FileForm],
+        Field(min_length=1),
+        BeforeValidator(_names),
+    ]
 
     async def judge_workspace(self, workspace: Workspace, evidence: Evidence) -> Verdict:
         verdicts = [_file(workspace.root, name, form, evidence) for name, form in self.files.items()]
@@ -99,7 +109,7 @@ class Files(_InWorkspace):
 def _file(root: Path, name: str, form: FileForm, evidence: Evidence) -> Verdict:
     """The verdict on one name, which may be a pattern."""
     paths = sorted(root.glob(name)) if "*" in name else [root / name]
-    present = [path for path in paths if path.exists() or (path.is_symlink() and not form.exists)]
+    present = [path for path in paths if os.path.exists(path) or (os.path.islink(path) and not form.exists)]
     found = [path.relative_to(root).as_posix() for path in present]
     if not form.exists:
         listed = clip(", ".join(found))
