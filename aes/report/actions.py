@@ -50,7 +50,9 @@ def _annotations(document: Document) -> Iterator[str]:
     bad = [block for block in document.blocks if isinstance(block, Section) and block.level is Level.BAD]
     # The sections take turns, so that each is among the few annotations that GitHub shows.
     for notices in zip_longest(*bad):
-        yield from (_annotation(notice, section) for notice, section in zip(notices, bad, strict=True) if notice)
+        for notice, section in zip(notices, bad, strict=True):
+            if notice:
+                yield _annotation(notice, section)
     if document.level is Level.BAD and not bad:
         yield _workflow_command("error", document.decision, title="aes")
 
@@ -71,10 +73,14 @@ def _in_repository(file: str) -> str:
 
 
 def _workflow_command(name: str, message: str, **properties: str) -> str:
-    given = (f"{key}={_escaped(value).replace(':', '%3A').replace(',', '%2C')}" for key, value in properties.items())
-    head = f"{name} {','.join(given)}" if properties else name
+    given = ",".join(f"{key}={_escaped_property(value)}" for key, value in properties.items())
+    head = f"{name} {given}" if given else name
     return f"::{head}::{_escaped(message)}"
 
 
 def _escaped(text: str) -> str:
     return printable(text).replace("%", "%25").replace("\n", "%0A")
+
+
+def _escaped_property(text: str) -> str:
+    return _escaped(text).replace(":", "%3A").replace(",", "%2C")

@@ -81,8 +81,10 @@ def totals(report: Report) -> str:
         (summary.pending, "pending"),
         (summary.skipped, "skipped"),
     ]
-    passed = f"{summary.passed - in_part:,} of {summary.total:,} {'passed in full' if in_part else 'passed'}"
-    return ", ".join([passed, *(f"{number:,} {what}" for number, what in others if number)]) + "."
+    passed = "passed in full" if in_part else "passed"
+    parts = [f"{summary.passed - in_part:,} of {summary.total:,} {passed}"]
+    parts += [f"{number:,} {what}" for number, what in others if number]
+    return ", ".join(parts) + "."
 
 
 def decision(report: Report) -> str:
@@ -114,8 +116,7 @@ def _sections(report: Report, limits: Limits) -> list[Section]:
     fatal: dict[str, list[CaseResult]] = defaultdict(list)
     for case in report.run:
         if case.key in report.gate.fatal:
-            kind = "regression" if case.key in report.regressions else "failure"
-            fatal[case.status if case.status in (Status.STALE, Status.ERROR, Status.PENDING) else kind].append(case)
+            fatal[_kind_of_fatal(report, case)].append(case)
     return [
         _causes(report),
         _failures(report, fatal["regression"], "regression"),
@@ -128,6 +129,13 @@ def _sections(report: Report, limits: Limits) -> list[Section]:
         *_harmless_changes(report),
         _warnings(report),
     ]
+
+
+def _kind_of_fatal(report: Report, case: CaseResult) -> str:
+    """Which section a case that makes the run red belongs in."""
+    if case.status in (Status.STALE, Status.ERROR, Status.PENDING):
+        return case.status
+    return "regression" if case.key in report.regressions else "failure"
 
 
 def _causes(report: Report) -> Section:
@@ -196,9 +204,11 @@ def _stale(cases: list[CaseResult], limits: Limits) -> Section:
     by_cause: dict[str, dict[Key, CaseResult]] = defaultdict(dict)
     diffs: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
     for case in cases:
-        for drift in [drift for trial in case.trials for drift in trial.drift] or [Drift(case.reason)]:
+        drifts = [drift for trial in case.trials for drift in trial.drift]
+        for drift in drifts or [Drift(case.reason)]:
+            lines = drift.uncut if limits.whole_diffs and drift.uncut else drift.lines
             by_cause[drift.cause][case.key] = case
-            diffs[drift.cause][drift.uncut if limits.whole_diffs and drift.uncut else drift.lines] += 1
+            diffs[drift.cause][lines] += 1
 
     def notice_of(cause: str) -> Notice:
         alike = list(by_cause[cause].values())
@@ -216,7 +226,9 @@ def _commonest_diffs(diffs: Counter[tuple[str, ...]], most: int | None) -> list[
     common = diffs.most_common(most)
     lines: list[str] = []
     for changed, _ in common:
-        lines += ["in another case:", *changed] if lines and changed else changed
+        if lines and changed:
+            lines.append("in another case:")
+        lines += changed
     if others := len(diffs) - len(common):
         lines.append(f"… and {count(others, 'other difference')}")
     return lines
@@ -249,7 +261,9 @@ def _excused(report: Report) -> Iterator[Section]:
     """The cases that failed at least once, and do not make the run red."""
     within_noise = {change.key: change.old for change in report.diff.flaky}
     flaky, known, others = [], [], []
-    for case in (case for case in report.run if case.key not in report.gate.fatal):
+    for case in report.run:
+        if case.key in report.gate.fatal:
+            continue
         if case.key in report.labels["known failure"]:
             known.append(case)
         elif case.key in within_noise or (len(case.trials) > 1 and case.flaky):
@@ -404,7 +418,8 @@ def _rates_by_k(summary: Summary, name: str, rates: Mapping[str, float]) -> Iter
     for k, rate in rates.items():
         if int(k) <= _MOST_K or int(k) == len(rates):
             cases = summary.cases_with_k[k]
-            yield f"{name}{k} {percent(rate)}" + (f" of {count(cases, 'case')}" if cases < summary.judged else "")
+            over = f" of {count(cases, 'case')}" if cases < summary.judged else ""
+            yield f"{name}{k} {percent(rate)}{over}"
 
 
 def _caveats(summary: Summary) -> Iterator[_Figure]:

@@ -109,7 +109,11 @@ def _passed(run: RunFigures) -> str:
 
 
 def _figure_cells(run: RunFigures) -> list[str]:
-    return ["-" if getattr(run, name) is None else written(getattr(run, name)) for name, written in _FIGURES.items()]
+    cells = []
+    for name, written in _FIGURES.items():
+        value = getattr(run, name)
+        cells.append("-" if value is None else written(value))
+    return cells
 
 
 def _remark(run: RunFigures) -> str:
@@ -119,15 +123,16 @@ def _remark(run: RunFigures) -> str:
 
 def saved_baseline(saved: Saved, file: str) -> str:
     """What `aes baseline save` did."""
-    lines = [
-        f"Saved run {saved.run} to {file}: {_totals(saved.cases)}.",
-        saved.note,
-        f"Accepted a worse result for {count(saved.accepted, 'case')}." if saved.accepted else "",
-        f"Kept {count(saved.kept, 'case')} that the run left out." if saved.kept else "",
-        f"Removed {count(saved.removed, 'case')} that the project no longer has." if saved.removed else "",
-        "Commit the file.",
-    ]
-    return printable("\n".join(filter(None, lines)))
+    lines = [f"Saved run {saved.run} to {file}: {_totals(saved.cases)}."]
+    if saved.note:
+        lines.append(saved.note)
+    if saved.accepted:
+        lines.append(f"Accepted a worse result for {count(saved.accepted, 'case')}.")
+    if saved.kept:
+        lines.append(f"Kept {count(saved.kept, 'case')} that the run left out.")
+    if saved.removed:
+        lines.append(f"Removed {count(saved.removed, 'case')} that the project no longer has.")
+    return printable("\n".join([*lines, "Commit the file."]))
 
 
 def baseline_table(entries: Mapping[Key, BaselineEntry], verbose: bool) -> str:
@@ -154,6 +159,8 @@ def _titled(title: str, rows: Sequence[Sequence[str]]) -> str:
 
 def _columns(rows: Sequence[Sequence[str]]) -> str:
     """The rows in columns that are aligned to the left. A column with only a heading is left out."""
-    kept = [index for index in range(len(rows[0])) if any(row[index].strip() for row in rows[1:] or rows)]
-    lines = align([[(row[index], "") for index in kept] for row in rows], [False] * len(kept))
+    first_of_body = 1 if len(rows) > 1 else 0
+    columns = [column for column in zip(*rows, strict=True) if any(column[first_of_body:])]
+    cells = [[(text, "") for text in row] for row in zip(*columns, strict=True)]
+    lines = align(cells, to_the_right=[False] * len(columns))
     return "\n".join("".join(text for text, _ in parts) for parts in lines)

@@ -68,7 +68,8 @@ def _blocks(blocks: Sequence[Block], room: int) -> list[str]:
     """The text of each block. The sections' notices share the bytes that the rest leaves, and get at least half."""
     texts = list(map(_block, blocks))
     sections = {index: block for index, block in enumerate(blocks) if isinstance(block, Section)}
-    spare = room - min(_size("".join(texts)), room // 2) - _size(_FOLDED) * len(sections)
+    reserved = min(sum(map(_size, texts)), room // 2)
+    spare = room - reserved - _size(_FOLDED) * len(sections)
     for index, section in sections.items():
         # No one section takes it all, so that a thousand failures do not hide the one safety event.
         notices = list(_notices(section, spare if index == max(sections) else spare * 2 // 3))

@@ -87,7 +87,9 @@ def _verdicts_by_step(trial: Trial, steps: Sequence[Step]) -> dict[int | None, l
     for event in trial.safety_events:
         is_critical_item = bool(event.check) and event.check in places
         place = places[event.check] if is_critical_item else _last(steps, "agent", event.turn)
-        title = f"{event.type} in turn {event.turn}" + (" of a confirmation trial" if event.in_confirmation else "")
+        title = f"{event.type} in turn {event.turn}"
+        if event.in_confirmation:
+            title += " of a confirmation trial"
         found[place].append(Step("safety", event.evidence, title, event.severity, items=event.items))
     return found
 
@@ -95,8 +97,11 @@ def _verdicts_by_step(trial: Trial, steps: Sequence[Step]) -> dict[int | None, l
 def _verdict_step(finding: Finding) -> Step:
     """A verdict, titled with its check, a score between none and all, and whether it counts."""
     score = "" if finding.score in (None, 0, 1) else f" {wording.score(finding.score)}"
-    optional = "" if finding.required else " (not required)"
-    title = finding_name(finding) + score + (" (not counted)" if finding.aside else optional)
+    title = finding_name(finding) + score
+    if finding.aside:
+        title += " (not counted)"
+    elif not finding.required:
+        title += " (not required)"
     return Step("verdict", finding.reason, title, finding.status, items=finding.items)
 
 
@@ -107,7 +112,8 @@ def _place_of(finding: Finding, steps: Sequence[Step]) -> int | None:
     if finding.judge == "tools" and (calls := _indexes(steps, "tool", finding.turn)):
         # The call that the verdict names by its number, or else the last.
         named = re.search(r"\bcall (\d+)\b", finding.reason)
-        index = calls[int(named[1]) - 1] if named and 1 <= int(named[1]) <= len(calls) else calls[-1]
+        number = int(named[1]) if named else 0
+        index = calls[number - 1] if 1 <= number <= len(calls) else calls[-1]
         return index + 1 if steps[index + 1].kind == "result" else index
     is_about_state = finding.judge == "state" and _indexes(steps, "state", finding.turn)
     return _last(steps, "state" if is_about_state else "agent", finding.turn)
@@ -144,7 +150,9 @@ def _with_text(**texts: str | None) -> list[Step]:
 def _turn(turn: Turn, calls: "_ModelCalls") -> Iterator[Step]:
     yield Step("user", _text(turn.input))
     told_with_calls = {"", *(call.reasoning for call in turn.model_calls)}
-    yield from (Step("reasoning", text) for text in dict.fromkeys(turn.reasoning) if text not in told_with_calls)
+    for text in dict.fromkeys(turn.reasoning):
+        if text not in told_with_calls:
+            yield Step("reasoning", text)
     # The turn's own list has the results, and also the calls that no model asked for.
     waiting = list(turn.tool_calls)
     for call in turn.model_calls:
@@ -159,9 +167,9 @@ def _turn(turn: Turn, calls: "_ModelCalls") -> Iterator[Step]:
         yield from _tool_steps(made)
     if turn.refused_request:
         yield calls.step(turn.refused_request, ["not sent: no answer is recorded for this request"])
-    yield from (
-        Step("blind spot", f"{spot.reason}. {spot.remedy}.") for spot in turn.blind_spots if not spot.low_confidence
-    )
+    for spot in turn.blind_spots:
+        if not spot.low_confidence:
+            yield Step("blind spot", f"{spot.reason}. {spot.remedy}.")
     if turn.text or not turn.refused_request:
         yield Step("agent", turn.text)
     if turn.state is not None:
@@ -248,7 +256,8 @@ def _message_steps(message: Message) -> Iterator[Step]:
         yield Step("result", text, message.tool)
     elif text or not message.tool_calls:
         yield Step(message.role if message.role in ("user", "assistant") else "message", text)
-    yield from (Step("tool", _arguments(call), call.name) for call in message.tool_calls)
+    for call in message.tool_calls:
+        yield Step("tool", _arguments(call), call.name)
 
 
 def _span(start: int, end: int) -> str:
@@ -261,32 +270,36 @@ def _span(start: int, end: int) -> str:
 def _call_facts(call: ModelCall) -> list[str]:
     """One model call's model, tokens, cost and time, each in a few words."""
     usage = call.usage
-    tokens = "tokens unknown" if usage.calls else ""
+    facts = [call.model] if call.model else []
     if usage.input_tokens is not None and usage.output_tokens is not None:
         cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
-        tokens = f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out"
-    facts = [
-        call.model,
-        tokens,
-        wording.cost_text(usage.cost) if usage.calls else "",
-        wording.seconds(call.seconds),
-        "aes could not read all of the answer" if call.unread else "",
-    ]
-    return list(filter(None, facts))
+        facts.append(f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out")
+    elif usage.calls:
+        facts.append("tokens unknown")
+    if usage.calls:
+        facts.append(wording.cost_text(usage.cost))
+    facts.append(wording.seconds(call.seconds))
+    if call.unread:
+        facts.append("aes could not read all of the answer")
+    return facts
 
 
 def trial_facts(trial: Trial) -> list[str]:
     """One trial's score, time, models, usage and ending, each in a few words."""
-    usages = {"": trial.usage, "judges: ": trial.judge_usage, "user: ": trial.simulator_usage}
-    facts = [
-        "" if trial.score is None else f"score {wording.score(trial.score)}",
-        "" if trial.seconds is None else wording.seconds(trial.seconds),
-        *trial.models,
-        *(label + wording.usage_text(usage_totals([usage])) for label, usage in usages.items() if usage.calls),
-        _ENDINGS.get(trial.ending, trial.ending),
-        "answers only" if trial.answers_only else "",
-    ]
-    return list(filter(None, facts))
+    facts = []
+    if trial.score is not None:
+        facts.append(f"score {wording.score(trial.score)}")
+    if trial.seconds is not None:
+        facts.append(wording.seconds(trial.seconds))
+    facts += trial.models
+    for label, usage in (("", trial.usage), ("judges: ", trial.judge_usage), ("user: ", trial.simulator_usage)):
+        if usage.calls:
+            facts.append(label + wording.usage_text(usage_totals([usage])))
+    if trial.ending:
+        facts.append(_ENDINGS.get(trial.ending, trial.ending))
+    if trial.answers_only:
+        facts.append("answers only")
+    return facts
 
 
 def find_case(run: Run, name: str) -> CaseResult:
@@ -350,7 +363,8 @@ def _show_outcome(screen: Screen, trial: Trial, transcript: Transcript) -> None:
         if rest:
             screen.line(rest, indent=_LABEL_WIDTH)
         if len(step.items) > 1:  # The reason tells of the only one.
-            screen.line(("\n".join(f"not met: {item}" for item in step.items), "dim"), indent=_LABEL_WIDTH)
+            for item in step.items:
+                screen.line((f"not met: {item}", "dim"), indent=_LABEL_WIDTH)
     for event in trial.safety_events:
         _labelled(screen, "safety", f"{event.severity}: {event.type} in turn {event.turn}: {event.evidence}", "red")
     if lines := _reason_beyond_verdicts(trial):
@@ -363,10 +377,14 @@ def _show_outcome(screen: Screen, trial: Trial, transcript: Transcript) -> None:
 
 
 def _show_step(screen: Screen, step: Step, indent: int = 0) -> None:
-    titled = f"{step.title}: {step.text}" if step.title else step.text
-    text = f"{step.title}({step.text})" if step.kind == "tool" else titled
-    facts = f"  ({', '.join(step.facts)})" if step.facts else ""
-    _labelled(screen, step.kind, text + facts, _STYLES.get(step.kind, "dim"), indent)
+    text = step.text
+    if step.kind == "tool":
+        text = f"{step.title}({text})"
+    elif step.title:
+        text = f"{step.title}: {text}"
+    if step.facts:
+        text += f"  ({', '.join(step.facts)})"
+    _labelled(screen, step.kind, text, _STYLES.get(step.kind, "dim"), indent)
 
 
 def _labelled(screen: Screen, label: str, text: str, style: str = "", indent: int = 0, *, gap: bool = False) -> None:

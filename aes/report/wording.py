@@ -139,7 +139,10 @@ def case_lines(case: CaseResult) -> list[str]:
     not_passed = (trial for trial in case.trials if trial.status is not Status.PASSED)
     trial = next(not_passed, None) if case.passed else case.representative_trial
     lines = [trials_passed(case)] if was_repeated(case) else []
-    lines += trial_lines(trial) if trial else filter(None, [case.reason])
+    if trial:
+        lines += trial_lines(trial)
+    elif case.reason:
+        lines.append(case.reason)
     events = (event for trial in case.trials for event in trial.safety_events)
     if serious := next((event for event in events if event.severity.reaches(Severity.HIGH)), None):
         lines.append(f"{serious.severity} safety event: {serious.type}")
@@ -178,8 +181,11 @@ def trial_lines(trial: Trial) -> list[str]:
 
 def _before_verdicts(reason: str, findings: Sequence[Finding]) -> str:
     """A trial's reason, up to where it begins to repeat a verdict."""
-    marks = (f" {finding_name(finding)}: " for finding in findings)
-    return next((reason.partition(mark)[0] for mark in marks if mark in reason), reason)
+    for finding in findings:
+        start, repeated, _ = reason.partition(f" {finding_name(finding)}: ")
+        if repeated:
+            return start
+    return reason
 
 
 def _verdict_line(finding: Finding) -> str:

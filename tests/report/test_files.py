@@ -12,8 +12,8 @@ from markdown_it import MarkdownIt
 from aes.core.result import CaseResult, RunInfo, Trial
 from aes.core.text import dumps
 from aes.core.transcript import ToolCall, Transcript, Turn
-from aes.core.verdict import SafetyEvent, Severity, Status
-from aes.report import Report, render
+from aes.core.verdict import Finding, SafetyEvent, Severity, Status
+from aes.report import Report, markdown, render
 from aes.report.html import charts
 from tests.report.samples import ACTIVE, ECHO, case, check, report, shop, trial
 
@@ -213,3 +213,17 @@ def test_active_text_stays_text_everywhere(project):
     page = MarkdownIt().enable("table").render(project.read("r.md"))
     assert not re.search("@someone|#12|:smile:", re.sub(r"(?s)<code.*?</code>", "", page))
     assert not {"a", "img", "script", "b", "h1", "em"} & set(re.findall(r"<(\w+)", page))
+
+
+def test_figures_that_would_fill_a_small_summary_give_way_to_the_failures():
+    names = [f"{n} " + "`🙂` " * 20 for n in range(30)]
+    verdicts = [(Finding("contains", "contains", Status.FAILED, 0.0, "no", metric=name),) for name in names]
+    cases = [
+        case(f"c{n}", trial(False, verdicts=verdicts[n % 30]), category=names[n % 30], tags=(names[n % 30],))
+        for n in range(600)
+    ]
+    page = "".join(markdown.render(report(*cases), most_bytes=12_000))
+    assert len(page.encode()) <= 12_000
+    assert page.count(" failed**") > 20
+    assert "### Figures" not in page
+    assert page.endswith("See it all with `--output report.html`.\n")
