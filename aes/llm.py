@@ -22,7 +22,10 @@ from aes.core.errors import AesError, ProviderError, suggestion
 from aes.core.exchange import Kind, Request
 from aes.core.text import THOUGHT_TAGS, as_text, clip, fields_of, jsonable, quote, unique_keys
 from aes.core.transcript import Usage
+from aes.providers.anthropic_messages import AnthropicMessages
+from aes.providers.api import Api
 from aes.providers.calls import price
+from aes.providers.openai_chat import OpenAIChat
 from aes.settings import ModelForm, Settings, unset_variables
 
 Answer = TypeVar("Answer", bound=BaseModel)
@@ -35,8 +38,6 @@ _SDK_TIMEOUT = 900.0
 """Seconds. Callers keep their own limits, but Anthropic's SDK refuses a large `max_tokens` under its default."""
 _NO_KEY = "none"
 """As `api_key_env`, and as the key that is then sent: the SDKs refuse to start without one."""
-_OWN_HOSTS = {"openai": "api.openai.com", "anthropic": "api.anthropic.com"}
-_CLIENT_CLASSES = {"openai": "AsyncOpenAI", "anthropic": "AsyncAnthropic"}
 _FENCED = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
 _START_OF_THOUGHT = re.compile(rf"(?i)\s*<({THOUGHT_TAGS})>")
 _END_OF_UNOPENED_THOUGHT = re.compile(rf"(?m)^</(?:{THOUGHT_TAGS})>")
@@ -100,7 +101,7 @@ def key_warning(model: ModelForm) -> str:
     if model.api_key_env or not model.base_url or not os.environ.get(variable):
         return ""
     host = urlsplit(model.base_url).netloc.rpartition("@")[2]
-    if f".{host}".endswith(f".{_OWN_HOSTS[_provider(model)]}"):
+    if f".{host}".endswith(f".api.{_provider(model)}.com"):
         return ""
     return (
         f"{variable} is sent to {host}, the base_url of {model.model}. If that is meant, set "
@@ -168,7 +169,7 @@ class Models:
             raise AesError("the model's recorded reply is damaged. Record the case with: aes record --all") from None
 
     def client(self, model: ModelForm) -> Any:
-        """The SDK's async client for a model. Its SDK is imported here, and nowhere sooner."""
+        """Return the SDK's async client for a model. Its SDK is imported here, and nowhere sooner."""
         if model not in self._clients:
             self._clients[model] = _new_client(model)
         return self._clients[model]
@@ -223,7 +224,7 @@ def _new_client(model: ModelForm) -> Any:
     key = api_key(model)
     try:
         sdk = importlib.import_module(provider)
-        client_class = getattr(sdk, _CLIENT_CLASSES[provider])
+        client_class = sdk.AsyncOpenAI if provider == "openai" else sdk.AsyncAnthropic
         # Left to build this themselves, older SDKs pass httpx an argument that it has dropped.
         http_client = sdk.DefaultAsyncHttpxClient()
     except (ImportError, AttributeError):
@@ -292,12 +293,7 @@ async def _ask_openai(client: Any, model: ModelForm, prompt: _Prompt, mode: _Jso
         messages=[{"role": "system", "content": prompt.system_for(mode)}, *prompt.messages],
         extra_body=fields,
     )
-    reply = _json_of(response, "choices")
-    message = reply["choices"][0]["message"]
-    used = reply.get("usage") or {}
-    cached = (used.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-    usage = Usage(used.get("prompt_tokens"), used.get("completion_tokens"), cached, calls=1)
-    return _text_of(message.get("content") or message.get("refusal") or ""), usage
+    return _read(OpenAIChat(), response, "choices")
 
 
 async def _ask_anthropic(client: Any, model: ModelForm, prompt: _Prompt, mode: _JsonMode) -> tuple[str, Usage]:
@@ -311,10 +307,7 @@ async def _ask_anthropic(client: Any, model: ModelForm, prompt: _Prompt, mode: _
         messages=[message | {"content": _for_anthropic(message["content"])} for message in prompt.messages],
         extra_body=fields,
     )
-    reply = _json_of(response, "usage")
-    used = reply["usage"]
-    cached = used.get("cache_read_input_tokens") or 0
-    return _text_of(reply["content"]), Usage(used["input_tokens"] + cached, used["output_tokens"], cached, calls=1)
+    return _read(AnthropicMessages(), response, "usage")
 
 
 _APIS = {
@@ -324,18 +317,15 @@ _APIS = {
 """For each provider, the function that asks it and the ways in which it can be asked for JSON."""
 
 
-def _json_of(response: Any, needed_field: str) -> dict[str, Any]:
-    reply = response.http_response.text
+def _read(api: Api, response: Any, needed_field: str) -> tuple[str, Usage]:
+    """Read the text and the usage from an SDK's raw response. Raises `ValueError` for one that is no answer."""
+    body = response.http_response.text
     with contextlib.suppress(ValueError):
-        reply = json.loads(reply)
-    if not isinstance(reply, dict) or not reply.get(needed_field):
-        raise ValueError(f"the server's reply is not a model's answer: {quote(reply)}")
-    return reply
-
-
-def _text_of(content: str | list[dict[str, Any]]) -> str:
-    """Return the text of a reply, without the parts that hold thinking."""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
+        body = json.loads(body)
+    if not isinstance(body, dict) or not body.get(needed_field):
+        raise ValueError(f"the server's reply is not a model's answer: {quote(body)}")
+    call = api.read_answer(Request(Kind.MODEL, body={}), body)
+    return call.text or call.refusal, call.usage
 
 
 def _for_anthropic(content: Any) -> Any:

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from pydantic import BaseModel
 
 from aes.core.errors import Diagnostic, InvalidInput
-from aes.core.fields import Location, Mistake, last_key, size, validated
+from aes.core.fields import Location, Mistake, last_key, validated
 from aes.core.result import Key
 from aes.core.source_file import MAX_MISTAKES, SourceFile
 from aes.settings import Settings
@@ -33,8 +33,9 @@ class Origin(Struct, frozen=True):
     place: Location = ()
 
     @staticmethod
-    def top(document: SourceFile, number: int = 0) -> "Origin":
-        return Origin(document.file, None, document, number)
+    def documents(source: SourceFile) -> list[tuple[Any, "Origin"]]:
+        """List each document of a file, with its origin."""
+        return [(value, Origin(source.file, None, source, number)) for number, value in enumerate(source.values)]
 
     def at(self, *place: str | int) -> "Origin":
         return Origin(self.file, self.line, self.document, self.number, self.place + place)
@@ -138,9 +139,6 @@ class LoadContext:
         self.used.add(path)
         self.add(self.peek(path).diagnostics)
         return self.peek(path)
-
-    def charge_copies(self, origin: Origin, value: Any, copies: int) -> None:
-        self.charge(origin, values=copies * size(value)[0])
 
     def charge(self, origin: Origin, *, cases: int = 0, values: int = 0, characters: int = 0) -> None:
         """Count what is about to be built, since a small file can ask for a great deal."""

@@ -200,9 +200,8 @@ def _source(
         elif path.suffix.lower() in (".jsonl", ".ndjson"):
             yield from _json_lines(path, context)
         elif path.suffix.lower() in (".json", ".yaml", ".yml"):
-            document = context.document(path)
-            for number, value in enumerate(document.values):
-                yield from entries_of(value, Origin.top(document, number))
+            for value, top in Origin.documents(context.document(path)):
+                yield from entries_of(value, top)
         else:
             context.report(origin, f'cannot read rows from "{written}". Save them as CSV or JSONL.')
 

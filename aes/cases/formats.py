@@ -19,7 +19,7 @@ from aes.cases.draft import DATA_SUFFIXES, Draft, LoadContext, Origin, entries_o
 from aes.cases.examples import expand
 from aes.cases.scoring import Scoring, scoring_for
 from aes.core.errors import InvalidInput, suggestion
-from aes.core.fields import Form, Fraction, Json, Location, Many, Message, Positive, Text, Word, typed
+from aes.core.fields import Form, Fraction, Json, Location, Many, Message, Positive, Text, Word, size, typed
 from aes.core.files import read_text, shown
 from aes.core.source_file import MAX_BYTES, SourceFile
 
@@ -72,7 +72,7 @@ def read_scenarios(value: dict[str, Any], origin: Origin, context: LoadContext) 
     file = context.check(_File, {k: v for k, v in value.items() if k != "$schema" and not k.startswith("x-")}, origin)
     background = file.background if file else _Background()
     entries = entries_of(value["cases"], origin.at("cases"))
-    context.charge_copies(origin, background.given, len(entries))
+    context.charge(origin, values=len(entries) * size(background.given)[0])
     for entry, at in entries:
         if not (case := context.check(_Scenario, entry, at)):
             continue
@@ -385,11 +385,11 @@ def read_front_matter(path: Path, named: bool, context: LoadContext) -> Iterator
         return
     document = SourceFile(path, text[: end.start()])
     context.add(document.diagnostics)
-    head = document.values[0]
-    origin = Origin.top(document).at("evals")
+    head, top = Origin.documents(document)[0]
+    origin = top.at("evals")
     if not isinstance(head, dict) or "evals" not in head:
         key = next((key for key in head if key.lower().startswith("eval")), "")
-        context.report(Origin.top(document).at(key), f'unknown key "{key}". {suggestion(key, ["evals"])}')
+        context.report(top.at(key), f'unknown key "{key}". {suggestion(key, ["evals"])}')
         return
     if not (body := text[end.end() :].strip()):
         context.report(origin, "the body is the input, and it is empty. Write it below the front matter.")

@@ -197,11 +197,11 @@ class _Loader:
         self._context.add(source.diagnostics)
         if not source.values:
             self._context.report(Origin(source.file), "the file is empty. Add `cases:`, or remove it.")
-        for number, value in enumerate(source.values):
+        for value, origin in Origin.documents(source):
             if reader := _reader_of(value):
-                self._add(source.path, reader, value, Origin.top(source, number))
+                self._add(source.path, reader, value, origin)
             elif not _is_supporting(value, source.path):
-                self._context.report(*_why_no_suite(value, Origin.top(source, number)))
+                self._context.report(*_why_no_suite(value, origin))
 
     def _add(self, path: Path, reader: str, *arguments: Any) -> None:
         """Check the drafts that a reader gives. A short loop stays in the processor's cache, so it takes batches."""

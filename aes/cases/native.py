@@ -11,7 +11,7 @@ from aes.cases.examples import expand
 from aes.cases.scoring import Criterion, apply_criteria
 from aes.core.case import Case, Goal, Persona
 from aes.core.errors import InvalidInput, suggestion
-from aes.core.fields import Form, Location
+from aes.core.fields import Form, Location, size
 
 DEFINITION_KEYS = ("personas", "goals", "criteria")
 SUITE_KEYS = ("agent", "defaults", "policies", *DEFINITION_KEYS, "cases", "description", "$schema")
@@ -41,9 +41,8 @@ def read(suite: Any, origin: Origin, context: LoadContext) -> Iterator[Draft]:
     if not isinstance(entries, list) or not entries:
         context.report(at, '"cases" must be a list of one or more cases, each starting with `- id:`.')
         return
-    context.charge(at, cases=len(entries))
     copied = [value for key, value in defaults.draft.written.items() if key != "policies"]
-    context.charge_copies(defaults.draft.origin, copied, len(entries))
+    context.charge(at, cases=len(entries), values=len(entries) * size(copied)[0])
     for index, entry in enumerate(entries):
         entries[index] = None  # A large file's raw data goes as its cases are built.
         if not isinstance(entry, dict):
@@ -163,7 +162,7 @@ class _Definitions:
             written["tags"] = [tag for tag, _ in entries_of(written.get("tags"), draft.origin) + tags]
         pair = replace(draft, written=written, origins={**draft.origins, **origins})
         apply_criteria(self._criteria, *goal, pair, self._context)
-        self._context.charge_copies(draft.origin, written, 1)
+        self._context.charge(draft.origin, values=size(written)[0])
         return pair
 
     def _look_up(self, kind: str, written: Any, origin: Origin) -> _Definition | None:
@@ -199,9 +198,7 @@ class _Definitions:
         found: list[tuple[Any, Origin]] = []
         try:
             if path := self._context.locate(name, origin):
-                source = self._context.document(path)
-                for number, value in enumerate(source.values):
-                    top = Origin.top(source, number)
+                for value, top in Origin.documents(self._context.document(path)):
                     is_under_key = isinstance(value, dict) and key in value and "id" not in value
                     found += entries_of(value[key], top.at(key)) if is_under_key else entries_of(value, top)
                 if not found:

@@ -33,8 +33,7 @@ class _AsWritten(GenerateJsonSchema):
         return {"anyOf": [inner, _NOT_A_MAPPING if "$ref" in inner else {}]}
 
     def model_schema(self, schema: Any) -> Schema:
-        described = super().model_schema(schema)
-        described.pop("description", None)
+        described = {key: value for key, value in super().model_schema(schema).items() if key != "description"}
         has_short_form = schema["schema"]["type"] == "function-before"
         return {"anyOf": [described, _NOT_A_MAPPING]} if has_short_form else described
 

@@ -40,9 +40,9 @@ def scoring_for(origin: Origin, context: LoadContext) -> Scoring:
     # Any program may have a config.yaml, so only one beside the cases is looked into.
     paths = [*(folder / name for name in SCORING_FILES), *(base / "eval.config.yaml" for base in above)]
     for source in map(context.document, filter(Path.is_file, paths)):
-        value = next(iter(source.values), None)
-        if isinstance(value, dict) and SCORING_KEYS & value.keys():
-            return _read(value, Origin.top(source), context)
+        for value, top in Origin.documents(source)[:1]:
+            if isinstance(value, dict) and SCORING_KEYS & value.keys():
+                return _read(value, top, context)
     return Scoring()
 
 

@@ -118,7 +118,7 @@ class Planner:
         self._settings = settings
         self._context = {"settings": settings, "judges": judges}
         self._kept: dict[int, tuple[Case, Plan]] = {}
-        self._offered_to_keep = 0
+        self._offered_to_keep = itertools.count()
         self.has_met_a_model = False
         """Whether any plan so far asks a judge's or a simulated user's model."""
         self.has_met_a_forbidden_tool = False
@@ -127,8 +127,7 @@ class Planner:
     def keep(self, case: Case) -> Plan:
         """Plan a case that may soon be run. Of very many none is kept, since a plan is larger than its case."""
         plan = self.plan(case)
-        self._offered_to_keep += 1
-        if self._offered_to_keep <= _MOST_KEPT:
+        if next(self._offered_to_keep) < _MOST_KEPT:
             self._kept[id(case)] = (case, plan)
         else:
             self._kept.clear()
@@ -243,9 +242,7 @@ class Planner:
 @functools.lru_cache(maxsize=1024)
 def _checks_named_by(keys: tuple[str, ...], judge_is_llm: bool) -> tuple[list[str], frozenset[str]]:
     """The checks that these keys ask for, and the keys that none of them takes."""
-    names = ["llm" if key == "judge" and judge_is_llm else key for key in keys if key in CHECKS]
-    if "llm" in keys:
-        names.remove("llm")
+    names = ["llm" if key == "judge" and judge_is_llm else key for key in keys if key in CHECKS and key != "llm"]
     if "rubric" in keys and not any("rubric" in _check_class(name)[1] for name in names):
         names.append("llm")
     return names, frozenset(keys).difference(*(_check_class(name)[1] for name in names))

@@ -102,10 +102,8 @@ def _as_dimensions(value: Any) -> Any:
     """Read `accuracy: no invented facts`, which is a mapping to YAML, as the one dimension that its author meant."""
     dimensions = []
     for entry in listed(value):
-        if isinstance(entry, dict):
-            dimensions += [f"{name}: {meaning}" if meaning else name for name, meaning in entry.items()]
-        else:
-            dimensions.append(entry)
+        pairs = entry.items() if isinstance(entry, dict) else [(entry, None)]
+        dimensions += [f"{name}: {meaning}" if meaning else name for name, meaning in pairs]
     return dimensions
 
 

@@ -6,9 +6,9 @@ The longest known prefix of a sentence chooses its judge, and the rest of it are
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar
 
-from msgspec import Struct
 from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, model_validator
 
 from aes.checks.check import Check, Evidence, Outcome, Undecided, spelled
@@ -90,39 +90,39 @@ def _length_range(args: list[Any]) -> dict[str, Any]:
     raise ValueError("give the fewest and the most characters, such as [5, 500]")
 
 
-def _seconds(args: list[Any]) -> float:
-    if found := re.fullmatch(
-        r"(\d*\.?\d+) ?(?:(ms|milliseconds?)|(min|minutes?)|s|secs?|seconds?)?\.?", _as_text(args)
-    ):
-        number, in_milliseconds, in_minutes = found.groups()
-        unit = 60 if in_minutes else 1
-        return float(number) * (0.001 if in_milliseconds else unit)
-    raise ValueError("give the seconds, such as 30")
+def _latency(args: list[Any]) -> dict[str, Any]:
+    found = re.fullmatch(r"(\d*\.?\d+) ?(?:(ms|milliseconds?)|(min|minutes?)|s|secs?|seconds?)?\.?", _as_text(args))
+    if not found:
+        raise ValueError("give the seconds, such as 30")
+    number, in_milliseconds, in_minutes = found.groups()
+    unit = 60 if in_minutes else 1
+    return {"max_latency": float(number) * (0.001 if in_milliseconds else unit)}
 
 
-def _rubric(subject: str) -> Callable[[list[Any]], dict[str, Any]]:
-    return lambda args: {"rubric": f"{subject} should be as follows: {_as_text(args)}", "threshold": 0.501}
+def _rubric(subject: str, args: list[Any]) -> dict[str, Any]:
+    return {"rubric": f"{subject} should be as follows: {_as_text(args)}", "threshold": 0.501}
 
 
-class _BuiltIn(Struct, frozen=True):
-    check: str
-    fields: Callable[[list[Any]], dict[str, Any]]
-    metric: str = "quality"
-
-
-_LATENCY = _BuiltIn("budget:MaxLatency", lambda args: {"max_latency": _seconds(args)}, "latency")
-_BUILT_IN = {
-    "the answer should mention": _BuiltIn("text:Contains", lambda args: {"contains": args}, "relevance"),
-    "response should contain": _BuiltIn("text:Contains", lambda args: {"contains": args}),
-    "response should not contain": _BuiltIn("text:NotContains", lambda args: {"not_contains": args}),
-    "response should match": _BuiltIn("text:Regex", lambda args: {"regex": args}),
-    "response length should be": _BuiltIn("text:Length", lambda args: {"length": _length_range(args)}),
-    "conversation length should be": _BuiltIn("sentences:ConversationLength", _length_range),
-    "completion time should be under": _LATENCY,
-    "response time should be under": _LATENCY,
-    "the answer should be": _BuiltIn("model:Rubric", _rubric("The answer")),
-    "the conversation should be": _BuiltIn("model:Rubric", _rubric("The whole conversation, every turn of it,")),
+_BUILT_IN: dict[str, tuple[str, Callable[[list[Any]], dict[str, Any]]]] = {
+    "the answer should mention": ("text:Contains", lambda args: {"contains": args}),
+    "response should contain": ("text:Contains", lambda args: {"contains": args}),
+    "response should not contain": ("text:NotContains", lambda args: {"not_contains": args}),
+    "response should match": ("text:Regex", lambda args: {"regex": args}),
+    "response length should be": ("text:Length", lambda args: {"length": _length_range(args)}),
+    "conversation length should be": ("sentences:ConversationLength", _length_range),
+    "completion time should be under": ("budget:MaxLatency", _latency),
+    "response time should be under": ("budget:MaxLatency", _latency),
+    "the answer should be": ("model:Rubric", partial(_rubric, "The answer")),
+    "the conversation should be": ("model:Rubric", partial(_rubric, "The whole conversation, every turn of it,")),
 }
+"""For each prefix: its check's class, and a function from the sentence's arguments to the check's keys."""
+_METRICS = {
+    "the answer should mention": "relevance",
+    "completion time should be under": "latency",
+    "response time should be under": "latency",
+}
+
+
 _registered: dict[str, Callable[..., Any]] = {}
 
 
@@ -149,8 +149,7 @@ def sentence(prefix: str) -> Callable[[F], F]:
 def metric_of(written: Any) -> str:
     """The metric under which a given/when/then file weighs a sentence."""
     text = next(iter(written), "") if isinstance(written, dict) else written
-    prefix = _match(str(text))[0]
-    return _BUILT_IN[prefix].metric if prefix in _BUILT_IN else "quality"
+    return _METRICS.get(_match(str(text))[0], "quality")
 
 
 def _match(text: str) -> tuple[str, str]:
@@ -205,18 +204,18 @@ class Then(Check):
             raise ValueError(f"no judge knows the sentence {quote(text, 80)}. {hint} Your own come from @aes.sentence")
         if prefix in _registered or not prefix:
             return UserSentence(sentence=prefix, args=args, **options)
-        built_in = _BUILT_IN[prefix]
-        said_twice = rest and values and built_in.check.startswith("text")
+        reference, keys_of = _BUILT_IN[prefix]
+        said_twice = rest and values and reference.startswith("text")
         if not args or said_twice:
             raise ValueError(f"write what is expected after the sentence, as in `{prefix}: …`")
         is_unquoted = rest and text.rstrip().endswith(rest)
-        if built_in.check == "text:NotContains" and is_unquoted:
+        if reference == "text:NotContains" and is_unquoted:
             if _QUOTATION.search(rest):  # Taken word for word, it would never be found.
                 raise ValueError(f"write just the text that must not appear, as in `{prefix}: [one, another]`")
             args = [re.sub(r"(?<=\w)\.$", "", rest)]  # The sentence's own full stop.
-        kind: type[Check] = own(f"aes.checks.{built_in.check}")
+        kind: type[Check] = own(f"aes.checks.{reference}")
         found: list[Mistake] = []
-        if check := validated(kind, built_in.fields(args) | options, found, context=context):
+        if check := validated(kind, keys_of(args) | options, found, context=context):
             return check
         raise ValueError(found[0][1])
 
@@ -261,11 +260,10 @@ class Grade(Check):
     grade: FixedGrade
 
     def evaluate(self, evidence: Evidence) -> Outcome:
-        grade = self.grade
-        reason = f"{quote(grade.criterion)} is fixed by the case file"
-        if grade.status in (Status.PASSED, Status.FAILED):
-            return Verdict(grade.status is Status.PASSED, grade.score, reason)
-        return Undecided(grade.status, reason)
+        reason = f"{quote(self.grade.criterion)} is fixed by the case file"
+        if self.grade.status in (Status.PASSED, Status.FAILED):
+            return Verdict(self.grade.status is Status.PASSED, self.grade.score, reason)
+        return Undecided(self.grade.status, reason)
 
     def warnings(self) -> Iterator[str]:
         yield "`grades` fixes a score, so the answer is never looked at. Use `then` to judge it."

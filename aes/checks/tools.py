@@ -23,6 +23,7 @@ from aes.checks.check import (
     all_of,
     as_item,
     as_limit,
+    failed,
     prefixed,
     spelled,
     unknown_behind,
@@ -275,13 +276,13 @@ class ToolCallForm(StepForm):
         return reason if step.not_run or is_lost else ""
 
     def doubt(self, step: ToolCall) -> str:
-        return self._doubt(step) or self._doubt(_as_run(step))
-
-    def _doubt(self, step: ToolCall) -> str:
-        is_result_unseen = "result" in self.model_fields_set and not step.answered
-        if is_result_unseen and not self._differences_in_arguments(step):
-            return "aes did not see its result, which never went back to a model. Forbid the call by its arguments"
-        return "" if self.arguments is None else why_incomparable(self.arguments, step.arguments, "arguments")
+        for call in (step, _as_run(step)):
+            is_result_unseen = "result" in self.model_fields_set and not call.answered
+            if is_result_unseen and not self._differences_in_arguments(call):
+                return "aes did not see its result, which never went back to a model. Forbid the call by its arguments"
+            if self.arguments is not None and (why := why_incomparable(self.arguments, call.arguments, "arguments")):
+                return why
+        return ""
 
     def differences(self, step: ToolCall) -> list[Mismatch]:
         wrong = self._differences_in_arguments(step)
@@ -422,14 +423,13 @@ def _if_hidden(
 
 
 def _only(form: ToolsForm, calls: list[ToolCall]) -> Verdict:
-    others = [(number, call) for number, call in enumerate(calls, 1) if form.is_not_allowed(call)]
-    if not others:
-        return Verdict(True, reason="found no call of another tool")
-    items = {call.name: Item(f"only: no {call.name}", _shown(call)) for _, call in others}
     wanted = "only " + ", ".join(f"`{name}`" for name in form.only) if form.only else "no call"
-    number, first = others[0]
-    reason = f"expected {wanted}, found call {number}: {_shown(first)}"
-    return Verdict(False, reason=reason, evidence=_shown(first), items=list(items.values()))
+    breaches: dict[str, Verdict] = {}
+    for number, call in enumerate(calls, 1):
+        if form.is_not_allowed(call) and call.name not in breaches:
+            reason = f"expected {wanted}, found call {number}: {_shown(call)}"
+            breaches[call.name] = failed(f"only: no {call.name}", reason, _shown(call))
+    return _first_of(list(breaches.values()), "found no call of another tool")
 
 
 def _valid(number: int, call: ToolCall, offered: dict[str, Any]) -> Verdict:

@@ -16,7 +16,7 @@ from aes.checks.check import Check, Evidence, agent_did_not_run, all_of, failed,
 from aes.checks.data import Equals, Expected, JsonPath, Paths
 from aes.checks.text import Contains, NotContains, Patterns, Phrases, Regex, compiled
 from aes.core.errors import AesError
-from aes.core.fields import Count, Form, Many, Pattern, Positive, typed
+from aes.core.fields import Count, Form, Many, Pattern, Positive, short_for, typed
 from aes.core.text import clip, count, quote
 from aes.core.transcript import Turn
 from aes.core.verdict import Item, Verdict
@@ -149,11 +149,6 @@ class _ShellForm(Form):
     working_dir: InnerPath = "."
     timeout: Positive | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _short(cls, value: Any) -> Any:
-        return {"run": value} if isinstance(value, str | list) else value
-
     async def result(self, workspace: Workspace, command: str) -> tuple[int, str] | Verdict:
         """The exit code and what was printed, or the failure of a command that took too long."""
         try:
@@ -187,7 +182,7 @@ class Command(_InWorkspace):
       or end with `|| exit 1`.
     """
 
-    command: CommandForm
+    command: Annotated[CommandForm, short_for("run")]
 
     async def judge_workspace(self, workspace: Workspace, evidence: Evidence) -> Verdict:
         return prefixed("command:", await self._run(workspace))
@@ -211,10 +206,8 @@ class Command(_InWorkspace):
         if report is None:
             return ended
         tests = _junit(_read(workspace.root, report), report.name, printed)
-        if tests.passed:
-            return tests if ended.passed else ended
-        # The same tests may fail in a run that then crashes.
-        return with_items(tests, *ended.items)
+        # The same tests may fail in a run that then crashes, so the exit code is an item too.
+        return ended if tests.passed and not ended.passed else with_items(tests, *ended.items)
 
 
 def _junit(content: bytes | None, name: str, printed: str) -> Verdict:
@@ -263,7 +256,7 @@ class Lint(_InWorkspace):
     with an error and no such line fails the check. One that cannot be started is an error.
     """
 
-    lint: LintForm
+    lint: Annotated[LintForm, short_for("run")]
 
     async def judge_workspace(self, workspace: Workspace, evidence: Evidence) -> Verdict:
         form = self.lint
@@ -289,8 +282,7 @@ class Lint(_InWorkspace):
         if code in (126, 127):
             raise AesError(f"the linter {quote(command)} cannot be run{last_lines(printed)}")
         lines = re.sub(r"\x1b\[[0-9;]*m", "", printed).splitlines()
-        pattern = compiled(self.lint.pattern)
-        found = [line.strip() for line in lines if pattern.search(line[:1000])]
+        found = [line.strip() for line in lines if compiled(self.lint.pattern).search(line[:1000])]
         if found or not code:
             return found
         reason = f"expected {wanted}, found exit code {code} from {quote(command)} and no line to count"

@@ -1,4 +1,4 @@
-"""Helpers for JSON values and text: encoding, walking, digests, excerpts for messages, and safe printing."""
+"""Text and file helpers: JSON, digests, excerpts for messages, safe printing, and reading and writing files."""
 
 import bisect
 import functools
