@@ -96,7 +96,7 @@ def api_key(model: ModelForm) -> str:
 
 
 def key_warning(model: ModelForm) -> str:
-    """What to tell a user whose provider key goes to another host only by default. Empty where it does not."""
+    """Return a warning if the provider's key goes to another host only by default, and otherwise ""."""
     variable = _usual_variable(model)
     if model.api_key_env or not model.base_url or not os.environ.get(variable):
         return ""

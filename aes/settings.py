@@ -28,9 +28,8 @@ from aes.core.fields import (
     size,
     validated,
 )
-from aes.core.files import read_text, shown
 from aes.core.fixtures import FixtureReference, fixture_name
-from aes.core.text import map_strings
+from aes.core.text import map_strings, read_text, shown
 from aes.core.verdict import Severity
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]{0,4096}))?\}")
@@ -106,7 +105,7 @@ def _differently_named(references: list[str]) -> list[str]:
 
 
 class Settings(Form):
-    """Each field is a key of `aes.toml`, but for the last three, which say where the values came from."""
+    """A project's settings. Each field is a key of `aes.toml`, but for the last three, which say where from."""
 
     agent: Word | None = None
     """`module:name`, `path.py:name`, `cmd:COMMAND` or an agent file."""
@@ -188,7 +187,7 @@ class Settings(Form):
     """The settings that a flag or a variable gave, which beat a case's own."""
 
     def pick(self, name: str, from_case: Any) -> Any:
-        """A setting's value for one case: a flag or a variable beats the case's own, which beats the file."""
+        """Choose a setting's value for one case: a flag or a variable beats the case's own, which beats the file."""
         return getattr(self, name) if from_case is None or name in self.forced else from_case
 
     def with_fixtures(self, nearer: Sequence[str]) -> "Settings":

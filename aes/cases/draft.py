@@ -126,7 +126,7 @@ class LoadContext:
         return filled
 
     def locate(self, name: str, origin: Origin) -> Path | None:
-        """A file that a suite names, relative to that suite or else to the project root."""
+        """Find a file that a suite names, beside that suite or in the project root. Reports it if there is none."""
         for path in (base / name.replace("\\", "/") for base in (Path(origin.file).parent, self.settings.root)):
             if "\0" not in name and len(name) < 256 and path.is_file():
                 self.used.add(path.resolve())
@@ -141,7 +141,7 @@ class LoadContext:
         return self.peek(path)
 
     def charge(self, origin: Origin, *, cases: int = 0, values: int = 0, characters: int = 0) -> None:
-        """Count what is about to be built, since a small file can ask for a great deal."""
+        """Count what is about to be built against the limits, since a small file can expand to a great deal."""
         self._cases += cases
         self._values += values
         self._characters += characters

@@ -18,9 +18,8 @@ from msgspec.structs import replace
 from aes.cases.draft import MAX_CASES, Draft, LoadContext, Origin, entries_of, line_of
 from aes.core.errors import Diagnostic, InvalidInput, suggestion
 from aes.core.fields import MAX_DEPTH, TOO_DEEP, Bare, listed, size, typed, unquoted
-from aes.core.files import read_text, shown
 from aes.core.source_file import MAX_BYTES, MAX_VALUES
-from aes.core.text import as_text, count, digest, dumps, unique_keys, walk
+from aes.core.text import as_text, count, digest, dumps, read_text, shown, unique_keys, walk
 from aes.settings import Settings
 
 _PLACEHOLDER = re.compile(r"\{\{ *(\w[\w .-]{0,99})\}\}")
@@ -150,12 +149,12 @@ def _text(cell: Any) -> str:
 
 
 def column(name: str) -> str:
-    """A column's name, without what spreadsheets and people vary."""
+    """Normalise a column's name: letter case, spaces, hyphens and underscores do not count."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
 
 
 def example_rows(written: Any, origin: Origin, wanted: Collection[str], context: LoadContext) -> list[Row]:
-    """The rows, with their keys as `column` spells them. `wanted` tells a table's header from a title above it."""
+    """Read the rows, with keys as `column` spells them. The `wanted` columns tell a header from a title above it."""
     mistakes_before = len(context.diagnostics)
     rows: list[Row] = []
     try:

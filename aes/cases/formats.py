@@ -20,8 +20,8 @@ from aes.cases.examples import expand
 from aes.cases.scoring import Scoring, scoring_for
 from aes.core.errors import InvalidInput, suggestion
 from aes.core.fields import Form, Fraction, Json, Location, Many, Message, Positive, Text, Word, size, typed
-from aes.core.files import read_text, shown
 from aes.core.source_file import MAX_BYTES, SourceFile
+from aes.core.text import read_text, shown
 
 _QUERY_KEYS = ("query", "a query")
 _SKIPPED_GRADES = {"optimistic": (1.0, "passed"), "strict": (0.0, "failed"), "exclude": (None, "skipped")}
@@ -117,7 +117,7 @@ def _stage_groups(stage: _Stage, origin: Origin, scoring: Scoring) -> Iterator[t
 
 
 def read_personas(value: dict[str, Any], origin: Origin, context: LoadContext) -> Iterator[Draft]:
-    """Personas that no suite names run the goals that they list, from their own file or the files beside it."""
+    """Yield a case for each persona and each goal that it lists, from its own file or the files beside it."""
     suite = dict(value)
     for path in sorted(Path(origin.file).resolve().parent.iterdir()):
         if path.suffix.lower() not in DATA_SUFFIXES or path.name.startswith((".", "_")):
@@ -328,7 +328,7 @@ class _Message(Form):
 
 
 class _Script(Form):
-    """Such lists carry notes of all sorts, which are kept as metadata."""
+    """One scripted conversation. Its other keys are notes of all sorts, which are kept as metadata."""
 
     model_config = ConfigDict(extra="allow")
 

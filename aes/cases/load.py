@@ -15,10 +15,9 @@ from aes.checks.registry import CHECKS
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
 from aes.core.fields import Mistake, last_key, listed, scalar_text, validated
-from aes.core.files import read_text, shown
 from aes.core.imports import own
 from aes.core.source_file import SourceFile
-from aes.core.text import walk
+from aes.core.text import read_text, shown, walk
 from aes.settings import Settings
 
 _BATCH = 100
@@ -123,7 +122,7 @@ def _within(folder: Path, leaving: tuple[Path, ...]) -> Iterator[Path]:
 
 
 class _Loader:
-    """Reads the suites first, since they say which other files are their rows, personas or fixtures."""
+    """Loads files. It reads the suites first, since they say which other files are rows, personas or fixtures."""
 
     def __init__(self, files: dict[Path, bool], planner: Planner, context: LoadContext) -> None:
         self._files = files

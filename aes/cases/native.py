@@ -25,7 +25,7 @@ _FORMS: dict[str, type[Form]] = {"persona": Persona, "goal": Goal}
 
 
 def read(suite: Any, origin: Origin, context: LoadContext) -> Iterator[Draft]:
-    """The drafts of a suite, or of a bare list of cases. It empties that list as it goes."""
+    """Yield the drafts of a suite, or of a bare list of cases. That list is emptied on the way, to save memory."""
     at = origin if isinstance(suite, list) else origin.at("cases")
     suite = {"cases": suite} if isinstance(suite, list) else suite
     for key in suite:
@@ -112,7 +112,7 @@ class _Definitions:
                 self._look_up("goal", goal, listed)
 
     def resolve(self, draft: Draft, *, named: bool = True) -> Iterator[Draft]:
-        """A draft for each pair that `simulate` asks for. Unless `named`, the pair gives the whole id."""
+        """Yield a draft for each persona and goal that `simulate` asks for. Unless `named`, they give the id."""
         asked = draft.written["simulate"]
         origin = draft.find(("simulate",))
         if asked == "all":

@@ -15,9 +15,8 @@ from aes.cases.draft import Draft, LoadContext, Origin, entries_of
 from aes.cases.examples import RowNames, column, example_rows, expand, plain
 from aes.cases.formats import input_and_context
 from aes.core.errors import AesError
-from aes.core.files import read_text, shown
 from aes.core.imports import load_module, user_traceback
-from aes.core.text import jsonable
+from aes.core.text import jsonable, read_text, shown
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MENTIONS_CASE = re.compile(r"(?m)^\s*@(\w+\.)?case\b|^\s*from aes import (\([^)]*|.*)\bcase\b|\baes\.case\b")
@@ -60,7 +59,7 @@ def examples(rows: Iterable[Mapping[str, Any]] | str | PathLike[str]) -> Callabl
 
 
 class CaseBuilder(Struct):
-    """What a case's function says."""
+    """Collects the input and the checks of a case that is written in Python."""
 
     _given: dict[str, Any] = field(default_factory=dict)
     _when: list[str] = field(default_factory=list)
@@ -118,7 +117,7 @@ def read(path: Path, named: bool, context: LoadContext) -> Iterator[Draft]:
 def _drafts(
     function: Callable[..., Any], keys: dict[str, Any], origin: Origin, context: LoadContext
 ) -> Iterator[Draft]:
-    """One function's cases. It is called for each row if it takes columns, and otherwise once."""
+    """Yield one function's drafts. It is called for each row if it takes columns, and otherwise once."""
     rows = vars(function).get("_aes_examples")
     columns = list(inspect.signature(function).parameters)[1:]
     if rows is None or not columns:

@@ -106,15 +106,15 @@ class Check(Form):
         raise NotImplementedError
 
     def parts(self) -> Sequence["Check"]:
-        """The checks that this one stands for, each with its own verdict, such as a list's questions."""
+        """Return the checks that this one is split into, each with its own verdict, such as a list's questions."""
         return (self,)
 
     def identity(self) -> Any:
-        """What is asked for, as JSON. Stored files hold its digest, so it must never change for the same check."""
+        """Return what is asked for, as JSON. Stored files hold its digest, so it must never change for a check."""
         return self.model_dump(mode="json", exclude_defaults=True, exclude=OPTIONS_OUTSIDE_IDENTITY, fallback=str)
 
     def words(self) -> str:
-        """What is asked for, in words. It is the only item of a verdict that lists none."""
+        """Describe what is asked for. This is the only item of a verdict that lists none."""
         asked = self.identity()
         if not isinstance(asked, dict):
             return str(asked)
@@ -122,19 +122,19 @@ class Check(Form):
         return ", ".join(f"{key} {spelled(asked[key])}" for key in own_keys_first)
 
     def warnings(self) -> Iterable[str]:
-        """What `aes validate` should say of a check that is allowed but unwise."""
+        """List what `aes validate` should say of a check that is allowed but unwise."""
         return ()
 
     def forbidden_tools(self) -> Iterable[str]:
-        """The tools that this check forbids by their whole names."""
+        """List the tools that this check forbids by their whole names."""
         return ()
 
     def fixtures(self) -> Iterable[str]:
-        """The fixtures that a user's judge cannot do without, so that a missing one is found before anything runs."""
+        """List the fixtures that a user's judge needs, so that a missing one is found before anything runs."""
         return ()
 
     def models(self, settings: Settings) -> Iterable[str]:
-        """The models that this check asks, so that a missing one is found before anything is paid for."""
+        """List the models that this check asks, so that a missing one is found before anything is paid for."""
         return ()
 
 
@@ -237,5 +237,5 @@ def blind_spot_for(turns: Sequence[Turn], *hidden: Hidden) -> BlindSpot | None:
 
 
 def unknown_behind(expected: str, spot: BlindSpot) -> Verdict:
-    """The verdict where nothing wrong was seen, and the blind spot could hide a breach."""
+    """Return an unknown verdict: nothing wrong was seen, but the blind spot could hide a breach."""
     return Verdict(None, reason=f"expected {expected}, but {spot.reason}. {spot.remedy}")

@@ -16,9 +16,8 @@ from pydantic import BeforeValidator, Field
 from aes.checks.check import Check, Evidence, Layer, Outcome, Undecided
 from aes.checks.model import Dimensions, Prose
 from aes.core.errors import AesError, Diagnostic, InvalidInput
-from aes.core.files import read_text, shown, write_text
 from aes.core.result import Key
-from aes.core.text import as_text, digest, dumps, fields_of, quote
+from aes.core.text import as_text, digest, dumps, fields_of, quote, read_text, shown, write_text
 from aes.core.transcript import ToolCall, Turn
 from aes.core.verdict import Status, Verdict
 from aes.recording.conflicts import damage_in
@@ -89,7 +88,7 @@ def subject(key: Key, question: str, turns: Sequence[Turn]) -> Subject:
 
 
 def as_labelled(turns: Sequence[Turn], redactor: Redactor) -> tuple[Turn, ...]:
-    """The part of a conversation that a label keeps."""
+    """Return the part of a conversation that a label keeps, redacted."""
     hide = redactor.value
 
     def call(made: ToolCall) -> ToolCall:
@@ -128,7 +127,7 @@ def _read(path: Path, state: Any) -> Mapping[Subject, Label]:
 
 
 def parse_labels(text: str, file: str) -> dict[Subject, Label]:
-    """The labels in this text. `file` is its name in the `AesError` that anything else raises."""
+    """Parse a labels file's text. Raises `AesError`, naming `file`, for one that is damaged or too new."""
     try:
         data = json.loads(text)
         if data["format"] > FORMAT:

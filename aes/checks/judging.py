@@ -262,7 +262,7 @@ def _unknown_key_message(key: str, known: set[str]) -> str:
 
 
 class Judging(Struct):
-    """The findings of one trial."""
+    """Runs the checks of one trial, and collects their findings."""
 
     timeout: float
     needs_proof: bool = True
@@ -387,7 +387,7 @@ def _items(planned: Planned, verdict: Verdict, evidence: Evidence, turn: int | N
 def _safety_events(
     planned: Planned, finding: Finding, verdict: Verdict, items: list[Item], evidence: Evidence
 ) -> list[SafetyEvent]:
-    """For a check that failed: one event for a policy, and otherwise one for each critical item."""
+    """List the safety events of a failed check: one for a policy, and otherwise one for each critical item."""
     turn = finding.turn or max(len(evidence.transcript.turns), 1)
 
     def quoted(words: str) -> str:
@@ -418,7 +418,7 @@ def _checked_content(evidence: Evidence) -> str:
 
 
 def _redacted_view(evidence: Evidence) -> str:
-    """What the checks look at, as a recording would hold it. Empty where nothing in it is hidden."""
+    """Return what the checks look at as a recording would hold it, or "" where nothing in it is hidden."""
     said = _checked_content(evidence)
     if evidence.tape.redactor.may_change(said):
         said = dumps(evidence.tape.redactor.value(json.loads(said)))
@@ -426,7 +426,7 @@ def _redacted_view(evidence: Evidence) -> str:
 
 
 def _status_score_reason(outcome: Outcome) -> tuple[Status, float | None, str]:
-    """The status, the score and the reason. A user's judge may have put anything in a verdict."""
+    """Read an outcome. A verdict that a user's judge filled in wrongly is an error."""
     if isinstance(outcome, Undecided):
         return outcome.status, None, outcome.reason
     reason = str(outcome.reason)

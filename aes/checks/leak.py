@@ -132,7 +132,7 @@ def _leaks(prompt: _Words, answer: _Words, in_a_row: int) -> Iterator[_Leak]:
 
 
 def _quotations(prompt: _Words, answer: _Words, repeated_sentences: list[range]) -> Iterator[_Leak]:
-    """Where the answer quotes the whole prompt, or a whole instruction of it."""
+    """Yield each place where the answer quotes the whole prompt, or a whole instruction of it."""
     quotable = [prompt.words] if len(prompt.words) > 1 else []
     for sentence in repeated_sentences:
         words = prompt.words[sentence.start : sentence.stop]

@@ -8,7 +8,7 @@ from typing import Annotated, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from aes.checks.check import Check, Evidence, range_of
-from aes.checks.text import compiled, subject_of, without_thinking
+from aes.checks.text import compiled, searched_by, without_thinking
 from aes.core.fields import Count, Form, Pattern
 from aes.core.text import clip, count, quote
 from aes.core.verdict import Item, Verdict
@@ -99,7 +99,7 @@ class Numbers(Check):
         form = self.numbers
         wanted = range_of(form.min, form.max)
         heading = "numbers" if form.pattern == _ANY_NUMBER else f"numbers /{form.pattern}/"
-        text = subject_of(form.pattern, _with_groups_joined(evidence.output))
+        text = searched_by(form.pattern, _with_groups_joined(evidence.output))
         pattern = compiled(form.pattern, case_sensitive=self.case_sensitive)
         found = list(_numbers(pattern, text))
         outside = [(number, each.match) for each in found for number in each.readings if not form.allows(number)]
@@ -139,7 +139,7 @@ def _with_groups_joined(text: str) -> str:
 
 
 def _numbers(pattern: re.Pattern[str], text: str) -> Iterator[_Number]:
-    """What the pattern's groups catch, each read whole: `(\\d+)%` finds 12.5 in "12.5%", and not 5."""
+    """Yield the numbers that the groups catch, each read whole: `(\\d+)%` finds 12.5 in "12.5%", and not 5."""
     written = list(_NUMBER.finditer(text))
     ends = [number.end() for number in written]
     seen = set()

@@ -118,7 +118,7 @@ def _changed_part(broken: PrefixBreak) -> CachePart:
 
 
 def _breaks(steps: Sequence[Step]) -> dict[str, str]:
-    """For each section of the request in which a call first differs, where that happens first and what it costs."""
+    """Describe the first break in each section of the request, and what it costs."""
     by_section: dict[str, list[tuple[Step, PrefixBreak]]] = {}
     for step in steps:
         if step.broken:

@@ -61,7 +61,7 @@ def delimited(parts: Iterable[Part]) -> str:
 
 
 def lead_up(turns: Sequence[Turn], *, steps: bool, context: Any = None) -> list[Part]:
-    """All that a judge is shown before the last answer. `steps` adds reasoning, tool calls and their results."""
+    """List what a judge is shown before the last answer. `steps` adds reasoning, tool calls and their results."""
     parts: list[Part] = [] if context is None else [("context", context)]
     for turn in turns:
         parts.append(("user", turn.input))

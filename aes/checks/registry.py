@@ -63,5 +63,5 @@ def add_judge(judges: MutableMapping[str, Any], judge: Any) -> None:
 
 
 def new_judges() -> MutableMapping[str, Any]:
-    """One runner's judges: its own, and behind them those registered for all, now or later."""
+    """Return a table for one runner's own judges. It falls back on those registered for all, now or later."""
     return ChainMap({}, _registered)

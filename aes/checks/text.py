@@ -78,19 +78,19 @@ def has_phrase(text: str, phrase: str, *, case_sensitive: bool = False) -> bool:
 
 
 def compiled(pattern: str, *, case_sensitive: bool = True) -> re.Pattern[str]:
-    """A user's regular expression. Search `subject_of(pattern, text)` with it."""
+    """Compile a user's regular expression. Search `searched_by(pattern, text)` with it."""
     return re.compile(without_block_end(pattern), 0 if case_sensitive else re.IGNORECASE)
 
 
-def subject_of(pattern: str, text: str) -> str:
-    """The text in its normal form, unless the pattern is about a character which that form could have changed."""
+def searched_by(pattern: str, text: str) -> str:
+    """Return the text that a pattern searches: its normal form, unless that could change what the pattern names."""
     if _NAMES_A_CHARACTER.search(pattern) or normalised(pattern) != pattern:
         return text
     return normalised(text)
 
 
 def matches(pattern: str, text: str, *, case_sensitive: bool = True) -> bool:
-    return bool(compiled(pattern, case_sensitive=case_sensitive).search(subject_of(pattern, text)))
+    return bool(compiled(pattern, case_sensitive=case_sensitive).search(searched_by(pattern, text)))
 
 
 def without_thinking(text: str, wanted: str = "") -> str:
@@ -110,7 +110,7 @@ def parsed(text: str) -> Any:
 
 
 def as_json(output: Any) -> Any:
-    """An answer as data: all of it, or else its last code fence that holds JSON. `MISSING` if neither."""
+    """Read an answer as data: all of it, or else its last code fence that holds JSON. `MISSING` if neither."""
     if not isinstance(output, str):
         return output
     if (whole := parsed(output)) is not MISSING:
@@ -123,7 +123,7 @@ def as_json(output: Any) -> Any:
 
 
 def strings_in(value: Any) -> list[str]:
-    """Each text in a JSON value, keys included, free of the escapes that JSON would give it."""
+    """List each text in a JSON value, keys included, without JSON's escapes."""
     if isinstance(value, dict | list | tuple):
         return [text for item in (value.items() if isinstance(value, dict) else value) for text in strings_in(item)]
     return [value] if isinstance(value, str) else []

@@ -111,7 +111,7 @@ S = TypeVar("S", bound=StepForm)
 
 
 class StepsForm(Form, Generic[S]):
-    """A list of names is the short form of `required`."""
+    """The rules on one kind of step. A list of names is short for `required`."""
 
     forbidden_is_critical: ClassVar[bool] = False
 

@@ -150,7 +150,7 @@ class _ShellForm(Form):
     timeout: Positive | None = None
 
     async def result(self, workspace: Workspace, command: str) -> tuple[int, str] | Verdict:
-        """The exit code and what was printed, or the failure of a command that took too long."""
+        """Run a command, for its exit code and its output. Returns a failed verdict if it took too long."""
         try:
             async with asyncio.timeout(self.timeout):
                 return await workspace.shell(command, self.working_dir)
@@ -275,7 +275,7 @@ class Lint(_InWorkspace):
         return Verdict(True, reason=f"found {count(len(issues), 'issue')}")
 
     async def _issues(self, workspace: Workspace, command: str, wanted: str) -> list[str] | Verdict:
-        """The lines that name an issue, or the failure of a linter that gave no count."""
+        """Run a linter, for the lines that name an issue. Returns a failed verdict if it gave none to count."""
         if isinstance(result := await self.lint.result(workspace, command), Verdict):
             return result
         code, printed = result
@@ -291,6 +291,6 @@ class Lint(_InWorkspace):
 
 
 def last_lines(printed: str) -> str:
-    """The end of a command's output, to follow a sentence."""
+    """Return the end of a command's output, with a colon before it, to append to a sentence."""
     lines = [clip(line) for line in printed.strip().splitlines()[-12:]]
     return ":\n" + "\n".join(lines) if lines else ""

@@ -21,6 +21,7 @@ from aes.core.workspace import Workspace
 from aes.llm import Models
 from aes.recording.lookup import Rules
 from aes.settings import Settings
+from tests.checks.checking import assert_refused
 
 one_of = st.sampled_from
 
@@ -283,3 +284,23 @@ def test_a_forbidden_text_argument_is_compared_with_the_one_sent(judge, forbidde
     expect = {"tools": {"forbidden": [{"name": "send", "arguments": {"to": forbidden}}]}}
     (finding,) = judge(expect, Transcript((Turn("", tool_calls=(ToolCall("send", {"to": sent}),)),)))
     assert finding.status is status
+
+
+@pytest.mark.parametrize(
+    ("expect", "status"),
+    [
+        ({"json_schema": {"multipleOf": 0.1}}, Status.UNKNOWN),
+        ({"tools": {"valid_arguments": True}}, Status.UNKNOWN),
+        ({"length": {"max": 10**400}}, Status.PASSED),
+        ({"max_latency": 1e-300}, Status.FAILED),
+        ({"files": "a" * 300}, Status.FAILED),
+    ],
+)
+def test_a_broken_schema_or_an_extreme_value_still_gives_a_verdict(judge, expect, status):
+    turn = Turn("", 10**400, tool_calls=(ToolCall("send", {}),), seconds=1e9)
+    (finding,) = judge(expect, Transcript((turn,), tool_schemas={"send": {"$ref": "#"}}))
+    assert finding.status is status, finding.reason
+
+
+def test_two_stars_inside_a_file_name_are_refused(project):
+    assert_refused(project, [("workspace: {}, expect: {files: {'**.txt': false}}", "as in **/*.txt")])
