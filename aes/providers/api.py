@@ -246,9 +246,17 @@ def dig(data: Any, path: str) -> Any:
     return data
 
 
-def count_at(data: Any, path: str) -> Any:
-    """As `dig`, for a count that an API leaves out where it is zero."""
-    return dig(data, path) or 0
+def count_at(data: Any, *paths: str) -> Any:
+    """The first count at these paths that is not zero, or else 0. APIs leave out a count of zero."""
+    return text_at(data, *paths) or 0
+
+
+def text_at(data: Any, *paths: str) -> Any:
+    """The first value at these paths that is not empty, or else an empty string."""
+    for path in paths:
+        if value := dig(data, path):
+            return value
+    return ""
 
 
 def without(data: Json, *keys: str) -> Json:

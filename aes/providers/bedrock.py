@@ -18,6 +18,7 @@ from aes.providers.api import (
     StreamedPart,
     agent_call,
     attachments_of,
+    count_at,
     dig,
     fragments_at,
     json_reply,
@@ -25,6 +26,7 @@ from aes.providers.api import (
     prompt_of,
     provider_call,
     result_of,
+    text_at,
     text_of,
     unfinished_warning,
     without,
@@ -185,8 +187,8 @@ def _tool_call(use: Json, blocks: list[Json]) -> ToolCall:
 
 def _usage(usage: Json) -> Usage:
     # Nova's InvokeModel spells the cache's counts with `Count`.
-    read = usage.get("cacheReadInputTokens") or usage.get("cacheReadInputTokenCount") or 0
-    written = usage.get("cacheWriteInputTokens") or usage.get("cacheWriteInputTokenCount") or 0
+    read = count_at(usage, "cacheReadInputTokens", "cacheReadInputTokenCount")
+    written = count_at(usage, "cacheWriteInputTokens", "cacheWriteInputTokenCount")
     fresh = usage.get("inputTokens")
     return Usage(None if fresh is None else fresh + read + written, usage.get("outputTokens"), read, written, calls=1)
 
@@ -210,7 +212,7 @@ def _assembled(streamed: StreamedPart) -> Json:
 _CONVERSE = BedrockConverse()
 _CHAT = OpenAIChat()
 _COMPLETION_LISTS = ("results", "outputs", "generations")
-_COMPLETION_TEXTS = ("generation", "outputText", "completion")
+_COMPLETION_TEXTS = ("generation", "outputText", "completion", "text")
 _COMPLETION_STOPS = ("stop_reason", "completionReason", "finish_reason")
 _WITHOUT_WORDS = ("embedding", "embeddings", "images", "artifacts")
 _METRICS = "amazon-bedrock-invocationMetrics"
@@ -245,7 +247,7 @@ class BedrockInvoke(_BedrockApi):
             return False
         first = content[0] if content and isinstance(content, list) else content or {}
         keys = ("output", "choices", *_STREAM_EVENTS, *_COMPLETION_LISTS, *_COMPLETION_TEXTS, *_WITHOUT_WORDS)
-        return not any(key in first for key in keys)
+        return not any(key in first for key in keys if key != "text")  # Too many other forms have a `text`.
 
     def assemble(self, request: Request, events: list[Json]) -> Json:
         metrics = {key: event[key] for event in events for key in (_METRICS, "error") if event.get(key)}
@@ -254,8 +256,8 @@ class BedrockInvoke(_BedrockApi):
         if any("choices" in event for event in events):
             return _CHAT.assemble(request, events) | metrics
         completions = [_completion(event) for event in events]
-        stop = next(filter(None, map(_completion_stop, completions)), "")
-        text = "".join(map(_completion_text, completions))
+        stop = next(filter(None, (text_at(each, *_COMPLETION_STOPS) for each in completions)), "")
+        text = "".join(text_at(each, *_COMPLETION_TEXTS) for each in completions)
         return {"generation": text, "stop_reason": stop, "cut": not stop} | metrics
 
     def error(self, body: Json) -> Any:
@@ -264,8 +266,7 @@ class BedrockInvoke(_BedrockApi):
     def has_answer(self, body: Json) -> bool:
         if dialect := _dialect_of_reply(body):
             return dialect.has_answer(body)
-        completion = _completion(body)
-        has_words = bool(_completion_stop(completion) or _completion_text(completion))
+        has_words = bool(text_at(_completion(body), *_COMPLETION_STOPS, *_COMPLETION_TEXTS))
         return has_words or any(map(body.get, (*_WITHOUT_WORDS, "results")))
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
@@ -276,7 +277,11 @@ class BedrockInvoke(_BedrockApi):
             given = body.get("prompt_token_count", body.get("inputTextTokenCount"))
             output = completion.get("generation_token_count", completion.get("tokenCount"))
             usage = Usage(given, 0 if "embedding" in body else output, calls=1)
-            call = ModelCall(text=_completion_text(completion), usage=usage, stop_reason=_completion_stop(completion))
+            call = ModelCall(
+                text=text_at(completion, *_COMPLETION_TEXTS),
+                usage=usage,
+                stop_reason=text_at(completion, *_COMPLETION_STOPS),
+            )
         if metrics := body.get(_METRICS):
             call = replace(call, usage=Usage(metrics.get("inputTokenCount"), metrics.get("outputTokenCount"), calls=1))
         return replace(call, model=self.model(request))
@@ -288,7 +293,7 @@ class BedrockInvoke(_BedrockApi):
     def fragments(self, event: Json) -> Iterable[Fragment]:
         yield from _CONVERSE.fragments(event)
         yield from _CHAT.fragments(event)
-        yield from fragments_at("completion", _completion(event), *_COMPLETION_TEXTS, "text")
+        yield from fragments_at("completion", _completion(event), *_COMPLETION_TEXTS)
 
     def without_answer(self, event: Json) -> Json | None:
         return (_CHAT if "choices" in event else _CONVERSE).without_answer(event)
@@ -315,11 +320,3 @@ def _dialect_of_reply(body: Json) -> Api | None:
 def _completion(body: Json) -> Json:
     """The part of a body that holds completed text. Some models list several."""
     return next((body[key][0] for key in (*_COMPLETION_LISTS, "choices") if body.get(key)), body)
-
-
-def _completion_text(completion: Json) -> str:
-    return next(filter(None, map(completion.get, (*_COMPLETION_TEXTS, "text"))), "")
-
-
-def _completion_stop(completion: Json) -> str:
-    return next(filter(None, map(completion.get, _COMPLETION_STOPS)), "")

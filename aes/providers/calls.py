@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Mapping, Sequence
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
@@ -42,7 +43,7 @@ SERVICES = tuple(service for api in _APIS for service in api.services)
 KEY_VARIABLES = tuple(name for service in SERVICES for name in service.keys)
 """Every variable that may hold a provider's credential."""
 MODEL_HOSTS = re.compile("|".join(service.hosts for service in SERVICES if service.hosts))
-OTHER = "other"
+_OTHER = "other"
 """Stands for the API where a model's SDK calls an endpoint that no decoder reads, such as files."""
 CUT_SHORT = "the stream ended before its answer did"
 """The error of an answer that is well formed as far as it goes."""
@@ -118,7 +119,6 @@ _SOCKET_PATH = re.compile(r"/(responses|realtime)$|BidiGenerateContent")
 
 _COUNTS = [name for name in Usage.__struct_fields__ if name.endswith("_tokens")]
 _UNCOUNTED = Usage(calls=1)
-_SWITCHING_PROTOCOLS = 101
 _TOOL_CALL = re.compile(rb'(?i)(tool|function)[-_]?(call|use)(s|[-_]start)?"(?!\s*:\s*(null|\[\s*\]))')
 _RATES = {
     "cache_write_1h_tokens": "cache_write_1h_mtok",
@@ -134,21 +134,21 @@ _RATES = {
 
 
 def recognise(path: str, body: object, from_model_sdk: bool) -> str:
-    """The name of the model API that a request is for, `OTHER`, or an empty string."""
+    """The name of the model API that a request is for, "other", or an empty string."""
     path = unquote(path)
     for name, api in DECODERS.items():
         if not api.endpoint.search(path):
             continue
         if api.accepts(body) if isinstance(body, dict) else api.accepts_without_json(path, body, from_model_sdk):
             return name
-    return OTHER if from_model_sdk and _OTHER_ENDPOINT.search(path) else ""
+    return _OTHER if from_model_sdk and _OTHER_ENDPOINT.search(path) else ""
 
 
 def api_name(request: Request) -> str:
     """As `request.api`, but also right for a request that was recorded before its API had a decoder."""
     if request.api in DECODERS or request.kind is not Kind.HTTP:
         return request.api
-    return recognise(urlsplit(request.url).path, request.body, request.api == OTHER) or request.api
+    return recognise(urlsplit(request.url).path, request.body, request.api == _OTHER) or request.api
 
 
 def decoder_of(request: Request) -> Api | None:
@@ -261,7 +261,7 @@ def read_call(exchange: Exchange) -> ModelCall | None:
     reply = exchange.reply
     if not (is_model_call(request) or _reports_tokens(request, reply)):
         return None
-    if reply.status == _SWITCHING_PROTOCOLS:
+    if reply.status == HTTPStatus.SWITCHING_PROTOCOLS:  # A WebSocket.
         return ModelCall(usage=_UNCOUNTED, unread=True, seconds=exchange.seconds)
     if not 200 <= reply.status < 300:
         return ModelCall(error=f"HTTP {reply.status}" if reply.status else "no response", seconds=exchange.seconds)

@@ -48,7 +48,7 @@ def needs_of(requests: Sequence[Request], environ: Mapping[str, str], modules: C
     return dict(sorted(needs.items()))
 
 
-def joined(all_needs: Iterable[Needs]) -> dict[str, str]:
+def _merge_needs(all_needs: Iterable[Needs]) -> dict[str, str]:
     """The needs of several takes. A variable gets the first value that is not empty."""
     needs: dict[str, str] = {}
     for each in all_needs:
@@ -62,7 +62,7 @@ def replay_variables(all_needs: Iterable[Needs | None]) -> dict[str, str]:
 
     None stands for a recording that does not say. A name that no provider reads is left out, whatever a recording says.
     """
-    needs = joined(dict.fromkeys(_FIRST_RELEASE_KEYS, "") if each is None else each for each in all_needs)
+    needs = _merge_needs(dict.fromkeys(_FIRST_RELEASE_KEYS, "") if each is None else each for each in all_needs)
     variables: dict[str, str] = {}
     for service in SERVICES:
         keys = {name: PLACEHOLDER_KEY for name in service.keys if name in needs}

@@ -24,6 +24,7 @@ from aes.providers.api import (
     json_reply,
     prompt_of,
     provider_call,
+    text_at,
     text_of,
     unfinished_warning,
     without,
@@ -104,8 +105,7 @@ class Gemini(GoogleApi):
                 )
 
     def answered_call(self, item: Json) -> str:
-        result = camel_keys(item).get("functionResponse") or {}
-        return result.get("id") or result.get("name") or ""
+        return str(text_at(camel_keys(item), "functionResponse.id", "functionResponse.name"))
 
     def assemble(self, request: Request, events: list[Json]) -> Json:
         body: Json = {}
@@ -138,7 +138,14 @@ class Gemini(GoogleApi):
             reasoning=text_of([part for part in parts if part.get("thought")]),
             refusal=str(dig(body, _BLOCK_REASON) or (stop if _BLOCKED.search(stop) else "")),
             tool_calls=distinct_calls(map(_candidate_calls, candidates)),
-            usage=_usage(body.get("usageMetadata") or {}),
+            usage=google_usage(
+                body.get("usageMetadata"),
+                prompt="promptTokenCount",
+                tool_use="toolUsePromptTokenCount",
+                output="candidatesTokenCount",
+                thoughts="thoughtsTokenCount",
+                cached="cachedContentTokenCount",
+            ),
             stop_reason=stop,
             unread=any(map(_is_unknown_call, every_part)),
             warning=unfinished_warning(stop) if _FAILED_CALL.match(stop) else "",
@@ -150,13 +157,15 @@ class Gemini(GoogleApi):
         # Before Gemini 3 a search is billed once for each prompt, and since then for each query.
         by_prompt = re.search(r"gemini-[12]\b", str(body.get("modelVersion") or self.model(request)))
         queries = sum(len(call.arguments.get("queries") or [""]) for call in ran if call.name == "google_search")
-        written = {kind: _tokens_of(body, "candidatesTokensDetails", kind) for kind in ("AUDIO", "IMAGE")}
+        written = {
+            kind: tokens_of(dig(body, "usageMetadata.candidatesTokensDetails"), kind) for kind in ("audio", "image")
+        }
         has_media = any("inlineData" in part for candidate in candidates for part in _parts(candidate.get("content")))
         uncounted_media = has_media and not any(written.values())
         return {
-            "input_audio_tokens": _tokens_of(body, "promptTokensDetails", "AUDIO"),
-            "output_audio_tokens": written["AUDIO"],
-            "output_image_tokens": written["IMAGE"],
+            "input_audio_tokens": tokens_of(dig(body, "usageMetadata.promptTokensDetails"), "audio"),
+            "output_audio_tokens": written["audio"],
+            "output_image_tokens": written["image"],
             "web_searches": min(queries, 1) if by_prompt else queries,
             UNPRICED: uncounted_media or any(call.name == "google_maps" for call in ran),
         }
@@ -260,19 +269,20 @@ def _candidate_calls(candidate: Json) -> list[ToolCall]:
     return [call for call in grounded if call.name not in shown] + calls
 
 
-def _tokens_of(body: Json, details: str, modality: str) -> int:
-    entries = dig(body, f"usageMetadata.{details}") or ()
-    return sum(count_at(entry, "tokenCount") for entry in entries if entry.get("modality") == modality)
+def tokens_of(entries: list[Json] | None, modality: str) -> int:
+    """The tokens of one modality, from a list of counts. Google's APIs differ in how they spell it."""
+    own = [entry for entry in entries or () if str(entry.get("modality")).lower() == modality]
+    return sum(count_at(entry, "tokenCount", "tokens") for entry in own)
 
 
-def _usage(usage: Json) -> Usage:
-    if "promptTokenCount" not in usage:
+def google_usage(usage: Json | None, *, prompt: str, tool_use: str, output: str, thoughts: str, cached: str) -> Usage:
+    """Read token counts by the names that an API gives them. Google counts tool use and thoughts apart."""
+    if not usage or prompt not in usage:
         return Usage(calls=1)
-    thoughts = count_at(usage, "thoughtsTokenCount")  # The API leaves out any count that is zero.
     return Usage(
-        input_tokens=usage["promptTokenCount"] + count_at(usage, "toolUsePromptTokenCount"),
-        output_tokens=count_at(usage, "candidatesTokenCount") + thoughts,
-        cache_read_tokens=count_at(usage, "cachedContentTokenCount"),
-        reasoning_tokens=thoughts,
+        input_tokens=usage[prompt] + count_at(usage, tool_use),
+        output_tokens=count_at(usage, output) + count_at(usage, thoughts),
+        cache_read_tokens=count_at(usage, cached),
+        reasoning_tokens=count_at(usage, thoughts),
         calls=1,
     )

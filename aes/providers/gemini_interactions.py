@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from aes.core.exchange import Request
-from aes.core.transcript import Message, ModelCall, ToolCall, Usage
+from aes.core.transcript import Message, ModelCall, ToolCall
 from aes.providers.api import (
     UNPRICED,
     Fragment,
@@ -15,7 +15,6 @@ from aes.providers.api import (
     agent_call,
     arguments_of,
     attachments_of,
-    count_at,
     dig,
     fragments_at,
     may_be_tool_call,
@@ -28,7 +27,7 @@ from aes.providers.api import (
     without,
 )
 from aes.providers.events import Json
-from aes.providers.gemini import GoogleApi
+from aes.providers.gemini import GoogleApi, google_usage, tokens_of
 
 _ROLES = {"user_input": "user", "model_output": "assistant", "system_input": "system"}
 _UNFINISHED = ("queued", "in_progress")
@@ -132,7 +131,14 @@ class GeminiInteractions(GoogleApi):
             text="".join(said),
             reasoning="\n\n".join(filter(None, thoughts)),
             tool_calls=calls,
-            usage=_usage(body.get("usage") or {}),
+            usage=google_usage(
+                body.get("usage"),
+                prompt="total_input_tokens",
+                tool_use="total_tool_use_tokens",
+                output="total_output_tokens",
+                thoughts="total_thought_tokens",
+                cached="total_cached_tokens",
+            ),
             stop_reason=status,
             unread=is_agent or lacks_its_calls or any(map(may_be_tool_call, unknown)),
             warning=unfinished_warning(status) if status in _PAUSED else "",
@@ -143,11 +149,11 @@ class GeminiInteractions(GoogleApi):
         grounding = {entry["type"]: entry.get("count") or 0 for entry in usage.get("grounding_tool_count") or ()}
         searches = sum(step["type"] == "google_search_call" for step in _output(body))
         return {
-            "input_audio_tokens": _tokens_of(usage, "input", "audio"),
-            "output_audio_tokens": _tokens_of(usage, "output", "audio"),
-            "output_image_tokens": _tokens_of(usage, "output", "image"),
+            "input_audio_tokens": tokens_of(usage.get("input_tokens_by_modality"), "audio"),
+            "output_audio_tokens": tokens_of(usage.get("output_tokens_by_modality"), "audio"),
+            "output_image_tokens": tokens_of(usage.get("output_tokens_by_modality"), "image"),
             "web_searches": grounding.pop("google_search", searches),
-            UNPRICED: any(grounding.values()) or _tokens_of(usage, "output", "video"),
+            UNPRICED: any(grounding.values()) or tokens_of(usage.get("output_tokens_by_modality"), "video"),
         }
 
     def fragments(self, event: Json) -> Iterable[Fragment]:
@@ -193,24 +199,6 @@ def _tool_call(step: Json, steps: list[Json]) -> ToolCall:
     result = next((other.get("result") for other in steps if other.get("call_id") == (step.get("id") or "")), None)
     name = step.get("name") or step["type"].removesuffix("_call")
     return provider_call(name, arguments_of(step.get("arguments")), result, step.get("id"))
-
-
-def _tokens_of(usage: Json, direction: str, modality: str) -> int:
-    entries = usage.get(f"{direction}_tokens_by_modality") or ()
-    return sum(count_at(entry, "tokens") for entry in entries if entry.get("modality") == modality)
-
-
-def _usage(usage: Json) -> Usage:
-    if "total_input_tokens" not in usage:
-        return Usage(calls=1)
-    thoughts = count_at(usage, "total_thought_tokens")
-    return Usage(
-        input_tokens=usage["total_input_tokens"] + count_at(usage, "total_tool_use_tokens"),
-        output_tokens=count_at(usage, "total_output_tokens") + thoughts,
-        cache_read_tokens=count_at(usage, "total_cached_tokens"),
-        reasoning_tokens=thoughts,
-        calls=1,
-    )
 
 
 def _assembled(streamed: StreamedPart) -> Json:

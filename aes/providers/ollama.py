@@ -15,6 +15,7 @@ from aes.providers.api import (
     fragments_at,
     json_reply,
     prompt_of,
+    text_at,
     without,
 )
 from aes.providers.events import Json
@@ -73,7 +74,7 @@ class Ollama(_OllamaApi):
         body = {key: value for event in events for key, value in event.items()}
         said = [_answer_part(event) for event in events]
         message = {
-            "content": "".join(part.get("content") or part.get("response") or "" for part in said),
+            "content": "".join(text_at(part, "content", "response") for part in said),
             "thinking": "".join(part.get("thinking") or "" for part in said),
             "tool_calls": [call for part in said for call in part.get("tool_calls") or ()],
         }
@@ -85,10 +86,9 @@ class Ollama(_OllamaApi):
         return body | {"cut": True} if body.get("done") is False else body
 
     def has_answer(self, body: Json) -> bool:
-        said = _answer_part(body)
         if body.get("done"):
             return "message" in body or "response" in body
-        return bool(said.get("content") or said.get("response") or said.get("tool_calls"))
+        return any(map(_answer_part(body).get, ("content", "response", "tool_calls")))
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
         said = _answer_part(body)
@@ -98,7 +98,7 @@ class Ollama(_OllamaApi):
         ]
         return ModelCall(
             model=body.get("model") or request.body["model"],
-            text=said.get("content") or said.get("response") or "",
+            text=text_at(said, "content", "response"),
             reasoning=said.get("thinking") or "",
             tool_calls=tuple(calls),
             usage=Usage(body.get("prompt_eval_count"), body.get("eval_count"), calls=1),

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from aes.core.exchange import Request
 from aes.core.text import as_text
@@ -16,10 +16,10 @@ from aes.providers.api import (
     Fragment,
     Prompt,
     Service,
+    StreamedPart,
     arguments_of,
     attachments_of,
     count_at,
-    dig,
     distinct_calls,
     fragments_at,
     may_be_tool_call,
@@ -27,6 +27,7 @@ from aes.providers.api import (
     prompt_of,
     provider_call,
     result_of,
+    text_at,
     text_of,
     without,
 )
@@ -94,7 +95,7 @@ class OpenAIChat(Api):
         return map(_read_message, messages)
 
     def answered_call(self, item: Json) -> str:
-        return str(item.get("tool_call_id") or _tool_name(item)) if item["role"] == "tool" else ""
+        return str(text_at(item, "tool_call_id", "name", "tool_name")) if item["role"] == "tool" else ""
 
     def assemble(self, request: Request, events: list[Json]) -> Json:
         offered = chat_tools(request.body)
@@ -194,7 +195,7 @@ class OpenAIEmbeddings(Api):
         return "model" in body and "input" in body
 
     def has_answer(self, body: Json) -> bool:
-        return bool(body.get("data") or body.get("embeddings") or body.get("embedding"))
+        return any(map(body.get, ("data", "embeddings", "embedding")))
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
         usage = body.get("usage") or {}
@@ -228,7 +229,9 @@ def _read_message(message: Json) -> Message:
     if role in ("system", "developer"):
         return Message("system", text_of(content))
     if role in ("tool", "function"):
-        return Message("tool", result_of(content), message.get("tool_call_id") or "", _tool_name(message))
+        return Message(
+            "tool", result_of(content), message.get("tool_call_id") or "", text_at(message, "name", "tool_name")
+        )
     calls = tuple([_tool_call(call) for call in _calls(message)])
     attachments = attachments_of(content)
     if isinstance(images := message.get("images"), list):  # As Ollama has them.
@@ -236,15 +239,11 @@ def _read_message(message: Json) -> Message:
     return Message(role, text_of(content), tool_calls=calls, attachments=attachments)
 
 
-def _tool_name(result: Json) -> str:
-    return result.get("name") or result.get("tool_name") or ""
-
-
 def _is_answer(choice: Json) -> bool:
     message = choice.get("message")
     if not isinstance(message, dict):
         return choice.get("finish_reason") == "content_filter"
-    return bool(choice.get("finish_reason") or message.get("content") or message.get("refusal") or _calls(message))
+    return bool(choice.get("finish_reason") or text_at(message, "content", "refusal") or _calls(message))
 
 
 def _has_ended(body: Json, said_done: bool) -> bool:
@@ -269,7 +268,7 @@ def _has_unknown_call(message: Json) -> bool:
 
 
 def _text(message: Json) -> str:
-    return text_of(message.get("content")) or dig(message, "audio.transcript") or ""
+    return text_of(message.get("content")) or text_at(message, "audio.transcript")
 
 
 def _reasoning(message: Json) -> str:
@@ -299,7 +298,7 @@ def _usage(usage: Json) -> Usage:
     reasoning = count_at(usage, "completion_tokens_details.reasoning_tokens")
     if given is not None and output is not None and usage.get("total_tokens") == given + output + reasoning:
         output += reasoning  # Some servers count it beside the completion.
-    read = dig(usage, "prompt_tokens_details.cached_tokens") or count_at(usage, "prompt_cache_hit_tokens")
+    read = count_at(usage, "prompt_tokens_details.cached_tokens", "prompt_cache_hit_tokens")
     return Usage(given, output, read, count_at(usage, "prompt_tokens_details.cache_write_tokens"), reasoning, calls=1)
 
 
@@ -331,34 +330,32 @@ class _StreamedCall(Struct):
         return {"id": self.id, "function": {"name": self.name, "arguments": "".join(self.pieces)}}
 
 
-class _StreamedChoice:
-    """One choice, put together from a stream's deltas."""
+class _StreamedChoice(StreamedPart):
+    """One choice, put together from a stream's deltas. `start` gets its finish reason and its error."""
 
-    def __init__(self) -> None:
-        self._texts: dict[str, list[str]] = defaultdict(list)
-        self._calls: list[_StreamedCall] = []
-        self._open: dict[int | None, _StreamedCall] = {}
-        self._others: Json = {}
-        self._ending: Json = {}
+    calls: list[_StreamedCall] = field(default_factory=list)
+    open_calls: dict[int | None, _StreamedCall] = field(default_factory=dict)
+    others: Json = field(default_factory=dict)
+    """The fields of its message that are neither text nor tool calls."""
 
     def add(self, choice: Json, offered: Collection[str]) -> None:
         for key in ("finish_reason", "error"):
             if choice.get(key):
-                self._ending[key] = choice[key]
+                self.start[key] = choice[key]
         delta = _delta(choice)
         if len(delta) == 1 and type(text := delta.get("content")) is str:  # Nearly every event of a stream.
-            self._texts["content"].append(text)
+            self.deltas["content"].append(text)
             return
-        self._texts["content"].append(_text(delta))
-        self._texts["reasoning"].append(_reasoning(delta))
-        self._texts["refusal"].append(delta.get("refusal") or "")
+        self.deltas["content"].append(_text(delta))
+        self.deltas["reasoning"].append(_reasoning(delta))
+        self.deltas["refusal"].append(delta.get("refusal") or "")
         for key in ("executed_tools", "annotations", "images"):
             if delta.get(key):
-                self._others.setdefault(key, []).extend(delta[key])
+                self.others.setdefault(key, []).extend(delta[key])
         if delta.get("audio"):
-            self._others["audio"] = {"transcript": ""}
+            self.others["audio"] = {"transcript": ""}
         if _has_unknown_call(delta):
-            self._others["unknown_call"] = True
+            self.others["unknown_call"] = True
         for part in _calls(delta):
             self._add_call(part, offered)
 
@@ -366,13 +363,13 @@ class _StreamedChoice:
         inner = _inner(part)
         call_id = part.get("id") or ""
         name = inner.get("name") or ""
-        piece = as_text(inner.get("arguments") or inner.get("input") or "")
+        piece = as_text(text_at(inner, "arguments", "input"))
         if not (call_id or name or piece):
             return
-        call = self._open.get(part.get("index"))
+        call = self.open_calls.get(part.get("index"))
         if call is None or call.is_followed_by(call_id, name, piece, offered):
-            call = self._open[part.get("index")] = _StreamedCall(bool(part.get("custom")))
-            self._calls.append(call)
+            call = self.open_calls[part.get("index")] = _StreamedCall(bool(part.get("custom")))
+            self.calls.append(call)
         call.id = call.id or call_id
         if name != call.name:
             call.name += name
@@ -380,6 +377,6 @@ class _StreamedChoice:
             call.pieces.append(piece)
 
     def whole(self) -> Json:
-        texts = {key: "".join(pieces) for key, pieces in self._texts.items()}
-        calls = [call.whole() for call in self._calls]
-        return self._ending | {"message": texts | self._others | {"tool_calls": calls}}
+        texts = {key: "".join(pieces) for key, pieces in self.deltas.items()}
+        calls = [call.whole() for call in self.calls]
+        return self.start | {"message": texts | self.others | {"tool_calls": calls}}

@@ -22,6 +22,7 @@ from aes.providers.api import (
     prompt_of,
     provider_call,
     result_of,
+    text_at,
     text_of,
     without,
 )
@@ -83,7 +84,7 @@ class OpenAIResponses(Api):
                 role = "system" if item["role"] == "developer" else item["role"]
                 yield Message(role, text_of(item.get("content")), attachments=attachments_of(item.get("content")))
             elif _is_output(item):
-                yield Message("tool", result_of(item.get("output")), item.get("call_id") or item.get("id") or "")
+                yield Message("tool", result_of(item.get("output")), text_at(item, "call_id", "id"))
             elif item.get("call_id"):
                 yield Message("assistant", tool_calls=(_tool_call(item),))
             elif _is_call(item):
@@ -154,7 +155,7 @@ class OpenAIResponses(Api):
             if _is_call(item)
         ]
         unknown = [item for item in items if not (_is_call(item) or _is_output(item) or item["type"] in _NO_CALLS)]
-        stopped_by = dig(body, "incomplete_details.reason") or ""
+        stopped_by = text_at(body, "incomplete_details.reason")
         refusal = "".join(part.get("refusal") or "" for part in said)
         return ModelCall(
             model=body.get("model") or (request.body or {}).get("model", ""),
@@ -251,7 +252,7 @@ def _hosted_call(item: Json, outputs: dict[Any, Json]) -> ToolCall:
     if item["type"] == "image_generation_call" and result:
         result = "(an image)"
     # A call that was approved first is the same call when it runs.
-    call_id = item.get("approval_request_id") or item.get("call_id") or item.get("id") or ""
+    call_id = text_at(item, "approval_request_id", "call_id", "id")
     return provider_call(_name(item), _arguments(item, _BOOKKEEPING + _RESULT_KEYS), result, call_id)
 
 

@@ -24,7 +24,7 @@ _ALTERNATIVES = ("top_logprobs", "topCandidates")
 def rewrite_reply(
     request: Request, reply: Reply, change_fragments: ChangeFragments, change_value: Callable[[Any], Any]
 ) -> Reply | None:
-    """A reply whose text is changed as a client would join it, and which a client can still read.
+    """Change a reply's texts as a client would join them, and keep it readable by that client.
 
     `change_fragments` gets the fragments of each text that is spelled out over several places: an answer, reasoning,
     a tool's arguments, the tokens of log probabilities. `change_value` then gets each event's JSON, and any text
@@ -36,7 +36,7 @@ def rewrite_reply(
         if decoder:
             _change_texts(_known_fragments(decoder, events), change_fragments)
         _change_tokens(events, change_fragments)
-        # The rest may as well be rows as fragments, and two addresses that are joined would read as one.
+        # Values first: unknown events may be separate rows, and two addresses that are joined would read as one.
         events = [change_value(event) for event in events]
         if len(events) > 1:
             plain_texts = [Fragment((), events, at) for at, event in enumerate(events) if isinstance(event, str)]

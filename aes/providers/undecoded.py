@@ -8,7 +8,7 @@ from typing import Any
 
 from aes.core.exchange import Reply, Request
 from aes.core.transcript import ModelCall, Usage
-from aes.providers.api import UNPRICED, Api
+from aes.providers.api import UNPRICED, Api, text_at
 from aes.providers.events import DONE, NO_ANSWER, Json, Malformed, read_content
 
 _MODEL_KEYS = ("model", "model_id", "modelId", "model_name", "modelName", "foundationModel")
@@ -88,8 +88,8 @@ def read_call(request_body: Any, events: list[Json]) -> ModelCall:
 
 def error_in(events: list[Json]) -> Any:
     for event in events:
-        kind = str(event.get("type") or event.get("object") or "")
-        if error := event.get("error") or event.get("last_error") or (kind.endswith("error") and event):
+        kind = str(text_at(event, "type", "object"))
+        if error := text_at(event, "error", "last_error") or (kind.endswith("error") and event):
             return error
         says_it_failed = event.get("success") is False or event.get("status") in ("error", "failed")
         if says_it_failed or event.get("errors") or list(event) == ["detail"]:
