@@ -95,7 +95,7 @@ class OpenAIChat(Api):
         return map(_read_message, messages)
 
     def answered_call(self, item: Json) -> str:
-        return str(text_at(item, "tool_call_id", "name", "tool_name")) if item["role"] == "tool" else ""
+        return str(item.get("tool_call_id") or text_at(item, "name", "tool_name")) if item["role"] == "tool" else ""
 
     def assemble(self, request: Request, events: list[Json]) -> Json:
         offered = chat_tools(request.body)
@@ -230,7 +230,10 @@ def _read_message(message: Json) -> Message:
         return Message("system", text_of(content))
     if role in ("tool", "function"):
         return Message(
-            "tool", result_of(content), message.get("tool_call_id") or "", text_at(message, "name", "tool_name")
+            "tool",
+            result_of(content),
+            message.get("tool_call_id") or "",
+            message.get("name") or message.get("tool_name") or "",
         )
     calls = tuple([_tool_call(call) for call in _calls(message)])
     attachments = attachments_of(content)
