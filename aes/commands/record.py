@@ -122,12 +122,13 @@ def _dry_run(options: SessionOptions, flags: Flags, *, prune: bool) -> int:
         loaded = session.load(flags["paths"])
         renames = Renames(session, loaded, flags["paths"])
         cases = [case for case in select_with_baseline(session, loaded, flags).cases if not case.skip]
-        session.prepare(cases)
+        on_disk = {case.key: renames.as_on_disk(case) for case in cases}
+        session.prepare(list(on_disk.values()))
         session.tune_interpreter()
         forecasts: dict[Key, _Forecast] = {}
 
         async def add_forecast(case: Case) -> None:
-            forecasts[case.key] = await _forecast(session, case, renames.name_on_disk(case.key))
+            forecasts[case.key] = await _forecast(session, case, on_disk[case.key])
 
         session.complete(session.for_each(cases, add_forecast))
     usual = _mean([take for each in forecasts.values() for take in each.old_takes])
@@ -143,15 +144,14 @@ def _dry_run(options: SessionOptions, flags: Flags, *, prune: bool) -> int:
     return exit_code(bool(to_record or notes))
 
 
-async def _forecast(session: Session, case: Case, name_on_disk: Key) -> _Forecast:
-    may_be_rerun = session.options.may_rerun and session.options.baseline_entry(name_on_disk) is not None
-    as_on_disk = case.model_copy(update={"suite": name_on_disk[0], "id": name_on_disk[1]})
+async def _forecast(session: Session, case: Case, as_on_disk: Case) -> _Forecast:
+    may_be_rerun = session.options.may_rerun and session.options.baseline_entry(as_on_disk.key) is not None
     try:
         recorder = CaseRecorder(session.resources, as_on_disk, session.resources.planner.plan(case))
     except AesError as error:
         return _Forecast(RecordingPlan((), (Drift(str(error)),)), may_be_rerun)
     plan = await recorder.plan()
-    if name_on_disk != case.key:
+    if as_on_disk.key != case.key:
         plan = replace(plan, reasons=(Drift("it was renamed"), *plan.reasons))
     matched = [trial.usage.calls + trial.judge_usage.calls + trial.simulator_usage.calls for trial in recorder.replayed]
     return _Forecast(plan, may_be_rerun, [_spent(take) for take in recorder.old_takes], matched)

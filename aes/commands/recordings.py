@@ -26,14 +26,7 @@ from aes.core.text import count, printable, shown, write_text
 from aes.gate.baseline import BaselineEntry
 from aes.history.baseline import baseline_path, read_baseline, readable_recording, write_baseline
 from aes.history.database import StoreError
-from aes.recording.file import (
-    SHARED_FILE,
-    move_recording,
-    names_in,
-    read_recording,
-    recording_files,
-    recording_path,
-)
+from aes.recording.file import SHARED_FILE, move_recording, names_in, read_recording, recording_files, recording_path
 from aes.recording.take import Recording
 from aes.runner.record.refused import refused_folder
 from aes.runner.session import Session
@@ -208,9 +201,10 @@ class Renames:
         """By their old names, all the cases that were renamed, also those whose recordings have moved already."""
         self._find(is_partial=bool(paths))
 
-    def name_on_disk(self, key: Key) -> Key:
-        """Return the name under which a case's recording is, until `carry_out`."""
-        return self._to_move.get(key, key)
+    def as_on_disk(self, case: Case) -> Case:
+        """Return the case with the name under which its recording is, until `carry_out`."""
+        suite, case_id = self._to_move.get(case.key, case.key)
+        return case.model_copy(update={"suite": suite, "id": case_id})
 
     @property
     def moved_files(self) -> set[Path]:
@@ -279,7 +273,7 @@ class Renames:
         """Return, for each of these names, the cases whose recordings have had it."""
         successors = defaultdict(list)
         for key in self._cases:
-            for name in old_names.intersection(names_in(self._path(self.name_on_disk(key)))):
+            for name in old_names.intersection(names_in(self._path(self._to_move.get(key, key)))):
                 successors[name].append(key)
         return successors
 
