@@ -1,5 +1,6 @@
 """Running cases from a program."""
 
+import asyncio
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -86,7 +87,8 @@ class Runner:
         with Session.open(options, self._given) as session:
             _check(cases, session.resources.planner)
             session.prepare(cases)
-            results = await session.run_all(cases)
+            with session.resources.watchdog.running(asyncio.get_running_loop()):
+                results = await session.run_all(cases)
         return Results(ended(info, started), results)
 
 

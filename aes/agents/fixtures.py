@@ -93,7 +93,7 @@ async def open_fixtures(
 
     async def attempt(name: str, done: str, step: Callable[[], Awaitable[Any]]) -> Any:
         try:
-            async with asyncio.timeout(seconds) as limit:
+            async with threads.timeout(seconds) as limit:
                 return await step()
         except asyncio.CancelledError:
             raise

@@ -8,7 +8,7 @@ from msgspec import Struct
 from aes.agents.base import Agent, TrialContext
 from aes.agents.fixtures import Fixture, load_fixtures
 from aes.agents.python import PythonAgent
-from aes.core import seeded_random
+from aes.core import seeded_random, threads
 from aes.core.case import Case
 from aes.core.errors import Abort, AesError, Diagnostic, InvalidInput
 from aes.core.imports import load_object, own
@@ -70,6 +70,8 @@ class AgentSetup(Struct, frozen=True):
     fixtures: Sequence[Fixture]
     runs_here: bool
     """Whether it is Python code in this process."""
+    is_blocking: bool
+    """Whether it is a plain `def` that needs no event loop, as it would to use an async fixture."""
 
 
 class Agents:
@@ -89,11 +91,6 @@ class Agents:
         """The prepared cases by their first message, to tell whose history an agent has kept."""
         firsts = ((case.turns[0].user if case.turns else case.input, case.key) for case in self._cases)
         return {as_text(message): key for message, key in firsts if message}
-
-    @property
-    def least_timeout(self) -> float:
-        """The shortest time limit among the prepared cases."""
-        return min((setup.timeout for setup in self.setups.values()), default=self._settings.timeout)
 
     def prepare(self, cases: Sequence[Case]) -> None:
         """Import the agents. Raises `InvalidInput` for what is wrong with any, before anything is paid for."""
@@ -126,6 +123,7 @@ class Agents:
             agent.prepare_live()
         timeout = settings.pick("timeout", case.timeout or agent.timeout)
         has_file = not imported and is_agent_file(reference) and not reference.startswith("cmd:")
+        is_plain_def = isinstance(agent, PythonAgent) and not agent.is_async
         return AgentSetup(
             agent,
             answers_only=answers_only or agent.answers_only,
@@ -134,6 +132,7 @@ class Agents:
             definition=own("aes.agents.file:definition_of")(reference, settings) if has_file else "",
             fixtures=fixtures,
             runs_here=isinstance(agent, PythonAgent),
+            is_blocking=is_plain_def and not any(threads.is_async(fixture.function) for fixture in fixtures),
         )
 
     def _reference(self, case: Case) -> str:

@@ -36,7 +36,7 @@ class PythonAgent(Agent):
         if not can_be_called:
             raise AesError(f"the agent {name} cannot be called. Name a function, or a class with __call__.")
         method = target.__call__ if self._is_class else target
-        self._is_async = threads.is_async(method)
+        self.is_async = threads.is_async(method)
         self._built_with = _extra_parameters(target, 0, name, fixtures, self._arguments) if self._is_class else []
         input_position = 1 if self._is_class else 0
         self._called_with = _extra_parameters(method, input_position + 1, name, fixtures)
@@ -47,12 +47,12 @@ class PythonAgent(Agent):
             return self._open_instance(trial)
         thread = trial.fixtures.thread
         in_thread: _Run = partial(threads.run, submit=thread) if thread else threads.run
-        return nullcontext(partial(self._answer, trial, self._target, _run_here if self._is_async else in_thread))
+        return nullcontext(partial(self._answer, trial, self._target, _run_here if self.is_async else in_thread))
 
     @asynccontextmanager
     async def _open_instance(self, trial: TrialContext) -> AsyncIterator[Respond]:
-        given = None if self._is_async else trial.fixtures.thread
-        with nullcontext(given) if self._is_async or given else threads.one_thread() as thread:
+        given = None if self.is_async else trial.fixtures.thread
+        with nullcontext(given) if self.is_async or given else threads.one_thread() as thread:
             run: _Run = partial(threads.run, submit=thread) if thread else _run_here
             arguments = _extra_arguments(self._built_with, trial, []) | copy.deepcopy(self._arguments)
             agent = await run(lambda: self._target(**arguments))

@@ -21,39 +21,39 @@ class TapeContext(Struct, frozen=True):
     channel: "Channel"
 
 
-TAPE_CONTEXT: ContextVar[TapeContext | None] = ContextVar("aes_track")
+TAPE_CONTEXT: ContextVar[TapeContext | None] = ContextVar("aes_tape_context")
 """Unset outside trials, and None inside a call that is already being recorded."""
 _fallback: list[TapeContext] = []
 
 
 def current() -> TapeContext | None:
-    """Where a call made now belongs. None means that aes leaves it alone."""
+    """Return where a call made now belongs. None means that aes leaves it alone."""
     return TAPE_CONTEXT.get(_fallback[-1] if _fallback else None)
 
 
 class use_tape:
-    """Send the calls made inside to this track, or let them pass untouched."""
+    """Send the calls made inside to this tape. With None, aes leaves them alone."""
 
-    __slots__ = ("_token", "_track")
+    __slots__ = ("_context", "_token")
 
-    def __init__(self, track: TapeContext | None) -> None:
-        self._track = track
+    def __init__(self, context: TapeContext | None) -> None:
+        self._context = context
 
     def __enter__(self) -> None:
-        self._token = TAPE_CONTEXT.set(self._track)
+        self._token = TAPE_CONTEXT.set(self._context)
 
     def __exit__(self, *error: object) -> None:
         TAPE_CONTEXT.reset(self._token)
 
 
 @contextmanager
-def use_tape_by_default(track: TapeContext) -> Iterator[None]:
+def use_tape_by_default(context: TapeContext) -> Iterator[None]:
     """Catch the calls of threads that belong to no trial. Only for a process that aes owns."""
-    _fallback.append(track)
+    _fallback.append(context)
     try:
         yield
     finally:
-        _fallback.remove(track)
+        _fallback.remove(context)
 
 
 @contextmanager

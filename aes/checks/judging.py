@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from aes.capture.current import TapeContext, use_tape
 from aes.checks.check import Check, Evidence, Layer, Outcome, Undecided
 from aes.checks.registry import CHECKS, UNLISTED
+from aes.core import threads
 from aes.core.case import Case
 from aes.core.errors import Abort, AesError, Miss, ProviderError, suggestion
 from aes.core.exchange import Channel, Kind
@@ -302,7 +303,7 @@ class Judging(Struct):
         try:
             outcome = planned.check.evaluate(evidence)
             if not isinstance(outcome, (Verdict, Undecided)):
-                async with asyncio.timeout(self.timeout):
+                async with threads.timeout(self.timeout):
                     outcome = await outcome
         except (Miss, Abort):
             outcome = Undecided(Status.STALE, "the judge's answer to this is not recorded")

@@ -10,6 +10,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+STOPPING = threading.Event()
+"""The process was told to stop, so no agent may keep it from doing that."""
 _usual: dict[int, Any] = {}
 """The handlers that have been replaced."""
 _forking = threading.local()
@@ -28,6 +30,19 @@ def handled(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iter
             signal.signal(number, usual)
         for number in outermost:
             _usual.pop(number, None)
+
+
+@contextlib.contextmanager
+def noting_ctrl_c() -> Iterator[None]:
+    """Inside, Ctrl-C also sets `STOPPING`, which tells it from a `KeyboardInterrupt` that an agent raises."""
+
+    def stop(number: int, frame: object) -> None:
+        STOPPING.set()
+        raise KeyboardInterrupt
+
+    is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with handled([signal.SIGINT] if is_usual else [], stop):
+        yield
 
 
 def _hold() -> None:

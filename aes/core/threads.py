@@ -1,55 +1,98 @@
-"""Threads for users' blocking code.
+"""Running users' blocking code from the event loop: on the main thread, or on threads of aes's own.
 
-The standard pools join their threads at exit and cannot give one up, so one hung agent would hang the
-run. These are daemons, and one that is still busy when its time is up is left behind.
+Inside `ON_MAIN_THREAD`, the loop is stopped while the code runs, so the code finds what a plain script would: objects
+made at import, signals, and no running loop. The watchdog interrupts it when its time is up.
 
-Passing the interpreter between threads costs more than a quick agent does. So one thread works through
-the jobs and hands their results back together, unless that keeps any of them waiting. In a replay, which
-times nothing, they may wait a little longer while the process is busy: that saves a tenth of its CPU time.
+Elsewhere it runs on daemon threads, and one that is still busy when its time is up is left behind. The standard pools
+cannot do that. Passing the interpreter between threads costs more than a quick agent does, so one thread works through
+the jobs and hands their results back together, unless that keeps any of them waiting.
 """
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import os
 import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
-from contextvars import Context, copy_context
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextvars import Context, ContextVar, copy_context
+from typing import Any, TypeVar
 
+from msgspec import Struct
+
+from aes.core.signals import STOPPING
+
+T = TypeVar("T")
 Job = Callable[[], None]
 Outcome = tuple[Any, BaseException | None]
 """What a function returned or raised. It travels as a future's result, since a future refuses some exceptions."""
 
 _PATIENCE = 0.002
 """The seconds for which a job may wait behind others."""
-_LOAD_SPAN = 0.025
-"""The seconds over which the load is taken. Over fewer, the process's CPU clock is too coarse."""
-_BUSY = 0.7
+ON_MAIN_THREAD: ContextVar[bool] = ContextVar("on_main_thread", default=False)
+"""Whether `run` uses the main thread. Set it only inside `MAIN_THREAD.complete`."""
+IS_OVERDUE: ContextVar[Callable[[], bool]] = ContextVar("is_overdue", default=lambda: False)
+"""Tells the watchdog's thread whether the time is up for code that `run` starts now."""
 
 
-class _Load:
+class MainJob(Struct):
+    """A call that runs on the main thread, for a task that awaits it."""
+
+    call: Callable[[], Any]
+    waiter: "asyncio.Future[Outcome]"
+    task: "asyncio.Task[Any] | None"
+    is_overdue: Callable[[], bool]
+    seconds_overdue: float = 0.0
+    """The watchdog counts these."""
+
+
+class _MainThread:
+    """Runs an event loop, and stops it for each job."""
+
     def __init__(self) -> None:
-        self._wall = time.monotonic()
-        self._cpu = time.process_time()
-        self._was_busy = False
+        self.running: MainJob | None = None
+        self.waiting: deque[MainJob] = deque()
 
-    def is_busy(self) -> bool:
-        """Whether the process has lately been computing all the while, so that more threads would not help it."""
-        wall = time.monotonic()
-        if wall - self._wall >= _LOAD_SPAN:
-            cpu = time.process_time()
-            self._was_busy = cpu - self._cpu > _BUSY * (wall - self._wall)
-            self._wall = wall
-            self._cpu = cpu
-        return self._was_busy
+    def complete(self, loop: asyncio.AbstractEventLoop, work: Awaitable[T]) -> T:
+        """Run the loop until the work is done. Unlike `asyncio.run`, this waits for no other task."""
+        task = asyncio.ensure_future(work, loop=loop)
+        task.add_done_callback(lambda _: loop.stop())
+        while not task.done():
+            loop.run_forever()
+            while self.waiting:
+                self._run(self.waiting.popleft())
+        return task.result()
+
+    def _run(self, job: MainJob) -> None:
+        process = os.getpid()
+        outcome: Outcome
+        try:
+            try:
+                self.running = job
+                outcome = (job.call(), None)
+            finally:
+                self.running = None
+        except BaseException as error:
+            self.running = None  # The watchdog's signal may have come inside the `finally`.
+            if isinstance(error, KeyboardInterrupt) and STOPPING.is_set():
+                raise
+            outcome = (None, error)
+        if os.getpid() != process:  # The job forked, and its child must not go on as a second aes.
+            ended = outcome[1]
+            os._exit(ended.code if isinstance(ended, SystemExit) and isinstance(ended.code, int) else 0)
+        # An overdue job gives no outcome, like a thread that is left behind. Its task's own time limit then ends it.
+        if not job.seconds_overdue and not job.waiter.done():
+            job.waiter.set_result(outcome)
 
 
-class _Pool:
-    """Whatever a thread does, no job and no outcome waits longer than it takes a timer to call `_hurry`."""
+MAIN_THREAD = _MainThread()
+
+
+class _WorkerThreads:
+    """A pool of daemon threads. No job and no outcome waits longer than `_PATIENCE`, whatever a thread is doing."""
 
     def __init__(self) -> None:
         self.reset()
@@ -64,17 +107,12 @@ class _Pool:
         """Of the threads that are awake, those that have yet to get the interpreter."""
         self._sleeping: list[threading.Lock] = []
         """For each idle thread, the lock that wakes it when released."""
-        self._load = _Load()
-        self._longest_wait = 0.0
-
-    def allow_waiting(self, seconds: float) -> None:
-        self._longest_wait = seconds
 
     def submit(self, job: Job, loop: asyncio.AbstractEventLoop) -> None:
         self._jobs.append(job)
         starts_a_batch = loop not in self._timers
         if starts_a_batch:
-            self._set_timer(loop, time.monotonic() + self._longest_wait)
+            self._timers[loop] = loop.call_later(_PATIENCE, self._hurry, loop, context=Context())
         with self._lock:
             needs_a_thread = starts_a_batch or not self._awake
         if needs_a_thread:
@@ -101,15 +139,8 @@ class _Pool:
             if not waiter.done():
                 waiter.set_result(outcome)
 
-    def _set_timer(self, loop: asyncio.AbstractEventLoop, latest: float) -> None:
-        """While the process is busy, the batch is left alone until the time `latest`."""
-        if time.monotonic() + _LOAD_SPAN <= latest and self._load.is_busy():
-            self._timers[loop] = loop.call_later(_LOAD_SPAN, self._set_timer, loop, latest, context=Context())
-        else:
-            self._timers[loop] = loop.call_later(_PATIENCE, self._hurry, loop, context=Context())
-
     def _hurry(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Patience has run out: each job that still waits gets a thread of its own."""
+        """Give each job that still waits a thread of its own, and hand back the outcomes so far."""
         del self._timers[loop]
         if self._waking and self._jobs:  # It was the loop that kept them waiting, and more threads would not help.
             self._timers[loop] = loop.call_later(_PATIENCE, self._hurry, loop, context=Context())
@@ -141,7 +172,7 @@ class _Pool:
             alarm.acquire()
 
     def _next_job(self, alarm: threading.Lock) -> Job | None:
-        """None where there is none, and then the calling thread counts as asleep."""
+        """Return a waiting job. If there is none, count the calling thread as asleep."""
         with self._lock:
             if self._jobs:
                 return self._jobs.popleft()
@@ -150,32 +181,35 @@ class _Pool:
             return None
 
 
-_pool = _Pool()
+_workers = _WorkerThreads()
 if hasattr(os, "register_at_fork"):  # A child has none of the parent's threads.
-    os.register_at_fork(after_in_child=_pool.reset)
-
-
-def allow_waiting(seconds: float) -> None:
-    """Let jobs that only compute wait this long for each other. Not for a run that measures their latency."""
-    _pool.allow_waiting(seconds)
+    os.register_at_fork(after_in_child=_workers.reset)
 
 
 async def run(function: Callable[[], Any], submit: Callable[[Job], None] | None = None) -> Any:
-    """Call the function on another thread, in the caller's context. Cancelling this does not stop the function."""
+    """Call a blocking function in the caller's context. Cancelling this does not stop the function.
+
+    `submit` is from `one_thread`.
+    """
     loop = asyncio.get_running_loop()
     waiter: asyncio.Future[Outcome] = loop.create_future()
     context = copy_context()
 
     def job() -> None:
         try:
-            _pool.finish(waiter, (context.run(function), None))
+            _workers.finish(waiter, (context.run(function), None))
         except BaseException as raised:
-            _pool.finish(waiter, (None, raised))
+            _workers.finish(waiter, (None, raised))
 
-    if submit:
+    if ON_MAIN_THREAD.get():
+        context.run(ON_MAIN_THREAD.set, False)  # The function may run an event loop of its own.
+        call = functools.partial(context.run, function)
+        MAIN_THREAD.waiting.append(MainJob(call, waiter, asyncio.current_task(), IS_OVERDUE.get()))
+        loop.stop()
+    elif submit:
         submit(job)
     else:
-        _pool.submit(job, loop)
+        _workers.submit(job, loop)
     value, error = await waiter
     if error is not None:
         raise error
@@ -184,19 +218,32 @@ async def run(function: Callable[[], Any], submit: Callable[[Job], None] | None 
 
 @contextlib.contextmanager
 def one_thread() -> Iterator[Callable[[Job], None]]:
-    """A `submit` for `run` that keeps to one thread, as objects such as SQLite connections require."""
+    """Yield a `submit` for `run` that keeps to one thread, as objects such as SQLite connections require."""
     jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
 
     def serve() -> None:
         while job := jobs.get():
             job()
-            _pool.hand_back()
+            _workers.hand_back()
 
-    _pool.submit(serve, asyncio.get_running_loop())
+    if not ON_MAIN_THREAD.get():
+        _workers.submit(serve, asyncio.get_running_loop())
     try:
         yield jobs.put
     finally:
         jobs.put(None)
+
+
+@contextlib.asynccontextmanager
+async def timeout(seconds: float) -> AsyncIterator[asyncio.Timeout]:
+    """As `asyncio.timeout`, and it also holds for code that `run` puts on the main thread."""
+    end = time.monotonic() + seconds
+    token = IS_OVERDUE.set(lambda: time.monotonic() > end)
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            yield limit
+    finally:
+        IS_OVERDUE.reset(token)
 
 
 def is_async(function: Any) -> bool:

@@ -1,9 +1,12 @@
-"""A trial's time limit, and the watchdog that keeps it even when an async agent blocks the event loop."""
+"""A trial's time limit, and the watchdog that enforces it even while the user's code holds the main thread."""
 
 import asyncio
+import faulthandler
+import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
@@ -15,20 +18,26 @@ from aes.capture.tape import Tape
 from aes.core.debugger import TERMINAL
 from aes.core.errors import Abort
 from aes.core.imports import project_line
+from aes.core.signals import STOPPING
+from aes.core.threads import IS_OVERDUE, MAIN_THREAD, MainJob
 from aes.core.unwinding import past_handlers
 
-STOPPING = threading.Event()
-"""The process was told to stop, so no agent may keep the loop from doing that."""
 _TICK = 0.05
 _INTERRUPT = getattr(signal, "SIGUSR2", None)
 _GRACE = 3.0
-"""Seconds for an agent that is cancelled to clean up, before it is left behind."""
+"""Seconds for an agent that is stopped to clean up."""
+_LONGEST_UNSTOPPABLE = 30.0
+"""Seconds after which aes gives up on native code that does not return to Python."""
 _LEAST_TO_CLOSE = 10.0
 _WORTH_A_WARNING = 0.25
+_UNSTOPPABLE = (
+    b"The agent's time is up, and it is stuck in native code that aes cannot interrupt. This ends the run.\n"
+    b"Give that call a timeout, or set `concurrency = 2` to run the agent on a thread that can be left behind.\n"
+)
 
 
 class Deadline:
-    """Only the agent's own time counts against it."""
+    """One trial's time limit. Its clock runs only inside a `with` block, so only the agent's own time counts."""
 
     def __init__(self, seconds: float, tape: Tape, watchdog: "Watchdog") -> None:
         self.seconds = seconds
@@ -37,7 +46,7 @@ class Deadline:
         self._watchdog = watchdog
         self._used = 0.0
         self._blocked = 0.0
-        """Seconds for which this trial itself held up the event loop. They excuse only the others."""
+        """Seconds for which this trial held up the event loop. They are not counted against other trials."""
         self._zero: float | None = None
         self._is_closing = False
 
@@ -45,7 +54,9 @@ class Deadline:
         """Run the work in a task of its own, until it calls `end`, the time is up, or it goes on after a miss."""
         loop = asyncio.get_running_loop()
         self._over: asyncio.Future[None] = asyncio.Future(loop=loop)
+        token = IS_OVERDUE.set(self._must_be_interrupted)
         task = self._task = asyncio.Task(work, loop=loop)
+        IS_OVERDUE.reset(token)
         self._watchdog.add(task, self)
         try:
             await self._over
@@ -58,12 +69,11 @@ class Deadline:
             task.result()
 
     def end(self) -> None:
-        """The last thing that the work does."""
+        """Say that the work is done."""
         self._watchdog.remove(self._task)
         self._wake()
 
     def __enter__(self) -> None:
-        """The clock runs inside a `with` block."""
         self._zero = self._clock() - self._used
 
     def __exit__(self, *error: object) -> None:
@@ -73,38 +83,49 @@ class Deadline:
         self.expired = self.expired or self._used > self.seconds
 
     def start_closing(self) -> None:
-        """An agent has its time again to close."""
+        """Give the agent its whole time again, to close."""
         self._is_closing = True
         self._zero = self._clock() + max(_LEAST_TO_CLOSE - self.seconds, 0)
 
     def stop_clock(self) -> None:
-        """What follows is aes's own work."""
         self._zero = None
 
     def check(self) -> None:
-        """Called on the event loop, several times a second."""
+        """End `watch` if the agent must stop. The watchdog calls this on the event loop, several times a second."""
         if self._task.done():  # Cancelled before it began.
             self.end()
-        elif self._zero is not None and self._tape.must_stop and not self._is_closing:
+        elif self._goes_on_after_a_miss():
             self._wake()
-        elif self._zero is not None and self._clock() - self._zero > self.seconds:
+        elif self._is_out_of_time():
             self.expired = True
             self._wake()
 
-    def note_blocking(self, seconds: float, place: str) -> bool:
-        """Is told for how long, and where, its task blocked. True asks for the task to be interrupted."""
+    def count_blocking(self, seconds: float) -> None:
         self._blocked += seconds
+
+    def must_stop_blocking(self, place: str) -> bool:
+        """Warn of an async agent that blocks the event loop at this line, and say whether to interrupt it."""
         if self._blocked > _WORTH_A_WARNING:
             self._tape.warn(
                 f"An async agent blocks the event loop at {place}, so other cases wait, and their latency includes "
                 "that. Await an async call there, or make the agent a plain `def`."
             )
-        return self._blocked > self.seconds or (self._tape.must_stop and not self._is_closing)
+        return self._blocked > self.seconds or self._goes_on_after_a_miss() or STOPPING.is_set()
+
+    def _must_be_interrupted(self) -> bool:
+        return self._is_out_of_time() or self._goes_on_after_a_miss() or STOPPING.is_set()
+
+    def _is_out_of_time(self) -> bool:
+        zero = self._zero  # Another thread may stop the clock meanwhile.
+        return zero is not None and self._clock() - zero > self.seconds
+
+    def _goes_on_after_a_miss(self) -> bool:
+        return self._zero is not None and self._tape.must_stop and not self._is_closing
 
     def _clock(self) -> float:
         if not self._watchdog.keeps_time:
             return 0.0
-        return TERMINAL.clock() - self._tape.waited - self._watchdog.stalled + self._blocked
+        return time.monotonic() - self._tape.waited - self._watchdog.stalled + self._blocked
 
     def _wake(self) -> None:
         if not self._over.done():
@@ -112,24 +133,26 @@ class Deadline:
 
 
 class Watchdog:
-    """`may_interrupt` lets it use a signal to stop a task that blocks the loop past its deadline.
+    """Checks all deadlines from one timer, and watches from a thread for code that holds the main thread.
 
-    Without `keeps_time`, no trial's time runs. Time at a debugger's prompt never counts.
+    With `may_interrupt`, it stops such code by a signal once its time is up. Without `keeps_time`, no trial's time
+    runs. Time at a debugger's prompt never counts.
     """
 
     def __init__(self, root: Path, *, may_interrupt: bool, keeps_time: bool = True) -> None:
         self.keeps_time = keeps_time
+        self.can_interrupt = may_interrupt and _INTERRUPT is not None
         self.stalled = 0.0
-        """Seconds in all for which the loop stood still. They count against no other trial's deadline."""
-        self._may_interrupt = may_interrupt
+        """Seconds in all for which the event loop stood still. They count only against the trial that held it."""
         self._root = root
         self._deadlines: dict[Any, Deadline] = {}
-        """For each task that holds a conversation."""
-        self._doomed: Any = None
+        """By the task that holds each conversation."""
+        self._target: MainJob | asyncio.Task[Any] | None = None
+        """What the signal is meant for. It may have ended by the time that the signal arrives."""
         self._ticking: asyncio.AbstractEventLoop | None = None
 
     def add(self, task: asyncio.Task[None], deadline: Deadline) -> None:
-        """One timer serves all trials: setting one for each would cost more than a quick agent does."""
+        """Watch a trial. One timer serves all: setting one for each would cost more than a quick agent does."""
         self._deadlines[task] = deadline
         if self._ticking is not (loop := task.get_loop()):
             self._ticking = loop
@@ -147,11 +170,12 @@ class Watchdog:
             self._ticking = None
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+        """Watch the calling thread, which runs this loop."""
         stop = threading.Event()
-        if self._may_interrupt and _INTERRUPT:
-            signal.signal(_INTERRUPT, self._interrupt)
-        arguments = (asyncio.get_running_loop(), threading.get_ident(), stop)
+        if self.can_interrupt and _INTERRUPT:
+            signal.signal(_INTERRUPT, self._on_interrupt)
+        arguments = (loop, threading.get_ident(), stop)
         Context().run(threading.Thread(target=self._watch, args=arguments, name="aes-watchdog", daemon=True).start)
         try:
             yield
@@ -160,30 +184,58 @@ class Watchdog:
 
     def _watch(self, loop: asyncio.AbstractEventLoop, thread: int, stop: threading.Event) -> None:
         answered = threading.Event()
-        since = TERMINAL.clock()
         answered.set()
+        since = time.monotonic()
         while not stop.wait(_TICK):
-            task = asyncio.current_task(loop)
-            now = TERMINAL.clock()
-            if answered.is_set():
+            now = time.monotonic()
+            if TERMINAL.is_at_prompt:
+                self.stalled += now - since
+            elif answered.is_set():
                 answered.clear()
                 loop.call_soon_threadsafe(answered.set)
-            elif task and self.keeps_time and not TERMINAL.is_at_prompt:
-                self.stalled += now - since
-                deadline = self._deadlines.get(task)
-                place = self._place(thread)
-                overdue = deadline and place and (deadline.note_blocking(now - since, place) or STOPPING.is_set())
-                if overdue and self._may_interrupt and _INTERRUPT:
-                    self._doomed = task
-                    signal.pthread_kill(thread, _INTERRUPT)
+            elif job := MAIN_THREAD.running:
+                self._check_job(job, now - since, thread)
+            elif self.keeps_time and (task := asyncio.current_task(loop)):
+                self._check_task(task, now - since, thread)
             since = now
 
-    def _interrupt(self, number: int, frame: object) -> None:
-        if self._doomed is asyncio.current_task():
+    def _check_job(self, job: MainJob, seconds: float, thread: int) -> None:
+        """Interrupt blocking code on the main thread once it is overdue, and again whenever its grace has passed."""
+        self.stalled += seconds
+        if deadline := self._deadlines.get(job.task):
+            deadline.count_blocking(seconds)
+        if not job.is_overdue():
+            return
+        if not job.seconds_overdue or job.seconds_overdue // _GRACE < (job.seconds_overdue + seconds) // _GRACE:
+            self._interrupt(job, thread)
+        job.seconds_overdue += seconds
+        if job.seconds_overdue > _LONGEST_UNSTOPPABLE:
+            os.write(2, _UNSTOPPABLE)
+            faulthandler.dump_traceback_later(_TICK, exit=True, file=2)
+            time.sleep(_GRACE)
+
+    def _check_task(self, task: asyncio.Task[Any], seconds: float, thread: int) -> None:
+        """Interrupt an async agent that blocks the event loop past its deadline."""
+        self.stalled += seconds
+        deadline = self._deadlines.get(task)
+        if deadline and (place := self._place(thread)):
+            deadline.count_blocking(seconds)
+            if deadline.must_stop_blocking(place):
+                self._interrupt(task, thread)
+
+    def _interrupt(self, target: MainJob | asyncio.Task[Any], thread: int) -> None:
+        if self.can_interrupt and _INTERRUPT:
+            self._target = target
+            signal.pthread_kill(thread, _INTERRUPT)
+
+    def _on_interrupt(self, number: int, frame: object) -> None:
+        target = self._target
+        running = asyncio.current_task(target.get_loop()) if isinstance(target, asyncio.Task) else MAIN_THREAD.running
+        if target is not None and target is running:
             raise past_handlers(Abort("the trial's time is up"))
 
     def _place(self, thread: int) -> str:
-        """The project's innermost line. Empty while a library is imported, which happens only once."""
+        """Return the project's innermost line. It is empty while a library is imported, which happens only once."""
         frames = [
             (frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._current_frames()[thread])
         ]

@@ -69,6 +69,13 @@ class SessionOptions(Struct, frozen=True):
     def counts_spending(self) -> bool:
         return self.source is Source.RECORD or self.variant is not None
 
+    @property
+    def prefers_main_thread(self) -> bool:
+        """Whether plain `def` agents run one trial at a time, on the main thread. A replay waits for nothing."""
+        if "concurrency" in self.settings.model_fields_set:
+            return self.settings.concurrency == 1
+        return self.source is Source.REPLAY
+
     def live_policy(self) -> TapePolicy:
         return OtherModel(self.variant.model) if self.variant and self.variant.model else _LIVE
 

@@ -77,6 +77,8 @@ class Resources(Struct, frozen=True, kw_only=True):
     tools: Mapping[str, Callable[..., Any]]
     slots: asyncio.Semaphore
     """A trial holds one while it runs, which keeps to `concurrency`."""
+    main_thread: asyncio.Semaphore | None
+    """The one slot for plain `def` agents, where they run on the main thread."""
     watchdog: Watchdog
     ledger: Ledger
     candidates: dict[Key, Candidate] = field(default_factory=dict)

@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.core.result import CaseResult, Run, RunInfo
-from aes.core.signals import handled
+from aes.core.signals import STOPPING, handled
 from aes.gate.decision import Decision, decide, is_surely_fatal, undecided_warnings
 from aes.gate.summary import Summary, summarise
 from aes.history.database import start_anew
@@ -24,7 +24,6 @@ from aes.history.pooling import cases_to_flag
 from aes.history.writer import Writer
 from aes.redaction.redactor import Redactor
 from aes.redaction.secrets import Secrets
-from aes.runner.deadline import STOPPING
 from aes.runner.offered import unoffered_tool_warnings
 from aes.runner.options import SessionOptions
 from aes.runner.reruns import Executor, Rerunner

@@ -4,11 +4,11 @@ import asyncio
 import gc
 import os
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -29,6 +29,7 @@ from aes.core.exchange import Channel
 from aes.core.imports import load_module, load_object, user_traceback
 from aes.core.problem import Problem, ProblemKind
 from aes.core.result import CaseResult, Key, Source
+from aes.core.signals import noting_ctrl_c
 from aes.core.verdict import Status
 from aes.history.database import History
 from aes.history.runs import find_baseline, is_commit
@@ -51,8 +52,6 @@ Deliver = Callable[[CaseResult], Awaitable[None]]
 
 A slow one holds the work back. If it raises, no further case is started, and the run raises the same.
 """
-_LONGEST_WAIT = 0.25
-"""The seconds for which a replayed trial may wait behind others that only compute."""
 
 
 def usual_source(settings: Settings) -> Source:
@@ -77,6 +76,7 @@ class Session:
             options = replace(options, settings=options.settings.model_copy(update={"concurrency": 1}))
         settings = options.settings
         self._tools = dict(given.tools)
+        watchdog = Watchdog(settings.root, may_interrupt=options.host is not Host.PROGRAM, keeps_time=not options.debug)
         self._resources = Resources(
             options=options,
             settings=settings,
@@ -86,9 +86,8 @@ class Session:
             models=Models(settings, given.judge_function),
             tools=self._tools,
             slots=asyncio.Semaphore(settings.concurrency),
-            watchdog=Watchdog(
-                settings.root, may_interrupt=options.host is not Host.PROGRAM, keeps_time=not options.debug
-            ),
+            main_thread=asyncio.Semaphore() if watchdog.can_interrupt and options.prefers_main_thread else None,
+            watchdog=watchdog,
             ledger=Ledger(options.max_cost),
         )
         self._entries: list[ExitStack] = []
@@ -176,8 +175,6 @@ class Session:
         gc.set_threshold(10_000, 10, 50)
         gc.enable()
         sys.setswitchinterval(0.05)
-        if self.options.source is Source.REPLAY:  # Its latencies are the recorded ones, but its deadlines are real.
-            threads.allow_waiting(min(_LONGEST_WAIT, self._resources.agents.least_timeout / 10))
 
     async def run(
         self, work: Work, deliver: Deliver, on_trial: OnTrial | None = None, reruns: Mapping[Key, int] | None = None
@@ -244,7 +241,7 @@ class Session:
         return [by_key[case.key] for case in cases]
 
     async def for_each(self, items: Iterable[T], handle: Callable[[T], Awaitable[None]]) -> None:
-        """Handle `concurrency` items at a time, with trials' deadlines watched. None is begun once one has raised."""
+        """Handle `concurrency` items at a time. None is begun once one has raised."""
         remaining = (item for item in items)
 
         async def serve() -> None:
@@ -254,8 +251,7 @@ class Session:
 
         tasks = [asyncio.create_task(serve()) for _ in range(self.settings.concurrency)]
         try:
-            with self._resources.watchdog.running():
-                await asyncio.gather(*tasks)
+            await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
@@ -264,15 +260,13 @@ class Session:
 
     @cached_property
     def loop(self) -> asyncio.AbstractEventLoop:
-        """For a host that has none. It serves all cases: an async client is bound to the loop that first used it."""
-        loop = asyncio.new_event_loop()
-        if self.options.host is Host.COMMAND:
-            asyncio.set_event_loop(loop)
-        return loop
+        """The event loop of a host that has none. All cases share it: an async client is bound to its first loop."""
+        return asyncio.new_event_loop()
 
-    def complete(self, work: Coroutine[Any, Any, T]) -> T:
-        """Unlike `asyncio.run`, this does not wait at the end for a task that ignores its cancellation."""
-        return self.loop.run_until_complete(work)
+    def complete(self, work: Awaitable[T]) -> T:
+        """Run the work on `loop`, with trials' deadlines watched. Call it on the main thread."""
+        with self._resources.watchdog.running(self.loop), noting_ctrl_c():
+            return threads.MAIN_THREAD.complete(self.loop, work)
 
     def close(self) -> None:
         """For a host that lives on after it has used `complete`."""

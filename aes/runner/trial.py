@@ -23,6 +23,7 @@ from aes.capture.soundness import unsound_take
 from aes.capture.tape import Tape, TrialLog
 from aes.checks.check import Evidence
 from aes.checks.judging import Judging, Plan, Planned
+from aes.core import threads
 from aes.core.case import Case
 from aes.core.debugger import TERMINAL, examine
 from aes.core.errors import Abort, AesError, ProviderError
@@ -92,12 +93,17 @@ async def run_trial(resources: Resources, case: Case, plan: Plan, policy: TapePo
     """
     paid: list[Exchange] = []
     retries = 0
+    main_thread = resources.main_thread if resources.agents.setups[case.key].is_blocking else None
     while True:
-        async with resources.slots:
+        async with main_thread or resources.slots:
             if policy.live_channels and not retries and resources.ledger.over_budget:
                 raise OverBudget
             tape = resources.shared.group.open_tape(policy, salt, case.key)
-            attempt = await _Conversation(resources, case, plan, tape).attempt()
+            token = threads.ON_MAIN_THREAD.set(main_thread is not None)
+            try:
+                attempt = await _Conversation(resources, case, plan, tape).attempt()
+            finally:
+                threads.ON_MAIN_THREAD.reset(token)
         paid += attempt.log.paid
         problem = attempt.problem
         if not (problem and problem.is_transient) or retries == resources.settings.retries:
@@ -126,7 +132,6 @@ class _Conversation:
         self.tape = tape
         self._setup = resources.agents.setups[case.key]
         self._observed = OBSERVED_TOOLS if self._setup.runs_here else {}
-        tape.answers_only = self._setup.answers_only
         self.deadline = Deadline(self._setup.timeout, tape, resources.watchdog)
         self.judging = Judging(self._setup.judges_timeout)
         self.transcriber = Transcriber(self._observed, case.simulate, tape.policy.invented)
@@ -155,6 +160,7 @@ class _Conversation:
         transcript = self.transcriber.transcript(self.printed.text() if self.printed.size else "")
         for problem in self._problems(transcript):
             tape.report(problem)
+        tape.answers_only = tape.answers_only or self._setup.answers_only
         log = tape.close()
         conclusion = result_of(log, transcript, self.judging, self.case.min_score, self.resources.options.source)
         conclusion.trial.ending = self.ending

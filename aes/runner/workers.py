@@ -30,9 +30,9 @@ from aes.core.errors import AesError
 from aes.core.problem import Problem, ProblemKind
 from aes.core.processes import end_group
 from aes.core.result import CaseResult, Key, Source, Trial
+from aes.core.signals import STOPPING
 from aes.recording.take import Recording
 from aes.runner.case import unrun
-from aes.runner.deadline import STOPPING
 from aes.runner.options import SessionOptions
 from aes.runner.resources import Candidate, OnTrial
 from aes.runner.session import Deliver, Session, Work
@@ -165,7 +165,9 @@ def _share_limits(options: SessionOptions, workers: int) -> SessionOptions:
         "concurrency": math.ceil(settings.concurrency / workers),
         "rate_limit": settings.rate_limit and settings.rate_limit / workers,
     }
-    return replace(options, settings=settings.model_copy(update=limits))
+    divided = settings.model_copy(update=limits)
+    divided.model_fields_set.intersection_update(settings.model_fields_set)  # A default stays a default.
+    return replace(options, settings=divided)
 
 
 @dataclass
@@ -266,7 +268,7 @@ def serve() -> None:
                         session.tune_interpreter()
                     running = session.loop.create_task(run(session, work, batch.reruns))
                     if not STOPPING.is_set():
-                        session.loop.run_until_complete(running)
+                        session.complete(running)
                     batch = batches.get()
     except AesError as error:
         _send(outbox, error)

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from aes.agents.loading import load_agent
@@ -154,3 +156,105 @@ def test_a_task_gives_its_mapping_or_its_prompt_as_the_agent_asks(project):
     ]
     assert "prompt" in str(outputs[0])
     assert outputs[1:] == ["Mend it"] * 3
+
+
+MADE_AT_IMPORT = """
+import asyncio, signal, sqlite3, threading, time
+
+database = sqlite3.connect(":memory:")
+running = []
+
+def run(message):
+    running.append(message)
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    asyncio.run(asyncio.sleep(0.01))
+    together = len(running)
+    running.remove(message)
+    return f"{database.execute('select 7').fetchone()[0]} alone={together == 1}"
+"""
+
+
+def test_a_plain_def_has_the_main_thread_to_itself_in_replay_and_with_a_concurrency_of_one(project):
+    project.agent(MADE_AT_IMPORT)
+    project.cases(*[{"trials": 2, "expect": {"equals": "7 alone=True"}}] * 4)
+    assert project.record("--concurrency", 1).code == 0
+    assert project.replay().code == 0
+    assert project.replay("--workers", 2).code == 0
+    for on_threads in (project.replay("--concurrency", 2), project.live()):
+        assert "main thread" in on_threads.case["reason"]
+
+
+@pytest.mark.parametrize(
+    "hang",
+    [
+        "time.sleep(60)",
+        "threading.Event().wait()",
+        "while True: pass",
+        "while True:\n        try: time.sleep(60)\n        except BaseException: pass",
+        "asyncio.run(asyncio.sleep(60))",
+    ],
+)
+def test_a_plain_def_on_the_main_thread_times_out_and_the_next_case_runs(project, hang):
+    project.agent(
+        f"import asyncio, threading, time\ndef run(message):\n    if message == 'ok': return 'ok'\n    {hang}"
+    )
+    project.cases({"timeout": 0.3, "expect": {"contains": "ok"}}, {"input": "ok", "expect": {"contains": "ok"}})
+    outcome = project.live("--concurrency", 1)
+    assert (outcome.trial["fault"], outcome.statuses["c1"]) == ("timeout", "passed")
+
+
+def test_a_judge_and_a_fixture_of_a_plain_def_share_the_main_thread_and_time_out_there(project):
+    project.agent("def run(message, db):\n    return str(db.execute('select 7').fetchone()[0])")
+    project.write(
+        "support.py",
+        """
+        import sqlite3, time
+        from aes import register_judge
+
+        connection = sqlite3.connect(":memory:")
+
+        def db():
+            yield connection
+
+        @register_judge
+        class Slow:
+            name = "slow"
+
+            def evaluate(self, response, expect, db):
+                db.execute("select 1")
+                time.sleep(60)
+        """,
+    )
+    project.settings('concurrency = 1\ntimeout = 0.5\nfixtures = ["support:db"]\nplugins = ["support"]')
+    project.cases({"expect": {"judge": "slow"}}, {"expect": {"equals": "7"}})
+    outcome = project.live()
+    assert ("no verdict within 0.5 s" in outcome.case["reason"], outcome.statuses["c1"]) == (True, "passed")
+
+
+def test_a_fork_that_exits_inside_a_plain_def_does_not_go_on_as_a_second_aes(project):
+    project.agent(
+        """
+        import os, sys
+
+        def run(message):
+            if (child := os.fork()) == 0:
+                sys.exit(3)
+            return str(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        """
+    )
+    project.cases({"expect": {"equals": "3"}})
+    assert project.live("--concurrency", 1).statuses == {"c0": "passed"}
+
+
+@pytest.mark.parametrize("command", ["run", "mutate"])
+def test_ctrl_c_stops_a_plain_def_on_the_main_thread(project, command):
+    project.agent(
+        "import os, time\ndef run(message):\n    if os.environ.get('HANG'): os.write(2, b'hanging\\n'), time.sleep(60)\n    return 'ok'"
+    )
+    project.cases({"expect": {"contains": "ok"}})
+    assert project.record().code == 0
+    process = project.start(command, offline=True, env={"HANG": "1"})
+    next(line for line in process.stderr if "hanging" in line)
+    process.send_signal(signal.SIGINT)
+    process.communicate(timeout=30)
+    assert process.returncode == 130
