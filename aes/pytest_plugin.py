@@ -147,6 +147,9 @@ class CaseItem(pytest.Item):
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, (self._case.line or 1) - 1, f"{self._case.suite}/{self.name}"
 
+    def setup(self) -> None:
+        _report_late_calls_at_end(self.session, self._aes)
+
     def runtest(self) -> None:
         from aes.core.result import Run, RunInfo
         from aes.gate.decision import decide, undecided_warnings
@@ -186,9 +189,11 @@ def _aes_session(pytestconfig: pytest.Config) -> "Session":
         if isinstance(plugin, _Cases) and plugin.aes.options.source is source:
             return plugin.aes
     try:
-        return _open_session(load_settings(start=pytestconfig.invocation_params.dir), source)
+        session = _open_session(load_settings(start=pytestconfig.invocation_params.dir), source)
     except AesError as error:
         raise _failure(str(error)) from None
+    pytestconfig.add_cleanup(session.close)
+    return session
 
 
 @pytest.fixture
@@ -198,6 +203,7 @@ def aes_tape(request: pytest.FixtureRequest, _aes_session: "Session") -> Iterato
     from aes.runner.hosted import HostedTape
 
     item = request.node
+    _report_late_calls_at_end(request.session, _aes_session)
     plugins = request.config.pluginmanager
     key = item.path.stem, item.nodeid.partition("::")[2].removesuffix(_group(item))
     watch = None
@@ -217,6 +223,18 @@ def aes_tape(request: pytest.FixtureRequest, _aes_session: "Session") -> Iterato
         raise _failure(not_saved + trial.reason.removeprefix(not_saved))
     if trial.drift and not watch.reported:
         raise _failure(_stale(trial.drift, "pytest --aes-record"))
+
+
+@functools.cache
+def _report_late_calls_at_end(tests: pytest.Session, session: "Session") -> None:
+    """A test has its outcome before its threads make a late call. So that fails the last test's teardown."""
+
+    def report() -> None:
+        late_calls = session.resources.shared.group.late_calls
+        if late_calls:
+            raise _failure("\n".join(f"{'::'.join(key)}: {problem}" for key, problem in late_calls.items()))
+
+    tests.addfinalizer(report)
 
 
 def _group(item: pytest.Item) -> str:

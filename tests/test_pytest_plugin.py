@@ -25,9 +25,9 @@ def run(message):
 """
 
 
-def run_pytest(project, *args, offline=True, fresh=False):
+def run_pytest(project, *args, offline=True, fresh=False, env=None):
     """In a fork of this process, as `aes` is run, unless a `fresh` interpreter is asked for."""
-    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200"}
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200"} | (env or {})
     args = ["-p", "aes.pytest_plugin", "-p", "no:cacheprovider", "-rA", *args]
     if fresh or not hasattr(os, "fork"):
         options = {"cwd": project.path, "env": project.environment(offline, env), "timeout": 300}

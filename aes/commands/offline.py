@@ -88,6 +88,13 @@ async def study_fresh(session: Session, cases: Sequence[Case], study: Callable[[
     return Studied([found[case.key] for case in cases if case.key in found], left_out)
 
 
+def with_left_out(conclusion: str, level: Level, left_out: Sequence[CaseResult]) -> tuple[str, Level]:
+    """Return a command's conclusion and level. A case that `aes run` calls stale or an error makes it red too."""
+    if not left_out:
+        return conclusion, level
+    return f"{conclusion} Red: {count(len(left_out), 'case')} could not be replayed.", Level.BAD
+
+
 def left_out_blocks(left_out: Sequence[CaseResult]) -> list[Block]:
     """The blocks that list the cases which could not be studied, each with why."""
     lines = [

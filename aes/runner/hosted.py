@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from aes.capture.current import TapeContext, use_tape_by_default
+from aes.capture.current import TapeContext, use_tape, use_tape_by_default
 from aes.capture.policy import Replay, Reuse
 from aes.capture.soundness import lost_model_calls, unsound_take
 from aes.checks.judging import Judgement
@@ -48,13 +48,15 @@ class HostedTape:
 
     @contextmanager
     def playing(self) -> Iterator[None]:
-        """Make this the tape of the whole process, since an async test runs in a context that was copied earlier."""
+        """Put every call on this tape. Afterwards, wait for the test's processes as a trial does."""
         with ExitStack() as stack:
             if self._source is Source.REPLAY:
                 for name in fill_in(replay_variables([self._old.environment if self._old else None])):
                     stack.callback(os.environ.pop, name, None)
             stack.enter_context(self._session)
-            stack.enter_context(use_tape_by_default(TapeContext(self._tape, Channel.AGENT)))
+            context = TapeContext(self._tape, Channel.AGENT)
+            stack.enter_context(use_tape(context))
+            stack.enter_context(use_tape_by_default(context))  # An async test may run in a context copied earlier.
             stack.callback(self._tape.stop)
             yield
             if self._tape.has_children:

@@ -175,7 +175,7 @@ def test_a_stale_or_failing_case_is_named_and_left_out(project):
     record(project, *cases, {"id": "stale", "expect": WEAK})
     project.cases(*cases, {"id": "stale", "input": "another", "expect": WEAK})
     outcome = mutate(project)
-    assert (outcome.code, list(survivors(outcome))) == (0, ["fresh"])
+    assert (outcome.code, list(survivors(outcome))) == (1, ["fresh"])
     assert {each["id"]: each["status"] for each in outcome.json["left_out"]} == {"stale": "stale", "fails": "failed"}
     shown = project.aes("mutate", offline=True).out
     assert "suite/stale" in shown

@@ -13,7 +13,7 @@ import click
 
 from aes.commands.faults.policy import FaultKind, FaultOutcome
 from aes.commands.faults.trials import TRIES_FOR_EACH_PLACE, FaultReport, Scope, Tried, try_faults
-from aes.commands.offline import left_out_blocks, left_out_json
+from aes.commands.offline import left_out_blocks, left_out_json, with_left_out
 from aes.commands.options import offline_options, read_filters, read_settings, say
 from aes.commands.output import document_options, emit
 from aes.core.errors import suggestion
@@ -108,7 +108,9 @@ def _describe(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat:
         "left_out": left_out_json(report.left_out),
     }
     level = Level.GOOD if set(outcomes) == {FaultOutcome.RECOVERED} else Level.WARN
-    return Document("aes faults", conclusion, Level.BAD if outcomes.keys() & fail_on else level, blocks, data=data)
+    if outcomes.keys() & fail_on:
+        level = Level.BAD
+    return Document("aes faults", *with_left_out(conclusion, level, report.left_out), blocks, data=data)
 
 
 def _fault_json(tried: Tried, to_repeat: Sequence[str]) -> dict[str, Any]:
