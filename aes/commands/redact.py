@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, astuple, replace
 
 from aes.agents.loading import FailedImport
 from aes.capture.policy import Replay
@@ -41,7 +41,7 @@ from aes.runner.resources import Resources
 from aes.runner.selection import Filters, select_cases
 from aes.runner.session import Session
 from aes.runner.trial import run_trial
-from aes.settings import Settings
+from aes.settings import Settings, load_settings
 
 
 class Redaction(Struct):
@@ -265,7 +265,7 @@ def describe(done: Redaction) -> Document:
         conclusion = f"Redacted {count(len(done.files), 'file')} and {count(done.runs, 'run')} of the history."
     elif done.problems:
         conclusion = "Nothing was redacted."
-    data = {"schema": 1, "files": done.files, "runs": done.runs, "problems": done.problems}
+    data = {"schema": 1, **asdict(done)}
     return Document("aes redact", conclusion, Level.BAD if done.problems else Level.GOOD, blocks, data=data)
 
 
@@ -286,8 +286,5 @@ def command(
 
     Nothing is called or paid for. Exits with 1 if a file could not be redacted, or a case must be recorded again.
     """
-    from aes.runner.selection import Filters
-    from aes.settings import load_settings
-
     done = redact(load_settings(), Filters(paths, tags, keywords))
     return emit(describe(done), format_, outputs, verbose)

@@ -20,7 +20,7 @@ from aes.core.git import GIT_FAILED, blob_texts, run_git
 _MARKER = re.compile(r"([<|=>])\1{6}")
 _MOST_VERSIONS = 60
 """Of one file, the newest first."""
-_TAKE_ID = re.compile(r'(?m)^   "id": "(\w+)"')
+TAKE_ID = re.compile(r'(?m)^   "id": "(\w+)"')
 
 
 class Versions(NamedTuple):
@@ -132,7 +132,7 @@ def _version(commit: str, text: str) -> _Version:
     """Commas and lone brackets are left out, as they change with a line's neighbours."""
     stripped = (line.strip(" \r,") for line in text.split("\n"))
     lines = [line for line in stripped if line.strip("[]{}")]
-    return _Version(commit, lines, set(lines), _TAKE_ID.findall(text))
+    return _Version(commit, lines, set(lines), TAKE_ID.findall(text))
 
 
 def _versions(folder: Path, name: str) -> list[_Version]:

@@ -31,7 +31,6 @@ from aes.recording.match import (
     credentials_by_line,
     destination,
     machine_changes,
-    machine_facts,
 )
 from aes.recording.repeats import MessageTable, is_same
 from aes.recording.take import Take
@@ -68,7 +67,8 @@ class Rules:
 
     def allows(self, host: str, port: int | None) -> bool:
         """Whether `allow_hosts` names this host, as `name` or `name:port`."""
-        return _any_fits(map(str.lower, self.settings.allow_hosts), host.lower(), f"{host.lower()}:{port}")
+        host = host.lower()
+        return _any_fits(map(str.lower, self.settings.allow_hosts), host, f"{host}:{port}")
 
     def is_shared(self, url: str) -> bool:
         """Whether `shared_requests` names this URL."""
@@ -163,10 +163,6 @@ class Lookup:
             table.share(exchange.request.body, keep=True)
         return table
 
-    @cached_property
-    def _machine(self) -> dict[str, str]:
-        return machine_changes(self._take.recorded_choices)
-
     def _find_similar(self, channel: Channel, request: Request) -> Exchange | None:
         # Credentials stay in for matching, so that it never depends on which ones this machine holds.
         with_credentials = self._compare(self._unused, channel, request, self._redactor.without(secrets=True))
@@ -179,16 +175,15 @@ class Lookup:
             self._rules.secrets.read_environment()
             found = next(filter(_matches, self._compare(self._unused, channel, request, self._redactor)), None)
         if found and not self._to_this_home:
-            self._note_home(found.recorded.request, request)
+            self._note_home(found, request)
         return found.recorded if found else None
 
-    def _note_home(self, old: Request, new: Request) -> None:
+    def _note_home(self, match: NearMiss, request: Request) -> None:
         """Note whether two requests that match differ in the home folder. One that is written in the code does not."""
-        name = f"{MACHINE_PREFIX}home"
-        was = self._take.recorded_choices.get(name)
-        if was and (now := machine_facts().get(name, was)) != was:
+        was = self._take.recorded_choices.get(f"{MACHINE_PREFIX}home", "")
+        if now := match.matcher.machine.get(was):
             written = quick_dumps(was)[1:-1]
-            if quick_dumps(old.body).count(written) != quick_dumps(new.body).count(written):
+            if quick_dumps(match.recorded.request.body).count(written) != quick_dumps(request.body).count(written):
                 self._to_this_home = Redactor(None, [], "", {now: was})
 
     def _learn_secrets(self, channel: Channel, request: Request) -> None:
@@ -209,10 +204,10 @@ class Lookup:
         new = Comparable(self._with_own_placeholders(redactor.request(request)), self._rules.ignore, self._table)
         real = (datetime.now().astimezone(), datetime.fromtimestamp(self._began, UTC).astimezone())
         now = tuple(dict.fromkeys((*real, self._rules.since, *map(in_trial_time, real))))
+        machine = machine_changes(self._take.recorded_choices)
         for exchange in alike:
             then = [datetime.fromisoformat(at) for at in (exchange.at, self._take.at, self._take.since) if at]
-            matcher = Matcher(then, now, bool(request.api), self._machine)
-            yield NearMiss(exchange, matcher, self._comparable(exchange), new)
+            yield NearMiss(exchange, Matcher(then, now, bool(request.api), machine), self._comparable(exchange), new)
 
     def _comparable(self, exchange: Exchange) -> Comparable:
         if id(exchange) not in self._recorded:

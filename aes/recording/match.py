@@ -116,16 +116,14 @@ class Matcher(Struct, frozen=True):
             ordered = self.model_api and path[-1:] == ("properties",)
             if ordered and old.keys() == new.keys() and list(old) != list(new):
                 yield Difference((*path, ORDER), ", ".join(old), ", ".join(new))
-            pairs: Iterable[Any] = ((key, (old.get(key, ABSENT), new.get(key, ABSENT))) for key in old | new)
+            for key in old | new:
+                yield from self._walk(old.get(key, ABSENT), new.get(key, ABSENT), (*path, key))
         elif isinstance(old, list) and isinstance(new, list):
-            pairs = enumerate(zip_longest(old, new, fillvalue=ABSENT))
-        else:
-            pairs = ()
-            if old != new or isinstance(old, bool) != isinstance(new, bool):
-                yield Difference(path, old, new)
-        for key, (was, now) in pairs:
-            if was is not now:
-                yield from self._walk(was, now, (*path, key))
+            for index, (was, now) in enumerate(zip_longest(old, new, fillvalue=ABSENT)):
+                if was is not now:  # Most messages are the very same objects.
+                    yield from self._walk(was, now, (*path, index))
+        elif old is not new and (old != new or isinstance(old, bool) != isinstance(new, bool)):
+            yield Difference(path, old, new)
 
     def _forgives(self, old: Any, new: Any, path: JsonPath) -> bool:
         if isinstance(old, int | float) and isinstance(new, int | float):
@@ -379,7 +377,7 @@ _LABEL = r"""(?i:(?:host|machine|node|release|kernel)(?:[ _]?name)?["']?\s*[:=]\
 """What must stand before any other value, for it to be about the machine."""
 
 
-def machine_facts() -> dict[str, str]:
+def _machine_facts() -> dict[str, str]:
     """This machine's facts, by their names among a take's choices."""
     facts = {
         "host": socket.gethostname(),
@@ -396,7 +394,7 @@ def machine_facts() -> dict[str, str]:
 def machine_choices(exchanges: Iterable[Exchange]) -> dict[str, str]:
     """The facts that these redacted requests hold already, so that storing them gives nothing away."""
     parts = {id(part): part for exchange in exchanges for part in outer_parts(exchange.request.body)}
-    facts = [(name, value, quick_dumps(value)[1:-1]) for name, value in machine_facts().items()]
+    facts = [(name, value, quick_dumps(value)[1:-1]) for name, value in _machine_facts().items()]
     held = {}
     for text in (quick_dumps([part]) for part in parts.values()):
         for name, value, written in facts:
@@ -407,7 +405,7 @@ def machine_choices(exchanges: Iterable[Exchange]) -> dict[str, str]:
 
 def machine_changes(recorded_choices: Mapping[str, str]) -> dict[str, str]:
     """Each of a take's facts that is otherwise on this machine, with its value here."""
-    today = machine_facts()
+    today = _machine_facts()
     return {old: today[name] for name, old in recorded_choices.items() if today.get(name, old) != old}
 
 

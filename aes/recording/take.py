@@ -107,8 +107,9 @@ class Recording(Struct, frozen=True, kw_only=True):
         pairs = zip(trials, self.takes, strict=True)
         return all(trial.status is Status.PASSED or trial.behaviour == take.behaviour for trial, take in pairs)
 
-    def digest(self, first: int | None = None) -> str:
-        return digest("".join(take.id for take in self.takes[:first]))
+    def digest(self) -> str:
+        """A digest of the takes' ids, by which a baseline knows them."""
+        return digest("".join(take.id for take in self.takes))
 
 
 def take_id(exchanges: Iterable[Exchange]) -> str:

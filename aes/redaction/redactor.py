@@ -276,7 +276,8 @@ def _unescaped_matches(
     pattern: re.Pattern[str], text: str, escapes: re.Pattern[str], decode: Callable[[str], str]
 ) -> list[_Span]:
     """The matches once each escape is read as one character, at their places in the text as it is written."""
-    matches = [match for match in pattern.finditer(escapes.sub(lambda escape: decode(escape[0])[0], text)) if match[0]]
+    unescaped = escapes.sub(lambda escape: decode(escape[0])[0], text)
+    matches = [match for match in pattern.finditer(unescaped) if match[0]]
     inside = _inside_escapes(text, escapes) if matches else ()
     places = [place for place in range(len(text) + 1) if place not in inside] if matches else []
     return [_Span(places[match.start()], places[match.end()], match[0]) for match in matches]
@@ -373,8 +374,12 @@ def hide_items(items: Iterable[str], redactor: Redactor) -> tuple[str, ...]:
         parts = _ITEM.fullmatch(item)
         assert parts
         words = parts["place"] + HIDDEN.sub("<hidden>", redactor.text(parts["words"]))
-        names = itertools.chain([words + parts["end"]], (f"{words} (#{times})" for times in itertools.count(2)))
-        hidden.append(next(name for name in names if name not in hidden))
+        numbered = words + parts["end"]
+        times = 1
+        while numbered in hidden:
+            times += 1
+            numbered = f"{words} (#{times})"
+        hidden.append(numbered)
     return tuple(hidden)
 
 

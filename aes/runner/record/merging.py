@@ -22,7 +22,7 @@ from aes.core.verdict import Status
 from aes.gate.baseline import BaselineEntry, describe_items, join_lines, stricter_entry
 from aes.history.baseline import baseline_lines, baseline_path, baseline_text
 from aes.history.runs import merged_versions
-from aes.recording.conflicts import Versions, as_one_conflict, has_markers, split_at_markers
+from aes.recording.conflicts import TAKE_ID, Versions, as_one_conflict, has_markers, split_at_markers
 from aes.recording.file import (
     DAMAGE,
     SHARED_FILE,
@@ -38,8 +38,6 @@ from aes.recording.file import (
 from aes.recording.lookup import is_identical
 from aes.recording.take import Recording, Take, take_id
 from aes.settings import Settings
-
-_START_OF_A_TAKE = re.compile(r'(?m)^   "id": ')
 
 
 class JoinedFile(Struct, frozen=True):
@@ -191,7 +189,7 @@ def parse_sides(text: str, path: Path) -> Sides:
             is_whole = not has_broken_seal(data) and ("seal" in data or is_one_conflict)
             recordings.append(from_data(data) if is_whole else _salvaged(from_data(data)))
             whole += is_whole
-    takes = [len(_START_OF_A_TAKE.findall(side)) for side in texts] + [len(each.takes) for each in recordings]
+    takes = [len(TAKE_ID.findall(side)) for side in texts] + [len(each.takes) for each in recordings]
     return Sides(tuple(recording for recording in recordings if recording.takes), max(takes), whole == len(texts))
 
 
