@@ -1,6 +1,7 @@
 """An agent that speaks A2A. The SDK is imported only for a live run."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -45,13 +46,12 @@ class A2aConnection(Connection):
     """
 
     sdk = "a2a.client"
+    is_remote = True
+
     url: Url
     streaming: bool = False
     auth: Auth | None = None
     headers: dict[Header, Header] = Field(default_factory=dict)
-
-    def is_remote(self) -> bool:
-        return True
 
     def opener(self, form: AgentForm, settings: Settings) -> Open:
         return self._open
@@ -161,18 +161,15 @@ def _values(parts: Any) -> list[Any]:
 
 
 def _data(part: Any) -> Any:
+    """Return a part as JSON data with sorted keys. Protobuf makes a float of every number, so that is undone."""
     from google.protobuf.json_format import MessageToDict
 
-    return _with_integers(MessageToDict(part.data if part.HasField("data") else part))
+    text = json.dumps(MessageToDict(part.data if part.HasField("data") else part), sort_keys=True)
+    return json.loads(text, parse_float=_number)
 
 
-def _with_integers(value: Any) -> Any:
-    """Make whole numbers integers again, since Protobuf makes a float of every number."""
-    if isinstance(value, dict):
-        return {key: _with_integers(item) for key, item in sorted(value.items())}
-    if isinstance(value, list):
-        return [_with_integers(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def _number(digits: str) -> float:
+    return int(float(digits)) if float(digits).is_integer() else float(digits)
 
 
 def _output(groups: list[list[Any]]) -> Any:

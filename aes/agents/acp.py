@@ -61,12 +61,13 @@ class AcpConnection(Connection):
 
     @model_validator(mode="after")
     def _has_address(self) -> Self:
-        needed = "port" if self.is_remote() else "command"
+        needed = "port" if self.is_remote else "command"
         if not getattr(self, needed):
             raise ValueError(f'the transport {self.transport} needs "{needed}". Add it')
         return self
 
-    def is_remote(self) -> bool:
+    @property
+    def is_remote(self) -> bool:  # type: ignore[override]
         return self.transport == "tcp"
 
     def opener(self, form: AgentForm, settings: Settings) -> Open:
@@ -86,7 +87,7 @@ class AcpConnection(Connection):
                 raise AesError("it cancelled its turn.")
             return client.finish_turn(done, trial)
 
-        async with self._connect() if self.is_remote() else self._spawn(trial, form.env) as pipes:
+        async with self._connect() if self.is_remote else self._spawn(trial, form.env) as pipes:
             peer = acp.connect_to_agent(cast(Any, client), pipes.writer, pipes.reader)
             try:
                 await _reply_to(pipes, peer.initialize(protocol_version=acp.PROTOCOL_VERSION))
@@ -105,8 +106,7 @@ class AcpConnection(Connection):
             with use_tape(None):
                 streams = await asyncio.open_connection(self.host, self.port)
         except OSError as error:
-            place = f"{self.host}:{self.port}"
-            raise AesError(f"the connection to {place} failed ({error}). Check that it is running.") from None
+            raise AesError(f"the connection to {self.host}:{self.port} failed ({error}). Check that it is running.") from None
         yield _Pipes(*streams)
 
     @asynccontextmanager

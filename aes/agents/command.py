@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import CompletedProcess
 from typing import Any, Self
 
 from aes.agents.base import Agent, History, Respond, TrialContext
@@ -24,7 +25,6 @@ from aes.capture.routes import BUNDLE_VARIABLES, NODE_HOOK, node_options
 from aes.core import processes
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
-from aes.core.processes import Completed
 from aes.core.text import clip, dumps, quote
 from aes.core.transcript import Response
 from aes.core.workspace import Workspace
@@ -81,15 +81,20 @@ class CommandAgent(Agent):
                     env[f"AES_{name.upper()}_FILE"] = str(path)
                 line = workspace.contain(command, env) if workspace else command
                 done = _with_first_failure(await processes.run(line, folder, env, trial.as_text(message)))
-            if done.code:
-                how = f"exited with status {done.code}" if done.code > 0 else f"was ended by signal {-done.code}"
-                tail = [clip(text, 500) for text in (done.err.strip() or done.out.strip()).splitlines()[-_LINES_SHOWN:]]
-                raise AesError("\n".join([f"`{clip(shlex.join(self.command))}` {how}{':' if tail else '.'}", *tail]))
-            sys.stderr.write(done.err)
-            return Response(done.out.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n"))
+            if done.returncode:
+                raise AesError(self._describe_failure(done))
+            sys.stderr.write(done.stderr)
+            return Response(done.stdout.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n"))
 
         with proxy_variables(trial, self.env) as through_proxy:
             yield answer
+
+    def _describe_failure(self, done: CompletedProcess[str]) -> str:
+        code = done.returncode
+        how = f"exited with status {code}" if code > 0 else f"was ended by signal {-code}"
+        printed = done.stderr.strip() or done.stdout.strip()
+        tail = [clip(line, 500) for line in printed.splitlines()[-_LINES_SHOWN:]]
+        return "\n".join([f"`{clip(shlex.join(self.command))}` {how}{':' if tail else '.'}", *tail])
 
 
 @contextmanager
@@ -133,10 +138,10 @@ def _with_trap(command: Sequence[str]) -> list[str]:
     return list(command)
 
 
-def _with_first_failure(done: Completed) -> Completed:
+def _with_first_failure(done: CompletedProcess[str]) -> CompletedProcess[str]:
     """Return the outcome with the status of the first part that the trap reported, and without those reports."""
-    statuses = [int(status) for status in _MARKED.findall(done.err)]
+    statuses = [int(status) for status in _MARKED.findall(done.stderr)]
     if not statuses:
         return done
-    failures = [status for status in (*statuses, done.code) if status not in (0, _BROKEN_PIPE)]
-    return Completed(failures[0] if failures else 0, done.out, _MARKED.sub("", done.err))
+    failures = [status for status in (*statuses, done.returncode) if status not in (0, _BROKEN_PIPE)]
+    return CompletedProcess(done.args, failures[0] if failures else 0, done.stdout, _MARKED.sub("", done.stderr))

@@ -96,13 +96,11 @@ class Connection(Form):
     takes: ClassVar[tuple[str, ...]] = ()
     """Which of `env` and `permissions` mean something to it."""
     sdk: ClassVar[str] = ""
-    """The module that it needs. The extra that installs it has the name of the protocol."""
+    """The module that it needs. The extra that installs it has the name of its package."""
+    is_remote: ClassVar[bool] = False
+    """Whether the agent runs elsewhere, so that only its answers can be recorded."""
     may_hide_calls: ClassVar[bool] = False
     """Whether only running it shows if its model calls can be seen."""
-
-    def is_remote(self) -> bool:
-        """Whether the agent runs elsewhere, so that only its answers can be recorded."""
-        return False
 
     @abstractmethod
     def opener(self, form: AgentForm, settings: Settings) -> Open:
@@ -160,9 +158,8 @@ class FileAgent(Agent):
             return InvalidInput(document.diagnostic(at, _unexpanded(message, written), number) for at, message in found)
 
         form, self._connection = _validate(_for_replay(expanded), invalid)
-        self._extra = form.protocol
         self.timeout = form.timeout
-        self.answers_only = self._connection.is_remote() or form.replay == "answers"
+        self.answers_only = self._connection.is_remote or form.replay == "answers"
         # A model's name is pinned in the recording.
         self._unset_in_replay = unset_variables(dumps({**form.connection, "model": None}))
         try:
@@ -195,9 +192,10 @@ class FileAgent(Agent):
             if self._connection.sdk:
                 importlib.import_module(self._connection.sdk)
         except ImportError as error:
+            extra = self._connection.sdk.partition(".")[0]
             raise AesError(
-                f'this agent needs the "{self._extra}" extra ({error}). '
-                f"Install aes with it: pip install 'PATH_TO_AES[{self._extra}]'"
+                f'this agent needs the "{extra}" extra ({error}). '
+                f"Install aes with it: pip install 'PATH_TO_AES[{extra}]'"
             ) from None
 
 

@@ -68,6 +68,8 @@ class HttpConnection(Connection):
     `error`.
     """
 
+    is_remote = True
+
     url: Annotated[Url, AfterValidator(_known_placeholders)]
     method: Annotated[Literal["POST", "PUT", "GET"], BeforeValidator(lambda name: str(name).upper())] = "POST"
     headers: dict[Header, Header] = Field(default_factory=dict)
@@ -75,9 +77,6 @@ class HttpConnection(Connection):
     answer: ReplyPath | None = None
     tool_calls: ReplyPath | None = None
     usage: ReplyPath | None = None
-
-    def is_remote(self) -> bool:
-        return True
 
     def opener(self, form: AgentForm, settings: Settings) -> Open:
         if {"input", "messages"}.isdisjoint(_PLACEHOLDER.findall(dumps([self.url, self._template()]))):

@@ -162,8 +162,7 @@ def wrap_system(context: TapeContext, real: Any, /, command: Any) -> int:
 
 @_for_trials
 def wrap_spawn(context: TapeContext, real: Any, path: Any, argv: Any, env: Any, /, **options: Any) -> int:
-    pid, _ = _start_program(context, env, lambda environment: real(path, argv, environment, **options))
-    return pid
+    return _start_program(context, env, lambda environment: real(path, argv, environment, **options))[0]
 
 
 def wrap_exec(real: Any, module: Any) -> Any:

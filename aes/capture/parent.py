@@ -58,8 +58,7 @@ class ParentLink(TapePolicy):
 
     def variables_for(self, environment: Mapping[str, str]) -> dict[str, str]:
         """Return what to add to the environment of a program that this process starts."""
-        variables: dict[str, str] = self._post(ENVIRONMENT, dict(environment))
-        return variables
+        return dict(self._post(ENVIRONMENT, dict(environment)))
 
     def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         """Only HTTP can be relayed. A marked tool or an MCP call runs unrecorded when live, and never in replay."""

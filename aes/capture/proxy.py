@@ -1,4 +1,4 @@
-"""The proxy through which other processes' calls reach their trials' tapes. Other code needs only `open_route`.
+"""The proxy through which other processes' calls reach their trials' tapes. Start with `open_route`.
 
 One serves the whole run, from a thread of its own, as an agent may block the event loop while it waits for a child.
 It listens on loopback, and serves only callers that hold a route's token. They come in two ways: to a provider's
@@ -65,7 +65,7 @@ _Request = tuple[str, str, list[tuple[str, str]], bytes]
 _routes: dict[str, Route] = {}
 """By token. A route stays after its trial, so that a late call is reported against the right case."""
 _tasks: set[asyncio.Task[None]] = set()
-_lock = threading.RLock()
+_lock = threading.Lock()
 
 
 def open_route(context: TapeContext, given: Mapping[str, str] | None = None) -> Route:
@@ -82,12 +82,11 @@ def open_route(context: TapeContext, given: Mapping[str, str] | None = None) -> 
 
 
 def route_for_jobs(context: TapeContext) -> Route:
-    """Return the one route for all the jobs that a trial gives to process pools."""
+    """Return the route for all the jobs that a trial gives to process pools."""
     routes = context.tape.children(TrialRoutes).for_jobs
-    with _lock:
-        if context.channel not in routes:
-            routes[context.channel] = open_route(context)
-        return routes[context.channel]
+    if context.channel not in routes:  # Two threads may both open one, which does no harm.
+        routes[context.channel] = open_route(context)
+    return routes[context.channel]
 
 
 @functools.cache

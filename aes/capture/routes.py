@@ -131,15 +131,14 @@ class Route:
 
     def end_process(self) -> None:
         """Kill the process and all that it started."""
-        if self.pid is None:
-            return
-        import psutil
+        if self.pid is not None:
+            import psutil
 
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(self.pid)
-            for member in (*process.children(recursive=True), process):
-                with contextlib.suppress(psutil.Error):
-                    member.kill()
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(self.pid)
+                for member in (*process.children(recursive=True), process):
+                    with contextlib.suppress(psutil.Error):
+                        member.kill()
 
     def close(self, closed: Tape) -> None:
         """End the route with its trial. Later requests go to the tape `closed`, which refuses and reports them."""

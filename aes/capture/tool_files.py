@@ -52,7 +52,6 @@ class RunningCall(Struct, eq=False):
     before: dict[str, _Entry]
     changed_meanwhile: set[str] = field(default_factory=set)
     """The paths in the effects of calls that ended meanwhile."""
-    is_alone: bool = True
 
 
 class ToolFiles:
@@ -67,15 +66,16 @@ class ToolFiles:
         self._lock = threading.Lock()
         self._read_once = functools.cache(self._read)
         self._running: list[RunningCall] = []
+        self._alone: RunningCall | None = None
+        """The call beside which no other has run."""
         self._effects = 0
         self._last_effects: dict[str, tuple[int, _Entry | None]] = {}
         """For each path, the number of the last effect on it, and how that left it."""
 
     def begin(self) -> RunningCall:
         with self._lock:
-            call = RunningCall(dict(self._walk()), is_alone=not self._running)
-            for other in self._running:
-                other.is_alone = False
+            call = RunningCall(dict(self._walk()))
+            self._alone = None if self._running else call
             self._running.append(call)
             return call
 
@@ -84,10 +84,8 @@ class ToolFiles:
         with self._lock:
             self._running.remove(call)
             after = dict(self._walk())
-            before = call.before
-            paths = sorted(
-                {path for path in before | after if before.get(path) != after.get(path)} | call.changed_meanwhile
-            )
+            changed = {path for path in call.before | after if call.before.get(path) != after.get(path)}
+            paths = sorted(changed | call.changed_meanwhile)
             if not paths:
                 return None
             try:
@@ -168,7 +166,7 @@ class ToolFiles:
             change |= {"folder": True, "mode": f"{entry.mode:o}"}
         else:
             change |= {"mode": f"{entry.mode:o}"} | self._content(path)
-        if call.is_alone and (was := self._describe(path, call.before.get(path))):
+        if call is self._alone and (was := self._describe(path, call.before.get(path))):
             change["was"] = was
         return change
 
@@ -192,9 +190,8 @@ class ToolFiles:
         """Describe what a call found at a path. Empty for git's files and binary ones, which differ on every run."""
         if ".git" in path.split("/") or (entry and not entry.text):
             return ""
-        if (
-            entry and path in self._last_effects and self._last_effects[path][1] == entry
-        ):  # In replay it may hold redacted text.
+        # In replay, what an earlier call wrote may hold redacted text.
+        if entry and path in self._last_effects and self._last_effects[path][1] == entry:
             return f"as number {self._last_effects[path][0]} left it"
         return entry.text if entry else "absent"
 
@@ -235,16 +232,14 @@ FILES: ContextVar[ToolFiles | None] = ContextVar("aes_tool_files", default=None)
 def _make(place: Path, change: dict[str, Any]) -> None:
     if "link" in change:
         place.symlink_to(change["link"])
-        return
-    mode = int(change["mode"], 8) & 0o777
-    if "folder" in change:
+    elif "folder" in change:
         place.mkdir(exist_ok=True)
-        place.chmod(mode | stat.S_IRWXU)  # What it holds is still to be written.
-        return
-    if place.exists():
-        place.chmod(stat.S_IRUSR | stat.S_IWUSR)
-    place.write_bytes(change["text"].encode() if "text" in change else change["bytes"].encode("latin-1", "replace"))
-    place.chmod(mode)
+        place.chmod(int(change["mode"], 8) & 0o777 | stat.S_IRWXU)  # What it holds is still to be written.
+    else:
+        if place.exists():
+            place.chmod(stat.S_IRUSR | stat.S_IWUSR)
+        place.write_bytes(change["text"].encode() if "text" in change else change["bytes"].encode("latin-1", "replace"))
+        place.chmod(int(change["mode"], 8) & 0o777)
 
 
 def _digest(content: bytes) -> str:

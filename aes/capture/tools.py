@@ -354,10 +354,9 @@ def _name(function: Any) -> str:
     inner = inspect.unwrap(function)
     code = getattr(inner, "__code__", None)
     only_passes_on = code is not None and not code.co_argcount and code.co_flags & _PASSES_ON
-    if inner is function and only_passes_on:
-        held = _enclosed(inner)
-        if len(held) == 1 and held[0] is not inner:
-            return _name(held[0])
+    held = _enclosed(inner) if inner is function and only_passes_on else []
+    if len(held) == 1 and held[0] is not inner:
+        return _name(held[0])
     return getattr(function, "__name__", type(function).__name__)
 
 
@@ -395,8 +394,7 @@ def _code_digest(function: Any) -> str:
         return digest("".join(textwrap.dedent(lines).split()))
     node = tree.body[0]
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-        statements = node.body if ast.get_docstring(node) is None else node.body[1:]
-        return digest(repr(_outline(statements)))
+        node = node.body if ast.get_docstring(node) is None else node.body[1:]
     return digest(repr(_outline(node)))
 
 

@@ -9,23 +9,17 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-from msgspec import Struct
+from typing import IO, Any
 
 from aes.core.errors import AesError
 
 MOST_OUTPUT_BYTES = 64 * 2**20
 
 
-class Completed(Struct, frozen=True):
-    code: int
-    out: str
-    err: str
-
-
-async def run(command: Sequence[str], cwd: Path, env: Mapping[str, str], stdin: str = "") -> Completed:
-    """Run to the end, with `env` added to the environment. Cancelling this ends the whole process group."""
+async def run(
+    command: Sequence[str], cwd: Path, env: Mapping[str, str], stdin: str = ""
+) -> subprocess.CompletedProcess[str]:
+    """Run a program to its end, with `env` added to the environment. Cancelling this kills its process group."""
     # Files, not pipes: a pipe stays open for as long as any background child holds it.
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         given.write(stdin.encode(errors="backslashreplace"))
@@ -40,9 +34,12 @@ async def run(command: Sequence[str], cwd: Path, env: Mapping[str, str], stdin: 
         finally:
             end_group(process.pid)
             code = await ended
-        out.seek(0)
-        err.seek(0)
-        return Completed(code, out.read().decode(errors="replace"), err.read().decode(errors="replace"))
+        return subprocess.CompletedProcess(command, code, _read(out), _read(err))
+
+
+def _read(file: IO[bytes]) -> str:
+    file.seek(0)
+    return file.read().decode(errors="replace")
 
 
 async def start(

@@ -50,12 +50,11 @@ def encode(value: Any, likeness: Callable[[Any], Any] | None = None) -> Any:
     if kind is dict and _TYPE not in value and all(type(key) is str for key in value):
         return {key: encode(item, likeness) for key, item in value.items()}
     name = f"{kind.__module__}:{kind.__qualname__}"
-    content = _content(value, likeness)
+    content = encode(_content(value, likeness), likeness)
     if likeness:  # Renaming a module changes no argument.
         name = kind.__name__
     elif "<locals>" in name:
         raise Unrecordable(f"{kind.__name__} is defined inside a function. Move it to the top of its module")
-    content = encode(content, likeness)
     if isinstance(value, set | frozenset):
         content = sorted(content, key=repr)
     return {_TYPE: name, "value": content}

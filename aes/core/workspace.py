@@ -120,7 +120,7 @@ class Workspace(Struct):
             env["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
         shell = ["cmd", "/c"] if os.name == "nt" and not self.engine else ["sh", "-c"]
         done = await processes.run(self.contain([*shell, command], env, folder), self.path / folder, env)
-        return done.code, "\n".join(filter(None, (done.out.rstrip(), done.err.rstrip())))
+        return done.returncode, "\n".join(filter(None, (done.stdout.rstrip(), done.stderr.rstrip())))
 
     def _copy(self, source: Path, name: Path) -> None:
         if source.is_symlink():

@@ -67,8 +67,7 @@ def _commit_dates(tape: Tape) -> dict[str, str]:
 async def _failure(workspace: Workspace, command: str, timeout: float, env: Mapping[str, str] | None = None) -> str:
     """Run a command, and say how it failed, if it did."""
     try:
-        async with asyncio.timeout(timeout):
-            code, printed = await workspace.shell(command, env=env)
+        code, printed = await asyncio.wait_for(workspace.shell(command, env=env), timeout)
     except TimeoutError:
         return f"{quote(command)} did not end within {timeout:g} s. Raise the case's `timeout`."
     except AesError as error:
@@ -92,19 +91,17 @@ async def _start_container(workspace: Workspace, image: str, timeout: float) -> 
         options.append("--env=HOME=/tmp")
     command = [engine, "run", "--detach", *options, "--entrypoint=tail", image, "-f", "/dev/null"]
     try:
-        async with asyncio.timeout(timeout):
-            done = await processes.run(command, workspace.root, {})
+        done = await asyncio.wait_for(processes.run(command, workspace.root, {}), timeout)
     except TimeoutError:
         raise AesError(f"{engine} did not start {image} within {timeout:g} s. Pull the image first.") from None
-    if done.code:
-        raise AesError(f"{engine} cannot start a container from {image}{last_lines(done.err)}")
+    if done.returncode:
+        raise AesError(f"{engine} cannot start a container from {image}{last_lines(done.stderr)}")
 
 
 async def _end_container(workspace: Workspace, tape: Tape) -> None:
     at_once = ["--time=0"] if workspace.engine == "podman" else []
     command = [workspace.engine, "rm", "--force", *at_once, workspace.root.name]
     try:
-        async with asyncio.timeout(_LEAST_SECONDS):
-            await processes.run(command, workspace.project, {})
+        await asyncio.wait_for(processes.run(command, workspace.project, {}), _LEAST_SECONDS)
     except (TimeoutError, AesError):
         tape.warn(f"a container may still be running. End it with: {' '.join(command)}")
