@@ -106,7 +106,9 @@ class AcpConnection(Connection):
             with use_tape(None):
                 streams = await asyncio.open_connection(self.host, self.port)
         except OSError as error:
-            raise AesError(f"the connection to {self.host}:{self.port} failed ({error}). Check that it is running.") from None
+            raise AesError(
+                f"the connection to {self.host}:{self.port} failed ({error}). Check that it is running."
+            ) from None
         yield _Pipes(*streams)
 
     @asynccontextmanager
