@@ -161,7 +161,7 @@ def validated(form: type[F], written: Any, found: list[Mistake], at: Location = 
         return form.model_validate(written, context=context)
     except ValidationError as error:
         for item in error.errors(include_url=False):
-            place = (*at, *item["loc"])
+            place = (*at, *(part for part in item["loc"] if part != "[key]"))  # pydantic's mark for a bad key.
             found.append((place, _in_plain_words(item, last_key(place), form).replace("?.", "?")))
         return None
 

@@ -5,7 +5,7 @@ import json
 import os
 
 import pytest
-from hypothesis import HealthCheck, assume, example, given, settings
+from hypothesis import HealthCheck, example, given, reject, settings
 from hypothesis import strategies as st
 
 from aes.capture.policy import Live
@@ -93,7 +93,9 @@ BROKEN_SCHEMA = one_of(
 BOUNDS = keys(min=COUNT, max=COUNT)
 NAME = one_of(["send", "search", "Send", "mcp__send"])
 NAME_PATTERN = NAME | one_of(["*", "s*"])
+ARGUMENTS = keys({"to": WORDS | one_of([7, True, [1]])})
 CALL_PATTERN = keys({"name": NAME_PATTERN}, arguments=WANTED, result=WANTED, exact=FLAG)
+CALL_PATTERN |= keys({"name": one_of(["send", "*"]), "arguments": ARGUMENTS})
 SPAN_PATTERN = keys(
     {"name": NAME_PATTERN},
     attributes=st.dictionaries(KEY, WANTED, max_size=2),
@@ -137,7 +139,8 @@ GENERATORS = {
     ),
     "command": keys({"command": COMMAND | keys({"run": COMMAND}, exit_code=COUNT, junit=st.just("report.xml"))}),
     "lint": keys({"lint": keys({"run": some(COMMAND)}, max_issues=COUNT, pattern=PATTERN)}),
-    "tools": keys({"tools": steps(CALL_PATTERN, only=st.lists(NAME_PATTERN), max_calls=COUNT, valid_arguments=FLAG)}),
+    "tools": keys({"tools": keys({"forbidden": CALL_PATTERN}, required=CALL_PATTERN)})
+    | keys({"tools": steps(CALL_PATTERN, only=st.lists(NAME_PATTERN), max_calls=COUNT, valid_arguments=FLAG)}),
     "spans": keys({"spans": steps(SPAN_PATTERN)}),
     "max_latency": keys({"max_latency": NUMBER | one_of(["500ms", "2 min", 1e-300])}),
     "max_tokens": keys({"max_tokens": COUNT | keys(total=COUNT, input=COUNT, output=COUNT)}),
@@ -177,6 +180,7 @@ USAGE = st.builds(Usage, TOKENS, TOKENS, cost=st.none() | one_of([0.0, 0.02, 1e3
 CALL = st.builds(
     ToolCall, NAME | TEXT, DATA, DATA, answered=FLAG, not_run=one_of([False, False, True]), ran_with=st.none() | DATA
 )
+CALL |= st.builds(ToolCall, st.just("send"), ARGUMENTS)
 TURN = st.builds(
     Turn,
     input=DATA,
@@ -198,6 +202,7 @@ TRANSCRIPT = st.builds(
     system_prompts=tuples(st.just(PROMPT) | TEXT),
     tool_schemas=st.dictionaries(NAME, SCHEMA | BROKEN_SCHEMA, max_size=3),
 )
+TRANSCRIPT |= st.lists(CALL, min_size=2, max_size=4).map(lambda calls: Transcript((Turn("", tool_calls=tuple(calls)),)))
 
 
 class OwnJudge:
@@ -225,7 +230,8 @@ def judge(tmp_path_factory):
     def findings(expect, transcript):
         mistakes = []
         checks = Planner(project, {"mine": OwnJudge()}).checks(expect, (), mistakes)
-        assume(not mistakes)
+        if mistakes:
+            reject()
         (root / "answer.txt").write_text(transcript.output, "utf-8", "replace")
         case = Case(id="any", input="", context=transcript.turns[0].state)
         models = Models(project, scripted_judge)
