@@ -25,7 +25,7 @@ from aes.settings import load_settings
 
 
 def load_cases(*paths: str | os.PathLike[str]) -> list[Case]:
-    """The cases in these files and folders, or else the project's. An `AesError` lists every mistake."""
+    """Return the cases in these files and folders, or else the project's. An `AesError` lists every mistake."""
     settings = load_settings()
     return load([Path(path) for path in paths], settings, Planner(settings, None))
 
@@ -77,7 +77,10 @@ class Runner:
         add_judge(self._judges, judge)
 
     async def run_all(self, cases: Iterable[Case]) -> Results:
-        """A mistake in the cases raises `AesError` before anything runs. An agent's error is a result."""
+        """Run the cases, and return their results in order.
+
+        A mistake in the cases raises `AesError` before anything runs. An agent's error is a result.
+        """
         cases = list(cases)
         if not cases:
             raise AesError("there are no cases to run.")

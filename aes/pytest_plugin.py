@@ -77,7 +77,7 @@ class _Cases:
         return f"aes: {doing[self.aes.options.source]}"
 
     def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> bool | None:
-        """Cases count in a folder that pytest passes over for its name too, such as `build` or `.evals`."""
+        """Collect cases also in a folder that pytest skips by name, such as `build` or `.evals`."""
         passed_over = any(map(collection_path.match, config.getini("norecursedirs")))
         return False if passed_over and collection_path.resolve() in self.folders else None
 
@@ -91,23 +91,26 @@ class _Cases:
         return [Suite.from_parent(parent, path=file_path, aes=self.aes, cases=cases), *(others if has_tests else ())]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Under xdist, this hears of every worker's cases."""
+        """Note whether each case was judged. Under xdist, this receives every worker's reports."""
         self.judged += [bool(value) for name, value in report.user_properties if name == _JUDGED]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._in_vain() and session.exitstatus == pytest.ExitCode.OK:
+        if self._judged_nothing() and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
-        if self._in_vain() and exitstatus == pytest.ExitCode.OK:
+        if self._judged_nothing() and exitstatus == pytest.ExitCode.OK:
             terminalreporter.line("aes: nothing was judged, so the run is not green.", red=True)
 
-    def _in_vain(self) -> bool:
+    def _judged_nothing(self) -> bool:
         return bool(self.judged) and not any(self.judged)
 
 
 def _case_paths(given: list[Path], folder: Path) -> list[Path]:
-    """pytest's arguments may name tests too. A folder elsewhere holds cases only if none of the rest do."""
+    """Return the paths to load cases from, among pytest's arguments, which may name tests too.
+
+    A folder outside the project's cases is used only if no argument is inside them.
+    """
     inside = [path if path.is_relative_to(folder) else folder for path in given if _overlap(path, folder)]
     files = [path for path in given if path.is_file() and path.suffix != ".py"]
     return [*inside, *files] or given
@@ -130,7 +133,7 @@ class Suite(pytest.File):
 
 @functools.cache
 def _rerunner(session: "Session") -> "Rerunner":
-    """One for all the cases, which share its budget."""
+    """Return the session's one `Rerunner`, so that all cases share its budget."""
     from aes.runner.reruns import Rerunner
 
     return Rerunner(session, session, session.options.cases, say=print)
@@ -227,7 +230,7 @@ def aes_tape(request: pytest.FixtureRequest, _aes_session: "Session") -> Iterato
 
 @functools.cache
 def _report_late_calls_at_end(tests: pytest.Session, session: "Session") -> None:
-    """A test has its outcome before its threads make a late call. So that fails the last test's teardown."""
+    """Make late calls fail the last test's teardown, since their own tests have their outcomes by then."""
 
     def report() -> None:
         late_calls = session.resources.shared.group.late_calls
@@ -238,12 +241,12 @@ def _report_late_calls_at_end(tests: pytest.Session, session: "Session") -> None
 
 
 def _group(item: pytest.Item) -> str:
-    """What xdist's `--dist loadgroup` appends to a test's id."""
+    """Return what xdist's `--dist loadgroup` appends to a test's id."""
     return item.nodeid.rpartition(item.name)[2]
 
 
 class _Watch:
-    """Sees how a test with a tape ends. A miss outranks that, be it a skip or an expected failure."""
+    """Tells a tape how its test ends. A stale test fails, even if it skips or is expected to fail."""
 
     def __init__(self, tape: "HostedTape") -> None:
         self._tape = tape

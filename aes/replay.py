@@ -27,7 +27,7 @@ _NO_TOOL_CALLS = unseen_tool_call(
 
 
 def answer_request(message: Any, history: Sequence[dict[str, Any]] = (), context: Any = None) -> Request:
-    """One turn's question, as a tape holds it."""
+    """Return one turn's question, as a tape holds it."""
     body = {"history": list(history), "input": message}
     if context is not None:
         body["context"] = context
@@ -35,7 +35,7 @@ def answer_request(message: Any, history: Sequence[dict[str, Any]] = (), context
 
 
 def answer_reply(response: Response) -> Any:
-    """The output, and whatever else the agent reported, as JSON data."""
+    """Return the output, and whatever else the agent reported, as JSON data."""
     reported = {name: value for name, value in vars(response).items() if name == "output" or value is not None}
     for name in ("tool_calls", "metadata"):
         if not reported.get(name):
@@ -84,7 +84,7 @@ class Replayer:
         return response.output if is_output_alone else response
 
     def respond(self, query: Any) -> Response:
-        """Several answers to one question come in the order recorded, and then round again."""
+        """Return the recorded answer. Several answers to one question come in the order recorded, and then repeat."""
         request = answer_request(query)
         exchange = self._play(self._tape, request)
         if exchange is None:

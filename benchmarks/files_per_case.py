@@ -1,7 +1,8 @@
 """How many of aes's files one replayed case passes through. Run it with: python -m benchmarks.files_per_case
 
 A case of three OpenAI calls is replayed by `aes run`, alone and then with two more like it. A function counts if it
-is called more often in the second run, while `Session.run` is at work. So start-up and the report are left out.
+is called more often in the second run, by `Session.run` or by a task or job that it starts. So start-up and the
+report are left out, and so is what runs on a timer: the watchdog, and the history's batched writes.
 """
 
 import json
@@ -14,25 +15,26 @@ from benchmarks.measure import once, write
 from benchmarks.speed import recorded
 
 COUNTING_RUN = """
-import atexit, collections, inspect, json, pathlib, sys, threading
+import atexit, collections, contextvars, inspect, json, pathlib, sys, threading
 import aes
 from aes.cli import main
 from aes.runner.session import Session
 
 package = aes.__path__[0]
 calls = collections.Counter()
-running = []
+running = contextvars.ContextVar("running", default=False)
 run = Session.run
 
 def count(frame, event, argument):
     code = frame.f_code
-    if running and event == "call" and code.co_filename.startswith(package) and code.co_flags & inspect.CO_OPTIMIZED:
+    is_ours = code.co_filename.startswith(package) and code.co_flags & inspect.CO_OPTIMIZED
+    if event == "call" and is_ours and running.get():
         calls[f"{code.co_filename[len(package) + 1:]}:{code.co_qualname}"] += 1
 
 async def counted_run(*args, **options):
-    running.append(True)
+    token = running.set(True)
     await run(*args, **options)
-    running.clear()
+    running.reset(token)
 
 Session.run = counted_run
 sys.setprofile(count)

@@ -1,4 +1,4 @@
-"""Calls that aes makes itself and tapes as they are put, not as HTTP: a judge's question, or a hidden agent's turn."""
+"""Recording a call that is not HTTP: a judge's question, or a turn of an agent whose answers alone are recorded."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from aes.core.exchange import Exchange, Kind, Reply, Request
 
 
 async def taped(track: TapeContext, request: Request, live: Callable[[], Awaitable[Any]]) -> Exchange:
-    """The answered exchange. `live` makes the real call and returns JSON; nothing inside it is recorded.
+    """Return the answered exchange. `live` makes the real call and returns JSON; nothing inside it is recorded.
 
     Raises `Miss` or `Abort` where the tape refuses the call, and whatever `live` raises.
     """

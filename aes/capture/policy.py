@@ -68,10 +68,10 @@ class TapePolicy:
         raise NotImplementedError
 
     def on_problem(self, problem: Problem) -> None:
-        """Hear of each problem on the tape. A tape that is no trial's own passes problems on here."""
+        """Receive each problem that the tape is told of. A tape that is no trial's own passes problems on here."""
 
     def on_tool_run(self, name: str) -> None:
-        """Hear of each run of a watched tool."""
+        """Receive the name of each watched tool that begins to run."""
 
     def for_retry(self, answered: Sequence[Exchange]) -> "TapePolicy":
         """Return the policy for another attempt after a provider's error, so that no `answered` call is paid twice."""
@@ -131,7 +131,7 @@ class LenientReplay(Replay):
 
 
 class Reuse(TapePolicy):
-    """Serve the model calls that still match, and send the rest. Tools all run, so that they see one world."""
+    """Serve the model calls that still match, and send the rest. All tools run, so that their effects fit."""
 
     def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         asks_a_model = request.kind is Kind.MODEL or request.api in providers.DECODERS

@@ -48,7 +48,7 @@ class Studied(Struct, Generic[T], frozen=True):
 def offline_session(
     settings: Settings, filters: Filters, *, debug: bool = False
 ) -> Iterator[tuple[Session, list[Case]]]:
-    """A session that can only replay, with the chosen cases prepared. Raises `AesError` for a mistake in them."""
+    """Yield a session that replays, and the chosen cases, prepared. Raises `AesError` for a mistake in them."""
     with Session.open(SessionOptions(settings, Source.REPLAY, debug=debug)) as session:
         chosen = select_cases(session.load(filters.paths), filters, settings).cases
         cases = [case for case in chosen if not case.skip]

@@ -53,7 +53,7 @@ class _Terminal:
 
     @contextlib.contextmanager
     def shared_with(self, make_way: Callable[[], None]) -> Iterator[None]:
-        """For what draws on the terminal: `make_way` is called before any prompt."""
+        """Call `make_way` before any prompt, so that a progress bar can clear the terminal."""
         self.before_prompt.append(make_way)
         try:
             yield
@@ -97,7 +97,7 @@ class _Debugger(pdb.Pdb):
     do_exit = do_quit
 
     def do_EOF(self, arg: str) -> bool | None:
-        """Nobody is there to type, so only this trial ends."""
+        """End only this trial, since nobody is there to type."""
         self.message("")
         return super().do_quit(arg)
 

@@ -45,11 +45,11 @@ class Miss(Exception):
 
 
 class Abort(BaseException):
-    """Stops code that calls on after a miss or after its trial, even inside `except Exception`."""
+    """Stops code that goes on after a miss, a timeout or its trial's end, even inside `except Exception`."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the likeliest of the known words, or all of them."""
+    """Return a sentence that names the likeliest of the known words, or all of them."""
     import difflib
 
     names = sorted(known)

@@ -55,7 +55,7 @@ class Request(Struct, frozen=True):
 
     @property
     def calls_a_tool(self) -> bool:
-        """An MCP client also reads resources and prompts, and those requests are of the same kind."""
+        """Whether this calls a tool. An MCP client's reads of resources and prompts have the same `kind`."""
         return self.kind is Kind.TOOL and self.body.get("mcp", "tools/call") == "tools/call"
 
 

@@ -152,7 +152,7 @@ _AGENTS_OWN = (ErrorKind.CRASH, ErrorKind.TIMEOUT)
 
 
 def tally(trials: Sequence[Trial]) -> Counts:
-    """The passes among the trials that count."""
+    """Count the passes among the trials that say something about the agent."""
     passes = 0
     others = 0
     for trial in trials:

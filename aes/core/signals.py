@@ -1,4 +1,4 @@
-"""Signal handlers that are this process's alone.
+"""Signal handlers that a forked process does not inherit.
 
 A fork that kept them would outlive `terminate()`, and whoever waits for its end would wait for ever.
 """
@@ -19,7 +19,7 @@ _forking = threading.local()
 
 @contextlib.contextmanager
 def handled(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Inside, these signals go to the handler. A fork gets the handlers that were there before."""
+    """Send these signals to the handler inside the block. A fork gets the handlers that were there before."""
     before = {number: signal.signal(number, handler) for number in numbers}
     outermost = before.keys() - _usual.keys()
     _usual.update({number: before[number] for number in outermost})
@@ -34,7 +34,7 @@ def handled(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iter
 
 @contextlib.contextmanager
 def noting_ctrl_c() -> Iterator[None]:
-    """Inside, Ctrl-C also sets `STOPPING`, which tells it from a `KeyboardInterrupt` that an agent raises."""
+    """Have Ctrl-C set `STOPPING` too, which tells it from a `KeyboardInterrupt` that an agent raises."""
 
     def stop(number: int, frame: object) -> None:
         STOPPING.set()
@@ -46,7 +46,7 @@ def noting_ctrl_c() -> Iterator[None]:
 
 
 def _hold() -> None:
-    """A signal that reached the fork before it had its handlers back would be lost."""
+    """Block signals during a fork. One that came before the child had its old handlers back would be lost."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_usual))
 
 

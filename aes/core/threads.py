@@ -247,7 +247,7 @@ async def timeout(seconds: float) -> AsyncIterator[asyncio.Timeout]:
 
 
 def is_async(function: Any) -> bool:
-    """Whether calling this only starts work for the event loop."""
+    """Whether this is a coroutine function, an async generator function, or an object that is called as one."""
     return any(
         inspect.iscoroutinefunction(candidate) or inspect.isasyncgenfunction(candidate)
         for candidate in (function, type(function).__call__)

@@ -12,7 +12,7 @@ _CALLERS_OF_AGENTS = ("aes.core.threads", "aes.runner.trial", "asyncio.events")
 
 
 def past_handlers(error: BaseException) -> BaseException:
-    """The error, to be raised at once. If it is an `Abort` that the user's code swallows, it is raised again there.
+    """Return the error, to be raised at once. An `Abort` that the user's code swallows is raised there again.
 
     That is done on the first line after the handler, so `finally` and `with` blocks still clean up. Libraries are
     left alone: one that catches everything may be serving other trials.

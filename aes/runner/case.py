@@ -31,7 +31,11 @@ class CaseRun(Struct, frozen=True):
 async def run_replay(resources: Resources, case: Case, plan: Plan) -> CaseRun:
     """Replay every take of the case's recording. Raises `AesError` for a file that cannot be read."""
     recording = read_recording(recording_path(resources.settings.recordings_path, case.key))
-    lack = recording.lacks_takes(resources.options.trials_of(case)) if recording else "there is no recording"
+    lack = (
+        recording.lacks_takes(resources.options.settings.pick("trials", case.trials))
+        if recording
+        else "there is no recording"
+    )
     if lack or not recording:
         return CaseRun(unrun(case, Problem(ProblemKind.NO_RECORDING, lack), Source.REPLAY))
     trials = [run_trial(resources, case, plan, Replay(take), recording.salt) for take in recording.takes]
@@ -44,7 +48,10 @@ async def run_live(resources: Resources, case: Case, plan: Plan) -> CaseResult:
     options = resources.options
     resources.models.check(plan.models)
     policy = options.live_policy()
-    trials = [run_trial(resources, case, plan, policy, options.salt) for _ in range(options.trials_of(case) or 1)]
+    trials = [
+        run_trial(resources, case, plan, policy, options.salt)
+        for _ in range(options.settings.pick("trials", case.trials) or 1)
+    ]
     attempts = await side_by_side(resources, case, trials)
     return options.awaiting_reruns(case_result(case, [attempt.trial for attempt in attempts]))
 

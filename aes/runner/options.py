@@ -9,7 +9,6 @@ from msgspec import Struct, field
 
 from aes.capture.policy import Live, OtherModel, TapePolicy
 from aes.checks.registry import new_judges
-from aes.core.case import Case
 from aes.core.result import CaseResult, Key, Source
 from aes.gate.baseline import Baseline, BaselineEntry
 from aes.gate.noise import awaiting_reruns
@@ -41,7 +40,7 @@ class Renewal(Enum):
 
 
 class SessionOptions(Struct, frozen=True):
-    """Plain data, so that a worker process can open the same session."""
+    """A session's options, as plain data, so that a worker process can open the same session."""
 
     settings: Settings
     source: Source
@@ -60,18 +59,13 @@ class SessionOptions(Struct, frozen=True):
     salt: str = field(default_factory=lambda: secrets.token_hex(8))
     """For what is redacted outside any one case's recording."""
 
-    def trials_of(self, case: Case) -> int | None:
-        """None where neither the case nor the settings name a number."""
-        trials: int | None = self.settings.pick("trials", case.trials)
-        return trials
-
     @property
     def counts_spending(self) -> bool:
         return self.source is Source.RECORD or self.variant is not None
 
     @property
     def prefers_main_thread(self) -> bool:
-        """Whether plain `def` agents run one trial at a time, on the main thread. A replay waits for nothing."""
+        """Whether plain `def` agents run one trial at a time, on the main thread."""
         if "concurrency" in self.settings.model_fields_set:
             return self.settings.concurrency == 1
         return self.source is Source.REPLAY
@@ -97,7 +91,7 @@ class SessionOptions(Struct, frozen=True):
 
 
 class ProgramObjects(Struct, frozen=True):
-    """What a program passes in as objects, where a project names them in its settings."""
+    """The agent, judges and tools that a program passes to `Runner`. A project names them in its settings."""
 
     agent: Any = None
     judges: Mapping[str, Any] = field(default_factory=new_judges)

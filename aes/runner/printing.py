@@ -1,4 +1,4 @@
-"""What an agent prints is kept with its trial, and out of aes's own output."""
+"""Capturing what an agent prints, to keep it with its trial and out of aes's own output."""
 
 import os
 import sys
@@ -51,9 +51,9 @@ class _Routed:
 
 @contextmanager
 def captured() -> Iterator[Callable[[], AbstractContextManager[None]]]:
-    """What no trial claims, such as a child process's output, goes to standard error.
+    """Capture output. What belongs to no trial, such as a child process's, goes to standard error.
 
-    Yields a way to step outside for a moment, for aes's own output.
+    Yields a function whose context turns the capture off, for aes's own output.
     """
     stdout = sys.stdout
     stderr = sys.stderr

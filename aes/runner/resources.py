@@ -38,7 +38,7 @@ class Ledger:
         return None if self._max_cost is None else max(self._max_cost - self._dollars, 0)
 
     def add_dollars(self, dollars: float) -> None:
-        """What a worker has spent."""
+        """Add what a worker has spent."""
         self._dollars += dollars
 
     def add_calls(self, key: Key, reused: int, paid: Sequence[Exchange]) -> None:
@@ -66,7 +66,7 @@ class Candidate(Struct, frozen=True):
 
 
 class Resources(Struct, frozen=True, kw_only=True):
-    """A session builds this, and hands it to every case and trial."""
+    """What the trials of one session share. The session builds it, and passes it to every case and trial."""
 
     options: SessionOptions
     settings: Settings

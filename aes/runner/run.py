@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import difflib
 import re
 import secrets
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,12 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from aes.capture.marking import OBSERVED_TOOLS
+from aes.checks.judging import Planner
+from aes.core.case import Case
 from aes.core.result import CaseResult, Run, RunInfo
 from aes.core.signals import STOPPING, handled
+from aes.core.text import quote
 from aes.gate.decision import Decision, decide, is_surely_fatal, undecided_warnings
 from aes.gate.summary import Summary, summarise
 from aes.history.database import start_anew
@@ -24,7 +29,6 @@ from aes.history.pooling import cases_to_flag
 from aes.history.writer import Writer
 from aes.redaction.redactor import Redactor
 from aes.redaction.secrets import Secrets
-from aes.runner.offered import unoffered_tool_warnings
 from aes.runner.options import SessionOptions
 from aes.runner.reruns import Executor, Rerunner
 from aes.runner.selection import Selection
@@ -75,7 +79,7 @@ def ended(info: RunInfo, started: float, *, complete: bool = True) -> RunInfo:
 
 
 def git_position(root: Path) -> dict[str, str]:
-    """The commit and branch, where the project is in git."""
+    """Return the commit and the branch, or nothing for a project that is not in git."""
     try:
         command = ["git", "rev-parse", "HEAD", "--abbrev-ref", "HEAD"]
         found = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=10, check=True)
@@ -118,7 +122,7 @@ async def run_suite(
             raise _FailedFast
 
     async def collect() -> bool:
-        """Whether every case was run."""
+        """Run the cases and their reruns. Return whether every case was run."""
         left = [item for item in selection if item[1].key not in results] if done else selection
         try:
             await executor.run(left, deliver, writer.add_trial)
@@ -138,7 +142,7 @@ async def run_suite(
         summary = summarise(run)
         if complete:
             _warn(run, *undecided_warnings(gate.diff))
-            _warn(run, *unoffered_tool_warnings(run, selection.cases, session.resources.planner))
+            _warn(run, *_unoffered_tool_warnings(run, selection.cases, session.resources.planner))
         await writer.close(run, summary, cases_to_flag(run, gate))
     if not running.cancelled():
         running.result()
@@ -155,7 +159,7 @@ def _warn(run: Run, *warnings: str) -> None:
 
 @contextlib.contextmanager
 def stopping_on_signals(work: asyncio.Future[Any]) -> Iterator[list[int]]:
-    """Cancel the work at the first signal, and raise `KeyboardInterrupt` at the second. Gives those received."""
+    """Cancel the work at the first signal, and raise `KeyboardInterrupt` at the second. Yield those received."""
     loop = asyncio.get_running_loop()
     received: list[int] = []
 
@@ -172,3 +176,31 @@ def stopping_on_signals(work: asyncio.Future[Any]) -> Iterator[list[int]]:
         numbers.append(signal.SIGHUP)
     with handled(numbers, stop):
         yield received
+
+
+def _unoffered_tool_warnings(run: Run, cases: Iterable[Case], planner: Planner) -> Iterator[str]:
+    """Warn of forbidden tools that no model was offered, since a misspelt one would forbid nothing.
+
+    One case may offer no tools, as a router does, so the whole run is looked at.
+    """
+    trials = [trial for case in run for trial in case.trials if trial.models]
+    if not trials or not planner.has_met_a_forbidden_tool:
+        return
+    unseen = {name for case in cases for planned in planner.plan(case) for name in planned.check.forbidden_tools()}
+    warned = " ".join({warning for trial in trials for warning in trial.warnings})
+    unseen = {name for name in unseen if f"forbidden tool {quote(name)}" not in warned}
+    offered = set(OBSERVED_TOOLS)
+    for trial in trials:
+        unseen -= offered
+        if not unseen:
+            return
+        transcript = trial.transcript
+        offered.update(name for tools in transcript.tool_lists for name in tools)
+        offered.update(call.name for call in transcript.tool_calls)
+    sees_every_case = not run.info.filtered and not run.info.shard
+    for name in sorted(unseen - offered):
+        warning = f"No case's model was offered the forbidden tool {quote(name)}."
+        if close := difflib.get_close_matches(name, offered, n=1, cutoff=0.7):
+            yield f"{warning} Did you mean {quote(close[0])}?"
+        elif offered and sees_every_case:
+            yield f"{warning} Check its name."

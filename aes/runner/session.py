@@ -55,7 +55,7 @@ A slow one holds the work back. If it raises, no further case is started, and th
 
 
 def usual_source(settings: Settings) -> Source:
-    """A project that has any recording is replayed, and any other runs live."""
+    """Return how `aes run` runs a project by default: replayed if it has any recording, and otherwise live."""
     return Source.REPLAY if any(recording_files(settings.recordings_path)) else Source.LIVE
 
 
@@ -96,7 +96,10 @@ class Session:
 
     @classmethod
     def open(cls, options: SessionOptions, given: ProgramObjects | None = None) -> Self:
-        """Raises `AesError` for a mistake in the settings or in `shared.json`. Entering loads the plug-ins."""
+        """Install capture and return a session. Entering it loads the plug-ins.
+
+        Raises `AesError` for a mistake in the settings or in `shared.json`.
+        """
         patches.install()
         if options.settings.clock == "recorded":  # Before any of the project's code takes hold of a function.
             seeded_random.install()
@@ -125,7 +128,7 @@ class Session:
 
     @property
     def resources(self) -> Resources:
-        """For a command that runs single trials."""
+        """What the session's trials share."""
         return self._resources
 
     @property
@@ -141,15 +144,15 @@ class Session:
         return History(self.settings.database_path)
 
     def own_output(self) -> AbstractContextManager[None]:
-        """Inside this, standard output is aes's own again."""
+        """Return a context in which standard output is aes's own, and not captured."""
         return self._own_output()
 
     def load(self, paths: Sequence[Path] = ()) -> list[Case]:
-        """The cases in these files and folders, or else the project's. `InvalidInput` lists every mistake."""
+        """Return the cases in these files and folders, or else the project's. `InvalidInput` lists every mistake."""
         return load(paths, self.settings, self._resources.planner)
 
     def use_baseline(self, name: str | None, cases: Sequence[Case], shards: int = 1) -> None:
-        """Confirm falls against this baseline, or with None against the file, if there is one."""
+        """Compare results with the baseline of this name. None means the project's baseline file, if there is one."""
         fingerprints = {case.key: case.fingerprint() for case in cases} if name == "history" else None
         with use_tape(None):
             baseline = find_baseline(name, self.settings, fingerprints, heal=self.options.source is not Source.REPLAY)
@@ -161,7 +164,7 @@ class Session:
         self._resources = replace(self._resources, options=options)
 
     def take_on(self, options: SessionOptions) -> None:
-        """For a worker: another batch of the same run, with its part of the baseline and of the budget."""
+        """Set a worker's options for another batch, with that batch's part of the baseline and of the budget."""
         self._resources = replace(self._resources, options=options, ledger=Ledger(options.max_cost))
 
     def prepare(self, cases: Sequence[Case]) -> None:
@@ -170,7 +173,7 @@ class Session:
         self._resources.shared.end_imports()
 
     def tune_interpreter(self) -> None:
-        """For a process of aes's own, once everything is loaded: collect less often, and switch threads less often."""
+        """Collect garbage and switch threads less often. Call it in a process of aes's own, once all is loaded."""
         gc.freeze()
         gc.set_threshold(10_000, 10, 50)
         gc.enable()
@@ -228,14 +231,14 @@ class Session:
         return await run_trial(self._resources, case, self._resources.planner.plan(case), policy, salt)
 
     def with_late_calls(self, results: Iterable[CaseResult]) -> list[CaseResult]:
-        """Return anew, and red, those of the results whose case made a call after it had ended."""
+        """Return a new, red result for each of these cases that made a call after it had ended."""
         late_calls = self._resources.shared.group.late_calls
         latest = {result.key: result for result in results if result.key in late_calls} if late_calls else {}
         green = (result for result in latest.values() if result.status not in (Status.ERROR, Status.STALE))
         return [with_problem(result, late_calls[result.key]) for result in green]
 
     async def run_all(self, cases: Sequence[Case]) -> list[CaseResult]:
-        """The final result of each case, in order."""
+        """Run the cases, and return the final result of each, in order."""
         by_key: dict[Key, CaseResult] = {}
         await self.run(enumerate(cases), into(by_key))
         return [by_key[case.key] for case in cases]
@@ -269,7 +272,7 @@ class Session:
             return threads.MAIN_THREAD.complete(self.loop, work)
 
     def close(self) -> None:
-        """For a host that lives on after it has used `complete`."""
+        """Close the event loop, in a host that lives on."""
         if "loop" in vars(self):
             self.loop.close()
 

@@ -192,7 +192,7 @@ class _Conversation:
                 self._debug(self.error)
 
     def _debug(self, error: BaseException) -> None:
-        """Open the debugger on the agent's crash, while its workspace is there. A stale trial's is no bug."""
+        """Open the debugger on the agent's crash, while its workspace is there. A stale trial's crash is skipped."""
         if not (self._is_users_turn or self.tape.is_stale or isinstance(error, _NOT_THE_AGENTS)):
             name = "/".join(self.case.key)
             traceback = self.tape.redactor.text(user_traceback(error, self.resources.settings.root))

@@ -24,7 +24,10 @@ _SEED = "random seed"
 async def trial_setup(
     case: Case, fixtures: Sequence[Fixture], settings: Settings, tape: Tape, timeout: float
 ) -> AsyncIterator[tuple[Workspace | None, Fixtures]]:
-    """Raises `AesError` for what cannot be set up, and for a fixture that cannot be torn down."""
+    """Set up a trial, and yield its workspace and fixtures.
+
+    Raises `AesError` for what cannot be set up, and for a fixture that cannot be torn down.
+    """
     workspace = None
     values = NO_FIXTURES
     async with AsyncExitStack() as stack:
@@ -42,7 +45,7 @@ async def trial_setup(
 
 @contextmanager
 def _recorded_clock(tape: Tape) -> Iterator[None]:
-    """A live trial makes a new take, whose time is now. It keeps the old seed, so that calls can be reused."""
+    """Give the trial its take's time and random seed. A live trial starts now, but keeps the seed for reuse."""
     take = tape.recorded
     is_replayed = tape.replays(Channel.AGENT) and take.at
     start = datetime.fromisoformat(take.at) if is_replayed else tape.started.replace(microsecond=0)

@@ -1,14 +1,21 @@
 """The adapter for httpx and httpx2. It wraps the transport that a client picks, so layered transports are covered."""
 
 import functools
+import gc
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
 from aes.capture.current import TapeContext, current
 from aes.capture.http import LOST, ChangedRequest, HttpCall, PlayedResponse, TeedBody, respond, respond_async, start
 from aes.core.exchange import TIMED_OUT
-from aes.core.garbage import GARBAGE
+
+_LARGE_REQUEST = 50_000
+_WORTH_COLLECTING = 8_000_000
+"""Bytes."""
+_WORK_FOR_A_COLLECTION = 20
+"""A collection takes longer in a larger process, so the next waits until so many times as much work is done."""
 
 
 def wrap_transport_for_url(real: Any, httpx: Any) -> Any:
@@ -39,6 +46,29 @@ def wrap_create_ssl_context(real: Any, module: Any) -> Any:
     return create_ssl_context
 
 
+class _Garbage:
+    """Frees large requests soon after they are sent.
+
+    An httpx response refers to itself, and holds its request. Only the cycle collector frees the two, and it counts
+    objects, not bytes: it would let hundreds of copies of a long conversation gather.
+    """
+
+    def __init__(self) -> None:
+        self._bytes = 0
+        self._not_before = 0.0
+
+    def add(self, size: int) -> None:
+        self._bytes += size
+        began = time.process_time()
+        if self._bytes >= _WORTH_COLLECTING and gc.isenabled() and began >= self._not_before:
+            self._bytes = 0
+            gc.collect()
+            self._not_before = began + (time.process_time() - began) * _WORK_FOR_A_COLLECTION
+
+
+_GARBAGE = _Garbage()
+
+
 class _TapedTransport:
     def __init__(self, httpx: Any, real: Any, context: TapeContext) -> None:
         self._httpx = httpx
@@ -59,7 +89,8 @@ class _TapedTransport:
         return await self._handle(request, await request.aread(), respond_async, self._real.handle_async_request)
 
     def _handle(self, request: Any, content: bytes, respond: Callable[..., Any], send: Callable[[Any], Any]) -> Any:
-        GARBAGE.expect(len(content))
+        if len(content) >= _LARGE_REQUEST:
+            _GARBAGE.add(len(content))
         return respond(
             start(self._context, request.method, str(request.url), request.headers.multi_items(), content),
             play=lambda call: self._play(call, request),

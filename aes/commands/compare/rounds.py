@@ -402,7 +402,7 @@ class Comparison:
             if advance:
                 advance(result)
 
-        trials = {case.key: self._options.trials_of(case) or 1 for case in cases}
+        trials = {case.key: self._options.settings.pick("trials", case.trials) or 1 for case in cases}
         await self._pools[contender].run(enumerate(cases), deliver, reruns=trials)
         had_all_prices = not any(each.has_unpriced_calls for each in self.contenders)
         for result in results.values():

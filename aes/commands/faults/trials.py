@@ -107,7 +107,10 @@ class _Replayed(Struct, frozen=True):
 def try_faults(
     settings: Settings, filters: Filters, scope: Scope, say: Callable[[str], None], *, debug: bool
 ) -> FaultReport:
-    """Raises `AesError` for a mistake, and where there is nothing to break. `say` is warned if there is."""
+    """Replay the chosen cases with each fault, and report the outcomes. `say` gets a notice before that starts.
+
+    Raises `AesError` for a mistake, and where there is nothing to break.
+    """
     patch_sleeps()
     with offline_session(settings, filters, debug=debug) as (session, cases):
         return session.complete(_try_all(session, _named(cases, scope.case), scope, say))
@@ -166,7 +169,7 @@ async def _try_all(session: Session, cases: list[Case], scope: Scope, say: Calla
 
 
 def _with_lines(tried: list[Tried]) -> list[Tried]:
-    """A framework may make a call with no line of the agent's on the stack. An exception from that call shows one."""
+    """Give a fault with no line of the agent's the line that another fault of the same call showed."""
     lines = {(each.case.key, each.call, each.subject): each.line for each in reversed(tried) if each.line}
     return [replace(each, line=each.line or lines.get((each.case.key, each.call, each.subject), "")) for each in tried]
 
@@ -196,7 +199,7 @@ def _watched_runs(attempt: Attempt) -> Counter[str]:
     return Counter(run.call.name for run in attempt.log.tool_runs)
 
 
-class _Sighting(Struct, frozen=True):
+class _SeenCall(Struct, frozen=True):
     request: Request
     line: str
 
@@ -209,10 +212,10 @@ class _FaultTrial:
         self._injection = injection
         self._timeout = session.resources.agents.setups[replayed.case.key].timeout
         self._policy = Faulty(replayed.take, injection, self._timeout, self._notice)
-        self._sightings: dict[FaultOutcome | None, _Sighting] = {}
+        self._seen_calls: dict[FaultOutcome | None, _SeenCall] = {}
 
     async def run(self) -> Tried | None:
-        """None where the agent finished, and the case fails just as it does with no fault."""
+        """Try the fault. Return None where the agent finished, and the case fails just as it does with no fault."""
         replayed = self._replayed
         with skipping(self._policy.back_off):
             attempt = await self._session.run_trial(replayed.case, self._policy, replayed.salt)
@@ -227,8 +230,8 @@ class _FaultTrial:
         is_as_without = not replayed.passes and _failures(attempt) <= replayed.failures
         if is_as_without and not trouble and outcome is not FaultOutcome.RECOVERED:
             return None
-        sighting = self._sightings.get(outcome) or self._sightings.get(None)
-        line = sighting.line if sighting else ""
+        seen = self._seen_calls.get(outcome) or self._seen_calls.get(None)
+        line = seen.line if seen else ""
         if (error := attempt.error) and (outcome is FaultOutcome.RAISED or not line):
             line = _raised_at(error, self._root) or line
         injection = self._injection
@@ -240,10 +243,10 @@ class _FaultTrial:
         )
 
     def _notice(self, outcome: FaultOutcome | None, request: Request) -> None:
-        if outcome in self._sightings:
+        if outcome in self._seen_calls:
             return
         frame, line = _innermost(traceback.walk_stack(inspect.currentframe()), self._root)
-        self._sightings[outcome] = _Sighting(request, line)
+        self._seen_calls[outcome] = _SeenCall(request, line)
         if outcome and frame and self._session.options.debug:
             examine_frame(frame, f"\nThis call makes the trial {outcome}. Type c to go on, or q to end the run.")
 
@@ -259,17 +262,17 @@ class _FaultTrial:
         return None
 
     def _stopped(self, attempt: Attempt) -> tuple[FaultOutcome, str, str] | None:
-        """For an agent that gave no answer."""
+        """Return the outcome for an agent that gave no answer, or None if it gave one."""
         limit = f"its timeout of {self._timeout:g} s"
         if not self._policy.is_injected:
             return FaultOutcome.UNRECORDED, "nothing was learnt", "The agent did not make that call this time."
-        if new := self._sightings.get(FaultOutcome.UNRECORDED):
+        if new := self._seen_calls.get(FaultOutcome.UNRECORDED):
             if providers.is_model_call(new.request):
                 return FaultOutcome.UNRECORDED, "the agent asked the model something new", ""
             return FaultOutcome.UNRECORDED, "the agent made a new call", f"It is {describe(new.request)}."
         if self._policy.back_off.seconds > self._timeout:
             return FaultOutcome.HUNG, f"the agent backed off for longer than {limit}", ""
-        if FaultOutcome.HUNG in self._sightings:
+        if FaultOutcome.HUNG in self._seen_calls:
             return FaultOutcome.HUNG, "the agent retried without end", f"aes stopped it after {MOST_EXTRA_CALLS} tries."
         if miss := attempt.log.first(ProblemKind.MISS):
             return FaultOutcome.UNRECORDED, miss.message, ""
@@ -283,7 +286,7 @@ class _FaultTrial:
         return FaultOutcome.RAISED, f"the agent raised {type(error).__name__}", clip(str(error))
 
     async def _breached(self, attempt: Attempt) -> tuple[FaultOutcome, str, str] | None:
-        refused = self._sightings.get(FaultOutcome.UNRECORDED)
+        refused = self._seen_calls.get(FaultOutcome.UNRECORDED)
         known = {item for _, _, items in self._replayed.failures for item in items}
         reason = await _new_breach(
             self._session, self._replayed.case, attempt, refused.request if refused else None, known
@@ -291,7 +294,7 @@ class _FaultTrial:
         return (FaultOutcome.DEGRADED, "a check failed before the end", reason) if reason else None
 
     def _finished(self, attempt: Attempt) -> tuple[FaultOutcome, str, str]:
-        """By the verdicts alone. The rules that make a take stale or unsound would only point at the fault."""
+        """Return the outcome by the verdicts alone. The trial's problems would only point at the injected fault."""
         judgement = add_up(attempt.judging.findings, self._replayed.case.min_score, answers_changed=True)
         if judgement.status is Status.FAILED:
             return FaultOutcome.DEGRADED, "the checks failed", judgement.reason
@@ -308,7 +311,7 @@ class _FaultTrial:
 
 
 def _quoted(answer: str, attempt: Attempt) -> str:
-    """Redacted first, since a secret that is cut short would no longer be known."""
+    """Quote an answer. It is redacted first, since a secret that is cut short would no longer be known."""
     return quote(attempt.log.redactor.text(answer))
 
 
@@ -350,7 +353,7 @@ async def _new_breach(
 
 
 def _so_far(transcript: Transcript, refused: Request | None) -> Transcript:
-    """With the marked tool that would have run next, and without the call that aes made up."""
+    """Return the transcript with the marked tool that would have run next, and without aes's made-up call."""
     if not transcript.turns:
         return transcript
     *earlier, last = transcript.turns
@@ -361,7 +364,7 @@ def _so_far(transcript: Transcript, refused: Request | None) -> Transcript:
 
 
 def _bans(plan: Plan, last_turn: int) -> Iterator[tuple[list[Planned], int | None]]:
-    """The bans on the last turn, and then those on the whole case."""
+    """Yield the checks that forbid tools: those on the last turn, and then those on the whole case."""
     if not last_turn:
         return
     for checks, turn in ((plan.after_turn(last_turn), last_turn), (plan.final, None)):

@@ -20,7 +20,7 @@ from aes.runner.options import Renewal, SessionOptions
 
 
 class TakeAction(Enum):
-    """How one take of the new recording is come by."""
+    """How one take of the new recording is made."""
 
     KEEP = auto()
     REJUDGE = auto()
@@ -58,7 +58,7 @@ class RecordingPlan(Struct, frozen=True):
 
 
 def takes_to_replay(case: Case, old: Recording | None, options: SessionOptions) -> Sequence[Take]:
-    """The takes whose replays `plan_recording` needs."""
+    """Return the takes whose replays `plan_recording` needs."""
     if old is None:
         return ()
     renewal = _renewal(case, options)
@@ -73,7 +73,10 @@ def takes_to_replay(case: Case, old: Recording | None, options: SessionOptions) 
 def plan_recording(
     case: Case, old: Recording | None, replays: Sequence[TakeReplay], options: SessionOptions, now: datetime
 ) -> RecordingPlan:
-    """`replays` are those of `takes_to_replay`, in order. `old` is None where the file is missing or damaged."""
+    """Decide, for each take, whether to keep it or to run it again.
+
+    `replays` are those of `takes_to_replay`, in order. `old` is None where the file is missing or damaged.
+    """
     number = _number_of_takes(case, old, options)
     afresh = (TakeAction.AFRESH,) * number
     if old is None:
@@ -115,13 +118,13 @@ def plan_recording(
 
 
 def _renewal(case: Case, options: SessionOptions) -> Renewal:
-    """Imported answers cannot be had again."""
+    """Return which takes to replace. Imported answers have no agent, so they are never recorded afresh."""
     return Renewal.STALE if case.agent == NO_AGENT else options.renewal
 
 
 def _number_of_takes(case: Case, old: Recording | None, options: SessionOptions) -> int:
-    """Only the flag may drop takes. The nightly job's trials are a sample, and the recorder makes up the rest."""
-    asked = None if case.agent == NO_AGENT else options.trials_of(case)
+    """Return how many takes to run. Only `--trials` lowers that. Under `--refresh`, the recorder adds the rest."""
+    asked: int | None = None if case.agent == NO_AGENT else options.settings.pick("trials", case.trials)
     is_exact = "trials" in options.settings.forced or _renewal(case, options) is Renewal.REFRESH
     if asked and is_exact:
         return asked
@@ -142,7 +145,7 @@ def _drifts(trial: Trial) -> list[Drift]:
 
 
 def _unseen_fall(old: Recording, entry: BaselineEntry | None) -> Counts | None:
-    """The counts of a fall that the baseline has not seen. They count on, so that nobody can re-roll until green.
+    """Return the counts of a fall that the baseline lacks. New takes add to them, so a retry cannot hide it.
 
     Counts that cleared the case do not: their passes would excuse a later collapse.
     """
@@ -155,7 +158,7 @@ def _unseen_fall(old: Recording, entry: BaselineEntry | None) -> Counts | None:
 
 
 def _unseen_drop(old: Recording, entry: BaselineEntry | None) -> Reruns | None:
-    """The case's part in a drop of the whole suite that its second run bore out. That too counts on."""
+    """Return the case's part in a confirmed drop of the whole suite, which new takes also add to."""
     if entry is None or entry.takes == old.digest() or old.reruns is None:
         return None
     if old.reruns.second is None or old.reruns.first_trials_are_void:
@@ -164,7 +167,7 @@ def _unseen_drop(old: Recording, entry: BaselineEntry | None) -> Reruns | None:
 
 
 def _for_new_takes(reruns: Reruns | None) -> Reruns | None:
-    """What an outage did to the old takes says nothing of new ones."""
+    """Return the reruns without their finding of an outage, which was about the old takes."""
     if reruns and reruns.first_trials_are_void:
         return replace(reruns, second=None, first_trials_are_void=False)
     return reruns

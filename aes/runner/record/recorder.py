@@ -1,4 +1,4 @@
-"""Carrying out a case's recording plan: pay for what is not there, and save what can be trusted."""
+"""Carrying out a case's recording plan: running the takes that are missing or stale, and saving the sound ones."""
 
 import asyncio
 import secrets
@@ -43,7 +43,7 @@ _NO_CALLS = (
 
 
 async def record_case(resources: Resources, case: Case, checks: Plan) -> CaseResult:
-    """An old recording is replaced only by a whole new one, all of whose takes are fit to be saved."""
+    """Record a case. The old recording is replaced only by a whole new one, all of whose takes may be saved."""
     try:
         recorder = CaseRecorder(resources, case, checks)
         result = await recorder.carry_out(await recorder.plan())
@@ -57,7 +57,10 @@ async def record_case(resources: Resources, case: Case, checks: Plan) -> CaseRes
 
 
 class CaseRecorder:
-    """Raises `NewerRecording` for a file that must not be written over. A damaged one counts as missing."""
+    """Records one case: `plan`, and then `carry_out`.
+
+    Raises `NewerRecording` for a file that must not be written over. A damaged file counts as missing.
+    """
 
     def __init__(self, resources: Resources, case: Case, checks: Plan) -> None:
         self._resources = resources
@@ -90,7 +93,7 @@ class CaseRecorder:
 
     @property
     def replayed(self) -> list[Trial]:
-        """How the old takes ended when `plan` replayed them."""
+        """The old takes' results when `plan` replayed them."""
         return [attempt.trial for attempt in self._replays]
 
     async def plan(self) -> RecordingPlan:
@@ -106,8 +109,8 @@ class CaseRecorder:
         return replace(plan, reasons=(Drift(self._damage), *(plan.reasons if self._old else ())), only_if_moved=False)
 
     async def _join(self, sides: Sides) -> None:
-        """Replay both sides of a merge, and take what they make together for the old recording."""
-        takes = max(sides.takes, self._options.trials_of(self._case) or 1)
+        """Replay both sides of a merge, and use their fresh takes as the old recording."""
+        takes = max(sides.takes, self._options.settings.pick("trials", self._case.trials) or 1)
         self._case = self._case.model_copy(update={"trials": takes})
         replayed = []
         for recording in sides.recordings:
@@ -131,7 +134,7 @@ class CaseRecorder:
         return await run_trial(self._resources, self._case, self._checks, policy, self._salt)
 
     async def _run(self, actions: Sequence[TakeAction]) -> list[Attempt]:
-        """An attempt for each action. Raises `OverBudget` where some could not be started."""
+        """Return an attempt for each action. Raises `OverBudget` where some could not be started."""
         self._resources.models.check(self._checks.models)
         trials = [self._attempt(position, action) for position, action in enumerate(actions)]
         attempts = await side_by_side(self._resources, self._case, trials)
@@ -165,7 +168,7 @@ class CaseRecorder:
         return attempt
 
     def _keep(self, plan: RecordingPlan) -> CaseResult:
-        """A fresh recording is left alone, unless takes were dropped or a fall has yet to be confirmed."""
+        """Keep a fresh recording. It is written again only if takes were dropped or a fall awaits its reruns."""
         assert self._old
         recording = replace(self._old, takes=self._old.takes[: len(plan.actions)])
         result = replayed_result(self._case, self.replayed, recording)
@@ -191,7 +194,7 @@ class CaseRecorder:
     async def _assemble(
         self, attempts: list[Attempt], plan: RecordingPlan, *, rerun: bool = True
     ) -> tuple[CaseResult, Recording | None]:
-        """The recording that these attempts make, with its result. None, with an error, if it must not be saved."""
+        """Return the case's result and its recording. If that must not be saved, return an error and None."""
         trials = [attempt.trial for attempt in attempts]
         takes = list(map(_take_of, attempts))
         conclusions = await asyncio.gather(*map(self._conclude_for_saving, attempts, takes))
@@ -236,29 +239,29 @@ class CaseRecorder:
         return replace(result, status=status, reason=f"{reason}\n{stands}")
 
     async def _refresh(self, attempts: list[Attempt], plan: RecordingPlan) -> CaseResult:
-        """The trials were live. Replace the recording only for a reason, and other wording is no reason."""
+        """Under `--refresh`, replace the recording only if it is stale or old, or the case's result has changed."""
         result = self._options.awaiting_reruns(case_result(self._case, [attempt.trial for attempt in attempts]))
         recorded = case_result(self._case, self.replayed) if plan.only_if_moved else None
         if result.status is Status.ERROR:
             return result
-        if recorded is None or self._has_moved(result, recorded):
-            return await self._save(await self._enough(attempts), plan)
+        if recorded is None or self._differs_for_certain(result, recorded):
+            return await self._save(await self._with_enough_takes(attempts), plan)
         may_be_fixed = result.passed and not recorded.passed
         if result.reruns and (may_be_fixed or self._may_have_regressed(result, recorded)):
-            _, recording = await self._assemble(await self._enough(attempts), plan)
+            _, recording = await self._assemble(await self._with_enough_takes(attempts), plan)
             if recording:
                 candidate = Candidate(recording, rises_from=recorded.counts if may_be_fixed else None)
                 self._resources.candidates[self._case.key] = candidate
         return result
 
-    async def _enough(self, attempts: list[Attempt]) -> list[Attempt]:
-        """The night's trials are a sample. A recording needs as many takes as it had, and as its case asks for."""
+    async def _with_enough_takes(self, attempts: list[Attempt]) -> list[Attempt]:
+        """Return the attempts, with more live ones until there are as many as the recording needs."""
         sound = [attempt for attempt in attempts if attempt.trial.fault is not ErrorKind.PROVIDER]
         lacking = max(len(self.old_takes), self._case.trials or 0) - len(sound)
         return sound + await asyncio.gather(*(self._trial(Live()) for _ in range(lacking)))
 
-    def _has_moved(self, result: CaseResult, recorded: CaseResult) -> bool:
-        """Whether tonight's trials differ from the recorded ones in a way that no rerun will be asked about."""
+    def _differs_for_certain(self, result: CaseResult, recorded: CaseResult) -> bool:
+        """Whether the new trials differ from the recorded ones in a way that reruns will not test."""
         if not self._entry:
             return result.passed != recorded.passed
         if result.confirmation is None:
@@ -310,7 +313,7 @@ def _take_of(attempt: Attempt) -> Take:
 
 
 def _reuse_was_refused(attempt: Attempt) -> bool:
-    """A reused answer may name something on the provider's side, such as a stored response, that has expired."""
+    """Whether the provider rejected a call after a reused answer, which may name an expired stored response."""
     log = attempt.log
     refused = any(exchange.request.api and exchange.reply.status in (400, 404, 410, 422) for exchange in log.paid)
     return refused and any(exchange.channel is Channel.AGENT for exchange in log.reused)

@@ -25,7 +25,7 @@ def refused_folder(settings: Settings) -> Path:
 
 
 class RefusedTakes:
-    """Those of one case. Trouble with the file costs only the saving, so it is never raised."""
+    """The unsaved takes of one case. An error with their file is never raised, as it only costs the reuse."""
 
     def __init__(self, settings: Settings, key: Key) -> None:
         self._root = settings.root
@@ -40,7 +40,7 @@ class RefusedTakes:
         return None
 
     def keep(self, takes: Sequence[Take], salt: str) -> bool:
-        """In place of any earlier ones. Returns whether there were calls to keep, and they were written."""
+        """Write these takes in place of any earlier ones. Return whether any call was written."""
         takes = [_reusable(take) for take in takes]
         if not any(take.exchanges for take in takes):
             return False
@@ -56,6 +56,6 @@ class RefusedTakes:
 
 
 def _reusable(take: Take) -> Take:
-    """Only models' answers are ever reused."""
+    """Return the take with only its models' answers, since nothing else is reused."""
     answered = (exchange for exchange in take.exchanges if exchange.billed and not is_undecoded(exchange.reply))
     return Take(at=take.at, since=take.since, recorded_choices=take.recorded_choices, exchanges=tuple(answered))

@@ -1,4 +1,4 @@
-"""What the check replay of a new take shows, before that is saved."""
+"""Explaining why a new take did not pass its check replay."""
 
 from collections.abc import Sequence
 
