@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Collection, Iterable, Iterator
+import threading
+from collections.abc import Collection, Coroutine, Iterable, Iterator
+from typing import Any
 
 import aiosqlite
 from msgspec.structs import replace
@@ -24,7 +26,10 @@ _DROP_TRIALS = "DELETE FROM stored_trials WHERE run = ? AND suite = ? AND id = ?
 
 
 class Writer:
-    """Batches rows, and writes them off the event loop. A failure is kept in `error`, and the run goes on."""
+    """Batches rows, and writes them in the background. A failure is kept in `error`, and the run goes on.
+
+    It has an event loop and a thread of its own, since the run's loop stands still while a plain `def` agent runs.
+    """
 
     def __init__(self, history: History) -> None:
         self.error = ""
@@ -39,14 +44,28 @@ class Writer:
         self._surplus: list[tuple[int, str, str, int]] = []
         """For `_DROP_TRIALS`: the early trials that their case did not keep."""
         self._waiting = 0
-        self._lock = asyncio.Lock()
+        self._queue_lock = threading.Lock()
+        self._write_lock = asyncio.Lock()
+        self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
 
     async def open(self, info: RunInfo) -> None:
         """Store the run as unfinished, and start writing in the background. `close` must follow."""
+        threading.Thread(target=self._serve, name="aes-history", daemon=True).start()
+        await self._on_own_loop(self._open(info))
+
+    def _serve(self) -> None:
+        with contextlib.closing(self._loop):
+            self._loop.run_forever()
+
+    async def _on_own_loop(self, work: Coroutine[Any, Any, None]) -> None:
+        """Await the work, which goes on even if the caller is cancelled."""
+        await asyncio.shield(asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop)))
+
+    async def _open(self, info: RunInfo) -> None:
         path = self._history.path
         with self._keeping_errors():
-            await asyncio.to_thread(lambda: database.connect(path).close())  # This makes or migrates the file.
+            database.connect(path).close()  # This makes or migrates the file.
             self._database = await aiosqlite.connect(
                 path, timeout=database.LOCK_TIMEOUT, isolation_level=None, cached_statements=_PREPARED_STATEMENTS
             )
@@ -57,18 +76,20 @@ class Writer:
 
     def add_trial(self, key: Key, number: int, trial: Trial) -> None:
         """Queue a trial whose case has not ended yet."""
-        self._early[key] = max(number, self._early.get(key, 0))
-        self._queue(key, number, trial)
+        with self._queue_lock:
+            self._early[key] = max(number, self._early.get(key, 0))
+            self._queue(key, number, trial)
 
     def add_case(self, case: CaseResult) -> bool:
         """Queue a case with its trials. True asks the caller to wait for `drain`."""
         if self.error:
             return False
-        self._cases.append(case)
-        for number, trial in enumerate(case.trials):
-            self._queue(case.key, number, trial)
-        if self._early and self._early.pop(case.key, -1) >= len(case.trials):
-            self._surplus.append((self._run, *case.key, len(case.trials)))
+        with self._queue_lock:
+            self._cases.append(case)
+            for number, trial in enumerate(case.trials):
+                self._queue(case.key, number, trial)
+            if self._early and self._early.pop(case.key, -1) >= len(case.trials):
+                self._surplus.append((self._run, *case.key, len(case.trials)))
         return self._waiting > _MOST_WAITING
 
     def _queue(self, key: Key, number: int, trial: Trial) -> None:
@@ -76,10 +97,16 @@ class Writer:
         self._waiting += len(trial.transcript_json)
 
     async def drain(self) -> None:
-        await asyncio.shield(self._flush())
+        await self._on_own_loop(self._flush())
 
     async def close(self, run: Run, summary: Summary, flagged: Collection[Key]) -> None:
         """Write what is left, and the run's own row. `flagged` names the cases that are not to be pooled."""
+        try:
+            await self._on_own_loop(self._close(run, summary, flagged))
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    async def _close(self, run: Run, summary: Summary, flagged: Collection[Key]) -> None:
         self._closing.set()
         try:
             await self._ticking
@@ -99,16 +126,20 @@ class Writer:
             await self._flush()
 
     async def _flush(self) -> None:
-        async with self._lock:
-            cases, self._cases = self._cases, []
-            trials, self._trials = self._trials, {}
-            self._waiting = 0
+        async with self._write_lock:
+            with self._queue_lock:
+                cases, self._cases = self._cases, []
+                trials, self._trials = self._trials, {}
+                self._waiting = 0
             if cases or trials:
                 await self._write(database.insert_results(self._run, cases, trials))
-            if self.error:
-                return
-            for place, trial in trials.items():
-                # A trial that came early may yet be moved or dropped, and its row given to another.
+            if not self.error:
+                self._drop_transcripts(trials)
+
+    def _drop_transcripts(self, saved: dict[tuple[Key, int], Trial]) -> None:
+        """Free the long transcripts. A trial that came early keeps its own, as its row may yet go to another."""
+        with self._queue_lock:
+            for place, trial in saved.items():
                 is_long = isinstance(trial.detail, str) and len(trial.detail) > _KEPT_IN_MEMORY
                 if is_long and place[0] not in self._early and place not in self._trials:
                     trial.detail = functools.partial(self._history.transcript, self._run, *place)

@@ -55,7 +55,7 @@ class Deadline:
         loop = asyncio.get_running_loop()
         self._over: asyncio.Future[None] = asyncio.Future(loop=loop)
         token = IS_OVERDUE.set(self._must_be_interrupted)
-        task = self._task = asyncio.Task(work, loop=loop)
+        task = asyncio.Task(work, loop=loop)
         IS_OVERDUE.reset(token)
         self._watchdog.add(task, self)
         try:
@@ -69,8 +69,8 @@ class Deadline:
             task.result()
 
     def end(self) -> None:
-        """Say that the work is done."""
-        self._watchdog.remove(self._task)
+        """Say that the work is done. Its task calls this last."""
+        self._watchdog.remove(asyncio.current_task())
         self._wake()
 
     def __enter__(self) -> None:
@@ -90,10 +90,11 @@ class Deadline:
     def stop_clock(self) -> None:
         self._zero = None
 
-    def check(self) -> None:
+    def check(self, task: asyncio.Task[None]) -> None:
         """End `watch` if the agent must stop. The watchdog calls this on the event loop, several times a second."""
-        if self._task.done():  # Cancelled before it began.
-            self.end()
+        if task.done():  # Cancelled before it began.
+            self._watchdog.remove(task)
+            self._wake()
         elif self._goes_on_after_a_miss():
             self._wake()
         elif self._is_out_of_time():
@@ -158,12 +159,12 @@ class Watchdog:
             self._ticking = loop
             loop.call_later(_TICK, self._tick, loop, context=Context())
 
-    def remove(self, task: asyncio.Task[None]) -> None:
+    def remove(self, task: asyncio.Task[None] | None) -> None:
         self._deadlines.pop(task, None)
 
     def _tick(self, loop: asyncio.AbstractEventLoop) -> None:
-        for deadline in list(self._deadlines.values()):
-            deadline.check()
+        for task, deadline in list(self._deadlines.items()):
+            deadline.check(task)
         if self._deadlines:
             loop.call_later(_TICK, self._tick, loop)
         else:

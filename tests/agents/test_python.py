@@ -1,3 +1,4 @@
+import functools
 import signal
 
 import pytest
@@ -253,7 +254,8 @@ def test_ctrl_c_stops_a_plain_def_on_the_main_thread(project, command):
     )
     project.cases({"expect": {"contains": "ok"}})
     assert project.record().code == 0
-    process = project.start(command, offline=True, env={"HANG": "1"})
+    as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = project.start(command, offline=True, env={"HANG": "1"}, preexec_fn=as_in_a_terminal)
     next(line for line in process.stderr if "hanging" in line)
     process.send_signal(signal.SIGINT)
     process.communicate(timeout=30)

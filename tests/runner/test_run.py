@@ -83,7 +83,7 @@ def test_sync_agents_that_wait_for_each_other_all_get_a_thread_even_after_many_q
     project.cases(*[OK] * 40, *[{"input": "meets", "timeout": 10} | OK] * 4)
     if mode == "replay":
         project.record("--no-verify")
-    assert set(getattr(project, mode)().statuses.values()) == {"passed"}
+    assert set(getattr(project, mode)("--concurrency", 8).statuses.values()) == {"passed"}
 
 
 def test_replayed_agents_that_spin_until_each_other_has_begun_all_get_a_thread(project):
@@ -98,7 +98,7 @@ def test_replayed_agents_that_spin_until_each_other_has_begun_all_get_a_thread(p
     """)
     project.cases(*[OK] * 40, *({"input": f"spins {number}", "timeout": 20} | OK for number in range(3)))
     project.record("--no-verify")
-    assert set(project.replay().statuses.values()) == {"passed"}
+    assert set(project.replay("--concurrency", 8).statuses.values()) == {"passed"}
 
 
 def test_filters(project):
