@@ -127,7 +127,7 @@ class Settings(Form):
     """The lowest severity at which a policy's breach fails a trial."""
 
     concurrency: Annotated[int, Field(ge=1, le=10_000)] = 8
-    """Trials at once, over all workers."""
+    """Trials at once, over all workers. Unless it is set, a plain `def` agent is replayed one trial at a time."""
     timeout: Positive = 120.0
     """The agent's seconds for a whole trial. Judging and waiting for `rate_limit` do not count."""
     trials: Trials | None = None

@@ -3,6 +3,7 @@
 A fork that kept them would outlive `terminate()`, and whoever waits for its end would wait for ever.
 """
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -33,11 +34,12 @@ def handled(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iter
 
 
 @contextlib.contextmanager
-def noting_ctrl_c() -> Iterator[None]:
-    """Have Ctrl-C set `STOPPING` too, which tells it from a `KeyboardInterrupt` that an agent raises."""
+def noting_ctrl_c(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """Have Ctrl-C set `STOPPING` too, and end this loop even if an agent swallows the `KeyboardInterrupt`."""
 
     def stop(number: int, frame: object) -> None:
         STOPPING.set()
+        loop.call_soon_threadsafe(signal.default_int_handler, number, None)
         raise KeyboardInterrupt
 
     is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -268,7 +268,7 @@ class Session:
 
     def complete(self, work: Awaitable[T]) -> T:
         """Run the work on `loop`, with trials' deadlines watched. Call it on the main thread."""
-        with self._resources.watchdog.running(self.loop), noting_ctrl_c():
+        with self._resources.watchdog.running(self.loop), noting_ctrl_c(self.loop):
             return threads.MAIN_THREAD.complete(self.loop, work)
 
     def close(self) -> None:

@@ -249,9 +249,18 @@ def test_a_fork_that_exits_inside_a_plain_def_does_not_go_on_as_a_second_aes(pro
 
 @pytest.mark.parametrize("command", ["run", "mutate"])
 def test_ctrl_c_stops_a_plain_def_on_the_main_thread(project, command):
-    project.agent(
-        "import os, time\ndef run(message):\n    if os.environ.get('HANG'): os.write(2, b'hanging\\n'), time.sleep(60)\n    return 'ok'"
-    )
+    project.agent("""
+        import os, time
+
+        def run(message):
+            while os.environ.get("HANG"):
+                try:
+                    os.write(2, b"hanging\\n")
+                    time.sleep(60)
+                except KeyboardInterrupt:
+                    pass
+            return "ok"
+    """)
     project.cases({"expect": {"contains": "ok"}})
     assert project.record().code == 0
     as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
