@@ -28,8 +28,9 @@ from aes.core.fields import (
     size,
     validated,
 )
+from aes.core.files import read_text, shown
 from aes.core.fixtures import FixtureReference, fixture_name
-from aes.core.text import map_strings, read_text, shown
+from aes.core.text import map_strings
 from aes.core.verdict import Severity
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]{0,4096}))?\}")

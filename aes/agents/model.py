@@ -17,8 +17,9 @@ from aes.core import threads
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.fields import Many, Text, Word, typed
+from aes.core.files import read_text
 from aes.core.imports import load_object
-from aes.core.text import as_text, clip, count, jsonable, read_text
+from aes.core.text import as_text, clip, count, jsonable
 from aes.core.transcript import Response, ToolCall
 from aes.providers.api import arguments_of
 from aes.settings import ModelForm, Settings, unset_variables

@@ -11,9 +11,9 @@ from aes import providers
 from aes.capture.policy import Action, Replay, Reuse, Search, TapePolicy
 from aes.capture.tape import Tape, TapeGroup
 from aes.core.exchange import Channel, Ending, Exchange, Kind, Request
+from aes.core.files import locked
 from aes.core.problem import Problem, ProblemKind, unseen_model_call, unseen_tool_call
 from aes.core.result import Source
-from aes.core.text import locked
 from aes.providers.environment import PLACEHOLDER_KEY, fill_in, replay_variables
 from aes.recording.file import SHARED_FILE, DamagedRecording, read_recording, recorded_needs, write_recording
 from aes.recording.lookup import Rules, is_identical

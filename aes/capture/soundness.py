@@ -16,8 +16,9 @@ from msgspec import Struct
 
 from aes import providers
 from aes.core.exchange import Channel, Ending, Exchange, Kind, Request
+from aes.core.files import shown
 from aes.core.problem import Problem, ProblemKind
-from aes.core.text import clip, dumps, shown
+from aes.core.text import clip, dumps
 from aes.core.transcript import ModelCall
 from aes.recording.lookup import Rules
 

@@ -18,8 +18,9 @@ from msgspec.structs import replace
 from aes.cases.draft import MAX_CASES, Draft, LoadContext, Origin, entries_of, line_of
 from aes.core.errors import Diagnostic, InvalidInput, suggestion
 from aes.core.fields import MAX_DEPTH, TOO_DEEP, Bare, listed, size, typed, unquoted
+from aes.core.files import read_text, shown
 from aes.core.source_file import MAX_BYTES, MAX_VALUES
-from aes.core.text import as_text, count, digest, dumps, read_text, shown, unique_keys, walk
+from aes.core.text import as_text, count, digest, dumps, unique_keys, walk
 from aes.settings import Settings
 
 _PLACEHOLDER = re.compile(r"\{\{ *(\w[\w .-]{0,99})\}\}")

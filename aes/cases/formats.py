@@ -20,8 +20,8 @@ from aes.cases.examples import expand
 from aes.cases.scoring import Scoring, scoring_for
 from aes.core.errors import InvalidInput, suggestion
 from aes.core.fields import Form, Fraction, Json, Location, Many, Message, Positive, Text, Word, size, typed
+from aes.core.files import read_text, shown
 from aes.core.source_file import MAX_BYTES, SourceFile
-from aes.core.text import read_text, shown
 
 _QUERY_KEYS = ("query", "a query")
 _SKIPPED_GRADES = {"optimistic": (1.0, "passed"), "strict": (0.0, "failed"), "exclude": (None, "skipped")}

@@ -15,9 +15,10 @@ from aes.checks.registry import CHECKS
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
 from aes.core.fields import Mistake, last_key, listed, scalar_text, validated
+from aes.core.files import read_text, shown
 from aes.core.imports import own
 from aes.core.source_file import SourceFile
-from aes.core.text import read_text, shown, walk
+from aes.core.text import walk
 from aes.settings import Settings
 
 _BATCH = 100

@@ -15,8 +15,9 @@ from aes.cases.draft import Draft, LoadContext, Origin, entries_of
 from aes.cases.examples import RowNames, column, example_rows, expand, plain
 from aes.cases.formats import input_and_context
 from aes.core.errors import AesError
+from aes.core.files import read_text, shown
 from aes.core.imports import load_module, user_traceback
-from aes.core.text import jsonable, read_text, shown
+from aes.core.text import jsonable
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MENTIONS_CASE = re.compile(r"(?m)^\s*@(\w+\.)?case\b|^\s*from aes import (\([^)]*|.*)\bcase\b|\baes\.case\b")

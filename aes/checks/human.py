@@ -16,8 +16,9 @@ from pydantic import BeforeValidator, Field
 from aes.checks.check import Check, Evidence, Layer, Outcome, Undecided
 from aes.checks.model import Dimensions, Prose
 from aes.core.errors import AesError, Diagnostic, InvalidInput
+from aes.core.files import read_text, shown, write_text
 from aes.core.result import Key
-from aes.core.text import as_text, digest, dumps, fields_of, quote, read_text, shown, write_text
+from aes.core.text import as_text, digest, dumps, fields_of, quote
 from aes.core.transcript import ToolCall, Turn
 from aes.core.verdict import Status, Verdict
 from aes.recording.conflicts import damage_in

@@ -2,7 +2,7 @@
 
 import click
 
-from aes.core.text import shown
+from aes.core.files import shown
 from aes.history.baseline import baseline_path, clear_baseline
 from aes.history.runs import find_baseline
 from aes.history.saving import save_baseline

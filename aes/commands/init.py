@@ -16,7 +16,7 @@ import click
 
 from aes.cases.schema import case_schema
 from aes.core.errors import AesError
-from aes.core.text import read_text, shown, write_text
+from aes.core.files import read_text, shown, write_text
 from aes.settings import load_settings
 
 _TEMPLATES = Path(__file__).parent / "templates"

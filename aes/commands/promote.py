@@ -14,8 +14,9 @@ from aes.core.case import Case
 from aes.core.errors import AesError, suggestion
 from aes.core.exchange import Channel
 from aes.core.fields import Bare, Mistake, as_list
+from aes.core.files import shown, write_text
 from aes.core.result import Source
-from aes.core.text import count, dumps, printable, shown, write_text
+from aes.core.text import count, dumps, printable
 from aes.core.verdict import Status
 from aes.recording.file import read_recording, recording_path, write_recording
 from aes.recording.take import Recording, Take, take_id

@@ -14,8 +14,9 @@ from aes.commands.recordings import Renames, prunable, remove, why_not_to_prune
 from aes.commands.run import run_and_report, select_with_baseline
 from aes.core.case import Case
 from aes.core.errors import AesError
+from aes.core.files import as_if_written, shown
 from aes.core.result import Drift, Key, Source
-from aes.core.text import as_if_written, count, printable, shown
+from aes.core.text import count, printable
 from aes.gate.decision import INTERRUPTED, exit_code
 from aes.gate.noise import rerun_budget
 from aes.gate.summary import mean

@@ -21,8 +21,9 @@ from aes.commands.validate import validate
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
+from aes.core.files import shown, write_text
 from aes.core.result import Key
-from aes.core.text import count, printable, shown, write_text
+from aes.core.text import count, printable
 from aes.gate.baseline import BaselineEntry
 from aes.history.baseline import baseline_path, read_baseline, readable_recording, write_baseline
 from aes.history.database import StoreError

@@ -21,9 +21,10 @@ from aes.commands.output import document_options, emit
 from aes.commands.recordings import is_recording
 from aes.core.case import Case
 from aes.core.errors import AesError
+from aes.core.files import shown, write_text
 from aes.core.imports import user_traceback
 from aes.core.result import ErrorKind, Key, Source, Trial
-from aes.core.text import count, shown, write_text
+from aes.core.text import count
 from aes.gate.baseline import behaviour
 from aes.history.baseline import baseline_path, read_baseline, write_baseline
 from aes.history.redaction import ResultRedactor, rewrite_history

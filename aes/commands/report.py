@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from aes.commands.output import baseline_options, check_baseline_options, emit, output_options, report_of
-from aes.core.text import shown
+from aes.core.files import shown
 from aes.history.comparing import decide_stored
 from aes.history.runs import find_run
 from aes.report import Report, format_of, save

@@ -14,8 +14,9 @@ from aes.checks.human import Human, Label, Subject, add_label, as_labelled, labe
 from aes.checks.judging import Planner
 from aes.checks.prompts import lead_up
 from aes.core.errors import AesError
+from aes.core.files import shown
 from aes.core.result import Run
-from aes.core.text import as_text, count, printable, shown
+from aes.core.text import as_text, count, printable
 from aes.core.verdict import Status
 from aes.history.redaction import ResultRedactor
 from aes.history.runs import find_run

@@ -22,7 +22,7 @@ from aes.core.fields import (
     size,
     unquoted,
 )
-from aes.core.text import read_text, shown
+from aes.core.files import read_text, shown
 
 MAX_BYTES = 64 * 2**20
 MAX_MISTAKES = 1000

@@ -10,8 +10,9 @@ from msgspec import convert
 from msgspec.structs import asdict
 
 from aes.core.errors import AesError
+from aes.core.files import read_text, shown, write_text
 from aes.core.result import Key
-from aes.core.text import fields_of, read_text, shown, write_text
+from aes.core.text import fields_of
 from aes.core.verdict import Status
 from aes.gate.baseline import Baseline, BaselineEntry, is_check_name
 from aes.recording.conflicts import damage_in

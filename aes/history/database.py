@@ -17,8 +17,9 @@ from msgspec import convert
 from msgspec.structs import replace
 
 from aes.core.errors import AesError
+from aes.core.files import shown
 from aes.core.result import NO_DETAIL, CaseResult, Key, Run, RunInfo, Source, Trial, tally
-from aes.core.text import count, dumps, quick_dumps, shown
+from aes.core.text import count, dumps, quick_dumps
 from aes.core.verdict import Status
 from aes.gate.baseline import BaselineEntry, behaviour
 from aes.gate.summary import Summary, summarise

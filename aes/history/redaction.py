@@ -11,8 +11,9 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from aes.core.errors import AesError
+from aes.core.files import shown
 from aes.core.result import CaseResult, Key, Run, RunInfo, Trial
-from aes.core.text import quick_dumps, shown
+from aes.core.text import quick_dumps
 from aes.gate.baseline import Baseline, BaselineEntry
 from aes.history.database import FREE_TEXTS, History, StoreError, as_store_errors, connect, each_row, set_column
 from aes.recording.file import read_recording, recording_path

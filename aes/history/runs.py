@@ -21,9 +21,10 @@ from msgspec.structs import replace
 
 from aes.core.case import Case
 from aes.core.errors import AesError
+from aes.core.files import read_text, shown
 from aes.core.git import GIT_FAILED, blob_texts, run_git
 from aes.core.result import CaseResult, Key, Run, RunInfo, Source
-from aes.core.text import digest, dumps, read_text, shown
+from aes.core.text import digest, dumps
 from aes.core.verdict import Status
 from aes.gate.baseline import Baseline, BaselineEntry, breaches, from_run
 from aes.gate.decision import has_stale_verdict

@@ -7,8 +7,9 @@ from typing import Any
 from msgspec import Struct
 
 from aes.core.errors import AesError, suggestion
+from aes.core.files import shown
 from aes.core.result import CaseResult, Counts, Key, Run, RunInfo
-from aes.core.text import clip, shown
+from aes.core.text import clip
 from aes.core.verdict import Status
 from aes.gate.summary import Summary
 from aes.history.database import History, StoreError

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from aes.core.exchange import Reply, Request
-from aes.core.text import map_strings
+from aes.core.text import map_strings, without
 from aes.core.transcript import Message, ModelCall, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
@@ -27,7 +27,6 @@ from aes.providers.api import (
     result_of,
     text_of,
     unfinished_warning,
-    without,
 )
 from aes.providers.events import Json
 

@@ -14,6 +14,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from aes.core.exchange import Reply, Request
+from aes.core.text import without
 from aes.core.transcript import Message, ModelCall, OfferedTool, ToolCall
 from aes.providers.events import NO_ANSWER, Json, Malformed, read_content
 
@@ -257,10 +258,6 @@ def text_at(data: Any, *paths: str) -> Any:
         if value := dig(data, path):
             return value
     return ""
-
-
-def without(data: Json, *keys: str) -> Json:
-    return {key: value for key, value in data.items() if key not in keys}
 
 
 def json_reply(status: int, body: Json, headers: Mapping[str, str] | None = None) -> Reply:

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from aes.core.exchange import Reply, Request
+from aes.core.text import without
 from aes.core.transcript import Message, ModelCall, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
@@ -29,7 +30,6 @@ from aes.providers.api import (
     text_at,
     text_of,
     unfinished_warning,
-    without,
 )
 from aes.providers.events import Json, Malformed, read_content
 from aes.providers.openai_chat import OpenAIChat

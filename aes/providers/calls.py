@@ -10,11 +10,11 @@ from urllib.parse import quote, unquote, urlsplit
 from msgspec.structs import replace
 
 from aes.core.exchange import Ending, Exchange, Kind, Reply, Request
-from aes.core.text import as_text
+from aes.core.text import as_text, without
 from aes.core.transcript import NO_USAGE, ModelCall, Usage
 from aes.providers import undecoded
 from aes.providers.anthropic_messages import AnthropicMessages
-from aes.providers.api import UNPRICED, UNREADABLE, Api, Prompt, without
+from aes.providers.api import UNPRICED, UNREADABLE, Api, Prompt
 from aes.providers.bedrock import BedrockConverse, BedrockInvoke
 from aes.providers.events import NO_ANSWER, Json, Malformed, is_whole_event
 from aes.providers.gemini import Gemini

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic.alias_generators import to_camel
 
 from aes.core.exchange import Reply, Request
+from aes.core.text import without
 from aes.core.transcript import Message, ModelCall, OfferedTool, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
@@ -27,7 +28,6 @@ from aes.providers.api import (
     text_at,
     text_of,
     unfinished_warning,
-    without,
 )
 from aes.providers.events import Json
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from aes.core.exchange import Request
+from aes.core.text import without
 from aes.core.transcript import Message, ModelCall, ToolCall
 from aes.providers.api import (
     UNPRICED,
@@ -24,7 +25,6 @@ from aes.providers.api import (
     result_of,
     text_of,
     unfinished_warning,
-    without,
 )
 from aes.providers.events import Json
 from aes.providers.gemini import GoogleApi, google_usage, tokens_of

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from aes.core.exchange import Reply, Request
+from aes.core.text import without
 from aes.core.transcript import Message, ModelCall, Usage
 from aes.providers.api import (
     UNPRICED,
@@ -16,7 +17,6 @@ from aes.providers.api import (
     json_reply,
     prompt_of,
     text_at,
-    without,
 )
 from aes.providers.events import Json
 from aes.providers.openai_chat import OpenAIChat, chat_tools

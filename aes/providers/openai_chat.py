@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from aes.core.exchange import Request
-from aes.core.text import as_text
+from aes.core.text import as_text, without
 from aes.core.transcript import Message, ModelCall, OfferedTool, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
@@ -29,7 +29,6 @@ from aes.providers.api import (
     result_of,
     text_at,
     text_of,
-    without,
 )
 from aes.providers.events import DONE, Json
 

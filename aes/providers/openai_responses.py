@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from aes.core.exchange import Request
+from aes.core.text import without
 from aes.core.transcript import Message, ModelCall, OfferedTool, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
@@ -24,7 +25,6 @@ from aes.providers.api import (
     result_of,
     text_at,
     text_of,
-    without,
 )
 from aes.providers.events import Json
 

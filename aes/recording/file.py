@@ -20,8 +20,9 @@ from msgspec import convert
 
 from aes.core.errors import AesError, InvalidInput
 from aes.core.exchange import Exchange, lay_out
+from aes.core.files import MAX_FILE_BYTES, read_text, shown, write_text
 from aes.core.result import Key
-from aes.core.text import MAX_FILE_BYTES, digest, fields_of, loads, read_text, shown, write_text
+from aes.core.text import digest, fields_of, loads
 from aes.recording.conflicts import as_one_conflict, damage_in, has_markers, split_at_markers, was_mixed_by_git
 from aes.recording.repeats import Packer, apply_change, smallest_difference, unpack
 from aes.recording.take import Recording, Take, take_id

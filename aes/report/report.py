@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from aes.core.errors import AesError
+from aes.core.files import write_text
 from aes.core.imports import own
 from aes.core.result import CaseResult, Key, Run
-from aes.core.text import write_text
 from aes.core.verdict import Status
 from aes.gate.decision import Change, Decision, Diff
 from aes.gate.differences import BehaviourChange, Cause, UsageChange, behaviour_changes, usage_change

@@ -16,7 +16,8 @@ from aes.commands.importing.conversation import Conversation
 from aes.commands.importing.entries import Entry, Findings, NotData, Source, read_entries
 from aes.commands.importing.writing import case_file, new_suite, write_suite
 from aes.core.errors import Diagnostic, InvalidInput
-from aes.core.text import count, printable, shown
+from aes.core.files import shown
+from aes.core.text import count, printable
 from aes.settings import load_settings
 
 SOURCES = (traces.OPEN_TELEMETRY, traces.LANGFUSE, logs.ADK, logs.CASSETTES, logs.LOGS)

@@ -16,8 +16,8 @@ from aes.cases.examples import read_rows
 from aes.commands.importing.conversation import Conversation, LoggedTurn, is_message
 from aes.core.errors import Diagnostic, InvalidInput
 from aes.core.fields import MAX_DEPTH, Location, size
+from aes.core.files import read_text, shown
 from aes.core.source_file import SourceFile
-from aes.core.text import read_text, shown
 from aes.providers.api import UNREADABLE
 
 _DECODER = json.JSONDecoder(parse_constant=str)

@@ -17,7 +17,8 @@ from aes.capture.tape import Tape
 from aes.commands.importing.conversation import Conversation, LoggedTurn
 from aes.core.errors import AesError
 from aes.core.exchange import Channel, Reply
-from aes.core.text import as_text, map_strings, shown, write_text
+from aes.core.files import shown, write_text
+from aes.core.text import as_text, map_strings
 from aes.core.transcript import BlindSpot, Hidden, Response, with_blind_spots
 from aes.recording.file import recording_path, write_recording
 from aes.recording.lookup import Rules

@@ -16,8 +16,9 @@ from msgspec.structs import replace
 from aes.checks.human import labels_path, labels_text, parse_labels, stricter_label
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
+from aes.core.files import read_text, shown, write_text
 from aes.core.result import Counts, Key, Ruling
-from aes.core.text import count, read_text, shown, write_text
+from aes.core.text import count
 from aes.core.verdict import Status
 from aes.gate.baseline import BaselineEntry, describe_items, join_lines, stricter_entry
 from aes.history.baseline import baseline_lines, baseline_path, baseline_text

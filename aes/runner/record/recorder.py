@@ -15,9 +15,9 @@ from aes.checks.judging import Plan
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
+from aes.core.files import read_text
 from aes.core.problem import Problem, ProblemKind
 from aes.core.result import CaseResult, Counts, Drift, ErrorKind, Ruling, Source, Trial, tally
-from aes.core.text import read_text
 from aes.core.verdict import Status
 from aes.gate import noise
 from aes.gate.baseline import failures, new_failures

@@ -9,8 +9,8 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from aes.core.errors import AesError
+from aes.core.files import scratch_folder
 from aes.core.result import Key
-from aes.core.text import scratch_folder
 from aes.recording.file import read_recording, recording_path, write_recording
 from aes.recording.take import Recording, Take
 from aes.redaction.redactor import is_undecoded

@@ -1,0 +1,98 @@
+"""Reading and writing the project's files, and its scratch folder and locks."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from aes.core.errors import AesError, Diagnostic, InvalidInput
+
+MAX_FILE_BYTES = 256 * 2**20
+
+_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04")
+"""How gzip and zip files begin."""
+_dry_run_texts: dict[Path, str] = {}
+
+
+def shown(path: Path) -> str:
+    """The path as the user would type it from the working folder."""
+    path = path.absolute()
+    here = Path.cwd()
+    return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
+
+
+def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
+    """The text of a UTF-8 file, with or without a byte order mark, in any line ending.
+
+    Raises `InvalidInput` where the file cannot be read, is not UTF-8 or has more than `limit` bytes.
+    """
+    if _dry_run_texts and path in _dry_run_texts:
+        return _dry_run_texts[path]
+    line = None
+    try:
+        if path.stat().st_size <= limit:
+            return path.read_text(encoding="utf-8-sig")
+        message = f"the file is larger than the limit of {limit // 2**20} MB. Split it."
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        message = "the file is not UTF-8 text. Save it with the UTF-8 encoding."
+        if error.object.startswith(_ARCHIVES):
+            line = None
+            message = "the file is compressed, or a workbook, and not text. Unpack it, or export it as text."
+    except OSError as error:
+        message = f"cannot read the file: {error.strerror}."
+    raise InvalidInput([Diagnostic(message, shown(path), line)])
+
+
+@contextlib.contextmanager
+def as_if_written(texts: Mapping[Path, str]) -> Iterator[None]:
+    """For a dry run: inside this, `read_text` gives these texts, and the files stay as they are."""
+    _dry_run_texts.update(texts)
+    try:
+        yield
+    finally:
+        _dry_run_texts.clear()
+
+
+def write_text(path: Path, text: str | Iterable[str]) -> None:
+    """Replace a file in one step, so that a crash leaves either the old one or the new one.
+
+    The text may come in pieces. Missing folders are made. Raises `AesError` where the file cannot be written.
+    """
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+                file.writelines([text] if isinstance(text, str) else text)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise AesError(
+            f"{shown(path)}: cannot write the file: {error.strerror}. "
+            "Check the folder's permissions and the free space."
+        ) from None
+
+
+def scratch_folder(root: Path) -> Path:
+    """Return the project's `.aes/` folder, made if need be so that git ignores it. Raises `OSError`."""
+    folder = root / ".aes"
+    if not folder.exists():
+        folder.mkdir(exist_ok=True)
+        (folder / ".gitignore").write_text("*\n", "utf-8")
+    return folder
+
+
+@contextlib.contextmanager
+def locked(root: Path, name: str) -> Iterator[None]:
+    """Hold a lock that one process of the project has at a time. Where none can be made, go ahead without."""
+    from filelock import FileLock
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, NotImplementedError):
+            stack.enter_context(FileLock(scratch_folder(root) / f"{name}.lock"))
+        yield
