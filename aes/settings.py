@@ -22,6 +22,7 @@ from aes.core.fields import (
     Positive,
     Trials,
     Word,
+    Words,
     if_text,
     pasting_hint,
     scalar_text,
@@ -30,7 +31,7 @@ from aes.core.fields import (
 )
 from aes.core.files import read_text, shown
 from aes.core.fixtures import FixtureReference, fixture_name
-from aes.core.text import map_strings
+from aes.core.text import JsonObject, map_strings
 from aes.core.verdict import Severity
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]{0,4096}))?\}")
@@ -116,13 +117,13 @@ class Settings(Form):
     """The folder of recordings, which also holds the baseline and the labels."""
     database: Word = ".aes/history.sqlite"
     """The history's file."""
-    plugins: Many[Word] = Field(default_factory=list)
+    plugins: Words
     """Modules to import, which register judges and sentences."""
-    tools: Many[Word] = Field(default_factory=list)
+    tools: Words
     """Functions for an agent's `execute_tool`."""
     fixtures: Annotated[Many[FixtureReference], AfterValidator(_differently_named)] = Field(default_factory=list)
     """Functions that run around each trial."""
-    policies: list[dict[str, Any]] = Field(default_factory=list)
+    policies: list[JsonObject] = Field(default_factory=list)
     """Checks on every turn of every case."""
     fail_severity: Annotated[Severity, Lowered] = Severity.HIGH
     """The lowest severity at which a policy's breach fails a trial."""
@@ -159,26 +160,26 @@ class Settings(Form):
 
     replay: Annotated[Literal["calls", "answers"], Lowered] = "calls"
     """`answers` records only the agent's answers, so that replay does not run the agent."""
-    ignore: Many[Word] = Field(default_factory=list)
+    ignore: Words
     """What matching leaves out, on both sides, so a new entry needs no new recording. A JSONPath applies to the body
     and the query, and `re:PATTERN` to every string and the URL. The presets are `uuid`, `timestamp`, `date`, `time`,
     `port` (of a loopback URL) and `address` (as in `<object at 0x…>`)."""
     redact: Many[Annotated[Pattern, _WITHOUT_RE_PREFIX]] = Field(default_factory=list)
     """Patterns to hide in all that is written."""
-    recorded_tools: Many[Word] = Field(default_factory=list)
+    recorded_tools: Words
     """Tools to treat as marked `@aes.tool`: replay gives their recorded results, and does not run them."""
-    watched_tools: Many[Word] = Field(default_factory=list)
+    watched_tools: Words
     """Tools that really run, live and in replay, and whose runs are listed as tool calls."""
     clock: Annotated[Literal["real", "recorded"], Lowered] = "real"
     """`recorded` gives each trial its take's time and random numbers."""
-    shared_requests: Many[Word] = Field(default_factory=list)
+    shared_requests: Words
     """URL globs of calls that belong to no one trial, such as `*/oauth/token`."""
-    expected_errors: Many[Word] = Field(default_factory=list)
+    expected_errors: Words
     """URL globs whose error responses are answers, not faults. A status may stand in front, as in `"404
     */chat/completions"`. The status of no response is 0."""
-    keep_headers: Many[Word] = Field(default_factory=list)
+    keep_headers: Words
     """Response headers to record beyond aes's short list. List those that the agent reads."""
-    allow_hosts: Many[Word] = Field(default_factory=list)
+    allow_hosts: Words
     """Hosts that are never recorded, and are reachable in replay, such as `db.internal:5432` or `*.internal`.
     `stdio` stands for all stdio MCP servers."""
 
@@ -249,7 +250,7 @@ def expand(text: str) -> str:
 
     def filled(match: re.Match[str]) -> str:
         name, default = match.groups()
-        return os.environ.get(name) or (match[0] if default is None else default)
+        return os.getenv(name) or (match[0] if default is None else default)
 
     return _VARIABLE.sub(filled, text)
 
@@ -266,18 +267,17 @@ def load_settings(flags: Mapping[str, Any] | None = None, start: Path | None = N
     """
     start = (start or Path.cwd()).resolve()
     path, table = _find(start)
-    forced = {name: value for name in FROM_ENVIRONMENT if (value := os.environ.get(f"AES_{name.upper()}"))}
+    forced = {name: value for name in FROM_ENVIRONMENT if (value := os.getenv(f"AES_{name.upper()}"))}
     forced |= {name: value for name, value in (flags or {}).items() if value is not None}
-    origin: dict[str, Any] = {
+    origin: JsonObject = {
         "root": path.parent if path else start,
         "file": shown(path) if path else "",
         "forced": frozenset(forced),
     }
     values = {key.replace("-", "_"): map_strings(value, expand) for key, value in table.items()} | forced
     found: list[Mistake] = [((key,), f'unknown key "{key}". Remove it.') for key in origin if key in values]
-    for key in table:
-        if "-" in key and key.replace("-", "_") in table:
-            found.append(((key,), f'"{key}" is given twice, once with _ for -. Remove one.'))
+    doubled = [key for key in table if "-" in key and key.replace("-", "_") in table]
+    found += [((key,), f'"{key}" is given twice, once with _ for -. Remove one.') for key in doubled]
     found += _take_out_misplaced(values)
     for name in _NEEDED_IN_REPLAY:
         for unset in unset_variables(str(values.get(name))):
@@ -289,7 +289,7 @@ def load_settings(flags: Mapping[str, Any] | None = None, start: Path | None = N
     raise InvalidInput(sorted(diagnostics, key=lambda each: (each.file, each.line or 0)))
 
 
-def _find(start: Path) -> tuple[Path | None, dict[str, Any]]:
+def _find(start: Path) -> tuple[Path | None, JsonObject]:
     for folder in (start, *start.parents):
         if (path := folder / "aes.toml").is_file():
             table = _parse(path)
@@ -305,7 +305,7 @@ def _find(start: Path) -> tuple[Path | None, dict[str, Any]]:
     return None, {}
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def _parse(path: Path) -> JsonObject:
     text = read_text(path, limit=2**20)
     try:
         if not _DEEP_KEY.search(text) and size(table := tomllib.loads(text))[2] <= MAX_DEPTH:
@@ -320,11 +320,11 @@ def _parse(path: Path) -> dict[str, Any]:
             "Give each key once." if is_doubled else "Text needs quotes, and a backslash needs 'single quotes'."
         )
         message = f"not valid TOML: {error}. {pasting_hint(text, line) or usual_hint}"
-        raise InvalidInput([Diagnostic(message, shown(path), line)]) from None
-    raise InvalidInput([Diagnostic(TOO_DEEP, shown(path))])
+        raise InvalidInput.at(shown(path), message, line) from None
+    raise InvalidInput.at(shown(path), TOO_DEEP)
 
 
-def _take_out_misplaced(values: dict[str, Any]) -> Iterator[Mistake]:
+def _take_out_misplaced(values: JsonObject) -> Iterator[Mistake]:
     """Remove and report each setting written below `[models]`, where TOML makes it an alias of a model."""
     models = values["models"] = values.get("models") or {}
     for key in list(models) if isinstance(models, dict) else ():

@@ -17,7 +17,7 @@ from aes.capture.current import use_tape
 from aes.capture.http import httpx
 from aes.core.errors import AesError
 from aes.core.fields import Form, Lowered
-from aes.core.text import as_text, clip
+from aes.core.text import JsonObject, as_text, clip
 from aes.core.transcript import UNREPORTED_TOOLS, Response
 from aes.settings import Settings
 
@@ -112,11 +112,16 @@ class _Conversation:
         from a2a.helpers import new_data_message, new_text_message
         from a2a.types import GetTaskRequest, Role, SendMessageRequest, TaskState
 
-        ids: dict[str, Any] = {"context_id": self.context_id or None, "task_id": self.task_id or None}
-        if isinstance(message, dict | list):
-            sent = new_data_message(message, role=Role.ROLE_USER, **ids)
-        else:
-            sent = new_text_message(as_text(message), role=Role.ROLE_USER, **ids)
+        keys: JsonObject = {
+            "role": Role.ROLE_USER,
+            "context_id": self.context_id or None,
+            "task_id": self.task_id or None,
+        }
+        sent = (
+            new_data_message(message, **keys)
+            if isinstance(message, dict | list)
+            else new_text_message(as_text(message), **keys)
+        )
         earlier = dict(self.artifacts)
         status = None
         async for event in self.client.send_message(SendMessageRequest(message=sent)):
@@ -126,8 +131,9 @@ class _Conversation:
             if event.HasField("task"):
                 status = self._take_task(event.task)
             elif event.HasField("status_update"):
-                status, self.task_id = event.status_update.status, event.status_update.task_id
-                self.context_id = event.status_update.context_id or self.context_id
+                update = event.status_update
+                status, self.task_id = update.status, update.task_id
+                self.context_id = update.context_id or self.context_id
             elif event.HasField("artifact_update"):
                 artifact = event.artifact_update.artifact
                 before = self.artifacts.get(artifact.artifact_id, []) if event.artifact_update.append else []

@@ -6,7 +6,7 @@ import os
 import tempfile
 from asyncio.subprocess import PIPE
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import IO, Annotated, Any, Literal, Self, cast
@@ -20,8 +20,8 @@ from aes.agents.file import AgentForm, CommandLine, Connection
 from aes.capture.current import use_tape
 from aes.core.errors import AesError
 from aes.core.fields import Lowered, Word
-from aes.core.processes import end_group, start
-from aes.core.text import as_text, clip
+from aes.core.processes import Environment, end_group, start
+from aes.core.text import JsonObject, as_text, clip
 from aes.core.transcript import Response
 from aes.settings import Settings
 
@@ -112,7 +112,7 @@ class AcpConnection(Connection):
         yield _Pipes(*streams)
 
     @asynccontextmanager
-    async def _spawn(self, trial: TrialContext, own_env: Mapping[str, str]) -> AsyncIterator[_Pipes]:
+    async def _spawn(self, trial: TrialContext, own_env: Environment) -> AsyncIterator[_Pipes]:
         command = self.command or []
         # The log is a file, as a pipe that nobody reads would stop the agent once it is full.
         with proxy_variables(trial, own_env) as env, tempfile.TemporaryFile() as log:
@@ -172,7 +172,7 @@ class _Client:
     def __init__(self, allowed: Sequence[str]) -> None:
         self._allowed = allowed
         self._texts: defaultdict[str, list[str]] = defaultdict(list)
-        self._calls: dict[str, dict[str, Any]] = {}
+        self._calls: dict[str, JsonObject] = {}
 
     async def session_update(self, session_id: str, update: Any, **more: Any) -> None:
         if update.session_update in ("agent_message_chunk", "agent_thought_chunk"):
@@ -203,7 +203,7 @@ class _Client:
         metadata = {} if done.stop_reason == "end_turn" else {"stop_reason": done.stop_reason}
         return Response(text, calls, usage, metadata=metadata)
 
-    def _update_call(self, update: Any) -> dict[str, Any]:
+    def _update_call(self, update: Any) -> JsonObject:
         """Apply an update, which carries only what changed. The first title is a name, and later ones progress."""
         call = self._calls.setdefault(update.tool_call_id, {"name": update.title or update.kind or "tool"})
         call["name"] = getattr(update, "name", None) or call["name"]

@@ -10,15 +10,16 @@ from msgspec import Struct, field
 from aes.capture.tape import Tape
 from aes.core.case import Case
 from aes.core.fixtures import NO_FIXTURES, Fixtures
-from aes.core.text import as_text
+from aes.core.text import JsonObject, as_text
 from aes.core.transcript import Notes, Response
 from aes.core.workspace import Workspace
 from aes.llm import Models
 from aes.settings import Settings
 
-History = list[dict[str, Any]]
+History = list[JsonObject]
 Respond = Callable[[Any, History], Awaitable[Response]]
 """Answers one turn, given its input and the earlier messages."""
+Conversation = AbstractAsyncContextManager[Respond]
 
 
 class TrialContext(Struct, frozen=True):
@@ -44,7 +45,7 @@ class TrialContext(Struct, frozen=True):
         return as_text(self.prefer_text(message))
 
 
-Open = Callable[[TrialContext], AbstractAsyncContextManager[Respond]]
+Open = Callable[[TrialContext], Conversation]
 """Opens one conversation, as `Agent.open` does."""
 
 
@@ -58,7 +59,7 @@ class Agent(ABC):
         """Raise `AesError` for whatever a live run lacks, before anything is paid for."""
 
     @abstractmethod
-    def open(self, trial: TrialContext) -> AbstractAsyncContextManager[Respond]:
+    def open(self, trial: TrialContext) -> Conversation:
         """Open one conversation. It is entered, used and left in one task, which a timeout cancels.
 
         Raise `AesError` for a failure that a traceback would not explain, and `ProviderError` for one

@@ -10,21 +10,21 @@ import os
 import re
 import shlex
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager
 from typing import Annotated, Any, ClassVar, Literal
 from urllib.parse import parse_qsl, urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, Field
 
-from aes.agents.base import Agent, History, Open, Respond, TrialContext
+from aes.agents.base import Agent, Conversation, History, Open, Respond, TrialContext
 from aes.agents.python import PythonAgent
-from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
+from aes.core.errors import AesError, InvalidInput, suggestion
 from aes.core.exchange import Channel, Exchange, Reply, Request
-from aes.core.fields import Form, Json, Lowered, Many, Mistake, Positive, Text, Word, typed, validated
+from aes.core.fields import Data, Form, Json, Lowered, Mistake, Positive, Text, Word, Words, if_text, validated
 from aes.core.imports import load_object, own
 from aes.core.source_file import SourceFile
-from aes.core.text import digest, dumps, map_strings
+from aes.core.text import JsonObject, digest, dumps, map_strings, walk
 from aes.core.transcript import Response
 from aes.providers.environment import PLACEHOLDER_KEY
 from aes.redaction.secrets import LIKELY_QUERY_KEY, SURE_FIELD, is_secret_name
@@ -55,17 +55,13 @@ def _header(text: str) -> str:
     return text.strip()
 
 
-def _words(value: Any) -> Any:
-    return shlex.split(value) if isinstance(value, str) else value
-
-
 Url = Annotated[Word, AfterValidator(_url)]
 Header = Annotated[Text, AfterValidator(_header)]
-CommandLine = Annotated[list[Text], Field(min_length=1), BeforeValidator(_words)]
+CommandLine = Annotated[list[Text], Field(min_length=1), if_text(shlex.split)]
 
 
 class Permissions(Form):
-    allow_tools: Many[Word] = Field(default_factory=list)
+    allow_tools: Words
     """Globs for the names of the tools that an ACP agent may use when it asks."""
 
 
@@ -76,7 +72,7 @@ class AgentForm(Form):
     """For readers."""
     protocol: Annotated[Word, Lowered]
     """How aes reaches the agent."""
-    connection: dict[str, Any]
+    connection: JsonObject
     """The protocol's own keys."""
     env: dict[str, Text] = Field(default_factory=dict)
     """Variables for a `command` or `acp` process."""
@@ -130,7 +126,7 @@ class CustomConnection(Connection):
 
     module: Word
     name: Word = Field(alias="class")
-    config: Annotated[dict[str, Any], BeforeValidator(typed)] = Field(default_factory=dict)
+    config: Data
 
     def opener(self, form: AgentForm, settings: Settings) -> Open:
         adapter = load_object(f"{self.module}:{self.name}", settings.root)
@@ -153,29 +149,30 @@ class FileAgent(Agent):
         self._file = document.file
         self._secrets = list(_secrets(written))
         self._unset = unset_variables(dumps([expanded.get("connection"), expanded.get("env")]))
-
-        def invalid(found: Iterable[Mistake]) -> InvalidInput:
-            return InvalidInput(document.diagnostic(at, _unexpanded(message, written), number) for at, message in found)
-
-        form, self._connection = _validate(_for_replay(expanded), invalid)
+        found: list[Mistake] = []
+        form = validated(AgentForm, _for_replay(expanded), found)
+        connection = _connection_of(form, found) if form else None
+        if found or not (form and connection):
+            raise InvalidInput(document.diagnostic(at, _unexpanded(message, written), number) for at, message in found)
+        self._connection = connection
         self.timeout = form.timeout
-        self.answers_only = self._connection.is_remote or form.replay == "answers"
+        self.answers_only = connection.is_remote or form.replay == "answers"
         # A model's name is pinned in the recording.
         self._unset_in_replay = unset_variables(dumps({**form.connection, "model": None}))
         try:
-            self._opener = None if self._unset_in_replay else self._connection.opener(form, settings)
+            self._opener = None if self._unset_in_replay else connection.opener(form, settings)
         except AesError as error:
             raise InvalidInput([document.diagnostic(("connection",), str(error), number)]) from None
 
     def prepare_live(self) -> None:
         self._require(self._unset)
 
-    def open(self, trial: TrialContext) -> AbstractAsyncContextManager[Respond]:
+    def open(self, trial: TrialContext) -> Conversation:
         if self._connection.may_hide_calls and not self.answers_only:
             return _answers_if_unseen(trial, self._open)
         return self._open(trial)
 
-    def _open(self, trial: TrialContext) -> AbstractAsyncContextManager[Respond]:
+    def _open(self, trial: TrialContext) -> Conversation:
         self._require(self._unset_in_replay if trial.tape.replays(Channel.AGENT) else self._unset)
         for secret in self._secrets:
             trial.tape.rules.secrets.add(secret)
@@ -187,7 +184,7 @@ class FileAgent(Agent):
         if unset:
             names = ", ".join(dict.fromkeys(unset))
             message = f"the agent needs the variable {names}. Set it, or write ${{{unset[0]}:-default}}."
-            raise InvalidInput([Diagnostic(message, self._file)])
+            raise InvalidInput.at(self._file, message)
         try:
             if self._connection.sdk:
                 importlib.import_module(self._connection.sdk)
@@ -224,26 +221,18 @@ def _choose(reference: str, settings: Settings) -> tuple[SourceFile, int]:
         message = f'{len(chosen)} agents are called "{name}". Rename one.'
     else:
         message = f'no agent is called "{name}". {suggestion(name, filter(None, names))}'
-    raise InvalidInput([Diagnostic(message.strip(), document.file)])
+    raise InvalidInput.at(document.file, message.strip())
 
 
-def _validate(values: Any, invalid: Callable[[Iterable[Mistake]], InvalidInput]) -> tuple[AgentForm, Connection]:
-    """Return the file's keys and its protocol's, or raise what `invalid` makes of their mistakes."""
-    found: list[Mistake] = []
-    if not (form := validated(AgentForm, values, found)):
-        raise invalid(found)
+def _connection_of(form: AgentForm, found: list[Mistake]) -> Connection | None:
+    """Check the file's `connection` as its protocol says, and add the mistakes to `found`."""
     if form.protocol not in PROTOCOLS:
-        raise invalid([(("protocol",), f'unknown protocol "{form.protocol}". {suggestion(form.protocol, PROTOCOLS)}')])
+        found.append((("protocol",), f'unknown protocol "{form.protocol}". {suggestion(form.protocol, PROTOCOLS)}'))
+        return None
     kind: type[Connection] = own(PROTOCOLS[form.protocol])
-    found += [
-        ((key,), f'"{key}" does nothing for the protocol {form.protocol}. Remove it.')
-        for key in ("env", "permissions")
-        if getattr(form, key) and key not in kind.takes
-    ]
-    connection = validated(kind, form.connection, found, ("connection",))
-    if found or not connection:
-        raise invalid(found)
-    return form, connection
+    unused = [key for key in ("env", "permissions") if getattr(form, key) and key not in kind.takes]
+    found += [((key,), f'"{key}" does nothing for the protocol {form.protocol}. Remove it.') for key in unused]
+    return validated(kind, form.connection, found, ("connection",))
 
 
 def _without_credentials(value: Any) -> Any:
@@ -269,19 +258,16 @@ def _holds_secret(key: str) -> bool:
     return is_secret_name(key) or bool(SURE_FIELD.fullmatch(key))
 
 
-def _secrets(value: Any, keys: tuple[str, ...] = ()) -> Iterator[str]:
+def _secrets(written: JsonObject) -> Iterator[str]:
     """Yield the values under a key that names a credential, variables in headers, and credentials inside a URL."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _secrets(item, (*keys, key))
-    elif isinstance(value, list):
-        for item in value:
-            yield from _secrets(item, keys)
-    elif isinstance(value, str):
+    for place, value in walk(written):
+        if not isinstance(value, str):
+            continue
+        keys = [part for part in place if isinstance(part, str)]
         text = expand(value).strip()
-        sure = _holds_secret(keys[-1]) or keys[-2:] == ("auth", "value")
+        sure = _holds_secret(keys[-1]) or keys[-2:] == ["auth", "value"]
         if sure or "headers" in keys:
-            yield from (os.environ.get(name, "").strip() for name in unset_variables(value))
+            yield from (os.getenv(name, "").strip() for name in unset_variables(value))
         if sure:
             yield text.rpartition(" ")[2] if "connection" in keys and text.count(" ") == 1 else text
         yield from _URL_PASSWORD.findall(text)
@@ -292,7 +278,7 @@ def _secrets(value: Any, keys: tuple[str, ...] = ()) -> Iterator[str]:
 def _unexpanded(message: str, written: Any) -> str:
     """Put each variable's name in place of its value, where a message quotes that."""
     for name in unset_variables(dumps(written)):
-        if len(value := os.environ.get(name, "")) >= 8:
+        if len(value := os.getenv(name, "")) >= 8:
             message = message.replace(value, f"${{{name}}}")
     return message
 

@@ -15,7 +15,7 @@ from msgspec import Struct
 from aes.capture.current import TAPE_CONTEXT
 from aes.core import threads
 from aes.core.errors import AesError, suggestion
-from aes.core.fixtures import Fixtures, fixture_name, required_parameters
+from aes.core.fixtures import Fixtures, Submit, fixture_name, required_parameters
 from aes.core.imports import load_object, user_traceback
 from aes.core.text import clip
 
@@ -27,8 +27,7 @@ _GRACE = 1.0
 """Seconds to wait for a thread in which the agent may still be running."""
 _UNSET: Any = object()
 
-Submit = Callable[[threads.Job], None]
-_OnExit = Callable[[Callable[[], Awaitable[None]]], None]
+_OnExit = Callable[[Callable[[], Awaitable[None]]], object]
 """Registers a teardown. It runs also after a setup that failed, or that was given up and is still running."""
 
 
@@ -101,9 +100,6 @@ async def open_fixtures(
             why = f"it took over {seconds:g} s. Raise the case's `timeout`." if limit.expired() else _why(error, root)
             failures.append(f'the fixture "{name}" could not be {done}: {why}')
 
-    def tear_down_later(name: str, step: Callable[[], Awaitable[None]]) -> None:
-        teardowns.push_async_callback(attempt, name, "torn down", step)
-
     with ExitStack() as stack:
         has_sync = not all(threads.is_async(fixture.function) for fixture in fixtures)
         thread = stack.enter_context(threads.one_thread()) if has_sync else None
@@ -112,7 +108,7 @@ async def open_fixtures(
                 own_context = copy_context()
                 own_context.run(TAPE_CONTEXT.set, None)
                 call = partial(fixture.function, **{name: values[name] for name in fixture.needs})
-                on_exit = partial(tear_down_later, fixture.name)
+                on_exit = partial(teardowns.push_async_callback, attempt, fixture.name, "torn down")  # type: ignore[call-arg]
                 set_up = _set_up_async if threads.is_async(fixture.function) else partial(_set_up_sync, thread)
                 values[fixture.name] = await attempt(
                     fixture.name, "set up", partial(set_up, call, own_context, on_exit)

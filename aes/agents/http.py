@@ -3,7 +3,7 @@
 import json
 import re
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated, Any, Literal
 from urllib.parse import quote as escape
@@ -18,8 +18,8 @@ from aes.capture.http import httpx
 from aes.capture.soundness import retry_after
 from aes.core import jsonpath
 from aes.core.errors import AesError, ProviderError, suggestion
-from aes.core.fields import Json, Word
-from aes.core.text import as_text, clip, dumps, quote
+from aes.core.fields import Json, Word, listed
+from aes.core.text import JsonObject, as_text, clip, dumps, quote
 from aes.core.transcript import UNREPORTED_TOOLS, BlindSpot, Response, with_blind_spots
 from aes.settings import Settings
 
@@ -79,10 +79,11 @@ class HttpConnection(Connection):
     usage: ReplyPath | None = None
 
     def opener(self, form: AgentForm, settings: Settings) -> Open:
-        if {"input", "messages"}.isdisjoint(_PLACEHOLDER.findall(dumps([self.url, self._template()]))):
+        if {"input", "messages"}.isdisjoint(_PLACEHOLDER.findall(dumps([self.url, self._template]))):
             raise AesError('the case\'s input would never be sent. Put "{{input}}" in `body` or `url`.')
         return self._open
 
+    @property
     def _template(self) -> Any:
         is_default = self.body is None and self.method != "GET"
         return {"input": "{{input}}", "history": "{{history}}"} if is_default else self.body
@@ -102,9 +103,9 @@ class HttpConnection(Connection):
             client.headers.update(self.headers)
             yield answer
 
-    async def _send(self, client: Any, values: dict[str, Any]) -> str:
+    async def _send(self, client: Any, values: JsonObject) -> str:
         url = _PLACEHOLDER.sub(lambda found: escape(as_text(values[found[1]]), safe=""), self.url)
-        body = None if self._template() is None else json.dumps(_filled(self._template(), values))
+        body = None if self._template is None else json.dumps(_filled(self._template, values))
         content = bytearray()
         try:
             async with client.stream(self.method, url, content=body) as response:
@@ -137,7 +138,7 @@ class HttpConnection(Connection):
             raise AesError(f"its reply has nothing at {self.answer}: {quote(data)}. Check `answer`.")
         if answers == [""] and isinstance(data, dict) and data.get("error"):
             raise AesError(f"its reply has an error and an empty answer: {quote(data)}.")
-        calls = [c for found in _find(self.tool_calls, data) for c in (found if type(found) is list else [found])]
+        calls = [call for found in _find(self.tool_calls, data) for call in listed(found)]
         usage = next(iter(_find(self.usage, data)), None)
         metadata = {} if self.tool_calls else dict(UNREPORTED_TOOLS)
         response = Response(answers[0] if len(answers) == 1 else answers, calls, usage, metadata=metadata)
@@ -155,7 +156,7 @@ def _find(path: str | None, data: Any) -> list[Any]:
     return [value for value in jsonpath.find(path, data, lenient=True) if value is not None] if path else []
 
 
-def _filled(template: Any, values: dict[str, Any]) -> Any:
+def _filled(template: Any, values: JsonObject) -> Any:
     """Fill in the placeholders. One that stands alone becomes its JSON value, and one inside text becomes text."""
     if isinstance(template, dict):
         return {key: _filled(item, values) for key, item in template.items()}
@@ -168,9 +169,9 @@ def _filled(template: Any, values: dict[str, Any]) -> Any:
     return _PLACEHOLDER.sub(lambda found: as_text(values[found[1]]), template)
 
 
-def new_client(headers: Mapping[str, str]) -> Any:
+def new_client(headers: dict[str, str]) -> Any:
     """Return a client that follows no redirect, which would carry the headers elsewhere, and has no time limit."""
-    return httpx().AsyncClient(headers=dict(headers), timeout=None)
+    return httpx().AsyncClient(headers=headers, timeout=None)
 
 
 def host(url: str) -> str:

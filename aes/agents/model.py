@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
 from aes import llm
 from aes.agents.base import History, Open, Respond, TrialContext
@@ -16,10 +16,10 @@ from aes.agents.file import AgentForm, Connection
 from aes.core import threads
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
-from aes.core.fields import Many, Text, Word, typed
+from aes.core.fields import Data, Text, Word, Words
 from aes.core.files import read_text
 from aes.core.imports import load_object
-from aes.core.text import as_text, clip, count, jsonable
+from aes.core.text import JsonObject, as_text, clip, count, jsonable
 from aes.core.transcript import Response, ToolCall
 from aes.providers.api import arguments_of
 from aes.settings import ModelForm, Settings, unset_variables
@@ -48,10 +48,10 @@ class ModelConnection(Connection):
     model: Word
     system: Text = ""
     """The system prompt, or the path of a file that holds it."""
-    tools: Many[Word] = Field(default_factory=list)
+    tools: Words
     max_steps: Annotated[int, Field(ge=1, le=1000)] = 10
     """The most model calls in one turn."""
-    options: Annotated[dict[str, Any], BeforeValidator(typed)] = Field(default_factory=dict)
+    options: Data
     """Further fields of each request, such as `temperature`."""
 
     def opener(self, form: AgentForm, settings: Settings) -> Open:
@@ -113,16 +113,15 @@ class _Tool:
         self.name = re.split(r"[:.]", reference)[-1]
         self.description = inspect.getdoc(self._function) or ""
         try:
-            parameters = inspect.signature(self._function, eval_str=True).parameters.values()
-            # Aliases, since pydantic keeps names such as `schema` and `copy` for itself.
-            fields: dict[str, Any] = {
-                f"arg_{p.name}": (
-                    Any if p.annotation is p.empty else p.annotation,
-                    Field(... if p.default is p.empty else p.default, alias=p.name),
-                )
-                for p in parameters
-                if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-            }
+            fields: JsonObject = {}
+            for name, each in inspect.signature(self._function, eval_str=True).parameters.items():
+                if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+                    annotation = Any if each.annotation is each.empty else each.annotation
+                    # An alias, since pydantic keeps names such as `schema` and `copy` for itself.
+                    fields[f"arg_{name}"] = (
+                        annotation,
+                        Field(... if each.default is each.empty else each.default, alias=name),
+                    )
             self._form = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
             self.schema = self._form.model_json_schema()
         except (PydanticUserError, NameError, TypeError, ValueError) as error:
@@ -143,13 +142,13 @@ class _Tool:
 
 class _OpenAIChat:
     def __init__(
-        self, trial: TrialContext, model: ModelForm, options: dict[str, Any], system: str, tools: Iterable[_Tool]
+        self, trial: TrialContext, model: ModelForm, options: JsonObject, system: str, tools: Iterable[_Tool]
     ) -> None:
         self._warn = trial.warn
         self._model = model.model.partition(":")[2]
         self._fields = ({"max_completion_tokens": model.max_tokens} if model.max_tokens else {}) | options
         self._is_reasoning_off = False
-        self.messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+        self.messages: History = [{"role": "system", "content": system}] if system else []
         functions = [{"name": t.name, "description": t.description, "parameters": t.schema} for t in tools]
         offered = {"tools": [{"type": "function", "function": each} for each in functions]} if functions else {}
         create = trial.models.client(model).chat.completions.create
@@ -183,9 +182,9 @@ class _OpenAIChat:
 
 class _AnthropicChat:
     def __init__(
-        self, trial: TrialContext, model: ModelForm, options: dict[str, Any], system: str, tools: Iterable[_Tool]
+        self, trial: TrialContext, model: ModelForm, options: JsonObject, system: str, tools: Iterable[_Tool]
     ) -> None:
-        self.messages: list[dict[str, Any]] = []
+        self.messages: History = []
         offered = [{"name": t.name, "description": t.description, "input_schema": t.schema} for t in tools]
         self._create = partial(
             trial.models.client(model).messages.create,
@@ -193,7 +192,8 @@ class _AnthropicChat:
             messages=self.messages,
             max_tokens=model.max_tokens or llm.ANTHROPIC_MAX_TOKENS,
             extra_body=options,
-            **{name: value for name, value in (("system", system), ("tools", offered)) if value},
+            **({"system": system} if system else {}),
+            **({"tools": offered} if offered else {}),
         )
 
     async def step(self) -> tuple[str, list[ToolCall]]:

@@ -3,21 +3,20 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from aes.agents.base import Agent, History, Respond, TrialContext
+from aes.agents.base import Agent, Conversation, History, Respond, TrialContext
 from aes.core import threads
 from aes.core.errors import AesError, suggestion
-from aes.core.fixtures import RESERVED
-from aes.core.text import jsonable
+from aes.core.fixtures import RESERVED, Submit
+from aes.core.text import JsonObject, jsonable
 from aes.core.transcript import Response, ToolCall
 
-_Run = Callable[[Callable[[], Any]], Awaitable[Any]]
 _TEXT_NAMES = ("prompt", "message", "query", "question", "text")
 
 
@@ -27,13 +26,13 @@ class PythonAgent(Agent):
     It may name any of `fixtures` as parameters. `arguments` go to the class. Raises `AesError` if aes cannot call it.
     """
 
-    def __init__(self, target: Any, fixtures: Sequence[str], arguments: dict[str, Any] | None = None) -> None:
+    def __init__(self, target: Any, fixtures: Sequence[str], arguments: JsonObject | None = None) -> None:
         name = getattr(target, "__name__", type(target).__name__)
         self._target = target
         self._arguments = arguments or {}
         self._is_class = inspect.isclass(target)
-        can_be_called = any("__call__" in vars(base) for base in target.__mro__) if self._is_class else callable(target)
-        if not can_be_called:
+        kind = target if self._is_class else type(target)
+        if not any("__call__" in vars(base) for base in kind.__mro__):
             raise AesError(f"the agent {name} cannot be called. Name a function, or a class with __call__.")
         method = target.__call__ if self._is_class else target
         self.is_async = threads.is_async(method)
@@ -42,35 +41,34 @@ class PythonAgent(Agent):
         self._called_with = _extra_parameters(method, input_position + 1, name, fixtures)
         self._takes_text = _takes_text(method, input_position)
 
-    def open(self, trial: TrialContext) -> AbstractAsyncContextManager[Respond]:
+    def open(self, trial: TrialContext) -> Conversation:
         if self._is_class:
             return self._open_instance(trial)
-        thread = trial.fixtures.thread
-        in_thread: _Run = partial(threads.run, submit=thread) if thread else threads.run
-        return nullcontext(partial(self._answer, trial, self._target, _run_here if self.is_async else in_thread))
+        return nullcontext(partial(self._answer, trial, self._target, trial.fixtures.thread))
 
     @asynccontextmanager
     async def _open_instance(self, trial: TrialContext) -> AsyncIterator[Respond]:
-        given = None if self.is_async else trial.fixtures.thread
-        with nullcontext(given) if self.is_async or given else threads.one_thread() as thread:
-            run: _Run = partial(threads.run, submit=thread) if thread else _run_here
+        needs_own_thread = not (self.is_async or trial.fixtures.thread)
+        with threads.one_thread() if needs_own_thread else nullcontext(trial.fixtures.thread) as thread:
             arguments = _extra_arguments(self._built_with, trial, []) | copy.deepcopy(self._arguments)
-            agent = await run(lambda: self._target(**arguments))
+            agent = await self._run(lambda: self._target(**arguments), thread)
             try:
-                yield partial(self._answer, trial, agent, run)
+                yield partial(self._answer, trial, agent, thread)
             finally:
                 close = getattr(agent, "close", None)
                 # After a timeout, which closes the tape, the agent's thread is still busy.
                 if callable(close) and not trial.tape.closed:
-                    closing = await run(close)
+                    closing = await self._run(close, thread)
                     if inspect.isawaitable(closing):
                         await closing
 
-    async def _answer(self, trial: TrialContext, agent: Any, run: _Run, message: Any, history: History) -> Response:
+    async def _answer(
+        self, trial: TrialContext, agent: Any, thread: Submit | None, message: Any, history: History
+    ) -> Response:
         extras = _extra_arguments(self._called_with, trial, history)
         if self._takes_text and trial.case.text_input is not None:
             message = trial.case.text_input
-        value = await run(lambda: _drained(agent(copy.deepcopy(message), **extras)))
+        value = await self._run(lambda: _drained(agent(copy.deepcopy(message), **extras)), thread)
         if type(value) is str:
             return Response(value)
         if inspect.isawaitable(value):
@@ -82,12 +80,12 @@ class PythonAgent(Agent):
         response = value if isinstance(value, Response) else Response(value)
         return dataclasses.replace(response, output=_as_data(response.output))
 
+    async def _run(self, function: Callable[[], Any], thread: Submit | None) -> Any:
+        """Call an async agent's code here, and any other in the given thread, or else in a free one."""
+        return function() if self.is_async else await threads.run(function, thread)
 
-async def _run_here(function: Callable[[], Any]) -> Any:
-    return function()
 
-
-async def _execute_tool(trial: TrialContext, name: str, arguments: dict[str, Any]) -> Any:
+async def _execute_tool(trial: TrialContext, name: str, arguments: JsonObject) -> Any:
     """Run one of the trial's tools, and log the call."""
     calls = trial.notes.tool_calls
     position = len(calls)
@@ -138,7 +136,7 @@ def _takes_text(function: Any, position: int) -> bool:
     return first.name in _TEXT_NAMES if first.annotation is first.empty else first.annotation in (str, "str")
 
 
-def _extra_arguments(names: list[str], trial: TrialContext, history: History) -> dict[str, Any]:
+def _extra_arguments(names: list[str], trial: TrialContext, history: History) -> JsonObject:
     """Return the values of the extra parameters. Data is copied, so that no trial changes it for the next."""
     if not names:
         return {}

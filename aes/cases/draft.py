@@ -1,21 +1,22 @@
 """Drafts, which are cases in the native shape that are not checked yet, and the state that their readers share."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from msgspec import Struct, field
-from pydantic import BaseModel
+from msgspec import Struct
 
 from aes.core.errors import Diagnostic, InvalidInput
-from aes.core.fields import Location, Mistake, last_key, validated
-from aes.core.result import Key
+from aes.core.fields import F, Location, Mistake, last_key, validated
 from aes.core.source_file import MAX_MISTAKES, SourceFile
+from aes.core.text import JsonObject
 from aes.settings import Settings
 
-F = TypeVar("F", bound=BaseModel)
-
+Entry = tuple[Any, "Origin"]
+"""Something that a user wrote, and where."""
 DATA_SUFFIXES = (".yaml", ".yml", ".json")
 MAX_CASES = 500_000
 MAX_COPIED_VALUES = 10_000_000
@@ -32,26 +33,28 @@ class Origin(Struct, frozen=True):
     """Which of the file's YAML documents."""
     place: Location = ()
 
-    @staticmethod
-    def documents(source: SourceFile) -> list[tuple[Any, "Origin"]]:
-        """List each document of a file, with its origin."""
-        return [(value, Origin(source.file, None, source, number)) for number, value in enumerate(source.values)]
-
     def at(self, *place: str | int) -> "Origin":
         return Origin(self.file, self.line, self.document, self.number, self.place + place)
+
+    def entries(self, mapping: JsonObject, key: str) -> list[Entry]:
+        """List the entries under a key of the mapping that was written here."""
+        return entries_of(mapping.get(key), self.at(key))
 
     def diagnostic(self, message: str) -> Diagnostic:
         line = self.document.line(self.place, self.number) if self.document else self.line
         return Diagnostic(message, self.file, line)
 
 
+Origins = dict[Location, Origin]
+
+
 class Draft(Struct):
     """What every format's reader gives: the keys of one native case, as yet unchecked."""
 
-    written: dict[str, Any]
+    written: JsonObject
     origin: Origin
     line: int | None = None
-    origins: Mapping[Location, Origin] = field(default_factory=dict)
+    origins: Origins = {}
     """The parts that were written elsewhere than at the same place under `origin`."""
     note: str = ""
     """Added to each mistake, such as the example row that was filled in."""
@@ -63,13 +66,13 @@ class Draft(Struct):
                 return origin.at(*place[length:])
         return self.origin.at(*place)
 
-    def put(self, place: Location, parts: Sequence[tuple[Any, Origin]]) -> Self:
+    def put(self, place: Location, parts: list[Entry]) -> Self:
         """Write a list at this place, from parts that were each typed somewhere else. Returns the draft."""
         holder: Any = self.written
         for key in place[:-1]:
             holder = holder[key]
         holder[place[-1]] = [part for part, _ in parts]
-        self.origins = {**self.origins, **{(*place, index): origin for index, (_, origin) in enumerate(parts)}}
+        self.origins = self.origins | {(*place, index): origin for index, (_, origin) in enumerate(parts)}
         return self
 
 
@@ -89,12 +92,9 @@ class LoadContext:
         self.diagnostics: dict[Diagnostic, None] = {}
         self.used: set[Path] = set()
         """Files and folders that a suite draws on, which are not suites themselves."""
-        self._ids: dict[Key, Origin] = {}
         self.peek = functools.cache(SourceFile)
         """Reads a file once, without drawing on it or reporting its mistakes. Never change its content."""
-        self._cases = 0
-        self._values = 0
-        self._characters = 0
+        self._charged: Counter[str] = Counter()
 
     def __enter__(self) -> Self:
         return self
@@ -113,11 +113,6 @@ class LoadContext:
             if len(self.diagnostics) >= MAX_MISTAKES:
                 raise _LimitPassed(Diagnostic(f"reading stopped at {MAX_MISTAKES:,} mistakes. Mend these first."))
 
-    def claim(self, key: Key, here: Origin) -> None:
-        """Note where a case's id is used, and report it if its suite has used the id before."""
-        if (first := self._ids.setdefault(key, here)) is not here:
-            self.report(here, f'the id "{key[1]}" is already used at {first.file}:{first.line}. Rename one.')
-
     def check(self, form: type[F], written: Any, origin: Origin) -> F | None:
         """Return what was written as a form, or report its mistakes and return None."""
         found: list[Mistake] = []
@@ -127,35 +122,38 @@ class LoadContext:
 
     def locate(self, name: str, origin: Origin) -> Path | None:
         """Find a file that a suite names, beside that suite or in the project root. Reports it if there is none."""
-        for path in (base / name.replace("\\", "/") for base in (Path(origin.file).parent, self.settings.root)):
-            if "\0" not in name and len(name) < 256 and path.is_file():
+        for base in (Path(origin.file).parent, self.settings.root):
+            path = base / name.replace("\\", "/")
+            if len(name) < 256 and os.path.isfile(path):
                 self.used.add(path.resolve())
                 return path.resolve()
         self.report(origin, f'there is no file "{name[:256]}" beside this one or in the project root. Check the path.')
         return None
 
-    def document(self, path: Path) -> SourceFile:
-        """Read a file that a suite draws on, and report its mistakes."""
+    def documents(self, source: SourceFile) -> list[Entry]:
+        """List the documents of a file, and report the mistakes that parsing it showed."""
+        self.add(source.diagnostics)
+        return [(value, Origin(source.file, None, source, number)) for number, value in enumerate(source.values)]
+
+    def draw_on(self, path: Path) -> list[Entry]:
+        """List the documents of a file that a suite draws on."""
         self.used.add(path)
-        self.add(self.peek(path).diagnostics)
-        return self.peek(path)
+        return self.documents(self.peek(path))
 
     def charge(self, origin: Origin, *, cases: int = 0, values: int = 0, characters: int = 0) -> None:
         """Count what is about to be built against the limits, since a small file can expand to a great deal."""
-        self._cases += cases
-        self._values += values
-        self._characters += characters
-        if self._cases > MAX_CASES:
+        self._charged.update(cases=cases, values=values, characters=characters)
+        if self._charged["cases"] > MAX_CASES:
             raise _LimitPassed(
                 origin.diagnostic(f"more than the limit of {MAX_CASES:,} cases. Run a part of them at a time.")
             )
-        if self._values > MAX_COPIED_VALUES or self._characters > MAX_COPIED_CHARACTERS:
+        if self._charged["values"] > MAX_COPIED_VALUES or self._charged["characters"] > MAX_COPIED_CHARACTERS:
             limits = f"{MAX_COPIED_VALUES:,} values or {MAX_COPIED_CHARACTERS:,} characters"
             message = f"defaults, examples and goals expand past the limit of {limits}. Run a part of them at a time."
             raise _LimitPassed(origin.diagnostic(message))
 
 
-def entries_of(written: Any, origin: Origin) -> list[tuple[Any, Origin]]:
+def entries_of(written: Any, origin: Origin) -> list[Entry]:
     """The items of a list, or a lone value as the only one, each with its origin."""
     if isinstance(written, list):
         return [(item, origin.at(index)) for index, item in enumerate(written)]

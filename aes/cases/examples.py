@@ -9,28 +9,26 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from aes.cases.draft import MAX_CASES, Draft, LoadContext, Origin, entries_of, line_of
-from aes.core.errors import Diagnostic, InvalidInput, suggestion
+from aes.cases.draft import DATA_SUFFIXES, MAX_CASES, Draft, Entry, LoadContext, Origin, entries_of, line_of
+from aes.core.case import INPUT_KEYS
+from aes.core.errors import InvalidInput, suggestion
 from aes.core.fields import MAX_DEPTH, TOO_DEEP, Bare, listed, size, typed, unquoted
 from aes.core.files import read_text, shown
 from aes.core.source_file import MAX_BYTES, MAX_VALUES
-from aes.core.text import as_text, count, digest, dumps, unique_keys, walk
+from aes.core.text import JsonObject, as_text, count, digest, dumps, unique_keys, without
 from aes.settings import Settings
 
 _PLACEHOLDER = re.compile(r"\{\{ *(\w[\w .-]{0,99})\}\}")
-_INPUT_KEYS = ("input", "turns", "simulate", "context", "workspace")
+_ASKED_KEYS = (*INPUT_KEYS, "context", "workspace")
 _CHECKS = ("expect", "each_turn", "policies")
 _TAKE_LISTS = ("not_contains", "forbidden", "only", "required", "order", "tools")
 _PLAIN_QUOTES = str.maketrans("“”‘’", "\"\"''")
-
-
-Row = tuple[dict[str, Any], Origin]
 _TABLES = (".csv", ".tsv", ".txt")
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 20
@@ -40,12 +38,13 @@ _CONFLICT = re.compile(r"<{7}(?!<)|>{7}(?!>)|\|{7} \S|={7}[,;\t|]*\s*$")
 _IS_CONFLICT = "this line is git's mark of a merge conflict. Resolve the conflict."
 
 
-def expand(draft: Draft, context: LoadContext) -> Iterator[Draft]:
-    """Yield a draft for each row, or the draft itself where it has no `examples`."""
-    if "examples" not in draft.written:
-        yield draft
-        return
-    template = {key: value for key, value in draft.written.items() if key != "examples"}
+def expand(draft: Draft, context: LoadContext) -> Iterable[Draft]:
+    """Return a draft for each row, or the draft itself where it has no `examples`."""
+    return _one_for_each_row(draft, context) if "examples" in draft.written else [draft]
+
+
+def _one_for_each_row(draft: Draft, context: LoadContext) -> Iterator[Draft]:
+    template = without(draft.written, "examples")
     origin = draft.find(("examples",))
     used = Counter(_names(template))
     if not used:
@@ -54,7 +53,7 @@ def expand(draft: Draft, context: LoadContext) -> Iterator[Draft]:
     rows = example_rows(draft.written["examples"], origin, used.keys(), context)
     characters = sum(len(_text(row.get(name))) * times for row, _ in rows for name, times in used.items())
     context.charge(origin, cases=len(rows), values=len(rows) * size(template)[0], characters=characters)
-    asked = list(dict.fromkeys(_names([template.get(key) for key in _INPUT_KEYS], _CHECKS))) or list(used)
+    asked = list(dict.fromkeys(_names([template.get(key) for key in _ASKED_KEYS], _CHECKS))) or list(used)
     id_is_fixed = isinstance(template.get("id"), str) and not _PLACEHOLDER.search(template["id"])
     row_names = RowNames()
     for row, at in rows:
@@ -75,7 +74,7 @@ class RowNames:
     def __init__(self) -> None:
         self._seen: Counter[str] = Counter()
 
-    def of(self, row: Mapping[str, Any], asked: Iterable[str]) -> str:
+    def of(self, row: JsonObject, asked: Iterable[str]) -> str:
         if own := _text(row.get("id")).strip():
             return own
         values = [unicodedata.normalize("NFC", _text(row[name])) for name in asked]
@@ -88,21 +87,22 @@ class RowNames:
 
 def _names(value: Any, leaving: tuple[str, ...] = ()) -> Iterator[str]:
     """Yield the column of each placeholder in a value's keys and texts, but for those under the keys in `leaving`."""
-    for place, part in walk(value):
-        if set(place).isdisjoint(leaving):
-            texts = (text for text in (*place[-1:], part) if isinstance(text, str))
-            yield from (column(name) for text in texts for name in _PLACEHOLDER.findall(text))
+    if isinstance(value, str):
+        yield from map(column, _PLACEHOLDER.findall(value))
+    elif isinstance(value, dict | list | tuple):
+        for part in without(value, *leaving).items() if isinstance(value, dict) else value:
+            yield from _names(part, leaving)
 
 
-def _fill(value: Any, row: Mapping[str, Any], in_check: bool) -> Any:
+def _fill(value: Any, row: JsonObject, in_check: bool) -> Any:
     """Fill in the placeholders in a value. What a row holds is never searched for placeholders itself."""
     if isinstance(value, dict):
         filled = {}
         for key, item in value.items():
-            takes_list = in_check and key in _TAKE_LISTS
-            filled[_filled(key, row)] = (
-                _fill_list(item, row) if takes_list else _fill(item, row, in_check or key in _CHECKS)
-            )
+            if in_check and key in _TAKE_LISTS:
+                filled[key] = _fill_list(item, row)
+            else:
+                filled[_filled(key, row)] = _fill(item, row, in_check or key in _CHECKS)
         return filled
     if isinstance(value, list):
         return [_fill(item, row, in_check) for item in value]
@@ -114,7 +114,7 @@ def _fill(value: Any, row: Mapping[str, Any], in_check: bool) -> Any:
     return _filled(value, row) if isinstance(value, str) else value
 
 
-def _fill_list(written: Any, row: Mapping[str, Any]) -> Any:
+def _fill_list(written: Any, row: JsonObject) -> Any:
     """Fill in a check's list. A cell that spells a list gives its items: as one text, it would forbid nothing."""
     items = []
     for item in listed(written):
@@ -139,7 +139,7 @@ def _spelled_list(cell: Any) -> list[Any] | None:
     return None
 
 
-def _filled(text: str, row: Mapping[str, Any]) -> str:
+def _filled(text: str, row: JsonObject) -> str:
     return _PLACEHOLDER.sub(lambda match: _text(row[column(match[1])]), text) if "{{" in text else text
 
 
@@ -154,10 +154,10 @@ def column(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
 
 
-def example_rows(written: Any, origin: Origin, wanted: Collection[str], context: LoadContext) -> list[Row]:
+def example_rows(written: Any, origin: Origin, wanted: Collection[str], context: LoadContext) -> list[Entry]:
     """Read the rows, with keys as `column` spells them. The `wanted` columns tell a header from a title above it."""
     mistakes_before = len(context.diagnostics)
-    rows: list[Row] = []
+    rows: list[Entry] = []
     try:
         for row, at in _source(written, origin, wanted, context):
             if not isinstance(row, dict):
@@ -176,31 +176,30 @@ def example_rows(written: Any, origin: Origin, wanted: Collection[str], context:
     return rows
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
+def read_rows(path: Path) -> list[JsonObject]:
     """Read the rows of one file, with a table's cells as text. Raises `InvalidInput` with every mistake."""
     with LoadContext(Settings.model_validate({})) as context:
         rows = example_rows(str(path.absolute()), Origin(shown(path)), (), context)
     return [plain(row, path.name) for row, _ in rows]
 
 
-def plain(row: dict[str, Any], source: Any) -> dict[str, Any]:
+def plain(row: JsonObject, source: Any) -> JsonObject:
     """Return a row as plain data. A table's cells stay text, since a table cannot say which are numbers."""
     is_table = isinstance(source, str) and source.lower().endswith(_TABLES)
     return {name: str(cell) if is_table else typed(cell) for name, cell in row.items()}
 
 
-def _source(
-    written: Any, origin: Origin, wanted: Collection[str], context: LoadContext
-) -> Iterator[tuple[Any, Origin]]:
+def _source(written: Any, origin: Origin, wanted: Collection[str], context: LoadContext) -> Iterator[Entry]:
     if not isinstance(written, str):
         yield from entries_of(written, origin)
     elif path := context.locate(written, origin):
-        if path.suffix.lower() in _TABLES:
+        suffix = path.suffix.lower()
+        if suffix in _TABLES:
             yield from _table(path, wanted, context)
-        elif path.suffix.lower() in (".jsonl", ".ndjson"):
+        elif suffix in (".jsonl", ".ndjson"):
             yield from _json_lines(path, context)
-        elif path.suffix.lower() in (".json", ".yaml", ".yml"):
-            for value, top in Origin.documents(context.document(path)):
+        elif suffix in DATA_SUFFIXES:
+            for value, top in context.draw_on(path):
                 yield from entries_of(value, top)
         else:
             context.report(origin, f'cannot read rows from "{written}". Save them as CSV or JSONL.')
@@ -210,18 +209,18 @@ def _limited_text(path: Path) -> str:
     text = read_text(path, MAX_BYTES)
     if text.count("\n") > MAX_VALUES or re.search(f"(?m)^.{{{_MAX_LINE}}}", text):
         message = f"past the limit of {MAX_VALUES:,} lines, or {_MAX_LINE:,} characters in a line. Split the file."
-        raise InvalidInput([Diagnostic(message, shown(path))])
+        raise InvalidInput.at(shown(path), message)
     return text
 
 
-def _json_lines(path: Path, context: LoadContext) -> Iterator[tuple[Any, Origin]]:
+def _json_lines(path: Path, context: LoadContext) -> Iterator[Entry]:
     file = shown(path)
     for number, line in enumerate(_limited_text(path).split("\n"), 1):
         if not line.strip():
             continue
         origin = Origin(file, number)
         if _CONFLICT.match(line):
-            raise InvalidInput([origin.diagnostic(_IS_CONFLICT)])
+            raise InvalidInput.at(file, _IS_CONFLICT, origin.line)
         try:
             row = json.loads(
                 line, parse_int=unquoted, parse_float=unquoted, parse_constant=str, object_pairs_hook=unique_keys
@@ -238,14 +237,14 @@ def _json_lines(path: Path, context: LoadContext) -> Iterator[tuple[Any, Origin]
             yield row, origin
 
 
-def _table(path: Path, wanted: Collection[str], context: LoadContext) -> Iterator[Row]:
+def _table(path: Path, wanted: Collection[str], context: LoadContext) -> Iterator[Entry]:
     text = _limited_text(path)
     file = shown(path)
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_LINE))
     separator, above, names = _header(text, wanted, file)
     kept = {name: index for index, name in enumerate(names) if name and (name in wanted or name == "id" or not wanted)}
     if twice := [name for name in kept if names.count(name) > 1]:
-        raise InvalidInput([Diagnostic(f'two columns are named "{twice[0]}". Rename one.', file, above)])
+        raise InvalidInput.at(file, f'two columns are named "{twice[0]}". Rename one.', above)
     width = max(index for index, name in enumerate(names, 1) if name)
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     # Only at the start of a row is it a marker: a quoted cell may hold any text.
@@ -257,7 +256,7 @@ def _table(path: Path, wanted: Collection[str], context: LoadContext) -> Iterato
             line = reader.line_num + 1
             is_underline = reader.line_num <= above and cells[:1] == ["======="]
             if origin.line in conflicts and not is_underline:
-                raise InvalidInput([origin.diagnostic(_IS_CONFLICT)])
+                raise InvalidInput.at(file, _IS_CONFLICT, origin.line)
             if reader.line_num <= above or not any(map(str.strip, cells)):
                 continue
             too_few = len(cells) <= max(kept.values())
@@ -271,7 +270,7 @@ def _table(path: Path, wanted: Collection[str], context: LoadContext) -> Iterato
                 yield {name: unquoted(cells[index].strip()) for name, index in kept.items()}, origin
     except csv.Error as error:
         message = f"not valid CSV: {error}. Close the quotes, and double any quote inside a cell."
-        raise InvalidInput([Diagnostic(message, file, line)]) from None
+        raise InvalidInput.at(file, message, line) from None
 
 
 def _header(text: str, wanted: Collection[str], file: str) -> tuple[str, int, list[str]]:
@@ -285,9 +284,9 @@ def _header(text: str, wanted: Collection[str], file: str) -> tuple[str, int, li
             rank = (held, -reader.line_num, len(names))
             found.append((rank, separator, reader.line_num, names))
     if not found:
-        raise InvalidInput([Diagnostic("the file is empty. Add a header row, and rows below it.", file)])
+        raise InvalidInput.at(file, "the file is empty. Add a header row, and rows below it.")
     _, separator, line, names = max(found, key=lambda header: header[0])
     if missing := [name for name in wanted if name not in names]:
         hint = suggestion(missing[0], filter(None, names[:50]))
-        raise InvalidInput([Diagnostic(f'the header has no column "{missing[0]}". {hint}', file, line)])
+        raise InvalidInput.at(file, f'the header has no column "{missing[0]}". {hint}', line)
     return separator, line, names

@@ -6,6 +6,7 @@
 - `read_front_matter`: Markdown with `evals` in its front matter. The body is the input.
 """
 
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -15,13 +16,27 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from aes.cases import native
-from aes.cases.draft import DATA_SUFFIXES, Draft, LoadContext, Origin, entries_of, line_of, readable
+from aes.cases.draft import DATA_SUFFIXES, Draft, Entry, LoadContext, Origin, Origins, entries_of, line_of, readable
 from aes.cases.examples import expand
 from aes.cases.scoring import Scoring, scoring_for
 from aes.core.errors import InvalidInput, suggestion
-from aes.core.fields import Form, Fraction, Json, Location, Many, Message, Positive, Text, Word, size, typed
+from aes.core.fields import (
+    Form,
+    Fraction,
+    Json,
+    Many,
+    Message,
+    Positive,
+    Text,
+    Word,
+    Words,
+    as_list,
+    size,
+    typed,
+)
 from aes.core.files import read_text, shown
 from aes.core.source_file import MAX_BYTES, SourceFile
+from aes.core.text import JsonObject, without
 
 _QUERY_KEYS = ("query", "a query")
 _SKIPPED_GRADES = {"optimistic": (1.0, "passed"), "strict": (0.0, "failed"), "exclude": (None, "skipped")}
@@ -51,15 +66,15 @@ class _Scenario(_Stage):
     id: Word | None = None
     name: Word | None = None
     category: Text | None = None
-    tags: Many[Word] = Field(default_factory=list)
-    given: dict[str, Any] = Field(default_factory=dict)
+    tags: Words
+    given: JsonObject = Field(default_factory=dict)
     stages: list[_Stage] = Field(default_factory=list)
     examples: Any = None
 
 
 class _Background(Form):
     category: Text | None = None
-    given: dict[str, Any] = Field(default_factory=dict)
+    given: JsonObject = Field(default_factory=dict)
 
 
 class _File(Form):
@@ -67,23 +82,22 @@ class _File(Form):
     cases: list[Any] = Field(min_length=1)
 
 
-def read_scenarios(value: dict[str, Any], origin: Origin, context: LoadContext) -> Iterator[Draft]:
+def read_scenarios(value: JsonObject, origin: Origin, context: LoadContext) -> Iterator[Draft]:
     scoring = scoring_for(origin, context)
-    file = context.check(_File, {k: v for k, v in value.items() if k != "$schema" and not k.startswith("x-")}, origin)
+    file = context.check(_File, value, origin)
     background = file.background if file else _Background()
-    entries = entries_of(value["cases"], origin.at("cases"))
+    entries = origin.entries(value, "cases")
     context.charge(origin, values=len(entries) * size(background.given)[0])
     for entry, at in entries:
         if not (case := context.check(_Scenario, entry, at)):
             continue
-        stages = [(case, at), *((stage, at.at("stages", n)) for n, stage in enumerate(case.stages))]
+        stages = [(case, at), *entries_of(case.stages, at.at("stages"))]
         groups = [group for stage, place in stages for group in _stage_groups(stage, place, scoring)]
         if not groups:
             context.report(at, "this case has no sentences. Add `then`, such as `- response should contain: hello`.")
             continue
-        written = input_and_context(
-            background.given | case.given, case.when or next((s.when for s in case.stages), "")
-        ) | {
+        when = case.when or next((stage.when for stage in case.stages), "")
+        written = input_and_context(background.given | case.given, when) | {
             "description": case.name or "",
             "category": case.category or background.category,
             "tags": case.tags,
@@ -96,15 +110,15 @@ def read_scenarios(value: dict[str, Any], origin: Origin, context: LoadContext) 
         yield from expand(Draft(written, at, line_of(entry)).put(("expect",), groups), context)
 
 
-def input_and_context(given: dict[str, Any], when: str) -> dict[str, Any]:
+def input_and_context(given: JsonObject, when: str) -> JsonObject:
     """Split the givens: the query is the input, and the others are the context. With no query, all are the input."""
     key = next((key for key in given if key.lower() in _QUERY_KEYS), None)
     if key is None:
         return {"input": given or when or None}
-    return {"input": given[key], "context": {name: value for name, value in given.items() if name != key} or None}
+    return {"input": given[key], "context": without(given, key) or None}
 
 
-def _stage_groups(stage: _Stage, origin: Origin, scoring: Scoring) -> Iterator[tuple[dict[str, Any], Origin]]:
+def _stage_groups(stage: _Stage, origin: Origin, scoring: Scoring) -> Iterator[Entry]:
     for index, sentence in enumerate(stage.then):
         yield scoring.group(sentence), origin.at("then", index)
     for index, grade in enumerate(stage.grades):
@@ -116,7 +130,7 @@ def _stage_groups(stage: _Stage, origin: Origin, scoring: Scoring) -> Iterator[t
         yield {"grade": {"criterion": stage.error, "status": "error"}, "weight": 0}, origin.at("error")
 
 
-def read_personas(value: dict[str, Any], origin: Origin, context: LoadContext) -> Iterator[Draft]:
+def read_personas(value: JsonObject, origin: Origin, context: LoadContext) -> Iterator[Draft]:
     """Yield a case for each persona and each goal that it lists, from its own file or the files beside it."""
     suite = dict(value)
     for path in sorted(Path(origin.file).resolve().parent.iterdir()):
@@ -127,20 +141,21 @@ def read_personas(value: dict[str, Any], origin: Origin, context: LoadContext) -
         except InvalidInput as error:
             context.add(error.diagnostics if re.search("goal|criteri", path.name.lower()) else ())
             continue
+        mappings = [each for each in values if isinstance(each, dict) and not each.keys() & {"id", "cases", "personas"}]
         for key in ("goals", "criteria"):
-            holds = (isinstance(v, dict) and key in v and not v.keys() & {"id", "cases", "personas"} for v in values)
-            if key not in value and any(holds):
-                suite[key] = [*(entry for entry, _ in entries_of(suite.get(key), origin)), path.name]
+            if key not in value and any(key in mapping for mapping in mappings):
+                suite.setdefault(key, []).append(path.name)
     return native.read(suite, origin, context)
 
 
-Group = dict[str, Any]
+Checks = list[JsonObject]
+"""Groups of checks, as under `expect`."""
 
 
 class _Params(Form):
     """A grader's `params`. By default they are the keys of one check, under their `serialization_alias`."""
 
-    def checks(self) -> list[Group]:
+    def checks(self) -> Checks:
         return [self.model_dump(by_alias=True)]
 
 
@@ -149,7 +164,7 @@ class _StringMatch(_Params):
     mode: Literal["regex", "contains", "exact"] = "contains"
     case_sensitive: bool | None = None
 
-    def checks(self) -> list[Group]:
+    def checks(self) -> Checks:
         return [{"equals" if self.mode == "exact" else self.mode: self.pattern, "case_sensitive": self.case_sensitive}]
 
 
@@ -158,25 +173,25 @@ class _ToolCallParams(_Params):
     forbidden: Many[Any] = Field(default_factory=list)
     order_matters: bool = False
 
-    def checks(self) -> list[Group]:
+    def checks(self) -> Checks:
         return [{"tools": {"order" if self.order_matters else "required": self.required, "forbidden": self.forbidden}}]
 
 
 class _StateCheck(_Params):
-    expect: dict[str, Any] | None = None
-    listed: list[dict[str, Any]] = Field(default_factory=list, alias="checks")
+    expect: JsonObject | None = None
+    listed: list[JsonObject] = Field(default_factory=list, alias="checks")
 
-    def checks(self) -> list[Group]:
+    def checks(self) -> Checks:
         states = [entry["expect"] if entry.keys() == {"expect"} else entry for entry in self.listed]
         return [{"state": state} for state in ([self.expect, *states] if self.expect else states or [{}])]
 
 
 class _Tests(_Params):
-    test_files: Many[Word] = Field(default_factory=list)
+    test_files: Words
     test_command: Word = "pytest"
     working_dir: Word = "."
 
-    def checks(self) -> list[Group]:
+    def checks(self) -> Checks:
         files = [shlex.quote(name) for name in self.test_files if name not in self.test_command.split()]
         return [{"command": {"run": " ".join([self.test_command.strip(), *files]), "working_dir": self.working_dir}}]
 
@@ -186,7 +201,7 @@ class _StaticAnalysis(_Params):
     max_issues: int = 0
     working_dir: Word = "."
 
-    def checks(self) -> list[Group]:
+    def checks(self) -> Checks:
         return [{"lint": {"run": self.commands, "max_issues": self.max_issues, "working_dir": self.working_dir}}]
 
 
@@ -194,7 +209,7 @@ class _Assertion(_Params):
     assertions: Many[Word] = Field(min_length=1)
     require_all: bool = True
 
-    def checks(self) -> list[Group]:
+    def checks(self) -> Checks:
         questions = [f"Is this true: {assertion}" for assertion in self.assertions]
         if self.require_all:
             return [{"questions": [question]} for question in questions]
@@ -222,7 +237,7 @@ class _HumanParams(_Params):
     rubric: Word | None = None
     dimensions: Any = None
 
-    def checks(self) -> list[Group]:
+    def checks(self) -> Checks:
         return [{"human": self.rubric or True, "dimensions": self.dimensions}]
 
 
@@ -239,13 +254,14 @@ _TYPES: dict[str, type[_Params]] = {
     "human": _HumanParams,
 }
 _EMPTY_IF_BLANK = BeforeValidator(lambda value: {} if value is None else value)
+_OptionalMapping = Annotated[JsonObject, _EMPTY_IF_BLANK, Field(default_factory=dict)]
 
 
 class _Grader(Form):
     type: Word
     weight: Annotated[float, Field(ge=0)] = 1.0
     required: bool = True
-    params: Annotated[dict[str, Any], _EMPTY_IF_BLANK] = Field(default_factory=dict)
+    params: _OptionalMapping
 
 
 class _Environment(Form):
@@ -261,19 +277,19 @@ class _Task(Form):
     description: Text = ""
     input: Any
     graders: list[Any] = Field(min_length=1)
-    metadata: Annotated[dict[str, Any], _EMPTY_IF_BLANK] = Field(default_factory=dict)
+    metadata: _OptionalMapping
     environment: Annotated[_Environment, _EMPTY_IF_BLANK] = Field(default_factory=_Environment)
 
 
-def read_task(value: dict[str, Any], top: Origin, context: LoadContext) -> Iterator[Draft]:
-    for key in value:
-        if key not in ("task", "$schema") and not key.startswith("x-"):
-            context.report(top.at(key), f'unknown key "{key}". Indent it under `task`, or remove it.')
+def read_task(value: JsonObject, top: Origin, context: LoadContext) -> Iterator[Draft]:
+    for key in without(value, "task"):
+        context.report(top.at(key), f'unknown key "{key}". Indent it under `task`, or remove it.')
     origin = top.at("task")
     mistakes_before = len(context.diagnostics)
-    task = context.check(_Task, value["task"], origin)
-    graders = entries_of(value["task"].get("graders"), origin.at("graders")) if isinstance(value["task"], dict) else []
-    groups = [(group, at.at("params")) for entry, at in graders for group in _groups(entry, at, context)]
+    entry = value["task"]
+    task = context.check(_Task, entry, origin)
+    graders = origin.entries(entry, "graders") if isinstance(entry, dict) else []
+    groups = [(group, at.at("params")) for grader, at in graders for group in _groups(grader, at, context)]
     if not task or len(context.diagnostics) > mistakes_before:
         return
     written = {
@@ -287,16 +303,16 @@ def read_task(value: dict[str, Any], top: Origin, context: LoadContext) -> Itera
         "timeout": task.environment.timeout,
         "workspace": _workspace(task.environment, [group for group, _ in groups], context),
     }
-    origins: dict[Location, Origin] = {
+    origins: Origins = {
         ("workspace",): origin.at("environment"),
         ("text_input",): origin.at("input", "prompt"),
         ("category",): origin.at("metadata", "category"),
         ("tags",): origin.at("metadata", "tags"),
     }
-    yield Draft(written, origin, line_of(value["task"]), origins).put(("expect",), groups)
+    yield Draft(written, origin, line_of(entry), origins).put(("expect",), groups)
 
 
-def _groups(entry: Any, origin: Origin, context: LoadContext) -> list[Group]:
+def _groups(entry: Any, origin: Origin, context: LoadContext) -> Checks:
     if not (grader := context.check(_Grader, entry, origin)):
         return []
     if grader.type not in _TYPES:
@@ -304,18 +320,15 @@ def _groups(entry: Any, origin: Origin, context: LoadContext) -> list[Group]:
         return []
     params = context.check(_TYPES[grader.type], grader.params, origin.at("params"))
     checks = params.checks() if params else []
-    return [
-        {key: value for key, value in check.items() if value is not None}
-        | {"weight": grader.weight / len(checks), "required": grader.required}
-        for check in checks
-    ]
+    given = [{key: value for key, value in check.items() if value is not None} for check in checks]
+    return [check | {"weight": grader.weight / len(checks), "required": grader.required} for check in given]
 
 
-def _workspace(environment: _Environment, groups: list[Group], context: LoadContext) -> dict[str, Any] | None:
+def _workspace(environment: _Environment, groups: Checks, context: LoadContext) -> JsonObject | None:
     """Describe a task's workspace. It is a temporary folder: a `working_dir` of the project's is copied."""
-    workspace: dict[str, Any] = {"setup": environment.setup_commands, "teardown": environment.teardown_commands}
+    workspace: JsonObject = {"setup": environment.setup_commands, "teardown": environment.teardown_commands}
     if (folder := environment.working_dir) and folder != ".":
-        exists = "\0" not in folder and len(folder) < 256 and (context.settings.root / folder).is_dir()
+        exists = len(folder) < 256 and os.path.isdir(context.settings.root / folder)
         workspace["copy_from" if exists else "working_dir"] = folder
     workspace = {key: value for key, value in workspace.items() if value}
     needed = workspace or environment.isolation or any(group.keys() & {"command", "lint"} for group in groups)
@@ -336,7 +349,7 @@ class _Script(Form):
     description: Text = ""
     category: Text | None = None
     priority: Word | None = None
-    tags: Many[Word] = Field(default_factory=list)
+    tags: Words
     conversation: list[_Message] = Field(min_length=1)
     ground_truth: Json = None
     expected_behavior: Many[Word] = Field(min_length=1)
@@ -357,13 +370,13 @@ def read_conversations(entries: list[Any], origin: Origin, context: LoadContext)
             "id": script.id,
             "description": script.description,
             "category": script.category,
-            "tags": [*script.tags, *filter(None, [script.priority])],
+            "tags": script.tags + as_list(script.priority),
             "turns": [{"user": message.content} for message in script.conversation],
             "context": script.ground_truth,
             "metadata": typed(script.model_extra),
             "expect": {"questions": questions, "show": [] if script.ground_truth is None else ["context"]},
         }
-        origins: dict[Location, Origin] = {("turns",): at.at("conversation"), ("expect",): at.at("expected_behavior")}
+        origins: Origins = {("turns",): at.at("conversation"), ("expect",): at.at("expected_behavior")}
         yield Draft(written, at, line_of(entry), origins)
 
 
@@ -384,8 +397,7 @@ def read_front_matter(path: Path, named: bool, context: LoadContext) -> Iterator
         context.report(Origin(shown(path), 1), "the front matter never ends. Add a line of --- below it.")
         return
     document = SourceFile(path, text[: end.start()])
-    context.add(document.diagnostics)
-    head, top = Origin.documents(document)[0]
+    head, top = context.documents(document)[0]
     origin = top.at("evals")
     if not isinstance(head, dict) or "evals" not in head:
         key = next((key for key in head if key.lower().startswith("eval")), "")
@@ -395,7 +407,7 @@ def read_front_matter(path: Path, named: bool, context: LoadContext) -> Iterator
         context.report(origin, "the body is the input, and it is empty. Write it below the front matter.")
         return
     evals = head["evals"]
-    origins: dict[Location, Origin] = {("expect",): origin}
+    origins: Origins = {("expect",): origin}
     if not isinstance(evals, dict):
         evals = {"questions": evals}
         origins["expect", "questions"] = origin

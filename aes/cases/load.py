@@ -12,27 +12,25 @@ from aes.cases.native import DEFINITION_KEYS
 from aes.cases.scoring import SCORING_FILES, SCORING_KEYS
 from aes.checks.judging import Planner
 from aes.checks.registry import CHECKS
-from aes.core.case import Case
-from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
+from aes.core.case import INPUT_KEYS, SET_BY_AES, Case
+from aes.core.errors import AesError, InvalidInput, suggestion
 from aes.core.fields import Mistake, last_key, listed, scalar_text, validated
 from aes.core.files import read_text, shown
 from aes.core.imports import own
+from aes.core.result import Key
 from aes.core.source_file import SourceFile
 from aes.core.text import walk
 from aes.settings import Settings
 
 _BATCH = 100
-_SET_BY_AES = [name for name, field in Case.model_fields.items() if field.exclude]
-
-
 _TEXT_READERS = {".py": "python:read", ".md": "formats:read_front_matter"}
 """A reader is named as `module:function` in this package, and is imported only when a file needs it."""
-_SUITE_SUFFIXES = (*DATA_SUFFIXES, *_TEXT_READERS)
 _TASK = "formats:read_task"
 _NATIVE = "native:read"
 _PERSONAS = "formats:read_personas"
-_NATIVE_CASE_KEYS = frozenset(("input", "turns", "simulate", "expect"))
-_TEXT_SUFFIXES = frozenset(("", ".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".jsonc", ".json5", ".toml", ".md"))
+_NATIVE_CASE_KEYS = {*INPUT_KEYS, "expect"}
+_DEFINITION_FILE_KEYS = {*DEFINITION_KEYS, "description"}
+_TEXT_SUFFIXES = ("", ".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".jsonc", ".json5", ".toml", ".md")
 _MISSPELT_SUFFIX = re.compile(r"\.(y[aml]{1,4}|j[son]{2,4})")
 _BYTES_LOOKED_AT = 2**16
 _KEY = r"""(?mi)(?:^|[{{,;|\t])[ -]*["']?(?:{})["']?[ ]*(?:[:=,;|\t]|$)"""
@@ -55,8 +53,9 @@ def load(paths: Sequence[Path], settings: Settings, planner: Planner) -> list[Ca
         context.add(settings.diagnostic(*mistake) for mistake in found)
         cases = _Loader(dict(_files(paths, context)), planner, context).cases()
     if not cases:
-        places = ", ".join(map(shown, paths))
-        raise InvalidInput([Diagnostic("there are no cases here. Add a case file, or run: aes init", places)])
+        raise InvalidInput.at(
+            ", ".join(map(shown, paths)), "there are no cases here. Add a case file, or run: aes init"
+        )
     return cases
 
 
@@ -112,9 +111,9 @@ def _within(folder: Path, leaving: tuple[Path, ...]) -> Iterator[Path]:
     try:
         entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "_")))
     except OSError as error:
-        raise InvalidInput([Diagnostic(f"cannot read the folder: {error.strerror}.", shown(folder))]) from None
+        raise InvalidInput.at(shown(folder), f"cannot read the folder: {error.strerror}.") from None
     for path in entries:
-        has_suite_suffix = path.suffix.lower() in _SUITE_SUFFIXES
+        has_suite_suffix = path.suffix.lower() in (*DATA_SUFFIXES, *_TEXT_READERS)
         is_broken_link = has_suite_suffix and not path.exists()
         if path.is_dir():
             yield from _within(path, (*leaving, real))
@@ -130,6 +129,7 @@ class _Loader:
         self._planner = planner
         self._context = context
         self._cases: dict[Path, list[Case]] = {path: [] for path in files}
+        self._ids: dict[Key, Origin] = {}
         self._others: dict[Path, SourceFile | InvalidInput] = {}
         """Files that are not suites beyond doubt, each as it was read or with why it could not be."""
 
@@ -143,7 +143,7 @@ class _Loader:
             drawn_on = self._drawn_on()
             self._read_others(drawn_on)
             self._refuse_unloaded_case_files(unloaded, drawn_on)
-        return list(itertools.chain.from_iterable(self._cases.values()))
+        return list(itertools.chain(*self._cases.values()))
 
     def _read_suites(self) -> None:
         # Python files come first: they may register sentences and judges for the others.
@@ -162,7 +162,7 @@ class _Loader:
     def _read_others(self, drawn_on: set[Path]) -> None:
         """Read the files that are neither suites nor used by one, so that their mistakes are reported."""
         sources = (each for each in self._others.values() if isinstance(each, SourceFile))
-        with_personas = {each.path for each in sources for value in each.values if _reader_of(value) == _PERSONAS}
+        with_personas = {source.path for source in sources if _PERSONAS in map(_reader_of, source.values)}
         # Personas come first: they draw on the goals beside them.
         for path, content in sorted(self._others.items(), key=lambda item: item[0] not in with_personas):
             is_fixture = path not in with_personas and not drawn_on.isdisjoint({path, *path.parents})
@@ -194,12 +194,11 @@ class _Loader:
                 )
 
     def _read(self, source: SourceFile) -> None:
-        self._context.add(source.diagnostics)
         if not source.values:
             self._context.report(Origin(source.file), "the file is empty. Add `cases:`, or remove it.")
-        for value, origin in Origin.documents(source):
+        for value, origin in self._context.documents(source):
             if reader := _reader_of(value):
-                self._add(source.path, reader, value, origin)
+                self._add(source.path, reader, _without_editor_keys(value), origin)
             elif not _is_supporting(value, source.path):
                 self._context.report(*_why_no_suite(value, origin))
 
@@ -209,28 +208,29 @@ class _Loader:
         suite = readable(suite_name(path, self._context.settings))
         if reader == _TASK:  # A task is one case, so its folder is the suite.
             suite = suite.rpartition("/")[0] or readable(path.parent.name) or suite
-        cases = []
         while batch := list(itertools.islice(drafts, _BATCH)):
-            for draft, case in [(draft, self._case(draft, suite)) for draft in batch]:
+            checked = [(draft, self._case(draft, suite)) for draft in batch]
+            for draft, case in checked:
                 if case:
                     self._report(draft, self._planner.keep(case).mistakes)
-                    cases.append(case)
-        self._cases[path] += cases
+                    self._cases[path].append(case)
 
     def _case(self, draft: Draft, suite: str) -> Case | None:
         written = draft.written
-        found: list[Mistake] = [((key,), f'unknown key "{key}". Remove it.') for key in _SET_BY_AES if key in written]
-        file = readable(draft.origin.file)
-        if name := scalar_text(written.get("id")):
-            self._context.claim((suite, str(name)), Origin(file, draft.line))
-        case = validated(Case, written | {"suite": suite, "file": file, "line": draft.line}, found)
+        here = Origin(readable(draft.origin.file), draft.line)
+        name = scalar_text(written.get("id"))
+        if name and (first := self._ids.setdefault((suite, str(name)), here)) is not here:
+            self._context.report(here, f'the id "{name}" is already used at {first.file}:{first.line}. Rename one.')
+        found: list[Mistake] = [((key,), f'unknown key "{key}". Remove it.') for key in SET_BY_AES if key in written]
+        case = validated(Case, written | {"suite": suite, "file": here.file, "line": here.line}, found)
+        if case and not found:
+            return case.compact()
         for index, (place, message) in enumerate(found):
-            if place and place[-1] in CHECKS and message.startswith("unknown key"):
+            if last_key(place) in CHECKS and message.startswith("unknown key"):
                 found[index] = place, f'"{place[-1]}" is a check. Indent it under `expect`.'
-        if not case:
-            self._planner.checks(written.get("expect"), ("expect",), found)
+        self._planner.checks(written.get("expect"), ("expect",), found)
         self._report(draft, found)
-        return case and case.compact()
+        return None
 
     def _report(self, draft: Draft, found: list[Mistake]) -> None:
         for place, message in found:
@@ -239,7 +239,7 @@ class _Loader:
     def _drawn_on(self) -> set[Path]:
         """Find the fixtures and schemas that cases name."""
         names = set()
-        for case in itertools.chain.from_iterable(self._cases.values()):
+        for case in itertools.chain(*self._cases.values()):
             forms = [form.model_dump() for form in (case.workspace, case.simulate, *(case.turns or ())) if form]
             for place, part in walk([case.expect, case.policies, forms]):
                 if isinstance(part, str) and last_key(place) in ("copy_from", "json_schema") and "\0" not in part:
@@ -264,7 +264,7 @@ def _reader_of(value: Any) -> str | None:
         return _TASK
     if "personas" in keys:
         names_files = any(isinstance(entry, str) for entry in listed(value["personas"]))
-        return _PERSONAS if keys.issubset(DEFINITION_KEYS) and not names_files else _NATIVE
+        return _PERSONAS if keys <= _DEFINITION_FILE_KEYS and not names_files else _NATIVE
     return None
 
 
@@ -272,21 +272,25 @@ def _is_supporting(value: Any, path: Path) -> bool:
     """Whether a document without cases is one that belongs among them: goals, criteria, an agent or scoring."""
     keys = _top_keys(value)
     is_scoring = path.name in SCORING_FILES and bool(keys & SCORING_KEYS)
-    return is_scoring or {"protocol", "connection"} <= keys or bool(keys and keys.issubset(DEFINITION_KEYS))
+    return is_scoring or {"protocol", "connection"} <= keys or bool(keys and keys <= _DEFINITION_FILE_KEYS)
+
+
+def _without_editor_keys(value: Any) -> Any:
+    """Leave out the keys that any document may have and no format reads: `$schema`, and those that start with `x-`."""
+    if not isinstance(value, dict):
+        return value
+    return {key: item for key, item in value.items() if key != "$schema" and not key.startswith("x-")}
 
 
 def _top_keys(value: Any) -> set[str]:
-    keys = value if isinstance(value, dict) else ()
-    return {key for key in keys if key not in ("$schema", "description") and not key.startswith("x-")}
+    return set(_without_editor_keys(value)) if isinstance(value, dict) else set()
 
 
 def _is_suite(source: SourceFile) -> bool:
     """Whether a file holds cases beyond doubt, and so is not something that another suite draws on."""
-    return any(
-        _reader_of(value) not in (_PERSONAS, None)
-        and (isinstance(value, dict) or _first_keys(value) & {"expect", "turns", "examples", "expected_behavior"})
-        for value in source.values
-    )
+    with_cases = (value for value in source.values if _reader_of(value) not in (_PERSONAS, None))
+    never_in_rows = {"expect", "turns", "examples", "expected_behavior"}
+    return any(isinstance(value, dict) or _first_keys(value) & never_in_rows for value in with_cases)
 
 
 def _why_no_suite(value: Any, origin: Origin) -> tuple[Origin, str]:

@@ -6,22 +6,19 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from aes.cases.draft import Draft, LoadContext, Origin, entries_of, line_of
+from aes.cases.draft import Draft, Entry, LoadContext, Origin, entries_of, line_of
 from aes.cases.examples import expand
 from aes.cases.scoring import Criterion, apply_criteria
-from aes.core.case import Case, Goal, Persona
+from aes.core.case import INPUT_KEYS, Case, Goal, Persona
 from aes.core.errors import InvalidInput, suggestion
-from aes.core.fields import Form, Location, size
+from aes.core.fields import as_list, size
+from aes.core.text import JsonObject, without
 
 DEFINITION_KEYS = ("personas", "goals", "criteria")
 SUITE_KEYS = ("agent", "defaults", "policies", *DEFINITION_KEYS, "cases", "description", "$schema")
 _ADDED = ("tags", "expect", "policies", "fixtures")
-_INPUT_KEYS = ("input", "turns", "simulate")
-
-
 UNSIMULATED_KEYS = {"persona": ("name", "metadata"), "goal": ("name", "metadata", "tags", "evals")}
 """Keys that a file may give and that the simulated user has no use for."""
-_FORMS: dict[str, type[Form]] = {"persona": Persona, "goal": Goal}
 
 
 def read(suite: Any, origin: Origin, context: LoadContext) -> Iterator[Draft]:
@@ -29,7 +26,7 @@ def read(suite: Any, origin: Origin, context: LoadContext) -> Iterator[Draft]:
     at = origin if isinstance(suite, list) else origin.at("cases")
     suite = {"cases": suite} if isinstance(suite, list) else suite
     for key in suite:
-        if key not in SUITE_KEYS and not key.startswith("x-"):
+        if key not in SUITE_KEYS:
             hint = "Put it under `defaults` or in a case." if key in Case.model_fields else suggestion(key, SUITE_KEYS)
             context.report(origin.at(key), f'unknown key "{key}". {hint}')
     defaults = _Defaults(suite, origin, context)
@@ -41,7 +38,7 @@ def read(suite: Any, origin: Origin, context: LoadContext) -> Iterator[Draft]:
     if not isinstance(entries, list) or not entries:
         context.report(at, '"cases" must be a list of one or more cases, each starting with `- id:`.')
         return
-    copied = [value for key, value in defaults.draft.written.items() if key != "policies"]
+    copied = without(defaults.draft.written, "policies")
     context.charge(at, cases=len(entries), values=len(entries) * size(copied)[0])
     for index, entry in enumerate(entries):
         entries[index] = None  # A large file's raw data goes as its cases are built.
@@ -55,33 +52,32 @@ def read(suite: Any, origin: Origin, context: LoadContext) -> Iterator[Draft]:
 class _Defaults:
     """A suite's defaults. A case's tags, checks, policies and fixtures add to them, and its other keys replace them."""
 
-    def __init__(self, suite: dict[str, Any], origin: Origin, context: LoadContext) -> None:
+    def __init__(self, suite: JsonObject, origin: Origin, context: LoadContext) -> None:
         at = origin.at("defaults")
         written = suite.get("defaults") or {}
         if not isinstance(written, dict):
             context.report(at, '"defaults" holds keys of a case, such as `timeout: 60`.')
             written = {}
-        values = {key: value for key, value in written.items() if key not in _ADDED}
-        origins: dict[Location, Origin] = {(key,): at.at(key) for key in values}
+        values = without(written, *_ADDED)
+        self.draft = Draft(values, at, origins={(key,): at.at(key) for key in values})
         if "agent" in suite and "agent" not in written:
             values["agent"] = suite["agent"]
-            origins[("agent",)] = origin.at("agent")
-        self.draft = Draft(values, at, origins=origins)
-        self._added = {key: entries_of(written.get(key), at.at(key)) for key in _ADDED}
-        self._added["policies"] += entries_of(suite.get("policies"), origin.at("policies"))
+            self.draft.origins[("agent",)] = origin.at("agent")
+        self._added = {key: at.entries(written, key) for key in _ADDED}
+        self._added["policies"] += origin.entries(suite, "policies")
         for key, parts in self._added.items():
             if parts or written.get(key) == []:
                 self.draft.put((key,), parts)
 
-    def apply(self, entry: dict[str, Any], origin: Origin) -> Draft:
+    def apply(self, entry: JsonObject, origin: Origin) -> Draft:
         defaults = self.draft.written
         draft = Draft(defaults | entry, origin, line_of(entry), self.draft.origins)
         if overlap := defaults.keys() & entry.keys():
             draft.origins = {place: at for place, at in draft.origins.items() if place[0] not in entry}
             for key in overlap.intersection(_ADDED):
-                draft.put((key,), entries_of(entry[key], origin.at(key)) + self._added[key])
-        if not entry.keys().isdisjoint(_INPUT_KEYS):
-            for key in (defaults.keys() & _INPUT_KEYS) - entry.keys():
+                draft.put((key,), origin.entries(entry, key) + self._added[key])
+        if defaults and not entry.keys().isdisjoint(INPUT_KEYS):
+            for key in (defaults.keys() & INPUT_KEYS) - entry.keys():
                 del draft.written[key]
         return draft
 
@@ -89,26 +85,25 @@ class _Defaults:
 class _Definition(NamedTuple):
     """A persona, a goal or a criterion."""
 
-    written: dict[str, Any]
+    written: JsonObject
     origin: Origin
 
 
 class _Definitions:
     """The personas, goals and criteria of one suite."""
 
-    def __init__(self, suite: dict[str, Any], origin: Origin, context: LoadContext) -> None:
+    def __init__(self, suite: JsonObject, origin: Origin, context: LoadContext) -> None:
         self._context = context
         self._has_unread_file = False
         """A file could not be read, so an unknown name may be in it and is not reported."""
         self._known: dict[str, dict[str, _Definition]] = defaultdict(dict)
-        self._refused: set[int] = set()
+        self._refused: set[tuple[str, str]] = set()
+        self._criteria: list[tuple[Criterion, Origin]] = []
         for kind, key in (("persona", "personas"), ("goal", "goals"), ("criterion", "criteria")):
-            for entry, at in self._entries(key, suite.get(key), origin.at(key)):
+            for entry, at in self._with_files(key, origin.entries(suite, key)):
                 self._define(kind, entry, at)
-        checked = ((context.check(Criterion, entry, at), at) for entry, at in self._known["criterion"].values())
-        self._criteria = [(criterion, at) for criterion, at in checked if criterion]
         for persona, at in self._known["persona"].values():
-            for goal, listed in entries_of(persona.get("goals"), at.at("goals")):
+            for goal, listed in at.entries(persona, "goals"):
                 self._look_up("goal", goal, listed)
 
     def resolve(self, draft: Draft, *, named: bool = True) -> Iterator[Draft]:
@@ -121,7 +116,7 @@ class _Definitions:
             if not self._has_unread_file and not any(persona.get("goals") for persona, _ in personas):
                 self._context.report(origin, "no persona lists a goal, so nothing would run. Give one `goals: [ID]`.")
         elif isinstance(asked, dict) and asked.get("persona") is not None:
-            personas = list(filter(None, [self._look_up("persona", asked["persona"], origin.at("persona"))]))
+            personas = self._look_up("persona", asked["persona"], origin.at("persona"))
         else:
             self._context.report(origin, '"simulate" takes a `persona` and a `goal`, or the word all.')
             return
@@ -130,51 +125,49 @@ class _Definitions:
                 name = goal.written.get("id") if asked else f"{persona.written['id']}.{goal.written.get('id')}"
                 pair = self._pair(draft, asked, persona, goal)
                 if not named:
-                    pair = replace(
-                        pair, written=pair.written | {"id": name}, origin=persona.origin, line=line_of(persona.written)
-                    )
+                    pair.written["id"] = name
+                    pair = replace(pair, origin=persona.origin, line=line_of(persona.written))
                 elif "goal" not in asked and "id" in pair.written:
                     pair.written["id"] = f"{pair.written['id']}[{name}]"
                 yield pair
 
-    def _goals(self, persona: _Definition, asked: dict[str, Any], origin: Origin) -> list[_Definition]:
-        listed = entries_of(persona.written.get("goals"), persona.origin.at("goals"))
+    def _goals(self, persona: _Definition, asked: JsonObject, origin: Origin) -> list[_Definition]:
+        listed = persona.origin.entries(persona.written, "goals")
         if "goal" not in asked:
             if asked and not listed:
                 self._context.report(origin, "this persona lists no goals. Add `goal` here, or `goals` to the persona.")
-            return [goal for name, at in listed if (goal := self._look_up("goal", name, at))]
+            return [goal for name, at in listed for goal in self._look_up("goal", name, at)]
         name = asked["goal"]
-        goal = self._look_up("goal", name, origin.at("goal"))
-        if goal and listed and isinstance(name, str) and name not in (known for known, _ in listed):
+        goals = self._look_up("goal", name, origin.at("goal"))
+        if goals and listed and isinstance(name, str) and name not in (known for known, _ in listed):
             self._context.report(
                 origin.at("goal"), f'the persona does not list the goal "{name}". Add it to its `goals`.'
             )
-        return [goal] if goal else []
+        return goals
 
-    def _pair(self, draft: Draft, asked: dict[str, Any], persona: _Definition, goal: _Definition) -> Draft:
-        simulate = asked | {
-            "persona": _for_simulation("persona", persona.written),
-            "goal": _for_simulation("goal", goal.written),
-        }
-        origins: dict[Location, Origin] = {("simulate", "persona"): persona.origin, ("simulate", "goal"): goal.origin}
-        written = draft.written | {"simulate": simulate}
-        if tags := entries_of(goal.written.get("tags"), goal.origin):
-            written["tags"] = [tag for tag, _ in entries_of(written.get("tags"), draft.origin) + tags]
-        pair = replace(draft, written=written, origins={**draft.origins, **origins})
+    def _pair(self, draft: Draft, asked: JsonObject, persona: _Definition, goal: _Definition) -> Draft:
+        written = draft.written | {"simulate": dict(asked)}
+        pair = replace(draft, written=written, origins=dict(draft.origins))
+        for kind, (entry, origin) in (("persona", persona), ("goal", goal)):
+            written["simulate"][kind] = without(entry, *UNSIMULATED_KEYS[kind])
+            pair.origins["simulate", kind] = origin
+        if tags := as_list(goal.written.get("tags")):
+            written["tags"] = as_list(written.get("tags")) + tags
         apply_criteria(self._criteria, *goal, pair, self._context)
         self._context.charge(draft.origin, values=size(written)[0])
         return pair
 
-    def _look_up(self, kind: str, written: Any, origin: Origin) -> _Definition | None:
+    def _look_up(self, kind: str, written: Any, origin: Origin) -> list[_Definition]:
+        """Return the one definition that is named or written out here, or none if that is a mistake."""
         if isinstance(written, dict):
-            return _Definition(written, origin)
+            return [_Definition(written, origin)]
         known = self._known[kind]
         if isinstance(written, str) and written in known:
-            return None if id(known[written].written) in self._refused else known[written]
+            return [] if (kind, written) in self._refused else [known[written]]
         if not self._has_unread_file:
             hint = suggestion(str(written), known) or f"Define it under `{kind}s`, or name its file there."
             self._context.report(origin, f'unknown {kind} "{str(written)[:80]}". {hint}')
-        return None
+        return []
 
     def _define(self, kind: str, entry: Any, origin: Origin) -> None:
         if not isinstance(entry, dict) or not isinstance(entry.get("id"), str):
@@ -184,29 +177,30 @@ class _Definitions:
         if first.written is not entry:
             place = f"{first.origin.file}:{line_of(first.written)}"
             self._context.report(origin, f'the {kind} id "{entry["id"]}" is already used at {place}. Rename one.')
-        elif kind in _FORMS and not self._context.check(_FORMS[kind], _for_simulation(kind, entry), origin):
-            self._refused.add(id(entry))
+        elif kind == "criterion":
+            if criterion := self._context.check(Criterion, entry, origin):
+                self._criteria.append((criterion, origin))
+        elif not self._context.check(
+            Goal if kind == "goal" else Persona, without(entry, *UNSIMULATED_KEYS[kind]), origin
+        ):
+            self._refused.add((kind, entry["id"]))
 
-    def _entries(self, key: str, written: Any, origin: Origin) -> Iterator[tuple[Any, Origin]]:
+    def _with_files(self, key: str, entries: list[Entry]) -> Iterator[Entry]:
         """Yield the definitions under a key of the suite, with those of each file that it names."""
-        for entry, at in entries_of(written, origin):
+        for entry, at in entries:
             found = self._in_file(key, entry, at) if isinstance(entry, str) else [(entry, at)]
             self._has_unread_file |= not found
             yield from found
 
-    def _in_file(self, key: str, name: str, origin: Origin) -> list[tuple[Any, Origin]]:
-        found: list[tuple[Any, Origin]] = []
+    def _in_file(self, key: str, name: str, origin: Origin) -> list[Entry]:
+        found: list[Entry] = []
         try:
             if path := self._context.locate(name, origin):
-                for value, top in Origin.documents(self._context.document(path)):
+                for value, top in self._context.draw_on(path):
                     is_under_key = isinstance(value, dict) and key in value and "id" not in value
-                    found += entries_of(value[key], top.at(key)) if is_under_key else entries_of(value, top)
+                    found += top.entries(value, key) if is_under_key else entries_of(value, top)
                 if not found:
                     self._context.report(origin, f'"{name}" holds no {key}. Start it with `{key}:` and a list.')
         except InvalidInput as error:
             self._context.add(error.diagnostics)
         return found
-
-
-def _for_simulation(kind: str, entry: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in entry.items() if key not in UNSIMULATED_KEYS[kind]}

@@ -8,8 +8,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
-from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec import Struct
 
 from aes.cases.draft import Draft, LoadContext, Origin, entries_of
 from aes.cases.examples import RowNames, column, example_rows, expand, plain
@@ -17,7 +16,7 @@ from aes.cases.formats import input_and_context
 from aes.core.errors import AesError
 from aes.core.files import read_text, shown
 from aes.core.imports import load_module, user_traceback
-from aes.core.text import jsonable
+from aes.core.text import JsonObject, jsonable
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MENTIONS_CASE = re.compile(r"(?m)^\s*@(\w+\.)?case\b|^\s*from aes import (\([^)]*|.*)\bcase\b|\baes\.case\b")
@@ -62,9 +61,9 @@ def examples(rows: Iterable[Mapping[str, Any]] | str | PathLike[str]) -> Callabl
 class CaseBuilder(Struct):
     """Collects the input and the checks of a case that is written in Python."""
 
-    _given: dict[str, Any] = field(default_factory=dict)
-    _when: list[str] = field(default_factory=list)
-    _checks: list[tuple[dict[str, Any], int]] = field(default_factory=list)
+    _given: JsonObject = {}
+    _when: list[str] = []
+    _checks: list[tuple[JsonObject, int]] = []
 
     def given(self, name: str, value: Any = None) -> Self:
         """`query` is the input, and any other name goes into the context."""
@@ -84,12 +83,12 @@ class CaseBuilder(Struct):
         """Checks and their options, as under `expect` in a file."""
         return self._check(jsonable(checks))
 
-    def _check(self, group: dict[str, Any]) -> Self:
+    def _check(self, group: JsonObject) -> Self:
         frame: Any = inspect.currentframe()
         self._checks.append((group, frame.f_back.f_back.f_lineno))  # The line in the user's function.
         return self
 
-    def _draft(self, keys: dict[str, Any], origin: Origin) -> Draft:
+    def _draft(self, keys: JsonObject, origin: Origin) -> Draft:
         """Make a draft of what was said, with the keys that `@case` was given."""
         draft = Draft(input_and_context(self._given, " ".join(self._when)) | jsonable(keys), origin, origin.line)
         options = {"required": False} if "min_score" in keys else {}
@@ -115,9 +114,7 @@ def read(path: Path, named: bool, context: LoadContext) -> Iterator[Draft]:
         yield from _drafts(function, keys, origin, context)
 
 
-def _drafts(
-    function: Callable[..., Any], keys: dict[str, Any], origin: Origin, context: LoadContext
-) -> Iterator[Draft]:
+def _drafts(function: Callable[..., Any], keys: JsonObject, origin: Origin, context: LoadContext) -> Iterator[Draft]:
     """Yield one function's drafts. It is called for each row if it takes columns, and otherwise once."""
     rows = vars(function).get("_aes_examples")
     columns = list(inspect.signature(function).parameters)[1:]
@@ -133,11 +130,12 @@ def _drafts(
         arguments = {name: known[column(name)] for name in columns if column(name) in known}
         if draft := _call(function, arguments, keys, origin, context):
             asked = {"id": row.get("id"), "input": draft.written.get("input")}
-            yield replace(draft, written=draft.written | {"id": f"{keys['id']}[{row_names.of(asked, ['input'])}]"})
+            draft.written["id"] = f"{keys['id']}[{row_names.of(asked, ['input'])}]"
+            yield draft
 
 
 def _call(
-    function: Callable[..., Any], arguments: dict[str, Any], keys: dict[str, Any], origin: Origin, context: LoadContext
+    function: Callable[..., Any], arguments: JsonObject, keys: JsonObject, origin: Origin, context: LoadContext
 ) -> Draft | None:
     builder = CaseBuilder()
     try:

@@ -9,19 +9,19 @@ from aes.cases.scoring import Criterion
 from aes.checks.judging import PolicyForm
 from aes.checks.registry import CHECKS
 from aes.core import fields
-from aes.core.case import Case
+from aes.core.case import SET_BY_AES, Case
 from aes.core.imports import own
+from aes.core.text import JsonObject, without
 
-Schema = dict[str, Any]
-_TEXT: Schema = {"type": "string"}
-_NOT_A_MAPPING: Schema = {"type": ["string", "number", "boolean", "array"]}
-_PLACEHOLDER: Schema = {"type": "string", "pattern": r"\{\{"}
+_TEXT: JsonObject = {"type": "string"}
+_NOT_A_MAPPING: JsonObject = {"type": ["string", "number", "boolean", "array"]}
+_PLACEHOLDER: JsonObject = {"type": "string", "pattern": r"\{\{"}
 
 
 class _AsWritten(GenerateJsonSchema):
     """Describes what a user may type, which is more than the value that a form ends up with."""
 
-    def function_before_schema(self, schema: Any) -> Schema:
+    def function_before_schema(self, schema: Any) -> JsonObject:
         inner = self.generate_inner(schema["schema"])
         function = schema["function"]["function"]
         if function is fields.scalar_text:
@@ -32,35 +32,35 @@ class _AsWritten(GenerateJsonSchema):
             return inner
         return {"anyOf": [inner, _NOT_A_MAPPING if "$ref" in inner else {}]}
 
-    def model_schema(self, schema: Any) -> Schema:
-        described = {key: value for key, value in super().model_schema(schema).items() if key != "description"}
+    def model_schema(self, schema: Any) -> JsonObject:
+        described = without(super().model_schema(schema), "description")
         has_short_form = schema["schema"]["type"] == "function-before"
         return {"anyOf": [described, _NOT_A_MAPPING]} if has_short_form else described
 
-    def int_schema(self, schema: Any) -> Schema:
+    def int_schema(self, schema: Any) -> JsonObject:
         return {"anyOf": [super().int_schema(schema), _PLACEHOLDER]}
 
-    def float_schema(self, schema: Any) -> Schema:
+    def float_schema(self, schema: Any) -> JsonObject:
         return {"anyOf": [super().float_schema(schema), _PLACEHOLDER]}
 
-    def bool_schema(self, schema: Any) -> Schema:
+    def bool_schema(self, schema: Any) -> JsonObject:
         return {"anyOf": [{"type": "boolean"}, {"enum": ["yes", "no", "on", "off"]}, _PLACEHOLDER]}
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
-def case_schema() -> Schema:
+def case_schema() -> JsonObject:
     """The schema of a native case file. It may accept what `load` refuses, but never the reverse."""
     kinds = [own(reference) for name, reference in CHECKS.items() if name != "grade"]
     forms = [(form, "validation") for form in (Case, PolicyForm, Criterion, *kinds)]
     refs, whole = models_json_schema(forms, schema_generator=_AsWritten)  # type: ignore[arg-type]
     defined = whole["$defs"]
 
-    def keys(form: Any) -> Schema:
-        return dict(defined.pop(refs[form, "validation"]["$ref"].rpartition("/")[2])["properties"])
+    def keys(form: Any) -> JsonObject:
+        return dict(defined.pop(refs[form, "validation"]["$ref"].removeprefix("#/$defs/"))["properties"])
 
-    options: dict[str, list[Schema]] = {}
+    options: dict[str, list[JsonObject]] = {}
     for kind in kinds:
         for key, schema in keys(kind).items():
             schema.pop("default", None)
@@ -71,7 +71,7 @@ def case_schema() -> Schema:
     policies = _some(_ref("Policy"))
     persona = {"anyOf": [_TEXT, _ref("Persona")]}
     goal = {"anyOf": [_TEXT, _ref("Goal")]}
-    case = {key: schema for key, schema in keys(Case).items() if not Case.model_fields[key].exclude} | {
+    case = without(keys(Case), *SET_BY_AES) | {
         "expect": expect,
         "policies": policies,
         "examples": {"anyOf": [_TEXT, {"type": "array", "items": {"type": "object"}}]},
@@ -79,11 +79,9 @@ def case_schema() -> Schema:
     }
     defined.pop("Simulation")
     defined["ScriptedTurn"]["properties"]["expect"] = expect
-    defined["Persona"]["properties"] |= {key: {} for key in UNSIMULATED_KEYS["persona"]}
-    defined["Goal"]["properties"] |= {key: {} for key in UNSIMULATED_KEYS["goal"]} | {
-        "expect": expect,
-        "each_turn": expect,
-    }
+    defined["Goal"]["properties"] |= {"expect": expect, "each_turn": expect}
+    for kind, unsimulated in UNSIMULATED_KEYS.items():
+        defined[kind.title()]["properties"] |= {key: {} for key in unsimulated}
     defined |= {
         "Checks": _mapping(checks),
         "Policy": _mapping(keys(PolicyForm) | checks, "id"),
@@ -91,7 +89,11 @@ def case_schema() -> Schema:
         "Case": _ref("Defaults") | {"required": ["id"]},
     }
     cases = {"type": "array", "items": _ref("Case"), "minItems": 1}
-    suite = {"$schema": _TEXT, "description": _TEXT, "agent": _TEXT, "defaults": _ref("Defaults")} | {
+    suite = {
+        "$schema": _TEXT,
+        "description": _TEXT,
+        "agent": _TEXT,
+        "defaults": _ref("Defaults"),
         "policies": policies,
         "personas": _some(persona),
         "goals": _some(goal),
@@ -106,13 +108,13 @@ def case_schema() -> Schema:
     }
 
 
-def _ref(name: str) -> Schema:
+def _ref(name: str) -> JsonObject:
     return {"$ref": f"#/$defs/{name}"}
 
 
-def _some(item: Schema) -> Schema:
+def _some(item: JsonObject) -> JsonObject:
     return {"anyOf": [item, {"type": "array", "items": item}]}
 
 
-def _mapping(properties: Schema, *required: str) -> Schema:
+def _mapping(properties: JsonObject, *required: str) -> JsonObject:
     return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}

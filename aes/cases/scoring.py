@@ -8,13 +8,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from aes.cases.draft import Draft, LoadContext, Origin, entries_of
+from aes.cases.draft import Draft, LoadContext, Origin
 from aes.core.fields import Form, Json, Many, Text, Word, as_list
+from aes.core.text import JsonObject
 
 SCORING_FILES = ("eval.config.yaml", "config.yaml")
-SCORING_KEYS = frozenset(("eval", "case_pass_threshold", "grade_pass_threshold", "metric_weights", "skip_mode"))
-
-
+SCORING_KEYS = {"eval", "case_pass_threshold", "grade_pass_threshold", "metric_weights", "skip_mode"}
 _MAX_TURNS = 20
 
 
@@ -23,10 +22,10 @@ class Scoring(Form):
     metric_weights: dict[str, Annotated[float, Field(ge=0, allow_inf_nan=False)]] = Field(default_factory=dict)
     skip_mode: Literal["exclude", "optimistic", "strict"] = "exclude"
 
-    def options(self, metric: str) -> dict[str, Any]:
+    def options(self, metric: str) -> JsonObject:
         return {"required": False, "metric": metric, "weight": self.metric_weights.get(metric, 1.0)}
 
-    def group(self, sentence: Any) -> dict[str, Any]:
+    def group(self, sentence: Any) -> JsonObject:
         from aes.checks.sentences import metric_of  # A native suite may never need those checks.
 
         return {"then": [sentence], **self.options(metric_of(sentence))}
@@ -39,14 +38,14 @@ def scoring_for(origin: Origin, context: LoadContext) -> Scoring:
     above = [parent for parent in folder.parents if parent.is_relative_to(root)] or [folder.parent]
     # Any program may have a config.yaml, so only one beside the cases is looked into.
     paths = [*(folder / name for name in SCORING_FILES), *(base / "eval.config.yaml" for base in above)]
-    for source in map(context.document, filter(Path.is_file, paths)):
-        for value, top in Origin.documents(source)[:1]:
+    for path in filter(Path.is_file, paths):
+        for value, top in context.draw_on(path)[:1]:
             if isinstance(value, dict) and SCORING_KEYS & value.keys():
                 return _read(value, top, context)
     return Scoring()
 
 
-def _read(value: dict[str, Any], origin: Origin, context: LoadContext) -> Scoring:
+def _read(value: JsonObject, origin: Origin, context: LoadContext) -> Scoring:
     if isinstance(value.get("eval"), dict):
         value = value["eval"]
         origin = origin.at("eval")
@@ -80,14 +79,13 @@ class Criterion(Form):
 
 
 def apply_criteria(
-    criteria: list[tuple[Criterion, Origin]], goal: dict[str, Any], origin: Origin, draft: Draft, context: LoadContext
+    criteria: list[tuple[Criterion, Origin]], goal: JsonObject, origin: Origin, draft: Draft, context: LoadContext
 ) -> None:
     """Add a goal's sentences to a draft, with that format's rule: the goal is met, and the mean score is enough."""
-    blocks = [
-        (c.evals, at.at("evals")) for c, at in criteria if any(tag in as_list(goal.get("tags")) for tag in c.tags)
-    ]
+    tags = as_list(goal.get("tags"))
+    blocks = [(criterion.evals, at) for criterion, at in criteria if any(tag in tags for tag in criterion.tags)]
     if goal.get("evals") and (own := context.check(Evals, goal["evals"], origin.at("evals"))):
-        blocks.insert(0, (own, origin.at("evals")))
+        blocks.insert(0, (own, origin))
     if not blocks:
         return
     simulate = draft.written["simulate"]
@@ -95,10 +93,10 @@ def apply_criteria(
     scoring = scoring_for(origin, context)
     for key, name in (("each_turn", "query"), ("expect", "conversation")):
         groups = [
-            (scoring.group(sentence), at.at(name, step, "then", index))
+            (scoring.group(sentence), at.at("evals", name, step, "then", index))
             for evals, at in blocks
             for step, written in enumerate(getattr(evals, name))
             for index, sentence in enumerate(written.then)
         ]
-        draft.put(("simulate", "goal", key), entries_of(goal.get(key), origin.at(key)) + groups)
+        draft.put(("simulate", "goal", key), origin.entries(goal, key) + groups)
     draft.written.setdefault("min_score", scoring.case_pass_threshold)

@@ -1,1 +1,1 @@
-"""The types that pass between packages, and helpers for text, files, imports and threads."""
+"""The types that pass between packages, and helpers for text, files, imports, processes and threads."""

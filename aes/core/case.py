@@ -15,13 +15,16 @@ from aes.core.fields import (
     Text,
     Trials,
     Word,
+    Words,
     listed,
     short_for,
     typed,
 )
 from aes.core.fixtures import FixtureReference
-from aes.core.text import as_text, digest, dumps
+from aes.core.text import JsonObject, as_text, digest, dumps, without
 from aes.core.workspace import WorkspaceForm
+
+INPUT_KEYS = ("input", "turns", "simulate")
 
 
 class Persona(Form):
@@ -35,7 +38,7 @@ class Persona(Form):
     """Facts that the user offers freely."""
     hides: Json = None
     """Facts that the user gives only when asked."""
-    goals: Many[Word] = Field(default_factory=list)
+    goals: Words
     """The ids of its goals. A persona that lists some takes no other by id."""
 
 
@@ -89,9 +92,7 @@ def _without_critical(expect: Any) -> Any:
     """Return checks as written, less `critical`: it changes no pass rate, so the case keeps its history."""
     if isinstance(expect, (list, tuple)):
         return [_without_critical(group) for group in expect]
-    if isinstance(expect, dict) and "critical" in expect:
-        return {key: value for key, value in expect.items() if key != "critical"}
-    return expect
+    return without(expect, "critical") if isinstance(expect, dict) and "critical" in expect else expect
 
 
 class Case(Form):
@@ -119,7 +120,7 @@ class Case(Form):
     """For `--tag`, and for groups in reports."""
     context: Json = None
     """Data for the agents, judges and fixtures that ask for it."""
-    metadata: Annotated[dict[str, Any], BeforeValidator(typed)] = Field(default_factory=dict)
+    metadata: Annotated[JsonObject, BeforeValidator(typed)] = Field(default_factory=dict)
     """Any data of your own."""
     agent: Word | None = None
     """As in the settings."""
@@ -147,9 +148,8 @@ class Case(Form):
 
     @model_validator(mode="after")
     def _has_one_kind_of_input(self) -> Self:
-        given = [name for name in ("input", "turns", "simulate") if getattr(self, name) is not None]
-        if len(given) != 1:
-            found = " and ".join(given) or "none of them"
+        if (self.input is None) + (self.turns is None) + (self.simulate is None) != 2:
+            found = " and ".join(key for key in INPUT_KEYS if getattr(self, key) is not None) or "none of them"
             raise ValueError(f'case "{self.id}" needs one of input, turns and simulate, but has {found}')
         return self
 
@@ -163,10 +163,14 @@ class Case(Form):
         simulation = self.simulate and self.simulate.model_dump(exclude_defaults=True)
         if simulation:
             goal = simulation["goal"]
-            goal.update({key: _without_critical(goal[key]) for key in ("expect", "each_turn") if key in goal})
+            goal |= {key: _without_critical(goal[key]) for key in ("expect", "each_turn") if key in goal}
         forms: list[Any] = [simulation, self.workspace and self.workspace.model_dump(exclude_defaults=True)]
         if self.fixtures:
             forms.append(self.fixtures)
         return digest(
             dumps([self.input, turns, forms, self.context, _without_critical(self.expect), self.min_score]), 8
         )
+
+
+SET_BY_AES = [name for name, field in Case.model_fields.items() if field.exclude]
+"""The fields of a case that no file may give."""

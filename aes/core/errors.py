@@ -1,7 +1,7 @@
 """The exceptions that aes raises on purpose."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 
 class AesError(Exception):
@@ -26,6 +26,11 @@ class InvalidInput(AesError):
     def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
         self.diagnostics = list(dict.fromkeys(diagnostics))
         super().__init__(self.diagnostics)
+
+    @classmethod
+    def at(cls, file: str, message: str, line: int | None = None) -> Self:
+        """Return the error for a single mistake."""
+        return cls([Diagnostic(message, file, line)])
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.diagnostics))

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import ErrorDetails
 
 from aes.core.errors import suggestion
-from aes.core.text import quote
+from aes.core.text import JsonObject, quote
 
 T = TypeVar("T")
 Location = tuple[str | int, ...]
@@ -110,10 +110,14 @@ Text = Annotated[str, BeforeValidator(scalar_text)]
 """A scalar as it was typed: `no`, `010` and `1.10` stay what they look like."""
 Word = Annotated[str, Field(min_length=1), BeforeValidator(scalar_text)]
 Json = Annotated[Any, BeforeValidator(typed)]
+Data = Annotated[JsonObject, BeforeValidator(typed), Field(default_factory=dict)]
+"""A mapping of any JSON, which is empty by default."""
 Message = Annotated[Any, BeforeValidator(_message)]
 """Any JSON, but a lone scalar stays text where a number would lose its spelling."""
 Many = Annotated[list[T], BeforeValidator(listed)]
 """A list, or its only item."""
+Words = Annotated[Many[Word], Field(default_factory=list)]
+"""A list of words, or its only one. It is empty by default."""
 Pattern = Annotated[Word, AfterValidator(checked_pattern)]
 Lowered = if_text(lambda text: text.strip().lower())
 Count = Annotated[int, Field(ge=0)]
@@ -138,7 +142,7 @@ class Form(BaseModel):
 
 
 @functools.cache
-def _blank_fields(form: type[Form]) -> dict[str, Any]:
+def _blank_fields(form: type[Form]) -> JsonObject:
     """The dictionary of a plain instance, since copies of that share its keys (PEP 412)."""
     blank: object = type("Blank", (), {})()
     for name in form.model_fields:
@@ -200,14 +204,13 @@ def _wanted(message: str) -> str:
     """What one of pydantic's messages asks for: "Input should be a valid integer" gives "a whole number"."""
     wanted = re.sub(r"^(Input|Value) should be |valid |, (unable to|got) .*", "", message)
     wanted = wanted.replace("a integer", "a whole number").replace("a boolean", "true or false")
-    wanted = re.sub(r"^greater than or equal to (.*)", r"\1 or more", wanted)
-    wanted = re.sub(r"^less than or equal to (.*)", r"\1 or less", wanted)
+    wanted = re.sub(r"^(greater|less) than or equal to (.*)", r"\2 or \1", wanted)
     return wanted.replace("greater", "more")
 
 
 def pasting_hint(text: str, line: int | None) -> str:
     """Name a no-break space or a code fence at or just above a syntax error. Pasting leaves them, hard to see."""
-    near = "\n".join(text.split("\n", line)[max(line - 2, 0) : line]) if line else ""
+    near = "\n".join(text.split("\n", line)[:line][-2:]) if line else ""
     if "\xa0" in near:
         return "There is a no-break space here or on the line above. Type a plain one."
     return "Remove the ``` lines around the text." if "```" in near else ""

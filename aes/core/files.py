@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from aes.core.errors import AesError, Diagnostic, InvalidInput
+from aes.core.errors import AesError, InvalidInput
 
 MAX_FILE_BYTES = 256 * 2**20
 
@@ -29,20 +29,20 @@ def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
     """
     if _dry_run_texts and path in _dry_run_texts:
         return _dry_run_texts[path]
-    line = None
     try:
         if path.stat().st_size <= limit:
             return path.read_text(encoding="utf-8-sig")
         message = f"the file is larger than the limit of {limit // 2**20} MB. Split it."
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        message = "the file is not UTF-8 text. Save it with the UTF-8 encoding."
-        if error.object.startswith(_ARCHIVES):
-            line = None
-            message = "the file is compressed, or a workbook, and not text. Unpack it, or export it as text."
+        if not error.object.startswith(_ARCHIVES):
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise InvalidInput.at(
+                shown(path), "the file is not UTF-8 text. Save it with the UTF-8 encoding.", line
+            ) from None
+        message = "the file is compressed, or a workbook, and not text. Unpack it, or export it as text."
     except OSError as error:
         message = f"cannot read the file: {error.strerror}."
-    raise InvalidInput([Diagnostic(message, shown(path), line)])
+    raise InvalidInput.at(shown(path), message)
 
 
 @contextlib.contextmanager

@@ -4,11 +4,13 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-from msgspec import Struct, field
+from msgspec import Struct
 from pydantic import AfterValidator
 
 from aes.core.fields import Word
 
+Submit = Callable[[Callable[[], None]], None]
+"""Hands a job to a certain thread."""
 RESERVED = ("history", "workspace", "context", "transcript", "execute_tool")
 """The parameters that aes itself fills in for an agent."""
 
@@ -40,8 +42,8 @@ def required_parameters(function: Any, after: int = 0) -> list[str]:
 class Fixtures(Struct, frozen=True):
     """The fixtures of one trial."""
 
-    values: Mapping[str, Any] = field(default_factory=dict)
-    thread: Callable[[Callable[[], None]], None] | None = None
+    values: Mapping[str, Any] = {}
+    thread: Submit | None = None
     """Takes jobs for the thread in which the sync ones were set up. A sync agent and sync judges run there too."""
 
 

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import pkgutil
 import sys
 import traceback
 from pathlib import Path
@@ -49,8 +50,7 @@ def load_object(reference: str, root: Path) -> Any:
 
 def own(reference: str) -> Any:
     """Import one of aes's own objects by `module:name`. Tables name them so, to import only those in use."""
-    module, _, name = reference.partition(":")
-    return getattr(importlib.import_module(module), name)
+    return pkgutil.resolve_name(reference)
 
 
 def user_traceback(error: BaseException, root: Path) -> str:

@@ -97,8 +97,12 @@ def _trusted(path: str) -> Any:
             checked_pattern(pattern[1:-1])
     except ValueError:
         return None
-    # The library takes some names for its own words, or for sums. In quotes each is only a name.
-    return _parsed(re.sub(rf"{_TEXT}|(\.?)\.({_NAME})", lambda m: f"{m[1] * 2}['{m[2]}']" if m[2] else m[0], path))
+    return _parsed(re.sub(rf"{_TEXT}|(\.?)\.({_NAME})", _in_brackets, path))
+
+
+def _in_brackets(match: re.Match[str]) -> str:
+    """Respell `.name` as `['name']`, since the library takes some bare names for its own words, or for sums."""
+    return f"{match[1] * 2}['{match[2]}']" if match[2] else match[0]
 
 
 @functools.cache

@@ -23,6 +23,7 @@ from aes.core.fields import (
     unquoted,
 )
 from aes.core.files import read_text, shown
+from aes.core.text import JsonObject
 
 MAX_BYTES = 64 * 2**20
 MAX_MISTAKES = 1000
@@ -60,7 +61,7 @@ class SourceFile:
         except yaml.YAMLError as error:
             if is_json:
                 _check_json(text, self.file)
-            raise InvalidInput([_syntax_error(error, self._yaml, self.file)]) from None
+            raise _syntax_error(error, self._yaml, self.file) from None
         if is_json:  # Only now, when the file is known to be within the limits.
             _check_json(text, self.file)
 
@@ -97,7 +98,7 @@ class _Parser:
         events = iter(_LOADER(text).get_event, None)
         surplus = (self._refuse(_TOO_MANY, event) for event in events)
         self._events = itertools.chain(itertools.islice(events, MAX_VALUES), surplus)
-        self._anchors: dict[str, Any] = {}
+        self._anchors: JsonObject = {}
         self._sizes: dict[int, Size] = {}
         self._aliased_values = 0
         self._aliased_characters = 0
@@ -116,16 +117,15 @@ class _Parser:
             self._lines[place] = _line(key_event or event)
         if type(event) is yaml.AliasEvent:
             return self._alias(event, place)
-        value = self._scalar(event) if type(event) is yaml.ScalarEvent else self._collection(event, place)
+        if type(event) is not yaml.ScalarEvent:
+            value = self._collection(event, place)
+        elif event.implicit[0]:  # It has no quotes and no tag.
+            value = None if event.value in _NULLS else unquoted(event.value)
+        else:
+            value = self._tagged(event) if event.tag else event.value
         if event.anchor:
             self._anchors[event.anchor] = value
         return value
-
-    def _scalar(self, event: Any) -> Any:
-        is_unquoted = event.implicit[0]
-        if not is_unquoted:
-            return self._tagged(event) if event.tag else event.value
-        return None if event.value in _NULLS else unquoted(event.value)
 
     def _collection(self, start: Any, place: Location) -> Any:
         if start.tag:
@@ -134,8 +134,10 @@ class _Parser:
             self._refuse(TOO_DEEP, start)
         if type(start) is yaml.MappingStartEvent:
             return self._mapping(start, place)
-        events = itertools.takewhile(lambda event: type(event) is not yaml.SequenceEndEvent, self._events)
-        return [self._value(event, (*place, index)) for index, event in enumerate(events)]
+        items: list[Any] = []
+        while type(event := next(self._events)) is not yaml.SequenceEndEvent:
+            items.append(self._value(event, (*place, len(items))))
+        return items
 
     def _mapping(self, start: Any, place: Location) -> LinedDict:
         mapping = LinedDict()
@@ -150,7 +152,7 @@ class _Parser:
                     f'the key "{key}" is given twice, and only one would count. Join them, or use a list.', event
                 )
             mapping[sys.intern(str(key))] = self._value(next(self._events), (*place, key), event)
-        for base in listed(mapping.pop("<<", ())):
+        for base in listed(mapping.pop("<<")) if "<<" in mapping else ():
             if not isinstance(base, dict):
                 self._refuse("`<<` merges mappings only. Point it at one.", start)
             mapping.update({key: value for key, value in base.items() if key not in mapping})
@@ -183,21 +185,21 @@ class _Parser:
             self._diagnostics.append(Diagnostic(message, self._file, _line(event)))
 
     def _refuse(self, message: str, event: Any) -> NoReturn:
-        raise InvalidInput([Diagnostic(message, self._file, _line(event))])
+        raise InvalidInput.at(self._file, message, _line(event))
 
 
 def _line(event: Any) -> int:
     return int(event.start_mark.line) + 1
 
 
-def _syntax_error(error: yaml.YAMLError, text: str, file: str) -> Diagnostic:
+def _syntax_error(error: yaml.YAMLError, text: str, file: str) -> InvalidInput:
     mark = getattr(error, "problem_mark", None)
     line = mark.line + 1 if mark else text.count("\n", 0, getattr(error, "position", 0)) + 1
     cause = getattr(error, "problem", None) or getattr(error, "reason", error)
     if "nesting depth" in str(cause):  # Newer parsers have a limit of their own, further in.
-        return Diagnostic(TOO_DEEP, file, line)
+        return InvalidInput.at(file, TOO_DEEP, line)
     usual_hint = "Indent with spaces, and quote text that holds `: ` or ` #` or starts with a symbol."
-    return Diagnostic(f"not valid YAML: {cause}. {pasting_hint(text, line) or usual_hint}", file, line)
+    return InvalidInput.at(file, f"not valid YAML: {cause}. {pasting_hint(text, line) or usual_hint}", line)
 
 
 def _check_json(text: str, file: str) -> None:
@@ -206,9 +208,9 @@ def _check_json(text: str, file: str) -> None:
         json.loads(text, parse_int=len, parse_float=len, object_pairs_hook=len)
     except json.JSONDecodeError as error:
         hint = pasting_hint(text, error.lineno) or "Check for a stray or missing comma, a comment or single quotes."
-        raise InvalidInput([Diagnostic(f"not valid JSON: {error.msg}. {hint}", file, error.lineno)]) from None
+        raise InvalidInput.at(file, f"not valid JSON: {error.msg}. {hint}", error.lineno) from None
     except RecursionError:
-        raise InvalidInput([Diagnostic(TOO_DEEP, file)]) from None
+        raise InvalidInput.at(file, TOO_DEEP) from None
 
 
 def _json_as_yaml(text: str) -> str:

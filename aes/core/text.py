@@ -26,7 +26,7 @@ def _defaults(kind: type[msgspec.Struct]) -> list[tuple[msgspec.structs.FieldInf
     ]
 
 
-def fields_of(value: msgspec.Struct) -> dict[str, Any]:
+def fields_of(value: msgspec.Struct) -> JsonObject:
     """Return the fields that do not hold their default, by their stored names. A default of 0.0 differs from 0."""
     fields = {}
     for field, default in _defaults(type(value)):
@@ -66,7 +66,7 @@ def loads(text: str | bytes) -> Any:
         return json.loads(text)
 
 
-def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> JsonObject:
     """An `object_pairs_hook` for `json.loads` that raises `ValueError` for a repeated key."""
     if len(mapping := dict(pairs)) < len(pairs):
         raise ValueError("a key is given twice")
@@ -107,12 +107,6 @@ def numbered(names: Iterable[Any], taken: Iterable[str] = ()) -> Iterator[Any]:
         yield unique
 
 
-def _object_of(keys: list[Any], values: list[Any]) -> dict[Any, Any]:
-    """Pair keys with values. Equal keys are numbered, so that no value is lost."""
-    made = dict(zip(keys, values, strict=True))
-    return made if len(made) == len(keys) else dict(zip(numbered(keys), values, strict=True))
-
-
 def without(data: JsonObject, *keys: str) -> JsonObject:
     """Return a shallow copy that lacks these keys."""
     return {key: value for key, value in data.items() if key not in keys}
@@ -139,9 +133,11 @@ def map_strings(value: Any, change: Callable[[Any], Any], memo: Memo | None = No
         return memo[id(value)][1]
     changed = value
     if isinstance(value, dict):
-        changed = _object_of(
-            list(map(change, value)), [map_strings(item, change, memo, also) for item in value.values()]
-        )
+        keys = list(map(change, value))
+        items = [map_strings(item, change, memo, also) for item in value.values()]
+        changed = dict(zip(keys, items, strict=True))
+        if len(changed) < len(keys):  # Keys that became equal are numbered, so that no value is lost.
+            changed = dict(zip(numbered(keys), items, strict=True))
     elif isinstance(value, list | tuple):
         changed = [map_strings(item, change, memo, also) for item in value]
     elif isinstance(value, str) or type(value) in also:

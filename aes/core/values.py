@@ -25,7 +25,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from aes.core.errors import AesError
+from aes.core.text import JsonObject
 
+_Convert = Callable[[Any], Any]
 _TYPE = "$type"
 _FACTORIES = {kind.__name__: kind for kind in (list, set, dict, int, float, str, bool)}
 _OWN_MODULES = ("aes.core.errors", "aes.core.transcript", "aes.core.case", "aes.core.verdict")
@@ -36,7 +38,7 @@ class Unrecordable(AesError):
     """A value cannot be stored, or built again. The message says what to return in its place."""
 
 
-def encode(value: Any, likeness: Callable[[Any], Any] | None = None) -> Any:
+def encode(value: Any, likeness: _Convert | None = None) -> Any:
     """Return the value as JSON data, from which `decode` builds it again. Raises `Unrecordable` if it could not.
 
     Anything but plain JSON becomes `{"$type": "module:Name", "value": …}`. For a value that is only compared, and
@@ -96,10 +98,10 @@ def plain(data: Any) -> Any:
     return data
 
 
-def _content(value: Any, likeness: Callable[[Any], Any] | None) -> Any:
+def _content(value: Any, likeness: _Convert | None) -> Any:
     """Return what is stored of a value, with its parts not yet encoded."""
     if likeness and isinstance(value, Mapping):
-        return [list(pair) for pair in value.items()]
+        return list(map(list, value.items()))
     for kinds, content, _ in _CODECS:
         if isinstance(value, kinds):
             return content(value)
@@ -141,7 +143,7 @@ def _rebuild_bytes(kind: Any, content: Any) -> Any:
 
 
 def _store_dict(value: dict[Any, Any]) -> Any:
-    pairs = [list(pair) for pair in value.items()]
+    pairs = list(map(list, value.items()))
     if not (isinstance(value, defaultdict) and value.default_factory):
         return pairs
     if value.default_factory not in _FACTORIES.values():
@@ -165,7 +167,7 @@ class _Dataclass(ABC):  # noqa: B024
         return dataclasses.is_dataclass(kind)
 
 
-def _rebuild_dataclass(kind: Any, content: dict[str, Any]) -> Any:
+def _rebuild_dataclass(kind: Any, content: JsonObject) -> Any:
     if {field.name for field in dataclasses.fields(kind)} != content.keys():
         raise Unrecordable(f"the type {kind.__name__} has changed")
     instance = object.__new__(kind)
@@ -182,7 +184,7 @@ def _store_error(error: BaseException) -> Any:
     }
 
 
-def _rebuild_error(kind: Any, content: dict[str, Any]) -> Any:
+def _rebuild_error(kind: Any, content: JsonObject) -> Any:
     error = kind.__new__(kind, *content["args"])
     if issubclass(kind, OSError):  # For a subclass with an `__init__` of its own, only this sets the arguments.
         OSError.__init__(error, *content["args"])
@@ -190,7 +192,7 @@ def _rebuild_error(kind: Any, content: dict[str, Any]) -> Any:
     return error
 
 
-_CODECS: list[tuple[Any, Callable[[Any], Any], Callable[[Any, Any], Any]]] = [
+_CODECS: list[tuple[Any, _Convert, Callable[[Any, Any], Any]]] = [
     (enum.Enum, operator.attrgetter("value"), operator.call),
     ((decimal.Decimal, uuid.UUID, PurePath, float), str, operator.call),
     ((datetime.date, datetime.time), _store_time, _rebuild_time),

@@ -4,7 +4,7 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, Literal, Self
@@ -15,6 +15,7 @@ from pydantic import AfterValidator, Field, model_validator
 from aes.core import processes, threads
 from aes.core.errors import AesError
 from aes.core.fields import Form, Many, Text, Word, typed
+from aes.core.processes import Environment
 
 
 def _inside(name: str) -> str:
@@ -82,7 +83,7 @@ class Workspace(Struct):
     engine: str = ""
     """The program that runs this workspace's container. Empty where there is none."""
 
-    def contain(self, command: Sequence[str], env: Mapping[str, str], folder: str = ".") -> Sequence[str]:
+    def contain(self, command: Sequence[str], env: Environment, folder: str = ".") -> Sequence[str]:
         """Return the command line that runs a program here: as it is, or inside the trial's container.
 
         `env` holds the variables that the program needs besides those that it inherits. The caller also sets them for
@@ -102,24 +103,24 @@ class Workspace(Struct):
                     raise AesError(f'copy_from: "{name}" does not exist. Give a path from the project root.')
                 if self.root.is_relative_to(source.resolve()):
                     raise AesError(f'copy_from: "{name}" holds the workspace itself. Name a folder inside it.')
-                for item in source.iterdir() if source.is_dir() else [source.resolve()]:
-                    self._copy(item, Path(item.name if source.is_dir() else source.name))
+                self._copy(source.resolve(), Path("" if source.is_dir() else source.name))
             for name, text in contents.files.items():
                 self._make_room(Path(name)).write_bytes(text.encode(errors="backslashreplace"))
         except OSError as error:
             raise AesError(f"cannot put files into the workspace: {error}") from None
 
-    async def shell(self, command: str, folder: str = ".", env: Mapping[str, str] | None = None) -> tuple[int, str]:
+    async def shell(self, command: str, folder: str = ".", env: Environment | None = None) -> tuple[int, str]:
         """Run a shell command in a folder under `path`, and return its exit code and all that it printed."""
-        if not (self.path / folder).is_dir():
-            return 1, f'there is no folder "{(self.path / folder).relative_to(self.root)}" to run in'
+        start = self.path / folder
+        if not start.is_dir():
+            return 1, f'there is no folder "{start.relative_to(self.root)}" to run in'
         # Python trusts its cache for a file that was edited within a second and kept its size.
         await threads.call(_remove_outdated_bytecode, self.root)
         env = {**(env or {}), "PYTHONDONTWRITEBYTECODE": "1"}
         if not self.engine:  # Programs installed beside aes are found without activating its environment.
             env["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
         shell = ["cmd", "/c"] if os.name == "nt" and not self.engine else ["sh", "-c"]
-        done = await processes.run(self.contain([*shell, command], env, folder), self.path / folder, env)
+        done = await processes.run(self.contain([*shell, command], env, folder), start, env)
         return done.returncode, "\n".join(filter(None, (done.stdout.rstrip(), done.stderr.rstrip())))
 
     def _copy(self, source: Path, name: Path) -> None:

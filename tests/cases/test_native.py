@@ -233,3 +233,8 @@ def test_copying_the_whole_project_hides_no_broken_suite(refusal):
 def test_a_doubled_policy_id_is_refused(refusal):
     policies = "policies:\n- {id: p, contains: a}\n- {id: p, contains: b}\n"
     assert refusal(policies + GOOD) == ['cases/suite.yaml:3: two policies have the id "p". Rename one.']
+
+
+def test_a_file_of_goals_that_has_only_its_description_yet_is_no_mistake(load):
+    cases = load("cases: [{id: a, input: hi, expect: {contains: hi}}]", **{"goals.yaml": "description: to come"})
+    assert list(cases) == ["a"]
