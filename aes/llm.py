@@ -22,10 +22,7 @@ from aes.core.errors import AesError, ProviderError, suggestion
 from aes.core.exchange import Kind, Request
 from aes.core.text import THOUGHT_TAGS, as_text, clip, fields_of, jsonable, quote, unique_keys
 from aes.core.transcript import Usage
-from aes.providers.anthropic_messages import AnthropicMessages
-from aes.providers.api import Api
 from aes.providers.calls import price
-from aes.providers.openai_chat import OpenAIChat
 from aes.settings import ModelForm, Settings, unset_variables
 
 Answer = TypeVar("Answer", bound=BaseModel)
@@ -277,6 +274,7 @@ async def _ask_function(function: Callable[..., Any], prompt: _Prompt) -> str:
 
 
 # Fields that an older SDK does not know go in `extra_body`, and those of a reply are read from its JSON.
+# Recordings store the usage as it is read here, which is less than the readers in `aes.providers` give.
 
 
 async def _ask_openai(client: Any, model: ModelForm, prompt: _Prompt, mode: _JsonMode) -> tuple[str, Usage]:
@@ -293,7 +291,12 @@ async def _ask_openai(client: Any, model: ModelForm, prompt: _Prompt, mode: _Jso
         messages=[{"role": "system", "content": prompt.system_for(mode)}, *prompt.messages],
         extra_body=fields,
     )
-    return _read(OpenAIChat(), response, "choices")
+    reply = _json_of(response, "choices")
+    message = reply["choices"][0]["message"]
+    used = reply.get("usage") or {}
+    cached = (used.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    usage = Usage(used.get("prompt_tokens"), used.get("completion_tokens"), cached, calls=1)
+    return _text_of(message.get("content") or message.get("refusal") or ""), usage
 
 
 async def _ask_anthropic(client: Any, model: ModelForm, prompt: _Prompt, mode: _JsonMode) -> tuple[str, Usage]:
@@ -307,7 +310,10 @@ async def _ask_anthropic(client: Any, model: ModelForm, prompt: _Prompt, mode: _
         messages=[message | {"content": _for_anthropic(message["content"])} for message in prompt.messages],
         extra_body=fields,
     )
-    return _read(AnthropicMessages(), response, "usage")
+    reply = _json_of(response, "usage")
+    used = reply["usage"]
+    cached = used.get("cache_read_input_tokens") or 0
+    return _text_of(reply["content"]), Usage(used["input_tokens"] + cached, used["output_tokens"], cached, calls=1)
 
 
 _APIS = {
@@ -317,15 +323,19 @@ _APIS = {
 """For each provider, the function that asks it and the ways in which it can be asked for JSON."""
 
 
-def _read(api: Api, response: Any, needed_field: str) -> tuple[str, Usage]:
-    """Read the text and the usage from an SDK's raw response. Raises `ValueError` for one that is no answer."""
+def _json_of(response: Any, needed_field: str) -> Any:
+    """Parse an SDK's raw response. Raises `ValueError` for one that is no answer."""
     body = response.http_response.text
     with contextlib.suppress(ValueError):
         body = json.loads(body)
     if not isinstance(body, dict) or not body.get(needed_field):
         raise ValueError(f"the server's reply is not a model's answer: {quote(body)}")
-    call = api.read_answer(Request(Kind.MODEL, body={}), body)
-    return call.text or call.refusal, call.usage
+    return body
+
+
+def _text_of(content: Any) -> str:
+    """Return the text of a reply's content, without the parts that hold thinking."""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
 
 
 def _for_anthropic(content: Any) -> Any:

@@ -56,6 +56,38 @@ def test_a_server_without_schemas_is_asked_for_plain_json_and_refuses_only_once(
     assert b"JSON of this schema" in provider.seen[-1].content
 
 
+@pytest.mark.parametrize(
+    ("model", "reply"),
+    [
+        (
+            "small",
+            {
+                "choices": [{"message": {"content": YES}, "finish_reason": "stop"}],
+                "usage": {
+                    "prompt_tokens": 30,
+                    "completion_tokens": 9,
+                    "prompt_tokens_details": {"cached_tokens": 20},
+                    "completion_tokens_details": {"reasoning_tokens": 4},
+                },
+            },
+        ),
+        (
+            "large",
+            {
+                "content": [{"type": "text", "text": YES}],
+                "stop_reason": "end_turn",
+                "usage": {"input_tokens": 10, "cache_read_input_tokens": 20, "output_tokens": 9},
+            },
+        ),
+    ],
+)
+def test_a_recording_holds_a_judges_input_output_and_cached_tokens(judged, provider, model, reply):
+    provider.script = lambda seen: Raw(reply)
+    assert judged.record("--judge-model", model).code == 0
+    stored = "".join(judged.on_disk().split())
+    assert '"usage":{"input_tokens":30,"output_tokens":9,"cache_read_tokens":20,"cost":' in stored
+
+
 def test_a_provider_key_that_goes_to_another_host_by_default_draws_a_warning(judged, provider):
     judged.edit("aes.toml", '"openai:gpt-4o-mini"', f'{{model = "openai:m", base_url = "{provider.url}/v1"}}')
     outcome = judged.aes("record")

@@ -7,16 +7,14 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from aes.checks.check import Check, Evidence, Layer, all_of, as_item, as_limit, blind_spot_for, unknown_behind
+from aes.checks.check import Check, Evidence, Layer, all_of, over_limit, unknown, why_unseen
 from aes.core.fields import Count, Form, Positive, if_text, short_for
 from aes.core.text import count
-from aes.core.transcript import BlindSpot, Hidden, Usage
+from aes.core.transcript import Hidden, Usage
 from aes.core.verdict import Verdict
 
 _UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0}
-_UNCOUNTED = BlindSpot(
-    "the agent used a model, and only its answers are seen", "Use `replay: calls`, or limit `tools.max_calls`"
-)
+_UNCOUNTED = "the agent used a model, and only its answers are seen. Use `replay: calls`, or limit `tools.max_calls`"
 
 
 def _seconds(text: str) -> Any:
@@ -46,7 +44,7 @@ class TokensForm(Form):
 
     @model_validator(mode="after")
     def _can_fail(self) -> Self:
-        if self.total is None and self.input is None and self.output is None:
+        if not self.model_dump(exclude_none=True):
             raise ValueError("this sets no limit. Give a number, or limits for `input` and `output`")
         return self
 
@@ -60,18 +58,13 @@ class MaxTokens(_Budget):
         used = _usages(evidence)
         read = [usage.input_tokens for usage in used]
         written = [usage.output_tokens for usage in used]
-        limits = (
-            ("total", self.max_tokens.total, read + written, "token"),
-            ("input", self.max_tokens.input, read, "input token"),
-            ("output", self.max_tokens.output, written, "output token"),
-        )
+        figures = {"total": read + written, "input": read, "output": written}
         lack = "the tokens were not reported. A stream may need include_usage; an agent can give Response(usage=…)"
-        spot = blind_spot_for(evidence.turns, Hidden.USAGE)
-        verdicts = [
-            _within(f"max_tokens: {key} {most}", figures, most, partial(count, noun=noun), lack, spot)
-            for key, most, figures, noun in limits
-            if most is not None
-        ]
+        unseen = why_unseen(evidence.turns, Hidden.USAGE)
+        verdicts = []
+        for key, most in self.max_tokens.model_dump(exclude_none=True).items():
+            shown = partial(_counted, "token" if key == "total" else f"{key} token")
+            verdicts.append(_within(f"max_tokens: {key} {most}", figures[key], most, shown, lack, unseen))
         return all_of(verdicts)
 
 
@@ -83,9 +76,7 @@ class MaxCost(_Budget):
     def evaluate(self, evidence: Evidence) -> Verdict:
         lack = "the cost is not known: the model has no listed price, or its tokens were not reported"
         costs = [usage.cost for usage in _usages(evidence)]
-        return _within(
-            self.words(), costs, self.max_cost, _in_dollars, lack, blind_spot_for(evidence.turns, Hidden.USAGE)
-        )
+        return _within(self.words(), costs, self.max_cost, _in_dollars, lack, why_unseen(evidence.turns, Hidden.USAGE))
 
 
 class MaxSteps(_Budget):
@@ -98,11 +89,11 @@ class MaxSteps(_Budget):
         used = len(evidence.tool_calls)
         seen = any(turn.model_calls or turn.tool_calls for turn in evidence.transcript.turns)
         lack = "aes saw no model call and no tool call"
-        spot = blind_spot_for(evidence.turns, Hidden.MODEL_CALLS, Hidden.TOOL_CALLS)
+        unseen = why_unseen(evidence.turns, Hidden.MODEL_CALLS, Hidden.TOOL_CALLS)
         if any(turn.usage.calls and not turn.model_calls for turn in evidence.turns):
-            spot = spot or _UNCOUNTED
+            unseen = unseen or _UNCOUNTED
         steps = [asked + used if seen else None]
-        verdict = _within(self.words(), steps, self.max_steps, partial(count, noun="step"), lack, spot)
+        verdict = _within(self.words(), steps, self.max_steps, partial(_counted, "step"), lack, unseen)
         if verdict.passed is not None:
             verdict.reason += f": {count(asked, 'model call')} and {count(used, 'tool call')}"
         return verdict
@@ -124,25 +115,25 @@ def _in_dollars(number: float) -> str:
     return "$" + f"{number:.9f}".rstrip("0").rstrip(".")
 
 
+def _counted(noun: str, number: float) -> str:
+    return count(int(number), noun)
+
+
 def _within(
-    words: str,
-    figures: Sequence[float | None],
-    most: float,
-    shown: Callable[[Any], str],
-    lack: str,
-    spot: BlindSpot | None = None,
+    words: str, figures: Sequence[float | None], most: float, shown: Callable[..., str], lack: str, unseen: str = ""
 ) -> Verdict:
     """Judge the sum of the figures against a limit. `lack` says why a figure may be None.
 
-    A missing figure or a blind spot makes the verdict unknown, unless what is known is over the limit already.
+    A missing figure, or a blind spot that `unseen` explains, makes the verdict unknown, unless what is known is over
+    the limit already.
     """
-    known = round(sum(filter(None, figures)), 9)
+    total = sum(filter(None, figures))
+    known = round(total, 9)
+    doubt = unseen or (lack if None in figures else "")
+    expected = f"expected at most {shown(most)}"
     if known > most:
-        found = f"{shown(known)} or more" if spot or None in figures else shown(known)
-        excess = Verdict(False, reason=f"expected at most {shown(most)}, found {found}", evidence=found)
-        return as_limit(words, excess, known, most)
-    if spot:
-        return as_item(words, unknown_behind(f"at most {shown(most)}", spot))
-    if None in figures:
-        return as_item(words, Verdict(None, reason=f"expected at most {shown(most)}, but {lack}"))
+        found = f"{shown(known)} or more" if doubt else shown(known)
+        return over_limit(words, f"{expected}, found {found}", total, most, found)
+    if doubt:
+        return unknown(words, f"{expected}, but {doubt}")
     return Verdict(True, reason=f"found {shown(known)}, within {shown(most)}")

@@ -8,6 +8,7 @@ A check that says "never" or "at most" is unknown wherever a blind spot could hi
 """
 
 import dataclasses
+import sys
 from collections.abc import Awaitable, Iterable, Sequence
 from enum import StrEnum
 from typing import Annotated, Any, ClassVar, Self
@@ -29,6 +30,8 @@ from aes.settings import Settings
 
 OPTIONS_OUTSIDE_IDENTITY = {"weight", "required", "metric", "critical"}
 """They say how much a check counts, and not what it asks for."""
+_LARGEST_FLOAT = sys.float_info.max
+"""A count may be larger, and then cannot be turned into a float."""
 
 
 class Layer(StrEnum):
@@ -160,10 +163,14 @@ class Bounds(Form):
 
 
 def range_of(least: float | None, most: float | None) -> str:
-    limits = [f"{each:,}" if isinstance(each, int) else f"{each:,.15g}" for each in (least, most) if each is not None]
-    if len(limits) == 2:
-        return " to ".join(limits)
-    return f"at most {limits[0]}" if least is None else f"at least {limits[0]}"
+    """Describe limits, of which one may be None."""
+    if least is None:
+        return f"at most {_figure(most)}"
+    return f"at least {_figure(least)}" if most is None else f"{_figure(least)} to {_figure(most)}"
+
+
+def _figure(number: Any) -> str:
+    return format(number, "," if number > _LARGEST_FLOAT else ",.15g")
 
 
 def agent_did_not_run(evidence: Evidence, lack: str) -> Verdict | None:
@@ -182,27 +189,26 @@ def spelled(value: Any) -> str:
     return dumps(value) if isinstance(value, str) else as_text(value)
 
 
-def as_item(words: str, verdict: Verdict) -> Verdict:
-    """Make these words the only item of a verdict, unless it passed."""
-    item = Item(f"{words} is unknown") if verdict.passed is None else Item(words, verdict.evidence)
-    return verdict if verdict.passed else dataclasses.replace(verdict, items=[item])
-
-
 def failed(words: str, reason: str, evidence: str = "") -> Verdict:
-    """A failure with one item."""
-    return as_item(words, Verdict(False, reason=reason, evidence=evidence))
+    """Return a failure with one item."""
+    return Verdict(False, reason=reason, evidence=evidence, items=[Item(words, evidence)])
+
+
+def unknown(words: str, reason: str) -> Verdict:
+    """Return an unknown verdict with one item."""
+    return Verdict(None, reason=reason, items=[Item(f"{words} is unknown")])
 
 
 def with_items(verdict: Verdict, *items: Item) -> Verdict:
     return dataclasses.replace(verdict, items=[*verdict.items, *items])
 
 
-def as_limit(words: str, verdict: Verdict, found: float, most: float) -> Verdict:
-    """As `as_item`, with one more item for each tenfold excess, so that excusing a small one excuses no large one."""
-    verdict = as_item(words, verdict)
+def over_limit(words: str, reason: str, found: float, most: float, evidence: str = "") -> Verdict:
+    """As `failed`, with one more item for each tenfold excess, so that excusing a small one excuses no large one."""
+    verdict = failed(words, reason, evidence)
     times = 10
-    while verdict.passed is False and most and times < 1e300 and found > most * times:
-        verdict = with_items(verdict, Item(f"{words}, over {times:,} times", verdict.evidence))
+    while most and times < _LARGEST_FLOAT and found > most * times:
+        verdict = with_items(verdict, Item(f"{words}, over {times:,} times", evidence))
         times *= 10
     return verdict
 
@@ -230,12 +236,14 @@ def all_of(verdicts: Sequence[Verdict]) -> Verdict:
     )
 
 
-def blind_spot_for(turns: Sequence[Turn], *hidden: Hidden) -> BlindSpot | None:
-    """Find a blind spot that could hide any of these kinds of thing."""
-    spots = (spot for turn in turns for spot in turn.blind_spots if not spot.low_confidence)
-    return next((spot for spot in spots if set(hidden).intersection(spot.hides)), None)
+def why_unseen(turns: Sequence[Turn], *kinds: Hidden) -> str:
+    """Explain the first blind spot that could hide any of these kinds of thing, or return "" if there is none."""
+    for turn in turns:
+        for spot in turn.blind_spots:
+            if not spot.low_confidence and set(kinds).intersection(spot.hides):
+                return explained(spot)
+    return ""
 
 
-def unknown_behind(expected: str, spot: BlindSpot) -> Verdict:
-    """Return an unknown verdict: nothing wrong was seen, but the blind spot could hide a breach."""
-    return Verdict(None, reason=f"expected {expected}, but {spot.reason}. {spot.remedy}")
+def explained(spot: BlindSpot) -> str:
+    return f"{spot.reason}. {spot.remedy}"

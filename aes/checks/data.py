@@ -337,22 +337,11 @@ def _validator(schema: Any) -> Any:
     return kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
 
 
-def judge_by_schema(schema: Any, value: Any, expected: str) -> Verdict:
-    """Judge a value by a JSON Schema. Each broken rule is an item, and `expected` begins the reason for a failure."""
-    try:
-        wrong = list(_violations(schema, value))
-    except Exception as error:  # The library raises whatever it meets in a broken schema, or in a huge number.
-        cause = clip(str(error).partition("\n")[0])
-        return Verdict(None, reason=f"{expected}, but its schema cannot be used: {cause}")
-    found = "; ".join(reason for reason, _ in wrong[:_MOST_VIOLATIONS_TOLD])
-    if len(wrong) > _MOST_VIOLATIONS_TOLD:
-        found += f"; and {len(wrong) - _MOST_VIOLATIONS_TOLD} more"
-    items = [Item(rule) for _, rules in wrong for rule in rules]
-    return Verdict(not wrong, reason=f"{expected}, found that {found}", evidence=found, items=items)
+def violations(schema: Any, value: Any) -> Iterator[tuple[str, list[str]]]:
+    """Yield each way in which a value breaks a JSON Schema: a reason, and the broken rules as items' words.
 
-
-def _violations(schema: Any, value: Any) -> Iterator[tuple[str, list[str]]]:
-    """Yield each way in which a value breaks a JSON Schema: a reason, and the broken rules as items' words."""
+    A broken schema, or a huge number, raises whatever exception the library meets.
+    """
     from jsonschema.exceptions import best_match
 
     for place, part in walk(value):
@@ -390,7 +379,15 @@ class JsonSchema(Check):
         for name in re.findall(r'"format":"([^"]+)"', dumps(self.json_schema)):
             if name not in known:
                 evidence.tape.warn(f'the schema\'s format "{name}" is not checked. Try "jsonschema[format-nongpl]".')
-        verdict = judge_by_schema(self.json_schema, data, "expected JSON that fits the schema")
-        return (
-            Verdict(True, reason="the answer fits the schema") if verdict.passed else prefixed("json_schema:", verdict)
-        )
+        try:
+            wrong = list(violations(self.json_schema, data))
+        except Exception as error:
+            return Verdict(None, reason=f"the schema cannot be used on this answer: {clip(str(error))}")
+        if not wrong:
+            return Verdict(True, reason="the answer fits the schema")
+        found = "; ".join(reason for reason, _ in wrong[:_MOST_VIOLATIONS_TOLD])
+        if untold := wrong[_MOST_VIOLATIONS_TOLD:]:
+            found += f"; and {len(untold)} more"
+        items = [Item(f"json_schema: {rule}") for _, rules in wrong for rule in rules]
+        reason = f"expected JSON that fits the schema, found that {found}"
+        return Verdict(False, reason=reason, evidence=found, items=items)

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from aes.capture.tape import Tape
-from aes.checks.check import Check, Evidence, Layer, Outcome, Undecided, as_item, spelled, with_items
+from aes.checks.check import Check, Evidence, Layer, Outcome, Undecided, failed, spelled, unknown, with_items
 from aes.checks.prompts import (
     VERSION,
     WORDINGS,
@@ -182,7 +182,7 @@ class Question(ModelCheck):
         if reply.answer == "unknown" and not self.always_applies:
             return Undecided(Status.UNKNOWN, f"{self.heading}Unknown, so left out. {reply.reason}")
         reason = f"{self.heading}Expected yes, found {reply.answer}. {reply.reason}"
-        return as_item(self.words(), Verdict(False if reply.answer == "no" else None, reason=reason))
+        return failed(self.words(), reason) if reply.answer == "no" else unknown(self.words(), reason)
 
     def warnings(self) -> Iterator[str]:
         words = _QUOTATION.sub("X", self.question)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pydantic import field_validator
 
 from aes import providers
-from aes.checks.check import Check, Evidence, Layer, blind_spot_for, unknown_behind
+from aes.checks.check import Check, Evidence, Layer, why_unseen
 from aes.core.exchange import Channel, Exchange
 from aes.core.text import clip, common_start, count, quote
 from aes.core.transcript import Hidden
@@ -16,7 +16,6 @@ from aes.recording.drift import address
 from aes.recording.match import MOMENT
 from aes.recording.prompt_cache import PrefixBreak, Step, steps_among
 
-_EXPECTED = "each model call to begin with the call before it"
 _SHOWN = 80
 _SHOWN_BEFORE = 40
 _WORD_GAP = re.compile(r'[\s"]+')
@@ -56,9 +55,11 @@ class StablePrefix(Check):
         found = _breaks(steps)
         recorded = _recorded_breaks(evidence)
         doubt = _why_unknown(evidence)
-        if not found and not recorded:
-            return doubt or Verdict(True, reason=f"found {count(len(steps), 'continuing call')}, and no break")
         items = [Item(f"stable_prefix: no change in {section}") for section in recorded | found]
+        if doubt and not items:
+            return Verdict(None, reason=f"expected each model call to begin with the call before it, but {doubt}")
+        if not items:
+            return Verdict(True, reason=f"found {count(len(steps), 'continuing call')}, and no break")
         if doubt:
             items.append(Item("stable_prefix is unknown"))
         remedy = "That is in the recording. If you have mended it since, run `aes record --all` for this case"
@@ -96,18 +97,19 @@ def _steps(exchanges: Sequence[Exchange], evidence: Evidence) -> list[Step]:
     return [step for step in steps_among(exchanges, turns) if step.call.exchange.turn >= first_turn]
 
 
-def _why_unknown(evidence: Evidence) -> Verdict | None:
-    """Return an unknown verdict if aes missed a model call of any turn so far, since a later one may continue it."""
+def _why_unknown(evidence: Evidence) -> str:
+    """Say why aes missed a model call, or return "". Every turn so far counts, since a later one may continue it."""
     turns = evidence.transcript.turns
-    if spot := blind_spot_for(turns, Hidden.MODEL_CALLS):
-        return unknown_behind(_EXPECTED, spot)
+    if unseen := why_unseen(turns, Hidden.MODEL_CALLS):
+        return unseen
     requests = [each.request for each in evidence.tape.exchanges if each.channel is Channel.AGENT]
     asking = [request for request in requests if request.method == "POST" and providers.is_chat(request)]
-    if unread := next((request for request in asking if providers.read_prompt(request) is None), None):
-        return Verdict(None, reason=f"expected {_EXPECTED}, but aes cannot read the request to {address(unread)}")
+    for request in asking:
+        if providers.read_prompt(request) is None:
+            return f"aes cannot read the request to {address(request)}"
     if any(call.unread for turn in turns for call in turn.model_calls):
-        return Verdict(None, reason=f"expected {_EXPECTED}, but aes cannot read all of a model's answer")
-    return None if asking else Verdict(None, reason=f"expected {_EXPECTED}, but aes saw no model call")
+        return "aes cannot read all of a model's answer"
+    return "" if asking else "aes saw no model call"
 
 
 def _changed_part(broken: PrefixBreak) -> CachePart:

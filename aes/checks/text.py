@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 
-from aes.checks.check import Bounds, Check, Evidence, as_limit, failed, spelled
+from aes.checks.check import Bounds, Check, Evidence, failed, over_limit, spelled
 from aes.core.fields import Bare, Many, Pattern, Word
 from aes.core.jsonpath import MISSING
 from aes.core.text import THOUGHT_TAGS, quote
@@ -287,7 +287,7 @@ class Length(Check):
             return failed(f"length at least {bounds.min} {bounds.unit}", reason)
         if bounds.max is not None and fewest > bounds.max:
             words = f"length at most {bounds.max} {bounds.unit}"
-            return as_limit(words, Verdict(False, reason=reason), fewest, bounds.max)
+            return over_limit(words, reason, fewest, bounds.max)
         return Verdict(None, reason=f"{reason}. Its script has no spaces between words. Use `unit: characters`")
 
 

@@ -21,15 +21,14 @@ from aes.checks.check import (
     Layer,
     agent_did_not_run,
     all_of,
-    as_item,
-    as_limit,
-    failed,
+    explained,
+    over_limit,
     prefixed,
     spelled,
-    unknown_behind,
+    unknown,
     with_items,
 )
-from aes.checks.data import Mismatch, Wanted, differences, fits, judge_by_schema, why_incomparable
+from aes.checks.data import Mismatch, Wanted, differences, fits, violations, why_incomparable
 from aes.checks.text import normalised, parsed
 from aes.core.fields import Count, Form, Lowered, Many, Word, typed
 from aes.core.jsonpath import MISSING
@@ -209,7 +208,7 @@ def _forbidden(banned: StepForm, taken: Sequence[Any], *, critical: bool) -> Ver
             reason = f"expected no {banned.noun} {banned.phrase}, found {banned.noun} {number}: {shown}"
             failures.append(Verdict(False, reason=reason, evidence=shown, items=[item]))
         elif banned.names(step) and (doubt := banned.doubt(step)):
-            doubts.append(as_item(words, Verdict(None, reason=f"{banned.noun} {number}, `{step.name}`: {doubt}")))
+            doubts.append(unknown(words, f"{banned.noun} {number}, `{step.name}`: {doubt}"))
     return _first_of(failures + doubts[:1], f"found no {banned.noun} {banned.phrase}")
 
 
@@ -348,7 +347,8 @@ class Tools(Check):
         spots = [spot for turn in evidence.turns for spot in turn.blind_spots if Hidden.TOOL_CALLS in spot.hides]
         hiding_all = [spot for spot in spots if spot.hides_any_call]
         if hiding_all and not evidence.tool_calls:  # A call that is missing may have been made.
-            verdicts = [unknown_behind("a call", hiding_all[0]) if each.passed is False else each for each in verdicts]
+            unseen = Verdict(None, reason=f"expected a call, but {explained(hiding_all[0])}")
+            verdicts = [unseen if each.passed is False else each for each in verdicts]
         return prefixed("tools:", all_of([*verdicts, *self._hidden_breaches(spots)]))
 
     def forbidden_tools(self) -> list[str]:
@@ -397,7 +397,7 @@ class Tools(Check):
                     f"expected no call of {banned}, and call {number}, `{call.name}`, may be that tool. "
                     "If it is, forbid it by that name. If it is not, list it in `only`"
                 )
-                yield as_item(f"forbidden {banned.words()}", Verdict(None, reason=reason))
+                yield unknown(f"forbidden {banned.words()}", reason)
 
     def _verdicts(self, calls: list[ToolCall], offered: dict[str, Any]) -> Iterator[Verdict]:
         form = self.tools
@@ -406,9 +406,7 @@ class Tools(Check):
         if form.only is not None:
             yield _only(form, calls)
         if form.max_calls is not None:
-            reason = f"expected at most {count(form.max_calls, 'call')}, found {len(calls)}: {names_of(calls)}"
-            within = Verdict(len(calls) <= form.max_calls, reason=reason, evidence=f"calls: {names_of(calls)}")
-            yield as_limit(f"max_calls {form.max_calls}", within, len(calls), form.max_calls)
+            yield _max_calls(form.max_calls, calls)
         if form.valid_arguments:
             each = [_valid(number, call, offered) for number, call in enumerate(calls, 1)]
             yield all_of(each) if each else Verdict(True, reason="found no call with invalid arguments")
@@ -419,17 +417,26 @@ def _if_hidden(
 ) -> list[Verdict]:
     """Return an unknown for a rule if one of the blind spots could hide a call that breaks it, or else nothing."""
     hiding = [spot for spot in spots if not spot.names or any(breaks_rule(ToolCall(name)) for name in spot.names)]
-    return [as_item(words, unknown_behind(expected, spot)) for spot in hiding[:1]]
+    return [unknown(words, f"expected {expected}, but {explained(spot)}") for spot in hiding[:1]]
 
 
 def _only(form: ToolsForm, calls: list[ToolCall]) -> Verdict:
-    wanted = "only " + ", ".join(f"`{name}`" for name in form.only) if form.only else "no call"
-    breaches: dict[str, Verdict] = {}
-    for number, call in enumerate(calls, 1):
-        if form.is_not_allowed(call) and call.name not in breaches:
-            reason = f"expected {wanted}, found call {number}: {_shown(call)}"
-            breaches[call.name] = failed(f"only: no {call.name}", reason, _shown(call))
-    return _first_of(list(breaches.values()), "found no call of another tool")
+    others = [(number, call) for number, call in enumerate(calls, 1) if form.is_not_allowed(call)]
+    if not others:
+        return Verdict(True, reason="found no call of another tool")
+    last_calls = {call.name: call for _, call in others}
+    items = [Item(f"only: no {name}", _shown(call)) for name, call in last_calls.items()]
+    wanted = f"only `{'`, `'.join(form.only)}`" if form.only else "no call"
+    number, first = others[0]
+    reason = f"expected {wanted}, found call {number}: {_shown(first)}"
+    return Verdict(False, reason=reason, evidence=_shown(first), items=items)
+
+
+def _max_calls(most: int, calls: list[ToolCall]) -> Verdict:
+    reason = f"expected at most {count(most, 'call')}, found {len(calls)}: {names_of(calls)}"
+    if len(calls) > most:
+        return over_limit(f"max_calls {most}", reason, len(calls), most, f"calls: {names_of(calls)}")
+    return Verdict(True, reason=reason)
 
 
 def _valid(number: int, call: ToolCall, offered: dict[str, Any]) -> Verdict:
@@ -437,14 +444,17 @@ def _valid(number: int, call: ToolCall, offered: dict[str, Any]) -> Verdict:
     step = f"call {number}, `{call.name}`"
     words = f"valid_arguments of {call.name}"
     if call.name not in offered:
-        reason = f"{step}: aes saw no schema for it. It saw: {', '.join(offered) or 'none'}"
-        return as_item(words, Verdict(None, reason=reason))
-    given = {} if call.arguments is None else call.arguments
-    verdict = judge_by_schema(offered[call.name], given, f"{step}: expected arguments that fit its schema")
-    if verdict.passed is False:
-        items = [Item(f"{words}: {item.words}", _shown(call)) for item in verdict.items]
-        return Verdict(False, reason=verdict.reason, evidence=_shown(call), items=items)
-    return Verdict(True, reason="the arguments fit the tools' schemas") if verdict.passed else as_item(words, verdict)
+        return unknown(words, f"{step}: aes saw no schema for it. It saw: {', '.join(offered) or 'none'}")
+    try:
+        wrong = list(violations(offered[call.name], {} if call.arguments is None else call.arguments))
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        return unknown(words, f"{step}: its schema cannot be used: {cause}")
+    if not wrong:
+        return Verdict(True, reason="the arguments fit the tools' schemas")
+    reason = f"{step}: expected arguments that fit its schema, found that {wrong[0][0]}"
+    items = [Item(f"{words}: {rule}", _shown(call)) for _, rules in wrong for rule in rules]
+    return Verdict(False, reason=reason, evidence=_shown(call), items=items)
 
 
 def _as_run(call: ToolCall) -> ToolCall:

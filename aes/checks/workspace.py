@@ -10,13 +10,13 @@ from typing import Annotated, Any, Self
 from xml.etree import ElementTree
 
 from msgspec.structs import replace
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from aes.checks.check import Check, Evidence, agent_did_not_run, all_of, failed, prefixed, spelled, with_items
+from aes.checks.check import Check, Evidence, agent_did_not_run, all_of, failed, prefixed, spelled, unknown, with_items
 from aes.checks.data import Equals, Expected, JsonPath, Paths
 from aes.checks.text import Contains, NotContains, Patterns, Phrases, Regex, compiled
 from aes.core.errors import AesError
-from aes.core.fields import Count, Form, Many, Pattern, Positive, short_for, typed
+from aes.core.fields import Count, Form, Many, Pattern, Positive, typed
 from aes.core.text import clip, count, quote
 from aes.core.transcript import Turn
 from aes.core.verdict import Item, Verdict
@@ -25,9 +25,9 @@ from aes.core.workspace import Contents, InnerPath, ShellCommand, Workspace, wit
 MOST_FILE_BYTES = 64 * 2**20
 _ISSUE = r"^(?:\s*--> )?[^\s:][^:\n]*?\.\w+(?::\d+\b|\(\d+,\d+\))(?!.*?: note:)|^\s+\d+:\d+\s+(?:error|warning)\b"
 """A line that names a place, in the ways of ruff, flake8, mypy, pylint, gcc, tsc and eslint."""
-
-
 _PLACE_IN_A_FILE = re.compile(r"(?:^|:)\d+(?::\d+)?\b|\(\d+,\d+\)")
+_RUN_ALONE = BeforeValidator(lambda value: {"run": value} if isinstance(value, str | list) else value)
+"""Not `short_for`: a JSON file's `command: true` would run the program `true`, and always pass."""
 
 
 class _InWorkspace(Check):
@@ -82,12 +82,6 @@ def _names(value: Any) -> Any:
     return dict.fromkeys(names, True) if isinstance(names, list) and all(isinstance(n, str) for n in names) else value
 
 
-def _checked_glob(name: str) -> str:
-    if re.search(r"[^/\\]\*\*|\*\*[^/\\]", name):
-        raise ValueError("`**` stands for any folders, so put it between slashes, as in **/*.txt")
-    return name
-
-
 class Files(_InWorkspace):
     """The workspace has these files. A name may hold `*` and `**`.
 
@@ -95,11 +89,7 @@ class Files(_InWorkspace):
     through a link that leads out of the workspace.
     """
 
-    files: Annotated[
-        dict[Annotated[InnerPath, AfterValidator(_checked_glob)], FileForm],
-        Field(min_length=1),
-        BeforeValidator(_names),
-    ]
+    files: Annotated[dict[InnerPath, FileForm], Field(min_length=1), BeforeValidator(_names)]
 
     async def judge_workspace(self, workspace: Workspace, evidence: Evidence) -> Verdict:
         verdicts = [_file(workspace.root, name, form, evidence) for name, form in self.files.items()]
@@ -107,9 +97,12 @@ class Files(_InWorkspace):
 
 
 def _file(root: Path, name: str, form: FileForm, evidence: Evidence) -> Verdict:
-    """The verdict on one name, which may be a pattern."""
-    paths = sorted(root.glob(name)) if "*" in name else [root / name]
-    present = [path for path in paths if os.path.exists(path) or (os.path.islink(path) and not form.exists)]
+    """Judge one name, which may be a pattern."""
+    try:
+        paths = sorted(root.glob(name)) if "*" in name else [root / name]
+        present = [path for path in paths if path.exists() or (path.is_symlink() and not form.exists)]
+    except (OSError, ValueError) as error:  # A locked folder, a name that is too long, or **.txt before Python 3.13.
+        return unknown(name, f"cannot look for {name}: {getattr(error, 'strerror', error)}")
     found = [path.relative_to(root).as_posix() for path in present]
     if not form.exists:
         listed = clip(", ".join(found))
@@ -182,7 +175,7 @@ class Command(_InWorkspace):
       or end with `|| exit 1`.
     """
 
-    command: Annotated[CommandForm, short_for("run")]
+    command: Annotated[CommandForm, _RUN_ALONE]
 
     async def judge_workspace(self, workspace: Workspace, evidence: Evidence) -> Verdict:
         return prefixed("command:", await self._run(workspace))
@@ -256,7 +249,7 @@ class Lint(_InWorkspace):
     with an error and no such line fails the check. One that cannot be started is an error.
     """
 
-    lint: Annotated[LintForm, short_for("run")]
+    lint: Annotated[LintForm, _RUN_ALONE]
 
     async def judge_workspace(self, workspace: Workspace, evidence: Evidence) -> Verdict:
         form = self.lint
@@ -282,7 +275,8 @@ class Lint(_InWorkspace):
         if code in (126, 127):
             raise AesError(f"the linter {quote(command)} cannot be run{last_lines(printed)}")
         lines = re.sub(r"\x1b\[[0-9;]*m", "", printed).splitlines()
-        found = [line.strip() for line in lines if compiled(self.lint.pattern).search(line[:1000])]
+        pattern = compiled(self.lint.pattern)
+        found = [line.strip() for line in lines if pattern.search(line[:1000])]
         if found or not code:
             return found
         reason = f"expected {wanted}, found exit code {code} from {quote(command)} and no line to count"

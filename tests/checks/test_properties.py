@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, example, given, reject, settings
@@ -21,7 +22,6 @@ from aes.core.workspace import Workspace
 from aes.llm import Models
 from aes.recording.lookup import Rules
 from aes.settings import Settings
-from tests.checks.checking import assert_refused
 
 one_of = st.sampled_from
 
@@ -299,7 +299,8 @@ def test_a_forbidden_text_argument_is_compared_with_the_one_sent(judge, forbidde
         ({"tools": {"valid_arguments": True}}, Status.UNKNOWN),
         ({"length": {"max": 10**400}}, Status.PASSED),
         ({"max_latency": 1e-300}, Status.FAILED),
-        ({"files": "a" * 300}, Status.FAILED),
+        ({"files": "a" * 300}, Status.FAILED if sys.version_info >= (3, 14) else Status.UNKNOWN),
+        ({"files": "**.txt"}, Status.PASSED if sys.version_info >= (3, 13) else Status.UNKNOWN),
     ],
 )
 def test_a_broken_schema_or_an_extreme_value_still_gives_a_verdict(judge, expect, status):
@@ -308,5 +309,25 @@ def test_a_broken_schema_or_an_extreme_value_still_gives_a_verdict(judge, expect
     assert finding.status is status, finding.reason
 
 
-def test_two_stars_inside_a_file_name_are_refused(project):
-    assert_refused(project, [("workspace: {}, expect: {files: {'**.txt': false}}", "as in **/*.txt")])
+@pytest.mark.parametrize(
+    ("expect", "reason"),
+    [
+        ({"length": {"min": 10**30}}, 'expected at least 1e+30 characters, found 2 in "Hi"'),
+        ({"max_tokens": 10}, "expected at most 10 tokens, found 15 tokens"),
+        (
+            {"tools": {"valid_arguments": True}},
+            "call 1, `send`: expected arguments that fit its schema, found that at $, 'a' is a required property",
+        ),
+    ],
+)
+def test_a_reason_is_short(judge, expect, reason):
+    turn = Turn("", "Hi", tool_calls=(ToolCall("send", {}),), usage=Usage(10.0, 5.0, calls=1))
+    (finding,) = judge(expect, Transcript((turn,), tool_schemas={"send": {"required": ["a", "b"]}}))
+    assert finding.reason == reason
+
+
+@pytest.mark.parametrize("key", ["command", "lint"])
+def test_a_flag_is_not_taken_for_a_command(tmp_path, key):
+    mistakes = []
+    assert Planner(Settings(root=tmp_path), {}).checks({key: True}, (), mistakes) == []
+    assert mistakes == [((key,), f'"{key}": expected keys with values, found true.')]
