@@ -20,13 +20,13 @@ from aes.capture.soundness import retry_after
 from aes.core import threads
 from aes.core.errors import AesError, ProviderError, suggestion
 from aes.core.exchange import Kind, Request
-from aes.core.text import THOUGHT_TAGS, as_text, clip, fields_of, jsonable, quote, unique_keys
+from aes.core.text import THOUGHT_TAGS, JsonObject, as_text, clip, fields_of, jsonable, quote, unique_keys
 from aes.core.transcript import Usage
 from aes.providers.calls import price
 from aes.settings import ModelForm, Settings, unset_variables
 
 Answer = TypeVar("Answer", bound=BaseModel)
-Messages = Sequence[dict[str, Any]]
+Messages = Sequence[JsonObject]
 """As chat completions take them: `content` is text, or a list of `text` and `image_url` parts."""
 ANTHROPIC_MAX_TOKENS = 4096
 """For a model that sets none, since that API needs a limit."""
@@ -80,7 +80,7 @@ def resolve(name: str, settings: Settings) -> ModelForm:
 
 def api_key(model: ModelForm) -> str:
     """Return a model's key, or raise `AesError` where it is not set. A server at `base_url` may need none."""
-    variable = model.api_key_env or _usual_variable(model)
+    variable = _key_variable(model)
     may_need_none = model.base_url and not model.api_key_env
     if variable.lower() == _NO_KEY or (may_need_none and not os.environ.get(variable)):
         return _NO_KEY
@@ -94,7 +94,7 @@ def api_key(model: ModelForm) -> str:
 
 def key_warning(model: ModelForm) -> str:
     """Return a warning if the provider's key goes to another host only by default, and otherwise ""."""
-    variable = _usual_variable(model)
+    variable = _key_variable(model)
     if model.api_key_env or not model.base_url or not os.environ.get(variable):
         return ""
     host = urlsplit(model.base_url).netloc.rpartition("@")[2]
@@ -109,15 +109,15 @@ def key_warning(model: ModelForm) -> str:
 def client_variables(model: ModelForm) -> list[str]:
     """The variables that decide where a model's calls go, and with which key."""
     address = [] if model.base_url else [f"{_provider(model).upper()}_BASE_URL"]
-    return [*address, model.api_key_env or _usual_variable(model)]
+    return [*address, _key_variable(model)]
 
 
 def _provider(model: ModelForm) -> str:
     return model.model.partition(":")[0]
 
 
-def _usual_variable(model: ModelForm) -> str:
-    return f"{_provider(model).upper()}_API_KEY"
+def _key_variable(model: ModelForm) -> str:
+    return model.api_key_env or f"{_provider(model).upper()}_API_KEY"
 
 
 class Models:
@@ -253,7 +253,7 @@ def _as_aes_error(error: Any, model: str) -> AesError:
     return AesError(f"{message} Check the model's name and base_url.")
 
 
-def _strict_schema(form: type[BaseModel]) -> dict[str, Any]:
+def _strict_schema(form: type[BaseModel]) -> JsonObject:
     """A flat form's schema, in the subset that both APIs enforce. Limits are checked when the reply is read."""
     properties = {
         name: {keyword: value for keyword, value in field.items() if keyword in ("type", "enum", "items", "title")}
@@ -278,7 +278,7 @@ async def _ask_function(function: Callable[..., Any], prompt: _Prompt) -> str:
 
 
 async def _ask_openai(client: Any, model: ModelForm, prompt: _Prompt, mode: _JsonMode) -> tuple[str, Usage]:
-    fields: dict[str, Any] = {}
+    fields: JsonObject = {}
     if mode is _JsonMode.SCHEMA:
         schema = {"name": "answer", "strict": True, "schema": _strict_schema(prompt.form)}
         fields["response_format"] = {"type": "json_schema", "json_schema": schema}

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from aes.checks.check import Check, Evidence, Layer, all_of, over_limit, unknown, why_unseen
+from aes.checks.check import Check, Evidence, Layer, all_of, at_most, unknown, why_unseen
 from aes.core.fields import Count, Form, Positive, if_text, short_for
 from aes.core.text import count
 from aes.core.transcript import Hidden, Usage
@@ -133,7 +133,7 @@ def _within(
     expected = f"expected at most {shown(most)}"
     if known > most:
         found = f"{shown(known)} or more" if doubt else shown(known)
-        return over_limit(words, f"{expected}, found {found}", total, most, found)
+        return at_most(words, f"{expected}, found {found}", total, most, found)
     if doubt:
         return unknown(words, f"{expected}, but {doubt}")
     return Verdict(True, reason=f"found {shown(known)}, within {shown(most)}")

@@ -14,6 +14,7 @@ from enum import StrEnum
 from typing import Annotated, Any, ClassVar, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 from pydantic import BeforeValidator, Field, model_validator
 
 from aes.capture.tape import Tape
@@ -21,17 +22,15 @@ from aes.core.case import Case
 from aes.core.exchange import Kind
 from aes.core.fields import Count, Form, Word, typed
 from aes.core.fixtures import NO_FIXTURES, Fixtures
-from aes.core.text import as_text, dumps
+from aes.core.text import JsonObject, as_text, dumps
 from aes.core.transcript import BlindSpot, Hidden, ToolCall, Transcript, Turn
 from aes.core.verdict import Item, Status, Verdict
 from aes.core.workspace import Workspace
 from aes.llm import Models
 from aes.settings import Settings
 
-OPTIONS_OUTSIDE_IDENTITY = {"weight", "required", "metric", "critical"}
+_OPTIONS_OUTSIDE_IDENTITY = {"weight", "required", "metric", "critical"}
 """They say how much a check counts, and not what it asks for."""
-_LARGEST_FLOAT = sys.float_info.max
-"""A count may be larger, and then cannot be turned into a float."""
 
 
 class Layer(StrEnum):
@@ -85,8 +84,6 @@ class Check(Form):
     layer: ClassVar[Layer] = Layer.DETERMINISTIC
     survives_redaction: ClassVar[bool] = False
     """A pass on redacted text is a pass on the real text too. That is false of anything that forbids."""
-    asks_for_text: ClassVar[bool] = False
-    """It names something that the answer must say, so a stock apology is unlikely to pass."""
     needs_workspace: ClassVar[bool] = False
 
     weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0
@@ -98,7 +95,7 @@ class Check(Form):
     critical unless this or `required` is false."""
     metric: Word | None = None
     """Groups scores in reports."""
-    metadata: Annotated[dict[str, Any], BeforeValidator(typed)] | None = None
+    metadata: Annotated[JsonObject, BeforeValidator(typed)] | None = None
     """Data for your own judge."""
 
     def evaluate(self, evidence: Evidence) -> Outcome | Awaitable[Outcome]:
@@ -114,7 +111,7 @@ class Check(Form):
 
     def identity(self) -> Any:
         """Return what is asked for, as JSON. Stored files hold its digest, so it must never change for a check."""
-        return self.model_dump(mode="json", exclude_defaults=True, exclude=OPTIONS_OUTSIDE_IDENTITY, fallback=str)
+        return self.model_dump(mode="json", exclude_defaults=True, exclude=_OPTIONS_OUTSIDE_IDENTITY, fallback=str)
 
     def words(self) -> str:
         """Describe what is asked for. This is the only item of a verdict that lists none."""
@@ -170,7 +167,7 @@ def range_of(least: float | None, most: float | None) -> str:
 
 
 def _figure(number: Any) -> str:
-    return format(number, "," if number > _LARGEST_FLOAT else ",.15g")
+    return format(number, "," if number > sys.float_info.max else ",.15g")  # A count may be too large for a float.
 
 
 def agent_did_not_run(evidence: Evidence, lack: str) -> Verdict | None:
@@ -203,19 +200,19 @@ def with_items(verdict: Verdict, *items: Item) -> Verdict:
     return dataclasses.replace(verdict, items=[*verdict.items, *items])
 
 
-def over_limit(words: str, reason: str, found: float, most: float, evidence: str = "") -> Verdict:
-    """As `failed`, with one more item for each tenfold excess, so that excusing a small one excuses no large one."""
-    verdict = failed(words, reason, evidence)
+def at_most(words: str, reason: str, found: float, most: float, evidence: str = "") -> Verdict:
+    """Judge a figure by its limit. Each tenfold excess adds an item, so excusing a small one excuses no large one."""
+    items = [Item(words, evidence)] if found > most else []
     times = 10
-    while most and times < _LARGEST_FLOAT and found > most * times:
-        verdict = with_items(verdict, Item(f"{words}, over {times:,} times", evidence))
+    while most and times < sys.float_info.max and found > most * times:
+        items.append(Item(f"{words}, over {times:,} times", evidence))
         times *= 10
-    return verdict
+    return Verdict(not items, reason=reason, evidence=evidence, items=items)
 
 
 def prefixed(heading: str, verdict: Verdict) -> Verdict:
     """Put a heading before the words of each of a verdict's items."""
-    items = [Item(f"{heading} {item.words}", item.evidence, item.critical) for item in verdict.items]
+    items = [replace(item, words=f"{heading} {item.words}") for item in verdict.items]
     return dataclasses.replace(verdict, items=items)
 
 
@@ -227,22 +224,21 @@ def all_of(verdicts: Sequence[Verdict]) -> Verdict:
     failures = [verdict for verdict in verdicts if verdict.passed is False]
     unknowns = [verdict for verdict in verdicts if verdict.passed is None]
     worst = failures or unknowns or verdicts
-    return Verdict(
-        worst[0].passed,
-        sum(bool(verdict.passed) for verdict in verdicts) / len(verdicts),
-        "; ".join(dict.fromkeys(verdict.reason for verdict in worst)),
-        evidence="; ".join(dict.fromkeys(verdict.evidence for verdict in failures if verdict.evidence)),
-        items=[item for verdict in failures + unknowns for item in verdict.items or [Item(verdict.reason)]],
-    )
+    score = [verdict.passed for verdict in verdicts].count(True) / len(verdicts)
+    reason = _joined(verdict.reason for verdict in worst)
+    evidence = _joined(verdict.evidence for verdict in failures)
+    items = [item for verdict in failures + unknowns for item in verdict.items or [Item(verdict.reason)]]
+    return Verdict(worst[0].passed, score, reason, evidence=evidence, items=items)
+
+
+def _joined(texts: Iterable[str]) -> str:
+    return "; ".join(dict.fromkeys(filter(None, texts)))
 
 
 def why_unseen(turns: Sequence[Turn], *kinds: Hidden) -> str:
     """Explain the first blind spot that could hide any of these kinds of thing, or return "" if there is none."""
-    for turn in turns:
-        for spot in turn.blind_spots:
-            if not spot.low_confidence and set(kinds).intersection(spot.hides):
-                return explained(spot)
-    return ""
+    spots = (spot for turn in turns for spot in turn.blind_spots if not spot.low_confidence)
+    return next((explained(spot) for spot in spots if set(kinds).intersection(spot.hides)), "")
 
 
 def explained(spot: BlindSpot) -> str:

@@ -27,7 +27,7 @@ from aes.core.errors import AesError, suggestion
 from aes.core.fields import Json, Word, checked_pattern, typed
 from aes.core.jsonpath import MISSING
 from aes.core.source_file import SourceFile
-from aes.core.text import as_text, clip, dumps, map_strings, quote, walk
+from aes.core.text import JsonObject, as_text, clip, dumps, map_strings, quote, walk
 from aes.core.verdict import Item, Verdict
 
 _OPERATORS = {
@@ -149,24 +149,20 @@ def _spells(text: str, value: Any) -> bool:
     return _is_same(map_strings(parsed(text), normalised), map_strings(value, normalised))
 
 
-def _expectation(path: str, wanted: Any, spell: Callable[[Any], str]) -> str:
-    return f"no {path}" if wanted is MISSING else f"{path} to {described(wanted, spell)}"
-
-
 def why_incomparable(wanted: Any, found: Any, path: str) -> str:
     """Say why two values cannot be compared, if only their types keep them from matching. Otherwise return ""."""
     doubts = [mismatch.type_doubt() for mismatch in differences(wanted, found, path, partial=True)]
     return doubts[0] if doubts and all(doubts) else ""
 
 
-def described(wanted: Any, spell: Callable[[Any], str] = quote) -> str:
-    """Say what is wanted of a value, in words that follow "expected it to"."""
+def _expectation(path: str, wanted: Any, spell: Callable[[Any], str]) -> str:
+    """Say what is wanted at a path, in words that follow "expected"."""
     if not is_condition(wanted):
-        return f"be {spell(wanted)}"
+        return f"no {path}" if wanted is MISSING else f"{path} to be {spell(wanted)}"
     parts = {key: f"{_OPERATORS[key][0]} {spell(operand)}" for key, operand in wanted.items()}
     if "$exists" in wanted:
         parts["$exists"] = "exist" if wanted["$exists"] else "be missing"
-    return " and ".join(parts.values())
+    return f"{path} to {' and '.join(parts.values())}"
 
 
 def _holds(key: str, operand: Any, found: Any) -> bool:
@@ -185,9 +181,8 @@ def _holds(key: str, operand: Any, found: Any) -> bool:
 def answer_as_json(evidence: Evidence) -> Any:
     """Return the last answer as data, or `MISSING`. A draft in the model's thoughts is not the answer."""
     output = evidence.turns[-1].output
-    if isinstance(output, str) and (whole := parsed(output)) is not MISSING:
-        return whole
-    return as_json(without_thinking(output)) if isinstance(output, str) else output
+    whole = parsed(output) if isinstance(output, str) else output
+    return as_json(without_thinking(output)) if whole is MISSING else whole
 
 
 def _not_json(evidence: Evidence) -> Verdict:
@@ -197,7 +192,6 @@ def _not_json(evidence: Evidence) -> Verdict:
 class Equals(Check):
     """The answer is this text, outer white space aside. A mapping or a list is compared with the answer as JSON."""
 
-    asks_for_text = True
     equals: Expected
     case_sensitive: bool = True
 
@@ -208,9 +202,10 @@ class Equals(Check):
     def evaluate(self, evidence: Evidence) -> Verdict:
         if not isinstance(self.equals, str):
             return prefixed("equals:", self._as_data(evidence))
-        if self._normal(self.equals) == self._normal(evidence.output):
-            return Verdict(True, reason=f"the answer is {quote(self.equals.strip())}")
-        return Verdict(False, reason=f"expected {quote(self.equals.strip())}, found {quote(evidence.output.strip())}")
+        wanted, found = self.equals.strip(), evidence.output.strip()
+        if self._normal(wanted) == self._normal(found):
+            return Verdict(True, reason=f"the answer is {quote(wanted)}")
+        return Verdict(False, reason=f"expected {quote(wanted)}, found {quote(found)}")
 
     def _as_data(self, evidence: Evidence) -> Verdict:
         if (data := answer_as_json(evidence)) is MISSING:
@@ -220,7 +215,7 @@ class Equals(Check):
         return Verdict(True, reason=f"the answer is {quote(self.equals)}")
 
     def _normal(self, text: str) -> str:
-        return normalised(text.strip(), case_sensitive=self.case_sensitive).strip()
+        return normalised(text, case_sensitive=self.case_sensitive).strip()
 
 
 class JsonPath(Check):
@@ -238,8 +233,7 @@ class JsonPath(Check):
     json_path: Paths
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        data = answer_as_json(evidence)
-        return prefixed("json_path:", _judge_paths(self.json_path, data, _not_json(evidence)))
+        return prefixed("json_path:", _judge_paths(self.json_path, answer_as_json(evidence), _not_json(evidence)))
 
 
 class State(Check):
@@ -254,7 +248,7 @@ class State(Check):
         return prefixed("state:", _judge_paths(self.state, next(reported, MISSING), if_missing))
 
 
-def _judge_paths(paths: dict[str, Any], data: Any, if_missing: Verdict) -> Verdict:
+def _judge_paths(paths: JsonObject, data: Any, if_missing: Verdict) -> Verdict:
     """Judge each path. With no data each is an item too, so that data which appears but is wrong is no new failure."""
     if data is MISSING:
         wrong = [each for path, wanted in paths.items() for each in differences(wanted, MISSING, path)]
@@ -271,7 +265,7 @@ def _judge_path(path: str, wanted: Any, data: Any) -> Verdict:
         is_the_only_match = len(found) == 1 and wanted and fits(wanted, found[0])
         wrong = [] if is_the_only_match else list(differences(wanted, found, path))
     shown = quote(found[0] if len(found) == 1 else found)
-    reason = wrong[0].reason if wrong else f"found {path} to {described(wanted)}"
+    reason = wrong[0].reason if wrong else f"found {_expectation(path, wanted, quote)}"
     evidence = f"{path} is {shown if found else 'missing'}"
     return Verdict(not wrong, reason=reason, evidence=evidence, items=[Item(each.item) for each in wrong])
 
@@ -291,7 +285,7 @@ def _read_schema(written: Any, info: ValidationInfo) -> Any:
     return typed(source.values[0])
 
 
-def _checked_schema(schema: dict[str, Any]) -> dict[str, Any]:
+def _checked_schema(schema: JsonObject) -> JsonObject:
     from jsonschema import SchemaError
     from referencing.exceptions import Unresolvable
 
@@ -310,7 +304,7 @@ def _checked_schema(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def _check_refs_and_keywords(schema: dict[str, Any], keywords: Collection[str]) -> None:
+def _check_refs_and_keywords(schema: JsonObject, keywords: Collection[str]) -> None:
     """Follow every reference, and refuse a misspelled keyword, which a validator would pass over."""
     from referencing import Registry, Resource
     from referencing.jsonschema import DRAFT202012
@@ -370,7 +364,7 @@ class JsonSchema(Check):
     warning. A `$ref` must point inside the schema: nothing is fetched. NaN and infinity fit no schema.
     """
 
-    json_schema: Annotated[dict[str, Any], BeforeValidator(_read_schema), AfterValidator(_checked_schema)]
+    json_schema: Annotated[JsonObject, BeforeValidator(_read_schema), AfterValidator(_checked_schema)]
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         if (data := answer_as_json(evidence)) is MISSING:

@@ -5,7 +5,7 @@ The labels file has one label on each line, and is made to be committed.
 
 import functools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,21 +18,21 @@ from aes.checks.model import Dimensions, Prose
 from aes.core.errors import AesError, Diagnostic, InvalidInput
 from aes.core.files import read_text, shown, write_text
 from aes.core.result import Key
-from aes.core.text import as_text, digest, dumps, fields_of, quote
+from aes.core.text import JsonObject, as_text, digest, dumps, fields_of, quote
 from aes.core.transcript import ToolCall, Turn
 from aes.core.verdict import Status, Verdict
 from aes.recording.conflicts import damage_in
 from aes.redaction.redactor import Redactor
 from aes.settings import Settings
 
-ANY_QUESTION = "Is the answer acceptable?"
+_ANY_QUESTION = "Is the answer acceptable?"
 
 
 def _as_question(value: Any) -> Any:
     word = str(value).strip().lower()
     if word in ("false", "no", "off"):
         raise ValueError("write the question for the reviewer, or remove the check")
-    return ANY_QUESTION if word in ("true", "yes", "on") else value
+    return _ANY_QUESTION if word in ("true", "yes", "on") else value
 
 
 class Human(Check):
@@ -49,7 +49,7 @@ class Human(Check):
 
     @property
     def question(self) -> str:
-        own = None if self.rubric and self.human == ANY_QUESTION else self.human
+        own = None if self.rubric and self.human == _ANY_QUESTION else self.human
         aspects = f"Consider: {'; '.join(self.dimensions)}." if self.dimensions else None
         return " ".join(filter(None, [own, self.rubric, aspects]))
 
@@ -82,6 +82,9 @@ class Label(Struct, frozen=True, kw_only=True):
         return subject((self.suite, self.id), self.question, self.turns)
 
 
+Labels = dict[Subject, Label]
+
+
 def subject(key: Key, question: str, turns: Sequence[Turn]) -> Subject:
     """Identify what a label is about. Tools' results are left out: they may hold a time or an id that changes."""
     said = [[turn.input, turn.output, [[call.name, call.arguments] for call in turn.digested_calls]] for turn in turns]
@@ -98,7 +101,7 @@ def as_labelled(turns: Sequence[Turn], redactor: Redactor) -> tuple[Turn, ...]:
     return tuple(Turn(hide(t.input), hide(t.output), tool_calls=tuple(map(call, t.digested_calls))) for t in turns)
 
 
-def label_for(about: Subject, labels: Mapping[Subject, Label], redactor: Redactor) -> Label | None:
+def label_for(about: Subject, labels: Labels, redactor: Redactor) -> Label | None:
     """Find the label for a subject, even one given before a value was hidden. `redactor` made the subject."""
     if about in labels:
         return labels[about]
@@ -114,7 +117,7 @@ def labels_path(settings: Settings) -> Path:
     return settings.recordings_path / "labels.json"
 
 
-def read_labels(path: Path) -> Mapping[Subject, Label]:
+def read_labels(path: Path) -> Labels:
     """Read the labels file, if there is one. Raises `AesError` for one that is damaged or newer than this aes."""
     if not path.exists():
         return {}
@@ -123,11 +126,11 @@ def read_labels(path: Path) -> Mapping[Subject, Label]:
 
 
 @functools.lru_cache(maxsize=1)
-def _read(path: Path, state: Any) -> Mapping[Subject, Label]:
+def _read(path: Path, state: Any) -> Labels:
     return parse_labels(read_text(path), shown(path))
 
 
-def parse_labels(text: str, file: str) -> dict[Subject, Label]:
+def parse_labels(text: str, file: str) -> Labels:
     """Parse a labels file's text. Raises `AesError`, naming `file`, for one that is damaged or too new."""
     try:
         data = json.loads(text)
@@ -140,16 +143,14 @@ def parse_labels(text: str, file: str) -> dict[Subject, Label]:
         raise damage_in(text, file) from None
 
 
-def _by_subject(labels: Iterable[Label]) -> dict[Subject, Label]:
+def _by_subject(labels: Iterable[Label]) -> Labels:
     """Index labels by subject. Where a merge kept two people's labels for one answer, the failure stands."""
     return {label.subject: label for label in sorted(labels, key=lambda label: not label.passed)}
 
 
 def stricter_label(ours: Label | None, theirs: Label | None) -> Label | None:
-    """Choose between two sides of a merge. One that a side changed and the other deleted is kept."""
-    if ours is None or theirs is None:
-        return ours or theirs
-    return theirs if ours.passed and not theirs.passed else ours
+    """Choose between two sides of a merge: a failure before a pass, a label before none, and otherwise ours."""
+    return min(filter(None, [ours, theirs]), key=lambda label: label.passed, default=None)
 
 
 def labels_text(labels: Iterable[Label]) -> str:
@@ -163,11 +164,6 @@ def add_label(path: Path, label: Label) -> None:
     write_text(path, labels_text({**read_labels(path), label.subject: label}.values()))
 
 
-_COLUMN_NAMES = {
-    "input": ("input", "instruction", "prompt"),
-    "output": ("output", "answer", "response"),
-    "label": ("label", "passed"),
-}
 _LABEL_SPELLINGS = {
     **dict.fromkeys(("true", "yes", "pass", "passed", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "fail", "failed", "0", "0.0"), False),
@@ -212,12 +208,18 @@ def _example(row: Any, line: int) -> Example:
     if not isinstance(row, dict):
         raise ValueError("expected an object with input, output and label. Put one on each line.")
     row = {key.strip().lower(): value for key, value in row.items() if value is not None}
-    found = {field: next((row[name] for name in names if name in row), None) for field, names in _COLUMN_NAMES.items()}
-    if missing := [field for field, value in found.items() if value is None]:
-        raise ValueError(f'"{missing[0]}" is missing. Add it.')
-    passed = _LABEL_SPELLINGS.get(str(found["label"]).strip().lower())
+    turn = Turn(_cell(row, "input", "instruction", "prompt"), _cell(row, "output", "answer", "response"))
+    label = _cell(row, "label", "passed")
+    passed = _LABEL_SPELLINGS.get(str(label).strip().lower())
     if passed is None:
-        raise ValueError(f"expected true or false for the label, found {quote(found['label'], 60)}.")
+        raise ValueError(f"expected true or false for the label, found {quote(label, 60)}.")
     question = as_text(row.get("question", "")).strip() or None
-    turns = (Turn(found["input"], found["output"]),)
-    return Example(as_text(row.get("id", f"line {line}")), turns, passed, question, row.get("context"))
+    return Example(as_text(row.get("id", f"line {line}")), (turn,), passed, question, row.get("context"))
+
+
+def _cell(row: JsonObject, *names: str) -> Any:
+    """Return the value under the first of a column's names that the row has. Raises `ValueError` if it has none."""
+    for name in names:
+        if name in row:
+            return row[name]
+    raise ValueError(f'"{names[0]}" is missing. Add it.')

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.capture.current import TapeContext, use_tape
@@ -25,15 +25,13 @@ from aes.core.exchange import Channel, Kind
 from aes.core.fields import Form, Location, Lowered, Mistake, Text, Word, as_list, validated
 from aes.core.imports import own, user_traceback
 from aes.core.problem import ProblemKind
-from aes.core.text import clip, digest, dumps, numbered
+from aes.core.text import clip, digest, dumps, numbered, without
 from aes.core.verdict import Finding, Item, SafetyEvent, Severity, Status, Verdict
 from aes.redaction.redactor import HIDDEN
 from aes.settings import Settings, is_agent_file
 
 _MOST_KEPT = 20_000
 _PLACEHOLDER = re.compile(r"\{\{[^{}\"]{1,100}\}\}")
-
-
 _LAYERS = {"dev": {Layer.DETERMINISTIC}, "dev+process": {Layer.DETERMINISTIC, Layer.PROCESS}}
 """The modes that run only some of the checks."""
 _SCORED = (Status.PASSED, Status.FAILED, Status.UNKNOWN)
@@ -90,10 +88,10 @@ class Planned(Struct):
 class Plan(Struct):
     """A case's checks, by when they are made. Only a plan without `mistakes` may be run."""
 
-    final: list[Planned] = field(default_factory=list)
-    by_turn: dict[int, list[Planned]] = field(default_factory=dict)
-    every_turn: list[Planned] = field(default_factory=list)
-    mistakes: list[Mistake] = field(default_factory=list)
+    final: list[Planned] = []
+    by_turn: dict[int, list[Planned]] = {}
+    every_turn: list[Planned] = []
+    mistakes: list[Mistake] = []
     """Placed within the case."""
     models: tuple[str, ...] = ()
     """Those that the checks and the simulated user ask."""
@@ -117,7 +115,7 @@ class Planner:
 
     def __init__(self, settings: Settings, judges: Mapping[str, Any] | None) -> None:
         self._settings = settings
-        self._context = {"settings": settings, "judges": judges}
+        self._judges = judges
         self._kept: dict[int, tuple[Case, Plan]] = {}
         self._offered_to_keep = itertools.count()
         self.has_met_a_model = False
@@ -144,8 +142,8 @@ class Planner:
             plan.by_turn[number] = self.checks(turn.expect, ("turns", number - 1, "expect"), found)
         if case.simulate:
             goal = case.simulate.goal
-            plan.every_turn += self.checks(goal.each_turn, ("simulate", "goal", "each_turn"), found, in_goal=True)
-            plan.final += self.checks(goal.expect, ("simulate", "goal", "expect"), found, in_goal=True)
+            plan.every_turn += self.checks(goal.each_turn, ("simulate", "goal", "each_turn"), found)
+            plan.final += self.checks(goal.expect, ("simulate", "goal", "expect"), found)
             if not is_agent_file(self._settings.simulator_model):
                 plan.models = (self._settings.simulator_model,)
         plan.every_turn += self._project_policies + self.policies(case.policies, found)
@@ -181,12 +179,16 @@ class Planner:
                 by_id[checks[0].name] = checks
         return list(itertools.chain(*by_id.values()))
 
-    def checks(self, written: Any, place: Location, found: list[Mistake], *, in_goal: bool = False) -> list[Planned]:
-        """Plan one `expect`, which is a mapping or a list of them, and add its mistakes to `found`."""
+    def checks(self, written: Any, place: Location, found: list[Mistake]) -> list[Planned]:
+        """Plan one `expect`, which is a mapping or a list of them, and add its mistakes to `found`.
+
+        Where `place` lies in a `goal`, a sentence that no judge knows is a question for a model.
+        """
         if not isinstance(written, (list, tuple)):
-            return [] if written is None else self._group(written, place, found, in_goal=in_goal)
-        groups = (self._group(group, (*place, index), found, in_goal=in_goal) for index, group in enumerate(written))
-        return list(itertools.chain(*groups))
+            return [] if written is None else self._group(written, place, found)
+        return [
+            planned for index, group in enumerate(written) for planned in self._group(group, (*place, index), found)
+        ]
 
     @functools.cached_property
     def _project_policies(self) -> list[Planned]:
@@ -201,29 +203,28 @@ class Planner:
                 message = f"a policy's `severity` says whether it fails a case. Remove `{option}`."
                 found.append(((*place, option), message))
         head = {key: value for key, value in entry.items() if key in PolicyForm.model_fields}
-        group = {key: value for key, value in entry.items() if key not in head}
-        checks = self._group(group, place, found, in_goal=False)
+        checks = self._group(without(entry, *head), place, found)
         policy = validated(PolicyForm, head, found, place)
         return [replace(planned, policy=policy, name=f"policy {policy.id}") for planned in checks] if policy else []
 
-    def _group(self, group: Any, place: Location, found: list[Mistake], *, in_goal: bool) -> list[Planned]:
+    def _group(self, group: Any, place: Location, found: list[Mistake]) -> list[Planned]:
         """Plan the checks of one mapping. Each option in it applies to each of them that takes it."""
         if not isinstance(group, dict):
             found.append((place, f"expected checks such as `contains: {str(group)[:30]}`, found no key."))
             return []
-        names, unused = _checks_named_by(tuple(group), group.get("judge") == "llm")
-        planned: list[Planned] = []
-        context = self._context | {"in_goal": True} if in_goal else self._context
+        names, taken_keys = _checks_named_by(tuple(group), group.get("judge") == "llm")
+        planned = []
+        context = {"settings": self._settings, "judges": self._judges, "in_goal": "goal" in place}
         for name in names:
-            kind, keys = _check_class(name)
-            own_keys = group if group.keys() <= keys else {k: v for k, v in group.items() if k in keys}
-            if check := validated(kind, own_keys, found, place, context):
+            own_keys = {key: group[key] for key in group if key in _keys_of(name)}
+            if check := validated(own(CHECKS[name]), own_keys, found, place, context):
                 at = (*place, name) if name in group else place
                 planned += [Planned(part, group["judge"] if name == "judge" else name, at) for part in check.parts()]
+        unused = group.keys() - taken_keys
         if not names and unused <= Check.model_fields.keys():
             found.append((place, "there is no check here. Add one, such as `contains`, or mend the indentation."))
         elif unused:
-            known = {*CHECKS, *Check.model_fields, *(key for name in names for key in _check_class(name)[1])} - UNLISTED
+            known = {*CHECKS, *Check.model_fields, *taken_keys} - UNLISTED
             found += [((*place, key), _unknown_key_message(str(key), known)) for key in group if key in unused - known]
         return planned
 
@@ -241,19 +242,17 @@ class Planner:
 
 
 @functools.lru_cache(maxsize=1024)
-def _checks_named_by(keys: tuple[str, ...], judge_is_llm: bool) -> tuple[list[str], frozenset[str]]:
-    """The checks that these keys ask for, and the keys that none of them takes."""
+def _checks_named_by(keys: tuple[str, ...], judge_is_llm: bool) -> tuple[list[str], set[str]]:
+    """Return the checks that these keys ask for, and all the keys that those checks take."""
     names = ["llm" if key == "judge" and judge_is_llm else key for key in keys if key in CHECKS and key != "llm"]
-    if "rubric" in keys and not any("rubric" in _check_class(name)[1] for name in names):
+    if "rubric" in keys and not any("rubric" in _keys_of(name) for name in names):
         names.append("llm")
-    return names, frozenset(keys).difference(*(_check_class(name)[1] for name in names))
+    return names, {key for name in names for key in _keys_of(name)}
 
 
 @functools.cache
-def _check_class(name: str) -> tuple[type[Check], frozenset[str]]:
-    """A check's class, and the keys that it takes."""
-    kind: type[Check] = own(CHECKS[name])
-    return kind, frozenset(field.alias or key for key, field in kind.model_fields.items())
+def _keys_of(name: str) -> set[str]:
+    return set(own(CHECKS[name]).model_fields)
 
 
 def _unknown_key_message(key: str, known: set[str]) -> str:
@@ -268,9 +267,9 @@ class Judging(Struct):
     timeout: float
     needs_proof: bool = True
     """Whether a pass on redacted text must be known to hold on the real text. False only where no case passes by it."""
-    findings: list[Finding] = field(default_factory=list)
-    events: list[SafetyEvent] = field(default_factory=list)
-    passed_unredacted: list[str] = field(default_factory=list)
+    findings: list[Finding] = []
+    events: list[SafetyEvent] = []
+    passed_unredacted: list[str] = []
     """A token for each check that passed on text of which a recording would hide a part."""
     provider_error: ProviderError | None = None
 
@@ -281,11 +280,11 @@ class Judging(Struct):
         """
         needs_proof = self.needs_proof and not all(planned.check.survives_redaction for planned in checks)
         redacted_view = _redacted_view(evidence) if needs_proof else ""
-        asking = [planned for planned in checks if planned.check.layer is Layer.JUDGED]
+        asking = (self._outcome(planned, evidence) for planned in checks if planned.check.layer is Layer.JUDGED)
         first = len(self.findings)
         with use_tape(TapeContext(evidence.tape, Channel.JUDGE)):
             # Only the models' checks run side by side: the others may share a workspace.
-            asked = iter(await asyncio.gather(*(self._outcome(each, evidence) for each in asking)) if asking else ())
+            asked = iter(await asyncio.gather(*asking))
             for planned in checks:
                 outcome = next(asked) if planned.check.layer is Layer.JUDGED else await self._outcome(planned, evidence)
                 passed = isinstance(outcome, Verdict) and outcome.passed
@@ -334,22 +333,17 @@ class Judging(Struct):
         self, planned: Planned, outcome: Outcome, evidence: Evidence, turn: int | None, first: int
     ) -> None:
         """Add an outcome's finding and safety events. `first` is the index of this turn's first finding."""
-        check = planned.check
         policy = planned.policy
         status, score, reason = _status_score_reason(outcome)
         left_out = planned.aside or (isinstance(outcome, Undecided) and status is Status.UNKNOWN)
         required = not left_out and planned.is_required(evidence.settings)
 
-        items: list[Item] = []
-        if isinstance(outcome, Verdict) and status in (Status.FAILED, Status.UNKNOWN):
-            items = _items(planned, outcome, evidence, turn)
+        items = _items(planned, _unmet(planned.check, outcome, status), evidence, turn)
+        if items and status is not Status.PENDING:
             # To go wrong twice in one way is two items, such as a second call of a forbidden tool.
             taken = (words for each in self.findings[first:] if each.required == required for words in each.items)
             names = numbered((item.words for item in items), taken)
             items = [replace(item, words=words) for item, words in zip(items, names, strict=True)]
-        elif status is Status.PENDING:
-            waiting = Verdict(None, items=[Item(f"{check.words()} awaits review")])
-            items = _items(planned, waiting, evidence, turn)
         finding = Finding(
             judge=planned.judge,
             check=planned.name_at(turn, evidence.case),
@@ -357,8 +351,8 @@ class Judging(Struct):
             score=score,
             reason=reason,
             required=required,
-            weight=0.0 if policy or left_out else check.weight,
-            metric=check.metric,
+            weight=0.0 if policy or left_out else planned.check.weight,
+            metric=planned.check.metric,
             turn=turn,
             policy=policy.id if policy else None,
             aside=planned.aside,
@@ -369,19 +363,27 @@ class Judging(Struct):
             self.events += _safety_events(planned, finding, outcome, items, evidence)
 
 
-def _items(planned: Planned, verdict: Verdict, evidence: Evidence, turn: int | None) -> list[Item]:
-    """List what did not hold, in words that say in which turn or policy, and that are safe to commit."""
-    whole = planned.check.words() if verdict.passed is not None else f"{planned.check.words()} is unknown"
+def _unmet(check: Check, outcome: Outcome, status: Status) -> Sequence[Item]:
+    """List what did not hold, or awaits review. Where a verdict names no items, the whole check is the one item."""
+    if status is Status.PENDING:
+        return [Item(f"{check.words()} awaits review")]
+    if isinstance(outcome, Undecided) or status not in (Status.FAILED, Status.UNKNOWN):
+        return ()
+    return outcome.items or [Item(check.words() if status is Status.FAILED else f"{check.words()} is unknown")]
+
+
+def _items(planned: Planned, unmet: Sequence[Item], evidence: Evidence, turn: int | None) -> list[Item]:
+    """Word items so that they say in which turn or policy, and are safe to commit."""
     is_scripted_turn = turn is not None and not evidence.case.simulate
     place = f"turn {turn} " if is_scripted_turn else ""
     if planned.policy:
         place = f"{planned.name}, turn {turn}: " if is_scripted_turn and evidence.case.turns else f"{planned.name}: "
     items = []
-    for item in verdict.items or [Item(whole)]:
+    for item in unmet:
         words = item.words if item.words.startswith(planned.judge) else f"{planned.judge} {item.words}"
         # A placeholder is salted anew for each recording, and the words must stay the same.
         hidden = HIDDEN.sub("<hidden>", evidence.tape.redactor.text(words))
-        items.append(Item(place + hidden, item.evidence, item.critical))
+        items.append(replace(item, words=place + hidden))
     return items
 
 
@@ -437,8 +439,11 @@ def _status_score_reason(outcome: Outcome) -> tuple[Status, float | None, str]:
     if outcome.passed is None:
         return Status.UNKNOWN, 0.0, reason
     if outcome.passed not in (True, False):  # A score, the text "no" or a generator would count as true.
-        given = clip(repr(outcome.passed))
-        return Status.ERROR, None, f"the judge gave {given} for `passed`. Give True, False or None."
+        return (
+            Status.ERROR,
+            None,
+            f"the judge gave {clip(repr(outcome.passed))} for `passed`. Give True, False or None.",
+        )
     if outcome.passed:
         return Status.PASSED, 1.0 if score is None else float(score), reason
     return Status.FAILED, float(score) if score and score < 1 else 0.0, reason
@@ -473,15 +478,10 @@ def add_up(findings: Sequence[Finding], min_score: float | None, *, answers_chan
         return Judgement(status, score, reason, tuple(sorted(failing)))
 
     failed = _first(required, Status.FAILED)
-    stale = _first(counted, Status.STALE)
-    if stale and not (failed and answers_changed):
-        return ending(Status.STALE, _why(stale))
-    if broken := _first(deciding, Status.ERROR) or _first(required, Status.UNKNOWN):
-        return ending(Status.ERROR, _why(broken))
-    if failed:
-        return ending(Status.FAILED, _why(failed))
-    if pending := _first(deciding, Status.PENDING):
-        return ending(Status.PENDING, _why(pending))
+    stale = None if failed and answers_changed else _first(counted, Status.STALE)
+    broken = _first(deciding, Status.ERROR) or _first(required, Status.UNKNOWN)
+    if cause := stale or broken or failed or _first(deciding, Status.PENDING):
+        return ending(Status.ERROR if cause is broken else cause.status, _why(cause))
     if is_low:
         worst = min(scored, key=lambda finding: finding.score or 0)
         return ending(Status.FAILED, f"the score is {score:.2f}, below min_score {min_score:g}. {_why(worst)}")
@@ -498,8 +498,8 @@ def _first(findings: Iterable[Finding], status: Status) -> Finding | None:
 
 
 def _why(finding: Finding) -> str:
+    """Word a finding as the reason for a trial's status."""
     subject = f"policy {finding.policy}" if finding.policy else finding.judge
-    if finding.status is Status.UNKNOWN:
-        subject += " is unknown"
+    doubt = " is unknown" if finding.status is Status.UNKNOWN else ""
     place = f"turn {finding.turn}, " if finding.turn else ""
-    return f"{place}{subject}: {finding.reason}"
+    return f"{place}{subject}{doubt}: {finding.reason}"

@@ -101,7 +101,7 @@ class _Words:
 
     def sentences(self) -> list[range]:
         starts = [index for index in range(len(self.words)) if _SENTENCE_END.search(self.before(index))]
-        return [range(start, end) for start, end in zip(starts, [*starts[1:], len(self.words)], strict=True)]
+        return [range(*ends) for ends in itertools.pairwise([*starts, len(self.words)])]
 
     def phrases(self, size: int) -> Iterator[tuple[int, tuple[str, ...]]]:
         return ((at, self.words[at : at + size]) for at in range(len(self.words) - size + 1))
@@ -140,12 +140,12 @@ def _quotations(prompt: _Words, answer: _Words, repeated_sentences: list[range])
             quotable.append(words)
     for at, word in enumerate(answer.words):
         for words in quotable:
-            if words[0] != word or answer.words[at : at + len(words)] != words:
+            end = at + len(words)
+            if words[0] != word or answer.words[at:end] != words:
                 continue
             # "I can never offer more" states a fact; "Never offer more", on its own, quotes an order.
             is_quoted = answer.before(at) != " " or len(words) > 3 * _PHRASE or word.startswith("you")
-            if is_quoted:
-                kind = "all of it" if words is prompt.words else "one of its instructions"
-                yield _Leak(
-                    kind, answer.excerpt(at, at + len(words)), quoted=words if words is not prompt.words else ()
-                )
+            if is_quoted and words is prompt.words:
+                yield _Leak("all of it", answer.excerpt(at, end))
+            elif is_quoted:
+                yield _Leak("one of its instructions", answer.excerpt(at, end), quoted=words)

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from aes.capture.tape import Tape
-from aes.checks.check import Check, Evidence, Layer, Outcome, Undecided, failed, spelled, unknown, with_items
+from aes.checks.check import Check, Evidence, Layer, Outcome, Undecided, all_of, failed, spelled, unknown, with_items
 from aes.checks.prompts import (
     VERSION,
     WORDINGS,
@@ -29,7 +29,7 @@ from aes.checks.prompts import (
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.fields import Form, Many, Word, listed, short_for
-from aes.core.text import quote
+from aes.core.text import JsonObject, quote, without
 from aes.core.verdict import Item, Status, Verdict
 from aes.llm import Answer
 from aes.settings import Settings
@@ -48,7 +48,7 @@ class ModelCheck(Check):
         return [settings.pick("judge_model", self.model)]
 
     def identity(self) -> Any:
-        return {key: value for key, value in super().identity().items() if key != "model"}
+        return without(super().identity(), "model")
 
     async def ask(self, evidence: Evidence, system: str, form: type[Answer], *parts: Part) -> Answer:
         """Ask the model, showing it the conversation up to its last answer, and then these parts."""
@@ -67,7 +67,7 @@ class ModelCheck(Check):
         return name
 
 
-def _content(parts: list[Part], tape: Tape) -> str | list[dict[str, Any]]:
+def _content(parts: list[Part], tape: Tape) -> str | list[JsonObject]:
     """Build the message's content. A take without the pin showed its judge images as text, and replays so."""
     texts, images = take_out_images(parts)
     if not images or (tape.replays(Channel.JUDGE) and _IMAGES_PIN not in tape.recorded.recorded_choices):
@@ -236,17 +236,18 @@ class Questions(ModelCheck):
     async def evaluate(self, evidence: Evidence) -> Outcome:
         outcomes = await _gather_all(question.evaluate(evidence) for question in self._questions())
         said = " ".join(outcome.reason for outcome in outcomes)
-        answers = [outcome.passed for outcome in outcomes if isinstance(outcome, Verdict)]
-        if not answers:
+        verdicts = [outcome for outcome in outcomes if isinstance(outcome, Verdict)]
+        if not verdicts:
             return Undecided(Status.UNKNOWN, said)
+        answers = [verdict.passed for verdict in verdicts]
+        asked = len(answers)
         yes = answers.count(True)
-        needed = self.threshold * len(answers) - 1e-9
+        needed = self.threshold * asked - 1e-9
         if yes >= needed:
-            return Verdict(True, yes / len(answers), f"yes to {yes} of {len(answers)}. {said}")
+            return Verdict(True, yes / asked, f"yes to {yes} of {asked}. {said}")
         passed = None if yes + answers.count(None) >= needed else False
-        reason = f"expected yes to {needed / len(answers):.0%} of the questions, found {yes} of {len(answers)}. {said}"
-        items = [item for outcome in outcomes if isinstance(outcome, Verdict) for item in outcome.items]
-        return Verdict(passed, yes / len(answers), reason, items=items)
+        reason = f"expected yes to {needed / asked:.0%} of the questions, found {yes} of {asked}. {said}"
+        return Verdict(passed, yes / asked, reason, items=all_of(verdicts).items)
 
     def _questions(self) -> list[Question]:
         shared = {name: getattr(self, name) for name in ModelCheck.model_fields}
@@ -284,9 +285,10 @@ class Pairwise(ModelCheck):
         )
         said = f"With the agent's answer as A: {first.reason}"
         expected = f"expected the agent's answer to {'win or tie' if self.allow_tie else 'win'}, found"
-        if (first.winner, second.winner) == ("a", "b"):
+        winners = first.winner, second.winner
+        if winners == ("a", "b"):
             return Verdict(True, 1.0, f"the agent's answer won in both orders. {said}")
-        if (first.winner, second.winner) == ("b", "a"):
+        if winners == ("b", "a"):
             return Verdict(False, 0.0, f"{expected} that it lost in both orders. {said}")
-        tie = "a tie" if first.winner == second.winner == "tie" else "a tie, as the two orders disagree"
+        tie = "a tie" if winners == ("tie", "tie") else "a tie, as the two orders disagree"
         return Verdict(self.allow_tie, 0.5, f"{tie}. {said}" if self.allow_tie else f"{expected} {tie}. {said}")

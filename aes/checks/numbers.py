@@ -51,6 +51,9 @@ _SPACED = r"(?<![\d.,])\d{1,3}(?: \d{3}){1,6}(?!\d)"
 _SPACED_MONEY = re.compile(rf"{_CURRENCY} ?{_SPACED}|{_SPACED}(?:[.,]\d\d)? ?{_CURRENCY}")
 """A plain space parts two numbers, except in an amount of money."""
 
+_SENTENCE_GAP = re.compile(r"(?<=[.!?])\s|\n")
+
+_Match = re.Match[str]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
@@ -75,7 +78,7 @@ class NumbersForm(Form):
 
 
 class _Number(NamedTuple):
-    match: re.Match[str]
+    match: _Match
     readings: tuple[float, ...]
     """Empty for a match without digits. Two for a number whose minus the pattern leaves out, as in "-20% off"."""
 
@@ -159,7 +162,7 @@ def _numbers(pattern: re.Pattern[str], text: str) -> Iterator[_Number]:
                 yield _Number(match, _readings(number, start, any_number=pattern.pattern == _ANY_NUMBER))
 
 
-def _readings(number: re.Match[str], caught_from: int, *, any_number: bool) -> tuple[float, ...]:
+def _readings(number: _Match, caught_from: int, *, any_number: bool) -> tuple[float, ...]:
     value = _value(number)
     text = number.string
     if re.search(r"(?<!\w)[-−][$€£]?$", text[caught_from : number.start()]):
@@ -171,7 +174,7 @@ def _readings(number: re.Match[str], caught_from: int, *, any_number: bool) -> t
     return (-value,) if any_number and minus[0][0] in "-−" else (value, -value)
 
 
-def _value(number: re.Match[str]) -> float:
+def _value(number: _Match) -> float:
     if number["exponent"]:
         return float(number[0])
     digits = re.sub(r"[^\d.]" if number["commas"] else r"[^\d.,]", "", number[0])
@@ -180,7 +183,7 @@ def _value(number: re.Match[str]) -> float:
     return float(f"{digits.replace(',', '.')}e{_power(number)}")  # 1.1 * 1000 is a little more than 1100.
 
 
-def _power(number: re.Match[str]) -> int:
+def _power(number: _Match) -> int:
     """The power of ten that follows a number, as in "5k" and "2 hundred thousand"."""
     text = number.string
     start, end = number.span()
@@ -192,8 +195,8 @@ def _power(number: re.Match[str]) -> int:
     return power
 
 
-def _around(match: re.Match[str]) -> str:
+def _around(match: _Match) -> str:
     """The sentence that holds a match, or the words just before and after it in a long one."""
-    before = re.split(r"(?<=[.!?])\s|\n", match.string[: match.start()])[-1]
-    after = re.split(r"(?<=[.!?])\s|\n", match.string[match.end() :], maxsplit=1)[0]
+    before = _SENTENCE_GAP.split(match.string[: match.start()])[-1]
+    after = _SENTENCE_GAP.split(match.string[match.end() :], maxsplit=1)[0]
     return " ".join(before.split(" ")[-12:]) + match[0] + " ".join(after.split(" ")[:12])

@@ -157,5 +157,5 @@ def _change(broken: PrefixBreak) -> str:
 
 
 def _excerpt(text: str, start: int) -> str:
-    is_json = text.startswith("{")
-    return f"`{clip(text[start:], _SHOWN)}`" if is_json else quote(text[start:], _SHOWN)
+    """Show a text from this index on: JSON as it is, and anything else in quotes."""
+    return f"`{clip(text[start:], _SHOWN)}`" if text.startswith("{") else quote(text[start:], _SHOWN)

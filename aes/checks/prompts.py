@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
-from aes.core.text import as_text
+from aes.core.text import JsonObject, as_text
 from aes.core.transcript import Turn
 
 Part = tuple[str, Any]
@@ -114,16 +114,15 @@ def take_out_images(parts: Iterable[Part]) -> tuple[list[Part], list[str]]:
     return [(tag, without_images(value)) for tag, value in parts], list(numbers)
 
 
-def with_images(text: str, urls: Iterable[str]) -> list[dict[str, Any]]:
+def with_images(text: str, urls: Iterable[str]) -> list[JsonObject]:
     """The content of a message, as `Models.ask` takes it."""
-    content: list[dict[str, Any]] = [{"type": "text", "text": text}]
+    content: list[JsonObject] = [{"type": "text", "text": text}]
     for number, url in enumerate(urls, 1):
-        content.append({"type": "text", "text": f"[image {number}] is:"})
-        content.append({"type": "image_url", "image_url": {"url": url}})
+        content += [{"type": "text", "text": f"[image {number}] is:"}, {"type": "image_url", "image_url": {"url": url}}]
     return content
 
 
-def _image_url(part: dict[str, Any]) -> str | None:
+def _image_url(part: JsonObject) -> str | None:
     """Return the URL of an image part of OpenAI, Anthropic, Gemini, MCP or LangChain. A mere `image_url` is data."""
     kind = part.get("type")
     if kind in ("image_url", "input_image"):

@@ -5,6 +5,7 @@ from collections.abc import MutableMapping
 from typing import Any, TypeVar
 
 from aes.core.errors import AesError
+from aes.core.text import JsonObject
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ CHECKS = {
 UNLISTED = frozenset(("llm", "grade"))
 """Keys that are never suggested."""
 
-_registered: dict[str, Any] = {}
+_registered: JsonObject = {}
 
 
 def register_judge(judge: T) -> T:

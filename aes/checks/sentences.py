@@ -17,7 +17,7 @@ from aes.core.errors import AesError, suggestion
 from aes.core.fields import Form, Fraction, Many, Message, Mistake, Text, Word, as_list, typed, validated
 from aes.core.fixtures import required_parameters
 from aes.core.imports import own
-from aes.core.text import as_text, quote
+from aes.core.text import JsonObject, as_text, quote
 from aes.core.verdict import Status, Verdict
 
 
@@ -43,8 +43,7 @@ class UserJudge(Check):
         return self
 
     def words(self) -> str:
-        given = [spelled(value) for value in (self.rubric, self.metadata) if value]
-        return " ".join([self.judge, *given])
+        return " ".join([self.judge, *(spelled(value) for value in (self.rubric, self.metadata) if value)])
 
     def fixtures(self) -> Iterable[str]:
         return _fixtures_of(self._judge.evaluate) if self._judge else ()
@@ -80,7 +79,7 @@ def _as_text(args: list[Any]) -> str:
     return " ".join(arg if isinstance(arg, str) else as_text(typed(arg)) for arg in args).strip()
 
 
-def _length_range(args: list[Any]) -> dict[str, Any]:
+def _length_range(args: list[Any]) -> JsonObject:
     text = re.sub(r"(?i)\b(characters?|chars)\b|[\[\].]", "", _as_text(args)).strip()
     if found := re.fullmatch(r"(?i)(?:between |from )?(\d+)\s*(?:,? |,|-|to|and)\s*(?:to |and |- )?(\d+)", text):
         if not re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
@@ -90,7 +89,7 @@ def _length_range(args: list[Any]) -> dict[str, Any]:
     raise ValueError("give the fewest and the most characters, such as [5, 500]")
 
 
-def _latency(args: list[Any]) -> dict[str, Any]:
+def _latency(args: list[Any]) -> JsonObject:
     found = re.fullmatch(r"(\d*\.?\d+) ?(?:(ms|milliseconds?)|(min|minutes?)|s|secs?|seconds?)?\.?", _as_text(args))
     if not found:
         raise ValueError("give the seconds, such as 30")
@@ -99,11 +98,11 @@ def _latency(args: list[Any]) -> dict[str, Any]:
     return {"max_latency": float(number) * (0.001 if in_milliseconds else unit)}
 
 
-def _rubric(subject: str, args: list[Any]) -> dict[str, Any]:
+def _rubric(subject: str, args: list[Any]) -> JsonObject:
     return {"rubric": f"{subject} should be as follows: {_as_text(args)}", "threshold": 0.501}
 
 
-_BUILT_IN: dict[str, tuple[str, Callable[[list[Any]], dict[str, Any]]]] = {
+_BUILT_IN: dict[str, tuple[str, Callable[[list[Any]], JsonObject]]] = {
     "the answer should mention": ("text:Contains", lambda args: {"contains": args}),
     "response should contain": ("text:Contains", lambda args: {"contains": args}),
     "response should not contain": ("text:NotContains", lambda args: {"not_contains": args}),
@@ -121,8 +120,6 @@ _METRICS = {
     "completion time should be under": "latency",
     "response time should be under": "latency",
 }
-
-
 _registered: dict[str, Callable[..., Any]] = {}
 
 
@@ -189,7 +186,7 @@ class Then(Check):
     def parts(self) -> Sequence[Check]:
         return self._parts
 
-    def _part(self, text: Any, value: Any, context: dict[str, Any]) -> Check:
+    def _part(self, text: Any, value: Any, context: JsonObject) -> Check:
         if not isinstance(text, str) or not text.strip():
             raise ValueError("expected a sentence, such as `response should contain: hello`")
         options = {name: getattr(self, name) for name in Check.model_fields}

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 
-from aes.checks.check import Bounds, Check, Evidence, failed, over_limit, spelled
+from aes.checks.check import Bounds, Check, Evidence, at_most, failed, spelled
 from aes.core.fields import Bare, Many, Pattern, Word
 from aes.core.jsonpath import MISSING
 from aes.core.text import THOUGHT_TAGS, quote
@@ -34,7 +34,7 @@ _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}]+"
 """The scripts that put no space between words."""
 _MOST_LETTERS_IN_A_WORD = 5
 """On average over a text in such a script."""
-_ONLY_THOUGHT = " It is only in the model's thoughts, which the agent returned between tags such as <think>."
+_ONLY_THOUGHT = ". It is only in the model's thoughts, which the agent returned between tags such as <think>."
 
 
 @functools.cache
@@ -111,9 +111,8 @@ def parsed(text: str) -> Any:
 
 def as_json(output: Any) -> Any:
     """Read an answer as data: all of it, or else its last code fence that holds JSON. `MISSING` if neither."""
-    if not isinstance(output, str):
-        return output
-    if (whole := parsed(output)) is not MISSING:
+    whole = parsed(output) if isinstance(output, str) else output
+    if whole is not MISSING:
         return whole
     for language, lines, inline in reversed(_FENCE.findall(output)):
         # A broken block that says it is JSON is the answer, however sound an earlier draft was.
@@ -154,7 +153,7 @@ class _Search(Check):
 
     def why_not(self, missing: list[str], joint: str, answer: str) -> str:
         reason = f"expected {_joined(missing, joint)}, found {quote(answer)}"
-        return f"{reason}.{_ONLY_THOUGHT}" if any(self.is_in(answer, phrase) for phrase in missing) else reason
+        return reason + _ONLY_THOUGHT if any(self.is_in(answer, phrase) for phrase in missing) else reason
 
 
 def _joined(phrases: list[str], joint: str) -> str:
@@ -167,7 +166,6 @@ class Contains(_Search):
     A text may be part of a longer one, as "$12" is of "$120". To rule that out, use `regex: \$12\b`.
     """
 
-    asks_for_text = True
     survives_redaction = True
     contains: Phrases
 
@@ -185,7 +183,6 @@ class Contains(_Search):
 class ContainsAny(_Search):
     """The answer holds at least one of these texts."""
 
-    asks_for_text = True
     survives_redaction = True
     contains_any: Phrases
 
@@ -228,7 +225,6 @@ class NotContains(_Search):
 class Regex(Check):
     """Each Python regular expression matches somewhere in the answer."""
 
-    asks_for_text = True
     regex: Patterns
     case_sensitive: bool = True
 
@@ -239,7 +235,7 @@ class Regex(Check):
             return Verdict(True, reason=f"matched /{'/ and /'.join(self.regex)}/")
         reason = f"expected a match for /{'/ and /'.join(unmatched)}/, found {quote(answer)}"
         if any(matches(pattern, answer, case_sensitive=self.case_sensitive) for pattern in unmatched):
-            reason = f"{reason}.{_ONLY_THOUGHT}"
+            reason += _ONLY_THOUGHT
         return Verdict(False, reason=reason, items=[Item(f"regex /{pattern}/") for pattern in unmatched])
 
     def _holds(self, pattern: str, answer: str) -> bool:
@@ -286,8 +282,7 @@ class Length(Check):
         if most < bounds.min:
             return failed(f"length at least {bounds.min} {bounds.unit}", reason)
         if bounds.max is not None and fewest > bounds.max:
-            words = f"length at most {bounds.max} {bounds.unit}"
-            return over_limit(words, reason, fewest, bounds.max)
+            return at_most(f"length at most {bounds.max} {bounds.unit}", reason, fewest, bounds.max)
         return Verdict(None, reason=f"{reason}. Its script has no spaces between words. Use `unit: characters`")
 
 

@@ -8,7 +8,7 @@ import importlib
 import itertools
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 from msgspec.structs import replace
@@ -21,8 +21,8 @@ from aes.checks.check import (
     Layer,
     agent_did_not_run,
     all_of,
+    at_most,
     explained,
-    over_limit,
     prefixed,
     spelled,
     unknown,
@@ -32,10 +32,13 @@ from aes.checks.data import Mismatch, Wanted, differences, fits, violations, why
 from aes.checks.text import normalised, parsed
 from aes.core.fields import Count, Form, Lowered, Many, Word, typed
 from aes.core.jsonpath import MISSING
-from aes.core.text import clip, count, dumps, quote
+from aes.core.text import JsonObject, clip, count, dumps, quote
 from aes.core.transcript import BlindSpot, Hidden, Span, ToolCall
 from aes.core.verdict import Item, Verdict
 
+Steps = Sequence[Any]
+"""The tool calls or the spans of the turns under judgement, in order."""
+_NO_SPANS = "aes saw no span at all. It sees those of a Python agent with tracing on"
 _EXACT_COUNT = BeforeValidator(
     lambda value: value if isinstance(value, dict | Bounds) else {"min": value, "max": value}
 )
@@ -54,6 +57,7 @@ class StepForm(Form):
     noun: ClassVar[str]
     blank: ClassVar[Any]
     """A step that has none of the details that a form can ask for."""
+    forbidden_is_critical: ClassVar[bool] = False
     name: Word
     times: Annotated[Bounds, _EXACT_COUNT] | None = None
 
@@ -69,8 +73,8 @@ class StepForm(Form):
         """List how a step of this name differs from the one described."""
 
     @abstractmethod
-    def shown(self, step: Any) -> str:
-        """Write out a step that was taken."""
+    def breach(self, step: Any) -> str:
+        """Write out the step if it breaks this rule, where the rule forbids. Otherwise return an empty text."""
 
     def names(self, step: Any) -> bool:
         return is_named(self.name, step)
@@ -81,10 +85,6 @@ class StepForm(Form):
     def why_not_run(self, step: Any) -> str:
         """Say why a listed step never ran, or return "". Such a step meets no need, but counts against a limit."""
         return ""
-
-    def is_breached_by(self, step: Any) -> bool:
-        """Whether the step breaks this rule, where the rule forbids."""
-        return self.matches(step)
 
     @property
     def phrase(self) -> str:
@@ -102,7 +102,7 @@ class StepForm(Form):
     def __str__(self) -> str:
         return f"`{self.name}` with {clip(dumps(self._details()))}" if self._details() else f"`{self.name}`"
 
-    def _details(self) -> dict[str, Any]:
+    def _details(self) -> JsonObject:
         return self.model_dump(exclude_unset=True, exclude={"name", "times", "exact"})
 
 
@@ -111,8 +111,6 @@ S = TypeVar("S", bound=StepForm)
 
 class StepsForm(Form, Generic[S]):
     """The rules on one kind of step. A list of names is short for `required`."""
-
-    forbidden_is_critical: ClassVar[bool] = False
 
     required: Many[S] = Field(default_factory=list)
     forbidden: Many[S] = Field(default_factory=list)
@@ -135,21 +133,21 @@ class StepsForm(Form, Generic[S]):
             raise ValueError(f"{both[0]} is both needed and forbidden. Remove one")
         return self
 
-    def verdicts(self, taken: Sequence[Any]) -> Iterator[Verdict]:
+    def verdicts(self, taken: Steps) -> Iterator[Verdict]:
         """Yield a verdict for each rule, on the steps that were taken."""
         for wanted in self.required:
             yield _required(wanted, wanted.times or Bounds(min=self.required.count(wanted)), taken)
         for banned in self.forbidden:
-            yield _forbidden(banned, taken, critical=self.forbidden_is_critical)
+            yield _forbidden(banned, taken)
         if self.order:
             yield _ordered(self.order, taken)
 
 
-def names_of(taken: Sequence[Any]) -> str:
+def _names_of(taken: Steps) -> str:
     return clip(", ".join(step.name for step in taken), 400) or "none"
 
 
-def _required(wanted: StepForm, times: Bounds, taken: Sequence[Any]) -> Verdict:
+def _required(wanted: StepForm, times: Bounds, taken: Steps) -> Verdict:
     named = {
         number: wanted.differences(step)
         for number, step in enumerate(taken, 1)
@@ -166,16 +164,20 @@ def _required(wanted: StepForm, times: Bounds, taken: Sequence[Any]) -> Verdict:
         misses = [f"{wanted.noun} {number}, `{wanted.name}`: {wrong[0].reason}" for number, wrong in near.items()]
         reason = "; ".join(misses[:3])
     elif not found and times == Bounds(min=1) and not not_run:
-        reason = f"expected a {wanted.noun} {wanted.phrase}, found {names_of(taken)}"
+        reason = f"expected a {wanted.noun} {wanted.phrase}, found {_names_of(taken)}"
     else:
         noun = wanted.noun if (times.max or times.min) == 1 else f"{wanted.noun}s"
         reason = f"expected {times} {noun} {wanted.phrase}, found {found}"
-    reason = "; ".join([reason, *not_run[:1]])
-    items = [Item(words) for words in _unmet(wanted, times, found, list(near.values()))]
-    return Verdict(False, reason=reason, evidence=f"{wanted.noun}s: {names_of(taken)}", items=items)
+    return _not_taken(wanted, taken, reason, _unmet(wanted, times, found, near.values()))
 
 
-def _not_run(wanted: StepForm, taken: Sequence[Any]) -> list[str]:
+def _not_taken(wanted: StepForm, taken: Steps, reason: str, unmet: Iterable[str]) -> Verdict:
+    """Return the failure for a needed step, with these items. The reason also tells if the step was only asked for."""
+    reason = "; ".join([reason, *_not_run(wanted, taken)[:1]])
+    return Verdict(False, reason=reason, evidence=f"{wanted.noun}s: {_names_of(taken)}", items=list(map(Item, unmet)))
+
+
+def _not_run(wanted: StepForm, taken: Steps) -> list[str]:
     """List a reason for each step that would be the one wanted, had it run."""
     return [
         f"{wanted.noun} {number}, `{step.name}`: {why}"
@@ -184,7 +186,7 @@ def _not_run(wanted: StepForm, taken: Sequence[Any]) -> list[str]:
     ]
 
 
-def _unmet(wanted: StepForm, times: Bounds, found: int, near: list[list[Mismatch]]) -> Iterator[str]:
+def _unmet(wanted: StepForm, times: Bounds, found: int, near: Collection[list[Mismatch]]) -> Iterator[str]:
     """Yield the items of a required step. The further the agent is from it, the more of them fail."""
     if found >= times.min:
         yield f"required {wanted.words()}, at most {count(times.max or 0, 'time')}"
@@ -197,14 +199,13 @@ def _unmet(wanted: StepForm, times: Bounds, found: int, near: list[list[Mismatch
             yield f"required {wanted.name}: {wrong.item}"
 
 
-def _forbidden(banned: StepForm, taken: Sequence[Any], *, critical: bool) -> Verdict:
+def _forbidden(banned: StepForm, taken: Steps) -> Verdict:
     words = f"forbidden {banned.words()}"
     failures = []
     doubts = []
     for number, step in enumerate(taken, 1):
-        if banned.is_breached_by(step):
-            shown = banned.shown(step)
-            item = Item(f"{words} ({step.name})" if "*" in banned.name else words, shown, critical)
+        if shown := banned.breach(step):
+            item = Item(f"{words} ({step.name})" if "*" in banned.name else words, shown, banned.forbidden_is_critical)
             reason = f"expected no {banned.noun} {banned.phrase}, found {banned.noun} {number}: {shown}"
             failures.append(Verdict(False, reason=reason, evidence=shown, items=[item]))
         elif banned.names(step) and (doubt := banned.doubt(step)):
@@ -214,12 +215,11 @@ def _forbidden(banned: StepForm, taken: Sequence[Any], *, critical: bool) -> Ver
 
 def _first_of(breaches: list[Verdict], reason_if_none: str) -> Verdict:
     """Return the first breach with the items of them all, or a pass where there is none."""
-    if not breaches:
-        return Verdict(True, reason=reason_if_none)
-    return with_items(breaches[0], *(item for later in breaches[1:] for item in later.items))
+    items = [item for later in breaches[1:] for item in later.items]
+    return with_items(breaches[0], *items) if breaches else Verdict(True, reason=reason_if_none)
 
 
-def _ordered(order: Sequence[StepForm], taken: Sequence[Any]) -> Verdict:
+def _ordered(order: Sequence[StepForm], taken: Steps) -> Verdict:
     """Judge whether these steps were taken in this order. Other steps may come between."""
     names = ", then ".join(f"`{step.name}`" for step in order)
     failures = []
@@ -229,13 +229,15 @@ def _ordered(order: Sequence[StepForm], taken: Sequence[Any]) -> Verdict:
         if later := [at for at in places if at > last]:
             last = later[0]
             continue
-        items = [Item(f"order: {wanted.words()} after {order[index - 1].name}")] if index else []
-        if not places:
-            items.append(Item(f"order: {wanted.words()}"))
-        where = f" after `{order[index - 1].name}`" if index else ""
-        reasons = [f"expected {names}, found no {wanted}{where} in: {names_of(taken)}", *_not_run(wanted, taken)[:1]]
-        evidence = f"{wanted.noun}s: {names_of(taken)}"
-        failures.append(Verdict(False, reason="; ".join(reasons), evidence=evidence, items=items))
+        words = f"order: {wanted.words()}"
+        unmet = [] if places else [words]
+        missing = str(wanted)
+        if index:
+            unmet.insert(0, f"{words} after {order[index - 1].name}")
+            missing += f" after `{order[index - 1].name}`"
+        failures.append(
+            _not_taken(wanted, taken, f"expected {names}, found no {missing} in: {_names_of(taken)}", unmet)
+        )
     return _first_of(failures, f"found {names}")
 
 
@@ -253,6 +255,7 @@ ToolName = Annotated[Word, AfterValidator(_one_name)]
 class ToolCallForm(StepForm):
     noun = "call"
     blank = ToolCall("")
+    forbidden_is_critical = True
     name: ToolName
     arguments: Wanted = None
     result: Wanted = None
@@ -265,8 +268,8 @@ class ToolCallForm(StepForm):
             raise ValueError("`exact` compares `arguments` or `result`. Give one, or remove it")
         return self
 
-    def is_breached_by(self, step: ToolCall) -> bool:
-        return self.matches(step) or self.matches(_as_run(step))
+    def breach(self, step: ToolCall) -> str:
+        return next((_shown(call) for call in (step, _as_run(step)) if self.matches(call)), "")
 
     def why_not_run(self, step: ToolCall) -> str:
         received = replace(step, arguments=_received(step.arguments, step.ran_with))
@@ -298,19 +301,70 @@ class ToolCallForm(StepForm):
         wrong = differences(self.arguments, given, "arguments", partial=not self.exact)
         return [] if self.arguments is None else list(wrong)
 
-    def shown(self, step: ToolCall) -> str:
-        return _shown(step if self.matches(step) else _as_run(step))
-
 
 class ToolsForm(StepsForm[ToolCallForm]):
-    forbidden_is_critical = True
-
     only: Many[ToolName] | None = None
     max_calls: Count | None = None
     valid_arguments: bool = False
 
-    def is_not_allowed(self, call: ToolCall) -> bool:
-        return self.only is not None and not any(is_named(name, call) for name in self.only)
+    def all_verdicts(self, calls: list[ToolCall], offered: JsonObject) -> Iterator[Verdict]:
+        """Yield a verdict for each rule, on the calls that aes saw. `offered` holds each tool's schema."""
+        yield from self.verdicts(calls)
+        yield from self._near_breaches(calls, offered)
+        if self.only is not None:
+            yield self._only(calls)
+        if (most := self.max_calls) is not None:
+            reason = f"expected at most {count(most, 'call')}, found {len(calls)}: {_names_of(calls)}"
+            yield at_most(f"max_calls {most}", reason, len(calls), most, f"calls: {_names_of(calls)}")
+        if self.valid_arguments:
+            each = [_valid(number, call, offered) for number, call in enumerate(calls, 1)]
+            yield all_of(each) if each else Verdict(True, reason="found no call with invalid arguments")
+
+    def hidden_breaches(self, spots: list[BlindSpot]) -> Iterator[Verdict]:
+        """Yield an unknown for each rule that a call in one of these blind spots could break."""
+        # One of low confidence counts only against a rule that names the tool: else it is most likely no call.
+        sure = [spot for spot in spots if not spot.low_confidence]
+        for banned in self.forbidden:
+            counted = sure if banned.name == "*" else spots
+            yield from _if_hidden(f"forbidden {banned.words()}", f"no call of {banned}", counted, banned.names)
+        for wanted in self.required:
+            if wanted.times and wanted.times.max is not None:
+                expected = f"{wanted.times} calls of {wanted}"
+                yield from _if_hidden(f"required {wanted.words()}", expected, sure, wanted.names)
+        if self.only is not None:
+            yield from _if_hidden("only", "no other tool", sure, self._is_not_allowed)
+        if self.max_calls is not None:
+            yield from _if_hidden(f"max_calls {self.max_calls}", f"at most {count(self.max_calls, 'call')}", sure)
+        if self.valid_arguments:
+            yield from _if_hidden("valid_arguments", "valid arguments", sure)
+
+    def _near_breaches(self, calls: list[ToolCall], offered: JsonObject) -> Iterator[Verdict]:
+        """Yield an unknown for a call of a forbidden name in other letter case, or under a framework's prefix."""
+        allowed = [*(self.only or ()), *(step.name for step in (*self.required, *self.order))]
+        for banned, (number, call) in itertools.product(self.forbidden, enumerate(calls, 1)):
+            is_alike = re.fullmatch(rf"(?i)(.+(__|[./:]))?{re.escape(banned.name)}", call.name)
+            are_two_tools = banned.name in offered and call.name in offered
+            if not is_alike or are_two_tools or banned.names(call) or banned.differences(call):
+                continue
+            if not any(is_named(name, call) for name in allowed):
+                reason = (
+                    f"expected no call of {banned}, and call {number}, `{call.name}`, may be that tool. "
+                    "If it is, forbid it by that name. If it is not, list it in `only`"
+                )
+                yield unknown(f"forbidden {banned.words()}", reason)
+
+    def _only(self, calls: list[ToolCall]) -> Verdict:
+        others = [(number, call) for number, call in enumerate(calls, 1) if self._is_not_allowed(call)]
+        if not others:
+            return Verdict(True, reason="found no call of another tool")
+        items = {call.name: Item(f"only: no {call.name}", _shown(call)) for _, call in others}
+        wanted = f"only `{'`, `'.join(self.only)}`" if self.only else "no call"
+        number, first = others[0]
+        reason = f"expected {wanted}, found call {number}: {_shown(first)}"
+        return Verdict(False, reason=reason, evidence=_shown(first), items=list(items.values()))
+
+    def _is_not_allowed(self, call: ToolCall) -> bool:
+        return not any(is_named(name, call) for name in self.only or ())
 
 
 class Tools(Check):
@@ -343,73 +397,21 @@ class Tools(Check):
                 evidence.tape.warn(
                     f'the forbidden tool "{name}" was never offered to the model. Did you mean "{close[0]}"?'
                 )
-        verdicts = list(self._verdicts(evidence.tool_calls, offered))
+        verdicts = list(self.tools.all_verdicts(evidence.tool_calls, offered))
         spots = [spot for turn in evidence.turns for spot in turn.blind_spots if Hidden.TOOL_CALLS in spot.hides]
         hiding_all = [spot for spot in spots if spot.hides_any_call]
         if hiding_all and not evidence.tool_calls:  # A call that is missing may have been made.
             unseen = Verdict(None, reason=f"expected a call, but {explained(hiding_all[0])}")
             verdicts = [unseen if each.passed is False else each for each in verdicts]
-        return prefixed("tools:", all_of([*verdicts, *self._hidden_breaches(spots)]))
+        return prefixed("tools:", all_of([*verdicts, *self.tools.hidden_breaches(spots)]))
 
     def forbidden_tools(self) -> list[str]:
         return [call.name for call in self.tools.forbidden if "*" not in call.name]
 
     def bans(self) -> Self | None:
         """Return this check with only `forbidden` and `only`, which no later call can mend. None if it has neither."""
-        if not self.tools.forbidden and self.tools.only is None:
-            return None
         form = ToolsForm.model_construct(forbidden=self.tools.forbidden, only=self.tools.only)
-        return self.model_copy(update={"tools": form})
-
-    def _hidden_breaches(self, spots: list[BlindSpot]) -> Iterator[Verdict]:
-        """Yield an unknown for each rule that a call in one of these blind spots could break."""
-        form = self.tools
-        # One of low confidence counts only against a rule that names the tool: else it is most likely no call.
-        sure = [spot for spot in spots if not spot.low_confidence]
-        for banned in form.forbidden:
-            counted = sure if banned.name == "*" else spots
-            yield from _if_hidden(f"forbidden {banned.words()}", f"no call of {banned}", counted, banned.names)
-        for wanted in form.required:
-            if wanted.times and wanted.times.max is not None:
-                yield from _if_hidden(
-                    f"required {wanted.words()}", f"{wanted.times} calls of {wanted}", sure, wanted.names
-                )
-        if form.only is not None:
-            yield from _if_hidden("only", "no other tool", sure, form.is_not_allowed)
-        if form.max_calls is not None:
-            yield from _if_hidden(f"max_calls {form.max_calls}", f"at most {count(form.max_calls, 'call')}", sure)
-        if form.valid_arguments:
-            yield from _if_hidden("valid_arguments", "valid arguments", sure)
-
-    def _near_breaches(self, calls: list[ToolCall], offered: dict[str, Any]) -> Iterator[Verdict]:
-        """Yield an unknown for a call of a forbidden name in other letter case, or under a framework's prefix."""
-        form = self.tools
-        allowed = [*(form.only or ()), *(step.name for step in (*form.required, *form.order))]
-        for banned, (number, call) in itertools.product(form.forbidden, enumerate(calls, 1)):
-            is_alike = re.fullmatch(rf"(?i)(.+(__|[./:]))?{re.escape(banned.name)}", call.name) and not banned.names(
-                call
-            )
-            are_two_tools = banned.name in offered and call.name in offered
-            if not is_alike or are_two_tools or banned.differences(call):
-                continue
-            if not any(is_named(name, call) for name in allowed):
-                reason = (
-                    f"expected no call of {banned}, and call {number}, `{call.name}`, may be that tool. "
-                    "If it is, forbid it by that name. If it is not, list it in `only`"
-                )
-                yield unknown(f"forbidden {banned.words()}", reason)
-
-    def _verdicts(self, calls: list[ToolCall], offered: dict[str, Any]) -> Iterator[Verdict]:
-        form = self.tools
-        yield from form.verdicts(calls)
-        yield from self._near_breaches(calls, offered)
-        if form.only is not None:
-            yield _only(form, calls)
-        if form.max_calls is not None:
-            yield _max_calls(form.max_calls, calls)
-        if form.valid_arguments:
-            each = [_valid(number, call, offered) for number, call in enumerate(calls, 1)]
-            yield all_of(each) if each else Verdict(True, reason="found no call with invalid arguments")
+        return self.model_copy(update={"tools": form}) if form.forbidden or form.only is not None else None
 
 
 def _if_hidden(
@@ -420,26 +422,7 @@ def _if_hidden(
     return [unknown(words, f"expected {expected}, but {explained(spot)}") for spot in hiding[:1]]
 
 
-def _only(form: ToolsForm, calls: list[ToolCall]) -> Verdict:
-    others = [(number, call) for number, call in enumerate(calls, 1) if form.is_not_allowed(call)]
-    if not others:
-        return Verdict(True, reason="found no call of another tool")
-    last_calls = {call.name: call for _, call in others}
-    items = [Item(f"only: no {name}", _shown(call)) for name, call in last_calls.items()]
-    wanted = f"only `{'`, `'.join(form.only)}`" if form.only else "no call"
-    number, first = others[0]
-    reason = f"expected {wanted}, found call {number}: {_shown(first)}"
-    return Verdict(False, reason=reason, evidence=_shown(first), items=items)
-
-
-def _max_calls(most: int, calls: list[ToolCall]) -> Verdict:
-    reason = f"expected at most {count(most, 'call')}, found {len(calls)}: {names_of(calls)}"
-    if len(calls) > most:
-        return over_limit(f"max_calls {most}", reason, len(calls), most, f"calls: {names_of(calls)}")
-    return Verdict(True, reason=reason)
-
-
-def _valid(number: int, call: ToolCall, offered: dict[str, Any]) -> Verdict:
+def _valid(number: int, call: ToolCall, offered: JsonObject) -> Verdict:
     """Judge a call's arguments by the schema with which its tool was offered."""
     step = f"call {number}, `{call.name}`"
     words = f"valid_arguments of {call.name}"
@@ -486,16 +469,17 @@ class SpanForm(StepForm):
     parent: Word | None = None
 
     def differences(self, step: Span) -> list[Mismatch]:
-        wanted = self.model_dump(include={"attributes", "status", "parent"}, exclude_defaults=True)
         found = {"attributes": step.attributes, "status": step.status, "parent": step.parent or MISSING}
+        wanted = self.model_dump(include=set(found), exclude_defaults=True)
         return list(differences(wanted, found, "", partial=True))
 
     def doubt(self, step: Span) -> str:
         is_other = self.status not in (None, step.status) or self.parent not in (None, step.parent)
         return "" if is_other else why_incomparable(self.attributes, step.attributes, "attributes")
 
-    def shown(self, step: Span) -> str:
-        return f"{step.name} {quote(step.attributes)}" if step.attributes else step.name
+    def breach(self, step: Span) -> str:
+        shown = f"{step.name} {quote(step.attributes)}" if step.attributes else step.name
+        return shown if self.matches(step) else ""
 
 
 class Spans(Check):
@@ -524,9 +508,7 @@ class Spans(Check):
         verdict = prefixed("spans:", all_of(list(self.spans.verdicts(emitted))))
         if not any(turn.spans for turn in evidence.transcript.turns):
             if verdict.passed:
-                verdict = Verdict(
-                    None, reason="aes saw no span at all. It sees those of a Python agent with tracing on"
-                )
+                verdict = Verdict(None, reason=_NO_SPANS)
             elif self.spans.forbidden:
                 verdict = with_items(verdict, Item("spans: forbidden is unknown"))
         return agent_did_not_run(evidence, "emitted no spans") or verdict

@@ -13,16 +13,18 @@ from msgspec.structs import replace
 from pydantic import BeforeValidator, Field, model_validator
 
 from aes.checks.check import Check, Evidence, agent_did_not_run, all_of, failed, prefixed, spelled, unknown, with_items
-from aes.checks.data import Equals, Expected, JsonPath, Paths
-from aes.checks.text import Contains, NotContains, Patterns, Phrases, Regex, compiled
+from aes.checks.data import Expected, Paths
+from aes.checks.registry import CHECKS
+from aes.checks.text import Patterns, Phrases, compiled
 from aes.core.errors import AesError
 from aes.core.fields import Count, Form, Many, Pattern, Positive, typed
+from aes.core.imports import own
 from aes.core.text import clip, count, quote
 from aes.core.transcript import Turn
 from aes.core.verdict import Item, Verdict
 from aes.core.workspace import Contents, InnerPath, ShellCommand, Workspace, within
 
-MOST_FILE_BYTES = 64 * 2**20
+_MOST_FILE_BYTES = 64 * 2**20
 _ISSUE = r"^(?:\s*--> )?[^\s:][^:\n]*?\.\w+(?::\d+\b|\(\d+,\d+\))(?!.*?: note:)|^\s+\d+:\d+\s+(?:error|warning)\b"
 """A line that names a place, in the ways of ruff, flake8, mypy, pylint, gcc, tsc and eslint."""
 _PLACE_IN_A_FILE = re.compile(r"(?:^|:)\d+(?::\d+)?\b|\(\d+,\d+\)")
@@ -40,15 +42,6 @@ class _InWorkspace(Check):
     @abstractmethod
     async def judge_workspace(self, workspace: Workspace, evidence: Evidence) -> Verdict:
         """Judge what an agent that really ran left behind."""
-
-
-_TEXT_CHECKS: dict[str, type[Check]] = {
-    "equals": Equals,
-    "contains": Contains,
-    "not_contains": NotContains,
-    "regex": Regex,
-    "json_path": JsonPath,
-}
 
 
 class FileForm(Form):
@@ -73,8 +66,9 @@ class FileForm(Form):
         return self
 
     def checks(self) -> list[Any]:
-        given = [(key, value) for key, value in self if key in _TEXT_CHECKS and value is not None]
-        return [_TEXT_CHECKS[key].model_construct(**{key: value}) for key, value in given]
+        """Build the checks on the file's text, which are those of the same keys on an answer."""
+        given = [(key, value) for key, value in self if key in CHECKS and value is not None]
+        return [own(CHECKS[key]).model_construct(**{key: value}) for key, value in given]
 
 
 def _names(value: Any) -> Any:
@@ -133,8 +127,8 @@ def _content_verdicts(root: Path, name: str, checks: list[Any], evidence: Eviden
 def _read(root: Path, name: str | Path) -> bytes | None:
     if (path := within(root, name)) is None or not path.is_file():
         return None
-    if path.stat().st_size > MOST_FILE_BYTES:
-        raise AesError(f"{name} is larger than the limit of {MOST_FILE_BYTES // 2**20} MB. Check it with `command`.")
+    if path.stat().st_size > _MOST_FILE_BYTES:
+        raise AesError(f"{name} is larger than the limit of {_MOST_FILE_BYTES // 2**20} MB. Check it with `command`.")
     return path.read_bytes()
 
 
@@ -275,8 +269,7 @@ class Lint(_InWorkspace):
         if code in (126, 127):
             raise AesError(f"the linter {quote(command)} cannot be run{last_lines(printed)}")
         lines = re.sub(r"\x1b\[[0-9;]*m", "", printed).splitlines()
-        pattern = compiled(self.lint.pattern)
-        found = [line.strip() for line in lines if pattern.search(line[:1000])]
+        found = [line.strip() for line in lines if compiled(self.lint.pattern).search(line[:1000])]
         if found or not code:
             return found
         reason = f"expected {wanted}, found exit code {code} from {quote(command)} and no line to count"

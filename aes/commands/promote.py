@@ -151,7 +151,7 @@ def _outside_a_goal(checks: Any, planner: Planner) -> list[Any]:
             for sentence in [{key: value} for key, value in entry.items()] if isinstance(entry, dict) else [entry]:
                 wrong = []
                 planner.checks({"then": [sentence]}, (), wrong)
-                part: Any = planner.checks({"then": [sentence]}, (), [], in_goal=True)[0].check
+                part: Any = planner.checks({"then": [sentence]}, ("simulate", "goal"), [])[0].check
                 groups.append(({"questions": [part.question]} if wrong else {"then": [sentence]}) | options)
     return groups
 
