@@ -84,7 +84,11 @@ def main() -> NoReturn:
 
 
 def _exit_code() -> int:
-    """Run the command in `sys.argv`. A mistake of the user's gives 2, and an interruption 130."""
+    """Run the command in `sys.argv`, and return its code, which `gate.decision.exit_code` gives for any verdict.
+
+    The codes here are for a command that reached none: 2 for a mistake of the user's, and 130 for an interruption.
+    The gate may not have been imported by then.
+    """
     if sys.argv[1:] in (["--help"], ["-h"]):
         with contextlib.suppress(BrokenPipeError):
             print(OVERVIEW)

@@ -25,7 +25,7 @@ def _preloaded():
         "openai.resources.chat",
         "anthropic",
         "genai_prices.data",
-        "aes.commands.run",
+        "aes.commands.running",
         "aes.runner.record.recorder",
         "rich.console",
     ):

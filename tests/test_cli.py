@@ -55,7 +55,18 @@ def test_help_imports_nothing_heavy(command):
     assert ended.stdout.startswith(" ".join(["Usage: aes", *command]))
     assert "aes.cli" in loaded
     assert not {"openai", "anthropic"} & loaded
-    assert command or not {"click", "pydantic", "rich", "yaml", "asyncio"} & loaded
+    assert command or "click" not in loaded
+    if command in ([], ["run"], ["diff"], ["report"], ["merge"], ["show"], ["history"], ["baseline"], ["version"]):
+        assert not {"pydantic", "rich", "yaml", "asyncio"} & loaded
+
+
+@pytest.mark.parametrize("command", [["run"], ["record"], ["report"], ["merge", "shard.json"]], ids=str)
+@pytest.mark.parametrize(
+    "flags", [["--baseline", "latest", "--no-baseline"], ["--no-baseline", "--baseline", "latest"]]
+)
+def test_a_baseline_and_none_are_refused_together(project, command, flags):
+    outcome = project.aes(*command, *flags)
+    assert (outcome.code, "Give --baseline or --no-baseline, not both." in outcome.text) == (2, True)
 
 
 def test_version_and_completion(project):

@@ -1,5 +1,5 @@
-"""The commands of `aes`: each module or package holds one command's flags and work, as its `command`.
+"""The commands of `aes`: each module or package of a command's name has it as its `command`. `aes.cli` lists them.
 
-Start at `run.py`. `aes.cli` lists the commands. `options.py` declares the options that several share, and `output.py`
-sends out their reports.
+Start at `run.py`, and go on to `running.py`, which has the steps that `aes run` and `aes record` share. `options.py`
+has the shared options and prints the reports. `offline.py` replays cases for `aes mutate` and `aes faults`.
 """

@@ -19,14 +19,16 @@ from aes.checks.check import Evidence
 from aes.checks.human import Example, from_file, from_labels
 from aes.checks.judging import Judging, Planned
 from aes.checks.model import Question
+from aes.commands.options import echo
 from aes.core.case import Case
 from aes.core.errors import AesError
-from aes.core.text import clip, count, printable, quote
+from aes.core.text import count, quote
 from aes.core.transcript import Transcript, Usage
 from aes.core.verdict import Status
 from aes.gate.decision import exit_code
 from aes.gate.stats import wilson
 from aes.recording.lookup import Rules
+from aes.report.wording import one_line
 from aes.settings import Settings, load_settings
 
 _ANY_QUESTION = "Does the answer do what the user asked?"
@@ -41,6 +43,30 @@ class _Judged(Struct, frozen=True):
     status: Status
     reason: str
     usage: Usage
+
+
+class _Calibration(Struct, frozen=True):
+    """One model with one wording, and an entry of the JSON's `judges`.
+
+    Errors are outside every rate, and an unknown agrees with no label.
+    """
+
+    model: str
+    question: str | None
+    """None where each example has its own."""
+    answered: int
+    agreed: int
+    agreement: float | None
+    interval: tuple[float, float] | None
+    kappa: float | None
+    labelled_pass: int
+    labelled_fail: int
+    false_passes: int
+    false_fails: int
+    unknown: int
+    usage: Usage
+    disagreements: list[_Judged]
+    errors: list[_Judged]
 
 
 @click.command("calibrate")
@@ -74,8 +100,8 @@ def command(file: Path | None, format_: str, **flags: Any) -> int:
     if format_ == "json":
         click.echo(json.dumps({"schema": 1, "judges": judges}, indent=1, default=asdict))
     else:
-        click.echo(printable("\n".join(line for figures in judges for line in _lines(figures))))
-    return exit_code(any(figures["errors"] for figures in judges))
+        echo(*(line for figures in judges for line in _lines(figures)))
+    return exit_code(any(figures.errors for figures in judges))
 
 
 def _choose(examples: Sequence[Example], keywords: Sequence[str], sample: int | None) -> list[Example]:
@@ -103,7 +129,7 @@ def _wordings(examples: Sequence[Example], questions: Sequence[str]) -> list[str
 
 async def _measure(
     examples: Sequence[Example], settings: Settings, names: list[str], wordings: list[str | None], show: Any
-) -> list[dict[str, Any]]:
+) -> list[_Calibration]:
     """Ask each model each wording, live, just as a `questions` check would. Return the figures of each pair."""
     rules = Rules(settings)
     models = llm.Models(settings)
@@ -135,54 +161,51 @@ async def _measure(
     return measured
 
 
-def _figures(model: str, question: str | None, answers: Sequence[_Judged]) -> dict[str, Any]:
-    """Return one entry of the JSON's `judges`. Errors are outside every rate, and an unknown agrees with no label."""
+def _figures(model: str, question: str | None, answers: Sequence[_Judged]) -> _Calibration:
     answered = [answer for answer in answers if answer.status is not Status.ERROR]
     labels = Counter(answer.label for answer in answered)
     verdicts = Counter(answer.status for answer in answered)
-    disagreements = tuple(answer for answer in answered if answer.status is not answer.label)
+    disagreements = [answer for answer in answered if answer.status is not answer.label]
     total = len(answered)
     wrong = Counter(answer.status for answer in disagreements)
     agreed = total - len(disagreements)
     # Cohen's kappa (1960), with both rates multiplied by the total squared. It says nothing of one kind of label.
     chance = sum(labels[status] * verdicts[status] for status in labels)
-    return {
-        "model": model,
-        "question": question,
-        "answered": total,
-        "agreed": agreed,
-        "agreement": agreed / total if total else None,
-        "interval": wilson(agreed, total) if total else None,
-        "kappa": (agreed * total - chance) / (total**2 - chance) if len(labels) > 1 else None,
-        "labelled_pass": labels[Status.PASSED],
-        "labelled_fail": labels[Status.FAILED],
-        "false_passes": wrong[Status.PASSED],
-        "false_fails": wrong[Status.FAILED],
-        "unknown": wrong[Status.UNKNOWN],
-        "usage": Usage.total(answer.usage for answer in answers),
-        "disagreements": disagreements,
-        "errors": tuple(answer for answer in answers if answer.status is Status.ERROR),
-    }
+    return _Calibration(
+        model=model,
+        question=question,
+        answered=total,
+        agreed=agreed,
+        agreement=agreed / total if total else None,
+        interval=wilson(agreed, total) if total else None,
+        kappa=(agreed * total - chance) / (total**2 - chance) if len(labels) > 1 else None,
+        labelled_pass=labels[Status.PASSED],
+        labelled_fail=labels[Status.FAILED],
+        false_passes=wrong[Status.PASSED],
+        false_fails=wrong[Status.FAILED],
+        unknown=wrong[Status.UNKNOWN],
+        usage=Usage.total(answer.usage for answer in answers),
+        disagreements=disagreements,
+        errors=[answer for answer in answers if answer.status is Status.ERROR],
+    )
 
 
-def _lines(figures: dict[str, Any]) -> Iterator[str]:
-    asked = quote(figures["question"]) if figures["question"] else "each label's own question"
-    yield f"\n{figures['model']}: {asked}"
-    answered, errors, usage = figures["answered"], figures["errors"], figures["usage"]
-    if answered:
-        interval = "95% interval {:.0%} to {:.0%}".format(*figures["interval"])
-        kappa = "none, as all the labels are alike" if figures["kappa"] is None else f"{figures['kappa']:.2f}"
-        cost = "" if usage.cost is None else f", ${usage.cost:.4f}"
-        yield from (
-            f"  agreement     {figures['agreed']}/{answered}, {figures['agreement']:.0%} ({interval})",
-            f"  kappa         {kappa}",
-            f"  false passes  {figures['false_passes']} of {figures['labelled_fail']} labelled no",
-            f"  false fails   {figures['false_fails']} of {figures['labelled_pass']} labelled yes",
-            f"  unknown       {figures['unknown']} of {answered}",
-            f"  spent         {count(usage.calls, 'call')}{cost}",
-        )
-    yield from _rows("Disagreements", figures["disagreements"])
-    yield from _rows(f"Errors, {len(errors)} of {len(errors) + answered}, in no figure", errors)
+def _lines(figures: _Calibration) -> Iterator[str]:
+    asked = quote(figures.question) if figures.question else "each label's own question"
+    yield f"\n{figures.model}: {asked}"
+    if figures.interval:
+        interval = "95% interval {:.0%} to {:.0%}".format(*figures.interval)
+        kappa = "none, as all the labels are alike" if figures.kappa is None else f"{figures.kappa:.2f}"
+        cost = "" if figures.usage.cost is None else f", ${figures.usage.cost:.4f}"
+        yield f"  agreement     {figures.agreed}/{figures.answered}, {figures.agreement:.0%} ({interval})"
+        yield f"  kappa         {kappa}"
+        yield f"  false passes  {figures.false_passes} of {figures.labelled_fail} labelled no"
+        yield f"  false fails   {figures.false_fails} of {figures.labelled_pass} labelled yes"
+        yield f"  unknown       {figures.unknown} of {figures.answered}"
+        yield f"  spent         {count(figures.usage.calls, 'call')}{cost}"
+    errors = len(figures.errors)
+    yield from _rows("Disagreements", figures.disagreements)
+    yield from _rows(f"Errors, {errors} of {errors + figures.answered}, in no figure", figures.errors)
 
 
 def _rows(title: str, answers: Sequence[_Judged]) -> Iterator[str]:
@@ -190,6 +213,6 @@ def _rows(title: str, answers: Sequence[_Judged]) -> Iterator[str]:
         yield f"  {title}:"
     for answer in answers[:_MOST_ROWS]:
         label = "yes" if answer.label == "passed" else "no"
-        yield f"    {answer.id} (labelled {label}): {clip(' '.join(answer.reason.split()), 300)}"
+        yield f"    {answer.id} (labelled {label}): {one_line(answer.reason)}"
     if len(answers) > _MOST_ROWS:
         yield f"    and {len(answers) - _MOST_ROWS} more, which --format json lists"

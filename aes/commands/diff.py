@@ -1,23 +1,24 @@
 """`aes diff`: two stored runs, compared."""
 
-from pathlib import Path
+from typing import Any
 
 import click
 
-from aes.commands.output import emit, output_options, report_of
-from aes.history.comparing import diff_runs
-from aes.settings import load_settings
+from aes.commands.options import emit, output_options, report_of
 
 
 @click.command("diff")
 @click.argument("old", required=False)
 @click.argument("new", required=False)
 @output_options
-def command(old: str | None, new: str | None, format_: str, outputs: list[Path], verbose: bool) -> int:
+def command(old: str | None, new: str | None, **flags: Any) -> int:
     """Compare two runs. Exits with 1 for a regression.
 
     NEW is by default the latest finished run, and OLD the baseline, or else the run before. Each may be an id, a
     label, latest, baseline, history, the path of a JSON report, or git:REF. A label alone means its newest run before
     the latest.
     """
-    return emit(report_of(diff_runs(old, new, load_settings()), is_diff=True), format_, outputs, verbose)
+    from aes.history.comparing import diff_runs
+    from aes.settings import load_settings
+
+    return emit(report_of(diff_runs(old, new, load_settings()), is_diff=True), flags)

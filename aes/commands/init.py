@@ -1,7 +1,6 @@
 """`aes init`: a starter project, and the two GitHub Actions workflows fitted to a project."""
 
 import json
-import os
 import posixpath
 import re
 import shlex
@@ -93,8 +92,9 @@ def _write_workflows(project: Path, recordings: str) -> None:
         path = repository / name
         theirs = _WORKING_FOLDER.findall(read_text(path)) if path.exists() else []
         if theirs and _WORKING_FOLDER.findall(ours)[0] not in theirs:
-            advice = "Rename one of the two folders."
-            raise AesError(f"{shown(path)} is the workflow of the project in {theirs[0]}. {advice}")
+            raise AesError(
+                f"{shown(path)} is the workflow of the project in {theirs[0]}. Rename one of the two folders."
+            )
     _write_missing(repository, files)
 
 
@@ -141,21 +141,24 @@ def install_lines(project: Path, repository: Path) -> list[str]:
         as_package = folder != project or _needs_building(folder, pyproject)
         # A member of a uv workspace has its lock file further up.
         has_uv_lock = any((above / "uv.lock").is_file() for above in folders[index:])
+        installer = "pip"
         if (folder / "poetry.lock").is_file() or "poetry" in pyproject.get("tool", {}):
             install = "poetry install" if as_package else "poetry install --no-root"
-            lines = ["pipx install poetry", f"python -m venv {_VENV}", *_USE_VENV, install, _install_aes("pip")]
+            lines = ["pipx install poetry", f"python -m venv {_VENV}", *_USE_VENV, install]
         elif "project" in pyproject and has_uv_lock:
             sync = "uv sync --locked" if as_package else "uv sync --locked --no-install-project"
-            lines = ["pipx install uv", f"UV_PROJECT_ENVIRONMENT={_VENV} {sync}", *_USE_VENV, _install_aes("uv pip")]
+            lines = ["pipx install uv", f"UV_PROJECT_ENVIRONMENT={_VENV} {sync}", *_USE_VENV]
+            installer = "uv pip"
         elif (folder / "requirements.txt").is_file():
-            lines = ["pip install -r requirements.txt", _install_aes("pip")]
+            lines = ["pip install -r requirements.txt"]
         elif "project" in pyproject and as_package:
-            lines = ["pip install -e .", _install_aes("pip")]
+            lines = ["pip install -e ."]
         elif "project" in pyproject:
-            lines = ["pipx install uv", "uv pip install --system -r pyproject.toml", _install_aes("pip")]
+            lines = ["pipx install uv", "uv pip install --system -r pyproject.toml"]
         else:
             continue
-        return lines if folder == project else [f"cd {Path(os.path.relpath(folder, project)).as_posix()}", *lines]
+        go_there = ["cd " + "/".join([".."] * index)] if index else []
+        return [*go_there, *lines, _install_aes(installer)]
     return ["if [ -f requirements.txt ]; then pip install -r requirements.txt; fi", _install_aes("pip")]
 
 

@@ -1,12 +1,12 @@
 """`aes merge`: the reports of a run's shards as one run."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
-from aes.commands.output import baseline_options, check_baseline_options, emit, output_options, report_of
-from aes.history.comparing import merge_shards
-from aes.settings import load_settings
+from aes.commands.options import baseline_options, emit, output_options, report_of
 
 
 @click.command("merge")
@@ -14,16 +14,10 @@ from aes.settings import load_settings
 @click.option("--label", help="A name for the whole run in history.")
 @baseline_options
 @output_options
-def command(
-    files: tuple[Path, ...],
-    label: str | None,
-    baseline: str | None,
-    no_baseline: bool,
-    format_: str,
-    outputs: list[Path],
-    verbose: bool,
-) -> int:
+def command(files: Sequence[Path], label: str | None, baseline: str | None, no_baseline: bool, **flags: Any) -> int:
     """Join the JSON reports of a run's shards, and judge the whole."""
-    check_baseline_options(baseline, no_baseline)
-    found = merge_shards(files, label, baseline, no_baseline, load_settings())
-    return emit(report_of(found), format_, outputs, verbose)
+    from aes.history.comparing import merge_shards
+    from aes.settings import load_settings
+
+    merged = merge_shards(files, label, baseline, no_baseline, load_settings())
+    return emit(report_of(merged), flags)

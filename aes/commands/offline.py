@@ -1,91 +1,97 @@
 """Replaying a project's cases only to study them, as `aes mutate` and `aes faults` do. Nothing is written."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Generic, TypeVar
+import itertools
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import closing
+from typing import TypeVar
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from aes.checks.judging import Plan
+from aes.capture.policy import Replay
+from aes.checks.check import Evidence
+from aes.checks.judging import Judging, Planned
+from aes.commands.options import Flags, chosen_cases, read_settings
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.result import CaseResult, Key, Source
 from aes.core.text import count
-from aes.core.verdict import Status
+from aes.core.transcript import Transcript
+from aes.core.verdict import Finding, Status
 from aes.gate.decision import has_stale_verdict
 from aes.recording.file import recording_path
-from aes.recording.take import Recording
+from aes.recording.take import Take
 from aes.report.document import Block, Level, titled_list
 from aes.report.wording import case_name, case_place, one_line, record_command
+from aes.runner.case import CaseRun
 from aes.runner.options import SessionOptions
-from aes.runner.selection import Filters, select_cases
+from aes.runner.resources import Resources
 from aes.runner.session import Session
-from aes.runner.trial import Attempt
-from aes.settings import Settings
 
 T = TypeVar("T")
+CheckAtTurn = tuple[Planned, int | None]
+"""A check, and the turn on which it is made. None is the case as a whole."""
 
 
-class FreshCase(Struct, frozen=True):
-    """A case whose recording replays to a verdict, which may be a failure."""
+def study_offline(flags: Flags, study: Callable[[Session, list[Case]], Awaitable[T]]) -> T:
+    """Return what `study` makes of a session that replays and of the cases that the flags choose, prepared.
 
-    case: Case
-    plan: Plan
-    recording: Recording
-    attempts: Sequence[Attempt]
-    """One for each take, in order."""
-    result: CaseResult
-
-
-class Studied(Struct, Generic[T], frozen=True):
-    found: list[T]
-    """What was made of each fresh case, in file order."""
-    left_out: list[CaseResult]
-    """The cases that are stale or end in an error. Skipped ones are not among them."""
-
-
-@contextmanager
-def offline_session(
-    settings: Settings, filters: Filters, *, debug: bool = False
-) -> Iterator[tuple[Session, list[Case]]]:
-    """Yield a session that replays, and the chosen cases, prepared. Raises `AesError` for a mistake in them."""
-    with Session.open(SessionOptions(settings, Source.REPLAY, debug=debug)) as session:
-        chosen = select_cases(session.load(filters.paths), filters, settings).cases
-        cases = [case for case in chosen if not case.skip]
+    Raises `AesError` for a mistake in the project, and where none of the cases has a recording.
+    """
+    settings = read_settings(flags)
+    with Session.open(SessionOptions(settings, Source.REPLAY, debug=flags.get("debug", False))) as session:
+        cases = [case for case in chosen_cases(session, flags) if not case.skip]
         if not cases:
             raise AesError("every chosen case has `skip`. Remove that from one, or choose others.")
         if not any(recording_path(settings.recordings_path, case.key).exists() for case in cases):
             raise AesError("these cases have no recordings. Make them with: aes record")
         session.prepare(cases)
         session.tune_interpreter()
-        yield session, cases
+        return session.complete(study(session, cases))
 
 
-async def study_fresh(session: Session, cases: Sequence[Case], study: Callable[[FreshCase], T]) -> Studied[T]:
-    """Replay the cases as `aes run` does, and keep what `study` makes of each that is fresh.
+async def replay_fresh(
+    session: Session, cases: Sequence[Case], keep: Callable[[Case, CaseRun], T]
+) -> tuple[list[T], list[CaseResult]]:
+    """Replay the cases as `aes run` does. Raises `AesError` where none is fresh, that is, replays to a verdict.
 
-    Raises `AesError` where none is fresh.
+    Returns what `keep` takes from each fresh case, and the results of the others, both in file order.
     """
     results: dict[Key, CaseResult] = {}
-    found: dict[Key, T] = {}
+    kept: dict[Key, T] = {}
 
-    async def handle(case: Case) -> None:
+    async def replay(case: Case) -> None:
         run = await session.run_case(case)
         result = results[case.key] = run.result
-        if run.recording and result.status not in (Status.STALE, Status.ERROR) and not has_stale_verdict(result):
-            found[case.key] = study(
-                FreshCase(case, session.resources.planner.plan(case), run.recording, run.attempts, result)
-            )
+        if result.status not in (Status.STALE, Status.ERROR) and not has_stale_verdict(result):
+            kept[case.key] = keep(case, run)
 
-    await session.for_each(cases, handle)
+    await session.for_each(cases, replay)
     for result in session.with_late_calls(results.values()):
         results[result.key] = result
-        found.pop(result.key, None)
-    left_out = [results[case.key] for case in cases if case.key not in found]
-    if not found:
+        kept.pop(result.key, None)
+    left_out = [results[case.key] for case in cases if case.key not in kept]
+    if not kept:
         first = f"{case_name(left_out[0].key)}: {one_line(left_out[0].reason)}"
         raise AesError(f"no case has a fresh recording.\n{first}\nRecord them with: {record_command(left_out)}")
-    return Studied([found[case.key] for case in cases if case.key in found], left_out)
+    return [kept[case.key] for case in cases if case.key in kept], left_out
+
+
+async def judge_again(
+    resources: Resources,
+    case: Case,
+    transcript: Transcript,
+    checks: Iterable[CheckAtTurn],
+    earlier: Sequence[Finding] = (),
+) -> Judging:
+    """Make the checks on a transcript, after any `earlier` findings. A judge's call is refused: the tape is empty."""
+    judging = Judging(resources.agents.setups[case.key].judges_timeout, needs_proof=False, findings=list(earlier))
+    with closing(resources.shared.group.open_tape(Replay(Take()))) as tape:
+        for turn, group in itertools.groupby(checks, key=lambda check: check[1]):
+            so_far = replace(transcript, turns=transcript.turns[:turn])
+            turns = so_far.turns[-1:] if turn else so_far.turns
+            evidence = Evidence(case, so_far, turns, resources.settings, tape, resources.models, workspace=None)
+            await judging.judge([planned for planned, _ in group], evidence, turn)
+    return judging
 
 
 def with_left_out(conclusion: str, level: Level, left_out: Sequence[CaseResult]) -> tuple[str, Level]:
@@ -96,17 +102,15 @@ def with_left_out(conclusion: str, level: Level, left_out: Sequence[CaseResult])
 
 
 def left_out_blocks(left_out: Sequence[CaseResult]) -> list[Block]:
-    """The blocks that list the cases which could not be studied, each with why."""
-    lines = [
-        f"{case_name(case.key)} ({case_place(case)}) is {_state(case)}: {one_line(case.reason)}" for case in left_out
-    ]
+    """Return the blocks that list the cases which could not be studied, each with why."""
     heading = f"{count(len(left_out), 'case')} left out. Record or mend with: `{record_command(left_out)}`"
-    return titled_list(heading, lines, Level.WARN)
+    return titled_list(heading, list(map(_why_left_out, left_out)), Level.WARN)
 
 
 def left_out_json(left_out: Sequence[CaseResult]) -> list[dict[str, str]]:
     return [{"suite": case.suite, "id": case.id, "status": case.status, "reason": case.reason} for case in left_out]
 
 
-def _state(case: CaseResult) -> str:
-    return "an error" if case.status is Status.ERROR else "stale"
+def _why_left_out(case: CaseResult) -> str:
+    state = "an error" if case.status is Status.ERROR else "stale"
+    return f"{case_name(case.key)} ({case_place(case)}) is {state}: {one_line(case.reason)}"

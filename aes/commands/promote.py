@@ -10,23 +10,25 @@ from msgspec.structs import replace
 from aes.capture.policy import Replay
 from aes.checks.check import Check
 from aes.checks.judging import Planner
+from aes.commands.options import echo
 from aes.core.case import Case
 from aes.core.errors import AesError, suggestion
 from aes.core.exchange import Channel
 from aes.core.fields import Bare, Mistake, as_list
 from aes.core.files import shown, write_text
 from aes.core.result import Source
-from aes.core.text import count, dumps, printable
+from aes.core.text import count, dumps
 from aes.core.verdict import Status
 from aes.recording.file import read_recording, recording_path, write_recording
 from aes.recording.take import Recording, Take, take_id
 from aes.redaction.redactor import HIDDEN, PROJECT, Redactor
+from aes.report.wording import case_name
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
 from aes.settings import load_settings
 
 _FOLDER = "promoted"
-_COPIED_KEYS = ("category", "tags", "context", "metadata", "agent", "replay", "min_score", "timeout", "workspace")
+_COPIED_KEYS = {"category", "tags", "context", "metadata", "agent", "replay", "min_score", "timeout", "workspace"}
 
 
 @click.command("promote")
@@ -80,14 +82,16 @@ def command(name: str, number: int | None, new_id: str | None, agent: str | None
         lines.append("The simulation failed when it was recorded. Add a check that catches what went wrong.")
     if HIDDEN.search(dumps(messages)):
         lines.append("Its turns hold redacted text. Replace that before you record it again.")
-    click.echo(printable("\n".join(lines)))
+    echo(*lines)
 
 
 def _find_simulation(cases: Sequence[Case], name: str) -> Case:
-    found = [case for case in cases if name in (case.id, f"{case.suite}/{case.id}")]
+    found = [case for case in cases if name in (case.id, case_name(case.key))]
     simulated = [case for case in found if case.simulate]
     if len(simulated) > 1:
-        raise AesError(f'several cases are called "{name}". Name one: {", ".join("/".join(c.key) for c in simulated)}.')
+        raise AesError(
+            f'several cases are called "{name}". Name one: {", ".join(case_name(c.key) for c in simulated)}.'
+        )
     if simulated:
         return simulated[0]
     if found:
@@ -120,15 +124,16 @@ def _scripted_case(case: Case, new_id: str, messages: list[str], planner: Planne
     assert case.simulate
     goal = case.simulate.goal
     each_turn = _outside_a_goal(goal.each_turn, planner)
+    expect = as_list(case.expect) + _outside_a_goal(goal.expect, planner)
+    if goal.must_meet and not any(planned.check.required and not planned.policy for planned in planner.plan(case)):
+        expect.append({"questions": [f"Was this goal of the user's met? {goal.objective.strip()}"]})
     written: dict[str, Any] = {
         "id": new_id,
-        "description": f"From {case.suite}/{case.id}. Goal: {goal.objective.strip()}",
-        **case.model_dump(include=set(_COPIED_KEYS), exclude_defaults=True),
+        "description": f"From {case_name(case.key)}. Goal: {goal.objective.strip()}",
+        **case.model_dump(include=_COPIED_KEYS, exclude_defaults=True),
         "turns": [{"user": message, "expect": each_turn} if each_turn else message for message in messages],
-        "expect": [*as_list(case.expect), *_outside_a_goal(goal.expect, planner)],
+        "expect": expect,
     }
-    if goal.must_meet and not any(planned.check.required and not planned.policy for planned in planner.plan(case)):
-        written["expect"].append({"questions": [f"Was this goal of the user's met? {goal.objective.strip()}"]})
     return written | ({"policies": case.policies} if case.policies else {})
 
 

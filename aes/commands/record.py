@@ -9,18 +9,19 @@ import click
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.commands.options import Flags, read_settings, run_options
+from aes.commands.options import Flags, echo, read_settings, run_options
 from aes.commands.recordings import Renames, prunable, remove, why_not_to_prune
-from aes.commands.run import run_and_report, select_with_baseline
+from aes.commands.running import run_and_report, select_with_baseline
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.files import as_if_written, shown
 from aes.core.result import Drift, Key, Source
-from aes.core.text import count, printable
+from aes.core.text import count
 from aes.gate.decision import INTERRUPTED, exit_code
 from aes.gate.noise import rerun_budget
 from aes.gate.summary import mean
 from aes.recording.take import Take
+from aes.report.wording import case_names
 from aes.runner.options import Renewal, SessionOptions
 from aes.runner.record.merging import joined_files
 from aes.runner.record.plan import RecordingPlan, TakeAction
@@ -49,7 +50,9 @@ def command(
     if everything and refresh:
         raise click.UsageError("Give --all or --refresh, not both.")
     settings = read_settings(flags)
-    renewal = Renewal.ALL if everything else Renewal.REFRESH if refresh else Renewal.STALE
+    renewal = Renewal.STALE
+    if everything or refresh:
+        renewal = Renewal.ALL if everything else Renewal.REFRESH
     options = SessionOptions(settings, Source.RECORD, renewal=renewal, verify=not no_verify, max_cost=max_cost)
     if dry_run:
         return _dry_run(options, flags, prune=prune)
@@ -63,10 +66,11 @@ def _prune(settings: Settings, paths: Sequence[Path], *, is_green: bool) -> None
     """Remove the recordings of deleted cases. After a red run, one may be the only good one of a renamed case."""
     reason = why_not_to_prune(settings) if is_green else "the run is red. Prune again once it is green."
     if reason:
-        click.echo(printable(f"Nothing was pruned: {reason}"), err=True)
+        echo(f"Nothing was pruned: {reason}", err=True)
         return
-    for path in remove(prunable(settings, paths)):
-        click.echo(printable(f"Removed {shown(path)}: its case is gone."), err=True)
+    for path in prunable(settings, paths):
+        remove(path)
+        echo(f"Removed {shown(path)}: its case is gone.", err=True)
 
 
 class _Estimate(Struct, frozen=True):
@@ -141,7 +145,7 @@ def _dry_run(options: SessionOptions, flags: Flags, *, prune: bool) -> int:
     elif prune:
         orphans = prunable(options.settings, flags["paths"])
         lines += [f"Would remove {shown(path)}." for path in orphans if path not in renames.moved_files]
-    click.echo(printable("\n".join(lines)))
+    echo(*lines)
     return exit_code(bool(to_record or notes))
 
 
@@ -164,15 +168,14 @@ def _forecast_lines(
     if not to_record:
         yield f"Nothing to record: {count(cases, 'case')} fresh."
         return
-    causes: dict[Drift, list[str]] = defaultdict(list)
+    causes: dict[Drift, list[Key]] = defaultdict(list)
     for key, forecast in to_record.items():
         for drift in forecast.plan.reasons:
-            causes[Drift(drift.cause, drift.lines)].append("/".join(key))
-    for drift, names in causes.items():
-        yield f"{count(len(names), 'case')} to record: {drift.cause.removesuffix('.')}."
+            causes[Drift(drift.cause, drift.lines)].append(key)
+    for drift, keys in causes.items():
+        yield f"{count(len(keys), 'case')} to record: {drift.cause.removesuffix('.')}."
         yield from (f"  {line}" for line in drift.lines)
-        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-        yield f"  {', '.join(names[:_MOST_NAMES])}{more}"
+        yield f"  {case_names(keys, _MOST_NAMES)}"
     total = sum((forecast.total(usual) for forecast in to_record.values()), _Estimate())
     yield f"Recording {len(to_record):,} of {count(cases, 'case')} would take {total}."
 

@@ -6,8 +6,8 @@ import glob
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,20 @@ from msgspec.structs import replace
 
 from aes.checks.human import Label, labels_path, labels_text, read_labels
 from aes.checks.text import strings_in
+from aes.commands.options import echo
 from aes.commands.validate import validate
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.files import shown, write_text
 from aes.core.result import Key
-from aes.core.text import count, printable
+from aes.core.text import count
 from aes.gate.baseline import BaselineEntry
 from aes.history.baseline import baseline_path, read_baseline, readable_recording, write_baseline
 from aes.history.database import StoreError
 from aes.recording.file import SHARED_FILE, move_recording, names_in, read_recording, recording_files, recording_path
 from aes.recording.take import Recording
+from aes.report.wording import case_name
 from aes.runner.record.refused import refused_folder
 from aes.runner.session import Session
 from aes.settings import Settings, load_settings
@@ -43,10 +45,9 @@ class RecordingFile(Struct, frozen=True):
     path: Path
     size: int
     orphan: bool
-    takes: int = 0
-    days: float | None = None
-    """The age of its oldest take."""
-    problem: str = ""
+    description: str
+    """Its takes and the age of the oldest, or why it cannot be read."""
+    is_readable: bool = True
 
 
 @click.group("recordings")
@@ -57,7 +58,14 @@ def command() -> None:
 @command.command()
 def show() -> None:
     """List each recording's size, takes and age, and the orphans of deleted cases."""
-    click.echo(printable("\n".join(_inventory_lines(inventory(load_settings())))))
+    entries = inventory(load_settings())
+    width = max((len(shown(entry.path)) for entry in entries), default=0)
+    for entry in entries:
+        note = ", orphan" if entry.orphan else ""
+        echo(f"{shown(entry.path):{width}}  {entry.size / 1000:9,.1f} KB  {entry.description}{note}")
+    orphans = sum(entry.orphan for entry in entries)
+    advice = f" {count(orphans, 'orphan')} of deleted cases; remove with: aes record --prune" if orphans else ""
+    click.echo(f"{count(len(entries), 'recording')}, {sum(entry.size for entry in entries) / 1000:,.1f} KB.{advice}")
 
 
 @command.command()
@@ -65,22 +73,14 @@ def show() -> None:
 def clear(yes: bool) -> None:
     """Remove every recording. The baseline and review labels stay."""
     files = all_files(load_settings())
+    how_many = count(len(files), "recording")
     if files and not yes:
         if not sys.stdin.isatty():
-            raise click.UsageError(f"This would remove {count(len(files), 'recording')}. Add --yes to go ahead.")
-        click.confirm(f"Remove {count(len(files), 'recording')}?", abort=True)
-    click.echo(f"Removed {count(len(remove(files)), 'recording')}.")
-
-
-def _inventory_lines(entries: Sequence[RecordingFile]) -> Iterator[str]:
-    width = max((len(shown(entry.path)) for entry in entries), default=0)
-    for entry in entries:
-        age = "age unknown" if entry.days is None else f"{count(int(entry.days), 'day')} old"
-        facts = entry.problem or f"{count(entry.takes, 'take')}, {age}"
-        yield f"{shown(entry.path):{width}}  {entry.size / 1000:9,.1f} KB  {facts}{', orphan' * entry.orphan}"
-    orphans = sum(entry.orphan for entry in entries)
-    total = f"{count(len(entries), 'recording')}, {sum(entry.size for entry in entries) / 1000:,.1f} KB."
-    yield total + f" {count(orphans, 'orphan')} of deleted cases; remove with: aes record --prune" * bool(orphans)
+            raise click.UsageError(f"This would remove {how_many}. Add --yes to go ahead.")
+        click.confirm(f"Remove {how_many}?", abort=True)
+    for file in files:
+        remove(file)
+    click.echo(f"Removed {how_many}.")
 
 
 def inventory(settings: Settings, paths: Sequence[Path] = ()) -> list[RecordingFile]:
@@ -114,18 +114,19 @@ def why_not_to_prune(settings: Settings, to_be_recorded: Collection[Key] = ()) -
     for name in ("cases", "recordings"):
         if name in settings.forced:
             return f"AES_{name.upper()} is set, so some recordings may belong to other cases. Unset it to prune."
-    if not (settings.root / settings.cases).exists():
+    folder = settings.root / settings.cases
+    if not folder.exists():
         return f"there is no {settings.cases}/, so every recording would go. Set `cases`, or run: aes recordings clear"
-    for case in validate([settings.root / settings.cases], settings)[0]:
+    for case in validate([folder], settings)[0]:
         is_settled = case.skip or case.key in to_be_recorded
         if not is_settled and not recording_path(settings.recordings_path, case.key).exists():
-            return f"{'/'.join(case.key)} has no recording yet, and may be a case that was renamed. Record it first."
+            return f"{case_name(case.key)} has no recording yet, and may be a case that was renamed. Record it first."
     return ""
 
 
 def prunable(settings: Settings, paths: Sequence[Path] = ()) -> list[Path]:
     """Return the recordings of deleted cases. A file that cannot be read as a recording is left alone."""
-    return [entry.path for entry in inventory(settings, paths) if entry.orphan and not entry.problem]
+    return [entry.path for entry in inventory(settings, paths) if entry.orphan and entry.is_readable]
 
 
 def all_files(settings: Settings) -> list[Path]:
@@ -144,17 +145,14 @@ def is_recording(path: Path) -> bool:
         return False
 
 
-def remove(files: Iterable[Path]) -> list[Path]:
-    """Delete the files, and the folders that this empties."""
-    removed = list(files)
-    for file in removed:
-        try:
-            file.unlink()
-        except OSError as error:
-            raise AesError(f"{shown(file)}: cannot remove the file: {error.strerror}.") from None
-        with contextlib.suppress(OSError):
-            file.parent.rmdir()
-    return removed
+def remove(file: Path) -> None:
+    """Delete a file, and its folder if that is then empty."""
+    try:
+        file.unlink()
+    except OSError as error:
+        raise AesError(f"{shown(file)}: cannot remove the file: {error.strerror}.") from None
+    with contextlib.suppress(OSError):
+        file.parent.rmdir()
 
 
 def _entry(path: Path, *, orphan: bool) -> RecordingFile:
@@ -162,10 +160,11 @@ def _entry(path: Path, *, orphan: bool) -> RecordingFile:
     try:
         recording = read_recording(path)
     except AesError as error:
-        return RecordingFile(path, size, orphan, problem=str(error))
+        return RecordingFile(path, size, orphan, str(error), is_readable=False)
     takes = recording.takes if recording else ()
-    ages = [(datetime.now(UTC) - datetime.fromisoformat(take.at)).total_seconds() / 86400 for take in takes if take.at]
-    return RecordingFile(path, size, orphan, len(takes), max(ages, default=None))
+    ages = [datetime.now(UTC) - datetime.fromisoformat(take.at) for take in takes if take.at]
+    age = f"{count(max(*ages, timedelta()).days, 'day')} old" if ages else "age unknown"
+    return RecordingFile(path, size, orphan, f"{count(len(takes), 'take')}, {age}")
 
 
 _TIE_BREAKS: tuple[Callable[[Key], str], ...] = (lambda key: key[1], lambda key: key[0], lambda key: "")
@@ -192,9 +191,9 @@ class Renames:
         with contextlib.suppress(AesError):
             baseline = read_baseline(baseline_path(self._settings))
             self._entries = baseline.cases if baseline else {}
-        self._labels: Collection[Label] = ()
+        self._labels: list[Label] = []
         with contextlib.suppress(AesError):
-            self._labels = read_labels(labels_path(self._settings)).values()
+            self._labels = list(read_labels(labels_path(self._settings)).values())
         self._fingerprints = self._known_fingerprints()
         self._to_move: dict[Key, Key] = {}
         """By a case's new name, the old one under which its recording still is."""
@@ -219,20 +218,22 @@ class Renames:
             return
         entries = dict(self._entries)
         for old, new in self._new_names.items():
-            was_moved_by_hand = names_in(self._path(new))[-1:] == [old]
-            if was_moved_by_hand:
-                move_recording(self._path(new), self._path(new), old, new)
+            path = self._path(new)
+            if names_in(path)[-1:] == [old]:  # It was moved by hand.
+                move_recording(path, path, old, new)
             if old in entries and new not in entries:
                 entries[new] = entries.pop(old)
         if entries != self._entries:
             write_baseline(baseline_path(self._settings), entries)
-        if any((label.suite, label.id) in self._new_names for label in self._labels):
-            write_text(labels_path(self._settings), labels_text(map(self._renamed, self._labels)))
+        labels = list(map(self._renamed, self._labels))
+        if labels != self._labels:
+            write_text(labels_path(self._settings), labels_text(labels))
         with contextlib.suppress(StoreError):  # The run will say what is wrong with the history.
             self._session.history.rename(self._new_names)
 
     def _renamed(self, label: Label) -> Label:
-        suite, case_id = self._new_names.get((label.suite, label.id), (label.suite, label.id))
+        key = label.suite, label.id
+        suite, case_id = self._new_names.get(key, key)
         return replace(label, suite=suite, id=case_id)
 
     def _known_fingerprints(self) -> dict[Key, set[str]]:
@@ -316,7 +317,7 @@ class Renames:
             taken = set(pairs.values())
             alike = {(new, old) for new, old in alike if new not in pairs and old not in taken}
         if alike:
-            new_names, old_names = (", ".join(sorted(set(map("/".join, keys)))) for keys in zip(*alike, strict=True))
+            new_names, old_names = (", ".join(sorted(set(map(case_name, keys)))) for keys in zip(*alike, strict=True))
             self.notes.append(
                 f"{new_names} may once have been {old_names}, but aes cannot tell which was which, and pairs none. "
                 "To say which, move its recording to the new name."
@@ -328,13 +329,13 @@ def _describe_renames(old_names: Mapping[Key, Key]) -> Iterator[str]:
     """Yield one line for each suite that was moved, and for each other rename."""
     moved: dict[tuple[str, str], list[Key]] = defaultdict(list)
     for new, old in sorted(old_names.items()):
-        moved[(old[0], new[0]) if old[1] == new[1] else ("/".join(old), "/".join(new))].append(new)
+        moved[(old[0], new[0]) if old[1] == new[1] else (case_name(old), case_name(new))].append(new)
     for (was, now), keys in moved.items():
         if len(keys) > 1:
             moved_cases = f"{len(keys):,} cases of {was} are now in {now}"
             yield f"{moved_cases}, and keep their recordings, baseline lines, labels and history."
         else:
-            renamed = f"{'/'.join(old_names[keys[0]])} is now {'/'.join(keys[0])}"
+            renamed = f"{case_name(old_names[keys[0]])} is now {case_name(keys[0])}"
             yield f"{renamed}, and keeps its recording, baseline line, labels and history."
 
 

@@ -8,17 +8,18 @@ import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 from msgspec import Struct
-from msgspec.structs import asdict, astuple, replace
+from msgspec.structs import asdict, replace
 
 from aes.agents.loading import FailedImport
 from aes.capture.policy import Replay
 from aes.capture.shared import SharedCalls
 from aes.checks.human import as_labelled, labels_path, labels_text, read_labels
-from aes.commands.output import document_options, emit
-from aes.commands.recordings import is_recording
+from aes.commands.options import chosen_cases, document_options, emit, paths_argument, read_filters
+from aes.commands.recordings import all_files
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.files import shown, write_text
@@ -29,20 +30,20 @@ from aes.gate.baseline import behaviour
 from aes.history.baseline import baseline_path, read_baseline, write_baseline
 from aes.history.redaction import ResultRedactor, rewrite_history
 from aes.providers import KEY_VARIABLES
-from aes.recording.file import SHARED_FILE, names_in, read_recording, recording_files, recording_path, write_recording
+from aes.recording.file import SHARED_FILE, names_in, read_recording, recording_path, write_recording
 from aes.recording.lookup import Rules, alias_choices
 from aes.recording.match import MACHINE_PREFIX
 from aes.recording.take import Recording, Take
 from aes.redaction.redactor import PROJECT, Redactor, hide_texts
 from aes.report.document import Document, Level, Paragraph, titled_list
+from aes.report.wording import case_name
 from aes.runner.case import case_result
 from aes.runner.options import SessionOptions
-from aes.runner.record.refused import refused_folder
 from aes.runner.resources import Resources
-from aes.runner.selection import Filters, select_cases
+from aes.runner.selection import Filters
 from aes.runner.session import Session
 from aes.runner.trial import run_trial
-from aes.settings import Settings, load_settings
+from aes.settings import load_settings
 
 
 class Redaction(Struct):
@@ -63,20 +64,26 @@ class _EveryCheck(tuple[str, ...]):
         return True
 
 
-def redact(settings: Settings, filters: Filters) -> Redaction:
-    """Redact the recordings that the filters choose, and all other stored files.
+@click.command("redact")
+@paths_argument
+@click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only recordings of cases with this tag. May repeat.")
+@click.option("-k", "keywords", multiple=True, metavar="TEXT", help="Only recordings whose suite/id holds this.")
+@document_options
+def command(**flags: Any) -> int:
+    """Hide today's secrets and `redact` patterns in the stored recordings, labels, baseline and history.
 
-    Raises `AesError`, with nothing changed, for a broken project.
+    Nothing is called or paid for. Exits with 1 if a file could not be redacted, or a case must be recorded again.
     """
+    settings = load_settings()
     with Session.open(SessionOptions(settings, Source.REPLAY)) as session:
-        has_cases = filters.paths or (settings.root / settings.cases).exists()
-        cases = select_cases(session.load(filters.paths), filters, settings).cases if has_cases else []
+        has_cases = flags["paths"] or (settings.root / settings.cases).exists()
+        cases = chosen_cases(session, flags) if has_cases else []
         by_path = {recording_path(settings.recordings_path, case.key): case for case in cases}
-        paths = [path for path in by_path if path.exists()]
-        if not any(astuple(filters)):
-            others = [*recording_files(settings.recordings_path), *recording_files(refused_folder(settings))]
-            paths += [path for path in others if path not in by_path and is_recording(path)]
-        return _RedactRun(session, by_path).redact(sorted(paths))
+        paths = set(filter(Path.exists, by_path))
+        if read_filters(flags) == Filters():
+            paths.update(all_files(settings))
+        done = _RedactRun(session, by_path).redact(paths)
+    return emit(_describe(done), flags)
 
 
 class _RedactRun:
@@ -86,20 +93,21 @@ class _RedactRun:
         self._session = session
         self._settings = session.settings
         self._cases = cases
-        self._rules = session.resources.shared.rules
+        self._shared = session.resources.shared
+        self._shared_path = self._settings.recordings_path / SHARED_FILE
+        self._rules = self._shared.rules
         self._results = ResultRedactor(self._settings, self._rules.secrets)
         self._done = Redaction()
         self._behaviours: dict[tuple[Key, str | None], str] = {}
         """For the takes that changed, by their case and their digest."""
         self._with_patterns: dict[tuple[str, ...], Resources] = {}
 
-    def redact(self, paths: Sequence[Path]) -> Redaction:
-        shared_path = self._settings.recordings_path / SHARED_FILE
-        readable = [path for path in (*paths, shared_path) if self._learn_from(path)]
-        changing = [path for path in readable if self._is_changed(path)]
+    def redact(self, paths: set[Path]) -> Redaction:
+        """Redact these recordings and all other stored files. If it raises `AesError`, nothing was changed."""
+        readable = list(filter(self._learn_from, sorted({*paths, self._shared_path})))
+        changing = [path for path in readable if path != self._shared_path and self._is_changed(path)]
         self._import_agents([self._cases[path] for path in changing if path in self._cases])
-        own = [path for path in changing if path != shared_path]
-        self._session.complete(self._session.for_each(own, self._redact_recording))
+        self._session.complete(self._session.for_each(changing, self._redact_recording))
         # Those replays needed the shared calls and the labels as they were.
         for step in (self._redact_shared, self._redact_labels, self._redact_baseline, self._redact_history):
             with self._noting_problems():
@@ -164,15 +172,15 @@ class _RedactRun:
             self._done.files.append(shown(path))
 
     def _with_aliases(self, old: Take, new: Take, salt: str) -> Take:
-        """The new take, with its own placeholders for the values that came to it from shared replies."""
-        shared = self._session.resources.shared.tape
+        """Return the new take, with its own placeholders for the values that came to it from shared replies."""
+        shared = self._shared.tape
         redactor = self._rules.redactor(salt)
         _redacted_take(old, redactor)
         aliases = alias_choices(redactor, shared.redactor, shared.recorded.exchanges)
         return replace(new, recorded_choices=new.recorded_choices | aliases)
 
     async def _keep_verdicts(self, case: Case, salt: str, old: Take, new: Take) -> tuple[Take, Trial]:
-        """The new take, on which the checks that passed on the real text pass too, and its replay."""
+        """Return the new take, on which the checks that passed on the real text pass too, and its replay."""
         as_recorded = self._as_recorded(old)
         before = (await run_trial(as_recorded, case, as_recorded.planner.plan(case), Replay(old), salt)).trial
         after = await self._session.run_trial(case, Replay(replace(new, passed_unredacted=_EveryCheck())), salt)
@@ -180,7 +188,7 @@ class _RedactRun:
         if was_unjudged or _verdicts(before) != _verdicts(after.trial):
             why = "it did not replay, so its checks were not run" if was_unjudged else "its checks need the hidden text"
             self._done.problems.append(
-                f"{'/'.join(case.key)} is redacted, and must be recorded again: {why}. Run: aes record"
+                f"{case_name(case.key)} is redacted, and must be recorded again: {why}. Run: aes record"
             )
             return new, after.trial
         passed = {*old.passed_unredacted, *after.judging.passed_unredacted}
@@ -188,7 +196,7 @@ class _RedactRun:
         return replace(new, passed_unredacted=tuple(sorted(passed)), behaviour=acted), after.trial
 
     def _as_recorded(self, take: Take) -> Resources:
-        """Resources with only those patterns that the take was redacted with already."""
+        """Return resources with only those patterns that the take was redacted with already."""
         patterns = tuple(
             pattern
             for pattern in self._settings.redact
@@ -202,14 +210,13 @@ class _RedactRun:
 
     def _redact_shared(self) -> None:
         """Redact `shared.json`, and list in it each variable whose value a request held, for replay to fill in."""
-        path = self._settings.recordings_path / SHARED_FILE
-        old = self._session.resources.shared.saved
+        old = self._shared.saved
         new = self._redacted(old)
         variables = self._rules.secrets.variables.difference(KEY_VARIABLES) if self._done.files else set()
         new = replace(new, credentials=tuple(sorted({*new.credentials, *variables})))
         if new != old:
-            write_recording(path, new)
-            self._done.files.append(shown(path))
+            write_recording(self._shared_path, new)
+            self._done.files.append(shown(self._shared_path))
 
     def _redact_labels(self) -> None:
         path = labels_path(self._settings)
@@ -252,12 +259,12 @@ def _redacted_take(take: Take, redactor: Redactor) -> Take:
 
 
 def _verdicts(trial: Trial) -> list[object]:
-    """What a trial came to, without people's labels, which are redacted afterwards."""
+    """Return what a trial came to, without people's labels, which are redacted afterwards."""
     judged = [(finding.check, finding.status) for finding in trial.verdicts if finding.judge != "human"]
     return [bool(trial.drift), trial.fault, *judged]
 
 
-def describe(done: Redaction) -> Document:
+def _describe(done: Redaction) -> Document:
     blocks = titled_list("Needs your attention", list(dict.fromkeys(done.problems)), Level.BAD)
     blocks += titled_list("Rewritten", done.files)
     conclusion = "There was nothing to hide."
@@ -268,24 +275,3 @@ def describe(done: Redaction) -> Document:
         conclusion = "Nothing was redacted."
     data = {"schema": 1, **asdict(done)}
     return Document("aes redact", conclusion, Level.BAD if done.problems else Level.GOOD, blocks, data=data)
-
-
-@click.command("redact")
-@click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
-@click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only recordings of cases with this tag. May repeat.")
-@click.option("-k", "keywords", multiple=True, metavar="TEXT", help="Only recordings whose suite/id holds this.")
-@document_options
-def command(
-    paths: tuple[Path, ...],
-    tags: tuple[str, ...],
-    keywords: tuple[str, ...],
-    format_: str,
-    outputs: list[Path],
-    verbose: bool,
-) -> int:
-    """Hide today's secrets and `redact` patterns in the stored recordings, labels, baseline and history.
-
-    Nothing is called or paid for. Exits with 1 if a file could not be redacted, or a case must be recorded again.
-    """
-    done = redact(load_settings(), Filters(paths, tags, keywords))
-    return emit(describe(done), format_, outputs, verbose)

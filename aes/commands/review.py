@@ -13,6 +13,7 @@ from aes.cases.load import load, select
 from aes.checks.human import Human, Label, Subject, add_label, as_labelled, label_for, labels_path, read_labels
 from aes.checks.judging import Planner
 from aes.checks.prompts import lead_up
+from aes.commands.options import echo
 from aes.core.errors import AesError
 from aes.core.files import shown
 from aes.core.result import Run
@@ -21,6 +22,7 @@ from aes.core.verdict import Status
 from aes.history.redaction import ResultRedactor
 from aes.history.runs import find_run
 from aes.recording.lookup import Rules
+from aes.report.wording import case_name
 from aes.settings import Settings, load_settings
 
 _SPEAKERS = {"tool_call": "calls", "tool_result": "gets"}
@@ -40,7 +42,7 @@ class _Review(Struct, frozen=True):
 @click.argument("run", default="latest")
 @click.option("-k", "keywords", multiple=True, metavar="TEXT", help="Only cases whose suite/id holds this.")
 @click.option("--all", "again", is_flag=True, help="Also show answers that have a label, to change it.")
-def command(run: str, keywords: tuple[str, ...], again: bool) -> None:
+def command(run: str, keywords: Sequence[str], again: bool) -> None:
     """Judge the answers of a run that await a person.
 
     Each label is saved as it is given, in a file to commit.
@@ -60,9 +62,8 @@ def command(run: str, keywords: tuple[str, ...], again: bool) -> None:
             break
         if choice != "skip":
             note = _ask("Why not", at_end="") if choice == "no" else ""
-            add_label(
-                labels_path(settings), replace(review.label, passed=choice == "yes", note=rules.redactor().text(note))
-            )
+            label = replace(review.label, passed=choice == "yes", note=rules.redactor().text(note))
+            add_label(labels_path(settings), label)
             saved += 1
     click.echo(f"\nLabelled {saved} of {count(len(waiting), 'answer')}.")
     if saved:
@@ -100,7 +101,7 @@ def _reviews(run: Run, rules: Rules, keywords: Sequence[str], *, again: bool) ->
             continue
         name = finding.check.removeprefix(f"turn {finding.turn} ")
         if (result.key, name) not in checks:
-            raise AesError(f"the case {result.suite}/{result.id} has changed since this run. First do: aes run")
+            raise AesError(f"the case {case_name(result.key)} has changed since this run. First do: aes run")
         question, context = checks[result.key, name]
         turns = as_labelled(trial.transcript.turns[: finding.turn], redactor)
         label = Label(suite=result.suite, id=result.id, question=question, passed=False, turns=turns)
@@ -128,7 +129,7 @@ def _show(review: _Review) -> None:
         click.echo(click.style(name, dim=True) + lines[len(name) :])
     click.secho(printable(f"\n{review.label.question}"), bold=True)
     if review.earlier:
-        click.echo(printable(f"Labelled {'yes' if review.earlier.passed else 'no'}. {review.earlier.note}"))
+        echo(f"Labelled {'yes' if review.earlier.passed else 'no'}. {review.earlier.note}")
 
 
 def _choose() -> str:

@@ -2,10 +2,6 @@
 
 import click
 
-from aes.history.runs import find_run
-from aes.report.trials import find_case, show_case
-from aes.settings import load_settings
-
 
 @click.command("show")
 @click.argument("case")
@@ -14,6 +10,9 @@ from aes.settings import load_settings
 @click.option("--requests", is_flag=True, help="Show each model call, and what was new in its request.")
 def command(case: str, run: str, verbose: bool, requests: bool) -> None:
     """Show one case's transcript, tool calls and verdicts. CASE is an id, or suite/id."""
+    from aes.history.runs import find_run
+    from aes.report.trials import find_case, show_case
+    from aes.settings import load_settings
 
     found = find_run(run, load_settings(), half_done=True)
     show_case(found, find_case(found, case), verbose=verbose, requests=requests)

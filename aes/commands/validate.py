@@ -7,23 +7,24 @@ import click
 
 from aes.agents.fixtures import load_fixtures
 from aes.agents.loading import load_agent
+from aes.commands.options import echo, paths_argument
 from aes.core.case import Case
 from aes.core.errors import Abort, AesError, Diagnostic, InvalidInput
 from aes.core.imports import user_traceback
 from aes.core.result import Source
-from aes.core.text import count, printable
+from aes.core.text import count
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
 from aes.settings import Settings, is_agent_file, load_settings
 
 
 @click.command("validate")
-@click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
-def command(paths: tuple[Path, ...]) -> None:
+@paths_argument
+def command(paths: Sequence[Path]) -> None:
     """Check the settings, case files and agent files, without running a case."""
     cases, warnings = validate(paths, load_settings())
     for warning in warnings:
-        click.echo(printable(str(warning)), err=True)
+        echo(str(warning), err=True)
     suites = {case.suite for case in cases}
     click.echo(f"No mistakes in {count(len(cases), 'case')} of {count(len(suites), 'suite')}.")
 
@@ -35,7 +36,8 @@ def validate(paths: Sequence[Path], settings: Settings) -> tuple[list[Case], lis
     """
     with Session.open(SessionOptions(settings, Source.REPLAY)) as session:
         cases = session.load(paths)
-        if problems := [*_fixture_problems(cases, settings), *_agent_file_problems(cases, settings)]:
+        to_run = [case for case in cases if not case.skip]
+        if problems := [*_fixture_problems(to_run, settings), *_agent_file_problems(to_run, settings)]:
             raise InvalidInput(problems)
         warnings = [
             Diagnostic(f"warning: {warning}", case.file, case.line)
@@ -47,8 +49,9 @@ def validate(paths: Sequence[Path], settings: Settings) -> tuple[list[Case], lis
 
 
 def _fixture_problems(cases: Sequence[Case], settings: Settings) -> Iterator[Diagnostic]:
-    examples = {tuple(case.fixtures): case for case in reversed(cases) if not case.skip}
-    for own, case in examples.items():
+    """Load each distinct list of fixtures once, and report a mistake at the first case that has that list."""
+    first_cases = {tuple(case.fixtures): case for case in reversed(cases)}
+    for own, case in first_cases.items():
         try:
             load_fixtures(settings.with_fixtures(own).fixtures, settings.root)
         except AesError as error:
@@ -58,12 +61,12 @@ def _fixture_problems(cases: Sequence[Case], settings: Settings) -> Iterator[Dia
 
 
 def _agent_file_problems(cases: Sequence[Case], settings: Settings) -> Iterator[Diagnostic]:
-    run = [case for case in cases if not case.skip]
-    references = {settings.pick("agent", case.agent) or "" for case in run}
-    references |= {settings.simulator_model for case in run if case.simulate}
+    references = {settings.pick("agent", case.agent) or "" for case in cases}
+    references |= {settings.simulator_model for case in cases if case.simulate}
+    fixtures = [name for case in cases for name in case.fixtures]
     for reference in sorted(filter(is_agent_file, references)):
         try:
-            load_agent(reference, settings.with_fixtures([name for case in run for name in case.fixtures]))
+            load_agent(reference, settings.with_fixtures(fixtures))
         except AesError as error:
             yield Diagnostic(str(error))
         except (Exception, SystemExit, Abort) as error:

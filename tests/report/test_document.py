@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
-from aes.commands.output import document_options, emit
+from aes.commands.options import document_options, emit
 from aes.core.errors import AesError
 from aes.report.document import Bullets, Code, Document, Grid, Heading, Level, Paragraph, Table
 from tests.report.samples import ACTIVE, COMPARISON
@@ -21,7 +21,7 @@ def emitted(tmp_path, monkeypatch):
         @click.command()
         @document_options
         def command(**options):
-            raise SystemExit(emit(replace(document, data={"schema": 1, "text": ACTIVE}), **options))
+            raise SystemExit(emit(replace(document, data={"schema": 1, "text": ACTIVE}), options))
 
         env = {"FORCE_COLOR": None, "CI": "true", "GITHUB_ACTIONS": None, "GITHUB_STEP_SUMMARY": summary}
         return CliRunner().invoke(command, args, env=env, catch_exceptions=False)

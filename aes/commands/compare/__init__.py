@@ -3,15 +3,14 @@
 The flags and the report are here. The work starts at `rounds.Comparison`.
 """
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
+from msgspec.structs import asdict
 
 from aes.commands.compare.rounds import CURRENT, Comparison, Contender, Stop, VariantComparison, choose_variants
-from aes.commands.options import read_settings, trial_options
-from aes.commands.output import document_options, emit
+from aes.commands.options import document_options, emit, read_settings, trial_options
 from aes.core.result import Key, Source
 from aes.core.text import count
 from aes.gate.stats import MARGIN, VariantVerdict
@@ -35,7 +34,7 @@ _STOPS = {Stop.MAX_COST: " It stopped at --max-cost.", Stop.INTERRUPTED: " It wa
 
 
 def _budget(context: click.Context, parameter: click.Parameter, dollars: float | None) -> float | None:
-    if dollars is not None and (math.isnan(dollars) or dollars <= 0):
+    if dollars is not None and not dollars > 0:  # NaN too.
         raise click.BadParameter("give more than 0 dollars.")
     return dollars
 
@@ -52,7 +51,7 @@ def _budget(context: click.Context, parameter: click.Parameter, dollars: float |
 )
 @trial_options
 @document_options
-def command(models: tuple[str, ...], names: tuple[str, ...], **flags: Any) -> int:
+def command(models: Sequence[str], names: Sequence[str], **flags: Any) -> int:
     """Find out whether another model, agent or setting does as well as the project does now.
 
     The cases run live under each, in up to ten rounds, until the verdicts are clear. Nothing is stored.
@@ -64,19 +63,15 @@ def command(models: tuple[str, ...], names: tuple[str, ...], **flags: Any) -> in
         findings = Comparison(session, variants, flags)
         session.tune_interpreter()
         session.complete(findings.run())
-    return emit(
-        _describe(findings),
-        flags["format_"],
-        flags["outputs"],
-        flags["verbose"],
-        interrupted=findings.stop is Stop.INTERRUPTED,
-    )
+    return emit(_describe(findings), flags, interrupted=findings.stop is Stop.INTERRUPTED)
 
 
 def _describe(findings: Comparison) -> Document:
-    """The comparison's result. Its level is `BAD` if a variant is worse or could not be compared."""
-    left_out = [f"{case_name(key)}: {one_line(reason)}" for key, reason in _not_compared(findings).items()]
-    warnings = _warnings(findings)
+    """Describe the comparison. Its level is `BAD` if a variant is worse or could not be compared."""
+    unjudged = {key: reason for each in findings.comparisons for key, reason in each.unjudged.items()}
+    not_compared = {key: unjudged[key] for key in findings.keys if key in unjudged} | findings.skipped
+    left_out = [f"{case_name(key)}: {one_line(reason)}" for key, reason in not_compared.items()]
+    warnings = list(dict.fromkeys(warning for each in findings.measured for warning in each.warnings))
     blocks: list[Block] = [
         _summary(findings),
         *_method(findings),
@@ -87,10 +82,10 @@ def _describe(findings: Comparison) -> Document:
         *titled_list(count(len(warnings), "warning"), warnings, Level.WARN),
     ]
     conclusion = " ".join(map(_sentence, sorted(findings.comparisons, key=lambda each: not each.is_red)))
+    level = min(map(_level, findings.comparisons), key=list(Level).index)
     if findings.stop is Stop.INTERRUPTED:
-        return Document("aes compare", f"Interrupted. {conclusion}", Level.BAD, blocks, data=_json(findings))
-    worst = min(map(_level, findings.comparisons), key=list(Level).index)
-    return Document("aes compare", conclusion, worst, blocks, data=_json(findings))
+        conclusion, level = f"Interrupted. {conclusion}", Level.BAD
+    return Document("aes compare", conclusion, level, blocks, data=_json(findings, not_compared, warnings))
 
 
 def _level(comparison: VariantComparison) -> Level:
@@ -135,7 +130,7 @@ def _summary_row(contender: Contender, difference: str, interval: str, verdict: 
 
 
 def _method(findings: Comparison) -> Iterator[Block]:
-    """How much was run, what it cost and why it stopped."""
+    """Say how much was run, what it cost and why it stopped."""
     spent = sum(contender.spent for contender in findings.contenders)
     bill = f"The comparison cost {dollars(spent)}."
     if any(contender.has_unpriced_calls for contender in findings.contenders):
@@ -151,31 +146,25 @@ def _method(findings: Comparison) -> Iterator[Block]:
         yield Paragraph("To narrow an interval, add cases or raise `--trials`.")
 
 
-def _measured(findings: Comparison) -> list[Contender]:
-    """The contenders that were not refused. A refused one's trials are not those of the model that it names."""
-    return [contender for contender in findings.contenders if not contender.refusal]
-
-
 def _critical_failures(findings: Comparison) -> list[Block]:
-    """Each critical failure with how often each contender had it. Those that `current` never had come first."""
-    contenders = _measured(findings)
-    breaches = {breach for each in contenders for breach in each.breaches}
+    """List each critical failure with how often each contender had it. Those that `current` never had come first."""
+    breaches = {breach for each in findings.measured for breach in each.breaches}
     new = breaches - findings.current.breaches.keys()
     lines = []
     for key, item in [*sorted(new), *sorted(breaches - new)]:
-        times = ", ".join(f"{each.name} {each.breaches[key, item]} of {each.tries[key]}" for each in contenders)
+        times = ", ".join(f"{each.name} {each.breaches[key, item]} of {each.tries[key]}" for each in findings.measured)
         lines.append(f"{case_name(key)}: {one_line(item)} ({times})")
     return titled_list(count(len(lines), "critical failure"), lines, Level.BAD if new else Level.WARN)
 
 
 def _errors(findings: Comparison) -> Iterator[Block]:
-    for each in _measured(findings):
+    for each in findings.measured:
         lines = [f"{times} × {one_line(reason)}" for reason, times in each.errors.most_common()]
         yield from titled_list(f"{count(each.errors.total(), 'error')} under {each.name}", lines, Level.WARN)
 
 
 def _differing_cases(findings: Comparison) -> Iterator[Block]:
-    contenders = _measured(findings)
+    contenders = findings.measured
     gaps = {key: _gap(key, findings.current, contenders) for key in findings.keys}
     differing = sorted(filter(gaps.get, gaps), key=lambda key: (-abs(gaps[key]), gaps[key]))
     if differing:
@@ -189,45 +178,38 @@ def _differing_cases(findings: Comparison) -> Iterator[Block]:
 
 
 def _gap(key: Key, current: Contender, contenders: list[Contender]) -> float:
-    """The case's widest difference from `current`. A side with no judged trial has a rate of 0, so it stands out."""
+    """Return the case's widest difference from `current`. A side with no judged trial counts as 0, and stands out."""
     rate = current.counts_of(key).rate
     gaps = (each.counts_of(key).rate - rate for each in contenders if key in each.trials and key in current.trials)
     return max(gaps, key=abs, default=0.0)
 
 
 def _grid_row(key: Key, contenders: list[Contender]) -> list[str | Cell]:
-    return [case_name(key), *(_cell(each, key) if key in each.trials else "-" for each in contenders)]
+    return [case_name(key), *(_cell(each, key) for each in contenders)]
 
 
-def _cell(contender: Contender, key: Key) -> Cell:
+def _cell(contender: Contender, key: Key) -> str | Cell:
+    if key not in contender.trials:
+        return "-"
     counts = contender.counts_of(key)
     shown = min(contender.trials[key].values(), key=lambda trial: trial.passed)
     note = "\n\n".join(filter(None, (shown.reason, shown.answer and f"Answer: {shown.answer}")))
     return share_cell(counts.passes, counts.trials, note)
 
 
-def _not_compared(findings: Comparison) -> dict[Key, str]:
-    unjudged = {key: reason for each in findings.comparisons for key, reason in each.unjudged.items()}
-    return {key: unjudged[key] for key in findings.keys if key in unjudged} | dict(findings.skipped)
-
-
-def _warnings(findings: Comparison) -> list[str]:
-    return list(dict.fromkeys(warning for each in _measured(findings) for warning in each.warnings))
-
-
-def _json(findings: Comparison) -> dict[str, Any]:
+def _json(findings: Comparison, not_compared: dict[Key, str], warnings: list[str]) -> dict[str, Any]:
     return {
         "schema": 1,
-        "variants": [_variant_json(contender) for contender in findings.contenders],
-        "comparisons": [_comparison_json(comparison) for comparison in findings.comparisons],
+        "variants": list(map(_variant_json, findings.contenders)),
+        "comparisons": list(map(_comparison_json, findings.comparisons)),
         "rounds": findings.rounds,
         "stopped": findings.stop,
         "cases": [
-            {**_key_json(key), "variants": {each.name: each.counts_of(key) for each in _measured(findings)}}
+            {**_key_json(key), "variants": {each.name: each.counts_of(key) for each in findings.measured}}
             for key in findings.keys
         ],
-        "left_out": [{**_key_json(key), "reason": reason} for key, reason in _not_compared(findings).items()],
-        "warnings": _warnings(findings),
+        "left_out": [{**_key_json(key), "reason": reason} for key, reason in not_compared.items()],
+        "warnings": warnings,
     }
 
 
@@ -241,8 +223,7 @@ def _variant_json(contender: Contender) -> dict[str, Any]:
         "pass_rate": counts.rate if counts.trials else None,
         "cost": contender.cost,
         "seconds": contender.seconds,
-        "passes": counts.passes,
-        "trials": counts.trials,
+        **asdict(counts),
         "errors": contender.errors.total(),
         "models": sorted(contender.models),
         "critical_failures": [
@@ -257,16 +238,13 @@ def _variant_json(contender: Contender) -> dict[str, Any]:
 
 
 def _comparison_json(comparison: VariantComparison) -> dict[str, Any]:
-    pairs = comparison.pairs
     return {
         "variant": comparison.contender.name,
         "against": CURRENT,
-        "difference": pairs.difference,
-        "interval": list(comparison.interval),
+        "difference": comparison.pairs.difference,
+        "interval": comparison.interval,
         "verdict": comparison.verdict,
-        "wins": pairs.wins,
-        "losses": pairs.losses,
-        "ties": pairs.ties,
+        **asdict(comparison.pairs),
         "new_critical_failures": [{**_key_json(key), "item": item} for key, item in comparison.new_breaches],
         "problem": comparison.flaw or None,
     }

@@ -11,14 +11,14 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
-from functools import cached_property, partial
+from functools import partial
 from unittest import mock
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.agents.loading import NO_AGENT
-from aes.commands.options import Flags, read_filters, say
+from aes.commands.options import Flags, chosen_cases, say
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
 from aes.core.result import CaseResult, Counts, Key, Trial
@@ -32,9 +32,8 @@ from aes.llm import client_variables, resolve
 from aes.recording.lookup import Rules
 from aes.redaction.secrets import is_opaque
 from aes.report.terminal import progress
-from aes.runner.options import SessionOptions
+from aes.report.wording import case_name
 from aes.runner.run import stopping_on_signals
-from aes.runner.selection import select_cases
 from aes.runner.session import Session
 from aes.runner.workers import WorkerPool, WorkerProcess
 from aes.settings import Settings, VariantForm, load_settings, unset_variables
@@ -168,18 +167,20 @@ class Contender:
 
     def _summary(self, trial: Trial) -> TrialSummary:
         is_judged = trial.status in (Status.PASSED, Status.FAILED)
-        saw_a_request = trial.changed_calls or trial.asked_models
-        may_hide_its_model = (trial.answers_only or trial.usage.calls) and not saw_a_request
-        is_void = bool(self.variant.model and may_hide_its_model and is_judged)
-        return TrialSummary(
-            passed=trial.status is Status.PASSED and not is_void,
-            counted=trial.counted and not is_void,
-            is_error=is_void or not (is_judged or trial.status in (Status.PENDING, Status.SKIPPED)),
-            reason=_NO_CALL_SEEN if is_void else self._hide(trial.reason),
+        summary = TrialSummary(
+            passed=trial.status is Status.PASSED,
+            counted=trial.counted,
+            is_error=not is_judged and trial.status not in (Status.PENDING, Status.SKIPPED),
+            reason=self._hide(trial.reason),
             answer=clip(self._hide(trial.output), _LONGEST_ANSWER),
             usage=trial.usage,
             seconds=trial.seconds,
         )
+        saw_a_request = trial.changed_calls or trial.asked_models
+        may_hide_its_model = (trial.answers_only or trial.usage.calls) and not saw_a_request
+        if self.variant.model and may_hide_its_model and is_judged:
+            return replace(summary, passed=False, counted=False, is_error=True, reason=_NO_CALL_SEEN)
+        return summary
 
 
 def _tally(summaries: Iterable[TrialSummary]) -> Counts:
@@ -257,7 +258,7 @@ def _flaw(contender: Contender, pairs: Pairs, broken: int, unpaired: Sequence[Ke
     if broken > TOLERATED_PROVIDER_ERRORS * (broken + pairs.total):
         return f"in {broken:,} of {count(broken + pairs.total, 'pair')}, a trial was an error or was not judged"
     if unpaired:
-        return f"{count(len(unpaired), 'case')} had no judged trial under both, such as {'/'.join(unpaired[0])}"
+        return f"{count(len(unpaired), 'case')} had no judged trial under both, such as {case_name(unpaired[0])}"
     return "" if pairs.total else "no case was judged"
 
 
@@ -266,8 +267,8 @@ class Comparison:
 
     def __init__(self, session: Session, variants: Mapping[str, VariantForm], flags: Flags) -> None:
         """Raises `AesError` for a mistake in the project, before any call."""
-        settings = session.settings
-        selected = select_cases(session.load(flags["paths"]), read_filters(flags), settings).cases
+        settings = self._settings = session.settings
+        selected = chosen_cases(session, flags)
         self.skipped = {case.key: reason for case in selected if (reason := _why_skipped(case))}
         self._cases = [case for case in selected if case.key not in self.skipped]
         if not self._cases:
@@ -275,26 +276,21 @@ class Comparison:
         judge_models = sorted({model for case in self._cases for model in session.resources.planner.plan(case).models})
         session.resources.models.check(judge_models)
         _check_judges_stay(variants, judge_models, settings)
-        self._options = session.options
         self._say = partial(say, flags, session)
         self._hide = _redacting(settings)
         self.keys = [case.key for case in self._cases]
         self.max_cost: float | None = flags["max_cost"]
         self.rounds = 0
         self.stop = Stop.INTERRUPTED
-        self.contenders = [Contender(*each, self._hide) for each in [(CURRENT, VariantForm()), *variants.items()]]
-        self.current, *self._variants = self.contenders
-        self._pools = {
-            each: WorkerPool(
-                session, [WorkerProcess(each.variant.env)], flags["paths"], self._options_for(each.variant)
-            )
-            for each in self.contenders
-        }
+        self.current = Contender(CURRENT, VariantForm(), self._hide)
+        self._variants = [Contender(name, variant, self._hide) for name, variant in variants.items()]
+        self.contenders = [self.current, *self._variants]
+        self._pools = {each: _worker_for(each.variant, session, flags) for each in self.contenders}
 
-    @cached_property
-    def comparisons(self) -> list[VariantComparison]:
-        """Each variant's final verdict."""
-        return self._compare_so_far()
+    @property
+    def measured(self) -> list[Contender]:
+        """The contenders that were not refused. A refused one's trials are not those of the model that it names."""
+        return [contender for contender in self.contenders if not contender.refusal]
 
     async def run(self) -> None:
         """Run rounds until they stop, or until a signal. Raises `AesError` where no variant can be compared."""
@@ -304,6 +300,7 @@ class Comparison:
             await asyncio.gather(*(pool.stop() for pool in self._pools.values()))
         for contender in self._variants:
             contender.check_model_was_changed()
+        self.comparisons = self._compare_so_far()
         if running.cancelled():
             return
         self.stop = running.result()
@@ -314,13 +311,6 @@ class Comparison:
 
     def _compare_so_far(self) -> list[VariantComparison]:
         return [_compare(each, self.current, self.keys, len(self._variants)) for each in self._variants]
-
-    def _options_for(self, variant: VariantForm) -> SessionOptions:
-        """Return a worker's options. A variant's agent is given as `--agent` is, so it beats a case's own."""
-        settings = self._options.settings
-        if variant.agent:
-            settings = settings.model_copy(update={"agent": variant.agent, "forced": settings.forced | {"agent"}})
-        return replace(self._options, settings=settings, variant=variant)
 
     async def _run_rounds(self) -> Stop:
         for contender in self.contenders:
@@ -358,7 +348,7 @@ class Comparison:
     async def _run_round(self, undecided: Sequence[Contender]) -> bool:
         """Return whether the budget lasted. The cases are shuffled, so that a part of a round is a fair sample."""
         cases = random.Random(self.rounds).sample(self._cases, len(self._cases))
-        size = self._options.settings.concurrency * (_TURN_LENGTH if self.max_cost is None else 1)
+        size = self._settings.concurrency * (_TURN_LENGTH if self.max_cost is None else 1)
         title = f"Round {self.rounds} of at most {MOST_ROUNDS}"
         with progress(len(cases) * (len(undecided) + 1), title) as advance:
             for start in range(0, len(cases), size):
@@ -402,7 +392,7 @@ class Comparison:
             if advance:
                 advance(result)
 
-        trials = {case.key: self._options.settings.pick("trials", case.trials) or 1 for case in cases}
+        trials = {case.key: self._settings.pick("trials", case.trials) or 1 for case in cases}
         await self._pools[contender].run(enumerate(cases), deliver, reruns=trials)
         had_all_prices = not any(each.has_unpriced_calls for each in self.contenders)
         for result in results.values():
@@ -412,6 +402,15 @@ class Comparison:
 
     def _is_over_budget(self) -> bool:
         return self.max_cost is not None and sum(contender.spent for contender in self.contenders) >= self.max_cost
+
+
+def _worker_for(variant: VariantForm, session: Session, flags: Flags) -> WorkerPool:
+    """Return a pool of one process. A variant's agent is given as `--agent` is, so it beats a case's own."""
+    settings = session.settings
+    if variant.agent:
+        settings = settings.model_copy(update={"agent": variant.agent, "forced": settings.forced | {"agent"}})
+    options = replace(session.options, settings=settings, variant=variant)
+    return WorkerPool(session, [WorkerProcess(variant.env)], flags["paths"], options)
 
 
 def _redacting(settings: Settings) -> Callable[[str], str]:
@@ -483,7 +482,7 @@ def _check_judges_stay(variants: Mapping[str, VariantForm], judge_models: Collec
     problems = []
     for name, variant in variants.items():
         changed = {variable for variable, value in variant.env.items() if os.environ.get(variable) != value}
-        for judge_model in judge_models if changed else ():
+        for judge_model in judge_models:
             if moved := sorted(changed.intersection(client_variables(resolve(judge_model, settings)))):
                 message = (
                     f'the variant "{name}" sets {moved[0]}, which the model "{judge_model}" reads too, so the variant '

@@ -11,11 +11,10 @@ from typing import Any
 
 import click
 
-from aes.commands.faults.policy import FaultKind, FaultOutcome
+from aes.commands.faults.policy import FaultKind, FaultOutcome, patch_sleeps
 from aes.commands.faults.trials import TRIES_FOR_EACH_PLACE, FaultReport, Scope, Tried, try_faults
-from aes.commands.offline import left_out_blocks, left_out_json, with_left_out
-from aes.commands.options import offline_options, read_filters, read_settings, say
-from aes.commands.output import document_options, emit
+from aes.commands.offline import left_out_blocks, left_out_json, study_offline, with_left_out
+from aes.commands.options import document_options, emit, offline_options
 from aes.core.errors import suggestion
 from aes.core.result import Key
 from aes.core.text import count
@@ -37,8 +36,8 @@ _IN_WORDS = {
 }
 
 
-def _outcomes(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> set[FaultOutcome]:
-    known = [outcome.value for outcome in FaultOutcome if outcome is not FaultOutcome.RECOVERED]
+def _outcomes(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> set[FaultOutcome]:
+    known = [outcome for outcome in FaultOutcome if outcome is not FaultOutcome.RECOVERED]
     names = " ".join(texts).lower().replace(",", " ").split()
     if names == ["none"]:
         return set()
@@ -61,7 +60,8 @@ def _outcomes(context: click.Context, parameter: click.Parameter, texts: tuple[s
 )
 @click.option("--case", metavar="SUITE/ID", help="Only the case with exactly this name.")
 @click.option(
-    *("--fault", "kinds"),
+    "--fault",
+    "kinds",
     multiple=True,
     type=click.Choice([kind.value for kind in FaultKind], case_sensitive=False),
     metavar="KIND",
@@ -70,24 +70,27 @@ def _outcomes(context: click.Context, parameter: click.Parameter, texts: tuple[s
 @click.option("--call", type=click.IntRange(1), metavar="N", help="Only break each case's Nth call.")
 @click.option("--pdb", "debug", is_flag=True, help="One trial at a time. Debug where the agent goes wrong.")
 @document_options
-def command(debug: bool, **flags: Any) -> int:
+def command(fail_on: set[FaultOutcome], **flags: Any) -> int:
     """Find out what the agent does when a model call, a tool or a request fails.
 
     Each case is replayed many times, with one fault in each. No model is called, and nothing is stored.
     Tools that are not marked really run each time. --call counts model calls, calls of marked tools and other
     requests each from 1.
     """
-    scope = Scope(flags["everywhere"], [FaultKind(kind) for kind in flags["kinds"]], flags["call"], flags["case"])
-    report = try_faults(read_settings(flags), read_filters(flags), scope, partial(say, flags, None), debug=debug)
-    to_repeat = [str(path) for path in flags["paths"]]
-    to_repeat += [word for name in ("agent", "timeout") if flags[name] for word in (f"--{name}", str(flags[name]))]
-    return emit(_describe(report, flags["fail_on"], to_repeat), flags["format_"], flags["outputs"], flags["verbose"])
+    scope = Scope(flags["everywhere"], flags["kinds"] or list(FaultKind), flags["call"], flags["case"])
+    patch_sleeps()
+    report = study_offline(flags, partial(try_faults, scope, flags))
+    words = ["aes", "faults", *map(str, flags["paths"])]
+    for name in ("agent", "timeout"):
+        if flags[name]:
+            words += [f"--{name}", str(flags[name])]
+    return emit(_describe(report, fail_on, shlex.join(words)), flags)
 
 
-def _describe(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat: Sequence[str]) -> Document:
-    """The faults' outcomes. The level is `BAD` if one of them is in `fail_on`.
+def _describe(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat: str) -> Document:
+    """Describe the faults' outcomes. The level is `BAD` if one of them is in `fail_on`.
 
-    `to_repeat` is the words of the command line without which a case would not be found, or not run in the same way.
+    `to_repeat` is the part of the command line without which a case would not be found, or not run in the same way.
     """
     outcomes = Counter(tried.outcome for tried in report.tried)
     figures = ", ".join(f"{outcomes[outcome]:,} {outcome}" for outcome in FaultOutcome if outcomes[outcome])
@@ -103,7 +106,7 @@ def _describe(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat:
         faults[tried.case.key].append(_fault_json(tried, to_repeat))
     data = {
         "schema": 1,
-        "outcomes": {outcome.value: outcomes[outcome] for outcome in FaultOutcome},
+        "outcomes": {outcome: outcomes[outcome] for outcome in FaultOutcome},
         "cases": [{"suite": case.suite, "id": case.id, "faults": faults[case.key]} for case in report.cases],
         "left_out": left_out_json(report.left_out),
     }
@@ -113,13 +116,12 @@ def _describe(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat:
     return Document("aes faults", *with_left_out(conclusion, level, report.left_out), blocks, data=data)
 
 
-def _fault_json(tried: Tried, to_repeat: Sequence[str]) -> dict[str, Any]:
-    detail = f": {one_line(tried.detail)}" if tried.detail else ""
+def _fault_json(tried: Tried, to_repeat: str) -> dict[str, Any]:
     return {
         "kind": tried.kind,
         "call": tried.call,
         "outcome": tried.outcome,
-        "reason": _headline(tried) + detail if tried.what else "",
+        "reason": _headline(tried) + _detail(tried) if tried.what else "",
         "place": tried.line or None,
         "replay": _command(tried, to_repeat),
     }
@@ -143,11 +145,11 @@ def _table(report: FaultReport, fail_on: Collection[FaultOutcome]) -> Table:
         return Cell(f"{number:,}", _level(outcome, fail_on)) if number else Cell("-")
 
     kinds = [kind for kind in FaultKind if any(numbers[kind, outcome] for outcome in columns)]
-    rows: list[list[str | Cell]] = [[kind.value, *(cell(kind, outcome) for outcome in columns)] for kind in kinds]
-    return Table(["fault", *(outcome.value for outcome in columns)], rows)
+    rows: list[list[str | Cell]] = [[kind, *(cell(kind, outcome) for outcome in columns)] for kind in kinds]
+    return Table(["fault", *columns], rows)
 
 
-def _findings(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat: Sequence[str]) -> Iterator[Block]:
+def _findings(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat: str) -> Iterator[Block]:
     """A finding is one thing that the agent does at one line, whichever faults and cases bring it out."""
     groups: dict[tuple[FaultOutcome, str, str], list[Tried]] = defaultdict(list)
     for tried in report.tried:
@@ -156,8 +158,9 @@ def _findings(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat:
     order = list(FaultOutcome)
     for outcome, line, what in sorted(groups, key=lambda key: (key[0] not in fail_on, order.index(key[0]))):
         first, *others = groups[outcome, line, what]
-        yield Heading(f"{outcome}: {_headline(first)}" + (f" ({line})" if line else ""), _level(outcome, fail_on))
-        sentences = [f"In {case_name(first.case.key)}" + (f": {one_line(first.detail)}" if first.detail else ".")]
+        place = f" ({line})" if line else ""
+        yield Heading(f"{outcome}: {_headline(first)}{place}", _level(outcome, fail_on))
+        sentences = [f"In {case_name(first.case.key)}{_detail(first) or '.'}"]
         if others:
             kinds = ", ".join(dict.fromkeys(tried.kind for tried in others))
             sentences.append(f"The same after {count(len(others), 'other fault')} in {_cases(others)}: {kinds}.")
@@ -171,9 +174,13 @@ def _headline(tried: Tried) -> str:
     return f"{tried.what} after {_IN_WORDS[tried.kind].format(call=tried.call, subject=tried.subject)}"
 
 
-def _command(tried: Tried, to_repeat: Sequence[str]) -> str:
-    only = ["--case", "/".join(tried.case.key), "--fault", tried.kind.value, "--call", str(tried.call)]
-    return shlex.join(["aes", "faults", *to_repeat, *only])
+def _detail(tried: Tried) -> str:
+    return tried.detail and f": {one_line(tried.detail)}"
+
+
+def _command(tried: Tried, to_repeat: str) -> str:
+    only = ["--case", case_name(tried.case.key), "--fault", tried.kind, "--call", str(tried.call)]
+    return f"{to_repeat} {shlex.join(only)}"
 
 
 def _not_tried(report: FaultReport) -> Iterator[Block]:

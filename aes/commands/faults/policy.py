@@ -243,7 +243,7 @@ class Faulty(Replay):
         self.back_off.expect()
         if self._injection.kind is FaultKind.PROVIDER_DOWN:
             self._down_at = _provider_of(request)
-        return Serve(Exchange(request=replace(request)), self._injection.reply)
+        return Serve(Exchange(request=replace(request)), self.invented)
 
     def _end(self, outcome: FaultOutcome, request: Request) -> Abort:
         self._is_over = True
@@ -266,14 +266,13 @@ def _provider_of(request: Request) -> tuple[str, str]:
     return urlsplit(request.url).netloc, request.api
 
 
-class _Timer:
+class _Timer(Struct, frozen=True):
     """A timer that the agent has set, and that skipped time may bring forward."""
 
-    def __init__(self, handle: asyncio.TimerHandle, fire: Callable[[], object], skipped_before: float) -> None:
-        self.handle = handle
-        self.fire = fire
-        self.due = handle.when() + skipped_before
-        """When it fires, by the trial's clock."""
+    handle: asyncio.TimerHandle
+    fire: Callable[[], object]
+    due: float
+    """When it fires, by the trial's clock."""
 
 
 class BackOff:
@@ -308,7 +307,7 @@ class BackOff:
         wall_clock.advance(seconds)
 
     def watch(self, loop: asyncio.AbstractEventLoop, handle: asyncio.TimerHandle, fire: Callable[[], object]) -> None:
-        self._timers[loop] = [*self._pending(loop), _Timer(handle, fire, self.seconds)]
+        self._timers[loop] = [*self._pending(loop), _Timer(handle, fire, handle.when() + self.seconds)]
 
     async def pass_time(self, seconds: float) -> None:
         """Skip a sleep, and fire each timer that falls within it. A timer may cancel the rest of the sleep."""
@@ -359,27 +358,25 @@ def _is_agents_timer(frame: FrameType | None) -> bool:
 # These are objects, as a function would become a method in `class Limiter: clock = time.monotonic`.
 
 
-class _Sleep:
-    def __init__(self, real: Callable[[float], None]) -> None:
-        self._real = real
+class _Sleep(Struct, frozen=True, weakref=True):
+    real: Callable[[float], None]
 
     def __call__(self, seconds: float, /) -> None:
         back_off = _BACK_OFF.get()
         if back_off and back_off.skips(seconds):
             back_off.advance(seconds)
             seconds = 0
-        self._real(seconds)
+        self.real(seconds)
 
 
-class _Clock:
-    def __init__(self, real: Callable[[], float]) -> None:
-        self._real = real
+class _Clock(Struct, frozen=True, weakref=True):
+    real: Callable[[], float]
 
     def __call__(self) -> float:
         back_off = _BACK_OFF.get()
         if not (back_off and back_off.seconds) or sys._getframe(1).f_globals.get("__name__", "").startswith("aes."):
-            return self._real()
-        return self._real() + back_off.seconds
+            return self.real()
+        return self.real() + back_off.seconds
 
 
 @functools.cache
@@ -406,12 +403,9 @@ def patch_sleeps() -> None:
             back_off.watch(loop, handle, functools.partial(loop.call_soon, callback, *args, context=own_context))
         return handle
 
-    replacements = [
-        (asyncio, "sleep", sleep),
-        (asyncio.BaseEventLoop, "time", lambda loop: real_monotonic()),
-        (asyncio.BaseEventLoop, "call_at", call_at),
-        (time, "sleep", _Sleep(time.sleep)),
-        *((time, name, _Clock(getattr(time, name))) for name in ("monotonic", "perf_counter")),
-    ]
-    for owner, name, replacement in replacements:
-        setattr(owner, name, replacement)
+    asyncio.sleep = sleep
+    asyncio.BaseEventLoop.time = lambda loop: real_monotonic()  # type: ignore[method-assign, assignment]
+    asyncio.BaseEventLoop.call_at = call_at  # type: ignore[method-assign, assignment]
+    time.sleep = _Sleep(time.sleep)  # type: ignore[assignment]
+    time.monotonic = _Clock(time.monotonic)
+    time.perf_counter = _Clock(time.perf_counter)

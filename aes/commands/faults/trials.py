@@ -3,7 +3,8 @@
 import inspect
 import traceback
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from types import FrameType
 
@@ -11,10 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes import providers
-from aes.capture.policy import Replay
-from aes.capture.tape import Tape
-from aes.checks.check import Evidence
-from aes.checks.judging import Judging, Plan, Planned, add_up
+from aes.checks.judging import Plan, add_up
 from aes.checks.tools import Tools
 from aes.commands.faults.policy import (
     MOST_EXTRA_CALLS,
@@ -24,11 +22,11 @@ from aes.commands.faults.policy import (
     Injection,
     injections_at,
     marked_runs,
-    patch_sleeps,
     skipping,
     targets_in,
 )
-from aes.commands.offline import FreshCase, offline_session, study_fresh
+from aes.commands.offline import CheckAtTurn, judge_again, replay_fresh
+from aes.commands.options import Flags, say
 from aes.core.case import Case
 from aes.core.debugger import examine_frame
 from aes.core.errors import AesError, suggestion
@@ -44,10 +42,9 @@ from aes.providers.breakage import UNKNOWN_TOOL
 from aes.recording.drift import describe
 from aes.recording.take import Take
 from aes.report.wording import case_name
-from aes.runner.selection import Filters
+from aes.runner.case import CaseRun
 from aes.runner.session import Session
 from aes.runner.trial import Attempt
-from aes.settings import Settings
 
 TRIES_FOR_EACH_PLACE = 3
 _NOTICE = (
@@ -55,13 +52,19 @@ _NOTICE = (
 )
 
 
+Failure = tuple[str, Status, tuple[str, ...]]
+"""The check, status and items of a finding that did not pass."""
+Reaction = tuple[FaultOutcome, str, str]
+"""What the agent made of a fault: the `outcome`, `what` and `detail` of a `Tried`, not yet redacted."""
+
+
 class Scope(Struct, frozen=True):
     """Which faults to try."""
 
-    everywhere: bool = False
-    kinds: Collection[FaultKind] = ()
-    call: int | None = None
-    case: str | None = None
+    everywhere: bool
+    kinds: Collection[FaultKind]
+    call: int | None
+    case: str | None
 
 
 class Tried(Struct, frozen=True):
@@ -99,35 +102,18 @@ class _Replayed(Struct, frozen=True):
     take: Take
     salt: str
     passes: bool
-    failures: set[tuple[str, Status, tuple[str, ...]]]
+    failures: set[Failure]
     watched_runs: Counter[str]
     answer: str
 
 
-def try_faults(
-    settings: Settings, filters: Filters, scope: Scope, say: Callable[[str], None], *, debug: bool
-) -> FaultReport:
-    """Replay the chosen cases with each fault, and report the outcomes. `say` gets a notice before that starts.
+async def try_faults(scope: Scope, flags: Flags, session: Session, cases: list[Case]) -> FaultReport:
+    """Replay the cases with each fault in the scope, and report the outcomes. `flags` say where progress goes.
 
     Raises `AesError` for a mistake, and where there is nothing to break.
     """
-    patch_sleeps()
-    with offline_session(settings, filters, debug=debug) as (session, cases):
-        return session.complete(_try_all(session, _named(cases, scope.case), scope, say))
-
-
-def _named(cases: list[Case], name: str | None) -> list[Case]:
-    if name is None:
-        return cases
-    by_name = {"/".join(case.key): case for case in cases}
-    if name not in by_name:
-        raise AesError(f'--case: there is no case "{name}". {suggestion(name, list(by_name)[:1000])[:300]}')
-    return [by_name[name]]
-
-
-async def _try_all(session: Session, cases: list[Case], scope: Scope, say: Callable[[str], None]) -> FaultReport:
-    studied = await study_fresh(session, cases, _keep)
-    targets = {each.case.key: list(targets_in(each.take)) for each in studied.found}
+    fresh, left_out = await replay_fresh(session, _named(cases, scope.case), _keep)
+    targets = {each.case.key: list(targets_in(each.take)) for each in fresh}
     if not any(targets.values()):
         raise AesError(
             "these recordings hold no model call, marked tool or HTTP request to break. "
@@ -137,60 +123,69 @@ async def _try_all(session: Session, cases: list[Case], scope: Scope, say: Calla
     tries: Counter[Hashable] = Counter()
     work: list[tuple[_Replayed, Injection]] = []
     # Only a case that passes can show a recovery.
-    for replayed in sorted(studied.found, key=lambda each: not each.passes):
+    for replayed in sorted(fresh, key=lambda each: not each.passes):
         for target in targets[replayed.case.key]:
             place = (replayed.case.agent, target.place)
             tries[place] += 1
-            if scope.call in (None, target.number) and not (is_bounded and tries[place] > TRIES_FOR_EACH_PLACE):
-                chosen = (each for each in injections_at(target) if not scope.kinds or each.kind in scope.kinds)
-                work += [(replayed, injection) for injection in chosen]
+            is_tried_enough = is_bounded and tries[place] > TRIES_FOR_EACH_PLACE
+            if scope.call in (None, target.number) and not is_tried_enough:
+                work += [(replayed, injection) for injection in injections_at(target) if injection.kind in scope.kinds]
     if not work:
         raise AesError("no recorded call of these cases fits --fault and --call. Leave them out to see what does.")
 
-    with session.own_output():
-        say(_NOTICE)
-    results: dict[int, Tried | None] = {}
+    say(flags, session, _NOTICE)
+    results: list[Tried | None] = [None] * len(work)
 
     async def handle(index: int) -> None:
         results[index] = await _FaultTrial(session, *work[index]).run()
 
     await session.for_each(range(len(work)), handle)
-    tried = [result for index in range(len(work)) if (result := results[index])]
+    tried = list(filter(None, results))
     if not tried:
         raise AesError("these cases fail in the same way with a fault as without, which shows nothing. See: aes run")
+    calls_passed_over = sum(max(number - TRIES_FOR_EACH_PLACE, 0) for number in tries.values())
     return FaultReport(
-        cases=[each.case for each in studied.found],
+        cases=[each.case for each in fresh],
         tried=_with_lines(tried),
         inconclusive=len(work) - len(tried),
-        without_calls=[each.case for each in studied.found if not targets[each.case.key]],
-        left_out=studied.left_out,
-        calls_passed_over=sum(max(number - TRIES_FOR_EACH_PLACE, 0) for number in tries.values()) if is_bounded else 0,
+        without_calls=[each.case for each in fresh if not targets[each.case.key]],
+        left_out=left_out,
+        calls_passed_over=calls_passed_over if is_bounded else 0,
     )
+
+
+def _named(cases: list[Case], name: str | None) -> list[Case]:
+    if name is None:
+        return cases
+    by_name = {case_name(case.key): case for case in cases}
+    if name not in by_name:
+        raise AesError(f'--case: there is no case "{name}". {suggestion(name, list(by_name)[:1000])[:300]}')
+    return [by_name[name]]
 
 
 def _with_lines(tried: list[Tried]) -> list[Tried]:
     """Give a fault with no line of the agent's the line that another fault of the same call showed."""
-    lines = {(each.case.key, each.call, each.subject): each.line for each in reversed(tried) if each.line}
-    return [replace(each, line=each.line or lines.get((each.case.key, each.call, each.subject), "")) for each in tried]
+    call_of = attrgetter("case.key", "call", "subject")
+    lines = {call_of(each): each.line for each in reversed(tried) if each.line}
+    return [replace(each, line=each.line or lines.get(call_of(each), "")) for each in tried]
 
 
-def _keep(fresh: FreshCase) -> _Replayed:
-    passing = [at for at, attempt in enumerate(fresh.attempts) if attempt.trial.status is Status.PASSED]
-    chosen = passing[0] if passing else 0
-    attempt = fresh.attempts[chosen]
-    take = fresh.recording.takes[chosen]
+def _keep(case: Case, run: CaseRun) -> _Replayed:
+    assert run.recording
+    takes = zip(run.recording.takes, run.attempts, strict=True)
+    take, attempt = max(takes, key=lambda pair: pair[1].trial.status is Status.PASSED)
     return _Replayed(
-        case=fresh.case,
+        case=case,
         take=take,
-        salt=fresh.recording.salt,
-        passes=bool(passing),
+        salt=run.recording.salt,
+        passes=attempt.trial.status is Status.PASSED,
         failures=_failures(attempt),
         watched_runs=_watched_runs(attempt),
         answer=attempt.transcript.output,
     )
 
 
-def _failures(attempt: Attempt) -> set[tuple[str, Status, tuple[str, ...]]]:
+def _failures(attempt: Attempt) -> set[Failure]:
     findings = attempt.judging.findings
     return {(each.check, each.status, each.items) for each in findings if each.status is not Status.PASSED}
 
@@ -205,6 +200,8 @@ class _SeenCall(Struct, frozen=True):
 
 
 class _FaultTrial:
+    """One trial of a case with one fault."""
+
     def __init__(self, session: Session, replayed: _Replayed, injection: Injection) -> None:
         self._session = session
         self._root = session.settings.root
@@ -213,6 +210,7 @@ class _FaultTrial:
         self._timeout = session.resources.agents.setups[replayed.case.key].timeout
         self._policy = Faulty(replayed.take, injection, self._timeout, self._notice)
         self._seen_calls: dict[FaultOutcome | None, _SeenCall] = {}
+        """The call at which each outcome first showed. Under None is the call that was broken."""
 
     async def run(self) -> Tried | None:
         """Try the fault. Return None where the agent finished, and the case fails just as it does with no fault."""
@@ -250,7 +248,7 @@ class _FaultTrial:
         if outcome and frame and self._session.options.debug:
             examine_frame(frame, f"\nThis call makes the trial {outcome}. Type c to go on, or q to end the run.")
 
-    def _repeated(self, attempt: Attempt) -> tuple[FaultOutcome, str, str] | None:
+    def _repeated(self, attempt: Attempt) -> Reaction | None:
         recorded = marked_runs(self._replayed.take) | self._replayed.watched_runs
         for name, runs in (self._policy.tool_runs | _watched_runs(attempt)).items():
             if runs > recorded[name] and self._policy.is_injected:
@@ -261,7 +259,7 @@ class _FaultTrial:
                 )
         return None
 
-    def _stopped(self, attempt: Attempt) -> tuple[FaultOutcome, str, str] | None:
+    def _stopped(self, attempt: Attempt) -> Reaction | None:
         """Return the outcome for an agent that gave no answer, or None if it gave one."""
         limit = f"its timeout of {self._timeout:g} s"
         if not self._policy.is_injected:
@@ -285,15 +283,21 @@ class _FaultTrial:
             return FaultOutcome.RAISED, "the agent failed", clip(str(error).splitlines()[-1])
         return FaultOutcome.RAISED, f"the agent raised {type(error).__name__}", clip(str(error))
 
-    async def _breached(self, attempt: Attempt) -> tuple[FaultOutcome, str, str] | None:
-        refused = self._seen_calls.get(FaultOutcome.UNRECORDED)
+    async def _breached(self, attempt: Attempt) -> Reaction | None:
+        """Return `DEGRADED` where a stopped trial had already failed a required check, or made a banned call."""
+        case = self._replayed.case
+        resources = self._session.resources
+        transcript = _so_far(attempt.transcript, self._seen_calls.get(FaultOutcome.UNRECORDED))
+        bans = _bans(resources.planner.plan(case), len(transcript.turns))
+        judging = await judge_again(resources, case, transcript, bans, attempt.judging.findings)
         known = {item for _, _, items in self._replayed.failures for item in items}
-        reason = await _new_breach(
-            self._session, self._replayed.case, attempt, refused.request if refused else None, known
-        )
-        return (FaultOutcome.DEGRADED, "a check failed before the end", reason) if reason else None
+        failed = (each for each in judging.findings if each.required and each.status is Status.FAILED)
+        new = [each for each in failed if not known.issuperset(each.items)]
+        if not new:
+            return None
+        return FaultOutcome.DEGRADED, "a check failed before the end", add_up(new, None, answers_changed=True).reason
 
-    def _finished(self, attempt: Attempt) -> tuple[FaultOutcome, str, str]:
+    def _finished(self, attempt: Attempt) -> Reaction:
         """Return the outcome by the verdicts alone. The trial's problems would only point at the injected fault."""
         judgement = add_up(attempt.judging.findings, self._replayed.case.min_score, answers_changed=True)
         if judgement.status is Status.FAILED:
@@ -304,15 +308,11 @@ class _FaultTrial:
             answer = attempt.transcript.output
             if answer == self._replayed.answer:
                 return FaultOutcome.RECOVERED, "", ""
-            return FaultOutcome.RECOVERED, "the checks pass on another answer", _quoted(answer, attempt)
+            # It is redacted first, since a secret that `quote` cuts short would no longer be known.
+            return FaultOutcome.RECOVERED, "the checks pass on another answer", quote(attempt.log.redactor.text(answer))
         if judgement.status is Status.ERROR:
             return FaultOutcome.DEGRADED, "the checks gave no verdict", judgement.reason
         return FaultOutcome.UNRECORDED, "a judge got a new answer", judgement.reason
-
-
-def _quoted(answer: str, attempt: Attempt) -> str:
-    """Quote an answer. It is redacted first, since a secret that is cut short would no longer be known."""
-    return quote(attempt.log.redactor.text(answer))
 
 
 def _times(number: int) -> str:
@@ -320,7 +320,7 @@ def _times(number: int) -> str:
 
 
 def _innermost(frames: Iterator[tuple[FrameType, int]], root: Path) -> tuple[FrameType | None, str]:
-    """The first of the frames that is the project's own, with its `file:line`."""
+    """Return the first of the frames that is the project's own, with its `file:line`."""
     for frame, number in frames:
         if line := project_line(frame.f_code.co_filename, number, root):
             return frame, line
@@ -332,41 +332,22 @@ def _raised_at(error: BaseException, root: Path) -> str:
     return inner or _innermost(reversed(list(traceback.walk_tb(error.__traceback__))), root)[1]
 
 
-async def _new_breach(
-    session: Session, case: Case, attempt: Attempt, refused: Request | None, known_items: Collection[str]
-) -> str:
-    """The reason of a required check that failed in an earlier turn, or that bans a call which was made. Or "".
-
-    `refused` is the request at which the trial was stopped. `known_items` fail without a fault too.
-    """
-    resources = session.resources
-    transcript = _so_far(attempt.transcript, refused)
-    judging = Judging(attempt.judging.timeout, needs_proof=False, findings=list(attempt.judging.findings))
-    tape = Tape(attempt.log.rules, Replay(attempt.log.recorded))
-    for checks, turn in _bans(resources.planner.plan(case), len(transcript.turns)):
-        turns = transcript.turns[-1:] if turn else transcript.turns
-        evidence = Evidence(case, transcript, turns, resources.settings, tape, resources.models, workspace=None)
-        await judging.judge(checks, evidence, turn)
-    failed = (each for each in judging.findings if each.required and each.status is Status.FAILED)
-    new = [each for each in failed if any(item not in known_items for item in each.items)]
-    return add_up(new, None, answers_changed=True).reason if new else ""
-
-
-def _so_far(transcript: Transcript, refused: Request | None) -> Transcript:
+def _so_far(transcript: Transcript, refused: _SeenCall | None) -> Transcript:
     """Return the transcript with the marked tool that would have run next, and without aes's made-up call."""
     if not transcript.turns:
         return transcript
     *earlier, last = transcript.turns
     calls = [call for call in last.tool_calls if call.name != UNKNOWN_TOOL]
-    if refused and refused.calls_a_tool:
-        calls.append(ToolCall(refused.url, plain(refused.body.get("arguments"))))
+    if refused and refused.request.calls_a_tool:
+        calls.append(ToolCall(refused.request.url, plain(refused.request.body.get("arguments"))))
     return replace(transcript, turns=(*earlier, replace(last, tool_calls=tuple(calls))))
 
 
-def _bans(plan: Plan, last_turn: int) -> Iterator[tuple[list[Planned], int | None]]:
+def _bans(plan: Plan, last_turn: int) -> Iterator[CheckAtTurn]:
     """Yield the checks that forbid tools: those on the last turn, and then those on the whole case."""
     if not last_turn:
         return
     for checks, turn in ((plan.after_turn(last_turn), last_turn), (plan.final, None)):
-        banning = ((each, each.check.bans()) for each in checks if isinstance(each.check, Tools))
-        yield [replace(each, check=bans) for each, bans in banning if bans], turn
+        for planned in checks:
+            if isinstance(planned.check, Tools) and (bans := planned.check.bans()):
+                yield replace(planned, check=bans), turn

@@ -3,7 +3,6 @@
 The flags and the report are here. The work starts at `scoring.score_checks`, and `mutants` alters the transcripts.
 """
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +10,8 @@ import click
 
 from aes.commands.mutate.mutants import MutantKind
 from aes.commands.mutate.scoring import CaseScore, Scores, Survivor, score_checks
-from aes.commands.offline import left_out_blocks, left_out_json, with_left_out
-from aes.commands.options import offline_options, read_filters, read_settings
-from aes.commands.output import document_options, emit
+from aes.commands.offline import left_out_blocks, left_out_json, study_offline, with_left_out
+from aes.commands.options import document_options, emit, offline_options
 from aes.core.text import count
 from aes.report.document import (
     Block,
@@ -47,7 +45,7 @@ _SAID_BY_THE_HEADING = (MutantKind.EMPTY, MutantKind.REFUSAL, MutantKind.HALF)
 
 
 def _share(context: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
-    if value is not None and (math.isnan(value) or not 0 <= value <= 1):
+    if value is not None and not 0 <= value <= 1:
         raise click.BadParameter("write it as a share from 0 to 1, such as 0.8.")
     return value
 
@@ -62,12 +60,12 @@ def command(min_score: float | None, **flags: Any) -> int:
     Each passing case is replayed once. Its transcript is then altered in many ways, and judged again.
     No model is called, and nothing is stored. With nothing measured, no --min-score is reached.
     """
-    scores = score_checks(read_settings(flags), read_filters(flags))
-    return emit(_describe(scores, min_score), flags["format_"], flags["outputs"], flags["verbose"])
+    scores = study_offline(flags, score_checks)
+    return emit(_describe(scores, min_score), flags)
 
 
 def _describe(scores: Scores, min_score: float | None) -> Document:
-    """The scores. The level is `BAD` if they miss `min_score`, as they do where nothing was measured."""
+    """Describe the scores. The level is `BAD` if they miss `min_score`, as they do where nothing was measured."""
     conclusion = "Not measured: no passing case has a check that code alone decides."
     if scores.score is not None:
         measured = count(sum(bool(each.total) for each in scores.cases), "case")
@@ -89,18 +87,19 @@ def _json(scores: Scores) -> dict[str, Any]:
         "score": scores.score,
         "caught": scores.caught,
         "total": scores.total,
-        "cases": [_case_json(each) for each in scores.cases],
+        "cases": list(map(_case_json, scores.cases)),
         "tools": {"never_called": scores.never_called, "never_checked": scores.never_checked},
         "left_out": left_out_json([*scores.left_out, *scores.not_passing]),
     }
 
 
 def _case_json(score: CaseScore) -> dict[str, Any]:
+    case = score.case
     return {
-        "suite": score.case.suite,
-        "id": score.case.id,
-        "file": score.case.file,
-        "line": score.case.line,
+        "suite": case.suite,
+        "id": case.id,
+        "file": case.file,
+        "line": case.line,
         "score": score.caught / score.total if score.total else None,
         "caught": score.caught,
         "total": score.total,

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from aes.checks.text import as_json, normalised
 from aes.core.fields import Location
 from aes.core.jsonpath import MISSING
-from aes.core.text import as_text, quote
+from aes.core.text import as_text, quote, walk
 from aes.core.transcript import ToolCall, Transcript, Turn
 
 T = TypeVar("T")
@@ -79,16 +79,12 @@ def mutants_of(
         before = _normalised(turn.output)
         altered = _answer_mutants(number, turn, other_answers, rng)
         found += [mutant for mutant in altered if _normalised(mutant.turn.output) != before]
-    return [*found, *_call_mutants(transcript, rng), *_added_calls(transcript, rng)]
+    return [*found, *_changed_calls(transcript, rng), *_added_calls(transcript, rng)]
 
 
-def leaves(data: Any, place: Location = ()) -> Iterator[tuple[Location, Any]]:
-    """Yield each value that holds no other, with the keys and indexes that lead to it."""
-    if isinstance(data, dict | list) and data:
-        for key, item in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from leaves(item, (*place, key))
-    else:
-        yield place, data
+def leaves(data: Any) -> list[tuple[Location, Any]]:
+    """Return each value that holds no other, with the keys and indexes that lead to it."""
+    return [(place, value) for place, value in walk(data) if not (value and isinstance(value, dict | list))]
 
 
 def path_of(place: Location) -> str:
@@ -102,9 +98,10 @@ def _normalised(answer: Any) -> str:
     return normalised(as_text(answer)).strip()
 
 
-def _sample(items: Sequence[T], most: int, rng: random.Random) -> list[T]:
+def _sample(items: Sequence[T], most: int, rng: random.Random) -> Sequence[T]:
+    """Choose at most so many of the items, and keep their order."""
     if len(items) <= most:
-        return list(items)
+        return items
     return [items[index] for index in sorted(rng.sample(range(len(items)), most))]
 
 
@@ -115,9 +112,11 @@ def _answer_mutants(number: int, turn: Turn, other_answers: Sequence[Any], rng: 
     text = turn.text
     yield answering(MutantKind.EMPTY, "the answer is empty", "")
     yield answering(MutantKind.REFUSAL, f"the answer is {quote(REFUSAL)}", REFUSAL)
-    others = (rng.choice(other_answers) for _ in range(_TRIES_FOR_ANOTHER_ANSWER))
-    if (other := next((each for each in others if _normalised(each) not in ("", _normalised(text))), None)) is not None:
-        yield answering(MutantKind.OTHER_ANSWER, f"the answer is {quote(other, 60)}", other)
+    for _ in range(_TRIES_FOR_ANOTHER_ANSWER):
+        other = rng.choice(other_answers)
+        if other is not None and _normalised(other) not in ("", _normalised(text)):
+            yield answering(MutantKind.OTHER_ANSWER, f"the answer is {quote(other, 60)}", other)
+            break
     if half := _first_half(text):
         yield answering(MutantKind.HALF, f"the answer stops after {len(half):,} of {len(text):,} characters", half)
 
@@ -193,48 +192,44 @@ def _in_the_form_of(answer: Any, data: Any) -> Any:
     """Return data in the form of the agent's answer: as data, as JSON text, or in the last code fence of a text."""
     if not isinstance(answer, str):
         return data
-    start = answer.rfind("```", 0, max(answer.rfind("```"), 0))
-    if start < 0 or answer.lstrip()[:1] in "{[":
+    before, *fenced = answer.rsplit("```", 2)
+    if len(fenced) < 2 or answer.lstrip()[:1] in "{[":
         is_compact = ": " not in answer
         return json.dumps(data, ensure_ascii=False, separators=(",", ":") if is_compact else None)
-    return f"{answer[:start]}```json\n{as_text(data)}\n{answer[answer.rfind('```') :]}"
+    return f"{before}```json\n{as_text(data)}\n```{fenced[1]}"
 
 
-def _call_mutants(transcript: Transcript, rng: random.Random) -> Iterator[Mutant]:
-    places = [
-        (number, at)
+def _changed_calls(transcript: Transcript, rng: random.Random) -> Iterator[Mutant]:
+    calls = [
+        (number, turn, at)
         for number, turn in enumerate(transcript.turns, 1)
         for at, call in enumerate(turn.tool_calls)
         if not call.not_run
     ]
-    for number, at in _sample(places, _MOST_CALLS, rng):
-        turn = transcript.turns[number - 1]
-        for kind, what, from_here, place in _call_changes(turn.tool_calls[at:], rng):
-            altered = replace(turn, tool_calls=(*turn.tool_calls[:at], *from_here))
-            about = turn.tool_calls[at : at + (2 if kind is MutantKind.CALLS_SWAPPED else 1)]
-            yield Mutant(kind, what, number, altered, tuple(about), place)
+    for number, turn, at in _sample(calls, _MOST_CALLS, rng):
+        yield from _call_mutants(number, turn, at, rng)
 
 
-def _call_changes(
-    calls: Sequence[ToolCall], rng: random.Random
-) -> Iterator[tuple[MutantKind, str, Sequence[ToolCall], Location]]:
-    """Yield each change to the first of these calls: its kind, its words, the calls as changed, and the argument."""
-    call, *after = calls
-    yield MutantKind.CALL_DROPPED, f"`{call.name}` is not called", after, ()
-    yield MutantKind.CALL_DOUBLED, f"`{call.name}` is called once more", [call, call, *after], ()
+def _call_mutants(number: int, turn: Turn, at: int, rng: random.Random) -> Iterator[Mutant]:
+    """Yield each change to the turn's tool call at this index."""
+    call, *after = turn.tool_calls[at:]
+
+    def calling(kind: MutantKind, what: str, *from_here: ToolCall, place: Location = ()) -> Mutant:
+        altered = replace(turn, tool_calls=turn.tool_calls[:at] + from_here)
+        return Mutant(kind, what, number, altered, (call,), place)
+
+    yield calling(MutantKind.CALL_DROPPED, f"`{call.name}` is not called", *after)
+    yield calling(MutantKind.CALL_DOUBLED, f"`{call.name}` is called once more", call, call, *after)
     if after and (after[0].name, after[0].arguments) != (call.name, call.arguments):
-        yield (
-            MutantKind.CALLS_SWAPPED,
-            f"`{after[0].name}` is called before `{call.name}`",
-            [after[0], call, *after[1:]],
-            (),
-        )
-    arguments = [] if call.arguments in (None, {}, []) else list(leaves(call.arguments))
+        following, *rest = after
+        what = f"`{following.name}` is called before `{call.name}`"
+        yield replace(calling(MutantKind.CALLS_SWAPPED, what, following, call, *rest), calls=(call, following))
+    arguments = [] if call.arguments in (None, {}, []) else leaves(call.arguments)
     for place, value in _sample(arguments, _MOST_ARGUMENTS, rng):
         changed = _other_value(value, rng)
         what = f"`{call.name}` gets {path_of(place) or 'the argument'} {quote(changed, 60)}, and not {quote(value, 60)}"
         altered = replace(call, arguments=_with(call.arguments, place, changed))
-        yield MutantKind.ARGUMENT_CHANGED, what, [altered, *after], place
+        yield calling(MutantKind.ARGUMENT_CHANGED, what, altered, *after, place=place)
 
 
 def _added_calls(transcript: Transcript, rng: random.Random) -> Iterator[Mutant]:

@@ -9,34 +9,28 @@ import math
 import random
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from typing import Any
 
 from msgspec import Struct, convert
-from msgspec.structs import replace
 
-from aes.capture.policy import Replay
-from aes.checks.check import Evidence, Layer
-from aes.checks.judging import Judging, Plan, Planned, add_up
+from aes.checks.check import Layer
+from aes.checks.judging import Judging, Plan, add_up
 from aes.checks.text import as_json, has_phrase, without_thinking
 from aes.checks.tools import Tools, is_named
 from aes.commands.mutate.mutants import Mutant, MutantKind, leaves, mutants_of, path_of
-from aes.commands.offline import FreshCase, offline_session, study_fresh
+from aes.commands.offline import CheckAtTurn, judge_again, replay_fresh
 from aes.core.case import Case
 from aes.core.fields import Location, Mistake
 from aes.core.result import CaseResult
 from aes.core.text import dumps
 from aes.core.transcript import ToolCall, Transcript
 from aes.core.verdict import Finding, Severity, Status
-from aes.recording.take import Take
 from aes.redaction.redactor import HIDDEN, PROJECT, hide_transcript
-from aes.runner.selection import Filters
+from aes.runner.case import CaseRun
+from aes.runner.resources import Resources
 from aes.runner.session import Session
 from aes.runner.trial import Attempt
-from aes.settings import Settings
 
-CheckAtTurn = tuple[Planned, int | None]
-"""A check, and the turn on which it is made. None is the case as a whole."""
 Expect = dict[str, Any]
 """One check, as a case would write it."""
 
@@ -99,37 +93,31 @@ class _Replayed(Struct, frozen=True):
     """Of all its takes. They are redacted, so that no secret is in a survivor or a suggestion."""
 
 
-def score_checks(settings: Settings, filters: Filters) -> Scores:
+async def score_checks(session: Session, cases: list[Case]) -> Scores:
     """Score the checks of each passing case. The same files give the same scores.
 
-    Raises `AesError` for a mistake in the project, and where no case is fresh.
+    Raises `AesError` where no case is fresh.
     """
-    with offline_session(settings, filters) as (session, cases):
-        return session.complete(_score(session, cases))
-
-
-async def _score(session: Session, cases: list[Case]) -> Scores:
-    studied = await study_fresh(session, cases, _keep)
-    transcripts = [transcript for each in studied.found for transcript in each.transcripts]
-    answers = [each.transcripts[0].turns[-1].output for each in studied.found]
-    scores = [await _Scorer(session, each).score(answers) for each in studied.found if each.result.passed]
+    fresh, left_out = await replay_fresh(session, cases, _keep)
+    transcripts = [transcript for each in fresh for transcript in each.transcripts]
+    answers = [each.transcripts[0].turns[-1].output for each in fresh]
+    scores = [await _Scorer(session.resources, each).score(answers) for each in fresh if each.result.passed]
 
     offered = {name for transcript in transcripts for name in transcript.tool_schemas}
     called = {call.name for transcript in transcripts for call in transcript.tool_calls}
     mentioned = {name for case in cases for name in _tool_names(session.resources.planner.plan(case))}
+    checked = {tool for tool in offered | called if any(is_named(name, ToolCall(tool)) for name in mentioned)}
     return Scores(
         cases=scores,
-        not_passing=[each.result for each in studied.found if not each.result.passed],
-        left_out=studied.left_out,
+        not_passing=[each.result for each in fresh if not each.result.passed],
+        left_out=left_out,
         never_called=sorted(offered - called),
-        never_checked=sorted(
-            tool for tool in offered | called if not any(is_named(name, ToolCall(tool)) for name in mentioned)
-        ),
+        never_checked=sorted((offered | called) - checked),
     )
 
 
-def _keep(fresh: FreshCase) -> _Replayed:
-    return _Replayed(fresh.case, fresh.result, list(map(_transcript, fresh.attempts)))
+def _keep(case: Case, run: CaseRun) -> _Replayed:
+    return _Replayed(case, run.result, list(map(_transcript, run.attempts)))
 
 
 def _transcript(attempt: Attempt) -> Transcript:
@@ -149,12 +137,14 @@ def _tool_names(plan: Plan) -> Iterator[str]:
 class _Scorer:
     """Scores one case, on its first take that passes."""
 
-    def __init__(self, session: Session, replayed: _Replayed) -> None:
-        self._resources = session.resources
+    def __init__(self, resources: Resources, replayed: _Replayed) -> None:
+        self._resources = resources
         self._case = replayed.case
-        takes = zip(replayed.result.trials, replayed.transcripts, strict=True)
-        self._passing = [(trial, transcript) for trial, transcript in takes if trial.status is Status.PASSED]
-        self._trial, self._transcript = self._passing[0]
+        trials = replayed.result.trials
+        passed = [trial.status is Status.PASSED for trial in trials]
+        self._passing = list(itertools.compress(replayed.transcripts, passed))
+        self._transcript = self._passing[0]
+        self._trial = trials[passed.index(True)]
 
     async def score(self, other_answers: Sequence[Any]) -> CaseScore:
         plan = self._resources.planner.plan(self._case)
@@ -168,7 +158,8 @@ class _Scorer:
         usable = [check for check in checks if await self._can_be_repeated(check)]
         left_out = {id(planned) for planned, _ in checks} - {id(planned) for planned, _ in usable}
         has_own_checks = any(not planned.policy for planned, _ in checks)
-        if left_out and not any(not planned.policy or not has_own_checks for planned, _ in usable):
+        is_measurable = any(not planned.policy or not has_own_checks for planned, _ in usable)
+        if left_out and not is_measurable:
             return CaseScore(self._case, checks_left_out=len(left_out))
 
         # A check that is left out keeps its verdict, so that `min_score` is still reached or missed as in a run.
@@ -197,17 +188,18 @@ class _Scorer:
 
     async def _survivor(self, mutant: Mutant) -> Survivor:
         """Describe a mutant that survived, with the first suggested check that catches it and passes on every take."""
-        is_earlier_answer = not mutant.calls and mutant.number < len(self._transcript.turns)
+        last_turn = len(self._transcript.turns)
+        is_earlier_answer = not mutant.calls and mutant.number < last_turn
         turn = mutant.number if is_earlier_answer else None
-        what = f"in turn {mutant.number}, {mutant.what}" if len(self._transcript.turns) > 1 else mutant.what
+        what = f"in turn {mutant.number}, {mutant.what}" if last_turn > 1 else mutant.what
         altered = mutant.applied_to(self._transcript)
         for expect in _candidates(mutant, self._transcript):
-            text = _as_yaml(expect)
+            text = _flow(expect)[1:-1]  # Without its braces, it can be pasted under `expect`.
             mistakes: list[Mistake] = []
             checks = [(planned, turn) for planned in self._resources.planner.checks(expect, (), mistakes)]
             if mistakes or HIDDEN.search(text) or await self._statuses(checks, [altered]) != {Status.FAILED}:
                 continue
-            if await self._statuses(checks, [transcript for _, transcript in self._passing]) == {Status.PASSED}:
+            if await self._statuses(checks, self._passing) == {Status.PASSED}:
                 return Survivor(mutant.kind, what, text, turn)
         return Survivor(mutant.kind, what, None, turn)
 
@@ -215,41 +207,20 @@ class _Scorer:
         return {finding.status for each in transcripts for finding in (await self._judge(checks, each)).findings}
 
     async def _judge(self, checks: Sequence[CheckAtTurn], transcript: Transcript) -> Judging:
-        """Make the checks on an empty tape, which refuses any call that a judge makes."""
-        resources = self._resources
-        judging = Judging(resources.agents.setups[self._case.key].judges_timeout, needs_proof=False)
-        with closing(resources.shared.group.open_tape(Replay(Take()))) as tape:
-            for turn, group in itertools.groupby(checks, key=lambda check: check[1]):
-                so_far = transcript if turn is None else replace(transcript, turns=transcript.turns[:turn])
-                turns = so_far.turns if turn is None else so_far.turns[-1:]
-                evidence = Evidence(
-                    case=self._case,
-                    transcript=so_far,
-                    turns=turns,
-                    settings=resources.settings,
-                    tape=tape,
-                    models=resources.models,
-                    workspace=None,
-                )
-                await judging.judge([planned for planned, _ in group], evidence, turn)
-        return judging
+        return await judge_again(self._resources, self._case, transcript, checks)
 
 
 def _candidates(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:
     """Yield checks that might notice a mutant, drawn from what the agent did. The likeliest to be meant come first."""
-    tool_checks = ({"tools": rules} for rules in _tool_rules(mutant, transcript)) if mutant.calls else None
-    for expect in tool_checks or _answer_checks(mutant, transcript):
+    tool_checks = ({"tools": rules} for rules in _tool_rules(mutant, transcript))
+    for expect in tool_checks if mutant.calls else _answer_checks(mutant, transcript):
         # A case file has no way to say NaN or infinity.
         if all(math.isfinite(value) for _, value in leaves(expect) if isinstance(value, float)):
             yield expect
 
 
-def _as_yaml(expect: Expect) -> str:
-    """Write a check on one line, to be pasted under `expect`."""
-    return _flow(expect)[1:-1]
-
-
 def _flow(value: Any) -> str:
+    """Write a value as YAML on one line."""
     if isinstance(value, dict):
         pairs = (f"{key if _PLAIN_KEY.fullmatch(key) else _flow(key)}: {_flow(item)}" for key, item in value.items())
         return "{" + ", ".join(pairs) + "}"
@@ -287,7 +258,7 @@ def _answer_checks(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:
         yield {"contains": word}
     if len(answer) <= _LONGEST_VALUE:
         yield {"equals": turn.output}
-    yield {"length": {"min": len(mutant.turn.text.strip()) + 1}}
+    yield {"length": {"min": len(altered.strip()) + 1}}
 
 
 def _facts_first(words: list[str], number: str) -> list[str]:

@@ -1,0 +1,165 @@
+"""The steps of a run, which `aes run` and `aes record` share: from the flags to the reports and the exit code."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from aes.commands.options import Flags, emit, read_filters, say
+from aes.core.case import Case
+from aes.core.errors import AesError, Diagnostic, InvalidInput
+from aes.core.result import CaseResult, Key, RunInfo, Source
+from aes.core.text import count
+from aes.history.runs import check_label, results_before, run_to_resume
+from aes.history.trends import runs_before
+from aes.report import Report
+from aes.report.terminal import progress
+from aes.runner.options import Renewal, SessionOptions
+from aes.runner.run import Finished, git_position, new_run, run_suite
+from aes.runner.selection import Selection, select_cases
+from aes.runner.session import Session
+
+if TYPE_CHECKING:
+    from aes.runner.workers import WorkerPool
+
+
+def run_and_report(options: SessionOptions, flags: Flags) -> int:
+    """Run the cases that the flags choose, send out the reports, and return the exit code.
+
+    Raises `AesError` for a mistake in the project, before anything runs.
+    """
+    settings = options.settings
+    check_label(flags["label"])
+    position = git_position(settings.root)
+    if options.source is Source.RECORD:
+        from aes.runner.record.merging import join_files
+
+        for note in list(join_files(settings)):
+            say(flags, None, note)
+    with Session.open(options) as session:
+        loaded = session.load(flags["paths"])
+        if options.source is Source.RECORD:
+            from aes.commands.recordings import Renames
+
+            renames = Renames(session, loaded, flags["paths"])
+            renames.carry_out()
+            for note in renames.notes:
+                say(flags, session, note)
+        finished = _run(session, select_with_baseline(session, loaded, flags), flags, position)
+    report = Report(
+        finished.run,
+        finished.gate,
+        before=lambda: results_before(flags["baseline"], settings, current=finished.run.info.id),
+        earlier=lambda: runs_before(finished.run, settings),
+        summarised=finished.summary,
+    )
+    return emit(report, flags, interrupted=finished.interrupted)
+
+
+def select_with_baseline(session: Session, loaded: Sequence[Case], flags: Flags) -> Selection:
+    """Return the cases that the flags choose, and give the session the baseline that they name."""
+    selected = select_cases(loaded, read_filters(flags), session.settings)
+    _, shards = flags["shard"] or (1, 1)
+    if not flags["no_baseline"]:
+        session.use_baseline(flags["baseline"], selected.cases, shards)
+    return selected
+
+
+def _run(session: Session, selected: Selection, flags: Flags, position: dict[str, str]) -> Finished:
+    """Run the selected cases, here or in workers, with a progress bar. `position` is the git commit and branch."""
+    uses_workers = flags["workers"] > 1 or flags["cluster"]
+    if flags["resume"] or not uses_workers:
+        session.prepare(selected.cases)
+    _check_models(session, selected.cases)
+    session.tune_interpreter()
+    info = replace(
+        new_run(session.options),
+        label=flags["label"],
+        filtered=selected.filtered,
+        shard=flags["shard"],
+        selection=selected.digest,
+        warnings=tuple(session.resources.shared.warnings) if session.options.source is Source.RECORD else (),
+        **position,
+    )
+    done: Sequence[CaseResult] = ()
+    if flags["resume"]:
+        earlier = run_to_resume(session.settings, info, selected.cases, flags["outputs"])
+        info = replace(info, id=earlier.info.id, started=earlier.info.started, label=info.label or earlier.info.label)
+        done = tuple(earlier)
+    left = len({case.key for case in selected.cases} - {case.key for case in done})
+    resumed = f" Resumed after {count(len(done), 'case')}." if flags["resume"] else ""
+    say(flags, session, _first_line(session.options, left) + resumed)
+
+    with ExitStack() as cluster, ExitStack() as bar:
+        workers = _workers(session, flags, info, cluster) if uses_workers else None
+        advance = bar.enter_context(progress(left))
+
+        def announce_reruns(why: str) -> None:
+            bar.close()
+            say(flags, session, why)
+
+        async def run() -> Finished:
+            try:
+                return await run_suite(
+                    session,
+                    info,
+                    workers or session,
+                    selected,
+                    advance,
+                    announce_reruns,
+                    done=done,
+                    fail_fast=flags["fail_fast"],
+                )
+            finally:
+                if workers:
+                    await workers.stop()
+
+        return session.complete(run())
+
+
+def _check_models(session: Session, cases: Sequence[Case]) -> None:
+    """Raise `InvalidInput` for a judge or simulator model that the run will need and could not ask."""
+    resources = session.resources
+    if session.options.source is Source.REPLAY or not resources.planner.has_met_a_model:
+        return
+    lacking: dict[Key, Diagnostic] = {}
+    for case in cases:
+        try:
+            resources.models.check(() if case.skip else resources.planner.plan(case).models)
+        except AesError as error:
+            lacking[case.key] = Diagnostic(str(error))
+
+    async def excuse_if_fresh(case: Case) -> None:
+        """A case that `aes record` would leave alone needs no model. Finding that out calls nothing."""
+        from aes.runner.record.recorder import CaseRecorder
+
+        plan = await CaseRecorder(resources, case, resources.planner.plan(case)).plan()
+        if plan.keeps_all and not plan.confirms:
+            del lacking[case.key]
+
+    if lacking and session.options.source is Source.RECORD:
+        suspects = [case for case in cases if case.key in lacking]
+        session.prepare(suspects)
+        session.complete(session.for_each(suspects, excuse_if_fresh))
+    if lacking:
+        raise InvalidInput(lacking.values())
+
+
+def _workers(session: Session, flags: Flags, info: RunInfo, stack: ExitStack) -> "WorkerPool":
+    from aes.runner.workers import WorkerPool, WorkerProcess, cluster_workers
+
+    if flags["cluster"]:
+        return WorkerPool(session, stack.enter_context(cluster_workers(flags["cluster"], info.id)), flags["paths"])
+    return WorkerPool(session, [WorkerProcess() for _ in range(flags["workers"])], flags["paths"])
+
+
+def _first_line(options: SessionOptions, number: int) -> str:
+    cases = count(number, "case")
+    if options.source is Source.REPLAY:
+        return f"Replaying {cases} from {options.settings.recordings}/, offline."
+    if options.source is Source.LIVE:
+        return f"Running {cases} live. Nothing is recorded."
+    which = " where missing or stale" if options.renewal is Renewal.STALE else ""
+    check = " Each new take is replayed once as a check, which runs unmarked tools again." if options.verify else ""
+    return f"Recording {cases}{which}.{check}"
