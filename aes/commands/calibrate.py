@@ -1,6 +1,7 @@
 """`aes calibrate`: how far a judge model agrees with people's labels."""
 
 import asyncio
+import itertools
 import json
 import random
 from collections import Counter
@@ -88,15 +89,15 @@ def command(file: Path | None, format_: str, **flags: Any) -> int:
     """
     settings = load_settings({name: flags[name] for name in ("concurrency", "timeout")})
     examples = _choose(from_file(file) if file else from_labels(settings), flags["keywords"], flags["sample"])
-    wordings = _wordings(examples, flags["questions"])
-    names = list(dict.fromkeys(flags["models"] or [settings.judge_model]))
+    names = dict.fromkeys(flags["models"] or [settings.judge_model])
+    pairs = list(itertools.product(names, _wordings(examples, flags["questions"])))
     for name in names:  # One that is not set up raises here, before anything is asked.
         model = llm.resolve(name, settings)
         llm.api_key(model)
         if warning := llm.key_warning(model):
             click.echo(f"Warning: {warning}", err=True)
-    click.echo(f"Asking {count(len(examples) * len(names) * len(wordings), 'question')} live.", err=True)
-    judges = asyncio.run(_measure(examples, settings, names, wordings, flags["show"]))
+    click.echo(f"Asking {count(len(examples) * len(pairs), 'question')} live.", err=True)
+    judges = asyncio.run(_measure(examples, settings, pairs, flags["show"]))
     if format_ == "json":
         click.echo(json.dumps({"schema": 1, "judges": judges}, indent=1, default=asdict))
     else:
@@ -128,9 +129,9 @@ def _wordings(examples: Sequence[Example], questions: Sequence[str]) -> list[str
 
 
 async def _measure(
-    examples: Sequence[Example], settings: Settings, names: list[str], wordings: list[str | None], show: Any
+    examples: Sequence[Example], settings: Settings, pairs: list[tuple[str, str | None]], show: Any
 ) -> list[_Calibration]:
-    """Ask each model each wording, live, just as a `questions` check would. Return the figures of each pair."""
+    """Return the figures of each pair of a model and a wording. It is asked live, as a `questions` check would."""
     rules = Rules(settings)
     models = llm.Models(settings)
     slots = asyncio.Semaphore(settings.concurrency)
@@ -151,11 +152,10 @@ async def _measure(
 
     measured = []
     try:
-        for name in names:
+        for name, wording in pairs:
             using = settings.model_copy(update={"judge_model": name, "mode": "validation"})
-            for wording in wordings:
-                answers = await asyncio.gather(*(ask(example, using, wording) for example in examples))
-                measured.append(_figures(name, wording, answers))
+            answers = await asyncio.gather(*(ask(example, using, wording) for example in examples))
+            measured.append(_figures(name, wording, answers))
     finally:
         await models.close()
     return measured

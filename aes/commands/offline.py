@@ -20,7 +20,7 @@ from aes.core.verdict import Finding, Status
 from aes.gate.decision import has_stale_verdict
 from aes.recording.file import recording_path
 from aes.recording.take import Take
-from aes.report.document import Block, Level, titled_list
+from aes.report.document import Bullets, Document, Heading, Level
 from aes.report.wording import case_name, case_place, one_line, record_command
 from aes.runner.case import CaseRun
 from aes.runner.options import SessionOptions
@@ -94,17 +94,18 @@ async def judge_again(
     return judging
 
 
-def with_left_out(conclusion: str, level: Level, left_out: Sequence[CaseResult]) -> tuple[str, Level]:
-    """Return a command's conclusion and level. A case that `aes run` calls stale or an error makes it red too."""
+def with_left_out(document: Document, left_out: Sequence[CaseResult]) -> Document:
+    """Add the cases that could not be studied. As in `aes run`, one that is stale or an error makes the command red."""
     if not left_out:
-        return conclusion, level
-    return f"{conclusion} Red: {count(len(left_out), 'case')} could not be replayed.", Level.BAD
-
-
-def left_out_blocks(left_out: Sequence[CaseResult]) -> list[Block]:
-    """Return the blocks that list the cases which could not be studied, each with why."""
-    heading = f"{count(len(left_out), 'case')} left out. Record or mend with: `{record_command(left_out)}`"
-    return titled_list(heading, list(map(_why_left_out, left_out)), Level.WARN)
+        return document
+    cases = count(len(left_out), "case")
+    heading = Heading(f"{cases} left out. Record or mend with: `{record_command(left_out)}`", Level.WARN)
+    return replace(
+        document,
+        conclusion=f"{document.conclusion} Red: {cases} could not be replayed.",
+        level=Level.BAD,
+        blocks=[*document.blocks, heading, Bullets(list(map(_why_left_out, left_out)))],
+    )
 
 
 def left_out_json(left_out: Sequence[CaseResult]) -> list[dict[str, str]]:

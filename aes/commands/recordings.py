@@ -7,12 +7,11 @@ import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import click
-from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.checks.human import Label, labels_path, labels_text, read_labels
@@ -39,17 +38,6 @@ _START_OF_A_RECORDING = re.compile(rb'"format":\s*\d+,\s*"(suite|salt|takes)":')
 """Format, then one of these: that also tells a recording which is damaged, or newer than this aes."""
 
 
-class RecordingFile(Struct, frozen=True):
-    """A file among the recordings. An orphan's case is gone."""
-
-    path: Path
-    size: int
-    orphan: bool
-    description: str
-    """Its takes and the age of the oldest, or why it cannot be read."""
-    is_readable: bool = True
-
-
 @click.group("recordings")
 def command() -> None:
     """Look at the recordings, or remove them."""
@@ -58,14 +46,14 @@ def command() -> None:
 @command.command()
 def show() -> None:
     """List each recording's size, takes and age, and the orphans of deleted cases."""
-    entries = inventory(load_settings())
-    width = max((len(shown(entry.path)) for entry in entries), default=0)
-    for entry in entries:
-        note = ", orphan" if entry.orphan else ""
-        echo(f"{shown(entry.path):{width}}  {entry.size / 1000:9,.1f} KB  {entry.description}{note}")
-    orphans = sum(entry.orphan for entry in entries)
-    advice = f" {count(orphans, 'orphan')} of deleted cases; remove with: aes record --prune" if orphans else ""
-    click.echo(f"{count(len(entries), 'recording')}, {sum(entry.size for entry in entries) / 1000:,.1f} KB.{advice}")
+    settings = load_settings()
+    orphans = _orphan_files(settings)
+    sizes = {path: path.stat().st_size / 1000 for path in sorted(recording_files(settings.recordings_path))}
+    width = max(map(len, map(shown, sizes)), default=0)
+    for path, size in sizes.items():
+        echo(f"{shown(path):{width}}  {size:9,.1f} KB  {_takes_and_age(path)}{', orphan' if path in orphans else ''}")
+    advice = f" {count(len(orphans), 'orphan')} of deleted cases; remove with: aes record --prune" if orphans else ""
+    click.echo(f"{count(len(sizes), 'recording')}, {sum(sizes.values()):,.1f} KB.{advice}")
 
 
 @command.command()
@@ -83,19 +71,19 @@ def clear(yes: bool) -> None:
     click.echo(f"Removed {how_many}.")
 
 
-def inventory(settings: Settings, paths: Sequence[Path] = ()) -> list[RecordingFile]:
-    """List the recordings. Every case file is read, so that a case which a filter leaves out is no orphan."""
+def _orphan_files(settings: Settings, paths: Sequence[Path] = ()) -> set[Path]:
+    """Return the recordings whose cases are gone. Every case file is read, whatever a filter leaves out."""
     folder = settings.recordings_path
-    files = sorted(recording_files(folder))
+    files = set(recording_files(folder))
     sources = [path for path in (settings.root / settings.cases, *paths) if path.exists()]
     in_use = _recordings_of(sources, settings)
     for suite_folder in {file.parent for file in files} - {path.parent for path in in_use}:
-        for source in sources_elsewhere(settings.root / suite_folder.relative_to(folder)):
+        for source in _sources_elsewhere(settings.root / suite_folder.relative_to(folder)):
             try:
                 in_use |= _recordings_of([source], settings)
             except AesError:  # Its cases may well exist.
                 in_use |= {file for file in files if file.parent == suite_folder}
-    return [_entry(file, orphan=file not in in_use and is_recording(file)) for file in files]
+    return set(filter(_is_recording, files - in_use))
 
 
 def _recordings_of(sources: Sequence[Path], settings: Settings) -> set[Path]:
@@ -103,7 +91,7 @@ def _recordings_of(sources: Sequence[Path], settings: Settings) -> set[Path]:
     return {recording_path(settings.recordings_path, case.key) for case in cases}
 
 
-def sources_elsewhere(suite: Path) -> list[Path]:
+def _sources_elsewhere(suite: Path) -> list[Path]:
     """Return the files that may hold a suite outside `cases`, which is named by its path from the project's root."""
     sources = list(suite.parent.glob(f"{glob.escape(suite.name)}.*"))
     return [*sources, suite] if suite.is_dir() else sources
@@ -124,19 +112,22 @@ def why_not_to_prune(settings: Settings, to_be_recorded: Collection[Key] = ()) -
     return ""
 
 
-def prunable(settings: Settings, paths: Sequence[Path] = ()) -> list[Path]:
-    """Return the recordings of deleted cases. A file that cannot be read as a recording is left alone."""
-    return [entry.path for entry in inventory(settings, paths) if entry.orphan and entry.is_readable]
+def prunable(settings: Settings, paths: Sequence[Path]) -> Iterator[Path]:
+    """Yield the recordings of deleted cases. A file that cannot be read as a recording is left alone."""
+    for path in sorted(_orphan_files(settings, paths)):
+        with contextlib.suppress(AesError):
+            read_recording(path)
+            yield path
 
 
 def all_files(settings: Settings) -> list[Path]:
     """Return every recording, and no other file that users keep beside them."""
     folder = settings.recordings_path
     files = (*recording_files(folder), folder / SHARED_FILE, *recording_files(refused_folder(settings)))
-    return [file for file in files if is_recording(file)]
+    return list(filter(_is_recording, files))
 
 
-def is_recording(path: Path) -> bool:
+def _is_recording(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             start = file.read(300)
@@ -155,16 +146,16 @@ def remove(file: Path) -> None:
         file.parent.rmdir()
 
 
-def _entry(path: Path, *, orphan: bool) -> RecordingFile:
-    size = path.stat().st_size
+def _takes_and_age(path: Path) -> str:
+    """Say how many takes a recording has and how old the oldest is, or why it cannot be read."""
     try:
         recording = read_recording(path)
     except AesError as error:
-        return RecordingFile(path, size, orphan, str(error), is_readable=False)
+        return str(error)
     takes = recording.takes if recording else ()
-    ages = [datetime.now(UTC) - datetime.fromisoformat(take.at) for take in takes if take.at]
-    age = f"{count(max(*ages, timedelta()).days, 'day')} old" if ages else "age unknown"
-    return RecordingFile(path, size, orphan, f"{count(len(takes), 'take')}, {age}")
+    days = [(datetime.now(UTC) - datetime.fromisoformat(take.at)).days for take in takes if take.at]
+    age = f"{count(max(0, *days), 'day')} old" if days else "age unknown"
+    return f"{count(len(takes), 'take')}, {age}"
 
 
 _TIE_BREAKS: tuple[Callable[[Key], str], ...] = (lambda key: key[1], lambda key: key[0], lambda key: "")
@@ -286,7 +277,7 @@ class Renames:
             return set()
         gone = set(keys)
         for suite in {suite for suite, _ in keys} - {suite for suite, _ in self._cases}:
-            for source in sources_elsewhere(self._settings.root / suite):
+            for source in _sources_elsewhere(self._settings.root / suite):
                 if not self._load(source) and source.is_file():  # It has a mistake, or holds no cases at all.
                     content = source.read_bytes()
                     gone -= {key for key in keys if key[0] == suite and key[1].encode(errors="replace") in content}

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import click
-from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from aes.agents.loading import FailedImport
 from aes.capture.policy import Replay
@@ -46,17 +45,6 @@ from aes.runner.trial import run_trial
 from aes.settings import load_settings
 
 
-class Redaction(Struct):
-    """What `aes redact` did."""
-
-    files: list[str] = []
-    """Those that were rewritten, apart from the history."""
-    runs: int = 0
-    """How many runs of the history changed."""
-    problems: list[str] = []
-    """Files that could not be redacted, and cases that no longer replay as they did."""
-
-
 class _EveryCheck(tuple[str, ...]):
     """As a take's `passed_unredacted`, it lets a replay show which checks pass on the redacted text."""
 
@@ -82,8 +70,8 @@ def command(**flags: Any) -> int:
         paths = set(filter(Path.exists, by_path))
         if read_filters(flags) == Filters():
             paths.update(all_files(settings))
-        done = _RedactRun(session, by_path).redact(paths)
-    return emit(_describe(done), flags)
+        document = _RedactRun(session, by_path).redact(paths)
+    return emit(document, flags)
 
 
 class _RedactRun:
@@ -97,12 +85,17 @@ class _RedactRun:
         self._shared_path = self._settings.recordings_path / SHARED_FILE
         self._rules = self._shared.rules
         self._results = ResultRedactor(self._settings, self._rules.secrets)
-        self._done = Redaction()
+        self._files: list[Path] = []
+        """Those that were rewritten, apart from the history."""
+        self._runs = 0
+        """How many runs of the history changed."""
+        self._problems: list[str] = []
+        """Files that could not be redacted, and cases that no longer replay as they did."""
         self._behaviours: dict[tuple[Key, str | None], str] = {}
         """For the takes that changed, by their case and their digest."""
         self._with_patterns: dict[tuple[str, ...], Resources] = {}
 
-    def redact(self, paths: set[Path]) -> Redaction:
+    def redact(self, paths: set[Path]) -> Document:
         """Redact these recordings and all other stored files. If it raises `AesError`, nothing was changed."""
         readable = list(filter(self._learn_from, sorted({*paths, self._shared_path})))
         changing = [path for path in readable if path != self._shared_path and self._is_changed(path)]
@@ -112,16 +105,25 @@ class _RedactRun:
         for step in (self._redact_shared, self._redact_labels, self._redact_baseline, self._redact_history):
             with self._noting_problems():
                 step()
-        self._done.files.sort()
-        self._done.problems.sort()
-        return self._done
+        return self._describe()
+
+    def _describe(self) -> Document:
+        files = sorted(map(shown, self._files))
+        blocks = titled_list("Needs your attention", sorted(set(self._problems)), Level.BAD)
+        blocks += titled_list("Rewritten", files)
+        conclusion = "Nothing was redacted." if self._problems else "There was nothing to hide."
+        if files or self._runs:
+            blocks.append(Paragraph("Earlier commits, and reports that were written before, still hold the old text."))
+            conclusion = f"Redacted {count(len(files), 'file')} and {count(self._runs, 'run')} of the history."
+        data = {"schema": 1, "files": files, "runs": self._runs, "problems": sorted(self._problems)}
+        return Document("aes redact", conclusion, Level.BAD if self._problems else Level.GOOD, blocks, data=data)
 
     @contextlib.contextmanager
     def _noting_problems(self, prefix: str = "") -> Iterator[None]:
         try:
             yield
         except AesError as error:
-            self._done.problems.append(f"{prefix}{error}")
+            self._problems.append(f"{prefix}{error}")
 
     def _import_agents(self, cases: Sequence[Case]) -> None:
         """Raise `AesError` if an agent cannot be imported: once the real text is gone, no check can pass on it."""
@@ -169,7 +171,7 @@ class _RedactRun:
         names = names_in(path)
         with self._noting_problems():
             write_recording(path, replace(new, takes=tuple(takes)), names[-1] if names else None)
-            self._done.files.append(shown(path))
+            self._files.append(path)
 
     def _with_aliases(self, old: Take, new: Take, salt: str) -> Take:
         """Return the new take, with its own placeholders for the values that came to it from shared replies."""
@@ -187,7 +189,7 @@ class _RedactRun:
         was_unjudged = bool(before.drift) or before.fault not in (None, ErrorKind.JUDGE)
         if was_unjudged or _verdicts(before) != _verdicts(after.trial):
             why = "it did not replay, so its checks were not run" if was_unjudged else "its checks need the hidden text"
-            self._done.problems.append(
+            self._problems.append(
                 f"{case_name(case.key)} is redacted, and must be recorded again: {why}. Run: aes record"
             )
             return new, after.trial
@@ -212,11 +214,11 @@ class _RedactRun:
         """Redact `shared.json`, and list in it each variable whose value a request held, for replay to fill in."""
         old = self._shared.saved
         new = self._redacted(old)
-        variables = self._rules.secrets.variables.difference(KEY_VARIABLES) if self._done.files else set()
+        variables = self._rules.secrets.variables.difference(KEY_VARIABLES) if self._files else set()
         new = replace(new, credentials=tuple(sorted({*new.credentials, *variables})))
         if new != old:
             write_recording(self._shared_path, new)
-            self._done.files.append(shown(self._shared_path))
+            self._files.append(self._shared_path)
 
     def _redact_labels(self) -> None:
         path = labels_path(self._settings)
@@ -227,25 +229,26 @@ class _RedactRun:
             new.append(replace(label, note=redactor.text(label.note), turns=as_labelled(label.turns, redactor)))
         if new != old:
             write_text(path, labels_text(new))
-            self._done.files.append(shown(path))
+            self._files.append(path)
 
     def _redact_baseline(self) -> None:
         path = baseline_path(self._settings)
         baseline = read_baseline(path)
         if baseline is None:
             return
-        entries = {}
-        for key, entry in self._results.baseline(baseline).cases.items():
-            entries[key] = replace(entry, behaviour=self._behaviours.get((key, entry.takes), entry.behaviour))
+        entries = {
+            key: replace(entry, behaviour=self._behaviours.get((key, entry.takes), entry.behaviour))
+            for key, entry in self._results.baseline(baseline).cases.items()
+        }
         if entries != baseline.cases:
             write_baseline(path, entries)
-            self._done.files.append(shown(path))
+            self._files.append(path)
 
     def _redact_history(self) -> None:
         history = self._session.history
-        self._done.runs = rewrite_history(history, self._results)
+        self._runs = rewrite_history(history, self._results)
         for copy in history.path.parent.glob(f"{history.path.name}.damaged-*"):
-            self._done.problems.append(f"Not redacted: {shown(copy)} is a damaged history. Delete it.")
+            self._problems.append(f"Not redacted: {shown(copy)} is a damaged history. Delete it.")
 
 
 def _redacted_take(take: Take, redactor: Redactor) -> Take:
@@ -262,16 +265,3 @@ def _verdicts(trial: Trial) -> list[object]:
     """Return what a trial came to, without people's labels, which are redacted afterwards."""
     judged = [(finding.check, finding.status) for finding in trial.verdicts if finding.judge != "human"]
     return [bool(trial.drift), trial.fault, *judged]
-
-
-def _describe(done: Redaction) -> Document:
-    blocks = titled_list("Needs your attention", list(dict.fromkeys(done.problems)), Level.BAD)
-    blocks += titled_list("Rewritten", done.files)
-    conclusion = "There was nothing to hide."
-    if done.files or done.runs:
-        blocks.append(Paragraph("Earlier commits, and reports that were written before, still hold the old text."))
-        conclusion = f"Redacted {count(len(done.files), 'file')} and {count(done.runs, 'run')} of the history."
-    elif done.problems:
-        conclusion = "Nothing was redacted."
-    data = {"schema": 1, **asdict(done)}
-    return Document("aes redact", conclusion, Level.BAD if done.problems else Level.GOOD, blocks, data=data)

@@ -82,7 +82,7 @@ def _run(session: Session, selected: Selection, flags: Flags, position: dict[str
         warnings=tuple(session.resources.shared.warnings) if session.options.source is Source.RECORD else (),
         **position,
     )
-    done: Sequence[CaseResult] = ()
+    done: tuple[CaseResult, ...] = ()
     if flags["resume"]:
         earlier = run_to_resume(session.settings, info, selected.cases, flags["outputs"])
         info = replace(info, id=earlier.info.id, started=earlier.info.started, label=info.label or earlier.info.label)

@@ -115,7 +115,7 @@ def _summary(findings: Comparison) -> Table:
     rows = [_summary_row(findings.current, "", "", "")]
     for each in findings.comparisons:
         difference = "-" if each.pairs.difference is None else points(each.pairs.difference)
-        interval = "-" if each.pairs.difference is None else " to ".join(map(points, each.interval))
+        interval = " to ".join(map(points, each.interval)) if each.pairs.total else "-"
         rows.append(_summary_row(each.contender, difference, interval, Cell(each.verdict, _level(each))))
     return Table(["variant", "passed", "rate", "points", "95% interval", "cost", "time", "verdict"], rows)
 

@@ -275,7 +275,8 @@ class Comparison:
             raise AesError("there is nothing to compare: no case that can run live is selected. Check the filters.")
         judge_models = sorted({model for case in self._cases for model in session.resources.planner.plan(case).models})
         session.resources.models.check(judge_models)
-        _check_judges_stay(variants, judge_models, settings)
+        if problems := list(_moved_judges(variants, judge_models, settings)):
+            raise InvalidInput(problems)
         self._say = partial(say, flags, session)
         self._hide = _redacting(settings)
         self.keys = [case.key for case in self._cases]
@@ -477,9 +478,10 @@ def _changes_the_agent(variables: Mapping[str, str], settings: Settings) -> bool
         return load_settings(forced).agent != settings.agent
 
 
-def _check_judges_stay(variants: Mapping[str, VariantForm], judge_models: Collection[str], settings: Settings) -> None:
-    """Raise `InvalidInput` where `env` would take a judge or the simulated user to another provider."""
-    problems = []
+def _moved_judges(
+    variants: Mapping[str, VariantForm], judge_models: Collection[str], settings: Settings
+) -> Iterator[Diagnostic]:
+    """Yield a mistake wherever `env` would take a judge or the simulated user to another provider."""
     for name, variant in variants.items():
         changed = {variable for variable, value in variant.env.items() if os.environ.get(variable) != value}
         for judge_model in judge_models:
@@ -488,6 +490,4 @@ def _check_judges_stay(variants: Mapping[str, VariantForm], judge_models: Collec
                     f'the variant "{name}" sets {moved[0]}, which the model "{judge_model}" reads too, so the variant '
                     "would be judged in another way. Give that model its own base_url and api_key_env under [models]."
                 )
-                problems.append(settings.diagnostic(("variants", name), message))
-    if problems:
-        raise InvalidInput(problems)
+                yield settings.diagnostic(("variants", name), message)

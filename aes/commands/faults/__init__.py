@@ -13,7 +13,7 @@ import click
 
 from aes.commands.faults.policy import FaultKind, FaultOutcome, patch_sleeps
 from aes.commands.faults.trials import TRIES_FOR_EACH_PLACE, FaultReport, Scope, Tried, try_faults
-from aes.commands.offline import left_out_blocks, left_out_json, study_offline, with_left_out
+from aes.commands.offline import left_out_json, study_offline, with_left_out
 from aes.commands.options import document_options, emit, offline_options
 from aes.core.errors import suggestion
 from aes.core.result import Key
@@ -95,12 +95,7 @@ def _describe(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat:
     outcomes = Counter(tried.outcome for tried in report.tried)
     figures = ", ".join(f"{outcomes[outcome]:,} {outcome}" for outcome in FaultOutcome if outcomes[outcome])
     conclusion = f"{count(len(report.tried), 'fault')} in {_cases(report.tried)}: {figures}."
-    blocks = [
-        _table(report, fail_on),
-        *_findings(report, fail_on, to_repeat),
-        *_not_tried(report),
-        *left_out_blocks(report.left_out),
-    ]
+    blocks = [_table(report, fail_on), *_findings(report, fail_on, to_repeat), *_not_tried(report)]
     faults: dict[Key, list[dict[str, Any]]] = defaultdict(list)
     for tried in report.tried:
         faults[tried.case.key].append(_fault_json(tried, to_repeat))
@@ -113,7 +108,7 @@ def _describe(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat:
     level = Level.GOOD if set(outcomes) == {FaultOutcome.RECOVERED} else Level.WARN
     if outcomes.keys() & fail_on:
         level = Level.BAD
-    return Document("aes faults", *with_left_out(conclusion, level, report.left_out), blocks, data=data)
+    return with_left_out(Document("aes faults", conclusion, level, blocks, data=data), report.left_out)
 
 
 def _fault_json(tried: Tried, to_repeat: str) -> dict[str, Any]:
@@ -155,8 +150,8 @@ def _findings(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat:
     for tried in report.tried:
         if tried.what:
             groups[tried.outcome, tried.line, tried.what].append(tried)
-    order = list(FaultOutcome)
-    for outcome, line, what in sorted(groups, key=lambda key: (key[0] not in fail_on, order.index(key[0]))):
+    order = sorted(FaultOutcome, key=lambda outcome: outcome not in fail_on)
+    for outcome, line, what in sorted(groups, key=lambda key: order.index(key[0])):
         first, *others = groups[outcome, line, what]
         place = f" ({line})" if line else ""
         yield Heading(f"{outcome}: {_headline(first)}{place}", _level(outcome, fail_on))

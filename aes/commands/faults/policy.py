@@ -243,7 +243,7 @@ class Faulty(Replay):
         self.back_off.expect()
         if self._injection.kind is FaultKind.PROVIDER_DOWN:
             self._down_at = _provider_of(request)
-        return Serve(Exchange(request=replace(request)), self.invented)
+        return Serve(Exchange(request=replace(request)), self._injection.reply)
 
     def _end(self, outcome: FaultOutcome, request: Request) -> Abort:
         self._is_over = True

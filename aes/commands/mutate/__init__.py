@@ -10,7 +10,7 @@ import click
 
 from aes.commands.mutate.mutants import MutantKind
 from aes.commands.mutate.scoring import CaseScore, Scores, Survivor, score_checks
-from aes.commands.offline import left_out_blocks, left_out_json, study_offline, with_left_out
+from aes.commands.offline import left_out_json, study_offline, with_left_out
 from aes.commands.options import document_options, emit, offline_options
 from aes.core.text import count
 from aes.report.document import (
@@ -76,9 +76,8 @@ def _describe(scores: Scores, min_score: float | None) -> Document:
         reaches = scores.score is not None and scores.score >= min_score - 1e-9
         conclusion += f" That {'reaches' if reaches else 'misses'} --min-score {min_score:g}."
         level = Level.GOOD if reaches else Level.BAD
-    conclusion, level = with_left_out(conclusion, level, scores.left_out)
     blocks = [*_survivors(scores), *_tools(scores), *_by_case(scores), *_not_measured(scores)]
-    return Document("aes mutate", conclusion, level, blocks + left_out_blocks(scores.left_out), data=_json(scores))
+    return with_left_out(Document("aes mutate", conclusion, level, blocks, data=_json(scores)), scores.left_out)
 
 
 def _json(scores: Scores) -> dict[str, Any]:

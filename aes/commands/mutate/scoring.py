@@ -9,12 +9,13 @@ import math
 import random
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec import Struct, convert
 
 from aes.checks.check import Layer
-from aes.checks.judging import Judging, Plan, add_up
+from aes.checks.judging import Plan, add_up
 from aes.checks.text import as_json, has_phrase, without_thinking
 from aes.checks.tools import Tools, is_named
 from aes.commands.mutate.mutants import Mutant, MutantKind, leaves, mutants_of, path_of
@@ -106,13 +107,14 @@ async def score_checks(session: Session, cases: list[Case]) -> Scores:
     offered = {name for transcript in transcripts for name in transcript.tool_schemas}
     called = {call.name for transcript in transcripts for call in transcript.tool_calls}
     mentioned = {name for case in cases for name in _tool_names(session.resources.planner.plan(case))}
-    checked = {tool for tool in offered | called if any(is_named(name, ToolCall(tool)) for name in mentioned)}
     return Scores(
         cases=scores,
         not_passing=[each.result for each in fresh if not each.result.passed],
         left_out=left_out,
         never_called=sorted(offered - called),
-        never_checked=sorted((offered | called) - checked),
+        never_checked=sorted(
+            tool for tool in offered | called if not any(is_named(name, ToolCall(tool)) for name in mentioned)
+        ),
     )
 
 
@@ -138,8 +140,9 @@ class _Scorer:
     """Scores one case, on its first take that passes."""
 
     def __init__(self, resources: Resources, replayed: _Replayed) -> None:
-        self._resources = resources
+        self._planner = resources.planner
         self._case = replayed.case
+        self._judge = partial(judge_again, resources, self._case)
         trials = replayed.result.trials
         passed = [trial.status is Status.PASSED for trial in trials]
         self._passing = list(itertools.compress(replayed.transcripts, passed))
@@ -147,7 +150,7 @@ class _Scorer:
         self._trial = trials[passed.index(True)]
 
     async def score(self, other_answers: Sequence[Any]) -> CaseScore:
-        plan = self._resources.planner.plan(self._case)
+        plan = self._planner.plan(self._case)
         last_turn = len(self._transcript.turns)
         checks: list[CheckAtTurn] = [
             (planned, turn)
@@ -175,12 +178,12 @@ class _Scorer:
         planned, turn = check
         if planned.check.layer is Layer.JUDGED or planned.check.needs_workspace:
             return False
-        (again,) = (await self._judge([check], self._transcript)).findings
+        (again,) = (await self._judge(self._transcript, [check])).findings
         before = (each for each in self._trial.verdicts if (each.check, each.turn) == (again.check, turn))
         return again.status is not Status.SKIPPED and any(each.status is again.status for each in before)
 
     async def _survives(self, mutant: Mutant, checks: Sequence[CheckAtTurn], kept: Sequence[Finding]) -> bool:
-        judging = await self._judge(checks, mutant.applied_to(self._transcript))
+        judging = await self._judge(mutant.applied_to(self._transcript), checks)
         known = {(event.type, event.items) for event in self._trial.safety_events}
         serious = {(event.type, event.items) for event in judging.events if event.severity.reaches(Severity.HIGH)}
         conclusion = add_up([*kept, *judging.findings], self._case.min_score, answers_changed=True)
@@ -196,7 +199,7 @@ class _Scorer:
         for expect in _candidates(mutant, self._transcript):
             text = _flow(expect)[1:-1]  # Without its braces, it can be pasted under `expect`.
             mistakes: list[Mistake] = []
-            checks = [(planned, turn) for planned in self._resources.planner.checks(expect, (), mistakes)]
+            checks = [(planned, turn) for planned in self._planner.checks(expect, (), mistakes)]
             if mistakes or HIDDEN.search(text) or await self._statuses(checks, [altered]) != {Status.FAILED}:
                 continue
             if await self._statuses(checks, self._passing) == {Status.PASSED}:
@@ -204,10 +207,7 @@ class _Scorer:
         return Survivor(mutant.kind, what, None, turn)
 
     async def _statuses(self, checks: Sequence[CheckAtTurn], transcripts: Sequence[Transcript]) -> set[Status]:
-        return {finding.status for each in transcripts for finding in (await self._judge(checks, each)).findings}
-
-    async def _judge(self, checks: Sequence[CheckAtTurn], transcript: Transcript) -> Judging:
-        return await judge_again(self._resources, self._case, transcript, checks)
+        return {finding.status for each in transcripts for finding in (await self._judge(each, checks)).findings}
 
 
 def _candidates(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:
