@@ -9,13 +9,13 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import click
 
 from aes.cases.schema import case_schema
 from aes.core.errors import AesError
 from aes.core.files import read_text, shown, write_text
+from aes.core.text import JsonObject
 from aes.settings import load_settings
 
 _TEMPLATES = Path(__file__).parent / "templates"
@@ -162,7 +162,7 @@ def install_lines(project: Path, repository: Path) -> list[str]:
     return ["if [ -f requirements.txt ]; then pip install -r requirements.txt; fi", _install_aes("pip")]
 
 
-def _read_pyproject(folder: Path) -> dict[str, Any]:
+def _read_pyproject(folder: Path) -> JsonObject:
     path = folder / "pyproject.toml"
     try:
         return tomllib.loads(read_text(path)) if path.is_file() else {}
@@ -170,7 +170,7 @@ def _read_pyproject(folder: Path) -> dict[str, Any]:
         raise AesError(f"{shown(path)}: not valid TOML: {error}. Mend it, as it says what to install.") from None
 
 
-def _needs_building(folder: Path, pyproject: dict[str, Any]) -> bool:
+def _needs_building(folder: Path, pyproject: JsonObject) -> bool:
     """Whether the project must be installed as a package.
 
     aes imports a flat project from its folder, and building one fails: `cases` and `recordings` look like packages.

@@ -17,7 +17,7 @@ from aes.core.exchange import Channel
 from aes.core.fields import Bare, Mistake, as_list
 from aes.core.files import shown, write_text
 from aes.core.result import Source
-from aes.core.text import count, dumps
+from aes.core.text import JsonObject, count, dumps
 from aes.core.verdict import Status
 from aes.recording.file import read_recording, recording_path, write_recording
 from aes.recording.take import Recording, Take, take_id
@@ -66,23 +66,19 @@ def command(name: str, number: int | None, new_id: str | None, agent: str | None
             trial = attempt.trial
             saved = recording_path(settings.recordings_path, scripted.key)
             kept = attempt.take() if trial.status in (Status.PASSED, Status.FAILED) else take
-            write_recording(
-                saved, Recording(salt=recording.salt, environment=recording.environment, takes=(kept,)), scripted.key
-            )
+            promoted = Recording(salt=recording.salt, environment=recording.environment, takes=(kept,))
+            write_recording(saved, promoted, scripted.key)
         except BaseException:
             path.unlink()
             raise
-    lines = [
-        f"Wrote {shown(path)} ({count(len(messages), 'turn')}) and {shown(saved)}.",
-        f"It replays as {trial.status}{f': {trial.reason}' if trial.reason else '.'}",
-    ]
+    echo(f"Wrote {shown(path)} ({count(len(messages), 'turn')}) and {shown(saved)}.")
+    echo(f"It replays as {trial.status}{f': {trial.reason}' if trial.reason else '.'}")
     if trial.status is Status.STALE:
-        lines.append(f"Record it with: aes record {shown(path)}")
+        echo(f"Record it with: aes record {shown(path)}")
     if take.status is Status.FAILED and trial.status is Status.PASSED:
-        lines.append("The simulation failed when it was recorded. Add a check that catches what went wrong.")
+        echo("The simulation failed when it was recorded. Add a check that catches what went wrong.")
     if HIDDEN.search(dumps(messages)):
-        lines.append("Its turns hold redacted text. Replace that before you record it again.")
-    echo(*lines)
+        echo("Its turns hold redacted text. Replace that before you record it again.")
 
 
 def _find_simulation(cases: Sequence[Case], name: str) -> Case:
@@ -120,14 +116,14 @@ def _user_messages(case: Case, take: Take, redactor: Redactor) -> list[str]:
     return [redactor.restore(message) for message in messages]
 
 
-def _scripted_case(case: Case, new_id: str, messages: list[str], planner: Planner) -> dict[str, Any]:
+def _scripted_case(case: Case, new_id: str, messages: list[str], planner: Planner) -> JsonObject:
     assert case.simulate
     goal = case.simulate.goal
     each_turn = _outside_a_goal(goal.each_turn, planner)
     expect = as_list(case.expect) + _outside_a_goal(goal.expect, planner)
     if goal.must_meet and not any(planned.check.required and not planned.policy for planned in planner.plan(case)):
         expect.append({"questions": [f"Was this goal of the user's met? {goal.objective.strip()}"]})
-    written: dict[str, Any] = {
+    written: JsonObject = {
         "id": new_id,
         "description": f"From {case_name(case.key)}. Goal: {goal.objective.strip()}",
         **case.model_dump(include=_COPIED_KEYS, exclude_defaults=True),
@@ -176,7 +172,7 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_data(dict(data) if isinstance(data, dict) else data)
 
 
-def _as_yaml(suite: dict[str, Any]) -> str:
+def _as_yaml(suite: JsonObject) -> str:
     try:
         return yaml.dump(suite, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
     except yaml.YAMLError:

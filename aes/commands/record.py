@@ -138,7 +138,7 @@ def _dry_run(options: SessionOptions, flags: Flags, *, prune: bool) -> int:
         session.complete(session.for_each(cases, add_forecast))
     usual = _mean([take for each in forecasts.values() for take in each.old_takes])
     to_record = {case.key: forecasts[case.key] for case in cases if forecasts[case.key].plan.reasons}
-    notes = [*(file.note for file in joined if file.note), *renames.notes]
+    notes = [file.note for file in joined if file.note] + renames.notes
     lines = [*notes, *_forecast_lines(to_record, usual, len(cases), options)]
     if prune and (reason := why_not_to_prune(options.settings, forecasts.keys())):
         lines.append(f"Nothing would be pruned: {reason}")

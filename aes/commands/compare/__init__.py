@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from aes.commands.compare.rounds import CURRENT, Comparison, Contender, Stop, VariantComparison, choose_variants
 from aes.commands.options import document_options, emit, read_settings, trial_options
 from aes.core.result import Key, Source
-from aes.core.text import count
+from aes.core.text import JsonObject, count
 from aes.gate.stats import MARGIN, VariantVerdict
 from aes.report.document import (
     Block,
@@ -197,7 +197,7 @@ def _cell(contender: Contender, key: Key) -> str | Cell:
     return share_cell(counts.passes, counts.trials, note)
 
 
-def _json(findings: Comparison, not_compared: dict[Key, str], warnings: list[str]) -> dict[str, Any]:
+def _json(findings: Comparison, not_compared: dict[Key, str], warnings: list[str]) -> JsonObject:
     return {
         "schema": 1,
         "variants": list(map(_variant_json, findings.contenders)),
@@ -217,7 +217,7 @@ def _key_json(key: Key) -> dict[str, str]:
     return {"suite": key[0], "id": key[1]}
 
 
-def _variant_json(contender: Contender) -> dict[str, Any]:
+def _variant_json(contender: Contender) -> JsonObject:
     counts = contender.counts
     figures = {
         "pass_rate": counts.rate if counts.trials else None,
@@ -237,7 +237,7 @@ def _variant_json(contender: Contender) -> dict[str, Any]:
     }
 
 
-def _comparison_json(comparison: VariantComparison) -> dict[str, Any]:
+def _comparison_json(comparison: VariantComparison) -> JsonObject:
     return {
         "variant": comparison.contender.name,
         "against": CURRENT,

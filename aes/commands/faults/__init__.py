@@ -17,7 +17,7 @@ from aes.commands.offline import left_out_json, study_offline, with_left_out
 from aes.commands.options import document_options, emit, offline_options
 from aes.core.errors import suggestion
 from aes.core.result import Key
-from aes.core.text import count
+from aes.core.text import JsonObject, count
 from aes.report.document import Block, Bullets, Cell, Code, Document, Heading, Level, Paragraph, Table, titled_list
 from aes.report.wording import case_name, one_line
 
@@ -96,7 +96,7 @@ def _describe(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat:
     figures = ", ".join(f"{outcomes[outcome]:,} {outcome}" for outcome in FaultOutcome if outcomes[outcome])
     conclusion = f"{count(len(report.tried), 'fault')} in {_cases(report.tried)}: {figures}."
     blocks = [_table(report, fail_on), *_findings(report, fail_on, to_repeat), *_not_tried(report)]
-    faults: dict[Key, list[dict[str, Any]]] = defaultdict(list)
+    faults: dict[Key, list[JsonObject]] = defaultdict(list)
     for tried in report.tried:
         faults[tried.case.key].append(_fault_json(tried, to_repeat))
     data = {
@@ -111,7 +111,7 @@ def _describe(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat:
     return with_left_out(Document("aes faults", conclusion, level, blocks, data=data), report.left_out)
 
 
-def _fault_json(tried: Tried, to_repeat: str) -> dict[str, Any]:
+def _fault_json(tried: Tried, to_repeat: str) -> JsonObject:
     return {
         "kind": tried.kind,
         "call": tried.call,

@@ -233,8 +233,9 @@ class _FaultTrial:
         if (error := attempt.error) and (outcome is FaultOutcome.RAISED or not line):
             line = _raised_at(error, self._root) or line
         injection = self._injection
-        is_of_a_model = injection.kind not in (FaultKind.TOOL_ERROR, FaultKind.HTTP_ERROR)
-        subject = "" if is_of_a_model else describe(injection.target.exchange.request).removeprefix("a call of ")
+        subject = ""
+        if injection.kind in (FaultKind.TOOL_ERROR, FaultKind.HTTP_ERROR):
+            subject = describe(injection.target.exchange.request).removeprefix("a call of ")
         hide = attempt.log.redactor.text
         return Tried(
             replayed.case, injection.kind, injection.target.number, subject, outcome, hide(what), hide(detail), line

@@ -12,7 +12,7 @@ from aes.commands.mutate.mutants import MutantKind
 from aes.commands.mutate.scoring import CaseScore, Scores, Survivor, score_checks
 from aes.commands.offline import left_out_json, study_offline, with_left_out
 from aes.commands.options import document_options, emit, offline_options
-from aes.core.text import count
+from aes.core.text import JsonObject, count
 from aes.report.document import (
     Block,
     Bullets,
@@ -80,7 +80,7 @@ def _describe(scores: Scores, min_score: float | None) -> Document:
     return with_left_out(Document("aes mutate", conclusion, level, blocks, data=_json(scores)), scores.left_out)
 
 
-def _json(scores: Scores) -> dict[str, Any]:
+def _json(scores: Scores) -> JsonObject:
     return {
         "schema": 1,
         "score": scores.score,
@@ -92,7 +92,7 @@ def _json(scores: Scores) -> dict[str, Any]:
     }
 
 
-def _case_json(score: CaseScore) -> dict[str, Any]:
+def _case_json(score: CaseScore) -> JsonObject:
     case = score.case
     return {
         "suite": case.suite,

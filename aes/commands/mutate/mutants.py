@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from aes.checks.text import as_json, normalised
 from aes.core.fields import Location
 from aes.core.jsonpath import MISSING
-from aes.core.text import as_text, quote, walk
+from aes.core.text import JsonObject, as_text, quote, walk
 from aes.core.transcript import ToolCall, Transcript, Turn
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ _MOST_UNUSED_TOOLS = 5
 _TRIES_FOR_ANOTHER_ANSWER = 20
 _NUMBER = re.compile(r"(?<![\w.,])[0-9]+(?:[.,][0-9]+)*")
 _LIST_MARK = re.compile(r"(?m)^[ \t]*([0-9]+)[.)] ")
-_EXAMPLE_VALUES: dict[str, Any] = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}, "null": None}
+_EXAMPLE_VALUES: JsonObject = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}, "null": None}
 
 
 class MutantKind(StrEnum):

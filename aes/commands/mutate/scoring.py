@@ -23,7 +23,7 @@ from aes.commands.offline import CheckAtTurn, judge_again, replay_fresh
 from aes.core.case import Case
 from aes.core.fields import Location, Mistake
 from aes.core.result import CaseResult
-from aes.core.text import dumps
+from aes.core.text import JsonObject, dumps
 from aes.core.transcript import ToolCall, Transcript
 from aes.core.verdict import Finding, Severity, Status
 from aes.redaction.redactor import HIDDEN, PROJECT, hide_transcript
@@ -31,9 +31,6 @@ from aes.runner.case import CaseRun
 from aes.runner.resources import Resources
 from aes.runner.session import Session
 from aes.runner.trial import Attempt
-
-Expect = dict[str, Any]
-"""One check, as a case would write it."""
 
 _MOST_TRIED = 8
 _LONGEST_VALUE = 80
@@ -210,8 +207,8 @@ class _Scorer:
         return {finding.status for each in transcripts for finding in (await self._judge(each, checks)).findings}
 
 
-def _candidates(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:
-    """Yield checks that might notice a mutant, drawn from what the agent did. The likeliest to be meant come first."""
+def _candidates(mutant: Mutant, transcript: Transcript) -> Iterator[JsonObject]:
+    """Yield checks, as a case would write them, that might notice a mutant. The likeliest to be meant come first."""
     tool_checks = ({"tools": rules} for rules in _tool_rules(mutant, transcript))
     for expect in tool_checks if mutant.calls else _answer_checks(mutant, transcript):
         # A case file has no way to say NaN or infinity.
@@ -238,7 +235,7 @@ def _escaped(character: str) -> str:
     return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
 
 
-def _answer_checks(mutant: Mutant, transcript: Transcript) -> Iterator[Expect]:
+def _answer_checks(mutant: Mutant, transcript: Transcript) -> Iterator[JsonObject]:
     turn = transcript.turns[mutant.number - 1]
     data = as_json(turn.output)
     if isinstance(data, dict | list):
@@ -274,7 +271,7 @@ def _facts_first(words: list[str], number: str) -> list[str]:
     return sorted(words, key=rank, reverse=True)
 
 
-def _tool_rules(mutant: Mutant, transcript: Transcript) -> Iterator[dict[str, Any]]:
+def _tool_rules(mutant: Mutant, transcript: Transcript) -> Iterator[JsonObject]:
     call = mutant.calls[0]
     if mutant.kind is MutantKind.CALL_ADDED:
         yield {"forbidden": [call.name]}
@@ -292,7 +289,7 @@ def _tool_rules(mutant: Mutant, transcript: Transcript) -> Iterator[dict[str, An
         yield {"required": [{"name": call.name, "times": times}]}
 
 
-def _in_full(call: ToolCall) -> dict[str, Any]:
+def _in_full(call: ToolCall) -> JsonObject:
     return {"name": call.name, "arguments": call.arguments}
 
 
