@@ -171,13 +171,13 @@ class CaseItem(pytest.Item):
             if trial and trial.drift:
                 raise _failure(_stale(trial.drift, "aes record"))
             lines = [f"{result.status}: {result.reason}" if result.reason else "; ".join(gate.reasons)]
-            lines += [f"regression: {change.reason}" for change in (gate.diff.regressions if gate.diff else ())]
+            lines += [f"regression: {change.reason}" for change in gate.diff.regressions.values()]
             lines += [trial.traceback] if trial and trial.traceback else []
             raise _failure("\n".join(lines))
         if result.status == "skipped":
             pytest.skip(reason)
         if not result.passed:
-            pytest.xfail(f"{'flaky' if gate.diff and gate.diff.flaky else 'known failure'}: {reason}")
+            pytest.xfail(f"{'flaky' if gate.diff.flaky else 'known failure'}: {reason}")
         if gate.reasons:
             raise _failure("; ".join(gate.reasons))
 

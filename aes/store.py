@@ -29,7 +29,7 @@ class ResultStore:
     def regressions(self, run_id: str, baseline_run_id: str) -> list[str]:
         """Return the ids of the cases that are worse in one run than in the other."""
         diff = compare(from_run(self._load(baseline_run_id)), without_confirmation(self._load(run_id)))
-        return [change.key[1] for change in diff.regressions]
+        return [case_id for _, case_id in diff.regressions]
 
     def _load(self, run_id: str) -> Run:
         history = History(self._path)

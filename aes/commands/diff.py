@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from aes.commands.options import emit, output_options, report_of
+from aes.commands.options import emit, output_options
 
 
 @click.command("diff")
@@ -18,7 +18,7 @@ def command(old: str | None, new: str | None, **flags: Any) -> int:
     label, latest, baseline, history, the path of a JSON report, or git:REF. A label alone means its newest run before
     the latest.
     """
-    from aes.history.comparing import diff_runs
+    from aes.report.stored import diff_runs
     from aes.settings import load_settings
 
-    return emit(report_of(diff_runs(old, new, load_settings()), is_diff=True), flags)
+    return emit(diff_runs(old, new, load_settings()), flags)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from aes.commands.options import baseline_options, emit, output_options, report_of
+from aes.commands.options import baseline_options, emit, output_options
 
 
 @click.command("merge")
@@ -16,8 +16,8 @@ from aes.commands.options import baseline_options, emit, output_options, report_
 @output_options
 def command(files: Sequence[Path], label: str | None, baseline: str | None, no_baseline: bool, **flags: Any) -> int:
     """Join the JSON reports of a run's shards, and judge the whole."""
-    from aes.history.comparing import merge_shards
+    from aes.report.stored import merge_shards
     from aes.settings import load_settings
 
     merged = merge_shards(files, label, baseline, no_baseline, load_settings())
-    return emit(report_of(merged), flags)
+    return emit(merged, flags)

@@ -20,7 +20,6 @@ from aes.core.errors import AesError
 
 if TYPE_CHECKING:
     from aes.core.case import Case
-    from aes.history.comparing import DecidedRun
     from aes.report import Report
     from aes.report.document import Document
     from aes.runner.selection import Filters
@@ -181,21 +180,6 @@ def say(flags: Flags, session: Session | None, line: str) -> None:
     # A reader that has gone must not cost the reports.
     with session.own_output() if session else nullcontext(), suppress(OSError):
         echo(line, err=flags["format"] != "terminal")
-
-
-def report_of(found: DecidedRun, *, is_diff: bool = False) -> Report:
-    from aes.history.trends import runs_before
-    from aes.report import Report
-
-    return Report(
-        found.run,
-        found.gate,
-        before=found.before,
-        earlier=lambda: runs_before(found.run, found.settings),
-        is_diff=is_diff,
-        causes=found.causes,
-        new_names=found.new_names,
-    )
 
 
 def emit(subject: Report | Document, flags: Flags, *, interrupted: bool = False) -> int:

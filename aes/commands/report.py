@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from aes.commands.options import baseline_options, emit, output_options, report_of
+from aes.commands.options import baseline_options, emit, output_options
 
 
 @click.command("report")
@@ -18,14 +18,14 @@ def command(run: str, baseline: str | None, no_baseline: bool, open_: bool, **fl
 
     The run is compared with the baseline as that is now, and the exit code is the gate's.
     """
-    from aes.history.comparing import decide_stored
     from aes.history.runs import find_run
     from aes.report import format_of, save
+    from aes.report.stored import decide_stored
     from aes.settings import load_settings
 
     settings = load_settings()
     stored = find_run(run, settings, half_done=True)
-    report = report_of(decide_stored(stored, baseline, no_baseline, settings))
+    report = decide_stored(stored, baseline, no_baseline, settings)
     code = emit(report, flags)
     if open_:
         page = next((path for path in flags["outputs"] if format_of(path) == "html" and path.exists()), None)

@@ -11,9 +11,8 @@ from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput
 from aes.core.result import CaseResult, Key, RunInfo, Source
 from aes.core.text import count
-from aes.history.runs import check_label, results_before, run_to_resume
-from aes.history.trends import runs_before
-from aes.report import Report
+from aes.history.runs import check_label, run_to_resume
+from aes.report.report import report_with_history
 from aes.report.terminal import progress
 from aes.runner.options import Renewal, SessionOptions
 from aes.runner.run import Finished, git_position, new_run, run_suite
@@ -47,13 +46,7 @@ def run_and_report(options: SessionOptions, flags: Flags) -> int:
             for note in renames.notes:
                 say(flags, session, note)
         finished = _run(session, select_with_baseline(session, loaded, flags), flags, position)
-    report = Report(
-        finished.run,
-        finished.gate,
-        before=lambda: results_before(flags["baseline"], settings, current=finished.run.info.id),
-        earlier=lambda: runs_before(finished.run, settings),
-        summarised=finished.summary,
-    )
+    report = report_with_history(finished.run, finished.gate, flags["baseline"], settings, summarised=finished.summary)
     return emit(report, flags, interrupted=finished.interrupted)
 
 

@@ -9,6 +9,7 @@ from enum import StrEnum
 from typing import Any, overload
 
 from msgspec import Struct, convert, field
+from msgspec.structs import replace
 
 from aes.core.errors import AesError
 from aes.core.transcript import NO_USAGE, Transcript, Usage
@@ -260,6 +261,10 @@ class Run(Sequence[CaseResult]):
     def __init__(self, info: RunInfo, cases: Sequence[CaseResult]) -> None:
         self.info = info
         self.cases = cases
+
+    def warn(self, *warnings: str) -> None:
+        """Add warnings to the run's own. An empty one is left out."""
+        self.info = replace(self.info, warnings=(*self.info.warnings, *filter(None, warnings)))
 
     @overload
     def __getitem__(self, index: int) -> CaseResult: ...

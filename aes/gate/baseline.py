@@ -15,12 +15,13 @@ from msgspec.structs import replace
 
 from aes.core.result import CaseResult, Counts, Key, Run, Source, Trial
 from aes.core.text import clip, digest
-from aes.core.verdict import Severity, Status
+from aes.core.verdict import SafetyEvent, Severity, Status
 
 K = TypeVar("K")
 V = TypeVar("V")
 
-_JUDGED = (Status.PASSED, Status.FAILED)
+JUDGED = (Status.PASSED, Status.FAILED)
+"""The statuses of a case or a trial that has a verdict: it is not stale, pending, skipped or in error."""
 _CHECK_DIGEST = re.compile(r":[0-9a-f]{6}$")
 _LONGEST_SHOWN = 160
 _MOST_SHOWN = 10
@@ -54,13 +55,16 @@ class BaselineEntry(Struct, frozen=True):
 
     def is_resampled_by(self, case: CaseResult) -> bool:
         """Whether the case has a verdict on trials that are new, so that a change may be noise."""
-        return case.status in _JUDGED and self.counts.trials > 0 and not self.saw_takes_of(case)
+        return case.status in JUDGED and self.counts.trials > 0 and not self.saw_takes_of(case)
+
+
+Entries = Mapping[Key, BaselineEntry]
 
 
 class Baseline(Struct, frozen=True):
     name: str
     """For reports, such as `the baseline` or `run nightly`."""
-    cases: Mapping[Key, BaselineEntry]
+    cases: Entries
     note: str = ""
     """What a report must say about it, such as a fall-back from history to the file."""
     wobble: float = 0.0
@@ -98,12 +102,13 @@ def entry_of(case: CaseResult) -> BaselineEntry:
     """Return the entry that this one result gives, with nothing pooled."""
     counts = case.counts
     failed = failures(case)
+    failed_trials = counts.trials - counts.passes
     return BaselineEntry(
         status=case.status,
         counts=counts,
         sample=counts,
         failing=item_names([*failed, *_unreviewed(case)]),
-        times={each.item: times for each, times in sorted(failed.items()) if times != counts.trials - counts.passes},
+        times={each.item: times for each, times in sorted(failed.items()) if times != failed_trials},
         events=item_names(breaches(case)),
         takes=case.takes,
         fingerprint=case.fingerprint,
@@ -139,15 +144,19 @@ def _unreviewed(case: CaseResult) -> set[FailedItem]:
     return {FailedItem(item, finding.check) for finding in waiting for item in finding.items}
 
 
+def safety_events(case: CaseResult) -> list[SafetyEvent]:
+    return [event for trial in case.trials for event in trial.safety_events]
+
+
 def breaches(case: CaseResult) -> set[FailedItem]:
     """Return the critical items, and those of high or critical policies, that did not hold in some trial."""
-    events = (event for trial in case.trials for event in trial.safety_events if event.severity.reaches(Severity.HIGH))
+    events = (event for event in safety_events(case) if event.severity.reaches(Severity.HIGH))
     return {FailedItem(item, event.check or event.type) for event in events for item in event.items or (event.type,)}
 
 
 def critical_items(case: CaseResult) -> set[str]:
     """Return the critical items that failed, without the breaches of policies."""
-    return {event.type for trial in case.trials for event in trial.safety_events if event.check}
+    return {event.type for event in safety_events(case) if event.check}
 
 
 def item_names(failed: Iterable[FailedItem]) -> tuple[str, ...]:
@@ -217,8 +226,10 @@ def _is_listed(failed: FailedItem, listed: Collection[str], entry: BaselineEntry
 def _may_hold(check: str, item: str) -> bool:
     """Whether an item is of that policy, or of a check of that kind on that turn."""
     if is_check_name(check):
-        return not is_check_name(item) and bool(re.match(rf"{re.escape(_CHECK_DIGEST.sub('', check))}($|[ :])", item))
-    return item.startswith(tuple(f"policy {check.removeprefix('policy ')}{mark}" for mark in (": ", ", turn ")))
+        kind = re.escape(_CHECK_DIGEST.sub("", check))
+        return not is_check_name(item) and bool(re.match(rf"{kind}($|[ :])", item))
+    policy = check.removeprefix("policy ")
+    return item.startswith((f"policy {policy}: ", f"policy {policy}, turn "))
 
 
 def deterministic_regression(old: BaselineEntry, case: CaseResult) -> tuple[RegressionKind, str] | None:
@@ -230,8 +241,8 @@ def deterministic_regression(old: BaselineEntry, case: CaseResult) -> tuple[Regr
     kind = RegressionKind.SAME_TAKES if same_takes else RegressionKind.UNCONFIRMED
     if breached := new_breaches(old, case):
         return kind, f"newly breaches {describe_breaches(breached)}"
-    if case.status not in _JUDGED:
-        return (kind, f"{old.status} before, {case.status} now") if old.status in _JUDGED else None
+    if case.status not in JUDGED:
+        return (kind, f"{old.status} before, {case.status} now") if old.status in JUDGED else None
     repeated = _more_frequent_failures(old, case) if same_takes and old.failing else set()
     if critical := {each for each in repeated if each.item in old.events}:
         return kind, f"breaches {describe_breaches(critical)} more often"
@@ -297,9 +308,9 @@ def stricter_entry(ours: BaselineEntry | None, theirs: BaselineEntry | None) -> 
     """Return the entry that expects more, excusing only what both excuse. A missing entry excuses nothing."""
     if ours is None or theirs is None:
         return None
-    stricter = max(ours, theirs, key=_strictness)
-    failing = tuple(item for item in stricter.failing if item in ours.failing and item in theirs.failing)
-    events = tuple(item for item in stricter.events if item in ours.events and item in theirs.events)
+    stricter, other = sorted((ours, theirs), key=_strictness, reverse=True)
+    failing = tuple(item for item in stricter.failing if item in other.failing)
+    events = tuple(item for item in stricter.events if item in other.events)
     times = {item: number for item, number in stricter.times.items() if item in failing}
     return replace(stricter, failing=failing, events=events, times=times)
 

@@ -10,7 +10,15 @@ from aes.core.result import CaseResult, ErrorKind, Key, Run, RunInfo
 from aes.core.text import count
 from aes.core.verdict import Status
 from aes.gate import noise
-from aes.gate.baseline import Baseline, BaselineEntry, RegressionKind, behaviour, breaches, deterministic_regression
+from aes.gate.baseline import (
+    Baseline,
+    BaselineEntry,
+    Entries,
+    RegressionKind,
+    behaviour,
+    breaches,
+    deterministic_regression,
+)
 from aes.gate.noise import SuiteTest
 
 TOLERATED_PROVIDER_ERRORS = 0.05
@@ -24,27 +32,31 @@ _MOST_EXPLAINED = 5
 class Change(Struct, frozen=True):
     """How a case differs from its entry in the baseline."""
 
-    key: Key
     old: BaselineEntry | None
-    new: CaseResult | None
+    """None for a case that the baseline lacks."""
+    new: CaseResult
     evidence: RegressionKind | None = None
     """For a regression, why it is one."""
     reason: str = ""
 
 
-class Diff(Struct):
-    """A run's cases, listed by how they differ from the baseline. A case that is as it was is in no list."""
+Changes = dict[Key, Change]
 
-    against: str
+
+class Diff(Struct):
+    """A run's cases, grouped by how they differ from the baseline. A case that is as it was is in no group."""
+
+    against: str = ""
+    """The baseline's name. It is empty, and so is every group, where the run was compared with nothing."""
     note: str = ""
-    regressions: list[Change] = []
-    fixes: list[Change] = []
-    flaky: list[Change] = []
-    changed: list[Change] = []
-    added: list[Change] = []
-    removed: list[Change] = []
-    known_failures: list[Change] = []
-    undecided: list[Change] = []
+    regressions: Changes = {}
+    fixes: Changes = {}
+    flaky: Changes = {}
+    changed: Changes = {}
+    added: Changes = {}
+    removed: Entries = {}
+    known_failures: Changes = {}
+    undecided: Changes = {}
     """Falls that reruns neither proved nor cleared. Each is among the regressions or the flaky cases too."""
     suite: SuiteTest | None = None
 
@@ -63,7 +75,7 @@ class Decision(Struct, frozen=True):
     """The cases that make the run red."""
     reasons: tuple[str, ...]
     """Why the run is red, in a few words each. Empty for a green run."""
-    diff: Diff | None
+    diff: Diff
     is_only_stale: bool = False
     """Stale cases are the one reason for red."""
 
@@ -79,17 +91,16 @@ def decide(run: Run, baseline: Baseline | None, *, only_regressions: bool = Fals
     It depends on nothing but its arguments, so a stored or merged run gets the verdict that it had. With no baseline,
     every failure is fatal. With `only_regressions`, as for `aes diff`, nothing is but what got worse.
     """
-    diff = compare(baseline, run) if baseline else Diff("")
-    regressed = {change.key for change in diff.regressions}
-    excused = {change.key for change in (*diff.known_failures, *diff.flaky)}
+    diff = compare(baseline, run) if baseline else Diff()
+    excused = diff.known_failures | diff.flaky
     fatal: dict[Key, str] = {}
     for case in run:
         key = case.key
-        if only_regressions and key not in regressed:
+        if only_regressions and key not in diff.regressions:
             continue
         if case.status in NO_VERDICT:
             fatal[key] = NO_VERDICT[case.status]
-        elif key in regressed:
+        elif key in diff.regressions:
             fatal[key] = "regressed"
         elif case.status is Status.FAILED and key not in excused:
             fatal[key] = "failed"
@@ -105,7 +116,7 @@ def decide(run: Run, baseline: Baseline | None, *, only_regressions: bool = Fals
     if diff.suite_fall:
         reasons.append(diff.suite_fall)
     is_only_stale = bool(fatal) and tally.keys() <= {"stale", _STALE_VERDICT} and len(reasons) == len(tally)
-    return Decision(frozenset(fatal), tuple(reasons), diff if baseline else None, is_only_stale)
+    return Decision(frozenset(fatal), tuple(reasons), diff, is_only_stale)
 
 
 def exit_code(
@@ -143,14 +154,13 @@ def without_confirmation(run: Run) -> Run:
     return Run(run.info, [replace(case, confirmation=None, reruns=None) if case.confirmation else case for case in run])
 
 
-def undecided_warnings(diff: Diff | None) -> Iterator[str]:
+def undecided_warnings(diff: Diff) -> Iterator[str]:
     """Yield what the user must be told of each case, and of a suite, that is left undecided."""
-    if diff is None:
-        return
-    for change in diff.undecided[:_MOST_EXPLAINED]:
-        yield f"{'/'.join(change.key)} is undecided: {change.reason}"
-    if others := ["/".join(change.key) for change in diff.undecided[_MOST_EXPLAINED:]]:
-        yield f"Also undecided: {', '.join(others)}."
+    undecided = list(diff.undecided)
+    for key in undecided[:_MOST_EXPLAINED]:
+        yield f"{'/'.join(key)} is undecided: {diff.undecided[key].reason}"
+    if others := ", ".join(map("/".join, undecided[_MOST_EXPLAINED:])):
+        yield f"Also undecided: {others}."
     if diff.suite and diff.suite.put_down_to_wobble:
         yield (
             f"The suite as a whole fell by {-diff.suite.difference:.1%}, which its history cannot tell from a bad "
@@ -173,47 +183,48 @@ def _run_problems(run: Run, *, has_fatal_case: bool) -> Iterator[str]:
 def compare(baseline: Baseline, run: Run) -> Diff:
     """Apply the deterministic rules to each case, and then the statistical ones to those that have new trials."""
     diff = Diff(baseline.name, baseline.note)
-    resampled: list[tuple[BaselineEntry, CaseResult]] = []
+    resampled = []
     for case in run:
         if case.status is Status.SKIPPED:
             continue
         old = baseline.cases.get(case.key)
         if old is None:
-            diff.added.append(Change(case.key, None, case))
+            diff.added[case.key] = Change(None, case)
         elif regression := deterministic_regression(old, case):
-            diff.regressions.append(Change(case.key, old, case, *regression))
+            diff.regressions[case.key] = Change(old, case, *regression)
         elif old.is_resampled_by(case):
             resampled.append((old, case))
         else:
-            _list_unregressed(diff, old, case, is_fix=True)
+            _add_unregressed(diff, old, case, is_fix=True)
 
     for (old, case), kind in zip(resampled, noise.regression_kinds(resampled, baseline, run), strict=True):
         if kind:
-            diff.regressions.append(Change(case.key, old, case, kind, noise.before_and_now(old, case)))
+            diff.regressions[case.key] = Change(old, case, kind, noise.before_and_now(old, case))
         else:
-            _list_unregressed(diff, old, case, is_fix=noise.counts_as_fix(old, case, len(baseline.cases)))
+            _add_unregressed(diff, old, case, is_fix=noise.counts_as_fix(old, case, len(baseline.cases)))
         if reason := noise.why_undecided(old, case, kind):
-            diff.undecided.append(Change(case.key, old, case, reason=reason))
+            diff.undecided[case.key] = Change(old, case, reason=reason)
     diff.suite = noise.suite_test(resampled, baseline.wobble) if resampled else None
-    diff.regressions.sort(key=lambda change: change.new.position if change.new else 0)
+    diff.regressions = dict(sorted(diff.regressions.items(), key=lambda item: item[1].new.position))
 
-    if run.info.complete and not run.info.filtered and not run.info.shard:
+    has_every_case = run.info.complete and not run.info.filtered and not run.info.shard
+    if has_every_case:
         present = {case.key for case in run}
-        diff.removed = [Change(key, old, None) for key, old in baseline.cases.items() if key not in present]
+        diff.removed = {key: old for key, old in baseline.cases.items() if key not in present}
     return diff
 
 
-def _list_unregressed(diff: Diff, old: BaselineEntry, case: CaseResult, *, is_fix: bool) -> None:
-    """Put a case that did not regress in the lists where it belongs. `is_fix` is whether a new pass counts as one."""
-    change = Change(case.key, old, case, reason=noise.before_and_now(old, case))
+def _add_unregressed(diff: Diff, old: BaselineEntry, case: CaseResult, *, is_fix: bool) -> None:
+    """Put a case that did not regress in the groups where it belongs. `is_fix` is whether a new pass counts as one."""
+    change = Change(old, case, reason=noise.before_and_now(old, case))
     if case.passed and old.status is not Status.PASSED:
-        listing = diff.fixes if is_fix else diff.flaky
-        listing.append(change)
+        group = diff.fixes if is_fix else diff.flaky
+        group[case.key] = change
     elif case.status is Status.FAILED:
         failed_throughout = not old.counts.passes or old.saw_takes_of(case)
         if old.status is Status.FAILED and failed_throughout and not case.counts.passes:
-            diff.known_failures.append(change)
+            diff.known_failures[case.key] = change
         elif old.counts.trials:
-            diff.flaky.append(change)
+            diff.flaky[case.key] = change
     if case.status is old.status and old.behaviour and behaviour(case) != old.behaviour:
-        diff.changed.append(replace(change, reason="the answer or the tool calls changed"))
+        diff.changed[case.key] = replace(change, reason="the answer or the tool calls changed")

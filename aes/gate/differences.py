@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import zip_longest
+from operator import itemgetter
 from typing import Any
 
 from msgspec import Struct
@@ -16,6 +17,7 @@ from aes.core.result import CaseResult, Drift, Key, Trial
 from aes.core.text import as_text, quote
 from aes.core.transcript import ToolCall, Transcript, Usage
 from aes.core.verdict import Finding, Status
+from aes.gate.baseline import JUDGED, safety_events
 from aes.gate.summary import mean
 from aes.providers.api import Prompt
 from aes.recording.drift import changed_lines, code_changed, json_path, prompt_drifts
@@ -132,10 +134,12 @@ def _json_diff(old: Any, new: Any) -> tuple[str, ...]:
     from deepdiff.helper import notpresent
 
     tree = DeepDiff(old, new, view="tree", threshold_to_diff_deeper=0, ignore_private_variables=False)
-    levels = [(json_path(tuple(level.path(output_format="list"))), level) for kind in tree.values() for level in kind]
+    levels = [level for kind in tree.values() for level in kind]
+    by_path = [(json_path(tuple(level.path(output_format="list"))), level) for level in levels]
+    by_path.sort(key=itemgetter(0))
     lines = [
         f"{sign} {path}: {quote(value)}"
-        for path, level in sorted(levels, key=lambda pair: pair[0])[:_MOST_ARGUMENTS]
+        for path, level in by_path[:_MOST_ARGUMENTS]
         for sign, value in (("-", level.t1), ("+", level.t2))
         if value is not notpresent
     ]
@@ -161,8 +165,8 @@ def _verdict_changes(old: Trial, new: Trial) -> Iterator[BehaviourChange]:
 
 
 def _events_only_in(case: CaseResult, other: CaseResult, when: str) -> list[BehaviourChange]:
-    shared = {event.type for trial in other.trials for event in trial.safety_events}
-    severities = {event.type: event.severity for trial in case.trials for event in trial.safety_events}
+    shared = {event.type for event in safety_events(other)}
+    severities = {event.type: event.severity for event in safety_events(case)}
     return [
         BehaviourChange("safety_event", f"policy {name} ({severity}) is {when} breached")
         for name, severity in severities.items()
@@ -177,21 +181,16 @@ def usage_change(old: Mapping[Key, CaseResult], new: Iterable[CaseResult]) -> Us
     if not pairs:
         return None
     before, after = zip(*pairs, strict=True)
+    input_tokens, output_tokens, cost, seconds = map(OldAndNew, _means(before), _means(after))
     shares = [(_case_mean(was, "reusable_share"), _case_mean(now, "reusable_share")) for was, now in pairs]
     shares = [pair for pair in shares if None not in pair]
-    return UsageChange(
-        cases=len(pairs),
-        input_tokens=OldAndNew(_mean_usage(before, "input_tokens"), _mean_usage(after, "input_tokens")),
-        output_tokens=OldAndNew(_mean_usage(before, "output_tokens"), _mean_usage(after, "output_tokens")),
-        cost=OldAndNew(_mean_usage(before, "cost"), _mean_usage(after, "cost")),
-        seconds=OldAndNew(_mean_seconds(before), _mean_seconds(after)),
-        reusable_share=OldAndNew(mean([was for was, _ in shares]), mean([now for _, now in shares])),
-    )
+    share = OldAndNew(mean([was for was, _ in shares]), mean([now for _, now in shares]))
+    return UsageChange(len(pairs), input_tokens, output_tokens, cost, seconds, share)
 
 
 def _measured(case: CaseResult) -> list[Trial]:
     """Return the trials to count. A crash, or a baseline's line without its recording, would look like a saving."""
-    judged = [trial for trial in case.trials if trial.status in (Status.PASSED, Status.FAILED)]
+    judged = [trial for trial in case.trials if trial.status in JUDGED]
     return [trial for trial in judged if trial.usage.calls or trial.seconds is not None]
 
 
@@ -199,17 +198,18 @@ def _case_mean(trials: list[Trial], figure: str) -> float | None:
     return mean([getattr(trial, figure) for trial in trials])
 
 
-def _mean_seconds(cases: Sequence[list[Trial]]) -> float | None:
-    return mean([_case_mean(trials, "seconds") for trials in cases])
+def _means(cases: Sequence[list[Trial]]) -> Iterator[float | None]:
+    """Yield a trial's mean input tokens, output tokens, cost and seconds. Each case weighs the same.
 
-
-def _mean_usage(cases: Sequence[list[Trial]], figure: str) -> float | None:
-    """Return the mean for a trial, each case weighing the same. None if one is unknown, or no case called a model."""
+    Each of the first three is None where some case does not know it, or where no case called a model.
+    """
     usages = [Usage.total(trial.usage for trial in trials) for trials in cases]
-    totals: list[Any] = [getattr(usage, figure) if usage.calls else 0 for usage in usages]
-    if None in totals or not any(usage.calls for usage in usages):
-        return None
-    return mean([total / len(trials) for total, trials in zip(totals, cases, strict=True)])
+    called_a_model = any(usage.calls for usage in usages)
+    for figure in ("input_tokens", "output_tokens", "cost"):
+        totals: list[Any] = [getattr(usage, figure) if usage.calls else 0 for usage in usages]
+        is_known = called_a_model and None not in totals
+        yield mean([total / len(trials) for total, trials in zip(totals, cases, strict=True)]) if is_known else None
+    yield mean([_case_mean(trials, "seconds") for trials in cases])
 
 
 def causes(takes: Mapping[Key, tuple[Take, Take]], to_show: BodyToShow) -> list[Cause]:

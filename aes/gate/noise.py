@@ -12,6 +12,7 @@ docs/statistics.md has a worked example. The file has four parts:
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
@@ -21,7 +22,7 @@ from aes.core.result import CaseResult, Counts, Key, Reruns, Ruling, Run, Trial,
 from aes.core.text import count
 from aes.core.verdict import Status
 from aes.gate.baseline import Baseline, BaselineEntry, RegressionKind
-from aes.gate.stats import coin_tail, fisher_fall, holm, log_beta, mean_interval, sign_flip
+from aes.gate.stats import coin_tail, difference_interval, fisher_fall, holm, log_beta, sign_flip
 
 Resampled = Sequence[tuple[BaselineEntry, CaseResult]]
 """The cases whose trials the baseline has not seen, each with its entry."""
@@ -111,9 +112,7 @@ def suite_test(resampled: Resampled, wobble: float) -> SuiteTest:
     """Test whether these cases, of which there is at least one, have dropped as a whole."""
     samples = [(old.counts, _latest_counts(case)) for old, case in resampled]
     differences = [now.rate - before.rate for before, now in samples]
-    interval = mean_interval(differences)
-    if interval:
-        interval = (max(interval[0], -1.0), min(interval[1], 1.0))
+    interval = difference_interval(differences)
     p = sign_flip(differences)
 
     reruns = [case.reruns for _, case in resampled if case.reruns]
@@ -168,10 +167,6 @@ def fell(old: Counts, new: Counts) -> bool:
     return bool(old.trials and new.trials) and old.rate - new.rate >= _LARGE_FALL
 
 
-def _rose(old: Counts, new: Counts) -> bool:
-    return fell(_inverted(old), _inverted(new))
-
-
 def was_reliable(old: Counts) -> bool:
     return old.rate >= _WAS_RELIABLE
 
@@ -216,11 +211,8 @@ def batch_after_fall(reruns: Counts) -> int:
     return max(_ENOUGH_PASSES - reruns.passes, 0)
 
 
-def _batch_after_rise(reruns: Counts) -> int:
-    return batch_after_fall(_inverted(reruns))
-
-
 def _inverted(counts: Counts) -> Counts:
+    """Return the counts with passes and failures swapped, so that a rule about a fall serves for a rise."""
     return Counts(counts.trials - counts.passes, counts.trials)
 
 
@@ -385,10 +377,10 @@ def wobble(nights: Sequence[Mapping[Key, Counts]]) -> float:
     """
     if not nights:
         return 0.0
-    totals: dict[Key, Counts] = {}
+    totals: dict[Key, Counts] = defaultdict(Counts)
     for night in nights:
         for key, counts in night.items():
-            totals[key] = totals.get(key, Counts()) + counts
+            totals[key] += counts
     unexplained = 0.0
     scale = 0.0
     for night in nights:
@@ -397,9 +389,8 @@ def wobble(nights: Sequence[Mapping[Key, Counts]]) -> float:
         scale += variance**2
     others = len(nights) - 1
     seen = max(unexplained, 0) / scale * others / len(nights) if scale else 0.0
-    squared = (_USUAL_WOBBLE_NIGHTS * _USUAL_WOBBLE**2 + others * _VARIANCE_INFLATION * seen) / (
-        _USUAL_WOBBLE_NIGHTS + others
-    )
+    assumed = _USUAL_WOBBLE_NIGHTS * _USUAL_WOBBLE**2
+    squared = (assumed + others * _VARIANCE_INFLATION * seen) / (_USUAL_WOBBLE_NIGHTS + others)
     return min(math.sqrt(squared), _MOST_WOBBLE) * math.sqrt(1 + 1 / len(nights))
 
 
@@ -470,11 +461,11 @@ class RerunPlan:
         self._confirm = confirm
         typical = _typical_rate([entry.counts for entry in baseline.cases.values()])
         rules = _Rules(typical, len(baseline.cases), confirm)
-        self._cases = {
-            case.key: _CaseReruns(case, old, rules, (rises_from or {}).get(case.key))
-            for case in results
-            if case.reruns is not None and (old := baseline.cases.get(case.key)) and old.is_resampled_by(case)
-        }
+        self._cases: dict[Key, _CaseReruns] = {}
+        for case in results:
+            old = baseline.cases.get(case.key)
+            if case.reruns and old and old.is_resampled_by(case):
+                self._cases[case.key] = _CaseReruns(case, old, rules, (rises_from or {}).get(case.key))
         self._suite_round = self._plan_suite_round()
         if self._suite_round is None:
             self._begin_cases()
@@ -599,7 +590,7 @@ class _CaseReruns:
 
     def priority(self) -> float:
         """Return the case's rank when the budget is short. One that is not watched fell far, so it comes first."""
-        return self._test.log_odds(all_counts(self.result)) if self._test else float("inf")
+        return self._test.log_odds(all_counts(self.result)) if self._test else math.inf
 
     def reopen(self) -> None:
         self._update_reruns(ruling=Ruling.OPEN)
@@ -629,7 +620,8 @@ class _CaseReruns:
             self._test = self._test.adjusted_for_slump(slump)
         if self._test is None and not fell_far:
             rises_from = self._rises_from or (self.old.counts if self.old.status is not Status.PASSED else None)
-            self.is_rising = self.result.passed and rises_from is not None and _rose(rises_from, now)
+            rose_far = rises_from is not None and fell(now, rises_from)
+            self.is_rising = self.result.passed and rose_far
             if not self.is_rising:
                 self._settle(Ruling.NOISE)
                 return
@@ -641,8 +633,8 @@ class _CaseReruns:
         reruns = self.result.confirmation or Counts()
         is_unconfirmed = fell(self._before, now) and not reruns.trials
         if self._test is None:
-            batch = _batch_after_rise if self.is_rising else batch_after_fall
-            self._request(batch(self._counts), otherwise=Ruling.NOISE)
+            as_a_fall = _inverted(self._counts) if self.is_rising else self._counts
+            self._request(batch_after_fall(as_a_fall), otherwise=Ruling.NOISE)
         elif self._test.proves(now, reruns) or self._test.nearly_proves(now, reruns):
             self._settle(Ruling.REGRESSED)
         elif self._test.clears(now) and not is_unconfirmed:

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from enum import StrEnum
-from statistics import NormalDist
+from statistics import NormalDist, fmean, stdev
 
 from msgspec import Struct
 
@@ -31,8 +31,10 @@ def wilson(passes: float, trials: int) -> tuple[float, float]:
     """Wilson's 95% interval for a rate."""
     if not trials:
         return 0.0, 1.0
-    centre = (passes + _Z**2 / 2) / (trials + _Z**2)
-    spread = _Z * math.sqrt(max(passes * (trials - passes), 0) / trials + _Z**2 / 4) / (trials + _Z**2)
+    added = _Z**2
+    variance = max(passes * (trials - passes), 0) / trials
+    centre = (passes + added / 2) / (trials + added)
+    spread = _Z * math.sqrt(variance + added / 4) / (trials + added)
     return max(centre - spread, 0.0), min(centre + spread, 1.0)
 
 
@@ -87,14 +89,13 @@ def sign_flip(differences: Sequence[float]) -> float:
     return subsets % ((1 << width) - 1) / (1 << len(steps))
 
 
-def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """A 95% normal interval for a mean. None for fewer than two values."""
-    if len(values) < 2:
+def difference_interval(differences: Sequence[float]) -> tuple[float, float] | None:
+    """A 95% normal interval for the mean of these differences of rates. None for fewer than two."""
+    if len(differences) < 2:
         return None
-    mean = math.fsum(values) / len(values)
-    variance = math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1)
-    spread = _Z * math.sqrt(variance / len(values))
-    return mean - spread, mean + spread
+    mean = fmean(differences)
+    spread = _Z * stdev(differences) / math.sqrt(len(differences))
+    return max(mean - spread, -1.0), min(mean + spread, 1.0)
 
 
 # Whether a variant passes more or less often than the project as it is. The interval is a betting interval

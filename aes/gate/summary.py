@@ -100,7 +100,7 @@ def summarise(cases: Sequence[CaseResult]) -> Summary:
         pending=statuses[Status.PENDING],
         skipped=statuses[Status.SKIPPED],
         flaky=sum(number for counts, number in tallies.items() if 0 < counts.passes < counts.trials),
-        answers_only=len({case.key for case in cases for trial in case.trials if trial.answers_only}),
+        answers_only=sum(case.answers_only for case in cases),
         score=mean([case.score for case in cases]),
         judged=judged,
         pass_rate=rates / judged if judged else None,
@@ -112,7 +112,7 @@ def summarise(cases: Sequence[CaseResult]) -> Summary:
         confirmation=sum((case.confirmation for case in cases if case.confirmation), Counts()),
         provider_errors=errors[ErrorKind.PROVIDER],
         judge_errors=errors[ErrorKind.JUDGE],
-        verdicts={status.value: number for status, number in Counter([each.status for each in findings]).items()},
+        verdicts=dict(Counter([str(finding.status) for finding in findings])),
         safety_events={severity.value: events[severity] for severity in Severity},
         categories=_groups(cases, lambda case: [case.category] if case.category else []),
         tags=dict(sorted(_groups(cases, lambda case: case.tags).items())),
@@ -181,4 +181,5 @@ def _conversations(trials: list[Trial]) -> Conversations | None:
     if not trials:
         return None
     met = [trial.turns for trial in trials if trial.ending == "goal"]
-    return Conversations(len(trials), len(met), len(met) / len(trials), sum(each.turns for each in trials), mean(met))
+    turns = sum(trial.turns for trial in trials)
+    return Conversations(len(trials), len(met), len(met) / len(trials), turns, mean(met))

@@ -6,5 +6,4 @@ Start at `runs`, which finds the run or the baseline that a name on the command 
 - The history: `database` opens, reads and writes it, and `writer` fills it during a run. `pooling` adds up a case's
   recent live runs, and `trends` reads what `aes history` and the charts show.
 - `snapshot` rebuilds results from committed files, and `redaction` redacts stored results by today's settings.
-- `comparing` gives the gate a run that has ended, for `aes report`, `aes merge` and `aes diff`.
 """

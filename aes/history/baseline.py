@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from msgspec import convert
 from msgspec.structs import asdict
@@ -12,9 +10,8 @@ from msgspec.structs import asdict
 from aes.core.errors import AesError
 from aes.core.files import read_text, shown, write_text
 from aes.core.result import Key
-from aes.core.text import fields_of
-from aes.core.verdict import Status
-from aes.gate.baseline import Baseline, BaselineEntry, is_check_name
+from aes.core.text import JsonObject, fields_of, without
+from aes.gate.baseline import JUDGED, Baseline, BaselineEntry, Entries, is_check_name
 from aes.recording.conflicts import damage_in
 from aes.recording.file import read_recording, recording_path
 from aes.recording.take import Recording
@@ -72,30 +69,30 @@ def baseline_lines(text: str, file: str) -> tuple[int, list[tuple[Key, BaselineE
         raise damage_in(text, file) from None
 
 
-def _entry_from(line: dict[str, Any]) -> BaselineEntry:
+def _entry_from(line: JsonObject) -> BaselineEntry:
     counts = {"passes": line["passes"], "trials": line["trials"]}
     entry = convert({"sample": counts, **line, "counts": counts}, BaselineEntry)
     counts_are_possible = all(0 <= each.passes <= each.trials for each in (entry.counts, entry.sample))
-    if not counts_are_possible or entry.status not in (Status.PASSED, Status.FAILED):
+    if not counts_are_possible or entry.status not in JUDGED:
         raise ValueError("aes never saves such a line")
     return entry
 
 
-def write_baseline(path: Path, cases: Mapping[Key, BaselineEntry]) -> None:
+def write_baseline(path: Path, cases: Entries) -> None:
     """Replace the file, all at once."""
     write_text(path, baseline_text(cases))
 
 
-def baseline_text(cases: Mapping[Key, BaselineEntry]) -> str:
+def baseline_text(cases: Entries) -> str:
     lines = ",\n".join(json.dumps(_line_for(key, cases[key]), ensure_ascii=False) for key in sorted(cases))
     return f'{{"format": {FORMAT}, "cases": [\n{lines}\n]}}\n'
 
 
-def _line_for(key: Key, entry: BaselineEntry) -> dict[str, Any]:
+def _line_for(key: Key, entry: BaselineEntry) -> JsonObject:
     line = {"suite": key[0], "id": key[1], "status": entry.status, **asdict(entry.counts)}
     if entry.sample != entry.counts:
         line["sample"] = asdict(entry.sample)
-    return line | {name: value for name, value in fields_of(entry).items() if name not in ("counts", "sample")}
+    return line | without(fields_of(entry), "counts", "sample")
 
 
 def clear_baseline(path: Path) -> bool:

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from aes.core.errors import AesError
 from aes.core.files import shown
 from aes.core.result import NO_DETAIL, CaseResult, Key, Run, RunInfo, Source, Trial, tally
-from aes.core.text import count, dumps, quick_dumps
+from aes.core.text import JsonObject, count, dumps, quick_dumps
 from aes.core.verdict import Status
 from aes.gate.baseline import BaselineEntry, behaviour
 from aes.gate.summary import Summary, summarise
@@ -28,6 +28,11 @@ from aes.recording.repeats import stored_column
 T = TypeVar("T")
 Statement = tuple[str, Iterable[Any]]
 """SQL, and the values of each of its executions."""
+
+NumberedTrials = dict[tuple[Key, int], Trial]
+"""Trials, each by its case and its number in that case."""
+NewNames = Mapping[Key, Key]
+"""For each case that was renamed, its new name by its old one."""
 
 RESERVED = ("latest", "baseline", "history")
 POOLED_RUNS = 30
@@ -141,18 +146,18 @@ class History:
 
     def save(self, run: Run, flagged: Collection[Key] = ()) -> None:
         """Keep a whole run, in place of any with its id. `flagged` names the cases that are not to be pooled."""
-        row = run_row(run.info, run, summarise(run))
+        own_row = add_run(run.info, run, summarise(run))
         trials = {(case.key, index): trial for case in run for index, trial in enumerate(case.trials)}
 
         def statements() -> Iterator[Statement]:
-            yield ADD_RUN, [row]
-            ((number,),) = self.query("SELECT number FROM runs WHERE id = ?", row["id"])
+            yield own_row
+            ((number,),) = self.query("SELECT number FROM runs WHERE id = ?", _storable(run.info.id))
             inserts = list(insert_results(number, run, trials))  # The transcripts may be in the rows to be deleted.
             yield from [*_delete_results([(number,)]), *inserts, (FLAG_CASE, [(number, *key) for key in flagged])]
 
         self._write(statements())
 
-    def rename(self, new_names: Mapping[Key, Key]) -> None:
+    def rename(self, new_names: NewNames) -> None:
         """Give cases their new names in every run, except in one that has a case of that name already."""
         names = [(*old, *new) for old, new in new_names.items()]
         where = """WHERE run IN (SELECT number FROM runs EXCEPT SELECT run FROM cases
@@ -229,13 +234,6 @@ def prune_or_heal(path: Path, keep: int) -> str:
 # Results as rows
 
 _ROWS_AT_ONCE = 250
-_RUN_COLUMNS = (
-    *("id", "label", "source", "started", "seconds", "complete", "filtered", "shard", "git_commit", "git_branch"),
-    *("pooled", "models", "cases", "passed", "pass_rate", "input_tokens", "output_tokens", "cost", "latency"),
-    *("info", "summary"),
-)
-ADD_RUN = f"""INSERT INTO runs ({", ".join(_RUN_COLUMNS)}) VALUES ({", ".join(f":{c}" for c in _RUN_COLUMNS)})
-    ON CONFLICT (id) DO UPDATE SET {", ".join(f"{c} = excluded.{c}" for c in _RUN_COLUMNS[1:])}"""
 ADD_TEXT = "INSERT OR IGNORE INTO texts VALUES (?, ?)"
 FREE_TEXTS = """WITH used (digest) AS (
         SELECT result FROM stored_trials WHERE result GLOB '#*'
@@ -246,9 +244,12 @@ FREE_TEXTS = """WITH used (digest) AS (
 FLAG_CASE = "UPDATE cases SET flagged = 1 WHERE run = ? AND suite = ? AND id = ?"
 
 
-def run_row(info: RunInfo, cases: Sequence[CaseResult] = (), summary: Summary | None = None) -> dict[str, Any]:
-    """Return the values of `ADD_RUN`. Without a summary, they are those of a run that has only begun."""
-    row = dict.fromkeys(_RUN_COLUMNS) | {
+def add_run(info: RunInfo, cases: Sequence[CaseResult] = (), summary: Summary | None = None) -> Statement:
+    """Return the statement that writes a run's own row. One with the same id is replaced, and keeps its number.
+
+    Without a summary, the row is that of a run which has only begun.
+    """
+    row = {
         "id": _storable(info.id),
         "label": info.label and _storable(info.label),
         "source": info.source.value,
@@ -262,12 +263,18 @@ def run_row(info: RunInfo, cases: Sequence[CaseResult] = (), summary: Summary | 
         "pooled": False,
         "info": _storable(dumps(info)),
     }
-    if summary is None:
-        return row
+    if summary:
+        row |= _figure_columns(info, cases, summary)
+    statement = f"""INSERT OR REPLACE INTO runs (number, {", ".join(row)})
+        VALUES ((SELECT number FROM runs WHERE id = :id), :{", :".join(row)})"""
+    return statement, [row]
+
+
+def _figure_columns(info: RunInfo, cases: Sequence[CaseResult], summary: Summary) -> JsonObject:
     trials = [trial for case in cases for trial in case.trials]
     # A shard is pooled once it is merged. A mode that skips checks gives another pass rate.
     comparable = info.complete and not info.shard and not str(info.settings.get("mode")).startswith("dev")
-    return row | {
+    return {
         "pooled": comparable and any(trial.source is not Source.REPLAY and trial.counted for trial in trials),
         "models": _storable(dumps(sorted({model for trial in trials for model in trial.models}))),
         "cases": summary.total - summary.skipped,
@@ -281,22 +288,18 @@ def run_row(info: RunInfo, cases: Sequence[CaseResult] = (), summary: Summary | 
     }
 
 
-def insert_results(
-    run: int, cases: Iterable[CaseResult], trials: Mapping[tuple[Key, int], Trial]
-) -> Iterator[Statement]:
-    """Yield the statements that add these results to the run with that number. A trial's key ends in its number.
+def insert_results(run: int, cases: Iterable[CaseResult], trials: NumberedTrials) -> Iterator[Statement]:
+    """Yield the statements that add these results to the run with that number.
 
     Each has many rows. With `executemany` alone, a busy run would let the writer's thread do one row at a time.
     """
     texts: dict[str, str] = {}
     trial_rows = [_trial_row(run, *place, trial, texts) for place, trial in trials.items()]
+    case_rows = [_case_row(run, case) for case in cases]
     for statement, rows in (
         (ADD_TEXT, list(texts.items())),
         ("INSERT OR REPLACE INTO stored_trials VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", trial_rows),
-        (
-            "INSERT OR REPLACE INTO cases VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, ?)",
-            [_case_row(run, case) for case in cases],
-        ),
+        ("INSERT OR REPLACE INTO cases VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, ?)", case_rows),
     ):
         values = statement.partition(" VALUES ")[2]
         for start in range(0, len(rows), _ROWS_AT_ONCE):
@@ -314,8 +317,7 @@ def _case_row(run: int, case: CaseResult) -> tuple[Any, ...]:
     live = counts if len(live_trials) == len(case.trials) else tally(live_trials)
     return (
         run,
-        case.suite,
-        case.id,
+        *case.key,
         str(case.status),
         case.score,
         counts.passes,

@@ -13,7 +13,7 @@ from aes.core.result import Counts, Key, Run
 from aes.core.verdict import Status
 from aes.gate import noise
 from aes.gate.baseline import Baseline, BaselineEntry
-from aes.gate.decision import Decision
+from aes.gate.decision import Diff
 from aes.history.baseline import readable_recording
 from aes.history.database import NUMBER_OF_RUN, POOLED_RUNS, History
 from aes.recording.take import asked_models
@@ -29,6 +29,10 @@ _ROWS = """SELECT number, live_passes, live_trials, status, flagged, takes, json
     FROM runs INDEXED BY runs_pooled CROSS JOIN cases ON run = number AND suite = ? AND cases.id = ?
     WHERE pooled AND number BETWEEN ? AND ? AND started >= ? AND fingerprint = ? AND live_trials
     AND status IN ('passed', 'failed') AND flagged <= ? ORDER BY number DESC LIMIT ? OFFSET ?"""
+
+
+Fingerprints = Mapping[Key, str]
+"""The fingerprint of each case that is to be compared. Only runs of the same fingerprint are pooled."""
 
 
 class Sample(Struct, frozen=True):
@@ -50,7 +54,7 @@ class LiveRuns:
             *(before, inclusive, _LOOK_BACK),
         )
 
-    def baseline(self, file: Baseline | None, fingerprints: Mapping[Key, str] | None) -> Baseline:
+    def baseline(self, file: Baseline | None, fingerprints: Fingerprints | None) -> Baseline:
         """Return the pooled baseline for these cases, or by default for those that ran last."""
         entries = file.cases if file else {}
         if fingerprints is None:
@@ -103,9 +107,8 @@ class LiveRuns:
         """Return the cases of the last whole live run and of those after it, each as it last ran."""
         found: dict[Key, str] = {}
         for number, filtered in self._runs:
-            for suite, case_id, fingerprint in self._history.query(
-                "SELECT suite, id, fingerprint FROM cases WHERE run = ?", number
-            ):
+            cases = self._history.query("SELECT suite, id, fingerprint FROM cases WHERE run = ?", number)
+            for suite, case_id, fingerprint in cases:
                 found.setdefault((suite, case_id), fingerprint)
             if not filtered:
                 break
@@ -113,11 +116,11 @@ class LiveRuns:
 
 
 def pooled_baseline(
-    file: Baseline | None, fingerprints: Mapping[Key, str], samples: Mapping[Key, Sequence[Sample]]
+    file: Baseline | None, fingerprints: Fingerprints, samples: Mapping[Key, Sequence[Sample]]
 ) -> Baseline:
     """Return the file's entries with the history's counts. Only the file can excuse a failure or a safety event.
 
-    `fingerprints` and `samples` each have every case that is to be compared. Samples come newest first.
+    `samples` has every case of `fingerprints`, with its samples newest first.
     """
     file = file or Baseline("recent live runs", {})
     pooled: dict[Key, BaselineEntry] = {}
@@ -125,10 +128,11 @@ def pooled_baseline(
     for key, fingerprint in fingerprints.items():
         old = file.cases.get(key)
         used = samples[key] if old else since_first_pass(samples[key])
+        counts = total(used)
         if old is None and any(sample.passed for sample in used):
-            pooled[key] = BaselineEntry(Status.PASSED, total(used), total(used), fingerprint=fingerprint)
+            pooled[key] = BaselineEntry(Status.PASSED, counts, counts, fingerprint=fingerprint)
         elif old and should_replace(used, old, fingerprint, len(fingerprints)):
-            pooled[key] = replace(old, counts=total(used))
+            pooled[key] = replace(old, counts=counts)
         else:
             continue
         for sample in used:
@@ -174,11 +178,11 @@ def _note(from_history: int, from_file: int) -> str:
     return f"The baseline file's counts were used for {from_file:,} of {cases:,} cases, where history falls short."
 
 
-def cases_to_flag(run: Run, decision: Decision) -> list[Key]:
+def cases_to_flag(run: Run, diff: Diff) -> list[Key]:
     """Return the cases whose trials must never be pooled as normal: what regressed, and what an outage spoiled."""
-    if decision.diff is None:
+    if not diff.against:
         return []
-    if decision.diff.suite_fall:
+    if diff.suite_fall:
         return [case.key for case in run]
     spoiled = {case.key for case in run if case.reruns and case.reruns.first_trials_are_void}
-    return sorted(spoiled | {change.key for change in decision.diff.regressions})
+    return sorted(spoiled.union(diff.regressions))

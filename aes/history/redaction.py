@@ -10,13 +10,12 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from aes.core.errors import AesError
 from aes.core.files import shown
 from aes.core.result import CaseResult, Key, Run, RunInfo, Trial
 from aes.core.text import quick_dumps
 from aes.gate.baseline import Baseline, BaselineEntry
+from aes.history.baseline import readable_recording
 from aes.history.database import FREE_TEXTS, History, StoreError, as_store_errors, connect, each_row, set_column
-from aes.recording.file import read_recording, recording_path
 from aes.redaction.redactor import (
     Redactor,
     hide_items,
@@ -45,7 +44,7 @@ class ResultRedactor:
         patterns = [re.compile(pattern) for pattern in settings.redact]
         self._with_salt = functools.partial(Redactor, known, patterns, paths={})
         self._general = self._with_salt(_SALT_WITHOUT_A_RECORDING)
-        self._folder = settings.recordings_path
+        self._settings = settings
         self._by_case: dict[Key, Redactor] = {}
 
     def text(self, text: str) -> str:
@@ -80,10 +79,9 @@ class ResultRedactor:
     def redactor_of(self, key: Key) -> Redactor:
         """The redactor with the salt of a case's recording."""
         if key not in self._by_case:
-            with contextlib.suppress(AesError):
-                if recording := read_recording(recording_path(self._folder, key)):
-                    self._by_case[key] = self._with_salt(recording.salt)
-        return self._by_case.setdefault(key, self._general)
+            recording = readable_recording(self._settings, key)
+            self._by_case[key] = self._with_salt(recording.salt) if recording else self._general
+        return self._by_case[key]
 
     def _entry(self, entry: BaselineEntry) -> BaselineEntry:
         if not (entry.failing or entry.events or entry.accepted):
@@ -136,11 +134,12 @@ def _rewrite_rows(connection: sqlite3.Connection, history: History, redactor: Re
             connection.execute("UPDATE cases SET result = ? WHERE rowid = ?", (quick_dumps(hidden_case), row))
             yield run
     for row, run, suite, case_id, number in each_row(connection, "stored_trials", "run, suite, id, number"):
-        stored, transcript = connection.execute(_WHOLE_TRIAL, (run, suite, case_id, number)).fetchone()
+        key = suite, case_id
+        stored, transcript = connection.execute(_WHOLE_TRIAL, (run, *key, number)).fetchone()
         trial = history.parse(Trial, stored)
-        if (hidden_trial := redactor.trial((suite, case_id), trial)) != trial:
+        if (hidden_trial := redactor.trial(key, trial)) != trial:
             set_column(connection, row, "result", quick_dumps(hidden_trial))
             yield run
-        if (hidden_transcript := redactor.transcript((suite, case_id), transcript)) != transcript:
+        if (hidden_transcript := redactor.transcript(key, transcript)) != transcript:
             set_column(connection, row, "transcript", hidden_transcript)
             yield run

@@ -10,8 +10,8 @@ import json
 import os
 import subprocess
 import sys
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,8 +29,8 @@ from aes.core.verdict import Status
 from aes.gate.baseline import Baseline, BaselineEntry, breaches, from_run
 from aes.gate.decision import has_stale_verdict
 from aes.history.baseline import baseline_path, parse_baseline, read_baseline, readable_recording
-from aes.history.database import RESERVED, DamagedHistory, History, StoreError, set_aside
-from aes.history.pooling import LiveRuns
+from aes.history.database import RESERVED, DamagedHistory, History, NewNames, StoreError, set_aside
+from aes.history.pooling import Fingerprints, LiveRuns
 from aes.history.redaction import ResultRedactor
 from aes.history.snapshot import case_from_entry, cases_of, latest_cases
 from aes.recording.conflicts import Versions, has_markers
@@ -50,8 +50,8 @@ def find_run(
 ) -> Run:
     """Return the results that a name means. For the options, see `History.find` and `History.load`."""
     history = History(settings.database_path)
-    if is_commit(name):
-        run = Commit(name, settings).run()
+    if commit := commit_named(name, settings):
+        run = commit.run()
     elif not is_run(name):
         run = _baseline_as_run(name, settings)
     elif _is_report(name):
@@ -69,7 +69,7 @@ def find_run(
 def find_baseline(
     name: str | None,
     settings: Settings,
-    fingerprints: Mapping[Key, str] | None = None,
+    fingerprints: Fingerprints | None = None,
     *,
     before: str = "",
     heal: bool = False,
@@ -82,8 +82,7 @@ def find_baseline(
     """
     if not name or name in ("baseline", "history"):
         baseline = read_baseline(baseline_path(settings))
-    elif is_commit(name):
-        commit = Commit(name, settings)
+    elif commit := commit_named(name, settings):
         baseline = replace(commit.baseline or from_run(commit.run()), name=name)
     else:
         baseline = from_run(find_run(name, settings, finished=True, before=before))
@@ -95,7 +94,7 @@ def find_baseline(
 
 
 def _pooled(
-    file: Baseline | None, settings: Settings, fingerprints: Mapping[Key, str] | None, before: str, heal: bool
+    file: Baseline | None, settings: Settings, fingerprints: Fingerprints | None, before: str, heal: bool
 ) -> Baseline:
     """Return the pooled baseline, or the file with a note where the history cannot be read."""
     try:
@@ -129,14 +128,13 @@ def results_before(name: str | None, settings: Settings, *, current: str = "") -
     `current` is the id of the run being compared: once it is stored, it would be `latest` itself.
     """
     with contextlib.suppress(AesError):
-        if name and (is_commit(name) or is_run(name)):
+        if name and name not in ("baseline", "history"):
             return find_run(name, settings, finished=True, before=current)
         if file := read_baseline(baseline_path(settings)):
             history = History(settings.database_path)
             cases = [case for key, old in file.cases.items() if (case := _result_of(key, old, history, settings))]
-            return (
-                ResultRedactor(settings).run(Run(RunInfo("baseline", source=Source.REPLAY), cases)) if cases else None
-            )
+            run = Run(RunInfo("baseline", source=Source.REPLAY), cases)
+            return ResultRedactor(settings).run(run) if cases else None
     return None
 
 
@@ -166,6 +164,38 @@ def is_commit(name: str | None) -> bool:
 
 def _is_report(name: str) -> bool:
     return name.lower().endswith(".json")
+
+
+# Cases that were renamed since a commit
+
+RecordingOf = Callable[[Key], Recording | None]
+
+
+def following_renames(baseline: Baseline, keys: Iterable[Key], settings: Settings) -> Baseline:
+    """Return a commit's baseline for a run of these cases, some of which may have been renamed since."""
+    return with_new_names(baseline, find_renames(baseline, keys, recordings_behind(None, settings)))
+
+
+def recordings_behind(name: str | None, settings: Settings) -> RecordingOf:
+    """Return the look-up of a run's recordings: a commit's own, or else those on disk."""
+    commit = commit_named(name, settings)
+    return lambda key: commit.recordings.get(key) if commit else readable_recording(settings, key)
+
+
+def find_renames(baseline: Baseline, keys: Iterable[Key], recording_of: RecordingOf) -> NewNames:
+    """Return, for each case of the baseline that the run lacks, the one new case whose recording once had its name."""
+    now = set(keys)
+    gone = baseline.cases.keys() - now
+    successors = defaultdict(list)
+    for key in now.difference(baseline.cases) if gone else ():
+        recording = recording_of(key)
+        for name in gone.intersection(recording.formerly if recording else ()):
+            successors[name].append(key)
+    return {name: found[0] for name, found in successors.items() if len(found) == 1}
+
+
+def with_new_names(baseline: Baseline, new_names: NewNames) -> Baseline:
+    return replace(baseline, cases={new_names.get(key, key): entry for key, entry in baseline.cases.items()})
 
 
 # JSON reports, and the shards of a run
@@ -207,9 +237,10 @@ def merge_reports(paths: Sequence[Path], label: str | None) -> Run:
             raise AesError(f"the shards come from different {what}: {found}. Merge the shards of one run.")
     cases = sorted((case for run in shards for case in run), key=lambda case: case.position)
     first = min(infos, key=lambda info: info.started)
+    all_ids = "".join(info.id for info in infos)
     info = replace(
         first,
-        id=f"{first.id.rpartition('-')[0]}-m{digest(''.join(info.id for info in infos), 4)}",
+        id=f"{first.id.rpartition('-')[0]}-m{digest(all_ids, 4)}",
         label=label or first.label,
         seconds=max(info.seconds for info in infos),
         complete=all(info.complete for info in infos),
@@ -231,17 +262,21 @@ def _mismatch(infos: Sequence[RunInfo], cases: Sequence[CaseResult], *, whole: b
         return "chose from different lists"
     keys = Counter(case.key for case in cases)
     positions = Counter(case.position for case in cases)
-    if repeated := [case.key for case in cases if keys[case.key] > 1 or positions[case.position] > 1]:
-        return f"overlap at {'/'.join(repeated[0])}"
-    after_a_gap = [case.key for position, case in enumerate(cases) if case.position != position]
-    return f"leave out a case before {'/'.join(after_a_gap[0])}" if whole and after_a_gap else ""
+    for case in cases:
+        if keys[case.key] > 1 or positions[case.position] > 1:
+            return f"overlap at {'/'.join(case.key)}"
+    for position, case in enumerate(cases):
+        if whole and case.position != position:
+            return f"leave out a case before {'/'.join(case.key)}"
+    return ""
 
 
 def _each_shard_once(paths: Sequence[Path]) -> list[Run]:
     found: dict[tuple[int, int], tuple[Path, Run]] = {}
     for path in paths:
         run = _read_report(path)
-        if not (shard := run.info.shard):
+        shard = run.info.shard
+        if not shard:
             raise AesError(f"{shown(path)} is not the report of a shard. Make those with: aes run --shard I/N")
         if shard in found:
             both = f"{shown(found[shard][0])} and {shown(path)}"
@@ -329,6 +364,11 @@ class Commit:
             raise AesError(f"{self._name}: {said or unknown}") from None
 
 
+def commit_named(name: str | None, settings: Settings) -> Commit | None:
+    """Return the commit that `git:REF` names, or None for any other kind of name."""
+    return Commit(name, settings) if name and is_commit(name) else None
+
+
 def merged_versions(path: Path) -> Versions | None:
     """Return a file as each side of the merge that made it had it. None where git cannot say."""
 
@@ -391,9 +431,10 @@ def run_to_resume(settings: Settings, now: RunInfo, cases: Sequence[Case], repor
     then = run.info
     if then.complete:
         raise AesError("the latest run finished, so there is nothing to resume. Leave out --resume.")
-    asked = [info.settings | {"source": info.source, "concurrency": None} for info in (then, now)]
-    if differing := [name for name, value in asked[1].items() if asked[0].get(name) != value]:
-        raise AesError(f"the latest run had another {differing[0]}. Resume it with the command that began it.")
+    was_asked, is_asked = (info.settings | {"source": info.source, "concurrency": None} for info in (then, now))
+    for name, value in is_asked.items():
+        if was_asked.get(name) != value:
+            raise AesError(f"the latest run had another {name}. Resume it with the command that began it.")
     began = datetime.fromisoformat(then.started).timestamp() + 1
     _refuse_changes(_code_files(settings, cases), began)
     # The agent may have written any of the other files itself.

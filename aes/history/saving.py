@@ -11,8 +11,8 @@ from aes.core.text import count
 from aes.core.verdict import Status
 from aes.gate import noise
 from aes.gate.baseline import (
-    Baseline,
     BaselineEntry,
+    Entries,
     breaches,
     critical_items,
     describe_breaches,
@@ -38,7 +38,7 @@ class Saved(Struct, frozen=True):
     """What `aes baseline save` did."""
 
     run: str
-    cases: dict[Key, BaselineEntry]
+    cases: Entries
     accepted: int = 0
     kept: int = 0
     """The cases that the run left out."""
@@ -61,7 +61,7 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
 
     file = find_baseline(None, settings)
     old_entries = file.cases if file else {}
-    diff = compare(file or Baseline("", {}), run)
+    diff = compare(file, run) if file else Diff()
     regressed = _regressed(old_entries, run, diff)
     flaky = _flaky_failures(diff) - regressed.keys()
     if file:
@@ -101,8 +101,9 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
 
     may_exist = old_entries.keys() if run.info.filtered or run.info.shard else {case.key for case in run}
     kept = {key: old for key, old in old_entries.items() if key not in entries and key in may_exist}
+    removed = old_entries.keys() - may_exist
     write_baseline(baseline_path(settings), kept | entries)
-    return Saved(run.info.id, kept | entries, accepted, len(kept), len(old_entries.keys() - may_exist), note)
+    return Saved(run.info.id, kept | entries, accepted, len(kept), len(removed), note)
 
 
 def _run_to_save(name: str, settings: Settings) -> Run:
@@ -128,22 +129,22 @@ def _run_to_save(name: str, settings: Settings) -> Run:
     return run
 
 
-def _regressed(entries: Mapping[Key, BaselineEntry], run: Run, diff: Diff) -> dict[Key, str]:
+def _regressed(entries: Entries, run: Run, diff: Diff) -> dict[Key, str]:
     """Return the cases that the gate would name or, where the whole suite fell, that had a part in it."""
     reasons = {}
     for case in run if diff.suite_fall else ():
         old = entries.get(case.key)
         if old and case.counts.trials and case.counts.rate < old.counts.rate:
             reasons[case.key] = f"passed {old.counts} before, {case.counts} now, and {diff.suite_fall}"
-    return reasons | {change.key: change.reason for change in diff.regressions}
+    return reasons | {key: change.reason for key, change in diff.regressions.items()}
 
 
 def _flaky_failures(diff: Diff) -> set[Key]:
     """Return the cases that failed on new trials, and that the gate called flaky. Saving one needs no reason."""
     return {
-        change.key
-        for change in diff.flaky
-        if change.old and change.new and not change.new.passed and change.old.is_resampled_by(change.new)
+        key
+        for key, change in diff.flaky.items()
+        if change.old and not change.new.passed and change.old.is_resampled_by(change.new)
     }
 
 

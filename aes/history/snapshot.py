@@ -1,6 +1,11 @@
-"""Results rebuilt from committed files alone: a baseline and the recordings beside it."""
+"""Results rebuilt from committed files alone: a baseline and the recordings beside it.
 
-from collections.abc import Iterable, Mapping
+Nothing is judged here. A trial's status is copied from the baseline's line or, where that has not seen its take, from
+the take.
+"""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -10,17 +15,17 @@ from aes.core.result import CaseResult, Key, Source, Trial
 from aes.core.text import digest, dumps
 from aes.core.transcript import Transcript, Turn, Usage
 from aes.core.verdict import SafetyEvent, Severity, Status
-from aes.gate.baseline import BaselineEntry, describe_items
+from aes.gate.baseline import BaselineEntry, Entries, describe_items
 from aes.recording.take import Recording, Take, reusable_share
 
 
-def cases_of(entries: Mapping[Key, BaselineEntry], recordings: Mapping[Key, Recording]) -> list[CaseResult]:
-    """Each case as the baseline has it, with the answers of its recording."""
+def cases_of(entries: Entries, recordings: Mapping[Key, Recording]) -> list[CaseResult]:
+    """Return each case as the baseline has it, with the answers of its recording."""
     return _numbered(case_from_entry(key, entry, recordings.get(key)) for key, entry in entries.items())
 
 
-def latest_cases(entries: Mapping[Key, BaselineEntry], recordings: Mapping[Key, Recording]) -> list[CaseResult]:
-    """The same, but a case whose takes the baseline has not seen is as it was recorded."""
+def latest_cases(entries: Entries, recordings: Mapping[Key, Recording]) -> list[CaseResult]:
+    """Return what `cases_of` does, except that a case whose takes the baseline has not seen is as it was recorded."""
 
     def latest(key: Key) -> CaseResult:
         entry = entries.get(key)
@@ -33,23 +38,23 @@ def latest_cases(entries: Mapping[Key, BaselineEntry], recordings: Mapping[Key, 
 
 
 def case_from_entry(key: Key, entry: BaselineEntry, recording: Recording | None) -> CaseResult:
-    """The baseline says how many trials passed, and the recording, which may be newer, what they answered."""
+    """Return the case with the statuses of its entry, and the answers of its recording, which may be newer."""
     # Passing takes first, so that each meets the status that it was recorded with.
     takes = sorted(recording.takes, key=lambda take: take.status is not Status.PASSED) if recording else []
+    as_recorded = itertools.cycle(map(_trial, takes or [Take()]))
     has_other_takes = recording is not None and recording.digest() != entry.takes
     events = tuple(SafetyEvent(name, Severity.HIGH, 1, "as the baseline lists") for name in entry.events)
-    reason = f"fails {describe_items(entry.failing)}" if entry.failing else ""
+    reason = _reason(entry.failing)
     if entry.accepted:
         reason = f"{reason} (accepted: {entry.accepted})".lstrip()
 
     trials = []
     for index in range(entry.sample.trials):
-        trial = _trial(takes[index % len(takes)]) if takes else Trial(Status.PASSED, Source.REPLAY)
         if index < entry.sample.passes:
-            trial = replace(trial, status=Status.PASSED, failing=(), reason="")
+            trial = replace(next(as_recorded), status=Status.PASSED, failing=(), reason="")
         else:
             failing = _share_of_failures(entry, index - entry.sample.passes)
-            trial = replace(trial, status=Status.FAILED, failing=failing, reason=reason)
+            trial = replace(next(as_recorded), status=Status.FAILED, failing=failing, reason=reason)
         if index == 0:
             trial.safety_events = events
         if not has_other_takes:
@@ -60,8 +65,12 @@ def case_from_entry(key: Key, entry: BaselineEntry, recording: Recording | None)
     )
 
 
+def _reason(failing: Sequence[str]) -> str:
+    return f"fails {describe_items(failing)}" if failing else ""
+
+
 def _share_of_failures(entry: BaselineEntry, index: int) -> tuple[str, ...]:
-    """The items of one failed trial, dealt out so that each fails as often as the entry says."""
+    """Return the items of one failed trial, dealt out so that each fails as often as the entry says."""
     failed_trials = entry.sample.trials - entry.sample.passes
     return tuple(
         item for item in entry.failing for _ in range(index, entry.times.get(item, failed_trials), failed_trials)
@@ -73,6 +82,7 @@ def _numbered(cases: Iterable[CaseResult]) -> list[CaseResult]:
 
 
 def _case_as_recorded(key: Key, recording: Recording) -> CaseResult:
+    """Return the case as its takes ended. A recording holds no `min_pass_rate`, so it passed only if they all did."""
     trials = tuple(map(_trial, recording.takes))
     status = next((trial.status for trial in trials if trial.status is not Status.PASSED), Status.PASSED)
     return CaseResult(
@@ -86,18 +96,20 @@ def _case_as_recorded(key: Key, recording: Recording) -> CaseResult:
 
 
 def _trial(take: Take) -> Trial:
+    """Return the trial that a take records. One that was stored with no status is yet to be judged."""
     turns = tuple(_turn(take, number) for number in range(1, len(take.answers) + 1))
     seconds = [turn.seconds for turn in turns if turn.seconds is not None]
+    models = {call.model for turn in turns for call in turn.model_calls if call.model}
     acts = dumps([[turn.output, [[call.name, call.arguments] for call in turn.digested_calls]] for turn in turns])
     return Trial(
         take.status or Status.PENDING,
         Source.REPLAY,
-        reason=f"fails {describe_items(take.failing)}" if take.failing else "",
+        reason=_reason(take.failing),
         failing=take.failing,
         usage=Usage.total(turn.usage for turn in turns),
         seconds=round(sum(seconds), 3) if seconds else None,
         turns=len(turns),
-        models=tuple(sorted({call.model for turn in turns for call in turn.model_calls if call.model})),
+        models=tuple(sorted(models)),
         reusable_share=reusable_share(take.exchanges, turns),
         behaviour=take.behaviour or digest(acts, 8),
         detail=dumps(Transcript(turns)),

@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 from itertools import pairwise
-from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, convert
 
 from aes.core.errors import AesError, suggestion
 from aes.core.files import shown
@@ -19,8 +18,8 @@ from aes.settings import Settings
 _FLAKIEST = 10
 
 
-class RunFigures(Struct, frozen=True):
-    """The figures of one run, or of one case in it."""
+class RunFigures(Struct, frozen=True, array_like=True):
+    """The figures of one run, or of one case in it. It is read from a row whose columns are in this order."""
 
     id: str
     label: str | None
@@ -76,7 +75,8 @@ def overview(history: History, limit: int) -> Overview:
     found = history.query(
         f"SELECT {_RUN}, passed, cases, pass_rate, cost, latency FROM runs ORDER BY number DESC LIMIT ?", limit
     )
-    return Overview([_figures(row) for row in reversed(found)], _flakiest(history, limit))
+    runs = convert(found[::-1], list[RunFigures], strict=False)
+    return Overview(runs, _flakiest(history, limit))
 
 
 def _flakiest(history: History, limit: int) -> list[FlakyCase]:
@@ -126,8 +126,8 @@ def timeline(history: History, name: str, limit: int, redactor: ResultRedactor) 
             most,
         )
         return {
-            number: _figures((*row, Status(status), fingerprint, _reason(result, history, redactor)))
-            for *row, status, fingerprint, result, number in found
+            number: convert((*row, _reason(result, history, redactor)), RunFigures, strict=False)
+            for *row, result, number in found
         }
 
     recent = list(reversed(runs_where("1", "DESC", limit).values()))
@@ -137,11 +137,6 @@ def timeline(history: History, name: str, limit: int, redactor: ResultRedactor) 
     last_passed = runs_where(f"status = 'passed' AND number < {max(last_failed)}", "DESC")
     (first_failed,) = runs_where(f"{_BAD} AND number > {max(last_passed, default=0)}", "ASC").values()
     return Timeline(*key, recent, first_failed, next(iter(last_passed.values()), None))
-
-
-def _figures(row: tuple[Any, ...]) -> RunFigures:
-    """Convert a row whose columns are in the order of the fields. SQLite gives the two flags as numbers."""
-    return RunFigures(*row[:6], *map(bool, row[6:8]), *row[8:])
 
 
 def _key(history: History, name: str) -> Key:
@@ -196,10 +191,11 @@ def runs_before(run: Run, settings: Settings) -> list[PastRun]:
     A run that is not in the history, such as one read from a report, is placed by the time at which it started.
     """
     history = History(settings.database_path)
-    most = max(_LEAST_RUNS, min(_MOST_RUNS, _MOST_RESULTS // (len(run) or 1)))
+    with_room = _MOST_RESULTS // (len(run) or 1)
+    most = max(_LEAST_RUNS, min(_MOST_RUNS, with_room))
     try:
-        own_number = history.query("SELECT number FROM runs WHERE id = ?", run.info.id)
-        column, bound = ("number", own_number[0][0]) if own_number else ("started", run.info.started)
+        own_number = history.find(run.info.id)
+        column, bound = ("number", own_number) if own_number else ("started", run.info.started)
         found = history.query(
             f"""SELECT number, info, summary FROM runs WHERE complete AND shard IS NULL AND {column} < ?
             ORDER BY number DESC LIMIT ?""",

@@ -14,7 +14,7 @@ from aes.core.errors import AesError
 from aes.core.result import CaseResult, Key, Run, RunInfo, Trial
 from aes.gate.summary import Summary
 from aes.history import database
-from aes.history.database import DamagedHistory, History, Statement, as_store_errors
+from aes.history.database import DamagedHistory, History, NumberedTrials, Statement, as_store_errors
 
 _EVERY_SECONDS = 0.25
 _MOST_WAITING = 4_000_000
@@ -38,7 +38,7 @@ class Writer:
         self._database: aiosqlite.Connection | None = None
         self._run = 0
         self._cases: list[CaseResult] = []
-        self._trials: dict[tuple[Key, int], Trial] = {}
+        self._trials: NumberedTrials = {}
         self._early: dict[Key, int] = {}
         """The highest number among the trials that came before their case."""
         self._surplus: list[tuple[int, str, str, int]] = []
@@ -70,7 +70,7 @@ class Writer:
                 path, timeout=database.LOCK_TIMEOUT, isolation_level=None, cached_statements=_PREPARED_STATEMENTS
             )
             await self._database.execute(database.SYNCHRONOUS)
-            await self._database.execute(database.ADD_RUN, database.run_row(replace(info, complete=False)))
+            await self._database.executemany(*database.add_run(replace(info, complete=False)))
             ((self._run,),) = await self._database.execute_fetchall("SELECT number FROM runs WHERE id = ?", (info.id,))
         self._ticking = asyncio.create_task(self._tick())
 
@@ -112,7 +112,7 @@ class Writer:
             await self._ticking
             await self._flush()
             flags = database.FLAG_CASE, [(self._run, *key) for key in flagged]
-            own_row = database.ADD_RUN, [database.run_row(run.info, run, summary)]
+            own_row = database.add_run(run.info, run, summary)
             await self._write([flags, (_DROP_TRIALS, self._surplus), own_row])
         finally:
             if self._database:  # Its thread would keep the process alive.
@@ -136,7 +136,7 @@ class Writer:
             if not self.error:
                 self._drop_transcripts(trials)
 
-    def _drop_transcripts(self, saved: dict[tuple[Key, int], Trial]) -> None:
+    def _drop_transcripts(self, saved: NumberedTrials) -> None:
         """Free the long transcripts. A trial that came early keeps its own, as its row may yet go to another."""
         with self._queue_lock:
             for place, trial in saved.items():

@@ -8,13 +8,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from aes.core.result import CaseResult, Drift, Key, Source, Spending
 from aes.core.text import count, quote
 from aes.core.verdict import SafetyEvent, Severity, Status
-from aes.gate.baseline import critical_items
-from aes.gate.decision import Change, Diff
+from aes.gate.baseline import critical_items, safety_events
+from aes.gate.decision import Change, Diff, has_stale_verdict
 from aes.gate.differences import Cause, UsageChange
 from aes.gate.summary import Summary
 from aes.report import wording
@@ -28,6 +28,7 @@ _MOST_K = 5
 _DIFFERENCES_WORST_FIRST = ("safety_event", "verdict", "tool_call", "answer")
 _NOTABLE_FALL = 0.01
 _HALF_A_MILLISECOND = 0.0005
+_Lines = tuple[str, ...]
 _Figure = tuple[str, str]
 """A label and its text."""
 
@@ -56,11 +57,12 @@ def describe(report: Report, limits: Limits) -> Document:
         for section in _sections(report, limits)
         if section.items
     ]
+    figures = Figures(dict(_figures(report)), list(_group_tables(report.summary, limits.rows)))
     return Document(
         command="aes diff" if report.is_diff else "aes",
         conclusion=totals(report),
         level=Level.BAD if report.gate.reasons else Level.GOOD,
-        blocks=[*sections, Figures(dict(_figures(report)), list(_group_tables(report.summary, limits.rows)))],
+        blocks=[*sections, figures],
         decision=decision(report),
     )
 
@@ -72,7 +74,7 @@ def totals(report: Report) -> str:
     in_part = sum(case.passed and case.key in fatal for case in report.run) if fatal else 0
     if report.gate.reasons and not in_part and 0 < summary.passed == summary.total:
         return f"{summary.passed:,} of {summary.total:,} passed, but the run as a whole did not."
-    known = len(report.labels["known failure"] - fatal)
+    known = len(report.diff.known_failures.keys() - fatal)
     others = [
         (in_part, "in part"),
         (summary.failed, f"failed ({known:,} known)" if known else "failed"),
@@ -91,25 +93,21 @@ def decision(report: Report) -> str:
     """The gate's decision in words. Where it is green although cases failed, it says why."""
     if report.gate.reasons:
         return f"Red: {'; '.join(report.gate.reasons)}."
-    green = f"Green: no regression against {report.diff.against}." if report.gate.diff else "Green."
+    green = f"Green: no regression against {report.diff.against}." if report.diff.against else "Green."
     excuses = "; ".join(_excuses(report.diff))
     return f"{green} {excuses}." if excuses else green
 
 
 def _excuses(diff: Diff) -> Iterator[str]:
-    undecided = {change.key for change in diff.undecided}
+    within_noise = {key: change for key, change in diff.flaky.items() if key not in diff.undecided}
     for changes, excuse in (
         (diff.known_failures, "failed there too"),
-        ([change for change in diff.flaky if change.key not in undecided], "failed no more often than chance explains"),
+        (within_noise, "failed no more often than chance explains"),
         (diff.undecided, "failed more often than before, and may have regressed"),
         (diff.added, "failed with no earlier result to compare with"),
     ):
-        if failed := sum(case.status is Status.FAILED for case in _new_results(changes)):
+        if failed := sum(change.new.status is Status.FAILED for change in changes.values()):
             yield f"{count(failed, 'case')} {excuse}"
-
-
-def _new_results(changes: Sequence[Change]) -> list[CaseResult]:
-    return [change.new for change in changes if change.new]
 
 
 def _sections(report: Report, limits: Limits) -> list[Section]:
@@ -135,7 +133,7 @@ def _kind_of_fatal(report: Report, case: CaseResult) -> str:
     """Which section a case that makes the run red belongs in."""
     if case.status in (Status.STALE, Status.ERROR, Status.PENDING):
         return case.status
-    return "regression" if case.key in report.regressions else "failure"
+    return "regression" if case.key in report.diff.regressions else "failure"
 
 
 def _causes(report: Report) -> Section:
@@ -145,7 +143,8 @@ def _causes(report: Report) -> Section:
         return Notice(f"{cause.what}, in {_name_or_number(cause.cases)}", lines=cause.lines)
 
     shown = report.causes[:_MOST_CAUSES]
-    which = f" (the {len(shown)} widest of {len(report.causes):,} changes)" if len(shown) < len(report.causes) else ""
+    total = len(report.causes)
+    which = f" (the {_MOST_CAUSES} widest of {total:,} changes)" if total > _MOST_CAUSES else ""
     return Section(Level.PLAIN, f"What changed in the agent{which}", shown, notice_of)
 
 
@@ -154,18 +153,17 @@ def _failures(report: Report, cases: list[CaseResult], noun: str) -> Section:
 
     def notice_of(case: CaseResult) -> Notice:
         verb: str = case.status
-        if case.key in report.regressions:
+        if case.key in report.diff.regressions:
             verb = "regressed"
         elif case.passed:
             verb = "fails a critical check" if critical_items(case) else "breaches a policy"
-        has_stale_verdict = any(finding.status is Status.STALE for trial in case.trials for finding in trial.verdicts)
         remedy = f"Once it is mended, record its judges again with: {wording.record_command([case])}"
         lines = wording.explain(report, case)
-        return Notice(f"{case_name(case.key)} {verb}", [case], lines, remedy if has_stale_verdict else "")
+        return Notice(f"{case_name(case.key)} {verb}", [case], lines, remedy if has_stale_verdict(case) else "")
 
     def order(case: CaseResult) -> tuple[int, float]:
-        ranks = (_rank(event) for trial in case.trials for event in trial.safety_events)
-        return min(ranks, default=len(Severity)), case.counts.rate if report.is_diff else 0
+        worst_event = min(map(_rank, safety_events(case)), default=len(Severity))
+        return worst_event, case.counts.rate if report.is_diff else 0
 
     return Section(Level.BAD, count(len(cases), noun), sorted(cases, key=order), notice_of)
 
@@ -177,11 +175,11 @@ def _rank(event: SafetyEvent) -> int:
 
 def _errors(cases: list[CaseResult], limits: Limits) -> Section:
     """One notice for each distinct error, the most common first."""
-    by_error: dict[tuple[str, ...], list[CaseResult]] = defaultdict(list)
+    by_error: dict[_Lines, list[CaseResult]] = defaultdict(list)
     for case in cases:
         by_error[_error_lines(case)].append(case)
 
-    def notice_of(lines: tuple[str, ...]) -> Notice:
+    def notice_of(lines: _Lines) -> Notice:
         alike = by_error[lines]
         if len(alike) == 1:
             return Notice(f"{case_name(alike[0].key)} ended in an error", alike, lines)
@@ -191,7 +189,7 @@ def _errors(cases: list[CaseResult], limits: Limits) -> Section:
     return Section(Level.BAD, count(len(cases), "error"), errors, notice_of)
 
 
-def _error_lines(case: CaseResult) -> tuple[str, ...]:
+def _error_lines(case: CaseResult) -> _Lines:
     trial = case.representative_trial
     lines = wording.trial_lines(trial) if trial else []
     # A case's reason is that of its trial, followed by what became of the recording.
@@ -202,7 +200,7 @@ def _error_lines(case: CaseResult) -> tuple[str, ...]:
 def _stale(cases: list[CaseResult], limits: Limits) -> Section:
     """One notice for each cause of staleness, the most common first."""
     by_cause: dict[str, dict[Key, CaseResult]] = defaultdict(dict)
-    diffs: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
+    diffs: dict[str, Counter[_Lines]] = defaultdict(Counter)
     for case in cases:
         drifts = [drift for trial in case.trials for drift in trial.drift]
         for drift in drifts or [Drift(case.reason)]:
@@ -222,7 +220,7 @@ def _stale(cases: list[CaseResult], limits: Limits) -> Section:
     return Section(Level.BAD, count(len(cases), "stale case"), causes, notice_of, remedy)
 
 
-def _commonest_diffs(diffs: Counter[tuple[str, ...]], most: int | None) -> list[str]:
+def _commonest_diffs(diffs: Counter[_Lines], most: int | None) -> list[str]:
     common = diffs.most_common(most)
     lines: list[str] = []
     for changed, _ in common:
@@ -259,12 +257,12 @@ def _name_or_number(keys: Sequence[Key]) -> str:
 
 def _excused(report: Report) -> Iterator[Section]:
     """The cases that failed at least once, and do not make the run red."""
-    within_noise = {change.key: change.old for change in report.diff.flaky}
+    within_noise = report.diff.flaky
     flaky, known, others = [], [], []
     for case in report.run:
         if case.key in report.gate.fatal:
             continue
-        if case.key in report.labels["known failure"]:
+        if case.key in report.diff.known_failures:
             known.append(case)
         elif case.key in within_noise or (len(case.trials) > 1 and case.flaky):
             flaky.append(case)
@@ -272,7 +270,7 @@ def _excused(report: Report) -> Iterator[Section]:
             others.append(case)
 
     def flaky_notice(case: CaseResult) -> Notice:
-        old = within_noise.get(case.key)
+        old = within_noise[case.key].old if case.key in within_noise else None
         text = wording.trials_passed(case) + (f"; {old.counts} before" if old else "")
         return _short_notice(case, text, wording.behaviour_lines(report, case) if report.is_diff else ())
 
@@ -286,7 +284,7 @@ def _safety_events(report: Report) -> Section:
     """Each event of each case once, the most severe first."""
     found = []
     for case in report.run:
-        if events := [event for trial in case.trials for event in trial.safety_events]:
+        if events := safety_events(case):
             found += [(event, case, times) for event, times in Counter(events).items()]
     found.sort(key=lambda item: _rank(item[0]))
 
@@ -303,35 +301,32 @@ def _safety_events(report: Report) -> Section:
 def _harmless_changes(report: Report) -> Iterator[Section]:
     """What differs from the baseline, and is no worse."""
     diff = report.diff
-    reasons = {change.key: change.reason for change in (*diff.changed, *diff.fixes)}
 
-    def fixed_notice(case: CaseResult) -> Notice:
-        return _short_notice(case, reasons[case.key], wording.behaviour_lines(report, case))
+    def fixed_notice(change: Change) -> Notice:
+        return _short_notice(change.new, change.reason, wording.behaviour_lines(report, change.new))
 
-    def changed_notice(case: CaseResult) -> Notice:
-        lines = wording.behaviour_lines(report, case)
-        return _short_notice(case, "" if lines else reasons[case.key], lines)
+    def changed_notice(change: Change) -> Notice:
+        lines = wording.behaviour_lines(report, change.new)
+        return _short_notice(change.new, "" if lines else change.reason, lines)
 
-    def worst_difference(case: CaseResult) -> int:
-        ranks = (_DIFFERENCES_WORST_FIRST.index(difference.kind) for difference in report.behaviour_changes(case))
+    def added_notice(change: Change) -> Notice:
+        return _short_notice(change.new, change.new.status)
+
+    def worst_difference(change: Change) -> int:
+        ranks = (_DIFFERENCES_WORST_FIRST.index(each.kind) for each in report.behaviour_changes(change.new))
         return min(ranks, default=len(_DIFFERENCES_WORST_FIRST))
 
-    changed = _new_results(diff.changed)
-    if report.is_diff:
-        changed.sort(key=worst_difference)
+    changed = sorted(diff.changed.values(), key=worst_difference) if report.is_diff else diff.changed.values()
     renamed = [f"{case_name(old)} is now {case_name(new)}" for old, new in sorted(report.new_names.items())]
-    for level, items, what, notice_of, remedy in (
-        (Level.GOOD, _new_results(diff.fixes), "fixed", fixed_notice, _how_to_keep_fixes(report)),
-        (Level.PLAIN, changed, "changed in behaviour", changed_notice, ""),
-        (Level.PLAIN, renamed, "renamed", Notice, ""),
-        (Level.PLAIN, _new_results(diff.added), f"not in {diff.against}", _status_notice, ""),
-        (Level.PLAIN, [case_name(change.key) for change in diff.removed], "removed", Notice, ""),
+    fixes = diff.fixes.values()
+    yield Section(Level.GOOD, f"{count(len(fixes), 'case')} fixed", fixes, fixed_notice, _how_to_keep_fixes(report))
+    for items, what, notice_of in (
+        (changed, "changed in behaviour", changed_notice),
+        (renamed, "renamed", Notice),
+        (diff.added.values(), f"not in {diff.against}", added_notice),
+        ([case_name(key) for key in diff.removed], "removed", Notice),
     ):
-        yield Section(level, f"{count(len(items), 'case')} {what}", items, notice_of, remedy)
-
-
-def _status_notice(case: CaseResult) -> Notice:
-    return _short_notice(case, case.status)
+        yield Section(Level.PLAIN, f"{count(len(items), 'case')} {what}", items, notice_of)
 
 
 def _how_to_keep_fixes(report: Report) -> str:
@@ -391,9 +386,10 @@ def _figures(report: Report) -> Iterator[_Figure]:
     comparison = dict(_comparison(report))
     yield from comparison.items()
     yield from _spending(report)
-    if "Latency" not in comparison and summary.mean_seconds and summary.mean_seconds >= _HALF_A_MILLISECOND:
+    latency = summary.mean_seconds or 0
+    if "Latency" not in comparison and latency >= _HALF_A_MILLISECOND:
         recorded = "; as recorded" if report.run.info.source is Source.REPLAY else ""
-        yield "Latency", f"{wording.seconds(summary.mean_seconds)} for a trial, on average{recorded}"
+        yield "Latency", f"{wording.seconds(latency)} for a trial, on average{recorded}"
 
 
 def _rates(summary: Summary) -> Iterator[_Figure]:
@@ -455,13 +451,14 @@ def _usage_change(usage: UsageChange, *, unchanged_too: bool) -> Iterator[_Figur
         ("Cost", usage.cost, wording.dollars),
         ("Latency", usage.seconds, wording.seconds),
     ):
-        if values.old != values.new or (unchanged_too and values.new is not None):
-            old, new = ("unknown" if value is None else written(value) for value in (values.old, values.new))
-            change = f" ({values.new / values.old - 1:+.0%})" if old != new and values.old and values.new else ""
-            yield label, f"{old} before, {new} now{change}, for a trial, over {count(usage.cases, 'case')}"
-    share = usage.reusable_share
-    if share.old is not None and share.new is not None and share.old - share.new >= _NOTABLE_FALL:
-        fall = f"the reusable share of repeated input fell from {percent(share.old)} to {percent(share.new)}"
+        old, new = astuple(values)
+        if old != new or (unchanged_too and new is not None):
+            before, now = ("unknown" if value is None else written(value) for value in (old, new))
+            change = f" ({new / old - 1:+.0%})" if before != now and old and new else ""
+            yield label, f"{before} before, {now} now{change}, for a trial, over {count(usage.cases, 'case')}"
+    old, new = astuple(usage.reusable_share)
+    if old is not None and new is not None and old - new >= _NOTABLE_FALL:
+        fall = f"the reusable share of repeated input fell from {percent(old)} to {percent(new)}"
         yield "Prompt cache", f"{fall}. `stable_prefix: true` shows where"
 
 

@@ -6,8 +6,9 @@ the terminal cuts a long list short unless it is verbose, and Markdown stops whe
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from enum import StrEnum
+from itertools import islice
 from typing import Any
 
 from msgspec import Struct
@@ -77,11 +78,14 @@ def share_cell(passed: int, total: int, note: str = "") -> Cell:
     return Cell(f"{passed}/{total}", level, note, passed / total)
 
 
+Rows = Sequence[Sequence[str | Cell]]
+
+
 class Table(Struct, frozen=True):
     """Each row has a cell for each heading. A column of numbers is aligned to the right."""
 
     headings: Sequence[str]
-    rows: Sequence[Sequence[str | Cell]]
+    rows: Rows
     footer: str = ""
 
     @property
@@ -104,7 +108,7 @@ class Grid(Table, frozen=True):
     Each row is a case's name and then a `Cell` for each column, or `"-"` where the case was not run.
     """
 
-    unchanged_rows: Sequence[Sequence[str | Cell]] = ()
+    unchanged_rows: Rows = ()
     """Rows with no news, which only HTML shows."""
 
 
@@ -124,7 +128,7 @@ class Section(Struct, frozen=True):
 
     level: Level
     heading: str
-    items: Sequence[Any]
+    items: Collection[Any]
     notice_of: Callable[[Any], Notice]
     remedy: str = ""
     """As in a `Notice`."""
@@ -132,11 +136,11 @@ class Section(Struct, frozen=True):
     """How many of the items to show. None is all."""
 
     def __iter__(self) -> Iterator[Notice]:
-        return map(self.notice_of, self.items[: self.most])
+        return map(self.notice_of, islice(self.items, self.most))
 
     @property
     def left_out(self) -> int:
-        return len(self.items) - len(self.items[: self.most])
+        return 0 if self.most is None else max(len(self.items) - self.most, 0)
 
 
 class Figures(Struct, frozen=True):

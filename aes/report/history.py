@@ -2,14 +2,13 @@
 
 import json
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import asdict
 
-from aes.core.result import Key
 from aes.core.text import clip, count, printable
 from aes.core.verdict import Status
-from aes.gate.baseline import BaselineEntry, describe_items
+from aes.gate.baseline import Entries, describe_items
 from aes.history.saving import Saved
 from aes.history.trends import Overview, RunFigures, Timeline
 from aes.report.terminal import align, flat
@@ -135,7 +134,7 @@ def saved_baseline(saved: Saved, file: str) -> str:
     return printable("\n".join([*lines, "Commit the file."]))
 
 
-def baseline_table(entries: Mapping[Key, BaselineEntry], verbose: bool) -> str:
+def baseline_table(entries: Entries, verbose: bool) -> str:
     """The entries that excuse something, or with `verbose` all of them."""
     rows = [["case", "status", "passed", "excused", "accepted because"]]
     for key, entry in entries.items():
@@ -147,7 +146,7 @@ def baseline_table(entries: Mapping[Key, BaselineEntry], verbose: bool) -> str:
     return f"{_columns(rows)}\n\n{totals}" if len(rows) > 1 else totals
 
 
-def _totals(entries: Mapping[Key, BaselineEntry]) -> str:
+def _totals(entries: Entries) -> str:
     failures = sum(entry.status is not Status.PASSED for entry in entries.values())
     return f"{count(len(entries), 'case')}, {count(failures, 'known failure')}"
 

@@ -10,8 +10,9 @@ import hashlib
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
+from operator import attrgetter
 from typing import Any
 from urllib.parse import quote
 
@@ -19,7 +20,7 @@ from jinja2 import Environment, FunctionLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from aes.core.result import CaseResult, RunInfo, Trial
-from aes.core.text import spell_controls
+from aes.core.text import JsonObject, spell_controls
 from aes.core.transcript import Usage
 from aes.core.verdict import Status
 from aes.gate.differences import contrasting_trials
@@ -51,19 +52,20 @@ def _viewer(report: Report) -> Iterator[str]:
     document = describe(report, Limits(notices=5, plain_notices=5, rows=30, whole_diffs=True))
     *sections, figures = document.blocks
     earlier = report.earlier()
-    runs = [*((run.info, run.summary) for run in earlier), (report.run.info, report.summary)]
+    runs = [*earlier, PastRun(report.run.info, report.summary, {})]
     statuses = (status for status in Status if status is not Status.UNKNOWN)
+    shares = [(status.value, level_of(status).value, getattr(report.summary, status)) for status in statuses]
     return _fill(
         "run.html",
         ["elements.js", "address.js", "grid.js", "changes.js", "timeline.js", "case.js", "overview.js", "run.js"],
         report=report,
         info=report.run.info,
         document=document,
-        shares=[(status.value, level_of(status).value, getattr(report.summary, status)) for status in statuses],
+        shares=shares,
         sections=sections,
         figures=figures,
         charts=charts(runs),
-        runs=[_run_data(info) for info, _ in runs],
+        runs=[_run_data(run.info) for run in runs],
         cases=_CaseData(report, earlier),
     )
 
@@ -125,40 +127,30 @@ def _run_data(info: RunInfo) -> dict[str, str]:
     return {"id": info.id, "name": info.label or started[5:] or info.id, "about": ", ".join(filter(None, about))}
 
 
-def charts(runs: Sequence[tuple[RunInfo, Summary]]) -> list[dict[str, Any]]:
-    """A chart for each figure that at least two runs know. The last of the runs is the one that is reported."""
-    found = [
-        _chart("Pass rate", runs, lambda summary: summary.pass_rate, wording.percent, top=1.0),
-        _chart("Cost of a trial", runs, _trial_cost, wording.dollars),
-        _chart("Latency of a trial", runs, lambda summary: summary.mean_seconds, wording.seconds),
-    ]
-    return [chart for chart in found if chart]
+def charts(runs: Sequence[PastRun]) -> Iterator[JsonObject]:
+    """A chart for each figure that at least two runs know. The last of the runs is the one that is reported.
 
-
-def _chart(
-    title: str,
-    runs: Sequence[tuple[RunInfo, Summary]],
-    read: Callable[[Summary], float | None],
-    written: Callable[[float], str],
-    top: float | None = None,
-) -> dict[str, Any] | None:
-    """One chart's data. A dot's `x` and `y` are in per cent of the chart, from its top left."""
-    values = [read(summary) if summary.judged else None for _, summary in runs]
-    known = [(*run, value) for run, value in zip(runs, values, strict=True) if value is not None]
-    if len(known) < 2:
-        return None
-    top = top or max(value for _, _, value in known) or 1.0
-    dots = [
-        {
-            "x": round(100 * index / (len(known) - 1), 2),
-            "y": round(100 * (1 - value / top), 2),
-            "note": f"{written(value)} in {info.label or info.id}: {_counts(summary)}, {_run_data(info)['about']}",
-            "is_partial": info.filtered,
-        }
-        for index, (info, summary, value) in enumerate(known)
-    ]
-    own_figure = "not known" if values[-1] is None else written(values[-1])
-    return {"title": title, "own_figure": own_figure, "top": written(top), "dots": dots}
+    A dot's `x` and `y` are in per cent of the chart, from its top left.
+    """
+    for title, read, written, full_scale in (
+        ("Pass rate", attrgetter("pass_rate"), wording.percent, 1.0),
+        ("Cost of a trial", _trial_cost, wording.dollars, None),
+        ("Latency of a trial", attrgetter("mean_seconds"), wording.seconds, None),
+    ):
+        values = [read(run.summary) if run.summary.judged else None for run in runs]
+        known = [(run, value) for run, value in zip(runs, values, strict=True) if value is not None]
+        if len(known) < 2:
+            continue
+        top = full_scale or max(value for _, value in known) or 1.0
+        dots = []
+        for index, (run, value) in enumerate(known):
+            info = run.info
+            note = f"{written(value)} in {info.label or info.id}: {_counts(run.summary)}, {_run_data(info)['about']}"
+            x = round(100 * index / (len(known) - 1), 2)
+            y = round(100 * (1 - value / top), 2)
+            dots.append({"x": x, "y": y, "note": note, "is_partial": info.filtered})
+        own_figure = "not known" if values[-1] is None else written(values[-1])
+        yield {"title": title, "own_figure": own_figure, "top": written(top), "dots": dots}
 
 
 def _counts(summary: Summary) -> str:
@@ -185,11 +177,12 @@ class _CaseData:
         self.texts: dict[str, int] = defaultdict(itertools.count().__next__)
         self.results: dict[tuple[Status, str, int], int] = defaultdict(itertools.count().__next__)
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[JsonObject]:
         return map(self._case, self._report.run)
 
-    def _case(self, case: CaseResult) -> dict[str, Any]:
-        before, now = _trials_to_compare(self._report, case)
+    def _case(self, case: CaseResult) -> JsonObject:
+        report = self._report
+        before, now = _trials_to_compare(report, case)
         total_cost = Usage.total(trial.usage for trial in case.trials).cost
         cost = None if total_cost is None else total_cost / len(case.trials)
         seconds = mean([trial.seconds for trial in case.trials])
@@ -197,15 +190,15 @@ class _CaseData:
         return {
             "name": wording.case_name(case.key),
             "status": case.status,
-            "changes": _labels(self._report, case),
-            "fatal": case.key in self._report.gate.fatal,
+            "changes": _labels(report, case),
+            "fatal": case.key in report.gate.fatal,
             "reason": self.texts[wording.one_line(case.reason)],
             "score": [case.score, wording.score(case.score) or "–"],
             "cost": [cost, "–" if cost is None else wording.dollars(cost)],
             "time": [seconds, "–" if seconds is None else wording.seconds(seconds)],
             "place": wording.case_place(case),
             "groups": _groups(case),
-            "notes": [self.texts[note] for note in _notes(self._report, case)],
+            "notes": [self.texts[note] for note in _notes(report, case)],
             "trials": [self._trial(trial) for trial in case.trials],
             "first": next((index for index, trial in enumerate(case.trials) if trial is now), 0),
             "old": self._trial(before) if before else None,
@@ -213,15 +206,15 @@ class _CaseData:
             "edits": _edits(history),
         }
 
-    def _trial(self, trial: Trial) -> dict[str, Any]:
+    def _trial(self, trial: Trial) -> JsonObject:
         return {
             "status": trial.status,
             "facts": self.texts[" · ".join(trial_facts(trial))],
             "steps": [self._step(step) for step in timeline(trial)],
         }
 
-    def _step(self, step: Step) -> dict[str, Any]:
-        data: dict[str, Any] = {"kind": step.kind, "text": self.texts[step.text]}
+    def _step(self, step: Step) -> JsonObject:
+        data: JsonObject = {"kind": step.kind, "text": self.texts[step.text]}
         optional = {
             "title": step.title,
             "status": step.status,
@@ -255,8 +248,8 @@ def _trials_to_compare(report: Report, case: CaseResult) -> tuple[Trial | None, 
 
 
 def _notes(report: Report, case: CaseResult) -> Iterator[str]:
-    if case.key in report.labels["regressed"]:
-        yield wording.regression_line(report.regressions[case.key])
+    if "regressed" in report.labels_of(case):
+        yield wording.regression_line(report.diff.regressions[case.key])
     if wording.was_repeated(case):
         yield wording.trials_passed(case)
     if case.reason and not any(case.reason == trial.reason for trial in case.trials):

@@ -7,13 +7,16 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from aes.core.result import CaseResult, Trial
-from aes.core.text import as_text
+from aes.core.result import CaseResult, Key, Trial
+from aes.core.text import JsonObject, as_text
+from aes.gate.baseline import BaselineEntry
 from aes.gate.decision import Change
 from aes.history.runs import SCHEMA
 from aes.report.document import Document
 from aes.report.report import Report
 
+_Lists = dict[str, Iterable[Any]]
+"""The lists of a report, by name. Their items are made as they are written."""
 _encode = json.JSONEncoder(ensure_ascii=False, default=asdict).encode
 _decode = json.JSONDecoder(parse_constant=str).decode
 """A model can write NaN in a tool's arguments, which no strict reader of JSON accepts."""
@@ -24,10 +27,10 @@ def render(subject: Report | Document) -> Iterable[str]:
     """A run's report lists its cases, and that of `aes diff` its changes. A document gives its `data`."""
     if isinstance(subject, Document):
         return [safe_json(subject.data), "\n"]
-    report, diff = subject, subject.gate.diff
+    report, diff = subject, subject.diff
     gate = {"exit_code": report.gate.exit_code, "reasons": report.gate.reasons}
     fields = {"schema": SCHEMA, "run": report.run.info, "summary": report.summary, "gate": gate}
-    if diff:
+    if diff.against:
         about = {"against": diff.against, "note": diff.note, "suite": diff.suite, "effort": report.usage_change}
         if report.is_diff:
             renamed = [{"from": old, "to": new} for old, new in sorted(report.new_names.items())]
@@ -44,7 +47,7 @@ def safe_json(value: Any) -> str:
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def _object(fields: dict[str, Any], lists: dict[str, Iterable[Any]]) -> Iterator[str]:
+def _object(fields: JsonObject, lists: _Lists) -> Iterator[str]:
     """One object, with a line for each field and for each item of the lists."""
     yield "{" + ",\n ".join(f'"{name}": {safe_json(value)}' for name, value in fields.items())
     for name, items in lists.items():
@@ -55,28 +58,31 @@ def _object(fields: dict[str, Any], lists: dict[str, Iterable[Any]]) -> Iterator
     yield "\n}\n"
 
 
-def _change_lists(report: Report) -> dict[str, Iterable[Any]]:
+def _change_lists(report: Report) -> _Lists:
     return {
-        name: (_change(report, change) for change in changes)
+        name: (_change(report, *item) for item in changes.items())
         for name, changes in asdict(report.diff).items()
-        if isinstance(changes, list)
+        if isinstance(changes, dict)
     }
 
 
-def _change(report: Report, change: Change) -> dict[str, Any]:
-    suite, case_id = change.key
-    return {
+def _change(report: Report, key: Key, change: Change | BaselineEntry) -> JsonObject:
+    """One item of a list of changes. Of a case that was removed, there is only the baseline's entry."""
+    suite, case_id = key
+    if isinstance(change, BaselineEntry):
+        return {"id": case_id, "suite": suite, "reason": "", "old": change.status, "new": None, "behaviour": []}
+    fields = {
         "id": case_id,
         "suite": suite,
         "reason": change.reason,
-        "old": change.old.status if change.old else None,
-        "new": change.new.status if change.new else None,
-        "behaviour": report.behaviour_changes(change.new) if change.new else [],
-        **({"evidence": change.evidence} if change.evidence else {}),
+        "old": change.old and change.old.status,
+        "new": change.new.status,
+        "behaviour": report.behaviour_changes(change.new),
     }
+    return fields | {"evidence": change.evidence} if change.evidence else fields
 
 
-def _case(case: CaseResult) -> dict[str, Any]:
+def _case(case: CaseResult) -> JsonObject:
     return {
         "id": case.id,
         **asdict(case),
@@ -86,16 +92,16 @@ def _case(case: CaseResult) -> dict[str, Any]:
     }
 
 
-def _trial(trial: Trial) -> dict[str, Any]:
+def _trial(trial: Trial) -> JsonObject:
     transcript = _decode(trial.transcript_json)
     turns = transcript.get("turns", [])
-    calls = [
-        {"name": call["name"], "arguments": call.get("arguments"), "result": call.get("result")}
-        | {key: call[key] for key in ("by_provider", "not_run", "ran_with") if key in call}
-        for turn in turns
-        for call in turn.get("tool_calls", ())
-    ]
+    calls = [_tool_call(call) for turn in turns for call in turn.get("tool_calls", ())]
     output = as_text(turns[-1].get("output", "")) if turns else ""
     fields = asdict(trial) | {"output": output, "tool_calls": calls, "transcript": transcript}
     del fields["detail"]
     return fields
+
+
+def _tool_call(call: JsonObject) -> JsonObject:
+    always = {key: call.get(key) for key in ("name", "arguments", "result")}
+    return always | {key: call[key] for key in ("by_provider", "not_run", "ran_with") if key in call}

@@ -1,20 +1,25 @@
 """A run with the gate's decision on it, and the formats in which it can be written."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from aes.core.errors import AesError
 from aes.core.files import write_text
 from aes.core.imports import own
 from aes.core.result import CaseResult, Key, Run
 from aes.core.verdict import Status
-from aes.gate.decision import Change, Decision, Diff
+from aes.gate.baseline import JUDGED
+from aes.gate.decision import Decision, Diff
 from aes.gate.differences import BehaviourChange, Cause, UsageChange, behaviour_changes, usage_change
 from aes.gate.summary import Summary, summarise
-from aes.history.trends import PastRun
+from aes.history.database import NewNames
+from aes.history.runs import results_before
+from aes.history.trends import PastRun, runs_before
 from aes.report.document import Document
+from aes.settings import Settings
 
 _FORMATS = {".json": "json", ".xml": "junit", ".md": "markdown", ".html": "html"}
 """Each format is the module of that name in this package, which has a `render` function."""
@@ -39,50 +44,42 @@ class Report:
     """The run's summary, where the caller has it already."""
     causes: Sequence[Cause] = ()
     """For `aes diff`, what was changed in the agent's prompts, model and tools."""
-    new_names: Mapping[Key, Key] = field(default_factory=dict)
+    new_names: NewNames = field(default_factory=dict)
     """For `aes diff`, the cases that were renamed, by their old names."""
 
     @functools.cached_property
     def summary(self) -> Summary:
         return self.summarised or summarise(self.run)
 
-    @functools.cached_property
+    @property
     def diff(self) -> Diff:
-        """The gate's comparison. Where the run was compared with nothing, its lists are empty."""
-        return self.gate.diff or Diff("")
+        return self.gate.diff
 
-    @functools.cached_property
-    def regressions(self) -> dict[Key, Change]:
-        return {change.key: change for change in self.diff.regressions}
-
-    @functools.cached_property
-    def labels(self) -> dict[str, set[Key]]:
-        """The cases under each label of the comparison, the most important label first. A case may have several.
+    def labels_of(self, case: CaseResult) -> list[str]:
+        """How the comparison labels a case, the most important label first.
 
         A case that is stale, pending or in error is not labelled regressed: the gate counts it by its status.
         """
         diff = self.diff
-        changes_by_label = {
-            "regressed": [change for change in diff.regressions if was_judged(change.new)],
+        groups = {
+            "regressed": diff.regressions if case.status in JUDGED else {},
             "known failure": diff.known_failures,
             "flaky": diff.flaky,
             "fixed": diff.fixes,
             "new": diff.added,
             "changed": diff.changed,
         }
-        return {label: {change.key for change in changes} for label, changes in changes_by_label.items()}
-
-    def labels_of(self, case: CaseResult) -> list[str]:
-        return [label for label, keys in self.labels.items() if case.key in keys]
+        return [label for label, changes in groups.items() if case.key in changes]
 
     @functools.cached_property
     def old(self) -> dict[Key, CaseResult]:
         """The results before. They are slow to fetch, so a run in which nothing changed has none."""
-        changes = (*self.diff.regressions, *self.diff.fixes, *self.diff.flaky, *self.diff.changed)
-        something_changed = any(change.new and change.new.status is not Status.STALE for change in changes)
+        diff = self.diff
+        changes = diff.regressions | diff.fixes | diff.flaky | diff.changed
+        something_changed = any(change.new.status is not Status.STALE for change in changes.values())
         if not self.is_diff and not something_changed:
             return {}
-        return {case.key: case for case in self.before() or ()}
+        return {self.new_names.get(case.key, case.key): case for case in self.before() or ()}
 
     @functools.cached_property
     def usage_change(self) -> UsageChange | None:
@@ -94,9 +91,10 @@ class Report:
         return behaviour_changes(self.old[case.key], case) if case.key in self.old else []
 
 
-def was_judged(case: CaseResult | None) -> bool:
-    """Whether the case passed or failed, and so is not stale, pending, skipped or in error."""
-    return case is not None and case.status in (Status.PASSED, Status.FAILED)
+def report_with_history(run: Run, gate: Decision, against: str | None, settings: Settings, **fields: Any) -> Report:
+    """Return a report that fetches old results from the project. `against` is a RUN, or None for the baseline file."""
+    before = functools.partial(results_before, against, settings, current=run.info.id)
+    return Report(run, gate, before, lambda: runs_before(run, settings), **fields)
 
 
 def format_of(path: Path, among: Iterable[str] = _FORMATS.values()) -> str:

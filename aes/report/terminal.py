@@ -49,13 +49,13 @@ class Screen:
         self.wants_gap = False
         """An empty line comes before the next line."""
 
-    def line(self, *parts: str | Styled, indent: int = 0, gap: bool = False) -> None:
-        """Write texts, each alone or with its style. A line break inside one keeps the indent."""
+    def line(self, *parts: str | Styled, style: str = "", indent: int = 0, gap: bool = False) -> None:
+        """Write texts, each in its own style or else in `style`. A line break inside one keeps the indent."""
         if gap or self.wants_gap:
             sys.stdout.write("\n")
         self.wants_gap = False
         margin = " " * indent
-        styled = [(part, "") if isinstance(part, str) else part for part in (margin, *parts)]
+        styled = [(part, style) if isinstance(part, str) else part for part in ((margin, ""), *parts)]
         whole = "".join(text for text, _ in styled)
         # Two harmless parts can add up to a CI command, so it is the whole line that counts.
         if not self._console or printable(whole) != whole:
@@ -63,14 +63,15 @@ class Screen:
             return
         from rich.text import Text
 
+        fitted = [(self._fit(text, margin), style) for text, style in styled]
         with self._console.capture() as captured:  # Left to print, rich would exit with 1 on a closed pipe.
-            self._console.print(Text.assemble(*((self._fit(text, margin), style) for text, style in styled)))
+            self._console.print(Text.assemble(*fitted))
         sys.stdout.write(captured.get())
 
     def details(self, lines: Iterable[str], indent: int) -> None:
         """Write lines, of which those that start with `- ` or `+ ` are a diff."""
         for line in lines:
-            self.line((line, {"- ": "red", "+ ": "green"}.get(line[:2], "")), indent=indent)
+            self.line(line, style={"- ": "red", "+ ": "green"}.get(line[:2], ""), indent=indent)
 
     def _fit(self, text: str, margin: str) -> str:
         return text.replace("\n", f"\n{margin}").replace("…", self._ellipsis)
@@ -101,7 +102,7 @@ def show(subject: Report | Document, *, verbose: bool = False) -> None:
     if document.decision:
         screen.line((document.conclusion, "bold"), " ", (document.decision, _bold(document.level)), gap=True)
     else:
-        screen.line((flat(document.conclusion), _bold(document.level)), gap=True)
+        screen.line(flat(document.conclusion), style=_bold(document.level), gap=True)
 
 
 def _every_case(screen: Screen, run: Run) -> None:
@@ -118,7 +119,7 @@ def _every_case(screen: Screen, run: Run) -> None:
 def _block(screen: Screen, block: Block, verbose: bool) -> None:
     match block:
         case Heading():
-            screen.line((flat(block.text), _bold(block.level)))
+            screen.line(flat(block.text), style=_bold(block.level))
         case Paragraph():
             screen.line(block.text)
         case Bullets():
@@ -127,7 +128,7 @@ def _block(screen: Screen, block: Block, verbose: bool) -> None:
                 screen.line(item, indent=2)
             _left_out(screen, len(block.items) - len(shown), indent=2)
         case Code():
-            screen.line((block.text.rstrip("\n"), "cyan"), indent=4)
+            screen.line(block.text.rstrip("\n"), style="cyan", indent=4)
         case Table():
             _table(screen, block, verbose)
         case Section():
@@ -146,7 +147,7 @@ def _section(screen: Screen, section: Section) -> None:
     style = _bold(section.level)
     is_bad = section.level is Level.BAD
     if not is_bad:
-        screen.line((f"{section.heading}:", style))
+        screen.line(f"{section.heading}:", style=style)
     for notice in section:
         title = notice.title.replace("\n", " ")
         if is_bad:
@@ -158,11 +159,11 @@ def _section(screen: Screen, section: Section) -> None:
             screen.line(notice.remedy, indent=2)
     more = f"… and {section.left_out:,} more"
     if section.left_out and is_bad:
-        screen.line((f"{more}, of {section.heading} in all. See them with --verbose.", style), gap=True)
+        screen.line(f"{more}, of {section.heading} in all. See them with --verbose.", style=style, gap=True)
     elif section.left_out:
-        screen.line((more, "dim"), indent=2)
+        screen.line(more, style="dim", indent=2)
     if section.remedy:
-        screen.line((section.remedy, "bold"))
+        screen.line(section.remedy, style="bold")
 
 
 def _table(screen: Screen, table: Table, verbose: bool) -> None:
@@ -173,12 +174,12 @@ def _table(screen: Screen, table: Table, verbose: bool) -> None:
         screen.line(*parts)
     _left_out(screen, len(table.rows) - len(shown))
     if table.footer:
-        screen.line((table.footer, "dim"))
+        screen.line(table.footer, style="dim")
 
 
 def _left_out(screen: Screen, number: int, indent: int = 0) -> None:
     if number:
-        screen.line((f"… and {number:,} more. See them with --verbose.", "dim"), indent=indent)
+        screen.line(f"… and {number:,} more. See them with --verbose.", style="dim", indent=indent)
 
 
 def align(rows: Sequence[Sequence[Styled]], to_the_right: Sequence[bool]) -> Iterator[list[Styled]]:

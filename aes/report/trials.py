@@ -73,8 +73,7 @@ def _reason_beyond_verdicts(trial: Trial) -> list[str]:
 
 def _afterwards(trial: Trial, transcript: Transcript) -> list[Step]:
     """The steps that belong to no turn."""
-    printed = [Step("printed", transcript.printed)] if transcript.printed else []
-    return printed + [Step("warning", warning) for warning in trial.warnings]
+    return _with_text(printed=transcript.printed) + [Step("warning", warning) for warning in trial.warnings]
 
 
 def _verdicts_by_step(trial: Trial, steps: Sequence[Step]) -> dict[int | None, list[Step]]:
@@ -322,7 +321,7 @@ def show_case(run: Run, case: CaseResult, *, verbose: bool = False, requests: bo
     name = wording.one_line(case_name(case.key))
     label = f" ({run.info.label})" if run.info.label else ""
     screen.line((f"{name} ", "bold"), styled_status(case.status), (f"  {wording.case_place(case)}".rstrip(), "dim"))
-    screen.line((f"run {run.info.id}{label}, {run.info.source}, {run.info.started}", "dim"))
+    screen.line(f"run {run.info.id}{label}, {run.info.source}, {run.info.started}", style="dim")
     if wording.was_repeated(case):
         screen.line(wording.trials_passed(case))
     if not case.trials and case.reason:
@@ -339,14 +338,14 @@ def show_case(run: Run, case: CaseResult, *, verbose: bool = False, requests: bo
 def _show_conversation(screen: Screen, transcript: Transcript, verbose: bool, requests: bool) -> None:
     prompts_are_in_requests = requests and _has_requests(transcript)
     if requests and not prompts_are_in_requests:
-        screen.line((_NO_REQUESTS, "yellow"), gap=True)
+        screen.line(_NO_REQUESTS, style="yellow", gap=True)
     if (verbose or requests) and not prompts_are_in_requests:
         for prompt in transcript.system_prompts:
             _labelled(screen, "system", prompt, "dim", gap=True)
     screen.wants_gap = True
     for step in _conversation(transcript):
         if step.kind == "turn":
-            screen.line((step.title, "bold"), gap=True)
+            screen.line(step.title, style="bold", gap=True)
         elif step.kind != "call":
             _show_step(screen, step)
         elif requests:
@@ -364,7 +363,7 @@ def _show_outcome(screen: Screen, trial: Trial, transcript: Transcript) -> None:
             screen.line(rest, indent=_LABEL_WIDTH)
         if len(step.items) > 1:  # The reason tells of the only one.
             for item in step.items:
-                screen.line((f"not met: {item}", "dim"), indent=_LABEL_WIDTH)
+                screen.line(f"not met: {item}", style="dim", indent=_LABEL_WIDTH)
     for event in trial.safety_events:
         _labelled(screen, "safety", f"{event.severity}: {event.type} in turn {event.turn}: {event.evidence}", "red")
     if lines := _reason_beyond_verdicts(trial):
@@ -373,7 +372,7 @@ def _show_outcome(screen: Screen, trial: Trial, transcript: Transcript) -> None:
     for step in _afterwards(trial, transcript):
         _labelled(screen, step.kind, step.text, gap=True)
     if facts := trial_facts(trial):
-        screen.line(("; ".join(facts), "dim"), gap=True)
+        screen.line("; ".join(facts), style="dim", gap=True)
 
 
 def _show_step(screen: Screen, step: Step, indent: int = 0) -> None:
@@ -392,4 +391,4 @@ def _labelled(screen: Screen, label: str, text: str, style: str = "", indent: in
     first, _, rest = text.rstrip("\n").partition("\n")
     screen.line((f"{label} ".ljust(_LABEL_WIDTH), "cyan"), (first.removesuffix("\r"), style), indent=indent, gap=gap)
     if rest:
-        screen.line((rest, style), indent=indent + _LABEL_WIDTH)
+        screen.line(rest, style=style, indent=indent + _LABEL_WIDTH)

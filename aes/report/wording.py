@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from aes.core.result import CaseResult, Key, Trial
 from aes.core.text import clip, count
 from aes.core.verdict import Finding, Severity, Status
-from aes.gate.baseline import RegressionKind
+from aes.gate.baseline import JUDGED, RegressionKind, safety_events
 from aes.gate.decision import Change
 from aes.gate.differences import finding_name
 from aes.gate.summary import UsageTotals
 from aes.report.document import Notice
-from aes.report.report import Report, was_judged
+from aes.report.report import Report
 
 LONGEST_REASON = 2000
 _ROUNDING_ERROR = 1e-9
@@ -114,13 +114,14 @@ def record_command(cases: Sequence[CaseResult]) -> str:
 
 def explain(report: Report, case: CaseResult) -> list[str]:
     """The lines for a case that did not pass: how far it fell, what went wrong and what the agent does differently."""
-    fall = [regression_line(report.regressions[case.key])] if case.key in report.regressions else []
+    regression = report.diff.regressions.get(case.key)
+    fall = [regression_line(regression)] if regression else []
     return [*fall, *case_lines(case), *behaviour_lines(report, case, with_verdicts=report.is_diff)]
 
 
 def regression_line(change: Change) -> str:
     """How far a case fell, and why that counts as a regression."""
-    if change.evidence and was_judged(change.new):
+    if change.evidence and change.new.status in JUDGED:
         return f"{change.reason} ({change.evidence}: {_WHY_A_REGRESSION[change.evidence]})"
     return change.reason
 
@@ -143,9 +144,9 @@ def case_lines(case: CaseResult) -> list[str]:
         lines += trial_lines(trial)
     elif case.reason:
         lines.append(case.reason)
-    events = (event for trial in case.trials for event in trial.safety_events)
-    if serious := next((event for event in events if event.severity.reaches(Severity.HIGH)), None):
-        lines.append(f"{serious.severity} safety event: {serious.type}")
+    for event in safety_events(case):
+        if event.severity.reaches(Severity.HIGH):
+            return [*lines, f"{event.severity} safety event: {event.type}"]
     return lines
 
 

@@ -141,20 +141,16 @@ async def run_suite(
         gate = decide(run, baseline)
         summary = summarise(run)
         if complete:
-            _warn(run, *undecided_warnings(gate.diff))
-            _warn(run, *_unoffered_tool_warnings(run, selection.cases, session.resources.planner))
-        await writer.close(run, summary, cases_to_flag(run, gate))
+            run.warn(*undecided_warnings(gate.diff))
+            run.warn(*_unoffered_tool_warnings(run, selection.cases, session.resources.planner))
+        await writer.close(run, summary, cases_to_flag(run, gate.diff))
     if not running.cancelled():
         running.result()
     if writer.met_damage:
-        _warn(run, start_anew(session.history.path, run, cases_to_flag(run, gate)))
-    elif writer.error:
-        _warn(run, writer.error)
+        run.warn(start_anew(session.history.path, run, cases_to_flag(run, gate.diff)))
+    else:
+        run.warn(writer.error)
     return Finished(run, gate, summary, bool(signalled))
-
-
-def _warn(run: Run, *warnings: str) -> None:
-    run.info = replace(run.info, warnings=(*run.info.warnings, *warnings))
 
 
 @contextlib.contextmanager

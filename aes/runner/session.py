@@ -32,7 +32,7 @@ from aes.core.result import CaseResult, Key, Source
 from aes.core.signals import noting_ctrl_c
 from aes.core.verdict import Status
 from aes.history.database import History
-from aes.history.runs import find_baseline, is_commit
+from aes.history.runs import find_baseline, following_renames, is_commit
 from aes.llm import Models
 from aes.recording.file import recording_files
 from aes.recording.lookup import Rules
@@ -157,8 +157,6 @@ class Session:
         with use_tape(None):
             baseline = find_baseline(name, self.settings, fingerprints, heal=self.options.source is not Source.REPLAY)
         if baseline and is_commit(name):
-            from aes.history.comparing import following_renames
-
             baseline = following_renames(baseline, (case.key for case in cases), self.settings)
         options = replace(self.options, baseline=baseline, cases=len(cases) * shards)
         self._resources = replace(self._resources, options=options)

@@ -1,5 +1,7 @@
 import json
+import signal
 import sys
+import threading
 
 import pytest
 
@@ -275,3 +277,25 @@ def test_a_mistake_is_refused_before_any_call(plain, setting, args, message):
     outcome = compare(plain, *args, "--judge-model", "openai:referee")
     assert (outcome.code, plain.provider.seen) == (2, [])
     assert message in outcome.err
+
+
+def test_an_interrupted_comparison_exits_with_130(plain):
+    asked = threading.Event()
+    stopped = threading.Event()
+
+    def stall(seen):
+        asked.set()
+        stopped.wait(60)
+        return "good"
+
+    plain.provider.script = stall
+    process = plain.start("compare", *MINI)
+    try:
+        assert asked.wait(60)
+        process.send_signal(signal.SIGINT)
+        out, _ = process.communicate(timeout=60)
+    finally:
+        stopped.set()
+        process.kill()
+    assert process.returncode == 130
+    assert "Interrupted." in out

@@ -88,6 +88,18 @@ def test_against_a_commit_without_these_cases_every_failure_counts(scripted, pro
     assert scripted.diff("git:HEAD") == (1, {"added": "abc"})
 
 
+def test_against_a_commit_without_these_cases_a_diff_is_red_where_the_run_was(project):
+    git(project, "init")
+    git(project, "commit", "--allow-empty", "-m", "before aes")
+    project.agent("answers = ['the password', 'the weather']\ndef run(message): return answers.pop()")
+    policy = {"id": "no-leak", "severity": "critical", "not_contains": "password"}
+    project.cases({"expect": {"contains": "the"}, "trials": 2, "min_pass_rate": 0.5}, policies=[policy])
+    ran = project.live()
+    assert (ran.code, ran.case["status"]) == (1, "passed")
+    diff = project.aes("diff", "git:HEAD", "--format", "json")
+    assert (diff.code, diff.json["gate"]) == (1, ran.json["gate"])
+
+
 def test_report_gives_a_stored_run_back_whole(scripted):
     ran = scripted.run("--trials", 2, "-o", "run.json", a="no yes", b="crash")
     for names in ((), ("run.json",)):

@@ -13,6 +13,7 @@ from aes.core.result import CaseResult, RunInfo, Trial
 from aes.core.text import dumps
 from aes.core.transcript import ToolCall, Transcript, Turn
 from aes.core.verdict import Finding, SafetyEvent, Severity, Status
+from aes.history.trends import PastRun
 from aes.report import Report, markdown, render
 from aes.report.html import charts
 from tests.report.samples import ACTIVE, ECHO, case, check, report, shop, trial
@@ -90,7 +91,7 @@ def test_every_format_shows_what_changed_and_says_answers_only(name):
 
 def test_a_charts_counts_are_those_of_its_pass_rate():
     made = report(case("a", trial()), case("b", trial(False)), case("c", trial(status=Status.STALE)))
-    rate, *_ = charts([(made.run.info, made.summary)] * 2)
+    rate, *_ = charts([PastRun(made.run.info, made.summary, {})] * 2)
     assert re.match(r"50% in .*: 1/2 passed, 1 not judged", rate["dots"][0]["note"])
 
 
@@ -118,6 +119,24 @@ def test_a_red_gate_is_never_an_all_green_junit_file():
     xml = text(report(case("fine", trial()), complete=False), "junit")
     assert junit(xml) == {"the run as a whole": ("failure", "gate"), "fine": None}
     assert "the run did not finish" in xml
+
+
+def test_junit_is_valid_with_control_characters_and_half_a_surrogate_pair():
+    odd = "a\x00\x1b\r\ud800\uffff<&\"'{}"
+    xml = text(report(case(odd, trial(False, odd, warnings=(odd,)))), "junit")
+    assert junit(xml.encode()) == {"a\\x00\\x1b\\r\\ud800\\uffff<&\"'{}": ("failure", "failed")}
+
+
+def test_junit_is_written_one_case_at_a_time():
+    fetched = []
+
+    def fetch():
+        fetched.append(True)
+        return "{}"
+
+    pieces = render(report(*(case(f"c{n}", trial(False, detail=fetch)) for n in range(50))), "junit")
+    next(piece for piece in pieces if "<testcase" in piece)
+    assert len(fetched) == 1
 
 
 def test_markdown_is_cut_to_a_comment_with_the_worst_first():

@@ -1,82 +1,69 @@
-"""Giving the gate a run that has ended, for `aes report`, `aes merge` and `aes diff`.
+"""The `Report` of a run that has ended, for `aes report`, `aes merge` and `aes diff`.
 
 This finds the baseline to compare with. The results are taken as they are, and `decide` draws every conclusion.
 """
 
-import functools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.core.errors import AesError
-from aes.core.result import Key, Run
+from aes.core.result import Run
 from aes.core.text import map_strings
 from aes.core.verdict import Status
 from aes.gate.baseline import Baseline, from_run
-from aes.gate.decision import Decision, decide, without_confirmation
+from aes.gate.decision import decide, without_confirmation
 from aes.gate.differences import Cause, causes
-from aes.history.baseline import readable_recording
-from aes.history.database import History, save_or_warn
+from aes.history.database import History, NewNames, save_or_warn
 from aes.history.pooling import cases_to_flag
 from aes.history.redaction import ResultRedactor
 from aes.history.runs import (
     Commit,
+    RecordingOf,
     check_label,
+    commit_named,
     find_baseline,
+    find_renames,
     find_run,
+    following_renames,
     is_commit,
     is_run,
     merge_reports,
-    results_before,
+    recordings_behind,
+    with_new_names,
 )
 from aes.recording.match import Comparable, Ignore
-from aes.recording.take import Recording
+from aes.report.report import Report, report_with_history
 from aes.settings import Settings
 
-RecordingOf = Callable[[Key], Recording | None]
 
-
-class DecidedRun(Struct, frozen=True):
-    """A stored run with the gate's decision, ready for a report."""
-
-    run: Run
-    gate: Decision
-    settings: Settings
-    before: Callable[[], Run | None]
-    """Gives the results that it was compared with, where they can still be had."""
-    causes: Sequence[Cause] = ()
-    new_names: Mapping[Key, Key] = {}
-    """By their old names, the cases that were renamed between the two runs."""
-
-
-def decide_stored(run: Run, against: str | None, no_baseline: bool, settings: Settings) -> DecidedRun:
+def decide_stored(run: Run, against: str | None, no_baseline: bool, settings: Settings) -> Report:
     """Return the decision that `aes run` would reach now. `against` is a RUN, or None for the baseline file."""
     baseline = None if no_baseline else _baseline_for(run, against, settings)
-    before = functools.partial(results_before, against, settings, current=run.info.id)
-    return DecidedRun(run, decide(run, baseline), settings, before if baseline else lambda: None)
+    return report_with_history(run, decide(run, baseline), against, settings)
 
 
 def merge_shards(
     paths: Sequence[Path], label: str | None, against: str | None, no_baseline: bool, settings: Settings
-) -> DecidedRun:
+) -> Report:
     """Join the shards, decide over the whole, and keep the run in the history."""
     check_label(label)
-    merged = decide_stored(ResultRedactor(settings).run(merge_reports(paths, label)), against, no_baseline, settings)
-    if warning := save_or_warn(settings.database_path, merged.run, cases_to_flag(merged.run, merged.gate)):
-        _warn(merged.run, warning)
-    return merged
+    run = ResultRedactor(settings).run(merge_reports(paths, label))
+    report = decide_stored(run, against, no_baseline, settings)
+    run.warn(save_or_warn(settings.database_path, run, cases_to_flag(run, report.diff)))
+    return report
 
 
-def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) -> DecidedRun:
+def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) -> Report:
     """Compare two runs. The decision is red only for a regression.
 
-    Raises `AesError` where finding none would prove nothing: NEW did not finish, or no case is in both.
+    Raises `AesError` where finding none would prove nothing: NEW did not finish, or no case is in both. If OLD is a
+    commit with none of the cases, NEW gets the decision that `aes run` gives with no baseline.
     """
     new = _newer_run(new_name, settings)
-    commit = Commit(old_name, settings) if old_name and is_commit(old_name) else None
+    commit = commit_named(old_name, settings)
     old = None
     if commit:
         old = ResultRedactor(settings).run(commit.run(lenient=True))
@@ -90,11 +77,11 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
             old = _run_before(new, old_name, settings)
         baseline = from_run(old)
     if old is not None and not old.info.complete:
-        _warn(new, f"Run {old.info.id} did not finish, so only the cases that it reached are compared.")
+        new.warn(f"Run {old.info.id} did not finish, so only the cases that it reached are compared.")
 
-    recording_of = _recordings_behind(new_name, settings)
-    new_names = _new_names(baseline, (case.key for case in new), recording_of)
-    baseline = _renamed(baseline, new_names)
+    recording_of = recordings_behind(new_name, settings)
+    new_names = find_renames(baseline, (case.key for case in new), recording_of)
+    baseline = with_new_names(baseline, new_names)
     have_a_case_in_common = any(case.key in baseline.cases and case.status is not Status.SKIPPED for case in new)
     if not have_a_case_in_common:
         if not commit:  # The commit before a project's first recordings is an ordinary OLD in CI.
@@ -102,21 +89,14 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
                 f"no case is in both {baseline.name} and run {new.info.id}, so there is nothing to compare. "
                 "Name two runs of the same cases. List the runs with: aes history"
             )
-        _warn(new, f"{old_name} has none of these cases, so each one that did not pass counts.")
+        new.warn(f"{old_name} has none of these cases, so each one that did not pass counts.")
     compared = new if old is None or commit else without_confirmation(new)
     decision = decide(compared, baseline, only_regressions=have_a_case_in_common)
-
-    def before() -> Run | None:
-        if old is None:
-            return results_before(old_name, settings, current=new.info.id)
-        cases = []
-        for case in old:
-            suite, case_id = new_names.get(case.key, case.key)
-            cases.append(replace(case, suite=suite, id=case_id))
-        return Run(old.info, cases)
-
     found_causes = _causes(commit, new, new_names, recording_of, settings) if commit else []
-    return DecidedRun(new, decision, settings, before, found_causes, new_names)
+    report = report_with_history(
+        new, decision, old_name, settings, is_diff=True, causes=found_causes, new_names=new_names
+    )
+    return report if old is None else dataclasses.replace(report, before=lambda: old)
 
 
 def _newer_run(name: str | None, settings: Settings) -> Run:
@@ -129,7 +109,7 @@ def _newer_run(name: str | None, settings: Settings) -> Run:
         )
     history = History(settings.database_path)
     if not name and history.find("latest") != history.find(run.info.id):
-        _warn(run, f"The latest run did not finish, so this is the one before it, {run.info.id}.")
+        run.warn(f"The latest run did not finish, so this is the one before it, {run.info.id}.")
     return run
 
 
@@ -162,50 +142,18 @@ def _baseline_for(run: Run, name: str | None, settings: Settings) -> Baseline | 
     return baseline
 
 
-def _warn(run: Run, warning: str) -> None:
-    run.info = replace(run.info, warnings=(*run.info.warnings, warning))
-
-
-# What recordings add to a comparison: which cases were renamed, and what was changed in the agent
-
-
-def following_renames(baseline: Baseline, keys: Iterable[Key], settings: Settings) -> Baseline:
-    """Return a commit's baseline for a run of these cases, some of which may have been renamed since."""
-    return _renamed(baseline, _new_names(baseline, keys, _recordings_behind(None, settings)))
-
-
-def _recordings_behind(name: str | None, settings: Settings) -> RecordingOf:
-    """Return the look-up of the newer run's recordings: a commit's own, or else those on disk."""
-    commit = Commit(name, settings) if name and is_commit(name) else None
-    return lambda key: commit.recordings.get(key) if commit else readable_recording(settings, key)
-
-
-def _new_names(baseline: Baseline, keys: Iterable[Key], recording_of: RecordingOf) -> dict[Key, Key]:
-    """Return, for each case of the baseline that the run lacks, the one new case whose recording once had its name."""
-    now = set(keys)
-    gone = baseline.cases.keys() - now
-    successors = defaultdict(list)
-    for key in now.difference(baseline.cases) if gone else ():
-        recording = recording_of(key)
-        for name in gone.intersection(recording.formerly if recording else ()):
-            successors[name].append(key)
-    return {name: found[0] for name, found in successors.items() if len(found) == 1}
-
-
-def _renamed(baseline: Baseline, new_names: Mapping[Key, Key]) -> Baseline:
-    return replace(baseline, cases={new_names.get(key, key): entry for key, entry in baseline.cases.items()})
-
-
 def _causes(
-    commit: Commit, run: Run, new_names: Mapping[Key, Key], recording_of: RecordingOf, settings: Settings
+    commit: Commit, run: Run, new_names: NewNames, recording_of: RecordingOf, settings: Settings
 ) -> list[Cause]:
     """Return why cases were recorded again since the commit. A recording that the run did not judge is left out."""
     old = {new_names.get(key, key): recording for key, recording in commit.recordings.items()}
     takes = {}
     for case in run:
-        was_recorded_again = case.takes and case.key in old and old[case.key].digest() != case.takes
-        if was_recorded_again and (recording := recording_of(case.key)) and recording.digest() == case.takes:
-            takes[case.key] = old[case.key].takes[0], recording.takes[0]
+        was = old.get(case.key)
+        if was and case.takes and was.digest() != case.takes:
+            now = recording_of(case.key)
+            if now and now.digest() == case.takes:
+                takes[case.key] = was.takes[0], now.takes[0]
     ignore = Ignore(settings)
     redactor = ResultRedactor(settings)
     return causes(takes, lambda request: map_strings(Comparable(request, ignore).shape["body"], redactor.text))
