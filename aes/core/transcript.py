@@ -105,19 +105,25 @@ class OfferedTool(Struct, frozen=True, omit_defaults=True):
     """Its JSON Schema. A transcript stores None where `Transcript.tool_schemas` has the same."""
 
 
+OfferedTools = dict[str, OfferedTool]
+"""The tools that a request offered, by name."""
+StoredMessage = Message | tuple[int, int]
+"""A message, or the start and the end of a slice of an earlier request's messages."""
+
+
 class SentRequest(Struct, frozen=True, omit_defaults=True):
     """What a model was sent. Whatever an earlier request had too is referred to, and not repeated."""
 
     options: int
-    """A place in `Transcript.request_options`."""
+    """An index into `Transcript.request_options`."""
     system: int | None = None
-    """A place in `Transcript.system_prompts`."""
+    """An index into `Transcript.system_prompts`."""
     tools: int | None = None
-    """A place in `Transcript.tool_lists`."""
+    """An index into `Transcript.tool_lists`."""
     continues: int = 0
     """The number of an earlier model call, counted from 1 through all turns. 0 is none."""
-    messages: tuple[Message | tuple[int, int], ...] = ()
-    """A pair is the start and the end of a slice of that call's messages."""
+    messages: tuple[StoredMessage, ...] = ()
+    """A slice is of that call's messages."""
 
 
 class ModelCall(Struct, frozen=True, omit_defaults=True):
@@ -216,7 +222,7 @@ class Transcript(Struct, frozen=True, omit_defaults=True):
     tool_schemas: dict[str, Any] = {}
     """The JSON Schema of each tool that a model was offered, by name."""
     printed: str = ""
-    tool_lists: tuple[dict[str, OfferedTool], ...] = ()
+    tool_lists: tuple[OfferedTools, ...] = ()
     """Each distinct list of tools that a request offered."""
     request_options: tuple[dict[str, Any], ...] = ()
     """Each distinct set of a request's other fields, such as the model and the temperature."""
@@ -261,8 +267,8 @@ class Response:
 class Notes(Struct):
     """What an agent tells aes during a turn. A Python agent gets this as `transcript`."""
 
-    reasoning: list[str] = msgspec.field(default_factory=list)
-    tool_calls: list[ToolCall] = msgspec.field(default_factory=list)
+    reasoning: list[str] = []
+    tool_calls: list[ToolCall] = []
 
     def add_reasoning(self, text: str) -> None:
         self.reasoning.append(str(text))

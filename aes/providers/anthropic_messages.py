@@ -10,23 +10,32 @@ from aes.core.transcript import Message, ModelCall, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
     Api,
+    Charges,
     Fragment,
     Prompt,
     Service,
     StreamedPart,
     agent_call,
+    all_have,
+    as_object,
     attachments_of,
+    blocks_of,
     count_at,
     dig,
     fragments_at,
+    has_any,
     json_reply,
+    list_at,
     may_be_tool_call,
+    object_at,
     offered_tools,
     prompt_of,
     provider_call,
     result_of,
     text_of,
     unfinished_warning,
+    values_at,
+    with_type,
 )
 from aes.providers.events import Json
 
@@ -44,7 +53,8 @@ _CLOUDS = Service(
     addresses={"ANTHROPIC_VERTEX_PROJECT_ID": "replay", "ANTHROPIC_FOUNDRY_RESOURCE": "replay"},
 )
 _DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
-_PROVIDER_CALLS = ("server_tool_use", "mcp_tool_use")
+_CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
+"""The agent runs the first kind, and Anthropic the others."""
 _NO_CALLS = ("text", "thinking", "redacted_thinking", "compaction", "fallback", "mcp_tool_listing")
 _ERROR_TYPES = {429: "rate_limit_error", 500: "api_error", 503: "overloaded_error"}
 _PAUSED = unfinished_warning("pause_turn") + " An agent is meant to send that answer back, for the model to go on."
@@ -69,17 +79,12 @@ class AnthropicMessages(Api):
     cached_fields = ("tools", "mcp_servers", "system", "tool_choice", "thinking", "output_config", "messages")
 
     def accepts(self, body: Json) -> bool:
-        messages = body.get("messages")
-        return (
-            ("model" in body or "anthropic_version" in body)
-            and isinstance(messages, list)
-            and all(isinstance(message, dict) and "role" in message for message in messages)
-        )
+        return has_any(body, "model", "anthropic_version") and all_have(body.get("messages"), "role")
 
     def read_prompt(self, request: Request, body: Json) -> Prompt:
         return prompt_of(
             model=body.get("model", ""),
-            system=[text_of([block]) for block in _blocks(body.get("system"))],
+            system=[text_of([block]) for block in blocks_of(body.get("system"))],
             messages=self.read_messages(body["messages"]),
             tools=offered_tools(body.get("tools"), "input_schema"),
             options=without(body, "model", "system", "messages", "tools"),
@@ -87,8 +92,8 @@ class AnthropicMessages(Api):
 
     def read_messages(self, messages: list[Json]) -> Iterable[Message]:
         for message in messages:
-            blocks = _blocks(message.get("content"))
-            results = [block for block in blocks if block.get("type") == "tool_result"]
+            blocks = blocks_of(message.get("content"))
+            results = with_type(blocks, "tool_result")
             for block in results:
                 yield Message("tool", result_of(block.get("content", "")), self.answered_call(block))
             if len(results) < len(blocks) or message["role"] == "system":
@@ -101,8 +106,8 @@ class AnthropicMessages(Api):
 
     def comparable(self, body: Json) -> Json:
         """Also removes Claude Code's ids of the device and the session, and its description of the machine."""
-        metadata = body.get("metadata")
-        if isinstance(metadata, dict) and _CLAUDE_CODE_USER.search(str(metadata.get("user_id"))):
+        metadata = as_object(body.get("metadata"))
+        if _CLAUDE_CODE_USER.search(str(metadata.get("user_id"))):
             body = map_strings(body, _without_machine) | {"metadata": metadata | {"user_id": ""}}
         return super().comparable(body)
 
@@ -117,9 +122,9 @@ class AnthropicMessages(Api):
             match event.get("type"):
                 case "message_start":
                     body |= event["message"]
-                    blocks += map(StreamedPart, body.get("content") or ())
+                    blocks += map(StreamedPart, list_at(body, "content"))
                     # The output is counted at the end: a stream that stops short of that has no figure.
-                    usage = (body.get("usage") or {}) | {"output_tokens": None}
+                    usage = object_at(body, "usage") | {"output_tokens": None}
                 case "content_block_start":
                     block = by_index[event["index"]] = StreamedPart(event["content_block"])
                     blocks.append(block)
@@ -132,7 +137,7 @@ class AnthropicMessages(Api):
                     open_blocks.discard(event.get("index"))
                 case "message_delta":
                     body |= event["delta"]
-                    usage |= {name: value for name, value in (event.get("usage") or {}).items() if value is not None}
+                    usage |= {name: value for name, value in object_at(event, "usage").items() if value is not None}
                     stopped = stopped or bool(body.get("stop_reason"))
                 case "message_stop":
                     stopped = stopped or not open_blocks
@@ -144,28 +149,28 @@ class AnthropicMessages(Api):
         return isinstance(body.get("content"), list) and bool(body["content"] or body.get("stop_reason"))
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
-        blocks = body.get("content") or []
+        blocks = list_at(body, "content")
         begun = [
             agent_call(block["name"], block["partial_json"], block["tool_use_id"])
-            for block in body.get("incomplete_content") or ()
+            for block in list_at(body, "incomplete_content")
             if block["type"] == "incomplete_tool_use"
         ]
         calls = (*_tool_calls(blocks), *begun)
         stop = body.get("stop_reason") or ""
         return ModelCall(
             model=body.get("model") or self.model(request),
-            text=text_of([block for block in blocks if block["type"] == "text"]),
-            reasoning="\n\n".join(block["thinking"] for block in blocks if block.get("thinking")),
+            text=text_of(with_type(blocks, "text")),
+            reasoning="\n\n".join(values_at(blocks, "thinking")),
             refusal=(dig(body, "stop_details.explanation") or stop) if stop == "refusal" else "",
             tool_calls=calls,
-            usage=_usage(body.get("usage") or {}),
+            usage=_usage(object_at(body, "usage")),
             stop_reason=stop,
             unread=any(map(_is_unknown_call, blocks)) or (stop == "tool_use" and not calls),
             warning=_PAUSED if stop == "pause_turn" else "",
         )
 
-    def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
-        usage = body.get("usage") or {}
+    def extra_charges(self, request: Request, body: Json) -> Charges:
+        usage = object_at(body, "usage")
         ran = [call.name for call in _tool_calls(body["content"]) if call.by_provider]
         searches = dig(usage, "server_tool_use.web_search_requests")
         # A container is billed by the hour, and an advisor at another model's rates.
@@ -195,12 +200,8 @@ class AnthropicMessages(Api):
         return event
 
     def tool_call_parts(self, event: Json) -> Iterable[Json]:
-        parts = [*(event.get("content") or ()), event.get("content_block") or {}, event.get("delta") or {}]
-        return (part for part in parts if part.get("type") in ("tool_use", "input_json_delta"))
-
-
-def _blocks(content: Any) -> list[Json]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+        parts = [*list_at(event, "content"), object_at(event, "content_block"), object_at(event, "delta")]
+        return with_type(parts, "tool_use", "input_json_delta")
 
 
 def _without_machine(text: str) -> str:
@@ -213,12 +214,12 @@ def _is_provider_result(block: Json) -> bool:
 
 
 def _is_unknown_call(block: Json) -> bool:
-    is_known = block["type"] in ("tool_use", *_PROVIDER_CALLS, *_NO_CALLS) or _is_provider_result(block)
+    is_known = block["type"] in _CALLS + _NO_CALLS or _is_provider_result(block)
     return not is_known and may_be_tool_call(block)
 
 
 def _tool_calls(blocks: list[Json]) -> tuple[ToolCall, ...]:
-    return tuple(_tool_call(block, blocks) for block in blocks if block.get("type") in ("tool_use", *_PROVIDER_CALLS))
+    return tuple([_tool_call(block, blocks) for block in blocks if block.get("type") in _CALLS])
 
 
 def _tool_call(block: Json, blocks: list[Json]) -> ToolCall:
@@ -231,7 +232,7 @@ def _tool_call(block: Json, blocks: list[Json]) -> ToolCall:
 
 def _billed(usage: Json, path: str) -> Any:
     """A count, with that of compacting the context, which is billed but left out of the totals."""
-    compactions = [part for part in usage.get("iterations") or () if part.get("type") == "compaction"]
+    compactions = with_type(list_at(usage, "iterations"), "compaction")
     return sum(count_at(part, path) for part in (usage, *compactions))
 
 

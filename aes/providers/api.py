@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from aes.core.exchange import Reply, Request
 from aes.core.text import without
-from aes.core.transcript import Message, ModelCall, OfferedTool, ToolCall
+from aes.core.transcript import Message, ModelCall, OfferedTool, OfferedTools, ToolCall
 from aes.providers.events import NO_ANSWER, Json, Malformed, read_content
 
 UNREADABLE = (AttributeError, LookupError, TypeError, ValueError)
@@ -23,11 +23,24 @@ UNREADABLE = (AttributeError, LookupError, TypeError, ValueError)
 UNPRICED = "unpriced"
 """The unit of a charge for which the price table has no rate, such as an image or a faster tier."""
 
+Charges = dict[str, int]
+"""The count of each unit that is billed at another rate than plain tokens, as `calls.price` takes it."""
+Variables = Mapping[str, str]
+"""Environment variables, by name."""
+
 _ATTACHMENTS = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
-    **dict.fromkeys(("audio", "input_audio"), "audio"),
-    **dict.fromkeys(("video", "video_url"), "video"),
-    **dict.fromkeys(("file", "input_file", "document", "inlineData", "fileData"), "file"),
+    "image": "image",
+    "image_url": "image",
+    "input_image": "image",
+    "audio": "audio",
+    "input_audio": "audio",
+    "video": "video",
+    "video_url": "video",
+    "file": "file",
+    "input_file": "file",
+    "document": "file",
+    "inlineData": "file",
+    "fileData": "file",
 }
 
 
@@ -46,9 +59,9 @@ class Service(Struct, frozen=True, kw_only=True):
     """Where a trial's proxy serves it to another process. Empty where it does not."""
     versioned_paths: tuple[str, ...] = ()
     """The paths that some SDKs put straight after the base URL, where others put `/v1` first."""
-    settings: Mapping[str, str] = {}
+    settings: Variables = {}
     """Other variables that its SDKs read, such as a region, each with a placeholder. Recordings hold their values."""
-    addresses: Mapping[str, str] = {}
+    addresses: Variables = {}
     """The same for variables whose values are private: an endpoint, a project, a file."""
     variables_in_url: str = ""
     """A pattern for URLs that show set-up which an SDK may have read from a file. Each group is named for the
@@ -58,7 +71,7 @@ class Service(Struct, frozen=True, kw_only=True):
     """The variables that this module needs even to build a client, and may have found in a file of the user's."""
     sign_in_urls: str = ""
     """A pattern for the URLs from which its SDKs fetch tokens."""
-    offline: Mapping[str, str] = {}
+    offline: Variables = {}
     """The variables that keep its SDKs from looking for a cloud's metadata server."""
 
 
@@ -68,8 +81,8 @@ class Prompt(Struct, frozen=True):
     model: str = ""
     system: str = ""
     messages: tuple[Message, ...] = ()
-    tools: dict[str, OfferedTool] = {}
-    options: dict[str, Any] = {}
+    tools: OfferedTools = {}
+    options: Json = {}
     """The rest of the request, such as the temperature."""
 
 
@@ -125,9 +138,9 @@ class Api(ABC):
 
     def model(self, request: Request) -> str:
         """The model that a request names, in its body or its URL."""
-        if isinstance(request.body, dict) and request.body.get("model"):
-            return str(request.body["model"])
-        found = self.endpoint.search(unquote(urlsplit(request.url).path))
+        if in_body := as_object(request.body).get("model"):
+            return str(in_body)
+        found = self.endpoint.search(path_of(request))
         return (found and found.groupdict().get("model")) or ""
 
     def read_prompt(self, request: Request, body: Json) -> Prompt:
@@ -161,8 +174,8 @@ class Api(ABC):
             return message | {key: _in_call_order(message[key], self.answered_call, places)} if has_parts else message
 
         def first_answered(message: Json) -> str:
-            held = message.get(key)
-            only_results = isinstance(held, list) and held and all(map(self.answered_call, held))
+            parts = message.get(key)
+            only_results = isinstance(parts, list) and parts and all(map(self.answered_call, parts))
             return self.answered_call(message[key][0]) if only_results else ""
 
         # Results may share a message, or each have one.
@@ -175,7 +188,7 @@ class Api(ABC):
         content = read_content(reply)
         if isinstance(content, list):
             return self.assemble(request, content)
-        wanted_stream = isinstance(request.body, dict) and request.body.get("stream") is True
+        wanted_stream = as_object(request.body).get("stream") is True
         if wanted_stream and self.last_event and not self.error(content):
             raise Malformed("a stream was asked for, and the response is none")  # An SDK finds no event in it.
         return content
@@ -204,9 +217,9 @@ class Api(ABC):
     def read_answer(self, request: Request, body: Json) -> ModelCall:
         """Read all that a body holds, even if it was cut short. The caller sets `error`."""
 
-    def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
-        """What is billed at other rates than those of plain tokens, in the units of `calls.price`."""
-        return {}
+    def extra_charges(self, request: Request, body: Json) -> Charges:
+        """What is billed at other rates than those of plain tokens. Unless a decoder says, the bill is unknown."""
+        return {UNPRICED: 1}
 
     def fragments(self, event: Json) -> Iterable[Fragment]:
         """The texts in a stream's event that `assemble` joins to those of other events."""
@@ -237,7 +250,11 @@ def _in_call_order(items: Iterable[Json], answered_call: Callable[[Json], str], 
     return ordered
 
 
-# JSON
+def path_of(request: Request) -> str:
+    return unquote(urlsplit(request.url).path)
+
+
+# Reading JSON. APIs leave out an empty value or send null for it, and logs may hold anything.
 
 
 def dig(data: Any, path: str) -> Any:
@@ -260,13 +277,61 @@ def text_at(data: Any, *paths: str) -> Any:
     return ""
 
 
+def list_at(data: Json, key: str) -> list[Any]:
+    return data.get(key) or []
+
+
+def object_at(data: Json, key: str) -> Json:
+    return data.get(key) or {}
+
+
+def first_value(data: Json, *keys: str) -> Any:
+    """The first value under these keys that is not null, or else None. A key may hold dots."""
+    return next((data[key] for key in keys if data.get(key) is not None), None)
+
+
+def as_object(value: Any) -> Json:
+    """The value if it is an object, and otherwise an empty one."""
+    return value if isinstance(value, dict) else {}
+
+
+def objects_in(value: Any) -> list[Json]:
+    """The objects in a list. Any other value has none."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def has_any(value: Any, *keys: str) -> bool:
+    """Whether this is an object with any of these keys."""
+    return not as_object(value).keys().isdisjoint(keys)
+
+
+def all_have(value: Any, key: str) -> bool:
+    """Whether this is a list of objects that each have the key."""
+    return isinstance(value, list) and all(key in as_object(item) for item in value)
+
+
+def with_type(parts: Iterable[Json], *types: str) -> list[Json]:
+    """The parts whose `type` is one of these."""
+    return [part for part in parts if part.get("type") in types]
+
+
+def values_at(parts: Iterable[Json], key: str) -> list[Any]:
+    """The value under the key in each part, where it is not empty."""
+    return [part[key] for part in parts if part.get(key)]
+
+
+def filled(data: Json, *keys: str) -> Json:
+    """The fields that are not empty: of these keys, or of all if none is given."""
+    return {key: data[key] for key in keys or data.keys() if data.get(key)}
+
+
 def json_reply(status: int, body: Json, headers: Mapping[str, str] | None = None) -> Reply:
     return Reply(status, {"content-type": "application/json", **(headers or {})}, "compact", body)
 
 
 def fragments_at(text_id: Hashable, holder: Any, *keys: str) -> list[Fragment]:
     """A fragment for each of these keys under which there is text. Each key belongs to a text of its own."""
-    texts = holder if isinstance(holder, dict) else {}
+    texts = as_object(holder)
     return [Fragment((text_id, key), texts, key) for key in keys if isinstance(texts.get(key), str)]
 
 
@@ -274,7 +339,7 @@ def fragments_at(text_id: Hashable, holder: Any, *keys: str) -> list[Fragment]:
 
 
 def prompt_of(
-    *, model: str, system: Iterable[str] = (), messages: Iterable[Message], tools: dict[str, OfferedTool], options: Json
+    *, model: str, system: Iterable[str] = (), messages: Iterable[Message], tools: OfferedTools, options: Json
 ) -> Prompt:
     """Build a prompt. System messages join `system`, and a result that has only its call's id gets its tool's name."""
     instructions = list(system)
@@ -292,7 +357,7 @@ def prompt_of(
     return Prompt(model, "\n\n".join(instructions), tuple(conversation), tools, options)
 
 
-def offered_tools(tools: Iterable[Json] | None, schema_path: str = "parameters") -> dict[str, OfferedTool]:
+def offered_tools(tools: Iterable[Json] | None, schema_path: str = "parameters") -> OfferedTools:
     """Read tool definitions, by name. A provider's own tool may have only a type."""
     return {
         tool.get("name") or tool["type"]: OfferedTool(tool.get("description") or "", dig(tool, schema_path))
@@ -300,26 +365,34 @@ def offered_tools(tools: Iterable[Json] | None, schema_path: str = "parameters")
     }
 
 
+def blocks_of(content: Any) -> list[Json]:
+    """Content as a list of typed blocks. It may also be given as text, or as one block."""
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return [content] if isinstance(content, dict) else content or []
+
+
 def text_of(content: Any) -> str:
     """The text in a message's content, which is a string or a list of parts."""
     if isinstance(content, list):
-        return "".join(part if isinstance(part, str) else part.get("text") or "" for part in content)
+        return "".join([part if isinstance(part, str) else part.get("text") or "" for part in content])
     return content or ""
 
 
 def attachments_of(content: Any) -> tuple[str, ...]:
     """The kinds of the files in a message's content. An API names one by a part's `type`, or by its only key."""
     kinds = []
-    for part in content if isinstance(content, list) else ():
-        names = [str(part.get("type")), *part] if isinstance(part, dict) else []
-        kinds += [_ATTACHMENTS[name] for name in names if name in _ATTACHMENTS][:1]
+    for part in objects_in(content):
+        for name in (str(part.get("type")), *part):
+            if name in _ATTACHMENTS:
+                kinds.append(_ATTACHMENTS[name])
+                break
     return tuple(kinds)
 
 
 def result_of(content: Any) -> Any:
     """A tool's result: text where it is all text, and otherwise as it was sent."""
-    is_text = isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content)
-    return text_of(content) if is_text else content
+    return text_of(content) if all_have(content, "text") else content
 
 
 def unfinished_warning(stop_reason: str) -> str:
@@ -361,5 +434,5 @@ def distinct_calls(alternatives: Iterable[list[ToolCall]]) -> tuple[ToolCall, ..
 
 def may_be_tool_call(part: Json) -> bool:
     """Whether a part of an answer, of a kind that its decoder does not know, looks like a tool call."""
-    has_call_fields = not part.keys().isdisjoint(("name", "input", "arguments", "args", "action", "call_id"))
+    has_call_fields = has_any(part, "name", "input", "arguments", "args", "action", "call_id")
     return has_call_fields or bool(re.search(r"(?i)tool|call|invo[ck]", str(part.get("type"))))

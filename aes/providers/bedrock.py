@@ -13,16 +13,22 @@ from aes.core.transcript import Message, ModelCall, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
     Api,
+    Charges,
     Fragment,
     Prompt,
     Service,
     StreamedPart,
     agent_call,
+    as_object,
     attachments_of,
     count_at,
     dig,
+    filled,
     fragments_at,
+    has_any,
     json_reply,
+    list_at,
+    object_at,
     offered_tools,
     prompt_of,
     provider_call,
@@ -30,6 +36,7 @@ from aes.providers.api import (
     text_at,
     text_of,
     unfinished_warning,
+    values_at,
 )
 from aes.providers.events import Json, Malformed, read_content
 from aes.providers.openai_chat import OpenAIChat
@@ -68,20 +75,20 @@ class BedrockConverse(_BedrockApi):
     cached_fields = ("toolConfig", "system", "messages")
 
     def read_prompt(self, request: Request, body: Json) -> Prompt:
-        config = body.get("toolConfig") or {}
-        specs = [tool.get("toolSpec") or tool.get("systemTool") for tool in config.get("tools", ())]
+        config = object_at(body, "toolConfig")
+        specs = [text_at(tool, "toolSpec", "systemTool") for tool in config.get("tools", ())]
         rest = without(body, "system", "messages", "toolConfig", "inferenceConfig")
         return prompt_of(
             model=self.model(request),
-            system=[block["text"] for block in body.get("system") or () if "text" in block],
-            messages=self.read_messages(body.get("messages") or []),
+            system=[block["text"] for block in list_at(body, "system") if "text" in block],
+            messages=self.read_messages(list_at(body, "messages")),
             tools=offered_tools(filter(None, specs), "inputSchema.json"),
-            options=rest | without(config, "tools") | (body.get("inferenceConfig") or {}),
+            options=rest | without(config, "tools") | object_at(body, "inferenceConfig"),
         )
 
     def read_messages(self, messages: list[Json]) -> Iterable[Message]:
         for message in messages:
-            blocks = message.get("content") or []
+            blocks = list_at(message, "content")
             results = [block["toolResult"] for block in blocks if "toolResult" in block and message["role"] == "user"]
             for result in results:
                 yield Message("tool", _result(result), result.get("toolUseId") or "")
@@ -98,14 +105,14 @@ class BedrockConverse(_BedrockApi):
         blocks: dict[int, StreamedPart] = defaultdict(StreamedPart)
         for event in events:
             if start := event.get("contentBlockStart"):
-                blocks[start.get("contentBlockIndex", 0)].start |= start.get("start") or {}
+                blocks[start.get("contentBlockIndex", 0)].start |= object_at(start, "start")
             elif delta := event.get("contentBlockDelta"):
                 for kind, piece in delta["delta"].items():
                     blocks[delta.get("contentBlockIndex", 0)].deltas[kind].append(piece)
             elif event.get("error"):
                 body["error"] = event["error"]
             else:
-                body |= event.get("messageStop") or event.get("metadata") or {}
+                body |= text_at(event, "messageStop", "metadata") or {}
         message = {"content": list(map(_assembled, blocks.values()))}
         return body | {"output": {"message": message}, "cut": not body.get("stopReason")}
 
@@ -115,28 +122,28 @@ class BedrockConverse(_BedrockApi):
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
         blocks = body["output"]["message"]["content"]
-        thoughts = [block["reasoningContent"].get("reasoningText") for block in blocks if "reasoningContent" in block]
+        thoughts = values_at(values_at(blocks, "reasoningContent"), "reasoningText")
         calls = _tool_calls(blocks)
         stop = body.get("stopReason") or ""
-        other_kinds = [key for block in blocks for key in block if key not in ("toolUse", "toolResult")]
+        other_kinds = [kind for block in blocks for kind in without(block, "toolUse", "toolResult")]
         has_unknown_call = any(re.search(r"(?i)tool|call", kind) for kind in other_kinds)
         return ModelCall(
             model=self.model(request),
             text=_text(blocks),
-            reasoning="\n\n".join(thought["text"] for thought in thoughts if thought),
+            reasoning="\n\n".join(thought["text"] for thought in thoughts),
             refusal=stop if stop in _REFUSALS else "",
             tool_calls=calls,
-            usage=_usage(body.get("usage") or {}),
+            usage=_usage(object_at(body, "usage")),
             stop_reason=stop,
             unread=has_unknown_call or (stop == "tool_use" and not calls),
             warning=unfinished_warning(stop) if "malformed" in stop else "",
         )
 
-    def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
+    def extra_charges(self, request: Request, body: Json) -> Charges:
         caches = dig(body, "usage.cacheDetails") or ()
         blocks = body["output"]["message"]["content"]
         ran_tools = any(call.by_provider for call in _tool_calls(blocks))
-        has_media = any(kind in block for block in blocks for kind in ("image", "audio", "video"))
+        has_media = any(has_any(block, "image", "audio", "video") for block in blocks)
         has_other_rates = dig(body, "serviceTier.type") == "priority"
         return {
             "cache_write_1h_tokens": sum(cache["inputTokens"] for cache in caches if cache["ttl"] == "1h"),
@@ -161,7 +168,7 @@ class BedrockConverse(_BedrockApi):
     def tool_call_parts(self, event: Json) -> Iterable[Json]:
         streamed = [dig(event, "contentBlockStart.start"), dig(event, "contentBlockDelta.delta")]
         blocks = dig(event, "output.message.content") or filter(None, streamed)
-        return [block["toolUse"] for block in blocks if "toolUse" in block]
+        return values_at(blocks, "toolUse")
 
 
 def _text(blocks: list[Json]) -> str:
@@ -169,7 +176,7 @@ def _text(blocks: list[Json]) -> str:
 
 
 def _result(result: Json) -> Any:
-    content = result.get("content") or []
+    content = list_at(result, "content")
     return content[0]["json"] if len(content) == 1 and "json" in content[0] else result_of(content)
 
 
@@ -245,17 +252,17 @@ class BedrockInvoke(_BedrockApi):
             content = read_content(reply)
         except Malformed:
             return False
-        first = content[0] if content and isinstance(content, list) else content or {}
+        first = as_object(content[0] if content and isinstance(content, list) else content)
         keys = ("output", "choices", *_STREAM_EVENTS, *_COMPLETION_LISTS, *_COMPLETION_TEXTS, *_WITHOUT_WORDS)
-        return not any(key in first for key in keys if key != "text")  # Too many other forms have a `text`.
+        return not has_any(without(first, "text"), *keys)  # Too many other forms have a `text`.
 
     def assemble(self, request: Request, events: list[Json]) -> Json:
-        metrics = {key: event[key] for event in events for key in (_METRICS, "error") if event.get(key)}
-        if any(key in event for event in events for key in _STREAM_EVENTS):
+        if any(has_any(event, *_STREAM_EVENTS) for event in events):
             return _CONVERSE.assemble(request, events)
+        metrics = {key: event[key] for event in events for key in (_METRICS, "error") if event.get(key)}
         if any("choices" in event for event in events):
             return _CHAT.assemble(request, events) | metrics
-        completions = [_completion(event) for event in events]
+        completions = list(map(_completion, events))
         stop = next(filter(None, (text_at(each, *_COMPLETION_STOPS) for each in completions)), "")
         text = "".join(text_at(each, *_COMPLETION_TEXTS) for each in completions)
         return {"generation": text, "stop_reason": stop, "cut": not stop} | metrics
@@ -266,8 +273,8 @@ class BedrockInvoke(_BedrockApi):
     def has_answer(self, body: Json) -> bool:
         if dialect := _dialect_of_reply(body):
             return dialect.has_answer(body)
-        has_words = bool(text_at(_completion(body), *_COMPLETION_STOPS, *_COMPLETION_TEXTS))
-        return has_words or any(map(body.get, (*_WITHOUT_WORDS, "results")))
+        words = text_at(_completion(body), *_COMPLETION_STOPS, *_COMPLETION_TEXTS)
+        return bool(words or filled(body, *_WITHOUT_WORDS, "results"))
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
         completion = _completion(body)
@@ -286,7 +293,7 @@ class BedrockInvoke(_BedrockApi):
             call = replace(call, usage=Usage(metrics.get("inputTokenCount"), metrics.get("outputTokenCount"), calls=1))
         return replace(call, model=self.model(request))
 
-    def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
+    def extra_charges(self, request: Request, body: Json) -> Charges:
         dialect = _dialect_of_reply(body)
         return dialect.extra_charges(request, body) if dialect else {}
 
@@ -319,4 +326,5 @@ def _dialect_of_reply(body: Json) -> Api | None:
 
 def _completion(body: Json) -> Json:
     """The part of a body that holds completed text. Some models list several."""
-    return next((body[key][0] for key in (*_COMPLETION_LISTS, "choices") if body.get(key)), body)
+    listed = text_at(body, *_COMPLETION_LISTS, "choices")
+    return listed[0] if listed else body

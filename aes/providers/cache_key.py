@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import Struct
 
 from aes.core.exchange import Request
-from aes.core.text import as_text, quick_dumps
-from aes.providers.api import Api
+from aes.core.text import as_text, quick_dumps, without
+from aes.providers.api import Api, text_at
 
 TOOLS = "the tools"
 SYSTEM = "the system prompt"
@@ -53,7 +53,7 @@ def cache_parts(api: Api, request: Request) -> list[CachePart]:
 
 def stored_history(api: Api, request: Request) -> str:
     """The id of the earlier messages that the provider holds, where a request names them and does not send them."""
-    named = next(filter(None, map(request.body.get, api.stored_history_fields)), "")
+    named = text_at(request.body, *api.stored_history_fields)
     return as_text(named.get("id") if isinstance(named, dict) else named)
 
 
@@ -65,8 +65,8 @@ def _item_parts(section: str, place: str, item: Any, markers: Collection[str]) -
     if plain.get("role") in ("system", "developer"):
         section = SYSTEM
     left_out = (*_ITEM_LABELS, "type") if "role" in plain else _ITEM_LABELS
-    head = {key: value for key, value in plain.items() if key not in (*left_out, "content", "parts")}
-    content = plain.get("content") or plain.get("parts") or []
+    head = without(plain, *left_out, "content", "parts")
+    content = text_at(plain, "content", "parts") or []
     blocks = content if isinstance(content, list) else [content]
     opening = CachePart(section, place, as_text(head), opens_message=True)
     return [opening, *(CachePart(section, place, as_text(block)) for block in blocks)]
@@ -80,8 +80,8 @@ def _normalised(value: Any, markers: Collection[str]) -> Any:
     if not isinstance(value, dict):
         return value
     fields = {
-        key: value[key] if key in _AS_WRITTEN else _normalised(value[key], markers)
-        for key in sorted(value)
-        if key not in markers and value[key] not in (None, [], "")
+        key: item if key in _AS_WRITTEN else _normalised(item, markers)
+        for key, item in sorted(value.items())
+        if key not in markers and item not in (None, [], "")
     }
     return fields["text"] if fields.keys() - {"type"} == {"text"} else fields

@@ -14,7 +14,7 @@ from aes.core.text import as_text, without
 from aes.core.transcript import NO_USAGE, ModelCall, Usage
 from aes.providers import undecoded
 from aes.providers.anthropic_messages import AnthropicMessages
-from aes.providers.api import UNPRICED, UNREADABLE, Api, Prompt
+from aes.providers.api import UNPRICED, UNREADABLE, Api, Charges, Prompt, as_object, path_of
 from aes.providers.bedrock import BedrockConverse, BedrockInvoke
 from aes.providers.events import NO_ANSWER, Json, Malformed, is_whole_event
 from aes.providers.gemini import Gemini
@@ -128,6 +128,7 @@ _RATES = {
     "web_searches": "web_searches_kcount",
     "storage_searches": "storage_searches_kcount",
 }
+"""For each unit of `Charges`, the name of its rate in genai-prices."""
 
 
 # Requests
@@ -185,8 +186,7 @@ def is_model_call(request: Request) -> bool:
 
 def may_be_model_call(request: Request) -> bool:
     """As `is_model_call`, for a request whose body cannot be seen."""
-    path = unquote(urlsplit(request.url).path)
-    return is_model_call(request) or (request.method == "POST" and bool(_MODEL_ONLY_PATH.search(path)))
+    return is_model_call(request) or (request.method == "POST" and bool(_MODEL_ONLY_PATH.search(path_of(request))))
 
 
 def is_chat(request: Request) -> bool:
@@ -297,7 +297,7 @@ def _reports_tokens(request: Request, reply: Reply) -> bool:
         usage = undecoded.plain_usage(undecoded.read_events(reply))
     except UNREADABLE:
         return False
-    is_housekeeping = _HOUSEKEEPING_PATH.search(unquote(urlsplit(request.url).path))
+    is_housekeeping = _HOUSEKEEPING_PATH.search(path_of(request))
     return None not in (usage.input_tokens, usage.output_tokens) and not is_housekeeping
 
 
@@ -335,10 +335,9 @@ def _why_incomplete(decoder: Api, body: Json) -> str:
 def _with_error(call: ModelCall, error: Any) -> ModelCall:
     if not error:
         return call
-    if not isinstance(error, dict):
-        return replace(call, error=as_text(error))
-    labels = [str(error.get(key)).lower() for key in ("type", "code", "status", "status_code")]
-    message = as_text(error.get("message") or error)
+    fields = as_object(error)
+    labels = [str(fields.get(key)).lower() for key in ("type", "code", "status", "status_code")]
+    message = as_text(fields.get("message") or error)
     return replace(call, error=message, transient=not _TRANSIENT_ERRORS.isdisjoint(labels))
 
 
@@ -351,7 +350,10 @@ def _checked(call: ModelCall) -> ModelCall:
     server_does_not_count = has_said_something and usage.input_tokens == usage.output_tokens == 0
     return replace(
         call,
-        **{name: as_text(getattr(call, name)) for name in ("model", "reasoning", "refusal", "stop_reason")},
+        model=as_text(call.model),
+        reasoning=as_text(call.reasoning),
+        refusal=as_text(call.refusal),
+        stop_reason=as_text(call.stop_reason),
         tool_calls=tuple(replace(tool, id=as_text(tool.id)) for tool in call.tool_calls),
         usage=_UNCOUNTED if server_does_not_count else usage,
     )
@@ -387,7 +389,7 @@ def cost_of(exchange: Exchange) -> float | None:
     return price(call.model, call.usage, exchange.request.url, extras)
 
 
-def price(model: str, usage: Usage, url: str = "", extras: Mapping[str, int] | None = None) -> float | None:
+def price(model: str, usage: Usage, url: str = "", extras: Charges | None = None) -> float | None:
     """The price in US dollars by genai-prices. None where the model, its usage or a rate of `extras` is unknown.
 
     `extras` counts what is billed at other rates than plain tokens; its tokens are part of `usage` too.
@@ -401,14 +403,12 @@ def price(model: str, usage: Usage, url: str = "", extras: Mapping[str, int] | N
     counts = {name: getattr(usage, name) for name in _COUNTS if name != "reasoning_tokens"}
     for host in dict.fromkeys((url or None, None)):
         try:
-            priced = genai_prices.calc_price(genai_prices.Usage(**counts), model, provider_api_url=host)
-            # The table would bill a unit that it has no rate for as a plain token, or not at all.
-            if any(getattr(priced.model_price, _RATES[unit], None) is None for unit in extras):
-                return None
-            if extras:
-                priced = genai_prices.calc_price(genai_prices.Usage(**counts, **extras), model, provider_api_url=host)
+            priced = genai_prices.calc_price(genai_prices.Usage(**counts, **extras), model, provider_api_url=host)
         except (LookupError, TypeError, ValueError):
             continue
+        # The table bills a unit that it has no rate for as a plain token, or not at all.
+        if any(getattr(priced.model_price, _RATES[unit], None) is None for unit in extras):
+            return None
         cost = float(priced.total_price)
         # The table also lists models that it has no token prices for.
         return cost if cost or model.endswith(":free") else None

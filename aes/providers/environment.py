@@ -6,21 +6,23 @@ build a client that it never calls.
 
 import os
 import re
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from aes.core.exchange import Kind, Reply, Request
-from aes.providers.api import json_reply
+from aes.providers.api import Variables, as_object, json_reply
 from aes.providers.calls import KEY_VARIABLES, SERVICES
-
-Needs = Mapping[str, str]
-"""Variables by name. An empty value means that any placeholder will do. It never holds a credential."""
 
 PLACEHOLDER_KEY = "aes-replay-needs-no-key"
 """Stands in for a credential during replay, since clients refuse to start without one."""
 
 _FIRST_RELEASE_KEYS = (
-    *("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "AZURE_OPENAI_API_KEY", "GEMINI_API_KEY"),
-    *("GROQ_API_KEY", "MISTRAL_API_KEY", "OPENROUTER_API_KEY"),
+    "OPENAI_API_KEY",
+    "ANTHROPIC_API_KEY",
+    "AZURE_OPENAI_API_KEY",
+    "GEMINI_API_KEY",
+    "GROQ_API_KEY",
+    "MISTRAL_API_KEY",
+    "OPENROUTER_API_KEY",
 )
 """The first release gave each of these a placeholder, so a recording that does not say what it needs gets them all."""
 _SIGN_IN_URLS = re.compile("|".join(service.sign_in_urls for service in SERVICES if service.sign_in_urls))
@@ -28,10 +30,11 @@ _SIGNED_ASSERTION = "urn:ietf:params:oauth:grant-type:jwt-bearer"
 _YEAR_2100 = 4_102_444_800
 
 
-def needs_of(requests: Sequence[Request], environ: Mapping[str, str], modules: Container[str]) -> dict[str, str]:
+def needs_of(requests: Sequence[Request], environ: Variables, modules: Container[str]) -> dict[str, str]:
     """What a replay of these requests must find, given the variables and the imported modules that they had.
 
-    A private address is kept only where a request's URL shows it anyway.
+    An empty value means that any placeholder will do. No value is a credential, and a private address is kept only
+    where a request's URL shows it anyway.
     """
     urls = dict.fromkeys(request.url for request in requests if request.kind is Kind.HTTP)
     needs = {name: "" for service in SERVICES if service.sdk_module in modules for name in service.sdk_needs}
@@ -48,21 +51,16 @@ def needs_of(requests: Sequence[Request], environ: Mapping[str, str], modules: C
     return dict(sorted(needs.items()))
 
 
-def _merge_needs(all_needs: Iterable[Needs]) -> dict[str, str]:
-    """The needs of several takes. A variable gets the first value that is not empty."""
-    needs: dict[str, str] = {}
-    for each in all_needs:
-        for name, value in each.items():
-            needs[name] = needs.get(name) or value
-    return needs
-
-
-def replay_variables(all_needs: Iterable[Needs | None]) -> dict[str, str]:
+def replay_variables(all_needs: Iterable[Variables | None]) -> dict[str, str]:
     """The variables that meet the needs of recordings, and that keep the same SDKs away from metadata servers.
 
     None stands for a recording that does not say. A name that no provider reads is left out, whatever a recording says.
     """
-    needs = _merge_needs(dict.fromkeys(_FIRST_RELEASE_KEYS, "") if each is None else each for each in all_needs)
+    needs: dict[str, str] = {}
+    for each in all_needs:
+        wanted = dict.fromkeys(_FIRST_RELEASE_KEYS, "") if each is None else each
+        for name, value in wanted.items():
+            needs[name] = needs.get(name) or value  # The first value that is not empty stays.
     variables: dict[str, str] = {}
     for service in SERVICES:
         keys = {name: PLACEHOLDER_KEY for name in service.keys if name in needs}
@@ -73,7 +71,7 @@ def replay_variables(all_needs: Iterable[Needs | None]) -> dict[str, str]:
     return variables
 
 
-def fill_in(variables: Mapping[str, str]) -> list[str]:
+def fill_in(variables: Variables) -> list[str]:
     """Set each of the variables that is missing from the environment, and return the names of those."""
     missing = {name: value for name, value in variables.items() if not os.environ.get(name)}
     os.environ.update(missing)
@@ -84,7 +82,7 @@ def is_sign_in(request: Request) -> bool:
     """Whether an SDK is fetching a cloud's token. It keeps that token, so which trial asks is a matter of chance."""
     if request.kind is not Kind.HTTP:
         return False
-    has_assertion = isinstance(request.body, dict) and request.body.get("grant_type") == _SIGNED_ASSERTION
+    has_assertion = as_object(request.body).get("grant_type") == _SIGNED_ASSERTION
     return has_assertion or bool(_SIGN_IN_URLS.match(request.url))
 
 

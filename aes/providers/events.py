@@ -48,7 +48,7 @@ def split_events(text: str) -> list[str]:
         pieces = [text[start:end] for start, end in zip([0, *ends], [*ends, len(text)], strict=True)]
     else:  # The same, ten times as fast.
         *whole, rest = text.split("\n\n")
-        pieces = [*[event + "\n\n" for event in whole], rest]
+        pieces = [event + "\n\n" for event in whole] + [rest]
     return pieces if pieces[-1] else pieces[:-1]
 
 
@@ -79,7 +79,7 @@ def _json_or_none(text: str | bytes) -> Any:
 
 
 def _framed_bytes(reply: Reply) -> bytes:
-    """The body if it is in AWS's frames, and otherwise empty. _Frames that are valid UTF-8 were stored as text."""
+    """The body if it is in AWS's frames, and otherwise empty. Frames that are valid UTF-8 were stored as text."""
     may_be_framed = reply.base64 or (reply.text and reply.text[0][:1] == "\0")
     content = b"".join(reply.chunks()) if may_be_framed else b""
     return content if content[:_PRELUDE_BYTES] == _with_checksum(content[: _LENGTHS.size]) else b""

@@ -13,21 +13,26 @@ from aes.core.transcript import Message, ModelCall, OfferedTool, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
     Api,
+    Charges,
     Fragment,
     Prompt,
     Service,
     agent_call,
     attachments_of,
+    blocks_of,
     count_at,
     dig,
     distinct_calls,
     fragments_at,
     json_reply,
+    list_at,
+    object_at,
     prompt_of,
     provider_call,
     text_at,
     text_of,
     unfinished_warning,
+    values_at,
 )
 from aes.providers.events import Json
 
@@ -53,10 +58,8 @@ VERTEX = Service(
 _BLOCKED = re.compile(r"SAFETY|RECITATION|BLOCKLIST|PROHIBITED_CONTENT|SPII")
 _BLOCK_REASON = "promptFeedback.blockReason"
 _FAILED_CALL = re.compile(r"MALFORMED_|UNEXPECTED_TOOL_CALL|TOO_MANY_TOOL_CALLS")
-_CALL_PARTS = ("functionCall", "toolCall")
 _SOURCE_TOOLS = {"web": "google_search", "maps": "google_maps", "retrievedContext": "file_search"}
 _STATUSES = {429: "RESOURCE_EXHAUSTED", 500: "INTERNAL", 503: "UNAVAILABLE"}
-_GROUNDING = ("groundingMetadata", "urlContextMetadata")
 
 
 class GoogleApi(Api):
@@ -80,22 +83,23 @@ class Gemini(GoogleApi):
 
     def read_prompt(self, request: Request, body: Json) -> Prompt:
         body = camel_keys(body)
-        instruction = body.get("systemInstruction") or {}
+        instruction = object_at(body, "systemInstruction")
+        system = blocks_of(instruction) if isinstance(instruction, str) else _parts(instruction, "parts")
         tools = map(camel_keys, _listed(body.get("tools")))
-        functions = [camel_keys(function) for tool in tools for function in tool.get("functionDeclarations") or ()]
+        functions = [camel_keys(function) for tool in tools for function in list_at(tool, "functionDeclarations")]
         rest = without(body, "systemInstruction", "contents", "tools", "generationConfig")
         return prompt_of(
             model=self.model(request),
-            system=[instruction] if isinstance(instruction, str) else [text_of([part]) for part in _parts(instruction)],
+            system=[text_of([part]) for part in system],
             messages=self.read_messages(_listed(body["contents"])),
             tools={function["name"]: _offered_tool(function) for function in functions},
-            options=rest | camel_keys(body.get("generationConfig") or {}),
+            options=rest | camel_keys(object_at(body, "generationConfig")),
         )
 
     def read_messages(self, messages: list[Json]) -> Iterable[Message]:
         for content in messages:
-            parts = _parts(content)
-            results = [part["functionResponse"] for part in parts if part.get("functionResponse")]
+            parts = _parts(content, "parts")
+            results = values_at(parts, "functionResponse")
             for result in results:
                 yield Message("tool", result.get("response"), result.get("id") or "", result["name"])
             if len(results) < len(parts):
@@ -112,31 +116,30 @@ class Gemini(GoogleApi):
         candidates: dict[int, Json] = {}
         for event in events:
             body |= event
-            for piece in event.get("candidates") or ():
+            for piece in list_at(event, "candidates"):
                 candidate = candidates.setdefault(piece.get("index") or 0, {"content": {"parts": []}})
-                candidate["content"]["parts"] += _parts(piece.get("content"))
+                candidate["content"]["parts"] += _parts(piece)
                 candidate["finishReason"] = _stop(piece) or _stop(candidate)
-                for key in _GROUNDING:
-                    candidate[key] = candidate.get(key, {}) | (piece.get(key) or {})
+                for key in ("groundingMetadata", "urlContextMetadata"):
+                    candidate[key] = candidate.get(key, {}) | object_at(piece, key)
         ended = bool(candidates) and all(map(_stop, candidates.values()))
         gathered = [candidates[index] for index in sorted(candidates)]
         return body | {"candidates": gathered, "cut": not (ended or dig(body, _BLOCK_REASON))}
 
     def has_answer(self, body: Json) -> bool:
-        candidates = body.get("candidates") or []
-        answered = [_stop(candidate) or _parts(candidate.get("content")) for candidate in candidates]
+        answered = [_stop(candidate) or _parts(candidate) for candidate in list_at(body, "candidates")]
         return bool(dig(body, _BLOCK_REASON)) or (bool(answered) and all(answered))
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
         candidates = body.get("candidates") or [{}]
-        parts = _parts(candidates[0].get("content"))
+        parts = _parts(candidates[0])
         stop = _stop(candidates[0])
-        every_part = [part for candidate in candidates for part in _parts(candidate.get("content"))]
+        refusal = dig(body, _BLOCK_REASON) or (stop if _BLOCKED.search(stop) else "")
         return ModelCall(
             model=body.get("modelVersion") or self.model(request),
             text=text_of([part for part in parts if not part.get("thought")]),
             reasoning=text_of([part for part in parts if part.get("thought")]),
-            refusal=str(dig(body, _BLOCK_REASON) or (stop if _BLOCKED.search(stop) else "")),
+            refusal=str(refusal),
             tool_calls=distinct_calls(map(_candidate_calls, candidates)),
             usage=google_usage(
                 body.get("usageMetadata"),
@@ -147,42 +150,39 @@ class Gemini(GoogleApi):
                 cached="cachedContentTokenCount",
             ),
             stop_reason=stop,
-            unread=any(map(_is_unknown_call, every_part)),
+            unread=any(map(_is_unknown_call, _every_part(body))),
             warning=unfinished_warning(stop) if _FAILED_CALL.match(stop) else "",
         )
 
-    def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
-        candidates = body.get("candidates") or []
-        ran = [call for candidate in candidates for call in _candidate_calls(candidate) if call.by_provider]
+    def extra_charges(self, request: Request, body: Json) -> Charges:
+        ran = [call for each in list_at(body, "candidates") for call in _candidate_calls(each) if call.by_provider]
         # Before Gemini 3 a search is billed once for each prompt, and since then for each query.
         by_prompt = re.search(r"gemini-[12]\b", str(body.get("modelVersion") or self.model(request)))
         queries = sum(len(call.arguments.get("queries") or [""]) for call in ran if call.name == "google_search")
-        written = {
-            kind: tokens_of(dig(body, "usageMetadata.candidatesTokensDetails"), kind) for kind in ("audio", "image")
-        }
-        has_media = any("inlineData" in part for candidate in candidates for part in _parts(candidate.get("content")))
-        uncounted_media = has_media and not any(written.values())
+        audio_tokens = tokens_of(dig(body, "usageMetadata.candidatesTokensDetails"), "audio")
+        image_tokens = tokens_of(dig(body, "usageMetadata.candidatesTokensDetails"), "image")
+        has_media = any("inlineData" in part for part in _every_part(body))
+        uncounted_media = has_media and not (audio_tokens or image_tokens)
         return {
             "input_audio_tokens": tokens_of(dig(body, "usageMetadata.promptTokensDetails"), "audio"),
-            "output_audio_tokens": written["audio"],
-            "output_image_tokens": written["image"],
+            "output_audio_tokens": audio_tokens,
+            "output_image_tokens": image_tokens,
             "web_searches": min(queries, 1) if by_prompt else queries,
             UNPRICED: uncounted_media or any(call.name == "google_maps" for call in ran),
         }
 
     def fragments(self, event: Json) -> Iterable[Fragment]:
-        for candidate in event.get("candidates") or ():
+        for candidate in list_at(event, "candidates"):
             for part in _listed(dig(candidate, "content.parts")):
                 yield from fragments_at((candidate.get("index") or 0, bool(part.get("thought"))), part, "text")
 
     def without_answer(self, event: Json) -> Json | None:
-        for candidate in event.get("candidates") or ():
+        for candidate in list_at(event, "candidates"):
             candidate["content"] = {"role": "model"}
         return event
 
     def tool_call_parts(self, event: Json) -> Iterable[Json]:
-        for candidate in event.get("candidates") or ():
-            yield from (part["functionCall"] for part in _parts(candidate.get("content")) if "functionCall" in part)
+        return values_at(_every_part(event), "functionCall")
 
 
 def camel_keys(message: Json) -> Json:
@@ -196,8 +196,14 @@ def _listed(value: Any) -> list[Any]:
     return [value] if value else []
 
 
-def _parts(content: Json | None) -> list[Json]:
-    return [camel_keys(part) for part in _listed(dig(content, "parts"))]
+def _parts(holder: Json, path: str = "content.parts") -> list[Json]:
+    """The parts of a candidate answer, or those at another path."""
+    return list(map(camel_keys, _listed(dig(holder, path))))
+
+
+def _every_part(body: Json) -> list[Json]:
+    """The parts of all the answers in a body or an event."""
+    return [part for candidate in list_at(body, "candidates") for part in _parts(candidate)]
 
 
 def _stop(candidate: Json) -> str:
@@ -224,7 +230,7 @@ def _json_schema(schema: Json | None) -> Json | None:
         elif name == "items":
             fields[name] = _json_schema(value)
         elif name == "anyOf":
-            fields[name] = [_json_schema(inner) for inner in value]
+            fields[name] = list(map(_json_schema, value))
         elif name.endswith(("Items", "Length", "Properties")) and isinstance(value, str):
             fields[name] = int(value)
     return fields
@@ -234,12 +240,12 @@ def _is_unknown_call(part: Json) -> bool:
     """Whether a part may be a call that is not decoded, such as one whose arguments are streamed by JSON path."""
     if (call := part.get("functionCall")) is not None:
         return bool(call.get("partialArgs") or call.get("willContinue"))
-    return any(key.endswith(("Call", "Use", "Action")) and key not in _CALL_PARTS for key in part)
+    return any(key.endswith(("Call", "Use", "Action")) and key not in ("functionCall", "toolCall") for key in part)
 
 
 def _tool_calls(parts: list[Json]) -> Iterator[ToolCall]:
-    code_results = iter([part["codeExecutionResult"] for part in parts if part.get("codeExecutionResult")])
-    responses = {part["toolResponse"].get("id"): part["toolResponse"] for part in parts if part.get("toolResponse")}
+    code_results = iter(values_at(parts, "codeExecutionResult"))
+    responses = {response.get("id"): response for response in values_at(parts, "toolResponse")}
     for part in parts:
         if (call := part.get("functionCall")) and not _is_unknown_call(part):
             yield agent_call(call["name"], call.get("args"), call.get("id"))
@@ -248,21 +254,21 @@ def _tool_calls(parts: list[Json]) -> Iterator[ToolCall]:
         elif call := part.get("toolCall"):
             name = re.sub(r"^(google_search)_.*", r"\1", call["toolType"].lower())
             result = responses.get(call.get("id"), {}).get("response")
-            yield provider_call(name, call.get("args") or {}, result, call.get("id"))
+            yield provider_call(name, object_at(call, "args"), result, call.get("id"))
 
 
 def _candidate_calls(candidate: Json) -> list[ToolCall]:
     """All tool calls of an answer. Most tools that Google runs show only in its sources."""
-    calls = list(_tool_calls(_parts(candidate.get("content"))))
-    grounding = candidate.get("groundingMetadata") or {}
+    calls = list(_tool_calls(_parts(candidate)))
+    grounding = object_at(candidate, "groundingMetadata")
     pages = dig(candidate, "urlContextMetadata.urlMetadata")
     queries = {"web": grounding.get("webSearchQueries"), "retrievedContext": grounding.get("retrievalQueries")}
     grounded = []
     for kind, tool in _SOURCE_TOOLS.items():
-        sources = [chunk[kind] for chunk in grounding.get("groundingChunks") or () if kind in chunk]
+        sources = [chunk[kind] for chunk in list_at(grounding, "groundingChunks") if kind in chunk]
         are_fetched_pages = kind == "web" and pages
         if queries.get(kind) or (sources and not are_fetched_pages):
-            grounded.append(provider_call(tool, {"queries": queries.get(kind) or []}, sources or None))
+            grounded.append(provider_call(tool, {"queries": list_at(queries, kind)}, sources or None))
     if pages:
         grounded.append(provider_call("url_context", {"urls": [page.get("retrievedUrl") for page in pages]}, pages))
     shown = {call.name for call in calls if call.by_provider}

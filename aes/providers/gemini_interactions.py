@@ -10,21 +10,30 @@ from aes.core.text import without
 from aes.core.transcript import Message, ModelCall, ToolCall
 from aes.providers.api import (
     UNPRICED,
+    Charges,
     Fragment,
     Prompt,
     StreamedPart,
     agent_call,
     arguments_of,
     attachments_of,
+    blocks_of,
     dig,
+    filled,
     fragments_at,
+    has_any,
+    list_at,
     may_be_tool_call,
+    object_at,
     offered_tools,
     prompt_of,
     provider_call,
     result_of,
+    text_at,
     text_of,
     unfinished_warning,
+    values_at,
+    with_type,
 )
 from aes.providers.events import Json
 from aes.providers.gemini import GoogleApi, google_usage, tokens_of
@@ -46,7 +55,7 @@ class GeminiInteractions(GoogleApi):
     def accepts(self, body: Json) -> bool:
         """Help desks have `interactions` and agents too, but none that is called `deep-research-…`."""
         names_model = isinstance(body.get("model"), str) or bool(re.search(r"\w-\w+-", str(body.get("agent"))))
-        return names_model and not body.keys().isdisjoint(("input", "previous_interaction_id"))
+        return names_model and has_any(body, "input", "previous_interaction_id")
 
     def accepts_without_json(self, path: str, body: Any, from_model_sdk: bool) -> bool:
         """The answer to a background request arrives as the interaction is fetched."""
@@ -58,9 +67,9 @@ class GeminiInteractions(GoogleApi):
         return prompt_of(
             model=body.get("model", ""),
             system=filter(None, [body.get("system_instruction")]),
-            messages=self.read_messages(_steps(body.get("input"))),
+            messages=self.read_messages(blocks_of(body.get("input"))),
             tools=offered_tools(body.get("tools")),
-            options=rest | (body.get("generation_config") or {}),
+            options=rest | object_at(body, "generation_config"),
         )
 
     def read_messages(self, messages: list[Json]) -> Iterable[Message]:
@@ -69,7 +78,7 @@ class GeminiInteractions(GoogleApi):
             content = step.get("content")
             if "role" in step:  # The API's first form had turns, each with a list of contents.
                 role = "assistant" if step["role"] == "model" else step["role"]
-                for inner in self.read_messages(_steps(content)):
+                for inner in self.read_messages(blocks_of(content)):
                     yield Message(role, inner.content) if inner.role == "user" else inner
             elif kind in _ROLES:
                 yield Message(_ROLES[kind], text_of(content), attachments=attachments_of(content))
@@ -91,9 +100,9 @@ class GeminiInteractions(GoogleApi):
             if event.get("error"):
                 body["error"] = event["error"]
             elif "interaction" in event:
-                body |= {key: value for key, value in event["interaction"].items() if value}
+                body |= filled(event["interaction"])
             elif kind == "interaction.status_update":
-                body |= {key: event[key] for key in ("status", "usage") if event.get(key)}
+                body |= filled(event, "status", "usage")
             elif kind in ("step.start", "content.start"):
                 steps[event["index"]].start |= event.get("step") or event["content"]
             elif kind in ("step.delta", "content.delta"):
@@ -102,12 +111,10 @@ class GeminiInteractions(GoogleApi):
         return body | {"steps": streamed or _output(body), "cut": body.get("status") not in _ANSWERED}
 
     def error(self, body: Json) -> Any:
-        if body.get("error"):
-            return body["error"]
-        errors = [*(body.get("errors") or ()), *[step["error"] for step in _output(body) if step.get("error")]]
-        if body.get("status") in ("failed", "cancelled"):
-            return errors[0] if errors else f'the interaction has the status "{body["status"]}"'
-        return None
+        if body.get("error") or body.get("status") not in ("failed", "cancelled"):
+            return body.get("error")
+        errors = [*list_at(body, "errors"), *values_at(_output(body), "error")]
+        return errors[0] if errors else f'the interaction has the status "{body["status"]}"'
 
     def is_pending(self, request: Request, body: Json) -> bool:
         in_background = request.body is None or request.body.get("background")
@@ -118,14 +125,14 @@ class GeminiInteractions(GoogleApi):
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
         steps = _output(body)
-        said = [text_of(step.get("content") or [step]) for step in steps if step["type"] in ("model_output", "text")]
-        thoughts = [text_of(step.get("summary")) for step in steps if step["type"] == "thought"]
+        said = [text_of(step.get("content") or [step]) for step in with_type(steps, "model_output", "text")]
+        thoughts = [text_of(step.get("summary")) for step in with_type(steps, "thought")]
         calls = tuple(_tool_call(step, steps) for step in steps if step["type"].endswith("_call"))
         unknown = [step for step in steps if not step["type"].endswith(("_call", "_result"))]
         status = body.get("status") or ""
         lacks_its_calls = status == "requires_action" and not calls
         # An agent of Google's runs tools that its steps need not show.
-        is_agent = "agent" in body or "agent" in (request.body or {})
+        is_agent = "agent" in body or has_any(request.body, "agent")
         return ModelCall(
             model=body.get("model") or self.model(request),
             text="".join(said),
@@ -144,20 +151,21 @@ class GeminiInteractions(GoogleApi):
             warning=unfinished_warning(status) if status in _PAUSED else "",
         )
 
-    def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
-        usage = body.get("usage") or {}
-        grounding = {entry["type"]: entry.get("count") or 0 for entry in usage.get("grounding_tool_count") or ()}
-        searches = sum(step["type"] == "google_search_call" for step in _output(body))
+    def extra_charges(self, request: Request, body: Json) -> Charges:
+        usage = object_at(body, "usage")
+        grounding = {entry["type"]: entry.get("count") or 0 for entry in list_at(usage, "grounding_tool_count")}
+        searches = len(with_type(_output(body), "google_search_call"))
+        written = usage.get("output_tokens_by_modality")
         return {
             "input_audio_tokens": tokens_of(usage.get("input_tokens_by_modality"), "audio"),
-            "output_audio_tokens": tokens_of(usage.get("output_tokens_by_modality"), "audio"),
-            "output_image_tokens": tokens_of(usage.get("output_tokens_by_modality"), "image"),
+            "output_audio_tokens": tokens_of(written, "audio"),
+            "output_image_tokens": tokens_of(written, "image"),
             "web_searches": grounding.pop("google_search", searches),
-            UNPRICED: any(grounding.values()) or tokens_of(usage.get("output_tokens_by_modality"), "video"),
+            UNPRICED: any(grounding.values()) or tokens_of(written, "video"),
         }
 
     def fragments(self, event: Json) -> Iterable[Fragment]:
-        delta = event.get("delta") or {}
+        delta = object_at(event, "delta")
         for part in dig(event, "step.content") or ():
             yield from fragments_at("answer", part, "text")
         yield from fragments_at("answer", delta, "text")
@@ -174,21 +182,13 @@ class GeminiInteractions(GoogleApi):
         return event
 
     def tool_call_parts(self, event: Json) -> Iterable[Json]:
-        streamed = [event[key] for key in ("step", "content", "delta") if key in event]
-        parts = [*_output(event.get("interaction", event)), *streamed]
-        return (part for part in parts if part.get("type") in ("function_call", "arguments_delta"))
-
-
-def _steps(given: Any) -> list[Json]:
-    """An input as a list of steps. It may also be given as text, or as one step."""
-    if isinstance(given, str):
-        return [{"type": "text", "text": given}]
-    return [given] if isinstance(given, dict) else given or []
+        streamed = [object_at(event, key) for key in ("step", "content", "delta")]
+        return with_type(_output(event.get("interaction", event)) + streamed, "function_call", "arguments_delta")
 
 
 def _output(body: Json) -> list[Json]:
     """The steps since the last input: a fetched interaction repeats that input."""
-    steps: list[Json] = body.get("steps") or body.get("outputs") or []
+    steps: list[Json] = text_at(body, "steps", "outputs") or []
     inputs = [place for place, step in enumerate(steps) if step.get("type") == "user_input"]
     return steps[inputs[-1] + 1 :] if inputs else steps
 
@@ -207,9 +207,9 @@ def _assembled(streamed: StreamedPart) -> Json:
         if kind.endswith(("_call", "_result")):
             step |= {key: value for delta in deltas for key, value in delta.items()}
     if texts := streamed.deltas["text"]:
-        step["content"] = [*(step.get("content") or ()), *texts]
+        step["content"] = [*list_at(step, "content"), *texts]
     if thoughts := streamed.deltas["thought_summary"]:
-        step["summary"] = [*(step.get("summary") or ()), *(delta.get("content") or {} for delta in thoughts)]
+        step["summary"] = [*list_at(step, "summary"), *values_at(thoughts, "content")]
     if arguments := streamed.deltas["arguments_delta"]:
-        step["arguments"] = "".join(delta.get("arguments") or "" for delta in arguments)
+        step["arguments"] = "".join(values_at(arguments, "arguments"))
     return step

@@ -7,16 +7,20 @@ from aes.core.exchange import Reply, Request
 from aes.core.text import without
 from aes.core.transcript import Message, ModelCall, Usage
 from aes.providers.api import (
-    UNPRICED,
     Api,
     Fragment,
     Prompt,
     Service,
     agent_call,
+    all_have,
     fragments_at,
+    has_any,
     json_reply,
+    list_at,
+    object_at,
     prompt_of,
     text_at,
+    values_at,
 )
 from aes.providers.events import Json
 from aes.providers.openai_chat import OpenAIChat, chat_tools
@@ -31,9 +35,7 @@ _OWN_FIELDS = re.compile(rb'"done"\s*:|"message"\s*:\s*\{')
 
 
 class _OllamaApi(Api):
-    def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
-        """The maker's price for a model of the same name does not apply."""
-        return {UNPRICED: 1}
+    """What Ollama's APIs have in common. They stay unpriced: a model's maker does not bill for them."""
 
     def failure(self, status: int, message: str) -> Reply:
         return json_reply(status, {"error": message})
@@ -46,12 +48,11 @@ class Ollama(_OllamaApi):
     cached_fields = ("system", "tools", "messages", "prompt")
 
     def accepts(self, body: Json) -> bool:
-        messages = body.get("messages")
-        is_chat = isinstance(messages, list) and all(isinstance(each, dict) and "role" in each for each in messages)
-        return isinstance(body.get("model"), str) and (is_chat or isinstance(body.get("prompt"), str))
+        has_input = all_have(body.get("messages"), "role") or isinstance(body.get("prompt"), str)
+        return isinstance(body.get("model"), str) and has_input
 
     def read_prompt(self, request: Request, body: Json) -> Prompt:
-        messages = list(_CHAT.read_messages(body.get("messages") or []))
+        messages = list(_CHAT.read_messages(list_at(body, "messages")))
         if "prompt" in body:
             messages.append(Message("user", body["prompt"]))
         return prompt_of(
@@ -60,7 +61,7 @@ class Ollama(_OllamaApi):
             messages=messages,
             tools=chat_tools(body),
             options=without(body, "model", "system", "messages", "prompt", "tools", "options")
-            | (body.get("options") or {}),
+            | object_at(body, "options"),
         )
 
     def comparable(self, body: Json) -> Json:
@@ -72,11 +73,11 @@ class Ollama(_OllamaApi):
 
     def assemble(self, request: Request, events: list[Json]) -> Json:
         body = {key: value for event in events for key, value in event.items()}
-        said = [_answer_part(event) for event in events]
+        said = list(map(_answer_part, events))
         message = {
             "content": "".join(text_at(part, "content", "response") for part in said),
-            "thinking": "".join(part.get("thinking") or "" for part in said),
-            "tool_calls": [call for part in said for call in part.get("tool_calls") or ()],
+            "thinking": "".join(values_at(said, "thinking")),
+            "tool_calls": [call for part in said for call in list_at(part, "tool_calls")],
         }
         return body | {"message": message, "cut": body.get("done") is not True}
 
@@ -87,14 +88,14 @@ class Ollama(_OllamaApi):
 
     def has_answer(self, body: Json) -> bool:
         if body.get("done"):
-            return "message" in body or "response" in body
-        return any(map(_answer_part(body).get, ("content", "response", "tool_calls")))
+            return has_any(body, "message", "response")
+        return bool(text_at(_answer_part(body), "content", "response", "tool_calls"))
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
         said = _answer_part(body)
         calls = [
             agent_call(call["function"]["name"], call["function"].get("arguments"), call.get("id"))
-            for call in said.get("tool_calls") or ()
+            for call in list_at(said, "tool_calls")
         ]
         return ModelCall(
             model=body.get("model") or request.body["model"],
@@ -112,7 +113,7 @@ class Ollama(_OllamaApi):
         return event | ({"message": {"role": "assistant", "content": ""}} if "message" in event else {"response": ""})
 
     def tool_call_parts(self, event: Json) -> Iterable[Json]:
-        return (call["function"] for call in _answer_part(event).get("tool_calls") or ())
+        return values_at(list_at(_answer_part(event), "tool_calls"), "function")
 
 
 def _answer_part(body: Json) -> Json:
@@ -126,10 +127,10 @@ class OllamaEmbeddings(_OllamaApi):
     is_chat = False
 
     def accepts(self, body: Json) -> bool:
-        return "model" in body and ("input" in body or "prompt" in body)
+        return "model" in body and has_any(body, "input", "prompt")
 
     def has_answer(self, body: Json) -> bool:
-        return bool(body.get("embeddings") or body.get("embedding"))
+        return bool(text_at(body, "embeddings", "embedding"))
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
         return ModelCall(self.model(request), usage=Usage(body.get("prompt_eval_count"), 0, calls=1))

@@ -9,10 +9,11 @@ from msgspec import Struct, field
 
 from aes.core.exchange import Request
 from aes.core.text import as_text, without
-from aes.core.transcript import Message, ModelCall, OfferedTool, ToolCall, Usage
+from aes.core.transcript import Message, ModelCall, OfferedTools, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
     Api,
+    Charges,
     Fragment,
     Prompt,
     Service,
@@ -21,14 +22,19 @@ from aes.providers.api import (
     attachments_of,
     count_at,
     distinct_calls,
+    filled,
     fragments_at,
+    list_at,
     may_be_tool_call,
+    object_at,
+    objects_in,
     offered_tools,
     prompt_of,
     provider_call,
     result_of,
     text_at,
     text_of,
+    values_at,
 )
 from aes.providers.events import DONE, Json
 
@@ -74,7 +80,12 @@ class OpenAIChat(Api):
     services = (OPENAI, AZURE, *_COMPATIBLE)
     last_event = re.compile(r"data: ?\[DONE\]")
     cached_fields = (
-        *("reasoning_effort", "verbosity", "tools", "functions", "parallel_tool_calls", "response_format"),
+        "reasoning_effort",
+        "verbosity",
+        "tools",
+        "functions",
+        "parallel_tool_calls",
+        "response_format",
         "messages",
     )
     cache_markers = ("cache_control", "prompt_cache_breakpoint")
@@ -111,7 +122,7 @@ class OpenAIChat(Api):
             for choice in event.get("choices") or ():
                 choices[choice.get("index") or 0].add(choice, offered)
         for event in events[:1] + events[-3:]:
-            body |= {key: event[key] for key in (*_SOURCES, "service_tier") if event.get(key)}
+            body |= filled(event, *_SOURCES, "service_tier")
         body["choices"] = [choices[index].whole() for index in sorted(choices)]
         body["cut"] = not _has_ended(body, said_done=bool(events) and events[-1] is DONE)
         return body
@@ -119,7 +130,7 @@ class OpenAIChat(Api):
     def error(self, body: Json) -> Any:
         if body.get("error"):
             return body["error"]
-        for choice in body.get("choices") or ():
+        for choice in list_at(body, "choices"):
             if choice.get("error"):
                 return choice["error"]
             if (stop := choice.get("finish_reason")) in _FAILED_STOPS:
@@ -131,9 +142,9 @@ class OpenAIChat(Api):
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
         choices = body.get("choices") or [{}]
-        messages = [choice.get("message") or {} for choice in choices]
+        messages = [object_at(choice, "message") for choice in choices]
         stop = choices[0].get("finish_reason") or ""
-        asked = distinct_calls([[_tool_call(call) for call in _calls(message)] for message in messages])
+        asked = distinct_calls([list(map(_tool_call, _calls(message))) for message in messages])
         if not all(call.name for call in asked):
             raise ValueError("a tool call has no name")
         lacks_its_calls = stop in ("tool_calls", "function_call") and not asked
@@ -143,12 +154,12 @@ class OpenAIChat(Api):
             reasoning=_reasoning(messages[0]),
             refusal=messages[0].get("refusal") or (stop if stop == "content_filter" else ""),
             tool_calls=(*_provider_calls(body, messages[0]), *asked),
-            usage=_usage(body.get("usage") or {}),
+            usage=_usage(object_at(body, "usage")),
             stop_reason=stop,
             unread=lacks_its_calls or any(map(_has_unknown_call, messages)),
         )
 
-    def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
+    def extra_charges(self, request: Request, body: Json) -> Charges:
         message = body["choices"][0]["message"]
         audio_tokens = count_at(body, "usage.completion_tokens_details.audio_tokens")
         image_tokens = count_at(body, "usage.completion_tokens_details.image_tokens")
@@ -163,7 +174,7 @@ class OpenAIChat(Api):
         }
 
     def fragments(self, event: Json) -> Iterable[Fragment]:
-        for choice in event.get("choices") or ():
+        for choice in list_at(event, "choices"):
             index = choice.get("index") or 0
             delta = _delta(choice)
             yield from fragments_at(index, delta, "content", "reasoning", "reasoning_content", "refusal")
@@ -175,14 +186,14 @@ class OpenAIChat(Api):
                 yield from fragments_at((index, call.get("index")), _inner(call), "arguments", "input")
 
     def without_answer(self, event: Json) -> Json | None:
-        for choice in event.get("choices") or ():
+        for choice in list_at(event, "choices"):
             choice["delta" if "delta" in choice else "message"] = {"role": "assistant", "content": ""}
             if choice.get("finish_reason"):
                 choice["finish_reason"] = "stop"
         return event
 
     def tool_call_parts(self, event: Json) -> Iterable[Json]:
-        return [_inner(call) for choice in event.get("choices") or () for call in _calls(_delta(choice))]
+        return [_inner(call) for choice in list_at(event, "choices") for call in _calls(_delta(choice))]
 
 
 class OpenAIEmbeddings(Api):
@@ -194,17 +205,20 @@ class OpenAIEmbeddings(Api):
         return "model" in body and "input" in body
 
     def has_answer(self, body: Json) -> bool:
-        return any(map(body.get, ("data", "embeddings", "embedding")))
+        return bool(text_at(body, "data", "embeddings", "embedding"))
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
-        usage = body.get("usage") or {}
+        usage = object_at(body, "usage")
         tokens = Usage(usage.get("prompt_tokens", usage.get("total_tokens")), 0, calls=1)
         return ModelCall(body.get("model") or request.body["model"], usage=tokens)
 
+    def extra_charges(self, request: Request, body: Json) -> Charges:
+        return {}
 
-def chat_tools(body: Json) -> dict[str, OfferedTool]:
+
+def chat_tools(body: Json) -> OfferedTools:
     """The tools that a request offers, in the present form and in the older `functions`."""
-    return offered_tools(map(_inner, (*(body.get("tools") or ()), *(body.get("functions") or ()))))
+    return offered_tools(map(_inner, (*list_at(body, "tools"), *list_at(body, "functions"))))
 
 
 def _inner(tool: Json) -> Json:
@@ -234,7 +248,7 @@ def _read_message(message: Json) -> Message:
             message.get("tool_call_id") or "",
             message.get("name") or message.get("tool_name") or "",
         )
-    calls = tuple([_tool_call(call) for call in _calls(message)])
+    calls = tuple(map(_tool_call, _calls(message)))
     attachments = attachments_of(content)
     if isinstance(images := message.get("images"), list):  # As Ollama has them.
         attachments += ("image",) * len(images)
@@ -261,8 +275,7 @@ def _has_ended(body: Json, said_done: bool) -> bool:
 
 
 def _content_parts(message: Json) -> list[Json]:
-    content = message.get("content")
-    return [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    return objects_in(message.get("content"))
 
 
 def _has_unknown_call(message: Json) -> bool:
@@ -283,14 +296,13 @@ def _reasoning(message: Json) -> str:
 def _provider_calls(body: Json, message: Json) -> list[ToolCall]:
     """The tools that the server ran. Groq lists them, and others show a search only by its sources."""
     # A stream gives each tool twice: as it starts, and with its output.
-    ran = {tool.get("index", place): tool for place, tool in enumerate(message.get("executed_tools") or ())}
+    ran = {tool.get("index", place): tool for place, tool in enumerate(list_at(message, "executed_tools"))}
     if ran:
         return [
             provider_call(tool.get("name") or tool["type"], arguments_of(tool.get("arguments")), tool.get("output"))
             for tool in ran.values()
         ]
-    cited = [note["url_citation"] for note in message.get("annotations") or () if note.get("url_citation")]
-    sources = cited or body.get("search_results") or body.get("citations")
+    sources = values_at(list_at(message, "annotations"), "url_citation") or text_at(body, *_SOURCES)
     return [provider_call("web_search", {}, sources)] if sources else []
 
 
@@ -327,9 +339,8 @@ class _StreamedCall(Struct):
         return piece.startswith("{") and bool(self.pieces) and isinstance(arguments_of("".join(self.pieces)), dict)
 
     def whole(self) -> Json:
-        if self.custom:
-            return {"id": self.id, "custom": {"name": self.name, "input": "".join(self.pieces)}}
-        return {"id": self.id, "function": {"name": self.name, "arguments": "".join(self.pieces)}}
+        kind, key = ("custom", "input") if self.custom else ("function", "arguments")
+        return {"id": self.id, kind: {"name": self.name, key: "".join(self.pieces)}}
 
 
 class _StreamedChoice(StreamedPart):

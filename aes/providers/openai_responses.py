@@ -7,10 +7,11 @@ from typing import Any
 
 from aes.core.exchange import Request
 from aes.core.text import without
-from aes.core.transcript import Message, ModelCall, OfferedTool, ToolCall, Usage
+from aes.core.transcript import Message, ModelCall, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
     Api,
+    Charges,
     Fragment,
     Prompt,
     StreamedPart,
@@ -18,17 +19,26 @@ from aes.providers.api import (
     attachments_of,
     count_at,
     dig,
+    filled,
+    first_value,
     fragments_at,
+    has_any,
+    list_at,
     may_be_tool_call,
+    offered_tools,
     prompt_of,
     provider_call,
     result_of,
     text_at,
     text_of,
+    values_at,
+    with_type,
 )
 from aes.providers.events import Json
 
 _BOOKKEEPING = ("type", "id", "call_id", "status", "execution", "caller", "created_by")
+"""The fields of a built-in tool's call that are not its arguments."""
+_AGENTS_CALLS = ("function_call", "custom_tool_call")
 _HOSTED = ("clock_call", "code_interpreter_call", "file_search_call", "web_search_call", "mcp_call")
 _RESULT_KEYS = ("output", "outputs", "results", "result", "error")
 _CALLS_BY_ANOTHER_NAME = ("mcp_approval_request", "program")
@@ -60,21 +70,20 @@ class OpenAIResponses(Api):
         if isinstance(prompt := body.get("prompt"), dict):  # A stored prompt brings its own model and input.
             return str(prompt.get("id")).startswith("pmpt_") or "model" in body
         has_input = isinstance(body.get("input"), str | list)
-        continues = "previous_response_id" in body or "conversation" in body
-        return isinstance(body.get("model"), str) and (has_input or continues)
+        return isinstance(body.get("model"), str) and (has_input or has_any(body, *self.stored_history_fields))
 
     def accepts_without_json(self, path: str, body: Any, from_model_sdk: bool) -> bool:
         """The answer to a background request arrives as the response is fetched."""
         return from_model_sdk and body is None and path.rpartition("/responses/")[2].startswith("resp_")
 
     def read_prompt(self, request: Request, body: Json) -> Prompt:
-        given = body.get("input") or []
+        given = list_at(body, "input")
         messages = self.read_messages([{"role": "user", "content": given}] if isinstance(given, str) else given)
         return prompt_of(
             model=body.get("model", ""),
             system=filter(None, [text_of(body.get("instructions"))]),
             messages=[message for message in messages if message.content or message.role != "system"],
-            tools=dict(_offered(body.get("tools") or [])),
+            tools=offered_tools(_without_namespaces(list_at(body, "tools"))),
             options=without(body, "model", "instructions", "input", "tools"),
         )
 
@@ -101,10 +110,10 @@ class OpenAIResponses(Api):
         for event in events:
             kind = event.get("type") or ""
             index = event.get("output_index")
-            if isinstance(event.get("response"), dict):
-                body |= {key: value for key, value in event["response"].items() if value}
+            if isinstance(response := event.get("response"), dict):
+                body |= filled(response)
                 if kind in _LAST_EVENTS:
-                    status = event["response"].get("status") or kind.removeprefix("response.")
+                    status = response.get("status") or kind.removeprefix("response.")
                     body |= {"cut": False, "status": status}
             elif kind == "error" or event.get("error"):
                 body["error"] = event.get("error") or event
@@ -116,7 +125,7 @@ class OpenAIResponses(Api):
                 items.append(StreamedPart(event["item"]))
             elif kind in _DELTAS and index in unfinished:
                 items[unfinished[index]].deltas[_DELTAS[kind]].append(event["delta"])
-        output = body.get("output") or []
+        output = list_at(body, "output")
         repeated = {item.get("call_id") for item in output} | {None}
         left_out = [item for item in map(_assembled, items) if not output or item.get("call_id") not in repeated]
         return body | {"output": [*output, *left_out]}
@@ -130,7 +139,7 @@ class OpenAIResponses(Api):
         if "cut" in body or body.get("status") not in _UNFINISHED:
             return False
         in_background = request.body is None or request.body.get("background") or body["status"] == "queued"
-        return bool(in_background) and not any(_is_for_the_agent(item, {}) for item in body.get("output") or ())
+        return bool(in_background) and not any(_is_for_the_agent(item, {}) for item in list_at(body, "output"))
 
     def has_answer(self, body: Json) -> bool:
         if not isinstance(body.get("output"), list):
@@ -140,14 +149,9 @@ class OpenAIResponses(Api):
         return bool(body.get("status") or body["output"])
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
-        items = body.get("output") or []
-        said = [part for item in items if item["type"] == "message" for part in item.get("content") or ()]
-        thoughts = [
-            part.get("text")
-            for item in items
-            if item["type"] == "reasoning"
-            for part in item.get("content") or item.get("summary") or ()
-        ]
+        items = list_at(body, "output")
+        said = [part for item in with_type(items, "message") for part in list_at(item, "content")]
+        thoughts = [part for item in with_type(items, "reasoning") for part in text_at(item, "content", "summary")]
         outputs = {item.get("call_id"): item for item in items if _is_output(item)}
         calls = [
             _tool_call(item) if _is_for_the_agent(item, outputs) else _hosted_call(item, outputs)
@@ -156,11 +160,11 @@ class OpenAIResponses(Api):
         ]
         unknown = [item for item in items if not (_is_call(item) or _is_output(item) or item["type"] in _NO_CALLS)]
         stopped_by = text_at(body, "incomplete_details.reason")
-        refusal = "".join(part.get("refusal") or "" for part in said)
+        refusal = "".join(values_at(said, "refusal"))
         return ModelCall(
-            model=body.get("model") or (request.body or {}).get("model", ""),
+            model=body.get("model") or self.model(request),
             text=text_of([part for part in said if part.get("type") != "reasoning_text"]),
-            reasoning="\n\n".join(filter(None, thoughts)),
+            reasoning="\n\n".join(values_at(thoughts, "text")),
             refusal=refusal or (stopped_by if stopped_by == "content_filter" else ""),
             tool_calls=tuple(calls),
             usage=Usage(
@@ -175,7 +179,7 @@ class OpenAIResponses(Api):
             unread=any(map(may_be_tool_call, unknown)),
         )
 
-    def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
+    def extra_charges(self, request: Request, body: Json) -> Charges:
         kinds = Counter(item["type"] for item in body["output"])
         ran_a_container = kinds["code_interpreter_call"] or kinds["shell_call_output"]
         return {
@@ -199,15 +203,15 @@ class OpenAIResponses(Api):
         if str(event.get("type")).startswith("response.function_call_arguments."):
             return [event]
         items = [event["item"]] if "item" in event else event.get("response", event).get("output") or ()
-        return [item for item in items if item["type"] in ("function_call", "custom_tool_call")]
+        return with_type(items, *_AGENTS_CALLS)
 
 
-def _offered(tools: list[Json]) -> Iterator[tuple[str, OfferedTool]]:
+def _without_namespaces(tools: list[Json]) -> Iterator[Json]:
     for tool in tools:
         if tool.get("type") == "namespace":
-            yield from _offered(tool["tools"])
+            yield from _without_namespaces(tool["tools"])
         else:
-            yield _name(tool), OfferedTool(tool.get("description") or "", tool.get("parameters"))
+            yield tool
 
 
 def _name(item: Json) -> str:
@@ -227,7 +231,7 @@ def _is_output(item: Json) -> bool:
 
 def _is_for_the_agent(item: Json, outputs: dict[Any, Json]) -> bool:
     """Whether an item is a call that awaits the agent's answer."""
-    if item["type"] in ("function_call", "custom_tool_call"):
+    if item["type"] in _AGENTS_CALLS:
         return True
     is_hosted = item["type"] in _HOSTED or item.get("execution") == "server"
     awaits_answer = item.get("call_id") is not None and item["call_id"] not in outputs
@@ -239,7 +243,7 @@ def _arguments(item: Json, left_out: tuple[str, ...]) -> Any:
         return item.get("input")
     if item.get("type") == "function_call" or "arguments" in item:
         return arguments_of(item.get("arguments"))
-    return item.get("action") or item.get("operation") or without(item, *left_out)
+    return text_at(item, "action", "operation") or without(item, *left_out)
 
 
 def _tool_call(item: Json) -> ToolCall:
@@ -248,7 +252,7 @@ def _tool_call(item: Json) -> ToolCall:
 
 def _hosted_call(item: Json, outputs: dict[Any, Json]) -> ToolCall:
     answer = outputs.get(item["call_id"], item) if item.get("call_id") else item
-    result = next((answer[key] for key in _RESULT_KEYS if answer.get(key) is not None), None)
+    result = first_value(answer, *_RESULT_KEYS)
     if item["type"] == "image_generation_call" and result:
         result = "(an image)"
     # A call that was approved first is the same call when it runs.

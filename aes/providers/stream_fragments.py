@@ -8,7 +8,7 @@ from typing import Any
 
 from aes.core.exchange import Reply, Request
 from aes.core.text import loads
-from aes.providers.api import UNREADABLE, Api, Fragment
+from aes.providers.api import UNREADABLE, Api, Fragment, as_object
 from aes.providers.calls import decoder_of, is_model_call
 from aes.providers.events import rewrite_events, rewrite_json
 
@@ -16,6 +16,7 @@ ChangeFragments = Callable[[list[str]], list[str]]
 """Gets the fragments of one text in order, and returns as many."""
 
 _LABEL = re.compile(r"(?i)(.*[-_])?(id|type|role|model|object|status|at|fingerprint|obfuscation|signature)|p")
+"""The keys whose text labels an event, and so is no fragment of what the model wrote."""
 _LOGPROBS = ("logprobs", "logprobsResult")
 _TOKEN_LISTS = ("content", "refusal", "chosenCandidates", "tokens")
 _ALTERNATIVES = ("top_logprobs", "topCandidates")
@@ -108,7 +109,7 @@ def _change_tokens(events: list[Any], change: ChangeFragments) -> None:
             for position, token in enumerate(tokens if isinstance(tokens, list) else ()):
                 if isinstance(token, str):
                     fragment = Fragment((text_id, name), tokens, position)
-                elif isinstance(token, dict) and isinstance(token.get("token"), str):
+                elif isinstance(as_object(token).get("token"), str):
                     fragment = Fragment((text_id, name), token, "token")
                 else:
                     continue
@@ -121,9 +122,9 @@ def _change_tokens(events: list[Any], change: ChangeFragments) -> None:
 def _blank_token(fragment: Fragment, logprobs: Any, position: int) -> None:
     if isinstance(token := fragment.holder, dict):
         blank = {"bytes": list(token["token"].encode(errors="replace")), "top_logprobs": [], "id": 0, "tokenId": 0}
-        token.update({key: value for key, value in blank.items() if token.get(key) is not None})
-    for name in _ALTERNATIVES if isinstance(logprobs, dict) else ():
-        if isinstance(others := logprobs.get(name), list) and position < len(others):
+        token |= {key: blank[key] for key in blank if token.get(key) is not None}
+    for name in _ALTERNATIVES:
+        if isinstance(others := as_object(logprobs).get(name), list) and position < len(others):
             others[position] = {}
 
 

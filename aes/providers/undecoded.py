@@ -8,14 +8,10 @@ from typing import Any
 
 from aes.core.exchange import Reply, Request
 from aes.core.transcript import ModelCall, Usage
-from aes.providers.api import UNPRICED, Api, text_at
+from aes.providers.api import Api, as_object, filled, has_any, objects_in, text_at
 from aes.providers.events import DONE, NO_ANSWER, Json, Malformed, read_content
 
 _MODEL_KEYS = ("model", "model_id", "modelId", "model_name", "modelName", "foundationModel")
-_AGENT_KEYS = ("agent_id", "assistant_id", "agent")
-_INPUT_KEYS = ("input", "inputs", "prompt", "contents", "inputText")
-_TOOL_KEYS = ("tools", "toolConfig", "functions")
-_SAMPLING_KEYS = ("max_tokens", "maxTokens", "max_new_tokens", "n_predict", "top_p", "inferenceConfig")
 _ROLES = ("system", "developer", "user", "assistant", "human", "model")
 _CONVERSATION_PATH = re.compile(r"/v\d\w*/(conversations(/[^/]+(/restart)?)?|chat)$")
 """Mistral and Cohere run a model here. OpenAI only stores items, and so may any help desk."""
@@ -32,35 +28,30 @@ _OUTPUT_COUNTS = ("output_tokens", "completion_tokens", "outputTokens", "candida
 
 def asks_a_model(path: str, body: Any) -> bool:
     """Whether a request's body looks like a question to a model."""
-    if not isinstance(body, dict):
-        return False
-    names_model = any(isinstance(body.get(key), str) for key in _MODEL_KEYS)
-    has_input = any(body.get(key) for key in _INPUT_KEYS) or _is_conversation(body.get("messages"))
-    offers_tools = any(_are_tools(body.get(key)) for key in _TOOL_KEYS)
+    body = as_object(body)
+    names_model = bool(_models_named(body))
+    is_conversation = any(str(message.get("role")).lower() in _ROLES for message in objects_in(body.get("messages")))
+    has_input = is_conversation or bool(filled(body, "input", "inputs", "prompt", "contents", "inputText"))
+    offers_tools = any(_are_tools(body.get(key)) for key in ("tools", "toolConfig", "functions"))
     if names_model and (has_input or offers_tools):
         return True
-    says_something = has_input or bool(body.get("message") or body.get("messages"))
-    sets_sampling = not body.keys().isdisjoint(_SAMPLING_KEYS)
+    says_something = has_input or bool(filled(body, "message", "messages"))
+    sets_sampling = has_any(body, "max_tokens", "maxTokens", "max_new_tokens", "n_predict", "top_p", "inferenceConfig")
     if says_something and (offers_tools or sets_sampling):
         return True
-    names_agent = not body.keys().isdisjoint(_AGENT_KEYS)
+    names_agent = has_any(body, "agent_id", "assistant_id", "agent")
     return bool(_CONVERSATION_PATH.search(path)) and (has_input or names_model or (names_agent and says_something))
 
 
-def _is_conversation(messages: Any) -> bool:
-    return isinstance(messages, list) and any(
-        isinstance(message, dict) and str(message.get("role")).lower() in _ROLES for message in messages
-    )
+def _models_named(body: Json) -> list[str]:
+    return [name for name in map(body.get, _MODEL_KEYS) if isinstance(name, str)]
 
 
 def _are_tools(tools: Any) -> bool:
     """Whether these are tool definitions for a model, and not another service's field of the same name."""
-    if isinstance(tools, dict):
-        tools = tools.get("tools")
+    tools = as_object(tools).get("tools", tools)
     marks = ("function", "parameters", "input_schema", "parameter_definitions", "toolSpec", "functionDeclarations")
-    return isinstance(tools, list) and any(
-        isinstance(tool, dict) and (not tool.keys().isdisjoint(marks) or tool.keys() == {"type"}) for tool in tools
-    )
+    return any(has_any(tool, *marks) or list(tool) == ["type"] for tool in objects_in(tools))
 
 
 def read_events(reply: Reply) -> list[Json]:
@@ -81,9 +72,8 @@ def read_events(reply: Reply) -> list[Json]:
 
 
 def read_call(request_body: Any, events: list[Json]) -> ModelCall:
-    body = request_body if isinstance(request_body, dict) else {}
-    model = next((body[key] for key in _MODEL_KEYS if isinstance(body.get(key), str)), "")
-    return ModelCall(model=model, usage=plain_usage(events), unread=True)
+    models = _models_named(as_object(request_body))
+    return ModelCall(model=models[0] if models else "", usage=plain_usage(events), unread=True)
 
 
 def error_in(events: list[Json]) -> Any:
@@ -110,9 +100,10 @@ def plain_usage(events: list[Json]) -> Usage:
 
 
 def _counts(holder: Json) -> Json | None:
-    if not holder.keys().isdisjoint((*_INPUT_COUNTS, *_OUTPUT_COUNTS, "total_tokens")):
+    """The object, this or one inside it, that holds counts of tokens."""
+    if has_any(holder, *_INPUT_COUNTS, *_OUTPUT_COUNTS, "total_tokens"):
         return holder
-    inner = (holder[place] for place in _USAGE_PLACES if isinstance(holder.get(place), dict))
+    inner = objects_in(list(map(holder.get, _USAGE_PLACES)))
     return next(filter(None, map(_counts, inner)), None)
 
 
@@ -128,13 +119,12 @@ class Media(Api):
     is_chat = False
 
     def accepts(self, body: Json) -> bool:
-        is_googles = isinstance(body.get("content"), dict) or "requests" in body or "instances" in body
-        return is_googles or "model" in body or "prompt" in body
+        """Google's requests, whose URL names the model, have `content`, `requests` or `instances`."""
+        return isinstance(body.get("content"), dict) or has_any(body, "requests", "instances", "model", "prompt")
 
     def accepts_without_json(self, path: str, body: Any, from_model_sdk: bool) -> bool:
         """An upload is a list of parts."""
-        parts = body if isinstance(body, list) else []
-        return any(isinstance(part, dict) and part.get("name") in ("model", "image", "file") for part in parts)
+        return any(part.get("name") in ("model", "image", "file") for part in objects_in(body))
 
     def read_body(self, request: Request, reply: Reply) -> Json:
         # A recording of silence has an empty transcription.
@@ -149,6 +139,3 @@ class Media(Api):
 
     def read_answer(self, request: Request, body: Json) -> ModelCall:
         return ModelCall(self.model(request), usage=plain_usage(body["events"]))
-
-    def extra_charges(self, request: Request, body: Json) -> dict[str, int]:
-        return {UNPRICED: 1}
