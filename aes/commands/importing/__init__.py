@@ -1,8 +1,9 @@
 """`aes import`: turns other systems' logs and traces into cases.
 
-    files → entries.py → a Source in logs.py or traces.py → conversation.py → writing.py
+    files → entries.py → logs.py or traces.py → conversation.py → writing.py
 
-A new format is a `Source` and a place in `SOURCES`. What is not understood becomes a blind spot, and is never dropped.
+A new format is two functions and a line in `SOURCES`. What is not understood becomes a blind spot, and is never
+dropped.
 """
 
 from collections import Counter
@@ -20,7 +21,21 @@ from aes.core.files import shown
 from aes.core.text import count, printable
 from aes.settings import load_settings
 
-SOURCES = (traces.OPEN_TELEMETRY, traces.LANGFUSE, logs.ADK, logs.CASSETTES, logs.LOGS)
+SOURCES = (
+    Source("OpenTelemetry GenAI spans (OTLP JSON)", traces.is_otlp, traces.read_otlp),
+    Source(
+        "Langfuse exports of traces, sessions and observations (JSON, JSON Lines, CSV)",
+        traces.is_langfuse,
+        traces.read_langfuse,
+    ),
+    Source("Google ADK eval sets (JSON)", logs.is_eval_set, logs.read_eval_sets),
+    Source("vcrpy cassettes (YAML, JSON)", logs.is_cassette, logs.read_cassettes),
+    Source(
+        "OpenAI, Anthropic, Bedrock, Gemini and LangChain messages, or input and output pairs (JSON, JSON Lines, CSV)",
+        logs.is_log,
+        logs.read_logs,
+    ),
+)
 """An entry belongs to the first that recognises it."""
 _MOST_NAMED = 20
 
@@ -43,7 +58,7 @@ def command(files: tuple[Path, ...], suite: str | None, for_agent: bool, skip_ba
     unread = write_suite(suite, conversations, settings, for_agent=for_agent)
 
     left_out = Counter(step.what for conversation in conversations for step in set(conversation.left_out))
-    notes = [str(problem) for problem in _first_few(skipped)]
+    notes = list(map(str, _first_few(skipped)))
     if skipped:
         notes.append(f"Skipped {len(skipped):,}, as --skip-bad allows.")
     notes += [f"Left out of {count(cases, 'case')}: {what}." for what, cases in left_out.most_common()]

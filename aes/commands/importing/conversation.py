@@ -7,18 +7,32 @@ call no tool may be skipped.
 
 import json
 import re
-from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.core.fields import as_list
-from aes.core.text import as_text, clip
+from aes.core.text import as_text, clip, without
 from aes.core.transcript import Message, ToolCall
 from aes.providers import DECODERS
-from aes.providers.api import UNREADABLE, arguments_of, dig, result_of
+from aes.providers.api import (
+    UNREADABLE,
+    all_have,
+    arguments_of,
+    as_object,
+    dig,
+    filled,
+    first_value,
+    has_any,
+    list_at,
+    objects_in,
+    result_of,
+    text_at,
+)
+from aes.providers.events import Json
 from aes.providers.gemini import camel_keys
 
 T = TypeVar("T")
@@ -38,6 +52,7 @@ class LeftOut(Struct, frozen=True):
 
 Step = Message | ToolCall | Unread | LeftOut
 """A tool call is a step of its own, after its message. A result names its call by id, by tool or only by order."""
+Steps = list[Step]
 
 
 def of_type(steps: Iterable[Step], kind: type[T]) -> list[T]:
@@ -53,7 +68,7 @@ def with_role(steps: Iterable[Step], role: str) -> list[Message]:
     return [message for message in of_type(steps, Message) if message.role == role]
 
 
-def without_answers(steps: Iterable[Step]) -> list[Step]:
+def without_answers(steps: Iterable[Step]) -> Steps:
     """The steps without what the assistant said. Its tool calls stay."""
     return [step for step in steps if role_of(step) != "assistant"]
 
@@ -63,7 +78,7 @@ def user_messages(steps: Iterable[Step]) -> list[Any]:
     return [message.content for message in with_role(steps, "user")]
 
 
-def split_at_last_user_message(steps: list[Step]) -> tuple[list[Step], list[Step]]:
+def split_at_last_user_message(steps: Steps) -> tuple[Steps, Steps]:
     """The steps up to and with the user's last message, and those after it."""
     end = max((index + 1 for index, step in enumerate(steps) if role_of(step) == "user"), default=0)
     return steps[:end], steps[end:]
@@ -95,7 +110,7 @@ class LoggedTurn(Struct):
 
     def confirm(self, calls: Iterable[ToolCall]) -> None:
         """Merge another record of the same calls, such as the tools' own spans. A call that is new is added."""
-        unmatched = dict.fromkeys(range(len(self.tool_calls)))
+        unmatched = set(range(len(self.tool_calls)))
         for call in calls:
             index = self._find(call, unmatched)
             if index is None:
@@ -103,27 +118,26 @@ class LoggedTurn(Struct):
                 if call.arguments is None:
                     self.unread.append(Unread(f"the arguments of a call of {call.name}"))
                 continue
-            unmatched.pop(index, None)
+            unmatched.discard(index)
             if call.answered:
                 self._set_result(index, call.result)
 
-    def _find(self, call: ToolCall, unmatched: Iterable[int]) -> int | None:
-        known = self.tool_calls
-        namesakes = [index for index in unmatched if known[index].name == call.name]
-        same_id = [
-            index for index, other in enumerate(known) if call.id and (other.id, other.name) == (call.id, call.name)
-        ]
+    def _find(self, call: ToolCall, unmatched: set[int]) -> int | None:
+        """The index of the same call: by its id, or else by its arguments, or else by its name alone."""
+        known = {index: other for index, other in enumerate(self.tool_calls) if other.name == call.name}
+        namesakes = [index for index in known if index in unmatched]
+        same_id = [index for index in known if call.id and known[index].id == call.id]
         same_arguments = [index for index in namesakes if known[index].arguments == call.arguments]
         could_be = [index for index in namesakes if not (call.id and known[index].id)]
-        by_id = [index for index in same_id if index in namesakes] or same_id
+        by_id = [index for index in same_id if index in unmatched] or same_id
         return next(iter(by_id or same_arguments or could_be), None)
 
     def _attach(self, results: list[Message]) -> None:
         """Give the nth result for an id or a name to the nth such call, so a prompt may repeat earlier results."""
-        waiting: dict[tuple[str, str], deque[int]] = {}
+        waiting: dict[tuple[str, str], deque[int]] = defaultdict(deque)
         for index, call in enumerate(self.tool_calls):
             for key in (("id", call.id), ("name", call.name), ("any", "")):
-                waiting.setdefault(key, deque()).append(index)
+                waiting[key].append(index)
         every_call_has_an_id = ("id", "") not in waiting
         for result in results:
             if result.call_id and (every_call_has_an_id or ("id", result.call_id) in waiting):
@@ -148,7 +162,7 @@ class Conversation(Struct):
     def add(self, steps: Sequence[Step]) -> None:
         """Add steps in their order. Before the user's first message, a greeting is dropped, but not a tool call."""
         self.left_out += of_type(steps, LeftOut)
-        waiting: list[Step] = []
+        waiting: Steps = []
         for step in steps:
             if isinstance(step, Message) and step.role == "user":
                 self._add_to_last_turn(waiting)
@@ -158,13 +172,12 @@ class Conversation(Struct):
         self._add_to_last_turn(waiting)
 
     def add_turn(self, steps: Sequence[Step]) -> None:
-        """Start a turn, even if the last one was not answered. Raises `TypeError` unless the user speaks first."""
-        if not user_messages(steps[:1]):
-            raise TypeError("a turn starts with the user's message")
-        self.turns.append(LoggedTurn(user_messages(steps)[0]))
+        """Start a turn, even if the last one was not answered. Raises `ValueError` unless the user speaks first."""
+        [message] = user_messages(steps[:1])
+        self.turns.append(LoggedTurn(message))
         self.add(steps[1:])
 
-    def _add_to_last_turn(self, waiting: list[Step]) -> None:
+    def _add_to_last_turn(self, waiting: Steps) -> None:
         if self.turns:
             self.turns[-1].add(waiting)
             waiting.clear()
@@ -195,14 +208,8 @@ _ROLES = {
     "system": "system",
     "developer": "system",
 }
-_LANGCHAIN_ROLES = {
-    "human": "user",
-    "ai": "assistant",
-    "system": "system",
-    "tool": "tool",
-    "function": "tool",
-    "chat": None,
-}
+_LANGCHAIN_KINDS = ("human", "ai", "system", "tool", "function", "chat")
+"""Each is a key of `_ROLES`, but for a `chat` message, which names its own role."""
 _TEXT = {"text", "input_text", "output_text", "refusal"}
 _NOT_SAID = {"thinking", "redacted_thinking", "reasoning", "reasoningContent", "cachePoint", "step-start", "empty"}
 _MEDIA = re.compile(r"(input_)?(image|audio|video|file|document)(_url)?|inlineData|fileData|blob|uri|media")
@@ -227,6 +234,7 @@ _RESPONSES_ITEMS = ("_call", "_call_output")
 """The endings of the types of the Responses API's tool items."""
 
 _NO_CONTENT = Unread("a message whose content was not logged")
+_NAME_KEYS = ("name", "toolName", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "args", "input", "tool_input")
 _CALL_KEYS = ("tool_calls", "toolCalls", "function_call")
 _READ_KEYS = {*_CALL_KEYS, "invalid_tool_calls", "tool_call_chunks", "tool_call_id"}
@@ -238,16 +246,16 @@ def is_message(value: Any) -> bool:
     """Whether this is a message, or an item of the Responses API. An agent's own data may have a `role` too."""
     if not isinstance(value, dict):
         return False
-    parts = [part for part in as_list(value.get("parts")) if isinstance(part, dict)]
+    parts = objects_in(as_list(value.get("parts")))
     if any(_kind(part) in ("text", "functionCall", "functionResponse") for part in parts):
         return True
     if "role" in value:
         is_known_role = str(value["role"]).lower() in _ROLES
-        keys = ("content", "parts", *_CALL_KEYS) if is_known_role else ("content", *_CALL_KEYS)
-        return value["role"] == "assistant" or not value.keys().isdisjoint(keys)
+        has_content = has_any(value, "content", *_CALL_KEYS) or (is_known_role and "parts" in value)
+        return value["role"] == "assistant" or has_content
     kind = str(value.get("type"))
     if kind.endswith(_RESPONSES_ITEMS):
-        return not value.keys().isdisjoint(("call_id", "status", "arguments"))
+        return has_any(value, "call_id", "status", "arguments")
     return kind == "reasoning" or _from_langchain(value) is not None
 
 
@@ -261,19 +269,19 @@ def parse_json(value: Any) -> Any:
     return value
 
 
-def read_prompt(value: Any) -> list[Step]:
+def read_prompt(value: Any) -> Steps:
     """Read what a model or an agent was asked: text, messages, a request that holds them, or any other data."""
     value = parse_json(value)
     if isinstance(value, dict) and not is_message(value):
-        for key in ("messages", "contents", "new_message", "input", "prompt"):
-            if holds_messages(value.get(key)) or isinstance(value.get(key), str):
-                return read_prompt(value[key])
+        for held in map(value.get, ("messages", "contents", "new_message", "input", "prompt")):
+            if holds_messages(held) or isinstance(held, str):
+                return read_prompt(held)
     if holds_messages(value):
         return [step for message in as_list(value) for step in read_message(message, "user")]
     return [] if value in (None, "", [], {}) else [Message("user", value)]
 
 
-def read_reply(value: Any) -> list[Step]:
+def read_reply(value: Any) -> Steps:
     """Read what came back: text, messages, a provider's whole response, or any other data."""
     data = parse_json(value)
     if data is None:
@@ -286,11 +294,11 @@ def read_reply(value: Any) -> list[Step]:
     return [Message("assistant", data)]
 
 
-def read_response(body: Any) -> list[Step] | None:
+def read_response(body: Any) -> Steps | None:
     """The steps of a message, or of a response that holds some. None where this is neither."""
     if holds_messages(body):
-        return [step for message in as_list(body) for step in read_message(message, "assistant")]
-    if isinstance(body, list) and body and all(isinstance(part, dict) and "toolName" in part for part in body):
+        return [step for message in as_list(body) for step in read_message(message)]
+    if body and all_have(body, "toolName"):
         return [step for part in body for step in _plain_call(part)]
     if not isinstance(body, dict):
         return None
@@ -302,20 +310,20 @@ def read_response(body: Any) -> list[Step] | None:
     return None
 
 
-def _read_choices(choices: list[Any]) -> list[Step] | None:
+def _read_choices(choices: list[Any]) -> Steps | None:
     """The first choice's answer, and the tool calls of all, as the agent may have acted on any."""
-    each = [read_response(choice) for choice in choices]
-    if each[0] is None:
+    first, *rest = map(read_response, choices)
+    if first is None:
         return None
-    others = [step for steps in each[1:] for step in without_answers(steps or ())]
-    return each[0] + [step for step in others if step not in each[0]]
+    others = [step for steps in rest for step in without_answers(steps or ())]
+    return first + [step for step in others if step not in first]
 
 
 def holds_messages(value: Any) -> bool:
     return any(map(is_message, as_list(value)))
 
 
-def read_message(message: Any, default_role: str) -> list[Step]:
+def read_message(message: Any, default_role: str = "assistant") -> Steps:
     """Read one message in any known shape. A system message gives no steps."""
     if isinstance(message, str):
         message = {"content": message}
@@ -329,12 +337,10 @@ def read_message(message: Any, default_role: str) -> list[Step]:
     if role is None:
         return [Unread(f'a message with the role "{clip(written_role, 80)}"')]
 
-    content = message["parts"] if message.get("parts") is not None else message.get("content")
+    content = first_value(message, "parts", "content")
     parts = [step for part in as_list(content) for step in _read_part(part)]
     if role == "tool" and not with_role(parts, "tool"):
-        return [
-            Message("tool", result_of(content), str(message.get("tool_call_id") or ""), str(message.get("name") or ""))
-        ]
+        return [Message("tool", result_of(content), first_text(message, "tool_call_id"), first_text(message, "name"))]
     text = "".join(as_text(step.content) for step in with_role(parts, "assistant"))
     steps = without_answers(parts)
     steps += _calls_beside(message, steps)
@@ -348,19 +354,20 @@ def read_message(message: Any, default_role: str) -> list[Step]:
     return [Message("user", text), *steps]
 
 
-def _calls_beside(message: dict[str, Any], in_content: list[Step]) -> list[Step]:
+def _calls_beside(message: Json, in_content: Steps) -> Steps:
     """The calls under a message's own keys. LangChain repeats there those of the content."""
     written = [call for key in _CALL_KEYS for call in as_list(parse_json(message.get(key)))]
-    steps: list[Step] = []
+    steps: Steps = []
     for call in written + _langchain_calls(message):
-        kind = next((key for key in ("function", "custom") if call.get(key)), None)
-        steps += _provider_part(call, kind) if kind else _plain_call(call)
+        kinds = list(filled(call, "function", "custom"))
+        steps += _provider_part(call, kinds[0]) if kinds else _plain_call(call)
     known = {(step.id, step.name) for step in of_type(in_content, ToolCall) if step.id}
     return [step for step in steps if not isinstance(step, ToolCall) or (step.id, step.name) not in known]
 
 
-def _missing_call(holder: dict[str, Any], steps: list[Step]) -> list[Step]:
-    reasons = [holder.get(key) for key in ("finish_reason", "finishReason", "stop_reason", "stopReason")]
+def _missing_call(holder: Json, steps: Steps) -> Steps:
+    """A blind spot, where a model stopped in order to call a tool and the steps hold no call."""
+    reasons = map(holder.get, ("finish_reason", "finishReason", "stop_reason", "stopReason"))
     stopped_for_a_call = any(_STOPPED_FOR_A_CALL.fullmatch(str(reason)) for reason in reasons)
     return (
         [Unread("the tool call for which a model stopped")]
@@ -369,15 +376,15 @@ def _missing_call(holder: dict[str, Any], steps: list[Step]) -> list[Step]:
     )
 
 
-def _unknown_keys(message: dict[str, Any]) -> list[Step]:
-    keys = [key for key, value in message.items() if value and key not in _READ_KEYS]
-    suspects = [key for key in keys if re.search("(?i)tool|function|action|call", key)]
+def _unknown_keys(message: Json) -> Steps:
+    """A blind spot for each key of a message that is not read, and whose name suggests a tool call."""
+    suspects = [key for key in without(filled(message), *_READ_KEYS) if re.search("(?i)tool|function|action|call", key)]
     if dig(message, "additional_kwargs.tool_outputs"):  # LangChain lists the provider's own tools apart.
         suspects.append("tool_outputs")
     return [Unread(f'a message\'s "{clip(key, 80)}"') for key in suspects]
 
 
-def _read_part(part: Any) -> list[Step]:
+def _read_part(part: Any) -> Steps:
     """Read one part of a message. Text comes back in the assistant's role, whoever said it."""
     if not isinstance(part, dict):
         return [Message("assistant", as_text(part))]
@@ -390,8 +397,8 @@ def _read_part(part: Any) -> list[Step]:
     if kind in _PLAIN_CALLS:
         return _plain_call(part)
     if kind in _PLAIN_RESULTS:
-        call_id = first_value(part, "id", "toolCallId") or ""
-        return [Message("tool", first_value(part, "response", "result", "output"), str(call_id), _name(part))]
+        result = first_value(part, "response", "result", "output")
+        return [Message("tool", result, first_text(part, "id", "toolCallId"), first_text(part, *_NAME_KEYS))]
     if kind in _PROVIDER_PARTS or kind.endswith(_RESPONSES_ITEMS):
         return _provider_part(part, kind)
     if _MEDIA.fullmatch(kind):
@@ -399,35 +406,31 @@ def _read_part(part: Any) -> list[Step]:
     return [Unread(f'a part of the kind "{clip(kind, 80)}"')]
 
 
-def _kind(part: dict[str, Any]) -> str:
+def _kind(part: Json) -> str:
     """A part's type. Gemini and Bedrock name it by its one key, which SDKs write in either spelling, among nulls."""
     if part.get("type"):
         return str(part["type"])
-    filled = camel_keys({key: value for key, value in part.items() if value is not None})
-    kinds = [key for key in filled if key not in _ANNOTATIONS]
+    given = camel_keys({key: value for key, value in part.items() if value is not None})
+    kinds = without(given, *_ANNOTATIONS)
     return "toolName" if "toolName" in kinds else ", ".join(kinds) or "empty"
 
 
-def _plain_call(call: dict[str, Any]) -> list[Step]:
+def _plain_call(call: Json) -> Steps:
     """A call as OpenTelemetry, LangChain and most frameworks write one."""
-    name = _name(call)
+    name = first_text(call, *_NAME_KEYS)
     if not name:
         return [Unread("a tool call without a name")]
     read = ToolCall(
         name=name,
         arguments=arguments_of(first_value(call, *_ARGUMENT_KEYS)),
         result=call.get("result"),
-        id=str(first_value(call, "id", "toolCallId") or ""),
+        id=first_text(call, "id", "toolCallId"),
         answered="result" in call,
     )
-    return [read, Unread(f"the arguments of a call of {name}")] if call.keys().isdisjoint(_ARGUMENT_KEYS) else [read]
+    return [read] if has_any(call, *_ARGUMENT_KEYS) else [read, Unread(f"the arguments of a call of {name}")]
 
 
-def _name(part: dict[str, Any]) -> str:
-    return str(first_value(part, "name", "toolName", "tool_name") or "")
-
-
-def _provider_part(part: dict[str, Any], kind: str) -> list[Step]:
+def _provider_part(part: Json, kind: str) -> Steps:
     """A tool call or a result in a provider's own shape, read by that provider's decoder."""
     api, role, key = _PROVIDER_PARTS.get(kind, ("openai-responses", "", ""))
     try:
@@ -438,9 +441,9 @@ def _provider_part(part: dict[str, Any], kind: str) -> list[Step]:
     return found or [Unread(f'a part of the kind "{kind}"')]
 
 
-def steps_of(messages: Iterable[Message]) -> list[Step]:
+def steps_of(messages: Iterable[Message]) -> Steps:
     """The steps of messages that a decoder read. Any role but the user's and a tool's counts as the assistant's."""
-    steps: list[Step] = []
+    steps: Steps = []
     for message in messages:
         role = message.role if message.role in ("user", "tool") else "assistant"
         steps.append(Message(role, message.content, str(message.call_id), message.tool))
@@ -449,32 +452,32 @@ def steps_of(messages: Iterable[Message]) -> list[Step]:
     return steps
 
 
-def first_value(data: Mapping[str, Any], *keys: str) -> Any:
-    """The first value under these keys that is not None."""
-    return next((data[key] for key in keys if data.get(key) is not None), None)
+def first_text(data: Json, *keys: str) -> str:
+    """As `first_value`, for a name or an id: always text, and empty where there is none."""
+    return str(first_value(data, *keys) or "")
 
 
 # LangChain's messages, as `dumpd`, `messages_to_dict` and `model_dump` write them
 
 
-def _from_langchain(value: dict[str, Any]) -> dict[str, Any] | None:
+def _from_langchain(value: Json) -> Json | None:
     """The same message with a `role`, or None where this is none of LangChain's."""
     if value.get("type") == "constructor" and isinstance(value.get("id"), list) and value["id"]:
         kind = value["id"][-1]
-        fields = value.get("kwargs")
+        fields = as_object(value.get("kwargs"))
     else:
         kind = value.get("type")
         fields = value["data"] if isinstance(value.get("data"), dict) else value
     kind = re.sub("Message(Chunk)?$", "", str(kind)).lower()
-    if kind not in _LANGCHAIN_ROLES or not isinstance(fields, dict) or "content" not in fields:
+    if kind not in _LANGCHAIN_KINDS or "content" not in fields:
         return None
-    return fields | {"role": _LANGCHAIN_ROLES[kind] or fields.get("role")}
+    return fields | {"role": fields.get("role") if kind == "chat" else kind}
 
 
-def _langchain_calls(message: dict[str, Any]) -> list[Any]:
+def _langchain_calls(message: Json) -> list[Any]:
     """The calls that LangChain keeps beside `tool_calls`: those that it could not parse, and the provider's own."""
-    if message.get("invalid_tool_calls") or message.get("tool_calls"):
-        return list(message.get("invalid_tool_calls") or ())
+    if filled(message, "invalid_tool_calls", "tool_calls"):
+        return list(list_at(message, "invalid_tool_calls"))
     if call := dig(message, "additional_kwargs.function_call"):
         return [call]
-    return list(dig(message, "additional_kwargs.tool_calls") or message.get("tool_call_chunks") or ())
+    return list(text_at(message, "additional_kwargs.tool_calls", "tool_call_chunks"))

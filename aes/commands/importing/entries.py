@@ -18,7 +18,7 @@ from aes.core.errors import Diagnostic, InvalidInput
 from aes.core.fields import MAX_DEPTH, Location, size
 from aes.core.files import read_text, shown
 from aes.core.source_file import SourceFile
-from aes.providers.api import UNREADABLE
+from aes.providers.api import UNREADABLE, filled, has_any
 
 _DECODER = json.JSONDecoder(parse_constant=str)
 _VALUE_START = re.compile(r"\S")
@@ -45,12 +45,11 @@ class Entry(Struct, frozen=True):
 
     def items(self, *spellings: str) -> list["Entry"]:
         """The parts in the list under the first of these keys that has any. Raises `TypeError` if that is no list."""
-        key = next((key for key in spellings if self.value.get(key)), None)
-        if key is None:
-            return []
-        if not isinstance(self.value[key], list):
-            raise TypeError("not a list")
-        return [self.part(key).part(index) for index in range(len(self.value[key]))]
+        for held in map(self.part, filled(self.value, *spellings)):
+            if not isinstance(held.value, list):
+                raise TypeError("not a list")
+            return list(map(held.part, range(len(held.value))))
+        return []
 
     @property
     def name(self) -> str:
@@ -128,13 +127,13 @@ def read_entries(path: Path, findings: Findings) -> list[Entry]:
     A bad line is reported to the findings.
     """
     suffix = path.suffix.lower()
-    found: list[tuple[int | None, Any]]
+    found: Sequence[tuple[int | None, Any]]
     if suffix in (".csv", ".tsv"):
         found = [(None, row) for row in read_rows(path)]
     elif suffix in (".yaml", ".yml"):
         found = [(None, _yaml(path))]
     else:
-        found = list(_json(path, findings))
+        found = _json(path, findings)
     is_alone = len(found) == 1
 
     @functools.cache
@@ -194,7 +193,7 @@ def _values(text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _is_one_conversation(items: list[Any]) -> bool:
-    return any(is_message(item) or (isinstance(item, dict) and "expected_tool_use" in item) for item in items)
+    return any(is_message(item) or has_any(item, "expected_tool_use") for item in items)
 
 
 def _items(text: str, position: int) -> Iterator[tuple[int, Any]]:

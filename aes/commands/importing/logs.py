@@ -14,8 +14,8 @@ from aes.commands.importing.conversation import (
     Conversation,
     LeftOut,
     Step,
+    Steps,
     Unread,
-    first_value,
     holds_messages,
     of_type,
     parse_json,
@@ -30,11 +30,12 @@ from aes.commands.importing.conversation import (
     with_role,
     without_answers,
 )
-from aes.commands.importing.entries import Entry, Findings, Source
+from aes.commands.importing.entries import Entry, Findings
 from aes.core.exchange import Exchange, Reply, Request
 from aes.core.fields import as_list
 from aes.core.transcript import Message, ToolCall
-from aes.providers.api import dig
+from aes.providers.api import as_object, dig, first_value, has_any, list_at, object_at, objects_in, text_at
+from aes.providers.events import Json
 
 # Conversations, requests with their responses, and inputs with their outputs
 
@@ -45,13 +46,13 @@ _INPUTS = ("input", "prompt", "question", "query", "instruction")
 _OUTPUTS = ("output", "response", "answer", "completion")
 
 
-def _is_log(value: Any) -> bool:
+def is_log(value: Any) -> bool:
     if isinstance(value, dict):
-        return not _lower_keys(value).keys().isdisjoint(("request", *_MESSAGES, *_INPUTS))
+        return has_any(_lower_keys(value), "request", *_MESSAGES, *_INPUTS)
     return holds_messages(value)
 
 
-def _read_logs(entries: Sequence[Entry], findings: Findings) -> None:
+def read_logs(entries: Sequence[Entry], findings: Findings) -> None:
     for entry in entries:
         with findings.reading(entry, NEEDS):
             fields = _lower_keys(entry.value) if isinstance(entry.value, dict) else {"messages": entry.value}
@@ -61,25 +62,25 @@ def _read_logs(entries: Sequence[Entry], findings: Findings) -> None:
             findings.add(conversation, entry)
 
 
-def _lower_keys(entry: dict[Any, Any]) -> dict[str, Any]:
+def _lower_keys(entry: dict[Any, Any]) -> Json:
     return {str(key).strip().lower(): value for key, value in entry.items()}
 
 
-def _log_steps(fields: dict[str, Any], findings: Findings) -> list[Step]:
+def _log_steps(fields: Json, findings: Findings) -> Steps:
     # Bedrock's invocation logs hold the two bodies a level down.
-    request = _within(fields.get("input"), "inputBodyJson") or fields.get("request")
+    request = as_object(fields.get("input")).get("inputBodyJson") or fields.get("request")
     output = first_value(fields, *_OUTPUTS)
-    output = _within(output, "outputBodyJson") or output
+    output = as_object(output).get("outputBodyJson") or output
     if not isinstance(request, dict):
         request = fields
     written = (parse_json(request.get(key)) for key in _MESSAGES)
-    history = next((value for value in written if holds_messages(value)), None)
+    history = next(filter(holds_messages, written), None)
     response = read_response(parse_json(output))
     question = first_value(request, *_INPUTS, "contents")
     if history is None and (question is None or (output is None and findings.needs_answers)):
         raise ValueError("half a pair")
 
-    steps: list[Step] = [Message("user", question)] if history is None else read_prompt(history)
+    steps: Steps = [Message("user", question)] if history is None else read_prompt(history)
     if response is not None:
         steps += response
     elif output is not None and not with_role(split_at_last_user_message(steps)[1], "assistant"):
@@ -90,19 +91,8 @@ def _log_steps(fields: dict[str, Any], findings: Findings) -> list[Step]:
         # An output that follows the last answer repeats it, or is the expected one, and so is not read.
         steps += read_reply(output)
     if fields.get("tool_calls"):
-        steps += read_message({"tool_calls": fields["tool_calls"]}, "assistant")
+        steps += read_message({"tool_calls": fields["tool_calls"]})
     return steps
-
-
-def _within(value: Any, key: str) -> Any:
-    return value.get(key) if isinstance(value, dict) else None
-
-
-LOGS = Source(
-    "OpenAI, Anthropic, Bedrock, Gemini and LangChain messages, or input and output pairs (JSON, JSON Lines, CSV)",
-    _is_log,
-    _read_logs,
-)
 
 
 # Google ADK's eval sets, and the lists of queries that came before them
@@ -110,78 +100,79 @@ LOGS = Source(
 _UNLISTED = Unread("the tool calls, which the eval case does not list")
 
 
-def _is_eval_set(value: Any) -> bool:
-    if isinstance(value, dict):
-        return "eval_cases" in _snake_keys(value) or _is_queries(value.get("data"))
-    return _is_queries(value)
+def is_eval_set(value: Any) -> bool:
+    return _lists_eval_cases(value) or _is_queries(value) or _is_queries(as_object(value).get("data"))
 
 
-def _read_eval_sets(entries: Sequence[Entry], findings: Findings) -> None:
+def _lists_eval_cases(value: Any) -> bool:
+    return "eval_cases" in _snake_keys(as_object(value))
+
+
+def read_eval_sets(entries: Sequence[Entry], findings: Findings) -> None:
     for entry in entries:
         with findings.reading(entry, "needs a list of `eval_cases`."):
-            is_a_set = isinstance(entry.value, dict) and "eval_cases" in _snake_keys(entry.value)
-            for number, case in enumerate(entry.items("eval_cases", "evalCases") if is_a_set else [entry], 1):
+            cases = entry.items("eval_cases", "evalCases") if _lists_eval_cases(entry.value) else [entry]
+            for number, case in enumerate(cases, 1):
                 subject = f"eval case {number}"
                 with findings.reading(case, "needs a `conversation`, with `user_content` in each turn.", subject):
                     findings.add(_eval_case(case), case, subject)
 
 
-def _snake_keys(written: dict[str, Any]) -> dict[str, Any]:
+def _snake_keys(written: Json) -> Json:
     """The object with its keys in snake case. ADK also reads them in camel case."""
     return {to_snake(str(key)): value for key, value in written.items()}
 
 
 def _is_queries(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(turn, dict) and "expected_tool_use" in turn for turn in value)
+    return any("expected_tool_use" in turn for turn in objects_in(value))
 
 
 def _eval_case(entry: Entry) -> Conversation:
-    case: dict[str, Any] = {"data": entry.value} if isinstance(entry.value, list) else _snake_keys(entry.value)
-    conversation = Conversation(str(case.get("eval_id") or case.get("name") or entry.name))
+    case: Json = {"data": entry.value} if isinstance(entry.value, list) else _snake_keys(entry.value)
+    conversation = Conversation(str(text_at(case, "eval_id", "name") or entry.name))
     for turn in case["data"] if "data" in case else case["conversation"]:
         conversation.add_turn(list(_query(turn) if "data" in case else _invocation(_snake_keys(turn))))
-    if dig(case, "session_input.state") or case.get("initial_session") or case.get("initial_state"):
+    if text_at(case, "session_input.state", "initial_session", "initial_state"):
         conversation.add([LeftOut("a session's first state")])
     return conversation
 
 
-def _invocation(turn: dict[str, Any]) -> Iterator[Step]:
-    yield from read_message(turn["user_content"] | {"role": "user"}, "user")
-    between = _snake_keys(turn.get("intermediate_data") or {})
-    parts = [{"function_call": call} for call in between.get("tool_uses") or ()]
-    parts += [{"function_response": result} for result in between.get("tool_responses") or ()]
-    parts += [part for _, said in between.get("intermediate_responses") or () for part in said]
-    for event in between.get("invocation_events") or ():
+def _invocation(turn: Json) -> Iterator[Step]:
+    """The steps of one turn of an eval case."""
+    yield from read_message(turn["user_content"] | {"role": "user"})
+    between = _snake_keys(object_at(turn, "intermediate_data"))
+    parts = [{"function_call": call} for call in list_at(between, "tool_uses")]
+    parts += [{"function_response": result} for result in list_at(between, "tool_responses")]
+    parts += [part for _, said in list_at(between, "intermediate_responses") for part in said]
+    for event in list_at(between, "invocation_events"):
         parts += dig(event, "content.parts") or ()
-    yield from without_answers(read_message({"parts": parts}, "assistant"))
+    yield from without_answers(read_message({"parts": parts}))
     if turn.get("final_response"):
-        yield from read_message(turn["final_response"] | {"role": "model"}, "assistant")
+        yield from read_message(turn["final_response"] | {"role": "model"})
     if turn.get("intermediate_data") is None:
         yield _UNLISTED
 
 
-def _query(turn: dict[str, Any]) -> Iterator[Step]:
+def _query(turn: Json) -> Iterator[Step]:
+    """The steps of one turn in the older form."""
     yield Message("user", turn["query"])
-    if turn.get("expected_tool_use") is None:
+    if (expected := turn.get("expected_tool_use")) is None:
         yield _UNLISTED
-    elif turn["expected_tool_use"]:
-        calls = [{"name": call["tool_name"], "args": call.get("tool_input")} for call in turn["expected_tool_use"]]
-        yield from read_message({"tool_calls": calls}, "assistant")
+    elif expected:
+        calls = [{"name": call["tool_name"], "args": call.get("tool_input")} for call in expected]
+        yield from read_message({"tool_calls": calls})
     if turn.get("reference") is not None:
         yield Message("assistant", turn["reference"])
-
-
-ADK = Source("Google ADK eval sets (JSON)", _is_eval_set, _read_eval_sets)
 
 
 # vcrpy's cassettes. Their model calls are read as a recording's are, and one cassette is one conversation.
 
 
-def _is_cassette(value: Any) -> bool:
-    return isinstance(value, dict) and "interactions" in value
+def is_cassette(value: Any) -> bool:
+    return has_any(value, "interactions")
 
 
-def _read_cassettes(entries: Sequence[Entry], findings: Findings) -> None:
+def read_cassettes(entries: Sequence[Entry], findings: Findings) -> None:
     needs = "needs a `request` with its `method` and `uri`, and a `response` with its status. Its cassette is not read."
     for entry in entries:
         with findings.reading(entry, "needs `interactions`, each with a `request` and a `response`.", "the cassette"):
@@ -199,7 +190,7 @@ def _cassette(name: str, exchanges: list[Exchange]) -> Conversation:
     conversation = Conversation(name)
     asked: list[Any] = []
     waits_for_a_tool = False
-    steps: list[Step] = []
+    steps: Steps = []
     for exchange in exchanges:
         reply = _reply_steps(exchange)
         if not reply:
@@ -223,17 +214,17 @@ def _cassette(name: str, exchanges: list[Exchange]) -> Conversation:
     return conversation
 
 
-def _reply_steps(exchange: Exchange) -> list[Step]:
+def _reply_steps(exchange: Exchange) -> Steps:
     """What a model answered. Empty where none did."""
     call = providers.read_call(exchange)
     is_media = providers.is_model_call(exchange.request) and not providers.is_chat(exchange.request)
     if call is None or is_media or not 200 <= exchange.reply.status < 300:
         return []
-    steps: list[Step] = [Message("assistant", call.text or call.refusal), *call.tool_calls]
+    steps: Steps = [Message("assistant", call.text or call.refusal), *call.tool_calls]
     return [*steps, Unread("a model's response")] if call.error or call.unread else steps
 
 
-def _exchange(interaction: dict[str, Any]) -> Exchange:
+def _exchange(interaction: Json) -> Exchange:
     sent = interaction["request"]
     form, body = request_body(*_body(sent))
     api = providers.recognise(urlsplit(sent["uri"]).path, body, False)
@@ -246,10 +237,10 @@ def _exchange(interaction: dict[str, Any]) -> Exchange:
     return Exchange(request=request, reply=reply)
 
 
-def _body(message: dict[str, Any]) -> tuple[bytes, str]:
+def _body(message: Json) -> tuple[bytes, str]:
     """The bytes and their type. Where they are depends on vcrpy's version, and on a project's own serializer."""
     headers = {
-        name.lower(): ", ".join(map(str, as_list(value))) for name, value in (message.get("headers") or {}).items()
+        name.lower(): ", ".join(map(str, as_list(value))) for name, value in object_at(message, "headers").items()
     }
     body = message.get("body", message.get("content"))
     if isinstance(body, dict):
@@ -262,6 +253,3 @@ def _body(message: dict[str, Any]) -> tuple[bytes, str]:
     else:
         body = (body or "").encode(errors="backslashreplace")
     return body, headers.get("content-type", "")
-
-
-CASSETTES = Source("vcrpy cassettes (YAML, JSON)", _is_cassette, _read_cassettes)

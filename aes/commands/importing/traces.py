@@ -5,6 +5,7 @@ Each source reads its format into `Span`s, and `_add_traces` turns those into co
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any
@@ -16,8 +17,9 @@ from aes.commands.importing.conversation import (
     LeftOut,
     LoggedTurn,
     Step,
+    Steps,
     Unread,
-    first_value,
+    first_text,
     of_type,
     parse_json,
     read_message,
@@ -27,10 +29,11 @@ from aes.commands.importing.conversation import (
     user_messages,
     with_role,
 )
-from aes.commands.importing.entries import Entry, Findings, Source
+from aes.commands.importing.entries import Entry, Findings
 from aes.core.fields import as_list
-from aes.core.transcript import ToolCall
-from aes.providers.api import dig
+from aes.core.transcript import Message, ToolCall
+from aes.providers.api import as_object, dig, first_value, has_any, list_at, object_at, objects_in
+from aes.providers.events import Json
 from aes.providers.gemini import camel_keys
 
 _BEFORE_A_TOOLS_NAME = re.compile(r"^(execute_tool|running tool:)\s+")
@@ -53,30 +56,31 @@ class Span(Struct, kw_only=True):
     """Sorts in the order of time."""
     kind: SpanKind = SpanKind.OTHER
     failed: bool = False
-    prompt: list[Step] = []
-    reply: list[Step] = []
+    prompt: Steps = []
+    reply: Steps = []
     """Empty where it was not logged. For a tool, this holds its call."""
 
 
-def _tool_reply(name: str, arguments: Any, result: Any, call_id: Any) -> list[Step]:
+def _tool_reply(name: str, arguments: Any, result: Any, call_id: str) -> Steps:
     """The `reply` of a tool's span. Arguments or a result that are None were not logged."""
     name = _BEFORE_A_TOOLS_NAME.sub("", name)
     if name.startswith("(merged"):  # Google ADK adds this span to those of calls that ran together.
         return []
     if not name:
         return [Unread("a tool call without a name")]
-    return [ToolCall(name, parse_json(arguments), result, str(call_id or ""), result is not None)]
+    return [ToolCall(name, parse_json(arguments), result, call_id, result is not None)]
 
 
 def _add_traces(spans: Iterable[Span], findings: Findings) -> None:
-    traces: dict[str, dict[str, Span]] = {}
+    traces: dict[str, dict[str, Span]] = defaultdict(dict)
     for span in sorted(spans, key=lambda span: span.start):
-        traces.setdefault(span.trace, {})[span.id] = span
-    sessions: dict[str, list[_Trace]] = {}
+        traces[span.trace][span.id] = span
+    sessions = defaultdict(list)
     for trace_id, by_id in traces.items():
-        if any(span.kind is not SpanKind.OTHER or span.prompt for span in by_id.values()):
-            session = next((span.session for span in by_id.values() if span.session), trace_id)
-            sessions.setdefault(session, []).append(_Trace(by_id))
+        trace = _Trace(by_id)
+        if any(span.kind is not SpanKind.OTHER or span.prompt for span in trace.spans):
+            session = next((span.session for span in trace.spans if span.session), trace_id)
+            sessions[session].append(trace)
     for name, in_order in sessions.items():
         conversation = Conversation(name)
         # What happened before the user's first message belongs to its turn.
@@ -115,15 +119,19 @@ class _Trace:
     def _run(self) -> Span | None:
         """The outermost span that tells what the agent was asked."""
         asked = [span for span in self.spans if span.kind is SpanKind.OTHER and user_messages(span.prompt)]
-        outside_calls = [span for span in asked if all(above.kind is SpanKind.OTHER for above in self._above(span))]
+        outside_calls = [span for span in asked if not self._is_inside(span, SpanKind.MODEL, SpanKind.TOOL)]
         return min(outside_calls, key=lambda span: len(list(self._above(span))), default=None)
 
     def _above(self, span: Span) -> Iterator[Span]:
+        """The span's parent, that one's parent, and so on."""
         seen = {span.id}
         while span.parent in self._by_id and span.parent not in seen:
             span = self._by_id[span.parent]
             seen.add(span.id)
             yield span
+
+    def _is_inside(self, span: Span, *kinds: SpanKind) -> bool:
+        return any(above.kind in kinds for above in self._above(span))
 
     @functools.cached_property
     def _inner_calls(self) -> dict[str, list[Span]]:
@@ -138,7 +146,7 @@ class _Trace:
         return inner
 
     @functools.cached_property
-    def opening(self) -> list[Step]:
+    def opening(self) -> Steps:
         """The prompt that holds the user's message. A model's also holds the earlier turns, so it is preferred."""
         prompts = [call.prompt for call in self._model_calls if user_messages(call.prompt)]
         if self._run:
@@ -158,22 +166,22 @@ class _Trace:
         for span in self.spans:
             if span.kind is SpanKind.OTHER or span.id in self._inner_calls:
                 turn.confirm(of_type(split_at_last_user_message(span.reply)[1], ToolCall))
-        for call in self._model_calls:
-            turn.confirm(of_type(split_at_last_user_message(call.prompt)[1], ToolCall))
-        turn.confirm(of_type(self._tool_steps, ToolCall))
-        for call in self._model_calls:
-            turn.add(with_role(split_at_last_user_message(call.prompt)[1], "tool"))
+        histories = [split_at_last_user_message(call.prompt)[1] for call in self._model_calls]
+        for steps in (*histories, self._tool_steps):
+            turn.confirm(of_type(steps, ToolCall))
+        for steps in histories:
+            turn.add(with_role(steps, "tool"))
 
-    def _answer(self) -> list[Step]:
+    def _answer(self) -> list[Message]:
         """What the agent's run returned, or else the last thing that a model said outside any tool."""
-        own_calls = [call for call in self._model_calls if all(s.kind is not SpanKind.TOOL for s in self._above(call))]
-        said = [step for call in own_calls for step in with_role(call.reply, "assistant") if step.content != ""]
+        own_calls = [call for call in self._model_calls if not self._is_inside(call, SpanKind.TOOL)]
+        said = [message for call in own_calls for message in _said(call.reply)]
         if own_calls and self._lacks_its_reply(own_calls[-1]):
             said = []  # Earlier words must not stand in for the answer.
         reply = split_at_last_user_message(self._run.reply)[1] if self._run else []
-        returned = [step for step in with_role(reply, "assistant") if step.content != ""]
+        returned = _said(reply)
         is_plain_text = returned and isinstance(returned[-1].content, str) and not of_type(reply, Unread)
-        return list(returned[-1:] if is_plain_text or not said else said[-1:])
+        return returned[-1:] if is_plain_text or not said else said[-1:]
 
     def _unread(self) -> Iterator[Step]:
         if not self._model_calls:
@@ -200,6 +208,11 @@ class _Trace:
         return not (call.reply or call.failed or call.id in self._inner_calls or any(span.reply for span in wrappers))
 
 
+def _said(steps: Steps) -> list[Message]:
+    """The assistant's messages that are not empty."""
+    return [message for message in with_role(steps, "assistant") if message.content != ""]
+
+
 # OpenTelemetry spans in OTLP JSON, by the GenAI semantic conventions in their present and their older forms
 
 _PROMPTS = ("gen_ai.input.messages", "gen_ai.prompt", "gcp.vertex.agent.llm_request", "ai.prompt", "input.value")
@@ -223,113 +236,119 @@ _KINDS = ("gen_ai.operation.name", "openinference.span.kind", "traceloop.span.ki
 _MODEL_KINDS = {"chat", "text_completion", "generate_content", "completion", "llm"}
 _OTHER_KINDS = {"invoke_agent", "create_agent", "invoke_workflow", "embeddings", "embedding", "retrieval", "agent"}
 _SIGNS_OF_A_MODEL = ("gen_ai.request.model", "gen_ai.response.model", "gen_ai.usage.output_tokens", "llm.model_name")
+_RESOURCES = ("resourceSpans", "resource_spans", "batches")
 _SCOPES = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans", "instrumentation_library_spans")
+_Events = list[tuple[str, Json]]
+"""The name and the attributes of each event of a span."""
 _EVENT_ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 
 
-def _is_otlp(value: Any) -> bool:
-    return isinstance(value, dict) and not value.keys().isdisjoint(("resourceSpans", "resource_spans", "batches"))
+def is_otlp(value: Any) -> bool:
+    return has_any(value, *_RESOURCES)
 
 
-def _read_otlp(entries: Sequence[Entry], findings: Findings) -> None:
+def read_otlp(entries: Sequence[Entry], findings: Findings) -> None:
     spans = []
     for entry in entries:
         with findings.reading(entry, "is not OTLP JSON: it needs `resourceSpans`, with `scopeSpans` and `spans`."):
             for written in _written_spans(entry):
                 with findings.reading(written, "needs a `traceId`, a `spanId` and a list of `attributes`.", "a span"):
-                    spans.append(_otlp_span(camel_keys(written.value), written))
+                    spans.append(_otlp_span(written))
     _add_traces(spans, findings)
 
 
 def _written_spans(export: Entry) -> Iterator[Entry]:
-    for resource in export.items("resourceSpans", "resource_spans", "batches"):
+    for resource in export.items(*_RESOURCES):
         for scope in resource.items(*_SCOPES):
             yield from scope.items("spans")
 
 
-def _attributes(pairs: list[dict[str, Any]] | None) -> dict[str, Any]:
-    return {pair["key"]: _attribute_value(pair.get("value") or {}) for pair in pairs or ()}
+def _attributes(holder: Json, key: str = "attributes") -> Json:
+    """Read a list of OTLP's pairs of a key and a typed value."""
+    return {pair["key"]: _attribute_value(object_at(pair, "value")) for pair in list_at(holder, key)}
 
 
-def _attribute_value(typed: dict[str, Any]) -> Any:
+def _attribute_value(typed: Json) -> Any:
     for kind, value in camel_keys(typed).items():
         if kind == "arrayValue":
-            return [_attribute_value(item) for item in value.get("values") or ()]
+            return list(map(_attribute_value, list_at(value, "values")))
         if kind == "kvlistValue":
-            return _attributes(value.get("values"))
+            return _attributes(value, "values")
         return int(value) if kind == "intValue" else value
     return None
 
 
-def _otlp_span(written: dict[str, Any], entry: Entry) -> Span:
-    attributes = _attributes(written.get("attributes"))
-    events = [(event.get("name"), _attributes(event.get("attributes"))) for event in written.get("events") or ()]
+def _otlp_span(entry: Entry) -> Span:
+    written = camel_keys(entry.value)
+    attributes = _attributes(written)
+    events = [(event.get("name"), _attributes(event)) for event in list_at(written, "events")]
     for _, details in events:  # Content may be on an event in place of the span.
         attributes = {key: details[key] for key in (*_PROMPTS, *_REPLIES) if key in details} | attributes
     span = Span(
         entry=entry,
         trace=str(written["traceId"]),
-        session=str(first_value(attributes, "gen_ai.conversation.id", "session.id") or ""),
+        session=first_text(attributes, "gen_ai.conversation.id", "session.id"),
         id=str(written["spanId"]),
-        parent=str(written.get("parentSpanId") or ""),
+        parent=first_text(written, "parentSpanId"),
         start=str(written.get("startTimeUnixNano", "")).zfill(20),
         kind=_span_kind(attributes),
         failed=dig(written, "status.code") in (2, "STATUS_CODE_ERROR"),
     )
     if span.kind is SpanKind.TOOL:
         name = str(first_value(attributes, *_TOOL_NAMES) or written["name"])
-        call_id = first_value(attributes, "gen_ai.tool.call.id", "ai.toolCall.id")
+        arguments = first_value(attributes, *_TOOL_ARGUMENTS)
+        result = first_value(attributes, *_TOOL_RESULTS)
         span.reply = _tool_reply(
-            name, first_value(attributes, *_TOOL_ARGUMENTS), first_value(attributes, *_TOOL_RESULTS), call_id
+            name, arguments, result, first_text(attributes, "gen_ai.tool.call.id", "ai.toolCall.id")
         )
     else:
         prompt = (
-            _numbered_messages(attributes, "gen_ai.prompt")
+            _numbered_messages(attributes, "gen_ai.prompt.")
             or first_value(attributes, *_PROMPTS)
             or _event_messages(events)
         )
-        reply = _numbered_messages(attributes, "gen_ai.completion") or first_value(attributes, *_REPLIES)
+        reply = _numbered_messages(attributes, "gen_ai.completion.") or first_value(attributes, *_REPLIES)
         span.prompt = read_prompt(prompt)
         span.reply = read_reply(reply) or _event_choices(events)
     return span
 
 
-def _span_kind(attributes: dict[str, Any]) -> SpanKind:
+def _span_kind(attributes: Json) -> SpanKind:
     kinds = {str(attributes[key]).lower() for key in _KINDS if key in attributes}
     if kinds & _MODEL_KINDS:
         return SpanKind.MODEL
-    if kinds & {"execute_tool", "tool"} or "gen_ai.tool.name" in attributes or "ai.toolCall.name" in attributes:
+    if kinds & {"execute_tool", "tool"} or has_any(attributes, "gen_ai.tool.name", "ai.toolCall.name"):
         return SpanKind.TOOL
-    has_a_model = any(key in attributes for key in (*_SIGNS_OF_A_MODEL, "gen_ai.completion.0.role"))
+    has_a_model = has_any(attributes, *_SIGNS_OF_A_MODEL, "gen_ai.completion.0.role")
     return SpanKind.MODEL if has_a_model and not kinds & _OTHER_KINDS else SpanKind.OTHER
 
 
-def _numbered(attributes: dict[str, Any], prefix: str) -> list[dict[str, Any]]:
-    """The items of a list that is spread over attributes, such as `gen_ai.prompt.2.role`."""
-    items: dict[int, dict[str, Any]] = {}
+def _numbered(attributes: Json, prefix: str) -> list[Json]:
+    """The items of a list that is spread over attributes, such as `gen_ai.prompt.2.role`. `prefix` ends in a dot."""
+    items: dict[int, Json] = defaultdict(dict)
     for key, value in attributes.items():
-        number, _, rest = key.removeprefix(f"{prefix}.").partition(".")
-        if key.startswith(f"{prefix}.") and number.isdecimal():
-            items.setdefault(int(number), {})[rest.removeprefix("function.")] = value
+        number, _, rest = key.removeprefix(prefix).partition(".")
+        if key.startswith(prefix) and number.isdecimal():
+            items[int(number)][rest.removeprefix("function.")] = value
     return [items[number] for number in sorted(items)]
 
 
-def _numbered_messages(attributes: dict[str, Any], prefix: str) -> list[dict[str, Any]]:
+def _numbered_messages(attributes: Json, prefix: str) -> list[Json]:
     messages = []
     for flat in _numbered(attributes, prefix):
         fields = {key: value for key, value in flat.items() if not key.startswith("tool_calls.")}
-        messages.append(_with_parts({"role": None, **fields, "tool_calls": _numbered(flat, "tool_calls")}))
+        messages.append(_with_parts({"role": None, **fields, "tool_calls": _numbered(flat, "tool_calls.")}))
     return messages
 
 
-def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
+def _with_parts(message: Json) -> Json:
     """Parse a message's content where it is a list of parts, which an attribute holds as JSON text."""
     parts = parse_json(message.get("content"))
-    is_parts = isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)
+    is_parts = parts and parts == objects_in(parts)
     return message | {"content": parts} if is_parts else message
 
 
-def _event_messages(events: list[tuple[str, dict[str, Any]]]) -> list[dict[str, Any]]:
+def _event_messages(events: _Events) -> list[Json]:
     return [
         _with_parts({"role": _EVENT_ROLES[name], "tool_call_id": details.get("id"), **details})
         for name, details in events
@@ -337,16 +356,13 @@ def _event_messages(events: list[tuple[str, dict[str, Any]]]) -> list[dict[str, 
     ]
 
 
-def _event_choices(events: list[tuple[str, dict[str, Any]]]) -> list[Step]:
+def _event_choices(events: _Events) -> Steps:
     steps = []
     for name, details in events:
         if name == "gen_ai.choice" and (said := parse_json(details.get("message", details.get("content")))):
             message = said if isinstance(said, dict) else {"content": said}
-            steps += read_message({"finish_reason": details.get("finish_reason"), **message}, "assistant")
+            steps += read_message({"finish_reason": details.get("finish_reason"), **message})
     return steps
-
-
-OPEN_TELEMETRY = Source("OpenTelemetry GenAI spans (OTLP JSON)", _is_otlp, _read_otlp)
 
 
 # Langfuse's downloads of a trace or a session, its exports of traces and observations, and its API's pages
@@ -357,31 +373,28 @@ _OBSERVATION_KINDS = {"TOOL": SpanKind.TOOL} | dict.fromkeys(_OTHER_TYPES, SpanK
 _HOLDERS = ("trace", "traces", "observations", "data")
 
 
-def _is_langfuse(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return False
-    fields = _plain_keys(value)
+def is_langfuse(value: Any) -> bool:
+    fields = _plain_keys(as_object(value))
     # A list of observations may hold only their ids.
-    held = (next((item for item in as_list(fields.get(key)) if isinstance(item, dict)), None) for key in _HOLDERS)
-    return _is_observation(fields) or _is_trace(fields) or any(map(_is_langfuse, held))
+    held = (item for key in _HOLDERS for item in objects_in(as_list(fields.get(key)))[:1])
+    return _is_observation(fields) or _is_trace(fields) or any(map(is_langfuse, held))
 
 
-def _read_langfuse(entries: Sequence[Entry], findings: Findings) -> None:
+def read_langfuse(entries: Sequence[Entry], findings: Findings) -> None:
     _add_traces([span for entry in entries for span in _langfuse_spans(entry, findings)], findings)
 
 
-def _plain_keys(row: dict[Any, Any]) -> dict[str, Any]:
+def _plain_keys(row: dict[Any, Any]) -> Json:
     """The row with keys such as `traceid`. The API writes `traceId`, and exports to storage write `trace_id`."""
     return {str(key).replace("_", "").lower(): value for key, value in row.items()}
 
 
-def _is_observation(fields: dict[str, Any]) -> bool:
+def _is_observation(fields: Json) -> bool:
     return {"traceid", "type", "starttime"} <= fields.keys()
 
 
-def _is_trace(fields: dict[str, Any]) -> bool:
-    has_langfuses_keys = not fields.keys().isdisjoint(("observations", "htmlpath", "bookmarked"))
-    return {"id", "timestamp"} <= fields.keys() and has_langfuses_keys
+def _is_trace(fields: Json) -> bool:
+    return {"id", "timestamp"} <= fields.keys() and has_any(fields, "observations", "htmlpath", "bookmarked")
 
 
 def _langfuse_spans(entry: Entry, findings: Findings) -> list[Span]:
@@ -410,34 +423,36 @@ def _own_span(entry: Entry) -> Iterator[Span]:
         yield Span(
             entry=entry,
             trace=str(fields["id"]),
-            session=str(fields.get("sessionid") or ""),
+            session=first_text(fields, "sessionid"),
             id="",  # Observations without a parent are then inside it.
             start=str(fields["timestamp"]),
             prompt=read_prompt(fields.get("input")),
             reply=read_reply(_logged(fields.get("output"))),
         )
-    elif fields.keys().isdisjoint(_HOLDERS):
+    elif not has_any(fields, *_HOLDERS):
         raise ValueError("neither a trace nor an observation")
 
 
-def _observation(fields: dict[str, Any], entry: Entry) -> Span:
+def _observation(fields: Json, entry: Entry) -> Span:
     span = Span(
         entry=entry,
         trace=str(fields["traceid"]),
-        session=str(fields.get("sessionid") or ""),
+        session=first_text(fields, "sessionid"),
         id=str(fields["id"]),
-        parent=str(fields.get("parentobservationid") or ""),
+        parent=first_text(fields, "parentobservationid"),
         start=str(fields["starttime"]),
         kind=_OBSERVATION_KINDS.get(str(fields["type"]).strip().upper(), SpanKind.MODEL),
         failed=fields.get("level") == "ERROR",
     )
     given = _logged(fields.get("input"))
     returned = _logged(fields.get("output"))
-    attributes = _observation_attributes(fields)
+    # An observation that was made from an OpenTelemetry span keeps that span's attributes.
+    metadata = as_object(parse_json(fields.get("metadata")))
+    attributes = as_object(parse_json(metadata.get("attributes")))
     if span.kind is SpanKind.TOOL or "gen_ai.tool.name" in attributes:
         span.kind = SpanKind.TOOL
         name = str(attributes.get("gen_ai.tool.name") or fields["name"])
-        span.reply = _tool_reply(name, given, returned, attributes.get("gen_ai.tool.call.id"))
+        span.reply = _tool_reply(name, given, returned, first_text(attributes, "gen_ai.tool.call.id"))
     else:
         span.prompt = read_prompt(_without_tool_definitions(parse_json(given)))
         span.reply = read_reply(returned)
@@ -449,23 +464,10 @@ def _logged(value: Any) -> Any:
     return None if value in ("", "null") else value
 
 
-def _observation_attributes(fields: dict[str, Any]) -> dict[str, Any]:
-    """The attributes of the OpenTelemetry span that an observation was made from."""
-    metadata = parse_json(fields.get("metadata"))
-    attributes = parse_json(metadata.get("attributes")) if isinstance(metadata, dict) else None
-    return attributes if isinstance(attributes, dict) else {}
-
-
 def _without_tool_definitions(prompt: Any) -> Any:
     """Drop the offered tools, which Langfuse's LangChain handler appends as if they were tools' messages."""
 
     def is_definition(message: Any) -> bool:
-        content = message.get("content") if isinstance(message, dict) and message.get("role") == "tool" else None
-        return isinstance(content, dict) and not content.keys().isdisjoint(("function", "input_schema"))
+        return as_object(message).get("role") == "tool" and has_any(message.get("content"), "function", "input_schema")
 
     return [message for message in prompt if not is_definition(message)] if isinstance(prompt, list) else prompt
-
-
-LANGFUSE = Source(
-    "Langfuse exports of traces, sessions and observations (JSON, JSON Lines, CSV)", _is_langfuse, _read_langfuse
-)

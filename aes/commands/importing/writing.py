@@ -20,6 +20,7 @@ from aes.core.exchange import Channel, Reply
 from aes.core.files import shown, write_text
 from aes.core.text import as_text, map_strings
 from aes.core.transcript import BlindSpot, Hidden, Response, with_blind_spots
+from aes.providers.events import Json
 from aes.recording.file import recording_path, write_recording
 from aes.recording.lookup import Rules
 from aes.recording.take import Recording, Take, take_id
@@ -122,7 +123,7 @@ def _first_expect(conversation: Conversation, redactor: Redactor) -> Iterator[st
 
 
 def _take(turns: Sequence[LoggedTurn], messages: Sequence[Any], tape: Tape) -> Take:
-    history: list[dict[str, Any]] = []
+    history: list[Json] = []
     for number, (message, turn) in enumerate(zip(messages, turns, strict=True), 1):
         tape.turn = number
         exchange, _ = tape.play(Channel.AGENT, answer_request(message, history))
@@ -143,8 +144,9 @@ def _reply(turn: LoggedTurn) -> Reply:
     spots = [BlindSpot(f"aes could not read {step.what}", remedy) for step in dict.fromkeys(turn.unread)]
     spots.append(_NO_MODEL_CALLS)
     seen = {call.name for call in turn.tool_calls}
+    answer = as_text(turn.output)
     for text in (as_text(message.content) for message in turn.model_messages if message.content):
-        written = calls_in_text(text, as_text(turn.output), seen, has_native_tools=bool(seen))
+        written = calls_in_text(text, answer, seen, has_native_tools=bool(seen))
         spots += [replace(spot, remedy="Log the tools' own calls too") for spot in written]
     response = Response("" if turn.output is None else turn.output, calls)
     return Reply(json=answer_reply(with_blind_spots(response, spots)))
