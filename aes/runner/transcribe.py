@@ -8,6 +8,7 @@ import functools
 import keyword
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
@@ -31,9 +32,11 @@ from aes.core.transcript import (
     ModelCall,
     Notes,
     OfferedTool,
+    OfferedTools,
     Response,
     SentRequest,
     Span,
+    StoredMessage,
     ToolCall,
     ToolRun,
     Transcript,
@@ -42,7 +45,8 @@ from aes.core.transcript import (
     without_binary,
 )
 from aes.core.values import plain
-from aes.providers.api import Prompt, arguments_of, result_of
+from aes.providers.api import Prompt, arguments_of, as_object, dig, has_any, result_of
+from aes.providers.events import Json
 from aes.recording.drift import address
 
 T = TypeVar("T")
@@ -234,9 +238,9 @@ class _RequestLog:
 
     def __init__(self) -> None:
         self.system_prompts: dict[str, int] = {}
-        self.schemas: dict[str, Any] = {}
-        self.options: list[dict[str, Any]] = []
-        self._tool_lists: list[dict[str, OfferedTool]] = []
+        self.schemas: Json = {}
+        self.options: list[Json] = []
+        self._tool_lists: list[OfferedTools] = []
         self._calls = 0
         self._latest: dict[str, _EarlierCall] = {}
         """The latest call of each conversation, by its first message. Sub-agents have conversations of their own."""
@@ -268,7 +272,7 @@ class _RequestLog:
             messages=messages,
         )
 
-    def stored_tool_lists(self) -> tuple[dict[str, OfferedTool], ...]:
+    def stored_tool_lists(self) -> tuple[OfferedTools, ...]:
         return tuple(
             {as_text(name): _stored_tool(tool, self.schemas.get(name)) for name, tool in tools.items()}
             for tools in self._tool_lists
@@ -282,9 +286,9 @@ def _index_in(known: list[T], value: T) -> int:
     return known.index(value)
 
 
-def _as_changes(messages: Sequence[Message], earlier: Sequence[Message]) -> tuple[Message | tuple[int, int], ...]:
+def _as_changes(messages: Sequence[Message], earlier: Sequence[Message]) -> tuple[StoredMessage, ...]:
     """The messages, with each stretch that the earlier request had too as its start and end there."""
-    changes: list[Message | tuple[int, int]] = []
+    changes: list[StoredMessage] = []
     position = 0
     if earlier and messages[: len(earlier)] == earlier:
         position = len(earlier)
@@ -333,12 +337,13 @@ def _all_tool_calls(
     observed: Mapping[str, str],
 ) -> tuple[ToolCall, ...]:
     """A turn's tool calls, once each: those that models requested, those seen to run and those the agent reports."""
-    recorded = [_recorded_call(exchange) for exchange in _tool_exchanges(exchanges)]
-    reported = [_reported_call(call) for call in response.tool_calls or ()]
+    recorded = list(map(_recorded_call, _tool_exchanges(exchanges)))
+    reported = list(map(_reported_call, response.tool_calls or ()))
     calls = [call for call in requested if not (call.newly_read or _is_reported_too(call, reported))]
     # Calls that ran keep the place and the arguments that they had when their take was recorded.
     for ran in (notes.tool_calls, recorded, reported, [call for call in requested if call.newly_read]):
-        _merge(calls, ran)
+        if ran:
+            _merge(calls, ran)
     if runs:
         calls = _with_watched_runs(calls, runs, model_calls, exchanges)
     seen = [*recorded, *(run.call for run in runs)]
@@ -349,8 +354,8 @@ def _all_tool_calls(
 
 def _as_they_ran(calls: list[ToolCall], seen: list[ToolCall], observed: Mapping[str, str]) -> Iterator[ToolCall]:
     """Set `not_run` and `ran_with` from the runs that aes saw, as a request proves neither a run nor its arguments."""
-    runs = {id(run) for run in seen}
-    listed = {id(call) for call in calls}
+    runs = set(map(id, seen))
+    listed = set(map(id, calls))
     unclaimed = sorted(seen, key=lambda run: id(run) in listed)  # First the runs that are not listed themselves.
     for call in calls:
         if call.by_provider or id(call) in runs:
@@ -366,12 +371,13 @@ def _with_watched_runs(
 ) -> list[ToolCall]:
     """Insert each run that is not among the calls where it began. The calls stay as they are, as digests hold them."""
     places = {id(exchange): place for place, exchange in enumerate(exchanges)}
-    origins = [(tool.name, places[id(call.exchange)]) for call in model_calls for tool in call.answer.tool_calls]
-    origins += [(exchange.request.url, places[id(exchange)]) for exchange in _tool_exchanges(exchanges)]
-    placed: list[tuple[ToolCall, float]] = []
-    for call in calls:
-        origin = next((each for each in origins if each[0] == call.name), None)
-        placed.append((call, origins.pop(origins.index(origin))[1] if origin else math.inf))
+    origins = defaultdict(list)  # For each tool, the places of the exchanges that asked for it or ran it.
+    for model_call in model_calls:
+        for tool in model_call.answer.tool_calls:
+            origins[tool.name].append(places[id(model_call.exchange)])
+    for exchange in _tool_exchanges(exchanges):
+        origins[exchange.request.url].append(places[id(exchange)])
+    placed = [(call, origins[call.name].pop(0) if origins[call.name] else math.inf) for call in calls]
     unmatched = [call for call in calls if not call.by_provider]
     for run in runs:
         if not _pop_first(unmatched, functools.partial(_is_run_of, ran=run.call)):
@@ -442,7 +448,7 @@ def _tool_exchanges(exchanges: Sequence[Exchange]) -> list[Exchange]:
         request = exchange.request
         if not request.calls_a_tool:
             continue
-        goes_on = "inputResponses" in request.body or "requestState" in request.body
+        goes_on = has_any(request.body, "inputResponses", "requestState")
         earlier = [at for at, call in enumerate(calls) if _awaits_input(call, request)] if goes_on else []
         if earlier:
             calls[earlier[0]] = exchange
@@ -452,9 +458,12 @@ def _tool_exchanges(exchanges: Sequence[Exchange]) -> list[Exchange]:
 
 
 def _awaits_input(earlier: Exchange, request: Request) -> bool:
-    is_same_call = earlier.request.url == request.url and earlier.request.body["arguments"] == request.body["arguments"]
-    result = (earlier.reply.json or {}).get("result") if "mcp" in earlier.request.body else None
-    return is_same_call and isinstance(result, dict) and result.get("resultType") == "input_required"
+    """Whether an MCP server answered an earlier sending of the same call by asking for input."""
+    sent = earlier.request
+    is_same_call = (
+        "mcp" in sent.body and sent.url == request.url and sent.body["arguments"] == request.body["arguments"]
+    )
+    return is_same_call and as_object(dig(earlier.reply.json, "result")).get("resultType") == "input_required"
 
 
 def _recorded_call(exchange: Exchange) -> ToolCall:
@@ -468,8 +477,9 @@ def _recorded_call(exchange: Exchange) -> ToolCall:
 
 
 def _reported_call(call: Any) -> ToolCall:
-    data = {"name": call} if isinstance(call, str) else jsonable(call)
-    if not isinstance(data, dict) or not isinstance((function := data.get("function", data)).get("name"), str):
+    data = {"name": call} if isinstance(call, str) else as_object(jsonable(call))
+    function = as_object(data.get("function")) or data
+    if not isinstance(function.get("name"), str):
         raise AesError('each of Response.tool_calls needs a name: {"name": …, "arguments": …, "result": …}.')
     return ToolCall(
         name=function["name"],
@@ -500,7 +510,8 @@ def _with_blind_spots(
     turn: Turn, calls: Sequence[_Call], response: Response, noted: Sequence[BlindSpot], observed: Collection[str]
 ) -> Turn:
     """The turn with the blind spots that the agent's own report leaves. A report of usage may replace the turn's."""
-    spots = [spot for call in calls for spot in _spots_of_call(call, turn.text, observed)]
+    output = turn.text if calls else ""
+    spots = [spot for call in calls for spot in _spots_of_call(call, output, observed)]
     if isinstance(response.tool_calls, list) or response.tool_calls:
         spots = list(_after_report(spots, Hidden.TOOL_CALLS))
     if response.metadata == UNREPORTED_TOOLS:
@@ -511,7 +522,8 @@ def _with_blind_spots(
         usage = _no_less_than_seen(_reported_usage(response.usage), turn.model_calls)
         turn = replace(turn, usage=usage, reports_usage=True)
     # Those that came with a recorded answer are what was left after the agent's report.
-    spots += convert(turn.metadata.pop(BLIND_SPOTS, []), list[BlindSpot])
+    if BLIND_SPOTS in turn.metadata:
+        spots += convert(turn.metadata.pop(BLIND_SPOTS), list[BlindSpot])
     return replace(turn, blind_spots=tuple(dict.fromkeys(spots)))
 
 
@@ -625,14 +637,15 @@ def _tools_named_in(text: str, answer: str, *, has_native_tools: bool) -> tuple[
     announced = {name for pattern in _ANNOUNCED for name in pattern.findall(text)}
     in_code = set(_CODE.findall(text)) if "(" in text else set()
     possible = {name for pattern in _POSSIBLE for name in pattern.findall(text)}
-    is_passed_on = text.strip() in answer
+    stripped = text.strip()
+    is_passed_on = stripped in answer
     if not is_passed_on:
         possible.update(name for chosen in _CHOICE.findall(text) for name in re.findall(rf"({_NAME})[\"']", chosen))
-    if not is_passed_on and not has_native_tools:
-        possible.update(_BARE.findall(text))
+        if not has_native_tools:
+            possible.update(_BARE.findall(text))
     sure = set() if is_passed_on and has_native_tools else set(announced)
-    if not has_native_tools:
-        is_one_call = bool(_CODE.match(text.strip())) and text.strip().endswith(")") and "\n" not in text.strip()
+    if in_code and not has_native_tools:
+        is_one_call = _CODE.match(stripped) and stripped.endswith(")") and "\n" not in stripped
         defined = {name.strip() for names in _DEFINED.findall(text) for name in names.split(",")}
         sure.update(name for name in in_code - defined if is_one_call or f"{name}(" not in answer)
     sure -= _NO_TOOLS

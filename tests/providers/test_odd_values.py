@@ -38,3 +38,16 @@ def test_an_agent_that_reports_odd_values_is_told_so(project):
     assert "Response.metadata is a mapping" in metadata["reason"]
     assert "Response.usage holds numbers" in usage["reason"]
     assert "returned None" in nothing["trials"][0]["warnings"][0]
+
+
+def test_a_reported_call_whose_function_is_no_object_is_read_by_its_own_name(project):
+    project.agent("""
+        from aes import Response
+        def run(message):
+            calls = {"named": {"name": "refund", "function": None}, "nameless": {"function": "refund"}}
+            return Response("ok", tool_calls=[calls[message]])
+    """)
+    project.cases(*({"input": name, "expect": {"tools": {"required": ["refund"]}}} for name in ("named", "nameless")))
+    named, nameless = project.live().json["cases"]
+    assert named["status"] == "passed"
+    assert "each of Response.tool_calls needs a name" in nameless["reason"]
