@@ -146,7 +146,9 @@ class Planner:
             plan.final += self.checks(goal.expect, ("simulate", "goal", "expect"), found)
             if not is_agent_file(self._settings.simulator_model):
                 plan.models = (self._settings.simulator_model,)
-        plan.every_turn += self._project_policies + self.policies(case.policies, found)
+        plan.every_turn += self._project_policies
+        if case.policies is not None:
+            plan.every_turn += self.policies(case.policies, found)
         for planned in plan:
             if not self._settings.mode.startswith("dev"):
                 plan.models += tuple(planned.check.models(self._settings))
@@ -280,11 +282,11 @@ class Judging(Struct):
         """
         needs_proof = self.needs_proof and not all(planned.check.survives_redaction for planned in checks)
         redacted_view = _redacted_view(evidence) if needs_proof else ""
-        asking = (self._outcome(planned, evidence) for planned in checks if planned.check.layer is Layer.JUDGED)
+        asking = [self._outcome(planned, evidence) for planned in checks if planned.check.layer is Layer.JUDGED]
         first = len(self.findings)
         with use_tape(TapeContext(evidence.tape, Channel.JUDGE)):
             # Only the models' checks run side by side: the others may share a workspace.
-            asked = iter(await asyncio.gather(*asking))
+            asked = iter(await asyncio.gather(*asking) if asking else ())
             for planned in checks:
                 outcome = next(asked) if planned.check.layer is Layer.JUDGED else await self._outcome(planned, evidence)
                 passed = isinstance(outcome, Verdict) and outcome.passed
@@ -338,7 +340,8 @@ class Judging(Struct):
         left_out = planned.aside or (isinstance(outcome, Undecided) and status is Status.UNKNOWN)
         required = not left_out and planned.is_required(evidence.settings)
 
-        items = _items(planned, _unmet(planned.check, outcome, status), evidence, turn)
+        unmet = _unmet(planned.check, outcome, status)
+        items = _items(planned, unmet, evidence, turn) if unmet else []
         if items and status is not Status.PENDING:
             # To go wrong twice in one way is two items, such as a second call of a forbidden tool.
             taken = (words for each in self.findings[first:] if each.required == required for words in each.items)
@@ -463,6 +466,10 @@ def add_up(findings: Sequence[Finding], min_score: float | None, *, answers_chan
     Where the code changed an answer and a required check fails, that failure is reported, and not that
     a judge has yet to read the new answer.
     """
+    only = findings[0] if len(findings) == 1 and min_score is None else None
+    if only and only.status is Status.PASSED and only.required and only.weight:  # The commonest trial of all.
+        return Judgement(Status.PASSED, only.score, "")
+
     counted = [finding for finding in findings if not finding.aside and finding.status is not Status.SKIPPED]
     required = [finding for finding in counted if finding.required]
     deciding = [finding for finding in counted if finding.required or (min_score is not None and finding.weight)]

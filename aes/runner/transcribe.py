@@ -114,11 +114,14 @@ class Transcriber:
         refused_prompt = self._read_prompt(refused, requested) if refused else None
         # An answer that was recorded alone has no runs now, and says itself which calls did not run.
         observed = self._observed if calls else {}
+        has_tool_calls = exchanges or runs or notes.tool_calls or response.tool_calls
         turn = Turn(
             input=message,
             output=response.output,
             model_calls=tuple([call.answer for call in calls]),
-            tool_calls=_all_tool_calls(requested, calls, exchanges, notes, response, runs, observed),
+            tool_calls=_all_tool_calls(requested, calls, exchanges, notes, response, runs, observed)
+            if has_tool_calls
+            else (),
             reasoning=tuple(notes.reasoning),
             usage=Usage.total([call.answer.usage for call in calls]) if calls else _reported_usage(response.usage),
             seconds=seconds,
@@ -129,7 +132,9 @@ class Transcriber:
         )
         if has_children and observed:
             noted = [*noted, *_spots_of_children(calls, turn, observed)]
-        self.turns.append(_with_blind_spots(turn, calls, response, noted, observed))
+        if calls or noted or metadata:
+            turn = _with_blind_spots(turn, calls, response, noted, observed)
+        self.turns.append(turn)
 
     def _model_calls(self, exchanges: Sequence[Exchange]) -> tuple[list[_Call], list[ToolCall]]:
         """The model calls among the exchanges, and the tool calls that they ask for."""
