@@ -27,6 +27,9 @@ from aes.recording.take import Take
 BodyToShow = Callable[[Request], Any]
 """Gives a request's body without what is ignored or must be hidden."""
 
+Lines = tuple[str, ...]
+"""The changed lines of a diff, each starting with `- ` or `+ `."""
+
 _MOST_ARGUMENTS = 6
 _ALIKE = 0.5
 """The share of their words by which two later prompts are taken for one that was edited, and not for two agents'."""
@@ -38,8 +41,7 @@ class BehaviourChange(Struct, frozen=True):
     kind: str
     """`tool_call`, `answer`, `verdict` or `safety_event`."""
     what: str
-    lines: tuple[str, ...] = ()
-    """The changed lines, each starting with `- ` or `+ `."""
+    lines: Lines = ()
 
 
 class OldAndNew(Struct, frozen=True):
@@ -65,8 +67,7 @@ class Cause(Struct, frozen=True):
     """A change to a prompt, a model or a tool, and the cases that were recorded again with it."""
 
     what: str
-    lines: tuple[str, ...]
-    """The changed lines, each starting with `- ` or `+ `."""
+    lines: Lines
     cases: tuple[Key, ...]
 
 
@@ -126,7 +127,7 @@ def _call_line(sign: str, call: ToolCall) -> str:
     return f"{sign} {call.name}({'' if call.arguments in (None, {}) else quote(call.arguments)})"
 
 
-def _json_diff(old: Any, new: Any) -> tuple[str, ...]:
+def _json_diff(old: Any, new: Any) -> Lines:
     """Return a line for each value that differs, with its path."""
     if not isinstance(old, dict | list) or type(old) is not type(new):
         return changed_lines(as_text(old), as_text(new))
@@ -136,10 +137,9 @@ def _json_diff(old: Any, new: Any) -> tuple[str, ...]:
     tree = DeepDiff(old, new, view="tree", threshold_to_diff_deeper=0, ignore_private_variables=False)
     levels = [level for kind in tree.values() for level in kind]
     by_path = [(json_path(tuple(level.path(output_format="list"))), level) for level in levels]
-    by_path.sort(key=itemgetter(0))
     lines = [
         f"{sign} {path}: {quote(value)}"
-        for path, level in by_path[:_MOST_ARGUMENTS]
+        for path, level in sorted(by_path, key=itemgetter(0))[:_MOST_ARGUMENTS]
         for sign, value in (("-", level.t1), ("+", level.t2))
         if value is not notpresent
     ]
@@ -217,7 +217,7 @@ def causes(takes: Mapping[Key, tuple[Take, Take]], to_show: BodyToShow) -> list[
 
     What follows from a model's answer, such as a later message, is no cause.
     """
-    cases: dict[tuple[str, tuple[str, ...]], dict[Key, None]] = defaultdict(dict)
+    cases: dict[tuple[str, Lines], dict[Key, None]] = defaultdict(dict)
     for key, (old, new) in takes.items():
         for drift in _drifts(old, new, to_show):
             cases[drift.cause, drift.lines][key] = None

@@ -22,7 +22,7 @@ from aes.core.result import CaseResult, Counts, Key, Reruns, Ruling, Run, Trial,
 from aes.core.text import count
 from aes.core.verdict import Status
 from aes.gate.baseline import Baseline, BaselineEntry, RegressionKind
-from aes.gate.stats import coin_tail, difference_interval, fisher_fall, holm, log_beta, sign_flip
+from aes.gate.stats import Interval, coin_tail, difference_interval, fisher_fall, holm, log_beta, sign_flip
 
 Resampled = Sequence[tuple[BaselineEntry, CaseResult]]
 """The cases whose trials the baseline has not seen, each with its entry."""
@@ -33,7 +33,7 @@ class SuiteTest(Struct, frozen=True):
 
     cases: int
     difference: float
-    interval: tuple[float, float] | None
+    interval: Interval | None
     p: float
     """Of a sign-flip test."""
     dropped: bool = False
@@ -75,8 +75,7 @@ def _regression_in_counts(old: BaselineEntry, case: CaseResult, *, significant: 
     if significant:
         return RegressionKind.SIGNIFICANT
     if case.confirmation and case.confirmation.trials:
-        has_collapsed = _collapsed_outright if case.reruns else collapsed
-        return RegressionKind.COLLAPSED if has_collapsed(old.counts, now) else None
+        return RegressionKind.COLLAPSED if collapsed(old.counts, now, outright=bool(case.reruns)) else None
     if case.passed:
         return None
     is_large = fell(old.counts, now) and was_reliable(old.counts)
@@ -112,7 +111,6 @@ def suite_test(resampled: Resampled, wobble: float) -> SuiteTest:
     """Test whether these cases, of which there is at least one, have dropped as a whole."""
     samples = [(old.counts, _latest_counts(case)) for old, case in resampled]
     differences = [now.rate - before.rate for before, now in samples]
-    interval = difference_interval(differences)
     p = sign_flip(differences)
 
     reruns = [case.reruns for _, case in resampled if case.reruns]
@@ -121,7 +119,9 @@ def suite_test(resampled: Resampled, wobble: float) -> SuiteTest:
     if len(reruns) < len(resampled):
         dropped = dropped or p < _SIGN_FLIP_ALPHA
     put_down_to_wobble = not dropped and wobble > 0 and _drop_score(samples, wobble=0) >= _CERTAIN
-    return SuiteTest(len(differences), sum(differences) / len(differences), interval, p, dropped, put_down_to_wobble)
+    return SuiteTest(
+        len(samples), sum(differences) / len(samples), difference_interval(differences), p, dropped, put_down_to_wobble
+    )
 
 
 def at_best(case: CaseResult) -> CaseResult:
@@ -171,27 +171,19 @@ def was_reliable(old: Counts) -> bool:
     return old.rate >= _WAS_RELIABLE
 
 
-def collapsed(old: Counts, new: Counts) -> bool:
-    """Whether a reliable case has at most one pass now, or, over more than 13 trials, as unlikely a share."""
-    few = new.passes <= 1 or coin_tail(new.passes, new.trials) <= _COLLAPSE_TAIL
-    return was_reliable(old) and few and fell(old, new)
+def collapsed(old: Counts, new: Counts, *, outright: bool = False) -> bool:
+    """Whether a reliable case has at most one pass now, or, over more than 13 trials, as unlikely a share.
 
-
-def _collapsed_outright(old: Counts, new: Counts) -> bool:
-    """Whether a reliable case has at most one pass now.
-
-    A watched case's many reruns must not make a short history seem surer than it is.
+    With `outright`, the share does not count: a watched case's many reruns must not make a short history seem surer
+    than it is.
     """
-    return new.passes <= 1 and collapsed(old, new)
+    is_unlikely_share = not outright and coin_tail(new.passes, new.trials) <= _COLLAPSE_TAIL
+    return was_reliable(old) and fell(old, new) and (new.passes <= 1 or is_unlikely_share)
 
 
-def is_worse(old: Counts, new: Counts, cases: int) -> bool:
+def is_worse(old: Counts, new: Counts, cases: int, slump: float = 0.0, *, outright: bool = False) -> bool:
     """Whether one case of so many is worse beyond noise, whatever the others did."""
-    return collapsed(old, new) or _is_significant(old, new, cases)
-
-
-def _is_significant(old: Counts, new: Counts, cases: int, slump: float = 0.0) -> bool:
-    return fisher_fall(old, new) <= _alpha(slump) / max(cases, 1)
+    return collapsed(old, new, outright=outright) or fisher_fall(old, new) <= _alpha(slump) / max(cases, 1)
 
 
 def _alpha(slump: float) -> float:
@@ -458,7 +450,6 @@ class RerunPlan:
         """
         self.budget = rerun_budget(len(results), confirm) if budget is None else budget
         self._wobble = baseline.wobble
-        self._confirm = confirm
         typical = _typical_rate([entry.counts for entry in baseline.cases.values()])
         rules = _Rules(typical, len(baseline.cases), confirm)
         self._cases: dict[Key, _CaseReruns] = {}
@@ -466,7 +457,7 @@ class RerunPlan:
             old = baseline.cases.get(case.key)
             if case.reruns and old and old.is_resampled_by(case):
                 self._cases[case.key] = _CaseReruns(case, old, rules, (rises_from or {}).get(case.key))
-        self._suite_round = self._plan_suite_round()
+        self._suite_round = self._plan_suite_round(confirm)
         if self._suite_round is None:
             self._begin_cases()
 
@@ -486,10 +477,8 @@ class RerunPlan:
             if size := min(case.wanted, left):
                 trials[case.result.key] = size
                 left -= size
-        if not trials:
-            return None
         question = "to tell a fall from noise" if falls else "to tell a fix from luck"
-        return Round(trials, f"Running {self._describe(trials)} again, {question}.")
+        return Round(trials, f"Running {self._describe(trials)} again, {question}.") if trials else None
 
     def add(self, round_: Round, trials: Mapping[Key, Sequence[Trial]]) -> bool:
         """Take in the trials of a round that were run. False means that it was cut short, and must be the last."""
@@ -517,12 +506,12 @@ class RerunPlan:
         """Whether the trials are enough to run the suite again, or, if they are its second run, to make it red."""
         return _drop_score(self._samples(), self._wobble) >= _SUSPECT
 
-    def _plan_suite_round(self) -> Round | None:
+    def _plan_suite_round(self, confirm: int | None) -> Round | None:
         due = [case for case in self._cases.values() if case.reruns.second is None]
         if not due or not self._has_dropped():
             return None
         trials = {case.result.key: len(case.result.trials) for case in due}
-        if self._confirm and self._confirm < max(trials.values()):
+        if confirm and confirm < max(trials.values()):
             return None  # A smaller second run would see less, and so clear the suite by its size alone.
         for case in due:
             case.reopen()
@@ -532,7 +521,7 @@ class RerunPlan:
     def _begin_cases(self) -> None:
         slump = _slump(self._samples(), self._wobble)
         for case in self._cases.values():
-            if case.is_open:
+            if case.reruns.ruling is Ruling.OPEN:
                 case.begin(slump)
 
     def _describe(self, keys: Iterable[Key]) -> str:
@@ -572,15 +561,6 @@ class _CaseReruns:
     def reruns(self) -> Reruns:
         assert self.result.reruns is not None
         return self.result.reruns
-
-    @property
-    def is_open(self) -> bool:
-        return self.reruns.ruling is Ruling.OPEN
-
-    @property
-    def cap(self) -> int:
-        usual = MANY_RERUNS if self._test else FEW_RERUNS
-        return self._rules.confirm or usual
 
     @property
     def _before(self) -> Counts:
@@ -646,7 +626,8 @@ class _CaseReruns:
     def _request(self, batch: int, *, otherwise: Ruling) -> None:
         lost = self._ran - self._counts.trials
         mostly_lost = lost > self._counts.trials
-        self.wanted = max(min(batch, self.cap - self._ran), 0)
+        cap = self._rules.confirm or (MANY_RERUNS if self._test else FEW_RERUNS)
+        self.wanted = max(min(batch, cap - self._ran), 0)
         if mostly_lost and batch and (lost >= _MOST_LOST or not self.wanted):
             self.wanted = 0  # It stays open: trials that say nothing clear nothing.
         elif not self.wanted:
@@ -655,9 +636,7 @@ class _CaseReruns:
     def _settle(self, ruling: Ruling) -> None:
         now = all_counts(self.result)
         is_a_fall = fell(self._before, now) or not self.result.passed
-        has_collapsed = _collapsed_outright if self._test else collapsed
-        significant = _is_significant(self._before, now, self._rules.cases, self._slump)
-        if is_a_fall and (significant or has_collapsed(self._before, now)):
+        if is_a_fall and is_worse(self._before, now, self._rules.cases, self._slump, outright=bool(self._test)):
             ruling = Ruling.REGRESSED
         self.wanted = 0
         self._update_reruns(ruling=ruling, fell_from=self._before if ruling is Ruling.REGRESSED else None)

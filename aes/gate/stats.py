@@ -11,6 +11,9 @@ from msgspec import Struct
 
 from aes.core.result import Counts
 
+Interval = tuple[float, float]
+"""The lower end and the upper."""
+
 _Z = NormalDist().inv_cdf(0.975)
 _STEPS = 420
 """Differences of rates are counted in these parts of 1, which is exact for up to seven trials."""
@@ -27,7 +30,7 @@ def pass_hat_k(counts: Counts, k: int) -> float:
     return math.comb(counts.passes, k) / math.comb(counts.trials, k)
 
 
-def wilson(passes: float, trials: int) -> tuple[float, float]:
+def wilson(passes: float, trials: int) -> Interval:
     """Wilson's 95% interval for a rate."""
     if not trials:
         return 0.0, 1.0
@@ -89,7 +92,7 @@ def sign_flip(differences: Sequence[float]) -> float:
     return subsets % ((1 << width) - 1) / (1 << len(steps))
 
 
-def difference_interval(differences: Sequence[float]) -> tuple[float, float] | None:
+def difference_interval(differences: Sequence[float]) -> Interval | None:
     """A 95% normal interval for the mean of these differences of rates. None for fewer than two."""
     if len(differences) < 2:
         return None
@@ -138,14 +141,14 @@ class Pairs(Struct, frozen=True):
         return (self.wins - self.losses) / self.total if self.total else None
 
 
-def interval(pairs: Pairs, variants: int) -> tuple[float, float]:
+def interval(pairs: Pairs, variants: int) -> Interval:
     """The differences that the pairs leave possible. The intervals of so many variants all hold with 95% confidence."""
     if pairs.difference is None:
         return -1.0, 1.0
 
     def edge(inside: float, outside: float) -> float:
         """Find one end by bisection. The capital is convex in the difference, and at most 1 at the observed one."""
-        if inside == outside:
+        if inside == outside:  # At 1 or -1 a bet loses its whole stake, which has no logarithm.
             return outside
         for _ in range(_HALVINGS):
             middle = (inside + outside) / 2
@@ -168,11 +171,7 @@ def verdict_of(pairs: Pairs, variants: int) -> VariantVerdict:
 
 
 def _rules_out(pairs: Pairs, difference: float, variants: int) -> bool:
-    return _log_capital(pairs, difference) >= math.log(_ODDS * variants)
-
-
-def _log_capital(pairs: Pairs, difference: float) -> float:
-    """What a stake of 1, spread over the bets, has become by betting that this is not the difference."""
+    """Whether a stake of 1, spread over the bets that this is not the difference, has grown to enough capital."""
     logs = [
         pairs.wins * math.log1p(bet * (1 - difference))
         + pairs.losses * math.log1p(-bet * (1 + difference))
@@ -180,4 +179,5 @@ def _log_capital(pairs: Pairs, difference: float) -> float:
         for bet in _BETS
     ]
     largest = max(logs)
-    return largest + math.log(math.fsum(math.exp(log - largest) for log in logs) / len(logs))
+    log_capital = largest + math.log(fmean(math.exp(log - largest) for log in logs))
+    return log_capital >= math.log(_ODDS * variants)

@@ -2,13 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from statistics import fmean
 
 from msgspec import Struct
 
 from aes.core.result import CaseResult, Counts, ErrorKind, Trial, tally
 from aes.core.transcript import Usage
 from aes.core.verdict import Finding, Severity, Status
-from aes.gate.stats import pass_at_k, pass_hat_k, wilson
+from aes.gate.stats import Interval, pass_at_k, pass_hat_k, wilson
 
 
 class Group(Struct, frozen=True):
@@ -17,6 +18,9 @@ class Group(Struct, frozen=True):
     passed: int
     total: int
     score: float | None
+
+
+Groups = dict[str, Group]
 
 
 class UsageTotals(Struct, frozen=True):
@@ -53,7 +57,7 @@ class Summary(Struct, frozen=True):
     judged: int
     """The cases with a trial that counts: the denominator of the rates below."""
     pass_rate: float | None
-    interval: tuple[float, float] | None
+    interval: Interval | None
     """Wilson's, over cases: trials of one case are not independent."""
     pass_at_k: dict[str, float]
     pass_hat_k: dict[str, float]
@@ -65,9 +69,9 @@ class Summary(Struct, frozen=True):
     judge_errors: int
     verdicts: dict[str, int]
     safety_events: dict[str, int]
-    categories: dict[str, Group]
-    tags: dict[str, Group]
-    metrics: dict[str, Group]
+    categories: Groups
+    tags: Groups
+    metrics: Groups
     usage: UsageTotals
     judge_usage: UsageTotals
     simulator_usage: UsageTotals
@@ -135,7 +139,7 @@ def _mean_estimate(estimate: Callable[[Counts, int], float], k: int, tallies: Co
     return sum(estimate(counts, k) * number for counts, number in tallies.items()) / tallies.total()
 
 
-def _groups(cases: Sequence[CaseResult], names_of: Callable[[CaseResult], Sequence[str]]) -> dict[str, Group]:
+def _groups(cases: Sequence[CaseResult], names_of: Callable[[CaseResult], Sequence[str]]) -> Groups:
     members = defaultdict(list)
     for case in cases:
         if case.status is not Status.SKIPPED:
@@ -147,7 +151,7 @@ def _groups(cases: Sequence[CaseResult], names_of: Callable[[CaseResult], Sequen
     }
 
 
-def _metrics(findings: list[Finding]) -> dict[str, Group]:
+def _metrics(findings: list[Finding]) -> Groups:
     scored = defaultdict(list)
     for finding in findings:
         if finding.metric and finding.score is not None:
@@ -158,10 +162,10 @@ def _metrics(findings: list[Finding]) -> dict[str, Group]:
     }
 
 
-def _weighted_score(findings: list[Finding]) -> float | None:
-    if weight := sum(finding.weight for finding in findings):
-        return sum(finding.weight * (finding.score or 0) for finding in findings) / weight
-    return mean([finding.score for finding in findings])
+def _weighted_score(findings: list[Finding]) -> float:
+    """Return the weighted mean of the scores, or the plain mean where every weight is 0."""
+    weights = [finding.weight for finding in findings]
+    return fmean([finding.score or 0 for finding in findings], weights if any(weights) else None)
 
 
 def usage_totals(usages: list[Usage]) -> UsageTotals:
@@ -181,5 +185,4 @@ def _conversations(trials: list[Trial]) -> Conversations | None:
     if not trials:
         return None
     met = [trial.turns for trial in trials if trial.ending == "goal"]
-    turns = sum(trial.turns for trial in trials)
-    return Conversations(len(trials), len(met), len(met) / len(trials), turns, mean(met))
+    return Conversations(len(trials), len(met), len(met) / len(trials), sum(each.turns for each in trials), mean(met))

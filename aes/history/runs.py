@@ -275,8 +275,7 @@ def _each_shard_once(paths: Sequence[Path]) -> list[Run]:
     found: dict[tuple[int, int], tuple[Path, Run]] = {}
     for path in paths:
         run = _read_report(path)
-        shard = run.info.shard
-        if not shard:
+        if not (shard := run.info.shard):
             raise AesError(f"{shown(path)} is not the report of a shard. Make those with: aes run --shard I/N")
         if shard in found:
             both = f"{shown(found[shard][0])} and {shown(path)}"

@@ -101,9 +101,8 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
 
     may_exist = old_entries.keys() if run.info.filtered or run.info.shard else {case.key for case in run}
     kept = {key: old for key, old in old_entries.items() if key not in entries and key in may_exist}
-    removed = old_entries.keys() - may_exist
     write_baseline(baseline_path(settings), kept | entries)
-    return Saved(run.info.id, kept | entries, accepted, len(kept), len(removed), note)
+    return Saved(run.info.id, kept | entries, accepted, len(kept), len(old_entries.keys() - may_exist), note)
 
 
 def _run_to_save(name: str, settings: Settings) -> Run:

@@ -75,8 +75,7 @@ def overview(history: History, limit: int) -> Overview:
     found = history.query(
         f"SELECT {_RUN}, passed, cases, pass_rate, cost, latency FROM runs ORDER BY number DESC LIMIT ?", limit
     )
-    runs = convert(found[::-1], list[RunFigures], strict=False)
-    return Overview(runs, _flakiest(history, limit))
+    return Overview(convert(found[::-1], list[RunFigures], strict=False), _flakiest(history, limit))
 
 
 def _flakiest(history: History, limit: int) -> list[FlakyCase]:
@@ -191,8 +190,7 @@ def runs_before(run: Run, settings: Settings) -> list[PastRun]:
     A run that is not in the history, such as one read from a report, is placed by the time at which it started.
     """
     history = History(settings.database_path)
-    with_room = _MOST_RESULTS // (len(run) or 1)
-    most = max(_LEAST_RUNS, min(_MOST_RUNS, with_room))
+    most = max(_LEAST_RUNS, min(_MOST_RUNS, _MOST_RESULTS // (len(run) or 1)))
     try:
         own_number = history.find(run.info.id)
         column, bound = ("number", own_number) if own_number else ("started", run.info.started)

@@ -7,6 +7,7 @@ on it, into a `Document`. A command that reports no run, such as `aes compare`, 
 A new kind of block is one class in `document.py`, and one branch in `terminal._block`, in `markdown._block` and in
 `assets/document.html`. A new section of a run's report is one function in `describe.py`.
 
+- `report.py`: the `Report`, and the choice of a format.
 - `stored.py`: the `Report` of a run that has ended, for `aes report`, `aes merge` and `aes diff`.
 - `wording.py`: the words for a number, a case or a trial, which every format shares.
 - `json.py`, `junit.py` and the run viewer of `html.py` list every case, so they read the `Report` itself.

@@ -14,13 +14,30 @@ from aes.core.result import CaseResult, Drift, Key, Source, Spending
 from aes.core.text import count, quote
 from aes.core.verdict import SafetyEvent, Severity, Status
 from aes.gate.baseline import critical_items, safety_events
-from aes.gate.decision import Change, Diff, has_stale_verdict
-from aes.gate.differences import Cause, UsageChange
+from aes.gate.decision import NO_VERDICT, Change, Diff, has_stale_verdict
+from aes.gate.differences import Cause, Lines, UsageChange
 from aes.gate.summary import Summary
-from aes.report import wording
 from aes.report.document import Cell, Document, Figures, Level, Notice, Section, Table, share_cell
 from aes.report.report import Report
-from aes.report.wording import LONGEST_REASON, case_name, one_line, percent
+from aes.report.wording import (
+    LONGEST_REASON,
+    behaviour_lines,
+    case_name,
+    case_names,
+    cost_text,
+    dollars,
+    explain,
+    one_line,
+    percent,
+    points,
+    record_command,
+    score,
+    seconds,
+    trial_lines,
+    trials_passed,
+    usage_text,
+    written_or,
+)
 
 _MOST_CAUSES = 5
 """More would push the regressions down the page."""
@@ -28,7 +45,6 @@ _MOST_K = 5
 _DIFFERENCES_WORST_FIRST = ("safety_event", "verdict", "tool_call", "answer")
 _NOTABLE_FALL = 0.01
 _HALF_A_MILLISECOND = 0.0005
-_Lines = tuple[str, ...]
 _Figure = tuple[str, str]
 """A label and its text."""
 
@@ -131,7 +147,7 @@ def _sections(report: Report, limits: Limits) -> list[Section]:
 
 def _kind_of_fatal(report: Report, case: CaseResult) -> str:
     """Which section a case that makes the run red belongs in."""
-    if case.status in (Status.STALE, Status.ERROR, Status.PENDING):
+    if case.status in NO_VERDICT:
         return case.status
     return "regression" if case.key in report.diff.regressions else "failure"
 
@@ -142,10 +158,9 @@ def _causes(report: Report) -> Section:
     def notice_of(cause: Cause) -> Notice:
         return Notice(f"{cause.what}, in {_name_or_number(cause.cases)}", lines=cause.lines)
 
-    shown = report.causes[:_MOST_CAUSES]
     total = len(report.causes)
     which = f" (the {_MOST_CAUSES} widest of {total:,} changes)" if total > _MOST_CAUSES else ""
-    return Section(Level.PLAIN, f"What changed in the agent{which}", shown, notice_of)
+    return Section(Level.PLAIN, f"What changed in the agent{which}", report.causes[:_MOST_CAUSES], notice_of)
 
 
 def _failures(report: Report, cases: list[CaseResult], noun: str) -> Section:
@@ -157,8 +172,8 @@ def _failures(report: Report, cases: list[CaseResult], noun: str) -> Section:
             verb = "regressed"
         elif case.passed:
             verb = "fails a critical check" if critical_items(case) else "breaches a policy"
-        remedy = f"Once it is mended, record its judges again with: {wording.record_command([case])}"
-        lines = wording.explain(report, case)
+        remedy = f"Once it is mended, record its judges again with: {record_command([case])}"
+        lines = explain(report, case)
         return Notice(f"{case_name(case.key)} {verb}", [case], lines, remedy if has_stale_verdict(case) else "")
 
     def order(case: CaseResult) -> tuple[int, float]:
@@ -175,23 +190,23 @@ def _rank(event: SafetyEvent) -> int:
 
 def _errors(cases: list[CaseResult], limits: Limits) -> Section:
     """One notice for each distinct error, the most common first."""
-    by_error: dict[_Lines, list[CaseResult]] = defaultdict(list)
+    by_error = defaultdict(list)
     for case in cases:
         by_error[_error_lines(case)].append(case)
 
-    def notice_of(lines: _Lines) -> Notice:
-        alike = by_error[lines]
+    def notice_of(alike: list[CaseResult]) -> Notice:
+        lines = _error_lines(alike[0])
         if len(alike) == 1:
             return Notice(f"{case_name(alike[0].key)} ended in an error", alike, lines)
         return _shared_notice(f"{len(alike):,} cases ended in the same error", alike, lines, limits)
 
-    errors = sorted(by_error, key=lambda lines: -len(by_error[lines]))
+    errors = sorted(by_error.values(), key=len, reverse=True)
     return Section(Level.BAD, count(len(cases), "error"), errors, notice_of)
 
 
-def _error_lines(case: CaseResult) -> _Lines:
+def _error_lines(case: CaseResult) -> Lines:
     trial = case.representative_trial
-    lines = wording.trial_lines(trial) if trial else []
+    lines = trial_lines(trial) if trial else []
     # A case's reason is that of its trial, followed by what became of the recording.
     rest = case.reason.removeprefix(trial.reason).strip() if trial else case.reason
     return (*lines, rest) if rest else tuple(lines)
@@ -200,7 +215,7 @@ def _error_lines(case: CaseResult) -> _Lines:
 def _stale(cases: list[CaseResult], limits: Limits) -> Section:
     """One notice for each cause of staleness, the most common first."""
     by_cause: dict[str, dict[Key, CaseResult]] = defaultdict(dict)
-    diffs: dict[str, Counter[_Lines]] = defaultdict(Counter)
+    diffs: dict[str, Counter[Lines]] = defaultdict(Counter)
     for case in cases:
         drifts = [drift for trial in case.trials for drift in trial.drift]
         for drift in drifts or [Drift(case.reason)]:
@@ -216,11 +231,11 @@ def _stale(cases: list[CaseResult], limits: Limits) -> Section:
     causes = sorted(by_cause, key=lambda cause: -len(by_cause[cause]))
     them = "it" if len(cases) == 1 else "them"
     again = " again" if any(cause != "there is no recording" for cause in causes) else ""
-    remedy = f"Record {them}{again} with: {wording.record_command(cases)}"
+    remedy = f"Record {them}{again} with: {record_command(cases)}"
     return Section(Level.BAD, count(len(cases), "stale case"), causes, notice_of, remedy)
 
 
-def _commonest_diffs(diffs: Counter[_Lines], most: int | None) -> list[str]:
+def _commonest_diffs(diffs: Counter[Lines], most: int | None) -> list[str]:
     common = diffs.most_common(most)
     lines: list[str] = []
     for changed, _ in common:
@@ -239,7 +254,7 @@ def _pending(cases: list[CaseResult], limits: Limits) -> Section:
 
 def _shared_notice(title: str, cases: Sequence[CaseResult], lines: Sequence[str], limits: Limits) -> Notice:
     """A notice whose last line names its cases."""
-    return Notice(title, cases, [*lines, f"in {wording.case_names([case.key for case in cases], limits.names)}"])
+    return Notice(title, cases, [*lines, f"in {case_names([case.key for case in cases], limits.names)}"])
 
 
 def _short_notice(case: CaseResult, text: str, lines: Sequence[str] = ()) -> Notice:
@@ -271,8 +286,8 @@ def _excused(report: Report) -> Iterator[Section]:
 
     def flaky_notice(case: CaseResult) -> Notice:
         old = within_noise[case.key].old if case.key in within_noise else None
-        text = wording.trials_passed(case) + (f"; {old.counts} before" if old else "")
-        return _short_notice(case, text, wording.behaviour_lines(report, case) if report.is_diff else ())
+        text = trials_passed(case) + (f"; {old.counts} before" if old else "")
+        return _short_notice(case, text, behaviour_lines(report, case) if report.is_diff else ())
 
     yield Section(Level.WARN, count(len(flaky), "flaky case"), flaky, flaky_notice)
     yield Section(Level.PLAIN, count(len(known), "known failure"), known, lambda case: _short_notice(case, case.reason))
@@ -303,10 +318,10 @@ def _harmless_changes(report: Report) -> Iterator[Section]:
     diff = report.diff
 
     def fixed_notice(change: Change) -> Notice:
-        return _short_notice(change.new, change.reason, wording.behaviour_lines(report, change.new))
+        return _short_notice(change.new, change.reason, behaviour_lines(report, change.new))
 
     def changed_notice(change: Change) -> Notice:
-        lines = wording.behaviour_lines(report, change.new)
+        lines = behaviour_lines(report, change.new)
         return _short_notice(change.new, "" if lines else change.reason, lines)
 
     def added_notice(change: Change) -> Notice:
@@ -370,7 +385,7 @@ def _group_tables(summary: Summary, most: int | None) -> Iterator[Table]:
             [
                 Cell(one_line(name, 60), note=name),
                 share_cell(group.passed, group.total),
-                Cell(wording.score(group.score)),
+                Cell(score(group.score)),
             ]
             for name, group in shown
         ]
@@ -389,7 +404,7 @@ def _figures(report: Report) -> Iterator[_Figure]:
     latency = summary.mean_seconds or 0
     if "Latency" not in comparison and latency >= _HALF_A_MILLISECOND:
         recorded = "; as recorded" if report.run.info.source is Source.REPLAY else ""
-        yield "Latency", f"{wording.seconds(latency)} for a trial, on average{recorded}"
+        yield "Latency", f"{seconds(latency)} for a trial, on average{recorded}"
 
 
 def _rates(summary: Summary) -> Iterator[_Figure]:
@@ -437,8 +452,8 @@ def _comparison(report: Report) -> Iterator[_Figure]:
     """How the suite's pass rate and usage differ from before."""
     suite = report.diff.suite
     if suite and suite.interval and (suite.difference or report.is_diff):
-        interval = " to ".join(map(wording.points, suite.interval))
-        change = f"{wording.points(suite.difference)} points over {count(suite.cases, 'case')}"
+        interval = " to ".join(map(points, suite.interval))
+        change = f"{points(suite.difference)} points over {count(suite.cases, 'case')}"
         yield "Suite", f"{change} (95% interval {interval}; p = {suite.p:.2g} for a fall)"
     if report.usage_change:
         yield from _usage_change(report.usage_change, unchanged_too=report.is_diff)
@@ -448,12 +463,12 @@ def _usage_change(usage: UsageChange, *, unchanged_too: bool) -> Iterator[_Figur
     for label, values, written in (
         ("Input tokens", usage.input_tokens, "{:,.0f}".format),
         ("Output tokens", usage.output_tokens, "{:,.0f}".format),
-        ("Cost", usage.cost, wording.dollars),
-        ("Latency", usage.seconds, wording.seconds),
+        ("Cost", usage.cost, dollars),
+        ("Latency", usage.seconds, seconds),
     ):
         old, new = astuple(values)
         if old != new or (unchanged_too and new is not None):
-            before, now = ("unknown" if value is None else written(value) for value in (old, new))
+            before, now = written_or("unknown", old, written), written_or("unknown", new, written)
             change = f" ({new / old - 1:+.0%})" if before != now and old and new else ""
             yield label, f"{before} before, {now} now{change}, for a trial, over {count(usage.cases, 'case')}"
     old, new = astuple(usage.reusable_share)
@@ -471,9 +486,9 @@ def _spending(report: Report) -> Iterator[_Figure]:
         ("Simulated user", summary.simulator_usage),
     ):
         if usage.calls:
-            yield label, wording.usage_text(usage) + recorded
+            yield label, usage_text(usage) + recorded
     if spendings := [case.spending for case in report.run if case.spending]:
         total = sum(spendings, Spending())
-        cost = f" ({wording.cost_text(total.cost)})" if total.paid else ""
+        cost = f" ({cost_text(total.cost)})" if total.paid else ""
         saved = count(sum(spending.saved for spending in spendings), "recording")
         yield "Recording", f"{saved} saved; {count(total.reused, 'call')} reused, {total.paid:,} paid for{cost}"

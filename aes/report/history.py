@@ -12,7 +12,7 @@ from aes.gate.baseline import Entries, describe_items
 from aes.history.saving import Saved
 from aes.history.trends import Overview, RunFigures, Timeline
 from aes.report.terminal import align, flat
-from aes.report.wording import dollars, seconds
+from aes.report.wording import dollars, seconds, written_or
 
 _BARS = "▁▂▃▄▅▆▇█"
 
@@ -108,11 +108,7 @@ def _passed(run: RunFigures) -> str:
 
 
 def _figure_cells(run: RunFigures) -> list[str]:
-    cells = []
-    for name, written in _FIGURES.items():
-        value = getattr(run, name)
-        cells.append("-" if value is None else written(value))
-    return cells
+    return [written_or("-", getattr(run, name), written) for name, written in _FIGURES.items()]
 
 
 def _remark(run: RunFigures) -> str:
@@ -122,16 +118,15 @@ def _remark(run: RunFigures) -> str:
 
 def saved_baseline(saved: Saved, file: str) -> str:
     """What `aes baseline save` did."""
-    lines = [f"Saved run {saved.run} to {file}: {_totals(saved.cases)}."]
-    if saved.note:
-        lines.append(saved.note)
-    if saved.accepted:
-        lines.append(f"Accepted a worse result for {count(saved.accepted, 'case')}.")
-    if saved.kept:
-        lines.append(f"Kept {count(saved.kept, 'case')} that the run left out.")
-    if saved.removed:
-        lines.append(f"Removed {count(saved.removed, 'case')} that the project no longer has.")
-    return printable("\n".join([*lines, "Commit the file."]))
+    lines = [f"Saved run {saved.run} to {file}: {_totals(saved.cases)}.", saved.note]
+    for number, sentence in (
+        (saved.accepted, "Accepted a worse result for {}."),
+        (saved.kept, "Kept {} that the run left out."),
+        (saved.removed, "Removed {} that the project no longer has."),
+    ):
+        if number:
+            lines.append(sentence.format(count(number, "case")))
+    return printable("\n".join(filter(None, [*lines, "Commit the file."])))
 
 
 def baseline_table(entries: Entries, verbose: bool) -> str:
@@ -158,8 +153,7 @@ def _titled(title: str, rows: Sequence[Sequence[str]]) -> str:
 
 def _columns(rows: Sequence[Sequence[str]]) -> str:
     """The rows in columns that are aligned to the left. A column with only a heading is left out."""
-    first_of_body = 1 if len(rows) > 1 else 0
-    columns = [column for column in zip(*rows, strict=True) if any(column[first_of_body:])]
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:] or column)]
     cells = [[(text, "") for text in row] for row in zip(*columns, strict=True)]
     lines = align(cells, to_the_right=[False] * len(columns))
     return "\n".join("".join(text for text, _ in parts) for parts in lines)

@@ -54,14 +54,13 @@ def _viewer(report: Report) -> Iterator[str]:
     earlier = report.earlier()
     runs = [*earlier, PastRun(report.run.info, report.summary, {})]
     statuses = (status for status in Status if status is not Status.UNKNOWN)
-    shares = [(status.value, level_of(status).value, getattr(report.summary, status)) for status in statuses]
     return _fill(
         "run.html",
         ["elements.js", "address.js", "grid.js", "changes.js", "timeline.js", "case.js", "overview.js", "run.js"],
         report=report,
         info=report.run.info,
         document=document,
-        shares=shares,
+        shares=[(status.value, level_of(status).value, getattr(report.summary, status)) for status in statuses],
         sections=sections,
         figures=figures,
         charts=charts(runs),
@@ -149,7 +148,7 @@ def charts(runs: Sequence[PastRun]) -> Iterator[JsonObject]:
             x = round(100 * index / (len(known) - 1), 2)
             y = round(100 * (1 - value / top), 2)
             dots.append({"x": x, "y": y, "note": note, "is_partial": info.filtered})
-        own_figure = "not known" if values[-1] is None else written(values[-1])
+        own_figure = wording.written_or("not known", values[-1], written)
         yield {"title": title, "own_figure": own_figure, "top": written(top), "dots": dots}
 
 
@@ -194,8 +193,8 @@ class _CaseData:
             "fatal": case.key in report.gate.fatal,
             "reason": self.texts[wording.one_line(case.reason)],
             "score": [case.score, wording.score(case.score) or "–"],
-            "cost": [cost, "–" if cost is None else wording.dollars(cost)],
-            "time": [seconds, "–" if seconds is None else wording.seconds(seconds)],
+            "cost": [cost, wording.written_or("–", cost, wording.dollars)],
+            "time": [seconds, wording.written_or("–", seconds, wording.seconds)],
             "place": wording.case_place(case),
             "groups": _groups(case),
             "notes": [self.texts[note] for note in _notes(report, case)],

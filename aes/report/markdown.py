@@ -172,10 +172,9 @@ def _fenced(text: str, language: str, margin: str = "") -> str:
 
 
 def _code(text: str) -> str:
-    if "`" not in text:
-        return f"`{spell_controls(text) or ' '}`"
     backticks = _backticks_around(text, least=1)
-    return f"{backticks} {spell_controls(text)} {backticks}"
+    padded = f" {text} " if "`" in text else text
+    return f"{backticks}{spell_controls(padded) or ' '}{backticks}"
 
 
 def _backticks_around(text: str, least: int) -> str:

@@ -246,8 +246,7 @@ def progress(total: int, title: str = "") -> Iterator[Callable[[CaseResult], Non
 
         def advance(case: CaseResult) -> None:
             nonlocal not_passed
-            if case.status not in (Status.PASSED, Status.SKIPPED):
-                not_passed += 1
+            not_passed += case.status not in (Status.PASSED, Status.SKIPPED)
             bar.update(task, advance=1, description=f"{not_passed} not passed" if not_passed else "")
 
         yield advance

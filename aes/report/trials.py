@@ -19,9 +19,19 @@ from aes.core.transcript import Message, ModelCall, SentRequest, ToolCall, Trans
 from aes.core.verdict import Finding, Status
 from aes.gate.differences import finding_name
 from aes.gate.summary import usage_totals
-from aes.report import wording
 from aes.report.terminal import Screen, styled_status
-from aes.report.wording import case_name
+from aes.report.wording import (
+    case_name,
+    case_place,
+    cost_text,
+    one_line,
+    score,
+    seconds,
+    trial_lines,
+    trials_passed,
+    usage_text,
+    was_repeated,
+)
 
 _CHECKS_OF_THE_WHOLE = frozenset(
     ("max_latency", "max_tokens", "max_cost", "max_steps", "spans", "files", "command", "lint", "goal")
@@ -68,7 +78,7 @@ def timeline(trial: Trial) -> Iterator[Step]:
 def _reason_beyond_verdicts(trial: Trial) -> list[str]:
     """Why a trial did not pass, where its verdicts alone do not say."""
     verdicts_say_it = trial.verdicts and not (trial.drift or trial.fault or "min_score" in trial.failing)
-    return [] if verdicts_say_it else wording.trial_lines(trial)
+    return [] if verdicts_say_it else trial_lines(trial)
 
 
 def _afterwards(trial: Trial, transcript: Transcript) -> list[Step]:
@@ -81,8 +91,8 @@ def _verdicts_by_step(trial: Trial, steps: Sequence[Step]) -> dict[int | None, l
     found = defaultdict(list)
     places = {}
     for finding in sorted(trial.verdicts, key=lambda finding: bool(finding.policy)):  # A case's own checks first.
-        places[finding.check] = _place_of(finding, steps)
-        found[places[finding.check]].append(_verdict_step(finding))
+        place = places[finding.check] = _place_of(finding, steps)
+        found[place].append(_verdict_step(finding))
     for event in trial.safety_events:
         is_critical_item = bool(event.check) and event.check in places
         place = places[event.check] if is_critical_item else _last(steps, "agent", event.turn)
@@ -95,8 +105,8 @@ def _verdicts_by_step(trial: Trial, steps: Sequence[Step]) -> dict[int | None, l
 
 def _verdict_step(finding: Finding) -> Step:
     """A verdict, titled with its check, a score between none and all, and whether it counts."""
-    score = "" if finding.score in (None, 0, 1) else f" {wording.score(finding.score)}"
-    title = finding_name(finding) + score
+    partly = "" if finding.score in (None, 0, 1) else f" {score(finding.score)}"
+    title = finding_name(finding) + partly
     if finding.aside:
         title += " (not counted)"
     elif not finding.required:
@@ -276,8 +286,8 @@ def _call_facts(call: ModelCall) -> list[str]:
     elif usage.calls:
         facts.append("tokens unknown")
     if usage.calls:
-        facts.append(wording.cost_text(usage.cost))
-    facts.append(wording.seconds(call.seconds))
+        facts.append(cost_text(usage.cost))
+    facts.append(seconds(call.seconds))
     if call.unread:
         facts.append("aes could not read all of the answer")
     return facts
@@ -285,15 +295,13 @@ def _call_facts(call: ModelCall) -> list[str]:
 
 def trial_facts(trial: Trial) -> list[str]:
     """One trial's score, time, models, usage and ending, each in a few words."""
-    facts = []
-    if trial.score is not None:
-        facts.append(f"score {wording.score(trial.score)}")
+    facts = [] if trial.score is None else [f"score {score(trial.score)}"]
     if trial.seconds is not None:
-        facts.append(wording.seconds(trial.seconds))
+        facts.append(seconds(trial.seconds))
     facts += trial.models
     for label, usage in (("", trial.usage), ("judges: ", trial.judge_usage), ("user: ", trial.simulator_usage)):
         if usage.calls:
-            facts.append(label + wording.usage_text(usage_totals([usage])))
+            facts.append(label + usage_text(usage_totals([usage])))
     if trial.ending:
         facts.append(_ENDINGS.get(trial.ending, trial.ending))
     if trial.answers_only:
@@ -318,12 +326,12 @@ def find_case(run: Run, name: str) -> CaseResult:
 def show_case(run: Run, case: CaseResult, *, verbose: bool = False, requests: bool = False) -> None:
     """Print each trial of a case. `verbose` adds the system prompts, and `requests` what each model call was sent."""
     screen = Screen()
-    name = wording.one_line(case_name(case.key))
+    name = one_line(case_name(case.key))
     label = f" ({run.info.label})" if run.info.label else ""
-    screen.line((f"{name} ", "bold"), styled_status(case.status), (f"  {wording.case_place(case)}".rstrip(), "dim"))
+    screen.line((f"{name} ", "bold"), styled_status(case.status), (f"  {case_place(case)}".rstrip(), "dim"))
     screen.line(f"run {run.info.id}{label}, {run.info.source}, {run.info.started}", style="dim")
-    if wording.was_repeated(case):
-        screen.line(wording.trials_passed(case))
+    if was_repeated(case):
+        screen.line(trials_passed(case))
     if not case.trials and case.reason:
         screen.line(case.reason, indent=2)
     for number, trial in enumerate(case.trials, 1):
@@ -336,10 +344,10 @@ def show_case(run: Run, case: CaseResult, *, verbose: bool = False, requests: bo
 
 
 def _show_conversation(screen: Screen, transcript: Transcript, verbose: bool, requests: bool) -> None:
-    prompts_are_in_requests = requests and _has_requests(transcript)
-    if requests and not prompts_are_in_requests:
+    lacks_requests = requests and not _has_requests(transcript)
+    if lacks_requests:
         screen.line(_NO_REQUESTS, style="yellow", gap=True)
-    if (verbose or requests) and not prompts_are_in_requests:
+    if lacks_requests or (verbose and not requests):  # Otherwise the prompts are shown in the requests, if at all.
         for prompt in transcript.system_prompts:
             _labelled(screen, "system", prompt, "dim", gap=True)
     screen.wants_gap = True

@@ -4,7 +4,7 @@ A rate keeps its denominator, and what is unknown is never shown as zero.
 """
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from aes.core.result import CaseResult, Key, Trial
 from aes.core.text import clip, count
@@ -58,8 +58,13 @@ def seconds(value: float) -> str:
     return f"{value:,.1f} s" if value >= 1 else f"{value * 1000:.0f} ms"
 
 
+def written_or(unknown: str, value: float | None, written: Callable[[float], str]) -> str:
+    """A figure as `written` gives it, or the text `unknown` where there is none."""
+    return unknown if value is None else written(value)
+
+
 def cost_text(cost: float | None) -> str:
-    return "cost unknown" if cost is None else dollars(cost)
+    return written_or("cost unknown", cost, dollars)
 
 
 def usage_text(usage: UsageTotals) -> str:
@@ -156,9 +161,8 @@ def was_repeated(case: CaseResult) -> bool:
 
 
 def trials_passed(case: CaseResult) -> str:
-    if case.confirmation and case.confirmation.trials:
-        return f"{case.counts} trials passed, then {case.confirmation} confirmation trials"
-    return f"{case.counts} trials passed"
+    then = f", then {case.confirmation} confirmation trials" if case.confirmation and case.confirmation.trials else ""
+    return f"{case.counts} trials passed{then}"
 
 
 def trial_lines(trial: Trial) -> list[str]:
