@@ -87,7 +87,7 @@ class Runner:
         options = SessionOptions(self._settings, Source.LIVE, Host.PROGRAM)
         info = new_run(options)
         started = time.monotonic()
-        with Session.open(options, self._given) as session:
+        with Session(options, self._given) as session:
             _check(cases, session.resources.planner)
             session.prepare(cases)
             with session.resources.watchdog.running(asyncio.get_running_loop()):

@@ -281,7 +281,7 @@ def _open_session(settings: "Settings", source: "Source") -> "Session":
     from aes.runner.options import Host, SessionOptions
     from aes.runner.session import Session
 
-    return Session.open(SessionOptions(settings, source, Host.TEST_RUNNER))
+    return Session(SessionOptions(settings, source, Host.TEST_RUNNER))
 
 
 def _source(config: pytest.Config) -> "Source | None":

@@ -75,6 +75,9 @@ class TapePolicy:
 
     def for_retry(self, answered: Sequence[Exchange]) -> "TapePolicy":
         """Return the policy for another attempt after a provider's error, so that no `answered` call is paid twice."""
+        # A changed request names another model than the agent does, so its answer could not be matched.
+        if self.changes_model or Channel.AGENT not in self.live_channels:
+            return self
         return Reuse(replace(self.take, exchanges=(*answered, *self.take.exchanges)))
 
 
@@ -106,10 +109,6 @@ class OtherModel(Live):
         changed = providers.with_model(request, self._model)
         return Send() if changed == request else Send(changed)
 
-    def for_retry(self, answered: Sequence[Exchange]) -> TapePolicy:
-        """Reuse nothing: the answered requests name another model than the agent does, so none would match."""
-        return self
-
 
 class Replay(TapePolicy):
     """Serve what was recorded, and refuse the rest."""
@@ -118,9 +117,6 @@ class Replay(TapePolicy):
 
     def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         return search() or _signed_in(request) or Refuse()
-
-    def for_retry(self, answered: Sequence[Exchange]) -> TapePolicy:
-        return self
 
 
 class LenientReplay(Replay):
@@ -148,9 +144,6 @@ class Rejudge(Reuse):
         if channel is Channel.JUDGE:
             return super().decide(channel, request, search)
         return search() or _signed_in(request) or Refuse()
-
-    def for_retry(self, answered: Sequence[Exchange]) -> TapePolicy:
-        return self
 
 
 def _signed_in(request: Request) -> Serve | None:

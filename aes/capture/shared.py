@@ -109,7 +109,7 @@ class SharedCalls:
             return
         if not any(map(self.tape.is_under_way, made)):
             self._checked_for_additions = len(made)
-        is_new = [not self.tape.holds(exchange) for exchange in made]
+        is_new = [self.tape.lookup.find(exchange.channel, exchange.request) is None for exchange in made]
         if any(is_new):
             self._save(lambda: itertools.compress(self.tape.redacted(), is_new), self.rules.secrets.variables)
 

@@ -137,7 +137,7 @@ class Tape:
         """An ordered set."""
         self._key = key
         self._began = time.time()
-        self._lookup = Lookup(policy.take, rules, self.redactor, self._began)
+        self.lookup = Lookup(policy.take, rules, self.redactor, self._began)
         self._lock = RLock()
         self._paid: list[Exchange] = []
         self._periods: dict[int, Period] = {}
@@ -169,7 +169,7 @@ class Tape:
         with self._lock:
             if self.closed:
                 raise self.refuse_late(drift.describe(request))
-            request = self._lookup.deduplicated(request)
+            request = self.lookup.deduplicated(request)
             if self.redactor.patterns:  # A redacted value that the request holds can be put back into replies.
                 self.redactor.without(secrets=True).request(request)
             decision = self.policy.decide(channel, request, lambda: self._search(channel, request))
@@ -187,13 +187,13 @@ class Tape:
             return exchange, isinstance(decision, Serve)
 
     def _search(self, channel: Channel, request: Request) -> Serve | None:
-        found = self._lookup.find(channel, request)
+        found = self.lookup.find(channel, request)
         return Serve(found, self.redactor.restore_reply(found.reply)) if found else None
 
     def _unmatched(self, channel: Channel, request: Request, decision: Refuse | ServeNearest) -> Serve:
         if isinstance(decision, Refuse) and decision.reason:
             raise self.refuse(channel, Drift(decision.reason))
-        explanation = self._lookup.explain(channel, request)
+        explanation = self.lookup.explain(channel, request)
         nearest = explanation.nearest
         if nearest:
             self._near_misses.append(nearest)
@@ -208,7 +208,7 @@ class Tape:
         exchange.seconds = decision.recorded.seconds
         exchange.cost = decision.recorded.cost
         if not self.policy.is_shared:
-            self._lookup.use_up(decision.recorded)
+            self.lookup.use_up(decision.recorded)
         if not self.replays(exchange.channel):
             now = time.monotonic()
             self._periods[id(exchange)] = Period(now, now + exchange.seconds)
@@ -222,10 +222,6 @@ class Tape:
             self._changed_calls += 1
         self._periods[id(exchange)] = Period(time.monotonic())
         self._paid.append(exchange)
-
-    def holds(self, exchange: Exchange) -> bool:
-        """Whether the take has an unused call that matches this one."""
-        return self._lookup.find(exchange.channel, exchange.request) is not None
 
     def withdraw(self, exchange: Exchange) -> None:
         """Forget a call that raised in place of answering."""
@@ -396,7 +392,7 @@ class Tape:
             problems += [problem for _, problem in self.unanswered(self._paid)]
         if not is_offline and (failure := self.group.shared_failure()):
             problems.append(failure)
-        if is_replay and (unused := self._lookup.unused_calls()):
+        if is_replay and (unused := self.lookup.unused_calls()):
             problems.append(Problem(ProblemKind.UNUSED_CALL, unused[0].cause, drift=tuple(unused)))
         return TrialLog(
             problems=tuple(problems),

@@ -41,7 +41,7 @@ _COPIED_KEYS = {"category", "tags", "context", "metadata", "agent", "replay", "m
 def command(name: str, number: int | None, new_id: str | None, agent: str | None) -> None:
     """Write a recorded simulation out as a scripted case, with its recording."""
     settings = load_settings({"agent": agent})
-    with Session.open(SessionOptions(settings, Source.REPLAY)) as session:
+    with Session(SessionOptions(settings, Source.REPLAY)) as session:
         resources = session.resources
         case = _find_simulation(session.load(), name)
         recording = read_recording(recording_path(settings.recordings_path, case.key))

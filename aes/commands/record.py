@@ -123,7 +123,7 @@ def _dry_run(options: SessionOptions, flags: Flags, *, prune: bool) -> int:
     """Print what would be recorded, and return the exit code. The session replays, so nothing is called or written."""
     joined = list(joined_files(options.settings))
     as_joined = as_if_written({file.path: file.text for file in joined})
-    with as_joined, Session.open(replace(options, source=Source.REPLAY)) as session:
+    with as_joined, Session(replace(options, source=Source.REPLAY)) as session:
         loaded = session.load(flags["paths"])
         renames = Renames(session, loaded, flags["paths"])
         cases = [case for case in select_with_baseline(session, loaded, flags).cases if not case.skip]

@@ -63,7 +63,7 @@ def command(**flags: Any) -> int:
     Nothing is called or paid for. Exits with 1 if a file could not be redacted, or a case must be recorded again.
     """
     settings = load_settings()
-    with Session.open(SessionOptions(settings, Source.REPLAY)) as session:
+    with Session(SessionOptions(settings, Source.REPLAY)) as session:
         has_cases = flags["paths"] or (settings.root / settings.cases).exists()
         cases = chosen_cases(session, flags) if has_cases else []
         by_path = {recording_path(settings.recordings_path, case.key): case for case in cases}

@@ -36,7 +36,7 @@ def run_and_report(options: SessionOptions, flags: Flags) -> int:
 
         for note in list(join_files(settings)):
             say(flags, None, note)
-    with Session.open(options) as session:
+    with Session(options) as session:
         loaded = session.load(flags["paths"])
         if options.source is Source.RECORD:
             from aes.commands.recordings import Renames

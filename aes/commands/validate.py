@@ -34,7 +34,7 @@ def validate(paths: Sequence[Path], settings: Settings) -> tuple[list[Case], lis
 
     Plug-ins, fixtures and agent files are loaded. Python agents are not.
     """
-    with Session.open(SessionOptions(settings, Source.REPLAY)) as session:
+    with Session(SessionOptions(settings, Source.REPLAY)) as session:
         cases = session.load(paths)
         to_run = [case for case in cases if not case.skip]
         if problems := [*_fixture_problems(to_run, settings), *_agent_file_problems(to_run, settings)]:

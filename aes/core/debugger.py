@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any, TextIO
 
 
@@ -107,15 +107,11 @@ def _set_trace(*, header: str | None = None, **newer_options: Any) -> None:
     _Debugger(header).set_trace(own and own.f_back)
 
 
-def examine(error: BaseException, introduction: str) -> None:
-    """Open the debugger where an error was raised, and return when the user goes on."""
+def examine(place: TracebackType | FrameType | None, introduction: str) -> None:
+    """Open the debugger where an error was raised, or in a running frame. Return when the user goes on."""
     debugger = _Debugger(introduction)
     debugger.reset()
-    debugger.interaction(None, error.__traceback__)
-
-
-def examine_frame(frame: FrameType, introduction: str) -> None:
-    """Open the debugger in a frame that is still running, and return when the user goes on."""
-    debugger = _Debugger(introduction)
-    debugger.reset()
-    debugger.interaction(frame, None)
+    if isinstance(place, FrameType):
+        debugger.interaction(place, None)
+    else:
+        debugger.interaction(None, place)

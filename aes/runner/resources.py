@@ -1,7 +1,7 @@
 """What the trials of one session share."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import Struct, field
@@ -74,7 +74,7 @@ class Resources(Struct, frozen=True, kw_only=True):
     agents: Agents
     planner: Planner
     models: Models
-    tools: Mapping[str, Callable[..., Any]]
+    tools: dict[str, Callable[..., Any]]
     slots: asyncio.Semaphore
     """A trial holds one while it runs, which keeps to `concurrency`."""
     main_thread: asyncio.Semaphore | None

@@ -62,29 +62,33 @@ def usual_source(settings: Settings) -> Source:
 class Session:
     """A project, set up to run cases.
 
-        with Session.open(options) as session:
+        with Session(options) as session:
             cases = session.load()
             session.prepare(cases)
             await session.run(enumerate(cases), deliver)
 
-    Calls are captured, and the user's code may be run, only inside `with`. A host that runs other code between
-    cases, as pytest does, enters the session again for each.
+    Calls are captured, and the user's code may be run, only inside `with`, which first loads the plug-ins.
+    A host that runs other code between cases, as pytest does, enters the session again for each.
     """
 
-    def __init__(self, options: SessionOptions, given: ProgramObjects) -> None:
+    def __init__(self, options: SessionOptions, given: ProgramObjects | None = None) -> None:
+        """Install capture. Raises `AesError` for a mistake in the settings or in `shared.json`."""
+        given = given or ProgramObjects()
+        patches.install()
+        if options.settings.clock == "recorded":  # Before any of the project's code takes hold of a function.
+            seeded_random.install()
         if options.debug:
             options = replace(options, settings=options.settings.model_copy(update={"concurrency": 1}))
         settings = options.settings
-        self._tools = dict(given.tools)
         watchdog = Watchdog(settings.root, may_interrupt=options.host is not Host.PROGRAM, keeps_time=not options.debug)
-        self._resources = Resources(
+        self.resources = Resources(
             options=options,
             settings=settings,
             shared=SharedCalls(Rules(settings), options.source, options.salt),
             agents=Agents(settings, options.source, given.agent),
             planner=Planner(settings, given.judges),
             models=Models(settings, given.judge_function),
-            tools=self._tools,
+            tools=dict(given.tools),
             slots=asyncio.Semaphore(settings.concurrency),
             main_thread=asyncio.Semaphore() if watchdog.can_interrupt and options.prefers_main_thread else None,
             watchdog=watchdog,
@@ -92,25 +96,15 @@ class Session:
         )
         self._entries: list[ExitStack] = []
         self._has_plugins = False
-        self._own_output: Callable[[], AbstractContextManager[None]] = nullcontext
-
-    @classmethod
-    def open(cls, options: SessionOptions, given: ProgramObjects | None = None) -> Self:
-        """Install capture and return a session. Entering it loads the plug-ins.
-
-        Raises `AesError` for a mistake in the settings or in `shared.json`.
-        """
-        patches.install()
-        if options.settings.clock == "recorded":  # Before any of the project's code takes hold of a function.
-            seeded_random.install()
-        return cls(options, given or ProgramObjects())
+        self.own_output: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Gives a context in which standard output is aes's own, and not captured."""
 
     def __enter__(self) -> Self:
-        shared = self._resources.shared
+        shared = self.resources.shared
         with ExitStack() as stack:
             if self.options.host is Host.COMMAND:
                 stack.enter_context(TERMINAL.attached(in_use=self.options.debug))
-                self._own_output = stack.enter_context(printing.captured())
+                self.own_output = stack.enter_context(printing.captured())
             if self.options.source is Source.REPLAY:
                 stack.enter_context(keys_withheld(shared.rules))
                 for name in shared.set_placeholder_keys():
@@ -127,13 +121,8 @@ class Session:
         self._entries.pop().close()
 
     @property
-    def resources(self) -> Resources:
-        """What the session's trials share."""
-        return self._resources
-
-    @property
     def options(self) -> SessionOptions:
-        return self._resources.options
+        return self.resources.options
 
     @property
     def settings(self) -> Settings:
@@ -143,13 +132,9 @@ class Session:
     def history(self) -> History:
         return History(self.settings.database_path)
 
-    def own_output(self) -> AbstractContextManager[None]:
-        """Return a context in which standard output is aes's own, and not captured."""
-        return self._own_output()
-
     def load(self, paths: Sequence[Path] = ()) -> list[Case]:
         """Return the cases in these files and folders, or else the project's. `InvalidInput` lists every mistake."""
-        return load(paths, self.settings, self._resources.planner)
+        return load(paths, self.settings, self.resources.planner)
 
     def use_baseline(self, name: str | None, cases: Sequence[Case], shards: int = 1) -> None:
         """Compare results with the baseline of this name. None means the project's baseline file, if there is one."""
@@ -159,16 +144,16 @@ class Session:
         if baseline and is_commit(name):
             baseline = following_renames(baseline, (case.key for case in cases), self.settings)
         options = replace(self.options, baseline=baseline, cases=len(cases) * shards)
-        self._resources = replace(self._resources, options=options)
+        self.resources = replace(self.resources, options=options)
 
     def take_on(self, options: SessionOptions) -> None:
         """Set a worker's options for another batch, with that batch's part of the baseline and of the budget."""
-        self._resources = replace(self._resources, options=options, ledger=Ledger(options.max_cost))
+        self.resources = replace(self.resources, options=options, ledger=Ledger(options.max_cost))
 
     def prepare(self, cases: Sequence[Case]) -> None:
         """Import the agents and fixtures. `InvalidInput` lists what is wrong with them, before anything runs."""
-        self._resources.agents.prepare(cases)
-        self._resources.shared.end_imports()
+        self.resources.agents.prepare(cases)
+        self.resources.shared.end_imports()
 
     def tune_interpreter(self) -> None:
         """Collect garbage and switch threads less often. Call it in a process of aes's own, once all is loaded."""
@@ -184,7 +169,7 @@ class Session:
 
         With `reruns`, each case only gets so many more live trials.
         """
-        self._resources = replace(self._resources, on_trial=on_trial)
+        self.resources = replace(self.resources, on_trial=on_trial)
         delivered: list[CaseResult] = []
 
         async def run_and_deliver(item: tuple[int, Case]) -> None:
@@ -206,7 +191,7 @@ class Session:
 
         With `reruns`, the case only gets so many more live trials: see `run_again`.
         """
-        resources = self._resources
+        resources = self.resources
         source = resources.options.source
         if case.skip:
             return CaseRun(skipped(case, source))
@@ -226,11 +211,11 @@ class Session:
 
     async def run_trial(self, case: Case, policy: TapePolicy, salt: str) -> Attempt:
         """Run one trial with a command's own policy."""
-        return await run_trial(self._resources, case, self._resources.planner.plan(case), policy, salt)
+        return await run_trial(self.resources, case, self.resources.planner.plan(case), policy, salt)
 
     def with_late_calls(self, results: Iterable[CaseResult]) -> list[CaseResult]:
         """Return a new, red result for each of these cases that made a call after it had ended."""
-        late_calls = self._resources.shared.group.late_calls
+        late_calls = self.resources.shared.group.late_calls
         latest = {result.key: result for result in results if result.key in late_calls} if late_calls else {}
         green = (result for result in latest.values() if result.status not in (Status.ERROR, Status.STALE))
         return [with_problem(result, late_calls[result.key]) for result in green]
@@ -257,7 +242,7 @@ class Session:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-            await self._resources.models.close()
+            await self.resources.models.close()
 
     @cached_property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -266,7 +251,7 @@ class Session:
 
     def complete(self, work: Awaitable[T]) -> T:
         """Run the work on `loop`, with trials' deadlines watched. Call it on the main thread."""
-        with self._resources.watchdog.running(self.loop), noting_ctrl_c(self.loop):
+        with self.resources.watchdog.running(self.loop), noting_ctrl_c(self.loop):
             return threads.MAIN_THREAD.complete(self.loop, work)
 
     def close(self) -> None:
@@ -280,7 +265,7 @@ class Session:
 
         def add_tool(name: str) -> None:
             function = load_object(name, root)
-            self._tools.setdefault(getattr(function, "__name__", name), function)
+            self.resources.tools.setdefault(getattr(function, "__name__", name), function)
 
         loaders: dict[str, Callable[[str], object]] = {
             "recorded_tools": lambda name: intercept(name, root, recorded=True),

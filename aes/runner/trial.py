@@ -7,8 +7,8 @@ import asyncio
 import bdb
 import dataclasses
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -48,6 +48,7 @@ from aes.runner.transcribe import Transcriber
 if TYPE_CHECKING:
     from aes.runner.simulation import SimulatedUser
 
+T = TypeVar("T")
 _NO_RESPONSE = Response("")
 _AGENT_FILE = "agent file"
 _WATCHED = "watched tools"
@@ -141,7 +142,8 @@ class _Conversation:
         self._is_users_turn = False
         self._runs_listed = 0
         self._respond: Respond | None = None
-        self._opened: list[AbstractAsyncContextManager[Any]] = []
+        self._exits = AsyncExitStack()
+        """Closes the agent and the simulated user."""
 
     async def attempt(self) -> Attempt:
         tape = self.tape
@@ -197,7 +199,7 @@ class _Conversation:
             name = "/".join(self.case.key)
             traceback = self.tape.redactor.text(user_traceback(error, self.resources.settings.root))
             advice = "Type c for the next trial, or q to end the run."
-            examine(error, printable(f"\n{name} raised:\n{traceback}\n{advice}"))
+            examine(error.__traceback__, printable(f"\n{name} raised:\n{traceback}\n{advice}"))
 
     def _problems(self, transcript: Transcript) -> Iterator[Problem]:
         """Yield the problems that show once the conversation is over."""
@@ -236,13 +238,10 @@ class _Conversation:
         TAPE_CONTEXT.set(TapeContext(tape, Channel.AGENT))
         PRINTED.set(self.printed)
         try:
-            self._check_agent_file()
-            self._check_watched_tools()
-            await self._talk()
+            async with self._exits:
+                await self._talk()
         except BaseException as error:
             self.error = error
-        for opened in reversed(self._opened):
-            await self._close(opened)
         if (late := self._unlisted_runs()) and self.error is None:
             message = f"the watched tool `{late[0].call.name}` ran after the agent's last answer, so no check saw it"
             tape.report(Problem(ProblemKind.HARNESS, message))
@@ -278,21 +277,16 @@ class _Conversation:
         else:
             self.tape.record_choice(_WATCHED, "\n".join(watched))
 
-    async def _close(self, opened: AbstractAsyncContextManager[Any]) -> None:
-        self.deadline.start_closing()
-        cause = self.error
-        try:
-            if cause is None:
-                await opened.__aexit__(None, None, None)
-            else:
-                await opened.__aexit__(type(cause), cause, cause.__traceback__)
-        except BaseException as error:
-            self.error = error
-
     async def _talk(self) -> None:
+        self._check_agent_file()
+        self._check_watched_tools()
         turns = self.transcriber.turns
         script = iter([turn.user for turn in self.case.turns] if self.case.turns else [self.case.input])
-        user = self._simulated_user() if self.case.simulate else None
+        user = None
+        if self.case.simulate:
+            from aes.runner.simulation import SimulatedUser
+
+            user = await self._open(aclosing(SimulatedUser(self._context, self.resources.planner)))
         while (message := await self._simulated_message(user) if user else next(script, None)) is not None:
             await self._take_turn(message)
             if self.deadline.expired or self.tape.is_stale:
@@ -302,12 +296,16 @@ class _Conversation:
         if self.plan.final:
             await self._judge(self.plan.final, turns, None)
 
-    def _simulated_user(self) -> "SimulatedUser":
-        from aes.runner.simulation import SimulatedUser
+    async def _open(self, opening: AbstractAsyncContextManager[T]) -> T:
+        """Enter a context until the conversation ends. It has a time limit to close, and cannot swallow an error."""
 
-        user = SimulatedUser(self._context, self.resources.planner)
-        self._opened.append(aclosing(user))
-        return user
+        async def close(*raised: Any) -> None:
+            self.deadline.start_closing()
+            await opening.__aexit__(*raised)
+
+        opened = await opening.__aenter__()
+        self._exits.push_async_exit(close)
+        return opened
 
     async def _simulated_message(self, user: "SimulatedUser") -> Any:
         """Return the user's next message, or None at the end. The user's own questions are judged on the way."""
@@ -328,7 +326,7 @@ class _Conversation:
         tape.turn = len(transcriber.turns) + 1
         history = transcriber.transcript().messages if transcriber.turns else []
         first = len(tape.exchanges)
-        stopwatch = _Stopwatch(tape, len(transcriber.turns))
+        started = None if tape.replays(Channel.AGENT) else _live_clock(tape)
         watch = spans.Watch() if self.plan.reads_spans else None
         answer = self._recorded_answer if self._setup.answers_only else self._answer
         response = _NO_RESPONSE
@@ -336,7 +334,10 @@ class _Conversation:
             with self.deadline:
                 response = await answer(message, history)
         finally:
-            seconds = stopwatch.seconds()
+            if started is None:
+                seconds = next(iter(tape.recorded.seconds[len(transcriber.turns) :]), None)
+            else:
+                seconds = round(max(_live_clock(tape) - started, 0), 3)
             tape.abandon_calls()
             exchanges = [exchange for exchange in tape.exchanges[first:] if exchange.channel is Channel.AGENT]
             notes = self._context.notes.taken()
@@ -359,12 +360,7 @@ class _Conversation:
 
     async def _answer(self, message: Any, history: History) -> Response:
         if self._respond is None:
-            opened = self._setup.agent.open(self._context)
-            if isinstance(opened, nullcontext):  # A plain function has nothing to close.
-                self._respond = opened.enter_result
-            else:
-                self._respond = await opened.__aenter__()
-                self._opened.append(opened)
+            self._respond = await self._open(self._setup.agent.open(self._context))
         return await self._respond(message, history)
 
     async def _recorded_answer(self, message: Any, history: History) -> Response:
@@ -423,20 +419,6 @@ class _Conversation:
         await self.judging.judge(checks, evidence, turn)
 
 
-class _Stopwatch:
-    """Times a turn as it would run with a real model: without waits for `rate_limit`, and reused calls as recorded."""
-
-    def __init__(self, tape: Tape, earlier_turns: int) -> None:
-        self._tape = tape
-        self._earlier_turns = earlier_turns
-        self._earlier_reused = len(tape.reused)
-        self._zero = 0.0 if tape.replays(Channel.AGENT) else TERMINAL.clock() - tape.waited
-
-    def seconds(self) -> float | None:
-        tape = self._tape
-        if tape.replays(Channel.AGENT):
-            return next(iter(tape.recorded.seconds[self._earlier_turns :]), None)
-        seconds = max(TERMINAL.clock() - tape.waited - self._zero, 0)
-        for exchange in tape.reused[self._earlier_reused :]:
-            seconds += exchange.seconds
-        return round(seconds, 3)
+def _live_clock(tape: Tape) -> float:
+    """Return the time as it would run with a real model: without waits for `rate_limit`, and with reused calls."""
+    return TERMINAL.clock() - tape.waited + sum(exchange.seconds for exchange in tape.reused)

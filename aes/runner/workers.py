@@ -258,7 +258,7 @@ def serve() -> None:
     gc.disable()
     try:
         if batch := batches.get():
-            with Session.open(batch.options) as session:
+            with Session(batch.options) as session:
                 cases = {case.key: case for case in session.load(batch.paths)}
                 while batch:
                     work = _work_of(batch, cases)

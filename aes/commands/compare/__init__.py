@@ -59,7 +59,7 @@ def command(models: Sequence[str], names: Sequence[str], **flags: Any) -> int:
     """
     settings = read_settings(flags)
     variants = choose_variants(settings, names, models)
-    with Session.open(SessionOptions(settings, Source.LIVE)) as session:
+    with Session(SessionOptions(settings, Source.LIVE)) as session:
         findings = Comparison(session, variants, flags)
         session.tune_interpreter()
         session.complete(findings.run())

@@ -28,7 +28,7 @@ from aes.commands.faults.policy import (
 from aes.commands.offline import CheckAtTurn, judge_again, replay_fresh
 from aes.commands.options import Flags, say
 from aes.core.case import Case
-from aes.core.debugger import examine_frame
+from aes.core.debugger import examine
 from aes.core.errors import AesError, suggestion
 from aes.core.exchange import Request
 from aes.core.imports import project_line
@@ -247,7 +247,7 @@ class _FaultTrial:
         frame, line = _innermost(traceback.walk_stack(inspect.currentframe()), self._root)
         self._seen_calls[outcome] = _SeenCall(request, line)
         if outcome and frame and self._session.options.debug:
-            examine_frame(frame, f"\nThis call makes the trial {outcome}. Type c to go on, or q to end the run.")
+            examine(frame, f"\nThis call makes the trial {outcome}. Type c to go on, or q to end the run.")
 
     def _repeated(self, attempt: Attempt) -> Reaction | None:
         recorded = marked_runs(self._replayed.take) | self._replayed.watched_runs
