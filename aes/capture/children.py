@@ -14,17 +14,29 @@ import inspect
 import os
 import sys
 import weakref
-from collections.abc import Callable, Mapping
-from contextvars import copy_context
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from aes.capture import patches
-from aes.capture.current import MARKED_CALL, TAPE_CONTEXT, TapeContext, assigned, current, use_tape, use_tape_by_default
+from aes.capture.current import (
+    MARKED_CALL,
+    TAPE_CONTEXT,
+    Function,
+    TapeContext,
+    around,
+    assigned,
+    current,
+    in_trials,
+    use_tape,
+    use_tape_by_default,
+)
 from aes.capture.parent import ParentAddress, ParentLink
 from aes.capture.tape import Tape
-from aes.core.errors import Abort, AesError, Miss
+from aes.capture.threads import call_in_worker, in_trial
+from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.problem import Problem, ProblemKind
+from aes.providers.api import Variables
 from aes.recording.lookup import Rules
 
 if TYPE_CHECKING:
@@ -77,25 +89,14 @@ def _is_started_for_itself() -> bool:
     return False
 
 
-def _for_trials(start: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    """Make a patch that calls `start(context, real, …)` for a trial's process, and the real function for any other."""
-
-    def wrap(real: Any, module: Any) -> Any:
-        @functools.wraps(real)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            context = _starter()
-            return start(context, real, *args, **kwargs) if context else real(*args, **kwargs)
-
-        return wrapper
-
-    return wrap
+_for_trials = functools.partial(in_trials, find_context=_starter)
 
 
 # Programs
 
 
 def _start_program(
-    context: TapeContext, environment: Mapping[Any, Any] | None, start: Callable[[dict[str, str]], int]
+    context: TapeContext, environment: Any, start: Callable[[Variables], int]
 ) -> tuple[int, "Route | None"]:
     """Call `start` with the whole environment, for the process's id. Only aes's first process has routes."""
     from aes.capture import proxy
@@ -115,7 +116,7 @@ def _start_program(
 def wrap_popen(context: TapeContext, real: Any, process: Any, /, *args: Any, **kwargs: Any) -> None:
     bound = inspect.signature(real).bind(process, *args, **kwargs)
 
-    def start(environment: dict[str, str]) -> int:
+    def start(environment: Variables) -> int:
         bound.arguments["env"] = environment
         real(*bound.args, **bound.kwargs)
         return int(process.pid)
@@ -133,15 +134,11 @@ def _write_to_pipe(reference: Callable[[], Any], data: Any) -> Any:
     return type(pipe).write(pipe, data)
 
 
-def wrap_transport_write(real: Any, module: Any) -> Any:
+@around
+def wrap_transport_write(real: Any, transport: Any, data: Any) -> Any:
     """For asyncio, which writes to a pipe's descriptor and not to its file."""
-
-    @functools.wraps(real)
-    def write(transport: Any, data: Any) -> Any:
-        _note_writer(transport.get_extra_info("pipe"))
-        return real(transport, data)
-
-    return write
+    _note_writer(transport.get_extra_info("pipe"))
+    return real(transport, data)
 
 
 def _note_writer(pipe: Any) -> None:
@@ -169,7 +166,6 @@ def wrap_exec(real: Any, module: Any) -> Any:
     """In a fork, `exec` starts a program. In aes's own process it would end the run, perhaps with exit code 0."""
     with_environment = module.execve  # Still the real one: the table has it after `execv`.
 
-    @functools.wraps(real)
     def execute(path: Any, argv: Any, *rest: Any, **named: Any) -> Any:
         context = current()
         if _is_in_trial() and not _is_child:
@@ -186,8 +182,8 @@ def wrap_exec(real: Any, module: Any) -> Any:
 
 
 def _is_in_trial() -> bool:
-    """Whether this code runs in a trial. That includes a marked tool, where no tape is current."""
-    return current() is not None or TAPE_CONTEXT in copy_context()
+    """Whether this code runs in a trial, or in a thread whose calls go on the shared tape."""
+    return current() is not None or in_trial()
 
 
 def _note_child(*, is_child: bool) -> None:
@@ -206,12 +202,11 @@ def _address_of(context: TapeContext, *, for_jobs: bool = False) -> tuple[Parent
     """Return how another process reaches this tape. A process that is itself a child passes its own address on."""
     from aes.capture import proxy
 
-    if isinstance(context.tape.policy, ParentLink):
-        return context.tape.policy.address, None
+    tape = context.tape
+    if isinstance(tape.policy, ParentLink):
+        return tape.policy.address, None
     route = proxy.route_for_jobs(context) if for_jobs else proxy.open_route(context)
-    return ParentAddress(
-        route.port, route.token, context.tape.rules.settings, context.tape.replays(context.channel)
-    ), route
+    return ParentAddress(route.port, route.token, tape.rules.settings, context.replays), route
 
 
 def _link_to(address: ParentAddress) -> TapeContext:
@@ -276,26 +271,21 @@ def _kill_started(owner: int) -> None:
             process.kill()
 
 
-def wrap_pool_method(real: Any, module: Any) -> Any:
+@around
+def wrap_pool_method(real: Any, pool: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For a method of a pool, whose first argument is called in a worker."""
+    from multiprocessing.pool import ThreadPool
 
-    @functools.wraps(real)
-    def method(pool: Any, /, *args: Any, **kwargs: Any) -> Any:
-        context = _starter()
-        is_in_marked_tool = TAPE_CONTEXT.get(False) is None
-        if isinstance(pool, getattr(module, "ThreadPool", ())) or not (context or is_in_marked_tool):
-            return real(pool, *args, **kwargs)
-        address = _address_of(context, for_jobs=True)[0] if context else None
-        function = args[0] if args else kwargs.pop("func")
-        return real(pool, functools.partial(_run_job, address, function), *args[1:], **kwargs)
-
-    return method
+    context = _starter()
+    is_in_marked_tool = TAPE_CONTEXT.get(False) is None
+    if isinstance(pool, ThreadPool) or not (context or is_in_marked_tool):
+        return real(pool, *args, **kwargs)
+    address = _address_of(context, for_jobs=True)[0] if context else None
+    function = args[0] if args else kwargs.pop("func")
+    return real(pool, functools.partial(_run_job, address, function), *args[1:], **kwargs)
 
 
-def _run_job(address: ParentAddress | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _run_job(address: ParentAddress | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """In a pool's worker: call a function for the trial at this address, or with no tape."""
-    try:
-        with use_tape(_link_to(address) if address else None):
-            return function(*args, **kwargs)
-    except Abort as abort:  # It would end a worker that serves other trials too.
-        raise Miss(*abort.args) from None
+    with use_tape(_link_to(address) if address else None):
+        return call_in_worker(function, *args, **kwargs)

@@ -1,24 +1,42 @@
-"""Which tape the running code belongs to. `@aes.tool` imports this in production, so it stays light."""
+"""Which tape the running code belongs to, and the decorators with which patches act only in trials.
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+`@aes.tool` imports this in production, so it stays light.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
+from aes.core.exchange import Channel, Request
+
 if TYPE_CHECKING:
     from aes.capture.tape import Tape
-    from aes.core.exchange import Channel, Request
     from aes.core.problem import Problem
     from aes.core.transcript import ToolRun
+
+Function = Callable[..., Any]
+Args = tuple[Any, ...]
+ByName = dict[str, Any]
+"""Arguments, options or attributes, by their names."""
 
 
 class TapeContext(Struct, frozen=True):
     """Where calls go: a tape, and whose calls they are."""
 
     tape: "Tape"
-    channel: "Channel"
+    channel: Channel
+
+    @property
+    def replays(self) -> bool:
+        return self.tape.replays(self.channel)
+
+    @property
+    def is_agents(self) -> bool:
+        """Whether the calls are the agent's, and not a judge's or the simulated user's."""
+        return self.channel is Channel.AGENT
 
 
 TAPE_CONTEXT: ContextVar[TapeContext | None] = ContextVar("aes_tape_context")
@@ -31,19 +49,23 @@ def current() -> TapeContext | None:
     return TAPE_CONTEXT.get(_fallback[-1] if _fallback else None)
 
 
-class use_tape:
-    """Send the calls made inside to this tape. With None, aes leaves them alone."""
+class assigned:
+    """Give context variables these values, and their old ones back afterwards."""
 
-    __slots__ = ("_context", "_token")
-
-    def __init__(self, context: TapeContext | None) -> None:
-        self._context = context
+    def __init__(self, values: Mapping[ContextVar[Any], Any]) -> None:
+        self._values = values
 
     def __enter__(self) -> None:
-        self._token = TAPE_CONTEXT.set(self._context)
+        self._tokens = [variable.set(value) for variable, value in self._values.items()]
 
     def __exit__(self, *error: object) -> None:
-        TAPE_CONTEXT.reset(self._token)
+        for token in self._tokens:
+            token.var.reset(token)
+
+
+def use_tape(context: TapeContext | None) -> assigned:
+    """Send the calls made inside to this tape. With None, aes leaves them alone."""
+    return assigned({TAPE_CONTEXT: context})
 
 
 @contextmanager
@@ -56,19 +78,29 @@ def use_tape_by_default(context: TapeContext) -> Iterator[None]:
         _fallback.remove(context)
 
 
-@contextmanager
-def assigned(values: Mapping[ContextVar[Any], Any]) -> Iterator[None]:
-    """Give context variables these values, and their old ones back afterwards."""
-    with ExitStack() as stack:
-        for variable, value in values.items():
-            stack.callback(variable.reset, variable.set(value))
-        yield
+def around(call: Function) -> Function:
+    """Make a patch from a function that takes the real one, and then the arguments of each call."""
+
+    def wrap(real: Any, module: Any) -> Any:
+        return lambda *args, **kwargs: call(real, *args, **kwargs)
+
+    return wrap
+
+
+def in_trials(call: Function, find_context: Callable[[], TapeContext | None] = current) -> Function:
+    """As `around`, for a function that takes the tape's context first. With no context, the real one is called."""
+
+    def choose(real: Any, /, *args: Any, **kwargs: Any) -> Any:
+        context = find_context()
+        return call(context, real, *args, **kwargs) if context else real(*args, **kwargs)
+
+    return around(choose)
 
 
 class MarkedCall(Protocol):
     """A call of a marked tool that is really running. No tape is current inside it, so it takes a tape's reports."""
 
-    heads: "dict[int, Request]"
+    heads: dict[int, Request]
     """For the network guard: the requests whose bodies may still follow, by their connections' ids."""
 
     def report(self, problem: "Problem") -> None: ...

@@ -9,13 +9,13 @@ from aes.capture.current import TapeContext, use_tape
 from aes.core.exchange import Exchange, Kind, Reply, Request
 
 
-async def taped(track: TapeContext, request: Request, live: Callable[[], Awaitable[Any]]) -> Exchange:
+async def taped(context: TapeContext, request: Request, live: Callable[[], Awaitable[Any]]) -> Exchange:
     """Return the answered exchange. `live` makes the real call and returns JSON; nothing inside it is recorded.
 
     Raises `Miss` or `Abort` where the tape refuses the call, and whatever `live` raises.
     """
-    tape = track.tape
-    exchange, answered = tape.play(track.channel, request)
+    tape = context.tape
+    exchange, answered = tape.play(context.channel, request)
     is_paid_question = not answered and request.kind is Kind.MODEL
     await asyncio.sleep(tape.wait_for_turn() if is_paid_question else 0)
     if answered:

@@ -13,20 +13,21 @@ import json
 import os
 import re
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
 from aes import providers
-from aes.capture.current import MARKED_CALL, MarkedCall, TapeContext, current
-from aes.capture.http import allows_url
+from aes.capture.current import MARKED_CALL, Function, MarkedCall, TapeContext, around, current, in_trials
+from aes.capture.http import allows_url, full_url
 from aes.core.errors import Miss
-from aes.core.exchange import Channel, Request
+from aes.core.exchange import Request
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
 from aes.core.unwinding import past_handlers
 from aes.providers.api import Service
+from aes.providers.api import Variables
 from aes.providers.environment import PLACEHOLDER_KEY
 from aes.recording.drift import address
 from aes.recording.lookup import Rules
@@ -64,7 +65,6 @@ def refuse_unrecordable(context: TapeContext, what: str, host: str, port: Any) -
     In replay this raises `ConnectionRefusedError` or `Abort`. A live trial goes on, but its take is not saved.
     """
     tape = context.tape
-    channel = context.channel
     names = sorted(_names_of.get(host, ()))
     # Where the port is not known yet, it is checked when the socket connects.
     ports: list[Any] = [port] if port else [entry.rpartition(":")[2] for entry in tape.rules.settings.allow_hosts]
@@ -75,27 +75,25 @@ def refuse_unrecordable(context: TapeContext, what: str, host: str, port: Any) -
     remedy = "Mark the tool that makes it with @aes.tool, or list the host in allow_hosts."
     if what == _HTTP_REQUEST:
         remedy += ' If an SDK makes it, run the agent as a command ("cmd:…"), whose traffic takes aes\'s proxy.'
-    if not tape.replays(channel):
+    if not context.replays:
         tape.warn(f"aes cannot record {what} to {place}, so replay will refuse it. {remedy}")
         tape.report(Problem(ProblemKind.UNRECORDABLE, f"{what} to {place} cannot be recorded. {remedy}"))
         return
     if tape.closed:
         raise tape.refuse_late(f"{what} to {place}")
-    error = tape.refuse(channel, Drift(f"{what} to {place} was refused, since aes cannot record it. {remedy}"))
+    error = tape.refuse(context.channel, Drift(f"{what} to {place} was refused, since aes cannot record it. {remedy}"))
     raise ConnectionRefusedError(str(error)) if isinstance(error, Miss) else past_handlers(error)
 
 
 def _check_address(sock: Any, *args: Any) -> None:
     """Refuse a connection to another machine, or to a name server. The address is the last argument."""
     context = current()
-    address = args[-1] if args else None
-    if context is None or sock.family not in (socket.AF_INET, socket.AF_INET6) or not isinstance(address, tuple):
-        return
-    host = _text(address[0])
-    port = address[1]
-    is_here = any(is_local(name) for name in (host, *_names_of.get(host, ())))
-    if port == _DNS_PORT or not is_here:
-        refuse_unrecordable(context, "a connection", host, port)
+    match args:
+        case [*_, (given, port, *_)] if context and sock.family in (socket.AF_INET, socket.AF_INET6):
+            host = _text(given)
+            is_here = any(map(is_local, (host, *_names_of.get(host, ()))))
+            if port == _DNS_PORT or not is_here:
+                refuse_unrecordable(context, "a connection", host, port)
 
 
 def _check_data(sock: Any, data: Any = b"", *flags: Any) -> None:
@@ -114,12 +112,13 @@ def _check_data(sock: Any, data: Any = b"", *flags: Any) -> None:
     except (TypeError, OSError):  # The real call raises these itself.
         return
     host, port = peer[:2] if isinstance(peer, tuple) else ("localhost", None)
+    host = _text(host)
     if context:
-        note_model_call(context, _text(host), bytes(data[:4096]))
-        refuse_unrecordable(context, _HTTP_REQUEST, _text(host), port)
+        note_model_call(context, host, bytes(data[:4096]))
+        refuse_unrecordable(context, _HTTP_REQUEST, host, port)
     elif tool:
         head, _, content = bytes(data).partition(b"\r\n\r\n")
-        _look_for_model_call(tool, sock, _request_of(_text(host), head), content)
+        _look_for_model_call(tool, sock, _request_of(host, head), content)
 
 
 def _look_for_model_call(tool: MarkedCall, sock: Any, request: Request, content: bytes) -> None:
@@ -139,44 +138,33 @@ def _request_of(host: str, head: bytes) -> Request:
     method, target, _ = head.decode("latin-1").split(" ", 2)
     scheme = "ws" if b"websocket" in head.lower() else "http"
     name = min(_names_of.get(host, {host}))
-    origin = f"{scheme}://{f'[{name}]' if ':' in name else name}"
-    return Request(method=method, url=target if target.startswith("http://") else origin + target)
+    return Request(method=method, url=full_url(scheme, name, None, target))
 
 
 def note_model_call(context: TapeContext, host: str, head: bytes) -> None:
     """Report a blind spot if the head of a request that aes cannot read on, such as a WebSocket's, is for a model."""
     request = _request_of(host, head)
-    if context.channel is Channel.AGENT and providers.may_be_model_call(request):
+    if context.is_agents and providers.may_be_model_call(request):
         reason = f"a model is called at {address(request)} over a connection that aes cannot read"
         context.tape.report(unseen_model_call(reason, "Have the SDK use plain HTTP"))
 
 
-def _wrap_checked(check: Callable[..., None], real: Any, module: Any) -> Any:
-    @functools.wraps(real)
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        check(*args, *kwargs.values())
-        return real(*args, **kwargs)
-
-    return checked
+def _checked(check: Function, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    check(*args, *kwargs.values())
+    return real(*args, **kwargs)
 
 
-def _wrap_look_up(addresses: Callable[[Any], list[str]] | None, real: Any, module: Any) -> Any:
-    """`addresses` picks the addresses out of the result. It is None for a reverse look-up."""
-
-    @functools.wraps(real)
-    def look_up(host: Any, *args: Any, **kwargs: Any) -> Any:
-        context = current()
-        text = _text(host)
-        if context is None or (addresses and _as_address(text)):
-            return real(host, *args, **kwargs)
-        if not is_local(text):
-            refuse_unrecordable(context, "a connection", text, _text(args[0]) if args else None)
-        found = real(host, *args, **kwargs)
-        for each in addresses(found) if addresses and text else ():
-            _names_of[each] = _names_of.get(each, set()) | {text}
-        return found
-
-    return look_up
+def _look_up(addresses: Function | None, context: TapeContext, real: Any, host: Any, *args: Any, **kwargs: Any) -> Any:
+    """Check a look-up, and note its result. `addresses` picks those out of it, and is None for a reverse look-up."""
+    name = _text(host)
+    is_address = addresses and _as_address(name)
+    if not (is_address or is_local(name)):
+        refuse_unrecordable(context, "a connection", name, _text(args[0]) if args else None)
+    found = real(host, *args, **kwargs)
+    if addresses and name and not is_address:
+        for each in addresses(found):
+            _names_of[each] = _names_of.get(each, set()) | {name}
+    return found
 
 
 def _check_message(sock: Any, buffers: Any = (), *more: Any) -> None:
@@ -185,16 +173,16 @@ def _check_message(sock: Any, buffers: Any = (), *more: Any) -> None:
         _check_data(sock, buffers[0])
 
 
-wrap_connect = functools.partial(_wrap_checked, _check_address)
-wrap_send = functools.partial(_wrap_checked, _check_data)
-wrap_sendmsg = functools.partial(_wrap_checked, _check_message)
-wrap_getaddrinfo = functools.partial(_wrap_look_up, lambda found: [entry[4][0] for entry in found])
-wrap_gethostbyname = functools.partial(_wrap_look_up, lambda found: [found])
-wrap_gethostbyname_ex = functools.partial(_wrap_look_up, lambda found: found[2])
-wrap_gethostbyaddr = functools.partial(_wrap_look_up, None)
+wrap_connect = around(functools.partial(_checked, _check_address))
+wrap_send = around(functools.partial(_checked, _check_data))
+wrap_sendmsg = around(functools.partial(_checked, _check_message))
+wrap_getaddrinfo = in_trials(functools.partial(_look_up, lambda found: [entry[4][0] for entry in found]))
+wrap_gethostbyname = in_trials(functools.partial(_look_up, lambda found: [found]))
+wrap_gethostbyname_ex = in_trials(functools.partial(_look_up, lambda found: found[2]))
+wrap_gethostbyaddr = in_trials(functools.partial(_look_up, None))
 
 
-def placeholders_for(environment: Mapping[str, str], rules: Rules) -> dict[str, str]:
+def placeholders_for(environment: Variables, rules: Rules) -> dict[str, str]:
     """Return placeholders for the variables that hold a provider's key, under any name, unless its host is allowed."""
     names = _withheld_names(environment, rules)
     keys = {source[name].strip() for source in (environment, os.environ) for name in names if name in source}
@@ -219,7 +207,7 @@ def keys_withheld(rules: Rules) -> Iterator[None]:
         os.environ.update(real)
 
 
-def _withheld_names(environment: Mapping[str, str], rules: Rules) -> set[str]:
+def _withheld_names(environment: Variables, rules: Rules) -> set[str]:
     names = set(providers.KEY_VARIABLES)
     needed: set[str] = set()
     for service in providers.SERVICES:
@@ -233,7 +221,7 @@ def _withheld_names(environment: Mapping[str, str], rules: Rules) -> set[str]:
     return names - needed
 
 
-def _is_allowed(service: Service, environment: Mapping[str, str], rules: Rules) -> bool:
+def _is_allowed(service: Service, environment: Variables, rules: Rules) -> bool:
     """Whether `allow_hosts` names a host that takes the service's keys."""
     addresses = [environment.get(name, "") for name in (*service.base_url_variables, *service.addresses)]
     if any(allows_url(rules, address) for address in (service.base_url, *addresses)):

@@ -17,16 +17,16 @@ import re
 import threading
 import time
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import msgspec
 from msgspec import Struct
 
 from aes import providers
-from aes.capture.current import TapeContext, use_tape
-from aes.capture.parent import ParentLink
+from aes.capture.current import Function, TapeContext, use_tape
+from aes.capture.parent import Headers, ParentLink
 from aes.capture.policy import USE_A_VARIANT
 from aes.capture.tape import Tape
 from aes.capture.threads import SERVED_QUEUES
@@ -34,12 +34,18 @@ from aes.core.errors import Miss
 from aes.core.exchange import GIVEN_UP, LAYOUTS, Channel, Ending, Exchange, Reply, Request, lay_out
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
+from aes.core.text import JsonObject
 from aes.providers.calls import signing_keys
 from aes.providers.events import split_events
 from aes.recording.drift import address
 from aes.recording.lookup import Rules
+from aes.recording.match import query_fields
 
-Headers = Iterable[tuple[str, str]]
+HeaderList = list[tuple[str, str]]
+HeadersByName = dict[str, str]
+"""The names are in lower case."""
+Lost = Callable[[str], Exception]
+"""Takes the name of a recorded error, and returns what a client raises when its connection is lost in that way."""
 
 _KEPT_HEADERS = frozenset(
     (
@@ -68,56 +74,72 @@ class ChangedRequest(Struct, frozen=True):
     """The request that goes out in place of the client's request. Its host is the same, and it is not compressed."""
 
     url: str
-    headers: dict[str, str]
+    headers: HeadersByName
     content: bytes
 
     def target_like(self, target: str) -> str:
         """Return the request line's target in the form of the client's own: a path, or for a proxy the whole URL."""
-        parts = urlsplit(self.url)
-        return parts._replace(scheme="", netloc="").geturl() if target.startswith("/") else self.url
+        return target_of(urlsplit(self.url)) if target.startswith("/") else self.url
 
 
 class HttpCall:
-    """A request that is on a tape.
+    """A request that a trial makes.
 
     If `reply` is set, the adapter serves it. Otherwise it waits `delay` seconds, makes the real call inside
     `going_out`, and reports with `begin`, `feed` and `end`. Any thread may end a call, and only the first end counts.
     If `change` is set, the tape has that request, and it must go out in place of the client's.
+
+    A call with neither an exchange nor a reply goes out unrecorded, and what is reported of it is dropped.
     """
 
     def __init__(
-        self, context: TapeContext, exchange: Exchange | None, reply: Reply | None, change: ChangedRequest | None = None
+        self,
+        context: TapeContext,
+        exchange: Exchange | None = None,
+        reply: Reply | None = None,
+        change: ChangedRequest | None = None,
     ) -> None:
         self.reply = reply
         self.change = change
         self.delay = 0.0
+        self.is_recorded = exchange is not None
         self._context = context
         self._exchange = exchange
-        self._is_head = bool(exchange and exchange.request.method == "HEAD")
-        if reply is None:
-            assert exchange
+        self._is_head = exchange and exchange.request.method == "HEAD"
+        self._ending = threading.RLock()
+        self._status = 0
+        self._headers: HeadersByName = {}
+        self._chunks: list[bytes] = []
+        self._wants_more = False
+        if exchange and not reply:
             self.delay = context.tape.wait_for_turn() if exchange.request.api else 0.0
             self._started = time.monotonic() + self.delay
-            self._ending = threading.RLock()
-            self._status = 0
-            self._headers: dict[str, str] = {}
-            self._chunks: list[bytes] = []
-            self._wants_more = False
             context.tape.call_began(self.abandon)
 
-    def served(self) -> tuple[list[tuple[str, str]], list[bytes]]:
-        """Return the headers and the chunks of the reply, with a content length that fits them."""
-        assert self.reply
-        headers = dict(self.reply.headers)
-        chunks = self.reply.chunks()
-        if self.reply.status in (408, 409, 429) or self.reply.status >= 500:
+    def served(self, reply: Reply) -> tuple[HeaderList, list[bytes]]:
+        """Return the headers and the chunks of the call's reply, with a content length that fits them."""
+        headers = dict(reply.headers)
+        chunks = reply.chunks()
+        if reply.status in (408, 409, 429) or reply.status >= 500:
             # The client makes the same attempts as it did, without the waiting.
             headers["retry-after-ms"] = "1"
             if "retry-after" in headers:
                 headers["retry-after"] = "0"
-        if self.reply.ending is Ending.WHOLE and not self.reply.streamed and not self._is_head:
+        if reply.ending is Ending.WHOLE and not reply.streamed and not self._is_head:
             headers["content-length"] = str(sum(map(len, chunks)))
         return list(headers.items()), chunks
+
+    async def pause(self) -> None:
+        """Wait for the call's delay. This always yields to the loop, or timeouts could never fire in replay."""
+        await asyncio.sleep(self.delay)
+        if self.reply and self.reply.ending is Ending.CANCELLED:
+            await asyncio.Future()  # As when it was recorded, no answer comes before the caller gives up.
+
+    @contextlib.contextmanager
+    def going_out(self) -> Iterator[None]:
+        """Surround the real call, so that no lower layer records it again and the guard lets it pass."""
+        with use_tape(None), self.reading():
+            yield
 
     def read_too_far(self) -> BaseException:
         """Report that the client reads on where the recorded one had stopped, and return the error to raise."""
@@ -126,7 +148,8 @@ class HttpCall:
 
     def begin(self, status: int, headers: Headers) -> None:
         pairs = [(name.lower(), value) for name, value in headers]
-        self._context.tape.rules.secrets.read_headers(pair for pair in pairs if pair[0] == "set-cookie")
+        if self.is_recorded:
+            self._context.tape.rules.secrets.read_headers(pair for pair in pairs if pair[0] == "set-cookie")
         self._status = status
         self._headers = dict(pairs)
 
@@ -169,22 +192,23 @@ class HttpCall:
 
     def _record(self, exchange: Exchange, ending: Ending, error: BaseException | None) -> None:
         tape = self._context.tape
+        headers = self._headers
         exchange.seconds = round(max(time.monotonic() - self._started, 0), 3)
         content = b"".join(self._chunks)
         self._chunks = []
         bodiless = self._status in (204, 304) or (self._status and self._is_head)
-        if bodiless or self._headers.get("content-length") == str(len(content)):
+        if bodiless or headers.get("content-length") == str(len(content)):
             ending = Ending.WHOLE
         kept = _KEPT_HEADERS.union(name.lower() for name in tape.rules.settings.keep_headers)
         if self._is_head:
             kept |= {"content-length"}
         why_undecoded = ""
         try:
-            content = decompress(content, self._headers.get("content-encoding", ""))
+            content = decompress(content, headers.get("content-encoding", ""))
         except ValueError as failure:
             kept |= {"content-encoding"}
             why_undecoded = str(failure)
-        body = reply_body(content, self._headers.get("content-type", ""), whole=ending is Ending.WHOLE)
+        body = reply_body(content, headers.get("content-type", ""), whole=ending is Ending.WHOLE)
         if why_undecoded and "base64" in body:
             host = urlsplit(exchange.request.url).hostname
             message = f"aes cannot read a reply from {host} ({why_undecoded}), so it cannot hide the secrets in it"
@@ -193,33 +217,30 @@ class HttpCall:
         if ending is Ending.CLOSED and providers.is_finished(body.get("text", [])):
             ending = Ending.WHOLE
         cause = type(error).__name__ if error and ending is Ending.LOST else ""
-        exchange.reply = Reply(
-            status=self._status,
-            headers={name: value for name, value in sorted(self._headers.items()) if name in kept},
-            ending=ending,
-            error=GIVEN_UP if ending is Ending.CLOSED and self._wants_more else cause,
-            **body,
-        )
+        if ending is Ending.CLOSED and self._wants_more:
+            cause = GIVEN_UP
+        stored = {name: headers[name] for name in sorted(kept) if name in headers}
+        exchange.reply = Reply(self._status, stored, ending=ending, error=cause, **body)
         exchange.cost = providers.cost_of(exchange)
 
 
 class PlayedResponse:
     """A recorded reply for a client to read. Iterating over it, blocking or async, gives the chunks of its body.
 
-    `lost` takes the name of the recorded error, and returns what this client raises when its connection is lost.
     If the reply has no status, creating this raises at once.
     """
 
-    def __init__(self, call: HttpCall, lost: Callable[[str], Exception]) -> None:
-        assert call.reply
-        self.status = call.reply.status
-        self._given_up = call.reply.given_up
-        self._lost = lost(call.reply.error) if call.reply.ending is Ending.LOST else None
+    def __init__(self, call: HttpCall, lost: Lost) -> None:
+        reply = call.reply
+        assert reply
+        self.status = reply.status
+        self._given_up = reply.given_up
+        self._lost = lost(reply.error) if reply.ending is Ending.LOST else None
         # httpx's response refers to itself, so it outlasts the trial. Through the call it would keep the recording.
-        self._unfinished = None if call.reply.ending is Ending.WHOLE else call
+        self._unfinished = None if reply.ending is Ending.WHOLE else call
         if not self.status:
             self._check_whole()
-        self.headers, self.chunks = call.served()
+        self.headers, self.chunks = call.served(reply)
 
     def __iter__(self) -> Iterator[bytes]:
         yield from self.chunks
@@ -281,53 +302,33 @@ class TeedBody:
         await self._real.aclose()
 
 
-def respond(
-    call: HttpCall | None,
-    *,
-    play: Callable[[HttpCall], Any],
-    send: Callable[[ChangedRequest | None], Any],
-    tee: Callable[[HttpCall, Any], Any],
-) -> Any:
-    """Return the client's response to a call that `start` returned, by an adapter's three steps.
+Play = Callable[[HttpCall], Any]
+"""Builds a client's response from the recorded reply."""
+Send = Callable[[ChangedRequest | None], Any]
+"""Makes the real call, with the changed request if there is one. For an async client it returns an awaitable."""
+Tee = Callable[[HttpCall, Any], Any]
+"""Takes the real response, and returns one that is recorded as it is read."""
 
-    `play` builds a response from the recorded reply. `send` makes the real call, with the changed request if there is
-    one. `tee` takes the real response, and returns one that is recorded as it is read.
-    """
-    if call and call.reply:
+
+def respond(call: HttpCall, *, play: Play, send: Send, tee: Tee) -> Any:
+    """Return the client's response to a call that `start` returned, by an adapter's three steps."""
+    if call.reply:
         return play(call)
-    if call and call.delay:
+    if call.delay:
         time.sleep(call.delay)
-    with going_out(call):
-        return tee(call, send(call.change)) if call else send(None)
+    with call.going_out():
+        response = send(call.change)
+        return tee(call, response) if call.is_recorded else response
 
 
-async def respond_async(
-    call: HttpCall | None,
-    *,
-    play: Callable[[HttpCall], Any],
-    send: Callable[[ChangedRequest | None], Awaitable[Any]],
-    tee: Callable[[HttpCall, Any], Any],
-) -> Any:
+async def respond_async(call: HttpCall, *, play: Play, send: Send, tee: Tee) -> Any:
     """Do as `respond` does, for an async client."""
-    await pause(call)
-    if call and call.reply:
+    await call.pause()
+    if call.reply:
         return play(call)
-    with going_out(call):
-        return tee(call, await send(call.change)) if call else await send(None)
-
-
-async def pause(call: HttpCall | None) -> None:
-    """Wait for the call's delay. This always yields to the loop, or timeouts could never fire in replay."""
-    await asyncio.sleep(call.delay if call else 0)
-    if call and call.reply and call.reply.ending is Ending.CANCELLED:
-        await asyncio.Future()  # As when it was recorded, no answer comes before the caller gives up.
-
-
-@contextlib.contextmanager
-def going_out(call: HttpCall | None) -> Iterator[None]:
-    """Surround the real call, so that no lower layer records it again and the guard lets it pass."""
-    with use_tape(None), call.reading() if call else contextlib.nullcontext():
-        yield
+    with call.going_out():
+        response = await send(call.change)
+        return tee(call, response) if call.is_recorded else response
 
 
 @functools.cache
@@ -338,8 +339,8 @@ def httpx() -> Any:
 
 def start(
     context: TapeContext, method: str, url: str, headers: Headers, content: bytes, *, to_provider: bool = False
-) -> HttpCall | None:
-    """Put a request on the tape. None means that it goes out unrecorded, inside `going_out`.
+) -> HttpCall:
+    """Put a request on the tape, unless it is telemetry or its host is allowed.
 
     The first request that the tape refuses gets a reply with status 400. A later one raises `Abort`.
     `to_provider` says that the address is a model provider's, whatever the request looks like.
@@ -347,20 +348,20 @@ def start(
     tape = context.tape
     rules = tape.rules
     if isinstance(tape.policy, ParentLink):
-        return HttpCall(context, None, tape.policy.relay(method, url, headers, content))
+        return HttpCall(context, reply=tape.policy.relay(method, url, headers, content))
     if allows_url(rules, url):
         _, body = request_body(content, "")
-        _note_unseen(tape, Request(method=method.upper(), url=url, body=body), context.channel, "allow_hosts")
-        return None
+        _note_unseen(context, Request(method=method.upper(), url=url, body=body), "allow_hosts")
+        return HttpCall(context)
     named = {name.lower(): value for name, value in headers}
     if _is_telemetry(method, url, named):
-        return HttpCall(context, None, Reply(200, _JSON, text=["{}"])) if tape.replays(context.channel) else None
+        return HttpCall(context, reply=Reply(200, _JSON, text=["{}"]) if context.replays else None)
     rules.secrets.read_headers(named.items())
     rules.secrets.variables.update(signing_keys(named))  # These are never sent, but replay needs stand-ins.
-    request = request_of(method, url, named.items(), content, to_provider=to_provider)
+    request = request_of(method, url, named, content, to_provider=to_provider)
     _note_for_dependent_trials(tape, request)
     if tape.group.shared and rules.is_shared(url):
-        _note_unseen(tape, request, context.channel, "shared_requests")
+        _note_unseen(context, request, "shared_requests")
         context = TapeContext(tape.group.shared, Channel.AGENT)
     try:
         exchange, answered = context.tape.play(context.channel, request)
@@ -369,7 +370,7 @@ def start(
     except Miss as miss:
         # SDKs retry a transport's exception, and take their time over it. They do not retry this.
         error = json.dumps({"error": {"type": "aes_replay_miss", "message": str(miss)}})
-        return HttpCall(context, None, Reply(400, _JSON | {"x-should-retry": "false"}, text=[error]))
+        return HttpCall(context, reply=Reply(400, _JSON | {"x-should-retry": "false"}, text=[error]))
     return HttpCall(context, exchange, exchange.reply if answered else None, change)
 
 
@@ -379,13 +380,12 @@ def allows_url(rules: Rules, url: str) -> bool:
         return False
     try:
         parts = urlsplit(url)
-        port = parts.port or (443 if parts.scheme == "https" else 80)
+        return parts.hostname is not None and rules.allows(parts.hostname, port_of(parts))
     except ValueError:
         return False
-    return parts.hostname is not None and rules.allows(parts.hostname, port)
 
 
-def _is_telemetry(method: str, url: str, headers: dict[str, str]) -> bool:
+def _is_telemetry(method: str, url: str, headers: HeadersByName) -> bool:
     """Whether an exporter makes the call. Exporters batch many trials' data, so their calls are never recorded.
 
     Only their own endpoints count: an agent may well read from the same services, or post to a path like theirs.
@@ -395,7 +395,7 @@ def _is_telemetry(method: str, url: str, headers: dict[str, str]) -> bool:
     return bool(is_otlp or _TELEMETRY_ENDPOINT.fullmatch(endpoint) or "OTel-OTLP" in headers.get("user-agent", ""))
 
 
-def _changed_request(context: TapeContext, request: Request, headers: dict[str, str]) -> ChangedRequest:
+def _changed_request(context: TapeContext, request: Request, headers: HeadersByName) -> ChangedRequest:
     """Encode a request that the tape has changed. Raises `Miss` or `Abort` where a signature covers the old one."""
     if signing_keys(headers):
         reason = f"the request to {address(request)} is signed, so aes cannot change its model. {USE_A_VARIANT}"
@@ -405,14 +405,13 @@ def _changed_request(context: TapeContext, request: Request, headers: dict[str, 
     return ChangedRequest(request.url, kept | {"content-length": str(len(content))}, content)
 
 
-def request_of(method: str, url: str, headers: Headers, content: bytes, *, to_provider: bool) -> Request:
-    """Return the request as a tape takes it. The headers' names are in lower case."""
-    named = dict(headers)
-    if encodings := named.get("content-encoding"):
+def request_of(method: str, url: str, headers: HeadersByName, content: bytes, *, to_provider: bool) -> Request:
+    """Return the request as a tape takes it."""
+    if encodings := headers.get("content-encoding"):
         with contextlib.suppress(ValueError):
             content = decompress(content, encodings)
-    form, body = request_body(content, named.get("content-type", ""))
-    api = providers.recognise(urlsplit(url).path, body, to_provider or "x-stainless-lang" in named)
+    form, body = request_body(content, headers.get("content-type", ""))
+    api = providers.recognise(urlsplit(url).path, body, to_provider or "x-stainless-lang" in headers)
     return Request(method=method.upper(), url=url, api=api, form=form, body=body)
 
 
@@ -426,14 +425,47 @@ def _note_for_dependent_trials(tape: Tape, request: Request) -> None:
             dependent.report(unseen_model_call(reason, remedy, is_chat=providers.is_chat(request)))
 
 
-def _note_unseen(tape: Tape, request: Request, channel: Channel, setting: str) -> None:
+def _note_unseen(context: TapeContext, request: Request, setting: str) -> None:
     """Report a blind spot if a request that a setting keeps off the trial's tape is a model call."""
-    if channel is Channel.AGENT and providers.is_model_call(request):
+    if context.is_agents and providers.is_model_call(request):
         reason = f"{setting} keeps a model call to {address(request)} out of the transcript"
-        tape.report(unseen_model_call(reason, f"Take it out of {setting}", is_chat=providers.is_chat(request)))
+        context.tape.report(unseen_model_call(reason, f"Take it out of {setting}", is_chat=providers.is_chat(request)))
 
 
-def without_encoding(headers: Headers) -> list[tuple[str, str]]:
+# URLs and heads
+
+DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+def port_of(url: SplitResult) -> int:
+    return url.port or DEFAULT_PORTS.get(url.scheme, 80)
+
+
+def target_of(url: SplitResult) -> str:
+    """Return the path and the query, as a request line has them."""
+    return url._replace(scheme="", netloc="").geturl() or "/"
+
+
+def full_url(scheme: str, host: str, port: int | None, target: str) -> str:
+    """Return the URL that a request line's target stands for, without a port that is the scheme's default."""
+    if not target.startswith("/"):  # A request to a proxy names the whole URL.
+        return target
+    place = f"[{host}]" if ":" in host else host
+    if port not in (None, DEFAULT_PORTS.get(scheme)):
+        place += f":{port}"
+    return f"{scheme}://{place}{target}"
+
+
+def head_bytes(first_line: str, headers: Headers) -> bytes:
+    """Return the head of an HTTP/1.1 request or response."""
+    lines = [first_line, *(f"{name}: {value}" for name, value in headers), "", ""]
+    return "\r\n".join(lines).encode("latin-1", "replace")
+
+
+# Bodies
+
+
+def without_encoding(headers: Headers) -> HeaderList:
     """Return the headers that are still true of a body once it is decompressed."""
     return [pair for pair in headers if pair[0].lower() not in ("content-encoding", "content-length")]
 
@@ -442,14 +474,17 @@ def decompress(content: bytes, encodings: str) -> bytes:
     """Undo a Content-Encoding, as far as the bytes go. Raises `ValueError` where that cannot be done."""
     for encoding in reversed(encodings.lower().replace(",", " ").split()):
         try:
-            if encoding in ("gzip", "x-gzip", "deflate"):
-                content = _inflate(content, encoding)
-            elif encoding == "br":
-                content = _first_installed("brotli", "brotlicffi").Decompressor().process(content)
-            elif encoding == "zstd":
-                content = _undo_zstd(content)
-            elif encoding != "identity":
-                raise LookupError("unknown encoding")
+            match encoding:
+                case "deflate" if content[:1] != b"\x78":  # Some servers send it with no header.
+                    content = _undo_frames(content, zlib.decompressobj, -zlib.MAX_WBITS)
+                case "gzip" | "x-gzip" | "deflate":
+                    content = _undo_frames(content, zlib.decompressobj, zlib.MAX_WBITS | 32)
+                case "br":
+                    content = _first_installed("brotli", "brotlicffi").Decompressor().process(content)
+                case "zstd":
+                    content = _undo_frames(content, _zstd_frame)
+                case _ if encoding != "identity":
+                    raise LookupError("unknown encoding")
         except Exception as error:
             raise ValueError(f"cannot undo {encoding}: {error}") from error
     return content
@@ -463,28 +498,19 @@ def _first_installed(*modules: str) -> Any:
     raise LookupError(f"the package {modules[0]} is not installed")
 
 
-def _undo_zstd(content: bytes) -> bytes:
-    """Decompress every frame. A stream has one for each flush."""
-    library = _first_installed("zstandard", "compression.zstd", "backports.zstd")
+def _zstd_frame() -> Any:
+    decompressor = _first_installed("zstandard", "compression.zstd", "backports.zstd").ZstdDecompressor()
+    return decompressor.decompressobj() if hasattr(decompressor, "decompressobj") else decompressor
+
+
+def _undo_frames(content: bytes, new_decompressor: Function, *options: Any) -> bytes:
+    """Decompress every frame. A zstd stream has one for each flush, and gzip may have many members."""
     frames = []
     while content:
-        frame = library.ZstdDecompressor()
-        if library.__name__ == "zstandard":
-            frame = frame.decompressobj()
-        frames.append(frame.decompress(content))
-        content = frame.unused_data
+        decompressor = new_decompressor(*options)
+        frames.append(decompressor.decompress(content))
+        content = decompressor.unused_data
     return b"".join(frames)
-
-
-def _inflate(content: bytes, encoding: str) -> bytes:
-    """Decompress gzip or deflate. Some servers send `deflate` with no header, and gzip may have many members."""
-    has_header = encoding != "deflate" or content[:1] == b"\x78"
-    whole = b""
-    while content:
-        stream = zlib.decompressobj(zlib.MAX_WBITS | 32 if has_header else -zlib.MAX_WBITS)
-        whole += stream.decompress(content)
-        content = stream.unused_data
-    return whole
 
 
 def request_body(content: bytes, content_type: str) -> tuple[str, Any]:
@@ -505,8 +531,7 @@ def request_body(content: bytes, content_type: str) -> tuple[str, Any]:
         with contextlib.suppress(ValueError, RecursionError):
             return "json", _strict_json(text)
     if "x-www-form-urlencoded" in content_type and "=" in text:
-        pairs = parse_qs(text, keep_blank_values=True, errors="backslashreplace")
-        return "form", {name: values[0] if len(values) == 1 else values for name, values in pairs.items()}
+        return "form", query_fields(text)
     return "text", text
 
 
@@ -518,7 +543,7 @@ _strict_json = json.JSONDecoder(parse_constant=_not_json).decode
 """NaN equals nothing and no JSON file can hold it, so a body that has one is kept as text."""
 
 
-def _parts(content: bytes, content_type: str) -> list[dict[str, Any]]:
+def _parts(content: bytes, content_type: str) -> list[JsonObject]:
     """Return a multipart body's parts without their random boundary, or none if it is not well formed.
 
     Only the heads go to the email parser: it would take an uploaded message apart, and is slow on large files.
@@ -547,7 +572,7 @@ def _parts(content: bytes, content_type: str) -> list[dict[str, Any]]:
     return parts
 
 
-def reply_body(content: bytes, content_type: str, *, whole: bool) -> dict[str, Any]:
+def reply_body(content: bytes, content_type: str, *, whole: bool) -> JsonObject:
     """Return the fields of a `Reply` that give back exactly these bytes, in the most readable form."""
     try:
         text = codecs.getincrementaldecoder("utf-8")().decode(content, final=whole)

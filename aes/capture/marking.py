@@ -8,9 +8,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from aes.capture.current import MARKED_CALL, current
+from aes.capture.current import MARKED_CALL, Args, ByName, Function, current
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Function)
 
 OBSERVED_TOOLS: dict[str, str] = {}
 """The names of the tools that cannot run in this process, in a trial, without aes seeing it.
@@ -36,13 +36,13 @@ def tool(function: F) -> F:
     return cast(F, wrapper)
 
 
-def intercepted(function: Callable[..., Any], options_for: Callable[[tuple[Any, ...]], dict[str, Any]]) -> Any:
+def intercepted(function: Function, options_for: Callable[[Args], ByName]) -> Any:
     """Return a function of the same kind, whose calls in a trial go through `tools.begin_call`.
 
     `options_for` takes a call's positional arguments, and returns the options of `begin_call`.
     """
 
-    def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def begin(args: Args, kwargs: ByName) -> Any:
         if current() is None and MARKED_CALL.get() is None:
             return None
         from aes.capture.tools import begin_call

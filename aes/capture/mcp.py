@@ -10,30 +10,29 @@ import copy
 import functools
 import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
 from pydantic import TypeAdapter
 
-from aes.capture.current import TapeContext, current, use_tape
+from aes.capture.current import Function, TapeContext, current, use_tape
 from aes.capture.http import allows_url
 from aes.capture.tape import Tape
 from aes.core.exchange import Channel, Exchange, Kind, Reply, Request
 from aes.core.problem import Problem, ProblemKind
-from aes.core.text import digest
+from aes.core.text import JsonObject, digest
 
 _HANDSHAKES = ("initialize", "server/discover")
 _VOLATILE_META = ("progressToken", "traceparent", "tracestate", "baggage", "io.modelcontextprotocol/", "fastmcp")
 _SOURCES = (".py", ".js", ".mjs", ".cjs", ".ts")
 
 
-def wrap_transport(transport: Callable[..., Any], module: ModuleType) -> Callable[..., Any]:
+def wrap_transport(transport: Function, module: ModuleType) -> Function:
     # In mcp 1, the streamable HTTP transport also yields a function that tells the session's id.
     extra = (lambda: None,) if hasattr(module, "GetSessionIdCallback") else ()
 
-    @functools.wraps(transport)
     @contextlib.asynccontextmanager
     async def connect(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         server = args[0] if args else kwargs.get("url", kwargs.get("server"))
@@ -44,8 +43,9 @@ def wrap_transport(transport: Callable[..., Any], module: ModuleType) -> Callabl
                     unrecorded = await stack.enter_async_context(transport(*args, **kwargs))
                 yield unrecorded
                 return
-            streams = await stack.enter_async_context(_TapedStreams(context.tape, server))
-            if (context.tape.group.shared or context.tape).replays(Channel.AGENT):
+            tape = context.tape
+            streams = await stack.enter_async_context(_TapedStreams(tape, server))
+            if (tape.group.shared or tape).replays(Channel.AGENT):
                 yield streams.incoming, streams, *extra
                 return
             with use_tape(None):
@@ -68,7 +68,7 @@ def _is_allowed(tape: Tape, server: Any) -> bool:
     return allows_url(tape.rules, server) if isinstance(server, str) else tape.rules.allows("stdio", None)
 
 
-def _describe(tape: Tape, server: Any) -> dict[str, str]:
+def _describe(tape: Tape, server: Any) -> JsonObject:
     """Return a name for the server that is the same on any machine, and the digest of its script in the project."""
     if isinstance(server, str):
         request = tape.redactor.request(Request(method="POST", url=server))
@@ -139,14 +139,14 @@ class _TapedStreams:
                     self._record(_as_json(item))
                 self._to_client.send_nowait(item)
 
-    def _request(self, method: str, params: dict[str, Any]) -> Request:
+    def _request(self, method: str, params: JsonObject) -> Request:
         params = {} if method in _HANDSHAKES else dict(params)
         meta = {key: value for key, value in params.pop("_meta", {}).items() if not key.startswith(_VOLATILE_META)}
         name = params.pop("name") if method == "tools/call" else f"mcp:{method}"
         body = self._server | {"arguments": params.pop("arguments", {}), "mcp": method}
         return Request(Kind.TOOL, url=name, body=body | params | ({"_meta": meta} if meta else {}))
 
-    def _record(self, message: dict[str, Any]) -> None:
+    def _record(self, message: JsonObject) -> None:
         if "method" not in message:
             if waiting := self._pending.pop(message.get("id"), None):
                 _, exchange, started = waiting
@@ -161,12 +161,12 @@ def _unrecordable(what: str) -> Problem:
     return Problem(ProblemKind.UNRECORDABLE, f"{what} cannot be recorded. List the server in allow_hosts.")
 
 
-def _as_json(item: Any) -> dict[str, Any]:
-    message: dict[str, Any] = item.message.model_dump(by_alias=True, mode="json", exclude_unset=True)
+def _as_json(item: Any) -> JsonObject:
+    message: JsonObject = item.message.model_dump(by_alias=True, mode="json", exclude_unset=True)
     return message
 
 
-def _as_item(kind: Any, message: dict[str, Any]) -> Any:
+def _as_item(kind: Any, message: JsonObject) -> Any:
     from mcp.types import JSONRPCMessage
 
     # The client may change what it is given, and the project-wide tape gives the same reply again.
@@ -174,5 +174,5 @@ def _as_item(kind: Any, message: dict[str, Any]) -> Any:
 
 
 @functools.cache
-def _validator(kind: Any) -> Callable[[Any], Any]:
+def _validator(kind: Any) -> Function:
     return TypeAdapter(kind).validate_python

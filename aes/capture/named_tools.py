@@ -14,6 +14,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from aes.capture.current import Args, ByName
 from aes.capture.marking import OBSERVED_TOOLS, intercepted
 from aes.core.errors import AesError
 from aes.core.imports import load_object
@@ -36,16 +37,17 @@ class _Rule(Struct, frozen=True):
     named_by_object: bool = False
     recorded: bool = False
 
-    def covers(self, args: tuple[Any, ...]) -> bool:
+    def covers(self, args: Args) -> bool:
         """Whether the rule applies to a call with these positional arguments."""
         if self.owner is None or not args:
             return self.owner is None
+        if args[0] is self.owner:
+            return True
         if inspect.isclass(self.owner):
-            return args[0] is self.owner or isinstance(args[0], self.owner)
+            return isinstance(args[0], self.owner)
         # A framework may copy the tools that it is given.
         name = _known_as(self.owner) if self.named_by_object else ""
-        is_copy = bool(name) and type(args[0]) is type(self.owner) and _known_as(args[0]) == name
-        return args[0] is self.owner or is_copy
+        return bool(name) and type(args[0]) is type(self.owner) and _known_as(args[0]) == name
 
 
 _rules: dict[types.FunctionType, dict[tuple[str, bool], _Rule]] = {}
@@ -109,10 +111,11 @@ def _rules_for(target: Any, around: type | None = None) -> list[_Rule]:
 
 
 def _method_rule(function: types.FunctionType, owner: Any) -> _Rule:
-    if any(function.__name__ in entries for entries in _ENTRIES) and _known_as(owner):
+    name = function.__name__
+    if any(name in entries for entries in _ENTRIES) and _known_as(owner):
         return _Rule(function, _known_as(owner), owner, named_by_object=True)
-    is_whole_class = inspect.isclass(owner) and function.__name__ in vars(owner)
-    return _Rule(function, function.__name__, None if is_whole_class else owner)
+    is_whole_class = inspect.isclass(owner) and name in vars(owner)
+    return _Rule(function, name, None if is_whole_class else owner)
 
 
 def _only_passes_on(method: types.FunctionType) -> bool:
@@ -136,7 +139,7 @@ def _known_as(tool: Any) -> str:
 def _swap_code(function: types.FunctionType, rules: Collection[_Rule]) -> None:
     """Make the function pass every call to an intercepted copy of itself. `rules` may grow later."""
 
-    def options_for(args: tuple[Any, ...]) -> dict[str, Any]:
+    def options_for(args: Args) -> ByName:
         by_object = any(rule.recorded and (rule.name or rule.owner is not None) for rule in rules)
         rule = max((rule for rule in rules if rule.covers(args)), key=lambda rule: rule.recorded, default=None)
         if rule is None:

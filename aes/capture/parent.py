@@ -5,7 +5,7 @@ Such a process has aes's patches, but the tape is in its parent. So it hands eac
 
 import base64
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import closing
 from typing import Any
 
@@ -16,9 +16,12 @@ from aes.capture.policy import Action, Refuse, Search, Send, TapePolicy
 from aes.core.errors import Abort
 from aes.core.exchange import Channel, Ending, Reply, Request
 from aes.core.problem import Problem, ProblemKind, unseen_tool_call
+from aes.providers.api import Variables
 from aes.recording import drift
 from aes.recording.take import Take
 from aes.settings import Settings
+
+Headers = Iterable[tuple[str, str]]
 
 ENVIRONMENT = "environment"
 """The proxy's path, after a token, that opens a route for a program and returns its variables."""
@@ -45,18 +48,13 @@ class ParentLink(TapePolicy):
         if address.replays:
             self.live_channels = frozenset()
 
-    def relay(self, method: str, url: str, headers: Iterable[tuple[str, str]], content: bytes) -> Reply:
+    def relay(self, method: str, url: str, headers: Headers, content: bytes) -> Reply:
         """Return the reply to an HTTP request, once all of it has come."""
         sent = {name: value for name, value in headers if name.lower() not in _FRAMING}
-        sent["Proxy-Authorization"] = "Basic " + base64.b64encode(f"aes:{self.address.token}".encode()).decode()
-        try:
-            status, received, body = self._ask(method, url, sent, content)
-        except OSError:
-            return Reply(ending=Ending.LOST)
-        kept = {name.lower(): value for name, value in received if name.lower() not in _FRAMING}
-        return Reply(status, kept, base64=base64.b64encode(body).decode())
+        sent["Proxy-Authorization"] = basic_login(f"aes:{self.address.token}")
+        return self._ask(method, url, content, sent.items())
 
-    def variables_for(self, environment: Mapping[str, str]) -> dict[str, str]:
+    def variables_for(self, environment: Variables) -> dict[str, str]:
         """Return what to add to the environment of a program that this process starts."""
         return dict(self._post(ENVIRONMENT, dict(environment)))
 
@@ -76,23 +74,26 @@ class ParentLink(TapePolicy):
         self._post(PROBLEM, to_builtins(problem))
 
     def _post(self, path: str, value: Any) -> Any:
-        try:
-            _, _, body = self._ask("POST", f"/{self.address.token}/{path}", {}, json.dumps(value).encode())
-        except OSError:
-            raise Abort("aes has ended") from None
-        return json.loads(body)
+        reply = self._ask("POST", f"/{self.address.token}/{path}", json.dumps(value).encode())
+        if reply.ending is Ending.LOST:
+            raise Abort("aes has ended")
+        return json.loads(base64.b64decode(reply.base64))
 
-    def _ask(
-        self, method: str, target: str, headers: Mapping[str, str], content: bytes
-    ) -> tuple[int, list[tuple[str, str]], bytes]:
-        """Send a request to the proxy, for its status, headers and body. Raises `OSError` if the connection breaks."""
-        import http.client
+    def _ask(self, method: str, target: str, content: bytes, headers: Headers = ()) -> Reply:
+        """Send a request to the proxy, and return its reply. If the connection breaks, the reply says so."""
+        from http.client import HTTPConnection, HTTPException
 
-        connection = http.client.HTTPConnection("127.0.0.1", self.address.port, timeout=None)
         try:
-            with use_tape(None), closing(connection):
-                connection.request(method, target, content or None, headers)
+            with use_tape(None), closing(HTTPConnection("127.0.0.1", self.address.port, timeout=None)) as connection:
+                connection.request(method, target, content or None, dict(headers))
                 response = connection.getresponse()
-                return response.status, response.getheaders(), response.read()
-        except http.client.HTTPException as error:
-            raise ConnectionError from error
+                body = base64.b64encode(response.read()).decode()
+        except (OSError, HTTPException):
+            return Reply(ending=Ending.LOST)
+        kept = {name.lower(): value for name, value in response.getheaders() if name.lower() not in _FRAMING}
+        return Reply(response.status, kept, base64=body)
+
+
+def basic_login(credentials: str) -> str:
+    """Return the value of a header that logs in as `user:password`."""
+    return "Basic " + base64.b64encode(credentials.encode()).decode()

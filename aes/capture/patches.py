@@ -27,6 +27,8 @@ class Patch(NamedTuple):
     by: str
     """`module:function` is called with the real object and its module, and returns the replacement.
 
+    `current` has decorators that make such a function. The replacement, unless it is a class, gets the real one's name.
+
     A module alone replaces or uses the names itself, when it needs to, and the table only checks that they exist.
     """
     why: str
@@ -36,6 +38,10 @@ class Patch(NamedTuple):
     """The first version that no longer has them."""
     optional: bool = False
     """The names may be absent, as on some platforms, and no call goes unrecorded without them."""
+
+    @property
+    def library(self) -> str:
+        return self.module.partition(".")[0]
 
 
 # fmt: off
@@ -171,7 +177,7 @@ PATCHES = (
 )
 # fmt: on
 
-_WATCHED = {name for patch in PATCHES for name in (patch.module, patch.module.partition(".")[0])}
+_WATCHED = {name for patch in PATCHES for name in (patch.module, patch.library)}
 """Each library's top module is watched too, since a module that has moved is never imported."""
 FAILURES: set[str] = set()
 """The message of each name that was found to be gone. An agent may swallow the error, so every tape reports these."""
@@ -207,7 +213,7 @@ def _patch_module(name: str) -> None:
         if patch.module == name:
             for path in patch.names.split():
                 _apply(patch, module, path)
-        elif patch.module.startswith(f"{name}.") and "." not in name:
+        elif patch.library == name:
             _check_exists(patch, module)
 
 
@@ -222,7 +228,10 @@ def _apply(patch: Patch, module: ModuleType, path: str) -> None:
             raise _gone(patch, path) from None
         return
     if ":" in patch.by and (owner, name) not in _replaced:
-        setattr(owner, name, own(patch.by)(real, module))
+        replacement = own(patch.by)(real, module)
+        if not isinstance(replacement, type):
+            functools.update_wrapper(replacement, real)
+        setattr(owner, name, replacement)
         _replaced.add((owner, name))
 
 
@@ -253,14 +262,13 @@ def _version(patch: Patch) -> str:
     """The version of the package that was installed where the row's library was imported from, if any."""
     from importlib import metadata
 
-    library = patch.module.partition(".")[0]
-    folders = [str(Path(folder).parent) for folder in getattr(sys.modules[library], "__path__", ())]
-    return next((package.version for package in metadata.distributions(name=library, path=folders)), "")
+    folders = [str(Path(folder).parent) for folder in getattr(sys.modules[patch.library], "__path__", ())]
+    return next((package.version for package in metadata.distributions(name=patch.library, path=folders)), "")
 
 
 def _gone(patch: Patch, path: str = "") -> AesError:
     """Note that one of a row's names, or else its module, is gone. Return the error to raise."""
-    library = patch.module.partition(".")[0]
+    library = patch.library
     version = _version(patch)
     if library in sys.stdlib_module_names:
         library = "Python"

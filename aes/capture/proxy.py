@@ -16,7 +16,6 @@ import socket
 import ssl
 import threading
 import urllib.request
-from collections.abc import Iterable, Mapping
 from contextvars import Context
 from http.client import responses
 from typing import Any
@@ -28,15 +27,27 @@ from msgspec import convert
 from aes import providers
 from aes.capture import guard
 from aes.capture.current import TAPE_CONTEXT, TapeContext, use_tape
-from aes.capture.http import HttpCall, going_out, httpx, pause, request_of, start
-from aes.capture.parent import ENVIRONMENT, PROBLEM
+from aes.capture.http import (
+    DEFAULT_PORTS,
+    HeaderList,
+    HttpCall,
+    allows_url,
+    head_bytes,
+    httpx,
+    port_of,
+    request_of,
+    start,
+    target_of,
+)
+from aes.capture.parent import ENVIRONMENT, PROBLEM, Headers, basic_login
 from aes.capture.routes import Route, TrialRoutes, bundles_in, provider_url, server_context
 from aes.capture.tape import SECONDS_AFTER_A_MISS
 from aes.core.errors import Abort
-from aes.core.exchange import Channel, Ending, Reply
+from aes.core.exchange import Ending, Reply
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.text import dumps
 from aes.providers.calls import MODEL_HOSTS
+from aes.providers.api import Variables
 
 _SECONDS_TO_SPEAK = 10.0
 """For a client in a tunnel. One that stays silent waits for the server to speak first, so it is no HTTP client."""
@@ -60,15 +71,16 @@ _HOP_BY_HOP = frozenset(
     )
 )
 _CHUNK = 2**16
-_Request = tuple[str, str, list[tuple[str, str]], bytes]
+_Request = tuple[str, str, HeaderList, bytes]
 """A method, a URL, headers and content."""
+_Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _routes: dict[str, Route] = {}
 """By token. A route stays after its trial, so that a late call is reported against the right case."""
 _tasks: set[asyncio.Task[None]] = set()
 _lock = threading.Lock()
 
 
-def open_route(context: TapeContext, given: Mapping[str, str] | None = None) -> Route:
+def open_route(context: TapeContext, given: Variables | None = None) -> Route:
     """Return a route for a process that is about to start. It closes when its trial ends.
 
     `given` is the environment that the process would have had, by default aes's own.
@@ -120,24 +132,24 @@ class _Refusal(Exception):
 async def _serve(client: "_Client") -> None:
     with contextlib.closing(client), contextlib.suppress(OSError, EOFError, h11.ProtocolError):
         try:
-            if isinstance(head := await client.next_event(), h11.Request):
-                await _dispatch(client, head, head.target.decode())
+            if await client.read_head():
+                await _dispatch(client)
         except (_Refusal, Abort) as error:
             status, message = error.args if isinstance(error, _Refusal) else (400, str(error))
             await client.answer(status, {"error": {"type": "aes_proxy", "message": message}})
 
 
-async def _dispatch(client: "_Client", head: h11.Request, target: str) -> None:
-    if target.startswith("/"):
-        await _serve_path(client, head, target)
-    elif head.method == b"CONNECT":
-        await _serve_tunnel(client, _route_of(head), _parse(f"https://{target}"))
+async def _dispatch(client: "_Client") -> None:
+    if client.target.startswith("/"):
+        await _serve_path(client, client.target)
+    elif client.method == "CONNECT":
+        await _serve_tunnel(client, _route_of(client), _parse(f"https://{client.target}"))
     else:
-        await _serve_url(client, _route_of(head), head, _parse(target))
+        await _serve_url(client, _route_of(client), _parse(client.target))
 
 
-def _route_of(head: h11.Request) -> Route:
-    credentials = dict(head.headers).get(b"proxy-authorization", b"").partition(b" ")[2]
+def _route_of(client: "_Client") -> Route:
+    credentials = dict(client.headers).get("proxy-authorization", "").partition(" ")[2]
     with contextlib.suppress(ValueError, KeyError):
         return _routes[base64.b64decode(credentials).decode().partition(":")[2]]
     raise _Refusal(407, "aes serves only the processes of its trials")
@@ -156,18 +168,14 @@ def _is_proxy(url: SplitResult, route: Route) -> bool:
     return url.hostname == "127.0.0.1" and url.port == route.port
 
 
-def _target_of(url: SplitResult) -> str:
-    return url._replace(scheme="", netloc="").geturl() or "/"
-
-
-async def _serve_url(client: "_Client", route: Route, head: h11.Request, url: SplitResult) -> None:
+async def _serve_url(client: "_Client", route: Route, url: SplitResult) -> None:
     if _is_proxy(url, route):
-        await _serve_path(client, head, _target_of(url))
+        await _serve_path(client, target_of(url))
     else:
-        await _answer(client, route, head, url.geturl(), to_provider=False)
+        await _answer(client, route, url.geturl())
 
 
-async def _serve_path(client: "_Client", head: h11.Request, target: str) -> None:
+async def _serve_path(client: "_Client", target: str) -> None:
     """Serve a request to the proxy's own address, whose path starts with a route's token."""
     token, _, path = target.removeprefix("/").partition("/")
     route = _routes.get(token)
@@ -177,42 +185,42 @@ async def _serve_path(client: "_Client", head: h11.Request, target: str) -> None
         _report_for_child(route.context, convert(json.loads(await client.content()), Problem))
         await client.answer(200, None)
     elif route and path.startswith(_ANY_URL):
-        await _answer(client, route, head, _parse(path.removeprefix(_ANY_URL)).geturl(), to_provider=False)
+        await _answer(client, route, _parse(path.removeprefix(_ANY_URL)).geturl())
     elif route and (url := provider_url(path, route.environment)):
-        await _answer(client, route, head, url, to_provider=True)
+        await _answer(client, route, url, to_provider=True)
     else:
         raise _Refusal(404, "aes serves only the paths under the base URLs that it sets")
 
 
 def _report_for_child(context: TapeContext, problem: Problem) -> None:
     """Report a problem that a `ParentLink` met in another process."""
-    if context.tape.closed and problem.kind in (ProblemKind.MISS, ProblemKind.UNRECORDABLE):
-        context.tape.report_late("a call in another process")
-    elif problem.kind is ProblemKind.MISS:
-        context.tape.refuse(context.channel, *problem.drift)
-    else:
-        context.tape.report(problem)
+    match problem.kind:
+        case ProblemKind.MISS | ProblemKind.UNRECORDABLE if context.tape.closed:
+            context.tape.report_late("a call in another process")
+        case ProblemKind.MISS:
+            context.tape.refuse(context.channel, *problem.drift)
+        case _:
+            context.tape.report(problem)
 
 
 async def _serve_tunnel(client: "_Client", route: Route, place: SplitResult) -> None:
     """Serve a CONNECT. A tunnel to an allowed host is passed on unread. Any other is opened, and must hold HTTP."""
-    host = place.hostname or ""
+    context = route.context
     client.accept_tunnel()
-    if not _is_proxy(place, route) and route.context.tape.rules.allows(host, _port_of(place)):
-        if route.context.channel is Channel.AGENT and MODEL_HOSTS.fullmatch(host):
-            reason = f"allow_hosts keeps a child process's calls to {host} out of the transcript"
-            route.context.tape.report(unseen_model_call(reason, "Take it out of allow_hosts"))
-        await client.join(*await _connect(place, route.environment, tls=False))
-        return
-    try:
-        first = await asyncio.wait_for(client.peek(), _SECONDS_TO_SPEAK)
-    except TimeoutError:
-        first = b"?"
-    if first.startswith(_TLS_HANDSHAKE) or _HTTP_METHOD.match(first):
-        await _read_tunnel(client, route, place, is_tls=first.startswith(_TLS_HANDSHAKE))
-    elif first:
+    if not _is_proxy(place, route) and allows_url(context.tape.rules, place.geturl()):
+        if context.is_agents and MODEL_HOSTS.fullmatch(place.hostname or ""):
+            reason = f"allow_hosts keeps a child process's calls to {place.hostname} out of the transcript"
+            context.tape.report(unseen_model_call(reason, "Take it out of allow_hosts"))
+    else:
+        first = await client.peek()
+        is_tls = first.startswith(_TLS_HANDSHAKE)
+        if is_tls or _HTTP_METHOD.match(first):
+            await _read_tunnel(client, route, place, is_tls=is_tls)
+            return
+        if not first:
+            return
         _let_out_unrecorded(route.context, "a child process's connection", place)
-        await client.join(*await _connect(place, route.environment, tls=False))
+    await client.join(*await _connect(place, route.environment, tls=False))
 
 
 async def _read_tunnel(client: "_Client", route: Route, place: SplitResult, *, is_tls: bool) -> None:
@@ -221,26 +229,25 @@ async def _read_tunnel(client: "_Client", route: Route, place: SplitResult, *, i
     except ssl.SSLError:
         route.context.tape.report(Problem(ProblemKind.HARNESS, _UNTRUSTED.format(place.hostname)))
         return
-    if isinstance(head := await client.next_event(), h11.Request):
-        scheme, usual_port = ("https", ":443") if is_tls else ("http", ":80")
-        url = f"{scheme}://{place.netloc.removesuffix(usual_port)}{head.target.decode()}"
-        await _serve_url(client, route, head, _parse(url))
+    if await client.read_head():
+        scheme = "https" if is_tls else "http"
+        netloc = place.netloc.removesuffix(f":{DEFAULT_PORTS[scheme]}")
+        await _serve_url(client, route, _parse(f"{scheme}://{netloc}{client.target}"))
 
 
 # Answering one request: from the tape, or from the network and onto the tape
 
 
-async def _answer(client: "_Client", route: Route, head: h11.Request, url: str, *, to_provider: bool) -> None:
+async def _answer(client: "_Client", route: Route, url: str, *, to_provider: bool = False) -> None:
     content = await client.content()
-    headers = [(name.decode(), value.decode("latin-1")) for name, value in head.headers]
-    if dict(headers).get("upgrade", "").lower() == "websocket":
-        await _pass_websocket(client, route, urlsplit(url), headers)
+    if dict(client.headers).get("upgrade", "").lower() == "websocket":
+        await _pass_websocket(client, route, urlsplit(url))
         return
-    headers = [(name, value) for name, value in headers if name not in _HOP_BY_HOP and name != "accept-encoding"]
+    headers = [(name, value) for name, value in client.headers if name not in (*_HOP_BY_HOP, "accept-encoding")]
     headers.append(("accept-encoding", "identity"))  # The child may know an encoding that aes cannot undo.
-    request = (head.method.decode(), url, headers, content)
+    request = (client.method, url, headers, content)
     call = _put_on_tape(route, request, to_provider=to_provider)
-    if call and call.reply:
+    if call.reply:
         await _play(client, route, call, call.reply)
         return
     # A failure is dropped: the tape has it, and the child is cut off as the provider cut aes off.
@@ -251,32 +258,32 @@ async def _answer(client: "_Client", route: Route, head: h11.Request, url: str, 
         for job in jobs:
             job.cancel()
         await asyncio.gather(*jobs, return_exceptions=True)
-        if call:
-            call.abandon()
+        call.abandon()
 
 
-def _put_on_tape(route: Route, request: _Request, *, to_provider: bool) -> HttpCall | None:
-    """Return the call on the route's tape, or None for a request that goes out unrecorded."""
+def _put_on_tape(route: Route, request: _Request, *, to_provider: bool) -> HttpCall:
+    """Return the call on the route's tape. Under an older take, only a model call is put there."""
+    method, url, headers, content = request
     context = route.context
-    if providers.is_model_call(request_of(*request, to_provider=to_provider)):
+    tape = context.tape
+    if providers.is_model_call(request_of(method, url, dict(headers), content, to_provider=to_provider)):
         route.note_model_call()
     elif not to_provider and _is_older_take(context):
-        url = urlsplit(request[1])
-        if not context.tape.rules.allows(url.hostname or "", _port_of(url)):
-            context.tape.warn(_OLDER_TAKE)
-        return None
+        if not allows_url(tape.rules, url):
+            tape.warn(_OLDER_TAKE)
+        return HttpCall(context)
     try:
         return start(context, *request, to_provider=to_provider)
     finally:
         # The child may retry for ever, and block its starter.
-        if context.tape.is_stale and context.tape is not context.tape.group.shared:
+        if tape.is_stale and not tape.policy.is_shared:
             asyncio.get_running_loop().call_later(SECONDS_AFTER_A_MISS, route.end_process)
 
 
 def _is_older_take(context: TapeContext) -> bool:
     """Whether the take was recorded when aes let child processes' traffic go by."""
     tape = context.tape
-    return tape.replays(context.channel) and tape is not tape.group.shared and tape.recorded.predates_children
+    return context.replays and not tape.policy.is_shared and tape.recorded.predates_children
 
 
 def _let_out_unrecorded(context: TapeContext, what: str, url: SplitResult) -> None:
@@ -284,12 +291,12 @@ def _let_out_unrecorded(context: TapeContext, what: str, url: SplitResult) -> No
     if _is_older_take(context):
         context.tape.warn(_OLDER_TAKE)
     else:
-        guard.refuse_unrecordable(context, what, url.hostname or "", _port_of(url))
+        guard.refuse_unrecordable(context, what, url.hostname or "", port_of(url))
 
 
-async def _pass_websocket(client: "_Client", route: Route, url: SplitResult, headers: list[tuple[str, str]]) -> None:
-    kept = [f"{name}: {value}" for name, value in headers if name != "host" and not name.startswith("proxy-")]
-    head = "\r\n".join([f"GET {_target_of(url)} HTTP/1.1", f"host: {url.netloc}", *kept, "", ""]).encode("latin-1")
+async def _pass_websocket(client: "_Client", route: Route, url: SplitResult) -> None:
+    kept = [(name, value) for name, value in client.headers if name != "host" and not name.startswith("proxy-")]
+    head = head_bytes(f"GET {target_of(url)} HTTP/1.1", [("host", url.netloc), *kept])
     guard.note_model_call(route.context, url.hostname or "", head)
     _let_out_unrecorded(route.context, "a child process's WebSocket", url)
     reader, writer = await _connect(url, route.environment, tls=url.scheme == "https")
@@ -300,7 +307,7 @@ async def _pass_websocket(client: "_Client", route: Route, url: SplitResult, hea
 async def _play(client: "_Client", route: Route, call: HttpCall, reply: Reply) -> None:
     """Send a recorded reply, and end it as it ended when it was recorded."""
     if reply.status:
-        headers, chunks = call.served()
+        headers, chunks = call.served(reply)
         await client.begin(reply.status, headers)
         for chunk in chunks:
             await client.send(h11.Data(chunk))
@@ -313,61 +320,50 @@ async def _play(client: "_Client", route: Route, call: HttpCall, reply: Reply) -
             route.awaited.remove(call)
 
 
-async def _forward(client: "_Client", route: Route, request: _Request, call: HttpCall | None) -> None:
+async def _forward(client: "_Client", route: Route, request: _Request, call: HttpCall) -> None:
     """Make the real call, with no time limit: the child and the trial have theirs."""
     method, url, headers, content = request
-    await pause(call)
-    if call and (change := call.change):
+    await call.pause()
+    if change := call.change:
         url, headers, content = change.url, list(change.headers.items()), change.content
-    with going_out(call):
+    with call.going_out():
         transport = _transport(_users_proxy(urlsplit(url), route.environment), bundles_in(route.environment))
         encoded = [(name, value.encode("latin-1")) for name, value in headers]
         response = await transport.handle_async_request(httpx().Request(method, url, headers=encoded, content=content))
         async with contextlib.aclosing(response):
-            if call:
-                call.begin(response.status_code, response.headers.multi_items())
+            head = (response.status_code, response.headers.multi_items())
+            call.begin(*head)
             with contextlib.suppress(ConnectionError):  # A child that has hung up is no fault of the provider's.
-                await client.begin(response.status_code, response.headers.multi_items())
+                await client.begin(*head)
                 async for chunk in response.aiter_raw():
-                    if call:
-                        call.feed(chunk)
+                    call.feed(chunk)
                     await client.send(h11.Data(chunk))
-                if call:
-                    call.end()
+                call.end()
                 await client.send(h11.EndOfMessage())
 
 
 # Real connections. They go the way that the child's own environment says, through the user's proxy if there is one.
 
 
-async def _connect(
-    url: SplitResult, environment: Mapping[str, str], *, tls: bool
-) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+async def _connect(url: SplitResult, environment: Variables, *, tls: bool) -> _Streams:
     """Open a connection to the URL's host. Raises `OSError`."""
     if proxy := _users_proxy(url, environment):
         reader, writer = await _open_tunnel(urlsplit(proxy), url, environment)
     else:
-        reader, writer = await asyncio.open_connection(url.hostname, _port_of(url))
+        reader, writer = await asyncio.open_connection(url.hostname, port_of(url))
     if tls:
         await writer.start_tls(_trusting(bundles_in(environment)), server_hostname=url.hostname)
     return reader, writer
 
 
-def _port_of(url: SplitResult) -> int:
-    return url.port or (443 if url.scheme == "https" else 80)
-
-
-async def _open_tunnel(
-    proxy: SplitResult, url: SplitResult, environment: Mapping[str, str]
-) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+async def _open_tunnel(proxy: SplitResult, url: SplitResult, environment: Variables) -> _Streams:
     tls = _trusting(bundles_in(environment)) if proxy.scheme == "https" else None
-    reader, writer = await asyncio.open_connection(proxy.hostname, _port_of(proxy), ssl=tls)
-    place = url.netloc if url.port else f"{url.netloc}:{_port_of(url)}"
-    lines = [f"CONNECT {place} HTTP/1.1", f"Host: {place}"]
+    reader, writer = await asyncio.open_connection(proxy.hostname, port_of(proxy), ssl=tls)
+    place = url.netloc if url.port else f"{url.netloc}:{port_of(url)}"
+    headers = {"Host": place}
     if proxy.username:
-        credentials = unquote(f"{proxy.username}:{proxy.password or ''}")
-        lines.append(f"Proxy-Authorization: Basic {base64.b64encode(credentials.encode()).decode()}")
-    writer.write("\r\n".join([*lines, "", ""]).encode())
+        headers["Proxy-Authorization"] = basic_login(unquote(f"{proxy.username}:{proxy.password or ''}"))
+    writer.write(head_bytes(f"CONNECT {place} HTTP/1.1", headers.items()))
     head = await reader.readuntil(b"\r\n\r\n")
     if not head.partition(b" ")[2].startswith(b"2"):
         writer.close()
@@ -375,7 +371,7 @@ async def _open_tunnel(
     return reader, writer
 
 
-def _users_proxy(url: SplitResult, environment: Mapping[str, str]) -> str | None:
+def _users_proxy(url: SplitResult, environment: Variables) -> str | None:
     def setting(name: str) -> str:
         return environment.get(f"{name}_proxy") or environment.get(f"{name.upper()}_PROXY", "")
 
@@ -413,9 +409,19 @@ class _Client:
         self._transport: Any = writer.transport
         self._http = h11.Connection(h11.SERVER)
 
+    async def read_head(self) -> bool:
+        """Read a request's `method`, `target` and `headers`. False if the child has sent none."""
+        head = await self._next_event()
+        if not isinstance(head, h11.Request):
+            return False
+        self.method = head.method.decode()
+        self.target = head.target.decode()
+        self.headers = [(name.decode(), value.decode("latin-1")) for name, value in head.headers]
+        return True
+
     async def content(self) -> bytes:
         content = bytearray()
-        while isinstance(event := await self.next_event(), h11.Data):
+        while isinstance(event := await self._next_event(), h11.Data):
             content += event.data
             if len(content) > MOST_REQUEST_BYTES:
                 raise _Refusal(413, f"aes takes requests of up to {MOST_REQUEST_BYTES // 2**20} MB")
@@ -426,7 +432,7 @@ class _Client:
             while await self._reader.read(_CHUNK):
                 pass
 
-    async def begin(self, status: int, headers: Iterable[tuple[str, str]]) -> None:
+    async def begin(self, status: int, headers: Headers) -> None:
         kept = [(name.encode(), value.encode()) for name, value in headers if name not in _HOP_BY_HOP]
         reason = responses.get(status, "")
         await self.send(h11.Response(status_code=status, reason=reason, headers=[*kept, (b"connection", b"close")]))
@@ -445,13 +451,18 @@ class _Client:
         self._http = h11.Connection(h11.SERVER)
 
     async def peek(self) -> bytes:
-        """Return the first bytes in the tunnel. They stay unread, as TLS must get them from the socket itself."""
+        """Return the first bytes in the tunnel. They stay unread, as TLS must get them from the socket itself.
+
+        For a child that stays silent, it is `?`.
+        """
         loop = asyncio.get_running_loop()
         readable = asyncio.Event()
         with self._writer.get_extra_info("socket").dup() as twin:
             loop.add_reader(twin, readable.set)
             try:
-                await readable.wait()
+                await asyncio.wait_for(readable.wait(), _SECONDS_TO_SPEAK)
+            except TimeoutError:
+                return b"?"
             finally:
                 loop.remove_reader(twin)
             return bytes(twin.recv(16, socket.MSG_PEEK))
@@ -477,7 +488,7 @@ class _Client:
         _end_output(self._writer)  # A fork may hold a copy of the socket, which closing alone would leave open.
         self._writer.close()
 
-    async def next_event(self) -> Any:
+    async def _next_event(self) -> Any:
         while (event := self._http.next_event()) is h11.NEED_DATA:
             if self._http.they_are_waiting_for_100_continue:
                 await self.send(h11.InformationalResponse(status_code=100, headers=[]))

@@ -18,7 +18,6 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,9 +28,10 @@ from aes.capture.current import TapeContext, use_tape
 from aes.capture.guard import placeholders_for
 from aes.capture.http import HttpCall
 from aes.capture.tape import Tape
-from aes.core.exchange import Channel
+from aes.core.exchange import Channel, agent_requests
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.providers.api import Service
+from aes.providers.api import Variables
 
 NODE_HOOK = str(Path(__file__).with_name("node.cjs"))
 _SERVED = [service for service in providers.SERVICES if service.proxy_path]
@@ -58,10 +58,6 @@ _NO_MODEL_CALL = (
     "The agent started a process, and aes saw no model call. If that process calls a model, it ignores the base URLs "
     "and HTTPS_PROXY, so that call is not recorded and no check sees it."
 )
-_OUTLIVES = (
-    "a process that the agent started called a model, and {}. Other trials could use it, so aes cannot tell "
-    "whose calls it makes. Start one in each trial, and wait for its end before the agent returns or in its `close`."
-)
 _SHARED = unseen_model_call(
     "a process that another trial started took input from this one, and called a model", "Start one in each trial"
 )
@@ -73,7 +69,7 @@ class Route:
     """One process's way onto a tape. The proxy at `port` puts the requests of whoever holds `token` on `context`."""
 
     context: TapeContext
-    environment: Mapping[str, str]
+    environment: Variables
     """What the process would have had without aes. It says where live calls go."""
     port: int
     token: str = field(default_factory=lambda: secrets.token_hex(16))
@@ -98,13 +94,13 @@ class Route:
         with _certificates_lock, use_tape(None):
             variables |= dict.fromkeys(BUNDLE_VARIABLES, _write_bundle(bundles_in(given), os.getpid()))
         variables["NODE_OPTIONS"] = node_options(given, NODE_HOOK)
-        if self.context.tape.replays(self.context.channel):  # A call that goes around the proxy must fail.
+        if self.context.replays:  # A call that goes around the proxy must fail.
             variables |= placeholders_for(given, self.context.tape.rules)
         return variables
 
     @property
     def is_running(self) -> bool:
-        if self.pid is not None:
+        if self.pid:
             import psutil
 
             with contextlib.suppress(psutil.Error):
@@ -123,15 +119,13 @@ class Route:
             if (tape := reference()) and not tape.closed:
                 tape.report(_SHARED)
         if self._has_outlived and (shared := self.context.tape.group.shared):  # Any running trial may have asked.
-            shared.report(Problem(ProblemKind.HARNESS, _OUTLIVES.format("belongs to an earlier trial")))
-        if self.pid is not None and not self.is_running:
-            self.context.tape.report(
-                Problem(ProblemKind.HARNESS, _OUTLIVES.format("has left the process that started it"))
-            )
+            shared.report(_outlives("belongs to an earlier trial"))
+        if self.pid and not self.is_running:
+            self.context.tape.report(_outlives("has left the process that started it"))
 
     def end_process(self) -> None:
         """Kill the process and all that it started."""
-        if self.pid is not None:
+        if self.pid:
             import psutil
 
             with contextlib.suppress(psutil.Error):
@@ -151,11 +145,20 @@ class Route:
             if was_cut_short:
                 self.end_process()
             else:
-                tape.report(Problem(ProblemKind.HARNESS, _OUTLIVES.format("outlives its trial")))
+                tape.report(_outlives("outlives its trial"))
         self._has_outlived = self.pid is not None and not was_cut_short
         self.context = TapeContext(closed, self.context.channel)
         self.environment = os.environ  # A route is kept for the whole run, so it must stay small.
         self.pid = None
+
+
+def _outlives(how: str) -> Problem:
+    message = (
+        f"a process that the agent started called a model, and {how}. Other trials could use it, so aes cannot "
+        "tell whose calls it makes. Start one in each trial, and wait for its end before the agent returns or in its "
+        "`close`."
+    )
+    return Problem(ProblemKind.HARNESS, message)
 
 
 class TrialRoutes:
@@ -177,9 +180,8 @@ class TrialRoutes:
             closed = tape.closed_tape()
             for route in self.routes:
                 route.close(closed)
-        own = (exchange for exchange in tape.exchanges if exchange.channel is Channel.AGENT)
-        saw_a_model = any(providers.is_model_call(exchange.request) for exchange in own)
-        is_agents = any(route.context.channel is Channel.AGENT for route in self.routes)
+        saw_a_model = any(map(providers.is_model_call, agent_requests(tape.exchanges)))
+        is_agents = any(route.context.is_agents for route in self.routes)
         if is_agents and not (saw_a_model or tape.is_stale or tape.answers_only):
             tape.warn(_NO_MODEL_CALL)
 
@@ -188,12 +190,12 @@ class TrialRoutes:
         return not is_cut_short and any(route.called_a_model and route.is_running for route in self.routes)
 
 
-def node_options(given: Mapping[str, str], hook: str) -> str:
+def node_options(given: Variables, hook: str) -> str:
     """Return the options that Node had, and the one that loads the hook from this path."""
     return f"--require {json.dumps(hook, ensure_ascii=False)} {given.get('NODE_OPTIONS', '')}".strip()
 
 
-def provider_url(path: str, environment: Mapping[str, str]) -> str | None:
+def provider_url(path: str, environment: Variables) -> str | None:
     """Return where a request to one of the base URLs goes. `path` is what follows the token, query included."""
     if ".." in unquote(path.partition("?")[0]).split("/"):
         return None
@@ -213,7 +215,7 @@ def _joined(service: Service, base: str, rest: str) -> str:
     return base + rest
 
 
-def bundles_in(environment: Mapping[str, str]) -> tuple[str, ...]:
+def bundles_in(environment: Variables) -> tuple[str, ...]:
     """Return the files of authorities that a process with this environment would trust."""
     paths = {os.path.abspath(environment[name]) for name in BUNDLE_VARIABLES if environment.get(name)}
     return tuple(sorted(filter(os.path.isfile, paths)))

@@ -10,11 +10,10 @@ that give it jobs cannot see what was done for them. `QueueUsers` finds those tr
 import functools
 import sys
 import weakref
-from collections.abc import Callable
 from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
-from aes.capture.current import TAPE_CONTEXT, current
+from aes.capture.current import TAPE_CONTEXT, Function, TapeContext, around, assigned, current, in_trials
 from aes.capture.tape import Tape
 from aes.core.errors import Abort, Miss
 
@@ -22,81 +21,68 @@ _POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 """Their jobs carry their trials along, so their queues need no watching."""
 
 
-def wrap_start(real: Any, module: Any) -> Any:
-    @functools.wraps(real)
-    def start(thread: Any) -> None:
-        if _in_trial() and thread.ident is None:
-            run = _with_trial(thread.run)
-            context = current()
+@around
+def wrap_start(real: Any, thread: Any) -> None:
+    if in_trial() and thread.ident is None:
+        run = _with_trial(thread.run)
+        context = current()
 
-            def run_in_trial() -> None:
-                try:
-                    run()
-                except Abort:
-                    pass  # The tape has the reason, and the report gives it.
-                except Exception as error:
-                    if context and not context.tape.is_stale:
-                        context.tape.warn(f"A thread that the agent started ended with {type(error).__name__}.")
-                    raise
-                finally:
-                    vars(thread).pop("run", None)  # A thread that is kept must not keep the tape.
-
-            thread.run = run_in_trial
-        real(thread)
-
-    return start
-
-
-def wrap_submit(real: Any, module: Any) -> Any:
-    @functools.wraps(real)
-    def submit(pool: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not _in_trial():
-            return real(pool, function, *args, **kwargs)
-        # Workers that start now will serve other trials too, so they must not inherit this one.
-        return Context().run(real, pool, _with_trial(function), *args, **kwargs)
-
-    return submit
-
-
-def _wrap_deferred_call(parameter: str, real: Any, module: Any) -> Any:
-    """Wrap a method whose first argument, named `parameter`, is called later in a thread that trials share."""
-
-    @functools.wraps(real)
-    def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not _in_trial():
-            return real(owner, *args, **kwargs)
-        function = _with_trial(args[0] if args else kwargs.pop(parameter))
-
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def run_in_trial() -> None:
             try:
-                return function(*args, **kwargs)
-            except Abort as abort:  # Anything but an `Exception` would end that thread.
-                raise Miss(*abort.args) from None
+                run()
+            except Abort:
+                pass  # The tape has the reason, and the report gives it.
+            except Exception as error:
+                if context and not context.tape.is_stale:
+                    context.tape.warn(f"A thread that the agent started ended with {type(error).__name__}.")
+                raise
+            finally:
+                vars(thread).pop("run", None)  # A thread that is kept must not keep the tape.
 
-        return real(owner, call, *args[1:], **kwargs)
-
-    return method
-
-
-wrap_add_done_callback = functools.partial(_wrap_deferred_call, "fn")
-wrap_pool_method = functools.partial(_wrap_deferred_call, "func")
+        thread.run = run_in_trial
+    real(thread)
 
 
-def _in_trial() -> bool:
+@around
+def wrap_submit(real: Any, pool: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if not in_trial():
+        return real(pool, function, *args, **kwargs)
+    # Workers that start now will serve other trials too, so they must not inherit this one.
+    return Context().run(real, pool, _with_trial(function), *args, **kwargs)
+
+
+def _defer(parameter: str, real: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a method whose first argument, named `parameter`, is called later in a thread that trials share."""
+    if in_trial():
+        function = _with_trial(args[0] if args else kwargs.pop(parameter))
+        args = (functools.partial(call_in_worker, function), *args[1:])
+    return real(owner, *args, **kwargs)
+
+
+wrap_add_done_callback = around(functools.partial(_defer, "fn"))
+wrap_pool_method = around(functools.partial(_defer, "func"))
+
+
+def call_in_worker(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function, and raise `Miss` in place of `Abort`, which would end a worker that serves other trials too."""
+    try:
+        return function(*args, **kwargs)
+    except Abort as abort:
+        raise Miss(*abort.args) from None
+
+
+def in_trial() -> bool:
+    """Whether this code runs in a trial. That includes a marked tool, where no tape is current."""
     return TAPE_CONTEXT in copy_context()
 
 
-def _with_trial(function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_trial(function: Function) -> Function:
     """Return a function that runs with aes's context variables as they are now."""
-    ours = [(variable, value) for variable, value in copy_context().items() if variable.name.startswith("aes_")]
+    ours = {variable: value for variable, value in copy_context().items() if variable.name.startswith("aes_")}
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        tokens = [variable.set(value) for variable, value in ours]
-        try:
+        with assigned(ours):
             return function(*args, **kwargs)
-        finally:
-            for token in tokens:
-                token.var.reset(token)
 
     return call
 
@@ -134,18 +120,12 @@ def subclass_simple_queue(real: Any, module: Any) -> type:
     return type(real.__name__, (real,), {"__new__": new, "__module__": module.__name__})
 
 
-def _wrap_queue_method(note: Callable[[QueueUsers, Tape], None], real: Any, module: Any) -> Any:
-    """The wrapper is a plain function even for a coroutine: `wait_for` runs that in a task whose context is lost."""
-
-    @functools.wraps(real)
-    def method(queue: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if context := current():
-            state = vars(queue)
-            note(state.get("_aes_users") or state.setdefault("_aes_users", QueueUsers()), context.tape)
-        return real(queue, *args, **kwargs)
-
-    return method
+def _use_queue(note: Function, context: TapeContext, real: Any, queue: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """This is a plain function even for a coroutine: `wait_for` runs that in a task whose context is lost."""
+    state = vars(queue)
+    note(state.get("_aes_users") or state.setdefault("_aes_users", QueueUsers()), context.tape)
+    return real(queue, *args, **kwargs)
 
 
-wrap_put = functools.partial(_wrap_queue_method, QueueUsers.note_put)
-wrap_get = functools.partial(_wrap_queue_method, QueueUsers.note_get)
+wrap_put = in_trials(functools.partial(_use_queue, QueueUsers.note_put))
+wrap_get = in_trials(functools.partial(_use_queue, QueueUsers.note_get))

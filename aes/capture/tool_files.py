@@ -16,13 +16,14 @@ import threading
 import time
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from msgspec import Struct, field
 
+from aes.core.text import JsonObject
 from aes.core.values import Unrecordable
 from aes.core.workspace import within
 from aes.redaction.redactor import HIDDEN, Redactor
@@ -32,8 +33,6 @@ LIMIT = 5 * 2**20
 _IGNORED = "__pycache__"
 _SETTLED = 2 * 10**9
 """Nanoseconds after which a file can no longer change and keep its time."""
-
-Effect = dict[str, Any]
 
 
 class _Entry(Struct, frozen=True):
@@ -69,7 +68,7 @@ class ToolFiles:
         self._alone: RunningCall | None = None
         """The call beside which no other has run."""
         self._effects = 0
-        self._last_effects: dict[str, tuple[int, _Entry | None]] = {}
+        self._last_effects: dict[str, tuple[int, _Entry | None]] = defaultdict(lambda: (0, None))
         """For each path, the number of the last effect on it, and how that left it."""
 
     def begin(self) -> RunningCall:
@@ -79,7 +78,7 @@ class ToolFiles:
             self._running.append(call)
             return call
 
-    def end(self, call: RunningCall) -> Effect | None:
+    def end(self, call: RunningCall) -> JsonObject | None:
         """Return what changed since `begin`, or None. Raises `Unrecordable`."""
         with self._lock:
             self._running.remove(call)
@@ -99,13 +98,13 @@ class ToolFiles:
                 other.changed_meanwhile.update(paths)
             return {"number": self._effects, "changes": changes}
 
-    def apply(self, effect: Effect) -> None:
+    def apply(self, effect: JsonObject) -> None:
         """Repeat an effect. Raises `Unrecordable` if the workspace is not as the call found it, or a change fails."""
         number = effect["number"]
         with self._lock:
             for change in effect["changes"]:
                 path = change["path"]
-                if "was" not in change and path in self._last_effects and self._last_effects[path][0] > number:
+                if "was" not in change and self._last_effects[path][0] > number:
                     continue  # A call that ran side by side with this one, and ended later, has set the path.
                 try:
                     self._apply(change)
@@ -130,14 +129,15 @@ class ToolFiles:
         with contextlib.suppress(OSError):
             found = os.lstat(place)
             mode = found.st_mode & 0o777
-            if stat.S_ISLNK(found.st_mode):
-                return _Entry("link", content=os.readlink(place))
-            if stat.S_ISDIR(found.st_mode):
-                return _Entry("folder", mode)
-            if stat.S_ISREG(found.st_mode):
-                is_settled = time.time_ns() - max(found.st_ctime_ns, found.st_mtime_ns) > _SETTLED
-                read = self._read_once if is_settled else self._read
-                return read(place, mode, found.st_size, f"{found.st_ino} {found.st_mtime_ns} {found.st_ctime_ns}")
+            match stat.S_IFMT(found.st_mode):
+                case stat.S_IFLNK:
+                    return _Entry("link", content=os.readlink(place))
+                case stat.S_IFDIR:
+                    return _Entry("folder", mode)
+                case stat.S_IFREG:
+                    is_settled = time.time_ns() - max(found.st_ctime_ns, found.st_mtime_ns) > _SETTLED
+                    read = self._read_once if is_settled else self._read
+                    return read(place, mode, found.st_size, f"{found.st_ino} {found.st_mtime_ns} {found.st_ctime_ns}")
         return None
 
     def _read(self, place: str, mode: int, size: int, version: str) -> _Entry:
@@ -156,21 +156,22 @@ class ToolFiles:
                 "Install and build in the workspace's `setup`, or outside the workspace"
             )
 
-    def _change(self, path: str, entry: _Entry | None, call: RunningCall) -> dict[str, Any]:
-        change: dict[str, Any] = {"path": path}
-        if entry is None:
-            change["deleted"] = True
-        elif entry.kind == "link":
-            change["link"] = entry.content
-        elif entry.kind == "folder":
-            change |= {"folder": True, "mode": f"{entry.mode:o}"}
-        else:
-            change |= {"mode": f"{entry.mode:o}"} | self._content(path)
+    def _change(self, path: str, entry: _Entry | None, call: RunningCall) -> JsonObject:
+        change: JsonObject = {"path": path}
+        match entry:
+            case None:
+                change["deleted"] = True
+            case _Entry(kind="link"):
+                change["link"] = entry.content
+            case _Entry(kind="folder"):
+                change |= {"folder": True, "mode": f"{entry.mode:o}"}
+            case _:
+                change |= {"mode": f"{entry.mode:o}"} | self._content(path)
         if call is self._alone and (was := self._describe(path, call.before.get(path))):
             change["was"] = was
         return change
 
-    def _content(self, path: str) -> dict[str, str]:
+    def _content(self, path: str) -> JsonObject:
         content = (self._root / path).read_bytes()
         if (text := _as_text(content)) is not None:
             return {"text": text}
@@ -190,12 +191,13 @@ class ToolFiles:
         """Describe what a call found at a path. Empty for git's files and binary ones, which differ on every run."""
         if ".git" in path.split("/") or (entry and not entry.text):
             return ""
+        if entry is None:
+            return "absent"
         # In replay, what an earlier call wrote may hold redacted text.
-        if entry and path in self._last_effects and self._last_effects[path][1] == entry:
-            return f"as number {self._last_effects[path][0]} left it"
-        return entry.text if entry else "absent"
+        number, as_left = self._last_effects[path]
+        return f"as number {number} left it" if entry == as_left else entry.text
 
-    def _apply(self, change: dict[str, Any]) -> None:
+    def _apply(self, change: JsonObject) -> None:
         path = change["path"]
         name = PurePosixPath(path)
         if "deleted" in change and self._is_under_a_file_or_link(name):
@@ -208,12 +210,12 @@ class ToolFiles:
         is_gone_already = now is None and "deleted" in change
         if "was" in change and not is_gone_already and change["was"] != self._describe(path, now):
             raise Unrecordable(f'"{path}" is no longer as the tool found it')
-        is_folder = now is not None and now.kind == "folder"
+        kind = now.kind if now else ""
         # A program may have the file open, so it stays the same file, unless it has another name too.
-        is_own_file = now is not None and now.kind == "file" and place.stat().st_nlink == 1
-        if is_folder and "folder" not in change:
+        is_own_file = kind == "file" and place.stat().st_nlink == 1
+        if kind == "folder" and "folder" not in change:
             shutil.rmtree(place)
-        elif not is_folder and not (is_own_file and ("text" in change or "bytes" in change)):
+        elif kind != "folder" and not (is_own_file and ("text" in change or "bytes" in change)):
             place.unlink(missing_ok=True)
         if "deleted" not in change:
             folder.mkdir(parents=True, exist_ok=True)
@@ -229,7 +231,7 @@ FILES: ContextVar[ToolFiles | None] = ContextVar("aes_tool_files", default=None)
 """Set in a trial that has a workspace."""
 
 
-def _make(place: Path, change: dict[str, Any]) -> None:
+def _make(place: Path, change: JsonObject) -> None:
     if "link" in change:
         place.symlink_to(change["link"])
     elif "folder" in change:

@@ -16,14 +16,14 @@ import textwrap
 import time
 import types
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 from msgspec import ValidationError, convert, to_builtins
 from msgspec.structs import replace
 
-from aes.capture.current import MARKED_CALL, TAPE_CONTEXT, TapeContext, assigned, current
+from aes.capture.current import MARKED_CALL, TAPE_CONTEXT, Args, ByName, Function, TapeContext, assigned, current
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.capture.tool_files import FILES, RunningCall
@@ -33,7 +33,7 @@ from aes.core.exchange import Channel, Ending, Kind, Reply, Request
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
 from aes.core.seeded_random import SEEDED_RANDOM
-from aes.core.text import digest
+from aes.core.text import JsonObject, digest
 from aes.core.transcript import BlindSpot, Hidden, ToolCall, ToolRun
 from aes.recording.lookup import Rules
 
@@ -51,8 +51,8 @@ _running: dict["RecordedCall", Tape] = {}
 
 def begin_call(
     function: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    args: Args,
+    kwargs: ByName,
     *,
     name: str = "",
     recorded: bool = False,
@@ -74,7 +74,7 @@ def begin_call(
     name = name or _name(function)
     if context and recorded:
         return RecordedCall(context, function, name, _by_name(function, args, kwargs), by_object=by_object)
-    listener = context.tape if context and context.channel is Channel.AGENT else MARKED_CALL.get()
+    listener = context.tape if context and context.is_agents else MARKED_CALL.get()
     outer_name, outer_function = _INNERMOST.get()
     is_handed_on = outer_name == name and outer_function is not function  # As from an async method to a sync one.
     if listener is None or not (recorded or watched) or is_handed_on:
@@ -93,18 +93,18 @@ class WatchedCall:
 
     is_recorded = False
 
-    def __init__(self, context: TapeContext | None, function: Any, name: str, arguments: dict[str, Any]) -> None:
+    def __init__(self, context: TapeContext | None, function: Any, name: str, arguments: ByName) -> None:
         self._context = context
         self._function = function
         shown = {key: _as_shown(value) for key, value in arguments.items()}
         self._learn_secrets(shown)
         self.listed = ToolRun(ToolCall(name, shown, watched=True))
 
-    def run(self, live: Callable[[], Any]) -> Any:
+    def run(self, live: Function) -> Any:
         with self._watching():
             return self._keep(live())
 
-    async def run_async(self, live: Callable[[], Awaitable[Any]]) -> Any:
+    async def run_async(self, live: Function) -> Any:
         with self._watching():
             return self._keep(await live())
 
@@ -149,12 +149,11 @@ class RecordedCall:
 
     is_recorded = True
 
-    def __init__(
-        self, context: TapeContext, function: Any, name: str, arguments: dict[str, Any], *, by_object: bool
-    ) -> None:
+    def __init__(self, context: TapeContext, function: Any, name: str, arguments: ByName, *, by_object: bool) -> None:
         self.name = name
         self.heads: dict[int, Request] = {}
-        self._tape, self._channel = context.tape, context.channel
+        self._context = context
+        self._tape = context.tape
         self._identity = (name, function)
         states = (getattr(value, "state", None) for value in arguments.values() if _is_run_context(value))
         self._state: Any = next((state for state in states if hasattr(state, "__setitem__")), None)
@@ -166,10 +165,10 @@ class RecordedCall:
         body = {"arguments": {}, "code": _code(function)} | ({_BY_OBJECT: True} if by_object else {})
         with self._unless_unrecordable(f"an argument of tool `{name}` cannot be compared"):
             body["arguments"] = values.encode(_without_run_contexts(arguments), _likeness)
-        self._exchange, self._answered = self._tape.play(self._channel, Request(Kind.TOOL, url=name, body=body))
+        self._exchange, self._answered = self._tape.play(context.channel, Request(Kind.TOOL, url=name, body=body))
         self._started = time.monotonic()
 
-    def run(self, live: Callable[[], Any]) -> Any:
+    def run(self, live: Function) -> Any:
         if self._answered:
             return self._replay()
         watch = self._files.begin() if self._files else None
@@ -180,7 +179,7 @@ class RecordedCall:
             return iter(self._keep("items", items, watch))
         return self._keep("result", result, watch)
 
-    async def run_async(self, live: Callable[[], Awaitable[Any]]) -> Any:
+    async def run_async(self, live: Function) -> Any:
         await asyncio.sleep(0)
         if self._answered:
             if self._exchange.reply.ending is Ending.CANCELLED:
@@ -194,7 +193,7 @@ class RecordedCall:
     def note_tool_run(self, run: ToolRun) -> None:
         """Note that another tool, marked or watched, is called inside this one."""
         self._inner_runs.append(run)
-        if self._channel is Channel.AGENT:
+        if self._context.is_agents:
             self._tape.note_tool_run(run)
 
     def note_model_call(self, address: str, *, is_chat: bool) -> None:
@@ -206,13 +205,13 @@ class RecordedCall:
     def report(self, problem: Problem) -> None:
         """Report a blind spot, and keep it with the tool's reply, so that replay reports it too."""
         spot = problem.as_blind_spot()
-        if self._channel is Channel.AGENT and spot not in self._blind_spots:
+        if self._context.is_agents and spot not in self._blind_spots:
             self._blind_spots.append(spot)
             self._tape.report(problem)
 
     def context_for_processes(self) -> TapeContext | None:
         """Return where the tool's processes send their calls. None unless the tool is the agent's."""
-        if self._for_processes is None and self._channel is Channel.AGENT:
+        if self._for_processes is None and self._context.is_agents:
             tape = Tape(_allowing_all(self._tape.rules), _ForProcesses(self, self._tape))
             self._for_processes = TapeContext(tape, Channel.AGENT)
         return self._for_processes
@@ -246,10 +245,11 @@ class RecordedCall:
             self._tape.rules.secrets.read_environment()
             with self._unless_unrecordable(f"the files that tool `{self.name}` changes cannot be recorded"):
                 files = self._files.end(watch)
-        state = _encode_state(self._state).items()
+        before = self._state_before.items()
+        state = {key: held for key, held in _encode_state(self._state).items() if (key, held) not in before}
         effects = {
             "files": files,
-            "state": {key: held for key, held in state if (key, held) not in self._state_before.items()},
+            "state": state,
             "calls": to_builtins([run.call for run in self._inner_runs]),
             "blind_spots": to_builtins(self._blind_spots),
         }
@@ -270,12 +270,12 @@ class RecordedCall:
             self._repeat_effects(kept)
         except (values.Unrecordable, LookupError, ValueError, TypeError, AttributeError, ValidationError) as error:
             drift = Drift(f"the result of tool `{self.name}` cannot be restored: {error}")
-            raise self._tape.refuse(self._channel, drift) from None
+            raise self._tape.refuse(self._context.channel, drift) from None
         if outcome == "raises":
             raise value
         return iter(value) if outcome == "items" else value
 
-    def _repeat_effects(self, kept: dict[str, Any]) -> None:
+    def _repeat_effects(self, kept: JsonObject) -> None:
         if self._files and "files" in kept:
             self._files.apply(kept["files"])
         for key, held in kept.get("state", {}).items():
@@ -329,7 +329,7 @@ def _is_run_context(value: Any) -> bool:
     return kind.__name__ in _RUN_CONTEXTS or is_adks or kind.__name__.endswith("CallbackManagerForToolRun")
 
 
-def _encode_state(state: Any) -> dict[str, Any]:
+def _encode_state(state: Any) -> ByName:
     """Return the entries of a run context's session state that can be stored."""
     held = state.to_dict() if hasattr(state, "to_dict") else state
     items = list(held.items()) if isinstance(held, Mapping) else []
@@ -341,7 +341,7 @@ def _encode_state(state: Any) -> dict[str, Any]:
 
 def _is_replayed_by_function(context: TapeContext, function: Any) -> bool:
     """Whether an older take is being replayed, which holds every call of this function under the function's name."""
-    if not context.tape.replays(context.channel):
+    if not context.replays:
         return False
     name = _name(function)
     requests = (exchange.request for exchange in context.tape.recorded.exchanges)
@@ -400,55 +400,58 @@ def _code_digest(function: Any) -> str:
 
 def _outline(node: Any) -> Any:
     """Return a syntax tree as plain data."""
-    if isinstance(node, list):
-        return [_outline(item) for item in node]
-    if isinstance(node, ast.JoinedStr):  # Some versions of Python put empty texts between its parts.
-        return ["JoinedStr", *(_outline(part) for part in node.values if getattr(part, "value", None) != "")]
-    if isinstance(node, ast.AST):  # Later versions add fields, which are empty in code that earlier ones can read.
-        fields = {name: _outline(value) for name, value in ast.iter_fields(node) if value is not None and value != []}
-        return [type(node).__name__, fields]
+    match node:
+        case list():
+            return list(map(_outline, node))
+        case ast.JoinedStr():  # Some versions of Python put empty texts between its parts.
+            return ["JoinedStr", *(_outline(part) for part in node.values if getattr(part, "value", None) != "")]
+        case ast.AST():  # Later versions add fields, which are empty in code that earlier ones can read.
+            fields = {name: _outline(value) for name, value in ast.iter_fields(node) if value not in (None, [])}
+            return [type(node).__name__, fields]
     return node
 
 
 # How a call is matched: its arguments
 
 
-def _by_name(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _by_name(function: Any, args: Args, kwargs: ByName) -> ByName:
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     return {name: value for name, value in bound.arguments.items() if name not in ("self", "cls")}
 
 
-def _without_run_contexts(arguments: dict[str, Any]) -> dict[str, Any]:
+def _without_run_contexts(arguments: ByName) -> ByName:
     return {name: value for name, value in arguments.items() if not _is_run_context(value)}
 
 
 def _likeness(value: Any) -> Any:
     """Return data that changes whenever an argument does. Raises `Unrecordable` if reading would use it up."""
-    if isinstance(value, type | types.FunctionType | types.MethodType):
-        return getattr(value, "__qualname__", "")
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, int):
-        return int(value)
-    if isinstance(value, io.BytesIO | io.StringIO):
-        return value.getvalue()
-    if isinstance(value, io.IOBase) and not _is_users(type(value)):
-        name = getattr(value, "name", None)
-        return name if isinstance(name, str) else None
-    if isinstance(value, Iterator | AsyncIterator) and type(value).__module__ in ("builtins", "itertools"):
-        raise values.Unrecordable(f"a {type(value).__name__} can be read only once. Pass a list")
-    if hasattr(type(value), "get_payload"):  # An email, whose parts are divided by a random boundary.
+    kind = type(value)
+    match value:
+        case type() | types.FunctionType() | types.MethodType():
+            return getattr(value, "__qualname__", "")
+        case str():
+            return str.__str__(value)
+        case int():
+            return int(value)
+        case io.BytesIO() | io.StringIO():
+            return value.getvalue()
+        case io.IOBase() if not _is_users(kind):
+            name = getattr(value, "name", None)
+            return name if isinstance(name, str) else None
+        case Iterator() | AsyncIterator() if kind.__module__ in ("builtins", "itertools"):
+            raise values.Unrecordable(f"a {kind.__name__} can be read only once. Pass a list")
+    if hasattr(kind, "get_payload"):  # An email, whose parts are divided by a random boundary.
         boundary = value.get_boundary()
         headers = [[name, str(text).replace(boundary or "", "")] for name, text in value.items()]
         return {"headers": headers, "body": value.get_payload()}
-    if hasattr(type(value), "makeelement"):
+    if hasattr(kind, "makeelement"):
         return {"tag": value.tag, "attributes": dict(value.attrib), "text": [value.text, value.tail], "in": list(value)}
-    if hasattr(type(value), "to_csv"):  # A long table's text leaves out its middle.
+    if hasattr(kind, "to_csv"):  # A long table's text leaves out its middle.
         return value.to_csv()
-    if hasattr(type(value), "tolist"):
+    if hasattr(kind, "tolist"):
         return value.tolist()
-    if hasattr(type(value), "tobytes"):
+    if hasattr(kind, "tobytes"):
         return hashlib.sha256(value.tobytes()).hexdigest()
     return _object_state(value, _DEPTH)
 
@@ -469,7 +472,7 @@ def _object_state(value: Any, depth: int) -> Any:
     return public or (state if own else None)
 
 
-def _attributes(value: Any, depth: int) -> dict[str, Any]:
+def _attributes(value: Any, depth: int) -> ByName:
     """Return the attributes that are data, and the state of any of the user's objects that the user's object holds."""
     own = _is_users(type(value))
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())] if own else []

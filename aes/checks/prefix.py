@@ -94,7 +94,7 @@ def _steps(exchanges: Sequence[Exchange], evidence: Evidence) -> list[Step]:
     """List the pairs of a call and the one that it continues, for the calls of the turns under judgement."""
     turns = evidence.transcript.turns
     first_turn = len(turns) - len(evidence.turns) + 1
-    return [step for step in steps_among(exchanges, turns) if step.call.exchange.turn >= first_turn]
+    return [step for step in steps_among(exchanges, turns) if step.call.turn >= first_turn]
 
 
 def _why_unknown(evidence: Evidence) -> str:

@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any
 
@@ -129,3 +130,8 @@ class Exchange(Struct, kw_only=True):
     def billed(self) -> bool:
         """Whether a model answered it, so that it cost something."""
         return self.request.kind is Kind.MODEL or bool(self.request.api and self.reply.status == 200)
+
+
+def agent_requests(exchanges: Iterable[Exchange]) -> list[Request]:
+    """The requests that the agent made, without those of judges and the simulated user."""
+    return [exchange.request for exchange in exchanges if exchange.channel is Channel.AGENT]

@@ -3,11 +3,13 @@
 import bisect
 import functools
 import hashlib
+import itertools
 import json
+import operator
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -120,6 +122,8 @@ def walk(value: Any, place: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, .
             yield from walk(item, (*place, key))
 
 
+LONG_LIST = 8
+"""A list with so many items may be a conversation, which is told from others by those first ones."""
 Memo = dict[int, tuple[Any, Any]]
 """By a value's id: the value, held so that the id stays its own, and what it became."""
 
@@ -139,12 +143,32 @@ def map_strings(value: Any, change: Callable[[Any], Any], memo: Memo | None = No
         if len(changed) < len(keys):  # Keys that became equal are numbered, so that no value is lost.
             changed = dict(zip(numbered(keys), items, strict=True))
     elif isinstance(value, list | tuple):
-        changed = [map_strings(item, change, memo, also) for item in value]
+        changed = map_items(value, functools.partial(map_strings, change=change, memo=memo, also=also), memo)
     elif isinstance(value, str) or type(value) in also:
         changed = change(value)
     if memo is not None:
         memo[id(value)] = (value, changed)
     return changed
+
+
+def map_items(items: Sequence[Any], change: Callable[[Any], Any], memo: Memo | None) -> list[Any]:
+    """The items with `change` applied to each, in little time for a conversation that has only grown.
+
+    `memo` keeps the last long list of each conversation. The objects that both lists start with are not changed again.
+    """
+    if memo is None or len(items) < LONG_LIST:
+        return list(map(change, items))
+    key = -sum(map(id, items[:LONG_LIST]))  # Negative, so that it is no value's id.
+    last, changed = memo.get(key, ([], []))
+    kept = next(other_objects(last, items), min(len(last), len(items)))
+    result = [*changed[:kept], *map(change, items[kept:])]
+    memo[key] = items, result
+    return result
+
+
+def other_objects(old: Sequence[Any], new: Sequence[Any]) -> Iterator[int]:
+    """The places at which two lists do not hold the very same object. No Python code runs for the others."""
+    return itertools.compress(itertools.count(), map(operator.is_not, old, new))
 
 
 _INSIDE_A_WORD = re.compile("[!#-~]{2}")

@@ -48,12 +48,13 @@ _ASKED = {Channel.SIMULATOR: "the simulated user", Channel.JUDGE: "a judge"}
 
 def describe(request: Request) -> str:
     """A request as the object of a sentence."""
-    if request.kind is Kind.TOOL:
-        return f"a call of tool `{request.url}`"
-    if request.kind is Kind.ANSWER:
-        return "a turn of the conversation"
-    if request.kind is Kind.MODEL:
-        return f"a question to {request.url}"
+    match request.kind:
+        case Kind.TOOL:
+            return f"a call of tool `{request.url}`"
+        case Kind.ANSWER:
+            return "a turn of the conversation"
+        case Kind.MODEL:
+            return f"a question to {request.url}"
     return "a model call" if request.api in providers.DECODERS else f"{request.method} {request.url.split('?')[0]}"
 
 
@@ -127,19 +128,23 @@ def _dialogue(prompt: Prompt) -> str:
 def _place(channel: Channel, request: Request, path: JsonPath) -> str:
     """A path in a request's shape, as the subject of a sentence."""
     inner = path[1:]
-    if request.kind is Kind.TOOL and path[0] == "body":
-        return f"tool `{request.url}`: argument `{json_path(inner[1:])[2:]}`"
-    if request.kind is Kind.ANSWER:
-        return f"the case's {inner[0]}" if inner else "the case"
-    if path[0] == "to":
-        return "the model" if request.kind is Kind.MODEL else "the address of a request"
-    if request.kind is Kind.MODEL and channel in _ASKED:  # aes wrote this request, so its paths tell the user nothing.
-        return f"the {'brief of' if inner[:1] == ('system',) else 'conversation shown to'} {_ASKED[channel]}"
+    match request.kind, path[0]:
+        case Kind.TOOL, "body":
+            return f"tool `{request.url}`: argument `{json_path(inner[1:])[2:]}`"
+        case Kind.ANSWER, _:
+            return f"the case's {inner[0]}" if inner else "the case"
+        case Kind.MODEL, "to":
+            return "the model"
+        case _, "to":
+            return "the address of a request"
+        case Kind.MODEL, _ if channel in _ASKED:  # aes wrote this request, so its paths tell the user nothing.
+            return f"the {'brief of' if inner[:1] == ('system',) else 'conversation shown to'} {_ASKED[channel]}"
+    call = describe(request)
     if path[0] == "query":
-        return f"query parameter `{inner[0]}` of {describe(request)}"
+        return f"query parameter `{inner[0]}` of {call}"
     if inner[-1:] == (ORDER,):
-        return f"the order of `{json_path(inner[:-1])}` in {describe(request)}"
-    return f"`{json_path(inner)}` in {describe(request)}" if inner else f"the body of {describe(request)}"
+        return f"the order of `{json_path(inner[:-1])}` in {call}"
+    return f"`{json_path(inner)}` in {call}" if inner else f"the body of {call}"
 
 
 def _drift(name: str, old: Any, new: Any, matcher: Matcher) -> Drift:
@@ -209,6 +214,8 @@ _WORD_AFTER = re.compile(r"[^\w\n]{0,8}[^\W\d]+")
 _PLAIN_PATH = re.compile(r"\$(\.[^\W\d][\w-]*|\[\d+\])+")
 _NEVER_IGNORED = ("$.model", "$.sha256", "$.bytes")
 """The last two stand for every binary body."""
+_Pair = tuple[str, str]
+"""A text as it was and as it is."""
 _SHORTEST_QUOTATION = 16
 _MOST_LISTED = 20
 
@@ -223,7 +230,7 @@ class _Volatile(Struct, frozen=True):
     """The tool whose result holds it, if one does."""
     entries: tuple[str, ...]
     """For `ignore`. Empty where none would be safe."""
-    change: frozenset[tuple[str, str]]
+    change: frozenset[_Pair]
     """What differs, without the text around it. One id gives the same wherever it stands."""
 
 
@@ -275,26 +282,27 @@ def _setting(name: str, values: Sequence[str]) -> str:
 
 def _volatile(miss: NearMiss) -> Iterator[_Volatile]:
     old_prompt, new_prompt = _prompts(miss)
+    asks_a_model = old_prompt is not None or miss.new.request.kind is Kind.MODEL
     for found in miss.differences():
-        in_options = old_prompt is not None and len(found.path) > 1 and found.path[1] in old_prompt.options
-        asks_a_model = old_prompt is not None or miss.new.request.kind is Kind.MODEL
+        inner = found.path[1:]
+        in_options = old_prompt and inner and inner[0] in old_prompt.options
         in_message = asks_a_model and found.path[0] == "body" and not in_options
-        tool = _tool_behind(found, old_prompt, new_prompt) if in_message else ""
+        tool = _tool_behind(found, old_prompt, new_prompt) if in_message and old_prompt and new_prompt else ""
         where = describe(miss.new.request)
         if tool:
             where = f"the result of `{tool}`"
         elif in_message and old_prompt:
             in_system = isinstance(found.old, str) and found.old in old_prompt.system
             where = "the system prompt" if in_system else "a message to the model"
-        elif len(found.path) > 1 and not in_message:
-            where = f"{json_path(found.path[1:])} of {where}"
+        elif inner and not in_message:
+            where = f"{json_path(inner)} of {where}"
         entries = _entries(found, miss.matcher, in_message=in_message)
         yield _Volatile(where, *_excerpts(found), tool, entries, _change(found))
 
 
-def _tool_behind(found: Difference, old: Prompt | None, new: Prompt | None) -> str:
+def _tool_behind(found: Difference, old: Prompt, new: Prompt) -> str:
     """The tool whose result holds the difference, if one does."""
-    for was, now in zip(old.messages if old else (), new.messages if new else (), strict=False):
+    for was, now in zip(old.messages, new.messages, strict=False):
         is_changed_result = was.role == "tool" and was.content != now.content
         if is_changed_result and _holds(was.content, found.old) and _holds(now.content, found.new):
             return was.tool
@@ -306,7 +314,7 @@ def _holds(content: Any, value: Any) -> bool:
     return value is ABSENT or as_text(value) in text or json.dumps(value, ensure_ascii=False) in text
 
 
-def _change(found: Difference) -> frozenset[tuple[str, str]]:
+def _change(found: Difference) -> frozenset[_Pair]:
     old, new = ("" if side is ABSENT else as_text(side) for side in (found.old, found.new))
     old_tokens, new_tokens = map(_TOKEN.findall, (old, new))
     if len(old_tokens) != len(new_tokens):
@@ -314,11 +322,12 @@ def _change(found: Difference) -> frozenset[tuple[str, str]]:
     return frozenset((was, now) for was, now in zip(old_tokens, new_tokens, strict=True) if was != now)
 
 
-def _excerpts(found: Difference) -> tuple[str, str]:
+def _excerpts(found: Difference) -> _Pair:
     """The words of each side around the difference. Words stay whole, or half a secret could show."""
     old, new = (["nothing"] if side is ABSENT else as_text(side).split() for side in (found.old, found.new))
-    differing = [at for at, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]]
-    start = max(0, min(differing, default=min(len(old), len(new))) - 2)
+    shorter = min(len(old), len(new))
+    differing = [at for at in range(shorter) if old[at] != new[at]]
+    start = max(0, min(differing, default=shorter) - 2)
     end = max(differing) + 1 if differing and len(old) == len(new) else None
     return clip(" ".join(old[start:end]), 160), clip(" ".join(new[start:end]), 160)
 
@@ -354,7 +363,7 @@ def _text_entries(old: str, new: str, matcher: Matcher) -> tuple[str, ...]:
     return tuple(entries) if has_words(old) else ()
 
 
-def _without_the_clock(old: str, new: str, matcher: Matcher) -> tuple[str, str]:
+def _without_the_clock(old: str, new: str, matcher: Matcher) -> _Pair:
     """The texts without the time of the run, which is forgiven already and needs no entry."""
     before, after = map(MOMENT.split, (old, new))
     for at in range(1, min(len(before), len(after)), 2):
@@ -378,12 +387,13 @@ def _first_pattern(old: str, new: str) -> str:
 
 def _pattern_for(old: str, new: str) -> str:
     """A pattern that fits both tokens, if they are numbers or ids."""
+    both = old + new
     if _NUMBER.fullmatch(old) and _NUMBER.fullmatch(new):
-        return r"\d+" if (old + new).isdigit() else r"\d[\d.]*(?:e-\d+)?"
-    if len(old) != len(new) or not (old + new).isalnum() or (old + new).isalpha():
+        return r"\d+" if both.isdigit() else r"\d[\d.]*(?:e-\d+)?"
+    if len(old) != len(new) or not both.isalnum() or both.isalpha():
         return ""
-    is_hex = _HEX.fullmatch(old) and _HEX.fullmatch(new)
-    return f"{'[0-9a-fA-F]' if is_hex else '[A-Za-z0-9]'}{{{len(old)}}}"
+    letters = "[0-9a-fA-F]" if _HEX.fullmatch(old) and _HEX.fullmatch(new) else "[A-Za-z0-9]"
+    return f"{letters}{{{len(old)}}}"
 
 
 def _literal(text: str) -> str:

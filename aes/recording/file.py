@@ -22,13 +22,11 @@ from aes.core.errors import AesError, InvalidInput
 from aes.core.exchange import Exchange, lay_out
 from aes.core.files import MAX_FILE_BYTES, read_text, shown, write_text
 from aes.core.result import Key
-from aes.core.text import digest, fields_of, loads
+from aes.core.text import JsonObject, digest, fields_of, loads
+from aes.providers.api import Variables
 from aes.recording.conflicts import as_one_conflict, damage_in, has_markers, split_at_markers, was_mixed_by_git
 from aes.recording.repeats import Packer, apply_change, smallest_difference, unpack
 from aes.recording.take import Recording, Take, take_id
-
-FileData = dict[str, Any]
-"""The JSON data of a recording's file."""
 
 FORMAT = 2
 SHARED_FILE = "shared.json"
@@ -110,7 +108,9 @@ def parse_recording(text: str, name: Path, path: Path | None = None) -> Recordin
 def is_mixed(path: Path) -> bool:
     """Whether reading the file raises `MixedRecording`. Any other trouble is reported where the file is used."""
     try:
-        read_recording(path)
+        data = _parse(read_text(path), path)
+        if "seal" not in data:  # A seal that fits settles it, and `aes record` asks this of every file.
+            _build(data, path, path)
     except AesError as error:
         return isinstance(error, MixedRecording)
     return False
@@ -129,7 +129,7 @@ def names_in(path: Path) -> list[Key]:
         return []
 
 
-def _parse(text: str, name: Path) -> FileData:
+def _parse(text: str, name: Path) -> JsonObject:
     """The file's data, checked no further than its format and its seal."""
     try:
         data = load_data(text, name)
@@ -146,9 +146,9 @@ def _parse(text: str, name: Path) -> FileData:
     return data
 
 
-def load_data(text: str, name: Path) -> FileData:
+def load_data(text: str, name: Path) -> JsonObject:
     """The file's data. Raises `NewerRecording`, or one of `DAMAGE`."""
-    data: FileData = loads(text)
+    data: JsonObject = loads(text)
     if data["format"] > FORMAT:
         raise NewerRecording(
             f"{shown(name)} has recording format {data['format']}, and this aes reads up to {FORMAT}. Upgrade aes."
@@ -156,15 +156,14 @@ def load_data(text: str, name: Path) -> FileData:
     return data
 
 
-def _build(data: FileData, name: Path, path: Path | None, text: str = "") -> Recording:
+def _build(data: JsonObject, name: Path, path: Path | None, text: str = "") -> Recording:
     try:
         recording = from_data(data)
     except DAMAGE:
         raise _damaged(name, "is not a recording") from None
     # Format 1 has no seal. Git is asked in its place, where a take is not the one that its id was made from.
-    was_changed = data["format"] == 1 and any(
-        take.id and take.id != take_id(take.exchanges) for take in recording.takes
-    )
+    unsealed = recording.takes if data["format"] == 1 else ()
+    was_changed = any(take.id and take.id != take_id(take.exchanges) for take in unsealed)
     if was_changed and path and was_mixed_by_git(text or read_text(path), path):
         raise MixedRecording(f"{shown(name)} is not as it was recorded: it was merged line by line. Run: aes record")
     return recording
@@ -174,7 +173,7 @@ def _damaged(name: Path, cause: str) -> DamagedRecording:
     return DamagedRecording(f"{shown(name)} {cause}. Restore it from git, or run: aes record")
 
 
-def from_data(data: FileData) -> Recording:
+def from_data(data: JsonObject) -> Recording:
     """The recording in data of any format up to the newest. Raises one of `DAMAGE`. The data may be changed.
 
     Requests share their earlier messages, and takes their long parts, so nothing in them may be changed in place.
@@ -191,7 +190,7 @@ def from_data(data: FileData) -> Recording:
     return recording
 
 
-def _restore_bodies(exchanges: Sequence[dict[str, Any]]) -> None:
+def _restore_bodies(exchanges: Sequence[JsonObject]) -> None:
     bodies: list[Any] = []
     for exchange in exchanges:
         request = exchange["request"]
@@ -210,7 +209,7 @@ def _validate(take: Take) -> None:
             lay_out("", exchange.reply.layout)
 
 
-def has_broken_seal(data: FileData) -> bool:
+def has_broken_seal(data: JsonObject) -> bool:
     """Whether the data was changed since aes wrote it.
 
     Git merges line by line, and could so put one branch's prompt beside another's answers. Whenever two branches
@@ -219,7 +218,7 @@ def has_broken_seal(data: FileData) -> bool:
     return "seal" in data and data["seal"] != _seal(data)
 
 
-def _seal(data: FileData) -> str:
+def _seal(data: JsonObject) -> str:
     """A digest of the data, so that line endings and indentation do not count."""
     seal = hashlib.sha256()
     for name, value in data.items():
@@ -229,7 +228,7 @@ def _seal(data: FileData) -> str:
     return seal.hexdigest()[:16]
 
 
-def recorded_needs(folder: Path) -> list[dict[str, str] | None]:
+def recorded_needs(folder: Path) -> list[Variables | None]:
     """The distinct `environment` fields of a project's recordings. None stands for a recording without one.
 
     They must be known before the agent is imported, so only the start of each file is read.
@@ -250,7 +249,7 @@ def _environment_field(path: str) -> bytes:
     return (found and found[1]) or b""
 
 
-def _parse_needs(field: bytes) -> dict[str, str] | None:
+def _parse_needs(field: bytes) -> Variables | None:
     try:
         needs = json.loads(field)
     except ValueError:
@@ -277,9 +276,9 @@ def file_text(recording: Recording, path: Path, key: Key | None = None) -> Itera
     yield "\n"
 
 
-def to_data(recording: Recording, key: Key | None = None) -> FileData:
+def to_data(recording: Recording, key: Key | None = None) -> JsonObject:
     """The recording in the newest format. The same recording always gives the same data."""
-    data: FileData = {"format": FORMAT}
+    data: JsonObject = {"format": FORMAT}
     if key:
         data["suite"], data["id"] = key
     packer = Packer()
@@ -291,19 +290,21 @@ def to_data(recording: Recording, key: Key | None = None) -> FileData:
     return data | {"seal": _seal(data)}
 
 
-def _as_differences(exchanges: Sequence[Exchange]) -> list[dict[str, Any]]:
+def _as_differences(exchanges: Sequence[Exchange]) -> list[JsonObject]:
     """The exchanges' fields. A request that goes on from an earlier one has `extends` and `changes`, and no `body`."""
     written = []
     by_url: dict[str, list[int]] = defaultdict(list)
     for index, exchange in enumerate(exchanges):
         request = fields_of(exchange.request)
-        earlier = by_url[exchange.request.url][-_LOOK_BACK:]
-        if found := smallest_difference([exchanges[other].request.body for other in earlier], exchange.request.body):
+        to_its_url = by_url[exchange.request.url]
+        earlier = to_its_url[-_LOOK_BACK:]
+        bodies = [exchanges[other].request.body for other in earlier]
+        if found := smallest_difference(bodies, exchange.request.body):
             position, changes = found
             del request["body"]
             request |= {"extends": earlier[position], "changes": changes}
         written.append(fields_of(exchange) | {"request": request})
-        by_url[exchange.request.url].append(index)
+        to_its_url.append(index)
     return written
 
 

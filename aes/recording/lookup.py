@@ -12,11 +12,12 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.core.exchange import Channel, Exchange, Reply, Request
+from aes.core.exchange import Channel, Exchange, Reply, Request, agent_requests
 from aes.core.result import Drift
 from aes.core.text import count, quick_dumps
 from aes.core.wall_clock import in_trial_time
@@ -33,13 +34,14 @@ from aes.recording.match import (
     machine_changes,
 )
 from aes.recording.repeats import MessageTable, is_same
-from aes.recording.take import Take
+from aes.recording.take import Choices, Take
 from aes.redaction.redactor import PLACEHOLDER, PROJECT, Redactor
 from aes.redaction.secrets import Secrets
 from aes.settings import Settings
 
 ALIAS_PREFIX = "shared "
 """Among a take's choices, it begins a placeholder of `shared.json`. The value is the take's own for the same text."""
+_how_sent = attrgetter("kind", "method", "api", "form")
 
 
 class Rules:
@@ -138,7 +140,7 @@ class Lookup:
 
     def unused_calls(self) -> list[Drift]:
         """The agent's recorded calls that were not made. A cloud's token may have been fetched by another trial."""
-        unused = (exchange.request for exchange in self._unused if exchange.channel is Channel.AGENT)
+        unused = agent_requests(self._unused)
         names = dict.fromkeys(drift.describe(request) for request in unused if not is_sign_in(request))
         return [Drift(f"{name} was recorded, but is no longer made") for name in names]
 
@@ -231,15 +233,13 @@ class Lookup:
 
 def is_identical(old: Request, new: Request) -> bool:
     """Whether two requests are the same, but for a model's base URL. This quick test settles nearly every call."""
-    return (
-        is_same(old.body, new.body)
-        and (old.kind, old.method, old.api, old.form) == (new.kind, new.method, new.api, new.form)
-        and (old.url == new.url or destination(old.kind, old.url, old.api) == destination(new.kind, new.url, new.api))
-    )
+    if not is_same(old.body, new.body) or _how_sent(old) != _how_sent(new):
+        return False
+    return old.url == new.url or destination(old.kind, old.url, old.api) == destination(new.kind, new.url, new.api)
 
 
 def _matches(pair: NearMiss) -> bool:
-    return is_identical(pair.old.request, pair.new.request) or pair.matcher.matches(pair.old.shape, pair.new.shape)
+    return is_identical(pair.old.request, pair.new.request) or pair.is_forgiven()
 
 
 def _distance(pair: NearMiss) -> tuple[bool, int]:
@@ -247,7 +247,7 @@ def _distance(pair: NearMiss) -> tuple[bool, int]:
     return pair.old.shape["to"] != pair.new.shape["to"], sum(1 for _ in pair.differences())
 
 
-def alias_choices(own: Redactor, shared: Redactor, shared_exchanges: Iterable[Exchange]) -> dict[str, str]:
+def alias_choices(own: Redactor, shared: Redactor, shared_exchanges: Iterable[Exchange]) -> Choices:
     """A take's choices for the values that `own` has hidden and that a shared reply, redacted or not, holds too.
 
     Each file has its own salt, so a value that the agent passes on from a shared reply has two placeholders.

@@ -12,7 +12,7 @@ import re
 import socket
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
-from itertools import product, zip_longest
+from itertools import filterfalse, product, zip_longest
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -22,16 +22,19 @@ from msgspec.structs import replace
 from aes import providers
 from aes.core import jsonpath
 from aes.core.errors import InvalidInput, suggestion
-from aes.core.exchange import Channel, Exchange, Kind, Request
-from aes.core.text import as_text, map_strings, quick_dumps
+from aes.core.exchange import Exchange, Kind, Request, agent_requests
+from aes.core.text import JsonObject, as_text, map_strings, quick_dumps, walk
 from aes.providers.environment import PLACEHOLDER_KEY
 from aes.recording.repeats import MessageTable, outer_parts
+from aes.recording.take import Choices
 from aes.redaction.redactor import CREDENTIAL
 from aes.settings import Settings
 
 JsonPath = tuple[str | int, ...]
-Shape = dict[str, Any]
+Shape = JsonObject
 """All of a request that counts when it is matched: `to`, `query`, `form` and `body`."""
+MachineChanges = Mapping[str, str]
+"""Each fact about the machine that a take holds and that is otherwise here, with its value here."""
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "(absent)"})()
 ORDER = "(order)"
 """Ends the path of a difference in the order of an object's keys."""
@@ -62,15 +65,20 @@ class Comparable:
 
 
 @functools.lru_cache(maxsize=256)
-def destination(kind: Kind, url: str, api: str) -> tuple[str, dict[str, Any]]:
+def destination(kind: Kind, url: str, api: str) -> tuple[str, JsonObject]:
     """Where a request goes, and its query. For a model's API, the part that a base URL sets is left out."""
     if kind is not Kind.HTTP:
         return url, {}
     parts = urlsplit(url)
     path = unquote(parts.path)
     place = providers.endpoint(api, path) if api else parts.netloc.rpartition("@")[2] + path
-    query = parse_qs(parts.query, keep_blank_values=True)
-    return place, {name: values[0] if len(values) == 1 else values for name, values in query.items()}
+    return place, query_fields(parts.query)
+
+
+def query_fields(text: str) -> JsonObject:
+    """The fields of a query or a form. One that is given several times has a list of values."""
+    fields = parse_qs(text, keep_blank_values=True, errors="backslashreplace")
+    return {name: values[0] if len(values) == 1 else values for name, values in fields.items()}
 
 
 class Difference(Struct, frozen=True):
@@ -87,20 +95,15 @@ class Matcher(Struct, frozen=True):
     then: Sequence[datetime]
     now: Sequence[datetime]
     model_api: bool
-    machine: Mapping[str, str] = {}
-    """From `machine_changes`."""
-
-    def matches(self, old: Shape, new: Shape) -> bool:
-        """Whether there are no `differences`."""
-        return not _differ_in_length(old["body"], new["body"]) and not any(self.differences(old, new))
+    machine: MachineChanges = {}
 
     def differences(self, old: Any, new: Any) -> Iterator[Difference]:
         """The differences that are not forgiven."""
-        return (found for found in self._walk(old, new, ()) if not self._forgives(found.old, found.new, found.path))
+        return filterfalse(self._forgives, self._walk(old, new))
 
     def credentials(self, old: Shape, new: Shape) -> Iterator[str]:
         """For shapes that match: the texts in `new` that stand where `old` has a credential hidden."""
-        for found in self._walk(old, new, ()):
+        for found in self._walk(old, new):
             if isinstance(found.old, str) and isinstance(found.new, str) and CREDENTIAL in found.old:
                 yield from _credentials_in(found.old, found.new)
 
@@ -109,27 +112,34 @@ class Matcher(Struct, frozen=True):
         is_same = self._same_text_here(old, new)
         return is_same or bool(self.machine and self._same_text_here(on_this_machine(old, self.machine), new))
 
-    def _walk(self, old: Any, new: Any, path: JsonPath) -> Iterator[Difference]:
+    def _walk(self, old: Any, new: Any, path: JsonPath = ()) -> Iterator[Difference]:
         """Every difference, forgiven or not."""
-        if isinstance(old, dict) and isinstance(new, dict):
-            # The order of a schema's properties is the order in which the model writes them.
-            ordered = self.model_api and path[-1:] == ("properties",)
-            if ordered and old.keys() == new.keys() and list(old) != list(new):
-                yield Difference((*path, ORDER), ", ".join(old), ", ".join(new))
-            for key in old | new:
-                yield from self._walk(old.get(key, ABSENT), new.get(key, ABSENT), (*path, key))
-        elif isinstance(old, list) and isinstance(new, list):
-            for index, (was, now) in enumerate(zip_longest(old, new, fillvalue=ABSENT)):
-                if was is not now:  # Most messages are the very same objects.
-                    yield from self._walk(was, now, (*path, index))
-        elif old is not new and (old != new or isinstance(old, bool) != isinstance(new, bool)):
-            yield Difference(path, old, new)
+        if old is new:
+            return
+        match old, new:
+            case dict(), dict():
+                # The order of a schema's properties is the order in which the model writes them.
+                ordered = self.model_api and path[-1:] == ("properties",)
+                if ordered and old.keys() == new.keys() and list(old) != list(new):
+                    yield Difference((*path, ORDER), ", ".join(old), ", ".join(new))
+                for key in old | new:
+                    yield from self._walk(old.get(key, ABSENT), new.get(key, ABSENT), (*path, key))
+            case list(), list():
+                for index, (was, now) in enumerate(zip_longest(old, new, fillvalue=ABSENT)):
+                    if was is not now:  # Most messages are the very same objects.
+                        yield from self._walk(was, now, (*path, index))
+            case _ if old != new or isinstance(old, bool) != isinstance(new, bool):
+                yield Difference(path, old, new)
 
-    def _forgives(self, old: Any, new: Any, path: JsonPath) -> bool:
-        if isinstance(old, int | float) and isinstance(new, int | float):
-            return old > 1e9 and both_current(str(old), str(new), self.then, self.now)
-        if not (isinstance(old, str) and isinstance(new, str)):
-            return old == CREDENTIAL and (new is None or new is ABSENT)
+    def _forgives(self, found: Difference) -> bool:
+        match found.old, found.new:
+            case (int() | float()) as old, (int() | float()) as new:
+                return old > 1e9 and both_current(str(old), str(new), self.then, self.now)
+            case str(old_text), str(new_text):
+                return self._forgives_text(old_text, new_text, found.path)
+        return found.old == CREDENTIAL and found.new in (None, ABSENT)
+
+    def _forgives_text(self, old: str, new: str, path: JsonPath) -> bool:
         # SDKs give ids to messages and tool calls. One inside a tool's data is the user's.
         may_be_invented = self.model_api and providers.may_be_invented_id(path[1:])
         is_invented = may_be_invented and _INVENTED_ID.fullmatch(old) and _INVENTED_ID.fullmatch(new)
@@ -144,10 +154,9 @@ class Matcher(Struct, frozen=True):
         before, after = MOMENT.split(old), MOMENT.split(new)
         if len(before) != len(after) or len(before) == 1:
             return False
-        return all(
-            a == b or (both_current(a, b, self.then, self.now) if index % 2 else self.same_text(a, b))
-            for index, (a, b) in enumerate(zip(before, after, strict=True))
-        )
+        moments = zip(before[1::2], after[1::2], strict=True)
+        are_current = all(was == now or both_current(was, now, self.then, self.now) for was, now in moments)
+        return are_current and all(map(self.same_text, before[::2], after[::2]))
 
 
 class NearMiss(Struct, frozen=True):
@@ -161,12 +170,16 @@ class NearMiss(Struct, frozen=True):
     def differences(self) -> Iterator[Difference]:
         return self.matcher.differences(self.old.shape, self.new.shape)
 
+    def is_forgiven(self) -> bool:
+        """Whether there are no `differences`."""
+        return not _differ_in_length(self.old.shape["body"], self.new.shape["body"]) and not any(self.differences())
+
 
 def _differ_in_length(old: Any, new: Any) -> bool:
     """A quick sign that two bodies are different calls of a conversation. Only a credential may be left out."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return False
-    lists = ((was, now) for key, was in old.items() if isinstance(was, list) and isinstance(now := new.get(key), list))
+    lists = ((was, new[key]) for key, was in old.items() if isinstance(was, list) and isinstance(new.get(key), list))
     return any(len(was) < len(now) or (len(was) > len(now) and was[-1] != CREDENTIAL) for was, now in lists)
 
 
@@ -182,9 +195,8 @@ def credentials_by_line(old: Any, new: Any) -> Iterator[str]:
 
 
 def _lines_in(value: Any) -> set[str]:
-    if isinstance(value, dict | list):
-        return set().union(*map(_lines_in, value.values() if isinstance(value, dict) else value))
-    return set(value.split("\n")) if isinstance(value, str) else set()
+    texts = {item for _, item in walk(value) if isinstance(item, str)}
+    return {line for text in texts for line in text.split("\n")}
 
 
 def _credentials_in(old: str, new: str) -> Iterator[str]:
@@ -237,7 +249,7 @@ class Ignore:
 
     def warning_for(self, exchanges: Sequence[Exchange]) -> str:
         """What to say if a whole message of the agent's first or last model call is ignored. Empty if none is."""
-        asked = [each.request for each in exchanges if each.channel is Channel.AGENT and each.request.api]
+        asked = [request for request in agent_requests(exchanges) if request.api]
         request = next(filter(self._hides_a_message, asked[:1] + asked[1:][-1:]), None)
         if request is None:
             return ""
@@ -377,7 +389,7 @@ _LABEL = r"""(?i:(?:host|machine|node|release|kernel)(?:[ _]?name)?["']?\s*[:=]\
 """What must stand before any other value, for it to be about the machine."""
 
 
-def _machine_facts() -> dict[str, str]:
+def _machine_facts() -> Choices:
     """This machine's facts, by their names among a take's choices."""
     facts = {
         "host": socket.gethostname(),
@@ -391,7 +403,7 @@ def _machine_facts() -> dict[str, str]:
     return {MACHINE_PREFIX + name: value for name, value in facts.items() if value not in ("", "/", "~", "localhost")}
 
 
-def machine_choices(exchanges: Iterable[Exchange]) -> dict[str, str]:
+def machine_choices(exchanges: Iterable[Exchange]) -> Choices:
     """The facts that these redacted requests hold already, so that storing them gives nothing away."""
     parts = {id(part): part for exchange in exchanges for part in outer_parts(exchange.request.body)}
     facts = [(name, value, quick_dumps(value)[1:-1]) for name, value in _machine_facts().items()]
@@ -403,13 +415,13 @@ def machine_choices(exchanges: Iterable[Exchange]) -> dict[str, str]:
     return held
 
 
-def machine_changes(recorded_choices: Mapping[str, str]) -> dict[str, str]:
-    """Each of a take's facts that is otherwise on this machine, with its value here."""
+def machine_changes(recorded_choices: Choices) -> MachineChanges:
+    """Compare the facts among a take's choices with this machine's."""
     today = _machine_facts()
     return {old: today[name] for name, old in recorded_choices.items() if today.get(name, old) != old}
 
 
-def on_this_machine(text: str, changes: Mapping[str, str]) -> str:
+def on_this_machine(text: str, changes: MachineChanges) -> str:
     """A recorded text as this machine would have written it."""
 
     def translated(match: re.Match[str]) -> str:

@@ -5,6 +5,7 @@ same role if it holds that one's answer or last message, or if the other left th
 took it up. The calls of sub-agents, and side calls, continue none of the agent's.
 """
 
+import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -17,6 +18,8 @@ from aes.core.text import as_text
 from aes.core.transcript import Message, ModelCall, Turn
 from aes.providers.api import UNREADABLE, Prompt
 from aes.providers.cache_key import HISTORY, CachePart, cache_parts, stored_history
+
+Parts = list[CachePart]
 
 _WORD = re.compile(r"[^\s\"',.;:()]+")
 _SHARED_WORDS = 0.6
@@ -31,13 +34,16 @@ class Call:
     def __init__(self, number: int, exchange: Exchange, prompt: Prompt, answer: ModelCall, turn: Turn) -> None:
         self.number = number
         self.exchange = exchange
+        self.turn = exchange.turn
         self.prompt = prompt
+        self.messages = prompt.messages
         self.answer = answer
+        self.answer_text = answer.text.strip()
         self.api = providers.DECODERS[providers.api_name(exchange.request)]
         self.stored_history = stored_history(self.api, exchange.request)
         self.said = as_text(turn.input)
         """What the user said in its turn."""
-        self.answers_the_user = bool(answer.text.strip()) and answer.text.strip() in turn.text
+        self.answers_the_user = bool(self.answer_text) and self.answer_text in turn.text
 
     @cached_property
     def words(self) -> frozenset[str]:
@@ -67,7 +73,7 @@ class Step(Struct, frozen=True):
 
 def steps_among(exchanges: Sequence[Exchange], turns: Sequence[Turn]) -> Iterator[Step]:
     """A step for each of the agent's calls that continues another. `turns` are all those so far, from the first."""
-    latest: tuple[Call, list[CachePart]] | None = None
+    latest: tuple[Call, Parts] | None = None
     for earlier, call in _continuations(_answered_calls(exchanges, turns)):
         old = latest[1] if latest and latest[0] is earlier else cache_parts(earlier.api, earlier.exchange.request)
         new = cache_parts(call.api, call.exchange.request)
@@ -86,20 +92,25 @@ def cached_share(exchanges: Sequence[Exchange], turns: Sequence[Turn]) -> float 
     return round(1 - sum(step.broken.tokens for step in steps if step.broken) / total, 3) if total else None
 
 
-def _length(parts: Sequence[CachePart]) -> int:
+def _length(parts: Parts) -> int:
     return sum(len(part.text) for part in parts)
 
 
-def _first_break(old: list[CachePart], new: list[CachePart], tokens: int, *, sends_history: bool) -> PrefixBreak | None:
+def _first_break(old: Parts, new: Parts, tokens: int, *, sends_history: bool) -> PrefixBreak | None:
     """The first part that differs. Where the provider holds the history, only what comes before that can change."""
     compared = old
     if not sends_history:
-        compared = [*(part for part in old if not part.place.startswith("input")), _HELD_HISTORY]
-        new = [*(part for part in new if not part.place.startswith("input")), _HELD_HISTORY]
+        compared = _with_held_history(old)
+        new = _with_held_history(new)
     for at, (was, now) in enumerate(zip(compared, [*new, None], strict=False)):
         if now is None or was.text != now.text:
             return PrefixBreak(was, now, round(tokens * _length(old[at:]) / (_length(old) or 1)))
     return None
+
+
+def _with_held_history(parts: Parts) -> Parts:
+    """The parts with one stand-in for all the messages, which the provider holds."""
+    return [*(part for part in parts if not part.place.startswith("input")), _HELD_HISTORY]
 
 
 # Which earlier call each call continues
@@ -141,11 +152,8 @@ def _continued(call: Call, latest: Sequence[Call], openings: dict[Call, Call]) -
     carried = [other for other in alike if _carries(call, other)]
     if carried:  # Sub-agents that run side by side may get the same answers.
         return max(carried, key=lambda other: _messages_in_common(other, call))
-    asked_before = (
-        other.prompt.messages == call.prompt.messages and other.exchange.turn == call.exchange.turn
-        for other in openings
-    )
-    if any(asked_before):
+    was_asked_before = any(other.messages == call.messages and other.turn == call.turn for other in openings)
+    if was_asked_before:
         return None
     if left_open := next((other for other in alike if _resumes(call, other, openings[other])), None):
         return left_open
@@ -178,43 +186,45 @@ def _is_same_role(earlier: Call, call: Call) -> bool:
 
 def _carries(call: Call, earlier: Call) -> bool:
     """Whether a call's messages hold the earlier one's answer, or go on after its last message."""
-    before = earlier.prompt.messages
-    now = call.prompt.messages
+    before = earlier.messages
+    now = call.messages
     if not before or not now:
         return False
     if before[-1] in now[:-1] or _holds_answer(call, earlier):
         return True
     # An agent may keep all its steps in one message.
     grown = as_text(now[-1].content)
-    said = earlier.answer.text.strip()
+    said = earlier.answer_text
     last = as_text(before[-1].content)
     return bool(said) and grown.startswith(last) and said in grown[len(last) :]
 
 
 def _holds_answer(call: Call, earlier: Call) -> bool:
-    return _times_given(earlier.answer, call.prompt.messages) > _times_given(earlier.answer, earlier.prompt.messages)
+    return _times_given(earlier, call.messages) > _times_given(earlier, earlier.messages)
 
 
-def _times_given(answer: ModelCall, messages: Sequence[Message]) -> int:
+def _times_given(call: Call, messages: Sequence[Message]) -> int:
+    """How many of the messages are the call's answer."""
+
     def gives(message: Message) -> bool:
-        if answer.tool_calls and message.tool_calls:
-            sent, asked = message.tool_calls[0], answer.tool_calls[0]
+        if call.answer.tool_calls and message.tool_calls:
+            sent, asked = message.tool_calls[0], call.answer.tool_calls[0]
             return (sent.name, sent.arguments) == (asked.name, asked.arguments)
-        return bool(answer.text.strip()) and answer.text.strip() == as_text(message.content).strip()
+        return bool(call.answer_text) and call.answer_text == as_text(message.content).strip()
 
     return sum(message.role == "assistant" and gives(message) for message in messages)
 
 
 def _messages_in_common(earlier: Call, call: Call) -> int:
-    return sum(old == new for old, new in zip(earlier.prompt.messages, call.prompt.messages, strict=False))
+    return sum(map(operator.eq, earlier.messages, call.messages))
 
 
 def _resumes(call: Call, earlier: Call, opening: Call) -> bool:
     """Whether a call goes on from an earlier one that it holds nothing of, as after a summary of the history."""
-    if earlier.exchange.turn < call.exchange.turn:
+    if earlier.turn < call.turn:
         return earlier.answers_the_user and not _starts_afresh(call, opening)
     awaits_results = any(not tool.by_provider for tool in earlier.answer.tool_calls)
-    is_with_the_user = any(earlier.said in as_text(message.content) for message in earlier.prompt.messages)
+    is_with_the_user = any(earlier.said in as_text(message.content) for message in earlier.messages)
     was_under_way = earlier is not opening
     return awaits_results and is_with_the_user and was_under_way
 
@@ -223,7 +233,7 @@ def _starts_afresh(call: Call, opening: Call) -> bool:
     """Whether a call is the first one over again with other words of the user's, from an agent with no memory."""
 
     def template(each: Call) -> list[str]:
-        texts = [each.prompt.system, *(message.content for message in each.prompt.messages)]
+        texts = [each.prompt.system, *(message.content for message in each.messages)]
         return [*map(as_text, texts[:-1]), as_text(texts[-1]).replace(each.said, "")]
 
     return template(call) == template(opening)

@@ -7,18 +7,30 @@
 `docs/reference/file-formats.md` describes what is stored.
 """
 
+import functools
 import itertools
-import operator
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import msgspec
 
-from aes.core.text import Memo, common_start, digest, dumps, fields_of, map_strings, quick_dumps
+from aes.core.text import (
+    LONG_LIST,
+    JsonObject,
+    Memo,
+    common_start,
+    digest,
+    dumps,
+    fields_of,
+    map_items,
+    map_strings,
+    other_objects,
+    quick_dumps,
+)
 
-Change = dict[str, Any]
+Change = JsonObject
 
 _LONG_COLUMN = 500
 """Characters. A shorter column of the history is stored as it is."""
@@ -59,6 +71,7 @@ class MessageTable:
         self._by_id: dict[int, Any] = {}
         self._kept: list[Any] = []
         """The messages in `_by_id` that are not the table's own, held so that their ids stay theirs."""
+        self._lists: Memo = {}
         self._memos: dict[Hashable, Memo] = defaultdict(dict)
 
     def share(self, value: Any, *, keep: bool = False) -> Any:
@@ -69,14 +82,17 @@ class MessageTable:
         if isinstance(value, dict):
             return {key: self.share(item, keep=keep) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._by_id.get(id(item)) or self._message(item, keep) for item in value]
+            may_recur = all(id(item) in self._by_id for item in value[:LONG_LIST])  # New objects must not be held.
+            return map_items(value, functools.partial(self._message, keep), self._lists if may_recur else None)
         return self._texts.setdefault(value, value) if type(value) is str else value
 
     def map(self, value: Any, change: Callable[[str], str], name: Hashable) -> Any:
         """`map_strings` for a shared value. Each message is changed once for each `name`, which stands for `change`."""
         return self.share(map_strings(value, change, self._memos[name]), keep=True)
 
-    def _message(self, message: Any, keep: bool) -> Any:
+    def _message(self, keep: bool, message: Any) -> Any:
+        if id(message) in self._by_id:
+            return self._by_id[id(message)]
         key = hash(_encoded(message))
         shared = self._by_hash.get(key)
         if shared != message:
@@ -92,24 +108,24 @@ def is_same(old: Any, new: Any) -> bool:
     """Whether two values have the same JSON. Python's == would take true for 1, and overlook the order of keys."""
     if old is new or old != new:
         return old is new
-    pairs = zip(outer_parts(old), outer_parts(new), strict=True)
-    return all(was is now or _encoded(was) == _encoded(now) for was, now in pairs)
+    was, now = outer_parts(old), outer_parts(new)
+    return all(_encoded(was[place]) == _encoded(now[place]) for place in other_objects(was, now))
 
 
-def common_items(old: Sequence[Any], new: Sequence[Any]) -> int:
+def common_items(old: list[Any], new: list[Any]) -> int:
     """How many items two lists start with that have the same JSON."""
-    other_objects = itertools.compress(itertools.count(), map(operator.is_not, old, new))
-    return next((place for place in other_objects if not is_same(old[place], new[place])), min(len(old), len(new)))
+    differing = (place for place in other_objects(old, new) if not is_same(old[place], new[place]))
+    return next(differing, min(len(old), len(new)))
 
 
-def outer_parts(value: Any) -> Iterator[Any]:
+def outer_parts(value: Any) -> list[Any]:
     """A request's body as its keys, its messages and its other fields, for work that need not hold it all as text."""
     if not isinstance(value, dict):
-        yield value
-        return
+        return [value]
+    parts = []
     for key, item in value.items():
-        yield key
-        yield from item if isinstance(item, list) else (item,)
+        parts += [key, *item] if isinstance(item, list) else [key, item]
+    return parts
 
 
 def _encoded(value: Any) -> bytes | str:
@@ -147,26 +163,28 @@ def difference(old: Any, new: Any) -> Change:
     - `{"keep": N, "edit": CHANGE, "add": MORE}`: the first N items or characters, then the next item changed, if `edit`
       is given, then more. From format 2, `"tail": M, "then": MORE` may follow: the last M old items, and then more.
     """
-    if isinstance(old, dict) and isinstance(new, dict):
-        return _object_difference(old, new)
-    if isinstance(old, list) and isinstance(new, list):
-        return _list_difference(old, new)
-    if isinstance(old, str) and isinstance(new, str):
-        # Cut between words, so that an encoded image stays in one piece and is stored once.
-        shared = common_start(old, new)
-        keep = max(new.rfind(word_end, 0, shared) for word_end in ' \n,"') + 1
-        if keep > _LONG:
-            return {"keep": keep, "add": new[keep:]}
+    match old, new:
+        case dict(), dict():
+            return _object_difference(old, new)
+        case list(), list():
+            return _list_difference(old, new)
+        case str(), str():
+            # Cut between words, so that an encoded image stays in one piece and is stored once.
+            shared = common_start(old, new)
+            keep = max(new.rfind(word_end, 0, shared) for word_end in ' \n,"') + 1
+            if keep > _LONG:
+                return {"keep": keep, "add": new[keep:]}
     return {"set": new}
 
 
 def apply_change(old: Any, change: Change) -> Any:
     """The new value. What is unchanged in it is shared with `old`, not copied."""
-    if "set" in change:
-        return change["set"]
-    if "fields" in change:
-        kept = {key: value for key, value in old.items() if key not in change.get("drop", ())}
-        return kept | {key: apply_change(old.get(key), inner) for key, inner in change["fields"].items()}
+    match change:
+        case {"set": new}:
+            return new
+        case {"fields": fields}:
+            kept = {key: value for key, value in old.items() if key not in change.get("drop", ())}
+            return kept | {key: apply_change(old.get(key), inner) for key, inner in fields.items()}
     new = old[: change["keep"]]
     if "edit" in change:
         new.append(apply_change(old[change["keep"]], change["edit"]))
@@ -176,7 +194,7 @@ def apply_change(old: Any, change: Change) -> Any:
     return new
 
 
-def _object_difference(old: dict[str, Any], new: dict[str, Any]) -> Change:
+def _object_difference(old: JsonObject, new: JsonObject) -> Change:
     kept = [key for key in old if key in new]
     if list(new)[: len(kept)] != kept:
         return {"set": new}
@@ -243,8 +261,8 @@ class Packer:
     """
 
     def __init__(self) -> None:
-        self.parts: dict[str, Any] = {}
-        self._texts: dict[str, dict[str, str]] = {}
+        self.parts: JsonObject = {}
+        self._texts: dict[str, JsonObject] = {}
 
     def pack(self, value: Any, long: int = _LONG) -> Any:
         """The value as plain JSON data, with references in place of its long parts."""
@@ -265,18 +283,18 @@ class Packer:
         packed = self.pack(value, _LONG_PIECE if is_text_body else _LONG)
         return self._store({"value": packed}) if key in _DEFINITIONS and len(dumps(packed)) >= _LONG else packed
 
-    def _store_text(self, text: str) -> dict[str, str]:
+    def _store_text(self, text: str) -> JsonObject:
         pieces = [piece for piece in _BASE64.split(text) if piece]
         part = {"lines": text.split("\n")} if len(pieces) == 1 else {"join": self.pack(pieces)}
         return self._texts.setdefault(text, self._store(part))
 
-    def _store(self, part: dict[str, Any]) -> dict[str, str]:
+    def _store(self, part: JsonObject) -> JsonObject:
         name = digest(dumps(part), 16)
         self.parts.setdefault(name, part)
         return {_REFERENCE: name}
 
 
-def unpack(value: Any, parts: dict[str, Any]) -> Any:
+def unpack(value: Any, parts: JsonObject) -> Any:
     """Undo `Packer.pack`, in place. Every use of a part gets the same object, which is noted in `parts`.
 
     Raises `LookupError` or `TypeError` where a part is missing or damaged.
@@ -292,14 +310,18 @@ def unpack(value: Any, parts: dict[str, Any]) -> Any:
     return value
 
 
-def _value_of(part: dict[str, Any], parts: dict[str, Any]) -> Any:
-    if "unpacked" in part:
-        return part["unpacked"]
-    if "lines" in part:
-        return part.setdefault("unpacked", "\n".join(part["lines"]))
-    if "join" in part:
-        return part.setdefault("unpacked", "".join(unpack(part["join"], parts)))
-    return part.setdefault("unpacked", unpack(part["value"], parts))
+def _value_of(part: JsonObject, parts: JsonObject) -> Any:
+    match part:
+        case {"unpacked": value}:
+            return value
+        case {"lines": lines}:
+            value = "\n".join(lines)
+        case {"join": pieces}:
+            value = "".join(unpack(pieces, parts))
+        case _:
+            value = unpack(part["value"], parts)
+    part["unpacked"] = value
+    return value
 
 
 # In the history

@@ -15,7 +15,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from aes import providers
-from aes.core.exchange import Channel, Exchange, Request
+from aes.core.exchange import Channel, Exchange, Request, agent_requests
 from aes.core.result import Counts, Key, Reruns, Trial
 from aes.core.text import count, digest, dumps, quick_dumps
 from aes.core.transcript import Turn
@@ -23,6 +23,8 @@ from aes.core.verdict import SafetyEvent, Status
 from aes.providers.environment import needs_of
 from aes.recording.prompt_cache import cached_share
 from aes.recording.repeats import common_items
+
+Choices = dict[str, str]
 
 _MOST_CALLS_FOR_A_SHARE = 200
 """Sorting calls into conversations may compare each with every other."""
@@ -44,7 +46,7 @@ class Take(Struct, frozen=True, kw_only=True):
     """Each turn's output, for readers of the file. Replay never uses these in place of the agent's."""
     behaviour: str = ""
     seconds: tuple[float | None, ...] = ()
-    recorded_choices: dict[str, str] = field(name="pins", default_factory=dict)
+    recorded_choices: Choices = field(name="pins", default_factory=dict)
     """Choices that replay must make as the recording did, such as a judge's prompt or the random seed."""
     passed_unredacted: tuple[str, ...] = field(name="vouched", default=())
     """Checks that passed on text which is redacted here, each as a digest of the check and that text."""
@@ -114,8 +116,11 @@ class Recording(Struct, frozen=True, kw_only=True):
 
 def take_id(exchanges: Iterable[Exchange]) -> str:
     """A digest of the calls, in any order and without the judges'. Baselines hold it, so it must never change."""
-    own = (exchange for exchange in exchanges if exchange.channel is not Channel.JUDGE)
-    return digest("".join(sorted(_digests(own))))
+    return digest("".join(sorted(_digests(without_judges(exchanges)))))
+
+
+def without_judges(exchanges: Iterable[Exchange]) -> tuple[Exchange, ...]:
+    return tuple(exchange for exchange in exchanges if exchange.channel is not Channel.JUDGE)
 
 
 def _digests(exchanges: Iterable[Exchange]) -> Iterator[str]:
@@ -150,7 +155,7 @@ def _pieces(exchange: Exchange) -> list[Any]:
 def asked_models(exchanges: Iterable[Exchange]) -> tuple[str, ...]:
     """The models named in the agent's own requests, sorted. The models that answered may have other names."""
     models: dict[tuple[str, str], str] = {}
-    for request in _requests_of_the_agent(exchanges):
+    for request in agent_requests(exchanges):
         if isinstance(request.body, dict):
             naming = (request.url, str(request.body.get("model")))  # A long conversation need be read only once.
             if naming not in models and (prompt := providers.read_prompt(request)) and prompt.model:
@@ -160,13 +165,13 @@ def asked_models(exchanges: Iterable[Exchange]) -> tuple[str, ...]:
 
 def needs_now(takes: Sequence[Take]) -> dict[str, str]:
     """The `environment` of a recording, for takes that the agent has just made or replayed in this process."""
-    requests = _requests_of_the_agent(exchange for take in takes for exchange in take.exchanges)
+    requests = agent_requests(exchange for take in takes for exchange in take.exchanges)
     return needs_of(requests, os.environ, sys.modules)
 
 
 def reusable_share(exchanges: Sequence[Exchange], turns: Sequence[Turn]) -> float | None:
     """A trial's `cached_share`, found quickly where each call only adds messages to the last. None if it is unknown."""
-    requests = [request for request in _requests_of_the_agent(exchanges) if request.api]
+    requests = [request for request in agent_requests(exchanges) if request.api]
     if len(requests) < 2:
         return None
     if all(itertools.starmap(_only_adds_messages, itertools.pairwise(requests))):
@@ -181,11 +186,8 @@ def _only_adds_messages(earlier: Request, request: Request) -> bool:
     if not (api and api.cached_fields and are_alike):
         return False
     *head, last = api.cached_fields
-    if not isinstance(old.get(last), list) or not isinstance(new.get(last), list):
+    before, now = old.get(last), new.get(last)
+    if not isinstance(before, list) or not isinstance(now, list):
         return False
     has_same_head = all(old.get(field) == new.get(field) for field in ("model", *head))
-    return has_same_head and bool(old[last] == new[last][: min(len(old[last]), len(new[last]) - 1)])
-
-
-def _requests_of_the_agent(exchanges: Iterable[Exchange]) -> list[Request]:
-    return [exchange.request for exchange in exchanges if exchange.channel is Channel.AGENT]
+    return has_same_head and before == now[:-1][: len(before)]

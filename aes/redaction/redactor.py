@@ -31,6 +31,8 @@ from aes.core.verdict import Finding, SafetyEvent
 from aes.providers.events import data_of, rewrite_events
 from aes.redaction.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, looks_secret
 
+Regex = re.Pattern[str]
+
 CREDENTIAL = "<aes:credential>"
 PROJECT = "<aes:project>"
 PLACEHOLDER = re.compile(r"(?:<|&lt;)aes:[a-z]+(?::[a-z]+)?(?:>|&gt;)")
@@ -77,7 +79,7 @@ class Redactor:
     def __init__(
         self,
         secrets: Secrets | None,
-        patterns: Sequence[re.Pattern[str]],
+        patterns: Sequence[Regex],
         salt: str,
         paths: Mapping[str, str],
     ) -> None:
@@ -126,8 +128,8 @@ class Redactor:
             if reply.status == 200 and isinstance(model, str):
                 secrets.never(model)
 
-    def text(self, text: str) -> str:
-        return self._across([text])[0]
+    def text(self, text: str, *, is_xml: bool = False) -> str:
+        return self._across([text], is_xml=is_xml)[0]
 
     def value(self, value: Any, memo: Memo | None = None) -> Any:
         """A redacted copy of a JSON value. A whole number that a pattern matches becomes text."""
@@ -148,12 +150,10 @@ class Redactor:
         if joined := providers.rewrite_reply(request, reply, self._across, self.value):
             return replace(joined, headers=headers)
         is_xml = "xml" in reply.headers.get("content-type", "")
+        lines = self.text("".join(reply.text), is_xml=is_xml).splitlines(keepends=True)
+        content = self._bytes(base64.b64decode(reply.base64), is_xml)
         return replace(
-            reply,
-            headers=headers,
-            json=self.value(reply.json),
-            text=self._across(["".join(reply.text)], is_xml=is_xml)[0].splitlines(keepends=True),
-            base64=base64.b64encode(self._bytes(base64.b64decode(reply.base64), is_xml)).decode(),
+            reply, headers=headers, json=self.value(reply.json), text=lines, base64=base64.b64encode(content).decode()
         )
 
     def exchange(self, exchange: Exchange) -> Exchange:
@@ -215,7 +215,7 @@ class Redactor:
             hidden = self._bytes(unpacked, is_xml)
             return content if hidden == unpacked else gzip.compress(hidden, mtime=0)
         text, encoding = _decoded(content)
-        hidden_text = self._across([text], is_xml=is_xml)[0]
+        hidden_text = self.text(text, is_xml=is_xml)
         return content if hidden_text == text else hidden_text.encode(encoding, "replace")
 
     def _to_hide(self, text: str) -> Iterator[_Span]:
@@ -223,11 +223,10 @@ class Redactor:
         for secret in self._secrets.spellings if self._secrets else ():
             if self._secrets and secret in text:
                 self._secrets.sent(secret)
-                yield from (_Span(*match.span(), CREDENTIAL) for match in re.finditer(re.escape(secret), text))
+                yield from _spans(re.escape(secret), text, CREDENTIAL)
         for placeholder, path in self._paths.items():
             if path in text:
-                matches = re.finditer(rf"{re.escape(path)}(?![\w-])", text)
-                yield from (_Span(*match.span(), placeholder) for match in matches)
+                yield from _spans(rf"{re.escape(path)}(?![\w-])", text, placeholder)
         for pattern in self.patterns:
             for start, end, value in _matches(pattern, text):
                 placeholder = _salted(value, self._salt)
@@ -258,9 +257,14 @@ class Redactor:
         return hidden
 
 
-def _matches(pattern: re.Pattern[str], text: str) -> list[_Span]:
+def _spans(pattern: Regex | str, text: str, placeholder: str = "") -> list[_Span]:
+    """The matches that are not empty, each with the placeholder or else with its own text."""
+    return [_Span(*match.span(), placeholder or match[0]) for match in re.finditer(pattern, text) if match[0]]
+
+
+def _matches(pattern: Regex, text: str) -> list[_Span]:
     """Where a pattern matches, also through the escapes of a URL, and of JSON in a string, such as a tool's result."""
-    found = [_Span(*match.span(), match[0]) for match in pattern.finditer(text) if match[0]]
+    found = _spans(pattern, text)
     if "\\" in text and text.lstrip().startswith(("{", "[")):
         inside = _inside_escapes(text, _JSON_ESCAPE)
         found = [span for span in found if span.start not in inside]
@@ -272,18 +276,18 @@ def _matches(pattern: re.Pattern[str], text: str) -> list[_Span]:
     return found
 
 
-def _unescaped_matches(
-    pattern: re.Pattern[str], text: str, escapes: re.Pattern[str], decode: Callable[[str], str]
-) -> list[_Span]:
+def _unescaped_matches(pattern: Regex, text: str, escapes: Regex, decode: Callable[[str], str]) -> list[_Span]:
     """The matches once each escape is read as one character, at their places in the text as it is written."""
     unescaped = escapes.sub(lambda escape: decode(escape[0])[0], text)
-    matches = [match for match in pattern.finditer(unescaped) if match[0]]
-    inside = _inside_escapes(text, escapes) if matches else ()
-    places = [place for place in range(len(text) + 1) if place not in inside] if matches else []
-    return [_Span(places[match.start()], places[match.end()], match[0]) for match in matches]
+    found = _spans(pattern, unescaped)
+    if not found:
+        return []
+    inside = _inside_escapes(text, escapes)
+    places = [place for place in range(len(text) + 1) if place not in inside]
+    return [_Span(places[start], places[end], value) for start, end, value in found]
 
 
-def _inside_escapes(text: str, escapes: re.Pattern[str]) -> set[int]:
+def _inside_escapes(text: str, escapes: Regex) -> set[int]:
     return {place for escape in escapes.finditer(text) for place in range(escape.start() + 1, escape.end())}
 
 
@@ -353,11 +357,14 @@ def hide_texts(result: S, redactor: Redactor) -> S:
     """A redacted copy of one of the types in `_TEXT_FIELDS`. A case's trials and a trial's transcript are left."""
 
     def hidden(value: Any) -> Any:
-        if isinstance(value, tuple | list):
-            return tuple(map(hidden, value))
-        if isinstance(value, dict):
-            return {name: redactor.text(item) if isinstance(item, str) else item for name, item in value.items()}
-        return redactor.text(value) if isinstance(value, str) else hide_texts(value, redactor)
+        match value:
+            case str():
+                return redactor.text(value)
+            case tuple() | list():
+                return tuple(map(hidden, value))
+            case dict():
+                return {name: hidden(item) if isinstance(item, str) else item for name, item in value.items()}
+        return hide_texts(value, redactor)
 
     changes = {name: hidden(getattr(result, name)) for name in _TEXT_FIELDS[type(result)]}
     if isinstance(result, Finding | SafetyEvent):
@@ -387,11 +394,14 @@ def hide_transcript(transcript_json: str, redactor: Redactor) -> str:
     """The redacted JSON of a transcript. It is the very same text where there is nothing to hide."""
 
     def hidden(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: redactor.value(item) if key in _USERS_DATA else hidden(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [hidden(item) for item in value]
-        return redactor.text(value) if isinstance(value, str) else value
+        match value:
+            case str():
+                return redactor.text(value)
+            case list():
+                return list(map(hidden, value))
+            case dict():
+                return {key: redactor.value(value[key]) if key in _USERS_DATA else hidden(value[key]) for key in value}
+        return value
 
     if not redactor.may_change(transcript_json):
         return transcript_json

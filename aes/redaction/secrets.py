@@ -8,12 +8,13 @@ import json
 import os
 import re
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
-from aes.core.text import dumps
+from aes.core.text import JsonObject, dumps
 from aes.core.values import plain
+from aes.providers.api import Variables
 from aes.providers.environment import PLACEHOLDER_KEY
 
 _SECRET_NAME = re.compile(
@@ -88,7 +89,7 @@ def is_secret_field(name: str, value: str) -> bool:
         return True
     if _PASSWORD_FIELD.fullmatch(name):
         return bool(_LITERAL.fullmatch(value))
-    return bool(_LIKELY_FIELD.fullmatch(name) and _OPAQUE.fullmatch(value))
+    return bool(_LIKELY_FIELD.fullmatch(name) and is_opaque(value))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -101,8 +102,8 @@ def _is_secret_setting(name: str, value: str) -> bool:
     """Whether a variable of the environment holds a credential."""
     if os.path.isabs(value) and os.path.exists(value):
         return False
-    is_likely = _LIKELY_NAME.search(name) and _OPAQUE.fullmatch(value) and not _ABOUT_A_SECRET.search(name)
-    has_a_scheme = _SCHEME.match(value) and _OPAQUE.fullmatch(_SCHEME.sub("", value))
+    is_likely = _LIKELY_NAME.search(name) and is_opaque(value) and not _ABOUT_A_SECRET.search(name)
+    has_a_scheme = _SCHEME.match(value) and is_opaque(_SCHEME.sub("", value))
     return is_secret_name(name) or bool(is_likely or has_a_scheme or _ISSUED_KEY.fullmatch(value))
 
 
@@ -110,7 +111,7 @@ def _parts(value: str) -> list[str]:
     """What a program may take from a secret and use alone: one of a list, a token after its scheme, a key's line."""
     if value.startswith("{"):  # Its fields say which of them are secret.
         return []
-    return [_unquoted(value), *filter(_OPAQUE.fullmatch, _BETWEEN_PARTS.split(value))]
+    return [_unquoted(value), *filter(is_opaque, _BETWEEN_PARTS.split(value))]
 
 
 def _spellings(value: str) -> set[str]:
@@ -180,7 +181,7 @@ class Secrets:
             self._read_variable(name, value.strip())
         self._environment_as_read = as_read  # Only now may another thread skip the reading.
 
-    def read_variables(self, environment: Mapping[str, str]) -> None:
+    def read_variables(self, environment: Variables) -> None:
         """Learn from what a child process's environment holds beyond aes's own."""
         for name, value in environment.items():
             if os.environ.get(name) != value:
@@ -193,11 +194,12 @@ class Secrets:
         self.read_data(value)
         for part, held in [*_ASSIGNMENT.findall(value), *_UP_TO_A_SEMICOLON.findall(value)]:
             held = _unquoted(held)
+            decoded = unquote(held)
             is_likely = LIKELY_QUERY_KEY.fullmatch(part) or _LIKELY_NAME.search(part)
-            if name.upper().endswith("HEADERS") and (is_secret_name(part) or _OPAQUE.fullmatch(unquote(held))):
-                self.add(_SCHEME.sub("", unquote(held)))
-            if is_secret_field(part, held) or part.lower() == "pwd" or (is_likely and _OPAQUE.fullmatch(unquote(held))):
-                self.add(held, unquote(held))
+            if name.upper().endswith("HEADERS") and (is_secret_name(part) or is_opaque(decoded)):
+                self.add(_SCHEME.sub("", decoded))
+            if is_secret_field(part, held) or part.lower() == "pwd" or (is_likely and is_opaque(decoded)):
+                self.add(held, decoded)
         if "WEBHOOK" in name.upper() and (webhook := _WEBHOOK_TOKEN.fullmatch(value)):
             self.add(webhook[1])
 
@@ -221,34 +223,36 @@ class Secrets:
 
     def read_data(self, data: Any) -> None:
         """Note what a JSON value names as a credential, in its fields or in the JSON, XML or pairs of its texts."""
-        if isinstance(data, list):
-            for item in data:
-                self.read_data(item)
-        elif isinstance(data, dict):
-            for name, item in data.items():
-                self._read_field(data, name, item)
-                self.read_data(item)
-        elif isinstance(data, str):
-            self._read_text(data)
+        match data:
+            case list():
+                for item in data:
+                    self.read_data(item)
+            case dict():
+                for name, item in data.items():
+                    self._read_field(data, name, item)
+                    self.read_data(item)
+            case str():
+                self._read_text(data)
 
-    def _read_field(self, holder: dict[str, Any], name: str, value: Any) -> None:
-        if isinstance(value, str):
-            value = _SCHEME.sub("", value)
-            is_typed = (holder.get("type"), name) in _TYPED_FIELDS
-            if name in ("value", "content") and isinstance(holder.get("name"), str):  # A form's part, or a setting.
-                name = holder["name"]
-            if is_typed or is_secret_field(name.lstrip("_"), value) or _JWT.fullmatch(value):
-                self.sent(value)
-        elif name == "headers" and isinstance(value, dict):
-            self.read_headers(pair for pair in value.items() if isinstance(pair[1], str))
-        elif name == "auth":
-            login = plain(value)
-            if isinstance(login, list) and login and isinstance(login[-1], str):
-                self.sent(login[-1])
+    def _read_field(self, holder: JsonObject, name: str, value: Any) -> None:
+        match name, value:
+            case _, str():
+                value = _SCHEME.sub("", value)
+                is_typed = (holder.get("type"), name) in _TYPED_FIELDS
+                if name in ("value", "content") and isinstance(holder.get("name"), str):  # A form's part, or a setting.
+                    name = holder["name"]
+                if is_typed or is_secret_field(name.lstrip("_"), value) or _JWT.fullmatch(value):
+                    self.sent(value)
+            case "headers", dict():
+                self.read_headers(pair for pair in value.items() if isinstance(pair[1], str))
+            case "auth", _:
+                match plain(value):
+                    case [*_, str(password)]:
+                        self.sent(password)
 
     def _read_text(self, text: str) -> None:
         for user, password in _URL_LOGIN.findall(text):
-            if password or _OPAQUE.fullmatch(user):  # A token may stand alone, in the user's place.
+            if password or is_opaque(user):  # A token may stand alone, in the user's place.
                 self.add(password or user, unquote(password or user))
         if text.lstrip()[:1] in ("{", "["):
             with contextlib.suppress(ValueError, RecursionError):
@@ -259,7 +263,7 @@ class Secrets:
             pairs += _LABELLED.findall(text)
         for name, value in pairs:
             value = _SCHEME.sub("", _unquoted(value))
-            signs_a_url = name == "sig" and _OPAQUE.fullmatch(unquote(value))
+            signs_a_url = name == "sig" and is_opaque(unquote(value))
             if signs_a_url or (is_secret_field(name, value) and _LITERAL.fullmatch(value)):
                 self.add(value, unquote(value))
         if "</" in text:

@@ -11,7 +11,7 @@ from aes.capture.http import request_body
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.core.exchange import Channel, Exchange, Reply, Request
-from aes.core.text import digest, dumps
+from aes.core.text import digest, dumps, map_items
 from aes.recording.lookup import Lookup, Rules
 from aes.recording.match import Comparable, Ignore, Matcher
 from aes.recording.repeats import MessageTable, common_items, is_same
@@ -175,3 +175,17 @@ def test_the_common_start_of_two_lists_is_what_comparing_each_item_finds(old, ke
     new = old[: kept // 2] + json.loads(json.dumps(old[kept // 2 : kept] + added))
     differing = (place for place, (was, now) in enumerate(zip(old, new, strict=False)) if dumps(was) != dumps(now))
     assert common_items(old, new) == next(differing, min(len(old), len(new)))
+
+
+def test_a_conversation_that_grows_is_changed_only_in_its_new_messages():
+    messages = [{"n": number} for number in range(20)]
+    memo, changed = {}, []
+
+    def change(message):
+        changed.append(message["n"])
+        return message["n"]
+
+    assert map_items(messages[:10], change, memo) == list(range(10))
+    assert map_items(messages, change, memo) == list(range(20))
+    assert map_items([*messages[:9], {"n": 99}], change, memo) == [*range(9), 99]
+    assert changed == [*range(20), 99]

@@ -1,14 +1,13 @@
 """The adapter for aiohttp. As the innermost middleware, it sees each hop of a redirect as the user's own left it."""
 
 import asyncio
-import functools
 import inspect
 from collections.abc import Awaitable, Callable
 from http.client import responses
 from types import SimpleNamespace
 from typing import Any
 
-from aes.capture.current import current
+from aes.capture.current import Function, current
 from aes.capture.http import LOST, ChangedRequest, HttpCall, PlayedResponse, respond_async, start, without_encoding
 from aes.capture.patches import private_attribute
 from aes.core.errors import AesError
@@ -17,9 +16,8 @@ from aes.core.errors import AesError
 def wrap_request(real: Any, aiohttp: Any) -> Any:
     capture = _Middleware(aiohttp)
 
-    @functools.wraps(real)
     async def request(session: Any, *args: Any, **options: Any) -> Any:
-        if current() is not None:
+        if current():
             if not hasattr(aiohttp, "ClientMiddlewareType"):
                 raise AesError(f"aes cannot capture calls made with aiohttp {aiohttp.__version__}. Use 3.12 or newer.")
             of_session = private_attribute(session, "_middlewares")
@@ -35,7 +33,7 @@ class _Middleware:
         self._aiohttp = aiohttp
         self._reader = type("StreamReader", (_PullingReader, aiohttp.StreamReader), {})
 
-    async def __call__(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
+    async def __call__(self, request: Any, handler: Function) -> Any:
         context = current()
         if context is None or "upgrade" in request.headers:  # A WebSocket is left to the guard.
             return await handler(request)
@@ -115,8 +113,7 @@ class _Middleware:
     def _lost(self, name: str) -> Exception:
         if name == "TimeoutError":
             return TimeoutError(LOST)
-        plain = ("ServerDisconnectedError", "ClientPayloadError", "ClientOSError")
-        known = name in plain or name.endswith("TimeoutError")
+        known = name.endswith(("TimeoutError", "ServerDisconnectedError", "ClientPayloadError", "ClientOSError"))
         error: Exception = getattr(self._aiohttp, name if known else "", self._aiohttp.ClientConnectionError)(LOST)
         return error
 

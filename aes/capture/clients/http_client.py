@@ -7,45 +7,49 @@ All three read a real `HTTPResponse`, from a file that aes fills. So every way o
 """
 
 import copy
-import functools
 import io
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from http.client import HTTPResponse, IncompleteRead, RemoteDisconnected, responses
 from types import SimpleNamespace
 from typing import Any
+from urllib.error import URLError
 
-from aes.capture.current import TapeContext, current, use_tape
-from aes.capture.http import LOST, ChangedRequest, HttpCall, PlayedResponse, going_out, respond, start
+from aes.capture.current import TapeContext, around, current, in_trials, use_tape
+from aes.capture.http import (
+    LOST,
+    ChangedRequest,
+    HeaderList,
+    HttpCall,
+    Lost,
+    PlayedResponse,
+    full_url,
+    head_bytes,
+    respond,
+    start,
+)
 from aes.capture.patches import private_attribute
 from aes.core.exchange import TIMED_OUT, Ending
+from aes.core.text import JsonObject
 
 
-def wrap_urllib_open(real: Any, urllib: Any) -> Any:
-    def lost(name: str) -> Any:
-        return urllib.URLError(LOST) if name == "URLError" else _lost(name)
+@in_trials
+def wrap_urllib_open(context: TapeContext, real: Any, handler: Any, http_class: Any, req: Any, **options: Any) -> Any:
+    def play(call: HttpCall) -> Any:
+        response: Any = _play(call, req.get_method(), _lost)
+        response.url = req.full_url
+        response.msg = response.reason
+        return response
 
-    @functools.wraps(real)
-    def do_open(handler: Any, http_class: Any, req: Any, **options: Any) -> Any:
-        if (context := current()) is None:
-            return real(handler, http_class, req, **options)
+    def send(change: ChangedRequest | None) -> Any:
+        return real(handler, http_class, _changed_urllib_request(req, change) if change else req, **options)
 
-        def play(call: HttpCall) -> Any:
-            response: Any = _play(call, req.get_method(), lost)
-            response.url = req.full_url
-            response.msg = response.reason
-            return response
-
-        def send(change: ChangedRequest | None) -> Any:
-            return real(handler, http_class, _changed_urllib_request(req, change) if change else req, **options)
-
-        content = _whole_body(req.data)
-        if not isinstance(req.data, bytes | str | None):
-            req.data = content
-        call = start(context, req.get_method(), req.full_url, _as_text(req.header_items()), content)
-        return respond(call, play=play, send=send, tee=_tee)
-
-    return do_open
+    content = _whole_body(req.data)
+    if not isinstance(req.data, bytes | str | None):
+        req.data = content
+    call = start(context, req.get_method(), req.full_url, _as_text(req.header_items()), content)
+    return respond(call, play=play, send=send, tee=_tee)
 
 
 def _changed_urllib_request(original: Any, change: ChangedRequest) -> Any:
@@ -58,54 +62,47 @@ def _changed_urllib_request(original: Any, change: ChangedRequest) -> Any:
     return request
 
 
-def wrap_urllib3_tunnel(real: Any, urllib3: Any) -> Any:
-    @functools.wraps(real)
-    def prepare_proxy(pool: Any, conn: Any) -> None:
-        if current() is None:
-            real(pool, conn)
-        else:  # It connects, which must wait until the call is known to be live.
-            conn.aes_open_tunnel = real
-
-    return prepare_proxy
+@in_trials
+def wrap_urllib3_tunnel(context: TapeContext, real: Any, pool: Any, conn: Any) -> None:
+    """The real method connects, which must wait until the call is known to be live."""
+    conn.aes_open_tunnel = real
 
 
-def wrap_urllib3_request(real: Any, urllib3: Any) -> Any:
+@in_trials
+def wrap_urllib3_request(
+    context: TapeContext, real: Any, pool: Any, conn: Any, method: str, url: str, **options: Any
+) -> Any:
+    urllib3 = sys.modules["urllib3"]
     is_version_1 = urllib3.__version__.startswith("1.")  # There the method returns `http.client`'s own response.
+    open_tunnel = vars(conn).pop("aes_open_tunnel", None)
 
-    @functools.wraps(real)
-    def make_request(pool: Any, conn: Any, method: str, url: str, **options: Any) -> Any:
-        if (context := current()) is None:
-            return real(pool, conn, method, url, **options)
-        open_tunnel = vars(conn).pop("aes_open_tunnel", None)
+    def play(call: HttpCall) -> Any:
+        response = _play(call, method, lambda name: _urllib3_error(urllib3, call, pool, conn, url))
+        return response if is_version_1 else _urllib3_response(urllib3, response, pool, method, url, options)
 
-        def play(call: HttpCall) -> Any:
-            response = _play(call, method, lambda name: _urllib3_error(urllib3, call, pool, conn, url))
-            return response if is_version_1 else _urllib3_response(urllib3, response, pool, method, url, options)
+    def send(change: ChangedRequest | None) -> Any:
+        if open_tunnel:
+            open_tunnel(pool, conn)
+        sent = options.copy()
+        if not is_version_1:
+            sent["preload_content"] = False
+        if change:
+            sent.update(body=change.content, headers=change.headers, chunked=False)
+        return real(pool, conn, method, change.target_like(url) if change else url, **sent)
 
-        def send(change: ChangedRequest | None) -> Any:
-            if open_tunnel:
-                open_tunnel(pool, conn)
-            sent = options if is_version_1 else options | {"preload_content": False}
-            if change:
-                sent = sent | {"body": change.content, "headers": change.headers, "chunked": False}
-            return real(pool, conn, method, change.target_like(url) if change else url, **sent)
+    def tee(call: HttpCall, live: Any) -> Any:
+        _tee(call, live if is_version_1 else private_attribute(live, "_original_response"))
+        return live
 
-        def tee(call: HttpCall, live: Any) -> Any:
-            _tee(call, live if is_version_1 else private_attribute(live, "_original_response"))
-            return live
-
-        content = _whole_body(options.get("body"))
-        if not isinstance(options.get("body"), bytes | str | None):
-            options["body"] = content
-        headers = _as_text((options.get("headers") or {}).items())
-        call = start(context, method, _full_url(pool.scheme, pool.host, pool.port, url), headers, content)
-        response = respond(call, play=play, send=send, tee=tee)
-        is_live = not (call and call.reply)
-        if is_live and not is_version_1 and options.get("preload_content", True):
-            response.read(cache_content=True)
-        return response
-
-    return make_request
+    content = _whole_body(options.get("body"))
+    if not isinstance(options.get("body"), bytes | str | None):
+        options["body"] = content
+    headers = _as_text((options.get("headers") or {}).items())
+    call = start(context, method, full_url(pool.scheme, pool.host, pool.port, url), headers, content)
+    response = respond(call, play=play, send=send, tee=tee)
+    if not call.reply and not is_version_1 and options.get("preload_content", True):
+        response.read(cache_content=True)
+    return response
 
 
 def _urllib3_error(urllib3: Any, call: HttpCall, pool: Any, conn: Any, url: str) -> Exception:
@@ -123,7 +120,7 @@ def _urllib3_error(urllib3: Any, call: HttpCall, pool: Any, conn: Any, url: str)
     return getattr(urllib3.exceptions, name)(*arguments[name], LOST) if name in arguments else _lost(name)
 
 
-def _urllib3_response(urllib3: Any, response: Any, pool: Any, method: str, url: str, options: dict[str, Any]) -> Any:
+def _urllib3_response(urllib3: Any, response: Any, pool: Any, method: str, url: str, options: JsonObject) -> Any:
     passed_on = ("retries", "preload_content", "decode_content", "enforce_content_length")
     return urllib3.HTTPResponse(
         body=response,
@@ -140,50 +137,36 @@ def _urllib3_response(urllib3: Any, response: Any, pool: Any, method: str, url: 
     )
 
 
-def wrap_putrequest(real: Any, module: Any) -> Any:
-    @functools.wraps(real)
-    def putrequest(connection: Any, *args: Any, **kwargs: Any) -> None:
-        real(connection, *args, **kwargs)
-        context = current()
-        connection._aes_request = _HeldRequest(context, connection) if context else None
-
-    return putrequest
+@around
+def wrap_putrequest(real: Any, connection: Any, *args: Any, **kwargs: Any) -> None:
+    real(connection, *args, **kwargs)
+    context = current()
+    connection._aes_request = _HeldRequest(context, connection) if context else None
 
 
-def wrap_send(real: Any, module: Any) -> Any:
-    @functools.wraps(real)
-    def send(connection: Any, data: Any) -> None:
-        held = getattr(connection, "_aes_request", None)
-        if held and held.is_open:
-            held.add(data, real)
-        else:
-            real(connection, data)
-
-    return send
+@around
+def wrap_send(real: Any, connection: Any, data: Any) -> None:
+    held = getattr(connection, "_aes_request", None)
+    if held and held.is_open:
+        held.add(data, real)
+    else:
+        real(connection, data)
 
 
-def wrap_getresponse(real: Any, module: Any) -> Any:
-    @functools.wraps(real)
-    def getresponse(connection: Any) -> Any:
-        held = vars(connection).pop("_aes_request", None)
-        return held.response(real) if held else real(connection)
-
-    return getresponse
+@around
+def wrap_getresponse(real: Any, connection: Any) -> Any:
+    held = vars(connection).pop("_aes_request", None)
+    return held.response(real) if held else real(connection)
 
 
-def wrap_connect(real: Any, module: Any) -> Any:
+@in_trials
+def wrap_connect(context: TapeContext, real: Any, connection: Any) -> None:
     """For a connection that is opened ahead of its request. If that goes out after all, sending it connects."""
-
-    @functools.wraps(real)
-    def connect(connection: Any) -> None:
-        context = current()
-        if context is None or type(connection).connect is not connect:  # A subclass goes on to use the socket.
+    if getattr(type(connection).connect, "__wrapped__", None) != real:  # A subclass goes on to use the socket.
+        real(connection)
+    elif not context.replays:
+        with use_tape(None):
             real(connection)
-        elif not context.tape.replays(context.channel):
-            with use_tape(None):
-                real(connection)
-
-    return connect
 
 
 class _HeldRequest:
@@ -212,14 +195,15 @@ class _HeldRequest:
         self._parser.receive_data(piece)
         try:
             while self.is_open and (event := self._parser.next_event()) is not h11.NEED_DATA:
-                if isinstance(event, h11.Request):
-                    self._head = event
-                    if b"upgrade" in dict(event.headers):  # A WebSocket is left to the guard.
+                match event:
+                    case h11.Request() if b"upgrade" in dict(event.headers):  # A WebSocket is left to the guard.
                         self._release()
-                elif isinstance(event, h11.Data):
-                    self._content.append(event.data)
-                else:
-                    self._start()
+                    case h11.Request():
+                        self._head = event
+                    case h11.Data():
+                        self._content.append(event.data)
+                    case _:
+                        self._start()
         except h11.ProtocolError:
             self._release()
 
@@ -232,7 +216,7 @@ class _HeldRequest:
         if call.reply:
             self._connection.close()  # That makes it ready for another request.
             return _play(call, self._head.method.decode(), _lost)
-        with going_out(call):
+        with call.going_out():
             return _tee(call, getresponse(self._connection))
 
     def _start(self) -> None:
@@ -242,34 +226,21 @@ class _HeldRequest:
         target = self._head.target.decode()
         host = private_attribute(connection, "_tunnel_host") or connection.host
         port = private_attribute(connection, "_tunnel_port") or connection.port
-        url = _full_url("https" if connection.default_port == 443 else "http", host, port, target)
+        url = full_url("https" if connection.default_port == 443 else "http", host, port, target)
         call = self._call = start(self._context, method, url, _as_text(self._head.headers), b"".join(self._content))
-        if call and call.reply:
+        if call.reply:
             return
-        time.sleep(call.delay if call else 0)
-        if call and (change := call.change):
-            head = _head(f"{method} {change.target_like(target)} HTTP/1.1", change.headers.items())
+        time.sleep(call.delay)
+        if change := call.change:
+            head = head_bytes(f"{method} {change.target_like(target)} HTTP/1.1", change.headers.items())
             self._written = [head, change.content]
-        with going_out(call):
+        with call.going_out():
             self._release()
 
     def _release(self) -> None:
         """Send what was held, and hold nothing more."""
         self.is_open = False
         self._send(self._connection, b"".join(self._written))
-
-
-def _full_url(scheme: str, host: str, port: int | None, target: str) -> str:
-    if not target.startswith("/"):  # A request to a proxy names the whole URL.
-        return target
-    place = f"[{host}]" if ":" in host else host
-    is_default_port = port in (None, 443 if scheme == "https" else 80)
-    return f"{scheme}://{place}{'' if is_default_port else f':{port}'}{target}"
-
-
-def _head(first_line: str, headers: Iterable[tuple[str, str]]) -> bytes:
-    lines = [first_line, *(f"{name}: {value}" for name, value in headers), "", ""]
-    return "\r\n".join(lines).encode("latin-1", "replace")
 
 
 def _whole_body(body: Any) -> bytes:
@@ -284,7 +255,7 @@ def _whole_body(body: Any) -> bytes:
         return b"".join(map(_whole_body, body))
 
 
-def _as_text(headers: Iterable[tuple[Any, Any]]) -> list[tuple[str, str]]:
+def _as_text(headers: Iterable[Any]) -> HeaderList:
     def text(value: Any) -> str:
         return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
@@ -292,21 +263,25 @@ def _as_text(headers: Iterable[tuple[Any, Any]]) -> list[tuple[str, str]]:
 
 
 def _lost(name: str) -> Exception:
-    """Return the exception of this name with which `http.client` loses a connection."""
+    """Return the exception of this name with which `http.client` or urllib loses a connection."""
     if name == "IncompleteRead":
         return IncompleteRead(b"")
-    kinds: dict[str, type[Exception]] = {"TimeoutError": TimeoutError, "RemoteDisconnected": RemoteDisconnected}
+    kinds: dict[str, Lost] = {
+        "TimeoutError": TimeoutError,
+        "RemoteDisconnected": RemoteDisconnected,
+        "URLError": URLError,
+    }
     return kinds.get(name, ConnectionResetError)(LOST)
 
 
-def _play(call: HttpCall, method: str, lost: Callable[[str], Exception]) -> HTTPResponse:
-    """Return the recorded response. `lost` is as for `PlayedResponse`."""
+def _play(call: HttpCall, method: str, lost: Lost) -> HTTPResponse:
+    """Return the recorded response."""
     played = PlayedResponse(call, lost)
     is_chunked = "content-length" not in dict(played.headers) and method != "HEAD"
     headers = [*played.headers, ("transfer-encoding", "chunked")] if is_chunked else played.headers
 
     def pieces() -> Iterator[bytes]:
-        yield _head(f"HTTP/1.1 {played.status} {responses.get(played.status, '')}", headers)
+        yield head_bytes(f"HTTP/1.1 {played.status} {responses.get(played.status, '')}", headers)
         yield from map(_framed, played) if is_chunked else played
         yield _framed(b"")
 

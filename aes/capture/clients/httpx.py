@@ -4,10 +4,9 @@ import functools
 import gc
 import os
 import time
-from collections.abc import Callable
 from typing import Any
 
-from aes.capture.current import TapeContext, current
+from aes.capture.current import Function, TapeContext, current, in_trials
 from aes.capture.http import LOST, ChangedRequest, HttpCall, PlayedResponse, TeedBody, respond, respond_async, start
 from aes.core.exchange import TIMED_OUT
 
@@ -30,20 +29,18 @@ def wrap_transport_for_url(real: Any, httpx: Any) -> Any:
     return transport_for_url
 
 
-def wrap_create_ssl_context(real: Any, module: Any) -> Any:
+@in_trials
+def wrap_create_ssl_context(context: TapeContext, real: Any, **options: Any) -> Any:
     """Loading certificates is nearly all that a new client costs, and many agents build one for each call."""
+    trust_env = options.get("trust_env", True)
+    if options != {"verify": True, "cert": None, "trust_env": trust_env}:
+        return real(**options)
+    return _default_ssl_context(real, trust_env, os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
 
-    @functools.cache
-    def default_context(trust_env: bool, *variables: str | None) -> Any:
-        return real(trust_env=trust_env)
 
-    def create_ssl_context(**options: Any) -> Any:
-        trust_env = options.get("trust_env", True)
-        if current() is None or options != {"verify": True, "cert": None, "trust_env": trust_env}:
-            return real(**options)
-        return default_context(trust_env, os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
-
-    return create_ssl_context
+@functools.cache
+def _default_ssl_context(create: Function, trust_env: bool, *variables: str | None) -> Any:
+    return create(trust_env=trust_env)
 
 
 class _Garbage:
@@ -88,7 +85,7 @@ class _TapedTransport:
             return await self._real.handle_async_request(request)
         return await self._handle(request, await request.aread(), respond_async, self._real.handle_async_request)
 
-    def _handle(self, request: Any, content: bytes, respond: Callable[..., Any], send: Callable[[Any], Any]) -> Any:
+    def _handle(self, request: Any, content: bytes, respond: Function, send: Function) -> Any:
         if len(content) >= _LARGE_REQUEST:
             _GARBAGE.add(len(content))
         return respond(

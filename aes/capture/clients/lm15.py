@@ -1,15 +1,15 @@
 """The adapter for lm15, the socket transport that DSPy carries. It also turns off DSPy's cache of answers."""
 
 import dataclasses
-import functools
 import importlib
 from http.client import responses
 from typing import Any
 
-from aes.capture.current import current
+from aes.capture.current import current, in_trials
 from aes.capture.http import (
     LOST,
     ChangedRequest,
+    HeaderList,
     HttpCall,
     PlayedResponse,
     TeedBody,
@@ -25,7 +25,7 @@ def wrap_stream(real: Any, module: Any) -> Any:
     is_async = module.__name__.endswith("async")
     transports = importlib.import_module(module.__package__)
 
-    def response(status: int, headers: list[tuple[str, str]], body: PlayedResponse | TeedBody) -> Any:
+    def response(status: int, headers: HeaderList, body: PlayedResponse | TeedBody) -> Any:
         head = {"status": status, "reason": responses.get(status, ""), "headers": headers, "http_version": "HTTP/1.1"}
         if is_async:
             return module.AsyncTransportResponse(**head, chunks=aiter(body), release=lambda consumed: body.aclose())
@@ -40,7 +40,6 @@ def wrap_stream(real: Any, module: Any) -> Any:
         call.begin(live.status, without_encoding(live.headers) if live.header("content-encoding") else live.headers)
         return response(live.status, live.headers, TeedBody(call, live))
 
-    @functools.wraps(real)
     def stream(transport: Any, request: Any) -> Any:
         if (context := current()) is None:
             return real(transport, request)
@@ -58,11 +57,6 @@ def _changed(request: Any, change: ChangedRequest) -> Any:
     return dataclasses.replace(request, url=change.url, headers=list(change.headers.items()), body=change.content)
 
 
-def wrap_cache(real: Any, module: Any) -> Any:
+@in_trials
+def wrap_cache(*args: Any, **kwargs: Any) -> None:
     """A trial neither reads nor fills the cache. An answer from there would be on no tape, and its recording empty."""
-
-    @functools.wraps(real)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return None if current() else real(*args, **kwargs)
-
-    return method

@@ -37,8 +37,10 @@ from aes.recording.file import (
     recording_path,
 )
 from aes.recording.lookup import is_identical
-from aes.recording.take import Recording, Take, take_id
+from aes.recording.take import Recording, Take, take_id, without_judges
 from aes.settings import Settings
+
+_Entries = dict[Key, BaselineEntry]
 
 
 class JoinedFile(Struct, frozen=True):
@@ -79,7 +81,7 @@ def _shared(path: Path) -> Iterator[JoinedFile]:
     versions = merged_versions(path)
     sides = parse_sides(as_one_conflict(versions.ours, versions.theirs) if versions else read_text(path), path)
     if sides.are_whole:
-        text = "".join(file_text(_join_shared(*sides.recordings), path))
+        text = "".join(file_text(_join_shared(sides.recordings[0], sides.recordings[-1]), path))
         yield JoinedFile(path, text, f"{shown(path)}: the calls of both sides are kept.")
 
 
@@ -102,9 +104,9 @@ def _baseline(path: Path) -> Iterator[JoinedFile]:
     text = read_text(path)
     doubled: list[Key] = []
 
-    def entries(side: str | None) -> dict[Key, BaselineEntry]:
+    def entries(side: str | None) -> _Entries:
         """Git may merge without a conflict, and still leave two lines for one case."""
-        found: dict[Key, BaselineEntry] = {}
+        found: _Entries = {}
         for key, entry in baseline_lines(side, shown(path))[1] if side else ():
             if found.setdefault(key, entry) != entry:
                 found[key] = stricter_entry(found[key], entry) or entry
@@ -130,7 +132,7 @@ def _baseline(path: Path) -> Iterator[JoinedFile]:
     yield JoinedFile(path, baseline_text(cases), "\n".join(lines))
 
 
-def _under_new_names(versions: list[dict[Key, BaselineEntry]], folder: Path) -> list[dict[Key, BaselineEntry]]:
+def _under_new_names(versions: list[_Entries], folder: Path) -> list[_Entries]:
     """Ours, theirs and the base, with a case that one side renamed under its new name in all three."""
     ours, theirs, _ = versions
     new_names: dict[Key, Key] = {}
@@ -197,7 +199,7 @@ def parse_sides(text: str, path: Path) -> Sides:
 def _salvaged(recording: Recording) -> Recording:
     """The takes whose ids fit the agent's calls. Nothing proves a judge's calls, or passes that clear a fall."""
     takes = [
-        replace(take, exchanges=tuple(each for each in take.exchanges if each.channel is not Channel.JUDGE))
+        replace(take, exchanges=without_judges(take.exchanges))
         for take in recording.takes
         if take.id == take_id(take.exchanges)
     ]
@@ -206,13 +208,13 @@ def _salvaged(recording: Recording) -> Recording:
     return replace(recording, takes=tuple(takes), confirmation=failures)
 
 
-def _join_shared(ours: Recording, *others: Recording) -> Recording:
+def _join_shared(ours: Recording, theirs: Recording) -> Recording:
     """The shared recording with the calls and credentials of both sides. Where both made a call, ours stands."""
     exchanges = list(ours.takes[0].exchanges)
-    for exchange in (exchange for other in others for exchange in other.takes[0].exchanges):
+    for exchange in theirs.takes[0].exchanges:
         if not any(is_identical(kept.request, exchange.request) for kept in exchanges):
             exchanges.append(exchange)
-    credentials = sorted({name for side in (ours, *others) for name in side.credentials})
+    credentials = sorted({*ours.credentials, *theirs.credentials})
     return replace(ours, credentials=tuple(credentials), takes=(Take(exchanges=tuple(exchanges)),))
 
 
@@ -237,15 +239,11 @@ class Joined(Struct, frozen=True):
         if position >= len(self.spares):
             return take
         spare = self.spares[position]
-        lent = [
-            exchange
-            for exchange in spare.exchanges
-            if (exchange.channel is Channel.JUDGE or not judges_only)
-            and not any(own.reply == exchange.reply and own.request == exchange.request for own in take.exchanges)
-        ]
-        return replace(
-            take, exchanges=(*take.exchanges, *lent), recorded_choices=spare.recorded_choices | take.recorded_choices
-        )
+        own = [(exchange.reply, exchange.request) for exchange in take.exchanges]
+        offered = (exchange for exchange in spare.exchanges if exchange.channel is Channel.JUDGE or not judges_only)
+        lent = [exchange for exchange in offered if (exchange.reply, exchange.request) not in own]
+        choices = spare.recorded_choices | take.recorded_choices
+        return replace(take, exchanges=(*take.exchanges, *lent), recorded_choices=choices)
 
 
 def join(sides: Sequence[Side]) -> Joined:
