@@ -141,9 +141,9 @@ class Models:
 
     async def ask(self, model: str, system: str, messages: Messages, form: type[Answer]) -> Answer:
         """Ask a model for an answer in this form. Raises `AesError`, `ProviderError`, or `Miss` in replay."""
-        track = current()
-        assert track, "models are asked only on a tape"
-        tape = track.tape
+        context = current()
+        assert context, "models are asked only on a tape"
+        tape = context.tape
         aliased = self._settings.models.get(model)
         name = aliased.model if aliased else model
         if self._stand_in:
@@ -158,7 +158,7 @@ class Models:
             return self._ask_until_valid(model, _Prompt(system, messages, form))
 
         request = Request(Kind.MODEL, url=name, body={"system": system, "messages": list(messages)})
-        exchange = await taped(track, request, ask_live)
+        exchange = await taped(context, request, ask_live)
         try:
             exchange.cost = exchange.reply.json["usage"].get("cost")
             return form.model_validate(exchange.reply.json["answer"])

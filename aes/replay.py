@@ -91,14 +91,14 @@ class Replayer:
             rewound = self._rewound()
             if exchange := self._play(rewound, request):
                 self._tape = rewound
-        track = current()
+        context = current()
         if exchange is None:
             drift = Drift(f"no answer is recorded for {quote(query)}")
-            raise track.tape.refuse(track.channel, drift) if track else Miss(drift.cause)
-        if track:
-            track.tape.answers_only = True
+            raise context.tape.refuse(context.channel, drift) if context else Miss(drift.cause)
+        if context:
+            context.tape.answers_only = True
             if "tool_calls" not in exchange.reply.json:
-                track.tape.report(_NO_TOOL_CALLS)
+                context.tape.report(_NO_TOOL_CALLS)
         return Response(**exchange.reply.json)
 
     def _rewound(self) -> Tape:

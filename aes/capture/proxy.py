@@ -46,8 +46,8 @@ from aes.core.errors import Abort
 from aes.core.exchange import Ending, Reply
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.text import dumps
-from aes.providers.calls import MODEL_HOSTS
 from aes.providers.api import Variables
+from aes.providers.calls import MODEL_HOSTS
 
 _SECONDS_TO_SPEAK = 10.0
 """For a client in a tunnel. One that stays silent waits for the server to speak first, so it is no HTTP client."""

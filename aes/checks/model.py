@@ -60,15 +60,15 @@ class ModelCheck(Check):
     def _model(self, evidence: Evidence) -> str:
         """Choose the model. One recorded with --judge-model replays without it, unless the settings name another."""
         name: str = evidence.settings.pick("judge_model", self.model)
-        pin = f"judge {self.model or 'default'}"
+        choice = f"judge {self.model or 'default'}"
         if ":" not in name and name not in evidence.settings.models:
-            return evidence.tape.choice(pin, name)
-        evidence.tape.record_choice(pin, name)
+            return evidence.tape.choice(choice, name)
+        evidence.tape.record_choice(choice, name)
         return name
 
 
 def _content(parts: list[Part], tape: Tape) -> str | list[JsonObject]:
-    """Build the message's content. A take without the pin showed its judge images as text, and replays so."""
+    """Build the message's content. A take without the choice showed its judge images as text, and replays so."""
     texts, images = take_out_images(parts)
     if not images or (tape.replays(Channel.JUDGE) and _IMAGES_PIN not in tape.recorded.recorded_choices):
         return delimited(parts)

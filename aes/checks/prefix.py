@@ -79,11 +79,11 @@ def _recorded_breaks(evidence: Evidence) -> dict[str, str]:
         return {}
     steps = _steps(tape.recorded.exchanges, evidence)
     breaks = _breaks(steps if is_replay else [step for step in steps if step.broken and _is_changed_time(step.broken)])
-    pin = f"stable_prefix {len(evidence.transcript.turns)}/{len(evidence.turns)}"
-    pinned = tape.recorded.recorded_choices.get(pin, "").splitlines()
-    if sections := pinned if is_replay else list(dict.fromkeys([*pinned, *breaks])):
-        tape.record_choice(pin, "\n".join(sections))
-    return {section: f"a time in {section} changes from call to call" for section in pinned} | breaks
+    choice = f"stable_prefix {len(evidence.transcript.turns)}/{len(evidence.turns)}"
+    recorded = tape.recorded.recorded_choices.get(choice, "").splitlines()
+    if sections := recorded if is_replay else list(dict.fromkeys([*recorded, *breaks])):
+        tape.record_choice(choice, "\n".join(sections))
+    return {section: f"a time in {section} changes from call to call" for section in recorded} | breaks
 
 
 def _is_changed_time(broken: PrefixBreak) -> bool:
