@@ -209,18 +209,15 @@ def aes_tape(request: pytest.FixtureRequest, _aes_session: "Session") -> Iterato
     _report_late_calls_at_end(request.session, _aes_session)
     plugins = request.config.pluginmanager
     key = item.path.stem, item.nodeid.partition("::")[2].removesuffix(_group(item))
-    watch = None
     try:
         tape = HostedTape(_aes_session, key, recording_path(item.path.parent / "__recordings__", key))
         plugins.register(watch := _Watch(tape))
+        request.addfinalizer(lambda: plugins.unregister(watch))
         with tape.playing():
             yield
         trial = tape.finish()
     except AesError as error:
         raise _failure(str(error)) from None
-    finally:
-        if watch:
-            plugins.unregister(watch)
     if trial.fault:
         not_saved = "not saved: " if request.config.option.aes_record else ""
         raise _failure(not_saved + trial.reason.removeprefix(not_saved))

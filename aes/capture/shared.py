@@ -14,7 +14,7 @@ from aes.core.exchange import Channel, Ending, Exchange, Kind, Request
 from aes.core.files import locked
 from aes.core.problem import Problem, ProblemKind, unseen_model_call, unseen_tool_call
 from aes.core.result import Source
-from aes.providers.environment import PLACEHOLDER_KEY, fill_in, replay_variables
+from aes.providers.environment import PLACEHOLDER_KEY, replay_variables
 from aes.recording.file import SHARED_FILE, DamagedRecording, read_recording, recorded_needs, write_recording
 from aes.recording.lookup import Rules, is_identical
 from aes.recording.take import Recording, Take
@@ -83,18 +83,15 @@ class SharedCalls:
     def end_imports(self) -> None:
         """Make what went wrong as the agents were imported count against every trial."""
         kinds = (ProblemKind.MISS, ProblemKind.HARNESS)
-        self.group.inherited += [problem for problem in self.tape.problems if problem.kind in kinds]
+        self.group.inherited += [problem for problem in list(self.tape.problems) if problem.kind in kinds]
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return tuple(problem.message for problem in self.tape.problems if problem.kind is ProblemKind.WARNING)
-
-    def set_placeholder_keys(self) -> list[str]:
-        """Give every missing variable that the recordings need a stand-in, and return the names that got one."""
-        return fill_in(self._placeholders)
+        return tuple(problem.message for problem in list(self.tape.problems) if problem.kind is ProblemKind.WARNING)
 
     @cached_property
-    def _placeholders(self) -> dict[str, str]:
+    def placeholders(self) -> dict[str, str]:
+        """A stand-in for each variable that the recordings need, such as a key."""
         needs = recorded_needs(self.rules.settings.recordings_path)
         return dict.fromkeys(self.saved.credentials, PLACEHOLDER_KEY) | replay_variables(needs)
 

@@ -257,9 +257,9 @@ class Tape:
         with self._lock:
             if self.closed:
                 self.report_late(f"a call of tool `{run.call.name}`")
-                return
-            run.after = self.exchanges[-1] if self.exchanges else None
-            self.tool_runs.append(run)
+            elif not self.policy.is_shared:
+                run.after = self.exchanges[-1] if self.exchanges else None
+                self.tool_runs.append(run)
 
     def choice(self, name: str, default: str) -> str:
         """Return a choice as it was when the take was recorded, and record it again."""
@@ -374,8 +374,10 @@ class Tape:
         """From now on, refuse every call as a late one. Learn the secrets that the calls so far hold."""
         self.closed = True
         self.abandon_calls()
-        for side in self._side_tapes:
+        while self._side_tapes:
+            side = self._side_tapes.pop()
             side.stop()
+            self._changed_calls += side._changed_calls
         self.group.running.discard(self)
         for exchange in list(self.exchanges):  # A thread that was left behind may withdraw one.
             # A model call that replayed holds no credential that the recording did not, except in its URL.
@@ -399,7 +401,7 @@ class Tape:
             exchanges=tuple(self.exchanges),
             paid=tuple(self._paid),
             reused=tuple(self.reused),
-            changed_calls=sum(tape._changed_calls for tape in (self, *self._side_tapes)),
+            changed_calls=self._changed_calls,
             near_misses=tuple(self._near_misses),
             tool_runs=tuple(self.tool_runs),
             recorded_choices=self._choices,

@@ -70,13 +70,11 @@ class _MainThread:
         process = os.getpid()
         outcome: Outcome
         try:
-            try:
-                self.running = job
-                outcome = (job.call(), None)
-            finally:
-                self.running = None
+            self.running = job
+            outcome = (job.call(), None)
+            self.running = None  # Inside the `try`, since the watchdog's signal may come until this is done.
         except BaseException as error:
-            self.running = None  # The watchdog's signal may have come inside the `finally`.
+            self.running = None
             if isinstance(error, KeyboardInterrupt) and STOPPING.is_set():
                 raise
             outcome = (None, error)

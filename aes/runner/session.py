@@ -34,6 +34,7 @@ from aes.core.verdict import Status
 from aes.history.database import History
 from aes.history.runs import find_baseline, following_renames, is_commit
 from aes.llm import Models
+from aes.providers.environment import fill_in
 from aes.recording.file import recording_files
 from aes.recording.lookup import Rules
 from aes.runner import printing
@@ -107,7 +108,7 @@ class Session:
                 self.own_output = stack.enter_context(printing.captured())
             if self.options.source is Source.REPLAY:
                 stack.enter_context(keys_withheld(shared.rules))
-                for name in shared.set_placeholder_keys():
+                for name in fill_in(shared.placeholders):
                     stack.callback(os.environ.pop, name, None)
             if self.options.host is not Host.PROGRAM:
                 stack.enter_context(use_tape_by_default(TapeContext(shared.tape, Channel.AGENT)))

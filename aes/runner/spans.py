@@ -15,15 +15,12 @@ class Watch:
 
     def __init__(self) -> None:
         _patch()
-        self._started: list[Any] = []
+        self.started: list[Any] = []
         self._token = _WATCHING.set(self)
-
-    def add(self, span: Any) -> None:
-        self._started.append(span)
 
     def end(self) -> tuple[Span, ...]:
         _WATCHING.reset(self._token)
-        started = list(self._started)
+        started = list(self.started)
         names = {span.context.span_id: span.name for span in started}
         return tuple(_read(span, names) for span in started)
 
@@ -41,7 +38,7 @@ def _patch() -> None:
     def start_watched(span: Any, *args: Any, **kwargs: Any) -> None:
         start(span, *args, **kwargs)
         if watch := _WATCHING.get():
-            watch.add(span)
+            watch.started.append(span)
 
     sdk.Span.start = start_watched  # type: ignore[method-assign, assignment]
 
