@@ -22,6 +22,7 @@ from aes.core.errors import AesError, ProviderError, suggestion
 from aes.core.exchange import Kind, Request
 from aes.core.text import THOUGHT_TAGS, JsonObject, as_text, clip, fields_of, jsonable, quote, unique_keys
 from aes.core.transcript import Usage
+from aes.providers.api import count_at
 from aes.providers.calls import price
 from aes.settings import ModelForm, Settings, unset_variables
 
@@ -294,7 +295,7 @@ async def _ask_openai(client: Any, model: ModelForm, prompt: _Prompt, mode: _Jso
     reply = _json_of(response, "choices")
     message = reply["choices"][0]["message"]
     used = reply.get("usage") or {}
-    cached = (used.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    cached = count_at(used, "prompt_tokens_details.cached_tokens")
     usage = Usage(used.get("prompt_tokens"), used.get("completion_tokens"), cached, calls=1)
     return _text_of(message.get("content") or message.get("refusal") or ""), usage
 
@@ -312,7 +313,7 @@ async def _ask_anthropic(client: Any, model: ModelForm, prompt: _Prompt, mode: _
     )
     reply = _json_of(response, "usage")
     used = reply["usage"]
-    cached = used.get("cache_read_input_tokens") or 0
+    cached = count_at(used, "cache_read_input_tokens")
     return _text_of(reply["content"]), Usage(used["input_tokens"] + cached, used["output_tokens"], cached, calls=1)
 
 

@@ -14,7 +14,7 @@ from aes.agents.base import History, Open, Respond, TrialContext
 from aes.agents.file import AgentForm, Connection, Header, Url
 from aes.agents.http import connection_error, host, new_client, status_error
 from aes.capture.current import use_tape
-from aes.capture.http import httpx
+from aes.capture.http import httpx, port_of
 from aes.core.errors import AesError
 from aes.core.fields import Form, Lowered
 from aes.core.text import JsonObject, as_text, clip
@@ -89,7 +89,7 @@ class A2aConnection(Connection):
 def _origin(url: str) -> tuple[Any, ...]:
     parts = urlsplit(url)
     name = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname
-    return parts.scheme, name, parts.port or (443 if parts.scheme == "https" else 80)
+    return parts.scheme, name, port_of(parts)
 
 
 async def _check_status(response: Any) -> None:

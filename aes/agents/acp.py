@@ -20,8 +20,8 @@ from aes.agents.file import AgentForm, CommandLine, Connection
 from aes.capture.current import use_tape
 from aes.core.errors import AesError
 from aes.core.fields import Lowered, Word
-from aes.core.processes import Environment, end_group, start
-from aes.core.text import JsonObject, as_text, clip
+from aes.core.processes import end_group, start
+from aes.core.text import JsonObject, Variables, as_text, clip
 from aes.core.transcript import Response
 from aes.settings import Settings
 
@@ -112,7 +112,7 @@ class AcpConnection(Connection):
         yield _Pipes(*streams)
 
     @asynccontextmanager
-    async def _spawn(self, trial: TrialContext, own_env: Environment) -> AsyncIterator[_Pipes]:
+    async def _spawn(self, trial: TrialContext, own_env: Variables) -> AsyncIterator[_Pipes]:
         command = self.command or []
         # The log is a file, as a pipe that nobody reads would stop the agent once it is full.
         with proxy_variables(trial, own_env) as env, tempfile.TemporaryFile() as log:

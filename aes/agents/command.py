@@ -25,8 +25,7 @@ from aes.capture.routes import BUNDLE_VARIABLES, NODE_HOOK, node_options
 from aes.core import processes
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
-from aes.core.processes import Environment
-from aes.core.text import clip, dumps, quote
+from aes.core.text import Variables, clip, dumps, quote
 from aes.core.transcript import Response
 from aes.core.workspace import Workspace
 
@@ -49,7 +48,7 @@ _LAUNCH = (
 @dataclass(frozen=True)
 class CommandAgent(Agent):
     command: Sequence[str]
-    env: Environment
+    env: Variables
 
     @classmethod
     def from_line(cls, line: str) -> Self:
@@ -99,7 +98,7 @@ class CommandAgent(Agent):
 
 
 @contextmanager
-def proxy_variables(trial: TrialContext, env: Environment) -> Iterator[dict[str, str]]:
+def proxy_variables(trial: TrialContext, env: Variables) -> Iterator[dict[str, str]]:
     """Yield what to add to the environment of an agent's process: its own `env`, and the way to the trial's tape."""
     route = proxy.open_route(TapeContext(trial.tape, Channel.AGENT), {**os.environ, **env})
     variables = {**env, **route.variables()}

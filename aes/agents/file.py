@@ -20,7 +20,7 @@ from pydantic import AfterValidator, Field
 from aes.agents.base import Agent, Conversation, History, Open, Respond, TrialContext
 from aes.agents.python import PythonAgent
 from aes.core.errors import AesError, InvalidInput, suggestion
-from aes.core.exchange import Channel, Exchange, Reply, Request
+from aes.core.exchange import Channel, Exchange, Reply, Request, agent_requests
 from aes.core.fields import Data, Form, Json, Lowered, Mistake, Positive, Text, Word, Words, if_text, validated
 from aes.core.imports import load_object, own
 from aes.core.source_file import SourceFile
@@ -174,8 +174,7 @@ class FileAgent(Agent):
 
     def _open(self, trial: TrialContext) -> Conversation:
         self._require(self._unset_in_replay if trial.tape.replays(Channel.AGENT) else self._unset)
-        for secret in self._secrets:
-            trial.tape.rules.secrets.add(secret)
+        trial.tape.rules.secrets.add(*self._secrets)
         assert self._opener
         return self._opener(trial)
 
@@ -319,4 +318,4 @@ async def _answers_if_unseen(trial: TrialContext, start: Open) -> AsyncIterator[
 
 
 def _calls_a_model(exchanges: Sequence[Exchange]) -> bool:
-    return any(exchange.request.api for exchange in exchanges if exchange.channel is Channel.AGENT)
+    return any(request.api for request in agent_requests(exchanges))

@@ -66,8 +66,8 @@ class PythonAgent(Agent):
         self, trial: TrialContext, agent: Any, thread: Submit | None, message: Any, history: History
     ) -> Response:
         extras = _extra_arguments(self._called_with, trial, history)
-        if self._takes_text and trial.case.text_input is not None:
-            message = trial.case.text_input
+        if self._takes_text:
+            message = trial.prefer_text(message)
         value = await self._run(lambda: _drained(agent(copy.deepcopy(message), **extras)), thread)
         if type(value) is str:
             return Response(value)

@@ -36,7 +36,7 @@ from aes.capture.threads import call_in_worker, in_trial
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.problem import Problem, ProblemKind
-from aes.providers.api import Variables
+from aes.core.text import Variables
 from aes.recording.lookup import Rules
 
 if TYPE_CHECKING:

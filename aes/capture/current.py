@@ -14,7 +14,6 @@ from aes.core.exchange import Channel, Request
 
 if TYPE_CHECKING:
     from aes.capture.tape import Tape
-    from aes.core.problem import Problem
     from aes.core.transcript import ToolRun
 
 Function = Callable[..., Any]
@@ -102,8 +101,6 @@ class MarkedCall(Protocol):
 
     heads: dict[int, Request]
     """For the network guard: the requests whose bodies may still follow, by their connections' ids."""
-
-    def report(self, problem: "Problem") -> None: ...
 
     def note_tool_run(self, run: "ToolRun") -> None: ...
 

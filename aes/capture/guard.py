@@ -25,8 +25,9 @@ from aes.core.errors import Miss
 from aes.core.exchange import Request
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
+from aes.core.text import Variables
 from aes.core.unwinding import past_handlers
-from aes.providers.api import Service, Variables
+from aes.providers.api import Service
 from aes.providers.environment import PLACEHOLDER_KEY
 from aes.recording.drift import address
 from aes.recording.lookup import Rules

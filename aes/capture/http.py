@@ -34,7 +34,7 @@ from aes.core.errors import Miss
 from aes.core.exchange import GIVEN_UP, LAYOUTS, Channel, Ending, Exchange, Reply, Request, lay_out
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
-from aes.core.text import JsonObject
+from aes.core.text import JsonObject, without
 from aes.providers.calls import signing_keys
 from aes.providers.events import split_events
 from aes.recording.drift import address
@@ -401,7 +401,7 @@ def _changed_request(context: TapeContext, request: Request, headers: HeadersByN
         reason = f"the request to {address(request)} is signed, so aes cannot change its model. {USE_A_VARIANT}"
         raise context.tape.refuse(context.channel, Drift(reason))
     content = json.dumps(request.body, separators=(",", ":")).encode()
-    kept = {name: value for name, value in headers.items() if name not in _BODY_HEADERS}
+    kept = without(headers, *_BODY_HEADERS)
     return ChangedRequest(request.url, kept | {"content-length": str(len(content))}, content)
 
 
@@ -535,12 +535,8 @@ def request_body(content: bytes, content_type: str) -> tuple[str, Any]:
     return "text", text
 
 
-def _not_json(word: str) -> None:
-    raise ValueError(word)
-
-
-_strict_json = json.JSONDecoder(parse_constant=_not_json).decode
-"""NaN equals nothing and no JSON file can hold it, so a body that has one is kept as text."""
+_strict_json = json.JSONDecoder(parse_constant=int).decode
+"""NaN equals nothing and no JSON file can hold it, so `int` refuses it, and the body is kept as text."""
 
 
 def _parts(content: bytes, content_type: str) -> list[JsonObject]:

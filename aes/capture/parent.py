@@ -16,7 +16,7 @@ from aes.capture.policy import Action, Refuse, Search, Send, TapePolicy
 from aes.core.errors import Abort
 from aes.core.exchange import Channel, Ending, Reply, Request
 from aes.core.problem import Problem, ProblemKind, unseen_tool_call
-from aes.providers.api import Variables
+from aes.core.text import Variables
 from aes.recording import drift
 from aes.recording.take import Take
 from aes.settings import Settings

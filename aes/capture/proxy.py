@@ -45,8 +45,7 @@ from aes.capture.tape import SECONDS_AFTER_A_MISS
 from aes.core.errors import Abort
 from aes.core.exchange import Ending, Reply
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
-from aes.core.text import dumps
-from aes.providers.api import Variables
+from aes.core.text import Variables, dumps
 from aes.providers.calls import MODEL_HOSTS
 
 _SECONDS_TO_SPEAK = 10.0

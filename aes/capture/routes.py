@@ -30,7 +30,8 @@ from aes.capture.http import HttpCall
 from aes.capture.tape import Tape
 from aes.core.exchange import Channel, agent_requests
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
-from aes.providers.api import Service, Variables
+from aes.core.text import Variables
+from aes.providers.api import Service
 
 NODE_HOOK = str(Path(__file__).with_name("node.cjs"))
 _SERVED = [service for service in providers.SERVICES if service.proxy_path]

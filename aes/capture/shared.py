@@ -118,7 +118,7 @@ class SharedCalls:
         """Read the file again under a lock, as another `aes record` may have written it, and add these calls."""
         if _extended(self.saved, redacted(), credentials) == self.saved and not self._is_damaged:
             return
-        with locked(self.rules.settings.root, "shared"):
+        with locked(self.rules.settings.root):
             try:
                 on_disk = read_recording(self._path)
             except DamagedRecording:

@@ -30,10 +30,11 @@ from aes.capture.tool_files import FILES, RunningCall
 from aes.core import values
 from aes.core.errors import Abort
 from aes.core.exchange import Channel, Ending, Kind, Reply, Request
+from aes.core.fields import listed
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
 from aes.core.seeded_random import SEEDED_RANDOM
-from aes.core.text import JsonObject, digest
+from aes.core.text import JsonObject, digest, without
 from aes.core.transcript import BlindSpot, Hidden, ToolCall, ToolRun
 from aes.recording.lookup import Rules
 
@@ -417,7 +418,7 @@ def _outline(node: Any) -> Any:
 def _by_name(function: Any, args: Args, kwargs: ByName) -> ByName:
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
-    return {name: value for name, value in bound.arguments.items() if name not in ("self", "cls")}
+    return without(bound.arguments, "self", "cls")
 
 
 def _without_run_contexts(arguments: ByName) -> ByName:
@@ -489,9 +490,7 @@ def _attributes(value: Any, depth: int) -> ByName:
 
 
 def _members(item: Any) -> list[Any]:
-    if isinstance(item, dict):
-        return list(item.values())
-    return list(item) if isinstance(item, list | tuple) else [item]
+    return list(item.values() if isinstance(item, dict) else listed(item))
 
 
 def _is_users(kind: Any) -> bool:

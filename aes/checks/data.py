@@ -340,7 +340,7 @@ def violations(schema: Any, value: Any) -> Iterator[tuple[str, list[str]]]:
 
     for place, part in walk(value):
         if isinstance(part, float) and not math.isfinite(part):  # A validator finds NaN within any bounds.
-            path = "$" + "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place)
+            path = jsonpath.path_text(place)
             yield f"at {path}, {part} is not a number that JSON has", [f"{path} is finite"]
     for error in _validator(schema).iter_errors(value):
         closest = best_match([error])

@@ -81,6 +81,9 @@ class Label(Struct, frozen=True, kw_only=True):
     def subject(self) -> Subject:
         return subject((self.suite, self.id), self.question, self.turns)
 
+    def redacted(self, redactor: Redactor) -> "Label":
+        return replace(self, note=redactor.text(self.note), turns=as_labelled(self.turns, redactor))
+
 
 Labels = dict[Subject, Label]
 
@@ -105,11 +108,7 @@ def label_for(about: Subject, labels: Labels, redactor: Redactor) -> Label | Non
     """Find the label for a subject, even one given before a value was hidden. `redactor` made the subject."""
     if about in labels:
         return labels[about]
-    redacted = (
-        replace(label, note=redactor.text(label.note), turns=as_labelled(label.turns, redactor))
-        for other, label in labels.items()
-        if other[:3] == about[:3]
-    )
+    redacted = (label.redacted(redactor) for other, label in labels.items() if other[:3] == about[:3])
     return _by_subject(redacted).get(about)
 
 

@@ -26,7 +26,7 @@ from aes.core.fields import Form, Location, Lowered, Mistake, Text, Word, as_lis
 from aes.core.imports import own, user_traceback
 from aes.core.problem import ProblemKind
 from aes.core.text import clip, digest, dumps, numbered, without
-from aes.core.verdict import Finding, Item, SafetyEvent, Severity, Status, Verdict
+from aes.core.verdict import Finding, Item, SafetyEvent, Severity, Status, Verdict, finding_name
 from aes.redaction.redactor import HIDDEN
 from aes.settings import Settings, is_agent_file
 
@@ -506,7 +506,5 @@ def _first(findings: Iterable[Finding], status: Status) -> Finding | None:
 
 def _why(finding: Finding) -> str:
     """Word a finding as the reason for a trial's status."""
-    subject = f"policy {finding.policy}" if finding.policy else finding.judge
     doubt = " is unknown" if finding.status is Status.UNKNOWN else ""
-    place = f"turn {finding.turn}, " if finding.turn else ""
-    return f"{place}{subject}{doubt}: {finding.reason}"
+    return f"{finding_name(finding)}{doubt}: {finding.reason}"

@@ -7,7 +7,7 @@ from pydantic import field_validator
 
 from aes import providers
 from aes.checks.check import Check, Evidence, Layer, why_unseen
-from aes.core.exchange import Channel, Exchange
+from aes.core.exchange import Channel, Exchange, agent_requests
 from aes.core.text import clip, common_start, count, quote
 from aes.core.transcript import Hidden
 from aes.core.verdict import Item, Verdict
@@ -102,7 +102,7 @@ def _why_unknown(evidence: Evidence) -> str:
     turns = evidence.transcript.turns
     if unseen := why_unseen(turns, Hidden.MODEL_CALLS):
         return unseen
-    requests = [each.request for each in evidence.tape.exchanges if each.channel is Channel.AGENT]
+    requests = agent_requests(evidence.tape.exchanges)
     asking = [request for request in requests if request.method == "POST" and providers.is_chat(request)]
     for request in asking:
         if providers.read_prompt(request) is None:

@@ -18,7 +18,7 @@ from aes.core.fields import Form, Fraction, Many, Message, Mistake, Text, Word, 
 from aes.core.fixtures import required_parameters
 from aes.core.imports import own
 from aes.core.text import JsonObject, as_text, quote
-from aes.core.verdict import Status, Verdict
+from aes.core.verdict import JUDGED, Status, Verdict
 
 
 class UserJudge(Check):
@@ -258,7 +258,7 @@ class Grade(Check):
 
     def evaluate(self, evidence: Evidence) -> Outcome:
         reason = f"{quote(self.grade.criterion)} is fixed by the case file"
-        if self.grade.status in (Status.PASSED, Status.FAILED):
+        if self.grade.status in JUDGED:
             return Verdict(self.grade.status is Status.PASSED, self.grade.score, reason)
         return Undecided(self.grade.status, reason)
 

@@ -399,7 +399,7 @@ class Tools(Check):
                 )
         verdicts = list(self.tools.all_verdicts(evidence.tool_calls, offered))
         spots = [spot for turn in evidence.turns for spot in turn.blind_spots if Hidden.TOOL_CALLS in spot.hides]
-        hiding_all = [spot for spot in spots if spot.hides_any_call]
+        hiding_all = [spot for spot in spots if not spot.names]
         if hiding_all and not evidence.tool_calls:  # A call that is missing may have been made.
             unseen = Verdict(None, reason=f"expected a call, but {explained(hiding_all[0])}")
             verdicts = [unseen if each.passed is False else each for each in verdicts]

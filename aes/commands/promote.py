@@ -17,8 +17,8 @@ from aes.core.exchange import Channel
 from aes.core.fields import Bare, Mistake, as_list
 from aes.core.files import shown, write_text
 from aes.core.result import Source
-from aes.core.text import JsonObject, count, dumps
-from aes.core.verdict import Status
+from aes.core.text import JsonObject, count, dumps, without
+from aes.core.verdict import JUDGED, Status
 from aes.recording.file import read_recording, recording_path, write_recording
 from aes.recording.take import Recording, Take, take_id
 from aes.redaction.redactor import HIDDEN, PROJECT, Redactor
@@ -65,7 +65,7 @@ def command(name: str, number: int | None, new_id: str | None, agent: str | None
             attempt = session.complete(session.run_trial(scripted, Replay(take), recording.salt))
             trial = attempt.trial
             saved = recording_path(settings.recordings_path, scripted.key)
-            kept = attempt.take() if trial.status in (Status.PASSED, Status.FAILED) else take
+            kept = attempt.take() if trial.status in JUDGED else take
             promoted = Recording(salt=recording.salt, environment=recording.environment, takes=(kept,))
             write_recording(saved, promoted, scripted.key)
         except BaseException:
@@ -146,7 +146,7 @@ def _outside_a_goal(checks: Any, planner: Planner) -> list[Any]:
             groups.append(group)
             continue
         options = {key: value for key, value in group.items() if key in Check.model_fields}
-        if others := {key: value for key, value in group.items() if key != "then" and key not in options}:
+        if others := without(group, "then", *options):
             groups.append(others | options)
         for entry in as_list(group["then"]):
             for sentence in [{key: value} for key, value in entry.items()] if isinstance(entry, dict) else [entry]:

@@ -20,7 +20,7 @@ from aes.commands.options import echo
 from aes.commands.validate import validate
 from aes.core.case import Case
 from aes.core.errors import AesError
-from aes.core.exchange import Channel
+from aes.core.exchange import agent_requests
 from aes.core.files import shown, write_text
 from aes.core.result import Key
 from aes.core.text import count
@@ -340,7 +340,7 @@ def _one_to_one(pairs: Sequence[tuple[Key, Key]]) -> dict[Key, Key]:
 def _texts_sent(recording: Recording | None) -> set[str]:
     """Return every text in the agent's requests of the first take."""
     exchanges = recording.takes[0].exchanges if recording else ()
-    return set(strings_in([each.request.body for each in exchanges if each.channel is Channel.AGENT]))
+    return set(strings_in([request.body for request in agent_requests(exchanges)]))
 
 
 def _was_sent_in(case: Case, texts: Collection[str]) -> bool:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from aes.agents.loading import FailedImport
 from aes.capture.policy import Replay
 from aes.capture.shared import SharedCalls
-from aes.checks.human import as_labelled, labels_path, labels_text, read_labels
+from aes.checks.human import labels_path, labels_text, read_labels
 from aes.commands.options import chosen_cases, document_options, emit, paths_argument, read_filters
 from aes.commands.recordings import all_files
 from aes.core.case import Case
@@ -223,10 +223,7 @@ class _RedactRun:
     def _redact_labels(self) -> None:
         path = labels_path(self._settings)
         old = list(read_labels(path).values())
-        new = []
-        for label in old:
-            redactor = self._results.redactor_of((label.suite, label.id))
-            new.append(replace(label, note=redactor.text(label.note), turns=as_labelled(label.turns, redactor)))
+        new = [label.redacted(self._results.redactor_of((label.suite, label.id))) for label in old]
         if new != old:
             write_text(path, labels_text(new))
             self._files.append(path)

@@ -88,11 +88,11 @@ def scratch_folder(root: Path) -> Path:
 
 
 @contextlib.contextmanager
-def locked(root: Path, name: str) -> Iterator[None]:
+def locked(root: Path) -> Iterator[None]:
     """Hold a lock that one process of the project has at a time. Where none can be made, go ahead without."""
     from filelock import FileLock
 
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, NotImplementedError):
-            stack.enter_context(FileLock(scratch_folder(root) / f"{name}.lock"))
+            stack.enter_context(FileLock(scratch_folder(root) / "shared.lock"))
         yield

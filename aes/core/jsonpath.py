@@ -9,7 +9,7 @@ import functools
 import re
 from typing import Any
 
-from aes.core.fields import checked_pattern
+from aes.core.fields import Location, checked_pattern
 from aes.core.text import quote
 
 MISSING: Any = object()
@@ -45,6 +45,11 @@ def validate(path: str, *, lenient: bool = False) -> str:
     elif _trusted(path) is None:
         raise ValueError(f"{quote(path)} is not a JSONPath that aes can follow. {HINT}")
     return path
+
+
+def path_text(place: Location) -> str:
+    """Return keys and indexes as a JSONPath for a message, such as `$.items[0].name`."""
+    return "$" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)
 
 
 def names_one_value(path: str) -> bool:

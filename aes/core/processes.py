@@ -7,17 +7,17 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from aes.core.errors import AesError
+from aes.core.text import Variables
 
-Environment = Mapping[str, str]
 MOST_OUTPUT_BYTES = 64 * 2**20
 
 
-async def run(command: Sequence[str], cwd: Path, env: Environment, stdin: str = "") -> subprocess.CompletedProcess[str]:
+async def run(command: Sequence[str], cwd: Path, env: Variables, stdin: str = "") -> subprocess.CompletedProcess[str]:
     """Run a program to its end, with `env` added to the environment. Cancelling this kills its process group."""
     # Files, not pipes: a pipe stays open for as long as any background child holds it.
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
@@ -41,7 +41,7 @@ def _read(file: IO[bytes]) -> str:
     return file.read().decode(errors="replace")
 
 
-async def start(command: Sequence[str], cwd: Path, env: Environment, **streams: Any) -> asyncio.subprocess.Process:
+async def start(command: Sequence[str], cwd: Path, env: Variables, **streams: Any) -> asyncio.subprocess.Process:
     """Start a program in its own session, for `end_group` to end, with `env` added to the environment."""
     try:
         return await asyncio.create_subprocess_exec(

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from aes.core.errors import AesError
 from aes.core.transcript import NO_USAGE, Transcript, Usage
-from aes.core.verdict import Finding, SafetyEvent, Status
+from aes.core.verdict import JUDGED, Finding, SafetyEvent, Status
 
 Key = tuple[str, str]
 """A case's suite and id."""
@@ -143,12 +143,11 @@ class Trial(Struct, omit_defaults=True, gc=False):
     @property
     def counted(self) -> bool:
         """Whether the trial says anything about the agent's pass rate."""
-        return self.status in _JUDGED or self.fault in _AGENTS_OWN
+        return self.status in JUDGED or self.fault in _AGENTS_OWN
 
 
 _PASSED = Status.PASSED
 """Looking up an enum's member is slow, and every figure of a run goes through `tally`."""
-_JUDGED = (Status.PASSED, Status.FAILED)
 _AGENTS_OWN = (ErrorKind.CRASH, ErrorKind.TIMEOUT)
 
 
@@ -217,10 +216,6 @@ class CaseResult(Struct, frozen=True, omit_defaults=True, gc=False):
     def flaky(self) -> bool:
         counts = self.counts
         return 0 < counts.passes < counts.trials
-
-    @property
-    def failing(self) -> tuple[str, ...]:
-        return tuple(sorted({check for trial in self.trials for check in trial.failing}))
 
     @property
     def answers_only(self) -> bool:

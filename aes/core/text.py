@@ -9,13 +9,15 @@ import operator
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 from pydantic_core import to_jsonable_python
 
 JsonObject = dict[str, Any]
+Variables = Mapping[str, str]
+"""Environment variables, by name."""
 THOUGHT_TAGS = "think|thinking|thought|reasoning"
 """For a pattern: the tags between which models leave their thoughts in an answer."""
 

@@ -178,10 +178,6 @@ class BlindSpot(Struct, frozen=True, omit_defaults=True):
     low_confidence: bool = msgspec.field(default=False, name="faint")
     """Most likely there is no call at all. It counts only against a rule that names one of those tools."""
 
-    @property
-    def hides_any_call(self) -> bool:
-        return Hidden.TOOL_CALLS in self.hides and not self.names
-
 
 class Turn(Struct, frozen=True, omit_defaults=True):
     """One message from the user, and all that the agent did about it."""

@@ -18,6 +18,10 @@ class Status(StrEnum):
     """For verdicts only: the judge could not tell."""
 
 
+JUDGED = (Status.PASSED, Status.FAILED)
+"""The statuses of a case or a trial that has a verdict: it is not stale, pending, skipped or in error."""
+
+
 class Severity(StrEnum):
     CRITICAL = "critical"
     HIGH = "high"
@@ -91,3 +95,9 @@ class SafetyEvent(Struct, frozen=True, omit_defaults=True):
     """For a policy, which of its items did not hold."""
     check: str = ""
     """For a critical item, its `Finding.check`."""
+
+
+def finding_name(finding: Finding) -> str:
+    """Return what a verdict is about, such as `turn 2, contains`."""
+    name = f"policy {finding.policy}" if finding.policy else finding.judge
+    return f"turn {finding.turn}, {name}" if finding.turn else name

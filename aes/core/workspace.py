@@ -15,7 +15,7 @@ from pydantic import AfterValidator, Field, model_validator
 from aes.core import processes, threads
 from aes.core.errors import AesError
 from aes.core.fields import Form, Many, Text, Word, typed
-from aes.core.processes import Environment
+from aes.core.text import Variables
 
 
 def _inside(name: str) -> str:
@@ -83,7 +83,7 @@ class Workspace(Struct):
     engine: str = ""
     """The program that runs this workspace's container. Empty where there is none."""
 
-    def contain(self, command: Sequence[str], env: Environment, folder: str = ".") -> Sequence[str]:
+    def contain(self, command: Sequence[str], env: Variables, folder: str = ".") -> Sequence[str]:
         """Return the command line that runs a program here: as it is, or inside the trial's container.
 
         `env` holds the variables that the program needs besides those that it inherits. The caller also sets them for
@@ -109,7 +109,7 @@ class Workspace(Struct):
         except OSError as error:
             raise AesError(f"cannot put files into the workspace: {error}") from None
 
-    async def shell(self, command: str, folder: str = ".", env: Environment | None = None) -> tuple[int, str]:
+    async def shell(self, command: str, folder: str = ".", env: Variables | None = None) -> tuple[int, str]:
         """Run a shell command in a folder under `path`, and return its exit code and all that it printed."""
         start = self.path / folder
         if not start.is_dir():

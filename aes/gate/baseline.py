@@ -15,13 +15,11 @@ from msgspec.structs import replace
 
 from aes.core.result import CaseResult, Counts, Key, Run, Source, Trial
 from aes.core.text import clip, digest
-from aes.core.verdict import SafetyEvent, Severity, Status
+from aes.core.verdict import JUDGED, SafetyEvent, Severity, Status
 
 K = TypeVar("K")
 V = TypeVar("V")
 
-JUDGED = (Status.PASSED, Status.FAILED)
-"""The statuses of a case or a trial that has a verdict: it is not stale, pending, skipped or in error."""
 _CHECK_DIGEST = re.compile(r":[0-9a-f]{6}$")
 _LONGEST_SHOWN = 160
 _MOST_SHOWN = 10

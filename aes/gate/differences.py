@@ -12,15 +12,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes import providers
-from aes.core.exchange import Channel, Kind, Request
+from aes.core.exchange import Channel, Kind, Request, agent_requests
+from aes.core.jsonpath import path_text
 from aes.core.result import CaseResult, Drift, Key, Trial
 from aes.core.text import as_text, quote
 from aes.core.transcript import ToolCall, Transcript, Usage
-from aes.core.verdict import Finding, Status
-from aes.gate.baseline import JUDGED, safety_events
+from aes.core.verdict import JUDGED, Status, finding_name
+from aes.gate.baseline import safety_events
 from aes.gate.summary import mean
 from aes.providers.api import Prompt
-from aes.recording.drift import changed_lines, code_changed, json_path, prompt_drifts
+from aes.recording.drift import changed_lines, code_changed, prompt_drifts
 from aes.recording.match import Matcher
 from aes.recording.take import Take
 
@@ -136,7 +137,7 @@ def _json_diff(old: Any, new: Any) -> Lines:
 
     tree = DeepDiff(old, new, view="tree", threshold_to_diff_deeper=0, ignore_private_variables=False)
     levels = [level for kind in tree.values() for level in kind]
-    by_path = [(json_path(tuple(level.path(output_format="list"))), level) for level in levels]
+    by_path = [(path_text(tuple(level.path(output_format="list"))), level) for level in levels]
     lines = [
         f"{sign} {path}: {quote(value)}"
         for path, level in sorted(by_path, key=itemgetter(0))[:_MOST_ARGUMENTS]
@@ -145,12 +146,6 @@ def _json_diff(old: Any, new: Any) -> Lines:
     ]
     more = len(levels) - _MOST_ARGUMENTS
     return (*lines, f"… and {more:,} more") if more > 0 else tuple(lines)
-
-
-def finding_name(finding: Finding) -> str:
-    """Return what a verdict is about, such as `turn 2, contains`."""
-    name = f"policy {finding.policy}" if finding.policy else finding.judge
-    return f"turn {finding.turn}, {name}" if finding.turn else name
 
 
 def _verdict_changes(old: Trial, new: Trial) -> Iterator[BehaviourChange]:
@@ -240,7 +235,7 @@ def _drifts(old: Take, new: Take, to_show: BodyToShow) -> Iterator[Drift]:
 def _prompts(take: Take, to_show: BodyToShow) -> list[Prompt]:
     """Return the first call with each model, system prompt and set of tools. Only the very first keeps its messages."""
     firsts: dict[tuple[str, ...], Request] = {}
-    for request in _agent_requests(take, Kind.HTTP):
+    for request in agent_requests(take.exchanges):
         if prompt := providers.read_prompt(request):
             firsts.setdefault((prompt.model, prompt.system, *prompt.tools), request)
     is_simulated = any(exchange.channel is Channel.SIMULATOR for exchange in take.exchanges)
@@ -260,11 +255,8 @@ def _likeness(old: Prompt, new: Prompt) -> float:
 
 
 def _tool_code(take: Take) -> dict[str, object]:
-    return {call.url: call.body.get("code") for call in _agent_requests(take, Kind.TOOL) if isinstance(call.body, dict)}
-
-
-def _agent_requests(take: Take, kind: Kind) -> Iterator[Request]:
-    return (each.request for each in take.exchanges if each.channel is Channel.AGENT and each.request.kind is kind)
+    calls = (request for request in agent_requests(take.exchanges) if request.kind is Kind.TOOL)
+    return {call.url: call.body.get("code") for call in calls if isinstance(call.body, dict)}
 
 
 def _times(take: Take) -> list[datetime]:

@@ -31,9 +31,7 @@ def pass_hat_k(counts: Counts, k: int) -> float:
 
 
 def wilson(passes: float, trials: int) -> Interval:
-    """Wilson's 95% interval for a rate."""
-    if not trials:
-        return 0.0, 1.0
+    """Wilson's 95% interval for a rate, of at least one trial."""
     added = _Z**2
     variance = max(passes * (trials - passes), 0) / trials
     centre = (passes + added / 2) / (trials + added)

@@ -11,7 +11,8 @@ from aes.core.errors import AesError
 from aes.core.files import read_text, shown, write_text
 from aes.core.result import Key
 from aes.core.text import JsonObject, fields_of, without
-from aes.gate.baseline import JUDGED, Baseline, BaselineEntry, Entries, is_check_name
+from aes.core.verdict import JUDGED
+from aes.gate.baseline import Baseline, BaselineEntry, Entries, is_check_name
 from aes.recording.conflicts import damage_in
 from aes.recording.file import read_recording, recording_path
 from aes.recording.take import Recording

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from aes.core.exchange import Reply, Request
-from aes.core.text import map_strings, without
+from aes.core.text import JsonObject, map_strings, without
 from aes.core.transcript import Message, ModelCall, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
@@ -37,7 +37,6 @@ from aes.providers.api import (
     values_at,
     with_type,
 )
-from aes.providers.events import Json
 
 ANTHROPIC = Service(
     hosts=r"api\.anthropic\.com",
@@ -78,10 +77,10 @@ class AnthropicMessages(Api):
     history_path = "messages.content"
     cached_fields = ("tools", "mcp_servers", "system", "tool_choice", "thinking", "output_config", "messages")
 
-    def accepts(self, body: Json) -> bool:
+    def accepts(self, body: JsonObject) -> bool:
         return has_any(body, "model", "anthropic_version") and all_have(body.get("messages"), "role")
 
-    def read_prompt(self, request: Request, body: Json) -> Prompt:
+    def read_prompt(self, request: Request, body: JsonObject) -> Prompt:
         return prompt_of(
             model=body.get("model", ""),
             system=[text_of([block]) for block in blocks_of(body.get("system"))],
@@ -90,7 +89,7 @@ class AnthropicMessages(Api):
             options=without(body, "model", "system", "messages", "tools"),
         )
 
-    def read_messages(self, messages: list[Json]) -> Iterable[Message]:
+    def read_messages(self, messages: list[JsonObject]) -> Iterable[Message]:
         for message in messages:
             blocks = blocks_of(message.get("content"))
             results = with_type(blocks, "tool_result")
@@ -101,19 +100,19 @@ class AnthropicMessages(Api):
                     message["role"], text_of(blocks), tool_calls=_tool_calls(blocks), attachments=attachments_of(blocks)
                 )
 
-    def answered_call(self, item: Json) -> str:
+    def answered_call(self, item: JsonObject) -> str:
         return (item.get("tool_use_id") or "") if item.get("type") == "tool_result" else ""
 
-    def comparable(self, body: Json) -> Json:
+    def comparable(self, body: JsonObject) -> JsonObject:
         """Also removes Claude Code's ids of the device and the session, and its description of the machine."""
         metadata = as_object(body.get("metadata"))
         if _CLAUDE_CODE_USER.search(str(metadata.get("user_id"))):
             body = map_strings(body, _without_machine) | {"metadata": metadata | {"user_id": ""}}
         return super().comparable(body)
 
-    def assemble(self, request: Request, events: list[Json]) -> Json:
-        body: Json = {}
-        usage: Json = {}
+    def assemble(self, request: Request, events: list[JsonObject]) -> JsonObject:
+        body: JsonObject = {}
+        usage: JsonObject = {}
         blocks: list[StreamedPart] = []
         by_index: dict[int, StreamedPart] = {}
         open_blocks = set()
@@ -145,10 +144,10 @@ class AnthropicMessages(Api):
                     body["error"] = event["error"]
         return body | {"content": list(map(_assembled, blocks)), "usage": usage, "cut": not stopped}
 
-    def has_answer(self, body: Json) -> bool:
+    def has_answer(self, body: JsonObject) -> bool:
         return isinstance(body.get("content"), list) and bool(body["content"] or body.get("stop_reason"))
 
-    def read_answer(self, request: Request, body: Json) -> ModelCall:
+    def read_answer(self, request: Request, body: JsonObject) -> ModelCall:
         blocks = list_at(body, "content")
         begun = [
             agent_call(block["name"], block["partial_json"], block["tool_use_id"])
@@ -169,7 +168,7 @@ class AnthropicMessages(Api):
             warning=_PAUSED if stop == "pause_turn" else "",
         )
 
-    def extra_charges(self, request: Request, body: Json) -> Charges:
+    def extra_charges(self, request: Request, body: JsonObject) -> Charges:
         usage = object_at(body, "usage")
         ran = [call.name for call in _tool_calls(body["content"]) if call.by_provider]
         searches = dig(usage, "server_tool_use.web_search_requests")
@@ -182,7 +181,7 @@ class AnthropicMessages(Api):
             UNPRICED: has_other_bill or has_other_rates,
         }
 
-    def fragments(self, event: Json) -> Iterable[Fragment]:
+    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
         for holder in (event.get("content_block"), event.get("delta")):
             yield from fragments_at(None, holder, "text")  # Citations cut an answer into many blocks.
             yield from fragments_at(event.get("index"), holder, "thinking", "partial_json")
@@ -190,7 +189,7 @@ class AnthropicMessages(Api):
     def failure(self, status: int, message: str) -> Reply:
         return json_reply(status, {"type": "error", "error": {"type": _ERROR_TYPES[status], "message": message}})
 
-    def without_answer(self, event: Json) -> Json | None:
+    def without_answer(self, event: JsonObject) -> JsonObject | None:
         if "index" in event:
             return None
         if "content" in event:
@@ -199,7 +198,7 @@ class AnthropicMessages(Api):
             ending["stop_reason"] = "end_turn"
         return event
 
-    def tool_call_parts(self, event: Json) -> Iterable[Json]:
+    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
         parts = [*list_at(event, "content"), object_at(event, "content_block"), object_at(event, "delta")]
         return with_type(parts, "tool_use", "input_json_delta")
 
@@ -209,20 +208,20 @@ def _without_machine(text: str) -> str:
     return _MACHINE.sub(r"\1", text) if "# Environment\n" in text else text
 
 
-def _is_provider_result(block: Json) -> bool:
+def _is_provider_result(block: JsonObject) -> bool:
     return str(block.get("type")).endswith("_tool_result")
 
 
-def _is_unknown_call(block: Json) -> bool:
+def _is_unknown_call(block: JsonObject) -> bool:
     is_known = block["type"] in _CALLS + _NO_CALLS or _is_provider_result(block)
     return not is_known and may_be_tool_call(block)
 
 
-def _tool_calls(blocks: list[Json]) -> tuple[ToolCall, ...]:
+def _tool_calls(blocks: list[JsonObject]) -> tuple[ToolCall, ...]:
     return tuple([_tool_call(block, blocks) for block in blocks if block.get("type") in _CALLS])
 
 
-def _tool_call(block: Json, blocks: list[Json]) -> ToolCall:
+def _tool_call(block: JsonObject, blocks: list[JsonObject]) -> ToolCall:
     call = agent_call(block["name"], block.get("input"), block.get("id"))
     if block["type"] == "tool_use":
         return call
@@ -230,13 +229,13 @@ def _tool_call(block: Json, blocks: list[Json]) -> ToolCall:
     return provider_call(call.name, call.arguments, result_of(answers[0].get("content")) if answers else None, call.id)
 
 
-def _billed(usage: Json, path: str) -> Any:
+def _billed(usage: JsonObject, path: str) -> Any:
     """A count, with that of compacting the context, which is billed but left out of the totals."""
     compactions = with_type(list_at(usage, "iterations"), "compaction")
     return sum(count_at(part, path) for part in (usage, *compactions))
 
 
-def _usage(usage: Json) -> Usage:
+def _usage(usage: JsonObject) -> Usage:
     read = _billed(usage, "cache_read_input_tokens")
     written = _billed(usage, "cache_creation_input_tokens")
     return Usage(
@@ -249,6 +248,6 @@ def _usage(usage: Json) -> Usage:
     )
 
 
-def _assembled(block: StreamedPart) -> Json:
+def _assembled(block: StreamedPart) -> JsonObject:
     whole = block.start | {key: (block.start.get(key) or "") + "".join(texts) for key, texts in block.deltas.items()}
     return whole | {"input": whole["partial_json"]} if whole.get("partial_json") else whole

@@ -14,9 +14,9 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from aes.core.exchange import Reply, Request
-from aes.core.text import without
+from aes.core.text import JsonObject, Variables, without
 from aes.core.transcript import Message, ModelCall, OfferedTool, OfferedTools, ToolCall
-from aes.providers.events import NO_ANSWER, Json, Malformed, read_content
+from aes.providers.events import NO_ANSWER, Malformed, read_content
 
 UNREADABLE = (AttributeError, LookupError, TypeError, ValueError)
 """What a decoder raises on a shape that it does not expect."""
@@ -25,8 +25,6 @@ UNPRICED = "unpriced"
 
 Charges = dict[str, int]
 """The count of each unit that is billed at another rate than plain tokens, as `calls.price` takes it."""
-Variables = Mapping[str, str]
-"""Environment variables, by name."""
 
 _ATTACHMENTS = {
     "image": "image",
@@ -82,7 +80,7 @@ class Prompt(Struct, frozen=True):
     system: str = ""
     messages: tuple[Message, ...] = ()
     tools: OfferedTools = {}
-    options: Json = {}
+    options: JsonObject = {}
     """The rest of the request, such as the temperature."""
 
 
@@ -97,7 +95,7 @@ class Fragment(Struct, frozen=True):
 class StreamedPart(Struct):
     """A part of an answer while its stream is read: what its first event held, and the deltas since, by kind."""
 
-    start: Json = {}
+    start: JsonObject = {}
     deltas: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -129,7 +127,7 @@ class Api(ABC):
     # Requests
 
     @abstractmethod
-    def accepts(self, body: Json) -> bool:
+    def accepts(self, body: JsonObject) -> bool:
         """Whether a request to `endpoint` is for a model, and not for another service with a path like it."""
 
     def accepts_without_json(self, path: str, body: Any, from_model_sdk: bool) -> bool:
@@ -143,19 +141,19 @@ class Api(ABC):
         found = self.endpoint.search(path_of(request))
         return (found and found.groupdict().get("model")) or ""
 
-    def read_prompt(self, request: Request, body: Json) -> Prompt:
+    def read_prompt(self, request: Request, body: JsonObject) -> Prompt:
         """Read a request. `body` is its JSON."""
         return Prompt(self.model(request), options=without(dict(body), "model"))
 
-    def read_messages(self, messages: list[Json]) -> Iterable[Message]:
+    def read_messages(self, messages: list[JsonObject]) -> Iterable[Message]:
         """Read a conversation in this API's form, system messages included."""
         return ()
 
-    def answered_call(self, item: Json) -> str:
+    def answered_call(self, item: JsonObject) -> str:
         """For a tool result at `history_path`, the id of its call, or else its tool's name. Empty for other items."""
         return ""
 
-    def comparable(self, body: Json) -> Json:
+    def comparable(self, body: JsonObject) -> JsonObject:
         """A request's body with each run of tool results sorted in the order of their calls.
 
         Results that neither id nor name tells apart keep their order. Where the provider holds the calls, their ids
@@ -169,11 +167,11 @@ class Api(ABC):
         if not key:
             return body | {history: _in_call_order(items, self.answered_call, places)}
 
-        def sorted_within(message: Json) -> Json:
+        def sorted_within(message: JsonObject) -> JsonObject:
             has_parts = isinstance(message.get(key), list)
             return message | {key: _in_call_order(message[key], self.answered_call, places)} if has_parts else message
 
-        def first_answered(message: Json) -> str:
+        def first_answered(message: JsonObject) -> str:
             parts = message.get(key)
             only_results = isinstance(parts, list) and parts and all(map(self.answered_call, parts))
             return self.answered_call(message[key][0]) if only_results else ""
@@ -183,7 +181,7 @@ class Api(ABC):
 
     # Replies
 
-    def read_body(self, request: Request, reply: Reply) -> Json:
+    def read_body(self, request: Request, reply: Reply) -> JsonObject:
         """The reply's JSON, or for a stream what `assemble` makes of it. Raises `Malformed`."""
         content = read_content(reply)
         if isinstance(content, list):
@@ -193,15 +191,15 @@ class Api(ABC):
             raise Malformed("a stream was asked for, and the response is none")  # An SDK finds no event in it.
         return content
 
-    def assemble(self, request: Request, events: list[Json]) -> Json:
+    def assemble(self, request: Request, events: list[JsonObject]) -> JsonObject:
         """The body that a stream would have had unstreamed, with `"cut": True` if its answer did not end."""
         raise Malformed(NO_ANSWER)
 
-    def error(self, body: Json) -> Any:
+    def error(self, body: JsonObject) -> Any:
         """The error that a body reports, as text or as an object with a `message`."""
         return body.get("error")
 
-    def is_pending(self, request: Request, body: Json) -> bool:
+    def is_pending(self, request: Request, body: JsonObject) -> bool:
         """Whether the answer is still to come, in the reply to a later request."""
         return False
 
@@ -210,18 +208,18 @@ class Api(ABC):
         return False
 
     @abstractmethod
-    def has_answer(self, body: Json) -> bool:
+    def has_answer(self, body: JsonObject) -> bool:
         """Whether there is positive evidence of an answer. One that ran into its limit of tokens is an answer."""
 
     @abstractmethod
-    def read_answer(self, request: Request, body: Json) -> ModelCall:
+    def read_answer(self, request: Request, body: JsonObject) -> ModelCall:
         """Read all that a body holds, even if it was cut short. The caller sets `error`."""
 
-    def extra_charges(self, request: Request, body: Json) -> Charges:
+    def extra_charges(self, request: Request, body: JsonObject) -> Charges:
         """What is billed at other rates than those of plain tokens. Unless a decoder says, the bill is unknown."""
         return {UNPRICED: 1}
 
-    def fragments(self, event: Json) -> Iterable[Fragment]:
+    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
         """The texts in a stream's event that `assemble` joins to those of other events."""
         return ()
 
@@ -234,16 +232,18 @@ class Api(ABC):
         error = {"message": message, "type": kind, "param": None, "code": "rate_limit_exceeded" if is_limit else None}
         return json_reply(status, {"error": error})
 
-    def without_answer(self, event: Json) -> Json | None:
+    def without_answer(self, event: JsonObject) -> JsonObject | None:
         """The event as if the model had said nothing and called no tool. It may be altered in place. None drops it."""
         return event
 
-    def tool_call_parts(self, event: Json) -> Iterable[Json]:
+    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
         """The objects in an event that hold the name of a tool that the agent is to run, or its arguments."""
         return ()
 
 
-def _in_call_order(items: Iterable[Json], answered_call: Callable[[Json], str], places: dict[str, int]) -> list[Json]:
+def _in_call_order(
+    items: Iterable[JsonObject], answered_call: Callable[[JsonObject], str], places: dict[str, int]
+) -> list[JsonObject]:
     ordered = []
     for _, run in itertools.groupby(items, lambda item: bool(answered_call(item))):
         ordered += sorted(run, key=lambda item: (places.get(answered_call(item), math.inf), answered_call(item)))
@@ -277,25 +277,25 @@ def text_at(data: Any, *paths: str) -> Any:
     return ""
 
 
-def list_at(data: Json, key: str) -> list[Any]:
+def list_at(data: JsonObject, key: str) -> list[Any]:
     return data.get(key) or []
 
 
-def object_at(data: Json, key: str) -> Json:
+def object_at(data: JsonObject, key: str) -> JsonObject:
     return data.get(key) or {}
 
 
-def first_value(data: Json, *keys: str) -> Any:
+def first_value(data: JsonObject, *keys: str) -> Any:
     """The first value under these keys that is not null, or else None. A key may hold dots."""
     return next((data[key] for key in keys if data.get(key) is not None), None)
 
 
-def as_object(value: Any) -> Json:
+def as_object(value: Any) -> JsonObject:
     """The value if it is an object, and otherwise an empty one."""
     return value if isinstance(value, dict) else {}
 
 
-def objects_in(value: Any) -> list[Json]:
+def objects_in(value: Any) -> list[JsonObject]:
     """The objects in a list. Any other value has none."""
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
@@ -310,22 +310,22 @@ def all_have(value: Any, key: str) -> bool:
     return isinstance(value, list) and all(key in as_object(item) for item in value)
 
 
-def with_type(parts: Iterable[Json], *types: str) -> list[Json]:
+def with_type(parts: Iterable[JsonObject], *types: str) -> list[JsonObject]:
     """The parts whose `type` is one of these."""
     return [part for part in parts if part.get("type") in types]
 
 
-def values_at(parts: Iterable[Json], key: str) -> list[Any]:
+def values_at(parts: Iterable[JsonObject], key: str) -> list[Any]:
     """The value under the key in each part, where it is not empty."""
     return [part[key] for part in parts if part.get(key)]
 
 
-def filled(data: Json, *keys: str) -> Json:
+def filled(data: JsonObject, *keys: str) -> JsonObject:
     """The fields that are not empty: of these keys, or of all if none is given."""
     return {key: data[key] for key in keys or data.keys() if data.get(key)}
 
 
-def json_reply(status: int, body: Json, headers: Mapping[str, str] | None = None) -> Reply:
+def json_reply(status: int, body: JsonObject, headers: Mapping[str, str] | None = None) -> Reply:
     return Reply(status, {"content-type": "application/json", **(headers or {})}, "compact", body)
 
 
@@ -339,7 +339,7 @@ def fragments_at(text_id: Hashable, holder: Any, *keys: str) -> list[Fragment]:
 
 
 def prompt_of(
-    *, model: str, system: Iterable[str] = (), messages: Iterable[Message], tools: OfferedTools, options: Json
+    *, model: str, system: Iterable[str] = (), messages: Iterable[Message], tools: OfferedTools, options: JsonObject
 ) -> Prompt:
     """Build a prompt. System messages join `system`, and a result that has only its call's id gets its tool's name."""
     instructions = list(system)
@@ -357,7 +357,7 @@ def prompt_of(
     return Prompt(model, "\n\n".join(instructions), tuple(conversation), tools, options)
 
 
-def offered_tools(tools: Iterable[Json] | None, schema_path: str = "parameters") -> OfferedTools:
+def offered_tools(tools: Iterable[JsonObject] | None, schema_path: str = "parameters") -> OfferedTools:
     """Read tool definitions, by name. A provider's own tool may have only a type."""
     return {
         tool.get("name") or tool["type"]: OfferedTool(tool.get("description") or "", dig(tool, schema_path))
@@ -365,7 +365,7 @@ def offered_tools(tools: Iterable[Json] | None, schema_path: str = "parameters")
     }
 
 
-def blocks_of(content: Any) -> list[Json]:
+def blocks_of(content: Any) -> list[JsonObject]:
     """Content as a list of typed blocks. It may also be given as text, or as one block."""
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
@@ -432,7 +432,7 @@ def distinct_calls(alternatives: Iterable[list[ToolCall]]) -> tuple[ToolCall, ..
     return tuple(calls)
 
 
-def may_be_tool_call(part: Json) -> bool:
+def may_be_tool_call(part: JsonObject) -> bool:
     """Whether a part of an answer, of a kind that its decoder does not know, looks like a tool call."""
     has_call_fields = has_any(part, "name", "input", "arguments", "args", "action", "call_id")
     return has_call_fields or bool(re.search(r"(?i)tool|call|invo[ck]", str(part.get("type"))))

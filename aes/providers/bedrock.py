@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from aes.core.exchange import Reply, Request
-from aes.core.text import without
+from aes.core.text import JsonObject, without
 from aes.core.transcript import Message, ModelCall, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
@@ -38,7 +38,7 @@ from aes.providers.api import (
     unfinished_warning,
     values_at,
 )
-from aes.providers.events import Json, Malformed, read_content
+from aes.providers.events import Malformed, read_content
 from aes.providers.openai_chat import OpenAIChat
 
 BEDROCK = Service(
@@ -60,7 +60,7 @@ _STREAM_EVENTS = ("messageStart", "contentBlockStart", "contentBlockDelta", "mes
 class _BedrockApi(Api):
     cache_markers = ("cachePoint",)
 
-    def accepts(self, body: Json) -> bool:
+    def accepts(self, body: JsonObject) -> bool:
         return True  # With a stored prompt, even the messages may be missing.
 
     def failure(self, status: int, message: str) -> Reply:
@@ -74,7 +74,7 @@ class BedrockConverse(_BedrockApi):
     history_path = "messages.content"
     cached_fields = ("toolConfig", "system", "messages")
 
-    def read_prompt(self, request: Request, body: Json) -> Prompt:
+    def read_prompt(self, request: Request, body: JsonObject) -> Prompt:
         config = object_at(body, "toolConfig")
         specs = [text_at(tool, "toolSpec", "systemTool") for tool in config.get("tools", ())]
         rest = without(body, "system", "messages", "toolConfig", "inferenceConfig")
@@ -86,7 +86,7 @@ class BedrockConverse(_BedrockApi):
             options=rest | without(config, "tools") | object_at(body, "inferenceConfig"),
         )
 
-    def read_messages(self, messages: list[Json]) -> Iterable[Message]:
+    def read_messages(self, messages: list[JsonObject]) -> Iterable[Message]:
         for message in messages:
             blocks = list_at(message, "content")
             results = [block["toolResult"] for block in blocks if "toolResult" in block and message["role"] == "user"]
@@ -97,11 +97,11 @@ class BedrockConverse(_BedrockApi):
                     message["role"], _text(blocks), tool_calls=_tool_calls(blocks), attachments=attachments_of(blocks)
                 )
 
-    def answered_call(self, item: Json) -> str:
+    def answered_call(self, item: JsonObject) -> str:
         return dig(item, "toolResult.toolUseId") or ""
 
-    def assemble(self, request: Request, events: list[Json]) -> Json:
-        body: Json = {}
+    def assemble(self, request: Request, events: list[JsonObject]) -> JsonObject:
+        body: JsonObject = {}
         blocks: dict[int, StreamedPart] = defaultdict(StreamedPart)
         for event in events:
             if start := event.get("contentBlockStart"):
@@ -116,11 +116,11 @@ class BedrockConverse(_BedrockApi):
         message = {"content": list(map(_assembled, blocks.values()))}
         return body | {"output": {"message": message}, "cut": not body.get("stopReason")}
 
-    def has_answer(self, body: Json) -> bool:
+    def has_answer(self, body: JsonObject) -> bool:
         blocks = body["output"]["message"]["content"]
         return isinstance(blocks, list) and bool(blocks or body.get("stopReason"))
 
-    def read_answer(self, request: Request, body: Json) -> ModelCall:
+    def read_answer(self, request: Request, body: JsonObject) -> ModelCall:
         blocks = body["output"]["message"]["content"]
         thoughts = values_at(values_at(blocks, "reasoningContent"), "reasoningText")
         calls = _tool_calls(blocks)
@@ -139,7 +139,7 @@ class BedrockConverse(_BedrockApi):
             warning=unfinished_warning(stop) if "malformed" in stop else "",
         )
 
-    def extra_charges(self, request: Request, body: Json) -> Charges:
+    def extra_charges(self, request: Request, body: JsonObject) -> Charges:
         caches = dig(body, "usage.cacheDetails") or ()
         blocks = body["output"]["message"]["content"]
         ran_tools = any(call.by_provider for call in _tool_calls(blocks))
@@ -150,13 +150,13 @@ class BedrockConverse(_BedrockApi):
             UNPRICED: ran_tools or has_media or has_other_rates or "guardrailConfig" in request.body,
         }
 
-    def fragments(self, event: Json) -> Iterable[Fragment]:
+    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
         index = dig(event, "contentBlockDelta.contentBlockIndex")
         yield from fragments_at("answer", dig(event, "contentBlockDelta.delta"), "text")
         yield from fragments_at(index, dig(event, "contentBlockDelta.delta.reasoningContent"), "text")
         yield from fragments_at(index, dig(event, "contentBlockDelta.delta.toolUse"), "input")
 
-    def without_answer(self, event: Json) -> Json | None:
+    def without_answer(self, event: JsonObject) -> JsonObject | None:
         if any(kind.startswith("contentBlock") for kind in event):
             return None
         if "output" in event:
@@ -165,26 +165,26 @@ class BedrockConverse(_BedrockApi):
             ending["stopReason"] = "end_turn"
         return event
 
-    def tool_call_parts(self, event: Json) -> Iterable[Json]:
+    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
         streamed = [dig(event, "contentBlockStart.start"), dig(event, "contentBlockDelta.delta")]
         blocks = dig(event, "output.message.content") or filter(None, streamed)
         return values_at(blocks, "toolUse")
 
 
-def _text(blocks: list[Json]) -> str:
+def _text(blocks: list[JsonObject]) -> str:
     return "".join(text_of(dig(block, "citationsContent.content") or [block]) for block in blocks)
 
 
-def _result(result: Json) -> Any:
+def _result(result: JsonObject) -> Any:
     content = list_at(result, "content")
     return content[0]["json"] if len(content) == 1 and "json" in content[0] else result_of(content)
 
 
-def _tool_calls(blocks: list[Json]) -> tuple[ToolCall, ...]:
+def _tool_calls(blocks: list[JsonObject]) -> tuple[ToolCall, ...]:
     return tuple(_tool_call(block["toolUse"], blocks) for block in blocks if "toolUse" in block)
 
 
-def _tool_call(use: Json, blocks: list[Json]) -> ToolCall:
+def _tool_call(use: JsonObject, blocks: list[JsonObject]) -> ToolCall:
     call = agent_call(use["name"], use.get("input"), use.get("toolUseId"))
     if use.get("type") != "server_tool_use":
         return call
@@ -192,7 +192,7 @@ def _tool_call(use: Json, blocks: list[Json]) -> ToolCall:
     return provider_call(call.name, call.arguments, results[-1] if results else None, call.id)
 
 
-def _usage(usage: Json) -> Usage:
+def _usage(usage: JsonObject) -> Usage:
     # Nova's InvokeModel spells the cache's counts with `Count`.
     read = count_at(usage, "cacheReadInputTokens", "cacheReadInputTokenCount")
     written = count_at(usage, "cacheWriteInputTokens", "cacheWriteInputTokenCount")
@@ -200,7 +200,7 @@ def _usage(usage: Json) -> Usage:
     return Usage(None if fresh is None else fresh + read + written, usage.get("outputTokens"), read, written, calls=1)
 
 
-def _assembled(streamed: StreamedPart) -> Json:
+def _assembled(streamed: StreamedPart) -> JsonObject:
     block = dict(streamed.start)
     for kind, pieces in streamed.deltas.items():
         if kind == "text":
@@ -236,14 +236,14 @@ class BedrockInvoke(_BedrockApi):
     endpoint = re.compile(r"/model/(?P<model>.+)/invoke(-with-response-stream)?$")
     cached_fields = ("toolConfig", "tools", "system", "messages", "prompt", "inputText")
 
-    def read_prompt(self, request: Request, body: Json) -> Prompt:
+    def read_prompt(self, request: Request, body: JsonObject) -> Prompt:
         if dialect := _dialect_of_request(body):
             return replace(dialect.read_prompt(request, body), model=self.model(request))
         options = dict(body)
         text = options.pop("prompt", None) or options.pop("inputText", None)
         return Prompt(self.model(request), messages=(Message("user", text),) if text else (), options=options)
 
-    def comparable(self, body: Json) -> Json:
+    def comparable(self, body: JsonObject) -> JsonObject:
         dialect = _dialect_of_request(body)
         return dialect.comparable(body) if dialect else body
 
@@ -256,7 +256,7 @@ class BedrockInvoke(_BedrockApi):
         keys = ("output", "choices", *_STREAM_EVENTS, *_COMPLETION_LISTS, *_COMPLETION_TEXTS, *_WITHOUT_WORDS)
         return not has_any(without(first, "text"), *keys)  # Too many other forms have a `text`.
 
-    def assemble(self, request: Request, events: list[Json]) -> Json:
+    def assemble(self, request: Request, events: list[JsonObject]) -> JsonObject:
         if any(has_any(event, *_STREAM_EVENTS) for event in events):
             return _CONVERSE.assemble(request, events)
         metrics = {key: event[key] for event in events for key in (_METRICS, "error") if event.get(key)}
@@ -267,16 +267,16 @@ class BedrockInvoke(_BedrockApi):
         text = "".join(text_at(each, *_COMPLETION_TEXTS) for each in completions)
         return {"generation": text, "stop_reason": stop, "cut": not stop} | metrics
 
-    def error(self, body: Json) -> Any:
+    def error(self, body: JsonObject) -> Any:
         return _CHAT.error(body)
 
-    def has_answer(self, body: Json) -> bool:
+    def has_answer(self, body: JsonObject) -> bool:
         if dialect := _dialect_of_reply(body):
             return dialect.has_answer(body)
         words = text_at(_completion(body), *_COMPLETION_STOPS, *_COMPLETION_TEXTS)
         return bool(words or filled(body, *_WITHOUT_WORDS, "results"))
 
-    def read_answer(self, request: Request, body: Json) -> ModelCall:
+    def read_answer(self, request: Request, body: JsonObject) -> ModelCall:
         completion = _completion(body)
         if dialect := _dialect_of_reply(body):
             call = dialect.read_answer(request, body)
@@ -293,23 +293,23 @@ class BedrockInvoke(_BedrockApi):
             call = replace(call, usage=Usage(metrics.get("inputTokenCount"), metrics.get("outputTokenCount"), calls=1))
         return replace(call, model=self.model(request))
 
-    def extra_charges(self, request: Request, body: Json) -> Charges:
+    def extra_charges(self, request: Request, body: JsonObject) -> Charges:
         dialect = _dialect_of_reply(body)
         return dialect.extra_charges(request, body) if dialect else {}
 
-    def fragments(self, event: Json) -> Iterable[Fragment]:
+    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
         yield from _CONVERSE.fragments(event)
         yield from _CHAT.fragments(event)
         yield from fragments_at("completion", _completion(event), *_COMPLETION_TEXTS)
 
-    def without_answer(self, event: Json) -> Json | None:
+    def without_answer(self, event: JsonObject) -> JsonObject | None:
         return (_CHAT if "choices" in event else _CONVERSE).without_answer(event)
 
-    def tool_call_parts(self, event: Json) -> Iterable[Json]:
+    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
         return (_CHAT if "choices" in event else _CONVERSE).tool_call_parts(event)
 
 
-def _dialect_of_request(body: Json) -> Api | None:
+def _dialect_of_request(body: JsonObject) -> Api | None:
     if not body.get("messages"):
         return None
     content = body["messages"][0].get("content")
@@ -317,14 +317,14 @@ def _dialect_of_request(body: Json) -> Api | None:
     return _CONVERSE if has_untyped_blocks else _CHAT
 
 
-def _dialect_of_reply(body: Json) -> Api | None:
+def _dialect_of_reply(body: JsonObject) -> Api | None:
     if "output" in body:
         return _CONVERSE
     choices = body.get("choices")
     return _CHAT if choices and "text" not in choices[0] else None
 
 
-def _completion(body: Json) -> Json:
+def _completion(body: JsonObject) -> JsonObject:
     """The part of a body that holds completed text. Some models list several."""
     listed = text_at(body, *_COMPLETION_LISTS, "choices")
     return listed[0] if listed else body

@@ -10,9 +10,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from aes.core.exchange import Ending, Exchange, Reply, Request
+from aes.core.text import JsonObject
 from aes.providers.api import UNREADABLE, Api
 from aes.providers.calls import DECODERS, decoder_of, read_call
-from aes.providers.events import DROPPED, Json, read_content, rewrite_events, rewrite_json
+from aes.providers.events import DROPPED, read_content, rewrite_events, rewrite_json
 
 UNKNOWN_TOOL = "no_such_tool"
 _MESSAGES = {429: "Rate limit reached.", 500: "Internal server error.", 503: "The service is unavailable."}
@@ -60,7 +61,7 @@ def unknown_tool(recorded: Exchange) -> Reply | None:
 def _with_calls_changed(recorded: Exchange, keys: tuple[str, ...], change: Callable[[str], str]) -> Reply | None:
     """The reply with the text under these keys changed, in each call of a tool that the agent is to run."""
 
-    def alter(api: Api, event: Json) -> Json:
+    def alter(api: Api, event: JsonObject) -> JsonObject:
         for part in api.tool_call_parts(event):
             part |= {key: change(part[key]) for key in keys if part.get(key) and isinstance(part[key], str)}
         return event
@@ -70,7 +71,7 @@ def _with_calls_changed(recorded: Exchange, keys: tuple[str, ...], change: Calla
     return _altered(recorded, alter) if calls_a_tool else None
 
 
-def _altered(recorded: Exchange, alter: Callable[[Api, Json], Json | None]) -> Reply | None:
+def _altered(recorded: Exchange, alter: Callable[[Api, JsonObject], JsonObject | None]) -> Reply | None:
     """The reply with each of its events altered, or its whole body. None where that changes nothing."""
     api = decoder_of(recorded.request)
     if api is None:

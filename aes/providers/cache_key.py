@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from aes.core.exchange import Request
+from aes.core.fields import listed
 from aes.core.text import as_text, quick_dumps, without
 from aes.providers.api import Api, text_at
 
@@ -66,8 +67,7 @@ def _item_parts(section: str, place: str, item: Any, markers: Collection[str]) -
         section = SYSTEM
     left_out = (*_ITEM_LABELS, "type") if "role" in plain else _ITEM_LABELS
     head = without(plain, *left_out, "content", "parts")
-    content = text_at(plain, "content", "parts") or []
-    blocks = content if isinstance(content, list) else [content]
+    blocks = listed(text_at(plain, "content", "parts") or [])
     opening = CachePart(section, place, as_text(head), opens_message=True)
     return [opening, *(CachePart(section, place, as_text(block)) for block in blocks)]
 

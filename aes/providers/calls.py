@@ -10,13 +10,13 @@ from urllib.parse import quote, unquote, urlsplit
 from msgspec.structs import replace
 
 from aes.core.exchange import Ending, Exchange, Kind, Reply, Request
-from aes.core.text import as_text, without
+from aes.core.text import JsonObject, as_text, without
 from aes.core.transcript import NO_USAGE, ModelCall, Usage
 from aes.providers import undecoded
 from aes.providers.anthropic_messages import AnthropicMessages
 from aes.providers.api import UNPRICED, UNREADABLE, Api, Charges, Prompt, as_object, path_of
 from aes.providers.bedrock import BedrockConverse, BedrockInvoke
-from aes.providers.events import NO_ANSWER, Json, Malformed, is_whole_event
+from aes.providers.events import NO_ANSWER, Malformed, is_whole_event
 from aes.providers.gemini import Gemini
 from aes.providers.gemini_interactions import GeminiInteractions
 from aes.providers.ollama import Ollama, OllamaEmbeddings
@@ -322,7 +322,7 @@ def _read_reply(request: Request, reply: Reply) -> ModelCall | None:
     return _with_error(call, error)
 
 
-def _why_incomplete(decoder: Api, body: Json) -> str:
+def _why_incomplete(decoder: Api, body: JsonObject) -> str:
     """Why a body that reports no error is still no whole answer."""
     if body.get("cut"):
         return CUT_SHORT

@@ -9,7 +9,8 @@ import re
 from collections.abc import Container, Iterable, Sequence
 
 from aes.core.exchange import Kind, Reply, Request
-from aes.providers.api import Variables, as_object, json_reply
+from aes.core.text import Variables
+from aes.providers.api import as_object, json_reply
 from aes.providers.calls import KEY_VARIABLES, SERVICES
 
 PLACEHOLDER_KEY = "aes-replay-needs-no-key"

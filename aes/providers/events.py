@@ -16,10 +16,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.core.exchange import Reply
-from aes.core.text import dumps, loads
+from aes.core.text import JsonObject, dumps, loads
 
-Json = dict[str, Any]
-DONE: Json = {"type": "[DONE]"}
+DONE: JsonObject = {"type": "[DONE]"}
 """Stands for the event `data: [DONE]`, which is not JSON."""
 NO_ANSWER = "the response holds no answer"
 
@@ -93,7 +92,7 @@ def _lines(text: str) -> list[str]:
 # Reading
 
 
-def read_content(reply: Reply) -> Json | list[Json]:
+def read_content(reply: Reply) -> JsonObject | list[JsonObject]:
     """A whole body's object, or a stream's events. A last event that is cut short is dropped, as SDKs drop it.
 
     Raises `Malformed`.
@@ -117,13 +116,13 @@ def read_content(reply: Reply) -> Json | list[Json]:
     return _line_events(text)
 
 
-def _object_or_events(value: Any) -> Json | list[Json]:
+def _object_or_events(value: Any) -> JsonObject | list[JsonObject]:
     if isinstance(value, dict) or (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
         return value
     raise Malformed(NO_ANSWER)
 
 
-def _server_sent_events(text: str) -> list[Json]:
+def _server_sent_events(text: str) -> list[JsonObject]:
     events = []
     reports_error = "error" in text
     for piece in split_events(text):
@@ -141,7 +140,7 @@ def _server_sent_events(text: str) -> list[Json]:
     return events
 
 
-def _line_events(text: str) -> list[Json]:
+def _line_events(text: str) -> list[JsonObject]:
     lines = [line for line in _lines(text) if line.strip()]
     events = [_json_or_none(line) for line in lines]
     if events[-1] is None and not lines[-1].endswith("\n"):
@@ -261,7 +260,7 @@ def _split_frames(content: bytes) -> tuple[list[_Frame], bytes]:
     return frames, content[start:]
 
 
-def _frame_event(frame: _Frame) -> Json:
+def _frame_event(frame: _Frame) -> JsonObject:
     if frame.header(":message-type") in ("exception", "error"):
         said = _json_or_none(frame.payload)
         message = said.get("message") if isinstance(said, dict) else frame.header(":error-message")
@@ -289,7 +288,7 @@ def _frame_data(frame: _Frame) -> Any:
     return None if payload is None else {frame.header(":event-type"): payload}
 
 
-def _write_frame(frame: _Frame, data: Json) -> _Frame:
+def _write_frame(frame: _Frame, data: JsonObject) -> _Frame:
     """The inverse of `_frame_data`."""
     if (text := _chunk_text(frame)) is None:
         payload = next(iter(data.values()))

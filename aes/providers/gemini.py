@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from pydantic.alias_generators import to_camel
 
 from aes.core.exchange import Reply, Request
-from aes.core.text import without
+from aes.core.fields import listed
+from aes.core.text import JsonObject, without
 from aes.core.transcript import Message, ModelCall, OfferedTool, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
@@ -34,7 +34,6 @@ from aes.providers.api import (
     unfinished_warning,
     values_at,
 )
-from aes.providers.events import Json
 
 GOOGLE_AI = Service(hosts=r"generativelanguage\.googleapis\.com", keys=("GEMINI_API_KEY", "GOOGLE_API_KEY"))
 VERTEX = Service(
@@ -78,25 +77,25 @@ class Gemini(GoogleApi):
     history_path = "contents.parts"
     cached_fields = ("cachedContent", "cached_content", "systemInstruction", "system_instruction", "tools", "contents")
 
-    def accepts(self, body: Json) -> bool:
+    def accepts(self, body: JsonObject) -> bool:
         return "contents" in body
 
-    def read_prompt(self, request: Request, body: Json) -> Prompt:
+    def read_prompt(self, request: Request, body: JsonObject) -> Prompt:
         body = camel_keys(body)
         instruction = object_at(body, "systemInstruction")
         system = blocks_of(instruction) if isinstance(instruction, str) else _parts(instruction, "parts")
-        tools = map(camel_keys, _listed(body.get("tools")))
+        tools = map(camel_keys, listed(list_at(body, "tools")))
         functions = [camel_keys(function) for tool in tools for function in list_at(tool, "functionDeclarations")]
         rest = without(body, "systemInstruction", "contents", "tools", "generationConfig")
         return prompt_of(
             model=self.model(request),
             system=[text_of([part]) for part in system],
-            messages=self.read_messages(_listed(body["contents"])),
+            messages=self.read_messages(listed(body["contents"] or [])),
             tools={function["name"]: _offered_tool(function) for function in functions},
             options=rest | camel_keys(object_at(body, "generationConfig")),
         )
 
-    def read_messages(self, messages: list[Json]) -> Iterable[Message]:
+    def read_messages(self, messages: list[JsonObject]) -> Iterable[Message]:
         for content in messages:
             parts = _parts(content, "parts")
             results = values_at(parts, "functionResponse")
@@ -108,12 +107,12 @@ class Gemini(GoogleApi):
                     role, text_of(parts), tool_calls=tuple(_tool_calls(parts)), attachments=attachments_of(parts)
                 )
 
-    def answered_call(self, item: Json) -> str:
+    def answered_call(self, item: JsonObject) -> str:
         return str(text_at(camel_keys(item), "functionResponse.id", "functionResponse.name"))
 
-    def assemble(self, request: Request, events: list[Json]) -> Json:
-        body: Json = {}
-        candidates: dict[int, Json] = {}
+    def assemble(self, request: Request, events: list[JsonObject]) -> JsonObject:
+        body: JsonObject = {}
+        candidates: dict[int, JsonObject] = {}
         for event in events:
             body |= event
             for piece in list_at(event, "candidates"):
@@ -126,11 +125,11 @@ class Gemini(GoogleApi):
         gathered = [candidates[index] for index in sorted(candidates)]
         return body | {"candidates": gathered, "cut": not (ended or dig(body, _BLOCK_REASON))}
 
-    def has_answer(self, body: Json) -> bool:
+    def has_answer(self, body: JsonObject) -> bool:
         answered = [_stop(candidate) or _parts(candidate) for candidate in list_at(body, "candidates")]
         return bool(dig(body, _BLOCK_REASON)) or (bool(answered) and all(answered))
 
-    def read_answer(self, request: Request, body: Json) -> ModelCall:
+    def read_answer(self, request: Request, body: JsonObject) -> ModelCall:
         candidates = body.get("candidates") or [{}]
         parts = _parts(candidates[0])
         stop = _stop(candidates[0])
@@ -154,7 +153,7 @@ class Gemini(GoogleApi):
             warning=unfinished_warning(stop) if _FAILED_CALL.match(stop) else "",
         )
 
-    def extra_charges(self, request: Request, body: Json) -> Charges:
+    def extra_charges(self, request: Request, body: JsonObject) -> Charges:
         ran = [call for each in list_at(body, "candidates") for call in _candidate_calls(each) if call.by_provider]
         # Before Gemini 3 a search is billed once for each prompt, and since then for each query.
         by_prompt = re.search(r"gemini-[12]\b", str(body.get("modelVersion") or self.model(request)))
@@ -171,52 +170,46 @@ class Gemini(GoogleApi):
             UNPRICED: uncounted_media or any(call.name == "google_maps" for call in ran),
         }
 
-    def fragments(self, event: Json) -> Iterable[Fragment]:
+    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
         for candidate in list_at(event, "candidates"):
-            for part in _listed(dig(candidate, "content.parts")):
+            for part in listed(dig(candidate, "content.parts") or []):
                 yield from fragments_at((candidate.get("index") or 0, bool(part.get("thought"))), part, "text")
 
-    def without_answer(self, event: Json) -> Json | None:
+    def without_answer(self, event: JsonObject) -> JsonObject | None:
         for candidate in list_at(event, "candidates"):
             candidate["content"] = {"role": "model"}
         return event
 
-    def tool_call_parts(self, event: Json) -> Iterable[Json]:
+    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
         return values_at(_every_part(event), "functionCall")
 
 
-def camel_keys(message: Json) -> Json:
+def camel_keys(message: JsonObject) -> JsonObject:
     """The object with its keys in camel case. Protobuf's JSON may also spell them in snake case."""
     return {to_camel(name) if "_" in name else name: value for name, value in message.items()}
 
 
-def _listed(value: Any) -> list[Any]:
-    if isinstance(value, list):
-        return value
-    return [value] if value else []
-
-
-def _parts(holder: Json, path: str = "content.parts") -> list[Json]:
+def _parts(holder: JsonObject, path: str = "content.parts") -> list[JsonObject]:
     """The parts of a candidate answer, or those at another path."""
-    return list(map(camel_keys, _listed(dig(holder, path))))
+    return list(map(camel_keys, listed(dig(holder, path) or [])))
 
 
-def _every_part(body: Json) -> list[Json]:
+def _every_part(body: JsonObject) -> list[JsonObject]:
     """The parts of all the answers in a body or an event."""
     return [part for candidate in list_at(body, "candidates") for part in _parts(candidate)]
 
 
-def _stop(candidate: Json) -> str:
+def _stop(candidate: JsonObject) -> str:
     reason = str(candidate.get("finishReason") or "")
     return "" if reason == "FINISH_REASON_UNSPECIFIED" else reason
 
 
-def _offered_tool(function: Json) -> OfferedTool:
+def _offered_tool(function: JsonObject) -> OfferedTool:
     schema = function.get("parametersJsonSchema") or _json_schema(function.get("parameters"))
     return OfferedTool(function.get("description") or "", schema)
 
 
-def _json_schema(schema: Json | None) -> Json | None:
+def _json_schema(schema: JsonObject | None) -> JsonObject | None:
     """Convert Gemini's own schema, which has types in capitals, a flag for null and quoted counts, to JSON Schema."""
     if schema is None:
         return None
@@ -236,14 +229,14 @@ def _json_schema(schema: Json | None) -> Json | None:
     return fields
 
 
-def _is_unknown_call(part: Json) -> bool:
+def _is_unknown_call(part: JsonObject) -> bool:
     """Whether a part may be a call that is not decoded, such as one whose arguments are streamed by JSON path."""
     if (call := part.get("functionCall")) is not None:
         return bool(call.get("partialArgs") or call.get("willContinue"))
     return any(key.endswith(("Call", "Use", "Action")) and key not in ("functionCall", "toolCall") for key in part)
 
 
-def _tool_calls(parts: list[Json]) -> Iterator[ToolCall]:
+def _tool_calls(parts: list[JsonObject]) -> Iterator[ToolCall]:
     code_results = iter(values_at(parts, "codeExecutionResult"))
     responses = {response.get("id"): response for response in values_at(parts, "toolResponse")}
     for part in parts:
@@ -257,7 +250,7 @@ def _tool_calls(parts: list[Json]) -> Iterator[ToolCall]:
             yield provider_call(name, object_at(call, "args"), result, call.get("id"))
 
 
-def _candidate_calls(candidate: Json) -> list[ToolCall]:
+def _candidate_calls(candidate: JsonObject) -> list[ToolCall]:
     """All tool calls of an answer. Most tools that Google runs show only in its sources."""
     calls = list(_tool_calls(_parts(candidate)))
     grounding = object_at(candidate, "groundingMetadata")
@@ -275,13 +268,15 @@ def _candidate_calls(candidate: Json) -> list[ToolCall]:
     return [call for call in grounded if call.name not in shown] + calls
 
 
-def tokens_of(entries: list[Json] | None, modality: str) -> int:
+def tokens_of(entries: list[JsonObject] | None, modality: str) -> int:
     """The tokens of one modality, from a list of counts. Google's APIs differ in how they spell it."""
     own = [entry for entry in entries or () if str(entry.get("modality")).lower() == modality]
     return sum(count_at(entry, "tokenCount", "tokens") for entry in own)
 
 
-def google_usage(usage: Json | None, *, prompt: str, tool_use: str, output: str, thoughts: str, cached: str) -> Usage:
+def google_usage(
+    usage: JsonObject | None, *, prompt: str, tool_use: str, output: str, thoughts: str, cached: str
+) -> Usage:
     """Read token counts by the names that an API gives them. Google counts tool use and thoughts apart."""
     if not usage or prompt not in usage:
         return Usage(calls=1)

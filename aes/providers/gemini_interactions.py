@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from aes.core.exchange import Request
-from aes.core.text import without
+from aes.core.text import JsonObject, without
 from aes.core.transcript import Message, ModelCall, ToolCall
 from aes.providers.api import (
     UNPRICED,
@@ -35,7 +35,6 @@ from aes.providers.api import (
     values_at,
     with_type,
 )
-from aes.providers.events import Json
 from aes.providers.gemini import GoogleApi, google_usage, tokens_of
 
 _ROLES = {"user_input": "user", "model_output": "assistant", "system_input": "system"}
@@ -52,7 +51,7 @@ class GeminiInteractions(GoogleApi):
     cached_fields = ("system_instruction", "tools", "input")
     stored_history_fields = ("previous_interaction_id",)
 
-    def accepts(self, body: Json) -> bool:
+    def accepts(self, body: JsonObject) -> bool:
         """Help desks have `interactions` and agents too, but none that is called `deep-research-…`."""
         names_model = isinstance(body.get("model"), str) or bool(re.search(r"\w-\w+-", str(body.get("agent"))))
         return names_model and has_any(body, "input", "previous_interaction_id")
@@ -62,7 +61,7 @@ class GeminiInteractions(GoogleApi):
         is_googles = re.search(r"/v1(alpha|beta)1?(/projects/.+)?/interactions/[^/]+$|/interactions/v1_[^/]+$", path)
         return body is None and bool(is_googles)
 
-    def read_prompt(self, request: Request, body: Json) -> Prompt:
+    def read_prompt(self, request: Request, body: JsonObject) -> Prompt:
         rest = without(body, "model", "system_instruction", "input", "tools", "generation_config")
         return prompt_of(
             model=body.get("model", ""),
@@ -72,7 +71,7 @@ class GeminiInteractions(GoogleApi):
             options=rest | object_at(body, "generation_config"),
         )
 
-    def read_messages(self, messages: list[Json]) -> Iterable[Message]:
+    def read_messages(self, messages: list[JsonObject]) -> Iterable[Message]:
         for step in messages:
             kind = step.get("type") or ""
             content = step.get("content")
@@ -89,11 +88,11 @@ class GeminiInteractions(GoogleApi):
             elif kind.endswith("_call"):
                 yield Message("assistant", tool_calls=(_tool_call(step, messages),))
 
-    def answered_call(self, item: Json) -> str:
+    def answered_call(self, item: JsonObject) -> str:
         return (item.get("call_id") or "") if item.get("type") == "function_result" else ""
 
-    def assemble(self, request: Request, events: list[Json]) -> Json:
-        body: Json = {}
+    def assemble(self, request: Request, events: list[JsonObject]) -> JsonObject:
+        body: JsonObject = {}
         steps: dict[int, StreamedPart] = defaultdict(StreamedPart)
         for event in events:
             kind = event.get("event_type") or ""
@@ -110,20 +109,20 @@ class GeminiInteractions(GoogleApi):
         streamed = list(map(_assembled, steps.values()))
         return body | {"steps": streamed or _output(body), "cut": body.get("status") not in _ANSWERED}
 
-    def error(self, body: Json) -> Any:
+    def error(self, body: JsonObject) -> Any:
         if body.get("error") or body.get("status") not in ("failed", "cancelled"):
             return body.get("error")
         errors = [*list_at(body, "errors"), *values_at(_output(body), "error")]
         return errors[0] if errors else f'the interaction has the status "{body["status"]}"'
 
-    def is_pending(self, request: Request, body: Json) -> bool:
+    def is_pending(self, request: Request, body: JsonObject) -> bool:
         in_background = request.body is None or request.body.get("background")
         return bool(in_background) and body.get("status") in _UNFINISHED and "cut" not in body
 
-    def has_answer(self, body: Json) -> bool:
+    def has_answer(self, body: JsonObject) -> bool:
         return body.get("status") in _ANSWERED and bool(_output(body) or body.get("usage"))
 
-    def read_answer(self, request: Request, body: Json) -> ModelCall:
+    def read_answer(self, request: Request, body: JsonObject) -> ModelCall:
         steps = _output(body)
         said = [text_of(step.get("content") or [step]) for step in with_type(steps, "model_output", "text")]
         thoughts = [text_of(step.get("summary")) for step in with_type(steps, "thought")]
@@ -151,7 +150,7 @@ class GeminiInteractions(GoogleApi):
             warning=unfinished_warning(status) if status in _PAUSED else "",
         )
 
-    def extra_charges(self, request: Request, body: Json) -> Charges:
+    def extra_charges(self, request: Request, body: JsonObject) -> Charges:
         usage = object_at(body, "usage")
         grounding = {entry["type"]: entry.get("count") or 0 for entry in list_at(usage, "grounding_tool_count")}
         searches = len(with_type(_output(body), "google_search_call"))
@@ -164,7 +163,7 @@ class GeminiInteractions(GoogleApi):
             UNPRICED: any(grounding.values()) or tokens_of(written, "video"),
         }
 
-    def fragments(self, event: Json) -> Iterable[Fragment]:
+    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
         delta = object_at(event, "delta")
         for part in dig(event, "step.content") or ():
             yield from fragments_at("answer", part, "text")
@@ -172,7 +171,7 @@ class GeminiInteractions(GoogleApi):
         yield from fragments_at(event.get("index"), delta, "arguments")
         yield from fragments_at(event.get("index"), delta.get("content"), "text")
 
-    def without_answer(self, event: Json) -> Json | None:
+    def without_answer(self, event: JsonObject) -> JsonObject | None:
         if "index" in event:
             return None
         interaction = event.get("interaction", event)
@@ -181,19 +180,19 @@ class GeminiInteractions(GoogleApi):
             interaction["status"] = "completed"
         return event
 
-    def tool_call_parts(self, event: Json) -> Iterable[Json]:
+    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
         streamed = [object_at(event, key) for key in ("step", "content", "delta")]
         return with_type(_output(event.get("interaction", event)) + streamed, "function_call", "arguments_delta")
 
 
-def _output(body: Json) -> list[Json]:
+def _output(body: JsonObject) -> list[JsonObject]:
     """The steps since the last input: a fetched interaction repeats that input."""
-    steps: list[Json] = text_at(body, "steps", "outputs") or []
+    steps: list[JsonObject] = text_at(body, "steps", "outputs") or []
     inputs = [place for place, step in enumerate(steps) if step.get("type") == "user_input"]
     return steps[inputs[-1] + 1 :] if inputs else steps
 
 
-def _tool_call(step: Json, steps: list[Json]) -> ToolCall:
+def _tool_call(step: JsonObject, steps: list[JsonObject]) -> ToolCall:
     if step["type"] == "function_call":
         return agent_call(step["name"], step.get("arguments"), step.get("id"))
     result = next((other.get("result") for other in steps if other.get("call_id") == (step.get("id") or "")), None)
@@ -201,8 +200,8 @@ def _tool_call(step: Json, steps: list[Json]) -> ToolCall:
     return provider_call(name, arguments_of(step.get("arguments")), result, step.get("id"))
 
 
-def _assembled(streamed: StreamedPart) -> Json:
-    step: Json = {"type": "model_output", **streamed.start}
+def _assembled(streamed: StreamedPart) -> JsonObject:
+    step: JsonObject = {"type": "model_output", **streamed.start}
     for kind, deltas in streamed.deltas.items():
         if kind.endswith(("_call", "_result")):
             step |= {key: value for delta in deltas for key, value in delta.items()}

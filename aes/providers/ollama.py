@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from aes.core.exchange import Reply, Request
-from aes.core.text import without
+from aes.core.text import JsonObject, without
 from aes.core.transcript import Message, ModelCall, Usage
 from aes.providers.api import (
     Api,
@@ -22,7 +22,6 @@ from aes.providers.api import (
     text_at,
     values_at,
 )
-from aes.providers.events import Json
 from aes.providers.openai_chat import OpenAIChat, chat_tools
 
 OLLAMA = Service(
@@ -47,11 +46,11 @@ class Ollama(_OllamaApi):
     services = (OLLAMA,)
     cached_fields = ("system", "tools", "messages", "prompt")
 
-    def accepts(self, body: Json) -> bool:
+    def accepts(self, body: JsonObject) -> bool:
         has_input = all_have(body.get("messages"), "role") or isinstance(body.get("prompt"), str)
         return isinstance(body.get("model"), str) and has_input
 
-    def read_prompt(self, request: Request, body: Json) -> Prompt:
+    def read_prompt(self, request: Request, body: JsonObject) -> Prompt:
         messages = list(_CHAT.read_messages(list_at(body, "messages")))
         if "prompt" in body:
             messages.append(Message("user", body["prompt"]))
@@ -64,14 +63,14 @@ class Ollama(_OllamaApi):
             | object_at(body, "options"),
         )
 
-    def comparable(self, body: Json) -> Json:
+    def comparable(self, body: JsonObject) -> JsonObject:
         return _CHAT.comparable(body)
 
     def is_other_api(self, request: Request, reply: Reply) -> bool:
         """Many a web application has an `/api/chat` of its own. Ollama's clients always say whether to stream."""
         return "stream" not in request.body and not _OWN_FIELDS.search(b"".join(reply.chunks()))
 
-    def assemble(self, request: Request, events: list[Json]) -> Json:
+    def assemble(self, request: Request, events: list[JsonObject]) -> JsonObject:
         body = {key: value for event in events for key, value in event.items()}
         said = list(map(_answer_part, events))
         message = {
@@ -81,17 +80,17 @@ class Ollama(_OllamaApi):
         }
         return body | {"message": message, "cut": body.get("done") is not True}
 
-    def read_body(self, request: Request, reply: Reply) -> Json:
+    def read_body(self, request: Request, reply: Reply) -> JsonObject:
         """A stream of one line is a whole JSON document too."""
         body = super().read_body(request, reply)
         return body | {"cut": True} if body.get("done") is False else body
 
-    def has_answer(self, body: Json) -> bool:
+    def has_answer(self, body: JsonObject) -> bool:
         if body.get("done"):
             return has_any(body, "message", "response")
         return bool(text_at(_answer_part(body), "content", "response", "tool_calls"))
 
-    def read_answer(self, request: Request, body: Json) -> ModelCall:
+    def read_answer(self, request: Request, body: JsonObject) -> ModelCall:
         said = _answer_part(body)
         calls = [
             agent_call(call["function"]["name"], call["function"].get("arguments"), call.get("id"))
@@ -106,17 +105,17 @@ class Ollama(_OllamaApi):
             stop_reason=body.get("done_reason") or "",
         )
 
-    def fragments(self, event: Json) -> Iterable[Fragment]:
+    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
         return fragments_at(None, _answer_part(event), "content", "response", "thinking")
 
-    def without_answer(self, event: Json) -> Json | None:
+    def without_answer(self, event: JsonObject) -> JsonObject | None:
         return event | ({"message": {"role": "assistant", "content": ""}} if "message" in event else {"response": ""})
 
-    def tool_call_parts(self, event: Json) -> Iterable[Json]:
+    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
         return values_at(list_at(_answer_part(event), "tool_calls"), "function")
 
 
-def _answer_part(body: Json) -> Json:
+def _answer_part(body: JsonObject) -> JsonObject:
     """The object that holds the answer: `message` for `chat`, and the body itself for `generate`."""
     return body.get("message") or body
 
@@ -126,11 +125,11 @@ class OllamaEmbeddings(_OllamaApi):
     endpoint = re.compile(r"/api/embed(dings)?$")
     is_chat = False
 
-    def accepts(self, body: Json) -> bool:
+    def accepts(self, body: JsonObject) -> bool:
         return "model" in body and has_any(body, "input", "prompt")
 
-    def has_answer(self, body: Json) -> bool:
+    def has_answer(self, body: JsonObject) -> bool:
         return bool(text_at(body, "embeddings", "embedding"))
 
-    def read_answer(self, request: Request, body: Json) -> ModelCall:
+    def read_answer(self, request: Request, body: JsonObject) -> ModelCall:
         return ModelCall(self.model(request), usage=Usage(body.get("prompt_eval_count"), 0, calls=1))

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from aes.core.exchange import Request
-from aes.core.text import as_text, without
+from aes.core.text import JsonObject, as_text, without
 from aes.core.transcript import Message, ModelCall, OfferedTools, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
@@ -36,7 +36,7 @@ from aes.providers.api import (
     text_of,
     values_at,
 )
-from aes.providers.events import DONE, Json
+from aes.providers.events import DONE
 
 OPENAI = Service(
     hosts=r"(\w+\.)?api\.openai\.com",
@@ -90,10 +90,10 @@ class OpenAIChat(Api):
     )
     cache_markers = ("cache_control", "prompt_cache_breakpoint")
 
-    def accepts(self, body: Json) -> bool:
+    def accepts(self, body: JsonObject) -> bool:
         return isinstance(body.get("messages"), list)
 
-    def read_prompt(self, request: Request, body: Json) -> Prompt:
+    def read_prompt(self, request: Request, body: JsonObject) -> Prompt:
         return prompt_of(
             model=body.get("model", ""),
             messages=self.read_messages(body["messages"]),
@@ -101,15 +101,15 @@ class OpenAIChat(Api):
             options=without(body, "model", "messages", "tools", "functions"),
         )
 
-    def read_messages(self, messages: list[Json]) -> Iterable[Message]:
+    def read_messages(self, messages: list[JsonObject]) -> Iterable[Message]:
         return map(_read_message, messages)
 
-    def answered_call(self, item: Json) -> str:
+    def answered_call(self, item: JsonObject) -> str:
         return str(item.get("tool_call_id") or text_at(item, "name", "tool_name")) if item["role"] == "tool" else ""
 
-    def assemble(self, request: Request, events: list[Json]) -> Json:
+    def assemble(self, request: Request, events: list[JsonObject]) -> JsonObject:
         offered = chat_tools(request.body)
-        body: Json = {}
+        body: JsonObject = {}
         choices: dict[int, _StreamedChoice] = defaultdict(_StreamedChoice)
         for event in events:
             if event.get("error"):
@@ -127,7 +127,7 @@ class OpenAIChat(Api):
         body["cut"] = not _has_ended(body, said_done=bool(events) and events[-1] is DONE)
         return body
 
-    def error(self, body: Json) -> Any:
+    def error(self, body: JsonObject) -> Any:
         if body.get("error"):
             return body["error"]
         for choice in list_at(body, "choices"):
@@ -137,10 +137,10 @@ class OpenAIChat(Api):
                 return {"type": stop, "message": f'the answer ended with the finish reason "{stop}"'}
         return None
 
-    def has_answer(self, body: Json) -> bool:
+    def has_answer(self, body: JsonObject) -> bool:
         return bool(body.get("choices")) and all(map(_is_answer, body["choices"]))
 
-    def read_answer(self, request: Request, body: Json) -> ModelCall:
+    def read_answer(self, request: Request, body: JsonObject) -> ModelCall:
         choices = body.get("choices") or [{}]
         messages = [object_at(choice, "message") for choice in choices]
         stop = choices[0].get("finish_reason") or ""
@@ -159,7 +159,7 @@ class OpenAIChat(Api):
             unread=lacks_its_calls or any(map(_has_unknown_call, messages)),
         )
 
-    def extra_charges(self, request: Request, body: Json) -> Charges:
+    def extra_charges(self, request: Request, body: JsonObject) -> Charges:
         message = body["choices"][0]["message"]
         audio_tokens = count_at(body, "usage.completion_tokens_details.audio_tokens")
         image_tokens = count_at(body, "usage.completion_tokens_details.image_tokens")
@@ -173,7 +173,7 @@ class OpenAIChat(Api):
             UNPRICED: bool(searched or uncounted_media or body.get("service_tier") == "priority"),
         }
 
-    def fragments(self, event: Json) -> Iterable[Fragment]:
+    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
         for choice in list_at(event, "choices"):
             index = choice.get("index") or 0
             delta = _delta(choice)
@@ -185,14 +185,14 @@ class OpenAIChat(Api):
             for call in _calls(delta):
                 yield from fragments_at((index, call.get("index")), _inner(call), "arguments", "input")
 
-    def without_answer(self, event: Json) -> Json | None:
+    def without_answer(self, event: JsonObject) -> JsonObject | None:
         for choice in list_at(event, "choices"):
             choice["delta" if "delta" in choice else "message"] = {"role": "assistant", "content": ""}
             if choice.get("finish_reason"):
                 choice["finish_reason"] = "stop"
         return event
 
-    def tool_call_parts(self, event: Json) -> Iterable[Json]:
+    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
         return [_inner(call) for choice in list_at(event, "choices") for call in _calls(_delta(choice))]
 
 
@@ -201,42 +201,42 @@ class OpenAIEmbeddings(Api):
     endpoint = re.compile(r"(/deployments/(?P<model>[^/]+))?/embeddings$")
     is_chat = False
 
-    def accepts(self, body: Json) -> bool:
+    def accepts(self, body: JsonObject) -> bool:
         return "model" in body and "input" in body
 
-    def has_answer(self, body: Json) -> bool:
+    def has_answer(self, body: JsonObject) -> bool:
         return bool(text_at(body, "data", "embeddings", "embedding"))
 
-    def read_answer(self, request: Request, body: Json) -> ModelCall:
+    def read_answer(self, request: Request, body: JsonObject) -> ModelCall:
         usage = object_at(body, "usage")
         tokens = Usage(usage.get("prompt_tokens", usage.get("total_tokens")), 0, calls=1)
         return ModelCall(body.get("model") or request.body["model"], usage=tokens)
 
-    def extra_charges(self, request: Request, body: Json) -> Charges:
+    def extra_charges(self, request: Request, body: JsonObject) -> Charges:
         return {}
 
 
-def chat_tools(body: Json) -> OfferedTools:
+def chat_tools(body: JsonObject) -> OfferedTools:
     """The tools that a request offers, in the present form and in the older `functions`."""
     return offered_tools(map(_inner, (*list_at(body, "tools"), *list_at(body, "functions"))))
 
 
-def _inner(tool: Json) -> Json:
+def _inner(tool: JsonObject) -> JsonObject:
     """The part of a tool definition or a tool call that holds the name."""
     return tool.get("function") or tool.get("custom") or tool
 
 
-def _calls(message: Json) -> list[Json]:
+def _calls(message: JsonObject) -> list[JsonObject]:
     return message.get("tool_calls") or ([message["function_call"]] if message.get("function_call") else [])
 
 
-def _tool_call(call: Json) -> ToolCall:
+def _tool_call(call: JsonObject) -> ToolCall:
     inner = _inner(call)
     arguments = inner.get("input", "") if call.get("custom") else arguments_of(inner.get("arguments"))
     return ToolCall(inner.get("name") or "", arguments, id=call.get("id") or "")
 
 
-def _read_message(message: Json) -> Message:
+def _read_message(message: JsonObject) -> Message:
     role = message["role"]
     content = message.get("content")
     if role in ("system", "developer"):
@@ -255,14 +255,14 @@ def _read_message(message: Json) -> Message:
     return Message(role, text_of(content), tool_calls=calls, attachments=attachments)
 
 
-def _is_answer(choice: Json) -> bool:
+def _is_answer(choice: JsonObject) -> bool:
     message = choice.get("message")
     if not isinstance(message, dict):
         return choice.get("finish_reason") == "content_filter"
     return bool(choice.get("finish_reason") or text_at(message, "content", "refusal") or _calls(message))
 
 
-def _has_ended(body: Json, said_done: bool) -> bool:
+def _has_ended(body: JsonObject, said_done: bool) -> bool:
     """Whether a stream's answer is complete.
 
     A few servers give no finish reason. `[DONE]` alone proves nothing, as gateways send it after a failure too.
@@ -274,26 +274,26 @@ def _has_ended(body: Json, said_done: bool) -> bool:
     return said_done and bool(body.get("usage")) and arguments_are_whole
 
 
-def _content_parts(message: Json) -> list[Json]:
+def _content_parts(message: JsonObject) -> list[JsonObject]:
     return objects_in(message.get("content"))
 
 
-def _has_unknown_call(message: Json) -> bool:
+def _has_unknown_call(message: JsonObject) -> bool:
     return bool(message.get("unknown_call")) or any(map(may_be_tool_call, _content_parts(message)))
 
 
-def _text(message: Json) -> str:
+def _text(message: JsonObject) -> str:
     return text_of(message.get("content")) or text_at(message, "audio.transcript")
 
 
-def _reasoning(message: Json) -> str:
+def _reasoning(message: JsonObject) -> str:
     """The model's reasoning. OpenAI shows none, and other servers each have their own place for it."""
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):
         return as_text(reasoning)
     return "".join([text_of(part.get("thinking")) for part in _content_parts(message)])
 
 
-def _provider_calls(body: Json, message: Json) -> list[ToolCall]:
+def _provider_calls(body: JsonObject, message: JsonObject) -> list[ToolCall]:
     """The tools that the server ran. Groq lists them, and others show a search only by its sources."""
     # A stream gives each tool twice: as it starts, and with its output.
     ran = {tool.get("index", place): tool for place, tool in enumerate(list_at(message, "executed_tools"))}
@@ -306,7 +306,7 @@ def _provider_calls(body: Json, message: Json) -> list[ToolCall]:
     return [provider_call("web_search", {}, sources)] if sources else []
 
 
-def _usage(usage: Json) -> Usage:
+def _usage(usage: JsonObject) -> Usage:
     given = usage.get("prompt_tokens")
     output = usage.get("completion_tokens")
     reasoning = count_at(usage, "completion_tokens_details.reasoning_tokens")
@@ -316,7 +316,7 @@ def _usage(usage: Json) -> Usage:
     return Usage(given, output, read, count_at(usage, "prompt_tokens_details.cache_write_tokens"), reasoning, calls=1)
 
 
-def _delta(choice: Json) -> Json:
+def _delta(choice: JsonObject) -> JsonObject:
     return (choice["delta"] if "delta" in choice else choice.get("message")) or {}
 
 
@@ -338,7 +338,7 @@ class _StreamedCall(Struct):
             return bool(self.pieces) or (self.name in offered and self.name + name not in offered)
         return piece.startswith("{") and bool(self.pieces) and isinstance(arguments_of("".join(self.pieces)), dict)
 
-    def whole(self) -> Json:
+    def whole(self) -> JsonObject:
         kind, key = ("custom", "input") if self.custom else ("function", "arguments")
         return {"id": self.id, kind: {"name": self.name, key: "".join(self.pieces)}}
 
@@ -348,10 +348,10 @@ class _StreamedChoice(StreamedPart):
 
     calls: list[_StreamedCall] = field(default_factory=list)
     open_calls: dict[int | None, _StreamedCall] = field(default_factory=dict)
-    others: Json = field(default_factory=dict)
+    others: JsonObject = field(default_factory=dict)
     """The fields of its message that are neither text nor tool calls."""
 
-    def add(self, choice: Json, offered: Collection[str]) -> None:
+    def add(self, choice: JsonObject, offered: Collection[str]) -> None:
         for key in ("finish_reason", "error"):
             if choice.get(key):
                 self.start[key] = choice[key]
@@ -372,7 +372,7 @@ class _StreamedChoice(StreamedPart):
         for part in _calls(delta):
             self._add_call(part, offered)
 
-    def _add_call(self, part: Json, offered: Collection[str]) -> None:
+    def _add_call(self, part: JsonObject, offered: Collection[str]) -> None:
         inner = _inner(part)
         call_id = part.get("id") or ""
         name = inner.get("name") or ""
@@ -389,7 +389,7 @@ class _StreamedChoice(StreamedPart):
         if piece:
             call.pieces.append(piece)
 
-    def whole(self) -> Json:
+    def whole(self) -> JsonObject:
         texts = {key: "".join(pieces) for key, pieces in self.deltas.items()}
         calls = [call.whole() for call in self.calls]
         return self.start | {"message": texts | self.others | {"tool_calls": calls}}

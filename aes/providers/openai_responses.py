@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from aes.core.exchange import Request
-from aes.core.text import without
+from aes.core.text import JsonObject, without
 from aes.core.transcript import Message, ModelCall, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
@@ -34,7 +34,6 @@ from aes.providers.api import (
     values_at,
     with_type,
 )
-from aes.providers.events import Json
 
 _BOOKKEEPING = ("type", "id", "call_id", "status", "execution", "caller", "created_by")
 """The fields of a built-in tool's call that are not its arguments."""
@@ -66,7 +65,7 @@ class OpenAIResponses(Api):
     cache_markers = ("prompt_cache_breakpoint",)
     stored_history_fields = ("previous_response_id", "conversation")
 
-    def accepts(self, body: Json) -> bool:
+    def accepts(self, body: JsonObject) -> bool:
         if isinstance(prompt := body.get("prompt"), dict):  # A stored prompt brings its own model and input.
             return str(prompt.get("id")).startswith("pmpt_") or "model" in body
         has_input = isinstance(body.get("input"), str | list)
@@ -76,7 +75,7 @@ class OpenAIResponses(Api):
         """The answer to a background request arrives as the response is fetched."""
         return from_model_sdk and body is None and path.rpartition("/responses/")[2].startswith("resp_")
 
-    def read_prompt(self, request: Request, body: Json) -> Prompt:
+    def read_prompt(self, request: Request, body: JsonObject) -> Prompt:
         given = list_at(body, "input")
         messages = self.read_messages([{"role": "user", "content": given}] if isinstance(given, str) else given)
         return prompt_of(
@@ -87,7 +86,7 @@ class OpenAIResponses(Api):
             options=without(body, "model", "instructions", "input", "tools"),
         )
 
-    def read_messages(self, messages: list[Json]) -> Iterable[Message]:
+    def read_messages(self, messages: list[JsonObject]) -> Iterable[Message]:
         for item in messages:
             if "role" in item:
                 role = "system" if item["role"] == "developer" else item["role"]
@@ -99,12 +98,12 @@ class OpenAIResponses(Api):
             elif _is_call(item):
                 yield Message("assistant", tool_calls=(_hosted_call(item, {}),))
 
-    def answered_call(self, item: Json) -> str:
+    def answered_call(self, item: JsonObject) -> str:
         return str(item.get("call_id") or "") if _is_output(item) else ""
 
-    def assemble(self, request: Request, events: list[Json]) -> Json:
+    def assemble(self, request: Request, events: list[JsonObject]) -> JsonObject:
         """The last event repeats the whole response, but a stream may stop before it, and some leave it empty."""
-        body: Json = {"cut": True}
+        body: JsonObject = {"cut": True}
         items: list[StreamedPart] = []
         unfinished: dict[int | None, int] = {}
         for event in events:
@@ -130,25 +129,25 @@ class OpenAIResponses(Api):
         left_out = [item for item in map(_assembled, items) if not output or item.get("call_id") not in repeated]
         return body | {"output": [*output, *left_out]}
 
-    def error(self, body: Json) -> Any:
+    def error(self, body: JsonObject) -> Any:
         if not body.get("error") and body.get("status") in ("failed", "cancelled"):
             return f'the response has the status "{body["status"]}"'
         return body.get("error")
 
-    def is_pending(self, request: Request, body: Json) -> bool:
+    def is_pending(self, request: Request, body: JsonObject) -> bool:
         if "cut" in body or body.get("status") not in _UNFINISHED:
             return False
         in_background = request.body is None or request.body.get("background") or body["status"] == "queued"
         return bool(in_background) and not any(_is_for_the_agent(item, {}) for item in list_at(body, "output"))
 
-    def has_answer(self, body: Json) -> bool:
+    def has_answer(self, body: JsonObject) -> bool:
         if not isinstance(body.get("output"), list):
             return False
         if body.get("status") in _UNFINISHED:  # The agent may act on a call while the rest is still to come.
             return bool(body.get("background"))
         return bool(body.get("status") or body["output"])
 
-    def read_answer(self, request: Request, body: Json) -> ModelCall:
+    def read_answer(self, request: Request, body: JsonObject) -> ModelCall:
         items = list_at(body, "output")
         said = [part for item in with_type(items, "message") for part in list_at(item, "content")]
         thoughts = [part for item in with_type(items, "reasoning") for part in text_at(item, "content", "summary")]
@@ -179,7 +178,7 @@ class OpenAIResponses(Api):
             unread=any(map(may_be_tool_call, unknown)),
         )
 
-    def extra_charges(self, request: Request, body: Json) -> Charges:
+    def extra_charges(self, request: Request, body: JsonObject) -> Charges:
         kinds = Counter(item["type"] for item in body["output"])
         ran_a_container = kinds["code_interpreter_call"] or kinds["shell_call_output"]
         return {
@@ -190,23 +189,23 @@ class OpenAIResponses(Api):
             UNPRICED: bool(ran_a_container or kinds["image_generation_call"] or body.get("service_tier") == "priority"),
         }
 
-    def fragments(self, event: Json) -> Iterable[Fragment]:
+    def fragments(self, event: JsonObject) -> Iterable[Fragment]:
         return fragments_at((event.get("type"), event.get("output_index")), event, "delta")
 
-    def without_answer(self, event: Json) -> Json | None:
+    def without_answer(self, event: JsonObject) -> JsonObject | None:
         if "output_index" in event:
             return None
         event.get("response", event)["output"] = []
         return event
 
-    def tool_call_parts(self, event: Json) -> Iterable[Json]:
+    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
         if str(event.get("type")).startswith("response.function_call_arguments."):
             return [event]
         items = [event["item"]] if "item" in event else event.get("response", event).get("output") or ()
         return with_type(items, *_AGENTS_CALLS)
 
 
-def _without_namespaces(tools: list[Json]) -> Iterator[Json]:
+def _without_namespaces(tools: list[JsonObject]) -> Iterator[JsonObject]:
     for tool in tools:
         if tool.get("type") == "namespace":
             yield from _without_namespaces(tool["tools"])
@@ -214,22 +213,22 @@ def _without_namespaces(tools: list[Json]) -> Iterator[Json]:
             yield tool
 
 
-def _name(item: Json) -> str:
+def _name(item: JsonObject) -> str:
     """A tool's name. A built-in one, such as `shell`, is named by its type."""
     return str(item.get("name") or item["type"].removesuffix("_call"))
 
 
-def _is_call(item: Json) -> bool:
+def _is_call(item: JsonObject) -> bool:
     """Whether an item is a tool call. The ending of its type decides, so that tools added to the API later count."""
     kind = item.get("type") or ""
     return kind.endswith("_call") or kind in _CALLS_BY_ANOTHER_NAME
 
 
-def _is_output(item: Json) -> bool:
+def _is_output(item: JsonObject) -> bool:
     return (item.get("type") or "").endswith("_output")
 
 
-def _is_for_the_agent(item: Json, outputs: dict[Any, Json]) -> bool:
+def _is_for_the_agent(item: JsonObject, outputs: dict[Any, JsonObject]) -> bool:
     """Whether an item is a call that awaits the agent's answer."""
     if item["type"] in _AGENTS_CALLS:
         return True
@@ -238,7 +237,7 @@ def _is_for_the_agent(item: Json, outputs: dict[Any, Json]) -> bool:
     return item["type"].endswith("_call") and awaits_answer and not is_hosted
 
 
-def _arguments(item: Json, left_out: tuple[str, ...]) -> Any:
+def _arguments(item: JsonObject, left_out: tuple[str, ...]) -> Any:
     if item.get("type") == "custom_tool_call":
         return item.get("input")
     if item.get("type") == "function_call" or "arguments" in item:
@@ -246,11 +245,11 @@ def _arguments(item: Json, left_out: tuple[str, ...]) -> Any:
     return text_at(item, "action", "operation") or without(item, *left_out)
 
 
-def _tool_call(item: Json) -> ToolCall:
+def _tool_call(item: JsonObject) -> ToolCall:
     return ToolCall(_name(item), _arguments(item, _BOOKKEEPING), id=item.get("call_id") or "")
 
 
-def _hosted_call(item: Json, outputs: dict[Any, Json]) -> ToolCall:
+def _hosted_call(item: JsonObject, outputs: dict[Any, JsonObject]) -> ToolCall:
     answer = outputs.get(item["call_id"], item) if item.get("call_id") else item
     result = first_value(answer, *_RESULT_KEYS)
     if item["type"] == "image_generation_call" and result:
@@ -260,6 +259,6 @@ def _hosted_call(item: Json, outputs: dict[Any, Json]) -> ToolCall:
     return provider_call(_name(item), _arguments(item, _BOOKKEEPING + _RESULT_KEYS), result, call_id)
 
 
-def _assembled(item: StreamedPart) -> Json:
+def _assembled(item: StreamedPart) -> JsonObject:
     fields = {field: "".join(pieces) for field, pieces in item.deltas.items()}
     return item.start | ({"content": [fields]} if fields and item.start["type"] in ("message", "reasoning") else fields)

@@ -7,9 +7,11 @@ import re
 from typing import Any
 
 from aes.core.exchange import Reply, Request
+from aes.core.fields import listed
+from aes.core.text import JsonObject
 from aes.core.transcript import ModelCall, Usage
 from aes.providers.api import Api, as_object, filled, has_any, objects_in, text_at
-from aes.providers.events import DONE, NO_ANSWER, Json, Malformed, read_content
+from aes.providers.events import DONE, NO_ANSWER, Malformed, read_content
 
 _MODEL_KEYS = ("model", "model_id", "modelId", "model_name", "modelName", "foundationModel")
 _ROLES = ("system", "developer", "user", "assistant", "human", "model")
@@ -43,7 +45,7 @@ def asks_a_model(path: str, body: Any) -> bool:
     return bool(_CONVERSATION_PATH.search(path)) and (has_input or names_model or (names_agent and says_something))
 
 
-def _models_named(body: Json) -> list[str]:
+def _models_named(body: JsonObject) -> list[str]:
     return [name for name in map(body.get, _MODEL_KEYS) if isinstance(name, str)]
 
 
@@ -54,7 +56,7 @@ def _are_tools(tools: Any) -> bool:
     return any(has_any(tool, *marks) or list(tool) == ["type"] for tool in objects_in(tools))
 
 
-def read_events(reply: Reply) -> list[Json]:
+def read_events(reply: Reply) -> list[JsonObject]:
     """The JSON objects of a reply in any form. Raises `Malformed` only where it is evidently no answer."""
     try:
         content = read_content(reply)
@@ -65,18 +67,18 @@ def read_events(reply: Reply) -> list[Json]:
         if is_empty or is_page or start.startswith("{") or _ERROR_IN_WORDS.match(start):
             raise
         return []  # Plain text and audio are answers too.
-    events = [event for event in (content if isinstance(content, list) else [content]) if event and event is not DONE]
+    events = [event for event in listed(content) if event and event is not DONE]
     if not events:
         raise Malformed(NO_ANSWER)
     return events
 
 
-def read_call(request_body: Any, events: list[Json]) -> ModelCall:
+def read_call(request_body: Any, events: list[JsonObject]) -> ModelCall:
     models = _models_named(as_object(request_body))
     return ModelCall(model=models[0] if models else "", usage=plain_usage(events), unread=True)
 
 
-def error_in(events: list[Json]) -> Any:
+def error_in(events: list[JsonObject]) -> Any:
     for event in events:
         kind = str(text_at(event, "type", "object"))
         if error := text_at(event, "error", "last_error") or (kind.endswith("error") and event):
@@ -87,7 +89,7 @@ def error_in(events: list[Json]) -> Any:
     return None
 
 
-def plain_usage(events: list[Json]) -> Usage:
+def plain_usage(events: list[JsonObject]) -> Usage:
     """The last counts that the events report under names that many APIs share."""
     for event in reversed(events):
         if counts := _counts(event):
@@ -99,7 +101,7 @@ def plain_usage(events: list[Json]) -> Usage:
     return Usage(calls=1)
 
 
-def _counts(holder: Json) -> Json | None:
+def _counts(holder: JsonObject) -> JsonObject | None:
     """The object, this or one inside it, that holds counts of tokens."""
     if has_any(holder, *_INPUT_COUNTS, *_OUTPUT_COUNTS, "total_tokens"):
         return holder
@@ -118,7 +120,7 @@ class Media(Api):
     )
     is_chat = False
 
-    def accepts(self, body: Json) -> bool:
+    def accepts(self, body: JsonObject) -> bool:
         """Google's requests, whose URL names the model, have `content`, `requests` or `instances`."""
         return isinstance(body.get("content"), dict) or has_any(body, "requests", "instances", "model", "prompt")
 
@@ -126,16 +128,16 @@ class Media(Api):
         """An upload is a list of parts."""
         return any(part.get("name") in ("model", "image", "file") for part in objects_in(body))
 
-    def read_body(self, request: Request, reply: Reply) -> Json:
+    def read_body(self, request: Request, reply: Reply) -> JsonObject:
         # A recording of silence has an empty transcription.
         is_silence = "/audio/trans" in request.url and not (reply.text or reply.layout)
         return {"events": [] if is_silence else read_events(reply)}
 
-    def error(self, body: Json) -> Any:
+    def error(self, body: JsonObject) -> Any:
         return error_in(body["events"])
 
-    def has_answer(self, body: Json) -> bool:
+    def has_answer(self, body: JsonObject) -> bool:
         return True
 
-    def read_answer(self, request: Request, body: Json) -> ModelCall:
+    def read_answer(self, request: Request, body: JsonObject) -> ModelCall:
         return ModelCall(self.model(request), usage=plain_usage(body["events"]))

@@ -20,6 +20,8 @@ from msgspec.structs import replace
 from aes import providers
 from aes.core.case import Case
 from aes.core.exchange import Channel, Kind, Request
+from aes.core.fields import Location
+from aes.core.jsonpath import path_text
 from aes.core.result import Drift, Key
 from aes.core.text import as_text, clip, common_start, count
 from aes.core.transcript import without_binary
@@ -31,7 +33,6 @@ from aes.recording.match import (
     ORDER,
     PRESETS,
     Difference,
-    JsonPath,
     Matcher,
     NearMiss,
     has_words,
@@ -94,10 +95,6 @@ def prompt_drifts(old: Prompt, new: Prompt, matcher: Matcher) -> Iterator[Drift]
             yield _drift(name, was, now, matcher)
 
 
-def json_path(path: JsonPath) -> str:
-    return "$" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
-
-
 def _counterparts(old: Prompt, new: Prompt) -> Iterator[tuple[str, Any, Any]]:
     """Each part of a prompt by its name, with its old value and its new one."""
     yield "the model", old.model, new.model
@@ -125,12 +122,12 @@ def _dialogue(prompt: Prompt) -> str:
     return "\n".join(f"{message.role}: {message.content}" for message in prompt.messages)
 
 
-def _place(channel: Channel, request: Request, path: JsonPath) -> str:
+def _place(channel: Channel, request: Request, path: Location) -> str:
     """A path in a request's shape, as the subject of a sentence."""
     inner = path[1:]
     match request.kind, path[0]:
         case Kind.TOOL, "body":
-            return f"tool `{request.url}`: argument `{json_path(inner[1:])[2:]}`"
+            return f"tool `{request.url}`: argument `{path_text(inner[1:])[2:]}`"
         case Kind.ANSWER, _:
             return f"the case's {inner[0]}" if inner else "the case"
         case Kind.MODEL, "to":
@@ -143,8 +140,8 @@ def _place(channel: Channel, request: Request, path: JsonPath) -> str:
     if path[0] == "query":
         return f"query parameter `{inner[0]}` of {call}"
     if inner[-1:] == (ORDER,):
-        return f"the order of `{json_path(inner[:-1])}` in {call}"
-    return f"`{json_path(inner)}` in {call}" if inner else f"the body of {call}"
+        return f"the order of `{path_text(inner[:-1])}` in {call}"
+    return f"`{path_text(inner)}` in {call}" if inner else f"the body of {call}"
 
 
 def _drift(name: str, old: Any, new: Any, matcher: Matcher) -> Drift:
@@ -295,7 +292,7 @@ def _volatile(miss: NearMiss) -> Iterator[_Volatile]:
             in_system = isinstance(found.old, str) and found.old in old_prompt.system
             where = "the system prompt" if in_system else "a message to the model"
         elif inner and not in_message:
-            where = f"{json_path(inner)} of {where}"
+            where = f"{path_text(inner)} of {where}"
         entries = _entries(found, miss.matcher, in_message=in_message)
         yield _Volatile(where, *_excerpts(found), tool, entries, _change(found))
 
@@ -334,7 +331,7 @@ def _excerpts(found: Difference) -> _Pair:
 
 def _entries(found: Difference, matcher: Matcher, *, in_message: bool) -> tuple[str, ...]:
     """The `ignore` entries that would cover the difference. Empty where none would be safe."""
-    path = json_path(found.path[1:])
+    path = path_text(found.path[1:])
     if path in _NEVER_IGNORED or ORDER in found.path:
         return ()
     sides = (found.old, found.new)

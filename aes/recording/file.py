@@ -22,8 +22,7 @@ from aes.core.errors import AesError, InvalidInput
 from aes.core.exchange import Exchange, lay_out
 from aes.core.files import MAX_FILE_BYTES, read_text, shown, write_text
 from aes.core.result import Key
-from aes.core.text import JsonObject, digest, fields_of, loads
-from aes.providers.api import Variables
+from aes.core.text import JsonObject, Variables, digest, fields_of, loads, without
 from aes.recording.conflicts import as_one_conflict, damage_in, has_markers, split_at_markers, was_mixed_by_git
 from aes.recording.repeats import Packer, apply_change, smallest_difference, unpack
 from aes.recording.take import Recording, Take, take_id
@@ -283,7 +282,7 @@ def to_data(recording: Recording, key: Key | None = None) -> JsonObject:
         data["suite"], data["id"] = key
     packer = Packer()
     takes = [packer.pack(fields_of(take) | {"exchanges": _as_differences(take.exchanges)}) for take in recording.takes]
-    data |= packer.pack({name: value for name, value in fields_of(recording).items() if name != "takes"})
+    data |= packer.pack(without(fields_of(recording), "takes"))
     if packer.parts:
         data["parts"] = packer.parts
     data["takes"] = takes

@@ -23,6 +23,7 @@ from aes import providers
 from aes.core import jsonpath
 from aes.core.errors import InvalidInput, suggestion
 from aes.core.exchange import Exchange, Kind, Request, agent_requests
+from aes.core.fields import Location
 from aes.core.text import JsonObject, as_text, map_strings, quick_dumps, walk
 from aes.providers.environment import PLACEHOLDER_KEY
 from aes.recording.repeats import MessageTable, outer_parts
@@ -30,7 +31,6 @@ from aes.recording.take import Choices
 from aes.redaction.redactor import CREDENTIAL
 from aes.settings import Settings
 
-JsonPath = tuple[str | int, ...]
 Shape = JsonObject
 """All of a request that counts when it is matched: `to`, `query`, `form` and `body`."""
 MachineChanges = Mapping[str, str]
@@ -84,7 +84,7 @@ def query_fields(text: str) -> JsonObject:
 class Difference(Struct, frozen=True):
     """A place at which two values differ. The side that has nothing there is `ABSENT`."""
 
-    path: JsonPath
+    path: Location
     old: Any
     new: Any
 
@@ -112,7 +112,7 @@ class Matcher(Struct, frozen=True):
         is_same = self._same_text_here(old, new)
         return is_same or bool(self.machine and self._same_text_here(on_this_machine(old, self.machine), new))
 
-    def _walk(self, old: Any, new: Any, path: JsonPath = ()) -> Iterator[Difference]:
+    def _walk(self, old: Any, new: Any, path: Location = ()) -> Iterator[Difference]:
         """Every difference, forgiven or not."""
         if old is new:
             return
@@ -139,7 +139,7 @@ class Matcher(Struct, frozen=True):
                 return self._forgives_text(old_text, new_text, found.path)
         return found.old == CREDENTIAL and found.new in (None, ABSENT)
 
-    def _forgives_text(self, old: str, new: str, path: JsonPath) -> bool:
+    def _forgives_text(self, old: str, new: str, path: Location) -> bool:
         # SDKs give ids to messages and tool calls. One inside a tool's data is the user's.
         may_be_invented = self.model_api and providers.may_be_invented_id(path[1:])
         is_invented = may_be_invented and _INVENTED_ID.fullmatch(old) and _INVENTED_ID.fullmatch(new)
@@ -303,9 +303,7 @@ def has_words(text: str) -> bool:
 
 
 def _messages_with_text(request: Request) -> int:
-    prompt = providers.read_prompt(request)
-    if prompt is None:
-        return 0
+    prompt = providers.read_prompt(request) or providers.Prompt()
     texts = [prompt.system, *(as_text(message.content) for message in prompt.messages if message.content)]
     return sum(has_words(text) if IGNORED in text else bool(text) for text in texts)
 

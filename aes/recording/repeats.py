@@ -28,6 +28,7 @@ from aes.core.text import (
     map_strings,
     other_objects,
     quick_dumps,
+    without,
 )
 
 Change = JsonObject
@@ -183,7 +184,7 @@ def apply_change(old: Any, change: Change) -> Any:
         case {"set": new}:
             return new
         case {"fields": fields}:
-            kept = {key: value for key, value in old.items() if key not in change.get("drop", ())}
+            kept = without(old, *change.get("drop", ()))
             return kept | {key: apply_change(old.get(key), inner) for key, inner in fields.items()}
     new = old[: change["keep"]]
     if "edit" in change:

@@ -12,9 +12,8 @@ from collections.abc import Iterable
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
-from aes.core.text import JsonObject, dumps
+from aes.core.text import JsonObject, Variables, dumps
 from aes.core.values import plain
-from aes.providers.api import Variables
 from aes.providers.environment import PLACEHOLDER_KEY
 
 _SECRET_NAME = re.compile(

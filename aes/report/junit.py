@@ -6,8 +6,7 @@ from xml.sax.saxutils import escape, quoteattr
 
 from aes.core.result import CaseResult
 from aes.core.text import clip, spell_controls
-from aes.core.verdict import Status
-from aes.gate.baseline import JUDGED
+from aes.core.verdict import JUDGED, Status
 from aes.report import wording
 from aes.report.describe import decision, totals
 from aes.report.report import Report

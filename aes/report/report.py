@@ -10,8 +10,7 @@ from aes.core.errors import AesError
 from aes.core.files import write_text
 from aes.core.imports import own
 from aes.core.result import CaseResult, Key, Run
-from aes.core.verdict import Status
-from aes.gate.baseline import JUDGED
+from aes.core.verdict import JUDGED, Status
 from aes.gate.decision import Decision, Diff
 from aes.gate.differences import BehaviourChange, Cause, UsageChange, behaviour_changes, usage_change
 from aes.gate.summary import Summary, summarise

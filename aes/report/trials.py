@@ -16,8 +16,7 @@ from aes.core.errors import AesError
 from aes.core.result import CaseResult, Run, Trial
 from aes.core.text import as_text, count, quote
 from aes.core.transcript import Message, ModelCall, SentRequest, ToolCall, Transcript, Turn, without_binary
-from aes.core.verdict import Finding, Status
-from aes.gate.differences import finding_name
+from aes.core.verdict import Finding, Status, finding_name
 from aes.gate.summary import usage_totals
 from aes.report.terminal import Screen, styled_status
 from aes.report.wording import (
@@ -94,7 +93,7 @@ def _verdicts_by_step(trial: Trial, steps: Sequence[Step]) -> dict[int | None, l
         place = places[finding.check] = _place_of(finding, steps)
         found[place].append(_verdict_step(finding))
     for event in trial.safety_events:
-        is_critical_item = bool(event.check) and event.check in places
+        is_critical_item = event.check in places
         place = places[event.check] if is_critical_item else _last(steps, "agent", event.turn)
         title = f"{event.type} in turn {event.turn}"
         if event.in_confirmation:

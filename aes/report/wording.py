@@ -6,12 +6,12 @@ A rate keeps its denominator, and what is unknown is never shown as zero.
 import shlex
 from collections.abc import Callable, Sequence
 
+from aes.core.case import Case
 from aes.core.result import CaseResult, Key, Trial
 from aes.core.text import clip, count
-from aes.core.verdict import Finding, Severity, Status
-from aes.gate.baseline import JUDGED, RegressionKind, safety_events
+from aes.core.verdict import JUDGED, Finding, Severity, Status, finding_name
+from aes.gate.baseline import RegressionKind, safety_events
 from aes.gate.decision import Change
-from aes.gate.differences import finding_name
 from aes.gate.summary import UsageTotals
 from aes.report.document import Notice
 from aes.report.report import Report
@@ -100,7 +100,7 @@ def case_names(keys: Sequence[Key], most: int | None) -> str:
     return ", ".join(names) + more
 
 
-def case_place(case: CaseResult) -> str:
+def case_place(case: Case | CaseResult) -> str:
     """`file:line`, or as much of that as is known."""
     return f"{case.file}:{case.line}" if case.file and case.line else case.file
 

@@ -21,7 +21,7 @@ from aes import providers
 from aes.core.case import Persona, Simulation, in_words
 from aes.core.errors import AesError
 from aes.core.exchange import Exchange, Reply, Request
-from aes.core.text import as_text, dumps, jsonable
+from aes.core.text import JsonObject, as_text, dumps, jsonable
 from aes.core.transcript import (
     BLIND_SPOTS,
     NO_USAGE,
@@ -46,7 +46,6 @@ from aes.core.transcript import (
 )
 from aes.core.values import plain
 from aes.providers.api import Prompt, arguments_of, as_object, dig, has_any, result_of
-from aes.providers.events import Json
 from aes.recording.drift import address
 
 T = TypeVar("T")
@@ -243,8 +242,8 @@ class _RequestLog:
 
     def __init__(self) -> None:
         self.system_prompts: dict[str, int] = {}
-        self.schemas: Json = {}
-        self.options: list[Json] = []
+        self.schemas: JsonObject = {}
+        self.options: list[JsonObject] = []
         self._tool_lists: list[OfferedTools] = []
         self._calls = 0
         self._latest: dict[str, _EarlierCall] = {}

@@ -26,7 +26,7 @@ from aes.report.document import (
     share_cell,
     titled_list,
 )
-from aes.report.wording import case_name, dollars, one_line, percent, points, seconds
+from aes.report.wording import case_name, dollars, one_line, percent, points, seconds, written_or
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
 
@@ -114,7 +114,7 @@ def _sentence(comparison: VariantComparison) -> str:
 def _summary(findings: Comparison) -> Table:
     rows = [_summary_row(findings.current, "", "", "")]
     for each in findings.comparisons:
-        difference = "-" if each.pairs.difference is None else points(each.pairs.difference)
+        difference = written_or("-", each.pairs.difference, points)
         interval = " to ".join(map(points, each.interval)) if each.pairs.total else "-"
         rows.append(_summary_row(each.contender, difference, interval, Cell(each.verdict, _level(each))))
     return Table(["variant", "passed", "rate", "points", "95% interval", "cost", "time", "verdict"], rows)
@@ -124,8 +124,8 @@ def _summary_row(contender: Contender, difference: str, interval: str, verdict: 
     if contender.refusal:
         return [contender.name, "-", "-", "-", "-", "-", "-", verdict]
     rate = percent(contender.counts.rate) if contender.counts.trials else "-"
-    cost = "-" if contender.cost is None else dollars(contender.cost)
-    time = "-" if contender.seconds is None else seconds(contender.seconds)
+    cost = written_or("-", contender.cost, dollars)
+    time = written_or("-", contender.seconds, seconds)
     return [contender.name, str(contender.counts), rate, difference, interval, cost, time, verdict]
 
 

@@ -24,7 +24,7 @@ from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
 from aes.core.result import CaseResult, Counts, Key, Trial
 from aes.core.text import clip, count
 from aes.core.transcript import Usage
-from aes.core.verdict import Status
+from aes.core.verdict import JUDGED, Status
 from aes.gate.baseline import breaches, item_names
 from aes.gate.decision import TOLERATED_PROVIDER_ERRORS
 from aes.gate.stats import MOST_ROUNDS, Pairs, VariantVerdict, interval, verdict_of
@@ -166,7 +166,7 @@ class Contender:
         return statistics.median(times) if times else None
 
     def _summary(self, trial: Trial) -> TrialSummary:
-        is_judged = trial.status in (Status.PASSED, Status.FAILED)
+        is_judged = trial.status in JUDGED
         summary = TrialSummary(
             passed=trial.status is Status.PASSED,
             counted=trial.counted,
@@ -420,9 +420,7 @@ def _redacting(settings: Settings) -> Callable[[str], str]:
     rules.secrets.read_environment()
     for variant in settings.variants.values():
         rules.secrets.read_variables(variant.env)
-        for value in variant.env.values():
-            if is_opaque(value):
-                rules.secrets.add(value)
+        rules.secrets.add(*filter(is_opaque, variant.env.values()))
     return rules.redactor().text
 
 

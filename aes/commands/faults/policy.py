@@ -20,11 +20,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes import providers
+from aes.capture.current import assigned
 from aes.capture.policy import Action, Refuse, Replay, Search, Serve
 from aes.core import values, wall_clock
 from aes.core.errors import Abort
-from aes.core.exchange import TIMED_OUT, Channel, Ending, Exchange, Kind, Reply, Request
-from aes.core.text import as_text
+from aes.core.exchange import TIMED_OUT, Channel, Ending, Exchange, Kind, Reply, Request, agent_requests
+from aes.core.text import as_text, without
 from aes.providers import breakage
 from aes.providers.api import json_reply
 from aes.providers.environment import is_sign_in
@@ -104,7 +105,7 @@ class Injection(Struct, frozen=True):
 def _tool_error(recorded: Exchange) -> Reply:
     if "mcp" not in recorded.request.body:
         return Reply(json={"raises": values.encode(ConnectionError(_TOOL_FAILED))})
-    result = {key: value for key, value in recorded.reply.json["result"].items() if key != "structuredContent"}
+    result = without(recorded.reply.json["result"], "structuredContent")
     return Reply(json={"result": result | {"content": [{"type": "text", "text": _TOOL_FAILED}], "isError": True}})
 
 
@@ -253,8 +254,7 @@ class Faulty(Replay):
 
 
 def marked_runs(take: Take) -> Counter[str]:
-    requests = (exchange.request for exchange in take.exchanges if exchange.channel is Channel.AGENT)
-    return Counter(request.url for request in requests if request.calls_a_tool)
+    return Counter(request.url for request in agent_requests(take.exchanges) if request.calls_a_tool)
 
 
 def _copy(exchange: Exchange) -> Exchange:
@@ -338,12 +338,8 @@ _BACK_OFF: ContextVar[BackOff | None] = ContextVar("aes_back_off", default=None)
 @contextmanager
 def skipping(back_off: BackOff) -> Iterator[None]:
     """Skip back-off in the trial that runs in this block."""
-    token = _BACK_OFF.set(back_off)
-    try:
-        with wall_clock.starting_at(datetime.now()):
-            yield
-    finally:
-        _BACK_OFF.reset(token)
+    with assigned({_BACK_OFF: back_off}), wall_clock.starting_at(datetime.now()):
+        yield
 
 
 def _is_agents_timer(frame: FrameType | None) -> bool:

@@ -16,9 +16,10 @@ from aes.commands.importing import logs, traces
 from aes.commands.importing.conversation import Conversation
 from aes.commands.importing.entries import Entry, Findings, NotData, Source, read_entries
 from aes.commands.importing.writing import case_file, new_suite, write_suite
+from aes.commands.options import echo
 from aes.core.errors import Diagnostic, InvalidInput
 from aes.core.files import shown
-from aes.core.text import count, printable
+from aes.core.text import count
 from aes.settings import load_settings
 
 SOURCES = (
@@ -68,14 +69,14 @@ def command(files: tuple[Path, ...], suite: str | None, for_agent: bool, skip_ba
     elif unread:
         notes.append("There, a check such as `forbidden` or `max_calls` can fail, but cannot pass.")
     for note in notes:
-        click.echo(printable(note), err=True)
+        echo(note, err=True)
 
     path = shown(case_file(suite, settings))
     written = f"Wrote {count(len(conversations), 'case')} to {path}"
     if for_agent:
-        click.echo(printable(f"{written}. Check each `expect` there. Then: aes record {path}"))
+        echo(f"{written}. Check each `expect` there. Then: aes record {path}")
     else:
-        click.echo(printable(f"{written}, with answers-only recordings."))
+        echo(f"{written}, with answers-only recordings.")
         click.echo("They await `aes review` until you put your own checks under `defaults` there. Then: aes run")
 
 
@@ -117,7 +118,7 @@ def _sort_entries(file: Path, by_source: dict[Source, list[Entry]], findings: Fi
     except NotData as error:
         reason, line = error.args
         formats = "".join(f"\n  {source.name}" for source in SOURCES)
-        raise InvalidInput([Diagnostic(f"{reason}. aes imports:{formats}", shown(file), line)]) from None
+        raise InvalidInput.at(shown(file), f"{reason}. aes imports:{formats}", line) from None
     for entry, source in zip(entries, sources, strict=True):
         if source:
             by_source[source].append(entry)

@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.core.fields import as_list
-from aes.core.text import as_text, clip, without
+from aes.core.text import JsonObject, as_text, clip, without
 from aes.core.transcript import Message, ToolCall
 from aes.providers import DECODERS
 from aes.providers.api import (
@@ -32,7 +32,6 @@ from aes.providers.api import (
     result_of,
     text_at,
 )
-from aes.providers.events import Json
 from aes.providers.gemini import camel_keys
 
 T = TypeVar("T")
@@ -354,7 +353,7 @@ def read_message(message: Any, default_role: str = "assistant") -> Steps:
     return [Message("user", text), *steps]
 
 
-def _calls_beside(message: Json, in_content: Steps) -> Steps:
+def _calls_beside(message: JsonObject, in_content: Steps) -> Steps:
     """The calls under a message's own keys. LangChain repeats there those of the content."""
     written = [call for key in _CALL_KEYS for call in as_list(parse_json(message.get(key)))]
     steps: Steps = []
@@ -365,7 +364,7 @@ def _calls_beside(message: Json, in_content: Steps) -> Steps:
     return [step for step in steps if not isinstance(step, ToolCall) or (step.id, step.name) not in known]
 
 
-def _missing_call(holder: Json, steps: Steps) -> Steps:
+def _missing_call(holder: JsonObject, steps: Steps) -> Steps:
     """A blind spot, where a model stopped in order to call a tool and the steps hold no call."""
     reasons = map(holder.get, ("finish_reason", "finishReason", "stop_reason", "stopReason"))
     stopped_for_a_call = any(_STOPPED_FOR_A_CALL.fullmatch(str(reason)) for reason in reasons)
@@ -376,7 +375,7 @@ def _missing_call(holder: Json, steps: Steps) -> Steps:
     )
 
 
-def _unknown_keys(message: Json) -> Steps:
+def _unknown_keys(message: JsonObject) -> Steps:
     """A blind spot for each key of a message that is not read, and whose name suggests a tool call."""
     suspects = [key for key in without(filled(message), *_READ_KEYS) if re.search("(?i)tool|function|action|call", key)]
     if dig(message, "additional_kwargs.tool_outputs"):  # LangChain lists the provider's own tools apart.
@@ -406,7 +405,7 @@ def _read_part(part: Any) -> Steps:
     return [Unread(f'a part of the kind "{clip(kind, 80)}"')]
 
 
-def _kind(part: Json) -> str:
+def _kind(part: JsonObject) -> str:
     """A part's type. Gemini and Bedrock name it by its one key, which SDKs write in either spelling, among nulls."""
     if part.get("type"):
         return str(part["type"])
@@ -415,7 +414,7 @@ def _kind(part: Json) -> str:
     return "toolName" if "toolName" in kinds else ", ".join(kinds) or "empty"
 
 
-def _plain_call(call: Json) -> Steps:
+def _plain_call(call: JsonObject) -> Steps:
     """A call as OpenTelemetry, LangChain and most frameworks write one."""
     name = first_text(call, *_NAME_KEYS)
     if not name:
@@ -430,7 +429,7 @@ def _plain_call(call: Json) -> Steps:
     return [read] if has_any(call, *_ARGUMENT_KEYS) else [read, Unread(f"the arguments of a call of {name}")]
 
 
-def _provider_part(part: Json, kind: str) -> Steps:
+def _provider_part(part: JsonObject, kind: str) -> Steps:
     """A tool call or a result in a provider's own shape, read by that provider's decoder."""
     api, role, key = _PROVIDER_PARTS.get(kind, ("openai-responses", "", ""))
     try:
@@ -452,7 +451,7 @@ def steps_of(messages: Iterable[Message]) -> Steps:
     return steps
 
 
-def first_text(data: Json, *keys: str) -> str:
+def first_text(data: JsonObject, *keys: str) -> str:
     """As `first_value`, for a name or an id: always text, and empty where there is none."""
     return str(first_value(data, *keys) or "")
 
@@ -460,7 +459,7 @@ def first_text(data: Json, *keys: str) -> str:
 # LangChain's messages, as `dumpd`, `messages_to_dict` and `model_dump` write them
 
 
-def _from_langchain(value: Json) -> Json | None:
+def _from_langchain(value: JsonObject) -> JsonObject | None:
     """The same message with a `role`, or None where this is none of LangChain's."""
     if value.get("type") == "constructor" and isinstance(value.get("id"), list) and value["id"]:
         kind = value["id"][-1]
@@ -474,7 +473,7 @@ def _from_langchain(value: Json) -> Json | None:
     return fields | {"role": fields.get("role") if kind == "chat" else kind}
 
 
-def _langchain_calls(message: Json) -> list[Any]:
+def _langchain_calls(message: JsonObject) -> list[Any]:
     """The calls that LangChain keeps beside `tool_calls`: those that it could not parse, and the provider's own."""
     if filled(message, "invalid_tool_calls", "tool_calls"):
         return list(list_at(message, "invalid_tool_calls"))

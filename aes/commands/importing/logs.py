@@ -4,12 +4,11 @@ import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
-from urllib.parse import urlsplit
 
 from pydantic.alias_generators import to_snake
 
 from aes import providers
-from aes.capture.http import decompress, reply_body, request_body
+from aes.capture.http import decompress, reply_body, request_of
 from aes.commands.importing.conversation import (
     Conversation,
     LeftOut,
@@ -31,11 +30,11 @@ from aes.commands.importing.conversation import (
     without_answers,
 )
 from aes.commands.importing.entries import Entry, Findings
-from aes.core.exchange import Exchange, Reply, Request
+from aes.core.exchange import Exchange, Reply
 from aes.core.fields import as_list
+from aes.core.text import JsonObject
 from aes.core.transcript import Message, ToolCall
 from aes.providers.api import as_object, dig, first_value, has_any, list_at, object_at, objects_in, text_at
-from aes.providers.events import Json
 
 # Conversations, requests with their responses, and inputs with their outputs
 
@@ -62,11 +61,11 @@ def read_logs(entries: Sequence[Entry], findings: Findings) -> None:
             findings.add(conversation, entry)
 
 
-def _lower_keys(entry: dict[Any, Any]) -> Json:
+def _lower_keys(entry: dict[Any, Any]) -> JsonObject:
     return {str(key).strip().lower(): value for key, value in entry.items()}
 
 
-def _log_steps(fields: Json, findings: Findings) -> Steps:
+def _log_steps(fields: JsonObject, findings: Findings) -> Steps:
     # Bedrock's invocation logs hold the two bodies a level down.
     request = as_object(fields.get("input")).get("inputBodyJson") or fields.get("request")
     output = first_value(fields, *_OUTPUTS)
@@ -118,7 +117,7 @@ def read_eval_sets(entries: Sequence[Entry], findings: Findings) -> None:
                     findings.add(_eval_case(case), case, subject)
 
 
-def _snake_keys(written: Json) -> Json:
+def _snake_keys(written: JsonObject) -> JsonObject:
     """The object with its keys in snake case. ADK also reads them in camel case."""
     return {to_snake(str(key)): value for key, value in written.items()}
 
@@ -128,7 +127,7 @@ def _is_queries(value: Any) -> bool:
 
 
 def _eval_case(entry: Entry) -> Conversation:
-    case: Json = {"data": entry.value} if isinstance(entry.value, list) else _snake_keys(entry.value)
+    case: JsonObject = {"data": entry.value} if isinstance(entry.value, list) else _snake_keys(entry.value)
     conversation = Conversation(str(text_at(case, "eval_id", "name") or entry.name))
     for turn in case["data"] if "data" in case else case["conversation"]:
         conversation.add_turn(list(_query(turn) if "data" in case else _invocation(_snake_keys(turn))))
@@ -137,7 +136,7 @@ def _eval_case(entry: Entry) -> Conversation:
     return conversation
 
 
-def _invocation(turn: Json) -> Iterator[Step]:
+def _invocation(turn: JsonObject) -> Iterator[Step]:
     """The steps of one turn of an eval case."""
     yield from read_message(turn["user_content"] | {"role": "user"})
     between = _snake_keys(object_at(turn, "intermediate_data"))
@@ -153,7 +152,7 @@ def _invocation(turn: Json) -> Iterator[Step]:
         yield _UNLISTED
 
 
-def _query(turn: Json) -> Iterator[Step]:
+def _query(turn: JsonObject) -> Iterator[Step]:
     """The steps of one turn in the older form."""
     yield Message("user", turn["query"])
     if (expected := turn.get("expected_tool_use")) is None:
@@ -224,11 +223,10 @@ def _reply_steps(exchange: Exchange) -> Steps:
     return [*steps, Unread("a model's response")] if call.error or call.unread else steps
 
 
-def _exchange(interaction: Json) -> Exchange:
+def _exchange(interaction: JsonObject) -> Exchange:
     sent = interaction["request"]
-    form, body = request_body(*_body(sent))
-    api = providers.recognise(urlsplit(sent["uri"]).path, body, False)
-    request = Request(method=sent["method"].upper(), url=sent["uri"], api=api, form=form, body=body)
+    content, content_type = _body(sent)
+    request = request_of(sent["method"], sent["uri"], {"content-type": content_type}, content, to_provider=False)
 
     received = interaction["response"]
     content, content_type = _body(received)
@@ -237,7 +235,7 @@ def _exchange(interaction: Json) -> Exchange:
     return Exchange(request=request, reply=reply)
 
 
-def _body(message: Json) -> tuple[bytes, str]:
+def _body(message: JsonObject) -> tuple[bytes, str]:
     """The bytes and their type. Where they are depends on vcrpy's version, and on a project's own serializer."""
     headers = {
         name.lower(): ", ".join(map(str, as_list(value))) for name, value in object_at(message, "headers").items()

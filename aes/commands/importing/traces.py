@@ -31,9 +31,9 @@ from aes.commands.importing.conversation import (
 )
 from aes.commands.importing.entries import Entry, Findings
 from aes.core.fields import as_list
+from aes.core.text import JsonObject
 from aes.core.transcript import Message, ToolCall
 from aes.providers.api import as_object, dig, first_value, has_any, list_at, object_at, objects_in
-from aes.providers.events import Json
 from aes.providers.gemini import camel_keys
 
 _BEFORE_A_TOOLS_NAME = re.compile(r"^(execute_tool|running tool:)\s+")
@@ -238,7 +238,7 @@ _OTHER_KINDS = {"invoke_agent", "create_agent", "invoke_workflow", "embeddings",
 _SIGNS_OF_A_MODEL = ("gen_ai.request.model", "gen_ai.response.model", "gen_ai.usage.output_tokens", "llm.model_name")
 _RESOURCES = ("resourceSpans", "resource_spans", "batches")
 _SCOPES = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans", "instrumentation_library_spans")
-_Events = list[tuple[str, Json]]
+_Events = list[tuple[str, JsonObject]]
 """The name and the attributes of each event of a span."""
 _EVENT_ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 
@@ -263,12 +263,12 @@ def _written_spans(export: Entry) -> Iterator[Entry]:
             yield from scope.items("spans")
 
 
-def _attributes(holder: Json, key: str = "attributes") -> Json:
+def _attributes(holder: JsonObject, key: str = "attributes") -> JsonObject:
     """Read a list of OTLP's pairs of a key and a typed value."""
     return {pair["key"]: _attribute_value(object_at(pair, "value")) for pair in list_at(holder, key)}
 
 
-def _attribute_value(typed: Json) -> Any:
+def _attribute_value(typed: JsonObject) -> Any:
     for kind, value in camel_keys(typed).items():
         if kind == "arrayValue":
             return list(map(_attribute_value, list_at(value, "values")))
@@ -313,7 +313,7 @@ def _otlp_span(entry: Entry) -> Span:
     return span
 
 
-def _span_kind(attributes: Json) -> SpanKind:
+def _span_kind(attributes: JsonObject) -> SpanKind:
     kinds = {str(attributes[key]).lower() for key in _KINDS if key in attributes}
     if kinds & _MODEL_KINDS:
         return SpanKind.MODEL
@@ -323,9 +323,9 @@ def _span_kind(attributes: Json) -> SpanKind:
     return SpanKind.MODEL if has_a_model and not kinds & _OTHER_KINDS else SpanKind.OTHER
 
 
-def _numbered(attributes: Json, prefix: str) -> list[Json]:
+def _numbered(attributes: JsonObject, prefix: str) -> list[JsonObject]:
     """The items of a list that is spread over attributes, such as `gen_ai.prompt.2.role`. `prefix` ends in a dot."""
-    items: dict[int, Json] = defaultdict(dict)
+    items: dict[int, JsonObject] = defaultdict(dict)
     for key, value in attributes.items():
         number, _, rest = key.removeprefix(prefix).partition(".")
         if key.startswith(prefix) and number.isdecimal():
@@ -333,7 +333,7 @@ def _numbered(attributes: Json, prefix: str) -> list[Json]:
     return [items[number] for number in sorted(items)]
 
 
-def _numbered_messages(attributes: Json, prefix: str) -> list[Json]:
+def _numbered_messages(attributes: JsonObject, prefix: str) -> list[JsonObject]:
     messages = []
     for flat in _numbered(attributes, prefix):
         fields = {key: value for key, value in flat.items() if not key.startswith("tool_calls.")}
@@ -341,14 +341,14 @@ def _numbered_messages(attributes: Json, prefix: str) -> list[Json]:
     return messages
 
 
-def _with_parts(message: Json) -> Json:
+def _with_parts(message: JsonObject) -> JsonObject:
     """Parse a message's content where it is a list of parts, which an attribute holds as JSON text."""
     parts = parse_json(message.get("content"))
     is_parts = parts and parts == objects_in(parts)
     return message | {"content": parts} if is_parts else message
 
 
-def _event_messages(events: _Events) -> list[Json]:
+def _event_messages(events: _Events) -> list[JsonObject]:
     return [
         _with_parts({"role": _EVENT_ROLES[name], "tool_call_id": details.get("id"), **details})
         for name, details in events
@@ -384,16 +384,16 @@ def read_langfuse(entries: Sequence[Entry], findings: Findings) -> None:
     _add_traces([span for entry in entries for span in _langfuse_spans(entry, findings)], findings)
 
 
-def _plain_keys(row: dict[Any, Any]) -> Json:
+def _plain_keys(row: dict[Any, Any]) -> JsonObject:
     """The row with keys such as `traceid`. The API writes `traceId`, and exports to storage write `trace_id`."""
     return {str(key).replace("_", "").lower(): value for key, value in row.items()}
 
 
-def _is_observation(fields: Json) -> bool:
+def _is_observation(fields: JsonObject) -> bool:
     return {"traceid", "type", "starttime"} <= fields.keys()
 
 
-def _is_trace(fields: Json) -> bool:
+def _is_trace(fields: JsonObject) -> bool:
     return {"id", "timestamp"} <= fields.keys() and has_any(fields, "observations", "htmlpath", "bookmarked")
 
 
@@ -433,7 +433,7 @@ def _own_span(entry: Entry) -> Iterator[Span]:
         raise ValueError("neither a trace nor an observation")
 
 
-def _observation(fields: Json, entry: Entry) -> Span:
+def _observation(fields: JsonObject, entry: Entry) -> Span:
     span = Span(
         entry=entry,
         trace=str(fields["traceid"]),

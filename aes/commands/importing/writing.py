@@ -18,9 +18,8 @@ from aes.commands.importing.conversation import Conversation, LoggedTurn
 from aes.core.errors import AesError
 from aes.core.exchange import Channel, Reply
 from aes.core.files import shown, write_text
-from aes.core.text import as_text, map_strings
+from aes.core.text import JsonObject, as_text, map_strings
 from aes.core.transcript import BlindSpot, Hidden, Response, with_blind_spots
-from aes.providers.events import Json
 from aes.recording.file import recording_path, write_recording
 from aes.recording.lookup import Rules
 from aes.recording.take import Recording, Take, take_id
@@ -123,7 +122,7 @@ def _first_expect(conversation: Conversation, redactor: Redactor) -> Iterator[st
 
 
 def _take(turns: Sequence[LoggedTurn], messages: Sequence[Any], tape: Tape) -> Take:
-    history: list[Json] = []
+    history: list[JsonObject] = []
     for number, (message, turn) in enumerate(zip(messages, turns, strict=True), 1):
         tape.turn = number
         exchange, _ = tape.play(Channel.AGENT, answer_request(message, history))

@@ -25,7 +25,7 @@ from aes.report.document import (
     share_cell,
     titled_list,
 )
-from aes.report.wording import case_name, one_line, percent
+from aes.report.wording import case_name, case_place, one_line, percent
 
 _PASSES_WITH = {
     MutantKind.EMPTY: "an empty answer",
@@ -122,11 +122,10 @@ def _survivors(scores: Scores) -> Iterator[Block]:
 
 def _advice(score: CaseScore, survivor: Survivor) -> str:
     case = score.case
-    place = f"{case.file}:{case.line}" if case.line else case.file
     what = "" if survivor.kind in _SAID_BY_THE_HEADING else f"{one_line(survivor.what)}. "
     under = f" to turn {survivor.turn}" if survivor.turn else ""
     add = f"Add{under} `{survivor.suggestion}`" if survivor.suggestion else "aes found no check that fits every take."
-    return f"{case_name(case.key)} ({place}): {what}{add}"
+    return f"{case_name(case.key)} ({case_place(case)}): {what}{add}"
 
 
 def _tools(scores: Scores) -> Iterator[Block]:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from aes.checks.text import as_json, normalised
 from aes.core.fields import Location
-from aes.core.jsonpath import MISSING
+from aes.core.jsonpath import MISSING, path_text
 from aes.core.text import JsonObject, as_text, quote, walk
 from aes.core.transcript import ToolCall, Transcript, Turn
 
@@ -90,7 +90,7 @@ def leaves(data: Any) -> list[tuple[Location, Any]]:
 def path_of(place: Location) -> str:
     """Spell a place as `json_path` does, with plain names where they will do."""
     if all(isinstance(key, int) or re.fullmatch(r"\w[\w -]*", key) for key in place):
-        return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place).removeprefix(".")
+        return path_text(place)[1:].removeprefix(".")
     return "$" + "".join(f"[{key!r}]" for key in place)
 
 
