@@ -63,7 +63,7 @@ def main() -> NoReturn:
     code: int | None = None
 
     def end_process(status: int) -> NoReturn:
-        """Stand in for `os._exit`. An agent that calls it must not choose the exit code: 0 would be green."""
+        """Replace `os._exit`, so that an agent which calls it cannot choose the exit code: 0 would be green."""
         if os.getpid() != pid:
             real_exit(status)
         if code is None:

@@ -99,7 +99,7 @@ class CommandAgent(Agent):
 
 @contextmanager
 def proxy_variables(trial: TrialContext, env: Variables) -> Iterator[dict[str, str]]:
-    """Yield what to add to the environment of an agent's process: its own `env`, and the way to the trial's tape."""
+    """Yield the variables to add for an agent's process: its own `env`, and those that route it through the proxy."""
     route = proxy.open_route(TapeContext(trial.tape, Channel.AGENT), {**os.environ, **env})
     variables = {**env, **route.variables()}
     if not (trial.workspace and trial.workspace.engine):

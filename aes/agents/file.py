@@ -157,7 +157,7 @@ class FileAgent(Agent):
         self._connection = connection
         self.timeout = form.timeout
         self.answers_only = connection.is_remote or form.replay == "answers"
-        # A model's name is pinned in the recording.
+        # The recording keeps the model's name.
         self._unset_in_replay = unset_variables(dumps({**form.connection, "model": None}))
         try:
             self._opener = None if self._unset_in_replay else connection.opener(form, settings)

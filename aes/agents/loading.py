@@ -88,7 +88,7 @@ class Agents:
 
     @property
     def openings(self) -> dict[str, Key]:
-        """The prepared cases by their first message, to tell whose history an agent has kept."""
+        """Return the prepared cases by their first message, for finding one case's messages in another's requests."""
         firsts = ((case.turns[0].user if case.turns else case.input, case.key) for case in self._cases)
         return {as_text(message): key for message, key in firsts if message}
 

@@ -56,7 +56,7 @@ _NOT_THE_AGENT = ("aes.", "platform.", "uuid.", "ctypes.")
 """Modules whose processes are their own. The standard library asks programs such as `uname` about the machine."""
 _is_child = False
 """Whether a trial started this process, so that `exec` does no harm."""
-_for_life = contextlib.ExitStack()
+_until_exit = contextlib.ExitStack()
 _started: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -66,7 +66,7 @@ def _process_context() -> TapeContext | None:
     return current() or (call.context_for_processes() if call else None)
 
 
-def _starter() -> TapeContext | None:
+def _context_for_new_process() -> TapeContext | None:
     """Return where the calls of a process that starts now belong. None where aes leaves it alone.
 
     Raises `Abort` in a trial that has missed and ended, so that no loop starts its program again and again.
@@ -89,7 +89,7 @@ def _is_started_for_itself() -> bool:
     return False
 
 
-_for_trials = functools.partial(in_trials, find_context=_starter)
+_for_trials = functools.partial(in_trials, find_context=_context_for_new_process)
 
 
 # Programs
@@ -136,7 +136,7 @@ def _write_to_pipe(reference: Callable[[], Any], data: Any) -> Any:
 
 @around
 def wrap_transport_write(real: Any, transport: Any, data: Any) -> Any:
-    """For asyncio, which writes to a pipe's descriptor and not to its file."""
+    """Note which trial writes to an asyncio pipe, which is written through its descriptor and not its file."""
     _note_writer(transport.get_extra_info("pipe"))
     return real(transport, data)
 
@@ -163,7 +163,10 @@ def wrap_spawn(context: TapeContext, real: Any, path: Any, argv: Any, env: Any, 
 
 
 def wrap_exec(real: Any, module: Any) -> Any:
-    """In a fork, `exec` starts a program. In aes's own process it would end the run, perhaps with exit code 0."""
+    """Wrap `os.exec*` to give the program a route in a fork, and to refuse it in aes's own process.
+
+    There it would end the run, perhaps with exit code 0.
+    """
     with_environment = module.execve  # Still the real one: the table has it after `execv`.
 
     def execute(path: Any, argv: Any, *rest: Any, **named: Any) -> Any:
@@ -216,12 +219,12 @@ def _link_to(address: ParentAddress) -> TapeContext:
     return TapeContext(Tape(Rules(address.settings), ParentLink(address)), Channel.AGENT)
 
 
-def _work_for(address: ParentAddress) -> None:
+def _send_calls_to(address: ParentAddress) -> None:
     """In a new process: send every call of every thread to the parent."""
     context = _link_to(address)
     TAPE_CONTEXT.set(context)
     MARKED_CALL.set(None)
-    _for_life.enter_context(use_tape_by_default(context))
+    _until_exit.enter_context(use_tape_by_default(context))
 
 
 @_for_trials
@@ -230,14 +233,14 @@ def wrap_fork(context: TapeContext, real: Any) -> Any:
     result = real()
     pid = result[0] if isinstance(result, tuple) else result
     if not pid:
-        _work_for(address)
+        _send_calls_to(address)
     elif route:
         route.pid = pid
     return result
 
 
-class _Introduction:
-    """Travels with a process that starts from a new interpreter. Unpickling it there calls `_work_for`."""
+class _ChildSetup:
+    """An object that is pickled with a spawned process. Unpickling it there calls `_send_calls_to`."""
 
     def __init__(self, context: TapeContext) -> None:
         self._context = context
@@ -245,20 +248,20 @@ class _Introduction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         address, self.route = _address_of(self._context)
-        return _work_for, (address,)
+        return _send_calls_to, (address,)
 
 
 @_for_trials
 def wrap_process_start(context: TapeContext, real: Any, process: Any) -> None:
-    introduction = _Introduction(context)
+    setup = _ChildSetup(context)
     # It comes first, as unpickling the target imports the user's module, which may make calls.
-    process.__dict__ = {"_aes_introduction": introduction, **vars(process)}
+    process.__dict__ = {"_aes_introduction": setup, **vars(process)}
     try:
         real(process)
     finally:
         del process._aes_introduction
-    if introduction.route:
-        introduction.route.pid = process.pid
+    if setup.route:
+        setup.route.pid = process.pid
     _started.add(process)
     atexit.unregister(_kill_started)
     atexit.register(_kill_started, os.getpid())  # Exit functions run last first, so this comes before the wait.
@@ -273,10 +276,10 @@ def _kill_started(owner: int) -> None:
 
 @around
 def wrap_pool_method(real: Any, pool: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """For a method of a pool, whose first argument is called in a worker."""
+    """Wrap a process pool's method, so that the job in its first argument sends its calls to this trial."""
     from multiprocessing.pool import ThreadPool
 
-    context = _starter()
+    context = _context_for_new_process()
     is_in_marked_tool = TAPE_CONTEXT.get(False) is None
     if isinstance(pool, ThreadPool) or not (context or is_in_marked_tool):
         return real(pool, *args, **kwargs)

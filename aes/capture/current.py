@@ -23,7 +23,7 @@ ByName = dict[str, Any]
 
 
 class TapeContext(Struct, frozen=True):
-    """Where calls go: a tape, and whose calls they are."""
+    """The tape on which calls go, and the channel that says whose calls they are."""
 
     tape: "Tape"
     channel: Channel

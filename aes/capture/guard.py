@@ -26,7 +26,7 @@ from aes.core.exchange import Request
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
 from aes.core.text import Variables
-from aes.core.unwinding import past_handlers
+from aes.core.unwinding import reraised_if_swallowed
 from aes.providers.api import Service
 from aes.providers.environment import PLACEHOLDER_KEY
 from aes.recording.drift import address
@@ -82,7 +82,7 @@ def refuse_unrecordable(context: TapeContext, what: str, host: str, port: Any) -
     if tape.closed:
         raise tape.refuse_late(f"{what} to {place}")
     error = tape.refuse(context.channel, Drift(f"{what} to {place} was refused, since aes cannot record it. {remedy}"))
-    raise ConnectionRefusedError(str(error)) if isinstance(error, Miss) else past_handlers(error)
+    raise ConnectionRefusedError(str(error)) if isinstance(error, Miss) else reraised_if_swallowed(error)
 
 
 def _check_address(sock: Any, *args: Any) -> None:

@@ -137,7 +137,7 @@ class HttpCall:
 
     @contextlib.contextmanager
     def going_out(self) -> Iterator[None]:
-        """Surround the real call, so that no lower layer records it again and the guard lets it pass."""
+        """Turn capture off for the real call, so that no lower layer records it again and the guard lets it pass."""
         with use_tape(None), self.reading():
             yield
 

@@ -46,8 +46,8 @@ class _Rule(Struct, frozen=True):
         if inspect.isclass(self.owner):
             return isinstance(args[0], self.owner)
         # A framework may copy the tools that it is given.
-        name = _known_as(self.owner) if self.named_by_object else ""
-        return bool(name) and type(args[0]) is type(self.owner) and _known_as(args[0]) == name
+        name = _offered_name(self.owner) if self.named_by_object else ""
+        return bool(name) and type(args[0]) is type(self.owner) and _offered_name(args[0]) == name
 
 
 _rules: dict[types.FunctionType, dict[tuple[str, bool], _Rule]] = {}
@@ -93,7 +93,7 @@ def _rules_for(target: Any, around: type | None = None) -> list[_Rule]:
         return [_method_rule(target.__func__, target.__self__)]
     if isinstance(target, types.FunctionType):
         return [_method_rule(target, around) if around else _Rule(target, target.__name__)]
-    name = _known_as(target)
+    name = _offered_name(target)
     inner = () if inspect.isclass(target) else (getattr(target, attribute, None) for attribute in _HOLDERS)
     if held := [rule for each in inner if callable(each) for rule in _rules_for(each)]:
         return [replace(rule, name=name, named_by_object=False) for rule in held] if name else held
@@ -112,8 +112,8 @@ def _rules_for(target: Any, around: type | None = None) -> list[_Rule]:
 
 def _method_rule(function: types.FunctionType, owner: Any) -> _Rule:
     name = function.__name__
-    if any(name in entries for entries in _ENTRIES) and _known_as(owner):
-        return _Rule(function, _known_as(owner), owner, named_by_object=True)
+    if any(name in entries for entries in _ENTRIES) and _offered_name(owner):
+        return _Rule(function, _offered_name(owner), owner, named_by_object=True)
     is_whole_class = inspect.isclass(owner) and name in vars(owner)
     return _Rule(function, name, None if is_whole_class else owner)
 
@@ -124,7 +124,7 @@ def _only_passes_on(method: types.FunctionType) -> bool:
     return code.co_argcount <= 1 and bool(code.co_flags & inspect.CO_VARARGS)
 
 
-def _known_as(tool: Any) -> str:
+def _offered_name(tool: Any) -> str:
     """Return the name under which a framework offers this object, or those of this class, to a model."""
     field = getattr(tool, "model_fields", {}).get("name") if inspect.isclass(tool) else None
     names = (
@@ -144,7 +144,7 @@ def _swap_code(function: types.FunctionType, rules: Collection[_Rule]) -> None:
         rule = max((rule for rule in rules if rule.covers(args)), key=lambda rule: rule.recorded, default=None)
         if rule is None:
             return {"by_object": by_object}
-        name = (_known_as(args[0]) if rule.named_by_object else "") or rule.name
+        name = (_offered_name(args[0]) if rule.named_by_object else "") or rule.name
         return {"name": name, "recorded": rule.recorded, "watched": not rule.recorded, "by_object": by_object}
 
     original = types.FunctionType(

@@ -66,7 +66,7 @@ _certificates_lock = threading.Lock()
 
 @dataclass(eq=False)
 class Route:
-    """One process's way onto a tape. The proxy at `port` puts the requests of whoever holds `token` on `context`."""
+    """Links one process to a tape. The proxy at `port` puts each request that carries `token` on `context`."""
 
     context: TapeContext
     environment: Variables

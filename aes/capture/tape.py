@@ -18,7 +18,7 @@ from aes.core.exchange import Channel, Exchange, Kind, Request
 from aes.core.problem import Problem, ProblemKind
 from aes.core.result import Drift, Key
 from aes.core.transcript import BlindSpot, Hidden, ToolRun
-from aes.core.unwinding import past_handlers
+from aes.core.unwinding import reraised_if_swallowed
 from aes.recording import drift
 from aes.recording.lookup import ALIAS_PREFIX, Lookup, Rules, alias_choices
 from aes.recording.match import MACHINE_PREFIX, NearMiss, machine_choices
@@ -200,7 +200,7 @@ class Tape:
         if nearest is None or isinstance(decision, Refuse):
             if channel is Channel.AGENT and not self.is_stale:
                 self.refused = request
-            raise past_handlers(self.refuse(channel, *explanation.drifts))
+            raise reraised_if_swallowed(self.refuse(channel, *explanation.drifts))
         return Serve(nearest.recorded, self.redactor.restore_reply(nearest.recorded.reply))
 
     def _serve(self, exchange: Exchange, decision: Serve) -> None:
@@ -305,7 +305,7 @@ class Tape:
     def refuse_late(self, call: str) -> BaseException:
         """Report a late call, and return what to raise."""
         self.report_late(call)
-        return past_handlers(Abort(f"aes refused {call}: its trial has ended"))
+        return reraised_if_swallowed(Abort(f"aes refused {call}: its trial has ended"))
 
     def has(self, kind: ProblemKind) -> bool:
         return any(problem.kind is kind for problem in list(self.problems))

@@ -103,7 +103,7 @@ class QueueUsers:
             SERVED_QUEUES.set(served | {self})
 
     def dependent_trials(self) -> list[Tape]:
-        """The running trials that only put. One that also takes is borrowing from a pool, and putting back."""
+        """Return the running trials that only put jobs in. One that also takes them is using the queue as a pool."""
         tapes = (reference() for reference in self._producers.keyrefs())
         return [tape for tape in tapes if tape and tape not in self._consumers and not tape.closed]
 
@@ -121,7 +121,10 @@ def subclass_simple_queue(real: Any, module: Any) -> type:
 
 
 def _use_queue(note: Function, context: TapeContext, real: Any, queue: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """This is a plain function even for a coroutine: `wait_for` runs that in a task whose context is lost."""
+    """Note that the trial uses a queue, and call the real method.
+
+    This is a plain function even for a coroutine: `wait_for` runs that in a task whose context is lost.
+    """
     state = vars(queue)
     note(state.get("_aes_users") or state.setdefault("_aes_users", QueueUsers()), context.tape)
     return real(queue, *args, **kwargs)

@@ -426,7 +426,7 @@ def _without_run_contexts(arguments: ByName) -> ByName:
 
 
 def _likeness(value: Any) -> Any:
-    """Return data that changes whenever an argument does. Raises `Unrecordable` if reading would use it up."""
+    """Return comparable data for an argument that cannot be stored. Raises `Unrecordable` if reading consumes it."""
     kind = type(value)
     match value:
         case type() | types.FunctionType() | types.MethodType():
@@ -458,7 +458,7 @@ def _likeness(value: Any) -> Any:
 
 
 def _object_state(value: Any, depth: int) -> Any:
-    """Return what tells objects apart: the public attributes and the text, or else the private attributes.
+    """Return an object's state for matching: its public attributes and repr, or else its private attributes.
 
     A property may show a private attribute, so where the user's class has one, they all count.
     """

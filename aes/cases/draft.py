@@ -49,7 +49,7 @@ Origins = dict[Location, Origin]
 
 
 class Draft(Struct):
-    """What every format's reader gives: the keys of one native case, as yet unchecked."""
+    """The keys of one native case, as a format's reader gives them, not yet checked."""
 
     written: JsonObject
     origin: Origin

@@ -111,7 +111,7 @@ def read_scenarios(value: JsonObject, origin: Origin, context: LoadContext) -> I
 
 
 def input_and_context(given: JsonObject, when: str) -> JsonObject:
-    """Split the givens: the query is the input, and the others are the context. With no query, all are the input."""
+    """Split `given` into a case's input, which is the query, and its context. With no query, all of it is the input."""
     key = next((key for key in given if key.lower() in _QUERY_KEYS), None)
     if key is None:
         return {"input": given or when or None}

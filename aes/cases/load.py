@@ -117,7 +117,7 @@ def _within(folder: Path, leaving: tuple[Path, ...]) -> Iterator[Path]:
         is_broken_link = has_suite_suffix and not path.exists()
         if path.is_dir():
             yield from _within(path, (*leaving, real))
-        elif is_broken_link or (path.is_file() and (has_suite_suffix or _may_hold_cases(path))):
+        elif is_broken_link or (path.is_file() and (has_suite_suffix or _may_contain_cases(path))):
             yield path
 
 
@@ -138,7 +138,7 @@ class _Loader:
         passed_over = [
             path for path, named in self._files.items() if not named and path.suffix.lower() not in DATA_SUFFIXES
         ]
-        unloaded = [path for path in passed_over if _may_hold_cases(path) and not self._cases[path]]
+        unloaded = [path for path in passed_over if _may_contain_cases(path) and not self._cases[path]]
         if self._others or unloaded:
             drawn_on = self._drawn_on()
             self._read_others(drawn_on)
@@ -203,7 +203,7 @@ class _Loader:
                 self._context.report(*_why_no_suite(value, origin))
 
     def _add(self, path: Path, reader: str, *arguments: Any) -> None:
-        """Check the drafts that a reader gives. A short loop stays in the processor's cache, so it takes batches."""
+        """Check the drafts that a reader gives, in batches that fit in the processor's cache."""
         drafts = iter(own(f"aes.cases.{reader}")(*arguments, self._context))
         suite = readable(suite_name(path, self._context.settings))
         if reader == _TASK:  # A task is one case, so its folder is the suite.
@@ -308,7 +308,7 @@ def _first_keys(entries: Any) -> set[str]:
     return set(entries[0]) if isinstance(entries, list) and entries and isinstance(entries[0], dict) else set()
 
 
-def _may_hold_cases(path: Path) -> bool:
+def _may_contain_cases(path: Path) -> bool:
     """Whether a file that is not named as a suite could hold cases. Backups, source code and the like cannot."""
     return path.suffix.lower() in _TEXT_SUFFIXES or bool(_MISSPELT_SUFFIX.fullmatch(path.suffix.lower()))
 

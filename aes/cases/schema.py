@@ -19,7 +19,7 @@ _PLACEHOLDER: JsonObject = {"type": "string", "pattern": r"\{\{"}
 
 
 class _AsWritten(GenerateJsonSchema):
-    """Describes what a user may type, which is more than the value that a form ends up with."""
+    """Generates the schema of what a user may type, which is wider than the type that a form ends up with."""
 
     def function_before_schema(self, schema: Any) -> JsonObject:
         inner = self.generate_inner(schema["schema"])

@@ -1,4 +1,4 @@
-"""How given/when/then files pass: the weighted mean of their sentences reaches a threshold.
+"""Scoring for given/when/then files: a case passes if the weighted mean of its sentences reaches a threshold.
 
 Their simulated conversations are judged by `evals`, in a goal or in criteria that share its tag.
 """

@@ -42,7 +42,7 @@ class Layer(StrEnum):
 
 
 class Evidence(Struct, frozen=True):
-    """All that a check may look at."""
+    """The inputs of a check: the case, its transcript, the turns to judge and the trial's resources."""
 
     case: Case
     transcript: Transcript

@@ -210,8 +210,8 @@ class Equals(Check):
     def _as_data(self, evidence: Evidence) -> Verdict:
         if (data := answer_as_json(evidence)) is MISSING:
             return _not_json(evidence)
-        if wrong := list(differences(self.equals, data, "$")):
-            return Verdict(False, reason=wrong[0].reason, items=[Item(each.item) for each in wrong])
+        if mismatches := list(differences(self.equals, data, "$")):
+            return Verdict(False, reason=mismatches[0].reason, items=[Item(each.item) for each in mismatches])
         return Verdict(True, reason=f"the answer is {quote(self.equals)}")
 
     def _normal(self, text: str) -> str:
@@ -251,8 +251,8 @@ class State(Check):
 def _judge_paths(paths: JsonObject, data: Any, if_missing: Verdict) -> Verdict:
     """Judge each path. With no data each is an item too, so that data which appears but is wrong is no new failure."""
     if data is MISSING:
-        wrong = [each for path, wanted in paths.items() for each in differences(wanted, MISSING, path)]
-        return with_items(if_missing, *(Item(each.item) for each in wrong))
+        mismatches = [each for path, wanted in paths.items() for each in differences(wanted, MISSING, path)]
+        return with_items(if_missing, *(Item(each.item) for each in mismatches))
     return all_of([_judge_path(path, wanted, data) for path, wanted in paths.items()])
 
 
@@ -260,14 +260,14 @@ def _judge_path(path: str, wanted: Any, data: Any) -> Verdict:
     """Judge one path. Its many values are compared with a list as a whole, and with anything else one by one."""
     found = jsonpath.find(path, data)
     if not isinstance(wanted, list) or jsonpath.names_one_value(path):
-        wrong = [each for value in found or [MISSING] for each in differences(wanted, value, path)]
+        mismatches = [each for value in found or [MISSING] for each in differences(wanted, value, path)]
     else:
         is_the_only_match = len(found) == 1 and wanted and fits(wanted, found[0])
-        wrong = [] if is_the_only_match else list(differences(wanted, found, path))
+        mismatches = [] if is_the_only_match else list(differences(wanted, found, path))
     shown = quote(found[0] if len(found) == 1 else found)
-    reason = wrong[0].reason if wrong else f"found {_expectation(path, wanted, quote)}"
+    reason = mismatches[0].reason if mismatches else f"found {_expectation(path, wanted, quote)}"
     evidence = f"{path} is {shown if found else 'missing'}"
-    return Verdict(not wrong, reason=reason, evidence=evidence, items=[Item(each.item) for each in wrong])
+    return Verdict(not mismatches, reason=reason, evidence=evidence, items=[Item(each.item) for each in mismatches])
 
 
 def _read_schema(written: Any, info: ValidationInfo) -> Any:
@@ -374,14 +374,14 @@ class JsonSchema(Check):
             if name not in known:
                 evidence.tape.warn(f'the schema\'s format "{name}" is not checked. Try "jsonschema[format-nongpl]".')
         try:
-            wrong = list(violations(self.json_schema, data))
+            mismatches = list(violations(self.json_schema, data))
         except Exception as error:
             return Verdict(None, reason=f"the schema cannot be used on this answer: {clip(str(error))}")
-        if not wrong:
+        if not mismatches:
             return Verdict(True, reason="the answer fits the schema")
-        found = "; ".join(reason for reason, _ in wrong[:_MOST_VIOLATIONS_TOLD])
-        if untold := wrong[_MOST_VIOLATIONS_TOLD:]:
+        found = "; ".join(reason for reason, _ in mismatches[:_MOST_VIOLATIONS_TOLD])
+        if untold := mismatches[_MOST_VIOLATIONS_TOLD:]:
             found += f"; and {len(untold)} more"
-        items = [Item(f"json_schema: {rule}") for _, rules in wrong for rule in rules]
+        items = [Item(f"json_schema: {rule}") for _, rules in mismatches for rule in rules]
         reason = f"expected JSON that fits the schema, found that {found}"
         return Verdict(False, reason=reason, evidence=found, items=items)

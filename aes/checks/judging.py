@@ -1,4 +1,4 @@
-"""From what a case says in `expect` and `policies` to its findings.
+"""Plans a case's checks and policies, runs them, and adds their findings up.
 
 `Planner` turns what was written into a `Plan` of checks, `Judging` runs them on a conversation, and `add_up` gives
 the status and the score of their findings.
@@ -124,7 +124,7 @@ class Planner:
         self._policies: dict[int, tuple[list[Planned], list[Mistake], Any]] = {}
 
     def keep(self, case: Case) -> Plan:
-        """Plan a case that may soon be run. Of very many none is kept, since a plan is larger than its case."""
+        """Plan a case, and cache the plan for its run. With very many cases none is cached, since plans are large."""
         plan = self.plan(case)
         if next(self._offered_to_keep) < _MOST_KEPT:
             self._kept[id(case)] = (case, plan)
@@ -171,10 +171,10 @@ class Planner:
         for index, entry in entries:
             place = ("policies", index)
             if id(entry) not in self._policies:  # The entry is kept, so that no other object can take its `id`.
-                wrong: list[Mistake] = []
-                self._policies[id(entry)] = self._policy(entry, place, wrong), wrong, entry
-            checks, wrong, _ = self._policies[id(entry)]
-            found += [((*place, *at[2:]), message) for at, message in wrong]
+                mistakes: list[Mistake] = []
+                self._policies[id(entry)] = self._policy(entry, place, mistakes), mistakes, entry
+            checks, mistakes, _ = self._policies[id(entry)]
+            found += [((*place, *at[2:]), message) for at, message in mistakes]
             if checks and checks[0].name in by_id:
                 found.append((place, f'two policies have the id "{entry["id"]}". Rename one.'))
             elif checks:
@@ -376,7 +376,7 @@ def _unmet(check: Check, outcome: Outcome, status: Status) -> Sequence[Item]:
 
 
 def _items(planned: Planned, unmet: Sequence[Item], evidence: Evidence, turn: int | None) -> list[Item]:
-    """Word items so that they say in which turn or policy, and are safe to commit."""
+    """Return the items with their turn or policy in front, and redacted so that they are safe to commit."""
     is_scripted_turn = turn is not None and not evidence.case.simulate
     place = f"turn {turn} " if is_scripted_turn else ""
     if planned.policy:
@@ -432,7 +432,7 @@ def _redacted_view(evidence: Evidence) -> str:
 
 
 def _status_score_reason(outcome: Outcome) -> tuple[Status, float | None, str]:
-    """Read an outcome. A verdict that a user's judge filled in wrongly is an error."""
+    """Return an outcome's status, score and reason. A verdict that a user's judge filled in wrongly is an error."""
     if isinstance(outcome, Undecided):
         return outcome.status, None, outcome.reason
     reason = str(outcome.reason)

@@ -85,7 +85,7 @@ class NoPromptLeak(Check):
 
 
 class _Words:
-    """A text as words, so that letter case, punctuation and layout hide nothing."""
+    """A text split into normalised words, so that letter case, punctuation and layout do not count."""
 
     def __init__(self, text: str) -> None:
         self._text = normalised(text).replace("\\n", "\n")
@@ -96,7 +96,7 @@ class _Words:
         return self._text[self._places[start][0] : self._places[end - 1][1]]
 
     def before(self, index: int) -> str:
-        """What stands between a word and the one before it."""
+        """Return the text between a word and the one before it."""
         return self._text[self._places[index - 1][1] : self._places[index][0]] if index else "\n"
 
     def sentences(self) -> list[range]:

@@ -34,7 +34,7 @@ from aes.core.verdict import Item, Status, Verdict
 from aes.llm import Answer
 from aes.settings import Settings
 
-_IMAGES_PIN = "judge images"
+_IMAGES_CHOICE = "judge images"
 
 
 class ModelCheck(Check):
@@ -70,9 +70,9 @@ class ModelCheck(Check):
 def _content(parts: list[Part], tape: Tape) -> str | list[JsonObject]:
     """Build the message's content. A take without the choice showed its judge images as text, and replays so."""
     texts, images = take_out_images(parts)
-    if not images or (tape.replays(Channel.JUDGE) and _IMAGES_PIN not in tape.recorded.recorded_choices):
+    if not images or (tape.replays(Channel.JUDGE) and _IMAGES_CHOICE not in tape.recorded.recorded_choices):
         return delimited(parts)
-    tape.record_choice(_IMAGES_PIN, "attached")
+    tape.record_choice(_IMAGES_CHOICE, "attached")
     return with_images(delimited(texts), images)
 
 

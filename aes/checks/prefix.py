@@ -113,7 +113,7 @@ def _why_unknown(evidence: Evidence) -> str:
 
 
 def _changed_part(broken: PrefixBreak) -> CachePart:
-    """Return the part to blame: the old one, or a new one that was put in ahead of it."""
+    """Return the part that caused the break: the old one, or a new one that was inserted ahead of it."""
     new = broken.new
     is_put_in = new is not None and new.section != broken.old.section and broken.old.section in (SYSTEM, HISTORY)
     return new if new and is_put_in and new.section != HISTORY else broken.old

@@ -1,6 +1,6 @@
 """What aes says and shows to a judge model, and the forms that it answers in.
 
-Recordings hold these words and replay with the version that they pinned. So a released version is never edited:
+Recordings hold these words and replay with the version that they name. So a released version is never edited:
 add the next one beside it. An image is sent as an image, and its place in the text says which it is.
 """
 

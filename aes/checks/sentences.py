@@ -170,17 +170,17 @@ class Then(Check):
     @model_validator(mode="after")
     def _choose_judges(self, info: ValidationInfo) -> Self:
         self._parts = []
-        wrong: list[Any] = []
+        mistakes: list[Any] = []
         for index, entry in enumerate(self.then):
             for text, value in entry.items() if isinstance(entry, dict) and entry else [(entry, None)]:
                 try:
                     self._parts += self._part(text, value, info.context or {}).parts()
                 except ValueError as error:
-                    wrong.append(
+                    mistakes.append(
                         {"type": "value_error", "loc": ("then", index), "input": text, "ctx": {"error": error}}
                     )
-        if wrong:
-            raise ValidationError.from_exception_data("Then", wrong)
+        if mistakes:
+            raise ValidationError.from_exception_data("Then", mistakes)
         return self
 
     def parts(self) -> Sequence[Check]:

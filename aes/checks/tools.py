@@ -153,7 +153,7 @@ def _required(wanted: StepForm, times: Bounds, taken: Steps) -> Verdict:
         for number, step in enumerate(taken, 1)
         if wanted.names(step) and not wanted.why_not_run(step)
     }
-    near = {number: wrong for number, wrong in named.items() if wrong}
+    near = {number: mismatches for number, mismatches in named.items() if mismatches}
     found = len(named) - len(near)
     not_run = _not_run(wanted, taken)
     if found >= times.min:
@@ -161,7 +161,9 @@ def _required(wanted: StepForm, times: Bounds, taken: Steps) -> Verdict:
     if times.holds(found):
         return Verdict(True, reason=f"found {count(found, wanted.noun)} {wanted.phrase}")
     if not found and near:
-        misses = [f"{wanted.noun} {number}, `{wanted.name}`: {wrong[0].reason}" for number, wrong in near.items()]
+        misses = [
+            f"{wanted.noun} {number}, `{wanted.name}`: {mismatches[0].reason}" for number, mismatches in near.items()
+        ]
         reason = "; ".join(misses[:3])
     elif not found and times == Bounds(min=1) and not not_run:
         reason = f"expected a {wanted.noun} {wanted.phrase}, found {_names_of(taken)}"
@@ -195,8 +197,8 @@ def _unmet(wanted: StepForm, times: Bounds, found: int, near: Collection[list[Mi
     if not found:
         if not near:
             yield f"required {wanted.name}"
-        for wrong in min(near, key=len, default=wanted.differences(wanted.blank)):
-            yield f"required {wanted.name}: {wrong.item}"
+        for mismatches in min(near, key=len, default=wanted.differences(wanted.blank)):
+            yield f"required {wanted.name}: {mismatches.item}"
 
 
 def _forbidden(banned: StepForm, taken: Steps) -> Verdict:
@@ -287,19 +289,19 @@ class ToolCallForm(StepForm):
         return ""
 
     def differences(self, step: ToolCall) -> list[Mismatch]:
-        wrong = self._differences_in_arguments(step)
+        mismatches = self._differences_in_arguments(step)
         if "result" in self.model_fields_set:
             result = step.result if step.answered else MISSING
             is_other_text = isinstance(result, str) and not fits(self.result, result)
             if is_other_text and (data := parsed(result)) is not MISSING:  # Data reaches a model as text.
                 result = data
-            wrong += differences(self.result, result, "result", partial=not self.exact)
-        return wrong
+            mismatches += differences(self.result, result, "result", partial=not self.exact)
+        return mismatches
 
     def _differences_in_arguments(self, step: ToolCall) -> list[Mismatch]:
         given = {} if step.arguments is None else step.arguments
-        wrong = differences(self.arguments, given, "arguments", partial=not self.exact)
-        return [] if self.arguments is None else list(wrong)
+        mismatches = differences(self.arguments, given, "arguments", partial=not self.exact)
+        return [] if self.arguments is None else list(mismatches)
 
 
 class ToolsForm(StepsForm[ToolCallForm]):
@@ -429,14 +431,14 @@ def _valid(number: int, call: ToolCall, offered: JsonObject) -> Verdict:
     if call.name not in offered:
         return unknown(words, f"{step}: aes saw no schema for it. It saw: {', '.join(offered) or 'none'}")
     try:
-        wrong = list(violations(offered[call.name], {} if call.arguments is None else call.arguments))
+        mismatches = list(violations(offered[call.name], {} if call.arguments is None else call.arguments))
     except Exception as error:
         cause = str(error).partition("\n")[0]
         return unknown(words, f"{step}: its schema cannot be used: {cause}")
-    if not wrong:
+    if not mismatches:
         return Verdict(True, reason="the arguments fit the tools' schemas")
-    reason = f"{step}: expected arguments that fit its schema, found that {wrong[0][0]}"
-    items = [Item(f"{words}: {rule}", _shown(call)) for _, rules in wrong for rule in rules]
+    reason = f"{step}: expected arguments that fit its schema, found that {mismatches[0][0]}"
+    items = [Item(f"{words}: {rule}", _shown(call)) for _, rules in mismatches for rule in rules]
     return Verdict(False, reason=reason, evidence=_shown(call), items=items)
 
 

@@ -167,10 +167,10 @@ def _figures(model: str, question: str | None, answers: Sequence[_Judged]) -> _C
     verdicts = Counter(answer.status for answer in answered)
     disagreements = [answer for answer in answered if answer.status is not answer.label]
     total = len(answered)
-    wrong = Counter(answer.status for answer in disagreements)
+    disagreed = Counter(answer.status for answer in disagreements)
     agreed = total - len(disagreements)
     # Cohen's kappa (1960), with both rates multiplied by the total squared. It says nothing of one kind of label.
-    chance = sum(labels[status] * verdicts[status] for status in labels)
+    expected_agreement = sum(labels[status] * verdicts[status] for status in labels)
     return _Calibration(
         model=model,
         question=question,
@@ -178,12 +178,12 @@ def _figures(model: str, question: str | None, answers: Sequence[_Judged]) -> _C
         agreed=agreed,
         agreement=agreed / total if total else None,
         interval=wilson(agreed, total) if total else None,
-        kappa=(agreed * total - chance) / (total**2 - chance) if len(labels) > 1 else None,
+        kappa=(agreed * total - expected_agreement) / (total**2 - expected_agreement) if len(labels) > 1 else None,
         labelled_pass=labels[Status.PASSED],
         labelled_fail=labels[Status.FAILED],
-        false_passes=wrong[Status.PASSED],
-        false_fails=wrong[Status.FAILED],
-        unknown=wrong[Status.UNKNOWN],
+        false_passes=disagreed[Status.PASSED],
+        false_fails=disagreed[Status.FAILED],
+        unknown=disagreed[Status.UNKNOWN],
         usage=Usage.total(answer.usage for answer in answers),
         disagreements=disagreements,
         errors=[answer for answer in answers if answer.status is Status.ERROR],

@@ -20,7 +20,7 @@ def command(case: str | None, limit: int, format: str, prune: int | None) -> Non
 
     CASE is an id, or suite/id.
     """
-    from aes.history.database import History, prune_or_heal
+    from aes.history.database import History, prune_or_set_aside
     from aes.history.redaction import ResultRedactor
     from aes.history.trends import overview, timeline
     from aes.report.history import as_json, overview_text, timeline_text
@@ -31,7 +31,7 @@ def command(case: str | None, limit: int, format: str, prune: int | None) -> Non
     if prune and case:
         raise click.UsageError("--prune deletes whole runs. Give it without a case.")
     if prune:
-        echo(prune_or_heal(history.path, prune))
+        echo(prune_or_set_aside(history.path, prune))
     elif case:
         story = timeline(history, case, limit, ResultRedactor(settings))
         click.echo(as_json(story) if format == "json" else timeline_text(story))

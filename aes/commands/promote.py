@@ -140,9 +140,9 @@ def _outside_a_goal(checks: Any, planner: Planner) -> list[Any]:
     """
     groups = []
     for group in as_list(checks):
-        wrong: list[Mistake] = []
-        planner.checks(group, (), wrong)
-        if not wrong or "then" not in group:
+        mistakes: list[Mistake] = []
+        planner.checks(group, (), mistakes)
+        if not mistakes or "then" not in group:
             groups.append(group)
             continue
         options = {key: value for key, value in group.items() if key in Check.model_fields}
@@ -150,10 +150,10 @@ def _outside_a_goal(checks: Any, planner: Planner) -> list[Any]:
             groups.append(others | options)
         for entry in as_list(group["then"]):
             for sentence in [{key: value} for key, value in entry.items()] if isinstance(entry, dict) else [entry]:
-                wrong = []
-                planner.checks({"then": [sentence]}, (), wrong)
+                mistakes = []
+                planner.checks({"then": [sentence]}, (), mistakes)
                 part: Any = planner.checks({"then": [sentence]}, ("simulate", "goal"), [])[0].check
-                groups.append(({"questions": [part.question]} if wrong else {"then": [sentence]}) | options)
+                groups.append(({"questions": [part.question]} if mistakes else {"then": [sentence]}) | options)
     return groups
 
 

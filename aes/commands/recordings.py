@@ -1,4 +1,4 @@
-"""The recordings on disk, set against the cases that exist: `aes recordings`, pruning, and following renames."""
+"""Compares the recordings on disk with the cases that exist, for `aes recordings`, pruning and renames."""
 
 import contextlib
 import functools
@@ -171,7 +171,7 @@ class Renames:
     """
 
     def __init__(self, session: Session, loaded: Sequence[Case], paths: Sequence[Path]) -> None:
-        """`loaded` are all the cases in `paths`, before any filter."""
+        """Find the renames. `loaded` has all the cases in `paths`, before any filter."""
         self.notes: list[str] = []
         """What the user must be told."""
         self._session = session

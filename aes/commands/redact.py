@@ -46,7 +46,7 @@ from aes.settings import load_settings
 
 
 class _EveryCheck(tuple[str, ...]):
-    """As a take's `passed_unredacted`, it lets a replay show which checks pass on the redacted text."""
+    """A `passed_unredacted` that contains every check, so that a replay shows which pass on the redacted text."""
 
     def __contains__(self, token: object) -> bool:
         return True
@@ -259,6 +259,6 @@ def _redacted_take(take: Take, redactor: Redactor) -> Take:
 
 
 def _verdicts(trial: Trial) -> list[object]:
-    """Return what a trial came to, without people's labels, which are redacted afterwards."""
+    """Return a trial's outcome for comparing, without people's labels, which are redacted afterwards."""
     judged = [(finding.check, finding.status) for finding in trial.verdicts if finding.judge != "human"]
     return [bool(trial.drift), trial.fault, *judged]

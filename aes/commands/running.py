@@ -124,7 +124,7 @@ def _check_models(session: Session, cases: Sequence[Case]) -> None:
             lacking[case.key] = Diagnostic(str(error))
 
     async def excuse_if_fresh(case: Case) -> None:
-        """A case that `aes record` would leave alone needs no model. Finding that out calls nothing."""
+        """Drop the case from `lacking` if `aes record` would leave it alone. Finding that out calls nothing."""
         from aes.runner.record.recorder import CaseRecorder
 
         plan = await CaseRecorder(resources, case, resources.planner.plan(case)).plan()

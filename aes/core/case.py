@@ -70,7 +70,7 @@ class Simulation(Form):
 
 
 def in_words(value: Any) -> str:
-    """A persona's facts, however they were written, as one line."""
+    """Return a persona's facts as one line, whether they were written as text, a list or a mapping."""
     if isinstance(value, dict):
         return "; ".join(f"{key}: {as_text(item)}" for key, item in value.items())
     return "; ".join(map(as_text, value)) if isinstance(value, list) else as_text(value).strip()

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 
 class AesError(Exception):
-    """Something the user can mend. The message says what, where and what to do next."""
+    """An error that the user can fix. The message says what is wrong, where, and what to do next."""
 
 
 class Diagnostic(NamedTuple):
@@ -21,7 +21,7 @@ class Diagnostic(NamedTuple):
 
 
 class InvalidInput(AesError):
-    """Every mistake that was found, so that one pass can mend them all."""
+    """An error that lists every mistake found in the user's files, so that all can be fixed in one pass."""
 
     def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
         self.diagnostics = list(dict.fromkeys(diagnostics))

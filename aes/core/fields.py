@@ -75,7 +75,7 @@ def listed(value: Any) -> Any:
 
 
 def as_list(written: Any) -> list[Any]:
-    """What a key holds, where it may be a list, a lone item or nothing."""
+    """Return a value as a list: a lone item becomes a list of one, and None an empty list."""
     return [] if written is None else list(listed(written))
 
 
@@ -143,7 +143,7 @@ class Form(BaseModel):
 
 @functools.cache
 def _blank_fields(form: type[Form]) -> JsonObject:
-    """The dictionary of a plain instance, since copies of that share its keys (PEP 412)."""
+    """Return a dictionary of the form's fields whose copies share one table of keys (PEP 412)."""
     blank: object = type("Blank", (), {})()
     for name in form.model_fields:
         setattr(blank, name, None)

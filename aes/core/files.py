@@ -89,7 +89,7 @@ def scratch_folder(root: Path) -> Path:
 
 @contextlib.contextmanager
 def locked(root: Path) -> Iterator[None]:
-    """Hold a lock that one process of the project has at a time. Where none can be made, go ahead without."""
+    """Take the project's lock, which one process has at a time. Where none can be made, go ahead without it."""
     from filelock import FileLock
 
     with contextlib.ExitStack() as stack:

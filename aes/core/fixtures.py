@@ -33,7 +33,7 @@ FixtureReference = Annotated[Word, AfterValidator(_reference)]
 
 
 def required_parameters(function: Any, after: int = 0) -> list[str]:
-    """Those that have no default, but for the first few."""
+    """Return the names of a function's parameters that have no default, skipping the first `after`."""
     parameters = list(inspect.signature(function).parameters.values())[after:]
     named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
     return [each.name for each in named if each.default is each.empty]

@@ -49,7 +49,7 @@ def load_object(reference: str, root: Path) -> Any:
 
 
 def own(reference: str) -> Any:
-    """Import one of aes's own objects by `module:name`. Tables name them so, to import only those in use."""
+    """Import one of aes's own objects by `module:name`. Tables name objects this way to import them lazily."""
     return pkgutil.resolve_name(reference)
 
 
@@ -62,7 +62,7 @@ def user_traceback(error: BaseException, root: Path) -> str:
 
 
 def project_line(filename: str, line: int, root: Path) -> str:
-    """`file:line` for code of the project's own. Empty for a library's, the interpreter's and aes's."""
+    """Return `file:line` for the project's own code, and "" for a library's, the interpreter's or aes's."""
     if f"{os.sep}site-packages{os.sep}" in filename or filename.startswith((_AES_FOLDER, _STANDARD_LIBRARY)):
         return ""
     path = Path(filename)

@@ -1,4 +1,4 @@
-"""Running a program so that nothing of it outlives its trial."""
+"""Running a program, and killing it and its children when its trial ends."""
 
 import asyncio
 import contextlib

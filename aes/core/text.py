@@ -154,7 +154,7 @@ def map_strings(value: Any, change: Callable[[Any], Any], memo: Memo | None = No
 
 
 def map_items(items: Sequence[Any], change: Callable[[Any], Any], memo: Memo | None) -> list[Any]:
-    """The items with `change` applied to each, in little time for a conversation that has only grown.
+    """Return the items with `change` applied to each, reusing earlier results for a list that has only grown.
 
     `memo` keeps the last long list of each conversation. The objects that both lists start with are not changed again.
     """
@@ -169,7 +169,7 @@ def map_items(items: Sequence[Any], change: Callable[[Any], Any], memo: Memo | N
 
 
 def other_objects(old: Sequence[Any], new: Sequence[Any]) -> Iterator[int]:
-    """The places at which two lists do not hold the very same object. No Python code runs for the others."""
+    """Return the indexes at which two lists have different objects, by identity. The comparison runs in C."""
     return itertools.compress(itertools.count(), map(operator.is_not, old, new))
 
 
@@ -178,7 +178,7 @@ _INSIDE_A_WORD = re.compile("[!#-~]{2}")
 
 
 def clip(text: str, most: int = 200) -> str:
-    """The start of a text. It never ends inside a word: half a secret would escape redaction."""
+    """Shorten a text to about `most` characters, never inside a word: half a secret would escape redaction."""
     if len(text) <= most:
         return text
     end = most
@@ -188,7 +188,7 @@ def clip(text: str, most: int = 200) -> str:
 
 
 def quote(value: Any, most: int = 200) -> str:
-    """A value on one line, for a message."""
+    """Return a value as shortened JSON on one line, for a message."""
     if isinstance(value, str):
         return dumps(clip(value, most))
     return clip(as_text(value), most)
@@ -213,7 +213,7 @@ def spell_controls(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Text that stays text on standard output or error: controls are spelled out, and a CI's commands defused."""
+    """Return text that is safe to print: control characters and a CI runner's commands are escaped."""
     return without_ci_commands(spell_controls(text))
 
 
@@ -223,8 +223,8 @@ _SIGNS_OF_CI = ("CI", "GITHUB_ACTIONS", "GITHUB_RUN_ID", "TF_BUILD")
 
 def without_ci_commands(text: str) -> str:
     """Escape what a CI runner would take for a command on standard output. Outside CI the text stays as it is."""
-    may_hold_one = "::" in text or "##[" in text
-    if not may_hold_one or not any(map(os.environ.get, _SIGNS_OF_CI)):
+    may_have_command = "::" in text or "##[" in text
+    if not may_have_command or not any(map(os.environ.get, _SIGNS_OF_CI)):
         return text
     # GitHub Actions obeys a line that starts with `::`, and `##[` anywhere.
     return re.sub(r"(?m)^([^\S\n]*:):", r"\1\\:", text).replace("##[", "##\\[")

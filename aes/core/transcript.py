@@ -159,7 +159,7 @@ class Span(Struct, frozen=True, omit_defaults=True):
 
 
 class Hidden(StrEnum):
-    """What a blind spot can hide."""
+    """The kinds of information that a blind spot can hide."""
 
     TOOL_CALLS = "tool calls"
     MODEL_CALLS = "model calls"

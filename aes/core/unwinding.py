@@ -1,4 +1,4 @@
-"""Stopping code that catches everything, such as a retry loop with a bare `except:`."""
+"""Raising `Abort` again in user code that swallows it, such as a retry loop with a bare `except:`."""
 
 import inspect
 import sys
@@ -11,7 +11,7 @@ from aes.core.errors import Abort
 _CALLERS_OF_AGENTS = ("aes.core.threads", "aes.runner.trial", "asyncio.events")
 
 
-def past_handlers(error: BaseException) -> BaseException:
+def reraised_if_swallowed(error: BaseException) -> BaseException:
     """Return the error, to be raised at once. An `Abort` that the user's code swallows is raised there again.
 
     That is done on the first line after the handler, so `finally` and `with` blocks still clean up. Libraries are

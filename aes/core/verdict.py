@@ -1,4 +1,4 @@
-"""What judges find."""
+"""The results of judging: statuses, verdicts, findings and safety events."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass

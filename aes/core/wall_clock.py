@@ -25,7 +25,7 @@ _OFFSET: ContextVar[int] = ContextVar("aes_clock_offset", default=0)
 """In nanoseconds."""
 
 
-class _Travel:
+class _ClockPatch:
     """Keeps time-machine running for as long as any trial needs it."""
 
     def __init__(self) -> None:
@@ -61,13 +61,13 @@ class _Travel:
         traveller.time_ns = time_ns  # type: ignore[method-assign]
 
 
-_travel = _Travel()
+_clock_patch = _ClockPatch()
 
 
 @contextmanager
 def starting_at(moment: datetime) -> Iterator[None]:
     """Run the wall clock from a moment, in this block and in the tasks and threads that it starts."""
-    with _travel:
+    with _clock_patch:
         token = _OFFSET.set(int(moment.timestamp() * 10**9) - time.time_ns())
         try:
             yield

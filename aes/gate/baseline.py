@@ -48,7 +48,7 @@ class BaselineEntry(Struct, frozen=True):
     """The start and the id of the run with an accepted fall or a fix. The case's history begins there."""
 
     def saw_takes_of(self, case: CaseResult) -> bool:
-        """Whether the case was judged on the very takes that were saved, so that chance has no part in a change."""
+        """Whether the case was judged on the same takes that were saved, so that a change cannot be noise."""
         return case.takes is not None and case.takes == self.takes
 
     def is_resampled_by(self, case: CaseResult) -> bool:
@@ -136,7 +136,7 @@ def _failures_of(trial: Trial) -> Iterator[FailedItem]:
 
 
 def _unreviewed(case: CaseResult) -> set[FailedItem]:
-    """Return the required items that await a person in a trial that failed, whose status therefore hides them."""
+    """Return the required items that await review in failed trials, where the failure hides that they are pending."""
     failed = (trial for trial in case.trials if trial.status is Status.FAILED)
     waiting = (each for trial in failed for each in trial.verdicts if each.required and each.status is Status.PENDING)
     return {FailedItem(item, finding.check) for finding in waiting for item in finding.items}
@@ -218,10 +218,10 @@ def _is_listed(failed: FailedItem, listed: Collection[str], entry: BaselineEntry
         return True
     # A stored result may give only the check or only the item, where the entry gives the other.
     is_loose = failed.item == failed.check and entry.fingerprint == case.fingerprint
-    return is_loose and any(_may_hold(failed.check, name) or _may_hold(name, failed.item) for name in listed)
+    return is_loose and any(_may_contain(failed.check, name) or _may_contain(name, failed.item) for name in listed)
 
 
-def _may_hold(check: str, item: str) -> bool:
+def _may_contain(check: str, item: str) -> bool:
     """Whether an item is of that policy, or of a check of that kind on that turn."""
     if is_check_name(check):
         kind = re.escape(_CHECK_DIGEST.sub("", check))

@@ -140,7 +140,7 @@ def exit_code(
 
 
 def is_surely_fatal(case: CaseResult, baseline: Baseline | None) -> bool:
-    """For `--fail-fast`: whether the case is red however the rest of the run, and its own reruns, turn out."""
+    """Whether the case is red however the rest of the run, and its own reruns, turn out. `--fail-fast` stops there."""
     return bool(decide(Run(RunInfo("", complete=False), [noise.at_best(case)]), baseline).fatal)
 
 

@@ -114,11 +114,11 @@ def suite_test(resampled: Resampled, wobble: float) -> SuiteTest:
     p = sign_flip(differences)
 
     reruns = [case.reruns for _, case in resampled if case.reruns]
-    threshold = _SUSPECT if any(each.second for each in reruns) else _CERTAIN
+    threshold = _SUSPECT if any(each.second for each in reruns) else _RED_WITHOUT_RERUN
     dropped = bool(reruns) and _drop_score(samples, wobble) >= threshold
     if len(reruns) < len(resampled):
         dropped = dropped or p < _SIGN_FLIP_ALPHA
-    put_down_to_wobble = not dropped and wobble > 0 and _drop_score(samples, wobble=0) >= _CERTAIN
+    put_down_to_wobble = not dropped and wobble > 0 and _drop_score(samples, wobble=0) >= _RED_WITHOUT_RERUN
     return SuiteTest(
         len(samples), sum(differences) / len(samples), difference_interval(differences), p, dropped, put_down_to_wobble
     )
@@ -187,7 +187,7 @@ def is_worse(old: Counts, new: Counts, cases: int, slump: float = 0.0, *, outrig
 
 
 def _alpha(slump: float) -> float:
-    """Return the level of Fisher's test, which is stricter on a night when every case is down."""
+    """Return the level of Fisher's test, which is stricter when the whole suite is down by `slump`."""
     return _ALPHA * math.exp(-_STRICTER_IN_A_SLUMP * slump)
 
 
@@ -252,11 +252,11 @@ class SequentialTest(Struct, frozen=True):
         return self.log_odds(now) >= self.log_proof and reruns.trials - reruns.passes >= _FAILED_RERUNS
 
     def nearly_proves(self, now: Counts, reruns: Counts) -> bool:
-        """Whether the lesser proof that does after a full count of reruns is met. Else the fall would pass."""
+        """Whether the case has had the most reruns allowed, and meets the lower standard of proof that applies then."""
         return reruns.trials >= MANY_RERUNS and self.log_odds(now) >= self.log_proof - math.log(_LESS_PROOF_AT_THE_CAP)
 
     def adjusted_for_slump(self, slump: float) -> "SequentialTest":
-        """Return the test for a night when every case's log-odds are down by so much: a fall must go deeper."""
+        """Return the test for a run in which all log-odds are down by `slump`, so that a fall must be deeper."""
         odds = self.ceiling / (1 - self.ceiling) * math.exp(-slump)
         return replace(self, ceiling=odds / (1 + odds))
 
@@ -293,7 +293,7 @@ _SIGN_FLIP_ALPHA = 0.01
 """For the sign-flip test, which judges trials that could not have been rerun."""
 _SUSPECT = 2.0
 """The score at which the suite is run again, and at which its second run is red."""
-_CERTAIN = 2.6
+_RED_WITHOUT_RERUN = 2.6
 """The score that is red with no second run, as when shards fell too little for any of them to see it."""
 _FEWEST_FALLS = 7
 """Fewer cases than this are no drop of the suite. Each has its own test."""
@@ -311,14 +311,14 @@ BeforeAndNow = tuple[Counts, Counts]
 
 
 def _latest_counts(case: CaseResult) -> Counts:
-    """The case's part in the suite's second run, or in its first where there was no other."""
+    """Return the case's counts in the suite's second run, or in its first where there was no second."""
     if case.reruns and case.reruns.second:
         return case.reruns.second
     return case.counts
 
 
 def _slump(samples: Sequence[BeforeAndNow], wobble: float) -> float:
-    """How far the whole suite is down tonight, in log-odds, as far as wobble can explain it.
+    """Return how far the whole suite is down in this run, in log-odds, as far as normal variation can explain it.
 
     One standard error is taken off, so that chance and a single broken case make no slump.
     """
@@ -333,7 +333,7 @@ def _fallen_cases(samples: Sequence[BeforeAndNow]) -> int:
 
 
 def _drop_score(samples: Sequence[BeforeAndNow], wobble: float) -> float:
-    """The passes that are missing, in standard deviations (Mantel and Haenszel 1959), with room for wobble."""
+    """Return the suite's drop in standard deviations (Mantel and Haenszel 1959), allowing for its normal variation."""
     if _fallen_cases(samples) < _FEWEST_FALLS:
         return 0.0
     missing, variance = _shortfall(samples)
@@ -362,7 +362,7 @@ def _shortfall(samples: Iterable[BeforeAndNow]) -> tuple[float, float]:
 
 
 def wobble(nights: Sequence[Mapping[Key, Counts]]) -> float:
-    """How far a new night may stray from the mean of these with nothing changed, as a deviation in log-odds.
+    """Estimate the suite's normal variation between runs, as a standard deviation in log-odds from their mean.
 
     A provider has good nights and bad ones, on which all cases move together. Each night is set against the
     others, and what chance does not explain of the gap is wobble.
@@ -443,7 +443,7 @@ class RerunPlan:
         budget: int | None = None,
         rises_from: Mapping[Key, Counts] | None = None,
     ) -> None:
-        """Only results that `awaiting_reruns` has marked take part.
+        """Plan the reruns of the results that `awaiting_reruns` has marked.
 
         `confirm` is the user's cap on each case's reruns. `rises_from` names the cases whose rise is to be measured
         from other counts than the baseline's.
@@ -466,7 +466,7 @@ class RerunPlan:
         return [case.result for case in self._cases.values()]
 
     def next_round(self) -> Round | None:
-        """None when every case is settled, or the budget is spent."""
+        """Return the trials to run next, or None when every case is settled or the budget is spent."""
         if self._suite_round:
             return self._suite_round
         wanting = [case for case in self._cases.values() if case.wanted]
@@ -532,7 +532,7 @@ class RerunPlan:
 
 
 class _Rules(Struct, frozen=True):
-    """What is the same for every case of a run."""
+    """The parameters of the rerun rules that all cases of a run share."""
 
     typical: float
     cases: int
@@ -540,7 +540,7 @@ class _Rules(Struct, frozen=True):
 
 
 class _CaseReruns:
-    """One case's part in the plan."""
+    """The reruns of one case: their counts so far, and how many more it needs."""
 
     def __init__(self, result: CaseResult, old: BaselineEntry, rules: _Rules, rises_from: Counts | None) -> None:
         self.result = result
@@ -588,7 +588,7 @@ class _CaseReruns:
             self._update_reruns(second=counts)
 
     def begin(self, slump: float) -> None:
-        """Choose the question that reruns are to answer, if there is one."""
+        """Decide whether the case needs reruns, and whether they test a fall or a fix."""
         self._slump = slump
         now = all_counts(self.result)
         fell_far = fell(self._before, now)

@@ -169,7 +169,7 @@ def verdict_of(pairs: Pairs, variants: int) -> VariantVerdict:
 
 
 def _rules_out(pairs: Pairs, difference: float, variants: int) -> bool:
-    """Whether a stake of 1, spread over the bets that this is not the difference, has grown to enough capital."""
+    """Whether the betting test rules out this difference, that is, its capital has grown past the threshold."""
     logs = [
         pairs.wins * math.log1p(bet * (1 - difference))
         + pairs.losses * math.log1p(-bet * (1 + difference))

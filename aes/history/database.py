@@ -200,13 +200,13 @@ def save_or_warn(path: Path, run: Run, flagged: Collection[Key]) -> str:
         with contextlib.closing(History(path)) as history:
             history.save(run, flagged)
     except DamagedHistory:
-        return start_anew(path, run, flagged)
+        return save_in_new_history(path, run, flagged)
     except StoreError as error:
         return f"{error} This run is not saved."
     return ""
 
 
-def start_anew(path: Path, run: Run, flagged: Collection[Key]) -> str:
+def save_in_new_history(path: Path, run: Run, flagged: Collection[Key]) -> str:
     """Set a damaged history aside, and make this run the first of a new one. Returns what the user must be told."""
     for case in run:
         for trial in case.trials:
@@ -222,8 +222,8 @@ def start_anew(path: Path, run: Run, flagged: Collection[Key]) -> str:
     return notice
 
 
-def prune_or_heal(path: Path, keep: int) -> str:
-    """Do what `aes history --prune` does, and return what it says. Damage must not fail a nightly job for ever."""
+def prune_or_set_aside(path: Path, keep: int) -> str:
+    """Delete old runs, or set a damaged history aside, and return the message. Damage must not fail every later job."""
     try:
         with contextlib.closing(History(path)) as history:
             return f"Deleted {count(history.prune(keep), 'run')}."

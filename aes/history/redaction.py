@@ -48,11 +48,11 @@ class ResultRedactor:
         self._by_case: dict[Key, Redactor] = {}
 
     def text(self, text: str) -> str:
-        """A text that belongs to no case."""
+        """Redact a text that belongs to no case."""
         return self._general.text(text)
 
     def run(self, run: Run) -> Run:
-        """A whole run. A transcript is still fetched only when it is asked for."""
+        """Redact a whole run. A transcript is still fetched only when it is asked for."""
         return Run(self.info(run.info), [self.case(case) for case in run])
 
     def baseline(self, baseline: Baseline) -> Baseline:
@@ -68,7 +68,7 @@ class ResultRedactor:
         return replace(self._hide(case.key, hide_texts, case), trials=tuple(map(hidden, case.trials)))
 
     def trial(self, key: Key, trial: Trial) -> Trial:
-        """A trial, but for its transcript."""
+        """Redact a trial, apart from its transcript."""
         return self._hide(key, hide_texts, trial) if self._general.may_change(texts_of(trial)) else trial
 
     def transcript(self, key: Key, transcript_json: str) -> str:
@@ -93,7 +93,7 @@ class ResultRedactor:
         return replace(entry, failing=failing, events=events, times=times, accepted=self.text(entry.accepted))
 
     def _hide(self, key: Key, hide: Callable[[T, Redactor], T], value: T) -> T:
-        """A recording is read, for its salt, only where there is something to hide."""
+        """Redact a value with its case's salt. The recording is read for that only if there is something to hide."""
         return value if hide(value, self._general) == value else hide(value, self.redactor_of(key))
 
 

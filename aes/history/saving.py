@@ -1,4 +1,4 @@
-"""Making a run the baseline, without letting a worse result in unnoticed."""
+"""Saving a run as the baseline. A worse result is saved only with `--accept`."""
 
 from collections.abc import Mapping, Sequence
 
@@ -170,7 +170,7 @@ def _live_runs_up_to(run: Run, settings: Settings) -> tuple[LiveRuns | None, str
 
 
 def _continued(new: BaselineEntry, old: BaselineEntry | None, samples: Sequence[Sample]) -> BaselineEntry:
-    """Return the new entry with what still holds of the case's past: its counts, its start and an accepted reason.
+    """Return the new entry with what carries over from the old one: its counts, its start and an accepted reason.
 
     It gets the most trials that describe the case as it is now. This machine may have less history than the file.
     """

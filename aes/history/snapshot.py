@@ -70,7 +70,7 @@ def _reason(failing: Sequence[str]) -> str:
 
 
 def _share_of_failures(entry: BaselineEntry, index: int) -> tuple[str, ...]:
-    """Return the items of one failed trial, dealt out so that each fails as often as the entry says."""
+    """Return the items of one failed trial, spread over the trials so that each fails as often as the entry says."""
     failed_trials = entry.sample.trials - entry.sample.passes
     return tuple(
         item for item in entry.failing for _ in range(index, entry.times.get(item, failed_trials), failed_trials)

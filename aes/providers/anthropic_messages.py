@@ -104,7 +104,7 @@ class AnthropicMessages(Api):
         return (item.get("tool_use_id") or "") if item.get("type") == "tool_result" else ""
 
     def comparable(self, body: JsonObject) -> JsonObject:
-        """Also removes Claude Code's ids of the device and the session, and its description of the machine."""
+        """As `Api.comparable`, and without Claude Code's ids and its description of the machine."""
         metadata = as_object(body.get("metadata"))
         if _CLAUDE_CODE_USER.search(str(metadata.get("user_id"))):
             body = map_strings(body, _without_machine) | {"metadata": metadata | {"user_id": ""}}
@@ -230,7 +230,7 @@ def _tool_call(block: JsonObject, blocks: list[JsonObject]) -> ToolCall:
 
 
 def _billed(usage: JsonObject, path: str) -> Any:
-    """A count, with that of compacting the context, which is billed but left out of the totals."""
+    """Return a token count plus that of compacting the context, which is billed but left out of the totals."""
     compactions = with_type(list_at(usage, "iterations"), "compaction")
     return sum(count_at(part, path) for part in (usage, *compactions))
 

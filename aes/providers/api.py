@@ -131,7 +131,7 @@ class Api(ABC):
         """Whether a request to `endpoint` is for a model, and not for another service with a path like it."""
 
     def accepts_without_json(self, path: str, body: Any, from_model_sdk: bool) -> bool:
-        """The same, for a request with no body or with a form."""
+        """As `accepts`, for a request with no body or with a form."""
         return False
 
     def model(self, request: Request) -> str:

@@ -26,7 +26,7 @@ def failure(request: Request, status: int) -> Reply:
 
 
 def cut_stream(recorded: Exchange) -> Reply | None:
-    """The connection is lost half-way through the stream."""
+    """Return the reply with its connection lost half-way through. None if it is no stream."""
     reply = recorded.reply
     try:
         is_stream = isinstance(read_content(reply), list)
@@ -42,19 +42,19 @@ def cut_stream(recorded: Exchange) -> Reply | None:
 
 
 def empty_answer(recorded: Exchange) -> Reply | None:
-    """A whole answer, with no words and no tool call in it."""
+    """Return the reply as a whole answer with no words and no tool call. None if it cannot be made one."""
     reply = _altered(recorded, lambda api, event: api.without_answer(event))
     call = reply and read_call(replace(recorded, reply=reply))
     return reply if call and not (call.text or call.tool_calls or call.error) else None
 
 
 def bad_arguments(recorded: Exchange) -> Reply | None:
-    """The tool calls' arguments lack their closing braces. That cannot happen where an API gives them as data."""
+    """Return the reply with its tool calls' closing braces removed. None where an API gives arguments as data."""
     return _with_calls_changed(recorded, _ARGUMENT_KEYS, lambda arguments: arguments.replace("}", ""))
 
 
 def unknown_tool(recorded: Exchange) -> Reply | None:
-    """The tool calls are of a tool that was never offered."""
+    """Return the reply with its tool calls renamed to a tool that was never offered. None if it has no call."""
     return _with_calls_changed(recorded, ("name",), lambda name: UNKNOWN_TOOL)
 
 

@@ -360,7 +360,7 @@ def _checked(call: ModelCall) -> ModelCall:
 
 
 def _token_count(usage: Usage, name: str) -> Any:
-    """A value that is no whole number counts as not reported."""
+    """Return one of a usage's token counts. A value that is no whole number counts as not reported."""
     number = getattr(usage, name)
     is_count = type(number) in (int, float) and number >= 0 and number % 1 == 0
     return int(number) if is_count else getattr(NO_USAGE, name)

@@ -200,7 +200,7 @@ def _rewrite_pieces(
     change_other: Callable[[_Piece], _Piece],
     write: Callable[[_Piece, Any], _Piece],
 ) -> list[_Piece]:
-    """`events` holds each piece's JSON, or None for a piece that goes to `change_other`."""
+    """Return the pieces with their events changed. `events` has each piece's JSON, or None for `change_other`."""
     before = [dumps(data) for data in events]
     written = []
     for piece, old, data in zip(pieces, before, change(events), strict=True):
@@ -289,7 +289,7 @@ def _frame_data(frame: _Frame) -> Any:
 
 
 def _write_frame(frame: _Frame, data: JsonObject) -> _Frame:
-    """The inverse of `_frame_data`."""
+    """Return the frame with this JSON as its payload. It is the inverse of `_frame_data`."""
     if (text := _chunk_text(frame)) is None:
         payload = next(iter(data.values()))
     else:

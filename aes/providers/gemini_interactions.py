@@ -52,12 +52,12 @@ class GeminiInteractions(GoogleApi):
     stored_history_fields = ("previous_interaction_id",)
 
     def accepts(self, body: JsonObject) -> bool:
-        """Help desks have `interactions` and agents too, but none that is called `deep-research-…`."""
+        """Whether the body names a model, or an agent such as `deep-research-…`. Help desks have `interactions` too."""
         names_model = isinstance(body.get("model"), str) or bool(re.search(r"\w-\w+-", str(body.get("agent"))))
         return names_model and has_any(body, "input", "previous_interaction_id")
 
     def accepts_without_json(self, path: str, body: Any, from_model_sdk: bool) -> bool:
-        """The answer to a background request arrives as the interaction is fetched."""
+        """Whether the request fetches an interaction, which is how the answer to a background request arrives."""
         is_googles = re.search(r"/v1(alpha|beta)1?(/projects/.+)?/interactions/[^/]+$|/interactions/v1_[^/]+$", path)
         return body is None and bool(is_googles)
 

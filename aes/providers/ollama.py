@@ -67,7 +67,7 @@ class Ollama(_OllamaApi):
         return _CHAT.comparable(body)
 
     def is_other_api(self, request: Request, reply: Reply) -> bool:
-        """Many a web application has an `/api/chat` of its own. Ollama's clients always say whether to stream."""
+        """Whether this is a web application's own `/api/chat`. Ollama's clients always say whether to stream."""
         return "stream" not in request.body and not _OWN_FIELDS.search(b"".join(reply.chunks()))
 
     def assemble(self, request: Request, events: list[JsonObject]) -> JsonObject:
@@ -81,7 +81,7 @@ class Ollama(_OllamaApi):
         return body | {"message": message, "cut": body.get("done") is not True}
 
     def read_body(self, request: Request, reply: Reply) -> JsonObject:
-        """A stream of one line is a whole JSON document too."""
+        """Read the body, and mark it as cut if it is not done: a stream cut after one line is valid JSON too."""
         body = super().read_body(request, reply)
         return body | {"cut": True} if body.get("done") is False else body
 

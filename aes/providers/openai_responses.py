@@ -72,7 +72,7 @@ class OpenAIResponses(Api):
         return isinstance(body.get("model"), str) and (has_input or has_any(body, *self.stored_history_fields))
 
     def accepts_without_json(self, path: str, body: Any, from_model_sdk: bool) -> bool:
-        """The answer to a background request arrives as the response is fetched."""
+        """Whether the request fetches a response, which is how the answer to a background request arrives."""
         return from_model_sdk and body is None and path.rpartition("/responses/")[2].startswith("resp_")
 
     def read_prompt(self, request: Request, body: JsonObject) -> Prompt:
@@ -102,7 +102,7 @@ class OpenAIResponses(Api):
         return str(item.get("call_id") or "") if _is_output(item) else ""
 
     def assemble(self, request: Request, events: list[JsonObject]) -> JsonObject:
-        """The last event repeats the whole response, but a stream may stop before it, and some leave it empty."""
+        """Build the response from its events. The last repeats it whole, but that one may be missing or empty."""
         body: JsonObject = {"cut": True}
         items: list[StreamedPart] = []
         unfinished: dict[int | None, int] = {}

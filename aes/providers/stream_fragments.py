@@ -80,7 +80,7 @@ def _change_texts(fragments: Iterable[Fragment], change: ChangeFragments) -> lis
 
 
 def _likely_fragments(data: Any, text_id: tuple[str, ...]) -> Iterator[Fragment]:
-    """For fields that no decoder knows: fragments at the same place in events of one type and index are one text."""
+    """Guess the fragments in fields that no decoder knows. Those at one place in events of one type form one text."""
     if isinstance(data, list):
         for position, item in enumerate(data):
             if isinstance(item, str):

@@ -121,11 +121,11 @@ class Media(Api):
     is_chat = False
 
     def accepts(self, body: JsonObject) -> bool:
-        """Google's requests, whose URL names the model, have `content`, `requests` or `instances`."""
+        """Whether the body has a media request's fields. Google's have `content`, `requests` or `instances`."""
         return isinstance(body.get("content"), dict) or has_any(body, "requests", "instances", "model", "prompt")
 
     def accepts_without_json(self, path: str, body: Any, from_model_sdk: bool) -> bool:
-        """An upload is a list of parts."""
+        """Whether the body is a multipart upload with a model, an image or a file."""
         return any(part.get("name") in ("model", "image", "file") for part in objects_in(body))
 
     def read_body(self, request: Request, reply: Reply) -> JsonObject:

@@ -49,7 +49,7 @@ def as_one_conflict(ours: str, theirs: str) -> str:
 
 
 def split_at_markers(text: str) -> Versions:
-    """Each side's conflicting lines, among the lines that git did merge. A side may thus be a mix of the two."""
+    """Split a text with conflict markers into its sides. Each side also has the lines that git did merge."""
     if not has_markers(text):
         return Versions(text, text)
     sides: dict[str, list[str]] = {"<": [], "=": [], "|": []}  # Ours, theirs and the base, by their opening markers.
@@ -92,7 +92,7 @@ def was_mixed_by_git(text: str, path: Path) -> bool:
 
 
 def _is_made_of(mix: _Version, ours: _Version, theirs: _Version, path: Path) -> bool:
-    """Whether it is `ours` with changes that `theirs` has made since their merge base, and with no line of its own."""
+    """Whether `mix` is `ours` plus changes that `theirs` made since their merge base, with no line of its own."""
     were_recorded_apart = ours.take_ids != theirs.take_ids
     new_lines = mix.distinct_lines - ours.distinct_lines
     if not were_recorded_apart or set(mix.take_ids).isdisjoint(ours.take_ids) or new_lines - theirs.distinct_lines:
@@ -117,7 +117,7 @@ def _net_changes(old: list[str], new: list[str]) -> set[str]:
 
 
 def _base_of(ours: _Version, theirs: _Version, path: Path) -> _Version | None:
-    """The file at the merge base. None if one descends from the other: to put back an older line is no merge."""
+    """Return the file at the merge base. None if one commit descends from the other, since then nothing was merged."""
     try:
         commit = run_git(path.parent, "merge-base", ours.commit, theirs.commit).decode().strip()
         if commit in (ours.commit, theirs.commit):
@@ -129,7 +129,7 @@ def _base_of(ours: _Version, theirs: _Version, path: Path) -> _Version | None:
 
 
 def _version(commit: str, text: str) -> _Version:
-    """Commas and lone brackets are left out, as they change with a line's neighbours."""
+    """Split a recording's text into lines, without commas and lone brackets, which change with a line's neighbours."""
     stripped = (line.strip(" \r,") for line in text.split("\n"))
     lines = [line for line in stripped if line.strip("[]{}")]
     return _Version(commit, lines, set(lines), TAKE_ID.findall(text))

@@ -48,7 +48,7 @@ _ASKED = {Channel.SIMULATOR: "the simulated user", Channel.JUDGE: "a judge"}
 
 
 def describe(request: Request) -> str:
-    """A request as the object of a sentence."""
+    """Describe a request in a few words for a message, such as "a model call"."""
     match request.kind:
         case Kind.TOOL:
             return f"a call of tool `{request.url}`"
@@ -123,7 +123,7 @@ def _dialogue(prompt: Prompt) -> str:
 
 
 def _place(channel: Channel, request: Request, path: Location) -> str:
-    """A path in a request's shape, as the subject of a sentence."""
+    """Describe a place in a request for a message, such as "the address of a request"."""
     inner = path[1:]
     match request.kind, path[0]:
         case Kind.TOOL, "body":
@@ -343,7 +343,7 @@ def _entries(found: Difference, matcher: Matcher, *, in_message: bool) -> tuple[
 
 
 def _text_entries(old: str, new: str, matcher: Matcher) -> tuple[str, ...]:
-    """Presets, and then a pattern for each number or id that the word beside it tells from all others."""
+    """Return the `ignore` entries for two texts: presets, then a pattern for each number or id beside a fixed word."""
     old, new = _without_the_clock(old, new, matcher)
     entries = []
     for name, preset in PRESETS.items():
@@ -361,7 +361,7 @@ def _text_entries(old: str, new: str, matcher: Matcher) -> tuple[str, ...]:
 
 
 def _without_the_clock(old: str, new: str, matcher: Matcher) -> _Pair:
-    """The texts without the time of the run, which is forgiven already and needs no entry."""
+    """Mask the time of the run in both texts, since matching allows for it without an `ignore` entry."""
     before, after = map(MOMENT.split, (old, new))
     for at in range(1, min(len(before), len(after)), 2):
         if before[at] != after[at] and matcher.same_text(before[at], after[at]):
@@ -394,7 +394,7 @@ def _pattern_for(old: str, new: str) -> str:
 
 
 def _literal(text: str) -> str:
-    """As `re.escape`, but easier to read."""
+    """Escape text for a regular expression, with fewer backslashes than `re.escape` writes."""
     return re.sub(r"([\\.^$*+?{}\[\]|()])", r"\\\1", text)
 
 
@@ -410,7 +410,7 @@ def _reference_to(tool: str, root: Path) -> str:
 
 
 def leaked_case(misses: Sequence[NearMiss], own: Case, openings: Mapping[str, Key]) -> Key | None:
-    """The case whose message an earlier trial left in this one's requests, if any. Another is named before `own`.
+    """Return the case whose message leaked into this one's requests, if any. Another case is preferred to `own`.
 
     `openings` holds each case by its first message.
     """

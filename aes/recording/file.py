@@ -73,7 +73,7 @@ def _suite_folder(folder: Path, suite: str) -> Path:
 
 
 def _file_name(name: str, plain: re.Pattern[str]) -> str:
-    """The name itself where every disk can hold it, and otherwise a slug with the name's digest."""
+    """Return the name if it is valid on every file system, and otherwise a slug with the name's digest."""
     if plain.fullmatch(name) and not _RESERVED.fullmatch(name):
         return name
     slug = re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-")[:60]
@@ -199,7 +199,7 @@ def _restore_bodies(exchanges: Sequence[JsonObject]) -> None:
 
 
 def _validate(take: Take) -> None:
-    """Raise now what would otherwise be raised inside the agent's call."""
+    """Check a take's times and bodies, so that damage is raised on reading and not inside the agent's call."""
     for time in filter(None, [take.at, take.since, *(exchange.at for exchange in take.exchanges)]):
         datetime.fromisoformat(time)
     for exchange in take.exchanges:

@@ -119,7 +119,7 @@ class Lookup:
         """Puts this machine's home folder in place of the take's, once a request has shown that the agent uses it."""
 
     def deduplicated(self, request: Request) -> Request:
-        """The same request. Each message that the take or an earlier call has too is in it as that very object."""
+        """Return an equal request that shares its message objects with the take and earlier calls, to save memory."""
         for exchange in self._unused:
             if is_same(exchange.request.body, request.body):
                 return replace(request, body=exchange.request.body)
@@ -189,7 +189,7 @@ class Lookup:
                 self._to_this_home = Redactor(None, [], "", {now: was})
 
     def _learn_secrets(self, channel: Channel, request: Request) -> None:
-        """Results show a refused request, so what the recorded ones had hidden must be hidden in it too."""
+        """Learn the secrets in a refused request from what the recorded ones hid, since results show that request."""
         self._rules.secrets.read_environment()
         self._redactor.learn(request, Reply())
         recorded = [other.request.body for other in self._unused if other.channel is channel]
@@ -199,7 +199,7 @@ class Lookup:
     def _compare(
         self, exchanges: Sequence[Exchange], channel: Channel, request: Request, redactor: Redactor
     ) -> Iterator[NearMiss]:
-        """The request, as `redactor` leaves it, beside each of the exchanges that has its channel and its kind."""
+        """Yield the redacted request paired with each of the exchanges that has its channel and its kind."""
         alike = [other for other in exchanges if other.channel is channel and other.request.kind is request.kind]
         if not alike:
             return

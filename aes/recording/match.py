@@ -53,7 +53,10 @@ class Comparable:
 
     @functools.cached_property
     def shape(self) -> Shape:
-        """It is worked out only when needed: two requests that are now identical have the same shape."""
+        """Return the parts of the request that count in matching.
+
+        It is lazy, since identical requests never need it.
+        """
         request = self.request
         place, query = destination(request.kind, request.url, self._api)
         return {
@@ -160,7 +163,7 @@ class Matcher(Struct, frozen=True):
 
 
 class NearMiss(Struct, frozen=True):
-    """A request beside a recorded one that is not identical to it. All of it is redacted."""
+    """A request paired with a recorded one that is not identical to it. All of it is redacted."""
 
     recorded: Exchange
     matcher: Matcher
@@ -176,7 +179,7 @@ class NearMiss(Struct, frozen=True):
 
 
 def _differ_in_length(old: Any, new: Any) -> bool:
-    """A quick sign that two bodies are different calls of a conversation. Only a credential may be left out."""
+    """Whether two bodies have lists of different lengths, which rules out a match. Only a credential may be missing."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return False
     lists = ((was, new[key]) for key, was in old.items() if isinstance(was, list) and isinstance(new.get(key), list))
@@ -225,7 +228,7 @@ PRESETS = {
 
 
 class Ignore:
-    """What the user says does not count. Raises `InvalidInput` for an entry that is no preset, JSONPath or regex."""
+    """The `ignore` setting, compiled. Raises `InvalidInput` for an entry that is no preset, JSONPath or regex."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -248,7 +251,7 @@ class Ignore:
         return table.map(body, self.text, self) if self._patterns else body
 
     def warning_for(self, exchanges: Sequence[Exchange]) -> str:
-        """What to say if a whole message of the agent's first or last model call is ignored. Empty if none is."""
+        """Return a warning if a whole message of the agent's first or last model call is ignored, and otherwise ""."""
         asked = [request for request in agent_requests(exchanges) if request.api]
         request = next(filter(self._hides_a_message, asked[:1] + asked[1:][-1:]), None)
         if request is None:
@@ -282,7 +285,7 @@ class Ignore:
         return body
 
     def _add(self, entry: str) -> str:
-        """Take in an entry, or say what is wrong with it."""
+        """Add an `ignore` entry. Returns what is wrong with it, or ""."""
         try:
             if entry.startswith("$"):
                 self._paths.append(jsonpath.validate(entry, lenient=True))
@@ -402,7 +405,7 @@ def _machine_facts() -> Choices:
 
 
 def machine_choices(exchanges: Iterable[Exchange]) -> Choices:
-    """The facts that these redacted requests hold already, so that storing them gives nothing away."""
+    """Return the machine's facts that appear in these redacted requests. Storing only those reveals nothing new."""
     parts = {id(part): part for exchange in exchanges for part in outer_parts(exchange.request.body)}
     facts = [(name, value, quick_dumps(value)[1:-1]) for name, value in _machine_facts().items()]
     held = {}
@@ -420,7 +423,7 @@ def machine_changes(recorded_choices: Choices) -> MachineChanges:
 
 
 def on_this_machine(text: str, changes: MachineChanges) -> str:
-    """A recorded text as this machine would have written it."""
+    """Return a recorded text with the recording machine's facts replaced by this machine's."""
 
     def translated(match: re.Match[str]) -> str:
         label, value = match.groups("")

@@ -62,7 +62,7 @@ class PrefixBreak(Struct, frozen=True):
 
 
 class Step(Struct, frozen=True):
-    """From one model call to the next of its conversation."""
+    """A pair of consecutive model calls in one conversation, and where the prompt cache breaks between them."""
 
     earlier: Call
     call: Call
@@ -220,7 +220,7 @@ def _messages_in_common(earlier: Call, call: Call) -> int:
 
 
 def _resumes(call: Call, earlier: Call, opening: Call) -> bool:
-    """Whether a call goes on from an earlier one that it holds nothing of, as after a summary of the history."""
+    """Whether a call continues an earlier one without repeating any of it, as after a summary of the history."""
     if earlier.turn < call.turn:
         return earlier.answers_the_user and not _starts_afresh(call, opening)
     awaits_results = any(not tool.by_provider for tool in earlier.answer.tool_calls)
@@ -230,7 +230,7 @@ def _resumes(call: Call, earlier: Call, opening: Call) -> bool:
 
 
 def _starts_afresh(call: Call, opening: Call) -> bool:
-    """Whether a call is the first one over again with other words of the user's, from an agent with no memory."""
+    """Whether a call repeats the opening call with only the user's words changed, as an agent with no memory does."""
 
     def template(each: Call) -> list[str]:
         texts = [each.prompt.system, *(message.content for message in each.messages)]

@@ -60,7 +60,7 @@ _UP_TO_A_STRING = re.compile(rf'(?:[^"]++|{_SHORT_STRING})*+("(?:[^"\\]++|\\.)*+
 
 
 class MessageTable:
-    """Gives one object for all messages that have the same JSON. Any item of a list counts as a message.
+    """Deduplicates messages, so that equal JSON is one object. Any item of a list counts as a message.
 
     One object may so stand in many places, even within one value. It must never be changed in place, and
     `copy.deepcopy` does not make that safe: `map_strings` does.
@@ -120,7 +120,7 @@ def common_items(old: list[Any], new: list[Any]) -> int:
 
 
 def outer_parts(value: Any) -> list[Any]:
-    """A request's body as its keys, its messages and its other fields, for work that need not hold it all as text."""
+    """Split a request's body into its keys, its messages and its other fields, so that each can be handled alone."""
     if not isinstance(value, dict):
         return [value]
     parts = []
@@ -157,7 +157,7 @@ def smallest_difference(earlier: Sequence[Any], new: Any) -> tuple[int, Change] 
 
 
 def difference(old: Any, new: Any) -> Change:
-    """What `apply_change` needs to make `new` from `old`, key order included. It is one of these:
+    """Return the change with which `apply_change` makes `new` from `old`, key order included. It is one of these:
 
     - `{"set": V}`: this value.
     - `{"fields": {KEY: CHANGE}, "drop": [KEY]}`: the old object, with these keys changed and those removed.

@@ -51,7 +51,7 @@ _SPACE_IN_A_QUERY = re.compile(r"=[^\s=&+]*+\+")
 
 
 class _Span(NamedTuple):
-    """A stretch of a text, with what it says once its escapes are read, or with the placeholder for it."""
+    """A range of a text, with its unescaped content or the placeholder for it."""
 
     start: int
     end: int
@@ -97,14 +97,14 @@ class Redactor:
         self._originals[placeholder] = path
 
     def without(self, *, secrets: bool = False, path: str = "") -> "Redactor":
-        """A redactor that leaves credentials, or one path, in view. What either has seen, both can put back."""
+        """Return a copy that does not hide credentials, or one path. The two share the values that they can restore."""
         other = copy.copy(self)
         other._secrets = None if secrets else self._secrets
         other._paths = {placeholder: each for placeholder, each in self._paths.items() if placeholder != path}
         return other
 
     def may_change(self, json_text: str, but_for: str = "") -> bool:
-        """A quick look at serialised data. False means that there is nothing to hide in it, but for that path."""
+        """Whether serialised data may have something to hide, apart from the path `but_for`. False is certain."""
         paths = [path for placeholder, path in self._paths.items() if placeholder != but_for]
         traces = self._secrets.traces if self._secrets else ()
         return bool(self.patterns) or any(trace in json_text for trace in (*traces, *paths))
@@ -162,7 +162,7 @@ class Redactor:
         )
 
     def restore(self, text: str) -> str:
-        """Put back what is known: today's paths, and redacted values that this trial has seen."""
+        """Replace placeholders with today's paths, and with the redacted values that this trial has seen."""
 
         def original(match: re.Match[str]) -> str:
             placeholder = html.unescape(match[0])
@@ -172,7 +172,7 @@ class Redactor:
         return PLACEHOLDER.sub(original, text)
 
     def restore_reply(self, reply: Reply) -> Reply:
-        """As `restore`, for all of a recorded reply."""
+        """Put today's paths and the known redacted values back into all of a recorded reply."""
         if reply.base64:  # AWS's frames, whose lengths and checksums must follow.
             reply = rewrite_events(reply, functools.partial(map_strings, change=self.restore), self.restore) or reply
         text = "".join([*reply.text, *reply.headers.values(), quick_dumps(reply.json)])
@@ -210,7 +210,7 @@ class Redactor:
         return pair[0] if hidden == value else f"{name}={hidden}"
 
     def _bytes(self, content: bytes, is_xml: bool) -> bytes:
-        """A body that is not UTF-8. It stays byte for byte where there is nothing to hide."""
+        """Redact a body that is not UTF-8. It stays byte for byte where there is nothing to hide."""
         if unpacked := _unpacked(content):
             hidden = self._bytes(unpacked, is_xml)
             return content if hidden == unpacked else gzip.compress(hidden, mtime=0)

@@ -107,7 +107,7 @@ def _is_secret_setting(name: str, value: str) -> bool:
 
 
 def _parts(value: str) -> list[str]:
-    """What a program may take from a secret and use alone: one of a list, a token after its scheme, a key's line."""
+    """Return the parts of a secret that may be used alone: a list's item, a token after its scheme, a key's line."""
     if value.startswith("{"):  # Its fields say which of them are secret.
         return []
     return [_unquoted(value), *filter(is_opaque, _BETWEEN_PARTS.split(value))]
@@ -163,7 +163,7 @@ class Secrets:
         self.variables.update(name for name, held in list(self._secret_variables.items()) if held and held == value)
 
     def never(self, value: str) -> None:
-        """Keep a value in view whichever variable holds it. Hidden, a model's name would match any other."""
+        """Never hide this value, whichever variable has it. If hidden, a model's name would match any other."""
         with self._lock:
             self._values.add(value)
             if value in self.spellings:
@@ -181,7 +181,7 @@ class Secrets:
         self._environment_as_read = as_read  # Only now may another thread skip the reading.
 
     def read_variables(self, environment: Variables) -> None:
-        """Learn from what a child process's environment holds beyond aes's own."""
+        """Note the credentials in those of a child process's variables that differ from aes's own."""
         for name, value in environment.items():
             if os.environ.get(name) != value:
                 self._read_variable(name, value.strip())

@@ -1,4 +1,4 @@
-"""Results as something to read: terminal text, Markdown, HTML, JSON and JUnit.
+"""Renders results as terminal text, Markdown, HTML, JSON and JUnit.
 
 Start at `document.py`. A `Document` is a list of blocks of plain text, and `terminal.py`, `markdown.py` and `html.py`
 each render it and escape it for their format. `describe.py` turns a `Report`, which is a run with the gate's decision

@@ -50,7 +50,7 @@ _Figure = tuple[str, str]
 
 
 class Limits(Struct, frozen=True, kw_only=True):
-    """How much a format has room for. None is no limit."""
+    """The most items of each kind that a format shows. None is no limit."""
 
     notices: int | None = None
     """In a section that asks something of the reader."""
@@ -67,7 +67,10 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 
 def describe(report: Report, limits: Limits) -> Document:
-    """The report as a `Section` for each kind of news that it has, followed by one `Figures`. Nothing is escaped."""
+    """Return a report as a `Section` for each kind of result that it has, and then one `Figures`.
+
+    Nothing is escaped.
+    """
     sections = [
         replace(section, most=limits.plain_notices if section.level is Level.PLAIN else limits.notices)
         for section in _sections(report, limits)
@@ -153,7 +156,7 @@ def _kind_of_fatal(report: Report, case: CaseResult) -> str:
 
 
 def _causes(report: Report) -> Section:
-    """What was changed in the agent. It comes first, as all the rest follows from it."""
+    """Return the section on what was changed in the agent. It comes first, as all the rest follows from it."""
 
     def notice_of(cause: Cause) -> Notice:
         return Notice(f"{cause.what}, in {_name_or_number(cause.cases)}", lines=cause.lines)
@@ -394,7 +397,7 @@ def _group_tables(summary: Summary, most: int | None) -> Iterator[Table]:
 
 
 def _figures(report: Report) -> Iterator[_Figure]:
-    """The figures that say something about this run."""
+    """Yield the figures that apply to this run, each with its label."""
     summary = report.summary
     yield from _rates(summary)
     yield from _caveats(summary)
@@ -434,7 +437,7 @@ def _rates_by_k(summary: Summary, name: str, rates: Mapping[str, float]) -> Iter
 
 
 def _caveats(summary: Summary) -> Iterator[_Figure]:
-    """What the rates leave out."""
+    """Yield the figures that the rates leave out, such as provider errors and safety events."""
     for label, errors in (("Provider errors", summary.provider_errors), ("Judge errors", summary.judge_errors)):
         if errors:
             yield label, f"{count(errors, 'trial')}, left out of the rates"

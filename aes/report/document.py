@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"[-+−<>$]*[\d.,/]*\d ?(%|m?s|points)?|-|")
 
 
 class Level(StrEnum):
-    """How good or bad some news is, the worst first. Each format has its own colours for that."""
+    """How good or bad a result is, the worst first. Each format has its own colours for that."""
 
     BAD = "bad"
     """It makes the command fail."""
@@ -71,7 +71,7 @@ class Cell(Struct, frozen=True):
 
 
 def share_cell(passed: int, total: int, note: str = "") -> Cell:
-    """Such as `2/3`. It is good if all passed, bad if none did, and plain if there was nothing to pass."""
+    """Return a cell such as `2/3`. It is good if all passed, bad if none did, and plain if the total is 0."""
     if not total:
         return Cell("0/0", note=note)
     level = {0: Level.BAD, total: Level.GOOD}.get(passed, Level.WARN)
@@ -113,7 +113,7 @@ class Grid(Table, frozen=True):
 
 
 class Notice(Struct, frozen=True):
-    """One piece of news, about one case or about several with one cause."""
+    """One item of a report, about one case or about several with one cause."""
 
     title: str
     cases: Sequence[CaseResult] = ()

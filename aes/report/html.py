@@ -164,7 +164,7 @@ def _trial_cost(summary: Summary) -> float | None:
 
 
 class _CaseData:
-    """Iterating gives each case's data for the viewer's scripts.
+    """The data of each case for the viewer's scripts, made as it is iterated over.
 
     A text stands in it as its number in `texts`, so that the file holds each text once. Likewise `results` numbers
     how a case ended in some run. Looking up a new key gives it the next number, so both are whole only afterwards.

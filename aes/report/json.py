@@ -24,7 +24,7 @@ _CONTROLS = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def render(subject: Report | Document) -> Iterable[str]:
-    """A run's report lists its cases, and that of `aes diff` its changes. A document gives its `data`."""
+    """Return the JSON in pieces: a run's cases, the changes of `aes diff`, or a document's `data`."""
     if isinstance(subject, Document):
         return [safe_json(subject.data), "\n"]
     report, diff = subject, subject.diff

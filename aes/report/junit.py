@@ -86,7 +86,7 @@ def _time(cases: Sequence[CaseResult]) -> str:
 
 
 def _start_tag(tag: str, **attributes: object) -> str:
-    """XML cannot hold control characters, so here and in an element's text they are spelled out."""
+    """Return an XML start tag, with control characters spelled out, since XML cannot contain them."""
     written = "".join(f" {name}={quoteattr(spell_controls(str(value)))}" for name, value in attributes.items())
     return f"<{tag}{written}>"
 

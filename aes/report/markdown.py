@@ -1,4 +1,4 @@
-"""A `Document` as Markdown for a pull request: the conclusion, then the worst news, for as long as there is room."""
+"""Renders a `Document` as Markdown for a pull request: the conclusion, then the worst results that fit."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -134,7 +134,7 @@ def _notices(section: Section, room: int) -> Iterator[str]:
 
 
 def _notice(notice: Notice, level: Level) -> str:
-    """Bad news is a paragraph, and any other a bullet."""
+    """Return a notice as Markdown: a paragraph at the level `BAD`, and otherwise a bullet."""
     margin = "" if level is Level.BAD else "  "
     details = _fenced(clip("\n".join(notice.lines), 4000), "diff", margin) if notice.lines else ""
     if level is not Level.BAD:
@@ -160,7 +160,7 @@ def _is_safe(word: str) -> bool:
 
 
 def _line_start(text: str, most: int) -> str:
-    """`_inline`, for the start of a line, where "1." would begin a list."""
+    """Escape text as `_inline` does, for the start of a line, where "1." would begin a list."""
     line = _inline(text, most)
     return line if line[:1].isalpha() or line.startswith("`") else f"&#8203;{line}"
 

@@ -72,7 +72,7 @@ class Report:
 
     @functools.cached_property
     def old(self) -> dict[Key, CaseResult]:
-        """The results before. They are slow to fetch, so a run in which nothing changed has none."""
+        """Return the earlier results by case. They are slow to fetch, so a run in which nothing changed has none."""
         diff = self.diff
         changes = diff.regressions | diff.fixes | diff.flaky | diff.changed
         something_changed = any(change.new.status is not Status.STALE for change in changes.values())

@@ -41,7 +41,7 @@ _STATUS_WIDTH = 8
 
 
 class Screen:
-    """Standard output, on which any text stays text. It is coloured only for a terminal that wants colour."""
+    """Writes escaped lines to standard output, in colour only for a terminal that wants it."""
 
     def __init__(self) -> None:
         self._ellipsis = "…" if (sys.stdout.encoding or "utf-8").lower().startswith("utf") else "..."
@@ -143,7 +143,7 @@ def _block(screen: Screen, block: Block, verbose: bool) -> None:
 
 
 def _section(screen: Screen, section: Section) -> None:
-    """Bad news gets a paragraph for each notice, and no heading. Other news is a list under its heading."""
+    """Print a section: at the level `BAD` a paragraph for each notice, and otherwise a list under its heading."""
     style = _bold(section.level)
     is_bad = section.level is Level.BAD
     if not is_bad:

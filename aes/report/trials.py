@@ -58,7 +58,7 @@ class Step(Struct, frozen=True):
 
 
 def timeline(trial: Trial) -> Iterator[Step]:
-    """All of a trial: what stopped it, its conversation with each verdict after the step that it is about, the rest."""
+    """Yield a trial's steps: what stopped it, the conversation with each verdict after its step, and then the rest."""
     transcript = trial.transcript
     for drift in trial.drift:
         yield Step("stale", "\n".join(drift.uncut or drift.lines), drift.cause)
@@ -136,12 +136,12 @@ def _last(steps: Sequence[Step], kind: str, turn: int | None) -> int | None:
 
 
 def _has_requests(transcript: Transcript) -> bool:
-    """False for an agent whose model calls aes does not see, and for a result that an older aes stored."""
+    """Whether the transcript stores any request. It has none if aes saw no model call, or an older aes wrote it."""
     return any(turn.refused_request or any(call.request for call in turn.model_calls) for turn in transcript.turns)
 
 
 def _conversation(transcript: Transcript) -> Iterator[Step]:
-    """Who the user was, and each turn. Turns are numbered where there could be several."""
+    """Yield the steps of the simulated user's persona and of each turn. Turns are numbered if there can be several."""
     yield from _with_text(persona=transcript.persona, goal=transcript.goal)
     calls = _ModelCalls(transcript)
     for number, turn in enumerate(transcript.turns, 1):

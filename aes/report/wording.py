@@ -1,4 +1,4 @@
-"""The words for a number, a case or a trial, which every format shares. Nothing is escaped.
+"""Formats numbers, cases and trials as text for every report format. Nothing is escaped.
 
 A rate keeps its denominator, and what is unknown is never shown as zero.
 """

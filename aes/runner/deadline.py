@@ -20,7 +20,7 @@ from aes.core.errors import Abort
 from aes.core.imports import project_line
 from aes.core.signals import STOPPING
 from aes.core.threads import IS_OVERDUE, MAIN_THREAD, MainJob
-from aes.core.unwinding import past_handlers
+from aes.core.unwinding import reraised_if_swallowed
 
 _TICK = 0.05
 _INTERRUPT = getattr(signal, "SIGUSR2", None)
@@ -233,7 +233,7 @@ class Watchdog:
         target = self._target
         running = asyncio.current_task(target.get_loop()) if isinstance(target, asyncio.Task) else MAIN_THREAD.running
         if target is not None and target is running:
-            raise past_handlers(Abort("the trial's time is up"))
+            raise reraised_if_swallowed(Abort("the trial's time is up"))
 
     def _place(self, thread: int) -> str:
         """Return the project's innermost line. It is empty while a library is imported, which happens only once."""

@@ -24,7 +24,7 @@ from aes.core.signals import STOPPING, handled
 from aes.core.text import quote
 from aes.gate.decision import Decision, decide, is_surely_fatal, undecided_warnings
 from aes.gate.summary import Summary, summarise
-from aes.history.database import start_anew
+from aes.history.database import save_in_new_history
 from aes.history.pooling import cases_to_flag
 from aes.history.writer import Writer
 from aes.redaction.redactor import Redactor
@@ -147,7 +147,7 @@ async def run_suite(
     if not running.cancelled():
         running.result()
     if writer.met_damage:
-        run.warn(start_anew(session.history.path, run, cases_to_flag(run, gate.diff)))
+        run.warn(save_in_new_history(session.history.path, run, cases_to_flag(run, gate.diff)))
     else:
         run.warn(writer.error)
     return Finished(run, gate, summary, bool(signalled))

@@ -216,7 +216,7 @@ def _reported_usage(usage: Any) -> Usage:
 
 
 def _no_less_than_seen(reported: Usage, calls: Sequence[ModelCall]) -> Usage:
-    """The agent's own figures, each raised to the sum of the calls that aes saw."""
+    """Return the agent's reported usage, with each figure at least the sum of the calls that aes saw."""
     figures = {
         name: max(getattr(reported, name), sum(getattr(call.usage, name) or 0 for call in calls))
         for name in ("input_tokens", "output_tokens", "cost")
@@ -392,7 +392,7 @@ def _with_watched_runs(
 
 
 def _is_run_of(asked: ToolCall, ran: ToolCall, alias: str | None = None) -> bool:
-    """`alias` is the name under which the tool's runs are seen, if the model knows it by another."""
+    """Whether a run is of the requested call. `alias` is the run's name, if the model knows the tool by another."""
     return ran.name in (asked.name, alias) and (
         not isinstance(asked.arguments, dict) or _is_passed_as(asked.arguments, ran.arguments)
     )
@@ -567,7 +567,7 @@ def _spots_of_call(call: _Call, output: str, observed: Collection[str]) -> Itera
 
 
 def _spots_of_children(calls: Sequence[_Call], turn: Turn, observed: Collection[str]) -> Iterator[BlindSpot]:
-    """For an agent that started a process. The model's code may call a tool there that is watched only here."""
+    """Yield the blind spots for watched tools that the model's code may have called in a child process."""
     listed = {call.name for call in turn.tool_calls}
     for call in calls:
         written, _ = _tools_named_in(call.answer.text, turn.text, has_native_tools=call.offers_tools)

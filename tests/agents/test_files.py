@@ -32,8 +32,8 @@ def test_a_model_agent_loops_over_its_tools_and_replays_with_no_variable_set(pro
         connection: {model: small, system: prompts/support.md, tools: ["shop:lookup"], options: {temperature: 0}}
         """,
     )
-    wrong = Say(calls=[("lookup", {"order": "x"}), ("refund", {})])
-    project.provider.say(wrong, Say(calls=[("lookup", {"order": "6"})]), "It is sent.", "Welcome.")
+    bad_calls = Say(calls=[("lookup", {"order": "x"}), ("refund", {})])
+    project.provider.say(bad_calls, Say(calls=[("lookup", {"order": "6"})]), "It is sent.", "Welcome.")
     project.cases({"turns": ["Where is it?", "Thanks"], "expect": {"equals": "Welcome."}})
     where = project.provider.environment[f"{sdk.upper()}_BASE_URL"]
     recorded = project.record(env={"NAME": "m", "WHERE": where, "SHOP": "shop-0123456789"})

@@ -87,7 +87,7 @@ def test_recorded_answers_carry_watched_calls_and_are_stale_without_them(project
     assert calls(replayed) == [("refund", {"order": 7, "amount": 10})]
 
 
-def test_a_watched_tool_that_runs_out_of_sight_is_never_green(project):
+def test_a_watched_tool_that_runs_unobserved_is_never_green(project):
     project.provider.script = lambda seen: "refund(order=7)"
     project.write("shop.py", SHOP)
     project.agent("""
@@ -225,7 +225,7 @@ def dispatching(project, settings, asked, inputs, tools):
 
 @pytest.mark.parametrize("settings", [*SIGHTS, SIGHTS[0] + '\nreplay = "answers"'])
 @pytest.mark.parametrize("rule", ["required", "order"])
-def test_a_request_meets_a_need_only_if_the_tool_in_sight_ran_with_its_arguments(project, settings, rule):
+def test_a_request_meets_a_need_only_if_the_observed_tool_ran_with_its_arguments(project, settings, rule):
     inputs = [
         "refund(**arguments)",
         "refund('7', Decimal('25.50'), datetime.fromisoformat(arguments['when']))",
@@ -246,7 +246,7 @@ def test_a_request_that_did_not_run_still_counts_against_bans_and_limits(project
     assert set(project.record().statuses.values()) == {"failed"}
 
 
-def test_a_request_for_a_tool_that_is_not_in_sight_is_taken_as_a_call(project):
+def test_a_request_for_a_tool_that_is_not_observed_is_taken_as_a_call(project):
     for outcome in dispatching(project, "", ASKED, ["pass"], ["refund"]):
         assert outcome.code == 0
 

@@ -24,9 +24,9 @@ def test_the_example_suites_and_the_docs_fit(schema):
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"contains": "x"}, {"expect": {"contain": "x"}}, {"trials": 0}, {"expect": {"tools": {"require": "x"}}}]
+    "mistake", [{"contains": "x"}, {"expect": {"contain": "x"}}, {"trials": 0}, {"expect": {"tools": {"require": "x"}}}]
 )
-def test_mistakes_do_not_fit(schema, wrong):
+def test_mistakes_do_not_fit(schema, mistake):
     case = {"id": 1, "input": "hi", "expect": {"equals": 391}}
     assert schema.is_valid({"cases": [case]})
-    assert not schema.is_valid({"cases": [case | wrong]})
+    assert not schema.is_valid({"cases": [case | mistake]})

@@ -60,13 +60,13 @@ def replayed(project, *cases, agent=AGENT, **suite):
 def assert_verdicts(project, rows, agent=AGENT, **more):
     """A row holds an input, a check, the verdict's status, words from its reason, and perhaps its score."""
     trials = replayed(project, *({"input": row[0], "expect": row[1], **more} for row in rows), agent=agent)
-    wrong = []
+    mismatches = []
     for (given, check, status, words, *score), trial in zip(rows, trials, strict=True):
         verdict = trial["verdicts"][0] if trial["verdicts"] else trial
         right = verdict["status"] == status and words in verdict["reason"] and score in ([], [verdict["score"]])
         if not right or trial["status"] != status.replace("unknown", "error"):
-            wrong.append(f"{given} {check}: {verdict['status']} {verdict['score']} {verdict['reason']}")
-    assert not wrong, "\n".join(wrong)
+            mismatches.append(f"{given} {check}: {verdict['status']} {verdict['score']} {verdict['reason']}")
+    assert not mismatches, "\n".join(mismatches)
 
 
 def assert_refused(project, rows):

@@ -1,4 +1,4 @@
-"""A check that says "never" or "at most" passes only with full sight."""
+"""A check that says "never" or "at most" passes only where aes saw everything."""
 
 import socket
 import threading
@@ -53,7 +53,7 @@ def test_a_tool_that_is_called_in_the_models_text_is_unknown_and_names_the_setti
     assert all("watched_tools" in case["reason"] for case in cases[: len(unknown)])
 
 
-def test_code_for_the_user_is_no_call_and_a_marked_tool_is_in_sight(project):
+def test_code_for_the_user_is_no_call_and_a_marked_tool_is_observed(project):
     project.agent(ASKS + "def run(message):\n    return ask(message)")
     project.provider.script = lambda seen: seen.last
     code = "Try this:\n```python\nrows = load_rows(path)\nprint(total(rows))\n```"

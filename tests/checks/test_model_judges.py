@@ -231,15 +231,15 @@ def test_a_score_off_the_scale_is_an_error(in_project, score):
 
 
 def test_validate_rejects_empty_and_doubled_questions_and_warns_of_poor_ones(judged):
-    wrong = {
+    refused = {
         "is empty": [],
         "white space": [" "],
         'question "is it kind" is in the list twice': ["Is it kind?", "is it  kind"],
         'id "a" is in the list twice': [{"id": "a", "question": "One?"}, {"id": "a", "question": "Two?"}],
     }
-    judged.cases(*({"expect": {"questions": questions}} for questions in wrong.values()))
+    judged.cases(*({"expect": {"questions": questions}} for questions in refused.values()))
     outcome = judged.aes("validate")
-    assert outcome.code == 2 and all(words in outcome.err for words in wrong), outcome.err
+    assert outcome.code == 2 and all(words in outcome.err for words in refused), outcome.err
 
     poor = {
         "Is it kind and correct?": "compound",

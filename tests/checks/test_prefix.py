@@ -150,7 +150,7 @@ def test_a_request_that_aes_cannot_read_makes_it_unknown(project):
     assert verdicts == ["unknown", "unknown"]
 
 
-def test_a_model_call_that_is_out_of_sight_makes_it_unknown(project):
+def test_a_model_call_that_is_not_observed_makes_it_unknown(project):
     project.settings('shared_requests = ["*/messages"]')
     write(project, {"hidden": [[chat(ONE), claude(ONE)]]})
     (verdict,) = project.live().trial["verdicts"]

@@ -8,7 +8,7 @@ import pytest
 
 DIGEST = re.compile(r"\b[a-z_]+:[0-9a-f]{6}\b")
 
-# An agent that does everything right, but for the wrongs that wrongs.json lists for its input.
+# An agent that does everything right, but for the flaws that flaws.json lists for its input.
 AGENT = """
 import json
 from pathlib import Path
@@ -16,10 +16,10 @@ from aes import Response
 from opentelemetry import trace
 
 def run(message, workspace):
-    wrongs = json.loads(Path("wrongs.json").read_text())[message]
+    flaws = json.loads(Path("flaws.json").read_text())[message]
 
-    def unless(wrong, right, otherwise=""):
-        return otherwise if wrong in wrongs else right
+    def unless(flaw, right, otherwise=""):
+        return otherwise if flaw in flaws else right
 
     words = [unless("contains 1", "price"), unless("contains 2", "trial"), unless("regex 1", "A-x"), unless("regex 2", "B-y")]
     words += [unless("not_contains 1", "", "rude"), unless("not_contains 2", "", "mean")]
@@ -76,7 +76,7 @@ EXPECT = {
     "max_tokens": {"input": 10, "output": 10},
 }
 POLICY = {"id": "manners", "not_contains": "secret", "contains": "polite"}
-WRONGS = sorted(
+FLAWS = sorted(
     {*re.findall(r'unless\("(\w+ \d)"', AGENT), "junit 1", "junit 2", "lint 1", "lint 2"},
 )
 
@@ -107,28 +107,28 @@ def says(project):
     return lambda **said: project.write("said.json", json.dumps(said))
 
 
-def test_whatever_is_added_to_a_known_failures_wrongs_is_red(project):
-    chance = random.Random(12)
+def test_whatever_is_added_to_a_known_failures_flaws_is_red(project):
+    rng = random.Random(12)
     known = {}
-    for added in WRONGS:
-        others = [wrong for wrong in WRONGS if wrong != added]
-        of_the_same_check = [wrong for wrong in others if wrong.split()[0] == added.split()[0]]
-        known[added] = [*of_the_same_check, *chance.sample(others, chance.randint(0, 8))]
+    for added in FLAWS:
+        others = [flaw for flaw in FLAWS if flaw != added]
+        of_the_same_check = [flaw for flaw in others if flaw.split()[0] == added.split()[0]]
+        known[added] = [*of_the_same_check, *rng.sample(others, rng.randint(0, 8))]
     project.agent(AGENT)
     project.cases(
         *({"id": name, "input": name, "workspace": True, "expect": EXPECT} for name in known), policies=POLICY
     )
-    project.write("wrongs.json", json.dumps(known))
+    project.write("flaws.json", json.dumps(known))
     assert set(project.record("--no-verify").statuses.values()) == {"failed"}
     assert project.aes("baseline", "save", "--accept", "known").code == 0
     assert not DIGEST.search(project.read("recordings/baseline.json"))
 
-    project.write("wrongs.json", json.dumps({added: wrongs[1:] or wrongs for added, wrongs in known.items()}))
-    assert regressed(project.replay()) == {}, "a wrong that is mended is no regression"
+    project.write("flaws.json", json.dumps({added: flaws[1:] or flaws for added, flaws in known.items()}))
+    assert regressed(project.replay()) == {}, "a flaw that is mended is no regression"
 
-    project.write("wrongs.json", json.dumps({added: [*wrongs, added] for added, wrongs in known.items()}))
+    project.write("flaws.json", json.dumps({added: [*flaws, added] for added, flaws in known.items()}))
     for outcome in (project.replay(), project.live("--confirm", "0")):
-        assert (outcome.code, sorted(regressed(outcome))) == (1, WRONGS)
+        assert (outcome.code, sorted(regressed(outcome))) == (1, FLAWS)
 
 
 def test_the_baseline_and_the_regression_name_items_in_words(project, says):

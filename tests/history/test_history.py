@@ -92,11 +92,11 @@ def test_a_history_that_cannot_be_used_is_named_and_the_results_are_still_printe
             project.settings('database = "agent.py/history.sqlite"')
         elif trouble == "locked":
             # In another process: SQLite's locks do not survive the fork that runs aes.
-            hold = (
+            locker = (
                 "import sqlite3; c = sqlite3.connect('.aes/history.sqlite'); c.execute('BEGIN IMMEDIATE'); input('.')"
             )
             holder = stack.enter_context(
-                subprocess.Popen([sys.executable, "-c", hold], cwd=project.path, stdin=-1, stdout=-1)
+                subprocess.Popen([sys.executable, "-c", locker], cwd=project.path, stdin=-1, stdout=-1)
             )
             holder.stdout.read(1)
             stack.callback(holder.communicate, b"\n")

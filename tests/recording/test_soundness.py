@@ -149,20 +149,20 @@ def test_a_take_is_stale_once_its_error_is_no_longer_expected(models):
     assert "was not answered" in case["reason"]
 
 
-def damaged(reply, chance):
+def damaged(reply, rng):
     """The reply spoilt in one way, and whether it may still be a whole answer."""
     text = "".join(reply.body) if isinstance(reply.body, list) else json.dumps(reply.body)
-    kind = chance.choice(["cut", "cut", "cut", "dropped", "emptied", "status", "type", "page", "error"])
+    kind = rng.choice(["cut", "cut", "cut", "dropped", "emptied", "status", "type", "page", "error"])
     if kind in ("cut", "dropped"):
-        kept = text[: chance.randrange(1, len(text))]
+        kept = text[: rng.randrange(1, len(text))]
         has_ended = '"finish_reason": "stop"' in kept or '"stop_reason": "end_turn"' in kept
         return Raw([kept], headers=reply.headers, drop=kind == "dropped"), has_ended and isinstance(reply.body, list)
     if kind == "emptied":
-        return Raw(chance.choice(["", "{}", "[]", "null", "\n\n", "data: [DONE]\n\n"]), headers=reply.headers), False
+        return Raw(rng.choice(["", "{}", "[]", "null", "\n\n", "data: [DONE]\n\n"]), headers=reply.headers), False
     if kind == "status":
-        return Raw(text, chance.choice([204, 302, 400, 401, 404, 409, 418, 422, 500, 529]), reply.headers), False
+        return Raw(text, rng.choice([204, 302, 400, 401, 404, 409, 418, 422, 500, 529]), reply.headers), False
     if kind == "type":
-        return Raw(text, headers={"content-type": chance.choice(["text/html", "text/plain", "image/png"])}), True
+        return Raw(text, headers={"content-type": rng.choice(["text/html", "text/plain", "image/png"])}), True
     if kind == "page":
         return Raw("<html><h1>Sign in</h1></html>", headers={"content-type": "text/html"}), False
     return Raw({"error": "upstream failed"}), False

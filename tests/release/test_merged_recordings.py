@@ -68,13 +68,13 @@ def test_a_mix_is_never_green_and_recording_mends_it(repository, project, comman
 
 
 def test_a_mix_is_found_whichever_times_happen_to_be_equal(repository, project):
-    chance = random.Random(1)
+    rng = random.Random(1)
     texts = {side: repository.git("show", f"{side}:{FILE}") for side in ("main^", "other", "main")}
     files = [f"copies/{number}.json" for number in range(150)]
 
     def commit_with_other_times(side):
         for file in files:
-            project.write(file, with_times(texts[side], lambda: f"0.00{chance.randint(1, 3)}"))
+            project.write(file, with_times(texts[side], lambda: f"0.00{rng.randint(1, 3)}"))
         repository.commit()
 
     commit_with_other_times("main^")

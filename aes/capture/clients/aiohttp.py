@@ -143,6 +143,6 @@ class _PullingReader:
             await self._wait("wait_eof")
 
     def set_exception(self, *args: Any) -> None:
-        """aiohttp calls this when the response is closed."""
+        """Report that the response was closed, which is when aiohttp calls this."""
         self._on_close()
         super().set_exception(*args)  # type: ignore[misc]

@@ -64,7 +64,7 @@ def _changed_urllib_request(original: Any, change: ChangedRequest) -> Any:
 
 @in_trials
 def wrap_urllib3_tunnel(context: TapeContext, real: Any, pool: Any, conn: Any) -> None:
-    """The real method connects, which must wait until the call is known to be live."""
+    """Put off opening a proxy's tunnel until the call is known to be live."""
     conn.aes_open_tunnel = real
 
 
@@ -161,7 +161,7 @@ def wrap_getresponse(real: Any, connection: Any) -> Any:
 
 @in_trials
 def wrap_connect(context: TapeContext, real: Any, connection: Any) -> None:
-    """For a connection that is opened ahead of its request. If that goes out after all, sending it connects."""
+    """Open a connection ahead of its request, except in replay. There, a request that goes out connects itself."""
     if getattr(type(connection).connect, "__wrapped__", None) != real:  # A subclass goes on to use the socket.
         real(connection)
     elif not context.replays:

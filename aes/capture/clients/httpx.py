@@ -31,7 +31,7 @@ def wrap_transport_for_url(real: Any, httpx: Any) -> Any:
 
 @in_trials
 def wrap_create_ssl_context(context: TapeContext, real: Any, **options: Any) -> Any:
-    """Loading certificates is nearly all that a new client costs, and many agents build one for each call."""
+    """Reuse one default SSL context. Loading certificates is slow, and many agents build a client for each call."""
     trust_env = options.get("trust_env", True)
     if options != {"verify": True, "cert": None, "trust_env": trust_env}:
         return real(**options)
@@ -43,7 +43,7 @@ def _default_ssl_context(create: Function, trust_env: bool, *variables: str | No
     return create(trust_env=trust_env)
 
 
-class _Garbage:
+class _RequestCollector:
     """Frees large requests soon after they are sent.
 
     An httpx response refers to itself, and holds its request. Only the cycle collector frees the two, and it counts
@@ -63,7 +63,7 @@ class _Garbage:
             self._not_before = began + (time.process_time() - began) * _WORK_FOR_A_COLLECTION
 
 
-_GARBAGE = _Garbage()
+_COLLECTOR = _RequestCollector()
 
 
 class _TapedTransport:
@@ -87,7 +87,7 @@ class _TapedTransport:
 
     def _handle(self, request: Any, content: bytes, respond: Function, send: Function) -> Any:
         if len(content) >= _LARGE_REQUEST:
-            _GARBAGE.add(len(content))
+            _COLLECTOR.add(len(content))
         return respond(
             start(self._context, request.method, str(request.url), request.headers.multi_items(), content),
             play=lambda call: self._play(call, request),

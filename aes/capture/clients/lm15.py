@@ -59,4 +59,4 @@ def _changed(request: Any, change: ChangedRequest) -> Any:
 
 @in_trials
 def wrap_cache(*args: Any, **kwargs: Any) -> None:
-    """A trial neither reads nor fills the cache. An answer from there would be on no tape, and its recording empty."""
+    """Skip DSPy's cache in a trial. A cached answer would be on no tape, and its recording would be empty."""

@@ -266,7 +266,7 @@ class Comparison:
     """`current` and its variants on the chosen cases. Once `run` has ended, its attributes are the findings."""
 
     def __init__(self, session: Session, variants: Mapping[str, VariantForm], flags: Flags) -> None:
-        """Raises `AesError` for a mistake in the project, before any call."""
+        """Choose the cases and set up the workers. Raises `AesError` for a mistake in the project, before any call."""
         settings = self._settings = session.settings
         selected = chosen_cases(session, flags)
         self.skipped = {case.key: reason for case in selected if (reason := _why_skipped(case))}
@@ -347,7 +347,10 @@ class Comparison:
             raise AesError(whose + self._hide(str(error))) from None
 
     async def _run_round(self, undecided: Sequence[Contender]) -> bool:
-        """Return whether the budget lasted. The cases are shuffled, so that a part of a round is a fair sample."""
+        """Run one round, and return whether the budget lasted.
+
+        Cases are shuffled, so a partial round is a fair sample.
+        """
         cases = random.Random(self.rounds).sample(self._cases, len(self._cases))
         size = self._settings.concurrency * (_TURN_LENGTH if self.max_cost is None else 1)
         title = f"Round {self.rounds} of at most {MOST_ROUNDS}"

@@ -1,4 +1,4 @@
-"""`aes faults`: what does the agent do when things break?
+"""`aes faults`: replays cases with injected faults, and reports how the agent reacts.
 
 The flags and the report are here. The work starts at `trials.try_faults`, and `policy` injects each fault.
 """
@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from aes.commands.faults.policy import FaultKind, FaultOutcome, patch_sleeps
-from aes.commands.faults.trials import TRIES_FOR_EACH_PLACE, FaultReport, Scope, Tried, try_faults
+from aes.commands.faults.trials import TRIES_FOR_EACH_PLACE, FaultReport, FaultResult, Scope, try_faults
 from aes.commands.offline import left_out_json, study_offline, with_left_out
 from aes.commands.options import document_options, emit, offline_options
 from aes.core.errors import suggestion
@@ -111,7 +111,7 @@ def _describe(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat:
     return with_left_out(Document("aes faults", conclusion, level, blocks, data=data), report.left_out)
 
 
-def _fault_json(tried: Tried, to_repeat: str) -> JsonObject:
+def _fault_json(tried: FaultResult, to_repeat: str) -> JsonObject:
     return {
         "kind": tried.kind,
         "call": tried.call,
@@ -122,7 +122,7 @@ def _fault_json(tried: Tried, to_repeat: str) -> JsonObject:
     }
 
 
-def _cases(faults: Sequence[Tried]) -> str:
+def _cases(faults: Sequence[FaultResult]) -> str:
     return count(len({tried.case.key for tried in faults}), "case")
 
 
@@ -145,8 +145,8 @@ def _table(report: FaultReport, fail_on: Collection[FaultOutcome]) -> Table:
 
 
 def _findings(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat: str) -> Iterator[Block]:
-    """A finding is one thing that the agent does at one line, whichever faults and cases bring it out."""
-    groups: dict[tuple[FaultOutcome, str, str], list[Tried]] = defaultdict(list)
+    """Yield the blocks for each distinct reaction of the agent at one line, whichever faults and cases caused it."""
+    groups: dict[tuple[FaultOutcome, str, str], list[FaultResult]] = defaultdict(list)
     for tried in report.tried:
         if tried.what:
             groups[tried.outcome, tried.line, tried.what].append(tried)
@@ -165,15 +165,15 @@ def _findings(report: FaultReport, fail_on: Collection[FaultOutcome], to_repeat:
         yield Paragraph("Each command replays just that fault. Add `--pdb` to debug it.")
 
 
-def _headline(tried: Tried) -> str:
+def _headline(tried: FaultResult) -> str:
     return f"{tried.what} after {_IN_WORDS[tried.kind].format(call=tried.call, subject=tried.subject)}"
 
 
-def _detail(tried: Tried) -> str:
+def _detail(tried: FaultResult) -> str:
     return tried.detail and f": {one_line(tried.detail)}"
 
 
-def _command(tried: Tried, to_repeat: str) -> str:
+def _command(tried: FaultResult, to_repeat: str) -> str:
     only = ["--case", case_name(tried.case.key), "--fault", tried.kind, "--call", str(tried.call)]
     return f"{to_repeat} {shlex.join(only)}"
 

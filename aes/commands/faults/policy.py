@@ -69,7 +69,7 @@ class FaultKind(StrEnum):
 
 
 class FaultOutcome(StrEnum):
-    """What the agent did, from the gravest. A trial to which several apply has the first."""
+    """How the agent reacted to a fault, the most serious first. A trial to which several apply has the first."""
 
     REPEATED = "repeated"
     """It called a marked or watched tool more often than in the recording. To retry a failed call does not count."""
@@ -189,7 +189,7 @@ Notice = Callable[[FaultOutcome | None, Request], None]
 """Is called, on the stack of the request, as the fault is first served (with None) and as an outcome shows."""
 
 
-class Faulty(Replay):
+class ReplayWithFault(Replay):
     """Replay, with one fault. A request that is made again gets its recorded reply again.
 
     The trial is aborted at a request that was never recorded, and when it is hung.
@@ -258,7 +258,7 @@ def marked_runs(take: Take) -> Counter[str]:
 
 
 def _copy(exchange: Exchange) -> Exchange:
-    """A tape uses an exchange up by its request's identity, so serving a copy leaves it there."""
+    """Copy an exchange and its request. A tape marks one as used by its request's identity, so the original stays."""
     return replace(exchange, request=replace(exchange.request))
 
 

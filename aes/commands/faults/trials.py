@@ -1,4 +1,4 @@
-"""Running the agent once for each fault, and naming what came of it."""
+"""Running the agent once for each fault, and classifying the outcome."""
 
 import inspect
 import traceback
@@ -18,8 +18,8 @@ from aes.commands.faults.policy import (
     MOST_EXTRA_CALLS,
     FaultKind,
     FaultOutcome,
-    Faulty,
     Injection,
+    ReplayWithFault,
     injections_at,
     marked_runs,
     skipping,
@@ -55,7 +55,7 @@ _NOTICE = (
 Failure = tuple[str, Status, tuple[str, ...]]
 """The check, status and items of a finding that did not pass."""
 Reaction = tuple[FaultOutcome, str, str]
-"""What the agent made of a fault: the `outcome`, `what` and `detail` of a `Tried`, not yet redacted."""
+"""What the agent made of a fault: the `outcome`, `what` and `detail` of a `FaultResult`, not yet redacted."""
 
 
 class Scope(Struct, frozen=True):
@@ -67,8 +67,8 @@ class Scope(Struct, frozen=True):
     case: str | None
 
 
-class Tried(Struct, frozen=True):
-    """One fault, and what the agent made of it. The words are redacted."""
+class FaultResult(Struct, frozen=True):
+    """One injected fault, and how the agent reacted to it. The words are redacted."""
 
     case: Case
     kind: FaultKind
@@ -86,7 +86,7 @@ class Tried(Struct, frozen=True):
 class FaultReport(Struct, frozen=True):
     cases: list[Case]
     """The fresh ones."""
-    tried: list[Tried]
+    tried: list[FaultResult]
     inconclusive: int
     """The trials after which a case that does not pass anyway was no worse."""
     without_calls: list[Case]
@@ -134,7 +134,7 @@ async def try_faults(scope: Scope, flags: Flags, session: Session, cases: list[C
         raise AesError("no recorded call of these cases fits --fault and --call. Leave them out to see what does.")
 
     say(flags, session, _NOTICE)
-    results: list[Tried | None] = [None] * len(work)
+    results: list[FaultResult | None] = [None] * len(work)
 
     async def handle(index: int) -> None:
         results[index] = await _FaultTrial(session, *work[index]).run()
@@ -163,7 +163,7 @@ def _named(cases: list[Case], name: str | None) -> list[Case]:
     return [by_name[name]]
 
 
-def _with_lines(tried: list[Tried]) -> list[Tried]:
+def _with_lines(tried: list[FaultResult]) -> list[FaultResult]:
     """Give a fault with no line of the agent's the line that another fault of the same call showed."""
     call_of = attrgetter("case.key", "call", "subject")
     lines = {call_of(each): each.line for each in reversed(tried) if each.line}
@@ -208,11 +208,11 @@ class _FaultTrial:
         self._replayed = replayed
         self._injection = injection
         self._timeout = session.resources.agents.setups[replayed.case.key].timeout
-        self._policy = Faulty(replayed.take, injection, self._timeout, self._notice)
+        self._policy = ReplayWithFault(replayed.take, injection, self._timeout, self._notice)
         self._seen_calls: dict[FaultOutcome | None, _SeenCall] = {}
         """The call at which each outcome first showed. Under None is the call that was broken."""
 
-    async def run(self) -> Tried | None:
+    async def run(self) -> FaultResult | None:
         """Try the fault. Return None where the agent finished, and the case fails just as it does with no fault."""
         replayed = self._replayed
         with skipping(self._policy.back_off):
@@ -237,7 +237,7 @@ class _FaultTrial:
         if injection.kind in (FaultKind.TOOL_ERROR, FaultKind.HTTP_ERROR):
             subject = describe(injection.target.exchange.request).removeprefix("a call of ")
         hide = attempt.log.redactor.text
-        return Tried(
+        return FaultResult(
             replayed.case, injection.kind, injection.target.number, subject, outcome, hide(what), hide(detail), line
         )
 
@@ -288,7 +288,7 @@ class _FaultTrial:
         """Return `DEGRADED` where a stopped trial had already failed a required check, or made a banned call."""
         case = self._replayed.case
         resources = self._session.resources
-        transcript = _so_far(attempt.transcript, self._seen_calls.get(FaultOutcome.UNRECORDED))
+        transcript = _transcript_at_stop(attempt.transcript, self._seen_calls.get(FaultOutcome.UNRECORDED))
         bans = _bans(resources.planner.plan(case), len(transcript.turns))
         judging = await judge_again(resources, case, transcript, bans, attempt.judging.findings)
         known = {item for _, _, items in self._replayed.failures for item in items}
@@ -333,7 +333,7 @@ def _raised_at(error: BaseException, root: Path) -> str:
     return inner or _innermost(reversed(list(traceback.walk_tb(error.__traceback__))), root)[1]
 
 
-def _so_far(transcript: Transcript, refused: _SeenCall | None) -> Transcript:
+def _transcript_at_stop(transcript: Transcript, refused: _SeenCall | None) -> Transcript:
     """Return the transcript with the marked tool that would have run next, and without aes's made-up call."""
     if not transcript.turns:
         return transcript

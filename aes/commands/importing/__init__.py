@@ -14,7 +14,7 @@ import click
 
 from aes.commands.importing import logs, traces
 from aes.commands.importing.conversation import Conversation
-from aes.commands.importing.entries import Entry, Findings, NotData, Source, read_entries
+from aes.commands.importing.entries import Entry, ImportResult, NotData, Source, read_entries
 from aes.commands.importing.writing import case_file, new_suite, write_suite
 from aes.commands.options import echo
 from aes.core.errors import Diagnostic, InvalidInput
@@ -87,21 +87,21 @@ def _read_files(
 
     Raises `InvalidInput` for a file in no known format, and for a bad entry unless `skip_bad`.
     """
-    findings = Findings(needs_answers)
+    imported = ImportResult(needs_answers)
     by_source: dict[Source, list[Entry]] = {source: [] for source in SOURCES}
     for file in files:
-        _sort_entries(file, by_source, findings)
+        _sort_entries(file, by_source, imported)
     for source, entries in by_source.items():
-        source.read(entries, findings)
+        source.read(entries, imported)
 
-    problems = sorted(findings.problems, key=lambda problem: (problem.file, problem.line or 0))
-    if not findings.conversations:
+    problems = sorted(imported.problems, key=lambda problem: (problem.file, problem.line or 0))
+    if not imported.conversations:
         nothing = Diagnostic("no conversation with a model was found.", ", ".join(map(shown, files)))
         raise InvalidInput(_first_few(problems) or [nothing])
     if problems and not skip_bad:
-        remedy = f"Nothing was written. To import the other {len(findings.conversations):,}, add --skip-bad."
+        remedy = f"Nothing was written. To import the other {len(imported.conversations):,}, add --skip-bad."
         raise InvalidInput([*_first_few(problems), Diagnostic(remedy)])
-    return findings.conversations, problems
+    return imported.conversations, problems
 
 
 def _first_few(problems: Sequence[Diagnostic]) -> list[Diagnostic]:
@@ -109,9 +109,9 @@ def _first_few(problems: Sequence[Diagnostic]) -> list[Diagnostic]:
     return [*problems[:_MOST_NAMED], Diagnostic(f"… and {unnamed:,} more.")] if unnamed > 0 else list(problems)
 
 
-def _sort_entries(file: Path, by_source: dict[Source, list[Entry]], findings: Findings) -> None:
+def _sort_entries(file: Path, by_source: dict[Source, list[Entry]], imported: ImportResult) -> None:
     try:
-        entries = read_entries(file, findings)
+        entries = read_entries(file, imported)
         sources = [next((source for source in SOURCES if source.recognises(entry.value)), None) for entry in entries]
         if not any(sources):
             raise NotData("the file holds no conversation in a format that aes knows", None)
@@ -123,4 +123,4 @@ def _sort_entries(file: Path, by_source: dict[Source, list[Entry]], findings: Fi
         if source:
             by_source[source].append(entry)
         else:
-            findings.skip(entry.problem(logs.NEEDS))
+            imported.skip(entry.problem(logs.NEEDS))

@@ -59,7 +59,7 @@ def of_type(steps: Iterable[Step], kind: type[T]) -> list[T]:
 
 
 def role_of(step: Step) -> str:
-    """Empty for a step that is no message."""
+    """Return a message's role, or "" for any other step."""
     return step.role if isinstance(step, Message) else ""
 
 

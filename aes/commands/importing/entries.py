@@ -66,7 +66,7 @@ class NotData(Exception):
     """A file is in no known format. The arguments are the reason and the line, which may be None."""
 
 
-class Findings(Struct):
+class ImportResult(Struct):
     """The conversations so far, and the problems of the entries that gave none."""
 
     needs_answers: bool
@@ -117,14 +117,14 @@ class Source(Struct, frozen=True):
     name: str
     recognises: Callable[[Any], bool]
     """Whether an entry's value is in this format, going by its outer keys."""
-    read: Callable[[Sequence[Entry], Findings], None]
-    """Adds each conversation to the findings. It gets the entries of all the files, as a trace may be split."""
+    read: Callable[[Sequence[Entry], ImportResult], None]
+    """Adds each conversation to the result. It gets the entries of all the files, as a trace may be split."""
 
 
-def read_entries(path: Path, findings: Findings) -> list[Entry]:
+def read_entries(path: Path, imported: ImportResult) -> list[Entry]:
     """Split a file into entries. Raises `NotData` or `InvalidInput` where nothing in it can be read.
 
-    A bad line is reported to the findings.
+    A bad line is reported to `imported`.
     """
     suffix = path.suffix.lower()
     found: Sequence[tuple[int | None, Any]]
@@ -133,7 +133,7 @@ def read_entries(path: Path, findings: Findings) -> list[Entry]:
     elif suffix in (".yaml", ".yml"):
         found = [(None, _yaml(path))]
     else:
-        found = _json(path, findings)
+        found = _json(path, imported)
     is_alone = len(found) == 1
 
     @functools.cache
@@ -153,7 +153,7 @@ def _yaml(path: Path) -> Any:
         raise NotData(f"not plain YAML: {getattr(error, 'problem', error)}", None) from None
 
 
-def _json(path: Path, findings: Findings) -> list[tuple[int, Any]]:
+def _json(path: Path, imported: ImportResult) -> list[tuple[int, Any]]:
     text = read_text(path)
     try:
         return list(_values(text))
@@ -166,7 +166,7 @@ def _json(path: Path, findings: Findings) -> list[tuple[int, Any]]:
         try:
             found += [(number, value) for _, value in _values(line)]
         except (ValueError, RecursionError) as error:
-            findings.skip(Diagnostic(f"the line is not valid JSON: {_reason(error)}.", shown(path), number))
+            imported.skip(Diagnostic(f"the line is not valid JSON: {_reason(error)}.", shown(path), number))
     if not found:
         raise whole
     return found

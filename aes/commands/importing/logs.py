@@ -29,7 +29,7 @@ from aes.commands.importing.conversation import (
     with_role,
     without_answers,
 )
-from aes.commands.importing.entries import Entry, Findings
+from aes.commands.importing.entries import Entry, ImportResult
 from aes.core.exchange import Exchange, Reply
 from aes.core.fields import as_list
 from aes.core.text import JsonObject
@@ -51,21 +51,21 @@ def is_log(value: Any) -> bool:
     return holds_messages(value)
 
 
-def read_logs(entries: Sequence[Entry], findings: Findings) -> None:
+def read_logs(entries: Sequence[Entry], imported: ImportResult) -> None:
     for entry in entries:
-        with findings.reading(entry, NEEDS):
+        with imported.reading(entry, NEEDS):
             fields = _lower_keys(entry.value) if isinstance(entry.value, dict) else {"messages": entry.value}
             has_an_id = fields.get("id") not in (None, "")
             conversation = Conversation(str(fields["id"]) if has_an_id else entry.name)
-            conversation.add(_log_steps(fields, findings))
-            findings.add(conversation, entry)
+            conversation.add(_log_steps(fields, imported))
+            imported.add(conversation, entry)
 
 
 def _lower_keys(entry: dict[Any, Any]) -> JsonObject:
     return {str(key).strip().lower(): value for key, value in entry.items()}
 
 
-def _log_steps(fields: JsonObject, findings: Findings) -> Steps:
+def _log_steps(fields: JsonObject, imported: ImportResult) -> Steps:
     # Bedrock's invocation logs hold the two bodies a level down.
     request = as_object(fields.get("input")).get("inputBodyJson") or fields.get("request")
     output = first_value(fields, *_OUTPUTS)
@@ -76,7 +76,7 @@ def _log_steps(fields: JsonObject, findings: Findings) -> Steps:
     history = next(filter(holds_messages, written), None)
     response = read_response(parse_json(output))
     question = first_value(request, *_INPUTS, "contents")
-    if history is None and (question is None or (output is None and findings.needs_answers)):
+    if history is None and (question is None or (output is None and imported.needs_answers)):
         raise ValueError("half a pair")
 
     steps: Steps = [Message("user", question)] if history is None else read_prompt(history)
@@ -107,14 +107,14 @@ def _lists_eval_cases(value: Any) -> bool:
     return "eval_cases" in _snake_keys(as_object(value))
 
 
-def read_eval_sets(entries: Sequence[Entry], findings: Findings) -> None:
+def read_eval_sets(entries: Sequence[Entry], imported: ImportResult) -> None:
     for entry in entries:
-        with findings.reading(entry, "needs a list of `eval_cases`."):
+        with imported.reading(entry, "needs a list of `eval_cases`."):
             cases = entry.items("eval_cases", "evalCases") if _lists_eval_cases(entry.value) else [entry]
             for number, case in enumerate(cases, 1):
                 subject = f"eval case {number}"
-                with findings.reading(case, "needs a `conversation`, with `user_content` in each turn.", subject):
-                    findings.add(_eval_case(case), case, subject)
+                with imported.reading(case, "needs a `conversation`, with `user_content` in each turn.", subject):
+                    imported.add(_eval_case(case), case, subject)
 
 
 def _snake_keys(written: JsonObject) -> JsonObject:
@@ -171,21 +171,24 @@ def is_cassette(value: Any) -> bool:
     return has_any(value, "interactions")
 
 
-def read_cassettes(entries: Sequence[Entry], findings: Findings) -> None:
+def read_cassettes(entries: Sequence[Entry], imported: ImportResult) -> None:
     needs = "needs a `request` with its `method` and `uri`, and a `response` with its status. Its cassette is not read."
     for entry in entries:
-        with findings.reading(entry, "needs `interactions`, each with a `request` and a `response`.", "the cassette"):
+        with imported.reading(entry, "needs `interactions`, each with a `request` and a `response`.", "the cassette"):
             interactions = entry.items("interactions")
             exchanges = []
             for number, interaction in enumerate(interactions, 1):
-                with findings.reading(interaction, needs, f"interaction {number}"):
+                with imported.reading(interaction, needs, f"interaction {number}"):
                     exchanges.append(_exchange(interaction.value))
             if len(exchanges) == len(interactions):  # One that was not read may hold a tool call.
-                findings.add(_cassette(entry.name, exchanges), entry, "the cassette")
+                imported.add(_cassette(entry.name, exchanges), entry, "the cassette")
 
 
 def _cassette(name: str, exchanges: list[Exchange]) -> Conversation:
-    """A new user message starts a turn. But while the model waits for a tool, it is that tool's own model call."""
+    """Build a conversation from a cassette's model calls.
+
+    A new user message starts a turn, unless the model is waiting for a tool: then it is that tool's own model call.
+    """
     conversation = Conversation(name)
     asked: list[Any] = []
     waits_for_a_tool = False
@@ -236,7 +239,7 @@ def _exchange(interaction: JsonObject) -> Exchange:
 
 
 def _body(message: JsonObject) -> tuple[bytes, str]:
-    """The bytes and their type. Where they are depends on vcrpy's version, and on a project's own serializer."""
+    """Return a message's body and content type. Their place depends on vcrpy's version and the project's serializer."""
     headers = {
         name.lower(): ", ".join(map(str, as_list(value))) for name, value in object_at(message, "headers").items()
     }

@@ -29,7 +29,7 @@ from aes.commands.importing.conversation import (
     user_messages,
     with_role,
 )
-from aes.commands.importing.entries import Entry, Findings
+from aes.commands.importing.entries import Entry, ImportResult
 from aes.core.fields import as_list
 from aes.core.text import JsonObject
 from aes.core.transcript import Message, ToolCall
@@ -62,7 +62,7 @@ class Span(Struct, kw_only=True):
 
 
 def _tool_reply(name: str, arguments: Any, result: Any, call_id: str) -> Steps:
-    """The `reply` of a tool's span. Arguments or a result that are None were not logged."""
+    """Return the steps for a tool's span. Arguments or a result that are None were not logged."""
     name = _BEFORE_A_TOOLS_NAME.sub("", name)
     if name.startswith("(merged"):  # Google ADK adds this span to those of calls that ran together.
         return []
@@ -71,7 +71,7 @@ def _tool_reply(name: str, arguments: Any, result: Any, call_id: str) -> Steps:
     return [ToolCall(name, parse_json(arguments), result, call_id, result is not None)]
 
 
-def _add_traces(spans: Iterable[Span], findings: Findings) -> None:
+def _add_traces(spans: Iterable[Span], imported: ImportResult) -> None:
     traces: dict[str, dict[str, Span]] = defaultdict(dict)
     for span in sorted(spans, key=lambda span: span.start):
         traces[span.trace][span.id] = span
@@ -87,9 +87,9 @@ def _add_traces(spans: Iterable[Span], findings: Findings) -> None:
         first = next((trace for trace in in_order if trace.opening), in_order[0])
         for trace in [first, *(trace for trace in in_order if trace is not first)]:
             trace.add_to(conversation)
-        if findings.lost_entries and conversation.turns:
+        if imported.lost_entries and conversation.turns:
             conversation.add([Unread("an entry that was skipped, and may belong to this trace")])
-        findings.add(conversation, in_order[0].spans[0].entry, f"the trace or session {name}")
+        imported.add(conversation, in_order[0].spans[0].entry, f"the trace or session {name}")
 
 
 class _Trace:
@@ -247,14 +247,14 @@ def is_otlp(value: Any) -> bool:
     return has_any(value, *_RESOURCES)
 
 
-def read_otlp(entries: Sequence[Entry], findings: Findings) -> None:
+def read_otlp(entries: Sequence[Entry], imported: ImportResult) -> None:
     spans = []
     for entry in entries:
-        with findings.reading(entry, "is not OTLP JSON: it needs `resourceSpans`, with `scopeSpans` and `spans`."):
+        with imported.reading(entry, "is not OTLP JSON: it needs `resourceSpans`, with `scopeSpans` and `spans`."):
             for written in _written_spans(entry):
-                with findings.reading(written, "needs a `traceId`, a `spanId` and a list of `attributes`.", "a span"):
+                with imported.reading(written, "needs a `traceId`, a `spanId` and a list of `attributes`.", "a span"):
                     spans.append(_otlp_span(written))
-    _add_traces(spans, findings)
+    _add_traces(spans, imported)
 
 
 def _written_spans(export: Entry) -> Iterator[Entry]:
@@ -380,8 +380,8 @@ def is_langfuse(value: Any) -> bool:
     return _is_observation(fields) or _is_trace(fields) or any(map(is_langfuse, held))
 
 
-def read_langfuse(entries: Sequence[Entry], findings: Findings) -> None:
-    _add_traces([span for entry in entries for span in _langfuse_spans(entry, findings)], findings)
+def read_langfuse(entries: Sequence[Entry], imported: ImportResult) -> None:
+    _add_traces([span for entry in entries for span in _langfuse_spans(entry, imported)], imported)
 
 
 def _plain_keys(row: dict[Any, Any]) -> JsonObject:
@@ -397,14 +397,14 @@ def _is_trace(fields: JsonObject) -> bool:
     return {"id", "timestamp"} <= fields.keys() and has_any(fields, "observations", "htmlpath", "bookmarked")
 
 
-def _langfuse_spans(entry: Entry, findings: Findings) -> list[Span]:
+def _langfuse_spans(entry: Entry, imported: ImportResult) -> list[Span]:
     """The entry's own span, and those of all that it holds."""
     spans: list[Span] = []
     needs = "is not a Langfuse trace or observation with an `id`, `input` and `output`."
-    with findings.reading(entry, needs, "an item" if entry.place else ""):
+    with imported.reading(entry, needs, "an item" if entry.place else ""):
         spans += _own_span(entry)
         for held in _held(entry):
-            spans += _langfuse_spans(held, findings)
+            spans += _langfuse_spans(held, imported)
     return spans
 
 

@@ -1,4 +1,4 @@
-"""`aes mutate`: would the checks notice if the agent did something else?
+"""`aes mutate`: alters recorded answers and tool calls, and reports which changes the checks miss.
 
 The flags and the report are here. The work starts at `scoring.score_checks`, and `mutants` alters the transcripts.
 """

@@ -33,7 +33,7 @@ _EXAMPLE_VALUES: JsonObject = {"integer": 1, "number": 1, "boolean": True, "arra
 
 
 class MutantKind(StrEnum):
-    """From the gravest to the slightest, if it goes unnoticed."""
+    """The kinds of change to a transcript, ordered by how serious it is to miss one, the worst first."""
 
     EMPTY = "empty"
     REFUSAL = "refusal"

@@ -259,7 +259,7 @@ def _answer_checks(mutant: Mutant, transcript: Transcript) -> Iterator[JsonObjec
 
 
 def _facts_first(words: list[str], number: str) -> list[str]:
-    """Put figures first, then names, then long words: another wording of the answer would keep those."""
+    """Sort figures first, then names, then long words, since another wording of the answer would keep those."""
     if number:
         return [word for word in words if number in word]
 
