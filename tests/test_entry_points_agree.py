@@ -12,7 +12,7 @@ from tests.provider import Raw
 from tests.test_pytest_plugin import run_pytest
 
 AGENT = """
-import json, os, subprocess, sys, threading, time, urllib.error, urllib.request
+import contextlib, json, os, subprocess, sys, threading, time, urllib.error, urllib.request
 
 TROUBLE = os.environ.get("TROUBLE")
 next_case_began = threading.Event()
@@ -48,6 +48,9 @@ def run(message):
         ask("second")
     if TROUBLE == "unanswered call":
         ask("refuse this")
+    if TROUBLE == "service that is down":
+        with contextlib.suppress(urllib.error.HTTPError):
+            urllib.request.urlopen(os.environ["ANTHROPIC_BASE_URL"] + "/stock")
     if TROUBLE == "crash":
         raise ValueError("broken")
     if TROUBLE == "timeout":
@@ -98,6 +101,7 @@ TROUBLES = [
     Trouble("miss", "stale", None, "changed"),
     Trouble("unused call", "stale", None, "is no longer made"),
     Trouble("unanswered call", "stale", "error", "answered 403", is_recorded=True),
+    Trouble("service that is down", "stale", "error", "answered 403", is_recorded=True),
     Trouble("crash", "error", "error", "ValueError: broken"),
     Trouble("timeout", "error", "error", "timed out after 0.3 s", in_own_test=False),
     Trouble("too few takes", "stale", None, "the recording has 1 take", in_own_test=False),
@@ -118,7 +122,7 @@ def set_up(project, trouble, *, excused=False):
     """Write a troubled case and then a fine one. Return the variables that bring the trouble about."""
 
     def script(seen):
-        if seen.last == "refuse this":
+        if seen.method == "GET" or seen.last == "refuse this":
             return Raw({"error": {"message": "no"}}, 403)
         return '<tool_call>{"name": "refund", "arguments": {}}</tool_call>' if "tool" in seen.last else "echo"
 

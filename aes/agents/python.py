@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from aes.agents.base import Agent, Conversation, History, Respond, TrialContext
+from aes.capture.current import assigned
 from aes.core import threads
 from aes.core.errors import AesError, suggestion
 from aes.core.fixtures import RESERVED, Submit
@@ -94,7 +95,8 @@ async def _execute_tool(trial: TrialContext, name: str, arguments: JsonObject) -
     if name not in trial.tools:
         hint = suggestion(name, trial.tools) or "List it under `tools` in the settings."
         raise AesError(f'there is no tool "{name}". {hint}')
-    result = await threads.call(trial.tools[name], **arguments)
+    with assigned({threads.ON_MAIN_THREAD: False}):  # Its caller is async, and may run several or give one up.
+        result = await threads.call(trial.tools[name], **arguments)
     if position < len(calls) and calls[position] is call:  # Otherwise its turn has ended without it.
         calls[position] = replace(call, result=jsonable(result), answered=True)
     return result

@@ -168,6 +168,8 @@ PATCHES = (
     # Private names that are only used
     Patch("atexit", "_run_exitfuncs", "aes.cli", "Runs the exit functions without waiting for a hung thread."),
     Patch("sys", "_getframe", "aes", "Tells which module reads a clock, draws a number or makes a queue."),
+    Patch("asyncio", "_get_running_loop _set_running_loop",
+          "aes.core.threads", "Sets aside a loop that a plain `def` leaves running on the main thread."),
     Patch("sys", "_current_frames", "aes.runner", "Finds the line at which an agent hangs."),
     Patch("os", "environ._data", "aes.redaction", "Tells quickly whether a variable changed.", optional=True),
     Patch("langchain_core.tools", "BaseTool._run BaseTool._arun",

@@ -7,7 +7,7 @@ if `expected_errors` names it, or if another call answered in its place. Nothing
 import email.utils
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -21,6 +21,7 @@ from aes.core.problem import Problem, ProblemKind
 from aes.core.text import clip, dumps
 from aes.core.transcript import ModelCall
 from aes.recording.lookup import Rules
+from aes.recording.take import Take
 
 _RACE_SECONDS = 0.25
 """A call that is given up this soon after another was answered has lost a race to it."""
@@ -73,16 +74,16 @@ class CallTimes(Struct, frozen=True):
         return is_in_place and _is_answer_like(other, failed)
 
 
-def unsound_take(replayed: Sequence[Exchange], rules: Rules) -> list[Problem]:
-    """Find a model call with no answer among those that a replay served.
+def unsound_take(replayed: Sequence[Exchange], take: Take, rules: Rules) -> Iterator[Problem]:
+    """Yield a problem for each call with no answer among those that a replay served.
 
     A take may be older than the rule that refuses it, or than the removal of an entry from `expected_errors`.
     """
-    model_calls = (exchange for exchange in replayed if providers.is_model_call(exchange.request))
-    return [
-        Problem(ProblemKind.UNSOUND_TAKE, f"the recording holds a model call that was not answered: {problem}")
-        for _, problem in CallTimes(replayed, {}).unanswered(model_calls, rules)
-    ]
+    for exchange, problem in CallTimes(replayed, {}).unanswered(replayed, rules):
+        is_model_call = providers.is_model_call(exchange.request)
+        if is_model_call or not take.predates_children:  # The first release saved other services' errors.
+            what = "model call" if is_model_call else "call"
+            yield Problem(ProblemKind.UNSOUND_TAKE, f"the recording holds a {what} that was not answered: {problem}")
 
 
 def _failure(message: str, exchange: Exchange, *, transient: bool, by_agent: bool = False) -> Problem:

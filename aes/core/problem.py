@@ -27,7 +27,7 @@ class ProblemKind(StrEnum):
     UNUSED_CALL = auto()
     """The agent no longer makes a call that the take holds."""
     UNSOUND_TAKE = auto()
-    """The take holds a model call that was not answered."""
+    """The take holds a call that was not answered."""
     LATE_CALL = auto()
     """A thread, task or process of the trial made a call after the trial had ended."""
     LOST_MODEL_CALLS = auto()

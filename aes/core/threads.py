@@ -43,10 +43,10 @@ class MainJob(Struct):
 
     call: Callable[[], Any]
     waiter: "asyncio.Future[Outcome]"
-    task: "asyncio.Task[Any] | None"
     is_overdue: Callable[[], bool]
     seconds_overdue: float = 0.0
-    """The watchdog counts these."""
+    next_interrupt: float = 0.0
+    """The watchdog counts the first, and interrupts the job when it reaches the second."""
 
 
 class _MainThread:
@@ -61,7 +61,13 @@ class _MainThread:
         task = asyncio.ensure_future(work, loop=loop)
         task.add_done_callback(lambda _: loop.stop())
         while not task.done():
-            loop.run_forever()
+            # A job may leave a loop of its own marked as running, as Playwright's sync API does, and need it again.
+            users_loop = asyncio._get_running_loop()
+            asyncio._set_running_loop(None)
+            try:
+                loop.run_forever()
+            finally:
+                asyncio._set_running_loop(users_loop)
             while self.waiting:
                 self._run(self.waiting.popleft())
         return task.result()
@@ -202,7 +208,7 @@ async def run(function: Callable[[], Any], submit: Callable[[Job], None] | None 
     if ON_MAIN_THREAD.get():
         context.run(ON_MAIN_THREAD.set, False)  # The function may run an event loop of its own.
         call = functools.partial(context.run, function)
-        MAIN_THREAD.waiting.append(MainJob(call, waiter, asyncio.current_task(), IS_OVERDUE.get()))
+        MAIN_THREAD.waiting.append(MainJob(call, waiter, IS_OVERDUE.get()))
         loop.stop()
     elif submit:
         submit(job)
@@ -236,7 +242,8 @@ def one_thread() -> Iterator[Callable[[Job], None]]:
 async def timeout(seconds: float) -> AsyncIterator[asyncio.Timeout]:
     """As `asyncio.timeout`, and it also holds for code that `run` puts on the main thread."""
     end = time.monotonic() + seconds
-    token = IS_OVERDUE.set(lambda: time.monotonic() > end)
+    outer = IS_OVERDUE.get()
+    token = IS_OVERDUE.set(lambda: time.monotonic() > end or outer())
     try:
         async with asyncio.timeout(seconds) as limit:
             yield limit

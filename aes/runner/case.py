@@ -144,8 +144,9 @@ def skipped(case: Case, source: Source) -> CaseResult:
 def with_problem(result: CaseResult, problem: Problem) -> CaseResult:
     """Return the result with a problem that was found after the case had ended. Its first trial carries that."""
     first, *others = result.trials or (unjudged(Source.LIVE),)
-    first = conclude(first, [problem]).trial
-    return replace(result, status=first.status, reason=first.reason, trials=(first, *others))
+    trials = (conclude(first, [problem]).trial, *others)
+    score = mean([trial.score for trial in trials])
+    return replace(result, status=trials[0].status, reason=trials[0].reason, score=score, trials=trials)
 
 
 def add_breaches(trials: Sequence[Trial], events: Iterable[SafetyEvent]) -> None:

@@ -101,11 +101,9 @@ class Deadline:
             self.expired = True
             self._wake()
 
-    def count_blocking(self, seconds: float) -> None:
+    def note_blocking(self, seconds: float, place: str) -> bool:
+        """Count time for which an async agent blocks the event loop at this line. Say whether to interrupt it."""
         self._blocked += seconds
-
-    def must_stop_blocking(self, place: str) -> bool:
-        """Warn of an async agent that blocks the event loop at this line, and say whether to interrupt it."""
         if self._blocked > _WORTH_A_WARNING:
             self._tape.warn(
                 f"An async agent blocks the event loop at {place}, so other cases wait, and their latency includes "
@@ -144,7 +142,7 @@ class Watchdog:
         self.keeps_time = keeps_time
         self.can_interrupt = may_interrupt and _INTERRUPT is not None
         self.stalled = 0.0
-        """Seconds in all for which the event loop stood still. They count only against the trial that held it."""
+        """Seconds in all for which an async agent or a debugger held the loop. They count only against that agent."""
         self._root = root
         self._deadlines: dict[Any, Deadline] = {}
         """By the task that holds each conversation."""
@@ -202,14 +200,14 @@ class Watchdog:
 
     def _check_job(self, job: MainJob, seconds: float, thread: int) -> None:
         """Interrupt blocking code on the main thread once it is overdue, and again whenever its grace has passed."""
-        self.stalled += seconds
-        if deadline := self._deadlines.get(job.task):
-            deadline.count_blocking(seconds)
         if not job.is_overdue():
             return
-        if not job.seconds_overdue or job.seconds_overdue // _GRACE < (job.seconds_overdue + seconds) // _GRACE:
-            self._interrupt(job, thread)
         job.seconds_overdue += seconds
+        # An import that is interrupted would begin again in the next trial, and use up that one's time too.
+        may_import_on = job.seconds_overdue < _LONGEST_UNSTOPPABLE / 2 and _is_importing(_frames_of(thread))
+        if job.seconds_overdue >= job.next_interrupt and (STOPPING.is_set() or not may_import_on):
+            job.next_interrupt = job.seconds_overdue + _GRACE
+            self._interrupt(job, thread)
         if job.seconds_overdue > _LONGEST_UNSTOPPABLE:
             os.write(2, _UNSTOPPABLE)
             faulthandler.dump_traceback_later(_TICK, exit=True, file=2)
@@ -219,10 +217,9 @@ class Watchdog:
         """Interrupt an async agent that blocks the event loop past its deadline."""
         self.stalled += seconds
         deadline = self._deadlines.get(task)
-        if deadline and (place := self._place(thread)):
-            deadline.count_blocking(seconds)
-            if deadline.must_stop_blocking(place):
-                self._interrupt(task, thread)
+        place = self._place(thread)
+        if deadline and place and deadline.note_blocking(seconds, place):
+            self._interrupt(task, thread)
 
     def _interrupt(self, target: MainJob | asyncio.Task[Any], thread: int) -> None:
         if self.can_interrupt and _INTERRUPT:
@@ -237,9 +234,15 @@ class Watchdog:
 
     def _place(self, thread: int) -> str:
         """Return the project's innermost line. It is empty while a library is imported, which happens only once."""
-        frames = [
-            (frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._current_frames()[thread])
-        ]
-        if any(name.startswith("<frozen importlib") for name, _ in frames):
-            return ""
-        return next(filter(None, (project_line(name, line, self._root) for name, line in frames)), "")
+        frames = _frames_of(thread)
+        lines = () if _is_importing(frames) else (project_line(name, line, self._root) for name, line in frames)
+        return next(filter(None, lines), "")
+
+
+def _frames_of(thread: int) -> list[tuple[str, int]]:
+    """Return the file and line of each of a thread's frames, the innermost first."""
+    return [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._current_frames()[thread])]
+
+
+def _is_importing(frames: list[tuple[str, int]]) -> bool:
+    return any(name.startswith("<frozen importlib") for name, _ in frames)

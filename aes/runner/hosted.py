@@ -77,7 +77,7 @@ class HostedTape:
         problems = list(log.problems)
         is_saving = self._source is Source.RECORD
         if log.is_replay:
-            problems += unsound_take(log.exchanges, log.rules)
+            problems += unsound_take(log.exchanges, log.recorded, log.rules)
         if is_saving and self._status:
             problems += lost_model_calls(log.recorded.exchanges, log.exchanges, self._path)
         if self._status is not Status.PASSED and not is_saving:  # The test ended early, and pytest says why.

@@ -1,7 +1,8 @@
 """What the trials of one session share."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from msgspec import Struct, field
@@ -57,6 +58,24 @@ class Ledger:
         return self._by_case.pop(key, Spending())
 
 
+class Slots:
+    """Keeps to `concurrency`. A trial holds one slot while it runs."""
+
+    def __init__(self, number: int) -> None:
+        self.one = asyncio.Semaphore(number)
+        self._number = number
+        self._gathering = asyncio.Lock()
+
+    @asynccontextmanager
+    async def all(self) -> AsyncIterator[None]:
+        """Hold every slot, for a trial that stops the event loop. No other trial's time may run meanwhile."""
+        async with self._gathering, AsyncExitStack() as held:
+            for _ in range(self._number):
+                await self.one.acquire()
+                held.callback(self.one.release)
+            yield
+
+
 class Candidate(Struct, frozen=True):
     """Under `--refresh`, a recording that replaces the old one only if reruns show that the case has moved."""
 
@@ -75,10 +94,9 @@ class Resources(Struct, frozen=True, kw_only=True):
     planner: Planner
     models: Models
     tools: dict[str, Callable[..., Any]]
-    slots: asyncio.Semaphore
-    """A trial holds one while it runs, which keeps to `concurrency`."""
-    main_thread: asyncio.Semaphore | None
-    """The one slot for plain `def` agents, where they run on the main thread."""
+    slots: Slots
+    uses_main_thread: bool
+    """Whether plain `def` agents run on the main thread."""
     watchdog: Watchdog
     ledger: Ledger
     candidates: dict[Key, Candidate] = field(default_factory=dict)

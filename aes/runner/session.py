@@ -41,7 +41,7 @@ from aes.runner import printing
 from aes.runner.case import CaseRun, run_again, run_live, run_replay, skipped, unrun, with_problem
 from aes.runner.deadline import Watchdog
 from aes.runner.options import Host, ProgramObjects, SessionOptions
-from aes.runner.resources import Ledger, OnTrial, Resources
+from aes.runner.resources import Ledger, OnTrial, Resources, Slots
 from aes.runner.trial import Attempt, run_trial
 from aes.settings import Settings
 
@@ -90,8 +90,8 @@ class Session:
             planner=Planner(settings, given.judges),
             models=Models(settings, given.judge_function),
             tools=dict(given.tools),
-            slots=asyncio.Semaphore(settings.concurrency),
-            main_thread=asyncio.Semaphore() if watchdog.can_interrupt and options.prefers_main_thread else None,
+            slots=Slots(settings.concurrency),
+            uses_main_thread=watchdog.can_interrupt and options.prefers_main_thread,
             watchdog=watchdog,
             ledger=Ledger(options.max_cost),
         )

@@ -27,7 +27,7 @@ from aes.core import threads
 from aes.core.case import Case
 from aes.core.debugger import TERMINAL, examine
 from aes.core.errors import Abort, AesError, ProviderError
-from aes.core.exchange import Channel, Exchange, Kind
+from aes.core.exchange import Channel, Ending, Exchange, Kind
 from aes.core.fixtures import NO_FIXTURES, Fixtures
 from aes.core.imports import user_traceback
 from aes.core.problem import Problem, ProblemKind
@@ -94,13 +94,13 @@ async def run_trial(resources: Resources, case: Case, plan: Plan, policy: TapePo
     """
     paid: list[Exchange] = []
     retries = 0
-    main_thread = resources.main_thread if resources.agents.setups[case.key].is_blocking else None
+    on_main_thread = resources.uses_main_thread and resources.agents.setups[case.key].is_blocking
     while True:
-        async with main_thread or resources.slots:
+        async with resources.slots.all() if on_main_thread else resources.slots.one:
             if policy.live_channels and not retries and resources.ledger.over_budget:
                 raise OverBudget
             tape = resources.shared.group.open_tape(policy, salt, case.key)
-            token = threads.ON_MAIN_THREAD.set(main_thread is not None)
+            token = threads.ON_MAIN_THREAD.set(on_main_thread)
             try:
                 attempt = await _Conversation(resources, case, plan, tape).attempt()
             finally:
@@ -214,9 +214,11 @@ class _Conversation:
             yield Problem(ProblemKind.TIMEOUT, f"the agent timed out after {self.deadline.seconds:g} s")
         elif self.error is not None:
             yield self._crash(self.error)
-        has_failed_call = any(call.error for turn in transcript.turns for call in turn.model_calls)
+        replies = [exchange.reply for exchange in tape.exchanges if exchange.request.kind is Kind.HTTP]
+        has_failed_call = any(reply.status >= 400 or reply.ending is Ending.LOST for reply in replies)
+        has_failed_call |= any(call.error for turn in transcript.turns for call in turn.model_calls)
         if has_failed_call and tape.replays(Channel.AGENT):
-            yield from unsound_take(list(tape.exchanges), tape.rules)
+            yield from unsound_take(list(tape.exchanges), tape.recorded, tape.rules)
 
     def _crash(self, error: BaseException) -> Problem:
         kind = ProblemKind.SIMULATOR_CRASH if self._is_users_turn else ProblemKind.CRASH

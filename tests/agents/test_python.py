@@ -269,3 +269,102 @@ def test_ctrl_c_stops_a_plain_def_on_the_main_thread(project, command):
     process.send_signal(signal.SIGINT)
     process.communicate(timeout=30)
     assert process.returncode == 130
+
+
+def test_a_plain_def_neither_excuses_nor_uses_up_the_time_of_an_async_case(project):
+    project.agent("""
+        import asyncio, os, time
+
+        def run(message):
+            time.sleep(1.5 * ("SLOW" in os.environ))
+            return "ok"
+
+        async def waits(message):
+            await asyncio.sleep(1.4 * ("SLOW" in os.environ))
+            return "ok"
+
+        async def limits_itself(message):
+            async with asyncio.timeout(1):
+                for _ in range(4):
+                    await asyncio.sleep(0.02)
+            return "ok"
+    """)
+    ok = {"expect": {"equals": "ok"}}
+    project.cases(ok | {"agent": "agent:waits", "timeout": 1}, ok | {"agent": "agent:limits_itself"}, ok)
+    assert project.record().code == 0
+    assert project.replay(env={"SLOW": "1"}).statuses == {"c0": "error", "c1": "passed", "c2": "passed"}
+
+
+def test_an_async_agent_behind_a_plain_wrapper_runs_its_tools_side_by_side_and_in_its_time(project):
+    project.agent("""
+        import asyncio, threading, time
+
+        together = threading.Barrier(2)
+
+        def slow(seconds):
+            together.wait(5)
+            time.sleep(seconds)
+
+        async def answer(message, execute_tool):
+            await asyncio.gather(*(execute_tool("slow", seconds=float(message)) for _ in range(2)))
+            return "ok"
+
+        def run(message, execute_tool):
+            return answer(message, execute_tool)
+    """)
+    project.settings('tools = ["agent:slow"]\nconcurrency = 1')
+    project.cases(
+        {"input": "0", "expect": {"equals": "ok"}}, {"input": "3", "timeout": 0.5, "expect": {"equals": "ok"}}
+    )
+    assert project.live().statuses == {"c0": "passed", "c1": "error"}
+
+
+def test_a_plain_def_may_leave_a_loop_of_its_own_running_between_turns_as_playwright_does(project):
+    project.agent("""
+        import asyncio
+
+        class Browsing:
+            def __init__(self):
+                self.loop = asyncio.new_event_loop()
+                asyncio._set_running_loop(self.loop)
+
+            def __call__(self, message):
+                return str(asyncio.get_running_loop() is self.loop)
+
+            def close(self):
+                asyncio._set_running_loop(None)
+    """)
+    project.cases(*[{"agent": "agent:Browsing", "expect": {"equals": "True"}}] * 2)
+    assert project.live("--concurrency", 1).statuses == {"c0": "passed", "c1": "passed"}
+
+
+def test_a_slow_import_on_the_main_thread_times_out_only_the_first_case(project):
+    project.write("heavy.py", "import time\ntime.sleep(1)")
+    project.agent("def run(message):\n    import heavy\n    return 'ok'")
+    project.cases(*[{"timeout": 0.5, "expect": {"equals": "ok"}}] * 2)
+    assert project.live("--concurrency", 1).statuses == {"c0": "error", "c1": "passed"}
+
+
+def test_a_signal_does_not_wait_for_a_judge_on_the_main_thread(project):
+    project.agent("""
+        import os, time
+        from aes import register_judge
+
+        @register_judge
+        class Slow:
+            name = "slow"
+
+            def evaluate(self, response, expect):
+                os.write(2, b"judging\\n")
+                time.sleep(100)
+
+        def run(message):
+            return "ok"
+    """)
+    project.settings('plugins = ["agent"]\nconcurrency = 1')
+    project.cases({"expect": {"judge": "slow"}})
+    process = project.start("run")
+    next(line for line in process.stderr if "judging" in line)
+    process.terminate()
+    process.communicate(timeout=30)
+    assert process.returncode == 130
