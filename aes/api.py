@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from msgspec import to_builtins
 
@@ -35,8 +35,7 @@ class Results(Run):
 
     def summary(self) -> dict[str, Any]:
         """The figures of the JSON report's `summary`."""
-        figures: dict[str, Any] = to_builtins(summarise(self))
-        return figures
+        return cast(dict[str, Any], to_builtins(summarise(self)))
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -68,13 +67,12 @@ class Runner:
         function = judge_model if callable(judge_model) else None
         flags = {"concurrency": concurrency, "trials": trials, "timeout": timeout, "mode": mode}
         self._settings = load_settings(flags | {"judge_model": None if function else judge_model})
-        self._judges = new_judges()
         named = tools if isinstance(tools, Mapping) else {tool.__name__: tool for tool in tools}
-        self._given = ProgramObjects(agent, self._judges, named, function)
+        self._given = ProgramObjects(agent, new_judges(), named, function)
 
     def register_judge(self, judge: Any) -> None:
         """Make a judge available to this runner's cases as `judge: NAME`."""
-        add_judge(self._judges, judge)
+        add_judge(self._given.judges, judge)
 
     async def run_all(self, cases: Iterable[Case]) -> Results:
         """Run the cases, and return their results in order.
@@ -96,13 +94,13 @@ class Runner:
 
 
 def _check(cases: list[Case], planner: Planner) -> None:
-    problems = []
+    diagnostics = []
     seen = set()
     for case in cases:
         messages = [message for _, message in planner.plan(case).mistakes]
         if case.key in seen:
             messages.append(f'two cases have the id "{case.id}". Rename one.')
         seen.add(case.key)
-        problems += [Diagnostic(message, case.file or f"case {case.id}", case.line) for message in messages]
-    if problems:
-        raise InvalidInput(problems)
+        diagnostics += [Diagnostic(message, case.file or f"case {case.id}", case.line) for message in messages]
+    if diagnostics:
+        raise InvalidInput(diagnostics)

@@ -111,13 +111,10 @@ def _case_paths(given: list[Path], folder: Path) -> list[Path]:
 
     A folder outside the project's cases is used only if no argument is inside them.
     """
-    inside = [path if path.is_relative_to(folder) else folder for path in given if _overlap(path, folder)]
+    overlapping = (path for path in given if path.is_relative_to(folder) or folder.is_relative_to(path))
+    inside = [path if path.is_relative_to(folder) else folder for path in overlapping]
     files = [path for path in given if path.is_file() and path.suffix != ".py"]
     return [*inside, *files] or given
-
-
-def _overlap(one: Path, other: Path) -> bool:
-    return one.is_relative_to(other) or other.is_relative_to(one)
 
 
 class Suite(pytest.File):

@@ -196,3 +196,28 @@ def test_every_way_to_run_live_agrees(project, trouble):
         assert_pytest(trouble, trouble.live, run_pytest(project, "test_own.py", "--aes-record", offline=False, env=env))
         is_saved = (project.path / "recordings/suite/troubled.json").exists()
         assert (project.path / "__recordings__/test_own/test_troubled.json").exists() == is_saved
+
+
+@pytest.mark.parametrize("leave", ["threading.Timer(0.3, ask, ['late']).start()", "pool.submit(ask_soon)"])
+def test_a_late_call_of_the_last_case_is_waited_for(project, leave):
+    trouble = next(each for each in TROUBLES if each.name == "late call")
+    set_up(project, trouble)
+    project.agent(f"""{AGENT}
+from concurrent.futures import ThreadPoolExecutor
+pool = ThreadPoolExecutor()
+
+def ask_soon():
+    time.sleep(0.3)
+    ask("late")
+
+def run(message):
+    if TROUBLE and message == "fine":
+        {leave}
+    return ask(message)
+""")
+    assert project.record().code == run_pytest(project, "test_own.py", "--aes-record", offline=False).code == 0
+    env = {"TROUBLE": "late"}
+    assert project.replay(env=env).statuses == {"troubled": "passed", "fine": "stale"}
+    assert project.aes("mutate", offline=True, env=env).code == 1
+    assert_pytest(trouble, "stale", run_pytest(project, "--aes", "cases", env=env))
+    assert_pytest(trouble, "stale", run_pytest(project, "test_own.py", env=env))

@@ -193,3 +193,38 @@ def test_the_fixture_records_and_replays_strictly(project, provider):
     assert ("test_swallows", "ERROR") in done.outcomes and "not saved" in done.text
     assert [seen.last for seen in provider.seen] == ["changed"]
     assert files == {path: path.read_text() for path in files}
+
+
+def test_a_queues_worker_that_one_test_starts_serves_later_ones(project):
+    project.agent(AGENT)
+    project.write(
+        "test_worker.py",
+        """
+        import functools, queue, threading
+
+        jobs, answers = queue.Queue(), queue.Queue()
+
+        def serve():
+            from agent import run
+            while True:
+                answers.put(run(jobs.get()))
+
+        @functools.cache
+        def start():
+            threading.Thread(target=serve, daemon=True).start()
+
+        def ask(message):
+            start()
+            jobs.put(message)
+            return answers.get(timeout=10)
+
+        def test_first(aes_tape):
+            assert ask("one") == "echo: one"
+
+        def test_second(aes_tape):
+            assert ask("two") == "echo: two"
+        """,
+    )
+    assert run_pytest(project, "--aes-record", offline=False).code == 0
+    assert "two" in project.read("__recordings__/test_worker/test_second.json")
+    assert run_pytest(project).code == 0

@@ -47,7 +47,7 @@ class AcpConnection(Connection):
     This is no sandbox: an agent that does not ask is not stopped.
 
     Replay starts the agent only if aes saw it call a model. Otherwise, and over `tcp`, it is answers only. If the
-    agent also calls a model out of aes's sight, give it `replay: answers`, or replay makes those calls again.
+    agent also calls a model out of aes's view, give it `replay: answers`, or replay makes those calls again.
     """
 
     takes = ("env", "permissions")

@@ -27,6 +27,8 @@ class TapeContext(Struct, frozen=True):
 
     tape: "Tape"
     channel: Channel
+    is_a_test: bool = False
+    """The tape is a hand-written test's. Tests run in turn, so a queue's worker that one starts may serve the next."""
 
     @property
     def replays(self) -> bool:
@@ -40,12 +42,17 @@ class TapeContext(Struct, frozen=True):
 
 TAPE_CONTEXT: ContextVar[TapeContext | None] = ContextVar("aes_tape_context")
 """Unset outside trials, and None inside a call that is already being recorded."""
+SERVED_QUEUES: ContextVar[frozenset[Any]] = ContextVar("aes_queues_served", default=frozenset())
+"""The `QueueUsers` of each queue from which the running thread or task has taken."""
 _fallback: list[TapeContext] = []
 
 
 def current() -> TapeContext | None:
     """Return where a call made now belongs. None means that aes leaves it alone."""
-    return TAPE_CONTEXT.get(_fallback[-1] if _fallback else None)
+    default = _fallback[-1] if _fallback else None
+    context = TAPE_CONTEXT.get(default)
+    works_for_a_later_test = context and context.is_a_test and context.tape.closed and SERVED_QUEUES.get()
+    return default if works_for_a_later_test else context
 
 
 class assigned:

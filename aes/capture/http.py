@@ -25,11 +25,10 @@ import msgspec
 from msgspec import Struct
 
 from aes import providers
-from aes.capture.current import Function, TapeContext, use_tape
+from aes.capture.current import SERVED_QUEUES, Function, TapeContext, use_tape
 from aes.capture.parent import Headers, ParentLink
 from aes.capture.policy import USE_A_VARIANT
 from aes.capture.tape import Tape
-from aes.capture.threads import SERVED_QUEUES
 from aes.core.errors import Miss
 from aes.core.exchange import GIVEN_UP, LAYOUTS, Channel, Ending, Exchange, Reply, Request, lay_out
 from aes.core.problem import Problem, ProblemKind, unseen_model_call

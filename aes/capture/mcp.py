@@ -13,7 +13,7 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from pydantic import TypeAdapter
 
@@ -162,8 +162,7 @@ def _unrecordable(what: str) -> Problem:
 
 
 def _as_json(item: Any) -> JsonObject:
-    message: JsonObject = item.message.model_dump(by_alias=True, mode="json", exclude_unset=True)
-    return message
+    return cast(JsonObject, item.message.model_dump(by_alias=True, mode="json", exclude_unset=True))
 
 
 def _as_item(kind: Any, message: JsonObject) -> Any:

@@ -85,10 +85,6 @@ class SharedCalls:
         kinds = (ProblemKind.MISS, ProblemKind.HARNESS)
         self.group.inherited += [problem for problem in list(self.tape.problems) if problem.kind in kinds]
 
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        return tuple(problem.message for problem in list(self.tape.problems) if problem.kind is ProblemKind.WARNING)
-
     @cached_property
     def placeholders(self) -> dict[str, str]:
         """A stand-in for each variable that the recordings need, such as a key."""

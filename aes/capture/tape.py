@@ -1,5 +1,6 @@
 """The tape: the object through which every exchange of one trial passes, and to which its problems are reported."""
 
+import asyncio
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +29,7 @@ from aes.redaction.redactor import Redactor
 WORKSPACE = "<aes:workspace>"
 SECONDS_AFTER_A_MISS = 0.5
 """How long an agent has to end by itself after a miss, before it is stopped."""
+_SECONDS_FOR_THREADS = 2.0
 _MISS_OF = {
     Channel.AGENT: ProblemKind.MISS,
     Channel.SIMULATOR: ProblemKind.SIMULATOR_MISS,
@@ -68,7 +70,7 @@ class TrialLog(Struct, frozen=True, kw_only=True):
     is_replay: bool
     """Whether the agent's calls were replayed. The judges' may have been live all the same."""
     is_offline: bool
-    began: float
+    started: datetime
     rules: Rules
     redactor: Redactor
     shared: "Tape | None"
@@ -92,7 +94,7 @@ class TrialLog(Struct, frozen=True, kw_only=True):
             if self.shared and self.redactor.patterns:
                 shared_calls = (*self.shared.recorded.exchanges, *self.shared.exchanges)
                 choices |= alias_choices(self.redactor, self.shared.redactor, shared_calls)
-            at = _local_time(self.began).isoformat(timespec="seconds")
+            at = self.started.isoformat(timespec="seconds")
             since = self.rules.since.isoformat(timespec="seconds")
             take = Take(id=take_id(exchanges), at=at, since=since, saw_children=True)
         choices = dict(sorted({**self.recorded_choices, **choices}.items()))
@@ -136,8 +138,8 @@ class Tape:
         self.problems: Final[dict[Problem, None]] = {}
         """An ordered set."""
         self._key = key
-        self._began = time.time()
-        self.lookup = Lookup(policy.take, rules, self.redactor, self._began)
+        self.started: Final = datetime.now(UTC).astimezone()
+        self.lookup = Lookup(policy.take, rules, self.redactor, self.started.timestamp())
         self._lock = RLock()
         self._paid: list[Exchange] = []
         self._periods: dict[int, Period] = {}
@@ -150,10 +152,6 @@ class Tape:
         self._stop_at = math.inf
         self._side_tapes: list[Tape] = []
         self._children: Children | None = None
-
-    @property
-    def started(self) -> datetime:
-        return _local_time(self._began)
 
     def replays(self, channel: Channel) -> bool:
         return channel not in self.policy.live_channels
@@ -409,7 +407,7 @@ class Tape:
             recorded=self.recorded,
             is_replay=is_replay,
             is_offline=is_offline,
-            began=self._began,
+            started=self.started,
             rules=self.rules,
             redactor=self.redactor,
             shared=self.group.shared,
@@ -444,6 +442,8 @@ class TapeGroup:
         """For each case that made a call after it had ended, the first such call."""
         self.inherited: list[Problem] = []
         """The shared tape's problems that count against every later trial too."""
+        self.unfinished: set[object] = set()
+        """The running threads and pool jobs of trials that Python would wait for at its exit."""
         self._checked = 0
         self._suspects: list[Exchange] = []
         """The shared calls that went out and are not known to have been answered."""
@@ -455,6 +455,13 @@ class TapeGroup:
         for problem in self.inherited:
             tape.report(problem)
         return tape
+
+    async def wait_for_threads(self) -> None:
+        """Give the threads and jobs that trials left running a little time, so that a late call of theirs is seen."""
+        limit = time.monotonic() + _SECONDS_FOR_THREADS
+        while self.unfinished and time.monotonic() < limit:
+            await asyncio.sleep(0.01)
+        self.unfinished.clear()
 
     def report_to_all(self, problem: Problem) -> None:
         for tape in list(self.running):
@@ -482,7 +489,3 @@ def _redacted(exchanges: Sequence[Exchange], rules: Rules, redactor: Redactor) -
     for exchange in exchanges:  # A late exchange may reveal that something in an early one is a secret.
         redactor.learn(exchange.request, exchange.reply)
     return tuple(map(redactor.exchange, exchanges))
-
-
-def _local_time(timestamp: float) -> datetime:
-    return datetime.fromtimestamp(timestamp, UTC).astimezone()

@@ -10,10 +10,10 @@ that give it jobs cannot see what was done for them. `QueueUsers` finds those tr
 import functools
 import sys
 import weakref
-from contextvars import Context, ContextVar, copy_context
+from contextvars import Context, copy_context
 from typing import Any
 
-from aes.capture.current import TAPE_CONTEXT, Function, TapeContext, around, assigned, current, in_trials
+from aes.capture.current import SERVED_QUEUES, TAPE_CONTEXT, Function, TapeContext, around, assigned, current, in_trials
 from aes.capture.tape import Tape
 from aes.core.errors import Abort, Miss
 
@@ -26,6 +26,7 @@ def wrap_start(real: Any, thread: Any) -> None:
     if in_trial() and thread.ident is None:
         run = _with_trial(thread.run)
         context = current()
+        unfinished = context.tape.group.unfinished if context and not thread.daemon else set()
 
         def run_in_trial() -> None:
             try:
@@ -38,8 +39,10 @@ def wrap_start(real: Any, thread: Any) -> None:
                 raise
             finally:
                 vars(thread).pop("run", None)  # A thread that is kept must not keep the tape.
+                unfinished.discard(thread)
 
         thread.run = run_in_trial
+        unfinished.add(thread)
     real(thread)
 
 
@@ -48,7 +51,11 @@ def wrap_submit(real: Any, pool: Any, function: Function, /, *args: Any, **kwarg
     if not in_trial():
         return real(pool, function, *args, **kwargs)
     # Workers that start now will serve other trials too, so they must not inherit this one.
-    return Context().run(real, pool, _with_trial(function), *args, **kwargs)
+    future = Context().run(real, pool, _with_trial(function), *args, **kwargs)
+    if context := current():
+        context.tape.group.unfinished.add(future)
+        Context().run(future.add_done_callback, context.tape.group.unfinished.discard)
+    return future
 
 
 def _defer(parameter: str, real: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -106,10 +113,6 @@ class QueueUsers:
         """Return the running trials that only put jobs in. One that also takes them is using the queue as a pool."""
         tapes = (reference() for reference in self._producers.keyrefs())
         return [tape for tape in tapes if tape and tape not in self._consumers and not tape.closed]
-
-
-SERVED_QUEUES: ContextVar[frozenset[QueueUsers]] = ContextVar("aes_queues_served", default=frozenset())
-"""The queues from which the running thread or task has taken."""
 
 
 def subclass_simple_queue(real: Any, module: Any) -> type:

@@ -7,7 +7,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from pydantic import Field, PrivateAttr, ValidationError, ValidationInfo, model_validator
 
@@ -194,8 +194,7 @@ class Then(Check):
         values = as_list(value)
         args = [rest, *values] if rest else values
         if not prefix and context.get("in_goal"):
-            question: Check = own("aes.checks.model:Questions")(questions=[_as_text(args)], **options)
-            return question
+            return cast(Check, own("aes.checks.model:Questions")(questions=[_as_text(args)], **options))
         if not prefix and context.get("judges") is not None:
             hint = suggestion(" ".join(text.split()[:5]), {*_BUILT_IN, *_registered})
             raise ValueError(f"no judge knows the sentence {quote(text, 80)}. {hint} Your own come from @aes.sentence")

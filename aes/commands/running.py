@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from aes.commands.options import Flags, emit, read_filters, say
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput
+from aes.core.problem import warnings_among
 from aes.core.result import CaseResult, Key, RunInfo, Source
 from aes.core.text import count
 from aes.history.runs import check_label, run_to_resume
@@ -72,7 +73,9 @@ def _run(session: Session, selected: Selection, flags: Flags, position: dict[str
         filtered=selected.filtered,
         shard=flags["shard"],
         selection=selected.digest,
-        warnings=tuple(session.resources.shared.warnings) if session.options.source is Source.RECORD else (),
+        warnings=warnings_among(session.resources.shared.tape.problems)
+        if session.options.source is Source.RECORD
+        else (),
         **position,
     )
     done: tuple[CaseResult, ...] = ()

@@ -21,6 +21,7 @@ class _Terminal:
         self.is_in_use = False
         """A person is debugging, and wants to see what the agent prints."""
         self.before_prompt: list[Callable[[], None]] = []
+        """Called before any prompt, so that a progress bar can clear the terminal."""
         self._turn = threading.RLock()
         self._pause: tuple[float, float | None] = (0.0, None)
         """The seconds spent at earlier prompts, and when the open one began. Other threads read both at once."""
@@ -50,15 +51,6 @@ class _Terminal:
                 yield
             finally:
                 self._pause = (earlier + time.monotonic() - opened, None)
-
-    @contextlib.contextmanager
-    def shared_with(self, make_way: Callable[[], None]) -> Iterator[None]:
-        """Call `make_way` before any prompt, so that a progress bar can clear the terminal."""
-        self.before_prompt.append(make_way)
-        try:
-            yield
-        finally:
-            self.before_prompt.remove(make_way)
 
     @contextlib.contextmanager
     def attached(self, *, in_use: bool) -> Iterator[None]:

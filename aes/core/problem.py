@@ -1,5 +1,6 @@
 """What went wrong in a trial. Any code may report a `Problem`; only `runner.conclude` decides what comes of it."""
 
+from collections.abc import Iterable
 from enum import StrEnum, auto
 
 from msgspec import Struct
@@ -65,6 +66,10 @@ class Problem(Struct, frozen=True):
     def as_blind_spot(self) -> BlindSpot:
         """The form that transcripts and recordings store."""
         return BlindSpot(self.message, self.remedy, self.hides, self.tools)
+
+
+def warnings_among(problems: Iterable[Problem]) -> tuple[str, ...]:
+    return tuple(problem.message for problem in list(problems) if problem.kind is ProblemKind.WARNING)
 
 
 def unseen_model_call(message: str, remedy: str, *, is_chat: bool = True) -> Problem:

@@ -47,20 +47,20 @@ def noting_ctrl_c(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
         yield
 
 
-def _hold() -> None:
+def _block_signals() -> None:
     """Block signals during a fork. One that came before the child had its old handlers back would be lost."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_usual))
 
 
-def _release() -> None:
+def _unblock_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 
-def _restore() -> None:
+def _restore_handlers() -> None:
     while _usual:
         signal.signal(*_usual.popitem())
-    _release()
+    _unblock_signals()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_restore)
+    os.register_at_fork(before=_block_signals, after_in_parent=_unblock_signals, after_in_child=_restore_handlers)

@@ -14,6 +14,7 @@ import functools
 import inspect
 import os
 import queue
+import signal
 import threading
 import time
 from collections import deque
@@ -74,10 +75,10 @@ class _MainThread:
 
     def _run(self, job: MainJob) -> None:
         process = os.getpid()
-        outcome: Outcome
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
         try:
             self.running = job
-            outcome = (job.call(), None)
+            outcome: Outcome = (job.call(), None)
             self.running = None  # Inside the `try`, since the watchdog's signal may come until this is done.
         except BaseException as error:
             self.running = None
@@ -87,6 +88,9 @@ class _MainThread:
         if os.getpid() != process:  # The job forked, and its child must not go on as a second aes.
             ended = outcome[1]
             os._exit(ended.code if isinstance(ended, SystemExit) and isinstance(ended.code, int) else 0)
+        for number, handler in handlers.items():  # The job may have set its own, and aes must stay stoppable.
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
         # An overdue job gives no outcome, like a thread that is left behind. Its task's own time limit then ends it.
         if not job.seconds_overdue and not job.waiter.done():
             job.waiter.set_result(outcome)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from aes.core.errors import AesError
 from aes.core.files import write_text
@@ -106,8 +106,7 @@ def format_of(path: Path, among: Iterable[str] = _FORMATS.values()) -> str:
 
 def render(subject: Report | Document, format_: str) -> Iterable[str]:
     """The text in that format, in pieces, so that a large one is never in memory whole. A document has no JUnit."""
-    pieces: Iterable[str] = own(f"aes.report.{format_}:render")(subject)
-    return pieces
+    return cast(Iterable[str], own(f"aes.report.{format_}:render")(subject))
 
 
 def save(subject: Report | Document, path: Path) -> None:

@@ -240,8 +240,8 @@ def progress(total: int, title: str = "") -> Iterator[Callable[[CaseResult], Non
             redirect_stdout=False,
             redirect_stderr=False,
         ) as bar,
-        TERMINAL.shared_with(bar.stop),
     ):
+        TERMINAL.before_prompt.append(bar.live.stop)
         task = bar.add_task("", total=total)
 
         def advance(case: CaseResult) -> None:

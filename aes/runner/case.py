@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.capture.policy import Replay
-from aes.checks.judging import Judgement, Plan
+from aes.checks.judging import Plan
 from aes.core.case import Case
 from aes.core.problem import Problem, ProblemKind
 from aes.core.result import CaseResult, Counts, ErrorKind, Ruling, Source, Trial, tally
@@ -137,8 +137,8 @@ def unrun(case: Case, problem: Problem, source: Source) -> CaseResult:
 
 
 def skipped(case: Case, source: Source) -> CaseResult:
-    judgement = Judgement(Status.SKIPPED, None, case.skip if isinstance(case.skip, str) else "skipped")
-    return case_result(case, [conclude(unjudged(source), (), judgement=judgement).trial])
+    reason = case.skip if isinstance(case.skip, str) else "skipped"
+    return case_result(case, [replace(unjudged(source), reason=reason)])
 
 
 def with_problem(result: CaseResult, problem: Problem) -> CaseResult:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from aes.capture.tape import TrialLog
 from aes.checks.judging import Judgement, Judging, add_up
 from aes.core.exchange import Channel, Exchange, Kind
-from aes.core.problem import Problem, ProblemKind
+from aes.core.problem import Problem, ProblemKind, warnings_among
 from aes.core.result import Drift, ErrorKind, Source, Trial
 from aes.core.text import digest, dumps, quick_dumps
 from aes.core.transcript import Transcript, Turn, Usage
@@ -138,7 +138,7 @@ def result_of(
     _add_calls(trial, log, turns)
     answers_changed = False
     if log.problems:
-        trial.warnings = tuple(problem.message for problem in log.problems if problem.kind is ProblemKind.WARNING)
+        trial.warnings = warnings_among(log.problems)
         if log.is_replay and log.first(ProblemKind.JUDGE_MISS):
             answers_changed = log.redactor.value([turn.output for turn in turns]) != list(log.recorded.answers)
     judgement = add_up(judging.findings, min_score, answers_changed=answers_changed)

@@ -30,10 +30,6 @@ _LONGEST_UNSTOPPABLE = 30.0
 """Seconds after which aes gives up on native code that does not return to Python."""
 _LEAST_TO_CLOSE = 10.0
 _WORTH_A_WARNING = 0.25
-_UNSTOPPABLE = (
-    b"The agent's time is up, and it is stuck in native code that aes cannot interrupt. This ends the run.\n"
-    b"Give that call a timeout, or set `concurrency = 2` to run the agent on a thread that can be left behind.\n"
-)
 
 
 class Deadline:
@@ -49,17 +45,17 @@ class Deadline:
         """Seconds for which this trial held up the event loop. They are not counted against other trials."""
         self._zero: float | None = None
         self._is_closing = False
+        self._over = asyncio.Event()
 
     async def watch(self, work: Coroutine[Any, Any, None]) -> None:
-        """Run the work in a task of its own, until it calls `end`, the time is up, or it goes on after a miss."""
-        loop = asyncio.get_running_loop()
-        self._over: asyncio.Future[None] = asyncio.Future(loop=loop)
+        """Run the work in a task of its own, until it ends, the time is up, or it goes on after a miss."""
         token = IS_OVERDUE.set(self._must_be_interrupted)
-        task = asyncio.Task(work, loop=loop)
+        task = asyncio.create_task(work)
         IS_OVERDUE.reset(token)
+        task.add_done_callback(lambda _: self._over.set())
         self._watchdog.add(task, self)
         try:
-            await self._over
+            await self._over.wait()
         finally:
             if not task.done():
                 self._tape.stop()
@@ -67,11 +63,6 @@ class Deadline:
                 await asyncio.wait([task], timeout=_GRACE)
         if task.done() and not task.cancelled():
             task.result()
-
-    def end(self) -> None:
-        """Say that the work is done. Its task calls this last."""
-        self._watchdog.remove(asyncio.current_task())
-        self._wake()
 
     def __enter__(self) -> None:
         self._zero = self._clock() - self._used
@@ -90,16 +81,13 @@ class Deadline:
     def stop_clock(self) -> None:
         self._zero = None
 
-    def check(self, task: asyncio.Task[None]) -> None:
+    def check(self) -> None:
         """End `watch` if the agent must stop. The watchdog calls this on the event loop, several times a second."""
-        if task.done():  # Cancelled before it began.
-            self._watchdog.remove(task)
-            self._wake()
-        elif self._goes_on_after_a_miss():
-            self._wake()
+        if self._goes_on_after_a_miss():
+            self._over.set()
         elif self._is_out_of_time():
             self.expired = True
-            self._wake()
+            self._over.set()
 
     def note_blocking(self, seconds: float, place: str) -> bool:
         """Count time for which an async agent blocks the event loop at this line. Say whether to interrupt it."""
@@ -126,10 +114,6 @@ class Deadline:
             return 0.0
         return time.monotonic() - self._tape.waited - self._watchdog.stalled + self._blocked
 
-    def _wake(self) -> None:
-        if not self._over.done():
-            self._over.set_result(None)
-
 
 class Watchdog:
     """Checks all deadlines from one timer, and watches from a thread for code that holds the main thread.
@@ -153,16 +137,14 @@ class Watchdog:
     def add(self, task: asyncio.Task[None], deadline: Deadline) -> None:
         """Watch a trial. One timer serves all: setting one for each would cost more than a quick agent does."""
         self._deadlines[task] = deadline
+        task.add_done_callback(self._deadlines.pop)
         if self._ticking is not (loop := task.get_loop()):
             self._ticking = loop
             loop.call_later(_TICK, self._tick, loop, context=Context())
 
-    def remove(self, task: asyncio.Task[None] | None) -> None:
-        self._deadlines.pop(task, None)
-
     def _tick(self, loop: asyncio.AbstractEventLoop) -> None:
-        for task, deadline in list(self._deadlines.items()):
-            deadline.check(task)
+        for deadline in list(self._deadlines.values()):
+            deadline.check()
         if self._deadlines:
             loop.call_later(_TICK, self._tick, loop)
         else:
@@ -209,8 +191,13 @@ class Watchdog:
             job.next_interrupt = job.seconds_overdue + _GRACE
             self._interrupt(job, thread)
         if job.seconds_overdue > _LONGEST_UNSTOPPABLE:
-            os.write(2, _UNSTOPPABLE)
-            faulthandler.dump_traceback_later(_TICK, exit=True, file=2)
+            print(
+                f"The agent's time is up at {self._place(thread)}, in native code that aes cannot interrupt. So aes "
+                "ends this process. Give that call a timeout, or set `concurrency = 2` to run the agent on a thread.",
+                file=sys.__stderr__,
+                flush=True,
+            )
+            faulthandler.dump_traceback_later(_TICK, exit=True, file=os.open(os.devnull, os.O_WRONLY))  # Exits with 1.
             time.sleep(_GRACE)
 
     def _check_task(self, task: asyncio.Task[Any], seconds: float, thread: int) -> None:

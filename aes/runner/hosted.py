@@ -48,19 +48,23 @@ class HostedTape:
 
     @contextmanager
     def playing(self) -> Iterator[None]:
-        """Put every call on this tape. Afterwards, wait for the test's processes as a trial does."""
+        """Put every call on this tape. Afterwards, wait for the test's processes and threads as a trial does."""
         with ExitStack() as stack:
             if self._source is Source.REPLAY:
                 for name in fill_in(replay_variables([self._old.environment if self._old else None])):
                     stack.callback(os.environ.pop, name, None)
             stack.enter_context(self._session)
-            context = TapeContext(self._tape, Channel.AGENT)
+            context = TapeContext(self._tape, Channel.AGENT, is_a_test=True)
             stack.enter_context(use_tape(context))
             stack.enter_context(use_tape_by_default(context))  # An async test may run in a context copied earlier.
             stack.callback(self._tape.stop)
             yield
-            if self._tape.has_children:
-                self._session.complete(self._tape.finish_children())
+            self._session.complete(self._end())
+
+    async def _end(self) -> None:
+        await self._tape.finish_children()
+        self._tape.stop()
+        await self._shared.group.wait_for_threads()
 
     def note_ending(self, status: Status | None) -> None:
         """None is a crash, a skip or an interruption, which never replace a recording. A subtest's failure stays."""

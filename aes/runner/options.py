@@ -1,7 +1,7 @@
 """What a session is asked to do."""
 
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from enum import Enum, auto
 from typing import Any
 
@@ -13,8 +13,6 @@ from aes.core.result import CaseResult, Key, Source
 from aes.gate.baseline import Baseline, BaselineEntry
 from aes.gate.noise import awaiting_reruns
 from aes.settings import Settings, VariantForm
-
-_LIVE = Live()
 
 
 class Host(Enum):
@@ -71,7 +69,7 @@ class SessionOptions(Struct, frozen=True):
         return self.source is Source.REPLAY
 
     def live_policy(self) -> TapePolicy:
-        return OtherModel(self.variant.model) if self.variant and self.variant.model else _LIVE
+        return OtherModel(self.variant.model) if self.variant and self.variant.model else Live()
 
     def baseline_entry(self, key: Key) -> BaselineEntry | None:
         return self.baseline.cases.get(key) if self.baseline else None
@@ -94,6 +92,6 @@ class ProgramObjects(Struct, frozen=True):
     """The agent, judges and tools that a program passes to `Runner`. A project names them in its settings."""
 
     agent: Any = None
-    judges: Mapping[str, Any] = field(default_factory=new_judges)
+    judges: MutableMapping[str, Any] = field(default_factory=new_judges)
     tools: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     judge_function: Callable[..., Any] | None = None

@@ -228,7 +228,7 @@ class Session:
         return [by_key[case.key] for case in cases]
 
     async def for_each(self, items: Iterable[T], handle: Callable[[T], Awaitable[None]]) -> None:
-        """Handle `concurrency` items at a time. None is begun once one has raised."""
+        """Handle `concurrency` items at a time, and wait for trials' threads. None is begun once one has raised."""
         remaining = (item for item in items)
 
         async def serve() -> None:
@@ -239,6 +239,7 @@ class Session:
         tasks = [asyncio.create_task(serve()) for _ in range(self.settings.concurrency)]
         try:
             await asyncio.gather(*tasks)
+            await self.resources.shared.group.wait_for_threads()
         finally:
             for task in tasks:
                 task.cancel()
@@ -274,18 +275,18 @@ class Session:
             "plugins": lambda name: load_module(name, root),
             "tools": add_tool,
         }
-        problems = []
+        diagnostics = []
         for setting, load_one in loaders.items():
             for name in getattr(settings, setting):
                 try:
                     load_one(name)
                 except AesError as error:
-                    problems.append(settings.diagnostic((setting,), f"{setting}: {error}"))
+                    diagnostics.append(settings.diagnostic((setting,), f"{setting}: {error}"))
                 except (Exception, SystemExit) as error:
                     message = f'{setting}: importing "{name}" failed:\n{user_traceback(error, root)}'
-                    problems.append(settings.diagnostic((setting,), message))
-        if problems:
-            raise InvalidInput(problems)
+                    diagnostics.append(settings.diagnostic((setting,), message))
+        if diagnostics:
+            raise InvalidInput(diagnostics)
 
 
 def into(results: dict[Key, CaseResult]) -> Deliver:

@@ -249,7 +249,6 @@ class _Conversation:
             tape.report(Problem(ProblemKind.HARNESS, message))
         self.deadline.stop_clock()
         await tape.finish_children()
-        self.deadline.end()
 
     def _unlisted_runs(self) -> Sequence[ToolRun]:
         """Return the watched calls that no turn has yet. One that began between two turns counts in the later."""

@@ -368,3 +368,33 @@ def test_a_signal_does_not_wait_for_a_judge_on_the_main_thread(project):
     process.terminate()
     process.communicate(timeout=30)
     assert process.returncode == 130
+
+
+def test_a_plain_def_cannot_keep_the_signals_that_stop_aes(project):
+    project.agent("""
+        import os, signal, time
+
+        def run(message):
+            if message == "first":
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            else:
+                os.kill(os.getpid(), signal.SIGTERM)
+                time.sleep(60)
+            return "ok"
+    """)
+    project.cases({"input": "first", "expect": {"equals": "ok"}}, {"expect": {"equals": "ok"}})
+    outcome = project.live("--concurrency", 1)
+    assert (outcome.code, outcome.statuses) == (130, {"c0": "passed"})
+
+
+@pytest.mark.slow
+def test_native_code_that_cannot_be_interrupted_ends_the_run_red(project):
+    project.agent("""
+        import sqlite3
+
+        def run(message):
+            sqlite3.connect(":memory:").execute("WITH n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT max(i) FROM n")
+    """)
+    project.cases({"timeout": 0.2, "expect": {"equals": "ok"}})
+    outcome = project.aes("run", "--concurrency", 1)
+    assert (outcome.code, "time is up at agent.py:4" in outcome.err) == (1, True)

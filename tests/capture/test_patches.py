@@ -231,3 +231,15 @@ def test_the_scan_finds_each_way_to_use_a_private_name(source):
 
 def test_the_scan_finds_a_replaced_name():
     assert replaced_names(ast.parse("import time\ntime.sleep = print\nown.value = 1")) == {"sleep"}
+
+
+def test_no_parameter_that_aes_gives_a_wrapper_can_clash_with_a_callers_keyword():
+    """urllib passes `context=` for HTTPS."""
+    clashing = [
+        f"{path.name}: {node.name}"
+        for path in (REPOSITORY / "aes/capture").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.FunctionDef) and node.args.kwarg
+        if {"context", "real"} & {parameter.arg for parameter in node.args.args}
+    ]
+    assert clashing == []

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from http.client import responses
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from aes.capture.current import Function, current
 from aes.capture.http import LOST, ChangedRequest, HttpCall, PlayedResponse, respond_async, start, without_encoding
@@ -114,8 +114,7 @@ class _Middleware:
         if name == "TimeoutError":
             return TimeoutError(LOST)
         known = name.endswith(("TimeoutError", "ServerDisconnectedError", "ClientPayloadError", "ClientOSError"))
-        error: Exception = getattr(self._aiohttp, name if known else "", self._aiohttp.ClientConnectionError)(LOST)
-        return error
+        return cast(Exception, getattr(self._aiohttp, name if known else "", self._aiohttp.ClientConnectionError)(LOST))
 
 
 class _PullingReader:

@@ -35,7 +35,9 @@ from aes.core.text import JsonObject
 
 
 @in_trials
-def wrap_urllib_open(context: TapeContext, real: Any, handler: Any, http_class: Any, req: Any, **options: Any) -> Any:
+def wrap_urllib_open(
+    context: TapeContext, real: Any, /, handler: Any, http_class: Any, req: Any, **options: Any
+) -> Any:
     def play(call: HttpCall) -> Any:
         response: Any = _play(call, req.get_method(), _lost)
         response.url = req.full_url
@@ -70,7 +72,7 @@ def wrap_urllib3_tunnel(context: TapeContext, real: Any, pool: Any, conn: Any) -
 
 @in_trials
 def wrap_urllib3_request(
-    context: TapeContext, real: Any, pool: Any, conn: Any, method: str, url: str, **options: Any
+    context: TapeContext, real: Any, /, pool: Any, conn: Any, method: str, url: str, **options: Any
 ) -> Any:
     urllib3 = sys.modules["urllib3"]
     is_version_1 = urllib3.__version__.startswith("1.")  # There the method returns `http.client`'s own response.
@@ -138,7 +140,7 @@ def _urllib3_response(urllib3: Any, response: Any, pool: Any, method: str, url: 
 
 
 @around
-def wrap_putrequest(real: Any, connection: Any, *args: Any, **kwargs: Any) -> None:
+def wrap_putrequest(real: Any, /, connection: Any, *args: Any, **kwargs: Any) -> None:
     real(connection, *args, **kwargs)
     context = current()
     connection._aes_request = _HeldRequest(context, connection) if context else None

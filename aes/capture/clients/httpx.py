@@ -30,7 +30,7 @@ def wrap_transport_for_url(real: Any, httpx: Any) -> Any:
 
 
 @in_trials
-def wrap_create_ssl_context(context: TapeContext, real: Any, **options: Any) -> Any:
+def wrap_create_ssl_context(context: TapeContext, real: Any, /, **options: Any) -> Any:
     """Reuse one default SSL context. Loading certificates is slow, and many agents build a client for each call."""
     trust_env = options.get("trust_env", True)
     if options != {"verify": True, "cert": None, "trust_env": trust_env}:

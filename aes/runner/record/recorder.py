@@ -50,9 +50,8 @@ async def record_case(resources: Resources, case: Case, checks: Plan) -> CaseRes
     except AesError as error:
         result = unrun(case, Problem(ProblemKind.HARNESS, str(error)), Source.RECORD)
     except OverBudget:
-        result = unrun(
-            case, Problem(ProblemKind.NO_RECORDING, "not recorded, as --max-cost was reached"), Source.RECORD
-        )
+        problem = Problem(ProblemKind.NO_RECORDING, "not recorded, as --max-cost was reached")
+        result = unrun(case, problem, Source.RECORD)
     return replace(result, spending=resources.ledger.close_case(case.key))
 
 
@@ -244,7 +243,7 @@ class CaseRecorder:
         recorded = case_result(self._case, self.replayed) if plan.only_if_moved else None
         if result.status is Status.ERROR:
             return result
-        if recorded is None or self._differs_for_certain(result, recorded):
+        if recorded is None or self._differs_without_reruns(result, recorded):
             return await self._save(await self._with_enough_takes(attempts), plan)
         may_be_fixed = result.passed and not recorded.passed
         if result.reruns and (may_be_fixed or self._may_have_regressed(result, recorded)):
@@ -260,7 +259,7 @@ class CaseRecorder:
         lacking = max(len(self.old_takes), self._case.trials or 0) - len(sound)
         return sound + await asyncio.gather(*(self._trial(Live()) for _ in range(lacking)))
 
-    def _differs_for_certain(self, result: CaseResult, recorded: CaseResult) -> bool:
+    def _differs_without_reruns(self, result: CaseResult, recorded: CaseResult) -> bool:
         """Whether the new trials differ from the recorded ones in a way that reruns will not test."""
         if not self._entry:
             return result.passed != recorded.passed
