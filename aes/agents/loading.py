@@ -97,7 +97,7 @@ class Agents:
         self._cases = cases
         if any(case.clock == "recorded" for case in cases):
             seeded_random.install()
-        problems: dict[str, Diagnostic] = {}
+        diagnostics: dict[str, Diagnostic] = {}
         shared: dict[tuple[Any, ...], AgentSetup] = {}
         for case in (case for case in cases if not case.skip):
             terms = case.agent, case.replay, case.timeout, *case.fixtures
@@ -105,10 +105,10 @@ class Agents:
                 self.setups[case.key] = shared[terms] = shared.get(terms) or self._set_up(case)
             except AesError as error:
                 named_by_case = case.fixtures or (case.agent and self._reference(case) == case.agent)
-                problem = Diagnostic(str(error), case.file, case.line) if named_by_case else Diagnostic(str(error))
-                problems.setdefault(str(error), problem)
-        if problems:
-            raise InvalidInput(problems.values())
+                diagnostic = Diagnostic(str(error), case.file, case.line) if named_by_case else Diagnostic(str(error))
+                diagnostics.setdefault(str(error), diagnostic)
+        if diagnostics:
+            raise InvalidInput(diagnostics.values())
 
     def _set_up(self, case: Case) -> AgentSetup:
         """Import the case's fixtures, and its agent unless nothing will call it."""

@@ -154,7 +154,9 @@ def _checked(check: Function, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     return real(*args, **kwargs)
 
 
-def _look_up(addresses: Function | None, context: TapeContext, real: Any, host: Any, *args: Any, **kwargs: Any) -> Any:
+def _look_up(
+    addresses: Function | None, context: TapeContext, real: Any, /, host: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Check a look-up, and note its result. `addresses` picks those out of it, and is None for a reverse look-up."""
     name = _text(host)
     is_address = addresses and _as_address(name)

@@ -275,8 +275,8 @@ class Comparison:
             raise AesError("there is nothing to compare: no case that can run live is selected. Check the filters.")
         judge_models = sorted({model for case in self._cases for model in session.resources.planner.plan(case).models})
         session.resources.models.check(judge_models)
-        if problems := list(_moved_judges(variants, judge_models, settings)):
-            raise InvalidInput(problems)
+        if diagnostics := list(_moved_judges(variants, judge_models, settings)):
+            raise InvalidInput(diagnostics)
         self._say = partial(say, flags, session)
         self._hide = _redacting(settings)
         self.keys = [case.key for case in self._cases]
@@ -439,17 +439,17 @@ def choose_variants(settings: Settings, names: Sequence[str], models: Sequence[s
         known = f"--variant with one of: {', '.join(settings.variants)}"
         other_way = known if settings.variants else "add [variants.NAME] to the settings and give --variant NAME"
         raise AesError(f"there is nothing to compare. Give --model NAME, or {other_way}.")
-    problems = [problem for name in names for problem in _mistakes_in(name, settings)]
+    diagnostics = [diagnostic for name in names for diagnostic in _mistakes_in(name, settings)]
     chosen = {name: settings.variants[name] for name in names if name in settings.variants}
     for model in dict.fromkeys(map(str.strip, models)):
         if not model:
-            problems.append(Diagnostic("--model is empty. Give it the name by which the provider knows a model."))
+            diagnostics.append(Diagnostic("--model is empty. Give it the name by which the provider knows a model."))
         elif model in chosen or model == CURRENT:
-            problems.append(Diagnostic(f'"{model}" is the name of a variant. Give --model the name of a model.'))
+            diagnostics.append(Diagnostic(f'"{model}" is the name of a variant. Give --model the name of a model.'))
         else:
             chosen[model] = VariantForm(model=model)
-    if problems:
-        raise InvalidInput(problems)
+    if diagnostics:
+        raise InvalidInput(diagnostics)
     return chosen
 
 

@@ -94,19 +94,19 @@ def _read_files(
     for source, entries in by_source.items():
         source.read(entries, imported)
 
-    problems = sorted(imported.problems, key=lambda problem: (problem.file, problem.line or 0))
+    diagnostics = sorted(imported.diagnostics, key=lambda diagnostic: (diagnostic.file, diagnostic.line or 0))
     if not imported.conversations:
         nothing = Diagnostic("no conversation with a model was found.", ", ".join(map(shown, files)))
-        raise InvalidInput(_first_few(problems) or [nothing])
-    if problems and not skip_bad:
+        raise InvalidInput(_first_few(diagnostics) or [nothing])
+    if diagnostics and not skip_bad:
         remedy = f"Nothing was written. To import the other {len(imported.conversations):,}, add --skip-bad."
-        raise InvalidInput([*_first_few(problems), Diagnostic(remedy)])
-    return imported.conversations, problems
+        raise InvalidInput([*_first_few(diagnostics), Diagnostic(remedy)])
+    return imported.conversations, diagnostics
 
 
-def _first_few(problems: Sequence[Diagnostic]) -> list[Diagnostic]:
-    unnamed = len(problems) - _MOST_NAMED
-    return [*problems[:_MOST_NAMED], Diagnostic(f"… and {unnamed:,} more.")] if unnamed > 0 else list(problems)
+def _first_few(diagnostics: Sequence[Diagnostic]) -> list[Diagnostic]:
+    unnamed = len(diagnostics) - _MOST_NAMED
+    return [*diagnostics[:_MOST_NAMED], Diagnostic(f"… and {unnamed:,} more.")] if unnamed > 0 else list(diagnostics)
 
 
 def _sort_entries(file: Path, by_source: dict[Source, list[Entry]], imported: ImportResult) -> None:
@@ -123,4 +123,4 @@ def _sort_entries(file: Path, by_source: dict[Source, list[Entry]], imported: Im
         if source:
             by_source[source].append(entry)
         else:
-            imported.skip(entry.problem(logs.NEEDS))
+            imported.skip(entry.diagnostic(logs.NEEDS))

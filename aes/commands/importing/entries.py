@@ -40,7 +40,7 @@ class Entry(Struct, frozen=True):
     """For a part, the keys and indexes that lead to it."""
 
     def part(self, key: str | int) -> "Entry":
-        """The value under a key or an index. A problem with it names its own line."""
+        """The value under a key or an index. A diagnostic with it names its own line."""
         return replace(self, value=self.value[key], place=(*self.place, key))
 
     def items(self, *spellings: str) -> list["Entry"]:
@@ -56,7 +56,7 @@ class Entry(Struct, frozen=True):
         """The case's id, where the entry has none of its own."""
         return self.file.stem if self.is_alone else f"{self.file.stem}-{self.number}"
 
-    def problem(self, predicate: str, subject: str = "") -> Diagnostic:
+    def diagnostic(self, predicate: str, subject: str = "") -> Diagnostic:
         document = self.document() if self.place else None
         own_line = document.line(self.place) if document else None
         return Diagnostic(f"{subject or f'entry {self.number}'} {predicate}", shown(self.file), own_line or self.line)
@@ -67,16 +67,16 @@ class NotData(Exception):
 
 
 class ImportResult(Struct):
-    """The conversations so far, and the problems of the entries that gave none."""
+    """The conversations so far, and the diagnostics of the entries that gave none."""
 
     needs_answers: bool
     conversations: list[Conversation] = []
-    problems: list[Diagnostic] = []
+    diagnostics: list[Diagnostic] = []
     lost_entries: bool = False
     """Some entry could not be read at all, so any trace may lack a part."""
 
-    def skip(self, problem: Diagnostic) -> None:
-        self.problems.append(problem)
+    def skip(self, diagnostic: Diagnostic) -> None:
+        self.diagnostics.append(diagnostic)
         self.lost_entries = True
 
     @contextlib.contextmanager
@@ -85,14 +85,14 @@ class ImportResult(Struct):
         try:
             yield
         except UNREADABLE:
-            self.skip(entry.problem(needs, subject))
+            self.skip(entry.diagnostic(needs, subject))
         except RecursionError:
-            self.skip(entry.problem(_TOO_DEEP, subject))
+            self.skip(entry.diagnostic(_TOO_DEEP, subject))
 
     def add(self, conversation: Conversation, entry: Entry, subject: str = "") -> None:
         """Keep a conversation, or report why it cannot be a case."""
         if reason := self._trim_and_check(conversation.turns):
-            self.problems.append(entry.problem(reason, subject))
+            self.diagnostics.append(entry.diagnostic(reason, subject))
         else:
             self.conversations.append(conversation)
 
