@@ -306,7 +306,7 @@ class Tape:
         return reraised_if_swallowed(Abort(f"aes refused {call}: its trial has ended"))
 
     def has(self, kind: ProblemKind) -> bool:
-        return any(problem.kind is kind for problem in list(self.problems))
+        return bool(self.problems) and any(problem.kind is kind for problem in list(self.problems))
 
     @property
     def must_stop(self) -> bool:

@@ -1,5 +1,6 @@
 """Importing what settings name as `module:name` or `path.py:name`, and tracebacks of the user's own code."""
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -48,6 +49,7 @@ def load_object(reference: str, root: Path) -> Any:
     return found
 
 
+@functools.cache
 def own(reference: str) -> Any:
     """Import one of aes's own objects by `module:name`. Tables name objects this way to import them lazily."""
     return pkgutil.resolve_name(reference)

@@ -6,7 +6,6 @@ import difflib
 import re
 import secrets
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
@@ -19,6 +18,7 @@ from msgspec.structs import replace
 from aes.capture.marking import OBSERVED_TOOLS
 from aes.checks.judging import Planner
 from aes.core.case import Case
+from aes.core.git import GIT_FAILED, run_git
 from aes.core.result import CaseResult, Run, RunInfo
 from aes.core.signals import STOPPING, handled
 from aes.core.text import quote
@@ -81,11 +81,10 @@ def ended(info: RunInfo, started: float, *, complete: bool = True) -> RunInfo:
 def git_position(root: Path) -> dict[str, str]:
     """Return the commit and the branch, or nothing for a project that is not in git."""
     try:
-        command = ["git", "rev-parse", "HEAD", "--abbrev-ref", "HEAD"]
-        found = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=10, check=True)
-    except (OSError, subprocess.SubprocessError):
+        found = run_git(root, "rev-parse", "HEAD", "--abbrev-ref", "HEAD").decode(errors="replace")
+    except GIT_FAILED:
         return {}
-    return dict(zip(("commit", "branch"), found.stdout.split(), strict=False))
+    return dict(zip(("commit", "branch"), found.split(), strict=False))
 
 
 async def run_suite(

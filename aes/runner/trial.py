@@ -214,10 +214,7 @@ class _Conversation:
             yield Problem(ProblemKind.TIMEOUT, f"the agent timed out after {self.deadline.seconds:g} s")
         elif self.error is not None:
             yield self._crash(self.error)
-        replies = [exchange.reply for exchange in tape.exchanges if exchange.request.kind is Kind.HTTP]
-        has_failed_call = any(reply.status >= 400 or reply.ending is Ending.LOST for reply in replies)
-        has_failed_call |= any(call.error for turn in transcript.turns for call in turn.model_calls)
-        if has_failed_call and tape.replays(Channel.AGENT):
+        if tape.replays(Channel.AGENT) and _has_failed_call(tape, transcript):
             yield from unsound_take(list(tape.exchanges), tape.recorded, tape.rules)
 
     def _crash(self, error: BaseException) -> Problem:
@@ -418,6 +415,13 @@ class _Conversation:
             context.fixtures,
         )
         await self.judging.judge(checks, evidence, turn)
+
+
+def _has_failed_call(tape: Tape, transcript: Transcript) -> bool:
+    """Whether any call failed, as far as that shows without decoding the replies again."""
+    replies = [exchange.reply for exchange in tape.exchanges if exchange.request.kind is Kind.HTTP]
+    has_outage = any(reply.status >= 400 or reply.ending is Ending.LOST for reply in replies)
+    return has_outage or any(call.error for turn in transcript.turns for call in turn.model_calls)
 
 
 def _live_clock(tape: Tape) -> float:
