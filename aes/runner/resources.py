@@ -63,16 +63,15 @@ class Slots:
 
     def __init__(self, number: int) -> None:
         self.one = asyncio.Semaphore(number)
-        self._number = number
+        self.number = number
         self._gathering = asyncio.Lock()
 
     @asynccontextmanager
     async def all(self) -> AsyncIterator[None]:
         """Hold every slot, for a trial that stops the event loop. No other trial's time may run meanwhile."""
         async with self._gathering, AsyncExitStack() as held:
-            for _ in range(self._number):
-                await self.one.acquire()
-                held.callback(self.one.release)
+            for _ in range(self.number):
+                await held.enter_async_context(self.one)
             yield
 
 

@@ -80,7 +80,7 @@ class Session:
             seeded_random.install()
         if options.debug:
             options = replace(options, settings=options.settings.model_copy(update={"concurrency": 1}))
-        settings = options.settings
+        self.settings = settings = options.settings
         watchdog = Watchdog(settings.root, may_interrupt=options.host is not Host.PROGRAM, keeps_time=not options.debug)
         self.resources = Resources(
             options=options,
@@ -125,10 +125,6 @@ class Session:
     def options(self) -> SessionOptions:
         return self.resources.options
 
-    @property
-    def settings(self) -> Settings:
-        return self.options.settings
-
     @cached_property
     def history(self) -> History:
         return History(self.settings.database_path)
@@ -155,6 +151,9 @@ class Session:
         """Import the agents and fixtures. `InvalidInput` lists what is wrong with them, before anything runs."""
         self.resources.agents.prepare(cases)
         self.resources.shared.end_imports()
+        setups = (self.resources.agents.setups[case.key] for case in cases if not case.skip)
+        is_serial = self.resources.uses_main_thread and all(setup.is_blocking for setup in setups)
+        self.resources = replace(self.resources, slots=Slots(1 if is_serial else self.settings.concurrency))
 
     def tune_interpreter(self) -> None:
         """Collect garbage and switch threads less often. Call it in a process of aes's own, once all is loaded."""
@@ -236,7 +235,7 @@ class Session:
                 for item in remaining:
                     await handle(item)
 
-        tasks = [asyncio.create_task(serve()) for _ in range(self.settings.concurrency)]
+        tasks = [asyncio.create_task(serve()) for _ in range(self.resources.slots.number)]
         try:
             await asyncio.gather(*tasks)
             await self.resources.shared.group.wait_for_threads()

@@ -95,8 +95,9 @@ async def run_trial(resources: Resources, case: Case, plan: Plan, policy: TapePo
     paid: list[Exchange] = []
     retries = 0
     on_main_thread = resources.uses_main_thread and resources.agents.setups[case.key].is_blocking
+    slots = resources.slots
     while True:
-        async with resources.slots.all() if on_main_thread else resources.slots.one:
+        async with slots.all() if on_main_thread and slots.number > 1 else slots.one:
             if policy.live_channels and not retries and resources.ledger.over_budget:
                 raise OverBudget
             tape = resources.shared.group.open_tape(policy, salt, case.key)
