@@ -65,7 +65,7 @@ class A2aConnection(Connection):
             try:
                 with use_tape(None):
                     conversation.client = conversation.client or await create_client(self.url, config)
-                    output = await conversation.send(trial.prefer_text(message))
+                    output = await conversation.send(trial.case.prefer_text(message))
             except (A2AError, ValueError) as error:
                 if isinstance(error.__cause__, httpx().RequestError):
                     raise connection_error(self.url, error.__cause__) from None

@@ -36,13 +36,9 @@ class TrialContext(Struct, frozen=True):
     fixtures: Fixtures = NO_FIXTURES
     notes: Notes = field(default_factory=Notes)
 
-    def prefer_text(self, message: Any) -> Any:
-        """Return the case's `text_input` if it has one, and otherwise the message."""
-        return message if self.case.text_input is None else self.case.text_input
-
     def as_text(self, message: Any) -> str:
         """Return the message for an agent that takes only text."""
-        return as_text(self.prefer_text(message))
+        return as_text(self.case.prefer_text(message))
 
 
 Open = Callable[[TrialContext], Conversation]

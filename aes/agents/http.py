@@ -93,7 +93,7 @@ class HttpConnection(Connection):
         conversation = str(uuid.uuid4())
 
         async def answer(message: Any, history: History) -> Response:
-            given = trial.prefer_text(message)
+            given = trial.case.prefer_text(message)
             messages = [*history, {"role": "user", "content": given}]
             values = dict(zip(_PLACEHOLDERS, (given, history, messages, trial.case.context, conversation), strict=True))
             with use_tape(None):

@@ -68,7 +68,7 @@ class PythonAgent(Agent):
     ) -> Response:
         extras = _extra_arguments(self._called_with, trial, history)
         if self._takes_text:
-            message = trial.prefer_text(message)
+            message = trial.case.prefer_text(message)
         value = await self._run(lambda: _drained(agent(copy.deepcopy(message), **extras)), thread)
         if type(value) is str:
             return Response(value)

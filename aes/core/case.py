@@ -157,6 +157,10 @@ class Case(Form):
     def key(self) -> tuple[str, str]:
         return self.suite, self.id
 
+    def prefer_text(self, message: Any) -> Any:
+        """Return the case's `text_input` if it has one, and otherwise the message."""
+        return message if self.text_input is None else self.text_input
+
     def fingerprint(self) -> str:
         """Return a digest of what the case asks and expects. When it changes, the case's history starts anew."""
         turns = [[turn.user, _without_critical(turn.expect)] for turn in self.turns] if self.turns else None
