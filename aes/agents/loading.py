@@ -83,8 +83,8 @@ class Agents:
         self._given = given
         self._loaded: dict[tuple[str, ...], Agent] = {}
         self._cases: Sequence[Case] = ()
-        self.setups: dict[Key, AgentSetup] = {}
-        """The setup of each prepared case that is not skipped."""
+        self.setups: dict[tuple[Any, ...], AgentSetup] = {}
+        """The setups of the prepared cases that are not skipped, by `Case.setup_key`."""
 
     @property
     def openings(self) -> dict[str, Key]:
@@ -98,11 +98,9 @@ class Agents:
         if any(case.clock == "recorded" for case in cases):
             seeded_random.install()
         diagnostics: dict[str, Diagnostic] = {}
-        shared: dict[tuple[Any, ...], AgentSetup] = {}
         for case in (case for case in cases if not case.skip):
-            terms = case.agent, case.replay, case.timeout, *case.fixtures
             try:
-                self.setups[case.key] = shared[terms] = shared.get(terms) or self._set_up(case)
+                self.setups[case.setup_key] = self.setups.get(case.setup_key) or self._set_up(case)
             except AesError as error:
                 named_by_case = case.fixtures or (case.agent and self._reference(case) == case.agent)
                 diagnostic = Diagnostic(str(error), case.file, case.line) if named_by_case else Diagnostic(str(error))

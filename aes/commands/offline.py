@@ -84,7 +84,7 @@ async def judge_again(
     earlier: Sequence[Finding] = (),
 ) -> Judging:
     """Make the checks on a transcript, after any `earlier` findings. A judge's call is refused: the tape is empty."""
-    judging = Judging(resources.agents.setups[case.key].judges_timeout, needs_proof=False, findings=list(earlier))
+    judging = Judging(resources.agents.setups[case.setup_key].judges_timeout, needs_proof=False, findings=list(earlier))
     with closing(resources.shared.group.open_tape(Replay(Take()))) as tape:
         for turn, group in itertools.groupby(checks, key=lambda check: check[1]):
             so_far = replace(transcript, turns=transcript.turns[:turn])

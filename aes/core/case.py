@@ -157,6 +157,11 @@ class Case(Form):
     def key(self) -> tuple[str, str]:
         return self.suite, self.id
 
+    @property
+    def setup_key(self) -> tuple[Any, ...]:
+        """What its agent's setup depends on. Cases with the same key share one."""
+        return self.agent, self.replay, self.timeout, *self.fixtures
+
     def prefer_text(self, message: Any) -> Any:
         """Return the case's `text_input` if it has one, and otherwise the message."""
         return message if self.text_input is None else self.text_input

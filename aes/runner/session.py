@@ -151,7 +151,7 @@ class Session:
         """Import the agents and fixtures. `InvalidInput` lists what is wrong with them, before anything runs."""
         self.resources.agents.prepare(cases)
         self.resources.shared.end_imports()
-        setups = (self.resources.agents.setups[case.key] for case in cases if not case.skip)
+        setups = (self.resources.agents.setups[case.setup_key] for case in cases if not case.skip)
         is_serial = self.resources.uses_main_thread and all(setup.is_blocking for setup in setups)
         self.resources = replace(self.resources, slots=Slots(1 if is_serial else self.settings.concurrency))
 

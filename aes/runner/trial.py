@@ -94,7 +94,7 @@ async def run_trial(resources: Resources, case: Case, plan: Plan, policy: TapePo
     """
     paid: list[Exchange] = []
     retries = 0
-    on_main_thread = resources.uses_main_thread and resources.agents.setups[case.key].is_blocking
+    on_main_thread = resources.uses_main_thread and resources.agents.setups[case.setup_key].is_blocking
     slots = resources.slots
     while True:
         async with slots.all() if on_main_thread and slots.number > 1 else slots.one:
@@ -132,7 +132,7 @@ class _Conversation:
         self.case = case
         self.plan = plan
         self.tape = tape
-        self._setup = resources.agents.setups[case.key]
+        self._setup = resources.agents.setups[case.setup_key]
         self._observed = OBSERVED_TOOLS if self._setup.runs_here else {}
         self.deadline = Deadline(self._setup.timeout, tape, resources.watchdog)
         self.judging = Judging(self._setup.judges_timeout)

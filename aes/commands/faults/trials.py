@@ -207,7 +207,7 @@ class _FaultTrial:
         self._root = session.settings.root
         self._replayed = replayed
         self._injection = injection
-        self._timeout = session.resources.agents.setups[replayed.case.key].timeout
+        self._timeout = session.resources.agents.setups[replayed.case.setup_key].timeout
         self._policy = ReplayWithFault(replayed.take, injection, self._timeout, self._notice)
         self._seen_calls: dict[FaultOutcome | None, _SeenCall] = {}
         """The call at which each outcome first showed. Under None is the call that was broken."""
