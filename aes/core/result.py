@@ -48,6 +48,10 @@ class Counts(Struct, frozen=True):
         return f"{self.passes}/{self.trials}"
 
     @property
+    def failures(self) -> int:
+        return self.trials - self.passes
+
+    @property
     def rate(self) -> float:
         return self.passes / self.trials if self.trials else 0.0
 
