@@ -27,7 +27,7 @@ from aes.recording.conflicts import as_one_conflict, damage_in, has_markers, spl
 from aes.recording.repeats import Packer, apply_change, smallest_difference, unpack
 from aes.recording.take import Recording, Take, take_id
 
-FORMAT = 2
+FORMAT = 3
 SHARED_FILE = "shared.json"
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 """What is raised for data that is no recording."""

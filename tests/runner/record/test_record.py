@@ -211,7 +211,7 @@ def test_a_bad_file_affects_its_own_case_only(project):
     project.record()
     project.write("recordings/suite/c0.json", project.read(FILE)[:100])
     project.edit("recordings/suite/c1.json", ' "salt"', '<<<<<<< HEAD\n "salt"')
-    project.edit("recordings/suite/c2.json", '"format": 2', '"format": 99')
+    project.edit("recordings/suite/c2.json", '"format": 3', '"format": 99')
     reasons = [case["reason"] for case in project.replay().json["cases"]]
     assert reasons[0].startswith("recordings/suite/c0.json is cut short")
     assert reasons[1] == "recordings/suite/c1.json has merge conflicts. To join both sides, run: aes record"
