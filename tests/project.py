@@ -1,5 +1,6 @@
 """A user's project in a temporary folder, driven through the command line."""
 
+import functools
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import trustme
 import yaml
 
 REPOSITORY = Path(__file__).parent.parent
@@ -35,6 +37,14 @@ def public_data(name):
     if not path.exists():
         pytest.skip(f"the public test data ({name}) is not beside this checkout", allow_module_level=True)
     return path
+
+
+@functools.cache
+def _one_certificate():
+    """Tests reach loopback alone, and to load the machine's authorities would be a third of each run's time."""
+    file = tempfile.NamedTemporaryFile(suffix=".pem", buffering=0)  # noqa: SIM115
+    file.write(trustme.CA().cert_pem.bytes())
+    return file
 
 
 @dataclass
@@ -116,6 +126,7 @@ class Project:
             if not k.startswith(("OPENAI", "ANTHROPIC", "AES_", "GITHUB_", "PYTEST")) and k not in ("CI", "TF_BUILD")
         }
         own = {"PYTHONPATH": str(REPOSITORY), "PYTHONDONTWRITEBYTECODE": "1", "COLUMNS": "120"}
+        own["SSL_CERT_FILE"] = _one_certificate().name
         provider = {k: v for k, v in self.provider.environment.items() if not offline or "URL" in k}
         return {k: v for k, v in (kept | own | provider | (env or {})).items() if v is not None}
 
@@ -196,6 +207,7 @@ def _become_aes(folder, args, environment, files):
     os.environ.clear()
     os.environ.update(environment)
     sys.dont_write_bytecode = True
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not type(finder).__module__.startswith("_pytest")]
     sys.argv = ["aes", *args]
     sys.path.remove(str(REPOSITORY))
     main()
