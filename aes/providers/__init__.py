@@ -10,13 +10,17 @@ Four modules serve one feature each: `stream_fragments` (redaction), `breakage` 
 
 from aes.providers.api import Prompt
 from aes.providers.calls import (
+    COUNTED_HEADERS,
     CREDENTIAL_FIELDS,
     CUT_SHORT,
     DECODERS,
     KEY_VARIABLES,
     SERVICES,
+    VARIABLES,
     api_name,
+    base_path,
     comparable_body,
+    comparable_headers,
     cost_of,
     endpoint,
     is_chat,
@@ -33,14 +37,18 @@ from aes.providers.calls import (
 from aes.providers.stream_fragments import rewrite_reply
 
 __all__ = [
+    "COUNTED_HEADERS",
     "CREDENTIAL_FIELDS",
     "CUT_SHORT",
     "DECODERS",
     "KEY_VARIABLES",
     "SERVICES",
+    "VARIABLES",
     "Prompt",
     "api_name",
+    "base_path",
     "comparable_body",
+    "comparable_headers",
     "cost_of",
     "endpoint",
     "is_chat",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from aes.core.exchange import Reply, Request
 from aes.core.text import JsonObject, map_strings, without
@@ -45,6 +45,8 @@ ANTHROPIC = Service(
     base_url_variables=("ANTHROPIC_BASE_URL",),
     proxy_path="anthropic",
     versioned_paths=("/messages", "/models", "/files", "/skills"),
+    sign_in_urls=r"https://api\.anthropic\.com/v1/oauth/token$",
+    keyless=r"/v1/messages\b",
 )
 _CLOUDS = Service(
     keys=("ANTHROPIC_FOUNDRY_API_KEY",),
@@ -76,6 +78,21 @@ class AnthropicMessages(Api):
     last_event = re.compile(r'"type": ?"message_stop"')
     history_path = "messages.content"
     cached_fields = ("tools", "mcp_servers", "system", "tool_choice", "thinking", "output_config", "messages")
+    defaults: ClassVar[JsonObject] = {
+        "stream": False,
+        "tool_choice.disable_parallel_tool_use": False,
+        "tool_choice": {"type": "auto"},
+        "tools.type": "custom",
+        "cache_control.ttl": "5m",
+        "service_tier": "auto",
+        "stop_sequences": [],
+        "metadata": {},
+        # The API refuses null in its other fields.
+        **dict.fromkeys(("cache_control", "container", "inference_geo")),
+    }
+    labels: ClassVar[JsonObject] = {"metadata.user_id": str | None}
+    billing_fields = ("cache_control", "service_tier", "speed")
+    counted_headers = ("anthropic-beta", "anthropic-version")
 
     def accepts(self, body: JsonObject) -> bool:
         return has_any(body, "model", "anthropic_version") and all_have(body.get("messages"), "role")
@@ -104,10 +121,10 @@ class AnthropicMessages(Api):
         return (item.get("tool_use_id") or "") if item.get("type") == "tool_result" else ""
 
     def comparable(self, body: JsonObject) -> JsonObject:
-        """As `Api.comparable`, and without Claude Code's ids and its description of the machine."""
+        """As `Api.comparable`, and without Claude Code's description of the machine."""
         metadata = as_object(body.get("metadata"))
         if _CLAUDE_CODE_USER.search(str(metadata.get("user_id"))):
-            body = map_strings(body, _without_machine) | {"metadata": metadata | {"user_id": ""}}
+            body = map_strings(body, _without_machine)
         return super().comparable(body)
 
     def assemble(self, request: Request, events: list[JsonObject]) -> JsonObject:

@@ -1,5 +1,6 @@
 """The interface that each model API's module implements, and the helpers that those modules share."""
 
+import functools
 import itertools
 import json
 import math
@@ -7,10 +8,10 @@ import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import unquote, urlsplit
 
-from msgspec import Struct, field
+from msgspec import Struct, ValidationError, convert, field
 from msgspec.structs import replace
 
 from aes.core.exchange import Reply, Request
@@ -69,6 +70,8 @@ class Service(Struct, frozen=True, kw_only=True):
     """The variables that this module needs even to build a client, and may have found in a file of the user's."""
     sign_in_urls: str = ""
     """A pattern for the URLs from which its SDKs fetch tokens."""
+    keyless: str = ""
+    """A pattern for the URLs of calls that its SDKs can make with no key set. Replay then sets `keys[1]`, a token."""
     offline: Variables = {}
     """The variables that keep its SDKs from looking for a cloud's metadata server."""
 
@@ -123,6 +126,19 @@ class Api(ABC):
     """The fields of a request that its provider's prompt cache depends on, in the order in which it reads them."""
     cache_markers: tuple[str, ...] = ("cache_control",)
     """The keys that only say where a cached part ends."""
+    defaults: ClassVar[JsonObject] = {}
+    """The values that equal leaving a field out, and that the API never refuses, by their dotted paths in a request.
+
+    A sampling option is never among them: its default belongs to the server or the model.
+    """
+    labels: ClassVar[JsonObject] = {}
+    """The fields that only label a request, with the type that the API accepts. No model sees them."""
+    billing_fields: tuple[str, ...] = ()
+    """The options that change a call's price, speed or storage, and never its answer."""
+    accepts_null = False
+    """Whether null, in any optional field of a request, equals leaving it out."""
+    counted_headers: tuple[str, ...] = ()
+    """The headers that can change its answer, so that they are matched wherever their values came from."""
 
     # Requests
 
@@ -152,6 +168,17 @@ class Api(ABC):
     def answered_call(self, item: JsonObject) -> str:
         """For a tool result at `history_path`, the id of its call, or else its tool's name. Empty for other items."""
         return ""
+
+    def without_defaults(self, body: JsonObject) -> JsonObject:
+        """A request's body without the fields that cannot change the answer."""
+        if self.accepts_null:
+            body = {name: value for name, value in body.items() if value is not None}
+        for path, kind in self.labels.items():
+            body = _without_field(body, path.split("."), functools.partial(_is_of_type, kind))
+        for path, default in self.defaults.items():
+            if body.get("tools") or path not in ("tool_choice", "parallel_tool_calls"):  # Alone, they are refused.
+                body = _without_field(body, path.split("."), functools.partial(_equals, default))
+        return body
 
     def comparable(self, body: JsonObject) -> JsonObject:
         """A request's body with each run of tool results sorted in the order of their calls.
@@ -239,6 +266,30 @@ class Api(ABC):
     def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
         """The objects in an event that hold the name of a tool that the agent is to run, or its arguments."""
         return ()
+
+
+def _without_field(value: Any, path: list[str], is_dropped: Callable[[Any], bool]) -> Any:
+    """A copy without the field at this path, if `is_dropped` says so of it. A list stands for each of its items."""
+    name, *rest = path
+    if isinstance(value, list):
+        return [_without_field(item, path, is_dropped) for item in value]
+    if not isinstance(value, dict) or name not in value:
+        return value
+    if rest:
+        return value | {name: _without_field(value[name], rest, is_dropped)}
+    return without(value, name) if is_dropped(value[name]) else value
+
+
+def _equals(default: Any, value: Any) -> bool:
+    return type(value) is type(default) and value == default
+
+
+def _is_of_type(kind: Any, value: Any) -> bool:
+    try:
+        convert(value, kind)
+    except ValidationError:
+        return False
+    return True
 
 
 def _in_call_order(

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
@@ -59,6 +59,8 @@ _STREAM_EVENTS = ("messageStart", "contentBlockStart", "contentBlockDelta", "mes
 
 class _BedrockApi(Api):
     cache_markers = ("cachePoint",)
+    labels: ClassVar[JsonObject] = {"requestMetadata": dict[str, str]}
+    counted_headers = ("x-amzn-bedrock-guardrailidentifier", "x-amzn-bedrock-guardrailversion")
 
     def accepts(self, body: JsonObject) -> bool:
         return True  # With a stored prompt, even the messages may be missing.

@@ -42,6 +42,9 @@ DECODERS = {api.name: api for api in _APIS}
 SERVICES = tuple(service for api in _APIS for service in api.services)
 KEY_VARIABLES = tuple(name for service in SERVICES for name in service.keys)
 """Every variable that may hold a provider's credential."""
+VARIABLES = frozenset(name for service in SERVICES for name in (*service.settings, *service.addresses))
+"""The other variables that providers' SDKs read, such as a region."""
+COUNTED_HEADERS = frozenset(name for api in _APIS for name in api.counted_headers)
 MODEL_HOSTS = re.compile("|".join(service.hosts for service in SERVICES if service.hosts))
 _OTHER = "other"
 """Stands for the API where a model's SDK calls an endpoint that no decoder reads, such as files."""
@@ -53,6 +56,8 @@ CREDENTIAL_FIELDS = ("tools", "data_sources", "mcp_servers", "environment", "web
 """The fields of a request that tell the provider how to sign in to another service."""
 _VOLATILE_FIELDS = ("prompt_cache_key",)
 """The fields of a request that never reach the model, and that SDKs fill anew in each run."""
+_KEY_HEADERS = ("x-api-key", "api-key", "x-goog-api-key")
+"""Each takes the place of `Authorization`, by the way in which the machine signs in."""
 _ID_KEYS = {"id", "call_id", "tool_call_id", "tool_use_id", "toolUseId"}
 """The keys under which SDKs invent ids for messages and tool calls."""
 _DATA_KEYS = {"metadata", "input", "args", "arguments", "response", "result", "json"}
@@ -162,6 +167,12 @@ def endpoint(api: str, path: str) -> str:
     return match[0] if match else path
 
 
+def base_path(api: str, path: str) -> str:
+    """The part of a path that a base URL sets."""
+    path = unquote(path)
+    return path.removesuffix(endpoint(api, path))
+
+
 def is_model_call(request: Request) -> bool:
     """Whether a request runs a model, even if no decoder can read it.
 
@@ -224,17 +235,25 @@ def with_model(request: Request, name: str) -> Request:
 
 
 def comparable_body(api: str, body: Any) -> Any:
-    """A model request's body without what differs between two runs of the same agent.
+    """A model request's body without what differs between two runs of the same agent, or cannot change the answer.
 
-    Volatile fields are dropped, and the results of parallel tools are put in the order of their calls.
+    Volatile fields, labels and defaults are dropped. Results of parallel tools are put in the order of their calls.
     """
     if not api or not isinstance(body, dict):
         return body
     body = without(body, *_VOLATILE_FIELDS)
-    try:
-        return DECODERS[api].comparable(body)
-    except UNREADABLE:
-        return body
+    with contextlib.suppress(*UNREADABLE):
+        body = DECODERS[api].comparable(body)
+    return DECODERS[api].without_defaults(body) if api in DECODERS else body
+
+
+def comparable_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """A model request's headers without the way of signing in, and with its betas in one order."""
+    comparable = {"authorization" if name in _KEY_HEADERS else name: value for name, value in headers.items()}
+    betas = set(comparable.pop("anthropic-beta", "").replace(",", " ").split())
+    if chosen := sorted(beta for beta in betas if not beta.startswith("oauth-")):
+        comparable["anthropic-beta"] = ",".join(chosen)
+    return comparable
 
 
 def may_be_invented_id(path: Sequence[str | int]) -> bool:

@@ -27,7 +27,8 @@ _FIRST_RELEASE_KEYS = (
 )
 """The first release gave each of these a placeholder, so a recording that does not say what it needs gets them all."""
 _SIGN_IN_URLS = re.compile("|".join(service.sign_in_urls for service in SERVICES if service.sign_in_urls))
-_SIGNED_ASSERTION = "urn:ietf:params:oauth:grant-type:jwt-bearer"
+_MACHINES_GRANTS = ("urn:ietf:params:oauth:grant-type:jwt-bearer", "urn:ietf:params:oauth:grant-type:token-exchange")
+"""With these, a machine exchanges a proof of its identity for a token."""
 _YEAR_2100 = 4_102_444_800
 
 
@@ -43,6 +44,8 @@ def needs_of(requests: Sequence[Request], environ: Variables, modules: Container
         for service in SERVICES:
             if found := re.search(service.variables_in_url, url):
                 needs |= found.groupdict()
+            if service.keyless and re.search(service.keyless, url) and not any(map(environ.get, service.keys)):
+                needs[service.keys[1]] = ""
     needs |= {name: "" for name in KEY_VARIABLES if environ.get(name)}
     for service in SERVICES:
         needs |= {name: environ[name] for name in service.settings if environ.get(name)}
@@ -83,7 +86,7 @@ def is_sign_in(request: Request) -> bool:
     """Whether an SDK is fetching a cloud's token. It keeps that token, so which trial asks is a matter of chance."""
     if request.kind is not Kind.HTTP:
         return False
-    has_assertion = as_object(request.body).get("grant_type") == _SIGNED_ASSERTION
+    has_assertion = as_object(request.body).get("grant_type") in _MACHINES_GRANTS
     return has_assertion or bool(_SIGN_IN_URLS.match(request.url))
 
 

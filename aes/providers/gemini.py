@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import ClassVar
 
 from pydantic.alias_generators import to_camel
 
@@ -76,6 +77,16 @@ class Gemini(GoogleApi):
     services = (GOOGLE_AI, VERTEX)
     history_path = "contents.parts"
     cached_fields = ("cachedContent", "cached_content", "systemInstruction", "system_instruction", "tools", "contents")
+    defaults: ClassVar[JsonObject] = {
+        "generationConfig.responseMimeType": "text/plain",
+        "generationConfig.candidateCount": 1,
+        "generationConfig.stopSequences": [],
+        "generationConfig": {},
+        "safetySettings": [],
+        "tools": [],
+    }
+    labels: ClassVar[JsonObject] = {"labels": dict[str, str]}
+    billing_fields = ("serviceTier", "store")
 
     def accepts(self, body: JsonObject) -> bool:
         return "contents" in body

@@ -3,9 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from aes.core.exchange import Request
 from aes.core.text import JsonObject, as_text, without
@@ -44,6 +44,7 @@ OPENAI = Service(
     base_url="https://api.openai.com/v1",
     base_url_variables=("OPENAI_BASE_URL", "OPENAI_API_BASE"),
     proxy_path="openai/v1",
+    sign_in_urls=r"https://(mtls\.)?auth\.openai\.com/oauth/token$",
 )
 _MANAGED_IDENTITY = {"IDENTITY_ENDPOINT": "https://sign-in.invalid/token", "IDENTITY_HEADER": "replay"}
 """With these, azure-identity asks this address for a token, and neither the metadata server nor `az`."""
@@ -74,7 +75,24 @@ _SOURCES = ("search_results", "citations")
 """Where servers that search the web for every answer list what they found."""
 
 
-class OpenAIChat(Api):
+_Key = Annotated[str, Meta(max_length=64)]
+_Value = Annotated[str, Meta(max_length=512)]
+
+
+class OpenAIApi(Api):
+    """What requests to OpenAI's chat completions and responses have in common."""
+
+    labels: ClassVar[JsonObject] = {
+        "user": str,
+        "safety_identifier": Annotated[str, Meta(max_length=128)],
+        "metadata": Annotated[dict[_Key, _Value], Meta(max_length=16)],
+    }
+    billing_fields: tuple[str, ...] = ("service_tier", "prompt_cache_options", "prompt_cache_retention")
+    accepts_null = True
+    counted_headers = ("openai-beta",)
+
+
+class OpenAIChat(OpenAIApi):
     name = "openai-chat"
     endpoint = re.compile(r"(/deployments/(?P<model>[^/]+))?/chat/completions$")
     services = (OPENAI, AZURE, *_COMPATIBLE)
@@ -89,6 +107,15 @@ class OpenAIChat(Api):
         "messages",
     )
     cache_markers = ("cache_control", "prompt_cache_breakpoint")
+    defaults: ClassVar[JsonObject] = {
+        "stream": False,
+        "tool_choice": "auto",
+        "tools.function.strict": False,
+        "response_format": {"type": "text"},
+        "modalities": ["text"],
+        "service_tier": "auto",
+    }
+    billing_fields = (*OpenAIApi.billing_fields, "store", "prediction")
 
     def accepts(self, body: JsonObject) -> bool:
         return isinstance(body.get("messages"), list)

@@ -3,14 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from aes.core.exchange import Request
 from aes.core.text import JsonObject, without
 from aes.core.transcript import Message, ModelCall, ToolCall, Usage
 from aes.providers.api import (
     UNPRICED,
-    Api,
     Charges,
     Fragment,
     Prompt,
@@ -34,6 +33,7 @@ from aes.providers.api import (
     values_at,
     with_type,
 )
+from aes.providers.openai_chat import OpenAIApi
 
 _BOOKKEEPING = ("type", "id", "call_id", "status", "execution", "caller", "created_by")
 """The fields of a built-in tool's call that are not its arguments."""
@@ -56,7 +56,7 @@ _DELTAS = {
 }
 
 
-class OpenAIResponses(Api):
+class OpenAIResponses(OpenAIApi):
     name = "openai-responses"
     endpoint = re.compile(r"/responses(/compact|/resp_[^/]+)?$")
     last_event = re.compile(r'"type": ?"response\.(completed|incomplete|failed)"')
@@ -64,6 +64,19 @@ class OpenAIResponses(Api):
     cached_fields = ("reasoning", "tools", "parallel_tool_calls", "text", "prompt", "instructions", "input")
     cache_markers = ("prompt_cache_breakpoint",)
     stored_history_fields = ("previous_response_id", "conversation")
+    defaults: ClassVar[JsonObject] = {
+        "stream": False,
+        "background": False,
+        "store": True,
+        "truncation": "disabled",
+        "text.format": {"type": "text"},
+        "text": {},
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
+        "include": [],
+        "tools": [],
+        "service_tier": "auto",
+    }
 
     def accepts(self, body: JsonObject) -> bool:
         if isinstance(prompt := body.get("prompt"), dict):  # A stored prompt brings its own model and input.

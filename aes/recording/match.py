@@ -216,7 +216,7 @@ def _match_but_for_credentials(old: str, new: str) -> re.Match[str] | None:
 
 IGNORED = "<aes:ignored>"
 _DATE = r"\d{4}-\d\d-\d\d"
-_TIME = r"\d\d?:\d\d(:\d\d(\.\d+)?)?(Z|[-+]\d\d:?\d\d)?"
+_TIME = r"(?<!\d)(?<!\d\.)\d\d?:\d\d(?!\d)(:\d\d(\.\d+)?)?(Z|[-+]\d\d:?\d\d)?"
 PRESETS = {
     "uuid": r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])",
     "timestamp": rf"{_DATE}[T ]{_TIME}|\b[12]\d{{9}}(\d{{3}}|\.\d+)?\b",
@@ -234,6 +234,7 @@ class Ignore:
         self._settings = settings
         self._patterns: list[re.Pattern[str]] = []
         self._paths: list[str] = []
+        self.headers: set[str] = set()
         mistakes = [f'ignore: "{entry}" {mistake}' for entry in settings.ignore if (mistake := self._add(entry))]
         if mistakes:
             raise InvalidInput([settings.diagnostic(("ignore",), mistake) for mistake in mistakes])
@@ -289,10 +290,12 @@ class Ignore:
         try:
             if entry.startswith("$"):
                 self._paths.append(jsonpath.validate(entry, lenient=True))
+            elif entry.startswith("header:"):
+                self.headers.add(entry.removeprefix("header:").strip().lower())
             elif entry.startswith("re:") or entry.lower() in PRESETS:
                 self._patterns.append(re.compile(PRESETS.get(entry.lower(), entry[3:])))
             else:
-                return f'is not a preset, a JSONPath ("$.name") or a regex ("re:…"). {suggestion(entry, PRESETS)}'
+                return f'is not a preset, "$.path", "re:pattern" or "header:name". {suggestion(entry, PRESETS)}'
         except re.error as error:
             return f"is not a regular expression: {error}."
         except ValueError:
@@ -323,7 +326,7 @@ MOMENT = re.compile(
     | \d{{4}}[-/.]\d\d?[-/.]\d\d? | \d\d?[-/.]\d\d?[-/.](?:\d{{4}}|\d\d)
     | {_MONTH}\ \ ?\d\d?(?:st|nd|rd|th)?(?:,?\ \d{{4}})? | \d\d?(?:st|nd|rd|th)?\ {_MONTH}(?:,?\ \d{{4}})?
     | {_MONTH}\ \d{{4}}
-    | {_TIME_OF_DAY}(?:\ ?[APap][Mm])?
+    | (?<!\d\.){_TIME_OF_DAY}(?:\ ?[APap][Mm])?
     | (?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)(?:[a-z]{{0,3}}day)?
     | [12]\d{{9}}(?:\d{{3}}|\.\d+)? | 20\d{{6}}
     )(?!\w)""",
@@ -342,6 +345,11 @@ _DAY = timedelta(days=1)
 def both_current(old: str, new: str, then: Sequence[datetime], now: Sequence[datetime]) -> bool:
     """Whether `old` spells one of the moments `then`, and `new` one of `now`, in the same format and time zone."""
     return not _spellings(old, then).isdisjoint(_spellings(new, now))
+
+
+def spells_the_time(text: str) -> bool:
+    """Whether a text holds today's date or the present time."""
+    return any(_spellings(moment, [datetime.now().astimezone()]) for moment in MOMENT.findall(text))
 
 
 def _spellings(text: str, moments: Sequence[datetime]) -> set[tuple[str, str]]:

@@ -23,5 +23,4 @@ def test_the_prompt_still_counts():
 
 
 def test_nothing_is_forgiven_for_another_client():
-    assert request(user="ann") != request(user="bob")
     assert request(user="ann") != request(user="ann", system="Darwin 25")

@@ -204,10 +204,12 @@ def test_the_project_may_move(project, tmp_path_factory):
     assert project.replay().trial["output"] == str(project.path / "agent.py")
 
 
-@pytest.mark.parametrize("entry", ["uuid", "$.metadata.trace", "re:[0-9a-f-]{36}"])
+@pytest.mark.parametrize("entry", ["uuid", "$.route.trace", "re:[0-9a-f-]{36}"])
 def test_ignore_needs_no_new_recording(project, entry):
     project.agent("import uuid\n" + CHAT_AGENT)
-    project.edit("agent.py", "messages=messages", 'messages=messages, metadata={"trace": str(uuid.uuid4())}')
+    project.edit(
+        "agent.py", "messages=messages", 'messages=messages, extra_body={"route": {"trace": str(uuid.uuid4())}}'
+    )
     project.cases({"expect": {"contains": "echo"}})
     project.record("--no-verify")
     assert project.replay().case["status"] == "stale"

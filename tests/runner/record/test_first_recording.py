@@ -21,7 +21,7 @@ def pay():
 def run(message):
     messages = [{"role": "user", "content": message}]
     while True:
-        said = client.chat.completions.create(model="m", messages=messages, user=secrets.token_hex(8)).choices[0].message
+        said = client.chat.completions.create(model="m", messages=messages, extra_body={"run": secrets.token_hex(8)}).choices[0].message
         if not said.tool_calls:
             return said.content
         messages.append(said.to_dict())
@@ -45,7 +45,7 @@ def test_one_refusal_names_every_value_and_its_settings_cost_no_second_payment(p
     project.settings(r"redact = ['cust_\d+']")
     project.cases({"expect": {"contains": "Booked"}})
     reason = project.record().case["reason"]
-    assert all(place in reason for place in ("`book`", "`pay`", "$.user")), reason
+    assert all(place in reason for place in ("`book`", "`pay`", "$.run")), reason
     assert not (project.path / "recordings/suite").exists()
     assert "cust_777" not in project.on_disk()
 
