@@ -5,10 +5,9 @@ import importlib
 import json
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum, auto
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -80,10 +79,9 @@ def resolve(name: str, settings: Settings) -> ModelForm:
 
 
 def api_key(model: ModelForm) -> str:
-    """Return a model's key, or raise `AesError` where it is not set. A server at `base_url` may need none."""
+    """Return a model's key, or raise `AesError` where it is not set."""
     variable = _key_variable(model)
-    may_need_none = model.base_url and not model.api_key_env
-    if variable.lower() == _NO_KEY or (may_need_none and not os.environ.get(variable)):
+    if variable.lower() == _NO_KEY:
         return _NO_KEY
     if key := os.environ.get(variable):
         return key
@@ -91,20 +89,6 @@ def api_key(model: ModelForm) -> str:
         raise AesError(f"{model.model} needs a key. Set the variable {variable}.")
     # What stands there may be the key itself.
     raise AesError(f"{model.model} needs a key. Give `api_key_env` the bare name of a variable that is set.")
-
-
-def key_warning(model: ModelForm) -> str:
-    """Return a warning if the provider's key goes to another host only by default, and otherwise ""."""
-    variable = _key_variable(model)
-    if model.api_key_env or not model.base_url or not os.environ.get(variable):
-        return ""
-    host = urlsplit(model.base_url).netloc.rpartition("@")[2]
-    if f".{host}".endswith(f".api.{_provider(model)}.com"):
-        return ""
-    return (
-        f"{variable} is sent to {host}, the base_url of {model.model}. If that is meant, set "
-        f'api_key_env = "{variable}" for the model. If not, name another variable there, or "{_NO_KEY}".'
-    )
 
 
 def client_variables(model: ModelForm) -> list[str]:
@@ -118,7 +102,8 @@ def _provider(model: ModelForm) -> str:
 
 
 def _key_variable(model: ModelForm) -> str:
-    return model.api_key_env or f"{_provider(model).upper()}_API_KEY"
+    """The provider's usual key is for the provider alone, so a model with its own address gets it only by name."""
+    return model.api_key_env or (_NO_KEY if model.base_url else f"{_provider(model).upper()}_API_KEY")
 
 
 class Models:
@@ -153,13 +138,8 @@ class Models:
             name = tape.recorded.recorded_choices.get(f"model {model}", name)
         tape.record_choice(f"model {model}", name)
 
-        def ask_live() -> Awaitable[Any]:
-            if aliased and not self._stand_in and (warning := key_warning(aliased)):
-                tape.warn(warning)
-            return self._ask_until_valid(model, _Prompt(system, messages, form))
-
         request = Request(Kind.MODEL, url=name, body={"system": system, "messages": list(messages)})
-        exchange = await taped(context, request, ask_live)
+        exchange = await taped(context, request, lambda: self._ask_until_valid(model, _Prompt(system, messages, form)))
         try:
             exchange.cost = exchange.reply.json["usage"].get("cost")
             return form.model_validate(exchange.reply.json["answer"])
@@ -228,8 +208,12 @@ def _new_client(model: ModelForm) -> Any:
     except (ImportError, AttributeError):
         raise AesError(f"{model.model} needs a newer SDK. Run: pip install --upgrade {provider}") from None
     client = client_class(api_key=key, base_url=model.base_url, timeout=_SDK_TIMEOUT, http_client=http_client)
-    if provider == "anthropic" and model.base_url and model.api_key_env:
-        client.auth_token = None  # Older SDKs send ANTHROPIC_AUTH_TOKEN beside the key that they are given.
+    if model.base_url:
+        # These headers are meant for the usual server too, and often hold a gateway's key.
+        for_usual_server = os.environ.get(f"{provider.upper()}_CUSTOM_HEADERS", "").splitlines()
+        if names := [line.partition(":")[0].strip() for line in for_usual_server if ":" in line]:
+            client = client.copy(default_headers=dict.fromkeys(names, sdk.Omit()))
+        client.auth_token = None  # Anthropic's older SDKs send ANTHROPIC_AUTH_TOKEN beside the key that they are given.
     return client
 
 
@@ -246,7 +230,7 @@ def _as_aes_error(error: Any, model: str) -> AesError:
     status = getattr(error, "status_code", 0)
     message = f"{model}: {clip(str(error), 1000).rstrip('.')}."
     if status in (401, 403):
-        return ProviderError(f"{message} Check the key.", transient=False)
+        return ProviderError(f"{message} Check the key. With a `base_url`, name it in `api_key_env`.", transient=False)
     if status in (408, 429) or status >= 500:
         return ProviderError(message, retry_after(dict(error.response.headers)))
     if any(kind.__name__ == "APIConnectionError" for kind in type(error).__mro__):

@@ -58,7 +58,7 @@ class ModelForm(Form):
     model: Annotated[str, AfterValidator(_model_name)]
     """`openai:MODEL` or `anthropic:MODEL`. Any server that has chat completions works as `openai:`."""
     base_url: str | None = None
-    """The server's address. It gets the provider's usual key too, with a warning until `api_key_env` is set."""
+    """The server's address. It gets no key but that of `api_key_env`."""
     api_key_env: str | None = None
     """The variable that holds the key, in place of `OPENAI_API_KEY` or `ANTHROPIC_API_KEY`. `"none"` sends none."""
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -291,17 +291,22 @@ def load_settings(flags: Mapping[str, Any] | None = None, start: Path | None = N
 
 def _find(start: Path) -> tuple[Path | None, JsonObject]:
     for folder in (start, *start.parents):
+        pyproject = folder / "pyproject.toml"
+        names_aes = pyproject.is_file() and _IN_PYPROJECT.search(read_text(pyproject))
+        tools = _parse(pyproject).get("tool") if names_aes else None
+        in_pyproject = tools.get("aes") if isinstance(tools, dict) else None
         if (path := folder / "aes.toml").is_file():
+            if in_pyproject:
+                message = "aes.toml is here too, so [tool.aes] would be ignored. Move its settings to aes.toml."
+                raise InvalidInput.at(shown(pyproject), message, _line(read_text(pyproject), ("aes",)))
             table = _parse(path)
             # Text copied from pyproject.toml keeps its heading.
             for heading in ("tool", "aes"):
                 if isinstance(table.get(heading), dict):
                     table |= table.pop(heading)
             return path, table
-        if (path := folder / "pyproject.toml").is_file() and _IN_PYPROJECT.search(read_text(path)):
-            tools = _parse(path).get("tool")
-            if isinstance(tools, dict) and isinstance(tools.get("aes"), dict):
-                return path, tools["aes"]
+        if isinstance(in_pyproject, dict):
+            return pyproject, in_pyproject
     return None, {}
 
 

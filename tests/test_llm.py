@@ -88,21 +88,12 @@ def test_a_recording_holds_a_judges_input_output_and_cached_tokens(judged, provi
     assert '"usage":{"input_tokens":30,"output_tokens":9,"cache_read_tokens":20,"cost":' in stored
 
 
-def test_a_provider_key_that_goes_to_another_host_by_default_draws_a_warning(judged, provider):
-    judged.edit("aes.toml", '"openai:gpt-4o-mini"', f'{{model = "openai:m", base_url = "{provider.url}/v1"}}')
-    outcome = judged.aes("record")
-    said = " ".join(outcome.text.split())
-    assert outcome.code == 0
-    assert f"OPENAI_API_KEY is sent to 127.0.0.1:{provider.server_port}" in said
-    assert "api_key_env" in said
-    assert provider.environment["OPENAI_API_KEY"] in provider.seen[-1].headers["authorization"]
-
-
+@pytest.mark.parametrize("key", ["", ', api_key_env = "none"'])
 @pytest.mark.parametrize(("model", "path"), [("openai:m", "/v1"), ("anthropic:m", "")])
-def test_no_key_is_sent_where_api_key_env_says_none(judged, provider, model, path):
-    table = f'{{model = "{model}", base_url = "{provider.url}{path}", api_key_env = "none"}}'
+def test_a_model_with_its_own_address_gets_no_key_unasked(judged, provider, model, path, key):
+    table = f'{{model = "{model}", base_url = "{provider.url}{path}"{key}}}'
     judged.edit("aes.toml", '"openai:gpt-4o-mini"', table)
-    outcome = judged.live(env={"ANTHROPIC_AUTH_TOKEN": "scripted-token-1"})
+    outcome = judged.live(env={"ANTHROPIC_AUTH_TOKEN": "scripted-1", "ANTHROPIC_CUSTOM_HEADERS": "X-Gate: scripted-2"})
     assert (outcome.code, outcome.trial.get("warnings") or []) == (0, [])
     assert "scripted" not in str(provider.seen[-1].headers)
 

@@ -69,8 +69,6 @@ class ModelConnection(Connection):
         trial.tape.record_choice("agent model", model.model)
         chat_class = _OpenAIChat if model.model.startswith("openai:") else _AnthropicChat
         chat = chat_class(trial, model, self.options, system, tools.values())
-        if not trial.tape.replays(Channel.AGENT) and (warning := llm.key_warning(model)):
-            trial.warn(warning)
 
         async def run(call: ToolCall) -> str:
             if call.name not in tools:

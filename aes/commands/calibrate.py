@@ -92,10 +92,7 @@ def command(file: Path | None, format_: str, **flags: Any) -> int:
     names = dict.fromkeys(flags["models"] or [settings.judge_model])
     pairs = list(itertools.product(names, _wordings(examples, flags["questions"])))
     for name in names:  # One that is not set up raises here, before anything is asked.
-        model = llm.resolve(name, settings)
-        llm.api_key(model)
-        if warning := llm.key_warning(model):
-            click.echo(f"Warning: {warning}", err=True)
+        llm.api_key(llm.resolve(name, settings))
     click.echo(f"Asking {count(len(examples) * len(pairs), 'question')} live.", err=True)
     judges = asyncio.run(_measure(examples, settings, pairs, flags["show"]))
     if format_ == "json":

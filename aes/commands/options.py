@@ -31,6 +31,8 @@ Flags = Mapping[str, Any]
 """A command's arguments and options, by the names that click gives them."""
 
 _SETTINGS = ("agent", "concurrency", "timeout", "trials", "mode", "judge_model", "simulator_model", "confirm")
+_PROJECT_FILE = re.compile(rb'"(cases|input|turns|conversation|task|protocol|takes|salt)"\s*:|(?m:^evals\s*:)')
+"""Finds a case file, an agent file or a recording wherever it lies."""
 
 
 def _combined(*options: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -52,6 +54,7 @@ def _report_options(formats: Sequence[str], files: str, verbose_help: str) -> Ca
             from aes.report import format_of
 
             format_of(path, among=formats)
+            _refuse_project_file(path)
         return [path.absolute() for path in paths]
 
     return _combined(
@@ -67,6 +70,20 @@ def _report_options(formats: Sequence[str], files: str, verbose_help: str) -> Ca
         format_option(*formats),
         click.option("-v", "--verbose", is_flag=True, help=verbose_help),
     )
+
+
+def _refuse_project_file(output: Path) -> None:
+    """Raise `AesError` if a report would replace one of the project's own files, or be taken for one."""
+    from aes.core.files import first_bytes
+    from aes.history.runs import is_written_report
+    from aes.settings import load_settings
+
+    settings = load_settings()
+    path = output.resolve()
+    folders = {(settings.root / name).resolve() for name in (settings.cases, settings.recordings)} - {settings.root}
+    is_among_them = path.suffix.lower() in (".json", ".md") and any(map(path.is_relative_to, folders))
+    if (is_among_them or _PROJECT_FILE.search(first_bytes(path))) and not is_written_report(path):
+        raise AesError(f"{output} is among the project's cases and recordings. Write the report somewhere else.")
 
 
 def format_option(*formats: str) -> Callable[[F], F]:
@@ -138,7 +155,7 @@ run_options = _combined(
     baseline_options,
     click.option("--confirm", type=int, metavar="N", help="Most reruns of one case.  [default: up to 100]"),
     click.option("--fail-fast", is_flag=True, help="Stop at the first case that makes the run red."),
-    click.option("--resume", is_flag=True, help="Finish the latest run, which was interrupted."),
+    click.option("--resume", is_flag=True, help="Finish the run that was interrupted."),
     click.option("--workers", type=click.IntRange(1, 256), default=1, metavar="N", help="Spread cases over processes."),
     click.option("--shard", metavar="I/N", callback=_shard, help="Run one part of N. Join the reports with aes merge."),
     click.option("--cluster", metavar="ADDRESS", help="Spread cases over a Dask cluster."),

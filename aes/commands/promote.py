@@ -28,7 +28,8 @@ from aes.runner.session import Session
 from aes.settings import load_settings
 
 _FOLDER = "promoted"
-_COPIED_KEYS = {"category", "tags", "context", "metadata", "agent", "replay", "min_score", "timeout", "workspace"}
+_REWRITTEN_KEYS = {"id", "description", "simulate", "expect", "policies", "trials"}
+"""Every other key of the case is copied."""
 
 
 @click.command("promote")
@@ -125,8 +126,8 @@ def _scripted_case(case: Case, new_id: str, messages: list[str], planner: Planne
         expect.append({"questions": [f"Was this goal of the user's met? {goal.objective.strip()}"]})
     written: JsonObject = {
         "id": new_id,
-        "description": f"From {case_name(case.key)}. Goal: {goal.objective.strip()}",
-        **case.model_dump(include=_COPIED_KEYS, exclude_defaults=True),
+        "description": f"From {case_name(case.key)}. Goal: {goal.objective.strip()} {case.description}".strip(),
+        **case.model_dump(exclude=_REWRITTEN_KEYS, exclude_defaults=True, by_alias=True),
         "turns": [{"user": message, "expect": each_turn} if each_turn else message for message in messages],
         "expect": expect,
     }

@@ -120,7 +120,7 @@ class _Forecast(Struct, frozen=True):
 
 
 def _dry_run(options: SessionOptions, flags: Flags, *, prune: bool) -> int:
-    """Print what would be recorded, and return the exit code. The session replays, so nothing is called or written."""
+    """Print what would be recorded, and return the exit code. The session only replays."""
     joined = list(joined_files(options.settings))
     as_joined = as_if_written({file.path: file.text for file in joined})
     with as_joined, Session(replace(options, source=Source.REPLAY)) as session:
@@ -186,7 +186,7 @@ def _forecast_lines(
         sure = sum(each.plan.confirms or (options.renewal is Renewal.ALL and bool(each.plan.carried)) for each in rerun)
         who = f"{count(sure, 'case')} will need" if sure else "A case that passes less than in the baseline needs"
         yield f"{who} confirmation trials as well: at most {trials:,} in all, with {at_worst}."
-    yield "Nothing was called or written."
+    yield "No model was called, and no recording was written. The agent was replayed, so unmarked tools ran."
 
 
 def _spent(take: Take) -> _Estimate:

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import glob
+import os
 import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from aes.commands.validate import validate
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.exchange import agent_requests
-from aes.core.files import shown, write_text
+from aes.core.files import first_bytes, read_text, shown, write_text
 from aes.core.result import Key
 from aes.core.text import count
 from aes.gate.baseline import BaselineEntry
@@ -36,6 +38,9 @@ from aes.settings import Settings, load_settings
 
 _START_OF_A_RECORDING = re.compile(rb'"format":\s*\d+,\s*"(suite|salt|takes)":')
 """Format, then one of these: that also tells a recording which is damaged, or newer than this aes."""
+_SUITE_SUFFIXES = {".yaml", ".yml", ".json", ".py", ".md"}
+_NO_CASES = (".git", ".aes", "__pycache__", "node_modules")
+_CASE_ID = re.compile(r"""\b(?:id["']?\s*[:=]\s*["']?|def )([^"'\n,(}#]+)""")
 
 
 @click.group("recordings")
@@ -83,7 +88,26 @@ def _orphan_files(settings: Settings, paths: Sequence[Path] = ()) -> set[Path]:
                 in_use |= _recordings_of([source], settings)
             except AesError:  # Its cases may well exist.
                 in_use |= {file for file in files if file.parent == suite_folder}
-    return set(filter(_is_recording, files - in_use))
+    orphans = set(filter(_is_recording, files - in_use))
+    is_parked = _parked_cases(settings) if orphans else bool
+    return {path for path in orphans if not any(map(is_parked, names_in(path)[-1:]))}
+
+
+def _parked_cases(settings: Settings) -> Callable[[Key], bool]:
+    """Return a test of whether a case may be in a file that is not loaded, such as `_old.yaml` or `old.yaml.off`."""
+    folder = settings.root / settings.cases
+    suites = set()
+    texts = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name not in _NO_CASES and "pyvenv.cfg" not in names]
+        for path in (Path(parent, name) for name in names):
+            is_skipped = any(part[0] in "._" for part in path.relative_to(folder).parts)
+            if path.suffix in _SUITE_SUFFIXES if is_skipped else _SUITE_SUFFIXES.intersection(path.suffixes[:-1]):
+                suites.add(path.name.strip("._").partition(".")[0])
+                with contextlib.suppress(AesError):
+                    texts.append(read_text(path))
+    ids = {case_id.strip() for case_id in _CASE_ID.findall("\n".join(texts))}
+    return lambda key: key[0].rpartition("/")[2].strip("._") in suites or key[1].partition("[")[0] in ids
 
 
 def _recordings_of(sources: Sequence[Path], settings: Settings) -> set[Path]:
@@ -129,10 +153,8 @@ def all_files(settings: Settings) -> list[Path]:
 
 def _is_recording(path: Path) -> bool:
     try:
-        with path.open("rb") as file:
-            start = file.read(300)
-        return bool(_START_OF_A_RECORDING.search(start) or read_recording(path))
-    except (OSError, AesError):
+        return bool(_START_OF_A_RECORDING.search(first_bytes(path), 0, 300) or read_recording(path))
+    except AesError:
         return False
 
 
@@ -273,9 +295,10 @@ class Renames:
     def _gone(self, keys: set[Key], *, is_partial: bool) -> set[Key]:
         """Return those of these cases that no file of the project holds, whatever this run was given."""
         own_cases = self._settings.root / self._settings.cases
-        if is_partial and own_cases.exists() and not self._load(own_cases):
+        has_other_cases = "cases" in self._settings.forced  # Those of the settings file, at least.
+        if has_other_cases or (is_partial and own_cases.exists() and not self._load(own_cases)):
             return set()
-        gone = set(keys)
+        gone = set(filterfalse(_parked_cases(self._settings), keys))
         for suite in {suite for suite, _ in keys} - {suite for suite, _ in self._cases}:
             for source in _sources_elsewhere(self._settings.root / suite):
                 if not self._load(source) and source.is_file():  # It has a mistake, or holds no cases at all.

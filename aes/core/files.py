@@ -96,3 +96,12 @@ def locked(root: Path) -> Iterator[None]:
         with contextlib.suppress(OSError, NotImplementedError):
             stack.enter_context(FileLock(scratch_folder(root) / "shared.lock"))
         yield
+
+
+def first_bytes(path: Path) -> bytes:
+    """The start of a file, to tell what kind it is. Empty for anything that is not a file that can be read."""
+    try:
+        with open(path if path.is_file() else os.devnull, "rb") as file:
+            return file.read(4096)
+    except OSError:
+        return b""

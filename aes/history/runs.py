@@ -8,6 +8,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import Counter, defaultdict
@@ -21,7 +22,7 @@ from msgspec.structs import replace
 
 from aes.core.case import Case
 from aes.core.errors import AesError
-from aes.core.files import read_text, shown
+from aes.core.files import first_bytes, read_text, shown
 from aes.core.git import GIT_FAILED, blob_texts, run_git
 from aes.core.result import CaseResult, Key, Run, RunInfo, Source
 from aes.core.text import digest, dumps
@@ -42,6 +43,10 @@ T = TypeVar("T")
 
 SCHEMA = 1
 """The version of the JSON report: the one that is written, and the newest that can be read."""
+_START_OF_A_REPORT = re.compile(
+    rb'\{\s*"schema":\s*\d+,\s*(?!\s|"cases")|## \S* ?aes\b|<\?xml.*\s*<testsuites name="aes"'
+    rb"|<!doctype html>[\s\S]*content=.default-src 'none'; style-src 'unsafe-inline'; script-src"
+)
 _NOT_THE_PROJECTS = ("__pycache__", "node_modules")
 
 
@@ -425,15 +430,20 @@ def not_passed(keys: Collection[Key], settings: Settings) -> set[Key]:
 
 
 def run_to_resume(settings: Settings, now: RunInfo, cases: Sequence[Case], reports: Collection[Path]) -> Run:
-    """Return the latest run, if it is unfinished and its results still hold. Import the agents first."""
-    run = find_run("latest", settings)
-    then = run.info
-    if then.complete:
-        raise AesError("the latest run finished, so there is nothing to resume. Leave out --resume.")
+    """Return the run of this kind that was interrupted, if its results still hold. Import the agents first.
+
+    Runs that were made since do not count, unless one of the same kind went through every case.
+    """
+    history = History(settings.database_path)
+    infos = (history.parse(RunInfo, info) for (info,) in history.query("SELECT info FROM runs ORDER BY number DESC"))
+    then = next((info for info in infos if info.source is now.source and not (info.complete and info.filtered)), None)
+    if then is None or then.complete:
+        raise AesError("no such run was interrupted, so there is nothing to resume. Leave out --resume.")
+    run = find_run(then.id, settings)
     was_asked, is_asked = (info.settings | {"source": info.source, "concurrency": None} for info in (then, now))
     for name, value in is_asked.items():
         if was_asked.get(name) != value:
-            raise AesError(f"the latest run had another {name}. Resume it with the command that began it.")
+            raise AesError(f"the interrupted run had another {name}. Resume it with the command that began it.")
     began = datetime.fromisoformat(then.started).timestamp() + 1
     _refuse_changes(_code_files(settings, cases), began)
     # The agent may have written any of the other files itself.
@@ -442,11 +452,16 @@ def run_to_resume(settings: Settings, now: RunInfo, cases: Sequence[Case], repor
     return run
 
 
+def is_written_report(path: Path) -> bool:
+    """Whether a file begins as one that `--output` wrote."""
+    return bool(_START_OF_A_REPORT.match(first_bytes(path)))
+
+
 def _refuse_changes(files: Iterable[Path], since: float) -> None:
     for path in files:
         with contextlib.suppress(OSError):
             found = path.stat()
-            if found.st_mtime > since and found.st_size:
+            if found.st_mtime > since and found.st_size and not is_written_report(path):
                 raise AesError(f"{shown(path)} has changed since that run, so its results may not hold. Run anew.")
 
 

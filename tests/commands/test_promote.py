@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import yaml
 
 from tests.project import CHAT_AGENT
 
@@ -72,3 +73,13 @@ def test_a_simulated_failure_is_promoted_and_then_caught_offline(shop):
         assert refused.code == 2
         assert said in refused.err
     assert shop.read("cases/promoted/haggle.yaml") == text
+
+
+def test_every_key_of_the_case_is_carried_over(shop):
+    shop.write("rig.py", "def database():\n    yield 'temporary'\n")
+    keys = "    fixtures: [rig:database]\n    clock: recorded\n    min_pass_rate: 0.5\n"
+    shop.edit("cases/suite.yaml", "    trials: 2\n", f"    trials: 2\n{keys}")
+    shop.record()
+    assert shop.aes("promote", "haggle").code == 0
+    (case,) = yaml.safe_load(shop.read("cases/promoted/haggle.yaml"))["cases"]
+    assert (case["fixtures"], case["clock"], case["min_pass_rate"]) == (["rig:database"], "recorded", 0.5)

@@ -19,7 +19,7 @@ jobs:
   record:
     if: ${{ github.event_name == 'schedule' || github.ref_name == github.event.repository.default_branch }}
     runs-on: ubuntu-latest
-    timeout-minutes: 180
+    timeout-minutes: 210
     defaults:
       run:
         working-directory: __FOLDER__
@@ -58,20 +58,22 @@ jobs:
           __INSTALL__
       - name: Record
         id: record
+        # It ends before the job does, as a job that times out is cancelled, and would keep nothing that was paid for.
+        timeout-minutes: 170
         if: ${{ steps.key.outputs.found == 'true' }}
         env:
           OPENAI_API_KEY: ${{ secrets.OPENAI_API_KEY }}
           OPENAI_BASE_URL: ${{ vars.OPENAI_BASE_URL || 'https://api.openai.com/v1' }}
           ANTHROPIC_API_KEY: ${{ secrets.ANTHROPIC_API_KEY }}
         run: >-
-          aes record --refresh --baseline history --trials 3 --label nightly
+          exec aes record --refresh --baseline history --trials 3 --label nightly
           --output "$RUNNER_TEMP/aes/night.md" --output "$RUNNER_TEMP/aes/night.html"
       - name: Replay the recordings that changed
         id: changes
         if: ${{ !cancelled() && steps.record.outcome != 'skipped' }}
         run: |
           aes history --prune 60
-          mkdir -p "$GITHUB_WORKSPACE/$RECORDINGS" && git add -- "$GITHUB_WORKSPACE/$RECORDINGS"
+          mkdir -p "$RUNNER_TEMP/aes" "$GITHUB_WORKSPACE/$RECORDINGS" && git add -- "$GITHUB_WORKSPACE/$RECORDINGS"
           if git diff --cached --quiet; then exit 0; fi
           git diff --cached --binary > "$RUNNER_TEMP/aes/recordings.patch"
           # The checks of a pull request that a workflow opens wait for approval, so its body carries their result.
