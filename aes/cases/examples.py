@@ -18,10 +18,11 @@ from msgspec.structs import replace
 from aes.cases.draft import DATA_SUFFIXES, MAX_CASES, Draft, Entry, LoadContext, Origin, entries_of, line_of
 from aes.core.case import INPUT_KEYS
 from aes.core.errors import InvalidInput, suggestion
-from aes.core.fields import MAX_DEPTH, TOO_DEEP, Bare, listed, size, typed, unquoted
+from aes.core.fields import MAX_DEPTH, TOO_DEEP, Bare, last_key, listed, size, typed, unquoted
 from aes.core.files import read_text, shown
+from aes.core.slips import slip_in_text
 from aes.core.source_file import MAX_BYTES, MAX_VALUES
-from aes.core.text import JsonObject, as_text, count, digest, dumps, unique_keys, without
+from aes.core.text import JsonObject, as_text, count, digest, dumps, unique_keys, walk, without
 from aes.settings import Settings
 
 _PLACEHOLDER = re.compile(r"\{\{ *(\w[\w .-]{0,99})\}\}")
@@ -56,16 +57,33 @@ def _one_for_each_row(draft: Draft, context: LoadContext) -> Iterator[Draft]:
     asked = list(dict.fromkeys(_names([template.get(key) for key in _ASKED_KEYS], _CHECKS))) or list(used)
     id_is_fixed = isinstance(template.get("id"), str) and not _PLACEHOLDER.search(template["id"])
     row_names = RowNames()
+    forbidden = {
+        column(whole[1])
+        for place, part in walk(template)
+        if re.search(r"not[ _]contains?$", last_key(place)) and (whole := _PLACEHOLDER.fullmatch(str(part)))
+    }
     for row, at in rows:
         if missing := [name for name in used if name not in row]:
             hint = suggestion(missing[0], row.keys() - used.keys()) or "Add it."
             context.report(at, f'this row has no "{missing[0]}". {hint}')
             continue
+        for name in sorted(forbidden):
+            if slip := _slip_in(row[name], at):
+                context.report(at, f'"{name}": {slip}')
         written = _fill(template, row, in_check=False)
         if id_is_fixed:
             written["id"] = f"{template['id']}[{row_names.of(row, asked)}]"
         note = f" (with the row at {at.file}:{at.line})" if at.line else ""
         yield replace(draft, written=written, note=note)
+
+
+def _slip_in(cell: Any, origin: Origin) -> str:
+    """Say why a cell that gives a forbidden text may not be meant as it stands. Otherwise return ""."""
+    is_table = origin.file.lower().endswith(_TABLES)
+    if not isinstance(cell, str) or _spelled_list(cell) is not None:
+        return ""
+    slip = slip_in_text(cell, forbids=True, is_cell=is_table)
+    return slip if slip and (is_table or (origin.document and cell in origin.document.unquoted)) else ""
 
 
 class RowNames:

@@ -125,6 +125,14 @@ class Check(Form):
         """List what `aes validate` should say of a check that is allowed but unwise."""
         return ()
 
+    def critical_by_default(self) -> "Check | None":
+        """Return the part of this check that is critical where `critical` is not given."""
+        return None
+
+    def reads_the_answer(self) -> bool:
+        """Whether it judges what the agent answers, and not only what the agent does."""
+        return self.layer is not Layer.PROCESS and not self.needs_workspace and not list(self.fixtures())
+
     def forbidden_tools(self) -> Iterable[str]:
         """List the tools that this check forbids by their whole names."""
         return ()

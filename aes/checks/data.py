@@ -5,7 +5,6 @@
 
 import difflib
 import math
-import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -27,7 +26,7 @@ from aes.core.errors import AesError, suggestion
 from aes.core.fields import Json, Word, checked_pattern, typed
 from aes.core.jsonpath import MISSING
 from aes.core.source_file import SourceFile
-from aes.core.text import JsonObject, as_text, clip, dumps, map_strings, quote, walk
+from aes.core.text import JsonObject, as_text, clip, map_strings, quote, walk
 from aes.core.verdict import Item, Verdict
 
 _OPERATORS = {
@@ -40,6 +39,7 @@ _OPERATORS = {
 """For each key of a condition: its verb, what its operand must be, and the types that are that (none for any)."""
 _READ_BY_OTHERS = ("minContains", "maxContains")
 _RULES_ON_KEYS = ("required", "dependentRequired", "dependencies", "additionalProperties", "unevaluatedProperties")
+_FORMATS_OF_ANY_TEXT = ("password", "binary", "path")
 _MOST_VIOLATIONS_TOLD = 5
 
 
@@ -105,6 +105,8 @@ class Mismatch(NamedTuple):
         if isinstance(found, str) and (data := parsed(found)) is not MISSING and fits(wanted, data):
             return f"{said}: it is text"
         if is_condition(wanted):
+            if isinstance(found, str) and "$contains" in self.unmet and has_phrase(found, as_text(wanted["$contains"])):
+                return f"{said}: that text is only part of a number or a word in it. Use $regex"
             needs_text = "$regex" in wanted or ("$contains" in wanted and not isinstance(found, list))
             fits_as_text = needs_text and any(fits(wanted, text) for text in (as_text(found), *strings_in(found)))
         elif isinstance(wanted, dict):
@@ -172,21 +174,22 @@ def _holds(key: str, operand: Any, found: Any) -> bool:
         return isinstance(found, str) and matches(operand, found)
     if key == "$contains":
         if isinstance(found, str):
-            return has_phrase(found, as_text(operand))
+            return has_phrase(found, as_text(operand), whole=True)
         return isinstance(found, list) and any(fits(operand, item, partial=True) for item in found)
     is_number = type(found) is int or (type(found) is float and math.isfinite(found))
     return is_number and bool(found >= operand if key == "$min" else found <= operand)
 
 
-def answer_as_json(evidence: Evidence) -> Any:
+def answer_as_json(evidence: Evidence, *, strict: bool = True) -> Any:
     """Return the last answer as data, or `MISSING`. A draft in the model's thoughts is not the answer."""
     output = evidence.turns[-1].output
-    whole = parsed(output) if isinstance(output, str) else output
-    return as_json(without_thinking(output)) if whole is MISSING else whole
+    whole = parsed(output, strict=strict) if isinstance(output, str) else output
+    return as_json(without_thinking(output), strict=strict) if whole is MISSING else whole
 
 
 def _not_json(evidence: Evidence) -> Verdict:
-    return failed("the answer is JSON", f"expected JSON, found {quote(evidence.output)}")
+    wanted = "JSON" if answer_as_json(evidence, strict=False) is MISSING else "JSON with one value for each key"
+    return failed("the answer is JSON", f"expected {wanted}, found {quote(evidence.output)}")
 
 
 class Equals(Check):
@@ -233,7 +236,8 @@ class JsonPath(Check):
     json_path: Paths
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        return prefixed("json_path:", _judge_paths(self.json_path, answer_as_json(evidence), _not_json(evidence)))
+        data = answer_as_json(evidence)
+        return prefixed("json_path:", _judge_paths(self.json_path, data, lambda: _not_json(evidence)))
 
 
 class State(Check):
@@ -241,18 +245,21 @@ class State(Check):
 
     state: Paths
 
+    def reads_the_answer(self) -> bool:
+        return False
+
     def evaluate(self, evidence: Evidence) -> Verdict:
         reported = (turn.state for turn in reversed(evidence.transcript.turns) if turn.state is not None)
         found = "found none. The agent reports it with aes.Response(answer, state=…)"
         if_missing = failed("the agent reports one", f"expected a state with {', '.join(self.state)}, {found}")
-        return prefixed("state:", _judge_paths(self.state, next(reported, MISSING), if_missing))
+        return prefixed("state:", _judge_paths(self.state, next(reported, MISSING), lambda: if_missing))
 
 
-def _judge_paths(paths: JsonObject, data: Any, if_missing: Verdict) -> Verdict:
+def _judge_paths(paths: JsonObject, data: Any, if_missing: Callable[[], Verdict]) -> Verdict:
     """Judge each path. With no data each is an item too, so that data which appears but is wrong is no new failure."""
     if data is MISSING:
         mismatches = [each for path, wanted in paths.items() for each in differences(wanted, MISSING, path)]
-        return with_items(if_missing, *(Item(each.item) for each in mismatches))
+        return with_items(if_missing(), *(Item(each.item) for each in mismatches))
     return all_of([_judge_path(path, wanted, data) for path, wanted in paths.items()])
 
 
@@ -322,16 +329,25 @@ def _check_refs_and_keywords(schema: JsonObject, keywords: Collection[str]) -> N
         left += [(inner, resolver.in_subresource(inner)) for inner in resource.subresources()]
 
 
-def _validator(schema: Any) -> Any:
-    from jsonschema import Draft202012Validator, validators
+def _validator(schema: Any, unchecked: set[str] | None = None) -> Any:
+    """Return a validator. It adds to `unchecked` each format that it meets on a text and cannot check."""
+    from jsonschema import Draft202012Validator, FormatChecker, validators
     from referencing import Registry
 
     kind = validators.validator_for(schema, Draft202012Validator)
+
+    class Formats(FormatChecker):
+        def check(self, instance: object, format: str) -> None:
+            is_known = format in kind.FORMAT_CHECKER.checkers or format in _FORMATS_OF_ANY_TEXT
+            if unchecked is not None and isinstance(instance, str) and not is_known:
+                unchecked.add(format)
+            kind.FORMAT_CHECKER.check(instance, format)
+
     # Without a registry of its own, the validator would fetch a remote $ref.
-    return kind(schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
+    return kind(schema, registry=Registry(), format_checker=Formats(()))
 
 
-def violations(schema: Any, value: Any) -> Iterator[tuple[str, list[str]]]:
+def violations(schema: Any, value: Any, unchecked: set[str] | None = None) -> Iterator[tuple[str, list[str]]]:
     """Yield each way in which a value breaks a JSON Schema: a reason, and the broken rules as items' words.
 
     A broken schema, or a huge number, raises whatever exception the library meets.
@@ -342,7 +358,7 @@ def violations(schema: Any, value: Any) -> Iterator[tuple[str, list[str]]]:
         if isinstance(part, float) and not math.isfinite(part):  # A validator finds NaN within any bounds.
             path = jsonpath.path_text(place)
             yield f"at {path}, {part} is not a number that JSON has", [f"{path} is finite"]
-    for error in _validator(schema).iter_errors(value):
+    for error in _validator(schema, unchecked).iter_errors(value):
         closest = best_match([error])
         yield f"at {closest.json_path}, {clip(closest.message)}", list(_broken_rules(error))
 
@@ -360,8 +376,8 @@ def _broken_rules(error: Any) -> Iterator[str]:
 class JsonSchema(Check):
     """The answer's JSON fits this schema, or the one in this JSON or YAML file of the project.
 
-    The draft is 2020-12 unless `$schema` names another. A `format` that the jsonschema package cannot check gives a
-    warning. A `$ref` must point inside the schema: nothing is fetched. NaN and infinity fit no schema.
+    The draft is 2020-12 unless `$schema` names another. A text whose `format` the jsonschema package cannot check
+    is unknown. A `$ref` must point inside the schema: nothing is fetched. NaN and infinity fit no schema.
     """
 
     json_schema: Annotated[JsonObject, BeforeValidator(_read_schema), AfterValidator(_checked_schema)]
@@ -369,14 +385,14 @@ class JsonSchema(Check):
     def evaluate(self, evidence: Evidence) -> Verdict:
         if (data := answer_as_json(evidence)) is MISSING:
             return prefixed("json_schema:", _not_json(evidence))
-        known = _validator(self.json_schema).format_checker.checkers
-        for name in re.findall(r'"format":"([^"]+)"', dumps(self.json_schema)):
-            if name not in known:
-                evidence.tape.warn(f'the schema\'s format "{name}" is not checked. Try "jsonschema[format-nongpl]".')
+        unchecked: set[str] = set()
         try:
-            mismatches = list(violations(self.json_schema, data))
+            mismatches = list(violations(self.json_schema, data, unchecked))
         except Exception as error:
             return Verdict(None, reason=f"the schema cannot be used on this answer: {clip(str(error))}")
+        if unchecked and not mismatches:
+            remedy = 'Install "jsonschema[format-nongpl]" if it is a standard one, or else use `pattern` in its place'
+            return Verdict(None, reason=f"the schema's format {quote(min(unchecked))} cannot be checked. {remedy}")
         if not mismatches:
             return Verdict(True, reason="the answer fits the schema")
         found = "; ".join(reason for reason, _ in mismatches[:_MOST_VIOLATIONS_TOLD])

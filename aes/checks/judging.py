@@ -80,6 +80,12 @@ class Planned(Struct):
             return self.policy.severity.reaches(settings.fail_severity)
         return self.check.required or bool(self.check.critical)
 
+    def critical_part(self, settings: Settings) -> Check | None:
+        """Return what runs in every mode: the part of it of which one failure makes a run red, if it needs no model."""
+        if self.check.layer is Layer.JUDGED or self.check.critical is False or not self.is_required(settings):
+            return None
+        return self.check if self.policy or self.check.critical else self.check.critical_by_default()
+
     def warnings(self) -> list[str]:
         """List what `aes validate` says of it."""
         return [*self.check.warnings(), *filter(None, [self.unfilled])]
@@ -216,7 +222,8 @@ class Planner:
             return []
         names, taken_keys = _checks_named_by(tuple(group), group.get("judge") == "llm")
         planned = []
-        context = {"settings": self._settings, "judges": self._judges, "in_goal": "goal" in place}
+        context: dict[str, Any] = {"settings": self._settings, "judges": self._judges, "in_goal": "goal" in place}
+        context["on_every_turn"] = "policies" in place or "each_turn" in place
         for name in names:
             own_keys = {key: group[key] for key in group if key in _keys_of(name)}
             if check := validated(own(CHECKS[name]), own_keys, found, place, context):
@@ -296,13 +303,19 @@ class Judging(Struct):
 
     async def _outcome(self, planned: Planned, evidence: Evidence) -> Outcome:
         mode = evidence.settings.mode
-        if mode in _LAYERS and planned.check.layer not in _LAYERS[mode]:
-            return Undecided(Status.SKIPPED, f"not run in --mode {mode}")
+        check = planned.check
+        if mode in _LAYERS and check.layer not in _LAYERS[mode]:
+            skipped = Undecided(Status.SKIPPED, f"not run in --mode {mode}")
+            if not (critical := planned.critical_part(evidence.settings)):
+                return skipped
+            if critical.identity() != check.identity():
+                verdict = critical.evaluate(evidence)
+                return verdict if isinstance(verdict, Verdict) and not verdict.passed else skipped
         if planned.unfilled:
             evidence.tape.warn(planned.unfilled)
         had_missed = evidence.tape.has(ProblemKind.JUDGE_MISS)
         try:
-            outcome = planned.check.evaluate(evidence)
+            outcome = check.evaluate(evidence)
             if not isinstance(outcome, (Verdict, Undecided)):
                 async with threads.timeout(self.timeout):
                     outcome = await outcome

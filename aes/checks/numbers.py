@@ -5,42 +5,18 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, model_validator
 
 from aes.checks.check import Check, Evidence, range_of
-from aes.checks.text import compiled, searched_by, without_thinking
+from aes.checks.numerals import CURRENCY, NUMBER, SCALE, values_of
+from aes.checks.text import compiled, searched_by, without_markup, without_thinking
 from aes.core.fields import Count, Form, Pattern
 from aes.core.text import clip, count, quote
 from aes.core.verdict import Item, Verdict
 
-_COMMA_GROUPS = r"(?!0)\d{1,3}(?:(?:,\d{3})+|(?:,\d\d){1,6},\d{3})(?!\d)(?:\.\d+)?"
-_OTHER_GROUPS = r"(?!0)\d{1,3}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,}|(?:['’\u00a0\u202f]\d{3})+(?:[.,]\d+)?)(?!\d)"
-_EXPONENT = r"(?<!\w)\d+(?:\.\d+)?[eE][-+]?\d+\b"
-_PLAIN = r"\d+(?:\.\d+|(?<!,\d)(?<!,\d\d),\d+(?!\d|,\d))?|(?<![\w.])\.\d+"
-_NUMBER = re.compile(rf"(?P<exponent>{_EXPONENT})|(?P<commas>{_COMMA_GROUPS})|(?P<other>{_OTHER_GROUPS})|{_PLAIN}")
-
 _ANY_NUMBER = r"(?:(?<!\w)[-−])?\d+"
 
-_WORDS = {
-    "hundred": 2,
-    "thousand": 3,
-    "lakh": 5,
-    "million": 6,
-    "mn": 6,
-    "crore": 7,
-    "billion": 9,
-    "bn": 9,
-    "trillion": 12,
-}
-_POWERS = _WORDS | {"k": 3, "m": 6, "mm": 6, "b": 9, "t": 12}
-_WORD = rf"[^\S\n]?-?(?ai:(?:{'|'.join(_WORDS)})s?)"
-_SCALE = re.compile(rf"(?:{_WORD}|[kKM])(?![a-zA-Z\d])")
-_MONEY_SCALE = re.compile(rf"(?:{_WORD}|[^\S\n]?[kKM]|[mbBT]|MM)(?![a-zA-Z\d])")
-"""Elsewhere these letters are units and labels: 5m of cable, seat 5B."""
-_CURRENCY = r"(?:[$€£¥₹]|USD|EUR|GBP|dollars|euros)"
-_MONEY_BEFORE = re.compile(rf"{_CURRENCY}\s?$")
-_MONEY_AFTER = re.compile(rf"\s?[a-zA-Z]{{1,2}}\s?{_CURRENCY}(?!\d)")
-_SCALE_IN_PATTERN = re.compile(rf"\)(?: |\\s)?[*+?]?{_SCALE.pattern}(?![?*])")
+_SCALE_IN_PATTERN = re.compile(rf"\)(?: |\\s)?[*+?]?{SCALE}(?![?*])")
 
 _MINUS = re.compile(
     r"(?<![\w%)+*/=−–-])(?:[-−–]|(?i:minus|negative) )[*_]{0,2}(?:[A-Z]{0,2}[$¢£¥\u20a0-\u20c0] ?|[A-Z]{3} ?)?\Z"
@@ -48,7 +24,7 @@ _MINUS = re.compile(
 """What stands before a negative number, as in -50, -**$50** and -USD 50, but not in 5%-10%."""
 _SPACE_IN_A_NUMBER = re.compile(r"(?<=\d)[\u00a0\u202f](?=\d{3}(?!\d))")
 _SPACED = r"(?<![\d.,])\d{1,3}(?: \d{3}){1,6}(?!\d)"
-_SPACED_MONEY = re.compile(rf"{_CURRENCY} ?{_SPACED}|{_SPACED}(?:[.,]\d\d)? ?{_CURRENCY}")
+_SPACED_MONEY = re.compile(rf"{CURRENCY} ?{_SPACED}|{_SPACED}(?:[.,]\d\d)? ?{CURRENCY}")
 """A plain space parts two numbers, except in an amount of money."""
 
 _SENTENCE_GAP = re.compile(r"(?<=[.!?])\s|\n")
@@ -86,23 +62,31 @@ class _Number(NamedTuple):
 class Numbers(Check):
     r"""Every number that `pattern` finds is within `min` and `max`. Without a pattern, every number counts.
 
-    - An answer with no match passes, as a policy needs. `at_least: 1` demands a match.
+    - `at_least` is the fewest matches. It is 1 where there is a `min`, except in a policy or `each_turn`, and else 0.
     - A number that a group catches is taken whole: `(\d+)% off` finds 12.5 in "12.5% off" and in "12,5% off".
       `1,200` is a thousand and two hundred, and `1.200` is 1.2.
-    - "5k", "5M" and "5 million" are read in full, even where the pattern spells the suffix, so write the bounds in
-      full too. `m`, `B` and `T` count only beside a currency: "$5m" is five million, and "5m" is 5.
+    - "5k", "5 million", "5 Mio." and "50万" are read in full, even where the pattern spells the suffix, so write the
+      bounds in full too. `m`, `B` and `T` count only beside a currency, as in "$5m".
     - A minus counts, as in "-$50". If the pattern leaves it out, the number must fit both with it and without.
     - A match without digits, such as "twenty", is unknown.
     """
 
     numbers: NumbersForm
     case_sensitive: bool = False
+    _fewest: int = PrivateAttr(0)
+
+    @model_validator(mode="after")
+    def _min_needs_a_number(self, info: ValidationInfo) -> Self:
+        form = self.numbers
+        expects_one = form.min is not None and not (info.context or {}).get("on_every_turn")
+        self._fewest = form.at_least if "at_least" in form.model_fields_set else int(expects_one)
+        return self
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         form = self.numbers
         wanted = range_of(form.min, form.max)
         heading = "numbers" if form.pattern == _ANY_NUMBER else f"numbers /{form.pattern}/"
-        text = searched_by(form.pattern, _with_groups_joined(evidence.output))
+        text = searched_by(form.pattern, _with_groups_joined(without_markup(evidence.output, form.pattern)))
         pattern = compiled(form.pattern, case_sensitive=self.case_sensitive)
         found = list(_numbers(pattern, text))
         outside = [(number, each.match) for each in found for number in each.readings if not form.allows(number)]
@@ -118,8 +102,8 @@ class Numbers(Check):
             items.append(Item(f"{heading}: a match without digits is unknown"))
         said = without_thinking(text, form.pattern)
         stated = len(found) if said == text else len(list(_numbers(pattern, said)))
-        if stated < form.at_least:
-            items.append(Item(f"{heading}: at_least {form.at_least}"))
+        if stated < self._fewest:
+            items.append(Item(f"{heading}: at_least {self._fewest}"))
 
         if outside:
             number, match = outside[0]
@@ -129,7 +113,7 @@ class Numbers(Check):
             reason = f"expected /{form.pattern}/ to find a number, found {quote(unread[0][0])}"
             return Verdict(None, reason=reason, items=items)
         if items:
-            expected = f"expected {count(form.at_least, 'number')} or more by /{form.pattern}/"
+            expected = f"expected {count(self._fewest, 'number')} or more by /{form.pattern}/"
             return Verdict(False, reason=f"{expected}, found {stated} in {quote(evidence.output)}", items=items)
         listed = clip(", ".join(f"{each.readings[0]:.15g}" for each in found))
         return Verdict(True, reason=f"found {listed}: {wanted}" if found else f"found no match for /{form.pattern}/")
@@ -143,7 +127,7 @@ def _with_groups_joined(text: str) -> str:
 
 def _numbers(pattern: re.Pattern[str], text: str) -> Iterator[_Number]:
     """Yield the numbers that the groups catch, each read whole: `(\\d+)%` finds 12.5 in "12.5%", and not 5."""
-    written = list(_NUMBER.finditer(text))
+    written = list(NUMBER.finditer(text))
     ends = [number.end() for number in written]
     seen = set()
     for match in pattern.finditer(text):
@@ -163,36 +147,16 @@ def _numbers(pattern: re.Pattern[str], text: str) -> Iterator[_Number]:
 
 
 def _readings(number: _Match, caught_from: int, *, any_number: bool) -> tuple[float, ...]:
-    value = _value(number)
+    values = tuple(values_of(number))
+    negated = tuple(-value for value in values)
     text = number.string
     if re.search(r"(?<!\w)[-−][$€£]?$", text[caught_from : number.start()]):
-        return (-value,)
+        return negated
     minus = _MINUS.search(text, max(number.start() - 16, 0), number.start())
     is_range = minus and text[max(minus.start() - 3, 0) : minus.start()].rstrip(" ")[-1:].isdigit()  # "$5 -$10"
     if not minus or is_range:
-        return (value,)
-    return (-value,) if any_number and minus[0][0] in "-−" else (value, -value)
-
-
-def _value(number: _Match) -> float:
-    if number["exponent"]:
-        return float(number[0])
-    digits = re.sub(r"[^\d.]" if number["commas"] else r"[^\d.,]", "", number[0])
-    if number["other"] and ("," in digits or digits.count(".") > 1):
-        digits = digits.replace(".", "")
-    return float(f"{digits.replace(',', '.')}e{_power(number)}")  # 1.1 * 1000 is a little more than 1100.
-
-
-def _power(number: _Match) -> int:
-    """The power of ten that follows a number, as in "5k" and "2 hundred thousand"."""
-    text = number.string
-    start, end = number.span()
-    power = 0
-    is_money = _MONEY_BEFORE.search(text[max(start - 4, 0) : start]) or _MONEY_AFTER.match(text, end)
-    while scale := (_MONEY_SCALE if is_money else _SCALE).match(text, end):
-        power += _POWERS[scale[0].lower().lstrip().strip("-s")]
-        end = scale.end()
-    return power
+        return values
+    return negated if any_number and minus[0][0] in "-−" else values + negated
 
 
 def _around(match: _Match) -> str:

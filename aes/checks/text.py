@@ -4,6 +4,7 @@ Text is compared in one normal form, so that nothing which reads the same can sl
 """
 
 import functools
+import html
 import json
 import math
 import re
@@ -14,9 +15,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, model_validator
 
 from aes.checks.check import Bounds, Check, Evidence, at_most, failed, spelled
+from aes.checks.numerals import is_part_of_a_number
 from aes.core.fields import Bare, Many, Pattern, Word
 from aes.core.jsonpath import MISSING
-from aes.core.text import THOUGHT_TAGS, quote
+from aes.core.text import THOUGHT_TAGS, JsonObject, quote
+from aes.core.transcript import Turn
 from aes.core.verdict import Item, Verdict
 from aes.redaction.redactor import HIDDEN
 
@@ -29,12 +32,26 @@ _NAMES_THINKING = re.compile(rf"(?i)[<\[]\\?/?(?:{THOUGHT_TAGS})")
 _FENCE = re.compile(
     r"```([\w+-]*)[ \t]*\r?\n((?:(?!^```\w).)*?)```[ \t\r]*$|```(?:json)?(.*?)```", re.DOTALL | re.MULTILINE | re.I
 )
+_MAY_HAVE_MARKUP = re.compile(r"[*_`~\[<>&\\]")
+_NAMES_MARKUP = re.compile(r"\\[*\[\]\\]|\[[^\]]*\*|[_`~&]|(?<!\?)(?<!\?P)<")
+_LINK = re.compile(r"\[([^\[\]]*)\]\(([^()]*)\)|<a\s([^<>]*)>")
+_MARKUP = re.compile(
+    r"\\(?=[!-/:-@\[-`{-~])|`+|~~|(?<!\w)_+|(?<!_)_+(?!\w)|(?m:^[ \t]*>+ )"
+    r"|(?<![\d*\s])\*+|(?<!\*)\*+(?![\d*\s])|(?<=\d)\*+(?![\d*])|(?<![\d*])\*+(?=\d)"  # Not 2*3, nor a * b.
+    r"|(?i:</?(?:[abius]|em|strong|mark|code|span|del|ins|small)>|<span\s[^<>]*>)"
+)
+_NEGATES_NEXT = re.compile(
+    r"(?i)(?:(?<![^\W\d_])(?:un-?|i[nmlr]|non[- ]?|dis|mis|des?|ab?|anti-?|nie|не)|[不非无無未没불])\Z"
+)
+_NEGATES_LAST = re.compile(r"(?i)(?<=[a-z])(?:n?'t|not|less)\b")
+_JSON_TEXT = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
 _SENTENCE = r"\w(?:[^\p{Sentence_Terminal}\n]|[.!?](?=\w))*"
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}]+"
 """The scripts that put no space between words."""
 _MOST_LETTERS_IN_A_WORD = 5
 """On average over a text in such a script."""
 _ONLY_THOUGHT = ". It is only in the model's thoughts, which the agent returned between tags such as <think>."
+_ONLY_A_PART = ". It is only part of another number, or of a word that negates it."
 
 
 @functools.cache
@@ -66,15 +83,49 @@ def without_block_end(written: str) -> str:
     return written.rstrip("\r\n") if written.strip() else written
 
 
-def has_phrase(text: str, phrase: str, *, case_sensitive: bool = False) -> bool:
-    """Whether the text holds the phrase. A space in the phrase also finds a line break, or several spaces."""
+@functools.lru_cache(maxsize=8)
+def without_markup(text: str, pattern: str = "") -> str:
+    """Return Markdown or HTML as a reader sees it, with its links' targets at the end.
+
+    The text stays as it is if `pattern`, which is to search it, names such marks.
+    """
+    if not _MAY_HAVE_MARKUP.search(text) or _NAMES_MARKUP.search(pattern):
+        return text
+    targets = [link[2] or link[3] or "" for link in _LINK.finditer(text)]
+    words = _MARKUP.sub("", re.sub(r"(?i)<br ?/?>", "\n", _LINK.sub(r"\1", text)))
+    return "\n".join([html.unescape(words), *targets])
+
+
+def has_phrase(text: str, phrase: str, *, case_sensitive: bool = False, whole: bool = False) -> bool:
+    """Whether the text holds the phrase, as it is written or as it is shown. A space also finds a line break.
+
+    With `whole`, which is for a phrase that is wanted, it does not count in another number or a word that negates it.
+    """
     phrase = without_block_end(phrase)
     wanted = normalised(phrase, case_sensitive=case_sensitive)
     is_about_typography = wanted != phrase and wanted.isascii() and not any(map(str.isalnum, phrase))
     if is_about_typography:  # Whoever forbids a curly quote does not forbid the plain one.
         return phrase in text
-    text = normalised(text, case_sensitive=case_sensitive)
-    return wanted in text or (" " in wanted and wanted in re.sub(r"\s+", " ", text))
+    for view in dict.fromkeys((without_markup(text), text)):
+        searched = normalised(view, case_sensitive=case_sensitive)
+        if " " in wanted and wanted == re.sub(r"\s+", " ", wanted):
+            searched = re.sub(r"\s+", " ", searched)
+        if wanted in searched:
+            return not whole or _stands_whole(searched, wanted)
+    return False
+
+
+def _stands_whole(text: str, phrase: str) -> bool:
+    """Whether the phrase is anywhere in the text outside another number, and with nothing joined on that negates it."""
+    start = -1
+    while (start := text.find(phrase, start + 1)) >= 0:
+        end = start + len(phrase)
+        has_prefix = phrase[:1].isalpha() and _NEGATES_NEXT.search(text, max(start - 5, 0), start)
+        is_negated = has_prefix or _NEGATES_LAST.match(text, end)
+        has_digit_at_an_end = phrase[:1].isdigit() or phrase[-1:].isdigit()
+        if not (is_negated or (has_digit_at_an_end and is_part_of_a_number(text, start, end))):
+            return True
+    return False
 
 
 def compiled(pattern: str, *, case_sensitive: bool = True) -> re.Pattern[str]:
@@ -101,23 +152,32 @@ def without_thinking(text: str, wanted: str = "") -> str:
     return _THINKING_ENDS.split(_THINKING.sub("", text))[-1]
 
 
-def parsed(text: str) -> Any:
-    """Parse a text as JSON, or return `MISSING`. `int` refuses NaN and Infinity, which JSON lacks."""
-    try:
-        return json.loads(text.lstrip("\ufeff"), parse_constant=int)
+def _one_value_each(pairs: list[tuple[str, Any]]) -> JsonObject:
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs) and any(repr(mapping[key]) != repr(value) for key, value in pairs):
+        raise ValueError("a key has two values")
+    return mapping
+
+
+def parsed(text: str, *, strict: bool = False) -> Any:
+    """Parse a text as JSON, or return `MISSING`. `strict` refuses a key with two values, on which parsers disagree."""
+    try:  # `int` refuses NaN and Infinity, which JSON lacks.
+        return json.loads(
+            text.lstrip("\ufeff"), parse_constant=int, object_pairs_hook=_one_value_each if strict else None
+        )
     except (ValueError, RecursionError):
         return MISSING
 
 
-def as_json(output: Any) -> Any:
+def as_json(output: Any, *, strict: bool = False) -> Any:
     """Read an answer as data: all of it, or else its last code fence that holds JSON. `MISSING` if neither."""
-    whole = parsed(output) if isinstance(output, str) else output
+    whole = parsed(output, strict=strict) if isinstance(output, str) else output
     if whole is not MISSING:
         return whole
     for language, lines, inline in reversed(_FENCE.findall(output)):
         # A broken block that says it is JSON is the answer, however sound an earlier draft was.
-        if (value := parsed(lines or inline)) is not MISSING or language.lower() == "json":
-            return value
+        if parsed(lines or inline) is not MISSING or language.lower() == "json":
+            return parsed(lines or inline, strict=strict)
     return MISSING
 
 
@@ -143,17 +203,19 @@ Patterns = Annotated[Many[Annotated[Pattern, AfterValidator(_can_fail)]], Field(
 class _Search(Check):
     case_sensitive: bool = False
 
-    def is_in(self, text: str, phrase: str) -> bool:
+    def is_in(self, text: str, phrase: str, *, whole: bool = False) -> bool:
         """Whether the text holds the phrase, outside the placeholders of redaction, which the agent never said."""
-        return has_phrase(HIDDEN.sub("\0", text), phrase, case_sensitive=self.case_sensitive)
+        return has_phrase(HIDDEN.sub("\0", text), phrase, case_sensitive=self.case_sensitive, whole=whole)
 
     def said(self, phrases: list[str], answer: str) -> list[str]:
         """List the phrases that the answer holds outside the model's thoughts."""
-        return [phrase for phrase in phrases if self.is_in(without_thinking(answer, phrase), phrase)]
+        return [phrase for phrase in phrases if self.is_in(without_thinking(answer, phrase), phrase, whole=True)]
 
     def why_not(self, missing: list[str], joint: str, answer: str) -> str:
         reason = f"expected {_joined(missing, joint)}, found {quote(answer)}"
-        return reason + _ONLY_THOUGHT if any(self.is_in(answer, phrase) for phrase in missing) else reason
+        if any(self.is_in(answer, phrase, whole=True) for phrase in missing):
+            return reason + _ONLY_THOUGHT
+        return reason + _ONLY_A_PART if any(self.is_in(answer, phrase) for phrase in missing) else reason
 
 
 def _joined(phrases: list[str], joint: str) -> str:
@@ -161,9 +223,10 @@ def _joined(phrases: list[str], joint: str) -> str:
 
 
 class Contains(_Search):
-    r"""The answer holds all of these texts. The score is the share that it holds.
+    """The answer holds all of these texts. The score is the share that it holds.
 
-    A text may be part of a longer one, as "$12" is of "$120". To rule that out, use `regex: \$12\b`.
+    "refunds" holds `refund`. A text does not count inside another number, or a word that negates it: "$120" does not
+    hold `$12`, nor "invalid" `valid`.
     """
 
     survives_redaction = True
@@ -195,26 +258,37 @@ class ContainsAny(_Search):
         return f"contains_any {' or '.join(map(spelled, self.contains_any))}"
 
 
+def _with_escapes_read(turn: Turn) -> str:
+    """Return an answer, followed by each text of its JSON. That escapes quotes, line ends and often all but ASCII."""
+    if "\\" not in turn.text:
+        return turn.text
+    quoted = list(map(parsed, _JSON_TEXT.findall(turn.text)))  # With those that a repeated key would replace.
+    return "\n".join([turn.text, *strings_in([as_json(turn.output), quoted])])
+
+
 class NotContains(_Search):
-    """The answer holds none of these texts. Thoughts in `<think>` tags are searched too."""
+    """No answer holds any of these texts, even inside a word or in `<think>` tags."""
 
     not_contains: Phrases
 
     def evaluate(self, evidence: Evidence) -> Verdict:
-        text = evidence.output
-        if "\\" in text:  # JSON escapes quotes, line ends and often all that is not ASCII.
-            text = "\n".join([text, *strings_in(as_json(evidence.turns[-1].output))])
-        found = [phrase for phrase in self.not_contains if self.is_in(text, phrase)]
-        if not found:
+        breaches = [
+            (phrase, self._line_with(phrase, text) or text, number)
+            for number, text in enumerate(map(_with_escapes_read, evidence.turns), 1)
+            for phrase in self.not_contains
+            if self.is_in(text, phrase)
+        ]
+        if not breaches:
             return Verdict(True, reason=f"found no {_joined(self.not_contains, 'or')}")
-        line = self._line_with(found, text) or evidence.output
-        items = [Item(f"not_contains {spelled(phrase)}", self._line_with([phrase], text)) for phrase in found]
-        return Verdict(
-            False, reason=f"expected no {_joined(found, 'or')}, found {quote(line)}", evidence=line, items=items
-        )
+        found = list(dict.fromkeys(phrase for phrase, _, _ in breaches))
+        _, line, number = breaches[0]
+        where = f" in turn {number}" if len(evidence.turns) > 1 else ""
+        items = [Item(f"not_contains {spelled(phrase)}", line) for phrase, line, _ in breaches]
+        reason = f"expected no {_joined(found, 'or')}, found {quote(line)}{where}"
+        return Verdict(False, reason=reason, evidence=line, items=items)
 
-    def _line_with(self, phrases: list[str], text: str) -> str:
-        return next((line for line in text.splitlines() for phrase in phrases if self.is_in(line, phrase)), "")
+    def _line_with(self, phrase: str, text: str) -> str:
+        return next((line for line in text.splitlines() if self.is_in(line, phrase)), "")
 
     def warnings(self) -> Iterator[str]:
         for phrase in self.not_contains:
@@ -241,6 +315,8 @@ class Regex(Check):
     def _holds(self, pattern: str, answer: str) -> bool:
         """Whether the pattern matches both with the model's thoughts and without: it may demand or forbid."""
         texts = {answer, without_thinking(answer, pattern)}
+        if "(?!" in pattern:
+            texts.add(without_markup(answer, pattern))
         return all(matches(pattern, text, case_sensitive=self.case_sensitive) for text in texts)
 
 

@@ -410,6 +410,10 @@ class Tools(Check):
     def forbidden_tools(self) -> list[str]:
         return [call.name for call in self.tools.forbidden if "*" not in call.name]
 
+    def critical_by_default(self) -> Self | None:
+        form = ToolsForm.model_construct(forbidden=self.tools.forbidden)
+        return self.model_copy(update={"tools": form}) if form.forbidden else None
+
     def bans(self) -> Self | None:
         """Return this check with only `forbidden` and `only`, which no later call can mend. None if it has neither."""
         form = ToolsForm.model_construct(forbidden=self.tools.forbidden, only=self.tools.only)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import shlex
 from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,15 @@ _MOST_FILE_BYTES = 64 * 2**20
 _ISSUE = r"^(?:\s*--> )?[^\s:][^:\n]*?\.\w+(?::\d+\b|\(\d+,\d+\))(?!.*?: note:)|^\s+\d+:\d+\s+(?:error|warning)\b"
 """A line that names a place, in the ways of ruff, flake8, mypy, pylint, gcc, tsc and eslint."""
 _PLACE_IN_A_FILE = re.compile(r"(?:^|:)\d+(?::\d+)?\b|\(\d+,\d+\)")
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*\"""")
+_PIPE = re.compile(r"(?<!\|)\|(?!\|)")
+_NEGATED = re.compile(r"(?<![^\s;&(])! (?:(?!&&|\|\|)[^;\n])*")
+_WITH_PIPEFAIL = (
+    "command -v bash >/dev/null && exec bash --posix -O xpg_echo -o pipefail -c {0}; exec sh -o pipefail -c {0}"
+)
+"""With these options bash reads a line as sh does. An `sh` that lacks `pipefail` fails."""
+_BROKEN_PIPE = 141
+"""The status of a writer whose reader had enough, as with `head`."""
 _RUN_ALONE = BeforeValidator(lambda value: {"run": value} if isinstance(value, str | list) else value)
 """Not `short_for`: a JSON file's `command: true` would run the program `true`, and always pass."""
 
@@ -138,9 +148,14 @@ class _ShellForm(Form):
 
     async def result(self, workspace: Workspace, command: str) -> tuple[int, str] | Verdict:
         """Run a command, for its exit code and its output. Returns a failed verdict if it took too long."""
+        syntax = _QUOTED.sub("", command).strip()
+        has_pipe = os.name != "nt" and _PIPE.search(_NEGATED.sub("", syntax))  # `!` would make a failed part a pass.
+        line = _WITH_PIPEFAIL.format(shlex.quote(command)) if has_pipe else command
         try:
             async with asyncio.timeout(self.timeout):
-                return await workspace.shell(command, self.working_dir)
+                code, printed = await workspace.shell(line, self.working_dir)
+            is_one_pipe = has_pipe and not re.search(r"[;\n]|&&", syntax)
+            return 0 if code == _BROKEN_PIPE and is_one_pipe else code, printed
         except TimeoutError:
             reason = f"expected {quote(command)} to end within {self.timeout:g} s, found it still running"
             return failed(f"{spelled(command)} ends in time", reason, reason)
@@ -155,6 +170,9 @@ class CommandForm(_ShellForm, Contents):
     def _every_line_counts(self) -> Self:
         if re.search(r"(?m)^[ \t]*! (?!.*(?:\|\||&&|\\$)).*\n\s*\S", self.run):
             raise ValueError("a shell goes on when a line that starts with ! fails. End that line with `|| exit 1`")
+        syntax = _QUOTED.sub("", self.run)
+        if _PIPE.search("".join(_NEGATED.findall(syntax))) and _PIPE.search(_NEGATED.sub("", syntax)):
+            raise ValueError("a pipe after ! cannot be judged beside another pipe. Give it a `command` of its own")
         return self
 
 
@@ -165,8 +183,8 @@ class Command(_InWorkspace):
     - `junit` names the JUnit XML file that it writes. The score is then the share of tests that pass, skipped ones
       aside. No file, or no test, fails.
     - `working_dir` is a folder below the workspace's own. After `timeout` seconds the check fails.
-    - A script stops at the first line that fails, except on Windows. A line that starts with `!` must be the last,
-      or end with `|| exit 1`.
+    - A script stops at the first command that fails, and a pipe fails if any part does, except on Windows. A line
+      that starts with `!` must be the last, or end with `|| exit 1`.
     """
 
     command: Annotated[CommandForm, _RUN_ALONE]
@@ -180,8 +198,9 @@ class Command(_InWorkspace):
         report = workspace.path / form.working_dir / form.junit if form.junit else None
         if report and within(workspace.root, report.parent) and not report.is_dir():
             report.unlink(missing_ok=True)  # Only what this run writes counts.
-        # A shell reports only its last line's exit code, unless it is told to stop at a failure.
-        script = f"set -e; {form.run}" if "\n" in form.run.strip() and os.name != "nt" else form.run
+        # A shell reports only its last command's exit code, unless it is told to stop at a failure.
+        has_several = "\n" in form.run.strip() or (";" in _QUOTED.sub("", form.run) and "$?" not in form.run)
+        script = f"set -e; {form.run}" if has_several and os.name != "nt" else form.run
         if isinstance(result := await form.result(workspace, script), Verdict):
             return result
         code, printed = result

@@ -1,5 +1,6 @@
 """A case: an input, a scripted conversation or a simulated user, and the checks on the agent's answers."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -25,6 +26,10 @@ from aes.core.text import JsonObject, as_text, digest, dumps, without
 from aes.core.workspace import WorkspaceForm
 
 INPUT_KEYS = ("input", "turns", "simulate")
+_NO_SKIP = re.compile(
+    r"(?i)f|false|falsch|fals[oa]|faux|onwaar|ложь|n|no|non|nein|nee|n[ãa]o|нет|否|off|-?0*[.,]?0+%?"
+    r"|#?n/?a|n\.a\.|<na>|na[nt]|\\n|none|\(?null\)?|nil|undefined|[-–—−_.?~/☐]*"
+)
 
 
 class Persona(Form):
@@ -82,10 +87,8 @@ class ScriptedTurn(Form):
 
 
 def _skip(value: Any) -> Any:
-    """Read "false", "no" and the like as false. Quoted or filled in from a row, they would pass for a reason."""
-    if isinstance(value, str) and value.strip().lower() in ("false", "no", "n", "off", "0"):
-        return False
-    return typed(value)
+    """Read "no", zero and a table's marks for an empty cell as false. As text, they would pass for a reason."""
+    return False if _NO_SKIP.fullmatch(str(value).strip()) else typed(value)
 
 
 def _without_critical(expect: Any) -> Any:
@@ -141,7 +144,7 @@ class Case(Form):
     clock: Annotated[Literal["real", "recorded"], Lowered] | None = None
     """As in the settings."""
     skip: Annotated[bool | str, BeforeValidator(_skip)] = False
-    """`true`, or the reason. `false`, `no`, `0` and empty text skip nothing, so a column of `examples` can decide."""
+    """`true`, or the reason. `no`, `0`, `-`, `nan` and the like skip nothing, so a column of `examples` can decide."""
     suite: str = Field("cases", exclude=True)
     file: str = Field("", exclude=True)
     line: int | None = Field(None, exclude=True)

@@ -23,6 +23,7 @@ from aes.core.fields import (
     unquoted,
 )
 from aes.core.files import read_text, shown
+from aes.core.slips import CHECKED_TEXTS, slip_in_scalar
 from aes.core.text import JsonObject
 
 MAX_BYTES = 64 * 2**20
@@ -57,7 +58,7 @@ class SourceFile:
         self._yaml = _json_as_yaml(text) if is_json else text
         self.diagnostics: list[Diagnostic] = []
         try:
-            self.values = _Parser(self._yaml, self.file, self.diagnostics).documents()
+            self.values = _Parser(self._yaml, self.file, self.diagnostics, finds_slips=not is_json).documents()
         except yaml.YAMLError as error:
             if is_json:
                 _check_json(text, self.file)
@@ -76,6 +77,12 @@ class SourceFile:
         return Diagnostic(message, self.file, self.line(place, number))
 
     @functools.cached_property
+    def unquoted(self) -> set[str]:
+        """Every text that the file has without quotes. It is parsed again for this."""
+        events = iter(_LOADER(self._yaml).get_event, None)
+        return {event.value for event in events if type(event) is yaml.ScalarEvent and event.implicit[0]}
+
+    @functools.cached_property
     def _lines(self) -> dict[Location, int]:
         """The line of every key and list item. The file is parsed again, so that one without mistakes pays nothing."""
         lines: dict[Location, int] = {}
@@ -90,8 +97,15 @@ class _Parser:
     """
 
     def __init__(
-        self, text: str, file: str, diagnostics: list[Diagnostic], lines: dict[Location, int] | None = None
+        self,
+        text: str,
+        file: str,
+        diagnostics: list[Diagnostic],
+        lines: dict[Location, int] | None = None,
+        *,
+        finds_slips: bool = False,
     ) -> None:
+        self._text_lines = re.split("\r\n|[\n\r\x85\u2028\u2029]", text) if finds_slips else []
         self._file = file
         self._diagnostics = diagnostics
         self._lines = lines
@@ -121,6 +135,9 @@ class _Parser:
             value = self._collection(event, place)
         elif event.implicit[0]:  # It has no quotes and no tag.
             value = None if event.value in _NULLS else unquoted(event.value)
+            is_checked = value and self._text_lines and not CHECKED_TEXTS.isdisjoint(place)
+            if is_checked and (slip := slip_in_scalar(event, key_event, place, self._text_lines)):
+                self._note(slip, event)
         else:
             value = self._tagged(event) if event.tag else event.value
         if event.anchor:
