@@ -51,7 +51,7 @@ def slip_in_scalar(event: Any, key_event: Any, place: Location, lines: Sequence[
         return ""
     text, start, end = event.value, event.start_mark, event.end_mark
     key = last_key(place)
-    forbids = bool(_FORBIDDING.search(key) or (key == "then" and _FORBIDDING.search(text)))
+    forbids = bool(_FORBIDDING.search(key))
     after = lines[end.line][end.column :]
     is_text = key in _PHRASES or not Bare.pattern.fullmatch(text)
     if comment := is_text and re.match(r"\s+#[^\s#].*", after):
@@ -65,4 +65,7 @@ def slip_in_scalar(event: Any, key_event: Any, place: Location, lines: Sequence[
     if lacks_a_space or is_indented_too_far or (below and (forbids or key == "forbidden")):
         items = [item.removeprefix("-").strip() for item in (lines[start.line][start.column :], *below) if item]
         return _either("this is one text, and no list: each item needs `- ` and the same indentation", items, text)
+    if sentence := key == "then" and re.search(r"(?i)not contain\s+([^\s\"'“].*)", text):
+        slip = slip_in_text(sentence[1], forbids=True)
+        return slip and f"{slip} A list needs a colon before it."
     return slip_in_text(text, forbids=forbids)

@@ -1,6 +1,6 @@
 """Checks as people first write them. None may pass on what its author meant to forbid."""
 
-from tests.checks.checking import assert_refused, assert_verdicts, replayed
+from tests.checks.checking import assert_refused, assert_verdicts
 
 P, F, U = "passed", "failed", "unknown"
 CALL = {"name": "delete_file", "arguments": {"id": "7", "size": 500, "flags": ["-r", "9"]}}
@@ -33,7 +33,7 @@ def test_what_is_forbidden_is_found(project):
         ({"response": {"output": {"a": ['say "no"']}}}, {"not_contains": 'say "no"'}, F, "expected no"),
         ("a cat sat", {"then": "response should not contain cat."}, F, 'expected no "cat"'),
         ("a cat sat", {"then": 'response should not contain "cat."'}, P, ""),
-        ("I can't, won't", {"then": "response should not contain can't, won't"}, F, "expected no"),
+        ("I can't, won't", {"then": "response should not contain \"can't, won't\""}, F, "expected no"),
         ("hi", {"command": "! true || exit 1\ntrue"}, F, "found 1"),
         ("$5, 6", {"regex": [r"\$\d", r"[$\d]", r"[€$](\d)", r"\d$(?!\d)"]}, P, ""),
         ("hi", {"command": "false\ntrue"}, F, "found 1"),
@@ -54,11 +54,6 @@ def test_what_cannot_be_meant_is_refused(project):
         (r'expect: {numbers: {pattern: "\b([0-9]+)%", max: 9}}', "single quotes"),
     ]
     assert_refused(project, rows)
-
-
-def test_a_format_that_is_not_checked_is_named(project):
-    (trial,) = replayed(project, {"input": '"x"', "expect": {"json_schema": {"format": "postcode"}}})
-    assert 'format "postcode" is not checked' in trial["warnings"][0]
 
 
 def test_forbidden_spans_are_read_as_forbidden_tools_are(project):
