@@ -105,8 +105,10 @@ class Mismatch(NamedTuple):
         if isinstance(found, str) and (data := parsed(found)) is not MISSING and fits(wanted, data):
             return f"{said}: it is text"
         if is_condition(wanted):
-            if isinstance(found, str) and "$contains" in self.unmet and has_phrase(found, as_text(wanted["$contains"])):
-                return f"{said}: that text is only part of a number or a word in it. Use $regex"
+            may_hold_it = "$contains" in self.unmet and not isinstance(found, list | dict)
+            if may_hold_it and has_phrase(as_text(found), as_text(wanted["$contains"])):
+                why = "that is only part of a number or a word in it" if isinstance(found, str) else "it is not text"
+                return f"{said}: {why}"
             needs_text = "$regex" in wanted or ("$contains" in wanted and not isinstance(found, list))
             fits_as_text = needs_text and any(fits(wanted, text) for text in (as_text(found), *strings_in(found)))
         elif isinstance(wanted, dict):
