@@ -22,7 +22,7 @@ from aes.agents.python import PythonAgent
 from aes.core.errors import AesError, InvalidInput, suggestion
 from aes.core.exchange import Channel, Exchange, Reply, Request, agent_requests
 from aes.core.fields import Data, Form, Json, Lowered, Mistake, Positive, Text, Word, Words, if_text, validated
-from aes.core.imports import load_object, own
+from aes.core.imports import load_object, own, signature
 from aes.core.source_file import SourceFile
 from aes.core.text import JsonObject, digest, dumps, map_strings, walk
 from aes.core.transcript import Response
@@ -132,7 +132,7 @@ class CustomConnection(Connection):
         adapter = load_object(f"{self.module}:{self.name}", settings.root)
         if not inspect.isclass(adapter):
             raise AesError(f'{self.name} is not a class. Name a function as agent = "{self.module}:{self.name}".')
-        whole = "config" in inspect.signature(adapter).parameters
+        whole = "config" in signature(adapter).parameters
         return PythonAgent(adapter, settings.fixture_names, {"config": self.config} if whole else self.config).open
 
 

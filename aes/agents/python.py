@@ -15,6 +15,7 @@ from aes.capture.current import assigned
 from aes.core import threads
 from aes.core.errors import AesError, suggestion
 from aes.core.fixtures import RESERVED, Submit
+from aes.core.imports import signature
 from aes.core.text import JsonObject, jsonable
 from aes.core.transcript import Response, ToolCall
 
@@ -105,7 +106,7 @@ async def _execute_tool(trial: TrialContext, name: str, arguments: JsonObject) -
 def _signature(function: Any) -> inspect.Signature:
     """Return the signature. A built-in that has none is taken to accept anything."""
     try:
-        return inspect.signature(function)
+        return signature(function)
     except ValueError:
         return inspect.signature(lambda *args, **kwargs: None)
 
@@ -114,16 +115,16 @@ def _extra_parameters(
     function: Any, positional: int, name: str, fixtures: Sequence[str], others: Iterable[str] = ()
 ) -> list[str]:
     """Return the extra parameters that a function names. It must be callable with those and its input alone."""
-    signature = _signature(function)
-    names = [each for each in list(signature.parameters)[positional:] if each in (*RESERVED, *fixtures)]
+    given = _signature(function)
+    names = [each for each in list(given.parameters)[positional:] if each in (*RESERVED, *fixtures)]
     try:
-        signature.bind(*[None] * positional, **dict.fromkeys([*names, *others]))
+        given.bind(*[None] * positional, **dict.fromkeys([*names, *others]))
     except TypeError as error:
         takes = (
             "An agent takes the case's input" if positional else "A class takes the keys of its agent file's `config`"
         )
         raise AesError(
-            f"aes cannot call {name}{signature}: {error}. {takes}, and may also name {', '.join(RESERVED)}, "
+            f"aes cannot call {name}{given}: {error}. {takes}, and may also name {', '.join(RESERVED)}, "
             f"and what `fixtures` lists: {', '.join(fixtures) or 'here, nothing'}."
         ) from None
     return names

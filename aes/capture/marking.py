@@ -12,10 +12,10 @@ from aes.capture.current import MARKED_CALL, Args, ByName, Function, current
 
 F = TypeVar("F", bound=Function)
 
-OBSERVED_TOOLS: dict[str, str] = {}
+OBSERVED_TOOLS: dict[str, tuple[str, ...]] = {}
 """The names of the tools that cannot run in this process, in a trial, without aes seeing it.
 
-Each leads to the name of the tool's function, under which a take of the first release holds its calls.
+Each leads to the names of the tool's function and class, under which older takes may hold its calls.
 """
 
 
@@ -32,7 +32,7 @@ def tool(function: F) -> F:
     wrapper = intercepted(function, lambda args: {"recorded": True})
     wrapper._aes_tool = True
     name = getattr(function, "__name__", type(function).__name__)
-    OBSERVED_TOOLS[name] = name
+    OBSERVED_TOOLS[name] = (name,)
     return cast(F, wrapper)
 
 

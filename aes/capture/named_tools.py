@@ -4,6 +4,7 @@ The function that does a tool's work has its code swapped. Replacing a module's 
 that a table of tools or a framework's decorator took at import, and the real function would then run unseen.
 """
 
+import functools
 import inspect
 import re
 import types
@@ -61,7 +62,7 @@ def intercept(entry: str, root: Path, *, recorded: bool) -> None:
     renamed = _RENAMED.fullmatch(entry)
     reference = renamed[1] if renamed else entry
     target = load_object(reference, root)
-    found = _rules_for(target, _class_around(reference, root))
+    found = _rules_for(target, _class_around(reference, root), re.split(r"[:.]", reference)[-1])
     if not found:
         raise AesError(f'"{reference}" is a {type(target).__name__}, not a function. Name the function that it calls.')
     for rule in found:
@@ -70,7 +71,7 @@ def intercept(entry: str, root: Path, *, recorded: bool) -> None:
             rule = replace(rule, name=renamed[2], named_by_object=False)
         elif rule.name == function.__name__:
             rule = replace(rule, name="")
-        OBSERVED_TOOLS[rule.name or function.__name__] = function.__name__
+        OBSERVED_TOOLS[rule.name or function.__name__] = (function.__name__, type(target).__name__)
         if not (recorded and getattr(function, "_aes_tool", False)):
             if function not in _rules:
                 _swap_code(function, _rules.setdefault(function, {}).values())
@@ -87,8 +88,8 @@ def _class_around(reference: str, root: Path) -> type | None:
     return found if is_method else None
 
 
-def _rules_for(target: Any, around: type | None = None) -> list[_Rule]:
-    """Return a rule for each function that does the target's work."""
+def _rules_for(target: Any, around: type | None = None, variable: str = "") -> list[_Rule]:
+    """Return a rule for each function that does the target's work. An object with no name goes by its `variable`."""
     if isinstance(target, types.MethodType) and isinstance(target.__func__, types.FunctionType):
         return [_method_rule(target.__func__, target.__self__)]
     if isinstance(target, types.FunctionType):
@@ -98,13 +99,14 @@ def _rules_for(target: Any, around: type | None = None) -> list[_Rule]:
     if held := [rule for each in inner if callable(each) for rule in _rules_for(each)]:
         return [replace(rule, name=name, named_by_object=False) for rule in held] if name else held
     kind = target if inspect.isclass(target) else type(target)
+    name = name or getattr(target, "__name__", variable) or kind.__name__
     found: list[_Rule] = []
     for entries in _ENTRIES:
         for method in (inspect.getattr_static(kind, entry, None) for entry in entries):
             if isinstance(method, staticmethod):  # As a decorator builds it, around the user's function.
-                found.append(_Rule(inspect.unwrap(method.__func__), name or kind.__name__))
+                found.append(_Rule(inspect.unwrap(method.__func__), name))
             elif isinstance(method, types.FunctionType) and not (found and _only_passes_on(method)):
-                found.append(_Rule(method, name or kind.__name__, target, named_by_object=True))
+                found.append(_Rule(method, name, target, named_by_object=True))
         if found:
             break
     return found
@@ -151,7 +153,8 @@ def _swap_code(function: types.FunctionType, rules: Collection[_Rule]) -> None:
         function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
     )
     original.__kwdefaults__ = function.__kwdefaults__
-    original.__annotations__ = function.__annotations__
+    functools.update_wrapper(original, function)  # On Python 3.14, this leaves the annotations unevaluated.
+    del original.__dict__["__wrapped__"]
     original.__dict__.update(function.__dict__)
     function.__code__ = _forwarding_code(function)
     function.__defaults__ = None

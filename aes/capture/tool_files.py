@@ -1,29 +1,33 @@
-"""What marked tools do to a trial's workspace: noted while they run, and repeated in replay.
+"""What marked tools do to a trial's workspace and to temporary files: noted while they run, and repeated in replay.
 
-A call's effect is `{"number": N, "changes": […]}`, where N counts the calls that changed something, as they end.
-Each change has a `path`, and one of `text`, `bytes` (a character for each), `link`, `folder` and `deleted`. So all
-of it is text, in which redaction finds secrets and the workspace's own path.
+A call's effect on the workspace is `{"number": N, "changes": […]}`, where N counts the calls that changed something,
+as they end. Each change has a `path`, and one of `text`, `bytes` (a character for each), `link`, `folder` and
+`deleted`. So all of it is text, in which redaction finds secrets and the workspace's own path.
 """
 
 import contextlib
 import functools
 import hashlib
 import io
+import itertools
 import os
+import re
 import shutil
 import stat
+import tempfile
 import threading
 import time
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from msgspec import Struct, field
 
-from aes.core.text import JsonObject
+from aes.core.text import JsonObject, walk
 from aes.core.values import Unrecordable
 from aes.core.workspace import within
 from aes.redaction.redactor import HIDDEN, Redactor
@@ -268,3 +272,54 @@ def _texts_inside(content: bytes) -> Iterator[str]:
                 inner = member.read(room)
             room -= len(inner)
             yield inner.decode(errors="replace")
+
+
+class TemporaryFiles:
+    """The files and folders of the `tempfile` module that the arguments of one call name.
+
+    Their names differ on every run, so the redactor gives each a placeholder. What counts is the text in them.
+    """
+
+    def __init__(self, arguments: Any, redactor: Redactor) -> None:
+        folder = os.path.join(tempfile.gettempdir(), "")
+        self._paths: list[Path] = []
+        for text in (text for _, text in walk(arguments) if isinstance(text, str) and folder in text):
+            for path, stem in re.findall(rf"(({re.escape(folder)}[\w-]+)[\w./\\-]*)", text):
+                has_placeholder = redactor.text(path) != path  # As a path in the project or the workspace has.
+                if not has_placeholder and _is_made_up(stem, path):
+                    names = (f"<aes:temporary:{'i' * number}>" for number in itertools.count(1))
+                    redactor.add_path(next(name for name in names if redactor.restore(name) == name), stem)
+                if redactor.text(path).startswith("<aes:temporary:"):
+                    self._paths.append(Path(path))
+        self._before = self._read()
+
+    def texts(self) -> list[str]:
+        """Return the text in each file that was named itself, as the call found it."""
+        named = [content for path, content in self._before.items() if path in self._paths and b"\0" not in content]
+        return [content.decode(errors="replace") for content in named]
+
+    def changes(self) -> list[list[str]]:
+        """Return the path and the bytes of each file that has been written since. Raises `Unrecordable`."""
+        changed = {path: content for path, content in self._read().items() if content != self._before.get(path)}
+        if sum(map(len, changed.values())) > LIMIT:
+            raise Unrecordable(f"they are larger than the limit of {LIMIT // 2**20} MB")
+        return [[str(path), content.decode("latin-1")] for path, content in changed.items()]
+
+    def apply(self, changes: Iterable[list[str]]) -> None:
+        for name, content in changes:
+            path = Path(os.path.normpath(name))
+            if not any(map(path.is_relative_to, self._paths)):
+                raise Unrecordable(f"it wrote {name}, which it is not given")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content.encode("latin-1"))
+
+    def _read(self) -> dict[Path, bytes]:
+        files = (file for path in self._paths for file in (path, *sorted(path.rglob("*"))))
+        return {file: file.read_bytes() for file in files if file.is_file()}
+
+
+def _is_made_up(stem: str, path: str) -> bool:
+    """Whether `tempfile` chose a name. With a prefix of the user's, that shows in its being private."""
+    top = Path(stem + re.split(r"[/\\]", path.removeprefix(stem))[0])
+    is_private = top.exists() and not top.stat().st_mode & 0o077
+    return bool(re.search(r"[a-z0-9_]{8}" if is_private else r"^tmp[a-z0-9_]{8}", top.name))

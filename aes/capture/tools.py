@@ -1,18 +1,14 @@
 """One call of a tool in a trial. A marked tool's is recorded and replayed; a watched tool's runs, and is only listed.
 
-Start with `begin_call`. The second half of the file says how a call is matched: by the tool's name, a digest of its
-code, and its arguments.
+Start with `begin_call`. A recorded call is matched by the tool's name, by its code (see `tool_code`), and by its
+arguments, which the last part of the file makes comparable.
 """
 
-import ast
 import asyncio
 import contextlib
 import functools
 import hashlib
-import inspect
 import io
-import sys
-import textwrap
 import time
 import types
 import weakref
@@ -26,11 +22,13 @@ from msgspec.structs import replace
 from aes.capture.current import MARKED_CALL, TAPE_CONTEXT, Args, ByName, Function, TapeContext, assigned, current
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
-from aes.capture.tool_files import FILES, RunningCall
+from aes.capture.tool_code import helpers, is_users, own_code, tool_name
+from aes.capture.tool_files import FILES, RunningCall, TemporaryFiles
 from aes.core import values
 from aes.core.errors import Abort
 from aes.core.exchange import Channel, Ending, Kind, Reply, Request
 from aes.core.fields import listed
+from aes.core.imports import signature
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
 from aes.core.seeded_random import SEEDED_RANDOM
@@ -38,9 +36,10 @@ from aes.core.text import JsonObject, digest, without
 from aes.core.transcript import BlindSpot, Hidden, ToolCall, ToolRun
 from aes.recording.lookup import Rules
 
-_PASSES_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _BY_OBJECT = "by_object"
 """In a request's body. Older takes lack it: they hold every call of the function, under the function's name."""
+_HELPERS = "helpers of "
+"""Among a take's choices, it comes before a tool's name. Arguments of other types may give a tool several entries."""
 _RUN_CONTEXTS = frozenset(("RunContext", "RunContextWrapper", "ToolContext", "ToolRuntime"))
 _DEPTH = 3
 """How far objects inside a tool's argument are followed. They may hold each other."""
@@ -72,9 +71,11 @@ def begin_call(
     context = current()
     if context and by_object and _is_replayed_by_function(context, function):
         name, recorded, by_object = "", True, False
-    name = name or _name(function)
+    elif context and by_object and args and _is_replayed_by_class(context, type(args[0]).__name__, name):
+        name = type(args[0]).__name__
+    name = name or tool_name(function)
     if context and recorded:
-        return RecordedCall(context, function, name, _by_name(function, args, kwargs), by_object=by_object)
+        return RecordedCall(context, function, name, args, kwargs, by_object=by_object)
     listener = context.tape if context and context.is_agents else MARKED_CALL.get()
     outer_name, outer_function = _INNERMOST.get()
     is_handed_on = outer_name == name and outer_function is not function  # As from an async method to a sync one.
@@ -102,21 +103,20 @@ class WatchedCall:
         self.listed = ToolRun(ToolCall(name, shown, watched=True))
 
     def run(self, live: Function) -> Any:
-        with self._watching():
+        with self:
             return self._keep(live())
 
     async def run_async(self, live: Function) -> Any:
-        with self._watching():
+        with self:
             return self._keep(await live())
 
-    @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
-        try:
-            with assigned({_INNERMOST: (self.listed.call.name, self._function)}):
-                yield
-        except Exception as error:
+    def __enter__(self) -> None:
+        self._token = _INNERMOST.set((self.listed.call.name, self._function))
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _INNERMOST.reset(self._token)
+        if isinstance(error, Exception):
             self._keep(f"{type(error).__name__}: {error}")
-            raise
 
     def _keep(self, result: Any) -> Any:
         if not isinstance(result, Iterator | Awaitable):
@@ -145,12 +145,16 @@ class RecordedCall:
     `run` or `run_async` then returns the recorded outcome, or calls the tool and keeps its outcome.
 
     The reply's first key is that outcome: `result`, `items` or `raises`. What else the call did follows, where it
-    did any: `files` in the workspace, the session's `state`, `calls` of other tools, and `blind_spots`.
+    did any: `files` in the workspace, `temporary_files`, the session's `state`, `calls` of other tools, and
+    `blind_spots`.
     """
 
     is_recorded = True
 
-    def __init__(self, context: TapeContext, function: Any, name: str, arguments: ByName, *, by_object: bool) -> None:
+    def __init__(
+        self, context: TapeContext, function: Any, name: str, args: Args, kwargs: ByName, *, by_object: bool
+    ) -> None:
+        arguments = _by_name(function, args, kwargs)
         self.name = name
         self.heads: dict[int, Request] = {}
         self._context = context
@@ -163,10 +167,17 @@ class RecordedCall:
         self._inner_runs: list[ToolRun] = []
         self._blind_spots: list[BlindSpot] = []
         self._for_processes: TapeContext | None = None
-        body = {"arguments": {}, "code": _code(function)} | ({_BY_OBJECT: True} if by_object else {})
+        is_older = _is_older(context, name)
+        body: JsonObject = {"arguments": {}, "code": own_code(function, with_local_names=is_older)}
+        body |= {_BY_OBJECT: True} if by_object else {}
         with self._unless_unrecordable(f"an argument of tool `{name}` cannot be compared"):
             body["arguments"] = values.encode(_without_run_contexts(arguments), _likeness)
+        self._temporary = TemporaryFiles(None if is_older else body["arguments"], self._tape.redactor)
+        body |= {"temporary_files": texts} if (texts := self._temporary.texts()) else {}
         self._exchange, self._answered = self._tape.play(context.channel, Request(Kind.TOOL, url=name, body=body))
+        if not is_older:
+            objects = (getattr(function, "__self__", None), *args, *kwargs.values())
+            _check_helpers(context, name, helpers(function, objects, self._tape.rules.settings.root))
         self._started = time.monotonic()
 
     def run(self, live: Function) -> Any:
@@ -217,19 +228,22 @@ class RecordedCall:
             self._for_processes = TapeContext(tape, Channel.AGENT)
         return self._for_processes
 
-    @contextlib.contextmanager
-    def _really_running(self, watch: RunningCall | None) -> Iterator[None]:
+    def _really_running(self, watch: RunningCall | None) -> contextlib.ExitStack:
         """Run the tool off the tape. It draws none of the trial's random numbers, since it will not in replay."""
+
+        def end(kind: object, error: BaseException | None, traceback: object) -> None:
+            del _running[self]
+            if isinstance(error, Exception):
+                self._keep("raises", error, watch)
+
+        # Not a generator's context manager, which cannot pass on an exception that is a frozen dataclass.
+        stack = contextlib.ExitStack()
         _running[self] = self._tape
-        try:
-            try:
-                with assigned({TAPE_CONTEXT: None, SEEDED_RANDOM: None, MARKED_CALL: self, _INNERMOST: self._identity}):
-                    yield
-            finally:
-                del _running[self]
-        except Exception as error:
-            self._keep("raises", error, watch)
-            raise
+        stack.push(end)
+        stack.enter_context(
+            assigned({TAPE_CONTEXT: None, SEEDED_RANDOM: None, MARKED_CALL: self, _INNERMOST: self._identity})
+        )
+        return stack
 
     @contextlib.contextmanager
     def _unless_unrecordable(self, what: str) -> Iterator[None]:
@@ -241,15 +255,17 @@ class RecordedCall:
     def _keep(self, outcome: str, value: Any, watch: RunningCall | None) -> Any:
         """Put the outcome and the call's effects into the exchange, and return the value."""
         self._exchange.seconds = round(time.monotonic() - self._started, 3)
-        files = None
-        if self._files and watch:
-            self._tape.rules.secrets.read_environment()
-            with self._unless_unrecordable(f"the files that tool `{self.name}` changes cannot be recorded"):
+        files = temporary = None
+        with self._unless_unrecordable(f"the files that tool `{self.name}` changes cannot be recorded"):
+            temporary = self._temporary.changes()
+            if self._files and watch:
+                self._tape.rules.secrets.read_environment()
                 files = self._files.end(watch)
         before = self._state_before.items()
         state = {key: held for key, held in _encode_state(self._state).items() if (key, held) not in before}
         effects = {
             "files": files,
+            "temporary_files": temporary,
             "state": state,
             "calls": to_builtins([run.call for run in self._inner_runs]),
             "blind_spots": to_builtins(self._blind_spots),
@@ -269,7 +285,15 @@ class RecordedCall:
             outcome, data = next(iter(kept.items()))
             value = values.decode(data)
             self._repeat_effects(kept)
-        except (values.Unrecordable, LookupError, ValueError, TypeError, AttributeError, ValidationError) as error:
+        except (
+            values.Unrecordable,
+            OSError,
+            LookupError,
+            ValueError,
+            TypeError,
+            AttributeError,
+            ValidationError,
+        ) as error:
             drift = Drift(f"the result of tool `{self.name}` cannot be restored: {error}")
             raise self._tape.refuse(self._context.channel, drift) from None
         if outcome == "raises":
@@ -279,6 +303,7 @@ class RecordedCall:
     def _repeat_effects(self, kept: JsonObject) -> None:
         if self._files and "files" in kept:
             self._files.apply(kept["files"])
+        self._temporary.apply(kept.get("temporary_files", ()))
         for key, held in kept.get("state", {}).items():
             if self._state is None:
                 raise values.Unrecordable("it changed the session's state, and is no longer given one")
@@ -344,79 +369,44 @@ def _is_replayed_by_function(context: TapeContext, function: Any) -> bool:
     """Whether an older take is being replayed, which holds every call of this function under the function's name."""
     if not context.replays:
         return False
-    name = _name(function)
+    name = tool_name(function)
     requests = (exchange.request for exchange in context.tape.recorded.exchanges)
     bodies = (request.body for request in requests if request.kind is Kind.TOOL and request.url == name)
-    return any(_BY_OBJECT not in body and body.get("code") == _code(function) for body in bodies)
+    code = own_code(function, with_local_names=_is_older(context, name))
+    return any(_BY_OBJECT not in body and body.get("code") == code for body in bodies)
 
 
-def _name(function: Any) -> str:
-    """Return a tool's name. A wrapper that only passes its arguments on goes by the name of what it wraps."""
-    inner = inspect.unwrap(function)
-    code = getattr(inner, "__code__", None)
-    only_passes_on = code is not None and not code.co_argcount and code.co_flags & _PASSES_ON
-    held = _enclosed(inner) if inner is function and only_passes_on else []
-    if len(held) == 1 and held[0] is not inner:
-        return _name(held[0])
-    return getattr(function, "__name__", type(function).__name__)
+def _is_replayed_by_class(context: TapeContext, kind: str, name: str) -> bool:
+    """Whether an older take is being replayed, which holds an object's calls under the name of its class."""
+    names = {exchange.request.url for exchange in context.tape.recorded.exchanges}
+    return kind in names and name not in names and _is_older(context, kind)
 
 
-def _code(function: Any) -> str:
-    """Return a digest of a tool's code, and of the user's functions that it encloses, as a decorator does."""
-    inner = inspect.unwrap(function)
-    layers = [inner if hasattr(inner, "__name__") else type(inner).__call__]
-    for layer in layers:
-        layers += [held for held in _enclosed(layer) if held not in layers]
-    own = filter(_is_users, layers[1:])
-    return _code_digest(layers[0]) + "".join(f" {layer.__name__}:{_code_digest(layer)}" for layer in own)
+def _is_older(context: TapeContext, name: str) -> bool:
+    """Whether a tool's calls are matched as before format 3. The shared tape's always are, as it keeps no choices."""
+    return context.tape.policy.is_shared or (context.replays and not _recorded_helpers(context.tape, name))
 
 
-def _enclosed(function: Any) -> list[Any]:
-    """Return the functions that a function closes over."""
-    found = []
-    for cell in getattr(function, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            if inspect.isfunction(cell.cell_contents):
-                found.append(inspect.unwrap(cell.cell_contents))
-    return found
+def _recorded_helpers(tape: Tape, name: str) -> list[str]:
+    choices = tape.recorded.recorded_choices
+    return [choices[key] for key in choices if key.rpartition(" ")[0] == _HELPERS + name]
 
 
-@functools.cache
-def _code_digest(function: Any) -> str:
-    """Return a digest that is the same for any formatting, comments and docstring, and on every version of Python."""
-    try:
-        lines = inspect.getsource(function)
-    except (OSError, TypeError):
-        return ""
-    try:
-        # Unlike dedenting, a block around the source leaves its multi-line strings alone.
-        tree: Any = ast.parse(f"if 1:\n{lines}").body[0] if lines[0].isspace() else ast.parse(lines)
-    except SyntaxError:  # A lambda in the middle of a longer statement.
-        return digest("".join(textwrap.dedent(lines).split()))
-    node = tree.body[0]
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-        node = node.body if ast.get_docstring(node) is None else node.body[1:]
-    return digest(repr(_outline(node)))
-
-
-def _outline(node: Any) -> Any:
-    """Return a syntax tree as plain data."""
-    match node:
-        case list():
-            return list(map(_outline, node))
-        case ast.JoinedStr():  # Some versions of Python put empty texts between its parts.
-            return ["JoinedStr", *(_outline(part) for part in node.values if getattr(part, "value", None) != "")]
-        case ast.AST():  # Later versions add fields, which are empty in code that earlier ones can read.
-            fields = {name: _outline(value) for name, value in ast.iter_fields(node) if value not in (None, [])}
-            return [type(node).__name__, fields]
-    return node
+def _check_helpers(context: TapeContext, name: str, now: str) -> None:
+    """Note the functions that a tool calls. Raises `Miss` or `Abort` where it is replayed, and they have changed."""
+    recorded = _recorded_helpers(context.tape, name)
+    if context.replays and now not in recorded:
+        names = {f"`{each.partition(':')[0]}`" for each in set(recorded[0].split()) ^ set(now.split())}
+        drift = Drift(f"tool `{name}`: code that it calls changed ({', '.join(sorted(names))})")
+        raise context.tape.refuse(context.channel, drift)
+    context.tape.record_choice(f"{_HELPERS}{name} {digest(now, 4)}", now)
 
 
 # How a call is matched: its arguments
 
 
 def _by_name(function: Any, args: Args, kwargs: ByName) -> ByName:
-    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound = signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     return without(bound.arguments, "self", "cls")
 
@@ -437,7 +427,7 @@ def _likeness(value: Any) -> Any:
             return int(value)
         case io.BytesIO() | io.StringIO():
             return value.getvalue()
-        case io.IOBase() if not _is_users(kind):
+        case io.IOBase() if not is_users(kind):
             name = getattr(value, "name", None)
             return name if isinstance(name, str) else None
         case Iterator() | AsyncIterator() if kind.__module__ in ("builtins", "itertools"):
@@ -462,7 +452,7 @@ def _object_state(value: Any, depth: int) -> Any:
 
     A property may show a private attribute, so where the user's class has one, they all count.
     """
-    own = _is_users(type(value))
+    own = is_users(type(value))
     state = _attributes(value, depth)
     members = (member for kind in type(value).__mro__ for member in vars(kind).values())
     shows_private = own and any(isinstance(member, property) for member in members)
@@ -475,7 +465,7 @@ def _object_state(value: Any, depth: int) -> Any:
 
 def _attributes(value: Any, depth: int) -> ByName:
     """Return the attributes that are data, and the state of any of the user's objects that the user's object holds."""
-    own = _is_users(type(value))
+    own = is_users(type(value))
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())] if own else []
     held = getattr(value, "__dict__", {}) | {name: getattr(value, name, None) for name in slots}
     state = {}
@@ -483,7 +473,7 @@ def _attributes(value: Any, depth: int) -> ByName:
         if values.is_recordable(item):
             state[name] = item
         elif own and depth:
-            inner = [_object_state(part, depth - 1) for part in _members(item) if _is_users(type(part))]
+            inner = [_object_state(part, depth - 1) for part in _members(item) if is_users(type(part))]
             if inner:
                 state[name] = inner
     return state
@@ -491,9 +481,3 @@ def _attributes(value: Any, depth: int) -> ByName:
 
 def _members(item: Any) -> list[Any]:
     return list(item.values() if isinstance(item, dict) else listed(item))
-
-
-def _is_users(kind: Any) -> bool:
-    """Whether a class or function is the user's. A library's state differs on every run, and its code by release."""
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    return str(kind.__module__).partition(".")[0] not in sys.stdlib_module_names and "-packages" not in file

@@ -3,7 +3,6 @@
 The longest known prefix of a sentence chooses its judge, and the rest of it are the arguments.
 """
 
-import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -16,7 +15,7 @@ from aes.core import threads
 from aes.core.errors import AesError, suggestion
 from aes.core.fields import Form, Fraction, Many, Message, Mistake, Text, Word, as_list, typed, validated
 from aes.core.fixtures import required_parameters
-from aes.core.imports import own
+from aes.core.imports import own, signature
 from aes.core.text import JsonObject, as_text, quote
 from aes.core.verdict import JUDGED, Status, Verdict
 
@@ -64,7 +63,7 @@ async def _call_judge(function: Any, name: str, evidence: Evidence, argument: An
         "context": evidence.case.context,
         "workspace": evidence.workspace.path if evidence.workspace else None,
     }
-    named = {key: extras[key] for key in list(inspect.signature(function).parameters)[2:] if key in extras}
+    named = {key: extras[key] for key in list(signature(function).parameters)[2:] if key in extras}
     verdict = await threads.call_with(evidence.fixtures.thread, function, evidence.output, argument, **named)
     if not isinstance(verdict, Verdict):
         raise AesError(f"{name} returned a {type(verdict).__name__}. It must return an aes.judge.Verdict.")
@@ -131,7 +130,7 @@ def sentence(prefix: str) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         try:
-            inspect.signature(function).bind_partial(None, None)
+            signature(function).bind_partial(None, None)
         except TypeError:
             raise AesError(f'the function for the sentence "{prefix}" must take (response, args).') from None
         first = _registered.get(key, function)

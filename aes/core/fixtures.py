@@ -1,6 +1,5 @@
 """Fixtures, as settings name them and as agents and judges get them."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
@@ -8,6 +7,7 @@ from msgspec import Struct
 from pydantic import AfterValidator
 
 from aes.core.fields import Word
+from aes.core.imports import signature
 
 Submit = Callable[[Callable[[], None]], None]
 """Hands a job to a certain thread."""
@@ -34,7 +34,7 @@ FixtureReference = Annotated[Word, AfterValidator(_reference)]
 
 def required_parameters(function: Any, after: int = 0) -> list[str]:
     """Return the names of a function's parameters that have no default, skipping the first `after`."""
-    parameters = list(inspect.signature(function).parameters.values())[after:]
+    parameters = list(signature(function).parameters.values())[after:]
     named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
     return [each.name for each in named if each.default is each.empty]
 

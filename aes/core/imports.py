@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import inspect
 import os
 import pkgutil
 import sys
@@ -53,6 +54,15 @@ def load_object(reference: str, root: Path) -> Any:
 def own(reference: str) -> Any:
     """Import one of aes's own objects by `module:name`. Tables name objects this way to import them lazily."""
     return pkgutil.resolve_name(reference)
+
+
+def signature(function: Any) -> inspect.Signature:
+    """Return the signature of the user's function. An annotation that names something undefined does not raise."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def user_traceback(error: BaseException, root: Path) -> str:

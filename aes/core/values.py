@@ -11,6 +11,7 @@ import enum
 import importlib
 import math
 import operator
+import sqlite3
 import sys
 import types
 import uuid
@@ -18,7 +19,7 @@ import zoneinfo
 from abc import ABC
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import PurePath
 from typing import Any
 
@@ -92,6 +93,8 @@ def plain(data: Any) -> Any:
     if isinstance(data, dict):
         if _TYPE in data:
             content = data["value"]
+            if data[_TYPE] == "sqlite3:Row":
+                return dict(zip(content[0], plain(content[1]), strict=True))
             is_model = isinstance(content, dict) and content.keys() == {"fields", "set"}
             return plain(content["fields"] if is_model else content)
         return {key: plain(item) for key, item in data.items()}
@@ -178,9 +181,11 @@ def _rebuild_dataclass(kind: Any, content: JsonObject) -> Any:
 
 def _store_error(error: BaseException) -> Any:
     arguments = (*error.args, error.filename) if isinstance(error, OSError) and error.filename else error.args
+    fields = dataclasses.fields(error) if dataclasses.is_dataclass(error) else ()  # They may be in slots.
+    declared = {field.name: getattr(error, field.name, None) for field in fields}
     return {
         "args": [argument if is_recordable(argument) else str(argument) for argument in arguments],
-        "fields": {name: held for name, held in vars(error).items() if is_recordable(held)},
+        "fields": {name: held for name, held in (vars(error) | declared).items() if is_recordable(held)},
     }
 
 
@@ -188,8 +193,17 @@ def _rebuild_error(kind: Any, content: JsonObject) -> Any:
     error = kind.__new__(kind, *content["args"])
     if issubclass(kind, OSError):  # For a subclass with an `__init__` of its own, only this sets the arguments.
         OSError.__init__(error, *content["args"])
-    error.__dict__.update(content["fields"])
+    for name, held in content["fields"].items():
+        object.__setattr__(error, name, held)
     return error
+
+
+def _rebuild_row(kind: Any, content: list[list[Any]]) -> Any:
+    """Return a row of SQLite's, which takes the names of its columns from a cursor."""
+    names, row = content
+    columns = ", ".join('0 AS "{}"'.format(name.replace('"', '""')) for name in names)
+    with closing(sqlite3.connect(":memory:")) as database:
+        return kind(database.execute(f"SELECT {columns}"), tuple(row))
 
 
 _CODECS: list[tuple[Any, _Convert, Callable[[Any, Any], Any]]] = [
@@ -198,6 +212,7 @@ _CODECS: list[tuple[Any, _Convert, Callable[[Any, Any], Any]]] = [
     ((datetime.date, datetime.time), _store_time, _rebuild_time),
     (datetime.timedelta, operator.methodcaller("total_seconds"), lambda kind, seconds: kind(seconds=seconds)),
     ((bytes, bytearray), _store_bytes, _rebuild_bytes),
+    (BaseException, _store_error, _rebuild_error),
     (dict, _store_dict, _rebuild_dict),
     (
         (list, tuple, set, frozenset),
@@ -215,6 +230,6 @@ _CODECS: list[tuple[Any, _Convert, Callable[[Any, Any], Any]]] = [
         _rebuild_dataclass,
     ),
     (types.SimpleNamespace, vars, lambda kind, fields: kind(**fields)),
-    (BaseException, _store_error, _rebuild_error),
+    (sqlite3.Row, lambda row: [row.keys(), list(row)], _rebuild_row),
 ]
 """The types, what is stored of a value, and how a value is built from its type and that. The first fit counts."""

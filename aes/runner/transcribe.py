@@ -49,6 +49,8 @@ from aes.providers.api import Prompt, arguments_of, as_object, dig, has_any, res
 from aes.recording.drift import address
 
 T = TypeVar("T")
+Observed = Mapping[str, Collection[str]]
+"""The tools whose every run aes sees, each with the other names that its runs may have."""
 
 
 class _Call(Struct, frozen=True):
@@ -62,12 +64,12 @@ class _Call(Struct, frozen=True):
 class Transcriber:
     """Builds one transcript, turn by turn.
 
-    `observed` is as `observed_tools` gives it: the tools whose every run aes sees. `invented` is a reply that
-    `aes faults` made up. A tool call in it counts only if the agent answered it.
+    `observed` is None for an agent whose tools aes cannot watch. `invented` is a reply that `aes faults` made up. A
+    tool call in it counts only if the agent answered it.
     """
 
     def __init__(
-        self, observed: Mapping[str, str], simulation: Simulation | None = None, invented: Reply | None = None
+        self, observed: Observed | None, simulation: Simulation | None = None, invented: Reply | None = None
     ) -> None:
         self.turns: list[Turn] = []
         self._observed = observed
@@ -112,7 +114,7 @@ class Transcriber:
         calls, requested = self._model_calls(exchanges)
         refused_prompt = self._read_prompt(refused, requested) if refused else None
         # An answer that was recorded alone has no runs now, and says itself which calls did not run.
-        observed = self._observed if calls else {}
+        observed = (self._observed if calls else None) or {}
         has_tool_calls = exchanges or runs or notes.tool_calls or response.tool_calls
         turn = Turn(
             input=message,
@@ -133,6 +135,9 @@ class Transcriber:
             noted = [*noted, *_spots_of_children(calls, turn, observed)]
         if calls or noted or metadata:
             turn = _with_blind_spots(turn, calls, response, noted, observed)
+        if self._observed is None and turn.blind_spots:
+            spots = (replace(spot, remedy=_OFFER) if spot.remedy == _WATCH else spot for spot in turn.blind_spots)
+            turn = replace(turn, blind_spots=tuple(spots))
         self.turns.append(turn)
 
     def _model_calls(self, exchanges: Sequence[Exchange]) -> tuple[list[_Call], list[ToolCall]]:
@@ -338,7 +343,7 @@ def _all_tool_calls(
     notes: Notes,
     response: Response,
     runs: Sequence[ToolRun],
-    observed: Mapping[str, str],
+    observed: Observed,
 ) -> tuple[ToolCall, ...]:
     """A turn's tool calls, once each: those that models requested, those seen to run and those the agent reports."""
     recorded = list(map(_recorded_call, _tool_exchanges(exchanges)))
@@ -356,7 +361,7 @@ def _all_tool_calls(
     return tuple(_as_they_ran(calls, seen, observed))
 
 
-def _as_they_ran(calls: list[ToolCall], seen: list[ToolCall], observed: Mapping[str, str]) -> Iterator[ToolCall]:
+def _as_they_ran(calls: list[ToolCall], seen: list[ToolCall], observed: Observed) -> Iterator[ToolCall]:
     """Set `not_run` and `ran_with` from the runs that aes saw, as a request proves neither a run nor its arguments."""
     runs = set(map(id, seen))
     listed = set(map(id, calls))
@@ -364,7 +369,7 @@ def _as_they_ran(calls: list[ToolCall], seen: list[ToolCall], observed: Mapping[
     for call in calls:
         if call.by_provider or id(call) in runs:
             yield call
-        elif run := _pop_first(unclaimed, functools.partial(_is_run_of, call, alias=observed.get(call.name))):
+        elif run := _pop_first(unclaimed, functools.partial(_is_run_of, call, aliases=observed.get(call.name, ()))):
             yield call if run.arguments == (call.arguments or {}) else replace(call, ran_with=run.arguments)
         else:
             yield replace(call, not_run=True) if call.name in observed else call
@@ -391,9 +396,9 @@ def _with_watched_runs(
     return [call for call, _ in placed]
 
 
-def _is_run_of(asked: ToolCall, ran: ToolCall, alias: str | None = None) -> bool:
-    """Whether a run is of the requested call. `alias` is the run's name, if the model knows the tool by another."""
-    return ran.name in (asked.name, alias) and (
+def _is_run_of(asked: ToolCall, ran: ToolCall, aliases: Collection[str] = ()) -> bool:
+    """Whether a run is of the requested call. `aliases` are the tool's names other than the one the model knows."""
+    return ran.name in (asked.name, *aliases) and (
         not isinstance(asked.arguments, dict) or _is_passed_as(asked.arguments, ran.arguments)
     )
 
@@ -502,6 +507,7 @@ def _reported_call(call: Any) -> ToolCall:
 
 _REPORT = "Have the agent report what it did with aes.Response(tool_calls=…, usage=…)"
 _WATCH = "List the tools in watched_tools, so that aes sees whether they run"
+_OFFER = "Offer the tools through the model's API, so that aes sees each call"
 _UNREPORTED = BlindSpot(
     "this agent does not report its tool calls", "An http agent's file can name them with `tool_calls`"
 )
