@@ -6,7 +6,8 @@ import re
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Annotated, Any
+from types import SimpleNamespace
+from typing import Annotated, Any, get_type_hints
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
@@ -18,7 +19,7 @@ from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.fields import Data, Text, Word, Words
 from aes.core.files import read_text
-from aes.core.imports import load_object
+from aes.core.imports import load_object, signature
 from aes.core.text import JsonObject, as_text, clip, count, jsonable
 from aes.core.transcript import Response, ToolCall
 from aes.providers.api import arguments_of
@@ -112,9 +113,9 @@ class _Tool:
         self.description = inspect.getdoc(self._function) or ""
         try:
             fields: JsonObject = {}
-            for name, each in inspect.signature(self._function, eval_str=True).parameters.items():
+            for name, each in signature(self._function).parameters.items():
                 if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-                    annotation = Any if each.annotation is each.empty else each.annotation
+                    annotation = _annotation(each, self._function)
                     # An alias, since pydantic keeps names such as `schema` and `copy` for itself.
                     fields[f"arg_{name}"] = (
                         annotation,
@@ -122,7 +123,7 @@ class _Tool:
                     )
             self._form = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
             self.schema = self._form.model_json_schema()
-        except (PydanticUserError, NameError, TypeError, ValueError) as error:
+        except (PydanticUserError, TypeError, ValueError) as error:
             cause = str(error).partition(". ")[0]
             raise AesError(f"{reference} cannot be a tool: {cause}. Name a function of JSON types.") from None
 
@@ -136,6 +137,17 @@ class _Tool:
             return f"Error: these arguments do not fit the tool's schema: {', '.join(names)}."
         given = {name.removeprefix("arg_"): value for name, value in read if name in read.model_fields_set}
         return await threads.call(self._function, **given)
+
+
+def _annotation(parameter: inspect.Parameter, function: Any) -> Any:
+    """Return a parameter's type. One that is imported only for type checkers may be anything."""
+    holder = SimpleNamespace(
+        __annotations__={"it": Any if parameter.annotation is parameter.empty else parameter.annotation}
+    )
+    try:
+        return get_type_hints(holder, vars(inspect.getmodule(inspect.unwrap(function))), include_extras=True)["it"]
+    except NameError:
+        return Any
 
 
 class _OpenAIChat:

@@ -15,7 +15,7 @@ from aes.cases.examples import RowNames, column, example_rows, expand, plain
 from aes.cases.formats import input_and_context
 from aes.core.errors import AesError
 from aes.core.files import read_text, shown
-from aes.core.imports import load_module, user_traceback
+from aes.core.imports import load_module, signature, user_traceback
 from aes.core.text import JsonObject, jsonable
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -117,7 +117,7 @@ def read(path: Path, named: bool, context: LoadContext) -> Iterator[Draft]:
 def _drafts(function: Callable[..., Any], keys: JsonObject, origin: Origin, context: LoadContext) -> Iterator[Draft]:
     """Yield one function's drafts. It is called for each row if it takes columns, and otherwise once."""
     rows = vars(function).get("_aes_examples")
-    columns = list(inspect.signature(function).parameters)[1:]
+    columns = list(signature(function).parameters)[1:]
     if rows is None or not columns:
         if draft := _call(function, {}, keys if rows is None else keys | {"examples": rows}, origin, context):
             yield from expand(draft, context)

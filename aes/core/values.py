@@ -181,8 +181,7 @@ def _rebuild_dataclass(kind: Any, content: JsonObject) -> Any:
 
 def _store_error(error: BaseException) -> Any:
     arguments = (*error.args, error.filename) if isinstance(error, OSError) and error.filename else error.args
-    fields = dataclasses.fields(error) if dataclasses.is_dataclass(error) else ()  # They may be in slots.
-    declared = {field.name: getattr(error, field.name, None) for field in fields}
+    declared = {name: getattr(error, name, None) for name in getattr(type(error), "__slots__", ())}
     return {
         "args": [argument if is_recordable(argument) else str(argument) for argument in arguments],
         "fields": {name: held for name, held in (vars(error) | declared).items() if is_recordable(held)},
