@@ -92,6 +92,9 @@ class LoggedTurn(Struct):
     unread: list[Unread] = []
     model_messages: list[Message] = []
     """All that a model said, in the answer or not. Its text may call a tool."""
+    expected_answer: Any = None
+    """What a data set says that the answer should be. A list holds answers of which any will do."""
+    expected_calls: list[ToolCall] | None = None
 
     @property
     def is_answered(self) -> bool:
@@ -157,6 +160,8 @@ class Conversation(Struct):
     name: str
     turns: list[LoggedTurn] = []
     left_out: list[LeftOut] = []
+    is_ideal: bool = False
+    """Its turns say what an agent should do, and not what one did."""
 
     def add(self, steps: Sequence[Step]) -> None:
         """Add steps in their order. Before the user's first message, a greeting is dropped, but not a tool call."""
@@ -234,7 +239,7 @@ _RESPONSES_ITEMS = ("_call", "_call_output")
 
 _NO_CONTENT = Unread("a message whose content was not logged")
 _NAME_KEYS = ("name", "toolName", "tool_name")
-_ARGUMENT_KEYS = ("arguments", "args", "input", "tool_input")
+_ARGUMENT_KEYS = ("arguments", "args", "input", "tool_input", "input_parameters", "inputParameters")
 _CALL_KEYS = ("tool_calls", "toolCalls", "function_call")
 _READ_KEYS = {*_CALL_KEYS, "invalid_tool_calls", "tool_call_chunks", "tool_call_id"}
 _STOPPED_FOR_A_CALL = re.compile(r"tool[-_](calls?|use)|function_call")

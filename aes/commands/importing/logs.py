@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,19 +31,38 @@ from aes.commands.importing.conversation import (
     without_answers,
 )
 from aes.commands.importing.entries import Entry, ImportResult
-from aes.core.exchange import Exchange, Reply
+from aes.core.exchange import Exchange, Reply, Request
 from aes.core.fields import as_list
-from aes.core.text import JsonObject
+from aes.core.text import JsonObject, clip
 from aes.core.transcript import Message, ToolCall
-from aes.providers.api import as_object, dig, first_value, has_any, list_at, object_at, objects_in, text_at
+from aes.providers.api import (
+    all_have,
+    as_object,
+    dig,
+    filled,
+    first_value,
+    has_any,
+    list_at,
+    object_at,
+    objects_in,
+    text_at,
+)
 
 # Conversations, requests with their responses, and inputs with their outputs
 
-NEEDS = "needs `messages` with a user's message and an answer, or `input` and `output`."
+NEEDS = "needs `messages` with a user's message and an answer, or `input` and `output`. Or add --for-agent."
 
 _MESSAGES = ("messages", "conversation", "trajectory", "traj", "contents", "input")
 _INPUTS = ("input", "prompt", "question", "query", "instruction")
-_OUTPUTS = ("output", "response", "answer", "completion")
+_OUTPUTS = ("output", "response", "answer", "completion", "actual_output", "actualoutput")
+_CALLS = ("tool_calls", "tools_called", "toolscalled")
+_EXPECTED_ANSWER = re.compile(r"expected[_ ]?(output|answer|response)?|ideal|reference|ground[_ ]?truth|target")
+_EXPECTED_CALLS = re.compile(r"expected[_ ]?tool(s|[_ ]?calls)")
+_MAY_BE_EXPECTED = re.compile(r".*(expect|assert|rubric|criteri|context|reference).*")
+_STREAMS = {"messageStart": "bedrock-converse", "type": "anthropic-messages", "choices": "openai-chat"}
+"""The API of a stream's events, by a key of the first."""
+_TEXT_PIECES = ("completion", "outputText", "generation")
+"""Where the events of Bedrock's models for plain text hold it."""
 
 
 def is_log(value: Any) -> bool:
@@ -58,7 +78,40 @@ def read_logs(entries: Sequence[Entry], imported: ImportResult) -> None:
             has_an_id = fields.get("id") not in (None, "")
             conversation = Conversation(str(fields["id"]) if has_an_id else entry.name)
             conversation.add(_log_steps(fields, imported))
+            _add_expected(conversation, fields)
             imported.add(conversation, entry)
+
+
+def _add_expected(conversation: Conversation, fields: JsonObject) -> None:
+    """Give the last turn what a data set's row expects of it, and name what a case has no place for."""
+    for turn in conversation.turns[-1:]:
+        for key, value in fields.items():
+            if value in (None, "") or (value == [] and not _EXPECTED_CALLS.fullmatch(key)):
+                continue
+            if _EXPECTED_ANSWER.fullmatch(key) and turn.expected_answer is None:
+                turn.expected_answer = parse_json(value)
+            elif _EXPECTED_CALLS.fullmatch(key):
+                turn.expected_calls = of_type(_listed_calls(value), ToolCall)
+            elif _MAY_BE_EXPECTED.fullmatch(key):
+                conversation.add([LeftOut(f"`{clip(key, 80)}`")])
+
+
+def _listed_calls(written: Any) -> Steps:
+    """Read a row's list of calls. A call may be a name alone, and a table's cell may list such names."""
+    calls = parse_json(written)
+    calls = re.findall(r"[^,;|\s]+", calls) if isinstance(calls, str) else as_list(calls)
+    return read_message({"tool_calls": [{"name": call} if isinstance(call, str) else call for call in calls]})
+
+
+def _streamed(events: Any, request: JsonObject) -> Steps:
+    """The answer in a list of a stream's events, as Bedrock logs one."""
+    first = as_object(events[0])
+    if pieces := next(([event[key] for event in events] for key in _TEXT_PIECES if all_have(events, key)), None):
+        return [Message("assistant", "".join(filter(None, pieces)))]
+    api = next((api for key, api in _STREAMS.items() if key in first), "")
+    reply = Reply(200, {"content-type": "application/json"}, "compact", events)
+    steps = _reply_steps(Exchange(request=Request(method="POST", api=api, body=request), reply=reply)) if api else []
+    return steps or [Unread("a model's response")]
 
 
 def _lower_keys(entry: dict[Any, Any]) -> JsonObject:
@@ -69,13 +122,16 @@ def _log_steps(fields: JsonObject, imported: ImportResult) -> Steps:
     # Bedrock's invocation logs hold the two bodies a level down.
     request = as_object(fields.get("input")).get("inputBodyJson") or fields.get("request")
     output = first_value(fields, *_OUTPUTS)
-    output = as_object(output).get("outputBodyJson") or output
+    body = as_object(output).get("outputBodyJson")
+    output = body or output
     if not isinstance(request, dict):
         request = fields
     written = (parse_json(request.get(key)) for key in _MESSAGES)
     history = next(filter(holds_messages, written), None)
-    response = read_response(parse_json(output))
-    question = first_value(request, *_INPUTS, "contents")
+    is_streamed = body and isinstance(body, list)
+    response = _streamed(body, request) if is_streamed else read_response(parse_json(output))
+    question = first_value(request, *_INPUTS, "contents", "inputText")
+    calls = first_value(fields, *_CALLS)
     if history is None and (question is None or (output is None and imported.needs_answers)):
         raise ValueError("half a pair")
 
@@ -84,14 +140,12 @@ def _log_steps(fields: JsonObject, imported: ImportResult) -> Steps:
         steps += response
     elif output is not None and not with_role(split_at_last_user_message(steps)[1], "assistant"):
         steps.append(Message("assistant", output))
-        if fields.get("tool_calls") in (None, ""):
+        if calls in (None, ""):
             steps.append(Unread("the tool calls, which a bare output does not list"))
     elif output is not None and role_of(steps[-1]) != "assistant":
         # An output that follows the last answer repeats it, or is the expected one, and so is not read.
         steps += read_reply(output)
-    if fields.get("tool_calls"):
-        steps += read_message({"tool_calls": fields["tool_calls"]})
-    return steps
+    return steps + _listed_calls(calls) if calls else steps
 
 
 # Google ADK's eval sets, and the lists of queries that came before them
@@ -128,9 +182,11 @@ def _is_queries(value: Any) -> bool:
 
 def _eval_case(entry: Entry) -> Conversation:
     case: JsonObject = {"data": entry.value} if isinstance(entry.value, list) else _snake_keys(entry.value)
-    conversation = Conversation(str(text_at(case, "eval_id", "name") or entry.name))
+    conversation = Conversation(str(text_at(case, "eval_id", "name") or entry.name), is_ideal=True)
     for turn in case["data"] if "data" in case else case["conversation"]:
         conversation.add_turn(list(_query(turn) if "data" in case else _invocation(_snake_keys(turn))))
+    for part in (case, *map(_snake_keys, objects_in(case.get("conversation")))):
+        conversation.add([LeftOut(f"`{key}`") for key in filled(part, "rubrics", "final_session_state")])
     if text_at(case, "session_input.state", "initial_session", "initial_state"):
         conversation.add([LeftOut("a session's first state")])
     return conversation
@@ -193,11 +249,20 @@ def _cassette(name: str, exchanges: list[Exchange]) -> Conversation:
     asked: list[Any] = []
     waits_for_a_tool = False
     steps: Steps = []
+    unanswered: Steps = []
+    last_reply: Steps = []
     for exchange in exchanges:
         reply = _reply_steps(exchange)
-        if not reply:
-            continue
         prompt = steps_of((providers.read_prompt(exchange.request) or providers.Prompt()).messages)
+        if not reply:
+            unanswered = prompt or unanswered
+            continue
+        if exchange.request.method == "GET":  # It fetches the answer to a request that ran in the background.
+            prompt = unanswered
+            if reply == last_reply and not unanswered:
+                continue
+        unanswered = []
+        last_reply = reply
         earlier, since = split_at_last_user_message(prompt)
         now_asked = user_messages(prompt)
         continues = now_asked[: len(asked)] == asked
@@ -229,7 +294,8 @@ def _reply_steps(exchange: Exchange) -> Steps:
 def _exchange(interaction: JsonObject) -> Exchange:
     sent = interaction["request"]
     content, content_type = _body(sent)
-    request = request_of(sent["method"], sent["uri"], {"content-type": content_type}, content, to_provider=False)
+    may_poll = sent["method"].upper() == "GET"  # Only its path shows that it fetches a model's answer.
+    request = request_of(sent["method"], sent["uri"], {"content-type": content_type}, content, to_provider=may_poll)
 
     received = interaction["response"]
     content, content_type = _body(received)

@@ -61,14 +61,27 @@ class Span(Struct, kw_only=True):
     """Empty where it was not logged. For a tool, this holds its call."""
 
 
-def _tool_reply(name: str, arguments: Any, result: Any, call_id: str) -> Steps:
+def _by_name(arguments: Any, parameters: Any) -> Any:
+    """A call's arguments, where a tracer logged them as Python's `args` and `kwargs`. None if some have no name."""
+    keys = as_object(arguments).keys() - {"sanitize_inputs_outputs"}
+    if keys not in ({"kwargs"}, {"args", "kwargs"}) or not isinstance(arguments["kwargs"], dict):
+        return arguments
+    positional = as_list(arguments.get("args"))
+    schema = as_object(parse_json(parameters))
+    names = [name for name in schema.get("properties", schema) if name not in arguments["kwargs"]]
+    if len(positional) == 1 and as_object(positional[0]) and positional[0].keys() <= set(names or positional[0]):
+        return positional[0] | arguments["kwargs"]
+    return dict(zip(names, positional, strict=False)) | arguments["kwargs"] if len(positional) <= len(names) else None
+
+
+def _tool_reply(name: str, arguments: Any, result: Any, call_id: str, parameters: Any = None) -> Steps:
     """Return the steps for a tool's span. Arguments or a result that are None were not logged."""
     name = _BEFORE_A_TOOLS_NAME.sub("", name)
     if name.startswith("(merged"):  # Google ADK adds this span to those of calls that ran together.
         return []
     if not name:
         return [Unread("a tool call without a name")]
-    return [ToolCall(name, parse_json(arguments), result, call_id, result is not None)]
+    return [ToolCall(name, _by_name(parse_json(arguments), parameters), result, call_id, result is not None)]
 
 
 def _add_traces(spans: Iterable[Span], imported: ImportResult) -> None:
@@ -215,8 +228,12 @@ def _said(steps: Steps) -> list[Message]:
 
 # OpenTelemetry spans in OTLP JSON, by the GenAI semantic conventions in their present and their older forms
 
-_PROMPTS = ("gen_ai.input.messages", "gen_ai.prompt", "gcp.vertex.agent.llm_request", "ai.prompt", "input.value")
+_PROMPTS = (
+    *("gen_ai.input.messages", "gen_ai.prompt", "gcp.vertex.agent.llm_request"),
+    *("ai.prompt", "ai.prompt.messages", "input.value"),
+)
 _REPLIES = ("gen_ai.output.messages", "gen_ai.completion", "gcp.vertex.agent.llm_response", "output.value")
+_VERCEL_REPLY = ("ai.response.", "ai.result.")
 _TOOL_NAMES = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "traceloop.entity.name")
 _TOOL_ARGUMENTS = (
     "gen_ai.tool.call.arguments",
@@ -235,7 +252,11 @@ _TOOL_RESULTS = (
 _KINDS = ("gen_ai.operation.name", "openinference.span.kind", "traceloop.span.kind", "llm.request.type")
 _MODEL_KINDS = {"chat", "text_completion", "generate_content", "completion", "llm"}
 _OTHER_KINDS = {"invoke_agent", "create_agent", "invoke_workflow", "embeddings", "embedding", "retrieval", "agent"}
-_SIGNS_OF_A_MODEL = ("gen_ai.request.model", "gen_ai.response.model", "gen_ai.usage.output_tokens", "llm.model_name")
+_SIGNS_OF_A_MODEL = (
+    *("gen_ai.request.model", "gen_ai.response.model", "gen_ai.usage.output_tokens", "gen_ai.completion.0.role"),
+    *("llm.model_name", "llm.output_messages.0.message.role", "ai.prompt.messages"),
+)
+_WRAPPERS = re.compile(r"^((message|message_content|tool_call|function)\.)+")
 _RESOURCES = ("resourceSpans", "resource_spans", "batches")
 _SCOPES = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans", "instrumentation_library_spans")
 _Events = list[tuple[str, JsonObject]]
@@ -298,16 +319,19 @@ def _otlp_span(entry: Entry) -> Span:
         name = str(first_value(attributes, *_TOOL_NAMES) or written["name"])
         arguments = first_value(attributes, *_TOOL_ARGUMENTS)
         result = first_value(attributes, *_TOOL_RESULTS)
-        span.reply = _tool_reply(
-            name, arguments, result, first_text(attributes, "gen_ai.tool.call.id", "ai.toolCall.id")
-        )
+        call_id = first_text(attributes, "gen_ai.tool.call.id", "ai.toolCall.id", "tool_call.id", "tool.id")
+        span.reply = _tool_reply(name, arguments, result, call_id, attributes.get("tool.parameters"))
     else:
         prompt = (
-            _numbered_messages(attributes, "gen_ai.prompt.")
+            _numbered_messages(attributes, "gen_ai.prompt.", "llm.input_messages.")
             or first_value(attributes, *_PROMPTS)
             or _event_messages(events)
         )
-        reply = _numbered_messages(attributes, "gen_ai.completion.") or first_value(attributes, *_REPLIES)
+        reply = (
+            _numbered_messages(attributes, "gen_ai.completion.", "llm.output_messages.")
+            or _vercel_reply(attributes)
+            or first_value(attributes, *_REPLIES)
+        )
         span.prompt = read_prompt(prompt)
         span.reply = read_reply(reply) or _event_choices(events)
     return span
@@ -319,7 +343,7 @@ def _span_kind(attributes: JsonObject) -> SpanKind:
         return SpanKind.MODEL
     if kinds & {"execute_tool", "tool"} or has_any(attributes, "gen_ai.tool.name", "ai.toolCall.name"):
         return SpanKind.TOOL
-    has_a_model = has_any(attributes, *_SIGNS_OF_A_MODEL, "gen_ai.completion.0.role")
+    has_a_model = has_any(attributes, *_SIGNS_OF_A_MODEL)
     return SpanKind.MODEL if has_a_model and not kinds & _OTHER_KINDS else SpanKind.OTHER
 
 
@@ -329,16 +353,29 @@ def _numbered(attributes: JsonObject, prefix: str) -> list[JsonObject]:
     for key, value in attributes.items():
         number, _, rest = key.removeprefix(prefix).partition(".")
         if key.startswith(prefix) and number.isdecimal():
-            items[int(number)][rest.removeprefix("function.")] = value
+            items[int(number)][_WRAPPERS.sub("", rest)] = value
     return [items[number] for number in sorted(items)]
 
 
-def _numbered_messages(attributes: JsonObject, prefix: str) -> list[JsonObject]:
+def _numbered_messages(attributes: JsonObject, *prefixes: str) -> list[JsonObject]:
+    """The messages under the first of these prefixes that has any."""
     messages = []
-    for flat in _numbered(attributes, prefix):
-        fields = {key: value for key, value in flat.items() if not key.startswith("tool_calls.")}
-        messages.append(_with_parts({"role": None, **fields, "tool_calls": _numbered(flat, "tool_calls.")}))
+    for flat in next(filter(None, (_numbered(attributes, prefix) for prefix in prefixes)), ()):
+        fields = {key: value for key, value in flat.items() if not key.startswith(("tool_calls.", "contents."))}
+        # OpenInference lists a call among the contents too, and may leave out the type of a text.
+        if contents := [{"type": "text"} | part for part in _numbered(flat, "contents.")]:
+            fields["content"] = [part for part in contents if part["type"] != "tool_use"]
+        calls = _numbered(flat, "tool_calls.") or [part for part in contents if part["type"] == "tool_use"]
+        messages.append(_with_parts({"role": None, **fields, "tool_calls": calls}))
     return messages
+
+
+def _vercel_reply(attributes: JsonObject) -> JsonObject | None:
+    """The answer as the Vercel AI SDK logs it. Its older versions write `result` for `response`."""
+    held = {key.rpartition(".")[2]: attributes[key] for key in attributes if key.startswith(_VERCEL_REPLY)}
+    said = first_value(held, "text", "object")
+    message = {"role": "assistant", "content": said, "toolCalls": held.get("toolCalls")}
+    return message | {"finishReason": held.get("finishReason")} if said is not None or "toolCalls" in held else None
 
 
 def _with_parts(message: JsonObject) -> JsonObject:
@@ -373,11 +410,12 @@ _OBSERVATION_KINDS = {"TOOL": SpanKind.TOOL} | dict.fromkeys(_OTHER_TYPES, SpanK
 _HOLDERS = ("trace", "traces", "observations", "data")
 
 
-def is_langfuse(value: Any) -> bool:
+def is_langfuse(value: Any, *, is_held: bool = False) -> bool:
     fields = _plain_keys(as_object(value))
     # A list of observations may hold only their ids.
     held = (item for key in _HOLDERS for item in objects_in(as_list(fields.get(key)))[:1])
-    return _is_observation(fields) or _is_trace(fields) or any(map(is_langfuse, held))
+    is_one = _is_observation(fields) or _is_trace(fields, is_held=is_held)
+    return is_one or any(is_langfuse(item, is_held=True) for item in held)
 
 
 def read_langfuse(entries: Sequence[Entry], imported: ImportResult) -> None:
@@ -393,8 +431,10 @@ def _is_observation(fields: JsonObject) -> bool:
     return {"traceid", "type", "starttime"} <= fields.keys()
 
 
-def _is_trace(fields: JsonObject) -> bool:
-    return {"id", "timestamp"} <= fields.keys() and has_any(fields, "observations", "htmlpath", "bookmarked")
+def _is_trace(fields: JsonObject, *, is_held: bool) -> bool:
+    """Whether this is a trace. One that no download or page holds must have a field that a plain log would not."""
+    signs = ("observations", "htmlpath", "bookmarked", *(["input"] if is_held else []))
+    return {"id", "timestamp"} <= fields.keys() and has_any(fields, *signs)
 
 
 def _langfuse_spans(entry: Entry, imported: ImportResult) -> list[Span]:
@@ -419,7 +459,7 @@ def _own_span(entry: Entry) -> Iterator[Span]:
     fields = _plain_keys(entry.value)
     if _is_observation(fields):
         yield _observation(fields, entry)
-    elif _is_trace(fields):
+    elif _is_trace(fields, is_held=bool(entry.place)):
         yield Span(
             entry=entry,
             trace=str(fields["id"]),

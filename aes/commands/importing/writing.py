@@ -5,7 +5,7 @@ import re
 import secrets
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,14 @@ from msgspec.structs import replace
 from aes.agents.loading import NO_AGENT
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
-from aes.commands.importing.conversation import Conversation, LoggedTurn
+from aes.commands.importing.conversation import Conversation, LeftOut, LoggedTurn
 from aes.core.errors import AesError
 from aes.core.exchange import Channel, Reply
+from aes.core.fields import as_list
 from aes.core.files import shown, write_text
 from aes.core.text import JsonObject, as_text, map_strings
 from aes.core.transcript import BlindSpot, Hidden, Response, with_blind_spots
+from aes.providers.api import filled, objects_in
 from aes.recording.file import recording_path, write_recording
 from aes.recording.lookup import Rules
 from aes.recording.take import Recording, Take, take_id
@@ -28,14 +30,16 @@ from aes.replay import answer_reply, answer_request
 from aes.runner.transcribe import calls_in_text
 from aes.settings import Settings
 
-_ASK_A_PERSON = "human: Is this a good answer?"
+_QUESTION = "Is this a good answer?"
+_MOST_WORDS = 5
+"""In an expected answer that the agent's must hold word for word. A longer one needs a judge."""
 _WITH_ANSWERS = f"""defaults:
   agent: {NO_AGENT}  # The answers were imported. Name an agent to put the same messages to it.
   expect:
-    {_ASK_A_PERSON}
+    human: {_QUESTION}
 cases:
 """
-_FOR_AGENT = """# Each `expect` says what the logged agent did. Where that was wrong, write what it should do.
+_FOR_AGENT = """# Each `expect` says what the file expected, or else what the logged agent did. Check that it should.
 cases:
 """
 _NO_MODEL_CALLS = BlindSpot(
@@ -69,6 +73,7 @@ def write_suite(
     for conversation in conversations:
         for turn in conversation.turns:
             learning.learn(answer_request(None), _reply(turn))
+            learning.value([turn.message, turn.output])
 
     ids: dict[str, int] = {}
     lines = [_FOR_AGENT if for_agent else _WITH_ANSWERS]
@@ -81,9 +86,11 @@ def write_suite(
             case_id = _unique_id(HIDDEN.sub("redacted", redactor.text(_storable(conversation.name))), ids)
             messages = [redactor.value(_storable(turn.message)) for turn in conversation.turns]
             lines.append(f"  - id: {_scalar(case_id)}\n    turns:\n")
-            lines += [f"      - user: {_scalar(message)}\n" for message in messages]
+            expected = _expected(conversation, settings, for_agent=for_agent)
+            for message, checks in zip(messages, expected, strict=True):
+                lines += [f"      - user: {_scalar(message)}\n", *_check_lines(checks, redactor, " " * 8)]
             if for_agent:
-                lines += _first_expect(conversation, redactor)
+                lines += _check_lines(_as_logged(conversation, any(expected)), redactor, " " * 4)
             else:
                 key = (suite, case_id)
                 recording = Recording(salt=salt, takes=(_take(conversation.turns, messages, tape),))
@@ -110,15 +117,55 @@ def case_file(suite: str, settings: Settings) -> Path:
     return settings.root / settings.cases / f"{suite}.yaml"
 
 
-def _first_expect(conversation: Conversation, redactor: Redactor) -> Iterator[str]:
-    names = dict.fromkeys(redactor.text(call.name) for turn in conversation.turns for call in turn.tool_calls)
-    yield "    expect:\n"
+def _expected(conversation: Conversation, settings: Settings, *, for_agent: bool) -> list[JsonObject]:
+    """For each turn, the checks that its source asks for. What cannot be one is added to `left_out`."""
+    has_a_judge = settings.judge_model in settings.models or ":" in settings.judge_model
+    all_checks = []
+    for turn in conversation.turns:
+        checks: JsonObject = {}
+        answer, calls = turn.expected_answer, turn.expected_calls
+        if conversation.is_ideal and for_agent:
+            answer, calls = turn.output, (None if turn.unread else turn.tool_calls)
+        if calls is not None:
+            listed = [{"name": call.name} | filled({"arguments": call.arguments}) for call in calls]
+            is_exact = conversation.is_ideal or not calls
+            checks["tools"] = filled({"order" if is_exact else "required": listed})
+            checks["tools"] |= {"max_calls": len(calls)} if is_exact else {}
+        texts = [as_text(each).strip().rstrip(".") for each in as_list(answer) if each != ""]
+        if isinstance(answer, dict) or objects_in(answer):
+            checks["equals"] = answer
+        elif texts and all(0 < len(text.split()) <= _MOST_WORDS for text in texts):
+            checks["contains_any" if len(texts) > 1 else "contains"] = texts
+        elif texts and has_a_judge:
+            checks["reference"] = "\nOr: ".join(map(as_text, as_list(answer)))
+        elif texts:
+            conversation.add([LeftOut("a long expected answer, as no judge model is set up to compare with it")])
+            if calls:
+                checks["length"] = {"min": 1}
+            else:
+                checks["human"] = f"Does the answer agree with this? {' Or: '.join(texts)}"
+        all_checks.append(checks)
+    return all_checks
+
+
+def _as_logged(conversation: Conversation, has_checks: bool) -> JsonObject:
+    """The checks of a case whose source expects nothing, or no answer. None of them passes an empty answer."""
+    last = conversation.turns[-1]
+    if has_checks:
+        expects_an_answer = last.output if conversation.is_ideal else last.expected_answer
+        return {} if expects_an_answer else {"length": {"min": 1}}
+    if any(turn.is_answered for turn in conversation.turns):
+        conversation.add([LeftOut("the logged answers, and the arguments and order of the logged calls")])
+    names = dict.fromkeys(call.name for turn in conversation.turns for call in turn.tool_calls)
     if names:
-        yield f"      tools: {{required: {_scalar(list(names))}}}\n"
-    elif all(turn.is_answered and not turn.unread for turn in conversation.turns):
-        yield "      tools: {max_calls: 0}\n"
-    else:
-        yield f"      {_ASK_A_PERSON}\n"
+        return {"tools": {"required": list(names)}, "length": {"min": 1}}
+    called_none = all(turn.is_answered and not turn.unread for turn in conversation.turns)
+    return ({"tools": {"max_calls": 0}} if called_none else {}) | {"human": _QUESTION}
+
+
+def _check_lines(checks: JsonObject, redactor: Redactor, indent: str) -> list[str]:
+    lines = [f"{indent}  {name}: {_scalar(redactor.value(_storable(value)))}\n" for name, value in checks.items()]
+    return [f"{indent}expect:\n", *lines] if lines else []
 
 
 def _take(turns: Sequence[LoggedTurn], messages: Sequence[Any], tape: Tape) -> Take:

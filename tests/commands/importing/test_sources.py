@@ -110,7 +110,7 @@ def test_an_incident_becomes_a_case_for_the_agent(project):
     assert "cust_12" not in project.read("cases/incident.yaml")
     project.agent("def run(message): return 'No.'")
     outcome = project.record("--agent", "agent:run")
-    assert outcome.statuses == {"otel": "failed", "chat": "passed", "crash": "pending"}
+    assert outcome.statuses == {"otel": "failed", "chat": "pending", "crash": "pending"}
     assert "refund" in outcome.case["reason"]
 
 
