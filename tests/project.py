@@ -19,6 +19,9 @@ import yaml
 
 REPOSITORY = Path(__file__).parent.parent
 
+_FORKS = {"PYTHONHASHSEED": "0"}
+"""With a fixed hash order, the check replay's process is a fork too, and imports no SDK again."""
+
 CHAT_AGENT = """
 from openai import OpenAI
 
@@ -154,7 +157,7 @@ class Project:
             out, err = process.communicate(stdin, timeout=300)
             outcome = Outcome(process.returncode, out, err)
         else:
-            outcome = self._forked([str(arg) for arg in args], self.environment(offline, env), stdin)
+            outcome = self._forked([str(arg) for arg in args], self.environment(offline, env) | _FORKS, stdin)
         assert not offline or len(self.provider.seen) == before, "an offline run reached the provider"
         assert f'File "{REPOSITORY / "aes"}' not in outcome.err, outcome.err
         return outcome

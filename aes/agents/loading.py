@@ -82,19 +82,19 @@ class Agents:
         self._replaying = source is Source.REPLAY
         self._given = given
         self._loaded: dict[tuple[str, ...], Agent] = {}
-        self._cases: Sequence[Case] = ()
+        self.cases: Sequence[Case] = ()
         self.setups: dict[tuple[Any, ...], AgentSetup] = {}
         """The setups of the prepared cases that are not skipped, by `Case.setup_key`."""
 
     @property
     def openings(self) -> dict[str, Key]:
         """Return the prepared cases by their first message, for finding one case's messages in another's requests."""
-        firsts = ((case.turns[0].user if case.turns else case.input, case.key) for case in self._cases)
+        firsts = ((case.turns[0].user if case.turns else case.input, case.key) for case in self.cases)
         return {as_text(message): key for message, key in firsts if message}
 
     def prepare(self, cases: Sequence[Case]) -> None:
         """Import the agents. Raises `InvalidInput` for what is wrong with any, before anything is paid for."""
-        self._cases = cases
+        self.cases = cases
         if any(case.clock == "recorded" for case in cases):
             seeded_random.install()
         diagnostics: dict[str, Diagnostic] = {}

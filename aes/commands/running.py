@@ -1,5 +1,6 @@
 """The steps of a run, which `aes run` and `aes record` share: from the flags to the reports and the exit code."""
 
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
@@ -37,6 +38,8 @@ def run_and_report(options: SessionOptions, flags: Flags) -> int:
 
         for note in list(join_files(settings)):
             say(flags, None, note)
+    if options.source is not Source.REPLAY or flags["workers"] > 1:
+        _prepare_other_processes(options, flags)
     with Session(options) as session:
         loaded = session.load(flags["paths"])
         if options.source is Source.RECORD:
@@ -49,6 +52,18 @@ def run_and_report(options: SessionOptions, flags: Flags) -> int:
         finished = _run(session, select_with_baseline(session, loaded, flags), flags, position)
     report = report_with_history(finished.run, finished.gate, flags["baseline"], settings, summarised=finished.summary)
     return emit(report, flags, interrupted=finished.interrupted)
+
+
+def _prepare_other_processes(options: SessionOptions, flags: Flags) -> None:
+    """Note how aes was started, before any of the project is imported, and warm up a parent if one will be needed."""
+    from aes.runner.warm import launcher
+
+    starter = launcher()
+    if flags["workers"] > 1:
+        starter.start_parent(options.settings.root, by_forking=True)
+    elif options.source is Source.RECORD and options.verify and not flags["cluster"]:
+        # The check replay needs a hash order of its own, which only a new interpreter has, unless the order is fixed.
+        starter.start_parent(options.settings.root, by_forking=os.getenv("PYTHONHASHSEED", "").isdigit())
 
 
 def select_with_baseline(session: Session, loaded: Sequence[Case], flags: Flags) -> Selection:
@@ -143,11 +158,12 @@ def _check_models(session: Session, cases: Sequence[Case]) -> None:
 
 
 def _workers(session: Session, flags: Flags, info: RunInfo, stack: ExitStack) -> "WorkerPool":
-    from aes.runner.workers import WorkerPool, WorkerProcess, cluster_workers
+    from aes.runner.worker_process import WorkerProcess
+    from aes.runner.workers import WorkerPool, cluster_workers
 
     if flags["cluster"]:
-        return WorkerPool(session, stack.enter_context(cluster_workers(flags["cluster"], info.id)), flags["paths"])
-    return WorkerPool(session, [WorkerProcess() for _ in range(flags["workers"])], flags["paths"])
+        return WorkerPool(session, stack.enter_context(cluster_workers(flags["cluster"], info.id)))
+    return WorkerPool(session, [WorkerProcess() for _ in range(flags["workers"])])
 
 
 def _first_line(options: SessionOptions, number: int) -> str:
@@ -157,5 +173,5 @@ def _first_line(options: SessionOptions, number: int) -> str:
     if options.source is Source.LIVE:
         return f"Running {cases} live. Nothing is recorded."
     which = " where missing or stale" if options.renewal is Renewal.STALE else ""
-    check = " Each new take is replayed once as a check, which runs unmarked tools again." if options.verify else ""
+    check = " Each new take is replayed as a check, which runs unmarked tools again." if options.verify else ""
     return f"Recording {cases}{which}.{check}"

@@ -1,7 +1,6 @@
 """Running cases in other processes, on this machine or on a Dask cluster.
 
-`WorkerPool` hands out batches. A worker process runs `serve`, which opens a session of its own. It reads the case
-files itself, since cases written in Python hold functions.
+`WorkerPool` hands out batches of cases. A worker process runs `serve`, which opens a session of its own.
 """
 
 import asyncio
@@ -10,15 +9,13 @@ import gc
 import math
 import os
 import pickle
-import subprocess
-import sys
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
-from typing import IO, Any
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -27,57 +24,38 @@ from aes.capture.current import use_tape
 from aes.core import threads
 from aes.core.case import Case
 from aes.core.errors import AesError
+from aes.core.imports import load_module
 from aes.core.problem import Problem, ProblemKind
-from aes.core.processes import end_group
-from aes.core.result import CaseResult, Key, Source, Trial
+from aes.core.result import CaseResult, Key, Source
 from aes.core.signals import STOPPING
-from aes.recording.take import Recording
+from aes.runner import warm
 from aes.runner.case import unrun
 from aes.runner.options import SessionOptions
-from aes.runner.resources import Candidate, OnTrial
+from aes.runner.resources import OnTrial
 from aes.runner.session import Deliver, Session, Work
+from aes.runner.worker_process import (
+    Batch,
+    BatchEnded,
+    Message,
+    NeedsNewInterpreter,
+    WorkerDied,
+    WorkerProcess,
+    in_thread,
+    send,
+)
 
 _LARGEST_BATCH = 200
 
 
-class Batch(Struct, frozen=True):
-    options: SessionOptions
-    """The options of the run, with a baseline that holds only these cases."""
-    folder: Path
-    paths: Sequence[Path]
-    cases: dict[Key, tuple[int, str]]
-    """The position and the fingerprint of each case."""
-    reruns: Mapping[Key, int] | None
-
-
-class BatchEnded(Struct, frozen=True):
-    """The last message about a batch that was finished."""
-
-    shared: Recording
-    late_calls: dict[Key, Problem]
-    """Calls that came after their case, which may have been in an earlier batch."""
-    candidates: dict[Key, Candidate]
-
-
-class WorkerDied(Struct, frozen=True):
-    """The last message about a batch that was not finished."""
-
-    reason: str
-
-
-Message = CaseResult | tuple[Key, int, Trial] | BatchEnded | WorkerDied | AesError
-"""A finished case, a finished trial of an unfinished case, or one of three ends."""
-
-
 @dataclass(eq=False)
 class WorkerPool:
-    """Runs cases as a `Session` does, but in workers. Each worker loads the cases in `paths` for itself."""
+    """Runs cases as a `Session` does, but in workers."""
 
     session: Session
     workers: Sequence["WorkerProcess | ClusterWorker"]
-    paths: Sequence[Path]
     options: SessionOptions | None = None
     """The options of the workers' sessions, where they are not those of `session`."""
+    open_session: Callable[[Batch], Any] | None = None
 
     async def run(
         self, work: Work, deliver: Deliver, on_trial: OnTrial | None = None, reruns: Mapping[Key, int] | None = None
@@ -94,7 +72,7 @@ class WorkerPool:
                 is_alone = bool(suspects)
                 taken = [suspects.popleft()] if is_alone else self._take_batch(waiting, options)
                 unfinished = {case.key: (position, case) for position, case in taken}
-                async for message in _in_thread(worker.run(self._batch(taken, options, reruns))):
+                async for message in in_thread(worker.run(self._batch(taken, options, reruns))):
                     if not isinstance(message, WorkerDied):
                         await receive(message, unfinished)
                     elif not is_alone:
@@ -140,22 +118,14 @@ class WorkerPool:
         size = max(min(len(waiting) // (3 * len(self.workers)), _LARGEST_BATCH), options.settings.concurrency)
         return [waiting.popleft() for _ in range(min(size, len(waiting)))]
 
-    def _batch(self, work: Work, options: SessionOptions, reruns: Mapping[Key, int] | None) -> Batch:
+    def _batch(self, work: list[tuple[int, Case]], options: SessionOptions, reruns: Mapping[Key, int] | None) -> Batch:
         """Describe the cases for a worker, with their part of the baseline and a share of the budget that is left."""
-        cases = {case.key: (position, case.fingerprint()) for position, case in work}
         if baseline := options.baseline:
-            entries = {key: baseline.cases[key] for key in cases if key in baseline.cases}
+            entries = {case.key: baseline.cases[case.key] for _, case in work if case.key in baseline.cases}
             options = replace(options, baseline=replace(baseline, cases=entries))
         if (dollars := self.session.resources.ledger.dollars_left) is not None:
             options = replace(options, max_cost=dollars / len(self.workers))
-        return Batch(options, Path.cwd(), self.paths, cases, reruns)
-
-
-async def _in_thread(messages: Iterator[Message]) -> AsyncIterator[Message]:
-    """Yield the messages of an iterator that blocks."""
-    with threads.one_thread() as thread:
-        while (message := await threads.run(lambda: next(messages, None), thread)) is not None:
-            yield message
+        return Batch(options, work, reruns, open_session=self.open_session)
 
 
 def _share_limits(options: SessionOptions, workers: int) -> SessionOptions:
@@ -170,60 +140,15 @@ def _share_limits(options: SessionOptions, workers: int) -> SessionOptions:
     return replace(options, settings=divided)
 
 
-@dataclass
-class WorkerProcess:
-    """A worker on this machine. Both ends are aes, and they exchange pickles over the process's own pipes."""
-
-    variables: Mapping[str, str] = field(default_factory=dict)
-    """What to add to the environment that the process starts with."""
-    _process: subprocess.Popen[bytes] | None = None
-
-    def run(self, batch: Batch) -> Iterator[Message]:
-        """Yield the batch's messages, and block between them. A worker that has died is started anew."""
-        if self._process is None:
-            command = [sys.executable, "-P", "-c", "from aes.runner.workers import serve; serve()"]
-            self._process = subprocess.Popen(
-                command,
-                cwd=batch.folder,
-                env={**os.environ, **self.variables},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                start_new_session=True,
-            )
-        process = self._process
-        assert process.stdin and process.stdout
-        try:
-            _send(process.stdin, batch)
-            while not isinstance(message := pickle.load(process.stdout), BatchEnded | AesError):
-                yield message
-        except (EOFError, OSError, pickle.UnpicklingError):
-            self.stop()
-            message = WorkerDied(f"its worker process ended with code {process.wait()}")
-        yield message
-
-    def stop(self) -> None:
-        process, self._process = self._process, None
-        if process and process.stdin:
-            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-                process.stdin.close()
-                process.wait(10)
-            end_group(process.pid)
-
-
-def _send(pipe: IO[bytes], message: Any) -> None:
-    pipe.write(pickle.dumps(message))
-    pipe.flush()
-
-
-def _work_of(batch: Batch, cases: dict[Key, Case]) -> list[tuple[int, Case]]:
-    """Return the batch's cases as this process loaded them. Raises `AesError` if one differs from the parent's."""
-    for key, (_, fingerprint) in batch.cases.items():
-        if key not in cases or cases[key].fingerprint() != fingerprint:
-            raise AesError(
-                f"a worker did not load the case {'/'.join(key)} as this process did. Give it the same checkout, "
-                "and build Python cases the same way each time: not from a set, a clock or chance."
-            )
-    return [(position, cases[key]) for key, (position, _) in batch.cases.items()]
+@contextlib.contextmanager
+def _project_as_it_is(batch: Batch) -> Iterator[Session]:
+    session = Session(batch.options)
+    if batch.jobs is not None:  # A check replay has the new takes' variables, and must not get those of older ones.
+        session.resources.shared.placeholders = {}
+    with session:
+        for file in batch.python_files:
+            load_module(file, session.settings.root)
+        yield session
 
 
 def serve() -> None:
@@ -237,8 +162,8 @@ def serve() -> None:
 
     def listen() -> None:
         with contextlib.suppress(EOFError):
-            while True:
-                batches.put(pickle.load(inbox))
+            while batch := pickle.load(inbox):
+                batches.put(batch)
         batches.put(None)
         STOPPING.set()
         if running:
@@ -246,33 +171,46 @@ def serve() -> None:
         threading.Timer(8, os._exit, (1,)).start()
 
     async def deliver(result: CaseResult) -> None:
-        _send(outbox, result)
+        send(outbox, result)
 
-    async def run(session: Session, work: list[tuple[int, Case]], reruns: Mapping[Key, int] | None) -> None:
-        await session.run(work, deliver, lambda *trial: _send(outbox, trial), reruns)
+    async def run(session: Session, batch: Batch) -> None:
+        jobs = batch.jobs or ()
+        answers = [None] * len(jobs)
+
+        async def answer(number: int) -> None:
+            answers[number] = await jobs[number](session.resources)
+
+        if batch.jobs is None:
+            await session.run(batch.cases, deliver, lambda *trial: send(outbox, trial), batch.reruns)
+        else:
+            await session.for_each(range(len(jobs)), answer)
         shared = session.resources.shared
-        _send(outbox, BatchEnded(shared.saved, shared.group.late_calls, session.resources.candidates))
+        send(outbox, BatchEnded(shared.saved, shared.group.late_calls, session.resources.candidates, answers))
         session.resources.candidates.clear()
 
-    threading.Thread(target=listen, daemon=True).start()
     gc.disable()
+    warm.launcher.cache_clear()  # A fork has its parent's.
+    warm.launcher()
     try:
-        if batch := batches.get():
-            with Session(batch.options) as session:
-                cases = {case.key: case for case in session.load(batch.paths)}
+        if batch := pickle.load(inbox):
+            threading.Thread(target=listen, daemon=True).start()
+            with (batch.open_session or _project_as_it_is)(batch) as session:
                 while batch:
-                    work = _work_of(batch, cases)
                     session.take_on(batch.options)
-                    session.prepare([case for _, case in work])
-                    if not gc.isenabled():
+                    if batch.cases:
+                        session.prepare([case for _, case in batch.cases])
+                    if running is None:
+                        if warm.differs_from_a_new_process(session.settings.root):
+                            raise NeedsNewInterpreter
                         session.tune_interpreter()
-                    running = session.loop.create_task(run(session, work, batch.reruns))
+                    running = session.loop.create_task(run(session, batch))
                     if not STOPPING.is_set():
                         session.complete(running)
                     batch = batches.get()
+            warm.note_libraries(session.settings.root)
     except AesError as error:
-        _send(outbox, error)
-    except (asyncio.CancelledError, BrokenPipeError):
+        send(outbox, error)
+    except (asyncio.CancelledError, BrokenPipeError, EOFError):
         pass
     os._exit(0)
 
@@ -310,7 +248,7 @@ class ClusterWorker(Struct, frozen=True):
         from distributed import KilledWorker
 
         future = self.client.submit(
-            _run_on_host, self.name, batch, pure=False, workers=[self.host], allow_other_workers=True
+            _run_on_host, self.name, Path.cwd(), batch, pure=False, workers=[self.host], allow_other_workers=True
         )
         while True:
             try:
@@ -340,10 +278,11 @@ _hosted: dict[str, WorkerProcess] = {}
 """In a Dask worker: the processes that it hosts, by name."""
 
 
-def _run_on_host(name: str, batch: Batch) -> list[Message]:
-    if not batch.folder.is_dir():
-        raise AesError(f"a Dask worker has no folder {batch.folder}. Workers need the project at the same path.")
-    return list(_hosted.setdefault(name, WorkerProcess()).run(batch))
+def _run_on_host(name: str, folder: Path, batch: Batch) -> list[Message]:
+    if not folder.is_dir():
+        raise AesError(f"a Dask worker has no folder {folder}. Workers need the project at the same path.")
+    worker = WorkerProcess(launcher=warm.Launcher(folder))
+    return list(_hosted.setdefault(name, worker).run(batch))
 
 
 def _stop_on_host(name: str) -> None:

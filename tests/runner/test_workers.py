@@ -8,6 +8,8 @@ import time
 
 import pytest
 
+from tests.project import REPOSITORY
+
 AGENT = """
 import json, os, urllib.request
 def run(message):
@@ -68,13 +70,58 @@ def test_a_call_after_its_case_has_ended_is_found_in_a_later_share(project):
     assert "after the case had ended" in outcome.json["cases"][0]["reason"]
 
 
-@pytest.mark.parametrize(("query", "code"), [("'hi'", 0), ("str(os.getpid())", 2)])
-def test_workers_run_python_cases_only_as_they_were_loaded(project, query, code):
-    project.agent("def run(message): return 'ok'")
-    steps = f"s.given('query', {query}).expect(equals='ok')"
-    project.write("cases/own.py", f"import os\nfrom aes import case\n@case('One')\ndef one(s):\n    {steps}\n")
-    outcome = project.live("--workers", 2)
-    assert (outcome.code, "did not load the case own/one" in outcome.err) == (code, bool(code)), outcome.text
+def test_workers_run_python_cases_as_they_were_loaded_and_know_their_sentences(project):
+    project.agent("import os\ndef run(message): return str(message != str(os.getpid()))")
+    project.write(
+        "cases/own.py",
+        """
+        import os
+        from aes import case, sentence
+        from aes.judge import Verdict
+        @sentence("it holds")
+        def holds(response, args):
+            return Verdict(response == "True")
+        @case
+        def one(s):
+            s.given("query", str(os.getpid())).then("it holds")
+        """,
+    )
+    assert project.live("--workers", 2).statuses == {"one": "passed"}
+
+
+LIBRARY = """
+import os
+PID, MODE = os.getpid(), os.environ.get("MODE")
+"""
+USES_LIBRARY = """
+import os
+{}
+import library
+def run(message):
+    return f"{{'own' if library.PID == os.getpid() else 'preloaded'}} {{library.MODE}}"
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the warm parent")
+@pytest.mark.parametrize(
+    ("in_library", "in_agent", "answer"),
+    [
+        ("", "", "preloaded None"),
+        ("", "os.environ['MODE'] = 'set'", "own set"),
+        ("import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()", "", "own None"),
+        ("import settings", "", "own None"),
+    ],
+)
+def test_a_library_is_preloaded_only_where_that_changes_nothing(project, in_library, in_agent, answer):
+    project.write("env/site-packages/library.py", LIBRARY + in_library)
+    project.write("settings.py", "")
+    project.agent(USES_LIBRARY.format(in_agent))
+    project.cases({"expect": {"contains": " "}})
+    project.write(".aes/libraries.txt", "library")
+    path = os.pathsep.join(map(str, (REPOSITORY, project.path / "env/site-packages", project.path)))
+    outcome = project.live("--workers", 2, env={"PYTHONPATH": path}, python=sys.executable)
+    assert outcome.trial["output"] == answer
+    assert "library" in project.read(".aes/libraries.txt").split()
 
 
 def test_shards_split_the_cases_and_merge_joins_them(project, plain):

@@ -29,6 +29,7 @@ from aes.report.document import (
 from aes.report.wording import case_name, dollars, one_line, percent, points, seconds, written_or
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
+from aes.runner.warm import launcher
 
 _STOPS = {Stop.MAX_COST: " It stopped at --max-cost.", Stop.INTERRUPTED: " It was interrupted."}
 
@@ -59,6 +60,7 @@ def command(models: Sequence[str], names: Sequence[str], **flags: Any) -> int:
     """
     settings = read_settings(flags)
     variants = choose_variants(settings, names, models)
+    launcher().start_parent(settings.root, by_forking=True)
     with Session(SessionOptions(settings, Source.LIVE)) as session:
         findings = Comparison(session, variants, flags)
         session.tune_interpreter()

@@ -35,7 +35,8 @@ from aes.report.terminal import progress
 from aes.report.wording import case_name
 from aes.runner.run import stopping_on_signals
 from aes.runner.session import Session
-from aes.runner.workers import WorkerPool, WorkerProcess
+from aes.runner.worker_process import WorkerProcess
+from aes.runner.workers import WorkerPool
 from aes.settings import Settings, VariantForm, load_settings, unset_variables
 
 CURRENT = "current"
@@ -286,7 +287,7 @@ class Comparison:
         self.current = Contender(CURRENT, VariantForm(), self._hide)
         self._variants = [Contender(name, variant, self._hide) for name, variant in variants.items()]
         self.contenders = [self.current, *self._variants]
-        self._pools = {each: _worker_for(each.variant, session, flags) for each in self.contenders}
+        self._pools = {each: _worker_for(each.variant, session) for each in self.contenders}
 
     @property
     def measured(self) -> list[Contender]:
@@ -408,13 +409,13 @@ class Comparison:
         return self.max_cost is not None and sum(contender.spent for contender in self.contenders) >= self.max_cost
 
 
-def _worker_for(variant: VariantForm, session: Session, flags: Flags) -> WorkerPool:
+def _worker_for(variant: VariantForm, session: Session) -> WorkerPool:
     """Return a pool of one process. A variant's agent is given as `--agent` is, so it beats a case's own."""
     settings = session.settings
     if variant.agent:
         settings = settings.model_copy(update={"agent": variant.agent, "forced": settings.forced | {"agent"}})
     options = replace(session.options, settings=settings, variant=variant)
-    return WorkerPool(session, [WorkerProcess(variant.env)], flags["paths"], options)
+    return WorkerPool(session, [WorkerProcess(variant.env)], options)
 
 
 def _redacting(settings: Settings) -> Callable[[str], str]:

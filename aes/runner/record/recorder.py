@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from aes.agents.loading import NO_AGENT
-from aes.capture.policy import LenientReplay, Live, Rejudge, Replay, Reuse, TapePolicy
+from aes.capture.policy import Live, Rejudge, Replay, Reuse, TapePolicy
 from aes.capture.soundness import lost_model_calls
 from aes.checks.judging import Plan
 from aes.core.case import Case
@@ -31,7 +31,7 @@ from aes.runner.options import Renewal
 from aes.runner.record.merging import Joined, Side, Sides, join, parse_sides
 from aes.runner.record.plan import RecordingPlan, TakeAction, TakeReplay, plan_recording, takes_to_replay
 from aes.runner.record.refused import RefusedTakes
-from aes.runner.record.verify import why_it_cannot_replay
+from aes.runner.record.verify import checker_of
 from aes.runner.resources import Candidate, Resources
 from aes.runner.trial import Attempt, OverBudget, run_trial
 
@@ -135,6 +135,8 @@ class CaseRecorder:
     async def _run(self, actions: Sequence[TakeAction]) -> list[Attempt]:
         """Return an attempt for each action. Raises `OverBudget` where some could not be started."""
         self._resources.models.check(self._checks.models)
+        if self._options.verify:
+            await checker_of(self._resources).start(self._resources)
         trials = [self._attempt(position, action) for position, action in enumerate(actions)]
         attempts = await side_by_side(self._resources, self._case, trials)
         if len(attempts) < len(actions):
@@ -221,11 +223,11 @@ class CaseRecorder:
         conclusion = _with_problems(attempt, [Problem(ProblemKind.LOST_VERDICT, "")] if loses_a_verdict else [])
         if not (conclusion.may_be_saved and self._options.verify):
             return conclusion
-        self._resources.shared.save()
-        replay = await self._trial(Replay(take))
-        lenient = await self._trial(LenientReplay(take)) if replay.log.near_misses else None
-        if why := why_it_cannot_replay(self._resources, self._case, attempt, replay, lenient):
+        checked = await checker_of(self._resources).check(self._resources, self._case, take, self._salt, attempt.trial)
+        if why := attempt.log.redactor.text(checked.why):
             return conclude(attempt.trial, [Problem(ProblemKind.UNRECORDABLE, why)], saving=True)
+        if checked.warning:
+            attempt.trial.warnings += (attempt.log.redactor.text(checked.warning),)
         return conclusion
 
     def _unsaved(self, conclusions: Sequence[Conclusion], takes: Sequence[Take]) -> CaseResult:

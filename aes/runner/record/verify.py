@@ -1,17 +1,35 @@
-"""Explaining why a new take did not pass its check replay."""
+"""The check replay of each new take, and why a take did not pass it.
 
+It runs in a new process, as `aes run` will, so whatever differs between two processes shows while recording.
+"""
+
+import asyncio
+import atexit
 from collections.abc import Sequence
+from functools import partial
+from weakref import WeakKeyDictionary
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from aes.capture.policy import LenientReplay, Replay
 from aes.core.case import Case
+from aes.core.errors import AesError
 from aes.core.exchange import Kind
 from aes.core.problem import ProblemKind
+from aes.core.result import Source, Trial
 from aes.core.text import dumps
 from aes.core.verdict import Status
 from aes.recording.drift import advise, leaked_case
+from aes.recording.lookup import Lookup
 from aes.recording.match import NearMiss
+from aes.recording.take import Recording, Take
 from aes.redaction.redactor import HIDDEN
+from aes.runner.options import Host
 from aes.runner.resources import Resources
-from aes.runner.trial import Attempt
+from aes.runner.trial import Attempt, run_trial
+from aes.runner.warm import note_libraries
+from aes.runner.worker_process import Batch, Job, WorkerProcess
 
 _MARKED = (
     "A tool that is marked gives back only its result or exception, and what it did to the workspace: "
@@ -19,14 +37,120 @@ _MARKED = (
 )
 _MARK_IT = "Mark the tool that varies with @aes.tool, or list it in recorded_tools."
 _STOP_CACHING = "If the agent caches that call, turn the cache off under aes, or list its URL in shared_requests."
+_CHECKED_HERE = (
+    "The take was checked in the process that recorded it, since a second one failed: {}. "
+    "Make sure that it replays with: aes run"
+)
+_NEW_PROCESS = "This shows only in a new process. Look for what is made at import, or for the order of a set."
 _SHARED_AGENT = (
     "The agent object is shared between trials, and keeps its history. Make a new agent, or a new thread or "
     "session id for its memory, in each trial, and take earlier turns from the `history` parameter."
 )
 
 
-def why_it_cannot_replay(
-    resources: Resources, case: Case, live: Attempt, replay: Attempt, lenient: Attempt | None
+class Checked(Struct, frozen=True):
+    """What a check replay found."""
+
+    why: str = ""
+    """Why the take must not be saved. Empty if it may be."""
+    crash: str = ""
+    """Why the replay could not run, if that is the cause."""
+    warning: str = ""
+
+
+class Checker:
+    """Checks a session's new takes in one other process. Under pytest, which owns the process, it does so here."""
+
+    def __init__(self, resources: Resources) -> None:
+        options = resources.options
+        # Given a `concurrency`, plain functions are replayed on threads, as they were recorded.
+        settings = options.settings.model_copy(update={"concurrency": options.settings.concurrency})
+        self._options = replace(options, settings=settings, source=Source.REPLAY, baseline=None, max_cost=None)
+        self._worker = WorkerProcess()
+        self._lock = asyncio.Lock()
+        self._is_started = False
+        self._failure = ""
+        """Why the other process is of no use."""
+        self._waiting: list[tuple[Job, list[Checked]]] = []
+        self._shared: Recording | None = None
+        self._urls: set[str] = set()
+
+    async def start(self, resources: Resources) -> None:
+        """Have the other process import the project. Await it before a live trial: an import may reset a database."""
+        async with self._lock:
+            if not self._is_started and self._options.host is Host.COMMAND:
+                self._is_started = True
+                resources.shared.save()
+                note_libraries(resources.settings.root)
+                atexit.register(self._worker.stop)
+                await self._ask(resources.agents.cases, [])
+
+    async def check(self, resources: Resources, case: Case, take: Take, salt: str, live: Trial) -> Checked:
+        """Replay a take. One that cannot run beside this process, which may hold a lock or a port, is replayed here."""
+        resources.shared.save()
+        job = partial(check_take, case=case, take=take, salt=salt, live=live)
+        # A cache or a memory shows only on a second run in one process, and most likely where a URL is first called.
+        urls = {exchange.request.url for exchange in take.exchanges if exchange.request.kind is Kind.HTTP}
+        here = None if self._is_started and urls <= self._urls else await job(resources)
+        if here and (here.why or not self._is_started):
+            return here
+        self._urls |= urls
+        found: list[Checked] = []
+        self._waiting.append((job, found))
+        async with self._lock:
+            await self._check_waiting(resources.shared.saved)
+        there = found[0] if found else Checked(self._failure, crash=self._failure)
+        if there.why and (here := here or await job(resources)).why:
+            return here
+        if there.crash:
+            return Checked(warning=_CHECKED_HERE.format(there.crash))
+        return replace(there, why=f"{there.why}\n{_NEW_PROCESS}") if there.why else there
+
+    async def _check_waiting(self, shared: Recording) -> None:
+        waiting, self._waiting = self._waiting, []
+        if waiting and shared is not self._shared:
+            waiting.insert(0, (partial(_follow_shared_calls, shared), []))
+            self._shared = shared
+        answers = await self._ask([], [job for job, _ in waiting]) if waiting else ()
+        for (_, found), answer in zip(waiting, answers, strict=False):
+            found.append(answer)
+
+    async def _ask(self, cases: Sequence[Case], jobs: Sequence[Job]) -> Sequence[Checked]:
+        batch = Batch(self._options, list(enumerate(cases)), jobs=jobs)
+        try:
+            return () if self._failure else await self._worker.ask(batch)
+        except AesError as error:
+            self._failure = str(error)
+            return ()
+
+
+_checkers: WeakKeyDictionary[object, Checker] = WeakKeyDictionary()
+
+
+def checker_of(resources: Resources) -> Checker:
+    """Return the one checker of the session that these resources belong to."""
+    return _checkers.get(resources.agents) or _checkers.setdefault(resources.agents, Checker(resources))
+
+
+async def _follow_shared_calls(saved: Recording, resources: Resources) -> None:
+    """Have the checking process answer from the shared calls as they now stand."""
+    tape = resources.shared.tape
+    tape.lookup = Lookup(saved.takes[0], tape.rules, tape.redactor, tape.started.timestamp())
+
+
+async def check_take(resources: Resources, case: Case, take: Take, salt: str, live: Trial) -> Checked:
+    """Replay a take in the process that calls this, and compare that with the live trial."""
+    if case.setup_key not in resources.agents.setups:  # A worker's later batches may bring other agents.
+        resources.agents.prepare([case])
+    run = partial(run_trial, resources, case, resources.planner.plan(case), salt=salt)
+    replay = await run(Replay(take))
+    lenient = await run(LenientReplay(take)) if replay.log.near_misses else None
+    why = _why_it_cannot_replay(resources, case, live, replay, lenient)
+    return Checked(why, crash=replay.trial.reason if why and replay.trial.fault and not replay.trial.drift else "")
+
+
+def _why_it_cannot_replay(
+    resources: Resources, case: Case, live: Trial, replay: Attempt, lenient: Attempt | None
 ) -> str:
     """Say why a take must not be saved. Return "" where its replay came to the verdicts that the live trial had.
 
@@ -39,14 +163,14 @@ def why_it_cannot_replay(
     if any(exchange.request.kind is Kind.TOOL for exchange in exchanges):
         also += f"\n{_MARKED}"
     if misses := (lenient and lenient.log.near_misses) or replay.log.near_misses:
-        return _what_varies(resources, case, misses, live) + also
+        return _what_varies(resources, case, misses) + also
     if trial.drift:
         lines = "".join(f"\n  {line}" for line in trial.drift[0].lines)
         advice = _MARK_IT if replay.log.first(ProblemKind.MISS) else _STOP_CACHING
         return f"on a second run {trial.drift[0].cause}.{lines}\n{advice}{also}"
-    if trial.fault and trial.fault is not live.trial.fault:
+    if trial.fault and trial.fault is not live.fault:
         return f"on a second run {trial.reason}\nMark tools that cannot run twice with @aes.tool.{also}"
-    for was, now in zip(live.trial.verdicts, trial.verdicts, strict=False):
+    for was, now in zip(live.verdicts, trial.verdicts, strict=False):
         if (was.judge, was.status) != (now.judge, now.status) and was.status is not Status.ERROR:
             advice = "" if hidden else " Mark what varies between runs, such as chance or a clock, with @aes.tool."
             change = f"{was.judge} {was.status} live but {now.status} in replay"
@@ -54,9 +178,9 @@ def why_it_cannot_replay(
     return ""
 
 
-def _what_varies(resources: Resources, case: Case, misses: Sequence[NearMiss], live: Attempt) -> str:
+def _what_varies(resources: Resources, case: Case, misses: Sequence[NearMiss]) -> str:
     leaked = leaked_case(misses, case, resources.agents.openings)
     if leaked is None:
-        return live.log.redactor.text(advise(misses, resources.settings))
+        return advise(misses, resources.settings)
     origin = "an earlier trial of this case" if leaked == case.key else f"the case {'/'.join(leaked)}"
     return f"its requests hold messages of {origin}.\n{_SHARED_AGENT}"

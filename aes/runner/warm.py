@@ -1,0 +1,240 @@
+"""Starting worker processes: as forks of a warm parent where that is safe, and otherwise as new interpreters.
+
+The warm parent has imported aes and the libraries that the last run used, and none of the project's own modules. A fork
+must behave as a new interpreter would. So the parent takes only libraries whose import leaves no trace, and a fork
+gives way to a new interpreter if the project sets a variable that one of them has already read.
+"""
+
+import atexit
+import contextlib
+import functools
+import gc
+import importlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from aes.capture import patches
+from aes.capture.current import TapeContext, use_tape, use_tape_by_default
+from aes.capture.policy import Replay
+from aes.capture.tape import Tape
+from aes.core.errors import AesError
+from aes.core.exchange import Channel
+from aes.core.files import scratch_folder, write_text
+from aes.core.imports import own
+from aes.core.processes import end_group
+from aes.core.text import Variables
+from aes.recording.lookup import Rules
+from aes.recording.take import Take
+from aes.settings import Settings
+
+_NOT_THE_PROJECTS = tuple(os.path.join(path, "") for path in (Path(__file__).parents[1], sysconfig.get_path("stdlib")))
+_WORKER = "aes.runner.workers:serve"
+_USED = "libraries.txt"
+"""In `.aes/`: the libraries' modules that the last run imported, in order."""
+_UNFIT = "libraries-not-preloaded.txt"
+"""In `.aes/`: the package at which the parent stops, since importing it left a trace."""
+_ALL = "*"
+_read_variables: dict[str, str | None] = {}
+"""In the parent and its forks: the variables that libraries read as they were imported. `_ALL` is the list of names."""
+_preloaded: set[str] = set()
+
+
+class Launcher:
+    """Starts workers in the folder, and with the variables, that this process had when the launcher was made."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._environment = dict(os.environ)
+        self._channel: socket.socket | None = None
+        self._lock = threading.Lock()
+
+    def start_parent(self, root: Path, *, by_forking: bool = False) -> None:
+        """Start the warm parent, once. `by_forking` is quicker, but only for a process with none of the project in it.
+
+        Linux alone has one: Windows cannot fork, and macOS's own libraries do not survive it.
+        """
+        if sys.platform != "linux" or self._channel:
+            return
+        self._channel, theirs = socket.socketpair()
+        with theirs:
+            if not (by_forking and _has_one_thread()):
+                self._parent = self._start_python(f"{__name__}:serve_forks", {}, str(root), stdin=theirs, stdout=2)
+                pid = self._parent.pid
+            elif not (pid := os.fork()):
+                os.setsid()
+                self._channel.close()
+                os.dup2(theirs.fileno(), 0)
+                os.dup2(2, 1)
+                theirs.close()
+                serve_forks(str(root))
+        atexit.register(end_group, pid)
+        self._channel.send(b".")
+
+    def start_worker(self, variables: Variables, *, may_fork: bool) -> "subprocess.Popen[bytes] | Fork":
+        """Start a worker in a session of its own, with pipes. `variables` are added to its environment."""
+        if self._channel and may_fork and not variables:
+            with self._lock, contextlib.suppress(OSError, ValueError):  # The parent has given up.
+                return Fork(self._channel)
+        return self._start_python(_WORKER, variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def _start_python(self, entry: str, variables: Variables, *args: str, **streams: Any) -> subprocess.Popen[bytes]:
+        code = f"import gc, pkgutil, sys; gc.disable(); pkgutil.resolve_name({entry!r})(*sys.argv[1:])"
+        env = {**self._environment, **variables}
+        with use_tape(None):
+            command = [sys.executable, "-P", "-c", code, *args]
+            return subprocess.Popen(command, cwd=self._folder, env=env, start_new_session=True, **streams)
+
+
+@functools.cache
+def launcher() -> Launcher:
+    """Return this process's launcher. Call it first before the project's code runs, which may change variables."""
+    return Launcher(Path.cwd())
+
+
+class Fork:
+    """A worker that the warm parent has forked, with as much of `Popen`'s interface as workers need."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        (inbox, stdin), (stdout, outbox) = os.pipe(), os.pipe()
+        self.stdin, self.stdout = os.fdopen(stdin, "wb"), os.fdopen(stdout, "rb")
+        self._status, reporter = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with reporter, os.fdopen(inbox), os.fdopen(outbox, "w"):
+            socket.send_fds(channel, [b"."], [inbox, outbox, reporter.fileno()])
+        self.pid = int(self._status.recv(16))
+        self.returncode: int | None = None
+
+    def wait(self, timeout: float | None = None) -> int:
+        if self.returncode is None:
+            self._status.settimeout(timeout)
+            self.returncode = int(self._status.recv(16) or -signal.SIGKILL)
+        return self.returncode
+
+
+def is_library(file: str) -> bool:
+    """Whether a module's file is an installed package's, the interpreter's or aes's own."""
+    return f"-packages{os.sep}" in file or file.startswith(_NOT_THE_PROJECTS)
+
+
+def module_files(names: Iterable[str]) -> dict[str, str]:
+    """Return the file of each of these imported modules that has one. No lazy module is woken."""
+    modules = {name: module for name in names if issubclass(type(module := sys.modules.get(name)), type(sys))}
+    files = {name: object.__getattribute__(module, "__dict__").get("__file__") for name, module in modules.items()}
+    return {name: file for name, file in files.items() if isinstance(file, str)}
+
+
+def note_libraries(root: Path) -> None:
+    """List the libraries that this process has imported, for the warm parent of this run and the next."""
+    files = module_files(name for name in list(sys.modules) if "__main__" not in name)
+    _write_list(root, _USED, [name for name, file in files.items() if is_library(file)])
+
+
+def differs_from_a_new_process(root: Path) -> bool:
+    """Whether the project, now imported, would have met other libraries had they not been imported before it."""
+    is_hidden = any(os.path.exists(root / f"{name}{end}") for name in _preloaded for end in (".py", "/__init__.py"))
+    return is_hidden or any(os.environ.get(name) != value for name, value in _read_variables.items())
+
+
+def serve_forks(root: str) -> NoReturn:
+    """Run as the warm parent. Each byte of its input asks it to catch up, and to fork if pipes come with it."""
+    try:
+        gc.disable()
+        channel = socket.socket(fileno=os.dup(0))
+        patches.install()
+        own(_WORKER)
+        while channel.recv(1, socket.MSG_PEEK) and _preload(Path(root)):
+            gc.freeze()
+            if (pipes := socket.recv_fds(channel, 1, 3)[1]) and not os.fork():
+                channel.close()
+                _run_worker(*pipes)
+            for pipe in pipes:
+                os.close(pipe)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(-1, os.WNOHANG)
+    finally:
+        os._exit(0)
+
+
+def _run_worker(inbox: int, outbox: int, status: int) -> NoReturn:
+    """Fork once more for the worker, and report its group and its exit code, which only a parent can learn."""
+    os.setsid()
+    os.write(status, b"%d" % os.getpid())
+    if pid := os.fork():
+        os.close(inbox)
+        os.close(outbox)
+        os.write(status, b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        os._exit(0)
+    os.dup2(inbox, 0)
+    os.dup2(outbox, 1)
+    for pipe in (inbox, outbox, status):
+        os.close(pipe)
+    own(_WORKER)()
+    os._exit(0)
+
+
+def _preload(root: Path) -> bool:
+    """Import the listed libraries, offline. Return False if one left a trace, so that this process is of no use."""
+    unfit = _read_list(root, _UNFIT)
+    tape = Tape(Rules(Settings.model_validate({"root": root})), Replay(Take()))
+    offline = TapeContext(tape, Channel.AGENT)
+    variables, modules = dict(os.environ), set(sys.modules)
+    for name in _read_list(root, _USED):
+        if (package := name.partition(".")[0]) in unfit:
+            break
+        if name in sys.modules:
+            continue
+        _preloaded.add(package)
+        with use_tape_by_default(offline), _noting_reads(variables), contextlib.suppress(ImportError):
+            importlib.import_module(name)
+        new = module_files(sys.modules.keys() - modules)
+        modules.update(sys.modules)
+        is_inert = not tape.problems and _has_one_thread() and _ALL not in _read_variables and os.environ == variables
+        if not (is_inert and all(map(is_library, new.values()))):
+            _write_list(root, _UNFIT, [package])
+            return False
+    return True
+
+
+@contextlib.contextmanager
+def _noting_reads(variables: Variables) -> Iterator[None]:
+    plain: Any = type(os.environ)
+
+    class Noting(plain):  # type: ignore[misc]
+        def __getitem__(self, name: str) -> Any:
+            _read_variables[name] = variables.get(name)
+            return super().__getitem__(name)
+
+        def __iter__(self) -> Any:
+            _read_variables[_ALL] = None
+            return super().__iter__()
+
+    os.environ.__class__ = Noting
+    try:
+        yield
+    finally:
+        os.environ.__class__ = plain
+
+
+def _has_one_thread() -> bool:
+    """Whether a fork would lose no thread, not even one of native code."""
+    with contextlib.suppress(OSError):
+        return len(os.listdir("/proc/self/task")) == 1
+    return False
+
+
+def _read_list(root: Path, name: str) -> list[str]:
+    with contextlib.suppress(OSError, ValueError):
+        return (root / ".aes" / name).read_text("utf-8").split()
+    return []
+
+
+def _write_list(root: Path, name: str, items: list[str]) -> None:
+    with contextlib.suppress(OSError, AesError):  # Without it, workers only start more slowly.
+        write_text(scratch_folder(root) / name, "\n".join(items))

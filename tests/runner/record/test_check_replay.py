@@ -1,0 +1,40 @@
+"""The check replay of a new take runs in a new process."""
+
+import sys
+
+import pytest
+
+AGENT = """
+import json, os, urllib.request, uuid
+{setup}
+def run(message):
+    body = json.dumps({{"model": "m", "messages": [{{"role": "user", "content": message + {suffix}}}]}}).encode()
+    with urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body) as reply:
+        return json.load(reply)["choices"][0]["message"]["content"]
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "suffix", "python"),
+    [
+        ("SESSION = str(uuid.uuid4())", "SESSION", None),
+        ("os.environ.setdefault('RUN', str(uuid.uuid4()))", "os.environ['RUN']", None),
+        ("", "' '.join(set('abcdefghijklmnop'))", sys.executable),
+    ],
+)
+def test_what_differs_between_two_processes_shows_while_recording(project, setup, suffix, python):
+    project.agent(AGENT.format(setup=setup, suffix=suffix))
+    project.cases({"expect": {"contains": "hi"}})
+    outcome = project.record(python=python, env={"PYTHONHASHSEED": None})
+    assert outcome.case["status"] == "error"
+    assert "only in a new process" in outcome.case["reason"]
+    assert not (project.path / "recordings/suite/c0.json").exists()
+
+
+def test_an_agent_that_only_one_process_can_import_is_recorded_with_a_warning(project):
+    project.agent(AGENT.format(setup="import filelock; LOCK = filelock.FileLock('held'); LOCK.acquire(0)", suffix="''"))
+    project.cases({"expect": {"contains": "hi"}})
+    outcome = project.record()
+    assert outcome.code == 0
+    assert "checked in the process that recorded it" in " ".join(outcome.trial["warnings"])
+    assert project.replay().code == 0
