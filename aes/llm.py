@@ -18,11 +18,11 @@ from aes.capture.direct import taped
 from aes.capture.soundness import retry_after
 from aes.core import threads
 from aes.core.errors import AesError, ProviderError, suggestion
-from aes.core.exchange import Kind, Request
+from aes.core.exchange import Channel, Exchange, Kind, Request
 from aes.core.text import THOUGHT_TAGS, JsonObject, as_text, clip, fields_of, jsonable, quote, unique_keys
 from aes.core.transcript import Usage
-from aes.providers.api import count_at
-from aes.providers.calls import price
+from aes.providers.api import json_reply
+from aes.providers.calls import cost_of, read_call
 from aes.settings import ModelForm, Settings, unset_variables
 
 Answer = TypeVar("Answer", bound=BaseModel)
@@ -194,7 +194,7 @@ class Models:
                 if not is_refusal or mode is _JsonMode.PROMPT_ONLY:
                     raise _as_aes_error(error, model.model) from None
         self._json_modes[model] = mode
-        return text, replace(usage, cost=price(model.model.partition(":")[2], usage, str(client.base_url)))
+        return text, usage
 
 
 def _new_client(model: ModelForm) -> Any:
@@ -259,7 +259,6 @@ async def _ask_function(function: Callable[..., Any], prompt: _Prompt) -> str:
 
 
 # Fields that an older SDK does not know go in `extra_body`, and those of a reply are read from its JSON.
-# Recordings store the usage as it is read here, which is less than the readers in `aes.providers` give.
 
 
 async def _ask_openai(client: Any, model: ModelForm, prompt: _Prompt, mode: _JsonMode) -> tuple[str, Usage]:
@@ -278,9 +277,7 @@ async def _ask_openai(client: Any, model: ModelForm, prompt: _Prompt, mode: _Jso
     )
     reply = _json_of(response, "choices")
     message = reply["choices"][0]["message"]
-    used = reply.get("usage") or {}
-    cached = count_at(used, "prompt_tokens_details.cached_tokens")
-    usage = Usage(used.get("prompt_tokens"), used.get("completion_tokens"), cached, calls=1)
+    usage = _usage("openai-chat", client, model, reply)
     return _text_of(message.get("content") or message.get("refusal") or ""), usage
 
 
@@ -296,9 +293,17 @@ async def _ask_anthropic(client: Any, model: ModelForm, prompt: _Prompt, mode: _
         extra_body=fields,
     )
     reply = _json_of(response, "usage")
-    used = reply["usage"]
-    cached = count_at(used, "cache_read_input_tokens")
-    return _text_of(reply["content"]), Usage(used["input_tokens"] + cached, used["output_tokens"], cached, calls=1)
+    return _text_of(reply["content"]), _usage("anthropic-messages", client, model, reply)
+
+
+def _usage(api: str, client: Any, model: ModelForm, reply: JsonObject) -> Usage:
+    """Return a reply's tokens and cost, read as those of an agent's call are."""
+    name = model.model.partition(":")[2]
+    request = Request(Kind.HTTP, method="POST", url=str(client.base_url), body={"model": name}, api=api)
+    exchange = Exchange(channel=Channel.JUDGE, request=request, reply=json_reply(200, reply | {"model": name}))
+    call = read_call(exchange)
+    assert call
+    return replace(call.usage, cost=cost_of(exchange))
 
 
 _APIS = {

@@ -138,7 +138,7 @@ class Settings(Form):
     """Most reruns of one case. Where it is not given, a case that history does not show to be reliable gets 10."""
     mode: Annotated[Mode, Lowered] = "validation"
     """`dev` runs the checks on text, data and the workspace. `dev+process` adds steps and budgets. `validation` and
-    `monitoring` run all."""
+    `monitoring` run all. Critical checks that need no model always run."""
     retries: Annotated[int, Field(ge=0, le=20)] = 2
     """Further attempts at a trial after 429, 5xx or a lost connection. Each reuses the calls that had succeeded, and
     waits as `Retry-After` says, for up to two minutes."""
@@ -176,7 +176,8 @@ class Settings(Form):
     """URL globs of calls that belong to no one trial, such as `*/oauth/token`."""
     expected_errors: Words
     """URL globs whose error responses are answers, not faults. A status may stand in front, as in `"404
-    */chat/completions"`. The status of no response is 0."""
+    */chat/completions"`. The status of no response is 0. An entry may also be a model's stop reason, such as
+    `"content_filter"`."""
     keep_headers: Words
     """Response headers to record beyond aes's short list. List those that the agent reads."""
     allow_hosts: Words

@@ -1,10 +1,11 @@
 """Whether a trial's calls were answered. One that was not makes the trial an error, whatever the agent did with it.
 
 A model call is answered if a decoder read a whole answer, if the agent closed a stream that it had begun to read,
-if `expected_errors` names it, or if another call answered in its place. Nothing else is.
+if `expected_errors` names it or its stop reason, or if another call answered in its place. Nothing else is.
 """
 
 import email.utils
+import fnmatch
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ from aes import providers
 from aes.core.exchange import Channel, Ending, Exchange, Kind, Request
 from aes.core.files import shown
 from aes.core.problem import Problem, ProblemKind
-from aes.core.text import clip, dumps
+from aes.core.text import as_text, clip, dumps
 from aes.core.transcript import ModelCall
 from aes.recording.lookup import Rules
 from aes.recording.take import Take
@@ -49,6 +50,8 @@ class CallTimes(Struct, frozen=True):
             if exchange.request.kind is not Kind.HTTP or rules.expects_error(exchange):
                 continue
             call = providers.read_call(exchange) or providers.read_screening(exchange)
+            if call and call.error and expects_stop(rules, call.stop_reason, exchange.request.url):
+                continue
             problem = _model_failure(exchange, call) if call else _outage(exchange)
             if problem and not any(self._makes_up_for(other, exchange) for other in self.calls):
                 found.append((exchange, problem))
@@ -61,7 +64,10 @@ class CallTimes(Struct, frozen=True):
             return False
         ours = self.periods.get(id(failed))
         theirs = self.periods.get(id(other))
-        if ours is None or theirs is None:  # A replay has no times. Its order was judged when it was recorded.
+        if (call := providers.read_call(failed)) and call.error == providers.NOTHING_WRITTEN:
+            is_later = ours is None or theirs is None or theirs.end >= ours.start
+            is_in_place = is_later and _asks_again(other.request, failed.request)
+        elif ours is None or theirs is None:  # A replay has no times. Its order was judged when it was recorded.
             is_in_place = failed.reply.given_up or _asks_the_same(other.request, failed.request)
         elif _was_asked_wrongly(failed) and failed.reply.ending is Ending.WHOLE:
             # It lost no race: only a call that follows it can make up for it.
@@ -74,12 +80,20 @@ class CallTimes(Struct, frozen=True):
         return is_in_place and _is_answer_like(other, failed)
 
 
+def expects_stop(rules: Rules, reason: str, url: str = "") -> bool:
+    """Whether `expected_errors` names a model's stop reason, as `REASON` or `REASON URL`."""
+    names = (reason, f"{reason} {url.partition('?')[0]}")
+    return any(fnmatch.fnmatchcase(name, entry) for entry in rules.settings.expected_errors for name in names if reason)
+
+
 def unsound_take(replayed: Sequence[Exchange], take: Take, rules: Rules) -> Iterator[Problem]:
     """Yield a problem for each call with no answer among those that a replay served.
 
     A take may be older than the rule that refuses it, or than the removal of an entry from `expected_errors`.
     """
     for exchange, problem in CallTimes(replayed, {}).unanswered(replayed, rules):
+        if (call := providers.read_call(exchange)) and call.refusal and call.error == providers.NOTHING_WRITTEN:
+            continue  # Earlier releases saved a provider's refusal as an answer, and it may be what the case is about.
         is_model_call = providers.is_model_call(exchange.request)
         if is_model_call or not take.predates_children:  # The first release saved other services' errors.
             what = "model call" if is_model_call else "call"
@@ -124,6 +138,10 @@ def _model_failure(exchange: Exchange, call: ModelCall) -> Problem | None:
         return _failure(message, exchange, transient=False, by_agent=True)
     if reply.ending is Ending.LOST:
         return _failure(f"the connection to {host} failed ({reply.error}). {remedy}", exchange, transient=True)
+    if call.error == providers.NOTHING_WRITTEN:
+        message = f'{host} gave no answer: it stopped with "{call.stop_reason}".'
+        remedy = f'If the agent is meant to handle that, set expected_errors = ["{call.stop_reason}"].'
+        return _failure(f"{message} {remedy}", exchange, transient=False)
     if 200 <= reply.status < 300:
         message = f"{host} gave no whole answer: {clip(call.error).rstrip('.')}. It sent: {_excerpt(exchange)} {remedy}"
         return _failure(message, exchange, transient=call.transient)
@@ -172,6 +190,15 @@ def _asks_the_same(one: Request, other: Request) -> bool:
     return bool(_words(one) == _words(other))
 
 
+def _asks_again(later: Request, first: Request) -> bool:
+    """Whether a request holds an earlier one's instructions and last message. It may add to them."""
+    now, before = providers.read_prompt(later), providers.read_prompt(first)
+    if not (now and before and before.messages):
+        return _asks_the_same(later, first)
+    question = as_text(before.messages[-1].content)
+    return before.system in now.system and any(question in as_text(message.content) for message in now.messages)
+
+
 def _words(request: Request) -> Any:
     prompt = providers.read_prompt(request)
     if prompt and prompt.messages:
@@ -195,8 +222,26 @@ def _excerpt(exchange: Exchange) -> str:
     return clip(dumps(reply.json) if reply.layout else " ".join("".join(reply.text).split())) or "(nothing)"
 
 
-def lost_model_calls(old: Sequence[Exchange], new: Sequence[Exchange], path: Path) -> list[Problem]:
-    """Find that a new take has no model call where the old one has: the agent may have swallowed an error."""
+def has_words(exchange: Exchange) -> bool | None:
+    """Whether a model's or a remote agent's answer holds anything. None for any other exchange."""
+    if exchange.request.kind is Kind.ANSWER:
+        output = (exchange.reply.json or {}).get("output")
+        return output is not None and bool(as_text(output).strip())
+    if providers.is_chat(exchange.request) and (call := providers.read_call(exchange)) and not call.error:
+        return bool(call.text.strip() or call.tool_calls or call.refusal or call.unread)
+    return None
+
+
+def _has_words_by_turn(exchanges: Iterable[Exchange]) -> dict[int, bool]:
+    """Say for each turn whether the last answer that the agent got holds anything."""
+    own = (exchange for exchange in exchanges if exchange.channel is Channel.AGENT)
+    return {exchange.turn: found for exchange in own if (found := has_words(exchange)) is not None}
+
+
+def lost_model_calls(
+    old: Sequence[Exchange], new: Sequence[Exchange], path: Path, *, needs_words: bool = True
+) -> list[Problem]:
+    """Find that a new take lacks the model calls of the old one or, with `needs_words`, its answers."""
     kinds = {"model call": providers.is_model_call, "model call that asks for words": providers.is_chat}
     for kind, is_of_the_kind in kinds.items():
         if _has_call(old, is_of_the_kind) and not _has_call(new, is_of_the_kind):
@@ -205,4 +250,8 @@ def lost_model_calls(old: Sequence[Exchange], new: Sequence[Exchange], path: Pat
                 f"missing key. If it is meant to make none, delete {shown(path)} and record again."
             )
             return [Problem(ProblemKind.LOST_MODEL_CALLS, message)]
+    empty = [turn for turn, found in _has_words_by_turn(new).items() if needs_words and not found]
+    if empty and any(map(_has_words_by_turn(old).get, empty)):
+        remedy = f"If that is meant, delete {shown(path)} and record again."
+        return [Problem(ProblemKind.LOST_MODEL_CALLS, f"the answer is empty, and the recorded one is not. {remedy}")]
     return []

@@ -72,7 +72,9 @@ async def replay_fresh(
     left_out = [results[case.key] for case in cases if case.key not in kept]
     if not kept:
         first = f"{case_name(left_out[0].key)}: {one_line(left_out[0].reason)}"
-        raise AesError(f"no case has a fresh recording.\n{first}\nRecord them with: {record_command(left_out)}")
+        has_errors = any(case.status is Status.ERROR for case in left_out)
+        lack = "replays without an error" if has_errors else "has a fresh recording"
+        raise AesError(f"no case {lack}.\n{first}\n{_remedy(left_out, '')}")
     return [kept[case.key] for case in cases if case.key in kept], left_out
 
 
@@ -99,13 +101,21 @@ def with_left_out(document: Document, left_out: Sequence[CaseResult]) -> Documen
     if not left_out:
         return document
     cases = count(len(left_out), "case")
-    heading = Heading(f"{cases} left out. Record or mend with: `{record_command(left_out)}`", Level.WARN)
+    heading = Heading(f"{cases} left out. {_remedy(left_out, '`')}", Level.WARN)
     return replace(
         document,
         conclusion=f"{document.conclusion} Red: {cases} could not be replayed.",
         level=Level.BAD,
         blocks=[*document.blocks, heading, Bullets(list(map(_why_left_out, left_out)))],
     )
+
+
+def _remedy(left_out: Sequence[CaseResult], mark: str) -> str:
+    """Advise recording only the stale cases: it does not mend an error. `mark` stands around a command."""
+    stale = [case for case in left_out if case.status is not Status.ERROR]
+    mend = f"Mend the errors, which {mark}aes run --replay{mark} shows in full." if len(stale) < len(left_out) else ""
+    record = f"Record what is stale with: {mark}{record_command(stale)}{mark}" if stale else ""
+    return f"{mend} {record}".strip()
 
 
 def left_out_json(left_out: Sequence[CaseResult]) -> list[dict[str, str]]:

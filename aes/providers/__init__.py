@@ -15,6 +15,7 @@ from aes.providers.calls import (
     CUT_SHORT,
     DECODERS,
     KEY_VARIABLES,
+    NOTHING_WRITTEN,
     SERVICES,
     VARIABLES,
     api_name,
@@ -32,6 +33,7 @@ from aes.providers.calls import (
     read_prompt,
     read_screening,
     recognise,
+    unpriced_model,
     with_model,
 )
 from aes.providers.stream_fragments import rewrite_reply
@@ -42,6 +44,7 @@ __all__ = [
     "CUT_SHORT",
     "DECODERS",
     "KEY_VARIABLES",
+    "NOTHING_WRITTEN",
     "SERVICES",
     "VARIABLES",
     "Prompt",
@@ -61,5 +64,6 @@ __all__ = [
     "read_screening",
     "recognise",
     "rewrite_reply",
+    "unpriced_model",
     "with_model",
 ]

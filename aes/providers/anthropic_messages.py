@@ -33,7 +33,6 @@ from aes.providers.api import (
     provider_call,
     result_of,
     text_of,
-    unfinished_warning,
     values_at,
     with_type,
 )
@@ -58,7 +57,6 @@ _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 """The agent runs the first kind, and Anthropic the others."""
 _NO_CALLS = ("text", "thinking", "redacted_thinking", "compaction", "fallback", "mcp_tool_listing")
 _ERROR_TYPES = {429: "rate_limit_error", 500: "api_error", 503: "overloaded_error"}
-_PAUSED = unfinished_warning("pause_turn") + " An agent is meant to send that answer back, for the model to go on."
 
 # What Claude Code, which the Claude Agent SDK runs, writes into a request about the run and the machine.
 _CLAUDE_CODE_USER = re.compile(r'"session_id"\s*:|_session_[0-9a-f-]{36}')
@@ -69,6 +67,7 @@ _NOTES_FOLDER = re.compile(r"(?<=/\.claude/projects/)[\w-]+")
 
 class AnthropicMessages(Api):
     name = "anthropic-messages"
+    good_stops = ("end_turn", "stop_sequence", "tool_use", "compaction")
     endpoint = re.compile(
         r"/messages$"
         r"|/models?/(?P<model>(?<=s/)[^/]+(?=:)|(?<=l/).+(?=/))"
@@ -182,7 +181,6 @@ class AnthropicMessages(Api):
             usage=_usage(object_at(body, "usage")),
             stop_reason=stop,
             unread=any(map(_is_unknown_call, blocks)) or (stop == "tool_use" and not calls),
-            warning=_PAUSED if stop == "pause_turn" else "",
         )
 
     def extra_charges(self, request: Request, body: JsonObject) -> Charges:
@@ -191,11 +189,10 @@ class AnthropicMessages(Api):
         searches = dig(usage, "server_tool_use.web_search_requests")
         # A container is billed by the hour, and an advisor at another model's rates.
         has_other_bill = any(name.endswith(("code_execution", "advisor")) for name in ran)
-        has_other_rates = usage.get("speed") == "fast" or usage.get("inference_geo") == "us"
         return {
             "cache_write_1h_tokens": _billed(usage, "cache_creation.ephemeral_1h_input_tokens"),
             "web_searches": ran.count("web_search") if searches is None else searches,
-            UNPRICED: has_other_bill or has_other_rates,
+            UNPRICED: has_other_bill,
         }
 
     def fragments(self, event: JsonObject) -> Iterable[Fragment]:

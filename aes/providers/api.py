@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from aes.core.exchange import Reply, Request
 from aes.core.text import JsonObject, Variables, without
-from aes.core.transcript import Message, ModelCall, OfferedTool, OfferedTools, ToolCall
+from aes.core.transcript import Message, ModelCall, OfferedTool, OfferedTools, ToolCall, Usage
 from aes.providers.events import NO_ANSWER, Malformed, read_content
 
 UNREADABLE = (AttributeError, LookupError, TypeError, ValueError)
@@ -126,6 +126,8 @@ class Api(ABC):
     """The fields of a request that its provider's prompt cache depends on, in the order in which it reads them."""
     cache_markers: tuple[str, ...] = ("cache_control",)
     """The keys that only say where a cached part ends."""
+    good_stops: tuple[str, ...] = ()
+    """The stop reasons, in lower case, of a model that has finished. With any other, an empty answer is none."""
     defaults: ClassVar[JsonObject] = {}
     """The values that equal leaving a field out, and that the API never refuses, by their dotted paths in a request.
 
@@ -236,7 +238,7 @@ class Api(ABC):
 
     @abstractmethod
     def has_answer(self, body: JsonObject) -> bool:
-        """Whether there is positive evidence of an answer. One that ran into its limit of tokens is an answer."""
+        """Whether there is positive evidence that the model ran. `good_stops` decides whether it finished."""
 
     @abstractmethod
     def read_answer(self, request: Request, body: JsonObject) -> ModelCall:
@@ -376,6 +378,14 @@ def filled(data: JsonObject, *keys: str) -> JsonObject:
     return {key: data[key] for key in keys or data.keys() if data.get(key)}
 
 
+def with_total(usage: Usage, total: Any) -> Usage:
+    """Count as output whatever a reported total has beyond its parts. Some servers leave reasoning out of those."""
+    given, output = usage.input_tokens, usage.output_tokens
+    if isinstance(given, int) and isinstance(output, int) and type(total) is int and total > given + output:
+        return replace(usage, output_tokens=total - given)
+    return usage
+
+
 def json_reply(status: int, body: JsonObject, headers: Mapping[str, str] | None = None) -> Reply:
     return Reply(status, {"content-type": "application/json", **(headers or {})}, "compact", body)
 
@@ -444,11 +454,6 @@ def attachments_of(content: Any) -> tuple[str, ...]:
 def result_of(content: Any) -> Any:
     """A tool's result: text where it is all text, and otherwise as it was sent."""
     return text_of(content) if all_have(content, "text") else content
-
-
-def unfinished_warning(stop_reason: str) -> str:
-    """The warning for an answer that arrived whole, though the model had more to do."""
-    return f'A model stopped with "{stop_reason}", so its answer is not finished.'
 
 
 # Tool calls

@@ -35,7 +35,6 @@ from aes.providers.api import (
     result_of,
     text_at,
     text_of,
-    unfinished_warning,
     values_at,
 )
 from aes.providers.events import Malformed, read_content
@@ -71,6 +70,7 @@ class _BedrockApi(Api):
 
 class BedrockConverse(_BedrockApi):
     name = "bedrock-converse"
+    good_stops = ("end_turn", "stop_sequence", "tool_use")
     endpoint = re.compile(r"/model/(?P<model>.+)/converse(-stream)?$")
     services = (BEDROCK,)
     history_path = "messages.content"
@@ -138,7 +138,6 @@ class BedrockConverse(_BedrockApi):
             usage=_usage(object_at(body, "usage")),
             stop_reason=stop,
             unread=has_unknown_call or (stop == "tool_use" and not calls),
-            warning=unfinished_warning(stop) if "malformed" in stop else "",
         )
 
     def extra_charges(self, request: Request, body: JsonObject) -> Charges:
@@ -146,10 +145,9 @@ class BedrockConverse(_BedrockApi):
         blocks = body["output"]["message"]["content"]
         ran_tools = any(call.by_provider for call in _tool_calls(blocks))
         has_media = any(has_any(block, "image", "audio", "video") for block in blocks)
-        has_other_rates = dig(body, "serviceTier.type") == "priority"
         return {
             "cache_write_1h_tokens": sum(cache["inputTokens"] for cache in caches if cache["ttl"] == "1h"),
-            UNPRICED: ran_tools or has_media or has_other_rates or "guardrailConfig" in request.body,
+            UNPRICED: ran_tools or has_media or "guardrailConfig" in request.body,
         }
 
     def fragments(self, event: JsonObject) -> Iterable[Fragment]:
@@ -235,6 +233,7 @@ class BedrockInvoke(_BedrockApi):
     """
 
     name = "bedrock-invoke"
+    good_stops = (*_CHAT.good_stops, "finish", "finished", "complete", "stop_criteria_met")
     endpoint = re.compile(r"/model/(?P<model>.+)/invoke(-with-response-stream)?$")
     cached_fields = ("toolConfig", "tools", "system", "messages", "prompt", "inputText")
 

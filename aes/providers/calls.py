@@ -10,11 +10,11 @@ from urllib.parse import quote, unquote, urlsplit
 from msgspec.structs import replace
 
 from aes.core.exchange import Ending, Exchange, Kind, Reply, Request
-from aes.core.text import JsonObject, as_text, without
+from aes.core.text import THOUGHT_TAGS, JsonObject, as_text, without
 from aes.core.transcript import NO_USAGE, ModelCall, Usage
 from aes.providers import undecoded
 from aes.providers.anthropic_messages import AnthropicMessages
-from aes.providers.api import UNPRICED, UNREADABLE, Api, Charges, Prompt, as_object, path_of
+from aes.providers.api import UNPRICED, UNREADABLE, Api, Charges, Prompt, as_object, path_of, text_at, with_total
 from aes.providers.bedrock import BedrockConverse, BedrockInvoke
 from aes.providers.events import NO_ANSWER, Malformed, is_whole_event
 from aes.providers.gemini import Gemini
@@ -50,6 +50,17 @@ _OTHER = "other"
 """Stands for the API where a model's SDK calls an endpoint that no decoder reads, such as files."""
 CUT_SHORT = "the stream ended before its answer did"
 """The error of an answer that is well formed as far as it goes."""
+NOTHING_WRITTEN = "the model stopped before it wrote anything"
+"""The error of an empty answer whose stop reason is not known to be good."""
+_NO_WORDS = re.compile(rf"(?is)\s*(<({THOUGHT_TAGS})>((?!</\2>).)*+(</\2>\s*)?)?")
+_LIMITS = ("max_tokens", "max_completion_tokens")
+_TOTALS = ("usage.total_tokens", "usage.totalTokens", "usageMetadata.totalTokenCount")
+_TIER_KEYS = ("service_tier", "serviceTier", "trafficType", "speed", "inference_geo", "performanceConfig")
+_PRICED_TIERS = {
+    *("default", "auto", "standard", "standard_only", "on_demand", "unspecified", "traffic_type_unspecified"),
+    *("global", "not_available"),
+}
+"""The tiers, speeds and regions that are billed at a model's list price."""
 
 # Gateways pass one API's fields and errors on through another, so these lists hold for every API.
 CREDENTIAL_FIELDS = ("tools", "data_sources", "mcp_servers", "environment", "webhook_config")
@@ -336,9 +347,22 @@ def _read_reply(request: Request, reply: Reply) -> ModelCall | None:
         return ModelCall(error=words, usage=_UNCOUNTED, unread=may_call_tools)
     try:
         call = _checked(decoder.read_answer(request, body))
+        if "usage" in body or "usageMetadata" in body:
+            call = replace(call, usage=with_total(call.usage, text_at(body, *_TOTALS)))
     except UNREADABLE:
         call = _checked(undecoded.read_call(request.body, [body]))
+    if call.stop_reason and not error and call.stop_reason.lower() not in decoder.good_stops:
+        return _unfinished(call, request)
     return _with_error(call, error)
+
+
+def _unfinished(call: ModelCall, request: Request) -> ModelCall:
+    """Return a call whose stop reason is not a good one, with an error if it is empty, and else with a warning."""
+    if any(as_object(request.body).get(key) in (0, 1) for key in _LIMITS):  # It tests a key, or warms a cache.
+        return call
+    if _NO_WORDS.fullmatch(call.text) and not (call.tool_calls or call.unread):
+        return replace(call, error=NOTHING_WRITTEN)
+    return replace(call, warning=f'A model stopped with "{call.stop_reason}", so its answer is not finished.')
 
 
 def _why_incomplete(decoder: Api, body: JsonObject) -> str:
@@ -402,10 +426,32 @@ def cost_of(exchange: Exchange) -> float | None:
     if call is None or decoder is None or call.unread:
         return None
     try:
-        extras = decoder.extra_charges(exchange.request, decoder.read_body(exchange.request, exchange.reply))
+        body = decoder.read_body(exchange.request, exchange.reply)
+        extras = decoder.extra_charges(exchange.request, body)
     except UNREADABLE:
         return None
-    return price(call.model, call.usage, exchange.request.url, extras)
+    has_list_price = _PRICED_TIERS.issuperset(_tiers(exchange.request.body, body))
+    return price(call.model, call.usage, exchange.request.url, extras) if has_list_price else None
+
+
+def _tiers(asked: Any, body: JsonObject) -> list[str]:
+    """List the tiers on which a call ran: those that the reply names, and else those that were asked for."""
+    holders = map(as_object, (asked, body, body.get("usage"), body.get("usageMetadata")))
+    named = {key: holder[key] for holder in holders for key in _TIER_KEYS if holder.get(key)}
+    return [str(name).lower() for tier in named.values() for name in as_object(tier).values() or [tier]]
+
+
+def unpriced_model(exchange: Exchange) -> str:
+    """Name the model that answered for a bill that is not known, or return "". One that Ollama runs here is free."""
+    request = exchange.request
+    is_local = request.api.startswith("ollama") and "ollama.com" not in request.url
+    if exchange.cost is not None or is_local:
+        return ""
+    if request.kind is Kind.MODEL:
+        return request.url if exchange.reply.json else ""
+    call = read_call(exchange)
+    has_answered = call and call.error in ("", NOTHING_WRITTEN)
+    return call.model or str(urlsplit(request.url).hostname) if call and has_answered else ""
 
 
 def price(model: str, usage: Usage, url: str = "", extras: Charges | None = None) -> float | None:

@@ -32,7 +32,6 @@ from aes.providers.api import (
     provider_call,
     text_at,
     text_of,
-    unfinished_warning,
     values_at,
 )
 
@@ -57,7 +56,6 @@ VERTEX = Service(
 )
 _BLOCKED = re.compile(r"SAFETY|RECITATION|BLOCKLIST|PROHIBITED_CONTENT|SPII")
 _BLOCK_REASON = "promptFeedback.blockReason"
-_FAILED_CALL = re.compile(r"MALFORMED_|UNEXPECTED_TOOL_CALL|TOO_MANY_TOOL_CALLS")
 _SOURCE_TOOLS = {"web": "google_search", "maps": "google_maps", "retrievedContext": "file_search"}
 _STATUSES = {429: "RESOURCE_EXHAUSTED", 500: "INTERNAL", 503: "UNAVAILABLE"}
 
@@ -71,6 +69,7 @@ class GoogleApi(Api):
 
 class Gemini(GoogleApi):
     name = "gemini"
+    good_stops = ("stop",)
     endpoint = re.compile(
         r"/(?:models|tunedModels|endpoints)/(?P<model>[^/]+):(generateContent|streamGenerateContent)$"
     )
@@ -159,9 +158,8 @@ class Gemini(GoogleApi):
                 thoughts="thoughtsTokenCount",
                 cached="cachedContentTokenCount",
             ),
-            stop_reason=stop,
+            stop_reason=stop or str(refusal),
             unread=any(map(_is_unknown_call, _every_part(body))),
-            warning=unfinished_warning(stop) if _FAILED_CALL.match(stop) else "",
         )
 
     def extra_charges(self, request: Request, body: JsonObject) -> Charges:

@@ -31,7 +31,6 @@ from aes.providers.api import (
     result_of,
     text_at,
     text_of,
-    unfinished_warning,
     values_at,
     with_type,
 )
@@ -39,12 +38,12 @@ from aes.providers.gemini import GoogleApi, google_usage, tokens_of
 
 _ROLES = {"user_input": "user", "model_output": "assistant", "system_input": "system"}
 _UNFINISHED = ("queued", "in_progress")
-_PAUSED = ("requires_continuation", "budget_exceeded")
-_ANSWERED = ("completed", "requires_action", "incomplete", "idle", *_PAUSED)
+_ANSWERED = ("completed", "requires_action", "incomplete", "idle", "requires_continuation", "budget_exceeded")
 
 
 class GeminiInteractions(GoogleApi):
     name = "gemini-interactions"
+    good_stops = ("completed", "requires_action", "idle")
     endpoint = re.compile(r"/interactions(/[^/:]+)?$")
     last_event = re.compile(r'"event_type": ?"interaction\.completed?"')
     history_path = "input"
@@ -147,7 +146,6 @@ class GeminiInteractions(GoogleApi):
             ),
             stop_reason=status,
             unread=is_agent or lacks_its_calls or any(map(may_be_tool_call, unknown)),
-            warning=unfinished_warning(status) if status in _PAUSED else "",
         )
 
     def extra_charges(self, request: Request, body: JsonObject) -> Charges:

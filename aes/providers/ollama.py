@@ -42,6 +42,7 @@ class _OllamaApi(Api):
 
 class Ollama(_OllamaApi):
     name = "ollama"
+    good_stops = ("stop", "load", "unload")
     endpoint = re.compile(r"/api/(chat|generate)$")
     services = (OLLAMA,)
     cached_fields = ("system", "tools", "messages", "prompt")

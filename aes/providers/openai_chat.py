@@ -94,6 +94,7 @@ class OpenAIApi(Api):
 
 class OpenAIChat(OpenAIApi):
     name = "openai-chat"
+    good_stops = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence", "tool_use")
     endpoint = re.compile(r"(/deployments/(?P<model>[^/]+))?/chat/completions$")
     services = (OPENAI, AZURE, *_COMPATIBLE)
     last_event = re.compile(r"data: ?\[DONE\]")
@@ -197,7 +198,7 @@ class OpenAIChat(OpenAIApi):
             "input_audio_tokens": count_at(body, "usage.prompt_tokens_details.audio_tokens"),
             "output_audio_tokens": audio_tokens,
             "output_image_tokens": image_tokens,
-            UNPRICED: bool(searched or uncounted_media or body.get("service_tier") == "priority"),
+            UNPRICED: bool(searched or uncounted_media),
         }
 
     def fragments(self, event: JsonObject) -> Iterable[Fragment]:
@@ -337,8 +338,6 @@ def _usage(usage: JsonObject) -> Usage:
     given = usage.get("prompt_tokens")
     output = usage.get("completion_tokens")
     reasoning = count_at(usage, "completion_tokens_details.reasoning_tokens")
-    if given is not None and output is not None and usage.get("total_tokens") == given + output + reasoning:
-        output += reasoning  # Some servers count it beside the completion.
     read = count_at(usage, "prompt_tokens_details.cached_tokens", "prompt_cache_hit_tokens")
     return Usage(given, output, read, count_at(usage, "prompt_tokens_details.cache_write_tokens"), reasoning, calls=1)
 

@@ -58,6 +58,7 @@ _DELTAS = {
 
 class OpenAIResponses(OpenAIApi):
     name = "openai-responses"
+    good_stops = ("completed", "steered", *_UNFINISHED)
     endpoint = re.compile(r"/responses(/compact|/resp_[^/]+)?$")
     last_event = re.compile(r'"type": ?"response\.(completed|incomplete|failed)"')
     history_path = "input"
@@ -199,7 +200,7 @@ class OpenAIResponses(OpenAIApi):
             "storage_searches": kinds["file_search_call"],
             "input_audio_tokens": count_at(body, "usage.input_tokens_details.audio_tokens"),
             "output_audio_tokens": count_at(body, "usage.output_tokens_details.audio_tokens"),
-            UNPRICED: bool(ran_a_container or kinds["image_generation_call"] or body.get("service_tier") == "priority"),
+            UNPRICED: bool(ran_a_container or kinds["image_generation_call"]),
         }
 
     def fragments(self, event: JsonObject) -> Iterable[Fragment]:

@@ -10,7 +10,7 @@ from aes.core.exchange import Reply, Request
 from aes.core.fields import listed
 from aes.core.text import JsonObject
 from aes.core.transcript import ModelCall, Usage
-from aes.providers.api import Api, as_object, filled, has_any, objects_in, text_at
+from aes.providers.api import Api, as_object, filled, has_any, objects_in, text_at, with_total
 from aes.providers.events import DONE, NO_ANSWER, Malformed, read_content
 
 _MODEL_KEYS = ("model", "model_id", "modelId", "model_name", "modelName", "foundationModel")
@@ -97,7 +97,8 @@ def plain_usage(events: list[JsonObject]) -> Usage:
             output = next((counts[name] for name in _OUTPUT_COUNTS if name in counts), None)
             if given is None and output is None:  # All that is known is a lower limit.
                 given = counts["total_tokens"]
-            return Usage(given, output, calls=1)
+            total = text_at(counts, "total_tokens", "totalTokens", "totalTokenCount")
+            return with_total(Usage(given, output, calls=1), total)
     return Usage(calls=1)
 
 

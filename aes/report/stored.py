@@ -9,10 +9,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from aes.cases.load import load
+from aes.checks.judging import Planner
 from aes.core.errors import AesError
 from aes.core.result import Run
 from aes.core.text import map_strings
-from aes.core.verdict import Status
+from aes.core.verdict import JUDGED, Status
 from aes.gate.baseline import Baseline, from_run
 from aes.gate.decision import decide, without_confirmation
 from aes.gate.differences import Cause, causes
@@ -63,11 +65,14 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
     commit with none of the cases, NEW gets the decision that `aes run` gives with no baseline.
     """
     new = _newer_run(new_name, settings)
+    if is_commit(new_name):
+        new = _with_min_pass_rates(new, settings)
     commit = commit_named(old_name, settings)
     old = None
     if commit:
-        old = ResultRedactor(settings).run(commit.run(lenient=True))
-        baseline = _with_behaviour_of(old, find_baseline(old_name, settings))
+        old = _with_min_pass_rates(ResultRedactor(settings).run(commit.run(lenient=True)), settings)
+        as_run = replace(from_run(old), name=str(old_name))
+        baseline = _with_behaviour_of(old, find_baseline(old_name, settings)) if commit.baseline else as_run
     elif not is_run(old_name) and (found := _baseline_for(new, old_name, settings)):
         baseline = found
     else:
@@ -97,6 +102,25 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
         new, decision, old_name, settings, is_diff=True, causes=found_causes, new_names=new_names
     )
     return report if old is None else dataclasses.replace(report, before=lambda: old)
+
+
+def _with_min_pass_rates(run: Run, settings: Settings) -> Run:
+    """Return a commit's run with those cases passed that reach today's `min_pass_rate`, which no recording holds."""
+    judged = [case for case in run if all(trial.status in JUDGED for trial in case.trials)]
+    mixed = {case.key for case in judged if case.flaky and not case.passed}
+    if not mixed:
+        return run
+    try:
+        rates = {
+            case.key: case.min_pass_rate for case in load((), settings, Planner(settings, None)) if case.key in mixed
+        }
+    except AesError:
+        run.warn("Today's cases cannot be loaded, so no `min_pass_rate` is known. See why with: aes validate")
+        return run
+    passes = {case.key for case in run if case.key in rates and case.counts.rate >= rates[case.key] - 1e-9}
+    return Run(
+        run.info, [replace(case, status=Status.PASSED, reason="") if case.key in passes else case for case in run]
+    )
 
 
 def _newer_run(name: str | None, settings: Settings) -> Run:

@@ -147,7 +147,6 @@ def test_a_lost_connection_is_an_error_whatever_had_arrived():
     ("api", "body"),
     [
         (WHOLE["chat"], {"choices": [{"message": {"content": None}, "finish_reason": "length"}]}),
-        (WHOLE["chat"], {"choices": [{"message": {"content": "from a server with no finish reason"}}]}),
         (WHOLE["chat"], {"choices": [{"finish_reason": "content_filter"}]}),
         (WHOLE["claude"], {"content": [], "stop_reason": "max_tokens"}),
         (WHOLE["gemini"], {"candidates": [{"content": {"role": "model"}, "finishReason": "MAX_TOKENS"}]}),
@@ -155,11 +154,23 @@ def test_a_lost_connection_is_an_error_whatever_had_arrived():
         (WHOLE["ollama"], {"message": {"content": ""}, "done": True, "done_reason": "length"}),
         (RESPONSES, {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}, "output": []}),
         (RESPONSES, [{"type": "response.incomplete", "response": {"output": []}}]),
+        (WHOLE["gemini"], {"candidates": [{"finishReason": "PUP_LIMITED_DISABLED"}]}),
+    ],
+)
+def test_an_empty_answer_with_a_stop_reason_that_is_not_good_is_an_error(api, body):
+    assert decode(*api, body).error == providers.NOTHING_WRITTEN
+
+
+@pytest.mark.parametrize(
+    ("api", "body"),
+    [
+        (WHOLE["chat"], {"choices": [{"message": {"content": "from a server with no finish reason"}}]}),
+        (WHOLE["claude"], {"content": [], "stop_reason": "end_turn"}),
         (ENDPOINTS["images"], {"data": [{"b64_json": "AAAA"}]}),
         (("/v1/audio/speech", {"model": "m", "input": "hi"}), b"\xff\xfb\x90"),
     ],
 )
-def test_an_answer_that_is_empty_for_a_stated_reason_or_has_no_words_is_whole(api, body):
+def test_an_answer_that_finished_with_no_words_is_whole(api, body):
     call = decode(*api, body)
     assert (call.error, call.unread) == ("", False)
 

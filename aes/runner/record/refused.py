@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from aes.capture.soundness import has_words
 from aes.core.errors import AesError
 from aes.core.files import scratch_folder
 from aes.core.result import Key
@@ -56,6 +57,7 @@ class RefusedTakes:
 
 
 def _reusable(take: Take) -> Take:
-    """Return the take with only its models' answers, since nothing else is reused."""
+    """Return the take with only its models' answers that are not empty, since nothing else is reused."""
     answered = (exchange for exchange in take.exchanges if exchange.billed and not is_undecoded(exchange.reply))
+    answered = (exchange for exchange in answered if has_words(exchange) is not False)
     return Take(at=take.at, since=take.since, recorded_choices=take.recorded_choices, exchanges=tuple(answered))
