@@ -85,7 +85,8 @@ def test_a_recording_holds_a_judges_input_output_and_cached_tokens(judged, provi
     provider.script = lambda seen: Raw(reply)
     assert judged.record("--judge-model", model).code == 0
     stored = "".join(judged.on_disk().split())
-    assert '"usage":{"input_tokens":30,"output_tokens":9,"cache_read_tokens":20,"cost":' in stored
+    assert '"usage":{"input_tokens":30,"output_tokens":9,"cache_read_tokens":20,' in stored
+    assert '"cost":' in stored
 
 
 @pytest.mark.parametrize("key", ["", ', api_key_env = "none"'])

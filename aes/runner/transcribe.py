@@ -45,7 +45,7 @@ from aes.core.transcript import (
     without_binary,
 )
 from aes.core.values import plain
-from aes.providers.api import Prompt, arguments_of, as_object, dig, has_any, result_of
+from aes.providers.api import Prompt, arguments_of, as_object, dig, has_any, result_of, with_total
 from aes.recording.drift import address
 
 T = TypeVar("T")
@@ -216,7 +216,7 @@ def _reported_usage(usage: Any) -> Usage:
         ]
         if all(figure is None or (type(figure) in (int, float) and 0 <= figure < math.inf) for figure in figures):
             given, output = (None if figure is None else int(figure) for figure in figures[:2])
-            return Usage(given, output, cost=figures[2], calls=1)
+            return with_total(Usage(given, output, cost=figures[2], calls=1), data.get("total_tokens"))
     raise AesError('Response.usage holds numbers: {"input_tokens": …, "output_tokens": …, "cost": …}.')
 
 

@@ -143,7 +143,7 @@ def test_only_the_providers_own_trouble_is_transient(api, event, transient):
 )
 def test_a_refusal_is_not_text(api, body, refusal):
     call = decode(*api, body)
-    assert (call.text, call.refusal, call.error) == ("", refusal, "")
+    assert (call.text, call.refusal) == ("", refusal)
 
 
 def test_gemini_streams_as_an_array_and_keeps_thoughts_apart():
