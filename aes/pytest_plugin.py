@@ -5,7 +5,7 @@ pytest loads this wherever aes is installed, so the rest of aes is imported only
 
 import functools
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -151,7 +151,7 @@ class CaseItem(pytest.Item):
         _report_late_calls_at_end(self.session, self._aes)
 
     def runtest(self) -> None:
-        from aes.core.result import Run, RunInfo
+        from aes.core.result import Drift, Run, RunInfo
         from aes.gate.decision import decide, undecided_warnings
 
         with self._aes as session:
@@ -165,8 +165,11 @@ class CaseItem(pytest.Item):
         trial = result.representative_trial
         reason = _printable(result.reason)
         if result.key in gate.fatal:
-            if trial and trial.drift:
-                raise _failure(_stale(trial.drift, "aes record"))
+            if result.status == "stale":
+                from aes.report.wording import drifts_of, would_fail
+
+                drifts = drifts_of(result) or [Drift(result.reason.rstrip("."))]
+                raise _failure(_stale(drifts, "aes record", would_fail(result)))
             lines = [f"{result.status}: {result.reason}" if result.reason else "; ".join(gate.reasons)]
             lines += [f"regression: {change.reason}" for change in gate.diff.regressions.values()]
             lines += [trial.traceback] if trial and trial.traceback else []
@@ -262,8 +265,9 @@ class _Watch:
                 self._tape.note_ending(None)
         if (call.when == "call" or call.excinfo) and (drift := self._tape.so_far().drift):
             self.reported = True
+            failures = [report.longreprtext] if report.failed and self._tape.failure_is_new else []
             report.outcome = "failed"
-            report.longrepr = _stale(drift, "pytest --aes-record")
+            report.longrepr = _stale(drift, "pytest --aes-record", failures)
             vars(report).pop("wasxfail", None)
         return report
 
@@ -284,9 +288,11 @@ def _source(config: pytest.Config) -> "Source | None":
     return Source.RECORD if config.option.aes_record else Source.LIVE if config.option.aes_live else None
 
 
-def _stale(drifts: "Iterable[Drift]", command: str) -> str:
+def _stale(drifts: "Iterable[Drift]", command: str, failures: Sequence[str] = ()) -> str:
+    from aes.report.wording import stale_lines
+
     lines = ["\n  ".join([f"stale: {drift.cause}.", *drift.lines]) for drift in drifts]
-    return _printable("\n".join([*lines, f"Record it with: {command}"]))
+    return _printable("\n".join([*lines, *stale_lines((), failures), f"Record it with: {command}"]))
 
 
 def _failure(message: str) -> BaseException:

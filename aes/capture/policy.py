@@ -40,7 +40,7 @@ class Refuse(Struct, frozen=True):
 
 
 class ServeNearest(Struct, frozen=True):
-    """Answer as the nearest recorded request was, and note how the two differ. With none near, refuse."""
+    """Answer as the nearest recorded request was, or with none near, refuse. Either way the trial is stale."""
 
 
 Action = Serve | Send | Refuse | ServeNearest
@@ -120,10 +120,14 @@ class Replay(TapePolicy):
 
 
 class LenientReplay(Replay):
-    """Go on past a request that differs, to learn all that varies in one run. Its verdicts prove nothing."""
+    """Go on with the old answer past a request that differs, to find every change and what else would fail.
+
+    A judge's old verdict says nothing of a new answer, and an answer that was recorded alone runs none of the code.
+    """
 
     def decide(self, channel: Channel, request: Request, search: Search) -> Action:
-        return search() or _signed_in(request) or ServeNearest()
+        may_go_on = channel is not Channel.JUDGE and request.kind is not Kind.ANSWER
+        return search() or _signed_in(request) or (ServeNearest() if may_go_on else Refuse())
 
 
 class Reuse(TapePolicy):

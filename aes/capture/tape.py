@@ -121,7 +121,7 @@ class Tape:
         self.redactor = rules.redactor(salt)
         self.closed = False
         self.is_stale = False
-        """Whether a call of the agent's has missed."""
+        """Whether a call of the agent's was refused, so that the trial is cut short."""
         self.refused: Request | None = None
         """The agent's request that first missed."""
         self.answers_only = False
@@ -195,10 +195,11 @@ class Tape:
         nearest = explanation.nearest
         if nearest:
             self._near_misses.append(nearest)
-        if nearest is None or isinstance(decision, Refuse):
+        if nearest is None or isinstance(decision, Refuse) or self.is_stale or not explanation.is_edit:
             if channel is Channel.AGENT and not self.is_stale:
                 self.refused = request
             raise reraised_if_swallowed(self.refuse(channel, *explanation.drifts))
+        self.report(Problem(ProblemKind.CHANGED_CALL, explanation.drifts[0].cause, drift=tuple(explanation.drifts)))
         return Serve(nearest.recorded, self.redactor.restore_reply(nearest.recorded.reply))
 
     def _serve(self, exchange: Exchange, decision: Serve) -> None:

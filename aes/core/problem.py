@@ -12,6 +12,8 @@ from aes.core.transcript import BlindSpot, Hidden
 class ProblemKind(StrEnum):
     NO_RECORDING = auto()
     """The case has no recording, or too few takes."""
+    CHANGED_CALL = auto()
+    """A call differs from the recorded one. It got the old answer, and the trial went on."""
     MISS = auto()
     """The agent made a call that the take has no answer to."""
     SIMULATOR_MISS = auto()

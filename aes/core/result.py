@@ -88,6 +88,13 @@ class Drift(Struct, frozen=True, omit_defaults=True):
     """The changed lines, each starting with `- ` or `+ `."""
     uncut: tuple[str, ...] = ()
     """The same lines, all of them and whole. Empty where `lines` is that already."""
+    removed: tuple[str, ...] = ()
+    """The lines of a prompt that are gone, with nothing like them in their place. They come first in `lines`."""
+
+    @property
+    def every_line(self) -> tuple[str, ...]:
+        """`lines`, or where those leave some out, `uncut`."""
+        return self.uncut if self.uncut and self.lines[-1:] and self.lines[-1].startswith("…") else self.lines
 
 
 class Trial(Struct, omit_defaults=True, gc=False):
@@ -104,6 +111,8 @@ class Trial(Struct, omit_defaults=True, gc=False):
     fault: ErrorKind | None = None
     traceback: str = ""
     drift: tuple[Drift, ...] = ()
+    would_fail: tuple[str, ...] = ()
+    """In a stale trial, each crash or failed check that came of the old answers, and that the take did not have."""
     warnings: tuple[str, ...] = ()
     usage: Usage = NO_USAGE
     judge_usage: Usage = NO_USAGE

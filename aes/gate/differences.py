@@ -223,11 +223,11 @@ def _drifts(old: Take, new: Take, to_show: BodyToShow) -> Iterator[Drift]:
     matcher = Matcher(_times(old), _times(new), model_api=True)
     before, after = _prompts(old, to_show), _prompts(new, to_show)
     if before and after:
-        yield from prompt_drifts(before[0], after[0], matcher)
+        yield from prompt_drifts(before[0], after[0], matcher, {})
     for prompt in after[1:]:
         nearest = max(before[1:], key=lambda was: _likeness(was, prompt), default=None)
         if nearest and _likeness(nearest, prompt) >= _ALIKE:
-            yield from prompt_drifts(nearest, prompt, matcher)
+            yield from prompt_drifts(nearest, prompt, matcher, {})
     old_code = _tool_code(old)
     yield from (code_changed(name) for name, code in _tool_code(new).items() if old_code.get(name, code) != code)
 

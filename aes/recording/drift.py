@@ -5,6 +5,7 @@ varies between runs, and gives the narrowest settings that let it replay.
 """
 
 import difflib
+import functools
 import json
 import re
 import sys
@@ -37,13 +38,22 @@ from aes.recording.match import (
     NearMiss,
     has_words,
 )
+from aes.recording.repeats import is_same
 from aes.settings import Settings
 
 _LineChange = tuple[str | None, str | None]
 """A line as it was and as it is. One that was added or removed has None for the other."""
+Explained = dict[tuple[str, str, str], Drift | None]
+"""The drift of each pair of values, by its name and their texts. A conversation sends one change again and again."""
 _MOST_LINES = 12
 _WIDTH = 160
-_MOST_CAUSES = 5
+_LONGEST_LINE = 4000
+_MOST_PATHS = 20
+_MOST_PARTNERS = 50
+_ALIKE = 0.5
+_WORD = re.compile(r"[^\W\u2e80-\u9fff]+|\w")
+_SYSTEM = "the system prompt"
+_RESULT = "the result of"
 _ASKED = {Channel.SIMULATOR: "the simulated user", Channel.JUDGE: "a judge"}
 
 
@@ -65,17 +75,35 @@ def address(request: Request) -> str:
     return url.netloc.rpartition("@")[2] + url.path
 
 
-def explain(channel: Channel, miss: NearMiss) -> list[Drift]:
-    """What differs between two requests: in a prompt's terms where both are prompts, and otherwise by JSON paths."""
+def explain(channel: Channel, miss: NearMiss, explained: Explained) -> tuple[list[Drift], bool]:
+    """Say what differs between two requests, and whether the new one is an edit of the old one, and not another call.
+
+    That is in a prompt's terms where both are prompts, and otherwise by JSON paths.
+    """
     request = miss.new.request
-    is_one_tool = request.kind is Kind.TOOL and miss.old.shape["to"] == miss.new.shape["to"]
+    is_one_tool = request.kind is Kind.TOOL and not differ_in_destination(miss)
     if is_one_tool and miss.old.request.body.get("code") != request.body.get("code"):
-        return [code_changed(request.url)]
+        return [code_changed(request.url)], True
     old, new = _prompts(miss)
-    if old and new and (drifts := list(islice(prompt_drifts(old, new, miss.matcher), _MOST_CAUSES))):
-        return drifts
-    differences = islice(miss.differences(), _MOST_CAUSES)
-    return [_drift(_place(channel, request, each.path), each.old, each.new, miss.matcher) for each in differences]
+    if old and new and (drifts := list(prompt_drifts(old, new, miss.matcher, explained))):
+        return drifts, len(drifts) == 1 or _likeness(_instructions(old), _instructions(new)) >= _ALIKE
+    differences = islice(miss.differences(), _MOST_PATHS)
+    drifts = [_drift(_place(channel, request, each.path), each.old, each.new, miss.matcher) for each in differences]
+    return drifts, request.kind is Kind.MODEL or bool(request.api) or not differ_in_destination(miss)
+
+
+def differ_in_destination(pair: NearMiss) -> bool:
+    return bool(pair.old.shape["to"] != pair.new.shape["to"])
+
+
+def _instructions(prompt: Prompt) -> str:
+    return prompt.system or "".join(as_text(message.content) for message in prompt.messages[:1])
+
+
+def _likeness(old: str, new: str) -> float:
+    """The share of their words that two texts have in common. In a script with no spaces, a character is a word."""
+    was, now = (set(_WORD.findall(text)) for text in (old, new))
+    return 2 * len(was & now) / (len(was) + len(now)) if was or now else 1.0
 
 
 def _prompts(miss: NearMiss) -> list[Prompt | None]:
@@ -88,17 +116,20 @@ def code_changed(tool: str) -> Drift:
     return Drift(f"tool `{tool}`: code changed")
 
 
-def prompt_drifts(old: Prompt, new: Prompt, matcher: Matcher) -> Iterator[Drift]:
+def prompt_drifts(old: Prompt, new: Prompt, matcher: Matcher, explained: Explained) -> Iterator[Drift]:
     """What differs in the model, the system prompt, the tools, the options and the messages, in that order."""
     for name, was, now in _counterparts(old, new):
-        if any(matcher.differences(was, now)):
-            yield _drift(name, was, now, matcher)
+        if not is_same(was, now):
+            key = name, repr(was), repr(now)
+            if key not in explained:
+                explained[key] = _drift(name, was, now, matcher) if any(matcher.differences(was, now)) else None
+            yield from filter(None, [explained[key]])
 
 
 def _counterparts(old: Prompt, new: Prompt) -> Iterator[tuple[str, Any, Any]]:
     """Each part of a prompt by its name, with its old value and its new one."""
     yield "the model", old.model, new.model
-    yield "the system prompt", old.system, new.system
+    yield _SYSTEM, old.system, new.system
     for name in old.tools | new.tools:
         before = old.tools.get(name)
         after = new.tools.get(name)
@@ -115,7 +146,7 @@ def _counterparts(old: Prompt, new: Prompt) -> Iterator[tuple[str, Any, Any]]:
         yield "the list of messages", _dialogue(old), _dialogue(new)
         return
     for was, now in zip(old.messages, new.messages, strict=True):
-        yield f"the result of `{now.tool}`" if now.tool else f"the {now.role}'s message", was.content, now.content
+        yield f"{_RESULT} `{now.tool}`" if now.tool else f"the {now.role}'s message", was.content, now.content
 
 
 def _dialogue(prompt: Prompt) -> str:
@@ -145,11 +176,26 @@ def _place(channel: Channel, request: Request, path: Location) -> str:
 
 
 def _drift(name: str, old: Any, new: Any, matcher: Matcher) -> Drift:
+    """The drift of one value. Only a tool's result, which is data and may be long, has lines left out."""
     what = "was added" if old is ABSENT else "changed"
     changes = list(_line_changes(old, new, matcher))
-    lines = _shortened(changes)
+    removed: tuple[str, ...] = ()
+    if name.startswith(_RESULT):
+        lines = _shortened(changes)
+    else:
+        if isinstance(old, str) and (name == _SYSTEM or name.endswith("description") or "\n" in old):
+            removed = _removed(changes)
+            changes.sort(key=lambda change: change[0] not in removed)
+        lines = tuple(_as_diff(changes, _window))
     uncut = tuple(_as_diff(changes, lambda line, _: without_binary(line)))
-    return Drift(f"{name} {'was removed' if new is ABSENT else what}", lines, () if uncut == lines else uncut)
+    return Drift(f"{name} {'was removed' if new is ABSENT else what}", lines, () if uncut == lines else uncut, removed)
+
+
+def _removed(changes: Sequence[_LineChange]) -> tuple[str, ...]:
+    """The lines that were neither reworded nor moved."""
+    added = {now for _, now in changes}
+    gone = (was for was, now in changes if was and not (now and _likeness(was, now) >= _ALIKE))
+    return tuple(without_binary(line) for line in gone if line not in added and has_words(line))
 
 
 def changed_lines(old: Any, new: Any) -> tuple[str, ...]:
@@ -161,29 +207,36 @@ def _line_changes(old: Any, new: Any, matcher: Matcher | None = None) -> Iterato
     before = _lines(old)
     after = _lines(new)
     for _, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
-        removed = before[old_start:old_end]
-        added = after[new_start:new_end]
-        if len(removed) != len(added):
-            yield from ((line, None) for line in removed)
-            yield from ((None, line) for line in added)
-        elif removed != added:
-            pairs = zip(removed, added, strict=True)
-            yield from (pair for pair in pairs if not (matcher and matcher.same_text(*pair)))
+        for was, now in _paired(before[old_start:old_end], after[new_start:new_end]):
+            if was != now and not (matcher and was and now and matcher.same_text(was, now)):
+                yield was, now
+
+
+def _paired(removed: list[str], added: list[str]) -> Iterator[_LineChange]:
+    """Pair each line with the one that took its place, if one did."""
+    if len(removed) == len(added):
+        yield from zip(removed, added, strict=True)
+        return
+    for was in removed:
+        now = max(added[:_MOST_PARTNERS], key=functools.partial(_likeness, was), default=None)
+        is_reworded = now is not None and _likeness(was, now) >= _ALIKE
+        yield was, added.pop(added.index(now or "")) if is_reworded else None
+    yield from ((None, line) for line in added)
 
 
 def _shortened(changes: Iterable[_LineChange]) -> tuple[str, ...]:
-    lines = tuple(_as_diff(changes, _window))
+    lines = tuple(_as_diff(changes, functools.partial(_window, most=_WIDTH)))
     more = len(lines) - _MOST_LINES
     return (*lines[:_MOST_LINES], f"… and {more} more lines") if more > 0 else lines
 
 
-def _as_diff(changes: Iterable[_LineChange], fit: Callable[[str, int], str]) -> Iterator[str]:
-    """Each line after `- ` or `+ `. `fit` is given the line, and the place at which it begins to differ."""
+def _as_diff(changes: Iterable[_LineChange], fit: Callable[[str, str], str]) -> Iterator[str]:
+    """Each line after `- ` or `+ `. `fit` is given the line and its partner, which may be empty."""
     for was, now in changes:
-        start = common_start(was or "", now or "")
         only_spaces_differ = was is not None and now is not None and was.split() == now.split()
         show = repr if only_spaces_differ else str
-        yield from (sign + show(fit(line, start)) for sign, line in (("- ", was), ("+ ", now)) if line is not None)
+        sides = (("- ", was, now), ("+ ", now, was))
+        yield from (sign + show(fit(line, other or "")) for sign, line, other in sides if line is not None)
 
 
 def _lines(value: Any) -> list[str]:
@@ -192,13 +245,14 @@ def _lines(value: Any) -> list[str]:
     return (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=1)).split("\n")
 
 
-def _window(line: str, start: int) -> str:
+def _window(line: str, other: str, most: int = _LONGEST_LINE) -> str:
+    """The part of a long line from its first difference from the other to its last, in at most so many characters."""
     if len(line) <= _WIDTH:
         return line
-    first = max(start - _WIDTH // 2, 0)
-    opening = "…" if first else ""
-    closing = "…" if first + _WIDTH < len(line) else ""
-    return f"{opening}{line[first : first + _WIDTH]}{closing}"
+    first = max(common_start(line, other) - _WIDTH // 2, 0)
+    last_change = len(line) - common_start(line[::-1], other[::-1])
+    end = min(max(last_change + _WIDTH // 2, first + _WIDTH), first + most)
+    return f"{'…' if first else ''}{without_binary(line[first:end])}{'…' if end < len(line) else ''}"
 
 
 # What varies between two runs

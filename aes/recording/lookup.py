@@ -9,10 +9,13 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import islice
 from operator import attrgetter
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -33,14 +36,17 @@ from aes.recording.match import (
     destination,
     machine_changes,
 )
-from aes.recording.repeats import MessageTable, is_same
+from aes.recording.repeats import MessageTable, is_same, outer_parts
 from aes.recording.take import Choices, Take
-from aes.redaction.redactor import PLACEHOLDER, PROJECT, Redactor
+from aes.redaction.redactor import CREDENTIAL, PLACEHOLDER, PROJECT, Redactor
 from aes.redaction.secrets import Secrets
 from aes.settings import Settings
 
 ALIAS_PREFIX = "shared "
 """Among a take's choices, it begins a placeholder of `shared.json`. The value is the take's own for the same text."""
+_MOST_SCANNED = 24
+"""A take with more exchanges is searched through an index, once a call has missed."""
+_FEW = 3
 _how_sent = attrgetter("kind", "method", "api", "form")
 
 
@@ -102,6 +108,31 @@ class Explanation(Struct, frozen=True):
     drifts: list[Drift]
     nearest: NearMiss | None = None
     """Beside the unused recorded request that is most like it, if one is."""
+    is_edit: bool = False
+    """It is that request with changes, and not another call, so the old answer should suit the code."""
+
+
+class _Index:
+    """The few exchanges of a long take that may be a request's own, so that no miss is compared with them all."""
+
+    def __init__(self, exchanges: Sequence[Exchange], table: MessageTable) -> None:
+        self._table = table
+        self._by_key: dict[int, list[Exchange]] = defaultdict(list)
+        last: list[int] = []
+        for exchange in exchanges:
+            parts = self._parts(exchange.request)
+            for key in (hash(tuple(parts)), *set(parts).difference(last)):
+                self._by_key[key].append(exchange)
+            last = parts
+
+    def alike(self, request: Request) -> Iterator[list[Exchange]]:
+        """Yield the exchanges with this very body, and then those that brought each of its rarest messages."""
+        parts = self._parts(request)
+        yield self._by_key.get(hash(tuple(parts)), [])
+        yield from sorted(filter(None, map(self._by_key.get, reversed(parts))), key=len)[:_FEW]
+
+    def _parts(self, request: Request) -> list[int]:
+        return list(map(id, self._table.share(["" if request.api else request.url, *outer_parts(request.body)])))
 
 
 class Lookup:
@@ -112,7 +143,10 @@ class Lookup:
         self._rules = rules
         self._redactor = redactor
         self._began = began
-        self._unused = list(take.exchanges)
+        self._unused = {id(exchange.request): exchange for exchange in take.exchanges}
+        self._calls = 0
+        self._missed: set[Channel] = set()
+        self._explained: drift.Explained = {}
         self._recorded: dict[int, Comparable] = {}
         """The take's requests, by their exchanges' ids."""
         self._to_this_home: Redactor | None = None
@@ -120,7 +154,7 @@ class Lookup:
 
     def deduplicated(self, request: Request) -> Request:
         """Return an equal request that shares its message objects with the take and earlier calls, to save memory."""
-        for exchange in self._unused:
+        for exchange in islice(self._unused.values(), _MOST_SCANNED if self._missed else None):
             if is_same(exchange.request.body, request.body):
                 return replace(request, body=exchange.request.body)
         with contextlib.suppress(RecursionError):
@@ -129,34 +163,80 @@ class Lookup:
 
     def find(self, channel: Channel, request: Request) -> Exchange | None:
         """An unused exchange that matches, with its reply as it would be on this machine."""
-        identical = (each for each in self._unused if each.channel is channel and is_identical(each.request, request))
-        found = next(identical, None) or self._find_similar(channel, request)
+        self._calls += 1
+        unused = self._candidates(channel, request)
+        identical = (each for each in unused if each.channel is channel and is_identical(each.request, request))
+        found = next(identical, None) or self._find_similar(unused, channel, request)
+        if not found and not is_sign_in(request):
+            self._missed.add(channel)
         if found and self._to_this_home:  # A model names files by the home folder that it was told of.
             return replace(found, reply=self._to_this_home.reply(found.reply, request))
         return found
 
     def use_up(self, exchange: Exchange) -> None:
-        self._unused = [other for other in self._unused if other.request is not exchange.request]
+        self._unused.pop(id(exchange.request), None)
 
     def unused_calls(self) -> list[Drift]:
         """The agent's recorded calls that were not made. A cloud's token may have been fetched by another trial."""
-        unused = agent_requests(self._unused)
+        unused = agent_requests(self._unused.values())
         names = dict.fromkeys(drift.describe(request) for request in unused if not is_sign_in(request))
         return [Drift(f"{name} was recorded, but is no longer made") for name in names]
 
     def explain(self, channel: Channel, request: Request) -> Explanation:
         """Why `find` did not find a request. The words are redacted."""
-        self._learn_secrets(channel, request)
+        self._learn_secrets(request)
+        recorded = self._candidates(channel, request, used=True)
         name = self._redactor.text(drift.describe(request))
-        if used := next(filter(_matches, self._compare(self._take.exchanges, channel, request, self._redactor)), None):
+        if used := next(filter(_matches, self._compare(recorded, channel, request, self._redactor)), None):
             times = sum(other.request == used.recorded.request for other in self._take.exchanges)
             return Explanation(
                 [Drift(f"{name} was recorded {count(times, 'time')}, and is now made {times + 1} times")]
             )
-        nearest = min(self._compare(self._unused, channel, request, self._redactor), key=_distance, default=None)
-        if nearest and _distance(nearest) <= (True, 1):  # It goes to the same place, or differs in nothing else.
-            return Explanation(drift.explain(channel, nearest), nearest)
+        pairs = list(self._compare(self._candidates(channel, request), channel, request, self._redactor))
+        nearest = self._nearest(pairs) if pairs else None
+        # It goes to the same place, or differs in nothing else.
+        if nearest and (not drift.differ_in_destination(nearest) or len(list(islice(nearest.differences(), 2))) == 1):
+            drifts, is_edit = drift.explain(channel, nearest, self._explained)
+            return Explanation(drifts or [Drift(f"{name} changed")], nearest, is_edit)
         return Explanation([Drift(f"{name} is made that was not recorded")])
+
+    def _candidates(self, channel: Channel, request: Request, *, used: bool = False) -> Collection[Exchange]:
+        """The exchanges to compare a request with. They are narrowed only after a miss, so no verdict depends on it."""
+        exchanges = self._take.exchanges
+        if channel not in self._missed or len(exchanges) <= _MOST_SCANNED:
+            return exchanges if used else self._unused.values()
+        in_order = exchanges[max(self._calls - 2, 0) : self._calls + _FEW]
+        found: dict[int, Exchange] = {}
+        for group in (*self._index.alike(request), () if used else self._unused.values(), in_order):
+            fitting = (each for each in group if each.channel is channel and (id(each.request) in self._unused) != used)
+            found |= {id(each): each for each in islice(fitting, _FEW)}
+        return found.values()
+
+    def _nearest(self, pairs: Sequence[NearMiss]) -> NearMiss:
+        """The pair that goes to the same place and has the fewest messages and fields, and then words, apart."""
+
+        def parts(side: Comparable) -> dict[int, Any]:
+            shared = self._table.share([side.shape["to"], side.shape["query"], *outer_parts(side.shape["body"])])
+            return {id(part): part for part in shared}
+
+        def distance(pair: NearMiss) -> tuple[bool, int, int]:
+            old = parts(pair.old)
+            gone = [old[key] for key in old.keys() - new.keys()]
+            added = [new[key] for key in new.keys() - old.keys()]
+            return drift.differ_in_destination(pair), len(gone) + len(added), len(_words(gone) ^ _words(added))
+
+        new = parts(pairs[0].new)
+        return min(pairs, key=distance) if len(pairs) > 1 else pairs[0]
+
+    @cached_property
+    def _index(self) -> _Index:
+        return _Index(self._take.exchanges, self._table)
+
+    @cached_property
+    def _with_credentials(self) -> list[Any]:
+        """The recorded messages and fields in which a credential is hidden."""
+        parts = {id(part): part for each in self._take.exchanges for part in outer_parts(each.request.body)}
+        return [part for part in parts.values() if CREDENTIAL in quick_dumps([part])]
 
     @cached_property
     def _table(self) -> MessageTable:
@@ -165,9 +245,9 @@ class Lookup:
             table.share(exchange.request.body, keep=True)
         return table
 
-    def _find_similar(self, channel: Channel, request: Request) -> Exchange | None:
+    def _find_similar(self, unused: Collection[Exchange], channel: Channel, request: Request) -> Exchange | None:
         # Credentials stay in for matching, so that it never depends on which ones this machine holds.
-        with_credentials = self._compare(self._unused, channel, request, self._redactor.without(secrets=True))
+        with_credentials = self._compare(unused, channel, request, self._redactor.without(secrets=True))
         if found := next(filter(_matches, with_credentials), None):
             # Results show requests, and this machine may have no other way to know these for secrets.
             if not is_identical(found.old.request, found.new.request):
@@ -175,7 +255,7 @@ class Lookup:
         else:
             # In a longer text, a credential that holds a space, a quote or an `&` has no end that matching could find.
             self._rules.secrets.read_environment()
-            found = next(filter(_matches, self._compare(self._unused, channel, request, self._redactor)), None)
+            found = next(filter(_matches, self._compare(unused, channel, request, self._redactor)), None)
         if found and not self._to_this_home:
             self._note_home(found, request)
         return found.recorded if found else None
@@ -188,16 +268,15 @@ class Lookup:
             if quick_dumps(match.recorded.request.body).count(written) != quick_dumps(request.body).count(written):
                 self._to_this_home = Redactor(None, [], "", {now: was})
 
-    def _learn_secrets(self, channel: Channel, request: Request) -> None:
+    def _learn_secrets(self, request: Request) -> None:
         """Learn the secrets in a refused request from what the recorded ones hid, since results show that request."""
         self._rules.secrets.read_environment()
         self._redactor.learn(request, Reply())
-        recorded = [other.request.body for other in self._unused if other.channel is channel]
         with_credentials = self._redactor.without(secrets=True).request(request)
-        self._rules.secrets.add(*credentials_by_line(recorded, with_credentials.body))
+        self._rules.secrets.add(*credentials_by_line(self._with_credentials, with_credentials.body))
 
     def _compare(
-        self, exchanges: Sequence[Exchange], channel: Channel, request: Request, redactor: Redactor
+        self, exchanges: Iterable[Exchange], channel: Channel, request: Request, redactor: Redactor
     ) -> Iterator[NearMiss]:
         """Yield the redacted request paired with each of the exchanges that has its channel and its kind."""
         alike = [other for other in exchanges if other.channel is channel and other.request.kind is request.kind]
@@ -242,9 +321,8 @@ def _matches(pair: NearMiss) -> bool:
     return is_identical(pair.old.request, pair.new.request) or pair.is_forgiven()
 
 
-def _distance(pair: NearMiss) -> tuple[bool, int]:
-    """Whether the two go to different places, and in how many values they differ."""
-    return pair.old.shape["to"] != pair.new.shape["to"], sum(1 for _ in pair.differences())
+def _words(value: Any) -> set[str]:
+    return set(quick_dumps(value).replace("\\n", " ").replace('"', " ").split())
 
 
 def alias_choices(own: Redactor, shared: Redactor, shared_exchanges: Iterable[Exchange]) -> Choices:

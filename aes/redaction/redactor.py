@@ -331,10 +331,10 @@ S = TypeVar("S", bound=Struct)
 _TEXT_FIELDS: dict[type, tuple[str, ...]] = {
     RunInfo: ("warnings", "settings"),
     CaseResult: ("reason",),
-    Trial: ("reason", "traceback", "warnings", "verdicts", "safety_events", "drift"),
+    Trial: ("reason", "traceback", "warnings", "verdicts", "safety_events", "drift", "would_fail"),
     Finding: ("reason",),
     SafetyEvent: ("evidence",),
-    Drift: ("cause", "lines", "uncut"),
+    Drift: ("cause", "lines", "uncut", "removed"),
 }
 
 _ITEM = re.compile(r"(?s)(?P<place>(?:policy .*?: |turn \d+ )?)(?P<words>.*?)(?P<end>(?: \(#\d+\)|:[0-9a-f]{6})?)")

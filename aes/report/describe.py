@@ -21,11 +21,13 @@ from aes.report.document import Cell, Document, Figures, Level, Notice, Section,
 from aes.report.report import Report
 from aes.report.wording import (
     LONGEST_REASON,
+    WOULD_FAIL,
     behaviour_lines,
     case_name,
     case_names,
     cost_text,
     dollars,
+    drifts_of,
     explain,
     one_line,
     percent,
@@ -36,12 +38,14 @@ from aes.report.wording import (
     trial_lines,
     trials_passed,
     usage_text,
+    would_fail,
     written_or,
 )
 
 _MOST_CAUSES = 5
 """More would push the regressions down the page."""
 _MOST_K = 5
+_MOST_STALE_CAUSES = 50
 _DIFFERENCES_WORST_FIRST = ("safety_event", "verdict", "tool_call", "answer")
 _NOTABLE_FALL = 0.01
 _HALF_A_MILLISECOND = 0.0005
@@ -58,12 +62,12 @@ class Limits(Struct, frozen=True, kw_only=True):
     """In any other section."""
     names: int | None = 8
     """Of cases, in a notice about several."""
-    drifts: int | None = 2
-    """How many of the diffs that share one cause of staleness."""
+    drifts: int | None = 5
+    """How many of the diffs that share one cause of staleness. The lines that the others remove are shown too."""
     rows: int | None = None
     """In each table of groups. The worst are kept."""
     whole_diffs: bool = False
-    """A stale case's changed lines are shown uncut."""
+    """A stale case's changed lines are all shown, even those of a tool's result."""
 
 
 def describe(report: Report, limits: Limits) -> Document:
@@ -72,9 +76,7 @@ def describe(report: Report, limits: Limits) -> Document:
     Nothing is escaped.
     """
     sections = [
-        replace(section, most=limits.plain_notices if section.level is Level.PLAIN else limits.notices)
-        for section in _sections(report, limits)
-        if section.items
+        replace(section, most=_most_shown(section, limits)) for section in _sections(report, limits) if section.items
     ]
     figures = Figures(dict(_figures(report)), list(_group_tables(report.summary, limits.rows)))
     return Document(
@@ -84,6 +86,11 @@ def describe(report: Report, limits: Limits) -> Document:
         blocks=[*sections, figures],
         decision=decision(report),
     )
+
+
+def _most_shown(section: Section, limits: Limits) -> int | None:
+    most = limits.plain_notices if section.level is Level.PLAIN else limits.notices
+    return most and (section.most or most)
 
 
 def totals(report: Report) -> str:
@@ -139,6 +146,7 @@ def _sections(report: Report, limits: Limits) -> list[Section]:
         _failures(report, fatal["regression"], "regression"),
         _errors(fatal[Status.ERROR], limits),
         _failures(report, fatal["failure"], "failure"),
+        _would_fail(fatal[Status.STALE], limits),
         _stale(fatal[Status.STALE], limits),
         _pending(fatal[Status.PENDING], limits),
         *_excused(report),
@@ -215,38 +223,52 @@ def _error_lines(case: CaseResult) -> Lines:
     return (*lines, rest) if rest else tuple(lines)
 
 
+def _would_fail(cases: list[CaseResult], limits: Limits) -> Section:
+    """One notice for each distinct way in which stale cases fail besides, the most common first."""
+    by_failures = defaultdict(list)
+    for case in filter(would_fail, cases):
+        by_failures[would_fail(case)].append(case)
+
+    def notice_of(alike: list[CaseResult]) -> Notice:
+        title = f"{_name_or_number([case.key for case in alike])} {WOULD_FAIL}"
+        lines = would_fail(alike[0])
+        return Notice(title, alike, lines) if len(alike) == 1 else _shared_notice(title, alike, lines, limits)
+
+    groups = sorted(by_failures.values(), key=len, reverse=True)
+    return Section(Level.BAD, f"{count(sum(map(len, groups)), 'stale case')} would fail as well", groups, notice_of)
+
+
 def _stale(cases: list[CaseResult], limits: Limits) -> Section:
-    """One notice for each cause of staleness, the most common first."""
+    """One notice for each cause of staleness: first those that remove lines, and then the most common."""
     by_cause: dict[str, dict[Key, CaseResult]] = defaultdict(dict)
-    diffs: dict[str, Counter[Lines]] = defaultdict(Counter)
+    diffs: dict[str, Counter[Drift]] = defaultdict(Counter)
     for case in cases:
-        drifts = [drift for trial in case.trials for drift in trial.drift]
-        for drift in drifts or [Drift(case.reason)]:
-            lines = drift.uncut if limits.whole_diffs and drift.uncut else drift.lines
+        for drift in drifts_of(case) or [Drift(case.reason)]:
             by_cause[drift.cause][case.key] = case
-            diffs[drift.cause][lines] += 1
+            lines = drift.every_line if limits.whole_diffs else drift.lines
+            diffs[drift.cause][Drift(drift.cause, lines, removed=drift.removed)] += 1
 
     def notice_of(cause: str) -> Notice:
         alike = list(by_cause[cause].values())
         title = f"{_cases_are(alike)} stale: {one_line(cause, LONGEST_REASON).rstrip('.')}."
         return _shared_notice(title, alike, _commonest_diffs(diffs[cause], limits.drifts), limits)
 
-    causes = sorted(by_cause, key=lambda cause: -len(by_cause[cause]))
+    causes = sorted(by_cause, key=lambda cause: (not any(each.removed for each in diffs[cause]), -len(by_cause[cause])))
     them = "it" if len(cases) == 1 else "them"
     again = " again" if any(cause != "there is no recording" for cause in causes) else ""
     remedy = f"Record {them}{again} with: {record_command(cases)}"
-    return Section(Level.BAD, count(len(cases), "stale case"), causes, notice_of, remedy)
+    return Section(Level.BAD, count(len(cases), "stale case"), causes, notice_of, remedy, most=_MOST_STALE_CAUSES)
 
 
-def _commonest_diffs(diffs: Counter[Lines], most: int | None) -> list[str]:
-    common = diffs.most_common(most)
-    lines: list[str] = []
-    for changed, _ in common:
-        if lines and changed:
-            lines.append("in another case:")
-        lines += changed
-    if others := len(diffs) - len(common):
-        lines.append(f"… and {count(others, 'other difference')}")
+def _commonest_diffs(diffs: Counter[Drift], most: int | None) -> list[str]:
+    """The lines of the diffs that remove something or are the most common, and then what the others remove."""
+    ranked = sorted(diffs, key=lambda drift: (not drift.removed, -diffs[drift]))
+    shown = ranked[:most]
+    lines = [line for drift in shown if drift.lines for line in ("elsewhere:", *drift.lines)][1:]
+    if others := ranked[len(shown) :]:
+        known = {line for drift in shown for line in drift.removed}
+        removed = dict.fromkeys(f"- {line}" for drift in others for line in drift.removed if line not in known)
+        lines += [f"… and {count(len(others), 'other difference')}{', without these lines:' * bool(removed)}", *removed]
     return lines
 
 

@@ -27,6 +27,7 @@ from aes.report.wording import notice_place, one_line
 _COMMENT_BYTES = 60_000
 """GitHub takes 65,536 characters, and a workflow may add some of its own."""
 _MOST_ROWS = 50
+_LONGEST_DETAILS = 16_000
 _FOLD_FROM = 6
 _FOLDED = "<details><summary>Show them</summary>\n\n{}</details>\n\n"
 _NO_ROOM = "… and more, for which there is no room. See it all with `--output report.html`.\n"
@@ -136,7 +137,7 @@ def _notices(section: Section, room: int) -> Iterator[str]:
 def _notice(notice: Notice, level: Level) -> str:
     """Return a notice as Markdown: a paragraph at the level `BAD`, and otherwise a bullet."""
     margin = "" if level is Level.BAD else "  "
-    details = _fenced(clip("\n".join(notice.lines), 4000), "diff", margin) if notice.lines else ""
+    details = _fenced(clip("\n".join(notice.lines), _LONGEST_DETAILS), "diff", margin) if notice.lines else ""
     if level is not Level.BAD:
         return f"- {_line_start(notice.title, 2000)}\n{details}"
     place = f" ({_code(one_line(notice_place(notice)))})" if notice_place(notice) else ""

@@ -20,6 +20,7 @@ from aes.core.verdict import Finding, Status, finding_name
 from aes.gate.summary import usage_totals
 from aes.report.terminal import Screen, styled_status
 from aes.report.wording import (
+    WOULD_FAIL,
     case_name,
     case_place,
     cost_text,
@@ -61,7 +62,9 @@ def timeline(trial: Trial) -> Iterator[Step]:
     """Yield a trial's steps: what stopped it, the conversation with each verdict after its step, and then the rest."""
     transcript = trial.transcript
     for drift in trial.drift:
-        yield Step("stale", "\n".join(drift.uncut or drift.lines), drift.cause)
+        yield Step("stale", "\n".join(drift.every_line), drift.cause)
+    if trial.would_fail:
+        yield Step("error", "\n".join(trial.would_fail), f"It {WOULD_FAIL}")
     if not trial.drift and (lines := _reason_beyond_verdicts(trial)):
         yield Step("error" if trial.fault else "reason", "\n".join(lines))
     if not _has_requests(transcript):

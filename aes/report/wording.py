@@ -4,10 +4,10 @@ A rate keeps its denominator, and what is unknown is never shown as zero.
 """
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from aes.core.case import Case
-from aes.core.result import CaseResult, Key, Trial
+from aes.core.result import CaseResult, Drift, Key, Trial
 from aes.core.text import clip, count
 from aes.core.verdict import JUDGED, Finding, Severity, Status, finding_name
 from aes.gate.baseline import RegressionKind, safety_events
@@ -17,6 +17,7 @@ from aes.report.document import Notice
 from aes.report.report import Report
 
 LONGEST_REASON = 2000
+WOULD_FAIL = "would fail as well, with the old answers"
 _ROUNDING_ERROR = 1e-9
 _MOST_VERDICTS = 5
 _MOST_FILES = 4
@@ -144,8 +145,10 @@ def case_lines(case: CaseResult) -> list[str]:
     """What went wrong in a case, by one of its trials. For a case that passed, that is a trial which did not."""
     not_passed = (trial for trial in case.trials if trial.status is not Status.PASSED)
     trial = next(not_passed, None) if case.passed else case.representative_trial
-    lines = [trials_passed(case)] if was_repeated(case) else []
-    if trial:
+    lines = [trials_passed(case)] if was_repeated(case) and case.status is not Status.STALE else []
+    if trial and trial.drift:
+        lines += stale_lines(drifts_of(case), would_fail(case))
+    elif trial:
         lines += trial_lines(trial)
     elif case.reason:
         lines.append(case.reason)
@@ -153,6 +156,27 @@ def case_lines(case: CaseResult) -> list[str]:
         if event.severity.reaches(Severity.HIGH):
             return [*lines, f"{event.severity} safety event: {event.type}"]
     return lines
+
+
+def drifts_of(case: CaseResult) -> list[Drift]:
+    """Each distinct change that makes a case stale, those that remove lines first."""
+    drifts = dict.fromkeys(drift for trial in case.trials for drift in trial.drift)
+    return sorted(drifts, key=lambda drift: not drift.removed)
+
+
+def would_fail(case: CaseResult) -> tuple[str, ...]:
+    """What else is newly wrong in a stale case, once for each check. Some of its takes may still be fresh."""
+    found: dict[str, str] = {}
+    for trial in case.trials:
+        is_new = trial.counted and (trial.fault or set(trial.failing).difference(trial.recorded_failing or ()))
+        for failure in ["\n".join(trial_lines(trial))] if is_new else trial.would_fail:
+            found.setdefault(failure.partition(": ")[0], failure)
+    return tuple(found.values())
+
+
+def stale_lines(drifts: Iterable[Drift], failures: Sequence[str]) -> list[str]:
+    lines = [line for drift in drifts for line in (drift.cause, *drift.lines)]
+    return [*lines, *([f"It {WOULD_FAIL}:", *failures] if failures else [])]
 
 
 def was_repeated(case: CaseResult) -> bool:
@@ -168,7 +192,7 @@ def trials_passed(case: CaseResult) -> str:
 def trial_lines(trial: Trial) -> list[str]:
     """Why a trial did not pass: its drift, or else its crash, or else the verdicts that were not met."""
     if trial.drift:
-        return [line for drift in trial.drift for line in (drift.cause, *drift.lines)]
+        return stale_lines(trial.drift, trial.would_fail)
     reason = clip(trial.reason, LONGEST_REASON)
     if trial.traceback:
         return [reason, trial.traceback.rstrip()]

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Iterable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.capture.policy import Replay
+from aes.capture.policy import LenientReplay
 from aes.checks.judging import Plan
 from aes.core.case import Case
 from aes.core.problem import Problem, ProblemKind
@@ -38,7 +38,7 @@ async def run_replay(resources: Resources, case: Case, plan: Plan) -> CaseRun:
     )
     if lack or not recording:
         return CaseRun(unrun(case, Problem(ProblemKind.NO_RECORDING, lack), Source.REPLAY))
-    trials = [run_trial(resources, case, plan, Replay(take), recording.salt) for take in recording.takes]
+    trials = [run_trial(resources, case, plan, LenientReplay(take), recording.salt) for take in recording.takes]
     attempts = await side_by_side(resources, case, trials)
     return CaseRun(replayed_result(case, [attempt.trial for attempt in attempts], recording), attempts, recording)
 

@@ -5,7 +5,7 @@ To add a problem, give it a `ProblemKind` and a row in `_RULES`, and report it t
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -16,9 +16,9 @@ from aes.checks.judging import Judgement, Judging, add_up
 from aes.core.exchange import Channel, Exchange, Kind
 from aes.core.problem import Problem, ProblemKind, warnings_among
 from aes.core.result import Drift, ErrorKind, Source, Trial
-from aes.core.text import digest, dumps, quick_dumps
+from aes.core.text import clip, digest, dumps, quick_dumps
 from aes.core.transcript import Transcript, Turn, Usage
-from aes.core.verdict import Status
+from aes.core.verdict import Finding, Status, finding_name
 from aes.recording.take import asked_models, reusable_share
 from aes.redaction.redactor import PROJECT, Redactor, hide_texts, hide_transcript, texts_of
 
@@ -47,6 +47,7 @@ _NONE, _UNSAVED, _STALE, _ERROR = Effect
 _RULES = {
     # The first row that a trial has a problem of decides. All of them outrank the verdicts.
     ProblemKind.NO_RECORDING: _Rule(_STALE, _STALE, _STALE),
+    ProblemKind.CHANGED_CALL: _Rule(_STALE, _STALE, _STALE),
     ProblemKind.MISS: _Rule(_STALE, _STALE, _STALE),
     ProblemKind.SIMULATOR_MISS: _Rule(_STALE, _STALE, _STALE),
     ProblemKind.UNANSWERED_CALL: _Rule(_ERROR, _ERROR, _ERROR, ErrorKind.PROVIDER, "provider error: "),
@@ -97,7 +98,8 @@ def conclude(
             failing=judgement.failing,
             fault=ErrorKind.JUDGE if judgement.status is Status.ERROR else None,
         )
-    for problem in sorted(problems, key=lambda problem: _RANKS[problem.kind]):
+    ranked = sorted(problems, key=lambda problem: _RANKS[problem.kind])
+    for problem in ranked:
         rule = _RULES[problem.kind]
         effect = rule.replay if trial.source is Source.REPLAY else rule.live
         if saving:
@@ -113,11 +115,34 @@ def conclude(
                 reason=rule.prefix + str(problem),
                 failing=(),
                 fault=None if is_stale else rule.fault,
-                drift=(problem.drift or (Drift(str(problem)),)) if is_stale else (),
+                drift=_every_change(problem, ranked) if is_stale else (),
                 traceback=problem.traceback,
             )
         return Conclusion(trial, problem)
     return Conclusion(trial, None)
+
+
+def _every_change(deciding: Problem, problems: Sequence[Problem]) -> tuple[Drift, ...]:
+    """Return how a stale trial differs from its take: in each call that it went on past, and in how it ended."""
+    if deciding.kind is not ProblemKind.CHANGED_CALL:
+        return deciding.drift or (Drift(str(deciding)),)
+    changes = [drift for problem in problems if problem.kind is deciding.kind for drift in problem.drift]
+    rest = conclude(unjudged(Source.REPLAY), [problem for problem in problems if problem.kind is not deciding.kind])
+    return tuple(dict.fromkeys([*changes, *rest.trial.drift]))
+
+
+def _would_fail(
+    log: TrialLog, findings: Sequence[Finding], judgement: Judgement, known: Collection[str]
+) -> Iterator[str]:
+    """Yield what is wrong with a stale trial besides, and is in neither its take nor the baseline's `known` items."""
+    if not (log.first(ProblemKind.MISS) or log.first(ProblemKind.SIMULATOR_MISS)):  # A refusal makes its own crash.
+        others = [problem for problem in log.problems if _RULES[problem.kind].replay is not Effect.STALE]
+        if (ending := conclude(unjudged(Source.REPLAY), others).trial).counted:
+            yield f"{ending.reason}\n{ending.traceback}".rstrip()
+    new = set(judgement.failing).difference(log.recorded.failing, known)
+    for finding in findings:
+        if finding.check in new and any(item not in known for item in finding.items):
+            yield f"{finding_name(finding)}: {clip(finding.reason, 2000)}"
 
 
 def unjudged(source: Source) -> Trial:
@@ -126,7 +151,12 @@ def unjudged(source: Source) -> Trial:
 
 
 def result_of(
-    log: TrialLog, transcript: Transcript, judging: Judging, min_score: float | None, source: Source
+    log: TrialLog,
+    transcript: Transcript,
+    judging: Judging,
+    min_score: float | None,
+    source: Source,
+    known_failures: Collection[str] = (),
 ) -> Conclusion:
     """Measure, conclude and redact a trial. Every result passes here, so history and reports never see a secret."""
     turns = transcript.turns
@@ -143,6 +173,10 @@ def result_of(
             answers_changed = log.redactor.value([turn.output for turn in turns]) != list(log.recorded.answers)
     judgement = add_up(judging.findings, min_score, answers_changed=answers_changed)
     conclusion = conclude(trial, log.problems, judgement=judgement)
+    if conclusion.trial.status is Status.STALE:
+        conclusion.trial.would_fail = tuple(_would_fail(log, judging.findings, judgement, known_failures))
+        if log.first(ProblemKind.CHANGED_CALL):  # A pass on old answers must count nowhere.
+            conclusion.trial.verdicts = ()
     log.rules.secrets.read_environment()
     return Conclusion(_redacted(conclusion.trial, log.redactor), conclusion.problem)
 

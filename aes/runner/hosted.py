@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from aes.capture.current import TapeContext, use_tape, use_tape_by_default
-from aes.capture.policy import Replay, Reuse
+from aes.capture.policy import LenientReplay, Reuse
 from aes.capture.soundness import lost_model_calls, unsound_take
 from aes.checks.judging import Judgement
 from aes.core.exchange import Channel
@@ -42,7 +42,7 @@ class HostedTape:
             self._old = None
         self._salt = self._old.salt if self._old else secrets.token_hex(8)
         take = self._old.takes[0] if self._old else Take()
-        policy = Replay(take) if self._source is Source.REPLAY else Reuse(take)
+        policy = LenientReplay(take) if self._source is Source.REPLAY else Reuse(take)
         self._tape = self._shared.group.open_tape(policy, self._salt, key)
         self._status: Status | None = None
 
@@ -75,6 +75,11 @@ class HostedTape:
         """Return the test's result while its tape is open. A miss makes it stale, whatever it made of the error."""
         return self._conclude(list(self._tape.problems)).trial
 
+    @property
+    def failure_is_new(self) -> bool:
+        """Whether a failure of the test is neither that of its recording, nor due to a call that was refused."""
+        return self._tape.recorded.status is Status.PASSED and not self._tape.is_stale
+
     def finish(self) -> Trial:
         """Close the tape, save the take if this is a recording and nothing forbids it, and return the result."""
         log = self._tape.close()
@@ -85,7 +90,7 @@ class HostedTape:
         if is_saving and self._status:
             problems += lost_model_calls(log.recorded.exchanges, log.exchanges, self._path)
         if self._status is not Status.PASSED and not is_saving:  # The test ended early, and pytest says why.
-            problems = [problem for problem in problems if problem.kind is ProblemKind.MISS]
+            problems = [problem for problem in problems if problem.kind in (ProblemKind.CHANGED_CALL, ProblemKind.MISS)]
         conclusion = self._conclude(problems, saving=is_saving)
         if is_saving and self._status and conclusion.may_be_saved:
             take = replace(log.take(), status=self._status)

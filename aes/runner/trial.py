@@ -165,7 +165,10 @@ class _Conversation:
             tape.report(problem)
         tape.answers_only = tape.answers_only or self._setup.answers_only
         log = tape.close()
-        conclusion = result_of(log, transcript, self.judging, self.case.min_score, self.resources.options.source)
+        options = self.resources.options
+        entry = options.baseline_entry(self.case.key)
+        known = entry.failing if entry else ()
+        conclusion = result_of(log, transcript, self.judging, self.case.min_score, options.source, known)
         conclusion.trial.ending = self.ending
         return Attempt(conclusion.trial, conclusion.problem, log, transcript, self.judging, self.error)
 
@@ -195,7 +198,7 @@ class _Conversation:
                 self._debug(self.error)
 
     def _debug(self, error: BaseException) -> None:
-        """Open the debugger on the agent's crash, while its workspace is there. A stale trial's crash is skipped."""
+        """Open the debugger on the agent's crash, while its workspace is there. One from a refused call is skipped."""
         if not (self._is_users_turn or self.tape.is_stale or isinstance(error, _NOT_THE_AGENTS)):
             name = "/".join(self.case.key)
             traceback = self.tape.redactor.text(user_traceback(error, self.resources.settings.root))

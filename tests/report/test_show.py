@@ -40,13 +40,13 @@ def test_requests_shows_what_is_new_in_each_call(project):
     ) in out
 
 
-def test_a_stale_trial_shows_the_request_that_was_refused(project):
+def test_a_stale_trial_shows_the_request_that_changed(project):
     support(project)
     project.edit("agent.py", '"shipped"', '"lost"')
     assert project.replay().statuses == {"order": "stale"}
     out = project.aes("show", "order", "--requests").out
-    _, found, refused = out.partition("call 2    not sent: no answer is recorded for this request\n")
-    assert found and '          result    lookup: {"status": "lost"' in refused
+    _, found, changed = out.partition("call 2    ")
+    assert found and '          result    lookup: {"status": "lost"' in changed
 
 
 def test_a_refused_request_hides_what_its_recording_hid(project):

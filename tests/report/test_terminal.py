@@ -70,12 +70,10 @@ def test_a_drift_is_told_once_and_recording_says_what_it_paid_for(project):
 
 
 def test_one_cause_with_other_lines_in_each_case_is_told_once(shown):
-    drifts = [Drift("the result of `find` changed", (f"- old {n}", f"+ new {n}")) for n in (0, 1, 2, 3, 3)]
+    drifts = [Drift("the result of `find` changed", (f"- old {n}", f"+ new {n}")) for n in (0, 1, 2, 3, 3, 4, 5, 6)]
     out = shown(*(case(f"c{n}", trial(status=Status.STALE, drift=(drift,))) for n, drift in enumerate(drifts)))
     assert out.count("the result of `find` changed") == 1
-    assert (
-        "5 cases are stale: the result of `find` changed.\n  - old 3\n  + new 3\n  in another case:\n  - old 0\n" in out
-    )
+    assert "8 cases are stale: the result of `find` changed.\n  - old 3\n  + new 3\n  elsewhere:\n  - old 0\n" in out
     assert "… and 2 other differences" in out
 
 
