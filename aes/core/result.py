@@ -183,10 +183,15 @@ class Spending(Struct, frozen=True, omit_defaults=True):
     paid: int = 0
     cost: float | None = 0.0
     saved: bool = False
+    unpriced: str = ""
+    """A model that answered for a bill that is not known."""
 
     def __add__(self, other: "Spending") -> "Spending":
         cost = None if self.cost is None or other.cost is None else self.cost + other.cost
-        return Spending(self.reused + other.reused, self.paid + other.paid, cost, self.saved or other.saved)
+        saved = self.saved or other.saved
+        return Spending(
+            self.reused + other.reused, self.paid + other.paid, cost, saved, self.unpriced or other.unpriced
+        )
 
 
 class CaseResult(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -261,6 +266,8 @@ class RunInfo(Struct, frozen=True, omit_defaults=True):
     ended: str = ""
     """UTC, in ISO 8601. Empty for a run that was killed or is still going."""
     warnings: tuple[str, ...] = ()
+    edits: str = ""
+    """A digest of the edits that were not committed when the run began. Empty where there were none."""
 
 
 class Run(Sequence[CaseResult]):

@@ -27,6 +27,7 @@ class RunFigures(Struct, frozen=True, array_like=True):
     started: str
     commit: str | None
     branch: str | None
+    uncommitted_edits: bool
     complete: bool
     filtered: bool
     passed: int | None
@@ -64,7 +65,9 @@ class Timeline(Struct, frozen=True):
     """The last pass before that."""
 
 
-_RUN = "runs.id, label, runs.source, started, git_commit, git_branch, complete, filtered OR shard IS NOT NULL"
+_RUN = """runs.id, label, runs.source, started, git_commit, git_branch,
+CASE WHEN json_valid(info) THEN coalesce(json_extract(info, '$.edits'), '') != '' ELSE 0 END,
+complete, filtered OR shard IS NOT NULL"""
 _OF_CASE = "FROM runs CROSS JOIN cases ON run = number AND cases.suite = ? AND cases.id = ?"
 _TRIALS = "FROM trials t WHERE t.run = cases.run AND t.suite = cases.suite AND t.id = cases.id"
 _BAD = "status IN ('failed', 'error')"

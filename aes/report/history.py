@@ -12,7 +12,7 @@ from aes.gate.baseline import Entries, describe_items
 from aes.history.saving import Saved
 from aes.history.trends import Overview, RunFigures, Timeline
 from aes.report.terminal import align, flat
-from aes.report.wording import dollars, seconds, written_or
+from aes.report.wording import commit_name, dollars, seconds, written_or
 
 _BARS = "▁▂▃▄▅▆▇█"
 
@@ -77,7 +77,7 @@ def _latest_failure(timeline: Timeline) -> str:
 
 
 def _run_in_words(run: RunFigures) -> str:
-    commit = f", commit {run.commit[:7]}" if run.commit else ""
+    commit = f", commit {commit_name(run.commit, run.uncommitted_edits)}" if run.commit else ""
     return flat(f"run {run.id} ({run.started[:16].replace('T', ' ')} UTC{commit})")
 
 
@@ -100,7 +100,7 @@ def _trends(runs: Sequence[RunFigures], noun: str) -> str:
 
 def _run_cells(run: RunFigures) -> list[str]:
     branch = "" if run.branch in (None, "HEAD") else f" {run.branch}"
-    return [run.id, run.label or "", run.source, (run.commit or "")[:7] + branch]
+    return [run.id, run.label or "", run.source, commit_name(run.commit, run.uncommitted_edits, branch)]
 
 
 def _passed(run: RunFigures) -> str:

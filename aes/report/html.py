@@ -32,6 +32,7 @@ from aes.report.document import Block, Document, Heading, level_of
 from aes.report.json import safe_json
 from aes.report.report import Report
 from aes.report.trials import Step, timeline, trial_facts
+from aes.report.wording import commit_name
 
 _CI_COMMAND = re.compile(r"(?m)^([^\S\n]*):(?=:)|#(?=#\[)")
 
@@ -122,7 +123,11 @@ def _with_code(text: str) -> Markup:
 
 def _run_data(info: RunInfo) -> dict[str, str]:
     started = info.started[:16].replace("T", " ")
-    about = [info.source, started and f"{started} UTC", info.commit and f"commit {info.commit[:7]}"]
+    about = [
+        info.source,
+        started and f"{started} UTC",
+        info.commit and f"commit {commit_name(info.commit, info.edits)}",
+    ]
     return {"id": info.id, "name": info.label or started[5:] or info.id, "about": ", ".join(filter(None, about))}
 
 

@@ -221,3 +221,8 @@ def _verdict_line(finding: Finding) -> str:
     status = "" if finding.status is Status.FAILED else f" is {finding.status}"
     optional = "" if finding.required else " (not required)"
     return f"{finding_name(finding)}{status}{optional}: {clip(finding.reason, LONGEST_REASON)}"
+
+
+def commit_name(commit: str | None, edits: object, branch: str = "") -> str:
+    """Name the code that a run judged, so that a commit is not blamed for what was edited after it."""
+    return f"{(commit or '')[:7]}{branch}{' with uncommitted edits' if edits else ''}"
