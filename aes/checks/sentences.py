@@ -119,7 +119,7 @@ _METRICS = {
     "completion time should be under": "latency",
     "response time should be under": "latency",
 }
-_registered: dict[str, Callable[..., Any]] = {}
+registered: dict[str, Callable[..., Any]] = {}
 
 
 def sentence(prefix: str) -> Callable[[F], F]:
@@ -133,10 +133,10 @@ def sentence(prefix: str) -> Callable[[F], F]:
             signature(function).bind_partial(None, None)
         except TypeError:
             raise AesError(f'the function for the sentence "{prefix}" must take (response, args).') from None
-        first = _registered.get(key, function)
+        first = registered.get(key, function)
         if len({getattr(each, "__qualname__", None) for each in (first, function)}) > 1:
             raise AesError(f'the sentence "{prefix}" already has a function. Remove one, or reword it.')
-        _registered[key] = function
+        registered[key] = function
         return function
 
     return register
@@ -150,7 +150,7 @@ def metric_of(written: Any) -> str:
 
 def _match(text: str) -> tuple[str, str]:
     """The longest known prefix that ends with a word, and the rest."""
-    for prefix in sorted({*_BUILT_IN, *_registered}, key=len, reverse=True):
+    for prefix in sorted({*_BUILT_IN, *registered}, key=len, reverse=True):
         pattern = r"\s+".join(map(re.escape, prefix.split()))
         word_end = r"(?!\w)" if prefix[-1].isalnum() else ""
         if found := re.match(rf"(?i)\s*{pattern}{word_end}\s*:?", text):
@@ -195,9 +195,9 @@ class Then(Check):
         if not prefix and context.get("in_goal"):
             return cast(Check, own("aes.checks.model:Questions")(questions=[_as_text(args)], **options))
         if not prefix and context.get("judges") is not None:
-            hint = suggestion(" ".join(text.split()[:5]), {*_BUILT_IN, *_registered})
+            hint = suggestion(" ".join(text.split()[:5]), {*_BUILT_IN, *registered})
             raise ValueError(f"no judge knows the sentence {quote(text, 80)}. {hint} Your own come from @aes.sentence")
-        if prefix in _registered or not prefix:
+        if prefix in registered or not prefix:
             return UserSentence(sentence=prefix, args=args, **options)
         reference, keys_of = _BUILT_IN[prefix]
         said_twice = rest and values and reference.startswith("text")
@@ -222,10 +222,10 @@ class UserSentence(Check):
     args: list[Message]
 
     def fixtures(self) -> list[str]:
-        return _fixtures_of(_registered[self.sentence]) if self.sentence in _registered else []
+        return _fixtures_of(registered[self.sentence]) if self.sentence in registered else []
 
     async def evaluate(self, evidence: Evidence) -> Verdict:
-        return await _call_judge(_registered[self.sentence], f'the sentence "{self.sentence}"', evidence, self.args[:])
+        return await _call_judge(registered[self.sentence], f'the sentence "{self.sentence}"', evidence, self.args[:])
 
 
 class ConversationLength(Check):

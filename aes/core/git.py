@@ -1,18 +1,20 @@
 """Running git, and reading files out of it."""
 
 import io
+import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 GIT_FAILED = (OSError, subprocess.CalledProcessError)
 """What is raised where git is not installed, or refuses."""
 
 
-def run_git(folder: Path, *arguments: str, given: bytes = b"") -> bytes:
-    """Return what git prints. Raises one of `GIT_FAILED`."""
+def run_git(folder: Path, *arguments: str, given: bytes = b"", env: Mapping[str, str] | None = None) -> bytes:
+    """Return what git prints, with `env` added to its environment. Raises one of `GIT_FAILED`."""
     command = ["git", "--literal-pathspecs", *arguments]
-    return subprocess.run(command, cwd=folder, input=given, capture_output=True, check=True).stdout
+    environment = {**os.environ, **(env or {})}
+    return subprocess.run(command, cwd=folder, env=environment, input=given, capture_output=True, check=True).stdout
 
 
 def blob_texts(folder: Path, blobs: Sequence[bytes]) -> list[str | None]:

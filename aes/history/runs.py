@@ -304,7 +304,7 @@ class Commit:
         self._name = name
         self._settings = settings
         ref = f"{name.removeprefix('git:')}^{{commit}}"
-        self._hash = self._git(run_git, "rev-parse", "--verify", "--quiet", "--end-of-options", ref).decode().strip()
+        self.hash = self._git(run_git, "rev-parse", "--verify", "--quiet", "--end-of-options", ref).decode().strip()
         self._blobs = dict(self._list_blobs())
         self._damage: list[DamagedRecording] = []
 
@@ -317,7 +317,7 @@ class Commit:
         cases = latest_cases(self.baseline.cases if self.baseline else {}, self.recordings)
         if self._damage and not (lenient and self.baseline):
             raise self._damage[0]
-        return Run(RunInfo(self._name, source=Source.REPLAY, commit=self._hash), cases)
+        return Run(RunInfo(self._name, source=Source.REPLAY, commit=self.hash), cases)
 
     @functools.cached_property
     def baseline(self) -> Baseline | None:
@@ -342,7 +342,7 @@ class Commit:
         """Yield each JSON file's path within the folder, and git's id for it."""
         folder = f"{self._settings.recordings_path.resolve()}/"
         top = self._git(run_git, "rev-parse", "--show-toplevel").decode().removesuffix("\n")
-        for entry in self._git(run_git, "ls-tree", "-rz", "--full-name", self._hash, "--", folder).split(b"\0"):
+        for entry in self._git(run_git, "ls-tree", "-rz", "--full-name", self.hash, "--", folder).split(b"\0"):
             mode_kind_and_id, _, path = entry.partition(b"\t")
             if path.endswith(b".json"):
                 yield Path(top, path.decode(errors="replace")).relative_to(folder), mode_kind_and_id.split()[2]

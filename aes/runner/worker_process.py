@@ -82,12 +82,12 @@ class WorkerProcess:
     variables: Mapping[str, str] = field(default_factory=dict)
     """What to add to the environment that the process starts with."""
     launcher: Launcher = field(default_factory=launcher)
+    may_fork: bool = True
     _process: subprocess.Popen[bytes] | Fork | None = None
-    _may_fork: bool = True
 
     def run(self, batch: Batch) -> Iterator[Message]:
         """Yield the batch's messages, and block between them. A worker that has ended is started anew."""
-        process = self._process = self._process or self.launcher.start_worker(self.variables, may_fork=self._may_fork)
+        process = self._process = self._process or self.launcher.start_worker(self.variables, may_fork=self.may_fork)
         assert process.stdin and process.stdout
         try:
             send(process.stdin, batch)
@@ -98,7 +98,7 @@ class WorkerProcess:
         if not isinstance(message, BatchEnded):
             self.stop()
         if isinstance(message, NeedsNewInterpreter):
-            self._may_fork = False
+            self.may_fork = False
             yield from self.run(batch)
         else:
             yield message or WorkerDied(f"its worker process ended with code {process.wait()}")

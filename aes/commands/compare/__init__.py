@@ -42,7 +42,13 @@ def _budget(context: click.Context, parameter: click.Parameter, dollars: float |
 
 @click.command("compare")
 @click.option("--model", "models", multiple=True, metavar="NAME", help="Try this model in the agent. May repeat.")
-@click.option("--variant", "names", multiple=True, metavar="NAME", help="Try [variants.NAME]. May repeat.")
+@click.option(
+    "--variant",
+    "names",
+    multiple=True,
+    metavar="NAME",
+    help="Try [variants.NAME], or git:REF. May repeat.",
+)
 @click.option(
     "--max-cost",
     type=float,

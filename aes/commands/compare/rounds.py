@@ -18,6 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.agents.loading import NO_AGENT
+from aes.capture.current import use_tape
 from aes.commands.options import Flags, chosen_cases, say
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
@@ -28,6 +29,7 @@ from aes.core.verdict import JUDGED, Status
 from aes.gate.baseline import breaches, item_names
 from aes.gate.decision import TOLERATED_PROVIDER_ERRORS
 from aes.gate.stats import MOST_ROUNDS, Pairs, VariantVerdict, interval, verdict_of
+from aes.history.runs import Commit, is_commit
 from aes.llm import client_variables, resolve
 from aes.recording.lookup import Rules
 from aes.redaction.secrets import is_opaque
@@ -35,6 +37,7 @@ from aes.report.terminal import progress
 from aes.report.wording import case_name
 from aes.runner.run import stopping_on_signals
 from aes.runner.session import Session
+from aes.runner.versions import Version
 from aes.runner.worker_process import WorkerProcess
 from aes.runner.workers import WorkerPool
 from aes.settings import Settings, VariantForm, load_settings, unset_variables
@@ -287,7 +290,7 @@ class Comparison:
         self.current = Contender(CURRENT, VariantForm(), self._hide)
         self._variants = [Contender(name, variant, self._hide) for name, variant in variants.items()]
         self.contenders = [self.current, *self._variants]
-        self._pools = {each: _worker_for(each.variant, session) for each in self.contenders}
+        self._pools = {each: _worker_for(each, session) for each in self.contenders}
 
     @property
     def measured(self) -> list[Contender]:
@@ -409,9 +412,12 @@ class Comparison:
         return self.max_cost is not None and sum(contender.spent for contender in self.contenders) >= self.max_cost
 
 
-def _worker_for(variant: VariantForm, session: Session) -> WorkerPool:
+def _worker_for(contender: Contender, session: Session) -> WorkerPool | Version:
     """Return a pool of one process. A variant's agent is given as `--agent` is, so it beats a case's own."""
-    settings = session.settings
+    settings, variant = session.settings, contender.variant
+    if is_commit(contender.name) and variant == VariantForm():
+        with use_tape(None):
+            return Version(session, Commit(contender.name, settings).hash)
     if variant.agent:
         settings = settings.model_copy(update={"agent": variant.agent, "forced": settings.forced | {"agent"}})
     options = replace(session.options, settings=settings, variant=variant)
@@ -440,8 +446,9 @@ def choose_variants(settings: Settings, names: Sequence[str], models: Sequence[s
         known = f"--variant with one of: {', '.join(settings.variants)}"
         other_way = known if settings.variants else "add [variants.NAME] to the settings and give --variant NAME"
         raise AesError(f"there is nothing to compare. Give --model NAME, or {other_way}.")
-    diagnostics = [diagnostic for name in names for diagnostic in _mistakes_in(name, settings)]
-    chosen = {name: settings.variants[name] for name in names if name in settings.variants}
+    commits = {name for name in names if is_commit(name) and name not in settings.variants}
+    diagnostics = [diagnostic for name in names if name not in commits for diagnostic in _mistakes_in(name, settings)]
+    chosen = {name: settings.variants.get(name, VariantForm()) for name in names}
     for model in dict.fromkeys(map(str.strip, models)):
         if not model:
             diagnostics.append(Diagnostic("--model is empty. Give it the name by which the provider knows a model."))
