@@ -1,5 +1,6 @@
 """Finding and importing the agent of each case."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -8,6 +9,8 @@ from msgspec import Struct
 from aes.agents.base import Agent, TrialContext
 from aes.agents.fixtures import Fixture, load_fixtures
 from aes.agents.python import PythonAgent
+from aes.capture.marking import OBSERVED_TOOLS
+from aes.capture.offered_tools import ProjectFunctions, no_such_tool
 from aes.core import seeded_random, threads
 from aes.core.case import Case
 from aes.core.errors import Abort, AesError, Diagnostic, InvalidInput
@@ -81,6 +84,7 @@ class Agents:
         self._settings = settings
         self._replaying = source is Source.REPLAY
         self._given = given
+        self.functions = ProjectFunctions(settings.root, OBSERVED_TOOLS)
         self._loaded: dict[tuple[str, ...], Agent] = {}
         self.cases: Sequence[Case] = ()
         self.setups: dict[tuple[Any, ...], AgentSetup] = {}
@@ -105,8 +109,23 @@ class Agents:
                 named_by_case = case.fixtures or (case.agent and self._reference(case) == case.agent)
                 diagnostic = Diagnostic(str(error), case.file, case.line) if named_by_case else Diagnostic(str(error))
                 diagnostics.setdefault(str(error), diagnostic)
+            else:
+                for message in self._unusable_results(case) if case.tool_results else ():
+                    diagnostics.setdefault(message, Diagnostic(message, case.file, case.line))
         if diagnostics:
             raise InvalidInput(diagnostics.values())
+
+    def _unusable_results(self, case: Case) -> list[str]:
+        """Say which of a case's `tool_results` aes could not give. An MCP tool's name shows only in a trial."""
+        setup = self.setups[case.setup_key]
+        names = case.tool_results or {}
+        if isinstance(setup.agent, FailedImport | _RecordedAnswers):
+            return []
+        if setup.agent.answers_only or not (setup.runs_here or setup.definition):
+            return ["tool_results: this agent's tools run in another process, where aes cannot answer for them."]
+        self.functions.watch(names, self.functions.swaps)
+        unknown = [name for name in names if not self.functions.covers(name) and "mcp" not in sys.modules]
+        return [no_such_tool(name, OBSERVED_TOOLS) for name in unknown]
 
     def _set_up(self, case: Case) -> AgentSetup:
         """Import the case's fixtures, and its agent unless nothing will call it."""

@@ -35,6 +35,11 @@ class TapeContext(Struct, frozen=True):
         return self.tape.replays(self.channel)
 
     @property
+    def serves_tools(self) -> bool:
+        """Whether marked tools, MCP servers and other services answer from a take."""
+        return self.replays or (self.is_agents and self.tape.policy.reuses_tools)
+
+    @property
     def is_agents(self) -> bool:
         """Whether the calls are the agent's, and not a judge's or the simulated user's."""
         return self.channel is Channel.AGENT

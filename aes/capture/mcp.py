@@ -45,7 +45,7 @@ def wrap_transport(transport: Function, module: ModuleType) -> Function:
                 return
             tape = context.tape
             streams = await stack.enter_async_context(_TapedStreams(tape, server))
-            if (tape.group.shared or tape).replays(Channel.AGENT):
+            if TapeContext(tape.group.shared or tape, Channel.AGENT).serves_tools:
                 yield streams.incoming, streams, *extra
                 return
             with use_tape(None):

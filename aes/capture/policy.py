@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from aes import providers
 from aes.core.exchange import Channel, Ending, Exchange, Kind, Reply, Request
 from aes.core.problem import Problem
-from aes.core.text import dumps
-from aes.providers.environment import PLACEHOLDER_KEY, sign_in_reply
-from aes.recording.drift import address
+from aes.core.text import dumps, quote
+from aes.core.values import plain
+from aes.providers.environment import PLACEHOLDER_KEY, is_sign_in, sign_in_reply
+from aes.recording.drift import address, describe
 from aes.recording.take import Take
 from aes.redaction.redactor import HIDDEN
 
@@ -55,6 +56,8 @@ class TapePolicy:
     """Whose calls may reach the world. On any other channel, whatever aes cannot answer is refused."""
     changes_model = False
     """The agent's every model call must pass through this policy. One that goes round it makes the trial stale."""
+    reuses_tools = False
+    """Models are called, but the agent's other calls are answered from takes. See `ReuseTools`."""
     is_shared = False
     """The tape serves all trials. So a recorded reply may be served many times, and no caller is ever aborted."""
     invented: Reply | None = None
@@ -148,6 +151,36 @@ class Rejudge(Reuse):
         if channel is Channel.JUDGE:
             return super().decide(channel, request, search)
         return search() or _signed_in(request) or Refuse()
+
+
+class ReuseTools(TapePolicy):
+    """Leave the calls of models to another policy. Serve the agent's other calls from these takes, or refuse them.
+
+    A call that is made more often than it was recorded gets its last reply again.
+    """
+
+    reuses_tools = True
+
+    def __init__(self, models: TapePolicy, takes: Sequence[Take]) -> None:
+        takes = [take for take in (models.take, *takes) if take.exchanges] or [models.take]
+        held = [each for take in takes for each in take.exchanges if _is_a_tools(each.channel, each.request)]
+        exchanges = [each for each in models.take.exchanges if not _is_a_tools(each.channel, each.request)]
+        choices = {name: value for take in reversed(takes) for name, value in take.recorded_choices.items()}
+        super().__init__(replace(takes[0], exchanges=(*exchanges, *held), recorded_choices=choices))
+        self.changes_model = models.changes_model
+        self._models = models
+
+    def decide(self, channel: Channel, request: Request, search: Search) -> Action:
+        if not _is_a_tools(channel, request):
+            return self._models.decide(channel, request, search)
+        arguments = f" with {quote(plain(request.body['arguments']))}" if request.calls_a_tool else ""
+        return search() or Refuse(f"{describe(request)}{arguments} is not in the old takes")
+
+
+def _is_a_tools(channel: Channel, request: Request) -> bool:
+    """Whether a call is the agent's, and goes to anything but a model's provider."""
+    to_provider = request.api or providers.is_model_call(request) or is_sign_in(request)
+    return channel is Channel.AGENT and request.kind in (Kind.TOOL, Kind.HTTP) and not to_provider
 
 
 def _signed_in(request: Request) -> Serve | None:

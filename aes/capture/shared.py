@@ -8,7 +8,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from aes import providers
-from aes.capture.policy import Action, Replay, Reuse, Search, TapePolicy
+from aes.capture.policy import Action, Replay, Reuse, ReuseTools, Search, TapePolicy
 from aes.capture.tape import Tape, TapeGroup
 from aes.core.exchange import Channel, Ending, Exchange, Kind, Request
 from aes.core.files import locked
@@ -32,6 +32,7 @@ class _ForAllTrials(TapePolicy):
     def __init__(self, inner: TapePolicy, group: TapeGroup) -> None:
         super().__init__(inner.take)
         self.live_channels = inner.live_channels
+        self.reuses_tools = inner.reuses_tools
         self._inner = inner
         self._group = group
 
@@ -60,7 +61,7 @@ class SharedCalls:
     be cached by the agent, and then sent to the real service.
     """
 
-    def __init__(self, rules: Rules, source: Source, salt: str) -> None:
+    def __init__(self, rules: Rules, source: Source, salt: str, *, reuses_tools: bool = False) -> None:
         """Raises `DamagedRecording` in replay. Recording writes a damaged file anew."""
         self.rules = rules
         self.saved = Recording(salt=salt, takes=(Take(),))
@@ -69,7 +70,7 @@ class SharedCalls:
         self._is_damaged = False
         self._checked_for_additions = 0
         try:
-            if source is not Source.LIVE:
+            if source is not Source.LIVE or reuses_tools:
                 self.saved = read_recording(self._path) or self.saved
         except DamagedRecording:
             if source is Source.REPLAY:
@@ -77,7 +78,8 @@ class SharedCalls:
             self._is_damaged = True
         take = self.saved.takes[0]
         self.group = TapeGroup(rules)
-        policy = _ForAllTrials(Replay(take) if source is Source.REPLAY else Reuse(take), self.group)
+        live = ReuseTools(Reuse(take), ()) if reuses_tools else Reuse(take)
+        policy = _ForAllTrials(Replay(take) if source is Source.REPLAY else live, self.group)
         self.tape = self.group.shared = Tape(rules, policy, self.saved.salt, group=self.group)
 
     def end_imports(self) -> None:

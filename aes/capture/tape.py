@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.capture.patches import FAILURES
-from aes.capture.policy import Action, Live, Refuse, Replay, Search, Send, Serve, ServeNearest, TapePolicy
+from aes.capture.policy import Action, Live, Refuse, Replay, ReuseTools, Search, Send, Serve, ServeNearest, TapePolicy
 from aes.capture.soundness import CallTimes, Period
 from aes.core.errors import Abort, Miss
 from aes.core.exchange import Channel, Exchange, Kind, Request
@@ -21,7 +21,7 @@ from aes.core.result import Drift, Key
 from aes.core.transcript import BlindSpot, Hidden, ToolRun
 from aes.core.unwinding import reraised_if_swallowed
 from aes.recording import drift
-from aes.recording.lookup import ALIAS_PREFIX, Lookup, Rules, alias_choices
+from aes.recording.lookup import ALIAS_PREFIX, Lookup, Rules, alias_choices, is_identical
 from aes.recording.match import MACHINE_PREFIX, NearMiss, machine_choices
 from aes.recording.take import Take, take_id
 from aes.redaction.redactor import Redactor
@@ -146,7 +146,7 @@ class Tape:
         """When each live call was under way, by its exchange's id."""
         self._in_flight: list[Callable[[], None]] = []
         self._changed_calls = 0
-        self._near_misses: list[NearMiss] = []
+        self.near_misses: list[NearMiss] = []
         self._choices: dict[str, str] = {}
         self._blind_spots: list[BlindSpot] = []
         self._stop_at = math.inf
@@ -186,6 +186,8 @@ class Tape:
 
     def _search(self, channel: Channel, request: Request) -> Serve | None:
         found = self.lookup.find(channel, request)
+        if not found and self.policy.reuses_tools and not request.api:
+            found = next((each for each in reversed(self.reused) if is_identical(each.request, request)), None)
         return Serve(found, self.redactor.restore_reply(found.reply)) if found else None
 
     def _unmatched(self, channel: Channel, request: Request, decision: Refuse | ServeNearest) -> Serve:
@@ -194,7 +196,7 @@ class Tape:
         explanation = self.lookup.explain(channel, request)
         nearest = explanation.nearest
         if nearest:
-            self._near_misses.append(nearest)
+            self.near_misses.append(nearest)
         if nearest is None or isinstance(decision, Refuse) or self.is_stale or not explanation.is_edit:
             if channel is Channel.AGENT and not self.is_stale:
                 self.refused = request
@@ -289,7 +291,9 @@ class Tape:
 
     def refuse(self, channel: Channel, *changes: Drift) -> BaseException:
         """Report a miss, and return what to raise. After the agent's first miss, that is an `Abort`."""
-        must_abort = self.is_stale and channel is Channel.AGENT and not self.policy.is_shared
+        must_abort = (
+            (self.is_stale or self.policy.reuses_tools) and channel is Channel.AGENT and not self.policy.is_shared
+        )
         self.report(Problem(_MISS_OF[channel], changes[0].cause, drift=changes))
         message = f"aes has no recorded answer: {changes[0].cause}"
         return Abort(message) if must_abort else Miss(message)
@@ -349,6 +353,8 @@ class Tape:
         Those are the calls of an agent whose answers alone are recorded, and of one that plays the user.
         """
         inner = self.policy if self.policy.changes_model and channel is Channel.AGENT else Live()
+        if self.policy.reuses_tools and channel is Channel.AGENT:
+            inner = ReuseTools(inner, ())  # No take holds these calls, so no tool may run.
         side = Tape(self.rules, _Aside(inner, self), key=self._key, group=self.group)
         side._periods = self._periods
         self._side_tapes.append(side)
@@ -401,7 +407,7 @@ class Tape:
             paid=tuple(self._paid),
             reused=tuple(self.reused),
             changed_calls=self._changed_calls,
-            near_misses=tuple(self._near_misses),
+            near_misses=tuple(self.near_misses),
             tool_runs=tuple(self.tool_runs),
             recorded_choices=self._choices,
             answers_only=self.answers_only,
@@ -421,6 +427,7 @@ class _Aside(TapePolicy):
     def __init__(self, inner: TapePolicy, trial: Tape) -> None:
         super().__init__(inner.take)
         self.changes_model = inner.changes_model
+        self.reuses_tools = inner.reuses_tools
         self._inner = inner
         self._trial = trial
 
@@ -428,7 +435,9 @@ class _Aside(TapePolicy):
         return self._inner.decide(channel, request, search)
 
     def on_problem(self, problem: Problem) -> None:
-        if problem.kind is ProblemKind.HARNESS or (problem.kind is ProblemKind.MISS and self.changes_model):
+        if problem.kind is ProblemKind.HARNESS or (
+            problem.kind is ProblemKind.MISS and (self.changes_model or self.reuses_tools)
+        ):
             self._trial.report(problem)
 
 

@@ -50,7 +50,7 @@ def read(suite: Any, origin: Origin, context: LoadContext) -> Iterator[Draft]:
 
 
 class _Defaults:
-    """A suite's defaults. A case's tags, checks, policies and fixtures add to them, and its other keys replace them."""
+    """A suite's defaults. A case's tags, checks, policies, fixtures and tool results add to them."""
 
     def __init__(self, suite: JsonObject, origin: Origin, context: LoadContext) -> None:
         at = origin.at("defaults")
@@ -76,6 +76,8 @@ class _Defaults:
             draft.origins = {place: at for place, at in draft.origins.items() if place[0] not in entry}
             for key in overlap.intersection(_ADDED):
                 draft.put((key,), origin.entries(entry, key) + self._added[key])
+            if all(isinstance(each.get("tool_results"), dict) for each in (defaults, entry)):
+                draft.written["tool_results"] = defaults["tool_results"] | entry["tool_results"]
         if defaults and not entry.keys().isdisjoint(INPUT_KEYS):
             for key in (defaults.keys() & INPUT_KEYS) - entry.keys():
                 del draft.written[key]

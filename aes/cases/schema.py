@@ -9,7 +9,7 @@ from aes.cases.scoring import Criterion
 from aes.checks.judging import PolicyForm
 from aes.checks.registry import CHECKS
 from aes.core import fields
-from aes.core.case import SET_BY_AES, Case
+from aes.core.case import SET_BY_AES, Case, ResultsByCall
 from aes.core.imports import own
 from aes.core.text import JsonObject, without
 
@@ -53,7 +53,7 @@ class _AsWritten(GenerateJsonSchema):
 def case_schema() -> JsonObject:
     """The schema of a native case file. It may accept what `load` refuses, but never the reverse."""
     kinds = [own(reference) for name, reference in CHECKS.items() if name != "grade"]
-    forms = [(form, "validation") for form in (Case, PolicyForm, Criterion, *kinds)]
+    forms = [(form, "validation") for form in (Case, ResultsByCall, PolicyForm, Criterion, *kinds)]
     refs, whole = models_json_schema(forms, schema_generator=_AsWritten)  # type: ignore[arg-type]
     defined = whole["$defs"]
 
@@ -77,6 +77,8 @@ def case_schema() -> JsonObject:
         "examples": {"anyOf": [_TEXT, {"type": "array", "items": {"type": "object"}}]},
         "simulate": {"anyOf": [{"const": "all"}, _mapping({"persona": persona, "goal": goal}, "persona")]},
     }
+    by_call = {"if": {"type": "object", "required": ["$cases"]}, "then": _ref("ResultsByCall")}
+    case["tool_results"] |= {"additionalProperties": by_call}
     defined.pop("Simulation")
     defined["ScriptedTurn"]["properties"]["expect"] = expect
     defined["Goal"]["properties"] |= {"expect": expect, "each_turn": expect}

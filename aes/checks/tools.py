@@ -3,6 +3,7 @@
 `StepsForm` judges required, forbidden and ordered steps of either kind. `Tools` and `Spans` add what is their own.
 """
 
+import dataclasses
 import difflib
 import importlib
 import itertools
@@ -322,6 +323,19 @@ class ToolsForm(StepsForm[ToolCallForm]):
             each = [_valid(number, call, offered) for number, call in enumerate(calls, 1)]
             yield all_of(each) if each else Verdict(True, reason="found no call with invalid arguments")
 
+    def unasked_breaches(self, runs: list[ToolCall], calls: list[ToolCall], offered: JsonObject) -> Iterator[Verdict]:
+        """Yield a failure for each ban that none of the calls breaks, but a run that aes saw unasked does."""
+        for banned in self.forbidden:
+            if not any(map(banned.breach, calls)) and (shown := next(filter(None, map(banned.breach, runs)), "")):
+                item = Item(f"forbidden {banned.words()}", shown, banned.forbidden_is_critical)
+                reason = f"expected no call of {banned}, but the agent's code ran {shown}"
+                yield Verdict(False, reason=reason, evidence=shown, items=[item])
+        asked = {call.name for call in calls}
+        others = [run for run in runs if run.name in offered and run.name not in asked and self._is_not_allowed(run)]
+        for run in others[:1] if self.only is not None else ():
+            reason = f"expected no tool but those in `only`, but the agent's code ran {_shown(run)}"
+            yield Verdict(False, reason=reason, evidence=_shown(run), items=[Item(f"only: no {run.name}", _shown(run))])
+
     def hidden_breaches(self, spots: list[BlindSpot]) -> Iterator[Verdict]:
         """Yield an unknown for each rule that a call in one of these blind spots could break."""
         # One of low confidence counts only against a rule that names the tool: else it is most likely no call.
@@ -405,7 +419,25 @@ class Tools(Check):
         if hiding_all and not evidence.tool_calls:  # A call that is missing may have been made.
             unseen = Verdict(None, reason=f"expected a call, but {explained(hiding_all[0])}")
             verdicts = [unseen if each.passed is False else each for each in verdicts]
+        elif spots:
+            verdicts = [self._with_advice(each, spots) for each in verdicts]
+        if runs := [run for turn in evidence.turns for run in turn.unasked_runs]:
+            verdicts += self.tools.unasked_breaches(runs, evidence.tool_calls, offered)
         return prefixed("tools:", all_of([*verdicts, *self.tools.hidden_breaches(spots)]))
+
+    def _with_advice(self, verdict: Verdict, spots: list[BlindSpot]) -> Verdict:
+        """Tell, of a failure for a missing call, that the model may have called that tool in its text."""
+        unmet = tuple(
+            item.words.partition(" ")[2] for item in verdict.items if item.words.startswith(("required", "order"))
+        )
+        missing = [
+            step
+            for step in (*self.tools.required, *self.tools.order)
+            if any(words.startswith(step.name) for words in unmet)
+        ]
+        hiding = (spot for spot in spots for step in missing if any(step.names(ToolCall(name)) for name in spot.names))
+        spot = next(hiding, None)
+        return dataclasses.replace(verdict, reason=f"{verdict.reason}, but {explained(spot)}") if spot else verdict
 
     def forbidden_tools(self) -> list[str]:
         return [call.name for call in self.tools.forbidden if "*" not in call.name]

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from aes.core.fields import (
     Form,
@@ -86,6 +86,47 @@ class ScriptedTurn(Form):
     expect: Any = None
 
 
+class ToolResult(Form):
+    """What a case gives in place of running a tool."""
+
+    arguments: JsonObject = Field(default_factory=dict)
+    """The call must have these, and may have more."""
+    result: Any = None
+    raises: Word | None = None
+    """An exception's class and message, as in `TimeoutError: no answer`."""
+
+    @model_validator(mode="after")
+    def _has_one_outcome(self) -> Self:
+        if ("result" in self.model_fields_set) == bool(self.raises):
+            raise ValueError("give either `result` or `raises`")
+        return self
+
+    def fits(self, arguments: JsonObject) -> bool:
+        return _holds(arguments, self.arguments)
+
+
+def _holds(given: Any, wanted: Any) -> bool:
+    """Whether a value has all that is wanted. A number and its text are the same, as YAML does not show which it is."""
+    if isinstance(given, dict) and isinstance(wanted, dict):
+        return all(key in given and _holds(given[key], value) for key, value in wanted.items())
+    if isinstance(given, list) and isinstance(wanted, list):
+        return len(given) == len(wanted) and all(map(_holds, given, wanted))
+    return bool(given == wanted) or as_text(given) == as_text(wanted)
+
+
+class ResultsByCall(Form):
+    cases: list[ToolResult] = Field(alias="$cases", min_length=1)
+    """The first that fits a call answers it."""
+
+
+def tool_results(written: Any) -> list[ToolResult]:
+    """Read what `tool_results` gives for one tool. Raises `ValueError` for a mistake."""
+    if isinstance(written, dict) and any(key.lower().startswith("$case") for key in written):
+        return ResultsByCall.model_validate(written).cases
+    only_raises = isinstance(written, dict) and written.keys() == {"raises"}
+    return [ToolResult.model_validate(written if only_raises else {"result": written})]
+
+
 def _skip(value: Any) -> Any:
     """Read "no", zero and a table's marks for an empty cell as false. As text, they would pass for a reason."""
     return False if _NO_SKIP.fullmatch(str(value).strip()) else typed(value)
@@ -141,6 +182,8 @@ class Case(Form):
     """A temporary folder for each trial. `true` or `{}` is an empty one."""
     fixtures: Annotated[tuple[FixtureReference, ...], BeforeValidator(listed)] = ()
     """Fixtures beside those of the settings. Of two with one name, the nearer to the case wins."""
+    tool_results: dict[Word, Annotated[Json, AfterValidator(lambda given: tool_results(given) and given)]] | None = None
+    """For each tool's name, [its result](replay.md#give-a-tools-results). That tool never runs."""
     clock: Annotated[Literal["real", "recorded"], Lowered] | None = None
     """As in the settings."""
     skip: Annotated[bool | str, BeforeValidator(_skip)] = False
@@ -179,6 +222,8 @@ class Case(Form):
         forms: list[Any] = [simulation, self.workspace and self.workspace.model_dump(exclude_defaults=True)]
         if self.fixtures:
             forms.append(self.fixtures)
+        if self.tool_results:
+            forms.append(sorted(self.tool_results.items()))
         return digest(
             dumps([self.input, turns, forms, self.context, _without_critical(self.expect), self.min_score]), 8
         )

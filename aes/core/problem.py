@@ -12,6 +12,12 @@ from aes.core.transcript import BlindSpot, Hidden
 class ProblemKind(StrEnum):
     NO_RECORDING = auto()
     """The case has no recording, or too few takes."""
+    OTHER_OUTCOME = auto()
+    """A tool that the model asked for did not run, or raise, as it did in the take."""
+    NEW_CALL = auto()
+    """Tools are reused, and the agent made a call that no take holds."""
+    STOPPED = auto()
+    """As `NEW_CALL`, in a trial that is judged as far as it got."""
     CHANGED_CALL = auto()
     """A call differs from the recorded one. It got the old answer, and the trial went on."""
     MISS = auto()

@@ -70,6 +70,8 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
     """The tool is marked or watched, and aes did not see it run with these arguments in this turn."""
     ran_with: Any = None
     """The arguments with which aes saw the tool run, where defaults or types make them differ from `arguments`."""
+    unasked: bool = False
+    """It is a run of a function that no setting names, and that aes watched because it fits a tool."""
 
 
 class ToolRun(Struct):
@@ -78,6 +80,10 @@ class ToolRun(Struct):
     call: ToolCall
     after: object = None
     """The last exchange on the tape as it began."""
+    raised: str = ""
+    """The class of the exception with which it ended."""
+    is_listed: bool = True
+    """False where it may only stand for a model's request: another function fits as well, or a tool made the call."""
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
@@ -198,6 +204,8 @@ class Turn(Struct, frozen=True, omit_defaults=True):
     """`usage` is the agent's own figure, which also covers model calls that aes could not read or see."""
     refused_request: SentRequest | None = None
     """In a stale trial, the request to a model for which no answer was recorded."""
+    unasked_runs: tuple[ToolCall, ...] = ()
+    """The runs that aes saw unasked, and that are not among `tool_calls`. Only `forbidden` and `only` count them."""
 
     @property
     def text(self) -> str:

@@ -31,6 +31,7 @@ class Effect(Enum):
     NONE = auto()
     UNSAVED = auto()
     """The verdicts still decide the status."""
+    FAILED = auto()
     STALE = auto()
     ERROR = auto()
 
@@ -43,10 +44,12 @@ class _Rule(Struct, frozen=True):
     prefix: str = ""
 
 
-_NONE, _UNSAVED, _STALE, _ERROR = Effect
+_NONE, _UNSAVED, _FAILED, _STALE, _ERROR = Effect
 _RULES = {
     # The first row that a trial has a problem of decides. All of them outrank the verdicts.
     ProblemKind.NO_RECORDING: _Rule(_STALE, _STALE, _STALE),
+    ProblemKind.OTHER_OUTCOME: _Rule(_FAILED, _FAILED, _FAILED),
+    ProblemKind.NEW_CALL: _Rule(_ERROR, _ERROR, _ERROR),
     ProblemKind.CHANGED_CALL: _Rule(_STALE, _STALE, _STALE),
     ProblemKind.MISS: _Rule(_STALE, _STALE, _STALE),
     ProblemKind.SIMULATOR_MISS: _Rule(_STALE, _STALE, _STALE),
@@ -61,6 +64,7 @@ _RULES = {
     ProblemKind.LATE_CALL: _Rule(_STALE, _ERROR, _ERROR),
     ProblemKind.LOST_MODEL_CALLS: _Rule(_NONE, _ERROR, _ERROR),
     ProblemKind.LOST_VERDICT: _Rule(_NONE, _NONE, _UNSAVED),
+    ProblemKind.STOPPED: _Rule(_NONE, _NONE, _UNSAVED),
     ProblemKind.UNRECORDABLE: _Rule(_NONE, _NONE, _ERROR, prefix="not saved: "),
     # These act through the verdicts: a judge's is stale, and a check that needs to have seen everything is unknown.
     ProblemKind.JUDGE_MISS: _Rule(_NONE, _NONE, _NONE),
@@ -106,7 +110,10 @@ def conclude(
             effect = rule.record
         if effect is Effect.NONE:
             continue
-        if effect is not Effect.UNSAVED:
+        if effect is Effect.FAILED:
+            failing = tuple(sorted({*trial.failing, *(f"outcome of {tool}" for tool in problem.tools)}))
+            trial = replace(trial, status=Status.FAILED, score=0.0, reason=str(problem), failing=failing, fault=None)
+        elif effect is not Effect.UNSAVED:
             is_stale = effect is Effect.STALE
             trial = replace(
                 trial,

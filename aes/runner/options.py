@@ -49,6 +49,10 @@ class SessionOptions(Struct, frozen=True):
     renewal: Renewal = Renewal.STALE
     verify: bool = True
     """Replay each new take once before it is saved."""
+    reuse_tools: bool = False
+    """Live trials call only models. Tools and services answer from the case's takes, and any other call is an error."""
+    stops_at_new_calls: bool = False
+    """With `reuse_tools`: any other call is no error, and the trial is judged as far as it got."""
     max_cost: float | None = None
     debug: bool = False
     """Run one trial at a time, with no deadline, and open the debugger where the agent raises."""

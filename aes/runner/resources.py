@@ -99,4 +99,6 @@ class Resources(Struct, frozen=True, kw_only=True):
     watchdog: Watchdog
     ledger: Ledger
     candidates: dict[Key, Candidate] = field(default_factory=dict)
+    old_recordings: dict[Key, Recording | None] = field(default_factory=dict)
+    """Under `reuse_tools`, each case's recording as it was before this session could replace it."""
     on_trial: OnTrial | None = None

@@ -49,6 +49,8 @@ from aes.providers.api import Prompt, arguments_of, as_object, dig, has_any, res
 from aes.recording.drift import address
 
 T = TypeVar("T")
+RETURNED = "returned"
+DID_NOT_RUN = "did not run"
 Observed = Mapping[str, Collection[str]]
 """The tools whose every run aes sees, each with the other names that its runs may have."""
 
@@ -76,6 +78,7 @@ class Transcriber:
         self._invented = invented
         self._simulation = simulation
         self._requests = _RequestLog()
+        self._calls: list[_Call] = []
 
     def transcript(self, printed: str = "") -> Transcript:
         """The transcript of the turns so far."""
@@ -112,6 +115,9 @@ class Transcriber:
         if not isinstance(metadata, dict):
             raise AesError("Response.metadata is a mapping. Give its value a key.")
         calls, requested = self._model_calls(exchanges)
+        self._calls += calls
+        unasked = [run.call for run in runs if run.call.unasked and run.is_listed]
+        runs = [run for run in runs if not run.call.unasked]
         refused_prompt = self._read_prompt(refused, requested) if refused else None
         # An answer that was recorded alone has no runs now, and says itself which calls did not run.
         observed = (self._observed if calls else None) or {}
@@ -131,6 +137,8 @@ class Transcriber:
             spans=spans,
             refused_request=self._requests.add(refused_prompt) if refused_prompt else None,
         )
+        if unasked or response.tool_calls:
+            turn = _with_unasked_runs(turn, unasked)
         if has_children and observed:
             noted = [*noted, *_spots_of_children(calls, turn, observed)]
         if calls or noted or metadata:
@@ -139,6 +147,26 @@ class Transcriber:
             spots = (replace(spot, remedy=_OFFER) if spot.remedy == _WATCH else spot for spot in turn.blind_spots)
             turn = replace(turn, blind_spots=tuple(spots))
         self.turns.append(turn)
+
+    def outcomes(self, exchanges: Sequence[Exchange], runs: Sequence[ToolRun]) -> dict[str, list[str]]:
+        """Say for each tool what came of each of the models' requests for it. That is the first run after the request.
+
+        Marked and MCP tools are left out: their calls are exchanges.
+        """
+        places = {id(exchange): place for place, exchange in enumerate(exchanges)}
+        recorded = {exchange.request.url for exchange in exchanges if exchange.request.calls_a_tool}
+        by_name: dict[str, Iterator[ToolRun]] = {}
+        found = defaultdict(list)
+        for call in self._calls:
+            for name in (
+                tool.name for tool in call.answer.tool_calls if not tool.by_provider and tool.name not in recorded
+            ):
+                left = by_name.get(name) or by_name.setdefault(
+                    name, iter([run for run in runs if run.call.name == name])
+                )
+                run = next((run for run in left if places.get(id(run.after), -1) >= places[id(call.exchange)]), None)
+                found[name].append(DID_NOT_RUN if run is None else f"raised {run.raised}" if run.raised else RETURNED)
+        return found
 
     def _model_calls(self, exchanges: Sequence[Exchange]) -> tuple[list[_Call], list[ToolCall]]:
         """The model calls among the exchanges, and the tool calls that they ask for."""
@@ -361,6 +389,14 @@ def _all_tool_calls(
     return tuple(_as_they_ran(calls, seen, observed))
 
 
+def _with_unasked_runs(turn: Turn, runs: list[ToolCall]) -> Turn:
+    """The turn with those of the runs that add to its calls. An answer that was recorded alone brings its own."""
+    calls = tuple(call for call in turn.tool_calls if not call.unasked)
+    listed = [(call.name, call.arguments or {}) for call in calls]
+    added = (run for run in (*turn.tool_calls, *runs) if run.unasked and (run.name, run.arguments) not in listed)
+    return replace(turn, tool_calls=calls, unasked_runs=tuple(added))
+
+
 def _as_they_ran(calls: list[ToolCall], seen: list[ToolCall], observed: Observed) -> Iterator[ToolCall]:
     """Set `not_run` and `ran_with` from the runs that aes saw, as a request proves neither a run nor its arguments."""
     runs = set(map(id, seen))
@@ -500,6 +536,7 @@ def _reported_call(call: Any) -> ToolCall:
         kind=str(data.get("kind", "")),
         not_run=data.get("not_run") is True,
         ran_with=data.get("ran_with"),
+        unasked=data.get("unasked") is True,
     )
 
 

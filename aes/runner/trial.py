@@ -7,7 +7,7 @@ import asyncio
 import bdb
 import dataclasses
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
@@ -18,7 +18,8 @@ from aes.agents.loading import NO_AGENT
 from aes.capture.current import TAPE_CONTEXT, TapeContext, use_tape
 from aes.capture.direct import taped
 from aes.capture.marking import OBSERVED_TOOLS
-from aes.capture.policy import TapePolicy
+from aes.capture.offered_tools import ToolWatch, no_such_tool
+from aes.capture.policy import ReuseTools, TapePolicy
 from aes.capture.soundness import unsound_take
 from aes.capture.tape import Tape, TrialLog
 from aes.checks.check import Evidence
@@ -29,18 +30,20 @@ from aes.core.debugger import TERMINAL, examine
 from aes.core.errors import Abort, AesError, ProviderError
 from aes.core.exchange import Channel, Ending, Exchange, Kind
 from aes.core.fixtures import NO_FIXTURES, Fixtures
-from aes.core.imports import user_traceback
+from aes.core.imports import own, user_traceback
 from aes.core.problem import Problem, ProblemKind
-from aes.core.result import Drift, Trial
-from aes.core.text import clip, jsonable, printable
+from aes.core.result import Drift, Source, Trial
+from aes.core.text import clip, digest, dumps, jsonable, printable
 from aes.core.transcript import Response, ToolRun, Transcript, Turn, with_blind_spots
 from aes.core.workspace import Workspace
+from aes.recording.file import DamagedRecording, read_recording, recording_path
 from aes.recording.take import Take
 from aes.redaction.redactor import Redactor
 from aes.replay import answer_reply, answer_request
 from aes.runner import spans
 from aes.runner.conclude import result_of
 from aes.runner.deadline import Deadline
+from aes.runner.outcomes import note_outcomes, other_outcomes
 from aes.runner.printing import PRINTED, Printed
 from aes.runner.resources import Resources
 from aes.runner.transcribe import Transcriber
@@ -51,6 +54,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _NO_RESPONSE = Response("")
 _AGENT_FILE = "agent file"
+_GIVEN = "tool results"
 _WATCHED = "watched tools"
 _LONGEST_WAIT = 120.0
 """Seconds. A provider that asks for a longer wait before a retry is not waited for."""
@@ -100,7 +104,7 @@ async def run_trial(resources: Resources, case: Case, plan: Plan, policy: TapePo
         async with slots.all() if on_main_thread and slots.number > 1 else slots.one:
             if policy.live_channels and not retries and resources.ledger.over_budget:
                 raise OverBudget
-            tape = resources.shared.group.open_tape(policy, salt, case.key)
+            tape = resources.shared.group.open_tape(*_with_old_tools(resources, case, policy, salt), case.key)
             token = threads.ON_MAIN_THREAD.set(on_main_thread)
             try:
                 attempt = await _Conversation(resources, case, plan, tape).attempt()
@@ -117,11 +121,24 @@ async def run_trial(resources: Resources, case: Case, plan: Plan, policy: TapePo
         await asyncio.sleep(wait)
         retries += 1
     if policy.live_channels and resources.options.counts_spending:
-        reused = attempt.log.reused
+        reused = tuple(each for each in attempt.log.reused if each.request.api or each.request.kind is Kind.MODEL)
         if retries:  # What an earlier attempt paid for is no saving.
             reused = tuple(each for each in reused if all(each.request != other.request for other in paid))
         resources.ledger.add_calls(case.key, len(reused), paid)
     return attempt
+
+
+def _with_old_tools(resources: Resources, case: Case, policy: TapePolicy, salt: str) -> tuple[TapePolicy, str]:
+    """Return a trial's policy and salt. Under `reuse_tools`, a live one gets the tools' replies in the case's takes."""
+    if not resources.options.reuse_tools or Channel.AGENT not in policy.live_channels:
+        return policy, salt
+    if case.key not in resources.old_recordings:
+        resources.old_recordings[case.key] = None
+        with suppress(DamagedRecording):
+            path = recording_path(resources.settings.recordings_path, case.key)
+            resources.old_recordings[case.key] = read_recording(path)
+    old = resources.old_recordings[case.key]
+    return ReuseTools(policy, old.takes if old else ()), old.salt if old else salt
 
 
 class _Conversation:
@@ -133,7 +150,9 @@ class _Conversation:
         self.plan = plan
         self.tape = tape
         self._setup = resources.agents.setups[case.setup_key]
-        self._observed = OBSERVED_TOOLS if self._setup.runs_here else {}
+        self._observed = OBSERVED_TOOLS if self._setup.runs_here else None
+        forbidden = {name for planned in plan for name in planned.check.forbidden_tools()}
+        self._watch = ToolWatch(tape, resources.agents.functions, forbidden, case.tool_results or {})
         self.deadline = Deadline(self._setup.timeout, tape, resources.watchdog)
         self.judging = Judging(self._setup.judges_timeout)
         self.transcriber = Transcriber(self._observed, case.simulate, tape.policy.invented)
@@ -166,6 +185,8 @@ class _Conversation:
         tape.answers_only = tape.answers_only or self._setup.answers_only
         log = tape.close()
         options = self.resources.options
+        if tape.policy.reuses_tools:
+            log = replace(log, problems=tuple(_as_new_call(each, options.stops_at_new_calls) for each in log.problems))
         entry = options.baseline_entry(self.case.key)
         known = entry.failing if entry else ()
         conclusion = result_of(log, transcript, self.judging, self.case.min_score, options.source, known)
@@ -214,12 +235,29 @@ class _Conversation:
             if isinstance(error, ProviderError):
                 kind = ProblemKind.UNANSWERED_CALL
                 yield Problem(kind, str(error), is_transient=error.transient, retry_after=error.retry_after)
+        yield from self._problems_of_tools()
         if self.deadline.expired:
             yield Problem(ProblemKind.TIMEOUT, f"the agent timed out after {self.deadline.seconds:g} s")
         elif self.error is not None:
             yield self._crash(self.error)
         if tape.replays(Channel.AGENT) and _has_failed_call(tape, transcript):
             yield from unsound_take(list(tape.exchanges), tape.recorded, tape.rules)
+
+    def _problems_of_tools(self) -> Iterator[Problem]:
+        """Note what came of the tools that models asked for, or in replay compare that with the take."""
+        tape = self.tape
+        watch = self._watch
+        # A refused call makes its own crash. Any other says more than an outcome could.
+        if not (watch.offered or watch.given) or self.deadline.expired or (self.error and not tape.is_stale):
+            return
+        for name in watch.given:
+            if self._respond and not tape.is_stale and not watch.project.covers(name):
+                yield Problem(ProblemKind.HARNESS, no_such_tool(name, watch.offered))
+        outcomes = self.transcriber.outcomes(tape.exchanges, tape.tool_runs)
+        if tape.replays(Channel.AGENT):
+            yield from other_outcomes(watch, outcomes, self.case.id)
+        elif self.resources.options.source is Source.RECORD:
+            note_outcomes(watch, outcomes)
 
     def _crash(self, error: BaseException) -> Problem:
         kind = ProblemKind.SIMULATOR_CRASH if self._is_users_turn else ProblemKind.CRASH
@@ -245,7 +283,8 @@ class _Conversation:
                 await self._talk()
         except BaseException as error:
             self.error = error
-        if (late := self._unlisted_runs()) and self.error is None:
+        late = [run for run in self._unlisted_runs() if not run.call.unasked or run.call.name in self._watch.forbidden]
+        if late and self.error is None:
             message = f"the watched tool `{late[0].call.name}` ran after the agent's last answer, so no check saw it"
             tape.report(Problem(ProblemKind.HARNESS, message))
         self.deadline.stop_clock()
@@ -255,7 +294,7 @@ class _Conversation:
         """Return the watched calls that no turn has yet. One that began between two turns counts in the later."""
         runs = self._context.tape.tool_runs[self._runs_listed :]
         self._runs_listed += len(runs)
-        return runs
+        return list(filter(self._watch.counts, runs))
 
     def _check_agent_file(self) -> None:
         """Make recorded answers stale if the agent's file has changed since."""
@@ -279,7 +318,17 @@ class _Conversation:
         else:
             self.tape.record_choice(_WATCHED, "\n".join(watched))
 
+    def _check_given_results(self) -> None:
+        """Make recorded answers stale if the case's `tool_results` have changed since."""
+        if self._setup.answers_only:
+            now = digest(dumps(self.case.tool_results)) if self.case.tool_results else ""
+            if self.tape.replays(Channel.AGENT) and self.tape.recorded.recorded_choices.get(_GIVEN, "") != now:
+                raise self.tape.refuse(Channel.AGENT, Drift("the case's tool_results changed"))
+            if now:
+                self.tape.record_choice(_GIVEN, now)
+
     async def _talk(self) -> None:
+        self._check_given_results()
         self._check_agent_file()
         self._check_watched_tools()
         turns = self.transcriber.turns
@@ -290,13 +339,25 @@ class _Conversation:
 
             user = await self._open(aclosing(SimulatedUser(self._context, self.resources.planner)))
         while (message := await self._simulated_message(user) if user else next(script, None)) is not None:
-            await self._take_turn(message)
+            try:
+                await self._take_turn(message)
+            except BaseException:
+                if not self._is_stopped:
+                    raise
+            if self._is_stopped:
+                for check, turn in bans(self.plan, len(turns)):
+                    await self._judge([check], turns[-1:] if turn else turns, turn)
             if self.deadline.expired or self.tape.is_stale:
                 return
             if checks := self.plan.after_turn(len(turns)):
                 await self._judge(checks, turns[-1:], len(turns))
         if self.plan.final:
             await self._judge(self.plan.final, turns, None)
+
+    @property
+    def _is_stopped(self) -> bool:
+        """Whether the agent made a call that no take holds, in a trial that is judged as far as it got."""
+        return self.tape.is_stale and self.tape.policy.reuses_tools and self.resources.options.stops_at_new_calls
 
     async def _open(self, opening: AbstractAsyncContextManager[T]) -> T:
         """Enter a context until the conversation ends. It has a time limit to close, and cannot swallow an error."""
@@ -401,7 +462,7 @@ class _Conversation:
         turn = heard.turns[0]
         usage = jsonable(turn.usage) if turn.usage.calls else None
         response = dataclasses.replace(
-            response, tool_calls=jsonable(turn.tool_calls), usage=usage, metadata=turn.metadata
+            response, tool_calls=jsonable((*turn.tool_calls, *turn.unasked_runs)), usage=usage, metadata=turn.metadata
         )
         return answer_reply(with_blind_spots(response, turn.blind_spots))
 
@@ -419,6 +480,23 @@ class _Conversation:
             context.fixtures,
         )
         await self.judging.judge(checks, evidence, turn)
+
+
+def bans(plan: Plan, last_turn: int) -> Iterator[tuple[Planned, int | None]]:
+    """Yield the checks that forbid tools, which no later step could mend: the last turn's, and then the case's."""
+    for checks, turn in ((plan.after_turn(last_turn), last_turn), (plan.final, None)) if last_turn else ():
+        for planned in checks:
+            if isinstance(planned.check, own("aes.checks.tools:Tools")) and (check := planned.check.bans()):
+                yield replace(planned, check=check), turn
+
+
+def _as_new_call(problem: Problem, stops: bool) -> Problem:
+    """Return a problem of a trial that reuses tools. There a call that no take holds does not make it stale."""
+    if problem.kind is not ProblemKind.MISS:
+        return problem
+    kind = ProblemKind.STOPPED if stops else ProblemKind.NEW_CALL
+    remedy = "Give its result in the case's tool_results, or record the case without --reuse-tools"
+    return Problem(kind, f"{problem.message}, so it did not run", remedy)
 
 
 def _has_failed_call(tape: Tape, transcript: Transcript) -> bool:

@@ -12,8 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes import providers
-from aes.checks.judging import Plan, add_up
-from aes.checks.tools import Tools
+from aes.checks.judging import add_up
 from aes.commands.faults.policy import (
     MOST_EXTRA_CALLS,
     FaultKind,
@@ -25,7 +24,7 @@ from aes.commands.faults.policy import (
     skipping,
     targets_in,
 )
-from aes.commands.offline import CheckAtTurn, judge_again, replay_fresh
+from aes.commands.offline import judge_again, replay_fresh
 from aes.commands.options import Flags, say
 from aes.core.case import Case
 from aes.core.debugger import examine
@@ -44,7 +43,7 @@ from aes.recording.take import Take
 from aes.report.wording import case_name
 from aes.runner.case import CaseRun
 from aes.runner.session import Session
-from aes.runner.trial import Attempt
+from aes.runner.trial import Attempt, bans
 
 TRIES_FOR_EACH_PLACE = 3
 _NOTICE = (
@@ -289,8 +288,8 @@ class _FaultTrial:
         case = self._replayed.case
         resources = self._session.resources
         transcript = _transcript_at_stop(attempt.transcript, self._seen_calls.get(FaultOutcome.UNRECORDED))
-        bans = _bans(resources.planner.plan(case), len(transcript.turns))
-        judging = await judge_again(resources, case, transcript, bans, attempt.judging.findings)
+        banning = bans(resources.planner.plan(case), len(transcript.turns))
+        judging = await judge_again(resources, case, transcript, banning, attempt.judging.findings)
         known = {item for _, _, items in self._replayed.failures for item in items}
         failed = (each for each in judging.findings if each.required and each.status is Status.FAILED)
         new = [each for each in failed if not known.issuperset(each.items)]
@@ -342,13 +341,3 @@ def _transcript_at_stop(transcript: Transcript, refused: _SeenCall | None) -> Tr
     if refused and refused.request.calls_a_tool:
         calls.append(ToolCall(refused.request.url, plain(refused.request.body.get("arguments"))))
     return replace(transcript, turns=(*earlier, replace(last, tool_calls=tuple(calls))))
-
-
-def _bans(plan: Plan, last_turn: int) -> Iterator[CheckAtTurn]:
-    """Yield the checks that forbid tools: those on the last turn, and then those on the whole case."""
-    if not last_turn:
-        return
-    for checks, turn in ((plan.after_turn(last_turn), last_turn), (plan.final, None)):
-        for planned in checks:
-            if isinstance(planned.check, Tools) and (bans := planned.check.bans()):
-                yield replace(planned, check=bans), turn

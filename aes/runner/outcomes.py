@@ -1,0 +1,56 @@
+"""Whether each tool that a model asked for ran, and raised. A take notes that, and its replay must end the same way.
+
+A request for a tool does not prove a run: the agent's loop may drop it, or swallow the tool's exception.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from aes import providers
+from aes.capture.offered_tools import ToolWatch
+from aes.capture.tape import Tape
+from aes.core.problem import Problem, ProblemKind
+from aes.runner.transcribe import DID_NOT_RUN, RETURNED
+
+OUTCOMES = "outcomes of "
+"""Among a take's choices, it comes before a tool's name."""
+Outcomes = Mapping[str, list[str]]
+
+
+def note_outcomes(watch: ToolWatch, outcomes: Outcomes) -> None:
+    """Keep with the take the outcomes of the tools that aes saw in full."""
+    for name, seen in outcomes.items():
+        if watch.knows_outcomes(name) and (DID_NOT_RUN not in seen or watch.saw_every_run(name)):
+            watch.tape.record_choice(OUTCOMES + name, ", ".join(seen))
+
+
+def other_outcomes(watch: ToolWatch, outcomes: Outcomes, case: str) -> Iterator[Problem]:
+    """Yield a problem for each tool that ends otherwise than the take notes.
+
+    After a request has changed, old answers prove nothing. Then only a tool counts that has got worse, and whose own
+    result is the first change.
+    """
+    tape = watch.tape
+    has_changed = tape.is_stale or tape.has(ProblemKind.CHANGED_CALL)
+    for name, seen in outcomes.items():
+        if OUTCOMES + name not in tape.recorded.recorded_choices:
+            continue
+        recorded = tape.choice(OUTCOMES + name, "").split(", ")
+        new = next(iter(Counter(seen) - Counter(recorded)), None)
+        if new is None or not watch.knows_outcomes(name) or (new == DID_NOT_RUN and not watch.saw_every_run(name)):
+            continue
+        was = next(iter(Counter(recorded) - Counter(seen)), RETURNED)
+        has_other_class = was.startswith("raised") and new.startswith("raised")
+        if not has_other_class and (not has_changed or (was == RETURNED and name in _first_changed_results(tape))):
+            message = f"the model asked for `{name}`, which {new}. When the take was recorded, it {was}"
+            remedy = f"If that is meant, run: aes record --all -k {case}"
+            yield Problem(ProblemKind.OTHER_OUTCOME, message, remedy, tools=(name,))
+
+
+def _first_changed_results(tape: Tape) -> set[str]:
+    """Return the tools whose results differ in the first request that changed."""
+    sides = [side.request for miss in tape.near_misses[:1] for side in (miss.old, miss.new)]
+    old, new = [providers.read_prompt(request) for request in sides] or (None, None)
+    if not (old and new and old.system == new.system and old.tools == new.tools):
+        return set()
+    return {message.tool for message in new.messages if message.tool and message not in old.messages}
