@@ -24,7 +24,7 @@ from aes.recording import drift
 from aes.recording.lookup import ALIAS_PREFIX, Lookup, Rules, alias_choices, is_identical
 from aes.recording.match import MACHINE_PREFIX, NearMiss, machine_choices
 from aes.recording.take import Take, take_id
-from aes.redaction.redactor import Redactor
+from aes.redaction.redactor import CHOICE_PREFIX, Redactor
 
 WORKSPACE = "<aes:workspace>"
 SECONDS_AFTER_A_MISS = 0.5
@@ -85,12 +85,12 @@ class TrialLog(Struct, frozen=True, kw_only=True):
         if self.is_replay:  # Only the judges' calls are new. The agent's stay as they were recorded.
             kept = (exchange for exchange in old.exchanges if exchange.channel is not Channel.JUDGE)
             exchanges = (*kept, *(exchange for exchange in exchanges if exchange.channel is Channel.JUDGE))
-            prefixes = (MACHINE_PREFIX, ALIAS_PREFIX)
+            prefixes = (MACHINE_PREFIX, ALIAS_PREFIX, CHOICE_PREFIX)
             choices = {name: value for name, value in old.recorded_choices.items() if name.startswith(prefixes)}
             # `aes redact` changes a take's text, and not its id.
             take = replace(old, id=old.id or take_id(exchanges))
         else:
-            choices = machine_choices(exchanges)
+            choices = machine_choices(exchanges) | self.redactor.choices()
             if self.shared and self.redactor.patterns:
                 shared_calls = (*self.shared.recorded.exchanges, *self.shared.exchanges)
                 choices |= alias_choices(self.redactor, self.shared.redactor, shared_calls)
@@ -118,7 +118,7 @@ class Tape:
         self.recorded: Final = policy.take
         """The take that calls are answered from. It is empty in a plain live run."""
         self.group: Final = group or TapeGroup(rules)
-        self.redactor = rules.redactor(salt)
+        self.redactor = rules.redactor(salt, policy.take.recorded_choices)
         self.closed = False
         self.is_stale = False
         """Whether a call of the agent's was refused, so that the trial is cut short."""
@@ -496,6 +496,4 @@ class TapeGroup:
 
 def _redacted(exchanges: Sequence[Exchange], rules: Rules, redactor: Redactor) -> tuple[Exchange, ...]:
     rules.secrets.read_environment()
-    for exchange in exchanges:  # A late exchange may reveal that something in an early one is a secret.
-        redactor.learn(exchange.request, exchange.reply)
-    return tuple(map(redactor.exchange, exchanges))
+    return redactor.exchanges(exchanges)

@@ -23,6 +23,7 @@ from aes.core.files import read_text, shown
 from aes.core.slips import slip_in_text
 from aes.core.source_file import MAX_BYTES, MAX_VALUES
 from aes.core.text import JsonObject, as_text, count, digest, dumps, unique_keys, walk, without
+from aes.redaction.redactor import Redactor
 from aes.settings import Settings
 
 _PLACEHOLDER = re.compile(r"\{\{ *(\w[\w .-]{0,99})\}\}")
@@ -56,7 +57,7 @@ def _one_for_each_row(draft: Draft, context: LoadContext) -> Iterator[Draft]:
     context.charge(origin, cases=len(rows), values=len(rows) * size(template)[0], characters=characters)
     asked = list(dict.fromkeys(_names([template.get(key) for key in _ASKED_KEYS], _CHECKS))) or list(used)
     id_is_fixed = isinstance(template.get("id"), str) and not _PLACEHOLDER.search(template["id"])
-    row_names = RowNames()
+    row_names = RowNames(context.settings)
     forbidden = {
         column(whole[1])
         for place, part in walk(template)
@@ -73,6 +74,8 @@ def _one_for_each_row(draft: Draft, context: LoadContext) -> Iterator[Draft]:
         written = _fill(template, row, in_check=False)
         if id_is_fixed:
             written["id"] = f"{template['id']}[{row_names.of(row, asked)}]"
+        elif isinstance(written.get("id"), str):
+            written["id"] = row_names.redacted(written["id"])
         note = f" (with the row at {at.file}:{at.line})" if at.line else ""
         yield replace(draft, written=written, note=note)
 
@@ -89,13 +92,19 @@ def _slip_in(cell: Any, origin: Origin) -> str:
 class RowNames:
     """Names rows by their `id`, or else by what they ask, so that sorting or adding rows renames none."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._seen: Counter[str] = Counter()
+        self._redactor = Redactor(None, list(map(re.compile, settings.redact)), "", {})
+
+    def redacted(self, text: str) -> str:
+        """The text without what `redact` matches, as an id is shown everywhere and names a file."""
+        hidden = self._redactor.text(text) if self._redactor.patterns else text
+        return text if hidden == text else re.sub(r"<aes:redacted:(\w+)>", r"redacted_\1", hidden)
 
     def of(self, row: JsonObject, asked: Iterable[str]) -> str:
         if own := _text(row.get("id")).strip():
-            return own
-        values = [unicodedata.normalize("NFC", _text(row[name])) for name in asked]
+            return self.redacted(own)
+        values = [self.redacted(unicodedata.normalize("NFC", _text(row[name]))) for name in asked]
         name = "-".join(re.findall(r"\w+", " ".join(values)[:200]))[:32].rstrip("-")
         if not name or name.split("-") != values:
             name = f"{name}-{digest(dumps(values), 8)}".lstrip("-")

@@ -122,7 +122,7 @@ def _drafts(function: Callable[..., Any], keys: JsonObject, origin: Origin, cont
         if draft := _call(function, {}, keys if rows is None else keys | {"examples": rows}, origin, context):
             yield from expand(draft, context)
         return
-    row_names = RowNames()
+    row_names = RowNames(context.settings)
     wanted = [] if "row" in columns else [column(name) for name in columns]
     for row, _ in example_rows(rows, origin, wanted, context):
         cells = plain(row, rows)

@@ -32,7 +32,7 @@ from aes.providers import KEY_VARIABLES
 from aes.recording.file import SHARED_FILE, names_in, read_recording, recording_path, write_recording
 from aes.recording.lookup import Rules, alias_choices
 from aes.recording.match import MACHINE_PREFIX
-from aes.recording.take import Recording, Take
+from aes.recording.take import Choices, Recording, Take
 from aes.redaction.redactor import PROJECT, Redactor, hide_texts
 from aes.report.document import Document, Level, Paragraph, titled_list
 from aes.report.wording import case_name
@@ -140,8 +140,7 @@ class _RedactRun:
             recording = read_recording(path)
         redactor = self._rules.redactor()
         for take in recording.takes if recording else ():
-            for exchange in take.exchanges:
-                redactor.learn(exchange.request, exchange.reply)
+            redactor.exchanges(take.exchanges)
         return recording is not None
 
     def _is_changed(self, path: Path) -> bool:
@@ -149,11 +148,13 @@ class _RedactRun:
         return recording is not None and self._redacted(recording) != recording
 
     def _redacted(self, recording: Recording) -> Recording:
-        redactor = self._rules.redactor(recording.salt).without(path=PROJECT)
+        def redactor(choices: Choices) -> Redactor:
+            return self._rules.redactor(recording.salt, choices).without(path=PROJECT)
+
         return replace(
             recording,
-            takes=tuple(_redacted_take(take, redactor) for take in recording.takes),
-            breaches=tuple(hide_texts(event, redactor) for event in recording.breaches),
+            takes=tuple(_redacted_take(take, redactor(take.recorded_choices)) for take in recording.takes),
+            breaches=tuple(hide_texts(event, redactor({})) for event in recording.breaches),
         )
 
     async def _redact_recording(self, path: Path) -> None:
@@ -176,7 +177,7 @@ class _RedactRun:
     def _with_aliases(self, old: Take, new: Take, salt: str) -> Take:
         """Return the new take, with its own placeholders for the values that came to it from shared replies."""
         shared = self._shared.tape
-        redactor = self._rules.redactor(salt)
+        redactor = self._rules.redactor(salt, old.recorded_choices)
         _redacted_take(old, redactor)
         aliases = alias_choices(redactor, shared.redactor, shared.recorded.exchanges)
         return replace(new, recorded_choices=new.recorded_choices | aliases)
@@ -249,12 +250,14 @@ class _RedactRun:
 
 
 def _redacted_take(take: Take, redactor: Redactor) -> Take:
-    exchanges = tuple(map(redactor.exchange, take.exchanges))
+    exchanges = redactor.exchanges(take.exchanges)
     choices = {
         name: redactor.text(value) if name.startswith(MACHINE_PREFIX) else value
         for name, value in take.recorded_choices.items()
     }
     answers = tuple(map(redactor.value, take.answers))
+    if exchanges != take.exchanges:
+        choices |= redactor.choices()
     return replace(take, answers=answers, recorded_choices=choices, exchanges=exchanges)
 
 

@@ -22,10 +22,11 @@ from aes.core.errors import AesError, InvalidInput
 from aes.core.exchange import Exchange, lay_out
 from aes.core.files import MAX_FILE_BYTES, read_text, shown, write_text
 from aes.core.result import Key
-from aes.core.text import JsonObject, Variables, digest, fields_of, loads, without
+from aes.core.text import JsonObject, Variables, digest, fields_of, loads, quick_dumps, without
 from aes.recording.conflicts import as_one_conflict, damage_in, has_markers, split_at_markers, was_mixed_by_git
 from aes.recording.repeats import Packer, apply_change, smallest_difference, unpack
 from aes.recording.take import Recording, Take, take_id
+from aes.redaction.redactor import LONG_DIGESTS
 
 FORMAT = 3
 SHARED_FILE = "shared.json"
@@ -177,6 +178,8 @@ def from_data(data: JsonObject) -> Recording:
 
     Requests share their earlier messages, and takes their long parts, so nothing in them may be changed in place.
     """
+    if data["format"] < 3 and "aes:redacted:" in quick_dumps(data):
+        data["salt"] = LONG_DIGESTS + data.get("salt", "")
     if data["format"] > 1:
         data = {name: unpack(value, data.get("parts", {})) for name, value in data.items() if name != "parts"}
     for take in data["takes"]:

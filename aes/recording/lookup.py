@@ -69,9 +69,9 @@ class Rules:
         self._next_call = 0.0
         self._lock = threading.Lock()
 
-    def redactor(self, salt: str = "") -> Redactor:
+    def redactor(self, salt: str = "", recorded: Choices | None = None) -> Redactor:
         """A redactor for one trial. With one salt, a redacted value always gets the same placeholder."""
-        return Redactor(self.secrets, self.patterns, salt, self._paths)
+        return Redactor(self.secrets, self.patterns, salt, self._paths, recorded)
 
     def allows(self, host: str, port: int | None) -> bool:
         """Whether `allow_hosts` names this host, as `name` or `name:port`."""
@@ -251,7 +251,7 @@ class Lookup:
         if found := next(filter(_matches, with_credentials), None):
             # Results show requests, and this machine may have no other way to know these for secrets.
             if not is_identical(found.old.request, found.new.request):
-                self._rules.secrets.add(*found.matcher.credentials(found.old.shape, found.new.shape))
+                self._redactor.saw_credentials(found.matcher.credentials(found.old.shape, found.new.shape))
         else:
             # In a longer text, a credential that holds a space, a quote or an `&` has no end that matching could find.
             self._rules.secrets.read_environment()
@@ -273,7 +273,7 @@ class Lookup:
         self._rules.secrets.read_environment()
         self._redactor.learn(request, Reply())
         with_credentials = self._redactor.without(secrets=True).request(request)
-        self._rules.secrets.add(*credentials_by_line(self._with_credentials, with_credentials.body))
+        self._redactor.saw_credentials(credentials_by_line(self._with_credentials, with_credentials.body))
 
     def _compare(
         self, exchanges: Iterable[Exchange], channel: Channel, request: Request, redactor: Redactor
@@ -288,7 +288,12 @@ class Lookup:
         machine = machine_changes(self._take.recorded_choices)
         for exchange in alike:
             then = [datetime.fromisoformat(at) for at in (exchange.at, self._take.at, self._take.since) if at]
-            yield NearMiss(exchange, Matcher(then, now, bool(request.api), machine), self._comparable(exchange), new)
+            yield NearMiss(
+                exchange,
+                Matcher(then, now, bool(request.api), machine, may_stand_in=self._redactor.may_stand_in),
+                self._comparable(exchange),
+                new,
+            )
 
     def _comparable(self, exchange: Exchange) -> Comparable:
         if id(exchange) not in self._recorded:

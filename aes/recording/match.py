@@ -10,7 +10,7 @@ import os
 import platform
 import re
 import socket
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import filterfalse, product, zip_longest
 from typing import Any
@@ -99,6 +99,8 @@ class Matcher(Struct, frozen=True):
     now: Sequence[datetime]
     model_api: bool
     machine: MachineChanges = {}
+    may_stand_in: Callable[[str], bool] = lambda text: True
+    """Whether a text may be where the recorded value hides a credential."""
 
     def differences(self, old: Any, new: Any) -> Iterator[Difference]:
         """The differences that are not forgiven."""
@@ -152,7 +154,8 @@ class Matcher(Struct, frozen=True):
         return bool(self.machine and path and self.same_text(f"{path[-1]}: {old}", f"{path[-1]}: {new}"))
 
     def _same_text_here(self, old: str, new: str) -> bool:
-        if old == new or (CREDENTIAL in old and _match_but_for_credentials(old, new)):
+        hidden = CREDENTIAL in old and _match_but_for_credentials(old, new)
+        if old == new or (hidden and all(map(self.may_stand_in, hidden.groups()))):
             return True
         before, after = MOMENT.split(old), MOMENT.split(new)
         if len(before) != len(after) or len(before) == 1:

@@ -1,4 +1,5 @@
 """Finding and hiding secrets. Start with `redactor`, through which all stored text passes.
 
-`secrets` decides which values are credentials. `aes.history.redaction` applies both to results stored earlier.
+`secrets` decides which values are credentials, and `shapes` knows them by their form. `aes.history.redaction` applies
+all this to results stored earlier.
 """

@@ -13,7 +13,9 @@ import html
 import io
 import itertools
 import json
+import os
 import re
+import zipfile
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -28,8 +30,10 @@ from aes.core.exchange import Exchange, Kind, Reply, Request
 from aes.core.result import CaseResult, Drift, RunInfo, Trial
 from aes.core.text import Memo, digest, dumps, map_strings, quick_dumps
 from aes.core.verdict import Finding, SafetyEvent
+from aes.providers.environment import PLACEHOLDER_KEY
 from aes.providers.events import data_of, rewrite_events
-from aes.redaction.secrets import LIKELY_QUERY_KEY, SURE_FIELD, Secrets, looks_secret
+from aes.redaction.secrets import Secrets, is_secret_query
+from aes.redaction.shapes import is_ordinary, long_runs
 
 Regex = re.Pattern[str]
 
@@ -39,7 +43,20 @@ PLACEHOLDER = re.compile(r"(?:<|&lt;)aes:[a-z]+(?::[a-z]+)?(?:>|&gt;)")
 """In an XML body its brackets are escaped, so that the body can still be parsed."""
 HIDDEN = re.compile(r"(?:<|&lt;)aes:(?:credential|redacted:[a-z]+)(?:>|&gt;)")
 """A placeholder for text that replay may not be able to bring back."""
-_QUERY_PAIR = re.compile(r"(?<=[?&])([^=&#]+)=([^&#]+)")
+LONG_DIGESTS = "long:"
+"""Begins the salt of a recording from before format 3, whose placeholders have digests of 32 bits."""
+CHOICE_PREFIX = "hidden "
+"""Begins the names of the choices in which a take says what replay must know of its hidden values."""
+_WORDS, _ANSWERED, _COLLIDING = (CHOICE_PREFIX + name for name in ("words", "in replies", "alike"))
+_DIGEST_LENGTH = 3
+"""Twelve bits. Of a million guesses at a hidden value, some 240 fit."""
+_BASE64_TEXT = r"(?<![\w+-])(?:[CDI-Za-f][\w+/-]{3}){4}"
+"""How base64 begins that holds ASCII text."""
+_BASE64 = re.compile(rf"(?={_BASE64_TEXT}|\b(?:UEsDB|H4sI))(?:[\w+/-]{{60,76}}\r?\n)*[\w+/-]+={{0,2}}", re.ASCII)
+"""Text, a PDF, a zip file or a gzip file in base64, on one line or wrapped."""
+_PDF_STREAM = re.compile(rb"(?s)(?<=stream\n)x.*?(?=endstream)|(?<=stream\r\n)x.*?(?=endstream)")
+_QUERY_PAIR = re.compile(r"(?<=[?&#])([^=&#]+)=([^&#]+)")
+_MOST_NESTED = 4
 _URL_LOGIN = re.compile(r"(?<=://)[^/@]*@")
 _DIGITS_AS_LETTERS = str.maketrans("0123456789", "ghijklmnop")
 _MOST_UNPACKED = 64 * 2**20
@@ -73,7 +90,7 @@ class Redactor:
 
     Every credential becomes one placeholder. A pattern's match becomes a digest of the salt and the value, so
     two values stay two. `paths` maps each placeholder to the path that it stands for. Text that is redacted
-    already stays as it is.
+    already stays as it is. `recorded` has the `choices` of the take that is replayed.
     """
 
     def __init__(
@@ -82,6 +99,7 @@ class Redactor:
         patterns: Sequence[Regex],
         salt: str,
         paths: Mapping[str, str],
+        recorded: Mapping[str, str] | None = None,
     ) -> None:
         self.patterns = patterns
         self._secrets = secrets
@@ -89,6 +107,17 @@ class Redactor:
         self._paths = paths
         self._originals = dict(paths)
         """What each placeholder stands for, as far as this trial has seen."""
+        self._recorded = recorded or {}
+        self._credentials: set[str] = set()
+        """Those that were hidden."""
+        self._in_replies: set[str] = set()
+        self._digests: dict[str, str] = {}
+        """For each value that a pattern matched."""
+        self._by_start: dict[str, dict[str, str]] = defaultdict(dict)
+        """The same, by their first letters and then by the whole digest."""
+        self._recorded_longer = frozenset(self._recorded.get(_COLLIDING, "").split())
+        self._longer: set[str] = set()
+        """The digests that were lengthened, to tell apart two values that had the same one."""
         self._memos: dict[Hashable, Memo] = defaultdict(dict)
         """For each set of credentials and paths, the parts of requests that were redacted with it."""
 
@@ -106,8 +135,41 @@ class Redactor:
     def may_change(self, json_text: str, but_for: str = "") -> bool:
         """Whether serialised data may have something to hide, apart from the path `but_for`. False is certain."""
         paths = [path for placeholder, path in self._paths.items() if placeholder != but_for]
-        traces = self._secrets.traces if self._secrets else ()
-        return bool(self.patterns) or any(trace in json_text for trace in (*traces, *paths))
+        runs = long_runs(json_text) if self._secrets else []
+        if self._secrets and self._secrets.search(json_text, runs):
+            return True
+        has_base64 = any(_may_hold_base64(json_text[start : min(end, start + 200)]) for start, end in runs)
+        return has_base64 or bool(self.patterns) or any(path in json_text for path in paths)
+
+    def choices(self) -> dict[str, str]:
+        """What a take keeps of the values hidden so far, as short digests, for `may_stand_in` and `restore`."""
+        longer = self._longer | self._recorded_longer
+        choices = {_COLLIDING: " ".join(sorted(longer))} if longer else {}
+        if self._credentials or _WORDS in self._recorded:
+            words = {*map(self._short_digest, filter(is_ordinary, self._credentials))}
+            choices[_WORDS] = " ".join(sorted(words.union(self._recorded.get(_WORDS, "").split())))
+        if len(self._in_replies) == 1:
+            choices[_ANSWERED] = self._short_digest(*self._in_replies)
+        return choices
+
+    def may_stand_in(self, text: str) -> bool:
+        """Whether a request may have this text where the recorded one hides a credential.
+
+        Any key may. Ordinary words must be those that were hidden, or come from the environment. A take from before
+        format 3 does not say which were hidden.
+        """
+        if _WORDS not in self._recorded or "<aes:" in text or not is_ordinary(text):
+            return True
+        is_supplied = any(value == text or value.endswith((f"/{text}", f" {text}")) for value in os.environ.values())
+        return is_supplied or self._short_digest(text) in self._recorded[_WORDS].split()
+
+    def saw_credentials(self, values: Iterable[str]) -> None:
+        """Note what a request has where the recorded one hides a credential. The replies may hide the same."""
+        for value in filter(self.may_stand_in, values):
+            if self._secrets:
+                self._secrets.add(value)
+            if self._short_digest(value) == self._recorded.get(_ANSWERED) and dumps(value) == f'"{value}"':
+                self._originals[CREDENTIAL] = value
 
     def learn(self, request: Request, reply: Reply) -> None:
         """Note the credentials that an exchange names as such, in its URL or in fields like `access_token`."""
@@ -141,7 +203,7 @@ class Redactor:
         Once a new credential is known, all is searched again.
         """
         url = self._url(request.url) if request.kind is Kind.HTTP else request.url
-        memo = self._memos[self._secrets and self._secrets.spellings, *self._paths.items()]
+        memo = self._memos[self._secrets and len(self._secrets.spellings), *self._paths.items()]
         return replace(request, url=url, body=self.value(request.body, memo))
 
     def reply(self, reply: Reply, request: Request) -> Reply:
@@ -157,9 +219,21 @@ class Redactor:
         )
 
     def exchange(self, exchange: Exchange) -> Exchange:
-        return replace(
-            exchange, request=self.request(exchange.request), reply=self.reply(exchange.reply, exchange.request)
-        )
+        of_replies = copy.copy(self)
+        of_replies._credentials = self._in_replies
+        if CREDENTIAL in quick_dumps(exchange.reply):  # It was reused, and hides a value that is no longer known.
+            self._in_replies.add(CREDENTIAL)
+        reply = of_replies.reply(exchange.reply, exchange.request)
+        return replace(exchange, request=self.request(exchange.request), reply=reply)
+
+    def exchanges(self, exchanges: Sequence[Exchange]) -> tuple[Exchange, ...]:
+        """Redacted copies. A credential that any of them shows to be one is hidden in all."""
+        for exchange in exchanges:
+            self.learn(exchange.request, exchange.reply)
+        known = self._secrets and len(self._secrets.spellings)
+        hidden = tuple(map(self.exchange, exchanges))
+        has_learned = known != (self._secrets and len(self._secrets.spellings))
+        return tuple(map(self.exchange, exchanges)) if has_learned else hidden
 
     def restore(self, text: str) -> str:
         """Replace placeholders with today's paths, and with the redacted values that this trial has seen."""
@@ -187,8 +261,29 @@ class Redactor:
 
     def placeholders_in(self, other: "Redactor") -> dict[str, str]:
         """For each value that a pattern has matched here, its placeholder and the one that `other` would give it."""
-        hidden = {placeholder: value for placeholder, value in self._originals.items() if HIDDEN.fullmatch(placeholder)}
-        return {placeholder: _salted(value, other._salt) for placeholder, value in hidden.items()}
+        return {self._placeholder(value): other._placeholder(value) for value in list(self._digests)}
+
+    def _placeholder(self, value: str) -> str:
+        """The placeholder for a pattern's match. It has no digits, so no pattern for numbers matches in it."""
+        if value not in self._digests:
+            whole = digest(self._salt.removeprefix(LONG_DIGESTS) + value, 8).translate(_DIGITS_AS_LETTERS)
+            starts = [whole[:length] for length in range(_DIGEST_LENGTH, len(whole) + 1)]
+            alike = self._by_start[starts[0]]
+            # In replay the values may come in another order. So the take says which digests were lengthened, and only
+            # a value that still has another's gets a longer one.
+            chosen = max([starts[0], *self._recorded_longer.intersection(starts)], key=len)
+            if chosen in alike.values():
+                chosen = next((each for each in starts if not any(other.startswith(each) for other in alike)), whole)
+            alike[whole] = chosen
+            if self._salt.startswith(LONG_DIGESTS):
+                chosen = whole
+            elif chosen != starts[0]:
+                self._longer.add(chosen)
+            self._digests[value] = chosen
+        return f"<aes:redacted:{self._digests[value]}>"
+
+    def _short_digest(self, value: str) -> str:
+        return digest(self._salt + value, _DIGEST_LENGTH)
 
     def _leaf(self, value: Any) -> Any:
         if type(value) is int and any(pattern.fullmatch(str(value)) for pattern in self.patterns):
@@ -202,34 +297,57 @@ class Redactor:
     def _query_pair(self, pair: re.Match[str]) -> str:
         name = pair[1]
         value = unquote_plus(pair[2])
-        is_credential = SURE_FIELD.fullmatch(name) or (LIKELY_QUERY_KEY.fullmatch(name) and looks_secret(value))
-        if self._secrets and is_credential:
+        if self._secrets and is_secret_query(name, value):
             self._secrets.sent(value)
+            self._credentials.add(value)
             return f"{name}={CREDENTIAL}"
         hidden = self.text(value)
         return pair[0] if hidden == value else f"{name}={hidden}"
 
-    def _bytes(self, content: bytes, is_xml: bool) -> bytes:
-        """Redact a body that is not UTF-8. It stays byte for byte where there is nothing to hide."""
-        if unpacked := _unpacked(content):
-            hidden = self._bytes(unpacked, is_xml)
-            return content if hidden == unpacked else gzip.compress(hidden, mtime=0)
+    def _bytes(self, content: bytes, is_xml: bool = False, depth: int = 0) -> bytes:
+        """Redact a body that is not UTF-8, and what is packed in it. With nothing to hide, it stays byte for byte."""
+        inner = functools.partial(self._bytes, depth=depth + 1)
+        if depth < _MOST_NESTED:
+            if unpacked := _unpacked(content):
+                hidden = inner(unpacked, is_xml)
+                return content if hidden == unpacked else gzip.compress(hidden, mtime=0)
+            if content.startswith(b"PK\x03\x04") and (archive := _rewrite_zip(content, inner)):
+                return archive
+            if content.startswith(b"%PDF"):
+                content = _rewrite_pdf(content, inner)
         text, encoding = _decoded(content)
         hidden_text = self.text(text, is_xml=is_xml)
         return content if hidden_text == text else hidden_text.encode(encoding, "replace")
 
+    def _in_base64(self, text: str) -> Iterator[_Span]:
+        """Each piece of base64 that holds a credential, encoded again without it, so that it can still be decoded."""
+        only_secrets = Redactor(self._secrets, [], "", {})
+        for found in _BASE64.finditer(text):
+            written = "".join(found[0].split()).rstrip("=")
+            content = base64.urlsafe_b64decode(written[: -1 if len(written) % 4 == 1 else None] + "==")
+            # Matching cannot see into base64, so replay's stand-in must come out as the real key did.
+            hidden = only_secrets._bytes(content.replace(PLACEHOLDER_KEY.encode(), CREDENTIAL.encode()))
+            if hidden != content:
+                is_for_urls = "-" in written or "_" in written
+                yield _Span(*found.span(), base64.b64encode(hidden, b"-_" if is_for_urls else None).decode())
+
     def _to_hide(self, text: str) -> Iterator[_Span]:
         """Each credential, path and match of a pattern, with its placeholder. They may overlap."""
-        for secret in self._secrets.spellings if self._secrets else ():
-            if self._secrets and secret in text:
-                self._secrets.sent(secret)
-                yield from _spans(re.escape(secret), text, CREDENTIAL)
+        if self._secrets:
+            runs = long_runs(text)
+            places = self._secrets.search(text, runs)
+            for start, end in places:
+                self._credentials.add(text[start:end])
+                yield _Span(start, end, CREDENTIAL)
+            for span in self._in_base64(text) if runs else ():
+                if not any(start < span.end and span.start < end for start, end in places):
+                    yield span
         for placeholder, path in self._paths.items():
             if path in text:
                 yield from _spans(rf"{re.escape(path)}(?![\w-])", text, placeholder)
         for pattern in self.patterns:
             for start, end, value in _matches(pattern, text):
-                placeholder = _salted(value, self._salt)
+                placeholder = self._placeholder(value)
                 if dumps(value) == f'"{value}"':  # Other values could not be put back into serialised JSON.
                     self._originals[placeholder] = value
                 yield _Span(start, end, placeholder)
@@ -291,9 +409,42 @@ def _inside_escapes(text: str, escapes: Regex) -> set[int]:
     return {place for escape in escapes.finditer(text) for place in range(escape.start() + 1, escape.end())}
 
 
-def _salted(value: str, salt: str) -> str:
-    """The placeholder for a pattern's match. It has no digits, so that a pattern for numbers never matches in it."""
-    return f"<aes:redacted:{digest(salt + value, 8).translate(_DIGITS_AS_LETTERS)}>"
+@functools.lru_cache(maxsize=4096)
+def _may_hold_base64(run: str) -> bool:
+    """Whether a long run of a key's characters has base64 in it that begins with printable text."""
+    starts = (base64.urlsafe_b64decode(found[0]) for found in re.finditer(_BASE64_TEXT, run, re.ASCII))
+    return any(re.fullmatch(rb"(?!%PDF)[\s -~]+", start) for start in starts)
+
+
+def _rewrite_zip(content: bytes, change: Callable[[bytes], bytes]) -> bytes:
+    """A zip file, such as a .docx, with its members changed. Empty if it is damaged, locked or past the limit."""
+    with contextlib.suppress(Exception), zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if sum(member.file_size for member in archive.infolist()) <= _MOST_UNPACKED:
+            members = {member: archive.read(member) for member in archive.infolist()}
+            changed = {member: change(held) for member, held in members.items()}
+            if changed == members:
+                return content
+            with zipfile.ZipFile(file := io.BytesIO(), "w") as rewritten:
+                for member, held in changed.items():
+                    rewritten.writestr(member, held)
+            return file.getvalue()
+    return b""
+
+
+def _rewrite_pdf(content: bytes, change: Callable[[bytes], bytes]) -> bytes:
+    """A PDF with its compressed streams changed. Each is padded to its old length, so that offsets still hold."""
+    room = _MOST_UNPACKED
+
+    def rewritten(stream: re.Match[bytes]) -> bytes:
+        nonlocal room
+        with contextlib.suppress(zlib.error):
+            held = zlib.decompressobj().decompress(stream[0], max(room, 1))
+            room -= len(held)
+            if (changed := change(held)) != held:
+                return zlib.compress(changed, 9).ljust(len(stream[0]), b"\n")
+        return stream[0]
+
+    return _PDF_STREAM.sub(rewritten, content)
 
 
 def _readable_body(reply: Reply) -> Any:

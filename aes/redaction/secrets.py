@@ -8,19 +8,24 @@ import json
 import os
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
 from aes.core.text import JsonObject, Variables, dumps
 from aes.core.values import plain
 from aes.providers.environment import PLACEHOLDER_KEY
+from aes.redaction.shapes import TextIndex, is_ordinary, is_words, issued_keys, passwords
 
 _SECRET_NAME = re.compile(
     r"(?i)(^|[-_])(key|pass|pwd|pat|credentials?|auth|authorization|cookie|signature)s?\d*([-_]|$)"
     r"|((api|access|secret|private|account|license)_?key|token|secret|password|passwd|passphrase)s?\d*([-_]|$)"
 )
 """The short words must stand alone, as they also end ordinary ones. The long ones may be joined on: SERPAPIKEY."""
+_SURE_NAME = re.compile(
+    r"(?i)api|access|secret|private|account|licen[sc]e|sign|crypt|master|auth|token|pass|pwd|(^|_)pat|credential|cookie"
+)
+"""Without one of these, a variable such as SONAR_PROJECT_KEY may well hold a name."""
 _LIKELY_NAME = re.compile(r"(?i)(key|pass|pwd)\d*$")
 """Such as OPENAIKEY, but also HOTKEY, so the value must look like a key too."""
 _ABOUT_A_SECRET = re.compile(
@@ -29,7 +34,7 @@ _ABOUT_A_SECRET = re.compile(
     r"|(prompt|template|cache|partition|sort)[-_]?key$"
 )
 SURE_FIELD = re.compile(
-    r"(?i)(x-)?api[-_]?key|(access|refresh|id|auth|authorization|session|x-amz-security)[-_]?token"
+    r"(?i)(x-)?api[-_]?key|(access|refresh|id|auth|authorization|session|subject|actor|x-amz-security)[-_]?token"
     r"|client[-_]?(secret|assertion)|password|(secret([-_]?access)?|private)[-_]?key"
     r"|account[-_]?key|shared[-_]?access[-_]?(key|signature)"
     r"|subscription-key|x-(amz|goog)-(signature|credential)"
@@ -37,17 +42,13 @@ SURE_FIELD = re.compile(
 """Fields and query keys that hold a credential whatever their value looks like."""
 LIKELY_QUERY_KEY = re.compile(r"(?i)key|token|secret|auth|sig|signature|app_?(id|key)")
 _LIKELY_FIELD = re.compile(
-    r"(?i)token|auth|bearer|(proxy-)?authorization"
+    r"(?i)token|auth|bearer|assertion|(proxy-)?authorization"
     r"|[\w-]*(secret|(api|secret|private|license|signing|secret[-_]?access)[-_]?key"
     r"|(api|bearer|bot|webhook|signing|app|access|refresh|auth)[-_]?token)"
 )
 """Not any name that ends in `token` or `key`: a page's token and a row's key must still be matched."""
 _PASSWORD_FIELD = re.compile(r"(?i)[\w-]*(password|passwd|passphrase)")
 _SCHEME = re.compile(r"(?i)^(bearer|basic|token) +")
-_ISSUED_KEY = re.compile(
-    r"(sk-|[sr]k_(live|test)_|whsec_|gh[opsu]_|github_pat_|glpat-|xox[abp]-|hf_|gsk_|AIza)[\w-]{16,}"
-)
-"""Services mark their keys, so that these are known under any name."""
 _OPAQUE = re.compile(r"(?=.*\d)[\w.~+/=:-]{16,}", re.ASCII)
 _TYPED_FIELDS = (("mcp", "authorization"), ("api_key", "key"))
 """An object's `type`, and the field that then holds a credential."""
@@ -62,6 +63,15 @@ _LABELLED = re.compile(
     r"""("[^"\n]*"|'[^'\n]*'|(?:(?:bearer|basic|token) )?[^\s;&,"'<>]+)"""
 )
 """An entry of YAML, GraphQL, a printed dictionary or a list of headers."""
+_BESIDE_A_LABEL = re.compile(
+    r"""(?<![\w-])(?=([\w-]++)(?<=[YyNnTtDdEeGgHhLl])\\*["']? ?[=:] ?(?:\{\\*"value\\*": ?)?\\*(["']?)"""
+    r"""(?:(?i:bearer|basic|token) )?([\w.~+/%-]{8,}+=*))""",
+    re.ASCII,
+)
+"""A name and a value that could be a key, in any text, serialised or not. The matches may overlap."""
+_LONGEST_LABEL = 48
+_LONGEST_KEY = 8192
+"""A longer run of a key's characters is an image or the like."""
 _BETWEEN_PARTS = re.compile(r"""[\s,;"'\[\]]+|\\n""")
 _UP_TO_A_SEMICOLON = re.compile(r"(?:^|;) ?([A-Za-z][\w -]*+)=([^;]+)")
 _XML_ELEMENT = re.compile(r"<(?:[\w.-]++:)?([\w.-]++)(?:\s[^<>]*+)?>\s*+(?:<!\[CDATA\[([^\[\]]*+)\]\]>|([^<]++)</)")
@@ -69,6 +79,7 @@ _LITERAL = re.compile(r"(?=.*\d)[^\s()\[\]]+")
 """Tools return source code too, in which `password=settings.password` holds no secret."""
 _WEBHOOK_TOKEN = re.compile(r"https?://[^?#]+/(?=[^/?#]*\d)([^/?#]+)/?(?:[?#].*)?")
 """Whoever has a webhook's URL can post to it. Its last part is the random one."""
+_DEFAULT_PASSWORDS = " postgresql rabbitmq minioadmin database localhost"
 _COMMON = re.compile(r"(?i)[a-z]{1,11}|[\d.,]{1,11}|(test|dummy|fake|api|no|not)[-_](key|token|needed|required)")
 
 
@@ -99,11 +110,40 @@ def is_secret_name(name: str) -> bool:
 
 def _is_secret_setting(name: str, value: str) -> bool:
     """Whether a variable of the environment holds a credential."""
-    if os.path.isabs(value) and os.path.exists(value):
+    if (os.path.isabs(value) and os.path.exists(value)) or (not _SURE_NAME.search(name) and is_ordinary(value)):
         return False
     is_likely = _LIKELY_NAME.search(name) and is_opaque(value) and not _ABOUT_A_SECRET.search(name)
     has_a_scheme = _SCHEME.match(value) and is_opaque(_SCHEME.sub("", value))
-    return is_secret_name(name) or bool(is_likely or has_a_scheme or _ISSUED_KEY.fullmatch(value))
+    return is_secret_name(name) or bool(is_likely or has_a_scheme) or value in issued_keys(value)
+
+
+def is_secret_query(name: str, value: str) -> bool:
+    """Whether a field of a URL's query holds a credential. A row's `key` may be a name."""
+    if LIKELY_QUERY_KEY.fullmatch(name):
+        return looks_secret(value) and not (name.lower() == "key" and is_ordinary(value))
+    return is_secret_field(name, value) or bool(_LIKELY_FIELD.fullmatch(name) and looks_secret(value))
+
+
+@functools.lru_cache(maxsize=4096)
+def _secrets_in(excerpt: str) -> tuple[str, ...]:
+    """The credentials in a long run and the text just before it, by their shape or by their label.
+
+    This reads prompts and answers too, so it asks more of a value than `Secrets.read_data` does.
+    """
+    excerpt = excerpt.replace("\\n", "\n")
+    found = list(issued_keys(excerpt))
+    for pair in _BESIDE_A_LABEL.finditer(excerpt):
+        name, quote_mark, value = pair.groups()
+        is_written_out = bool(quote_mark or name.isupper()) or not is_words(value)
+        if excerpt.endswith(("?", "&", "#", "&amp;"), 0, pair.start()):
+            is_secret = is_secret_query(name, value) and (is_opaque(unquote(value)) or is_secret_field(name, value))
+        elif name.isupper():
+            is_secret = is_opaque(value) and _is_secret_setting(name, value)
+        else:  # A bare `token` may be a coin's address, or a page's.
+            is_secret = is_written_out and is_opaque(value) and name != "token" and is_secret_field(name, value)
+        if is_secret:
+            found += [value, unquote(value)]
+    return tuple(found)
 
 
 def _parts(value: str) -> list[str]:
@@ -122,6 +162,14 @@ def _spellings(value: str) -> set[str]:
     return found
 
 
+def _places(part: str, text: str) -> Iterator[tuple[int, int]]:
+    """The start and end of each occurrence. Compiling a regex for each credential would take far longer."""
+    end = 0
+    while (start := text.find(part, end)) >= 0:
+        end = start + len(part)
+        yield start, end
+
+
 def _unquoted(value: str) -> str:
     is_quoted = value[:1] + value[-1:] in ('""', "''", "{}")
     return value[1:-1] if is_quoted else value
@@ -135,13 +183,12 @@ class Secrets:
     """
 
     def __init__(self) -> None:
-        self.spellings: tuple[str, ...] = ()
-        """Every credential, in each way that a program may write it."""
-        self.traces: tuple[str, ...] = ()
-        """The spellings, and each as it looks once the text that holds it is serialised."""
+        self.spellings: dict[str, str] = {}
+        """Each way that a program may write a credential, with that credential."""
         self.variables: set[str] = set()
         """The environment variables whose values were sent. Replay gives them placeholders."""
         self._values: set[str] = set()
+        self._index = TextIndex()
         self._headers: set[tuple[str, str]] = set()
         self._secret_variables: dict[str, str] = {}
         self._environment_as_read: object = None
@@ -149,12 +196,39 @@ class Secrets:
 
     def add(self, *values: str) -> None:
         for value in filter(looks_secret, set(values) - self._values):
-            spellings = _spellings(value)
-            with self._lock:
-                if value not in self._values:
-                    self.spellings = tuple({*self.spellings, *spellings})
-                    self.traces = tuple({*self.traces, *spellings, *(dumps(text)[1:-1] for text in spellings)})
-                    self._values.add(value)
+            self._add(value)
+
+    def _add(self, value: str) -> None:
+        spellings = _spellings(value)
+        spellings |= {dumps(text)[1:-1] for text in spellings}  # For a text that is searched once it is serialised.
+        with self._lock:
+            if value not in self._values:
+                for spelling in spellings - self.spellings.keys():
+                    self.spellings[spelling] = value
+                    self._index.add(spelling)
+                self._values.add(value)
+
+    def search(self, text: str, runs: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Note the credentials that a text shows to be such, and return the start and end of each known one in it.
+
+        `runs` are the text's `long_runs`.
+        """
+        for start, end in runs:
+            if end - start <= _LONGEST_KEY and (found := _secrets_in(text[max(start - _LONGEST_LABEL, 0) : end])):
+                self.add(*found)
+        places = []
+        for place in passwords(text):
+            places.append(place.span(1))
+            # One word is hidden elsewhere too, unless it is also the user's name or the like, as `postgres` is.
+            around = text[max(place.start() - _LONGEST_LABEL, 0) : place.start(1)].lower()
+            self.add(place[1], unquote(place[1]))
+            if len(place[1]) >= 8 and is_ordinary(place[1]) and place[1] not in around + _DEFAULT_PASSWORDS:
+                self._add(place[1])
+        for spelling in self._index.found_in(text, runs):
+            if value := self.spellings.get(spelling):
+                self.sent(value)
+                places += _places(spelling, text)
+        return places
 
     def sent(self, value: str) -> None:
         """Add a credential that the agent has used, so that replay stands in for the variable that holds it."""
@@ -167,7 +241,7 @@ class Secrets:
         with self._lock:
             self._values.add(value)
             if value in self.spellings:
-                self.spellings = tuple(set(self.spellings) - _spellings(value))
+                self.spellings = {spelling: held for spelling, held in self.spellings.items() if held != value}
 
     def read_environment(self) -> None:
         """Read the environment. It is cheap to call often, and so finds what an agent loads from a `.env` file."""
@@ -244,6 +318,8 @@ class Secrets:
                     self.sent(value)
             case "headers", dict():
                 self.read_headers(pair for pair in value.items() if isinstance(pair[1], str))
+            case _, {"value": str(held)}:
+                self._read_field(holder, name, held)
             case "auth", _:
                 match plain(value):
                     case [*_, str(password)]:
