@@ -6,7 +6,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
+from aes import providers
 from aes.agents.loading import Agents
 from aes.capture.shared import SharedCalls
 from aes.checks.judging import Planner
@@ -22,31 +24,49 @@ OnTrial = Callable[[Key, int, Trial], None]
 """Is told of a trial, with its number, that has ended before its case."""
 
 
+def why_uncountable(model: str) -> str:
+    return (
+        f"--max-cost cannot count the calls of {model}: it has no listed price, or its tokens were not reported. "
+        "Run without --max-cost, or with another model"
+    )
+
+
 class Ledger:
-    """What recording has spent on each case, and whether `--max-cost` is used up."""
+    """What recording has spent on each case, and whether `--max-cost` is used up or cannot be kept."""
 
     def __init__(self, max_cost: float | None) -> None:
         self._max_cost = max_cost
         self._dollars = 0.0
         self._by_case: dict[Key, Spending] = {}
+        self.uncountable = ""
+        """Why `--max-cost` cannot be kept. No trial starts then."""
+        self.awaits_first_bill = max_cost is not None
+        self.first_trial = asyncio.Lock()
+        """Under `--max-cost` the first live trial runs alone, to show whether its calls have a price."""
 
     @property
     def over_budget(self) -> bool:
-        return self._max_cost is not None and self._dollars >= self._max_cost
+        return self.dollars_left == 0
 
     @property
     def dollars_left(self) -> float | None:
-        return None if self._max_cost is None else max(self._max_cost - self._dollars, 0)
+        if self._max_cost is None:
+            return None
+        return 0 if self.uncountable else max(self._max_cost - self._dollars, 0)
 
-    def add_dollars(self, dollars: float) -> None:
-        """Add what a worker has spent."""
-        self._dollars += dollars
+    def add_spending(self, spending: Spending) -> None:
+        """Count what a trial or a worker has spent against `--max-cost`."""
+        self._dollars += spending.cost or 0
+        self.awaits_first_bill = False
+        if spending.unpriced and self._max_cost is not None:
+            self.uncountable = self.uncountable or why_uncountable(spending.unpriced)
 
     def add_calls(self, key: Key, reused: int, paid: Sequence[Exchange]) -> None:
         costs = [exchange.cost for exchange in paid if exchange.billed]
-        known = sum(cost or 0 for cost in costs)
-        self._dollars += known
-        self._by_case[key] = self.of(key) + Spending(reused, len(costs), None if None in costs else known)
+        unpriced = next(filter(None, map(providers.unpriced_model, paid)), "")
+        spending = Spending(reused, len(costs), sum(cost or 0 for cost in costs), unpriced=unpriced)
+        self.add_spending(spending)
+        self._by_case[key] = self.of(key) + (replace(spending, cost=None) if None in costs else spending)
 
     def note_saved(self, key: Key) -> None:
         self._by_case[key] = self.of(key) + Spending(saved=True)

@@ -87,7 +87,7 @@ class WorkerPool:
                 raise message
             if isinstance(message, CaseResult):
                 if unfinished.pop(message.key, None) and message.spending:
-                    resources.ledger.add_dollars(message.spending.cost or 0)
+                    resources.ledger.add_spending(message.spending)
                 delivered.append(message)
                 await deliver(message)
             elif isinstance(message, BatchEnded):

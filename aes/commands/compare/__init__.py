@@ -28,6 +28,7 @@ from aes.report.document import (
 )
 from aes.report.wording import case_name, dollars, one_line, percent, points, seconds, written_or
 from aes.runner.options import SessionOptions
+from aes.runner.resources import why_uncountable
 from aes.runner.session import Session
 from aes.runner.warm import launcher
 
@@ -54,7 +55,7 @@ def _budget(context: click.Context, parameter: click.Parameter, dollars: float |
     type=float,
     callback=_budget,
     metavar="DOLLARS",
-    help="Stop once this is spent, judges included. Cases that have begun are finished.",
+    help="Stop once this is spent, judges included, or at a call with no price. Cases that have begun are finished.",
 )
 @trial_options
 @document_options
@@ -80,6 +81,11 @@ def _describe(findings: Comparison) -> Document:
     not_compared = {key: unjudged[key] for key in findings.keys if key in unjudged} | findings.skipped
     left_out = [f"{case_name(key)}: {one_line(reason)}" for key, reason in not_compared.items()]
     warnings = list(dict.fromkeys(warning for each in findings.measured for warning in each.warnings))
+    warnings += [
+        f"{each.contender.name} had no effect: it changed no request and no result. Check the names in its settings."
+        for each in findings.comparisons
+        if each.had_no_effect
+    ]
     blocks: list[Block] = [
         _summary(findings),
         *_method(findings),
@@ -93,13 +99,15 @@ def _describe(findings: Comparison) -> Document:
     level = min(map(_level, findings.comparisons), key=list(Level).index)
     if findings.stop is Stop.INTERRUPTED:
         conclusion, level = f"Interrupted. {conclusion}", Level.BAD
+    elif findings.stop is Stop.UNPRICED:
+        conclusion, level = f"Stopped, as {why_uncountable(findings.unpriced_model)}. {conclusion}", Level.BAD
     return Document("aes compare", conclusion, level, blocks, data=_json(findings, not_compared, warnings))
 
 
 def _level(comparison: VariantComparison) -> Level:
     if comparison.is_red:
         return Level.BAD
-    return Level.WARN if comparison.verdict is VariantVerdict.UNDECIDED else Level.GOOD
+    return Level.WARN if comparison.verdict is VariantVerdict.UNDECIDED or comparison.had_no_effect else Level.GOOD
 
 
 def _sentence(comparison: VariantComparison) -> str:

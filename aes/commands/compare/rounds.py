@@ -23,7 +23,7 @@ from aes.commands.options import Flags, chosen_cases, say
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
 from aes.core.result import CaseResult, Counts, Key, Trial
-from aes.core.text import clip, count
+from aes.core.text import clip, count, digest, dumps
 from aes.core.transcript import Usage
 from aes.core.verdict import JUDGED, Status
 from aes.gate.baseline import breaches, item_names
@@ -48,6 +48,8 @@ Breach = tuple[Key, str]
 
 _NO_CALL_SEEN = "aes saw no model call of this agent, so it could not change the model"
 _LONGEST_ANSWER = 1000
+_CRASHES_THAT_SETTLE = 3
+"""After so many pairs of a case were all errors, no further round waits for one that is not."""
 _TURN_LENGTH = 25
 """A contender's turn is so many times `concurrency` cases. Under `--max-cost` it is `concurrency` cases."""
 
@@ -58,6 +60,8 @@ class Stop(StrEnum):
     SETTLED = "settled"
     ROUNDS = "rounds"
     MAX_COST = "max_cost"
+    UNPRICED = "unpriced"
+    """`--max-cost` could not be kept, as a call has no known price."""
     INTERRUPTED = "interrupted"
 
 
@@ -72,6 +76,16 @@ class TrialSummary(Struct, frozen=True):
     answer: str
     usage: Usage
     seconds: float | None
+    asked: str
+    """A digest of what does not depend on a model's answers: the prompts, tools, options and first request."""
+    heard: str
+    """A digest of the models' answers."""
+    did: str
+    """A digest of all prompts and options, and of the agent's answers, tool calls and status."""
+
+    def is_like(self, other: "TrialSummary") -> bool:
+        """Whether two trials differ in nothing but what their models chose to answer."""
+        return self.asked == other.asked and (self.heard != other.heard or self.did == other.did)
 
 
 class Contender:
@@ -90,6 +104,8 @@ class Contender:
         self.spent = 0.0
         """Dollars, with judges and retries, as far as prices are known."""
         self.has_unpriced_calls = False
+        self.unpriced_model = ""
+        """One of those calls' models. Empty where they are free, or the agent tells of no model."""
         self.refusal = ""
         """Why it cannot be compared at all."""
         self._changed_calls = 0
@@ -104,6 +120,7 @@ class Contender:
         self.spent += max(taped or 0.0, sum(usage.cost or 0.0 for usage in usages))
         if taped is None or any(trial.answers_only and trial.usage.cost is None for trial in result.trials):
             self.has_unpriced_calls = True
+        self.unpriced_model = self.unpriced_model or (result.spending.unpriced if result.spending else "")
         for number, trial in enumerate(result.trials):
             summary = self._summary(trial)
             self.tries[result.key] += 1
@@ -171,14 +188,23 @@ class Contender:
 
     def _summary(self, trial: Trial) -> TrialSummary:
         is_judged = trial.status in JUDGED
+        transcript = trial.transcript
+        calls = [call for turn in transcript.turns for call in turn.model_calls]
+        requests = [call.request for call in calls]
+        setup = [transcript.system_prompts[:1], transcript.tool_lists[:1], transcript.request_options[:1]]
         summary = TrialSummary(
             passed=trial.status is Status.PASSED,
             counted=trial.counted,
             is_error=not is_judged and trial.status not in (Status.PENDING, Status.SKIPPED),
             reason=self._hide(trial.reason),
-            answer=clip(self._hide(trial.output), _LONGEST_ANSWER),
+            answer=clip(self._hide(transcript.output), _LONGEST_ANSWER),
             usage=trial.usage,
             seconds=trial.seconds,
+            asked=digest(dumps([setup, trial.models, requests[:1]])),
+            heard=digest(
+                dumps([[call.text, [[tool.name, tool.arguments] for tool in call.tool_calls]] for call in calls])
+            ),
+            did=digest(dumps([trial.behaviour, trial.status, transcript.system_prompts, transcript.request_options])),
         )
         saw_a_request = trial.changed_calls or trial.asked_models
         may_hide_its_model = (trial.answers_only or trial.usage.calls) and not saw_a_request
@@ -207,6 +233,8 @@ class VariantComparison(Struct, frozen=True):
     """It is undecided, and further trials may decide it."""
     unjudged: Mapping[Key, str] = {}
     """The cases that were judged under neither, each with the reason."""
+    had_no_effect: bool = False
+    """It changed no request and no result."""
 
     @property
     def is_red(self) -> bool:
@@ -221,6 +249,8 @@ def _compare(contender: Contender, current: Contender, keys: Sequence[Key], vari
     broken = 0
     unjudged: dict[Key, str] = {}
     unpaired: list[Key] = []
+    crashed: dict[Key, int] = {}
+    has_effect = False
     for key in keys:
         theirs = current.trials.get(key, {})
         both = [(summary, theirs[turn]) for turn, summary in contender.trials.get(key, {}).items() if turn in theirs]
@@ -228,6 +258,9 @@ def _compare(contender: Contender, current: Contender, keys: Sequence[Key], vari
         whole = [new.passed - old.passed for new, old in judged if new.counted and old.counted]
         gains.update(whole)
         broken += len(judged) - len(whole)
+        has_effect = has_effect or not all(new.is_like(old) for new, old in both)
+        if whole and all(new.is_error and old.is_error for new, old in both):
+            crashed[key] = len(both)
         if both and not judged:
             unjudged[key] = both[0][0].reason
         elif not whole:
@@ -235,7 +268,7 @@ def _compare(contender: Contender, current: Contender, keys: Sequence[Key], vari
 
     pairs = Pairs(wins=gains[1], losses=gains[-1], ties=gains[0])
     new_breaches = [breach for breach in contender.breaches if breach not in current.breaches]
-    flaw = _flaw(contender, pairs, broken, unpaired)
+    flaw = _flaw(contender, pairs, broken, unpaired, list(crashed))
     verdict = verdict_of(pairs, variants)
     if new_breaches:
         verdict = VariantVerdict.WORSE
@@ -243,6 +276,8 @@ def _compare(contender: Contender, current: Contender, keys: Sequence[Key], vari
         verdict = VariantVerdict.UNDECIDED
     nothing_to_judge = len(unjudged) == len(keys)
     is_hopeless = broken > pairs.total or nothing_to_judge or (contender.mostly_errors and not pairs.losses)
+    is_hopeless = is_hopeless or max(crashed.values(), default=0) >= _CRASHES_THAT_SETTLE
+    differs = has_effect or verdict in (VariantVerdict.WORSE, VariantVerdict.BETTER)
     return VariantComparison(
         contender,
         verdict,
@@ -252,10 +287,11 @@ def _compare(contender: Contender, current: Contender, keys: Sequence[Key], vari
         flaw,
         needs_a_round=verdict is VariantVerdict.UNDECIDED and not is_hopeless,
         unjudged=unjudged,
+        had_no_effect=bool(pairs.total) and not differs,
     )
 
 
-def _flaw(contender: Contender, pairs: Pairs, broken: int, unpaired: Sequence[Key]) -> str:
+def _flaw(contender: Contender, pairs: Pairs, broken: int, unpaired: Sequence[Key], crashed: Sequence[Key]) -> str:
     """Say why the trials cannot clear a variant. Those that are left out may be just those that it would fail."""
     if contender.mostly_errors:
         return "most of its trials were errors"
@@ -263,6 +299,8 @@ def _flaw(contender: Contender, pairs: Pairs, broken: int, unpaired: Sequence[Ke
         return f"in {broken:,} of {count(broken + pairs.total, 'pair')}, a trial was an error or was not judged"
     if unpaired:
         return f"{count(len(unpaired), 'case')} had no judged trial under both, such as {case_name(unpaired[0])}"
+    if crashed:
+        return f"{count(len(crashed), 'case')} ended in an error under both, such as {case_name(crashed[0])}"
     return "" if pairs.total else "no case was judged"
 
 
@@ -297,6 +335,10 @@ class Comparison:
         """The contenders that were not refused. A refused one's trials are not those of the model that it names."""
         return [contender for contender in self.contenders if not contender.refusal]
 
+    @property
+    def unpriced_model(self) -> str:
+        return next(filter(None, (contender.unpriced_model for contender in self.contenders)), "")
+
     async def run(self) -> None:
         """Run rounds until they stop, or until a signal. Raises `AesError` where no variant can be compared."""
         running = asyncio.ensure_future(self._run_rounds())
@@ -309,6 +351,8 @@ class Comparison:
         if running.cancelled():
             return
         self.stop = running.result()
+        if self.stop is Stop.MAX_COST and self.unpriced_model:
+            self.stop = Stop.UNPRICED
         if all(each.refusal for each in self._variants):
             raise AesError(
                 "\n".join(f"{each.name} cannot be compared: {each.refusal.rstrip('.')}." for each in self._variants)
@@ -402,14 +446,12 @@ class Comparison:
 
         trials = {case.key: self._settings.pick("trials", case.trials) or 1 for case in cases}
         await self._pools[contender].run(enumerate(cases), deliver, reruns=trials)
-        had_all_prices = not any(each.has_unpriced_calls for each in self.contenders)
         for result in results.values():
             contender.add(result, round_)
-        if self.max_cost is not None and contender.has_unpriced_calls and had_all_prices:
-            self._say(f"--max-cost cannot count some calls of {contender.name}, as their price is not known.")
 
     def _is_over_budget(self) -> bool:
-        return self.max_cost is not None and sum(contender.spent for contender in self.contenders) >= self.max_cost
+        spent = sum(contender.spent for contender in self.contenders)
+        return self.max_cost is not None and (spent >= self.max_cost or bool(self.unpriced_model))
 
 
 def _worker_for(contender: Contender, session: Session) -> WorkerPool | Version:
