@@ -435,7 +435,7 @@ class _Aside(TapePolicy):
         return self._inner.decide(channel, request, search)
 
     def on_problem(self, problem: Problem) -> None:
-        if problem.kind is ProblemKind.HARNESS or (
+        if problem.kind in (ProblemKind.HARNESS, ProblemKind.CRASH) or (
             problem.kind is ProblemKind.MISS and (self.changes_model or self.reuses_tools)
         ):
             self._trial.report(problem)

@@ -9,6 +9,7 @@ that give it jobs cannot see what was done for them. `QueueUsers` finds those tr
 
 import functools
 import sys
+import traceback
 import weakref
 from contextvars import Context, copy_context
 from typing import Any
@@ -16,6 +17,9 @@ from typing import Any
 from aes.capture.current import SERVED_QUEUES, TAPE_CONTEXT, Function, TapeContext, around, assigned, current, in_trials
 from aes.capture.tape import Tape
 from aes.core.errors import Abort, Miss
+from aes.core.imports import project_line, user_traceback
+from aes.core.problem import Problem, ProblemKind
+from aes.core.text import clip
 
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 """Their jobs carry their trials along, so their queues need no watching."""
@@ -35,7 +39,7 @@ def wrap_start(real: Any, thread: Any) -> None:
                 pass  # The tape has the reason, and the report gives it.
             except Exception as error:
                 if context and not context.tape.is_stale:
-                    context.tape.warn(f"A thread that the agent started ended with {type(error).__name__}.")
+                    _report_crash(context, error, is_daemon=thread.daemon)
                 raise
             finally:
                 vars(thread).pop("run", None)  # A thread that is kept must not keep the tape.
@@ -44,6 +48,21 @@ def wrap_start(real: Any, thread: Any) -> None:
         thread.run = run_in_trial
         unfinished.add(thread)
     real(thread)
+
+
+def _report_crash(context: TapeContext, error: Exception, *, is_daemon: bool) -> None:
+    """Report that a trial's thread crashed. A library's own background thread, such as an exporter's, only warns."""
+    tape = context.tape
+    root = tape.rules.settings.root
+    frames = traceback.walk_tb(error.__traceback__)
+    is_the_projects = any(project_line(frame.f_code.co_filename, line, root) for frame, line in frames)
+    if not context.is_agents or (is_daemon and (tape.closed or not is_the_projects)):
+        tape.warn(f"A background thread ended with {type(error).__name__}.")
+    elif tape.closed:
+        tape.report_late(f"an error ({type(error).__name__})")
+    else:
+        message = f"a thread of the agent raised {type(error).__name__}: {clip(str(error), 500)}".removesuffix(": ")
+        tape.report(Problem(ProblemKind.CRASH, message, traceback=user_traceback(error, root)))
 
 
 @around
