@@ -16,7 +16,7 @@ from aes.capture.current import TAPE_CONTEXT
 from aes.core import threads
 from aes.core.errors import AesError, suggestion
 from aes.core.fixtures import Fixtures, Submit, fixture_name, required_parameters
-from aes.core.imports import load_object, user_traceback
+from aes.core.imports import load_object, signature, user_traceback
 from aes.core.text import clip
 
 _BUILT_IN = ("context", "workspace")
@@ -53,7 +53,7 @@ def load_fixtures(references: Sequence[str], root: Path) -> list[Fixture]:
             if needed not in known:
                 hint = suggestion(needed, known) or "List it in `fixtures`."
                 raise AesError(f'the fixture "{name}" names "{needed}", which is no fixture. {hint}')
-        needs = tuple(parameter for parameter in inspect.signature(functions[name]).parameters if parameter in known)
+        needs = tuple(parameter for parameter in signature(functions[name]).parameters if parameter in known)
         for needed in needs:
             add(needed, (*needed_by, name))
         ordered[name] = Fixture(name, functions[name], needs)

@@ -26,6 +26,7 @@ from msgspec import Struct
 
 from aes import providers
 from aes.capture.current import SERVED_QUEUES, Function, TapeContext, use_tape
+from aes.capture.offered_tools import WATCH
 from aes.capture.parent import Headers, ParentLink
 from aes.capture.policy import USE_A_VARIANT
 from aes.capture.tape import Tape
@@ -359,6 +360,8 @@ def start(
     rules.secrets.variables.update(signing_keys(named))  # These are never sent, but replay needs stand-ins.
     request = request_of(method, url, named, content, to_provider=to_provider)
     _note_for_dependent_trials(tape, request)
+    if context.is_agents and (watch := WATCH.get()):
+        watch.note_request(request)
     if tape.group.shared and rules.is_shared(url):
         _note_unseen(context, request, "shared_requests")
         context = TapeContext(tape.group.shared, Channel.AGENT)

@@ -2,6 +2,8 @@
 
 A session may serve many cases, and numbers its messages as they come. So what a client asks once for a session
 (the handshake, the lists) goes on the project-wide tape, the rest goes on the caller's, and no id is kept.
+
+A tool's call, such as a log-in, may change a list. So a list that is asked for after one goes on both tapes.
 """
 
 import asyncio
@@ -15,17 +17,24 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, cast
 
+from msgspec import Struct
+from msgspec.structs import replace
 from pydantic import TypeAdapter
 
 from aes.capture.current import Function, TapeContext, current, use_tape
 from aes.capture.http import allows_url
+from aes.capture.offered_tools import MCP_TOOLS, WATCH
 from aes.capture.tape import Tape
-from aes.core.exchange import Channel, Exchange, Kind, Reply, Request
+from aes.core.exchange import AFTER_CALLS, Channel, Exchange, Kind, Reply, Request
 from aes.core.problem import Problem, ProblemKind
-from aes.core.text import JsonObject, digest
+from aes.core.text import JsonObject, as_text, digest, without
+from aes.core.transcript import ToolCall, ToolRun
+from aes.providers.api import as_object
 
 _HANDSHAKES = ("initialize", "server/discover")
 _VOLATILE_META = ("progressToken", "traceparent", "tracestate", "baggage", "io.modelcontextprotocol/", "fastmcp")
+_NOTICES = "notifications"
+"""In a reply: the server's notices, during that call, that a list has changed."""
 _SOURCES = (".py", ".js", ".mjs", ".cjs", ".ts")
 
 
@@ -88,6 +97,15 @@ def _describe(tape: Tape, server: Any) -> JsonObject:
     return {"server": tape.redactor.text(" ".join([program, *server.args])), "code": code and digest(code)}
 
 
+class _Pending(Struct, frozen=True):
+    """A request that the server has yet to answer."""
+
+    tape: Tape
+    exchanges: list[Exchange]
+    started: float
+    notices: list[JsonObject] = []
+
+
 class _TapedStreams:
     """The write stream that a session gets in place of its transport's. It also feeds the session's read stream."""
 
@@ -97,7 +115,7 @@ class _TapedStreams:
         self.outgoing: Any = None
         self._to_client, self.incoming = anyio.create_memory_object_stream[Any](math.inf)
         self._server = _describe(tape, server)
-        self._pending: dict[Any, tuple[Tape, Exchange, float]] = {}
+        self._pending: dict[Any, _Pending] = {}
 
     async def __aenter__(self) -> Self:
         return self
@@ -117,15 +135,21 @@ class _TapedStreams:
             method = message["method"]
             if method == "subscriptions/listen":
                 context.tape.report(_unrecordable("an MCP subscription"))
-            is_per_session = method in (*_HANDSHAKES, "ping", "logging/setLevel") or method.endswith("/list")
-            shared = context.tape.group.shared
-            owner = TapeContext(shared, Channel.AGENT) if is_per_session and shared else context
-            exchange, answered = owner.tape.play(owner.channel, self._request(method, message.get("params") or {}))
-            if answered:
-                if exchange.reply.json:  # Otherwise the client gave up first, and will again.
-                    self._to_client.send_nowait(_as_item(type(item), exchange.reply.json | {"id": message["id"]}))
+            request = self._request(method, message.get("params") or {})
+            if given := _given_reply(context, request):
+                self._to_client.send_nowait(_as_item(type(item), {"id": message["id"], "result": given}))
                 return
-            self._pending[message["id"]] = context.tape, exchange, time.monotonic()
+            played = [owner.tape.play(owner.channel, each) for owner, each in _places(context, request)]
+            exchange, answered = played[0]
+            if answered:
+                if reply := exchange.reply.json:  # Otherwise the client gave up first, and will again.
+                    _note_tools(reply)
+                    for each in (*reply.get(_NOTICES, ()), without(reply, _NOTICES) | {"id": message["id"]}):
+                        self._to_client.send_nowait(_as_item(type(item), each))
+                return
+            self._pending[message["id"]] = _Pending(
+                context.tape, [exchange for exchange, _ in played], time.monotonic()
+            )
         if self.outgoing:
             with use_tape(None):
                 await self.outgoing.send(item)
@@ -149,12 +173,65 @@ class _TapedStreams:
     def _record(self, message: JsonObject) -> None:
         if "method" not in message:
             if waiting := self._pending.pop(message.get("id"), None):
-                _, exchange, started = waiting
-                exchange.seconds = round(time.monotonic() - started, 3)
-                exchange.reply = Reply(json={key: message[key] for key in ("result", "error") if key in message})
+                _note_tools(message)
+                reply = {key: message[key] for key in ("result", "error") if key in message}
+                for exchange in waiting.exchanges:
+                    exchange.seconds = round(time.monotonic() - waiting.started, 3)
+                    exchange.reply = Reply(json=reply | ({_NOTICES: waiting.notices} if waiting.notices else {}))
+        elif message["method"].endswith("/list_changed"):
+            calls = [waiting for waiting in self._pending.values() if waiting.exchanges[0].request.calls_a_tool]
+            for waiting in calls[:1]:
+                waiting.notices.append({"method": message["method"]})
         elif "id" in message and message["method"] not in ("ping", "roots/list"):
-            for tape, _, _ in self._pending.values():
-                tape.report(_unrecordable(f"an MCP server's own request ({message['method']})"))
+            for waiting in self._pending.values():
+                waiting.tape.report(_unrecordable(f"an MCP server's own request ({message['method']})"))
+
+
+def _places(context: TapeContext, request: Request) -> list[tuple[TapeContext, Request]]:
+    """Return the tapes on which a request is recorded, or the one that answers it, each with the request as it has it.
+
+    In a session that trials share, any of them may be the one to ask for a list. So the project-wide tape stands in.
+    """
+    tape = context.tape
+    method = request.body["mcp"]
+    is_list = method.endswith("/list")
+    if not (tape.group.shared and (is_list or method in (*_HANDSHAKES, "ping", "logging/setLevel"))):
+        return [(context, request)]
+    shared = TapeContext(tape.group.shared, Channel.AGENT)
+    calls = sum("mcp" in each.request.body for each in tape.exchanges if each.request.calls_a_tool)
+    if not (is_list and calls) or tape.closed or tape is shared.tape:
+        return [(shared, request)]
+    places = [
+        (owner, replace(request, body=request.body | {AFTER_CALLS: after}))
+        for owner, after in ((context, calls), (shared, "any"))
+    ]
+    if not shared.serves_tools:
+        return places[context.serves_tools :]
+    held = [(owner, each) for owner, each in places if owner.tape.lookup.find(owner.channel, each)]
+    return held[:1] or [(shared, request)]
+
+
+def _note_tools(reply: JsonObject) -> None:
+    listed = as_object(reply.get("result")).get("tools") or ()
+    MCP_TOOLS.update((tool["name"], tool.get("outputSchema")) for tool in listed if "name" in tool)
+
+
+def _given_reply(context: TapeContext, request: Request) -> JsonObject | None:
+    """List the call of a tool whose results the case gives, and return its result as a server would. Else None."""
+    watch = WATCH.get()
+    name = request.url
+    if not (watch and context.is_agents and request.calls_a_tool and name in watch.given):
+        return None
+    arguments = request.body["arguments"] or {}
+    given = watch.result_for(name, arguments)
+    text = given.raises or as_text(given.result)
+    context.tape.note_tool_run(ToolRun(ToolCall(name, arguments, text, answered=True, watched=True)))
+    result = {"resultType": "complete", "content": [{"type": "text", "text": text}], "isError": bool(given.raises)}
+    schema = MCP_TOOLS.setdefault(name, None)
+    # Servers wrap a value that is no object.
+    is_wrapped = not isinstance(given.result, dict) or as_object(schema).get("required") == ["result"]
+    structured = {"result": given.result} if is_wrapped else given.result
+    return result if given.raises else result | {"structuredContent": structured}
 
 
 def _unrecordable(what: str) -> Problem:

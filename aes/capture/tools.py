@@ -6,20 +6,27 @@ arguments, which the last part of the file makes comparable.
 
 import asyncio
 import contextlib
+import copy
 import functools
 import hashlib
+import inspect
 import io
+import re
 import time
 import types
+import typing
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
 from contextvars import ContextVar
+from enum import Enum
 from typing import Any
 
 from msgspec import ValidationError, convert, to_builtins
 from msgspec.structs import replace
+from pydantic import TypeAdapter
 
 from aes.capture.current import MARKED_CALL, TAPE_CONTEXT, Args, ByName, Function, TapeContext, assigned, current
+from aes.capture.offered_tools import WATCH, ToolWatch
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.capture.tool_code import helpers, is_users, own_code, tool_name
@@ -74,7 +81,9 @@ def begin_call(
     elif context and by_object and args and _is_replayed_by_class(context, type(args[0]).__name__, name):
         name = type(args[0]).__name__
     name = name or tool_name(function)
-    if context and recorded:
+    watch = WATCH.get()
+    is_given = watch and name in watch.given and (context is None or context.is_agents)
+    if context and recorded and not is_given:
         return RecordedCall(context, function, name, args, kwargs, by_object=by_object)
     listener = context.tape if context and context.is_agents else MARKED_CALL.get()
     outer_name, outer_function = _INNERMOST.get()
@@ -85,8 +94,34 @@ def begin_call(
         arguments = _by_name(function, args, kwargs)
     except TypeError:  # The function has its own message for this, or a decorator fills in the rest.
         arguments = ({"args": args} if args else {}) | kwargs
-    call = WatchedCall(context, function, name, _without_run_contexts(arguments))
+    kind = GivenCall if is_given else WatchedCall
+    call = kind(context, function, name, _without_run_contexts(arguments))
     listener.note_tool_run(call.listed)  # Now, so that a call which never ends is listed too.
+    return call
+
+
+def begin_unasked_call(watch: ToolWatch, function: Any, args: Args, kwargs: ByName) -> "WatchedCall | None":
+    """As `begin_call`, for a function that is watched only because a tool has its name."""
+    name = function.__name__
+    context = current()
+    listener = context.tape if context and context.is_agents else MARKED_CALL.get()
+    outer, _ = _INNERMOST.get()
+    if listener is None or name == outer or name in watch.project.observed:
+        return None
+    arguments = watch.as_offered(name, _without_run_contexts(_by_name(function, args, kwargs)))
+    if arguments is None:
+        return None
+    is_listed = watch.is_the_tool(function.__code__) and (name in watch.forbidden or not outer)
+    is_in_trial = context and context.tape.group is watch.tape.group and not context.tape.closed
+    if name in watch.given:
+        call: WatchedCall = GivenCall(context, function, name, arguments)
+    elif is_in_trial or (is_listed and name in watch.forbidden):
+        call = WatchedCall(context, function, name, arguments, unasked=True)
+        call.listed.is_listed = is_listed
+        watch.early_runs += [] if name in watch.offered else [call.listed]
+    else:
+        return None
+    listener.note_tool_run(call.listed)
     return call
 
 
@@ -95,12 +130,14 @@ class WatchedCall:
 
     is_recorded = False
 
-    def __init__(self, context: TapeContext | None, function: Any, name: str, arguments: ByName) -> None:
+    def __init__(
+        self, context: TapeContext | None, function: Any, name: str, arguments: ByName, *, unasked: bool = False
+    ) -> None:
         self._context = context
         self._function = function
         shown = {key: _as_shown(value) for key, value in arguments.items()}
         self._learn_secrets(shown)
-        self.listed = ToolRun(ToolCall(name, shown, watched=True))
+        self.listed = ToolRun(ToolCall(name, shown, watched=True, unasked=unasked))
 
     def run(self, live: Function) -> Any:
         with self:
@@ -117,9 +154,11 @@ class WatchedCall:
         _INNERMOST.reset(self._token)
         if isinstance(error, Exception):
             self._keep(f"{type(error).__name__}: {error}")
+            if not (self._context and self._context.tape.is_stale):  # Otherwise a refused call may be the cause.
+                self.listed.raised = type(error).__name__
 
     def _keep(self, result: Any) -> Any:
-        if not isinstance(result, Iterator | Awaitable):
+        if not (self.listed.call.unasked or isinstance(result, Iterator | Awaitable)):
             self.listed.call = replace(self.listed.call, result=_as_shown(result), answered=True)
             self._learn_secrets(self.listed.call.result)
         return result
@@ -129,6 +168,61 @@ class WatchedCall:
         if self._context:
             with contextlib.suppress(RecursionError):
                 self._context.tape.rules.secrets.read_data(data)
+
+
+class GivenCall(WatchedCall):
+    """One call of a tool whose results the case gives. It never runs, and is listed as a watched call is."""
+
+    is_recorded = True
+
+    def run(self, live: Function) -> Any:
+        return super().run(self._answer)
+
+    async def run_async(self, live: Function) -> Any:
+        await asyncio.sleep(0)
+        return self.run(live)
+
+    def _answer(self) -> Any:
+        watch = WATCH.get()
+        assert watch
+        call = self.listed.call
+        given = watch.result_for(call.name, call.arguments)
+        if given.raises:
+            raise _given_error(given.raises, watch)
+        result = copy.deepcopy(given.result)
+        if inspect.isgeneratorfunction(self._function) or inspect.isasyncgenfunction(self._function):
+            return iter(listed(result))
+        return _as_annotated(result, self._function)
+
+
+def _as_annotated(result: Any, function: Any) -> Any:
+    """Return given data as the type that the tool returns, such as a dataclass. Data that does not fit stays."""
+    with contextlib.suppress(Exception):
+        kind = typing.get_type_hints(function)["return"]
+        built = TypeAdapter(kind).validate_python(result)
+        return result if isinstance(built, dict | bool | int | float | str) and not isinstance(built, Enum) else built
+    return result
+
+
+def _given_error(written: str, watch: ToolWatch) -> BaseException:
+    """Return the exception for `Class: message`, `module.Class: message`, a class alone or a message alone."""
+    name, _, message = (part.strip() for part in written.partition(":"))
+    if not re.fullmatch(r"(\w+\.)*[A-Z]\w*", name):
+        return RuntimeError(written)
+    package, _, short = name.rpartition(".")
+    kinds: list[type[Exception]] = [Exception]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    named = [kind for kind in kinds if kind.__name__ == short and kind.__module__.startswith(package.partition(".")[0])]
+    if not named:
+        return watch.stop(
+            f'tool_results: no exception class "{name}" is imported. Write it like "TimeoutError: {message}".'
+        )
+    kind = min(named, key=lambda kind: (kind.__module__ != "builtins", not is_users(kind)))
+    try:
+        return kind(message)
+    except TypeError:  # It takes other arguments.
+        return kind.__new__(kind, message)
 
 
 def _as_shown(value: Any) -> Any:
@@ -367,7 +461,7 @@ def _encode_state(state: Any) -> ByName:
 
 def _is_replayed_by_function(context: TapeContext, function: Any) -> bool:
     """Whether an older take is being replayed, which holds every call of this function under the function's name."""
-    if not context.replays:
+    if not context.serves_tools:
         return False
     name = tool_name(function)
     requests = (exchange.request for exchange in context.tape.recorded.exchanges)
@@ -384,7 +478,7 @@ def _is_replayed_by_class(context: TapeContext, kind: str, name: str) -> bool:
 
 def _is_older(context: TapeContext, name: str) -> bool:
     """Whether a tool's calls are matched as before format 3. The shared tape's always are, as it keeps no choices."""
-    return context.tape.policy.is_shared or (context.replays and not _recorded_helpers(context.tape, name))
+    return context.tape.policy.is_shared or (context.serves_tools and not _recorded_helpers(context.tape, name))
 
 
 def _recorded_helpers(tape: Tape, name: str) -> list[str]:
@@ -395,7 +489,7 @@ def _recorded_helpers(tape: Tape, name: str) -> list[str]:
 def _check_helpers(context: TapeContext, name: str, now: str) -> None:
     """Note the functions that a tool calls. Raises `Miss` or `Abort` where it is replayed, and they have changed."""
     recorded = _recorded_helpers(context.tape, name)
-    if context.replays and now not in recorded:
+    if context.serves_tools and now not in recorded:
         names = {f"`{each.partition(':')[0]}`" for each in set(recorded[0].split()) ^ set(now.split())}
         drift = Drift(f"tool `{name}`: code that it calls changed ({', '.join(sorted(names))})")
         raise context.tape.refuse(context.channel, drift)

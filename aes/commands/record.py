@@ -37,11 +37,21 @@ _MOST_NAMES = 5
 @click.option("--refresh", is_flag=True, help="Run everything live; replace only what is stale, moved or old.")
 @click.option("--dry-run", is_flag=True, help="Say what is stale, why, and about what it will cost. Exits 1 if any is.")
 @click.option("--prune", is_flag=True, help="Also remove the recordings of deleted cases, if the run is green.")
+@click.option(
+    "--reuse-tools", is_flag=True, help="Call only models. Marked tools and services answer from the old takes."
+)
 @click.option("--no-verify", is_flag=True, help="Skip the check replay of each new take.")
 @click.option("--max-cost", type=click.FloatRange(min=0), metavar="DOLLARS", help="Start no trial after this is spent.")
 @run_options
 def command(
-    everything: bool, refresh: bool, dry_run: bool, prune: bool, no_verify: bool, max_cost: float | None, **flags: Any
+    everything: bool,
+    refresh: bool,
+    dry_run: bool,
+    prune: bool,
+    reuse_tools: bool,
+    no_verify: bool,
+    max_cost: float | None,
+    **flags: Any,
 ) -> int:
     """Record what is missing or stale, and judge it.
 
@@ -53,7 +63,9 @@ def command(
     renewal = Renewal.STALE
     if everything or refresh:
         renewal = Renewal.ALL if everything else Renewal.REFRESH
-    options = SessionOptions(settings, Source.RECORD, renewal=renewal, verify=not no_verify, max_cost=max_cost)
+    options = SessionOptions(
+        settings, Source.RECORD, renewal=renewal, verify=not no_verify, reuse_tools=reuse_tools, max_cost=max_cost
+    )
     if dry_run:
         return _dry_run(options, flags, prune=prune)
     code = run_and_report(options, flags)

@@ -38,6 +38,8 @@ class Ending(StrEnum):
     """The caller gave up before any response."""
 
 
+AFTER_CALLS = "after_calls"
+"""In an MCP client's request for a list: how many tools it had called."""
 TIMED_OUT = "TimeoutError"
 """The `error` that each HTTP library plays as its own timeout."""
 GIVEN_UP = "given up"
@@ -53,6 +55,11 @@ class Request(Struct, frozen=True):
     form: str = "json"
     """How `body` was sent: json, text, form, multipart, binary or none."""
     body: Any = None
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether another trial may make this call in replay, as it shares an MCP session."""
+        return self.kind is Kind.TOOL and AFTER_CALLS in self.body
 
     @property
     def calls_a_tool(self) -> bool:

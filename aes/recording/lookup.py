@@ -179,7 +179,9 @@ class Lookup:
     def unused_calls(self) -> list[Drift]:
         """The agent's recorded calls that were not made. A cloud's token may have been fetched by another trial."""
         unused = agent_requests(self._unused.values())
-        names = dict.fromkeys(drift.describe(request) for request in unused if not is_sign_in(request))
+        names = dict.fromkeys(
+            drift.describe(request) for request in unused if not (is_sign_in(request) or request.is_optional)
+        )
         return [Drift(f"{name} was recorded, but is no longer made") for name in names]
 
     def explain(self, channel: Channel, request: Request) -> Explanation:

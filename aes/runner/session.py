@@ -85,7 +85,7 @@ class Session:
         self.resources = Resources(
             options=options,
             settings=settings,
-            shared=SharedCalls(Rules(settings), options.source, options.salt),
+            shared=SharedCalls(Rules(settings), options.source, options.salt, reuses_tools=options.reuse_tools),
             agents=Agents(settings, options.source, given.agent),
             planner=Planner(settings, given.judges),
             models=Models(settings, given.judge_function),
@@ -157,6 +157,7 @@ class Session:
 
     def tune_interpreter(self) -> None:
         """Collect garbage and switch threads less often. Call it in a process of aes's own, once all is loaded."""
+        self.resources.agents.functions.scan()  # A search cannot see what is frozen.
         gc.freeze()
         gc.set_threshold(10_000, 10, 50)
         gc.enable()

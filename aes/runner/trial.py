@@ -18,7 +18,7 @@ from aes.agents.loading import NO_AGENT
 from aes.capture.current import TAPE_CONTEXT, TapeContext, use_tape
 from aes.capture.direct import taped
 from aes.capture.marking import OBSERVED_TOOLS
-from aes.capture.offered_tools import ToolWatch, no_such_tool
+from aes.capture.offered_tools import WATCH, ToolWatch, no_such_tool
 from aes.capture.policy import ReuseTools, TapePolicy
 from aes.capture.soundness import unsound_take
 from aes.capture.tape import Tape, TrialLog
@@ -278,6 +278,7 @@ class _Conversation:
         )
         TAPE_CONTEXT.set(TapeContext(tape, Channel.AGENT))
         PRINTED.set(self.printed)
+        WATCH.set(self._watch)
         try:
             async with self._exits:
                 await self._talk()

@@ -211,7 +211,8 @@ def test_a_call_that_fits_no_entry_is_an_error(shop):
 )
 def test_results_that_aes_could_not_give_are_refused_before_anything_runs(shop, more, message):
     shop.cases(saying("refund 1", "x", **more))
-    outcome = shop.aes("record", offline=True)
+    outcome = shop.aes("record")
+    assert not shop.provider.seen
     assert outcome.code == 2
     assert message in outcome.text
     assert "cases/suite.yaml:" in outcome.text
@@ -222,4 +223,4 @@ def test_the_editor_knows_given_results_and_only_they_change_a_fingerprint():
     editor = jsonschema.Draft202012Validator(case_schema())
     assert editor.is_valid([case | {"tool_results": {"a": BY_CALL, "b": "text"}}])
     assert not editor.is_valid([case | {"tool_results": {"a": {"$cases": [{"reslt": 1}]}}}])
-    assert Case(**case).fingerprint() == "" != Case(**case, tool_results={"a": 1}).fingerprint()
+    assert Case(**case).fingerprint() == "f412d9bc" != Case(**case, tool_results={"a": 1}).fingerprint()

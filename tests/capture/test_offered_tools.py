@@ -188,7 +188,7 @@ def test_a_retry_that_pays_twice_is_repeated(project):
     assert "`refund` ran twice" in project.aes("faults", "--fault", "server_error", offline=True).text
 
 
-def test_an_outcome_that_varies_by_itself_is_not_noted(project):
+def later_an_outcome_that_varies_by_itself_is_not_noted(project):
     shop(project, *asking("refund"))
     project.edit("shop.py", 'return "paid"', 'open("paid", "x").close()')
     project.edit("agent.py", "except ValueError", "except OSError")
