@@ -44,6 +44,7 @@ bench: .venv/installed-dev
 	.venvs/bench/bin/python -m benchmarks.speed
 	.venvs/bench/bin/python -m benchmarks.files_per_case
 	.venvs/bench/bin/python -m benchmarks.loops
+	.venvs/bench/bin/python -m benchmarks.tokens
 	.venvs/bench/bin/python -m benchmarks.history
 	.venvs/bench/bin/python -m benchmarks.conversations
 	.venvs/bench/bin/python -m benchmarks.gate

@@ -138,8 +138,9 @@ class Redactor:
         runs = long_runs(json_text) if self._secrets else []
         if self._secrets and self._secrets.search(json_text, runs):
             return True
-        has_base64 = any(_may_hold_base64(json_text[start : min(end, start + 200)]) for start, end in runs)
-        return has_base64 or bool(self.patterns) or any(path in json_text for path in paths)
+        if runs and any(_may_hold_base64(json_text[start : min(end, start + 200)]) for start, end in runs):
+            return True
+        return bool(self.patterns) or any(path in json_text for path in paths)
 
     def choices(self) -> dict[str, str]:
         """What a take keeps of the values hidden so far, as short digests, for `may_stand_in` and `restore`."""

@@ -203,7 +203,7 @@ class Secrets:
         spellings |= {dumps(text)[1:-1] for text in spellings}  # For a text that is searched once it is serialised.
         with self._lock:
             if value not in self._values:
-                for spelling in spellings - self.spellings.keys():
+                for spelling in spellings.difference(self.spellings):
                     self.spellings[spelling] = value
                     self._index.add(spelling)
                 self._values.add(value)

@@ -27,13 +27,16 @@ _SHAPED = re.compile(
     r"|(?:hooks\.slack\.com/\w+/\w+/\w+|discord(?:app)?\.com/api/webhooks/\d+)/([\w-]{16,})",
     re.ASCII,
 )
-_PRIVATE_KEY = re.compile(r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\+[nr])*+((?:[\w+/=:,\s]|\\+[nr/]|-(?!-)){40,}+)-----END")
-_PASSWORDS = (
-    re.compile(r"://[^/\s:@\"\\]*+:([^/\s@\"\\?#]++)@"),
-    re.compile(r"""PASS(?:WORD|WD|PHRASE|(?<=_PASS))=\\*["']?([^\s"'\\()]{4,}+)(?<!,)(?!\()"""),
-    re.compile(r"""SECRET=\\*["']?([^\s"'\\()]{4,}+)(?<!,)(?!\()"""),
-)
-"""In a URL, or in a line of a `.env` file. Each starts with plain text, which a regex finds quickly."""
+_ASSIGNED = r"""=\\*["']?([^\s"'\\()]{4,}+)(?<!,)(?!\()"""
+_PASSWORDS = {
+    "://": re.compile(r"://[^/\s:@\"\\]*+:([^/\s@\"\\?#]++)@"),
+    "PASS": re.compile(rf"PASS(?:WORD|WD|PHRASE|(?<=_PASS)){_ASSIGNED}"),
+    "SECRET=": re.compile(f"SECRET{_ASSIGNED}"),
+    "PRIVATE KEY": re.compile(
+        r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\+[nr])*+((?:[\w+/=:,\s]|\\+[nr/]|-(?!-)){40,}+)-----END"
+    ),
+}
+"""In a URL, a line of a `.env` file or a PEM block, each by the text that it begins with."""
 _TEMPLATE = re.compile(r"(?i)[$<{%\[*&].*|(your|my|the)?[-_]?(pass(word)?|pwd|secret)([-_]here)?|x+|\.+|true|false")
 _BETWEEN_WORDS = re.compile(r"[\W_]+|(?<=[a-z]{2})(?=[A-Z][a-z]{2})")
 _WORD = re.compile(r"(?:[A-Z]{1,14}|[A-Z]?[^\W\dA-Z_]{1,14})\d{0,4}|\d{0,8}|\d{1,4}[a-z]{1,2}")
@@ -62,10 +65,10 @@ def issued_keys(text: str) -> Iterator[str]:
     return (key for found in _SHAPED.findall(text) for key in found if key and not is_words(key))
 
 
-def passwords(text: str) -> Iterator[re.Match[str]]:
-    """Yield the places that hold a password or a private key, however common its text is. It is group 1."""
-    for pattern in (*_PASSWORDS, _PRIVATE_KEY):
-        yield from (found for found in pattern.finditer(text) if not _TEMPLATE.fullmatch(found[1]))
+def passwords(text: str) -> list[re.Match[str]]:
+    """The places that hold a password or a private key, however common its text is. It is group 1."""
+    places = [found for start, pattern in _PASSWORDS.items() if start in text for found in pattern.finditer(text)]
+    return [found for found in places if not _TEMPLATE.fullmatch(found[1])]
 
 
 def long_runs(text: str) -> list[tuple[int, int]]:
