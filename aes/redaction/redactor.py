@@ -32,7 +32,7 @@ from aes.core.text import Memo, digest, dumps, map_strings, quick_dumps
 from aes.core.verdict import Finding, SafetyEvent
 from aes.providers.environment import PLACEHOLDER_KEY
 from aes.providers.events import data_of, rewrite_events
-from aes.redaction.secrets import Secrets, is_secret_query
+from aes.redaction.secrets import SHORTEST, Secrets, is_secret_query
 from aes.redaction.shapes import is_ordinary, long_runs
 
 Regex = re.Pattern[str]
@@ -334,7 +334,7 @@ class Redactor:
 
     def _to_hide(self, text: str) -> Iterator[_Span]:
         """Each credential, path and match of a pattern, with its placeholder. They may overlap."""
-        if self._secrets:
+        if self._secrets and len(text) >= SHORTEST:
             runs = long_runs(text)
             places = self._secrets.search(text, runs)
             for start, end in places:

@@ -69,6 +69,8 @@ _BESIDE_A_LABEL = re.compile(
     re.ASCII,
 )
 """A name and a value that could be a key, in any text, serialised or not. The matches may overlap."""
+SHORTEST = 8
+"""To hide a shorter value everywhere would hide ordinary text too."""
 _LONGEST_LABEL = 48
 _LONGEST_KEY = 8192
 """A longer run of a key's characters is an image or the like."""
@@ -85,7 +87,7 @@ _COMMON = re.compile(r"(?i)[a-z]{1,11}|[\d.,]{1,11}|(test|dummy|fake|api|no|not)
 
 def looks_secret(value: str) -> bool:
     """Whether a value can be hidden. To hide a short or common one would hide ordinary text too."""
-    return len(value) >= 8 and not _COMMON.fullmatch(value) and "<aes:" not in value and value != PLACEHOLDER_KEY
+    return len(value) >= SHORTEST and not _COMMON.fullmatch(value) and "<aes:" not in value and value != PLACEHOLDER_KEY
 
 
 def is_opaque(value: str) -> bool:
@@ -222,7 +224,7 @@ class Secrets:
             # One word is hidden elsewhere too, unless it is also the user's name or the like, as `postgres` is.
             around = text[max(place.start() - _LONGEST_LABEL, 0) : place.start(1)].lower()
             self.add(place[1], unquote(place[1]))
-            if len(place[1]) >= 8 and is_ordinary(place[1]) and place[1] not in around + _DEFAULT_PASSWORDS:
+            if len(place[1]) >= SHORTEST and is_ordinary(place[1]) and place[1] not in around + _DEFAULT_PASSWORDS:
                 self._add(place[1])
         for spelling in self._index.found_in(text, runs):
             if value := self.spellings.get(spelling):
