@@ -24,6 +24,7 @@ from aes.core.slips import slip_in_text
 from aes.core.source_file import MAX_BYTES, MAX_VALUES
 from aes.core.text import JsonObject, as_text, count, digest, dumps, unique_keys, walk, without
 from aes.redaction.redactor import Redactor
+from aes.redaction.shapes import issued_keys
 from aes.settings import Settings
 
 _PLACEHOLDER = re.compile(r"\{\{ *(\w[\w .-]{0,99})\}\}")
@@ -33,6 +34,7 @@ _TAKE_LISTS = ("not_contains", "forbidden", "only", "required", "order", "tools"
 _PLAIN_QUOTES = str.maketrans("“”‘’", "\"\"''")
 _TABLES = (".csv", ".tsv", ".txt")
 _SEPARATORS = ",;\t|"
+_NAME_LENGTH = 32
 _HEADER_WITHIN = 20
 _MAX_LINE = 2**22
 _CONFLICT = re.compile(r"<{7}(?!<)|>{7}(?!>)|\|{7} \S|={7}[,;\t|]*\s*$")
@@ -97,7 +99,10 @@ class RowNames:
         self._redactor = Redactor(None, list(map(re.compile, settings.redact)), "", {})
 
     def redacted(self, text: str) -> str:
-        """The text without what `redact` matches, as an id is shown everywhere and names a file."""
+        """The text without keys and what `redact` matches, as an id is shown everywhere and names a file."""
+        for key in issued_keys(text[:200]):
+            if text.find(key) < _NAME_LENGTH:
+                text = text.replace(key, f"key_{digest(key, 3)}")
         hidden = self._redactor.text(text) if self._redactor.patterns else text
         return text if hidden == text else re.sub(r"<aes:redacted:(\w+)>", r"redacted_\1", hidden)
 
@@ -105,7 +110,7 @@ class RowNames:
         if own := _text(row.get("id")).strip():
             return self.redacted(own)
         values = [self.redacted(unicodedata.normalize("NFC", _text(row[name]))) for name in asked]
-        name = "-".join(re.findall(r"\w+", " ".join(values)[:200]))[:32].rstrip("-")
+        name = "-".join(re.findall(r"\w+", " ".join(values)[:200]))[:_NAME_LENGTH].rstrip("-")
         if not name or name.split("-") != values:
             name = f"{name}-{digest(dumps(values), 8)}".lstrip("-")
         self._seen[name] += 1

@@ -9,6 +9,7 @@ import os
 import re
 import threading
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -69,6 +70,7 @@ _BESIDE_A_LABEL = re.compile(
     re.ASCII,
 )
 """A name and a value that could be a key, in any text, serialised or not. The matches may overlap."""
+_DOTENV_LINE = re.compile(r"""(?m)^[ \t]*(?:export +)?(\w+)[ \t]*=[ \t]*("[^"]*"|'[^']*'|(?:(?! #).)*)""")
 SHORTEST = 8
 """To hide a shorter value everywhere would hide ordinary text too."""
 _LONGEST_LABEL = 48
@@ -162,6 +164,15 @@ def _spellings(value: str) -> set[str]:
     for _ in range(2):
         found |= {json.dumps(text, ensure_ascii=escaped)[1:-1] for text in found for escaped in (True, False)}
     return found
+
+
+def dotenv(root: Path) -> dict[str, str]:
+    """The variables in a project's `.env` and `.env.local`. An agent may read those without setting any."""
+    lines = []
+    for path in filter(Path.is_file, (root / ".env", root / ".env.local")):
+        with contextlib.suppress(OSError):
+            lines += _DOTENV_LINE.findall(path.read_text("utf-8-sig", "replace"))
+    return {name: _unquoted(value.strip()) for name, value in lines}
 
 
 def _places(part: str, text: str) -> Iterator[tuple[int, int]]:

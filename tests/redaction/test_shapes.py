@@ -196,9 +196,24 @@ def test_a_key_in_a_reported_call_or_an_imported_chat_is_nowhere(project):
 def test_a_redacted_value_in_a_row_is_in_no_id_and_no_file_name(project):
     project.agent("def run(message): return 'ok'")
     project.settings(r"redact = ['\d{3}-\d\d-\d{4}']")
-    rows = [{"who": "123-45-6789"}, {"who": "123-45-6780"}, {"who": "Ann"}]
+    rows = [{"who": "123-45-6789"}, {"who": "123-45-6780"}, {"who": "Ann"}, {"who": STRIPE}]
     case = {"input": "{{who}}", "examples": rows, "expect": {"contains": "ok"}}
     project.cases(case, case | {"id": "for-{{who}}"})
     outcome = project.record()
-    assert (outcome.code, len(outcome.statuses), "c0[Ann]" in outcome.statuses) == (0, 6, True)
-    assert "45-678" not in outcome.text + project.on_disk() + str(list(project.path.rglob("*")))
+    assert (outcome.code, len(outcome.statuses), "c0[Ann]" in outcome.statuses) == (0, 8, True)
+    assert not re.findall(f"45-678|{BODY[:8]}", outcome.text + project.on_disk() + str(list(project.path.rglob("*"))))
+
+
+def test_a_token_of_no_known_form_that_the_agent_reads_from_dotenv_is_nowhere(project):
+    project.provider.say(Raw({"ok": True}))
+    project.write(".env", f'REGION=europe-west-1\nexport BOT_TOKEN="{BODY}" # ours\n')
+    project.agent(f"""
+        import httpx2, pathlib
+        token = pathlib.Path(".env").read_text().split('"')[1]
+        def run(message): return httpx2.get("{project.provider.url}/europe-west-1/" + token).text
+    """)
+    project.cases({"expect": {"contains": "ok"}})
+    assert project.record().code == 0
+    project.write(".env", 'BOT_TOKEN="dummy"')
+    assert project.replay().code == 0
+    assert (BODY in project.on_disk(), "europe-west-1" in project.on_disk()) == (False, True)
