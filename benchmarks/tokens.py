@@ -31,7 +31,8 @@ def tokens(folder):
 
     costs = interleaved(ROUNDS, one=project(1), few=project(150), many=project(1500))
     growth = (costs["many"].cpu - costs["one"].cpu) / (costs["few"].cpu - costs["one"].cpu)
-    yield f"Recording ten times the cases, each with its own token: {growth:.1f} x the CPU, without start-up"
+    whole = costs["many"].cpu / costs["few"].cpu
+    yield f"Recording ten times the cases, each with a token: {whole:.1f} x the CPU, {growth:.1f} x without start-up"
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ from aes.recording.match import (
 from aes.recording.repeats import MessageTable, is_same, outer_parts
 from aes.recording.take import Choices, Take
 from aes.redaction.redactor import CREDENTIAL, PLACEHOLDER, PROJECT, Redactor
-from aes.redaction.secrets import Secrets
+from aes.redaction.secrets import Secrets, dotenv
 from aes.settings import Settings
 
 ALIAS_PREFIX = "shared "
@@ -63,6 +63,7 @@ class Rules:
         self.ignore = Ignore(settings)
         self.patterns = [re.compile(pattern) for pattern in settings.redact]
         self.secrets = Secrets()
+        self.secrets.read_variables(dotenv(settings.root))
         for model in settings.models.values():
             self.secrets.add(os.environ.get(model.api_key_env or "", ""))
         self.since = datetime.now().astimezone()
