@@ -77,8 +77,6 @@ class PythonAgent(Agent):
             value = _drained(await value)
         if isinstance(value, AsyncIterator):
             value = _joined([piece async for piece in value])
-        if value is None and trial.workspace is None:
-            trial.warn('The agent returned None, which is judged as "null". Return its answer, or "" for none.')
         response = value if isinstance(value, Response) else Response(value)
         return dataclasses.replace(response, output=_as_data(response.output))
 

@@ -6,6 +6,7 @@ A single input, a script of turns and a simulated user are the same loop. Start 
 import asyncio
 import bdb
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,7 +21,7 @@ from aes.capture.direct import taped
 from aes.capture.marking import OBSERVED_TOOLS
 from aes.capture.offered_tools import WATCH, ToolWatch, no_such_tool
 from aes.capture.policy import ReuseTools, TapePolicy
-from aes.capture.soundness import unsound_take
+from aes.capture.soundness import expects_stop, unsound_take
 from aes.capture.tape import Tape, TrialLog
 from aes.checks.check import Evidence
 from aes.checks.judging import Judging, Plan, Planned
@@ -96,6 +97,14 @@ async def run_trial(resources: Resources, case: Case, plan: Plan, policy: TapePo
 
     Whatever the agent or a judge does wrong is in the result. Only `OverBudget` is raised.
     """
+    if policy.live_channels and resources.ledger.awaits_first_bill:
+        async with resources.ledger.first_trial:
+            if resources.ledger.awaits_first_bill:
+                return await _run_with_retries(resources, case, plan, policy, salt)
+    return await _run_with_retries(resources, case, plan, policy, salt)
+
+
+async def _run_with_retries(resources: Resources, case: Case, plan: Plan, policy: TapePolicy, salt: str) -> Attempt:
     paid: list[Exchange] = []
     retries = 0
     on_main_thread = resources.uses_main_thread and resources.agents.setups[case.setup_key].is_blocking
@@ -139,6 +148,12 @@ def _with_old_tools(resources: Resources, case: Case, policy: TapePolicy, salt: 
             resources.old_recordings[case.key] = read_recording(path)
     old = resources.old_recordings[case.key]
     return ReuseTools(policy, old.takes if old else ()), old.salt if old else salt
+
+
+def reads_the_answer(checks: Sequence[Planned]) -> bool:
+    """Whether these checks need an answer. Policies count only where there is no other check."""
+    own_checks = [planned for planned in checks if not planned.policy]
+    return any(planned.check.reads_the_answer() for planned in own_checks or checks)
 
 
 class _Conversation:
@@ -419,8 +434,14 @@ class _Conversation:
                 has_children=tape.has_children,
                 refused=tape.refused,
             )
-        if transcriber.turns[-1].model_calls and (warning := transcriber.turns[-1].model_calls[-1].warning):
-            tape.warn(warning)
+        self._warn_of_unfinished(transcriber.turns[-1])
+
+    def _warn_of_unfinished(self, turn: Turn) -> None:
+        """Warn of each answer that a model did not finish, unless the agent went on with that conversation."""
+        for call, following in itertools.zip_longest(turn.model_calls, turn.model_calls[1:]):
+            goes_on = following and following.request and following.request.continues
+            if call.warning and not goes_on and not expects_stop(self.tape.rules, call.stop_reason):
+                self.tape.warn(call.warning)
 
     async def _answer(self, message: Any, history: History) -> Response:
         if self._respond is None:
@@ -461,6 +482,7 @@ class _Conversation:
         )
         notes.tool_calls.clear()
         turn = heard.turns[0]
+        self._warn_of_unfinished(turn)
         usage = jsonable(turn.usage) if turn.usage.calls else None
         response = dataclasses.replace(
             response, tool_calls=jsonable((*turn.tool_calls, *turn.unasked_runs)), usage=usage, metadata=turn.metadata
@@ -468,6 +490,10 @@ class _Conversation:
         return answer_reply(with_blind_spots(response, turn.blind_spots))
 
     async def _judge(self, checks: Sequence[Planned], turns: Sequence[Turn], turn: int | None) -> None:
+        lacks_answer = turns and turns[-1].output is None and not self.tape.policy.invented
+        if lacks_answer and reads_the_answer(checks) and reads_the_answer(list(self.plan)):
+            message = "the agent returned None, and the case checks its answer"
+            self.tape.report(Problem(ProblemKind.CRASH, message, 'Return the answer, or "" for none'))
         context = self._context
         transcript = self.transcriber.transcript()
         evidence = Evidence(

@@ -56,4 +56,4 @@ def test_an_edited_agent_file_makes_its_answers_stale_and_a_new_key_or_timeout_d
 def test_a_missing_return_draws_a_warning_where_only_answers_are_recorded(project):
     project.agent("def run(message): pass")
     project.cases({"replay": "answers", "expect": {"not_contains": "sorry"}})
-    assert "The agent returned None" in project.record().trial["warnings"][0]
+    assert "the agent returned None" in project.record().trial["reason"]

@@ -70,7 +70,7 @@ def test_a_thread_that_dies_is_reported(project):
             return "fine"
     """)
     project.cases({"expect": {"equals": "fine"}})
-    assert "ended with ZeroDivisionError" in project.live().trial["warnings"][0]
+    assert "raised ZeroDivisionError" in project.live().trial["reason"]
 
 
 RETRYING = """

@@ -37,7 +37,7 @@ def test_an_agent_that_reports_odd_values_is_told_so(project):
     metadata, usage, nothing = project.live("-o", "report.html").json["cases"]
     assert "Response.metadata is a mapping" in metadata["reason"]
     assert "Response.usage holds numbers" in usage["reason"]
-    assert "returned None" in nothing["trials"][0]["warnings"][0]
+    assert "returned None" in nothing["reason"]
 
 
 def test_a_reported_call_whose_function_is_no_object_is_read_by_its_own_name(project):

@@ -77,6 +77,41 @@ def test_an_empty_answer_does_not_replace_a_good_recording(project, stop):
     assert project.record().code == 0
 
 
+def test_a_forgotten_return_is_an_error_where_the_answer_is_checked(project):
+    project.agent(AGENT.replace('return said or ""', "pass"))
+    project.provider.say(Say(calls=[("book", {})]))
+    acts = {"expect": {"tools": ["book"]}}
+    project.cases({"expect": NOT_RUDE}, acts, acts | {"policies": {"id": "polite", **NOT_RUDE}})
+    recorded = project.record()
+    assert list(recorded.statuses.values()) == ["error", "passed", "passed"]
+    assert "the agent returned None" in recorded.case["reason"]
+
+
+@pytest.mark.parametrize("replay", ["calls", "answers"])
+def test_a_thread_that_crashes_makes_its_trial_an_error(project, replay):
+    project.agent("""
+        import sys, threading
+
+        def work(how):
+            if how == "exits":
+                sys.exit()
+            return 1 / (how == "works")
+
+        def run(message):
+            thread = threading.Thread(target=work, args=[message], daemon=message == "daemon")
+            thread.start()
+            thread.join()
+            return "ok"
+    """)
+    project.cases(
+        *({"input": how, "expect": NOT_RUDE, "replay": replay} for how in ("crashes", "daemon", "works", "exits"))
+    )
+    recorded = project.record()
+    assert list(recorded.statuses.values()) == ["error", "error", "passed", "passed"]
+    assert "a thread of the agent raised ZeroDivisionError" in recorded.case["reason"]
+    assert 'File "agent.py", line 6' in recorded.trial["traceback"]
+
+
 def test_a_total_counts_beyond_its_parts_and_only_a_listed_tier_has_a_price(project):
     extras = {
         "total": {"usage": {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 5015}},
