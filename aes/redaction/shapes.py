@@ -16,13 +16,13 @@ _SHAPES = (
     r"(?:gl(?:pat|ptt|rt|dt)|xox[abeprs]|xapp|xai|pplx|tvly|nvapi|csk|GOCSPX|xkeysib|sq0(?:atp|csp))-[\w-]{16,}",
     r"(?:AIza|ATATT3|pypi-AgE|ya29\.|hv[sb]\.|dp\.(?:pt|st)\.|AGE-SECRET-KEY-1|PMAK-|pat-(?:na|eu)1-)[\w-]{30,}",
     r"(?:AKIA|ASIA)[A-Z0-9]{16}\b|(?:ABSK|bedrock-api-key-)[A-Za-z0-9+/]{100,400}={0,2}(?![\w+/])",  # AWS
-    r"(?:dapi|SK|key-)[0-9a-f]{32}\b|[0-9a-f]{32}-us\d\d?\b",  # Databricks, Twilio, Mailgun and Mailchimp
+    r"(?:dapi|SK)[0-9a-f]{32}\b|[0-9a-f]{32}-us\d\d?\b",  # Databricks, Twilio and Mailchimp
     r"SG\.[\w-]{16,}\.[\w-]{16,}",  # SendGrid
     r"[MNO][\w-]{23,27}\.[\w-]{6}\.[\w-]{27,}",  # Discord
     r"eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]{8,}",  # A JSON Web Token
 )
 _SHAPED = re.compile(
-    rf"(?:(?<![\w+-])|(?<=%[0-9A-F]{{2}}))({'|'.join(_SHAPES)})"
+    rf"(?:(?<![\w+-])|(?<=%[0-9A-F]{{2}})|(?<=[a-z]{{3}}-))({'|'.join(_SHAPES)})"
     r"|(?:(?<![\w+-])|(?<=bot))(\d{6,12}:[\w-]{34,35})(?![\w-])"  # Telegram
     r"|(?:hooks\.slack\.com/\w+/\w+/\w+|discord(?:app)?\.com/api/webhooks/\d+)/([\w-]{16,})",
     re.ASCII,
