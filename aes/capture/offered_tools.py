@@ -118,8 +118,9 @@ class ToolWatch:
 
     def counts(self, run: ToolRun) -> bool:
         """Whether a run is a tool's. A forbidden one's function may run before an offer shows if its parameters fit."""
+        name = run.call.name
         was_early = any(run is early for early in self.early_runs)
-        return not was_early or self.as_offered(run.call.name, run.call.arguments) is not None
+        return not was_early or (name in self.offered and self.as_offered(name, run.call.arguments) is not None)
 
     def is_the_tool(self, code: CodeType) -> bool:
         """Whether no other function of this name fits its tool as well. A plain function fits better than a method."""

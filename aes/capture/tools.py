@@ -16,7 +16,7 @@ import time
 import types
 import typing
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from enum import Enum
 from typing import Any
@@ -39,7 +39,7 @@ from aes.core.imports import signature
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
 from aes.core.seeded_random import SEEDED_RANDOM
-from aes.core.text import JsonObject, digest, without
+from aes.core.text import JsonObject, digest, dumps, without
 from aes.core.transcript import BlindSpot, Hidden, ToolCall, ToolRun
 from aes.recording.lookup import Rules
 
@@ -195,6 +195,13 @@ class GivenCall(WatchedCall):
         return _as_annotated(result, self._function)
 
 
+def _given_to(calls: Iterable[ToolCall]) -> str:
+    """Return a digest of what the case gives for the tools of these calls. Empty where it gives nothing."""
+    watch = WATCH.get()
+    given = {call.name: watch.given[call.name] for call in calls if watch and call.name in watch.given}
+    return digest(dumps(sorted(given.items()))) if given else ""
+
+
 def _as_annotated(result: Any, function: Any) -> Any:
     """Return given data as the type that the tool returns, such as a dataclass. Data that does not fit stays."""
     with contextlib.suppress(Exception):
@@ -239,8 +246,8 @@ class RecordedCall:
     `run` or `run_async` then returns the recorded outcome, or calls the tool and keeps its outcome.
 
     The reply's first key is that outcome: `result`, `items` or `raises`. What else the call did follows, where it
-    did any: `files` in the workspace, `temporary_files`, the session's `state`, `calls` of other tools, and
-    `blind_spots`.
+    did any: `files` in the workspace, `temporary_files`, the session's `state`, `calls` of other tools, a
+    digest of the results that were `given` to those, and `blind_spots`.
     """
 
     is_recorded = True
@@ -362,6 +369,7 @@ class RecordedCall:
             "temporary_files": temporary,
             "state": state,
             "calls": to_builtins([run.call for run in self._inner_runs]),
+            "given": _given_to(run.call for run in self._inner_runs),
             "blind_spots": to_builtins(self._blind_spots),
         }
         with self._unless_unrecordable(f"the result of tool `{self.name}` cannot be recorded"):
@@ -402,7 +410,10 @@ class RecordedCall:
             if self._state is None:
                 raise values.Unrecordable("it changed the session's state, and is no longer given one")
             self._state[key] = values.decode(held)
-        for call in convert(kept.get("calls", []), list[ToolCall]):
+        calls = convert(kept.get("calls", []), list[ToolCall])
+        if kept.get("given", "") != _given_to(calls):
+            raise values.Unrecordable("the case's tool_results changed for a tool that it calls")
+        for call in calls:
             self.note_tool_run(ToolRun(call))
         for spot in convert(kept.get("blind_spots", []), list[BlindSpot]):
             self.report(Problem(ProblemKind.BLIND_SPOT, spot.reason, spot.remedy, spot.hides, spot.names))

@@ -79,7 +79,8 @@ def timeline(trial: Trial) -> Iterator[Step]:
 
 def _reason_beyond_verdicts(trial: Trial) -> list[str]:
     """Why a trial did not pass, where its verdicts alone do not say."""
-    verdicts_say_it = trial.verdicts and not (trial.drift or trial.fault or "min_score" in trial.failing)
+    are_checks = {finding.check for finding in trial.verdicts}.issuperset(trial.failing)
+    verdicts_say_it = trial.verdicts and are_checks and not (trial.drift or trial.fault)
     return [] if verdicts_say_it else trial_lines(trial)
 
 

@@ -3,13 +3,15 @@
 A request for a tool does not prove a run: the agent's loop may drop it, or swallow the tool's exception.
 """
 
+import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from aes import providers
 from aes.capture.offered_tools import ToolWatch
 from aes.capture.tape import Tape
 from aes.core.problem import Problem, ProblemKind
+from aes.recording.take import Take
 from aes.runner.transcribe import DID_NOT_RUN, RETURNED
 
 OUTCOMES = "outcomes of "
@@ -22,6 +24,11 @@ def note_outcomes(watch: ToolWatch, outcomes: Outcomes) -> None:
     for name, seen in outcomes.items():
         if watch.knows_outcomes(name) and (DID_NOT_RUN not in seen or watch.saw_every_run(name)):
             watch.tape.record_choice(OUTCOMES + name, ", ".join(seen))
+
+
+def forget_outcomes(take: Take, tools: Iterable[str]) -> None:
+    for name in tools:
+        take.recorded_choices.pop(OUTCOMES + name, None)
 
 
 def other_outcomes(watch: ToolWatch, outcomes: Outcomes, case: str) -> Iterator[Problem]:
@@ -43,7 +50,7 @@ def other_outcomes(watch: ToolWatch, outcomes: Outcomes, case: str) -> Iterator[
         has_other_class = was.startswith("raised") and new.startswith("raised")
         if not has_other_class and (not has_changed or (was == RETURNED and name in _first_changed_results(tape))):
             message = f"the model asked for `{name}`, which {new}. When the take was recorded, it {was}"
-            remedy = f"If that is meant, run: aes record --all -k {case}"
+            remedy = f"If that is meant, run: aes record --all -k {shlex.quote(case)}"
             yield Problem(ProblemKind.OTHER_OUTCOME, message, remedy, tools=(name,))
 
 

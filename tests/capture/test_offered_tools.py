@@ -159,6 +159,7 @@ def test_the_agents_own_call_breaks_a_ban_and_meets_no_need(project):
         "inside": ("cancel", {"forbidden": "lookup"}),
         "other-arguments": ("lookup", {"forbidden": {"name": "refund", "arguments": {"order": 8}}}),
         "namesake": ("lookup", {"forbidden": "search"}),
+        "no-tool": ("lookup", {"forbidden": "tools"}),
         "counted": ("lookup", {"max_calls": 1}),
         "only-outside": ("cancel", {"only": ["cancel", "refund"]}),
     }
@@ -188,7 +189,7 @@ def test_a_retry_that_pays_twice_is_repeated(project):
     assert "`refund` ran twice" in project.aes("faults", "--fault", "server_error", offline=True).text
 
 
-def later_an_outcome_that_varies_by_itself_is_not_noted(project):
+def test_an_outcome_that_varies_by_itself_is_not_noted(project):
     shop(project, *asking("refund"))
     project.edit("shop.py", 'return "paid"', 'open("paid", "x").close()')
     project.edit("agent.py", "except ValueError", "except OSError")

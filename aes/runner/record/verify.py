@@ -26,6 +26,7 @@ from aes.recording.match import NearMiss
 from aes.recording.take import Recording, Take
 from aes.redaction.redactor import HIDDEN
 from aes.runner.options import Host
+from aes.runner.outcomes import forget_outcomes
 from aes.runner.resources import Resources
 from aes.runner.trial import Attempt, run_trial
 from aes.runner.warm import note_libraries
@@ -56,6 +57,8 @@ class Checked(Struct, frozen=True):
     crash: str = ""
     """Why the replay could not run, if that is the cause."""
     warning: str = ""
+    varied: tuple[str, ...] = ()
+    """The tools that ended otherwise than in the live trial, as one behind a cache does."""
 
 
 class Checker:
@@ -74,6 +77,7 @@ class Checker:
         self._waiting: list[tuple[Job, list[Checked]]] = []
         self._shared: Recording | None = None
         self._urls: set[str] = set()
+        self._varied: set[str] = set()
 
     async def start(self, resources: Resources) -> None:
         """Have the other process import the project. Await it before a live trial: an import may reset a database."""
@@ -100,6 +104,8 @@ class Checker:
         async with self._lock:
             await self._check_waiting(resources.shared.saved)
         there = found[0] if found else Checked(self._failure, crash=self._failure)
+        self._varied.update(there.varied, here.varied if here else ())
+        forget_outcomes(take, self._varied)
         if there.why and (here := here or await job(resources)).why:
             return here
         if there.crash:
@@ -144,9 +150,14 @@ async def check_take(resources: Resources, case: Case, take: Take, salt: str, li
         resources.agents.prepare([case])
     run = partial(run_trial, resources, case, resources.planner.plan(case), salt=salt)
     replay = await run(Replay(take))
+    varied = tuple(each.tools[0] for each in replay.log.problems if each.kind is ProblemKind.OTHER_OUTCOME)
+    if varied:
+        forget_outcomes(take, varied)
+        replay = await run(Replay(take))
     lenient = await run(LenientReplay(take)) if replay.log.near_misses else None
     why = _why_it_cannot_replay(resources, case, live, replay, lenient)
-    return Checked(why, crash=replay.trial.reason if why and replay.trial.fault and not replay.trial.drift else "")
+    crash = replay.trial.reason if why and replay.trial.fault and not replay.trial.drift else ""
+    return Checked(why, crash, varied=varied)
 
 
 def _why_it_cannot_replay(
