@@ -8,7 +8,8 @@ FUTURE = "" if sys.version_info >= (3, 14) else "from __future__ import annotati
 SOURCE = """
 from typing import TYPE_CHECKING
 import aes
-from aes.judge import Verdict, sentence
+from aes import sentence
+from aes.judge import Verdict
 from openai import OpenAI
 
 if TYPE_CHECKING:
