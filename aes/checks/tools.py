@@ -397,10 +397,10 @@ class Tools(Check):
     A call is a name, or a `name` with `arguments` and `result`. Those may hold more keys than you give, unless
     `exact` is true. A `*` in a name stands for any text.
 
-    A model's request counts as a call, whatever your code then does. To check that the tool ran, mark it or list it
-    in `watched_tools`. Then `required` and `order` need a run with the arguments that were asked for, and
-    `forbidden` also sees those that defaults fill in. A request that did not run still counts against a limit. An
-    argument that the function takes under another name cannot be compared, so there the model's value counts.
+    A model's request counts as a call. Replay fails if the tool [no longer runs](replay.md#tools-that-aes-sees-run).
+    For a tool that is marked or in `watched_tools`, `required` and `order` need a run with the arguments that were
+    asked for, and `forbidden` also sees those that defaults fill in. A request that did not run still counts against
+    a limit. Where the function takes an argument under another name, the model's value counts.
     """
 
     layer = Layer.PROCESS
