@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 
+from aes.core.errors import AesError
 from aes.core.git import run_git
 
 MOST_IGNORED_BYTES = 200 * 2**20
@@ -62,6 +63,8 @@ class Copy:
         self._changes += 1
         for path, content in {**self._originals, **files}.items():
             file = self.counterpart(path)
+            if not file.parent.resolve().is_relative_to(self.top):
+                raise AesError(f"aes cannot change {path} in a copy of the project, as it is in a linked folder.")
             self._originals.setdefault(path, file.read_bytes() if file.exists() else None)
             if content is None or file.is_symlink():  # A link may lead to the checkout.
                 file.unlink(missing_ok=True)
