@@ -105,6 +105,7 @@ def proxy_variables(trial: TrialContext, env: Variables) -> Iterator[dict[str, s
     if not (trial.workspace and trial.workspace.engine):
         yield variables
         return
+    route.is_for_container = True
     with _visible_folder(trial.workspace) as folder:
         bundle = shutil.copy(variables[BUNDLE_VARIABLES[0]], folder)
         options = node_options(env, str(shutil.copy(NODE_HOOK, folder)))

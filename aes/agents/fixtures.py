@@ -12,7 +12,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from aes.capture.current import TAPE_CONTEXT
+from aes.capture.current import TAPE_CONTEXT, use_tape
+from aes.capture.kernel.owners import unguarded
 from aes.core import threads
 from aes.core.errors import AesError, suggestion
 from aes.core.fixtures import Fixtures, Submit, fixture_name, required_parameters
@@ -93,7 +94,8 @@ async def open_fixtures(
     async def attempt(name: str, done: str, step: Callable[[], Awaitable[Any]]) -> Any:
         try:
             async with threads.timeout(seconds) as limit:
-                return await step()
+                with use_tape(None), unguarded():
+                    return await step()
         except asyncio.CancelledError:
             raise
         except BaseException as error:

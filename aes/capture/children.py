@@ -30,6 +30,7 @@ from aes.capture.current import (
     use_tape,
     use_tape_by_default,
 )
+from aes.capture.kernel.owners import OWNERS
 from aes.capture.parent import ParentAddress, ParentLink
 from aes.capture.tape import Tape
 from aes.capture.threads import call_in_worker, in_trial
@@ -112,8 +113,21 @@ def _start_program(
     return route.pid, route
 
 
-@_for_trials
-def wrap_popen(context: TapeContext, real: Any, process: Any, /, *args: Any, **kwargs: Any) -> None:
+@around
+def wrap_popen(real: Any, process: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Start a program. The kernel's guard is told of each, so that it knows which ones native code started."""
+    OWNERS.starting.add(id(process))
+    try:
+        if context := _context_for_new_process():
+            _popen_with_route(context, real, process, *args, **kwargs)
+        else:
+            real(process, *args, **kwargs)
+        OWNERS.started[process.pid] = (kwargs.get("env") or {}).get("AES_PROXY", "")
+    finally:
+        OWNERS.starting.discard(id(process))
+
+
+def _popen_with_route(context: TapeContext, real: Any, process: Any, /, *args: Any, **kwargs: Any) -> None:
     bound = inspect.signature(real).bind(process, *args, **kwargs)
 
     def start(environment: Variables) -> int:

@@ -3,7 +3,8 @@
 It checks sockets. Traffic that no adapter took is refused in replay, and keeps a live trial's take from being saved.
 An adapter's own call has no current tape, so it passes. So does a local service, unless what is sent to it is HTTP.
 
-Some calls bypass Python's sockets. So that those fail too, a replay has placeholders in place of providers' keys.
+Native code and some programs bypass Python's sockets, and only `kernel` sees those. So that they fail where that is off
+too, a replay has placeholders in place of providers' keys.
 """
 
 import contextlib
@@ -21,7 +22,9 @@ from msgspec.structs import replace
 from aes import providers
 from aes.capture.current import MARKED_CALL, Function, MarkedCall, TapeContext, around, current, in_trials
 from aes.capture.http import allows_url, full_url
-from aes.core.errors import Miss
+from aes.capture.kernel.owners import call_as
+from aes.capture.kernel.table import UNGUARDED
+from aes.core.errors import Abort, Miss
 from aes.core.exchange import Request
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
@@ -35,6 +38,9 @@ from aes.redaction.secrets import looks_secret
 
 _HTTP = re.compile(rb"[A-Z]{3,10} \S+ HTTP/\d\.\d\r?\n")
 _HTTP_REQUEST = "an HTTP request"
+_REMEDY = "Mark the tool that makes it with @aes.tool, or list the host in allow_hosts."
+_AS_A_COMMAND = 'If an SDK makes it, run the agent as a command ("cmd:…"), whose traffic takes aes\'s proxy.'
+NATIVE_REMEDY = f"It comes from native code, or a program that ignores its proxy variables. {_REMEDY} {_AS_A_COMMAND}"
 _DNS_PORT = 53
 _names_of: dict[str, set[str]] = {}
 """For each address, the names that trials found it under, since `allow_hosts` holds names."""
@@ -64,25 +70,29 @@ def refuse_unrecordable(context: TapeContext, what: str, host: str, port: Any) -
 
     In replay this raises `ConnectionRefusedError` or `Abort`. A live trial goes on, but its take is not saved.
     """
+    remedy = f"{_REMEDY} {_AS_A_COMMAND}" if what == _HTTP_REQUEST else _REMEDY
+    if error := report_unrecordable(context, what, host, port, remedy):
+        raise ConnectionRefusedError(str(error)) if isinstance(error, Miss) else reraised_if_swallowed(error)
+
+
+def report_unrecordable(context: TapeContext, what: str, host: str, port: Any, remedy: str) -> BaseException | None:
+    """Do as `refuse_unrecordable` does, but return the `Miss` or `Abort`."""
     tape = context.tape
     names = sorted(_names_of.get(host, ()))
     # Where the port is not known yet, it is checked when the socket connects.
     ports: list[Any] = [port] if port else [entry.rpartition(":")[2] for entry in tape.rules.settings.allow_hosts]
     if any(tape.rules.allows(name, number) for name in (host, *names) for number in ports):
-        return
+        return None
     name = names[0] if names and not is_local(host) else host
     place = f"{name}:{port}" if port else name
-    remedy = "Mark the tool that makes it with @aes.tool, or list the host in allow_hosts."
-    if what == _HTTP_REQUEST:
-        remedy += ' If an SDK makes it, run the agent as a command ("cmd:…"), whose traffic takes aes\'s proxy.'
     if not context.replays:
         tape.warn(f"aes cannot record {what} to {place}, so replay will refuse it. {remedy}")
         tape.report(Problem(ProblemKind.UNRECORDABLE, f"{what} to {place} cannot be recorded. {remedy}"))
-        return
+        return None
     if tape.closed:
-        raise tape.refuse_late(f"{what} to {place}")
-    error = tape.refuse(context.channel, Drift(f"{what} to {place} was refused, since aes cannot record it. {remedy}"))
-    raise ConnectionRefusedError(str(error)) if isinstance(error, Miss) else reraised_if_swallowed(error)
+        tape.report_late(f"{what} to {place}")
+        return Abort(f"aes refused {what} to {place}: its trial has ended")
+    return tape.refuse(context.channel, Drift(f"{what} to {place} was refused, since aes cannot record it. {remedy}"))
 
 
 def _check_address(sock: Any, *args: Any) -> None:
@@ -154,6 +164,16 @@ def _checked(check: Function, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     return real(*args, **kwargs)
 
 
+def _connect(real: Any, /, *args: Any) -> Any:
+    _check_address(*args)
+    return call_as(UNGUARDED, real, *args)  # It has been judged here, where its trial is known.
+
+
+def _check_overlapped(check: Function, proactor: Any, *args: Any) -> None:
+    """Check a call of asyncio's on Windows, which goes round the socket's own methods."""
+    check(*args)
+
+
 def _look_up(
     addresses: Function | None, context: TapeContext, real: Any, /, host: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -175,7 +195,9 @@ def _check_message(sock: Any, buffers: Any = (), *more: Any) -> None:
         _check_data(sock, buffers[0])
 
 
-wrap_connect = around(functools.partial(_checked, _check_address))
+wrap_connect = around(_connect)
+wrap_overlapped_connect = around(functools.partial(_checked, functools.partial(_check_overlapped, _check_address)))
+wrap_overlapped_send = around(functools.partial(_checked, functools.partial(_check_overlapped, _check_data)))
 wrap_send = around(functools.partial(_checked, _check_data))
 wrap_sendmsg = around(functools.partial(_checked, _check_message))
 wrap_getaddrinfo = in_trials(functools.partial(_look_up, lambda found: [entry[4][0] for entry in found]))

@@ -8,12 +8,13 @@ import json
 from collections.abc import Iterable
 from contextlib import closing
 from typing import Any
+from urllib.parse import urlsplit
 
 from msgspec import Struct, to_builtins
 
 from aes.capture.current import use_tape
 from aes.capture.policy import Action, Refuse, Search, Send, TapePolicy
-from aes.core.errors import Abort
+from aes.core.errors import Abort, Miss
 from aes.core.exchange import Channel, Ending, Reply, Request
 from aes.core.problem import Problem, ProblemKind, unseen_tool_call
 from aes.core.text import Variables
@@ -27,6 +28,8 @@ ENVIRONMENT = "environment"
 """The proxy's path, after a token, that opens a route for a program and returns its variables."""
 PROBLEM = "problem"
 """The proxy's path, after a token, that reports a problem."""
+TOOL = "tool"
+"""The proxy's path, after a token, at which a program asks whether a marked tool may run."""
 _FRAMING = ("content-length", "transfer-encoding", "connection")
 
 
@@ -52,11 +55,11 @@ class ParentLink(TapePolicy):
         """Return the reply to an HTTP request, once all of it has come."""
         sent = {name: value for name, value in headers if name.lower() not in _FRAMING}
         sent["Proxy-Authorization"] = basic_login(f"aes:{self.address.token}")
-        return self._ask(method, url, content, sent.items())
+        return _ask(self.address.port, method, url, content, sent.items())
 
     def variables_for(self, environment: Variables) -> dict[str, str]:
         """Return what to add to the environment of a program that this process starts."""
-        return dict(self._post(ENVIRONMENT, dict(environment)))
+        return dict(_post(self.address.port, self.address.token, ENVIRONMENT, dict(environment)))
 
     def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         """Only HTTP can be relayed. A marked tool or an MCP call runs unrecorded when live, and never in replay."""
@@ -71,27 +74,36 @@ class ParentLink(TapePolicy):
         self.on_problem(unseen_tool_call(f"{name} is called in another process", "Call it in a thread", name))
 
     def on_problem(self, problem: Problem) -> None:
-        self._post(PROBLEM, to_builtins(problem))
+        _post(self.address.port, self.address.token, PROBLEM, to_builtins(problem))
 
-    def _post(self, path: str, value: Any) -> Any:
-        reply = self._ask("POST", f"/{self.address.token}/{path}", json.dumps(value).encode())
-        if reply.ending is Ending.LOST:
-            raise Abort("aes has ended")
-        return json.loads(base64.b64decode(reply.base64))
 
-    def _ask(self, method: str, target: str, content: bytes, headers: Headers = ()) -> Reply:
-        """Send a request to the proxy, and return its reply. If the connection breaks, the reply says so."""
-        from http.client import HTTPConnection, HTTPException
+def ask_to_run_tool(proxy_url: str, name: str) -> None:
+    """In a program that a trial started: tell the trial of a marked tool's call. Raises `Miss` if it must not run."""
+    proxy = urlsplit(proxy_url)
+    if refusal := _post(proxy.port or 0, proxy.password or "", TOOL, name):
+        raise Miss(refusal)
 
-        try:
-            with use_tape(None), closing(HTTPConnection("127.0.0.1", self.address.port, timeout=None)) as connection:
-                connection.request(method, target, content or None, dict(headers))
-                response = connection.getresponse()
-                body = base64.b64encode(response.read()).decode()
-        except (OSError, HTTPException):
-            return Reply(ending=Ending.LOST)
-        kept = {name.lower(): value for name, value in response.getheaders() if name.lower() not in _FRAMING}
-        return Reply(response.status, kept, base64=body)
+
+def _post(port: int, token: str, path: str, value: Any) -> Any:
+    reply = _ask(port, "POST", f"/{token}/{path}", json.dumps(value).encode())
+    if reply.ending is Ending.LOST:
+        raise Abort("aes has ended")
+    return json.loads(base64.b64decode(reply.base64))
+
+
+def _ask(port: int, method: str, target: str, content: bytes, headers: Headers = ()) -> Reply:
+    """Send a request to the proxy, and return its reply. If the connection breaks, the reply says so."""
+    from http.client import HTTPConnection, HTTPException
+
+    try:
+        with use_tape(None), closing(HTTPConnection("127.0.0.1", port, timeout=None)) as connection:
+            connection.request(method, target, content or None, dict(headers))
+            response = connection.getresponse()
+            body = base64.b64encode(response.read()).decode()
+    except (OSError, HTTPException):
+        return Reply(ending=Ending.LOST)
+    kept = {name.lower(): value for name, value in response.getheaders() if name.lower() not in _FRAMING}
+    return Reply(response.status, kept, base64=body)
 
 
 def basic_login(credentials: str) -> str:

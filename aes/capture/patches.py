@@ -116,6 +116,10 @@ PATCHES = (
     Patch("socket", "socket.sendmsg", "aes.capture.guard:wrap_sendmsg", "Does both.", optional=True),
     Patch("ssl", "SSLSocket.send SSLSocket.write SSLObject.write",
           "aes.capture.guard:wrap_send", "Notices HTTP before it is encrypted."),
+    Patch("asyncio.windows_events", "IocpProactor.connect IocpProactor.sendto",
+          "aes.capture.guard:wrap_overlapped_connect", "Checks where `ConnectEx` leads."),
+    Patch("asyncio.windows_events", "IocpProactor.send",
+          "aes.capture.guard:wrap_overlapped_send", "Notices HTTP that no adapter took."),
 
     # Threads and queues
     Patch("threading", "Thread.start", "aes.capture.threads:wrap_start", "Carries the trial into a thread."),
@@ -235,6 +239,15 @@ def _apply(patch: Patch, module: ModuleType, path: str) -> None:
             functools.update_wrapper(replacement, real)
         setattr(owner, name, replacement)
         _replaced.add((owner, name))
+        if patch.library == "mcp":  # Its functions are used by name, and a host may have imported them already.
+            _rebind(real, replacement)
+
+
+def _rebind(real: Any, replacement: Any) -> None:
+    """Replace a function in every module that has imported it, under any name."""
+    for module in list(sys.modules.values()):
+        names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+        names.update({name: replacement for name, value in names.copy().items() if value is real})
 
 
 def _check_exists(patch: Patch, library: ModuleType) -> None:

@@ -39,12 +39,15 @@ from aes.capture.http import (
     start,
     target_of,
 )
-from aes.capture.parent import ENVIRONMENT, PROBLEM, Headers, basic_login
+from aes.capture.kernel.owners import OWNERS
+from aes.capture.kernel.table import PROXY_PORT
+from aes.capture.parent import ENVIRONMENT, PROBLEM, TOOL, Headers, basic_login
 from aes.capture.routes import Route, TrialRoutes, bundles_in, provider_url, server_context
 from aes.capture.tape import SECONDS_AFTER_A_MISS
 from aes.core.errors import Abort
 from aes.core.exchange import Ending, Reply
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
+from aes.core.result import Drift
 from aes.core.text import Variables, dumps
 from aes.providers.calls import MODEL_HOSTS
 
@@ -58,9 +61,9 @@ _UNTRUSTED = (
     "a child process did not trust aes's certificate for {0}, so its call failed. "
     'Make it read SSL_CERT_FILE, or set allow_hosts = ["{0}"].'
 )
-_OLDER_TAKE = (
-    "A child process used the network. The recording is older than the capture of child processes, so that traffic "
-    "went out. Record it with: aes record --all"
+_MARKED_IN_A_PROGRAM = (
+    "the marked tool `{}` is called in another program, where aes cannot record it. "
+    'Name the Python function as the agent, such as "agent:run", or take the mark off to let the tool run in replay.'
 )
 MOST_REQUEST_BYTES = 256 * 2**20
 _HOP_BY_HOP = frozenset(
@@ -86,10 +89,17 @@ def open_route(context: TapeContext, given: Variables | None = None) -> Route:
     """
     with _lock, use_tape(None):
         route = Route(context, dict(os.environ) if given is None else given, _listen(os.getpid()))
+    OWNERS.cells[PROXY_PORT] = route.port
     context.tape.rules.secrets.read_variables(route.environment)
     context.tape.children(TrialRoutes).routes.append(route)
     _routes[route.token] = route
     return route
+
+
+def find_route(pid: int, proxy_url: str) -> Route | None:
+    """Return a process's route, by the value of `AES_PROXY` that it was given, or else by its id."""
+    token = proxy_url.rpartition("@")[0].rpartition(":")[2]
+    return _routes.get(token) or next((route for route in list(_routes.values()) if route.pid == pid), None)
 
 
 def route_for_jobs(context: TapeContext) -> Route:
@@ -183,6 +193,8 @@ async def _serve_path(client: "_Client", target: str) -> None:
     elif route and path == PROBLEM:
         _report_for_child(route.context, convert(json.loads(await client.content()), Problem))
         await client.answer(200, None)
+    elif route and path == TOOL:
+        await client.answer(200, _refusal_of_tool(route.context, json.loads(await client.content())))
     elif route and path.startswith(_ANY_URL):
         await _answer(client, route, _parse(path.removeprefix(_ANY_URL)).geturl())
     elif route and (url := provider_url(path, route.environment)):
@@ -202,6 +214,16 @@ def _report_for_child(context: TapeContext, problem: Problem) -> None:
             context.tape.report(problem)
 
 
+def _refusal_of_tool(context: TapeContext, name: str) -> str:
+    """Report that a program calls a marked tool. Return why it must not run, or nothing in a live trial."""
+    reason = _MARKED_IN_A_PROGRAM.format(name)
+    if context.replays:
+        _report_for_child(context, Problem(ProblemKind.MISS, reason, drift=(Drift(reason),)))
+        return reason
+    context.tape.report(Problem(ProblemKind.UNRECORDABLE, reason))
+    return ""
+
+
 async def _serve_tunnel(client: "_Client", route: Route, place: SplitResult) -> None:
     """Serve a CONNECT. A tunnel to an allowed host is passed on unread. Any other is opened, and must hold HTTP."""
     context = route.context
@@ -218,7 +240,7 @@ async def _serve_tunnel(client: "_Client", route: Route, place: SplitResult) -> 
             return
         if not first:
             return
-        _let_out_unrecorded(route.context, "a child process's connection", place)
+        guard.refuse_unrecordable(route.context, "a child process's connection", place.hostname or "", port_of(place))
     await client.join(*await _connect(place, route.environment, tls=False))
 
 
@@ -261,16 +283,11 @@ async def _answer(client: "_Client", route: Route, url: str, *, to_provider: boo
 
 
 def _put_on_tape(route: Route, request: _Request, *, to_provider: bool) -> HttpCall:
-    """Return the call on the route's tape. Under an older take, only a model call is put there."""
     method, url, headers, content = request
     context = route.context
     tape = context.tape
     if providers.is_model_call(request_of(method, url, dict(headers), content, to_provider=to_provider)):
         route.note_model_call()
-    elif not to_provider and _is_older_take(context):
-        if not allows_url(tape.rules, url):
-            tape.warn(_OLDER_TAKE)
-        return HttpCall(context)
     try:
         return start(context, *request, to_provider=to_provider)
     finally:
@@ -279,25 +296,11 @@ def _put_on_tape(route: Route, request: _Request, *, to_provider: bool) -> HttpC
             asyncio.get_running_loop().call_later(SECONDS_AFTER_A_MISS, route.end_process)
 
 
-def _is_older_take(context: TapeContext) -> bool:
-    """Whether the take was recorded when aes let child processes' traffic go by."""
-    tape = context.tape
-    return context.replays and not tape.policy.is_shared and tape.recorded.predates_children
-
-
-def _let_out_unrecorded(context: TapeContext, what: str, url: SplitResult) -> None:
-    """Allow traffic that no recording can hold, or raise where it must not go out."""
-    if _is_older_take(context):
-        context.tape.warn(_OLDER_TAKE)
-    else:
-        guard.refuse_unrecordable(context, what, url.hostname or "", port_of(url))
-
-
 async def _pass_websocket(client: "_Client", route: Route, url: SplitResult) -> None:
     kept = [(name, value) for name, value in client.headers if name != "host" and not name.startswith("proxy-")]
     head = head_bytes(f"GET {target_of(url)} HTTP/1.1", [("host", url.netloc), *kept])
     guard.note_model_call(route.context, url.hostname or "", head)
-    _let_out_unrecorded(route.context, "a child process's WebSocket", url)
+    guard.refuse_unrecordable(route.context, "a child process's WebSocket", url.hostname or "", port_of(url))
     reader, writer = await _connect(url, route.environment, tls=url.scheme == "https")
     writer.write(head)
     await client.join(reader, writer)

@@ -75,6 +75,7 @@ class Route:
     token: str = field(default_factory=lambda: secrets.token_hex(16))
     pid: int | None = None
     """Whoever starts the process sets this, unless it ends the process itself."""
+    is_for_container: bool = False
     called_a_model: bool = False
     awaited: list[HttpCall] = field(default_factory=list)
     """Unfinished replies of which the process has all that was recorded, and on which it has not hung up."""

@@ -15,6 +15,7 @@ from contextvars import Context, copy_context
 from typing import Any
 
 from aes.capture.current import SERVED_QUEUES, TAPE_CONTEXT, Function, TapeContext, around, assigned, current, in_trials
+from aes.capture.kernel.owners import call_for_current_tape
 from aes.capture.tape import Tape
 from aes.core.errors import Abort, Miss
 from aes.core.imports import project_line, user_traceback
@@ -108,7 +109,7 @@ def _with_trial(function: Function) -> Function:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with assigned(ours):
-            return function(*args, **kwargs)
+            return call_for_current_tape(function, *args, **kwargs)
 
     return call
 

@@ -37,6 +37,8 @@ ON_MAIN_THREAD: ContextVar[bool] = ContextVar("on_main_thread", default=False)
 """Whether `run` uses the main thread. Set it only inside `MAIN_THREAD.complete`."""
 IS_OVERDUE: ContextVar[Callable[[], bool]] = ContextVar("is_overdue", default=lambda: False)
 """Tells the watchdog's thread whether the time is up for code that `run` starts now."""
+AROUND_JOBS: list[Callable[[Callable[[], Any]], Any]] = []
+"""Each is given the function of every job, in the job's thread and context, and calls it."""
 
 
 class MainJob(Struct):
@@ -202,6 +204,8 @@ async def run(function: Callable[[], Any], submit: Callable[[Job], None] | None 
     loop = asyncio.get_running_loop()
     waiter: asyncio.Future[Outcome] = loop.create_future()
     context = copy_context()
+    for around in AROUND_JOBS:
+        function = functools.partial(around, function)
 
     def job() -> None:
         try:

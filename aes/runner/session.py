@@ -16,6 +16,7 @@ from aes.agents.loading import Agents
 from aes.capture import patches
 from aes.capture.current import TapeContext, use_tape, use_tape_by_default
 from aes.capture.guard import keys_withheld
+from aes.capture.kernel import link
 from aes.capture.named_tools import intercept
 from aes.capture.policy import TapePolicy
 from aes.capture.shared import SharedCalls
@@ -53,6 +54,7 @@ Deliver = Callable[[CaseResult], Awaitable[None]]
 
 A slow one holds the work back. If it raises, no further case is started, and the run raises the same.
 """
+_UNTIL_EXIT = ExitStack()
 
 
 def usual_source(settings: Settings) -> Source:
@@ -95,6 +97,10 @@ class Session:
             watchdog=watchdog,
             ledger=Ledger(options.max_cost),
         )
+        self.guard, self.guard_warning = "python", ""
+        """Which network guard is on, and what it misses. The kernel's is for good, so only aes's own process has it."""
+        if options.host is Host.COMMAND:
+            self.guard, self.guard_warning = link.start(self.resources.shared.group)
         self._entries: list[ExitStack] = []
         self._has_plugins = False
         self.own_output: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -111,7 +117,10 @@ class Session:
                 for name in fill_in(shared.placeholders):
                     stack.callback(os.environ.pop, name, None)
             if self.options.host is not Host.PROGRAM:
-                stack.enter_context(use_tape_by_default(TapeContext(shared.tape, Channel.AGENT)))
+                # What the agent's threads and exit handlers send after a replay must not go out either.
+                lasts = self.options.host is Host.COMMAND and self.options.source is Source.REPLAY
+                scope = _UNTIL_EXIT if lasts else stack
+                scope.enter_context(use_tape_by_default(TapeContext(shared.tape, Channel.AGENT)))
             if not self._has_plugins:
                 self._load_plugins()
                 self._has_plugins = True
@@ -150,6 +159,7 @@ class Session:
     def prepare(self, cases: Sequence[Case]) -> None:
         """Import the agents and fixtures. `InvalidInput` lists what is wrong with them, before anything runs."""
         self.resources.agents.prepare(cases)
+        link.settle()
         self.resources.shared.end_imports()
         setups = (self.resources.agents.setups[case.setup_key] for case in cases if not case.skip)
         is_serial = self.resources.uses_main_thread and all(setup.is_blocking for setup in setups)
@@ -240,6 +250,7 @@ class Session:
         try:
             await asyncio.gather(*tasks)
             await self.resources.shared.group.wait_for_threads()
+            link.settle()
         finally:
             for task in tasks:
                 task.cancel()
