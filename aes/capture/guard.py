@@ -14,6 +14,7 @@ import json
 import os
 import re
 import socket
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ from msgspec.structs import replace
 
 from aes import providers
 from aes.capture.current import MARKED_CALL, Function, MarkedCall, TapeContext, around, current, in_trials
-from aes.capture.http import allows_url, full_url
+from aes.capture.http import OWN_PORTS, allows_url, full_url
 from aes.capture.kernel.owners import call_as
 from aes.capture.kernel.table import UNGUARDED
 from aes.core.errors import Abort, Miss
@@ -167,6 +168,13 @@ def _checked(check: Function, real: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _connect(real: Any, /, *args: Any) -> Any:
     _check_address(*args)
     return call_as(UNGUARDED, real, *args)  # It has been judged here, where its trial is known.
+
+
+@in_trials
+def wrap_listen(context: TapeContext, real: Any, sock: Any, /, *args: Any) -> None:
+    real(sock, *args)
+    if sock.family in (socket.AF_INET, socket.AF_INET6) and not context.tape.policy.is_shared:
+        OWN_PORTS[sock.getsockname()[1]] = weakref.ref(sock)
 
 
 def _check_overlapped(check: Function, proactor: Any, *args: Any) -> None:

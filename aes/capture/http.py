@@ -27,9 +27,11 @@ from msgspec import Struct
 from aes import providers
 from aes.capture.current import SERVED_QUEUES, Function, TapeContext, use_tape
 from aes.capture.offered_tools import WATCH
+from aes.capture.kernel.owners import unguarded
 from aes.capture.parent import Headers, ParentLink
 from aes.capture.policy import USE_A_VARIANT
 from aes.capture.tape import Tape
+from aes.capture.telemetry import is_telemetry
 from aes.core.errors import Miss
 from aes.core.exchange import GIVEN_UP, LAYOUTS, Channel, Ending, Exchange, Reply, Request, lay_out
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
@@ -58,16 +60,9 @@ LOST = "the connection was lost (as played by aes)"
 _BODY_HEADERS = frozenset(
     ("content-length", "content-encoding", "transfer-encoding", "content-md5", "content-digest", "digest")
 )
-_OTLP_ENDPOINT = re.compile(r"POST .*/v1/(traces|metrics|logs)")
-_TELEMETRY_ENDPOINT = re.compile(
-    r"""POST\ .*/(v1/traces/ingest | api/public/(ingestion|otel/.*) | runs/(batch|multipart))
-    | POST\ \w+://[^/]*\.sentry\.io/api/\d+/envelope/
-    | POST\ \w+://[^/]*\.posthog\.com/(batch/? | capture/? | i/.*)
-    | (GET|POST|PATCH)\ \w+://[^/]*\.smith\.langchain\.com(/api/v1)?/(info|runs)
-    | PATCH\ \w+://[^/]*\.smith\.langchain\.com(/api/v1)?/runs/[^/]+
-    """,
-    re.VERBOSE,
-)
+OWN_PORTS: dict[int, Callable[[], Any]] = {}
+"""The ports on which trials have listened in this process, each with a weak reference to its socket."""
+_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
 class ChangedRequest(Struct, frozen=True):
@@ -138,7 +133,7 @@ class HttpCall:
     @contextlib.contextmanager
     def going_out(self) -> Iterator[None]:
         """Turn capture off for the real call, so that no lower layer records it again and the guard lets it pass."""
-        with use_tape(None), self.reading():
+        with use_tape(None), unguarded(), self.reading():
             yield
 
     def read_too_far(self) -> BaseException:
@@ -354,8 +349,10 @@ def start(
         _note_unseen(context, Request(method=method.upper(), url=url, body=body), "allow_hosts")
         return HttpCall(context)
     named = {name.lower(): value for name, value in headers}
-    if _is_telemetry(method, url, named):
+    if is_telemetry(method, url, named, content) and not _holds(tape, url):
         return HttpCall(context, reply=Reply(200, _JSON, text=["{}"]) if context.replays else None)
+    if OWN_PORTS:
+        _check_is_remote(context, url)
     rules.secrets.read_headers(named.items())
     rules.secrets.variables.update(signing_keys(named))  # These are never sent, but replay needs stand-ins.
     request = request_of(method, url, named, content, to_provider=to_provider)
@@ -387,14 +384,24 @@ def allows_url(rules: Rules, url: str) -> bool:
         return False
 
 
-def _is_telemetry(method: str, url: str, headers: HeadersByName) -> bool:
-    """Whether an exporter makes the call. Exporters batch many trials' data, so their calls are never recorded.
+def _holds(tape: Tape, url: str) -> bool:
+    """Whether the trial's own take has a call to this URL, as it is older than the rule that drops such calls."""
+    is_own_replay = tape.replays(Channel.AGENT) and not tape.policy.is_shared
+    return is_own_replay and any(exchange.request.url == url for exchange in tape.recorded.exchanges)
 
-    Only their own endpoints count: an agent may well read from the same services, or post to a path like theirs.
-    """
-    endpoint = f"{method.upper()} {url.partition('?')[0]}"
-    is_otlp = "protobuf" in headers.get("content-type", "") and _OTLP_ENDPOINT.fullmatch(endpoint)
-    return bool(is_otlp or _TELEMETRY_ENDPOINT.fullmatch(endpoint) or "OTel-OTLP" in headers.get("user-agent", ""))
+
+def _check_is_remote(context: TapeContext, url: str) -> None:
+    """Report a call of a service that a trial runs in this process. Replaying it would leave that code unrun."""
+    with contextlib.suppress(ValueError, KeyError):
+        parts = urlsplit(url)
+        listener = OWN_PORTS[port_of(parts)]()
+        if parts.hostname in _LOOPBACK and listener and listener.fileno() >= 0:
+            reason = (
+                f"the agent calls a service of its own at {parts.netloc}, whose code would not run in replay. "
+                f'Let the call through with allow_hosts = ["{parts.hostname}"], or call the app with a test client.'
+            )
+            kind = ProblemKind.MISS if context.replays else ProblemKind.UNRECORDABLE
+            context.tape.report(Problem(kind, reason))
 
 
 def _changed_request(context: TapeContext, request: Request, headers: HeadersByName) -> ChangedRequest:

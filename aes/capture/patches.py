@@ -49,7 +49,9 @@ PATCHES = (
     # HTTP clients
     *(patch for httpx in ("httpx", "httpx2") for patch in (
         Patch(httpx, "Client._transport_for_url AsyncClient._transport_for_url",
-              "aes.capture.clients.httpx:wrap_transport_for_url", "Records calls, above any layered transports."),
+              "aes.capture.clients.httpx:wrap_transport_for_url", "Records the calls of a remote transport."),
+        Patch(httpx, "HTTPTransport.handle_request AsyncHTTPTransport.handle_async_request",
+              "aes.capture.clients.httpx:wrap_handle_request", "Records calls below any other transport."),
         Patch(f"{httpx}._transports.default", "create_ssl_context",
               "aes.capture.clients.httpx:wrap_create_ssl_context", "Loads the certificates once for all clients."),
     )),
@@ -112,6 +114,7 @@ PATCHES = (
     Patch("socket", "gethostbyaddr", "aes.capture.guard:wrap_gethostbyaddr", "Checks reverse look-ups."),
     Patch("socket", "socket.connect socket.connect_ex socket.sendto",
           "aes.capture.guard:wrap_connect", "Checks where a socket leads."),
+    Patch("socket", "socket.listen", "aes.capture.guard:wrap_listen", "Notes the services that a trial runs itself."),
     Patch("socket", "socket.send socket.sendall", "aes.capture.guard:wrap_send", "Notices HTTP that no adapter took."),
     Patch("socket", "socket.sendmsg", "aes.capture.guard:wrap_sendmsg", "Does both.", optional=True),
     Patch("ssl", "SSLSocket.send SSLSocket.write SSLObject.write",

@@ -52,6 +52,8 @@ class Take(Struct, frozen=True, kw_only=True):
     """Checks that passed on text which is redacted here, each as a digest of the check and that text."""
     saw_children: bool = False
     """Whether the traffic of child processes, if there was any, is among the exchanges."""
+    saw_transports: bool = False
+    """Whether requests were recorded below an httpx client's custom transports, and not above them."""
     exchanges: tuple[Exchange, ...] = ()
 
     @property

@@ -17,7 +17,8 @@ def wrap_request(real: Any, aiohttp: Any) -> Any:
     capture = _Middleware(aiohttp)
 
     async def request(session: Any, *args: Any, **options: Any) -> Any:
-        if current():
+        # Any other connector may call an app in this process. If it opens a socket, the guard notices.
+        if current() and isinstance(session.connector, aiohttp.TCPConnector | aiohttp.UnixConnector | None):
             if not hasattr(aiohttp, "ClientMiddlewareType"):
                 raise AesError(f"aes cannot capture calls made with aiohttp {aiohttp.__version__}. Use 3.12 or newer.")
             of_session = private_attribute(session, "_middlewares")

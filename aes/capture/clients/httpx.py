@@ -1,15 +1,26 @@
-"""The adapter for httpx and httpx2. It wraps the transport that a client picks, so layered transports are covered."""
+"""The adapter for httpx and httpx2. It wraps the transports that open sockets.
+
+Any other is code under test, such as an app behind a test client or a layer that retries. It runs in replay too, and
+the calls that it makes are captured in their turn.
+"""
 
 import functools
 import gc
+import inspect
 import os
 import time
+from types import SimpleNamespace
 from typing import Any
 
 from aes.capture.current import Function, TapeContext, current, in_trials
 from aes.capture.http import LOST, ChangedRequest, HttpCall, PlayedResponse, TeedBody, respond, respond_async, start
 from aes.core.exchange import TIMED_OUT
 
+_OTHER_REMOTE_TRANSPORTS = (
+    "httpx_aiohttp.", "httpx_curl_cffi.", "httpx_socks.", "litellm.llms.custom_httpx.", "pyreqwest.",
+)
+"""The modules of other libraries' transports that open sockets."""
+_MOST_LAYERS = 4
 _LARGE_REQUEST = 50_000
 _WORTH_COLLECTING = 8_000_000
 """Bytes."""
@@ -21,12 +32,47 @@ def wrap_transport_for_url(real: Any, httpx: Any) -> Any:
     def transport_for_url(client: Any, url: Any) -> Any:
         context = current()
         transport = real(client, url)
-        # An app called in the same process is code under test, and its own calls are captured.
-        if context is None or isinstance(transport, httpx.ASGITransport | httpx.WSGITransport):
-            return transport
-        return _TapedTransport(httpx, transport, context)
+        if context and (_is_remote(httpx, transport) or _was_recorded_above(httpx, transport, context)):
+            return _TapedTransport(httpx, transport, context)
+        return transport
 
     return transport_for_url
+
+
+def wrap_handle_request(real: Any, httpx: Any) -> Any:
+    """Record the call of a plain transport that another one holds or inherits from."""
+
+    def handle(transport: Any, request: Any) -> Any:
+        context = current()
+        if context is None or "upgrade" in request.headers:
+            return real(transport, request)
+        inner = SimpleNamespace(**{real.__name__: functools.partial(real, transport)})
+        return getattr(_TapedTransport(httpx, inner, context), real.__name__)(request)
+
+    async def handle_async(transport: Any, request: Any) -> Any:
+        return await handle(transport, request)
+
+    return handle_async if inspect.iscoroutinefunction(real) else handle
+
+
+def _is_remote(httpx: Any, transport: Any) -> bool:
+    kind = type(transport)
+    is_plain = kind in (httpx.HTTPTransport, httpx.AsyncHTTPTransport)
+    return is_plain or f"{kind.__module__}.".startswith(_OTHER_REMOTE_TRANSPORTS)
+
+
+def _was_recorded_above(httpx: Any, transport: Any, context: TapeContext) -> bool:
+    """Whether the take holds requests as they were before this transport's layers changed them, as older ones do."""
+    take = context.tape.recorded
+    if not (context.replays and take.at) or take.saw_transports:
+        return False
+    layers = [transport]
+    for _ in range(_MOST_LAYERS):
+        held = (value for layer in layers for value in getattr(layer, "__dict__", {}).values())
+        layers += [value for value in held if isinstance(value, httpx.BaseTransport | httpx.AsyncBaseTransport)]
+    plain = httpx.HTTPTransport | httpx.AsyncHTTPTransport
+    has_app = any(isinstance(layer, httpx.ASGITransport | httpx.WSGITransport) for layer in layers)
+    return not has_app and any(isinstance(layer, plain) or _is_remote(httpx, layer) for layer in layers)
 
 
 @in_trials
