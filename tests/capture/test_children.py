@@ -507,7 +507,7 @@ def test_processes_of_aes_of_marked_tools_and_of_the_standard_library_are_not_th
     assert (outcome.code, warnings_of(outcome)) == (0, ""), outcome.text
 
 
-def test_a_take_from_before_children_were_seen_replays_with_a_warning_unless_one_calls_a_model(parent, provider):
+def test_a_take_from_before_children_were_seen_is_fresh_only_while_they_make_no_call(parent, provider):
     parent.agent("run = lambda message: 'done'")
     parent.cases({"expect": {"equals": "done"}})
     assert parent.record().code == 0
@@ -522,12 +522,36 @@ def test_a_take_from_before_children_were_seen_replays_with_a_warning_unless_one
     recording = json.loads(parent.read("recordings/suite/c0.json"))
     del recording["takes"][0]["saw_children"]
     parent.write("recordings/suite/c0.json", json.dumps(recording))
-    outcome = parent.aes("run", "--replay", "--format", "json")
-    assert outcome.code == 0 and "older than the capture of child processes" in warnings_of(outcome)
-    assert len(provider.seen) == 1
-
-    parent.agent(PRELUDE + "def run(message):\n  output(message, os.environ['OPENAI_BASE_URL'])\n  return 'done'")
     assert parent.replay().statuses == {"c0": "stale"}
+
+    parent.agent(PRELUDE + "def run(message):\n  subprocess.run(['true'])\n  return 'done'")
+    assert parent.replay().statuses == {"c0": "passed"}
+
+
+def test_a_marked_tool_in_a_program_is_not_recorded_and_does_not_run_in_replay(project):
+    project.write("aes.toml", f'agent = "cmd:{sys.executable} agent.py"')
+    project.agent("""
+        import contextlib, os, aes
+
+        @aes.tool
+        def refund():
+            open("refunded", "w").close()
+
+        with contextlib.suppress(Exception):
+            os.environ.get("QUIET") or refund()
+        print("done")
+    """)
+    project.cases({"expect": {"equals": "done"}})
+    assert project.live().code == 0
+    refused = project.record().case
+    assert refused["status"] == "error" and "`refund` is called in another program" in refused["reason"]
+    (project.path / "refunded").unlink()
+    assert project.record(env={"QUIET": "1"}).code == 0
+    assert project.replay().statuses == {"c0": "stale"}
+    assert not (project.path / "refunded").exists()
+
+    project.edit("agent.py", "@aes.tool\n", "")
+    assert project.replay().code == 0
 
 
 @pytest.mark.parametrize("suffix", ["", "/v1"])

@@ -155,3 +155,26 @@ def test_a_worker_of_another_trial_is_a_blind_spot_and_a_pool_of_clients_is_not(
     blind = {case["id"]: case["reason"] for case in cases if case["status"] != "passed"}
     assert set(blind) == {"threaded-guest", "with_task-guest"}
     assert all("another trial started" in reason for reason in blind.values())
+
+
+@pytest.mark.parametrize("start", ["Thread(target=later, daemon=True)", "Thread(target=later)", "Timer(0.3, ask)"])
+def test_a_late_call_of_the_last_case_is_seen(project, start):
+    project.agent(f"""
+        import os, threading, time, urllib.request
+
+        def ask():
+            urllib.request.urlopen(os.environ["ANTHROPIC_BASE_URL"] + "/late")
+
+        def later():
+            time.sleep(0.3)
+            ask()
+
+        def run(message):
+            os.environ.get("QUIET") or threading.{start}.start()
+            threading.Thread(target=lambda: threading.Event().wait(), daemon=True).start()
+            return "done"
+    """)
+    project.cases({"expect": {"equals": "done"}})
+    project.settings("concurrency = 2")
+    assert project.record(env={"QUIET": "1"}).code == 0
+    assert "after the case had ended" in project.replay().case["reason"]
