@@ -13,7 +13,6 @@ import hashlib
 import importlib
 import importlib.util
 import json
-import re
 import threading
 import time
 import zlib

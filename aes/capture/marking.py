@@ -5,6 +5,8 @@ Users import this in production, so it loads `tools`, which does the work, only 
 
 import functools
 import inspect
+import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -44,6 +46,11 @@ def intercepted(function: Function, options_for: Callable[[Args], ByName]) -> An
 
     def begin(args: Args, kwargs: ByName) -> Any:
         if current() is None and MARKED_CALL.get() is None:
+            # A trial started this program, and it is no aes with fixtures and tapes of its own.
+            if (proxy := os.environ.get("AES_PROXY")) and "aes.runner" not in sys.modules:
+                from aes.capture.parent import ask_to_run_tool
+
+                ask_to_run_tool(proxy, getattr(function, "__name__", type(function).__name__))
             return None
         from aes.capture.tools import begin_call
 

@@ -27,6 +27,7 @@ from pydantic import TypeAdapter
 
 from aes.capture.current import MARKED_CALL, TAPE_CONTEXT, Args, ByName, Function, TapeContext, assigned, current
 from aes.capture.offered_tools import WATCH, ToolWatch
+from aes.capture.kernel.owners import unguarded
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.capture.tool_code import helpers, is_users, own_code, tool_name
@@ -341,6 +342,7 @@ class RecordedCall:
         stack = contextlib.ExitStack()
         _running[self] = self._tape
         stack.push(end)
+        stack.enter_context(unguarded())
         stack.enter_context(
             assigned({TAPE_CONTEXT: None, SEEDED_RANDOM: None, MARKED_CALL: self, _INNERMOST: self._identity})
         )

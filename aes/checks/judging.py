@@ -16,6 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.capture.current import TapeContext, use_tape
+from aes.capture.kernel.owners import unguarded
 from aes.checks.check import Check, Evidence, Layer, Outcome, Undecided
 from aes.checks.registry import CHECKS, UNLISTED
 from aes.core import threads
@@ -291,7 +292,7 @@ class Judging(Struct):
         redacted_view = _redacted_view(evidence) if needs_proof else ""
         asking = [self._outcome(planned, evidence) for planned in checks if planned.check.layer is Layer.JUDGED]
         first = len(self.findings)
-        with use_tape(TapeContext(evidence.tape, Channel.JUDGE)):
+        with use_tape(TapeContext(evidence.tape, Channel.JUDGE)), unguarded():
             # Only the models' checks run side by side: the others may share a workspace.
             asked = iter(await asyncio.gather(*asking) if asking else ())
             for planned in checks:

@@ -82,15 +82,15 @@ def _run(session: Session, selected: Selection, flags: Flags, position: dict[str
         session.prepare(selected.cases)
     _check_models(session, selected.cases)
     session.tune_interpreter()
+    is_recording = session.options.source is Source.RECORD
+    at_import = warnings_among(session.resources.shared.tape.problems) if is_recording else ()
     info = replace(
         new_run(session.options),
         label=flags["label"],
         filtered=selected.filtered,
         shard=flags["shard"],
         selection=selected.digest,
-        warnings=warnings_among(session.resources.shared.tape.problems)
-        if session.options.source is Source.RECORD
-        else (),
+        warnings=(*at_import, *filter(None, [session.guard_warning])),
         **position,
     )
     done: tuple[CaseResult, ...] = ()

@@ -174,7 +174,12 @@ def test_a_local_service_that_is_not_http_stays_in_reach(native, server, way):
 
 def test_marked_tools_fixtures_and_setup_keep_their_reach(native, server):
     setup = f"{native.env['CLIENT']} 127.0.0.1 {server.port} 'GET / HTTP/1.0'"
-    cases(native, ["marked-library", "marked-thread", "marked-static"], fixtures="agent:seeded", workspace={"setup": [setup]})
+    cases(
+        native,
+        ["marked-library", "marked-thread", "marked-static"],
+        fixtures="agent:seeded",
+        workspace={"setup": [setup]},
+    )
     recorded = native.record(env=native.env)
     assert recorded.code == 0, recorded.text
     server.heard.clear()
@@ -242,9 +247,23 @@ def test_where_the_kernel_refuses_aes_runs_and_says_so(project):
     project.cases({"expect": {"equals": "hello"}})
     assert project.live().json["run"]["warnings"] == []
     # Something else listens already, as in some containers. It lets every call fail.
-    start = "from aes.capture.kernel import seccomp; from aes import cli; seccomp.install_filter(); " \
+    start = (
+        "from aes.capture.kernel import seccomp; from aes import cli; seccomp.install_filter(); "
         "seccomp.find_supervisor = lambda: None; cli.main()"
-    command = [sys.executable, "-c", start, "run", "--live", "-o", "report.json", "-o", "report.md", "-o", "report.html"]
+    )
+    command = [
+        sys.executable,
+        "-c",
+        start,
+        "run",
+        "--live",
+        "-o",
+        "report.json",
+        "-o",
+        "report.md",
+        "-o",
+        "report.html",
+    ]
     done = subprocess.run(command, cwd=project.path, env=project.environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(project.read("report.json"))["run"]["guard"] == "python"

@@ -17,7 +17,11 @@ from aes.capture.http import LOST, ChangedRequest, HttpCall, PlayedResponse, Tee
 from aes.core.exchange import TIMED_OUT
 
 _OTHER_REMOTE_TRANSPORTS = (
-    "httpx_aiohttp.", "httpx_curl_cffi.", "httpx_socks.", "litellm.llms.custom_httpx.", "pyreqwest.",
+    "httpx_aiohttp.",
+    "httpx_curl_cffi.",
+    "httpx_socks.",
+    "litellm.llms.custom_httpx.",
+    "pyreqwest.",
 )
 """The modules of other libraries' transports that open sockets."""
 _MOST_LAYERS = 4
