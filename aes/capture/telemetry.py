@@ -26,9 +26,7 @@ _EXPORT_ENDPOINT = re.compile(
     """,
     re.VERBOSE,
 )
-_HEARTBEAT_ENDPOINT = re.compile(
-    r"(POST|PUT) .*/((heart[-_]?)?beats?|(keep[-_]?)?alive|healthz?|ping)/?", re.IGNORECASE
-)
+_HEARTBEAT_ENDPOINT = re.compile(r"(?i)(POST|PUT) .*/((heart[-_]?)?beats?|(keep[-_]?)?alive|healthz?|ping)/?")
 _LONGEST_HEARTBEAT = 200
 """Bytes."""
 _SECONDS_FROM_NOW = 60

@@ -4,6 +4,7 @@ import json
 import shutil
 import socketserver
 import ssl
+import sys
 import threading
 
 import pytest
