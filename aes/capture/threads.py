@@ -31,7 +31,7 @@ def wrap_start(real: Any, thread: Any) -> None:
     if in_trial() and thread.ident is None:
         run = _with_trial(thread.run)
         context = current()
-        unfinished = context.tape.group.unfinished if context and not thread.daemon else set()
+        unfinished = context.tape.group.unfinished if context else set()
 
         def run_in_trial() -> None:
             try:

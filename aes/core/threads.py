@@ -15,8 +15,10 @@ import inspect
 import os
 import queue
 import signal
+import sys
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextvars import Context, ContextVar, copy_context
@@ -24,6 +26,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from aes.core.imports import is_library
 from aes.core.signals import STOPPING
 
 T = TypeVar("T")
@@ -33,6 +36,7 @@ Outcome = tuple[Any, BaseException | None]
 
 _PATIENCE = 0.002
 """The seconds for which a job may wait behind others."""
+_WAITING_MODULES = ("threading", "selectors")
 ON_MAIN_THREAD: ContextVar[bool] = ContextVar("on_main_thread", default=False)
 """Whether `run` uses the main thread. Set it only inside `MAIN_THREAD.complete`."""
 IS_OVERDUE: ContextVar[Callable[[], bool]] = ContextVar("is_overdue", default=lambda: False)
@@ -257,6 +261,19 @@ async def timeout(seconds: float) -> AsyncIterator[asyncio.Timeout]:
             yield limit
     finally:
         IS_OVERDUE.reset(token)
+
+
+def may_go_on(work: object, seconds: float) -> bool:
+    """Whether to wait so long for a thread or a pool's job. Not for a daemon that is a library's own, or is idle."""
+    if not (isinstance(work, threading.Thread) and work.daemon and work.ident):
+        return True
+    frames = [frame for frame, _ in traceback.walk_stack(top)] if (top := sys._current_frames().get(work.ident)) else []
+    if frames and frames[0].f_globals.get("__name__") in _WAITING_MODULES:
+        wait = frames[0].f_locals.get("timeout", 0)
+        if wait is None or not 0 <= wait <= seconds:
+            return False
+    files = (frame.f_code.co_filename for frame in frames)
+    return isinstance(work, threading.Timer) or not all(map(is_library, files))
 
 
 def is_async(function: Any) -> bool:
