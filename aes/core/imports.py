@@ -19,6 +19,11 @@ _STANDARD_LIBRARY = f"{Path(traceback.__file__).parent}{os.sep}"
 _HIDDEN_FRAMES = (_AES_FOLDER, "<frozen importlib", importlib.__file__, "<aes")
 
 
+def is_library(file: str) -> bool:
+    """Whether a module's file is an installed package's, the interpreter's or aes's own."""
+    return f"-packages{os.sep}" in file or file.startswith((_AES_FOLDER, _STANDARD_LIBRARY))
+
+
 def load_module(name: str, root: Path) -> ModuleType:
     """Import a module by name or path. What the module itself raises passes through."""
     if str(root) not in sys.path:
@@ -75,7 +80,7 @@ def user_traceback(error: BaseException, root: Path) -> str:
 
 def project_line(filename: str, line: int, root: Path) -> str:
     """Return `file:line` for the project's own code, and "" for a library's, the interpreter's or aes's."""
-    if f"{os.sep}site-packages{os.sep}" in filename or filename.startswith((_AES_FOLDER, _STANDARD_LIBRARY)):
+    if is_library(filename):
         return ""
     path = Path(filename)
     return f"{path.relative_to(root).as_posix()}:{line}" if path.is_relative_to(root) else ""

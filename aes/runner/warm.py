@@ -15,7 +15,6 @@ import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -28,14 +27,13 @@ from aes.capture.tape import Tape
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.files import scratch_folder, write_text
-from aes.core.imports import own
+from aes.core.imports import is_library, own
 from aes.core.processes import end_group
 from aes.core.text import Variables
 from aes.recording.lookup import Rules
 from aes.recording.take import Take
 from aes.settings import Settings
 
-_NOT_THE_PROJECTS = tuple(os.path.join(path, "") for path in (Path(__file__).parents[1], sysconfig.get_path("stdlib")))
 _WORKER = "aes.runner.workers:serve"
 _USED = "libraries.txt"
 """In `.aes/`: the libraries' modules that the last run imported, in order."""
@@ -116,11 +114,6 @@ class Fork:
             self._status.settimeout(timeout)
             self.returncode = int(self._status.recv(16) or -signal.SIGKILL)
         return self.returncode
-
-
-def is_library(file: str) -> bool:
-    """Whether a module's file is an installed package's, the interpreter's or aes's own."""
-    return f"-packages{os.sep}" in file or file.startswith(_NOT_THE_PROJECTS)
 
 
 def module_files(names: Iterable[str]) -> dict[str, str]:
