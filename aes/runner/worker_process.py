@@ -18,13 +18,14 @@ from msgspec import Struct
 from aes.core import threads
 from aes.core.case import Case
 from aes.core.errors import AesError
+from aes.core.imports import is_library
 from aes.core.problem import Problem
 from aes.core.processes import end_group
 from aes.core.result import CaseResult, Key, Trial
 from aes.recording.take import Recording
 from aes.runner.options import SessionOptions
 from aes.runner.resources import Candidate, Resources
-from aes.runner.warm import Fork, Launcher, is_library, launcher, module_files
+from aes.runner.warm import Fork, Launcher, launcher, module_files
 
 Job = Callable[[Resources], Awaitable[Any]]
 """Work for a worker's session. It and its answer are pickled."""

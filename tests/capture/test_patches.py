@@ -7,7 +7,9 @@ import importlib.util
 import inspect
 import platform
 import re
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -22,7 +24,12 @@ MCP = {
     "mcp/client/streamable_http.py": "def streamable_http_client(): ...",
 }
 DSPY_CACHE = {"dspy/clients/cache.py": "class Cache: get = put = print"}
-HTTPX = {"httpx/__init__.py": "class Client: _transport_for_url = print\nclass AsyncClient(Client): ..."}
+HTTPX = {
+    "httpx/__init__.py": """
+    class Client: _transport_for_url = handle_request = handle_async_request = print
+    AsyncClient = HTTPTransport = AsyncHTTPTransport = Client
+"""
+}
 
 
 def without(files, name):
@@ -45,6 +52,10 @@ def test_a_row_is_true_of_the_installed_library(patch):
     pytest.importorskip(patch.module.partition(".")[0])
     if patch.optional and sys.platform != "linux":
         pytest.skip("only Linux has every optional name")
+    if "windows" in patch.module and sys.platform != "win32":
+        source = Path(importlib.util.find_spec(patch.module).origin).read_text()
+        assert all(f"    def {path.partition('.')[2]}(self, conn, " in source for path in patch.names.split())
+        return
     for path in patch.names.split():
         of_module, _, of_instance = path.partition("().")
         found = functools.reduce(getattr, of_module.split("."), importlib.import_module(patch.module))
@@ -243,3 +254,15 @@ def test_no_parameter_that_aes_gives_a_wrapper_can_clash_with_a_callers_keyword(
         if {"context", "real"} & {parameter.arg for parameter in node.args.args}
     ]
     assert clashing == []
+
+
+def test_a_function_that_was_imported_by_name_before_capture_is_patched_too(project):
+    install(project, "mcp", "2.4.1", MCP)
+    program = """
+from mcp.client.stdio import stdio_client as connect
+from aes.capture import patches
+patches.install()
+import mcp.client.stdio
+assert connect is mcp.client.stdio.stdio_client and hasattr(connect, "__wrapped__")
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=project.path, env=project.environment(), check=True)
