@@ -91,7 +91,6 @@ def _run(session: Session, selected: Selection, flags: Flags, position: dict[str
         shard=flags["shard"],
         selection=selected.digest,
         warnings=(*at_import, *filter(None, [session.guard_warning])),
-        guard=session.guard,
         **position,
     )
     done: tuple[CaseResult, ...] = ()
