@@ -18,6 +18,7 @@ from aes.core.errors import Abort, Miss
 from aes.core.exchange import Channel, Exchange, Kind, Request
 from aes.core.problem import Problem, ProblemKind
 from aes.core.result import Drift, Key
+from aes.core.threads import may_go_on
 from aes.core.transcript import BlindSpot, Hidden, ToolRun
 from aes.core.unwinding import reraised_if_swallowed
 from aes.recording import drift
@@ -96,7 +97,7 @@ class TrialLog(Struct, frozen=True, kw_only=True):
                 choices |= alias_choices(self.redactor, self.shared.redactor, shared_calls)
             at = self.started.isoformat(timespec="seconds")
             since = self.rules.since.isoformat(timespec="seconds")
-            take = Take(id=take_id(exchanges), at=at, since=since, saw_children=True)
+            take = Take(id=take_id(exchanges), at=at, since=since, saw_children=True, saw_transports=True)
         choices = dict(sorted({**self.recorded_choices, **choices}.items()))
         return replace(take, recorded_choices=choices, exchanges=exchanges)
 
@@ -453,7 +454,7 @@ class TapeGroup:
         self.inherited: list[Problem] = []
         """The shared tape's problems that count against every later trial too."""
         self.unfinished: set[object] = set()
-        """The running threads and pool jobs of trials that Python would wait for at its exit."""
+        """The running threads and pool jobs of trials."""
         self._checked = 0
         self._suspects: list[Exchange] = []
         """The shared calls that went out and are not known to have been answered."""
@@ -469,7 +470,7 @@ class TapeGroup:
     async def wait_for_threads(self) -> None:
         """Give the threads and jobs that trials left running a little time, so that a late call of theirs is seen."""
         limit = time.monotonic() + _SECONDS_FOR_THREADS
-        while self.unfinished and time.monotonic() < limit:
+        while any(may_go_on(work, _SECONDS_FOR_THREADS) for work in list(self.unfinished)) and time.monotonic() < limit:
             await asyncio.sleep(0.01)
         self.unfinished.clear()
 
