@@ -13,10 +13,9 @@ from typing import Self, TypeVar
 from msgspec.structs import replace
 
 from aes.agents.loading import Agents
-from aes.capture import patches
+from aes.capture import patches, supervision
 from aes.capture.current import TapeContext, use_tape, use_tape_by_default
 from aes.capture.guard import keys_withheld
-from aes.capture.kernel import link
 from aes.capture.named_tools import intercept
 from aes.capture.policy import TapePolicy
 from aes.capture.shared import SharedCalls
@@ -100,7 +99,7 @@ class Session:
         self.guard, self.guard_warning = "python", ""
         """Which network guard is on, and what it misses. The kernel's is for good, so only aes's own process has it."""
         if options.host is Host.COMMAND:
-            self.guard, self.guard_warning = link.start(self.resources.shared.group)
+            self.guard, self.guard_warning = supervision.start(self.resources.shared.group)
         self._entries: list[ExitStack] = []
         self._has_plugins = False
         self.own_output: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -159,7 +158,7 @@ class Session:
     def prepare(self, cases: Sequence[Case]) -> None:
         """Import the agents and fixtures. `InvalidInput` lists what is wrong with them, before anything runs."""
         self.resources.agents.prepare(cases)
-        link.settle()
+        supervision.settle()
         self.resources.shared.end_imports()
         setups = (self.resources.agents.setups[case.setup_key] for case in cases if not case.skip)
         is_serial = self.resources.uses_main_thread and all(setup.is_blocking for setup in setups)
@@ -250,7 +249,7 @@ class Session:
         try:
             await asyncio.gather(*tasks)
             await self.resources.shared.group.wait_for_threads()
-            link.settle()
+            supervision.settle()
         finally:
             for task in tasks:
                 task.cancel()

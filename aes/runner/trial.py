@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 from aes.agents.base import History, Respond, TrialContext
 from aes.agents.loading import NO_AGENT
+from aes.capture import supervision
 from aes.capture.current import TAPE_CONTEXT, TapeContext, use_tape
 from aes.capture.direct import taped
-from aes.capture.kernel import link
 from aes.capture.marking import OBSERVED_TOOLS
 from aes.capture.offered_tools import WATCH, ToolWatch, no_such_tool
 from aes.capture.policy import ReuseTools, TapePolicy
@@ -186,7 +186,7 @@ class _Conversation:
         try:
             if tape.redactor.patterns:
                 self._prepare_redaction()
-            with link.running(tape):
+            with supervision.running(tape):
                 await self._run_with_setup()
         except AesError as error:
             is_teardown_after_a_failure = self.deadline.expired or self.error is not None
@@ -196,7 +196,7 @@ class _Conversation:
         except BaseException:
             tape.stop()
             raise
-        link.settle()
+        supervision.settle()
         transcript = self.transcriber.transcript(self.printed.text() if self.printed.size else "")
         for problem in self._problems(transcript):
             tape.report(problem)
@@ -421,7 +421,7 @@ class _Conversation:
             else:
                 seconds = round(max(_live_clock(tape) - started, 0), 3)
             tape.abandon_calls()
-            link.settle()
+            supervision.settle()
             exchanges = [exchange for exchange in tape.exchanges[first:] if exchange.channel is Channel.AGENT]
             notes = self._context.notes.taken()
             spans_seen = watch.end() if watch else ()

@@ -22,7 +22,7 @@ from aes.checks.registry import new_judges
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.git import GIT_FAILED
-from aes.core.imports import load_module, user_traceback
+from aes.core.imports import is_library, load_module, user_traceback
 from aes.core.result import CaseResult, Key, Source
 from aes.runner import redirect, warm
 from aes.runner.checkout import MOST_IGNORED_BYTES, Copy
@@ -124,7 +124,7 @@ class Version:
         for path in map(Path, os.fsdecode(self._log.read_bytes()).splitlines()):
             if path in self._copy.too_large:
                 raise NotIsolated(_TOO_LARGE.format(path.relative_to(self._copy.top), MOST_IGNORED_BYTES // 2**20))
-            if warm.is_library(str(path)) or self._copy.checkout not in path.parents:
+            if is_library(str(path)) or self._copy.checkout not in path.parents:
                 raise NotIsolated(_INSTALLED.format(path))
             raise NotIsolated(_ABSOLUTE.format(path.relative_to(self._copy.checkout)))
 

@@ -104,7 +104,7 @@ def _judge(call: Call) -> int | None:
 
 def _lineage(thread: int, sessions: dict[int, "_Session"]) -> list[int]:
     """Return the ids of a thread's process and of its ancestors, as far as a session."""
-    found = []
+    found: list[int] = []
     with contextlib.suppress(OSError):
         while thread and not (found and found[-1] in sessions):
             with open(f"/proc/{thread}/status", "rb") as status:

@@ -120,7 +120,7 @@ class _Link:
         from aes.capture.kernel import seccomp
 
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        command = [sys.executable, "-I", "-S", "-B", "-c", _SUPERVISOR, str(Path(__file__).parents[3])]
+        command = [sys.executable, "-I", "-S", "-B", "-c", _SUPERVISOR, str(Path(__file__).parents[2])]
         # It may outlive aes, so it holds none of aes's pipes, and Ctrl-C does not reach it.
         nowhere = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_WRONLY, 0) for number in (1, 2)]
         with theirs:
@@ -154,7 +154,8 @@ class _Link:
     def _report(self, owner: int, what: str, host: str, port: int) -> None:
         """Report traffic to its trial. If that is not known, report it to all that may have made it."""
         own = OWNERS.tapes.get(owner)
-        for tape in filter(None, [own] if own else list(self._group.running) or [self._group.shared]):
+        tapes = [own] if own else [*self._group.running] or [*filter(None, [self._group.shared])]
+        for tape in tapes:
             if what:
                 guard.report_unrecordable(TapeContext(tape, Channel.AGENT), what, host, port, guard.NATIVE_REMEDY)
             elif not host:
