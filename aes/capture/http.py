@@ -25,8 +25,8 @@ from msgspec import Struct
 
 from aes import providers
 from aes.capture.current import SERVED_QUEUES, Function, TapeContext, use_tape
-from aes.capture.offered_tools import WATCH
 from aes.capture.kernel.owners import unguarded
+from aes.capture.offered_tools import WATCH
 from aes.capture.parent import Headers, ParentLink
 from aes.capture.policy import USE_A_VARIANT
 from aes.capture.tape import Tape

@@ -26,8 +26,8 @@ from msgspec.structs import replace
 from pydantic import TypeAdapter
 
 from aes.capture.current import MARKED_CALL, TAPE_CONTEXT, Args, ByName, Function, TapeContext, assigned, current
-from aes.capture.offered_tools import WATCH, ToolWatch
 from aes.capture.kernel.owners import unguarded
+from aes.capture.offered_tools import WATCH, ToolWatch
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.capture.tool_code import helpers, is_users, own_code, tool_name
