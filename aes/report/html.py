@@ -32,7 +32,6 @@ from aes.report.document import Block, Document, Heading, level_of
 from aes.report.json import safe_json
 from aes.report.report import Report
 from aes.report.trials import Step, timeline, trial_facts
-from aes.report.wording import commit_name
 
 _CI_COMMAND = re.compile(r"(?m)^([^\S\n]*):(?=:)|#(?=#\[)")
 
@@ -126,7 +125,7 @@ def _run_data(info: RunInfo) -> dict[str, str]:
     about = [
         info.source,
         started and f"{started} UTC",
-        info.commit and f"commit {commit_name(info.commit, info.edits)}",
+        info.commit and f"commit {wording.commit_name(info.commit, info.edits)}",
     ]
     return {"id": info.id, "name": info.label or started[5:] or info.id, "about": ", ".join(filter(None, about))}
 
