@@ -171,7 +171,8 @@ class CaseItem(pytest.Item):
                 drifts = drifts_of(result) or [Drift(result.reason.rstrip("."))]
                 raise _failure(_stale(drifts, "aes record", would_fail(result)))
             lines = [f"{result.status}: {result.reason}" if result.reason else "; ".join(gate.reasons)]
-            lines += [f"regression: {change.reason}" for change in gate.diff.regressions.values()]
+            what = "undecided" if gate.diff.undecided else "regression"
+            lines += [f"{what}: {change.reason}" for change in (gate.diff.undecided or gate.diff.regressions).values()]
             lines += [trial.traceback] if trial and trial.traceback else []
             raise _failure("\n".join(lines))
         if result.status == "skipped":

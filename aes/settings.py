@@ -135,7 +135,7 @@ class Settings(Form):
     trials: Trials | None = None
     """Trials for each case. Without it a live run makes one, and a replay runs every take."""
     confirm: Annotated[int, Field(ge=0, le=1000)] = 100
-    """Most reruns of one case. Where it is not given, a case that history does not show to be reliable gets 10."""
+    """Most reruns of one case. Its old agent may get as many trials."""
     mode: Annotated[Mode, Lowered] = "validation"
     """`dev` runs the checks on text, data and the workspace. `dev+process` adds steps and budgets. `validation` and
     `monitoring` run all. Critical checks that need no model always run."""

@@ -53,7 +53,7 @@ def command(
     max_cost: float | None,
     **flags: Any,
 ) -> int:
-    """Record what is missing or stale, and judge it.
+    """Record what is missing or stale, and judge it. A green run updates the baseline.
 
     For --max-cost, a call with no known price counts as free.
     """
@@ -192,12 +192,13 @@ def _forecast_lines(
     yield f"Recording {len(to_record):,} of {count(cases, 'case')} would take {total}."
 
     rerun = [forecast for forecast in to_record.values() if forecast.may_be_rerun]
-    if trials := min(len(rerun) * options.settings.confirm, rerun_budget(cases, options.rerun_cap)):
+    if trials := min(len(rerun) * options.settings.confirm, rerun_budget(cases, options.settings.confirm)):
         at_worst = sum([_mean([forecast.new_take(usual) for forecast in rerun])] * trials, _Estimate())
         # Under --all, counts that are carried over hold a fall that no rerun has cleared.
         sure = sum(each.plan.confirms or (options.renewal is Renewal.ALL and bool(each.plan.carried)) for each in rerun)
         who = f"{count(sure, 'case')} will need" if sure else "A case that passes less than in the baseline needs"
         yield f"{who} confirmation trials as well: at most {trials:,} in all, with {at_worst}."
+        yield "A stale case may need as many trials of the old agent."
     yield "No model was called, and no recording was written. The agent was replayed, so unmarked tools ran."
 
 

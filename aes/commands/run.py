@@ -24,7 +24,7 @@ from aes.commands.options import read_settings, run_options
 def command(replay: bool, live: bool, debug: bool, **flags: Any) -> int:
     """Run the cases and judge them.
 
-    A project that has any recording is replayed, and one that has none runs live.
+    A project is replayed if it has a recording, or its baseline names one. Any other runs live.
     """
     if replay and live:
         raise click.UsageError("Give --replay or --live, not both.")

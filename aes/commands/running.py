@@ -51,7 +51,23 @@ def run_and_report(options: SessionOptions, flags: Flags) -> int:
                 say(flags, session, note)
         finished = _run(session, select_with_baseline(session, loaded, flags), flags, position)
     report = report_with_history(finished.run, finished.gate, flags["baseline"], settings, summarised=finished.summary)
-    return emit(report, flags, interrupted=finished.interrupted)
+    try:
+        return emit(report, flags, interrupted=finished.interrupted)
+    finally:  # Only now, as the report reads the old baseline.
+        _update_baseline(session.options, finished, flags)
+
+
+def _update_baseline(options: SessionOptions, finished: Finished, flags: Flags) -> None:
+    """Add a green recording to the baseline file, unless it judged something other than the project as it is."""
+    settings = options.settings
+    is_plain = options.source is Source.RECORD and options.renewal is not Renewal.REFRESH
+    is_special = flags["shard"] or flags["baseline"] or "agent" in settings.forced or settings.mode.startswith("dev")
+    if not options.baseline or not is_plain or is_special or finished.gate.reasons:
+        return
+    from aes.history.saving import add_recording
+
+    if lines := add_recording(finished.run, options.baseline, settings):
+        say(flags, None, f"Updated {count(lines, 'case')} in {settings.recordings}/baseline.json. Commit it too.")
 
 
 def _prepare_other_processes(options: SessionOptions, flags: Flags) -> None:
@@ -119,6 +135,7 @@ def _run(session: Session, selected: Selection, flags: Flags, position: dict[str
                     selected,
                     advance,
                     announce_reruns,
+                    progress,
                     done=done,
                     fail_fast=flags["fail_fast"],
                 )

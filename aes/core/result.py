@@ -78,6 +78,14 @@ class Reruns(Struct, frozen=True, omit_defaults=True):
     """The case's part in a second run of the whole suite."""
     first_trials_are_void: bool = False
     """The suite's second run showed that its first had met a passing trouble, such as an outage."""
+    changed: bool = False
+    """The case's recording was stale, so the old agent is its control, and undecided is red."""
+    control: Counts | None = None
+    """The trials of the old agent, which was asked again."""
+    second_control: Counts | None = None
+    """Those of them that were part of the suite's second run."""
+    no_control: str = ""
+    """Why the old agent could not be asked."""
 
 
 class Drift(Struct, frozen=True, omit_defaults=True):
@@ -185,13 +193,15 @@ class Spending(Struct, frozen=True, omit_defaults=True):
     saved: bool = False
     unpriced: str = ""
     """A model that answered for a bill that is not known."""
+    trials: Counts = Counts()
+    """The trials in which a model gave new answers, the control's too. The baseline counts each of them once."""
 
     def __add__(self, other: "Spending") -> "Spending":
         cost = None if self.cost is None or other.cost is None else self.cost + other.cost
         saved = self.saved or other.saved
-        return Spending(
-            self.reused + other.reused, self.paid + other.paid, cost, saved, self.unpriced or other.unpriced
-        )
+        unpriced = self.unpriced or other.unpriced
+        trials = self.trials + other.trials
+        return Spending(self.reused + other.reused, self.paid + other.paid, cost, saved, unpriced, trials)
 
 
 class CaseResult(Struct, frozen=True, omit_defaults=True, gc=False):

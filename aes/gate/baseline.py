@@ -14,13 +14,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.core.result import CaseResult, Counts, Key, Run, Source, Trial
-from aes.core.text import clip, digest
+from aes.core.text import as_text, clip, digest
 from aes.core.verdict import JUDGED, SafetyEvent, Severity, Status
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 _CHECK_DIGEST = re.compile(r":[0-9a-f]{6}$")
+_FIND_ONE_VALUE = ("equals", "json_path")
 _LONGEST_SHOWN = 160
 _MOST_SHOWN = 10
 
@@ -37,6 +38,8 @@ class BaselineEntry(Struct, frozen=True):
     """The items that are excused, in words. Format 1 names whole checks instead."""
     times: dict[str, int] = {}
     """For an item that did not fail just once in each failed trial of the sample, how often it did."""
+    found: tuple[str, ...] = ()
+    """For each failure of `equals` or `json_path`, a digest of its items and one of what it found instead."""
     events: tuple[str, ...] = ()
     """The critical items, and those of high or critical policies, that are excused."""
     takes: str | None = None
@@ -82,7 +85,7 @@ class FailedItem(NamedTuple):
 
 
 class RegressionKind(StrEnum):
-    """Why a change counts as a regression."""
+    """Why a change counts as a regression. The JSON report holds these values; people are shown other words."""
 
     SAME_TAKES = "same takes"
     SIGNIFICANT = "significant"
@@ -107,6 +110,7 @@ def entry_of(case: CaseResult) -> BaselineEntry:
         sample=counts,
         failing=item_names([*failed, *_unreviewed(case)]),
         times={each.item: times for each, times in sorted(failed.items()) if times != failed_trials},
+        found=tuple(sorted(_found_instead(case))),
         events=item_names(breaches(case)),
         takes=case.takes,
         fingerprint=case.fingerprint,
@@ -133,6 +137,19 @@ def _failures_of(trial: Trial) -> Iterator[FailedItem]:
         findings = (each for each in trial.verdicts if each.check == check and each.status is not Status.PASSED)
         items = [item for finding in findings if not finding.aside for item in finding.items]
         yield from (FailedItem(item, check) for item in items or [check])
+
+
+def _found_instead(case: CaseResult) -> dict[str, tuple[str, ...]]:
+    """Return the digests for an entry's `found`, each with its items. They are made of redacted text alone."""
+    found = {}
+    for trial in case.trials:
+        for each in trial.verdicts if trial.failing else ():
+            if each.judge in _FIND_ONE_VALUE and each.status is Status.FAILED and each.check in trial.failing:
+                # The reason of `equals` quotes only the start of the answer.
+                turns = trial.transcript.turns if each.judge == "equals" else ()
+                text = as_text(turns[(each.turn or 0) - 1].output) if turns else each.reason
+                found[f"{digest(' '.join(each.items), 6)}:{digest(text, 6)}"] = each.items
+    return found
 
 
 def _unreviewed(case: CaseResult) -> set[FailedItem]:
@@ -213,6 +230,15 @@ def _more_frequent_failures(entry: BaselineEntry, case: CaseResult) -> set[Faile
     }
 
 
+def _other_findings(entry: BaselineEntry, case: CaseResult) -> list[str]:
+    """Return the excused items that now find something else in the entry's own takes."""
+    if not entry.found or behaviour(case) == entry.behaviour:
+        return []
+    excused = {each.partition(":")[0] for each in entry.found}
+    others = {each: items for each, items in _found_instead(case).items() if each not in entry.found}
+    return [item for each, items in others.items() if each.partition(":")[0] in excused for item in items]
+
+
 def _is_listed(failed: FailedItem, listed: Collection[str], entry: BaselineEntry, case: CaseResult) -> bool:
     if failed.item in listed or failed.check in listed:
         return True
@@ -247,6 +273,11 @@ def deterministic_regression(old: BaselineEntry, case: CaseResult) -> tuple[Regr
     if case.passed:
         return None
 
+    if same_takes and (others := _other_findings(old, case)):
+        return kind, f"a known failure of {describe_items(others)} now finds something else"
+    was_put_down_to_noise = old.counts.passes and not (old.sample.passes or case.counts.passes or old.accepted)
+    if same_takes and was_put_down_to_noise and old.behaviour not in ("", behaviour(case)):
+        return kind, "was flaky when it was recorded, and now fails with other answers or tool calls"
     if same_takes and (old.status is Status.PASSED or case.counts.passes < old.sample.passes):
         return kind, f"passed {old.sample} before, {case.counts} now"
     unexcused = new_failures(old, case)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.core.result import CaseResult, ErrorKind, Key, Run, RunInfo
+from aes.core.result import CaseResult, ErrorKind, Key, Ruling, Run, RunInfo
 from aes.core.text import count
 from aes.core.verdict import Status
 from aes.gate import noise
@@ -19,6 +19,7 @@ from aes.gate.baseline import (
     breaches,
     deterministic_regression,
 )
+from aes.gate.evidence import proves
 from aes.gate.noise import SuiteTest
 
 TOLERATED_PROVIDER_ERRORS = 0.05
@@ -57,7 +58,7 @@ class Diff(Struct):
     removed: Entries = {}
     known_failures: Changes = {}
     undecided: Changes = {}
-    """Falls that reruns neither proved nor cleared. Each is among the regressions or the flaky cases too."""
+    """Falls that are neither proven nor cleared. Each is among the regressions too if it is red, and else flaky."""
     suite: SuiteTest | None = None
 
     @property
@@ -101,7 +102,7 @@ def decide(run: Run, baseline: Baseline | None, *, only_regressions: bool = Fals
         if case.status in NO_VERDICT:
             fatal[key] = NO_VERDICT[case.status]
         elif key in diff.regressions:
-            fatal[key] = "regressed"
+            fatal[key] = "undecided" if key in diff.undecided else "regressed"
         elif case.status is Status.FAILED and key not in excused:
             fatal[key] = "failed"
         elif has_stale_verdict(case):
@@ -155,8 +156,8 @@ def without_confirmation(run: Run) -> Run:
 
 
 def undecided_warnings(diff: Diff) -> Iterator[str]:
-    """Yield what the user must be told of each case, and of a suite, that is left undecided."""
-    undecided = list(diff.undecided)
+    """Yield what the user must be told of each case, and of a suite, that is left undecided and is not red."""
+    undecided = [key for key in diff.undecided if key not in diff.regressions]
     for key in undecided[:_MOST_EXPLAINED]:
         yield f"{'/'.join(key)} is undecided: {diff.undecided[key].reason}"
     if others := ", ".join(map("/".join, undecided[_MOST_EXPLAINED:])):
@@ -197,13 +198,8 @@ def compare(baseline: Baseline, run: Run) -> Diff:
         else:
             _add_unregressed(diff, old, case, is_fix=True)
 
-    for (old, case), kind in zip(resampled, noise.regression_kinds(resampled, baseline, run), strict=True):
-        if kind:
-            diff.regressions[case.key] = Change(old, case, kind, noise.before_and_now(old, case))
-        else:
-            _add_unregressed(diff, old, case, is_fix=noise.counts_as_fix(old, case, len(baseline.cases)))
-        if reason := noise.why_undecided(old, case, kind):
-            diff.undecided[case.key] = Change(old, case, reason=reason)
+    for old, case in resampled:
+        _add_resampled(diff, old, case, len(baseline.cases), is_complete=run.info.complete)
     diff.suite = noise.suite_test(resampled, baseline.wobble) if resampled else None
     diff.regressions = dict(sorted(diff.regressions.items(), key=lambda item: item[1].new.position))
 
@@ -212,6 +208,24 @@ def compare(baseline: Baseline, run: Run) -> Diff:
         present = {case.key for case in run}
         diff.removed = {key: old for key, old in baseline.cases.items() if key not in present}
     return diff
+
+
+def _add_resampled(diff: Diff, old: BaselineEntry, case: CaseResult, cases: int, *, is_complete: bool) -> None:
+    """Put a case that has new trials in the groups where it belongs."""
+    ruling = noise.ruling_on(old, case, cases)
+    if ruling is Ruling.REGRESSED:
+        now = noise.all_counts(case)
+        is_unproven = not proves(noise.counts_before(old.counts, case), now, cases) and now.rate <= noise.HARDLY_EVER
+        kind = RegressionKind.COLLAPSED if is_unproven else RegressionKind.SIGNIFICANT
+        diff.regressions[case.key] = Change(old, case, kind, noise.before_and_now(old, case))
+        return
+    if ruling is not Ruling.NOISE:
+        reason = f"it {noise.before_and_now(old, case)}. {noise.what_would_decide(old, case, ruling)}"
+        diff.undecided[case.key] = Change(old, case, reason=reason)
+    if noise.is_red_and_undecided(case, ruling) and (is_complete or ruling is not Ruling.OPEN):
+        diff.regressions[case.key] = Change(old, case, RegressionKind.UNCONFIRMED, noise.before_and_now(old, case))
+    else:  # Where no rerun could be made, every pass counts as a fix.
+        _add_unregressed(diff, old, case, is_fix=case.reruns is None or noise.is_fixed(old.counts, case, cases))
 
 
 def _add_unregressed(diff: Diff, old: BaselineEntry, case: CaseResult, *, is_fix: bool) -> None:

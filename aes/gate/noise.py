@@ -1,157 +1,69 @@
-"""The statistical rules: whether a fall on new trials is noise, and which reruns are needed to tell.
+"""The statistical rules: whether a fall on new trials is noise, and which further trials are needed to tell.
 
-docs/statistics.md has a worked example. The file has four parts:
+docs/statistics.md has a worked example. The file has three parts:
 
-- What `decision.compare` asks about the cases that have new trials.
-- One case. If its history shows it to be reliable, it is watched: see `SequentialTest`. Any other gets the ten-trial
-  rule: a large fall earns up to ten more trials, and is a regression if the case has `collapsed` or the fall is
-  significant.
+- One case, which `evidence` tests.
 - The suite as a whole, where many small falls may add up to a drop.
 - The reruns. Nothing here runs a trial: the runner, and the simulation in benchmarks/gate.py, drive a `RerunPlan`.
 """
 
-import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import NormalDist, fmean
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.core.result import CaseResult, Counts, Key, Reruns, Ruling, Run, Trial, tally
+from aes.core.result import CaseResult, Counts, Key, Reruns, Ruling, Trial, tally
 from aes.core.text import count
-from aes.core.verdict import Status
-from aes.gate.baseline import Baseline, BaselineEntry, RegressionKind
-from aes.gate.stats import Interval, coin_tail, difference_interval, fisher_fall, holm, log_beta, sign_flip
+from aes.core.verdict import JUDGED, Status
+from aes.gate.baseline import Baseline, BaselineEntry
+from aes.gate.evidence import FLAKY_UP_TO, MOST_TRIALS, clears, evidence, proves
+from aes.gate.stats import Interval, difference_interval, wilson
 
 Resampled = Sequence[tuple[BaselineEntry, CaseResult]]
 """The cases whose trials the baseline has not seen, each with its entry."""
-
-
-class SuiteTest(Struct, frozen=True):
-    """The paired test over the cases that have new trials."""
-
-    cases: int
-    difference: float
-    interval: Interval | None
-    p: float
-    """Of a sign-flip test."""
-    dropped: bool = False
-    """The suite fell beyond noise."""
-    put_down_to_wobble: bool = False
-    """It fell beyond the chance of its trials, but no further than a bad night could take it."""
-
-
-def regression_kinds(resampled: Resampled, baseline: Baseline, run: Run) -> Iterator[RegressionKind | None]:
-    """Yield, for each of these cases in turn, why it is a regression, or None."""
-    p_values = [fisher_fall(old.counts, all_counts(case)) for old, case in resampled]
-    # A run that was stopped must not name a case that the whole run would have let pass.
-    unreached = 0 if run.info.complete else max(len(baseline.cases) - len(run), 0)
-    rerun = [(old.counts, _latest_counts(case)) for old, case in resampled if case.reruns]
-    cut_off = holm(p_values, _alpha(_slump(rerun, baseline.wobble)), unreached)
-    for (old, case), p in zip(resampled, p_values, strict=True):
-        ruling = _ruling(old, case)
-        if ruling is Ruling.OPEN:
-            kind = RegressionKind.UNCONFIRMED if run.info.complete else None
-        else:
-            kind = _regression_in_counts(old, case, significant=p <= cut_off)
-        if ruling is Ruling.REGRESSED and kind in (None, RegressionKind.UNCONFIRMED):
-            kind = RegressionKind.SIGNIFICANT
-        yield kind
-
-
-def _ruling(old: BaselineEntry, case: CaseResult) -> Ruling:
-    """Return what the case's reruns found. That may have been against another baseline, so it must be a fall here."""
-    if case.reruns is None or all_counts(case).rate >= old.counts.rate:
-        return Ruling.NOISE
-    return case.reruns.ruling
-
-
-def _regression_in_counts(old: BaselineEntry, case: CaseResult, *, significant: bool) -> RegressionKind | None:
-    """Return why the counts alone show a regression, whatever the reruns were ruled to show."""
-    now = all_counts(case)
-    if case.passed and not fell(old.counts, now):
-        return None
-    if significant:
-        return RegressionKind.SIGNIFICANT
-    if case.confirmation and case.confirmation.trials:
-        return RegressionKind.COLLAPSED if collapsed(old.counts, now, outright=bool(case.reruns)) else None
-    if case.passed:
-        return None
-    is_large = fell(old.counts, now) and was_reliable(old.counts)
-    # A small fall needs no confirmation, but only a run that could have confirmed a large one may say so.
-    could_not_confirm = case.confirmation is None and old.status is Status.PASSED
-    return RegressionKind.UNCONFIRMED if is_large or could_not_confirm else None
-
-
-def counts_as_fix(old: BaselineEntry, case: CaseResult, cases: int) -> bool:
-    """Whether a pass on new trials is more than luck. Where no rerun could be made, every pass counts."""
-    if case.reruns is None or old.status is not Status.FAILED:
-        return True
-    return case.reruns.ruling is not Ruling.OPEN and is_fixed(old.counts, case, cases)
-
-
-def why_undecided(old: BaselineEntry, case: CaseResult, kind: RegressionKind | None) -> str:
-    """Return what to say of a fall that reruns neither proved nor cleared. Empty for any other case."""
-    ruling = _ruling(old, case)
-    if ruling is Ruling.OPEN:
-        cause = "Its reruns were cut short, so nothing clears it. Run it again, with more --max-cost or by itself."
-    elif ruling is Ruling.UNDECIDED and not kind:
-        cause = "All the reruns that it may have neither prove a fall nor rule one out. Raise --confirm for more."
-    else:
-        return ""
-    return f"it {before_and_now(old, case)}. {cause}"
-
-
-def before_and_now(old: BaselineEntry, case: CaseResult) -> str:
-    return f"passed {old.counts} before, {all_counts(case)} now"
-
-
-def suite_test(resampled: Resampled, wobble: float) -> SuiteTest:
-    """Test whether these cases, of which there is at least one, have dropped as a whole."""
-    samples = [(old.counts, _latest_counts(case)) for old, case in resampled]
-    differences = [now.rate - before.rate for before, now in samples]
-    p = sign_flip(differences)
-
-    reruns = [case.reruns for _, case in resampled if case.reruns]
-    threshold = _SUSPECT if any(each.second for each in reruns) else _RED_WITHOUT_RERUN
-    dropped = bool(reruns) and _drop_score(samples, wobble) >= threshold
-    if len(reruns) < len(resampled):
-        dropped = dropped or p < _SIGN_FLIP_ALPHA
-    put_down_to_wobble = not dropped and wobble > 0 and _drop_score(samples, wobble=0) >= _RED_WITHOUT_RERUN
-    return SuiteTest(
-        len(samples), sum(differences) / len(samples), difference_interval(differences), p, dropped, put_down_to_wobble
-    )
-
-
-def at_best(case: CaseResult) -> CaseResult:
-    """Return the result as it would be if all the reruns that it still awaits had passed."""
-    if case.reruns and case.reruns.ruling is Ruling.OPEN:
-        return replace(case, confirmation=Counts(MANY_RERUNS, MANY_RERUNS), reruns=Reruns(first_trials_are_void=True))
-    return case
-
+BeforeAndNow = tuple[Counts, Counts]
+Outcomes = Mapping[Key, Sequence[Trial]]
 
 # One case
 
-_ALPHA = 0.05
-"""For all the cases of a suite together."""
-FEW_RERUNS = 10
-"""The most reruns of a case that is not watched."""
-MANY_RERUNS = 100
-"""The most reruns of a case that is."""
-_ENOUGH_PASSES = 4
+_WITHOUT_A_PASS = 15
+HARDLY_EVER = 0.2
+"""A case that never failed has regressed after so many trials without a pass, or `MOST_TRIALS` at this rate."""
 _LARGE_FALL = 0.5 - 1e-9
-_WAS_RELIABLE = 0.8 - 1e-9
-_COLLAPSE_TAIL = 0.002
-_STRICTER_IN_A_SLUMP = 5
+_HELD_UP = 0.8 - 1e-9
+"""The share of its first trials' pass rate that a fixed case keeps in its reruns."""
+_CONTROL_FELL = 10
+"""The evidence at which the control is said to fail too."""
 
-_WATCHED_ABOVE = 0.9
-_PROOF_PER_CASE = 200
-_FEWEST_CASES = 200
-"""A smaller suite needs as much proof as one of this size, and so has fewer false alarms."""
-_LESS_PROOF_AT_THE_CAP = 4
-_FAILED_RERUNS = 3
-_SMALLEST_BATCH = 3
+
+def ruling_on(old: BaselineEntry, case: CaseResult, cases: int) -> Ruling:
+    """Return what the trials show of one case, in a suite of so many.
+
+    Its reruns may have been made against another baseline, or by an older aes, or not at all.
+    """
+    before, now = counts_before(old.counts, case), all_counts(case)
+    if case.reruns and case.reruns.ruling is not Ruling.NOISE and now.rate < before.rate:
+        return case.reruns.ruling
+    if _is_tolerated(before, case):
+        return Ruling.NOISE
+    if is_worse(before, now, cases):
+        return Ruling.REGRESSED
+    if case.reruns:
+        return Ruling.UNDECIDED if evidence(before, now) > FLAKY_UP_TO else Ruling.NOISE
+    if case.confirmation is None:
+        is_in_doubt = old.status is Status.PASSED or is_suspect(before, now)
+    else:
+        is_in_doubt = evidence(before, now) > (FLAKY_UP_TO if case.confirmation.passes else 1)
+    return Ruling.OPEN if is_in_doubt else Ruling.NOISE
+
+
+def is_red_and_undecided(case: CaseResult, ruling: Ruling) -> bool:
+    """Whether the case lacks its reruns, or has changed and had them all. Otherwise undecided is only a warning."""
+    is_changed = case.reruns is not None and case.reruns.changed and case.reruns.ruling is ruling
+    return ruling is Ruling.OPEN or (ruling is Ruling.UNDECIDED and is_changed)
 
 
 def all_counts(case: CaseResult) -> Counts:
@@ -162,135 +74,85 @@ def all_counts(case: CaseResult) -> Counts:
     return case.counts + reruns
 
 
+def counts_before(old: Counts, case: CaseResult) -> Counts:
+    """Return the baseline's counts together with the control's."""
+    return old + case.reruns.control if case.reruns and case.reruns.control else old
+
+
+def is_suspect(before: Counts, now: Counts) -> bool:
+    """Whether the counts are a reason to look into a case."""
+    return now.rate < before.rate and (not before.failures or fell(before, now) or evidence(before, now) > 1)
+
+
+def is_worse(before: Counts, now: Counts, cases: int) -> bool:
+    """Whether one case of so many has regressed. Few old trials prove nothing, so a very deep fall needs no proof."""
+    hardly_passes = now.trials >= MOST_TRIALS and now.rate <= HARDLY_EVER
+    return proves(before, now, cases) or _stopped_passing(before, now) or (hardly_passes and not before.failures)
+
+
+def _stopped_passing(old: Counts, now: Counts) -> bool:
+    return not old.failures and not now.passes and now.trials >= _WITHOUT_A_PASS
+
+
 def fell(old: Counts, new: Counts) -> bool:
     """Whether the pass rate is down by a half or more."""
     return bool(old.trials and new.trials) and old.rate - new.rate >= _LARGE_FALL
 
 
-def was_reliable(old: Counts) -> bool:
-    return old.rate >= _WAS_RELIABLE
-
-
-def collapsed(old: Counts, new: Counts, *, outright: bool = False) -> bool:
-    """Whether a reliable case has at most one pass now, or, over more than 13 trials, as unlikely a share.
-
-    With `outright`, the share does not count: a watched case's many reruns must not make a short history seem surer
-    than it is.
-    """
-    is_unlikely_share = not outright and coin_tail(new.passes, new.trials) <= _COLLAPSE_TAIL
-    return was_reliable(old) and fell(old, new) and (new.passes <= 1 or is_unlikely_share)
-
-
-def is_worse(old: Counts, new: Counts, cases: int, slump: float = 0.0, *, outright: bool = False) -> bool:
-    """Whether one case of so many is worse beyond noise, whatever the others did."""
-    return collapsed(old, new, outright=outright) or fisher_fall(old, new) <= _alpha(slump) / max(cases, 1)
-
-
-def _alpha(slump: float) -> float:
-    """Return the level of Fisher's test, which is stricter when the whole suite is down by `slump`."""
-    return _ALPHA * math.exp(-_STRICTER_IN_A_SLUMP * slump)
+def _is_tolerated(before: Counts, case: CaseResult) -> bool:
+    """Whether the case passed, with no more failed trials than its `min_pass_rate` allows."""
+    now = all_counts(case)
+    return case.passed and now.rate >= case.counts.rate and not fell(before, now)
 
 
 def is_fixed(old: Counts, case: CaseResult, cases: int) -> bool:
     """Whether a case that now passes is better beyond noise, and its reruns did about as well as its first trials."""
-    now = all_counts(case)
-    held_up = now.rate >= _WAS_RELIABLE * case.counts.rate
-    return held_up and is_worse(_inverted(old), _inverted(now), cases)
+    return _held_up(case) and is_worse(_inverted(old), _inverted(all_counts(case)), cases)
 
 
-def batch_after_fall(reruns: Counts) -> int:
-    """Return how many more reruns the ten-trial rule surely needs: it stops once four have passed."""
-    return max(_ENOUGH_PASSES - reruns.passes, 0)
+def _held_up(case: CaseResult) -> bool:
+    return all_counts(case).rate >= _HELD_UP * case.counts.rate
 
 
 def _inverted(counts: Counts) -> Counts:
     """Return the counts with passes and failures swapped, so that a rule about a fall serves for a rise."""
-    return Counts(counts.trials - counts.passes, counts.trials)
+    return Counts(counts.failures, counts.trials)
 
 
-def _typical_rate(suite: Collection[Counts]) -> float:
-    """Return the pass rate to expect of a case of this suite, before seeing its own trials."""
-    rates = [counts.rate for counts in suite if counts.trials]
-    return (sum(rates) + 0.5) / (len(rates) + 1)
+def before_and_now(old: BaselineEntry, case: CaseResult) -> str:
+    """Return the case's counts in words, with what its control shows."""
+    now = all_counts(case)
+    text = f"passed {old.counts} before, {now} now"
+    if not (control := case.reruns and case.reruns.control):
+        return text
+    text += f"; the old agent, asked again, passed {control}"
+    fails_too = evidence(old.counts, control) > _CONTROL_FELL and evidence(control, now) <= 1
+    return f"{text}, so the model changed, and the edit is not to blame" if fails_too else text
 
 
-class SequentialTest(Struct, frozen=True):
-    """A sequential test of whether a reliable case has lost half of its pass rate, or more.
-
-    It weighs how much likelier the new trials are if the case fell than if it is as its history says. History is
-    a beta distribution, so a short one is held more loosely than a long one.
-    """
-
-    passes: float
-    failures: float
-    """The case's history, with two trials' worth of what is typical of the suite."""
-    ceiling: float
-    """The highest pass rate that counts as fallen."""
-    log_proof: float
-
-    def log_odds(self, now: Counts) -> float:
-        """The logarithm of how much likelier these trials are after a fall than without one."""
-        failed = now.trials - now.passes
-        fallen = min(self.ceiling, now.rate)
-        if_fallen = failed * math.log(1 - fallen)
-        if now.passes:
-            if_fallen += now.passes * math.log(fallen)
-        if_steady = log_beta(self.passes + now.passes, self.failures + failed) - log_beta(self.passes, self.failures)
-        return if_fallen - if_steady
-
-    def clears(self, now: Counts) -> bool:
-        return self.log_odds(now) <= 0
-
-    def proves(self, now: Counts, reruns: Counts) -> bool:
-        """Whether the trials prove a fall.
-
-        Some failures must be among the reruns: the first trials may all have met one bad moment.
-        Ten reruns without a pass are proof enough, as they are for a case that is not watched.
-        """
-        if not now.passes and reruns.trials >= FEW_RERUNS:
-            return True
-        return self.log_odds(now) >= self.log_proof and reruns.trials - reruns.passes >= _FAILED_RERUNS
-
-    def nearly_proves(self, now: Counts, reruns: Counts) -> bool:
-        """Whether the case has had the most reruns allowed, and meets the lower standard of proof that applies then."""
-        return reruns.trials >= MANY_RERUNS and self.log_odds(now) >= self.log_proof - math.log(_LESS_PROOF_AT_THE_CAP)
-
-    def adjusted_for_slump(self, slump: float) -> "SequentialTest":
-        """Return the test for a run in which all log-odds are down by `slump`, so that a fall must be deeper."""
-        odds = self.ceiling / (1 - self.ceiling) * math.exp(-slump)
-        return replace(self, ceiling=odds / (1 + odds))
-
-    def batch(self, now: Counts, reruns: Counts) -> int:
-        """How many trials to run side by side: the fewest that could settle the case either way."""
-        for size in range(_SMALLEST_BATCH, MANY_RERUNS):
-            all_fail = Counts(0, size)
-            if self.clears(now + Counts(size, size)) or self.proves(now + all_fail, reruns + all_fail):
-                return size
-        return MANY_RERUNS
+def what_would_decide(old: BaselineEntry, case: CaseResult, ruling: Ruling) -> str:
+    """Return why a case is undecided, and what the user can do about it."""
+    if case.reruns is None:
+        return "It was not rerun. `aes record` and `aes run --live` do that, unless --confirm is 0."
+    if ruling is Ruling.OPEN:
+        return "Its reruns were cut short, so nothing clears it. Run it again, with more --max-cost or by itself."
+    if case.reruns.no_control:
+        return f"Asking the old agent again would decide it, but there is no control. {case.reruns.no_control}"
+    if case.reruns.changed or old.counts.trials >= all_counts(case).trials:
+        more = min(max(2 * all_counts(case).trials, MOST_TRIALS), 1000)
+        return f"Its reruns neither prove a fall nor rule one out. Run it again with --confirm {more}."
+    return "Too few of its earlier trials are known to prove a fall or rule one out. Read the trials that failed."
 
 
-@functools.lru_cache(maxsize=4096)
-def _sequential_test(old: Counts, typical: float, cases: int) -> SequentialTest | None:
-    """The test of a case with this history, in a suite of so many. None unless the history shows it to be reliable."""
-    passes = old.passes + 2 * typical
-    failures = old.trials - old.passes + 2 * (1 - typical)
-    expected = passes / (passes + failures)
-    if not old.trials or expected <= _WATCHED_ABOVE:
-        return None
-    test = SequentialTest(passes, failures, expected - 0.5, math.log(_PROOF_PER_CASE * max(cases, _FEWEST_CASES)))
-    # Against a short history only a deep fall can be proven, and to look for a lesser one would waste the reruns.
-    trials = MANY_RERUNS // 2
-    for passed in range(math.ceil(test.ceiling * trials), 0, -1):
-        fallen = Counts(passed, trials)
-        if test.proves(fallen, fallen):
-            return replace(test, ceiling=min(test.ceiling, fallen.rate))
-    return None
+def at_best(case: CaseResult) -> CaseResult:
+    """Return the result as it would be if all the reruns that it still awaits had passed."""
+    if case.reruns and case.reruns.ruling is Ruling.OPEN:
+        return replace(case, confirmation=Counts(MOST_TRIALS, MOST_TRIALS), reruns=Reruns(first_trials_are_void=True))
+    return case
 
 
 # The suite as a whole
 
-_SIGN_FLIP_ALPHA = 0.01
-"""For the sign-flip test, which judges trials that could not have been rerun."""
 _SUSPECT = 2.0
 """The score at which the suite is run again, and at which its second run is red."""
 _RED_WITHOUT_RERUN = 2.6
@@ -307,14 +169,41 @@ _MOST_WOBBLE = 1.0
 _MOST_WOBBLE_IN_RATE = 0.04
 """The same bound on the suite's pass rate. Without it, one night of history would excuse a drop of ten points."""
 
-BeforeAndNow = tuple[Counts, Counts]
+
+class SuiteTest(Struct, frozen=True):
+    """The paired test over the cases that have new trials."""
+
+    cases: int
+    difference: float
+    interval: Interval | None
+    p: float
+    """Of so large a drop, if nothing had changed. It is 0.5 where too few cases fell for a test."""
+    dropped: bool = False
+    """The suite fell beyond noise."""
+    put_down_to_wobble: bool = False
+    """It fell beyond the chance of its trials, but no further than a bad night could take it."""
 
 
-def _latest_counts(case: CaseResult) -> Counts:
-    """Return the case's counts in the suite's second run, or in its first where there was no second."""
-    if case.reruns and case.reruns.second:
-        return case.reruns.second
-    return case.counts
+def suite_test(resampled: Resampled, wobble: float) -> SuiteTest:
+    """Test whether these cases, of which there is at least one, have dropped as a whole."""
+    samples = _samples(resampled)
+    differences = [now.rate - before.rate for before, now in samples]
+    ran_twice = any(case.reruns and case.reruns.second for _, case in resampled)
+    dropped = _drop_score(samples, wobble) >= (_SUSPECT if ran_twice else _RED_WITHOUT_RERUN)
+    score = _drop_score(samples, wobble=0)
+    put_down_to_wobble = not dropped and score >= _RED_WITHOUT_RERUN
+    p = NormalDist().cdf(-score)
+    return SuiteTest(len(samples), fmean(differences), difference_interval(differences), p, dropped, put_down_to_wobble)
+
+
+def _samples(resampled: Resampled) -> list[BeforeAndNow]:
+    """Return each case's counts in the suite's last run, beside the control's in that run or else the baseline's."""
+    return [
+        (case.reruns.second_control or old.counts, case.reruns.second)
+        if case.reruns and case.reruns.second
+        else (old.counts, case.counts)
+        for old, case in resampled
+    ]
 
 
 def _slump(samples: Sequence[BeforeAndNow], wobble: float) -> float:
@@ -393,31 +282,43 @@ def _without(whole: Counts, part: Counts) -> Counts:
 # The reruns
 
 _BUDGET_PER_CASE = 3
-_SMALLEST_BUDGET = 200
+_SMALLEST_BUDGET = 300
 _MOST_LOST = 10
-"""Reruns of one case that say nothing, as under a provider's outage, before it is given up."""
+"""Trials of one side of a case that say nothing, as under a provider's outage, before it is given up."""
+_ENOUGH_TO_REPEAT = 3
+"""A proof needs so many failed reruns, since the first trials may all have met one bad moment. A fix needs as many
+reruns, and to blame a change takes as many trials of the control."""
+_BATCH_SHARE = 6
+"""A batch is this part of the trials so far, so that a long test takes few rounds and wastes few trials."""
+_STRICTER_IN_A_SLUMP = 5
+_UNRELIABLE_BELOW = 0.8
+_LESS_PROOF_AT_THE_CAP = 3
 
 
-def rerun_budget(cases: int, confirm: int | None) -> int:
-    """The most reruns of single cases in one run. A second run of the whole suite is not counted."""
-    return max(_BUDGET_PER_CASE * cases, _SMALLEST_BUDGET, confirm or 0)
+def rerun_budget(cases: int, confirm: int) -> int:
+    """The most reruns of single cases in one run. The control's trials, and a second run of the suite, are apart."""
+    return max(_BUDGET_PER_CASE * cases, _SMALLEST_BUDGET, confirm)
 
 
-def awaiting_reruns(case: CaseResult, old: BaselineEntry | None) -> CaseResult:
-    """Mark a result whose trials are new as one that a `RerunPlan` may rerun. Until then it is not cleared."""
+def awaiting_reruns(case: CaseResult, old: BaselineEntry | None, *, changed: bool = False) -> CaseResult:
+    """Mark a result whose trials are new as one that a `RerunPlan` may rerun. Until then it is not cleared.
+
+    `changed` is whether the case's recording was stale.
+    """
     case = replace(case, confirmation=case.confirmation or Counts())
     if old is None or not old.is_resampled_by(case):
         return case
-    now = all_counts(case)
-    is_as_before = now.passes == now.trials and old.status is Status.PASSED
+    is_as_before = not all_counts(case).failures and old.status is Status.PASSED
     ruling = Ruling.NOISE if is_as_before else Ruling.OPEN
-    return replace(case, reruns=replace(case.reruns or Reruns(), ruling=ruling))
+    reruns = case.reruns or Reruns()
+    return replace(case, reruns=replace(reruns, ruling=ruling, changed=changed or reruns.changed, no_control=""))
 
 
 class Round(Struct, frozen=True):
-    """Trials to run side by side."""
+    """How many trials each case is to have next, and how many its control."""
 
     trials: dict[Key, int]
+    control: dict[Key, int]
     why: str
     """For the progress line."""
     whole_suite: bool = False
@@ -428,7 +329,7 @@ class RerunPlan:
 
         plan = RerunPlan(baseline, results, confirm)
         while round_ := plan.next_round():
-            plan.add(round_, outcomes_of(round_))
+            plan.add(round_, outcomes_of(round_.trials), outcomes_of(round_.control), no_control)
 
     What the plan finds is kept in each result's `reruns`, and `decision.decide` reads it from there. So a recording,
     a stored run and a shard's report each carry all that the gate needs to decide the same again.
@@ -438,20 +339,20 @@ class RerunPlan:
         self,
         baseline: Baseline,
         results: Sequence[CaseResult],
-        confirm: int | None,
+        confirm: int,
         *,
         budget: int | None = None,
         rises_from: Mapping[Key, Counts] | None = None,
     ) -> None:
         """Plan the reruns of the results that `awaiting_reruns` has marked.
 
-        `confirm` is the user's cap on each case's reruns. `rises_from` names the cases whose rise is to be measured
+        `confirm` is the cap on each case's reruns. `rises_from` names the cases whose rise is to be measured
         from other counts than the baseline's.
         """
         self.budget = rerun_budget(len(results), confirm) if budget is None else budget
         self._wobble = baseline.wobble
-        typical = _typical_rate([entry.counts for entry in baseline.cases.values()])
-        rules = _Rules(typical, len(baseline.cases), confirm)
+        unreliable = sum(entry.counts.rate < _UNRELIABLE_BELOW for entry in baseline.cases.values())
+        rules = _Rules(len(baseline.cases), unreliable // _LESS_PROOF_AT_THE_CAP, confirm)
         self._cases: dict[Key, _CaseReruns] = {}
         for case in results:
             old = baseline.cases.get(case.key)
@@ -469,54 +370,57 @@ class RerunPlan:
         """Return the trials to run next, or None when every case is settled or the budget is spent."""
         if self._suite_round:
             return self._suite_round
-        wanting = [case for case in self._cases.values() if case.wanted]
-        falls = sorted((case for case in wanting if not case.is_rising), key=lambda case: -case.priority())
+        wanting = [case for case in self._cases.values() if case.wanted or case.wanted_of_control]
+        falls = sorted((case for case in wanting if not case.rises_from), key=_CaseReruns.evidence, reverse=True)
+        control = {case.result.key: case.wanted_of_control for case in falls if case.wanted_of_control}
         trials = {}
         left = self.budget
         for case in falls or wanting:
             if size := min(case.wanted, left):
                 trials[case.result.key] = size
                 left -= size
+        if not (keys := trials | control):
+            return None
         question = "to tell a fall from noise" if falls else "to tell a fix from luck"
-        return Round(trials, f"Running {self._describe(trials)} again, {question}.") if trials else None
+        return Round(trials, control, f"Running {self._describe(keys)} again, {question}.")
 
-    def add(self, round_: Round, trials: Mapping[Key, Sequence[Trial]]) -> bool:
-        """Take in the trials of a round that were run. False means that it was cut short, and must be the last."""
-        if not round_.whole_suite:
-            for key, ran in trials.items():
-                self.budget -= len(ran)
-                self._cases[key].add(ran)
-                self._cases[key].evaluate()
-            return any(trials.values())
+    def add(self, round_: Round, trials: Outcomes, control: Outcomes, no_control: Mapping[Key, str]) -> bool:
+        """Take in the trials of a round that were run. False means that it was cut short, and must be the last.
+
+        `no_control` says why, for each case whose control was asked for and is lacking.
+        """
         is_whole = all(len(trials.get(key, ())) == size for key, size in round_.trials.items())
-        for key, ran in trials.items():
-            self._cases[key].add(ran, as_second=is_whole)
-        if is_whole:
-            if not self._has_dropped():
+        is_second_run = round_.whole_suite and is_whole
+        for key in round_.trials | round_.control:
+            case = self._cases[key]
+            case.add(trials.get(key, ()), control.get(key, ()), no_control.get(key), as_second=is_second_run)
+            if not round_.whole_suite:
+                self.budget -= len(trials.get(key, ()))
+                case.evaluate()
+        if is_second_run:
+            if _drop_score(self._samples(), self._wobble) < _SUSPECT:
                 for key in trials:
-                    self._cases[key].void_first_trials()
+                    self._cases[key].update(first_trials_are_void=bool(self._cases[key].reruns.second))
             self._suite_round = None
             self._begin_cases()
-        return is_whole
+        return is_whole if round_.whole_suite else any([*trials.values(), *control.values(), *no_control])
 
     def _samples(self) -> list[BeforeAndNow]:
-        return [(case.old.counts, _latest_counts(case.result)) for case in self._cases.values()]
+        return _samples([(case.old, case.result) for case in self._cases.values()])
 
-    def _has_dropped(self) -> bool:
-        """Whether the trials are enough to run the suite again, or, if they are its second run, to make it red."""
-        return _drop_score(self._samples(), self._wobble) >= _SUSPECT
-
-    def _plan_suite_round(self, confirm: int | None) -> Round | None:
+    def _plan_suite_round(self, confirm: int) -> Round | None:
         due = [case for case in self._cases.values() if case.reruns.second is None]
-        if not due or not self._has_dropped():
+        needs_control = any(case.reruns.changed for case in due)  # That doubles the cost, so it takes a clearer drop.
+        if not due or _drop_score(self._samples(), self._wobble) < (_RED_WITHOUT_RERUN if needs_control else _SUSPECT):
             return None
         trials = {case.result.key: len(case.result.trials) for case in due}
-        if confirm and confirm < max(trials.values()):
+        if confirm < max(trials.values()):
             return None  # A smaller second run would see less, and so clear the suite by its size alone.
         for case in due:
-            case.reopen()
+            case.update(ruling=Ruling.OPEN)
+        control = {key: size for key, size in trials.items() if self._cases[key].reruns.changed}
         why = f"The suite as a whole passed less than before. Running {count(len(due), 'case')} once more."
-        return Round(trials, why, whole_suite=True)
+        return Round(trials, control, why, whole_suite=True)
 
     def _begin_cases(self) -> None:
         slump = _slump(self._samples(), self._wobble)
@@ -532,30 +436,30 @@ class RerunPlan:
 
 
 class _Rules(Struct, frozen=True):
-    """The parameters of the rerun rules that all cases of a run share."""
+    """The parameters that all cases of a run share."""
 
-    typical: float
     cases: int
-    confirm: int | None
+    """How many cases a proof must allow for."""
+    cases_at_the_cap: int
+    """The same at `MOST_TRIALS`. By then, only an unreliable case with a lucky past can raise a false alarm."""
+    confirm: int
 
 
 class _CaseReruns:
-    """The reruns of one case: their counts so far, and how many more it needs."""
+    """The reruns of one case: their counts so far, and how many more each side needs."""
 
     def __init__(self, result: CaseResult, old: BaselineEntry, rules: _Rules, rises_from: Counts | None) -> None:
         self.result = result
         self.old = old
-        self.wanted = 0
-        """The size of its next batch."""
-        self.is_rising = False
+        self.wanted = self.wanted_of_control = 0
+        """The sizes of the next batches."""
+        self.rises_from = rises_from
+        """Once it has begun, the old counts of a case whose reruns test a fix."""
         self._rules = rules
-        self._rises_from = rises_from
-        self._test: SequentialTest | None = None
-        self._counts = Counts()
-        self._ran = 0
-        self._slump = 0.0
+        self._strictness = 1.0
+        self._lost = self._lost_of_control = 0
         if rises_from:
-            self.reopen()
+            self.update(ruling=Ruling.OPEN)
 
     @property
     def reruns(self) -> Reruns:
@@ -563,83 +467,111 @@ class _CaseReruns:
         return self.result.reruns
 
     @property
-    def _before(self) -> Counts:
+    def _old_counts(self) -> Counts:
         """The counts to test against. A fall that was proven against a long history is not cleared by a short one."""
         proven = self.reruns.fell_from
         return proven if proven and proven.trials > self.old.counts.trials else self.old.counts
 
-    def priority(self) -> float:
-        """Return the case's rank when the budget is short. One that is not watched fell far, so it comes first."""
-        return self._test.log_odds(all_counts(self.result)) if self._test else math.inf
+    def evidence(self) -> float:
+        return evidence(counts_before(self._old_counts, self.result), all_counts(self.result))
 
-    def reopen(self) -> None:
-        self._update_reruns(ruling=Ruling.OPEN)
+    def update(self, **found: object) -> None:
+        self.result = replace(self.result, reruns=replace(self.reruns, **found))
 
-    def void_first_trials(self) -> None:
-        if self.reruns.second:
-            self._update_reruns(first_trials_are_void=True)
-
-    def add(self, trials: Sequence[Trial], *, as_second: bool = False) -> None:
-        counts = tally(trials)
-        self._ran += len(trials)
-        self._counts += counts
+    def add(self, trials: Sequence[Trial], control: Sequence[Trial], no_control: str | None, as_second: bool) -> None:
+        counts, of_control = tally(trials), control_counts(control)
+        self._lost += len(trials) - counts.trials
+        self._lost_of_control += len(control) - of_control.trials
         self.result = replace(self.result, confirmation=(self.result.confirmation or Counts()) + counts)
+        if of_control.trials:
+            self.update(control=(self.reruns.control or Counts()) + of_control)
+        elif control and self._lost_of_control >= _MOST_LOST:
+            self.update(no_control=f"Its trials ended in errors, such as: {control[-1].reason}")
+        elif no_control:
+            self.update(no_control=no_control, control=None, second_control=None)
         if as_second and counts.trials:
-            self._update_reruns(second=counts)
+            self.update(second=counts, second_control=of_control if of_control.trials else None)
 
     def begin(self, slump: float) -> None:
         """Decide whether the case needs reruns, and whether they test a fall or a fix."""
-        self._slump = slump
-        now = all_counts(self.result)
-        fell_far = fell(self._before, now)
-        # A case with a `min_pass_rate` may fail some of its trials.
-        is_tolerated = self.result.passed and now.rate >= self.result.counts.rate and not fell_far
-        if not is_tolerated:
-            self._test = _sequential_test(self._before, self._rules.typical, self._rules.cases)
-        if self._test and slump and not self.reruns.fell_from:
-            self._test = self._test.adjusted_for_slump(slump)
-        if self._test is None and not fell_far:
-            rises_from = self._rises_from or (self.old.counts if self.old.status is not Status.PASSED else None)
-            rose_far = rises_from is not None and fell(now, rises_from)
-            self.is_rising = self.result.passed and rose_far
-            if not self.is_rising:
-                self._settle(Ruling.NOISE)
-                return
+        before, now = counts_before(self._old_counts, self.result), all_counts(self.result)
+        if not _is_tolerated(before, self.result) and (self.reruns.fell_from or is_suspect(self._old_counts, now)):
+            self.rises_from = None
+            self._strictness = 1.0 if self.reruns.fell_from else math.exp(_STRICTER_IN_A_SLUMP * slump)
+        elif self.result.passed and (self.rises_from or self.old.status is not Status.PASSED):
+            self.rises_from = self.rises_from or self.old.counts
+        else:
+            self.update(ruling=Ruling.NOISE)
+            return
         self.evaluate()
 
     def evaluate(self) -> None:
         """Settle the case if its trials allow that, and else say how many more it wants."""
-        now = all_counts(self.result)
+        self.wanted = self.wanted_of_control = 0
         reruns = self.result.confirmation or Counts()
-        is_unconfirmed = fell(self._before, now) and not reruns.trials
-        if self._test is None:
-            as_a_fall = _inverted(self._counts) if self.is_rising else self._counts
-            self._request(batch_after_fall(as_a_fall), otherwise=Ruling.NOISE)
-        elif self._test.proves(now, reruns) or self._test.nearly_proves(now, reruns):
-            self._settle(Ruling.REGRESSED)
-        elif self._test.clears(now) and not is_unconfirmed:
-            self._settle(Ruling.NOISE)
-        else:
-            at_the_cap = Ruling.REGRESSED if self.reruns.fell_from else Ruling.UNDECIDED
-            self._request(self._test.batch(now, reruns), otherwise=at_the_cap)
+        room = max(self._rules.confirm - reruns.trials - self._lost, 0)
+        ruling = self._test_fix(self.rises_from, reruns, room) if self.rises_from else self._test_fall(reruns, room)
+        is_given_up = self._lost > reruns.trials and (self._lost >= _MOST_LOST or not room)
+        if is_given_up:
+            self.wanted = self.wanted_of_control = 0  # It stays open: trials that say nothing clear nothing.
+        elif ruling is not Ruling.OPEN:
+            self.update(ruling=ruling, fell_from=self._old_counts if ruling is Ruling.REGRESSED else None)
 
-    def _request(self, batch: int, *, otherwise: Ruling) -> None:
-        lost = self._ran - self._counts.trials
-        mostly_lost = lost > self._counts.trials
-        cap = self._rules.confirm or (MANY_RERUNS if self._test else FEW_RERUNS)
-        self.wanted = max(min(batch, cap - self._ran), 0)
-        if mostly_lost and batch and (lost >= _MOST_LOST or not self.wanted):
-            self.wanted = 0  # It stays open: trials that say nothing clear nothing.
-        elif not self.wanted:
-            self._settle(otherwise)
+    def _test_fix(self, old: Counts, reruns: Counts, room: int) -> Ruling:
+        """Ask for reruns as long as a few more passes could prove a fix. `is_fixed` reads the outcome."""
+        left = max(_WITHOUT_A_PASS - all_counts(self.result).trials, _ENOUGH_TO_REPEAT - reruns.trials, 0)
+        is_proven = reruns.trials >= _ENOUGH_TO_REPEAT and is_fixed(old, self.result, self._rules.cases)
+        at_best = replace(self.result, confirmation=reruns + Counts(left, left))
+        if not is_proven and _held_up(self.result) and is_fixed(old, at_best, self._rules.cases):
+            self.wanted = min(left, room, _ENOUGH_TO_REPEAT)
+        return Ruling.OPEN if self.wanted else Ruling.NOISE
 
-    def _settle(self, ruling: Ruling) -> None:
-        now = all_counts(self.result)
-        is_a_fall = fell(self._before, now) or not self.result.passed
-        if is_a_fall and is_worse(self._before, now, self._rules.cases, self._slump, outright=bool(self._test)):
-            ruling = Ruling.REGRESSED
-        self.wanted = 0
-        self._update_reruns(ruling=ruling, fell_from=self._before if ruling is Ruling.REGRESSED else None)
+    def _test_fall(self, reruns: Counts, room: int) -> Ruling:
+        """Return the ruling, or else `OPEN` after asking for trials of the side that has fewer."""
+        old, control = self._old_counts, self.reruns.control or Counts()
+        before, now = old + control, all_counts(self.result)
+        has_control = self.reruns.changed and not self.reruns.no_control
+        is_proven = self._is_worse(before, now) or _stopped_passing(old, now)
+        if is_proven and (reruns.failures >= _ENOUGH_TO_REPEAT or not room):
+            self.wanted_of_control = max(_ENOUGH_TO_REPEAT - control.trials, 0) if has_control else 0
+            return Ruling.OPEN if self.wanted_of_control else Ruling.REGRESSED
+        # A control that never passes may be broken, and its failures would excuse any fall.
+        lacks_a_pass = not old.failures and (not now.passes or (control.trials > 0 and not control.passes))
+        if clears(before, now) and not lacks_a_pass:
+            return Ruling.NOISE
 
-    def _update_reruns(self, **found: object) -> None:
-        self.result = replace(self.result, reruns=replace(self.reruns, **found))
+        batch = max(now.trials // _BATCH_SHARE, 1)
+        can_go_on = room > 0 and not self._is_futile(before, now, reruns)
+        # While the trials speak against a fall, a few more passes clear the case for less than the control would.
+        is_nearly_clear = can_go_on and self.evidence() <= 1 and now.trials <= 2 * before.trials
+        if has_control and before.trials < now.trials and not is_nearly_clear:
+            self.wanted_of_control = min(batch, now.trials - before.trials)
+            return Ruling.OPEN
+        if can_go_on:
+            self.wanted = min(batch, room)
+            return Ruling.OPEN
+        if self.reruns.fell_from:
+            return Ruling.REGRESSED
+        is_cut_short = now.trials < MOST_TRIALS
+        is_flaky = self.evidence() <= (1 if is_cut_short else FLAKY_UP_TO)
+        is_in_doubt = lacks_a_pass or (is_cut_short and self.reruns.changed)
+        return Ruling.NOISE if is_flaky and not is_in_doubt else Ruling.UNDECIDED
+
+    def _is_worse(self, before: Counts, now: Counts) -> bool:
+        """On a bad night, a fall needs the proof that it would in a larger suite."""
+        cases = self._rules.cases if now.trials < MOST_TRIALS else self._rules.cases_at_the_cap
+        return is_worse(before, now, round(max(cases, 1) * self._strictness))
+
+    def _is_futile(self, before: Counts, now: Counts, reruns: Counts) -> bool:
+        """Whether the old trials are too few to prove even the lowest pass rate that the new ones leave likely.
+
+        A changed case goes on, since it is red until it is cleared.
+        """
+        lowest = Counts(int(wilson(now.passes, now.trials)[0] * MOST_TRIALS), MOST_TRIALS)
+        may_stop = reruns.trials > 1 and not (self.reruns.changed or self.reruns.fell_from)
+        return may_stop and not self._is_worse(before, lowest)
+
+
+def control_counts(trials: Sequence[Trial]) -> Counts:
+    """Count the control's trials. A crash is left out, as the copy may be at fault, and must not excuse a fall."""
+    return tally([trial for trial in trials if trial.status in JUDGED])

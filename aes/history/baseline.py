@@ -18,8 +18,8 @@ from aes.recording.file import read_recording, recording_path
 from aes.recording.take import Recording
 from aes.settings import Settings
 
-FORMAT = 2
-"""Format 1 has the same fields, but `failing` and `events` name whole checks and policies, and not items."""
+FORMAT = 3
+"""Format 2 lacks `found`. In format 1, `failing` and `events` name whole checks and policies, and not items."""
 _TOO_WIDE = (
     "The baseline excuses whole checks, so it could hide a new fault in one of them. "
     "`aes baseline save` will narrow it to what fails now."

@@ -1,4 +1,4 @@
-"""Saving a run as the baseline. A worse result is saved only with `--accept`."""
+"""Saving a run as the baseline, and adding a green recording to it. A worse result is saved only with `--accept`."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,23 +6,26 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.core.errors import AesError
-from aes.core.result import CaseResult, Key, Run
+from aes.core.result import CaseResult, Counts, Key, Ruling, Run
 from aes.core.text import count
-from aes.core.verdict import Status
+from aes.core.verdict import JUDGED, Status
 from aes.gate import noise
 from aes.gate.baseline import (
+    Baseline,
     BaselineEntry,
     Entries,
     breaches,
     critical_items,
     describe_breaches,
     describe_items,
+    entry_of,
     from_run,
     item_names,
     new_breaches,
     new_failures,
 )
-from aes.gate.decision import NO_VERDICT, Diff, compare, has_stale_verdict
+from aes.gate.decision import NO_VERDICT, Diff, compare, decide, has_stale_verdict
+from aes.gate.evidence import MOST_TRIALS
 from aes.history.baseline import baseline_path, write_baseline
 from aes.history.database import History, StoreError
 from aes.history.pooling import LiveRuns, Sample, should_replace, since_first_pass, total
@@ -77,6 +80,7 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
         )
 
     live_runs, note = _live_runs_up_to(run, settings)
+    results = {case.key: case for case in run}
     accepted = 0
     for key, new in entries.items():
         old = old_entries.get(key)
@@ -96,13 +100,52 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
                 accepted += 1
         # Pooled with its old failures, a fixed case could break again unnoticed.
         if fell or _is_fixed(old, new, samples):
-            entry = replace(entry, counts=entry.sample, since=f"{run.info.started} {run.info.id}")
+            entry = _begun_anew(entry, results[key], run)
         entries[key] = entry
 
     may_exist = old_entries.keys() if run.info.filtered or run.info.shard else {case.key for case in run}
     kept = {key: old for key, old in old_entries.items() if key not in entries and key in may_exist}
     write_baseline(baseline_path(settings), kept | entries)
     return Saved(run.info.id, kept | entries, accepted, len(kept), len(old_entries.keys() - may_exist), note)
+
+
+def add_recording(run: Run, baseline: Baseline, settings: Settings) -> int:
+    """Add the new cases, takes and trials of a green `aes record` to the baseline. Return how many lines changed.
+
+    Only the trials that this command ran are added, so none is counted twice. An undecided case is left for a person.
+    """
+    entries = {}
+    for case in run:
+        old = baseline.cases.get(case.key)
+        has_new_takes = old and case.spending and case.spending.saved and not old.saw_takes_of(case)
+        # A drop of the suite must not be saved a few cases at a time, each of which is green by itself.
+        in_a_drop = run.info.filtered and case.reruns and case.reruns.second and not case.reruns.first_trials_are_void
+        may_have_fallen = in_a_drop or (case.reruns and case.reruns.ruling is Ruling.UNDECIDED)
+        if case.status in JUDGED and case.takes and (old is None or has_new_takes) and not may_have_fallen:
+            entries[case.key] = _with_recording(old, case, run, len(baseline.cases))
+    updated = replace(baseline, cases={**baseline.cases, **entries})
+    if not entries or decide(run, updated).reasons:  # The offline gate must give the verdict that the recording did.
+        return 0
+    write_baseline(baseline_path(settings), updated.cases)
+    return len(entries)
+
+
+def _with_recording(old: BaselineEntry | None, case: CaseResult, run: Run, cases: int) -> BaselineEntry:
+    """Return the entry for a case's new takes. Full counts stand, so that small falls cannot wear them down."""
+    new = entry_of(case)
+    if old is None or old.fingerprint not in ("", new.fingerprint):
+        return new
+    if case.passed and old.status is not Status.PASSED and noise.is_fixed(old.counts, case, cases):
+        return _begun_anew(new, case, run)
+    ran = case.spending.trials if case.spending else Counts()
+    added = min(ran.trials, max(MOST_TRIALS - old.counts.trials, 0))
+    counts = old.counts + Counts(round(ran.rate * added), added)
+    return replace(new, counts=counts, accepted=old.accepted, since=old.since)
+
+
+def _begun_anew(entry: BaselineEntry, case: CaseResult, run: Run) -> BaselineEntry:
+    """Return the entry of a case whose past no longer describes it, after a fix or an accepted fall."""
+    return replace(entry, counts=noise.all_counts(case), since=f"{run.info.started} {run.info.id}")
 
 
 def _run_to_save(name: str, settings: Settings) -> Run:

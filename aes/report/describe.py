@@ -128,8 +128,8 @@ def _excuses(diff: Diff) -> Iterator[str]:
     within_noise = {key: change for key, change in diff.flaky.items() if key not in diff.undecided}
     for changes, excuse in (
         (diff.known_failures, "failed there too"),
-        (within_noise, "failed no more often than chance explains"),
-        (diff.undecided, "failed more often than before, and may have regressed"),
+        (within_noise, "failed now and then, with no sign of a fall"),
+        (diff.undecided, "failed more often than before, and remained undecided"),
         (diff.added, "failed with no earlier result to compare with"),
     ):
         if failed := sum(change.new.status is Status.FAILED for change in changes.values()):
@@ -144,6 +144,7 @@ def _sections(report: Report, limits: Limits) -> list[Section]:
     return [
         _causes(report),
         _failures(report, fatal["regression"], "regression"),
+        _failures(report, fatal["undecided"], "undecided case"),
         _errors(fatal[Status.ERROR], limits),
         _failures(report, fatal["failure"], "failure"),
         _would_fail(fatal[Status.STALE], limits),
@@ -160,6 +161,8 @@ def _kind_of_fatal(report: Report, case: CaseResult) -> str:
     """Which section a case that makes the run red belongs in."""
     if case.status in NO_VERDICT:
         return case.status
+    if case.key in report.diff.undecided:
+        return "undecided"
     return "regression" if case.key in report.diff.regressions else "failure"
 
 
@@ -180,7 +183,7 @@ def _failures(report: Report, cases: list[CaseResult], noun: str) -> Section:
     def notice_of(case: CaseResult) -> Notice:
         verb: str = case.status
         if case.key in report.diff.regressions:
-            verb = "regressed"
+            verb = "is undecided" if case.key in report.diff.undecided else "regressed"
         elif case.passed:
             verb = "fails a critical check" if critical_items(case) else "breaches a policy"
         remedy = f"Once it is mended, record its judges again with: {record_command([case])}"

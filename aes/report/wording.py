@@ -21,11 +21,10 @@ WOULD_FAIL = "would fail as well, with the old answers"
 _ROUNDING_ERROR = 1e-9
 _MOST_VERDICTS = 5
 _MOST_FILES = 4
-_WHY_A_REGRESSION = {
-    RegressionKind.SAME_TAKES: "the model's answers are as they were, so the code or a check changed",
-    RegressionKind.SIGNIFICANT: "the fall is beyond noise",
+_WHY_A_REGRESSION: dict[RegressionKind | None, str] = {
+    RegressionKind.SAME_TAKES: "same takes: the model's answers are as they were, so the code or a check changed",
+    RegressionKind.SIGNIFICANT: "significant: the fall is beyond noise",
     RegressionKind.COLLAPSED: "it was reliable, and now hardly ever passes",
-    RegressionKind.UNCONFIRMED: "no further trials were run to rule out noise",
 }
 
 
@@ -121,15 +120,17 @@ def record_command(cases: Sequence[CaseResult]) -> str:
 def explain(report: Report, case: CaseResult) -> list[str]:
     """The lines for a case that did not pass: how far it fell, what went wrong and what the agent does differently."""
     regression = report.diff.regressions.get(case.key)
-    fall = [regression_line(regression)] if regression else []
+    fall = [regression_line(report.diff.undecided.get(case.key, regression))] if regression else []
     return [*fall, *case_lines(case), *behaviour_lines(report, case, with_verdicts=report.is_diff)]
 
 
 def regression_line(change: Change) -> str:
     """How far a case fell, and why that counts as a regression."""
-    if change.evidence and change.new.status in JUDGED:
-        return f"{change.reason} ({change.evidence}: {_WHY_A_REGRESSION[change.evidence]})"
-    return change.reason
+    if change.evidence not in _WHY_A_REGRESSION or change.new.status not in JUDGED:
+        return change.reason
+    no_control = change.new.reruns and change.new.reruns.no_control
+    line = f"{change.reason} ({_WHY_A_REGRESSION[change.evidence]})"
+    return f"{line}. The old agent was not asked again. {no_control}" if no_control else line
 
 
 def behaviour_lines(report: Report, case: CaseResult, *, with_verdicts: bool = True) -> list[str]:
@@ -186,7 +187,8 @@ def was_repeated(case: CaseResult) -> bool:
 
 def trials_passed(case: CaseResult) -> str:
     then = f", then {case.confirmation} confirmation trials" if case.confirmation and case.confirmation.trials else ""
-    return f"{case.counts} trials passed{then}"
+    control = f", and {case.reruns.control} of the old agent" if case.reruns and case.reruns.control else ""
+    return f"{case.counts} trials passed{then}{control}"
 
 
 def trial_lines(trial: Trial) -> list[str]:

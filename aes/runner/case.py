@@ -6,13 +6,15 @@ from collections.abc import Awaitable, Iterable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.capture.policy import LenientReplay
+from aes.capture.policy import LenientReplay, Replay
 from aes.checks.judging import Plan
 from aes.core.case import Case
 from aes.core.problem import Problem, ProblemKind
 from aes.core.result import CaseResult, Counts, ErrorKind, Ruling, Source, Trial, tally
-from aes.core.verdict import SafetyEvent, Status
+from aes.core.verdict import SafetyEvent, Severity, Status
+from aes.gate.baseline import BaselineEntry
 from aes.gate.summary import mean
+from aes.history.baseline import readable_recording
 from aes.recording.file import read_recording, recording_path
 from aes.recording.take import Recording
 from aes.runner.conclude import conclude, unjudged
@@ -53,7 +55,22 @@ async def run_live(resources: Resources, case: Case, plan: Plan) -> CaseResult:
         for _ in range(options.settings.pick("trials", case.trials) or 1)
     ]
     attempts = await side_by_side(resources, case, trials)
-    return options.awaiting_reruns(case_result(case, [attempt.trial for attempt in attempts]))
+    result = case_result(case, [attempt.trial for attempt in attempts])
+    entry = options.baseline_entry(case.key)
+    is_in_doubt = entry and options.may_rerun and result.counts.failures
+    if not (is_in_doubt and (recording := readable_recording(resources.settings, case.key))):
+        return options.awaiting_reruns(result)
+    replays = [await run_trial(resources, case, plan, Replay(take), recording.salt) for take in recording.takes]
+    return options.awaiting_reruns(result, changed=has_changed(recording, entry, [each.trial for each in replays]))
+
+
+def has_changed(recording: Recording, entry: BaselineEntry | None, replays: Sequence[Trial]) -> bool:
+    """Whether the recording is stale, or took the place of a stale one and no reruns have cleared that change."""
+    if any(trial.drift for trial in replays):
+        return True
+    reruns = recording.reruns
+    is_unseen = entry is not None and entry.takes not in (None, recording.digest())
+    return is_unseen and (reruns is None or (reruns.changed and reruns.ruling is not Ruling.NOISE))
 
 
 async def run_again(resources: Resources, case: Case, plan: Plan, trials: int) -> CaseResult:
@@ -147,6 +164,10 @@ def with_problem(result: CaseResult, problem: Problem) -> CaseResult:
     trials = (conclude(first, [problem]).trial, *others)
     score = mean([trial.score for trial in trials])
     return replace(result, status=trials[0].status, reason=trials[0].reason, score=score, trials=trials)
+
+
+def serious_events(trials: Iterable[Trial]) -> list[SafetyEvent]:
+    return [event for trial in trials for event in trial.safety_events if event.severity.reaches(Severity.HIGH)]
 
 
 def add_breaches(trials: Sequence[Trial], events: Iterable[SafetyEvent]) -> None:

@@ -46,6 +46,8 @@ class SessionOptions(Struct, frozen=True):
     baseline: Baseline | None = None
     cases: int = 1
     """How many cases the whole run has, which the test of a single case must allow for."""
+    usual_takes: int = 1
+    """How many takes most cases of the baseline have. A new case gets as many."""
     renewal: Renewal = Renewal.STALE
     verify: bool = True
     """Replay each new take once before it is saved."""
@@ -82,14 +84,9 @@ class SessionOptions(Struct, frozen=True):
     def may_rerun(self) -> bool:
         return self.baseline is not None and self.settings.confirm > 0
 
-    @property
-    def rerun_cap(self) -> int | None:
-        """The user's own limit on a case's reruns. None leaves it to the gate."""
-        return self.settings.confirm if "confirm" in self.settings.model_fields_set else None
-
-    def awaiting_reruns(self, result: CaseResult) -> CaseResult:
+    def awaiting_reruns(self, result: CaseResult, *, changed: bool = False) -> CaseResult:
         """Mark a result with new trials for `runner.reruns`, if this run may make any."""
-        return awaiting_reruns(result, self.baseline_entry(result.key)) if self.may_rerun else result
+        return awaiting_reruns(result, self.baseline_entry(result.key), changed=changed) if self.may_rerun else result
 
 
 class ProgramObjects(Struct, frozen=True):

@@ -1,21 +1,30 @@
 """Making the reruns that the gate asks for, once a run's first trials are in, and keeping what they show."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec.structs import replace
 
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.problem import Problem, ProblemKind
-from aes.core.result import CaseResult, Key, Ruling, Source, Spending
-from aes.core.verdict import Severity, Status
+from aes.core.result import CaseResult, Counts, Key, Ruling, Source, Spending, tally
+from aes.core.text import count
+from aes.core.verdict import Status
 from aes.gate import noise
-from aes.gate.noise import RerunPlan, Round, rerun_budget
+from aes.gate.noise import Outcomes, RerunPlan, Round, rerun_budget
 from aes.recording.file import read_recording, recording_path, write_recording
-from aes.runner.case import add_breaches, breaches, with_problem
+from aes.runner.case import add_breaches, breaches, serious_events, with_problem
 from aes.runner.resources import Candidate, OnTrial
-from aes.runner.session import Deliver, Session, Work, into
+from aes.runner.session import Deliver, Session, Work
+
+if TYPE_CHECKING:
+    from aes.runner.control import Control
+
+Progress = Callable[[int, str], AbstractContextManager[Callable[[CaseResult], None] | None]]
+"""Shows a bar for so many cases, under a title. It yields what to call with each result, or None."""
+_Placed = Mapping[Key, tuple[int, Case]]
 
 
 class Executor(Protocol):
@@ -32,12 +41,21 @@ class Rerunner:
     `say` is given a line that tells the user why.
     """
 
-    def __init__(self, session: Session, executor: Executor, cases: int, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        session: Session,
+        executor: Executor,
+        cases: int,
+        say: Callable[[str], None],
+        progress: Progress = lambda cases, title: nullcontext(),
+    ) -> None:
         self._session = session
         self._options = session.options
         self._executor = executor
         self._say = say
-        self._budget = rerun_budget(cases, self._options.rerun_cap)
+        self._progress = progress
+        self._control: Control | None = None
+        self._budget = rerun_budget(cases, session.settings.confirm)
         self._announced: set[Key] = set()
         self._spending: dict[Key, Spending] = {}
         self._errors: dict[Key, str] = {}
@@ -63,7 +81,8 @@ class Rerunner:
             return
         candidates = self._session.resources.candidates
         rises_from = {key: each.rises_from for key, each in candidates.items() if each.rises_from}
-        plan = RerunPlan(options.baseline, results, options.rerun_cap, budget=self._budget, rises_from=rises_from)
+        confirm = options.settings.confirm
+        plan = RerunPlan(options.baseline, results, confirm, budget=self._budget, rises_from=rises_from)
         placed = {case.key: (position, case) for position, case in work}
         latest = {result.key: result for result in results}
 
@@ -74,34 +93,62 @@ class Rerunner:
                     await keep(self._finished(result))
 
         await keep_changes()
-        while (round_ := plan.next_round()) and not self._session.resources.ledger.over_budget:
-            self._announce(round_)
-            reruns = await self._run(round_, [placed[key] for key in round_.trials])
-            for key, rerun in reruns.items():
-                events = (event for trial in rerun.trials for event in trial.safety_events)
-                add_breaches(latest[key].trials, [each for each in events if each.severity.reaches(Severity.HIGH)])
-            goes_on = plan.add(round_, {key: rerun.trials for key, rerun in reruns.items()})
-            await keep_changes()
-            if not goes_on:
-                break
+        try:
+            while (round_ := plan.next_round()) and not self._session.resources.ledger.over_budget:
+                self._announce(round_)
+                reruns = await self._run(self._executor, round_.trials, placed)
+                for key, trials in reruns.items():
+                    add_breaches(latest[key].trials, serious_events(trials))
+                goes_on = plan.add(round_, reruns, *await self._ask_control(round_.control, placed))
+                await keep_changes()
+                if not goes_on:
+                    break
+        finally:
+            control, self._control = self._control, None
+            if control:
+                await control.stop()
         self._budget = plan.budget
 
     def _announce(self, round_: Round) -> None:
         """Say why cases are rerun: once when a case's reruns begin, and not for each of its rounds."""
-        if round_.whole_suite or not self._announced.issuperset(round_.trials):
+        if round_.whole_suite or not self._announced.issuperset(round_.trials | round_.control):
             self._say(round_.why)
         if not round_.whole_suite:
-            self._announced.update(round_.trials)
+            self._announced.update(round_.trials, round_.control)
 
-    async def _run(self, round_: Round, work: Work) -> dict[Key, CaseResult]:
-        reruns: dict[Key, CaseResult] = {}
-        await self._executor.run(work, into(reruns), reruns=round_.trials)
-        for key, rerun in reruns.items():
-            if rerun.spending:
-                self._spending[key] = self._spending.get(key, Spending()) + rerun.spending
-            if rerun.status is Status.ERROR:
+    async def _ask_control(self, trials: Mapping[Key, int], placed: _Placed) -> tuple[Outcomes, dict[Key, str]]:
+        """Return so many trials of the old agent, and for each of these cases that has no control, the reason."""
+        if not trials:
+            return {}, {}
+        from aes.runner.control import Control
+
+        control = self._control = self._control or Control(self._session)
+        cases = [placed[key][1] for key in trials]
+        lacking = await control.find(cases)
+        ran = await self._run(control, {key: size for key, size in trials.items() if key not in lacking}, placed)
+        return ran, await control.find(cases)  # A trial may have shown that its control is unsound.
+
+    async def _run(self, executor: Executor, trials: Mapping[Key, int], placed: _Placed) -> Outcomes:
+        """Run so many trials of each case, and note what they cost."""
+        is_control = executor is self._control
+        ran = {}
+
+        async def deliver(rerun: CaseResult) -> None:
+            key = rerun.key
+            ran[key] = rerun.trials
+            counts = noise.control_counts(rerun.trials) if is_control else tally(rerun.trials)
+            spending = replace(rerun.spending or Spending(), trials=counts)
+            self._spending[key] = self._spending.get(key, Spending()) + spending
+            if rerun.status is Status.ERROR and not is_control:
                 self._errors[key] = f"in a confirmation trial, {rerun.reason}"
-        return reruns
+            if advance:
+                advance(rerun)
+
+        if trials:
+            title = f"{count(sum(trials.values()), 'trial')} of the {'old agent' if is_control else 'agent'}"
+            with self._progress(len(trials), title) as advance:
+                await executor.run([placed[key] for key in trials], deliver, reruns=trials)
+        return ran
 
     def _finished(self, result: CaseResult) -> CaseResult:
         """Bring the case's recording up to date, and return the result as it is reported."""
@@ -111,8 +158,10 @@ class Rerunner:
                 result = self._update_recording(result)
             except AesError as error:
                 self._errors[key] = str(error)
-            spending = (result.spending or Spending()) + self._spending.get(key, Spending())
-            result = replace(result, spending=spending)
+            first = result.spending or Spending()
+            if result.reruns and result.reruns.first_trials_are_void:
+                first = replace(first, trials=Counts())
+            result = replace(result, spending=first + self._spending.get(key, Spending()))
         if reason := self._errors.get(key):
             result = with_problem(result, Problem(ProblemKind.HARNESS, reason))
         return result

@@ -68,8 +68,8 @@ class Ledger:
         self.add_spending(spending)
         self._by_case[key] = self.of(key) + (replace(spending, cost=None) if None in costs else spending)
 
-    def note_saved(self, key: Key) -> None:
-        self._by_case[key] = self.of(key) + Spending(saved=True)
+    def note_saved(self, key: Key, new_trials: Counts) -> None:
+        self._by_case[key] = self.of(key) + Spending(saved=True, trials=new_trials)
 
     def of(self, key: Key) -> Spending:
         return self._by_case.get(key, Spending())

@@ -30,7 +30,7 @@ from aes.history.writer import Writer
 from aes.redaction.redactor import Redactor
 from aes.redaction.secrets import Secrets
 from aes.runner.options import SessionOptions
-from aes.runner.reruns import Executor, Rerunner
+from aes.runner.reruns import Executor, Progress, Rerunner
 from aes.runner.selection import Selection
 from aes.runner.session import Session
 
@@ -94,6 +94,7 @@ async def run_suite(
     selection: Selection,
     on_case: Callable[[CaseResult], None] | None,
     say: Callable[[str], None],
+    progress: Progress,
     *,
     done: tuple[CaseResult, ...] = (),
     fail_fast: bool = False,
@@ -127,7 +128,7 @@ async def run_suite(
             await executor.run(left, deliver, writer.add_trial)
         except _FailedFast:
             return False
-        rerunner = Rerunner(session, executor, len(selection.cases), say)
+        rerunner = Rerunner(session, executor, len(selection.cases), say, progress)
         await rerunner.settle(selection, list(results.values()), keep)
         return True
 

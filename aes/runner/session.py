@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import cached_property
 from pathlib import Path
+from statistics import mode
 from typing import Self, TypeVar
 
 from msgspec.structs import replace
@@ -31,6 +32,7 @@ from aes.core.problem import Problem, ProblemKind
 from aes.core.result import CaseResult, Key, Source
 from aes.core.signals import noting_ctrl_c
 from aes.core.verdict import Status
+from aes.history.baseline import baseline_path, read_baseline
 from aes.history.database import History
 from aes.history.runs import find_baseline, following_renames, is_commit
 from aes.llm import Models
@@ -57,8 +59,11 @@ _UNTIL_EXIT = ExitStack()
 
 
 def usual_source(settings: Settings) -> Source:
-    """Return how `aes run` runs a project by default: replayed if it has any recording, and otherwise live."""
-    return Source.REPLAY if any(recording_files(settings.recordings_path)) else Source.LIVE
+    """Return how `aes run` runs a project by default: replayed if it has a recording or its baseline names one."""
+    if any(recording_files(settings.recordings_path)):
+        return Source.REPLAY
+    baseline = read_baseline(baseline_path(settings))
+    return Source.REPLAY if baseline and any(entry.takes for entry in baseline.cases.values()) else Source.LIVE
 
 
 class Session:
@@ -148,7 +153,8 @@ class Session:
             baseline = find_baseline(name, self.settings, fingerprints, heal=self.options.source is not Source.REPLAY)
         if baseline and is_commit(name):
             baseline = following_renames(baseline, (case.key for case in cases), self.settings)
-        options = replace(self.options, baseline=baseline, cases=len(cases) * shards)
+        takes = [entry.sample.trials for entry in baseline.cases.values() if entry.takes] if baseline else []
+        options = replace(self.options, baseline=baseline, cases=len(cases) * shards, usual_takes=mode(takes or [1]))
         self.resources = replace(self.resources, options=options)
 
     def take_on(self, options: SessionOptions) -> None:

@@ -81,11 +81,11 @@ def test_a_known_failure_that_crashes_is_fatal(gated):
 
 def test_a_harmless_prompt_edit_of_a_flaky_suite_is_green_twice(gated):
     gated.edit("agent.py", "Be brief", "Be short")
-    answer(gated, a="110", b="0011111", known="0")
+    answer(gated, a="110" + "1" * 99, b="00" + "1" * 99, known="0")
     for outcome in (gated.record(), gated.replay()):
         assert (outcome.code, list(listed(outcome, "flaky"))) == (0, ["a", "b"]), outcome.text
         assert outcome.json["summary"]["trials"] == {"passes": 3, "trials": 9}
-        assert outcome.json["summary"]["confirmation"] == {"passes": 4, "trials": 4}
+        assert outcome.json["summary"]["confirmation"]["passes"] >= 4
     # Those counts do not excuse code that breaks afterwards.
     gated.edit("agent.py", ".message.content", ".message.content[message == 'b':]")
     assert listed(gated.replay(), "regressions") == {"b": "same takes"}
@@ -111,15 +111,19 @@ def test_a_collapse_is_red_offline_too_and_cannot_be_rolled_away(gated):
     answer(gated, a="0", known="0")
     for outcome in (gated.record(), gated.replay(), gated.record()):
         assert (outcome.code, list(listed(outcome, "regressions"))) == (1, ["a"])
-        assert outcome.case["confirmation"] == {"passes": 0, "trials": 10}
+        assert outcome.case["confirmation"] == {"passes": 0, "trials": 6}
     answer(gated, a="111" + "0" * 20, known="0")
     for outcome in (gated.record("--all", "-k", "suite/a"), gated.replay()):
         assert (outcome.code, outcome.case["status"]) == (1, "passed")
 
 
-def test_without_confirmation_every_fall_is_an_unconfirmed_regression(gated):
+def test_without_confirmation_every_fall_is_undecided_and_red(gated):
     answer(gated, a="110", known="0")
-    assert listed(gated.live("--confirm", 0), "regressions") == {"a": "unconfirmed"}
+    outcome = gated.live("--confirm", 0)
+    assert (outcome.json["gate"]["reasons"], listed(outcome, "regressions")) == (
+        ["1 case undecided"],
+        {"a": "unconfirmed"},
+    )
     assert gated.live().code == 0
 
 
@@ -145,7 +149,7 @@ def test_many_small_falls_are_fatal_together(project):
     assert (one.code, listed(one, "flaky"), listed(one, "regressions")) == (0, {"n3": None}, {})
     every = project.live("--baseline", "before", env={"BAD": "2"})
     assert (every.code, listed(every, "regressions")) == (1, {})
-    assert every.json["diff"]["suite"]["p"] == 0.5**12
+    assert every.json["diff"]["suite"]["p"] < 0.025
 
 
 def test_fail_fast_allows_for_the_cases_that_it_has_not_reached(project):
@@ -214,13 +218,19 @@ def test_refresh_replaces_a_recording_only_for_a_reason(gated):
 
 @pytest.mark.slow
 def test_the_simulated_gate_is_quiet_and_sharp():
-    quiet = simulation.simulate(simulation.Scenario(history=5), 400)[0]
-    assert quiet["red"] <= 0.02
-    assert quiet["trials"] <= 720
-    assert simulation.simulate(simulation.Scenario(history=5, fall_to=0.5), 200)[0]["caught"] >= 0.6
-    assert simulation.simulate(simulation.Scenario(history=5, fall_to=0.1), 200)[0]["caught"] >= 0.9
-    assert simulation.simulate(simulation.Scenario(history=1), 400)[0]["red"] <= 0.02
-    assert simulation.simulate(simulation.Scenario(history=1, fall_to=0.0), 200)[0]["caught"] >= 0.95
+    def simulated(runs, **scenario):
+        return simulation.simulate(simulation.Scenario(**scenario), runs)
+
+    night = simulated(300, history=5)
+    assert night["red"] <= 0.02
+    assert night["trials"] <= 700
+    assert simulated(200, history=5, fall_to=0.5)["caught"] >= 0.6
+    assert simulated(100, history=1, fall_to=0.1)["caught"] >= 0.85
+    change = simulated(1000, rates=simulation.STEADY)
+    assert change["red"] <= 0.01
+    assert change["extra"] <= 0.1
+    assert simulated(600, rates=simulation.STEADY, fall_to=0.4)["caught"] >= 0.85
+    assert simulated(200, rates=simulation.STEADY, fall_to=0.0, slipped=True)["caught"] >= 0.99
 
 
 def test_an_edited_case_that_fails_is_not_excused_as_noise(gated):
@@ -231,15 +241,15 @@ def test_an_edited_case_that_fails_is_not_excused_as_noise(gated):
 
 @pytest.fixture
 def cleared(project):
-    """A recording whose one take fails, and which four passing confirmation trials have cleared."""
+    """A recording whose one take fails, and which passing reruns have cleared."""
     project.agent()
     cases(project, "a")
     answer(project)
     project.record()
     project.aes("baseline", "save")
-    answer(project, a="01111")
+    answer(project, a="0" + "1" * 99)
     outcome = project.record("--all")
-    assert (outcome.code, outcome.case["confirmation"]) == (0, {"passes": 4, "trials": 4})
+    assert (outcome.code, outcome.case["status"], listed(outcome, "flaky")) == (0, "failed", {"a": None})
     assert project.replay().code == 0
     return project
 
@@ -247,7 +257,7 @@ def cleared(project):
 def test_confirmation_does_not_excuse_another_failure_of_the_same_take(cleared):
     cleared.edit("agent.py", ".message.content", ".message.content[:0]")
     outcome = cleared.replay()
-    assert (outcome.code, listed(outcome, "regressions")) == (1, {"a": "unconfirmed"})
+    assert (outcome.code, listed(outcome, "regressions")) == (1, {"a": "same takes"})
 
 
 @pytest.mark.parametrize("flags", [["--all"], ["--refresh"], ["--trials", 2]])

@@ -139,7 +139,7 @@ def test_the_baseline_and_the_regression_name_items_in_words(project, says):
     says(a={"text": "price"}, b={})
     project.record()
     project.aes("baseline", "save")
-    assert baseline(project)["format"] == 2
+    assert baseline(project)["format"] == 3
     assert [line["failing"] for line in baseline(project)["cases"]] == [
         ['contains "trial"'],
         ["tools: required lookup"],

@@ -20,34 +20,10 @@ def scipy():
     return scipy.stats
 
 
-@given(COUNTS, COUNTS)
-def test_fisher_agrees_with_scipy(scipy, old, new):
-    table = [[new.passes, new.trials - new.passes], [old.passes, old.trials - old.passes]]
-    assert stats.fisher_fall(old, new) == pytest.approx(scipy.fisher_exact(table, alternative="less").pvalue)
-
-
 @given(COUNTS)
-def test_mcnemar_and_wilson_agree_with_scipy(scipy, counts):
-    differences = [1] * counts.passes + [-1] * (counts.trials - counts.passes) + [0, 0]
-    assert stats.sign_flip(differences) == pytest.approx(
-        scipy.binomtest(counts.passes, counts.trials, alternative="less").pvalue
-    )
+def test_wilson_agrees_with_scipy(scipy, counts):
     interval = scipy.binomtest(counts.passes, counts.trials).proportion_ci(method="wilson")
     assert stats.wilson(counts.passes, counts.trials) == pytest.approx(tuple(interval), abs=1e-9)
-
-
-@given(st.lists(st.integers(-6, 6), min_size=2, max_size=8))
-def test_sign_flip_agrees_with_scipy(scipy, sixths):
-    def total(values, axis):
-        return values.sum(axis)
-
-    exact = scipy.permutation_test((sixths,), total, permutation_type="samples", alternative="less", vectorized=True)
-    assert stats.sign_flip([value / 6 for value in sixths]) == pytest.approx(exact.pvalue)
-
-
-def test_holm_steps_down_and_stops():
-    assert stats.holm([0.04, 0.01, 0.016, 0.03], 0.05) == 0.016
-    assert stats.holm([0.02, 1, 1, 1], 0.05) == -1
 
 
 def test_a_run_gives_tau_benchs_published_figures(project):

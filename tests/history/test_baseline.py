@@ -107,10 +107,10 @@ def test_counts_are_pooled_and_start_again_after_a_fix_or_an_accepted_fall(scrip
 
     assert scripted.run("--trials", 3, c="no").code == 1
     scripted.save("--accept", "meant")
-    assert [counts(scripted.baseline[name]) for name in "ac"] == [(12, 12), (0, 3)]
+    assert [counts(scripted.baseline[name]) for name in "ac"] == [(12, 12), (0, 6)]  # With the reruns that proved it.
     night = scripted.run("--trials", 3, "--baseline", "history", c="no")
     assert night.code == 0
-    assert night.json["diff"]["known_failures"][0]["reason"].startswith("passed 0/3 before")
+    assert night.json["diff"]["known_failures"][0]["reason"].startswith("passed 0/6 before")
 
     # A colleague's machine has no history, and must not thin the file's counts.
     project.live("--trials", 3, env={"AES_DATABASE": "other.sqlite"})
@@ -131,7 +131,7 @@ LINE = '{"suite": "suite", "id": "a", "status": "%s", "passes": %d, "trials": 1}
     ("text", "message"),
     [
         ("<<<<<<< HEAD", "merge conflicts"),
-        ('{"format": 3, "cases": []}', "Upgrade aes"),
+        ('{"format": 4, "cases": []}', "Upgrade aes"),
         ('{"format": 1, "cases": [' + LINE % ("passed", 5) + "]}", "damaged"),
         ('{"format": 1, "cases": [' + LINE % ("skipped", 0) + "]}", "damaged"),
         ('{"format": 1, "cases": [' + LINE % ("passed", 1) + "," + LINE % ("failed", 0) + "]}", "two lines"),

@@ -172,7 +172,7 @@ def test_a_fix_needs_evidence(steady):
     known = {"status": "failed", "passes": 0}
     write_baseline(steady, a=known, b=known)
     answer(steady, first="111", b="0")
-    for outcome in (steady.record(), steady.replay()):
+    for outcome in (steady.record("--baseline", "baseline"), steady.replay()):
         assert (outcome.code, listed(outcome, "fixes"), listed(outcome, "flaky")) == (0, "a", "b")
 
 

@@ -11,11 +11,11 @@ from aes.agents.loading import NO_AGENT
 from aes.core.case import Case
 from aes.core.result import Counts, Drift, Reruns, Ruling, Trial
 from aes.core.text import count
-from aes.core.verdict import Status
+from aes.core.verdict import SafetyEvent, Status
 from aes.gate import noise
-from aes.gate.baseline import BaselineEntry
+from aes.gate.baseline import BaselineEntry, breaches, new_breaches
 from aes.recording.take import Recording, Take
-from aes.runner.case import replayed_result
+from aes.runner.case import case_result, has_changed, replayed_result, serious_events
 from aes.runner.options import Renewal, SessionOptions
 
 
@@ -50,7 +50,11 @@ class RecordingPlan(Struct, frozen=True):
     only_if_moved: bool = False
     """The old recording is fresh and recent, and is replaced only if the new trials end otherwise."""
     confirms: bool = False
-    """The takes are all kept, but the baseline has not seen their failure, and nothing has confirmed it."""
+    """The takes are all kept, but they show a fall that is undecided, and red."""
+    changed: bool = False
+    """The agent has changed since the takes that the baseline names."""
+    breaches: Sequence[SafetyEvent] = ()
+    """The serious safety events of earlier trials with the same requests, which new trials do not undo."""
 
     @property
     def keeps_all(self) -> bool:
@@ -59,15 +63,8 @@ class RecordingPlan(Struct, frozen=True):
 
 def takes_to_replay(case: Case, old: Recording | None, options: SessionOptions) -> Sequence[Take]:
     """Return the takes whose replays `plan_recording` needs."""
-    if old is None:
-        return ()
-    renewal = _renewal(case, options)
-    if renewal is Renewal.REFRESH:
-        return old.takes
-    entry = options.baseline_entry(case.key)
-    if renewal is Renewal.ALL and not _unseen_fall(old, entry) and not _unseen_drop(old, entry):
-        return ()
-    return old.takes[: _number_of_takes(case, old, options)]
+    has_nothing_to_carry = _renewal(case, options) is Renewal.ALL and options.baseline_entry(case.key) is None
+    return () if old is None or has_nothing_to_carry else old.takes
 
 
 def plan_recording(
@@ -82,21 +79,30 @@ def plan_recording(
     if old is None:
         return RecordingPlan(afresh, (Drift("there is no recording"),))
     renewal = _renewal(case, options)
+    entry = options.baseline_entry(case.key)
+    trials = [replay.trial for replay in replays]
+    changed = has_changed(old, entry, trials)
+    if renewal is Renewal.STALE:
+        replays = replays[:number]
     needs = tuple(map(_action, replays))
     is_fresh = all(need is TakeAction.KEEP for need in needs)
     if renewal is Renewal.REFRESH:
         only_if_moved = is_fresh and not _is_aged(old, now - timedelta(days=options.settings.max_age))
-        return RecordingPlan(afresh, (Drift("--refresh was given"),), only_if_moved=only_if_moved)
+        return RecordingPlan(afresh, (Drift("--refresh was given"),), only_if_moved=only_if_moved, changed=changed)
 
-    entry = options.baseline_entry(case.key)
     same_requests = bool(replays) and TakeAction.RERUN not in needs
     unseen_fall = _unseen_fall(old, entry)
     unseen_drop = _unseen_drop(old, entry) if same_requests else None
     if renewal is Renewal.ALL:
-        reasons = [Drift("--all was given")]
-        if not same_requests or unseen_fall is None:
-            return RecordingPlan(afresh, tuple(reasons), carried_reruns=unseen_drop)
-        return RecordingPlan(afresh, tuple(reasons), unseen_fall, _for_new_takes(old.reruns))
+        plan = RecordingPlan(afresh, (Drift("--all was given"),), carried_reruns=unseen_drop, changed=changed)
+        if not (same_requests and entry):
+            return plan
+        if new_breaches(entry, case_result(case, trials)):
+            plan = replace(plan, breaches=serious_events(trials))
+        if unseen_fall is None:
+            return plan
+        events = (*plan.breaches, *old.breaches)
+        return replace(plan, carried=unseen_fall, carried_reruns=_for_new_takes(old.reruns), breaches=events)
 
     adds_takes = number > len(needs)
     reasons = [drift for replay in replays for drift in _drifts(replay.trial)]
@@ -104,7 +110,7 @@ def plan_recording(
         reasons.append(Drift(old.lacks_takes(number)))
     elif number < len(old.takes):
         reasons.append(Drift(f"--trials would drop {count(len(old.takes) - number, 'take')}"))
-    confirms = is_fresh and not adds_takes and options.may_rerun and _is_unconfirmed(case, old, replays, entry)
+    confirms = is_fresh and not adds_takes and options.may_rerun and _is_undecided(case, old, replays, options)
     if confirms:
         reasons.append(Drift("its failure is new to the baseline, and reruns have yet to tell it from noise"))
     carries = same_requests and (not adds_takes or unseen_fall is not None)
@@ -114,7 +120,21 @@ def plan_recording(
         carried=old.confirmation if carries else None,
         carried_reruns=old.reruns if carries else unseen_drop,
         confirms=confirms,
+        changed=changed,
+        breaches=old.breaches if carries else (),
     )
+
+
+def in_order_to_keep(case: Case, trials: Sequence[Trial], old: Recording, options: SessionOptions) -> list[int]:
+    """Return the positions of the replayed takes. Where some are to be dropped, those with a new breach come first."""
+    entry = options.baseline_entry(case.key)
+
+    def new_events(position: int) -> int:
+        result = case_result(case, [trials[position]])
+        return len(new_breaches(entry, result) if entry else breaches(result))
+
+    drops_takes = options.renewal is Renewal.STALE and _number_of_takes(case, old, options) < len(trials)
+    return sorted(range(len(trials)), key=new_events, reverse=True) if drops_takes else list(range(len(trials)))
 
 
 def _renewal(case: Case, options: SessionOptions) -> Renewal:
@@ -128,7 +148,9 @@ def _number_of_takes(case: Case, old: Recording | None, options: SessionOptions)
     is_exact = "trials" in options.settings.forced or _renewal(case, options) is Renewal.REFRESH
     if asked and is_exact:
         return asked
-    return max(asked or 1, len(old.takes) if old else 0)
+    if old:
+        return max(asked or 1, len(old.takes))
+    return asked or (1 if case.agent == NO_AGENT else options.usual_takes)
 
 
 def _action(replay: TakeReplay) -> TakeAction:
@@ -153,8 +175,12 @@ def _unseen_fall(old: Recording, entry: BaselineEntry | None) -> Counts | None:
         return None
     passes = sum(take.status is Status.PASSED for take in old.takes)
     counts = Counts(passes, len(old.takes)) + (old.confirmation or Counts())
-    is_uncleared = old.reruns is not None and old.reruns.ruling is not Ruling.NOISE and counts.rate < entry.counts.rate
-    return counts if old.breaches or is_uncleared or noise.is_worse(entry.counts, counts, 1) else None
+    if old.reruns:
+        is_uncleared = old.reruns.ruling is not Ruling.NOISE
+    else:
+        is_uncleared = noise.is_suspect(entry.counts, counts) and counts.passes == passes
+    has_fallen = (is_uncleared and counts.failures) or noise.is_worse(entry.counts, counts, 1)
+    return counts if old.breaches or has_fallen else None
 
 
 def _unseen_drop(old: Recording, entry: BaselineEntry | None) -> Reruns | None:
@@ -163,7 +189,7 @@ def _unseen_drop(old: Recording, entry: BaselineEntry | None) -> Reruns | None:
         return None
     if old.reruns.second is None or old.reruns.first_trials_are_void:
         return None
-    return Reruns(second=old.reruns.second)
+    return Reruns(second=old.reruns.second, second_control=old.reruns.second_control)
 
 
 def _for_new_takes(reruns: Reruns | None) -> Reruns | None:
@@ -173,17 +199,16 @@ def _for_new_takes(reruns: Reruns | None) -> Reruns | None:
     return reruns
 
 
-def _is_unconfirmed(case: Case, old: Recording, replays: Sequence[TakeReplay], entry: BaselineEntry | None) -> bool:
+def _is_undecided(case: Case, old: Recording, replays: Sequence[TakeReplay], options: SessionOptions) -> bool:
+    """Whether the takes replay as they were recorded, and further trials must decide what they show."""
     kept = replace(old, takes=old.takes[: len(replays)], breaches=())
     trials = [replay.trial for replay in replays]
     result = replayed_result(case, trials, kept)
+    entry = options.baseline_entry(case.key)
     if entry is None or not entry.is_resampled_by(result) or not kept.ended_as(trials) or not kept.failed_as(trials):
         return False
-    if old.reruns and old.reruns.ruling is Ruling.OPEN:
-        return True
-    if old.confirmation is None:
-        return not result.passed
-    return not result.passed and not old.confirmation.trials and noise.fell(entry.counts, result.counts)
+    is_cut_short = old.reruns is not None and old.reruns.ruling is Ruling.OPEN
+    return is_cut_short or noise.is_red_and_undecided(result, noise.ruling_on(entry, result, options.cases))
 
 
 def _is_aged(old: Recording, limit: datetime) -> bool:

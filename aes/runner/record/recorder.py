@@ -29,7 +29,14 @@ from aes.runner.case import add_breaches, breaches, case_result, replayed_result
 from aes.runner.conclude import Conclusion, conclude
 from aes.runner.options import Renewal
 from aes.runner.record.merging import Joined, Side, Sides, join, parse_sides
-from aes.runner.record.plan import RecordingPlan, TakeAction, TakeReplay, plan_recording, takes_to_replay
+from aes.runner.record.plan import (
+    RecordingPlan,
+    TakeAction,
+    TakeReplay,
+    in_order_to_keep,
+    plan_recording,
+    takes_to_replay,
+)
 from aes.runner.record.refused import RefusedTakes
 from aes.runner.record.verify import checker_of
 from aes.runner.resources import Candidate, Resources
@@ -101,6 +108,10 @@ class CaseRecorder:
             await self._join(self._sides)
         takes = takes_to_replay(self._case, self._old, self._options)
         self._replays = await asyncio.gather(*(self._trial(Replay(take)) for take in takes))
+        if self._old and takes:
+            order = in_order_to_keep(self._case, self.replayed, self._old, self._options)
+            self._replays = [self._replays[position] for position in order]
+            self._old = replace(self._old, takes=tuple(takes[position] for position in order))
         replays = [TakeReplay(attempt.trial, hides_text(attempt.log.exchanges)) for attempt in self._replays]
         plan = plan_recording(self._case, self._old, replays, self._options, datetime.now(UTC))
         if not self._damage:
@@ -172,9 +183,9 @@ class CaseRecorder:
         """Keep a fresh recording. It is written again only if takes were dropped or a fall awaits its reruns."""
         assert self._old
         recording = replace(self._old, takes=self._old.takes[: len(plan.actions)])
-        result = replayed_result(self._case, self.replayed, recording)
+        result = replayed_result(self._case, self.replayed[: len(plan.actions)], recording)
         if plan.confirms:
-            result = self._options.awaiting_reruns(result)
+            result = self._options.awaiting_reruns(result, changed=plan.changed)
             recording = replace(recording, confirmation=result.confirmation, reruns=result.reruns)
         if recording != self._old or self._joined:
             self._write(recording)
@@ -185,7 +196,7 @@ class CaseRecorder:
         result, recording = await self._assemble(attempts, plan, rerun=rerun)
         if recording is None:
             return result
-        self._write(recording)  # Before any rerun: these calls are paid for.
+        self._write(recording, attempts)  # Before any rerun: these calls are paid for.
         for attempt in attempts:
             attempt.trial.warnings += _warnings(attempt)
         if self._options.max_cost is not None and self._resources.ledger.of(self._case.key).cost is None:
@@ -201,8 +212,7 @@ class CaseRecorder:
         conclusions = await asyncio.gather(*map(self._conclude_for_saving, attempts, takes))
         if not all(conclusion.may_be_saved for conclusion in conclusions):
             return self._unsaved(conclusions, takes), None
-        if plan.carried and self._old:
-            add_breaches(trials, self._old.breaches)
+        add_breaches(trials, plan.breaches)
         reruns = plan.carried_reruns
         if reruns and reruns.second:
             new_trials = [trial for trial in trials if trial.source is not Source.REPLAY]
@@ -211,7 +221,7 @@ class CaseRecorder:
         recording = Recording(formerly=formerly, salt=self._salt, takes=tuple(takes), breaches=breaches(trials))
         result = replace(case_result(self._case, trials, plan.carried, recording.digest()), reruns=reruns)
         if rerun and not (self._entry and self._entry.saw_takes_of(result)):
-            result = self._options.awaiting_reruns(result)
+            result = self._options.awaiting_reruns(result, changed=plan.changed)
         return result, replace(recording, confirmation=result.confirmation, reruns=result.reruns)
 
     async def _conclude_for_saving(self, attempt: Attempt, take: Take) -> Conclusion:
@@ -241,7 +251,8 @@ class CaseRecorder:
 
     async def _refresh(self, attempts: list[Attempt], plan: RecordingPlan) -> CaseResult:
         """Under `--refresh`, replace the recording only if it is stale or old, or the case's result has changed."""
-        result = self._options.awaiting_reruns(case_result(self._case, [attempt.trial for attempt in attempts]))
+        result = case_result(self._case, [attempt.trial for attempt in attempts])
+        result = self._options.awaiting_reruns(result, changed=plan.changed)
         recorded = case_result(self._case, self.replayed) if plan.only_if_moved else None
         if result.status is Status.ERROR:
             return result
@@ -279,23 +290,17 @@ class CaseRecorder:
         """Whether reruns could prove a fall that the old recording does not already show."""
         assert self._entry and self._old
         before = self._entry.counts
-        cases = self._options.cases
-        is_suspect = (
-            noise.was_reliable(before)
-            or noise.fell(before, result.counts)
-            or noise.is_worse(before, result.counts, cases)
-        )
-        if result.passed or not is_suspect:
+        if result.passed or not noise.is_suspect(before, result.counts):
             return False
         stored = recorded.counts + (self._old.confirmation or Counts())
-        is_shown = self._holds_a_regression() or noise.is_worse(before, stored, cases)
+        is_shown = self._holds_a_regression() or noise.is_worse(before, stored, self._options.cases)
         return not is_shown or result.counts.rate < recorded.counts.rate
 
-    def _write(self, recording: Recording) -> None:
+    def _write(self, recording: Recording, attempts: Sequence[Attempt] = ()) -> None:
         self._resources.shared.save()
         write_recording(self._path, replace(recording, environment=needs_now(recording.takes)), self._case.key)
         self._refused_takes.discard()
-        self._resources.ledger.note_saved(self._case.key)
+        self._resources.ledger.note_saved(self._case.key, tally([each.trial for each in attempts if _is_new(each)]))
 
 
 def _with_problems(attempt: Attempt, more: Sequence[Problem], *, saving: bool = True) -> Conclusion:
@@ -306,6 +311,13 @@ def _with_problems(attempt: Attempt, more: Sequence[Problem], *, saving: bool = 
     if conclusion.trial is attempt.trial:
         return conclusion
     return replace(conclusion, trial=hide_texts(conclusion.trial, attempt.log.redactor.without(path=PROJECT)))
+
+
+def _is_new(attempt: Attempt) -> bool:
+    """Whether the trial is a new sample of the agent, and not just an old take's answers over again."""
+    log = attempt.log
+    was_asked = any(exchange.channel is Channel.AGENT and exchange.billed for exchange in log.paid)
+    return not log.is_replay and (was_asked or not any(exchange.channel is Channel.AGENT for exchange in log.reused))
 
 
 def _take_of(attempt: Attempt) -> Take:
