@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.core.result import CaseResult, Counts, Key, Run, Source, Trial
+from aes.core.result import CaseResult, Counts, Key, Ruling, Run, Source, Trial
 from aes.core.text import as_text, clip, digest
 from aes.core.verdict import JUDGED, SafetyEvent, Severity, Status
 
@@ -55,8 +55,12 @@ class BaselineEntry(Struct, frozen=True):
         return case.takes is not None and case.takes == self.takes
 
     def is_resampled_by(self, case: CaseResult) -> bool:
-        """Whether the case has a verdict on trials that are new, so that a change may be noise."""
-        return case.status in JUDGED and self.counts.trials > 0 and not self.saw_takes_of(case)
+        """Whether the case has a verdict on trials that are new, so that a change may be noise.
+
+        A failed take may come again word for word. It is new as long as its reruns have not cleared it.
+        """
+        is_uncleared = case.reruns is not None and case.reruns.ruling is not Ruling.NOISE and not self.accepted
+        return case.status in JUDGED and self.counts.trials > 0 and (is_uncleared or not self.saw_takes_of(case))
 
 
 Entries = Mapping[Key, BaselineEntry]

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.core.errors import AesError
-from aes.core.result import CaseResult, Counts, Key, Ruling, Run
+from aes.core.result import CaseResult, Counts, Key, Ruling, Run, Spending
 from aes.core.text import count
 from aes.core.verdict import JUDGED, Status
 from aes.gate import noise
@@ -117,7 +117,8 @@ def add_recording(run: Run, baseline: Baseline, settings: Settings) -> int:
     entries = {}
     for case in run:
         old = baseline.cases.get(case.key)
-        has_new_takes = old and case.spending and case.spending.saved and not old.saw_takes_of(case)
+        spending = case.spending or Spending()
+        has_new_takes = old and spending.saved and (spending.trials.trials or not old.saw_takes_of(case))
         # A drop of the suite must not be saved a few cases at a time, each of which is green by itself.
         in_a_drop = run.info.filtered and case.reruns and case.reruns.second and not case.reruns.first_trials_are_void
         may_have_fallen = in_a_drop or (case.reruns and case.reruns.ruling is Ruling.UNDECIDED)

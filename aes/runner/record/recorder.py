@@ -220,8 +220,11 @@ class CaseRecorder:
         formerly = self._old.formerly if self._old else ()
         recording = Recording(formerly=formerly, salt=self._salt, takes=tuple(takes), breaches=breaches(trials))
         result = replace(case_result(self._case, trials, plan.carried, recording.digest()), reruns=reruns)
-        if rerun and not (self._entry and self._entry.saw_takes_of(result)):
-            result = self._options.awaiting_reruns(result, changed=plan.changed)
+        fails_anew = not result.passed and any(map(_is_new, attempts))
+        if rerun and (fails_anew or not (self._entry and self._entry.saw_takes_of(result))):
+            # New trials are new even where the model gave the very answers that the baseline names.
+            marked = self._options.awaiting_reruns(replace(result, takes=None), changed=plan.changed)
+            result = replace(marked, takes=result.takes)
         return result, replace(recording, confirmation=result.confirmation, reruns=result.reruns)
 
     async def _conclude_for_saving(self, attempt: Attempt, take: Take) -> Conclusion:
