@@ -41,7 +41,12 @@ _MOST_NAMES = 5
     "--reuse-tools", is_flag=True, help="Call only models. Marked tools and services answer from the old takes."
 )
 @click.option("--no-verify", is_flag=True, help="Skip the check replay of each new take.")
-@click.option("--max-cost", type=click.FloatRange(min=0), metavar="DOLLARS", help="Start no trial after this is spent.")
+@click.option(
+    "--max-cost",
+    type=click.FloatRange(min=0),
+    metavar="DOLLARS",
+    help="Start no trial after this is spent, or after a call with no known price.",
+)
 @run_options
 def command(
     everything: bool,
@@ -53,10 +58,7 @@ def command(
     max_cost: float | None,
     **flags: Any,
 ) -> int:
-    """Record what is missing or stale, and judge it. A green run updates the baseline.
-
-    For --max-cost, a call with no known price counts as free.
-    """
+    """Record what is missing or stale, and judge it. A green run updates the baseline."""
     if everything and refresh:
         raise click.UsageError("Give --all or --refresh, not both.")
     settings = read_settings(flags)

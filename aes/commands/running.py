@@ -32,7 +32,7 @@ def run_and_report(options: SessionOptions, flags: Flags) -> int:
     """
     settings = options.settings
     check_label(flags["label"])
-    position = git_position(settings.root)
+    position = git_position(options)
     if options.source is Source.RECORD:
         from aes.runner.record.merging import join_files
 
@@ -92,7 +92,7 @@ def select_with_baseline(session: Session, loaded: Sequence[Case], flags: Flags)
 
 
 def _run(session: Session, selected: Selection, flags: Flags, position: dict[str, str]) -> Finished:
-    """Run the selected cases, here or in workers, with a progress bar. `position` is the git commit and branch."""
+    """Run the selected cases, here or in workers, with a progress bar. `position` is what git says of the project."""
     uses_workers = flags["workers"] > 1 or flags["cluster"]
     if flags["resume"] or not uses_workers:
         session.prepare(selected.cases)

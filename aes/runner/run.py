@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import difflib
+import os
 import re
 import secrets
 import signal
@@ -18,8 +19,8 @@ from msgspec.structs import replace
 from aes.capture.marking import OBSERVED_TOOLS
 from aes.checks.judging import Planner
 from aes.core.case import Case
-from aes.core.git import GIT_FAILED, run_git
-from aes.core.result import CaseResult, Run, RunInfo
+from aes.core.git import GIT_FAILED, edits_digest, run_git
+from aes.core.result import CaseResult, Run, RunInfo, Source
 from aes.core.signals import STOPPING, handled
 from aes.core.text import quote
 from aes.gate.decision import Decision, decide, is_surely_fatal, undecided_warnings
@@ -78,13 +79,17 @@ def ended(info: RunInfo, started: float, *, complete: bool = True) -> RunInfo:
     return replace(info, complete=complete, seconds=round(time.monotonic() - started, 3), ended=now)
 
 
-def git_position(root: Path) -> dict[str, str]:
-    """Return the commit and the branch, or nothing for a project that is not in git."""
+def git_position(options: SessionOptions) -> dict[str, str]:
+    """Return the commit, the branch and a digest of uncommitted edits, or nothing for a project that is not in git."""
+    settings = options.settings
+    written = settings.recordings_path.resolve() if options.source is Source.RECORD else None
     try:
-        found = run_git(root, "rev-parse", "HEAD", "--abbrev-ref", "HEAD").decode(errors="replace")
+        found = run_git(settings.root, "rev-parse", "--show-toplevel", "HEAD", "--abbrev-ref", "HEAD")
+        top, commit, branch = found.splitlines()[-3:]
+        edits = edits_digest(Path(os.fsdecode(top)), (settings.root / settings.cases).resolve(), written)
     except GIT_FAILED:
         return {}
-    return dict(zip(("commit", "branch"), found.split(), strict=False))
+    return {"commit": commit.decode(), "branch": branch.decode(errors="replace"), "edits": edits}
 
 
 async def run_suite(
@@ -140,6 +145,8 @@ async def run_suite(
         run = Run(ended(info, started, complete=complete), cases)
         gate = decide(run, baseline)
         summary = summarise(run)
+        if why := session.resources.ledger.uncountable:
+            run.warn(f"{why}.")
         if complete:
             run.warn(*undecided_warnings(gate.diff))
             run.warn(*_unoffered_tool_warnings(run, selection.cases, session.resources.planner))

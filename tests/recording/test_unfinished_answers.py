@@ -77,6 +77,16 @@ def test_an_empty_answer_does_not_replace_a_good_recording(project, stop):
     assert project.record().code == 0
 
 
+def test_an_agent_that_only_acts_may_end_without_words(project):
+    project.agent(
+        AGENT.replace("    said = ask(message).content\n", "    ask(message)\n    said = ask('Go on').content\n")
+    )
+    project.cases({"expect": {"tools": ["book"]}})
+    for ending in ("Done.", ""):
+        project.provider.say(Say(calls=[("book", {})]), ending)
+        assert project.record("--all").code == 0
+
+
 def test_a_forgotten_return_is_an_error_where_the_answer_is_checked(project):
     project.agent(AGENT.replace('return said or ""', "pass"))
     project.provider.say(Say(calls=[("book", {})]))

@@ -40,7 +40,7 @@ from aes.runner.record.plan import (
 from aes.runner.record.refused import RefusedTakes
 from aes.runner.record.verify import checker_of
 from aes.runner.resources import Candidate, Resources
-from aes.runner.trial import Attempt, OverBudget, run_trial
+from aes.runner.trial import Attempt, OverBudget, reads_the_answer, run_trial
 
 NATIVE_DRIVERS = ("psycopg", "psycopg2", "grpc", "MySQLdb", "pyodbc", "pymssql", "confluent_kafka")
 _NO_CALLS = (
@@ -57,7 +57,8 @@ async def record_case(resources: Resources, case: Case, checks: Plan) -> CaseRes
     except AesError as error:
         result = unrun(case, Problem(ProblemKind.HARNESS, str(error)), Source.RECORD)
     except OverBudget:
-        problem = Problem(ProblemKind.NO_RECORDING, "not recorded, as --max-cost was reached")
+        why = resources.ledger.uncountable or "--max-cost was reached"
+        problem = Problem(ProblemKind.NO_RECORDING, f"not recorded, as {why}")
         result = unrun(case, problem, Source.RECORD)
     return replace(result, spending=resources.ledger.close_case(case.key))
 
@@ -174,7 +175,8 @@ class CaseRecorder:
             attempt = await self._trial(Live())
         if self.old_takes and not attempt.log.is_replay:
             replaced = self.old_takes[min(position, len(self.old_takes) - 1)]
-            if lost := lost_model_calls(replaced.exchanges, attempt.log.exchanges, self._path):
+            needs_words = reads_the_answer(list(self._checks))
+            if lost := lost_model_calls(replaced.exchanges, attempt.log.exchanges, self._path, needs_words=needs_words):
                 conclusion = _with_problems(attempt, lost, saving=False)
                 attempt = replace(attempt, trial=conclusion.trial, problem=conclusion.problem)
         return attempt
@@ -199,8 +201,6 @@ class CaseRecorder:
         self._write(recording, attempts)  # Before any rerun: these calls are paid for.
         for attempt in attempts:
             attempt.trial.warnings += _warnings(attempt)
-        if self._options.max_cost is not None and self._resources.ledger.of(self._case.key).cost is None:
-            attempts[0].trial.warnings += ("--max-cost cannot count calls whose model has no known price.",)
         return result
 
     async def _assemble(
