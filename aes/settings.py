@@ -162,8 +162,8 @@ class Settings(Form):
     """`answers` records only the agent's answers, so that replay does not run the agent."""
     ignore: Words
     """What matching leaves out, on both sides, so a new entry needs no new recording. A JSONPath applies to the body
-    and the query, and `re:PATTERN` to every string and the URL. The presets are `uuid`, `timestamp`, `date`, `time`,
-    `port` (of a loopback URL) and `address` (as in `<object at 0x…>`)."""
+    and the query, `re:PATTERN` to every string and the URL, and `header:NAME` to a header. The presets are `uuid`,
+    `timestamp`, `date`, `time`, `port` (of a loopback URL) and `address` (as in `<object at 0x…>`)."""
     redact: Many[Annotated[Pattern, _WITHOUT_RE_PREFIX]] = Field(default_factory=list)
     """Patterns to hide in all that is written."""
     recorded_tools: Words

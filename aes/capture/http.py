@@ -13,6 +13,7 @@ import hashlib
 import importlib
 import importlib.util
 import json
+import math
 import threading
 import time
 import zlib
@@ -24,7 +25,7 @@ import msgspec
 from msgspec import Struct
 
 from aes import providers
-from aes.capture.current import SERVED_QUEUES, Function, TapeContext, use_tape
+from aes.capture.current import SERVED_QUEUES, Function, TapeContext, in_trials, use_tape
 from aes.capture.kernel.owners import unguarded
 from aes.capture.offered_tools import WATCH
 from aes.capture.parent import Headers, ParentLink
@@ -37,8 +38,10 @@ from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
 from aes.core.text import JsonObject, without
 from aes.providers.calls import signing_keys
+from aes.providers.environment import PLACEHOLDER_KEY
 from aes.providers.events import split_events
 from aes.recording.drift import address
+from aes.recording.headers import sent_with
 from aes.recording.lookup import Rules
 from aes.recording.match import query_fields
 
@@ -52,6 +55,7 @@ _KEPT_HEADERS = frozenset(
     (
         *("content-type", "content-disposition", "content-range", "location", "link", "etag", "last-modified"),
         *("retry-after", "retry-after-ms", "x-should-retry", "mcp-session-id", "x-amzn-errortype"),
+        *("x-goog-upload-url", "x-goog-upload-status"),
     )
 )
 _JSON = {"content-type": "application/json"}
@@ -92,6 +96,7 @@ class HttpCall:
         exchange: Exchange | None = None,
         reply: Reply | None = None,
         change: ChangedRequest | None = None,
+        timeout: float | None = None,
     ) -> None:
         self.reply = reply
         self.change = change
@@ -105,20 +110,17 @@ class HttpCall:
         self._headers: HeadersByName = {}
         self._chunks: list[bytes] = []
         self._wants_more = False
+        self._timeout = timeout
+        self._waiting_since = self._longest_wait = 0.0
         if exchange and not reply:
             self.delay = context.tape.wait_for_turn() if exchange.request.api else 0.0
-            self._started = time.monotonic() + self.delay
+            self._started = self._waiting_since = time.monotonic() + self.delay
             context.tape.call_began(self.abandon)
 
     def served(self, reply: Reply) -> tuple[HeaderList, list[bytes]]:
         """Return the headers and the chunks of the call's reply, with a content length that fits them."""
         headers = dict(reply.headers)
         chunks = reply.chunks()
-        if reply.status in (408, 409, 429) or reply.status >= 500:
-            # The client makes the same attempts as it did, without the waiting.
-            headers["retry-after-ms"] = "1"
-            if "retry-after" in headers:
-                headers["retry-after"] = "0"
         if reply.ending is Ending.WHOLE and not reply.streamed and not self._is_head:
             headers["content-length"] = str(sum(map(len, chunks)))
         return list(headers.items()), chunks
@@ -144,11 +146,14 @@ class HttpCall:
         pairs = [(name.lower(), value) for name, value in headers]
         if self.is_recorded:
             self._context.tape.rules.secrets.read_headers(pair for pair in pairs if pair[0] == "set-cookie")
+        self._end_wait()
         self._status = status
         self._headers = dict(pairs)
 
     def feed(self, chunk: bytes) -> None:
         """Record bytes of the body, still encoded as the headers given to `begin` say."""
+        if self._wants_more:
+            self._end_wait()
         self._wants_more = False
         if self._exchange:
             self._chunks.append(chunk)
@@ -156,6 +161,10 @@ class HttpCall:
     def want_more(self) -> None:
         """Note that the client waits for the next chunk. If it closes the response now, it gave up waiting."""
         self._wants_more = True
+        self._waiting_since = time.monotonic()
+
+    def _end_wait(self) -> None:
+        self._longest_wait = max(self._longest_wait, time.monotonic() - self._waiting_since)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -188,6 +197,8 @@ class HttpCall:
         tape = self._context.tape
         headers = self._headers
         exchange.seconds = round(max(time.monotonic() - self._started, 0), 3)
+        # Connecting and sending are part of the first wait, and may have had time limits of their own.
+        exchange.wait = min(round(self._longest_wait, 2), self._timeout or math.inf)
         content = b"".join(self._chunks)
         self._chunks = []
         bodiless = self._status in (204, 304) or (self._status and self._is_head)
@@ -332,11 +343,19 @@ def httpx() -> Any:
 
 
 def start(
-    context: TapeContext, method: str, url: str, headers: Headers, content: bytes, *, to_provider: bool = False
+    context: TapeContext,
+    method: str,
+    url: str,
+    headers: Headers,
+    content: bytes,
+    timeout: Any = None,
+    *,
+    to_provider: bool = False,
 ) -> HttpCall:
     """Put a request on the tape, unless it is telemetry or its host is allowed.
 
     The first request that the tape refuses gets a reply with status 400. A later one raises `Abort`.
+    `timeout` is the seconds for which the client waits for the server's next bytes, where it is a number.
     `to_provider` says that the address is a model provider's, whatever the request looks like.
     """
     tape = context.tape
@@ -358,18 +377,31 @@ def start(
     _note_for_dependent_trials(tape, request)
     if context.is_agents and (watch := WATCH.get()):
         watch.note_request(request)
-    if tape.group.shared and rules.is_shared(url):
+    if tape.group.shared and (rules.is_shared(url) or tape.group.shared.lookup.is_cached(request)):
         _note_unseen(context, request, "shared_requests")
         context = TapeContext(tape.group.shared, Channel.AGENT)
+    sent = sent_with(request, named, timeout if isinstance(timeout, int | float) else _declared_timeout(named))
     try:
-        exchange, answered = context.tape.play(context.channel, request)
+        exchange, answered = context.tape.play(context.channel, request, sent)
         is_changed = not answered and exchange.request != request
         change = _changed_request(context, exchange.request, named) if is_changed else None
     except Miss as miss:
         # SDKs retry a transport's exception, and take their time over it. They do not retry this.
         error = json.dumps({"error": {"type": "aes_replay_miss", "message": str(miss)}})
         return HttpCall(context, reply=Reply(400, _JSON | {"x-should-retry": "false"}, text=[error]))
-    return HttpCall(context, exchange, exchange.reply if answered else None, change)
+    return HttpCall(context, exchange, exchange.reply if answered else None, change, sent.timeout)
+
+
+def _declared_timeout(headers: HeadersByName) -> float | None:
+    """Return the timeout that a model's SDK names in a header, which is how that of another process is known."""
+    declared = headers.get("x-stainless-read-timeout") or headers.get("x-stainless-timeout") or ""
+    return float(declared) if declared.replace(".", "", 1).isdecimal() else None
+
+
+@in_trials
+def wrap_identity_token(context: TapeContext, real: Function, auth: Any) -> Any:
+    """Stand in for the machine's proof of identity in replay. While recording, a sign-in may be live at any time."""
+    return PLACEHOLDER_KEY if (context.tape.group.shared or context.tape).replays(Channel.AGENT) else real(auth)
 
 
 def allows_url(rules: Rules, url: str) -> bool:

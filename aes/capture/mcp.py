@@ -30,6 +30,7 @@ from aes.core.problem import Problem, ProblemKind
 from aes.core.text import JsonObject, as_text, digest, without
 from aes.core.transcript import ToolCall, ToolRun
 from aes.providers.api import as_object
+from aes.recording.headers import VARIABLE, Sent, sent_with
 
 _HANDSHAKES = ("initialize", "server/discover")
 _VOLATILE_META = ("progressToken", "traceparent", "tracestate", "baggage", "io.modelcontextprotocol/", "fastmcp")
@@ -53,7 +54,7 @@ def wrap_transport(transport: Function, module: ModuleType) -> Function:
                 yield unrecorded
                 return
             tape = context.tape
-            streams = await stack.enter_async_context(_TapedStreams(tape, server))
+            streams = await stack.enter_async_context(_TapedStreams(tape, server, kwargs))
             if TapeContext(tape.group.shared or tape, Channel.AGENT).serves_tools:
                 yield streams.incoming, streams, *extra
                 return
@@ -97,6 +98,14 @@ def _describe(tape: Tape, server: Any) -> JsonObject:
     return {"server": tape.redactor.text(" ".join([program, *server.args])), "code": code and digest(code)}
 
 
+def _sent_to(server: Any, options: JsonObject) -> Sent:
+    """Return a local server's variables, or a remote one's headers and host."""
+    if not isinstance(server, str):
+        return Sent({VARIABLE + name: str(value) for name, value in (server.env or {}).items()})
+    headers = options.get("headers") or getattr(options.get("http_client"), "headers", {})
+    return sent_with(Request(url=server), {name.lower(): value for name, value in headers.items()})
+
+
 class _Pending(Struct, frozen=True):
     """A request that the server has yet to answer."""
 
@@ -109,12 +118,13 @@ class _Pending(Struct, frozen=True):
 class _TapedStreams:
     """The write stream that a session gets in place of its transport's. It also feeds the session's read stream."""
 
-    def __init__(self, tape: Tape, server: Any) -> None:
+    def __init__(self, tape: Tape, server: Any, options: JsonObject) -> None:
         import anyio
 
         self.outgoing: Any = None
         self._to_client, self.incoming = anyio.create_memory_object_stream[Any](math.inf)
         self._server = _describe(tape, server)
+        self._sent = _sent_to(server, options)
         self._pending: dict[Any, _Pending] = {}
 
     async def __aenter__(self) -> Self:
@@ -139,7 +149,7 @@ class _TapedStreams:
             if given := _given_reply(context, request):
                 self._to_client.send_nowait(_as_item(type(item), {"id": message["id"], "result": given}))
                 return
-            played = [owner.tape.play(owner.channel, each) for owner, each in _places(context, request)]
+            played = [owner.tape.play(owner.channel, each, self._sent) for owner, each in _places(context, request)]
             exchange, answered = played[0]
             if answered:
                 if reply := exchange.reply.json:  # Otherwise the client gave up first, and will again.

@@ -96,6 +96,10 @@ PATCHES = (
     Patch("dspy.clients.cache", "Cache.get Cache.put",
           "aes.capture.clients.lm15:wrap_cache", "Turns the cache off in a trial.", since=(2, 6, 20)),
 
+    # Signing in
+    Patch("openai.auth._workload", "WorkloadIdentityAuth._get_subject_token",
+          "aes.capture.http:wrap_identity_token", "Needs no machine's identity in replay.", optional=True),
+
     # MCP
     Patch("mcp.client.stdio", "stdio_client",
           "aes.capture.mcp:wrap_transport", "Records messages, and starts no server in replay.", since=(1,)),

@@ -60,6 +60,8 @@ class TapePolicy:
     """Models are called, but the agent's other calls are answered from takes. See `ReuseTools`."""
     is_shared = False
     """The tape serves all trials. So a recorded reply may be served many times, and no caller is ever aborted."""
+    is_check = False
+    """A header that differs from the take's is noted, and makes no miss."""
     invented: Reply | None = None
     """A reply that this policy serves, and that no model gave. Its tool calls count only if the agent takes them up."""
 

@@ -16,6 +16,7 @@ from aes.core.problem import Problem, ProblemKind, unseen_model_call, unseen_too
 from aes.core.result import Source
 from aes.providers.environment import PLACEHOLDER_KEY, replay_variables
 from aes.recording.file import SHARED_FILE, DamagedRecording, read_recording, recorded_needs, write_recording
+from aes.recording.headers import Varied, have_same_marks, uncounted, with_any
 from aes.recording.lookup import Rules, is_identical
 from aes.recording.take import Recording, Take
 from aes.redaction.redactor import is_undecoded
@@ -104,9 +105,21 @@ class SharedCalls:
             return
         if not any(map(self.tape.is_under_way, made)):
             self._checked_for_additions = len(made)
-        is_new = [self.tape.lookup.find(exchange.channel, exchange.request) is None for exchange in made]
+        found = (self.tape.lookup.find(exchange.channel, exchange.request) for exchange in made)
+        is_new = [old is None or not have_same_marks(old, new) for old, new in zip(found, made, strict=True)]
         if any(is_new):
             self._save(lambda: itertools.compress(self.tape.redacted(), is_new), self.rules.secrets.variables)
+
+    def spare_calls(self) -> list[Exchange]:
+        """Return the first calls that trials have made, redacted. A new process may make one in any trial."""
+        answered = [exchange for exchange in self.group.first_calls if 200 <= exchange.reply.status < 400]
+        return list(self.tape.redactor.exchanges(answered))
+
+    def follow_check(self, cached: Iterable[Exchange], varied: Varied) -> None:
+        """Save what a check replay found: the redacted calls that a process makes once, and the headers that vary."""
+        saved = self.saved.takes[0].exchanges
+        found = [*cached, *(with_any(saved[position], names) for position, names in varied.items())]
+        self._save(lambda: found, self.rules.secrets.variables)
 
     def merge(self, other: Recording) -> None:
         """Add what a worker saved, perhaps on another machine."""
@@ -130,17 +143,24 @@ class SharedCalls:
         self._is_damaged = False
 
 
+def _is_same_call(old: Exchange, new: Exchange) -> bool:
+    return is_identical(old.request, new.request) and have_same_marks(old, new)
+
+
 def _extended(saved: Recording, exchanges: Iterable[Exchange], credentials: Iterable[str]) -> Recording:
     """Return the recording with these calls. Each replaces an identical request, or goes at the end."""
     kept = list(saved.takes[0].exchanges)
     for new in exchanges:
         if new.reply.ending is Ending.CANCELLED or is_undecoded(new.reply):
             continue
-        same = next((at for at, old in enumerate(kept) if is_identical(old.request, new.request)), None)
+        same = next((at for at, old in enumerate(kept) if _is_same_call(old, new)), None)
+        new = replace(new, wait=0.0)  # A call keeps its first times, which a later timeout need not fit.
         if same is None:
             kept.append(new)
-        elif kept[same].reply != new.reply:
-            kept[same] = new
+        else:
+            old = kept[same]
+            newer = new if old.reply != new.reply or (old.marks is None and new.marks is not None) else old
+            kept[same] = replace(with_any(newer, uncounted(old) + uncounted(new)), cached=old.cached or new.cached)
     # Each case's recording names the providers' keys that were set.
     unnamed = [name for name in credentials if name not in providers.KEY_VARIABLES or not os.environ.get(name)]
     names = tuple(sorted({*saved.credentials, *unnamed}))

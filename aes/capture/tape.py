@@ -15,22 +15,24 @@ from aes.capture.patches import FAILURES
 from aes.capture.policy import Action, Live, Refuse, Replay, ReuseTools, Search, Send, Serve, ServeNearest, TapePolicy
 from aes.capture.soundness import CallTimes, Period
 from aes.core.errors import Abort, Miss
-from aes.core.exchange import Channel, Exchange, Kind, Request
+from aes.core.exchange import Channel, Exchange, Kind, Reply, Request
 from aes.core.problem import Problem, ProblemKind
 from aes.core.result import Drift, Key
 from aes.core.threads import may_go_on
 from aes.core.transcript import BlindSpot, Hidden, ToolRun
 from aes.core.unwinding import reraised_if_swallowed
 from aes.recording import drift
+from aes.recording.headers import Sent, Varied
 from aes.recording.lookup import ALIAS_PREFIX, Lookup, Rules, alias_choices, is_identical
 from aes.recording.match import MACHINE_PREFIX, NearMiss, machine_choices
-from aes.recording.take import Take, take_id
+from aes.recording.take import Take, may_be_cached, take_id
 from aes.redaction.redactor import CHOICE_PREFIX, Redactor
 
 WORKSPACE = "<aes:workspace>"
 SECONDS_AFTER_A_MISS = 0.5
 """How long an agent has to end by itself after a miss, before it is stopped."""
 _SECONDS_FOR_THREADS = 2.0
+_FIRST_CALLS = 20
 _MISS_OF = {
     Channel.AGENT: ProblemKind.MISS,
     Channel.SIMULATOR: ProblemKind.SIMULATOR_MISS,
@@ -63,6 +65,10 @@ class TrialLog(Struct, frozen=True, kw_only=True):
     changed_calls: int
     """How many requests the policy changed before it sent them."""
     near_misses: tuple[NearMiss, ...]
+    varied: Varied
+    """In a check replay, the headers that differed."""
+    unused: tuple[Exchange, ...]
+    """The take's calls that were not made."""
     tool_runs: tuple[ToolRun, ...]
     recorded_choices: Mapping[str, str]
     answers_only: bool
@@ -91,7 +97,7 @@ class TrialLog(Struct, frozen=True, kw_only=True):
             # `aes redact` changes a take's text, and not its id.
             take = replace(old, id=old.id or take_id(exchanges))
         else:
-            choices = machine_choices(exchanges) | self.redactor.choices()
+            choices = machine_choices(exchanges, self.rules.settings.root) | self.redactor.choices()
             if self.shared and self.redactor.patterns:
                 shared_calls = (*self.shared.recorded.exchanges, *self.shared.exchanges)
                 choices |= alias_choices(self.redactor, self.shared.redactor, shared_calls)
@@ -131,6 +137,8 @@ class Tape:
         """The number that new exchanges get. The conversation sets this."""
         self.waited = 0.0
         """Seconds spent waiting for `rate_limit`, which do not count as the agent's."""
+        self.replay_seconds: Final[list[float]] = []
+        """How long each turn took to replay. The conversation adds them."""
         self.exchanges: Final[list[Exchange]] = []
         """Every call so far, in the order made, and not redacted."""
         self.reused: Final[list[Exchange]] = []
@@ -141,6 +149,8 @@ class Tape:
         self._key = key
         self.started: Final = datetime.now(UTC).astimezone()
         self.lookup = Lookup(policy.take, rules, self.redactor, self.started.timestamp())
+        if policy.is_check:
+            self.lookup.varied = {}
         self._lock = RLock()
         self._paid: list[Exchange] = []
         self._periods: dict[int, Period] = {}
@@ -159,7 +169,7 @@ class Tape:
 
     # Calls
 
-    def play(self, channel: Channel, request: Request) -> tuple[Exchange, bool]:
+    def play(self, channel: Channel, request: Request, sent: Sent | None = None) -> tuple[Exchange, bool]:
         """Return the exchange for a request, and whether it is answered already.
 
         If it is not, the caller sends the exchange's request, which the policy may have changed, and fills in the
@@ -171,9 +181,9 @@ class Tape:
             request = self.lookup.deduplicated(request)
             if self.redactor.patterns:  # A redacted value that the request holds can be put back into replies.
                 self.redactor.without(secrets=True).request(request)
-            decision = self.policy.decide(channel, request, lambda: self._search(channel, request))
+            decision = self.policy.decide(channel, request, lambda: self._search(channel, request, sent))
             if isinstance(decision, Refuse | ServeNearest):
-                decision = self._unmatched(channel, request, decision)
+                decision = self._unmatched(channel, request, sent, decision)
             exchange = Exchange(channel=channel, turn=self.turn, request=request)
             if isinstance(decision, Serve):
                 self._serve(exchange, decision)
@@ -181,20 +191,23 @@ class Tape:
                 self._send(exchange, decision)
             if self.policy.live_channels:
                 exchange.at = datetime.now().astimezone().isoformat(timespec="seconds")
+                exchange.marks = self.rules.marker.marks(sent) if sent else None
             if self.policy.live_channels or not self.policy.is_shared:  # A shared tape lasts for the whole run.
                 self.exchanges.append(exchange)
             return exchange, isinstance(decision, Serve)
 
-    def _search(self, channel: Channel, request: Request) -> Serve | None:
-        found = self.lookup.find(channel, request)
+    def _search(self, channel: Channel, request: Request, sent: Sent | None) -> Serve | None:
+        found = self.lookup.find(channel, request, sent)
         if not found and self.policy.reuses_tools and not request.api:
             found = next((each for each in reversed(self.reused) if is_identical(each.request, request)), None)
         return Serve(found, self.redactor.restore_reply(found.reply)) if found else None
 
-    def _unmatched(self, channel: Channel, request: Request, decision: Refuse | ServeNearest) -> Serve:
+    def _unmatched(
+        self, channel: Channel, request: Request, sent: Sent | None, decision: Refuse | ServeNearest
+    ) -> Serve:
         if isinstance(decision, Refuse) and decision.reason:
             raise self.refuse(channel, Drift(decision.reason))
-        explanation = self.lookup.explain(channel, request)
+        explanation = self.lookup.explain(channel, request, sent)
         nearest = explanation.nearest
         if nearest:
             self.near_misses.append(nearest)
@@ -208,9 +221,12 @@ class Tape:
     def _serve(self, exchange: Exchange, decision: Serve) -> None:
         exchange.reply = decision.reply
         exchange.seconds = decision.recorded.seconds
+        exchange.wait = decision.recorded.wait
         exchange.cost = decision.recorded.cost
         if not self.policy.is_shared:
             self.lookup.use_up(decision.recorded)
+        if exchange.reply.status in (408, 409, 429) or exchange.reply.status >= 500:
+            exchange.reply = _without_waiting(exchange.reply, is_retried=self.lookup.is_repeated(decision.recorded))
         if not self.replays(exchange.channel):
             now = time.monotonic()
             self._periods[id(exchange)] = Period(now, now + exchange.seconds)
@@ -224,6 +240,8 @@ class Tape:
             self._changed_calls += 1
         self._periods[id(exchange)] = Period(time.monotonic())
         self._paid.append(exchange)
+        if len(self.group.first_calls) < _FIRST_CALLS and not self.policy.is_shared and may_be_cached(exchange):
+            self.group.first_calls.append(exchange)
 
     def withdraw(self, exchange: Exchange) -> None:
         """Forget a call that raised in place of answering."""
@@ -409,6 +427,8 @@ class Tape:
             reused=tuple(self.reused),
             changed_calls=self._changed_calls,
             near_misses=tuple(self.near_misses),
+            varied=self.lookup.varied or {},
+            unused=self.lookup.unused,
             tool_runs=tuple(self.tool_runs),
             recorded_choices=self._choices,
             answers_only=self.answers_only,
@@ -455,6 +475,8 @@ class TapeGroup:
         """The shared tape's problems that count against every later trial too."""
         self.unfinished: set[object] = set()
         """The running threads and pool jobs of trials."""
+        self.first_calls: list[Exchange] = []
+        """The first live calls of trials that a process may make only once."""
         self._checked = 0
         self._suspects: list[Exchange] = []
         """The shared calls that went out and are not known to have been answered."""
@@ -493,6 +515,17 @@ class TapeGroup:
             return None
         _, problem = failures[0]
         return replace(problem, kind=ProblemKind.UNANSWERED_CALL, message=f"a shared request failed: {problem.message}")
+
+
+def _without_waiting(reply: Reply, *, is_retried: bool) -> Reply:
+    """Return a failure after which the client makes the same attempts as it did, without the waiting.
+
+    A client that did not try again may have given up for the wait that it was told of, so it is told the same.
+    """
+    told = reply.headers.keys() & {"retry-after", "retry-after-ms"}
+    if told and not is_retried:
+        return reply
+    return replace(reply, headers=reply.headers | dict.fromkeys(told, "0") | {"retry-after-ms": "1"})
 
 
 def _redacted(exchanges: Sequence[Exchange], rules: Rules, redactor: Redactor) -> tuple[Exchange, ...]:

@@ -13,6 +13,7 @@ from aes.core.text import count
 from aes.core.transcript import Hidden, Usage
 from aes.core.verdict import Verdict
 
+SLOW_REPLAY = "a replay alone"
 _UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0}
 _UNCOUNTED = "the agent used a model, and only its answers are seen. Use `replay: calls`, or limit `tools.max_calls`"
 
@@ -28,12 +29,18 @@ class _Budget(Check):
 
 
 class MaxLatency(_Budget):
-    """The agent took at most this many seconds. `500ms` and `2min` work too."""
+    """The agent took at most this many seconds. `500ms` and `2min` work too. In replay, that is the recorded time,
+    unless the replay alone takes longer than the limit.
+    """
 
     max_latency: Annotated[Positive, if_text(_seconds)]
 
     def evaluate(self, evidence: Evidence) -> Verdict:
         seconds = [turn.seconds for turn in evidence.turns]
+        replayed = round(sum(evidence.tape.replay_seconds[-len(seconds) :]), 2)
+        if replayed > self.max_latency >= sum(filter(None, seconds)):
+            reason = f"expected at most {self.max_latency:g} s, and {SLOW_REPLAY} took {replayed:g} s"
+            return at_most(self.words(), reason, replayed, self.max_latency, f"{replayed:g} s or more")
         return _within(self.words(), seconds, self.max_latency, "{:g} s".format, "the time was not recorded")
 
 

@@ -129,7 +129,13 @@ class Exchange(Struct, kw_only=True):
     at: str = ""
     """When the request was made, with the machine's UTC offset."""
     seconds: float = 0.0
+    wait: float = 0.0
+    """The longest wait for the server's next bytes, in seconds. A shorter timeout would have ended the call."""
     cost: float | None = None
+    marks: dict[str, str] | None = None
+    """For each header, address or MCP variable: a short digest, `$VARIABLE`, `credential`, or `*` for any value."""
+    cached: bool = False
+    """In `shared.json`: a process makes this call once, for whichever trial comes first."""
     request: Request
     reply: Reply = field(default_factory=lambda: Reply(ending=Ending.CANCELLED))
 

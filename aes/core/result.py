@@ -93,7 +93,7 @@ class Drift(Struct, frozen=True, omit_defaults=True):
 
     cause: str
     lines: tuple[str, ...] = ()
-    """The changed lines, each starting with `- ` or `+ `."""
+    """The changed lines, each starting with `- ` or `+ `, and then any advice."""
     uncut: tuple[str, ...] = ()
     """The same lines, all of them and whole. Empty where `lines` is that already."""
     removed: tuple[str, ...] = ()

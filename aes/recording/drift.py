@@ -9,7 +9,7 @@ import functools
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,11 +27,13 @@ from aes.core.result import Drift, Key
 from aes.core.text import as_text, clip, common_start, count
 from aes.core.transcript import without_binary
 from aes.providers.api import Prompt
+from aes.recording.headers import ADDRESS, TIMEOUT, VARIABLE, Sent, host_of
 from aes.recording.match import (
     ABSENT,
     IGNORED,
     MOMENT,
     ORDER,
+    PATH_LENGTH,
     PRESETS,
     Difference,
     Matcher,
@@ -39,6 +41,8 @@ from aes.recording.match import (
     has_words,
 )
 from aes.recording.repeats import is_same
+from aes.redaction.redactor import PROJECT
+from aes.redaction.secrets import is_secret_name
 from aes.settings import Settings
 
 _LineChange = tuple[str | None, str | None]
@@ -86,10 +90,58 @@ def explain(channel: Channel, miss: NearMiss, explained: Explained) -> tuple[lis
         return [code_changed(request.url)], True
     old, new = _prompts(miss)
     if old and new and (drifts := list(prompt_drifts(old, new, miss.matcher, explained))):
+        drifts = [_with_option_advice(each, request, old.options | new.options) for each in drifts]
         return drifts, len(drifts) == 1 or _likeness(_instructions(old), _instructions(new)) >= _ALIKE
     differences = islice(miss.differences(), _MOST_PATHS)
     drifts = [_drift(_place(channel, request, each.path), each.old, each.new, miss.matcher) for each in differences]
     return drifts, request.kind is Kind.MODEL or bool(request.api) or not differ_in_destination(miss)
+
+
+def _with_option_advice(change: Drift, request: Request, options: Collection[str]) -> Drift:
+    """Say of a changed option whether it is safe to ignore."""
+    option = next((name for name in options if change.cause.startswith(f"`{name}` ")), "")
+    if not option:
+        return change
+    api = providers.DECODERS.get(request.api)
+    if api and option in api.billing_fields:
+        return _with_note(change, f'It cannot change the answer, so it is safe to add to: ignore = ["$.{option}"]')
+    return _with_note(change, "It may change the answer or its form, so it is not safe to ignore.")
+
+
+def _with_note(change: Drift, note: str) -> Drift:
+    return replace(change, lines=(*change.lines, note), uncut=change.uncut and (*change.uncut, note))
+
+
+def with_machine(change: Drift, miss: NearMiss, elsewhere: Mapping[str, str]) -> Drift:
+    """Say so where a change follows from the machine. `elsewhere` has the recording's facts that are not true here."""
+    was, now = ("\n".join(line for line in change.uncut or change.lines if line.startswith(sign)) for sign in "-+")
+    for name, value in elsewhere.items():
+        if name != PATH_LENGTH and was.count(value) > now.count(value):
+            change = replace(change, cause=f"{change.cause}, as this machine differs in {name}")
+            return _with_note(change, "Give the agent a fixed value in its place.")
+    if PATH_LENGTH in elsewhere and any(PROJECT in str(each.new) for each in miss.differences()):
+        note = "This machine differs: the project's path has another length. Leave it out of text that is chunked."
+        return _with_note(change, note)
+    return change
+
+
+def of_header(name: str, same: NearMiss, sent: Sent) -> Drift:
+    """The drift of a call that is as recorded, but for a header, its address, a server's variable or its timeout."""
+    recorded = same.recorded
+    request = same.new.request
+    call = describe(request)
+    if name == TIMEOUT:
+        lines = (f"The recorded call waited {recorded.wait:g} s, and the timeout is {sent.timeout:g} s.",)
+        return Drift(f"the timeout of {call} is shorter than its recorded wait", lines)
+    if name == ADDRESS:
+        return Drift(f"the base URL of {call} changed", changed_lines(address(recorded.request), address(request)))
+    what = "changed" if name in (recorded.marks or {}) else "was added"
+    what = what if name in sent.values else "was removed"
+    if name.startswith(VARIABLE):
+        return Drift(f"the variable {name.removeprefix(VARIABLE)} of an MCP server {what}")
+    may_be_ignored = name not in providers.COUNTED_HEADERS and not is_secret_name(name)
+    advice = (f'If it cannot change the reply, add it to: ignore = ["header:{name}"]',) if may_be_ignored else ()
+    return Drift(f"header `{name}` of {call} {what}", advice)
 
 
 def differ_in_destination(pair: NearMiss) -> bool:
@@ -258,6 +310,8 @@ def _window(line: str, other: str, most: int = _LONGEST_LINE) -> str:
 # What varies between two runs
 
 _TOKEN = re.compile(rf"{IGNORED}|\d+\.\d+(?:e-?\d+)?|[A-Za-z0-9]+|\s+|.")
+_NAME = re.compile(r"(\w+)")
+_LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1):\d+")
 _NUMBER = re.compile(r"\d+(\.\d+)?(e-?\d+)?")
 _HEX = re.compile(r"(?i)[0-9a-f]{4,}")
 _WORD_BEFORE = re.compile(r"[^\W\d]+[^\w\n]{0,8}\Z")
@@ -287,6 +341,12 @@ class _Volatile(Struct, frozen=True):
 
 def advise(misses: Sequence[NearMiss], settings: Settings) -> str:
     """A message that lists every value that varies, and then what to set."""
+    if host := next(filter(None, map(_own_service, misses)), ""):
+        return (
+            "a second run calls a local service on another port. If the trial starts that service, it is code under "
+            f"test, and needs no recording.\nSet in {settings.file or 'aes.toml'}:\n"
+            + _setting("allow_hosts", [*settings.allow_hosts, host])
+        )
     values = list({(value.old, value.new): value for miss in reversed(misses) for value in _volatile(miss)}.values())
     tools = list(dict.fromkeys(value.tool for value in values if value.tool and not value.entries))
     references = {tool: found for tool in tools if (found := _reference_to(tool, settings.root))}
@@ -306,10 +366,17 @@ def advise(misses: Sequence[NearMiss], settings: Settings) -> str:
         lines.append("Tools that share a database replay on any machine only if all of them are in recorded_tools.")
     if unmended := dict.fromkeys(value.where for value in values if not value.tool and not value.entries):
         lines.append(
-            f"No `ignore` is safe for {' or '.join(unmended)}. Mark the function that makes what varies there with "
-            "@aes.tool, or list it in recorded_tools. A service that needs no recording can go in allow_hosts."
+            f"No `ignore` is safe for {' or '.join(unmended)}. Mark the function that makes what varies with "
+            "@aes.tool, or list it in recorded_tools. A service that needs no recording can go in allow_hosts. "
+            "If the first run left it in a database or a file, give each trial its own with `fixtures`."
         )
     return "\n".join(lines)
+
+
+def _own_service(miss: NearMiss) -> str:
+    """The local host at which two requests go to different ports, if they do."""
+    was, now = (_LOCAL_HOST.fullmatch(host_of(side.request)) for side in (miss.old, miss.new))
+    return now[1] if was and now and was[0] != now[0] and not miss.new.request.api else ""
 
 
 def _change_lines(values: Sequence[_Volatile]) -> Iterator[str]:
@@ -391,9 +458,40 @@ def _entries(found: Difference, matcher: Matcher, *, in_message: bool) -> tuple[
     sides = (found.old, found.new)
     are_texts = all(isinstance(side, str) for side in sides)
     are_words = all(isinstance(side, int | float) or (are_texts and len(side.split()) == 1) for side in sides)
-    if are_words and not in_message and _PLAIN_PATH.fullmatch(path):
-        return (path,)
+    if are_words and not in_message:
+        # A path would also hide that field in every other call, so it is the last resort.
+        is_argument = path.startswith("$.arguments")
+        if are_texts and (pattern := _whole_pattern(found.old, found.new, may_be_bare=is_argument)):
+            return (f"re:{pattern}",)
+        if _PLAIN_PATH.fullmatch(path):
+            return (path,)
     return _text_entries(found.old, found.new, matcher) if are_texts else ()
+
+
+def _whole_pattern(old: str, new: str, *, may_be_bare: bool) -> str:
+    """A pattern for the whole of two values, such as files' names, that keeps the words which they share.
+
+    With `may_be_bare`, long hex ids get one too, although they share no word.
+    """
+    before, after = map(_NAME.split, (old, new))
+    if before[::2] != after[::2]:
+        return ""
+    is_id = may_be_bare and bool(re.fullmatch(r"(?i)([0-9a-f-]{12,} ?){2}", f"{old} {new}"))
+    pattern = fixed = ""
+    for was, now, gap in zip(before[1::2], after[1::2], before[2::2], strict=True):
+        start = was if was == now and not re.search(r"\d", was) else _stem(was, now)
+        length = f"{{{len(was) - len(start)}}}" if len(was) == len(now) and not was.isdigit() else "+"
+        letters = "[0-9a-fA-F]" if is_id else r"\w"
+        pattern += start + ("" if start == was else letters + length) + _literal(gap)
+        fixed += start
+    is_telling = is_id or re.search(r"[g-zG-Z]", fixed)  # Hex digits may be the same by chance.
+    return f"^{_literal(before[0])}{pattern}$" if is_telling else ""
+
+
+def _stem(old: str, new: str) -> str:
+    """The start that two names share, as far as that is no matter of chance."""
+    found = re.match(r"tmp|[^\W\d_]{2,}_", old[: common_start(old, new)])
+    return found[0] if found else ""
 
 
 def _text_entries(old: str, new: str, matcher: Matcher) -> tuple[str, ...]:

@@ -24,8 +24,10 @@ from aes.core.exchange import Channel, Exchange, Reply, Request, agent_requests
 from aes.core.result import Drift
 from aes.core.text import count, quick_dumps
 from aes.core.wall_clock import in_trial_time
+from aes.providers import COUNTED_HEADERS
 from aes.providers.environment import is_sign_in
 from aes.recording import drift
+from aes.recording.headers import Marker, Sent, Varied, at_host, host_of
 from aes.recording.match import (
     MACHINE_PREFIX,
     Comparable,
@@ -35,6 +37,7 @@ from aes.recording.match import (
     credentials_by_line,
     destination,
     machine_changes,
+    other_surroundings,
 )
 from aes.recording.repeats import MessageTable, is_same, outer_parts
 from aes.recording.take import Choices, Take
@@ -63,9 +66,11 @@ class Rules:
         self.ignore = Ignore(settings)
         self.patterns = [re.compile(pattern) for pattern in settings.redact]
         self.secrets = Secrets()
-        self.secrets.read_variables(dotenv(settings.root))
+        saved = dotenv(settings.root)
+        self.secrets.read_variables(saved)
         for model in settings.models.values():
             self.secrets.add(os.environ.get(model.api_key_env or "", ""))
+        self.marker = Marker(settings, self.secrets, saved, self.ignore.headers)
         self.since = datetime.now().astimezone()
         self._next_call = 0.0
         self._lock = threading.Lock()
@@ -145,6 +150,9 @@ class Lookup:
         self._redactor = redactor
         self._began = began
         self._unused = {id(exchange.request): exchange for exchange in take.exchanges}
+        self._cached = [exchange for exchange in take.exchanges if exchange.cached]
+        self.varied: Varied | None = None
+        """Set in a check replay, where a header that differs is noted and makes no miss."""
         self._calls = 0
         self._missed: set[Channel] = set()
         self._explained: drift.Explained = {}
@@ -162,44 +170,63 @@ class Lookup:
             return replace(request, body=self._table.share(request.body))
         return request
 
-    def find(self, channel: Channel, request: Request) -> Exchange | None:
+    def find(self, channel: Channel, request: Request, sent: Sent | None = None) -> Exchange | None:
         """An unused exchange that matches, with its reply as it would be on this machine."""
         self._calls += 1
         unused = self._candidates(channel, request)
-        identical = (each for each in unused if each.channel is channel and is_identical(each.request, request))
-        found = next(identical, None) or self._find_similar(unused, channel, request)
+        found = self._first_match(unused, channel, request)
+        if found and sent and (changed := self._rules.marker.changed(found, sent)):
+            sent_alike = [each for each in unused if not self._rules.marker.changed(each, sent)]
+            found = self._first_match(sent_alike, channel, request) or self._noting(changed, found)
         if not found and not is_sign_in(request):
             self._missed.add(channel)
         if found and self._to_this_home:  # A model names files by the home folder that it was told of.
             return replace(found, reply=self._to_this_home.reply(found.reply, request))
         return found
 
+    def is_cached(self, request: Request) -> bool:
+        """Whether this is a call that a process makes once, for whichever trial comes first."""
+        return bool(self._cached and not request.api and self._first_match(self._cached, Channel.AGENT, request))
+
+    def is_repeated(self, exchange: Exchange) -> bool:
+        """Whether the same request was recorded again, and has yet to be made."""
+        return any(other.request == exchange.request for other in self._unused.values())
+
+    @property
+    def unused(self) -> tuple[Exchange, ...]:
+        return tuple(self._unused.values())
+
     def use_up(self, exchange: Exchange) -> None:
         self._unused.pop(id(exchange.request), None)
 
     def unused_calls(self) -> list[Drift]:
-        """The agent's recorded calls that were not made. A cloud's token may have been fetched by another trial."""
-        unused = agent_requests(self._unused.values())
+        """The agent's recorded calls that were not made. A token may have been fetched by another trial."""
+        unused = agent_requests(exchange for exchange in self._unused.values() if not exchange.cached)
         names = dict.fromkeys(
             drift.describe(request) for request in unused if not (is_sign_in(request) or request.is_optional)
         )
         return [Drift(f"{name} was recorded, but is no longer made") for name in names]
 
-    def explain(self, channel: Channel, request: Request) -> Explanation:
+    def explain(self, channel: Channel, request: Request, sent: Sent | None = None) -> Explanation:
         """Why `find` did not find a request. The words are redacted."""
         self._learn_secrets(request)
         recorded = self._candidates(channel, request, used=True)
         name = self._redactor.text(drift.describe(request))
+        pairs = list(self._compare(self._candidates(channel, request), channel, request, self._redactor))
+        if sent and (same := next(filter(_matches, pairs), None)):
+            changed = self._rules.marker.changed(same.recorded, sent)
+            return Explanation([drift.of_header(each, same, sent) for each in changed], same, is_edit=True)
         if used := next(filter(_matches, self._compare(recorded, channel, request, self._redactor)), None):
             times = sum(other.request == used.recorded.request for other in self._take.exchanges)
             return Explanation(
                 [Drift(f"{name} was recorded {count(times, 'time')}, and is now made {times + 1} times")]
             )
-        pairs = list(self._compare(self._candidates(channel, request), channel, request, self._redactor))
         nearest = self._nearest(pairs) if pairs else None
         # It goes to the same place, or differs in nothing else.
         if nearest and (not drift.differ_in_destination(nearest) or len(list(islice(nearest.differences(), 2))) == 1):
             drifts, is_edit = drift.explain(channel, nearest, self._explained)
+            elsewhere = other_surroundings(self._take.recorded_choices, self._rules.settings.root)
+            drifts = [drift.with_machine(each, nearest, elsewhere) for each in drifts]
             return Explanation(drifts or [Drift(f"{name} changed")], nearest, is_edit)
         return Explanation([Drift(f"{name} is made that was not recorded")])
 
@@ -248,6 +275,18 @@ class Lookup:
             table.share(exchange.request.body, keep=True)
         return table
 
+    def _first_match(self, exchanges: Collection[Exchange], channel: Channel, request: Request) -> Exchange | None:
+        identical = (each for each in exchanges if each.channel is channel and is_identical(each.request, request))
+        return next(identical, None) or self._find_similar(exchanges, channel, request)
+
+    def _noting(self, changed: Sequence[str], exchange: Exchange) -> Exchange | None:
+        """Return the exchange in a check replay, and note what varies. Some headers count even so."""
+        if self.varied is None or not COUNTED_HEADERS.isdisjoint(changed):
+            return None
+        position = next(at for at, other in enumerate(self._take.exchanges) if other is exchange)
+        self.varied.setdefault(position, set()).update(changed)
+        return exchange
+
     def _find_similar(self, unused: Collection[Exchange], channel: Channel, request: Request) -> Exchange | None:
         # Credentials stay in for matching, so that it never depends on which ones this machine holds.
         with_credentials = self._compare(unused, channel, request, self._redactor.without(secrets=True))
@@ -289,14 +328,14 @@ class Lookup:
         real = (datetime.now().astimezone(), datetime.fromtimestamp(self._began, UTC).astimezone())
         now = tuple(dict.fromkeys((*real, self._rules.since, *map(in_trial_time, real))))
         machine = machine_changes(self._take.recorded_choices)
+        host = "" if request.api else host_of(new.request)
         for exchange in alike:
+            old = self._comparable(exchange)
+            if host and host_of(old.request) not in ("", host) and self._rules.marker.has_moved(exchange, request):
+                old = Comparable(at_host(old.request, host), self._rules.ignore, self._table)
             then = [datetime.fromisoformat(at) for at in (exchange.at, self._take.at, self._take.since) if at]
-            yield NearMiss(
-                exchange,
-                Matcher(then, now, bool(request.api), machine, may_stand_in=self._redactor.may_stand_in),
-                self._comparable(exchange),
-                new,
-            )
+            matcher = Matcher(then, now, bool(request.api), machine, may_stand_in=self._redactor.may_stand_in)
+            yield NearMiss(exchange, matcher, old, new)
 
     def _comparable(self, exchange: Exchange) -> Comparable:
         if id(exchange) not in self._recorded:

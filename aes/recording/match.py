@@ -13,6 +13,7 @@ import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from itertools import filterfalse, product, zip_longest
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -28,7 +29,7 @@ from aes.core.text import JsonObject, as_text, map_strings, quick_dumps, walk
 from aes.providers.environment import PLACEHOLDER_KEY
 from aes.recording.repeats import MessageTable, outer_parts
 from aes.recording.take import Choices
-from aes.redaction.redactor import CREDENTIAL
+from aes.redaction.redactor import CREDENTIAL, PROJECT
 from aes.settings import Settings
 
 Shape = JsonObject
@@ -395,6 +396,7 @@ def _plain(day: str) -> str:
 # the facts that its requests hold. Only the step from such a value to today's is forgiven.
 
 MACHINE_PREFIX = "machine "
+PATH_LENGTH = "path length"
 _DISTINCTIVE = re.compile(r"(?=.*[\d./\\-]).{5,}")
 """Unlike `web` or `ubuntu`, it is no ordinary word."""
 _LABEL = r"""(?i:(?:host|machine|node|release|kernel)(?:[ _]?name)?["']?\s*[:=]\s*["']?)|\b(?:Linux|Darwin) |\w@"""
@@ -415,10 +417,30 @@ def _machine_facts() -> Choices:
     return {MACHINE_PREFIX + name: value for name, value in facts.items() if value not in ("", "/", "~", "localhost")}
 
 
-def machine_choices(exchanges: Iterable[Exchange]) -> Choices:
+def _surroundings() -> Choices:
+    """Further facts that a prompt may hold. An agent may act on them, so they are named and never forgiven."""
+    variables = {f"${name}": os.environ.get(name, "") for name in ("SHELL", "USER", "LANG", "TERM", "TZ")}
+    facts = variables | {"the system": platform.system(), "Python's version": platform.python_version()}
+    return {MACHINE_PREFIX + name: value for name, value in facts.items()}
+
+
+def other_surroundings(recorded_choices: Choices, root: Path) -> Choices:
+    """Return what a take's choices say of its surroundings, where this machine's are otherwise."""
+    today = _surroundings() | {MACHINE_PREFIX + PATH_LENGTH: str(len(str(root)))}
+    return {
+        name.removeprefix(MACHINE_PREFIX): was for name, was in recorded_choices.items() if today.get(name, was) != was
+    }
+
+
+def machine_choices(exchanges: Iterable[Exchange], root: Path) -> Choices:
     """Return the machine's facts that appear in these redacted requests. Storing only those reveals nothing new."""
     parts = {id(part): part for exchange in exchanges for part in outer_parts(exchange.request.body)}
-    facts = [(name, value, quick_dumps(value)[1:-1]) for name, value in _machine_facts().items()]
+    facts = [
+        (name, value, quick_dumps(value)[1:-1])
+        for name, value in (_machine_facts() | _surroundings()).items()
+        if len(value) > 2
+    ]
+    facts.append((MACHINE_PREFIX + PATH_LENGTH, str(len(str(root))), PROJECT))
     held = {}
     for text in (quick_dumps([part]) for part in parts.values()):
         for name, value, written in facts:

@@ -6,6 +6,7 @@ The functions give what is derived from exchanges, and stored with them or with 
 import hashlib
 import itertools
 import os
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +16,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from aes import providers
-from aes.core.exchange import Channel, Exchange, Request, agent_requests
+from aes.core.exchange import Channel, Exchange, Kind, Request, agent_requests
 from aes.core.result import Counts, Key, Reruns, Trial
 from aes.core.text import count, digest, dumps, quick_dumps
 from aes.core.transcript import Turn
@@ -26,6 +27,7 @@ from aes.recording.repeats import common_items
 
 Choices = dict[str, str]
 
+_SIGN_IN_OR_HEALTH = re.compile(r"(?i)(token|\bo?auth|authenticate|log-?in|sign-?in|session|health|ping)\w?/?$")
 _MOST_CALLS_FOR_A_SHARE = 200
 """Sorting calls into conversations may compare each with every other."""
 
@@ -71,7 +73,7 @@ class Take(Struct, frozen=True, kw_only=True):
             alike = by_reply[quick_dumps(new.reply)]
             position = next((at for at, was in enumerate(alike) if was.request == new.request), None)
             same = new if position is None else alike.pop(position)
-            return replace(new, at=same.at, seconds=same.seconds)
+            return replace(new, at=same.at, seconds=same.seconds, wait=min(same.wait, new.wait))
 
         return replace(self, exchanges=tuple(map(timed, self.exchanges)))
 
@@ -152,6 +154,14 @@ def _pieces(exchange: Exchange) -> list[Any]:
         else:
             pieces += [key, b":", value, b","]
     return [*pieces[:-1], b"},", exchange.reply, b"]"]
+
+
+def may_be_cached(exchange: Exchange) -> bool:
+    """Whether a call reads from a service or signs in. Only such a one may be left to whichever trial comes first."""
+    request = exchange.request
+    if exchange.channel is not Channel.AGENT or request.kind is not Kind.HTTP or providers.is_model_call(request):
+        return False
+    return request.method in ("GET", "HEAD") or bool(_SIGN_IN_OR_HEALTH.search(request.url.partition("?")[0]))
 
 
 def asked_models(exchanges: Iterable[Exchange]) -> tuple[str, ...]:

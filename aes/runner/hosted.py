@@ -26,6 +26,10 @@ from aes.runner.session import Session
 _PASSES_ON_REDACTED_TEXT = "the test failed when it was recorded, and passes on a recording with redacted text"
 
 
+def _marks_in(take: Take) -> set[str]:
+    return {repr(exchange.marks) for exchange in take.exchanges}
+
+
 class HostedTape:
     """Raises `AesError` for a recording that cannot be replayed, or must not be written over."""
 
@@ -94,7 +98,8 @@ class HostedTape:
         conclusion = self._conclude(problems, saving=is_saving)
         if is_saving and self._status and conclusion.may_be_saved:
             take = replace(log.take(), status=self._status)
-            if (take.id, take.status) != (log.recorded.id, log.recorded.status):
+            is_sent_otherwise = log.paid and _marks_in(take) != _marks_in(log.recorded)
+            if is_sent_otherwise or (take.id, take.status) != (log.recorded.id, log.recorded.status):
                 self._shared.save()
                 write_recording(self._path, Recording(salt=self._salt, environment=needs_now([take]), takes=(take,)))
         return conclusion.trial

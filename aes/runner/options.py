@@ -51,6 +51,8 @@ class SessionOptions(Struct, frozen=True):
     renewal: Renewal = Renewal.STALE
     verify: bool = True
     """Replay each new take once before it is saved."""
+    is_check: bool = False
+    """The session makes those replays for a recording in another process."""
     reuse_tools: bool = False
     """Live trials call only models. Tools and services answer from the case's takes, and any other call is an error."""
     stops_at_new_calls: bool = False

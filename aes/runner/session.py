@@ -101,6 +101,8 @@ class Session:
             watchdog=watchdog,
             ledger=Ledger(options.max_cost),
         )
+        if options.is_check:
+            self.resources.shared.tape.lookup.varied = {}
         self.guard, self.guard_warning = "python", ""
         """Which network guard is on, and what it misses. The kernel's is for good, so only aes's own process has it."""
         if options.host is Host.COMMAND:

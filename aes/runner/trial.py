@@ -21,9 +21,10 @@ from aes.capture.current import TAPE_CONTEXT, TapeContext, use_tape
 from aes.capture.direct import taped
 from aes.capture.marking import OBSERVED_TOOLS
 from aes.capture.offered_tools import WATCH, ToolWatch, no_such_tool
-from aes.capture.policy import ReuseTools, TapePolicy
+from aes.capture.policy import LenientReplay, Replay, ReuseTools, TapePolicy
 from aes.capture.soundness import expects_stop, unsound_take
 from aes.capture.tape import Tape, TrialLog
+from aes.checks.budget import SLOW_REPLAY
 from aes.checks.check import Evidence
 from aes.checks.judging import Judging, Plan, Planned
 from aes.core import threads
@@ -110,8 +111,9 @@ async def _run_with_retries(resources: Resources, case: Case, plan: Plan, policy
     retries = 0
     on_main_thread = resources.uses_main_thread and resources.agents.setups[case.setup_key].is_blocking
     slots = resources.slots
+    is_alone = False
     while True:
-        async with slots.all() if on_main_thread and slots.number > 1 else slots.one:
+        async with slots.all() if (on_main_thread or is_alone) and slots.number > 1 else slots.one:
             if policy.live_channels and not retries and resources.ledger.over_budget:
                 raise OverBudget
             tape = resources.shared.group.open_tape(*_with_old_tools(resources, case, policy, salt), case.key)
@@ -121,6 +123,9 @@ async def _run_with_retries(resources: Resources, case: Case, plan: Plan, policy
             finally:
                 threads.ON_MAIN_THREAD.reset(token)
         paid += attempt.log.paid
+        if not is_alone and any(SLOW_REPLAY in verdict.reason for verdict in attempt.trial.verdicts):
+            is_alone = True  # It may have paid for an import, or waited for other trials.
+            continue
         problem = attempt.problem
         if not (problem and problem.is_transient) or retries == resources.settings.retries:
             break
@@ -408,7 +413,7 @@ class _Conversation:
         tape.turn = len(transcriber.turns) + 1
         history = transcriber.transcript().messages if transcriber.turns else []
         first = len(tape.exchanges)
-        started = None if tape.replays(Channel.AGENT) else _live_clock(tape)
+        started = _live_clock(tape)
         watch = spans.Watch() if self.plan.reads_spans else None
         answer = self._recorded_answer if self._setup.answers_only else self._answer
         response = _NO_RESPONSE
@@ -416,10 +421,11 @@ class _Conversation:
             with self.deadline:
                 response = await answer(message, history)
         finally:
-            if started is None:
-                seconds = next(iter(tape.recorded.seconds[len(transcriber.turns) :]), None)
-            else:
-                seconds = round(max(_live_clock(tape) - started, 0), 3)
+            took = round(max(_live_clock(tape) - started, 0), 3)
+            recorded = next(iter(tape.recorded.seconds[len(transcriber.turns) :]), None)
+            seconds = recorded if tape.replays(Channel.AGENT) else took
+            if type(tape.policy) in (Replay, LenientReplay):  # Others add waits of their own, or cannot run twice.
+                tape.replay_seconds.append(took)
             tape.abandon_calls()
             supervision.settle()
             exchanges = [exchange for exchange in tape.exchanges[first:] if exchange.channel is Channel.AGENT]

@@ -146,7 +146,17 @@ def test_mcp_on_http_replays_with_the_server_gone(shop, http_server, agent):
     assert_each_case_has_its_own_call(run(shop.record))
     http_server.kill()
     assert_each_case_has_its_own_call(run(shop.replay))
-    assert run(shop.replay, "-k", "o105").statuses == {"o105": "passed"}
+    elsewhere = runner(shop, agent, SHOP_MCP_URL="http://127.0.0.1:9/mcp")
+    assert elsewhere(shop.replay, "-k", "o105").statuses == {"o105": "passed"}
+
+
+def test_an_mcp_servers_variable_counts_if_the_code_sets_it(shop):
+    shop.edit("with_mcp.py", '["mcp_server.py"]', '["mcp_server.py"], "env": {**os.environ, "READ_ONLY": "1"}')
+    assert runner(shop, "with_mcp:run", SHLVL="1", EDITOR="vi")(shop.record, "-k", "o105").code == 0
+    run = runner(shop, "with_mcp:run", SHLVL="0", CI="true")
+    assert run(shop.replay, "-k", "o105").code == 0
+    shop.edit("with_mcp.py", '"READ_ONLY": "1"', '"READ_ONLY": "0"')
+    assert run(shop.replay, "-k", "o105").case["reason"] == "the variable READ_ONLY of an MCP server changed"
 
 
 def test_an_mcp_call_that_is_sent_again_for_input_is_one_call(shop):

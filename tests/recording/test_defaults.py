@@ -1,5 +1,7 @@
 """What cannot change a model's answer is forgiven, and a sampling option never is."""
 
+import re
+
 import pytest
 
 from aes.providers import comparable_body
@@ -76,3 +78,14 @@ def test_spelling_out_defaults_and_adding_labels_needs_no_new_recording(project)
     assert project.record("--all").code == 0
     project.edit("agent.py", "stream=False", "temperature=1")
     assert project.replay().statuses == {"c0": "stale"}
+
+
+def test_a_changed_option_says_whether_it_may_be_ignored(project):
+    project.agent(AGENT)
+    project.cases({"expect": {"contains": "echo"}})
+    project.record()
+    project.edit("agent.py", "messages=messages", 'messages=messages, service_tier="flex"')
+    project.settings(re.search(r"safe to add to: (ignore = .*)", project.aes("run", offline=True).out)[1])
+    assert project.replay().code == 0
+    project.edit("agent.py", '"flex"', '"flex", top_p=1')
+    assert "not safe to ignore" in project.replay().trial["drift"][0]["lines"][-1]

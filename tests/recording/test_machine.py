@@ -40,3 +40,24 @@ def test_only_a_whole_value_that_is_about_the_machine_is_changed(monkeypatch):
     kept = "the web, website, ann@web.example, the host web, http://x/root, /roots"
     assert on_this_machine(kept, changes) == kept
     assert on_this_machine('ann@web:/root/a "host": "web"', changes) == 'ann@ci:/home/runner/a "host": "ci"'
+
+
+def test_a_variable_of_the_machine_in_a_prompt_is_named_and_an_edit_is_not_blamed_on_it(project):
+    project.agent("import os" + CHAT_AGENT.replace('"Be brief."', '"Be brief.\\nShell: " + os.environ["SHELL"]'))
+    project.cases({"expect": {"contains": "echo"}})
+    laptop, runner = {"SHELL": "/bin/zsh"}, {"SHELL": "/bin/bash"}
+    project.record(env=laptop)
+    assert project.replay(env=runner).case["reason"] == "the system prompt changed, as this machine differs in $SHELL"
+    project.edit("agent.py", 'os.environ["SHELL"]', '"/bin/zsh"')
+    assert project.replay(env=runner).code == 0
+    project.edit("agent.py", "brief", "kind")
+    assert project.replay(env=runner).case["reason"] == "the system prompt changed"
+
+
+def test_text_that_is_cut_by_the_length_of_the_projects_path_says_so(project, tmp_path_factory):
+    chunk = 'f"file_path: {__file__} " + ("word " * 200)[: 400 - len(__file__)]'
+    project.agent(CHAT_AGENT.replace('"Be brief."', chunk))
+    project.cases({"expect": {"contains": "echo"}})
+    project.record()
+    project.path = project.path.rename(tmp_path_factory.mktemp("ci") / "a")
+    assert "This machine differs: the project's path" in project.aes("run", offline=True).out

@@ -76,10 +76,9 @@ def test_the_order_of_a_schemas_properties_counts(recorded):
     assert recorded.replay().case["reason"] == "tool `lookup`: parameters changed"
 
 
-def test_renaming_key_order_headers_and_host_do_not_count(recorded):
+def test_renaming_key_order_and_a_base_url_from_a_variable_do_not_count(recorded):
     recorded.edit("agent.py", "ask(", "consult(")
     recorded.edit("agent.py", '{"role": "system", "content": SYSTEM}', '{"content": SYSTEM, "role": "system"}')
-    recorded.edit("agent.py", '"red"', '"blue"')
     outcome = recorded.replay(env={"OPENAI_BASE_URL": "http://localhost:9/gateway/v1"})
     assert outcome.code == 0, outcome.text
     assert outcome.trial["tool_calls"] == [

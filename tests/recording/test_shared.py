@@ -35,3 +35,54 @@ def test_two_recordings_at_once_each_keep_their_shared_request(project, provider
     for recording in recordings:
         recording.communicate(timeout=120)
     assert project.replay().statuses == {"c0": "passed", "c1": "passed"}
+
+
+CACHING = """
+import functools, os, httpx2
+
+@functools.cache
+def token():
+    return httpx2.post(os.environ["SHOP_URL"] + "/oauth/token", data={"scope": "orders"}).json()["access_token"]
+
+is_up = None
+
+def run(message):
+    global is_up
+    if is_up is None:
+        is_up = httpx2.get(os.environ["SHOP_URL"] + "/health").status_code == 200
+    headers = {"Authorization": f"Bearer {token()}"}
+    return is_up and httpx2.get(os.environ["SHOP_URL"] + "/orders/" + message, headers=headers).text
+"""
+
+
+def test_calls_that_a_process_makes_once_need_no_setting(project, provider):
+    def script(seen):
+        is_known = "/orders" not in seen.path or seen.headers["authorization"] == "Bearer scripted-0123456789"
+        return Raw(
+            {"access_token": "scripted-0123456789"} if "token" in seen.path else {"ok": 1}, 200 if is_known else 401
+        )
+
+    provider.script = script
+    project.agent(CACHING)
+    project.cases(*({"input": str(n), "expect": {"contains": "ok"}} for n in range(12)))
+    here = {"SHOP_URL": provider.url}
+    recorded = project.record(env=here)
+    assert recorded.code == 0, [case["reason"] for case in recorded.json["cases"]]
+    assert "scripted-0123456789" not in project.on_disk()
+    for chosen in ("suite", "c0", "c11"):
+        assert project.replay("-k", chosen, env={"SHOP_URL": "http://127.0.0.1:9"}).code == 0
+
+    project.edit("cases/suite.yaml", "'11'", "'99'")  # Its live trial follows replays, and needs a real token.
+    assert project.record(env=here).code == 0
+    project.edit("agent.py", '"orders"', '"admin"')
+    assert set(project.replay(env=here).statuses.values()) == {"stale"}
+
+
+def test_an_action_that_a_second_run_skips_is_not_taken_for_a_cached_call(project, provider):
+    provider.script = lambda seen: Raw({"ok": 1})
+    project.agent(f"""
+        import functools, httpx2
+        run = functools.cache(lambda message: httpx2.post("{provider.url}/refunds").text)
+    """)
+    project.cases({"expect": {"contains": "ok"}})
+    assert "is no longer made" in project.record().case["reason"]

@@ -1,6 +1,7 @@
 """The adapter for aiohttp. As the innermost middleware, it sees each hop of a redirect as the user's own left it."""
 
 import asyncio
+import functools
 import inspect
 from collections.abc import Awaitable, Callable
 from http.client import responses
@@ -23,10 +24,19 @@ def wrap_request(real: Any, aiohttp: Any) -> Any:
                 raise AesError(f"aes cannot capture calls made with aiohttp {aiohttp.__version__}. Use 3.12 or newer.")
             of_session = private_attribute(session, "_middlewares")
             theirs = of_session if options.get("middlewares") is None else options["middlewares"]
-            options["middlewares"] = (*(theirs or ()), capture)
+            options["middlewares"] = (
+                *(theirs or ()),
+                functools.partial(capture, timeout=_timeout_of(session, options)),
+            )
         return await real(session, *args, **options)
 
     return request
+
+
+def _timeout_of(session: Any, options: Any) -> Any:
+    """Return the shorter of a request's limits on the whole call and on each read. A bare number is the first."""
+    limits = options.get("timeout", session.timeout)
+    return min(filter(None, (limits.total, limits.sock_read)), default=None) if hasattr(limits, "total") else limits
 
 
 class _Middleware:
@@ -34,7 +44,7 @@ class _Middleware:
         self._aiohttp = aiohttp
         self._reader = type("StreamReader", (_PullingReader, aiohttp.StreamReader), {})
 
-    async def __call__(self, request: Any, handler: Function) -> Any:
+    async def __call__(self, request: Any, handler: Function, timeout: Any) -> Any:
         context = current()
         if context is None or "upgrade" in request.headers:  # A WebSocket is left to the guard.
             return await handler(request)
@@ -52,7 +62,7 @@ class _Middleware:
         content = await request.body.as_bytes() if hasattr(request.body, "as_bytes") else request.body or b""
         # With `compress`, the body is compressed only as it is written.
         headers = without_encoding(request.headers.items()) if request.compress else request.headers.items()
-        call = start(context, request.method, str(request.url), headers, bytes(content))
+        call = start(context, request.method, str(request.url), headers, bytes(content), timeout)
         return await respond_async(call, play=lambda call: self._play(call, request), send=send, tee=self._tee)
 
     def _tee(self, call: HttpCall, response: Any) -> Any:

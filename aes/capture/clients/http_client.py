@@ -50,7 +50,7 @@ def wrap_urllib_open(
     content = _whole_body(req.data)
     if not isinstance(req.data, bytes | str | None):
         req.data = content
-    call = start(context, req.get_method(), req.full_url, _as_text(req.header_items()), content)
+    call = start(context, req.get_method(), req.full_url, _as_text(req.header_items()), content, req.timeout)
     return respond(call, play=play, send=send, tee=_tee)
 
 
@@ -100,7 +100,9 @@ def wrap_urllib3_request(
     if not isinstance(options.get("body"), bytes | str | None):
         options["body"] = content
     headers = _as_text((options.get("headers") or {}).items())
-    call = start(context, method, full_url(pool.scheme, pool.host, pool.port, url), headers, content)
+    limits = options.get("timeout")
+    timeout = (limits.total or limits.read_timeout) if isinstance(limits, urllib3.Timeout) else limits
+    call = start(context, method, full_url(pool.scheme, pool.host, pool.port, url), headers, content, timeout)
     response = respond(call, play=play, send=send, tee=tee)
     if not call.reply and not is_version_1 and options.get("preload_content", True):
         response.read(cache_content=True)
@@ -229,7 +231,8 @@ class _HeldRequest:
         host = private_attribute(connection, "_tunnel_host") or connection.host
         port = private_attribute(connection, "_tunnel_port") or connection.port
         url = full_url("https" if connection.default_port == 443 else "http", host, port, target)
-        call = self._call = start(self._context, method, url, _as_text(self._head.headers), b"".join(self._content))
+        headers = _as_text(self._head.headers)
+        call = self._call = start(self._context, method, url, headers, b"".join(self._content), connection.timeout)
         if call.reply:
             return
         time.sleep(call.delay)

@@ -138,8 +138,9 @@ class _TapedTransport:
     def _handle(self, request: Any, content: bytes, respond: Function, send: Function) -> Any:
         if len(content) >= _LARGE_REQUEST:
             _COLLECTOR.add(len(content))
+        timeout = request.extensions.get("timeout", {}).get("read")
         return respond(
-            start(self._context, request.method, str(request.url), request.headers.multi_items(), content),
+            start(self._context, request.method, str(request.url), request.headers.multi_items(), content, timeout),
             play=lambda call: self._play(call, request),
             send=lambda change: send(self._changed(request, change) if change else request),
             tee=self._tee,

@@ -208,8 +208,7 @@ class CaseRecorder:
     ) -> tuple[CaseResult, Recording | None]:
         """Return the case's result and its recording. If that must not be saved, return an error and None."""
         trials = [attempt.trial for attempt in attempts]
-        takes = list(map(_take_of, attempts))
-        conclusions = await asyncio.gather(*map(self._conclude_for_saving, attempts, takes))
+        conclusions, takes = zip(*await asyncio.gather(*map(self._conclude_for_saving, attempts)), strict=True)
         if not all(conclusion.may_be_saved for conclusion in conclusions):
             return self._unsaved(conclusions, takes), None
         add_breaches(trials, plan.breaches)
@@ -227,21 +226,23 @@ class CaseRecorder:
             result = replace(marked, takes=result.takes)
         return result, replace(recording, confirmation=result.confirmation, reruns=result.reruns)
 
-    async def _conclude_for_saving(self, attempt: Attempt, take: Take) -> Conclusion:
+    async def _conclude_for_saving(self, attempt: Attempt) -> tuple[Conclusion, Take]:
         """Conclude a trial as one whose take is about to be saved. A sound new take gets its check replay."""
+        take = _take_of(attempt)
         if attempt.log.is_offline:
-            return Conclusion(attempt.trial, None)
+            return Conclusion(attempt.trial, None), take
         # With no older take, one whose judge could not decide is saved: the agent's calls are paid for.
         loses_a_verdict = self._old and any(v.status is Status.ERROR for v in attempt.trial.verdicts if v.required)
         conclusion = _with_problems(attempt, [Problem(ProblemKind.LOST_VERDICT, "")] if loses_a_verdict else [])
         if not (conclusion.may_be_saved and self._options.verify):
-            return conclusion
-        checked = await checker_of(self._resources).check(self._resources, self._case, take, self._salt, attempt.trial)
+            return conclusion, take
+        checker = checker_of(self._resources)
+        checked, take = await checker.check(self._resources, self._case, take, self._salt, attempt.trial)
         if why := attempt.log.redactor.text(checked.why):
-            return conclude(attempt.trial, [Problem(ProblemKind.UNRECORDABLE, why)], saving=True)
+            return conclude(attempt.trial, [Problem(ProblemKind.UNRECORDABLE, why)], saving=True), take
         if checked.warning:
             attempt.trial.warnings += (attempt.log.redactor.text(checked.warning),)
-        return conclusion
+        return conclusion, take
 
     def _unsaved(self, conclusions: Sequence[Conclusion], takes: Sequence[Take]) -> CaseResult:
         result = case_result(self._case, [conclusion.trial for conclusion in conclusions])

@@ -15,15 +15,16 @@ from msgspec.structs import replace
 from aes.capture.policy import LenientReplay, Replay
 from aes.core.case import Case
 from aes.core.errors import AesError
-from aes.core.exchange import Kind
+from aes.core.exchange import Exchange, Kind
 from aes.core.problem import ProblemKind
 from aes.core.result import Source, Trial
 from aes.core.text import dumps
 from aes.core.verdict import Status
 from aes.recording.drift import advise, leaked_case
+from aes.recording.headers import Varied, with_any
 from aes.recording.lookup import Lookup
 from aes.recording.match import NearMiss
-from aes.recording.take import Recording, Take
+from aes.recording.take import Recording, Take, may_be_cached, take_id
 from aes.redaction.redactor import HIDDEN
 from aes.runner.options import Host
 from aes.runner.outcomes import forget_outcomes
@@ -45,7 +46,8 @@ _CHECKED_HERE = (
 _NEW_PROCESS = "This shows only in a new process. Look for what is made at import, or for the order of a set."
 _SHARED_AGENT = (
     "The agent object is shared between trials, and keeps its history. Make a new agent, or a new thread or "
-    "session id for its memory, in each trial, and take earlier turns from the `history` parameter."
+    "session id for its memory, in each trial, and take earlier turns from the `history` parameter. If its memory is "
+    "in a database or a file, that has survived the first run: give each trial its own with `fixtures`."
 )
 
 
@@ -59,6 +61,13 @@ class Checked(Struct, frozen=True):
     warning: str = ""
     varied: tuple[str, ...] = ()
     """The tools that ended otherwise than in the live trial, as one behind a cache does."""
+    headers: Varied = {}
+    """The headers that differed in the take's calls."""
+    shared_headers: Varied = {}
+    unmade: frozenset[int] = frozenset()
+    """The positions of the take's calls that the process had cached, so that it did not make them."""
+    needed: tuple[Exchange, ...] = ()
+    """The calls that the process had yet to cache, and that another live trial had made."""
 
 
 class Checker:
@@ -68,7 +77,9 @@ class Checker:
         options = resources.options
         # Given a `concurrency`, plain functions are replayed on threads, as they were recorded.
         settings = options.settings.model_copy(update={"concurrency": options.settings.concurrency})
-        self._options = replace(options, settings=settings, source=Source.REPLAY, baseline=None, max_cost=None)
+        self._options = replace(
+            options, settings=settings, source=Source.REPLAY, baseline=None, max_cost=None, is_check=True
+        )
         self._worker = WorkerProcess()
         self._lock = asyncio.Lock()
         self._is_started = False
@@ -89,28 +100,35 @@ class Checker:
                 atexit.register(self._worker.stop)
                 await self._ask(resources.agents.cases, [])
 
-    async def check(self, resources: Resources, case: Case, take: Take, salt: str, live: Trial) -> Checked:
-        """Replay a take. One that cannot run beside this process, which may hold a lock or a port, is replayed here."""
+    async def check(self, resources: Resources, case: Case, take: Take, salt: str, live: Trial) -> tuple[Checked, Take]:
+        """Replay a take, and return it too, as it is to be saved.
+
+        One that cannot run beside this process, which may hold a lock or a port, is replayed here.
+        """
         resources.shared.save()
         job = partial(check_take, case=case, take=take, salt=salt, live=live)
         # A cache or a memory shows only on a second run in one process, and most likely where a URL is first called.
         urls = {exchange.request.url for exchange in take.exchanges if exchange.request.kind is Kind.HTTP}
         here = None if self._is_started and urls <= self._urls else await job(resources)
         if here and (here.why or not self._is_started):
-            return here
+            return here, _amended(take, here, resources)
+        if here:
+            take = _amended(take, here, resources)
         self._urls |= urls
         found: list[Checked] = []
-        self._waiting.append((job, found))
+        self._waiting.append((partial(job, take=take, spare=resources.shared.spare_calls()), found))
         async with self._lock:
             await self._check_waiting(resources.shared.saved)
         there = found[0] if found else Checked(self._failure, crash=self._failure)
         self._varied.update(there.varied, here.varied if here else ())
         forget_outcomes(take, self._varied)
         if there.why and (here := here or await job(resources)).why:
-            return here
+            return here, take
         if there.crash:
-            return Checked(warning=_CHECKED_HERE.format(there.crash))
-        return replace(there, why=f"{there.why}\n{_NEW_PROCESS}") if there.why else there
+            return Checked(warning=_CHECKED_HERE.format(there.crash)), take
+        if there.why:
+            return replace(there, why=f"{there.why}\n{_NEW_PROCESS}"), take
+        return there, _amended(take, there, resources)
 
     async def _check_waiting(self, shared: Recording) -> None:
         waiting, self._waiting = self._waiting, []
@@ -138,26 +156,57 @@ def checker_of(resources: Resources) -> Checker:
     return _checkers.get(resources.agents) or _checkers.setdefault(resources.agents, Checker(resources))
 
 
+def _amended(take: Take, checked: Checked, resources: Resources) -> Take:
+    """Return the take without the headers that vary. Move the calls that a process makes once to the shared file."""
+    calls = [with_any(exchange, checked.headers.get(at, ())) for at, exchange in enumerate(take.exchanges)]
+    cached = [*(calls[at] for at in sorted(checked.unmade)), *checked.needed]
+    resources.shared.follow_check([replace(exchange, cached=True) for exchange in cached], checked.shared_headers)
+    kept = tuple(exchange for at, exchange in enumerate(calls) if at not in checked.unmade)
+    return replace(take, id=take_id(kept) if checked.unmade else take.id, exchanges=kept)
+
+
 async def _follow_shared_calls(saved: Recording, resources: Resources) -> None:
     """Have the checking process answer from the shared calls as they now stand."""
     tape = resources.shared.tape
+    varied = tape.lookup.varied
     tape.lookup = Lookup(saved.takes[0], tape.rules, tape.redactor, tape.started.timestamp())
+    tape.lookup.varied = varied
 
 
-async def check_take(resources: Resources, case: Case, take: Take, salt: str, live: Trial) -> Checked:
-    """Replay a take in the process that calls this, and compare that with the live trial."""
+async def check_take(
+    resources: Resources, case: Case, take: Take, salt: str, live: Trial, spare: Sequence[Exchange] = ()
+) -> Checked:
+    """Replay a take in the process that calls this, and compare that with the live trial.
+
+    The trial may also make the `spare` calls, which are other trials', and may leave out those that it can have cached.
+    """
     if case.setup_key not in resources.agents.setups:  # A worker's later batches may bring other agents.
         resources.agents.prepare([case])
     run = partial(run_trial, resources, case, resources.planner.plan(case), salt=salt)
-    replay = await run(Replay(take))
+    own = [replace(exchange, cached=may_be_cached(exchange)) for exchange in take.exchanges]
+    spare = [replace(exchange, cached=True) for exchange in spare]
+    take = replace(take, exchanges=(*own, *spare))
+    strict, going_on = Replay(take), LenientReplay(take)
+    strict.is_check = going_on.is_check = True
+    replay = await run(strict)
     varied = tuple(each.tools[0] for each in replay.log.problems if each.kind is ProblemKind.OTHER_OUTCOME)
     if varied:
         forget_outcomes(take, varied)
-        replay = await run(Replay(take))
-    lenient = await run(LenientReplay(take)) if replay.log.near_misses else None
+        replay = await run(strict)
+    lenient = await run(going_on) if replay.log.near_misses else None
     why = _why_it_cannot_replay(resources, case, live, replay, lenient)
-    crash = replay.trial.reason if why and replay.trial.fault and not replay.trial.drift else ""
-    return Checked(why, crash, varied=varied)
+    if why:
+        return Checked(why, replay.trial.reason if replay.trial.fault and not replay.trial.drift else "", varied=varied)
+    headers = replay.log.varied
+    unused = set(map(id, replay.log.unused))
+    needed = [with_any(each, headers.get(at, ())) for at, each in enumerate(spare, len(own)) if id(each) not in unused]
+    return Checked(
+        varied=varied,
+        headers=headers,
+        shared_headers=resources.shared.tape.lookup.varied or {},
+        unmade=frozenset(at for at, exchange in enumerate(own) if exchange.cached and id(exchange) in unused),
+        needed=tuple(needed),
+    )
 
 
 def _why_it_cannot_replay(

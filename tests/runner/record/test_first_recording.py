@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.project import CHAT_AGENT
 from tests.provider import Say
 
@@ -36,7 +38,7 @@ def book_then_pay(seen):
 
 def follow(project, reason):
     """Paste the settings that the message prints."""
-    project.settings("\n".join(re.findall(r"(?m)^  ((?:ignore|recorded_tools) = .*)$", reason)))
+    project.settings("\n".join(re.findall(r"(?m)^  ((?:ignore|recorded_tools|allow_hosts) = .*)$", reason)))
 
 
 def test_one_refusal_names_every_value_and_its_settings_cost_no_second_payment(project, provider):
@@ -108,3 +110,75 @@ def test_an_ignore_that_hides_a_whole_message_draws_a_warning(project):
     for entry in ("$.messages[0].content", "$.messages", "re:Be .*"):
         project.write("aes.toml", f'agent = "agent:run"\nignore = ["uuid", "{entry}"]')
         assert f"a whole message from matching ({entry})" in project.replay().trial["warnings"][0]
+
+
+def test_advice_for_a_tools_argument_hides_only_what_varied(project):
+    project.agent("""
+        import secrets, uuid, aes
+
+        @aes.tool
+        def save(path): return "saved"
+
+        @aes.tool
+        def delete(path): return "deleted"
+
+        def run(message):
+            return save(f"out/report_{secrets.token_hex(4)}.txt") + save(str(uuid.uuid4())) + delete("drafts/7")
+    """)
+    project.cases({"expect": {"contains": "deleted"}})
+    follow(project, project.record().case["reason"])
+    assert (project.record().code, project.replay().code) == (0, 0)
+    project.edit("agent.py", "drafts/7", "invoices/")
+    assert project.replay().statuses == {"c0": "stale"}
+
+
+def test_a_service_that_the_trial_starts_is_to_be_allowed_and_then_runs(project):
+    project.agent("""
+        import http.server, threading, httpx2
+
+        class Stock(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                self.wfile.write(b"HTTP/1.0 200 OK\\r\\n\\r\\nin stock")
+
+        def run(message):
+            with http.server.HTTPServer(("127.0.0.1", 0), Stock) as server:
+                threading.Thread(target=server.handle_request, daemon=True).start()
+                return httpx2.get(f"http://127.0.0.1:{server.server_port}/tea").text
+    """)
+    project.cases({"expect": {"contains": "in stock"}})
+    reason = project.record().case["reason"]
+    assert "ignore" not in reason
+    follow(project, reason)
+    assert (project.record().code, project.replay().code) == (0, 0)
+    project.edit("agent.py", "in stock", "sold out")
+    assert project.replay().statuses == {"c0": "failed"}
+
+
+REMEMBERING = """
+import sqlite3
+from openai import OpenAI
+
+def memory():
+    return sqlite3.connect("memory.db", isolation_level=None, check_same_thread=False)
+
+def run(message):
+    db = memory()
+    db.execute("CREATE TABLE IF NOT EXISTS notes (text)")
+    notes = [text for text, in db.execute("SELECT text FROM notes")]
+    db.execute("INSERT INTO notes VALUES (?)", [NOTE])
+    messages = [{"role": "system", "content": f"You know: {notes}"}, {"role": "user", "content": message}]
+    return OpenAI().chat.completions.create(model="m", messages=messages).choices[0].message.content
+"""
+
+
+@pytest.mark.parametrize("note", ["message", "'likes tea'"])
+def test_a_memory_in_a_database_is_to_be_a_fixture(project, note):
+    project.agent(REMEMBERING.replace("NOTE", note))
+    project.cases({"input": "What tea do I like best?", "expect": {"contains": "echo"}})
+    assert re.search("a database or a file.* `fixtures`", project.record().case["reason"])
+    project.edit("agent.py", "(message):\n    db = memory()", "(message, memory):\n    db = memory")
+    project.edit("agent.py", "memory.db", ":memory:")
+    project.settings('fixtures = ["agent:memory"]')
+    assert (project.record().code, project.replay().code) == (0, 0)
+    project.edit("agent.py", "You know", "You recall")
+    assert project.replay().statuses == {"c0": "stale"}
