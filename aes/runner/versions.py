@@ -38,7 +38,7 @@ _THE_VERSIONS_OWN = ("agent", "tools", "fixtures", "recorded_tools")
 _TOO_LARGE = "that version needs {}, and aes copies only {} MB of what git ignores. Keep it outside the repository."
 _INSTALLED = "that version imports today's code from {}. Install the project with: pip install -e"
 _ABSOLUTE = "that version reads today's {} by an absolute path. Build the path from `__file__` or the working folder."
-_BUILT = "{} is today's build, which git ignores. Build it in the agent's command: cmd:BUILD && RUN"
+_BUILT = "{} is today's build, which git ignores. Run the agent from its source, as `go run` or `tsx` does."
 
 
 class CannotImport(AesError):

@@ -195,10 +195,10 @@ def test_a_command_that_runs_todays_build_gives_no_control(project):
     record(project)
     commit(project.path)
     assert "dist/agent is today's build" in ask(project)
-    project.write("aes.toml", 'agent = "cmd:cp source dist/agent && dist/agent"')
+    project.write("aes.toml", 'agent = "cmd:sh source"')
     project.write("source", project.read("dist/agent"))
     commit(project.path)
-    edit(project, "dist/agent")
+    edit(project, "source")
     assert ask(project) == [["passed", "old rule"]] * 2
 
 
