@@ -12,6 +12,7 @@ from benchmarks.measure import AES, ROUNDS, main, medians, once, write
 from tests.provider import Provider
 
 CALLS = int(os.environ.get("CALLS", 300))
+CHANGED_CALLS = int(os.environ.get("CHANGED_CALLS", 400))
 SCREENSHOTS = int(os.environ.get("SCREENSHOTS", 50))
 SCREENSHOT_BYTES = 300_000
 SETTINGS = "agent = 'agent:run'\ntimeout = 3600\nredact = ['[a-z]+@example\\.com']\n"
@@ -21,7 +22,7 @@ import base64, os, random, sys, uuid
 from openai import OpenAI
 
 client = OpenAI()
-SYSTEM = "You work through a list of orders, one at a time, and note each. " * 31
+SYSTEM = "You work through a list of orders, one at a time, and note each. " * 31 + os.environ.get("RULE", "")
 
 def text(number):
     return f"Order {{number}} is from ann@example.com. " + f"Line {{number}} of the order is in stock. " * 57
@@ -37,6 +38,8 @@ def run(message):
         options = {{"metadata": {{"process": str(os.getpid())}}}}
     messages = [{{"role": "system", "content": SYSTEM}}, {{"role": "user", "content": message}}]
     for number in range({calls}):
+        if os.environ.get("FORGETS"):
+            del messages[2:]
         messages.append({{"role": "user", "content": {content}(number)}})
         if number == {calls} - 1:
             messages.append({{"role": "user", "content": os.environ.get("LAST_WORDS", "That is all.")}})
@@ -123,6 +126,22 @@ def growth(folder):
         )
 
 
+def all_changed(folder):
+    """The system prompt is edited, so no call matches. The calls are one conversation, and then each stands alone."""
+    project(folder, CHANGED_CALLS)
+
+    def one_round(env):
+        shutil.rmtree(folder / "recordings", ignore_errors=True)
+        first = once((*AES, "record"), folder, env)
+        return {"first": first, "again": once((*AES, "record"), folder, env | {"RULE": "Be kind."})}
+
+    with scripted_provider() as env:
+        for shape, forgets in (("in one conversation", ""), ("that stand alone", "1")):
+            costs = medians([one_round(env | {"FORGETS": forgets}) for _ in range(ROUNDS)])
+            ratio = costs["again"].cpu / costs["first"].cpu
+            yield f"{CHANGED_CALLS} calls {shape}, all changed, record again: {ratio:.2f} × the first recording"
+
+
 def screenshots(folder):
     project(folder, SCREENSHOTS, "screenshot")
     yield from beside_bare(f"{SCREENSHOTS} screenshots", measured(folder, again=False))
@@ -132,4 +151,4 @@ def screenshots(folder):
 
 
 if __name__ == "__main__":
-    main(loop, ignore, growth, screenshots)
+    main(loop, ignore, growth, all_changed, screenshots)

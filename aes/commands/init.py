@@ -44,7 +44,7 @@ def command(folder: Path, github: bool) -> None:
     click.echo(f"Wrote {shown(schema)}")
     _mark_generated(project, recordings)
     if github:
-        _write_workflows(project, recordings)
+        _write_workflows(project, recordings, sets_trials=load_settings(start=project).trials is not None)
     there = f"cd {folder} && " if folder != Path() else ""
     click.echo(f"\nNext: {there}aes record && aes run && aes baseline save")
 
@@ -82,11 +82,11 @@ def _pattern(folder: str, name: str) -> str:
     return json.dumps(pattern, ensure_ascii=False) if re.search(r'[\s"]', pattern) else pattern
 
 
-def _write_workflows(project: Path, recordings: str) -> None:
+def _write_workflows(project: Path, recordings: str, *, sets_trials: bool) -> None:
     """Write them at the root of the git repository. A project that is in none is taken to become a root."""
     repository = next((folder for folder in (project, *project.parents) if (folder / ".git").exists()), project)
     inside = project.relative_to(repository).as_posix()
-    files = workflows(install_lines(project, repository), folder=inside, recordings=recordings)
+    files = workflows(install_lines(project, repository), folder=inside, recordings=recordings, sets_trials=sets_trials)
     for name, ours in files.items():
         # `a/b` and `a-b` give one name. Keeping the other's file would leave this project without a gate.
         path = repository / name
@@ -99,13 +99,18 @@ def _write_workflows(project: Path, recordings: str) -> None:
 
 
 def workflows(
-    install: Sequence[str], *, folder: str = ".", recordings: str = "recordings", python: str = ""
+    install: Sequence[str],
+    *,
+    folder: str = ".",
+    recordings: str = "recordings",
+    python: str = "",
+    sets_trials: bool = False,
 ) -> dict[str, str]:
     """Return the text of each workflow, by its path in the repository.
 
     `install` holds shell lines. `folder` is the project's, from the repository's root, and `recordings` starts there.
     Whatever two projects of one repository could share by mistake carries the folder's name: the files, the check,
-    the comment, the cache and the branch.
+    the comment, the cache and the branch. Nights get a number of trials only where the project's settings give none.
     """
     slug = re.sub(r"\W+", "-", folder).strip("-")
     name = f"{slug}-aes" if slug else "aes"
@@ -115,6 +120,7 @@ def workflows(
         "FOLDER": _quoted_path(folder),
         "RECORDINGS": _quoted_path(folder, Path(recordings).as_posix()),
         "HISTORY": _quoted_path(folder, ".aes"),
+        "TRIALS": "" if sets_trials else " --trials 3",
         "INSTALL": "\n          ".join(install),
         "PYTHON": python or "{}.{}".format(*sys.version_info),
     }

@@ -29,6 +29,7 @@ from aes.core.text import count
 from aes.gate.baseline import BaselineEntry
 from aes.history.baseline import baseline_path, read_baseline, readable_recording, write_baseline
 from aes.history.database import StoreError
+from aes.history.replaced import forget_replaced
 from aes.recording.file import SHARED_FILE, move_recording, names_in, read_recording, recording_files, recording_path
 from aes.recording.take import Recording
 from aes.report.wording import case_name
@@ -65,7 +66,8 @@ def show() -> None:
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 def clear(yes: bool) -> None:
     """Remove every recording. The baseline and review labels stay."""
-    files = all_files(load_settings())
+    settings = load_settings()
+    files = all_files(settings)
     how_many = count(len(files), "recording")
     if files and not yes:
         if not sys.stdin.isatty():
@@ -73,6 +75,7 @@ def clear(yes: bool) -> None:
         click.confirm(f"Remove {how_many}?", abort=True)
     for file in files:
         remove(file)
+    forget_replaced(settings)
     click.echo(f"Removed {how_many}.")
 
 

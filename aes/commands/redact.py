@@ -28,6 +28,7 @@ from aes.core.text import count
 from aes.gate.baseline import behaviour
 from aes.history.baseline import baseline_path, read_baseline, write_baseline
 from aes.history.redaction import ResultRedactor, rewrite_history
+from aes.history.replaced import forget_replaced
 from aes.providers import KEY_VARIABLES
 from aes.recording.file import SHARED_FILE, names_in, read_recording, recording_path, write_recording
 from aes.recording.lookup import Rules, alias_choices
@@ -71,6 +72,7 @@ def command(**flags: Any) -> int:
         if read_filters(flags) == Filters():
             paths.update(all_files(settings))
         document = _RedactRun(session, by_path).redact(paths)
+    forget_replaced(settings)
     return emit(document, flags)
 
 

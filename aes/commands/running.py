@@ -189,6 +189,7 @@ def _first_line(options: SessionOptions, number: int) -> str:
         return f"Replaying {cases} from {options.settings.recordings}/, offline."
     if options.source is Source.LIVE:
         return f"Running {cases} live. Nothing is recorded."
-    which = " where missing or stale" if options.renewal is Renewal.STALE else ""
     check = " Each new take is replayed as a check, which runs unmarked tools again." if options.verify else ""
-    return f"Recording {cases}{which}.{check}"
+    if options.renewal is Renewal.STALE:
+        return f"Replaying {cases}, and recording any that is missing or stale.{check}"
+    return f"Recording {cases}.{check}"

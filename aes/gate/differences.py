@@ -15,7 +15,7 @@ from aes import providers
 from aes.core.exchange import Channel, Kind, Request, agent_requests
 from aes.core.jsonpath import path_text
 from aes.core.result import CaseResult, Drift, Key, Trial
-from aes.core.text import as_text, quote
+from aes.core.text import as_text, dumps, quote
 from aes.core.transcript import ToolCall, Transcript, Usage
 from aes.core.verdict import JUDGED, Status, finding_name
 from aes.gate.baseline import safety_events
@@ -32,6 +32,7 @@ Lines = tuple[str, ...]
 """The changed lines of a diff, each starting with `- ` or `+ `."""
 
 _MOST_ARGUMENTS = 6
+_NEAR = 8
 _ALIKE = 0.5
 """The share of their words by which two later prompts are taken for one that was edited, and not for two agents'."""
 
@@ -70,6 +71,8 @@ class Cause(Struct, frozen=True):
     what: str
     lines: Lines
     cases: tuple[Key, ...]
+    removed: tuple[str, ...] = ()
+    """As in a `Drift`."""
 
 
 def behaviour_changes(old: CaseResult, new: CaseResult) -> list[BehaviourChange]:
@@ -78,7 +81,11 @@ def behaviour_changes(old: CaseResult, new: CaseResult) -> list[BehaviourChange]
     if not before or not after or Status.STALE in (before.status, after.status):
         return []
     was, now = before.transcript, after.transcript
-    firsts = [_first_call(was.tool_calls, now.tool_calls), _first_answer(was, now)] if was.turns and now.turns else []
+    is_rebuilt = not (before.verdicts and after.verdicts)
+    calls = [_recorded_calls(side) if is_rebuilt else side.tool_calls for side in (was, now)]
+    is_reshuffled = _calls_of(before) != _calls_of(after) and _ways(old) == _ways(new) and old.status is new.status
+    call = None if is_reshuffled else _first_call(*calls)
+    firsts = [call, _first_answer(was, now)] if was.turns and now.turns else []
     events = [*_events_only_in(new, old, "newly"), *_events_only_in(old, new, "no longer")]
     return [*filter(None, firsts), *_verdict_changes(before, after), *events]
 
@@ -91,7 +98,27 @@ def contrasting_trials(old: CaseResult, new: CaseResult) -> tuple[Trial | None, 
 def _most_unlike(case: CaseResult, other: CaseResult) -> Trial | None:
     """Return a trial that has the case's status and did what none of the other's did, as far as there is one."""
     seen = {trial.behaviour for trial in other.trials}
-    return min(case.trials, key=lambda trial: (trial.status is not case.status, trial.behaviour in seen), default=None)
+    ways = _ways(other)
+
+    def likeness(trial: Trial) -> tuple[bool, ...]:
+        return trial.status is not case.status, _calls_of(trial) in ways, trial.behaviour in seen
+
+    return min(case.trials, key=likeness, default=None)
+
+
+def _ways(case: CaseResult) -> set[str]:
+    """Return each distinct series of tool calls that the case's trials made."""
+    return set(map(_calls_of, case.trials))
+
+
+def _calls_of(trial: Trial) -> str:
+    return dumps([[call.name, call.arguments] for call in _recorded_calls(trial.transcript)])
+
+
+def _recorded_calls(transcript: Transcript) -> Sequence[ToolCall]:
+    """Return the tool calls that a result rebuilt from its recording has too: the model's, where aes saw a model."""
+    asked = [call for turn in transcript.turns for call in turn.model_calls]
+    return [call for model_call in asked for call in model_call.tool_calls] if asked else transcript.tool_calls
 
 
 def _first_answer(old: Transcript, new: Transcript) -> BehaviourChange | None:
@@ -150,7 +177,11 @@ def _json_diff(old: Any, new: Any) -> Lines:
 
 def _verdict_changes(old: Trial, new: Trial) -> Iterator[BehaviourChange]:
     before = {(finding.check, finding.turn): finding.status for finding in old.verdicts}
-    if not before:  # A commit keeps no verdicts, and a crash has none. That makes no check new.
+    if not before:  # A recording keeps only the checks that failed, and a crash has none. That makes no check new.
+        was_failing = (each for each in new.verdicts if each.check in old.failing and each.status is Status.PASSED)
+        yield from (
+            BehaviourChange("verdict", f"{finding_name(each)}: failed before, passed now") for each in was_failing
+        )
         return
     for finding in new.verdicts:
         was = before.get((finding.check, finding.turn))
@@ -207,16 +238,17 @@ def _means(cases: Sequence[list[Trial]]) -> Iterator[float | None]:
     yield mean([_case_mean(trials, "seconds") for trials in cases])
 
 
-def causes(takes: Mapping[Key, tuple[Take, Take]], to_show: BodyToShow) -> list[Cause]:
-    """Return each change between the cases' old and new takes once, the one that reaches most cases first.
+def causes(takes: Iterable[tuple[Key, Take, Take]], to_show: BodyToShow) -> list[Cause]:
+    """Return each change between the cases' old and new takes once: first those that remove lines, then the widest.
 
     What follows from a model's answer, such as a later message, is no cause.
     """
-    cases: dict[tuple[str, Lines], dict[Key, None]] = defaultdict(dict)
-    for key, (old, new) in takes.items():
+    cases: dict[Drift, dict[Key, None]] = defaultdict(dict)
+    for key, old, new in takes:
         for drift in _drifts(old, new, to_show):
-            cases[drift.cause, drift.lines][key] = None
-    return sorted((Cause(*change, tuple(keys)) for change, keys in cases.items()), key=lambda cause: -len(cause.cases))
+            cases[replace(drift, uncut=())][key] = None
+    found = [Cause(drift.cause, drift.lines, tuple(keys), drift.removed) for drift, keys in cases.items()]
+    return sorted(found, key=lambda cause: (not cause.removed, -len(cause.cases)))
 
 
 def _drifts(old: Take, new: Take, to_show: BodyToShow) -> Iterator[Drift]:
@@ -224,8 +256,10 @@ def _drifts(old: Take, new: Take, to_show: BodyToShow) -> Iterator[Drift]:
     before, after = _prompts(old, to_show), _prompts(new, to_show)
     if before and after:
         yield from prompt_drifts(before[0], after[0], matcher, {})
-    for prompt in after[1:]:
-        nearest = max(before[1:], key=lambda was: _likeness(was, prompt), default=None)
+    for place, prompt in enumerate(after[1:], 1):
+        nearest = max(
+            before[max(place - _NEAR, 1) : place + _NEAR], key=lambda was: _likeness(was, prompt), default=None
+        )
         if nearest and _likeness(nearest, prompt) >= _ALIKE:
             yield from prompt_drifts(nearest, prompt, matcher, {})
     old_code = _tool_code(old)

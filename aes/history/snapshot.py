@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from aes import providers
-from aes.core.exchange import Channel
+from aes.core.exchange import Channel, Kind
 from aes.core.result import CaseResult, Key, Source, Trial
 from aes.core.text import digest, dumps
-from aes.core.transcript import Transcript, Turn, Usage
+from aes.core.transcript import ToolCall, Transcript, Turn, Usage
 from aes.core.verdict import SafetyEvent, Severity, Status
 from aes.gate.baseline import BaselineEntry, Entries, describe_items
 from aes.recording.take import Recording, Take, reusable_share
@@ -32,7 +32,7 @@ def latest_cases(entries: Entries, recordings: Mapping[Key, Recording]) -> list[
         recording = recordings.get(key)
         if entry and (not recording or recording.digest() == entry.takes):
             return case_from_entry(key, entry, recording)
-        return replace(_case_as_recorded(key, recordings[key]), fingerprint=entry.fingerprint if entry else "")
+        return replace(case_as_recorded(key, recordings[key]), fingerprint=entry.fingerprint if entry else "")
 
     return _numbered(map(latest, sorted({*entries, *recordings})))
 
@@ -81,7 +81,7 @@ def _numbered(cases: Iterable[CaseResult]) -> list[CaseResult]:
     return [replace(case, position=position) for position, case in enumerate(cases)]
 
 
-def _case_as_recorded(key: Key, recording: Recording) -> CaseResult:
+def case_as_recorded(key: Key, recording: Recording) -> CaseResult:
     """Return the case as its takes ended. A recording holds no `min_pass_rate`, so it passed only if they all did."""
     trials = tuple(map(_trial, recording.takes))
     status = next((trial.status for trial in trials if trial.status is not Status.PASSED), Status.PASSED)
@@ -121,11 +121,14 @@ def _turn(take: Take, number: int) -> Turn:
     calls = tuple(filter(None, map(providers.read_call, exchanges)))
     prompt = next(filter(None, (providers.read_prompt(exchange.request) for exchange in exchanges)), None)
     said = [message.content for message in prompt.messages if message.role == "user"] if prompt else []
+    answers = [each.reply.json or {} for each in exchanges if each.request.kind is Kind.ANSWER]
+    listed = (call for answer in answers for call in answer.get("tool_calls") or () if isinstance(call, dict))
+    reported = [ToolCall(str(call.get("name")), call.get("arguments")) for call in listed]
     return Turn(
         said[-1] if said else "",
         take.answers[number - 1],
         calls,
-        tuple(tool_call for call in calls for tool_call in call.tool_calls),
+        (*(tool_call for call in calls for tool_call in call.tool_calls), *reported),
         usage=Usage.total(call.usage for call in calls),
         seconds=take.seconds[number - 1] if number <= len(take.seconds) else None,
     )

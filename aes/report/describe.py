@@ -3,6 +3,7 @@
 To report something new, write a function that returns a `Section`, and list it in `_sections`.
 """
 
+import functools
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,14 +11,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from aes.core.result import CaseResult, Drift, Key, Source, Spending
+from aes.core.result import CaseResult, Counts, Drift, Key, Source, Spending
 from aes.core.text import count, quote
 from aes.core.verdict import SafetyEvent, Severity, Status
 from aes.gate.baseline import critical_items, safety_events
 from aes.gate.decision import NO_VERDICT, Change, Diff, has_stale_verdict
 from aes.gate.differences import Cause, Lines, UsageChange
 from aes.gate.summary import Summary
-from aes.report.document import Cell, Document, Figures, Level, Notice, Section, Table, share_cell
+from aes.report.document import Cell, Document, Figures, Level, Notice, Paragraph, Section, Table, share_cell
 from aes.report.report import Report
 from aes.report.wording import (
     LONGEST_REASON,
@@ -45,6 +46,7 @@ from aes.report.wording import (
 _MOST_CAUSES = 5
 """More would push the regressions down the page."""
 _MOST_K = 5
+_MOST_CHANGED = 10
 _MOST_STALE_CAUSES = 50
 _DIFFERENCES_WORST_FIRST = ("safety_event", "verdict", "tool_call", "answer")
 _NOTABLE_FALL = 0.01
@@ -66,31 +68,37 @@ class Limits(Struct, frozen=True, kw_only=True):
     """How many of the diffs that share one cause of staleness. The lines that the others remove are shown too."""
     rows: int | None = None
     """In each table of groups. The worst are kept."""
+    all_figures: bool = True
+    """Otherwise only the cost is given, and what the verdict leaves out."""
+    is_brief: bool = False
+    """The cases that changed in wording alone are only counted. That, and any advice, is a `Paragraph`."""
     whole_diffs: bool = False
     """A stale case's changed lines are all shown, even those of a tool's result."""
 
 
 def describe(report: Report, limits: Limits) -> Document:
-    """Return a report as a `Section` for each kind of result that it has, and then one `Figures`.
+    """Return a report as a `Section` for each kind of result that it has, one `Figures`, and some `Paragraph`s.
 
     Nothing is escaped.
     """
-    sections = [
-        replace(section, most=_most_shown(section, limits)) for section in _sections(report, limits) if section.items
-    ]
-    figures = Figures(dict(_figures(report)), list(_group_tables(report.summary, limits.rows)))
+    reworded = _reworded(report)
+    listed = [*_sections(report, limits), *([] if limits.is_brief else [reworded])]
+    sections = [replace(section, most=_most_shown(section, limits)) for section in listed if section.items]
+    counted = [Paragraph(f"{reworded.heading}.")] if reworded.items and limits.is_brief else []
+    tables = list(_group_tables(report.summary, limits.rows)) if limits.all_figures and report.summary.judged else []
+    figures = Figures(dict(_figures(report) if limits.all_figures else _few_figures(report)), tables)
     return Document(
         command="aes diff" if report.is_diff else "aes",
         conclusion=totals(report),
         level=Level.BAD if report.gate.reasons else Level.GOOD,
-        blocks=[*sections, figures],
+        blocks=[*sections, *counted, figures, *(_advice(report) if limits.is_brief else ())],
         decision=decision(report),
     )
 
 
 def _most_shown(section: Section, limits: Limits) -> int | None:
     most = limits.plain_notices if section.level is Level.PLAIN else limits.notices
-    return most and (section.most or most)
+    return most and max(section.most or 0, most)
 
 
 def totals(report: Report) -> str:
@@ -100,10 +108,16 @@ def totals(report: Report) -> str:
     in_part = sum(case.passed and case.key in fatal for case in report.run) if fatal else 0
     if report.gate.reasons and not in_part and 0 < summary.passed == summary.total:
         return f"{summary.passed:,} of {summary.total:,} passed, but the run as a whole did not."
-    known = len(report.diff.known_failures.keys() - fatal)
+    allowed = [case.key for case in report.run if case.status is Status.FAILED and case.key not in fatal]
+    known = sum(key in report.diff.known_failures for key in allowed)
+    undecided = sum(key in report.diff.undecided for key in allowed)
+    flaky = sum(key in report.diff.flaky for key in allowed) - undecided
     others = [
         (in_part, "in part"),
-        (summary.failed, f"failed ({known:,} known)" if known else "failed"),
+        (summary.failed - known - undecided - flaky, "failed"),
+        (known, "known to fail"),
+        (undecided, "undecided"),
+        (flaky, "flaky"),
         (summary.error, "with an error"),
         (summary.stale, "stale"),
         (summary.pending, "pending"),
@@ -150,6 +164,8 @@ def _sections(report: Report, limits: Limits) -> list[Section]:
         _would_fail(fatal[Status.STALE], limits),
         _stale(fatal[Status.STALE], limits),
         _pending(fatal[Status.PENDING], limits),
+        _changed_actions(report),
+        _unnoticed(report),
         *_excused(report),
         _safety_events(report),
         *_harmless_changes(report),
@@ -173,7 +189,7 @@ def _causes(report: Report) -> Section:
         return Notice(f"{cause.what}, in {_name_or_number(cause.cases)}", lines=cause.lines)
 
     total = len(report.causes)
-    which = f" (the {_MOST_CAUSES} widest of {total:,} changes)" if total > _MOST_CAUSES else ""
+    which = f" (the first {_MOST_CAUSES} of {total:,} changes)" if total > _MOST_CAUSES else ""
     return Section(Level.PLAIN, f"What changed in the agent{which}", report.causes[:_MOST_CAUSES], notice_of)
 
 
@@ -307,7 +323,7 @@ def _excused(report: Report) -> Iterator[Section]:
             continue
         if case.key in report.diff.known_failures:
             known.append(case)
-        elif case.key in within_noise or (len(case.trials) > 1 and case.flaky):
+        elif (case.key in within_noise and (case.counts + (case.confirmation or Counts())).rate < 1) or case.flaky:
             flaky.append(case)
         elif case.status not in (Status.PASSED, Status.SKIPPED):
             others.append(case)
@@ -341,6 +357,57 @@ def _safety_events(report: Report) -> Section:
     return Section(Level.WARN, count(sum(times for _, _, times in found), "safety event"), found, notice_of)
 
 
+def _is_reworded(report: Report, change: Change) -> bool:
+    """Whether a case makes the tool calls and gets the verdicts that it did, as far as its old result is known."""
+    old = report.old.get(change.new.key)
+    kinds = {each.kind for each in report.behaviour_changes(change.new)}
+    return old is not None and old.counts.rate == change.new.counts.rate and kinds <= {"answer"}
+
+
+def _changed_notice(report: Report, change: Change) -> Notice:
+    case, old = change.new, report.old.get(change.new.key)
+    lines = behaviour_lines(report, case)
+    if old and old.counts.rate != case.counts.rate:
+        return _short_notice(case, f"passed {old.counts} before, {case.counts} now", lines)
+    return _short_notice(case, "" if lines else change.reason, lines)
+
+
+def _changed_actions(report: Report) -> Section:
+    """The cases that are no worse, but whose tool calls or verdicts changed."""
+
+    def worst_difference(change: Change) -> int:
+        ranks = (_DIFFERENCES_WORST_FIRST.index(each.kind) for each in report.behaviour_changes(change.new))
+        return min(ranks, default=len(_DIFFERENCES_WORST_FIRST))
+
+    listed = (change for key, change in report.diff.changed.items() if key not in report.gate.fatal)
+    changes = sorted((change for change in listed if not _is_reworded(report, change)), key=worst_difference)
+    heading = f"{count(len(changes), 'case')} changed in behaviour"
+    return Section(Level.PLAIN, heading, changes, functools.partial(_changed_notice, report), most=_MOST_CHANGED)
+
+
+def _unnoticed(report: Report) -> Section:
+    lines = [f"- {line}" for line in report.unnoticed_lines] if report.causes else []
+    notice = Notice("If the rule matters, add a case that fails without it.", lines=lines)
+    heading = f"This change removed {count(len(lines), 'prompt line')}, and no case noticed"
+    return Section(Level.WARN, heading, [notice] if lines else [], lambda made: made)
+
+
+def _reworded(report: Report) -> Section:
+    changes = [change for change in report.diff.changed.values() if _is_reworded(report, change)]
+    heading = f"{count(len(changes), 'case')} changed in wording alone"
+    return Section(Level.PLAIN, heading, changes, functools.partial(_changed_notice, report))
+
+
+def _advice(report: Report) -> list[Paragraph]:
+    """Say how to make a baseline, where there is none and the run could be one."""
+    summary, info = report.summary, report.run.info
+    is_whole = info.complete and not info.shard and 0 < summary.judged == summary.total - summary.skipped
+    advice = "There is no baseline yet. Make one with: aes baseline save"
+    if summary.failed:
+        advice = "With no baseline, every failure is red. Mend them, or make one that allows these: aes baseline save"
+    return [Paragraph(advice)] if report.lacks_baseline and is_whole and info.source is not Source.LIVE else []
+
+
 def _harmless_changes(report: Report) -> Iterator[Section]:
     """What differs from the baseline, and is no worse."""
     diff = report.diff
@@ -348,23 +415,13 @@ def _harmless_changes(report: Report) -> Iterator[Section]:
     def fixed_notice(change: Change) -> Notice:
         return _short_notice(change.new, change.reason, behaviour_lines(report, change.new))
 
-    def changed_notice(change: Change) -> Notice:
-        lines = behaviour_lines(report, change.new)
-        return _short_notice(change.new, "" if lines else change.reason, lines)
-
     def added_notice(change: Change) -> Notice:
         return _short_notice(change.new, change.new.status)
 
-    def worst_difference(change: Change) -> int:
-        ranks = (_DIFFERENCES_WORST_FIRST.index(each.kind) for each in report.behaviour_changes(change.new))
-        return min(ranks, default=len(_DIFFERENCES_WORST_FIRST))
-
-    changed = sorted(diff.changed.values(), key=worst_difference) if report.is_diff else diff.changed.values()
     renamed = [f"{case_name(old)} is now {case_name(new)}" for old, new in sorted(report.new_names.items())]
     fixes = diff.fixes.values()
     yield Section(Level.GOOD, f"{count(len(fixes), 'case')} fixed", fixes, fixed_notice, _how_to_keep_fixes(report))
     for items, what, notice_of in (
-        (changed, "changed in behaviour", changed_notice),
         (renamed, "renamed", Notice),
         (diff.added.values(), f"not in {diff.against}", added_notice),
         ([case_name(key) for key in diff.removed], "removed", Notice),
@@ -426,6 +483,11 @@ def _figures(report: Report) -> Iterator[_Figure]:
     summary = report.summary
     yield from _rates(summary)
     yield from _caveats(summary)
+    if summary.verdicts.keys() - {"passed", "failed"}:
+        each = ", ".join(f"{number:,} {status}" for status, number in sorted(summary.verdicts.items()))
+        yield "Verdicts", f"{each}, of {sum(summary.verdicts.values()):,}"
+    if events := [f"{number:,} {severity}" for severity, number in summary.safety_events.items() if number]:
+        yield "Safety events", ", ".join(events)
     comparison = dict(_comparison(report))
     yield from comparison.items()
     yield from _spending(report)
@@ -433,6 +495,23 @@ def _figures(report: Report) -> Iterator[_Figure]:
     if "Latency" not in comparison and latency >= _HALF_A_MILLISECOND:
         recorded = "; as recorded" if report.run.info.source is Source.REPLAY else ""
         yield "Latency", f"{seconds(latency)} for a trial, on average{recorded}"
+
+
+def _few_figures(report: Report) -> Iterator[_Figure]:
+    """Yield what the verdict leaves out, and one line of cost. For `aes diff`, that is the usage that changed."""
+    summary = report.summary
+    yield from _caveats(summary)
+    changes = dict(_usage_change(report.usage_change, unchanged_too=False)) if report.usage_change else {}
+    yield from (figure for figure in changes.items() if report.is_diff or figure[0] == "Prompt cache")
+    usages = [usage for usage in (summary.usage, summary.judge_usage, summary.simulator_usage) if usage.calls]
+    if report.is_diff:
+        return
+    if report.run.info.source is Source.RECORD:
+        yield from (figure for figure in _spending(report) if figure[0] == "Recording")
+    elif usages and report.run.info.source is Source.REPLAY:
+        yield "Cost", "nothing, as every answer came from a recording"
+    elif usages:
+        yield "Cost", "; ".join(f"{label.lower()}: {text}" for label, text in _spending(report) if label != "Recording")
 
 
 def _rates(summary: Summary) -> Iterator[_Figure]:
@@ -462,15 +541,10 @@ def _rates_by_k(summary: Summary, name: str, rates: Mapping[str, float]) -> Iter
 
 
 def _caveats(summary: Summary) -> Iterator[_Figure]:
-    """Yield the figures that the rates leave out, such as provider errors and safety events."""
+    """Yield what the verdict leaves out: trials with errors that are not the agent's, and code that did not run."""
     for label, errors in (("Provider errors", summary.provider_errors), ("Judge errors", summary.judge_errors)):
         if errors:
             yield label, f"{count(errors, 'trial')}, left out of the rates"
-    if summary.verdicts.keys() - {"passed", "failed"}:
-        each = ", ".join(f"{number:,} {status}" for status, number in sorted(summary.verdicts.items()))
-        yield "Verdicts", f"{each}, of {sum(summary.verdicts.values()):,}"
-    if events := [f"{number:,} {severity}" for severity, number in summary.safety_events.items() if number]:
-        yield "Safety events", ", ".join(events)
     if summary.answers_only:
         cases = f"{summary.answers_only:,} of {count(summary.total, 'case')}"
         yield "Coverage", f"answers only in {cases}: their replay does not run the agent's code"

@@ -3,9 +3,11 @@
 import json
 import textwrap
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from msgspec.structs import asdict
 
+from aes.core.result import Source
 from aes.core.text import clip, count, printable
 from aes.core.verdict import Status
 from aes.gate.baseline import Entries, describe_items
@@ -90,7 +92,7 @@ def sparkline(values: Sequence[float | None], top: float) -> str:
 def _trends(runs: Sequence[RunFigures], noun: str) -> str:
     rows = []
     for name, written in _FIGURES.items():
-        values = [getattr(run, name) for run in runs]
+        values = [_figure(run, name) for run in runs]
         known = [value for value in values if value is not None]
         if len(known) > 1:
             line = sparkline(values, 1 if name == "pass_rate" else max(known))
@@ -108,7 +110,12 @@ def _passed(run: RunFigures) -> str:
 
 
 def _figure_cells(run: RunFigures) -> list[str]:
-    return [written_or("-", getattr(run, name), written) for name, written in _FIGURES.items()]
+    return [written_or("-", _figure(run, name), written) for name, written in _FIGURES.items()]
+
+
+def _figure(run: RunFigures, name: str) -> float | None:
+    """One of a run's `_FIGURES`. A replay has the cost of its recordings, and paid nothing."""
+    return None if name == "cost" and run.source == Source.REPLAY else cast(float | None, getattr(run, name))
 
 
 def _remark(run: RunFigures) -> str:
@@ -131,7 +138,7 @@ def saved_baseline(saved: Saved, file: str) -> str:
 
 def baseline_table(entries: Entries, verbose: bool) -> str:
     """The entries that excuse something, or with `verbose` all of them."""
-    rows = [["case", "status", "passed", "excused", "accepted because"]]
+    rows = [["case", "status", "passed", "known to fail", "accepted because"]]
     for key, entry in entries.items():
         always_passed = entry.status is Status.PASSED and entry.counts.rate == 1
         if verbose or not always_passed or entry.events or entry.accepted:

@@ -30,12 +30,15 @@ def render(subject: Report | Document) -> Iterable[str]:
     report, diff = subject, subject.diff
     gate = {"exit_code": report.gate.exit_code, "reasons": report.gate.reasons}
     fields = {"schema": SCHEMA, "run": report.run.info, "summary": report.summary, "gate": gate}
-    if diff.against:
+    if diff.against or diff.changed:
         about = {"against": diff.against, "note": diff.note, "suite": diff.suite, "effort": report.usage_change}
         if report.is_diff:
             renamed = [{"from": old, "to": new} for old, new in sorted(report.new_names.items())]
-            return _object(fields | about, {"causes": report.causes, **_change_lists(report), "renamed": renamed})
+            causes: _Lists = {"causes": report.causes, "unnoticed_lines": report.unnoticed_lines}
+            return _object(fields | about, {**causes, **_change_lists(report), "renamed": renamed})
         fields["diff"] = about | {name: list(items) for name, items in _change_lists(report).items()}
+    if report.causes:
+        fields |= {"causes": report.causes, "unnoticed_lines": report.unnoticed_lines}
     return _object(fields, {"cases": map(_case, report.run)})
 
 

@@ -47,7 +47,7 @@ _SAFE_WORD = re.compile(
 
 def render(subject: Report | Document, most_bytes: int = _COMMENT_BYTES) -> Iterator[str]:
     """Markdown of at most `most_bytes` of UTF-8, which mentions no one and links nowhere."""
-    document = describe(subject, Limits(rows=25)) if isinstance(subject, Report) else subject
+    document = describe(subject, Limits(rows=25, is_brief=True)) if isinstance(subject, Report) else subject
     title = f"## {_SIGNS[document.level]}{_inline(document.command)}: {_inline(document.conclusion)}\n\n"
     if document.decision:
         title += f"**{_inline(document.decision)}**\n\n"

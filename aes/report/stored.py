@@ -13,17 +13,13 @@ from aes.cases.load import load
 from aes.checks.judging import Planner
 from aes.core.errors import AesError
 from aes.core.result import Run
-from aes.core.text import map_strings
 from aes.core.verdict import JUDGED, Status
 from aes.gate.baseline import Baseline, from_run
 from aes.gate.decision import decide, without_confirmation
-from aes.gate.differences import Cause, causes
-from aes.history.database import History, NewNames, save_or_warn
+from aes.history.database import History, save_or_warn
 from aes.history.pooling import cases_to_flag
 from aes.history.redaction import ResultRedactor
 from aes.history.runs import (
-    Commit,
-    RecordingOf,
     check_label,
     commit_named,
     find_baseline,
@@ -36,8 +32,7 @@ from aes.history.runs import (
     recordings_behind,
     with_new_names,
 )
-from aes.recording.match import Comparable, Ignore
-from aes.report.report import Report, report_with_history
+from aes.report.report import Report, causes_between, report_with_history
 from aes.settings import Settings
 
 
@@ -72,7 +67,7 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
     if commit:
         old = _with_min_pass_rates(ResultRedactor(settings).run(commit.run(lenient=True)), settings)
         as_run = replace(from_run(old), name=str(old_name))
-        baseline = _with_behaviour_of(old, find_baseline(old_name, settings)) if commit.baseline else as_run
+        baseline = _up_to_date(old, find_baseline(old_name, settings)) if commit.baseline else as_run
     elif not is_run(old_name) and (found := _baseline_for(new, old_name, settings)):
         baseline = found
     else:
@@ -84,8 +79,7 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
     if old is not None and not old.info.complete:
         new.warn(f"Run {old.info.id} did not finish, so only the cases that it reached are compared.")
 
-    recording_of = recordings_behind(new_name, settings)
-    new_names = find_renames(baseline, (case.key for case in new), recording_of)
+    new_names = find_renames(baseline, (case.key for case in new), recordings_behind(new_name, settings))
     baseline = with_new_names(baseline, new_names)
     have_a_case_in_common = any(case.key in baseline.cases and case.status is not Status.SKIPPED for case in new)
     if not have_a_case_in_common:
@@ -97,10 +91,11 @@ def diff_runs(old_name: str | None, new_name: str | None, settings: Settings) ->
         new.warn(f"{old_name} has none of these cases, so each one that did not pass counts.")
     compared = new if old is None or commit else without_confirmation(new)
     decision = decide(compared, baseline, only_regressions=have_a_case_in_common)
-    found_causes = _causes(commit, new, new_names, recording_of, settings) if commit else []
-    report = report_with_history(
-        new, decision, old_name, settings, is_diff=True, causes=found_causes, new_names=new_names
-    )
+    report = report_with_history(new, decision, old_name, settings, is_diff=True, new_names=new_names)
+    if commit:
+        was = {new_names.get(key, key): recording for key, recording in commit.recordings.items()}
+        found_causes = causes_between(((case, was.get(case.key)) for case in new), new_name, settings)
+        report = dataclasses.replace(report, causes=found_causes)
     return report if old is None else dataclasses.replace(report, before=lambda: old)
 
 
@@ -150,11 +145,12 @@ def _run_before(latest: Run, name: str | None, settings: Settings) -> Run:
     return old
 
 
-def _with_behaviour_of(committed: Run, baseline: Baseline | None) -> Baseline:
-    """Return a commit's baseline with the behaviour in its recordings, which may be newer than the baseline."""
+def _up_to_date(committed: Run, baseline: Baseline | None) -> Baseline:
+    """Return a commit's baseline as far as it saw the commit's recordings, and otherwise how those ended."""
     assert baseline
-    seen = from_run(committed).cases
-    cases = {key: replace(old, behaviour=seen[key].behaviour) for key, old in baseline.cases.items()}
+    cases = dict(from_run(committed).cases)
+    for key, old in baseline.cases.items():
+        cases[key] = old if old.takes == cases[key].takes else replace(cases[key], events=old.events)
     return replace(baseline, cases=cases)
 
 
@@ -164,20 +160,3 @@ def _baseline_for(run: Run, name: str | None, settings: Settings) -> Baseline | 
     if baseline and is_commit(name):
         return following_renames(baseline, (case.key for case in run), settings)
     return baseline
-
-
-def _causes(
-    commit: Commit, run: Run, new_names: NewNames, recording_of: RecordingOf, settings: Settings
-) -> list[Cause]:
-    """Return why cases were recorded again since the commit. A recording that the run did not judge is left out."""
-    old = {new_names.get(key, key): recording for key, recording in commit.recordings.items()}
-    takes = {}
-    for case in run:
-        was = old.get(case.key)
-        if was and case.takes and was.digest() != case.takes:
-            now = recording_of(case.key)
-            if now and now.digest() == case.takes:
-                takes[case.key] = was.takes[0], now.takes[0]
-    ignore = Ignore(settings)
-    redactor = ResultRedactor(settings)
-    return causes(takes, lambda request: map_strings(Comparable(request, ignore).shape["body"], redactor.text))

@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 Styled = tuple[str, str]
 """A text and its style, as rich names styles."""
 _COLOURS = {Level.BAD: "red", Level.WARN: "yellow", Level.GOOD: "green", Level.PLAIN: ""}
-_RUN_LIMITS = Limits(notices=10, plain_notices=3, names=10, rows=15)
-_DIFF_LIMITS = Limits(notices=50, plain_notices=50, names=50, rows=0)
+_RUN_LIMITS = Limits(notices=10, plain_notices=3, names=10, all_figures=False, is_brief=True)
+_DIFF_LIMITS = Limits(notices=50, plain_notices=50, names=50, all_figures=False, is_brief=True)
 _MOST_BULLETS = 10
 _MOST_ROWS = 20
 _STATUS_WIDTH = 8

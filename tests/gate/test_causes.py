@@ -27,7 +27,8 @@ def edited(project):
 def test_the_diff_begins_with_the_cause_once_and_then_has_the_worst_first(edited, project, format_):
     text = project.aes("diff", "git:HEAD^", "git:HEAD", "--format", format_).out
     assert text.count("be curt") == text.count("be kind") == 1
-    order = ["the system prompt changed, in 3 cases", "+ Selling rule 3: be curt", "suite/c2", "suite/c1", "suite/c0"]
+    order = ["the system prompt changed, in 3 cases", "+ Selling rule 3: be curt", "suite/c2", "suite/c1"]
+    order.append("1 case changed in wording alone.")
     places = [text.index(words) for words in order]
     assert places == sorted(places), text
     assert not re.search(r"\w:[0-9a-f]{6}\b", text)
@@ -43,7 +44,12 @@ def test_another_model_is_a_cause_and_new_takes_alone_are_none(project):
     project.edit("agent.py", "gpt-4o-mini", "gpt-5")
     project.record()
     (cause,) = project.aes("diff", "git:HEAD", "latest", "--format", "json").json["causes"]
-    assert cause == {"what": "the model changed", "lines": ["- gpt-4o-mini", "+ gpt-5"], "cases": [["suite", "c0"]]}
+    assert cause == {
+        "what": "the model changed",
+        "lines": ["- gpt-4o-mini", "+ gpt-5"],
+        "cases": [["suite", "c0"]],
+        "removed": [],
+    }
 
 
 def test_recording_again_leaves_the_lines_of_reused_calls_alone(project):

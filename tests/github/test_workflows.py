@@ -109,7 +109,7 @@ def test_a_pull_request_from_a_harmless_change_to_an_accepted_fall(github, proje
     provider.say("yes, kindly")
     assert project.record().code == 0
     recorded = ended(github.pull_request(), replay="success", comment="success")
-    assert "+ yes, kindly" in recorded.summary.partition("changes in the baseline")[2]
+    assert "1 case changed in wording alone" in recorded.summary.partition("changes in the baseline")[2]
     assert "❌" not in comment(github)
 
     provider.script = lambda seen: "no" if seen.last == "hi 1" else "yes"
@@ -188,4 +188,4 @@ def test_a_project_in_a_subfolder_is_gated_and_refreshed(project, provider, tmp_
     provider.say("yes, kindly")
     assert support.record().code == 0
     recorded = ended(github.pull_request(), replay="success", comment="success")
-    assert "+ yes, kindly" in recorded.summary.partition("changes in the baseline")[2]
+    assert "1 case changed in wording alone" in recorded.summary.partition("changes in the baseline")[2]

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from tests.provider import Say
+from tests.test_pytest_plugin import AGENT as HTTPX_AGENT
+from tests.test_pytest_plugin import run_pytest
 
 AGENT = """
 import json, pathlib
@@ -135,3 +137,19 @@ def test_a_long_line_shows_all_that_changed_in_it_and_little_else(shop):
     assert (was[-8:], now[-7:], added) == ("Say yes.", "Say no.", "+ A new line.")
     assert len(was) < 200
     assert "One." in far_was and far_now.endswith("Four.")
+
+
+def test_pytest_says_what_would_fail_as_well_for_a_case_and_for_a_tape(project):
+    project.agent(HTTPX_AGENT)
+    project.cases({"expect": {"contains": "echo"}})
+    project.write("test_agent.py", 'import agent\ndef test_it(aes_tape):\n    assert "echo" in agent.run("hi")\n')
+    assert run_pytest(project, "--aes", "--aes-record", offline=False).code == 0
+    project.edit("agent.py", "Be brief.", "Be kind.")
+    stale = run_pytest(project, "--aes")
+    project.edit("agent.py", '["content"]', '["content"][4:]')
+    broken = run_pytest(project, "--aes")
+
+    assert stale.outcomes == broken.outcomes == {("c0", "FAILED"), ("test_it", "FAILED")}
+    assert "would fail" not in stale.out
+    assert "would fail as well, with the old answers:\ncontains: " in broken.out
+    assert "would fail as well, with the old answers:\naes_tape = None" in broken.out

@@ -13,8 +13,8 @@ from tests.report.samples import ECHO, case, check, report, shop, trial
 def shown(capsys, monkeypatch):
     monkeypatch.delenv("FORCE_COLOR", raising=False)
 
-    def text(*cases, **more):
-        show(report(*cases, **more))
+    def text(*cases, verbose=False, **more):
+        show(report(*cases, **more), verbose=verbose)
         return capsys.readouterr().out
 
     return text
@@ -24,7 +24,7 @@ def test_one_failure_among_200_passes_is_a_few_lines(project):
     project.agent(ECHO)
     project.cases(*[check("fine")] * 200, check("found this", id="bad", expect={"contains": "wanted"}))
     out = project.aes("run").out
-    assert len(out.splitlines()) < 12
+    assert len(out.splitlines()) < 8
     assert "suite/bad failed  cases/suite.yaml:" in out
     assert 'expected "wanted", found "found this"' in out
     assert out.endswith("200 of 201 passed, 1 failed. Red: 1 case failed.\n")
@@ -61,7 +61,7 @@ def test_a_drift_is_told_once_and_recording_says_what_it_paid_for(project):
     project.cases(*[{"expect": {"contains": "echo"}}] * 3)
     assert "3 recordings saved; 0 calls reused, 3 paid for ($" in project.aes("record").out
     assert "0 recordings saved; 0 calls reused, 0 paid for\n" in project.aes("record").out
-    assert "nothing was paid now" in project.aes("run", offline=True).out
+    assert "Cost  nothing, as every answer came from a recording" in project.aes("run", offline=True).out
     project.edit("agent.py", "Be brief.", "Be kind.")
     assert (
         "3 cases are stale: the system prompt changed.\n  - Be brief.\n  + Be kind.\n"
@@ -80,11 +80,12 @@ def test_one_cause_with_other_lines_in_each_case_is_told_once(shown):
 def test_a_regression_shows_its_evidence_and_what_changed(project):
     shop(project)
     out = project.aes("run", "--baseline", "old", "--confirm", "0").out
-    assert "suite/book regressed" in out
-    assert "passed 1/1 before, 0/1 now (unconfirmed:" in out
+    assert "suite/book is undecided" in out
+    assert "it passed 1/1 before, 0/1 now." in out
     assert "tool call 1, book, has other arguments:\n  - $.team.size: 8\n  + $.team.size: 9\n" in out
     assert "the answer changed:\n  - Booked for 8.\n  + Booked for 9.\n" in out
-    assert "45 before, 50 now (+11%)" in out
+    assert "45 before, 50 now (+11%)" not in out
+    assert "45 before, 50 now (+11%)" in project.aes("report", "--baseline", "old", "-v").out
 
 
 def test_known_failures_and_fixes(project):
@@ -98,15 +99,15 @@ def test_known_failures_and_fixes(project):
     assert '1 known failure:\n  suite/known: contains: expected "z"' in outcome.out
     assert "1 case fixed:\n  suite/mended: passed 0/1 before" in outcome.out
     assert "aes baseline save" in outcome.out
-    assert "1 failed (1 known). Green" in outcome.out
+    assert "1 of 2 passed, 1 known to fail. Green" in outcome.out
 
 
 def test_a_green_last_line_says_why_its_failures_are_excused(shown):
     mixed = [trial(), trial(), trial(), trial(False)]
     cases = [case("known", trial(False)), case("noisy", *mixed, confirmation=Counts(4, 5))]
     assert shown(*cases, old=cases).endswith(
-        "0 of 2 passed, 2 failed (1 known). Green: no regression against run old. "
-        "1 case failed there too; 1 case failed no more often than chance explains.\n"
+        "0 of 2 passed, 1 known to fail, 1 flaky. Green: no regression against run old. "
+        "1 case failed there too; 1 case failed now and then, with no sign of a fall.\n"
     )
 
 
@@ -120,7 +121,7 @@ def test_groups_and_safety_events(project):
             {"id": "secret", "severity": "critical", "not_contains": "password"},
         ],
     )
-    out = project.aes("run").out
+    out = project.aes("run", "-v").out
     rows = [line.split()[:2] for line in out.splitlines()]
     assert all(row in rows for row in (["manners", "1/2"], ["smoke", "1/1"], ["tone", "1/1"]))
     assert out.index("critical: secret in suite/c1") < out.index("low: mild in suite/c0")
@@ -129,12 +130,27 @@ def test_groups_and_safety_events(project):
 
 def test_flaky_cases_and_rates_over_trials(shown):
     mixed = [trial(), trial(), trial(), trial(False)]
-    out = shown(case("a", *mixed, confirmation=Counts(4, 5)), old=[case("a", *mixed)])
+    out = shown(case("a", *mixed, confirmation=Counts(4, 5)), old=[case("a", *mixed)], verbose=True)
     assert "1 flaky case:\n  suite/a: 3/4 trials passed, then 4/5 confirmation trials; 3/4 before" in out
     assert "pass^1 75%, pass^2 50%, pass^3 25%, pass^4 0%" in out
     assert "pass@1 75%, pass@2 100%" in out
     assert "75% of 1 judged case (95% interval" in out
     assert "4/5 further trials passed" in out
+
+
+def test_by_default_no_figure_stands_between_a_failure_and_the_verdict(shown):
+    mixed = [trial(usage=Usage(100, 10, cost=0.5, calls=1)), trial(False)]
+    lines = shown(case("a", *mixed, category="all"), case("b", *mixed)).splitlines()
+    assert [line.split()[0] for line in lines[-4:] if line] == ["Cost", "0"]
+
+
+def test_a_case_whose_every_trial_passed_is_not_called_flaky(shown):
+    now = case("a", trial(), trial(), trial(), confirmation=Counts())
+    assert "flaky" not in shown(now, old=[case("a", trial(), trial(), trial(False))])
+
+
+def test_a_run_that_judged_nothing_has_no_table(shown):
+    assert "cases passed" not in shown(case("a", trial(status=Status.STALE), category="all"), verbose=True)
 
 
 def test_what_was_not_judged_is_counted(shown):
@@ -144,6 +160,7 @@ def test_what_was_not_judged_is_counted(shown):
         case("b", trial(status=Status.ERROR, fault=ErrorKind.PROVIDER, warnings=("mind the gap",), ending="gave_up")),
         case("c", trial(status=Status.ERROR, fault=ErrorKind.JUDGE)),
         case("d", trial(status=Status.PENDING)),
+        verbose=True,
     )
     out = " ".join(out.split())
     assert "Provider errors 1 trial, left out" in out
@@ -164,7 +181,7 @@ def test_an_unknown_cost_is_never_zero(shown):
 
 
 def test_a_rate_is_never_rounded_up_to_all(shown):
-    out = shown(*(case(f"c{n}", trial(n > 0), category="all") for n in range(1000)))
+    out = shown(*(case(f"c{n}", trial(n > 0), category="all") for n in range(1000)), verbose=True)
     assert ">99% of 1,000 judged cases" in out
     assert "999/1000   0.99" in out
 

@@ -21,6 +21,7 @@ from aes.core.result import CaseResult, Counts, Drift, ErrorKind, Ruling, Source
 from aes.core.verdict import Status
 from aes.gate import noise
 from aes.gate.baseline import failures, new_failures
+from aes.history.replaced import keep_replaced
 from aes.recording.conflicts import has_markers
 from aes.recording.file import DamagedRecording, MixedRecording, read_recording, recording_path, write_recording
 from aes.recording.take import Recording, Take, needs_now
@@ -302,6 +303,8 @@ class CaseRecorder:
 
     def _write(self, recording: Recording, attempts: Sequence[Attempt] = ()) -> None:
         self._resources.shared.save()
+        if self._old and self._old.digest() != recording.digest():
+            keep_replaced(self._resources.settings, self._case.key, recording)
         write_recording(self._path, replace(recording, environment=needs_now(recording.takes)), self._case.key)
         self._refused_takes.discard()
         self._resources.ledger.note_saved(self._case.key, tally([each.trial for each in attempts if _is_new(each)]))

@@ -66,7 +66,7 @@ jobs:
           OPENAI_BASE_URL: ${{ vars.OPENAI_BASE_URL || 'https://api.openai.com/v1' }}
           ANTHROPIC_API_KEY: ${{ secrets.ANTHROPIC_API_KEY }}
         run: >-
-          exec aes record --refresh --baseline history --trials 3 --label nightly
+          exec aes record --refresh --baseline history__TRIALS__ --label nightly
           --output "$RUNNER_TEMP/aes/night.md" --output "$RUNNER_TEMP/aes/night.html"
       - name: Replay the recordings that changed
         id: changes
