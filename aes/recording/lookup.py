@@ -32,6 +32,7 @@ from aes.recording.match import (
     MACHINE_PREFIX,
     Comparable,
     Ignore,
+    MachineChanges,
     Matcher,
     NearMiss,
     credentials_by_line,
@@ -259,6 +260,10 @@ class Lookup:
         return min(pairs, key=distance) if len(pairs) > 1 else pairs[0]
 
     @cached_property
+    def _machine(self) -> MachineChanges:
+        return machine_changes(self._take.recorded_choices)
+
+    @cached_property
     def _index(self) -> _Index:
         return _Index(self._take.exchanges, self._table)
 
@@ -327,14 +332,13 @@ class Lookup:
         new = Comparable(self._with_own_placeholders(redactor.request(request)), self._rules.ignore, self._table)
         real = (datetime.now().astimezone(), datetime.fromtimestamp(self._began, UTC).astimezone())
         now = tuple(dict.fromkeys((*real, self._rules.since, *map(in_trial_time, real))))
-        machine = machine_changes(self._take.recorded_choices)
         host = "" if request.api else host_of(new.request)
         for exchange in alike:
             old = self._comparable(exchange)
             if host and host_of(old.request) not in ("", host) and self._rules.marker.has_moved(exchange, request):
                 old = Comparable(at_host(old.request, host), self._rules.ignore, self._table)
             then = [datetime.fromisoformat(at) for at in (exchange.at, self._take.at, self._take.since) if at]
-            matcher = Matcher(then, now, bool(request.api), machine, may_stand_in=self._redactor.may_stand_in)
+            matcher = Matcher(then, now, bool(request.api), self._machine, may_stand_in=self._redactor.may_stand_in)
             yield NearMiss(exchange, matcher, old, new)
 
     def _comparable(self, exchange: Exchange) -> Comparable:
