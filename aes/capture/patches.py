@@ -175,6 +175,7 @@ PATCHES = (
     Patch("sys", "stdout stderr", "aes.runner", "Files what an agent prints under its trial."),
     Patch("pdb", "set_trace", "aes.core.debugger", "Opens the debugger on the real terminal."),
     Patch("os", "_exit", "aes.cli", "Keeps an agent from choosing the exit code."),
+    Patch("os", "environ.__class__", "aes.runner.warm", "Notes the variables that a preloaded library reads."),
 
     # Private names that are only used
     Patch("atexit", "_run_exitfuncs", "aes.cli", "Runs the exit functions without waiting for a hung thread."),
