@@ -31,6 +31,7 @@ from aes.capture.current import (
     use_tape_by_default,
 )
 from aes.capture.kernel.owners import OWNERS
+from aes.capture.offered_tools import WATCH
 from aes.capture.parent import ParentAddress, ParentLink
 from aes.capture.tape import Tape
 from aes.capture.threads import call_in_worker, in_trial
@@ -223,7 +224,10 @@ def _address_of(context: TapeContext, *, for_jobs: bool = False) -> tuple[Parent
     if isinstance(tape.policy, ParentLink):
         return tape.policy.address, None
     route = proxy.route_for_jobs(context) if for_jobs else proxy.open_route(context)
-    return ParentAddress(route.port, route.token, tape.rules.settings, context.replays), route
+    given = tuple(watch.given) if (watch := WATCH.get()) else ()
+    return ParentAddress(
+        route.port, route.token, tape.rules.settings, context.replays, context.serves_tools, given
+    ), route
 
 
 def _link_to(address: ParentAddress) -> TapeContext:

@@ -40,6 +40,9 @@ class ParentAddress(Struct, frozen=True):
     token: str
     settings: Settings
     replays: bool
+    serves_tools: bool
+    given: tuple[str, ...]
+    """The tools whose results the case gives."""
 
 
 class ParentLink(TapePolicy):
@@ -64,7 +67,7 @@ class ParentLink(TapePolicy):
     def decide(self, channel: Channel, request: Request, search: Search) -> Action:
         """Only HTTP can be relayed. A marked tool or an MCP call runs unrecorded when live, and never in replay."""
         reason = f"{drift.describe(request)} is made in another process, where aes cannot record it. Use a thread."
-        if self.address.replays:
+        if self.address.serves_tools or request.url in self.address.given:
             return Refuse(reason)
         self.on_problem(Problem(ProblemKind.UNRECORDABLE, reason))
         self.on_problem(unseen_tool_call("a tool is called in another process", "Call it in a thread"))

@@ -217,7 +217,7 @@ def _report_for_child(context: TapeContext, problem: Problem) -> None:
 def _refusal_of_tool(context: TapeContext, name: str) -> str:
     """Report that a program calls a marked tool. Return why it must not run, or nothing in a live trial."""
     reason = _MARKED_IN_A_PROGRAM.format(name)
-    if context.replays:
+    if context.serves_tools:
         _report_for_child(context, Problem(ProblemKind.MISS, reason, drift=(Drift(reason),)))
         return reason
     context.tape.report(Problem(ProblemKind.UNRECORDABLE, reason))

@@ -6,26 +6,21 @@ arguments, which the last part of the file makes comparable.
 
 import asyncio
 import contextlib
-import copy
 import functools
 import hashlib
-import inspect
 import io
-import re
 import time
 import types
-import typing
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
 from contextvars import ContextVar
-from enum import Enum
 from typing import Any
 
 from msgspec import ValidationError, convert, to_builtins
 from msgspec.structs import replace
-from pydantic import TypeAdapter
 
 from aes.capture.current import MARKED_CALL, TAPE_CONTEXT, Args, ByName, Function, TapeContext, assigned, current
+from aes.capture.given_results import digest_of_given, given_result
 from aes.capture.kernel.owners import unguarded
 from aes.capture.offered_tools import WATCH, ToolWatch
 from aes.capture.policy import Live
@@ -40,7 +35,7 @@ from aes.core.imports import signature
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
 from aes.core.seeded_random import SEEDED_RANDOM
-from aes.core.text import JsonObject, digest, dumps, without
+from aes.core.text import JsonObject, digest, without
 from aes.core.transcript import BlindSpot, Hidden, ToolCall, ToolRun
 from aes.recording.lookup import Rules
 
@@ -177,60 +172,11 @@ class GivenCall(WatchedCall):
     is_recorded = True
 
     def run(self, live: Function) -> Any:
-        return super().run(self._answer)
+        return super().run(lambda: given_result(self.listed.call, self._function))
 
     async def run_async(self, live: Function) -> Any:
         await asyncio.sleep(0)
         return self.run(live)
-
-    def _answer(self) -> Any:
-        watch = WATCH.get()
-        assert watch
-        call = self.listed.call
-        given = watch.result_for(call.name, call.arguments)
-        if given.raises:
-            raise _given_error(given.raises, watch)
-        result = copy.deepcopy(given.result)
-        if inspect.isgeneratorfunction(self._function) or inspect.isasyncgenfunction(self._function):
-            return iter(listed(result))
-        return _as_annotated(result, self._function)
-
-
-def _given_to(calls: Iterable[ToolCall]) -> str:
-    """Return a digest of what the case gives for the tools of these calls. Empty where it gives nothing."""
-    watch = WATCH.get()
-    given = {call.name: watch.given[call.name] for call in calls if watch and call.name in watch.given}
-    return digest(dumps(sorted(given.items()))) if given else ""
-
-
-def _as_annotated(result: Any, function: Any) -> Any:
-    """Return given data as the type that the tool returns, such as a dataclass. Data that does not fit stays."""
-    with contextlib.suppress(Exception):
-        kind = typing.get_type_hints(function)["return"]
-        built = TypeAdapter(kind).validate_python(result)
-        return result if isinstance(built, dict | bool | int | float | str) and not isinstance(built, Enum) else built
-    return result
-
-
-def _given_error(written: str, watch: ToolWatch) -> BaseException:
-    """Return the exception for `Class: message`, `module.Class: message`, a class alone or a message alone."""
-    name, _, message = (part.strip() for part in written.partition(":"))
-    if not re.fullmatch(r"(\w+\.)*[A-Z]\w*", name):
-        return RuntimeError(written)
-    package, _, short = name.rpartition(".")
-    kinds: list[type[Exception]] = [Exception]
-    for kind in kinds:
-        kinds += type.__subclasses__(kind)
-    named = [kind for kind in kinds if kind.__name__ == short and kind.__module__.startswith(package.partition(".")[0])]
-    if not named:
-        return watch.stop(
-            f'tool_results: no exception class "{name}" is imported. Write it like "TimeoutError: {message}".'
-        )
-    kind = min(named, key=lambda kind: (kind.__module__ != "builtins", not is_users(kind)))
-    try:
-        return kind(message)
-    except TypeError:  # It takes other arguments.
-        return kind.__new__(kind, message)
 
 
 def _as_shown(value: Any) -> Any:
@@ -371,7 +317,7 @@ class RecordedCall:
             "temporary_files": temporary,
             "state": state,
             "calls": to_builtins([run.call for run in self._inner_runs]),
-            "given": _given_to(run.call for run in self._inner_runs),
+            "given": digest_of_given(run.call for run in self._inner_runs),
             "blind_spots": to_builtins(self._blind_spots),
         }
         with self._unless_unrecordable(f"the result of tool `{self.name}` cannot be recorded"):
@@ -413,7 +359,7 @@ class RecordedCall:
                 raise values.Unrecordable("it changed the session's state, and is no longer given one")
             self._state[key] = values.decode(held)
         calls = convert(kept.get("calls", []), list[ToolCall])
-        if kept.get("given", "") != _given_to(calls):
+        if kept.get("given", "") != digest_of_given(calls):
             raise values.Unrecordable("the case's tool_results changed for a tool that it calls")
         for call in calls:
             self.note_tool_run(ToolRun(call))

@@ -1,6 +1,7 @@
 """Live models without the real tools: `aes record --reuse-tools`, and a case's `tool_results`."""
 
 import asyncio
+import sys
 
 import jsonschema
 import pytest
@@ -159,6 +160,25 @@ def test_a_trial_that_stops_at_a_new_call_is_judged_as_far_as_it_got(shop, in_pr
     assert [attempt.trial.status for attempt in ended] == ["failed", "passed"]
     assert all(attempt.log.first(ProblemKind.STOPPED) for attempt in ended)
     assert_only_models_were_called(shop)
+
+
+def test_a_tool_in_another_process_does_not_run_either(shop):
+    shop.write("program.py", "import agent\nprint(agent.refund(1))\n")
+    shop.write(
+        "pooled.py",
+        """
+        import concurrent.futures, agent
+
+        def run(message):
+            with concurrent.futures.ProcessPoolExecutor(1) as pool:
+                return pool.submit(agent.refund, 1).result()
+        """,
+    )
+    shop.cases(saying("a", "x", agent="pooled:run"), saying("b", "x", agent=f"cmd:{sys.executable} program.py"))
+    assert set(shop.record("--reuse-tools").statuses.values()) == {"error"}
+    shop.cases(saying("a", "x", agent="pooled:run", tool_results={"refund": 1}))
+    assert shop.record().code == 1
+    assert shop.read("ran.txt") == ""
 
 
 BY_CALL = {
