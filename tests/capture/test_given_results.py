@@ -6,6 +6,7 @@ import sys
 import jsonschema
 import pytest
 
+from aes.capture.marking import OBSERVED_TOOLS
 from aes.cases.schema import case_schema
 from aes.core.case import Case
 from aes.core.problem import ProblemKind
@@ -144,7 +145,8 @@ def test_no_tool_runs_in_reruns_nor_for_an_edited_tool_or_recorded_answers(shop)
     assert_only_models_were_called(shop)
 
 
-def test_a_trial_that_stops_at_a_new_call_is_judged_as_far_as_it_got(shop, in_project):
+def test_a_trial_that_stops_at_a_new_call_is_judged_as_far_as_it_got(shop, in_project, request):
+    request.addfinalizer(OBSERVED_TOOLS.clear)  # Later tests fork this process.
     bans = {"contains": "said", "tools": {"forbidden": {"name": "refund", "arguments": {"id": 8}}}}
     recorded_and_edited(shop, {"input": "refund 7", "expect": bans}, {"input": "refund 1", "expect": bans})
     shop.provider.script = lambda seen: clerk(seen, shift=1)
