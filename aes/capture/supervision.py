@@ -44,7 +44,7 @@ os._exit(0)
 _OLLAMA_PORT = 11434
 _PROXY_VARIABLE = re.compile(rb"(?:^|\0)AES_PROXY=([^\0]*)")
 _SECONDS_TO_WAIT = 5.0
-_LOST = Problem(ProblemKind.HARNESS, "the process that guards the network was ended, so no connection can be made")
+_LOST = Problem(ProblemKind.HARNESS, "the process that guards the network has ended. Do not kill aes's children")
 _WITHOUT = (
     "Only Python's sockets and the proxy were guarded, so native code and programs that ignore the proxy could reach "
     "the network unseen. The kernel's guard was off: {}."
@@ -138,7 +138,9 @@ class _Link:
 
     def _listen(self) -> None:
         TAPE_CONTEXT.set(None)
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as ending:
+            ending.callback(self._group.report_to_all, _LOST)  # However this ends, no later trial may pass unwatched.
+            ending.callback(self._group.inherited.append, _LOST)
             while True:
                 message, _ = table.receive(self._channel)
                 if "call" in message:
@@ -148,8 +150,6 @@ class _Link:
                 with self.reported:
                     self.reports += 1
                     self.reported.notify_all()
-        self._group.inherited.append(_LOST)
-        self._group.report_to_all(_LOST)
 
     def _report(self, owner: int, what: str, host: str, port: int) -> None:
         """Report traffic to its trial. If that is not known, report it to all that may have made it."""

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from aes.capture.policy import Replay
 from aes.checks.check import Evidence
 from aes.checks.judging import Judging, Planned
-from aes.commands.options import Flags, chosen_cases, read_settings
+from aes.commands.options import Flags, chosen_cases, read_settings, say
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.result import CaseResult, Key, Source
@@ -44,6 +44,8 @@ def study_offline(flags: Flags, study: Callable[[Session, list[Case]], Awaitable
             raise AesError("every chosen case has `skip`. Remove that from one, or choose others.")
         if not any(recording_path(settings.recordings_path, case.key).exists() for case in cases):
             raise AesError("these cases have no recordings. Make them with: aes record")
+        if session.guard_warning:
+            say(flags, session, session.guard_warning)
         session.prepare(cases)
         session.tune_interpreter()
         return session.complete(study(session, cases))

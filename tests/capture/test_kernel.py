@@ -308,3 +308,17 @@ def test_another_machine_is_out_of_reach_in_a_namespace_that_has_loopback_alone(
     assert done.returncode == 0, done.stderr
     each = len(WAYS)
     assert json.loads(done.stdout) == [[["error"], each], [["passed"], each], [["stale"], each], [["passed"], 2 * each]]
+
+
+def test_a_trial_that_kills_the_supervisor_is_not_green(project):
+    project.agent("""
+        import psutil, threading
+
+        def run(message):
+            listener = next(thread for thread in threading.enumerate() if thread.name == "aes-guard")
+            psutil.Process().children()[0].kill()
+            listener.join()
+            return "done"
+    """)
+    project.cases({"expect": {"equals": "done"}})
+    assert "guards the network has ended" in project.live().case["reason"]

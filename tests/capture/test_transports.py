@@ -147,3 +147,25 @@ def test_a_change_inside_a_layered_transport_is_stale_and_an_older_take_of_one_i
 
     as_older(project, "recordings/suite/hi.json", above_the_layer)
     assert project.replay().code == 0
+
+
+def test_a_service_in_a_child_on_a_free_port_gets_advice_that_works(project):
+    project.agent("""
+        import subprocess, sys, urllib.request
+
+        def run(message):
+            command = [sys.executable, "-uS", "-m", "http.server", "0", "--bind", "127.0.0.1"]
+            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as service:
+                port = service.stdout.readline().split()[5]
+                try:
+                    return urllib.request.urlopen(f"http://localhost:{port}/page.txt").read().decode()
+                finally:
+                    service.kill()
+    """)
+    project.write("page.txt", "echo")
+    cases(project, "child")
+    assert 'allow_hosts = ["localhost"]' in project.record().case["reason"]
+    project.settings('allow_hosts = ["localhost"]')
+    assert project.record().code == 0
+    project.write("page.txt", "broken")
+    assert project.replay().statuses == {"child": "failed"}
