@@ -56,8 +56,8 @@ _PARTLY = (
 _link: "_Link | None" = None
 
 
-def start(group: TapeGroup) -> tuple[str, str]:
-    """Guard this process and all that it starts, for good. Return the guard's name, and a warning if it is lesser."""
+def start(group: TapeGroup) -> str:
+    """Guard this process and all that it starts, for good. Return a warning if the guard is off, or sees less."""
     global _link
     try:
         if sys.platform != "linux":
@@ -66,9 +66,13 @@ def start(group: TapeGroup) -> tuple[str, str]:
             raise OSError("this aes runs in a trial of another")
         _link = _Link(group)
     except OSError as error:
-        return "python", _WITHOUT.format(f"Linux refused it ({error.strerror})" if error.errno else error)
+        return _WITHOUT.format(f"Linux refused it ({error.strerror})" if error.errno else error)
     threads.AROUND_JOBS[:] = [call_for_current_tape]
-    return "kernel", "" if _link.sees_sockets else _PARTLY
+    return "" if _link.sees_sockets else _PARTLY
+
+
+def guard_name() -> str:
+    return "kernel" if _link else "python"
 
 
 def running(tape: Tape) -> counted:

@@ -276,6 +276,8 @@ class RunInfo(Struct, frozen=True, omit_defaults=True):
     ended: str = ""
     """UTC, in ISO 8601. Empty for a run that was killed or is still going."""
     warnings: tuple[str, ...] = ()
+    guard: str = "python"
+    """Which network guard was on: `python`, or also the `kernel`'s."""
     edits: str = ""
     """A digest of the edits that were not committed when the run began. Empty where there were none."""
 

@@ -17,6 +17,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.capture.marking import OBSERVED_TOOLS
+from aes.capture.supervision import guard_name
 from aes.checks.judging import Planner
 from aes.core.case import Case
 from aes.core.git import GIT_FAILED, edits_digest, run_git
@@ -70,6 +71,7 @@ def new_run(options: SessionOptions) -> RunInfo:
         source=options.source,
         started=now.isoformat(timespec="seconds"),
         complete=False,
+        guard=guard_name(),
         settings=redactor.value(settings.model_dump(mode="json", include=_KEPT_SETTINGS)),
     )
 

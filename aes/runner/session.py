@@ -103,10 +103,8 @@ class Session:
         )
         if options.is_check:
             self.resources.shared.tape.lookup.varied = {}
-        self.guard, self.guard_warning = "python", ""
-        """Which network guard is on, and what it misses. The kernel's is for good, so only aes's own process has it."""
-        if options.host is Host.COMMAND:
-            self.guard, self.guard_warning = supervision.start(self.resources.shared.group)
+        self.guard_warning = supervision.start(self.resources.shared.group) if options.host is Host.COMMAND else ""
+        """What the network guard misses. The kernel's cannot be removed, so only aes's own process gets it."""
         self._entries: list[ExitStack] = []
         self._has_plugins = False
         self.own_output: Callable[[], AbstractContextManager[None]] = nullcontext

@@ -5,6 +5,7 @@ It runs in a new process, as `aes run` will, so whatever differs between two pro
 
 import asyncio
 import atexit
+import re
 from collections.abc import Sequence
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -33,6 +34,7 @@ from aes.runner.trial import Attempt, run_trial
 from aes.runner.warm import note_libraries
 from aes.runner.worker_process import Batch, Job, WorkerProcess
 
+_LOCAL_PORT = re.compile(r"https?://(localhost|127\.0\.0\.1):(\d+)")
 _MARKED = (
     "A tool that is marked gives back only its result or exception, and what it did to the workspace: "
     "not a change to its arguments, nor a library's object that the exception holds."
@@ -239,6 +241,13 @@ def _why_it_cannot_replay(
 
 
 def _what_varies(resources: Resources, case: Case, misses: Sequence[NearMiss]) -> str:
+    for miss in misses:
+        old, new = (_LOCAL_PORT.match(each.request.url) for each in (miss.old, miss.new))
+        if old and new and old[2] != new[2]:
+            return (
+                f"it calls a service on a port that changes ({old[2]}, then {new[2]}), as one that it starts does. "
+                f'Let the service run in replay too, with allow_hosts = ["{new[1]}"].'
+            )
     leaked = leaked_case(misses, case, resources.agents.openings)
     if leaked is None:
         return advise(misses, resources.settings)
