@@ -99,7 +99,7 @@ class _Link:
         settings = group.rules.settings
         is_offline = bool(group.shared and group.shared.replays(Channel.AGENT))
         hello = [os.getpid(), is_offline, [host.lower() for host in settings.allow_hosts], [*_model_ports(settings)]]
-        with open(os.memfd_create("aes-guard"), "rb", buffering=0) as memory:
+        with open(seccomp.memory_file(), "rb", buffering=0) as memory:
             os.ftruncate(memory.fileno(), table.BYTES)
             cells = table.open_table(memory.fileno())
             if supervisor := seccomp.find_supervisor():

@@ -14,11 +14,11 @@ import struct
 from typing import NamedTuple
 
 _MACHINES = {
-    # The audit architecture, and the numbers of seccomp, connect and sendto.
-    "x86_64": (0xC000003E, 317, 42, 44),
-    "aarch64": (0xC00000B7, 277, 203, 206),
+    # The audit architecture, and the numbers of seccomp, connect, sendto and memfd_create.
+    "x86_64": (0xC000003E, 317, 42, 44, 319),
+    "aarch64": (0xC00000B7, 277, 203, 206, 279),
 }
-_IO_URING_SETUP, _PIDFD_GETFD = 425, 438
+_IO_URING_SETUP, _PIDFD_OPEN, _PIDFD_GETFD = 425, 434, 438
 _OLDEST_LINUX = (5, 8)
 """The first to tell a listener that the filter's last process has ended."""
 _GET_DUMPABLE, _SET_NO_NEW_PRIVS, _SET_PTRACER = 3, 38, 0x59616D61
@@ -62,7 +62,7 @@ def check_machine() -> None:
 
 def install_filter() -> int:
     """Filter this process and all that it starts, for good. Return the listener's descriptor, or raise `OSError`."""
-    architecture, seccomp, connect, sendto = _MACHINES[os.uname().machine]
+    architecture, seccomp, connect, sendto, _ = _MACHINES[os.uname().machine]
     # A jump gives the number of instructions to skip if equal, and then if not.
     instructions = (
         (_LOAD, 0, 0, 4),
@@ -98,9 +98,15 @@ def let_read(pid: int) -> None:
         _call("prctl", _SET_PTRACER, pid, 0, 0, 0)
 
 
+def memory_file() -> int:
+    """Return the descriptor of a file in memory. A Python that was built for an old glibc has no `os.memfd_create`."""
+    name = ctypes.create_string_buffer(b"aes-guard")
+    return _call("syscall", _MACHINES[os.uname().machine][4], ctypes.addressof(name), 0)
+
+
 def copy_descriptor(pid: int, descriptor: int) -> list[int]:
     """Return a list with a copy of another process's descriptor. It is empty where that is forbidden, as in Docker."""
-    with contextlib.suppress(OSError, AttributeError), open(os.pidfd_open(pid), "rb", buffering=0) as process:
+    with contextlib.suppress(OSError), open(_call("syscall", _PIDFD_OPEN, pid, 0), "rb", buffering=0) as process:
         return [_call("syscall", _PIDFD_GETFD, process.fileno(), descriptor, 0)]
     return []
 
