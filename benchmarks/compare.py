@@ -1,24 +1,37 @@
 """How often `aes compare` names a false winner, and how often it finds a gap: a seeded simulation.
 
 Each case is a coin, tossed once in a round for each side. The verdict and when to stop are aes's own code.
-`benchmarks.gate` prints these rows too. Run them alone with: python -m benchmarks.compare [COMPARISONS] [SEED]
+Run it with: python -m benchmarks.compare [COMPARISONS] [SEED]
 """
 
+import functools
 import random
 import statistics
 import sys
 from collections import Counter
 
+from aes.core.result import Counts
+from aes.gate.evidence import evidence
 from aes.gate.stats import MOST_ROUNDS, Pairs, VariantVerdict, verdict_of
+
+
+@functools.cache
+def fall(before, now, trials):
+    return evidence(Counts(before, trials), Counts(now, trials))
 
 
 def compare_once(rates, variant_rates, rng):
     """The verdict, and the trials that it took."""
     gains = Counter()
-    for _ in range(MOST_ROUNDS):
-        for rate, variant_rate in zip(rates, variant_rates, strict=True):
-            gains[(rng.random() < variant_rate) - (rng.random() < rate)] += 1
-        verdict = verdict_of(Pairs(wins=gains[1], losses=gains[-1], ties=gains[0]), variants=1)
+    old, new = [0] * len(rates), [0] * len(rates)
+    for rounds in range(1, MOST_ROUNDS + 1):
+        for case, (rate, variant_rate) in enumerate(zip(rates, variant_rates, strict=True)):
+            old_passed, new_passed = rng.random() < rate, rng.random() < variant_rate
+            old[case] += old_passed
+            new[case] += new_passed
+            gains[new_passed - old_passed] += 1
+        falls = [fall(before, now, rounds) for before, now in zip(old, new, strict=True)]
+        verdict = verdict_of(Pairs(wins=gains[1], losses=gains[-1], ties=gains[0]), 1, falls)
         if verdict is not VariantVerdict.UNDECIDED:
             break
     return verdict, 2 * gains.total()
@@ -48,6 +61,6 @@ def print_rows(usual, small, comparisons=2000, seed=2026):
 
 
 if __name__ == "__main__":
-    from benchmarks.gate import SMALL, USUAL
+    from benchmarks.gate import MIXED, SMALL
 
-    print_rows(USUAL, SMALL, *map(int, sys.argv[1:]))
+    print_rows(MIXED, SMALL, *map(int, sys.argv[1:]))

@@ -1,13 +1,14 @@
 """Estimators, and the interval by which `aes compare` judges a variant."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import StrEnum
 from statistics import NormalDist, fmean, stdev
 
 from msgspec import Struct
 
 from aes.core.result import Counts
+from aes.gate.evidence import proof
 
 Interval = tuple[float, float]
 """The lower end and the upper."""
@@ -103,13 +104,19 @@ def interval(pairs: Pairs, variants: int) -> Interval:
     return edge(pairs.difference, -1.0), edge(pairs.difference, 1.0)
 
 
-def verdict_of(pairs: Pairs, variants: int) -> VariantVerdict:
-    """Return how the variant does. Any verdict but `UNDECIDED` is clear, and needs no further round."""
+def verdict_of(pairs: Pairs, variants: int, falls: Collection[float] = ()) -> VariantVerdict:
+    """Return how the variant does. Any verdict but `UNDECIDED` is clear, and needs no further round.
+
+    `falls` has each case's `evidence` of a fall. One that is proven makes the variant worse, whatever the others gain.
+    """
+    strongest = max(falls, default=0)
+    if strongest >= proof(len(falls) * variants):
+        return VariantVerdict.WORSE
     seen = pairs.difference or 0.0
     if _rules_out(pairs, 0, variants):
         return VariantVerdict.BETTER if seen > 0 else VariantVerdict.WORSE
     is_within_margin = abs(seen) < MARGIN and all(_rules_out(pairs, edge, variants) for edge in (-MARGIN, MARGIN))
-    return VariantVerdict.SAME if is_within_margin else VariantVerdict.UNDECIDED
+    return VariantVerdict.SAME if is_within_margin and strongest <= len(falls) else VariantVerdict.UNDECIDED
 
 
 def _rules_out(pairs: Pairs, difference: float, variants: int) -> bool:

@@ -251,8 +251,8 @@ def _trials_to_compare(report: Report, case: CaseResult) -> tuple[Trial | None, 
 
 
 def _notes(report: Report, case: CaseResult) -> Iterator[str]:
-    if "regressed" in report.labels_of(case):
-        yield wording.regression_line(report.diff.regressions[case.key])
+    if {"regressed", "undecided"}.intersection(report.labels_of(case)):
+        yield wording.regression_line(report.diff.undecided.get(case.key) or report.diff.regressions[case.key])
     if wording.was_repeated(case):
         yield wording.trials_passed(case)
     if case.reason and not any(case.reason == trial.reason for trial in case.trials):

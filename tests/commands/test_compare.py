@@ -299,3 +299,12 @@ def test_an_interrupted_comparison_exits_with_130(plain):
         process.kill()
     assert process.returncode == 130
     assert "Interrupted." in out
+
+
+def test_one_case_of_twenty_that_stops_passing_makes_a_variant_worse(plain):
+    plain.cases(*[GOOD] * 20)
+    plain.provider.script = lambda seen: "bad" if (seen.body["model"], seen.last) == ("mini", "hi 7") else "good"
+    outcome = plain.aes("compare", *MINI, "-o", "r.json")
+    assert outcome.code == 1
+    assert "mini is worse than current: suite/c7 passes less often." in outcome.out
+    assert json.loads(plain.read("r.json"))["comparisons"][0]["fallen_cases"] == [{"suite": "suite", "id": "c7"}]

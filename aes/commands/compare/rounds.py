@@ -28,6 +28,7 @@ from aes.core.transcript import Usage
 from aes.core.verdict import JUDGED, Status
 from aes.gate.baseline import breaches, item_names
 from aes.gate.decision import TOLERATED_PROVIDER_ERRORS
+from aes.gate.evidence import evidence, proof
 from aes.gate.stats import MOST_ROUNDS, Pairs, VariantVerdict, interval, verdict_of
 from aes.history.runs import Commit, is_commit
 from aes.llm import client_variables, resolve
@@ -235,6 +236,8 @@ class VariantComparison(Struct, frozen=True):
     """The cases that were judged under neither, each with the reason."""
     had_no_effect: bool = False
     """It changed no request and no result."""
+    fallen: Sequence[Key] = ()
+    """The cases that are worse by themselves."""
 
     @property
     def is_red(self) -> bool:
@@ -269,7 +272,8 @@ def _compare(contender: Contender, current: Contender, keys: Sequence[Key], vari
     pairs = Pairs(wins=gains[1], losses=gains[-1], ties=gains[0])
     new_breaches = [breach for breach in contender.breaches if breach not in current.breaches]
     flaw = _flaw(contender, pairs, broken, unpaired, list(crashed))
-    verdict = verdict_of(pairs, variants)
+    falls = {key: evidence(current.counts_of(key), contender.counts_of(key)) for key in keys}
+    verdict = verdict_of(pairs, variants, falls.values())
     if new_breaches:
         verdict = VariantVerdict.WORSE
     elif flaw and verdict is not VariantVerdict.WORSE:
@@ -287,6 +291,7 @@ def _compare(contender: Contender, current: Contender, keys: Sequence[Key], vari
         flaw,
         needs_a_round=verdict is VariantVerdict.UNDECIDED and not is_hopeless,
         unjudged=unjudged,
+        fallen=[key for key in keys if falls[key] >= proof(len(keys) * variants)],
         had_no_effect=bool(pairs.total) and not differs,
     )
 

@@ -1,7 +1,7 @@
 // The run's page: its cases as a list or a grid, with search, filters and sorting, and its charts.
 
 const STATUSES = ["failed", "error", "stale", "pending", "skipped", "passed"];
-const CHANGES = ["regressed", "known failure", "flaky", "fixed", "changed", "new"];
+const CHANGES = ["regressed", "undecided", "known failure", "flaky", "fixed", "changed", "new"];
 const SNIPPET = 60;
 
 /** What makes the run red is first. Within that the status decides, and then how the case changed. */
