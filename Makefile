@@ -48,6 +48,7 @@ bench: .venv/installed-dev
 	.venvs/bench/bin/python -m benchmarks.history
 	.venvs/bench/bin/python -m benchmarks.conversations
 	.venvs/bench/bin/python -m benchmarks.gate
+	.venvs/bench/bin/python -m benchmarks.compare
 	.venvs/bench/bin/python -m benchmarks.report
 
 .venv/installed: pyproject.toml

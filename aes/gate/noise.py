@@ -177,7 +177,7 @@ class SuiteTest(Struct, frozen=True):
     difference: float
     interval: Interval | None
     p: float
-    """Of so large a drop, if nothing had changed. It is 0.5 where too few cases fell for a test."""
+    """Of so large a drop, if nothing had changed."""
     dropped: bool = False
     """The suite fell beyond noise."""
     put_down_to_wobble: bool = False
@@ -190,9 +190,9 @@ def suite_test(resampled: Resampled, wobble: float) -> SuiteTest:
     differences = [now.rate - before.rate for before, now in samples]
     ran_twice = any(case.reruns and case.reruns.second for _, case in resampled)
     dropped = _drop_score(samples, wobble) >= (_SUSPECT if ran_twice else _RED_WITHOUT_RERUN)
-    score = _drop_score(samples, wobble=0)
-    put_down_to_wobble = not dropped and score >= _RED_WITHOUT_RERUN
-    p = NormalDist().cdf(-score)
+    put_down_to_wobble = not dropped and _drop_score(samples, wobble=0) >= _RED_WITHOUT_RERUN
+    missing, variance = _shortfall(samples)
+    p = NormalDist(0, math.sqrt(variance)).cdf(0.5 - missing) if variance else 1.0
     return SuiteTest(len(samples), fmean(differences), difference_interval(differences), p, dropped, put_down_to_wobble)
 
 

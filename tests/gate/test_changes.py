@@ -179,3 +179,15 @@ def test_a_known_failure_that_finds_something_else_is_red(project):
     assert listed(project.replay(), "regressions") == ["c0", "c1"]
     assert project.aes("baseline", "save").code == 2
     assert (project.aes("baseline", "save", "--accept", "Cents.").code, project.replay().code) == (0, 0)
+
+
+def test_a_small_loss_in_every_case_is_a_drop_of_the_suite_against_the_control(project):
+    shop = Shop(project)
+    kinds = [f"kind{number}" for number in range(10)]
+    project.write("policy.md", "".join(f"Never refund {kind}.\n" for kind in kinds))
+    shop.cases(*kinds)
+    shop.first_day()
+    project.edit("policy.md", "Never refund", "Try not to refund")
+    for outcome in (project.record("--confirm", 3, "--workers", 2), project.replay()):
+        assert "the suite as a whole fell" in outcome.json["gate"]["reasons"][-1]
+        assert outcome.case["reruns"]["second_control"] == {"passes": 3, "trials": 3}

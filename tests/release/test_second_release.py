@@ -54,3 +54,14 @@ def test_a_stored_run_is_read_whole(released, run):
     assert_holds(outcomes(outcome.json), outcomes(REPORT))
     for new, old in zip(outcome.json["cases"], REPORT["cases"], strict=True):
         assert_holds([trial["transcript"] for trial in new["trials"]], [trial["transcript"] for trial in old["trials"]])
+
+
+def test_a_new_case_joins_its_baseline_and_no_line_is_lost(released):
+    def lines():
+        return json.loads(released.read("recordings/baseline.json"))["cases"]
+
+    before = lines()
+    released.write("cases/zoo.yaml", "cases: [{id: new, input: hi, agent: 'zoo:run', expect: {contains: hi}}]")
+    released.write("zoo.py", "def run(message): return message")
+    assert released.record("-k", "zoo/new", env=AS_RECORDED).code == 0
+    assert (lines()[:-1], lines()[-1]["id"]) == (before, "new")

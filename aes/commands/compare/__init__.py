@@ -114,6 +114,9 @@ def _sentence(comparison: VariantComparison) -> str:
     name = comparison.contender.name
     if comparison.new_breaches:
         return f"{name} is worse than {CURRENT}: it has {count(len(comparison.new_breaches), 'new critical failure')}."
+    if comparison.fallen and not comparison.contender.mostly_errors:
+        others = f" and {count(len(comparison.fallen) - 1, 'other case')} pass" if comparison.fallen[1:] else " passes"
+        return f"{name} is worse than {CURRENT}: {case_name(comparison.fallen[0])}{others} less often."
     match comparison.verdict:
         case VariantVerdict.WORSE:
             cause = f": {comparison.flaw}" if comparison.contender.mostly_errors else ""
@@ -261,6 +264,7 @@ def _comparison_json(comparison: VariantComparison) -> JsonObject:
         "interval": comparison.interval,
         "verdict": comparison.verdict,
         **asdict(comparison.pairs),
+        "fallen_cases": list(map(_key_json, comparison.fallen)),
         "new_critical_failures": [{**_key_json(key), "item": item} for key, item in comparison.new_breaches],
         "problem": comparison.flaw or None,
     }
