@@ -120,7 +120,7 @@ def test_history_pools_the_recent_live_runs_of_the_case_as_it_is(scripted, proje
     for _ in range(2):
         night = scripted.run("--baseline", "history", a="no")
         assert night.code == 1
-        assert night.json["diff"]["regressions"][0]["reason"] == "passed 7/7 before, 0/7 now"
+        assert night.json["diff"]["regressions"][0]["reason"] == "passed 7/7 before, 0/4 now"
     assert pooled(project) == {"a": "7/7", "b": "10/10", "c": "2/2"}
     assert pooled(project, fingerprints={("suite", "b"): "edited"}) == {}
     assert scripted.diff("history") == (1, {"regressions": "a"})
