@@ -75,8 +75,8 @@ def _case_elements(report: Report, case: CaseResult) -> Iterator[str]:
 
 
 def _kind_of_failure(report: Report, case: CaseResult) -> str:
-    for label in report.labels_of(case):
-        if case.status in JUDGED and label in ("undecided", "regressed", "flaky", "known failure"):
+    for label in ["regressed"] if case.key in report.diff.regressions else report.labels_of(case):
+        if case.status in JUDGED and label in ("regressed", "flaky", "known failure"):
             return label
     return "safety event" if case.passed else case.status
 

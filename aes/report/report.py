@@ -85,7 +85,8 @@ class Report:
         """
         diff = self.diff
         groups = {
-            "regressed": diff.regressions if case.status in JUDGED else {},
+            "undecided": diff.undecided,
+            "regressed": diff.regressions if case.status in JUDGED and case.key not in diff.undecided else {},
             "known failure": diff.known_failures,
             "flaky": diff.flaky,
             "fixed": diff.fixes,
