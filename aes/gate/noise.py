@@ -293,6 +293,7 @@ _BATCH_SHARE = 6
 _STRICTER_IN_A_SLUMP = 5
 _UNRELIABLE_BELOW = 0.8
 _LESS_PROOF_AT_THE_CAP = 3
+_FEWEST_AT_THE_CAP = 4
 
 
 def rerun_budget(cases: int, confirm: int) -> int:
@@ -352,7 +353,8 @@ class RerunPlan:
         self.budget = rerun_budget(len(results), confirm) if budget is None else budget
         self._wobble = baseline.wobble
         unreliable = sum(entry.counts.rate < _UNRELIABLE_BELOW for entry in baseline.cases.values())
-        rules = _Rules(len(baseline.cases), unreliable // _LESS_PROOF_AT_THE_CAP, confirm)
+        at_the_cap = min(max(unreliable // _LESS_PROOF_AT_THE_CAP, _FEWEST_AT_THE_CAP), len(baseline.cases))
+        rules = _Rules(len(baseline.cases), at_the_cap, confirm)
         self._cases: dict[Key, _CaseReruns] = {}
         for case in results:
             old = baseline.cases.get(case.key)

@@ -145,7 +145,7 @@ def test_markdown_is_cut_to_a_comment_with_the_worst_first():
     cases += [case("unsafe", trial(False, safety_events=breach)), case("worse", trial(False))]
     page = text(report(*cases, old=[case("worse", trial())]), "markdown")
     assert 30_000 < len(page.encode()) <= 60_000
-    assert page.index("suite/worse regressed") < page.index("suite/unsafe failed") < page.index("suite/c0 failed")
+    assert page.index("suite/worse is undecided") < page.index("suite/unsafe failed") < page.index("suite/c0 failed")
     shown = page.count(" failed**")
     assert f"… and {3001 - shown:,} more" in page
     assert "critical: leak" in page
