@@ -10,7 +10,7 @@ import click
 from msgspec.structs import asdict
 
 from aes.commands.compare.rounds import CURRENT, Comparison, Contender, Stop, VariantComparison, choose_variants
-from aes.commands.options import document_options, emit, read_settings, trial_options
+from aes.commands.options import document_options, emit, read_settings, say, trial_options
 from aes.core.result import Key, Source
 from aes.core.text import JsonObject, count
 from aes.gate.stats import MARGIN, VariantVerdict
@@ -69,6 +69,8 @@ def command(models: Sequence[str], names: Sequence[str], **flags: Any) -> int:
     variants = choose_variants(settings, names, models)
     launcher().start_parent(settings.root, by_forking=True)
     with Session(SessionOptions(settings, Source.LIVE)) as session:
+        if session.guard_warning:
+            say(flags, session, session.guard_warning)
         findings = Comparison(session, variants, flags)
         session.tune_interpreter()
         session.complete(findings.run())
