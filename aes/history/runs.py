@@ -45,6 +45,7 @@ SCHEMA = 1
 """The version of the JSON report: the one that is written, and the newest that can be read."""
 _START_OF_A_REPORT = re.compile(
     rb'\{\s*"schema":\s*\d+,\s*(?!\s|"cases")|## \S* ?aes\b|<\?xml.*\s*<testsuites name="aes"'
+    rb"|\xef\xbb\xbfrun,suite,id,case_status,"
     rb"|<!doctype html>[\s\S]*content=.default-src 'none'; style-src 'unsafe-inline'; script-src"
 )
 _NOT_THE_PROJECTS = ("__pycache__", "node_modules")

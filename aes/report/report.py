@@ -29,7 +29,7 @@ from aes.recording.take import Recording
 from aes.report.document import Document
 from aes.settings import Settings
 
-_FORMATS = {".json": "json", ".xml": "junit", ".md": "markdown", ".html": "html"}
+_FORMATS = {".json": "json", ".xml": "junit", ".md": "markdown", ".html": "html", ".csv": "csv"}
 """Each format is the module of that name in this package, which has a `render` function."""
 
 

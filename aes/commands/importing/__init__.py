@@ -1,6 +1,6 @@
 """`aes import`: turns other systems' logs and traces into cases.
 
-    files → entries.py → logs.py or traces.py → conversation.py → writing.py
+    files → entries.py → logs.py, traces.py or promptfoo.py → conversation.py → writing.py
 
 A new format is two functions and a line in `SOURCES`. What is not understood becomes a blind spot, and is never
 dropped.
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from aes.commands.importing import logs, traces
+from aes.commands.importing import logs, promptfoo, traces
 from aes.commands.importing.conversation import Conversation
 from aes.commands.importing.entries import Entry, ImportResult, NotData, Source, read_entries
 from aes.commands.importing.writing import case_file, new_suite, write_suite
@@ -30,6 +30,7 @@ SOURCES = (
         traces.read_langfuse,
     ),
     Source("Google ADK eval sets (JSON)", logs.is_eval_set, logs.read_eval_sets),
+    Source("promptfoo configs (YAML, JSON)", promptfoo.is_config, promptfoo.read_configs),
     Source("vcrpy cassettes (YAML, JSON)", logs.is_cassette, logs.read_cassettes),
     Source(
         "OpenAI, Anthropic, Bedrock, Gemini and LangChain messages, or input and output pairs (JSON, JSON Lines, CSV)",
@@ -49,13 +50,14 @@ _MOST_NAMED = 20
 def command(files: tuple[Path, ...], suite: str | None, for_agent: bool, skip_bad: bool) -> None:
     """Turn logs and traces into cases.
 
-    FILES hold OpenTelemetry GenAI spans, Langfuse exports, Google ADK eval sets, vcrpy cassettes, messages of any
-    common API or of LangChain, or input and output pairs. With --skip-bad, a skipped line may have held a span, so
-    every trace gets a blind spot.
+    FILES hold OpenTelemetry GenAI spans, Langfuse exports, Google ADK eval sets, promptfoo configs, vcrpy cassettes,
+    messages of any common API or of LangChain, or input and output pairs. With --skip-bad, a skipped line may have held
+    a span, so every trace gets a blind spot.
     """
     settings = load_settings()
     suite = new_suite(suite or files[0].stem, settings)
-    conversations, skipped = _read_files(files, needs_answers=not for_agent, skip_bad=skip_bad)
+    conversations, skipped = _read_files(files, ImportResult(settings, not for_agent), skip_bad=skip_bad)
+    for_agent = for_agent or any(conversation.keys for conversation in conversations)
     unread = write_suite(suite, conversations, settings, for_agent=for_agent)
 
     left_out = Counter(step.what for conversation in conversations for step in set(conversation.left_out))
@@ -81,13 +83,12 @@ def command(files: tuple[Path, ...], suite: str | None, for_agent: bool, skip_ba
 
 
 def _read_files(
-    files: Sequence[Path], *, needs_answers: bool, skip_bad: bool
+    files: Sequence[Path], imported: ImportResult, *, skip_bad: bool
 ) -> tuple[list[Conversation], list[Diagnostic]]:
     """The conversations in the files, and the entries that were skipped.
 
     Raises `InvalidInput` for a file in no known format, and for a bad entry unless `skip_bad`.
     """
-    imported = ImportResult(needs_answers)
     by_source: dict[Source, list[Entry]] = {source: [] for source in SOURCES}
     for file in files:
         _sort_entries(file, by_source, imported)

@@ -162,6 +162,8 @@ class Conversation(Struct):
     left_out: list[LeftOut] = []
     is_ideal: bool = False
     """Its turns say what an agent should do, and not what one did."""
+    keys: JsonObject = {}
+    """Where the source is a test, and no log: its case's keys beside `id` and `input`."""
 
     def add(self, steps: Sequence[Step]) -> None:
         """Add steps in their order. Before the user's first message, a greeting is dropped, but not a tool call."""

@@ -19,6 +19,7 @@ from aes.core.fields import MAX_DEPTH, Location, size
 from aes.core.files import read_text, shown
 from aes.core.source_file import SourceFile
 from aes.providers.api import UNREADABLE, filled, has_any
+from aes.settings import Settings
 
 _DECODER = json.JSONDecoder(parse_constant=str)
 _VALUE_START = re.compile(r"\S")
@@ -69,6 +70,7 @@ class NotData(Exception):
 class ImportResult(Struct):
     """The conversations so far, and the diagnostics of the entries that gave none."""
 
+    settings: Settings
     needs_answers: bool
     conversations: list[Conversation] = []
     diagnostics: list[Diagnostic] = []

@@ -85,7 +85,11 @@ def write_suite(
             redactor = tape.redactor.without(path=PROJECT)
             case_id = _unique_id(HIDDEN.sub("redacted", redactor.text(_storable(conversation.name))), ids)
             messages = [redactor.value(_storable(turn.message)) for turn in conversation.turns]
-            lines.append(f"  - id: {_scalar(case_id)}\n    turns:\n")
+            lines.append(f"  - id: {_scalar(case_id)}\n")
+            if conversation.keys:
+                lines += _test_lines(redactor.value(_storable({"input": messages[0]} | conversation.keys)))
+                continue
+            lines.append("    turns:\n")
             expected = _expected(conversation, settings, for_agent=for_agent)
             for message, checks in zip(messages, expected, strict=True):
                 lines += [f"      - user: {_scalar(message)}\n", *_check_lines(checks, redactor, " " * 8)]
@@ -166,6 +170,12 @@ def _as_logged(conversation: Conversation, has_checks: bool) -> JsonObject:
 def _check_lines(checks: JsonObject, redactor: Redactor, indent: str) -> list[str]:
     lines = [f"{indent}  {name}: {_scalar(redactor.value(_storable(value)))}\n" for name, value in checks.items()]
     return [f"{indent}expect:\n", *lines] if lines else []
+
+
+def _test_lines(keys: JsonObject) -> list[str]:
+    lines = [f"    {key}: {_scalar(value)}\n" for key, value in keys.items() if key != "expect"]
+    checks = (", ".join(f"{name}: {_scalar(value)}" for name, value in check.items()) for check in keys["expect"])
+    return [*lines, "    expect:\n", *(f"      - {{{check}}}\n" for check in checks)]
 
 
 def _take(turns: Sequence[LoggedTurn], messages: Sequence[Any], tape: Tape) -> Take:
