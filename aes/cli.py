@@ -21,6 +21,7 @@ COMMANDS = {
     "validate": "Check the settings and case files.",
     "diff": "Compare two runs.",
     "compare": "Try another model, agent or setting against the current one.",
+    "blame": "Find the changed lines that make a case fail.",
     "baseline": "Keep the results that later runs are compared with.",
     "show": "Show one case's transcript, tool calls and verdicts.",
     "history": "Show pass rate, cost and latency over time.",

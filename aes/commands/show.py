@@ -15,4 +15,5 @@ def command(case: str, run: str, verbose: bool, requests: bool) -> None:
     from aes.settings import load_settings
 
     found = find_run(run, load_settings(), half_done=True)
-    show_case(found, find_case(found, case), verbose=verbose, requests=requests)
+    result = find_case(found, case, f"run {found.info.label or found.info.id}", "aes report --verbose")
+    show_case(found, result, verbose=verbose, requests=requests)

@@ -8,10 +8,12 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.result import CaseResult, Run, Trial
 from aes.core.text import as_text, count, quote
@@ -33,6 +35,7 @@ from aes.report.wording import (
     was_repeated,
 )
 
+AnyCase = TypeVar("AnyCase", Case, CaseResult)
 _CHECKS_OF_THE_WHOLE = frozenset(
     ("max_latency", "max_tokens", "max_cost", "max_steps", "spans", "files", "command", "lint", "goal")
 )
@@ -312,17 +315,20 @@ def trial_facts(trial: Trial) -> list[str]:
     return facts
 
 
-def find_case(run: Run, name: str) -> CaseResult:
-    """The one case with this `suite/id`, or else this id. Raises `AesError` if there is none, or several."""
-    found = [case for case in run if case_name(case.key) == name] or [case for case in run if case.id == name]
+def find_case(cases: Sequence[AnyCase], name: str, owner: str, lister: str) -> AnyCase:
+    """The one case with this `suite/id`, or else this id. Raises `AesError` if there is none, or several.
+
+    The error says that `owner` lacks it, and that the command `lister` lists the cases.
+    """
+    found = [case for case in cases if case_name(case.key) == name] or [case for case in cases if case.id == name]
     if len(found) > 1:
         names = ", ".join(case_name(case.key) for case in found[:10])
         raise AesError(f'{len(found):,} cases have the id "{name}". Give one with its suite: {names}.')
     if not found:
-        known = {case_name(case.key) if "/" in name else case.id for case in run}
+        known = {case_name(case.key) if "/" in name else case.id for case in cases}
         close = difflib.get_close_matches(name, known, n=1)
-        remedy = f'Did you mean "{close[0]}"?' if close else "List its cases with: aes report --verbose"
-        raise AesError(f'run {run.info.label or run.info.id} has no case "{name}". {remedy}')
+        remedy = f'Did you mean "{close[0]}"?' if close else f"List its cases with: {lister}"
+        raise AesError(f'{owner} has no case "{name}". {remedy}')
     return found[0]
 
 

@@ -37,11 +37,12 @@ class Control:
     """Finds and runs the old agent of each case. It is an `Executor`, does nothing until asked, and must be stopped.
 
     A case's control is the newest commit that holds the takes which the baseline names, and replays them. A later one
-    may hold them too, with the edit that made them stale.
+    may hold them too, with the edit that made them stale. With `must_pass`, the takes that passed must pass there too.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, *, must_pass: bool = False) -> None:
         self._session = session
+        self._unfit = {Status.STALE, Status.ERROR, *([Status.FAILED] if must_pass else [])}
         self.commits: dict[Key, str] = {}
         """The commit of each case that has a control."""
         self._reasons: dict[Key, str] = {}
@@ -85,7 +86,7 @@ class Control:
         """Make the commit the control of those cases that have none yet, and whose old takes it replays."""
         if not (olds := [(case, old) for case, old in olds if case.key not in self.commits]):
             return
-        jobs = [partial(_why_it_does_not_replay, case, old) for case, old in olds]
+        jobs = [partial(_why_it_does_not_replay, case, old, self._unfit) for case, old in olds]
         try:
             if commit not in self._versions:
                 note_libraries(self._session.settings.root)
@@ -161,12 +162,12 @@ class Control:
         return {(key, entry.fingerprint): entry.takes for key, entry in (baseline.cases if baseline else {}).items()}
 
 
-async def _why_it_does_not_replay(case: Case, old: Recording, resources: Resources) -> str:
+async def _why_it_does_not_replay(case: Case, old: Recording, unfit: set[Status], resources: Resources) -> str:
     """Replay old takes in a version's process. A question that only today's judges ask is no fault of the agent."""
     for take in old.takes:
         attempt = await run_trial(resources, case, resources.planner.plan(case), Replay(take), old.salt)
         is_judges = attempt.problem and attempt.problem.kind is ProblemKind.JUDGE_MISS
-        if attempt.trial.status in {Status.STALE, Status.ERROR} - {take.status} and not is_judges:
+        if attempt.trial.status in unfit - {take.status} and not is_judges:
             return f"that version does not replay its own takes: {attempt.trial.reason.rstrip('.')}."
     return ""
 
