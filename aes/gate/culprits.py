@@ -119,7 +119,7 @@ async def _compare(
     counts = [known or Counts(), Counts()]
     while not (tested := Proof(*counts)).shows_a_fall(needed):
         fewest = min(each.trials for each in counts)
-        is_settled = clears(*counts) and (fewest >= least or not counts[0].passes)
+        is_settled = clears(*counts) and fewest >= (least if counts[0].passes else least // 3)
         if is_settled or fewest >= MOST_TRIALS:
             break
         sides = [side for side in (0, 1) if counts[side].trials == fewest]
