@@ -68,9 +68,8 @@ async def _blame(session: Session, case: Case, flags: Flags) -> Document:
     with use_tape(None):
         commit = Commit(f"git:{since}", session.settings)
         pairs = dict(_changed_files(session, commit.hash))
-        recordings = list(
-            filter(None, [readable_recording(session.settings, case.key), commit.recordings.get(case.key)])
-        )
+        todays = readable_recording(session.settings, case.key)
+        recordings = list(filter(None, [todays, commit.recordings.get(case.key)]))
     files = {path: [now for _, now in lines] for path, lines in pairs.items()}
     undoing = [Edit(path, at, was) for path in pairs for at, (was, now) in enumerate(pairs[path]) if was != now]
     experiment = Experiment(session, files, flags)
@@ -85,8 +84,8 @@ async def _blame(session: Session, case: Case, flags: Flags) -> Document:
     blame: Blame[Edit] = Blame()
     trials = 25 + 4 * len(undoing).bit_length()
     async with experiment.running(2, trials):
-        for take in recordings[0].takes if recordings and undoing else ():
-            blame = blame if blame.causes else await search(replace(recordings[0], takes=(take,)), Source.REPLAY)
+        for one in [replace(todays, takes=(take,)) for take in todays.takes] if todays and undoing else ():
+            blame = blame if blame.causes else await search(one, Source.REPLAY)
         if undoing and not blame.causes:
             # A red recording has replaced the takes that hold the old agent's calls.
             takes = tuple(take for recording in recordings for take in recording.takes)

@@ -38,7 +38,8 @@ def study_offline(flags: Flags, study: Callable[[Session, list[Case]], Awaitable
     Raises `AesError` for a mistake in the project, and where none of the cases has a recording.
     """
     settings = read_settings(flags)
-    with Session(SessionOptions(settings, Source.REPLAY, debug=flags.get("debug", False))) as session:
+    options = SessionOptions(settings, Source.REPLAY, debug=flags.get("debug", False), max_cost=flags.get("max_cost"))
+    with Session(options) as session:
         cases = [case for case in chosen_cases(session, flags) if not case.skip]
         if not cases:
             raise AesError("every chosen case has `skip`. Remove that from one, or choose others.")

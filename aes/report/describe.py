@@ -204,6 +204,8 @@ def _failures(report: Report, cases: list[CaseResult], noun: str) -> Section:
             verb = "fails a critical check" if critical_items(case) else "breaches a policy"
         remedy = f"Once it is mended, record its judges again with: {record_command([case])}"
         lines = explain(report, case)
+        if verb == "regressed" and not report.is_diff:
+            lines.append(f"Find the lines to blame with: aes blame {shlex.quote(case_name(case.key))}")
         return Notice(f"{case_name(case.key)} {verb}", [case], lines, remedy if has_stale_verdict(case) else "")
 
     def order(case: CaseResult) -> tuple[int, float]:

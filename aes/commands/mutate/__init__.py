@@ -1,31 +1,38 @@
 """`aes mutate`: alters recorded answers and tool calls, and reports which changes the checks miss.
 
 The flags and the report are here. The work starts at `scoring.score_checks`, and `mutants` alters the transcripts.
+`prompt` is `--prompt`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
+from aes.commands.experiment import max_cost_option, run_tools_option
 from aes.commands.mutate.mutants import MutantKind
+from aes.commands.mutate.prompt import score_prompt
 from aes.commands.mutate.scoring import CaseScore, Scores, Survivor, score_checks
 from aes.commands.offline import left_out_json, study_offline, with_left_out
-from aes.commands.options import document_options, emit, offline_options
+from aes.commands.options import document_options, emit, offline_options, read_settings
 from aes.core.text import JsonObject, count
 from aes.report.document import (
     Block,
     Bullets,
     Cell,
     Document,
+    Grid,
     Heading,
     Level,
     Paragraph,
-    Table,
     share_cell,
     titled_list,
 )
 from aes.report.wording import case_name, case_place, one_line, percent
+from aes.runner.warm import launcher
 
 _PASSES_WITH = {
     MutantKind.EMPTY: "an empty answer",
@@ -41,6 +48,7 @@ _PASSES_WITH = {
     MutantKind.CALLS_SWAPPED: "two tool calls swapped",
     MutantKind.HALF: "half the answer",
 }
+_MOST_LISTED = 25
 _SAID_BY_THE_HEADING = (MutantKind.EMPTY, MutantKind.REFUSAL, MutantKind.HALF)
 
 
@@ -53,31 +61,49 @@ def _share(context: click.Context, parameter: click.Parameter, value: float | No
 @click.command("mutate")
 @offline_options
 @click.option("--min-score", type=float, callback=_share, metavar="SHARE", help="Exit with 1 below this, from 0 to 1.")
+@click.option(
+    "--prompt",
+    "prompts",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Take this file's prompt lines out, live, and say which cases notice each. May repeat.",
+)
+@click.option("--dry-run", is_flag=True, help="With --prompt: list the lines, and about what they will cost.")
+@max_cost_option
+@run_tools_option
 @document_options
 def command(min_score: float | None, **flags: Any) -> int:
-    """Find out whether the checks would notice a wrong answer or tool call.
+    """Find out whether the checks would notice a wrong answer or tool call, or a line gone from a prompt.
 
-    Each passing case is replayed once. Its transcript is then altered in many ways, and judged again.
-    No model is called, and nothing is stored. With nothing measured, no --min-score is reached.
+    Each passing case is replayed. Its transcript is then altered in many ways, and judged again.
+    Only --prompt calls a model, and nothing is stored. With nothing measured, no --min-score is reached.
     """
-    scores = study_offline(flags, score_checks)
-    return emit(_describe(scores, min_score), flags)
+    if flags["prompts"]:
+        launcher().start_parent(read_settings(flags).root, by_forking=True)
+        document, left_out = study_offline(flags, partial(score_prompt, flags))
+    elif flags["dry_run"] or flags["run_tools"] or flags["max_cost"] is not None:
+        raise click.UsageError("--dry-run, --max-cost and --run-tools need --prompt. Without it no model is called.")
+    else:
+        scores = study_offline(flags, score_checks)
+        document, left_out = _describe(scores), scores.left_out
+    if min_score is not None and not flags["dry_run"]:
+        reaches = document.data["score"] is not None and document.data["score"] >= min_score - 1e-9
+        conclusion = f"{document.conclusion} That {'reaches' if reaches else 'misses'} --min-score {min_score:g}."
+        level = Level.GOOD if reaches and document.level is not Level.BAD else Level.BAD
+        document = replace(document, conclusion=conclusion, level=level)
+    return emit(with_left_out(document, left_out), flags)
 
 
-def _describe(scores: Scores, min_score: float | None) -> Document:
-    """Describe the scores. The level is `BAD` if they miss `min_score`, as they do where nothing was measured."""
+def _describe(scores: Scores) -> Document:
     conclusion = "Not measured: no passing case has a check that code alone decides."
+    weakest = sorted((each for each in scores.cases if each.total), key=lambda each: each.caught / each.total)
     if scores.score is not None:
-        measured = count(sum(bool(each.total) for each in scores.cases), "case")
         caught = f"{scores.caught:,} of {count(scores.total, 'change')}"
-        conclusion = f"The checks caught {caught} in {measured}: {percent(scores.score)}."
-    level = Level.GOOD if scores.score == 1 else Level.WARN
-    if min_score is not None:
-        reaches = scores.score is not None and scores.score >= min_score - 1e-9
-        conclusion += f" That {'reaches' if reaches else 'misses'} --min-score {min_score:g}."
-        level = Level.GOOD if reaches else Level.BAD
-    blocks = [*_survivors(scores), *_tools(scores), *_by_case(scores), *_not_measured(scores)]
-    return with_left_out(Document("aes mutate", conclusion, level, blocks, data=_json(scores)), scores.left_out)
+        conclusion = f"The checks caught {caught} in {count(len(weakest), 'case')}: {percent(scores.score)}."
+    blocks = [*_by_case(weakest), *_survivors(weakest), *_tools(scores), *_not_measured(scores)]
+    return Document(
+        "aes mutate", conclusion, Level.GOOD if scores.score == 1 else Level.WARN, blocks, data=_json(scores)
+    )
 
 
 def _json(scores: Scores) -> JsonObject:
@@ -107,25 +133,26 @@ def _case_json(score: CaseScore) -> JsonObject:
     }
 
 
-def _survivors(scores: Scores) -> Iterator[Block]:
+def _survivors(weakest: list[CaseScore]) -> Iterator[Block]:
     for kind, change in _PASSES_WITH.items():
-        found = [(each, survivor) for each in scores.cases for survivor in each.survivors if survivor.kind is kind]
-        cases = len({each.case.key for each, _ in found})
+        found = [(each.case, survivor) for each in weakest for survivor in each.survivors if survivor.kind is kind]
+        cases = len({case.key for case, _ in found})
         subject = "1 case passes" if cases == 1 else f"{cases:,} cases pass"
-        yield from titled_list(f"{subject} with {change}", [_advice(*pair) for pair in found], Level.WARN)
-    if scores.caught < scores.total:
+        items = [f"{case_name(case.key)} ({case_place(case)}): {_advice(survivor)}" for case, survivor in found]
+        which = f". Here are {_MOST_LISTED}, of the weakest; HTML and JSON have all" * (len(items) > _MOST_LISTED)
+        yield from titled_list(f"{subject} with {change}{which}", items[:_MOST_LISTED], Level.WARN)
+    if any(each.survivors for each in weakest):
         yield Paragraph(
             "Each check is drawn from the recording, so add only those that say what the case means. "
             "Where `expect` has that key already, join the two."
         )
 
 
-def _advice(score: CaseScore, survivor: Survivor) -> str:
-    case = score.case
-    what = "" if survivor.kind in _SAID_BY_THE_HEADING else f"{one_line(survivor.what)}. "
+def _advice(survivor: Survivor, unsaid: Sequence[MutantKind] = _SAID_BY_THE_HEADING) -> str:
+    what = "" if survivor.kind in unsaid else f"{one_line(survivor.what)}. "
     under = f" to turn {survivor.turn}" if survivor.turn else ""
     add = f"Add{under} `{survivor.suggestion}`" if survivor.suggestion else "aes found no check that fits every take."
-    return f"{case_name(case.key)} ({case_place(case)}): {what}{add}"
+    return what + add
 
 
 def _tools(scores: Scores) -> Iterator[Block]:
@@ -138,22 +165,26 @@ def _tools(scores: Scores) -> Iterator[Block]:
             yield Paragraph(", ".join(f"`{name}`" for name in tools))
 
 
-def _by_case(scores: Scores) -> Iterator[Block]:
-    measured = sorted((each for each in scores.cases if each.total), key=lambda each: each.caught / each.total)
-    headings = ["case", "caught", "checks left out"]
-    columns = len(headings) if any(each.checks_left_out for each in measured) else 2
-    rows: list[list[str | Cell]] = [
-        [case_name(each.case.key), share_cell(each.caught, each.total), str(each.checks_left_out)] for each in measured
-    ]
-    if rows:
-        yield Heading("Changes caught, by case")
-        yield Table(headings[:columns], [row[:columns] for row in rows])
+def _by_case(weakest: list[CaseScore]) -> Iterator[Block]:
+    """Yield the cases as a grid, which HTML can search. A click there shows what a case misses."""
+
+    def row(each: CaseScore) -> list[str | Cell]:
+        missed = "\n".join(_advice(survivor, ()) for survivor in each.survivors)
+        left_out = f", {count(each.checks_left_out, 'check')} left out" if each.checks_left_out else ""
+        name = f"{case_name(each.case.key)} ({case_place(each.case)}{left_out})"
+        return [name, share_cell(each.caught, each.total, missed)]
+
+    if weakest:
+        yield from (
+            Heading("Changes caught, the weakest case first"),
+            Grid(["case", "caught"], list(map(row, weakest))),
+        )
 
 
 def _not_measured(scores: Scores) -> Iterator[Block]:
     if checks := sum(each.checks_left_out for each in scores.cases):
         yield Paragraph(
-            f"Left out: {count(checks, 'check')} needing a model, a person, a workspace or a fixture. "
+            f"Left out: {count(checks, 'check')} needing a model, a person or a workspace. "
             "Such a check may catch what is listed here."
         )
     unmeasured = [case_name(each.case.key) for each in scores.cases if not each.total]

@@ -10,13 +10,13 @@ from pathlib import Path
 from msgspec import Struct
 
 from aes.commands.experiment import Edit, Experiment
-from aes.commands.offline import left_out_json, replay_fresh, with_left_out
+from aes.commands.offline import left_out_json, replay_fresh
 from aes.commands.options import Flags
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.exchange import agent_requests
 from aes.core.files import read_text, shown
-from aes.core.result import Source
+from aes.core.result import CaseResult, Source
 from aes.core.text import count, walk
 from aes.gate.culprits import find_needed
 from aes.report.document import Block, Cell, Document, Heading, Level, Paragraph, Table, titled_list
@@ -57,8 +57,11 @@ class _Line(Struct):
     undecided_by: list[str] = []
 
 
-async def score_prompt(flags: Flags, session: Session, cases: list[Case]) -> Document:
-    """Take out each line of the files that the passing cases send. Raises `AesError` for a file that has none."""
+async def score_prompt(flags: Flags, session: Session, cases: list[Case]) -> tuple[Document, list[CaseResult]]:
+    """Take out each line of the files that the passing cases send. Return the report, and the cases that are not fresh.
+
+    Raises `AesError` for a file with no such line.
+    """
     fresh, left_out = await replay_fresh(session, cases, _keep)
     passing = [each for each in fresh if each.run.result.passed]
     files = {path.resolve(): read_text(path).encode().split(b"\n") for path in flags["prompts"]}
@@ -81,7 +84,7 @@ async def score_prompt(flags: Flags, session: Session, cases: list[Case]) -> Doc
     if flags["dry_run"]:
         data = {"schema": 1, "score": None, "trials": 0, "expected_trials": trials, "lines": list(lines.values())}
         blocks: list[Block] = [Table(["line", "tokens", "text"], list(map(_row, lines.values())))]
-        return with_left_out(Document("aes mutate", forecast, Level.PLAIN, blocks, data=data), left_out)
+        return Document("aes mutate", forecast, Level.PLAIN, blocks, data=data), left_out
     noticed: Counter[Edit] = Counter()
     at_once = asyncio.Semaphore(session.settings.concurrency)
 
@@ -105,7 +108,10 @@ async def score_prompt(flags: Flags, session: Session, cases: list[Case]) -> Doc
     names = [case_name(case.key) for case in failing]
     blocks = [*_findings(list(lines.values()), experiment), *titled_list("Left out, as they do not pass", names)]
     level = Level.GOOD if score == 1 else Level.WARN
-    return with_left_out(Document("aes mutate", conclusion, level, blocks, data=data), left_out)
+    undecided = sum(bool(line.undecided_by and not line.noticed_by) for line in lines.values())
+    if undecided == len(lines) or (undecided and session.resources.ledger.over_budget):
+        conclusion, level = f"{conclusion} Red: {undecided:,} could not be tried.", Level.BAD
+    return Document("aes mutate", conclusion, level, blocks, data=data), left_out
 
 
 def _keep(case: Case, run: CaseRun) -> _Sent:
