@@ -85,7 +85,7 @@ def command(min_score: float | None, **flags: Any) -> int:
         raise click.UsageError("--dry-run, --max-cost and --run-tools need --prompt. Without it no model is called.")
     else:
         scores = study_offline(flags, score_checks)
-        document, left_out = _describe(scores), scores.left_out
+        document, left_out = _describe(scores, flags["verbose"]), scores.left_out
     if min_score is not None and not flags["dry_run"]:
         reaches = document.data["score"] is not None and document.data["score"] >= min_score - 1e-9
         conclusion = f"{document.conclusion} That {'reaches' if reaches else 'misses'} --min-score {min_score:g}."
@@ -94,13 +94,15 @@ def command(min_score: float | None, **flags: Any) -> int:
     return emit(with_left_out(document, left_out), flags)
 
 
-def _describe(scores: Scores) -> Document:
+def _describe(scores: Scores, verbose: bool) -> Document:
     conclusion = "Not measured: no passing case has a check that code alone decides."
     weakest = sorted((each for each in scores.cases if each.total), key=lambda each: each.caught / each.total)
     if scores.score is not None:
         caught = f"{scores.caught:,} of {count(scores.total, 'change')}"
         conclusion = f"The checks caught {caught} in {count(len(weakest), 'case')}: {percent(scores.score)}."
-    blocks = [*_by_case(weakest), *_survivors(weakest), *_tools(scores), *_not_measured(scores)]
+    grid, advice = _by_case(weakest), _survivors(weakest, None if verbose else _MOST_LISTED)
+    blocks = [*grid, *advice] if len(weakest) > _MOST_LISTED else [*advice, *grid]
+    blocks += [*_tools(scores), *_not_measured(scores)]
     return Document(
         "aes mutate", conclusion, Level.GOOD if scores.score == 1 else Level.WARN, blocks, data=_json(scores)
     )
@@ -133,14 +135,14 @@ def _case_json(score: CaseScore) -> JsonObject:
     }
 
 
-def _survivors(weakest: list[CaseScore]) -> Iterator[Block]:
+def _survivors(weakest: list[CaseScore], most: int | None) -> Iterator[Block]:
     for kind, change in _PASSES_WITH.items():
         found = [(each.case, survivor) for each in weakest for survivor in each.survivors if survivor.kind is kind]
         cases = len({case.key for case, _ in found})
         subject = "1 case passes" if cases == 1 else f"{cases:,} cases pass"
         items = [f"{case_name(case.key)} ({case_place(case)}): {_advice(survivor)}" for case, survivor in found]
-        which = f". Here are {_MOST_LISTED}, of the weakest; HTML and JSON have all" * (len(items) > _MOST_LISTED)
-        yield from titled_list(f"{subject} with {change}{which}", items[:_MOST_LISTED], Level.WARN)
+        which = ". These are the weakest, and --verbose lists all" * (items[:most] != items)
+        yield from titled_list(f"{subject} with {change}{which}", items[:most], Level.WARN)
     if any(each.survivors for each in weakest):
         yield Paragraph(
             "Each check is drawn from the recording, so add only those that say what the case means. "

@@ -17,7 +17,7 @@ from aes.core.errors import AesError
 from aes.core.exchange import agent_requests
 from aes.core.files import read_text, shown
 from aes.core.result import CaseResult, Source
-from aes.core.text import count, walk
+from aes.core.text import JsonObject, count, walk
 from aes.gate.culprits import find_needed
 from aes.report.document import Block, Cell, Document, Heading, Level, Paragraph, Table, titled_list
 from aes.report.wording import case_name, one_line, percent
@@ -82,7 +82,13 @@ async def score_prompt(flags: Flags, session: Session, cases: list[Case]) -> tup
     forecast = experiment.announce(f"Taking out {count(len(lines), 'line')} for {count(len(plan), 'case')}", plan)
     trials = sum(number for _, number in plan)
     if flags["dry_run"]:
-        data = {"schema": 1, "score": None, "trials": 0, "expected_trials": trials, "lines": list(lines.values())}
+        data: JsonObject = {
+            "schema": 1,
+            "score": None,
+            "trials": 0,
+            "expected_trials": trials,
+            "lines": list(lines.values()),
+        }
         blocks: list[Block] = [Table(["line", "tokens", "text"], list(map(_row, lines.values())))]
         return Document("aes mutate", forecast, Level.PLAIN, blocks, data=data), left_out
     noticed: Counter[Edit] = Counter()
