@@ -1,4 +1,4 @@
-"""`aes init`: a starter project, and the two GitHub Actions workflows fitted to a project."""
+"""`aes init`: a starter project, GitHub Actions workflows fitted to a project, and a skill for coding agents."""
 
 import json
 import posixpath
@@ -20,6 +20,8 @@ from aes.settings import load_settings
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _STARTER = ("aes.toml", "starter_agent.py", "cases/smoke.yaml")
+_SKILL_PLACES = (".agents/skills/aes/SKILL.md", ".claude/skills/aes/SKILL.md")
+"""Most coding agents look in the first, and Claude Code in the second."""
 _WORKING_FOLDER = re.compile(r'working-directory: (".*")')
 _DISTRIBUTION = "agent-eval-suite"
 _VENV = '"$RUNNER_TEMP/venv"'
@@ -28,8 +30,9 @@ _USE_VENV = [f"source {_VENV}/bin/activate", 'echo "$VIRTUAL_ENV/bin" >> "$GITHU
 
 @click.command("init")
 @click.option("--dir", "folder", type=click.Path(file_okay=False, path_type=Path), default=".", help="Where to write.")
-@click.option("--github", is_flag=True, help="Also write the pull request and nightly workflows.")
-def command(folder: Path, github: bool) -> None:
+@click.option("--github", is_flag=True, help="Also write the pull request, recording and nightly workflows.")
+@click.option("--skill", is_flag=True, help="Also write a skill that teaches a coding agent to use aes.")
+def command(folder: Path, github: bool, skill: bool) -> None:
     """Start a project that records and replays at once."""
     project = folder.resolve()
     settings = load_settings(start=project)
@@ -43,8 +46,12 @@ def command(folder: Path, github: bool) -> None:
     write_text(schema, json.dumps(case_schema(), indent=1) + "\n")
     click.echo(f"Wrote {shown(schema)}")
     _mark_generated(project, recordings)
+    # A project that is in no git repository is taken to become the root of one.
+    repository = next((above for above in (project, *project.parents) if (above / ".git").exists()), project)
     if github:
-        _write_workflows(project, recordings, sets_trials=load_settings(start=project).trials is not None)
+        _write_workflows(project, repository, recordings, sets_trials=load_settings(start=project).trials is not None)
+    if skill:
+        _write_missing(repository, dict.fromkeys(_SKILL_PLACES, read_text(_TEMPLATES / "skill/SKILL.md")))
     there = f"cd {folder} && " if folder != Path() else ""
     click.echo(f"\nNext: {there}aes record && aes run && aes baseline save")
 
@@ -82,9 +89,7 @@ def _pattern(folder: str, name: str) -> str:
     return json.dumps(pattern, ensure_ascii=False) if re.search(r'[\s"]', pattern) else pattern
 
 
-def _write_workflows(project: Path, recordings: str, *, sets_trials: bool) -> None:
-    """Write them at the root of the git repository. A project that is in none is taken to become a root."""
-    repository = next((folder for folder in (project, *project.parents) if (folder / ".git").exists()), project)
+def _write_workflows(project: Path, repository: Path, recordings: str, *, sets_trials: bool) -> None:
     inside = project.relative_to(repository).as_posix()
     files = workflows(install_lines(project, repository), folder=inside, recordings=recordings, sets_trials=sets_trials)
     for name, ours in files.items():
@@ -95,6 +100,10 @@ def _write_workflows(project: Path, recordings: str, *, sets_trials: bool) -> No
             raise AesError(
                 f"{shown(path)} is the workflow of the project in {theirs[0]}. Rename one of the two folders."
             )
+    gate, recorder, _ = files
+    if (repository / gate).exists() and "workflow_call" not in read_text(repository / gate):
+        del files[recorder]  # GitHub would report it as invalid at every push.
+        click.echo(f"Left out {recorder}, which needs a newer {gate}. Delete that file, and run this again.")
     _write_missing(repository, files)
 
 
@@ -106,7 +115,7 @@ def workflows(
     python: str = "",
     sets_trials: bool = False,
 ) -> dict[str, str]:
-    """Return the text of each workflow, by its path in the repository.
+    """Return the text of each workflow, by its path in the repository: the gate, the recorder and the nightly.
 
     `install` holds shell lines. `folder` is the project's, from the repository's root, and `recordings` starts there.
     Whatever two projects of one repository could share by mistake carries the folder's name: the files, the check,
@@ -128,7 +137,7 @@ def workflows(
         f".github/workflows/{name}{suffix}": re.sub(
             "__([A-Z]+)__", lambda blank: values[blank[1]], read_text(_TEMPLATES / "github" / f"aes{suffix}")
         )
-        for suffix in (".yml", "-nightly.yml")
+        for suffix in (".yml", "-record.yml", "-nightly.yml")
     }
 
 

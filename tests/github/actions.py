@@ -24,10 +24,10 @@ def evaluate(expression, context):
 
     def translate(match):
         word = match[0]
-        fixed = {"&&": " and ", "||": " or ", "!": " not ", "cancelled()": "False", "!=": "!="}
+        fixed = {"&&": " and ", "||": " or ", "!": " not ", "cancelled()": "False", "always()": "True", "!=": "!="}
         return word if word.startswith("'") else fixed.get(word) or repr(context.get(word, ""))
 
-    return eval(re.sub(r"'[^']*'|&&|\|\||!=?|cancelled\(\)|[a-z][\w.]*", translate, expression).strip())
+    return eval(re.sub(r"'[^']*'|&&|\|\||!=?|\w+\(\)|[a-z][\w.]*", translate, expression).strip())
 
 
 def fill(value, context):
@@ -40,7 +40,7 @@ def fill(value, context):
 
 def should_run(item, context, green):
     condition = item.get("if", "true")
-    return (green or "cancelled()" in condition) and fill(condition, context) == "true"
+    return (green or "()" in condition) and fill(condition, context) not in ("false", "")
 
 
 @dataclass
@@ -48,6 +48,8 @@ class WorkflowRun:
     jobs: dict = field(default_factory=dict)
     summary: str = ""
     log: str = ""
+    after: dict = field(default_factory=dict)
+    """What happens when a job has ended, by the job's name. It is given the folder of the artifacts."""
 
 
 class GitHub:
@@ -60,7 +62,7 @@ class GitHub:
         git(checkout or project.path, "init", "--initial-branch=main")
         git(project.path, "remote", "add", "origin", self.origin)
         other = {"id": 0, "user": {"login": "github-actions[bot]"}, "body": "from another workflow"}
-        (folder / "state.json").write_text(json.dumps({"comments": [other], "pulls": []}))
+        (folder / "state.json").write_text(json.dumps({"comments": [other], "pulls": [], "statuses": {}}))
         (folder / "bin").mkdir()
         for name, command in (("aes", "-P -m aes"), ("gh", Path(__file__).with_name("gh.py")), ("pip", "-c pass")):
             (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {sys.executable} {command} "$@"\n')
@@ -75,38 +77,62 @@ class GitHub:
         git(self.project.path, "commit", "--message", "A change")
         git(self.project.path, "push", "--force", "origin", f"HEAD:refs/heads/{branch}")
 
-    def pull_request(self, head=REPOSITORY):
+    def pull_request(self, head=REPOSITORY, branch="topic"):
         """Propose the project's working folder, and run the workflow on its merge into main."""
-        self.push("topic")
-        merge = git(self.origin, "commit-tree", "topic^{tree}", "-p", "main", "-p", "topic", "-m", "Merge")
+        self.push(branch)
+        merge = git(self.origin, "commit-tree", f"{branch}^{{tree}}", "-p", "main", "-p", branch, "-m", "Merge")
         git(self.origin, "update-ref", "refs/heads/merge", merge.strip())
         pull = "github.event.pull_request"
         event = {"github.event_name": "pull_request", f"{pull}.number": 1, f"{pull}.head.repo.full_name": head}
-        return self.run(f"{self.name}.yml", "merge", event)
+        return self.run(f"{self.name}.yml", "merge", event | {"github.head_ref": branch})
+
+    def commit_of(self, branch):
+        return git(self.origin, "rev-parse", f"refs/heads/{branch}").strip()
+
+    def record(self, branch="topic", *, workflow=None, ref="main", is_fork=False, after=None, **inputs):
+        """Start the recording workflow by hand, for a branch that has an open pull request."""
+        pull = {"number": 1, "open": True, "head": branch, "headRefName": branch, "baseRefName": "main"}
+        pull |= {"isCrossRepository": is_fork, "headRefOid": self.commit_of(branch)}
+        (self.folder / "state.json").write_text(json.dumps(self.state | {"pulls": [pull]}))
+        inputs = {"branch": branch, "max_cost": "5", "reuse_tools": False} | inputs
+        event = {"github.event_name": "workflow_dispatch", "github.event.repository.default_branch": "main"}
+        event |= {f"inputs.{name}": value for name, value in inputs.items()} | self.secrets
+        return self.run(workflow or f"{self.name}-record.yml", ref, event, after)
 
     def night(self):
-        variables = {"vars.OPENAI_BASE_URL": self.project.provider.environment["OPENAI_BASE_URL"]}
-        return self.run(
-            f"{self.name}-nightly.yml", "main", {"github.event_name": "schedule"} | variables | self.secrets
-        )
+        return self.run(f"{self.name}-nightly.yml", "main", {"github.event_name": "schedule"} | self.secrets)
 
-    def run(self, name, branch, context):
-        workflow = yaml.safe_load(git(self.origin, "show", f"{branch}:.github/workflows/{name}"))
-        run, context = WorkflowRun(), context | {"github.repository": REPOSITORY, "github.ref_name": branch}
-        artifacts = Path(tempfile.mkdtemp(dir=self.folder))
-        for job_id, job in workflow["jobs"].items():
-            if not should_run(job, context, "failure" not in run.jobs.values()):
-                run.jobs[job_id] = "skipped"
-                continue
-            own = dict(context)
-            run.jobs[job_id] = context[f"needs.{job_id}.result"] = self._job(workflow, job, own, artifacts, run)
-            context |= {f"needs.{job_id}.outputs.{k}": fill(v, own) for k, v in job.get("outputs", {}).items()}
+    def run(self, name, branch, context, after=None):
+        run = WorkflowRun(after=after or {})
+        context = context | {"github.repository": REPOSITORY, "github.ref_name": branch}
+        context["vars.OPENAI_BASE_URL"] = self.project.provider.environment["OPENAI_BASE_URL"]
+        run.jobs = self._workflow(f".github/workflows/{name}", context, Path(tempfile.mkdtemp(dir=self.folder)), run)
         return run
+
+    def _workflow(self, path, context, artifacts, run):
+        workflow = yaml.safe_load(git(self.origin, "show", f"{context['github.ref_name']}:{path}"))
+        jobs = {}
+        for job_id, job in workflow["jobs"].items():
+            own = dict(context)
+            if not should_run(job, context, "failure" not in jobs.values()):
+                result = "skipped"
+            elif "uses" in job:
+                own = {name: value for name, value in context.items() if name.startswith(("github.", "vars."))}
+                own |= {f"inputs.{name}": fill(value, context) for name, value in job["with"].items()}
+                called = self._workflow(job["uses"].removeprefix("./"), own, artifacts, run)
+                result = "failure" if "failure" in called.values() else "success"
+            else:
+                result = self._job(workflow, job, own, artifacts, run)
+            jobs[job_id] = context[f"needs.{job_id}.result"] = result
+            context |= {f"needs.{job_id}.outputs.{k}": fill(v, own) for k, v in job.get("outputs", {}).items()}
+            if job_id in run.after:
+                run.after[job_id](artifacts)
+        return jobs
 
     def _job(self, workflow, job, context, artifacts, run):
         temp, work = (Path(tempfile.mkdtemp(dir=self.folder)) for _ in range(2))
-        may_write = job.get("permissions", {}).get("pull-requests") == "write"
-        context |= {"runner.temp": str(temp), "github.token": "may write" if may_write else "may read"}
+        token = json.dumps(job.get("permissions", workflow["permissions"]))
+        context |= {"runner.temp": str(temp), "github.workspace": str(work), "github.token": token}
         green = True
         for step in job["steps"]:
             outcome = "skipped"
@@ -126,7 +152,9 @@ class GitHub:
         path, action = work / given.get("path", ""), step["uses"].removeprefix("actions/").partition("@")[0]
         if action == "checkout":
             depth, branch = given.get("fetch-depth", "1"), context["github.ref_name"]
-            git(work, "clone", "--depth", depth, "--branch", branch, self.origin.as_uri(), ".")
+            shallow = [] if depth == "0" else ["--depth", depth]
+            git(work, "clone", *shallow, "--branch", branch, self.origin.as_uri(), ".")
+            git(work, "checkout", given.get("ref", branch))
         elif action != "setup-python":
             kept = self.folder / "cache" if action.startswith("cache/") else artifacts / given["name"]
             source, target = (path, kept) if action in ("cache/save", "upload-artifact") else (kept, path)
@@ -152,9 +180,10 @@ class GitHub:
             "GITHUB_OUTPUT": str(output),
             "GITHUB_STEP_SUMMARY": str(summary),
             "GITHUB_REPOSITORY": REPOSITORY,
+            "GITHUB_REF": f"refs/heads/{context['github.ref_name']}",
             "GITHUB_REF_NAME": context["github.ref_name"],
         }
-        folder = work / step.get("working-directory", ".")
+        folder = work / fill(step.get("working-directory", "."), context)
         done = subprocess.run(["bash", "-e", "-c", step["run"]], cwd=folder, env=env, capture_output=True, text=True)
         run.log += f"--- {step['name']}: {done.returncode}\n{done.stdout}{done.stderr}"
         run.summary += summary.read_text()

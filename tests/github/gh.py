@@ -10,16 +10,20 @@ parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("words", nargs="+")
 for name in ("jq", "method", "field", "head", "base", "state", "json", "title", "body-file", "comment"):
     parser.add_argument(f"--{name}")
+parser.add_argument("--raw-field", action="append")
 for name in ("paginate", "silent"):
     parser.add_argument(f"--{name}", action="store_true")
 given = parser.parse_args()
 file = Path(os.environ["GH_STATE"])
 state = json.loads(file.read_text())
-assert os.environ["GH_TOKEN"] == "may write", "Resource not accessible by integration"
+scope = "statuses" if "/statuses/" in given.words[1] else "pull-requests"
+is_read = given.words == ["pr", "list"] or (given.words[0] == "api" and not given.method)
+allowed = json.loads(os.environ["GH_TOKEN"]).get(scope)
+assert allowed == "write" or (allowed and is_read), "Resource not accessible by integration"
 
 
 def answer(data):
-    subprocess.run(["jq", "-r", given.jq], input=json.dumps(data), text=True, check=True)
+    subprocess.run(["jq", "-r", given.jq or "."], input=json.dumps(data), text=True, check=True)
 
 
 def body(path):
@@ -31,6 +35,8 @@ def body(path):
 match given.words, given.method:
     case ["api", _], None:
         answer(state["comments"])
+    case ["api", path], "POST" if scope == "statuses":
+        state["statuses"][path.rpartition("/")[2]] = dict(field.split("=", 1) for field in given.raw_field)
     case ["api", _], "POST":
         comment = {"user": {"login": "github-actions[bot]"}, "body": body(given.field.removeprefix("body=@"))}
         state["comments"].append(comment | {"id": len(state["comments"])})

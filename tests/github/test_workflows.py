@@ -35,10 +35,12 @@ def test_no_expression_is_in_a_shell_line_and_aes_never_runs_beside_a_token_that
     assert "secrets." not in files[".github/workflows/aes.yml"]
     for workflow in map(yaml.safe_load, files.values()):
         assert (workflow["permissions"], workflow["env"]) == ({"contents": "read"}, {"RECORDINGS": "evals/my tapes"})
-        for job in workflow["jobs"].values():
+        assert "pull_request_target" not in workflow[True]  # YAML reads `on` as true.
+        for job in (job for job in workflow["jobs"].values() if "steps" in job):
             shell = "\n".join(step.get("run", "") for step in job["steps"])
             assert "${{" not in shell
             assert ("pip install" in shell) != ("permissions" in job)
+            assert "secrets" not in str(job) or "permissions" not in job
 
 
 def test_aes_is_installed_from_the_commit_that_it_came_from(tmp_path, monkeypatch):
@@ -63,7 +65,7 @@ def test_actionlint_is_clean(project):
 
 @pytest.fixture
 def programs():
-    if missing := [name for name in ("bash", "git", "jq", "truncate") if not shutil.which(name)]:
+    if missing := [name for name in ("awk", "bash", "git", "jq", "truncate") if not shutil.which(name)]:
         pytest.skip(f"{', '.join(missing)} is not installed")
 
 
@@ -109,7 +111,7 @@ def test_a_pull_request_from_a_harmless_change_to_an_accepted_fall(github, proje
     provider.say("yes, kindly")
     assert project.record().code == 0
     recorded = ended(github.pull_request(), replay="success", comment="success")
-    assert "1 case changed in wording alone" in recorded.summary.partition("changes in the baseline")[2]
+    assert "3 cases changed in wording alone" in recorded.summary.partition("changes in the baseline")[2]
     assert "❌" not in comment(github)
 
     provider.script = lambda seen: "no" if seen.last == "hi 1" else "yes"
