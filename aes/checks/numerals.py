@@ -3,12 +3,23 @@
 import re
 
 _COMMA_GROUPS = r"(?!0)\d{1,3}(?:(?:,\d{3})+|(?:,\d\d){1,6},\d{3})(?!\d)(?:\.\d+)?"
-_OTHER_GROUPS = r"(?!0)\d{1,3}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,}|(?:['’\u00a0\u202f]\d{3})+(?:[.,]\d+)?)(?!\d)"
+_OTHER_GROUPS = (
+    r"(?!0)\d{1,3}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,}|\.\d{3}(?=\s?€)|(?:['’_\u00a0\u202f]\d{3})+(?:[.,]\d+)?)(?!\d)"
+)
+_UNITS = {"亿億억": 8, "万萬만": 4, "千천": 3, "百백": 2, "十": 1}
+_UNIT = rf"(?:[{''.join(_UNITS)}](?![克米瓦卡]))"
+_PART = r"\d{1,4}(?:,\d{3})?"
+_COMPOUND = rf"(?:{_PART}{_UNIT}{{1,3}}(?:(?<=[억만]) )?){{1,8}}{_PART}(?!\d|\.\d){_UNIT}{{0,3}}"
+"""A sum of parts, as 3万5000 is in Chinese, Japanese and Korean."""
 _EXPONENT = r"(?<!\w)\d+(?:\.\d+)?[eE][-+]?\d+\b"
 _PLAIN = r"\d+(?:\.\d+|(?<!,\d)(?<!,\d\d),\d+(?!\d|,\d))?|(?<![\w.])\.\d+"
-NUMBER = re.compile(rf"(?P<exponent>{_EXPONENT})|(?P<commas>{_COMMA_GROUPS})|(?P<other>{_OTHER_GROUPS})|{_PLAIN}")
+NUMBER = re.compile(
+    rf"(?P<exponent>{_EXPONENT})|(?P<compound>{_COMPOUND})|(?P<commas>{_COMMA_GROUPS})|(?P<other>{_OTHER_GROUPS})"
+    rf"|{_PLAIN}"
+)
 
 _SCALES = {
+    "十(?=[万萬亿億])": (1,),
     "hundreds?|百|백": (2,),
     "thousands?|grand|tsd|tausend|mille|mila|duizend|tys|ribu|nghìn|тыс\\w*|हज़?ार|ألف|آلاف|千(?![克米瓦卡])|천": (3,),
     "万|萬|만|หมื่น": (4,),
@@ -20,15 +31,15 @@ _SCALES = {
     "billions?|bn|bln|mill?[ijy]ard\\w*|milyar|miliar|bilh(?:ão|ões)|mrd|mld|mds?(?= ?€)|tỷ|млрд|миллиард\\w*|مليار": (
         9,
     ),
-    "trillions?|tn|billionen|bill[oó]nes|billón|трлн|兆(?=[円元])|조(?= ?원)": (12,),
-    "mil": (3, 6),  # A thousand in Spanish and Portuguese, and a million in English.
+    "trillions?|tr?n|billionen|bill[oó]nes|billón|трлн|兆(?=[円元])|조(?= ?원)": (12,),
+    "mil(?!-)": (3, 6),  # A thousand in Spanish and Portuguese, and a million in English.
 }
 """The powers of ten for which each word may stand. No pattern here may hold a capturing group."""
 _LETTERS = {"k": 3, "m": 6, "mm": 6, "b": 9, "t": 12}
 _WORD = rf"[^\S\n]?-?(?i:{'|'.join(f'({words})' for words in _SCALES)})"
 _END = r"(?:(?<![a-zA-Z])|(?![a-zA-Z\d]))"
 SCALE = rf"(?:{_WORD}|[kKM]){_END}"
-_MONEY_SCALE = rf"(?:{_WORD}|[^\S\n]?[kKM]|[mbBT]|MM){_END}"
+_MONEY_SCALE = rf"(?:{_WORD}|[^\S\n][kKMBT](?!-)|[kKMmbBT]|MM){_END}"
 """Elsewhere these letters are units and labels: 5m of cable, seat 5B."""
 CURRENCY = r"(?:[$€£¥₹]|USD|EUR|GBP|dollars|euros)"
 _MONEY_BEFORE = re.compile(rf"{CURRENCY}\s?$")
@@ -41,11 +52,20 @@ def values_of(number: re.Match[str]) -> list[float]:
     """Return what a match of `NUMBER` may stand for, without its sign. Only an ambiguous scale gives two values."""
     if number["exponent"]:
         return [float(number[0])]
+    if number["compound"]:
+        return [_sum_of_parts(re.sub("[, ]", "", number[0]))]
     digits = re.sub(r"[^\d.]" if number["commas"] else r"[^\d.,]", "", number[0])
-    if number["other"] and ("," in digits or digits.count(".") > 1):
+    if number["other"] and re.match(r"\d+\.", number[0]):
         digits = digits.replace(".", "")
     # 1.1 * 1000 is a little more than 1100.
     return [float(f"{digits.replace(',', '.')}e{power}") for power in _powers(number)]
+
+
+def _sum_of_parts(text: str) -> float:
+    for signs, power in _UNITS.items():
+        if unit := re.search(f"[{signs}]", text):
+            return _sum_of_parts(text[: unit.start()] or "1") * 10.0**power + _sum_of_parts(text[unit.end() :])
+    return float(text or 0)
 
 
 def _powers(number: re.Match[str]) -> list[int]:
@@ -64,16 +84,17 @@ def _powers(number: re.Match[str]) -> list[int]:
 def is_part_of_a_number(text: str, start: int, end: int) -> bool:
     """Whether this stretch of the text begins or ends inside another number, as "$12" does in "$120" and "$12k".
 
-    Zeros that change no value do not make it another, as in "$12.00" and "09:30".
+    Zeros that change no value do not make it another, as in "$12.00" and "09:30", but not in "3.11.10".
     """
     for number in NUMBER.finditer(text, max(start - _LONGEST, 0), end + _LONGEST):
         first, last = number.span()
+        is_a_version = text[first - 1 : first] == "."
         if first < start < last and text[first:start].strip("0"):
             return True
         if first == start and _SIGN.search(text, max(start - 1, 0), start):
             return True
         zeros = r"[.,]00?|\.0{4,}" if "." not in text[first:end] else "0+"
-        if first < end < last and not re.fullmatch(zeros, text[end:last]):
+        if first < end < last and (is_a_version or not re.fullmatch(zeros, text[end:last])):
             return True
         if last == end and _MONEY_BEFORE.search(text, start, first) and _powers(number) != [0]:
             return True

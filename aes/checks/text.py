@@ -34,16 +34,18 @@ _FENCE = re.compile(
 )
 _MAY_HAVE_MARKUP = re.compile(r"[*_`~\[<>&\\]")
 _NAMES_MARKUP = re.compile(r"\\[*\[\]\\]|\[[^\]]*\*|[_`~&]|(?<!\?)(?<!\?P)<")
-_LINK = re.compile(r"\[([^\[\]]*)\]\(([^()]*)\)|<a\s([^<>]*)>")
+_LINK = re.compile(r"\[([^\[\]]*)\](?:\(((?:[^()]|\([^()]*\))*+)\)|(?<=[^\W\d]\])\[\d+\])|<a\s([^<>]*)>")
 _MARKUP = re.compile(
-    r"\\(?=[!-/:-@\[-`{-~])|`+|~~|(?<!\w)_+|(?<!_)_+(?!\w)|(?m:^[ \t]*>+ )"
+    r"\\(?=[!-/:-@\[-`{-~])|`+|~~|(?<![\w\\])_+|(?<!_)_+(?!\w)|(?m:^[ \t]*>+ )"
     r"|(?<![\d*\s])\*+|(?<!\*)\*+(?![\d*\s])|(?<=\d)\*+(?![\d*])|(?<![\d*])\*+(?=\d)"  # Not 2*3, nor a * b.
-    r"|(?i:</?(?:[abius]|em|strong|mark|code|span|del|ins|small)>|<span\s[^<>]*>)"
+    r"|(?i:</?(?:[abius]|em|strong|mark|code|span|del|ins|small|font|kbd|abbr|cite)(?:\s+[\w-]+=[^<>]*)?>)"
 )
 _NEGATES_NEXT = re.compile(
-    r"(?i)(?:(?<![^\W\d_])(?:un-?|i[nmlr]|non[- ]?|dis|mis|des?|ab?|anti-?|nie|не)|[不非无無未没불])\Z"
+    r"(?i)(?:(?:(?<![^\W\d_])|(?<=\\[nt]|\bis))"  # A word also begins after JSON's \n, and in isInvalid.
+    r"(?:un-?|i[nmlr]|non[- ]?|dis|mis|des?|ab?|anti-?|nie|не)|[不非无無未没불])\Z"
 )
 _NEGATES_LAST = re.compile(r"(?i)(?<=[a-z])(?:n?'t|not|less)\b")
+_LIST_OF_NUMBERS = re.compile(r"\[[\d.,-]+\]")
 _JSON_TEXT = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
 _SENTENCE = r"\w(?:[^\p{Sentence_Terminal}\n]|[.!?](?=\w))*"
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}]+"
@@ -117,6 +119,8 @@ def has_phrase(text: str, phrase: str, *, case_sensitive: bool = False, whole: b
 
 def _stands_whole(text: str, phrase: str) -> bool:
     """Whether the phrase is anywhere in the text outside another number, and with nothing joined on that negates it."""
+    if "," not in phrase:  # In JSON without spaces, [100,200] is two numbers.
+        text = _LIST_OF_NUMBERS.sub(lambda numbers: numbers[0].replace(",", " "), text)
     start = -1
     while (start := text.find(phrase, start + 1)) >= 0:
         end = start + len(phrase)

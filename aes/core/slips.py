@@ -19,7 +19,9 @@ CHECKED_TEXTS = _PHRASES | {
 _DATA = frozenset(("input", "user", "context", "metadata", "given", "examples", "tool_results", "connection"))
 _CHECKS = frozenset(("expect", "policies", "each_turn"))
 _CURLY_QUOTED = re.compile(r"[“”„‘’«]\s*(.*\w.*?)\s*[“”‘’»]", re.DOTALL)
-_SEPARATOR = re.compile(r"\s*(?:(?<!\d),|,(?!\d)|[;|\n，、；])\s*")
+_SEPARATOR = re.compile(r"\s*(?:(?<!\d),|,(?!\d)|[;|\n，、；]| / )\s*")
+_STRAY_MARKS = re.compile(r"(?:[“”„‘«「『＂″´［]|[•◦▪·–—]\s)?\s*+(.*?)[“”»」』＂″´］,]?", re.DOTALL)
+"""A quote without its partner, a bullet that was pasted for a dash, or a comma that was to end an item."""
 _FORBIDDING = re.compile(r"(?i)not[ _]contains?\b")
 
 
@@ -42,6 +44,8 @@ def slip_in_text(text: str, *, forbids: bool, is_cell: bool = False) -> str:
         return _either("this is one text, and no list", [part.strip("“”„‘’«»[]") for part in parts], as_it_is)
     if quoted := _CURLY_QUOTED.fullmatch(text):
         return _either("curly quotes are part of the text", [quoted[1]] if is_cell else quoted[1], as_it_is)
+    if parts and (inner := _STRAY_MARKS.fullmatch(text)) and inner[1] != text.strip():
+        return _either("the mark beside the words is part of the text", [inner[1]] if is_cell else inner[1], as_it_is)
     return ""
 
 

@@ -430,15 +430,20 @@ def cost_of(exchange: Exchange) -> float | None:
         extras = decoder.extra_charges(exchange.request, body)
     except UNREADABLE:
         return None
-    has_list_price = _PRICED_TIERS.issuperset(_tiers(exchange.request.body, body))
-    return price(call.model, call.usage, exchange.request.url, extras) if has_list_price else None
+    list_price = price(call.model, call.usage, exchange.request.url, extras)
+    if not (tiers := _other_tiers(exchange.request.body, body)):
+        return list_price
+    # For a tier that it does not know, the table gives the list price.
+    cost = price(call.model, call.usage, exchange.request.url, extras, price_context=tiers)
+    return cost if len(tiers) == 1 and cost != list_price else None
 
 
-def _tiers(asked: Any, body: JsonObject) -> list[str]:
-    """List the tiers on which a call ran: those that the reply names, and else those that were asked for."""
+def _other_tiers(asked: Any, body: JsonObject) -> dict[str, str]:
+    """The tiers of a call that lack the list price: those that the reply names, and else those that were asked for."""
     holders = map(as_object, (asked, body, body.get("usage"), body.get("usageMetadata")))
     named = {key: holder[key] for holder in holders for key in _TIER_KEYS if holder.get(key)}
-    return [str(name).lower() for tier in named.values() for name in as_object(tier).values() or [tier]]
+    tiers = [(key, str(name).lower()) for key, tier in named.items() for name in as_object(tier).values() or [tier]]
+    return {key: name for key, name in tiers if name not in _PRICED_TIERS}
 
 
 def unpriced_model(exchange: Exchange) -> str:
@@ -454,10 +459,11 @@ def unpriced_model(exchange: Exchange) -> str:
     return call.model or str(urlsplit(request.url).hostname) if call and has_answered else ""
 
 
-def price(model: str, usage: Usage, url: str = "", extras: Charges | None = None) -> float | None:
+def price(model: str, usage: Usage, url: str = "", extras: Charges | None = None, **options: Any) -> float | None:
     """The price in US dollars by genai-prices. None where the model, its usage or a rate of `extras` is unknown.
 
-    `extras` counts what is billed at other rates than plain tokens; its tokens are part of `usage` too.
+    `extras` counts what is billed at other rates than plain tokens; its tokens are part of `usage` too. `options` are
+    the library's, and one that an older version lacks makes the price unknown.
     The host's own price comes first. Behind a gateway that the table doesn't know, it is the maker's list price.
     """
     extras = {unit: number for unit, number in (extras or {}).items() if number}
@@ -468,7 +474,8 @@ def price(model: str, usage: Usage, url: str = "", extras: Charges | None = None
     counts = {name: getattr(usage, name) for name in _COUNTS if name != "reasoning_tokens"}
     for host in dict.fromkeys((url or None, None)):
         try:
-            priced = genai_prices.calc_price(genai_prices.Usage(**counts, **extras), model, provider_api_url=host)
+            used = genai_prices.Usage(**counts, **extras)
+            priced = genai_prices.calc_price(used, model, provider_api_url=host, **options)
         except (LookupError, TypeError, ValueError):
             continue
         # The table bills a unit that it has no rate for as a plain token, or not at all.

@@ -15,6 +15,12 @@ def test_a_wanted_text_does_not_count_inside_another_number_or_a_word_that_negat
         ("5", ["15", "0.5", "-5 degrees", "5.5"], F),
         ("5", ["1-5", "3, 5, 7", "05", "5th", "1,5,9"], P),
         ("200", ["1,200"], F),
+        ("200", ['{"ids":[100,200]}', "[200,1]"], P),
+        ("3.11.1", ["3.11.10"], F),
+        ("3.11.1", ["3.11.1."], P),
+        ("$12", ["a $12 T-shirt", "a $12 mil-spec case", "a $12 K-cup"], P),
+        ("valid", ['"Result:\\nInvalid"', "isInvalid"], F),
+        ("user_id", ["user\\_id"], P),
         ("2.1", ["2.1 million", "2.10"], P),
         ("valid", ["invalid", "**In**valid", "non-valid"], F),
         ("valid", ["Validated", "invalid, then valid", "is_valid"], P),
@@ -35,6 +41,7 @@ def test_a_wanted_text_does_not_count_inside_another_number_or_a_word_that_negat
 
 def test_markup_neither_hides_a_text_nor_makes_one(project):
     marked = ["a **full** refund", "_full_ `refund`", "[full](http://x) refund", "<b>full</b>&nbsp;refund"]
+    marked += ["[full](http://x/a_(b)) refund", "[full][1] refund", '<font color="red">full</font> refund']
     assert_verdicts(
         project,
         [
@@ -56,12 +63,23 @@ def test_numbers_and_data_are_read_in_full(project):
     most = {"numbers": {"max": 1000}}
     price = {"pattern": r"\$(\d+)", "min": 12}
     colour = {"properties": {"a": {"format": "colour"}}}
-    large = ["50万元", "5 Mio. €", "2 тыс. руб.", "5 millones", "3억 원", "1,5 Mrd", "2 लाख"]
+    large = ["50万元", "5 Mio. €", "2 тыс. руб.", "5 millones", "3억 원", "1,5 Mrd", "2 लाख", "1.200 €", "$5 B"]
+    sums = {
+        "3万5000円": 35000,
+        "3万5千": 35000,
+        "1億2,000万円": 12e7,
+        "1억 5000만 원": 15e7,
+        "5十万": 5e5,
+        "1_000": 1000,
+    }
     assert_verdicts(
         project,
         [
             *((answer, most, F, "at most 1,000") for answer in large),
             *((answer, most, P, "") for answer in ["50元", "5 miles", "5千克", "5 minutes", "3 grandsons"]),
+            *((answer, {"numbers": {"min": value, "max": value}}, P, "") for answer, value in sums.items()),
+            ("3万5000円", {"numbers": {"pattern": r"(\d+)円", "max": 31000}}, F, "found 35,000"),
+            ("5万 3000人, $1.200", {"numbers": {"max": 50000}}, P, "50000, 3000, 1.2"),
             ("It is cheap.", {"numbers": price}, F, "expected 1 number or more"),
             ("It is cheap.", {"numbers": price | {"at_least": 0}}, P, ""),
             ("It is cheap.", {"numbers": {"pattern": r"\$(\d+)", "max": 12}}, P, ""),
@@ -112,6 +130,11 @@ def test_critical_checks_run_in_every_mode(project):
 
 SLIPS = {
     "not_contains: “refund”": ('"refund"', '"“refund”"'),
+    "not_contains: “refund": ('"refund"', '"“refund"'),
+    "not_contains: 「返金」": ('"返金"', '"「返金」"'),
+    "not_contains: refund,": ('"refund"', '"refund,"'),
+    "not_contains:\n      • refund": ('"refund"', '"• refund"'),
+    "not_contains: refund / cancel": ('["refund", "cancel"]', '"refund / cancel"'),
     "not_contains: refund, cancel": ('["refund", "cancel"]', '"refund, cancel"'),
     "not_contains: refund|cancel": ('["refund", "cancel"]', '"refund|cancel"'),
     "not_contains:\n      -refund": ('["refund"]', '"-refund"'),
@@ -126,6 +149,7 @@ MEANT = [
     'not_contains: ["“refund”", "refund, cancel", --force, “, <|end|>]',
     "not_contains: $1,200",
     "not_contains: --force",
+    "not_contains: [/etc/passwd, Sorry!, the dogs’, —]",
     "contains: Hello, world # a comment",
     'contains: "order #123"',
     "contains: [1, 200]",

@@ -127,6 +127,8 @@ def test_a_total_counts_beyond_its_parts_and_only_a_listed_tier_has_a_price(proj
         "total": {"usage": {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 5015}},
         "ultrafast": {"service_tier": "ultrafast"},
         "default": {"service_tier": "default"},
+        "listed": {"model": "gpt-5", "service_tier": "default"},
+        "flex": {"model": "gpt-5", "service_tier": "flex"},
     }
     project.agent()
     project.provider.script = lambda seen: Raw(
@@ -134,7 +136,9 @@ def test_a_total_counts_beyond_its_parts_and_only_a_listed_tier_has_a_price(proj
     )
     project.cases(*({"input": name, "expect": {"max_tokens": 100, "max_cost": 1}} for name in extras))
     outcome = project.live()
-    assert list(outcome.statuses.values()) == ["failed", "error", "passed"]
+    assert list(outcome.statuses.values()) == ["failed", "error", "passed", "passed", "passed"]
+    listed, flex = (case["trials"][0]["usage"]["cost"] for case in outcome.json["cases"][3:])
+    assert flex == pytest.approx(listed / 2)
     assert "found 5,015 tokens" in outcome.case["reason"]
 
 

@@ -239,6 +239,7 @@ _PROVIDER_PARTS = {
 _RESPONSES_ITEMS = ("_call", "_call_output")
 """The endings of the types of the Responses API's tool items."""
 
+NAMELESS_CALL = Unread("a tool call without a name")
 _NO_CONTENT = Unread("a message whose content was not logged")
 _NAME_KEYS = ("name", "toolName", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "args", "input", "tool_input", "input_parameters", "inputParameters")
@@ -425,7 +426,7 @@ def _plain_call(call: JsonObject) -> Steps:
     """A call as OpenTelemetry, LangChain and most frameworks write one."""
     name = first_text(call, *_NAME_KEYS)
     if not name:
-        return [Unread("a tool call without a name")]
+        return [NAMELESS_CALL]
     read = ToolCall(
         name=name,
         arguments=arguments_of(first_value(call, *_ARGUMENT_KEYS)),

@@ -11,6 +11,7 @@ from pydantic.alias_generators import to_snake
 from aes import providers
 from aes.capture.http import decompress, reply_body, request_of
 from aes.commands.importing.conversation import (
+    NAMELESS_CALL,
     Conversation,
     LeftOut,
     Step,
@@ -56,9 +57,12 @@ _MESSAGES = ("messages", "conversation", "trajectory", "traj", "contents", "inpu
 _INPUTS = ("input", "prompt", "question", "query", "instruction")
 _OUTPUTS = ("output", "response", "answer", "completion", "actual_output", "actualoutput")
 _CALLS = ("tool_calls", "tools_called", "toolscalled")
-_EXPECTED_ANSWER = re.compile(r"expected[_ ]?(output|answer|response)?|ideal|reference|ground[_ ]?truth|target")
+_EXPECTED_ANSWER = re.compile(
+    r"expected|ideal|reference|gold|target|ground[_ ]?truths?"
+    r"|(expected|ideal|reference|gold(en)?|correct)[_ ]?(output|answer|response)s?"
+)
 _EXPECTED_CALLS = re.compile(r"expected[_ ]?tool(s|[_ ]?calls)")
-_MAY_BE_EXPECTED = re.compile(r".*(expect|assert|rubric|criteri|context|reference).*")
+_MAY_BE_EXPECTED = re.compile(r".*(expect|assert|rubric|criteri|context|reference|label|solution|must).*")
 _STREAMS = {"messageStart": "bedrock-converse", "type": "anthropic-messages", "choices": "openai-chat"}
 """The API of a stream's events, by a key of the first."""
 _TEXT_PIECES = ("completion", "outputText", "generation")
@@ -90,10 +94,16 @@ def _add_expected(conversation: Conversation, fields: JsonObject) -> None:
                 continue
             if _EXPECTED_ANSWER.fullmatch(key) and turn.expected_answer is None:
                 turn.expected_answer = parse_json(value)
-            elif _EXPECTED_CALLS.fullmatch(key):
-                turn.expected_calls = of_type(_listed_calls(value), ToolCall)
+            elif _EXPECTED_CALLS.fullmatch(key) and (calls := _expected_calls(value)) is not None:
+                turn.expected_calls = calls
             elif _MAY_BE_EXPECTED.fullmatch(key):
                 conversation.add([LeftOut(f"`{clip(key, 80)}`")])
+
+
+def _expected_calls(written: Any) -> list[ToolCall] | None:
+    """Read a row's expected calls. None if one has no name, since the rest would then ask for something else."""
+    steps = _listed_calls(written)
+    return None if NAMELESS_CALL in steps else of_type(steps, ToolCall)
 
 
 def _listed_calls(written: Any) -> Steps:

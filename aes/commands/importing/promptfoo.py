@@ -106,7 +106,8 @@ class _Config:
                 lacking.append(f"the assertion {assertion['type']}{changes}")
                 wanted = clip(as_text(filled(assertion, "value", "threshold", "assert")), 2000)
                 checks.append({"human": f"Does the answer meet {lacking[-1]}? {wanted}"})
-        if not checks or (lacking and not any("human" in check for check in checks)):
+        can_fail = any(check.get("weight") != 0 for check in checks)
+        if not can_fail or (lacking and not any("human" in check for check in checks)):
             checks.append({"human": True})
         conversation.add([LeftOut(f"{what}, which leaves a case pending") for what in lacking])
         conversation.add([LeftOut(f"a test's own {key}") for key in filled(test, "provider", "providerOutput")])

@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import Struct
 
 from aes.commands.importing.conversation import (
+    NAMELESS_CALL,
     Conversation,
     LeftOut,
     LoggedTurn,
@@ -80,7 +81,7 @@ def _tool_reply(name: str, arguments: Any, result: Any, call_id: str, parameters
     if name.startswith("(merged"):  # Google ADK adds this span to those of calls that ran together.
         return []
     if not name:
-        return [Unread("a tool call without a name")]
+        return [NAMELESS_CALL]
     return [ToolCall(name, _by_name(parse_json(arguments), parameters), result, call_id, result is not None)]
 
 

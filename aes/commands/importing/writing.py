@@ -33,6 +33,8 @@ from aes.settings import Settings
 _QUESTION = "Is this a good answer?"
 _MOST_WORDS = 5
 """In an expected answer that the agent's must hold word for word. A longer one needs a judge."""
+_INSIDE_OTHER_WORDS = re.compile("[A-Za-z]{1,2}")
+"""An expected answer such as `B` or `No`, which `contains` would find in nearly any text."""
 _WITH_ANSWERS = f"""defaults:
   agent: {NO_AGENT}  # The answers were imported. Name an agent to put the same messages to it.
   expect:
@@ -138,6 +140,9 @@ def _expected(conversation: Conversation, settings: Settings, *, for_agent: bool
         texts = [as_text(each).strip().rstrip(".") for each in as_list(answer) if each != ""]
         if isinstance(answer, dict) or objects_in(answer):
             checks["equals"] = answer
+        elif texts and any(map(_INSIDE_OTHER_WORDS.fullmatch, texts)) and all(map(str.isalnum, texts)):
+            ignores_case = "(?i)" if min(map(len, texts)) > 1 else ""
+            checks["regex"] = rf"{ignores_case}(?<![^\W_])({'|'.join(texts)})(?![^\W_])"
         elif texts and all(0 < len(text.split()) <= _MOST_WORDS for text in texts):
             checks["contains_any" if len(texts) > 1 else "contains"] = texts
         elif texts and has_a_judge:

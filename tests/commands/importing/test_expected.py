@@ -61,6 +61,15 @@ def test_what_a_file_expects_is_checked(project):
     assert failed("empty") == {"adk", "golden", "ideal", "log"}
 
 
+def test_a_short_expected_answer_must_be_a_word_and_a_call_without_a_name_is_left_out(project):
+    rows = [("A", "Answer: B, a cat"), ("No.", "Yes, I know"), ("A", "(A)"), ("No.", "no")]
+    entries = [{"input": said, "correct_answer": wanted} for wanted, said in rows]
+    write_lines(project, "set.jsonl", *entries, {"input": "hi", "expected_tools": [{"tool": "search"}]})
+    assert "Left out of 1 case: `expected_tools`" in project.aes("import", "set.jsonl", "--for-agent").err
+    project.agent("def run(message): return message")
+    assert list(project.live().statuses.values()) == ["failed", "failed", "passed", "passed", "pending"]
+
+
 def test_a_judge_compares_with_a_long_expected_answer(project):
     project.settings('judge_model = "openai:m"')
     write_lines(project, "set.jsonl", {"input": "Why?", "expectedOutput": LONG})

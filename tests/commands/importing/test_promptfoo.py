@@ -40,6 +40,13 @@ def cases(project):
     return yaml.safe_load(project.read("cases/s.yaml"))["cases"]
 
 
+def test_a_test_that_cannot_fail_is_pending_and_keeps_no_other_from_running(project):
+    holds = {"type": "contains", "value": "hi"}
+    tests = [{"assert": [holds | {"weight": 0}]}, {"assert": [holds]}]
+    imported(project, {"prompts": ["hi"], "tests": tests})
+    assert list(project.live().statuses.values()) == ["pending", "passed"]
+
+
 def test_each_assertion_keeps_its_meaning_and_its_rule_for_letter_case(project):
     tests, expected = [], {}
     for number, (assertion, *answers) in enumerate(MEANINGS):
