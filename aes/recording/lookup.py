@@ -214,8 +214,8 @@ class Lookup:
         recorded = self._candidates(channel, request, used=True)
         name = self._redactor.text(drift.describe(request))
         pairs = list(self._compare(self._candidates(channel, request), channel, request, self._redactor))
-        if sent and (same := next(filter(_matches, pairs), None)):
-            changed = self._rules.marker.changed(same.recorded, sent)
+        same = next(filter(_matches, pairs), None)
+        if sent and same and (changed := self._rules.marker.changed(same.recorded, sent)):
             return Explanation([drift.of_header(each, same, sent) for each in changed], same, is_edit=True)
         if used := next(filter(_matches, self._compare(recorded, channel, request, self._redactor)), None):
             times = sum(other.request == used.recorded.request for other in self._take.exchanges)

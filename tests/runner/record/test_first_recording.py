@@ -38,7 +38,7 @@ def book_then_pay(seen):
 
 def follow(project, reason):
     """Paste the settings that the message prints."""
-    project.settings("\n".join(re.findall(r"(?m)^  ((?:ignore|recorded_tools|allow_hosts) = .*)$", reason)))
+    project.settings("\n".join(re.findall(r"(?:ignore|recorded_tools|allow_hosts) = \[.*\]", reason)))
 
 
 def test_one_refusal_names_every_value_and_its_settings_cost_no_second_payment(project, provider):
