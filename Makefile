@@ -49,6 +49,7 @@ bench: .venv/installed-dev
 	.venvs/bench/bin/python -m benchmarks.conversations
 	.venvs/bench/bin/python -m benchmarks.gate
 	.venvs/bench/bin/python -m benchmarks.compare
+	.venvs/bench/bin/python -m benchmarks.blame 1000 7
 	.venvs/bench/bin/python -m benchmarks.report
 
 .venv/installed: pyproject.toml

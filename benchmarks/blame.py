@@ -43,13 +43,13 @@ async def blame(rng, sizes, fallen, steady=STEADY):
 
 
 async def coverage(rng, falls):
-    """Each case needs one line, or one in seven of them none. Return the share of lines rightly marked, and trials."""
-    needs = [[{rng.choice(LINES)}] if number % 7 else [] for number in range(CASES)]
+    """Six cases in seven need one line each. Return the share of lines rightly marked, and trials."""
+    needs = [[{line}] if number % 7 else [] for number, line in enumerate(rng.sample(LINES, CASES))]
     models = [Model(rng, causes, rng.choice(falls)) for causes in needs]
     noticed, undecided = Counter(), set()
     for model in models:
         found = await find_needed(model.trial, list(LINES), Counts(TAKES, TAKES), noticed)
-        undecided.update(found.undecided)
+        undecided.update(line for line in found if found[line] is None)
     needed = {line for causes in needs for cause in causes for line in cause}
     right = sum(line in needed if noticed[line] else line not in needed | undecided for line in LINES)
     return right / len(LINES), sum(model.trials for model in models)

@@ -8,6 +8,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from aes.capture.current import MARKED_CALL, Args, ByName, Function, current
@@ -58,11 +59,11 @@ def intercepted(function: Function, options_for: Callable[[Args], ByName]) -> An
 
     def blocking(*args: Any, **kwargs: Any) -> Any:
         call = begin(args, kwargs)
-        return call.run(lambda: function(*args, **kwargs)) if call else function(*args, **kwargs)
+        return call.run(partial(function, *args, **kwargs)) if call else function(*args, **kwargs)
 
     async def awaiting(*args: Any, **kwargs: Any) -> Any:
         call = begin(args, kwargs)
-        return await (call.run_async(lambda: function(*args, **kwargs)) if call else function(*args, **kwargs))
+        return await (call.run_async(partial(function, *args, **kwargs)) if call else function(*args, **kwargs))
 
     async def streaming(*args: Any, **kwargs: Any) -> Any:
         async def gather() -> list[Any]:

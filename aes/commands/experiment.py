@@ -6,27 +6,29 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import click
 from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.capture.policy import LenientReplay
-from aes.commands.options import Flags, say
+from aes.commands.options import Flags
+from aes.commands.record import Estimate, mean_of, spent_on
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.problem import ProblemKind
-from aes.core.result import CaseResult, Counts, Source, Spending, Trial
+from aes.core.result import CaseResult, Counts, Source, Spending, Trial, tally
 from aes.core.text import count
 from aes.core.verdict import Status
-from aes.gate.summary import mean
 from aes.recording.take import Recording
 from aes.report.terminal import progress
-from aes.report.wording import cost_text, one_line
+from aes.report.wording import cost_text
 from aes.runner.resources import Resources
 from aes.runner.session import Session
 from aes.runner.trial import run_trial
-from aes.runner.versions import NotIsolated, Version
+from aes.runner.versions import Version
+from aes.runner.warm import note_libraries
 
 Lines = Sequence[bytes | None]
 """A file, split at its line feeds. None stands where only another version has a line. With no line there is no file."""
@@ -34,12 +36,6 @@ _TRIES = 3
 """A version gives no evidence after so many live trials in a row that say nothing of it."""
 _REFUSALS = (ProblemKind.MISS, ProblemKind.SIMULATOR_MISS, ProblemKind.JUDGE_MISS)
 
-max_cost_option = click.option(
-    "--max-cost",
-    type=click.FloatRange(min=0),
-    metavar="DOLLARS",
-    help="Start no trial after this is spent, or after a call with no known price.",
-)
 run_tools_option = click.option(
     "--run-tools", is_flag=True, help="Let marked tools, MCP servers and services really run in live trials."
 )
@@ -59,22 +55,23 @@ class Experiment:
     def __init__(self, session: Session, files: Mapping[Path, Lines], flags: Flags) -> None:
         self._session = session
         self._files = files
-        self._flags = flags
+        self._reuses = not flags["run_tools"]
         self._idle: asyncio.Queue[Version] = asyncio.Queue()
         self.hide = session.resources.shared.tape.redactor.text
         """Redacts a line of the project for the report."""
-        self.trials = 0
-        self.spending = Spending()
-        self.stopped = 0
-        """How many trials ended at a tool's call that no take holds."""
+        self.ledger = session.resources.ledger
+        self.runs: list[tuple[Spending, bool]] = []
+        """What each trial cost, and whether it stopped at a call that no take holds."""
         self.obstacle = ""
         """Why the last version to give no evidence gave none."""
 
     @asynccontextmanager
     async def running(self, copies: int, trials: int) -> AsyncIterator[None]:
         """Make the copies, which is how many trials may run at once, and show a bar for about so many trials."""
-        reuses = not self._flags["run_tools"]
-        options = replace(self._session.options, reuse_tools=reuses, stops_at_new_calls=reuses, max_cost=None)
+        note_libraries(self._session.settings.root)
+        options = replace(
+            self._session.options, reuse_tools=self._reuses, stops_at_new_calls=self._reuses, max_cost=None
+        )
         async with AsyncExitStack() as stack:
             for _ in range(min(copies, self._session.settings.concurrency)):
                 self._idle.put_nowait(version := Version(self._session, None, options))
@@ -82,70 +79,59 @@ class Experiment:
             self._advance = stack.enter_context(progress(trials, "Trials"))
             yield
 
-    def announce(self, what: str, trials: Sequence[tuple[Recording | None, int]]) -> str:
-        """Print and return what about so many live trials may cost, each at the mean price of its case's takes."""
-        costs = [_cost(recording, number) for recording, number in trials]
-        cost = None if None in costs else sum(filter(None, costs))
-        tools = "Tools really run." if self._flags["run_tools"] else "Marked tools and services answer from the takes."
-        forecast = (
-            f"{what}: about {count(sum(number for _, number in trials), 'live trial')}, {cost_text(cost)}. {tools}"
-        )
-        if not self._flags.get("dry_run"):
-            say(self._flags, self._session, forecast)
-        return forecast
+    def forecast(self, plan: Sequence[tuple[Recording | None, int]]) -> str:
+        """Say what so many live trials of each case may cost, going by its takes."""
+        takes = [mean_of(list(map(spent_on, old.takes if old else ()))) for old, n in plan for _ in range(n)]
+        return f"about {count(len(takes), 'live trial')}, with {sum(takes, Estimate())}."
 
-    async def run(self, case: Case, old: Recording | None, edits: Collection[Edit], source: Source) -> Trial | None:
-        """Run one trial with the edits made. `old` gives the tools' results, or the one take to replay.
-
-        Returns None where the version does not load, or `--max-cost` is spent. Raises `NotIsolated`.
-        """
-        ledger = self._session.resources.ledger
-        version = await self._idle.get()
-        try:
-            if source is Source.LIVE and ledger.over_budget:
-                raise AesError(ledger.uncountable or "--max-cost is spent")
-            await version.change(self._edited(edits))
-            ((trial, spending, was_stopped),) = await version.ask([case], [partial(_trial, case, old)], source)
-        except NotIsolated as error:
-            raise AesError(f"aes cannot run a copy of the project: {error}") from None
-        except AesError as error:
-            self.obstacle = self.hide(str(error))
-            return None
-        finally:
-            self._idle.put_nowait(version)
-        ledger.add_spending(spending)
-        self.trials += 1
-        self.spending += spending
-        self.stopped += was_stopped
-        if self._advance:
-            self._advance(CaseResult(*case.key, trial.status))
-        return trial  # type: ignore[no-any-return]
-
-    async def count(
+    async def trial(
         self, case: Case, old: Recording | None, source: Source, crashes: set[str] | None, edits: Collection[Edit]
     ) -> Counts:
-        """Run a trial and count it. An edit may leave half of a change, so not every crash is evidence.
+        """Count one trial with the edits made, or none. `old` gives the tools' results, or the one take to replay.
 
-        Those among `crashes` are, and this adds today's. Without that set, those after a model's answer are.
+        An edit may leave half of a change, so a crash is evidence only if it is among `crashes`, to which a trial with
+        no edits adds its own. Without that set, it is evidence once a model has answered.
         """
         for _ in range(_TRIES if source is Source.LIVE else 1):
-            if not (trial := await self.run(case, old, edits, source)):
+            try:
+                trial = await self._run(case, old, source, edits)
+            except AesError as error:
+                self.obstacle = self.hide(str(error))
                 break
             crash = re.sub(r"\d", "", trial.reason) if trial.fault else ""
             if crashes is not None and not edits:
                 crashes.add(crash)
             if trial.counted and (not crash or (trial.usage.calls if crashes is None else crash in crashes)):
-                return Counts(int(trial.status is Status.PASSED), 1)
+                return tally([trial])
             self.obstacle = trial.reason
         return Counts()
 
+    async def _run(self, case: Case, old: Recording | None, source: Source, edits: Collection[Edit]) -> Trial:
+        """Raises `AesError` where the version does not load or reads the checkout, or where `--max-cost` is spent."""
+        version = await self._idle.get()
+        try:
+            if source is Source.LIVE and self.ledger.over_budget:
+                raise AesError(self.ledger.uncountable or "--max-cost is spent")
+            await version.change(self._edited(edits))
+            ((result, was_stopped),) = await version.ask([case], [partial(_run_here, case, old)], source)
+        finally:
+            self._idle.put_nowait(version)
+        self.ledger.add_spending(result.spending)
+        self.runs.append((result.spending, was_stopped))
+        if self._advance:
+            self._advance(result)
+        return cast(Trial, result.trials[0])
+
     def bill(self) -> str:
         """Say what was run and paid, and what kept trials from their end."""
-        ledger = self._session.resources.ledger
-        paid = cost_text(self.spending.cost) if self.spending.paid else "no model was called"
-        stopped = f" {self.stopped:,} stopped at a call that no take holds: --run-tools lets those run."
-        limit = f" Stopped, as {one_line(ledger.uncountable or '--max-cost is spent')}."
-        return f"{count(self.trials, 'trial')}, {paid}.{stopped * bool(self.stopped)}{limit * ledger.over_budget}"
+        total = sum((spending for spending, _ in self.runs), Spending())
+        stopped = sum(was_stopped for _, was_stopped in self.runs)
+        sentences = (
+            f"{count(len(self.runs), 'trial')}, {cost_text(total.cost) if total.paid else 'no model was called'}.",
+            stopped and f"{stopped:,} stopped at a call that no take holds. --run-tools lets such calls run.",
+            self.ledger.over_budget and f"Stopped, as {self.ledger.uncountable or '--max-cost is spent'}.",
+        )
+        return " ".join(sentence for sentence in sentences if sentence)
 
     def _edited(self, edits: Collection[Edit]) -> dict[Path, bytes | None]:
         files = {path: list(self._files[path]) for path in {edit.path for edit in edits}}
@@ -155,14 +141,8 @@ class Experiment:
         return {path: b"\n".join(lines) if lines else None for path, lines in kept.items()}
 
 
-def _cost(recording: Recording | None, trials: int) -> float | None:
-    bills = [[each.cost for each in take.exchanges if each.billed] for take in (recording.takes if recording else ())]
-    usual = mean([None if None in bill else sum(filter(None, bill)) for bill in bills])
-    return usual and usual * trials
-
-
-async def _trial(case: Case, old: Recording | None, resources: Resources) -> tuple[Trial, Spending, bool]:
-    """In a version's process: run a trial, and return it with its cost and whether it stopped at a new call."""
+async def _run_here(case: Case, old: Recording | None, resources: Resources) -> tuple[CaseResult, bool]:
+    """In a version's process: run a trial, and return its result and whether it stopped at a new call."""
     resources.old_recordings[case.key] = old
     policy = resources.options.live_policy()
     if old and resources.options.source is Source.REPLAY:
@@ -171,4 +151,5 @@ async def _trial(case: Case, old: Recording | None, resources: Resources) -> tup
     trial = replace(attempt.trial, detail="")
     if trial.status is Status.STALE and (trial.would_fail or not any(map(attempt.log.first, _REFUSALS))):
         trial.status = Status.FAILED if trial.would_fail else Status.PASSED  # With the recorded answers, that is.
-    return trial, resources.ledger.close_case(case.key), bool(attempt.log.first(ProblemKind.STOPPED))
+    result = CaseResult(*case.key, trial.status, trials=(trial,), spending=resources.ledger.of(case.key))
+    return result, bool(attempt.log.first(ProblemKind.STOPPED))

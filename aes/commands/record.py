@@ -30,6 +30,12 @@ from aes.runner.session import Session
 from aes.settings import Settings
 
 _MOST_NAMES = 5
+max_cost_option = click.option(
+    "--max-cost",
+    type=click.FloatRange(min=0),
+    metavar="DOLLARS",
+    help="Start no trial after this is spent, or after a call with no known price.",
+)
 
 
 @click.command("record")
@@ -41,12 +47,7 @@ _MOST_NAMES = 5
     "--reuse-tools", is_flag=True, help="Call only models. Marked tools and services answer from the old takes."
 )
 @click.option("--no-verify", is_flag=True, help="Skip the check replay of each new take.")
-@click.option(
-    "--max-cost",
-    type=click.FloatRange(min=0),
-    metavar="DOLLARS",
-    help="Start no trial after this is spent, or after a call with no known price.",
-)
+@max_cost_option
 @run_options
 def command(
     everything: bool,
@@ -87,16 +88,16 @@ def _prune(settings: Settings, paths: Sequence[Path], *, is_green: bool) -> None
         echo(f"Removed {shown(path)}: its case is gone.", err=True)
 
 
-class _Estimate(Struct, frozen=True):
+class Estimate(Struct, frozen=True):
     """Model calls and dollars, if the model answers at the length it did before. None is unknown."""
 
     calls: float | None = 0.0
     cost: float | None = 0.0
 
-    def __add__(self, other: "_Estimate") -> "_Estimate":
+    def __add__(self, other: "Estimate") -> "Estimate":
         calls = None if self.calls is None or other.calls is None else self.calls + other.calls
         cost = None if self.cost is None or other.cost is None else self.cost + other.cost
-        return _Estimate(calls, cost)
+        return Estimate(calls, cost)
 
     def __str__(self) -> str:
         size = "an unknown number of model calls"
@@ -111,25 +112,25 @@ class _Forecast(Struct, frozen=True):
 
     plan: RecordingPlan
     may_be_rerun: bool
-    old_takes: Sequence[_Estimate] = ()
+    old_takes: Sequence[Estimate] = ()
     """What each took."""
     matched: Sequence[int] = ()
     """For each take that was replayed, how many of its model calls still match."""
 
-    def new_take(self, usual: _Estimate) -> _Estimate:
+    def new_take(self, usual: Estimate) -> Estimate:
         """Estimate one whole take. `usual` is the project's mean, for a case that has no take of its own."""
-        return _mean(self.old_takes) if self.old_takes else usual
+        return mean_of(self.old_takes) if self.old_takes else usual
 
-    def total(self, usual: _Estimate) -> _Estimate:
+    def total(self, usual: Estimate) -> Estimate:
         """Estimate the whole plan."""
-        total = _Estimate()
+        total = Estimate()
         for position, action in enumerate(self.plan.actions):
             if action is TakeAction.AFRESH:
                 total += self.new_take(usual)
             elif action is not TakeAction.KEEP:
                 old = self.old_takes[position]
                 calls = max((old.calls or 0) - self.matched[position], 1)
-                total += _Estimate(calls, None if old.cost is None else old.cost * calls / (old.calls or 1))
+                total += Estimate(calls, None if old.cost is None else old.cost * calls / (old.calls or 1))
         return total
 
 
@@ -150,7 +151,7 @@ def _dry_run(options: SessionOptions, flags: Flags, *, prune: bool) -> int:
             forecasts[case.key] = await _forecast(session, case, on_disk[case.key])
 
         session.complete(session.for_each(cases, add_forecast))
-    usual = _mean([take for each in forecasts.values() for take in each.old_takes])
+    usual = mean_of([take for each in forecasts.values() for take in each.old_takes])
     to_record = {case.key: forecasts[case.key] for case in cases if forecasts[case.key].plan.reasons}
     notes = [file.note for file in joined if file.note] + renames.notes
     lines = [*notes, *_forecast_lines(to_record, usual, len(cases), options)]
@@ -173,11 +174,11 @@ async def _forecast(session: Session, case: Case, as_on_disk: Case) -> _Forecast
     if as_on_disk.key != case.key:
         plan = replace(plan, reasons=(Drift("it was renamed"), *plan.reasons))
     matched = [trial.usage.calls + trial.judge_usage.calls + trial.simulator_usage.calls for trial in recorder.replayed]
-    return _Forecast(plan, may_be_rerun, [_spent(take) for take in recorder.old_takes], matched)
+    return _Forecast(plan, may_be_rerun, [spent_on(take) for take in recorder.old_takes], matched)
 
 
 def _forecast_lines(
-    to_record: dict[Key, _Forecast], usual: _Estimate, cases: int, options: SessionOptions
+    to_record: dict[Key, _Forecast], usual: Estimate, cases: int, options: SessionOptions
 ) -> Iterator[str]:
     if not to_record:
         yield f"Nothing to record: {count(cases, 'case')} fresh."
@@ -190,12 +191,12 @@ def _forecast_lines(
         yield f"{count(len(keys), 'case')} to record: {drift.cause.removesuffix('.')}."
         yield from (f"  {line}" for line in drift.lines)
         yield f"  {case_names(keys, _MOST_NAMES)}"
-    total = sum((forecast.total(usual) for forecast in to_record.values()), _Estimate())
+    total = sum((forecast.total(usual) for forecast in to_record.values()), Estimate())
     yield f"Recording {len(to_record):,} of {count(cases, 'case')} would take {total}."
 
     rerun = [forecast for forecast in to_record.values() if forecast.may_be_rerun]
     if trials := min(len(rerun) * options.settings.confirm, rerun_budget(cases, options.settings.confirm)):
-        at_worst = sum([_mean([forecast.new_take(usual) for forecast in rerun])] * trials, _Estimate())
+        at_worst = sum([mean_of([forecast.new_take(usual) for forecast in rerun])] * trials, Estimate())
         # Under --all, counts that are carried over hold a fall that no rerun has cleared.
         sure = sum(each.plan.confirms or (options.renewal is Renewal.ALL and bool(each.plan.carried)) for each in rerun)
         who = f"{count(sure, 'case')} will need" if sure else "A case that passes less than in the baseline needs"
@@ -204,9 +205,9 @@ def _forecast_lines(
     yield "No model was called, and no recording was written. The agent was replayed, so unmarked tools ran."
 
 
-def _spent(take: Take) -> _Estimate:
-    return sum((_Estimate(1, exchange.cost) for exchange in take.exchanges if exchange.billed), _Estimate())
+def spent_on(take: Take) -> Estimate:
+    return sum((Estimate(1, exchange.cost) for exchange in take.exchanges if exchange.billed), Estimate())
 
 
-def _mean(takes: Sequence[_Estimate]) -> _Estimate:
-    return _Estimate(mean([take.calls for take in takes]), mean([take.cost for take in takes]))
+def mean_of(takes: Sequence[Estimate]) -> Estimate:
+    return Estimate(mean([take.calls for take in takes]), mean([take.cost for take in takes]))

@@ -15,5 +15,9 @@ def command(case: str, run: str, verbose: bool, requests: bool) -> None:
     from aes.settings import load_settings
 
     found = find_run(run, load_settings(), half_done=True)
-    result = find_case(found, case, f"run {found.info.label or found.info.id}", "aes report --verbose")
-    show_case(found, result, verbose=verbose, requests=requests)
+    show_case(
+        found,
+        find_case(found, case, f"run {found.info.label or found.info.id}", "aes report --verbose"),
+        verbose=verbose,
+        requests=requests,
+    )

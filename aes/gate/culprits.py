@@ -25,9 +25,8 @@ _PASSING_RATES = (0.995, 0.98, 0.95, 0.85, 0.65)
 _FAILING_RATES = (0.005, 0.02, 0.05, 0.3, 0.5)
 _WORTH_A_SEARCH = 10.0
 """The evidence of a fall at which `aes blame` starts to search. Its proof comes later."""
-_LEAST_TO_CLEAR = 12
-"""A case that is known to have failed is not called steady in fewer trials. A fall to 40% can begin with passes."""
 _MOST_FALSE_LEADS = 3
+_MOST_HARMLESS_SUSPECTS = 5
 
 
 class Proof(Struct, frozen=True):
@@ -40,71 +39,61 @@ class Proof(Struct, frozen=True):
         return evidence(self.without, self.with_them) >= needed
 
 
-class Blame(Struct, Generic[T]):
+class Blame(Struct, Generic[T], frozen=True):
     first: Proof = Proof()
     """The old version against today's."""
-    causes: list[tuple[list[T], Proof]] = []
+    causes: Sequence[tuple[list[T], Proof]] = ()
     """Each is enough to make the case fail, and needs all of its changes."""
     is_whole: bool = False
     """Whether today's version passes again without the causes."""
 
 
-class Dependence(Struct, Generic[T]):
-    noticed: list[T] = []
-    undecided: list[T] = []
-
-
 async def find_culprits(trial: Trial[T], changes: Sequence[T]) -> Blame[T]:
     """Find the fewest changes that make the case fail. With none made it is the old version, and with all today's."""
-    blame: Blame[T] = Blame(await _compare(trial, (), changes, needed=_WORTH_A_SEARCH))
-    false_leads = 0 if blame.first.shows_a_fall(_WORTH_A_SEARCH) else _MOST_FALSE_LEADS
-    while changes and false_leads < _MOST_FALSE_LEADS and not blame.is_whole:
-        found = await _fewest(trial, changes, blame.first)
+    first = await _compare(trial, (), changes, needed=_WORTH_A_SEARCH)
+    causes: list[tuple[list[T], Proof]] = []
+    searches = 0
+    while changes and first.shows_a_fall(_WORTH_A_SEARCH) and searches < len(causes) + _MOST_FALSE_LEADS:
+        searches += 1
+        found = await _fewest(trial, changes, first)
         rest = [change for change in changes if change not in found]
         tested = await _compare(trial, rest, found)
-        # If not, the rest may hold another cause, or may not run without these changes.
-        blame.is_whole = tested.shows_a_fall() and not Proof(blame.first.without, tested.without).shows_a_fall(2)
-        if not tested.shows_a_fall() and tested.with_them.rate < blame.first.without.rate:
-            blame.is_whole = not tested.without.trials
-            tested = await _compare(trial, (), found)
-        if tested.shows_a_fall():
-            blame.causes.append((found, tested))
-            changes = rest
-        else:
-            blame.is_whole = False
-            false_leads += 1
-    return blame
+        if tested.shows_a_fall() and not Proof(first.without, tested.without).shows_a_fall(2):
+            return Blame(first, [*causes, (found, tested)], is_whole=True)
+        # The rest may hold another cause, or may not run without these changes.
+        if tested.with_them.rate < 0.7 and (alone := await _compare(trial, (), found)).shows_a_fall():
+            causes.append((found, alone))
+            changes = rest if tested.without.trials else ()
+    return Blame(first, causes)
 
 
-async def find_needed(trial: Trial[T], removals: Sequence[T], recorded: Counts, noticed: Counter[T]) -> Dependence[T]:
-    """Find each removal that by itself makes a passing case fail. `recorded` is how it passes with none.
+async def find_needed(
+    trial: Trial[T], removals: Sequence[T], recorded: Counts, noticed: Counter[T]
+) -> dict[T, bool | None]:
+    """Say of each removal whether it alone makes a passing case fail. None is undecided.
 
-    `noticed` counts the other cases that notice each removal, which makes it likelier here. This case is added to it.
+    `recorded` is how the case passes with no removal. `noticed` counts the other cases that notice each, which makes
+    it likelier here. This case is added to it.
     """
-    found: Dependence[T] = Dependence()
-    left, whole, false_leads = list(removals), recorded, 0
+    found: dict[T, bool | None] = {}
+    left, whole = list(removals), recorded + await trial(())
 
     async def with_first(number: int) -> Counts:
         counts = await trial(left[: number + 1])
-        return counts if counts.trials else Counts(0, 1)  # So that the search finds the line that breaks the file.
+        return counts if counts.trials else Counts(0, 1)  # So that the search finds a line that breaks the file.
 
-    while left and false_leads < _MOST_FALSE_LEADS:
+    while left and whole != recorded and sum(not is_needed for is_needed in found.values()) < _MOST_HARMLESS_SUSPECTS:
         weights = [1 + len(left) * max(noticed[removal] - 1, 0) / 4 for removal in left]
-        is_none = len(left) * (3 if found.noticed else 1)
+        is_none = len(left) * (4 if any(found.values()) else 0.4)
         position = (await _first_failing(with_first, [*weights, is_none], Proof(whole), 0.9)).start
         if position == len(left):
-            return found
+            return found | dict.fromkeys(left, False)
         suspect = left.pop(position)
-        tested = await _compare(trial, (), [suspect], whole, least=0)
+        tested = await _compare(trial, (), [suspect], whole, least=3)
         whole = tested.without
-        if tested.shows_a_fall():
-            found.noticed.append(suspect)
-            noticed[suspect] += 1
-        else:
-            false_leads += 1
-            found.undecided += [] if clears(whole, tested.with_them) else [suspect]
-    found.undecided += left
-    return found
+        found[suspect] = tested.shows_a_fall() or (False if clears(whole, tested.with_them) else None)
+        noticed[suspect] += tested.shows_a_fall()
+    return found | dict.fromkeys(left)
 
 
 async def _compare(
@@ -113,21 +102,22 @@ async def _compare(
     with_them: Collection[T],
     known: Counts | None = None,
     needed: float = proof(1),
-    least: int = _LEAST_TO_CLEAR,
+    least: int = 12,
 ) -> Proof:
-    """Add trials to the side with fewer, until they show a fall, rule one out or give no evidence."""
-    counts = [known or Counts(), Counts()]
-    while not (tested := Proof(*counts)).shows_a_fall(needed):
-        fewest = min(each.trials for each in counts)
-        is_settled = clears(*counts) and fewest >= (least if counts[0].passes else least // 3)
-        if is_settled or fewest >= MOST_TRIALS:
+    """Add trials to the side with fewer, until they show a fall, rule one out or give no evidence.
+
+    `known` are earlier trials of the first side. A fall to 40% can begin with passes, so it takes `least` to clear.
+    """
+    counts = {False: known or Counts(), True: Counts()}
+    while not (tested := Proof(*counts.values())).shows_a_fall(needed):
+        fewest = min(each.trials for each in counts.values())
+        if fewest >= MOST_TRIALS or (clears(*counts.values()) and fewest >= (least if tested.without.passes else 4)):
             break
-        sides = [side for side in (0, 1) if counts[side].trials == fewest]
+        sides = [side for side in counts if counts[side].trials == fewest]
         results = await asyncio.gather(*(trial(with_them if side else without) for side in sides))
-        for side, result in zip(sides, results, strict=True):
-            counts[side] += result
+        counts |= {side: counts[side] + result for side, result in zip(sides, results, strict=True)}
         if Counts() in results:
-            return Proof(*counts)
+            return Proof(*counts.values())
     return tested
 
 
@@ -175,8 +165,7 @@ async def _first_failing(
             * _chance(known.with_them + failing, _FAILING_RATES)
             for span, passing, failing in zip(spans, before, after, strict=True)
         ]
-        total = sum(odds)
-        if max(odds) >= sure * total or before[-1].trials >= MOST_TRIALS:
+        if max(odds) >= sure * (total := sum(odds)) or before[-1].trials >= MOST_TRIALS:
             return spans[odds.index(max(odds))]
         _, version = min((abs(share - total / 2), each) for share, each in zip(accumulate(odds), seen, strict=False))
         seen[version] += (counts := await trial(version))

@@ -87,6 +87,9 @@ def test_nothing_is_blamed_without_a_fall_from_the_old_version(project, shop):
     project.agent(AGENT)
     shop.first_day()
     assert "nothing changed since" in project.aes("blame", "sales", offline=True).out
+    project.edit("cases/suite.yaml", "Refused", "Declined")
+    assert "the old version fails too" in project.aes("blame", "sales", offline=True).out
+    shop.cases("sales")
     project.edit("agent.py", "Be polite.", "Be kind.")
     steady = project.aes("blame", "sales")
     assert steady.code == 1 and "does not fail reliably" in steady.out

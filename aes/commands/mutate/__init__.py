@@ -12,16 +12,16 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from aes.commands.experiment import max_cost_option, run_tools_option
+from aes.commands.experiment import run_tools_option
 from aes.commands.mutate.mutants import MutantKind
 from aes.commands.mutate.prompt import score_prompt
 from aes.commands.mutate.scoring import CaseScore, Scores, Survivor, score_checks
 from aes.commands.offline import left_out_json, study_offline, with_left_out
 from aes.commands.options import document_options, emit, offline_options, read_settings
+from aes.commands.record import max_cost_option
 from aes.core.text import JsonObject, count
 from aes.report.document import (
     Block,
-    Bullets,
     Cell,
     Document,
     Grid,
@@ -48,7 +48,6 @@ _PASSES_WITH = {
     MutantKind.CALLS_SWAPPED: "two tool calls swapped",
     MutantKind.HALF: "half the answer",
 }
-_MOST_LISTED = 25
 _SAID_BY_THE_HEADING = (MutantKind.EMPTY, MutantKind.REFUSAL, MutantKind.HALF)
 
 
@@ -85,7 +84,7 @@ def command(min_score: float | None, **flags: Any) -> int:
         raise click.UsageError("--dry-run, --max-cost and --run-tools need --prompt. Without it no model is called.")
     else:
         scores = study_offline(flags, score_checks)
-        document, left_out = _describe(scores, flags["verbose"]), scores.left_out
+        document, left_out = _describe(scores), scores.left_out
     if min_score is not None and not flags["dry_run"]:
         reaches = document.data["score"] is not None and document.data["score"] >= min_score - 1e-9
         conclusion = f"{document.conclusion} That {'reaches' if reaches else 'misses'} --min-score {min_score:g}."
@@ -94,15 +93,13 @@ def command(min_score: float | None, **flags: Any) -> int:
     return emit(with_left_out(document, left_out), flags)
 
 
-def _describe(scores: Scores, verbose: bool) -> Document:
+def _describe(scores: Scores) -> Document:
     conclusion = "Not measured: no passing case has a check that code alone decides."
     weakest = sorted((each for each in scores.cases if each.total), key=lambda each: each.caught / each.total)
     if scores.score is not None:
         caught = f"{scores.caught:,} of {count(scores.total, 'change')}"
         conclusion = f"The checks caught {caught} in {count(len(weakest), 'case')}: {percent(scores.score)}."
-    grid, advice = _by_case(weakest), _survivors(weakest, None if verbose else _MOST_LISTED)
-    blocks = [*grid, *advice] if len(weakest) > _MOST_LISTED else [*advice, *grid]
-    blocks += [*_tools(scores), *_not_measured(scores)]
+    blocks = [*_survivors(weakest), *_tools(scores), *_by_case(weakest), *_not_measured(scores)]
     return Document(
         "aes mutate", conclusion, Level.GOOD if scores.score == 1 else Level.WARN, blocks, data=_json(scores)
     )
@@ -135,14 +132,13 @@ def _case_json(score: CaseScore) -> JsonObject:
     }
 
 
-def _survivors(weakest: list[CaseScore], most: int | None) -> Iterator[Block]:
+def _survivors(weakest: list[CaseScore]) -> Iterator[Block]:
     for kind, change in _PASSES_WITH.items():
         found = [(each.case, survivor) for each in weakest for survivor in each.survivors if survivor.kind is kind]
         cases = len({case.key for case, _ in found})
         subject = "1 case passes" if cases == 1 else f"{cases:,} cases pass"
         items = [f"{case_name(case.key)} ({case_place(case)}): {_advice(survivor)}" for case, survivor in found]
-        which = ". These are the weakest, and --verbose lists all" * (items[:most] != items)
-        yield from titled_list(f"{subject} with {change}{which}", items[:most], Level.WARN)
+        yield from titled_list(f"{subject} with {change}", items, Level.WARN)
     if any(each.survivors for each in weakest):
         yield Paragraph(
             "Each check is drawn from the recording, so add only those that say what the case means. "
@@ -162,25 +158,20 @@ def _tools(scores: Scores) -> Iterator[Block]:
         (scores.never_called, "Tools that none of these cases calls"),
         (scores.never_checked, "Tools that no check mentions"),
     ):
-        if tools:
-            yield Heading(heading, Level.WARN)
-            yield Paragraph(", ".join(f"`{name}`" for name in tools))
+        yield from titled_list(heading, [f"`{name}`" for name in tools], Level.WARN)
 
 
-def _by_case(weakest: list[CaseScore]) -> Iterator[Block]:
-    """Yield the cases as a grid, which HTML can search. A click there shows what a case misses."""
+def _by_case(weakest: list[CaseScore]) -> list[Block]:
+    """Return the cases as a grid, which HTML can search. A click there shows what a case misses."""
 
-    def row(each: CaseScore) -> list[str | Cell]:
-        missed = "\n".join(_advice(survivor, ()) for survivor in each.survivors)
-        left_out = f", {count(each.checks_left_out, 'check')} left out" if each.checks_left_out else ""
-        name = f"{case_name(each.case.key)} ({case_place(each.case)}{left_out})"
-        return [name, share_cell(each.caught, each.total, missed)]
-
-    if weakest:
-        yield from (
-            Heading("Changes caught, the weakest case first"),
-            Grid(["case", "caught"], list(map(row, weakest))),
-        )
+    rows: list[list[str | Cell]] = [
+        [
+            f"{case_name(each.case.key)} ({case_place(each.case)})",
+            share_cell(each.caught, each.total, "\n".join(_advice(survivor, ()) for survivor in each.survivors)),
+        ]
+        for each in weakest
+    ]
+    return [Heading("Changes caught, the weakest case first"), Grid(["case", "caught"], rows)] if rows else []
 
 
 def _not_measured(scores: Scores) -> Iterator[Block]:
@@ -191,6 +182,5 @@ def _not_measured(scores: Scores) -> Iterator[Block]:
         )
     unmeasured = [case_name(each.case.key) for each in scores.cases if not each.total]
     yield from titled_list(f"{count(len(unmeasured), 'case')} not measured, having only such checks", unmeasured)
-    if scores.not_passing:
-        yield Paragraph(f"Left out: {count(len(scores.not_passing), 'case')} that did not pass. See `aes run`.")
-        yield Bullets([case_name(case.key) for case in scores.not_passing])
+    failing = [case_name(case.key) for case in scores.not_passing]
+    yield from titled_list(f"Left out: {count(len(failing), 'case')} that did not pass. See `aes run`.", failing)

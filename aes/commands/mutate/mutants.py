@@ -1,22 +1,28 @@
 """The ways in which a transcript is altered. Each mutant differs from it in one thing."""
 
 import copy
+import inspect
 import json
 import math
 import random
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from enum import StrEnum
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from aes.capture.policy import LenientReplay
 from aes.checks.text import as_json, normalised
 from aes.core.fields import Location
+from aes.core.imports import signature
 from aes.core.jsonpath import MISSING, path_text
 from aes.core.text import JsonObject, as_text, quote, walk
 from aes.core.transcript import ToolCall, Transcript, Turn
+from aes.providers.api import as_object
+from aes.recording.take import Take
 
 T = TypeVar("T")
 
@@ -63,10 +69,39 @@ class Mutant(Struct, frozen=True):
     """The place of the field or the argument that the change is about."""
     text: str = ""
     """The number that the change is about, as it was."""
+    instead: tuple[ToolCall, ...] | None = None
+    """For a change to one tool call, the calls that are made in its place."""
 
     def applied_to(self, transcript: Transcript) -> Transcript:
         turns = transcript.turns
         return replace(transcript, turns=(*turns[: self.number - 1], self.turn, *turns[self.number :]))
+
+
+class MutantReplay(LenientReplay):
+    """Acts a mutant out, for judges that read a fixture: its tool really is left out, run twice or run otherwise."""
+
+    def __init__(self, take: Take, mutant: Mutant) -> None:
+        super().__init__(take)
+        self._mutant = mutant
+        self._instead = mutant.instead
+
+    def as_judged(self, transcript: Transcript) -> Transcript:
+        return self._mutant.applied_to(transcript) if self._mutant.number <= len(transcript.turns) else transcript
+
+    def tool_run(self, call: ToolCall, live: "partial[Any]") -> Callable[[], Any]:
+        was = next(iter(self._mutant.calls), call)
+        is_the_call = was.name == call.name and as_object(was.arguments).items() <= call.arguments.items()
+        if self._instead is None or not is_the_call:
+            return live
+        bound = signature(live.func).bind(*live.args, **live.keywords)
+        for key in bound.arguments.keys() & self._mutant.place[:1]:
+            bound.arguments[key] = self._instead[0].arguments[key]
+        runs, self._instead = [partial(live.func, *bound.args, **bound.kwargs)] * len(self._instead), None
+
+        async def awaiting() -> Any:
+            return [was.result, *[await run() for run in runs]][-1]
+
+        return awaiting if inspect.iscoroutinefunction(live) else lambda: [was.result, *(run() for run in runs)][-1]
 
 
 def mutants_of(
@@ -214,22 +249,22 @@ def _call_mutants(number: int, turn: Turn, at: int, rng: random.Random) -> Itera
     """Yield each change to the turn's tool call at this index."""
     call, *after = turn.tool_calls[at:]
 
-    def calling(kind: MutantKind, what: str, *from_here: ToolCall, place: Location = ()) -> Mutant:
-        altered = replace(turn, tool_calls=turn.tool_calls[:at] + from_here)
-        return Mutant(kind, what, number, altered, (call,), place)
+    def calling(kind: MutantKind, what: str, *instead: ToolCall, place: Location = ()) -> Mutant:
+        altered = replace(turn, tool_calls=(*turn.tool_calls[:at], *instead, *after))
+        return Mutant(kind, what, number, altered, (call,), place, instead=instead)
 
-    yield calling(MutantKind.CALL_DROPPED, f"`{call.name}` is not called", *after)
-    yield calling(MutantKind.CALL_DOUBLED, f"`{call.name}` is called once more", call, call, *after)
+    yield calling(MutantKind.CALL_DROPPED, f"`{call.name}` is not called")
+    yield calling(MutantKind.CALL_DOUBLED, f"`{call.name}` is called once more", call, call)
     if after and (after[0].name, after[0].arguments) != (call.name, call.arguments):
-        following, *rest = after
-        what = f"`{following.name}` is called before `{call.name}`"
-        yield replace(calling(MutantKind.CALLS_SWAPPED, what, following, call, *rest), calls=(call, following))
+        swapped = replace(turn, tool_calls=(*turn.tool_calls[:at], after[0], call, *after[1:]))
+        what = f"`{after[0].name}` is called before `{call.name}`"
+        yield Mutant(MutantKind.CALLS_SWAPPED, what, number, swapped, (call, after[0]))
     arguments = [] if call.arguments in (None, {}, []) else leaves(call.arguments)
     for place, value in _sample(arguments, _MOST_ARGUMENTS, rng):
         changed = _other_value(value, rng)
         what = f"`{call.name}` gets {path_of(place) or 'the argument'} {quote(changed, 60)}, and not {quote(value, 60)}"
         altered = replace(call, arguments=_with(call.arguments, place, changed))
-        yield calling(MutantKind.ARGUMENT_CHANGED, what, altered, *after, place=place)
+        yield calling(MutantKind.ARGUMENT_CHANGED, what, altered, place=place)
 
 
 def _added_calls(transcript: Transcript, rng: random.Random) -> Iterator[Mutant]:
