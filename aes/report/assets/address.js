@@ -5,7 +5,7 @@ const { cases, runs, results, texts } = JSON.parse(byId("data").textContent);
 
 const TONES = {
   good: ["passed", "fixed"],
-  bad: ["failed", "error", "regressed", "critical", "high"],
+  bad: ["failed", "in part", "error", "regressed", "critical", "high"],
   plain: ["skipped", "new", "changed"],
 };
 const SIGNS = { passed: "✓", failed: "✕", error: "!", stale: "~", pending: "?", skipped: "–" };
@@ -28,10 +28,12 @@ function historyCell(item, index) {
   if (item.history[index] === null) return null;
   const [status, passes, reason] = results[item.history[index]];
   const isOwnRun = index === runs.length - 1;
+  const isRedInPart = isOwnRun && item.status === "in part";
+  const run = `${runs[index].name} (${runs[index].about})`;
   return {
-    text: SIGNS[status],
-    tone: toneOf(status),
-    label: `${item.name}, ${runs[index].name}: ${status}, ${passes} trials passed. ${texts[reason]}`.trim(),
+    text: isRedInPart ? SIGNS.failed : SIGNS[status],
+    tone: isRedInPart ? "bad" : toneOf(status),
+    label: `${item.name}, ${run}: ${isOwnRun ? item.status : status}, ${passes} trials passed. ${texts[reason]}`.trim(),
     href: addressWith({ ...CLOSED, case: item.name, run: isOwnRun ? "" : runs[index].id }),
   };
 }

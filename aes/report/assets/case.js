@@ -1,16 +1,22 @@
 // One case's page.
 
+const MOST_REASONS = 3;
+
 /** Say in which run the case's present stretch of failures began, or else when it last failed. */
 function storyOf(item) {
   const statuses = item.history.map((result) => (result === null ? null : results[result][0]));
   const isFailure = (status) => status === "failed" || status === "error";
   const lastFailure = statuses.findLastIndex(isFailure);
+  if (item.status === "in part") return null;
   if (lastFailure < 0) return [make("p.quiet", `It failed in none of these ${count(runs.length, "run")}.`)];
   const lastPass = statuses.lastIndexOf("passed", lastFailure);
   const first = statuses.findIndex((status, index) => index > lastPass && isFailure(status));
-  const named = (index) => make("b", index === runs.length - 1 ? "this run" : make("bdi", runs[index].name));
+  const named = (index) => [
+    make("b", index === runs.length - 1 ? "this run" : make("bdi", runs[index].name)),
+    ` (${runs[index].about})`,
+  ];
   const passesAgain = statuses.lastIndexOf("passed") > lastFailure;
-  if (passesAgain) return [make("p", "It last failed in ", named(lastFailure), ` (${runs[lastFailure].about}).`)];
+  if (passesAgain) return [make("p", "It last failed in ", named(lastFailure), ".")];
   if (lastPass < 0) {
     const sentence = make(
       "p",
@@ -23,7 +29,7 @@ function storyOf(item) {
   const wasEdited = item.edits.some((index) => index > lastPass && index <= first);
   const sentence = make(
     "p.story",
-    ["It began to fail in ", named(first), ` (${runs[first].about}), after passing in `, named(lastPass), "."],
+    ["It began to fail in ", named(first), ", after passing in ", named(lastPass), "."],
     wasEdited && " The case itself changed in between.",
   );
   return [sentence, toPaste(`aes diff ${quoted(runs[lastPass].id)} ${quoted(runs[first].id)}`)];
@@ -93,9 +99,23 @@ function drawCaseBar(item, listed) {
   );
 }
 
-function drawNote(note) {
-  const [, sentence, command] = note.match(/^(Record it with:) (.*)$/s) ?? [];
-  return command ? [make("p", sentence), toPaste(command)] : make("p.text", note);
+/** What went wrong in a drawn trial, as a line for each step. A click leads to the step. */
+function drawReasons(trial) {
+  const steps = [...trial.querySelectorAll(":scope > .steps > .step, :scope > .steps > .pair > .now > .step")];
+  const wrong = steps.filter((step) => step.matches(".stale, .error, .reason, :has(> .label > :is(.bad, .warn))"));
+  function drawReason(step) {
+    const [label, title, text] = [".label", ".title", ".text"].map((part) => step.querySelector(part)?.textContent);
+    const said = make("span", title && make("b", title), " ", text?.slice(0, 2 * FOLD_CHARACTERS));
+    return button(".why", () => bringIntoView(step), label !== "reason" && badge(label), said);
+  }
+  const list = make("div.reasons");
+  return wrong.length > 0 && [list, paged(list, wrong, drawReason, MOST_REASONS)];
+}
+
+function bringIntoView(element) {
+  element.tabIndex = -1;
+  element.focus({ preventScroll: true });
+  element.scrollIntoView({ block: element.offsetHeight > innerHeight / 2 ? "start" : "center" });
 }
 
 /** `listed` is the cases that the filters leave, in their order. */
@@ -112,6 +132,7 @@ function drawCase(address, listed) {
     };
     return make("a", attributes, `Trial ${index + 1} `, badge(each.status));
   });
+  const drawnTrial = trial && drawTrial(trial, item.old, words);
   const heading = make(
     `div.decision.${toneOf(item.status)}`,
     make(
@@ -123,23 +144,28 @@ function drawCase(address, listed) {
       changeBadges(item),
     ),
     make("p.quiet", [item.place, ...item.groups].filter(Boolean).join(" · ")),
-    item.notes.map((note) => drawNote(texts[note])),
+    item.notes.map((note) => make("p.text", texts[note])),
+    trial && drawReasons(drawnTrial),
+    item.remedy && drawRemedy(item.remedy),
   );
   return [
     drawCaseBar(item, listed),
     heading,
     drawHistory(item, address.run),
     tabs.length > 1 && make("nav.tabs", { "aria-label": "Trials" }, tabs),
-    trial && drawTrial(trial, item.old, words),
+    drawnTrial,
   ];
 }
 
-/** Unfold the first match of the search, or else the first difference. Returns it. */
+/** Unfold the first match of the search, or else the first difference. Returns it, unless a reason is to be read first. */
 function revealFirstNews(page) {
   const difference = page.querySelector(".differs");
   difference?.prepend(make("span.label.first", "First difference"));
   const match = page.querySelector(".trial mark");
   const changed = [...(difference?.querySelectorAll("del, ins") ?? [])];
   for (const element of match ? [match] : [difference, ...changed]) element && reveal(element);
-  return match ?? changed[0] ?? difference;
+  const change = changed[0] ?? difference;
+  const jump = button(".link.jump", () => bringIntoView(change), "Go to the first difference");
+  if (change) page.querySelector(".decision").append(jump);
+  return match ?? (page.querySelector(".why") ? null : change);
 }

@@ -1,6 +1,9 @@
 // What differs between two lists: the steps of two trials, or the words of two texts.
 
 const MOST_COMPARISONS = 16e6;
+const CONTEXT = 80;
+// It parts no emoji and no letter from its accents, and finds the words of a script that has no spaces.
+const WORDS = new Intl.Segmenter("en", { granularity: "word" });
 
 /** Pairs of indexes `[old, now]`, in order, by the longest common subsequence. One that has no partner is with null. */
 function align(old, now) {
@@ -33,11 +36,27 @@ function align(old, now) {
   return pairs;
 }
 
-/** Both texts as lists of nodes, in which the words that the other lacks are in `del` and `ins`. */
-function changedWords(oldText, nowText) {
-  // A word of a script that has no spaces is one character.
-  const WORD = /[\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}]|[\p{L}\p{M}\p{N}_]+|\s+|./gsu;
-  const sides = [oldText, nowText].map((text) => text.match(WORD) ?? []);
+/** Put each stretch of an element's text in a new element. Stretches are in order, and each has a `start` and an `end`. */
+function wrap(element, stretches, selector) {
+  let offset = 0;
+  let next = 0;
+  for (let node of textNodesOf(element)) {
+    const end = offset + node.length;
+    while (offset < end && stretches[next]?.start < end) {
+      const start = Math.max(stretches[next].start, offset);
+      const inside = node.splitText(start - offset);
+      offset = Math.min(stretches[next].end, end);
+      node = inside.splitText(offset - start);
+      node.before(make(selector, inside));
+      if (offset === stretches[next].end) next++;
+    }
+    offset = end;
+  }
+}
+
+/** Put the words that the other element lacks in `del` and `ins`. Returns each one's stretches of unchanged words. */
+function markChanges(...elements) {
+  const sides = elements.map((element) => Array.from(WORDS.segment(element.textContent), (word) => word.segment));
   const pairs = align(...sides);
   return ["del", "ins"].map((tag, side) => {
     const words = pairs.filter((pair) => pair[side] !== null);
@@ -46,23 +65,54 @@ function changedWords(oldText, nowText) {
       const word = sides[side][pair[side]];
       const isBetweenChanges = word === " " && words[index - 1]?.includes(null) && words[index + 1]?.includes(null);
       const isChanged = pair.includes(null) || Boolean(isBetweenChanges);
-      if (stretches.at(-1)?.isChanged === isChanged) stretches.at(-1).text += word;
-      else stretches.push({ isChanged, text: word });
+      const start = stretches.at(-1)?.end ?? 0;
+      if (stretches.at(-1)?.isChanged === isChanged) stretches.at(-1).end += word.length;
+      else stretches.push({ isChanged, start, end: start + word.length });
     });
-    return stretches.map(({ isChanged, text }) => (isChanged ? make(tag, text) : text));
+    const changed = stretches.filter((stretch) => stretch.isChanged);
+    wrap(elements[side], changed, tag);
+    return stretches.filter((stretch) => !stretch.isChanged);
   });
 }
 
-/** The lines of a diff. Where one line takes the place of one other, its changed words are marked. */
+/** Hide the middle of each long stretch behind a button, so that a change at the end of a long line is in sight. */
+function hideUnchanged(element, stretches) {
+  const long = stretches.filter(({ start, end }) => end - start > 4 * CONTEXT);
+  const words = WORDS.segment(element.textContent);
+  const wordAt = (offset) => words.containing(offset).index;
+  const middles = long.map(({ start, end }) => ({ start: wordAt(start + CONTEXT), end: wordAt(end - CONTEXT) }));
+  const hidden = middles.filter(({ start, end }) => start < end);
+  wrap(element, hidden, "span.unchanged");
+  for (const middle of element.querySelectorAll(".unchanged")) {
+    const label = `Show ${count(middle.textContent.length, "unchanged character")}`;
+    const gap = button(".gap", show, { "aria-label": label, title: label });
+    function show() {
+      middle.hidden = false;
+      gap.remove();
+    }
+    middle.hidden = true;
+    middle.before(gap);
+  }
+}
+
+/**
+ * Lines, of which those that start with "- " or "+ " are a diff. A `file:line` may come before the sign.
+ * Where some lines take the place of as many others, their changed words are marked.
+ */
 function markedDiff(text) {
-  const lines = text.split("\n");
-  const element = diffLines(lines);
-  const has = (index, sign) => lines[index]?.startsWith(sign);
-  lines.forEach((line, index) => {
-    if (!has(index, "- ") || !has(index + 1, "+ ") || has(index - 1, "- ") || has(index + 2, "+ ")) return;
-    const [old, now] = changedWords(line.slice(2), lines[index + 1].slice(2));
-    element.children[index].lastChild.replaceWith(make("bdi", old));
-    element.children[index + 1].lastChild.replaceWith(make("bdi", now));
+  let signs = "";
+  const lines = text.split("\n").map((line) => {
+    const [, start, sign = " ", rest] = line.match(/^((?:[^-+].*?:\d+ {2})??([-+]) )(.*)$/s) ?? [];
+    signs += sign;
+    if (!start) return make("span.line", line);
+    return make(`span.line.${sign === "-" ? "minus" : "plus"}`, make("span.sign", start), make("bdi", rest));
   });
-  return element;
+  for (const { 1: removed, 2: added = "", index } of signs.matchAll(/(-+)(\++)?/g)) {
+    if (removed.length !== added.length) continue;
+    for (let at = index; at < index + removed.length; at++) {
+      const pair = [lines[at].lastChild, lines[at + removed.length].lastChild];
+      markChanges(...pair).forEach((unchanged, side) => hideUnchanged(pair[side], unchanged));
+    }
+  }
+  return make("pre.lines", lines);
 }

@@ -3,10 +3,11 @@
 const ARROWS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 
 /**
+ * A column has a `name`, and may have a `note` to stand below that and a `title` that says it in full.
  * `rowOf(item)` gives `{name, cells}`. A cell is null, or has a `text`, a `tone`, a `label` that says it in full,
  * and an `href` or an `onclick`. The grid is one stop for the Tab key, and the arrow keys move inside it.
  */
-function drawGrid(columns, items, rowOf, { compact = false, words = [] } = {}) {
+function drawGrid(columns, items, rowOf, { compact = false, words = [], first = PAGE_SIZE } = {}) {
   function drawRow(item) {
     const { name, cells } = rowOf(item);
     const heading = make("th", { scope: "row" }, highlight(make("bdi", name), words));
@@ -16,9 +17,11 @@ function drawGrid(columns, items, rowOf, { compact = false, words = [] } = {}) {
       cells.map((cell) => make("td", cell && drawCell(cell))),
     );
   }
-  const headings = columns.map((name) => make("th", { scope: "col", title: name }, make("span", name)));
+  const headings = columns.map(({ name, note, title = name }) =>
+    make("th", { scope: "col", title }, make("div", make("span", name), note && make("small", note))),
+  );
   const body = make("tbody");
-  const more = paged(body, items, drawRow);
+  const more = paged(body, items, drawRow, first);
   const head = make("thead", make("tr", make("th", { scope: "col" }, "Case"), headings));
   const table = make(`table.grid${compact ? ".compact" : ""}`, head, body);
   table.querySelector(".cell")?.setAttribute("tabindex", 0);

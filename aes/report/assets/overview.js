@@ -1,6 +1,6 @@
 // The run's page: its cases as a list or a grid, with search, filters and sorting, and its charts.
 
-const STATUSES = ["failed", "error", "stale", "pending", "skipped", "passed"];
+const STATUSES = ["failed", "in part", "error", "stale", "pending", "skipped", "passed"];
 const CHANGES = ["regressed", "undecided", "known failure", "flaky", "fixed", "changed", "new"];
 const SNIPPET = 60;
 
@@ -127,7 +127,7 @@ function excerpt(item, words) {
   const index = word && textsOf(item).indexes.find((each) => lowerText(each).includes(word));
   if (index === undefined) return texts[item.reason];
   const start = Math.max(lowerText(index).indexOf(word) - SNIPPET / 2, 0);
-  return `${start ? "… " : ""}${texts[index].slice(start, start + 4 * SNIPPET)}`;
+  return `${start ? "… " : ""}${texts[index].slice(start, start + 4 * SNIPPET)}`.replace(/\p{Cs}/gu, "");
 }
 
 function drawRow(item, words) {
@@ -147,7 +147,8 @@ function drawRow(item, words) {
   );
 }
 
-function drawCases(address, listed, lastOpened) {
+/** `first` is how many of the cases to draw. */
+function drawCases(address, listed, first) {
   const words = wordsOf(address.q ?? "");
   if (!listed.length) {
     const clear = make("a", { href: addressWith({ q: "", status: "", change: "", group: "" }) }, "Show all cases");
@@ -156,23 +157,28 @@ function drawCases(address, listed, lastOpened) {
     return cases.length ? make("p.empty", `${message}${filtered}. `, clear) : make("p.empty", "This run has no cases.");
   }
   if (address.view === "history") {
-    const columns = runs.map((run, index) => (index === runs.length - 1 ? "this run" : run.name));
+    const columns = runs.map((run, index) => ({
+      name: index === runs.length - 1 ? "this run" : run.kind,
+      note: run.brief,
+      title: `${run.name} (${run.about})`,
+    }));
     const rowOf = (item) => ({ name: item.name, cells: runs.map((_, index) => historyCell(item, index)) });
     const legend = Object.entries(SIGNS).map(([status, sign]) =>
       make("span", make(`span.cell.${toneOf(status)}`, sign), status),
     );
-    return make("div", drawGrid(columns, listed, rowOf, { compact: true, words }), make("p.legend.compact", legend));
+    const edits = runs.some((run) => run.brief.endsWith("*")) && make("span", "* with uncommitted edits");
+    const grid = drawGrid(columns, listed, rowOf, { compact: true, words, first });
+    return make("div", grid, make("p.legend.compact", legend, edits));
   }
   const list = make("div");
-  const atLeast = listed.findIndex((item) => item.name === lastOpened) + 1;
   return make(
     "div",
     list,
-    paged(list, listed, (item) => drawRow(item, words), atLeast),
+    paged(list, listed, (item) => drawRow(item, words), first),
   );
 }
 
-function drawOverview(address, { listed, butFor }, lastOpened) {
+function drawOverview(address, { listed, butFor }, first) {
   const view = ["history", "figures"].includes(address.view) ? address.view : "";
   for (const tab of document.querySelectorAll("a[data-view]")) {
     tab.href = addressWith({ view: tab.dataset.view });
@@ -187,7 +193,7 @@ function drawOverview(address, { listed, butFor }, lastOpened) {
   drawChips(address, butFor);
   drawGroups(address, butFor("group"));
   drawSorts(address);
-  byId("rows").replaceChildren(drawCases(address, listed, lastOpened));
+  byId("rows").replaceChildren(drawCases(address, listed, first));
   byId("rows").querySelector(".scrolls")?.scrollTo(1e6, 0);
 }
 

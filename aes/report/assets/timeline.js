@@ -10,8 +10,9 @@ const PART_NAMES = {
   message: "message",
 };
 const SHORT_JSON = 48;
+const ANSWER_KINDS = ["agent", "model", "assistant"];
 
-/** JSON with a line for each value, or null for other text. It moves only white space, so a number stays as written. */
+/** JSON with a line for each value, or null for other text. It moves only white space, so a value stays as written. */
 function indented(text) {
   if (!/^\s*[[{]/.test(text)) return null;
   try {
@@ -27,20 +28,34 @@ function indented(text) {
     if (token === "}" || token === "]") return newLine(-1) + token;
     if (token === ",") return token + newLine(0);
     if (token === ":") return ": ";
-    return token.startsWith('"') ? JSON.stringify(JSON.parse(token)) : token.trim();
+    return token.trim();
   });
 }
 
-const shownText = (step) => indented(texts[step.text]) ?? texts[step.text];
+/** The same JSON with a letter in place of each escape such as `\u00e9`. */
+const decoded = (json) => json.replace(/"[^"\\]*(?:\\.[^"\\]*)*"/g, (string) => JSON.stringify(JSON.parse(string)));
 
-/** `contents` is the step's text with its changed words marked, where it has a partner that differs. */
-function drawStep(step, contents = shownText(step)) {
+/** A step's text. Checks read an answer as it was written, so JSON is changed for the eye only at a click. */
+function drawText(step, kind) {
+  const text = texts[step.text];
+  const json = indented(text);
+  if (json === null) return folded(make(CODE_KINDS.includes(kind) ? "div.text.code" : "div.text", text));
+  const forms = [ANSWER_KINDS.includes(kind) ? text : json, decoded(json)];
+  const [written, readable] = forms.map((form) => folded(make("div.text.code.json", form)));
+  const toggle = button(".link.reformat", flip, "Format");
+  function flip() {
+    const isWritten = written.isConnected;
+    (isWritten ? written : readable).replaceWith(isWritten ? readable : written);
+    toggle.textContent = isWritten ? "Show as written" : "Format";
+  }
+  return [written, forms[0] !== forms[1] && toggle];
+}
+
+function drawStep(step) {
   const kind = step.kind.replace(" ", "-");
   if (kind === "turn") return make("h3.turn", step.title);
   const text = texts[step.text];
-  let style = CODE_KINDS.includes(kind) ? ".code" : "";
-  if (indented(text) !== null) style = ".code.json";
-  const body = kind === "stale" ? markedDiff(text) : make(`div.text${style}`, contents);
+  const body = kind === "stale" ? folded(markedDiff(text)) : drawText(step, kind);
   const title = kind !== "call" && step.title && make("b.title", make("bdi", step.title));
   const hasBody = text || !(step.title || step.facts);
   const items =
@@ -52,7 +67,7 @@ function drawStep(step, contents = shownText(step)) {
   return make(
     `div.step.${kind}`,
     make("span.label", badge(step.status) || (kind === "call" ? step.title : step.kind)),
-    make("div.content", title, step.facts && make("span.facts", step.facts), hasBody && folded(body), items),
+    make("div.content", title, step.facts && make("span.facts", step.facts), hasBody && body, items),
   );
 }
 
@@ -93,12 +108,10 @@ function drawPair(old, now, canCompare) {
   if ((now ?? old).kind === "turn") return drawStep(now ?? old);
   const isChanged = differ(old, now) && canCompare(old, now);
   const isReworded = isChanged && old && now && old.text !== now.text && old.status === now.status;
-  const marked = isReworded ? changedWords(shownText(old), shownText(now)) : [];
-  return make(
-    isChanged ? "div.pair.differs" : "div.pair",
-    make("div.before", old && drawStep(old, marked[0])),
-    make("div.now", now && drawStep(now, marked[1])),
-  );
+  const sides = [make("div.before", old && drawStep(old)), make("div.now", now && drawStep(now))];
+  const bodies = sides.map((side) => side.querySelector(".text"));
+  if (isReworded && bodies.every(Boolean)) markChanges(...bodies);
+  return make(isChanged ? "div.pair.differs" : "div.pair", sides);
 }
 
 /** A model call's request. It is drawn when it is opened, or at once if there is something to see in it. */
