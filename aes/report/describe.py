@@ -63,7 +63,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     plain_notices: int | None = None
     """In any other section."""
     names: int | None = 8
-    """Of cases, in a notice about several."""
+    """Of cases, in a notice about several. With 0, the format names them itself."""
     drifts: int | None = 5
     """How many of the diffs that share one cause of staleness. The lines that the others remove are shown too."""
     rows: int | None = None
@@ -156,7 +156,7 @@ def _sections(report: Report, limits: Limits) -> list[Section]:
         if case.key in report.gate.fatal:
             fatal[_kind_of_fatal(report, case)].append(case)
     return [
-        _causes(report),
+        _causes(report, _MOST_CAUSES if limits.is_brief else None),
         _failures(report, fatal["regression"], "regression"),
         _failures(report, fatal["undecided"], "undecided case"),
         _errors(fatal[Status.ERROR], limits),
@@ -182,15 +182,15 @@ def _kind_of_fatal(report: Report, case: CaseResult) -> str:
     return "regression" if case.key in report.diff.regressions else "failure"
 
 
-def _causes(report: Report) -> Section:
+def _causes(report: Report, most: int | None) -> Section:
     """Return the section on what was changed in the agent. It comes first, as all the rest follows from it."""
 
     def notice_of(cause: Cause) -> Notice:
         return Notice(f"{cause.what}, in {_name_or_number(cause.cases)}", lines=cause.lines)
 
-    total = len(report.causes)
-    which = f" (the first {_MOST_CAUSES} of {total:,} changes)" if total > _MOST_CAUSES else ""
-    return Section(Level.PLAIN, f"What changed in the agent{which}", report.causes[:_MOST_CAUSES], notice_of)
+    shown, total = report.causes[:most], len(report.causes)
+    which = f" (the first {most} of {total:,} changes)" if total > len(shown) else ""
+    return Section(Level.PLAIN, f"What changed in the agent{which}", shown, notice_of)
 
 
 def _failures(report: Report, cases: list[CaseResult], noun: str) -> Section:
@@ -203,10 +203,8 @@ def _failures(report: Report, cases: list[CaseResult], noun: str) -> Section:
         elif case.passed:
             verb = "fails a critical check" if critical_items(case) else "breaches a policy"
         remedy = f"Once it is mended, record its judges again with: {record_command([case])}"
-        lines = explain(report, case)
-        if verb == "regressed" and not report.is_diff:
-            lines.append(f"Find the lines to blame with: aes blame {shlex.quote(case_name(case.key))}")
-        return Notice(f"{case_name(case.key)} {verb}", [case], lines, remedy if has_stale_verdict(case) else "")
+        title = f"{case_name(case.key)} {verb}"
+        return Notice(title, [case], explain(report, case), remedy if has_stale_verdict(case) else "")
 
     def order(case: CaseResult) -> tuple[int, float]:
         worst_event = min(map(_rank, safety_events(case)), default=len(Severity))
@@ -300,7 +298,8 @@ def _pending(cases: list[CaseResult], limits: Limits) -> Section:
 
 def _shared_notice(title: str, cases: Sequence[CaseResult], lines: Sequence[str], limits: Limits) -> Notice:
     """A notice whose last line names its cases."""
-    return Notice(title, cases, [*lines, f"in {case_names([case.key for case in cases], limits.names)}"])
+    names = [] if limits.names == 0 else [f"in {case_names([case.key for case in cases], limits.names)}"]
+    return Notice(title, cases, [*lines, *names])
 
 
 def _short_notice(case: CaseResult, text: str, lines: Sequence[str] = ()) -> Notice:

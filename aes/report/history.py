@@ -14,7 +14,7 @@ from aes.gate.baseline import Entries, describe_items
 from aes.history.saving import Saved
 from aes.history.trends import Overview, RunFigures, Timeline
 from aes.report.terminal import align, flat
-from aes.report.wording import commit_name, dollars, seconds, written_or
+from aes.report.wording import commit_name, dollars, run_facts, seconds, written_or
 
 _BARS = "▁▂▃▄▅▆▇█"
 
@@ -79,8 +79,7 @@ def _latest_failure(timeline: Timeline) -> str:
 
 
 def _run_in_words(run: RunFigures) -> str:
-    commit = f", commit {commit_name(run.commit, run.uncommitted_edits)}" if run.commit else ""
-    return flat(f"run {run.id} ({run.started[:16].replace('T', ' ')} UTC{commit})")
+    return flat(f"run {run.id} ({run_facts(run, run.uncommitted_edits)})")
 
 
 def sparkline(values: Sequence[float | None], top: float) -> str:

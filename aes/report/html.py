@@ -9,7 +9,7 @@ import functools
 import hashlib
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from operator import attrgetter
@@ -22,18 +22,21 @@ from markupsafe import Markup, escape
 from aes.core.result import CaseResult, RunInfo, Trial
 from aes.core.text import JsonObject, spell_controls
 from aes.core.transcript import Usage
-from aes.core.verdict import Status
+from aes.core.verdict import JUDGED, Status
 from aes.gate.differences import contrasting_trials
 from aes.gate.summary import Summary, mean
 from aes.history.trends import PastCase, PastRun, past_case
 from aes.report import wording
 from aes.report.describe import Limits, describe
-from aes.report.document import Block, Document, Heading, level_of
+from aes.report.document import Block, Document, Heading, Level, level_of
 from aes.report.json import safe_json
 from aes.report.report import Report
 from aes.report.trials import Step, timeline, trial_facts
 
 _CI_COMMAND = re.compile(r"(?m)^([^\S\n]*):(?=:)|#(?=#\[)")
+_IN_PART = "in part"
+"""The status shown for a case that reaches its pass rate and still makes the run red."""
+_LEVELS = {status.value: level_of(status) for status in Status} | {_IN_PART: Level.BAD}
 
 
 def render(subject: Report | Document) -> Iterator[str]:
@@ -45,26 +48,28 @@ def render(subject: Report | Document) -> Iterator[str]:
         if isinstance(block, Heading) or not cards:
             cards.append([])
         cards[-1].append(block)
-    return _fill("document.html", ["elements.js", "grid.js", "document.js"], document=subject, cards=cards)
+    return _fill("document.html", ["document.js"], document=subject, cards=cards)
 
 
 def _viewer(report: Report) -> Iterator[str]:
-    document = describe(report, Limits(notices=5, plain_notices=5, rows=30, whole_diffs=True))
+    document = describe(report, Limits(names=0, drifts=None, whole_diffs=True))
     *sections, figures = document.blocks
     earlier = report.earlier()
     runs = [*earlier, PastRun(report.run.info, report.summary, {})]
-    statuses = (status for status in Status if status is not Status.UNKNOWN)
+    statuses = Counter(_status(report, case) for case in report.run)
+    old_run = report.old_run if report.is_diff else None
     return _fill(
         "run.html",
-        ["elements.js", "address.js", "grid.js", "changes.js", "timeline.js", "case.js", "overview.js", "run.js"],
+        ["address.js", "timeline.js", "case.js", "overview.js", "run.js"],
         report=report,
         info=report.run.info,
         document=document,
-        shares=[(status.value, level_of(status).value, getattr(report.summary, status)) for status in statuses],
+        shares=[(status, level, statuses[status]) for status, level in _LEVELS.items()],
         sections=sections,
         figures=figures,
         charts=charts(runs),
         runs=[_run_data(run.info) for run in runs],
+        old_run=_run_data(old_run.info) if old_run and old_run.info.started else None,
         cases=_CaseData(report, earlier),
     )
 
@@ -87,7 +92,7 @@ def _fill(template: str, scripts: Sequence[str], **values: Any) -> Iterator[str]
         "with_code": _with_code,
     }
     theme_script = _asset("theme.js")
-    script = '"use strict";\n' + "\n".join(map(_asset, scripts))
+    script = '"use strict";\n' + "\n".join(map(_asset, ["elements.js", "changes.js", "grid.js", *scripts]))
     return environment.get_template(template).generate(
         theme_script=Markup(theme_script),
         script=Markup(script),
@@ -116,18 +121,19 @@ def _embedded(value: Any) -> Markup:
 
 
 def _with_code(text: str) -> Markup:
-    """Text as HTML, with the words between backticks as code."""
-    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(_escaped(text))))
+    """Text as HTML, with the words between backticks as code. The backticks stay, as they may be an agent's."""
+    return Markup(re.sub(r"`([^`\n]+)`", r"`<code>\1</code>`", str(_escaped(text))))
 
 
 def _run_data(info: RunInfo) -> dict[str, str]:
-    started = info.started[:16].replace("T", " ")
-    about = [
-        info.source,
-        started and f"{started} UTC",
-        info.commit and f"commit {wording.commit_name(info.commit, info.edits)}",
-    ]
-    return {"id": info.id, "name": info.label or started[5:] or info.id, "about": ", ".join(filter(None, about))}
+    """How a run is named: by `name` and `about` in a sentence, and by `kind` and `brief` above a narrow column."""
+    return {
+        "id": info.id,
+        "name": info.label or info.id,
+        "about": wording.run_facts(info, info.edits),
+        "kind": info.label or info.source,
+        "brief": f"{info.started[5:16].replace('T', ' ')} {(info.commit or '')[:7]}{'*' if info.edits else ''}".strip(),
+    }
 
 
 def charts(runs: Sequence[PastRun]) -> Iterator[JsonObject]:
@@ -147,11 +153,10 @@ def charts(runs: Sequence[PastRun]) -> Iterator[JsonObject]:
         top = full_scale or max(value for _, value in known) or 1.0
         dots = []
         for index, (run, value) in enumerate(known):
-            info = run.info
-            note = f"{written(value)} in {info.label or info.id}: {_counts(run.summary)}, {_run_data(info)['about']}"
+            note = "{} in {name}: {}, {about}".format(written(value), _counts(run.summary), **_run_data(run.info))
             x = round(100 * index / (len(known) - 1), 2)
             y = round(100 * (1 - value / top), 2)
-            dots.append({"x": x, "y": y, "note": note, "is_partial": info.filtered})
+            dots.append({"x": x, "y": y, "note": note, "is_partial": run.info.filtered})
         own_figure = wording.written_or("not known", values[-1], written)
         yield {"title": title, "own_figure": own_figure, "top": written(top), "dots": dots}
 
@@ -192,16 +197,17 @@ class _CaseData:
         history = [*(run.cases.get(case.key) for run in self._earlier), past_case(case)]
         return {
             "name": wording.case_name(case.key),
-            "status": case.status,
+            "status": _status(report, case),
             "changes": _labels(report, case),
             "fatal": case.key in report.gate.fatal,
-            "reason": self.texts[wording.one_line(case.reason)],
+            "reason": self.texts[wording.one_line(case.reason or (now.reason if now else ""))],
             "score": [case.score, wording.score(case.score) or "–"],
             "cost": [cost, wording.written_or("–", cost, wording.dollars)],
             "time": [seconds, wording.written_or("–", seconds, wording.seconds)],
             "place": wording.case_place(case),
             "groups": _groups(case),
             "notes": [self.texts[note] for note in _notes(report, case)],
+            "remedy": wording.next_step(report, case),
             "trials": [self._trial(trial) for trial in case.trials],
             "first": next((index for index, trial in enumerate(case.trials) if trial is now), 0),
             "old": self._trial(before) if before else None,
@@ -231,6 +237,10 @@ class _CaseData:
         return self.results[past.status, str(past.counts), self.texts[wording.one_line(past.reason)]]
 
 
+def _status(report: Report, case: CaseResult) -> str:
+    return _IN_PART if case.passed and case.key in report.gate.fatal else case.status.value
+
+
 def _labels(report: Report, case: CaseResult) -> list[str]:
     """The comparison's labels, and `flaky` for a case whose mixed trials do not make the run red."""
     labels = report.labels_of(case)
@@ -245,20 +255,19 @@ def _trials_to_compare(report: Report, case: CaseResult) -> tuple[Trial | None, 
     """
     may_differ = case.status is not Status.STALE and (report.is_diff or report.labels_of(case))
     old = report.old.get(case.key) if may_differ else None
-    if old and (old.status is not case.status or report.behaviour_changes(case)):
-        return contrasting_trials(old, case)
-    return None, case.representative_trial
+    differs = old and (old.status is not case.status or report.behaviour_changes(case))
+    before, now = contrasting_trials(old, case) if old and differs else (None, None)
+    worst = wording.worst_trial(case)
+    must_show_worst = _status(report, case) == _IN_PART or (worst and worst.safety_events)
+    return before, worst if must_show_worst else now or worst
 
 
 def _notes(report: Report, case: CaseResult) -> Iterator[str]:
-    if {"regressed", "undecided"}.intersection(report.labels_of(case)):
-        yield wording.regression_line(report.diff.undecided.get(case.key) or report.diff.regressions[case.key])
+    yield from wording.fall_lines(report, case) if case.status in JUDGED else ()
     if wording.was_repeated(case):
-        yield wording.trials_passed(case)
+        yield wording.trials_passed(case) + ", but it makes the run red." * (_status(report, case) == _IN_PART)
     if case.reason and not any(case.reason == trial.reason for trial in case.trials):
         yield case.reason
-    if case.status is Status.STALE:
-        yield f"Record it with: {wording.record_command([case])}"
 
 
 def _groups(case: CaseResult) -> list[str]:

@@ -63,8 +63,6 @@ def _case_elements(report: Report, case: CaseResult) -> Iterator[str]:
         kind = _kind_of_failure(report, case)
         lines = wording.explain(report, case)
         message = f"{kind}: {wording.one_line(case.reason or ' '.join(lines), 500)}"
-        if case.status is Status.STALE:
-            lines.append(f"Record it with: {wording.record_command([case])}")
         yield _element(tag, "\n".join(filter(None, [wording.case_place(case), *lines])), type=kind, message=message)
         if case.representative_trial and (answer := case.representative_trial.output):
             yield _element("system-out", clip(answer, _LONGEST_ANSWER))

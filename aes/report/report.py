@@ -96,6 +96,10 @@ class Report:
         return [label for label, changes in groups.items() if case.key in changes]
 
     @functools.cached_property
+    def old_run(self) -> Run | None:
+        return self.before()
+
+    @functools.cached_property
     def old(self) -> dict[Key, CaseResult]:
         """Return the earlier results by case. They are slow to fetch, so a run in which nothing changed has none."""
         diff = self.gate.diff
@@ -103,7 +107,7 @@ class Report:
         something_changed = any(change.new.status is not Status.STALE for change in changes.values())
         if not (self.is_diff or something_changed or self.replaced):
             return {}
-        return {self.new_names.get(case.key, case.key): case for case in self.before() or ()}
+        return {self.new_names.get(case.key, case.key): case for case in self.old_run or ()}
 
     @functools.cached_property
     def usage_change(self) -> UsageChange | None:

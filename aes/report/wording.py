@@ -7,12 +7,12 @@ import shlex
 from collections.abc import Callable, Iterable, Sequence
 
 from aes.core.case import Case
-from aes.core.result import CaseResult, Drift, Key, Trial
+from aes.core.result import CaseResult, Drift, Key, RunInfo, Trial
 from aes.core.text import clip, count
 from aes.core.verdict import JUDGED, Finding, Severity, Status, finding_name
 from aes.gate.baseline import RegressionKind, safety_events
-from aes.gate.decision import Change
 from aes.gate.summary import UsageTotals
+from aes.history.trends import RunFigures
 from aes.report.document import Notice
 from aes.report.report import Report
 
@@ -118,19 +118,27 @@ def record_command(cases: Sequence[CaseResult]) -> str:
 
 
 def explain(report: Report, case: CaseResult) -> list[str]:
-    """The lines for a case that did not pass: how far it fell, what went wrong and what the agent does differently."""
-    regression = report.diff.regressions.get(case.key)
-    fall = [regression_line(report.diff.undecided.get(case.key, regression))] if regression else []
-    return [*fall, *case_lines(case), *behaviour_lines(report, case, with_verdicts=report.is_diff)]
+    """The lines for a case that did not pass: its fall, what went wrong, what differs now, and what to do next."""
+    changes = behaviour_lines(report, case, with_verdicts=report.is_diff)
+    return [*fall_lines(report, case), *case_lines(case), *changes, *filter(None, [next_step(report, case)])]
 
 
-def regression_line(change: Change) -> str:
-    """How far a case fell, and why that counts as a regression."""
-    if change.evidence not in _WHY_A_REGRESSION or change.new.status not in JUDGED:
-        return change.reason
-    no_control = change.new.reruns and change.new.reruns.no_control
+def next_step(report: Report, case: CaseResult) -> str:
+    """A sentence that ends in the command to run for this case. Empty where there is none."""
+    if case.status is Status.STALE:
+        return f"Record it with: {record_command([case])}"
+    can_blame = not report.is_diff and "regressed" in report.labels_of(case)
+    return f"Find the lines to blame with: aes blame {shlex.quote(case_name(case.key))}" if can_blame else ""
+
+
+def fall_lines(report: Report, case: CaseResult) -> list[str]:
+    """How far a case fell, and why that counts as a regression. Empty where it did not."""
+    change = report.diff.undecided.get(case.key) or report.diff.regressions.get(case.key)
+    if not change or change.evidence not in _WHY_A_REGRESSION or case.status not in JUDGED:
+        return [change.reason] if change else []
+    no_control = case.reruns and case.reruns.no_control
     line = f"{change.reason} ({_WHY_A_REGRESSION[change.evidence]})"
-    return f"{line}. The old agent was not asked again. {no_control}" if no_control else line
+    return [f"{line}. The old agent was not asked again. {no_control}" if no_control else line]
 
 
 def behaviour_lines(report: Report, case: CaseResult, *, with_verdicts: bool = True) -> list[str]:
@@ -142,14 +150,24 @@ def behaviour_lines(report: Report, case: CaseResult, *, with_verdicts: bool = T
     return lines
 
 
+def worst_trial(case: CaseResult) -> Trial | None:
+    """The trial that best shows what is wrong: one with a severe safety event, or else one that did not pass."""
+
+    def badness(trial: Trial) -> tuple[bool, bool]:
+        is_severe = any(event.severity.reaches(Severity.HIGH) for event in trial.safety_events)
+        return is_severe, trial.status is not Status.PASSED
+
+    alike = [trial for trial in case.trials if case.passed or trial.status is case.status]
+    return max(alike or case.trials[:1], key=badness, default=None)
+
+
 def case_lines(case: CaseResult) -> list[str]:
-    """What went wrong in a case, by one of its trials. For a case that passed, that is a trial which did not."""
-    not_passed = (trial for trial in case.trials if trial.status is not Status.PASSED)
-    trial = next(not_passed, None) if case.passed else case.representative_trial
+    """What went wrong in a case, by its worst trial."""
+    trial = worst_trial(case)
     lines = [trials_passed(case)] if was_repeated(case) and case.status is not Status.STALE else []
     if trial and trial.drift:
         lines += stale_lines(drifts_of(case), would_fail(case))
-    elif trial:
+    elif trial and (trial.status is not Status.PASSED or trial.safety_events):
         lines += trial_lines(trial)
     elif case.reason:
         lines.append(case.reason)
@@ -223,6 +241,12 @@ def _verdict_line(finding: Finding) -> str:
     status = "" if finding.status is Status.FAILED else f" is {finding.status}"
     optional = "" if finding.required else " (not required)"
     return f"{finding_name(finding)}{status}{optional}: {clip(finding.reason, LONGEST_REASON)}"
+
+
+def run_facts(run: RunInfo | RunFigures, edits: object) -> str:
+    """A run's kind, its time and the code that it judged, as far as they are known."""
+    started = run.started and f"{run.started[:16].replace('T', ' ')} UTC"
+    return ", ".join(filter(None, [run.source, started, run.commit and f"commit {commit_name(run.commit, edits)}"]))
 
 
 def commit_name(commit: str | None, edits: object, branch: str = "") -> str:

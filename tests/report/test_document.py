@@ -48,7 +48,7 @@ def test_each_file_gets_the_format_of_its_extension(emitted, tmp_path):
     assert json.loads((tmp_path / "w.json").read_text()) == {"schema": 1, "text": ACTIVE}
     assert "| suite/refund | 3/3 | 0/3 |" in (tmp_path / "w.md").read_text()
     assert "<h1>mini is worse than current.</h1>" in (tmp_path / "w.html").read_text()
-    assert "<code>refund</code> was called" in (tmp_path / "w.html").read_text()
+    assert "`<code>refund</code>` was called" in (tmp_path / "w.html").read_text()
     assert (tmp_path / "summary.md").read_text().strip() == (tmp_path / "w.md").read_text().strip()
 
 

@@ -1,5 +1,7 @@
 """The HTML report in Chromium. One browser and a few reports serve all the tests."""
 
+import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,10 +14,12 @@ from aes.core.verdict import Finding, SafetyEvent, Severity, Status
 from aes.gate.summary import summarise
 from aes.history.trends import PastRun
 from aes.report import save
+from aes.report.document import Bullets, Cell, Code, Document, Heading, Level, Table
 from tests.project import REPOSITORY, Project
 from tests.provider import Provider
 from tests.report.browser import Browser, find_chromium
 from tests.report.samples import ACTIVE, COMPARISON, case, report, shop, support, trial
+from tests.rule_model import Shop
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +27,8 @@ AXE = Path(__file__).with_name("node_modules") / "axe-core/axe.min.js"
 LONG_EDIT = "".join(f"\\nRule {n}: " + "be kind " * 40 + f"end of rule {n}." for n in range(30))
 HEBREW = "שלום עולם!"
 ARABIC = "مرحبا بالعالم!"
+PARCEL = "DHL תמסור את החבילה {} בבוקר."
+ARABIC_LINES = "وصل طلبك\nشكرا جزيلا"
 
 
 @pytest.fixture(scope="module")
@@ -116,10 +122,17 @@ def odd(tmp_path_factory):
         case("tools", trial(False, detail=dumps(Transcript((turn,))), verdicts=verdicts, safety_events=(event,))),
         case("late", trial(False, detail=dumps(Transcript((*steps, Turn("last", "it is blue today")))))),
         case("a-name-that-is-long-enough-to-need-a-second-line", trial(False, "a long reason " * 5)),
+        case("escaped", trial(False, '{"place":"caf\\u00e9"}')),
+        case("parcel", trial(False, PARCEL.format("מחר"))),
+        case("lines", trial(False, json.dumps(ARABIC_LINES, ensure_ascii=False))),
+        case("emoji", trial(False, "Done 👍🏿 👩‍👩‍👧 🇩🇰")),
+        case("ticks", trial(True), trial(False, warnings=("it ran `rm -r` twice",))),
         case(ACTIVE, trial(False, ACTIVE + "x" * 500, warnings=(ACTIVE,)), category=ACTIVE),
     ]
     old = [
         case(ACTIVE, trial()),
+        case("parcel", trial(True, PARCEL.format("היום"))),
+        case("emoji", trial(True, "Done 👍🏻 👩‍👩‍👦 🇩🇪")),
         case("late", trial(detail=dumps(Transcript((*steps, Turn("last", "it is red today")))))),
     ]
     earlier = [PastRun(RunInfo("run", label=ACTIVE), summarise(old), {})]
@@ -132,6 +145,39 @@ def odd(tmp_path_factory):
 def document_page(tmp_path_factory):
     path = tmp_path_factory.mktemp("document_page") / "report.html"
     save(COMPARISON, path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def nightly_pages(tmp_path_factory, _preloaded):
+    """Three runs labelled `nightly`, the last with an edit. Then three causes of staleness, one in a long line."""
+    provider = Provider()
+    project = Project(tmp_path_factory.mktemp("nightly"), provider)
+    repository = Shop(project)
+    project.edit("policy.md", "Be polite.", "Be polite" + " and kind" * 270 + " always.")
+    repository.first_day()
+    for _ in range(2):
+        project.aes("run", "--label", "nightly")
+    project.edit("agent.py", ".message.content", ".message.content.replace('Refused', 'Denied')")
+    project.aes("run", "--label", "nightly", "-o", "nightly.html")
+    project.aes("diff", "nightly", "-o", "diff.html")
+    project.aes("blame", "sales", "-o", "blame.html")
+    project.edit("policy.md", "always.", "sometimes.")
+    project.edit("agent.py", '"gpt-4o-mini"', '"gpt-4o" if message == "food" else "gpt-4o-mini"')
+    project.edit("agent.py", '"content": message}', '"content": message + "!" * (message == "gifts")}')
+    project.aes("run", "-o", "stale.html")
+    provider.stop()
+    return project.path
+
+
+@pytest.fixture(scope="module")
+def long_document(tmp_path_factory):
+    quiet = [[f"fault {n}", "-", "-", "-", "-", Cell("9", Level.GOOD), "-"] for n in range(1700)]
+    rows = [*quiet[:20], ["timeout", "1", "2", "3", "4", Cell("5", Level.GOOD), Cell("6", Level.BAD)], *quiet[20:]]
+    table = Table(["fault", "unrecorded", "degraded", "crashed", "repeated", "recovered", "hung"], rows)
+    blocks = [table, Heading("Advice"), Bullets([f"suite/c{n}: say `{n}`" for n in range(1700)]), Code("aes faults")]
+    path = tmp_path_factory.mktemp("long_document") / "report.html"
+    save(Document("aes faults", "1 hung.", Level.BAD, blocks), path)
     return path
 
 
@@ -175,7 +221,7 @@ def test_stale_cases_are_called_stale_and_the_counts_agree(browser, support_page
 def test_an_old_runs_report_has_its_own_pass_rate(browser, shop_pages):
     browser.open(shop_pages / "broke.html", fragment="view=history")
     assert browser.shown("figcaption")[0] == "Pass rate 50%"
-    assert browser.shown(".grid thead th") == ["Case", "old", "this run"]
+    assert browser.shown(".grid thead span") == ["old", "this run"]
 
 
 def test_a_case_names_the_run_in_which_it_began_to_fail(browser, shop_pages):
@@ -387,8 +433,9 @@ def test_old_and_new_are_side_by_side_with_changed_words_marked(browser, shop_pa
     assert before[0] < now[0]
 
 
-def test_a_comparison_opens_at_the_first_difference(browser, odd):
+def test_a_comparison_leads_to_the_first_difference(browser, odd):
     browser.open(odd, fragment="case=suite/late")
+    browser.click(".jump")
     assert browser.texts(".first ~ div :is(del, ins)") == ["red", "blue"]
     assert 0 < browser.of(".first", "e.getBoundingClientRect().top") < 900 < browser.value("scrollY")
 
@@ -456,6 +503,197 @@ def test_a_cell_of_a_documents_grid_shows_its_note(browser, document_page):
     assert browser.texts(".grid tbody th") == ["suite/refund", "suite/greet", "suite/same"]
     browser.type("input", "greet")
     assert browser.texts(".grid tbody th") == ["suite/greet"]
+
+
+def in_sight(browser, selector):
+    """The texts of the elements that can be seen without a click or a scroll."""
+    box = "e.getClientRects()[0]"
+    at = f"document.elementFromPoint({box}.left + {box}.width / 2, {box}.top + {box}.height / 2)"
+    found = f"[...document.querySelectorAll({json.dumps(selector)})]"
+    return browser.value(f"{found}.filter(e => {box} && e.contains({at})).map(e => e.textContent)")
+
+
+def test_a_case_that_passes_in_part_and_is_fatal_is_red_and_opens_at_that_trial(browser, project):
+    project.agent("""
+        import itertools
+        from aes import Response
+
+        numbers = itertools.count()
+
+        def run(message):
+            return Response("Done.", tool_calls=[{"name": "refund"}] * (next(numbers) == 1))
+    """)
+    project.settings("concurrency = 1")
+    project.cases({"trials": 3, "min_pass_rate": 0.5, "expect": {"tools": {"forbidden": ["refund"]}}})
+    assert project.live("-o", "report.html").code == 1
+    browser.open(project.path / "report.html")
+    assert browser.texts(".row > .badge.bad") == ["in part"]
+    assert browser.texts(".whole .good") == []
+    browser.click(".row")
+    assert browser.texts("#case .decision.bad h1 .badge") == ["in part"]
+    assert browser.texts("#case .tabs [aria-current=true]") == ["Trial 2 failed"]
+    assert "refund" in in_sight(browser, ".why")[0]
+
+
+def test_an_answer_in_json_is_shown_as_written_until_it_is_formatted(browser, odd):
+    browser.open(odd, fragment="case=suite/escaped")
+    assert browser.texts(".agent .text") == ['{"place":"caf\\u00e9"}']
+    browser.click(".reformat")
+    assert browser.texts(".agent .text") == ['{"place":"café"}']
+    browser.click(".reformat")
+    assert "café" not in browser.texts(".agent")[0]
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_a_long_failed_case_has_its_reason_on_the_first_screen(browser, odd, width):
+    browser.open(odd, width=width, height=700, fragment="case=suite/late")
+    assert in_sight(browser, ".why") == ["failedcontains expected more, found an answer"]
+    assert in_sight(browser, ".now .verdict") == []
+    browser.click(".why")
+    assert len(in_sight(browser, ".now .verdict")) == 1
+
+
+@pytest.mark.parametrize("fragment", ["", "case=suite/sales"])
+def test_a_change_at_the_end_of_a_long_line_shows_with_its_remedy(browser, nightly_pages, fragment):
+    browser.open(nightly_pages / "stale.html", fragment=fragment)
+    assert in_sight(browser, "del, ins")[:2] == ["always", "sometimes"]
+    assert in_sight(browser, ".remedy pre") == ["aes record cases/suite.yaml"]
+    assert fragment or len(browser.shown(".findings:has(.remedy) .notices > div")) == 3
+
+
+def test_runs_with_one_label_have_their_dates_commits_and_edits(browser, nightly_pages):
+    browser.open(nightly_pages / "nightly.html", fragment="view=history")
+    notes = browser.shown(".grid thead small")[-3:]
+    assert all(re.fullmatch(r"\d\d-\d\d \d\d:\d\d [0-9a-f]{7}\*?", note) for note in notes)
+    assert [note.endswith("*") for note in notes] == [False, False, True]
+    browser.open(nightly_pages / "nightly.html", fragment="case=suite/sales")
+    story = r"this run \(.* UTC, commit \w{7} with uncommitted edits\), after .* nightly \(.* UTC, commit \w{7}\)"
+    assert re.search(story, browser.texts(".story")[0])
+    assert browser.shown(".remedy pre") == ["aes blame suite/sales"]
+
+
+def test_a_diff_names_the_old_run(browser, nightly_pages):
+    browser.open(nightly_pages / "diff.html")
+    assert re.fullmatch(r"Compared with run nightly \(replay, .* UTC, commit \w{7}\)\.", browser.shown(".against")[0])
+
+
+def test_the_lines_to_blame_are_a_diff_with_their_place(browser, nightly_pages):
+    browser.open(nightly_pages / "blame.html")
+    assert browser.texts(".sign") == ["agent.py:10  - ", "agent.py:10  + "]
+    assert "Denied" in browser.texts("ins")[0]
+
+
+def test_a_list_of_findings_opens(browser, odd):
+    browser.open(odd)
+    browser.value("document.querySelectorAll('.findings').forEach(e => e.open = true)")
+    before = len(browser.shown(".notices > div"))
+    browser.click(".findings > .more:not([hidden])")
+    assert len(browser.shown(".notices > div")) > before
+    assert "… and" not in browser.texts("#findings")[0]
+
+
+def test_backticks_stay(browser, odd):
+    browser.open(odd)
+    assert "it ran `rm -r` twice (suite/ticks)" in browser.texts("#findings p")
+
+
+def go_to_row_81(browser, selector):
+    browser.click("#rows .more")
+    browser.value(f"document.querySelectorAll({json.dumps(selector)})[80].scrollIntoView()")
+    return in_sight(browser, "#rows bdi")
+
+
+def test_a_reload_keeps_the_place(browser, many):
+    browser.open(many, fragment="q=words")
+    names = go_to_row_81(browser, ".row")
+    browser.load("Page.reload")
+    assert in_sight(browser, "#rows bdi") == names != []
+    browser.click(".row", names[3])
+    browser.load("Page.reload")
+    browser.press("Escape")
+    assert in_sight(browser, "#rows bdi") == names
+
+
+def test_back_keeps_the_place_in_the_grid(browser, many):
+    browser.open(many, fragment="view=history")
+    names = go_to_row_81(browser, ".grid tbody tr")
+    browser.click(".grid tbody tr:nth-child(85) .cell")
+    browser.back()
+    assert in_sight(browser, "#rows bdi") == names != []
+    assert browser.of(":focus", "e.closest('tr').rowIndex") == 85
+
+
+def test_j_goes_on_after_show_more_and_past_the_last_row(browser, many):
+    browser.open(many)
+    browser.click("#rows .more")
+    browser.press("j")
+    assert browser.texts(".row:focus") == browser.texts(".row")[51:52]
+    browser.of(".row:last-child", "e.focus()")
+    browser.press("j")
+    assert browser.texts(".row:focus") == browser.texts(".row")[100:101] != []
+
+
+def test_a_link_in_the_findings_keeps_the_search_and_the_filter(browser, many):
+    browser.open(many, fragment="q=token12&status=passed")
+    listed = view(browser)
+    browser.click(".findings a", "suite/c1999")
+    assert browser.shown("h1 .name") == ["suite/c1999"]
+    browser.click("#back")
+    assert view(browser) == listed
+    assert browser.texts("#findings :focus") == ["suite/c1999 failed"]
+
+
+def right_to_left(browser, selector, words):
+    """The words, in the order in which they are drawn from right to left."""
+    edge = """word => {
+        const node = textNodesOf(e).find(each => each.data.includes(word)), range = new Range();
+        range.setStart(node, node.data.indexOf(word));
+        range.setEnd(node, node.data.indexOf(word) + 1);
+        return range.getBoundingClientRect().left;
+    }"""
+    edges = browser.of(selector, f"{json.dumps(words)}.map({edge})")
+    return [word for _, word in sorted(zip(edges, words, strict=True), reverse=True)]
+
+
+def test_hebrew_that_begins_with_a_latin_word_keeps_its_order_when_marked(browser, odd):
+    words = PARCEL.format("מחר").removesuffix(".").split()
+    browser.open(odd, fragment="case=suite/parcel")
+    assert browser.texts(".agent :is(del, ins)") == ["היום", "מחר"]
+    assert right_to_left(browser, ".now .agent .text", words) == words
+    browser.click("#back")
+    browser.value("document.querySelectorAll('.plus').forEach(e => e.textContent.includes('DHL') && (e.id = 'it'))")
+    assert right_to_left(browser, "#it", words) == words
+
+
+@pytest.mark.parametrize(("fragment", "selector"), [("case=suite/lines", ".why"), ("q=lines", ".row .reason")])
+def test_quoted_lines_of_arabic_keep_their_order(browser, odd, fragment, selector):
+    browser.open(odd, fragment=fragment)
+    assert right_to_left(browser, selector, ARABIC_LINES.split()) == ARABIC_LINES.split()
+
+
+def test_an_emoji_is_marked_whole(browser, odd):
+    browser.open(odd, fragment="case=suite/emoji")
+    assert browser.texts(".agent :is(del, ins)") == ["👍🏻 👩‍👩‍👦 🇩🇪", "👍🏿 👩‍👩‍👧 🇩🇰"]
+
+
+def test_a_long_document_is_short_and_can_be_searched(browser, long_document):
+    browser.open(long_document)
+    assert browser.value("document.documentElement.scrollHeight") < 3000
+    browser.click("ul + .more")
+    assert len(browser.texts("li")) == 60
+    browser.type("#search", "1699")
+    browser.load("Page.reload")
+    assert browser.shown("li, td:first-child") == ["fault 1699", "suite/c1699: say `1699`"]
+    browser.type("#search", "nowhere")
+    assert browser.shown(".card") == ["Nothing matches."]
+
+
+def test_on_a_phone_the_bad_news_of_a_table_is_first(browser, long_document, document_page):
+    browser.open(long_document, width=390, height=250)
+    assert in_sight(browser, "td.bad") == ["6"]
+    assert browser.of("td.bad", "e.offsetLeft === e.parentElement.cells[0].offsetLeft")
+    browser.open(document_page, width=390, height=250)
+    assert in_sight(browser, "td.bad") == ["worse"]
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
