@@ -54,11 +54,11 @@ def titled_list(heading: str, items: Sequence[str], level: Level = Level.PLAIN) 
 
 
 class Code(Struct, frozen=True):
-    """Text to paste, such as a command. It is never cut."""
+    """A command to paste, or lines of a file or a diff. It is never cut."""
 
     text: str
     language: str = ""
-    """As Markdown names it, such as `sh`."""
+    """As Markdown names it, and `sh` for a command."""
 
 
 class Cell(Struct, frozen=True):

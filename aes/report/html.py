@@ -263,10 +263,11 @@ def _trials_to_compare(report: Report, case: CaseResult) -> tuple[Trial | None, 
 
 
 def _notes(report: Report, case: CaseResult) -> Iterator[str]:
-    yield from wording.fall_lines(report, case) if case.status in JUDGED else ()
-    if wording.was_repeated(case):
+    fall = wording.fall_lines(report, case) if case.status in JUDGED else []
+    yield from fall
+    if wording.was_repeated(case) and not fall:
         yield wording.trials_passed(case) + ", but it makes the run red." * (_status(report, case) == _IN_PART)
-    if case.reason and not any(case.reason == trial.reason for trial in case.trials):
+    if case.reason and not any(trial.reason and case.reason.endswith(trial.reason) for trial in case.trials):
         yield case.reason
 
 

@@ -175,7 +175,12 @@ def long_document(tmp_path_factory):
     quiet = [[f"fault {n}", "-", "-", "-", "-", Cell("9", Level.GOOD), "-"] for n in range(1700)]
     rows = [*quiet[:20], ["timeout", "1", "2", "3", "4", Cell("5", Level.GOOD), Cell("6", Level.BAD)], *quiet[20:]]
     table = Table(["fault", "unrecorded", "degraded", "crashed", "repeated", "recovered", "hung"], rows)
-    blocks = [table, Heading("Advice"), Bullets([f"suite/c{n}: say `{n}`" for n in range(1700)]), Code("aes faults")]
+    blocks = [
+        table,
+        Heading("Advice"),
+        Bullets([f"suite/c{n}: say `{n}`" for n in range(1700)]),
+        Code("aes faults", "sh"),
+    ]
     path = tmp_path_factory.mktemp("long_document") / "report.html"
     save(Document("aes faults", "1 hung.", Level.BAD, blocks), path)
     return path
@@ -238,7 +243,8 @@ def test_a_cell_of_the_grid_leads_to_the_case_by_keyboard(browser, shop_pages):
     browser.press("ArrowDown", "ArrowRight", "ArrowUp", "Enter")
     assert browser.shown("h1 .name") == ["suite/book"]
     assert browser.texts(".past")[0].startswith("failed in broke")
-    browser.press("Tab", "ArrowLeft", "Enter")
+    browser.of(".strip [aria-current]", "e.focus()")
+    browser.press("ArrowLeft", "Enter")
     assert browser.texts(".past")[0].startswith("passed in old")
 
 
@@ -395,7 +401,7 @@ def test_a_long_list_is_drawn_a_part_at_a_time(browser, many):
     browser.open(many)
     assert browser.value("document.querySelectorAll('*').length") < 2000
     assert browser.texts(".name")[:2] == ["suite/c999", "suite/c1999"]
-    browser.click(".more")
+    browser.click("#rows .more")
     assert len(browser.texts(".name")) == 100
 
 
@@ -473,6 +479,7 @@ def test_each_trial_can_be_read(browser, odd):
 
 def test_markup_stays_text(browser, odd):
     browser.open(odd, width=390)
+    browser.value("document.querySelectorAll('.findings > .more:not([hidden])').forEach(e => e.click())")
     browser.click(".findings a", "planted")
     assert "</script><script>window.planted = 1</script>" in browser.texts(".agent .text")[1]
     assert "\\x1b[31mred" in browser.texts(".agent .text")[1]
@@ -501,7 +508,7 @@ def test_a_cell_of_a_documents_grid_shows_its_note(browser, document_page):
     browser.click(".cell", "0/3")
     assert browser.shown(".notes .text") == ["It paid twice."]
     assert browser.texts(".grid tbody th") == ["suite/refund", "suite/greet", "suite/same"]
-    browser.type("input", "greet")
+    browser.open(document_page, fragment="q=greet")
     assert browser.texts(".grid tbody th") == ["suite/greet"]
 
 
@@ -592,6 +599,15 @@ def test_a_list_of_findings_opens(browser, odd):
     assert "… and" not in browser.texts("#findings")[0]
 
 
+def test_the_middle_of_a_long_unchanged_stretch_shows_on_a_click(browser, odd):
+    browser.open(odd)
+    line = "a rule " * 300
+    browser.value(f"byId('overview').prepend(folded(markedDiff('- {line}old\\n+ {line}new')))")
+    assert in_sight(browser, "del, ins")[:2] == ["old", "new"]
+    browser.click(".plus .gap")
+    assert line in browser.of(".plus", "e.innerText")
+
+
 def test_backticks_stay(browser, odd):
     browser.open(odd)
     assert "it ran `rm -r` twice (suite/ticks)" in browser.texts("#findings p")
@@ -636,6 +652,7 @@ def test_j_goes_on_after_show_more_and_past_the_last_row(browser, many):
 def test_a_link_in_the_findings_keeps_the_search_and_the_filter(browser, many):
     browser.open(many, fragment="q=token12&status=passed")
     listed = view(browser)
+    browser.click(".findings > .more")
     browser.click(".findings a", "suite/c1999")
     assert browser.shown("h1 .name") == ["suite/c1999"]
     browser.click("#back")
@@ -661,6 +678,7 @@ def test_hebrew_that_begins_with_a_latin_word_keeps_its_order_when_marked(browse
     assert browser.texts(".agent :is(del, ins)") == ["היום", "מחר"]
     assert right_to_left(browser, ".now .agent .text", words) == words
     browser.click("#back")
+    browser.value("document.querySelectorAll('.findings > .more:not([hidden])').forEach(e => e.click())")
     browser.value("document.querySelectorAll('.plus').forEach(e => e.textContent.includes('DHL') && (e.id = 'it'))")
     assert right_to_left(browser, "#it", words) == words
 

@@ -23,10 +23,15 @@ function spelled(text) {
   });
 }
 
-/** Whether most words outside quotations run from right to left. A browser goes by the first, which may be a brand. */
+/**
+ * Whether most words outside quotations run from right to left, and no label such as `prompt.md:3: ` comes before them.
+ * A browser goes by the first word, which may be a brand.
+ */
 function isRightToLeft(text) {
   if (!RIGHT_TO_LEFT.test(text)) return false;
   const unquoted = text.split(QUOTATION).filter((_, index) => index % 3 === 0);
+  const [label, ...labelled] = unquoted[0].split("\n")[0].split(": ");
+  if (labelled.length && !RIGHT_TO_LEFT.test(label)) return false;
   const words = unquoted.join(" ").match(/\p{L}[\p{L}\p{M}]*/gu) ?? [];
   return words.length > 0 && words.filter((word) => RIGHT_TO_LEFT.test(word)).length >= words.length / 2;
 }
@@ -47,8 +52,7 @@ function inReadingOrder(text) {
 /** Do that for an element that came with the page. */
 function putInReadingOrder(element) {
   for (const node of textNodesOf(element)) {
-    if (!RIGHT_TO_LEFT.test(node.data)) continue;
-    node.replaceWith(make("bdi", node.data));
+    if (RIGHT_TO_LEFT.test(node.data)) node.replaceWith(make("bdi", node.data));
   }
   return element;
 }

@@ -184,6 +184,7 @@ function drawOverview(address, { listed, butFor }, first) {
     tab.href = addressWith({ view: tab.dataset.view });
     tab.setAttribute("aria-current", tab.dataset.view === view);
   }
+  byId("findings")?.toggleAttribute("hidden", view !== "");
   byId("charts").hidden = view !== "history";
   byId("sorts").hidden = view === "history" || !listed.length;
   byId("figures").hidden = view !== "figures";

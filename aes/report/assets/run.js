@@ -1,7 +1,7 @@
 // Showing what the address names, and the keyboard.
 
 const TITLE = document.title;
-const FIRST_NOTICES = 5;
+const FIRST_NOTICES = 3;
 const ROWS = "#rows :is(.row, tbody > tr)";
 let shownCase = "";
 /**
@@ -10,13 +10,15 @@ let shownCase = "";
  */
 let place = null;
 
+const findingsEnd = () => byId("below-findings").getBoundingClientRect().top;
+
 function notePlace(link) {
   if (shownCase || readAddress().case) return;
   place = {
     address: addressWith({}),
     drawn: document.querySelectorAll(ROWS).length,
-    // The findings above the tabs are not as long after a reload.
-    tabsTop: scrollY ? byId("views").getBoundingClientRect().top : null,
+    // This and not `scrollY`, as the findings may be shorter after a reload.
+    findingsEnd: scrollY ? findingsEnd() : null,
     sideways: byId("rows").querySelector(".scrolls")?.scrollLeft,
     followed: link && { hash: link.hash, within: link.closest("#findings") ? "#findings" : "#rows" },
   };
@@ -63,7 +65,7 @@ function showOverview(address, selection, lastCase) {
   const lastRow = followed ? -1 : selection.listed.findIndex((item) => item.name === lastCase);
   drawOverview(address, selection, Math.max(PAGE_SIZE, kept?.drawn ?? 0, lastRow + 1));
   if (kept) {
-    scrollTo(0, kept.tabsTop === null ? 0 : scrollY + byId("views").getBoundingClientRect().top - kept.tabsTop);
+    scrollTo(0, kept.findingsEnd === null ? 0 : scrollY + findingsEnd() - kept.findingsEnd);
     byId("rows").querySelector(".scrolls")?.scrollTo(kept.sideways, 0);
   }
   const row = document.querySelectorAll(ROWS)[lastRow];
@@ -130,7 +132,10 @@ addEventListener("click", onClick);
 addEventListener("beforeunload", () => notePlace(null));
 document.querySelectorAll("#charts figure").forEach(enliven);
 for (const remedy of document.querySelectorAll(".remedy")) remedy.replaceWith(drawRemedy(remedy.textContent));
-for (const notices of document.querySelectorAll(".notices")) shorten(notices, FIRST_NOTICES, drawNotice);
+for (const notices of document.querySelectorAll(".notices")) {
+  // A remedy for them all, such as recording again, is to be followed only by one who has seen them.
+  shorten(notices, notices.matches(".remedy + *") ? SHORT_LIST : FIRST_NOTICES, drawNotice);
+}
 for (const groups of document.querySelectorAll(".groups tbody")) shorten(groups, PAGE_SIZE);
 show();
 // The first search would otherwise have to gather every case's texts.
