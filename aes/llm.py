@@ -5,7 +5,7 @@ import importlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from enum import IntEnum, auto
 from typing import Any, TypeVar
 
@@ -31,6 +31,7 @@ Messages = Sequence[JsonObject]
 ANTHROPIC_MAX_TOKENS = 4096
 """For a model that sets none, since that API needs a limit."""
 _ATTEMPTS = 3
+_LIMIT = "max_completion_tokens"
 _SDK_TIMEOUT = 900.0
 """Seconds. Callers keep their own limits, but Anthropic's SDK refuses a large `max_tokens` under its default."""
 _NO_KEY = "none"
@@ -261,6 +262,18 @@ async def _ask_function(function: Callable[..., Any], prompt: _Prompt) -> str:
 # Fields that an older SDK does not know go in `extra_body`, and those of a reply are read from its JSON.
 
 
+async def create_chat(create: Callable[..., Awaitable[Any]], fields: JsonObject, **request: Any) -> Any:
+    """Ask for a chat completion. For a server that knows only the limit's older name, this changes `fields`."""
+    try:
+        return await create(extra_body=fields, **request)
+    except Exception as error:
+        is_about_it = getattr(error, "status_code", 0) == 422 or _LIMIT in str(error)
+        if not (is_about_it and _LIMIT in fields):
+            raise
+    fields.setdefault("max_tokens", fields.pop(_LIMIT))
+    return await create(extra_body=fields, **request)
+
+
 async def _ask_openai(client: Any, model: ModelForm, prompt: _Prompt, mode: _JsonMode) -> tuple[str, Usage]:
     fields: JsonObject = {}
     if mode is _JsonMode.SCHEMA:
@@ -269,11 +282,12 @@ async def _ask_openai(client: Any, model: ModelForm, prompt: _Prompt, mode: _Jso
     elif mode is _JsonMode.ANY_OBJECT:
         fields["response_format"] = {"type": "json_object"}
     if model.max_tokens:
-        fields["max_completion_tokens"] = model.max_tokens
-    response = await client.chat.completions.with_raw_response.create(
+        fields[_LIMIT] = model.max_tokens
+    response = await create_chat(
+        client.chat.completions.with_raw_response.create,
+        fields,
         model=model.model.partition(":")[2],
         messages=[{"role": "system", "content": prompt.system_for(mode)}, *prompt.messages],
-        extra_body=fields,
     )
     reply = _json_of(response, "choices")
     message = reply["choices"][0]["message"]

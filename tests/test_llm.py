@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.provider import Raw, Say
+from aes.recording.file import read_recording, write_recording
+from tests.provider import Raw, Say, spoken
 
 YES = json.dumps({"reason": "Fine.", "answer": "yes"})
 NO = json.dumps({"reason": "It shows </think>.", "answer": "no"})
@@ -167,7 +168,7 @@ def reasoning(project, provider):
         return "It is 5." if seen.body["messages"][-1]["role"] == "tool" else Say(calls=[("price", {})])
 
     provider.script = script
-    project.write("aes.toml", 'agent = "agent.yaml"')
+    project.write("aes.toml", 'agent = "agent.yaml"\n')
     project.write("tools.py", "def price(): return 5")
     project.write("agent.yaml", "protocol: model\nconnection: {model: 'openai:m', tools: ['tools:price']}")
     project.cases({"expect": {"contains": "5"}})
@@ -187,3 +188,35 @@ def test_a_reasoning_effort_that_the_user_chose_is_never_changed(reasoning, prov
     outcome = reasoning.live()
     assert (outcome.code, len(provider.seen)) == (1, 1)
     assert "reasoning_effort: none" in outcome.case["reason"]
+
+
+def test_a_server_that_knows_only_max_tokens_gets_the_limit_by_that_name(reasoning, provider):
+    refusal = Raw({"detail": [{"type": "extra_forbidden", "loc": ["body", "max_completion_tokens"]}]}, 422)
+    provider.script = lambda seen: YES if seen.body.get("max_tokens") == 99 else refusal
+    reasoning.settings('[models]\nsmall = {model = "openai:m", max_tokens = 99}')
+    reasoning.edit("agent.yaml", "'openai:m'", "small")
+    reasoning.cases(JUDGED)
+    assert reasoning.record("--judge-model", "small").code == 0
+    assert "json_schema" in provider.seen[-1].body["response_format"]
+    assert reasoning.replay("--judge-model", "small").code == 0
+
+
+def test_a_model_agent_sends_its_reasoning_back_and_an_older_take_needs_none(reasoning, provider):
+    def script(seen):
+        messages = seen.body["messages"]
+        if len(messages) > 1:
+            return "It is 5." if messages[1].get("reasoning_content") == "Hm." else Raw({"error": "send it back"}, 400)
+        reply = spoken(seen.path, seen.body, Say(calls=[("price", {})]))
+        reply.body["choices"][0]["message"]["reasoning_content"] = "Hm."
+        return reply
+
+    provider.script = script
+    assert (reasoning.record().code, reasoning.replay().code) == (0, 0)
+    path = reasoning.path / "recordings/suite/c0.json"
+    recording = read_recording(path)
+    take = recording.takes[0]
+    del take.recorded_choices["reasoning sent back"]
+    body = take.exchanges[1].request.body
+    body["messages"][1] = {name: value for name, value in body["messages"][1].items() if name != "reasoning_content"}
+    write_recording(path, recording, ("suite", "c0"))
+    assert reasoning.replay().code == 0

@@ -228,3 +228,69 @@ def test_a_queues_worker_that_one_test_starts_serves_later_ones(project):
     assert run_pytest(project, "--aes-record", offline=False).code == 0
     assert "two" in project.read("__recordings__/test_worker/test_second.json")
     assert run_pytest(project).code == 0
+
+
+SERVERS = {
+    "threads": """
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                self.wfile.write(answer(self.path))
+
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        return server.server_port
+    """,
+    "asyncio": """
+        async def handle(reader, writer):
+            head = await reader.readuntil(b"\\r\\n\\r\\n")
+            writer.write(await asyncio.to_thread(answer, head.split()[1].decode()))
+            writer.close()
+
+        async def serve():
+            await (await asyncio.start_server(handle, sock=listener)).serve_forever()
+
+        listener = socket.create_server(("127.0.0.1", 0))
+        threading.Thread(target=asyncio.run, args=[serve()], daemon=True).start()
+        return listener.getsockname()[1]
+    """,
+}
+SERVED = """
+import asyncio, functools, http.server, socket, threading
+import httpx, pytest
+
+def answer(path):
+    from agent import run
+    return b"HTTP/1.0 200 OK\\r\\n\\r\\n" + run(path).encode()
+
+@pytest.mark.parametrize("word", ["one", "two"])
+def test_served(aes_tape, word):
+    assert httpx.get(f"http://localhost:{port()}/{word}").text == f"echo: /{word}"
+
+@functools.cache
+def port():
+"""
+
+
+@pytest.mark.parametrize("kind", SERVERS)
+def test_a_server_that_one_test_starts_serves_later_ones(project, kind):
+    project.agent(AGENT)
+    project.settings('allow_hosts = ["localhost"]')
+    project.write("test_server.py", SERVED + SERVERS[kind])
+    recorded = run_pytest(project, "--aes-record", offline=False)
+    assert recorded.code == 0, recorded.text
+    assert run_pytest(project).code == 0
+    project.edit("agent.py", "Be brief.", "Be kind.")
+    assert ("test_served[two]", "FAILED") in run_pytest(project).outcomes
+
+
+def test_cases_are_recorded_on_the_main_thread(project):
+    project.agent("""
+        import sqlite3
+
+        database = sqlite3.connect(":memory:")
+
+        def run(message):
+            return database.execute("select 'ok'").fetchone()[0]
+    """)
+    project.cases(*[{"expect": {"equals": "ok"}}] * 2)
+    assert run_pytest(project, "--aes", "--aes-record").code == 0

@@ -28,6 +28,9 @@ from aes.settings import ModelForm, Settings, unset_variables
 _NOWHERE = "http://replay.invalid/v1"
 _TOOLS_NEED_NO_REASONING = re.compile(r"(?is)(?=.*\btools?\b).*reasoning")
 _TURN_REASONING_OFF = "Put `options: {reasoning_effort: none}` in the agent's file."
+_REASONING_FIELDS = ("reasoning_content", "reasoning_details")
+"""A server that gives one of these with an answer wants it back."""
+_SENT_BACK = "reasoning sent back"
 _PROMPT_FILE = re.compile(r"(\S+|[^\s/]*/.*)\.(md|txt|prompt)", re.IGNORECASE)
 
 
@@ -154,7 +157,7 @@ class _OpenAIChat:
     def __init__(
         self, trial: TrialContext, model: ModelForm, options: JsonObject, system: str, tools: Iterable[_Tool]
     ) -> None:
-        self._warn = trial.warn
+        self._tape = trial.tape
         self._model = model.model.partition(":")[2]
         self._fields = ({"max_completion_tokens": model.max_tokens} if model.max_tokens else {}) | options
         self._is_reasoning_off = False
@@ -162,7 +165,9 @@ class _OpenAIChat:
         functions = [{"name": t.name, "description": t.description, "parameters": t.schema} for t in tools]
         offered = {"tools": [{"type": "function", "function": each} for each in functions]} if functions else {}
         create = trial.models.client(model).chat.completions.create
-        self._create = partial(create, model=self._model, messages=self.messages, extra_body=self._fields, **offered)
+        self._create = partial(
+            llm.create_chat, create, self._fields, model=self._model, messages=self.messages, **offered
+        )
 
     async def step(self) -> tuple[str, list[ToolCall]]:
         """Call the model once, and return its text and the tools that it asks for."""
@@ -177,14 +182,20 @@ class _OpenAIChat:
                 raise AesError(f"{cause}. {_TURN_REASONING_OFF}") from None
             self._is_reasoning_off = True
             self._fields["reasoning_effort"] = "none"
-            self._warn(f"{cause}, so aes turned it off. {_TURN_REASONING_OFF}")
+            self._tape.warn(f"{cause}, so aes turned it off. {_TURN_REASONING_OFF}")
             reply = await self._create()
         said = reply.choices[0].message
         text = said.content or getattr(said, "refusal", None) or ""
         calls = said.tool_calls or []
         asked = {"tool_calls": [call.to_dict() for call in calls]} if calls else {}
-        self.messages.append({"role": "assistant", "content": text, **asked})
+        self.messages.append({"role": "assistant", "content": text, **asked, **self._reasoning_of(said)})
         return text, [ToolCall(c.function.name, arguments_of(c.function.arguments or "{}"), id=c.id) for c in calls]
+
+    def _reasoning_of(self, said: Any) -> JsonObject:
+        """Return the reasoning to send back. A take from a release that sent none is replayed without it."""
+        found = {name: value for name in _REASONING_FIELDS if (value := getattr(said, name, None)) is not None}
+        is_sent = found and self._tape.choice(_SENT_BACK, "" if self._tape.replays(Channel.AGENT) else "yes")
+        return found if is_sent else {}
 
     def add_results(self, results: list[tuple[str, str]]) -> None:
         self.messages += [{"role": "tool", "tool_call_id": call, "content": result} for call, result in results]

@@ -18,6 +18,7 @@ from aes.core.fixtures import RESERVED, Submit
 from aes.core.imports import signature
 from aes.core.text import JsonObject, jsonable
 from aes.core.transcript import Response, ToolCall
+from aes.core.values import MOST_PIECES, MOST_RECORDED_BYTES
 
 _TEXT_NAMES = ("prompt", "message", "query", "question", "text")
 
@@ -76,7 +77,10 @@ class PythonAgent(Agent):
         if inspect.isawaitable(value):
             value = _drained(await value)
         if isinstance(value, AsyncIterator):
-            value = _joined([piece async for piece in value])
+            answer = _Streamed()
+            async for piece in value:
+                answer.add(piece)
+            value = "".join(answer.pieces)
         response = value if isinstance(value, Response) else Response(value)
         return dataclasses.replace(response, output=_as_data(response.output))
 
@@ -167,11 +171,26 @@ def _as_data(value: Any) -> Any:
 
 def _drained(value: Any) -> Any:
     """Join the pieces of a generator, and return any other value as it is."""
-    return _joined(list(value)) if type(value) is not str and isinstance(value, Iterator) else value
+    if type(value) is str or not isinstance(value, Iterator):
+        return value
+    answer = _Streamed()
+    for piece in value:
+        answer.add(piece)
+    return "".join(answer.pieces)
 
 
-def _joined(pieces: list[Any]) -> str:
-    for piece in pieces:
+class _Streamed:
+    """The text that an agent has yielded so far."""
+
+    def __init__(self) -> None:
+        self.pieces: list[str] = []
+        self._size = 0
+
+    def add(self, piece: Any) -> None:
         if piece is not None and not isinstance(piece, str):
             raise AesError(f"it yielded a {type(piece).__name__}. An agent that streams must yield text.")
-    return "".join(filter(None, pieces))
+        self.pieces.append(piece or "")
+        self._size += len(self.pieces[-1])
+        if self._size > MOST_RECORDED_BYTES or len(self.pieces) > MOST_PIECES:
+            limit = f"{MOST_RECORDED_BYTES // 2**20} MB or {MOST_PIECES:,} pieces"
+            raise AesError(f"it yielded more than the limit of {limit}. Look for a loop that never ends.")

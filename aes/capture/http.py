@@ -37,6 +37,7 @@ from aes.core.exchange import GIVEN_UP, LAYOUTS, Channel, Ending, Exchange, Repl
 from aes.core.problem import Problem, ProblemKind, unseen_model_call
 from aes.core.result import Drift
 from aes.core.text import JsonObject, without
+from aes.core.values import MOST_RECORDED_BYTES
 from aes.providers.calls import signing_keys
 from aes.providers.environment import PLACEHOLDER_KEY
 from aes.providers.events import split_events
@@ -109,6 +110,7 @@ class HttpCall:
         self._status = 0
         self._headers: HeadersByName = {}
         self._chunks: list[bytes] = []
+        self._size = 0
         self._wants_more = False
         self._timeout = timeout
         self._waiting_since = self._longest_wait = 0.0
@@ -155,8 +157,11 @@ class HttpCall:
         if self._wants_more:
             self._end_wait()
         self._wants_more = False
-        if self._exchange:
+        self._size += len(chunk)
+        if self._exchange and self._size <= MOST_RECORDED_BYTES:
             self._chunks.append(chunk)
+        else:
+            self._chunks.clear()
 
     def want_more(self) -> None:
         """Note that the client waits for the next chunk. If it closes the response now, it gave up waiting."""
@@ -202,7 +207,7 @@ class HttpCall:
         content = b"".join(self._chunks)
         self._chunks = []
         bodiless = self._status in (204, 304) or (self._status and self._is_head)
-        if bodiless or headers.get("content-length") == str(len(content)):
+        if bodiless or headers.get("content-length") == str(self._size):
             ending = Ending.WHOLE
         kept = _KEPT_HEADERS.union(name.lower() for name in tape.rules.settings.keep_headers)
         if self._is_head:
@@ -213,9 +218,14 @@ class HttpCall:
         except ValueError as failure:
             kept |= {"content-encoding"}
             why_undecoded = str(failure)
+        host = urlsplit(exchange.request.url).hostname
+        if max(self._size, len(content)) > MOST_RECORDED_BYTES:
+            content = b""
+            message = f"a reply from {host} is over the limit of {MOST_RECORDED_BYTES // 2**20} MB"
+            remedy = "Mark the tool that downloads it with @aes.tool, or list the host in allow_hosts."
+            tape.report(Problem(ProblemKind.UNRECORDABLE, message, remedy))
         body = reply_body(content, headers.get("content-type", ""), whole=ending is Ending.WHOLE)
         if why_undecoded and "base64" in body:
-            host = urlsplit(exchange.request.url).hostname
             message = f"aes cannot read a reply from {host} ({why_undecoded}), so it cannot hide the secrets in it"
             remedy = "Ask for gzip with Accept-Encoding, or list the host in allow_hosts."
             tape.report(Problem(ProblemKind.UNRECORDABLE, message, remedy))

@@ -130,6 +130,7 @@ PATCHES = (
 
     # Threads and queues
     Patch("threading", "Thread.start", "aes.capture.threads:wrap_start", "Carries the trial into a thread."),
+    Patch("socket", "socket.accept", "aes.capture.threads:wrap_accept", "Tells a server's thread from a late one."),
     Patch("concurrent.futures.thread", "ThreadPoolExecutor.submit",
           "aes.capture.threads:wrap_submit", "Carries the trial into a job."),
     Patch("concurrent.futures", "Future.add_done_callback",

@@ -132,7 +132,7 @@ def _model_failure(exchange: Exchange, call: ModelCall) -> Problem | None:
     if not call.error or stopped_reading:
         return None
     host = _host(exchange)
-    remedy = f'If the agent is meant to handle that, set expected_errors = ["{_expected_entry(exchange)}"].'
+    remedy = _how_to_expect(_expected_entry(exchange))
     if reply.given_up:
         message = f"the agent gave up waiting for {host}, and no other call answered in its place. {remedy}"
         return _failure(message, exchange, transient=False, by_agent=True)
@@ -140,8 +140,7 @@ def _model_failure(exchange: Exchange, call: ModelCall) -> Problem | None:
         return _failure(f"the connection to {host} failed ({reply.error}). {remedy}", exchange, transient=True)
     if call.error == providers.NOTHING_WRITTEN:
         message = f'{host} gave no answer: it stopped with "{call.stop_reason}".'
-        remedy = f'If the agent is meant to handle that, set expected_errors = ["{call.stop_reason}"].'
-        return _failure(f"{message} {remedy}", exchange, transient=False)
+        return _failure(f"{message} {_how_to_expect(call.stop_reason)}", exchange, transient=False)
     if 200 <= reply.status < 300:
         message = f"{host} gave no whole answer: {clip(call.error).rstrip('.')}. It sent: {_excerpt(exchange)} {remedy}"
         return _failure(message, exchange, transient=call.transient)
@@ -169,8 +168,7 @@ def _outage(exchange: Exchange) -> Problem | None:
     what = f"{_host(exchange)} answered {reply.status}: {_excerpt(exchange)}"
     if reply.ending is Ending.LOST:
         what = f"the connection to {_host(exchange)} failed ({reply.error})."
-    remedy = "If that is an answer the agent must handle, list it in expected_errors."
-    return _failure(f"{what} {remedy}", exchange, transient=transient)
+    return _failure(f"{what} {_how_to_expect(_expected_entry(exchange))}", exchange, transient=transient)
 
 
 def _is_answer_like(other: Exchange, failed: Exchange) -> bool:
@@ -206,6 +204,10 @@ def _words(request: Request) -> Any:
     if isinstance(request.body, dict):
         return {name: value for name, value in request.body.items() if name != "model"}
     return request
+
+
+def _how_to_expect(entry: str) -> str:
+    return f'If the agent is meant to handle that, set expected_errors = ["{entry}"].'
 
 
 def _expected_entry(exchange: Exchange) -> str:

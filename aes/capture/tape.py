@@ -321,7 +321,8 @@ class Tape:
         """Report a call made after the trial ended as a problem of its case."""
         if self._key and not self.is_stale:  # A stale trial was cut short, so its threads are bound to be late.
             message = _LATE.format(self.redactor.text(call))
-            problem = Problem(ProblemKind.LATE_CALL, message, "Wait for it before answering")
+            remedy = "Wait for it before answering. If it is a server or a worker, start one in each trial"
+            problem = Problem(ProblemKind.LATE_CALL, message, remedy)
             self.group.late_calls.setdefault(self._key, problem)
 
     def refuse_late(self, call: str) -> BaseException:

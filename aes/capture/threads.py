@@ -153,5 +153,15 @@ def _use_queue(note: Function, context: TapeContext, real: Any, queue: Any, /, *
     return real(queue, *args, **kwargs)
 
 
+_CONNECTIONS = QueueUsers()
+
+
+@in_trials
+def wrap_accept(context: TapeContext, real: Any, listener: Any) -> Any:
+    """Note that a server, like a queue's worker, does others' jobs. Under pytest it may then serve later tests."""
+    SERVED_QUEUES.set(SERVED_QUEUES.get() | {_CONNECTIONS})
+    return real(listener)
+
+
 wrap_put = in_trials(functools.partial(_use_queue, QueueUsers.note_put))
 wrap_get = in_trials(functools.partial(_use_queue, QueueUsers.note_get))

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import itertools
 import time
 import types
 import weakref
@@ -234,7 +235,11 @@ class RecordedCall:
         watch = self._files.begin() if self._files else None
         with self._really_running(watch):
             result = live()
-            items = list(result) if isinstance(result, Iterator) else None
+            items = list(itertools.islice(result, values.MOST_PIECES)) if isinstance(result, Iterator) else None
+        if items and len(items) == values.MOST_PIECES:
+            message = f"tool `{self.name}` yields up to the limit of {len(items):,} items"
+            self._tape.report(Problem(ProblemKind.UNRECORDABLE, message, "Have it yield only what is needed"))
+            return itertools.chain(items, result)
         if items is not None:
             return iter(self._keep("items", items, watch))
         return self._keep("result", result, watch)

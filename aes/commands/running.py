@@ -11,10 +11,11 @@ from aes.commands.options import Flags, emit, read_filters, say
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput
 from aes.core.problem import warnings_among
-from aes.core.result import CaseResult, Key, RunInfo, Source
+from aes.core.result import CaseResult, Key, Run, RunInfo, Source
 from aes.core.text import count
+from aes.gate.decision import decide
 from aes.history.runs import check_label, run_to_resume
-from aes.report.report import report_with_history
+from aes.report.report import Report, report_with_history
 from aes.report.terminal import progress
 from aes.runner.options import Renewal, SessionOptions
 from aes.runner.run import Finished, git_position, new_run, run_suite
@@ -93,6 +94,7 @@ def select_with_baseline(session: Session, loaded: Sequence[Case], flags: Flags)
 
 def _run(session: Session, selected: Selection, flags: Flags, position: dict[str, str]) -> Finished:
     """Run the selected cases, here or in workers, with a progress bar. `position` is what git says of the project."""
+    session.count_trials(selected.cases)
     uses_workers = flags["workers"] > 1 or flags["cluster"]
     if flags["resume"] or not uses_workers:
         session.prepare(selected.cases)
@@ -126,6 +128,11 @@ def _run(session: Session, selected: Selection, flags: Flags, position: dict[str
             bar.close()
             say(flags, session, why)
 
+        def report_early(run: Run) -> None:
+            bar.close()
+            with session.own_output():
+                emit(Report(run, decide(run, session.options.baseline)), flags)
+
         async def run() -> Finished:
             try:
                 return await run_suite(
@@ -136,6 +143,7 @@ def _run(session: Session, selected: Selection, flags: Flags, position: dict[str
                     advance,
                     announce_reruns,
                     progress,
+                    report_early,
                     done=done,
                     fail_fast=flags["fail_fast"],
                 )

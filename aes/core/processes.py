@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -43,9 +44,11 @@ def _read(file: IO[bytes]) -> str:
 
 async def start(command: Sequence[str], cwd: Path, env: Variables, **streams: Any) -> asyncio.subprocess.Process:
     """Start a program in its own session, for `end_group` to end, with `env` added to the environment."""
+    # Windows looks only for a .exe, and npx is npx.cmd.
+    found = shutil.which(command[0], path=env.get("PATH")) if sys.platform == "win32" else None
     try:
         return await asyncio.create_subprocess_exec(
-            *command, cwd=cwd, env={**os.environ, **env}, start_new_session=True, **streams
+            found or command[0], *command[1:], cwd=cwd, env={**os.environ, **env}, start_new_session=True, **streams
         )
     except OSError as error:
         raise AesError(f'cannot start "{command[0]}": {error.strerror}. Check its name and PATH.') from None

@@ -30,6 +30,10 @@ from aes.core.text import JsonObject
 
 _Convert = Callable[[Any], Any]
 _TYPE = "$type"
+MOST_RECORDED_BYTES = 64 * 2**20
+"""Of one reply, or one text or binary value. Recording it takes several times as much memory."""
+MOST_PIECES = 1_000_000
+"""That an agent or a marked tool may yield."""
 _FACTORIES = {kind.__name__: kind for kind in (list, set, dict, int, float, str, bool)}
 _OWN_MODULES = ("aes.core.errors", "aes.core.transcript", "aes.core.case", "aes.core.verdict")
 """Where the classes are that a tool can get from aes. A recording names the module that held one when it was made."""
@@ -46,6 +50,8 @@ def encode(value: Any, likeness: _Convert | None = None) -> Any:
     never decoded, `likeness` returns what stands for an object of any other type.
     """
     kind = type(value)
+    if kind in (str, bytes, bytearray) and len(value) > MOST_RECORDED_BYTES and not likeness:
+        raise Unrecordable(f"it is over the limit of {MOST_RECORDED_BYTES // 2**20} MB. Return only what is needed")
     if value is None or kind in (str, int, bool) or (kind is float and math.isfinite(value)):
         return value
     if kind is list:

@@ -63,7 +63,8 @@ class Rules:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         # Recordings leave the project's path out. But a root such as /app is also ordinary text, in a URL for one.
-        self._paths = {PROJECT: settings.root.as_posix()} if len(settings.root.parts) > 2 else {}
+        root = settings.root
+        self._paths = {PROJECT: root.as_posix()} if root.drive or len(root.parts) > 2 else {}
         self.ignore = Ignore(settings)
         self.patterns = [re.compile(pattern) for pattern in settings.redact]
         self.secrets = Secrets()

@@ -39,6 +39,7 @@ Regex = re.Pattern[str]
 
 CREDENTIAL = "<aes:credential>"
 PROJECT = "<aes:project>"
+_ON_WINDOWS = re.compile(r"[A-Za-z]:/")
 PLACEHOLDER = re.compile(r"(?:<|&lt;)aes:[a-z]+(?::[a-z]+)?(?:>|&gt;)")
 """In an XML body its brackets are escaped, so that the body can still be parsed."""
 HIDDEN = re.compile(r"(?:<|&lt;)aes:(?:credential|redacted:[a-z]+)(?:>|&gt;)")
@@ -122,8 +123,8 @@ class Redactor:
         """For each set of credentials and paths, the parts of requests that were redacted with it."""
 
     def add_path(self, placeholder: str, path: str) -> None:
-        self._paths = {**self._paths, placeholder: path}
-        self._originals[placeholder] = path
+        self._originals[placeholder] = path.replace(os.sep, "/")  # A backslash could not be put back into JSON.
+        self._paths = {**self._paths, placeholder: self._originals[placeholder]}
 
     def without(self, *, secrets: bool = False, path: str = "") -> "Redactor":
         """Return a copy that does not hide credentials, or one path. The two share the values that they can restore."""
@@ -140,7 +141,7 @@ class Redactor:
             return True
         if runs and any(_may_hold_base64(json_text[start : min(end, start + 200)]) for start, end in runs):
             return True
-        return bool(self.patterns) or any(path in json_text for path in paths)
+        return bool(self.patterns) or any(path in json_text or _ON_WINDOWS.match(path) for path in paths)
 
     def choices(self) -> dict[str, str]:
         """What a take keeps of the values hidden so far, as short digests, for `may_stand_in` and `restore`."""
@@ -344,7 +345,9 @@ class Redactor:
                 if not any(start < span.end and span.start < end for start, end in places):
                     yield span
         for placeholder, path in self._paths.items():
-            if path in text:
+            if _ON_WINDOWS.match(path):
+                yield from _windows_paths(path, text, placeholder)
+            elif path in text:
                 yield from _spans(rf"{re.escape(path)}(?![\w-])", text, placeholder)
         for pattern in self.patterns:
             for start, end, value in _matches(pattern, text):
@@ -379,6 +382,16 @@ class Redactor:
 def _spans(pattern: Regex | str, text: str, placeholder: str = "") -> list[_Span]:
     """The matches that are not empty, each with the placeholder or else with its own text."""
     return [_Span(*match.span(), placeholder or match[0]) for match in re.finditer(pattern, text) if match[0]]
+
+
+def _windows_paths(path: str, text: str, placeholder: str) -> Iterator[_Span]:
+    """A folder of Windows in any spelling. The separators below it become `/`, so that Linux can replay the call."""
+    drive, *folders = map(re.escape, path.split("/"))
+    root = drive + r"(/|\\+)" + r"(?:\2)".join(folders)
+    for found in re.finditer(rf"(?i)({root})(?![\w-])(?:\2[\w.-]+)*", text):
+        yield _Span(*found.span(1), placeholder)
+        for separator in re.compile(re.escape(found[2])).finditer(text, found.end(1), found.end()):
+            yield _Span(*separator.span(), "/")
 
 
 def _matches(pattern: Regex, text: str) -> list[_Span]:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import Context
 from pathlib import Path
@@ -127,6 +127,8 @@ class Watchdog:
         self.can_interrupt = may_interrupt and _INTERRUPT is not None
         self.stalled = 0.0
         """Seconds in all for which an async agent or a debugger held the loop. They count only against that agent."""
+        self.before_exit: Callable[[], None] = lambda: None
+        """Is called if native code holds the main thread for so long that the process must end."""
         self._root = root
         self._deadlines: dict[Any, Deadline] = {}
         """By the task that holds each conversation."""
@@ -197,8 +199,11 @@ class Watchdog:
                 file=sys.__stderr__,
                 flush=True,
             )
-            faulthandler.dump_traceback_later(_TICK, exit=True, file=os.open(os.devnull, os.O_WRONLY))  # Exits with 1.
-            time.sleep(_GRACE)
+            try:
+                self.before_exit()
+            finally:  # This exits with 1.
+                faulthandler.dump_traceback_later(_TICK, exit=True, file=os.open(os.devnull, os.O_WRONLY))
+                time.sleep(_GRACE)
 
     def _check_task(self, task: asyncio.Task[Any], seconds: float, thread: int) -> None:
         """Interrupt an async agent that blocks the event loop past its deadline."""

@@ -60,6 +60,8 @@ class SessionOptions(Struct, frozen=True):
     max_cost: float | None = None
     debug: bool = False
     """Run one trial at a time, with no deadline, and open the debugger where the agent raises."""
+    has_one_trial: bool = False
+    """The whole run is one trial, and no `concurrency` is given."""
     variant: VariantForm | None = None
     """Set in the workers of `aes compare`. For `current` it is empty."""
     salt: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -72,9 +74,9 @@ class SessionOptions(Struct, frozen=True):
     @property
     def prefers_main_thread(self) -> bool:
         """Whether plain `def` agents run one trial at a time, on the main thread."""
-        if "concurrency" in self.settings.model_fields_set:
-            return self.settings.concurrency == 1
-        return self.source is Source.REPLAY
+        is_usual = self.source is Source.REPLAY or self.host is Host.TEST_RUNNER
+        is_chosen = "concurrency" in self.settings.model_fields_set
+        return self.has_one_trial or self.settings.concurrency == 1 or (is_usual and not is_chosen)
 
     def live_policy(self) -> TapePolicy:
         return OtherModel(self.variant.model) if self.variant and self.variant.model else Live()

@@ -114,11 +114,14 @@ class Resources(Struct, frozen=True, kw_only=True):
     models: Models
     tools: dict[str, Callable[..., Any]]
     slots: Slots
-    uses_main_thread: bool
-    """Whether plain `def` agents run on the main thread."""
     watchdog: Watchdog
     ledger: Ledger
     candidates: dict[Key, Candidate] = field(default_factory=dict)
     old_recordings: dict[Key, Recording | None] = field(default_factory=dict)
     """Under `reuse_tools`, each case's recording as it was before this session could replace it."""
     on_trial: OnTrial | None = None
+
+    @property
+    def uses_main_thread(self) -> bool:
+        """Whether plain `def` agents run on the main thread."""
+        return self.watchdog.can_interrupt and self.options.prefers_main_thread

@@ -102,6 +102,7 @@ async def run_suite(
     on_case: Callable[[CaseResult], None] | None,
     say: Callable[[str], None],
     progress: Progress,
+    report_early: Callable[[Run], None],
     *,
     done: tuple[CaseResult, ...] = (),
     fail_fast: bool = False,
@@ -109,6 +110,7 @@ async def run_suite(
     """Run the cases and then their reruns, to the end or until a signal, saving results as they come.
 
     `done` holds the results of a resumed run, whose cases are selected too. `say` is told why reruns are made.
+    `report_early` is given the finished cases, in the watchdog's thread, if an agent that hangs ends the process.
     """
     results = {case.key: case for case in done}
     baseline = session.options.baseline
@@ -139,12 +141,15 @@ async def run_suite(
         await rerunner.settle(selection, list(results.values()), keep)
         return True
 
+    def so_far(*, complete: bool) -> Run:
+        return Run(ended(info, started, complete=complete), sorted(results.values(), key=lambda case: case.position))
+
+    session.resources.watchdog.before_exit = lambda: report_early(so_far(complete=False))
     running = asyncio.ensure_future(collect())
     with stopping_on_signals(running) as signalled:
         await asyncio.wait([running])
         complete = not running.cancelled() and not running.exception() and running.result()
-        cases = sorted(results.values(), key=lambda case: case.position)
-        run = Run(ended(info, started, complete=complete), cases)
+        run = so_far(complete=complete)
         gate = decide(run, baseline)
         summary = summarise(run)
         if why := session.resources.ledger.uncountable:

@@ -97,7 +97,6 @@ class Session:
             models=Models(settings, given.judge_function),
             tools=dict(given.tools),
             slots=Slots(settings.concurrency),
-            uses_main_thread=watchdog.can_interrupt and options.prefers_main_thread,
             watchdog=watchdog,
             ledger=Ledger(options.max_cost),
         )
@@ -156,6 +155,12 @@ class Session:
         takes = [entry.sample.trials for entry in baseline.cases.values() if entry.takes] if baseline else []
         options = replace(self.options, baseline=baseline, cases=len(cases) * shards, usual_takes=mode(takes or [1]))
         self.resources = replace(self.resources, options=options)
+
+    def count_trials(self, cases: Sequence[Case]) -> None:
+        """Note whether the whole run, which has these cases, is a single trial. Call it before `prepare`."""
+        trials = sum(self.settings.pick("trials", case.trials) or 1 for case in cases if not case.skip)
+        if trials == 1 and "concurrency" not in self.settings.model_fields_set:
+            self.resources = replace(self.resources, options=replace(self.options, has_one_trial=True))
 
     def take_on(self, options: SessionOptions) -> None:
         """Set a worker's options for another batch, with that batch's part of the baseline and of the budget."""

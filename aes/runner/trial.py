@@ -7,6 +7,8 @@ import asyncio
 import bdb
 import dataclasses
 import itertools
+import re
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -62,6 +64,8 @@ _WATCHED = "watched tools"
 _LONGEST_WAIT = 120.0
 """Seconds. A provider that asks for a longer wait before a retry is not waited for."""
 _NOT_THE_AGENTS = (asyncio.CancelledError, KeyboardInterrupt, bdb.BdbQuit, Abort, AesError)
+_NEEDS_ANOTHER_THREAD = re.compile(r"(?i)\b(main|same|different|another) thread|event loop in thread")
+_ONE_AT_A_TIME = "aes ran this trial on a thread, beside others. For the main thread, set in aes.toml: concurrency = 1"
 
 
 class OverBudget(Exception):
@@ -263,6 +267,8 @@ class _Conversation:
             yield Problem(ProblemKind.TIMEOUT, f"the agent timed out after {self.deadline.seconds:g} s")
         elif self.error is not None:
             yield self._crash(self.error)
+        elif self._could_use_main_thread and (found := _wrong_thread(dumps(transcript))):
+            yield Problem(ProblemKind.CRASH, f"the agent caught an error ({found})", _ONE_AT_A_TIME)
         if tape.replays(Channel.AGENT) and _has_failed_call(tape, transcript):
             yield from unsound_take(list(tape.exchanges), tape.recorded, tape.rules)
 
@@ -290,7 +296,14 @@ class _Conversation:
         message = f"{who} raised {type(error).__name__}: {clip(str(error), 500)}".removesuffix(": ")
         if isinstance(error, bdb.BdbQuit):
             message += ": it reached a breakpoint where nobody can type. Remove it, or run the case in a terminal."
-        return Problem(kind, message, traceback=user_traceback(error, self.resources.settings.root))
+        traceback = user_traceback(error, self.resources.settings.root)
+        if self._could_use_main_thread and (_NEEDS_ANOTHER_THREAD.search(message) or _wrong_thread(traceback)):
+            return Problem(kind, message.rstrip("."), _ONE_AT_A_TIME, traceback=traceback)
+        return Problem(kind, message, traceback=traceback)
+
+    @property
+    def _could_use_main_thread(self) -> bool:
+        return self._setup.is_blocking and self.resources.watchdog.can_interrupt and not threads.ON_MAIN_THREAD.get()
 
     async def _run(self, workspace: Workspace | None, fixtures: Fixtures) -> None:
         """Hold the conversation. This never raises: in its own task, even `SystemExit` is the agent's error."""
@@ -534,6 +547,12 @@ def _as_new_call(problem: Problem, stops: bool) -> Problem:
     kind = ProblemKind.STOPPED if stops else ProblemKind.NEW_CALL
     remedy = "Give its result in the case's tool_results, or record the case without --reuse-tools"
     return Problem(kind, f"{problem.message}, so it did not run", remedy)
+
+
+def _wrong_thread(text: str) -> str:
+    """Find an error that names this process's threads, and so cannot be a quotation. A tool may have returned it."""
+    made_at_import = f"The object was created in thread id {threading.main_thread().ident}"
+    return next((sign for sign in (made_at_import, "no current event loop in thread 'aes-worker'") if sign in text), "")
 
 
 def _has_failed_call(tape: Tape, transcript: Transcript) -> bool:

@@ -182,7 +182,72 @@ def test_a_plain_def_has_the_main_thread_to_itself_in_replay_and_with_a_concurre
     assert project.replay().code == 0
     assert project.replay("--workers", 2).code == 0
     for on_threads in (project.replay("--concurrency", 2), project.live()):
-        assert "main thread" in on_threads.case["reason"]
+        assert "concurrency = 1" in on_threads.case["reason"]
+
+
+def test_a_single_trial_has_the_main_thread_unless_a_concurrency_is_given(project):
+    project.agent(MADE_AT_IMPORT)
+    project.cases({"expect": {"equals": "7 alone=True"}}, {"skip": True, "expect": {"equals": "7"}})
+    project.settings("[variants.same]")
+    recorded = project.record()
+    assert (recorded.code, "second one failed" in recorded.text) == (0, False)
+    assert project.live("--workers", 2).code == 0
+    assert "thread" not in project.aes("compare", "--variant", "same").text
+    assert project.live("--concurrency", 2).code == 1
+
+
+BOUND_TO_A_THREAD = """
+import asyncio, signal, sqlite3
+
+database = sqlite3.connect(":memory:")
+
+def query(message): return database.execute("select 'ok'").fetchone()[0]
+def alarm(message): return signal.signal(signal.SIGALRM, signal.SIG_IGN) and "ok" or "ok"
+def loop(message): return asyncio.get_event_loop().run_until_complete(asyncio.sleep(0, "ok"))
+def quotes(message): return "ok: SQLite objects created in a thread can only be used in that same thread"
+
+def wraps(message):
+    try:
+        return query(message)
+    except sqlite3.Error as error:
+        raise RuntimeError("the lookup failed") from error
+
+def swallows(message):
+    try:
+        return query(message)
+    except sqlite3.Error as error:
+        return f"ok, but: {error}"
+
+asyncio.set_event_loop(asyncio.new_event_loop())
+"""
+
+
+def test_an_error_that_comes_of_running_on_a_thread_names_the_setting_that_mends_it(project):
+    project.agent(BOUND_TO_A_THREAD)
+    names = ("quotes", "query", "alarm", "loop", "wraps", "swallows")
+    project.cases(*({"id": name, "agent": f"agent:{name}", "expect": {"contains": "ok"}} for name in names))
+    quoting, *others = project.record().json["cases"]
+    assert quoting["status"] == "passed"
+    (setting,) = {case["reason"].partition("set in aes.toml: ")[2].partition("\n")[0] for case in others}
+    project.settings(setting)
+    recorded = project.record()
+    assert (recorded.code, "second one failed" in recorded.text, project.replay().code) == (0, False, 0)
+    project.edit("agent.py", "select 'ok'", "select 'no'")
+    assert project.replay().statuses["query"] == "failed"
+
+
+def test_an_agent_that_yields_without_end_is_stopped_at_the_limit(project):
+    project.agent("""
+        def words(message):
+            while True:
+                yield "and so on" * 1000
+
+        async def nothing(message):
+            while True:
+                yield None
+    """)
+    project.cases(*({"agent": f"agent:{name}", "expect": {"contains": "on"}} for name in ("words", "nothing")))
+    assert all("the limit of 64 MB or 1,000,000 pieces" in case["reason"] for case in project.live().json["cases"])
 
 
 @pytest.mark.parametrize(
@@ -392,9 +457,13 @@ def test_native_code_that_cannot_be_interrupted_ends_the_run_red(project):
     project.agent("""
         import sqlite3
 
-        def run(message):
-            sqlite3.connect(":memory:").execute("WITH n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT max(i) FROM n")
+        def run(query):
+            return sqlite3.connect(":memory:").execute(query).fetchone()[0]
     """)
-    project.cases({"timeout": 0.2, "expect": {"equals": "ok"}})
-    outcome = project.aes("run", "--concurrency", 1)
+    endless = "WITH n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT max(i) FROM n"
+    ok = {"expect": {"equals": "ok"}}
+    project.cases({"input": "SELECT 'ok'"} | ok, {"input": endless, "timeout": 0.2} | ok)
+    outcome = project.live("--concurrency", 1, "--output", "junit.xml")
     assert (outcome.code, "time is up at agent.py:4" in outcome.err) == (1, True)
+    assert (outcome.statuses, outcome.json["run"]["complete"]) == ({"c0": "passed"}, False)
+    assert any(mark in project.read("junit.xml") for mark in ("<error", "<failure"))

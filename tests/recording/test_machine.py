@@ -1,6 +1,9 @@
 """What describes the machine is forgiven, and nothing else is."""
 
+import pytest
+
 from aes.recording.match import machine_changes, on_this_machine
+from aes.redaction.redactor import PROJECT, Redactor
 from tests.project import CHAT_AGENT
 from tests.provider import Say
 
@@ -61,3 +64,16 @@ def test_text_that_is_cut_by_the_length_of_the_projects_path_says_so(project, tm
     project.record()
     project.path = project.path.rename(tmp_path_factory.mktemp("ci") / "a")
     assert "This machine differs: the project's path" in project.aes("run", offline=True).out
+
+
+@pytest.mark.parametrize(
+    ("text", "stored"),
+    [
+        (r"read C:\Users\ann\shop\data\a.txt now", "read <aes:project>/data/a.txt now"),
+        ("c:/Users/ann/shop/data", "<aes:project>/data"),
+        (r'["C:\\Users\\ann\\shop\\data\nnext"]', r'["<aes:project>/data\nnext"]'),
+        (r"C:\Users\ann\shop-old\data", r"C:\Users\ann\shop-old\data"),
+    ],
+)
+def test_a_project_on_windows_is_stored_as_one_on_linux_is(text, stored):
+    assert Redactor(None, [], "", {PROJECT: "C:/Users/ann/shop"}).text(text) == stored

@@ -320,6 +320,7 @@ class Comparison:
         self._cases = [case for case in selected if case.key not in self.skipped]
         if not self._cases:
             raise AesError("there is nothing to compare: no case that can run live is selected. Check the filters.")
+        session.count_trials(self._cases)
         judge_models = sorted({model for case in self._cases for model in session.resources.planner.plan(case).models})
         session.resources.models.check(judge_models)
         if diagnostics := list(_moved_judges(variants, judge_models, settings)):

@@ -5,7 +5,6 @@ It runs in a new process, as `aes run` will, so whatever differs between two pro
 
 import asyncio
 import atexit
-import re
 from collections.abc import Sequence
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -34,13 +33,13 @@ from aes.runner.trial import Attempt, run_trial
 from aes.runner.warm import note_libraries
 from aes.runner.worker_process import Batch, Job, WorkerProcess
 
-_LOCAL_PORT = re.compile(r"https?://(localhost|127\.0\.0\.1):(\d+)")
 _MARKED = (
     "A tool that is marked gives back only its result or exception, and what it did to the workspace: "
     "not a change to its arguments, nor a library's object that the exception holds."
 )
 _MARK_IT = "Mark the tool that varies with @aes.tool, or list it in recorded_tools."
 _STOP_CACHING = "If the agent caches that call, turn the cache off under aes, or list its URL in shared_requests."
+_READS_A_HEADER = "If the agent reads a header of a service's reply, list its name in keep_headers."
 _CHECKED_HERE = (
     "The take was checked in the process that recorded it, since a second one failed: {}. "
     "Make sure that it replays with: aes run"
@@ -224,6 +223,8 @@ def _why_it_cannot_replay(
     also = f" The recording hides {hidden[0]}: narrow `redact`, or keep secrets out of answers." if hidden else ""
     if any(exchange.request.kind is Kind.TOOL for exchange in exchanges):
         also += f"\n{_MARKED}"
+    if any(exchange.request.kind is Kind.HTTP and not exchange.request.api for exchange in exchanges):
+        also += f"\n{_READS_A_HEADER}"
     if misses := (lenient and lenient.log.near_misses) or replay.log.near_misses:
         return _what_varies(resources, case, misses) + also
     if trial.drift:
@@ -241,13 +242,6 @@ def _why_it_cannot_replay(
 
 
 def _what_varies(resources: Resources, case: Case, misses: Sequence[NearMiss]) -> str:
-    for miss in misses:
-        old, new = (_LOCAL_PORT.match(each.request.url) for each in (miss.old, miss.new))
-        if old and new and old[2] != new[2]:
-            return (
-                f"it calls a service on a port that changes ({old[2]}, then {new[2]}), as one that it starts does. "
-                f'Let the service run in replay too, with allow_hosts = ["{new[1]}"].'
-            )
     leaked = leaked_case(misses, case, resources.agents.openings)
     if leaked is None:
         return advise(misses, resources.settings)
