@@ -91,6 +91,38 @@ def test_case(n):
     with {library}.use_cassette(f"{library}_cassettes/{{n}}.yaml", record_mode=os.environ.get("RECORD_MODE", "none")):
         assert f"question {{n}}" in run(f"question {{n}}")
 """
+ASYNC_FLOOR = """
+import asyncio, json, sys
+import httpx2
+from openai import AsyncOpenAI
+from loop import converse
+
+replies = iter(json.load(open("replies.json")))
+
+async def stream(chunks):
+    for chunk in chunks:
+        yield chunk.encode()
+
+def answer(request):
+    kind, chunks = next(replies)
+    return httpx2.Response(200, headers={"content-type": kind}, content=stream(chunks))
+
+async def main():
+    client = AsyncOpenAI(http_client=httpx2.AsyncClient(transport=httpx2.MockTransport(answer)))
+    for n in range(int(sys.argv[1])):
+        assert f"question {n}" in await converse(client, f"question {n}")
+
+asyncio.run(main())
+"""
+
+
+def as_async(folder):
+    """Make the agent of `three_calls` and its floor `async`. Their requests stay the same."""
+    loop = LOOP.replace("def converse", "async def converse").replace("stream = client", "stream = await client")
+    loop = loop.replace("reply = client", "reply = (await client").replace("TOOLS).choices", "TOOLS)).choices")
+    loop = loop.replace("join(chunk", "join([chunk").replace("for chunk in stream)", "async for chunk in stream])")
+    agent = THREE_CALLS.replace("OpenAI", "AsyncOpenAI").replace("def run", "async def run")
+    write(folder, {"loop.py": loop, "agent.py": agent.replace("return ", "return await "), "floor.py": ASYNC_FLOOR})
 
 
 def three_calls(folder, cases):
