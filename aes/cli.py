@@ -9,6 +9,7 @@ import gc
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, cast
 
 if TYPE_CHECKING:
@@ -53,8 +54,8 @@ Commands:
 """ + "\n".join(f"  {name:12}{summary}" for name, summary in COMMANDS.items())
 
 
-def main() -> NoReturn:
-    """Run the command in `sys.argv`, and end the process."""
+def main(command: Callable[[], int] | None = None) -> NoReturn:
+    """Run the command in `sys.argv`, or else this one, and end the process."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             # A pipe has no encoding of its own, and a locale of plain ASCII is one that was never set.
@@ -75,7 +76,7 @@ def main() -> NoReturn:
         real_exit(1 if code is None else code)
 
     os._exit = end_process
-    code = _exit_code()
+    code = _exit_code(command)
     if not hasattr(atexit, "_run_exitfuncs"):  # Then `capture.patches` has let no agent run, so no thread hangs.
         sys.exit(code)
     # An agent's hung thread must not keep the process alive, so the wait for threads is skipped. Python has no public
@@ -84,8 +85,15 @@ def main() -> NoReturn:
     end_process(code)
 
 
-def _exit_code() -> int:
-    """Run the command in `sys.argv`, and return its code, which `gate.decision.exit_code` gives for any verdict.
+def serve_watch() -> NoReturn:
+    """Run as the process of one replay of `aes run --watch`."""
+    from aes.commands.watch import replay
+
+    main(replay)
+
+
+def _exit_code(command: Callable[[], int] | None) -> int:
+    """Run the command, and return its code, which `gate.decision.exit_code` gives for any verdict.
 
     The codes here are for a command that reached none: 2 for a mistake of the user's, and 130 for an interruption.
     The gate may not have been imported by then.
@@ -97,9 +105,11 @@ def _exit_code() -> int:
     import click
 
     from aes.core.errors import AesError
+    from aes.core.progress import show_progress
 
+    show_progress()
     try:
-        returned = command_group().main(prog_name="aes", standalone_mode=False)
+        returned = command() if command else command_group().main(prog_name="aes", standalone_mode=False)
     except click.ClickException as error:
         if isinstance(error, click.NoSuchOption) and error.option_name == "--project":
             error = click.UsageError("--project goes before the command: aes --project DIR COMMAND", error.ctx)

@@ -200,7 +200,9 @@ def _become_aes(folder, args, environment, files):
     import atexit
 
     from aes.cli import main
+    from aes.core import progress
 
+    progress.QUIET_SECONDS = 120  # A busy machine must not change what a test reads.
     atexit._clear()
     signal.alarm(120)
     for number, file in enumerate(files):

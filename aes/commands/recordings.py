@@ -25,6 +25,7 @@ from aes.core.errors import AesError
 from aes.core.exchange import agent_requests
 from aes.core.files import first_bytes, read_text, shown, write_text
 from aes.core.result import Key
+from aes.core.progress import end_progress
 from aes.core.text import count
 from aes.gate.baseline import BaselineEntry
 from aes.history.baseline import baseline_path, read_baseline, readable_recording, write_baseline
@@ -72,6 +73,7 @@ def clear(yes: bool) -> None:
     if files and not yes:
         if not sys.stdin.isatty():
             raise click.UsageError(f"This would remove {how_many}. Add --yes to go ahead.")
+        end_progress()
         click.confirm(f"Remove {how_many}?", abort=True)
     for file in files:
         remove(file)

@@ -17,6 +17,7 @@ from aes.commands.options import echo
 from aes.core.errors import AesError
 from aes.core.files import shown
 from aes.core.result import Run
+from aes.core.progress import end_progress
 from aes.core.text import as_text, count, printable
 from aes.core.verdict import Status
 from aes.history.redaction import ResultRedactor
@@ -53,6 +54,7 @@ def command(run: str, keywords: Sequence[str], again: bool) -> None:
     if not waiting:
         click.echo("No answer in this run awaits review.")
         return
+    end_progress()
     saved = 0
     for number, review in enumerate(waiting, 1):
         click.secho(printable(f"\n{review.label.suite}/{review.label.id} ({number} of {len(waiting)})"), bold=True)

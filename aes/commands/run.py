@@ -10,6 +10,7 @@ from aes.commands.options import read_settings, run_options
 @click.command("run")
 @click.option("--replay", is_flag=True, help="Answer every call from the recordings.")
 @click.option("--live", is_flag=True, help="Call the real providers, and record nothing.")
+@click.option("--watch", is_flag=True, help="Replay whenever a file changes, and write each --output anew.")
 @click.option(
     "--pdb", "debug", is_flag=True, help="One trial at a time, with no deadline. Debug where the agent raises."
 )
@@ -30,7 +31,13 @@ def command(replay: bool, live: bool, debug: bool, **flags: Any) -> int:
         raise click.UsageError("Give --replay or --live, not both.")
     if debug and (flags["workers"] > 1 or flags["cluster"]):
         raise click.UsageError("--pdb needs the agent in this process. Leave out --workers and --cluster.")
+    if flags["watch"] and (live or debug or flags["resume"] or flags["cluster"]):
+        raise click.UsageError("--watch only replays, on this machine. Leave out --live, --pdb, --resume and --cluster.")
     settings = read_settings(flags)
+    if flags["watch"]:
+        from aes.commands.watch import watch
+
+        watch(settings.root, flags)
     from aes.commands.running import run_and_report
     from aes.core.result import Source
     from aes.runner.options import SessionOptions

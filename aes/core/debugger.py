@@ -14,14 +14,14 @@ from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
 from typing import Any, TextIO
 
+from aes.core.progress import end_progress
+
 
 class _Terminal:
     def __init__(self) -> None:
         self.output: TextIO = sys.stderr
         self.is_in_use = False
         """A person is debugging, and wants to see what the agent prints."""
-        self.before_prompt: list[Callable[[], None]] = []
-        """Called before any prompt, so that a progress bar can clear the terminal."""
         self._turn = threading.RLock()
         self._pause: tuple[float, float | None] = (0.0, None)
         """The seconds spent at earlier prompts, and when the open one began. Other threads read both at once."""
@@ -43,8 +43,7 @@ class _Terminal:
                 yield
                 return
             self.is_in_use = True
-            for make_way in self.before_prompt:
-                make_way()
+            end_progress()
             opened = time.monotonic()
             self._pause = (earlier, opened)
             try:

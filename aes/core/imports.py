@@ -21,7 +21,8 @@ _HIDDEN_FRAMES = (_AES_FOLDER, "<frozen importlib", importlib.__file__, "<aes")
 
 def is_library(file: str) -> bool:
     """Whether a module's file is an installed package's, the interpreter's or aes's own."""
-    return f"-packages{os.sep}" in file or file.startswith((_AES_FOLDER, _STANDARD_LIBRARY))
+    is_installed = f"site-packages{os.sep}" in file or f"dist-packages{os.sep}" in file
+    return is_installed or file.startswith((_AES_FOLDER, _STANDARD_LIBRARY))
 
 
 def load_module(name: str, root: Path) -> ModuleType:

@@ -1,4 +1,4 @@
-"""Text for a terminal: a `Document`, aligned columns and the progress bar."""
+"""Text for a terminal: a `Document`, and aligned columns."""
 
 import os
 import sys
@@ -209,44 +209,3 @@ def styled_status(status: Status, width: int = 0) -> Styled:
 
 def _bold(level: Level) -> str:
     return f"bold {_COLOURS[level]}".rstrip()
-
-
-@contextmanager
-def progress(total: int, title: str = "") -> Iterator[Callable[[CaseResult], None] | None]:
-    """Show a bar for so many cases on standard error, and remove it at the end.
-
-    Yields the function to call with each result, or None where there is no terminal or a debugger is using it.
-    """
-    if not sys.stderr.isatty() or TERMINAL.is_in_use:
-        yield None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-    columns = (
-        TextColumn(title),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}", "red"),
-    )
-    not_passed = 0
-    with (
-        open(os.dup(2), "w", encoding=sys.stderr.encoding, errors="replace") as terminal,
-        Progress(
-            *columns,
-            console=Console(file=terminal),
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        ) as bar,
-    ):
-        TERMINAL.before_prompt.append(bar.live.stop)
-        task = bar.add_task("", total=total)
-
-        def advance(case: CaseResult) -> None:
-            nonlocal not_passed
-            not_passed += case.status not in (Status.PASSED, Status.SKIPPED)
-            bar.update(task, advance=1, description=f"{not_passed} not passed" if not_passed else "")
-
-        yield advance

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.problem import Problem, ProblemKind
+from aes.core.progress import progress
 from aes.core.result import CaseResult, Counts, Key, Ruling, Source, Spending, tally
 from aes.core.text import count
 from aes.core.verdict import Status
@@ -22,8 +23,6 @@ from aes.runner.session import Deliver, Session, Work
 if TYPE_CHECKING:
     from aes.runner.control import Control
 
-Progress = Callable[[int, str], AbstractContextManager[Callable[[CaseResult], None] | None]]
-"""Shows a bar for so many cases, under a title. It yields what to call with each result, or None."""
 _Placed = Mapping[Key, tuple[int, Case]]
 
 
@@ -41,19 +40,11 @@ class Rerunner:
     `say` is given a line that tells the user why.
     """
 
-    def __init__(
-        self,
-        session: Session,
-        executor: Executor,
-        cases: int,
-        say: Callable[[str], None],
-        progress: Progress = lambda cases, title: nullcontext(),
-    ) -> None:
+    def __init__(self, session: Session, executor: Executor, cases: int, say: Callable[[str], None]) -> None:
         self._session = session
         self._options = session.options
         self._executor = executor
         self._say = say
-        self._progress = progress
         self._control: Control | None = None
         self._budget = rerun_budget(cases, session.settings.confirm)
         self._announced: set[Key] = set()
@@ -141,12 +132,11 @@ class Rerunner:
             self._spending[key] = self._spending.get(key, Spending()) + spending
             if rerun.status is Status.ERROR and not is_control:
                 self._errors[key] = f"in a confirmation trial, {rerun.reason}"
-            if advance:
-                advance(rerun)
+            advance(rerun.status)
 
         if trials:
             title = f"{count(sum(trials.values()), 'trial')} of the {'old agent' if is_control else 'agent'}"
-            with self._progress(len(trials), title) as advance:
+            with progress(len(trials), title) as advance:
                 await executor.run([placed[key] for key in trials], deliver, reruns=trials)
         return ran
 

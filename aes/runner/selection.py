@@ -1,5 +1,6 @@
 """Which of the loaded cases a run takes on."""
 
+import contextlib
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from msgspec.structs import astuple
 
 from aes.cases.load import select
 from aes.core.case import Case
+from aes.core.errors import AesError
 from aes.core.text import digest, dumps
 from aes.history.runs import not_passed
 from aes.settings import Settings
@@ -22,6 +24,8 @@ class Filters(Struct, frozen=True):
     keywords: Sequence[str] = ()
     last_failed: bool = False
     shard: tuple[int, int] | None = None
+    watch: bool = False
+    """The cases that did not last pass come first."""
 
 
 class Selection(Struct, frozen=True):
@@ -52,4 +56,9 @@ def select_cases(loaded: Sequence[Case], filters: Filters, settings: Settings) -
         index, shards = filters.shard
         keys = {key for key in keys if zlib.crc32("/".join(key).encode(errors="replace")) % shards == index - 1}
     positions = [position for position, case in enumerate(loaded) if case.key in keys]
-    return Selection([loaded[position] for position in positions], positions, filtered, selection)
+    cases = [loaded[position] for position in positions]
+    if filters.watch:
+        with contextlib.suppress(AesError):  # There is no earlier run.
+            failed = not_passed(keys, settings)
+            cases.sort(key=lambda case: case.key not in failed)
+    return Selection(cases, positions, filtered, selection)

@@ -24,6 +24,7 @@ from aes.capture import patches
 from aes.capture.current import TapeContext, use_tape, use_tape_by_default
 from aes.capture.policy import Replay
 from aes.capture.tape import Tape
+from aes.core import progress
 from aes.core.errors import AesError
 from aes.core.exchange import Channel
 from aes.core.files import scratch_folder, write_text
@@ -34,7 +35,6 @@ from aes.recording.lookup import Rules
 from aes.recording.take import Take
 from aes.settings import Settings
 
-_WORKER = "aes.runner.workers:serve"
 _USED = "libraries.txt"
 """In `.aes/`: the libraries' modules that the last run imported, in order."""
 _UNFIT = "libraries-not-preloaded.txt"
@@ -45,26 +45,36 @@ _read_variables: dict[str, str | None] = {}
 _preloaded: set[str] = set()
 
 
-class Launcher:
-    """Starts workers in the folder, and with the variables, that this process had when the launcher was made."""
+class NeedsNewInterpreter(AesError):
+    """A fork of the warm parent found, before it ran anything, that it differs from a new process."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+
+class Launcher:
+    """Starts workers in the folder, and with the variables, that this process had when the launcher was made.
+
+    A worker runs the function that `entry` names. Its standard output is the descriptor `output`, or else a pipe.
+    """
+
+    def __init__(self, folder: Path, entry: str = "aes.runner.workers:serve", output: int | None = None) -> None:
+        self._folder, self._entry, self._output = folder, entry, output
         self._environment = dict(os.environ)
         self._channel: socket.socket | None = None
         self._lock = threading.Lock()
 
     def start_parent(self, root: Path, *, by_forking: bool = False) -> None:
-        """Start the warm parent, once. `by_forking` is quicker, but only for a process with none of the project in it.
+        """Start the warm parent, or have the one that runs catch up with the list of libraries.
 
-        Linux alone has one: Windows cannot fork, and macOS's own libraries do not survive it.
+        `by_forking` is quicker, but only for a process with none of the project in it. Linux alone has a parent:
+        Windows cannot fork, and macOS's own libraries do not survive it.
         """
-        if sys.platform != "linux" or self._channel:
-            return
+        with contextlib.suppress(OSError):  # The parent has given up.
+            if sys.platform != "linux" or (self._channel and self._channel.send(b".")):
+                return
         self._channel, theirs = socket.socketpair()
         with theirs:
             if not (by_forking and _has_one_thread()):
-                self._parent = self._start_python(f"{__name__}:serve_forks", {}, str(root), stdin=theirs, stdout=2)
+                streams = {"stdin": theirs, "stdout": self._output or 2}
+                self._parent = self._start_python(f"{__name__}:serve_forks", {}, str(root), self._entry, **streams)
                 pid = self._parent.pid
             elif not (pid := os.fork()):
                 os.setsid()
@@ -72,16 +82,22 @@ class Launcher:
                 os.dup2(theirs.fileno(), 0)
                 os.dup2(2, 1)
                 theirs.close()
-                serve_forks(str(root))
-        atexit.register(end_group, pid)
+                serve_forks(str(root), self._entry)
+        self._parent_id = pid
+        atexit.register(self.stop_parent)
         self._channel.send(b".")
 
+    def stop_parent(self) -> None:
+        if self._channel:
+            self._channel = None
+            end_group(self._parent_id)
+
     def start_worker(self, variables: Variables, *, may_fork: bool) -> "subprocess.Popen[bytes] | Fork":
-        """Start a worker in a session of its own, with pipes. `variables` are added to its environment."""
+        """Start a worker in a session of its own. `variables` are added to its environment."""
         if self._channel and may_fork and not variables:
             with self._lock, contextlib.suppress(OSError, ValueError):  # The parent has given up.
-                return Fork(self._channel)
-        return self._start_python(_WORKER, variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+                return Fork(self._channel, self._output)
+        return self._start_python(self._entry, variables, stdin=subprocess.PIPE, stdout=self._output or subprocess.PIPE)
 
     def _start_python(self, entry: str, variables: Variables, *args: str, **streams: Any) -> subprocess.Popen[bytes]:
         code = f"import gc, pkgutil, sys; gc.disable(); pkgutil.resolve_name({entry!r})(*sys.argv[1:])"
@@ -100,12 +116,12 @@ def launcher() -> Launcher:
 class Fork:
     """A worker that the warm parent has forked, with as much of `Popen`'s interface as workers need."""
 
-    def __init__(self, channel: socket.socket) -> None:
+    def __init__(self, channel: socket.socket, output: int | None) -> None:
         (inbox, stdin), (stdout, outbox) = os.pipe(), os.pipe()
         self.stdin, self.stdout = os.fdopen(stdin, "wb"), os.fdopen(stdout, "rb")
         self._status, reporter = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with reporter, os.fdopen(inbox), os.fdopen(outbox, "w"):
-            socket.send_fds(channel, [b"."], [inbox, outbox, reporter.fileno()])
+            socket.send_fds(channel, [b"."], [inbox, output or outbox, reporter.fileno()])
         self.pid = int(self._status.recv(16))
         self.returncode: int | None = None
 
@@ -129,24 +145,26 @@ def note_libraries(root: Path) -> None:
     _write_list(root, _USED, [name for name, file in files.items() if is_library(file)])
 
 
-def differs_from_a_new_process(root: Path) -> bool:
-    """Whether the project, now imported, would have met other libraries had they not been imported before it."""
-    is_hidden = any(os.path.exists(root / f"{name}{end}") for name in _preloaded for end in (".py", "/__init__.py"))
-    return is_hidden or any(os.environ.get(name) != value for name, value in _read_variables.items())
+def require_as_new_process(root: Path) -> None:
+    """Raise `NeedsNewInterpreter` if the project, now imported, would have met other libraries in a new process."""
+    files = (root / f"{name}{end}" for name in _preloaded for end in (".py", "/__init__.py"))
+    is_hidden = any(file.exists() and not is_library(str(file)) for file in files)
+    if is_hidden or any(os.environ.get(name) != value for name, value in _read_variables.items()):
+        raise NeedsNewInterpreter
 
 
-def serve_forks(root: str) -> NoReturn:
+def serve_forks(root: str, entry: str) -> NoReturn:
     """Run as the warm parent. Each byte of its input asks it to catch up, and to fork if pipes come with it."""
     try:
         gc.disable()
         channel = socket.socket(fileno=os.dup(0))
         patches.install()
-        own(_WORKER)
+        own(entry)
         while channel.recv(1, socket.MSG_PEEK) and _preload(Path(root)):
             gc.freeze()
             if (pipes := socket.recv_fds(channel, 1, 3)[1]) and not os.fork():
                 channel.close()
-                _run_worker(*pipes)
+                _run_worker(entry, *pipes)
             for pipe in pipes:
                 os.close(pipe)
             with contextlib.suppress(ChildProcessError):
@@ -155,11 +173,12 @@ def serve_forks(root: str) -> NoReturn:
         os._exit(0)
 
 
-def _run_worker(inbox: int, outbox: int, status: int) -> NoReturn:
+def _run_worker(entry: str, inbox: int, outbox: int, status: int) -> NoReturn:
     """Fork once more for the worker, and report its group and its exit code, which only a parent can learn."""
     os.setsid()
     os.write(status, b"%d" % os.getpid())
     if pid := os.fork():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         os.close(inbox)
         os.close(outbox)
         os.write(status, b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
@@ -168,7 +187,7 @@ def _run_worker(inbox: int, outbox: int, status: int) -> NoReturn:
     os.dup2(outbox, 1)
     for pipe in (inbox, outbox, status):
         os.close(pipe)
-    own(_WORKER)()
+    own(entry)()
     os._exit(0)
 
 
@@ -218,7 +237,8 @@ def _noting_reads(variables: Variables) -> Iterator[None]:
 def _has_one_thread() -> bool:
     """Whether a fork would lose no thread, not even one of native code."""
     with contextlib.suppress(OSError):
-        return len(os.listdir("/proc/self/task")) == 1
+        idle = sum(thread.name == progress.THREAD_NAME for thread in threading.enumerate())
+        return len(os.listdir("/proc/self/task")) - idle == 1
     return False
 
 

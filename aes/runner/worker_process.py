@@ -25,7 +25,7 @@ from aes.core.result import CaseResult, Key, Trial
 from aes.recording.take import Recording
 from aes.runner.options import SessionOptions
 from aes.runner.resources import Candidate, Resources
-from aes.runner.warm import Fork, Launcher, launcher, module_files
+from aes.runner.warm import Fork, Launcher, NeedsNewInterpreter, launcher, module_files
 
 Job = Callable[[Resources], Awaitable[Any]]
 """Work for a worker's session. It and its answer are pickled."""
@@ -66,10 +66,6 @@ class WorkerDied(Struct, frozen=True):
     """The last message about a batch that was not finished."""
 
     reason: str
-
-
-class NeedsNewInterpreter(AesError):
-    """A fork of the warm parent found, before it ran anything, that it differs from a new process."""
 
 
 Message = CaseResult | tuple[Key, int, Trial] | BatchEnded | WorkerDied | AesError

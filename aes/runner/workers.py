@@ -37,7 +37,6 @@ from aes.runner.worker_process import (
     Batch,
     BatchEnded,
     Message,
-    NeedsNewInterpreter,
     WorkerDied,
     WorkerProcess,
     in_thread,
@@ -200,8 +199,7 @@ def serve() -> None:
                     if batch.cases:
                         session.prepare([case for _, case in batch.cases])
                     if running is None:
-                        if warm.differs_from_a_new_process(session.settings.root):
-                            raise NeedsNewInterpreter
+                        warm.require_as_new_process(session.settings.root)
                         session.tune_interpreter()
                     running = session.loop.create_task(run(session, batch))
                     if not STOPPING.is_set():
