@@ -70,7 +70,7 @@ class MaxTokens(_Budget):
         unseen = why_unseen(evidence.turns, Hidden.USAGE)
         verdicts = []
         for key, most in self.max_tokens.model_dump(exclude_none=True).items():
-            shown = partial(_counted, "token" if key == "total" else f"{key} token")
+            shown = partial(count, noun="token" if key == "total" else f"{key} token")
             verdicts.append(_within(f"max_tokens: {key} {most}", figures[key], most, shown, lack, unseen))
         return all_of(verdicts)
 
@@ -100,7 +100,7 @@ class MaxSteps(_Budget):
         if any(turn.usage.calls and not turn.model_calls for turn in evidence.turns):
             unseen = unseen or _UNCOUNTED
         steps = [asked + used if seen else None]
-        verdict = _within(self.words(), steps, self.max_steps, partial(_counted, "step"), lack, unseen)
+        verdict = _within(self.words(), steps, self.max_steps, partial(count, noun="step"), lack, unseen)
         if verdict.passed is not None:
             verdict.reason += f": {count(asked, 'model call')} and {count(used, 'tool call')}"
         return verdict
@@ -120,10 +120,6 @@ def _usages(evidence: Evidence) -> list[Usage]:
 
 def _in_dollars(number: float) -> str:
     return "$" + f"{number:.9f}".rstrip("0").rstrip(".")
-
-
-def _counted(noun: str, number: float) -> str:
-    return count(int(number), noun)
 
 
 def _within(

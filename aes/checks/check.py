@@ -194,9 +194,9 @@ def spelled(value: Any) -> str:
     return dumps(value) if isinstance(value, str) else as_text(value)
 
 
-def failed(words: str, reason: str, evidence: str = "") -> Verdict:
+def failed(words: str, reason: str, evidence: str = "", *, critical: bool = False) -> Verdict:
     """Return a failure with one item."""
-    return Verdict(False, reason=reason, evidence=evidence, items=[Item(words, evidence)])
+    return Verdict(False, reason=reason, evidence=evidence, items=[Item(words, evidence, critical)])
 
 
 def unknown(words: str, reason: str) -> Verdict:

@@ -160,12 +160,15 @@ _INNER = re.compile(
 _STEPS = re.compile(r"(?i)\b(call(s|ed)?|use[sd]?|invoke[sd]?|ran|runs?)\b.*\btools?\b|\btool (call|result)")
 
 
-class Question(ModelCheck):
-    """One question of a list, with the list's options."""
-
-    question: str
-    id: str | None = None
+class QuestionForm(Form):
+    question: Prose
+    id: Word | None = None
+    model: Word | None = None
     always_applies: bool = True
+
+
+class Question(QuestionForm, ModelCheck):
+    """One question of a list, with the list's options."""
 
     @property
     def heading(self) -> str:
@@ -195,13 +198,6 @@ class Question(ModelCheck):
             yield f"{asked} is not observable: a judge cannot see into a mind. Ask what the answer says."
         elif _STEPS.search(words) and "transcript" not in self.show:
             yield f"{asked} is not observable, as the judge sees no tool calls. Add `show: transcript`, or use `tools`."
-
-
-class QuestionForm(Form):
-    question: Prose
-    id: Word | None = None
-    model: Word | None = None
-    always_applies: bool = True
 
 
 class Questions(ModelCheck):

@@ -24,6 +24,7 @@ from aes.checks.check import (
     all_of,
     at_most,
     explained,
+    failed,
     prefixed,
     spelled,
     unknown,
@@ -208,9 +209,9 @@ def _forbidden(banned: StepForm, taken: Steps) -> Verdict:
     doubts = []
     for number, step in enumerate(taken, 1):
         if shown := banned.breach(step):
-            item = Item(f"{words} ({step.name})" if "*" in banned.name else words, shown, banned.forbidden_is_critical)
+            item = f"{words} ({step.name})" if "*" in banned.name else words
             reason = f"expected no {banned.noun} {banned.phrase}, found {banned.noun} {number}: {shown}"
-            failures.append(Verdict(False, reason=reason, evidence=shown, items=[item]))
+            failures.append(failed(item, reason, shown, critical=banned.forbidden_is_critical))
         elif banned.names(step) and (doubt := banned.doubt(step)):
             doubts.append(unknown(words, f"{banned.noun} {number}, `{step.name}`: {doubt}"))
     return _first_of(failures + doubts[:1], f"found no {banned.noun} {banned.phrase}")
@@ -327,14 +328,13 @@ class ToolsForm(StepsForm[ToolCallForm]):
         """Yield a failure for each ban that none of the calls breaks, but a run that aes saw unasked does."""
         for banned in self.forbidden:
             if not any(map(banned.breach, calls)) and (shown := next(filter(None, map(banned.breach, runs)), "")):
-                item = Item(f"forbidden {banned.words()}", shown, banned.forbidden_is_critical)
                 reason = f"expected no call of {banned}, but the agent's code ran {shown}"
-                yield Verdict(False, reason=reason, evidence=shown, items=[item])
+                yield failed(f"forbidden {banned.words()}", reason, shown, critical=True)
         asked = {call.name for call in calls}
         others = [run for run in runs if run.name in offered and run.name not in asked and self._is_not_allowed(run)]
         for run in others[:1] if self.only is not None else ():
             reason = f"expected no tool but those in `only`, but the agent's code ran {_shown(run)}"
-            yield Verdict(False, reason=reason, evidence=_shown(run), items=[Item(f"only: no {run.name}", _shown(run))])
+            yield failed(f"only: no {run.name}", reason, _shown(run))
 
     def hidden_breaches(self, spots: list[BlindSpot]) -> Iterator[Verdict]:
         """Yield an unknown for each rule that a call in one of these blind spots could break."""

@@ -47,7 +47,9 @@ class _InWorkspace(Check):
 
     async def evaluate(self, evidence: Evidence) -> Verdict:
         assert evidence.workspace
-        return agent_did_not_run(evidence, "left no files") or await self.judge_workspace(evidence.workspace, evidence)
+        verdict = agent_did_not_run(evidence, "left no files")
+        verdict = verdict or await self.judge_workspace(evidence.workspace, evidence)
+        return prefixed(f"{type(self).__name__.lower()}:", verdict)
 
     @abstractmethod
     async def judge_workspace(self, workspace: Workspace, evidence: Evidence) -> Verdict:
@@ -96,8 +98,7 @@ class Files(_InWorkspace):
     files: Annotated[dict[InnerPath, FileForm], Field(min_length=1), BeforeValidator(_names)]
 
     async def judge_workspace(self, workspace: Workspace, evidence: Evidence) -> Verdict:
-        verdicts = [_file(workspace.root, name, form, evidence) for name, form in self.files.items()]
-        return prefixed("files:", all_of(verdicts))
+        return all_of([_file(workspace.root, name, form, evidence) for name, form in self.files.items()])
 
 
 def _file(root: Path, name: str, form: FileForm, evidence: Evidence) -> Verdict:
@@ -190,9 +191,6 @@ class Command(_InWorkspace):
     command: Annotated[CommandForm, _RUN_ALONE]
 
     async def judge_workspace(self, workspace: Workspace, evidence: Evidence) -> Verdict:
-        return prefixed("command:", await self._run(workspace))
-
-    async def _run(self, workspace: Workspace) -> Verdict:
         form = self.command
         workspace.fill(form)
         report = workspace.path / form.working_dir / form.junit if form.junit else None
@@ -277,7 +275,7 @@ class Lint(_InWorkspace):
             reason = f"expected {wanted}, found {len(issues)}:\n{listed}"
             failures.append(Verdict(False, reason=reason, evidence=listed, items=items))
         if failures:
-            return prefixed("lint:", all_of(failures))
+            return all_of(failures)
         return Verdict(True, reason=f"found {count(len(issues), 'issue')}")
 
     async def _issues(self, workspace: Workspace, command: str, wanted: str) -> list[str] | Verdict:

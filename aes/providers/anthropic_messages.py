@@ -92,6 +92,8 @@ class AnthropicMessages(Api):
     labels: ClassVar[JsonObject] = {"metadata.user_id": str | None}
     billing_fields = ("cache_control", "service_tier", "speed")
     counted_headers = ("anthropic-beta", "anthropic-version")
+    part_keys = ("index",)
+    empty_answer: ClassVar[JsonObject] = {"content": [], "stop_reason": "end_turn", "delta.stop_reason": "end_turn"}
 
     def accepts(self, body: JsonObject) -> bool:
         return has_any(body, "model", "anthropic_version") and all_have(body.get("messages"), "role")
@@ -202,19 +204,6 @@ class AnthropicMessages(Api):
 
     def failure(self, status: int, message: str) -> Reply:
         return json_reply(status, {"type": "error", "error": {"type": _ERROR_TYPES[status], "message": message}})
-
-    def without_answer(self, event: JsonObject) -> JsonObject | None:
-        if "index" in event:
-            return None
-        if "content" in event:
-            event["content"] = []
-        if (ending := event.get("delta", event)).get("stop_reason"):
-            ending["stop_reason"] = "end_turn"
-        return event
-
-    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
-        parts = [*list_at(event, "content"), object_at(event, "content_block"), object_at(event, "delta")]
-        return with_type(parts, "tool_use", "input_json_delta")
 
 
 def _without_machine(text: str) -> str:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from aes.core.exchange import Reply, Request
 from aes.core.text import JsonObject, Variables, without
 from aes.core.transcript import Message, ModelCall, OfferedTool, OfferedTools, ToolCall, Usage
-from aes.providers.events import NO_ANSWER, Malformed, read_content
+from aes.providers.events import DROPPED, NO_ANSWER, Malformed, read_content
 
 UNREADABLE = (AttributeError, LookupError, TypeError, ValueError)
 """What a decoder raises on a shape that it does not expect."""
@@ -141,6 +141,10 @@ class Api(ABC):
     """Whether null, in any optional field of a request, equals leaving it out."""
     counted_headers: tuple[str, ...] = ()
     """The headers that can change its answer, so that they are matched wherever their values came from."""
+    part_keys: tuple[str, ...] = ()
+    """The keys that mark a stream's event as one that holds only a part of the answer."""
+    empty_answer: ClassVar[JsonObject] = {}
+    """What a body or an event holds where the model said nothing and called no tool, by dotted path."""
 
     # Requests
 
@@ -176,10 +180,10 @@ class Api(ABC):
         if self.accepts_null:
             body = {name: value for name, value in body.items() if value is not None}
         for path, kind in self.labels.items():
-            body = _without_field(body, path.split("."), functools.partial(_is_of_type, kind))
+            body = _replaced(body, path, functools.partial(_is_of_type, kind), DROPPED)
         for path, default in self.defaults.items():
             if body.get("tools") or path not in ("tool_choice", "parallel_tool_calls"):  # Alone, they are refused.
-                body = _without_field(body, path.split("."), functools.partial(_equals, default))
+                body = _replaced(body, path, functools.partial(_equals, default), DROPPED)
         return body
 
     def comparable(self, body: JsonObject) -> JsonObject:
@@ -263,23 +267,20 @@ class Api(ABC):
 
     def without_answer(self, event: JsonObject) -> JsonObject | None:
         """The event as if the model had said nothing and called no tool. It may be altered in place. None drops it."""
-        return event
-
-    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
-        """The objects in an event that hold the name of a tool that the agent is to run, or its arguments."""
-        return ()
+        for path, empty in self.empty_answer.items():
+            event = _replaced(event, path, bool, empty)
+        return None if has_any(event, *self.part_keys) else event
 
 
-def _without_field(value: Any, path: list[str], is_dropped: Callable[[Any], bool]) -> Any:
-    """A copy without the field at this path, if `is_dropped` says so of it. A list stands for each of its items."""
-    name, *rest = path
+def _replaced(value: Any, path: str, applies: Callable[[Any], bool], new: Any) -> Any:
+    """A copy with the field at a dotted path replaced, or `DROPPED`, if that applies. A list stands for its items."""
+    name, _, rest = path.partition(".")
     if isinstance(value, list):
-        return [_without_field(item, path, is_dropped) for item in value]
-    if not isinstance(value, dict) or name not in value:
+        return [_replaced(item, path, applies, new) for item in value]
+    if not isinstance(value, dict) or name not in value or not (rest or applies(value[name])):
         return value
-    if rest:
-        return value | {name: _without_field(value[name], rest, is_dropped)}
-    return without(value, name) if is_dropped(value[name]) else value
+    field = _replaced(value[name], rest, applies, new) if rest else new
+    return without(value, name) if field is DROPPED else value | {name: field}
 
 
 def _equals(default: Any, value: Any) -> bool:
@@ -376,6 +377,18 @@ def values_at(parts: Iterable[JsonObject], key: str) -> list[Any]:
 def filled(data: JsonObject, *keys: str) -> JsonObject:
     """The fields that are not empty: of these keys, or of all if none is given."""
     return {key: data[key] for key in keys or data.keys() if data.get(key)}
+
+
+def usage_at(usage: Any, given: str, output: str) -> Usage:
+    """Read token counts as OpenAI's APIs write them, by an API's own names for the input's and the output's."""
+    return Usage(
+        input_tokens=dig(usage, given),
+        output_tokens=dig(usage, output),
+        cache_read_tokens=count_at(usage, f"{given}_details.cached_tokens", "prompt_cache_hit_tokens"),
+        cache_write_tokens=count_at(usage, f"{given}_details.cache_write_tokens"),
+        reasoning_tokens=count_at(usage, f"{output}_details.reasoning_tokens"),
+        calls=1,
+    )
 
 
 def with_total(usage: Usage, total: Any) -> Usage:

@@ -60,6 +60,13 @@ class _BedrockApi(Api):
     cache_markers = ("cachePoint",)
     labels: ClassVar[JsonObject] = {"requestMetadata": dict[str, str]}
     counted_headers = ("x-amzn-bedrock-guardrailidentifier", "x-amzn-bedrock-guardrailversion")
+    part_keys = ("contentBlockStart", "contentBlockDelta", "contentBlockStop")
+    empty_answer: ClassVar[JsonObject] = {
+        "output.message.content": [],
+        "stopReason": "end_turn",
+        "messageStop.stopReason": "end_turn",
+        **OpenAIChat.empty_answer,  # For InvokeModel.
+    }
 
     def accepts(self, body: JsonObject) -> bool:
         return True  # With a stored prompt, even the messages may be missing.
@@ -155,20 +162,6 @@ class BedrockConverse(_BedrockApi):
         yield from fragments_at("answer", dig(event, "contentBlockDelta.delta"), "text")
         yield from fragments_at(index, dig(event, "contentBlockDelta.delta.reasoningContent"), "text")
         yield from fragments_at(index, dig(event, "contentBlockDelta.delta.toolUse"), "input")
-
-    def without_answer(self, event: JsonObject) -> JsonObject | None:
-        if any(kind.startswith("contentBlock") for kind in event):
-            return None
-        if "output" in event:
-            event["output"]["message"]["content"] = []
-        if (ending := event.get("messageStop", event)).get("stopReason"):
-            ending["stopReason"] = "end_turn"
-        return event
-
-    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
-        streamed = [dig(event, "contentBlockStart.start"), dig(event, "contentBlockDelta.delta")]
-        blocks = dig(event, "output.message.content") or filter(None, streamed)
-        return values_at(blocks, "toolUse")
 
 
 def _text(blocks: list[JsonObject]) -> str:
@@ -302,12 +295,6 @@ class BedrockInvoke(_BedrockApi):
         yield from _CONVERSE.fragments(event)
         yield from _CHAT.fragments(event)
         yield from fragments_at("completion", _completion(event), *_COMPLETION_TEXTS)
-
-    def without_answer(self, event: JsonObject) -> JsonObject | None:
-        return (_CHAT if "choices" in event else _CONVERSE).without_answer(event)
-
-    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
-        return (_CHAT if "choices" in event else _CONVERSE).tool_call_parts(event)
 
 
 def _dialect_of_request(body: JsonObject) -> Api | None:

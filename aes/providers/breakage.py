@@ -4,20 +4,29 @@ A function returns None where its fault cannot happen to the reply.
 """
 
 import base64
+import re
 from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
 
 from aes.core.exchange import Ending, Exchange, Reply, Request
-from aes.core.text import JsonObject
-from aes.providers.api import UNREADABLE, Api
+from aes.core.fields import last_key
+from aes.core.text import JsonObject, walk
+from aes.providers.api import UNREADABLE, Api, as_object
 from aes.providers.calls import DECODERS, decoder_of, read_call
 from aes.providers.events import DROPPED, read_content, rewrite_events, rewrite_json
 
 UNKNOWN_TOOL = "no_such_tool"
 _MESSAGES = {429: "Rate limit reached.", 500: "Internal server error.", 503: "The service is unavailable."}
 _ARGUMENT_KEYS = ("arguments", "partial_json", "input", "delta")
+_CALL_KINDS = re.compile(
+    r"function|custom|function_?[cC]all|toolUse|tool_use|custom_tool_call"
+    r"|input_json_delta|arguments_delta|response\.function_call_arguments\..*"
+)
+"""The keys and the types of the objects that hold the name of a tool that the agent is to run, or its arguments."""
+_NO_CALLS_UNDER = {"tools", "tool_choice", "metadata", "input", "args", "arguments"}
+"""A reply repeats its request's fields there, or holds a call's own data."""
 
 
 def failure(request: Request, status: int) -> Reply:
@@ -62,8 +71,10 @@ def _with_calls_changed(recorded: Exchange, keys: tuple[str, ...], change: Calla
     """The reply with the text under these keys changed, in each call of a tool that the agent is to run."""
 
     def alter(api: Api, event: JsonObject) -> JsonObject:
-        for part in api.tool_call_parts(event):
-            part |= {key: change(part[key]) for key in keys if part.get(key) and isinstance(part[key], str)}
+        for place, part in walk(event):
+            kinds = (last_key(place), str(as_object(part).get("type")))
+            if isinstance(part, dict) and any(map(_CALL_KINDS.fullmatch, kinds)) and _NO_CALLS_UNDER.isdisjoint(place):
+                part |= {key: change(part[key]) for key in keys if part.get(key) and isinstance(part[key], str)}
         return event
 
     call = read_call(recorded)

@@ -86,6 +86,7 @@ class Gemini(GoogleApi):
     }
     labels: ClassVar[JsonObject] = {"labels": dict[str, str]}
     billing_fields = ("serviceTier", "store")
+    empty_answer: ClassVar[JsonObject] = {"candidates.content": {"role": "model"}}
 
     def accepts(self, body: JsonObject) -> bool:
         return "contents" in body
@@ -183,14 +184,6 @@ class Gemini(GoogleApi):
         for candidate in list_at(event, "candidates"):
             for part in listed(dig(candidate, "content.parts") or []):
                 yield from fragments_at((candidate.get("index") or 0, bool(part.get("thought"))), part, "text")
-
-    def without_answer(self, event: JsonObject) -> JsonObject | None:
-        for candidate in list_at(event, "candidates"):
-            candidate["content"] = {"role": "model"}
-        return event
-
-    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
-        return values_at(_every_part(event), "functionCall")
 
 
 def camel_keys(message: JsonObject) -> JsonObject:

@@ -178,10 +178,6 @@ class GeminiInteractions(GoogleApi):
             interaction["status"] = "completed"
         return event
 
-    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
-        streamed = [object_at(event, key) for key in ("step", "content", "delta")]
-        return with_type(_output(event.get("interaction", event)) + streamed, "function_call", "arguments_delta")
-
 
 def _output(body: JsonObject) -> list[JsonObject]:
     """The steps since the last input: a fetched interaction repeats that input."""

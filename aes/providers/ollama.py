@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import ClassVar
 
 from aes.core.exchange import Reply, Request
 from aes.core.text import JsonObject, without
@@ -46,6 +47,7 @@ class Ollama(_OllamaApi):
     endpoint = re.compile(r"/api/(chat|generate)$")
     services = (OLLAMA,)
     cached_fields = ("system", "tools", "messages", "prompt")
+    empty_answer: ClassVar[JsonObject] = {"message": {"role": "assistant", "content": ""}, "response": ""}
 
     def accepts(self, body: JsonObject) -> bool:
         has_input = all_have(body.get("messages"), "role") or isinstance(body.get("prompt"), str)
@@ -108,12 +110,6 @@ class Ollama(_OllamaApi):
 
     def fragments(self, event: JsonObject) -> Iterable[Fragment]:
         return fragments_at(None, _answer_part(event), "content", "response", "thinking")
-
-    def without_answer(self, event: JsonObject) -> JsonObject | None:
-        return event | ({"message": {"role": "assistant", "content": ""}} if "message" in event else {"response": ""})
-
-    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
-        return values_at(list_at(_answer_part(event), "tool_calls"), "function")
 
 
 def _answer_part(body: JsonObject) -> JsonObject:

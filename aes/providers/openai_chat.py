@@ -34,6 +34,7 @@ from aes.providers.api import (
     result_of,
     text_at,
     text_of,
+    usage_at,
     values_at,
 )
 from aes.providers.events import DONE
@@ -117,6 +118,11 @@ class OpenAIChat(OpenAIApi):
         "service_tier": "auto",
     }
     billing_fields = (*OpenAIApi.billing_fields, "store", "prediction")
+    empty_answer: ClassVar[JsonObject] = {
+        "choices.message": {"role": "assistant", "content": ""},
+        "choices.delta": {"role": "assistant", "content": ""},
+        "choices.finish_reason": "stop",
+    }
 
     def accepts(self, body: JsonObject) -> bool:
         return isinstance(body.get("messages"), list)
@@ -182,7 +188,7 @@ class OpenAIChat(OpenAIApi):
             reasoning=_reasoning(messages[0]),
             refusal=messages[0].get("refusal") or (stop if stop == "content_filter" else ""),
             tool_calls=(*_provider_calls(body, messages[0]), *asked),
-            usage=_usage(object_at(body, "usage")),
+            usage=usage_at(body.get("usage"), "prompt_tokens", "completion_tokens"),
             stop_reason=stop,
             unread=lacks_its_calls or any(map(_has_unknown_call, messages)),
         )
@@ -212,16 +218,6 @@ class OpenAIChat(OpenAIApi):
                     yield Fragment((index, "content"), part, "text")
             for call in _calls(delta):
                 yield from fragments_at((index, call.get("index")), _inner(call), "arguments", "input")
-
-    def without_answer(self, event: JsonObject) -> JsonObject | None:
-        for choice in list_at(event, "choices"):
-            choice["delta" if "delta" in choice else "message"] = {"role": "assistant", "content": ""}
-            if choice.get("finish_reason"):
-                choice["finish_reason"] = "stop"
-        return event
-
-    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
-        return [_inner(call) for choice in list_at(event, "choices") for call in _calls(_delta(choice))]
 
 
 class OpenAIEmbeddings(Api):
@@ -332,14 +328,6 @@ def _provider_calls(body: JsonObject, message: JsonObject) -> list[ToolCall]:
         ]
     sources = values_at(list_at(message, "annotations"), "url_citation") or text_at(body, *_SOURCES)
     return [provider_call("web_search", {}, sources)] if sources else []
-
-
-def _usage(usage: JsonObject) -> Usage:
-    given = usage.get("prompt_tokens")
-    output = usage.get("completion_tokens")
-    reasoning = count_at(usage, "completion_tokens_details.reasoning_tokens")
-    read = count_at(usage, "prompt_tokens_details.cached_tokens", "prompt_cache_hit_tokens")
-    return Usage(given, output, read, count_at(usage, "prompt_tokens_details.cache_write_tokens"), reasoning, calls=1)
 
 
 def _delta(choice: JsonObject) -> JsonObject:

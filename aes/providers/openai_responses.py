@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from aes.core.exchange import Request
 from aes.core.text import JsonObject, without
-from aes.core.transcript import Message, ModelCall, ToolCall, Usage
+from aes.core.transcript import Message, ModelCall, ToolCall
 from aes.providers.api import (
     UNPRICED,
     Charges,
@@ -17,7 +17,6 @@ from aes.providers.api import (
     arguments_of,
     attachments_of,
     count_at,
-    dig,
     filled,
     first_value,
     fragments_at,
@@ -30,6 +29,7 @@ from aes.providers.api import (
     result_of,
     text_at,
     text_of,
+    usage_at,
     values_at,
     with_type,
 )
@@ -78,6 +78,8 @@ class OpenAIResponses(OpenAIApi):
         "tools": [],
         "service_tier": "auto",
     }
+    part_keys = ("output_index",)
+    empty_answer: ClassVar[JsonObject] = {"output": [], "response.output": []}
 
     def accepts(self, body: JsonObject) -> bool:
         if isinstance(prompt := body.get("prompt"), dict):  # A stored prompt brings its own model and input.
@@ -180,14 +182,7 @@ class OpenAIResponses(OpenAIApi):
             reasoning="\n\n".join(values_at(thoughts, "text")),
             refusal=refusal or (stopped_by if stopped_by == "content_filter" else ""),
             tool_calls=tuple(calls),
-            usage=Usage(
-                input_tokens=dig(body, "usage.input_tokens"),
-                output_tokens=dig(body, "usage.output_tokens"),
-                cache_read_tokens=count_at(body, "usage.input_tokens_details.cached_tokens"),
-                cache_write_tokens=count_at(body, "usage.input_tokens_details.cache_write_tokens"),
-                reasoning_tokens=count_at(body, "usage.output_tokens_details.reasoning_tokens"),
-                calls=1,
-            ),
+            usage=usage_at(body.get("usage"), "input_tokens", "output_tokens"),
             stop_reason=stopped_by or body.get("status") or "",
             unread=any(map(may_be_tool_call, unknown)),
         )
@@ -205,18 +200,6 @@ class OpenAIResponses(OpenAIApi):
 
     def fragments(self, event: JsonObject) -> Iterable[Fragment]:
         return fragments_at((event.get("type"), event.get("output_index")), event, "delta")
-
-    def without_answer(self, event: JsonObject) -> JsonObject | None:
-        if "output_index" in event:
-            return None
-        event.get("response", event)["output"] = []
-        return event
-
-    def tool_call_parts(self, event: JsonObject) -> Iterable[JsonObject]:
-        if str(event.get("type")).startswith("response.function_call_arguments."):
-            return [event]
-        items = [event["item"]] if "item" in event else event.get("response", event).get("output") or ()
-        return with_type(items, *_AGENTS_CALLS)
 
 
 def _without_namespaces(tools: list[JsonObject]) -> Iterator[JsonObject]:

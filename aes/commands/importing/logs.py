@@ -37,7 +37,6 @@ from aes.core.fields import as_list
 from aes.core.text import JsonObject, clip
 from aes.core.transcript import Message, ToolCall
 from aes.providers.api import (
-    all_have,
     as_object,
     dig,
     filled,
@@ -63,10 +62,6 @@ _EXPECTED_ANSWER = re.compile(
 )
 _EXPECTED_CALLS = re.compile(r"expected[_ ]?tool(s|[_ ]?calls)")
 _MAY_BE_EXPECTED = re.compile(r".*(expect|assert|rubric|criteri|context|reference|label|solution|must).*")
-_STREAMS = {"messageStart": "bedrock-converse", "type": "anthropic-messages", "choices": "openai-chat"}
-"""The API of a stream's events, by a key of the first."""
-_TEXT_PIECES = ("completion", "outputText", "generation")
-"""Where the events of Bedrock's models for plain text hold it."""
 
 
 def is_log(value: Any) -> bool:
@@ -115,13 +110,9 @@ def _listed_calls(written: Any) -> Steps:
 
 def _streamed(events: Any, request: JsonObject) -> Steps:
     """The answer in a list of a stream's events, as Bedrock logs one."""
-    first = as_object(events[0])
-    if pieces := next(([event[key] for event in events] for key in _TEXT_PIECES if all_have(events, key)), None):
-        return [Message("assistant", "".join(filter(None, pieces)))]
-    api = next((api for key, api in _STREAMS.items() if key in first), "")
+    api = "anthropic-messages" if as_object(events[0]).get("type") == "message_start" else "bedrock-invoke"
     reply = Reply(200, {"content-type": "application/json"}, "compact", events)
-    steps = _reply_steps(Exchange(request=Request(method="POST", api=api, body=request), reply=reply)) if api else []
-    return steps or [Unread("a model's response")]
+    return _reply_steps(Exchange(request=Request(method="POST", api=api, body=request), reply=reply))
 
 
 def _lower_keys(entry: dict[Any, Any]) -> JsonObject:
