@@ -14,14 +14,13 @@ import json
 import os
 import re
 import socket
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
 from aes import providers
-from aes.capture.current import MARKED_CALL, Function, MarkedCall, TapeContext, around, current, in_trials
+from aes.capture.current import MARKED_CALL, Function, MarkedCall, TapeContext, around, current, in_project, in_trials
 from aes.capture.http import OWN_PORTS, allows_url, full_url
 from aes.capture.kernel.owners import call_as
 from aes.capture.kernel.table import UNGUARDED
@@ -69,7 +68,8 @@ def _text(host: Any) -> str:
 def refuse_unrecordable(context: TapeContext, what: str, host: str, port: Any) -> None:
     """Report traffic that no recording can hold, unless its host is allowed.
 
-    In replay this raises `ConnectionRefusedError` or `Abort`. A live trial goes on, but its take is not saved.
+    Where tools answer from a take, this raises `ConnectionRefusedError` or `Abort`. Any other trial goes on,
+    but its take is not saved.
     """
     remedy = f"{_REMEDY} {_AS_A_COMMAND}" if what == _HTTP_REQUEST else _REMEDY
     if error := report_unrecordable(context, what, host, port, remedy):
@@ -86,7 +86,7 @@ def report_unrecordable(context: TapeContext, what: str, host: str, port: Any, r
         return None
     name = names[0] if names and not is_local(host) else host
     place = f"{name}:{port}" if port else name
-    if not context.replays:
+    if not context.serves_tools:
         tape.warn(f"aes cannot record {what} to {place}, so replay will refuse it. {remedy}")
         tape.report(Problem(ProblemKind.UNRECORDABLE, f"{what} to {place} cannot be recorded. {remedy}"))
         return None
@@ -170,11 +170,12 @@ def _connect(real: Any, /, *args: Any) -> Any:
     return call_as(UNGUARDED, real, *args)  # It has been judged here, where its trial is known.
 
 
-@in_trials
-def wrap_listen(context: TapeContext, real: Any, sock: Any, /, *args: Any) -> None:
-    real(sock, *args)
-    if sock.family in (socket.AF_INET, socket.AF_INET6) and not context.tape.policy.is_shared:
-        OWN_PORTS[sock.getsockname()[1]] = weakref.ref(sock)
+@around
+def wrap_bind(real: Any, sock: Any, address: Any, /) -> None:
+    """Note the ports that the project's code takes. uvloop listens without Python's method, but binds with it."""
+    real(sock, address)
+    if sock.family in (socket.AF_INET, socket.AF_INET6) and in_project():
+        OWN_PORTS.add(sock.getsockname()[1])
 
 
 def _check_overlapped(check: Function, proactor: Any, *args: Any) -> None:

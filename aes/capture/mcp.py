@@ -22,8 +22,8 @@ from msgspec.structs import replace
 from pydantic import TypeAdapter
 
 from aes.capture.current import Function, TapeContext, current, use_tape
-from aes.capture.http import allows_url
-from aes.capture.offered_tools import MCP_TOOLS, WATCH
+from aes.capture.http import allows_url, check_is_remote
+from aes.capture.offered_tools import MCP_TOOLS, WATCH, refuse_if_given_elsewhere
 from aes.capture.tape import Tape
 from aes.core.exchange import AFTER_CALLS, Channel, Exchange, Kind, Reply, Request
 from aes.core.problem import Problem, ProblemKind
@@ -53,6 +53,8 @@ def wrap_transport(transport: Function, module: ModuleType) -> Function:
                     unrecorded = await stack.enter_async_context(transport(*args, **kwargs))
                 yield unrecorded
                 return
+            if isinstance(server, str):
+                check_is_remote(context, Request(url=server))
             tape = context.tape
             streams = await stack.enter_async_context(_TapedStreams(tape, server, kwargs))
             if TapeContext(tape.group.shared or tape, Channel.AGENT).serves_tools:
@@ -230,6 +232,7 @@ def _given_reply(context: TapeContext, request: Request) -> JsonObject | None:
     """List the call of a tool whose results the case gives, and return its result as a server would. Else None."""
     watch = WATCH.get()
     name = request.url
+    refuse_if_given_elsewhere(name)
     if not (watch and context.is_agents and request.calls_a_tool and name in watch.given):
         return None
     arguments = request.body["arguments"] or {}

@@ -1,8 +1,8 @@
 """Watching, unasked, the project's functions that are named like the tools which a model is offered.
 
-A function may be held anywhere: in a table, a closure or a framework's object. So it is found through the garbage
-collector, and its code is swapped for code with the same parameters. So is the code from which a closure is built.
-Start with `ToolWatch`.
+Its key in a module's table counts as a function's name too. It may be held anywhere, as in a closure or a
+framework's object. So it is found through the garbage collector, and its code is swapped for code with the same
+parameters. So is the code from which a closure is built. Start with `ToolWatch`.
 """
 
 import ast
@@ -18,15 +18,15 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
 from aes import providers
-from aes.capture.current import SERVED_QUEUES, Args, ByName
+from aes.capture.current import SERVED_QUEUES, Args, ByName, current
 from aes.core.case import ToolResult, tool_results
-from aes.core.errors import Abort, suggestion
+from aes.core.errors import Abort, Miss, suggestion
 from aes.core.exchange import Request
 from aes.core.imports import own, project_line
 from aes.core.problem import Problem, ProblemKind
@@ -48,6 +48,20 @@ _ANSWERED_ELSEWHERE: set[str] = set()
 MCP_TOOLS: JsonObject = {}
 """The schema of each listed MCP tool's structured result, or None."""
 _HOOK = "<aes:hook>"
+_FORWARDERS = {
+    0: ("def", "return {}"),
+    inspect.CO_COROUTINE: ("async def", "return await {}"),
+    inspect.CO_GENERATOR: ("def", "return (yield from {})"),
+    inspect.CO_ASYNC_GENERATOR: ("async def", "async for _aes_item in {}: yield _aes_item"),
+}
+"""For each kind of function, its keyword and the statement with which it passes a call on."""
+_KINDS = sum(_FORWARDERS)
+_GIVING: "weakref.WeakSet[ToolWatch]" = weakref.WeakSet()
+"""The trials whose cases give tools' results."""
+_GIVEN_ELSEWHERE = (
+    "tool_results: `{}` was called in a thread that is not this trial's own, so it did not run. "
+    "Hand work to a thread through a ThreadPoolExecutor, or with contextvars.copy_context()."
+)
 
 
 class ToolWatch:
@@ -62,6 +76,8 @@ class ToolWatch:
         self.given = given
         self.offered: Offered = {}
         self.early_runs: list[ToolRun] = []
+        if given:
+            _GIVING.add(self)
         # Before the agent runs, as a function that is running keeps its old code, and builds closures from that.
         expected = [name for exchange in tape.recorded.exchanges for name in project.offered_in(exchange.request)]
         project.watch({*forbidden, *given, *expected}, project.swaps)
@@ -84,7 +100,8 @@ class ToolWatch:
     def knows_outcomes(self, name: str) -> bool:
         """Whether a tool is a function that really runs, here and for this trial, each time that it is called."""
         is_watched = name in self.project.swapped_at or name in self.project.observed
-        return is_watched and name not in self.given and name not in _ANSWERED_ELSEWHERE
+        functions = {name, *(code.co_name for code in self.project.codes.get(name, {}).values())}
+        return is_watched and name not in self.given and functions.isdisjoint(_ANSWERED_ELSEWHERE)
 
     def saw_every_run(self, name: str) -> bool:
         """Whether no function of an offered tool came to be watched too late. This searches the whole heap."""
@@ -111,8 +128,8 @@ class ToolWatch:
         if not (wanted <= arguments.keys() if wanted else not arguments):  # They may come as one object.
             bundles = [_fields(value) for value in arguments.values()]
             bundle = next((fields for fields in bundles if wanted & fields.keys()), None)
-            if bundle is None:
-                return None
+            if bundle is None:  # A given tool must not run, even if its function names the parameters otherwise.
+                return arguments if name in self.given and len(self.project.codes.get(name, ())) == 1 else None
             arguments = arguments | bundle
         return {key: value for key, value in arguments.items() if key in wanted}
 
@@ -122,15 +139,33 @@ class ToolWatch:
         was_early = any(run is early for early in self.early_runs)
         return not was_early or (name in self.offered and self.as_offered(name, run.call.arguments) is not None)
 
-    def is_the_tool(self, code: CodeType) -> bool:
+    def tool_of(self, code: CodeType) -> str:
+        """Return the name of the tool that a function may be."""
+        name, *aliases = self.project.names_of(code)
+        return next((each for each in (name, *aliases) if each in self.offered or each in self.forbidden), name)
+
+    def is_the_tool(self, name: str, code: CodeType) -> bool:
         """Whether no other function of this name fits its tool as well. A plain function fits better than a method."""
         own_rank = _rank(code)
-        wanted = self.offered.get(code.co_name, frozenset()) & _parameters(code)
-        others = self.project.codes.get(code.co_name, {}).values()
+        wanted = self.offered.get(name, frozenset()) & _parameters(code)
+        others = self.project.codes.get(name, {}).values()
         return sum(wanted <= _parameters(other) and _rank(other) <= own_rank for other in others) <= 1
 
 
 WATCH: ContextVar[ToolWatch | None] = ContextVar("aes_tool_watch", default=None)
+
+
+def refuse_if_given_elsewhere(name: str) -> None:
+    """Raise `Miss` if a tool may be called for a trial that gives its results, in a thread that is not that trial's."""
+    for watch in list(_GIVING) if _GIVING else ():
+        if name in watch.given and not watch.tape.closed and watch is not WATCH.get():
+            context = current()
+            if (context and context.tape.policy.is_shared) or watch.tape in _served_trials():
+                raise Miss(*watch.stop(_GIVEN_ELSEWHERE.format(name)).args)
+
+
+def _served_trials() -> Iterator["Tape"]:
+    return (tape for queue in SERVED_QUEUES.get() for tape in queue.dependent_trials())
 
 
 def no_such_tool(name: str, known: Iterable[str]) -> str:
@@ -166,6 +201,8 @@ class ProjectFunctions:
         """For each watched name, the count of `swaps` when code of that name was last swapped."""
         self._is_own = functools.cache(lambda file: bool(project_line(file, 0, root)))
         self._functions: weakref.WeakSet[FunctionType] = weakref.WeakSet()
+        self._aliases: dict[tuple[str, int, str], set[str]] = {}
+        """The keys under which tables hold each function, where no function has that name."""
         self._wanted: set[str] = set()
         self._modules = 0
         self._lists: dict[str, Offered] = {}
@@ -173,7 +210,13 @@ class ProjectFunctions:
 
     def covers(self, name: str) -> bool:
         """Whether aes can answer in place of a tool of this name."""
-        return name in self.observed or name in self.codes or name in MCP_TOOLS
+        is_a_function = any(code.co_name == name for code in self.codes.get(name, {}).values())
+        return name in self.observed or is_a_function or name in MCP_TOOLS
+
+    def names_of(self, code: CodeType) -> tuple[str, ...]:
+        """Return a function's name, and then its key in a table if it has just one."""
+        aliases = self._aliases.get(_place(code), ())
+        return (code.co_name, *aliases) if len(aliases) == 1 else (code.co_name,)
 
     def offered_in(self, request: Request) -> Offered:
         """Return the tools that a request offers. Reading a whole prompt is slow, so each list is read once."""
@@ -198,11 +241,28 @@ class ProjectFunctions:
             if type(found) in (FunctionType, cache) and hasattr(found, "cache_clear"):
                 code = getattr(inspect.unwrap(found), "__code__", None)
                 _ANSWERED_ELSEWHERE.update([code.co_name] if code and self._is_own(code.co_filename) else ())
+        every = [code for each in list(self._functions) for code in _with_nested(each.__code__) if _is_a_function(code)]
+        names = {code.co_name for code in every}
+        for key, function in self._table_entries():
+            if key not in names:
+                self._aliases.setdefault(_place(function.__code__), set()).add(key)
         codes: dict[str, dict[tuple[str, str], CodeType]] = {}
-        for function in list(self._functions):
-            for code in filter(_can_be_watched, _with_nested(function.__code__)):
-                codes.setdefault(code.co_name, {})[code.co_filename, code.co_qualname] = code
+        for code in every:
+            for name in self.names_of(code):
+                codes.setdefault(name, {})[code.co_filename, code.co_qualname] = code
         self.codes = codes
+
+    def _table_entries(self) -> Iterator[tuple[str, FunctionType]]:
+        """Yield the names and functions in the dictionaries that the project's modules hold."""
+        for variables in self._own_variables(list(sys.modules.values())):
+            for table in (value for value in list(variables.values()) if type(value) is dict):
+                for key, held in list(table.items()):
+                    if type(key) is str and type(held) is FunctionType and inspect.unwrap(held) in self._functions:
+                        yield key, inspect.unwrap(held)
+
+    def _own_variables(self, modules: Iterable[Any]) -> list[ByName]:
+        namespaces = (object.__getattribute__(each, "__dict__") for each in modules if issubclass(type(each), ModuleType))
+        return [variables for variables in namespaces if self._is_own(str(variables.get("__file__")))]
 
     def watch(self, names: Collection[str], since: int) -> set[str]:
         """Swap the code of these names, for a trial that began at this count of `swaps`.
@@ -214,7 +274,7 @@ class ProjectFunctions:
             has_imported = self._wanted and len(sys.modules) != self._modules
             modules = list(sys.modules.values())[self._modules :] if has_imported else []
             self._modules += len(modules)
-            has_grown = any(self._is_own(str(getattr(each, "__dict__", {}).get("__file__"))) for each in modules)
+            has_grown = modules and self._own_variables(modules)
             present = (name for name in names if name in self.codes and name in self._wanted)
             if not has_grown and all(self.swapped_at.get(name, sys.maxsize) <= since for name in present):
                 return set()
@@ -223,18 +283,19 @@ class ProjectFunctions:
             for function in functions:
                 if (code := self._swapped(function.__code__)) is not function.__code__:
                     function.__code__ = code
-            return {function.__code__.co_name for function in functions}
+            return {name for function in functions for name in self.names_of(function.__code__)}
 
     def _swapped(self, code: CodeType) -> CodeType:
         if hook := _hook_of(code):
             hook.code = self._with_nested_swapped(hook.code)
-            self.swapped_at.setdefault(code.co_name, self.swaps)  # An earlier session may have swapped it.
+            for name in self.names_of(code):
+                self.swapped_at.setdefault(name, self.swaps)  # An earlier session may have swapped it.
             return code
         code = self._with_nested_swapped(code)
-        if code.co_name not in self._wanted or not _can_be_watched(code):
+        if self._wanted.isdisjoint(self.names_of(code)) or not _is_a_function(code):
             return code
         self.swaps += 1
-        self.swapped_at[code.co_name] = self.swaps
+        self.swapped_at |= dict.fromkeys(self.names_of(code), self.swaps)
         return _forwarding(code)
 
     def _with_nested_swapped(self, code: CodeType) -> CodeType:
@@ -243,10 +304,13 @@ class ProjectFunctions:
         return code if all(was is now for was, now in zip(old, new, strict=True)) else code.replace(co_consts=new)
 
 
-def _can_be_watched(code: CodeType) -> bool:
-    """Whether this is a function's code, and not a class's or a generator's."""
-    kinds = inspect.CO_OPTIMIZED | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
-    return code.co_flags & kinds == inspect.CO_OPTIMIZED
+def _is_a_function(code: CodeType) -> bool:
+    """Whether this is a function's code, and not a class's."""
+    return bool(code.co_flags & inspect.CO_OPTIMIZED)
+
+
+def _place(code: CodeType) -> tuple[str, int, str]:
+    return code.co_filename, code.co_firstlineno, code.co_name
 
 
 def _hook_of(code: CodeType) -> "_Hook | None":
@@ -273,12 +337,14 @@ class _Hook:
         live = functools.partial(function, *args, **kwargs)
         vars(function)[_COPY] = True
         watch = WATCH.get()
-        served = (tape for queue in SERVED_QUEUES.get() for tape in queue.dependent_trials())
-        if any(watch is None or tape is not watch.tape for tape in served):
+        refuse_if_given_elsewhere(self.code.co_name)
+        if any(watch is None or tape is not watch.tape for tape in _served_trials()):
             _ANSWERED_ELSEWHERE.add(self.code.co_name)
         call = watch and own("aes.capture.tools:begin_unasked_call")(watch, function, args, kwargs)
         if not call:
             return live()
+        if self.code.co_flags & inspect.CO_ASYNC_GENERATOR:
+            return call.stream(live)
         return call.run_async(live) if self.code.co_flags & inspect.CO_COROUTINE else call.run(live)
 
     def hide_frames(self) -> None:
@@ -302,11 +368,11 @@ def _forwarding(code: CodeType) -> CodeType:
         else:
             args.append(f"{each},")
     cells = "".join(f"_aes_cell{number:04}," for number in range(len(code.co_freevars)))
-    keyword, wait = ("async def", "await") if code.co_flags & inspect.CO_COROUTINE else ("def", "")
+    keyword, statement = _FORWARDERS[code.co_flags & _KINDS]
+    call = f"{_HOOK!r}.call(lambda: ({cells}), ({''.join(args)}), {{{','.join(kwargs)}}})"
     tree = ast.parse(
         f"def outer({cells}):\n {keyword} inner{signature}:\n  {real.__doc__!r}\n"
-        f"  try: return {wait} {_HOOK!r}.call(lambda: ({cells}), ({''.join(args)}), {{{','.join(kwargs)}}})\n"
-        f"  except: {_HOOK!r}.hide_frames(); raise"
+        f"  try:\n   {statement.format(call)}\n  except: {_HOOK!r}.hide_frames(); raise"
     )
     for node in ast.walk(tree):  # So that a debugger, or a measure of coverage, sees only the function's first line.
         vars(node).update(lineno=1, end_lineno=1, col_offset=0, end_col_offset=0)

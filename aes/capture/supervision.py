@@ -18,7 +18,7 @@ from aes.capture import guard
 from aes.capture.current import TAPE_CONTEXT, TapeContext
 from aes.capture.kernel import table
 from aes.capture.kernel.owners import OWNERS, call_for_current_tape, counted, owner_for
-from aes.capture.kernel.table import LIVE, REPLAYING, REPORTS, UNGUARDED, UNKNOWN
+from aes.capture.kernel.table import IN_DOUBT, LIVE, REPLAYING, REPORTS, UNGUARDED, UNKNOWN
 from aes.capture.tape import Tape, TapeGroup
 from aes.core import threads
 from aes.core.exchange import Channel
@@ -124,7 +124,8 @@ class _Link:
         from aes.capture.kernel import seccomp
 
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        command = [sys.executable, "-I", "-S", "-B", "-c", _SUPERVISOR, str(Path(__file__).parents[2])]
+        isolated = "-P" if "PYTHONHOME" in os.environ else "-I"  # Some builds cannot start without that variable.
+        command = [sys.executable, isolated, "-S", "-B", "-c", _SUPERVISOR, str(Path(__file__).parents[2])]
         # It may outlive aes, so it holds none of aes's pipes, and Ctrl-C does not reach it.
         nowhere = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_WRONLY, 0) for number in (1, 2)]
         with theirs:
@@ -160,7 +161,9 @@ class _Link:
         own = OWNERS.tapes.get(owner)
         tapes = [own] if own else [*self._group.running] or [*filter(None, [self._group.shared])]
         for tape in tapes:
-            if what:
+            if owner == IN_DOUBT:
+                tape.must_run_alone = True
+            elif what:
                 guard.report_unrecordable(TapeContext(tape, Channel.AGENT), what, host, port, guard.NATIVE_REMEDY)
             elif not host:
                 reason = "a process that aes may not look into made a connection"

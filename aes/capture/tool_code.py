@@ -1,4 +1,4 @@
-"""What a marked tool's code is matched by: digests of its own source, and of the project's functions that it calls.
+"""What a marked tool's code is matched by: digests of its own source, and of the project's code that it uses.
 
 The tool does not run in replay, so all of this is read from source files, and nothing is imported for it.
 """
@@ -19,10 +19,12 @@ from msgspec import Struct
 
 from aes.core.imports import project_line
 from aes.core.text import digest
+from aes.redaction.secrets import is_secret_field
 
 _PASSES_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _SPECIAL_METHODS = ("__init__", "__post_init__", "__call__", "__enter__", "__exit__", "__aenter__", "__aexit__")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
+_Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign
 
 
 def tool_name(function: Any) -> str:
@@ -138,7 +140,7 @@ def _outline(node: Any, numbers: Mapping[str, int]) -> Any:
     return node
 
 
-# The functions that a tool calls
+# The functions and constants that a tool uses
 
 
 class _Found(Struct, frozen=True):
@@ -149,10 +151,11 @@ class _Found(Struct, frozen=True):
 
 
 def helpers(function: Any, arguments: Iterable[Any], root: Path) -> str:
-    """Return `name:digest` for each of the project's functions that the tool may call, with spaces between.
+    """Return `name:digest` for each function and constant of the project that the tool may use, with spaces between.
 
     The search follows names, imports and assignments. A method counts if its name is used, and its class is named or
-    is that of an argument, of an enclosed object, or of an attribute of either.
+    is that of an argument, of an enclosed object, or of an attribute of either. A constant counts as it is written,
+    so what it reads from the machine does not. Nor does a credential.
     """
     layers = _layers(function)
     objects = [inspect.unwrap(function), *arguments, *(held for layer in layers for held in _closure(layer))]
@@ -177,8 +180,7 @@ def _helpers(codes: tuple[Any, ...], kinds: frozenset[type], root: Path) -> str:
         for found in followed:
             is_built = f"{getattr(found.node, 'name', '')}()" in used
             reached.update(_defined(found, (*used, *_SPECIAL_METHODS) if is_built else used))
-    functions = (found.node for found in reached.difference(own) if isinstance(found.node, _Function))
-    return " ".join(sorted({f"{node.name}:{_helper_digest(node, used)}" for node in functions}))
+    return " ".join(sorted({entry for found in reached.difference(own) for entry in _digests(found.node, used)}))
 
 
 def _named_by(found: _Found, used: set[str], root: Path) -> Iterator[_Found]:
@@ -206,12 +208,33 @@ def _named_by(found: _Found, used: set[str], root: Path) -> Iterator[_Found]:
                     yield from filter(None, [_imported(f"{package or ''}.{alias.name}", found.file, level, root)])
 
 
-def _helper_digest(node: _Function, used: set[str]) -> str:
-    """Return a digest in which a parameter's name counts only if some caller gives it."""
-    numbers = _numbered_locals(node, (name for name in _parameters(node) if f"{name}=" not in used))
-    parameters = [numbers.get(name, name) for name in _parameters(node)]
-    parts = [node.decorator_list, node.args.defaults, node.args.kw_defaults, _body(node)]
-    return digest(repr([type(node).__name__, parameters, _outline(parts, numbers)]), 8)
+def _digests(node: ast.AST, used: set[str]) -> Iterator[str]:
+    """Yield `name:digest` for a function or an assignment. A parameter's name counts only if some caller gives it."""
+    if isinstance(node, _Function):
+        numbers = _numbered_locals(node, (name for name in _parameters(node) if f"{name}=" not in used))
+        parameters = [numbers.get(name, name) for name in _parameters(node)]
+        parts = [node.decorator_list, node.args.defaults, node.args.kw_defaults, _body(node)]
+        yield f"{node.name}:{digest(repr([type(node).__name__, parameters, _outline(parts, numbers)]), 8)}"
+    elif isinstance(node, _Assignment) and node.value:
+        written = digest(repr(_outline([_targets(node), node.value], {})), 8)
+        text = node.value.value if isinstance(node.value, ast.Constant) else None
+        for name in _assigned(_targets(node)):
+            if not (isinstance(text, str) and is_secret_field(name, text)):
+                yield f"{name}:{written}"
+
+
+def _targets(node: _Assignment) -> list[ast.expr]:
+    return node.targets if isinstance(node, ast.Assign) else [node.target]
+
+
+def _assigned(targets: Iterable[ast.expr]) -> Iterator[str]:
+    """Yield the variables, and the attributes of `self`, that get a value or an item."""
+    for target in targets:
+        match target:
+            case ast.Name(name) | ast.Subscript(ast.Name(name)) | ast.Attribute(ast.Name("self"), name):
+                yield name
+            case ast.Tuple(parts):
+                yield from _assigned(parts)
 
 
 def _imported(name: str, importer: str, level: int, root: Path) -> _Found | None:
@@ -240,6 +263,12 @@ def _defined(scope: _Found | None, names: Collection[str]) -> list[_Found]:
     return [_Found(scope.file, node) for node in found]
 
 
+def _sets_a_literal(node: ast.AST) -> bool:
+    if not (isinstance(node, _Assignment) and node.value and isinstance(_targets(node)[0], ast.Attribute)):
+        return False
+    return not any(isinstance(part, ast.Name) for part in ast.walk(node.value))
+
+
 @functools.cache
 def _import_from(statement: ast.ImportFrom, name: str) -> ast.ImportFrom:
     return ast.ImportFrom(statement.module, [ast.alias(name)], statement.level)
@@ -253,8 +282,11 @@ def _definitions(scope: ast.Module | ast.ClassDef) -> dict[str, list[Any]]:
         match node:
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 by_name[node.name].append(node)
-            case ast.Assign([ast.Name(name), *_]) | ast.AnnAssign(ast.Name(name)):
-                by_name[name].append(node)
+                statements += filter(_sets_a_literal, ast.walk(node)) if node.name == "__init__" else ()
+            case ast.Assign() | ast.AnnAssign() | ast.AugAssign():
+                fields = ["__init__"] if isinstance(scope, ast.ClassDef) else []  # They count where it is built.
+                for name in (*_assigned(_targets(node)), *fields):
+                    by_name[name].append(node)
             case ast.Import():
                 for alias in node.names:
                     by_name[alias.asname or alias.name.partition(".")[0]].append(ast.Import([alias]))

@@ -246,3 +246,56 @@ def test_the_editor_knows_given_results_and_only_they_change_a_fingerprint():
     assert editor.is_valid([case | {"tool_results": {"a": BY_CALL, "b": "text"}}])
     assert not editor.is_valid([case | {"tool_results": {"a": {"$cases": [{"reslt": 1}]}}}])
     assert Case(**case).fingerprint() == "f412d9bc" != Case(**case, tool_results={"a": 1}).fingerprint()
+
+
+IN_A_THREAD = """
+import queue, threading, agent
+
+jobs = queue.Queue()
+
+def work():
+    while True:
+        name, answer = jobs.get()
+        try:
+            answer.put(getattr(agent, name)(1))
+        except Exception:
+            answer.put("failed")
+
+threading.Thread(target=work, daemon=True).start()
+
+def run(message):
+    jobs.put((message.split()[0], answer := queue.Queue()))
+    return f"said {answer.get()}."
+"""
+
+
+def test_a_given_tool_does_not_run_in_a_thread_of_no_trial_and_another_does(shop):
+    shop.write("threaded.py", IN_A_THREAD)
+    given = [saying(f"{name} 1", "x", tool_results={name: "x"}) for name in ("refund", "watched", "plain")]
+    shop.cases(*given, saying("plain 2", "plain", tool_results={"refund": "x"}), defaults={"agent": "threaded:run"})
+    shop.settings("concurrency = 1")
+    *refused, other = shop.live().json["cases"]
+    assert all("in a thread that is not this trial's own" in case["reason"] for case in refused)
+    assert (other["status"], shop.read("ran.txt")) == ("passed", "plain\n")
+
+
+def test_a_given_generator_does_not_run_nor_a_function_with_other_parameters(shop):
+    shop.edit("agent.py", 'def plain(id):\n    return ran("plain")', 'def plain(number):\n    return ran("plain")')
+    shop.edit("agent.py", "def stock(id):\n    return", "def stock(id):\n    yield")
+    shop.edit("agent.py", "(**json.loads(call.function.arguments))", "(*json.loads(call.function.arguments).values())")
+    shop.edit("agent.py", "asyncio.run(result).status if inspect.iscoroutine", "sum(result) if inspect.isgenerator")
+    shop.cases(saying("plain 1", "x"), saying("stock 1", 9), defaults={"tool_results": {"plain": "x", "stock": [4, 5]}})
+    outcome = shop.live()
+    assert outcome.code == 0, outcome.text
+    assert_only_models_were_called(shop)
+
+
+def test_reusing_tools_lets_nothing_out_that_cannot_be_recorded(shop):
+    recorded_and_edited(shop, saying("plain 1", "plain"))
+    raw = """import socket
+    with socket.create_connection(("127.0.0.1", int(SERVICE.rpartition(":")[2]))) as raw:
+        raw.sendall(b"GET /stock/1 HTTP/1.0\\r\\n\\r\\n")
+        raw.recv(1)"""
+    shop.edit("agent.py", 'return ran("plain")', raw)
+    assert shop.record("--reuse-tools").case["status"] == "error"
+    assert_only_models_were_called(shop)

@@ -322,3 +322,48 @@ def test_a_trial_that_kills_the_supervisor_is_not_green(project):
     """)
     project.cases({"expect": {"equals": "done"}})
     assert "guards the network has ended" in project.live().case["reason"]
+
+
+BESIDE_A_FIXTURE = """
+import asyncio
+talking, done = asyncio.Event(), asyncio.Event()
+
+def says():
+    return WAYS["library"](SAYS["http"])
+
+async def seeding():
+    assert says()
+    yield
+
+async def waiting():
+    talking.set()
+    await asyncio.wait_for(done.wait(), 20)
+    yield
+
+async def run(message):
+    if message == "first":
+        await asyncio.wait_for(talking.wait(), 20)
+        os.environ.get("QUIET") or says()
+        done.set()
+    return "heard"
+"""
+
+
+def test_a_connection_beside_another_trials_fixture_is_judged_again_alone(native):
+    native.agent(AGENT + BESIDE_A_FIXTURE)
+    native.cases(
+        *({"input": name, "fixtures": f"agent:{fixture}"} for name, fixture in (("first", "seeding"), ("b", "waiting"))),
+        defaults={"expect": {"equals": "heard"}},
+    )
+    assert native.record("--no-verify", env=native.env | {"QUIET": "1"}).code == 0
+    assert native.replay(env=native.env | {"QUIET": "1"}).code == 0
+    assert native.replay(env=native.env).statuses == {"c0": "stale", "c1": "passed"}
+
+
+def test_every_command_that_judges_says_when_the_guard_is_off(project):
+    project.agent()
+    project.cases({"expect": {"contains": "echo"}})
+    assert project.record().code == 0
+    for command in (["mutate"], ["faults", "--fault", "server_error"], ["compare", "--model", "other"]):
+        text = project.aes(*command, env={"AES_PROXY": ""}).text
+        assert "The kernel's guard was off" in " ".join(text.split()), text

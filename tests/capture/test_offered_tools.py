@@ -226,3 +226,46 @@ url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
 u.urlopen(u.Request(url, b'{"model": "m", "messages": []}', {"content-type": "application/json"})).read()
 print("done")
 """
+
+
+OTHER_KINDS = """
+import asyncio
+
+def pages(order):
+    yield "one"
+
+async def updates(order):
+    yield "two"
+
+def issue_refund(order):
+    return "paid"
+
+def describe(style):
+    return "no tool"
+
+async def gathered(order):
+    return [item async for item in updates(order)]
+
+TABLE = {"refund": issue_refund, "cancel": lambda order: "ended"}
+LABELS = {"close": describe}
+
+def tools():
+    streams = {"pages": lambda order: list(pages(order)), "updates": lambda order: asyncio.run(gathered(order))}
+    return TABLE | streams | dict.fromkeys(("remind", "close"), lambda order: "inline")
+"""
+KINDS = ("pages", "updates", "refund", "cancel")
+
+
+def test_generators_and_functions_that_a_table_names_are_watched_too(project):
+    bans = [{"id": f"no-{name}", "input": "remind", "expect": {"tools": {"forbidden": name}}} for name in ("refund", "close")]
+    shop(project, *asking(*KINDS, "close"), *bans)
+    project.write("shop.py", OTHER_KINDS)
+    assert project.record().code == project.replay().code == 0
+    expected = dict.fromkeys(KINDS, "failed") | dict.fromkeys(("close", "no-refund", "no-close"), "passed")
+    project.edit("agent.py", "result = tools[", "result = False and tools[")
+    assert project.replay().statuses == expected
+    project.edit("agent.py", "False and ", "")
+    for result in ('"one"', '"two"', '"ended"'):
+        project.edit("shop.py", result, f"int({result})")
+    project.edit("agent.py", "    return ask()", "    shop.issue_refund(9), shop.describe(9)\n    return ask()")
+    assert project.replay().statuses == expected | {"refund": "passed", "no-refund": "failed"}

@@ -109,6 +109,72 @@ def test_a_function_that_a_marked_tool_calls_counts_and_other_edits_do_not(proje
     assert set(stale(project)) == set(TOOLS)
 
 
+CONSTANTS = """
+import aes, dataclasses, os
+
+RATE = 0.2
+LOW, HIGH = 1, 100
+FEES = {"card": 3}
+FEES["wire"] = 15
+TABLE = "orders"
+QUERY: str = f"SELECT * FROM {TABLE}"
+REGION = os.environ.get("REGION", "north")
+API_KEY = "k3Jd82hLq0Zp71mXw9Tb"
+UNREAD = 7
+
+@dataclasses.dataclass
+class Order:
+    status: str = "open"
+
+class Shop:
+    MAX_TOKENS = 500
+
+    def __init__(self):
+        self.floor = 25
+
+shop = Shop()
+
+def query():
+    return QUERY
+
+@aes.tool
+def rate(): return RATE
+@aes.tool
+def pair(): return HIGH
+@aes.tool
+def item(): return FEES
+@aes.tool
+def helper(): return query()
+@aes.tool
+def field(): return Order()
+@aes.tool
+def of_class(): return shop.MAX_TOKENS
+@aes.tool
+def of_object(): return shop.floor
+@aes.tool
+def machine(): return [REGION, bool(API_KEY)]
+
+def run(name):
+    return str(globals()[name]())
+"""
+
+
+def test_a_constant_that_a_marked_tool_reads_counts_as_it_is_written(project):
+    edits = {"rate": "0.2", "pair": "100", "item": "15", "helper": "orders", "field": "open"}
+    edits |= {"of_class": "500", "of_object": "25"}
+    project.agent(CONSTANTS)
+    project.cases(*({"id": name, "input": name, "expect": {"not_contains": "?"}} for name in (*edits, "machine")))
+    assert project.record(env={"REGION": "south"}).code == 0
+    for old, new in {"UNREAD = 7": "UNREAD = 8", "k3Jd82": "p9Qa41", "RATE = ": "RATE: float = "}.items():
+        project.edit("agent.py", old, new)
+    assert stale(project) == {}
+    for old in edits.values():
+        project.edit("agent.py", old, f"{old}1")
+    found = stale(project)
+    assert set(found) == set(edits)
+    assert "(`TABLE`)" in found["helper"]
+
+
 def test_a_temporary_file_counts_by_its_text_and_gets_what_the_tool_wrote(project):
     project.agent("""
         import aes, os, pathlib, tempfile

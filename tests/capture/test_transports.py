@@ -1,8 +1,12 @@
 """Only a transport that opens a socket is remote. Any other is the agent's own code, and runs in replay."""
 
 import json
+import re
+import socket
 
 import pytest
+
+from tests.provider import Raw
 
 APP = """
 import asyncio, http.server, io, os, threading
@@ -169,3 +173,60 @@ def test_a_service_in_a_child_on_a_free_port_gets_advice_that_works(project):
     assert project.record().code == 0
     project.write("page.txt", "broken")
     assert project.replay().statuses == {"child": "failed"}
+
+
+SERVED = """
+import http.server, os, subprocess, sys, threading, urllib.request
+
+PORT = int(os.environ["PORT"])
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(b"echo")
+
+def serve():
+    threading.Thread(target=http.server.HTTPServer(("127.0.0.1", PORT), Handler).serve_forever, daemon=True).start()
+
+def get(url):
+    return urllib.request.urlopen(url).read().decode()
+
+def run(way):
+    if way == "remote":
+        return get(os.environ["OPENAI_BASE_URL"] + "/page")
+    if way != "child":
+        return get(f"http://127.0.0.1:{PORT}/")
+    command = [sys.executable, "-uS", "-m", "http.server", str(PORT), "--bind", "127.0.0.1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as service:
+        service.stdout.readline()
+        try:
+            return get(f"http://127.0.0.1:{PORT}/agent.py")
+        finally:
+            service.kill()
+"""
+
+
+@pytest.fixture
+def fixed_port(project):
+    project.provider.script = lambda seen: Raw({"page": "echo"})
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return {"PORT": str(free.getsockname()[1])}
+
+
+def test_an_app_that_is_served_from_import_is_not_remote_and_the_remedy_runs_it(project, fixed_port):
+    project.agent(SERVED + "serve()\n")
+    cases(project, "own", "remote")
+    recorded = project.record(env=fixed_port)
+    assert recorded.statuses == {"own": "error", "remote": "passed"}
+    project.settings(re.search(r"allow_hosts = .*?]", recorded.case["reason"])[0])
+    assert project.record(env=fixed_port).code == project.replay(env=fixed_port).code == 0
+    project.edit("agent.py", 'b"echo"', 'b"broken"')
+    assert project.replay(env=fixed_port).statuses == {"own": "failed", "remote": "passed"}
+
+
+@pytest.mark.parametrize(("way", "more"), [("child", {}), ("fixture", {"fixtures": "agent:serve"})])
+def test_an_app_of_a_child_or_a_fixture_is_not_remote_either(project, fixed_port, way, more):
+    project.agent(SERVED)
+    project.cases({"input": way, "expect": {"contains": "echo"}} | more)
+    assert "a service of its own" in project.record(env=fixed_port).case["reason"]

@@ -45,7 +45,7 @@ def owner_for(context: TapeContext | None) -> int:
         return UNGUARDED
     if context.tape.policy.is_shared:
         return UNKNOWN
-    owner = next(_even_numbers) + context.replays
+    owner = next(_even_numbers) + context.serves_tools
     OWNERS.tapes[owner] = context.tape
     return owner
 

@@ -18,7 +18,7 @@ from collections.abc import Callable
 
 from aes.capture.kernel import seccomp, table
 from aes.capture.kernel.seccomp import Call
-from aes.capture.kernel.table import LIVE, PROXY_PORT, REPLAYING, REPORTS, UNGUARDED, UNGUARDED_BLOCKS, UNKNOWN
+from aes.capture.kernel.table import IN_DOUBT, LIVE, PROXY_PORT, REPLAYING, REPORTS, UNGUARDED, UNGUARDED_BLOCKS, UNKNOWN
 
 _DNS_PORT, _OTLP_GRPC_PORT = 53, 4317
 _LOCAL = re.compile(r"(::ffff:)?(127\.[\d.]+|0\.0\.0\.0)|::1?")
@@ -162,7 +162,8 @@ class _Session:
         host = given.removeprefix("::ffff:")
         place = (host, port)
         protocol = call.protocol()
-        if (address and _leads_nowhere(host, port)) or (owner == UNKNOWN and self._may_be_unguarded(place)):
+        owner = owner or self._likely_owner(place)
+        if (address and _leads_nowhere(host, port)) or owner == UNGUARDED:
             return None
         if not port:
             if host or not protocol.startswith("UNIX"):
@@ -186,16 +187,18 @@ class _Session:
             return bool(owner % 2)
         return not self.cells[LIVE] and bool(self.cells[REPLAYING] or self._is_offline)
 
-    def _may_be_unguarded(self, place: tuple[str, int]) -> bool:
-        """Whether a call of unknown owner passes as that of a fixture, a check or a marked tool.
+    def _likely_owner(self, place: tuple[str, int]) -> int:
+        """Return `UNGUARDED` if a call of unknown owner passes as that of a fixture, a check or a marked tool.
 
-        While a replayed agent runs beside one, only a place passes that was reached when none did. Beside a live trial
-        all pass, and the check replay then decides.
+        While a replayed agent runs beside one, only a place may pass that was reached when none did. Beside a live
+        trial all pass, and the check replay then decides.
         """
         blocks = self.cells[UNGUARDED_BLOCKS]
         if blocks and blocks >= self.cells[REPLAYING]:
             self._reached_unguarded.add(place)
-        return bool(blocks and (self.cells[LIVE] or place in self._reached_unguarded))
+        if not (blocks and (self.cells[LIVE] or place in self._reached_unguarded)):
+            return UNKNOWN
+        return IN_DOUBT if self.cells[REPLAYING] > 1 else UNGUARDED
 
     def _allows(self, host: str, port: int) -> bool:
         """Whether `allow_hosts` has this address, or a name that leads to it. A pattern cannot be looked up."""

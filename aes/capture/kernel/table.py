@@ -5,12 +5,16 @@ The supervisor reads it only when something connects, so keeping it up to date t
 
 import json
 import mmap
+import os
 import socket
 import threading
 from typing import Any
 
-UNKNOWN, UNGUARDED = 0, -1
-"""Owners. Any other is a number for a trial, which is odd if the trial is replayed."""
+UNKNOWN, UNGUARDED, IN_DOUBT = 0, -1, -2
+"""Owners. Any other is a number for a trial, which is odd if the trial's connections are refused.
+
+A call is `IN_DOUBT` if it may be one trial's fixture's, or another's agent's. It passes, and both run again alone.
+"""
 REPLAYING, LIVE, UNGUARDED_BLOCKS, PROXY_PORT, REPORTS = range(5)
 """Cells: how many trials of each kind and `unguarded` blocks are running, and how many reports have been sent."""
 _FIRST_THREAD_CELL = 8
@@ -30,8 +34,8 @@ def blocks_cell(thread: int) -> int:
 
 
 def address_of(supervisor: int) -> str:
-    """Return where later sessions of a process tree reach its supervisor."""
-    return f"\0aes-supervisor-{supervisor}"
+    """Return where later sessions reach a supervisor. Containers that share a network may reuse its process id."""
+    return f"\0aes-supervisor-{os.readlink('/proc/self/ns/pid')}-{supervisor}"
 
 
 def open_table(descriptor: int) -> memoryview:
