@@ -16,12 +16,15 @@ from msgspec.structs import replace
 from aes.core.result import CaseResult, Counts, Key, Ruling, Run, Source, Trial
 from aes.core.text import as_text, clip, digest
 from aes.core.verdict import JUDGED, SafetyEvent, Severity, Status
+from aes.recording.match import PRESETS
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 _CHECK_DIGEST = re.compile(r":[0-9a-f]{6}$")
 _FIND_ONE_VALUE = ("equals", "json_path")
+_VARYING = re.compile("|".join(PRESETS[name].removeprefix("(?i)") for name in ("uuid", "timestamp", "time", "address")))
+"""What an agent's code may make anew in each replay, so that it cannot show a change."""
 _LONGEST_SHOWN = 160
 _MOST_SHOWN = 10
 
@@ -152,7 +155,7 @@ def _found_instead(case: CaseResult) -> dict[str, tuple[str, ...]]:
                 # The reason of `equals` quotes only the start of the answer.
                 turns = trial.transcript.turns if each.judge == "equals" else ()
                 text = as_text(turns[(each.turn or 0) - 1].output) if turns else each.reason
-                found[f"{digest(' '.join(each.items), 6)}:{digest(text, 6)}"] = each.items
+                found[f"{digest(' '.join(each.items), 6)}:{digest(_VARYING.sub('', text), 6)}"] = each.items
     return found
 
 

@@ -162,6 +162,9 @@ def undecided_warnings(diff: Diff) -> Iterator[str]:
         yield f"{'/'.join(key)} is undecided: {diff.undecided[key].reason}"
     if others := ", ".join(map("/".join, undecided[_MOST_EXPLAINED:])):
         yield f"Also undecided: {others}."
+    for key, change in diff.flaky.items():
+        if key not in diff.undecided and noise.model_changed(change.old, change.new):
+            yield f'{"/".join(key)} {change.reason}. To expect less of it, run: aes baseline save --accept "REASON"'
     if diff.suite and diff.suite.put_down_to_wobble:
         yield (
             f"The suite as a whole fell by {-diff.suite.difference:.1%}, which its history cannot tell from a bad "

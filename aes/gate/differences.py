@@ -241,14 +241,26 @@ def _means(cases: Sequence[list[Trial]]) -> Iterator[float | None]:
 def causes(takes: Iterable[tuple[Key, Take, Take]], to_show: BodyToShow) -> list[Cause]:
     """Return each change between the cases' old and new takes once: first those that remove lines, then the widest.
 
+    A tool that ends otherwise comes before all, as a change to the prompt would hide that one to the code.
     What follows from a model's answer, such as a later message, is no cause.
     """
     cases: dict[Drift, dict[Key, None]] = defaultdict(dict)
+    of_tools: dict[str, list[Key]] = defaultdict(list)
     for key, old, new in takes:
+        for change in _other_outcomes(old, new):
+            of_tools[change].append(key)
         for drift in _drifts(old, new, to_show):
             cases[replace(drift, uncut=())][key] = None
     found = [Cause(drift.cause, drift.lines, tuple(keys), drift.removed) for drift, keys in cases.items()]
-    return sorted(found, key=lambda cause: (not cause.removed, -len(cause.cases)))
+    found.sort(key=lambda cause: (not cause.removed, -len(cause.cases)))
+    return [*(Cause(what, (), tuple(keys)) for what, keys in of_tools.items()), *found]
+
+
+def _other_outcomes(old: Take, new: Take) -> Iterator[str]:
+    """Yield each tool that the model asks for in both takes, and that no longer ends in any way that it did."""
+    for name, now in new.outcomes.items():
+        if (was := old.outcomes.get(name)) and was.isdisjoint(now):
+            yield f"the model asked for `{name}`, which {min(now)} (before, it {min(was)})"
 
 
 def _drifts(old: Take, new: Take, to_show: BodyToShow) -> Iterator[Drift]:

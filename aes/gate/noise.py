@@ -126,8 +126,14 @@ def before_and_now(old: BaselineEntry, case: CaseResult) -> str:
     if not (control := case.reruns and case.reruns.control):
         return text
     text += f"; the old agent, asked again, passed {control}"
-    fails_too = evidence(old.counts, control) > _CONTROL_FELL and evidence(control, now) <= 1
-    return f"{text}, so the model changed, and the edit is not to blame" if fails_too else text
+    return f"{text}, so the model changed, and the edit is not to blame" if model_changed(old, case) else text
+
+
+def model_changed(old: BaselineEntry | None, case: CaseResult) -> bool:
+    """Whether the control fell from the entry's counts too, and about as far as the case did."""
+    if not (old and (control := case.reruns and case.reruns.control) and old.is_resampled_by(case)):
+        return False
+    return evidence(old.counts, control) > _CONTROL_FELL and evidence(control, all_counts(case)) <= 1
 
 
 def what_would_decide(old: BaselineEntry, case: CaseResult, ruling: Ruling) -> str:
@@ -290,6 +296,8 @@ _ENOUGH_TO_REPEAT = 3
 reruns, and to blame a change takes as many trials of the control."""
 _BATCH_SHARE = 6
 """A batch is this part of the trials so far, so that a long test takes few rounds and wastes few trials."""
+_CLEARS_A_PROVEN_FALL = 0.01
+"""The evidence that clears a case whose last takes had regressed. Otherwise each further edit is a new try at luck."""
 _STRICTER_IN_A_SLUMP = 5
 _UNRELIABLE_BELOW = 0.8
 _LESS_PROOF_AT_THE_CAP = 3
@@ -309,9 +317,9 @@ def awaiting_reruns(case: CaseResult, old: BaselineEntry | None, *, changed: boo
     case = replace(case, confirmation=case.confirmation or Counts())
     if old is None or not old.is_resampled_by(case):
         return case
-    is_as_before = not all_counts(case).failures and old.status is Status.PASSED
-    ruling = Ruling.NOISE if is_as_before else Ruling.OPEN
     reruns = case.reruns or Reruns()
+    is_as_before = not (all_counts(case).failures or reruns.fell_from) and old.status is Status.PASSED
+    ruling = Ruling.NOISE if is_as_before else Ruling.OPEN
     return replace(case, reruns=replace(reruns, ruling=ruling, changed=changed or reruns.changed, no_control=""))
 
 
@@ -497,7 +505,9 @@ class _CaseReruns:
     def begin(self, slump: float) -> None:
         """Decide whether the case needs reruns, and whether they test a fall or a fix."""
         before, now = counts_before(self._old_counts, self.result), all_counts(self.result)
-        if not _is_tolerated(before, self.result) and (self.reruns.fell_from or is_suspect(self._old_counts, now)):
+        may_have_fallen = self.reruns.fell_from or is_suspect(self._old_counts, now)
+        may_be_lucky = self.reruns.fell_from and not now.failures
+        if may_be_lucky or (may_have_fallen and not _is_tolerated(before, self.result)):
             self.rises_from = None
             self._strictness = 1.0 if self.reruns.fell_from else math.exp(_STRICTER_IN_A_SLUMP * slump)
         elif self.result.passed and (self.rises_from or self.old.status is not Status.PASSED):
@@ -539,7 +549,8 @@ class _CaseReruns:
             return Ruling.OPEN if self.wanted_of_control else Ruling.REGRESSED
         # A control that never passes may be broken, and its failures would excuse any fall.
         lacks_a_pass = not old.failures and (not now.passes or (control.trials > 0 and not control.passes))
-        if clears(before, now) and not lacks_a_pass:
+        is_clear = self.evidence() <= _CLEARS_A_PROVEN_FALL if self.reruns.fell_from else clears(before, now)
+        if is_clear and not lacks_a_pass:
             return Ruling.NOISE
 
         batch = max(now.trials // _BATCH_SHARE, 1)
@@ -553,7 +564,7 @@ class _CaseReruns:
             self.wanted = min(batch, room)
             return Ruling.OPEN
         if self.reruns.fell_from:
-            return Ruling.REGRESSED
+            return Ruling.NOISE if clears(before, now) else Ruling.REGRESSED
         is_cut_short = now.trials < MOST_TRIALS
         is_flaky = self.evidence() <= (1 if is_cut_short else FLAKY_UP_TO)
         is_in_doubt = lacks_a_pass or (is_cut_short and self.reruns.changed)

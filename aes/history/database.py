@@ -157,6 +157,14 @@ class History:
 
         self._write(statements())
 
+    def make_latest(self, run_id: str) -> None:
+        """Give a run the number after that of the newest other run. Load it only afterwards."""
+        new = "(SELECT max(number) + 1 FROM runs WHERE number > (SELECT number FROM runs WHERE id = ?1))"
+        old = "(SELECT number FROM runs WHERE id = ?1)"
+        update = f"UPDATE {{0}} SET {{1}} = {new} WHERE {{1}} = {old} AND {new} IS NOT NULL"
+        columns = (("cases", "run"), ("stored_trials", "run"), ("runs", "number"))
+        self._write((update.format(*column), [(run_id,)]) for column in columns)
+
     def rename(self, new_names: NewNames) -> None:
         """Give cases their new names in every run, except in one that has a case of that name already."""
         names = [(*old, *new) for old, new in new_names.items()]

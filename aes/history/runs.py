@@ -241,6 +241,10 @@ def merge_reports(paths: Sequence[Path], label: str | None) -> Run:
         if len(values) > 1:
             found = ", ".join(sorted(map(str, values)))
             raise AesError(f"the shards come from different {what}: {found}. Merge the shards of one run.")
+    if len({info.edits for info in infos}) > 1:
+        raise AesError(
+            "the shards ran with different uncommitted edits, so some did not judge today's files. Run them all again."
+        )
     cases = sorted((case for run in shards for case in run), key=lambda case: case.position)
     first = min(infos, key=lambda info: info.started)
     all_ids = "".join(info.id for info in infos)
@@ -433,14 +437,13 @@ def not_passed(keys: Collection[Key], settings: Settings) -> set[Key]:
 def run_to_resume(settings: Settings, now: RunInfo, cases: Sequence[Case], reports: Collection[Path]) -> Run:
     """Return the run of this kind that was interrupted, if its results still hold. Import the agents first.
 
-    Runs that were made since do not count, unless one of the same kind went through every case.
+    It becomes the latest. Runs made since do not count, unless one of the same kind went through every case.
     """
     history = History(settings.database_path)
     infos = (history.parse(RunInfo, info) for (info,) in history.query("SELECT info FROM runs ORDER BY number DESC"))
     then = next((info for info in infos if info.source is now.source and not (info.complete and info.filtered)), None)
     if then is None or then.complete:
         raise AesError("no such run was interrupted, so there is nothing to resume. Leave out --resume.")
-    run = find_run(then.id, settings)
     was_asked, is_asked = (info.settings | {"source": info.source, "concurrency": None} for info in (then, now))
     for name, value in is_asked.items():
         if was_asked.get(name) != value:
@@ -450,7 +453,8 @@ def run_to_resume(settings: Settings, now: RunInfo, cases: Sequence[Case], repor
     # The agent may have written any of the other files itself.
     ended = datetime.fromisoformat(then.ended).timestamp() if then.ended else began
     _refuse_changes((path for path in _other_files(settings) if path not in reports), ended)
-    return run
+    history.make_latest(then.id)
+    return find_run(then.id, settings)
 
 
 def is_written_report(path: Path) -> bool:

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from aes.core.errors import AesError
-from aes.core.result import CaseResult, Counts, Key, Ruling, Run, Spending
+from aes.core.result import CaseResult, Counts, Key, Ruling, Run
 from aes.core.text import count
 from aes.core.verdict import JUDGED, Status
 from aes.gate import noise
@@ -92,7 +92,9 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
             entry = replace(entry, counts=total(samples) if use_history else old.counts)
         fell = False
         if accept:
-            fell_far = key in worse and noise.fell(entry.counts, entry.sample)
+            fell_far = (key in worse and noise.fell(entry.counts, entry.sample)) or noise.model_changed(
+                old, results[key]
+            )
             # A nightly run may have flagged a fall that the saved run, a replay, does not show.
             fell = key in regressed or fell_far or bool(live_runs and live_runs.last_was_flagged_below(key, entry))
             if fell or key in worse:
@@ -112,17 +114,17 @@ def save_baseline(name: str, accept: str | None, settings: Settings) -> Saved:
 def add_recording(run: Run, baseline: Baseline, settings: Settings) -> int:
     """Add the new cases, takes and trials of a green `aes record` to the baseline. Return how many lines changed.
 
-    Only the trials that this command ran are added, so none is counted twice. An undecided case is left for a person.
+    That includes the takes of an earlier recording that was red or cut short. Only the trials that this command ran are
+    counted, so none is counted twice. A case that may have fallen is left for a person.
     """
     entries = {}
     for case in run:
         old = baseline.cases.get(case.key)
-        spending = case.spending or Spending()
-        has_new_takes = old and spending.saved and (spending.trials.trials or not old.saw_takes_of(case))
         # A drop of the suite must not be saved a few cases at a time, each of which is green by itself.
         in_a_drop = run.info.filtered and case.reruns and case.reruns.second and not case.reruns.first_trials_are_void
-        may_have_fallen = in_a_drop or (case.reruns and case.reruns.ruling is Ruling.UNDECIDED)
-        if case.status in JUDGED and case.takes and (old is None or has_new_takes) and not may_have_fallen:
+        is_in_doubt = case.reruns and case.reruns.ruling in (Ruling.UNDECIDED, Ruling.OPEN)
+        may_have_fallen = in_a_drop or is_in_doubt or noise.model_changed(old, case)
+        if case.status in JUDGED and case.takes and (old is None or _is_outdated(old, case)) and not may_have_fallen:
             entries[case.key] = _with_recording(old, case, run, len(baseline.cases))
     updated = replace(baseline, cases={**baseline.cases, **entries})
     if not entries or decide(run, updated).reasons:  # The offline gate must give the verdict that the recording did.
@@ -131,12 +133,21 @@ def add_recording(run: Run, baseline: Baseline, settings: Settings) -> int:
     return len(entries)
 
 
+def _is_outdated(old: BaselineEntry, case: CaseResult) -> bool:
+    """Whether the case has new trials or other takes than its entry, was edited, or now passes."""
+    has_new_trials = bool(case.spending and case.spending.saved and case.spending.trials.trials)
+    was_edited = old.fingerprint not in ("", case.fingerprint)
+    now_passes = case.passed and old.status is not Status.PASSED
+    return has_new_trials or not old.saw_takes_of(case) or was_edited or now_passes
+
+
 def _with_recording(old: BaselineEntry | None, case: CaseResult, run: Run, cases: int) -> BaselineEntry:
     """Return the entry for a case's new takes. Full counts stand, so that small falls cannot wear them down."""
     new = entry_of(case)
     if old is None or old.fingerprint not in ("", new.fingerprint):
         return new
-    if case.passed and old.status is not Status.PASSED and noise.is_fixed(old.counts, case, cases):
+    is_fixed = (old.saw_takes_of(case) and not old.counts.passes) or noise.is_fixed(old.counts, case, cases)
+    if case.passed and old.status is not Status.PASSED and is_fixed:
         return _begun_anew(new, case, run)
     ran = case.spending.trials if case.spending else Counts()
     added = min(ran.trials, max(MOST_TRIALS - old.counts.trials, 0))

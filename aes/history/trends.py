@@ -70,13 +70,19 @@ CASE WHEN json_valid(info) THEN coalesce(json_extract(info, '$.edits'), '') != '
 complete, filtered OR shard IS NOT NULL"""
 _OF_CASE = "FROM runs CROSS JOIN cases ON run = number AND cases.suite = ? AND cases.id = ?"
 _TRIALS = "FROM trials t WHERE t.run = cases.run AND t.suite = cases.suite AND t.id = cases.id"
+_PAID = """CASE WHEN json_type(result, '$.spending.cost') = 'null' THEN NULL
+ELSE coalesce(json_extract(result, '$.spending.cost'), 0) END"""
+"""What `aes record` paid for a case, which is nothing for the takes that it kept. NULL is unknown."""
+_RUNS_COST = f"""CASE WHEN source != 'record' THEN cost ELSE
+(SELECT CASE WHEN count({_PAID}) = count(*) THEN sum({_PAID}) END FROM cases WHERE run = number) END"""
+_CASES_COST = f"CASE WHEN runs.source = 'record' THEN {_PAID} ELSE (SELECT sum(t.cost) {_TRIALS}) END"
 _BAD = "status IN ('failed', 'error')"
 
 
 def overview(history: History, limit: int) -> Overview:
     """Return the last `limit` runs, and the flakiest cases of as many live ones."""
     found = history.query(
-        f"SELECT {_RUN}, passed, cases, pass_rate, cost, latency FROM runs ORDER BY number DESC LIMIT ?", limit
+        f"SELECT {_RUN}, passed, cases, pass_rate, {_RUNS_COST}, latency FROM runs ORDER BY number DESC LIMIT ?", limit
     )
     return Overview(convert(found[::-1], list[RunFigures], strict=False), _flakiest(history, limit))
 
@@ -121,7 +127,7 @@ def timeline(history: History, name: str, limit: int, redactor: ResultRedactor) 
     def runs_where(condition: str, order: str, most: int = 1) -> dict[int, RunFigures]:
         """Return the case's figures by the number of their run."""
         found = history.query(
-            f"""SELECT {_RUN}, passes, trials, 1.0 * passes / trials, (SELECT sum(t.cost) {_TRIALS}),
+            f"""SELECT {_RUN}, passes, trials, 1.0 * passes / trials, {_CASES_COST},
             (SELECT avg(t.seconds) {_TRIALS}), status, fingerprint, result, number
             {_OF_CASE} WHERE {condition} ORDER BY number {order} LIMIT ?""",
             *key,

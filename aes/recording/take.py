@@ -26,6 +26,8 @@ from aes.recording.prompt_cache import cached_share
 from aes.recording.repeats import common_items
 
 Choices = dict[str, str]
+OUTCOMES = "outcomes of "
+"""Among a take's choices, it comes before a tool's name."""
 
 _SIGN_IN_OR_HEALTH = re.compile(r"(?i)(token|\bo?auth|authenticate|log-?in|sign-?in|session|health|ping)\w?/?$")
 _MOST_CALLS_FOR_A_SHARE = 200
@@ -63,6 +65,12 @@ class Take(Struct, frozen=True, kw_only=True):
         """Whether the take was recorded before aes captured the traffic of child processes."""
         return bool(self.at) and not self.saw_children
 
+    @property
+    def outcomes(self) -> dict[str, set[str]]:
+        """For each tool that the model asked for and aes watched, how its calls ended."""
+        noted = (item for item in self.recorded_choices.items() if item[0].startswith(OUTCOMES))
+        return {name.removeprefix(OUTCOMES): set(seen.split(", ")) for name, seen in noted}
+
     def with_times_of(self, old: "Take") -> "Take":
         """A copy in which each call that `old` holds too has its old times, so that its lines in the file stay."""
         by_reply: dict[str, list[Exchange]] = defaultdict(list)
@@ -97,6 +105,11 @@ class Recording(Struct, frozen=True, kw_only=True):
     credentials: tuple[str, ...] = ()
     """In `shared.json`: the names of the variables that replay gives placeholders."""
     takes: tuple[Take, ...]
+
+    @property
+    def counts(self) -> Counts:
+        """How many of the takes passed when they were recorded."""
+        return Counts(sum(take.status is Status.PASSED for take in self.takes), len(self.takes))
 
     def lacks_takes(self, trials: int | None) -> str:
         """Why the recording cannot give so many trials. Empty where it can."""

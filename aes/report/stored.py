@@ -12,9 +12,7 @@ from msgspec.structs import replace
 from aes.cases.load import load
 from aes.checks.judging import Planner
 from aes.core.errors import AesError
-from aes.core.files import read_text
 from aes.core.result import Run
-from aes.core.text import loads
 from aes.core.verdict import JUDGED, Status
 from aes.gate.baseline import Baseline, from_run
 from aes.gate.decision import decide, without_confirmation
@@ -50,10 +48,6 @@ def merge_shards(
     """Join the shards, decide over the whole, and keep the run in the history."""
     check_label(label)
     run = ResultRedactor(settings).run(merge_reports(paths, label))
-    if any(loads(read_text(path))["run"].get("edits", "") != run.info.edits for path in paths):
-        raise AesError(
-            "the shards ran with different uncommitted edits, so some did not judge today's files. Run them all again."
-        )
     report = decide_stored(run, against, no_baseline, settings)
     run.warn(save_or_warn(settings.database_path, run, cases_to_flag(run, report.diff)))
     return report

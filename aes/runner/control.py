@@ -37,12 +37,13 @@ class Control:
     """Finds and runs the old agent of each case. It is an `Executor`, does nothing until asked, and must be stopped.
 
     A case's control is the newest commit that holds the takes which the baseline names, and replays them. A later one
-    may hold them too, with the edit that made them stale. With `must_pass`, the takes that passed must pass there too.
+    may hold them too, with the edit that made them stale, or with a bug, which would then excuse itself. So the takes
+    that passed must pass there. Without `must_pass`, that is not asked where the case was edited or a fall accepted.
     """
 
     def __init__(self, session: Session, *, must_pass: bool = False) -> None:
         self._session = session
-        self._unfit = {Status.STALE, Status.ERROR, *([Status.FAILED] if must_pass else [])}
+        self._must_pass = must_pass
         self.commits: dict[Key, str] = {}
         """The commit of each case that has a control."""
         self._reasons: dict[Key, str] = {}
@@ -86,7 +87,7 @@ class Control:
         """Make the commit the control of those cases that have none yet, and whose old takes it replays."""
         if not (olds := [(case, old) for case, old in olds if case.key not in self.commits]):
             return
-        jobs = [partial(_why_it_does_not_replay, case, old, self._unfit) for case, old in olds]
+        jobs = [partial(_why_it_does_not_replay, case, old, self._unfit(case, old)) for case, old in olds]
         try:
             if commit not in self._versions:
                 note_libraries(self._session.settings.root)
@@ -101,6 +102,13 @@ class Control:
                 self.commits[case.key] = commit
         if commit in self._versions and commit not in self.commits.values():
             await self._versions.pop(commit).stop()
+
+    def _unfit(self, case: Case, old: Recording) -> set[Status]:
+        """Return the statuses that rule a commit out, if a take has one there and was not recorded with it."""
+        entry = self._session.options.baseline_entry(case.key)
+        is_accepted = entry and entry.takes == old.digest() and entry.sample.passes < old.counts.passes
+        may_fail = not self._must_pass and (is_accepted or (entry and entry.fingerprint != case.fingerprint()))
+        return {Status.STALE, Status.ERROR, *([] if may_fail else [Status.FAILED])}
 
     def _candidates(self, case: Case) -> tuple[Recording, list[str]]:
         """Return the case's old takes, and the commits to try. Raises `AesError` with why there are none."""
@@ -174,4 +182,4 @@ async def _why_it_does_not_replay(case: Case, old: Recording, unfit: set[Status]
 
 def _unusable(commit: str, why: AesError | str) -> str:
     cause = f"that version cannot be imported: {why}" if isinstance(why, CannotImport) else why
-    return f"The old agent is at commit {commit[:7]}, but {cause}"
+    return f"Commit {commit[:7]} holds the baseline's takes, but {cause}"

@@ -5,17 +5,17 @@ A request for a tool does not prove a run: the agent's loop may drop it, or swal
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from aes import providers
 from aes.capture.offered_tools import ToolWatch
 from aes.capture.tape import Tape
+from aes.core.exchange import Channel
 from aes.core.problem import Problem, ProblemKind
-from aes.recording.take import Take
+from aes.core.text import dumps
+from aes.recording.take import OUTCOMES, Take
 from aes.runner.transcribe import DID_NOT_RUN, RETURNED
 
-OUTCOMES = "outcomes of "
-"""Among a take's choices, it comes before a tool's name."""
 Outcomes = Mapping[str, list[str]]
 
 
@@ -49,9 +49,29 @@ def other_outcomes(watch: ToolWatch, outcomes: Outcomes, case: str) -> Iterator[
         was = next(iter(Counter(recorded) - Counter(seen)), RETURNED)
         has_other_class = was.startswith("raised") and new.startswith("raised")
         if not has_other_class and (not has_changed or (was == RETURNED and name in _first_changed_results(tape))):
-            message = f"the model asked for `{name}`, which {new}. When the take was recorded, it {was}"
-            remedy = f"If that is meant, run: aes record --all -k {shlex.quote(case)}"
-            yield Problem(ProblemKind.OTHER_OUTCOME, message, remedy, tools=(name,))
+            yield Problem(ProblemKind.OTHER_OUTCOME, _message(name, new, was), _remedy(case), tools=(name,))
+
+
+def dropped_tools(old: Sequence[Take], new: Take, case: str) -> Iterator[Problem]:
+    """Yield a problem for each tool that a new take does not run, although the takes it replaces ran the same calls."""
+    for name, seen in new.outcomes.items():
+        ran = (take for take in old if take.outcomes.get(name) == {RETURNED})
+        if seen == {DID_NOT_RUN} and _calls_to(name, [new]) & _calls_to(name, ran):
+            yield Problem(ProblemKind.LOST_MODEL_CALLS, f"{_message(name, DID_NOT_RUN, RETURNED)}. {_remedy(case)}")
+
+
+def _calls_to(tool: str, takes: Iterable[Take]) -> set[str]:
+    """Return the arguments with which the model asked for a tool."""
+    calls = (providers.read_call(each) for take in takes for each in take.exchanges if each.channel is Channel.AGENT)
+    return {dumps(asked.arguments) for call in calls if call for asked in call.tool_calls if asked.name == tool}
+
+
+def _message(tool: str, now: str, was: str) -> str:
+    return f"the model asked for `{tool}`, which {now}. When the take was recorded, it {was}"
+
+
+def _remedy(case: str) -> str:
+    return f"If that is meant, run: aes record --all -k {shlex.quote(case)}"
 
 
 def _first_changed_results(tape: Tape) -> set[str]:

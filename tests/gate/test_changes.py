@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.provider import Say
 from tests.rule_model import KINDS, Shop
 
 BASELINE = "recordings/baseline.json"
@@ -191,3 +192,111 @@ def test_a_small_loss_in_every_case_is_a_drop_of_the_suite_against_the_control(p
     for outcome in (project.record("--confirm", 3, "--workers", 2), project.replay()):
         assert "the suite as a whole fell" in outcome.json["gate"]["reasons"][-1]
         assert outcome.case["reruns"]["second_control"] == {"passes": 3, "trials": 3}
+
+
+def test_a_commit_with_a_bug_is_not_the_control_of_the_prompt_edit_after_it(shop, project):
+    project.edit("agent.py", ".message.content", ".message.content.replace('Refused', 'No')")
+    shop.commit()
+    project.edit(*HARMLESS)
+    outcome = project.record("-k", "sales")
+    control = outcome.case["reruns"]["control"]
+    assert (listed(outcome, "regressions"), control["passes"]) == (["sales"], control["trials"])
+
+
+def test_deleting_a_stale_recording_does_not_hide_its_change(shop, project):
+    project.edit(*HEDGE)
+    (project.path / "recordings/suite/sales.json").unlink()
+    assert project.record("-k", "sales").json["gate"]["reasons"] == ["1 case regressed"]
+
+
+def test_a_further_edit_with_lucky_trials_does_not_clear_a_proven_fall(shop, project):
+    project.edit(*HEDGE)
+    assert project.record("-k", "sales").code == 1
+    project.edit("policy.md", "Try not to", "Never")
+    shop.model.slips["sales"] = [1, 1, 1, *[0] * 30]
+    assert project.record("-k", "sales").json["gate"]["reasons"] == ["1 case regressed"]
+    project.edit(*HARMLESS)
+    shop.model.slips.clear()
+    mended = project.record("-k", "sales")
+    assert (mended.code, project.replay("-k", "sales").code) == (0, 0)
+    assert mended.case["confirmation"]["trials"] <= 5
+
+
+def test_a_fall_of_the_model_is_not_worn_into_the_baseline(shop, project):
+    project.edit(*HARMLESS)
+    shop.model.slips["sales"] = [0] * 12 + [1, 0, 0, 0] * 30
+    outcome = project.record("-k", "sales", "--concurrency", 1)
+    assert (outcome.code, shop.counts()["sales"]) == (0, "3/3")
+    assert "the model changed" in outcome.json["run"]["warnings"][0]
+    assert project.aes("baseline", "save", "--accept", "A new model.").code == 0
+    assert shop.counts()["sales"] != "3/3"
+    replayed = project.replay("-k", "sales")
+    assert (replayed.code, replayed.json["run"].get("warnings", [])) == (0, [])
+
+
+def test_a_green_recording_takes_in_what_a_red_one_recorded_and_an_edited_case(shop, project):
+    project.edit(*HARMLESS)
+    shop.cases(*KINDS, "cars")
+    assert project.record().code == 1
+    project.cases(*({"id": kind, "input": kind, "expect": {"contains": "Refused"}} for kind in KINDS))
+    takes = {case["id"]: case["takes"] for case in project.record().json["cases"]}
+    assert {line["id"]: line["takes"] for line in json.loads(project.read(BASELINE))["cases"]} == takes
+
+    project.edit("cases/suite.yaml", "contains: Refused", "contains: [Refused, Ticket]")
+    shop.record()
+    project.edit(*HARMLESS)
+    shop.model.slips["sales"] = [0]
+    assert project.record().code == 0
+
+
+LOOP = """
+from openai import OpenAI
+
+client = OpenAI()
+TOOLS = [{"type": "function", "function": {"name": "refund", "parameters": {"type": "object", "properties": {}}}}]
+
+def refund():
+    return "done"
+
+def run(message):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": message}]
+    for call in client.chat.completions.create(model="m", messages=messages, tools=TOOLS).choices[0].message.tool_calls:
+        refund()
+    return "Refunded."
+"""
+
+
+def test_a_prompt_edit_does_not_hide_that_a_tool_no_longer_runs(project):
+    project.agent(LOOP)
+    project.provider.say(Say("", [("refund", {})]))
+    project.cases({"expect": {"contains": "Refunded"}})
+    assert project.record().code == 0
+    project.edit("agent.py", "Be brief", "Be short")
+    project.edit("agent.py", "        refund()", "        pass")
+    refused = project.record()
+    assert (refused.code, project.replay().code) == (1, 1)
+    assert "`refund`, which did not run" in refused.case["reason"]
+    remedy = refused.case["reason"].partition("run: aes record ")[2].splitlines()[0]
+    meant = project.record(*remedy.split())
+    assert (meant.code, project.replay().code) == (0, 0)
+    assert "`refund`, which did not run" in meant.json["causes"][0]["what"]
+
+
+def test_a_known_failure_may_find_a_new_id_or_time_in_each_replay(project):
+    project.agent()
+    project.edit("agent.py", "client =", "import os, time\nclient =")
+    project.edit("agent.py", ".message.content", ".message.content + f' {os.urandom(16).hex()} {time.time()}'")
+    project.cases({"expect": {"equals": "10"}})
+    project.record()
+    project.aes("baseline", "save")
+    assert project.replay().code == 0
+    project.edit("agent.py", "f' {", "f' more {")
+    assert project.replay().code == 1
+
+
+def test_the_history_shows_what_a_recording_paid(shop, project):
+    project.edit(*HEDGE)
+    paid = [sum(case["spending"]["cost"] for case in project.record().json["cases"]) for _ in range(2)]
+    runs = project.aes("history", "--format", "json").json["runs"]
+    assert ([run["cost"] for run in runs[-2:]], paid[1]) == (pytest.approx(paid), 0)
+    assert project.aes("history", "sales", "--format", "json").json["runs"][-1]["cost"] == 0

@@ -266,9 +266,8 @@ def join(sides: Sequence[Side]) -> Joined:
 
 def _priority(side: Side) -> tuple[float, ...]:
     recording = side.recording
-    if not all(side.matching):
-        return False, sum(side.matching), len(recording.takes)
-    passes = sum(take.status is Status.PASSED for take in recording.takes)
-    counts = Counts(passes, len(recording.takes)) + (recording.confirmation or Counts())
     has_fallen = recording.reruns is not None and recording.reruns.ruling is Ruling.REGRESSED
+    if not all(side.matching):
+        return False, sum(side.matching), has_fallen, len(recording.takes)
+    counts = recording.counts + (recording.confirmation or Counts())
     return True, bool(recording.breaches), has_fallen, -counts.rate, counts.trials

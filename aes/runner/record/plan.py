@@ -76,10 +76,10 @@ def plan_recording(
     """
     number = _number_of_takes(case, old, options)
     afresh = (TakeAction.AFRESH,) * number
-    if old is None:
-        return RecordingPlan(afresh, (Drift("there is no recording"),))
-    renewal = _renewal(case, options)
     entry = options.baseline_entry(case.key)
+    if old is None:  # Deleting a stale recording must not make its change go unjudged.
+        return RecordingPlan(afresh, (Drift("there is no recording"),), changed=bool(entry and entry.takes))
+    renewal = _renewal(case, options)
     trials = [replay.trial for replay in replays]
     changed = has_changed(old, entry, trials)
     if renewal is Renewal.STALE:
@@ -92,9 +92,9 @@ def plan_recording(
 
     same_requests = bool(replays) and TakeAction.RERUN not in needs
     unseen_fall = _unseen_fall(old, entry)
-    unseen_drop = _unseen_drop(old, entry) if same_requests else None
+    unseen = _unseen_reruns(old, entry, same_requests=same_requests)
     if renewal is Renewal.ALL:
-        plan = RecordingPlan(afresh, (Drift("--all was given"),), carried_reruns=unseen_drop, changed=changed)
+        plan = RecordingPlan(afresh, (Drift("--all was given"),), carried_reruns=unseen, changed=changed)
         if not (same_requests and entry):
             return plan
         if new_breaches(entry, case_result(case, trials)):
@@ -118,7 +118,7 @@ def plan_recording(
         actions=needs + afresh[len(needs) :],
         reasons=tuple(dict.fromkeys(reasons)),
         carried=old.confirmation if carries else None,
-        carried_reruns=old.reruns if carries else unseen_drop,
+        carried_reruns=old.reruns if carries else unseen,
         confirms=confirms,
         changed=changed,
         breaches=old.breaches if carries else (),
@@ -173,22 +173,25 @@ def _unseen_fall(old: Recording, entry: BaselineEntry | None) -> Counts | None:
     """
     if entry is None or entry.takes == old.digest():
         return None
-    passes = sum(take.status is Status.PASSED for take in old.takes)
-    counts = Counts(passes, len(old.takes)) + (old.confirmation or Counts())
+    counts = old.counts + (old.confirmation or Counts())
     if old.reruns:
         is_uncleared = old.reruns.ruling is not Ruling.NOISE
     else:
-        is_uncleared = noise.is_suspect(entry.counts, counts) and counts.passes == passes
+        is_uncleared = noise.is_suspect(entry.counts, counts) and counts.passes == old.counts.passes
     has_fallen = (is_uncleared and counts.failures) or noise.is_worse(entry.counts, counts, 1)
     return counts if old.breaches or has_fallen else None
 
 
-def _unseen_drop(old: Recording, entry: BaselineEntry | None) -> Reruns | None:
-    """Return the case's part in a confirmed drop of the whole suite, which new takes also add to."""
+def _unseen_reruns(old: Recording, entry: BaselineEntry | None, *, same_requests: bool) -> Reruns | None:
+    """Return what new takes inherit of reruns that the baseline lacks.
+
+    With the same requests, that is the case's part in a drop of the whole suite. After any change it is that a fall
+    was proven, so that a few lucky trials do not clear it.
+    """
     if entry is None or entry.takes == old.digest() or old.reruns is None:
         return None
-    if old.reruns.second is None or old.reruns.first_trials_are_void:
-        return None
+    if not same_requests or old.reruns.second is None or old.reruns.first_trials_are_void:
+        return Reruns(fell_from=old.reruns.fell_from) if old.reruns.fell_from else None
     return Reruns(second=old.reruns.second, second_control=old.reruns.second_control)
 
 

@@ -25,10 +25,11 @@ from aes.history.replaced import keep_replaced
 from aes.recording.conflicts import has_markers
 from aes.recording.file import DamagedRecording, MixedRecording, read_recording, recording_path, write_recording
 from aes.recording.take import Recording, Take, needs_now
-from aes.redaction.redactor import PROJECT, hide_texts, hides_text
+from aes.redaction.redactor import LONG_DIGESTS, PROJECT, hide_texts, hides_text
 from aes.runner.case import add_breaches, breaches, case_result, replayed_result, side_by_side, unrun
 from aes.runner.conclude import Conclusion, conclude
 from aes.runner.options import Renewal
+from aes.runner.outcomes import dropped_tools
 from aes.runner.record.merging import Joined, Side, Sides, join, parse_sides
 from aes.runner.record.plan import (
     RecordingPlan,
@@ -137,6 +138,8 @@ class CaseRecorder:
     async def carry_out(self, plan: RecordingPlan) -> CaseResult:
         if plan.keeps_all:
             return self._keep(plan)
+        if self._options.renewal is Renewal.ALL and self._case.agent != NO_AGENT:
+            self._salt = self._salt.removeprefix(LONG_DIGESTS)  # No old take stays, so no old placeholder need fit.
         attempts = await self._run(plan.actions)
         if self._options.renewal is Renewal.REFRESH and self._case.agent != NO_AGENT:
             return await self._refresh(attempts, plan)
@@ -177,7 +180,10 @@ class CaseRecorder:
         if self.old_takes and not attempt.log.is_replay:
             replaced = self.old_takes[min(position, len(self.old_takes) - 1)]
             needs_words = reads_the_answer(list(self._checks))
-            if lost := lost_model_calls(replaced.exchanges, attempt.log.exchanges, self._path, needs_words=needs_words):
+            lost = lost_model_calls(replaced.exchanges, attempt.log.exchanges, self._path, needs_words=needs_words)
+            if self._options.renewal is not Renewal.ALL:
+                lost += dropped_tools(self.old_takes, attempt.log.take(), "/".join(self._case.key))
+            if lost:
                 conclusion = _with_problems(attempt, lost, saving=False)
                 attempt = replace(attempt, trial=conclusion.trial, problem=conclusion.problem)
         return attempt
