@@ -15,29 +15,42 @@ from typing import TYPE_CHECKING, NoReturn, cast
 if TYPE_CHECKING:
     import click
 
-COMMANDS = {
-    "init": "Start a project.",
-    "run": "Run the cases and judge them.",
-    "record": "Record what is missing or stale, and judge it.",
-    "validate": "Check the settings and case files.",
-    "diff": "Compare two runs.",
-    "compare": "Try another model, agent or setting against the current one.",
-    "blame": "Find the changed lines that make a case fail.",
-    "baseline": "Keep the results that later runs are compared with.",
-    "show": "Show one case's transcript, tool calls and verdicts.",
-    "history": "Show pass rate, cost and latency over time.",
-    "report": "Report a stored run in any format.",
-    "recordings": "Look at the recordings, or remove them.",
-    "mutate": "Find the wrong answers that the checks would miss.",
-    "faults": "See what the agent does when calls fail.",
-    "redact": "Hide today's secrets in stored recordings and history.",
-    "review": "Judge the answers that await a person.",
-    "calibrate": "Measure judge models against people's labels.",
-    "promote": "Turn a recorded simulation into a scripted case.",
-    "import": "Turn logs and traces into cases.",
-    "merge": "Join the reports of a run's shards.",
-    "version": "Print the version.",
+_GROUPS = {
+    "Commands": {
+        "init": "Start a project.",
+        "record": "Record what is missing or stale, and judge it.",
+        "run": "Run the cases and judge them.",
+        "diff": "Compare two runs.",
+        "blame": "Find the changed lines that make a case fail.",
+    },
+    "Look at results": {
+        "show": "Show one case's transcript, tool calls and verdicts.",
+        "report": "Report a stored run in any format.",
+        "history": "Show pass rate, cost and latency over time.",
+        "baseline": "Keep the results that later runs are compared with.",
+    },
+    "Write cases": {
+        "validate": "Check the settings and case files.",
+        "import": "Turn logs, traces and other tools' tests into cases.",
+        "promote": "Turn a recorded simulation into a scripted case.",
+    },
+    "Test harder": {
+        "compare": "Try another model, agent or setting against the current one.",
+        "mutate": "Find the wrong answers and prompt lines that no check notices.",
+        "faults": "See what the agent does when calls fail.",
+    },
+    "Review answers": {
+        "review": "Judge the answers that await a person.",
+        "calibrate": "Measure judge models against people's labels.",
+    },
+    "Upkeep": {
+        "recordings": "Look at the recordings, or remove them.",
+        "redact": "Hide today's secrets in stored recordings and history.",
+        "merge": "Join the reports of a run's shards.",
+        "version": "Print the version.",
+    },
 }
+COMMANDS = {name: summary for group in _GROUPS.values() for name, summary in group.items()}
 """Each is the `command` of the module of its name in `aes.commands`."""
 
 OVERVIEW = """\
@@ -50,8 +63,10 @@ Options:
   --version      Show the version and exit.
   -h, --help     Show this message and exit. It also works after a command.
 
-Commands:
-""" + "\n".join(f"  {name:12}{summary}" for name, summary in COMMANDS.items())
+""" + "\n\n".join(
+    "\n".join([f"{title}:", *(f"  {name:12}{summary}" for name, summary in group.items())])
+    for title, group in _GROUPS.items()
+)
 
 
 def main(command: Callable[[], int] | None = None) -> NoReturn:

@@ -261,7 +261,9 @@ class ProjectFunctions:
                         yield key, inspect.unwrap(held)
 
     def _own_variables(self, modules: Iterable[Any]) -> list[ByName]:
-        namespaces = (object.__getattribute__(each, "__dict__") for each in modules if issubclass(type(each), ModuleType))
+        namespaces = (
+            object.__getattribute__(each, "__dict__") for each in modules if issubclass(type(each), ModuleType)
+        )
         return [variables for variables in namespaces if self._is_own(str(variables.get("__file__")))]
 
     def watch(self, names: Collection[str], since: int) -> set[str]:

@@ -32,7 +32,9 @@ def command(replay: bool, live: bool, debug: bool, **flags: Any) -> int:
     if debug and (flags["workers"] > 1 or flags["cluster"]):
         raise click.UsageError("--pdb needs the agent in this process. Leave out --workers and --cluster.")
     if flags["watch"] and (live or debug or flags["resume"] or flags["cluster"]):
-        raise click.UsageError("--watch only replays, on this machine. Leave out --live, --pdb, --resume and --cluster.")
+        raise click.UsageError(
+            "--watch only replays, on this machine. Leave out --live, --pdb, --resume and --cluster."
+        )
     settings = read_settings(flags)
     if flags["watch"]:
         from aes.commands.watch import watch

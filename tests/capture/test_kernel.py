@@ -352,7 +352,10 @@ async def run(message):
 def test_a_connection_beside_another_trials_fixture_is_judged_again_alone(native):
     native.agent(AGENT + BESIDE_A_FIXTURE)
     native.cases(
-        *({"input": name, "fixtures": f"agent:{fixture}"} for name, fixture in (("first", "seeding"), ("b", "waiting"))),
+        *(
+            {"input": name, "fixtures": f"agent:{fixture}"}
+            for name, fixture in (("first", "seeding"), ("b", "waiting"))
+        ),
         defaults={"expect": {"equals": "heard"}},
     )
     assert native.record("--no-verify", env=native.env | {"QUIET": "1"}).code == 0

@@ -257,7 +257,10 @@ KINDS = ("pages", "updates", "refund", "cancel")
 
 
 def test_generators_and_functions_that_a_table_names_are_watched_too(project):
-    bans = [{"id": f"no-{name}", "input": "remind", "expect": {"tools": {"forbidden": name}}} for name in ("refund", "close")]
+    bans = [
+        {"id": f"no-{name}", "input": "remind", "expect": {"tools": {"forbidden": name}}}
+        for name in ("refund", "close")
+    ]
     shop(project, *asking(*KINDS, "close"), *bans)
     project.write("shop.py", OTHER_KINDS)
     assert project.record().code == project.replay().code == 0

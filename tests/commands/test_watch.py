@@ -156,7 +156,9 @@ def test_an_agent_that_writes_files_sets_off_no_endless_replays(project, watch, 
 def test_an_edit_during_a_replay_is_replayed_too(project, watch, tmp_path_factory):
     go = tmp_path_factory.mktemp("signals") / "go"
     recorded(project, "def run(message):\n    return 'yes'")
-    project.agent(f"import os, time\ndef run(_):\n    while not os.path.exists('{go}'): time.sleep(0.01)\n    return 'yes'")
+    project.agent(
+        f"import os, time\ndef run(_):\n    while not os.path.exists('{go}'): time.sleep(0.01)\n    return 'yes'"
+    )
     watcher = watch()
     watcher.read(until="Replaying")
     project.edit("agent.py", "'yes'", "'no'")

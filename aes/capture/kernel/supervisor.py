@@ -18,7 +18,16 @@ from collections.abc import Callable
 
 from aes.capture.kernel import seccomp, table
 from aes.capture.kernel.seccomp import Call
-from aes.capture.kernel.table import IN_DOUBT, LIVE, PROXY_PORT, REPLAYING, REPORTS, UNGUARDED, UNGUARDED_BLOCKS, UNKNOWN
+from aes.capture.kernel.table import (
+    IN_DOUBT,
+    LIVE,
+    PROXY_PORT,
+    REPLAYING,
+    REPORTS,
+    UNGUARDED,
+    UNGUARDED_BLOCKS,
+    UNKNOWN,
+)
 
 _DNS_PORT, _OTLP_GRPC_PORT = 53, 4317
 _LOCAL = re.compile(r"(::ffff:)?(127\.[\d.]+|0\.0\.0\.0)|::1?")
