@@ -20,12 +20,14 @@ from typing import TYPE_CHECKING, Any
 from aes.capture import patches
 from aes.capture.current import (
     MARKED_CALL,
+    OWN_PROCESSES,
     TAPE_CONTEXT,
     Function,
     TapeContext,
     around,
     assigned,
     current,
+    in_project,
     in_trials,
     use_tape,
     use_tape_by_default,
@@ -124,6 +126,8 @@ def wrap_popen(real: Any, process: Any, /, *args: Any, **kwargs: Any) -> None:
         else:
             real(process, *args, **kwargs)
         OWNERS.started[process.pid] = (kwargs.get("env") or {}).get("AES_PROXY", "")
+        if in_project():
+            OWN_PROCESSES.add(process.pid)
     finally:
         OWNERS.starting.discard(id(process))
 

@@ -49,6 +49,9 @@ TAPE_CONTEXT: ContextVar[TapeContext | None] = ContextVar("aes_tape_context")
 """Unset outside trials, and None inside a call that is already being recorded."""
 SERVED_QUEUES: ContextVar[frozenset[Any]] = ContextVar("aes_queues_served", default=frozenset())
 """The `QueueUsers` of each queue from which the running thread or task has taken."""
+OWN_PORTS: set[int] = set()
+OWN_PROCESSES: set[int] = set()
+"""The ports that the project's code has taken in this process, and the processes that it has started."""
 _fallback: list[TapeContext] = []
 
 
@@ -58,6 +61,11 @@ def current() -> TapeContext | None:
     context = TAPE_CONTEXT.get(default)
     works_for_a_later_test = context and context.is_a_test and context.tape.closed and SERVED_QUEUES.get()
     return default if works_for_a_later_test else context
+
+
+def in_project() -> bool:
+    """Whether the running code runs in replay too: an agent's, its imports' or a fixture's, not a marked tool's."""
+    return bool(_fallback or current()) and not MARKED_CALL.get()
 
 
 class assigned:

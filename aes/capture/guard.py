@@ -20,8 +20,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from aes import providers
-from aes.capture.current import MARKED_CALL, Function, MarkedCall, TapeContext, around, current, in_project, in_trials
-from aes.capture.http import OWN_PORTS, allows_url, full_url
+from aes.capture.current import (
+    MARKED_CALL,
+    OWN_PORTS,
+    Function,
+    MarkedCall,
+    TapeContext,
+    around,
+    current,
+    in_project,
+    in_trials,
+)
+from aes.capture.http import allows_url, full_url
 from aes.capture.kernel.owners import call_as
 from aes.capture.kernel.table import UNGUARDED
 from aes.core.errors import Abort, Miss

@@ -25,7 +25,7 @@ import msgspec
 from msgspec import Struct
 
 from aes import providers
-from aes.capture.current import SERVED_QUEUES, Function, TapeContext, in_trials, use_tape
+from aes.capture.current import OWN_PORTS, OWN_PROCESSES, SERVED_QUEUES, Function, TapeContext, in_trials, use_tape
 from aes.capture.kernel.owners import unguarded
 from aes.capture.offered_tools import WATCH
 from aes.capture.parent import Headers, ParentLink
@@ -64,8 +64,6 @@ LOST = "the connection was lost (as played by aes)"
 _BODY_HEADERS = frozenset(
     ("content-length", "content-encoding", "transfer-encoding", "content-md5", "content-digest", "digest")
 )
-OWN_PORTS: dict[int, Callable[[], Any]] = {}
-"""The ports on which trials have listened in this process, each with a weak reference to its socket."""
 _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
@@ -379,11 +377,10 @@ def start(
     named = {name.lower(): value for name, value in headers}
     if is_telemetry(method, url, named, content) and not _holds(tape, url):
         return HttpCall(context, reply=Reply(200, _JSON, text=["{}"]) if context.replays else None)
-    if OWN_PORTS:
-        _check_is_remote(context, url)
     rules.secrets.read_headers(named.items())
     rules.secrets.variables.update(signing_keys(named))  # These are never sent, but replay needs stand-ins.
     request = request_of(method, url, named, content, to_provider=to_provider)
+    check_is_remote(context, request)
     _note_for_dependent_trials(tape, request)
     if context.is_agents and (watch := WATCH.get()):
         watch.note_request(request)
@@ -431,18 +428,35 @@ def _holds(tape: Tape, url: str) -> bool:
     return is_own_replay and any(exchange.request.url == url for exchange in tape.recorded.exchanges)
 
 
-def _check_is_remote(context: TapeContext, url: str) -> None:
-    """Report a call of a service that a trial runs in this process. Replaying it would leave that code unrun."""
-    with contextlib.suppress(ValueError, KeyError):
-        parts = urlsplit(url)
-        listener = OWN_PORTS[port_of(parts)]()
-        if parts.hostname in _LOOPBACK and listener and listener.fileno() >= 0:
+def check_is_remote(context: TapeContext, request: Request) -> None:
+    """Report a call of a service that the project's own code runs. Replaying it would leave that code unrun.
+
+    A child that serves a model is a provider, so it is remote.
+    """
+    if not (OWN_PORTS or OWN_PROCESSES):
+        return
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(request.url)
+        port = port_of(parts)
+        if parts.hostname in _LOOPBACK and (port in OWN_PORTS or (not request.api and port in _ports_of_children())):
             reason = (
                 f"the agent calls a service of its own at {parts.netloc}, whose code would not run in replay. "
                 f'Let the call through with allow_hosts = ["{parts.hostname}"], or call the app with a test client.'
             )
             kind = ProblemKind.MISS if context.replays else ProblemKind.UNRECORDABLE
             context.tape.report(Problem(kind, reason))
+
+
+def _ports_of_children() -> Iterator[int]:
+    """Yield the ports on which the project's processes, and their children, listen."""
+    import psutil
+
+    for pid in list(OWN_PROCESSES):
+        if not psutil.pid_exists(pid):
+            OWN_PROCESSES.discard(pid)
+        with contextlib.suppress(psutil.Error):
+            for process in (child := psutil.Process(pid), *child.children(recursive=True)):
+                yield from (each.laddr[1] for each in process.net_connections("tcp") if each.status == "LISTEN")
 
 
 def _changed_request(context: TapeContext, request: Request, headers: HeadersByName) -> ChangedRequest:

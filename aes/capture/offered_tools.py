@@ -49,12 +49,12 @@ MCP_TOOLS: JsonObject = {}
 """The schema of each listed MCP tool's structured result, or None."""
 _HOOK = "<aes:hook>"
 _FORWARDERS = {
-    0: ("def", "return {}"),
-    inspect.CO_COROUTINE: ("async def", "return await {}"),
-    inspect.CO_GENERATOR: ("def", "return (yield from {})"),
-    inspect.CO_ASYNC_GENERATOR: ("async def", "async for _aes_item in {}: yield _aes_item"),
+    0: ("def", "return {}", "run"),
+    inspect.CO_COROUTINE: ("async def", "return await {}", "run_async"),
+    inspect.CO_GENERATOR: ("def", "return (yield from {})", "iterate"),
+    inspect.CO_ASYNC_GENERATOR: ("async def", "async for _aes_item in {}: yield _aes_item", "stream"),
 }
-"""For each kind of function, its keyword and the statement with which it passes a call on."""
+"""For each kind of function: its keyword, the statement that passes a call on, and `WatchedCall`'s method for it."""
 _KINDS = sum(_FORWARDERS)
 _GIVING: "weakref.WeakSet[ToolWatch]" = weakref.WeakSet()
 """The trials whose cases give tools' results."""
@@ -345,9 +345,7 @@ class _Hook:
         call = watch and own("aes.capture.tools:begin_unasked_call")(watch, function, args, kwargs)
         if not call:
             return live()
-        if self.code.co_flags & inspect.CO_ASYNC_GENERATOR:
-            return call.stream(live)
-        return call.run_async(live) if self.code.co_flags & inspect.CO_COROUTINE else call.run(live)
+        return getattr(call, _FORWARDERS[self.code.co_flags & _KINDS][2])(live)
 
     def hide_frames(self) -> None:
         """Take aes's frames out of the traceback, which the agent may send to its model."""
@@ -370,7 +368,7 @@ def _forwarding(code: CodeType) -> CodeType:
         else:
             args.append(f"{each},")
     cells = "".join(f"_aes_cell{number:04}," for number in range(len(code.co_freevars)))
-    keyword, statement = _FORWARDERS[code.co_flags & _KINDS]
+    keyword, statement, _ = _FORWARDERS[code.co_flags & _KINDS]
     call = f"{_HOOK!r}.call(lambda: ({cells}), ({''.join(args)}), {{{','.join(kwargs)}}})"
     tree = ast.parse(
         f"def outer({cells}):\n {keyword} inner{signature}:\n  {real.__doc__!r}\n"

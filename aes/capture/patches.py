@@ -118,7 +118,7 @@ PATCHES = (
     Patch("socket", "gethostbyaddr", "aes.capture.guard:wrap_gethostbyaddr", "Checks reverse look-ups."),
     Patch("socket", "socket.connect socket.connect_ex socket.sendto",
           "aes.capture.guard:wrap_connect", "Checks where a socket leads."),
-    Patch("socket", "socket.listen", "aes.capture.guard:wrap_listen", "Notes the services that a trial runs itself."),
+    Patch("socket", "socket.bind", "aes.capture.guard:wrap_bind", "Notes the services that the project runs itself."),
     Patch("socket", "socket.send socket.sendall", "aes.capture.guard:wrap_send", "Notices HTTP that no adapter took."),
     Patch("socket", "socket.sendmsg", "aes.capture.guard:wrap_sendmsg", "Does both.", optional=True),
     Patch("ssl", "SSLSocket.send SSLSocket.write SSLObject.write",

@@ -133,6 +133,8 @@ class Tape:
         """The agent's request that first missed."""
         self.answers_only = False
         """Whether the agent's answers are recorded in place of its calls. The agent's adapter sets this."""
+        self.must_run_alone = False
+        """Whether a connection may have been the agent's, or another trial's fixture's. The supervisor sets this."""
         self.turn = 1
         """The number that new exchanges get. The conversation sets this."""
         self.waited = 0.0

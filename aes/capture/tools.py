@@ -13,7 +13,7 @@ import itertools
 import time
 import types
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Generator, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from aes.capture.current import MARKED_CALL, TAPE_CONTEXT, Args, ByName, Function, TapeContext, assigned, current
 from aes.capture.given_results import digest_of_given, given_result
 from aes.capture.kernel.owners import unguarded
-from aes.capture.offered_tools import WATCH, ToolWatch
+from aes.capture.offered_tools import WATCH, ToolWatch, refuse_if_given_elsewhere
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
 from aes.capture.tool_code import helpers, is_users, own_code, tool_name
@@ -79,6 +79,7 @@ def begin_call(
         name = type(args[0]).__name__
     name = name or tool_name(function)
     watch = WATCH.get()
+    refuse_if_given_elsewhere(name)
     is_given = watch and name in watch.given and (context is None or context.is_agents)
     if context and recorded and not is_given:
         return RecordedCall(context, function, name, args, kwargs, by_object=by_object)
@@ -99,7 +100,7 @@ def begin_call(
 
 def begin_unasked_call(watch: ToolWatch, function: Any, args: Args, kwargs: ByName) -> "WatchedCall | None":
     """As `begin_call`, for a function that is watched only because a tool has its name."""
-    name = function.__name__
+    name = watch.tool_of(function.__code__)
     context = current()
     listener = context.tape if context and context.is_agents else MARKED_CALL.get()
     outer, _ = _INNERMOST.get()
@@ -108,7 +109,7 @@ def begin_unasked_call(watch: ToolWatch, function: Any, args: Args, kwargs: ByNa
     arguments = watch.as_offered(name, _without_run_contexts(_by_name(function, args, kwargs)))
     if arguments is None:
         return None
-    is_listed = watch.is_the_tool(function.__code__) and (name in watch.forbidden or not outer)
+    is_listed = watch.is_the_tool(name, function.__code__) and (name in watch.forbidden or not outer)
     is_in_trial = context and context.tape.group is watch.tape.group and not context.tape.closed
     if name in watch.given:
         call: WatchedCall = GivenCall(context, function, name, arguments)
@@ -143,6 +144,29 @@ class WatchedCall:
     async def run_async(self, live: Function) -> Any:
         with self:
             return self._keep(await live())
+
+    def iterate(self, live: Function) -> Generator[Any, Any, Any]:
+        """Run a generator. Its caller runs between the items, so it does not count as the innermost tool."""
+        with self._noting_errors():
+            return (yield from self.run(live))
+
+    async def stream(self, live: Function) -> AsyncIterator[Any]:
+        """As `iterate`, for an async generator. Given results are a plain iterator."""
+        with self._noting_errors():
+            items = self.run(live)
+            for item in items if self.is_recorded else ():
+                yield item
+            if not self.is_recorded:
+                async for item in items:
+                    yield item
+
+    @contextlib.contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            with self:
+                raise
 
     def __enter__(self) -> None:
         self._token = _INNERMOST.set((self.listed.call.name, self._function))

@@ -18,11 +18,11 @@ from aes.commands.record import Estimate, mean_of, spent_on
 from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.problem import ProblemKind
+from aes.core.progress import progress
 from aes.core.result import CaseResult, Counts, Source, Spending, Trial, tally
 from aes.core.text import count
 from aes.core.verdict import Status
 from aes.recording.take import Recording
-from aes.report.terminal import progress
 from aes.report.wording import cost_text
 from aes.runner.resources import Resources
 from aes.runner.session import Session
@@ -118,8 +118,7 @@ class Experiment:
             self._idle.put_nowait(version)
         self.ledger.add_spending(result.spending)
         self.runs.append((result.spending, was_stopped))
-        if self._advance:
-            self._advance(result)
+        self._advance()
         return cast(Trial, result.trials[0])
 
     def bill(self) -> str:

@@ -24,8 +24,8 @@ from aes.core.case import Case
 from aes.core.errors import AesError
 from aes.core.exchange import agent_requests
 from aes.core.files import first_bytes, read_text, shown, write_text
-from aes.core.result import Key
 from aes.core.progress import end_progress
+from aes.core.result import Key
 from aes.core.text import count
 from aes.gate.baseline import BaselineEntry
 from aes.history.baseline import baseline_path, read_baseline, readable_recording, write_baseline

@@ -16,8 +16,8 @@ from aes.checks.prompts import lead_up
 from aes.commands.options import echo
 from aes.core.errors import AesError
 from aes.core.files import shown
-from aes.core.result import Run
 from aes.core.progress import end_progress
+from aes.core.result import Run
 from aes.core.text import as_text, count, printable
 from aes.core.verdict import Status
 from aes.history.redaction import ResultRedactor

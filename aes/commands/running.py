@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -16,7 +17,6 @@ from aes.core.text import count
 from aes.gate.decision import decide
 from aes.history.runs import check_label, run_to_resume
 from aes.report.report import Report, report_with_history
-from aes.report.terminal import progress
 from aes.runner.options import Renewal, SessionOptions
 from aes.runner.run import Finished, git_position, new_run, run_suite
 from aes.runner.selection import Selection, select_cases
@@ -93,7 +93,7 @@ def select_with_baseline(session: Session, loaded: Sequence[Case], flags: Flags)
 
 
 def _run(session: Session, selected: Selection, flags: Flags, position: dict[str, str]) -> Finished:
-    """Run the selected cases, here or in workers, with a progress bar. `position` is what git says of the project."""
+    """Run the selected cases, here or in workers. `position` is what git says of the project."""
     session.count_trials(selected.cases)
     uses_workers = flags["workers"] > 1 or flags["cluster"]
     if flags["resume"] or not uses_workers:
@@ -120,16 +120,10 @@ def _run(session: Session, selected: Selection, flags: Flags, position: dict[str
     resumed = f" Resumed after {count(len(done), 'case')}." if flags["resume"] else ""
     say(flags, session, _first_line(session.options, left) + resumed)
 
-    with ExitStack() as cluster, ExitStack() as bar:
+    with ExitStack() as cluster:
         workers = _workers(session, flags, info, cluster) if uses_workers else None
-        advance = bar.enter_context(progress(left))
-
-        def announce_reruns(why: str) -> None:
-            bar.close()
-            say(flags, session, why)
 
         def report_early(run: Run) -> None:
-            bar.close()
             with session.own_output():
                 emit(Report(run, decide(run, session.options.baseline)), flags)
 
@@ -140,9 +134,7 @@ def _run(session: Session, selected: Selection, flags: Flags, position: dict[str
                     info,
                     workers or session,
                     selected,
-                    advance,
-                    announce_reruns,
-                    progress,
+                    partial(say, flags, session),
                     report_early,
                     done=done,
                     fail_fast=flags["fail_fast"],

@@ -56,7 +56,7 @@ def show_progress() -> None:
     """Begin to show progress, in a process of aes's own."""
     if is_terminal := os.isatty(2):
         for stream in (sys.stdout.buffer, sys.stderr.buffer):
-            stream.write = functools.partial(_write_over, stream.write)  # type: ignore[assignment]
+            stream.write = functools.partial(_write_over, stream.write)  # type: ignore[method-assign]
     threading.Thread(target=_report, args=(is_terminal,), name=THREAD_NAME, daemon=True).start()
     atexit.register(end_progress)
 

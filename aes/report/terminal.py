@@ -2,12 +2,10 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from aes.core.debugger import TERMINAL
-from aes.core.result import CaseResult, Run
+from aes.core.result import Run
 from aes.core.text import printable
 from aes.core.verdict import Status
 from aes.report import wording

@@ -1,7 +1,6 @@
 """Making the reruns that the gate asks for, once a run's first trials are in, and keeping what they show."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec.structs import replace

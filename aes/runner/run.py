@@ -21,6 +21,7 @@ from aes.capture.supervision import guard_name
 from aes.checks.judging import Planner
 from aes.core.case import Case
 from aes.core.git import GIT_FAILED, edits_digest, run_git
+from aes.core.progress import progress
 from aes.core.result import CaseResult, Run, RunInfo, Source
 from aes.core.signals import STOPPING, handled
 from aes.core.text import quote
@@ -32,7 +33,7 @@ from aes.history.writer import Writer
 from aes.redaction.redactor import Redactor
 from aes.redaction.secrets import Secrets
 from aes.runner.options import SessionOptions
-from aes.runner.reruns import Executor, Progress, Rerunner
+from aes.runner.reruns import Executor, Rerunner
 from aes.runner.selection import Selection
 from aes.runner.session import Session
 
@@ -99,9 +100,7 @@ async def run_suite(
     info: RunInfo,
     executor: Executor,
     selection: Selection,
-    on_case: Callable[[CaseResult], None] | None,
     say: Callable[[str], None],
-    progress: Progress,
     report_early: Callable[[Run], None],
     *,
     done: tuple[CaseResult, ...] = (),
@@ -123,21 +122,22 @@ async def run_suite(
         if writer.add_case(case):
             await writer.drain()
 
-    async def deliver(case: CaseResult) -> None:
-        if on_case:
-            on_case(case)
-        await keep(case)
-        if fail_fast and is_surely_fatal(case, baseline):
-            raise _FailedFast
-
     async def collect() -> bool:
         """Run the cases and their reruns. Return whether every case was run."""
         left = [item for item in selection if item[1].key not in results] if done else selection
+
+        async def deliver(case: CaseResult) -> None:
+            advance(case.status)
+            await keep(case)
+            if fail_fast and is_surely_fatal(case, baseline):
+                raise _FailedFast
+
         try:
-            await executor.run(left, deliver, writer.add_trial)
+            with progress(len(selection.cases) - len(done), "Cases") as advance:
+                await executor.run(left, deliver, writer.add_trial)
         except _FailedFast:
             return False
-        rerunner = Rerunner(session, executor, len(selection.cases), say, progress)
+        rerunner = Rerunner(session, executor, len(selection.cases), say)
         await rerunner.settle(selection, list(results.values()), keep)
         return True
 

@@ -127,8 +127,10 @@ async def _run_with_retries(resources: Resources, case: Case, plan: Plan, policy
             finally:
                 threads.ON_MAIN_THREAD.reset(token)
         paid += attempt.log.paid
-        if not is_alone and any(SLOW_REPLAY in verdict.reason for verdict in attempt.trial.verdicts):
-            is_alone = True  # It may have paid for an import, or waited for other trials.
+        # A slow replay may have paid for an import, or waited for other trials.
+        is_slow = any(SLOW_REPLAY in verdict.reason for verdict in attempt.trial.verdicts)
+        if not is_alone and (is_slow or tape.must_run_alone):
+            is_alone = True
             continue
         problem = attempt.problem
         if not (problem and problem.is_transient) or retries == resources.settings.retries:

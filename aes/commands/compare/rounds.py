@@ -22,6 +22,7 @@ from aes.capture.current import use_tape
 from aes.commands.options import Flags, chosen_cases, say
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
+from aes.core.progress import progress
 from aes.core.result import CaseResult, Counts, Key, Trial
 from aes.core.text import clip, count, digest, dumps
 from aes.core.transcript import Usage
@@ -34,7 +35,6 @@ from aes.history.runs import Commit, is_commit
 from aes.llm import client_variables, resolve
 from aes.recording.lookup import Rules
 from aes.redaction.secrets import is_opaque
-from aes.report.terminal import progress
 from aes.report.wording import case_name
 from aes.runner.run import stopping_on_signals
 from aes.runner.session import Session
@@ -441,14 +441,13 @@ class Comparison:
         contender: Contender,
         cases: Sequence[Case],
         round_: int | None,
-        advance: Callable[[CaseResult], None] | None,
+        advance: Callable[[Status], None],
     ) -> None:
         results: dict[Key, CaseResult] = {}
 
         async def deliver(result: CaseResult) -> None:
             results[result.key] = result
-            if advance:
-                advance(result)
+            advance(result.status)
 
         trials = {case.key: self._settings.pick("trials", case.trials) or 1 for case in cases}
         await self._pools[contender].run(enumerate(cases), deliver, reruns=trials)
