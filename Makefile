@@ -42,6 +42,7 @@ bench: .venv/installed-dev
 	$(BIN)/uv venv -q --allow-existing --python $(BIN)/python .venvs/bench
 	$(BIN)/uv pip install -q --compile-bytecode --python .venvs/bench/bin/python -e . -r benchmarks/requirements.txt
 	.venvs/bench/bin/python -m benchmarks.speed
+	.venvs/bench/bin/python -m benchmarks.commands
 	.venvs/bench/bin/python -m benchmarks.files_per_case
 	.venvs/bench/bin/python -m benchmarks.loops
 	.venvs/bench/bin/python -m benchmarks.tokens

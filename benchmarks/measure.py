@@ -1,5 +1,6 @@
 """Whole processes, measured in turn so that a noisy machine treats them alike."""
 
+import ctypes
 import os
 import statistics
 import subprocess
@@ -9,6 +10,9 @@ import time
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
+import psutil
+
+PR_SET_CHILD_SUBREAPER = 36
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 AES = (sys.executable, "-m", "aes")
 PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider")
@@ -32,20 +36,33 @@ def write(folder, files):
     return Path(folder)
 
 
-def once(command, folder, env=None):
-    """The command must succeed. Peers get no plug-in of anyone else's to load."""
-    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "LOGFIRE_IGNORE_NO_CONFIG": "1"} | (env or {})
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Installed packages have their bytecode, aes included.
+def environment(more=None):
+    """Peers get no plug-in of anyone else's to load."""
+    found = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "LOGFIRE_IGNORE_NO_CONFIG": "1"} | (more or {})
+    found.pop("PYTHONDONTWRITEBYTECODE", None)  # Installed packages have their bytecode, aes included.
+    return found
+
+
+def once(command, folder, env=None, code=0):
+    """The command must exit with this code. On Linux, its CPU time includes the children that it did not wait for."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    others = set(psutil.Process().children())
     with tempfile.TemporaryFile() as output:
         started = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=output, stderr=output)
+        streams = {"stdout": output, "stderr": output, "stdin": subprocess.DEVNULL}
+        process = subprocess.Popen(list(map(str, command)), cwd=folder, env=environment(env), **streams)
         _, status, usage = os.wait4(process.pid, 0)
         wall = time.perf_counter() - started
-        process.returncode = status
-        if status:
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode != code:
             output.seek(0)
-            raise SystemExit(f"{command} failed:\n{output.read().decode()[-3000:]}")
-    return Cost(usage.ru_utime + usage.ru_stime, wall, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+            raise SystemExit(f"{command} exited with {process.returncode}:\n{output.read().decode()[-3000:]}")
+    usages = [usage]
+    while orphans := set(psutil.Process().children()) - others:
+        usages.append(os.wait4(orphans.pop().pid, 0)[2])
+    cpu = sum(each.ru_utime + each.ru_stime for each in usages)
+    return Cost(cpu, wall, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
 
 
 def interleaved(rounds, env=None, **contenders):

@@ -5,13 +5,16 @@ Details go to standard error, and one line for each figure to standard output.
 
 import json
 import shutil
+import signal
 import sqlite3
+import subprocess
 import sys
+import time
 from contextlib import closing, contextmanager
 
 from aes.recording.file import read_recording
 from benchmarks import workloads
-from benchmarks.measure import AES, PYTEST, ROUNDS, interleaved, main, once, write
+from benchmarks.measure import AES, PYTEST, ROUNDS, Cost, environment, interleaved, main, medians, once, write
 from tests.provider import Provider, Say
 
 RUN = (*AES, "run")
@@ -68,19 +71,53 @@ def replay(folder, cases=500):
         for exchange in take.exchanges
     ]
     write(folder, {"replies.json": json.dumps(replies)})
-    found = interleaved(ROUNDS * 3, env, aes=(RUN, folder), floor=((sys.executable, "floor.py", cases), folder))
-    yield f"Replay of {cases} cases: {found['aes'].cpu / found['floor'].cpu:.2f} × the floor"
+    for kind in ("a plain def", "an async def"):
+        found = interleaved(ROUNDS * 3, env, aes=(RUN, folder), floor=((sys.executable, "floor.py", cases), folder))
+        yield f"Replay of {cases} cases, {kind}: {found['aes'].cpu / found['floor'].cpu:.2f} × the floor"
+        workloads.as_async(folder)
+
+
+def recorded_by_peers(folder, cases, *names):
+    """Record the cases with aes and with each peer. Return the environment, and each peer's (command, folder)."""
+    peers = {name: ((*PYTEST, f"test_{name}.py"), folder) for name in names}
+    workloads.three_calls(folder, cases)
+    with scripted_provider() as env:
+        once((*AES, "record", "--no-verify"), folder, env)
+        for command, _ in peers.values():
+            once(command, folder, env | {"RECORD_MODE": "once"})
+    return env, peers
 
 
 def cassettes(folder, cases=500):
-    recorded(folder, cases)
-    peers = {name: ((*PYTEST, f"test_{name}.py"), folder) for name in ("cassetter", "vcr")}
-    with scripted_provider() as env:
-        for command, _ in peers.values():
-            once(command, folder, env | {"RECORD_MODE": "once"})
-    found = interleaved(ROUNDS, env, aes=(RUN, folder), **peers)
+    env, peers = recorded_by_peers(folder, cases, "cassetter", "vcr")
+    once((*RUN, "--workers", 2), folder, env)  # The warm parent imports what the last run used.
+    found = interleaved(ROUNDS * 3, env, aes=(RUN, folder), workers=((*RUN, "--workers", 2), folder), **peers)
     cassetter, vcr = (found["aes"].cpu / found[name].cpu for name in peers)
     yield f"Replay of {cases} cases: {cassetter:.2f} × cassetter, {vcr:.2f} × vcrpy"
+    yield f"The same with --workers 2: {found['workers'].wall / found['cassetter'].wall:.2f} × cassetter's wall time"
+
+
+def watch(folder, cases=40):
+    env, peers = recorded_by_peers(folder, cases, "cassetter")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen((*RUN, "--watch"), cwd=folder, env=environment(env), **pipes) as watcher:
+
+        def wait_for(text):
+            next(line for line in watcher.stdout if text in line)
+
+        def edit_to_verdict(number):
+            wait_for("Watching for changes")
+            peer = once(*peers["cassetter"], env)
+            started = time.perf_counter()
+            write(folder, {"agent.py": f"{workloads.THREE_CALLS}EDIT = {number}\n"})
+            wait_for(f"{cases} passed")
+            return {"aes": Cost(0, time.perf_counter() - started, 0), "cassetter": peer}
+
+        try:
+            found = medians([edit_to_verdict(number) for number in range(ROUNDS * 3)])
+        finally:
+            watcher.send_signal(signal.SIGINT)
+    yield f"{cases} cases, from an edit to the verdict: {found['aes'].wall / found['cassetter'].wall:.2f} × cassetter"
 
 
 def stored(folder, cases=50, runs=5):
@@ -154,4 +191,4 @@ def live(folder):
 
 
 if __name__ == "__main__":
-    main(help_, echo, evals, replay, cassettes, stored, mutate, faults, workers, scale, answers, live)
+    main(help_, echo, evals, replay, cassettes, watch, stored, mutate, faults, workers, scale, answers, live)
