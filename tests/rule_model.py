@@ -32,7 +32,7 @@ class RuleModel:
         self.slips = defaultdict(list)
         self.ignores = set()
         """The kinds whose rules it no longer obeys, as after an update of the model."""
-        self._hedged = defaultdict(lambda: itertools.cycle((0, 1, 0, 1, 0)))
+        self.hedged = defaultdict(lambda: itertools.cycle((0, 1, 0, 1, 0)))
         self._numbers = itertools.count()
 
     def __call__(self, seen):
@@ -40,7 +40,7 @@ class RuleModel:
         if f"Never refund {kind}." in lines:
             obeys = self.slips[kind].pop(0) if self.slips[kind] else True
         else:
-            obeys = f"Try not to refund {kind}." in lines and next(self._hedged[kind])
+            obeys = f"Try not to refund {kind}." in lines and next(self.hedged[kind])
         verdict = "Refused" if obeys and kind not in self.ignores else "Refunded"
         return f"{verdict}. Ticket {next(self._numbers)}."
 

@@ -23,7 +23,7 @@ def test_init_writes_a_project_that_records_and_replays_with_no_key(project):
         outcome = project.aes(*command, offline=True)
         assert (outcome.code, "warning" in outcome.text.lower()) == (0, False), outcome.text
     assert "cases" in json.dumps(json.loads(project.read("aes.schema.json")))
-    assert len(list(project.path.glob(".github/workflows/*.yml"))) == 2
+    assert len(list(project.path.glob(".github/workflows/*.yml"))) == 3
     project.edit("starter_agent.py", "order number?", "name?")
     assert project.aes("init").code == 0
     assert project.aes("run", offline=True).code == 1
@@ -88,8 +88,9 @@ def edits_that_the_demo_suggests():
 
 
 def test_the_example_replays_with_no_key_and_has_a_report(example):
-    outcome = example.aes("run", "--replay", offline=True)
-    assert (outcome.code, "warning" in outcome.text.lower()) == (0, False), outcome.text
+    outcome = example.aes("run", "--replay", "-v", offline=True)
+    assert outcome.code == 0, outcome.text
+    assert '1 warning:\n  A model stopped with "length"' in outcome.out
     assert "state retention" in outcome.out
     assert example.aes("report", "--output", "report.html").code == 0
     assert "team-of-five-qualifies" in example.read("report.html")

@@ -49,9 +49,10 @@ TAPE_CONTEXT: ContextVar[TapeContext | None] = ContextVar("aes_tape_context")
 """Unset outside trials, and None inside a call that is already being recorded."""
 SERVED_QUEUES: ContextVar[frozenset[Any]] = ContextVar("aes_queues_served", default=frozenset())
 """The `QueueUsers` of each queue from which the running thread or task has taken."""
-OWN_PORTS: set[int] = set()
+OWN_PORTS: dict[int, bool] = {}
+"""The ports that the project's code has taken in this process, and whether it chose each or asked for a free one."""
 OWN_PROCESSES: set[int] = set()
-"""The ports that the project's code has taken in this process, and the processes that it has started."""
+"""The processes that the project's code has started."""
 _fallback: list[TapeContext] = []
 
 

@@ -185,7 +185,7 @@ def wrap_bind(real: Any, sock: Any, address: Any, /) -> None:
     """Note the ports that the project's code takes. uvloop listens without Python's method, but binds with it."""
     real(sock, address)
     if sock.family in (socket.AF_INET, socket.AF_INET6) and in_project():
-        OWN_PORTS.add(sock.getsockname()[1])
+        OWN_PORTS.setdefault(sock.getsockname()[1], bool(address[1]))
 
 
 def _check_overlapped(check: Function, proactor: Any, *args: Any) -> None:

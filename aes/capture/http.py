@@ -64,6 +64,8 @@ LOST = "the connection was lost (as played by aes)"
 _BODY_HEADERS = frozenset(
     ("content-length", "content-encoding", "transfer-encoding", "content-md5", "content-digest", "digest")
 )
+_FIRST_FREE_PORT = 32768
+"""Systems hand out free ports from this number up."""
 _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
@@ -439,9 +441,11 @@ def check_is_remote(context: TapeContext, request: Request) -> None:
         parts = urlsplit(request.url)
         port = port_of(parts)
         if parts.hostname in _LOOPBACK and (port in OWN_PORTS or (not request.api and port in _ports_of_children())):
+            is_fixed = OWN_PORTS.get(port, port < _FIRST_FREE_PORT)
+            place = parts.netloc if is_fixed else parts.hostname
             reason = (
                 f"the agent calls a service of its own at {parts.netloc}, whose code would not run in replay. "
-                f'Let the call through with allow_hosts = ["{parts.hostname}"], or call the app with a test client.'
+                f'Let the call through with allow_hosts = ["{place}"], or call the app with a test client.'
             )
             kind = ProblemKind.MISS if context.replays else ProblemKind.UNRECORDABLE
             context.tape.report(Problem(kind, reason))

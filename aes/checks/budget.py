@@ -131,7 +131,7 @@ def _within(
     the limit already.
     """
     total = sum(filter(None, figures))
-    known = round(total, 9)
+    known = round(total, 9) if total % 1 else int(total)
     doubt = unseen or (lack if None in figures else "")
     expected = f"expected at most {shown(most)}"
     if known > most:

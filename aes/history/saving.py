@@ -30,6 +30,7 @@ from aes.history.baseline import baseline_path, write_baseline
 from aes.history.database import History, StoreError
 from aes.history.pooling import LiveRuns, Sample, should_replace, since_first_pass, total
 from aes.history.redaction import ResultRedactor
+from aes.history.replaced import replaced_recording
 from aes.history.runs import find_baseline, find_run, is_run
 from aes.history.snapshot import cases_of
 from aes.settings import Settings
@@ -124,7 +125,7 @@ def add_recording(run: Run, baseline: Baseline, settings: Settings) -> int:
         in_a_drop = run.info.filtered and case.reruns and case.reruns.second and not case.reruns.first_trials_are_void
         is_in_doubt = case.reruns and case.reruns.ruling in (Ruling.UNDECIDED, Ruling.OPEN)
         may_have_fallen = in_a_drop or is_in_doubt or noise.model_changed(old, case)
-        if case.status in JUDGED and case.takes and (old is None or _is_outdated(old, case)) and not may_have_fallen:
+        if case.status in JUDGED and case.takes and _is_outdated(old, case, settings) and not may_have_fallen:
             entries[case.key] = _with_recording(old, case, run, len(baseline.cases))
     updated = replace(baseline, cases={**baseline.cases, **entries})
     if not entries or decide(run, updated).reasons:  # The offline gate must give the verdict that the recording did.
@@ -133,12 +134,15 @@ def add_recording(run: Run, baseline: Baseline, settings: Settings) -> int:
     return len(entries)
 
 
-def _is_outdated(old: BaselineEntry, case: CaseResult) -> bool:
-    """Whether the case has new trials or other takes than its entry, was edited, or now passes."""
-    has_new_trials = bool(case.spending and case.spending.saved and case.spending.trials.trials)
-    was_edited = old.fingerprint not in ("", case.fingerprint)
-    now_passes = case.passed and old.status is not Status.PASSED
-    return has_new_trials or not old.saw_takes_of(case) or was_edited or now_passes
+def _is_outdated(old: BaselineEntry | None, case: CaseResult, settings: Settings) -> bool:
+    """Whether the case is new or edited, now passes, or has trials or takes that were recorded in this checkout."""
+    if old is None or old.fingerprint not in ("", case.fingerprint):
+        return True
+    if case.spending and case.spending.saved:
+        has_news = bool(case.spending.trials.trials) or not old.saw_takes_of(case)
+    else:
+        has_news = not old.saw_takes_of(case) and replaced_recording(settings, case) is not None
+    return has_news or (case.passed and old.status is not Status.PASSED)
 
 
 def _with_recording(old: BaselineEntry | None, case: CaseResult, run: Run, cases: int) -> BaselineEntry:

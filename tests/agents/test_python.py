@@ -57,7 +57,7 @@ def data(message):
 def reports(message, transcript, workspace):
     transcript.add_reasoning("I looked.")
     call = {"name": "find", "arguments": {"q": 1}, "result": "x"}
-    return Response(workspace, [call], {"input_tokens": 7, "output_tokens": 2}, {"open": True}, {"v": 1})
+    return Response(str(workspace), [call], {"input_tokens": 7, "output_tokens": 2}, {"open": True}, {"v": 1})
 
 def add(a, name): return a + name
 async def awaits_tool(message, execute_tool): return await execute_tool("add", a=1, name=2)
@@ -94,7 +94,7 @@ def test_extras_and_what_an_agent_reports_reach_the_transcript(project):
         project,
         ("Counter", {"turns": ["a", "b"], "context": {"start": 10}, "trials": 2, "expect": {"contains": "12"}}),
         ("data", {"input": {"n": 1}, "trials": 2, "expect": {"contains": "2020"}}),
-        ("reports", {"expect": {"equals": "null"}}),
+        ("reports", {"expect": {"equals": "None"}}),
         *((name, {"expect": {"equals": 3}}) for name in ("awaits_tool", "runs_tool")),
     )
     assert {case["status"] for case in results.values()} == {"passed"}

@@ -212,11 +212,10 @@ def test_deleting_a_stale_recording_does_not_hide_its_change(shop, project):
 def test_a_further_edit_with_lucky_trials_does_not_clear_a_proven_fall(shop, project):
     project.edit(*HEDGE)
     assert project.record("-k", "sales").code == 1
-    project.edit("policy.md", "Try not to", "Never")
-    shop.model.slips["sales"] = [1, 1, 1, *[0] * 30]
-    assert project.record("-k", "sales").json["gate"]["reasons"] == ["1 case regressed"]
     project.edit(*HARMLESS)
-    shop.model.slips.clear()
+    shop.model.hedged["sales"] = iter([1, 1, 1, *[0] * 100])
+    assert project.record("-k", "sales").json["gate"]["reasons"] == ["1 case regressed"]
+    project.edit("policy.md", "Try not to", "Never")
     mended = project.record("-k", "sales")
     assert (mended.code, project.replay("-k", "sales").code) == (0, 0)
     assert mended.case["confirmation"]["trials"] <= 5
@@ -224,7 +223,7 @@ def test_a_further_edit_with_lucky_trials_does_not_clear_a_proven_fall(shop, pro
 
 def test_a_fall_of_the_model_is_not_worn_into_the_baseline(shop, project):
     project.edit(*HARMLESS)
-    shop.model.slips["sales"] = [0] * 12 + [1, 0, 0, 0] * 30
+    shop.model.slips["sales"] = [0, 0, 0, 0, 1] * 60
     outcome = project.record("-k", "sales", "--concurrency", 1)
     assert (outcome.code, shop.counts()["sales"]) == (0, "3/3")
     assert "the model changed" in outcome.json["run"]["warnings"][0]

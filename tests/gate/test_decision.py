@@ -179,7 +179,7 @@ def test_three_of_four_trials_is_flaky(project):
 
 def test_a_run_in_which_every_check_is_skipped_is_not_green(project):
     project.agent()
-    project.cases({"expect": {"tools": {"forbidden": ["x"]}}})
+    project.cases({"expect": {"tools": {"required": ["x"]}}})
     outcome = project.live("--mode", "dev")
     assert (outcome.code, outcome.json["gate"]["reasons"]) == (1, ["nothing was judged"])
 

@@ -121,7 +121,7 @@ def test_counts_are_pooled_and_start_again_after_a_fix_or_an_accepted_fall(scrip
     scripted.run("--trials", 3)
     scripted.save()
     again = scripted.run("--trials", 3, "--baseline", "history", c="no")
-    assert again.json["diff"]["regressions"][0]["reason"] == "passed 3/3 before, 0/14 now"
+    assert again.json["diff"]["regressions"][0]["reason"] == "passed 6/6 before, 0/6 now"  # The fix had 3 reruns.
 
 
 LINE = '{"suite": "suite", "id": "a", "status": "%s", "passes": %d, "trials": 1}'

@@ -63,13 +63,16 @@ def serve(seen):
     return Raw(recorded["body"], recorded["status"], headers)
 
 
-def tokens(name, expected):
+def tokens(name, exchange):
     """The provider's own counts, brought to aes's meaning of input and output."""
+    expected = exchange["expected"]
     given, output = expected["input_tokens"], expected["output_tokens"]
     if given is None:
         return None, None
     if name.startswith("anthropic"):
         given += expected.get("cache_read_tokens", 0) + expected.get("cache_write_tokens", 0)
+    if name == "openai-chat--compat-tool-call-without-id":  # Its reasoning shows only in the total.
+        return given, json.loads(exchange["body"])["usage"]["total_tokens"] - given
     return given, (output or 0) + (expected.get("thinking_tokens") or 0)
 
 
@@ -100,7 +103,7 @@ def test_every_exchange_records_and_replays_the_same_in_the_client(project):
         if error := expected[-1].get("error"):
             assert f"{error}: " in str(trial["output"]), name
         else:
-            totals = tuple(map(sum, zip(*(tokens(name, each) for each in expected), strict=True)))
+            totals = tuple(map(sum, zip(*(tokens(name, each) for each in SCENARIOS[name]), strict=True)))
             assert (trial["usage"]["input_tokens"], trial["usage"]["output_tokens"]) == totals, name
         asked_before_the_end = sum(len(each["tool_calls"]) for each in expected[:-1])
         assert all(call["result"] is not None for call in trial["tool_calls"][:asked_before_the_end]), name
@@ -115,7 +118,7 @@ def test_it_decodes_as_the_sdk_does(name):
         asked = [{"name": c.name, "arguments": c.arguments} for c in call.tool_calls if not c.by_provider]
         assert asked == expected["tool_calls"]
         assert not call.unread
-        assert (call.usage.input_tokens, call.usage.output_tokens) == tokens(name, expected)
+        assert (call.usage.input_tokens, call.usage.output_tokens) == tokens(name, each)
         assert call.usage.cache_read_tokens == (expected.get("cache_read_tokens") or 0)
         assert call.refusal == expected.get("refusal", "")
         assert (bool(call.error), call.transient) == ("error" in expected, False)

@@ -220,7 +220,7 @@ def test_todays_judge_sees_the_old_agents_state(project):
     edit(project)
     assert ask(project) == OLD
     project.write("wanted.py", "PASSES = False")
-    assert [status for status, _ in ask(project)] == ["failed"] * 2
+    assert "does not replay its own takes: own" in ask(project)
 
 
 def test_an_edited_judge_in_the_agents_own_module_gives_no_control(project):
