@@ -18,11 +18,11 @@ from aes.capture.direct import taped
 from aes.capture.soundness import retry_after
 from aes.core import threads
 from aes.core.errors import AesError, ProviderError, suggestion
-from aes.core.exchange import Channel, Exchange, Kind, Request
+from aes.core.exchange import Exchange, Kind, Request
 from aes.core.text import THOUGHT_TAGS, JsonObject, as_text, clip, fields_of, jsonable, quote, unique_keys
 from aes.core.transcript import Usage
-from aes.providers.api import json_reply
-from aes.providers.calls import cost_of, read_call
+from aes.providers.api import as_object, json_reply
+from aes.providers.calls import NOTHING_WRITTEN, cost_of, read_call
 from aes.settings import ModelForm, Settings, unset_variables
 
 Answer = TypeVar("Answer", bound=BaseModel)
@@ -94,17 +94,13 @@ def api_key(model: ModelForm) -> str:
 
 def client_variables(model: ModelForm) -> list[str]:
     """The variables that decide where a model's calls go, and with which key."""
-    address = [] if model.base_url else [f"{_provider(model).upper()}_BASE_URL"]
+    address = [] if model.base_url else [f"{model.provider.upper()}_BASE_URL"]
     return [*address, _key_variable(model)]
-
-
-def _provider(model: ModelForm) -> str:
-    return model.model.partition(":")[0]
 
 
 def _key_variable(model: ModelForm) -> str:
     """The provider's usual key is for the provider alone, so a model with its own address gets it only by name."""
-    return model.api_key_env or (_NO_KEY if model.base_url else f"{_provider(model).upper()}_API_KEY")
+    return model.api_key_env or (_NO_KEY if model.base_url else f"{model.provider.upper()}_API_KEY")
 
 
 class Models:
@@ -184,10 +180,10 @@ class Models:
             return await _ask_function(self._stand_in, prompt), Usage(calls=1)
         model = resolve(name, self._settings)
         client = self.client(model)
-        send, modes = _APIS[_provider(model)]
+        api, send, modes = _APIS[model.provider]
         for mode in [mode for mode in modes if mode >= self._json_modes.get(model, _JsonMode.SCHEMA)]:
             try:
-                text, usage = await send(client, model, prompt, mode)
+                answer = _read_answer(api, model, await send(client, model, prompt, mode))
                 break
             except Exception as error:
                 # Servers word it in many ways that they lack a mode, and a refused request costs nothing.
@@ -195,11 +191,11 @@ class Models:
                 if not is_refusal or mode is _JsonMode.PROMPT_ONLY:
                     raise _as_aes_error(error, model.model) from None
         self._json_modes[model] = mode
-        return text, usage
+        return answer
 
 
 def _new_client(model: ModelForm) -> Any:
-    provider = _provider(model)
+    provider = model.provider
     key = api_key(model)
     try:
         sdk = importlib.import_module(provider)
@@ -274,7 +270,7 @@ async def create_chat(create: Callable[..., Awaitable[Any]], fields: JsonObject,
     return await create(extra_body=fields, **request)
 
 
-async def _ask_openai(client: Any, model: ModelForm, prompt: _Prompt, mode: _JsonMode) -> tuple[str, Usage]:
+async def _ask_openai(client: Any, model: ModelForm, prompt: _Prompt, mode: _JsonMode) -> Any:
     fields: JsonObject = {}
     if mode is _JsonMode.SCHEMA:
         schema = {"name": "answer", "strict": True, "schema": _strict_schema(prompt.form)}
@@ -283,63 +279,46 @@ async def _ask_openai(client: Any, model: ModelForm, prompt: _Prompt, mode: _Jso
         fields["response_format"] = {"type": "json_object"}
     if model.max_tokens:
         fields[_LIMIT] = model.max_tokens
-    response = await create_chat(
+    return await create_chat(
         client.chat.completions.with_raw_response.create,
         fields,
-        model=model.model.partition(":")[2],
+        model=model.name,
         messages=[{"role": "system", "content": prompt.system_for(mode)}, *prompt.messages],
     )
-    reply = _json_of(response, "choices")
-    message = reply["choices"][0]["message"]
-    usage = _usage("openai-chat", client, model, reply)
-    return _text_of(message.get("content") or message.get("refusal") or ""), usage
 
 
-async def _ask_anthropic(client: Any, model: ModelForm, prompt: _Prompt, mode: _JsonMode) -> tuple[str, Usage]:
+async def _ask_anthropic(client: Any, model: ModelForm, prompt: _Prompt, mode: _JsonMode) -> Any:
     fields = {}
     if mode is _JsonMode.SCHEMA:
         fields["output_config"] = {"format": {"type": "json_schema", "schema": _strict_schema(prompt.form)}}
-    response = await client.messages.with_raw_response.create(
-        model=model.model.partition(":")[2],
+    return await client.messages.with_raw_response.create(
+        model=model.name,
         max_tokens=model.max_tokens or ANTHROPIC_MAX_TOKENS,
         system=prompt.system_for(mode),
         messages=[message | {"content": _for_anthropic(message["content"])} for message in prompt.messages],
         extra_body=fields,
     )
-    reply = _json_of(response, "usage")
-    return _text_of(reply["content"]), _usage("anthropic-messages", client, model, reply)
-
-
-def _usage(api: str, client: Any, model: ModelForm, reply: JsonObject) -> Usage:
-    """Return a reply's tokens and cost, read as those of an agent's call are."""
-    name = model.model.partition(":")[2]
-    request = Request(Kind.HTTP, method="POST", url=str(client.base_url), body={"model": name}, api=api)
-    exchange = Exchange(channel=Channel.JUDGE, request=request, reply=json_reply(200, reply | {"model": name}))
-    call = read_call(exchange)
-    assert call
-    return replace(call.usage, cost=cost_of(exchange))
 
 
 _APIS = {
-    "openai": (_ask_openai, list(_JsonMode)),
-    "anthropic": (_ask_anthropic, [_JsonMode.SCHEMA, _JsonMode.PROMPT_ONLY]),
+    "openai": ("openai-chat", _ask_openai, list(_JsonMode)),
+    "anthropic": ("anthropic-messages", _ask_anthropic, [_JsonMode.SCHEMA, _JsonMode.PROMPT_ONLY]),
 }
-"""For each provider, the function that asks it and the ways in which it can be asked for JSON."""
+"""For each provider: its API, the function that gives its SDK's raw response, and its ways to be asked for JSON."""
 
 
-def _json_of(response: Any, needed_field: str) -> Any:
-    """Parse an SDK's raw response. Raises `ValueError` for one that is no answer."""
+def _read_answer(api: str, model: ModelForm, response: Any) -> tuple[str, Usage]:
+    """Return a reply's text and its usage, read as those of an agent's call are. Raises `ValueError` for no answer."""
     body = response.http_response.text
     with contextlib.suppress(ValueError):
         body = json.loads(body)
-    if not isinstance(body, dict) or not body.get(needed_field):
+    named = {"model": model.name}
+    request = Request(method="POST", url=str(response.url), body=named, api=api)
+    exchange = Exchange(request=request, reply=json_reply(200, as_object(body) | named))
+    call = read_call(exchange)
+    if not call or call.error not in ("", NOTHING_WRITTEN):
         raise ValueError(f"the server's reply is not a model's answer: {quote(body)}")
-    return body
-
-
-def _text_of(content: Any) -> str:
-    """Return the text of a reply's content, without the parts that hold thinking."""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
+    return call.text or call.refusal, replace(call.usage, cost=cost_of(exchange))
 
 
 def _for_anthropic(content: Any) -> Any:

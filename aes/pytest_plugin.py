@@ -52,7 +52,7 @@ class _Cases:
 
         here = config.invocation_params.dir
         settings = load_settings(start=here)
-        folder = (settings.root / settings.cases).resolve()
+        folder = settings.cases_path.resolve()
         given = [(here / argument.partition("::")[0]).resolve() for argument in config.args]
         if config.args_source is not config.ArgsSource.ARGS and not any(map(folder.is_relative_to, given)):
             config.args.append(str(folder))

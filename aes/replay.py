@@ -10,10 +10,10 @@ from aes.capture.current import current
 from aes.capture.policy import Live, Replay
 from aes.capture.tape import Tape
 from aes.core.errors import Abort, AesError, Miss
-from aes.core.exchange import Channel, Exchange, Kind, Reply, Request
+from aes.core.exchange import Channel, Kind, Reply, Request
 from aes.core.problem import unseen_tool_call
 from aes.core.result import Drift
-from aes.core.text import jsonable, quote
+from aes.core.text import jsonable, quote, without
 from aes.core.transcript import Response
 from aes.recording.file import read_recording, write_recording
 from aes.recording.lookup import Rules
@@ -36,11 +36,9 @@ def answer_request(message: Any, history: Sequence[dict[str, Any]] = (), context
 
 def answer_reply(response: Response) -> Any:
     """Return the output, and whatever else the agent reported, as JSON data."""
+    empty = [name for name in ("tool_calls", "metadata") if not getattr(response, name)]
     reported = {name: value for name, value in vars(response).items() if name == "output" or value is not None}
-    for name in ("tool_calls", "metadata"):
-        if not reported.get(name):
-            reported.pop(name, None)
-    return jsonable(reported)
+    return jsonable(without(reported, *empty))
 
 
 class Recorder:
@@ -79,34 +77,29 @@ class Replayer:
         self._tape = self._rewound()
 
     def __call__(self, query: Any) -> Any:
-        response = self.respond(query)
-        is_output_alone = response in (Response(response.output), Response(response.output, []))
-        return response.output if is_output_alone else response
-
-    def respond(self, query: Any) -> Response:
         """Return the recorded answer. Several answers to one question come in the order recorded, and then repeat."""
         request = answer_request(query)
-        exchange = self._play(self._tape, request)
-        if exchange is None:
-            rewound = self._rewound()
-            if exchange := self._play(rewound, request):
-                self._tape = rewound
+        answer = self._play(self._tape, request) or self._play(self._rewound(), request)
         context = current()
-        if exchange is None:
+        if not answer:
             drift = Drift(f"no answer is recorded for {quote(query)}")
             raise context.tape.refuse(context.channel, drift) if context else Miss(drift.cause)
         if context:
             context.tape.answers_only = True
-            if "tool_calls" not in exchange.reply.json:
+            if "tool_calls" not in answer:
                 context.tape.report(_NO_TOOL_CALLS)
-        return Response(**exchange.reply.json)
+        response = Response(**answer)
+        is_output_alone = response in (Response(response.output), Response(response.output, []))
+        return response.output if is_output_alone else response
 
     def _rewound(self) -> Tape:
         return Tape(self._rules, Replay(self._recording.takes[0]), salt=self._recording.salt)
 
-    @staticmethod
-    def _play(tape: Tape, request: Request) -> Exchange | None:
+    def _play(self, tape: Tape, request: Request) -> Any:
+        """Return the answer on a tape, and go on with that tape. None where it has no answer left."""
         try:
-            return tape.play(Channel.AGENT, request)[0]
+            exchange, _ = tape.play(Channel.AGENT, request)
         except (Miss, Abort):
             return None
+        self._tape = tape
+        return exchange.reply.json

@@ -64,6 +64,15 @@ class ModelForm(Form):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     """Most tokens in one reply."""
 
+    @property
+    def provider(self) -> str:
+        return self.model.partition(":")[0]
+
+    @property
+    def name(self) -> str:
+        """The name by which its provider knows it."""
+        return self.model.partition(":")[2]
+
 
 ModelEntry = Annotated[ModelForm, if_text(lambda name: {"model": name})]
 Mode = Literal["dev", "dev+process", "validation", "monitoring"]
@@ -206,6 +215,10 @@ class Settings(Form):
     @property
     def fixture_names(self) -> list[str]:
         return list(map(fixture_name, self.fixtures))
+
+    @property
+    def cases_path(self) -> Path:
+        return self.root / self.cases
 
     @property
     def recordings_path(self) -> Path:

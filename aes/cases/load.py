@@ -46,7 +46,7 @@ def load(paths: Sequence[Path], settings: Settings, planner: Planner) -> list[Ca
     Python case files are imported. The result is never empty, and each case in it has a plan without mistakes.
     Otherwise `InvalidInput` is raised, with every mistake that was found.
     """
-    paths = paths or [settings.root / settings.cases]
+    paths = paths or [settings.cases_path]
     with LoadContext(settings) as context:
         found: list[Mistake] = []
         planner.policies(settings.policies, found)
@@ -81,7 +81,7 @@ def select(cases: Sequence[Case], tags: Sequence[str], keywords: Sequence[str]) 
 
 def suite_name(path: Path, settings: Settings) -> str:
     """A file's path without its suffix, from the cases folder or else from the project root."""
-    for base in ((settings.root / settings.cases).resolve(), settings.root):
+    for base in (settings.cases_path.resolve(), settings.root):
         if path.parent.is_relative_to(base):
             return path.relative_to(base).with_suffix("").as_posix()
     return path.stem

@@ -80,10 +80,10 @@ def _refuse_project_file(output: Path) -> None:
 
     settings = load_settings()
     path = output.resolve()
-    folders = {(settings.root / name).resolve() for name in (settings.cases, settings.recordings)} - {settings.root}
+    folders = {settings.cases_path.resolve(), settings.recordings_path.resolve()} - {settings.root}
     is_among_them = path.suffix.lower() in (".json", ".md", ".csv") and any(map(path.is_relative_to, folders))
     if path.suffix.lower() == ".csv" and path.exists():  # A suite's rows may lie anywhere in the project.
-        suites = (file for file in (settings.root / settings.cases).rglob("*") if file.is_file())
+        suites = (file for file in settings.cases_path.rglob("*") if file.is_file())
         is_among_them |= any(os.fsencode(path.name) in file.read_bytes() for file in suites)
     if (is_among_them or _PROJECT_FILE.search(first_bytes(path))) and not is_written_report(path):
         raise AesError(f"{output} is among the project's cases and recordings. Write the report somewhere else.")

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import click
-import yaml
 from msgspec.structs import replace
 
 from aes.capture.policy import Replay
+from aes.cases.writing import case_lines
 from aes.checks.check import Check
 from aes.checks.judging import Planner
 from aes.commands.options import echo
 from aes.core.case import Case
-from aes.core.errors import AesError, suggestion
+from aes.core.errors import AesError
 from aes.core.exchange import Channel
-from aes.core.fields import Bare, Mistake, as_list
+from aes.core.fields import Mistake, as_list
 from aes.core.files import shown, write_text
 from aes.core.result import Source
 from aes.core.text import JsonObject, count, dumps, without
@@ -22,13 +22,14 @@ from aes.core.verdict import JUDGED, Status
 from aes.recording.file import read_recording, recording_path, write_recording
 from aes.recording.take import Recording, Take, take_id
 from aes.redaction.redactor import HIDDEN, PROJECT, Redactor
+from aes.report.trials import find_case
 from aes.report.wording import case_name
 from aes.runner.options import SessionOptions
 from aes.runner.session import Session
 from aes.settings import load_settings
 
 _FOLDER = "promoted"
-_REWRITTEN_KEYS = {"id", "description", "simulate", "expect", "policies", "trials"}
+_REWRITTEN_KEYS = {"id", "description", "simulate", "expect", "trials"}
 """Every other key of the case is copied."""
 
 
@@ -44,20 +45,27 @@ def command(name: str, number: int | None, new_id: str | None, agent: str | None
     settings = load_settings({"agent": agent})
     with Session(SessionOptions(settings, Source.REPLAY)) as session:
         resources = session.resources
-        case = _find_simulation(session.load(), name)
+        cases = session.load()
+        simulations = [case for case in cases if case.simulate and case.id == name]
+        case = find_case(simulations or cases, name, "the project", "aes run --verbose")
+        if not case.simulate:
+            raise AesError(f'"{name}" is scripted already. Only a case with `simulate` can be promoted.')
         recording = read_recording(recording_path(settings.recordings_path, case.key))
         if recording is None:
             raise AesError(f'"{case.id}" has no recording to promote. Make one with: aes record -k {case.id}')
         take = _choose_take(recording.takes, number)
         messages = _user_messages(case, take, resources.shared.rules.redactor(recording.salt).without(path=PROJECT))
         written = _scripted_case(case, new_id or case.id, messages, resources.planner)
-        path = recording_path(settings.root / settings.cases, (_FOLDER, written["id"])).with_suffix(".yaml")
+        path = recording_path(settings.cases_path, (_FOLDER, written["id"])).with_suffix(".yaml")
         if path.exists():
             raise AesError(f"{shown(path)} exists. Remove it, or give the new case another --id.")
         if (settings.trials or 1) > 1:
             written["trials"] = 1
         session.prepare([case])
-        write_text(path, _as_yaml({"cases": [written]}))
+        try:
+            write_text(path, ["cases:\n", *case_lines(written)])
+        except TypeError:
+            raise AesError("the case holds Python objects, which a file cannot. Write its checks as data.") from None
         try:
             (scripted,) = session.load([path])
             session.prepare([scripted])
@@ -80,20 +88,6 @@ def command(name: str, number: int | None, new_id: str | None, agent: str | None
         echo("The simulation failed when it was recorded. Add a check that catches what went wrong.")
     if HIDDEN.search(dumps(messages)):
         echo("Its turns hold redacted text. Replace that before you record it again.")
-
-
-def _find_simulation(cases: Sequence[Case], name: str) -> Case:
-    found = [case for case in cases if name in (case.id, case_name(case.key))]
-    simulated = [case for case in found if case.simulate]
-    if len(simulated) > 1:
-        raise AesError(
-            f'several cases are called "{name}". Name one: {", ".join(case_name(c.key) for c in simulated)}.'
-        )
-    if simulated:
-        return simulated[0]
-    if found:
-        raise AesError(f'"{name}" is scripted already. Only a case with `simulate` can be promoted.')
-    raise AesError(f'no case is called "{name}". {suggestion(name, {c.id for c in cases if c.simulate})}'.strip())
 
 
 def _choose_take(takes: Sequence[Take], number: int | None) -> Take:
@@ -124,14 +118,13 @@ def _scripted_case(case: Case, new_id: str, messages: list[str], planner: Planne
     expect = as_list(case.expect) + _outside_a_goal(goal.expect, planner)
     if goal.must_meet and not any(planned.check.required and not planned.policy for planned in planner.plan(case)):
         expect.append({"questions": [f"Was this goal of the user's met? {goal.objective.strip()}"]})
-    written: JsonObject = {
+    return {
         "id": new_id,
         "description": f"From {case_name(case.key)}. Goal: {goal.objective.strip()} {case.description}".strip(),
         **case.model_dump(exclude=_REWRITTEN_KEYS, exclude_defaults=True, by_alias=True),
-        "turns": [{"user": message, "expect": each_turn} if each_turn else message for message in messages],
+        "turns": [{"user": message, "expect": each_turn} for message in messages],
         "expect": expect,
     }
-    return written | ({"policies": case.policies} if case.policies else {})
 
 
 def _outside_a_goal(checks: Any, planner: Planner) -> list[Any]:
@@ -156,25 +149,3 @@ def _outside_a_goal(checks: Any, planner: Planner) -> list[Any]:
                 part: Any = planner.checks({"then": [sentence]}, ("simulate", "goal"), [])[0].check
                 groups.append(({"questions": [part.question]} if mistakes else {"then": [sentence]}) | options)
     return groups
-
-
-class _Dumper(yaml.SafeDumper):
-    """Writes values so that aes reads them back as they are, whether they were quoted or bare."""
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_data(self, data: Any) -> yaml.Node:
-        if isinstance(data, Bare):
-            return yaml.ScalarNode(self.resolve(yaml.ScalarNode, data, (True, False)), str(data))
-        if isinstance(data, str):
-            quoted = Bare.pattern.fullmatch(data) or not data.isprintable()
-            return yaml.ScalarNode("tag:yaml.org,2002:str", str(data), style='"' if quoted else None)
-        return super().represent_data(dict(data) if isinstance(data, dict) else data)
-
-
-def _as_yaml(suite: JsonObject) -> str:
-    try:
-        return yaml.dump(suite, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
-    except yaml.YAMLError:
-        raise AesError("the case holds Python objects, which a case file cannot. Write its checks as data.") from None

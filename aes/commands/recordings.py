@@ -85,7 +85,7 @@ def _orphan_files(settings: Settings, paths: Sequence[Path] = ()) -> set[Path]:
     """Return the recordings whose cases are gone. Every case file is read, whatever a filter leaves out."""
     folder = settings.recordings_path
     files = set(recording_files(folder))
-    sources = [path for path in (settings.root / settings.cases, *paths) if path.exists()]
+    sources = [path for path in (settings.cases_path, *paths) if path.exists()]
     in_use = _recordings_of(sources, settings)
     for suite_folder in {file.parent for file in files} - {path.parent for path in in_use}:
         for source in _sources_elsewhere(settings.root / suite_folder.relative_to(folder)):
@@ -100,7 +100,7 @@ def _orphan_files(settings: Settings, paths: Sequence[Path] = ()) -> set[Path]:
 
 def _parked_cases(settings: Settings) -> Callable[[Key], bool]:
     """Return a test of whether a case may be in a file that is not loaded, such as `_old.yaml` or `old.yaml.off`."""
-    folder = settings.root / settings.cases
+    folder = settings.cases_path
     suites = set()
     texts = []
     for parent, folders, names in os.walk(folder):
@@ -131,7 +131,7 @@ def why_not_to_prune(settings: Settings, to_be_recorded: Collection[Key] = ()) -
     for name in ("cases", "recordings"):
         if name in settings.forced:
             return f"AES_{name.upper()} is set, so some recordings may belong to other cases. Unset it to prune."
-    folder = settings.root / settings.cases
+    folder = settings.cases_path
     if not folder.exists():
         return f"there is no {settings.cases}/, so every recording would go. Set `cases`, or run: aes recordings clear"
     for case in validate([folder], settings)[0]:
@@ -299,7 +299,7 @@ class Renames:
 
     def _gone(self, keys: set[Key], *, is_partial: bool) -> set[Key]:
         """Return those of these cases that no file of the project holds, whatever this run was given."""
-        own_cases = self._settings.root / self._settings.cases
+        own_cases = self._settings.cases_path
         has_other_cases = "cases" in self._settings.forced  # Those of the settings file, at least.
         if has_other_cases or (is_partial and own_cases.exists() and not self._load(own_cases)):
             return set()

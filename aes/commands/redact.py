@@ -65,7 +65,7 @@ def command(**flags: Any) -> int:
     """
     settings = load_settings()
     with Session(SessionOptions(settings, Source.REPLAY)) as session:
-        has_cases = flags["paths"] or (settings.root / settings.cases).exists()
+        has_cases = flags["paths"] or settings.cases_path.exists()
         cases = chosen_cases(session, flags) if has_cases else []
         by_path = {recording_path(settings.recordings_path, case.key): case for case in cases}
         paths = set(filter(Path.exists, by_path))

@@ -115,7 +115,7 @@ def _reviews(run: Run, rules: Rules, keywords: Sequence[str], *, again: bool) ->
 
 def _paths(files: set[str], settings: Settings) -> list[Path]:
     """Return the project's cases, and any file that the run took from elsewhere."""
-    folder = (settings.root / settings.cases).resolve()
+    folder = settings.cases_path.resolve()
     others = [path for file in sorted(files) if not (path := Path(file).resolve()).is_relative_to(folder)]
     own = [folder] if folder.exists() else []
     return own + [path for path in others if path.is_file()]

@@ -28,7 +28,6 @@ from aes.report.document import (
 )
 from aes.report.wording import case_name, dollars, one_line, percent, points, seconds, written_or
 from aes.runner.options import SessionOptions
-from aes.runner.resources import why_uncountable
 from aes.runner.session import Session
 from aes.runner.warm import launcher
 
@@ -82,7 +81,8 @@ def _describe(findings: Comparison) -> Document:
     unjudged = {key: reason for each in findings.comparisons for key, reason in each.unjudged.items()}
     not_compared = {key: unjudged[key] for key in findings.keys if key in unjudged} | findings.skipped
     left_out = [f"{case_name(key)}: {one_line(reason)}" for key, reason in not_compared.items()]
-    warnings = list(dict.fromkeys(warning for each in findings.measured for warning in each.warnings))
+    trials = [trial for each in findings.measured for trial in each.summaries]
+    warnings = list(dict.fromkeys(warning for trial in trials for warning in trial.warnings))
     warnings += [
         f"{each.contender.name} had no effect: it changed no request and no result. Check the names in its settings."
         for each in findings.comparisons
@@ -102,7 +102,7 @@ def _describe(findings: Comparison) -> Document:
     if findings.stop is Stop.INTERRUPTED:
         conclusion, level = f"Interrupted. {conclusion}", Level.BAD
     elif findings.stop is Stop.UNPRICED:
-        conclusion, level = f"Stopped, as {why_uncountable(findings.unpriced_model)}. {conclusion}", Level.BAD
+        conclusion, level = f"Stopped, as {findings.ledger.uncountable}. {conclusion}", Level.BAD
     return Document("aes compare", conclusion, level, blocks, data=_json(findings, not_compared, warnings))
 
 
@@ -246,7 +246,7 @@ def _variant_json(contender: Contender) -> JsonObject:
         "seconds": contender.seconds,
         **asdict(counts),
         "errors": contender.errors.total(),
-        "models": sorted(contender.models),
+        "models": sorted({model for trial in contender.summaries for model in trial.models}),
         "critical_failures": [
             {**_key_json(key), "item": item, "times": times} for (key, item), times in contender.breaches.items()
         ],

@@ -9,13 +9,13 @@ import os
 import random
 import statistics
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from enum import StrEnum
 from functools import partial
 from unittest import mock
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from aes.agents.loading import NO_AGENT
 from aes.capture.current import use_tape
@@ -23,7 +23,7 @@ from aes.commands.options import Flags, chosen_cases, say
 from aes.core.case import Case
 from aes.core.errors import AesError, Diagnostic, InvalidInput, suggestion
 from aes.core.progress import progress
-from aes.core.result import CaseResult, Counts, Key, Trial
+from aes.core.result import CaseResult, Counts, Key, Spending, Trial, tally
 from aes.core.text import clip, count, digest, dumps
 from aes.core.transcript import Usage
 from aes.core.verdict import JUDGED, Status
@@ -36,6 +36,7 @@ from aes.llm import client_variables, resolve
 from aes.recording.lookup import Rules
 from aes.redaction.secrets import is_opaque
 from aes.report.wording import case_name
+from aes.runner.resources import Ledger
 from aes.runner.run import stopping_on_signals
 from aes.runner.session import Session
 from aes.runner.versions import Version
@@ -66,23 +67,24 @@ class Stop(StrEnum):
     INTERRUPTED = "interrupted"
 
 
-class TrialSummary(Struct, frozen=True):
+class TrialSummary(Trial, kw_only=True):
     """What a comparison keeps of a trial. One that is neither counted nor an error awaits a person, or had no check."""
 
-    passed: bool
-    counted: bool
-    """It says something of the agent: it was judged, or the error was the agent's own."""
-    is_error: bool
-    reason: str
     answer: str
-    usage: Usage
-    seconds: float | None
     asked: str
     """A digest of what does not depend on a model's answers: the prompts, tools, options and first request."""
     heard: str
     """A digest of the models' answers."""
     did: str
     """A digest of all prompts and options, and of the agent's answers, tool calls and status."""
+
+    @property
+    def passed(self) -> bool:
+        return self.status is Status.PASSED
+
+    @property
+    def is_error(self) -> bool:
+        return self.status not in (*JUDGED, Status.PENDING, Status.SKIPPED)
 
     def is_like(self, other: "TrialSummary") -> bool:
         """Whether two trials differ in nothing but what their models chose to answer."""
@@ -100,48 +102,38 @@ class Contender:
         self.tries: Counter[Key] = Counter()
         """How many trials each case has had, with those that only looked for a critical failure."""
         self.breaches: Counter[Breach] = Counter()
-        self.models: set[str] = set()
-        self.warnings: dict[str, None] = {}
         self.spent = 0.0
         """Dollars, with judges and retries, as far as prices are known."""
         self.has_unpriced_calls = False
-        self.unpriced_model = ""
-        """One of those calls' models. Empty where they are free, or the agent tells of no model."""
         self.refusal = ""
         """Why it cannot be compared at all."""
-        self._changed_calls = 0
-        self._asked_models: set[str] = set()
         self._hide = hide
 
-    def add(self, result: CaseResult, round_: int | None) -> None:
+    def add(self, result: CaseResult, round_: int | None, ledger: Ledger) -> None:
         """Take in a case's trials. With no round, they count only for their critical failures and their cost."""
         # A remote agent's cost is on no tape. Only its usage tells of it.
         usages = [usage for trial in result.trials for usage in (trial.usage, trial.judge_usage, trial.simulator_usage)]
-        taped = result.spending.cost if result.spending else 0.0
-        self.spent += max(taped or 0.0, sum(usage.cost or 0.0 for usage in usages))
-        if taped is None or any(trial.answers_only and trial.usage.cost is None for trial in result.trials):
+        taped = result.spending or Spending()
+        cost = max(taped.cost or 0.0, sum(usage.cost or 0.0 for usage in usages))
+        self.spent += cost
+        ledger.add_spending(replace(taped, cost=cost))
+        if taped.cost is None or any(trial.answers_only and trial.usage.cost is None for trial in result.trials):
             self.has_unpriced_calls = True
-        self.unpriced_model = self.unpriced_model or (result.spending.unpriced if result.spending else "")
         for number, trial in enumerate(result.trials):
-            summary = self._summary(trial)
             self.tries[result.key] += 1
             failed = item_names(breaches(CaseResult(*result.key, trial.status, trials=(trial,))))
             self.breaches.update((result.key, item) for item in failed)
-            self.models.update(trial.models)
-            self.warnings.update(dict.fromkeys(map(self._hide, trial.warnings)))
-            self._changed_calls += trial.changed_calls
-            self._asked_models.update(trial.asked_models)
             if self.variant.model and trial.status is Status.STALE:  # Live, only a model that stays makes it so.
-                self.refusal = self.refusal or summary.reason
+                self.refusal = self.refusal or self._hide(trial.reason)
             if round_ is not None:
-                self.trials.setdefault(result.key, {})[round_, number] = summary
+                self.trials.setdefault(result.key, {})[round_, number] = self._summary(trial)
 
     def check_model_was_changed(self) -> None:
         """Refuse a variant whose model reached no request, unless it changes the agent or its variables too."""
-        variant = self.variant
-        if not variant.model or not self.trials or self._changed_calls or self.refusal:
+        variant, trials = self.variant, self.summaries
+        if not variant.model or not trials or self.refusal or any(trial.changed_calls for trial in trials):
             return
-        if variant.model in self._asked_models:
+        if any(variant.model in trial.asked_models for trial in trials):
             if not (variant.agent or variant.env):
                 self.refusal = (
                     f"no request was changed, as the agent asks for {variant.model} already. Name another model"
@@ -155,15 +147,15 @@ class Contender:
             )
 
     @property
-    def summaries(self) -> Iterator[TrialSummary]:
-        return (summary for of_case in self.trials.values() for summary in of_case.values())
+    def summaries(self) -> list[TrialSummary]:
+        return [summary for of_case in self.trials.values() for summary in of_case.values()]
 
     @property
     def counts(self) -> Counts:
-        return _tally(self.summaries)
+        return tally(self.summaries)
 
     def counts_of(self, key: Key) -> Counts:
-        return _tally(self.trials.get(key, {}).values())
+        return tally(list(self.trials.get(key, {}).values()))
 
     @property
     def errors(self) -> Counter[str]:
@@ -172,7 +164,7 @@ class Contender:
 
     @property
     def mostly_errors(self) -> bool:
-        return 2 * self.errors.total() > sum(map(len, self.trials.values()))
+        return 2 * self.errors.total() > len(self.summaries)
 
     @property
     def cost(self) -> float | None:
@@ -188,35 +180,24 @@ class Contender:
         return statistics.median(times) if times else None
 
     def _summary(self, trial: Trial) -> TrialSummary:
-        is_judged = trial.status in JUDGED
         transcript = trial.transcript
         calls = [call for turn in transcript.turns for call in turn.model_calls]
-        requests = [call.request for call in calls]
         setup = [transcript.system_prompts[:1], transcript.tool_lists[:1], transcript.request_options[:1]]
-        summary = TrialSummary(
-            passed=trial.status is Status.PASSED,
-            counted=trial.counted,
-            is_error=not is_judged and trial.status not in (Status.PENDING, Status.SKIPPED),
-            reason=self._hide(trial.reason),
+        warnings = tuple(map(self._hide, trial.warnings))
+        kept = replace(trial, reason=self._hide(trial.reason), warnings=warnings, verdicts=(), detail="")
+        saw_a_request = trial.changed_calls or trial.asked_models
+        may_hide_its_model = (trial.answers_only or trial.usage.calls) and not saw_a_request
+        if self.variant.model and may_hide_its_model and trial.status in JUDGED:
+            kept = replace(kept, status=Status.ERROR, fault=None, reason=_NO_CALL_SEEN)
+        return TrialSummary(
+            **asdict(kept),
             answer=clip(self._hide(transcript.output), _LONGEST_ANSWER),
-            usage=trial.usage,
-            seconds=trial.seconds,
-            asked=digest(dumps([setup, trial.models, requests[:1]])),
+            asked=digest(dumps([setup, trial.models, [call.request for call in calls[:1]]])),
             heard=digest(
                 dumps([[call.text, [[tool.name, tool.arguments] for tool in call.tool_calls]] for call in calls])
             ),
             did=digest(dumps([trial.behaviour, trial.status, transcript.system_prompts, transcript.request_options])),
         )
-        saw_a_request = trial.changed_calls or trial.asked_models
-        may_hide_its_model = (trial.answers_only or trial.usage.calls) and not saw_a_request
-        if self.variant.model and may_hide_its_model and is_judged:
-            return replace(summary, passed=False, counted=False, is_error=True, reason=_NO_CALL_SEEN)
-        return summary
-
-
-def _tally(summaries: Iterable[TrialSummary]) -> Counts:
-    passes = [summary.passed for summary in summaries if summary.counted]
-    return Counts(sum(passes), len(passes))
 
 
 class VariantComparison(Struct, frozen=True):
@@ -329,6 +310,7 @@ class Comparison:
         self._hide = _redacting(settings)
         self.keys = [case.key for case in self._cases]
         self.max_cost: float | None = flags["max_cost"]
+        self.ledger = Ledger(self.max_cost)
         self.rounds = 0
         self.stop = Stop.INTERRUPTED
         self.current = Contender(CURRENT, VariantForm(), self._hide)
@@ -340,10 +322,6 @@ class Comparison:
     def measured(self) -> list[Contender]:
         """The contenders that were not refused. A refused one's trials are not those of the model that it names."""
         return [contender for contender in self.contenders if not contender.refusal]
-
-    @property
-    def unpriced_model(self) -> str:
-        return next(filter(None, (contender.unpriced_model for contender in self.contenders)), "")
 
     async def run(self) -> None:
         """Run rounds until they stop, or until a signal. Raises `AesError` where no variant can be compared."""
@@ -357,7 +335,7 @@ class Comparison:
         if running.cancelled():
             return
         self.stop = running.result()
-        if self.stop is Stop.MAX_COST and self.unpriced_model:
+        if self.stop is Stop.MAX_COST and self.ledger.uncountable:
             self.stop = Stop.UNPRICED
         if all(each.refusal for each in self._variants):
             raise AesError(
@@ -378,7 +356,7 @@ class Comparison:
         while undecided := [each.contender for each in self._compare_so_far() if each.needs_a_round]:
             if self.rounds == MOST_ROUNDS:
                 return Stop.ROUNDS
-            if self._is_over_budget():
+            if self.ledger.over_budget:
                 return Stop.MAX_COST
             self.rounds += 1
             is_whole = await self._run_round(undecided)
@@ -410,7 +388,7 @@ class Comparison:
         title = f"Round {self.rounds} of at most {MOST_ROUNDS}"
         with progress(len(cases) * (len(undecided) + 1), title) as advance:
             for start in range(0, len(cases), size):
-                if self._is_over_budget():
+                if self.ledger.over_budget:
                     return False
                 turn = cases[start : start + size]
                 is_last_turn = start + size >= len(cases)
@@ -426,7 +404,7 @@ class Comparison:
 
     async def _look_for_breaches_in_current(self) -> None:
         """Rerun `current` where only a variant has had a critical failure: it may have the same, now and then."""
-        while not self._is_over_budget():
+        while not self.ledger.over_budget:
             suspects = {key for each in self._compare_so_far() for key, _ in each.new_breaches}
             cases = [
                 case for case in self._cases if case.key in suspects and self.current.tries[case.key] < MOST_ROUNDS
@@ -452,11 +430,7 @@ class Comparison:
         trials = {case.key: self._settings.pick("trials", case.trials) or 1 for case in cases}
         await self._pools[contender].run(enumerate(cases), deliver, reruns=trials)
         for result in results.values():
-            contender.add(result, round_)
-
-    def _is_over_budget(self) -> bool:
-        spent = sum(contender.spent for contender in self.contenders)
-        return self.max_cost is not None and (spent >= self.max_cost or bool(self.unpriced_model))
+            contender.add(result, round_, self.ledger)
 
 
 def _worker_for(contender: Contender, session: Session) -> WorkerPool | Version:

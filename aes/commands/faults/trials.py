@@ -1,10 +1,9 @@
-"""Running the agent once for each fault, and classifying the outcome."""
+"""Running the agent with one fault, and classifying the outcome."""
 
 import inspect
 import traceback
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator
-from operator import attrgetter
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
@@ -19,20 +18,19 @@ from aes.commands.faults.policy import (
     FaultOutcome,
     Injection,
     ReplayWithFault,
-    injections_at,
+    Target,
     marked_runs,
     skipping,
     targets_in,
 )
-from aes.commands.offline import judge_again, replay_fresh
-from aes.commands.options import Flags, say
+from aes.commands.offline import judge_again
 from aes.core.case import Case
 from aes.core.debugger import examine
-from aes.core.errors import AesError, suggestion
+from aes.core.errors import AesError
 from aes.core.exchange import Request
 from aes.core.imports import project_line
 from aes.core.problem import ProblemKind
-from aes.core.result import CaseResult, ErrorKind
+from aes.core.result import ErrorKind
 from aes.core.text import clip, quote
 from aes.core.transcript import ToolCall, Transcript
 from aes.core.values import plain
@@ -45,25 +43,10 @@ from aes.runner.case import CaseRun
 from aes.runner.session import Session
 from aes.runner.trial import Attempt, bans
 
-TRIES_FOR_EACH_PLACE = 3
-_NOTICE = (
-    "Your agent now runs many times, and so does each tool that is not marked with @aes.tool or in recorded_tools."
-)
-
-
 Failure = tuple[str, Status, tuple[str, ...]]
 """The check, status and items of a finding that did not pass."""
 Reaction = tuple[FaultOutcome, str, str]
 """What the agent made of a fault: the `outcome`, `what` and `detail` of a `FaultResult`, not yet redacted."""
-
-
-class Scope(Struct, frozen=True):
-    """Which faults to try."""
-
-    everywhere: bool
-    kinds: Collection[FaultKind]
-    call: int | None
-    case: str | None
 
 
 class FaultResult(Struct, frozen=True):
@@ -82,19 +65,7 @@ class FaultResult(Struct, frozen=True):
     """The agent's own `file:line`, where that is known."""
 
 
-class FaultReport(Struct, frozen=True):
-    cases: list[Case]
-    """The fresh ones."""
-    tried: list[FaultResult]
-    inconclusive: int
-    """The trials after which a case that does not pass anyway was no worse."""
-    without_calls: list[Case]
-    left_out: list[CaseResult]
-    calls_passed_over: int
-    """Those at a place that had been tried often enough."""
-
-
-class _Replayed(Struct, frozen=True):
+class Replayed(Struct, frozen=True):
     """What is kept of a fresh case: its first take that passes, or else its first."""
 
     case: Case
@@ -104,76 +75,14 @@ class _Replayed(Struct, frozen=True):
     failures: set[Failure]
     watched_runs: Counter[str]
     answer: str
+    targets: list[Target]
 
 
-async def try_faults(scope: Scope, flags: Flags, session: Session, cases: list[Case]) -> FaultReport:
-    """Replay the cases with each fault in the scope, and report the outcomes. `flags` say where progress goes.
-
-    Raises `AesError` for a mistake, and where there is nothing to break.
-    """
-    fresh, left_out = await replay_fresh(session, _named(cases, scope.case), _keep)
-    targets = {each.case.key: list(targets_in(each.take)) for each in fresh}
-    if not any(targets.values()):
-        raise AesError(
-            "these recordings hold no model call, marked tool or HTTP request to break. "
-            "An agent whose answers alone are recorded does not run in replay."
-        )
-    is_bounded = not (scope.everywhere or scope.call)
-    tries: Counter[Hashable] = Counter()
-    work: list[tuple[_Replayed, Injection]] = []
-    # Only a case that passes can show a recovery.
-    for replayed in sorted(fresh, key=lambda each: not each.passes):
-        for target in targets[replayed.case.key]:
-            place = (replayed.case.agent, target.place)
-            tries[place] += 1
-            is_tried_enough = is_bounded and tries[place] > TRIES_FOR_EACH_PLACE
-            if scope.call in (None, target.number) and not is_tried_enough:
-                work += [(replayed, injection) for injection in injections_at(target) if injection.kind in scope.kinds]
-    if not work:
-        raise AesError("no recorded call of these cases fits --fault and --call. Leave them out to see what does.")
-
-    say(flags, session, _NOTICE)
-    results: list[FaultResult | None] = [None] * len(work)
-
-    async def handle(index: int) -> None:
-        results[index] = await _FaultTrial(session, *work[index]).run()
-
-    await session.for_each(range(len(work)), handle)
-    tried = list(filter(None, results))
-    if not tried:
-        raise AesError("these cases fail in the same way with a fault as without, which shows nothing. See: aes run")
-    calls_passed_over = sum(max(number - TRIES_FOR_EACH_PLACE, 0) for number in tries.values())
-    return FaultReport(
-        cases=[each.case for each in fresh],
-        tried=_with_lines(tried),
-        inconclusive=len(work) - len(tried),
-        without_calls=[each.case for each in fresh if not targets[each.case.key]],
-        left_out=left_out,
-        calls_passed_over=calls_passed_over if is_bounded else 0,
-    )
-
-
-def _named(cases: list[Case], name: str | None) -> list[Case]:
-    if name is None:
-        return cases
-    by_name = {case_name(case.key): case for case in cases}
-    if name not in by_name:
-        raise AesError(f'--case: there is no case "{name}". {suggestion(name, list(by_name)[:1000])[:300]}')
-    return [by_name[name]]
-
-
-def _with_lines(tried: list[FaultResult]) -> list[FaultResult]:
-    """Give a fault with no line of the agent's the line that another fault of the same call showed."""
-    call_of = attrgetter("case.key", "call", "subject")
-    lines = {call_of(each): each.line for each in reversed(tried) if each.line}
-    return [replace(each, line=each.line or lines.get(call_of(each), "")) for each in tried]
-
-
-def _keep(case: Case, run: CaseRun) -> _Replayed:
+def keep_best_take(case: Case, run: CaseRun) -> Replayed:
     assert run.recording
     takes = zip(run.recording.takes, run.attempts, strict=True)
     take, attempt = max(takes, key=lambda pair: pair[1].trial.status is Status.PASSED)
-    return _Replayed(
+    return Replayed(
         case=case,
         take=take,
         salt=run.recording.salt,
@@ -181,6 +90,7 @@ def _keep(case: Case, run: CaseRun) -> _Replayed:
         failures=_failures(attempt),
         watched_runs=_watched_runs(attempt),
         answer=attempt.transcript.output,
+        targets=list(targets_in(take)),
     )
 
 
@@ -198,10 +108,10 @@ class _SeenCall(Struct, frozen=True):
     line: str
 
 
-class _FaultTrial:
+class FaultTrial:
     """One trial of a case with one fault."""
 
-    def __init__(self, session: Session, replayed: _Replayed, injection: Injection) -> None:
+    def __init__(self, session: Session, replayed: Replayed, injection: Injection) -> None:
         self._session = session
         self._root = session.settings.root
         self._replayed = replayed

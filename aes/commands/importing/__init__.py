@@ -60,7 +60,7 @@ def command(files: tuple[Path, ...], suite: str | None, for_agent: bool, skip_ba
     for_agent = for_agent or any(conversation.keys for conversation in conversations)
     unread = write_suite(suite, conversations, settings, for_agent=for_agent)
 
-    left_out = Counter(step.what for conversation in conversations for step in set(conversation.left_out))
+    left_out = Counter(what for conversation in conversations for what in set(conversation.left_out))
     notes = list(map(str, _first_few(skipped)))
     if skipped:
         notes.append(f"Skipped {len(skipped):,}, as --skip-bad allows.")

@@ -159,7 +159,8 @@ class LoggedTurn(Struct):
 class Conversation(Struct):
     name: str
     turns: list[LoggedTurn] = []
-    left_out: list[LeftOut] = []
+    left_out: list[str] = []
+    """What its case cannot hold."""
     is_ideal: bool = False
     """Its turns say what an agent should do, and not what one did."""
     keys: JsonObject = {}
@@ -167,7 +168,7 @@ class Conversation(Struct):
 
     def add(self, steps: Sequence[Step]) -> None:
         """Add steps in their order. Before the user's first message, a greeting is dropped, but not a tool call."""
-        self.left_out += of_type(steps, LeftOut)
+        self.left_out += [step.what for step in of_type(steps, LeftOut)]
         waiting: Steps = []
         for step in steps:
             if isinstance(step, Message) and step.role == "user":

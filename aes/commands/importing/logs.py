@@ -13,7 +13,6 @@ from aes.capture.http import decompress, reply_body, request_of
 from aes.commands.importing.conversation import (
     NAMELESS_CALL,
     Conversation,
-    LeftOut,
     Step,
     Steps,
     Unread,
@@ -92,7 +91,7 @@ def _add_expected(conversation: Conversation, fields: JsonObject) -> None:
             elif _EXPECTED_CALLS.fullmatch(key) and (calls := _expected_calls(value)) is not None:
                 turn.expected_calls = calls
             elif _MAY_BE_EXPECTED.fullmatch(key):
-                conversation.add([LeftOut(f"`{clip(key, 80)}`")])
+                conversation.left_out.append(f"`{clip(key, 80)}`")
 
 
 def _expected_calls(written: Any) -> list[ToolCall] | None:
@@ -187,9 +186,9 @@ def _eval_case(entry: Entry) -> Conversation:
     for turn in case["data"] if "data" in case else case["conversation"]:
         conversation.add_turn(list(_query(turn) if "data" in case else _invocation(_snake_keys(turn))))
     for part in (case, *map(_snake_keys, objects_in(case.get("conversation")))):
-        conversation.add([LeftOut(f"`{key}`") for key in filled(part, "rubrics", "final_session_state")])
+        conversation.left_out += [f"`{key}`" for key in filled(part, "rubrics", "final_session_state")]
     if text_at(case, "session_input.state", "initial_session", "initial_state"):
-        conversation.add([LeftOut("a session's first state")])
+        conversation.left_out.append("a session's first state")
     return conversation
 
 

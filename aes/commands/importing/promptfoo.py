@@ -19,7 +19,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from aes.cases.draft import DATA_SUFFIXES, MAX_CASES
 from aes.cases.examples import RowNames, column, read_rows
 from aes.checks.judging import Planner
-from aes.commands.importing.conversation import Conversation, LeftOut, LoggedTurn
+from aes.commands.importing.conversation import Conversation, LoggedTurn
 from aes.commands.importing.entries import Entry, ImportResult
 from aes.core.errors import InvalidInput
 from aes.core.fields import Mistake, as_list, typed
@@ -109,8 +109,8 @@ class _Config:
         can_fail = any(check.get("weight") != 0 for check in checks)
         if not can_fail or (lacking and not any("human" in check for check in checks)):
             checks.append({"human": True})
-        conversation.add([LeftOut(f"{what}, which leaves a case pending") for what in lacking])
-        conversation.add([LeftOut(f"a test's own {key}") for key in filled(test, "provider", "providerOutput")])
+        conversation.left_out += [f"{what}, which leaves a case pending" for what in lacking]
+        conversation.left_out += [f"a test's own {key}" for key in filled(test, "provider", "providerOutput")]
         scored = filled({"min_score": test.get("threshold")})
         conversation.keys = filled(test | {"context": variables}, "description", "context", "metadata") | scored
         conversation.keys["expect"] = checks
@@ -195,11 +195,13 @@ class _Config:
                 raise ValueError("a chat's messages, or a program")
             text = _rendered(prompt, variables, is_strict=False)
         except _CANNOT_CONVERT:
-            conversation.add([LeftOut("a prompt that is no plain text, so the agent gets the variables")] * bool(first))
+            if first:
+                conversation.left_out.append("a prompt that is no plain text, so the agent gets the variables")
             return next(iter(variables.values())) if len(variables) == 1 else variables
         unset = sorted(set(map(column, _template(prompt, is_strict=False)[1])).difference(map(column, variables)))
-        conversation.add([LeftOut(f"the prompt's variable {name}, which the test does not set") for name in unset])
-        conversation.add([LeftOut("every prompt but the first")] if others or more else [])
+        conversation.left_out += [f"the prompt's variable {name}, which the test does not set" for name in unset]
+        if others or more:
+            conversation.left_out.append("every prompt but the first")
         return test["options"].get("prefix", "") + text + test["options"].get("suffix", "")
 
     def _assertions(self, written: Any) -> Iterator[JsonObject]:

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from aes.agents.loading import NO_AGENT
 from aes.capture.policy import Live
 from aes.capture.tape import Tape
-from aes.commands.importing.conversation import Conversation, LeftOut, LoggedTurn
+from aes.cases.writing import case_lines
+from aes.commands.importing.conversation import Conversation, LoggedTurn
 from aes.core.errors import AesError
 from aes.core.exchange import Channel, Reply
 from aes.core.fields import as_list
@@ -85,22 +86,13 @@ def write_suite(
             salt = secrets.token_hex(8)
             tape = Tape(rules, Live(), salt=salt)
             redactor = tape.redactor.without(path=PROJECT)
-            case_id = _unique_id(HIDDEN.sub("redacted", redactor.text(_storable(conversation.name))), ids)
-            messages = [redactor.value(_storable(turn.message)) for turn in conversation.turns]
-            lines.append(f"  - id: {_scalar(case_id)}\n")
-            if conversation.keys:
-                lines += _test_lines(redactor.value(_storable({"input": messages[0]} | conversation.keys)))
-                continue
-            lines.append("    turns:\n")
-            expected = _expected(conversation, settings, for_agent=for_agent)
-            for message, checks in zip(messages, expected, strict=True):
-                lines += [f"      - user: {_scalar(message)}\n", *_check_lines(checks, redactor, " " * 8)]
-            if for_agent:
-                lines += _check_lines(_as_logged(conversation, any(expected)), redactor, " " * 4)
-            else:
+            case_id = _unique_id(HIDDEN.sub("redacted", _as_stored(conversation.name, redactor)), ids)
+            case = _as_stored(_case(conversation, settings, for_agent=for_agent), redactor)
+            lines += case_lines({"id": case_id} | case)
+            if not for_agent:
                 key = (suite, case_id)
-                recording = Recording(salt=salt, takes=(_take(conversation.turns, messages, tape),))
-                write_recording(recording_path(settings.recordings_path, key), recording, key)
+                take = _take(conversation.turns, [turn["user"] for turn in case["turns"]], tape)
+                write_recording(recording_path(settings.recordings_path, key), Recording(salt=salt, takes=(take,)), key)
             unread.update({redactor.text(step.what) for turn in conversation.turns for step in turn.unread})
         write_text(case_file(suite, settings), lines)
     except BaseException:
@@ -120,41 +112,47 @@ def _unique_id(name: str, uses: dict[str, int]) -> str:
 
 
 def case_file(suite: str, settings: Settings) -> Path:
-    return settings.root / settings.cases / f"{suite}.yaml"
+    return settings.cases_path / f"{suite}.yaml"
 
 
-def _expected(conversation: Conversation, settings: Settings, *, for_agent: bool) -> list[JsonObject]:
-    """For each turn, the checks that its source asks for. What cannot be one is added to `left_out`."""
+def _case(conversation: Conversation, settings: Settings, *, for_agent: bool) -> JsonObject:
+    """The keys of a conversation's case, beside its `id`."""
+    if conversation.keys:
+        return {"input": conversation.turns[0].message} | conversation.keys
     has_a_judge = settings.judge_model in settings.models or ":" in settings.judge_model
-    all_checks = []
-    for turn in conversation.turns:
-        checks: JsonObject = {}
-        answer, calls = turn.expected_answer, turn.expected_calls
-        if conversation.is_ideal and for_agent:
-            answer, calls = turn.output, (None if turn.unread else turn.tool_calls)
-        if calls is not None:
-            listed = [{"name": call.name} | filled({"arguments": call.arguments}) for call in calls]
-            is_exact = conversation.is_ideal or not calls
-            checks["tools"] = filled({"order" if is_exact else "required": listed})
-            checks["tools"] |= {"max_calls": len(calls)} if is_exact else {}
-        texts = [as_text(each).strip().rstrip(".") for each in as_list(answer) if each != ""]
-        if isinstance(answer, dict) or objects_in(answer):
-            checks["equals"] = answer
-        elif texts and any(map(_INSIDE_OTHER_WORDS.fullmatch, texts)) and all(map(str.isalnum, texts)):
-            ignores_case = "(?i)" if min(map(len, texts)) > 1 else ""
-            checks["regex"] = rf"{ignores_case}(?<![^\W_])({'|'.join(texts)})(?![^\W_])"
-        elif texts and all(0 < len(text.split()) <= _MOST_WORDS for text in texts):
-            checks["contains_any" if len(texts) > 1 else "contains"] = texts
-        elif texts and has_a_judge:
-            checks["reference"] = "\nOr: ".join(map(as_text, as_list(answer)))
-        elif texts:
-            conversation.add([LeftOut("a long expected answer, as no judge model is set up to compare with it")])
-            if calls:
-                checks["length"] = {"min": 1}
-            else:
-                checks["human"] = f"Does the answer agree with this? {' Or: '.join(texts)}"
-        all_checks.append(checks)
-    return all_checks
+    turns = [
+        {"user": turn.message, "expect": _expected(turn, conversation, has_a_judge, for_agent)}
+        for turn in conversation.turns
+    ]
+    has_checks = any(turn["expect"] for turn in turns)
+    return {"turns": turns, "expect": for_agent and _as_logged(conversation, has_checks)}
+
+
+def _expected(turn: LoggedTurn, conversation: Conversation, has_a_judge: bool, for_agent: bool) -> JsonObject:
+    """The checks that a turn's source asks for. What cannot be one is added to the conversation's `left_out`."""
+    checks: JsonObject = {}
+    answer, calls = turn.expected_answer, turn.expected_calls
+    if conversation.is_ideal and for_agent:
+        answer, calls = turn.output, (None if turn.unread else turn.tool_calls)
+    if calls is not None:
+        listed = [{"name": call.name} | filled({"arguments": call.arguments}) for call in calls]
+        exactly = filled({"order": listed}) | {"max_calls": len(calls)}
+        checks["tools"] = exactly if conversation.is_ideal or not calls else {"required": listed}
+    texts = [as_text(each).strip().rstrip(".") for each in as_list(answer) if each != ""]
+    if isinstance(answer, dict) or objects_in(answer):
+        return checks | {"equals": answer}
+    if not texts:
+        return checks
+    if any(map(_INSIDE_OTHER_WORDS.fullmatch, texts)) and all(map(str.isalnum, texts)):
+        ignores_case = "(?i)" if min(map(len, texts)) > 1 else ""
+        return checks | {"regex": rf"{ignores_case}(?<![^\W_])({'|'.join(texts)})(?![^\W_])"}
+    if all(0 < len(text.split()) <= _MOST_WORDS for text in texts):
+        return checks | {"contains_any" if len(texts) > 1 else "contains": texts}
+    if has_a_judge:
+        return checks | {"reference": "\nOr: ".join(map(as_text, as_list(answer)))}
+    conversation.left_out.append("a long expected answer, as no judge model is set up to compare with it")
+    question = f"Does the answer agree with this? {' Or: '.join(texts)}"
+    return checks | ({"length": {"min": 1}} if calls else {"human": question})
 
 
 def _as_logged(conversation: Conversation, has_checks: bool) -> JsonObject:
@@ -164,23 +162,12 @@ def _as_logged(conversation: Conversation, has_checks: bool) -> JsonObject:
         expects_an_answer = last.output if conversation.is_ideal else last.expected_answer
         return {} if expects_an_answer else {"length": {"min": 1}}
     if any(turn.is_answered for turn in conversation.turns):
-        conversation.add([LeftOut("the logged answers, and the arguments and order of the logged calls")])
+        conversation.left_out.append("the logged answers, and the arguments and order of the logged calls")
     names = dict.fromkeys(call.name for turn in conversation.turns for call in turn.tool_calls)
     if names:
         return {"tools": {"required": list(names)}, "length": {"min": 1}}
     called_none = all(turn.is_answered and not turn.unread for turn in conversation.turns)
     return ({"tools": {"max_calls": 0}} if called_none else {}) | {"human": _QUESTION}
-
-
-def _check_lines(checks: JsonObject, redactor: Redactor, indent: str) -> list[str]:
-    lines = [f"{indent}  {name}: {_scalar(redactor.value(_storable(value)))}\n" for name, value in checks.items()]
-    return [f"{indent}expect:\n", *lines] if lines else []
-
-
-def _test_lines(keys: JsonObject) -> list[str]:
-    lines = [f"    {key}: {_scalar(value)}\n" for key, value in keys.items() if key != "expect"]
-    checks = (", ".join(f"{name}: {_scalar(value)}" for name, value in check.items()) for check in keys["expect"])
-    return [*lines, "    expect:\n", *(f"      - {{{check}}}\n" for check in checks)]
 
 
 def _take(turns: Sequence[LoggedTurn], messages: Sequence[Any], tape: Tape) -> Take:
@@ -213,13 +200,7 @@ def _reply(turn: LoggedTurn) -> Reply:
     return Reply(json=answer_reply(with_blind_spots(response, spots)))
 
 
-def _storable(value: Any) -> Any:
-    """The value without lone surrogates and infinities. A case file holds neither, so nor may its recording."""
+def _as_stored(value: Any, redactor: Redactor) -> Any:
+    """The value redacted, and without lone surrogates and infinities, which a case file cannot hold."""
     whole_characters = map_strings(value, lambda text: re.sub("[\ud800-\udfff]", "\ufffd", text))
-    return json.loads(json.dumps(whole_characters), parse_constant=str)
-
-
-def _scalar(value: Any) -> str:
-    """The value as one line of YAML: its JSON, with the characters escaped that YAML would read differently."""
-    text = json.dumps(_storable(value), ensure_ascii=False)
-    return re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", lambda match: f"\\u{ord(match[0]):04x}", text)
+    return redactor.value(json.loads(json.dumps(whole_characters), parse_constant=str))

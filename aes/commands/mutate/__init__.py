@@ -1,10 +1,10 @@
 """`aes mutate`: alters recorded answers and tool calls, and reports which changes the checks miss.
 
-The flags and the report are here. The work starts at `scoring.score_checks`, and `mutants` alters the transcripts.
+The flags and the report are here. `scoring` judges one case on the transcripts that `mutants` alters.
 `prompt` is `--prompt`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,19 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from aes.checks.judging import Plan
+from aes.checks.tools import Tools, is_named
 from aes.commands.experiment import run_tools_option
 from aes.commands.mutate.mutants import MutantKind
 from aes.commands.mutate.prompt import score_prompt
-from aes.commands.mutate.scoring import CaseScore, Scores, Survivor, score_checks
-from aes.commands.offline import left_out_json, study_offline, with_left_out
+from aes.commands.mutate.scoring import CaseScore, Replayed, Scorer, Survivor, keep_transcripts
+from aes.commands.offline import left_out_json, replay_fresh, study_offline, with_left_out
 from aes.commands.options import document_options, emit, offline_options, read_settings
 from aes.commands.record import max_cost_option
+from aes.core.case import Case
+from aes.core.result import CaseResult
 from aes.core.text import JsonObject, count
+from aes.core.transcript import ToolCall
 from aes.report.document import (
     Block,
     Cell,
@@ -32,6 +37,7 @@ from aes.report.document import (
     titled_list,
 )
 from aes.report.wording import case_name, case_place, one_line, percent
+from aes.runner.session import Session
 from aes.runner.warm import launcher
 
 _PASSES_WITH = {
@@ -48,6 +54,7 @@ _PASSES_WITH = {
     MutantKind.CALLS_SWAPPED: "two tool calls swapped",
     MutantKind.HALF: "half the answer",
 }
+_NEGLECTED = {"never_called": "Tools that none of these cases calls", "never_checked": "Tools that no check mentions"}
 _SAID_BY_THE_HEADING = (MutantKind.EMPTY, MutantKind.REFUSAL, MutantKind.HALF)
 
 
@@ -83,8 +90,7 @@ def command(min_score: float | None, **flags: Any) -> int:
     elif flags["dry_run"] or flags["run_tools"] or flags["max_cost"] is not None:
         raise click.UsageError("--dry-run, --max-cost and --run-tools need --prompt. Without it no model is called.")
     else:
-        scores = study_offline(flags, score_checks)
-        document, left_out = _describe(scores), scores.left_out
+        document, left_out = study_offline(flags, _score_checks)
     if min_score is not None and not flags["dry_run"]:
         reaches = document.data["score"] is not None and document.data["score"] >= min_score - 1e-9
         conclusion = f"{document.conclusion} That {'reaches' if reaches else 'misses'} --min-score {min_score:g}."
@@ -93,28 +99,53 @@ def command(min_score: float | None, **flags: Any) -> int:
     return emit(with_left_out(document, left_out), flags)
 
 
-def _describe(scores: Scores) -> Document:
+async def _score_checks(session: Session, cases: list[Case]) -> tuple[Document, list[CaseResult]]:
+    """Score the checks of each passing case. Return the report, and the cases that are not fresh.
+
+    The same files give the same scores. Raises `AesError` where no case is fresh.
+    """
+    fresh, left_out = await replay_fresh(session, cases, keep_transcripts)
+    answers = [each.transcripts[0].turns[-1].output for each in fresh]
+    scores = [await Scorer(session.resources, each).score(answers) for each in fresh if each.result.passed]
+    failing = [each.result for each in fresh if not each.result.passed]
+    tools = _neglected_tools(fresh, map(session.resources.planner.plan, cases))
+
+    weakest = sorted((each for each in scores if each.total), key=lambda each: each.caught / each.total)
+    caught = sum(each.caught for each in scores)
+    total = sum(each.total for each in scores)
     conclusion = "Not measured: no passing case has a check that code alone decides."
-    weakest = sorted((each for each in scores.cases if each.total), key=lambda each: each.caught / each.total)
-    if scores.score is not None:
-        caught = f"{scores.caught:,} of {count(scores.total, 'change')}"
-        conclusion = f"The checks caught {caught} in {count(len(weakest), 'case')}: {percent(scores.score)}."
-    blocks = [*_survivors(weakest), *_tools(scores), *_by_case(weakest), *_not_measured(scores)]
-    return Document(
-        "aes mutate", conclusion, Level.GOOD if scores.score == 1 else Level.WARN, blocks, data=_json(scores)
-    )
-
-
-def _json(scores: Scores) -> JsonObject:
-    return {
+    if total:
+        changes = f"{caught:,} of {count(total, 'change')}"
+        conclusion = f"The checks caught {changes} in {count(len(weakest), 'case')}: {percent(caught / total)}."
+    blocks = list(_survivors(weakest))
+    for key, heading in _NEGLECTED.items():
+        blocks += titled_list(heading, [f"`{name}`" for name in tools[key]], Level.WARN)
+    blocks += [*_by_case(weakest), *_not_measured(scores, failing)]
+    data = {
         "schema": 1,
-        "score": scores.score,
-        "caught": scores.caught,
-        "total": scores.total,
-        "cases": list(map(_case_json, scores.cases)),
-        "tools": {"never_called": scores.never_called, "never_checked": scores.never_checked},
-        "left_out": left_out_json([*scores.left_out, *scores.not_passing]),
+        **_score_json(caught, total),
+        "cases": list(map(_case_json, scores)),
+        "tools": tools,
+        "left_out": left_out_json(left_out + failing),
     }
+    level = Level.GOOD if data["score"] == 1 else Level.WARN
+    return Document("aes mutate", conclusion, level, blocks, data=data), left_out
+
+
+def _neglected_tools(fresh: Sequence[Replayed], plans: Iterable[Plan]) -> dict[str, list[str]]:
+    """Return the tools' names for each key of `_NEGLECTED`."""
+    transcripts = [transcript for each in fresh for transcript in each.transcripts]
+    offered = {name for transcript in transcripts for name in transcript.tool_schemas}
+    called = {call.name for transcript in transcripts for call in transcript.tool_calls}
+    mentioned: set[str] = set()
+    for rules in (planned.check.tools for plan in plans for planned in plan if isinstance(planned.check, Tools)):
+        mentioned.update(rules.only or (), (call.name for call in (*rules.required, *rules.forbidden, *rules.order)))
+    unchecked = (tool for tool in offered | called if not any(is_named(name, ToolCall(tool)) for name in mentioned))
+    return {"never_called": sorted(offered - called), "never_checked": sorted(unchecked)}
+
+
+def _score_json(caught: int, total: int) -> JsonObject:
+    return {"score": caught / total if total else None, "caught": caught, "total": total}
 
 
 def _case_json(score: CaseScore) -> JsonObject:
@@ -124,9 +155,7 @@ def _case_json(score: CaseScore) -> JsonObject:
         "id": case.id,
         "file": case.file,
         "line": case.line,
-        "score": score.caught / score.total if score.total else None,
-        "caught": score.caught,
-        "total": score.total,
+        **_score_json(score.caught, score.total),
         "checks_left_out": score.checks_left_out,
         "survivors": score.survivors,
     }
@@ -153,17 +182,8 @@ def _advice(survivor: Survivor, unsaid: Sequence[MutantKind] = _SAID_BY_THE_HEAD
     return what + add
 
 
-def _tools(scores: Scores) -> Iterator[Block]:
-    for tools, heading in (
-        (scores.never_called, "Tools that none of these cases calls"),
-        (scores.never_checked, "Tools that no check mentions"),
-    ):
-        yield from titled_list(heading, [f"`{name}`" for name in tools], Level.WARN)
-
-
 def _by_case(weakest: list[CaseScore]) -> list[Block]:
     """Return the cases as a grid, which HTML can search. A click there shows what a case misses."""
-
     rows: list[list[str | Cell]] = [
         [
             f"{case_name(each.case.key)} ({case_place(each.case)})",
@@ -174,13 +194,13 @@ def _by_case(weakest: list[CaseScore]) -> list[Block]:
     return [Heading("Changes caught, the weakest case first"), Grid(["case", "caught"], rows)] if rows else []
 
 
-def _not_measured(scores: Scores) -> Iterator[Block]:
-    if checks := sum(each.checks_left_out for each in scores.cases):
+def _not_measured(scores: list[CaseScore], failing: list[CaseResult]) -> Iterator[Block]:
+    if checks := sum(each.checks_left_out for each in scores):
         yield Paragraph(
             f"Left out: {count(checks, 'check')} needing a model, a person or a workspace. "
             "Such a check may catch what is listed here."
         )
-    unmeasured = [case_name(each.case.key) for each in scores.cases if not each.total]
+    unmeasured = [case_name(each.case.key) for each in scores if not each.total]
     yield from titled_list(f"{count(len(unmeasured), 'case')} not measured, having only such checks", unmeasured)
-    failing = [case_name(case.key) for case in scores.not_passing]
-    yield from titled_list(f"Left out: {count(len(failing), 'case')} that did not pass. See `aes run`.", failing)
+    names = [case_name(case.key) for case in failing]
+    yield from titled_list(f"Left out: {count(len(names), 'case')} that did not pass. See `aes run`.", names)

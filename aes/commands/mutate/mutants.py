@@ -1,28 +1,22 @@
 """The ways in which a transcript is altered. Each mutant differs from it in one thing."""
 
 import copy
-import inspect
 import json
 import math
 import random
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from enum import StrEnum
-from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from aes.capture.policy import LenientReplay
 from aes.checks.text import as_json, normalised
 from aes.core.fields import Location
-from aes.core.imports import signature
 from aes.core.jsonpath import MISSING, path_text
 from aes.core.text import JsonObject, as_text, quote, walk
 from aes.core.transcript import ToolCall, Transcript, Turn
-from aes.providers.api import as_object
-from aes.recording.take import Take
 
 T = TypeVar("T")
 
@@ -69,39 +63,10 @@ class Mutant(Struct, frozen=True):
     """The place of the field or the argument that the change is about."""
     text: str = ""
     """The number that the change is about, as it was."""
-    instead: tuple[ToolCall, ...] | None = None
-    """For a change to one tool call, the calls that are made in its place."""
 
     def applied_to(self, transcript: Transcript) -> Transcript:
         turns = transcript.turns
         return replace(transcript, turns=(*turns[: self.number - 1], self.turn, *turns[self.number :]))
-
-
-class MutantReplay(LenientReplay):
-    """Acts a mutant out, for judges that read a fixture: its tool really is left out, run twice or run otherwise."""
-
-    def __init__(self, take: Take, mutant: Mutant) -> None:
-        super().__init__(take)
-        self._mutant = mutant
-        self._instead = mutant.instead
-
-    def as_judged(self, transcript: Transcript) -> Transcript:
-        return self._mutant.applied_to(transcript) if self._mutant.number <= len(transcript.turns) else transcript
-
-    def tool_run(self, call: ToolCall, live: "partial[Any]") -> Callable[[], Any]:
-        was = next(iter(self._mutant.calls), call)
-        is_the_call = was.name == call.name and as_object(was.arguments).items() <= call.arguments.items()
-        if self._instead is None or not is_the_call:
-            return live
-        bound = signature(live.func).bind(*live.args, **live.keywords)
-        for key in bound.arguments.keys() & self._mutant.place[:1]:
-            bound.arguments[key] = self._instead[0].arguments[key]
-        runs, self._instead = [partial(live.func, *bound.args, **bound.kwargs)] * len(self._instead), None
-
-        async def awaiting() -> Any:
-            return [was.result, *[await run() for run in runs]][-1]
-
-        return awaiting if inspect.iscoroutinefunction(live) else lambda: [was.result, *(run() for run in runs)][-1]
 
 
 def mutants_of(
@@ -114,7 +79,15 @@ def mutants_of(
         before = _normalised(turn.output)
         altered = _answer_mutants(number, turn, other_answers, rng)
         found += [mutant for mutant in altered if _normalised(mutant.turn.output) != before]
-    return [*found, *_changed_calls(transcript, rng), *_added_calls(transcript, rng)]
+    calls = [
+        (number, turn, at)
+        for number, turn in enumerate(transcript.turns, 1)
+        for at, call in enumerate(turn.tool_calls)
+        if not call.not_run
+    ]
+    for number, turn, at in _sample(calls, _MOST_CALLS, rng):
+        found += _call_mutants(number, turn, at, rng)
+    return [*found, *_added_calls(transcript, rng)]
 
 
 def leaves(data: Any) -> list[tuple[Location, Any]]:
@@ -234,24 +207,13 @@ def _in_the_form_of(answer: Any, data: Any) -> Any:
     return f"{before}```json\n{as_text(data)}\n```{fenced[1]}"
 
 
-def _changed_calls(transcript: Transcript, rng: random.Random) -> Iterator[Mutant]:
-    calls = [
-        (number, turn, at)
-        for number, turn in enumerate(transcript.turns, 1)
-        for at, call in enumerate(turn.tool_calls)
-        if not call.not_run
-    ]
-    for number, turn, at in _sample(calls, _MOST_CALLS, rng):
-        yield from _call_mutants(number, turn, at, rng)
-
-
 def _call_mutants(number: int, turn: Turn, at: int, rng: random.Random) -> Iterator[Mutant]:
     """Yield each change to the turn's tool call at this index."""
     call, *after = turn.tool_calls[at:]
 
     def calling(kind: MutantKind, what: str, *instead: ToolCall, place: Location = ()) -> Mutant:
         altered = replace(turn, tool_calls=(*turn.tool_calls[:at], *instead, *after))
-        return Mutant(kind, what, number, altered, (call,), place, instead=instead)
+        return Mutant(kind, what, number, altered, (call,), place)
 
     yield calling(MutantKind.CALL_DROPPED, f"`{call.name}` is not called")
     yield calling(MutantKind.CALL_DOUBLED, f"`{call.name}` is called once more", call, call)

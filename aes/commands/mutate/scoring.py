@@ -14,12 +14,12 @@ from typing import Any
 
 from msgspec import Struct, convert
 
+from aes.cases.writing import as_yaml, escaped
 from aes.checks.check import Layer
-from aes.checks.judging import Plan, add_up
+from aes.checks.judging import add_up
 from aes.checks.text import as_json, has_phrase, without_thinking
-from aes.checks.tools import Tools, is_named
 from aes.commands.mutate.mutants import Mutant, MutantKind, leaves, mutants_of, path_of
-from aes.commands.offline import CheckAtTurn, judge_again, replay_fresh
+from aes.commands.offline import CheckAtTurn, judge_again
 from aes.core.case import Case
 from aes.core.fields import Location, Mistake
 from aes.core.result import CaseResult
@@ -29,12 +29,10 @@ from aes.core.verdict import Finding, Severity, Status
 from aes.redaction.redactor import HIDDEN, PROJECT, hide_transcript
 from aes.runner.case import CaseRun
 from aes.runner.resources import Resources
-from aes.runner.session import Session
 from aes.runner.trial import Attempt
 
 _MOST_TRIED = 8
 _LONGEST_VALUE = 80
-_PLAIN_KEY = re.compile(r"(?!(null|true|false|yes|no|on|off)$)[a-z_$][\w.]*", re.ASCII | re.IGNORECASE)
 _WORD = re.compile(r"[$€£]?\w+(?:[.,'/-]\w+)*%?")
 
 
@@ -61,28 +59,7 @@ class CaseScore(Struct, frozen=True):
         return self.total - len(self.survivors)
 
 
-class Scores(Struct, frozen=True):
-    cases: list[CaseScore]
-    """The passing ones. One with a `total` of 0 is not measured."""
-    not_passing: list[CaseResult]
-    left_out: list[CaseResult]
-    never_called: list[str]
-    never_checked: list[str]
-
-    @property
-    def caught(self) -> int:
-        return sum(case.caught for case in self.cases)
-
-    @property
-    def total(self) -> int:
-        return sum(case.total for case in self.cases)
-
-    @property
-    def score(self) -> float | None:
-        return self.caught / self.total if self.total else None
-
-
-class _Replayed(Struct, frozen=True):
+class Replayed(Struct, frozen=True):
     """What is kept of a fresh case, once its tapes are gone."""
 
     case: Case
@@ -91,32 +68,8 @@ class _Replayed(Struct, frozen=True):
     """Of all its takes. They are redacted, so that no secret is in a survivor or a suggestion."""
 
 
-async def score_checks(session: Session, cases: list[Case]) -> Scores:
-    """Score the checks of each passing case. The same files give the same scores.
-
-    Raises `AesError` where no case is fresh.
-    """
-    fresh, left_out = await replay_fresh(session, cases, _keep)
-    transcripts = [transcript for each in fresh for transcript in each.transcripts]
-    answers = [each.transcripts[0].turns[-1].output for each in fresh]
-    scores = [await _Scorer(session.resources, each).score(answers) for each in fresh if each.result.passed]
-
-    offered = {name for transcript in transcripts for name in transcript.tool_schemas}
-    called = {call.name for transcript in transcripts for call in transcript.tool_calls}
-    mentioned = {name for case in cases for name in _tool_names(session.resources.planner.plan(case))}
-    return Scores(
-        cases=scores,
-        not_passing=[each.result for each in fresh if not each.result.passed],
-        left_out=left_out,
-        never_called=sorted(offered - called),
-        never_checked=sorted(
-            tool for tool in offered | called if not any(is_named(name, ToolCall(tool)) for name in mentioned)
-        ),
-    )
-
-
-def _keep(case: Case, run: CaseRun) -> _Replayed:
-    return _Replayed(case, run.result, list(map(_transcript, run.attempts)))
+def keep_transcripts(case: Case, run: CaseRun) -> Replayed:
+    return Replayed(case, run.result, list(map(_transcript, run.attempts)))
 
 
 def _transcript(attempt: Attempt) -> Transcript:
@@ -127,16 +80,10 @@ def _transcript(attempt: Attempt) -> Transcript:
     return convert(json.loads(hidden), Transcript)
 
 
-def _tool_names(plan: Plan) -> Iterator[str]:
-    for rules in (planned.check.tools for planned in plan if isinstance(planned.check, Tools)):
-        yield from (call.name for call in (*rules.required, *rules.forbidden, *rules.order))
-        yield from rules.only or ()
-
-
-class _Scorer:
+class Scorer:
     """Scores one case, on its first take that passes."""
 
-    def __init__(self, resources: Resources, replayed: _Replayed) -> None:
+    def __init__(self, resources: Resources, replayed: Replayed) -> None:
         self._planner = resources.planner
         self._case = replayed.case
         self._judge = partial(judge_again, resources, self._case)
@@ -194,7 +141,7 @@ class _Scorer:
         what = f"in turn {mutant.number}, {mutant.what}" if last_turn > 1 else mutant.what
         altered = mutant.applied_to(self._transcript)
         for expect in _candidates(mutant, self._transcript):
-            text = _flow(expect)[1:-1]  # Without its braces, it can be pasted under `expect`.
+            text = _to_paste(expect)
             mistakes: list[Mistake] = []
             checks = [(planned, turn) for planned in self._planner.checks(expect, (), mistakes)]
             if mistakes or HIDDEN.search(text) or await self._statuses(checks, [altered]) != {Status.FAILED}:
@@ -216,23 +163,11 @@ def _candidates(mutant: Mutant, transcript: Transcript) -> Iterator[JsonObject]:
             yield expect
 
 
-def _flow(value: Any) -> str:
-    """Write a value as YAML on one line."""
-    if isinstance(value, dict):
-        pairs = (f"{key if _PLAIN_KEY.fullmatch(key) else _flow(key)}: {_flow(item)}" for key, item in value.items())
-        return "{" + ", ".join(pairs) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_flow, value)) + "]"
-    text = "".join(map(_escaped, json.dumps(value, ensure_ascii=False)))
+def _to_paste(expect: JsonObject) -> str:
+    """Write checks to be pasted under `expect`, with each character escaped that a report would lose or obey."""
+    written = as_yaml(expect)[1:-1]
+    text = "".join(each if each.isprintable() and each != "`" else escaped(each) for each in written)
     return re.sub("(?<= ) ", r"\\u0020", text)  # A page shows several spaces as one.
-
-
-def _escaped(character: str) -> str:
-    """Escape a character that would be lost in copying, or a backtick, which would end the check in a report."""
-    if character.isprintable() and character != "`":
-        return character
-    code = ord(character)
-    return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
 
 
 def _answer_checks(mutant: Mutant, transcript: Transcript) -> Iterator[JsonObject]:
